@@ -1,0 +1,3 @@
+"""A versioned FUSE filesystem on PostgreSQL."""
+
+__version__ = "0.1.0"

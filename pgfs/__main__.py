@@ -1,0 +1,3 @@
+from pgfs.cli.main import main
+
+main()

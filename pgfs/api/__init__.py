@@ -1,0 +1,1 @@
+"""The service layer: every front end calls this, and it never prints."""

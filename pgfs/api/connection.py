@@ -1,0 +1,84 @@
+"""The way to the database, opened only when it is needed: asyncpg is slow to import."""
+
+import os
+from collections.abc import AsyncIterator, Coroutine, Iterator
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+from pgfs.model.dsn import Dsn
+
+if TYPE_CHECKING:
+    from pgfs.store.bridge import Bridge
+    from pgfs.store.database import Database
+
+T = TypeVar("T")
+
+
+def chosen_dsn(given: str | None) -> Dsn | None:
+    """None stands for the private server."""
+    text = given or os.environ.get("PGFS_DSN", "")
+    return Dsn.parse(text) if text.strip() else None
+
+
+class Connection:
+    def __init__(self, dsn: Dsn | None) -> None:
+        self._dsn = dsn
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def server(self) -> str | None:
+        """The DSN without its password; None for the private server."""
+        return None if self._dsn is None else str(self._dsn)
+
+    @property
+    def is_unborn(self) -> bool:
+        """Whether this is a private server that nothing has needed yet. Reading should not create it."""
+        from pgfs.store.server import PrivateServer
+
+        return self._dsn is None and not PrivateServer().exists()
+
+    @cached_property
+    def database(self) -> "Database":
+        """Started and migrated."""
+        from pgfs.store.database import Database
+        from pgfs.store.migrations import migrate
+        from pgfs.store.server import PrivateServer
+
+        if self._dsn is None:
+            PrivateServer().start()
+        database = Database(self._dsn or PrivateServer().dsn())
+        try:
+            self.call(migrate(database))
+        except BaseException:
+            self.call(database.close())
+            raise
+        return database
+
+    def call(self, work: Coroutine[Any, Any, T]) -> T:
+        return self._bridge.call(work)
+
+    def iterate(self, items: AsyncIterator[T]) -> Iterator[T]:
+        async def step() -> list[T]:
+            async for item in items:
+                return [item]
+            return []
+
+        while following := self.call(step()):
+            yield following[0]
+
+    def close(self) -> None:
+        if "database" in vars(self):
+            self.call(vars(self).pop("database").close())
+        if "_bridge" in vars(self):
+            vars(self).pop("_bridge").close()
+
+    @cached_property
+    def _bridge(self) -> "Bridge":
+        from pgfs.store.bridge import Bridge
+
+        return Bridge()

@@ -1,0 +1,107 @@
+"""Reads a branch's history."""
+
+import os
+import stat
+from collections.abc import Callable, Iterator, Sequence
+
+import msgspec
+
+from pgfs.api import locating
+from pgfs.api.connection import Connection
+from pgfs.daemon import protocol
+from pgfs.errors import PgfsError
+from pgfs.history import files, log, refs, rollback, savepoints
+from pgfs.history.diff import Comparison
+from pgfs.model import paths
+from pgfs.model.patches import Patch
+from pgfs.model.refs import Ref
+from pgfs.model.reports import Branch, Difference, Entry, LogEntry, Rollback, Savepoint
+from pgfs.model.versions import View
+from pgfs.store import workspaces, writers
+from pgfs.store.trees import Trees
+
+PathLike = str | os.PathLike[str]
+
+_LOG_PAGE = 1000
+
+
+def catch_up(connection: Connection, workspace: int | None = None) -> None:
+    """Commits what this machine has queued, in live mounts and in the spools of dead ones."""
+    database = connection.database
+    branches = {(b.workspace_uuid, b.id): b for b in connection.call(workspaces.branches(database, workspace))}
+    for daemon in locating.daemons(lambda r: r.at is None and (r.branch.workspace_uuid, r.branch.id) in branches):
+        daemon.ask(protocol.Drain(), type(None))
+        branches.pop((daemon.record.branch.workspace_uuid, daemon.record.branch.id), None)
+    for branch in branches.values():
+        connection.call(writers.recover(database, branch))
+
+
+class History:
+    def __init__(self, connection: Connection, branch: Branch, tree_path: Callable[[PathLike], str]) -> None:
+        self._connection = connection
+        self._call = connection.call
+        self._database = connection.database
+        self._branch = branch
+        self._tree_path = tree_path
+        self._trees = Trees(self._database, branch.workspace_id)
+        catch_up(connection, branch.workspace_id)
+
+    def version(self, ref: str) -> int:
+        return self._call(refs.resolve(self._database, self._branch, Ref.here(ref)))
+
+    def savepoints(self) -> list[Savepoint]:
+        return self._call(savepoints.of(self._database, self._branch))
+
+    def log(
+        self, path: PathLike | None = None, actor: str | None = None, since: str | None = None, limit: int | None = None
+    ) -> Iterator[LogEntry]:
+        """Newest first. What was rolled back is there too."""
+        moment = self._call(refs.moment(self._database, Ref.here(since))) if since is not None else None
+        wanted = log.Filter(
+            None if path is None else self._tree_path(path),
+            None if actor is None else paths.storable(actor),
+            self.version(since) if since is not None and moment is None else 0,
+            moment,
+        )
+        before, left = None, float("inf") if limit is None else limit
+        while left > 0:
+            count = int(min(left, _LOG_PAGE))
+            page = self._call(log.page(self._database, self._branch, wanted, before, count))
+            yield from page
+            if len(page) < count:
+                return
+            before, left = int(page[-1].version[1:]), left - count
+
+    def diff(self, old: str | None = None, new: str = "now", within: Sequence[PathLike] = ()) -> list[Difference]:
+        """By default from the ref that a rollback would take."""
+        return self._call(self._compare(old, new, within).differences())
+
+    def patches(self, old: str | None = None, new: str = "now", within: Sequence[PathLike] = ()) -> Iterator[Patch]:
+        return self._connection.iterate(self._compare(old, new, within).patches())
+
+    def ls(self, ref: str, path: PathLike = ".") -> list[Entry]:
+        return self._call(files.entries(self._trees, self._view(ref), self._tree_path(path), ref))
+
+    def cat(self, ref: str, path: PathLike) -> Iterator[bytes]:
+        """A file's bytes in pieces; for a symlink, its target."""
+        view, spelled = self._view(ref), self._tree_path(path)
+        inode, attributes = self._call(files.locate(self._trees, view, spelled, ref))
+        if not (stat.S_ISREG(attributes.mode) or stat.S_ISLNK(attributes.mode)):
+            raise PgfsError(
+                f"{spelled} is a {files.kind_of(attributes.mode)} in {ref}.", "pgfs ls REF PATH describes it"
+            )
+        return self._connection.iterate(files.content(self._trees, view, inode, attributes))
+
+    def preview_rollback(self, ref: str | None) -> Rollback:
+        head = self._call(workspaces.head(self._database, self._branch)).version
+        plan = self._call(rollback.plan(self._database, self._branch, head, None if ref is None else Ref.here(ref)))
+        changes = self._call(Comparison(self._database, self._branch.workspace_id, plan.old, plan.new).differences())
+        return msgspec.structs.replace(plan.report(), changes=changes)
+
+    def _view(self, ref: str) -> View:
+        return self._call(self._trees.view(self.version(ref)))
+
+    def _compare(self, old: str | None, new: str, within: Sequence[PathLike]) -> Comparison:
+        _, version = self._call(rollback.target(self._database, self._branch, None if old is None else Ref.here(old)))
+        old_view, spelled = self._call(self._trees.view(version)), [self._tree_path(path) for path in within]
+        return Comparison(self._database, self._branch.workspace_id, old_view, self._view(new), spelled)

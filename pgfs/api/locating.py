@@ -1,0 +1,77 @@
+"""Finds the workspace that a directory belongs to, and the daemons that serve it."""
+
+import os
+import posixpath
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from pgfs import config
+from pgfs.api.connection import chosen_dsn
+from pgfs.daemon import mountpoints, registry
+from pgfs.daemon.client import Daemon
+from pgfs.daemon.registry import Record
+from pgfs.errors import PgfsError, UsageError
+from pgfs.model import paths
+from pgfs.model.dsn import Dsn
+
+
+class Location(NamedTuple):
+    """A directory in a workspace's tree."""
+
+    record: Record
+    directory: Path
+    top: Path
+    """Where the mount is."""
+    root: str = "/"
+    """What shows at `top`: not / under a bind mount."""
+
+    def inside(self, path: str | os.PathLike[str]) -> str:
+        """A path as the user gave it, spelled from the tree's root."""
+        absolute = Path(os.path.normpath(self.directory / path))
+        # The way to the mount may lead through symlinks. Inside it they are files, with histories of their own.
+        for prefix in [absolute] if absolute.is_relative_to(self.top) else [*reversed(absolute.parents), absolute]:
+            real = prefix if prefix.is_relative_to(self.top) else Path(os.path.realpath(prefix))
+            if real.is_relative_to(self.top):
+                relative = real.relative_to(self.top) / absolute.relative_to(prefix)
+                return tree_path(posixpath.join(self.root, relative))
+        raise UsageError(f"{os.fspath(path)} is outside the workspace at {self.top}.", "give a path inside it")
+
+
+def tree_path(path: str | os.PathLike[str]) -> str:
+    return paths.as_text(os.fsencode(posixpath.normpath("/" + os.fspath(path).lstrip("/"))))
+
+
+def absolute(path: str | os.PathLike[str]) -> Path:
+    """Also from a directory that has been deleted: that is just when a rollback is wanted."""
+    try:
+        current = os.getcwd()
+    except OSError:
+        current = os.readlink("/proc/self/cwd").removesuffix(" (deleted)")
+    return Path(os.path.realpath(Path(current, path)))
+
+
+def locate(directory: Path) -> Location | None:
+    if (mounted := mountpoints.containing(directory)) and mounted.key:
+        if record := registry.read(mounted.key):
+            return Location(record, directory, mounted.path, mounted.root)
+        raise PgfsError(
+            f"{mounted.path} was not mounted from {config.home()}.",
+            "run the command as the user who mounted it, with the same PGFS_HOME",
+        )
+    record = registry.read(registry.key_of(directory))
+    return Location(record, directory, directory) if record else None
+
+
+def daemons(wanted: Callable[[Record], bool]) -> list[Daemon]:
+    return [daemon for record in registry.records() if wanted(record) and (daemon := Daemon.reach(record))]
+
+
+def dsn_of(record: Record, daemon: Daemon | None, given: str | None) -> Dsn | None:
+    """A directory's own server. Its password is never stored, so it comes from the daemon or the user."""
+    if daemon:
+        return None if daemon.description.dsn is None else Dsn.parse(daemon.description.dsn)
+    chosen = chosen_dsn(given)
+    if given or (chosen and record.server):
+        return chosen
+    return None if record.server is None else Dsn.parse(record.server)

@@ -1,0 +1,48 @@
+"""What mounting needs from this machine."""
+
+import importlib.util
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from pgfs.errors import PgfsError
+from pgfs.model.reports import Finding
+
+_DEVICE = "/dev/fuse"
+_FUSE_SETTINGS = Path("/etc/fuse.conf")
+
+
+def fuse_findings() -> Iterator[Finding]:
+    try:
+        os.close(os.open(_DEVICE, os.O_RDWR))
+    except PermissionError:
+        hint = f"sudo chmod 666 {_DEVICE}; in a container, start it with --device {_DEVICE} --cap-add SYS_ADMIN"
+        yield Finding("FUSE device", False, f"You may not open {_DEVICE}.", hint)
+    except OSError:
+        hint = f"sudo modprobe fuse; in a container, start it with --device {_DEVICE} --cap-add SYS_ADMIN"
+        yield Finding("FUSE device", False, f"This machine has no {_DEVICE}.", hint)
+    else:
+        yield Finding("FUSE device", True, _DEVICE)
+
+    if program := shutil.which("fusermount3"):
+        yield Finding("fusermount3", True, program)
+    else:
+        yield Finding("fusermount3", False, "fusermount3 is not installed.", "sudo apt-get install fuse3")
+
+    if importlib.util.find_spec("pyfuse3"):
+        yield Finding("pyfuse3", True, "installed")
+    else:
+        yield Finding("pyfuse3", False, "pyfuse3 is not installed.", "run scripts/start from pgfs's checkout")
+
+
+def require_fuse(allow_other: bool) -> None:
+    for finding in fuse_findings():
+        if not finding.ok:
+            raise PgfsError(finding.detail, finding.hint or "pgfs doctor")
+    if allow_other and os.geteuid() != 0:
+        lines = _FUSE_SETTINGS.read_text().splitlines() if os.access(_FUSE_SETTINGS, os.R_OK) else []
+        if "user_allow_other" not in map(str.strip, lines):
+            raise PgfsError(
+                "This machine lets only root use --allow-other.", f"add the line user_allow_other to {_FUSE_SETTINGS}"
+            )

@@ -1,0 +1,35 @@
+"""Plain SQL on history."""
+
+import os
+from typing import NamedTuple
+
+from pgfs.api.connection import Connection
+from pgfs.api.history import catch_up
+from pgfs.model import paths
+from pgfs.model.dsn import Dsn
+from pgfs.model.refs import local_zone
+from pgfs.store import binaries, queries
+from pgfs.store.queries import Table
+
+
+class Invocation(NamedTuple):
+    arguments: list[str]
+    environment: dict[str, str]
+
+
+def query(connection: Connection, text: str) -> Table:
+    catch_up(connection)
+    return connection.call(queries.run(connection.database.dsn, paths.storable(text)))
+
+
+def psql(connection: Connection) -> Invocation:
+    """How to start psql on the same database, with no password among its arguments."""
+    program = binaries.psql()
+    catch_up(connection)
+    dsn: Dsn = connection.database.dsn
+    environment = {name: value for name, value in os.environ.items() if name != "PGFS_DSN"}
+    if password := dsn.settings.get("password"):
+        environment["PGPASSWORD"] = password
+    if zone := local_zone():
+        environment.setdefault("PGTZ", zone)
+    return Invocation([program, str(dsn)], environment)

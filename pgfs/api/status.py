@@ -1,0 +1,78 @@
+"""What is mounted, and how far it has got."""
+
+from collections.abc import Callable
+
+import msgspec
+
+from pgfs.api.connection import Connection
+from pgfs.api.history import catch_up
+from pgfs.api.workspace import Workspace
+from pgfs.daemon import mountpoints, registry
+from pgfs.daemon.client import Daemon
+from pgfs.daemon.registry import Record
+from pgfs.errors import UnavailableError
+from pgfs.history import savepoints
+from pgfs.model import paths
+from pgfs.model.reports import MountStatus, Status, WorkspaceSummary, spell
+from pgfs.model.versions import count_missing
+from pgfs.store import workspaces
+from pgfs.store.trees import Trees
+
+
+def mounts(wanted: Callable[[Record], bool]) -> list[MountStatus]:
+    """Those whose daemon has died too."""
+    keys = {mounted.key for mounted in mountpoints.table()}
+    found = []
+    for record in filter(wanted, registry.records()):
+        daemon = Daemon.reach(record)
+        if daemon or record.key in keys:
+            found.append(
+                MountStatus(
+                    record.spelled_path,
+                    record.branch.workspace,
+                    record.branch.name,
+                    None if record.at is None else spell(record.at),
+                    daemon.description.pid if daemon else None,
+                    paths.storable(str(record.log)),
+                    daemon.description.backlog if daemon and record.at is None else None,
+                )
+            )
+    return found
+
+
+def status(workspace: Workspace) -> Status:
+    """Works without the database too: that is when the backlog matters."""
+    branch, connection = workspace.branch, workspace.connection
+    own = mounts(lambda record: record.branch.is_same(branch))
+    local = Status(branch.workspace, branch.name, connection.server or "private", own)
+    backlogs = [mount.backlog for mount in own if mount.backlog]
+    if problem := next((backlog.problem for backlog in backlogs if backlog.problem), None):
+        return msgspec.structs.replace(local, problem=problem)
+    try:
+        database, call = connection.database, connection.call
+        if not any(backlog.seconds > 1 for backlog in backlogs):
+            catch_up(connection, branch.workspace_id)
+        head, latest = call(workspaces.head(database, branch)), call(savepoints.latest(database, branch))
+        since = None
+        if latest:
+            trees = Trees(database, branch.workspace_id)
+            now, then = call(trees.view(head.version)), call(trees.view(int(latest.version[1:])))
+            since = count_missing(now, then) + count_missing(then, now)
+        rescues = call(workspaces.rescue_branches(database, branch.workspace_id))
+    except UnavailableError as error:
+        return msgspec.structs.replace(local, problem=error.cause)
+    return msgspec.structs.replace(
+        local, version=spell(head.version), changed_at=head.at, savepoint=latest, operations_since_savepoint=since,
+        rescue_branches=rescues,
+    )  # fmt: skip
+
+
+def summaries(connection: Connection) -> list[WorkspaceSummary]:
+    if connection.is_unborn:
+        return []
+    uuids = {branch.workspace_uuid for branch in connection.call(workspaces.branches(connection.database))}
+    live = [mount for mount in mounts(lambda record: record.branch.workspace_uuid in uuids) if mount.pid]
+    return [
+        msgspec.structs.replace(summary, mounts=[mount.path for mount in live if mount.workspace == summary.name])
+        for summary in connection.call(workspaces.summaries(connection.database))
+    ]

@@ -1,0 +1,183 @@
+"""One branch of one workspace: what every command acts on."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Self
+
+from pgfs import config
+from pgfs.api import locating
+from pgfs.api.connection import Connection, chosen_dsn
+from pgfs.daemon import protocol
+from pgfs.daemon.client import Daemon
+from pgfs.daemon.registry import Record
+from pgfs.errors import PgfsError, UsageError
+from pgfs.model import names, paths
+from pgfs.model.operations import Caller
+from pgfs.model.refs import Ref
+from pgfs.model.reports import Branch, Rollback, Savepoint
+
+if TYPE_CHECKING:
+    from pgfs.api.history import History
+    from pgfs.store.writers import Writer
+
+
+class Workspace:
+    """Changes go through the branch's daemon if it is mounted here, and else straight to the database."""
+
+    def __init__(
+        self, connection: Connection, branch: Branch, daemon: Daemon | None, location: locating.Location | None
+    ) -> None:
+        self.connection = connection
+        self.branch = branch
+        self.location = location
+        self._daemon = daemon
+
+    @classmethod
+    def open(cls, directory: str | os.PathLike[str] = ".", name: str | None = None, dsn: str | None = None) -> Self:
+        """The workspace called `name`, or else the one that the directory is in."""
+        if name is not None:
+            return cls._named(name, server_here(directory, dsn))
+        location = locating.locate(locating.absolute(directory))
+        if location is None:
+            raise UsageError(
+                f"{locating.absolute(directory)} is not in a pgfs mount.",
+                "change into one, or name a workspace with -w; pgfs workspaces lists them",
+            )
+        record = location.record
+        daemon = Daemon.reach(record)
+        connection = Connection(locating.dsn_of(record, daemon, dsn))
+        if daemon and record.at is None:
+            return cls(connection, record.branch, daemon, location)
+        with closing_on_failure(connection):
+            branch = record.branch if daemon else find_again(connection, record.branch, location.top)
+            return cls(connection, branch, writing_daemon(branch), location)
+
+    @classmethod
+    def _named(cls, name: str, connection: Connection) -> Self:
+        with closing_on_failure(connection):
+            branch = find(connection, name)
+            return cls(connection, branch, writing_daemon(branch), None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.connection.close()
+
+    def path(self, path: str | os.PathLike[str]) -> str:
+        """From the tree's root, as history spells it."""
+        return self.location.inside(path) if self.location else locating.tree_path(path)
+
+    def history(self) -> "History":
+        """For reading. It sees all that has been written up to this call."""
+        from pgfs.api.history import History
+
+        return History(self.connection, self.branch, self.path)
+
+    def savepoint(self, name: str | None = None, message: str | None = None) -> Savepoint:
+        self._require_present()
+        if name is not None:
+            names.validate(name, "savepoint")
+        message = None if message is None else paths.storable(message)
+        if self._daemon:
+            return self._daemon.ask(protocol.Save(name, message, caller()), Savepoint)
+        from pgfs.history import savepoints
+
+        with self._writing("a savepoint") as writer:
+            database, head = self.connection.database, writer.head.version
+            return self.connection.call(savepoints.create(database, self.branch, head, name, message, caller().actor))
+
+    def rollback(self, ref: str | None = None, dry_run: bool = False) -> Rollback:
+        """By default to the latest savepoint that was not automatic."""
+        self._require_present()
+        if dry_run:
+            return self.history().preview_rollback(ref)
+        wanted = None if ref is None else Ref.here(ref)
+        if self._daemon:
+            for other in locating.daemons(self._is_other_branch) if ref else ():
+                other.ask(protocol.Drain(), type(None))
+            return self._daemon.ask(protocol.RollBack(wanted, caller()), Rollback)
+        from pgfs.history import rollback
+        from pgfs.model.clock import as_microseconds, next_time
+
+        self.history()
+        with self._writing("a rollback") as writer:
+            database, call = self.connection.database, self.connection.call
+            plan = call(rollback.plan(database, self.branch, writer.head.version, wanted))
+            if plan.old == plan.new:
+                return plan.report()
+            at = next_time(as_microseconds(writer.head.at))
+            return plan.report(call(rollback.commit(database, self.branch, writer.id, plan, caller(), at)))
+
+    def _is_other_branch(self, record: Record) -> bool:
+        return record.branch.workspace_uuid == self.branch.workspace_uuid and record.branch.id != self.branch.id
+
+    def _require_present(self) -> None:
+        if self.location and self.location.record.at is not None:
+            raise PgfsError(
+                f"{self.location.top} shows the past, and cannot be changed.",
+                f"name the branch that you mean: pgfs -w {self.branch} ...",
+            )
+
+    @contextmanager
+    def _writing(self, purpose: str) -> Iterator["Writer"]:
+        from pgfs.store import writers
+
+        database = self.connection.database
+        writer = self.connection.call(writers.acquire(database, self.branch, purpose))
+        try:
+            yield writer
+        finally:
+            self.connection.call(writers.release(database, self.branch, writer))
+
+
+def caller() -> Caller:
+    actor = os.environ.get("PGFS_ACTOR") or config.user_name(os.geteuid())
+    return Caller(paths.storable(actor), "pgfs", os.getpid())
+
+
+def server_here(directory: str | os.PathLike[str], dsn: str | None) -> Connection:
+    """The server given, or else that of the mount that the directory is in, or else the default one."""
+    try:
+        location = None if dsn else locating.locate(locating.absolute(directory))
+    except PgfsError:
+        location = None
+    if location:
+        return Connection(locating.dsn_of(location.record, Daemon.reach(location.record), None))
+    return Connection(chosen_dsn(dsn))
+
+
+def find(connection: Connection, spelled: str) -> Branch:
+    from pgfs.store import workspaces
+
+    workspace, branch = names.split(spelled)
+    if connection.is_unborn:
+        raise PgfsError(f'There is no workspace named "{workspace}".', "pgfs mount DIR creates one")
+    return connection.call(workspaces.find(connection.database, workspace, branch))
+
+
+def find_again(connection: Connection, remembered: Branch, directory: os.PathLike[str]) -> Branch:
+    from pgfs.store import workspaces
+
+    branch = None if connection.is_unborn else connection.call(workspaces.find_again(connection.database, remembered))
+    if branch is None:
+        raise PgfsError(
+            f"{directory} belongs to {remembered}, which is not on {connection.server or 'the private server'}.",
+            "set PGFS_DSN to its server, or give the directory another workspace: pgfs mount DIR -w NAME",
+        )
+    return branch
+
+
+def writing_daemon(branch: Branch) -> Daemon | None:
+    found = locating.daemons(lambda record: record.at is None and record.branch.is_same(branch))
+    return found[0] if found else None
+
+
+@contextmanager
+def closing_on_failure(connection: Connection) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        connection.close()
+        raise

@@ -1,0 +1,24 @@
+import click
+
+from pgfs.cli import output
+from pgfs.cli.options import json_option, place, place_options
+
+
+@click.command()
+@json_option
+@place_options
+@click.pass_context
+def doctor(context: click.Context, as_json: bool) -> None:
+    """Say what this machine lacks. It changes nothing."""
+    from pgfs.api.doctor import examine
+
+    findings = examine(place().dsn)
+    if as_json:
+        output.json(findings)
+    else:
+        for finding in findings:
+            verdict = output.styled("ok  ", "green") if finding.ok else output.styled("FAIL", "red")
+            output.line(f"{verdict}  {finding.name:14}  {output.safe(finding.detail)}")
+            if finding.hint:
+                output.say(f"{'':22}hint: {finding.hint}")
+    context.exit(0 if all(finding.ok for finding in findings) else 1)

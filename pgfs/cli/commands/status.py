@@ -1,0 +1,51 @@
+from collections.abc import Iterator
+
+import click
+
+from pgfs.cli import output
+from pgfs.cli.options import json_option, open_workspace, place_options
+from pgfs.model.reports import Status
+
+
+@click.command()
+@json_option
+@place_options
+def status(as_json: bool) -> None:
+    """Show the workspace, its mounts and their backlog."""
+    from pgfs.api.status import status
+
+    report = status(open_workspace())
+    if as_json:
+        output.json(report)
+    else:
+        output.table(_rows(report))
+
+
+def _rows(report: Status) -> Iterator[tuple[str, str]]:
+    yield "workspace", report.workspace
+    yield "branch", report.branch
+    yield "server", report.server
+    if report.version:
+        yield "version", f"{report.version}, {output.moment(report.changed_at)}"
+    if report.savepoint:
+        since = output.count(report.operations_since_savepoint or 0, "operation")
+        yield ("savepoint", f"{report.savepoint.name}, {output.moment(report.savepoint.created_at)}, {since} away")
+    for mount in report.mounts:
+        dead = f"its daemon has died; run {output.command('unmount' if mount.at else 'mount', mount.path)}"
+        past = f"as of {mount.at}, " if mount.at else ""
+        yield "mount", f"{mount.path} ({past}{f'pid {mount.pid}' if mount.pid else dead})"
+        if backlog := mount.backlog:
+            waiting = output.count(backlog.operations, "operation")
+            waiting += f", {backlog.bytes:,} bytes, the oldest for {backlog.seconds:.1f} s"
+            yield "backlog", waiting if backlog.operations else "none"
+            if backlog.rescue_branch:
+                yield (
+                    "problem",
+                    "Another writer has taken over, so this mount is read-only. Unmount, and mount again.",
+                )
+    if not report.mounts:
+        yield "mount", "none"
+    for name in report.rescue_branches:
+        yield ("rescued", f"branch {name} holds what a cut-off mount had queued: {output.command('diff', 'now', name)}")
+    if report.problem:
+        yield "problem", report.problem

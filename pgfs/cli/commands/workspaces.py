@@ -1,0 +1,21 @@
+import click
+
+from pgfs.cli import output
+from pgfs.cli.options import json_option, open_server, place_options
+
+
+@click.command()
+@json_option
+@place_options
+def workspaces(as_json: bool) -> None:
+    """List the workspaces on the server."""
+    from pgfs.api.status import summaries
+
+    found = summaries(open_server())
+    if as_json:
+        output.json(found)
+    elif found:
+        rows = [(w.name, ", ".join(w.branches), output.moment(w.changed_at), ", ".join(w.mounts)) for w in found]
+        output.table(rows, ("WORKSPACE", "BRANCHES", "CHANGED", "MOUNTED AT"))
+    else:
+        output.note("There are no workspaces yet. Create one with: pgfs mount DIR")

@@ -1,0 +1,65 @@
+"""The options that commands share. They work before the command's name and after it."""
+
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
+
+import click
+
+from pgfs.errors import UsageError
+
+if TYPE_CHECKING:
+    from pgfs.api.connection import Connection
+    from pgfs.api.workspace import Workspace
+
+F = TypeVar("F", bound=Callable[..., object])
+
+
+class Place(NamedTuple):
+    directory: str = "."
+    workspace: str | None = None
+    dsn: str | None = None
+
+
+def _remember(context: click.Context, option: click.Parameter, value: str | None) -> None:
+    if value is not None:
+        context.meta[f"pgfs.{option.name}"] = value
+
+
+def place_options(command: F) -> F:
+    for names, metavar, text in (
+        (("--dsn",), "DSN", "The PostgreSQL server; by default PGFS_DSN, or else a private one."),
+        (("-w", "--workspace"), "NAME[/BRANCH]", "The workspace; by default that of the current directory."),
+        (("-C", "directory"), "DIR", "Act as if started in DIR."),
+    ):
+        command = click.option(*names, metavar=metavar, help=text, expose_value=False, callback=_remember)(command)
+    return command
+
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def place() -> Place:
+    meta = click.get_current_context().meta
+    chosen = Place(**{field: meta[f"pgfs.{field}"] for field in Place._fields if f"pgfs.{field}" in meta})
+    if chosen.directory != ".":
+        from pgfs.api import locating
+
+        # A dead mount cannot be looked at, and a deleted directory in a live one is still a place in its tree.
+        path = locating.absolute(chosen.directory)
+        if not os.path.isdir(path) and not locating.locate(path):
+            raise UsageError(f"{chosen.directory} is not a directory.", "give -C a directory in a mount")
+    return chosen
+
+
+def open_workspace() -> "Workspace":
+    from pgfs.api.workspace import Workspace
+
+    return click.get_current_context().with_resource(Workspace.open(*place()))
+
+
+def open_server() -> "Connection":
+    from pgfs.api.workspace import server_here
+
+    directory, _, dsn = place()
+    return click.get_current_context().with_resource(server_here(directory, dsn))

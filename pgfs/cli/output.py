@@ -1,0 +1,117 @@
+"""Printing. Data goes to stdout and the rest to stderr; nothing that a user stored can steer a terminal."""
+
+import os
+import re
+import shlex
+import sys
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+
+import click
+import msgspec
+
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_PASSWORD = re.compile(r"(?<=://)([^:/\s]*):.*@|(password\s*=\s*)\S+")
+
+
+class ClosedPipe(Exception):
+    """Not an OSError, which click would turn into a failure."""
+
+
+def safe(text: object, keep: str = "") -> str:
+    def escape(match: re.Match[str]) -> str:
+        character = match[0]
+        if character in keep:
+            return character
+        return (
+            f"\\x{ord(character) & 0xFF:02x}" if character >= "\udc80" else character.encode("unicode_escape").decode()
+        )
+
+    return _UNPRINTABLE.sub(escape, str(text))
+
+
+def without_passwords(text: str) -> str:
+    return _PASSWORD.sub(lambda match: f"{match[2]}***" if match[2] else f"{match[1]}:***@", text)
+
+
+def styled(text: str, colour: str | None = None, bold: bool = False, dim: bool = False) -> str:
+    if not sys.stdout.isatty() or os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb":
+        return text
+    return click.style(text, fg=colour, bold=bold or None, dim=dim or None)
+
+
+def write(data: bytes) -> None:
+    try:
+        sys.stdout.buffer.write(data)
+    except BrokenPipeError:
+        raise ClosedPipe from None
+
+
+def line(text: str = "") -> None:
+    """For text that has been through safe()."""
+    write(text.encode() + b"\n")
+
+
+def say(text: str) -> None:
+    line(safe(text))
+
+
+def paged(lines: Iterable[str]) -> None:
+    """Through a pager, on a terminal."""
+    if sys.stdout.isatty() and sys.stdin.isatty():
+        os.environ.setdefault("LESS", "FRX")
+        click.echo_via_pager((text + "\n" for text in lines), color=True)
+    else:
+        for text in lines:
+            line(text)
+
+
+def note(text: str) -> None:
+    try:
+        sys.stdout.flush()
+    except BrokenPipeError:
+        raise ClosedPipe from None
+    click.echo(safe(text), err=True)
+
+
+def failure(cause: str, hint: str) -> None:
+    click.echo(f"pgfs: {safe(without_passwords(cause))}\nhint: {safe(hint)}", err=True)
+
+
+def json(value: object) -> None:
+    write(msgspec.json.format(msgspec.json.encode(value), indent=2) + b"\n")
+
+
+def json_array(items: Iterable[object]) -> None:
+    """An item to a line, as they come."""
+    separator = b"[\n"
+    for item in items:
+        write(separator + msgspec.json.encode(item))
+        separator = b",\n"
+    write(b"[]\n" if separator == b"[\n" else b"\n]\n")
+
+
+def table(rows: Iterable[Sequence[object]], header: Sequence[str] = ()) -> None:
+    cells = [[safe("" if cell is None else cell) for cell in row] for row in ([header] if header else []) + list(rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for number, row in enumerate(cells):
+        text = "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+        line(styled(text, bold=True) if header and number == 0 else text)
+
+
+def moment(at: datetime | None, precise: bool = False) -> str:
+    """Local, and valid as a ref."""
+    try:
+        return (
+            at.astimezone().replace(tzinfo=None).isoformat(" ", "microseconds" if precise else "seconds") if at else "-"
+        )
+    except (OverflowError, ValueError):
+        return "-"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def command(*words: object) -> str:
+    return shlex.join(["pgfs", *map(str, words)])

@@ -1,0 +1,59 @@
+"""Settings from the environment, and where pgfs keeps its own files."""
+
+import os
+import pwd
+from pathlib import Path
+
+import msgspec
+
+from pgfs.errors import PgfsError, UsageError
+
+MIB = 1 << 20
+
+
+def home() -> Path:
+    if chosen := os.environ.get("PGFS_HOME"):
+        return Path(chosen).expanduser().resolve()
+    return (Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "pgfs").resolve()
+
+
+def private_directory(name: str) -> Path:
+    """A directory in pgfs's home that no other user can enter."""
+    path = home() / name
+    try:
+        home().mkdir(mode=0o700, parents=True, exist_ok=True)
+        path.mkdir(mode=0o700, exist_ok=True)
+    except OSError as error:
+        raise PgfsError(
+            f"Cannot create {path}: {error.strerror}.", "set PGFS_HOME to a directory that you can write"
+        ) from None
+    return path
+
+
+def user_name(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return str(uid)
+
+
+class Limits(msgspec.Struct, frozen=True):
+    """The bounds of a mount. Each is set by PGFS_ and its name in capitals."""
+
+    cache_mib: int = 192
+    cache_inodes: int = 250_000
+    queue_mib: int = 64
+    queue_operations: int = 50_000
+    stall_seconds: int = 60
+    reserve_mib: int = 256
+
+    @classmethod
+    def from_environment(cls) -> "Limits":
+        chosen = {}
+        for field in cls.__struct_fields__:
+            variable = f"PGFS_{field.upper()}"
+            if text := os.environ.get(variable):
+                if not (text.isascii() and text.isdigit() and len(text) < 10 and int(text) > 0):
+                    raise UsageError(f'{variable} is "{text}", not a whole number above 0.', f"unset {variable}")
+                chosen[field] = int(text)
+        return cls(**chosen)

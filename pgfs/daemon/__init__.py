@@ -1,0 +1,1 @@
+"""The processes of a mount, and how commands find and reach them."""

@@ -1,0 +1,82 @@
+"""The daemon's end of committer_process. It starts that process again whenever it dies."""
+
+import contextlib
+import logging
+import os
+import subprocess
+from collections.abc import Callable
+
+import msgspec
+import trio
+
+from pgfs.daemon import settings
+from pgfs.daemon.committer_process import Settings
+from pgfs.model.progress import Progress
+from pgfs.model.reports import Branch
+from pgfs.store.batches import SpoolLabel
+from pgfs.store.writers import Writer
+
+log = logging.getLogger(__name__)
+
+_RESTART_SECONDS = 0.5
+_decode = msgspec.json.Decoder(Progress).decode
+
+
+class Committer:
+    def __init__(self, server: settings.Server, branch: Branch, writer: Writer) -> None:
+        self._settings = Settings(server, os.fsencode(writer.spool), SpoolLabel(branch, writer.id, writer.head.version))
+        self._lock = writer.lock
+        self._requests: int | None = None
+        self._wanted = self._sent = 0
+        self._finishing = False
+
+    def request(self, version: int) -> None:
+        self._wanted = version
+        if self._requests is not None:
+            # A full or broken pipe loses nothing: the latest request is repeated with the next progress.
+            with contextlib.suppress(BlockingIOError, BrokenPipeError):
+                os.write(self._requests, b"%d\n" % version)
+                self._sent = version
+
+    def finish(self) -> None:
+        """Makes run() return, once the process has committed what it can."""
+        self._finishing = True
+        self._hang_up()
+
+    async def run(self, note: Callable[[Progress], None]) -> None:
+        while not self._finishing:
+            process = await self._start()
+            assert process.stdout
+            rest = b""
+            async for received in process.stdout:
+                *lines, rest = (rest + received).split(b"\n")
+                for line in lines:
+                    note(_decode(line))
+                if self._sent != self._wanted:
+                    self.request(self._wanted)
+            status = await process.wait()
+            self._hang_up()
+            if not self._finishing:
+                log.error("the committer ended with status %d; starting it again", status)
+                note(Progress(0, "The committer ended unexpectedly."))
+                await trio.sleep(_RESTART_SECONDS)
+
+    async def _start(self) -> trio.Process:
+        reading, writing = os.pipe()
+        os.write(writing, msgspec.json.encode(self._settings) + b"\n")
+        os.set_blocking(writing, False)
+        self._requests, self._sent = writing, -1
+        self.request(self._wanted)
+        try:
+            return await trio.lowlevel.open_process(
+                settings.command("pgfs.daemon.committer_process"),
+                stdin=reading, stdout=subprocess.PIPE, pass_fds=(self._lock,),
+                cwd="/", env=settings.environment(), start_new_session=True,
+            )  # fmt: skip
+        finally:
+            os.close(reading)
+
+    def _hang_up(self) -> None:
+        if self._requests is not None:
+            os.close(self._requests)
+            self._requests = None

@@ -1,0 +1,136 @@
+"""The process that moves a mount's spool into the database, so that no request waits for that work.
+
+stdin: its settings, then versions to commit up to, a line each. stdout: its progress, a line each.
+When stdin ends, the daemon is gone: this commits the rest of the spool and gives up the lease.
+"""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import msgspec
+
+from pgfs.daemon import settings
+from pgfs.errors import DamageError, NoRoomError, PgfsError
+from pgfs.model.progress import Progress
+from pgfs.store import leases, writers
+from pgfs.store.batches import BatchWriter, SpoolLabel
+from pgfs.store.database import Database
+
+log = logging.getLogger("pgfs.committer")
+
+_STATEMENT_SECONDS = 30
+_FINAL_SECONDS = 5
+_LONGEST_PAUSE = 1
+
+
+class Settings(msgspec.Struct, frozen=True):
+    server: settings.Server
+    spool: bytes
+    label: SpoolLabel
+
+
+class Committer:
+    def __init__(self, given: Settings) -> None:
+        self._label = given.label
+        self._spool = Path(os.fsdecode(given.spool))
+        self._database = Database(given.server.dsn(), _STATEMENT_SECONDS, size=1)
+        self._batches = BatchWriter(self._database, self._spool, given.label)
+        self._wanted = 0
+        self._daemon_is_gone = False
+        self._woken = asyncio.Event()
+        self._renew_at = 0.0
+        self._problem: str | None = None
+
+    async def run(self, requests: asyncio.StreamReader) -> None:
+        listening = asyncio.create_task(self._listen(requests))
+        working = asyncio.create_task(self._work())
+        await asyncio.wait([listening, working], return_when=asyncio.FIRST_COMPLETED)
+        # Whatever cannot be committed now stays in the spool for the next mount.
+        reached = None
+        while not working.done() and reached != self._batches.committed:
+            reached = self._batches.committed
+            await asyncio.wait([working], timeout=_FINAL_SECONDS)
+        if working.done():
+            working.result()
+
+    async def _listen(self, requests: asyncio.StreamReader) -> None:
+        async for line in requests:
+            self._wanted = max(self._wanted, int(line))
+            self._woken.set()
+        self._daemon_is_gone = True
+        self._woken.set()
+
+    async def _work(self) -> None:
+        pause = 0.02
+        while True:
+            try:
+                if not await self._step():
+                    return
+                pause = 0.02
+            except PgfsError as error:
+                self._report(error)
+                await asyncio.sleep(pause)
+                pause = min(pause * 2, _LONGEST_PAUSE)
+
+    async def _step(self) -> bool:
+        """Returns False when all is done."""
+        if time.monotonic() >= self._renew_at:
+            await leases.renew(self._database, self._label.branch.workspace_id, self._label.writer)
+            self._renew_at = time.monotonic() + leases.RENEWAL_SECONDS
+            if self._problem and self._batches.committed >= self._wanted:
+                self._report(None)
+        if self._daemon_is_gone:
+            if not await self._batches.commit_next():
+                workspace = self._label.branch.workspace_id
+                await writers.retire(self._database, workspace, self._spool, self._batches.unread_bytes())
+                await self._database.close()
+                self._report(None)
+                return False
+        elif self._batches.committed < self._wanted:
+            wanted = self._wanted
+            if not await self._batches.commit_next() and self._batches.committed < wanted:
+                raise DamageError(
+                    f"The spool in {self._spool} is damaged.", "copy your latest changes out of the mount"
+                )
+            self._report(None)
+        else:
+            self._woken.clear()
+            timer = asyncio.get_running_loop().call_later(self._renew_at - time.monotonic(), self._woken.set)
+            await self._woken.wait()
+            timer.cancel()
+        return True
+
+    def _report(self, error: PgfsError | None) -> None:
+        problem = error.cause if error else None
+        if problem != self._problem:
+            log.warning("%s", problem or "The database is back.")
+        self._problem = problem
+        progress = Progress(
+            self._batches.committed, problem, isinstance(error, NoRoomError), self._batches.rescue_branch
+        )
+        with contextlib.suppress(BrokenPipeError):
+            os.write(1, msgspec.json.encode(progress) + b"\n")
+
+
+async def _main() -> None:
+    requests = asyncio.StreamReader()
+    await asyncio.get_running_loop().connect_read_pipe(lambda: asyncio.StreamReaderProtocol(requests), sys.stdin)
+    if line := await requests.readline():
+        await Committer(msgspec.json.decode(line, type=Settings)).run(requests)
+
+
+if __name__ == "__main__":
+    # A shutdown signals every process, and this one must outlast the daemon's draining.
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+    settings.start_logging()
+    gc.freeze()
+    gc.set_threshold(50_000)
+    asyncio.run(_main())

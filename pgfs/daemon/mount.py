@@ -1,0 +1,213 @@
+"""One mount, from taking the lease to the last commit."""
+
+import contextlib
+import logging
+import os
+import signal
+import stat
+from collections.abc import AsyncIterator, Callable, Iterator
+from pathlib import Path
+from typing import assert_never
+
+import trio
+
+from pgfs.config import Limits
+from pgfs.daemon import mountpoints, protocol, registry
+from pgfs.daemon.committer import Committer
+from pgfs.daemon.control import ControlSocket
+from pgfs.daemon.live import LiveBranch
+from pgfs.daemon.registry import Record
+from pgfs.daemon.settings import Server
+from pgfs.errors import PgfsError, UnavailableError
+from pgfs.fuse.notifier import Notifier
+from pgfs.fuse.session import Session
+from pgfs.model.clock import as_microseconds
+from pgfs.model.reports import Backlog
+from pgfs.store import workspaces, writers
+from pgfs.store.bridge import Bridge
+from pgfs.store.database import Database, persist
+from pgfs.store.trees import Trees
+from pgfs.vfs import numbers
+from pgfs.vfs.filesystem import Filesystem
+from pgfs.vfs.loader import Loader
+from pgfs.vfs.queue import Queue
+from pgfs.vfs.state import State
+from pgfs.vfs.waiting import Gate
+
+log = logging.getLogger(__name__)
+
+_STATEMENT_SECONDS = 120
+
+
+class Mount:
+    def __init__(self, record: Record, server: Server, limits: Limits) -> None:
+        self._record = record
+        self._server = server
+        self._limits = limits
+        self._bridge = Bridge()
+        self._database = Database(server.dsn(), _STATEMENT_SECONDS)
+        self._writer: writers.Writer | None = None
+        self._committer: Committer | None = None
+        self._live: LiveBranch | None = None
+        self._committed = trio.Event()
+        self._finished = trio.Event()
+
+    async def run(self, ready: Callable[[], None]) -> None:
+        """Raises if it cannot mount. Returns when it is unmounted."""
+        with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
+            await self._mount()
+            async with trio.open_nursery() as answering:
+                answering.start_soon(self._control.serve, self._answer)
+                async with trio.open_nursery() as self._background:
+                    self._background.start_soon(self._stop_on, signals)
+                    if self._committer:
+                        self._background.start_soon(self._commit, self._committer)
+                        self._background.start_soon(self._state.queue.send_batches)
+                        self._background.start_soon(self._state.numbers.refill)
+                    ready()
+                    log.info("mounted %s at %s", self._record.branch, self._record.path)
+                    await self._session.serve()
+                    await self._finish()
+                    self._background.cancel_scope.cancel()
+                await self._control.close()
+                self._finished.set()
+        self._bridge.call(self._database.close())
+
+    async def _mount(self) -> None:
+        record, branch = self._record, self._record.branch
+        if record.at is None:
+            self._writer = await self._bridge.run(
+                writers.acquire(self._database, branch, f"the mount at {record.path}")
+            )
+        try:
+            self._state = await self._load_state()
+            self._filesystem = Filesystem(self._state)
+            options = [*record.options, *["ro"] * (record.at is not None)]
+            registry.directory_of(record.key)
+            self._control = ControlSocket(record)
+            with _sealed_afterwards(record.path):
+                self._session = Session(self._filesystem, record.path, registry.SOURCE_PREFIX + record.key, options)
+        except BaseException:
+            if self._writer:
+                self._bridge.call(writers.release(self._database, branch, self._writer))
+            raise
+        registry.write(record)
+        self._notifier = Notifier(self._session.descriptor)
+        if self._writer:
+            self._live = LiveBranch(
+                record, self._writer.id, self._filesystem, self._notifier, self._bridge, self._database
+            )
+
+    async def _load_state(self) -> State:
+        branch, writer = self._record.branch, self._writer
+        trees = Trees(self._database, branch.workspace_id)
+
+        async def reserve() -> range:
+            return await self._bridge.run(
+                persist(lambda: workspaces.reserve_inodes(self._database, branch.workspace_id, numbers.BLOCK))
+            )
+
+        if writer:
+            self._committer = Committer(self._server, branch, writer)
+            head, head_at = writer.head.version, as_microseconds(writer.head.at)
+            queue = Queue(writer.spool, head, head_at, self._limits, self._committer.request)
+        else:
+            assert self._record.at
+            queue = Queue(None, self._record.at, 0, self._limits, lambda _: None)
+        gate = Gate(self._limits.stall_seconds)
+        loader = Loader(self._bridge, trees, await self._bridge.run(trees.view(queue.head)), queue, gate)
+        first_numbers = await reserve() if writer else range(0)
+        return State(gate, queue, loader, numbers.InodeNumbers(first_numbers, reserve), self._limits)
+
+    async def _commit(self, committer: Committer) -> None:
+        await committer.run(self._state.note_progress)
+        self._committed.set()
+
+    async def _stop_on(self, signals: AsyncIterator[int]) -> None:
+        async for number in signals:
+            log.info("unmounting on %s", signal.Signals(number).name)
+            await self._stop()
+
+    async def _stop(self) -> None:
+        """Cuts off whoever still uses the mount."""
+        if self._live:
+            with trio.move_on_after(self._limits.stall_seconds):
+                async with self._live.turn:
+                    await self._live.write_back()
+        self._session.stop()
+
+    async def _finish(self) -> None:
+        await self._notifier.close()
+        self._session.close()
+        if self._committer and self._writer:
+            with contextlib.suppress(OSError):
+                await self._state.gate.perform(self._filesystem.finish_versions, "close")
+            self._state.gate.close()
+            self._state.queue.close()
+            self._committer.finish()
+            await self._committed.wait()
+            os.close(self._writer.lock)
+        log.info("unmounted %s", self._record.path)
+
+    async def _answer(self, request: protocol.Request) -> object:
+        match request:
+            case protocol.Describe():
+                dsn = None if self._server.private else self._server.dsn().reveal()
+                return protocol.Description(os.getpid(), dsn, self._state.queue.backlog())
+            case protocol.Drain():
+                if self._live:
+                    await self._live.drain()
+                return None
+            case protocol.Save():
+                return await self._require_live().savepoint(request.name, request.message, request.caller)
+            case protocol.RollBack():
+                return await self._require_live().roll_back(request.ref, request.caller, self._background)
+            case protocol.Unmount():
+                return await self._unmount(request.force)
+            case _:
+                assert_never(request)
+
+    def _require_live(self) -> LiveBranch:
+        if not self._live:
+            raise PgfsError(f"{self._record.path} shows the past.", "run the command in the workspace's own mount")
+        return self._live
+
+    async def _unmount(self, force: bool) -> Backlog:
+        """Returns what could not be committed."""
+        if force:
+            await self._stop()
+        else:
+            if self._live:
+                try:
+                    await self._live.drain()
+                except UnavailableError as error:
+                    raise UnavailableError(
+                        error.cause, "pgfs unmount --force keeps the queue for the next mount"
+                    ) from None
+            await trio.to_thread.run_sync(mountpoints.unmount, self._record.path)
+            # Another mount namespace, or a bind mount, can keep the connection alive.
+            with trio.move_on_after(1):
+                await self._finished.wait()
+            if not self._finished.is_set():
+                await self._stop()
+        await self._finished.wait()
+        return self._state.queue.backlog()
+
+
+@contextlib.contextmanager
+def _sealed_afterwards(path: Path) -> Iterator[None]:
+    """Leaves the directory beneath the mount unwritable, so that nothing lands there unversioned after a crash."""
+    beneath = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    mode = stat.S_IMODE(os.fstat(beneath).st_mode)
+
+    def set_mode(wanted: int) -> None:
+        with contextlib.suppress(PermissionError):  # another user's directory
+            os.fchmod(beneath, wanted)
+
+    try:
+        set_mode(mode | stat.S_IWUSR)  # fusermount insists
+        yield
+        mode &= ~0o222
+    finally:
+        set_mode(mode)
+        os.close(beneath)

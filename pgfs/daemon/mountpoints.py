@@ -1,0 +1,99 @@
+"""The kernel's table of mounts. Reading it touches no mount, which might be dead or stuck."""
+
+import contextlib
+import errno
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+from typing import NamedTuple
+
+from pgfs.daemon.registry import SOURCE_PREFIX
+from pgfs.errors import PgfsError
+
+
+class Mounted(NamedTuple):
+    path: Path
+    root: str
+    """What part of the filesystem shows there: not / for a bind mount of a directory."""
+    device: str
+    kind: str
+    source: str
+
+    @property
+    def key(self) -> str | None:
+        """Its record in the registry, if it is one of pgfs's."""
+        return self.source.removeprefix(SOURCE_PREFIX) if self.kind == "fuse.pgfs" else None
+
+
+def table() -> list[Mounted]:
+    mounts = []
+    for line in Path("/proc/self/mountinfo").read_bytes().split(b"\n")[:-1]:
+        own, _, shared = line.partition(b" - ")
+        (_, _, device, root, path, *_), (kind, source, *_) = own.split(b" "), shared.split(b" ")
+        mounts.append(
+            Mounted(Path(_unescape(path)), _unescape(root), device.decode(), _unescape(kind), _unescape(source))
+        )
+    return mounts
+
+
+def at(path: Path) -> Mounted | None:
+    return next((mounted for mounted in reversed(table()) if mounted.path == path), None)
+
+
+def containing(path: Path) -> Mounted | None:
+    """The innermost pgfs mount that the path is in."""
+    around = [mounted for mounted in reversed(table()) if mounted.key and path.is_relative_to(mounted.path)]
+    return max(around, key=lambda mounted: len(mounted.path.parts), default=None)
+
+
+def unmount(path: Path, lazily: bool = False) -> None:
+    mounted = at(path)
+    program = shutil.which("fusermount3") or "fusermount3"
+    command = [program, "-u", *["-z"] * lazily, "--", str(path)]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", env={"LC_ALL": "C"}, cwd="/")
+    if done.returncode and mounted:
+        if "busy" in done.stderr:
+            raise PgfsError(
+                f"{path} is in use{_users(path)}.",
+                "leave the directory and end those processes, or cut them off with pgfs unmount --force",
+            )
+        raise PgfsError(f"Cannot unmount {path}: {done.stderr.strip().rpartition(': ')[2]}.", "pgfs doctor")
+
+
+def is_dead(path: Path) -> bool:
+    """For a mount whose daemon cannot be asked. This does touch it."""
+    try:
+        os.statvfs(path)
+    except OSError as error:
+        return error.errno == errno.ENOTCONN
+    return False
+
+
+def clear_stale(mounted: Mounted) -> None:
+    """Removes the mount of a daemon that has died, and wakes whatever hangs in it."""
+    with contextlib.suppress(OSError):
+        Path(f"/sys/fs/fuse/connections/{mounted.device.partition(':')[2]}/abort").write_text("1")
+    unmount(mounted.path, lazily=True)
+
+
+def _users(path: Path) -> str:
+    users = []
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError):
+            links = [f"/proc/{pid}/cwd", f"/proc/{pid}/exe", *(e.path for e in os.scandir(f"/proc/{pid}/fd"))]
+            if any(_leads_into(link, path) for link in links):
+                users.append(f"{Path(f'/proc/{pid}/comm').read_text(errors='replace').strip()} (pid {pid})")
+    return f" by {', '.join(users[:5])}{' and others' * (len(users) > 5)}" if users else ""
+
+
+def _leads_into(link: str, path: Path) -> bool:
+    try:
+        return Path(os.readlink(link)).is_relative_to(path)
+    except OSError:
+        return False
+
+
+def _unescape(field: bytes) -> str:
+    return os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda match: bytes([int(match[1], 8)]), field))

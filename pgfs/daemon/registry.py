@@ -1,0 +1,72 @@
+"""What this user has mounted, now or before. Each mount point has a directory in pgfs's home."""
+
+import hashlib
+import os
+from pathlib import Path
+
+import msgspec
+
+from pgfs import config
+from pgfs.model import paths
+from pgfs.model.reports import Branch
+
+SOURCE_PREFIX = "pgfs:"
+
+
+class Record(msgspec.Struct, frozen=True):
+    spelled_path: str
+    branch: Branch
+    server: str | None
+    """The DSN without its password; None for the private server."""
+    at: int | None = None
+    """The version, for a mount of the past."""
+    options: tuple[str, ...] = ()
+
+    @property
+    def path(self) -> Path:
+        return Path(os.fsdecode(paths.as_bytes(self.spelled_path)))
+
+    @property
+    def key(self) -> str:
+        return key_of(self.path, self.at is not None)
+
+    @property
+    def directory(self) -> Path:
+        return config.home() / "mounts" / self.key
+
+    @property
+    def log(self) -> Path:
+        return self.directory / "daemon.log"
+
+
+def key_of(path: Path, past: bool = False) -> str:
+    """A look at the past has its own, so that the directory does not forget its workspace."""
+    digest = hashlib.sha256(os.fsencode(config.home()) + b"\0" + os.fsencode(path)).hexdigest()
+    return digest[:16] + "-past" * past
+
+
+def directory_of(key: str) -> Path:
+    directory = config.private_directory("mounts") / key
+    directory.mkdir(mode=0o700, exist_ok=True)
+    return directory
+
+
+def read(key: str) -> Record | None:
+    try:
+        return msgspec.json.decode((config.home() / "mounts" / key / "mount.json").read_bytes(), type=Record)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def write(record: Record) -> None:
+    draft = directory_of(record.key) / "mount.new"
+    with draft.open("wb") as file:
+        file.write(msgspec.json.encode(record))
+        file.flush()
+        os.fsync(file.fileno())
+    draft.rename(record.directory / "mount.json")
+
+
+def records() -> list[Record]:
+    found = (read(path.parent.name) for path in config.home().glob("mounts/*/mount.json"))
+    return sorted(filter(None, found), key=lambda record: record.spelled_path)

@@ -1,0 +1,36 @@
+"""How a mount's processes are started. Settings go through a pipe, since they hold the password."""
+
+import logging
+import os
+import sys
+
+import msgspec
+
+from pgfs import config
+from pgfs.model.dsn import Dsn
+
+
+class Server(msgspec.Struct, frozen=True):
+    settings: dict[str, str]
+    private: bool
+
+    @classmethod
+    def of(cls, dsn: Dsn) -> "Server":
+        password = {"password": os.environ["PGPASSWORD"]} if "PGPASSWORD" in os.environ and not dsn.private else {}
+        return cls(password | dsn.settings, dsn.private)
+
+    def dsn(self) -> Dsn:
+        return Dsn(self.settings, self.private)
+
+
+def command(module: str, *arguments: str) -> list[str]:
+    return [sys.executable, "-P", "-m", module, *arguments]
+
+
+def environment() -> dict[str, str]:
+    kept = {name: value for name, value in os.environ.items() if name not in ("PGFS_DSN", "PGPASSWORD")}
+    return kept | {"PGFS_HOME": str(config.home())}
+
+
+def start_logging() -> None:
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(process)d %(levelname)s %(message)s")

@@ -1,0 +1,26 @@
+"""Errors that are meant for people: one sentence with the cause, and what to do next."""
+
+
+class PgfsError(Exception):
+    exit_status = 1
+
+    def __init__(self, cause: str, hint: str) -> None:
+        super().__init__(cause)
+        self.cause = cause
+        self.hint = hint
+
+
+class UsageError(PgfsError):
+    exit_status = 2
+
+
+class UnavailableError(PgfsError):
+    """The database did not answer, or has no room. The same call may work later."""
+
+
+class NoRoomError(UnavailableError):
+    """The database's disk is full."""
+
+
+class DamageError(PgfsError):
+    """What is stored is not what was written."""

@@ -1,0 +1,93 @@
+"""The daemon's end of notifier_process."""
+
+import contextlib
+import fcntl
+import logging
+import marshal
+import os
+import struct
+import subprocess
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import trio
+
+from pgfs.errors import PgfsError
+from pgfs.vfs.known import Place
+
+log = logging.getLogger(__name__)
+
+_CLONE = 0x8004E500  # FUSE_DEV_IOC_CLONE
+_IMPOSSIBLE_NAME = b"/"
+_ATTEMPTS = 3
+
+
+class Notifier:
+    """Each call returns when the kernel has acted. The mount must be served meanwhile."""
+
+    def __init__(self, connection: Callable[[], int]) -> None:
+        self._connection = connection
+        self._process: trio.Process | None = None
+        self._lifeline: int | None = None
+
+    async def invalidate(
+        self, names: Iterable[Place] = (), parents: Iterable[int] = (), inodes: Iterable[int] = ()
+    ) -> None:
+        """Invalidating an inode first writes back its dirty pages.
+
+        A notice for a name takes its directory's lock, so replies that are under way land before it.
+        That is all that the notices for `parents` are for, and why names come before inodes.
+        """
+        tasks = [("name", *place) for place in names]
+        tasks += [("name", parent, _IMPOSSIBLE_NAME) for parent in parents]
+        await self._send(tasks + [("inode", inode, b"") for inode in inodes])
+
+    async def look_up(self, paths: Iterable[bytes]) -> None:
+        await self._send([("path", 0, path) for path in paths])
+
+    async def close(self) -> None:
+        if self._process and self._process.stdin and self._process.stdout and self._lifeline is not None:
+            os.close(self._lifeline)
+            await self._process.stdin.aclose()
+            await self._process.stdout.aclose()
+            with trio.move_on_after(5):
+                await self._process.wait()
+        self._process = None
+
+    async def _send(self, tasks: list[tuple[str, int, bytes]]) -> None:
+        if not tasks:
+            return
+        message = marshal.dumps(tasks)
+        for _ in range(_ATTEMPTS):
+            process = self._process = self._process or await self._start()
+            assert process.stdin
+            assert process.stdout
+            with contextlib.suppress(trio.BrokenResourceError):
+                await process.stdin.send_all(struct.pack("=Q", len(message)) + message)
+                if reply := await process.stdout.receive_some():
+                    if int(reply):
+                        log.warning("the kernel refused %d of %d notices", int(reply), len(tasks))
+                    return
+            await self.close()
+        raise PgfsError("The kernel could not be told what changed.", "unmount, and mount again")
+
+    async def _start(self) -> trio.Process:
+        # With a descriptor of its own, the requests that a dying daemon had taken fail at once.
+        try:
+            connection = os.open("/dev/fuse", os.O_RDWR)
+        except OSError:
+            connection = os.dup(self._connection())
+        else:
+            fcntl.ioctl(connection, _CLONE, struct.pack("=I", self._connection()))
+        lifeline, self._lifeline = os.pipe()
+        script = Path(__file__).with_name("notifier_process.py")
+        try:
+            return await trio.lowlevel.open_process(
+                [sys.executable, "-I", "-S", str(script), str(connection), str(lifeline)],
+                stdin=subprocess.PIPE, stdout=subprocess.PIPE, pass_fds=(connection, lifeline),
+                cwd="/", start_new_session=True,
+            )  # fmt: skip
+        finally:
+            os.close(connection)
+            os.close(lifeline)

@@ -1,0 +1,68 @@
+"""Tells the kernel to drop what it has cached. Run as a script; it imports nothing of pgfs.
+
+A notice can block until the daemon has answered some request, so the daemon cannot send it itself,
+and a thread would fight it for the interpreter once for each notice.
+
+Arguments: a descriptor of the FUSE connection, and one that reaches its end when the daemon dies.
+Each message on stdin is a list of (kind, argument...) and is answered with the number that failed.
+"""
+
+import contextlib
+import errno
+import marshal
+import os
+import struct
+import sys
+import threading
+
+_INVALIDATE_INODE, _INVALIDATE_ENTRY = 2, 3
+_HEADER = struct.Struct("=IiQ")
+_LARGEST_REQUEST = 8 << 20
+
+
+def _notify(connection: int, code: int, body: bytes) -> None:
+    os.write(connection, _HEADER.pack(_HEADER.size + len(body), code, 0) + body)
+
+
+def _carry_out(connection: int, task: tuple[str, int, bytes]) -> None:
+    kind, inode, name = task
+    if kind == "name":
+        _notify(connection, _INVALIDATE_ENTRY, struct.pack("=QII", inode, len(name), 0) + name + b"\0")
+    elif kind == "inode":
+        _notify(connection, _INVALIDATE_INODE, struct.pack("=Qqq", inode, 0, 0))
+    else:
+        with contextlib.suppress(OSError):
+            os.lstat(name)
+
+
+def _fail_requests_after_death(connection: int, lifeline: int) -> None:
+    """A notice that waits for a dead daemon cannot be killed, and would hang the mount's users for ever."""
+    os.read(lifeline, 1)
+    while True:
+        try:
+            (unique,) = struct.unpack_from("=Q", os.read(connection, _LARGEST_REQUEST), 8)
+            os.write(connection, _HEADER.pack(_HEADER.size, -errno.ENOTCONN, unique))
+        except OSError as error:
+            if error.errno in (errno.ENODEV, errno.ECONNABORTED):
+                return
+
+
+def main() -> None:
+    connection, lifeline = int(sys.argv[1]), int(sys.argv[2])
+    watcher = threading.Thread(target=_fail_requests_after_death, args=(connection, lifeline), daemon=True)
+    watcher.start()
+    with contextlib.suppress(EOFError, ValueError, BrokenPipeError):
+        while True:
+            (length,) = struct.unpack("=Q", sys.stdin.buffer.read(8).ljust(8, b"\0"))
+            failures = 0
+            for task in marshal.loads(sys.stdin.buffer.read(length)):
+                try:
+                    _carry_out(connection, task)
+                except OSError as error:
+                    failures += error.errno not in (errno.ENOENT, errno.ENODEV, errno.ENOTDIR)
+            os.write(1, b"%d\n" % failures)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

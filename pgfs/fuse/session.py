@@ -1,0 +1,54 @@
+"""A connection to the kernel. A process can have only one."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+
+import pyfuse3
+
+from pgfs.errors import PgfsError
+from pgfs.fuse.operations import Operations
+from pgfs.fuse.polling import Poller
+from pgfs.vfs.filesystem import Filesystem
+
+_MAX_WAITING_REQUESTS = 4096
+_IDLE_WORKERS = 8
+
+
+class Session:
+    def __init__(self, filesystem: Filesystem, path: Path, source: str, options: Iterable[str]) -> None:
+        """Mounts. Programs that use the mount wait until serve() runs."""
+        self._poller = Poller(filesystem.state.gate)
+        pyfuse3.trio = self._poller.as_trio()  # type: ignore[attr-defined]
+        chosen = {f"fsname={source}", "subtype=pgfs", "default_permissions", "noatime", *options}
+        # libfuse gives its reasons only on stderr.
+        with tempfile.TemporaryFile() as complaints:
+            sys.stderr.flush()
+            stderr = os.dup(2)
+            os.dup2(complaints.fileno(), 2)
+            try:
+                pyfuse3.init(Operations(filesystem), str(path), chosen)
+            except RuntimeError:
+                complaints.seek(0)
+                reason = complaints.read().decode(errors="replace").strip().rpartition("\n")[2].partition(": ")[2]
+                raise PgfsError(f"Cannot mount {path}: {reason or 'FUSE refused'}.", "pgfs doctor") from None
+            finally:
+                os.dup2(stderr, 2)
+                os.close(stderr)
+
+    def descriptor(self) -> int:
+        assert self._poller.descriptor is not None
+        return self._poller.descriptor
+
+    async def serve(self) -> None:
+        """Returns when the mount is gone, or after stop()."""
+        await pyfuse3.main(_IDLE_WORKERS, _MAX_WAITING_REQUESTS)
+
+    def stop(self) -> None:
+        pyfuse3.terminate()
+
+    def close(self) -> None:
+        """Unmounts if that has not happened yet. Programs that still use the mount get errors."""
+        pyfuse3.close()

@@ -1,0 +1,1 @@
+"""Refs, savepoints, rollback, the log and diffs."""

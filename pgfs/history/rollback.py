@@ -1,0 +1,68 @@
+"""Rollback in the database: one segment, however much it takes back."""
+
+from uuid import UUID
+
+import msgspec
+
+from pgfs.errors import PgfsError
+from pgfs.history import refs, savepoints
+from pgfs.model.operations import ROOT, Caller, Operation
+from pgfs.model.refs import Ref
+from pgfs.model.reports import Branch, Rollback, spell
+from pgfs.model.versions import View, count_missing, first_version, tip_of
+from pgfs.store import segments
+from pgfs.store.database import Database
+from pgfs.store.trees import Trees
+
+
+class Plan(msgspec.Struct, frozen=True):
+    ref: str
+    old: View
+    new: View
+
+    def report(self, version: int | None = None) -> Rollback:
+        undone, restored = count_missing(self.old, self.new), count_missing(self.new, self.old)
+        written = None if version is None else spell(version)
+        return Rollback(self.ref, spell(tip_of(self.new)), spell(tip_of(self.old)), written, undone, restored)
+
+
+async def target(database: Database, branch: Branch, ref: Ref | None) -> tuple[str, int]:
+    """A ref's text and version. Without one, the latest savepoint's."""
+    if ref:
+        return ref.text, await refs.resolve(database, branch, ref)
+    if savepoint := await savepoints.latest(database, branch):
+        return savepoint.name, int(savepoint.version[1:])
+    raise PgfsError(f"{branch} has no savepoint yet.", 'name a time such as "10m ago", or a version from pgfs log')
+
+
+async def plan(database: Database, branch: Branch, head: int, ref: Ref | None) -> Plan:
+    text, version = await target(database, branch, ref)
+    trees = Trees(database, branch.workspace_id)
+    return Plan(text, await trees.view(head), await trees.view(version))
+
+
+async def commit(database: Database, branch: Branch, writer: UUID, plan: Plan, caller: Caller, at: int) -> int:
+    """Returns the new head. Safe to repeat when the reply was lost."""
+    workspace, head = branch.workspace_id, tip_of(plan.old)
+    root = (await Trees(database, workspace).attributes(plan.new, [ROOT]))[ROOT]
+    async with database.transaction() as connection:
+        ours = await connection.fetchval(
+            "select head = $3 and lease_holder = $4 from pgfs_data.branch where workspace = $1 and id = $2 for update",
+            workspace, branch.id, head, writer,
+        )  # fmt: skip
+        if ours:
+            operation = Operation("rollback", caller, ROOT, b"/", root, at=at)
+            return await segments.continue_from(
+                connection, workspace, branch.id, tip_of(plan.new), head, operation, writer
+            )
+        done = await connection.fetchval(
+            """
+            select s.number from pgfs_data.segment s
+            join pgfs_data.batch b on b.workspace = $1 and b.last_version = pgfs_data.first_version(s.number)
+            where s.workspace = $1 and s.branch = $2 and s.replaced = $3 and b.writer = $4
+            """,
+            workspace, branch.id, head, writer,
+        )  # fmt: skip
+    if done is None:
+        raise PgfsError(f"Another writer has taken over {branch}, so nothing was rolled back.", "pgfs status")
+    return first_version(done)

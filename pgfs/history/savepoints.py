@@ -1,0 +1,64 @@
+"""Names for versions."""
+
+from datetime import UTC, datetime
+
+from pgfs.errors import PgfsError, UsageError
+from pgfs.model import names
+from pgfs.model.reports import Branch, Savepoint
+from pgfs.store.database import Database
+
+_COLUMNS = "name, 'v' || version, created_at, message, actor, automatic"
+
+
+async def create(
+    database: Database, branch: Branch, version: int, name: str | None, message: str | None, actor: str | None
+) -> Savepoint:
+    if name is not None:
+        await _validate(database, branch, name)
+    while True:
+        row = await database.row(
+            f"""
+            insert into pgfs_data.savepoint (workspace, branch, name, version, created_at, message, actor)
+            select $1, $2, coalesce($3, (select 'save-' || coalesce(max(substr(name, 6)::numeric), 0) + 1
+                                         from pgfs_data.savepoints_of($1, $2) where name ~ '^save-\\d+$')),
+                   $4, $5, $6, $7
+            on conflict do nothing returning {_COLUMNS}
+            """,
+            branch.workspace_id, branch.id, name, version, datetime.now(UTC), message, actor,
+        )  # fmt: skip
+        if row:
+            return Savepoint(*row)
+        if name is not None:
+            raise PgfsError(f'{branch} has a savepoint named "{name}" already.', "choose another name, or give none")
+
+
+async def of(database: Database, branch: Branch) -> list[Savepoint]:
+    """Oldest first."""
+    rows = await database.fetch(
+        f"select {_COLUMNS} from pgfs_data.savepoints_of($1, $2) order by version, created_at",
+        branch.workspace_id, branch.id,
+    )  # fmt: skip
+    return [Savepoint(*row) for row in rows]
+
+
+async def latest(database: Database, branch: Branch) -> Savepoint | None:
+    """The one that `rollback` and `diff` take by default."""
+    row = await database.row(
+        f"select {_COLUMNS} from pgfs_data.savepoints_of($1, $2) where not automatic"
+        " order by version desc, created_at desc limit 1",
+        branch.workspace_id, branch.id,
+    )  # fmt: skip
+    return Savepoint(*row) if row else None
+
+
+async def _validate(database: Database, branch: Branch, name: str) -> None:
+    names.validate(name, "savepoint")
+    row = await database.row(
+        "select pgfs_data.is_reserved_name($2),"
+        " exists (select from pgfs_data.branch where workspace = $1 and name = $2)",
+        branch.workspace_id, name,
+    )  # fmt: skip
+    assert row is not None
+    if any(row):
+        meaning = "a branch" if row[1] else "a time, a version or a step"
+        raise UsageError(f'"{name}" would read as {meaning}.', f"use a name such as {names.derive('at-' + name)}")

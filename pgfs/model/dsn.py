@@ -1,0 +1,115 @@
+"""Connection strings in libpq's two forms. Nothing here shows a password unless asked to."""
+
+import re
+from urllib.parse import quote, unquote, urlencode
+
+from pgfs.errors import UsageError
+
+SECRETS = frozenset({"password", "sslpassword"})
+_USED = SECRETS | {
+    "host", "hostaddr", "port", "dbname", "user", "passfile", "service", "options", "application_name",
+    "connect_timeout", "target_session_attrs", "krbsrvname", "gsslib", "sslmode", "sslcert", "sslkey",
+    "sslrootcert", "sslcrl", "sslnegotiation", "ssl_min_protocol_version", "ssl_max_protocol_version",
+}  # fmt: skip
+# Valid in libpq and passed on to psql, but without effect on pgfs's own connections.
+_PASSED_ON = frozenset({
+    "keepalives", "keepalives_idle", "keepalives_interval", "keepalives_count", "tcp_user_timeout",
+    "client_encoding", "fallback_application_name", "channel_binding", "gssencmode", "sslsni",
+    "sslcompression", "load_balance_hosts",
+})  # fmt: skip
+
+_URI = re.compile(r"postgres(?:ql)?://(?:([^/]*)@)?([^/?]*)(?:/([^?@]*))?(?:\?(.*))?", re.DOTALL)
+_HOST = re.compile(r"(?:\[([^\]]+)\]|([^:]*))(?::(\d*))?")
+_PAIR = re.compile(r"\s*(\w+)\s*=\s*(?:'((?:[^'\\]|\\.)*)'|(?!')((?:[^\s\\]|\\.)*))\s*", re.DOTALL)
+
+
+class Dsn:
+    def __init__(self, settings: dict[str, str], private: bool = False) -> None:
+        self.settings = settings
+        self.private = private
+        """Whether this is the server that pgfs runs itself."""
+
+    @classmethod
+    def parse(cls, text: str) -> "Dsn":
+        text = text.strip()
+        given = _parse_uri(text) if "://" in text.partition("=")[0] else _parse_pairs(text)
+        settings = {key: value for key, value in given.items() if value}
+        for key in settings.keys() - _USED - _PASSED_ON:
+            # An unquoted password with a space in it ends up here.
+            raise _malformed("it has an unknown setting" + ("" if SECRETS & settings.keys() else f' "{key}"'))
+        if not all(re.fullmatch(r"\d{0,5}", p) and int(p or 1) < 65536 for p in settings.get("port", "").split(",")):
+            raise _malformed("its port is not a number below 65536")
+        if not re.fullmatch(r"\d{1,6}", settings.get("connect_timeout", "0")):
+            raise _malformed("its connect_timeout is not a number of seconds")
+        return cls(settings)
+
+    def reveal(self) -> str:
+        """With its passwords: only for a pipe, a private socket or the environment."""
+        return _uri(self.settings)
+
+    def __str__(self) -> str:
+        return _uri({key: value for key, value in self.settings.items() if key not in SECRETS})
+
+    __repr__ = __str__
+
+    def for_driver(self) -> str:
+        """What asyncpg understands. It would send any other key to the server as a setting."""
+        settings = {key: value for key, value in self.settings.items() if key in _USED}
+        settings.pop("connect_timeout", None)
+        if address := settings.pop("hostaddr", None):
+            settings["host"] = address
+        if "host" in settings:
+            hosts = settings["host"].split(",")
+            settings["host"] = ",".join(f"[{host}]" if ":" in host and host[0] != "/" else host for host in hosts)
+        if "port" in settings:
+            settings["port"] = ",".join(port or "5432" for port in settings["port"].split(","))
+        return "postgresql://?" + urlencode(settings)
+
+
+def _uri(settings: dict[str, str]) -> str:
+    rest = dict(settings)
+    user = quote(rest.pop("user"), safe="") + "@" if "user" in rest else ""
+    place = ""
+    if re.fullmatch(r"[\w.-]+", rest.get("host", "")) and "," not in rest.get("port", ""):
+        place = rest.pop("host") + (f":{rest.pop('port')}" if "port" in rest else "")
+    database = quote(rest.pop("dbname", ""), safe="")
+    query = "?" + urlencode(rest, quote_via=quote, safe="/,") if rest else ""
+    return f"postgresql://{user}{place}/{database}{query}"
+
+
+def _parse_uri(text: str) -> dict[str, str]:
+    if not (match := _URI.fullmatch(text)):
+        raise _malformed("it is not a postgresql:// URI, or a character in it needs percent-encoding")
+    credentials, places, database, query = (part or "" for part in match.groups())
+    user, _, password = credentials.partition(":")
+    hosts, ports = [], []
+    for place in places.split(","):
+        if not (host := _HOST.fullmatch(place)):
+            raise _malformed("its host or port is not valid")
+        hosts.append(host[1] or host[2])
+        ports.append(host[3] or "")
+    settings = {"user": user, "password": password, "host": ",".join(hosts), "dbname": database}
+    settings["port"] = ",".join(ports) if any(ports) else ""
+    for pair in filter(None, query.split("&")):
+        key, equals, value = pair.partition("=")
+        if not equals:
+            raise _malformed("a parameter has no value")
+        settings[unquote(key)] = value
+    return {key: unquote(value) for key, value in settings.items()}
+
+
+def _parse_pairs(text: str) -> dict[str, str]:
+    settings, position = {}, 0
+    while position < len(text):
+        if not (pair := _PAIR.match(text, position)):
+            raise _malformed("it is neither a URI nor a list of key=value")
+        settings[pair[1]] = re.sub(r"\\(.)", r"\1", pair[2] or pair[3] or "", flags=re.DOTALL)
+        position = pair.end()
+    return settings
+
+
+def _malformed(reason: str) -> UsageError:
+    return UsageError(
+        f"The DSN cannot be read: {reason}.",
+        "write it as postgresql://USER@HOST:5432/DATABASE or as 'host=HOST dbname=DATABASE user=USER'",
+    )

@@ -1,0 +1,76 @@
+"""What a mount hands to the database. These are also the records of the spool, so only append fields."""
+
+import stat
+from typing import Literal
+
+import msgspec
+
+from pgfs.model.clock import file_time
+
+ROOT = 1
+
+Kind = Literal[
+    "init", "rollback", "rescue",
+    "create", "mkdir", "mknod", "symlink", "link", "unlink", "rmdir", "rename", "exchange",
+    "write", "truncate", "close", "flush", "chmod", "chown", "utimes", "setxattr", "removexattr",
+]  # fmt: skip
+Change = Literal["created", "modified", "moved", "deleted"]
+
+
+class Attributes(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """One state of an inode, in the order of pgfs_data.attributes."""
+
+    mode: int
+    uid: int
+    gid: int
+    nlink: int
+    size: int
+    allocated: int
+    generation: int
+    rdev: int
+    atime: int
+    atime_ns: int
+    mtime: int
+    mtime_ns: int
+    ctime: int
+    ctime_ns: int
+    target: bytes | None = None
+    xattrs: list[bytes] | None = None
+
+    @classmethod
+    def new(cls, mode: int, uid: int, gid: int, rdev: int = 0, target: bytes | None = None) -> "Attributes":
+        nlink, size = (2, 4096) if stat.S_ISDIR(mode) else (1, len(target or b""))
+        return cls(mode, uid, gid, nlink, size, 0, 0, rdev, *file_time() * 3, target)
+
+
+class Caller(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """Who asked for an operation. What cannot be known is None."""
+
+    actor: str | None = None
+    process: str | None = None
+    pid: int | None = None
+    step: int | None = None
+
+
+class Operation(msgspec.Struct, array_like=True, gc=False):
+    """A line of the log, with all of its effects: storing it needs no knowledge of POSIX."""
+
+    kind: Kind
+    caller: Caller
+    inode: int
+    path: bytes
+    attributes: Attributes
+    """Of `inode`, afterwards."""
+    states: tuple[tuple[int, Attributes], ...] = ()
+    """Every inode that changes, with its new state."""
+    entries: tuple[tuple[int, bytes, int | None], ...] = ()
+    """(directory, name, what it leads to now)."""
+    change: Change | None = None
+    old_path: bytes | None = None
+    replaced: int | None = None
+    old_size: int = 0
+    """For a write or a truncation."""
+    offset: int = 0
+    data: bytes = b""
+    version: int = 0
+    at: int = 0

@@ -1,0 +1,29 @@
+"""A ref as it travels from a command to the database."""
+
+import os
+import time
+from datetime import UTC, datetime
+
+import msgspec
+
+from pgfs.model import paths
+
+
+class Ref(msgspec.Struct, frozen=True):
+    """Its text, with the clock and the time zone that give "14:03" and "10m ago" their meaning."""
+
+    text: str
+    present: datetime
+    zone: str | None
+    offset: int
+
+    @classmethod
+    def here(cls, text: str) -> "Ref":
+        return cls(paths.storable(text), datetime.now(UTC), local_zone(), time.localtime().tm_gmtoff)
+
+
+def local_zone() -> str | None:
+    named = os.environ.get("TZ", "/etc/localtime").removeprefix(":")
+    if named.startswith("/"):
+        named = os.path.realpath(named).partition("zoneinfo/")[2]
+    return paths.storable(named) or None

@@ -1,0 +1,173 @@
+"""What the service layer returns. As JSON, these are the output of --json.
+
+A version is spelled as a ref ("v68719476741"), since it does not fit a JSON number.
+"""
+
+from datetime import datetime
+
+import msgspec
+
+
+def spell(version: int) -> str:
+    return f"v{version}"
+
+
+class Branch(msgspec.Struct, frozen=True):
+    """Identifies a branch, to people and to the database."""
+
+    workspace: str
+    name: str
+    workspace_id: int
+    workspace_uuid: str
+    id: int
+
+    def __str__(self) -> str:
+        return f"{self.workspace}/{self.name}"
+
+    def is_same(self, other: "Branch") -> bool:
+        return (self.workspace_uuid, self.id) == (other.workspace_uuid, other.id)
+
+
+class Savepoint(msgspec.Struct, frozen=True):
+    name: str
+    version: str
+    created_at: datetime
+    message: str | None
+    actor: str | None
+    automatic: bool
+
+
+class Difference(msgspec.Struct, frozen=True):
+    path: str
+    change: str
+    kind: str
+
+
+class Holder(msgspec.Struct, frozen=True):
+    """A process that has a file open."""
+
+    pid: int | None
+    process: str | None
+    path: str
+
+
+class Rollback(msgspec.Struct, frozen=True):
+    ref: str
+    target: str
+    replaced: str
+    """Rolling back to this undoes the rollback."""
+    version: str | None
+    """None if nothing was written: a dry run, or the tree was there already."""
+    operations_undone: int
+    operations_restored: int
+    open_for_writing: list[Holder] = []
+    changes: list[Difference] | None = None
+    """Only in a dry run."""
+
+
+class LogEntry(msgspec.Struct, frozen=True):
+    version: str
+    at: datetime
+    kind: str
+    path: str
+    old_path: str | None
+    size: int | None
+    actor: str | None
+    process: str | None
+    pid: int | None
+    step: int | None
+    in_effect: bool
+    target: str | None
+    """The version that a rollback, a fork or a rescue starts from."""
+    savepoints: list[str]
+
+
+class Entry(msgspec.Struct, frozen=True):
+    name: str
+    path: str
+    kind: str
+    mode: int
+    size: int
+    mtime: datetime | None
+    mtime_ns: int
+    uid: int
+    gid: int
+    nlink: int
+    target: str | None
+
+
+class Backlog(msgspec.Struct, frozen=True):
+    """What a mount has acknowledged and the database has not yet committed."""
+
+    operations: int
+    bytes: int
+    seconds: float
+    problem: str | None
+    rescue_branch: str | None
+
+
+class MountStatus(msgspec.Struct, frozen=True):
+    path: str
+    workspace: str
+    branch: str
+    at: str | None
+    """For a mount of the past, the version that it shows."""
+    pid: int | None
+    """None if its daemon has died."""
+    log: str
+    backlog: Backlog | None = None
+
+
+class Mounting(msgspec.Struct, frozen=True):
+    path: str
+    workspace: str
+    branch: str
+    at: str | None
+    created: bool
+    """Whether the workspace is new."""
+
+
+class Unmounting(msgspec.Struct, frozen=True):
+    path: str
+    spooled_operations: int
+    """Not committed yet. The next command on the workspace does that."""
+    rescue_branch: str | None
+
+
+class Status(msgspec.Struct, frozen=True):
+    workspace: str
+    branch: str
+    server: str
+    mounts: list[MountStatus]
+    version: str | None = None
+    changed_at: datetime | None = None
+    savepoint: Savepoint | None = None
+    operations_since_savepoint: int | None = None
+    rescue_branches: list[str] = []
+    problem: str | None = None
+    """Why the database could not be asked for the rest."""
+
+
+class WorkspaceSummary(msgspec.Struct, frozen=True):
+    name: str
+    created_at: datetime
+    changed_at: datetime
+    branches: list[str]
+    mounts: list[str] = []
+
+
+class ServerStatus(msgspec.Struct, frozen=True):
+    running: bool
+    pid: int | None
+    version: str | None
+    directory: str
+    log: str
+
+
+class Finding(msgspec.Struct, frozen=True):
+    """One line of `doctor`."""
+
+    name: str
+    ok: bool
+    detail: str
+    hint: str | None = None

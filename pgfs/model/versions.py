@@ -1,0 +1,29 @@
+"""Versions and views."""
+
+COUNTER_BITS = 36
+
+View = tuple[tuple[int, int], ...]
+"""The versions that make up a tree, as rising (first, last) pairs."""
+
+
+def segment_of(version: int) -> int:
+    return version >> COUNTER_BITS
+
+
+def first_version(segment: int) -> int:
+    return segment << COUNTER_BITS
+
+
+def tip_of(view: View) -> int:
+    return view[-1][1]
+
+
+def advanced(view: View, version: int) -> View:
+    """The view of a later version in the same segment."""
+    return (*view[:-1], (view[-1][0], version))
+
+
+def count_missing(view: View, other: View) -> int:
+    """How many versions of `view` are not in `other`."""
+    reach = dict(other)
+    return sum(max(0, last - reach.get(first, first - 1)) for first, last in view)

@@ -1,0 +1,154 @@
+"""Moves a spool into the database, in order and exactly once."""
+
+import logging
+import random
+from collections import Counter
+from pathlib import Path
+from uuid import UUID
+
+import msgspec
+
+from pgfs.errors import DamageError
+from pgfs.model.operations import ROOT, Operation
+from pgfs.model.reports import Branch, spell
+from pgfs.model.versions import View, advanced, segment_of, tip_of
+from pgfs.store import leases, rows, segments
+from pgfs.store.contents import ContentWriter
+from pgfs.store.database import Database
+from pgfs.store.spool import SpoolReader
+from pgfs.store.trees import Trees
+
+log = logging.getLogger(__name__)
+
+_REMOVALS_PER_CHECKPOINT = 200
+
+
+class SpoolLabel(msgspec.Struct, frozen=True):
+    """Whose spool it is. Stored beside it."""
+
+    branch: Branch
+    writer: UUID
+    head: int
+    """When the writer took the lease."""
+
+
+class BatchWriter:
+    def __init__(self, database: Database, spool: Path, label: SpoolLabel) -> None:
+        self._database = database
+        self._spool = spool
+        self._label = label
+        self._workspace = label.branch.workspace_id
+        self._trees = Trees(database, self._workspace)
+        self._reader: SpoolReader | None = None
+        self._view: View = ()
+        self._branch = label.branch.id
+        self._shift = 0
+        """From the spool's versions to the database's. They differ only on a rescue branch."""
+        self.committed = label.head
+        """The last of the spool's own versions that is in the database."""
+        self.rescue_branch: str | None = None
+        """Set once the lease was lost, and the operations go there instead."""
+
+    async def commit_next(self) -> bool:
+        """Commits one batch, or returns False if none is waiting. After a failure, just call it again."""
+        reader, self._reader = self._reader or await self._resume(), None
+        if operations := reader.read():
+            position = operations[-1].version
+            if not await self._commit(operations):
+                await self._rescue(operations[0])
+                return True
+            self.committed = position
+            reader.discard_read()
+        self._reader = reader
+        return bool(operations)
+
+    def unread_bytes(self) -> int:
+        assert self._reader is not None
+        return self._reader.unread_bytes()
+
+    async def _resume(self) -> SpoolReader:
+        """Asks the database how far this spool has got: the reply to a commit may have been lost."""
+        last = await self._database.row(
+            """
+            select t.position, t.last_version - t.position, b.id, b.name
+            from (select * from pgfs_data.batch where writer = $1 order by position desc, last_version desc limit 1) t
+            join pgfs_data.segment s on s.workspace = t.workspace and s.number = pgfs_data.segment_of(t.last_version)
+            join pgfs_data.branch b on b.workspace = s.workspace and b.id = s.branch
+            """,
+            self._label.writer,
+        )
+        position, self._shift, self._branch, name = last or (self._label.head, 0, self._label.branch.id, None)
+        if position < self.committed:
+            raise self._history_is_missing(self.committed)
+        self.committed = position
+        self.rescue_branch = name if self._shift else None
+        self._view = ()
+        return SpoolReader(self._spool, position)
+
+    async def _commit(self, operations: list[Operation]) -> bool:
+        position = operations[-1].version
+        for operation in operations if self._shift else ():
+            operation.version += self._shift
+        head = operations[0].version - 1
+        if self._view and segment_of(head) == segment_of(tip_of(self._view)):
+            self._view = advanced(self._view, head)
+        else:
+            await self._require_continuity(head)
+            self._view = await self._trees.view(head)
+            self._contents = ContentWriter(self._database, self._workspace)
+        batch = rows.Batch(
+            rows.operation_rows(self._workspace, operations),
+            rows.inode_rows(self._workspace, operations),
+            rows.entry_rows(self._workspace, operations),
+            *await self._contents.rows(self._view, operations),
+        )
+        accepted: bool = await self._database.value(
+            "select pgfs_data.commit_batch($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)",
+            self._workspace, self._branch, head, self._label.writer, position, batch.digest(), *batch,
+        )  # fmt: skip
+        if accepted:
+            await self._checkpoint(operations)
+        return accepted
+
+    async def _require_continuity(self, head: int) -> None:
+        found = await self._database.value(
+            "select true from pgfs_data.operation where workspace = $1 and version = $2", self._workspace, head
+        )
+        if not found:
+            raise self._history_is_missing(head)
+
+    async def _checkpoint(self, operations: list[Operation]) -> None:
+        removals = Counter(directory for op in operations for directory, _, inode in op.entries if inode is None)
+        # By chance and not by a count, which a new mount would not know.
+        if due := [d for d, count in removals.items() if random.randrange(_REMOVALS_PER_CHECKPOINT) < count]:
+            await self._database.fetch(
+                "select pgfs_data.checkpoint_if_wasteful($1, directory, $3) from unnest($2::bigint[]) directory",
+                self._workspace, due, operations[-1].version,
+            )  # fmt: skip
+
+    async def _rescue(self, first: Operation) -> None:
+        """The swap failed. Unless an earlier attempt of our own won it, continue on a new branch."""
+        base, position, writer = first.version - 1, first.version - 1 - self._shift, self._label.writer
+        root = (await self._trees.attributes(self._view, [ROOT]))[ROOT]
+        async with self._database.transaction() as connection:
+            await connection.execute(
+                "select from pgfs_data.branch where workspace = $1 and id = $2 for update",
+                self._workspace,
+                self._branch,
+            )
+            if await connection.fetchval(
+                "select true from pgfs_data.batch where writer = $1 and (position, last_version) > ($2, $3) limit 1",
+                writer, position, base,
+            ):  # fmt: skip
+                return
+            name = f"rescue-{writer.hex[:8]}-{segment_of(base)}"
+            operation = Operation("rescue", first.caller, ROOT, b"/", root, at=first.at - 1)
+            branch = await segments.start_branch(connection, self._workspace, name, base, operation, writer, position)
+            await leases.try_acquire(connection, self._workspace, branch, writer, "the mount that it rescues")
+        log.error("another writer took over %s; the queue goes to branch %s", self._label.branch, name)
+
+    def _history_is_missing(self, version: int) -> DamageError:
+        return DamageError(
+            f"The database no longer has {spell(version)}, which the queued operations follow.",
+            f"bring back the server that had it; the queue is kept in {self._spool}",
+        )

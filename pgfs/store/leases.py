@@ -1,0 +1,56 @@
+"""One writer at a time holds a branch's lease. Only the server's clock decides when it has run out."""
+
+from datetime import timedelta
+from uuid import UUID
+
+from pgfs.errors import PgfsError
+from pgfs.model.reports import Branch
+from pgfs.store.database import Connection, Database
+
+DURATION = timedelta(seconds=15)
+RENEWAL_SECONDS = 4
+
+
+async def acquire(database: Database, branch: Branch, writer: UUID, place: str) -> None:
+    async with database.connection() as connection:
+        if await try_acquire(connection, branch.workspace_id, branch.id, writer, place):
+            return
+        holder = await connection.fetchval(
+            "select lease_place from pgfs_data.branch where workspace = $1 and id = $2", branch.workspace_id, branch.id
+        )
+    raise PgfsError(
+        f"{branch} is being written by {holder or 'another process'}.",
+        f"run the command there, or unmount it there; a mount that died lets go in {DURATION.seconds} seconds",
+    )
+
+
+async def try_acquire(connection: Connection, workspace: int, branch: int, writer: UUID, place: str) -> bool:
+    return bool(
+        await connection.fetchval(
+            """
+            update pgfs_data.branch
+            set lease_holder = $3, lease_place = $4, lease_epoch = lease_epoch + 1,
+                lease_expires_at = clock_timestamp() + $5
+            where workspace = $1 and id = $2
+              and (lease_holder is null or lease_holder = $3 or lease_expires_at < clock_timestamp())
+            returning true
+            """,
+            workspace, branch, writer, place, DURATION,
+        )
+    )  # fmt: skip
+
+
+async def renew(database: Database, workspace: int, writer: UUID) -> None:
+    await database.fetch(
+        "update pgfs_data.branch set lease_expires_at = clock_timestamp() + $3"
+        " where workspace = $1 and lease_holder = $2",
+        workspace, writer, DURATION,
+    )  # fmt: skip
+
+
+async def release(database: Database, workspace: int, writer: UUID) -> None:
+    await database.fetch(
+        "update pgfs_data.branch set lease_holder = null, lease_place = null, lease_expires_at = null"
+        " where workspace = $1 and lease_holder = $2",
+        workspace, writer,
+    )  # fmt: skip

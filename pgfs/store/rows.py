@@ -1,0 +1,78 @@
+"""Turns operations into rows of the log, of inodes and of entries. Columns are in the tables' order."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+
+from pgfs.model import paths
+from pgfs.model.clock import as_datetime
+from pgfs.model.operations import Attributes, Operation
+
+Rows = list[tuple[Any, ...]]
+
+# Target, xattrs and rdev are the same throughout a run of states.
+_VARYING = Attributes.__struct_fields__[:-2]
+
+
+class Batch(NamedTuple):
+    """Each list is sorted by its table's key."""
+
+    operations: Rows
+    inodes: Rows
+    entries: Rows
+    blocks: Rows
+    chunks: Rows
+
+    def digest(self, segment: Sequence[int | None] = ()) -> bytes:
+        """Leaves out the workspace's number, which differs from server to server. Slices name the chunks."""
+        tables = (self.operations, self.inodes, self.entries, self.blocks)
+        return hashlib.sha256(msgspec.msgpack.encode([segment, *([row[1:] for row in t] for t in tables)])).digest()
+
+
+def operation_rows(workspace: int, operations: list[Operation]) -> Rows:
+    return [
+        (
+            workspace, op.caller.pid, op.version, as_datetime(op.at), op.inode, op.replaced, op.caller.step,
+            op.attributes.size, op.attributes.mode, op.kind, op.change, paths.as_text(op.path),
+            None if op.old_path is None else paths.as_text(op.old_path), op.caller.actor, op.caller.process,
+        )
+        for op in operations
+    ]  # fmt: skip
+
+
+def entry_rows(workspace: int, operations: list[Operation]) -> Rows:
+    keyed = sorted((directory, name, op.version, inode) for op in operations for directory, name, inode in op.entries)
+    return [(workspace, directory, version, inode, name) for directory, name, version, inode in keyed]
+
+
+def inode_rows(workspace: int, operations: list[Operation]) -> Rows:
+    runs: dict[int, list[list[tuple[int, Attributes]]]] = {}
+    for op in operations:
+        for inode, state in op.states:
+            own = runs.setdefault(inode, [])
+            if own and own[-1][0][1].xattrs == state.xattrs:
+                own[-1].append((op.version, state))
+            else:
+                own.append([(op.version, state)])
+    return [_inode_row(workspace, inode, run) for inode in sorted(runs) for run in runs[inode]]
+
+
+def _inode_row(workspace: int, inode: int, run: list[tuple[int, Attributes]]) -> tuple[Any, ...]:
+    first, (last, a) = run[0][0], run[-1]
+    final = msgspec.structs.astuple(a)
+    earlier = [
+        {"after": version - first}
+        | {
+            field: old
+            for field, old, new in zip(_VARYING, msgspec.structs.astuple(state), final, strict=False)
+            if old != new
+        }
+        for version, state in run[:-1]
+    ]
+    return (
+        workspace, a.mode, inode, first, last, a.uid, a.gid, a.size, a.allocated, a.generation, a.rdev,
+        a.atime, a.mtime, a.ctime, a.atime_ns, a.mtime_ns, a.ctime_ns, a.nlink, a.target, a.xattrs,
+        msgspec.json.encode(earlier).decode() if earlier else None,
+    )  # fmt: skip

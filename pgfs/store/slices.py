@@ -1,0 +1,54 @@
+"""Slices: which part of which chunk lies where in a block."""
+
+import struct
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from pgfs.model.ranges import Ranges
+
+HOLE = bytes(32)
+_PACKED = struct.Struct(">IIII32s")
+
+
+class Slice(NamedTuple):
+    version: int
+    start: int
+    length: int
+    skip: int
+    """Where in the chunk it begins."""
+    chunk: bytes
+
+
+def pack(slices: list[Slice]) -> bytes:
+    first = slices[0].version
+    return b"".join([_PACKED.pack(version - first, *rest) for version, *rest in slices])
+
+
+def unpack(row_version: int, packed: bytes) -> list[Slice]:
+    return [Slice(row_version + after, *rest) for after, *rest in _PACKED.iter_unpack(packed)]
+
+
+def visible(oldest_first: list[Slice]) -> list[Slice]:
+    """The parts that nothing newer covers, by position and without holes."""
+    covered, parts = Ranges(), []
+    for version, start, length, skip, chunk in reversed(oldest_first):
+        if chunk != HOLE:
+            for low, high in covered.gaps(start, start + length):
+                parts.append(Slice(version, low, high - low, skip + low - start, chunk))
+        covered.add(start, start + length)
+    return _joined(sorted(parts, key=lambda part: part.start))
+
+
+def _joined(parts: Iterable[Slice]) -> list[Slice]:
+    joined: list[Slice] = []
+    for part in parts:
+        last = joined[-1] if joined else None
+        if last and (last.chunk, last.start + last.length, last.skip + last.length) == (
+            part.chunk,
+            part.start,
+            part.skip,
+        ):
+            joined[-1] = last._replace(length=last.length + part.length)
+        else:
+            joined.append(part)
+    return joined

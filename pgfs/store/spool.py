@@ -1,0 +1,146 @@
+"""The queue's local copy: every operation is written here before it is acknowledged.
+
+A spool is a directory of files, each named after the first version in it. A record is
+its header (lengths of the two parts, CRC-32 of both), the operation in MessagePack, and its data.
+"""
+
+import contextlib
+import os
+import struct
+import zlib
+from pathlib import Path
+
+import msgspec
+
+from pgfs.errors import DamageError
+from pgfs.model.operations import Operation
+from pgfs.model.versions import first_version, segment_of
+
+MAGIC = b"pgfs spool 1\n"
+_HEADER = struct.Struct(">III")
+_FILE_BYTES = 8 << 20
+
+_encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(Operation).decode
+
+
+class SpoolWriter:
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+        self._descriptor: int | None = None
+        self._length = 0
+
+    def append(self, operation: Operation) -> int:
+        """All of it or, with an OSError, none of it. Returns the bytes that it takes."""
+        data = operation.data
+        body = _encode(msgspec.structs.replace(operation, data=b"") if data else operation)
+        header = _HEADER.pack(len(body), len(data), zlib.crc32(data, zlib.crc32(body)))
+        if self._descriptor is None or self._length >= _FILE_BYTES:
+            self.close()
+            path = self._directory / f"{operation.version:020}"
+            self._descriptor, self._length = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), 0
+        if self._length == 0:
+            header = MAGIC + header
+        size = len(header) + len(body) + len(data)
+        try:
+            written = os.pwritev(self._descriptor, (header, body, data), self._length)
+            while written < size:  # the next attempt names the cause
+                written += os.pwrite(self._descriptor, (header + body + data)[written:], self._length + written)
+        except OSError:
+            with contextlib.suppress(OSError):
+                os.ftruncate(self._descriptor, self._length)
+            raise
+        self._length += size
+        return size
+
+    def close(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+            self._descriptor = None
+
+
+class SpoolReader:
+    """Reads a spool's intact prefix, also while it grows."""
+
+    def __init__(self, directory: Path, committed: int) -> None:
+        """Skips the operations up to `committed`."""
+        self._directory = directory
+        self._last = committed
+        self._file = 0
+        self._offset = 0
+
+    def read(self) -> list[Operation]:
+        """The next operations, from one file and one segment. None are left if it is empty."""
+        while True:
+            # Listed first: a file that has a successor by now is complete.
+            files = self._files()
+            if self._file not in files:
+                if not files:
+                    return []
+                self._file = max((first for first in files if first <= self._last + 1), default=files[0])
+                self._offset = 0
+            if operations := self._read_on():
+                return operations
+            later = [first for first in files if first > self._file]
+            if not later or not self._follows(later[0]) or not self._is_used_up():
+                return []
+            self._file, self._offset = later[0], 0
+
+    def discard_read(self) -> None:
+        """Deletes the files before the present one. Call once all that was read is committed."""
+        for first in self._files():
+            if first < self._file:
+                self._path(first).unlink()
+
+    def unread_bytes(self) -> int:
+        """After the last read of a dead writer's spool, this is what was torn or damaged."""
+        sizes = (self._path(first).stat().st_size for first in self._files() if first >= self._file)
+        return sum(sizes) - self._offset
+
+    def _read_on(self) -> list[Operation]:
+        with self._path(self._file).open("rb", buffering=0) as file:
+            file.seek(self._offset)
+            content = file.readall()
+        position = 0
+        if self._offset == 0:
+            if not content.startswith(MAGIC):
+                if content.startswith(MAGIC[:-2]) and b"\n" in content[: len(MAGIC) + 4]:
+                    raise DamageError(f"The spool in {self._directory} was written by a newer pgfs.", "upgrade pgfs")
+                return []
+            position = len(MAGIC)
+        operations: list[Operation] = []
+        while record := _parse(content, position):
+            operation, end = record
+            if operation.version > self._last:
+                if not self._follows(operation.version) or (operations and operation.version != self._last + 1):
+                    break
+                operations.append(operation)
+                self._last = operation.version
+            position = end
+        self._offset += position
+        return operations
+
+    def _follows(self, version: int) -> bool:
+        return version <= self._last + 1 or version == first_version(segment_of(version)) + 1
+
+    def _is_used_up(self) -> bool:
+        return self._path(self._file).stat().st_size == self._offset
+
+    def _files(self) -> list[int]:
+        return sorted(int(name) for name in os.listdir(self._directory) if name.isdigit())
+
+    def _path(self, first: int) -> Path:
+        return self._directory / f"{first:020}"
+
+
+def _parse(content: bytes, position: int) -> tuple[Operation, int] | None:
+    body = position + _HEADER.size
+    if body > len(content):
+        return None
+    body_length, data_length, checksum = _HEADER.unpack_from(content, position)
+    data, end = body + body_length, body + body_length + data_length
+    if not body_length or end > len(content) or zlib.crc32(memoryview(content)[body:end]) != checksum:
+        return None
+    operation = _decode(memoryview(content)[body:data])
+    operation.data = content[data:end]
+    return operation, end

@@ -1,0 +1,135 @@
+"""Reads the tree that a view describes."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from pgfs.errors import DamageError
+from pgfs.model.blocks import Block
+from pgfs.model.operations import Attributes
+from pgfs.model.versions import View, segment_of
+from pgfs.store import slices
+from pgfs.store.database import Database, as_multirange
+from pgfs.store.slices import Slice
+
+
+class InodeChange(NamedTuple):
+    inode: int
+    attributes: Attributes | None
+    """In the new view, if it is there at all."""
+    entries: list[tuple[bytes, int | None, int | None]]
+    """(name, old inode, new inode)."""
+
+
+class Trees:
+    """The trees of one workspace."""
+
+    def __init__(self, database: Database, workspace: int) -> None:
+        self._database = database
+        self._workspace = workspace
+
+    async def view(self, version: int) -> View:
+        ranges = await self._database.value("select pgfs_data.view_of($1, $2)", self._workspace, version)
+        return tuple((span.lower, span.upper - 1) for span in ranges)
+
+    async def attributes(self, view: View, inodes: Sequence[int]) -> dict[int, Attributes]:
+        rows = await self._database.fetch(
+            "select wanted, a.* from unnest($2::bigint[]) wanted, pgfs_data.inode_at($1, wanted, $3) a",
+            self._workspace, inodes, as_multirange(view),
+        )  # fmt: skip
+        return {row[0]: Attributes(*row[1:]) for row in rows}
+
+    async def listing(self, view: View, directory: int) -> list[tuple[bytes, int, Attributes]]:
+        rows = await self._database.fetch(
+            "select e.name, e.inode, a.* from pgfs_data.entries_at($1, $2, $3) e"
+            " left join pgfs_data.inode_at($1, e.inode, $3) a on true",
+            self._workspace, directory, as_multirange(view),
+        )  # fmt: skip
+        if any(row[2] is None for row in rows):
+            raise DamageError(f"Directory {directory} names an inode that is not stored.", "pgfs check")
+        return [(row[0], row[1], Attributes(*row[2:])) for row in rows]
+
+    async def find(self, view: View, path: str) -> int | None:
+        found: int | None = await self._database.value(
+            "select pgfs_data.find($1, $2, $3)", self._workspace, path, as_multirange(view)
+        )
+        return found
+
+    async def places(self, view: View, inode: int) -> list[tuple[int, bytes]]:
+        """(directory, name) for each name that the inode has."""
+        rows = await self._database.fetch(
+            "select * from pgfs_data.places_at($1, $2, $3)", self._workspace, inode, as_multirange(view)
+        )
+        return [(row[0], row[1]) for row in rows]
+
+    async def changes(self, old: View, new: View, among: Sequence[int] | None) -> list[InodeChange]:
+        """The inodes that may differ between two views. Give `among` where that is the shorter list."""
+        candidates = (
+            "pgfs_data.stamped_inodes($1, d.versions) inode where $4::bigint[] is null"
+            if among is None
+            else "unnest($4::bigint[]) inode where pgfs_data.is_stamped($1, inode, d.versions)"
+        )
+        rows = await self._database.fetch(
+            f"""
+            select c.inode,
+                   array(select (e.name, e.old, e.new)
+                         from pgfs_data.changed_entries($1, c.inode, $2, $3, d.versions) e
+                         where a.mode is null or pgfs_data.kind_of(a.mode) = 'directory'),
+                   a.*
+            from (select pgfs_data.difference($2, $3) offset 0) d(versions)
+            cross join lateral (select inode from {candidates} offset 0) c
+            left join pgfs_data.inode_at($1, c.inode, $3) a on true
+            """,
+            self._workspace, as_multirange(old), as_multirange(new), among,
+        )  # fmt: skip
+        return [InodeChange(row[0], None if row[2] is None else Attributes(*row[2:]), row[1]) for row in rows]
+
+    async def written_blocks(self, inode: int, generation: int, first: int = 0) -> list[int]:
+        """Those that any view has data in. All others are holes."""
+        rows = await self._database.fetch(
+            "select n from pgfs_data.written_blocks($1, $2, $3) n where n >= $4 order by n",
+            self._workspace, inode, generation, first,
+        )  # fmt: skip
+        return [row[0] for row in rows]
+
+    async def slices(self, view: View, inode: int, generation: int, blocks: Sequence[int]) -> dict[int, list[Slice]]:
+        """The visible slices of each block."""
+        rows = await self._database.fetch(
+            "select n, r.version, r.slices"
+            " from unnest($4::bigint[]) n, pgfs_data.block_rows($1, $2, $3, n, $5) r order by r.version",
+            self._workspace, inode, generation, blocks, as_multirange(view),
+        )  # fmt: skip
+        reach = {segment_of(last): last for _, last in view}
+        layers: dict[int, list[Slice]] = {block: [] for block in blocks}
+        for block, version, packed in rows:
+            last = reach[segment_of(version)]
+            layers[block] += [s for s in slices.unpack(version, packed) if s.version <= last]
+        return {block: slices.visible(oldest_first) for block, oldest_first in layers.items()}
+
+    async def blocks(self, view: View, inode: int, generation: int, blocks: Sequence[int]) -> dict[int, Block]:
+        visible = await self.slices(view, inode, generation, blocks)
+        chunks = await self.chunks({part.chunk for parts in visible.values() for part in parts})
+        return {block: assemble(parts, chunks) for block, parts in visible.items()}
+
+    async def chunks(self, hashes: set[bytes]) -> dict[bytes, bytes]:
+        """Verified: what comes back is what was written."""
+        if not hashes:
+            return {}
+        rows = await self._database.fetch(
+            "select wanted, (select data from pgfs_data.chunk where workspace = $1 and hash = wanted)"
+            " from unnest($2::bytea[]) wanted",
+            self._workspace, list(hashes),
+        )  # fmt: skip
+        for wanted, data in rows:
+            if data is None or hashlib.sha256(data).digest() != wanted:
+                raise DamageError(f"Chunk {wanted.hex()} is {'missing' if data is None else 'damaged'}.", "pgfs check")
+        return {row[0]: row[1] for row in rows}
+
+
+def assemble(parts: Iterable[Slice], chunks: dict[bytes, bytes]) -> Block:
+    block = Block()
+    for _, start, length, skip, chunk in parts:
+        if skip + length > len(chunks[chunk]):
+            raise DamageError(f"A slice reaches beyond chunk {chunk.hex()}.", "pgfs check")
+        block.write(start, memoryview(chunks[chunk])[skip : skip + length])
+    return block

@@ -1,0 +1,110 @@
+"""Workspaces and their branches."""
+
+import os
+import stat
+import uuid
+from datetime import datetime
+from typing import NamedTuple
+
+from pgfs.errors import PgfsError
+from pgfs.model import names
+from pgfs.model.clock import as_datetime, next_time
+from pgfs.model.operations import ROOT, Attributes, Caller, Operation
+from pgfs.model.reports import Branch, WorkspaceSummary
+from pgfs.store import segments
+from pgfs.store.database import Database
+
+_BRANCHES = """
+    select w.name, b.name, w.id, w.uuid::text, b.id
+    from pgfs_data.workspace w join pgfs_data.branch b on b.workspace = w.id
+"""
+
+
+class Head(NamedTuple):
+    version: int
+    at: datetime
+
+
+async def create(database: Database, name: str, caller: Caller, mode: int = 0o755) -> Branch | None:
+    """None if the name is taken."""
+    at = next_time(0)
+    root = Attributes.new(stat.S_IFDIR | mode, os.geteuid(), os.getegid())
+    async with database.transaction() as connection:
+        row = await connection.fetchrow(
+            "insert into pgfs_data.workspace (name, created_at) values ($1, $2)"
+            " on conflict (name) do nothing returning id, uuid::text",
+            name, as_datetime(at),
+        )  # fmt: skip
+        if row is None:
+            return None
+        operation = Operation("init", caller, ROOT, b"/", root, ((ROOT, root),), at=at)
+        branch = await segments.start_branch(connection, row[0], names.MAIN, None, operation, uuid.uuid4())
+        return Branch(name, names.MAIN, row[0], row[1], branch)
+
+
+async def find(database: Database, workspace: str, branch: str) -> Branch:
+    spelled = f"{workspace}/{branch}"
+    row = await database.row(
+        f"{_BRANCHES} join pgfs_data.find_branch($1) f on (f.workspace, f.id) = (w.id, b.id)", spelled
+    )
+    assert row is not None
+    return Branch(*row)
+
+
+async def find_again(database: Database, remembered: Branch) -> Branch | None:
+    """The same branch, whatever it and its workspace are called now."""
+    row = await database.row(f"{_BRANCHES} where w.uuid = $1 and b.id = $2", remembered.workspace_uuid, remembered.id)
+    return Branch(*row) if row else None
+
+
+async def branches(database: Database, workspace: int | None = None) -> list[Branch]:
+    rows = await database.fetch(f"{_BRANCHES} where w.id = coalesce($1, w.id) order by w.name, b.id", workspace)
+    return [Branch(*row) for row in rows]
+
+
+async def summaries(database: Database) -> list[WorkspaceSummary]:
+    rows = await database.fetch(
+        "select w.name, w.created_at, max(b.head_at), array_agg(b.name order by b.id)"
+        " from pgfs_data.workspace w join pgfs_data.branch b on b.workspace = w.id group by w.id order by w.name"
+    )
+    return [WorkspaceSummary(*row) for row in rows]
+
+
+async def head(database: Database, branch: Branch) -> Head:
+    row = await database.row(
+        "select head, head_at from pgfs_data.branch where workspace = $1 and id = $2", branch.workspace_id, branch.id
+    )
+    if row is None:
+        raise PgfsError(f"{branch} no longer exists.", "pgfs workspaces")
+    return Head(*row)
+
+
+async def rescue_branches(database: Database, workspace: int) -> list[str]:
+    rows = await database.fetch(
+        "select b.name from pgfs_data.branch b where b.workspace = $1 and 'rescue' = (select o.kind"
+        " from pgfs_data.operation o where o.workspace = $1 and o.version = pgfs_data.first_version(b.id))",
+        workspace,
+    )
+    return [row[0] for row in rows]
+
+
+async def reserve_inodes(database: Database, workspace: int, count: int) -> range:
+    end = await database.value(
+        "update pgfs_data.workspace set next_inode = next_inode + $2 where id = $1 returning next_inode",
+        workspace, count,
+    )  # fmt: skip
+    return range(end - count, end)
+
+
+async def discard_if_unused(database: Database, workspace: int) -> None:
+    """Takes back the creation of a workspace whose first mount failed."""
+    async with database.transaction() as connection:
+        branches = await connection.fetch(
+            "select head = pgfs_data.first_version(1) and lease_holder is null from pgfs_data.branch"
+            " where workspace = $1 for update",
+            workspace,
+        )
+        if all(unused for (unused,) in branches):
+            for table in ("inode_version", "operation", "batch", "savepoint", "segment", "branch"):
+                await connection.execute(f"delete from pgfs_data.{table} where workspace = $1", workspace)
+            await connection.execute("delete from pgfs_data.workspace where id = $1", workspace)

@@ -1,0 +1,1 @@
+"""POSIX semantics on a tree in memory. It needs no kernel."""

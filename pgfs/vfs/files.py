@@ -1,0 +1,136 @@
+"""Requests on a file's content."""
+
+import errno
+import os
+import stat
+
+from msgspec.structs import replace
+
+from pgfs.model.clock import file_time
+from pgfs.model.operations import Attributes, Caller, Change, Kind, Operation
+from pgfs.vfs.callers import Credentials
+from pgfs.vfs.handles import Handle
+from pgfs.vfs.known import Place
+from pgfs.vfs.namespace import Found, Namespace
+from pgfs.vfs.state import State
+from pgfs.vfs.waiting import NotYet, refusal
+
+MAX_FILE_BYTES = 1 << 50
+_NOBODY = Caller()
+
+
+class Files:
+    def __init__(self, state: State, namespace: Namespace) -> None:
+        self._state = state
+        self._namespace = namespace
+        self._tree = state.tree
+        self._content = state.content
+
+    def create(self, credentials: Credentials, place: Place, mode: int, flags: int) -> tuple[int, Found]:
+        caller = self._state.callers.identify(credentials)
+        found = self._namespace.make(credentials, "create", place, mode)
+        handle = Handle(found.inode, flags, caller)
+        handle.created = handle.written = True
+        return self._register(handle), found
+
+    def open(self, credentials: Credentials, inode: int, flags: int) -> int:
+        handle = Handle(inode, flags, _NOBODY)
+        if handle.can_write or flags & os.O_TRUNC:
+            self._state.queue.require_writable()
+            handle.caller = self._state.callers.identify(credentials)
+            old = self._tree.attributes(inode)
+            if (stale := self._state.stale) and inode in stale.inodes:
+                if old.nlink == 0:
+                    raise self._state.vanished(inode)
+                handle.kernel_size_is_stale = True
+            if flags & os.O_TRUNC:
+                # The kernel leaves all of this kind of truncation to the filesystem.
+                mode = _without_privileges(old.mode) if credentials.uid else old.mode
+                self.truncate(handle.caller, inode, replace(stamped(old), size=0, mode=mode), handle)
+        return self._register(handle)
+
+    def read(self, number: int, offset: int, length: int) -> bytes | bytearray:
+        inode = self._state.handles[number].inode
+        attributes = self._tree.attributes(inode)
+        end = min(offset + length, attributes.size)
+        return self._content.read(inode, attributes, offset, end) if offset < end else b""
+
+    def write(self, number: int, offset: int, data: bytes) -> int:
+        handle = self._state.handles[number]
+        if not self._content.has_room():
+            self._state.queue.require_writable()
+            raise NotYet(self._state.queue.next_progress)
+        inode, old = self._destination(handle)
+        if handle.kernel_size_is_stale and handle.flags & os.O_APPEND:
+            handle.kernel_size_is_stale = offset != old.size or self._state.stale is not None
+            offset = old.size
+        end = offset + len(data)
+        if end > MAX_FILE_BYTES:
+            raise refusal(errno.EFBIG)
+        allocated = old.allocated + self._content.holes_within(inode, old, offset, end)
+        seconds, nanoseconds = file_time()
+        new = replace(
+            old, size=max(old.size, end), allocated=allocated,
+            mtime=seconds, mtime_ns=nanoseconds, ctime=seconds, ctime_ns=nanoseconds,
+        )  # fmt: skip
+        operation = Operation("write", handle.caller, inode, self._state.known.path(handle.inode), new, ((inode, new),))
+        operation.old_size, operation.offset, operation.data = old.size, offset, data
+        self._state.record(operation)
+        self._note_write(handle, inode)
+        return len(data)
+
+    def truncate(self, caller: Caller, inode: int, new: Attributes, handle: Handle | None) -> None:
+        """`new` has the new size, and whatever else changes with it."""
+        if new.size > MAX_FILE_BYTES:
+            raise refusal(errno.EFBIG)
+        path = self._state.known.path(inode)
+        target, old = self._destination(handle) if handle else (inode, self._tree.attributes(inode))
+        if target != inode:
+            new = replace(stamped(old), size=new.size)
+        if new.size < old.size:
+            allocated = self._content.prepare_cut(target, old, new.size)
+            new = replace(new, allocated=allocated, generation=old.generation + (new.size == 0))
+        change: Change | None = "modified" if handle is None and new.nlink else None
+        self._state.record(
+            Operation("truncate", caller, target, path, new, ((target, new),), change=change, old_size=old.size)
+        )
+        if handle:
+            self._note_write(handle, target)
+
+    def finish_version(self, handle: Handle, kind: Kind) -> None:
+        """Logs that what was written through the handle is now a version of the file."""
+        if handle.written and not self._state.queue.progress.rescue_branch:
+            attributes, path = self._tree.attributes(handle.inode), self._state.known.path(handle.inode)
+            change: Change | None = None if attributes.nlink == 0 else "created" if handle.created else "modified"
+            self._state.record(Operation(kind, handle.caller, handle.inode, path, attributes, change=change))
+            handle.written = handle.created = False
+
+    def _register(self, handle: Handle) -> int:
+        number = next(self._state.handle_numbers)
+        self._state.handles[number] = handle
+        return number
+
+    def _destination(self, handle: Handle) -> tuple[int, Attributes]:
+        """A write that races a rollback belongs before it. It is logged, but not in the restored file."""
+        stale = self._state.stale
+        if not stale or handle not in stale.handles:
+            return handle.inode, self._tree.attributes(handle.inode)
+        if handle.stand_in is not None:
+            return handle.stand_in, self._tree.attributes(handle.stand_in)
+        return self._state.numbers.take(), replace(self._tree.attributes(handle.inode), nlink=0, size=0, allocated=0)
+
+    def _note_write(self, handle: Handle, inode: int) -> None:
+        if inode == handle.inode:
+            handle.written = True
+        elif self._state.stale:
+            handle.stand_in = inode
+            self._state.stale.written_late.add(handle.inode)
+
+
+def stamped(attributes: Attributes) -> Attributes:
+    seconds, nanoseconds = file_time()
+    return replace(attributes, mtime=seconds, mtime_ns=nanoseconds, ctime=seconds, ctime_ns=nanoseconds)
+
+
+def _without_privileges(mode: int) -> int:
+    return mode & ~stat.S_ISUID & ~(stat.S_ISGID if mode & stat.S_IXGRP else 0)

@@ -1,0 +1,53 @@
+"""The requests of one mount, put together."""
+
+import errno
+import logging
+import os
+
+from pgfs import config
+from pgfs.model.operations import Kind
+from pgfs.vfs.directories import Directories
+from pgfs.vfs.files import Files
+from pgfs.vfs.metadata import Metadata
+from pgfs.vfs.namespace import Namespace
+from pgfs.vfs.state import State
+from pgfs.vfs.waiting import refusal
+
+log = logging.getLogger(__name__)
+
+
+class Filesystem:
+    def __init__(self, state: State) -> None:
+        self.state = state
+        self.namespace = Namespace(state)
+        self.directories = Directories(state)
+        self.files = Files(state, self.namespace)
+        self.metadata = Metadata(state, self.files)
+        self._home = config.home()
+
+    async def fsync(self) -> None:
+        """Commits all earlier operations, not just one file's: the database always holds a prefix."""
+        await self.state.gate.wait(self.state.queue.drain)
+        if self.state.queue.progress.rescue_branch:
+            raise refusal(errno.EIO)
+
+    async def release(self, number: int) -> None:
+        handle = self.state.handles[number]
+        try:
+            if handle.written:
+                await self.state.gate.perform(self.files.finish_version, handle, "close")
+        finally:
+            del self.state.handles[number]
+
+    def finish_versions(self, kind: Kind = "flush") -> None:
+        """Makes what is written to files that are still open show as versions of them."""
+        try:
+            for handle in self.state.handles.values():
+                self.files.finish_version(handle, kind)
+        except OSError as error:  # the writes themselves are in the log regardless
+            log.warning("could not log the versions of open files: %s", error)
+
+    def space(self) -> tuple[os.statvfs_result, int]:
+        """The disk that holds the spool, and how many of its bytes a write may still use."""
+        disk = os.statvfs(self._home)
+        return disk, max(self.state.queue.usable_bytes(disk), 0)

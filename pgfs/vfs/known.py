@@ -1,0 +1,102 @@
+"""The inodes that the kernel knows, and where they are."""
+
+from typing import NamedTuple
+
+from pgfs.model.operations import ROOT
+from pgfs.model.versions import View
+from pgfs.vfs.loader import Loader
+
+Place = tuple[int, bytes]
+"""(directory, name)."""
+
+_NOWHERE = (ROOT, b"(removed)")
+
+
+class Origin(NamedTuple):
+    """Where to read a file that a rollback took away while the kernel still knew it."""
+
+    view: View
+    size_limit: int | None = None
+    """The smallest size that it has had since."""
+
+
+class Known:
+    __slots__ = ("incarnation", "lookups", "origins", "other_places", "place", "removed_by_kernel")
+
+    def __init__(self) -> None:
+        self.lookups = 0
+        self.place: Place | None = None
+        """The name that its operations are logged under. An unlinked inode keeps its last."""
+        self.other_places: tuple[Place, ...] = ()
+        self.incarnation = 0
+        """The kernel never revives a directory that it removed, so one that comes back must look new."""
+        self.removed_by_kernel = False
+        self.origins: tuple[Origin, ...] = ()
+
+
+class KnownInodes:
+    _OTHER_PLACES = 8
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+        self.by_inode: dict[int, Known] = {ROOT: Known()}
+
+    def looked_up(self, inode: int, place: Place) -> int:
+        """Counts a lookup, and returns the inode's incarnation."""
+        known = self.by_inode.get(inode)
+        if known is None:
+            known = self.by_inode[inode] = Known()
+        known.lookups += 1
+        if known.place is None:
+            known.place = place
+        elif known.place != place and place not in known.other_places:
+            known.other_places = (place, *known.other_places[: self._OTHER_PLACES])
+        return known.incarnation
+
+    def forget(self, inode: int, lookups: int) -> None:
+        if inode != ROOT and (known := self.by_inode.get(inode)):
+            known.lookups -= lookups
+            if known.lookups <= 0:
+                del self.by_inode[inode]
+
+    def moved(self, inode: int, old: Place, new: Place) -> None:
+        if known := self.by_inode.get(inode):
+            if known.place in (old, None):
+                known.place = new
+            else:
+                known.other_places = tuple(new if place == old else place for place in known.other_places)
+
+    def unlinked(self, inode: int, place: Place, links_left: int) -> None:
+        if known := self.by_inode.get(inode):
+            places = [other for other in (known.place, *known.other_places) if other and other != place]
+            known.place = places[0] if places else None if links_left else place
+            known.other_places = tuple(places[1:])
+
+    def origins(self, inode: int) -> tuple[Origin, ...]:
+        known = self.by_inode.get(inode)
+        return known.origins if known else ()
+
+    def place(self, inode: int) -> Place:
+        known = self.by_inode.get(inode)
+        if known and known.place:
+            return known.place
+
+        def keep(places: list[Place], _: int) -> None:
+            known = self.by_inode.setdefault(inode, Known())
+            known.place = known.place or (places[0] if places else _NOWHERE)
+
+        raise self._loader.miss(("place", inode), lambda trees, view: trees.places(view, inode), keep, drain_first=True)
+
+    def path(self, inode: int, name: bytes | None = None) -> bytes:
+        """Of the inode, or of a name in it."""
+        names = [] if name is None else [name]
+        while inode != ROOT:
+            inode, name = self.place(inode)
+            names.append(name)
+        names.reverse()
+        return b"/" + b"/".join(names)
+
+    def is_within(self, directory: int, top: int) -> bool:
+        while directory not in (top, ROOT):
+            directory, _ = self.place(directory)
+        return directory == top

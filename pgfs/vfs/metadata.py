@@ -1,0 +1,108 @@
+"""Requests that change modes, owners, times, sizes and extended attributes."""
+
+import errno
+import stat
+
+import msgspec
+from msgspec.structs import replace
+
+from pgfs.model.clock import NANOSECONDS, file_time
+from pgfs.model.operations import Attributes, Kind, Operation
+from pgfs.vfs.callers import Credentials
+from pgfs.vfs.files import Files, stamped
+from pgfs.vfs.state import State
+from pgfs.vfs.waiting import refusal
+
+MAX_XATTR_BYTES = 128 << 10
+"""For all names and values of one inode."""
+_MAX_XATTR_LIST_BYTES = 64 << 10  # the kernel cannot list more
+# An ACL would be stored but not enforced. Refused, programs fall back to the mode.
+_XATTR_NAMESPACES = (b"user.", b"trusted.", b"security.")
+
+
+class Wanted(msgspec.Struct):
+    """What a request sets. Times are in nanoseconds."""
+
+    mode: int | None = None
+    uid: int | None = None
+    gid: int | None = None
+    size: int | None = None
+    atime: int | None = None
+    mtime: int | None = None
+
+
+class Metadata:
+    def __init__(self, state: State, files: Files) -> None:
+        self._state = state
+        self._files = files
+        self._tree = state.tree
+
+    def set_attributes(self, credentials: Credentials, inode: int, wanted: Wanted, handle: int | None) -> Attributes:
+        self._state.queue.require_writable()
+        old, kind = self._tree.attributes(inode), _kind(wanted)
+        new = _changed(old) if wanted.size is None else replace(stamped(old), size=wanted.size)
+        if wanted.mode is not None:
+            new = replace(new, mode=stat.S_IFMT(old.mode) | stat.S_IMODE(wanted.mode))
+        if wanted.uid is not None:
+            new = replace(new, uid=wanted.uid)
+        if wanted.gid is not None:
+            new = replace(new, gid=wanted.gid)
+        if wanted.atime is not None:
+            new = replace(new, atime=wanted.atime // NANOSECONDS, atime_ns=wanted.atime % NANOSECONDS)
+        if wanted.mtime is not None:
+            new = replace(new, mtime=wanted.mtime // NANOSECONDS, mtime_ns=wanted.mtime % NANOSECONDS)
+        if kind == "truncate":
+            caller = self._state.callers.identify(credentials)
+            self._files.truncate(caller, inode, new, None if handle is None else self._state.handles[handle])
+        else:
+            self._record(credentials, kind, inode, new)
+        return self._tree.attributes(inode)
+
+    def xattrs(self, inode: int) -> dict[bytes, bytes]:
+        flat = self._tree.attributes(inode).xattrs
+        return dict(zip(flat[::2], flat[1::2], strict=True)) if flat else {}
+
+    def get_xattr(self, inode: int, name: bytes) -> bytes | None:
+        _require_namespace(name)
+        return self.xattrs(inode).get(name)
+
+    def set_xattr(self, credentials: Credentials, inode: int, name: bytes, value: bytes | None) -> None:
+        """None removes it."""
+        _require_namespace(name)
+        xattrs = self.xattrs(inode)
+        if value is not None:
+            xattrs[name] = value
+        elif xattrs.pop(name, None) is None:
+            raise refusal(errno.ENODATA)
+        flat = [part for pair in sorted(xattrs.items()) for part in pair]
+        if sum(map(len, flat)) > MAX_XATTR_BYTES or sum(len(key) + 1 for key in xattrs) > _MAX_XATTR_LIST_BYTES:
+            raise refusal(errno.ENOSPC)
+        new = replace(_changed(self._tree.attributes(inode)), xattrs=flat or None)
+        self._record(credentials, "removexattr" if value is None else "setxattr", inode, new)
+
+    def _record(self, credentials: Credentials, kind: Kind, inode: int, new: Attributes) -> None:
+        caller, path = self._state.callers.identify(credentials), self._state.known.path(inode)
+        self._state.record(Operation(kind, caller, inode, path, new, ((inode, new),)))
+
+
+def _kind(wanted: Wanted) -> Kind:
+    if wanted.size is not None:
+        return "truncate"
+    if wanted.uid is None and wanted.gid is None:
+        if wanted.mode is not None:
+            return "chmod"
+        if wanted.atime is not None or wanted.mtime is not None:
+            return "utimes"
+    return "chown"
+
+
+def _changed(attributes: Attributes) -> Attributes:
+    seconds, nanoseconds = file_time()
+    return replace(attributes, ctime=seconds, ctime_ns=nanoseconds)
+
+
+def _require_namespace(name: bytes) -> None:
+    if not name.startswith(_XATTR_NAMESPACES):
+        raise refusal(errno.EOPNOTSUPP)
+    if name in _XATTR_NAMESPACES:
+        raise refusal(errno.EINVAL)

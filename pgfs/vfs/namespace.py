@@ -1,0 +1,193 @@
+"""Requests that look up, add, remove and move names. The kernel has checked permissions."""
+
+import errno
+import stat
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from pgfs.model.clock import file_time
+from pgfs.model.operations import Attributes, Change, Kind, Operation
+from pgfs.vfs.callers import Credentials
+from pgfs.vfs.known import Place
+from pgfs.vfs.state import State
+from pgfs.vfs.waiting import refusal
+
+MAX_NAME_BYTES = 255
+MAX_LINKS = 2**31 - 1
+RENAME_NOREPLACE, RENAME_EXCHANGE = 1, 2
+
+Time = tuple[int, int]
+
+
+class Found(NamedTuple):
+    inode: int
+    attributes: Attributes
+    incarnation: int
+
+
+class Namespace:
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._tree = state.tree
+        self._known = state.known
+
+    def lookup(self, credentials: Credentials, directory: int, name: bytes) -> Found | None:
+        inode = self._child(directory, name)
+        found = None if inode is None else self._found(inode, self._tree.attributes(inode), (directory, name))
+        if (stale := self._state.stale) and (directory, name) in stale.names:
+            stale.looked_up.add((credentials.pid, (directory, name)))
+        return found
+
+    def make(
+        self, credentials: Credentials, kind: Kind, place: Place, mode: int, rdev: int = 0, target: bytes | None = None
+    ) -> Found:
+        directory, name = place
+        parent = self._require_vacant(credentials, place)
+        caller, path = self._state.callers.identify(credentials), self._known.path(directory, name)
+        is_directory, gid = stat.S_ISDIR(mode), credentials.gid
+        if parent.mode & stat.S_ISGID:
+            gid, mode = parent.gid, mode | stat.S_ISGID * is_directory
+        new = Attributes.new(mode, credentials.uid, gid, rdev, target)
+        inode = self._state.numbers.take()
+        states = ((inode, new), (directory, _modified(parent, (new.ctime, new.ctime_ns), is_directory)))
+        # A file that is created open becomes a version when it is closed.
+        change: Change | None = None if kind in ("create", "mkdir") else "created"
+        self._state.record(Operation(kind, caller, inode, path, new, states, ((directory, name, inode),), change))
+        return self._found(inode, new, place)
+
+    def link(self, credentials: Credentials, inode: int, place: Place) -> Found:
+        directory, name = place
+        parent, old = self._require_vacant(credentials, place), self._tree.attributes(inode)
+        if old.nlink == 0:
+            raise self._state.vanished(inode)
+        if old.nlink >= MAX_LINKS:
+            raise refusal(errno.EMLINK)
+        caller, path = self._state.callers.identify(credentials), self._known.path(directory, name)
+        now = file_time()
+        new = _relinked(old, now, old.nlink + 1)
+        states = ((inode, new), (directory, _modified(parent, now)))
+        self._state.record(Operation("link", caller, inode, path, new, states, ((directory, name, inode),), "created"))
+        return self._found(inode, new, place)
+
+    def remove(self, credentials: Credentials, place: Place, is_directory: bool) -> None:
+        directory, name = place
+        inode = self._require_present(credentials, place)
+        old, parent = self._tree.attributes(inode), self._tree.attributes(directory)
+        self._require_removable(inode, old, is_directory)
+        caller, path = self._state.callers.identify(credentials), self._known.path(directory, name)
+        now = file_time()
+        new = _unlinked(old, now)
+        states = ((inode, new), (directory, _modified(parent, now, -is_directory)))
+        operation = Operation("rmdir", caller, inode, path, new, states, ((directory, name, None),))
+        if not is_directory:
+            operation.kind, operation.change = "unlink", "deleted"
+        self._state.record(operation)
+        self._note_removal(inode, new, place)
+
+    def rename(self, credentials: Credentials, source: Place, destination: Place, flags: int) -> None:
+        if flags not in (0, RENAME_NOREPLACE, RENAME_EXCHANGE):
+            raise refusal(errno.EINVAL)
+        exchange = flags == RENAME_EXCHANGE
+        inode = self._require_present(credentials, source)
+        self._require_directory(credentials, destination)
+        other = self._child(*destination)
+        if other is None and exchange:
+            raise refusal(errno.ENOENT)
+        if other is not None and flags == RENAME_NOREPLACE:
+            raise refusal(errno.EEXIST)
+        if other == inode:
+            return
+
+        now = file_time()
+        states = {d: _modified(self._tree.attributes(d), now) for d in (source[0], destination[0])}
+        self._carry(states, inode, source[0], destination[0], now)
+        if other is not None and exchange:
+            self._carry(states, other, destination[0], source[0], now)
+        elif other is not None:
+            victim = self._tree.attributes(other)
+            self._require_removable(other, victim, stat.S_ISDIR(states[inode].mode))
+            states[other] = _unlinked(victim, now)
+            states[destination[0]] = _modified(states[destination[0]], now, -stat.S_ISDIR(victim.mode))
+        saves = other is not None and not exchange and not stat.S_ISDIR(states[inode].mode)
+        self._state.record(
+            Operation(
+                "exchange" if exchange else "rename",
+                self._state.callers.identify(credentials),
+                inode,
+                self._known.path(*destination),
+                states[inode],
+                tuple(states.items()),
+                ((*source, other if exchange else None), (*destination, inode)),
+                change="modified" if saves else "moved",
+                old_path=self._known.path(*source),
+                replaced=other,
+            )
+        )
+        self._known.moved(inode, source, destination)
+        if other is not None and exchange:
+            self._known.moved(other, destination, source)
+        elif other is not None:
+            self._note_removal(other, states[other], destination)
+
+    def _carry(self, states: dict[int, Attributes], inode: int, out_of: int, into: int, now: Time) -> None:
+        """Adds to `states` what moving an inode between two directories does."""
+        old = self._tree.attributes(inode)
+        if stat.S_ISDIR(old.mode) and out_of != into:
+            if self._known.is_within(into, inode):
+                raise refusal(errno.EINVAL)
+            states[out_of], states[into] = _modified(states[out_of], now, -1), _modified(states[into], now, 1)
+        states[inode] = _relinked(old, now, old.nlink)
+
+    def _child(self, directory: int, name: bytes) -> int | None:
+        if len(name) > MAX_NAME_BYTES:
+            raise refusal(errno.ENAMETOOLONG)
+        return self._tree.listing(directory).get(name)
+
+    def _found(self, inode: int, attributes: Attributes, place: Place) -> Found:
+        return Found(inode, attributes, self._known.looked_up(inode, place))
+
+    def _require_directory(self, credentials: Credentials, place: Place) -> Attributes:
+        self._state.queue.require_writable()
+        self._state.require_current(credentials, place)
+        parent = self._tree.attributes(place[0])
+        if parent.nlink == 0:
+            raise self._state.vanished(place[0])
+        return parent
+
+    def _require_vacant(self, credentials: Credentials, place: Place) -> Attributes:
+        parent = self._require_directory(credentials, place)
+        if self._child(*place) is not None:
+            raise refusal(errno.EEXIST)
+        return parent
+
+    def _require_present(self, credentials: Credentials, place: Place) -> int:
+        self._require_directory(credentials, place)
+        inode = self._child(*place)
+        if inode is None:
+            raise refusal(errno.ENOENT)
+        return inode
+
+    def _require_removable(self, inode: int, attributes: Attributes, as_directory: bool) -> None:
+        if stat.S_ISDIR(attributes.mode) != as_directory:
+            raise refusal(errno.ENOTDIR if as_directory else errno.EISDIR)
+        if as_directory and self._tree.listing(inode):
+            raise refusal(errno.ENOTEMPTY)
+
+    def _note_removal(self, inode: int, attributes: Attributes, place: Place) -> None:
+        self._known.unlinked(inode, place, attributes.nlink)
+        if stat.S_ISDIR(attributes.mode) and (known := self._known.by_inode.get(inode)):
+            known.removed_by_kernel = True
+
+
+def _modified(directory: Attributes, now: Time, subdirectories: int = 0) -> Attributes:
+    nlink = directory.nlink + subdirectories
+    return replace(directory, nlink=nlink, mtime=now[0], mtime_ns=now[1], ctime=now[0], ctime_ns=now[1])
+
+
+def _relinked(attributes: Attributes, now: Time, nlink: int) -> Attributes:
+    return replace(attributes, nlink=nlink, ctime=now[0], ctime_ns=now[1])
+
+
+def _unlinked(attributes: Attributes, now: Time) -> Attributes:
+    return _relinked(attributes, now, 0 if stat.S_ISDIR(attributes.mode) else attributes.nlink - 1)

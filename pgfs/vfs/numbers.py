@@ -1,0 +1,33 @@
+"""Inode numbers, reserved ahead so that creating a file does not wait for the database."""
+
+from collections.abc import Awaitable, Callable
+
+import trio
+
+from pgfs.vfs.waiting import NotYet
+
+BLOCK = 1 << 16
+
+
+class InodeNumbers:
+    def __init__(self, first: range, reserve: Callable[[], Awaitable[range]]) -> None:
+        self._reserve = reserve
+        self._ranges = [first]
+        self._low = trio.Event()
+        self._refilled = trio.Event()
+
+    def take(self) -> int:
+        if not self._ranges:
+            raise NotYet(self._refilled.wait)
+        current = self._ranges[0]
+        self._ranges[:1] = [current[1:]] if len(current) > 1 else []
+        if sum(map(len, self._ranges)) < BLOCK // 2:
+            self._low.set()
+        return current[0]
+
+    async def refill(self) -> None:
+        while True:
+            await self._low.wait()
+            self._ranges.append(await self._reserve())
+            self._refilled.set()
+            self._low, self._refilled = trio.Event(), trio.Event()

@@ -1,0 +1,133 @@
+"""The ordered, bounded queue of operations that are acknowledged and not yet committed."""
+
+import errno
+import os
+import time
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+import trio
+
+from pgfs.config import MIB, Limits
+from pgfs.model.clock import next_time
+from pgfs.model.operations import Operation
+from pgfs.model.progress import Progress
+from pgfs.model.reports import Backlog
+from pgfs.store.spool import SpoolWriter
+from pgfs.vfs.waiting import NotYet, refusal
+
+BATCH_SECONDS = 0.08
+_BATCH_BYTES = 4 * MIB
+# On its way an operation is in the spool, in the write-ahead log and in the tables, with their indexes.
+_DISK_PER_BYTE, _DISK_PER_OPERATION = 3, 2048
+_SPACE_CHECK_SECONDS, _SPACE_CHECK_BYTES = 0.1, 8 * MIB
+
+
+class Queue:
+    def __init__(
+        self, spool: Path | None, head: int, head_at: int, limits: Limits, request_commit: Callable[[int], None]
+    ) -> None:
+        """Without a spool it is read-only."""
+        self._directory = spool
+        self._spool = SpoolWriter(spool) if spool else None
+        self._limits = limits
+        self._request_commit = request_commit
+        self.head, self.head_at = head, head_at
+        self.readable = head
+        """The last version at which the database holds this mount's tree."""
+        self.progress = Progress(head)
+        self._pending: deque[tuple[int, int, int]] = deque()  # version, bytes, time
+        self._bytes = self._unrequested_bytes = 0
+        self._requested = head
+        self._filled = trio.Event()
+        self._progressed = trio.Event()
+        self._room, self._room_expires = 0, 0.0
+
+    def require_writable(self) -> None:
+        if self._spool is None or self.progress.rescue_branch:
+            raise refusal(errno.EROFS)
+
+    def append(self, operation: Operation, adds_data: bool) -> None:
+        """Gives the operation its version and time. If this raises, the operation did not happen."""
+        self.require_writable()
+        assert self._spool
+        if self._bytes >= self._limits.queue_mib * MIB or len(self._pending) >= self._limits.queue_operations:
+            raise refusal(errno.ENOSPC) if self.progress.no_room else NotYet(self.next_progress)
+        self._require_disk(len(operation.data), adds_data)
+        operation.version, operation.at = self.head + 1, next_time(self.head_at)
+        size = self._spool.append(operation)
+        self.head, self.head_at = operation.version, operation.at
+        self._pending.append((self.head, size, self.head_at))
+        self._bytes += size
+        self._unrequested_bytes += size
+        if self._unrequested_bytes >= _BATCH_BYTES:
+            self._request()
+        self._filled.set()
+
+    async def drain(self) -> None:
+        """Returns when all that is in the queue now is committed."""
+        wanted = self.head
+        while self.progress.committed < wanted:
+            await self.next_progress()
+
+    async def send_batches(self) -> None:
+        while True:
+            await self._filled.wait()
+            await trio.sleep(BATCH_SECONDS)
+            self._filled = trio.Event()
+            self._request()
+
+    def note(self, progress: Progress) -> None:
+        committed = max(progress.committed, self.progress.committed)
+        self.progress = msgspec.structs.replace(progress, committed=committed)
+        if not progress.rescue_branch:
+            self.readable = committed
+        while self._pending and self._pending[0][0] <= committed:
+            self._bytes -= self._pending.popleft()[1]
+        self._progressed.set()
+        self._progressed = trio.Event()
+
+    def continue_at(self, head: int, head_at: int) -> None:
+        """After a rollback, which finds the queue empty."""
+        self.head = self.readable = self._requested = head
+        self.head_at = head_at
+        self.progress = Progress(head)
+
+    def backlog(self) -> Backlog:
+        seconds = max(time.time() - self._pending[0][2] / 1e6, 0) if self._pending else 0
+        progress = self.progress
+        return Backlog(len(self._pending), self._bytes, round(seconds, 3), progress.problem, progress.rescue_branch)
+
+    def usable_bytes(self, disk: os.statvfs_result, adds_data: bool = True) -> int:
+        """Deleting may use more of the reserve, so that it and a rollback work on a full disk."""
+        reserve = self._limits.reserve_mib * MIB // (1 if adds_data else 2)
+        promised = self._bytes * _DISK_PER_BYTE + len(self._pending) * _DISK_PER_OPERATION
+        return disk.f_bavail * disk.f_frsize - reserve - promised
+
+    def close(self) -> None:
+        if self._spool:
+            self._spool.close()
+
+    def _require_disk(self, length: int, adds_data: bool) -> None:
+        needed = length * _DISK_PER_BYTE + _DISK_PER_OPERATION
+        if adds_data and self.progress.no_room:
+            raise refusal(errno.ENOSPC)
+        self._room -= needed
+        if self._room < 0 or time.monotonic() > self._room_expires:
+            assert self._directory
+            disk = os.statvfs(self._directory)
+            self._room = min(self.usable_bytes(disk) - needed, _SPACE_CHECK_BYTES)
+            self._room_expires = time.monotonic() + _SPACE_CHECK_SECONDS
+            if self.usable_bytes(disk, adds_data) < needed:
+                raise (NotYet(self.drain) if self._pending and not self.progress.problem else refusal(errno.ENOSPC))
+
+    async def next_progress(self) -> None:
+        self._request()
+        await self._progressed.wait()
+
+    def _request(self) -> None:
+        if self._requested < self.head:
+            self._requested, self._unrequested_bytes = self.head, 0
+            self._request_commit(self.head)

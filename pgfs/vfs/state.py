@@ -1,0 +1,68 @@
+"""All that one mount holds in memory, and the single way in which it changes."""
+
+import errno
+import itertools
+
+from pgfs.config import MIB, Limits
+from pgfs.model.operations import Operation
+from pgfs.model.progress import Progress
+from pgfs.vfs.callers import Callers, Credentials
+from pgfs.vfs.content import Content
+from pgfs.vfs.handles import Handle
+from pgfs.vfs.known import KnownInodes, Place
+from pgfs.vfs.loader import Loader
+from pgfs.vfs.numbers import InodeNumbers
+from pgfs.vfs.queue import Queue
+from pgfs.vfs.tree import Tree
+from pgfs.vfs.waiting import Gate, refusal
+
+_ADDING_DATA = frozenset({"create", "mkdir", "mknod", "symlink", "link", "write", "setxattr"})
+
+
+class Staleness:
+    """What the kernel may still have wrong, from a swap until it has been told."""
+
+    def __init__(self) -> None:
+        self.inodes: set[int] = set()
+        self.names: set[Place] = set()
+        self.looked_up: set[tuple[int, Place]] = set()
+        """(thread, name): these have seen the new tree."""
+        self.handles: set[Handle] = set()
+        """Opened before the swap, on files that it changed."""
+        self.written_late: set[int] = set()
+
+
+class State:
+    def __init__(self, gate: Gate, queue: Queue, loader: Loader, numbers: InodeNumbers, limits: Limits) -> None:
+        self.gate = gate
+        self.queue = queue
+        self.loader = loader
+        self.numbers = numbers
+        self.known = KnownInodes(loader)
+        self.tree = Tree(loader, self.known, limits.cache_inodes)
+        self.content = Content(loader, self.known, limits.cache_mib * MIB)
+        self.callers = Callers()
+        self.handles: dict[int, Handle] = {}
+        self.handle_numbers = itertools.count(1)
+        self.stale: Staleness | None = None
+
+    def record(self, operation: Operation) -> None:
+        """Queues the operation and then applies it. Nothing may fail after the first of the two."""
+        self.queue.append(operation, operation.kind in _ADDING_DATA)
+        self.tree.apply(operation)
+        self.content.apply(operation)
+
+    def note_progress(self, progress: Progress) -> None:
+        if not progress.problem:
+            self.gate.note_progress()
+        self.queue.note(progress)
+        self.tree.trim()
+        self.content.trim()
+
+    def require_current(self, credentials: Credentials, place: Place) -> None:
+        """The kernel decided on this request from a name that may be stale. ESTALE makes it look again."""
+        if self.stale and place in self.stale.names and (credentials.pid, place) not in self.stale.looked_up:
+            raise refusal(errno.ESTALE)
+
+    def vanished(self, inode: int) -> OSError:
+        return refusal(errno.ESTALE if self.stale and inode in self.stale.inodes else errno.ENOENT)

@@ -1,0 +1,70 @@
+"""Puts another tree under a live mount, and works out what the kernel has to be told."""
+
+import stat
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from pgfs.model.versions import View, tip_of
+from pgfs.store.trees import InodeChange
+from pgfs.vfs.known import Known, Origin, Place
+from pgfs.vfs.state import Staleness, State
+
+
+class Notices(NamedTuple):
+    names: list[Place]
+    parents: list[int]
+    """Of the changed inodes. A reply that describes one of those may still be on its way there."""
+    inodes: list[int]
+    moved_directories: list[int]
+
+
+def swap(state: State, view: View, head_at: int, changes: Sequence[InodeChange], only_known: bool) -> Notices:
+    """Call with the gate closed and the queue empty. `only_known` says that `changes` covers no other inodes."""
+    old_view, known_inodes = state.loader.view, state.known.by_inode
+    state.queue.continue_at(tip_of(view), head_at)
+    state.loader.switch(view)
+    if only_known:
+        for inode in (state.tree.cached_inodes() | state.content.cached_inodes()) - known_inodes.keys():
+            state.tree.discard(inode)
+            state.content.discard(inode)
+
+    stale = state.stale = Staleness()
+    parents: set[int] = set()
+    renamed = {inode for change in changes for _, *inodes in change.entries for inode in inodes}
+    moved = []
+    for inode, attributes, entries in changes:
+        state.tree.replace(inode, attributes, ((name, new) for name, _, new in entries))
+        state.content.discard(inode)
+        if not (known := known_inodes.get(inode)):
+            continue
+        stale.inodes.add(inode)
+        stale.names.update((inode, name) for name, _, _ in entries)
+        parents.update(place[0] for place in (known.place, *known.other_places) if place)
+        if attributes and attributes.nlink:
+            if stat.S_ISDIR(attributes.mode) and (inode in renamed or known.origins):
+                moved.append(inode)
+            _revive(known)
+        elif attributes:
+            known.origins = tuple(origin for origin in known.origins if tip_of(origin.view) < view[-2][1])
+        else:
+            known.origins = (*known.origins, Origin(old_view))
+
+    for handle in state.handles.values():
+        if handle.inode in stale.inodes:
+            handle.kernel_size_is_stale, handle.stand_in = True, None
+            if not known_inodes[handle.inode].origins:
+                stale.handles.add(handle)
+    return Notices(list(stale.names), list(parents), list(stale.inodes), moved)
+
+
+def settle(state: State) -> list[int]:
+    """Call when the kernel has been told. Returns the inodes that it must be told of once more."""
+    stale, state.stale = state.stale, None
+    return list(stale.written_late) if stale else []
+
+
+def _revive(known: Known) -> None:
+    known.place, known.other_places, known.origins = None, (), ()
+    if known.removed_by_kernel:
+        known.incarnation += 1
+        known.removed_by_kernel = False

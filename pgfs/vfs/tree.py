@@ -1,0 +1,139 @@
+"""The tree in memory: a bounded cache of attributes and listings that never drops an uncommitted change."""
+
+import stat
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+
+import msgspec
+
+from pgfs.errors import DamageError
+from pgfs.model.operations import Attributes, Operation
+from pgfs.model.versions import View
+from pgfs.store.trees import Trees
+from pgfs.vfs.known import KnownInodes
+from pgfs.vfs.loader import Loader
+from pgfs.vfs.waiting import NotYet
+
+Listing = dict[bytes, int]
+
+# One request needs a few of each at once, whatever the limit.
+_FEWEST_INODES, _FEWEST_LISTINGS = 100, 8
+
+
+class Tree:
+    def __init__(self, loader: Loader, known: KnownInodes, limit: int) -> None:
+        self._loader = loader
+        self._known = known
+        self._limit = max(limit, _FEWEST_INODES)
+        self._attributes: OrderedDict[int, Attributes] = OrderedDict()
+        self._listings: OrderedDict[int, Listing] = OrderedDict()
+        self._entry_count = 0
+        self._changed_at: OrderedDict[int, int] = OrderedDict()
+
+    def attributes(self, inode: int) -> Attributes:
+        found = self._attributes.get(inode)
+        if found is None:
+            raise self.miss([inode])
+        self._attributes.move_to_end(inode)
+        return found
+
+    def cached_attributes(self, inode: int) -> Attributes | None:
+        return self._attributes.get(inode)
+
+    def listing(self, directory: int) -> Listing:
+        found = self._listings.get(directory)
+        if found is None:
+            raise self._miss_listing(directory)
+        self._listings.move_to_end(directory)
+        return found
+
+    def miss(self, inodes: Sequence[int]) -> NotYet:
+        """Loads these inodes' attributes. The first is the one that is needed."""
+        origins = self._known.origins(inodes[0])
+
+        async def fetch(trees: Trees, view: View) -> dict[int, Attributes]:
+            found = await trees.attributes(view, inodes)
+            for origin in reversed(origins):
+                if inodes[0] not in found:
+                    gone = await trees.attributes(origin.view, inodes[:1])
+                    found |= {inode: msgspec.structs.replace(state, nlink=0) for inode, state in gone.items()}
+            return found
+
+        def keep(found: dict[int, Attributes], _: int) -> None:
+            if inodes[0] not in found and inodes[0] not in self._attributes:
+                raise DamageError(f"Inode {inodes[0]} is not stored.", "pgfs check")
+            self._keep(reversed(found.items()))
+
+        return self._loader.miss(("attributes", inodes[0]), fetch, keep)
+
+    def apply(self, operation: Operation) -> None:
+        for inode, state in operation.states:
+            self._attributes[inode] = state
+            self._changed_at[inode] = operation.version
+            self._changed_at.move_to_end(inode)
+        if operation.kind == "mkdir":
+            self._listings[operation.inode] = {}
+        for directory, name, target in operation.entries:
+            listing = self._listings[directory]
+            self._entry_count -= len(listing)
+            if target is None:
+                del listing[name]
+            else:
+                listing[name] = target
+            self._entry_count += len(listing)
+
+    def trim(self) -> None:
+        settled = self._loader.settled
+        while self._changed_at and next(iter(self._changed_at.values())) <= settled:
+            self._changed_at.popitem(last=False)
+        for _ in range(len(self._attributes) - self._limit):
+            inode = next(iter(self._attributes))
+            if inode in self._changed_at:
+                self._attributes.move_to_end(inode)
+            else:
+                del self._attributes[inode]
+        for _ in range(len(self._listings) - _FEWEST_LISTINGS):
+            if self._entry_count + len(self._listings) <= self._limit:
+                break
+            directory = next(iter(self._listings))
+            if directory in self._changed_at:
+                self._listings.move_to_end(directory)
+            else:
+                self._entry_count -= len(self._listings.pop(directory))
+
+    def cached_inodes(self) -> set[int]:
+        return self._attributes.keys() | self._listings.keys()
+
+    def discard(self, inode: int) -> None:
+        self._attributes.pop(inode, None)
+        self._entry_count -= len(self._listings.pop(inode, ()))
+
+    def replace(self, inode: int, attributes: Attributes | None, entries: Iterable[tuple[bytes, int | None]]) -> None:
+        """Brings a cached inode over to another view."""
+        listing = self._listings.get(inode)
+        self.discard(inode)
+        if attributes is None:
+            return
+        self._attributes[inode] = attributes
+        if listing is not None and stat.S_ISDIR(attributes.mode):
+            for name, target in entries:
+                if target is None:
+                    listing.pop(name, None)
+                else:
+                    listing[name] = target
+            self._listings[inode] = listing
+            self._entry_count += len(listing)
+
+    def _miss_listing(self, directory: int) -> NotYet:
+        def keep(entries: list[tuple[bytes, int, Attributes]], _: int) -> None:
+            self._keep((inode, attributes) for _, inode, attributes in entries)
+            if directory not in self._listings:
+                self._listings[directory] = {name: inode for name, inode, _ in entries}
+                self._entry_count += len(entries)
+
+        return self._loader.miss(("listing", directory), lambda trees, view: trees.listing(view, directory), keep)
+
+    def _keep(self, loaded: Iterable[tuple[int, Attributes]]) -> None:
+        self.trim()  # first, so that the request finds what was loaded for it
+        for inode, attributes in loaded:
+            self._attributes.setdefault(inode, attributes)  # what is in memory is at least as new

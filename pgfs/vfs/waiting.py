@@ -1,0 +1,80 @@
+"""How requests wait.
+
+Every request is a plain function, so nothing can come between its checks and its effects. One that
+lacks something raises NotYet before it has changed anything, and is called again from the start.
+"""
+
+import errno
+import logging
+import os
+from collections.abc import Awaitable, Callable
+from typing import TypeVar, TypeVarTuple
+
+import trio
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
+
+_SECONDS_WHILE_STALLED = 1
+
+
+class NotYet(Exception):
+    def __init__(self, until: Callable[[], Awaitable[object]]) -> None:
+        self.until = until
+
+
+def refusal(number: int) -> OSError:
+    return OSError(number, os.strerror(number))
+
+
+class Gate:
+    """Runs requests, holds them back during a swap, and bounds how long they wait."""
+
+    def __init__(self, stall_seconds: float) -> None:
+        self.stall_seconds = stall_seconds
+        self._stalled = False
+        self.waiting = 0
+        self._reopened: trio.Event | None = None
+
+    async def perform(self, request: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+        deadline = None
+        while True:
+            try:
+                if self._reopened is not None:
+                    raise NotYet(self._reopened.wait)
+                return request(*arguments)
+            except NotYet as lack:
+                until = lack.until
+            deadline = deadline or trio.current_time() + self._patience()
+            await self.wait(until, deadline)
+
+    async def wait(self, until: Callable[[], Awaitable[T]], deadline: float | None = None) -> T:
+        self.waiting += 1
+        try:
+            with trio.move_on_at(deadline or trio.current_time() + self._patience()):
+                return await until()
+        finally:
+            self.waiting -= 1
+        if not self._stalled:
+            log.error("the database has not answered for %s seconds; calls that need it fail", self.stall_seconds)
+        self._stalled = True
+        raise OSError(errno.EIO, f"the database has not answered for {self.stall_seconds} seconds")
+
+    def note_progress(self) -> None:
+        self._stalled = False
+
+    @property
+    def is_closed(self) -> bool:
+        return self._reopened is not None
+
+    def close(self) -> None:
+        self._reopened = trio.Event()
+
+    def open(self) -> None:
+        if self._reopened is not None:
+            self._reopened.set()
+            self._reopened = None
+
+    def _patience(self) -> float:
+        return _SECONDS_WHILE_STALLED if self._stalled else self.stall_seconds

@@ -1,0 +1,182 @@
+-- The stored model. docs/storage.md explains it; the rules stand beside the columns.
+-- Large tables carry no foreign keys: one function writes each batch, and `pgfs check` verifies it.
+
+create table pgfs_data.workspace (
+    id           integer generated always as identity primary key,
+    uuid         uuid not null unique default gen_random_uuid(),  -- the same on every server
+    name         text not null unique,
+    created_at   timestamptz not null,
+    next_inode   bigint not null default 2,   -- 1 is the root; numbers are never reused
+    next_segment integer not null default 1   -- never 0, so that `v1` is free to be a name
+);
+
+create table pgfs_data.branch (
+    workspace        integer not null references pgfs_data.workspace,
+    id               integer not null,       -- the number of its first segment
+    name             text not null,
+    head             bigint not null,        -- every batch is a compare-and-swap on this
+    head_at          timestamptz not null,
+    chain            bytea not null,         -- the chain of the batch that ends at head
+    lease_epoch      bigint not null default 0,
+    lease_holder     uuid,                   -- the only writer whose batches are accepted
+    lease_place      text,                   -- where that writer is, for people
+    lease_expires_at timestamptz,            -- after this, another writer may take over
+    primary key (workspace, id),
+    unique (workspace, name)
+) with (fillfactor = 20);
+
+create table pgfs_data.segment (
+    workspace integer not null,
+    number    integer not null check (number < 1 << 27),
+    branch    integer not null,
+    base      bigint,  -- the version whose tree it starts from; null only for the first
+    replaced  bigint,  -- for a rollback, the head that it replaced
+    primary key (workspace, number),
+    foreign key (workspace, branch) references pgfs_data.branch,
+    check (base >> 36 < number)
+);
+create index segment_by_branch on pgfs_data.segment (workspace, branch, number);
+
+create table pgfs_data.savepoint (
+    workspace  integer not null,
+    branch     integer not null,
+    name       text not null,
+    version    bigint not null,
+    created_at timestamptz not null,
+    message    text,
+    actor      text,
+    automatic  boolean not null default false,
+    primary key (workspace, branch, name),
+    foreign key (workspace, branch) references pgfs_data.branch
+);
+
+create table pgfs_data.step (
+    workspace  integer not null,
+    id         bigint not null,
+    branch     integer not null,
+    actor      text,
+    session    text,
+    tool       text,
+    command    text,
+    prompt     text,
+    status     text not null,
+    started_at timestamptz not null,
+    ended_at   timestamptz,
+    primary key (workspace, id),
+    foreign key (workspace, branch) references pgfs_data.branch
+);
+
+create table pgfs_data.batch (
+    workspace     integer not null,
+    first_version bigint not null,
+    last_version  bigint not null,
+    writer        uuid not null,    -- with position, the idempotency key
+    position      bigint not null,  -- the writer's own number for last_version; differs only in a rescue
+    digest        bytea not null,   -- of its rows
+    chain         bytea not null,   -- sha256(the previous chain || digest)
+    primary key (workspace, last_version)
+);
+create index batch_by_writer on pgfs_data.batch (writer, position, last_version);
+
+create table pgfs_data.operation (
+    workspace integer not null,
+    pid       integer,
+    version   bigint not null,       -- segment << 36 | counter, without gaps inside a segment
+    at        timestamptz not null,  -- never decreases along a timeline
+    inode     bigint not null,
+    replaced  bigint,                -- the inode that a rename overwrote or swapped with
+    step      bigint,
+    size      bigint,                -- of the inode afterwards
+    mode      integer,               -- likewise
+    kind      text not null,
+    change    text,                  -- set where a person would see a new version of a file
+    path      text collate "C" not null,
+    old_path  text collate "C",
+    actor     text,                  -- null where the writer could not be known
+    process   text,
+    primary key (workspace, version)
+);
+create index operation_by_time on pgfs_data.operation (at);
+-- A radix tree serves = and ^@ on whole paths, which can outgrow a B-tree's row.
+create index operation_by_path on pgfs_data.operation using spgist (path);
+create index operation_by_old_path on pgfs_data.operation using spgist (old_path) where old_path is not null;
+create index operation_by_inode on pgfs_data.operation (inode, workspace) where change is not null;
+
+-- One row holds the run of states that an inode went through in one batch.
+create table pgfs_data.inode_version (
+    workspace    integer not null,
+    mode         integer not null,
+    inode        bigint not null,
+    version      bigint not null,   -- of the run's first state
+    last_version bigint not null,   -- of its last, which the columns hold
+    uid          bigint not null,
+    gid          bigint not null,
+    size         bigint not null,
+    allocated    bigint not null,   -- bytes that are not holes
+    generation   bigint not null,   -- truncating to zero starts the next
+    rdev         bigint not null,
+    atime        bigint not null,   -- seconds: nanoseconds in a bigint would end in 2262
+    mtime        bigint not null,
+    ctime        bigint not null,
+    atime_ns     integer not null,
+    mtime_ns     integer not null,
+    ctime_ns     integer not null,
+    nlink        integer not null,
+    target       bytea,             -- of a symlink
+    xattrs       bytea[],           -- name, value, name, value...; a change starts a new run
+    earlier      json,              -- [{"after": versions since the first, columns that differ}, ...]
+    primary key (workspace, inode, version)
+);
+create index inode_version_by_version on pgfs_data.inode_version (workspace, last_version);
+
+-- Every row here comes with a new state of its directory, at the same version.
+create table pgfs_data.entry_version (
+    workspace integer not null,
+    directory bigint not null,
+    version   bigint not null,
+    inode     bigint,  -- null for a removal
+    name      bytea not null,
+    primary key (workspace, directory, name, version)
+);
+-- The "+ 0" keeps the planner from using this index to find one name.
+create index entry_version_by_version on pgfs_data.entry_version (workspace, directory, (version + 0));
+create index entry_version_by_inode on pgfs_data.entry_version (inode, workspace) where inode is not null;
+
+-- A directory's entries at one version, so that a listing can skip names that came and went.
+-- Any row may be deleted: it is derived from entry_version.
+create table pgfs_data.checkpoint (
+    workspace integer not null,
+    directory bigint not null,
+    version   bigint not null,
+    names     bytea[] not null,
+    inodes    bigint[] not null,
+    primary key (workspace, directory, version)
+);
+
+-- One row holds what one batch wrote to one MiB of a file.
+create table pgfs_data.block_version (
+    workspace  integer not null,
+    depth      integer not null,  -- how many earlier rows lie beneath this one; 0 stands alone
+    inode      bigint not null,
+    generation bigint not null,
+    block      bigint not null,
+    version    bigint not null,   -- of its first slice
+    slices     bytea not null,    -- 48 bytes each, oldest first; see pgfs_data.slices
+    primary key (workspace, inode, generation, block, version)
+);
+
+create table pgfs_data.chunk (
+    workspace integer not null,
+    hash      bytea not null,  -- sha256(data)
+    data      bytea not null,  -- at most 64 KiB
+    primary key (workspace, hash)
+);
+
+do $$
+begin
+    alter table pgfs_data.chunk alter data set compression lz4;
+    alter table pgfs_data.block_version alter slices set compression lz4;
+    alter table pgfs_data.inode_version alter earlier set compression lz4;
+exception when feature_not_supported then
+    null;  -- a server built without lz4 keeps its default
+end $$;

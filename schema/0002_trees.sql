@@ -1,0 +1,229 @@
+-- Reading the tree at a version. A `view` is the set of versions that make up that tree.
+-- Compute a view once and pass it as a value: the SQL functions here are inlined into their callers.
+
+create function pgfs_data.refuse(cause text, hint text) returns void language plpgsql stable as $$
+begin
+    raise exception using errcode = 'PF001', message = cause, hint = hint;
+end $$;
+
+create function pgfs_data.segment_of(version bigint) returns integer language sql immutable
+return (version >> 36)::integer;
+
+create function pgfs_data.first_version(segment integer) returns bigint language sql immutable
+return segment::bigint << 36;
+
+create function pgfs_data.view_of(ws integer, tip bigint) returns int8multirange
+language plpgsql stable strict cost 500 as $$
+begin
+    return (
+        with recursive tips(version) as (
+            select tip
+            union all
+            select (select s.base from pgfs_data.segment s
+                    where s.workspace = ws and s.number = pgfs_data.segment_of(t.version))
+            from tips t where t.version is not null
+        )
+        select range_agg(int8range(pgfs_data.first_version(pgfs_data.segment_of(version)), version, '[]'))
+        from tips where version is not null
+    );
+end $$;
+
+-- All of a branch's segments, after its parent's timeline up to the fork.
+create function pgfs_data.timeline(ws integer, branch_id integer) returns int8multirange
+language plpgsql stable strict as $$
+begin
+    return (
+        with recursive lineage(branch, tip) as (
+            select b.id, b.head from pgfs_data.branch b where b.workspace = ws and b.id = branch_id
+            union all
+            select parent.branch, fork.base
+            from lineage l
+            join pgfs_data.segment fork on fork.workspace = ws and fork.number = l.branch
+            join pgfs_data.segment parent
+                on parent.workspace = ws and parent.number = pgfs_data.segment_of(fork.base)
+        )
+        select range_agg(int8range(pgfs_data.first_version(s.number),
+                                   least(pgfs_data.first_version(s.number + 1) - 1, l.tip), '[]'))
+        from lineage l
+        join pgfs_data.segment s
+            on s.workspace = ws and s.branch = l.branch and s.number <= pgfs_data.segment_of(l.tip)
+    );
+end $$;
+
+-- The last of a run's earlier states that is in the view.
+create function pgfs_data.earlier_state(earlier json, first bigint, view int8multirange) returns json
+language plpgsql immutable as $$
+begin
+    return (
+        select state from json_array_elements(earlier) with ordinality e(state, n)
+        where first + (state ->> 'after')::bigint <@ view order by n desc limit 1
+    );
+end $$;
+
+create type pgfs_data.attributes as (
+    mode integer, uid bigint, gid bigint, nlink integer, size bigint, allocated bigint, generation bigint,
+    rdev bigint, atime bigint, atime_ns integer, mtime bigint, mtime_ns integer, ctime bigint,
+    ctime_ns integer, target bytea, xattrs bytea[]
+);
+
+create function pgfs_data.inode_at(ws integer, ino bigint, view int8multirange)
+returns setof pgfs_data.attributes language sql stable rows 1 as $$
+    select coalesce((e ->> 'mode')::integer, mode),
+           coalesce((e ->> 'uid')::bigint, uid),
+           coalesce((e ->> 'gid')::bigint, gid),
+           coalesce((e ->> 'nlink')::integer, nlink),
+           coalesce((e ->> 'size')::bigint, size),
+           coalesce((e ->> 'allocated')::bigint, allocated),
+           coalesce((e ->> 'generation')::bigint, generation),
+           rdev,
+           coalesce((e ->> 'atime')::bigint, atime),
+           coalesce((e ->> 'atime_ns')::integer, atime_ns),
+           coalesce((e ->> 'mtime')::bigint, mtime),
+           coalesce((e ->> 'mtime_ns')::integer, mtime_ns),
+           coalesce((e ->> 'ctime')::bigint, ctime),
+           coalesce((e ->> 'ctime_ns')::integer, ctime_ns),
+           target, xattrs
+    from (
+        select i.*, case when not i.last_version <@ view
+                         then pgfs_data.earlier_state(i.earlier, i.version, view) end as e
+        from pgfs_data.inode_version i
+        where i.workspace = ws and i.inode = ino and i.version < upper(view) and i.version <@ view
+        order by i.version desc limit 1
+    ) newest
+$$;
+
+-- No row, or a null, where the name is absent.
+create function pgfs_data.entry_at(ws integer, dir bigint, entry bytea, view int8multirange)
+returns table (inode bigint) language sql stable rows 1 as $$
+    select e.inode from pgfs_data.entry_version e
+    where e.workspace = ws and e.directory = dir and e.name = entry
+      and e.version < upper(view) and e.version <@ view
+    order by e.version desc limit 1
+$$;
+
+create function pgfs_data.checkpoint_at(ws integer, dir bigint, view int8multirange)
+returns setof pgfs_data.checkpoint language sql stable rows 1 as $$
+    select * from pgfs_data.checkpoint c
+    where c.workspace = ws and c.directory = dir and c.version < upper(view) and c.version <@ view
+    order by c.version desc limit 1
+$$;
+
+create function pgfs_data.entries_since_checkpoint(ws integer, dir bigint, view int8multirange)
+returns setof pgfs_data.entry_version language sql stable as $$
+    select * from pgfs_data.entry_version e
+    where e.workspace = ws and e.directory = dir and e.version <@ view and e.version + 0 < upper(view)
+      and e.version + 0 > coalesce((select c.version from pgfs_data.checkpoint_at(ws, dir, view) c), 0)
+$$;
+
+create function pgfs_data.entries_at(ws integer, dir bigint, view int8multirange)
+returns table (name bytea, inode bigint) language sql stable as $$
+    select name, inode from (
+        select distinct on (name) name, inode from (
+            select e.name, e.inode, e.version from pgfs_data.entries_since_checkpoint(ws, dir, view) e
+            union all
+            select unnest(c.names), unnest(c.inodes), c.version from pgfs_data.checkpoint_at(ws, dir, view) c
+        ) candidates
+        order by name, version desc
+    ) newest
+    where inode is not null
+$$;
+
+-- The names that an inode has.
+create function pgfs_data.places_at(ws integer, ino bigint, view int8multirange)
+returns table (directory bigint, name bytea) language sql stable rows 1 as $$
+    select once.directory, once.name
+    from (select distinct e.directory, e.name from pgfs_data.entry_version e
+          where e.workspace = ws and e.inode = ino and e.version <@ view) once,
+         pgfs_data.entry_at(ws, once.directory, once.name, view) still
+    where still.inode = ino
+$$;
+
+-- Paths are bytes here, and the root's is empty.
+create function pgfs_data.paths_at(ws integer, ino bigint, view int8multirange) returns setof bytea
+language plpgsql stable rows 1 as $$
+begin
+    return query
+    with recursive up(inode, path) as (
+        select ino, ''::bytea
+        union all
+        select p.directory, '/'::bytea || p.name || up.path
+        from up, pgfs_data.places_at(ws, up.inode, view) p
+    )
+    select up.path from up where up.inode = 1;
+end $$;
+
+create function pgfs_data.kind_of(mode integer) returns text language sql immutable
+return case mode >> 12
+    when 8 then 'file' when 4 then 'directory' when 10 then 'symlink' when 1 then 'fifo'
+    when 12 then 'socket' when 2 then 'character device' when 6 then 'block device'
+end;
+
+-- An inode and all that lies below it, with paths relative to it.
+create function pgfs_data.subtree(ws integer, top bigint, view int8multirange)
+returns table (path bytea, inode bigint, attributes pgfs_data.attributes) language plpgsql stable as $$
+begin
+    return query
+    with recursive down(path, inode, attributes) as (
+        select ''::bytea, top, a from pgfs_data.inode_at(ws, top, view) a
+        union all
+        select d.path || '/'::bytea || e.name, e.inode, a
+        from down d, pgfs_data.entries_at(ws, d.inode, view) e, pgfs_data.inode_at(ws, e.inode, view) a
+        where pgfs_data.kind_of((d.attributes).mode) = 'directory'
+    )
+    select * from down;
+end $$;
+
+-- Null where the bytes are not UTF-8, or hold a zero byte.
+create function pgfs_data.as_text(bytes bytea) returns text language plpgsql immutable strict as $$
+begin
+    return convert_from(bytes, 'UTF8');
+exception when character_not_in_repertoire or untranslatable_character then
+    return null;
+end $$;
+
+-- A byte that is not UTF-8 becomes \xNN. A backslash that would read as such an escape becomes \x5c.
+create function pgfs_data.path_text(path bytea) returns text language plpgsql immutable strict as $$
+declare
+    plain text := encode(path, 'escape');
+begin
+    if strpos(plain, '\') = 0 then
+        return coalesce(nullif(plain, ''), '/');
+    end if;
+    return (
+        select string_agg(case when m[1] is null then '\x' || m[2]
+                               else convert_from(decode(m[1], 'hex'), 'UTF8') end, '' order by n)
+        from regexp_matches(
+            encode(path, 'hex'),
+            '((?!5c78(?:3563|(?:3[89]|6[1-6])(?:3[0-9]|6[1-6])))[0-7].'
+            '|(?:c[2-9a-f]|d.)[89ab].'
+            '|(?:e0[ab].|e[1-9abcef][89ab].|ed[89].)[89ab].'
+            '|(?:f0[9ab].|f[1-3][89ab].|f48.)[89ab].[89ab].)|(..)', 'g') with ordinality r(m, n)
+    );
+end $$;
+
+create function pgfs_data.path_names(path text) returns bytea[] language plpgsql immutable strict as $$
+begin
+    return array(
+        select case when strpos(name, '\') = 0 then convert_to(name, 'UTF8') else (
+            select string_agg(case when m[1] is null then convert_to(m[2], 'UTF8') else decode(m[1], 'hex') end,
+                              '' order by n)
+            from regexp_matches(name, '\\x(5c|[89a-f][0-9a-f])|(.)', 'g') with ordinality r(m, n)
+        ) end
+        from unnest(string_to_array(path, '/')) with ordinality u(name, i)
+        where name not in ('', '.') order by i
+    );
+end $$;
+
+-- Null where nothing is at the path. Symlinks are not followed.
+create function pgfs_data.find(ws integer, path text, view int8multirange) returns bigint
+language plpgsql stable strict as $$
+declare
+    ino bigint := 1;
+    entry bytea;
+begin
+    foreach entry in array pgfs_data.path_names(path) loop
+        select e.inode into ino from pgfs_data.entry_at(ws, ino, entry, view) e;
+        exit when ino is null;
+    end loop;
+    return ino;
+end $$;

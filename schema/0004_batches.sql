@@ -1,0 +1,51 @@
+-- Appending to history.
+
+-- Commits one batch if the writer holds the lease and the head is the expected one; else returns false.
+create function pgfs_data.commit_batch(
+    ws integer, branch_id integer, expected_head bigint, batch_writer uuid, batch_position bigint,
+    batch_digest bytea, operations pgfs_data.operation[], inodes pgfs_data.inode_version[],
+    entries pgfs_data.entry_version[], blocks pgfs_data.block_version[], chunks pgfs_data.chunk[]
+) returns boolean language plpgsql as $$
+declare
+    last pgfs_data.operation := operations[cardinality(operations)];
+    new_chain bytea;
+begin
+    -- A server may default to asynchronous commits, and fsync rests on this one.
+    if current_setting('synchronous_commit') = 'off' then
+        set local synchronous_commit = on;
+    end if;
+    -- Shared, so that whatever removes chunks can shut batches out.
+    perform pg_advisory_xact_lock_shared(1885824627, ws);
+    update pgfs_data.branch b
+    set head = last.version, head_at = last.at, chain = sha256(b.chain || batch_digest)
+    where b.workspace = ws and b.id = branch_id and b.head = expected_head and b.lease_holder = batch_writer
+    returning b.chain into new_chain;
+    if not found then
+        return false;
+    end if;
+    insert into pgfs_data.batch
+    values (ws, (operations[1]).version, last.version, batch_writer, batch_position, batch_digest, new_chain);
+    insert into pgfs_data.operation select * from unnest(operations);
+    insert into pgfs_data.inode_version select * from unnest(inodes);
+    if cardinality(entries) > 0 then
+        insert into pgfs_data.entry_version select * from unnest(entries);
+    end if;
+    insert into pgfs_data.block_version select * from unnest(blocks);
+    -- Chunks come sorted by hash, so that two branches that write the same ones cannot deadlock.
+    insert into pgfs_data.chunk select (c).* from (select unnest(chunks) c) given on conflict do nothing;
+    return true;
+end $$;
+
+-- Writes a checkpoint where a listing has to read far more rows than it returns.
+create function pgfs_data.checkpoint_if_wasteful(ws integer, dir bigint, tip bigint) returns void
+language plpgsql as $$
+declare
+    view int8multirange := pgfs_data.view_of(ws, tip);
+    unread bigint := (select count(*) from pgfs_data.entries_since_checkpoint(ws, dir, view));
+begin
+    insert into pgfs_data.checkpoint
+    select ws, dir, tip, coalesce(array_agg(e.name), '{}'), coalesce(array_agg(e.inode), '{}')
+    from pgfs_data.entries_at(ws, dir, view) e
+    having unread > 2 * count(*) + 200
+    on conflict do nothing;
+end $$;

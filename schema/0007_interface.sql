@@ -1,0 +1,148 @@
+-- Schema pgfs: the stable surface. docs/sql.md describes it.
+-- Wherever a function takes a workspace, WORKSPACE/BRANCH works too.
+
+create schema if not exists pgfs;
+
+create view pgfs.workspaces with (security_invoker) as
+select w.name as workspace, b.name as branch, w.created_at, b.head as version, b.head_at as changed_at
+from pgfs_data.workspace w join pgfs_data.branch b on b.workspace = w.id;
+
+create view pgfs.savepoints with (security_invoker) as
+select w.name as workspace, b.name as branch, s.name, s.created_at, s.message, s.actor, s.version, s.automatic
+from pgfs_data.savepoint s
+join pgfs_data.workspace w on w.id = s.workspace
+join pgfs_data.branch b on b.workspace = s.workspace and b.id = s.branch;
+
+-- Each segment with its names, and the view that its branch has now.
+create view pgfs_data.named_segment with (security_invoker) as
+select s.workspace as ws, s.number, b.workspace_name, b.name as branch_name, b.view
+from (select b.*, w.name as workspace_name, pgfs_data.view_of(b.workspace, b.head) as view
+      from pgfs_data.branch b join pgfs_data.workspace w on w.id = b.workspace offset 0) b
+join pgfs_data.segment s on s.workspace = b.workspace and s.branch = b.id;
+
+create view pgfs.operations with (security_invoker) as
+select s.workspace_name as workspace, s.branch_name as branch, o.version, o.at, o.kind, o.path, o.actor, o.step,
+       o.process, o.old_path, o.pid, o.size, o.version <@ s.view as in_effect
+from pgfs_data.operation o
+join pgfs_data.named_segment s on s.ws = o.workspace and s.number = pgfs_data.segment_of(o.version);
+
+create view pgfs_data.rollback with (security_invoker) as
+select s.workspace as ws, o.version, o.at, o.actor, o.step, s.base, s.replaced,
+       pgfs_data.view_of(s.workspace, s.replaced) as before, pgfs_data.view_of(s.workspace, s.base) as after
+from pgfs_data.segment s,
+     lateral (select * from pgfs_data.operation o
+              where o.workspace = s.workspace and o.version = pgfs_data.first_version(s.number) limit 1) o
+where s.replaced is not null offset 0;
+
+-- The operations that leave a new version of a file. `inode` is what is at the path afterwards.
+create view pgfs_data.file_change with (security_invoker) as
+select o.workspace as ws, o.path, o.old_path, o.version, o.at, o.change, o.actor, o.step,
+       case when o.change <> 'deleted' then o.inode end as inode,
+       case when o.change <> 'deleted' and pgfs_data.kind_of(o.mode) <> 'directory' then o.size end as size
+from pgfs_data.operation o where o.change is not null
+union all
+select o.workspace, o.old_path, o.path, o.version, o.at, o.change, o.actor, o.step, o.replaced,
+       (select i.size from pgfs_data.view_of(o.workspace, o.version) v, pgfs_data.inode_at(o.workspace, o.replaced, v) i
+        where pgfs_data.kind_of(i.mode) <> 'directory')
+from pgfs_data.operation o where o.kind = 'exchange' and o.old_path is not null;
+
+-- A rollback writes no rows for files. The operations that it took back, or brought back, name the paths.
+create view pgfs_data.rollback_change with (security_invoker) as
+select named.ws, named.path, null::text collate "C" as old_path, named.version, named.at, 'rolled back' as change,
+       named.actor, named.step, effect.inode, effect.size
+from (
+    select r.ws, o.path, r.version, r.at, r.actor, r.step, r.base, r.replaced, bool_or(o.moved) as moved
+    from pgfs_data.rollback r
+    cross join unnest(pgfs_data.difference(r.before, r.after)) stretch
+    join (select workspace, version, path, old_path is not null as moved from pgfs_data.operation
+          union all
+          select workspace, version, old_path, true from pgfs_data.operation where old_path is not null) o
+        on o.workspace = r.ws and o.version >= lower(stretch) and o.version < upper(stretch)
+    group by 1, 2, 3, 4, 5, 6, 7, 8
+) named,
+pgfs_data.rollback_effect(named.ws, named.path, pgfs_data.view_of(named.ws, named.replaced),
+                          pgfs_data.view_of(named.ws, named.base), named.moved) effect;
+
+-- Null above 256 MiB, so that one huge file does not fail a query over all of them.
+create function pgfs_data.listed_content(ws integer, ino bigint, size bigint, version bigint) returns bytea
+language plpgsql stable strict cost 10000 as $$
+begin
+    return case when size <= 256 << 20 then pgfs_data.content(ws, ino, pgfs_data.view_of(ws, version)) end;
+end $$;
+
+create view pgfs.file_history with (security_invoker) as
+select s.workspace_name as workspace, s.branch_name as branch, c.path, c.old_path, c.version, c.at as changed_at,
+       c.change, c.actor, c.step, c.version <@ s.view as in_effect, c.size,
+       pgfs_data.listed_content(c.ws, c.inode, c.size, c.version) as content,
+       pgfs_data.as_text(pgfs_data.listed_content(c.ws, c.inode, c.size, c.version)) as text
+from (select * from pgfs_data.file_change union all select * from pgfs_data.rollback_change) c
+join pgfs_data.named_segment s on s.ws = c.ws and s.number = pgfs_data.segment_of(c.version);
+
+create function pgfs.version(workspace text, ref text) returns bigint language sql stable strict as $$
+    select pgfs_data.resolve(b.workspace, b.id, ref) from pgfs_data.find_branch($1) b
+$$;
+
+-- Null for a time that timestamptz cannot hold.
+create function pgfs_data.file_time(seconds bigint, nanoseconds integer) returns timestamptz language sql stable
+return case when seconds between -210866803200 and 9223372036853
+            then to_timestamp(seconds) + nanoseconds / 1000 * interval '1 microsecond' end;
+
+create type pgfs.tree_entry as (
+    path text collate "C", kind text, mode integer, size bigint, mtime timestamptz,
+    uid bigint, gid bigint, nlink integer, inode bigint, target text
+);
+
+create function pgfs.tree(workspace text, ref text default 'now') returns setof pgfs.tree_entry
+language sql stable strict set jit = off as $$
+    select pgfs_data.path_text(t.path), pgfs_data.kind_of(a.mode), a.mode & 4095, a.size,
+           pgfs_data.file_time(a.mtime, a.mtime_ns), a.uid, a.gid, a.nlink, t.inode, pgfs_data.path_text(a.target)
+    from pgfs_data.find_branch($1) b,
+         pgfs_data.subtree(b.workspace, 1, pgfs_data.view_of(b.workspace, pgfs.version($1, ref))) t,
+         lateral (select (t.attributes).*) a
+    where t.inode <> 1
+    order by t.path
+$$;
+
+create function pgfs.read(workspace text, path text, ref text default 'now',
+                          start bigint default 0, length bigint default 9223372036854775807)
+returns bytea language plpgsql stable strict cost 10000 set jit = off as $$
+declare
+    ws integer := (pgfs_data.find_branch(workspace)).workspace;
+    view int8multirange := pgfs_data.view_of(ws, pgfs.version(workspace, ref));
+begin
+    if start < 0 or length < 0 then
+        perform pgfs_data.refuse('A start or a length cannot be negative.', 'the first byte is at 0');
+    end if;
+    return pgfs_data.content(ws, pgfs_data.find(ws, path, view), view, start, length);
+end $$;
+
+create type pgfs.diff_entry as (path text collate "C", change text, kind text);
+
+create function pgfs.diff(workspace text, old_ref text, new_ref text default 'now') returns setof pgfs.diff_entry
+language sql stable strict set jit = off as $$
+    select pgfs_data.path_text(c.path), c.change, pgfs_data.kind_of(c.mode)
+    from pgfs_data.find_branch($1) b,
+         pgfs_data.changed_paths(b.workspace, pgfs_data.view_of(b.workspace, pgfs.version($1, old_ref)),
+                                 pgfs_data.view_of(b.workspace, pgfs.version($1, new_ref))) c
+    order by c.path
+$$;
+
+-- The same with a timestamptz for any ref.
+create function pgfs.tree(workspace text, ref timestamptz) returns setof pgfs.tree_entry language sql stable
+as $$ select * from pgfs.tree($1, pgfs_data.moment_text($2)) $$;
+
+create function pgfs.read(workspace text, path text, ref timestamptz,
+                          start bigint default 0, length bigint default 9223372036854775807)
+returns bytea language sql stable as $$ select pgfs.read($1, $2, pgfs_data.moment_text($3), $4, $5) $$;
+
+create function pgfs.diff(workspace text, old_ref timestamptz, new_ref text default 'now')
+returns setof pgfs.diff_entry language sql stable
+as $$ select * from pgfs.diff($1, pgfs_data.moment_text($2), $3) $$;
+
+create function pgfs.diff(workspace text, old_ref text, new_ref timestamptz)
+returns setof pgfs.diff_entry language sql stable
+as $$ select * from pgfs.diff($1, $2, pgfs_data.moment_text($3)) $$;
+
+create function pgfs.diff(workspace text, old_ref timestamptz, new_ref timestamptz)
+returns setof pgfs.diff_entry language sql stable
+as $$ select * from pgfs.diff($1, pgfs_data.moment_text($2), pgfs_data.moment_text($3)) $$;

@@ -1,0 +1,143 @@
+-- pgfs.history: one file's versions, followed backwards through its renames and its directories'.
+
+create type pgfs_data.file_event as (
+    path text collate "C", old_path text collate "C", version bigint, at timestamptz, change text,
+    actor text, step bigint, inode bigint, size bigint
+);
+
+-- A stretch of history still to read: what happened at `path` before `until`. A file that came from
+-- another name is followed there only back to its arrival, since that name may have held other files.
+create type pgfs_data.trail as (path text collate "C", until bigint, to_arrival boolean);
+
+-- The operations that can have changed what is at a path, and the path that each gave or took.
+create function pgfs_data.operations_around(ws integer, file text, versions int8multirange)
+returns setof pgfs_data.operation language plpgsql stable as $$
+declare
+    names text[] := string_to_array(file, '/');
+    directories text[] := array(select array_to_string(names[:n], '/') from generate_series(2, cardinality(names) - 1) n);
+begin
+    return query
+    select * from (
+        select o.* from pgfs_data.operation o
+        where o.path = file and (o.change is not null or o.kind = 'create')
+        union
+        select o.* from unnest(directories) d,
+                        lateral (select * from pgfs_data.operation o where o.path = d offset 0) o
+        where o.old_path is not null
+        union
+        select o.* from unnest(directories || file) d,
+                        lateral (select * from pgfs_data.operation o where o.old_path = d offset 0) o
+        where o.kind <> 'link'
+        union
+        select o.* from pgfs_data.segment s
+        join pgfs_data.operation o on o.workspace = ws and o.version = pgfs_data.first_version(s.number)
+        where s.workspace = ws and s.replaced is not null
+    ) around
+    where around.workspace = ws and around.version <@ versions
+    order by around.version desc;
+end $$;
+
+create function pgfs_data.file_events(ws integer, file text, line int8multirange)
+returns setof pgfs_data.file_event language plpgsql stable as $$
+declare
+    trails pgfs_data.trail[] := array[(file, upper(line), false)::pgfs_data.trail];
+    found_trails pgfs_data.trail[];
+    trail pgfs_data.trail;
+    done integer := 0;
+    o pgfs_data.operation;
+    r record;
+    before int8multirange;
+    after int8multirange;
+    other text;
+    ino bigint;
+begin
+    while done < cardinality(trails) loop
+        done := done + 1;
+        trail := trails[done];
+        found_trails := '{}';
+        for o in select * from pgfs_data.operations_around(ws, trail.path, line * multirange(int8range(0, trail.until)))
+        loop
+            if o.kind = 'rollback' then
+                select * into r from pgfs_data.segment s
+                where s.workspace = ws and s.number = pgfs_data.segment_of(o.version);
+                before := pgfs_data.view_of(ws, r.replaced);
+                after := pgfs_data.view_of(ws, r.base);
+                return query
+                select trail.path, null::text, o.version, o.at, 'rolled back', o.actor, o.step, e.inode, e.size
+                from pgfs_data.rollback_effect(ws, trail.path, before, after, false) e;
+                ino := pgfs_data.find(ws, trail.path, after);
+                if ino <> pgfs_data.find(ws, trail.path, before) is not false and ino is not null then
+                    found_trails := found_trails || array(
+                        select (pgfs_data.path_text(p), o.version, true)::pgfs_data.trail
+                        from pgfs_data.paths_at(ws, ino, before) p limit 1);
+                end if;
+                if trail.to_arrival then
+                    found_trails := found_trails || (trail.path, r.base + 1, true)::pgfs_data.trail;
+                end if;
+            elsif o.kind in ('rename', 'exchange') then
+                after := pgfs_data.view_of(ws, o.version);
+                other := case when trail.path || '/' ^@ (o.path || '/')
+                              then o.old_path || substr(trail.path, length(o.path) + 1)
+                              else o.path || substr(trail.path, length(o.old_path) + 1) end;
+                ino := pgfs_data.find(ws, trail.path, after);
+                if ino is not null then
+                    return query
+                    select trail.path, other, o.version, o.at, o.change, o.actor, o.step, ino,
+                           case when pgfs_data.kind_of(i.mode) <> 'directory' then i.size end
+                    from pgfs_data.inode_at(ws, ino, after) i;
+                    -- A rename over a file is a save: its history goes on under the same name.
+                    if o.change = 'moved' then
+                        found_trails := found_trails || (other, o.version, true)::pgfs_data.trail;
+                        exit when trail.to_arrival;
+                    end if;
+                elsif not trail.to_arrival then
+                    ino := pgfs_data.find(ws, other, after);
+                    return query
+                    select other, trail.path, o.version, o.at, 'moved', o.actor, o.step, ino,
+                           case when pgfs_data.kind_of(i.mode) <> 'directory' then i.size end
+                    from pgfs_data.inode_at(ws, ino, after) i;
+                end if;
+            else
+                if o.change is not null then
+                    return next (o.path, o.old_path, o.version, o.at, o.change, o.actor, o.step,
+                                 case when o.change <> 'deleted' then o.inode end,
+                                 case when o.change <> 'deleted' then o.size end)::pgfs_data.file_event;
+                end if;
+                exit when trail.to_arrival and o.kind in ('create', 'symlink', 'link', 'mknod');
+            end if;
+        end loop;
+        trails := trails || array(select distinct t from unnest(found_trails) t where t <> all (trails));
+    end loop;
+end $$;
+
+create function pgfs.history(workspace text, path text) returns setof pgfs.file_history
+language plpgsql stable strict set jit = off as $$
+declare
+    here pgfs_data.branch := pgfs_data.find_branch(workspace);
+    ws integer := here.workspace;
+    line int8multirange := pgfs_data.timeline(ws, here.id);
+    view int8multirange := pgfs_data.view_of(ws, here.head);
+    file text := (select pgfs_data.path_text(coalesce(string_agg('/'::bytea || name, '' order by n), ''))
+                  from unnest(pgfs_data.path_names(path)) with ordinality u(name, n));
+begin
+    return query
+    with named as materialized (select * from pgfs_data.file_events(ws, file, line)),
+    -- A write is logged under one of a file's hard links only.
+    linked as (
+        select file, null::text, o.version, o.at, o.change, o.actor, o.step, o.inode, o.size
+        from pgfs_data.operation o
+        where o.workspace = ws and o.inode = any (array(select n.inode from named n))
+          and o.change = 'modified' and o.old_path is null and o.path <> file and o.version <@ line
+          and pgfs_data.find(ws, file, pgfs_data.view_of(ws, o.version)) = o.inode
+    ),
+    events as (
+        select distinct on (e.version) * from (select * from named union all select * from linked) e
+        order by e.version, e.inode nulls last
+    )
+    select s.workspace_name, s.branch_name, e.path, e.old_path, e.version, e.at, e.change, e.actor, e.step,
+           e.version <@ view, e.size, c.content, pgfs_data.as_text(c.content)
+    from events e
+    join pgfs_data.named_segment s on s.ws = here.workspace and s.number = pgfs_data.segment_of(e.version),
+         pgfs_data.listed_content(here.workspace, e.inode, e.size, e.version) c(content)
+    order by e.version;
+end $$;
