@@ -11,12 +11,10 @@ from pgfs.daemon import mountpoints, registry
 from pgfs.daemon.client import Daemon
 from pgfs.daemon.registry import Record
 from pgfs.errors import UnavailableError
-from pgfs.history import savepoints
+from pgfs.history import rollback, savepoints
 from pgfs.model import paths
 from pgfs.model.reports import MountStatus, Status, WorkspaceSummary, spell
-from pgfs.model.versions import count_missing
 from pgfs.store import workspaces
-from pgfs.store.trees import Trees
 
 
 def mounts(wanted: Callable[[Record], bool]) -> list[MountStatus]:
@@ -53,11 +51,7 @@ def status(workspace: Workspace) -> Status:
         if not any(backlog.seconds > 1 for backlog in backlogs):
             catch_up(connection, branch.workspace_id)
         head, latest = call(workspaces.head(database, branch)), call(savepoints.latest(database, branch))
-        since = None
-        if latest:
-            trees = Trees(database, branch.workspace_id)
-            now, then = call(trees.view(head.version)), call(trees.view(int(latest.version[1:])))
-            since = count_missing(now, then) + count_missing(then, now)
+        since = call(rollback.plan(database, branch, head.version, None)).distance if latest else None
         rescues = call(workspaces.rescue_branches(database, branch.workspace_id))
     except UnavailableError as error:
         return msgspec.structs.replace(local, problem=error.cause)

@@ -105,7 +105,7 @@ class Workspace:
         with self._writing("a rollback") as writer:
             database, call = self.connection.database, self.connection.call
             plan = call(rollback.plan(database, self.branch, writer.head.version, wanted))
-            if plan.old == plan.new:
+            if not plan.distance:
                 return plan.report()
             at = next_time(as_microseconds(writer.head.at))
             return plan.report(call(rollback.commit(database, self.branch, writer.id, plan, caller(), at)))

@@ -18,7 +18,6 @@ from pgfs.model.clock import next_time
 from pgfs.model.operations import Caller
 from pgfs.model.refs import Ref
 from pgfs.model.reports import Holder, Rollback, Savepoint
-from pgfs.model.versions import count_missing
 from pgfs.store.bridge import Bridge
 from pgfs.store.database import Database, persist
 from pgfs.store.trees import Trees
@@ -108,7 +107,7 @@ class LiveBranch:
             try:
                 await self._drain_own_branch()
                 plan = rollback.Plan(text, state.loader.view, new)
-                if plan.old == plan.new:
+                if not plan.distance:
                     return plan.report()
                 notices = await self._swap(plan, caller, committing)
                 report = plan.report(state.queue.head)
@@ -119,8 +118,7 @@ class LiveBranch:
 
     async def _swap(self, plan: rollback.Plan, caller: Caller, committing: trio.Event) -> swap.Notices:
         state = self._state
-        distance = count_missing(plan.old, plan.new) + count_missing(plan.new, plan.old)
-        among = list(state.known.by_inode) if len(state.known.by_inode) < distance else None
+        among = list(state.known.by_inode) if len(state.known.by_inode) < plan.distance else None
         changes = await self._query(lambda: self._trees.changes(plan.old, plan.new, among))
         at = next_time(state.queue.head_at)
         committing.set()

@@ -20,6 +20,11 @@ class Plan(msgspec.Struct, frozen=True):
     old: View
     new: View
 
+    @property
+    def distance(self) -> int:
+        """How many operations lie between the two trees."""
+        return count_missing(self.old, self.new) + count_missing(self.new, self.old)
+
     def report(self, version: int | None = None) -> Rollback:
         undone, restored = count_missing(self.old, self.new), count_missing(self.new, self.old)
         written = None if version is None else spell(version)

@@ -24,6 +24,6 @@ def advanced(view: View, version: int) -> View:
 
 
 def count_missing(view: View, other: View) -> int:
-    """How many versions of `view` are not in `other`."""
+    """How many operations of `view` are not in `other`. Those that start a segment change no file, and do not count."""
     reach = dict(other)
-    return sum(max(0, last - reach.get(first, first - 1)) for first, last in view)
+    return sum(max(0, last - reach.get(first, first)) for first, last in view)

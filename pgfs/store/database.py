@@ -28,8 +28,8 @@ _PASSING_STATES = ("08", "40", "53", "57", "58", "25006")
 _BROKEN = (OSError, asyncpg.InterfaceError, asyncpg.InternalClientError)
 
 
-def as_multirange(view: View) -> list[tuple[int, int]]:
-    return [(first, last + 1) for first, last in view]
+def as_multirange(view: View) -> "list[asyncpg.Range[int]]":
+    return [asyncpg.Range(first, last + 1) for first, last in view]
 
 
 async def connect(dsn: Dsn) -> Connection:
