@@ -10,12 +10,12 @@ from pgfs.api import locating
 from pgfs.api.connection import Connection
 from pgfs.daemon import protocol
 from pgfs.errors import PgfsError
-from pgfs.history import files, log, refs, rollback, savepoints
+from pgfs.history import check, files, log, refs, rollback, savepoints
 from pgfs.history.diff import Comparison
 from pgfs.model import paths
 from pgfs.model.patches import Patch
 from pgfs.model.refs import Ref
-from pgfs.model.reports import Branch, Difference, Entry, LogEntry, Rollback, Savepoint
+from pgfs.model.reports import Branch, Check, Difference, Entry, LogEntry, Rollback, Savepoint
 from pgfs.model.versions import View
 from pgfs.store import workspaces, writers
 from pgfs.store.trees import Trees
@@ -97,6 +97,10 @@ class History:
         plan = self._call(rollback.plan(self._database, self._branch, head, None if ref is None else Ref.here(ref)))
         changes = self._call(Comparison(self._database, self._branch.workspace_id, plan.old, plan.new).differences())
         return msgspec.structs.replace(plan.report(), changes=changes)
+
+    def check(self, head: str | None = None) -> Check:
+        """Verifies the whole workspace. With a head from an earlier check, also that history leads through it."""
+        return self._call(check.check(self._database, self._branch, head))
 
     def _view(self, ref: str) -> View:
         return self._call(self._trees.view(self.version(ref)))

@@ -7,6 +7,8 @@ import stat
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import msgspec
+
 from pgfs import config
 from pgfs.api import locating, requirements
 from pgfs.api.connection import Connection, chosen_dsn
@@ -57,14 +59,13 @@ def mount(
             record = Record(paths.as_text(os.fsencode(path)), branch, connection.server, version, options)
             order = launch.Launch(record, settings.Server.of(connection.database.dsn), limits)
             registry.directory_of(record.key)
-            report = Mounting(
-                record.spelled_path, branch.workspace, branch.name, spell(version) if version else None, created
-            )
+            shown = spell(version) if version else None
+            report = Mounting(record.spelled_path, branch.workspace, branch.name, shown, created, os.getpid())
             with _creating(path) as keep:
                 if not foreground:
-                    launch.in_background(order)
+                    pid = launch.in_background(order)
                     keep()
-                    return report
+                    return msgspec.structs.replace(report, pid=pid)
                 from pgfs.daemon.mount_process import serve
 
                 def ready() -> None:

@@ -18,7 +18,7 @@ COMMANDS = {
     "Work": ["mount", "unmount", "status", "workspaces"],
     "Undo": ["savepoint", "savepoints", "rollback"],
     "Look back": ["log", "diff", "cat", "ls", "sql"],
-    "Maintain": ["server", "doctor"],
+    "Maintain": ["check", "server", "doctor"],
 }
 _DSN_HANDOVER = "PGFS_DSN_ARGUMENT"
 

@@ -66,11 +66,15 @@ def paged(lines: Iterable[str]) -> None:
             line(text)
 
 
-def note(text: str) -> None:
+def flush() -> None:
     try:
         sys.stdout.flush()
     except BrokenPipeError:
         raise ClosedPipe from None
+
+
+def note(text: str) -> None:
+    flush()
     click.echo(safe(text), err=True)
 
 

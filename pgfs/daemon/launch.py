@@ -17,8 +17,8 @@ class Launch(msgspec.Struct, frozen=True):
     limits: Limits
 
 
-def in_background(launch: Launch) -> None:
-    """Returns when the mount is usable."""
+def in_background(launch: Launch) -> int:
+    """Returns the daemon's pid, when the mount is usable."""
     record = launch.record
     if record.log.exists() and record.log.stat().st_size > _LOG_BYTES:
         record.log.rename(record.log.with_suffix(".old"))
@@ -31,4 +31,4 @@ def in_background(launch: Launch) -> None:
     if not line:
         last = record.log.read_text(errors="replace").strip().rpartition("\n")[2]
         raise PgfsError(f"The daemon ended before it had mounted: {last}.", f"read {record.log}")
-    protocol.decode_reply(line)
+    return msgspec.json.decode(protocol.decode_reply(line), type=int)

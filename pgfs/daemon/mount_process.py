@@ -39,7 +39,7 @@ def _main() -> None:
     if os.fork():  # so that no program is left with a child that it never asked for
         os._exit(0)
     try:
-        serve(launch, lambda: reply(protocol.encode_result(None)))
+        serve(launch, lambda: reply(protocol.encode_result(os.getpid())))
     except PgfsError as error:
         reply(protocol.encode_failure(error))
 

@@ -125,6 +125,7 @@ class Mounting(msgspec.Struct, frozen=True):
     at: str | None
     created: bool
     """Whether the workspace is new."""
+    pid: int
 
 
 class Unmounting(msgspec.Struct, frozen=True):
@@ -171,3 +172,21 @@ class Finding(msgspec.Struct, frozen=True):
     ok: bool
     detail: str
     hint: str | None = None
+
+
+class Problem(msgspec.Struct, frozen=True):
+    kind: str
+    """tree, chunk or log."""
+    detail: str
+
+
+class Check(msgspec.Struct, frozen=True):
+    ok: bool
+    head: str
+    """The branch's last version, and the hash that covers all history up to it."""
+    operations: int
+    batches: int
+    chunks: int
+    inodes: int
+    problem_count: int
+    problems: list[Problem]

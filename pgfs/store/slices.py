@@ -8,6 +8,7 @@ from pgfs.model.ranges import Ranges
 
 HOLE = bytes(32)
 _PACKED = struct.Struct(">IIII32s")
+PACKED_BYTES = _PACKED.size
 
 
 class Slice(NamedTuple):

@@ -1,5 +1,4 @@
 import os
-import sys
 
 import click
 
@@ -40,7 +39,7 @@ def mount(
             output.say(f"Mounted {'the new workspace ' * done.created}{done.workspace}/{done.branch} at {done.path}.")
         if started_inside:
             output.note('Your shell is still beneath the mount. Enter it with: cd "$PWD"')
-        sys.stdout.flush()
+        output.flush()
 
     done = mounting.mount(
         target, workspace, at=at, dsn=dsn, options=options, foreground=report if foreground else None, start=directory

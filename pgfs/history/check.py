@@ -1,0 +1,135 @@
+"""Verifies a workspace: its log and chunks, and the tree of each branch."""
+
+import re
+import stat
+from collections import Counter
+from collections.abc import Callable
+
+from pgfs.errors import DamageError, UsageError
+from pgfs.model import paths
+from pgfs.model.operations import ROOT
+from pgfs.model.reports import Branch, Check, Problem, spell
+from pgfs.model.versions import View
+from pgfs.store import workspaces
+from pgfs.store.audit import Audit
+from pgfs.store.database import Database, as_multirange
+from pgfs.store.trees import Trees
+
+MAX_PROBLEMS = 1000
+"""More are counted, but not listed."""
+
+
+async def check(database: Database, branch: Branch, kept_head: str | None) -> Check:
+    kept = None if kept_head is None else _parse_head(kept_head)
+    problems: list[Problem] = []
+    count = 0
+
+    def report(problem: Problem) -> None:
+        nonlocal count
+        count += 1
+        if count <= MAX_PROBLEMS:
+            problems.append(problem)
+
+    workspace = branch.workspace_id
+    # Read first, so that the audit covers it even while the branch is being written.
+    head = await database.row(
+        "select head, chain from pgfs_data.branch where workspace = $1 and id = $2", workspace, branch.id
+    )
+    assert head
+    audit = Audit(database, workspace, report)
+    await audit.run()
+    inodes = 0
+    for other in await workspaces.branches(database, workspace):
+        view = await Trees(database, workspace).view((await workspaces.head(database, other)).version)
+        inodes += await _check_tree(database, other, view, report)
+    if kept and not await _has_passed(database, branch, *kept):
+        report(Problem("log", f"The history of {branch} does not lead through {kept_head}."))
+    spelled = f"{spell(head[0])}:{head[1].hex()}"
+    return Check(not count, spelled, audit.operations, audit.batches, audit.chunks, inodes, count, problems)
+
+
+def _parse_head(text: str) -> tuple[int, bytes]:
+    if not (match := re.fullmatch(r"v([0-9]{1,18}):([0-9a-f]{64})", text.strip().lower())):
+        raise UsageError(
+            "That is not a head as pgfs check prints it.", "give all of it: the version, a colon and the hash"
+        )
+    return int(match[1]), bytes.fromhex(match[2])
+
+
+async def _has_passed(database: Database, branch: Branch, version: int, chain: bytes) -> bool:
+    found = await database.value(
+        "select chain from pgfs_data.batch"
+        " where workspace = $1 and last_version = $3 and first_version <@ pgfs_data.timeline($1, $2)",
+        branch.workspace_id,
+        branch.id,
+        version,
+    )
+    return bool(found == chain)
+
+
+async def _check_tree(database: Database, branch: Branch, view: View, report: Callable[[Problem], None]) -> int:
+    """Returns how many inodes it has."""
+
+    def complain(path: bytes, fault: str) -> None:
+        report(Problem("tree", f"{paths.as_text(path) or '/'} on branch {branch.name} {fault}."))
+
+    trees = Trees(database, branch.workspace_id)
+    root = (await trees.attributes(view, [ROOT])).get(ROOT)
+    if root is None:
+        complain(b"", "is missing")
+        return 0
+    names = Counter({ROOT: 1})
+    linked: dict[int, tuple[bytes, int]] = {}
+    directories = [(b"", ROOT, root.nlink)]
+    while directories:
+        path, directory, nlink = directories.pop()
+        try:
+            entries = await trees.listing(view, directory)
+        except DamageError:
+            complain(path, "names an inode that is not stored")
+            continue
+        if not await _checkpoint_is_right(database, branch, view, directory):
+            complain(path, "has a checkpoint that differs from its entries")
+        if nlink != (expected := 2 + sum(stat.S_ISDIR(attributes.mode) for _, _, attributes in entries)):
+            complain(path, f"has a link count of {nlink}, not {expected}")
+        for name, inode, attributes in entries:
+            names[inode] += 1
+            if not stat.S_ISDIR(attributes.mode):
+                if attributes.nlink != 1 or names[inode] > 1:
+                    linked[inode] = (path + b"/" + name, attributes.nlink)
+            elif names[inode] > 1:
+                complain(path + b"/" + name, "is a directory with more than one name")
+            else:
+                directories.append((path + b"/" + name, inode, attributes.nlink))
+    for inode, (path, nlink) in linked.items():
+        if nlink != names[inode]:
+            complain(path, f"has a link count of {nlink}, not {names[inode]}")
+    alive = await database.value(
+        "select array_agg(inode) from (select distinct inode from pgfs_data.inode_version where workspace = $1) stored,"
+        " pgfs_data.inode_at($1, inode, $2) a where a.nlink > 0",
+        branch.workspace_id,
+        as_multirange(view),
+    )
+    for inode in set(alive or ()) - names.keys():
+        complain(b"Inode %d" % inode, "has links, but no path leads to it")
+    return len(names)
+
+
+async def _checkpoint_is_right(database: Database, branch: Branch, view: View, directory: int) -> bool:
+    """Checkpoints are derived, so no digest covers them."""
+    wrong = await database.value(
+        """
+        select array(select (name, inode) from unnest(c.names, c.inodes) kept(name, inode) order by name)
+            <> array(select (name, inode)
+                     from (select distinct on (name) name, inode from pgfs_data.entry_version
+                           where workspace = $1 and directory = $2
+                             and version <= c.version and version <@ $3::int8multirange
+                           order by name, version desc) newest
+                     where inode is not null order by name)
+        from pgfs_data.checkpoint_at($1, $2, $3) c
+        """,
+        branch.workspace_id,
+        directory,
+        as_multirange(view),
+    )
+    return not wrong

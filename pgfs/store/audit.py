@@ -1,0 +1,159 @@
+"""Verifies that the log's rows, its hash chain and its chunks are as they were written."""
+
+import hashlib
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+from pgfs.model.reports import Problem, spell
+from pgfs.model.versions import first_version, segment_of
+from pgfs.store import slices
+from pgfs.store.database import Connection, Database, Row
+from pgfs.store.rows import Batch, Rows
+from pgfs.store.segments import FIRST_CHAIN
+
+_KEYS = {
+    "operation": ("version",),
+    "inode_version": ("inode", "version"),
+    "entry_version": ("directory", "name", "version"),
+    "block_version": ("inode", "generation", "block", "version"),
+}
+_PREFETCH = 2000
+_CHUNKS_PER_QUERY = 2000
+
+
+class _Table:
+    """A table's rows in the order of their versions."""
+
+    def __init__(self, connection: Connection, name: str, workspace: int) -> None:
+        self.name = name
+        query = f"select * from pgfs_data.{name} where workspace = $1 order by version"
+        self._rows = aiter(connection.cursor(query, workspace, prefetch=_PREFETCH))
+        self._ahead: Row | None = None
+
+    async def through(self, version: int) -> list[Row]:
+        rows = []
+        while (row := self._ahead or await anext(self._rows, None)) is not None:
+            self._ahead = row if row["version"] > version else None
+            if self._ahead:
+                break
+            rows.append(row)
+        return rows
+
+    def keyed(self, rows: list[Row]) -> Rows:
+        return [tuple(row) for row in sorted(rows, key=lambda row: [row[column] for column in _KEYS[self.name]])]
+
+
+class Audit:
+    def __init__(self, database: Database, workspace: int, report: Callable[[Problem], None]) -> None:
+        self._database = database
+        self._workspace = workspace
+        self._report = report
+        self.operations = self.batches = self.chunks = 0
+        self._damaged: set[bytes] = set()
+        self._needed: dict[bytes, tuple[int, int]] = {}
+        """For the chunks that slices name: how long each must be, and an inode that needs it."""
+
+    async def run(self) -> None:
+        async with self._database.connection() as connection, connection.transaction(isolation="repeatable_read"):
+            await self._hash_chunks(connection)
+            await self._follow_chain(connection)
+            await self._find_chunks(connection)
+        for digest in self._damaged:
+            self._report(Problem("chunk", f"Chunk {digest.hex()} is damaged."))
+
+    async def _hash_chunks(self, connection: Connection) -> None:
+        row = await connection.fetchrow(
+            "select count(*), array_agg(hash) filter (where sha256(data) <> hash)"
+            " from pgfs_data.chunk where workspace = $1",
+            self._workspace,
+        )
+        assert row
+        self.chunks, self._damaged = row[0], set(row[1] or ())
+
+    async def _follow_chain(self, connection: Connection) -> None:
+        segments = {
+            row[0]: tuple(row)
+            for row in await connection.fetch(
+                "select number, branch, base, replaced from pgfs_data.segment where workspace = $1", self._workspace
+            )
+        }
+        ends: dict[int, tuple[int, bytes]] = {}
+        async for batch, rows in self._batches(connection):
+            first, last, number = batch["first_version"], batch["last_version"], segment_of(batch["first_version"])
+            span, segment = f"{spell(first)} to {spell(last)}", segments.get(number)
+            if segment is None:
+                self._report(Problem("log", f"The segment of {span} is missing."))
+                continue
+            starts = first == first_version(number)
+            if rows.digest(segment if starts else ()) != batch["digest"]:
+                self._report(Problem("log", f"The rows of {span} are not those that were written."))
+            previous_end, previous = await self._start(connection, segment) if starts else ends.get(number, (0, b""))
+            if hashlib.sha256(previous + batch["digest"]).digest() != batch["chain"] or previous_end + 1 != first:
+                self._report(Problem("log", f"The hash chain breaks before {span}."))
+            ends[number] = (last, batch["chain"])
+        for number in segments.keys() - ends.keys():
+            self._report(Problem("log", f"Segment {number} has no operations."))
+        last_of_branch = {segments[number][1]: end for number, end in sorted(ends.items())}
+        for branch in await connection.fetch("select * from pgfs_data.branch where workspace = $1", self._workspace):
+            if last_of_branch.get(branch["id"]) != (branch["head"], branch["chain"]):
+                self._report(Problem("log", f"The log of branch {branch['name']} does not end at its head."))
+
+    async def _start(self, connection: Connection, segment: tuple[Any, ...]) -> tuple[int, bytes]:
+        """A rollback continues the chain of the head that it replaced, and a new branch that of its base."""
+        number, _, base, replaced = segment
+        chain = await connection.fetchval(
+            "select chain from pgfs_data.batch where workspace = $1 and last_version >= $2"
+            " order by last_version limit 1",
+            self._workspace,
+            replaced or base,
+        )
+        return first_version(number) - 1, chain or FIRST_CHAIN
+
+    async def _batches(self, connection: Connection) -> AsyncIterator[tuple[Row, Batch]]:
+        tables = [_Table(connection, name, self._workspace) for name in _KEYS]
+        query = "select * from pgfs_data.batch where workspace = $1 order by last_version"
+        async for batch in connection.cursor(query, self._workspace, prefetch=_PREFETCH):
+            await self._report_strays(tables, batch["first_version"] - 1)
+            found = [await table.through(batch["last_version"]) for table in tables]
+            self.batches += 1
+            self.operations += len(found[0])
+            self._note_slices(found[-1])
+            if len(self._needed) > _CHUNKS_PER_QUERY:
+                await self._find_chunks(connection)
+            operations, inodes, entries, blocks = (table.keyed(rows) for table, rows in zip(tables, found, strict=True))
+            yield batch, Batch(operations, inodes, entries, blocks, [])
+        await self._report_strays(tables, 2**63 - 1)
+
+    async def _report_strays(self, tables: list[_Table], version: int) -> None:
+        for table in tables:
+            if rows := await table.through(version):
+                self._report(Problem("log", f"No batch wrote the {table.name} row at {spell(rows[0]['version'])}."))
+
+    def _note_slices(self, blocks: list[Row]) -> None:
+        for row in blocks:
+            whole = len(row["slices"]) // slices.PACKED_BYTES * slices.PACKED_BYTES  # else the digest differs too
+            for part in slices.unpack(row["version"], row["slices"][:whole]):
+                if part.chunk != slices.HOLE:
+                    need = (part.skip + part.length, row["inode"])
+                    self._needed[part.chunk] = max(need, self._needed.get(part.chunk, need))
+
+    async def _find_chunks(self, connection: Connection) -> None:
+        needed, self._needed = self._needed, {}
+        lengths = await connection.fetch(
+            "select wanted, (select octet_length(data) from pgfs_data.chunk where workspace = $1 and hash = wanted)"
+            " from unnest($2::bytea[]) wanted",
+            self._workspace,
+            list(needed),
+        )
+        for digest, length in lengths:
+            least, inode = needed[digest]
+            if length is None or length < least or digest in self._damaged:
+                self._damaged.discard(digest)
+                path = await connection.fetchval(
+                    "select path from pgfs_data.operation where workspace = $1 and inode = $2 and change is not null"
+                    " order by version desc limit 1",
+                    self._workspace,
+                    inode,
+                )
+                state = "missing" if length is None else "damaged"
+                self._report(Problem("chunk", f"Chunk {digest.hex()} is {state}; {path or f'inode {inode}'} used it."))
