@@ -1,0 +1,103 @@
+"""Tests run on real mounts and a real PostgreSQL. Without them they fail; they never skip.
+
+By default that is pgfs's private server. With PGFS_TEST_SERVER=container it is one from testcontainers.
+"""
+
+import os
+import shutil
+import tempfile
+import threading
+import uuid
+from pathlib import Path
+
+import pytest
+
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support.harness import Machine  # noqa: E402
+
+
+def _scratch():
+    """Not under pytest's own directory, which other users cannot enter."""
+    path = Path(tempfile.mkdtemp(prefix="pgfs-test-")).resolve()
+    path.chmod(0o755)
+    return path
+
+
+@pytest.fixture(scope="session")
+def server():
+    """The home, and the DSN if there is one, that most tests share."""
+    scratch, kind = _scratch(), os.environ.get("PGFS_TEST_SERVER", "private")
+    machine = Machine(scratch / "home", scratch)
+    if kind == "container":
+        from testcontainers.postgres import PostgresContainer
+
+        with PostgresContainer(os.environ.get("PGFS_TEST_IMAGE", "postgres:15"), driver=None) as container:
+            yield machine.home, container.get_connection_url()
+    else:
+        assert kind == "private", "PGFS_TEST_SERVER is either private or container"
+        machine.run("server", "start")
+        yield machine.home, None
+        machine.close()
+    shutil.rmtree(scratch)
+
+
+@pytest.fixture
+def machines(request):
+    """Makes machines. Without a home, one gets a new home, and so a private server of its own."""
+    scratch, made = _scratch(), []
+
+    def make(home=None, dsn=None, **environment):
+        made.append(Machine(home or scratch / f"home-{len(made)}", scratch, dsn, **environment))
+        return made[-1]
+
+    def abort():
+        for machine in made:
+            machine.abort()
+
+    # A call that hangs in a mount cannot be interrupted, so the test's timeout alone would not end it.
+    marker = request.node.get_closest_marker("timeout")
+    watchdog = threading.Timer((marker.args[0] if marker else float(request.config.getini("timeout"))) - 10, abort)
+    watchdog.start()
+    make.scratch = scratch
+    yield make
+    watchdog.cancel()
+    for machine in reversed(made):
+        machine.unmount_all()
+    abort()
+    logs = [log.read_text() for m in made if m.home.is_relative_to(scratch) for log in m.home.glob("mounts/*/*.log")]
+    for machine in made:
+        if machine.home.is_relative_to(scratch):
+            machine.close()
+    Machine(scratch, scratch).execute(["chmod", "-R", "u+rwx", scratch], status=None)
+    shutil.rmtree(scratch)
+    assert not [log for log in logs if "Traceback" in log]
+
+
+@pytest.fixture
+def machine(machines, server):
+    """On the shared server."""
+    return machines(*server)
+
+
+@pytest.fixture
+def own_machine(machines):
+    """With a private server that the test may stop or damage."""
+    return machines()
+
+
+@pytest.fixture
+def mount(machine):
+    """A new, empty workspace. Afterwards it must pass `pgfs check`, and its daemon must not have met a bug."""
+    mount = machine.mount("work", "-w", f"test-{uuid.uuid4().hex[:12]}")
+    log = Path(mount.json("status")["mounts"][0]["log"])
+    yield mount
+    mount.check()
+    assert "Traceback" not in log.read_text(), log.read_text()
+
+
+@pytest.fixture
+def api(machine, monkeypatch):
+    """Points this process's own calls of pgfs.api at the machine."""
+    monkeypatch.setenv("PGFS_HOME", str(machine.home))
+    monkeypatch.setenv("PGFS_DSN", machine.dsn or "")

@@ -1,0 +1,104 @@
+"""Wreck a real project, and get it back."""
+
+import errno
+import os
+import sys
+import sysconfig
+import time
+
+import pytest
+
+from tests.support.trees import snapshot
+
+
+def test_a_wrecked_project_comes_back_and_stays(own_machine):
+    mount = own_machine.mount("project")
+    library = sysconfig.get_path("stdlib")
+    mount.sh(f"""
+        mkdir src && cp -a {library}/email {library}/asyncio {library}/json src/
+        echo SECRET=1 > .env && chmod 600 .env && printf '.env\\n.venv\\n' > .gitignore
+        ln src/json/tool.py hard && ln -s src/json soft && mkdir -m 700 empty
+        git init -q && git add -A && git commit -qm first
+        {sys.executable} -m venv .venv
+    """)
+    before = snapshot(mount)
+    assert len(before) > 1000
+    mount.sh("pgfs savepoint good && rm -rf ./* ./.[a-z]*")
+    assert os.listdir(mount) == []
+
+    mount.sh("pgfs rollback")
+    assert snapshot(mount) == before
+    mount.remount()
+    assert snapshot(mount) == before
+    mount.unmount()
+    own_machine.run("server", "stop")
+    mount.mount()
+    assert snapshot(mount) == before
+
+    assert mount.sh("git fsck --strict --no-progress 2>&1; git status --short") == ""
+    assert mount.sh(".venv/bin/python -m pip --version").startswith("pip ")
+    mount.check()
+
+
+def test_a_rollback_is_undone_by_the_command_that_it_prints(mount):
+    mount.sh("echo one > a && pgfs savepoint && echo two > a && mkdir new")
+    changed = snapshot(mount)
+    printed = mount.sh("pgfs rollback")
+    assert (mount / "a").read_text() == "one\n"
+    mount.sh(printed.partition("To undo that: ")[2])
+    assert snapshot(mount) == changed
+
+
+def test_the_past_is_read_only_and_stays_as_it_was(mount):
+    mount.sh("echo one > a && mkdir d")
+    then, moment = snapshot(mount), f"@{time.time():.6f}"
+    mount.sh("echo two > a && rmdir d")
+    past = mount.machine.mount("past", "-w", mount.workspace, "--at", moment)
+    mount.sh("echo three > a")
+    assert snapshot(past) == then
+    for change in (lambda: (past / "a").write_text("x"), (past / "new").mkdir, (past / "a").unlink, (past / "d").rmdir):
+        with pytest.raises(OSError, match="Read-only") as refusal:
+            change()
+        assert refusal.value.errno == errno.EROFS
+    assert "shows the past" in past.refused("rollback", "now")
+    assert past.run("cat", "now", "a").stdout == "three\n"
+
+
+def test_savepoint_and_rollback_need_no_mount(mount):
+    mount.sh("echo one > a")
+    mount.unmount()
+    mount.machine.run("-w", mount.workspace, "savepoint", "one")
+    mount.mount()
+    mount.sh("echo two > a")
+    mount.unmount()
+    mount.machine.run("-w", mount.workspace, "rollback")
+    mount.mount()
+    assert (mount / "a").read_text() == "one\n"
+
+
+def test_savepoint_and_rollback_write_the_same_few_rows_for_any_tree(mount):
+    def rows():
+        tables = [
+            "operation",
+            "inode_version",
+            "entry_version",
+            "block_version",
+            "chunk",
+            "batch",
+            "segment",
+            "savepoint",
+        ]
+        own = "workspace = (pgfs_data.find_branch(:ws)).workspace"
+        return mount.sql(
+            "select " + ", ".join(f"(select count(*) from pgfs_data.{t} where {own}) {t}" for t in tables)
+        )[0]
+
+    def added(command):
+        before = rows()
+        mount.run(command)
+        return {table: count - before[table] for table, count in rows().items() if count != before[table]}
+
+    mount.sh("for n in $(seq 300); do echo $n > $n; done")
+    assert added("savepoint") == {"savepoint": 1}
+    mount.sh("rm *")
+    assert added("rollback") == {"segment": 1, "operation": 1, "batch": 1}
