@@ -1,0 +1,202 @@
+"""Kills the daemon, the committer or the server, or breaks the connection, under writers and rollbacks.
+
+After each fault: nothing acknowledged is lost, the log is a prefix, nothing is there twice, and `check` is clean.
+"""
+
+import math
+import os
+import threading
+import time
+import uuid
+from collections import Counter
+from random import Random
+
+from bench.counting_worker import Call, was_refused
+from bench.ledger import Ledger
+from bench.rig import Failure, main
+from bench.workers import Workers
+from pgfs.api import locating, server
+from pgfs.api.history import History
+from pgfs.api.workspace import Workspace
+from pgfs.errors import PgfsError
+from tests.support import crashes, proxy
+from tests.support.trees import fsync
+
+_WRITERS = ["one", "two", "three"]
+_ROUNDS_PER_WORKSPACE = 20  # `check` reads all of a workspace's history, each time
+
+
+class Faults:
+    """Each returns when the database can be reached again."""
+
+    def __init__(self, rig, network, random):
+        self.rig, self.network, self.random = rig, network, random
+        self.fatal = [self.kill_daemon, self.kill_daemon_and_committer, self.kill_daemon_while_cut_off, self.cut_power]
+        self.survivable = [
+            self.kill_committer, self.kill_server, self.restart_server, self.cut_connections, self.stall_then_cut,
+            self.lose_batch_reply, self.lose_rollback_reply, self.lose_savepoint_reply,
+        ]  # fmt: skip
+
+    def kill_daemon(self):
+        crashes.kill(self.rig.daemon)
+
+    def kill_daemon_and_committer(self):
+        crashes.kill(self.rig.daemon, crashes.helper(self.rig.daemon, "committer"))
+
+    def kill_daemon_while_cut_off(self):
+        self.network.refusing = True
+        self.network.cut()
+        self._linger()
+        self.kill_daemon_and_committer()
+
+    def cut_power(self):
+        crashes.cut_power(self.rig.home, self.rig.daemon)
+        for file in crashes.spool_files(self.rig.home):
+            if self.random.random() < 0.3:
+                file.unlink()
+            else:
+                os.truncate(file, max(file.stat().st_size - self.random.randrange(200_000), 0))
+        server.start()
+
+    def kill_committer(self):
+        crashes.kill(crashes.helper(self.rig.daemon, "committer"))
+
+    def kill_server(self):
+        crashes.kill_server(self.rig.home)
+        server.start()
+
+    def restart_server(self):
+        server.stop(force=True)
+        server.start()
+
+    def cut_connections(self):
+        for _ in range(self.random.randint(1, 8)):
+            self.network.cut()
+            time.sleep(self.random.uniform(0, 0.05))
+
+    def stall_then_cut(self):
+        self.network.flowing.clear()
+        self._linger()
+        self.network.cut()
+
+    def lose_batch_reply(self):
+        self._lose_reply(proxy.BATCH)
+
+    def lose_rollback_reply(self):
+        self._lose_reply(proxy.TRANSACTION)
+
+    def lose_savepoint_reply(self):
+        self._lose_reply(proxy.SAVEPOINT)
+
+    def _lose_reply(self, statement):
+        if not self.network.lose_reply(statement).wait(60):
+            raise Failure(f"no statement like {statement} came")
+
+    def _linger(self):
+        time.sleep(self.random.uniform(0, 0.2))
+
+
+class Commands(threading.Thread):
+    """Savepoints and rollbacks, until it is stopped or one fails."""
+
+    def __init__(self, workspace, versions, random):
+        super().__init__(daemon=True)
+        self._workspace, self._versions, self._random = workspace, versions, random
+        self.stopping = threading.Event()
+        self.saved, self.rolled_back, self.errors = {}, [], []
+        self.last_start = 0
+        """Of a command that succeeded, and so committed all before it."""
+
+    @property
+    def failures(self):
+        return len(self.errors)
+
+    def run(self):
+        while not self.errors and not self.stopping.wait(self._random.uniform(0, 0.15)):
+            started = time.monotonic()
+            try:
+                if self._random.random() < 0.5:
+                    savepoint = self._workspace.savepoint(message=uuid.uuid4().hex)
+                    self.saved[savepoint.message] = int(savepoint.version[1:])
+                elif version := self._workspace.rollback(f"v{self._target()}").version:
+                    self.rolled_back.append(int(version[1:]))
+                self.last_start = started
+            except PgfsError as error:
+                self.errors.append(error.cause)
+
+    def _target(self):
+        return self._random.choice([*self._versions[-3:], *self.saved.values()])
+
+
+def campaign(rig, count, random):
+    totals, waiting = Counter(), []
+    server.start()
+    arguments = [(rig.path, name, random.random()) for name in _WRITERS]
+    with proxy.Proxy(rig.home) as network, Workers("bench.counting_worker", arguments) as workers:
+        faults = Faults(rig, network, random)
+        for number in range(count):
+            waiting = waiting or random.sample(every := faults.fatal + faults.survivable, len(every))
+            fault = waiting.pop()
+            with rig.watched():
+                if number % _ROUNDS_PER_WORKSPACE == 0:
+                    ledger = _start_workspace(rig, network, f"faults-{number}")
+                    versions = []
+                versions.append(ledger.head)
+                try:
+                    totals.update(_round(faults, fault, workers, ledger, versions))
+                except Failure as failure:
+                    raise Failure(f"round {number + 1}, {fault.__name__}: {failure}") from None
+            yield totals
+
+
+def _start_workspace(rig, network, name):
+    if rig.daemon:
+        rig.unmount()
+    rig.mount(name, network.dsn)
+    for writer in _WRITERS:
+        (rig.path / writer).mkdir()
+        (rig.path / writer / "journal").touch()
+    (rig.path / "settled").mkdir()  # after the last close, which reaches the daemon late
+    fsync(rig.path)
+    return Ledger(rig)
+
+
+def _round(faults, fault, workers, ledger, versions):
+    rig, random = faults.rig, faults.random
+    with Workspace.open(rig.path) as workspace:
+        commands = Commands(workspace, versions, Random(random.random()))
+        workers.go()
+        commands.start()
+        time.sleep(random.uniform(0.02, 0.3))
+        fault()
+        faults.network.heal()
+        time.sleep(random.uniform(0, 0.1))
+        commands.stopping.set()
+        calls_by_pid = {
+            p.pid: [Call(*c) for c in made] for p, made in zip(workers.processes, workers.halt(), strict=True)
+        }
+        commands.join()
+    calls = [call for made in calls_by_pid.values() for call in made]
+    if fault in faults.fatal:
+        rig.mount(rig.branch.workspace, faults.network.dsn)
+    elif errors := commands.errors + [call for call in calls if call.error and not was_refused(call)]:
+        raise Failure(f"the mount did not carry on: {errors}")
+    fsync(rig.path)
+
+    synced = [call.started for call in calls if call.kind == "fsync" and not call.error]
+    durable_before = max([commands.last_start, *synced]) if fault == faults.cut_power else math.inf
+    lost = ledger.settle(calls_by_pid, commands, durable_before)
+    ledger.require_shown()
+    if problems := History(rig.direct, rig.branch, locating.tree_path).check().problems:
+        raise Failure(f"pgfs check: {problems}")
+    return {
+        fault.__name__: 1,
+        "acknowledged calls": sum(not call.error for call in calls),
+        "rollbacks": len(commands.rolled_back),
+        "savepoints": len(commands.saved),
+        "unsynced calls lost to power cuts": lost,
+    }
+
+
+if __name__ == "__main__":
+    main(campaign, __doc__, 500)

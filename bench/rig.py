@@ -1,0 +1,111 @@
+"""What a campaign runs on: a scratch PGFS_HOME with its own server, one mount point, and a watchdog."""
+
+import argparse
+import contextlib
+import os
+import random
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+from pgfs.api import mounting, server
+from pgfs.api.connection import Connection
+from pgfs.store import workspaces
+from tests.support.harness import is_running, mounted_paths
+
+HANG_SECONDS = 120
+
+
+class Failure(Exception):
+    """A promise was broken."""
+
+
+class Rig:
+    def __init__(self):
+        self.scratch = Path(tempfile.mkdtemp(prefix="pgfs-campaign-")).resolve()
+        self.scratch.chmod(0o755)
+        self.home, self.path = self.scratch / "home", self.scratch / "work"
+        os.environ["PGFS_HOME"] = str(self.home)
+        os.environ.pop("PGFS_DSN", None)
+        self.direct = Connection(None)
+        """To the server, past any proxy."""
+        self.daemon = self.branch = None
+        self.hung = False
+
+    def mount(self, workspace, dsn=None):
+        self.daemon = mounting.mount(self.path, workspace, dsn=dsn, start="/").pid
+        self.branch = self.direct.call(workspaces.find(self.direct.database, workspace, "main"))
+
+    def unmount(self):
+        mounting.unmount(self.path)
+
+    def fetch(self, query, *arguments):
+        return self.direct.call(self.direct.database.fetch(query, *arguments))
+
+    def head(self):
+        return self.direct.call(workspaces.head(self.direct.database, self.branch)).version
+
+    @contextlib.contextmanager
+    def watched(self):
+        """A call that hangs in a mount cannot be interrupted. Killing the daemon ends it."""
+
+        def bark():
+            self.hung = True
+            self._kill_daemon()
+
+        watchdog = threading.Timer(HANG_SECONDS, bark)
+        watchdog.start()
+        try:
+            yield
+        finally:
+            watchdog.cancel()
+            if self.hung:
+                raise Failure(f"a round hung for {HANG_SECONDS} seconds")
+
+    def logs(self):
+        return "".join(log.read_text() for log in self.home.glob("mounts/*/daemon.*"))
+
+    def close(self, keep):
+        self._kill_daemon()
+        if self.path in mounted_paths():
+            subprocess.run(["fusermount3", "-uz", self.path], timeout=HANG_SECONDS)
+        self.direct.close()
+        server.stop(force=True)
+        if keep:
+            print(f"the logs and the database are kept in {self.scratch}", file=sys.stderr)
+        else:
+            shutil.rmtree(self.scratch)
+
+    def _kill_daemon(self):
+        if self.daemon and is_running(self.daemon):
+            os.kill(self.daemon, signal.SIGKILL)
+
+
+def main(campaign, description, count):
+    """`campaign(rig, count, random)` yields its running totals after each round."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--count", type=int, default=count)
+    parser.add_argument("--seed", type=int, default=random.randrange(10**6))
+    arguments = parser.parse_args()
+    print(f"seed {arguments.seed}", flush=True)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))
+    rig, started, failed = Rig(), time.monotonic(), False
+    try:
+        with contextlib.closing(campaign(rig, arguments.count, random.Random(arguments.seed))) as rounds:
+            for done, totals in enumerate(rounds, 1):
+                if done % max(arguments.count // 10, 1) == 0 or done == arguments.count:
+                    figures = ", ".join(f"{name} {number}" for name, number in sorted(totals.items()))
+                    print(f"{done} in {time.monotonic() - started:.0f} s: {figures}", flush=True)
+        if "Traceback" in rig.logs():
+            raise Failure(f"the daemon met a bug:\n{rig.logs().partition('Traceback')[2][:4000]}")
+        print("passed")
+    except Exception:
+        failed = True
+        raise
+    finally:
+        rig.close(keep=failed)

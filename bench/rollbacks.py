@@ -1,0 +1,91 @@
+"""Rolls back under busy readers and writers. After each rollback, the kernel must show the database's tree."""
+
+import os
+import stat
+import time
+from collections import Counter
+from itertools import zip_longest
+
+from bench.busy_worker import NAMES
+from bench.rig import Failure, main
+from bench.stored import stored_tree
+from bench.workers import Workers
+from pgfs.api.workspace import Workspace
+from pgfs.model.clock import NANOSECONDS
+from tests.support.trees import fsync
+
+_ROLES = ["reader"] * 3 + ["writer"] * 3
+_RECENT_VERSIONS = 30
+
+
+def campaign(rig, count, random):
+    rig.mount("busy")
+    totals, versions = Counter(), [rig.head()]
+    arguments = [(rig.path, role, random.random()) for role in _ROLES]
+    with Workers("bench.busy_worker", arguments) as workers, Workspace.open(rig.path) as workspace:
+        while totals["rollbacks"] < count:
+            with rig.watched():
+                workers.go()
+                time.sleep(random.uniform(0, 0.04))
+                report = workspace.rollback(f"v{random.choice(versions[-_RECENT_VERSIONS:])}")
+                reports = workers.halt()
+                fsync(rig.path)
+                tree = stored_tree(rig)
+                problems = [error for _, errors in reports for error in errors] + list(_differences(rig.path, tree))
+            if problems:
+                raise Failure(f"after rollback {totals['rollbacks'] + 1}, {report}:\n" + "\n".join(problems))
+            if report.version:
+                versions.append(int(report.replaced[1:]))
+                totals.update(
+                    {"rollbacks": 1, "operations undone": report.operations_undone, "paths compared": len(tree)}
+                )
+                for counts, _ in reports:
+                    totals.update(counts)
+                yield totals
+        if problems := workspace.history().check().problems:
+            raise Failure(f"pgfs check: {problems}")
+
+
+def _differences(root, tree):
+    """Listing a directory refreshes its names and attributes, so that comes last."""
+    directories = [path for path, (_, attributes, _) in tree.items() if stat.S_ISDIR(attributes.mode)]
+    for path in ["/", *(os.path.join(directory, name) for directory in directories for name in NAMES)]:
+        stored = _stored_attributes(*tree[path][:2]) if path in tree else None
+        if (shown := _shown_attributes(f"{root}{path}")) != stored:
+            yield f"{path} shows {shown}, but is {stored}"
+        elif stored and (content := _shown_content(f"{root}{path}", stored["mode"])) != tree[path][2]:
+            wrong = [n for n, (a, b) in enumerate(zip_longest(content, tree[path][2])) if a != b]
+            yield f"{path} shows stale bytes from {wrong[0]} to {wrong[-1]}, and is {stored}"
+    for directory in filter(lambda path: os.path.isdir(f"{root}{path}"), directories):
+        stored = [name for name in NAMES if os.path.join(directory, name) in tree]
+        if (shown := sorted(os.listdir(f"{root}{directory}"))) != stored:
+            yield f"{directory} lists {shown}, but holds {stored}"
+
+
+def _stored_attributes(inode, a):
+    return {
+        "inode": inode, "mode": a.mode, "links": a.nlink, "size": a.size,
+        "mtime": a.mtime * NANOSECONDS + a.mtime_ns, "ctime": a.ctime * NANOSECONDS + a.ctime_ns,
+    }  # fmt: skip
+
+
+def _shown_attributes(path):
+    try:
+        s = os.lstat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return {
+        "inode": s.st_ino, "mode": s.st_mode, "links": s.st_nlink, "size": s.st_size,
+        "mtime": s.st_mtime_ns, "ctime": s.st_ctime_ns,
+    }  # fmt: skip
+
+
+def _shown_content(path, mode):
+    if stat.S_ISREG(mode):
+        with open(path, "rb") as file:
+            return file.read()
+    return os.fsencode(os.readlink(path)) if stat.S_ISLNK(mode) else b""
+
+
+if __name__ == "__main__":
+    main(campaign, __doc__, 2000)
