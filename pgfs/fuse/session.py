@@ -1,5 +1,6 @@
 """A connection to the kernel. A process can have only one."""
 
+import contextlib
 import os
 import sys
 import tempfile
@@ -20,6 +21,7 @@ _IDLE_WORKERS = 8
 class Session:
     def __init__(self, filesystem: Filesystem, path: Path, source: str, options: Iterable[str]) -> None:
         """Mounts. Programs that use the mount wait until serve() runs."""
+        self._state = filesystem.state
         self._poller = Poller(filesystem.state.gate)
         pyfuse3.trio = self._poller.as_trio()  # type: ignore[attr-defined]
         chosen = {f"fsname={source}", "subtype=pgfs", "default_permissions", "noatime", *options}
@@ -44,7 +46,11 @@ class Session:
 
     async def serve(self) -> None:
         """Returns when the mount is gone, or after stop()."""
-        await pyfuse3.main(_IDLE_WORKERS, _MAX_WAITING_REQUESTS)
+        unconnected, self._state.outdate = self._state.outdate, _outdate
+        try:
+            await pyfuse3.main(_IDLE_WORKERS, _MAX_WAITING_REQUESTS)
+        finally:
+            self._state.outdate = unconnected
 
     def stop(self) -> None:
         pyfuse3.terminate()
@@ -52,3 +58,9 @@ class Session:
     def close(self) -> None:
         """Unmounts if that has not happened yet. Programs that still use the mount get errors."""
         pyfuse3.close()
+
+
+def _outdate(inode: int) -> None:
+    """Unlike the notifier's notices, this one waits for no lock that a request may hold."""
+    with contextlib.suppress(OSError):
+        pyfuse3.invalidate_inode(inode, attr_only=True)

@@ -77,6 +77,8 @@ class Files:
         operation.old_size, operation.offset, operation.data = old.size, offset, data
         self._state.record(operation)
         self._note_write(handle, inode)
+        if handle.can_dirty_pages:  # it may be the writeback of a mapped page
+            self._state.outdate(handle.inode)
         return len(data)
 
     def truncate(self, caller: Caller, inode: int, new: Attributes, handle: Handle | None) -> None:

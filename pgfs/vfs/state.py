@@ -2,6 +2,7 @@
 
 import errno
 import itertools
+from collections.abc import Callable
 
 from pgfs.config import MIB, Limits
 from pgfs.model.operations import Operation
@@ -17,6 +18,7 @@ from pgfs.vfs.tree import Tree
 from pgfs.vfs.waiting import Gate, refusal
 
 _ADDING_DATA = frozenset({"create", "mkdir", "mknod", "symlink", "link", "write", "setxattr"})
+_OUTDATED_BY_KERNEL = frozenset({"write", "truncate", "chmod", "chown", "utimes"})
 
 
 class Staleness:
@@ -45,12 +47,21 @@ class State:
         self.handles: dict[int, Handle] = {}
         self.handle_numbers = itertools.count(1)
         self.stale: Staleness | None = None
+        self.outdate: Callable[[int], None] = lambda _: None
+        """Makes the kernel distrust an inode's attributes, also those in replies that it has yet to read.
+
+        After some changes it forgets only what it has. A reply from before the change would then stay for good.
+        """
 
     def record(self, operation: Operation) -> None:
         """Queues the operation and then applies it. Nothing may fail after the first of the two."""
         self.queue.append(operation, operation.kind in _ADDING_DATA)
         self.tree.apply(operation)
         self.content.apply(operation)
+        if operation.kind not in _OUTDATED_BY_KERNEL:
+            for inode, _ in operation.states:
+                if inode in self.known.by_inode:
+                    self.outdate(inode)
 
     def note_progress(self, progress: Progress) -> None:
         if not progress.problem:
