@@ -9,6 +9,7 @@ import threading
 import time
 import uuid
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from random import Random
 
 from bench.counting_worker import Call, was_refused
@@ -83,7 +84,7 @@ class Faults:
         self._lose_reply(proxy.BATCH)
 
     def lose_rollback_reply(self):
-        self._lose_reply(proxy.TRANSACTION)
+        self._lose_reply(proxy.ROLLBACK)
 
     def lose_savepoint_reply(self):
         self._lose_reply(proxy.SAVEPOINT)
@@ -96,11 +97,10 @@ class Faults:
         time.sleep(self.random.uniform(0, 0.2))
 
 
-class Commands(threading.Thread):
+class Commands:
     """Savepoints and rollbacks, until it is stopped or one fails."""
 
     def __init__(self, workspace, versions, random):
-        super().__init__(daemon=True)
         self._workspace, self._versions, self._random = workspace, versions, random
         self.stopping = threading.Event()
         self.saved, self.rolled_back, self.errors = {}, [], []
@@ -163,19 +163,21 @@ def _start_workspace(rig, network, name):
 
 def _round(faults, fault, workers, ledger, versions):
     rig, random = faults.rig, faults.random
-    with Workspace.open(rig.path) as workspace:
+    with Workspace.open(rig.path) as workspace, ThreadPoolExecutor() as threads:
         commands = Commands(workspace, versions, Random(random.random()))
         workers.go()
-        commands.start()
-        time.sleep(random.uniform(0.02, 0.3))
-        fault()
-        faults.network.heal()
-        time.sleep(random.uniform(0, 0.1))
-        commands.stopping.set()
+        commanding = threads.submit(commands.run)
+        try:
+            time.sleep(random.uniform(0.02, 0.3))
+            fault()
+            faults.network.heal()
+            time.sleep(random.uniform(0, 0.1))
+        finally:
+            commands.stopping.set()
         calls_by_pid = {
             p.pid: [Call(*c) for c in made] for p, made in zip(workers.processes, workers.halt(), strict=True)
         }
-        commands.join()
+        commanding.result()
     calls = [call for made in calls_by_pid.values() for call in made]
     if fault in faults.fatal:
         rig.mount(rig.branch.workspace, faults.network.dsn)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Awaitable, Callable
+from datetime import UTC, datetime
 from typing import TypeVar
 from uuid import UUID
 
@@ -25,6 +26,8 @@ from pgfs.vfs import swap
 from pgfs.vfs.filesystem import Filesystem
 
 T = TypeVar("T")
+
+_NOTHING_LOST = "pgfs status shows what is queued; none of it is lost"
 
 
 class LiveBranch:
@@ -56,8 +59,11 @@ class LiveBranch:
             await self.write_back()
             version = self._state.queue.head
             await self._drain_own_branch()
-            work = savepoints.create(self._database, self._branch, version, name, message, caller.actor)
-            return await self._bridge.run(work)
+            at = datetime.now(UTC)
+            return await self._query(
+                lambda: savepoints.create(self._database, self._branch, version, name, message, caller.actor, at),
+                "pgfs savepoints shows whether it was made, when the database is back",
+            )
 
     async def write_back(self) -> None:
         """Brings in what programs have stored through shared mappings."""
@@ -125,7 +131,7 @@ class LiveBranch:
         head = await self._bridge.run(
             persist(lambda: rollback.commit(self._database, self._branch, self._writer, plan, caller, at))
         )
-        return swap.swap(state, (*plan.new, (head, head)), at, changes, only_known=among is not None)
+        return swap.swap(state, (*plan.new, (head, head)), at, changes, among)
 
     async def _tell_kernel(self, notices: swap.Notices) -> None:
         try:
@@ -157,12 +163,14 @@ class LiveBranch:
                 "unmount, and mount again",
             )
 
-    async def _query(self, work: Callable[[], Awaitable[T]]) -> T:
-        return await self._bounded(lambda: self._bridge.run(persist(work)))
+    async def _query(self, work: Callable[[], Awaitable[T]], hint: str = _NOTHING_LOST) -> T:
+        result = await self._bounded(lambda: self._bridge.run(persist(work)), hint)
+        self._state.gate.note_progress()
+        return result
 
-    async def _bounded(self, work: Callable[[], Awaitable[T]]) -> T:
+    async def _bounded(self, work: Callable[[], Awaitable[T]], hint: str = _NOTHING_LOST) -> T:
         try:
             return await self._state.gate.wait(work)
         except OSError as error:
-            cause = self._state.queue.progress.problem or f"Nothing was done: {error.strerror}."
-            raise UnavailableError(cause, "pgfs status shows what is queued; none of it is lost") from None
+            cause = self._state.queue.progress.problem or f"Gave up, since {error.strerror}."
+            raise UnavailableError(cause, hint) from None

@@ -11,8 +11,16 @@ _COLUMNS = "name, 'v' || version, created_at, message, actor, automatic"
 
 
 async def create(
-    database: Database, branch: Branch, version: int, name: str | None, message: str | None, actor: str | None
+    database: Database,
+    branch: Branch,
+    version: int,
+    name: str | None,
+    message: str | None,
+    actor: str | None,
+    at: datetime | None = None,
 ) -> Savepoint:
+    """With the same `at`, it is safe to repeat when the reply was lost."""
+    at = at or datetime.now(UTC)
     if name is not None:
         await _validate(database, branch, name)
     while True:
@@ -22,9 +30,14 @@ async def create(
             select $1, $2, coalesce($3, (select 'save-' || coalesce(max(substr(name, 6)::numeric), 0) + 1
                                          from pgfs_data.savepoints_of($1, $2) where name ~ '^save-\\d+$')),
                    $4, $5, $6, $7
+            where not exists (select from pgfs_data.savepoint where workspace = $1 and branch = $2 and created_at = $5)
             on conflict do nothing returning {_COLUMNS}
             """,
-            branch.workspace_id, branch.id, name, version, datetime.now(UTC), message, actor,
+            branch.workspace_id, branch.id, name, version, at, message, actor,
+        )  # fmt: skip
+        row = row or await database.row(
+            f"select {_COLUMNS} from pgfs_data.savepoint where workspace = $1 and branch = $2 and created_at = $3",
+            branch.workspace_id, branch.id, at,
         )  # fmt: skip
         if row:
             return Savepoint(*row)

@@ -2,6 +2,7 @@
 
 import logging
 import random
+import socket
 from collections import Counter
 from pathlib import Path
 from uuid import UUID
@@ -9,6 +10,7 @@ from uuid import UUID
 import msgspec
 
 from pgfs.errors import DamageError
+from pgfs.model import paths
 from pgfs.model.operations import ROOT, Operation
 from pgfs.model.reports import Branch, spell
 from pgfs.model.versions import View, advanced, segment_of, tip_of
@@ -127,12 +129,12 @@ class BatchWriter:
             )  # fmt: skip
 
     async def _rescue(self, first: Operation) -> None:
-        """The swap failed. Unless an earlier attempt of our own won it, continue on a new branch."""
+        """The swap failed. Continue on a new branch, unless we won it earlier or the other writer changed nothing."""
         base, position, writer = first.version - 1, first.version - 1 - self._shift, self._label.writer
         root = (await self._trees.attributes(self._view, [ROOT]))[ROOT]
         async with self._database.transaction() as connection:
-            await connection.execute(
-                "select from pgfs_data.branch where workspace = $1 and id = $2 for update",
+            head = await connection.fetchval(
+                "select head from pgfs_data.branch where workspace = $1 and id = $2 for update",
                 self._workspace,
                 self._branch,
             )
@@ -140,6 +142,9 @@ class BatchWriter:
                 "select true from pgfs_data.batch where writer = $1 and (position, last_version) > ($2, $3) limit 1",
                 writer, position, base,
             ):  # fmt: skip
+                return
+            place = f"a mount on {paths.storable(socket.gethostname())}"
+            if head == base and await leases.try_acquire(connection, self._workspace, self._branch, writer, place):
                 return
             name = f"rescue-{writer.hex[:8]}-{segment_of(base)}"
             operation = Operation("rescue", first.caller, ROOT, b"/", root, at=first.at - 1)

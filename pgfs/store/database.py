@@ -23,8 +23,10 @@ T = TypeVar("T")
 REFUSAL = "PF001"
 _DISK_FULL = "53100"
 _CONNECT_SECONDS = 10
-# SQLSTATE classes: connection, deadlock, resources, shutdown, system; and a standby's refusal to write.
-_PASSING_STATES = ("08", "40", "53", "57", "58", "25006")
+# SQLSTATE classes: connection, deadlock, resources, shutdown, system; a standby's refusal to write; the timeout below.
+_PASSING_STATES = ("08", "40", "53", "57", "58", "25006", "25P03")
+# A server that is not told of a broken connection would hold the transaction's locks for hours.
+_BEGIN = "begin isolation level read committed; set local idle_in_transaction_session_timeout = '10s'"
 _BROKEN = (OSError, asyncpg.InterfaceError, asyncpg.InternalClientError)
 
 
@@ -93,7 +95,7 @@ class Database:
     @asynccontextmanager
     async def transaction(self) -> AsyncIterator[Connection]:
         async with self.connection() as connection:
-            await connection.execute("begin isolation level read committed")
+            await connection.execute(_BEGIN)
             try:
                 yield connection
             except (PgfsError, asyncpg.PostgresError):

@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 
 from pgfs import config
-from pgfs.errors import PgfsError
+from pgfs.errors import PgfsError, UnavailableError
 from pgfs.model import paths
 from pgfs.model.reports import Branch
 from pgfs.store import leases, workspaces
@@ -51,8 +51,9 @@ async def acquire(database: Database, branch: Branch, place: str) -> Writer:
         spool.mkdir(mode=0o700)
         try:
             await leases.acquire(database, branch, writer, paths.storable(f"{place} on {socket.gethostname()}"))
-        except PgfsError:
-            spool.rmdir()
+        except PgfsError as error:
+            if not isinstance(error, UnavailableError):  # or else the lease may be ours after all
+                spool.rmdir()
             raise
         head = await workspaces.head(database, branch)
         (spool / "label.new").write_bytes(msgspec.json.encode(SpoolLabel(branch, writer, head.version)))

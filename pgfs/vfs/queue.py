@@ -80,7 +80,8 @@ class Queue:
             self._request()
 
     def note(self, progress: Progress) -> None:
-        committed = max(progress.committed, self.progress.committed)
+        # A new committer may see a rollback in the database before this mount has swapped to it.
+        committed = min(max(progress.committed, self.progress.committed), self.head)
         self.progress = msgspec.structs.replace(progress, committed=committed)
         if not progress.rescue_branch:
             self.readable = committed

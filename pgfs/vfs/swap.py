@@ -18,13 +18,13 @@ class Notices(NamedTuple):
     moved_directories: list[int]
 
 
-def swap(state: State, view: View, head_at: int, changes: Sequence[InodeChange], only_known: bool) -> Notices:
-    """Call with the gate closed and the queue empty. `only_known` says that `changes` covers no other inodes."""
+def swap(state: State, view: View, head_at: int, changes: Sequence[InodeChange], among: list[int] | None) -> Notices:
+    """Call with the gate closed and the queue empty. With `among`, `changes` covers only those inodes."""
     old_view, known_inodes = state.loader.view, state.known.by_inode
     state.queue.continue_at(tip_of(view), head_at)
     state.loader.switch(view)
-    if only_known:
-        for inode in (state.tree.cached_inodes() | state.content.cached_inodes()) - known_inodes.keys():
+    if among is not None:
+        for inode in (state.tree.cached_inodes() | state.content.cached_inodes()).difference(among):
             state.tree.discard(inode)
             state.content.discard(inode)
 

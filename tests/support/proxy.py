@@ -8,7 +8,7 @@ import threading
 import time
 
 BATCH = rb"pgfs_data\.commit_batch"
-TRANSACTION = rb"^commit$"
+ROLLBACK = rb"(?s)insert into pgfs_data\.segment.*;commit$"
 SAVEPOINT = rb"insert into pgfs_data\.savepoint"
 
 _READY_FOR_QUERY = re.compile(rb"Z\x00{3}\x05[ITE]\Z")
@@ -121,9 +121,18 @@ class _Link:
         self.trap, self.abandoned = None, False
         self._unparsed = bytearray(b"\0")  # the first message alone has no type byte
         self._prepared = {}
+        self._transaction = []
 
     def statements(self, data):
-        """The text of each statement that these bytes execute."""
+        """The text of each statement that these bytes execute. A commit comes with the rest of its transaction."""
+        for statement in self._executed(data):
+            if self._transaction or statement.startswith(b"begin"):
+                self._transaction.append(statement)
+            if statement in (b"commit", b"rollback"):
+                statement, self._transaction = b";".join(self._transaction), []
+            yield statement
+
+    def _executed(self, data):
         self._unparsed += data
         while len(self._unparsed) >= 5:
             kind, length = struct.unpack_from(">cI", self._unparsed)
