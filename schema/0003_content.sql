@@ -98,8 +98,11 @@ declare
     bytes bytea;
 begin
     select * into a from pgfs_data.inode_at(ws, ino, view);
+    if not found then
+        return null;
+    end if;
     length := greatest(least(length, a.size - start), 0);
-    if pgfs_data.kind_of(a.mode) is distinct from 'file' then
+    if pgfs_data.kind_of(a.mode) <> 'file' then
         return substring(a.target from least(start, a.size)::integer + 1 for length::integer);
     elsif length > 500 << 20 then
         perform pgfs_data.refuse(format('%s bytes are more than the 500 MiB that one SQL value may hold.', length),

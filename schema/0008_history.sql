@@ -116,7 +116,7 @@ declare
     here pgfs_data.branch := pgfs_data.find_branch(workspace);
     ws integer := here.workspace;
     line int8multirange := pgfs_data.timeline(ws, here.id);
-    view int8multirange := pgfs_data.view_of(ws, here.head);
+    present int8multirange := pgfs_data.view_of(ws, here.head);
     file text := (select pgfs_data.path_text(coalesce(string_agg('/'::bytea || name, '' order by n), ''))
                   from unnest(pgfs_data.path_names(path)) with ordinality u(name, n));
 begin
@@ -135,7 +135,7 @@ begin
         order by e.version, e.inode nulls last
     )
     select s.workspace_name, s.branch_name, e.path, e.old_path, e.version, e.at, e.change, e.actor, e.step,
-           e.version <@ view, e.size, c.content, pgfs_data.as_text(c.content)
+           e.version <@ present, e.size, c.content, pgfs_data.as_text(c.content)
     from events e
     join pgfs_data.named_segment s on s.ws = here.workspace and s.number = pgfs_data.segment_of(e.version),
          pgfs_data.listed_content(here.workspace, e.inode, e.size, e.version) c(content)

@@ -1,6 +1,7 @@
 """What this machine lacks. Looking changes nothing."""
 
 import os
+import shlex
 from collections.abc import Iterator
 
 from pgfs import config
@@ -75,7 +76,8 @@ async def _schema(dsn: Dsn) -> Finding:
 def _mounts() -> Iterator[Finding]:
     for mount in status.mounts(lambda _: True):
         if mount.pid is None:
-            yield Finding("mount", False, f"The daemon of {mount.path} has died.", f"pgfs mount {mount.path}")
+            remedy = shlex.join(["pgfs", "unmount" if mount.at else "mount", mount.path])
+            yield Finding("mount", False, f"The daemon of {mount.path} has died.", remedy)
         elif mount.backlog and mount.backlog.problem:
             yield Finding("mount", False, f"{mount.path}: {mount.backlog.problem}", f"read {mount.log}")
         else:

@@ -4,15 +4,16 @@ import contextlib
 import itertools
 import os
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
+from shlex import quote
 
 import msgspec
 
 from pgfs import config
 from pgfs.api import locating, requirements
 from pgfs.api.connection import Connection, chosen_dsn
-from pgfs.api.history import History
+from pgfs.api.history import History, PathLike
 from pgfs.api.workspace import caller, find, find_again, server_here, writing_daemon
 from pgfs.daemon import launch, mountpoints, protocol, registry, settings
 from pgfs.daemon.client import Daemon
@@ -25,14 +26,14 @@ from pgfs.store.locks import locked
 
 
 def mount(
-    directory: str | os.PathLike[str],
+    directory: PathLike,
     workspace: str | None = None,
     *,
     at: str | None = None,
     dsn: str | None = None,
     options: tuple[str, ...] = (),
     foreground: Callable[[Mounting], None] | None = None,
-    start: str | os.PathLike[str] = ".",
+    start: PathLike = ".",
 ) -> Mounting:
     """Returns when the mount is usable.
 
@@ -43,48 +44,48 @@ def mount(
     limits = config.Limits.from_environment()
     if workspace is not None:
         names.split(workspace)
-    chosen_dsn(dsn)
     requirements.require_fuse("allow_other" in options)
     _require_usable(path)
-    with contextlib.ExitStack() as mounting:
-        config.private_directory("mounts")
-        mounting.enter_context(locked(config.home() / "mounts" / f"{registry.key_of(path)}.lock"))
-        _clear_or_refuse(path)
-        with _choose(path, workspace, at, dsn, start) as (connection, branch, created):
-            version = None if at is None else History(connection, branch, locating.tree_path).version(at)
-            if at is None and (other := writing_daemon(branch)):
-                raise PgfsError(
-                    f"{branch} is mounted at {other.record.path} already.", "work there, or unmount it first"
-                )
-            record = Record(paths.as_text(os.fsencode(path)), branch, connection.server, version, options)
-            order = launch.Launch(record, settings.Server.of(connection.database.dsn), limits)
-            registry.directory_of(record.key)
-            shown = spell(version) if version else None
-            report = Mounting(record.spelled_path, branch.workspace, branch.name, shown, created, os.getpid())
-            with _creating(path) as keep:
-                if not foreground:
-                    pid = launch.in_background(order)
-                    keep()
-                    return msgspec.structs.replace(report, pid=pid)
-                from pgfs.daemon.mount_process import serve
+    with _server_for(path, workspace, at, dsn, start) as connection, contextlib.ExitStack() as turn:
+        past = None if at is None else _past(connection, path, workspace, at, start)
+        server = settings.Server.of(connection.database.dsn)
+        turn.enter_context(locked(config.private_directory("mounts") / f"{registry.key_of(path)}.lock"))
+        while stale := _require_usable(path):
+            mountpoints.clear_stale(stale)
+        branch, created = (past[0], False) if past else _present(connection, path, workspace)
+        record = Record(paths.as_text(os.fsencode(path)), branch, connection.server, past[1] if past else None, options)
+        order = launch.Launch(record, server, limits)
+        shown = spell(past[1]) if past else None
+        report = Mounting(record.spelled_path, branch.workspace, branch.name, shown, created, os.getpid())
+        registry.directory_of(record.key)
 
-                def ready() -> None:
-                    keep()
-                    mounting.close()
-                    connection.close()
-                    foreground(report)
-
-                serve(order, ready)
+        with contextlib.ExitStack() as undo:
+            if created:
+                undo.callback(_discard, connection, branch)
+            _make_directory(path, undo)
+            if not foreground:
+                report = msgspec.structs.replace(report, pid=launch.in_background(order))
+                undo.pop_all()
                 return report
+            from pgfs.daemon.mount_process import serve
+
+            def ready() -> None:
+                undo.pop_all()
+                turn.close()
+                connection.close()
+                foreground(report)
+
+            serve(order, ready)
+            return report
 
 
-def unmount(directory: str | os.PathLike[str], force: bool = False, dsn: str | None = None) -> Unmounting:
+def unmount(directory: PathLike, force: bool = False, dsn: str | None = None) -> Unmounting:
     """Commits everything first. `force` cuts off the mount's users, and does not insist on the commit."""
     path = locating.absolute(directory)
     mounted = mountpoints.at(path)
     if not mounted or not mounted.key:
         around = mountpoints.containing(path)
-        hint = f"pgfs unmount {around.path}" if around else "pgfs workspaces shows what is mounted"
+        hint = f"pgfs unmount {quote(str(around.path))}" if around else "pgfs workspaces shows what is mounted"
         raise PgfsError(f"{path} is not a pgfs mount point.", hint)
     location = locating.locate(path)
     assert location
@@ -102,16 +103,19 @@ def unmount(directory: str | os.PathLike[str], force: bool = False, dsn: str | N
     return Unmounting(record.spelled_path, 0, None)
 
 
-def _require_usable(path: Path) -> None:
-    """What can be refused without a lock, and so without creating anything."""
+def _require_usable(path: Path) -> mountpoints.Mounted | None:
+    """Returns the mount that a dead daemon has left there, if any."""
     if config.home().is_relative_to(path):
         raise UsageError(f"pgfs keeps its own data in {config.home()}, inside {path}.", "mount another directory")
     if (around := mountpoints.containing(path)) and around.path != path:
         raise PgfsError(f"{path} is inside the pgfs mount at {around.path}.", "mount a directory outside it")
     if mounted := mountpoints.at(path):
-        if not mounted.key:
+        record = registry.read(mounted.key) if mounted.key else None
+        if record and Daemon.reach(record):
+            raise PgfsError(f"{path} is busy: {record.branch} is mounted there.", f"pgfs unmount {quote(str(path))}")
+        if not record and not (mounted.key and mountpoints.is_dead(path)):
             raise PgfsError(f"{path} is busy: {mounted.source} is mounted there.", "mount another directory")
-        return
+        return mounted
     try:
         existing = next(parent for parent in (path, *path.parents) if os.path.lexists(parent))
         if not existing.is_dir():
@@ -125,56 +129,44 @@ def _require_usable(path: Path) -> None:
             raise PgfsError(f"You may not write to {existing}.", "mount a directory of your own")
     except OSError as error:
         raise PgfsError(f"Cannot use {path}: {error.strerror}.", "mount another directory") from None
+    return None
 
 
-def _clear_or_refuse(path: Path) -> None:
-    while (mounted := mountpoints.at(path)) and mounted.key:
-        record = registry.read(mounted.key)
-        if record and Daemon.reach(record):
-            raise PgfsError(f"{path} is busy: {record.branch} is mounted there.", f"pgfs unmount {path}")
-        if not record and not mountpoints.is_dead(path):
-            raise PgfsError(f"{path} is busy: it was mounted from another PGFS_HOME.", "mount another directory")
-        mountpoints.clear_stale(mounted)
-    _require_usable(path)
-
-
-@contextlib.contextmanager
-def _choose(
-    path: Path, workspace: str | None, at: str | None, dsn: str | None, start: str | os.PathLike[str]
-) -> Iterator[tuple[Connection, Branch, bool]]:
-    """The branch to mount, and whether its workspace is new. A new one is taken back if mounting fails."""
+def _server_for(path: Path, workspace: str | None, at: str | None, dsn: str | None, start: PathLike) -> Connection:
     remembered = registry.read(registry.key_of(path))
-    if at is not None and workspace is None:
-        here = locating.locate(locating.absolute(start))
-        remembered = remembered or (here.record if here else None)
-        if not remembered:
-            raise UsageError("--at needs a workspace.", "name it with -w; pgfs workspaces lists them")
-    if remembered and workspace is not None and names.split(workspace)[0] != remembered.branch.workspace:
-        remembered = None
-    if remembered:
-        connection = Connection(locating.dsn_of(remembered, None if dsn else Daemon.reach(remembered), dsn))
-    else:
-        connection = server_here(start, dsn) if at is not None else Connection(chosen_dsn(dsn))
+    if remembered and (workspace is None or names.split(workspace)[0] == remembered.branch.workspace):
+        return Connection(locating.dsn_of(remembered, None, dsn))
+    return Connection(chosen_dsn(dsn)) if at is None else server_here(start, dsn)
 
-    with connection:
-        created = None
-        if workspace is None and remembered:
-            branch = find_again(connection, remembered.branch, path)
-        elif workspace is None:
-            stem = names.derive(path.name)
-            numbered = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
-            branch = created = next(filter(None, (_create(connection, name, path) for name in numbered)))
-        else:
-            name, branch_name = names.split(workspace)
-            created = _create(connection, name, path) if at is None and branch_name == names.MAIN else None
-            branch = created or find(connection, workspace)
-        try:
-            yield connection, branch, created is not None
-        except PgfsError:
-            if created:
-                with contextlib.suppress(PgfsError):
-                    connection.call(workspaces.discard_if_unused(connection.database, created.workspace_id))
-            raise
+
+def _past(connection: Connection, path: Path, workspace: str | None, at: str, start: PathLike) -> tuple[Branch, int]:
+    if workspace is not None:
+        branch = find(connection, workspace)
+    elif remembered := registry.read(registry.key_of(path)):
+        branch = find_again(connection, remembered.branch, path)
+    elif here := locating.locate(locating.absolute(start)):
+        branch = find_again(connection, here.record.branch, here.top)
+    else:
+        raise UsageError("--at needs a workspace.", "name it with -w; pgfs workspaces lists them")
+    return branch, History(connection, branch, locating.tree_path).version(at)
+
+
+def _present(connection: Connection, path: Path, workspace: str | None) -> tuple[Branch, bool]:
+    """The branch to mount, and whether its workspace is new."""
+    if workspace is not None:
+        name, branch_name = names.split(workspace)
+        if branch_name == names.MAIN and (created := _create(connection, name, path)):
+            return created, True
+        branch = find(connection, workspace)
+    elif remembered := registry.read(registry.key_of(path)):
+        branch = find_again(connection, remembered.branch, path)
+    else:
+        stem = names.derive(path.name)
+        numbered = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
+        return next(filter(None, (_create(connection, name, path) for name in numbered))), True
+    if other := writing_daemon(branch):
+        raise PgfsError(f"{branch} is mounted at {other.record.path} already.", "work there, or unmount it first")
+    return branch, False
 
 
 def _create(connection: Connection, name: str, path: Path) -> Branch | None:
@@ -187,17 +179,20 @@ def _create(connection: Connection, name: str, path: Path) -> Branch | None:
     return connection.call(workspaces.create(connection.database, name, caller(), mode))
 
 
-@contextlib.contextmanager
-def _creating(path: Path) -> Iterator[Callable[[], None]]:
-    """Creates the directory, and removes it again unless the function yielded is called."""
-    missing = [directory for directory in (path, *path.parents) if not directory.exists()]
+def _discard(connection: Connection, branch: Branch) -> None:
+    with contextlib.suppress(PgfsError):
+        connection.call(workspaces.discard_if_unused(connection.database, branch.workspace_id))
+
+
+def _make_directory(path: Path, undo: contextlib.ExitStack) -> None:
+    def remove(directory: Path) -> None:
+        with contextlib.suppress(OSError):
+            directory.rmdir()
+
+    for directory in reversed((path, *path.parents)):
+        if not directory.exists():
+            undo.callback(remove, directory)
     try:
-        try:
-            path.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise PgfsError(f"Cannot create {path}: {error.strerror}.", "mount another directory") from None
-        yield missing.clear
-    finally:
-        for directory in missing:
-            with contextlib.suppress(OSError):
-                directory.rmdir()
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise PgfsError(f"Cannot create {path}: {error.strerror}.", "mount another directory") from None

@@ -1,6 +1,7 @@
 """One branch of one workspace: what every command acts on."""
 
 import os
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Self
@@ -117,7 +118,7 @@ class Workspace:
         if self.location and self.location.record.at is not None:
             raise PgfsError(
                 f"{self.location.top} shows the past, and cannot be changed.",
-                f"name the branch that you mean: pgfs -w {self.branch} ...",
+                f"name the branch that you mean: pgfs -w {shlex.quote(str(self.branch))} ...",
             )
 
     @contextmanager
