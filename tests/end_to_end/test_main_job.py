@@ -89,9 +89,8 @@ def test_savepoint_and_rollback_write_the_same_few_rows_for_any_tree(mount):
             "savepoint",
         ]
         own = "workspace = (pgfs_data.find_branch(:ws)).workspace"
-        return mount.sql(
-            "select " + ", ".join(f"(select count(*) from pgfs_data.{t} where {own}) {t}" for t in tables)
-        )[0]
+        counts = ", ".join(f"(select count(*) from pgfs_data.{table} where {own}) {table}" for table in tables)
+        return mount.sql(f"select {counts}")[0]
 
     def added(command):
         before = rows()

@@ -1,0 +1,232 @@
+"""The views and functions of schema pgfs."""
+
+import hashlib
+import json
+import os
+import stat
+import time
+from datetime import UTC, datetime
+
+import pytest
+
+from pgfs.model import paths
+from tests.support.random_operations import EXCHANGE, Generator, renameat2
+from tests.support.trees import snapshot
+
+
+def rows(mount, query):
+    return [tuple(row.values()) for row in mount.sql(query)]
+
+
+def history(mount, path):
+    return rows(mount, f"select change, path, old_path, text from pgfs.history(:ws, '{path}')")
+
+
+def test_file_history_has_a_row_for_each_version_that_a_person_would_see(mount):
+    mount.sh("""
+        { printf o; printf ne; } > a
+        printf two > a
+        printf three > a.tmp && mv a.tmp a
+        pgfs savepoint
+        mkdir d && mv a d/b && chmod 600 d/b && cat d/b
+        rm d/b
+        printf '\\0\\377' > binary
+        PGFS_ACTOR=reviewer pgfs rollback
+    """)
+    columns = "change, path, old_path, text, size, in_effect"
+    assert rows(mount, f"select {columns} from pgfs.file_history where workspace = :ws order by version, path") == [
+        ("created", "/a", None, "one", 3, True),
+        ("modified", "/a", None, "two", 3, True),
+        ("created", "/a.tmp", None, "three", 5, True),
+        ("modified", "/a", "/a.tmp", "three", 5, True),
+        ("moved", "/d/b", "/a", "three", 5, False),
+        ("deleted", "/d/b", None, None, None, False),
+        ("created", "/binary", None, None, 2, False),
+        ("rolled back", "/a", None, "three", 5, True),
+        ("rolled back", "/binary", None, None, None, True),
+    ]
+    where = f"where workspace = '{mount.workspace}' and path = '/binary' order by version"
+    printed = mount.machine.psql(f"select branch, content, actor = 'reviewer', step from pgfs.file_history {where}")
+    assert printed.splitlines() == ["main|\\x00ff|f|", "main||t|"]
+
+
+def test_a_file_that_is_still_open_has_a_version_at_a_savepoint(mount):
+    with open(mount / "log", "w") as log:
+        log.write("first")
+        log.flush()
+        mount.run("savepoint")
+        log.write(" second")
+    assert history(mount, "log") == [("created", "/log", None, "first"), ("modified", "/log", None, "first second")]
+
+
+def test_history_follows_renames_of_the_file_and_of_its_directories(mount):
+    mount.sh("""
+        mkdir -p old/sub && printf stranger > old/sub/a && rm old/sub/a
+        printf one > old/sub/a && printf other > old/other
+        mv old/sub/a old/sub/b && printf stranger > old/sub/a
+        printf two > old/tmp && mv old/tmp old/sub/b
+        mv old new
+        printf three > new/sub/b
+    """)
+    assert history(mount, "/new/sub/b") == [
+        ("created", "/old/sub/a", None, "one"),
+        ("moved", "/old/sub/b", "/old/sub/a", "one"),
+        ("modified", "/old/sub/b", "/old/tmp", "two"),
+        ("moved", "/new/sub/b", "/old/sub/b", "two"),
+        ("modified", "/new/sub/b", None, "three"),
+    ]
+    assert history(mount, "absent") == []
+
+
+def test_history_goes_on_through_backups_deletions_links_and_rollbacks(mount):
+    mount.sh("""
+        printf one > a
+        mv a a~ && printf two > a && rm a~
+        pgfs savepoint
+        mv a b && printf three > b
+        pgfs rollback
+        ln a link && cat link
+    """)
+    mount.remount()
+    mount.sh("printf four > link && rm a")
+    assert history(mount, "a") == [
+        ("created", "/a", None, "one"),
+        ("moved", "/a~", "/a", "one"),
+        ("created", "/a", None, "two"),
+        ("moved", "/b", "/a", "two"),
+        ("modified", "/b", None, "three"),
+        ("rolled back", "/a", None, "two"),
+        ("modified", "/a", None, "four"),
+        ("deleted", "/a", None, None),
+    ]
+
+
+def test_an_exchange_is_a_move_of_both_files(mount):
+    mount.sh("printf first > a && printf second > b")
+    renameat2(mount / "a", mount / "b", EXCHANGE)
+    moves = "select path, old_path, text from pgfs.file_history where workspace = :ws and change = 'moved' order by 1"
+    assert rows(mount, moves) == [("/a", "/b", "second"), ("/b", "/a", "first")]
+    assert history(mount, "a")[-1] == ("moved", "/a", "/b", "second")
+
+
+def test_operations_and_savepoints(mount):
+    mount.sh("mkdir d && pgfs savepoint named -m why", env={"PGFS_ACTOR": "agent"})
+    operations = "select branch, kind, path, actor, step, process from pgfs.operations"
+    assert rows(mount, f"{operations} where workspace = :ws and kind <> 'init'") == [
+        ("main", "mkdir", "/d", "agent", None, "mkdir")
+    ]
+    savepoints = "select branch, name, message, actor, created_at <= now() from pgfs.savepoints where workspace = :ws"
+    assert rows(mount, savepoints) == [("main", "named", "why", "agent", True)]
+
+
+def test_a_ref_may_be_a_timestamptz(mount):
+    mount.sh("printf one > a")
+    os.utime(mount / "a", ns=(0, 1_700_000_000_123_456_789))
+    then = f"'{datetime.now(UTC).isoformat()}'::timestamptz"
+    mount.sh("printf second > a && pgfs savepoint later")
+    workspace, psql = f"'{mount.workspace}'", mount.machine.psql
+    listed = psql(f"select path, kind, mode, size, extract(epoch from mtime) from pgfs.tree({workspace}, {then})")
+    assert listed == f"/a|file|{stat.S_IMODE((mount / 'a').stat().st_mode)}|3|1700000000.123456"
+    assert psql(f"select convert_from(pgfs.read({workspace}, '/a', {then}), 'UTF8')") == "one"
+    assert psql(f"select convert_from(pgfs.read({workspace}, 'a', 'later', 1, 3), 'UTF8')") == "eco"
+    assert psql(f"select pgfs.read({workspace}, '/absent', now()) is null") == "t"
+    for refs in (f"{then}, now()", f"{then}, 'later'", f"'later', {then}"):
+        assert psql(f"select path, change from pgfs.diff({workspace}, {refs})") == "/a|modified"
+
+
+def as_sql_sees(tree):
+    """path -> (mode, a digest of the content or target)."""
+    return {
+        paths.as_text(os.fsencode(path)): (
+            int(entry["mode"], 8),
+            hashlib.sha256(entry["target"].encode()).hexdigest() if "target" in entry else entry.get("content"),
+        )
+        for path, entry in tree.items()
+    }
+
+
+def expected_diff(old, new):
+    def is_implied(path, tree):
+        return any(other.startswith(path + "/") for other in tree)
+
+    changes = {path: "modified" for path in old.keys() & new.keys() if old[path] != new[path]}
+    changes |= {path: "deleted" for path in old.keys() - new.keys() if not is_implied(path, old)}
+    return changes | {path: "added" for path in new.keys() - old.keys() if not is_implied(path, new)}
+
+
+@pytest.mark.parametrize("seed", [1, 2])
+def test_tree_read_and_diff_agree_with_the_mount_on_random_histories(mount, seed):
+    generator, states = Generator(seed), []
+    for round_number in range(12):
+        for _ in range(25):
+            generator.next(mount.path)(mount)
+        states.append((f"@{time.time():.6f}", as_sql_sees(snapshot(mount))))
+        if round_number % 4 == 3:
+            mount.run("rollback", generator.random.choice(states)[0])
+    mount.run("status")
+    pairs = [generator.random.sample(states, 2) for _ in range(15)]
+    workspace, kinds = (
+        f"'{mount.workspace}'",
+        {"file": stat.S_IFREG, "directory": stat.S_IFDIR, "symlink": stat.S_IFLNK},
+    )
+
+    def ask(query):
+        return json.loads(mount.machine.psql(f"select coalesce(json_agg(r), '[]') from ({query}) r"))
+
+    refs = ", ".join(f"'{ref}'" for ref, _ in states)
+    listed = ask(
+        f"select ref, t.*, encode(sha256(pgfs.read({workspace}, path, ref)), 'hex') as digest"
+        f" from unnest(array[{refs}]) ref, pgfs.tree({workspace}, ref) t"
+    )
+    for ref, tree in states:
+        found = {r["path"]: (kinds[r["kind"]] | r["mode"], r["digest"]) for r in listed if r["ref"] == ref}
+        assert found | {"/": tree["/"]} == tree
+    values = ", ".join(f"({n}, '{old[0]}', '{new[0]}')" for n, (old, new) in enumerate(pairs))
+    differences = ask(f"select n, d.* from (values {values}) v(n, a, b), pgfs.diff({workspace}, a, b) d")
+    for n, (old, new) in enumerate(pairs):
+        assert {r["path"]: r["change"] for r in differences if r["n"] == n} == expected_diff(old[1], new[1])
+
+
+def test_sql_spells_paths_as_python_does(machine):
+    pieces = [
+        b"a",
+        b"\\",
+        b"x",
+        b"5c",
+        b"e9",
+        b"41",
+        b"\xe9",
+        "é€😀".encode(),
+        b"\xed\xa0\x80",
+        b"\xf4\x90",
+        b"\xc0\xaf",
+        b"\n",
+    ]
+    choose = Generator(0).random.choices
+    names = [b"".join(choose(pieces, k=6)) for _ in range(1000)]
+    listed = ", ".join(f"'\\x{name.hex()}'" for name in names)
+    found = machine.sql(
+        f"select t, (pgfs_data.path_names(t))[1] as back from unnest(array[{listed}]::bytea[]) with ordinality u(n, i),"
+        " pgfs_data.path_text(n) t order by i"
+    )
+    assert [row["t"] for row in found] == [paths.as_text(name) for name in names]
+    assert [row["back"] for row in found] == ["\\x" + name.hex() for name in names]
+
+
+def test_filters_on_path_and_time_use_an_index(own_machine):
+    mount = own_machine.mount()
+    mount.sh("pgfs savepoint")
+    for number in range(3000):
+        (mount / str(number)).write_text("x")
+    mount.sh("mv 1 moved && pgfs savepoint full && pgfs rollback save-1 && pgfs rollback full")
+    own_machine.psql("analyze")
+    at = mount.sql("select at from pgfs.operations order by version offset 500 limit 1")[0]["at"]
+
+    def rows_read(plan):
+        own = (plan["Actual Rows"] + plan.get("Rows Removed by Filter", 0)) * plan["Actual Loops"]
+        return own * (plan.get("Relation Name") == "operation") + sum(map(rows_read, plan.get("Plans", ())))
+
+    for view, column in (("file_history", "changed_at"), ("operations", "at")):
+        for condition in ("path = '/77'", "path ^@ '/277'", "path like '/277%'", f"{column} = '{at}'"):
+            query = f"explain (analyze, format json) select * from pgfs.{view} where {condition}"
+            assert 0 < rows_read(json.loads(own_machine.psql(query))[0]["Plan"]) < 300, query

@@ -1,0 +1,101 @@
+"""The private server."""
+
+import os
+import signal
+import stat
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from tests.support import plain_user
+from tests.support.harness import is_running, wait_until
+
+
+@pytest.mark.parametrize("name", ["with a space, a comma and 'quotes'", "long-" * 40 + "é"])
+def test_it_works_in_an_awkward_home_that_others_cannot_enter(machines, name):
+    closed = machines.scratch / "closed"
+    closed.mkdir(mode=0o700)
+    machine = machines(closed / name)
+    mount = machine.mount("a mount, with spaces")
+    mount.sh("echo one > a && pgfs savepoint && echo two > a && pgfs rollback")
+    assert machine.psql(f"select convert_from(pgfs.read('{mount.workspace}', '/a', 'now'), 'UTF8')") == "one"
+    assert stat.S_IMODE(closed.stat().st_mode) == 0o700
+
+
+def test_first_mounts_may_race(own_machine):
+    with ThreadPoolExecutor(4) as pool:
+        mounts = list(pool.map(own_machine.mount, ["a/work", "b/work", "c/work", "d/other"]))
+    assert sorted(mount.workspace for mount in mounts) == ["other", "work", "work-2", "work-3"]
+    for mount in mounts:
+        (mount / "file").write_text(mount.workspace)
+    assert [mount.run("cat", "now", "file").stdout for mount in mounts] == [mount.workspace for mount in mounts]
+
+
+def test_it_listens_only_on_a_socket_that_others_cannot_reach(own_machine):
+    assert own_machine.psql("show listen_addresses") == ""
+    cluster = own_machine.home / "server/cluster"
+    for path in (own_machine.home / "server", cluster, cluster / "socket", cluster / "socket/.s.PGSQL.5432"):
+        assert stat.S_IMODE(path.stat().st_mode) == 0o700
+    assert Path(f"/proc/{own_machine.json('server', 'status')['pid']}").stat().st_uid != 0
+
+
+def test_start_stop_and_status(own_machine):
+    machine = own_machine
+    assert machine.json("workspaces") == []
+    assert machine.json("server", "status")["running"] is False
+    assert not machine.home.exists()
+    pid = machine.json("server", "start")["pid"]
+    assert machine.json("server", "start")["pid"] == pid
+
+    mount = machine.mount()
+    assert str(mount.path) in machine.refused("server", "stop")
+    mount.unmount()
+    assert machine.json("server", "stop")["running"] is False
+    assert not is_running(pid)
+    assert machine.json("server", "stop")["running"] is False
+    assert [workspace["name"] for workspace in machine.json("workspaces")] == ["work"]
+
+
+def test_it_starts_after_a_crash_although_its_old_pid_is_in_use(own_machine):
+    own_machine.psql("create table kept as select 7 n")
+    state = own_machine.json("server", "status")
+    os.kill(state["pid"], signal.SIGKILL)
+    wait_until(lambda: not is_running(state["pid"]))
+    pid_file = Path(state["directory"], "postmaster.pid")
+    with subprocess.Popen(["sleep", "60"], user=pid_file.stat().st_uid) as stranger:
+        pid_file.write_text(pid_file.read_text().replace(str(state["pid"]), str(stranger.pid), 1))
+        assert own_machine.psql("select n from kept") == "7"
+        assert stranger.poll() is None
+        stranger.kill()
+
+
+def test_data_of_another_major_version_is_refused(own_machine):
+    version = Path(own_machine.json("server", "start")["directory"], "PG_VERSION")
+    own_machine.run("server", "stop")
+    version.write_text("99\n")
+    assert "needs PostgreSQL 99" in own_machine.refused("server", "start")
+
+
+def test_a_plain_user_does_the_main_job(machines):
+    top = machines.scratch / "plain"
+    top.mkdir()
+    os.chown(top, plain_user.ACCOUNT.pw_uid, plain_user.ACCOUNT.pw_gid)
+    script = """
+        trap 'cd /; pgfs unmount --force ~/work >&2 || true; pgfs server stop >&2' EXIT
+        unset PGFS_HOME XDG_DATA_HOME
+        test "$(id -u)" != 0
+        pgfs mount ~/work >&2
+        cd ~/work
+        echo precious > file && git init -q && git add -A && git commit -qm first
+        pgfs savepoint >&2 && rm -rf file .git && pgfs rollback >&2
+        cd .. && pgfs unmount work >&2
+        touch work/stray 2>/dev/null || echo sealed
+        pgfs mount work >&2 && pgfs -C work check >&2
+        git -C work fsck --strict && git -C work show HEAD:file
+        psql -XAt "$(pgfs server dsn)" -c "select actor from pgfs.history('work', 'file') limit 1"
+        ls ~/.local/share
+    """
+    done = machines().execute(plain_user.command("bash", "-ec", script), env={"HOME": str(top)})
+    assert done.stdout.split() == ["sealed", "precious", plain_user.ACCOUNT.pw_name, "pgfs"]
