@@ -3,6 +3,7 @@
 import hashlib
 import os
 import stat
+import time
 
 
 def snapshot(root, exact=True):
@@ -41,3 +42,8 @@ def fsync(path):
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def timestamp():
+    """A ref for this moment."""
+    return "@{}.{:09}".format(*divmod(time.time_ns(), 10**9))
