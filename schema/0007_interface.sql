@@ -28,37 +28,48 @@ join pgfs_data.named_segment s on s.ws = o.workspace and s.number = pgfs_data.se
 
 create view pgfs_data.rollback with (security_invoker) as
 select s.workspace as ws, o.version, o.at, o.actor, o.step, s.base, s.replaced,
-       pgfs_data.view_of(s.workspace, s.replaced) as before, pgfs_data.view_of(s.workspace, s.base) as after
+       pgfs_data.difference(pgfs_data.view_of(s.workspace, s.replaced),
+                            pgfs_data.view_of(s.workspace, s.base)) as versions
 from pgfs_data.segment s,
      lateral (select * from pgfs_data.operation o
               where o.workspace = s.workspace and o.version = pgfs_data.first_version(s.number) limit 1) o
-where s.replaced is not null offset 0;
+where s.replaced is not null;
 
 -- The operations that leave a new version of a file. `inode` is what is at the path afterwards.
 create view pgfs_data.file_change with (security_invoker) as
-select o.workspace as ws, o.path, o.old_path, o.version, o.at, o.change, o.actor, o.step,
-       case when o.change <> 'deleted' then o.inode end as inode,
-       case when o.change <> 'deleted' and pgfs_data.kind_of(o.mode) <> 'directory' then o.size end as size
-from pgfs_data.operation o where o.change is not null
-union all
-select o.workspace, o.old_path, o.path, o.version, o.at, o.change, o.actor, o.step, o.replaced,
-       (select i.size from pgfs_data.view_of(o.workspace, o.version) v, pgfs_data.inode_at(o.workspace, o.replaced, v) i
-        where pgfs_data.kind_of(i.mode) <> 'directory')
-from pgfs_data.operation o where o.kind = 'exchange' and o.old_path is not null;
+select s.ws, s.workspace_name, s.branch_name, c.version <@ s.view as in_effect,
+       c.path, c.old_path, c.version, c.at, c.change, c.actor, c.step, c.inode, c.size
+from (
+    select o.workspace, o.path, o.old_path, o.version, o.at, o.change, o.actor, o.step,
+           case when o.change <> 'deleted' then o.inode end as inode,
+           case when o.change <> 'deleted' and pgfs_data.kind_of(o.mode) <> 'directory' then o.size end as size
+    from pgfs_data.operation o where o.change is not null
+    union all
+    select o.workspace, o.old_path, o.path, o.version, o.at, o.change, o.actor, o.step, o.replaced,
+           (select i.size
+            from pgfs_data.view_of(o.workspace, o.version) v, pgfs_data.inode_at(o.workspace, o.replaced, v) i
+            where pgfs_data.kind_of(i.mode) <> 'directory')
+    from pgfs_data.operation o where o.kind = 'exchange' and o.old_path is not null
+) c
+join pgfs_data.named_segment s on s.ws = c.workspace and s.number = pgfs_data.segment_of(c.version);
 
 -- A rollback writes no rows for files. The operations that it took back, or brought back, name the paths.
+-- All that a query may filter on is grouped by, so that the filter applies before any tree is read.
 create view pgfs_data.rollback_change with (security_invoker) as
-select named.ws, named.path, null::text collate "C" as old_path, named.version, named.at, 'rolled back' as change,
+select named.ws, named.workspace_name, named.branch_name, named.in_effect,
+       named.path, null::text collate "C" as old_path, named.version, named.at, 'rolled back' as change,
        named.actor, named.step, effect.inode, effect.size
 from (
-    select r.ws, o.path, r.version, r.at, r.actor, r.step, r.base, r.replaced, bool_or(o.moved) as moved
+    select r.ws, s.workspace_name, s.branch_name, r.version <@ s.view as in_effect,
+           o.path, r.version, r.at, r.actor, r.step, r.base, r.replaced, bool_or(o.moved) as moved
     from pgfs_data.rollback r
-    cross join unnest(pgfs_data.difference(r.before, r.after)) stretch
+    join pgfs_data.named_segment s on s.ws = r.ws and s.number = pgfs_data.segment_of(r.version)
+    cross join unnest(r.versions) stretch
     join (select workspace, version, path, old_path is not null as moved from pgfs_data.operation
           union all
           select workspace, version, old_path, true from pgfs_data.operation where old_path is not null) o
         on o.workspace = r.ws and o.version >= lower(stretch) and o.version < upper(stretch)
-    group by 1, 2, 3, 4, 5, 6, 7, 8
+    group by 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11
 ) named,
 pgfs_data.rollback_effect(named.ws, named.path, pgfs_data.view_of(named.ws, named.replaced),
                           pgfs_data.view_of(named.ws, named.base), named.moved) effect;
@@ -71,12 +82,11 @@ begin
 end $$;
 
 create view pgfs.file_history with (security_invoker) as
-select s.workspace_name as workspace, s.branch_name as branch, c.path, c.old_path, c.version, c.at as changed_at,
-       c.change, c.actor, c.step, c.version <@ s.view as in_effect, c.size,
+select c.workspace_name as workspace, c.branch_name as branch, c.path, c.old_path, c.version, c.at as changed_at,
+       c.change, c.actor, c.step, c.in_effect, c.size,
        pgfs_data.listed_content(c.ws, c.inode, c.size, c.version) as content,
        pgfs_data.as_text(pgfs_data.listed_content(c.ws, c.inode, c.size, c.version)) as text
-from (select * from pgfs_data.file_change union all select * from pgfs_data.rollback_change) c
-join pgfs_data.named_segment s on s.ws = c.ws and s.number = pgfs_data.segment_of(c.version);
+from (select * from pgfs_data.file_change union all select * from pgfs_data.rollback_change) c;
 
 create function pgfs.version(workspace text, ref text) returns bigint language sql stable strict as $$
     select pgfs_data.resolve(b.workspace, b.id, ref) from pgfs_data.find_branch($1) b

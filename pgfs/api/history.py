@@ -98,9 +98,9 @@ class History:
         changes = self._call(Comparison(self._database, self._branch.workspace_id, plan.old, plan.new).differences())
         return msgspec.structs.replace(plan.report(), changes=changes)
 
-    def check(self, head: str | None = None) -> Check:
+    def check(self, head: str | None = None, progress: Callable[[str], None] = lambda _: None) -> Check:
         """Verifies the whole workspace. With a head from an earlier check, also that history leads through it."""
-        return self._call(check.check(self._database, self._branch, head))
+        return self._call(check.check(self._database, self._branch, head, progress))
 
     def _view(self, ref: str) -> View:
         return self._call(self._trees.view(self.version(ref)))

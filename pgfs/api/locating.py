@@ -48,7 +48,8 @@ def absolute(path: str | os.PathLike[str]) -> Path:
         current = os.getcwd()
     except OSError:
         current = os.readlink("/proc/self/cwd").removesuffix(" (deleted)")
-    return Path(os.path.realpath(Path(current, path)))
+    # The current directory is resolved already, and looking at it again could wait for a stalled mount.
+    return Path(current) if Path(path) == Path() else Path(os.path.realpath(Path(current, path)))
 
 
 def locate(directory: Path) -> Location | None:

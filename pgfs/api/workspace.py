@@ -99,10 +99,11 @@ class Workspace:
             for other in locating.daemons(self._is_other_branch) if ref else ():
                 other.ask(protocol.Drain(), type(None))
             return self._daemon.ask(protocol.RollBack(wanted, caller()), Rollback)
+        from pgfs.api.history import catch_up
         from pgfs.history import rollback
         from pgfs.model.clock import as_microseconds, next_time
 
-        self.history()
+        catch_up(self.connection, self.branch.workspace_id)
         with self._writing("a rollback") as writer:
             database, call = self.connection.database, self.connection.call
             plan = call(rollback.plan(database, self.branch, writer.head.version, wanted))

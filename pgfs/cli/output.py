@@ -4,12 +4,15 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import datetime
 
 import click
 import msgspec
 
+_PROGRESS_SECONDS = 0.1
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _PASSWORD = re.compile(r"(?<=://)([^:/\s]*):.*@|(password\s*=\s*)\S+")
 
@@ -76,6 +79,29 @@ def flush() -> None:
 def note(text: str) -> None:
     flush()
     click.echo(safe(text), err=True)
+
+
+@contextmanager
+def progress() -> Iterator[Callable[[str], None]]:
+    """On a terminal, one line of stderr that is rewritten as work goes on and cleared at its end."""
+    due, shown = time.monotonic() + _PROGRESS_SECONDS, ""
+
+    def rewrite(text: str) -> None:
+        nonlocal shown
+        click.echo(f"\r{text.ljust(len(shown))}\r", err=True, nl=False)
+        shown = text
+
+    def show(text: str) -> None:
+        nonlocal due
+        if time.monotonic() >= due and sys.stderr.isatty():
+            rewrite(safe(text))
+            due = time.monotonic() + _PROGRESS_SECONDS
+
+    try:
+        yield show
+    finally:
+        if shown:
+            rewrite("")
 
 
 def failure(cause: str, hint: str) -> None:

@@ -19,7 +19,7 @@ MAX_PROBLEMS = 1000
 """More are counted, but not listed."""
 
 
-async def check(database: Database, branch: Branch, kept_head: str | None) -> Check:
+async def check(database: Database, branch: Branch, kept_head: str | None, progress: Callable[[str], None]) -> Check:
     kept = None if kept_head is None else _parse_head(kept_head)
     problems: list[Problem] = []
     count = 0
@@ -36,10 +36,11 @@ async def check(database: Database, branch: Branch, kept_head: str | None) -> Ch
         "select head, chain from pgfs_data.branch where workspace = $1 and id = $2", workspace, branch.id
     )
     assert head
-    audit = Audit(database, workspace, report)
+    audit = Audit(database, workspace, report, progress)
     await audit.run()
     inodes = 0
     for other in await workspaces.branches(database, workspace):
+        progress(f"walking the tree of {other.name}")
         view = await Trees(database, workspace).view((await workspaces.head(database, other)).version)
         inodes += await _check_tree(database, other, view, report)
     if kept and not await _has_passed(database, branch, *kept):

@@ -44,7 +44,10 @@ class _Table:
 
 
 class Audit:
-    def __init__(self, database: Database, workspace: int, report: Callable[[Problem], None]) -> None:
+    def __init__(
+        self, database: Database, workspace: int, report: Callable[[Problem], None], progress: Callable[[str], None]
+    ) -> None:
+        self._progress = progress
         self._database = database
         self._workspace = workspace
         self._report = report
@@ -55,6 +58,7 @@ class Audit:
 
     async def run(self) -> None:
         async with self._database.connection() as connection, connection.transaction(isolation="repeatable_read"):
+            self._progress("hashing chunks")
             await self._hash_chunks(connection)
             await self._follow_chain(connection)
             await self._find_chunks(connection)
@@ -117,6 +121,7 @@ class Audit:
             found = [await table.through(batch["last_version"]) for table in tables]
             self.batches += 1
             self.operations += len(found[0])
+            self._progress(f"{self.operations:,} operations verified")
             self._note_slices(found[-1])
             if len(self._needed) > _CHUNKS_PER_QUERY:
                 await self._find_chunks(connection)

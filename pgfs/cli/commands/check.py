@@ -16,7 +16,8 @@ def check(head: str | None, as_json: bool) -> None:
     has rewritten or cut off history up to there, even with full rights on the database.
     """
     workspace = open_workspace()
-    found = workspace.history().check(head)
+    with output.progress() as show:
+        found = workspace.history().check(head, show)
     if as_json:
         output.json(found)
     else:
