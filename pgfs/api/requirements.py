@@ -30,6 +30,10 @@ def fuse_findings() -> Iterator[Finding]:
     else:
         yield Finding("fusermount3", False, "fusermount3 is not installed.", "sudo apt-get install fuse3")
 
+    if os.geteuid() != 0 and not os.path.exists("/etc/mtab"):
+        cause = "There is no /etc/mtab, without which fusermount3 cannot unmount."
+        yield Finding("mount table", False, cause, "sudo ln -s /proc/self/mounts /etc/mtab")
+
     if importlib.util.find_spec("pyfuse3"):
         yield Finding("pyfuse3", True, "installed")
     else:

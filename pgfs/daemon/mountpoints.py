@@ -59,7 +59,7 @@ def unmount(path: Path, lazily: bool = False) -> None:
                 f"{path} is in use{_users(path)}.",
                 "leave the directory and end those processes, or cut them off with pgfs unmount --force",
             )
-        raise PgfsError(f"Cannot unmount {path}: {done.stderr.strip().rpartition(': ')[2]}.", "pgfs doctor")
+        raise PgfsError(f"Cannot unmount {path}: {done.stderr.strip().partition(': ')[2]}.", "pgfs doctor")
 
 
 def is_dead(path: Path) -> bool:
