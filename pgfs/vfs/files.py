@@ -3,13 +3,15 @@
 import errno
 import os
 import stat
+from weakref import WeakValueDictionary
 
+import trio
 from msgspec.structs import replace
 
 from pgfs.model.clock import file_time
 from pgfs.model.operations import Attributes, Caller, Change, Kind, Operation
 from pgfs.vfs.callers import Credentials
-from pgfs.vfs.handles import Handle
+from pgfs.vfs.handles import Handle, PagesSeen
 from pgfs.vfs.known import Place
 from pgfs.vfs.namespace import Found, Namespace
 from pgfs.vfs.state import State
@@ -17,6 +19,7 @@ from pgfs.vfs.waiting import NotYet, refusal
 
 MAX_FILE_BYTES = 1 << 50
 _NOBODY = Caller()
+_ROOM_CHECK_SECONDS = 0.05
 
 
 class Files:
@@ -25,6 +28,7 @@ class Files:
         self._namespace = namespace
         self._tree = state.tree
         self._content = state.content
+        self._pages_seen: WeakValueDictionary[int, PagesSeen] = WeakValueDictionary()
 
     def create(self, credentials: Credentials, place: Place, mode: int, flags: int) -> tuple[int, Found]:
         caller = self._state.callers.identify(credentials)
@@ -53,20 +57,23 @@ class Files:
         inode = self._state.handles[number].inode
         attributes = self._tree.attributes(inode)
         end = min(offset + length, attributes.size)
+        self._note_pages(inode, end)
         return self._content.read(inode, attributes, offset, end) if offset < end else b""
 
     def write(self, number: int, offset: int, data: bytes) -> int:
         handle = self._state.handles[number]
         if not self._content.has_room():
             self._state.queue.require_writable()
-            raise NotYet(self._state.queue.next_progress)
+            raise NotYet(self._wait_for_room)
         inode, old = self._destination(handle)
-        if handle.kernel_size_is_stale and handle.flags & os.O_APPEND:
+        kernel_end = offset + len(data)
+        if handle.kernel_size_is_stale and self._is_append(handle, offset):
             handle.kernel_size_is_stale = offset != old.size or self._state.stale is not None
             offset = old.size
-        end = offset + len(data)
-        if end > MAX_FILE_BYTES:
+        if offset >= MAX_FILE_BYTES:
             raise refusal(errno.EFBIG)
+        data = data[: MAX_FILE_BYTES - offset]
+        end = offset + len(data)
         allocated = old.allocated + self._content.holes_within(inode, old, offset, end)
         seconds, nanoseconds = file_time()
         new = replace(
@@ -77,6 +84,7 @@ class Files:
         operation.old_size, operation.offset, operation.data = old.size, offset, data
         self._state.record(operation)
         self._note_write(handle, inode)
+        self._note_pages(inode, kernel_end)
         if handle.can_dirty_pages:  # it may be the writeback of a mapped page
             self._state.outdate(handle.inode)
         return len(data)
@@ -107,10 +115,25 @@ class Files:
             self._state.record(Operation(kind, handle.caller, handle.inode, path, attributes, change=change))
             handle.written = handle.created = False
 
+    async def _wait_for_room(self) -> None:
+        """A commit makes room, but so does the end of a load, of which the queue knows nothing."""
+        with trio.move_on_after(_ROOM_CHECK_SECONDS):
+            await self._state.queue.next_progress()
+
     def _register(self, handle: Handle) -> int:
         number = next(self._state.handle_numbers)
         self._state.handles[number] = handle
+        if handle.can_dirty_pages and handle.flags & os.O_APPEND:
+            handle.pages_seen = self._pages_seen.setdefault(handle.inode, PagesSeen())
         return number
+
+    def _is_append(self, handle: Handle, offset: int) -> bool:
+        is_writeback = handle.pages_seen and handle.pages_seen.include(self._state.queue.head, offset)
+        return bool(handle.flags & os.O_APPEND) and not is_writeback
+
+    def _note_pages(self, inode: int, end: int) -> None:
+        if self._pages_seen and (seen := self._pages_seen.get(inode)):
+            seen.extend(self._state.queue.head, end)
 
     def _destination(self, handle: Handle) -> tuple[int, Attributes]:
         """A write that races a rollback belongs before it. It is logged, but not in the restored file."""

@@ -14,6 +14,8 @@ from pgfs.vfs.state import State
 from pgfs.vfs.waiting import refusal
 
 MAX_NAME_BYTES = 255
+MAX_PATH_BYTES = 16 << 10
+"""For a new name, from the tree's root. Each operation logs its path, so runaway nesting costs its depth squared."""
 MAX_LINKS = 2**31 - 1
 RENAME_NOREPLACE, RENAME_EXCHANGE = 1, 2
 
@@ -44,7 +46,7 @@ class Namespace:
     ) -> Found:
         directory, name = place
         parent = self._require_vacant(credentials, place)
-        caller, path = self._state.callers.identify(credentials), self._known.path(directory, name)
+        caller, path = self._state.callers.identify(credentials), self._new_path(place)
         is_directory, gid = stat.S_ISDIR(mode), credentials.gid
         if parent.mode & stat.S_ISGID:
             gid, mode = parent.gid, mode | stat.S_ISGID * is_directory
@@ -63,7 +65,7 @@ class Namespace:
             raise self._state.vanished(inode)
         if old.nlink >= MAX_LINKS:
             raise refusal(errno.EMLINK)
-        caller, path = self._state.callers.identify(credentials), self._known.path(directory, name)
+        caller, path = self._state.callers.identify(credentials), self._new_path(place)
         now = file_time()
         new = _relinked(old, now, old.nlink + 1)
         states = ((inode, new), (directory, _modified(parent, now)))
@@ -115,7 +117,7 @@ class Namespace:
                 "exchange" if exchange else "rename",
                 self._state.callers.identify(credentials),
                 inode,
-                self._known.path(*destination),
+                self._new_path(destination),
                 states[inode],
                 tuple(states.items()),
                 ((*source, other if exchange else None), (*destination, inode)),
@@ -143,6 +145,12 @@ class Namespace:
         if len(name) > MAX_NAME_BYTES:
             raise refusal(errno.ENAMETOOLONG)
         return self._tree.listing(directory).get(name)
+
+    def _new_path(self, place: Place) -> bytes:
+        path = self._known.path(*place)
+        if len(path) > MAX_PATH_BYTES:
+            raise refusal(errno.ENAMETOOLONG)
+        return path
 
     def _found(self, inode: int, attributes: Attributes, place: Place) -> Found:
         return Found(inode, attributes, self._known.looked_up(inode, place))

@@ -1,7 +1,9 @@
 """Random reads, writes, truncations and mapped stores on one file, against a copy in memory."""
 
 import hashlib
+import itertools
 import mmap
+import operator
 import os
 import random
 
@@ -103,7 +105,7 @@ class Exerciser:
 def assert_same(found, expected, offset):
     """pytest's own comparison takes minutes on megabytes."""
     if found != expected:
-        common = len(os.path.commonprefix([bytes(found), bytes(expected)]))
+        common = sum(1 for _ in itertools.takewhile(bool, map(operator.eq, found, expected)))
         pytest.fail(f"seed {SEED}: byte {offset + common} differs, of {len(found)} read and {len(expected)} expected")
 
 
