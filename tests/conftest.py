@@ -30,7 +30,7 @@ def server():
     scratch, kind = _scratch(), os.environ.get("PGFS_TEST_SERVER", "private")
     machine = Machine(scratch / "home", scratch)
     if kind == "container":
-        from testcontainers.postgres import PostgresContainer
+        from testcontainers.community.postgres import PostgresContainer
 
         with PostgresContainer(os.environ.get("PGFS_TEST_IMAGE", "postgres:15"), driver=None) as container:
             yield machine.home, container.get_connection_url()
