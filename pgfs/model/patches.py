@@ -1,17 +1,19 @@
 """One path's difference, in git's patch format."""
 
-import difflib
 import io
 import re
 import stat
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from pgfs.model import paths
 from pgfs.model.reports import Difference
 
-_CONTEXT = 3
+if TYPE_CHECKING:
+    import pygit2
+
 _NEEDS_QUOTES = re.compile(rb'[\x00-\x1f"\\\x7f-\xff]')
 _NAMED_ESCAPES = {b"\t": rb"\t", b"\n": rb"\n", b'"': rb"\"", b"\\": rb"\\"}
 
@@ -58,8 +60,8 @@ class Patch(msgspec.Struct, frozen=True):
         """Lines added and removed."""
         if self.is_binary:
             return 0, 0
-        marks = [line[:1] for line in _hunks(_lines(self.old), _lines(self.new))]
-        return marks.count(b"+"), marks.count(b"-")
+        _, added, removed = _compare(self.old, self.new).line_stats
+        return added, removed
 
 
 def quoted(path: bytes) -> bytes:
@@ -87,23 +89,13 @@ def _file_patch(path: bytes, old: Side | None, new: Side | None) -> Iterator[byt
     elif any(side.size for side in (old, new) if side):
         for mark, name in ((b"---", a), (b"+++", b)):
             yield b"%s %s%s\n" % (mark, name, b"\t" * (b" " in name))
-        yield from _hunks(_lines(old), _lines(new))
+        patch = _compare(old, new).data
+        yield from io.BytesIO(patch[patch.index(b"\n@@ ") + 1 :])
 
 
-def _lines(side: Side | None) -> list[bytes]:
-    return io.BytesIO(side.content).readlines() if side and side.content else []
+def _compare(old: Side | None, new: Side | None) -> "pygit2.Patch":
+    """By git's own algorithm. difflib takes minutes on a large lock file."""
+    import pygit2  # slow to import, and most commands never compare
 
-
-def _hunks(old: list[bytes], new: list[bytes]) -> Iterator[bytes]:
-    for group in difflib.SequenceMatcher(None, old, new).get_grouped_opcodes(_CONTEXT):
-        yield b"@@ -%s +%s @@\n" % (_span(group[0][1], group[-1][2]), _span(group[0][3], group[-1][4]))
-        for tag, old_start, old_end, new_start, new_end in group:
-            marked = [(b" " if tag == "equal" else b"-") + line for line in old[old_start:old_end]]
-            marked += [b"+" + line for line in new[new_start:new_end] if tag != "equal"]
-            for line in marked:
-                yield from ([line] if line.endswith(b"\n") else [line + b"\n", b"\\ No newline at end of file\n"])
-
-
-def _span(start: int, end: int) -> bytes:
-    count = end - start
-    return b"%d" % end if count == 1 else b"%d,%d" % (start + (count > 0), count)
+    before, after = ((side.content or b"") if side else b"" for side in (old, new))
+    return pygit2.Patch.create_from(before, after, flag=pygit2.enums.DiffOption.FORCE_TEXT)
