@@ -84,8 +84,8 @@ class Committer:
         if time.monotonic() >= self._renew_at:
             await leases.renew(self._database, self._label.branch.workspace_id, self._label.writer)
             self._renew_at = time.monotonic() + leases.RENEWAL_SECONDS
-            if self._problem and self._batches.committed >= self._wanted:
-                self._report(None)
+            if self._batches.committed >= self._wanted:
+                self._report(None)  # which also tells a mount that gave up on the database that it is back
         if self._daemon_is_gone:
             if not await self._batches.commit_next():
                 workspace = self._label.branch.workspace_id

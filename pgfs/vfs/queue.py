@@ -82,8 +82,9 @@ class Queue:
     def note(self, progress: Progress) -> None:
         # A new committer may see a rollback in the database before this mount has swapped to it.
         committed = min(max(progress.committed, self.progress.committed), self.head)
-        self.progress = msgspec.structs.replace(progress, committed=committed)
-        if not progress.rescue_branch:
+        rescue_branch = progress.rescue_branch or self.progress.rescue_branch
+        self.progress = msgspec.structs.replace(progress, committed=committed, rescue_branch=rescue_branch)
+        if not rescue_branch:
             self.readable = committed
         while self._pending and self._pending[0][0] <= committed:
             self._bytes -= self._pending.popleft()[1]
