@@ -38,7 +38,7 @@ class Worker:
             self.counts["calls"] += 1
         except OSError as error:
             if error.errno == errno.ESTALE:
-                self.counts["ESTALE"] += 1
+                self.counts[f"ESTALE in {action.__name__}"] += 1
             elif error.errno not in _RACES:
                 self.errors.append(f"{action.__name__}: {error}")
         return 0

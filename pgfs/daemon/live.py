@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from datetime import UTC, datetime
 from typing import TypeVar
 from uuid import UUID
@@ -11,7 +11,7 @@ import msgspec
 import trio
 
 from pgfs.daemon.registry import Record
-from pgfs.errors import PgfsError, UnavailableError
+from pgfs.errors import NoRoomError, PgfsError, UnavailableError
 from pgfs.fuse.notifier import Notifier
 from pgfs.history import rollback, savepoints
 from pgfs.model import paths
@@ -55,7 +55,7 @@ class LiveBranch:
         await self._bounded(self._state.queue.drain)
 
     async def savepoint(self, name: str | None, message: str | None, caller: Caller) -> Savepoint:
-        async with self.turn:
+        async with self._taking_turn():
             await self.write_back()
             version = self._state.queue.head
             await self._drain_own_branch()
@@ -103,7 +103,7 @@ class LiveBranch:
 
     async def _roll_back(self, ref: Ref | None, caller: Caller, committing: trio.Event) -> Rollback:
         state = self._state
-        async with self.turn:
+        async with self._taking_turn():
             # All that can fail is tried before any request is held up.
             await self._drain_own_branch()
             text, version = await self._query(lambda: rollback.target(self._database, self._branch, ref))
@@ -129,9 +129,9 @@ class LiveBranch:
         at = next_time(state.queue.head_at)
         committing.set()
         head = await self._bridge.run(
-            persist(lambda: rollback.commit(self._database, self._branch, self._writer, plan, caller, at))
+            _settle(lambda: rollback.commit(self._database, self._branch, self._writer, plan, caller, at))
         )
-        return swap.swap(state, (*plan.new, (head, head)), at, changes, among)
+        return swap.swap(self._filesystem, (*plan.new, (head, head)), at, changes, among)
 
     async def _tell_kernel(self, notices: swap.Notices) -> None:
         try:
@@ -155,6 +155,15 @@ class LiveBranch:
         except OSError:  # the rollback has happened, and must not be reported as failed
             return b"/"
 
+    @contextlib.asynccontextmanager
+    async def _taking_turn(self) -> AsyncIterator[None]:
+        """A rollback that is in doubt keeps its turn for as long as the database is away."""
+        await self._bounded(self.turn.acquire)
+        try:
+            yield
+        finally:
+            self.turn.release()
+
     async def _drain_own_branch(self) -> None:
         await self.drain()
         if rescue := self._state.queue.progress.rescue_branch:
@@ -174,3 +183,13 @@ class LiveBranch:
         except OSError as error:
             cause = self._state.queue.progress.problem or f"Gave up, since {error.strerror}."
             raise UnavailableError(cause, hint) from None
+
+
+async def _settle(commit: Callable[[], Awaitable[T]]) -> T:
+    """Repeats a commit until its outcome is certain, as that of a first attempt that found no room is."""
+    try:
+        return await commit()
+    except NoRoomError:
+        raise
+    except UnavailableError:
+        return await persist(commit)

@@ -54,5 +54,8 @@ class Directories:
             known.looked_up(inode, (directory, name))
             emitted = True
 
+    def open_inodes(self) -> set[int]:
+        return {directory for directory, _ in self._open.values()}
+
     def release(self, number: int) -> None:
         del self._open[number]

@@ -51,7 +51,12 @@ class Files:
                 # The kernel leaves all of this kind of truncation to the filesystem.
                 mode = _without_privileges(old.mode) if credentials.uid else old.mode
                 self.truncate(handle.caller, inode, replace(stamped(old), size=0, mode=mode), handle)
-        return self._register(handle)
+        number = self._register(handle)
+        if flags & os.O_APPEND and self._state.kernel_size_may_be_stale(inode):
+            handle.kernel_size_is_stale = True
+            if handle.pages_seen:  # others may have read any of them by now
+                self._note_pages(inode, old.size)
+        return number
 
     def read(self, number: int, offset: int, length: int) -> bytes | bytearray:
         inode = self._state.handles[number].inode

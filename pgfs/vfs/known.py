@@ -21,7 +21,7 @@ class Origin(NamedTuple):
 
 
 class Known:
-    __slots__ = ("incarnation", "lookups", "origins", "other_places", "place", "removed_by_kernel")
+    __slots__ = ("incarnation", "lookups", "origins", "other_places", "place", "removed_by_kernel", "unsure_until")
 
     def __init__(self) -> None:
         self.lookups = 0
@@ -32,6 +32,8 @@ class Known:
         """The kernel never revives a directory that it removed, so one that comes back must look new."""
         self.removed_by_kernel = False
         self.origins: tuple[Origin, ...] = ()
+        self.unsure_until = 0.0
+        """After a rollback, an open can still arrive that the kernel began with the old size."""
 
 
 class KnownInodes:

@@ -14,8 +14,8 @@ from pgfs.vfs.state import State
 from pgfs.vfs.waiting import refusal
 
 MAX_NAME_BYTES = 255
-MAX_PATH_BYTES = 16 << 10
-"""For a new name, from the tree's root. Each operation logs its path, so runaway nesting costs its depth squared."""
+MAX_PATH_BYTES, MAX_PATH_NAMES = 16 << 10, 1024
+"""For a new name, from the tree's root. Each operation logs its path, and runaway nesting would stall the commits."""
 MAX_LINKS = 2**31 - 1
 RENAME_NOREPLACE, RENAME_EXCHANGE = 1, 2
 
@@ -37,8 +37,7 @@ class Namespace:
     def lookup(self, credentials: Credentials, directory: int, name: bytes) -> Found | None:
         inode = self._child(directory, name)
         found = None if inode is None else self._found(inode, self._tree.attributes(inode), (directory, name))
-        if (stale := self._state.stale) and (directory, name) in stale.names:
-            stale.looked_up.add((credentials.pid, (directory, name)))
+        self._state.note_lookup(credentials, (directory, name))
         return found
 
     def make(
@@ -91,6 +90,7 @@ class Namespace:
         if flags not in (0, RENAME_NOREPLACE, RENAME_EXCHANGE):
             raise refusal(errno.EINVAL)
         exchange = flags == RENAME_EXCHANGE
+        self._state.require_current(credentials, source, destination)
         inode = self._require_present(credentials, source)
         self._require_directory(credentials, destination)
         other = self._child(*destination)
@@ -99,7 +99,8 @@ class Namespace:
         if other is not None and flags == RENAME_NOREPLACE:
             raise refusal(errno.EEXIST)
         if other == inode:
-            return
+            # The kernel asks only if it takes them for two, and after a success it would bury the target.
+            raise refusal(errno.ESTALE)
 
         now = file_time()
         states = {d: _modified(self._tree.attributes(d), now) for d in (source[0], destination[0])}
@@ -148,7 +149,7 @@ class Namespace:
 
     def _new_path(self, place: Place) -> bytes:
         path = self._known.path(*place)
-        if len(path) > MAX_PATH_BYTES:
+        if len(path) > MAX_PATH_BYTES or path.count(b"/") > MAX_PATH_NAMES:
             raise refusal(errno.ENAMETOOLONG)
         return path
 

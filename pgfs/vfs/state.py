@@ -2,6 +2,7 @@
 
 import errno
 import itertools
+import time
 from collections.abc import Callable
 
 from pgfs.config import MIB, Limits
@@ -29,6 +30,8 @@ class Staleness:
         self.names: set[Place] = set()
         self.looked_up: set[tuple[int, Place]] = set()
         """(thread, name): these have seen the new tree."""
+        self.being_listed: set[int] = set()
+        """In these a listing from before the swap may yet land, and bring back a name that a lookup has corrected."""
         self.handles: set[Handle] = set()
         """Opened before the swap, on files that it changed."""
         self.written_late: set[int] = set()
@@ -70,10 +73,21 @@ class State:
         self.tree.trim()
         self.content.trim()
 
-    def require_current(self, credentials: Credentials, place: Place) -> None:
-        """The kernel decided on this request from a name that may be stale. ESTALE makes it look again."""
-        if self.stale and place in self.stale.names and (credentials.pid, place) not in self.stale.looked_up:
-            raise refusal(errno.ESTALE)
+    def note_lookup(self, credentials: Credentials, place: Place) -> None:
+        if self.stale and place in self.stale.names and place[0] not in self.stale.being_listed:
+            self.stale.looked_up.add((credentials.pid, place))
+
+    def require_current(self, credentials: Credentials, *places: Place) -> None:
+        """The kernel decided on this request from names that may be stale. ESTALE makes it look again."""
+        if stale := self.stale:
+            # The request holds these directories' locks, so earlier listings have landed.
+            stale.being_listed.difference_update(directory for directory, _ in places)
+            if any(place in stale.names and (credentials.pid, place) not in stale.looked_up for place in places):
+                raise refusal(errno.ESTALE)
+
+    def kernel_size_may_be_stale(self, inode: int) -> bool:
+        known = self.known.by_inode.get(inode)
+        return known is not None and time.monotonic() < known.unsure_until
 
     def vanished(self, inode: int) -> OSError:
         return refusal(errno.ESTALE if self.stale and inode in self.stale.inodes else errno.ENOENT)

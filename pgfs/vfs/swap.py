@@ -1,13 +1,17 @@
 """Puts another tree under a live mount, and works out what the kernel has to be told."""
 
 import stat
+import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from pgfs.model.versions import View, tip_of
 from pgfs.store.trees import InodeChange
+from pgfs.vfs.filesystem import Filesystem
 from pgfs.vfs.known import Known, Origin, Place
 from pgfs.vfs.state import Staleness, State
+
+_LATE_OPEN_SECONDS = 5
 
 
 class Notices(NamedTuple):
@@ -18,8 +22,11 @@ class Notices(NamedTuple):
     moved_directories: list[int]
 
 
-def swap(state: State, view: View, head_at: int, changes: Sequence[InodeChange], among: list[int] | None) -> Notices:
+def swap(
+    filesystem: Filesystem, view: View, head_at: int, changes: Sequence[InodeChange], among: list[int] | None
+) -> Notices:
     """Call with the gate closed and the queue empty. With `among`, `changes` covers only those inodes."""
+    state = filesystem.state
     old_view, known_inodes = state.loader.view, state.known.by_inode
     state.queue.continue_at(tip_of(view), head_at)
     state.loader.switch(view)
@@ -29,6 +36,7 @@ def swap(state: State, view: View, head_at: int, changes: Sequence[InodeChange],
             state.content.discard(inode)
 
     stale = state.stale = Staleness()
+    stale.being_listed = filesystem.directories.open_inodes()
     parents: set[int] = set()
     renamed = {inode for change in changes for _, *inodes in change.entries for inode in inodes}
     moved = []
@@ -60,7 +68,12 @@ def swap(state: State, view: View, head_at: int, changes: Sequence[InodeChange],
 def settle(state: State) -> list[int]:
     """Call when the kernel has been told. Returns the inodes that it must be told of once more."""
     stale, state.stale = state.stale, None
-    return list(stale.written_late) if stale else []
+    if not stale:
+        return []
+    unsure_until = time.monotonic() + _LATE_OPEN_SECONDS
+    for inode in stale.inodes & state.known.by_inode.keys():
+        state.known.by_inode[inode].unsure_until = unsure_until
+    return list(stale.written_late)
 
 
 def _revive(known: Known) -> None:
