@@ -130,3 +130,14 @@ def test_a_path_has_at_most_16_kib_though_that_outgrows_an_index_row(mount):
         os.rename(longest, mount / "rescued", src_dir_fd=directory)
     mount.sh("rm -r longer")
     assert os.listdir(mount) == ["rescued"]
+
+
+def test_runaway_nesting_stops_at_1024_levels_and_can_be_rolled_back(mount):
+    mount.run("savepoint")
+    path = mount.path
+    for _ in range(1024):
+        (path := path / "a").mkdir()
+    with fails_with(errno.ENAMETOOLONG):
+        (path / "a").mkdir()
+    mount.run("rollback")
+    assert os.listdir(mount) == []
