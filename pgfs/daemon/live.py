@@ -49,13 +49,13 @@ class LiveBranch:
         self._bridge = bridge
         self._database = database
         self._trees = Trees(database, record.branch.workspace_id)
-        self.turn = trio.Lock()
+        self._turn = trio.Lock()
 
     async def drain(self) -> None:
         await self._bounded(self._state.queue.drain)
 
     async def savepoint(self, name: str | None, message: str | None, caller: Caller) -> Savepoint:
-        async with self._taking_turn():
+        async with self.taking_turn():
             await self.write_back()
             version = self._state.queue.head
             await self._drain_own_branch()
@@ -103,7 +103,7 @@ class LiveBranch:
 
     async def _roll_back(self, ref: Ref | None, caller: Caller, committing: trio.Event) -> Rollback:
         state = self._state
-        async with self._taking_turn():
+        async with self.taking_turn():
             # All that can fail is tried before any request is held up.
             await self._drain_own_branch()
             text, version = await self._query(lambda: rollback.target(self._database, self._branch, ref))
@@ -156,13 +156,13 @@ class LiveBranch:
             return b"/"
 
     @contextlib.asynccontextmanager
-    async def _taking_turn(self) -> AsyncIterator[None]:
+    async def taking_turn(self) -> AsyncIterator[None]:
         """A rollback that is in doubt keeps its turn for as long as the database is away."""
-        await self._bounded(self.turn.acquire)
+        await self._bounded(self._turn.acquire)
         try:
             yield
         finally:
-            self.turn.release()
+            self._turn.release()
 
     async def _drain_own_branch(self) -> None:
         await self.drain()

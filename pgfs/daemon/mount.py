@@ -37,6 +37,7 @@ from pgfs.vfs.waiting import Gate
 log = logging.getLogger(__name__)
 
 _STATEMENT_SECONDS = 120
+_STOPPING_SECONDS = 5
 
 
 class Mount:
@@ -130,9 +131,10 @@ class Mount:
 
     async def _stop(self) -> None:
         """Cuts off whoever still uses the mount."""
+        self._state.gate.hurry(_STOPPING_SECONDS)
         if self._live:
-            with trio.move_on_after(self._limits.stall_seconds):
-                async with self._live.turn:
+            with trio.move_on_after(self._limits.stall_seconds), contextlib.suppress(UnavailableError):
+                async with self._live.taking_turn():
                     await self._live.write_back()
         self._session.stop()
 

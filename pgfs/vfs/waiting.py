@@ -35,6 +35,7 @@ class Gate:
         self.stall_seconds = stall_seconds
         self._stalled = False
         self.waiting = 0
+        self._waits: set[trio.CancelScope] = set()
         self._reopened: trio.Event | None = None
 
     async def perform(self, request: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
@@ -50,16 +51,25 @@ class Gate:
             await self.wait(until, deadline)
 
     async def wait(self, until: Callable[[], Awaitable[T]], deadline: float | None = None) -> T:
+        bound = trio.move_on_at(deadline or trio.current_time() + self._patience())
+        self._waits.add(bound)
         self.waiting += 1
         try:
-            with trio.move_on_at(deadline or trio.current_time() + self._patience()):
+            with bound:
                 return await until()
         finally:
             self.waiting -= 1
+            self._waits.remove(bound)
         if not self._stalled:
             log.error("the database has not answered for %s seconds; calls that need it fail", self.stall_seconds)
         self._stalled = True
         raise OSError(errno.EIO, f"the database has not answered for {self.stall_seconds} seconds")
+
+    def hurry(self, seconds: float) -> None:
+        """Shortens the bound, also for those that are waiting now."""
+        self.stall_seconds = min(self.stall_seconds, seconds)
+        for bound in self._waits:
+            bound.deadline = min(bound.deadline, trio.current_time() + seconds)
 
     def note_progress(self) -> None:
         self._stalled = False
