@@ -30,10 +30,14 @@ def helper(daemon, name):
     return wait_until(find)
 
 
+def state(pid):
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0]
+
+
 def freeze(pid):
     """Stops a process, and returns it with its children, to which it can add no more."""
     os.kill(pid, signal.SIGSTOP)
-    wait_until(lambda: Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] in "TD")
+    wait_until(lambda: state(pid) in "TD")
     return [pid, *children(pid)]
 
 

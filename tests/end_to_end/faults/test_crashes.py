@@ -1,0 +1,89 @@
+"""The mount's processes are killed, or the power is cut."""
+
+import errno
+import os
+import signal
+
+import pytest
+
+from tests.support import crashes
+from tests.support.harness import wait_until
+from tests.support.outcomes import append_lines, errno_of, lines, logged
+from tests.support.trees import fsync, snapshot
+
+
+def test_sigkill_loses_nothing_and_the_next_mount_replays_it_once(mount):
+    append_lines(mount / "journal", range(100))
+    fsync(mount)
+    crashes.freeze(mount.committer())
+    append_lines(mount / "journal", range(100, 200))
+    mount.sh("mkdir d && head -c 20000000 /dev/urandom > d/large && ln d/large hard && mv d moved")
+    before = snapshot(mount)
+    mount.kill()
+    assert errno_of(os.statvfs, mount) == errno.ENOTCONN
+
+    mount.mount()
+    assert snapshot(mount) == before
+    mount.kill()
+    mount.mount()
+    assert snapshot(mount) == before
+    writes = mount.sql(
+        "select size from pgfs.operations where workspace = :ws and path = '/journal' and kind = 'write'"
+    )
+    assert sorted(row["size"] for row in writes) == list(range(8, 1608, 8))
+
+
+def test_the_committer_of_a_killed_daemon_finishes_the_spool(own_machine):
+    mount = own_machine.mount()
+    committer = mount.committer()
+    crashes.freeze(committer)
+    append_lines(mount / "journal", range(50))
+    crashes.kill(mount.pid)
+    os.kill(committer, signal.SIGCONT)
+    wait_until(lambda: not crashes.spool_files(own_machine.home))
+    assert own_machine.psql("select convert_from(pgfs.read('work', '/journal'), 'utf8')") == lines(range(50)).strip()
+    assert own_machine.psql("select count(lease_holder) from pgfs_data.branch") == "0"
+
+
+def test_history_includes_what_a_dead_mount_had_only_spooled(mount):
+    crashes.freeze(mount.committer())
+    (mount / "a").write_text("acknowledged")
+    mount.kill()
+    assert mount.machine.run("-w", mount.workspace, "cat", "now", "a").stdout == "acknowledged"
+
+
+def test_a_killed_committer_is_replaced(mount):
+    for first in (0, 50, 100):
+        append_lines(mount / "journal", range(first, first + 50))
+        crashes.kill(crashes.helper(mount.pid, "committer"))
+        fsync(mount)
+    assert mount.run("cat", "now", "journal").stdout == lines(range(150))
+    assert logged(mount, "write") == 150
+
+
+@pytest.mark.parametrize("spool", ["deleted", "torn", "zeroed", "unlabelled"])
+def test_a_power_cut_keeps_all_that_was_synced_and_a_prefix_of_the_rest(own_machine, spool):
+    mount = own_machine.mount()
+    append_lines(mount / "journal", range(100))
+    fsync(mount / "journal")
+    crashes.freeze(mount.committer())
+    append_lines(mount / "journal", range(100, 200))
+    crashes.cut_power(own_machine.home, mount.pid)
+    (file,) = crashes.spool_files(own_machine.home)
+    content = file.read_bytes()
+    middle = content.index(lines([150]).encode())
+    if spool == "deleted":
+        file.unlink()
+    elif spool == "torn":
+        file.write_bytes(content[:middle])
+    elif spool == "zeroed":
+        file.write_bytes(content[:middle] + bytes(512) + content[middle + 512 :])
+    else:
+        file.with_name("label.json").write_bytes(b"")
+
+    mount.mount()
+    kept = 150 if spool in ("torn", "zeroed") else 100
+    assert (mount / "journal").read_text() == lines(range(kept))
+    append_lines(mount / "journal", [999])
+    assert mount.run("cat", "now", "journal").stdout == lines([*range(kept), 999])
+    mount.check()
