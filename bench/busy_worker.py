@@ -7,7 +7,8 @@ import os
 import random
 import stat
 import sys
-from collections import Counter
+import time
+from typing import NamedTuple
 
 from bench.working import serve
 
@@ -18,6 +19,13 @@ _RACES = {errno.ENOENT, errno.EEXIST, errno.ENOTDIR, errno.EISDIR, errno.ENOTEMP
 _OPEN = os.O_NOFOLLOW
 
 
+class Error(NamedTuple):
+    number: int
+    text: str
+    started: float
+    ended: float
+
+
 class Worker:
     def __init__(self, root, role, seed):
         self.root, self.random = root, random.Random(seed)
@@ -25,22 +33,20 @@ class Worker:
         self.held, self.mapped = [], []
         self.noise = os.open("/dev/urandom", os.O_RDONLY)
         self.sink = os.memfd_create("sink")
-        self.counts, self.errors = Counter(), []
+        self.calls, self.errors = 0, []
         self.actions = [self.stat, self.stat, self.list, self.read, self.hold, self.use_held, self.map, self.use_map]
         if self.writes:
             self.actions += [self.write] * 4 + [self.append, self.truncate, self.mkdir, self.rename, self.rename]
             self.actions += [self.remove, self.remove, self.link, self.symlink, self.chmod, self.use_held]
 
     def step(self):
-        action = self.random.choice(self.actions)
+        action, started = self.random.choice(self.actions), time.monotonic()
         try:
             action()
-            self.counts["calls"] += 1
+            self.calls += 1
         except OSError as error:
-            if error.errno == errno.ESTALE:
-                self.counts[f"ESTALE in {action.__name__}"] += 1
-            elif error.errno not in _RACES:
-                self.errors.append(f"{action.__name__}: {error}")
+            if error.errno not in _RACES:
+                self.errors.append(Error(error.errno, f"{action.__name__}: {error}", started, time.monotonic()))
         return 0
 
     def report(self):
@@ -49,8 +55,8 @@ class Worker:
             try:
                 mapping.flush()
             except OSError as error:
-                self.errors.append(f"msync: {error}")
-        report, self.counts, self.errors = [self.counts, self.errors], Counter(), []
+                self.errors.append(Error(error.errno, f"msync: {error}", 0, 0))
+        report, self.calls, self.errors = [self.calls, self.errors], 0, []
         return report
 
     def path(self, deeper=0.6):

@@ -1,12 +1,13 @@
 """Rolls back under busy readers and writers. After each rollback, the kernel must show the database's tree."""
 
+import errno
 import os
 import stat
 import time
 from collections import Counter
 from itertools import zip_longest
 
-from bench.busy_worker import NAMES
+from bench.busy_worker import NAMES, Error
 from bench.rig import Failure, main
 from bench.stored import stored_tree
 from bench.workers import Workers
@@ -27,20 +28,26 @@ def campaign(rig, count, random):
             with rig.watched():
                 workers.go()
                 time.sleep(random.uniform(0, 0.04))
+                started = time.monotonic()
                 report = workspace.rollback(f"v{random.choice(versions[-_RECENT_VERSIONS:])}")
+                ended = time.monotonic()
+                time.sleep(random.choice([0, 0, 0, 0.02]))  # not always: the workers may overwrite what is stale
                 reports = workers.halt()
                 fsync(rig.path)
                 tree = stored_tree(rig)
-                problems = [error for _, errors in reports for error in errors] + list(_differences(rig.path, tree))
+                problems = list(_differences(rig.path, tree))
+            errors = [Error(*error) for _, errors in reports for error in errors]
+            # The kernel gives up on a path if it meets a directory that moved, twice, during somebody's rename.
+            excused = [e for e in errors if e.number == errno.ESTALE and e.started < ended and e.ended > started]
+            problems += [error.text for error in errors if error not in excused]
             if problems:
-                raise Failure(f"after rollback {totals['rollbacks'] + 1}, {report}:\n" + "\n".join(problems))
+                raise Failure(f"after rollback {totals['rollbacks'] + 1}, to {report.target}:\n" + "\n".join(problems))
             if report.version:
                 versions.append(int(report.replaced[1:]))
                 totals.update(
                     {"rollbacks": 1, "operations undone": report.operations_undone, "paths compared": len(tree)}
                 )
-                for counts, _ in reports:
-                    totals.update(counts)
+                totals.update({"calls": sum(calls for calls, _ in reports), "ESTALE during a rollback": len(excused)})
                 yield totals
         if problems := workspace.history().check().problems:
             raise Failure(f"pgfs check: {problems}")

@@ -14,10 +14,12 @@ import os
 import struct
 import sys
 import threading
+import time
 
 _INVALIDATE_INODE, _INVALIDATE_ENTRY = 2, 3
 _HEADER = struct.Struct("=IiQ")
 _LARGEST_REQUEST = 8 << 20
+_LOOKUP_ATTEMPTS = 200
 
 
 def _notify(connection: int, code: int, body: bytes) -> None:
@@ -31,8 +33,19 @@ def _carry_out(connection: int, task: tuple[str, int, bytes]) -> None:
     elif kind == "inode":
         _notify(connection, _INVALIDATE_INODE, struct.pack("=Qqq", inode, 0, 0))
     else:
-        with contextlib.suppress(OSError):
-            os.lstat(name)
+        _look_up(name)
+
+
+def _look_up(path: bytes) -> None:
+    """The kernel cannot move a directory to its new name while a rename is under way, and says ESTALE."""
+    for _ in range(_LOOKUP_ATTEMPTS):
+        try:
+            os.lstat(path)
+            return
+        except OSError as error:
+            if error.errno != errno.ESTALE:
+                return
+        time.sleep(0.001)
 
 
 def _fail_requests_after_death(connection: int, lifeline: int) -> None:
