@@ -24,6 +24,7 @@ class Error(NamedTuple):
     text: str
     started: float
     ended: float
+    held_inode: int | None = None
 
 
 class Worker:
@@ -31,6 +32,7 @@ class Worker:
         self.root, self.random = root, random.Random(seed)
         self.writes = role == "writer"
         self.held, self.mapped = [], []
+        self.in_use = None
         self.noise = os.open("/dev/urandom", os.O_RDONLY)
         self.sink = os.memfd_create("sink")
         self.calls, self.errors = 0, []
@@ -40,13 +42,14 @@ class Worker:
             self.actions += [self.remove, self.remove, self.link, self.symlink, self.chmod, self.use_held]
 
     def step(self):
-        action, started = self.random.choice(self.actions), time.monotonic()
+        action, started, self.in_use = self.random.choice(self.actions), time.monotonic(), None
         try:
             action()
             self.calls += 1
         except OSError as error:
             if error.errno not in _RACES:
-                self.errors.append(Error(error.errno, f"{action.__name__}: {error}", started, time.monotonic()))
+                text = f"{action.__name__}: {error}"
+                self.errors.append(Error(error.errno, text, started, time.monotonic(), self.in_use))
         return 0
 
     def report(self):
@@ -89,12 +92,14 @@ class Worker:
 
     def hold(self):
         flags = self.random.choice([os.O_RDWR, os.O_RDWR | os.O_APPEND]) if self.writes else os.O_RDONLY
-        self.held.append(os.open(self.path(), flags | _OPEN))
+        descriptor = os.open(self.path(), flags | _OPEN)
+        self.held.append((descriptor, os.fstat(descriptor).st_ino))
         if len(self.held) > 4:
-            os.close(self.held.pop(0))
+            os.close(self.held.pop(0)[0])
 
     def use_held(self):
-        for descriptor in self.held and [self.random.choice(self.held)]:
+        if self.held:
+            descriptor, self.in_use = self.random.choice(self.held)
             info = os.fstat(descriptor)
             if stat.S_ISDIR(info.st_mode):
                 os.listdir(descriptor)
@@ -114,7 +119,8 @@ class Worker:
 
     def use_map(self):
         """Through system calls, for which a page beyond the end of the file is EFAULT and not SIGBUS."""
-        for mapping in self.mapped and [self.random.choice(self.mapped)]:
+        if self.mapped:
+            mapping = self.random.choice(self.mapped)
             start = self.random.randrange(len(mapping))
             try:
                 with memoryview(mapping) as whole, whole[start : start + 50] as part:

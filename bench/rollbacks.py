@@ -17,6 +17,10 @@ from tests.support.trees import fsync
 
 _ROLES = ["reader"] * 3 + ["writer"] * 3
 _RECENT_VERSIONS = 30
+_REMOVALS_OF_DIRECTORY = """
+    select true from pgfs_data.operation
+    where pgfs_data.kind_of(mode) = 'directory' and (kind = 'rmdir' and inode = $1 or replaced = $1)
+"""
 
 
 def campaign(rig, count, random):
@@ -37,20 +41,30 @@ def campaign(rig, count, random):
                 tree = stored_tree(rig)
                 problems = list(_differences(rig.path, tree))
             errors = [Error(*error) for _, errors in reports for error in errors]
-            # The kernel gives up on a path if it meets a directory that moved, twice, during somebody's rename.
-            excused = [e for e in errors if e.number == errno.ESTALE and e.started < ended and e.ended > started]
-            problems += [error.text for error in errors if error not in excused]
+            excuses = [_excuse(rig, error, started, ended) for error in errors]
+            problems += [error.text for error, excuse in zip(errors, excuses, strict=True) if not excuse]
             if problems:
                 raise Failure(f"after rollback {totals['rollbacks'] + 1}, to {report.target}:\n" + "\n".join(problems))
+            totals.update(excuses)
+            totals["calls"] += sum(calls for calls, _ in reports)
+            totals["paths compared"] += len(tree)
             if report.version:
                 versions.append(int(report.replaced[1:]))
-                totals.update(
-                    {"rollbacks": 1, "operations undone": report.operations_undone, "paths compared": len(tree)}
-                )
-                totals.update({"calls": sum(calls for calls, _ in reports), "ESTALE during a rollback": len(excused)})
+                totals.update({"rollbacks": 1, "operations undone": report.operations_undone})
                 yield totals
         if problems := workspace.history().check().problems:
             raise Failure(f"pgfs check: {problems}")
+
+
+def _excuse(rig, error, started, ended):
+    """Names the two errors that the kernel leaves no way to prevent."""
+    # It gives up on a path if it meets a directory that moved, twice, during somebody's rename.
+    if error.number == errno.ESTALE and error.started < ended and error.ended > started:
+        return "ESTALE during a rollback"
+    # It never revives a directory that it removed, so the one that comes back is another to it.
+    if error.number == errno.EIO and rig.fetch(_REMOVALS_OF_DIRECTORY, error.held_inode):
+        return "EIO on a handle of a removed directory"
+    return None
 
 
 def _differences(root, tree):

@@ -105,6 +105,7 @@ def test_a_directory_that_the_kernel_removed_is_revived(mount, workspace):
         assert snapshot(mount) == before
         mount.sh("touch d/inner/new replaced/new && rm replaced/new")
     for descriptor in held:
+        assert errno_of(os.fstat, descriptor) == errno.EIO  # to the kernel it is gone for good
         os.close(descriptor)
 
 
