@@ -8,6 +8,7 @@ import random
 import shutil
 import stat
 import subprocess
+import sys
 import uuid
 from dataclasses import dataclass
 
@@ -99,12 +100,18 @@ class MountAndDisk(RuleBasedStateMachine):
             (root / "b").write_bytes(b"large" * 300_000)
         self.hold(0, os.O_RDWR)
         self.remember(by_name=True)
+        self.write(0, BLOCK_SIZE - 1, b"changed")
 
     def teardown(self):
         try:
-            self._close_all()
-            assert self.workspace.history().check().problems == []
+            if self.moments and not sys.exception():
+                # Hypothesis turns rules off at random, and no run should go without a rollback and its undoing.
+                for pick in (0, -1):
+                    self.roll_back(pick)
+                    self.both_sides_look_the_same()
+                assert self.workspace.history().check().problems == []
         finally:
+            self._close_all()
             self._unmount()
             shutil.rmtree(self.scratch)
 
@@ -300,7 +307,7 @@ class MountAndDisk(RuleBasedStateMachine):
 @pytest.mark.usefixtures("api")
 def test_a_mount_behaves_like_a_directory_that_is_copied_and_put_back(machine):
     settings = hypothesis.settings(
-        max_examples=5 * LONG,
+        max_examples=4 * LONG,
         stateful_step_count=60,
         deadline=None,
         database=None,

@@ -25,6 +25,11 @@ def times_of(path):
     return {"atime": info.st_atime_ns, "mtime": info.st_mtime_ns, "ctime": info.st_ctime_ns}
 
 
+def is_nosuid_and_nodev(path):
+    both = os.ST_NOSUID | os.ST_NODEV
+    return os.statvfs(path).f_flag & both == both
+
+
 def store_through_a_mapping(path):
     with mapped_and_closed(path, 1) as memory:
         memory[0] = b"y"
@@ -41,7 +46,8 @@ def test_a_new_file_has_the_callers_owner_and_umask(here):
             caller = (os.geteuid(), os.getegid())
     finally:
         os.umask(previous)
-    assert {p.name: mode_of(p) for p in here.iterdir()} == dict(file=0o640, directory=0o750, fifo=0o640, link=0o777)  # noqa: C408
+    modes = {path.name: mode_of(path) for path in here.iterdir()}
+    assert modes == {"file": 0o640, "directory": 0o750, "fifo": 0o640, "link": 0o777}
     assert {(p.lstat().st_uid, p.lstat().st_gid) for p in here.iterdir()} == {caller}
 
 
@@ -119,8 +125,7 @@ def test_changing_a_program_takes_its_setuid_and_setgid_bits(here, change):
 
 
 def test_setuid_bits_and_devices_have_no_effect_by_default(here, shared_mount):
-    flags = os.statvfs(here).f_flag
-    assert (flags & os.ST_NOSUID, flags & os.ST_NODEV) == (os.ST_NOSUID, os.ST_NODEV)
+    assert is_nosuid_and_nodev(here)
     with unprivileged(), fails_with(errno.EPERM):
         os.mknod(here / "null", stat.S_IFCHR | 0o666, NULL_DEVICE)
     if IS_ROOT:
@@ -132,8 +137,7 @@ def test_setuid_bits_and_devices_have_no_effect_by_default(here, shared_mount):
 
 def test_only_root_can_give_effect_to_setuid_bits_and_devices(machine):
     if not IS_ROOT:
-        for option in ("--allow-suid", "--allow-dev"):
-            assert "root" in machine.refused("mount", machine.scratch / "trusting", option)
+        assert is_nosuid_and_nodev(machine.mount("trusting", "--allow-suid", "--allow-dev"))
         return
     mount = machine.mount("trusting", "--allow-suid", "--allow-dev", "--allow-other")
     largest = os.makedev(2**12 - 1, 2**20 - 1)
