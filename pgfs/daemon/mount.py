@@ -22,6 +22,7 @@ from pgfs.errors import PgfsError, UnavailableError
 from pgfs.fuse.notifier import Notifier
 from pgfs.fuse.session import Session
 from pgfs.model.clock import as_microseconds
+from pgfs.model.operations import ROOT
 from pgfs.model.reports import Backlog
 from pgfs.store import workspaces, writers
 from pgfs.store.bridge import Bridge
@@ -83,6 +84,7 @@ class Mount:
         try:
             self._state = await self._load_state()
             self._filesystem = Filesystem(self._state)
+            await self._load_root()
             options = [*record.options, *["ro"] * (record.at is not None)]
             registry.directory_of(record.key)
             self._control = ControlSocket(record)
@@ -119,6 +121,13 @@ class Mount:
         loader = Loader(self._bridge, trees, await self._bridge.run(trees.view(queue.head)), queue, gate)
         first_numbers = await reserve() if writer else range(0)
         return State(gate, queue, loader, numbers.InodeNumbers(first_numbers, reserve), self._limits)
+
+    async def _load_root(self) -> None:
+        """Commands look at the mount point, also those that are for when the database is away."""
+        try:
+            await self._state.gate.perform(self._state.tree.attributes, ROOT)
+        except OSError as error:
+            raise UnavailableError(f"Cannot mount, since {error.strerror}.", "pgfs doctor") from None
 
     async def _commit(self, committer: Committer) -> None:
         await committer.run(self._state.note_progress)

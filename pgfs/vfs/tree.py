@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 import msgspec
 
 from pgfs.errors import DamageError
-from pgfs.model.operations import Attributes, Operation
+from pgfs.model.operations import ROOT, Attributes, Operation
 from pgfs.model.versions import View
 from pgfs.store.trees import Trees
 from pgfs.vfs.known import KnownInodes
@@ -88,7 +88,7 @@ class Tree:
             self._changed_at.popitem(last=False)
         for _ in range(len(self._attributes) - self._limit):
             inode = next(iter(self._attributes))
-            if inode in self._changed_at:
+            if inode in self._changed_at or inode == ROOT:  # commands look at the root when the database is away
                 self._attributes.move_to_end(inode)
             else:
                 del self._attributes[inode]

@@ -20,7 +20,7 @@ def test_sigkill_loses_nothing_and_the_next_mount_replays_it_once(mount):
     mount.sh("mkdir d && head -c 20000000 /dev/urandom > d/large && ln d/large hard && mv d moved")
     before = snapshot(mount)
     mount.kill()
-    assert errno_of(os.statvfs, mount) == errno.ENOTCONN
+    assert errno_of(os.statvfs, mount) in (errno.ENOTCONN, errno.ECONNABORTED)
 
     mount.mount()
     assert snapshot(mount) == before

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support import crashes, proxy
-from tests.support.harness import wait_until
+from tests.support.harness import mounted_paths, wait_until
 from tests.support.outcomes import append_lines, backlog, errno_of, lines, logged
 from tests.support.trees import fsync
 
@@ -149,6 +149,15 @@ def test_a_forced_unmount_keeps_the_queue_for_the_next_mount(mount_remotely, net
     network.heal()
     mount.mount()
     assert (mount / "journal").read_text() == lines(range(50))
+
+
+def test_status_and_a_forced_unmount_work_on_a_cold_mount_that_is_cut_off(mount_remotely, network):
+    mount = mount_remotely(PGFS_STALL_SECONDS="3600")
+    network.refusing = True
+    network.cut()
+    assert "Cannot connect" in mount.json("status")["problem"]
+    mount.machine.run("unmount", "--force", mount.path)
+    assert mount.path not in mounted_paths()
 
 
 def test_a_lease_whose_grant_was_never_heard_does_not_block_the_next_mount(mount_remotely, network):
