@@ -100,6 +100,8 @@ create index operation_by_time on pgfs_data.operation (at);
 -- A radix tree serves = and ^@ on whole paths, which can outgrow a B-tree's row.
 create index operation_by_path on pgfs_data.operation using spgist (path);
 create index operation_by_old_path on pgfs_data.operation using spgist (old_path) where old_path is not null;
+create index operation_moving_directory on pgfs_data.operation (workspace, version)
+    where old_path is not null and mode >> 12 = 4;
 create index operation_by_inode on pgfs_data.operation (inode, workspace) where change is not null;
 
 -- One row holds the run of states that an inode went through in one batch.

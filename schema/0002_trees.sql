@@ -189,6 +189,10 @@ begin
     if strpos(plain, '\') = 0 then
         return coalesce(nullif(plain, ''), '/');
     end if;
+    plain := pgfs_data.as_text(path);
+    if strpos(plain, '\x') = 0 then
+        return plain;
+    end if;
     return (
         select string_agg(case when m[1] is null then '\x' || m[2]
                                else convert_from(decode(m[1], 'hex'), 'UTF8') end, '' order by n)
@@ -203,6 +207,9 @@ end $$;
 
 create function pgfs_data.path_names(path text) returns bytea[] language plpgsql immutable strict as $$
 begin
+    if '..' = any (string_to_array(path, '/')) then
+        perform pgfs_data.refuse('A path in history cannot contain "..".', 'spell it from the root, as in /src/app.py');
+    end if;
     return array(
         select case when strpos(name, '\') = 0 then convert_to(name, 'UTF8') else (
             select string_agg(case when m[1] is null then convert_to(m[2], 'UTF8') else decode(m[1], 'hex') end,

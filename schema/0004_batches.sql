@@ -49,3 +49,13 @@ begin
     having unread > 2 * count(*) + 200
     on conflict do nothing;
 end $$;
+
+-- Tells this database from a restored dump of it, which has the same workspaces. A standby counts as the same.
+create function pgfs_data.database_identity() returns text language plpgsql stable as $$
+declare
+    number text := (select oid from pg_database where datname = current_database());
+begin
+    return (select to_hex(system_identifier) from pg_control_system()) || '.' || number;
+exception when insufficient_privilege then
+    return number;
+end $$;

@@ -1,7 +1,7 @@
 -- Refs. This is their only parser: commands and SQL both come here.
 
 create function pgfs_data.moment_text(moment timestamptz) returns text language sql stable
-return to_char(moment at time zone 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"');
+return coalesce(to_char(moment at time zone 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"'), moment::text);
 
 -- WORKSPACE or WORKSPACE/BRANCH.
 create function pgfs_data.find_branch(spelled text) returns pgfs_data.branch language plpgsql stable strict as $$

@@ -4,6 +4,23 @@ create function pgfs_data.difference(a int8multirange, b int8multirange) returns
 language sql immutable
 return (a - b) + (b - a);
 
+-- The same from two versions, without reading the history that they share.
+create function pgfs_data.stretches_between(ws integer, a bigint, b bigint) returns setof int8range
+language plpgsql stable strict rows 2 as $$
+declare
+    later integer;
+begin
+    while pgfs_data.segment_of(a) <> pgfs_data.segment_of(b) loop
+        select least(a, b), greatest(a, b) into a, b;
+        later := pgfs_data.segment_of(b);
+        return next int8range(pgfs_data.first_version(later), b, '[]');
+        select s.base into b from pgfs_data.segment s where s.workspace = ws and s.number = later;
+    end loop;
+    if a <> b then
+        return next int8range(least(a, b), greatest(a, b), '(]');
+    end if;
+end $$;
+
 -- May name a few inodes whose run of states merely spans a stretch of the difference.
 create function pgfs_data.stamped_inodes(ws integer, versions int8multirange) returns setof bigint
 language sql stable as $$
@@ -61,7 +78,7 @@ begin
 end $$;
 
 -- Paths whose kind, mode or content differ. A directory that came or went is listed only if it is
--- empty, since otherwise what it holds implies it.
+-- empty, since otherwise what it holds implies it. Where one replaces a file, the file is deleted.
 create function pgfs_data.changed_paths(ws integer, a int8multirange, b int8multirange)
 returns table (path bytea, change text, old bigint, new bigint, mode integer) language plpgsql stable as $$
 begin
@@ -70,7 +87,8 @@ begin
            case when x.inode is null then 'added' when y.inode is null then 'deleted' else 'modified' end,
            x.inode, y.inode, coalesce(y.mode, x.mode)
     from pgfs_data.suspect_paths(ws, a, b) x
-    full join pgfs_data.suspect_paths(ws, b, a) y on x.path = y.path
+    full join pgfs_data.suspect_paths(ws, b, a) y
+        on x.path = y.path and (pgfs_data.kind_of(x.mode) = 'directory') = (pgfs_data.kind_of(y.mode) = 'directory')
     where case
         when x.inode is not null and y.inode is not null then
             x.mode <> y.mode or pgfs_data.kind_of(x.mode) <> 'directory'

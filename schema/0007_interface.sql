@@ -27,9 +27,7 @@ from pgfs_data.operation o
 join pgfs_data.named_segment s on s.ws = o.workspace and s.number = pgfs_data.segment_of(o.version);
 
 create view pgfs_data.rollback with (security_invoker) as
-select s.workspace as ws, o.version, o.at, o.actor, o.step, s.base, s.replaced,
-       pgfs_data.difference(pgfs_data.view_of(s.workspace, s.replaced),
-                            pgfs_data.view_of(s.workspace, s.base)) as versions
+select s.workspace as ws, o.version, o.at, o.actor, o.step, s.base, s.replaced
 from pgfs_data.segment s,
      lateral (select * from pgfs_data.operation o
               where o.workspace = s.workspace and o.version = pgfs_data.first_version(s.number) limit 1) o
@@ -53,6 +51,32 @@ from (
 ) c
 join pgfs_data.named_segment s on s.ws = c.workspace and s.number = pgfs_data.segment_of(c.version);
 
+-- Where a rollback put the files that were changed inside a directory while that had another name.
+create function pgfs_data.paths_moved_back(ws integer, replaced bigint, base bigint) returns setof text
+language plpgsql stable strict rows 1 cost 5000 as $$
+declare
+    versions int8multirange := (select range_agg(s) from pgfs_data.stretches_between(ws, replaced, base) s);
+    after int8multirange;
+    move record;
+begin
+    for move in
+        select distinct o.inode, o.path from unnest(versions) stretch, pgfs_data.operation o
+        where o.workspace = ws and o.version >= lower(stretch) and o.version < upper(stretch)
+          and o.old_path is not null and o.mode >> 12 = 4
+    loop
+        after := coalesce(after, pgfs_data.view_of(ws, base));
+        return query
+        select distinct pgfs_data.path_text(back) || substr(inside.path, length(move.path) + 1)
+        from pgfs_data.paths_at(ws, move.inode, after) back,
+             lateral (select o.workspace, o.version, o.path from pgfs_data.operation o
+                      where o.path ^@ (move.path || '/') and back is not null
+                      union all
+                      select o.workspace, o.version, o.old_path from pgfs_data.operation o
+                      where o.old_path ^@ (move.path || '/') and back is not null offset 0) inside
+        where inside.workspace = ws and inside.version <@ versions;
+    end loop;
+end $$;
+
 -- A rollback writes no rows for files. The operations that it took back, or brought back, name the paths.
 -- All that a query may filter on is grouped by, so that the filter applies before any tree is read.
 create view pgfs_data.rollback_change with (security_invoker) as
@@ -61,14 +85,20 @@ select named.ws, named.workspace_name, named.branch_name, named.in_effect,
        named.actor, named.step, effect.inode, effect.size
 from (
     select r.ws, s.workspace_name, s.branch_name, r.version <@ s.view as in_effect,
-           o.path, r.version, r.at, r.actor, r.step, r.base, r.replaced, bool_or(o.moved) as moved
-    from pgfs_data.rollback r
+           r.path, r.version, r.at, r.actor, r.step, r.base, r.replaced, bool_or(r.moved) as moved
+    from (
+        select r.ws, r.version, r.at, r.actor, r.step, r.base, r.replaced, o.path, o.moved
+        from (select * from pgfs_data.rollback r, pgfs_data.stretches_between(r.ws, r.replaced, r.base) stretch
+              offset 0) r
+        join (select workspace, version, path, old_path is not null as moved from pgfs_data.operation
+              union all
+              select workspace, version, old_path, true from pgfs_data.operation where old_path is not null) o
+            on o.workspace = r.ws and o.version >= lower(r.stretch) and o.version < upper(r.stretch)
+        union all
+        select r.*, path collate "C", false
+        from pgfs_data.rollback r, pgfs_data.paths_moved_back(r.ws, r.replaced, r.base) path
+    ) r
     join pgfs_data.named_segment s on s.ws = r.ws and s.number = pgfs_data.segment_of(r.version)
-    cross join unnest(r.versions) stretch
-    join (select workspace, version, path, old_path is not null as moved from pgfs_data.operation
-          union all
-          select workspace, version, old_path, true from pgfs_data.operation where old_path is not null) o
-        on o.workspace = r.ws and o.version >= lower(stretch) and o.version < upper(stretch)
     group by 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11
 ) named,
 pgfs_data.rollback_effect(named.ws, named.path, pgfs_data.view_of(named.ws, named.replaced),

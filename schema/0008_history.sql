@@ -5,35 +5,47 @@ create type pgfs_data.file_event as (
     actor text, step bigint, inode bigint, size bigint
 );
 
--- A stretch of history still to read: what happened at `path` before `until`. A file that came from
--- another name is followed there only back to its arrival, since that name may have held other files.
-create type pgfs_data.trail as (path text collate "C", until bigint, to_arrival boolean);
+-- A stretch of history still to read: what happened at `path` before `until`. A file's former name may have
+-- been a temporary one that served other files too, so there the trail ends where one of those left it.
+create type pgfs_data.trail as (path text collate "C", until bigint, is_former boolean);
 
--- The operations that can have changed what is at a path, and the path that each gave or took.
+-- The operations that can have changed what is at a path, newest first.
 create function pgfs_data.operations_around(ws integer, file text, versions int8multirange)
 returns setof pgfs_data.operation language plpgsql stable as $$
 declare
     names text[] := string_to_array(file, '/');
     directories text[] := array(select array_to_string(names[:n], '/') from generate_series(2, cardinality(names) - 1) n);
+    direct pgfs_data.operation[];
+    touched int8multirange;
 begin
+    direct := array(
+        select o from pgfs_data.operation o where o.path = file and o.workspace = ws and o.change is not null
+        union
+        select a.o from unnest(directories) d,
+                        lateral (select o from pgfs_data.operation o where o.path = d offset 0) a
+        where (a.o).workspace = ws and (a.o).old_path is not null
+        union
+        select a.o from unnest(directories || file) d,
+                        lateral (select o from pgfs_data.operation o where o.old_path = d offset 0) a
+        where (a.o).workspace = ws
+    );
+    -- A rollback matters if it crosses one of those, or a version that the file got under another hard link.
+    select range_agg(int8range(o.version, o.version, '[]')) into touched
+    from (select d.version from unnest(direct) d
+          union all
+          select o.version from pgfs_data.operation o
+          where o.workspace = ws and o.change is not null
+            and o.inode = any (array(select d.inode from unnest(direct) d))) o;
     return query
     select * from (
-        select o.* from pgfs_data.operation o
-        where o.path = file and (o.change is not null or o.kind = 'create')
-        union
-        select o.* from unnest(directories) d,
-                        lateral (select * from pgfs_data.operation o where o.path = d offset 0) o
-        where o.old_path is not null
-        union
-        select o.* from unnest(directories || file) d,
-                        lateral (select * from pgfs_data.operation o where o.old_path = d offset 0) o
-        where o.kind <> 'link'
-        union
+        select * from unnest(direct)
+        union all
         select o.* from pgfs_data.segment s
         join pgfs_data.operation o on o.workspace = ws and o.version = pgfs_data.first_version(s.number)
         where s.workspace = ws and s.replaced is not null
+          and exists (select from pgfs_data.stretches_between(ws, s.replaced, s.base) stretch where stretch && touched)
     ) around
-    where around.workspace = ws and around.version <@ versions
+    where around.version <@ versions
     order by around.version desc;
 end $$;
 
@@ -71,7 +83,7 @@ begin
                         select (pgfs_data.path_text(p), o.version, true)::pgfs_data.trail
                         from pgfs_data.paths_at(ws, ino, before) p limit 1);
                 end if;
-                if trail.to_arrival then
+                if trail.is_former then
                     found_trails := found_trails || (trail.path, r.base + 1, true)::pgfs_data.trail;
                 end if;
             elsif o.kind in ('rename', 'exchange') then
@@ -85,12 +97,15 @@ begin
                     select trail.path, other, o.version, o.at, o.change, o.actor, o.step, ino,
                            case when pgfs_data.kind_of(i.mode) <> 'directory' then i.size end
                     from pgfs_data.inode_at(ws, ino, after) i;
-                    -- A rename over a file is a save: its history goes on under the same name.
-                    if o.change = 'moved' then
+                    -- A file that had just one version before it replaced another was a temporary one.
+                    if o.change = 'moved' or exists (select from pgfs_data.operation e
+                                                     where e.inode = ino and e.workspace = ws and e.change is not null
+                                                       and e.version < o.version offset 1) then
                         found_trails := found_trails || (other, o.version, true)::pgfs_data.trail;
-                        exit when trail.to_arrival;
                     end if;
-                elsif not trail.to_arrival then
+                elsif trail.is_former and not other ^@ trail.path then  -- but an editor's backup is f~ or f.bak
+                    exit when pgfs_data.find(ws, other, after) is not null;
+                else
                     ino := pgfs_data.find(ws, other, after);
                     return query
                     select other, trail.path, o.version, o.at, 'moved', o.actor, o.step, ino,
@@ -98,12 +113,9 @@ begin
                     from pgfs_data.inode_at(ws, ino, after) i;
                 end if;
             else
-                if o.change is not null then
-                    return next (o.path, o.old_path, o.version, o.at, o.change, o.actor, o.step,
-                                 case when o.change <> 'deleted' then o.inode end,
-                                 case when o.change <> 'deleted' then o.size end)::pgfs_data.file_event;
-                end if;
-                exit when trail.to_arrival and o.kind in ('create', 'symlink', 'link', 'mknod');
+                return next (o.path, o.old_path, o.version, o.at, o.change, o.actor, o.step,
+                             case when o.change <> 'deleted' then o.inode end,
+                             case when o.change <> 'deleted' then o.size end)::pgfs_data.file_event;
             end if;
         end loop;
         trails := trails || array(select distinct t from unnest(found_trails) t where t <> all (trails));
@@ -131,13 +143,13 @@ begin
           and pgfs_data.find(ws, file, pgfs_data.view_of(ws, o.version)) = o.inode
     ),
     events as (
-        select distinct on (e.version) * from (select * from named union all select * from linked) e
-        order by e.version, e.inode nulls last
+        select distinct on (e.version, e.path) * from (select * from named union all select * from linked) e
+        order by e.version, e.path, e.inode nulls last
     )
     select s.workspace_name, s.branch_name, e.path, e.old_path, e.version, e.at, e.change, e.actor, e.step,
            e.version <@ present, e.size, c.content, pgfs_data.as_text(c.content)
     from events e
     join pgfs_data.named_segment s on s.ws = here.workspace and s.number = pgfs_data.segment_of(e.version),
          pgfs_data.listed_content(here.workspace, e.inode, e.size, e.version) c(content)
-    order by e.version;
+    order by e.version, e.path;
 end $$;

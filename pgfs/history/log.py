@@ -1,6 +1,7 @@
 """The operations on a branch's timeline, newest first."""
 
 from datetime import datetime
+from pathlib import PurePosixPath
 
 import msgspec
 
@@ -16,14 +17,28 @@ class Filter(msgspec.Struct, frozen=True):
     after_time: datetime | None = None
 
 
+# What happened at a path or below it, the moves of its directories, and the rollbacks across any of those.
 _AT_PATH = """
-    and (o.path = $8 or o.path ^@ ($8 || '/') or o.old_path = $8 or o.old_path ^@ ($8 || '/')
-         or o.path = '/' and o.kind = 'rollback')
+    and o.version in (
+        with direct as materialized (
+            select version from pgfs_data.operation
+            where workspace = $1
+              and (path = $8 or path ^@ ($8 || '/') or old_path = $8 or old_path ^@ ($8 || '/')
+                   or old_path = any ($9) or path = any ($9) and old_path is not null)
+        )
+        select version from direct
+        union all
+        select r.version from pgfs_data.rollback r
+        where r.ws = $1 and exists (
+            select from pgfs_data.stretches_between($1, r.replaced, r.base) stretch
+            where stretch && (select range_agg(int8range(version, version, '[]')) from direct))
+    )
 """
 
 
 async def page(database: Database, branch: Branch, wanted: Filter, before: int | None, count: int) -> list[LogEntry]:
-    by_path = wanted.path not in (None, "/")
+    path = PurePosixPath(wanted.path or "/")
+    by_path = [wanted.path, [str(parent) for parent in path.parents]] if path.parents else []
     rows = await database.fetch(
         f"""
         with saved as (
@@ -49,6 +64,6 @@ async def page(database: Database, branch: Branch, wanted: Filter, before: int |
         order by o.version desc
         """,
         branch.workspace_id, branch.id, wanted.after_version, before or (1 << 63) - 1, wanted.actor,
-        wanted.after_time, count, *[wanted.path] * by_path,
+        wanted.after_time, count, *by_path,
     )  # fmt: skip
     return [LogEntry(*row) for row in rows]

@@ -9,7 +9,7 @@ import trio
 from msgspec.structs import replace
 
 from pgfs.model.clock import file_time
-from pgfs.model.operations import Attributes, Caller, Change, Kind, Operation
+from pgfs.model.operations import Attributes, Caller, Change, Operation
 from pgfs.vfs.callers import Credentials
 from pgfs.vfs.handles import Handle, PagesSeen
 from pgfs.vfs.known import Place
@@ -111,14 +111,6 @@ class Files:
         )
         if handle:
             self._note_write(handle, target)
-
-    def finish_version(self, handle: Handle, kind: Kind) -> None:
-        """Logs that what was written through the handle is now a version of the file."""
-        if handle.written and not self._state.queue.progress.rescue_branch:
-            attributes, path = self._tree.attributes(handle.inode), self._state.known.path(handle.inode)
-            change: Change | None = None if attributes.nlink == 0 else "created" if handle.created else "modified"
-            self._state.record(Operation(kind, handle.caller, handle.inode, path, attributes, change=change))
-            handle.written = handle.created = False
 
     async def _wait_for_room(self) -> None:
         """A commit makes room, but so does the end of a load, of which the queue knows nothing."""

@@ -35,7 +35,7 @@ class Filesystem:
         handle = self.state.handles[number]
         try:
             if handle.written:
-                await self.state.gate.perform(self.files.finish_version, handle, "close")
+                await self.state.gate.perform(self.state.finish_version, handle, "close")
         finally:
             del self.state.handles[number]
 
@@ -43,7 +43,7 @@ class Filesystem:
         """Makes what is written to files that are still open show as versions of them."""
         try:
             for handle in self.state.handles.values():
-                self.files.finish_version(handle, kind)
+                self.state.finish_version(handle, kind)
         except OSError as error:  # the writes themselves are in the log regardless
             log.warning("could not log the versions of open files: %s", error)
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 
 from pgfs.config import MIB, Limits
-from pgfs.model.operations import Operation
+from pgfs.model.operations import Change, Kind, Operation
 from pgfs.model.progress import Progress
 from pgfs.vfs.callers import Callers, Credentials
 from pgfs.vfs.content import Content
@@ -58,6 +58,11 @@ class State:
 
     def record(self, operation: Operation) -> None:
         """Queues the operation and then applies it. Nothing may fail after the first of the two."""
+        if operation.kind in ("unlink", "rename"):  # or what an open file holds would never count as a version
+            losing_name = operation.inode if operation.kind == "unlink" else operation.replaced
+            for handle in self.handles.values():
+                if handle.inode == losing_name:
+                    self.finish_version(handle, "flush")
         self.queue.append(operation, operation.kind in _ADDING_DATA)
         self.tree.apply(operation)
         self.content.apply(operation)
@@ -65,6 +70,14 @@ class State:
             for inode, _ in operation.states:
                 if inode in self.known.by_inode:
                     self.outdate(inode)
+
+    def finish_version(self, handle: Handle, kind: Kind) -> None:
+        """Logs that what was written through the handle is now a version of the file."""
+        if handle.written and not self.queue.progress.rescue_branch:
+            attributes, path = self.tree.attributes(handle.inode), self.known.path(handle.inode)
+            change: Change | None = None if attributes.nlink == 0 else "created" if handle.created else "modified"
+            self.record(Operation(kind, handle.caller, handle.inode, path, attributes, change=change))
+            handle.written = handle.created = False
 
     def note_progress(self, progress: Progress) -> None:
         if not progress.problem:

@@ -59,9 +59,14 @@ def test_a_file_that_is_still_open_has_a_version_at_a_savepoint(mount):
     assert history(mount, "log") == [("created", "/log", None, "first"), ("modified", "/log", None, "first second")]
 
 
+def test_a_file_that_loses_its_name_while_open_keeps_its_last_version(mount):
+    mount.sh("exec 3>a 4>b; printf first >&3; printf second >&4; rm a; touch c; mv c b")
+    assert [text for _, _, _, text in history(mount, "a") + history(mount, "b")] == ["first", None, "second", ""]
+
+
 def test_history_follows_renames_of_the_file_and_of_its_directories(mount):
     mount.sh("""
-        mkdir -p old/sub && printf stranger > old/sub/a && rm old/sub/a
+        mkdir -p old/sub && printf stranger > old/sub/a && mv old/sub/a elsewhere
         printf one > old/sub/a && printf other > old/other
         mv old/sub/a old/sub/b && printf stranger > old/sub/a
         printf two > old/tmp && mv old/tmp old/sub/b
@@ -99,6 +104,26 @@ def test_history_goes_on_through_backups_deletions_links_and_rollbacks(mount):
         ("modified", "/a", None, "four"),
         ("deleted", "/a", None, None),
     ]
+
+
+def test_history_follows_a_former_name_through_its_saves(mount):
+    mount.sh("printf one > f && mv f f~ && printf two > f && rm f~ && mv f g")
+    mount.sh("printf other > h && mv g h")
+    versions = [(path, text) for _, path, _, text in history(mount, "h")]
+    assert versions == [("/f", "one"), ("/f~", "one"), ("/f", "two"), ("/g", "two"), ("/h", "other"), ("/h", "two")]
+
+
+def test_one_rollback_may_be_in_a_history_under_two_names(mount):
+    mount.sh("printf G > g; printf F > f; pgfs savepoint; printf x > g; printf x > f; pgfs rollback; rm f; mv g f")
+    restored = [(path, text) for change, path, _, text in history(mount, "f") if change == "rolled back"]
+    assert restored == [("/f", "F"), ("/g", "G")]
+
+
+def test_a_rollback_across_the_move_of_a_directory_restores_a_file_under_its_old_name(mount):
+    mount.sh("mkdir d; printf good > d/f; touch d/same; pgfs savepoint; mv d e; printf bad > e/f; pgfs rollback")
+    query = "select path, text from pgfs.file_history where workspace = :ws and change = 'rolled back' order by 1"
+    assert rows(mount, query) == [("/d", None), ("/d/f", "good"), ("/e", None), ("/e/f", None)]
+    assert history(mount, "d/f")[-1] == ("rolled back", "/d/f", None, "good")
 
 
 def test_an_exchange_is_a_move_of_both_files(mount):
@@ -146,12 +171,15 @@ def as_sql_sees(tree):
 
 
 def expected_diff(old, new):
-    def is_implied(path, tree):
-        return any(other.startswith(path + "/") for other in tree)
+    def keys(tree):
+        return {(path, stat.S_ISDIR(mode)) for path, (mode, _) in tree.items()}
 
-    changes = {path: "modified" for path in old.keys() & new.keys() if old[path] != new[path]}
-    changes |= {path: "deleted" for path in old.keys() - new.keys() if not is_implied(path, old)}
-    return changes | {path: "added" for path in new.keys() - old.keys() if not is_implied(path, new)}
+    def only_in(tree, other):
+        return [path for path, _ in keys(tree) - keys(other) if not any(p.startswith(path + "/") for p in tree)]
+
+    changes = [(path, "modified") for path, _ in keys(old) & keys(new) if old[path] != new[path]]
+    changes += [(path, "deleted") for path in only_in(old, new)] + [(path, "added") for path in only_in(new, old)]
+    return sorted(changes)
 
 
 @pytest.mark.parametrize("seed", [1, 2])
@@ -184,7 +212,7 @@ def test_tree_read_and_diff_agree_with_the_mount_on_random_histories(mount, seed
     values = ", ".join(f"({n}, '{old[0]}', '{new[0]}')" for n, (old, new) in enumerate(pairs))
     differences = ask(f"select n, d.* from (values {values}) v(n, a, b), pgfs.diff({workspace}, a, b) d")
     for n, (old, new) in enumerate(pairs):
-        assert {r["path"]: r["change"] for r in differences if r["n"] == n} == expected_diff(old[1], new[1])
+        assert sorted((r["path"], r["change"]) for r in differences if r["n"] == n) == expected_diff(old[1], new[1])
 
 
 def test_sql_spells_paths_as_python_does(machine):
