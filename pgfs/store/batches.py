@@ -23,6 +23,7 @@ from pgfs.store.trees import Trees
 log = logging.getLogger(__name__)
 
 _REMOVALS_PER_CHECKPOINT = 200
+_MOST_OPERATIONS = 20_000
 
 
 class SpoolLabel(msgspec.Struct, frozen=True):
@@ -43,6 +44,7 @@ class BatchWriter:
         self._trees = Trees(database, self._workspace)
         self._reader: SpoolReader | None = None
         self._view: View = ()
+        self._most = _MOST_OPERATIONS
         self._branch = label.branch.id
         self._shift = 0
         """From the spool's versions to the database's. They differ only on a rescue branch."""
@@ -54,12 +56,14 @@ class BatchWriter:
     async def commit_next(self) -> bool:
         """Commits one batch, or returns False if none is waiting. After a failure, just call it again."""
         reader, self._reader = self._reader or await self._resume(), None
-        if operations := reader.read():
+        if operations := reader.read(self._most):
             position = operations[-1].version
+            # A batch that is too much for a slow link must not be tried at the same size for ever.
+            most, self._most = self._most, max(len(operations) // 2, 1)
             if not await self._commit(operations):
                 await self._rescue(operations[0])
                 return True
-            self.committed = position
+            self.committed, self._most = position, min(most * 2, _MOST_OPERATIONS)
             reader.discard_read()
         self._reader = reader
         return bool(operations)

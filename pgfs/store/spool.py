@@ -7,6 +7,7 @@ its header (lengths of the two parts, CRC-32 of both), the operation in MessageP
 import contextlib
 import os
 import struct
+import sys
 import zlib
 from pathlib import Path
 
@@ -69,7 +70,7 @@ class SpoolReader:
         self._file = 0
         self._offset = 0
 
-    def read(self) -> list[Operation]:
+    def read(self, most: int = sys.maxsize) -> list[Operation]:
         """The next operations, from one file and one segment. None are left if it is empty."""
         while True:
             # Listed first: a file that has a successor by now is complete.
@@ -79,7 +80,7 @@ class SpoolReader:
                     return []
                 self._file = max((first for first in files if first <= self._last + 1), default=files[0])
                 self._offset = 0
-            if operations := self._read_on():
+            if operations := self._read_on(most):
                 return operations
             later = [first for first in files if first > self._file]
             if not later or not self._follows(later[0]) or not self._is_used_up():
@@ -97,7 +98,7 @@ class SpoolReader:
         sizes = (self._path(first).stat().st_size for first in self._files() if first >= self._file)
         return sum(sizes) - self._offset
 
-    def _read_on(self) -> list[Operation]:
+    def _read_on(self, most: int) -> list[Operation]:
         with self._path(self._file).open("rb", buffering=0) as file:
             file.seek(self._offset)
             content = file.readall()
@@ -109,7 +110,7 @@ class SpoolReader:
                 return []
             position = len(MAGIC)
         operations: list[Operation] = []
-        while record := _parse(content, position):
+        while len(operations) < most and (record := _parse(content, position)):
             operation, end = record
             if operation.version > self._last:
                 if not self._follows(operation.version) or (operations and operation.version != self._last + 1):
