@@ -10,7 +10,7 @@ from pgfs.api.connection import Connection, chosen_dsn
 from pgfs.errors import PgfsError
 from pgfs.model.dsn import Dsn
 from pgfs.model.reports import Finding
-from pgfs.store import binaries, migrations
+from pgfs.store import binaries, migrations, writers
 from pgfs.store.database import Database
 from pgfs.store.server import PrivateServer
 
@@ -82,3 +82,8 @@ def _mounts() -> Iterator[Finding]:
             yield Finding("mount", False, f"{mount.path}: {mount.backlog.problem}", f"read {mount.log}")
         else:
             yield Finding("mount", True, f"{mount.path}, pid {mount.pid}")
+    for spool, branch in writers.waiting():
+        cause = f"{spool} holds writes to {branch} that its database has not received."
+        yield Finding(
+            "spool", False, cause, f"on that database, run {shlex.join(['pgfs', '-w', str(branch), 'status'])}"
+        )

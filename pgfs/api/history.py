@@ -28,10 +28,10 @@ _LOG_PAGE = 1000
 def catch_up(connection: Connection, workspace: int | None = None) -> None:
     """Commits what this machine has queued, in live mounts and in the spools of dead ones."""
     database = connection.database
-    branches = {(b.workspace_uuid, b.id): b for b in connection.call(workspaces.branches(database, workspace))}
-    for daemon in locating.daemons(lambda r: r.at is None and (r.branch.workspace_uuid, r.branch.id) in branches):
+    branches = {branch.key: branch for branch in connection.call(workspaces.branches(database, workspace))}
+    for daemon in locating.daemons(lambda record: record.at is None and record.branch.key in branches):
         daemon.ask(protocol.Drain(), type(None))
-        branches.pop((daemon.record.branch.workspace_uuid, daemon.record.branch.id), None)
+        branches.pop(daemon.record.branch.key, None)
     for branch in branches.values():
         connection.call(writers.recover(database, branch))
 

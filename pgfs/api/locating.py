@@ -35,7 +35,10 @@ class Location(NamedTuple):
             if real.is_relative_to(self.top):
                 relative = real.relative_to(self.top) / absolute.relative_to(prefix)
                 return tree_path(posixpath.join(self.root, relative))
-        raise UsageError(f"{os.fspath(path)} is outside the workspace at {self.top}.", "give a path inside it")
+        raise UsageError(
+            f"{os.fspath(path)} is outside the workspace at {self.top}.",
+            "give it relative to the current directory, or from the root with -w",
+        )
 
 
 def tree_path(path: str | os.PathLike[str]) -> str:
@@ -48,8 +51,12 @@ def absolute(path: str | os.PathLike[str]) -> Path:
         current = os.getcwd()
     except OSError:
         current = os.readlink("/proc/self/cwd").removesuffix(" (deleted)")
-    # The current directory is resolved already, and looking at it again could wait for a stalled mount.
-    return Path(current) if Path(path) == Path() else Path(os.path.realpath(Path(current, path)))
+    # Looking at a mount waits for its daemon, which may be stuck. So only what is not known already is resolved.
+    joined = Path(current, path)
+    if joined == Path(current):
+        return joined
+    top = Path(os.path.realpath(joined.parent), joined.name)
+    return top if (mounted := mountpoints.at(top)) and mounted.key else Path(os.path.realpath(joined))
 
 
 def locate(directory: Path) -> Location | None:

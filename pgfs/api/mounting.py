@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import signal
 import stat
 from collections.abc import Callable
 from pathlib import Path
@@ -16,7 +17,7 @@ from pgfs.api.connection import Connection, chosen_dsn
 from pgfs.api.history import History, PathLike
 from pgfs.api.workspace import caller, find, find_again, server_here, writing_daemon
 from pgfs.daemon import launch, mountpoints, protocol, registry, settings
-from pgfs.daemon.client import Daemon
+from pgfs.daemon.client import Daemon, Unresponsive
 from pgfs.daemon.registry import Record
 from pgfs.errors import PgfsError, UsageError
 from pgfs.model import names, paths
@@ -44,7 +45,7 @@ def mount(
     limits = config.Limits.from_environment()
     if workspace is not None:
         names.split(workspace)
-    requirements.require_fuse("allow_other" in options)
+    requirements.require_fuse(options)
     _require_usable(path)
     with _server_for(path, workspace, at, dsn, start) as connection, contextlib.ExitStack() as turn:
         past = None if at is None else _past(connection, path, workspace, at, start)
@@ -92,7 +93,14 @@ def unmount(directory: PathLike, force: bool = False, dsn: str | None = None) ->
     record = location.record
     if path != record.path:
         raise PgfsError(f"{path} is a bind mount of {record.path}.", "remove it with umount")
-    if daemon := Daemon.reach(record):
+    try:
+        daemon = Daemon.reach(record)
+    except Unresponsive as stuck:
+        if not (force and stuck.pid):
+            raise
+        os.kill(stuck.pid, signal.SIGKILL)  # all that it acknowledged is in the spool
+        daemon = None
+    if daemon:
         left = daemon.ask(protocol.Unmount(force), Backlog)
         return Unmounting(record.spelled_path, left.operations, left.rescue_branch)
     mountpoints.clear_stale(mounted)

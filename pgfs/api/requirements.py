@@ -3,7 +3,7 @@
 import importlib.util
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from pgfs.errors import PgfsError
@@ -40,11 +40,15 @@ def fuse_findings() -> Iterator[Finding]:
         yield Finding("pyfuse3", False, "pyfuse3 is not installed.", "run scripts/start from pgfs's checkout")
 
 
-def require_fuse(allow_other: bool) -> None:
+def require_fuse(options: Collection[str]) -> None:
     for finding in fuse_findings():
         if not finding.ok:
             raise PgfsError(finding.detail, finding.hint or "pgfs doctor")
-    if allow_other and os.geteuid() != 0:
+    if os.geteuid() != 0 and ("suid" in options or "dev" in options):
+        raise PgfsError(
+            "Only root can give effect to setuid bits or devices.", "leave out --allow-suid and --allow-dev"
+        )
+    if os.geteuid() != 0 and "allow_other" in options:
         lines = _FUSE_SETTINGS.read_text().splitlines() if os.access(_FUSE_SETTINGS, os.R_OK) else []
         if "user_allow_other" not in map(str.strip, lines):
             raise PgfsError(

@@ -17,9 +17,9 @@ class Invocation(NamedTuple):
     environment: dict[str, str]
 
 
-def query(connection: Connection, text: str) -> Table:
+def query(connection: Connection, text: str, as_json: bool = False) -> Table:
     catch_up(connection)
-    return connection.call(queries.run(connection.database.dsn, paths.storable(text)))
+    return connection.call(queries.run(connection.database.dsn, paths.storable(text), as_json))
 
 
 def psql(connection: Connection) -> Invocation:

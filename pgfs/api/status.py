@@ -8,12 +8,12 @@ from pgfs.api.connection import Connection
 from pgfs.api.history import catch_up
 from pgfs.api.workspace import Workspace
 from pgfs.daemon import mountpoints, registry
-from pgfs.daemon.client import Daemon
+from pgfs.daemon.client import Daemon, Unresponsive
 from pgfs.daemon.registry import Record
 from pgfs.errors import UnavailableError
 from pgfs.history import rollback, savepoints
 from pgfs.model import paths
-from pgfs.model.reports import MountStatus, Status, WorkspaceSummary, spell
+from pgfs.model.reports import Backlog, MountStatus, Status, WorkspaceSummary, spell
 from pgfs.store import workspaces
 
 
@@ -22,26 +22,22 @@ def mounts(wanted: Callable[[Record], bool]) -> list[MountStatus]:
     keys = {mounted.key for mounted in mountpoints.table()}
     found = []
     for record in filter(wanted, registry.records()):
-        daemon = Daemon.reach(record)
-        if daemon or record.key in keys:
-            found.append(
-                MountStatus(
-                    record.spelled_path,
-                    record.branch.workspace,
-                    record.branch.name,
-                    None if record.at is None else spell(record.at),
-                    daemon.description.pid if daemon else None,
-                    paths.storable(str(record.log)),
-                    daemon.description.backlog if daemon and record.at is None else None,
-                )
-            )
+        try:
+            daemon = Daemon.reach(record)
+            pid, backlog = (daemon.description.pid, daemon.description.backlog) if daemon else (None, None)
+        except Unresponsive as error:
+            pid, backlog = error.pid, Backlog(0, 0, 0, error.cause, None)
+        if pid or record.key in keys:
+            at, log = None if record.at is None else spell(record.at), paths.storable(str(record.log))
+            branch = record.branch
+            found.append(MountStatus(record.spelled_path, branch.workspace, branch.name, at, pid, log, backlog))
     return found
 
 
 def status(workspace: Workspace) -> Status:
     """Works without the database too: that is when the backlog matters."""
     branch, connection = workspace.branch, workspace.connection
-    own = mounts(lambda record: record.branch.is_same(branch))
+    own = mounts(lambda record: record.branch.key == branch.key)
     local = Status(branch.workspace, branch.name, connection.server or "private", own)
     backlogs = [mount.backlog for mount in own if mount.backlog]
     if problem := next((backlog.problem for backlog in backlogs if backlog.problem), None):
@@ -64,8 +60,8 @@ def status(workspace: Workspace) -> Status:
 def summaries(connection: Connection) -> list[WorkspaceSummary]:
     if connection.is_unborn:
         return []
-    uuids = {branch.workspace_uuid for branch in connection.call(workspaces.branches(connection.database))}
-    live = [mount for mount in mounts(lambda record: record.branch.workspace_uuid in uuids) if mount.pid]
+    keys = {branch.key for branch in connection.call(workspaces.branches(connection.database))}
+    live = [mount for mount in mounts(lambda record: record.branch.key in keys) if mount.pid]
     return [
         msgspec.structs.replace(summary, mounts=[mount.path for mount in live if mount.workspace == summary.name])
         for summary in connection.call(workspaces.summaries(connection.database))

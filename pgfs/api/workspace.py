@@ -48,6 +48,13 @@ class Workspace:
         record = location.record
         daemon = Daemon.reach(record)
         connection = Connection(locating.dsn_of(record, daemon, dsn))
+        if daemon and dsn:
+            with Connection(chosen_dsn(dsn)) as given:
+                if find_again(given, record.branch, location.top).key != record.branch.key:
+                    raise UsageError(
+                        f"{location.top} is mounted from another database than {given.server}.",
+                        "leave out --dsn, or name the workspace there with -w",
+                    )
         if daemon and record.at is None:
             return cls(connection, record.branch, daemon, location)
         with closing_on_failure(connection):
@@ -113,7 +120,7 @@ class Workspace:
             return plan.report(call(rollback.commit(database, self.branch, writer.id, plan, caller(), at)))
 
     def _is_other_branch(self, record: Record) -> bool:
-        return record.branch.workspace_uuid == self.branch.workspace_uuid and record.branch.id != self.branch.id
+        return record.branch.workspace_key == self.branch.workspace_key and record.branch.id != self.branch.id
 
     def _require_present(self) -> None:
         if self.location and self.location.record.at is not None:
@@ -172,7 +179,7 @@ def find_again(connection: Connection, remembered: Branch, directory: os.PathLik
 
 
 def writing_daemon(branch: Branch) -> Daemon | None:
-    found = locating.daemons(lambda record: record.at is None and record.branch.is_same(branch))
+    found = locating.daemons(lambda record: record.at is None and record.branch.key == branch.key)
     return found[0] if found else None
 
 

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import re
 import signal
 import sys
 from typing import NoReturn
@@ -11,7 +12,7 @@ import click
 from pgfs import __version__
 from pgfs.cli import output
 from pgfs.cli.options import place_options
-from pgfs.errors import PgfsError
+from pgfs.errors import PgfsError, UsageError
 from pgfs.model.dsn import SECRETS, Dsn
 
 COMMANDS = {
@@ -20,6 +21,7 @@ COMMANDS = {
     "Look back": ["log", "diff", "cat", "ls", "sql"],
     "Maintain": ["check", "server", "doctor"],
 }
+_LOOKS_LIKE_DSN = re.compile(r"(-\w|--[\w-]+=)?(postgres(ql)?://|(\w+\s*=.*\s)?password\s*=)", re.DOTALL)
 _DSN_HANDOVER = "PGFS_DSN_ARGUMENT"
 
 
@@ -54,6 +56,8 @@ def pgfs() -> None:
 
 
 def main() -> NoReturn:
+    if sys.stdout is None:
+        sys.stdout = open(os.devnull, "w")  # noqa: SIM115
     try:
         arguments = _without_visible_password(sys.argv[1:])
         status = pgfs.main(arguments, "pgfs", standalone_mode=False) or 0
@@ -65,8 +69,7 @@ def main() -> NoReturn:
         error.show()
         status = error.exit_code
     except click.UsageError as error:
-        cause = output.without_passwords(error.format_message())
-        output.failure(cause, f"{error.ctx.command_path if error.ctx else 'pgfs'} --help")
+        output.failure(error.format_message(), f"{error.ctx.command_path if error.ctx else 'pgfs'} --help")
         status = error.exit_code
     except (click.Abort, KeyboardInterrupt):
         status = 128 + signal.SIGINT
@@ -90,7 +93,10 @@ def _without_visible_password(arguments: list[str]) -> list[str]:
         if argument == "--":
             break
         prefix = "--dsn=" if argument.startswith("--dsn=") else ""
-        if prefix or (index > 0 and arguments[index - 1] == "--dsn"):
+        if not prefix and arguments[index - 1 : index] != ["--dsn"]:
+            if _LOOKS_LIKE_DSN.match(argument) and arguments[index - 1 : index] not in (["-m"], ["--message"]):
+                raise UsageError(f"Argument {index + 1} looks like a DSN.", "give it after --dsn, or in PGFS_DSN")
+        else:
             text = argument.removeprefix(prefix)
             if handed_over and text == str(Dsn.parse(handed_over)):
                 return [*arguments[:index], prefix + handed_over, *arguments[index + 1 :]]

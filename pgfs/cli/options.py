@@ -44,10 +44,11 @@ def place() -> Place:
     chosen = Place(**{field: meta[f"pgfs.{field}"] for field in Place._fields if f"pgfs.{field}" in meta})
     if chosen.directory != ".":
         from pgfs.api import locating
+        from pgfs.daemon import mountpoints
 
         # A dead mount cannot be looked at, and a deleted directory in a live one is still a place in its tree.
         path = locating.absolute(chosen.directory)
-        if not os.path.isdir(path) and not locating.locate(path):
+        if not mountpoints.containing(path) and not os.path.isdir(path):
             raise UsageError(f"{chosen.directory} is not a directory.", "give -C a directory in a mount")
     return chosen
 

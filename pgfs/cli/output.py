@@ -14,7 +14,6 @@ import msgspec
 
 _PROGRESS_SECONDS = 0.1
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_PASSWORD = re.compile(r"(?<=://)([^:/\s]*):.*@|(password\s*=\s*)\S+")
 
 
 class ClosedPipe(Exception):
@@ -31,10 +30,6 @@ def safe(text: object, keep: str = "") -> str:
         )
 
     return _UNPRINTABLE.sub(escape, str(text))
-
-
-def without_passwords(text: str) -> str:
-    return _PASSWORD.sub(lambda match: f"{match[2]}***" if match[2] else f"{match[1]}:***@", text)
 
 
 def styled(text: str, colour: str | None = None, bold: bool = False, dim: bool = False) -> str:
@@ -105,7 +100,7 @@ def progress() -> Iterator[Callable[[str], None]]:
 
 
 def failure(cause: str, hint: str) -> None:
-    click.echo(f"pgfs: {safe(without_passwords(cause))}\nhint: {safe(hint)}", err=True)
+    click.echo(f"pgfs: {safe(cause)}\nhint: {safe(hint)}", err=True)
 
 
 def json(value: object) -> None:

@@ -1,7 +1,9 @@
 """Reaches a mount's daemon. Kept light: `savepoint` and `rollback` import little else."""
 
 import os
+import shlex
 import socket
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TypeVar
@@ -15,6 +17,13 @@ from pgfs.errors import PgfsError, UnavailableError
 T = TypeVar("T")
 
 _DESCRIBE_SECONDS = 10
+
+
+class Unresponsive(UnavailableError):
+    def __init__(self, record: Record, pid: int) -> None:
+        hint = f"{shlex.join(['pgfs', 'unmount', '--force', str(record.path)])} ends it, and loses no write"
+        super().__init__(f"The daemon of {record.path} (pid {pid}) does not answer.", hint)
+        self.pid = pid
 
 
 @contextmanager
@@ -51,6 +60,7 @@ def _exchange(record: Record, request: protocol.Request, seconds: float | None) 
     try:
         with socket.socket(socket.AF_UNIX) as connection, socket_path(record) as path:
             connection.connect(path)
+            pid, _, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
             connection.settimeout(seconds)
             connection.sendall(msgspec.json.encode(request) + b"\n")
             with connection.makefile("rb") as replies:
@@ -59,4 +69,4 @@ def _exchange(record: Record, request: protocol.Request, seconds: float | None) 
     except (FileNotFoundError, ConnectionError):
         return b""
     except TimeoutError:
-        raise UnavailableError(f"The daemon of {record.path} does not answer.", f"read {record.log}") from None
+        raise Unresponsive(record, pid) from None

@@ -89,7 +89,7 @@ class Mount:
             registry.directory_of(record.key)
             self._control = ControlSocket(record)
             with _sealed_afterwards(record.path):
-                self._session = Session(self._filesystem, record.path, registry.SOURCE_PREFIX + record.key, options)
+                self._session = Session(self._filesystem, record.path, registry.source_prefix() + record.key, options)
         except BaseException:
             if self._writer:
                 self._bridge.call(writers.release(self._database, branch, self._writer))

@@ -9,7 +9,7 @@ import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
-from pgfs.daemon.registry import SOURCE_PREFIX
+from pgfs.daemon.registry import source_prefix
 from pgfs.errors import PgfsError
 
 
@@ -23,8 +23,8 @@ class Mounted(NamedTuple):
 
     @property
     def key(self) -> str | None:
-        """Its record in the registry, if it is one of pgfs's."""
-        return self.source.removeprefix(SOURCE_PREFIX) if self.kind == "fuse.pgfs" else None
+        """None unless it is one of pgfs's. Another home's key is not in the registry."""
+        return self.source.removeprefix(source_prefix()) if self.kind == "fuse.pgfs" else None
 
 
 def table() -> list[Mounted]:

@@ -10,8 +10,6 @@ from pgfs import config
 from pgfs.model import paths
 from pgfs.model.reports import Branch
 
-SOURCE_PREFIX = "pgfs:"
-
 
 class Record(msgspec.Struct, frozen=True):
     spelled_path: str
@@ -41,8 +39,16 @@ class Record(msgspec.Struct, frozen=True):
 
 def key_of(path: Path, past: bool = False) -> str:
     """A look at the past has its own, so that the directory does not forget its workspace."""
-    digest = hashlib.sha256(os.fsencode(config.home()) + b"\0" + os.fsencode(path)).hexdigest()
-    return digest[:16] + "-past" * past
+    return _digest(path) + "-past" * past
+
+
+def source_prefix() -> str:
+    """With a record's key, the name of a mount in the kernel's table. It tells this home's mounts from others'."""
+    return f"pgfs:{_digest(config.home())[:8]}:"
+
+
+def _digest(path: Path) -> str:
+    return hashlib.sha256(os.fsencode(path)).hexdigest()[:16]
 
 
 def directory_of(key: str) -> Path:
@@ -54,7 +60,7 @@ def directory_of(key: str) -> Path:
 def read(key: str) -> Record | None:
     try:
         return msgspec.json.decode((config.home() / "mounts" / key / "mount.json").read_bytes(), type=Record)
-    except (FileNotFoundError, NotADirectoryError):
+    except (FileNotFoundError, NotADirectoryError, msgspec.DecodeError):  # at worst, a directory forgets
         return None
 
 

@@ -18,7 +18,7 @@ _PASSED_ON = frozenset({
     "sslcompression", "load_balance_hosts",
 })  # fmt: skip
 
-_URI = re.compile(r"postgres(?:ql)?://(?:([^/]*)@)?([^/?]*)(?:/([^?@]*))?(?:\?(.*))?", re.DOTALL)
+_URI = re.compile(r"postgres(?:ql)?://(?:([^/?]*)@)?([^/?]*)(?:/([^?@]*))?(?:\?(.*))?", re.DOTALL)
 _HOST = re.compile(r"(?:\[([^\]]+)\]|([^:]*))(?::(\d*))?")
 _PAIR = re.compile(r"\s*(\w+)\s*=\s*(?:'((?:[^'\\]|\\.)*)'|(?!')((?:[^\s\\]|\\.)*))\s*", re.DOTALL)
 
@@ -37,6 +37,8 @@ class Dsn:
         for key in settings.keys() - _USED - _PASSED_ON:
             # An unquoted password with a space in it ends up here.
             raise _malformed("it has an unknown setting" + ("" if SECRETS & settings.keys() else f' "{key}"'))
+        if any("://" in value for key, value in settings.items() if key not in SECRETS):
+            raise _malformed("one of its settings is itself a URI")
         if not all(re.fullmatch(r"\d{0,5}", p) and int(p or 1) < 65536 for p in settings.get("port", "").split(",")):
             raise _malformed("its port is not a number below 65536")
         if not re.fullmatch(r"\d{1,6}", settings.get("connect_timeout", "0")):

@@ -20,12 +20,19 @@ class Branch(msgspec.Struct, frozen=True):
     workspace_id: int
     workspace_uuid: str
     id: int
+    database: str
+    """A restored dump has the same UUIDs, but its mounts and spools are its own."""
 
     def __str__(self) -> str:
         return f"{self.workspace}/{self.name}"
 
-    def is_same(self, other: "Branch") -> bool:
-        return (self.workspace_uuid, self.id) == (other.workspace_uuid, other.id)
+    @property
+    def workspace_key(self) -> str:
+        return f"{self.database}-{self.workspace_uuid}"
+
+    @property
+    def key(self) -> str:
+        return f"{self.workspace_key}-{self.id}"
 
 
 class Savepoint(msgspec.Struct, frozen=True):

@@ -15,7 +15,7 @@ from pgfs.store import segments
 from pgfs.store.database import Database
 
 _BRANCHES = """
-    select w.name, b.name, w.id, w.uuid::text, b.id
+    select w.name, b.name, w.id, w.uuid::text, b.id, (select pgfs_data.database_identity())
     from pgfs_data.workspace w join pgfs_data.branch b on b.workspace = w.id
 """
 
@@ -32,14 +32,14 @@ async def create(database: Database, name: str, caller: Caller, mode: int = 0o75
     async with database.transaction() as connection:
         row = await connection.fetchrow(
             "insert into pgfs_data.workspace (name, created_at) values ($1, $2)"
-            " on conflict (name) do nothing returning id, uuid::text",
+            " on conflict (name) do nothing returning id, uuid::text, pgfs_data.database_identity()",
             name, as_datetime(at),
         )  # fmt: skip
         if row is None:
             return None
         operation = Operation("init", caller, ROOT, b"/", root, ((ROOT, root),), at=at)
         branch = await segments.start_branch(connection, row[0], names.MAIN, None, operation, uuid.uuid4())
-        return Branch(name, names.MAIN, row[0], row[1], branch)
+        return Branch(name, names.MAIN, row[0], row[1], branch, row[2])
 
 
 async def find(database: Database, workspace: str, branch: str) -> Branch:
@@ -52,7 +52,7 @@ async def find(database: Database, workspace: str, branch: str) -> Branch:
 
 
 async def find_again(database: Database, remembered: Branch) -> Branch | None:
-    """The same branch, whatever it and its workspace are called now."""
+    """The same branch, whatever it is called now, and also if its database was moved."""
     row = await database.row(f"{_BRANCHES} where w.uuid = $1 and b.id = $2", remembered.workspace_uuid, remembered.id)
     return Branch(*row) if row else None
 

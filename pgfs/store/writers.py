@@ -75,7 +75,7 @@ async def release(database: Database, branch: Branch, writer: Writer) -> None:
 async def recover(database: Database, branch: Branch) -> None:
     """Commits what a dead mount left behind, so that a reader sees all that was acknowledged."""
     deadline = time.monotonic() + _LOCK_SECONDS
-    while any(file.name.isdigit() for spool in _spools(branch) for file in _contents(spool)):
+    while any(map(_holds_operations, _spools(branch))):
         if (lock := try_lock(_directory(branch) / "lock")) is not None:
             try:
                 return await _replay_all(database, branch)
@@ -85,6 +85,17 @@ async def recover(database: Database, branch: Branch) -> None:
             raise PgfsError(f"An earlier mount of {branch} is still committing its queue.", "try again shortly")
         await asyncio.sleep(0.02)
     return None
+
+
+def waiting() -> list[tuple[Path, Branch]]:
+    """The spools of all databases that hold operations and that no process is committing."""
+    found = []
+    for label in config.home().glob(f"spool/*/*/{_LABEL}"):
+        spool = label.parent
+        if len(spool.name) == 32 and _holds_operations(spool) and (lock := try_lock(spool.with_name("lock"))):
+            os.close(lock)
+            found += [(spool, owner.branch)] if (owner := read_label(spool)) else []
+    return found
 
 
 def read_label(spool: Path) -> SpoolLabel | None:
@@ -121,11 +132,15 @@ async def _replay_all(database: Database, branch: Branch) -> None:
 
 
 def _directory(branch: Branch) -> Path:
-    return config.home() / "spool" / f"{branch.workspace_uuid}-{branch.id}"
+    return config.home() / "spool" / branch.key
 
 
 def _spools(branch: Branch) -> list[Path]:
     return [path for path in _contents(_directory(branch)) if len(path.name) == 32]
+
+
+def _holds_operations(spool: Path) -> bool:
+    return any(file.name.isdigit() for file in _contents(spool))
 
 
 def _contents(directory: Path) -> list[Path]:

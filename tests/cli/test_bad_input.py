@@ -141,5 +141,8 @@ def test_wrong_usage(own_machine):
 
 def test_sql(mount):
     assert "syntax error" in mount.refused("sql", "selec 1")
-    assert "read-only" in mount.refused("sql", "delete from pgfs_data.operation")
+    assert "read-only" in mount.refused("sql", "delete from pgfs_data.operation returning 1")
+    assert "no rows" in mount.refused("sql", "copy (select 1) to stdout")
+    assert "infinity" in mount.refused("sql", f"select pgfs.tree('{mount.workspace}', 'infinity'::timestamptz)")
+    assert '".."' in mount.refused("sql", f"select pgfs.read('{mount.workspace}', '/a/../b')")
     assert "no workspace named" in mount.refused("sql", "select * from pgfs.tree('absent', 'now')")

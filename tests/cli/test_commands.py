@@ -124,6 +124,10 @@ def test_log_names_each_operation_with_its_actor(mount):
     assert kinds("--since", "before") == kinds("--since", entries[4]["at"]) == ["rollback", "chmod", "rename"]
     assert len(kinds("--since", "1 week ago")) == len(entries)
     assert kinds("d") == ["rollback", "rename", "close", "write", "create", "mkdir"]
+    assert kinds("absent") == []
+    mount.sh("mv d e")
+    assert kinds("e/a") == ["rename"]
+    mount.run("rollback")
     assert kinds("-n", "1") == ["rollback"]
 
 
@@ -191,6 +195,37 @@ def test_sql_as_json(mount):
     query = r"""select 1 n, 2 n, 5::bigint as version, '\x00ff'::bytea b, null z, '{"a": [1]}'::jsonb j"""
     assert mount.sql(query) == [{"n": 1, "n_2": 2, "version": "5", "b": "\\x00ff", "z": None, "j": {"a": [1]}}]
     assert mount.sql("select 1 where false") == []
+    mount.sh("printf abc > a && touch -d @400000000000 a")
+    query = "select sum(size), max(mtime), interval '1 month' i, (1, 'x') r from pgfs.tree(:ws); -- done"
+    assert mount.sql(query, env={"TZ": "UTC"}) == [
+        {"sum": 3, "max": "14645-06-30T15:06:40+00:00", "i": "1 mon", "r": {"f1": 1, "f2": "x"}}
+    ]
+    assert mount.run("sql", "select int4range(1, 2) r, '1e999'::json j").stdout.split() == ["r", "j", "[1,2)", "1e999"]
+
+
+def test_a_file_that_a_directory_replaces_is_deleted(mount):
+    mount.sh("echo x > a && pgfs savepoint && rm a && mkdir a && echo z > a/z")
+    assert mount.run("diff", "--name-status").stdout == "D\ta\nA\ta/z\n"
+    assert "pgfs diff -- a" in mount.refused("diff", "a")
+
+
+def test_a_home_that_was_moved_still_knows_its_directories(machines):
+    machine = machines()
+    mount = machine.mount()
+    (mount / "a").write_text("kept")
+    machine.close()
+    moved = machines(machine.home.rename(machines.scratch / "moved"))
+    assert (moved.mount() / "a").read_text() == "kept"
+    assert "was not mounted from" in machine.refused("-C", mount.path, "status")
+
+
+def test_a_daemon_that_does_not_answer_can_be_listed_and_unmounted(own_machine):
+    mount = own_machine.mount()
+    (mount / "a").write_text("kept")
+    os.kill(mount.pid, signal.SIGSTOP)
+    assert f"(pid {mount.pid}) does not answer" in own_machine.run("doctor", status=1).stdout
+    own_machine.run("unmount", "--force", mount.path)
+    assert mount.run("cat", "now", "a").stdout == "kept"
 
 
 def test_savepoint_and_rollback_in_a_mount_import_no_database_driver(mount):

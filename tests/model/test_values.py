@@ -49,6 +49,7 @@ def test_any_directory_gives_a_valid_name(text):
         ("postgres://", {}),
         ("postgresql://u:p%40@h:5/d", {"user": "u", "password": "p@", "host": "h", "port": "5", "dbname": "d"}),
         ("postgresql://u:a@b+c@[::1]/d", {"user": "u", "password": "a@b+c", "host": "::1", "dbname": "d"}),
+        ("postgresql://h?password=p&user=me@corp", {"host": "h", "password": "p", "user": "me@corp"}),
         ("postgresql://a:1,b:2", {"host": "a,b", "port": "1,2"}),
         ("postgresql://%2Frun%2Fpg/d", {"host": "/run/pg", "dbname": "d"}),
         ("postgresql:///d?host=/a%20b", {"host": "/a b", "dbname": "d"}),

@@ -63,7 +63,9 @@ def test_no_message_file_or_process_listing_shows_the_password(machines, foreign
 
     for dsn in (foreign.uri(password="s3cret-wrong"), foreign.uri(database="absent"), foreign.uri(password="1/s3cret")):
         shown.append(machine.refused("--dsn", dsn, "workspaces", status=None))
-    shown.append(machine.refused("workspaces", foreign.uri(), status=2))
+    for misplaced in (["workspaces", foreign.uri()], ["-w", foreign.uri(), "status"], ["ls", foreign.pairs()]):
+        shown.append(machine.refused(*misplaced, status=2))
+    shown.append(machine.refused("--dsn", f"dbname={foreign.uri()}", "workspaces", status=2))
     shown.append(machine.refused("mount", path))  # the password was not remembered
     for file in machine.home.rglob("*"):
         with contextlib.suppress(OSError):

@@ -86,6 +86,7 @@ def test_a_plain_user_does_the_main_job(machines):
         trap 'cd /; pgfs unmount --force ~/work >&2 || true; pgfs server stop >&2' EXIT
         unset PGFS_HOME XDG_DATA_HOME
         test "$(id -u)" != 0
+        pgfs mount ~/work --allow-suid || echo refused
         pgfs mount ~/work >&2
         cd ~/work
         echo precious > file && git init -q && git add -A && git commit -qm first
@@ -98,4 +99,27 @@ def test_a_plain_user_does_the_main_job(machines):
         ls ~/.local/share
     """
     done = machines().execute(plain_user.command("bash", "-ec", script), env={"HOME": str(top)})
-    assert done.stdout.split() == ["sealed", "precious", plain_user.ACCOUNT.pw_name, "pgfs"]
+    assert done.stdout.split() == ["refused", "sealed", "precious", plain_user.ACCOUNT.pw_name, "pgfs"]
+
+
+def test_a_restored_dump_shares_neither_mounts_nor_spools_with_the_original(own_machine):
+    machine, mount = own_machine, own_machine.mount()
+    mount.sh("printf one > a && pgfs savepoint && printf two > a && sync a")
+    dsn = machine.run("server", "dsn").stdout.strip()
+    copy = ("--dsn", f"{dsn}&dbname=copy")
+    machine.psql("create database copy")
+    machine.execute(["psql", "-X", "-v", "ON_ERROR_STOP=1", copy[1]], input=machine.execute(["pg_dump", dsn]).stdout)
+    machine.execute(["psql", "-X", copy[1], "-c", "update pgfs_data.branch set lease_expires_at = now()"])
+    assert machine.json(*copy, "-w", "work", "check")["ok"]
+
+    assert "--dsn" in machine.run(*copy, "-w", "work", "rollback").stdout
+    assert (mount / "a").read_text() == "two"
+    assert "another database" in mount.refused(*copy, "rollback", status=2)
+
+    machine.run("server", "stop", "--force")
+    (mount / "b").write_text("precious")
+    machine.run("unmount", "--force", mount.path)
+    machine.run("server", "start")
+    assert machine.run(*copy, "-w", "work", "ls", "now").stdout == "a\n"
+    assert "has not received" in machine.run("doctor", status=1).stdout
+    assert mount.run("cat", "now", "b").stdout == "precious"

@@ -1,9 +1,11 @@
+import os
 import sys
 
 import click
 
 from pgfs.cli import differences, output
-from pgfs.cli.options import json_option, open_workspace, place_options
+from pgfs.cli.options import json_option, open_workspace, place, place_options
+from pgfs.errors import PgfsError
 
 
 class _PathsAfterDashes(click.Command):
@@ -31,6 +33,13 @@ def diff(context: click.Context, refs: tuple[str, ...], name_status: bool, stat:
         raise click.UsageError("At most two refs can be compared; paths go after --.")
     old, new = refs[0] if refs else None, refs[1] if len(refs) > 1 else "now"
     history, within = open_workspace().history(), context.meta["pgfs.paths"]
+    for ref in refs:
+        try:
+            history.version(ref)
+        except PgfsError as error:
+            if os.path.lexists(os.path.join(place().directory, ref)):
+                error.hint = f"paths go after --, as in {output.command('diff', '--', ref)}"
+            raise
     if as_json:
         output.json_array(history.diff(old, new, within))
     elif name_status:

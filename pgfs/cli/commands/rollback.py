@@ -4,6 +4,7 @@ import click
 
 from pgfs.cli import output
 from pgfs.cli.options import json_option, open_workspace, place, place_options
+from pgfs.model.dsn import Dsn
 
 
 @click.command()
@@ -29,10 +30,11 @@ def rollback(ref: str | None, dry_run: bool, as_json: bool) -> None:
     elif done.version is None:
         output.say(f"The tree is at {target} already.")
     else:
-        directory, workspace, _ = place()
+        directory, workspace, dsn = place()
         where = ("-w", workspace) if workspace else ("-C", directory) if directory != "." else ()
+        server = ("--dsn", str(Dsn.parse(dsn))) if dsn else ()
         output.say(f"Rolled back to {target}.")
-        output.say(f"To undo that: {output.command(*where, 'rollback', done.replaced)}")
+        output.say(f"To undo that: {output.command(*server, *where, 'rollback', done.replaced)}")
     for holder in done.open_for_writing:
         output.note(
             f"{holder.process or 'A process'} (pid {holder.pid or 'unknown'}) has {holder.path} open for writing."

@@ -1,7 +1,4 @@
-import math
 import os
-from collections.abc import Mapping
-from datetime import datetime
 
 import click
 import msgspec
@@ -19,7 +16,8 @@ _LARGEST_SAFE_NUMBER = 2**53
 def sql(query: str | None, as_json: bool) -> None:
     """Query history in SQL; without a QUERY, open psql.
 
-    A QUERY runs read-only. Start from pgfs.file_history, pgfs.operations and pgfs.savepoints.
+    A QUERY runs read-only, and -w does not narrow it.
+    Start from pgfs.file_history, pgfs.operations and pgfs.savepoints.
     """
     from pgfs.api import sql
 
@@ -29,7 +27,7 @@ def sql(query: str | None, as_json: bool) -> None:
         with open_server() as connection:
             arguments, environment = sql.psql(connection)
         os.execve(arguments[0], arguments, environment)
-    table = sql.query(open_server(), query)
+    table = sql.query(open_server(), query, as_json)
     if as_json:
         columns = list(zip(_distinct(table.columns), table.types, strict=True))
         output.json_array(
@@ -46,28 +44,16 @@ def _distinct(names: list[str]) -> list[str]:
     ]
 
 
-def _json(value: object, name: str = "", kind: str = "") -> object:
-    """Versions, and numbers that a JSON reader would round, become strings. Bytes are spelled as psql does."""
+def _json(value: object, name: str, kind: str) -> object:
+    """Versions, and integers that a JSON reader would round, become strings."""
     if isinstance(value, str) and kind in ("json", "jsonb"):
-        return msgspec.json.decode(value)
+        return msgspec.Raw(value)
     if isinstance(value, int) and (abs(value) > _LARGEST_SAFE_NUMBER or (name, kind) == ("version", "int8")):
         return str(value)
-    if isinstance(value, float) and not math.isfinite(value):
-        return str(value)
-    if value is None or isinstance(value, str | int | float | datetime):
-        return value
-    if isinstance(value, list | tuple):
-        return [_json(item) for item in value]
-    if isinstance(value, Mapping):
-        return {key: _json(item, key) for key, item in value.items()}
-    return _text(value)
+    return _text(value) if isinstance(value, bytes) else value
 
 
 def _text(value: object) -> str:
     if isinstance(value, bytes):
         return "\\x" + value.hex()
-    if isinstance(value, datetime) and value.tzinfo:
-        return output.moment(value, precise=True)
-    if isinstance(value, list):
-        return "{" + ",".join(map(_text, value)) + "}"
     return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)

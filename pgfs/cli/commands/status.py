@@ -34,7 +34,7 @@ def _rows(report: Status) -> Iterator[tuple[str, str]]:
         dead = f"its daemon has died; run {output.command('unmount' if mount.at else 'mount', mount.path)}"
         past = f"as of {mount.at}, " if mount.at else ""
         yield "mount", f"{mount.path} ({past}{f'pid {mount.pid}' if mount.pid else dead})"
-        if backlog := mount.backlog:
+        if (backlog := mount.backlog) and not mount.at:
             waiting = output.count(backlog.operations, "operation")
             waiting += f", {backlog.bytes:,} bytes, the oldest for {backlog.seconds:.1f} s"
             yield "backlog", waiting if backlog.operations else "none"

@@ -137,7 +137,7 @@ def test_setuid_bits_and_devices_have_no_effect_by_default(here, shared_mount):
 
 def test_only_root_can_give_effect_to_setuid_bits_and_devices(machine):
     if not IS_ROOT:
-        assert is_nosuid_and_nodev(machine.mount("trusting", "--allow-suid", "--allow-dev"))
+        assert "Only root" in machine.refused("mount", machine.scratch / "trusting", "--allow-suid")
         return
     mount = machine.mount("trusting", "--allow-suid", "--allow-dev", "--allow-other")
     largest = os.makedev(2**12 - 1, 2**20 - 1)
