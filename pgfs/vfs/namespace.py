@@ -16,6 +16,8 @@ from pgfs.vfs.waiting import refusal
 MAX_NAME_BYTES = 255
 MAX_PATH_BYTES, MAX_PATH_NAMES = 16 << 10, 1024
 """For a new name, from the tree's root. Each operation logs its path, and runaway nesting would stall the commits."""
+MAX_ENTRIES = 1_000_000
+"""In one directory, which is loaded whole."""
 MAX_LINKS = 2**31 - 1
 RENAME_NOREPLACE, RENAME_EXCHANGE = 1, 2
 
@@ -96,6 +98,8 @@ class Namespace:
         other = self._child(*destination)
         if other is None and exchange:
             raise refusal(errno.ENOENT)
+        if other is None and source[0] != destination[0]:
+            self._require_room(destination[0])
         if other is not None and flags == RENAME_NOREPLACE:
             raise refusal(errno.EEXIST)
         if other == inode:
@@ -168,7 +172,12 @@ class Namespace:
         parent = self._require_directory(credentials, place)
         if self._child(*place) is not None:
             raise refusal(errno.EEXIST)
+        self._require_room(place[0])
         return parent
+
+    def _require_room(self, directory: int) -> None:
+        if len(self._tree.listing(directory)) >= MAX_ENTRIES:
+            raise refusal(errno.ENOSPC)
 
     def _require_present(self, credentials: Credentials, place: Place) -> int:
         self._require_directory(credentials, place)

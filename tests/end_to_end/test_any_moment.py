@@ -1,6 +1,5 @@
 """The tree at time T holds exactly the operations made up to T."""
 
-import os
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -8,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from pgfs.api import mounting
+from tests.support.effort import SEED
 from tests.support.random_operations import Generator
 from tests.support.trees import snapshot
 
-SEED = int(os.environ.get("PGFS_TEST_SEED", "20261225"))
 OPERATIONS = 300
 
 

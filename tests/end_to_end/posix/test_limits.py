@@ -4,6 +4,8 @@ import contextlib
 import errno
 import os
 import random
+import subprocess
+import sys
 
 from pgfs.config import MIB
 from tests.support.calls import fails_with, opened
@@ -141,3 +143,26 @@ def test_runaway_nesting_stops_at_1024_levels_and_can_be_rolled_back(mount):
         (path / "a").mkdir()
     mount.run("rollback")
     assert os.listdir(mount) == []
+
+
+def test_a_full_directory_takes_no_new_name(machine):
+    """With the limit lowered from a million, which would take minutes to reach."""
+    script = "from pgfs.vfs import namespace; namespace.MAX_ENTRIES = 3; from pgfs.cli.main import main; main()"
+    top = machine.scratch / "crowded"
+    command = [sys.executable, "-P", "-c", script, "mount", top, "--foreground"]
+    with subprocess.Popen(command, env=machine.environment, stdout=subprocess.PIPE) as daemon:
+        machine.daemons.append(daemon.pid)
+        try:
+            assert daemon.stdout.readline().startswith(b"Mounted")
+            machine.execute(["sh", "-ec", "mkdir d; touch a b d/c"], cwd=top)
+            for call in (
+                (top / "c").touch,
+                lambda: os.link(top / "a", top / "c"),
+                lambda: (top / "d/c").rename(top / "c"),
+            ):
+                with fails_with(errno.ENOSPC):
+                    call()
+            machine.execute(["sh", "-ec", "mv a renamed; mv d/c b"], cwd=top)
+            assert sorted(os.listdir(top)) == ["b", "d", "renamed"]
+        finally:
+            daemon.terminate()
