@@ -117,9 +117,9 @@ class Commands:
             try:
                 if self._random.random() < 0.5:
                     savepoint = self._workspace.savepoint(message=uuid.uuid4().hex)
-                    self.saved[savepoint.message] = int(savepoint.version[1:])
+                    self.saved[savepoint.message] = int(savepoint.version)
                 elif version := self._workspace.rollback(f"v{self._target()}").version:
-                    self.rolled_back.append(int(version[1:]))
+                    self.rolled_back.append(int(version))
                 self.last_start = started
             except PgfsError as error:
                 self.errors.append(error.cause)

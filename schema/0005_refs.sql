@@ -120,7 +120,7 @@ end $$;
 -- Whether a name would read as some other form of ref.
 create function pgfs_data.is_reserved_name(name text) returns boolean language plpgsql stable as $$
 begin
-    return name = 'now' or name ~ '^v\d{11,}$' or name ~ '^step:'
+    return name = 'now' or name ~ '^v?\d{11,}$' or name ~ '^step:'
         or pgfs_data.parse_moment(name, now()) is not null;
 exception when sqlstate 'PF001' then
     return true;
@@ -157,12 +157,13 @@ begin
                                  format('use %s@%s for the savepoint, or %2$s@now for the branch', here.name, spelled));
     elsif coalesce(saved, other) is not null then
         return coalesce(saved, other);
-    elsif spelled ~ '^v\d+$' then
-        if length(spelled) > 19 or not exists (select from pgfs_data.operation o
-                                               where o.workspace = ws and o.version = left(substr(spelled, 2), 18)::bigint) then
+    elsif spelled ~ '^(v[0-9]+|[0-9]{11,})$' then
+        select o.version into other from pgfs_data.operation o
+        where o.workspace = ws and o.version = substring(spelled from '^v?([0-9]{1,18})$')::bigint;
+        if not found then
             perform pgfs_data.refuse(format('There is no version or savepoint "%s".', spelled), 'pgfs log');
         end if;
-        return substr(spelled, 2)::bigint;
+        return other;
     elsif qualified is not null and spelled ~ '^\d{9,}(\.\d+)?$' then
         return pgfs_data.resolve(ws, here.id, '@' || spelled, present);
     end if;

@@ -70,7 +70,7 @@ class History:
             yield from page
             if len(page) < count:
                 return
-            before, left = int(page[-1].version[1:]), left - count
+            before, left = int(page[-1].version), left - count
 
     def diff(self, old: str | None = None, new: str = "now", within: Sequence[PathLike] = ()) -> list[Difference]:
         """By default from the ref that a rollback would take."""

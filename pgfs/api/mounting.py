@@ -21,7 +21,7 @@ from pgfs.daemon.client import Daemon, Unresponsive
 from pgfs.daemon.registry import Record
 from pgfs.errors import PgfsError, UsageError
 from pgfs.model import names, paths
-from pgfs.model.reports import Backlog, Branch, Mounting, Unmounting, spell
+from pgfs.model.reports import Backlog, Branch, Mounting, Unmounting
 from pgfs.store import workspaces, writers
 from pgfs.store.locks import locked
 
@@ -56,7 +56,7 @@ def mount(
         branch, created = (past[0], False) if past else _present(connection, path, workspace)
         record = Record(paths.as_text(os.fsencode(path)), branch, connection.server, past[1] if past else None, options)
         order = launch.Launch(record, server, limits)
-        shown = spell(past[1]) if past else None
+        shown = str(past[1]) if past else None
         report = Mounting(record.spelled_path, branch.workspace, branch.name, shown, created, os.getpid())
         registry.directory_of(record.key)
 

@@ -13,7 +13,7 @@ from pgfs.daemon.registry import Record
 from pgfs.errors import UnavailableError
 from pgfs.history import rollback, savepoints
 from pgfs.model import paths
-from pgfs.model.reports import Backlog, MountStatus, Status, WorkspaceSummary, spell
+from pgfs.model.reports import Backlog, MountStatus, Status, WorkspaceSummary
 from pgfs.store import workspaces
 
 
@@ -28,7 +28,7 @@ def mounts(wanted: Callable[[Record], bool]) -> list[MountStatus]:
         except Unresponsive as error:
             pid, backlog = error.pid, Backlog(0, 0, 0, error.cause, None)
         if pid or record.key in keys:
-            at, log = None if record.at is None else spell(record.at), paths.storable(str(record.log))
+            at, log = None if record.at is None else str(record.at), paths.storable(str(record.log))
             branch = record.branch
             found.append(MountStatus(record.spelled_path, branch.workspace, branch.name, at, pid, log, backlog))
     return found
@@ -52,7 +52,7 @@ def status(workspace: Workspace) -> Status:
     except UnavailableError as error:
         return msgspec.structs.replace(local, problem=error.cause)
     return msgspec.structs.replace(
-        local, version=spell(head.version), changed_at=head.at, savepoint=latest, operations_since_savepoint=since,
+        local, version=str(head.version), changed_at=head.at, savepoint=latest, operations_since_savepoint=since,
         rescue_branches=rescues,
     )  # fmt: skip
 

@@ -45,11 +45,11 @@ async def page(database: Database, branch: Branch, wanted: Filter, before: int |
             select version, array_agg(name order by created_at) as names
             from pgfs_data.savepoints_of($1, $2) group by version
         )
-        select 'v' || o.version, o.at, o.kind, o.path, o.old_path,
+        select o.version::text, o.at, o.kind, o.path, o.old_path,
                case when pgfs_data.kind_of(o.mode) <> 'directory' then o.size end,
                o.actor, o.process, o.pid, o.step,
                o.version <@ (select pgfs_data.view_of($1, head) from pgfs_data.branch where workspace = $1 and id = $2),
-               (select 'v' || base from pgfs_data.segment
+               (select base::text from pgfs_data.segment
                 where workspace = $1 and number = pgfs_data.segment_of(o.version)
                   and o.version = pgfs_data.first_version(pgfs_data.segment_of(o.version))),
                coalesce(saved.names, '{{}}')

@@ -8,7 +8,7 @@ from pgfs.errors import PgfsError
 from pgfs.history import refs, savepoints
 from pgfs.model.operations import ROOT, Caller, Operation
 from pgfs.model.refs import Ref
-from pgfs.model.reports import Branch, Rollback, spell
+from pgfs.model.reports import Branch, Rollback
 from pgfs.model.versions import View, count_missing, first_version, tip_of
 from pgfs.store import segments
 from pgfs.store.database import Database
@@ -27,8 +27,8 @@ class Plan(msgspec.Struct, frozen=True):
 
     def report(self, version: int | None = None) -> Rollback:
         undone, restored = count_missing(self.old, self.new), count_missing(self.new, self.old)
-        written = None if version is None else spell(version)
-        return Rollback(self.ref, spell(tip_of(self.new)), spell(tip_of(self.old)), written, undone, restored)
+        written = None if version is None else str(version)
+        return Rollback(self.ref, str(tip_of(self.new)), str(tip_of(self.old)), written, undone, restored)
 
 
 async def target(database: Database, branch: Branch, ref: Ref | None) -> tuple[str, int]:
@@ -36,7 +36,7 @@ async def target(database: Database, branch: Branch, ref: Ref | None) -> tuple[s
     if ref:
         return ref.text, await refs.resolve(database, branch, ref)
     if savepoint := await savepoints.latest(database, branch):
-        return savepoint.name, int(savepoint.version[1:])
+        return savepoint.name, int(savepoint.version)
     raise PgfsError(f"{branch} has no savepoint yet.", 'name a time such as "10m ago", or a version from pgfs log')
 
 

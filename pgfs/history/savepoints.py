@@ -7,7 +7,7 @@ from pgfs.model import names
 from pgfs.model.reports import Branch, Savepoint
 from pgfs.store.database import Database
 
-_COLUMNS = "name, 'v' || version, created_at, message, actor, automatic"
+_COLUMNS = "name, version::text, created_at, message, actor, automatic"
 
 
 async def create(

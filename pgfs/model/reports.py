@@ -1,6 +1,6 @@
 """What the service layer returns. As JSON, these are the output of --json.
 
-A version is spelled as a ref ("v68719476741"), since it does not fit a JSON number.
+A version is a string of digits, since it may not fit a JSON number.
 """
 
 from datetime import datetime
@@ -8,7 +8,8 @@ from datetime import datetime
 import msgspec
 
 
-def spell(version: int) -> str:
+def spell(version: int | str) -> str:
+    """For people."""
     return f"v{version}"
 
 

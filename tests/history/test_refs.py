@@ -17,6 +17,7 @@ def test_every_form_of_ref(mount):
         "v1",
         "two words",
         version,
+        f"v{version}",
         epoch,
         f"{moment:%Y-%m-%dT%H:%M:%S.%f}Z",
         f"{moment + timedelta(hours=1):%Y-%m-%d %H:%M:%S.%f}+01",

@@ -5,7 +5,7 @@ import click
 
 from pgfs.cli import output
 from pgfs.cli.options import json_option, open_workspace, place_options
-from pgfs.model.reports import LogEntry
+from pgfs.model.reports import LogEntry, spell
 
 
 @click.command()
@@ -38,12 +38,10 @@ def _lines(entries: Iterable[LogEntry]) -> Iterator[str]:
     for _, run in itertools.groupby(entries, run_of):
         entry, *more = run
         who = output.safe(f"{entry.actor or '?'} ({entry.process or '?'})")
-        what = (
-            f"to {entry.target}" if entry.kind == "rollback" else f"from {entry.target}" if entry.target else entry.path
-        )
+        what = f"{'to' if entry.kind == 'rollback' else 'from'} {spell(entry.target)}" if entry.target else entry.path
         what = output.safe(f"{entry.old_path} -> {what}" if entry.old_path else what)
         what += f" ({len(more) + 1} writes)" if more else ""
         what += output.styled(" (rolled back)", dim=True) if not entry.in_effect else ""
         what += "".join(output.styled(f" [{output.safe(name)}]", "green") for name in entry.savepoints)
-        version, at = output.styled(entry.version, "yellow"), output.moment(entry.at, precise=True)
+        version, at = output.styled(spell(entry.version), "yellow"), output.moment(entry.at, precise=True)
         yield f"{version}  {at}  {who:18}  {entry.kind:8}  {what}"

@@ -4,7 +4,7 @@ import click
 
 from pgfs.cli import output
 from pgfs.cli.options import json_option, place, place_options
-from pgfs.model.reports import Mounting
+from pgfs.model.reports import Mounting, spell
 
 
 @click.command()
@@ -34,7 +34,7 @@ def mount(
         if as_json:
             output.json(done)
         elif done.at:
-            output.say(f"Mounted {done.workspace}/{done.branch} as of {done.at} at {done.path}, read-only.")
+            output.say(f"Mounted {done.workspace}/{done.branch} as of {spell(done.at)} at {done.path}, read-only.")
         else:
             output.say(f"Mounted {'the new workspace ' * done.created}{done.workspace}/{done.branch} at {done.path}.")
         if started_inside:

@@ -5,6 +5,7 @@ import click
 from pgfs.cli import output
 from pgfs.cli.options import json_option, open_workspace, place, place_options
 from pgfs.model.dsn import Dsn
+from pgfs.model.reports import spell
 
 
 @click.command()
@@ -18,7 +19,8 @@ def rollback(ref: str | None, dry_run: bool, as_json: bool) -> None:
     By default REF is the latest savepoint. Nothing is lost: a rollback can be rolled back.
     """
     done = open_workspace().rollback(ref, dry_run)
-    target = done.ref if done.ref == done.target else f"{done.ref} ({done.target})"
+    version = spell(done.target)
+    target = version if done.ref in (version, done.target) else f"{done.ref} ({version})"
     if as_json:
         output.json(done)
     elif done.changes is not None:
@@ -34,7 +36,7 @@ def rollback(ref: str | None, dry_run: bool, as_json: bool) -> None:
         where = ("-w", workspace) if workspace else ("-C", directory) if directory != "." else ()
         server = ("--dsn", str(Dsn.parse(dsn))) if dsn else ()
         output.say(f"Rolled back to {target}.")
-        output.say(f"To undo that: {output.command(*server, *where, 'rollback', done.replaced)}")
+        output.say(f"To undo that: {output.command(*server, *where, 'rollback', spell(done.replaced))}")
     for holder in done.open_for_writing:
         output.note(
             f"{holder.process or 'A process'} (pid {holder.pid or 'unknown'}) has {holder.path} open for writing."

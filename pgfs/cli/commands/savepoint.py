@@ -2,6 +2,7 @@ import click
 
 from pgfs.cli import output
 from pgfs.cli.options import json_option, open_workspace, place_options
+from pgfs.model.reports import spell
 
 
 @click.command()
@@ -15,4 +16,4 @@ def savepoint(name: str | None, message: str | None, as_json: bool) -> None:
     if as_json:
         output.json(saved)
     else:
-        output.say(f"Saved {saved.name} at {saved.version}.")
+        output.say(f"Saved {saved.name} at {spell(saved.version)}.")

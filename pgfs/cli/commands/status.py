@@ -4,7 +4,7 @@ import click
 
 from pgfs.cli import output
 from pgfs.cli.options import json_option, open_workspace, place_options
-from pgfs.model.reports import Status
+from pgfs.model.reports import Status, spell
 
 
 @click.command()
@@ -26,13 +26,13 @@ def _rows(report: Status) -> Iterator[tuple[str, str]]:
     yield "branch", report.branch
     yield "server", report.server
     if report.version:
-        yield "version", f"{report.version}, {output.moment(report.changed_at)}"
+        yield "version", f"{spell(report.version)}, {output.moment(report.changed_at)}"
     if report.savepoint:
         since = output.count(report.operations_since_savepoint or 0, "operation")
         yield ("savepoint", f"{report.savepoint.name}, {output.moment(report.savepoint.created_at)}, {since} away")
     for mount in report.mounts:
         dead = f"its daemon has died; run {output.command('unmount' if mount.at else 'mount', mount.path)}"
-        past = f"as of {mount.at}, " if mount.at else ""
+        past = f"as of {spell(mount.at)}, " if mount.at else ""
         yield "mount", f"{mount.path} ({past}{f'pid {mount.pid}' if mount.pid else dead})"
         if (backlog := mount.backlog) and not mount.at:
             waiting = output.count(backlog.operations, "operation")

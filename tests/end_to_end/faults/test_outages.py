@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support import crashes, proxy
+from tests.support.effort import LONG
 from tests.support.harness import mounted_paths, wait_until
 from tests.support.outcomes import append_lines, backlog, errno_of, lines, logged
 from tests.support.trees import fsync
@@ -14,7 +15,7 @@ from tests.support.trees import fsync
 
 def test_a_mount_that_has_seen_many_inodes_carries_on_through_a_restart(own_machine):
     mount = own_machine.mount()
-    for directory in range(20):
+    for directory in range(20 * LONG):
         (mount / f"{directory}").mkdir()
         for name in range(1000):
             os.mknod(mount / f"{directory}/{name}")
