@@ -48,7 +48,7 @@ async def create(
 async def of(database: Database, branch: Branch) -> list[Savepoint]:
     """Oldest first."""
     rows = await database.fetch(
-        f"select {_COLUMNS} from pgfs_data.savepoints_of($1, $2) order by version, created_at",
+        f"select {_COLUMNS} from pgfs_data.savepoints_of($1, $2) s order by s.version, created_at",
         branch.workspace_id, branch.id,
     )  # fmt: skip
     return [Savepoint(*row) for row in rows]
@@ -57,8 +57,8 @@ async def of(database: Database, branch: Branch) -> list[Savepoint]:
 async def latest(database: Database, branch: Branch) -> Savepoint | None:
     """The one that `rollback` and `diff` take by default."""
     row = await database.row(
-        f"select {_COLUMNS} from pgfs_data.savepoints_of($1, $2) where not automatic"
-        " order by version desc, created_at desc limit 1",
+        f"select {_COLUMNS} from pgfs_data.savepoints_of($1, $2) s where not automatic"
+        " order by s.version desc, created_at desc limit 1",
         branch.workspace_id, branch.id,
     )  # fmt: skip
     return Savepoint(*row) if row else None

@@ -54,6 +54,12 @@ def test_status_and_savepoints(mount):
     assert mount.json("rollback")["version"] is None
 
 
+def test_the_latest_savepoint_is_the_default_also_after_a_rollback(mount):
+    mount.sh("pgfs savepoint first && touch a && pgfs rollback && touch b && pgfs savepoint second && touch c")
+    assert mount.json("rollback")["ref"] == "second"
+    assert os.listdir(mount) == ["b"]
+
+
 def test_a_dry_run_lists_the_changes_and_makes_none(mount):
     mount.sh("echo one > a && echo one > b && pgfs savepoint && echo two > a && rm b && mkdir c")
     before = snapshot(mount)
