@@ -297,6 +297,7 @@ def test_sigkill_during_an_invalidation_hangs_nobody(mount, workspace):
     notifier = _stop_notifier(mount, workspace)
     with _running([*PGFS, "-C", mount.path, "rollback", "good"], env=mount.machine.environment) as rollback:
         _await_notices(notifier)
+        mount.path.stat()  # or the reader would wait for these attributes, before it takes any lock
         crashes.freeze(mount.pid)
         # The reader holds the directory's lock and waits for the daemon. The notifier waits for that lock.
         with _running(["stat", mount / "never looked up"]) as reader:
