@@ -6,6 +6,7 @@ import time
 from datetime import UTC, datetime, timedelta
 
 NANOSECONDS = 1_000_000_000
+_CLOSE_ON_EXEC = 1
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _MICROSECOND = timedelta(microseconds=1)
 
@@ -28,7 +29,12 @@ def file_time() -> tuple[int, int]:
 
 @functools.cache
 def _probe() -> int:
-    return os.memfd_create("clock")
+    import ctypes  # portable builds of Python, such as conda's, lack os.memfd_create
+
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"clock", _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def as_datetime(microseconds: int) -> datetime:
