@@ -34,7 +34,6 @@ class Gate:
     def __init__(self, stall_seconds: float) -> None:
         self.stall_seconds = stall_seconds
         self._stalled = False
-        self.waiting = 0
         self._waits: set[trio.CancelScope] = set()
         self._reopened: trio.Event | None = None
 
@@ -53,12 +52,10 @@ class Gate:
     async def wait(self, until: Callable[[], Awaitable[T]], deadline: float | None = None) -> T:
         bound = trio.move_on_at(deadline or trio.current_time() + self._patience())
         self._waits.add(bound)
-        self.waiting += 1
         try:
             with bound:
                 return await until()
         finally:
-            self.waiting -= 1
             self._waits.remove(bound)
         if not self._stalled:
             log.error("the database has not answered for %s seconds; calls that need it fail", self.stall_seconds)
@@ -73,6 +70,10 @@ class Gate:
 
     def note_progress(self) -> None:
         self._stalled = False
+
+    @property
+    def waiting(self) -> int:
+        return len(self._waits)
 
     @property
     def is_closed(self) -> bool:

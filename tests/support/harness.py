@@ -145,20 +145,6 @@ class Mount:
         self.unmount()
         self.mount()
 
-    def kill(self, committer_too=True):
-        """SIGKILL. Left alive, the committer finishes the spool by itself."""
-        os.kill(self.pid, signal.SIGSTOP)
-        victims = [self.committer()] * committer_too + [self.pid]
-        for pid in victims:
-            os.kill(pid, signal.SIGKILL)
-        wait_until(lambda: not any(map(is_running, victims)))
-
-    def committer(self):
-        def find():
-            return [p for p in children(self.pid) if b"committer" in Path(f"/proc/{p}/cmdline").read_bytes()]
-
-        return wait_until(find)[0]
-
     def run(self, *arguments, **options):
         return self.machine.run("-C", self.path, *arguments, **options)
 

@@ -15,16 +15,16 @@ from tests.support.trees import fsync, snapshot
 def test_sigkill_loses_nothing_and_the_next_mount_replays_it_once(mount):
     append_lines(mount / "journal", range(100))
     fsync(mount)
-    crashes.freeze(mount.committer())
+    crashes.freeze(crashes.helper(mount.pid, "committer"))
     append_lines(mount / "journal", range(100, 200))
     mount.sh("mkdir d && head -c 20000000 /dev/urandom > d/large && ln d/large hard && mv d moved")
     before = snapshot(mount)
-    mount.kill()
+    crashes.kill(mount.pid, crashes.helper(mount.pid, "committer"))
     assert errno_of(os.statvfs, mount) in (errno.ENOTCONN, errno.ECONNABORTED)
 
     mount.mount()
     assert snapshot(mount) == before
-    mount.kill()
+    crashes.kill(mount.pid, crashes.helper(mount.pid, "committer"))
     mount.mount()
     assert snapshot(mount) == before
     writes = mount.sql(
@@ -35,7 +35,7 @@ def test_sigkill_loses_nothing_and_the_next_mount_replays_it_once(mount):
 
 def test_the_committer_of_a_killed_daemon_finishes_the_spool(own_machine):
     mount = own_machine.mount()
-    committer = mount.committer()
+    committer = crashes.helper(mount.pid, "committer")
     crashes.freeze(committer)
     append_lines(mount / "journal", range(50))
     crashes.kill(mount.pid)
@@ -46,9 +46,9 @@ def test_the_committer_of_a_killed_daemon_finishes_the_spool(own_machine):
 
 
 def test_history_includes_what_a_dead_mount_had_only_spooled(mount):
-    crashes.freeze(mount.committer())
+    crashes.freeze(crashes.helper(mount.pid, "committer"))
     (mount / "a").write_text("acknowledged")
-    mount.kill()
+    crashes.kill(mount.pid, crashes.helper(mount.pid, "committer"))
     assert mount.machine.run("-w", mount.workspace, "cat", "now", "a").stdout == "acknowledged"
 
 
@@ -66,7 +66,7 @@ def test_a_power_cut_keeps_all_that_was_synced_and_a_prefix_of_the_rest(own_mach
     mount = own_machine.mount()
     append_lines(mount / "journal", range(100))
     fsync(mount / "journal")
-    crashes.freeze(mount.committer())
+    crashes.freeze(crashes.helper(mount.pid, "committer"))
     append_lines(mount / "journal", range(100, 200))
     crashes.cut_power(own_machine.home, mount.pid)
     (file,) = crashes.spool_files(own_machine.home)

@@ -45,7 +45,7 @@ def test_sigterm_drains_and_unmounts(mount):
     with (mount / "mapped").open("r+b") as file, mmap.mmap(file.fileno(), 0) as mapping:
         mapping[:] = b"new"
         append_lines(mount / "journal", range(500))
-        for pid in (mount.committer(), mount.pid):
+        for pid in (crashes.helper(mount.pid, "committer"), mount.pid):
             os.kill(pid, signal.SIGTERM)
         wait_until(lambda: not is_running(mount.pid))
     assert mount.path not in mounted_paths()

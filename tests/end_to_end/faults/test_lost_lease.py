@@ -49,7 +49,7 @@ def test_its_queue_goes_to_a_rescue_branch_and_its_fsync_fails(cut_off, network,
 
 
 def test_the_spool_of_a_dead_mount_is_rescued_too(cut_off, network, own_machine):
-    cut_off.kill()
+    crashes.kill(cut_off.pid, crashes.helper(cut_off.pid, "committer"))
     _take_over(own_machine).unmount()
     network.heal()
     cut_off.mount()
