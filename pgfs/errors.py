@@ -14,6 +14,12 @@ class UsageError(PgfsError):
     exit_status = 2
 
 
+class ConflictError(PgfsError):
+    """The change cannot be made as asked, and nothing was changed."""
+
+    exit_status = 3
+
+
 class UnavailableError(PgfsError):
     """The database did not answer, or has no room. The same call may work later."""
 

@@ -38,19 +38,19 @@ def catch_up(connection: Connection, workspace: int | None = None) -> None:
 
 class History:
     def __init__(self, connection: Connection, branch: Branch, tree_path: Callable[[PathLike], str]) -> None:
-        self._connection = connection
+        self.connection = connection
         self._call = connection.call
         self._database = connection.database
-        self._branch = branch
-        self._tree_path = tree_path
+        self.branch = branch
+        self.tree_path = tree_path
         self._trees = Trees(self._database, branch.workspace_id)
         catch_up(connection, branch.workspace_id)
 
     def version(self, ref: str) -> int:
-        return self._call(refs.resolve(self._database, self._branch, Ref.here(ref)))
+        return self._call(refs.resolve(self._database, self.branch, Ref.here(ref)))
 
     def savepoints(self) -> list[Savepoint]:
-        return self._call(savepoints.of(self._database, self._branch))
+        return self._call(savepoints.of(self._database, self.branch))
 
     def log(
         self, path: PathLike | None = None, actor: str | None = None, since: str | None = None, limit: int | None = None
@@ -58,7 +58,7 @@ class History:
         """Newest first. What was rolled back is there too."""
         moment = self._call(refs.moment(self._database, Ref.here(since))) if since is not None else None
         wanted = log.Filter(
-            None if path is None else self._tree_path(path),
+            None if path is None else self.tree_path(path),
             None if actor is None else paths.storable(actor),
             self.version(since) if since is not None and moment is None else 0,
             moment,
@@ -66,7 +66,7 @@ class History:
         before, left = None, float("inf") if limit is None else limit
         while left > 0:
             count = int(min(left, _LOG_PAGE))
-            page = self._call(log.page(self._database, self._branch, wanted, before, count))
+            page = self._call(log.page(self._database, self.branch, wanted, before, count))
             yield from page
             if len(page) < count:
                 return
@@ -77,35 +77,35 @@ class History:
         return self._call(self._compare(old, new, within).differences())
 
     def patches(self, old: str | None = None, new: str = "now", within: Sequence[PathLike] = ()) -> Iterator[Patch]:
-        return self._connection.iterate(self._compare(old, new, within).patches())
+        return self.connection.iterate(self._compare(old, new, within).patches())
 
     def ls(self, ref: str, path: PathLike = ".") -> list[Entry]:
-        return self._call(files.entries(self._trees, self._view(ref), self._tree_path(path), ref))
+        return self._call(files.entries(self._trees, self.view(ref), self.tree_path(path), ref))
 
     def cat(self, ref: str, path: PathLike) -> Iterator[bytes]:
         """A file's bytes in pieces; for a symlink, its target."""
-        view, spelled = self._view(ref), self._tree_path(path)
+        view, spelled = self.view(ref), self.tree_path(path)
         inode, attributes = self._call(files.locate(self._trees, view, spelled, ref))
         if not (stat.S_ISREG(attributes.mode) or stat.S_ISLNK(attributes.mode)):
             raise PgfsError(
                 f"{spelled} is a {files.kind_of(attributes.mode)} in {ref}.", "pgfs ls REF PATH describes it"
             )
-        return self._connection.iterate(files.content(self._trees, view, inode, attributes))
+        return self.connection.iterate(files.content(self._trees, view, inode, attributes))
 
     def preview_rollback(self, ref: str | None) -> Rollback:
-        head = self._call(workspaces.head(self._database, self._branch)).version
-        plan = self._call(rollback.plan(self._database, self._branch, head, None if ref is None else Ref.here(ref)))
-        changes = self._call(Comparison(self._database, self._branch.workspace_id, plan.old, plan.new).differences())
+        head = self._call(workspaces.head(self._database, self.branch)).version
+        plan = self._call(rollback.plan(self._database, self.branch, head, None if ref is None else Ref.here(ref)))
+        changes = self._call(Comparison(self._database, self.branch.workspace_id, plan.old, plan.new).differences())
         return msgspec.structs.replace(plan.report(), changes=changes)
 
     def check(self, head: str | None = None, progress: Callable[[str], None] = lambda _: None) -> Check:
         """Verifies the whole workspace. With a head from an earlier check, also that history leads through it."""
-        return self._call(check.check(self._database, self._branch, head, progress))
+        return self._call(check.check(self._database, self.branch, head, progress))
 
-    def _view(self, ref: str) -> View:
+    def view(self, ref: str) -> View:
         return self._call(self._trees.view(self.version(ref)))
 
     def _compare(self, old: str | None, new: str, within: Sequence[PathLike]) -> Comparison:
-        _, version = self._call(rollback.target(self._database, self._branch, None if old is None else Ref.here(old)))
-        old_view, spelled = self._call(self._trees.view(version)), [self._tree_path(path) for path in within]
-        return Comparison(self._database, self._branch.workspace_id, old_view, self._view(new), spelled)
+        _, version = self._call(rollback.target(self._database, self.branch, None if old is None else Ref.here(old)))
+        old_view, spelled = self._call(self._trees.view(version)), [self.tree_path(path) for path in within]
+        return Comparison(self._database, self.branch.workspace_id, old_view, self.view(new), spelled)

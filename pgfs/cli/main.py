@@ -1,6 +1,7 @@
 """The `pgfs` program."""
 
 import importlib
+import keyword
 import os
 import re
 import signal
@@ -16,10 +17,12 @@ from pgfs.errors import PgfsError, UsageError
 from pgfs.model.dsn import SECRETS, Dsn
 
 COMMANDS = {
-    "Work": ["mount", "unmount", "status", "workspaces"],
-    "Undo": ["savepoint", "savepoints", "rollback"],
-    "Look back": ["log", "diff", "cat", "ls", "sql"],
-    "Maintain": ["check", "server", "doctor"],
+    "Work": ["init", "mount", "unmount", "status", "workspaces"],
+    "Undo": ["savepoint", "savepoints", "rollback", "restore", "undo", "redo"],
+    "Try things": ["fork", "branches", "run", "merge"],
+    "Look back": ["log", "diff", "cat", "ls", "blame", "grep", "hash", "sql"],
+    "Move in and out": ["import", "export", "eject"],
+    "Maintain": ["delete", "check", "server", "service", "doctor"],
 }
 _LOOKS_LIKE_DSN = re.compile(r"(-\w|--[\w-]+=)?(postgres(ql)?://|(\w+\s*=.*\s)?password\s*=)", re.DOTALL)
 _DSN_HANDOVER = "PGFS_DSN_ARGUMENT"
@@ -34,7 +37,8 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in self.list_commands(ctx):
             return None
-        command: click.Command = getattr(importlib.import_module(f"pgfs.cli.commands.{cmd_name}"), cmd_name)
+        name = cmd_name + "_" * keyword.iskeyword(cmd_name)
+        command: click.Command = getattr(importlib.import_module(f"pgfs.cli.commands.{name}"), name)
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:

@@ -39,6 +39,20 @@ def place_options(command: F) -> F:
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
+class PathsAfterDashes(click.Command):
+    """click drops the --, which is what tells refs from paths."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        split = args.index("--") if "--" in args else len(args)
+        ctx.meta["pgfs.paths"] = args[split + 1 :]
+        return super().parse_args(ctx, args[:split])
+
+
+def paths_after_dashes() -> list[str]:
+    given: list[str] = click.get_current_context().meta["pgfs.paths"]
+    return given
+
+
 def place() -> Place:
     meta = click.get_current_context().meta
     chosen = Place(**{field: meta[f"pgfs.{field}"] for field in Place._fields if f"pgfs.{field}" in meta})

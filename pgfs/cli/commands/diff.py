@@ -4,27 +4,17 @@ import sys
 import click
 
 from pgfs.cli import differences, output
-from pgfs.cli.options import json_option, open_workspace, place, place_options
+from pgfs.cli.options import PathsAfterDashes, json_option, open_workspace, paths_after_dashes, place, place_options
 from pgfs.errors import PgfsError
 
 
-class _PathsAfterDashes(click.Command):
-    """click drops the --, which is what tells refs from paths."""
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        split = args.index("--") if "--" in args else len(args)
-        ctx.meta["pgfs.paths"] = args[split + 1 :]
-        return super().parse_args(ctx, args[:split])
-
-
-@click.command(cls=_PathsAfterDashes)
+@click.command(cls=PathsAfterDashes)
 @click.argument("refs", nargs=-1, metavar="[REF [REF]] [-- PATH...]")
 @click.option("--name-status", is_flag=True, help="List each path with A, D or M.")
 @click.option("--stat", is_flag=True, help="Count the changed lines of each file.")
 @json_option
 @place_options
-@click.pass_context
-def diff(context: click.Context, refs: tuple[str, ...], name_status: bool, stat: bool, as_json: bool) -> None:
+def diff(refs: tuple[str, ...], name_status: bool, stat: bool, as_json: bool) -> None:
     """Show what differs between two trees.
 
     By default from the latest savepoint to now.
@@ -32,7 +22,7 @@ def diff(context: click.Context, refs: tuple[str, ...], name_status: bool, stat:
     if len(refs) > 2:
         raise click.UsageError("At most two refs can be compared; paths go after --.")
     old, new = refs[0] if refs else None, refs[1] if len(refs) > 1 else "now"
-    history, within = open_workspace().history(), context.meta["pgfs.paths"]
+    history, within = open_workspace().history(), paths_after_dashes()
     for ref in refs:
         try:
             history.version(ref)

@@ -1,0 +1,1 @@
+"""Moves trees in and out in bulk: directories and tar streams."""
