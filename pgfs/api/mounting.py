@@ -131,7 +131,7 @@ def _require_usable(path: Path) -> mountpoints.Mounted | None:
         if existing == path and any(os.scandir(path)):
             raise PgfsError(
                 f"{path} holds files, which a mount would hide.",
-                "mount an empty directory and cp -a the project into it (pgfs init will adopt one in place)",
+                f"pgfs init {quote(str(path))} adopts them where they are",
             )
         if not os.access(existing, os.W_OK) and (existing != path or path.stat().st_uid != os.geteuid()):
             raise PgfsError(f"You may not write to {existing}.", "mount a directory of your own")

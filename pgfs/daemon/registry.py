@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import shutil
 from pathlib import Path
 
 import msgspec
@@ -71,6 +72,13 @@ def write(record: Record) -> None:
         file.flush()
         os.fsync(file.fileno())
     draft.rename(record.directory / "mount.json")
+
+
+def forget(key: str) -> None:
+    """The directory no longer belongs to a workspace. It must not be mounted."""
+    directory = config.home() / "mounts" / key
+    (directory / "mount.json").unlink(missing_ok=True)
+    shutil.rmtree(directory, ignore_errors=True)
 
 
 def records() -> list[Record]:
