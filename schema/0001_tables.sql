@@ -21,6 +21,7 @@ create table pgfs_data.branch (
     lease_holder     uuid,                   -- the only writer whose batches are accepted
     lease_place      text,                   -- where that writer is, for people
     lease_expires_at timestamptz,            -- after this, another writer may take over
+    deleted_at       timestamptz,            -- its rows stay for its descendants, and its name gains @deleted-ID
     primary key (workspace, id),
     unique (workspace, name)
 ) with (fillfactor = 20);
@@ -94,8 +95,13 @@ create table pgfs_data.operation (
     old_path  text collate "C",
     actor     text,                  -- null where the writer could not be known
     process   text,
+    span      integer,               -- for the first operation of an edit, how many follow it
+    source    bigint,                -- likewise, the version that the edit takes from
+    origin    bigint,                -- the inode in that version that this one was made from
+    detail    json,                  -- what a merge covered, or what an undo took back
     primary key (workspace, version)
 );
+create index operation_starting_edit on pgfs_data.operation (workspace, version) where span is not null;
 create index operation_by_time on pgfs_data.operation (at);
 -- A radix tree serves = and ^@ on whole paths, which can outgrow a B-tree's row.
 create index operation_by_path on pgfs_data.operation using spgist (path);

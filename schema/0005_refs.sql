@@ -17,7 +17,7 @@ begin
     select * into result from pgfs_data.branch b where b.workspace = ws and b.name = branch_name;
     if not found then
         perform pgfs_data.refuse(format('Workspace "%s" has no branch named "%s".', workspace_name, branch_name),
-                                 'pgfs workspaces');
+                                 'pgfs branches');
     end if;
     return result;
 end $$;
@@ -140,7 +140,7 @@ begin
     select * into here from pgfs_data.branch b
     where b.workspace = ws and case when qualified is null then b.id = branch_id else b.name = qualified[1] end;
     if not found then
-        perform pgfs_data.refuse(format('There is no branch named "%s".', qualified[1]), 'pgfs workspaces');
+        perform pgfs_data.refuse(format('There is no branch named "%s".', qualified[1]), 'pgfs branches');
     elsif spelled = 'now' then
         return here.head;
     end if;
@@ -163,7 +163,10 @@ begin
         if not found then
             perform pgfs_data.refuse(format('There is no version or savepoint "%s".', spelled), 'pgfs log');
         end if;
-        return other;
+        -- An edit is one instant: its middle is no tree that anyone saw.
+        return greatest(other, (select o.version + o.span from pgfs_data.operation o
+                                where o.workspace = ws and o.version <= other and o.span is not null
+                                order by o.version desc limit 1));
     elsif qualified is not null and spelled ~ '^\d{9,}(\.\d+)?$' then
         return pgfs_data.resolve(ws, here.id, '@' || spelled, present);
     end if;

@@ -84,7 +84,7 @@ class Workspace:
         return History(self.connection, self.branch, self.path)
 
     def savepoint(self, name: str | None = None, message: str | None = None) -> Savepoint:
-        self._require_present()
+        self.require_present()
         if name is not None:
             names.validate(name, "savepoint")
         message = None if message is None else paths.storable(message)
@@ -92,13 +92,13 @@ class Workspace:
             return self._daemon.ask(protocol.Save(name, message, caller()), Savepoint)
         from pgfs.history import savepoints
 
-        with self._writing("a savepoint") as writer:
+        with self.writing("a savepoint") as writer:
             database, head = self.connection.database, writer.head.version
             return self.connection.call(savepoints.create(database, self.branch, head, name, message, caller().actor))
 
     def rollback(self, ref: str | None = None, dry_run: bool = False) -> Rollback:
         """By default to the latest savepoint that was not automatic."""
-        self._require_present()
+        self.require_present()
         if dry_run:
             return self.history().preview_rollback(ref)
         wanted = None if ref is None else Ref.here(ref)
@@ -111,7 +111,7 @@ class Workspace:
         from pgfs.model.clock import as_microseconds, next_time
 
         catch_up(self.connection, self.branch.workspace_id)
-        with self._writing("a rollback") as writer:
+        with self.writing("a rollback") as writer:
             database, call = self.connection.database, self.connection.call
             plan = call(rollback.plan(database, self.branch, writer.head.version, wanted))
             if not plan.distance:
@@ -119,10 +119,21 @@ class Workspace:
             at = next_time(as_microseconds(writer.head.at))
             return plan.report(call(rollback.commit(database, self.branch, writer.id, plan, caller(), at)))
 
+    def daemon(self) -> Daemon | None:
+        return self._daemon
+
+    def settle(self) -> None:
+        """Commits all that this machine has written to the workspace, through shared mappings too."""
+        from pgfs.api.history import catch_up
+
+        for daemon in locating.daemons(lambda record: record.branch.workspace_key == self.branch.workspace_key):
+            daemon.ask(protocol.Drain(write_back=True), type(None))
+        catch_up(self.connection, self.branch.workspace_id)
+
     def _is_other_branch(self, record: Record) -> bool:
         return record.branch.workspace_key == self.branch.workspace_key and record.branch.id != self.branch.id
 
-    def _require_present(self) -> None:
+    def require_present(self) -> None:
         if self.location and self.location.record.at is not None:
             raise PgfsError(
                 f"{self.location.top} shows the past, and cannot be changed.",
@@ -130,7 +141,7 @@ class Workspace:
             )
 
     @contextmanager
-    def _writing(self, purpose: str) -> Iterator["Writer"]:
+    def writing(self, purpose: str) -> Iterator["Writer"]:
         from pgfs.store import writers
 
         database = self.connection.database

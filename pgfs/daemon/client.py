@@ -4,8 +4,8 @@ import os
 import shlex
 import socket
 import struct
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 import msgspec
@@ -13,6 +13,8 @@ import msgspec
 from pgfs.daemon import protocol
 from pgfs.daemon.registry import Record
 from pgfs.errors import PgfsError, UnavailableError
+from pgfs.model.edits import Loan
+from pgfs.model.reports import Holder
 
 T = TypeVar("T")
 
@@ -50,23 +52,60 @@ class Daemon:
         )
 
     def ask(self, request: protocol.Request, answer: type[T]) -> T:
-        line = _exchange(self.record, request, None)  # the daemon bounds its own waits
-        if not line:
-            raise PgfsError(f"The daemon of {self.record.path} ended before it answered.", "pgfs status")
+        return self._decode(_exchange(self.record, request, None), answer)  # the daemon bounds its own waits
+
+    @contextmanager
+    def borrow(self, holders: list[Holder]) -> Iterator[tuple[Loan, Callable[[], None]]]:
+        """Gives the loan, and a way to show that work goes on. At the end it fills in `holders`."""
+        with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rb") as replies:
+
+            def reply() -> bytes:
+                with suppress(ConnectionError):
+                    return replies.readline()
+                return b""
+
+            def show_life() -> None:
+                with suppress(OSError):
+                    connection.send(b".", socket.MSG_DONTWAIT)
+
+            try:
+                _send(connection, self.record, protocol.Borrow(), None)
+            except (FileNotFoundError, ConnectionError):
+                raise self._ended() from None
+            loan = self._decode(reply(), Loan)
+            try:
+                yield loan, show_life
+            finally:
+                with suppress(OSError):
+                    connection.shutdown(socket.SHUT_WR)
+            if (line := reply()).endswith(b"\n"):  # else the mount is gone, and the next will show the change
+                holders += self._decode(line, list[Holder])
+
+    def _decode(self, line: bytes, answer: type[T]) -> T:
+        if not line.endswith(b"\n"):
+            raise self._ended()
         return msgspec.json.decode(protocol.decode_reply(line), type=answer)
+
+    def _ended(self) -> PgfsError:
+        return PgfsError(f"The daemon of {self.record.path} ended before it answered.", "pgfs status")
 
 
 def _exchange(record: Record, request: protocol.Request, seconds: float | None) -> bytes:
-    try:
-        with socket.socket(socket.AF_UNIX) as connection, socket_path(record) as path:
-            connection.connect(path)
-            pid, _, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-            connection.settimeout(seconds)
-            connection.sendall(msgspec.json.encode(request) + b"\n")
+    with socket.socket(socket.AF_UNIX) as connection:
+        try:
+            _send(connection, record, request, seconds)
             with connection.makefile("rb") as replies:
                 line = replies.readline()
             return line if line.endswith(b"\n") else b""
-    except (FileNotFoundError, ConnectionError):
-        return b""
-    except TimeoutError:
-        raise Unresponsive(record, pid) from None
+        except (FileNotFoundError, ConnectionError):
+            return b""
+        except TimeoutError:
+            pid, _, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+            raise Unresponsive(record, pid) from None
+
+
+def _send(connection: socket.socket, record: Record, request: protocol.Request, seconds: float | None) -> None:
+    with socket_path(record) as path:
+        connection.connect(path)
+    connection.settimeout(seconds)
+    connection.sendall(msgspec.json.encode(request) + b"\n")

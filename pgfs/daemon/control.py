@@ -21,6 +21,25 @@ _REQUEST_SECONDS = 10
 _decode = msgspec.json.Decoder(protocol.Request).decode
 
 
+class Client:
+    """For the request that takes more than one answer."""
+
+    def __init__(self, stream: trio.SocketStream) -> None:
+        self._stream = stream
+
+    async def send(self, reply: bytes) -> None:
+        with contextlib.suppress(trio.BrokenResourceError), trio.move_on_after(_REQUEST_SECONDS):
+            await self._stream.send_all(reply)
+
+    async def shows_life(self, seconds: float) -> bool:
+        with contextlib.suppress(trio.BrokenResourceError), trio.move_on_after(seconds):
+            return bool(await self._stream.receive_some())
+        return False
+
+
+Answer = Callable[[protocol.Request, Client], Awaitable[object]]
+
+
 class ControlSocket:
     def __init__(self, record: Record) -> None:
         self._record = record
@@ -33,7 +52,7 @@ class ControlSocket:
         listener.listen(128)
         self._listener = trio.SocketListener(trio.socket.from_stdlib_socket(listener))
 
-    async def serve(self, answer: Callable[[protocol.Request], Awaitable[object]]) -> None:
+    async def serve(self, answer: Answer) -> None:
         """Returns after close(), when the requests under way are answered."""
         async with trio.open_nursery() as nursery:
             with contextlib.suppress(trio.ClosedResourceError):
@@ -44,22 +63,19 @@ class ControlSocket:
         (self._record.directory / "control.sock").unlink(missing_ok=True)
         await self._listener.aclose()
 
-    async def _converse(
-        self, stream: trio.SocketStream, answer: Callable[[protocol.Request], Awaitable[object]]
-    ) -> None:
+    async def _converse(self, stream: trio.SocketStream, answer: Answer) -> None:
         async with stream:
             _, uid, _ = struct.unpack("iII", stream.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
             if uid not in (0, os.geteuid()):
                 return
             try:
-                reply = protocol.encode_result(await answer(await _receive(stream)))
+                reply = protocol.encode_result(await answer(await _receive(stream), Client(stream)))
             except PgfsError as error:
                 reply = protocol.encode_failure(error)
             except Exception as error:
                 log.exception("a command failed")
                 reply = protocol.encode_failure(PgfsError(f"The daemon failed: {error!r}.", f"read {self._record.log}"))
-            with contextlib.suppress(trio.BrokenResourceError), trio.move_on_after(_REQUEST_SECONDS):
-                await stream.send_all(reply)
+            await Client(stream).send(reply)
 
 
 async def _receive(stream: trio.SocketStream) -> protocol.Request:

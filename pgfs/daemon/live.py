@@ -1,27 +1,32 @@
-"""Savepoints and rollbacks under a mount that is in use. docs/architecture.md gives the order and its reasons."""
+"""Savepoints, rollbacks and edits under a mount in use. docs/architecture.md gives the order and its reasons."""
 
 import contextlib
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from datetime import UTC, datetime
-from typing import TypeVar
+from typing import Any, TypeVar
 from uuid import UUID
 
 import msgspec
 import trio
 
+from pgfs.daemon import protocol
+from pgfs.daemon.control import Client
 from pgfs.daemon.registry import Record
 from pgfs.errors import NoRoomError, PgfsError, UnavailableError
 from pgfs.fuse.notifier import Notifier
 from pgfs.history import rollback, savepoints
 from pgfs.model import paths
-from pgfs.model.clock import next_time
+from pgfs.model.clock import as_microseconds, next_time
 from pgfs.model.operations import Caller
 from pgfs.model.refs import Ref
 from pgfs.model.reports import Holder, Rollback, Savepoint
+from pgfs.model.versions import distance
+from pgfs.store import edits
 from pgfs.store.bridge import Bridge
 from pgfs.store.database import Database, persist
 from pgfs.store.trees import Trees
+from pgfs.store.workspaces import Head
 from pgfs.vfs import swap
 from pgfs.vfs.filesystem import Filesystem
 
@@ -50,8 +55,12 @@ class LiveBranch:
         self._database = database
         self._trees = Trees(database, record.branch.workspace_id)
         self._turn = trio.Lock()
+        self._doubt: object = None
 
-    async def drain(self) -> None:
+    async def drain(self, write_back: bool = False) -> None:
+        if write_back:
+            async with self.taking_turn():
+                await self.write_back()
         await self._bounded(self._state.queue.drain)
 
     async def savepoint(self, name: str | None, message: str | None, caller: Caller) -> Savepoint:
@@ -73,13 +82,19 @@ class LiveBranch:
             await self._state.gate.perform(self._filesystem.finish_versions)
 
     async def roll_back(self, ref: Ref | None, caller: Caller, owner: trio.Nursery) -> Rollback:
-        """A rollback whose commit is in doubt must carry on until the database says, but its caller need not."""
-        committing, answered = trio.Event(), trio.Event()
-        outcome: list[Rollback | Exception] = []
+        return await self._outlasting_doubt(lambda: self._roll_back(ref, caller), "rollback", owner)
+
+    async def lend(self, client: Client, owner: trio.Nursery) -> list[Holder]:
+        return await self._outlasting_doubt(lambda: self._lend(client), "change", owner)
+
+    async def _outlasting_doubt(self, change: Callable[[], Awaitable[T]], noun: str, owner: trio.Nursery) -> T:
+        """A change whose commit is in doubt must carry on until the database says, but its caller need not."""
+        answered = trio.Event()
+        outcome: list[T | Exception] = []
 
         async def work() -> None:
             try:
-                outcome.append(await self._roll_back(ref, caller, committing))
+                outcome.append(await change())
             except Exception as error:
                 outcome.append(error)
             finally:
@@ -87,21 +102,62 @@ class LiveBranch:
 
         owner.start_soon(work)
         while not answered.is_set():
-            in_doubt = committing.is_set() and self._state.gate.is_closed
+            doubt = self._doubt
             with trio.move_on_after(self._state.gate.stall_seconds / 2):
                 await answered.wait()
-            if in_doubt and self._state.gate.is_closed:
+            if doubt is not None and doubt is self._doubt:
                 break
         if not outcome:
             raise UnavailableError(
-                "The database stopped answering while it was committing the rollback.",
+                f"The database stopped answering while it was committing the {noun}.",
                 "the mount finishes it when the database is back; pgfs log shows when",
             )
         if isinstance(outcome[0], Exception):
             raise outcome[0]
         return outcome[0]
 
-    async def _roll_back(self, ref: Ref | None, caller: Caller, committing: trio.Event) -> Rollback:
+    async def _until_certain(self, work: Coroutine[Any, Any, T]) -> T:
+        self._doubt = work
+        try:
+            return await self._bridge.run(work)
+        finally:
+            self._doubt = None
+
+    async def _lend(self, client: Client) -> list[Holder]:
+        state = self._state
+        async with self.taking_turn():
+            await self._drain_own_branch()
+            await self.write_back()
+            with state.queue.held():
+                await self._drain_own_branch()
+                loan = await self._query(lambda: edits.lend(self._database, self._branch, self._writer))
+                await client.send(protocol.encode_result(loan))
+                while await client.shows_life(state.gate.stall_seconds / 2):
+                    state.gate.prolong()
+                state.gate.prolong()
+                head = await self._until_certain(persist(lambda: edits.reclaim(self._database, self._branch, loan)))
+                if head.version == loan.head:
+                    return []
+                notices = await self._catch_up(head)
+            await self._tell_kernel(notices)
+            return await self._holders(set(notices.inodes))
+
+    async def _catch_up(self, head: Head) -> swap.Notices:
+        state, old = self._state, self._state.loader.view
+        new = await self._until_certain(persist(lambda: self._trees.view(head.version)))
+        state.gate.close()
+        try:
+            among = self._known_if_fewer(distance(old, new))
+            changes = await self._until_certain(persist(lambda: self._trees.changes(old, new, among)))
+            return swap.swap(self._filesystem, new, as_microseconds(head.at), changes, among)
+        finally:
+            state.gate.open()
+
+    def _known_if_fewer(self, operations: int) -> list[int] | None:
+        known = self._state.known.by_inode
+        return list(known) if len(known) < operations else None
+
+    async def _roll_back(self, ref: Ref | None, caller: Caller) -> Rollback:
         state = self._state
         async with self.taking_turn():
             # All that can fail is tried before any request is held up.
@@ -115,20 +171,19 @@ class LiveBranch:
                 plan = rollback.Plan(text, state.loader.view, new)
                 if not plan.distance:
                     return plan.report()
-                notices = await self._swap(plan, caller, committing)
+                notices = await self._swap(plan, caller)
                 report = plan.report(state.queue.head)
             finally:
                 state.gate.open()
             await self._tell_kernel(notices)
             return msgspec.structs.replace(report, open_for_writing=await self._holders(set(notices.inodes)))
 
-    async def _swap(self, plan: rollback.Plan, caller: Caller, committing: trio.Event) -> swap.Notices:
+    async def _swap(self, plan: rollback.Plan, caller: Caller) -> swap.Notices:
         state = self._state
-        among = list(state.known.by_inode) if len(state.known.by_inode) < plan.distance else None
+        among = self._known_if_fewer(plan.distance)
         changes = await self._query(lambda: self._trees.changes(plan.old, plan.new, among))
         at = next_time(state.queue.head_at)
-        committing.set()
-        head = await self._bridge.run(
+        head = await self._until_certain(
             _settle(lambda: rollback.commit(self._database, self._branch, self._writer, plan, caller, at))
         )
         return swap.swap(self._filesystem, (*plan.new, (head, head)), at, changes, among)

@@ -14,7 +14,7 @@ import trio
 from pgfs.config import Limits
 from pgfs.daemon import mountpoints, protocol, registry
 from pgfs.daemon.committer import Committer
-from pgfs.daemon.control import ControlSocket
+from pgfs.daemon.control import Client, ControlSocket
 from pgfs.daemon.live import LiveBranch
 from pgfs.daemon.registry import Record
 from pgfs.daemon.settings import Server
@@ -160,15 +160,17 @@ class Mount:
             os.close(self._writer.lock)
         log.info("unmounted %s", self._record.path)
 
-    async def _answer(self, request: protocol.Request) -> object:
+    async def _answer(self, request: protocol.Request, client: Client) -> object:
         match request:
             case protocol.Describe():
                 dsn = None if self._server.private else self._server.dsn().reveal()
                 return protocol.Description(os.getpid(), dsn, self._state.queue.backlog())
             case protocol.Drain():
                 if self._live:
-                    await self._live.drain()
+                    await self._live.drain(request.write_back)
                 return None
+            case protocol.Borrow():
+                return await self._require_live().lend(client, self._background)
             case protocol.Save():
                 return await self._require_live().savepoint(request.name, request.message, request.caller)
             case protocol.RollBack():

@@ -18,6 +18,17 @@ class Describe(msgspec.Struct, tag=True):
 class Drain(msgspec.Struct, tag=True):
     """Commits all that has been written so far."""
 
+    write_back: bool = False
+    """Also what programs have stored through shared mappings."""
+
+
+class Borrow(msgspec.Struct, tag=True):
+    """Asks for the lease, and is answered by a Loan. Writers then wait until the borrower stops sending.
+
+    Each byte that it sends is a sign of life. After the last, the mount shows whatever was committed
+    under the loan, and answers again, with the processes that hold a changed file open for writing.
+    """
+
 
 class Save(msgspec.Struct, tag=True):
     name: str | None
@@ -34,7 +45,7 @@ class Unmount(msgspec.Struct, tag=True):
     force: bool
 
 
-Request = Describe | Drain | Save | RollBack | Unmount
+Request = Describe | Drain | Borrow | Save | RollBack | Unmount
 
 
 class Description(msgspec.Struct):

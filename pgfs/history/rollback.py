@@ -9,7 +9,7 @@ from pgfs.history import refs, savepoints
 from pgfs.model.operations import ROOT, Caller, Operation
 from pgfs.model.refs import Ref
 from pgfs.model.reports import Branch, Rollback
-from pgfs.model.versions import View, count_missing, first_version, tip_of
+from pgfs.model.versions import View, count_missing, distance, first_version, tip_of
 from pgfs.store import segments
 from pgfs.store.database import Database
 from pgfs.store.trees import Trees
@@ -22,8 +22,7 @@ class Plan(msgspec.Struct, frozen=True):
 
     @property
     def distance(self) -> int:
-        """How many operations lie between the two trees."""
-        return count_missing(self.old, self.new) + count_missing(self.new, self.old)
+        return distance(self.old, self.new)
 
     def report(self, version: int | None = None) -> Rollback:
         undone, restored = count_missing(self.old, self.new), count_missing(self.new, self.old)

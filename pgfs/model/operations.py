@@ -10,7 +10,7 @@ from pgfs.model.clock import file_time
 ROOT = 1
 
 Kind = Literal[
-    "init", "rollback", "rescue",
+    "init", "fork", "rollback", "rescue", "merge", "restore", "import", "revert", "undo", "redo",
     "create", "mkdir", "mknod", "symlink", "link", "unlink", "rmdir", "rename", "exchange",
     "write", "truncate", "close", "flush", "chmod", "chown", "utimes", "setxattr", "removexattr",
 ]  # fmt: skip
@@ -74,3 +74,11 @@ class Operation(msgspec.Struct, array_like=True, gc=False):
     data: bytes = b""
     version: int = 0
     at: int = 0
+    span: int | None = None
+    """For the first operation of an edit, how many follow it."""
+    source: int | None = None
+    """The version that an edit takes from."""
+    origin: int | None = None
+    """The inode in that version that this one was made from."""
+    detail: str | None = None
+    """JSON, as model/edits.py has it."""

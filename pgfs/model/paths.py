@@ -1,6 +1,7 @@
 """Paths as text, without losing a byte. pgfs_data.path_text spells them the same way."""
 
 import re
+from collections.abc import Container, Iterator
 
 _LOOKS_ESCAPED = re.compile(rb"\\(?=x(?:5c|[89a-f][0-9a-f]))")
 _ESCAPE = re.compile(rb"\\x(5c|[89a-f][0-9a-f])")
@@ -20,3 +21,31 @@ def as_bytes(text: str) -> bytes:
 def storable(text: str) -> str:
     """Text from arguments or the environment, which may hold bytes that PostgreSQL would refuse."""
     return text.encode("utf-8", "surrogateescape").decode("utf-8", "backslashreplace").replace("\0", r"\x00")
+
+
+# As bytes, a path in a tree is b"/src/app.py", and the root's is empty.
+
+
+def in_tree(text: str) -> bytes:
+    return as_bytes(text).rstrip(b"/")
+
+
+def spelled(path: bytes) -> str:
+    return as_text(path) or "/"
+
+
+def split(path: bytes) -> tuple[bytes, bytes]:
+    parent, _, name = path.rpartition(b"/")
+    return parent, name
+
+
+def upwards(path: bytes) -> Iterator[bytes]:
+    """The path, and each directory above it."""
+    while path:
+        yield path
+        path = path[: path.rindex(b"/")]
+    yield b""
+
+
+def is_within(path: bytes, tops: Container[bytes]) -> bool:
+    return any(above in tops for above in upwards(path))

@@ -49,6 +49,9 @@ class Difference(msgspec.Struct, frozen=True):
     path: str
     change: str
     kind: str
+    old_path: str | None = None
+    similarity: int | None = None
+    """Of a renamed file, in percent."""
 
 
 class Holder(msgspec.Struct, frozen=True):
@@ -71,6 +74,65 @@ class Rollback(msgspec.Struct, frozen=True):
     open_for_writing: list[Holder] = []
     changes: list[Difference] | None = None
     """Only in a dry run."""
+
+
+class Conflict(msgspec.Struct, frozen=True):
+    path: str
+    kind: str
+    """content, attributes, deletion, rename, collision, orphan or cycle."""
+    reason: str
+
+
+class Edit(msgspec.Struct, frozen=True):
+    """A merge, restore, import, undo or redo."""
+
+    kind: str
+    before: str
+    source: str | None
+    version: str | None
+    """None if nothing was written: a dry run, a conflict, or there was nothing to change."""
+    token: str
+    """Given as `expect`, it makes the edit apply only to the trees that this one saw."""
+    changes: list[Difference]
+    open_for_writing: list[Holder] = []
+    conflicts: list[Conflict] = []
+    ignored: list[str] = []
+    """Paths that a merge skipped because git ignores them."""
+    repositories_left: list[str] = []
+    """Each .git that was left alone because both sides changed it."""
+    reverses: str | None = None
+    """For an undo or a redo, the kind of what it took back or brought back."""
+
+
+class Fork(msgspec.Struct, frozen=True):
+    workspace: str
+    branch: str
+    parent: str
+    base: str
+    mount: str | None = None
+    warnings: list[str] = []
+
+
+class BranchSummary(msgspec.Struct, frozen=True):
+    name: str
+    parent: str | None
+    base: str | None
+    """The version that it was forked from."""
+    created_at: datetime
+    version: str
+    changed_at: datetime
+    operations: int
+    """Its own, since the fork."""
+    mounts: list[str] = []
+
+
+class Deletion(msgspec.Struct, frozen=True):
+    kind: str
+    name: str
+    version: str | None
+    """A ref for the tree that the savepoint or the branch had."""
+    done: bool
+    """False in a dry run."""
 
 
 class LogEntry(msgspec.Struct, frozen=True):

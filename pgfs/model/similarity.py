@@ -10,6 +10,8 @@ from functools import lru_cache
 from posixpath import basename
 
 LEAST_PERCENT = 50
+SNIFFED_BYTES = 8000
+"""As in git, a zero among the first so many bytes makes a file binary."""
 
 _SPAN = re.compile(rb"[^\n]{0,63}\n|[^\n]{1,64}")
 _SAMPLED_SPANS = 48
@@ -21,7 +23,7 @@ Spans = dict[bytes, int]
 
 
 def is_binary(content: bytes) -> bool:
-    return b"\0" in content[:8000]
+    return b"\0" in content[:SNIFFED_BYTES]
 
 
 def similarity(old: bytes, new: bytes) -> int:
@@ -37,7 +39,8 @@ def pair_similar(gone: Mapping[bytes, bytes], added: Mapping[bytes, bytes]) -> d
         del gone[old], added[new]
     scores = sorted(_scores(gone, added), key=lambda s: (-s[0], basename(s[1]) != basename(s[2]), s[1:]))
     for percent, old, new in scores:
-        if old not in pairs and added.pop(new, None):
+        if old not in pairs and new in added:
+            del added[new]
             pairs[old] = (new, min(int(percent), 99))
     return dict(sorted(pairs.items()))
 

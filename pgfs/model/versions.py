@@ -27,3 +27,8 @@ def count_missing(view: View, other: View) -> int:
     """How many operations of `view` are not in `other`. Those that start a segment change no file, and do not count."""
     reach = dict(other)
     return sum(max(0, last - reach.get(first, first)) for first, last in view)
+
+
+def distance(one: View, other: View) -> int:
+    """How many operations lie between two trees."""
+    return count_missing(one, other) + count_missing(other, one)

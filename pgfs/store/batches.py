@@ -56,7 +56,11 @@ class BatchWriter:
     async def commit_next(self) -> bool:
         """Commits one batch, or returns False if none is waiting. After a failure, just call it again."""
         reader, self._reader = self._reader or await self._resume(), None
-        if operations := reader.read(self._most):
+        if not (operations := reader.read(self._most)) and reader.unread_bytes():
+            # An edit may have taken the versions in between.
+            reader = await self._resume()
+            operations = reader.read(self._most)
+        if operations:
             position = operations[-1].version
             # A batch that is too much for a slow link must not be tried at the same size for ever.
             most, self._most = self._most, max(len(operations) // 2, 1)
@@ -108,10 +112,8 @@ class BatchWriter:
             rows.entry_rows(self._workspace, operations),
             *await self._contents.rows(self._view, operations),
         )
-        accepted: bool = await self._database.value(
-            "select pgfs_data.commit_batch($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)",
-            self._workspace, self._branch, head, self._label.writer, position, batch.digest(), *batch,
-        )  # fmt: skip
+        async with self._database.connection() as connection:
+            accepted = await batch.commit(connection, self._workspace, self._branch, head, self._label.writer, position)
         if accepted:
             await self._checkpoint(operations)
         return accepted

@@ -1,17 +1,15 @@
 """Turns a batch's writes and truncations into chunks and rows of blocks."""
 
-import hashlib
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
-
-from pyfastcdc import FastCDC
 
 from pgfs.errors import DamageError
 from pgfs.model.blocks import BLOCK_BITS, BLOCK_SIZE, block_count, block_spans
 from pgfs.model.operations import Operation
 from pgfs.model.versions import View
 from pgfs.store import slices
+from pgfs.store.bodies import pieces
 from pgfs.store.database import Database, as_multirange
 from pgfs.store.rows import Rows
 from pgfs.store.slices import HOLE, Slice
@@ -22,8 +20,6 @@ MAX_DEPTH = 15
 MAX_SLICES = 512
 """If that row needed more slices than this, the block is cut into chunks afresh."""
 
-_SMALLEST_CHUNK, _LARGEST_CHUNK = 8 << 10, 64 << 10
-_CUTTER = FastCDC(32 << 10, min_size=_SMALLEST_CHUNK, max_size=_LARGEST_CHUNK)
 _REMEMBERED_DEPTHS = 20_000
 
 BlockKey = tuple[int, int, int]
@@ -40,9 +36,7 @@ class _Draft:
 
     def cut(self, data: bytes | bytearray) -> Iterator[tuple[int, bytes]]:
         """Stores the data as chunks, and yields each one's length and hash."""
-        small = len(data) <= _SMALLEST_CHUNK
-        for piece in [memoryview(data)] if small else (chunk.data for chunk in _CUTTER.cut_buf(data)):
-            digest = hashlib.sha256(piece).digest()
+        for digest, piece in pieces(data):
             self.chunks[digest] = piece
             yield len(piece), digest
 

@@ -3,12 +3,14 @@
 import hashlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
+from uuid import UUID
 
 import msgspec
 
 from pgfs.model import paths
 from pgfs.model.clock import as_datetime
 from pgfs.model.operations import Attributes, Operation
+from pgfs.store.database import Connection
 
 Rows = list[tuple[Any, ...]]
 
@@ -30,6 +32,16 @@ class Batch(NamedTuple):
         tables = (self.operations, self.inodes, self.entries, self.blocks)
         return hashlib.sha256(msgspec.msgpack.encode([segment, *([row[1:] for row in t] for t in tables)])).digest()
 
+    async def commit(
+        self, connection: Connection, workspace: int, branch: int, head: int, writer: UUID, position: int
+    ) -> bool:
+        """False, with nothing written, unless the writer holds the lease and the branch is at `head`."""
+        accepted: bool = await connection.fetchval(
+            "select pgfs_data.commit_batch($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)",
+            workspace, branch, head, writer, position, self.digest(), *self,
+        )  # fmt: skip
+        return accepted
+
 
 def operation_rows(workspace: int, operations: list[Operation]) -> Rows:
     return [
@@ -37,6 +49,7 @@ def operation_rows(workspace: int, operations: list[Operation]) -> Rows:
             workspace, op.caller.pid, op.version, as_datetime(op.at), op.inode, op.replaced, op.caller.step,
             op.attributes.size, op.attributes.mode, op.kind, op.change, paths.as_text(op.path),
             None if op.old_path is None else paths.as_text(op.old_path), op.caller.actor, op.caller.process,
+            op.span, op.source, op.origin, op.detail,
         )
         for op in operations
     ]  # fmt: skip

@@ -25,6 +25,11 @@ def pack(slices: list[Slice]) -> bytes:
     return b"".join([_PACKED.pack(version - first, *rest) for version, *rest in slices])
 
 
+def pack_as_one(slices: list[Slice]) -> bytes:
+    """All with the version of their row."""
+    return b"".join([_PACKED.pack(0, *part[1:]) for part in slices])
+
+
 def unpack(row_version: int, packed: bytes) -> list[Slice]:
     return [Slice(row_version + after, *rest) for after, *rest in _PACKED.iter_unpack(packed)]
 

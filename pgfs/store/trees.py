@@ -1,16 +1,21 @@
 """Reads the tree that a view describes."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+import stat
+from collections import deque
+from collections.abc import AsyncIterator, Iterable, Sequence
 from typing import NamedTuple
 
 from pgfs.errors import DamageError
+from pgfs.model import paths
 from pgfs.model.blocks import Block
 from pgfs.model.operations import Attributes
 from pgfs.model.versions import View, segment_of
 from pgfs.store import slices
 from pgfs.store.database import Database, as_multirange
 from pgfs.store.slices import Slice
+
+_DIRECTORIES_PER_QUERY = 200
 
 
 class InodeChange(NamedTuple):
@@ -40,14 +45,40 @@ class Trees:
         return {row[0]: Attributes(*row[1:]) for row in rows}
 
     async def listing(self, view: View, directory: int) -> list[tuple[bytes, int, Attributes]]:
+        return (await self.listings(view, [directory]))[directory]
+
+    async def listings(self, view: View, directories: Sequence[int]) -> dict[int, list[tuple[bytes, int, Attributes]]]:
+        found: dict[int, list[tuple[bytes, int, Attributes]]] = {directory: [] for directory in directories}
+        for first in range(0, len(directories), _DIRECTORIES_PER_QUERY):
+            rows = await self._database.fetch(
+                "select d, e.name, e.inode, a.* from unnest($2::bigint[]) d"
+                " cross join pgfs_data.entries_at($1, d, $3) e left join pgfs_data.inode_at($1, e.inode, $3) a on true",
+                self._workspace, directories[first : first + _DIRECTORIES_PER_QUERY], as_multirange(view),
+            )  # fmt: skip
+            for row in rows:
+                if row[3] is None:
+                    raise DamageError(f"Directory {row[0]} names an inode that is not stored.", "pgfs check")
+                found[row[0]].append((row[1], row[2], Attributes(*row[3:])))
+        return found
+
+    async def walk(self, view: View, top: int, path: bytes = b"") -> AsyncIterator[list[tuple[bytes, int, Attributes]]]:
+        """All that lies below a directory, parents first."""
+        waiting = deque([(path, top)])
+        while waiting:
+            taken = [waiting.popleft() for _ in range(min(len(waiting), _DIRECTORIES_PER_QUERY))]
+            listings = await self.listings(view, [directory for _, directory in taken])
+            found = [(at + b"/" + name, inode, a) for at, directory in taken for name, inode, a in listings[directory]]
+            waiting.extend((at, inode) for at, inode, a in found if stat.S_ISDIR(a.mode))
+            yield found
+
+    async def find_all(self, view: View, wanted: Sequence[bytes]) -> dict[bytes, tuple[int, Attributes]]:
+        """Those of the paths at which there is something."""
         rows = await self._database.fetch(
-            "select e.name, e.inode, a.* from pgfs_data.entries_at($1, $2, $3) e"
-            " left join pgfs_data.inode_at($1, e.inode, $3) a on true",
-            self._workspace, directory, as_multirange(view),
+            "select path, inode, a.* from unnest($2::text[]) path, pgfs_data.find($1, path, $3) inode,"
+            " pgfs_data.inode_at($1, inode, $3) a",
+            self._workspace, [paths.as_text(path) for path in wanted], as_multirange(view),
         )  # fmt: skip
-        if any(row[2] is None for row in rows):
-            raise DamageError(f"Directory {directory} names an inode that is not stored.", "pgfs check")
-        return [(row[0], row[1], Attributes(*row[2:])) for row in rows]
+        return {paths.as_bytes(row[0]): (row[1], Attributes(*row[2:])) for row in rows}
 
     async def find(self, view: View, path: str) -> int | None:
         found: int | None = await self._database.value(

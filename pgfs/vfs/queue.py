@@ -4,7 +4,8 @@ import errno
 import os
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
@@ -43,6 +44,7 @@ class Queue:
         self._requested = head
         self._filled = trio.Event()
         self._progressed = trio.Event()
+        self._released: trio.Event | None = None
         self._room, self._room_expires = 0, 0.0
 
     def require_writable(self) -> None:
@@ -53,6 +55,8 @@ class Queue:
         """Gives the operation its version and time. If this raises, the operation did not happen."""
         self.require_writable()
         assert self._spool
+        if self._released:
+            raise NotYet(self._released.wait)
         if self._bytes >= self._limits.queue_mib * MIB or len(self._pending) >= self._limits.queue_operations:
             raise refusal(errno.ENOSPC) if self.progress.no_room else NotYet(self.next_progress)
         self._require_disk(len(operation.data), adds_data)
@@ -65,6 +69,16 @@ class Queue:
         if self._unrequested_bytes >= _BATCH_BYTES:
             self._request()
         self._filled.set()
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Makes writers wait, while readers go on."""
+        released = self._released = trio.Event()
+        try:
+            yield
+        finally:
+            self._released = None
+            released.set()
 
     async def drain(self) -> None:
         """Returns when all that is in the queue now is committed."""
@@ -92,7 +106,7 @@ class Queue:
         self._progressed = trio.Event()
 
     def continue_at(self, head: int, head_at: int) -> None:
-        """After a rollback, which finds the queue empty."""
+        """After a rollback or an edit, which finds the queue empty."""
         self.head = self.readable = self._requested = head
         self.head_at = head_at
         self.progress = Progress(head)

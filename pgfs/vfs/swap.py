@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pgfs.model.versions import View, tip_of
+from pgfs.model.versions import View, segment_of, tip_of
 from pgfs.store.trees import InodeChange
 from pgfs.vfs.filesystem import Filesystem
 from pgfs.vfs.known import Known, Origin, Place
@@ -28,6 +28,8 @@ def swap(
     """Call with the gate closed and the queue empty. With `among`, `changes` covers only those inodes."""
     state = filesystem.state
     old_view, known_inodes = state.loader.view, state.known.by_inode
+    # An edit continues the segment, and changes no inode's bytes.
+    is_rollback = segment_of(tip_of(view)) != segment_of(tip_of(old_view))
     state.queue.continue_at(tip_of(view), head_at)
     state.loader.switch(view)
     if among is not None:
@@ -52,12 +54,12 @@ def swap(
             if stat.S_ISDIR(attributes.mode) and (inode in renamed or known.origins):
                 moved.append(inode)
             _revive(known)
-        elif attributes:
+        elif is_rollback and attributes:
             known.origins = tuple(origin for origin in known.origins if tip_of(origin.view) < view[-2][1])
-        else:
+        elif is_rollback:
             known.origins = (*known.origins, Origin(old_view))
 
-    for handle in state.handles.values():
+    for handle in state.handles.values() if is_rollback else ():
         if handle.inode in stale.inodes:
             handle.kernel_size_is_stale, handle.stand_in = True, None
             if not known_inodes[handle.inode].origins:

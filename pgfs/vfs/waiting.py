@@ -34,6 +34,7 @@ class Gate:
     def __init__(self, stall_seconds: float) -> None:
         self.stall_seconds = stall_seconds
         self._stalled = False
+        self._prolonged_until = 0.0
         self._waits: set[trio.CancelScope] = set()
         self._reopened: trio.Event | None = None
 
@@ -50,7 +51,7 @@ class Gate:
             await self.wait(until, deadline)
 
     async def wait(self, until: Callable[[], Awaitable[T]], deadline: float | None = None) -> T:
-        bound = trio.move_on_at(deadline or trio.current_time() + self._patience())
+        bound = trio.move_on_at(max(deadline or trio.current_time() + self._patience(), self._prolonged_until))
         self._waits.add(bound)
         try:
             with bound:
@@ -64,9 +65,15 @@ class Gate:
 
     def hurry(self, seconds: float) -> None:
         """Shortens the bound, also for those that are waiting now."""
-        self.stall_seconds = min(self.stall_seconds, seconds)
+        self.stall_seconds, self._prolonged_until = min(self.stall_seconds, seconds), 0.0
         for bound in self._waits:
             bound.deadline = min(bound.deadline, trio.current_time() + seconds)
+
+    def prolong(self) -> None:
+        """Starts the bound again for those that are waiting now: what they wait for is getting on."""
+        self._prolonged_until = trio.current_time() + self.stall_seconds
+        for bound in self._waits:
+            bound.deadline = self._prolonged_until
 
     def note_progress(self) -> None:
         self._stalled = False
@@ -74,10 +81,6 @@ class Gate:
     @property
     def waiting(self) -> int:
         return len(self._waits)
-
-    @property
-    def is_closed(self) -> bool:
-        return self._reopened is not None
 
     def close(self) -> None:
         self._reopened = trio.Event()

@@ -1,0 +1,120 @@
+"""Applies an edit atomically, whether or not the branch is mounted."""
+
+import asyncio
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from pgfs.api.workspace import caller
+from pgfs.errors import ConflictError, NoRoomError, UnavailableError
+from pgfs.history.diff import Comparison
+from pgfs.history.draft import Draft
+from pgfs.model.edits import EditConflictError, Loan
+from pgfs.model.operations import Kind
+from pgfs.model.reports import Edit, Holder, spell
+from pgfs.model.versions import tip_of
+from pgfs.store import edits, workspaces
+from pgfs.store.bodies import Bodies
+from pgfs.store.database import persist
+from pgfs.store.trees import Trees
+
+if TYPE_CHECKING:
+    from pgfs.api.workspace import Workspace
+
+Build = Callable[[Draft], Coroutine[Any, Any, None]]
+
+_DOUBT_SECONDS = 20
+
+
+def apply(workspace: "Workspace", kind: Kind, build: Build, dry_run: bool = False, expect: str | None = None) -> Edit:
+    """Writers wait only for the commit, unless they moved the tree while it was drafted: then it is drafted again."""
+    workspace.require_present()
+    workspace.settle()
+    call, database, branch = workspace.connection.call, workspace.connection.database, workspace.branch
+
+    def drafted(head: int) -> Draft:
+        draft = Draft(database, branch, call(Trees(database, branch.workspace_id).view(head)), kind, caller())
+        call(build(draft))
+        _require_applicable(draft, expect)
+        return draft
+
+    draft = drafted(call(workspaces.head(database, branch)).version)
+    if dry_run or not (draft.operations or draft.is_worth_logging):
+        return call(_preview(draft))
+    holders: list[Holder] = []
+    with _borrowed(workspace, kind, holders) as (loan, show_life):
+        if loan.head != tip_of(draft.view):
+            draft = drafted(loan.head)
+            if not (draft.operations or draft.is_worth_logging):
+                return _report(draft)
+        version = call(_commit_with_certainty(draft, loan, show_life))
+    return msgspec.structs.replace(_report(draft), version=str(version), open_for_writing=holders)
+
+
+@contextmanager
+def _borrowed(workspace: "Workspace", kind: Kind, holders: list[Holder]) -> Iterator[tuple[Loan, Callable[[], None]]]:
+    if daemon := workspace.daemon():
+        with daemon.borrow(holders) as borrowed:
+            yield borrowed
+    else:
+        with workspace.writing(f"pgfs {kind}") as writer:
+            connection = workspace.connection
+            yield connection.call(edits.lend(connection.database, workspace.branch, writer.id)), lambda: None
+
+
+def _require_applicable(draft: Draft, expect: str | None) -> None:
+    if expect is not None and expect.strip() != _token(draft):
+        raise ConflictError(
+            f"A tree has moved since the preview: it is at {_token(draft)}, not {expect}, so nothing was changed.",
+            "look again with --dry-run",
+        )
+    if count := len({conflict.path for conflict in draft.conflicts}):
+        raise EditConflictError(
+            f"The {draft.kind} conflicts at {count:,} path{'s' * (count != 1)}, so nothing was changed.",
+            "settle them in the tree and try again, or let one side win with --ours or --theirs",
+            msgspec.structs.replace(_report(draft), changes=[]),
+        )
+
+
+async def _commit_with_certainty(draft: Draft, loan: Loan, show_life: Callable[[], None]) -> int:
+    try:
+        return await _commit(draft, loan, show_life)
+    except NoRoomError:
+        raise
+    except UnavailableError as error:
+        try:
+            async with asyncio.timeout(_DOUBT_SECONDS):
+                await persist(lambda: workspaces.head(draft.database, draft.branch))
+            return await _commit(draft, loan, show_life)
+        except (TimeoutError, UnavailableError):
+            hint = f"when it is back, pgfs log shows whether the {draft.kind} was made: it is all there, or not at all"
+            raise UnavailableError(error.cause, hint) from None
+
+
+async def _commit(draft: Draft, loan: Loan, show_life: Callable[[], None]) -> int:
+    show_life()
+    database, branch, header = draft.database, draft.branch, await draft.header()
+    if draft.returns_to_source and draft.source:
+        return await edits.return_to(database, branch, loan, draft.source, header)
+    await Bodies(database, branch.workspace_id).store(draft.chunks)
+    return await edits.append(database, branch, loan, [header, *draft.operations], draft.bodies, show_life)
+
+
+async def _preview(draft: Draft) -> Edit:
+    if not (draft.returns_to_source and draft.source):
+        return _report(draft)
+    comparison = Comparison(draft.database, draft.branch.workspace_id, draft.view, await draft.trees.view(draft.source))
+    return msgspec.structs.replace(_report(draft), changes=await comparison.differences())
+
+
+def _report(draft: Draft) -> Edit:
+    return Edit(
+        draft.kind, str(tip_of(draft.view)), None if draft.source is None else str(draft.source), None, _token(draft),
+        draft.changes(), [], draft.conflicts, draft.ignored, draft.repositories_left,
+    )  # fmt: skip
+
+
+def _token(draft: Draft) -> str:
+    return ":".join(spell(version) for version in (tip_of(draft.view), draft.source) if version)
