@@ -1,0 +1,44 @@
+import os
+
+import click
+
+from pgfs.cli import output, transfers
+from pgfs.cli.options import json_option, place, place_options
+from pgfs.errors import UsageError
+from pgfs.model.transfers import amount
+
+
+@click.command()
+@click.argument("target", metavar="DIR")
+@click.option("--force", is_flag=True, help="Even if it is in use. No write is lost.")
+@click.option("--dry-run", is_flag=True, help="Check that it can be ejected, and change nothing.")
+@json_option
+@place_options
+def eject(target: str, force: bool, dry_run: bool, as_json: bool) -> None:
+    """Turn a mount back into plain files.
+
+    They are verified, and take the mount's path. History stays in the database.
+    If it is interrupted, run it again.
+    """
+    from pgfs.api import ejecting, locating
+
+    directory, workspace, dsn = place()
+    if workspace is not None:
+        raise UsageError("eject takes the workspace that DIR has.", output.command("-w", workspace, "export", "--help"))
+    path = locating.absolute(os.path.join(directory, target))
+    os.chdir("/")  # or this process itself would keep the mount busy
+    with output.progress() as show:
+        done = ejecting.eject(path, dsn=dsn, force=force, dry_run=dry_run, progress=show)
+    if as_json:
+        output.json(done)
+        return
+    size, branch = amount(done.entries, done.bytes), f"{done.workspace}/{done.branch}"
+    if done.was_done:
+        output.say(f"{done.path} is plain files already.")
+    elif dry_run:
+        output.say(f"Would write {size} of {branch} as plain files at {done.path}.")
+    else:
+        output.say(f"{done.path} is plain files now: {size}, verified.")
+        output.say(f"Its history stays: {output.command('-w', branch, 'log')}")
+    transfers.note_omissions(done.omissions)
+    transfers.note_left_behind(done, "the mount, which is gone")

@@ -1,0 +1,42 @@
+import os
+import sys
+
+import click
+
+from pgfs.cli import output, transfers
+from pgfs.cli.options import json_option, open_workspace, place, place_options
+from pgfs.errors import UsageError
+from pgfs.model.transfers import amount
+
+
+@click.command()
+@click.argument("ref")
+@click.argument("destination", metavar="DEST")
+@click.argument("path", required=False)
+@json_option
+@place_options
+def export(ref: str, destination: str, path: str | None, as_json: bool) -> None:
+    """Copy the tree at REF to a directory or a tar archive.
+
+    DEST is a new or empty directory, a new file that ends in .tar, .tar.gz, .tgz, .tar.bz2,
+    .tar.xz or .tar.zst, or - for an archive on stdout. With PATH, only what is in that directory.
+    """
+    from pgfs.api import transfer
+
+    is_piped = destination == "-"
+    if not destination:
+        raise UsageError("DEST is empty.", "name a directory or an archive")
+    if is_piped and (as_json or sys.stdout.isatty()):
+        raise UsageError("An archive on stdout needs a pipe or a file to itself.", "give a DEST such as tree.tar")
+    given = sys.stdout.buffer if is_piped else os.path.join(place().directory, destination)
+    try:
+        with output.progress() as show:
+            done = transfer.export(open_workspace().history(), ref, given, path, progress=show)
+    except BrokenPipeError:
+        raise output.ClosedPipe from None
+    if as_json:
+        output.json(done)
+        return
+    if not is_piped:
+        output.say(f"Exported {amount(done.entries, done.bytes)} of v{done.version} to {destination}.")
+    transfers.note_omissions(done.omissions)

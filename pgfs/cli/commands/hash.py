@@ -1,0 +1,25 @@
+import click
+
+from pgfs.cli import output
+from pgfs.cli.options import json_option, open_workspace, place_options
+
+
+@click.command()
+@click.argument("ref", default="now")
+@click.argument("path", required=False)
+@json_option
+@place_options
+def hash(ref: str, path: str | None, as_json: bool) -> None:
+    """Print a hash that is equal for equal trees.
+
+    It covers the whole tree at REF, or only PATH: names, kinds, content, modes and extended
+    attributes. Times, owners and the way that the files were written do not count.
+    """
+    from pgfs.api import hashing
+
+    with output.progress() as show:
+        found = hashing.tree_hash(open_workspace().history(), ref, path, progress=show)
+    if as_json:
+        output.json(found)
+    else:
+        output.say(found.hash)

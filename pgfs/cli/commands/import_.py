@@ -1,0 +1,45 @@
+import os
+import sys
+
+import click
+
+from pgfs.cli import output, transfers
+from pgfs.cli.options import json_option, open_workspace, place, place_options
+from pgfs.errors import UsageError
+from pgfs.model.transfers import amount
+
+
+@click.command("import")
+@click.argument("source", metavar="SRC")
+@click.argument("path", required=False)
+@click.option("--dry-run", is_flag=True, help="List what would change, and store nothing.")
+@json_option
+@place_options
+def import_(source: str, path: str | None, dry_run: bool, as_json: bool) -> None:
+    """Copy a directory or a tar archive into the tree.
+
+    SRC goes over what is in the tree's root, or in the directory PATH, as one change that
+    `pgfs undo` takes back. A SRC of - reads an archive from stdin. It may be compressed
+    with gzip, bzip2, xz or zstd.
+    """
+    from pgfs.api import transfer
+
+    if not source or (source == "-" and (sys.stdin is None or sys.stdin.isatty())):
+        raise UsageError("There is nothing to import.", "name a directory or an archive, or pipe an archive to -")
+    given = sys.stdin.buffer if source == "-" else os.path.join(place().directory, source)
+    with output.progress() as show:
+        done = transfer.import_(open_workspace(), given, path, dry_run=dry_run, progress=show)
+    if as_json:
+        output.json(done)
+        return
+    read, changes = amount(done.entries, done.bytes), output.count(len(done.edit.changes), "path")
+    if dry_run:
+        output.table((change.change, change.path) for change in done.edit.changes)
+        output.note(f"Importing {read} would change {changes}.")
+    elif done.edit.version:
+        output.say(f"Imported {read} as v{done.edit.version}, which changed {changes}. To take it back: pgfs undo")
+    else:
+        output.say(f"The tree has these {read} already.")
+    transfers.note_omissions(done.omissions)
+    for holder in done.edit.open_for_writing:
+        output.note(f"{holder.process} (pid {holder.pid}) still has the old {holder.path} open for writing.")

@@ -1,0 +1,41 @@
+import os
+
+import click
+
+from pgfs.cli import output, transfers
+from pgfs.cli.options import json_option, place, place_options
+from pgfs.model.transfers import amount
+
+
+@click.command()
+@click.argument("target", metavar="[DIR]", default=".")
+@click.option("--force", is_flag=True, help="Even if programs have files in it open for writing.")
+@click.option("--dry-run", is_flag=True, help="Check that it can be adopted, and change nothing.")
+@json_option
+@place_options
+def init(target: str, force: bool, dry_run: bool, as_json: bool) -> None:
+    """Adopt a project where it is.
+
+    Imports all of DIR into a new workspace, verifies it, keeps the original beside it, and mounts
+    the workspace at the same path. If it is interrupted, run it again.
+    """
+    from pgfs.api import adopting
+
+    directory, workspace, dsn = place()
+    with output.progress() as show:
+        done = adopting.init(
+            os.path.join(directory, target), workspace, dsn=dsn, force=force, dry_run=dry_run, progress=show
+        )
+    if as_json:
+        output.json(done)
+        return
+    size = amount(done.entries, done.bytes)
+    if done.was_done:
+        output.say(f"{done.path} is {done.workspace}/{done.branch} already.")
+    elif dry_run:
+        output.say(f"Would adopt {size} at {done.path}, and keep the original at {done.original}.")
+    else:
+        output.say(f"Adopted {done.path} as workspace {done.workspace}: {size}, verified, as savepoint init.")
+        output.say(f"The original is at {done.original}. Delete it when you no longer want it.")
+    transfers.note_omissions(done.omissions)
+    transfers.note_left_behind(done, "the original, where nothing is logged")

@@ -1,0 +1,69 @@
+"""What import, export, init and eject report."""
+
+from collections.abc import Callable
+
+import msgspec
+
+from pgfs.model.reports import Edit, Holder
+
+Show = Callable[[str], None]
+"""Takes a line of progress."""
+
+
+def unseen(_: str) -> None:
+    """Progress that nobody watches."""
+
+
+class Omission(msgspec.Struct, frozen=True):
+    """One kind of thing that the destination could not take."""
+
+    what: str
+    count: int
+    first_path: str
+
+
+class Import(msgspec.Struct, frozen=True):
+    entries: int
+    """In the source, whether or not the tree had them already."""
+    bytes: int
+    edit: Edit
+    omissions: list[Omission]
+
+
+class Export(msgspec.Struct, frozen=True):
+    version: str
+    entries: int
+    bytes: int
+    omissions: list[Omission]
+
+
+class Move(msgspec.Struct, frozen=True):
+    """An init or an eject."""
+
+    path: str
+    workspace: str
+    branch: str
+    version: str | None
+    """The tree that was verified. None in a dry run."""
+    entries: int
+    bytes: int
+    original: str | None = None
+    """Where init keeps the directory that it adopted."""
+    savepoint: str | None = None
+    omissions: list[Omission] = []
+    left_behind: list[Holder] = []
+    """Processes whose current directory is not the one that is at `path` now."""
+    was_done: bool = False
+    """An earlier run had finished the job."""
+
+
+class TreeHash(msgspec.Struct, frozen=True):
+    hash: str
+    version: str
+    path: str
+
+
+def amount(entries: int, size: int) -> str:
+    power = min(max(size.bit_length() - 1, 0) // 10, 5)
+    spelled = f"{size / 1024**power:,.1f} {' KMGTP'[power]}iB" if power else f"{size} B"
+    return f"{entries:,} {'entry' if entries == 1 else 'entries'} ({spelled})"
