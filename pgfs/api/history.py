@@ -72,12 +72,17 @@ class History:
                 return
             before, left = int(page[-1].version), left - count
 
-    def diff(self, old: str | None = None, new: str = "now", within: Sequence[PathLike] = ()) -> list[Difference]:
+    def diff(
+        self, old: str | None = None, new: str = "now", within: Sequence[PathLike] = (), renames: bool = True
+    ) -> list[Difference]:
         """By default from the ref that a rollback would take."""
-        return self._call(self._compare(old, new, within).differences())
+        return self._call(self._compare(old, new, within, renames).differences())
 
-    def patches(self, old: str | None = None, new: str = "now", within: Sequence[PathLike] = ()) -> Iterator[Patch]:
-        return self.connection.iterate(self._compare(old, new, within).patches())
+    def patches(
+        self, old: str | None = None, new: str = "now", within: Sequence[PathLike] = (), renames: bool = True
+    ) -> Iterator[Patch]:
+        """One for each difference. Together, their `lines()` are a patch for `git apply`."""
+        return self.connection.iterate(self._compare(old, new, within, renames).patches(self.connection.iterate))
 
     def ls(self, ref: str, path: PathLike = ".") -> list[Entry]:
         return self._call(files.entries(self._trees, self.view(ref), self.tree_path(path), ref))
@@ -105,7 +110,7 @@ class History:
     def view(self, ref: str) -> View:
         return self._call(self._trees.view(self.version(ref)))
 
-    def _compare(self, old: str | None, new: str, within: Sequence[PathLike]) -> Comparison:
+    def _compare(self, old: str | None, new: str, within: Sequence[PathLike], renames: bool) -> Comparison:
         _, version = self._call(rollback.target(self._database, self.branch, None if old is None else Ref.here(old)))
         old_view, spelled = self._call(self._trees.view(version)), [self.tree_path(path) for path in within]
-        return Comparison(self._database, self.branch.workspace_id, old_view, self.view(new), spelled)
+        return Comparison(self._database, self.branch.workspace_id, old_view, self.view(new), spelled, renames)

@@ -8,18 +8,28 @@ from pgfs.model.patches import Patch, quoted
 from pgfs.model.reports import Difference
 
 _BAR = 40
+_EXAMPLES = 3
 _COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 
 
-def name(difference: Difference) -> str:
-    path = difference.path.lstrip("/") or "."
-    path += "/" * (difference.kind == "directory")
+def shown_path(path: str) -> str:
+    """Quoted as git does, unless it is plain text."""
     raw = paths.as_bytes(path)
     return path if path.isprintable() and raw == path.encode() and not {'"', "\\"} & set(path) else quoted(raw).decode()
 
 
+def name(difference: Difference) -> str:
+    return " => ".join(_names(difference))
+
+
 def name_status(difference: Difference) -> str:
-    return f"{difference.change[0].upper()}\t{name(difference)}"
+    score = "" if difference.similarity is None else f"{difference.similarity:03}"
+    return "\t".join([difference.change[0].upper() + score, *_names(difference)])
+
+
+def _names(difference: Difference) -> list[str]:
+    ending = "/" * (difference.kind == "directory")
+    return [shown_path((path.lstrip("/") or ".") + ending) for path in (difference.old_path, difference.path) if path]
 
 
 def statistics(patches: Iterable[Patch]) -> Iterator[str]:
@@ -42,10 +52,35 @@ def statistics(patches: Iterable[Patch]) -> Iterator[str]:
     yield " " + ", ".join(totals)
 
 
-def for_terminal(patches: Iterable[Patch]) -> Iterator[str]:
+def for_terminal(patches: Iterable[Patch], binary: bool) -> Iterator[str]:
     for patch in patches:
         in_hunk = False
-        for raw in patch.lines():
+        for raw in patch.lines(binary, exact_modes=True):
             text = output.safe(raw[:-1].decode("utf-8", "backslashreplace"), keep="\t")
             in_hunk = text.startswith("@@") or (in_hunk and not text.startswith("diff "))
-            yield output.styled(text, _COLOURS.get(text[0])) if in_hunk else output.styled(text, bold=True)
+            yield output.styled(text, _COLOURS.get(text[:1])) if in_hunk else output.styled(text, bold=True)
+
+
+class Omissions:
+    """What a patch cannot hold."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._examples: list[str] = []
+
+    def watch(self, patches: Iterable[Patch], exact_modes: bool) -> Iterator[Patch]:
+        for patch in patches:
+            if not patch.is_complete(exact_modes):
+                self._count += 1
+                if len(self._examples) < _EXAMPLES:
+                    self._examples.append(name(patch.difference))
+            yield patch
+
+    def report(self) -> None:
+        if self._count:
+            examples = ", ".join(self._examples + ["..."] * (self._count > _EXAMPLES))
+            output.note(
+                f"The patch leaves out {output.count(self._count, 'change')} that git cannot apply ({examples}): "
+                "it takes nothing in .git, no empty directory or special file, and no permission but execute. "
+                "--name-status lists every change."
+            )

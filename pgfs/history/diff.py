@@ -1,19 +1,31 @@
 """What differs between two trees."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import msgspec
 
-from pgfs.history import files
-from pgfs.model.patches import Patch, Side
+from pgfs.history import files, renames
+from pgfs.history.sides import File, Sides, groups
+from pgfs.model import paths
+from pgfs.model.patches import Patch, Side, fits_git
 from pgfs.model.reports import Difference
 from pgfs.model.versions import View
-from pgfs.store.database import Database, as_multirange
+from pgfs.store.database import Database, Row, as_multirange
 from pgfs.store.trees import Trees
 
-MAX_TEXT_BYTES = 16 << 20
-"""A larger file is compared like a binary one."""
-_FILES_PER_QUERY, _SMALL_BYTES = 250, 64 << 10
+Iterate = Callable[[AsyncIterator[bytes]], Iterator[bytes]]
+
+
+class _Change(NamedTuple):
+    difference: Difference
+    old: File | None
+    new: File | None
+
+    def to_read(self) -> list[File]:
+        """Moving a directory reads none of its files."""
+        is_moved = self.difference.similarity == 100
+        return [f for f in (self.old, self.new) if f and not f.is_large and not (is_moved and f.is_regular)]
 
 
 class Comparison(msgspec.Struct, frozen=True):
@@ -23,24 +35,70 @@ class Comparison(msgspec.Struct, frozen=True):
     new: View
     within: Sequence[str] = ()
     """Only these paths, and what lies below them."""
+    renames: bool = False
+    """Without it, a rename is a deletion and an addition."""
 
     async def differences(self) -> list[Difference]:
-        return [difference for difference, _, _ in await self._changed()]
+        if not self.renames:
+            return [Difference(*row[:3]) for row in await self._rows()]
+        return [change.difference for change in await self._changes()]
 
-    async def patches(self) -> AsyncIterator[Patch]:
-        changed = await self._changed()
-        for first in range(0, len(changed), _FILES_PER_QUERY):
-            differences, olds, news = zip(*changed[first : first + _FILES_PER_QUERY], strict=True)
-            small = zip(await self._small_sides(self.old, olds), await self._small_sides(self.new, news), strict=True)
-            for difference, old, new, (old_side, new_side) in zip(differences, olds, news, small, strict=True):
-                yield Patch(
-                    difference, await self._filled(self.old, old, old_side), await self._filled(self.new, new, new_side)
-                )
+    async def patches(self, iterate: Iterate) -> AsyncIterator[Patch]:
+        """`iterate` lets the caller's thread read a large file, if and when it wants the bytes."""
+        sides, trees = Sides(self.database, self.workspace), Trees(self.database, self.workspace)
 
-    async def _changed(self) -> list[tuple[Difference, int | None, int | None]]:
-        rows = await self.database.fetch(
+        def side(file: File, content: bytes | None) -> Side:
+            view, _, inode, attributes = file
+            return Side(
+                attributes.mode, file.size, content, lambda: iterate(files.content(trees, view, inode, attributes))
+            )
+
+        for group in groups(await self._changes(), _Change.to_read):
+            wanted = [file for change in group for file in change.to_read()]
+            contents = dict(zip([(f.view, f.inode) for f in wanted], await sides.contents(wanted), strict=True))
+            for difference, old, new in group:
+                before, after = (file and contents.get((file.view, file.inode)) for file in (old, new))
+                keeps_content = difference.similarity == 100 or (before is not None and before == after)
+                if old and new and old.is_large and difference.change == "modified":
+                    keeps_content = await sides.are_equal(old, new)
+                yield Patch(difference, old and side(old, before), new and side(new, after), keeps_content)
+
+    async def _changes(self) -> list[_Change]:
+        rows, trees = await self._rows(), Trees(self.database, self.workspace)
+
+        async def side(view: View, column: str) -> list[File | None]:
+            found = await trees.attributes(view, [row[column] for row in rows if row[column]])
+            return [row[column] and File(view, row["path"], row[column], found[row[column]]) for row in rows]
+
+        olds, news = await side(self.old, "old"), await side(self.new, "new")
+        changes = [_Change(Difference(*row[:3]), old, new) for row, old, new in zip(rows, olds, news, strict=True)]
+        return await self._with_renames(changes) if self.renames else changes
+
+    async def _with_renames(self, changes: list[_Change]) -> list[_Change]:
+        """Each takes the place of its addition."""
+        gone = [old for _, old, new in changes if old and not new]
+        added = [new for _, old, new in changes if new and not old]
+        arrivals: dict[bytes, renames.Rename] = {}
+        # Apart, so that git's own files neither pair with the tree's nor use up their share of the search.
+        for fits in (True, False):
+            olds, news = ([f for f in side if fits_git(f.path, f.attributes.mode) == fits] for side in (gone, added))
+            found = await renames.find(Sides(self.database, self.workspace), olds, news)
+            arrivals |= {rename.new.path: rename for rename in found}
+        departures = {rename.old.path for rename in arrivals.values()}
+        result = []
+        for difference, old, new in changes:
+            if new and (rename := arrivals.get(new.path)):
+                old, spelled = rename.old, paths.as_text(rename.old.path)
+                difference = Difference(difference.path, "renamed", difference.kind, spelled, rename.similarity)
+            elif old and old.path in departures:
+                continue
+            result.append(_Change(difference, old, new))
+        return result
+
+    async def _rows(self) -> list[Row]:
+        return await self.database.fetch(
             """
-            select spelled, change, pgfs_data.kind_of(mode), old, new
+            select spelled, change, pgfs_data.kind_of(mode), path, old, new
             from pgfs_data.changed_paths($1, $2, $3), pgfs_data.path_text(path) spelled
             where cardinality($4::text[]) = 0
                or exists (select from unnest($4) prefix where spelled || '/' ^@ (rtrim(prefix, '/') || '/'))
@@ -48,25 +106,3 @@ class Comparison(msgspec.Struct, frozen=True):
             """,
             self.workspace, as_multirange(self.old), as_multirange(self.new), self.within,
         )  # fmt: skip
-        return [(Difference(*row[:3]), row[3], row[4]) for row in rows]
-
-    async def _small_sides(self, view: View, inodes: Sequence[int | None]) -> list[Side | None]:
-        """With the content of those that are small."""
-        rows = await self.database.fetch(
-            """
-            select a.mode, case when pgfs_data.kind_of(a.mode) = 'directory' then 0 else a.size end,
-                   case when a.size <= $4 then coalesce(pgfs_data.content($1, wanted.inode, $2), '') end
-            from unnest($3::bigint[]) with ordinality wanted(inode, n)
-            left join pgfs_data.inode_at($1, wanted.inode, $2) a on true order by n
-            """,
-            self.workspace, as_multirange(view), inodes, _SMALL_BYTES,
-        )  # fmt: skip
-        return [None if row[0] is None else Side(*row) for row in rows]
-
-    async def _filled(self, view: View, inode: int | None, side: Side | None) -> Side | None:
-        if inode is None or side is None or side.content is not None or side.size > MAX_TEXT_BYTES:
-            return side
-        trees = Trees(self.database, self.workspace)
-        attributes = (await trees.attributes(view, [inode]))[inode]
-        pieces = [piece async for piece in files.content(trees, view, inode, attributes)]
-        return Side(side.mode, side.size, b"".join(pieces))

@@ -3,12 +3,12 @@
 import io
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
 
 import msgspec
 
-from pgfs.model import paths
+from pgfs.model import binary_patches, paths, similarity
 from pgfs.model.reports import Difference
 
 if TYPE_CHECKING:
@@ -16,52 +16,118 @@ if TYPE_CHECKING:
 
 _NEEDS_QUOTES = re.compile(rb'[\x00-\x1f"\\\x7f-\xff]')
 _NAMED_ESCAPES = {b"\t": rb"\t", b"\n": rb"\n", b'"': rb"\"", b"\\": rb"\\"}
+# git also refuses what Windows would take for these names.
+_GIT_DIRECTORY = re.compile(rb"[/\\](\.git|git~1)[. ]*(\Z|[/\\:])", re.IGNORECASE)
+_GIT_MODULES = re.compile(rb"[/\\](\.gitmodules|gitmod~[1-4])[. ]*(\Z|[/:])", re.IGNORECASE)
+_NO_BLOB = b"0" * 40
+_SHORT_ID = 7
 
 
 class Side(msgspec.Struct, frozen=True):
     mode: int
     size: int
     content: bytes | None
-    """None if it is too large to compare by line."""
+    """None if it is too large to compare by line, or not needed."""
+    stream: Callable[[], Iterable[bytes]] = tuple
+    """Reads it in pieces, where `content` is None."""
 
     @property
     def is_binary(self) -> bool:
-        return self.content is None or b"\0" in self.content[:8000]
+        return self.content is None or similarity.is_binary(self.content)
 
     @property
-    def has_content(self) -> bool:
-        return stat.S_ISREG(self.mode) or stat.S_ISLNK(self.mode)
+    def git_mode(self) -> int:
+        """Of all permissions, git knows only whether the owner may execute."""
+        if stat.S_ISLNK(self.mode):
+            return stat.S_IFLNK
+        return stat.S_IFREG | (0o755 if self.mode & stat.S_IXUSR else 0o644)
 
-    @property
-    def git_mode(self) -> bytes:
-        return b"120000" if stat.S_ISLNK(self.mode) else b"%06o" % self.mode
+    def pieces(self) -> Iterable[bytes]:
+        return self.stream() if self.content is None else [self.content]
+
+
+_NOTHING = Side(0, 0, b"")
 
 
 class Patch(msgspec.Struct, frozen=True):
     difference: Difference
     old: Side | None
     new: Side | None
+    keeps_content: bool = False
+    """Only the name or the mode changed."""
 
     @property
     def is_binary(self) -> bool:
-        return any(side.is_binary for side in (self.old, self.new) if side)
+        return not self.keeps_content and any(side.is_binary for side in (self.old, self.new) if side)
 
-    def lines(self) -> Iterator[bytes]:
-        """Nothing for what git has no patch for: directories, devices, FIFOs and sockets."""
-        old, new = (side if side and side.has_content else None for side in (self.old, self.new))
-        path = paths.as_bytes(self.difference.path)
-        if old and new and stat.S_IFMT(old.mode) != stat.S_IFMT(new.mode):
-            yield from _file_patch(path, old, None)
-            yield from _file_patch(path, None, new)
-        elif old or new:
-            yield from _file_patch(path, old, new)
+    def is_complete(self, exact_modes: bool = False) -> bool:
+        """Whether `lines` holds the whole change."""
+        (_, old), (_, new) = self._ends()
+        if (old, new) != (self.old, self.new):
+            return False
+        return exact_modes or not (old and new and old.mode != new.mode and old.git_mode == new.git_mode)
+
+    def lines(self, binary: bool = True, exact_modes: bool = False) -> Iterator[bytes]:
+        """What `git apply` takes. It leaves out .git, directories, devices, FIFOs and sockets.
+
+        For people to read, turn off `binary`, which then only says that files differ, and turn on `exact_modes`.
+        """
+        (old_path, old), (new_path, new) = self._ends()
+        changes_type = old and new and stat.S_IFMT(old.mode) != stat.S_IFMT(new.mode)
+        # git would refuse the files of a directory that takes the place of a renamed symlink.
+        moves_symlink = old and old_path != new_path and stat.S_ISLNK(old.mode)
+        if old and new and not (changes_type or moves_symlink):
+            yield from self._section(old_path, old, new_path, new, binary, exact_modes)
+            return
+        if old:
+            yield from self._section(old_path, old, old_path, None, binary, exact_modes)
+        if new:
+            yield from self._section(new_path, None, new_path, new, binary, exact_modes)
 
     def counts(self) -> tuple[int, int]:
         """Lines added and removed."""
-        if self.is_binary:
+        if self.is_binary or self.keeps_content:
             return 0, 0
-        _, added, removed = _compare(self.old, self.new).line_stats
+        _, added, removed = _compare(self.old or _NOTHING, self.new or _NOTHING).line_stats
         return added, removed
+
+    def _ends(self) -> list[tuple[bytes, Side | None]]:
+        """The old path and the new, each with as much as git can take of what is there."""
+        ends = ((self.difference.old_path or self.difference.path, self.old), (self.difference.path, self.new))
+        raw = [(paths.as_bytes(path), side) for path, side in ends]
+        return [(path, side if side and fits_git(path, side.mode) else None) for path, side in raw]
+
+    def _section(
+        self, old_path: bytes, old: Side | None, new_path: bytes, new: Side | None, binary: bool, exact_modes: bool
+    ) -> Iterator[bytes]:
+        old_mode, new_mode = (_mode(side, exact_modes) for side in (old, new))
+        keeps_content = self.keeps_content and old and new
+        if keeps_content and (old_path, old_mode) == (new_path, new_mode):
+            return
+        a, b = quoted(b"a" + old_path), quoted(b"b" + new_path)
+        yield b"diff --git %s %s\n" % (a, b)
+        if not old:
+            yield b"new file mode %06o\n" % new_mode
+        elif not new:
+            yield b"deleted file mode %06o\n" % old_mode
+        elif old_mode != new_mode:
+            yield b"old mode %06o\n" % old_mode
+            yield b"new mode %06o\n" % new_mode
+        if old_path != new_path:
+            if self.difference.similarity is not None:
+                yield b"similarity index %d%%\n" % self.difference.similarity
+            yield b"rename from %s\n" % quoted(old_path[1:])
+            yield b"rename to %s\n" % quoted(new_path[1:])
+        if not keeps_content:
+            ending = b" %06o\n" % new_mode if old_mode == new_mode else b"\n"
+            yield from _contents(a if old else b"/dev/null", old, b if new else b"/dev/null", new, ending, binary)
+
+
+def fits_git(path: bytes, mode: int) -> bool:
+    """Whether `git apply` would write such a thing at this path."""
+    if stat.S_ISLNK(mode):
+        return not (_GIT_DIRECTORY.search(path) or _GIT_MODULES.search(path))
+    return stat.S_ISREG(mode) and not _GIT_DIRECTORY.search(path)
 
 
 def quoted(path: bytes) -> bytes:
@@ -70,32 +136,31 @@ def quoted(path: bytes) -> bytes:
     return b'"%s"' % _NEEDS_QUOTES.sub(lambda m: _NAMED_ESCAPES.get(m[0], b"\\%03o" % m[0][0]), path)
 
 
-def _file_patch(path: bytes, old: Side | None, new: Side | None) -> Iterator[bytes]:
-    a, b = quoted(b"a" + path), quoted(b"b" + path)
-    yield b"diff --git %s %s\n" % (a, b)
-    if old and new:
-        if old.git_mode != new.git_mode:
-            yield b"old mode %s\n" % old.git_mode
-            yield b"new mode %s\n" % new.git_mode
-        if old.content is not None and old.content == new.content:
-            return
-    elif old:
-        yield b"deleted file mode %s\n" % old.git_mode
-    elif new:
-        yield b"new file mode %s\n" % new.git_mode
-    a, b = a if old else b"/dev/null", b if new else b"/dev/null"
-    if any(side.is_binary for side in (old, new) if side):
+def _mode(side: Side | None, exact: bool) -> int:
+    return 0 if side is None else side.mode if exact and stat.S_ISREG(side.mode) else side.git_mode
+
+
+def _contents(a: bytes, old: Side | None, b: bytes, new: Side | None, ending: bytes, binary: bool) -> Iterator[bytes]:
+    before, after = old or _NOTHING, new or _NOTHING
+    is_binary = before.is_binary or after.is_binary
+    if is_binary and not binary:
         yield b"Binary files %s and %s differ\n" % (a, b)
-    elif any(side.size for side in (old, new) if side):
+        return
+    ids = [binary_patches.blob_id(side.size, side.pieces()) if side else _NO_BLOB for side in (old, new)]
+    yield b"index " + b"..".join(ids if is_binary else [blob[:_SHORT_ID] for blob in ids]) + ending
+    if is_binary:
+        yield b"GIT binary patch\n"
+        for side in (after, before):
+            yield from binary_patches.literal(side.size, side.pieces())
+    elif before.size or after.size:
         for mark, name in ((b"---", a), (b"+++", b)):
             yield b"%s %s%s\n" % (mark, name, b"\t" * (b" " in name))
-        patch = _compare(old, new).data
+        patch = _compare(before, after).data
         yield from io.BytesIO(patch[patch.index(b"\n@@ ") + 1 :])
 
 
-def _compare(old: Side | None, new: Side | None) -> "pygit2.Patch":
+def _compare(old: Side, new: Side) -> "pygit2.Patch":
     """By git's own algorithm. difflib takes minutes on a large lock file."""
     import pygit2  # slow to import, and most commands never compare
 
-    before, after = ((side.content or b"") if side else b"" for side in (old, new))
-    return pygit2.Patch.create_from(before, after, flag=pygit2.enums.DiffOption.FORCE_TEXT)
+    return pygit2.Patch.create_from(old.content or b"", new.content or b"", flag=pygit2.enums.DiffOption.FORCE_TEXT)

@@ -164,11 +164,12 @@ def test_diff_prints_a_patch_that_git_applies(mount):
     assert mount.run("diff", "--name-status", "--", "d", "gone").stdout == "A\td/new\nD\tgone\n"
     assert mount.run("diff", "now", "save-1", "--name-status", "--", "d").stdout == "D\td/new\n"
     listed = json.loads(mount.run("diff", "--json", "--", "mode").stdout)
-    assert listed == [{"path": "/mode", "change": "modified", "kind": "file"}]
+    assert listed == [{"path": "/mode", "change": "modified", "kind": "file", "old_path": None, "similarity": None}]
     expected = " long | 4 ++--\n 1 file changed, 2 insertions(+), 2 deletions(-)\n"
     assert mount.run("diff", "--stat", "--", "long").stdout == expected
     (mount / "long").write_bytes(b"\0")
-    assert "Binary files a/long and b/long differ" in mount.run("diff", "--", "long").stdout
+    assert "Binary files a/long and b/long differ" in mount.run("diff", "--no-binary", "--", "long").stdout
+    assert b"Binary files a/long and b/long differ" in on_terminal(mount, "diff")
 
 
 def on_terminal(mount, *arguments, **environment):

@@ -13,5 +13,6 @@ def test_a_large_lock_file_gets_the_hunks_that_git_prints(tmp_path):
     git = subprocess.run(["git", "diff", "--no-index", "--no-color", "old", "new"], cwd=tmp_path, capture_output=True)
 
     patch = Patch(Difference("/lock", "modified", "file"), Side(0o100644, len(old), old), Side(0o100644, len(new), new))
-    assert list(patch.lines())[3:] == git.stdout.splitlines(keepends=True)[4:]
+    assert list(patch.lines())[4:] == git.stdout.splitlines(keepends=True)[4:]
+    assert list(patch.lines())[1] == git.stdout.splitlines(keepends=True)[1]
     assert patch.counts() == (2143, 2143)

@@ -1,23 +1,29 @@
 import os
 import sys
+from collections.abc import Iterable
 
 import click
 
 from pgfs.cli import differences, output
 from pgfs.cli.options import PathsAfterDashes, json_option, open_workspace, paths_after_dashes, place, place_options
 from pgfs.errors import PgfsError
+from pgfs.model.patches import Patch
 
 
 @click.command(cls=PathsAfterDashes)
 @click.argument("refs", nargs=-1, metavar="[REF [REF]] [-- PATH...]")
-@click.option("--name-status", is_flag=True, help="List each path with A, D or M.")
+@click.option("--name-status", is_flag=True, help="List each path with A, D, M or R.")
 @click.option("--stat", is_flag=True, help="Count the changed lines of each file.")
+@click.option("--no-renames", is_flag=True, help="Show a rename as a deletion and an addition.")
+@click.option("--binary/--no-binary", default=None, help="Include binary content; by default, unless on a terminal.")
 @json_option
 @place_options
-def diff(refs: tuple[str, ...], name_status: bool, stat: bool, as_json: bool) -> None:
+def diff(
+    refs: tuple[str, ...], name_status: bool, stat: bool, no_renames: bool, binary: bool | None, as_json: bool
+) -> None:
     """Show what differs between two trees.
 
-    By default from the latest savepoint to now.
+    By default from the latest savepoint to now. In a file or a pipe, the output is a patch for `git apply`.
     """
     if len(refs) > 2:
         raise click.UsageError("At most two refs can be compared; paths go after --.")
@@ -30,14 +36,24 @@ def diff(refs: tuple[str, ...], name_status: bool, stat: bool, as_json: bool) ->
             if os.path.lexists(os.path.join(place().directory, ref)):
                 error.hint = f"paths go after --, as in {output.command('diff', '--', ref)}"
             raise
+    compared = (old, new, within, not no_renames)
     if as_json:
-        output.json_array(history.diff(old, new, within))
+        output.json_array(history.diff(*compared))
     elif name_status:
-        output.paged(map(differences.name_status, history.diff(old, new, within)))
+        output.paged(map(differences.name_status, history.diff(*compared)))
     elif stat:
-        output.paged(differences.statistics(history.patches(old, new, within)))
-    elif sys.stdout.isatty():
-        output.paged(differences.for_terminal(history.patches(old, new, within)))
+        output.paged(differences.statistics(history.patches(*compared)))
     else:
-        for patch in history.patches(old, new, within):
-            output.write(b"".join(patch.lines()))
+        _print(history.patches(*compared), binary)
+
+
+def _print(patches: Iterable[Patch], binary: bool | None) -> None:
+    omissions, on_terminal = differences.Omissions(), sys.stdout.isatty()
+    patches = omissions.watch(patches, exact_modes=on_terminal)
+    if on_terminal:
+        output.paged(differences.for_terminal(patches, bool(binary)))
+    else:
+        for patch in patches:
+            for line in patch.lines(binary is not False):
+                output.write(line)
+    omissions.report()
