@@ -71,6 +71,15 @@ def locate(directory: Path) -> Location | None:
     return Location(record, directory, directory) if record else None
 
 
+def require_outside_run(action: str) -> None:
+    """Under `run --branch` the table of mounts is a private copy, in which one mount stands in for another."""
+    records = registry.records()
+    homes, places = {record.key: record.path for record in records}, {record.path for record in records}
+    for mounted in mountpoints.uppermost():
+        if mounted.path in places and homes.get(mounted.key or "", mounted.path) != mounted.path:
+            raise PgfsError(f"Cannot {action} from inside pgfs run --branch.", "do that before the run, or after it")
+
+
 def daemons(wanted: Callable[[Record], bool]) -> list[Daemon]:
     return [daemon for record in registry.records() if wanted(record) and (daemon := Daemon.reach(record))]
 

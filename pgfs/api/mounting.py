@@ -23,7 +23,6 @@ from pgfs.errors import PgfsError, UsageError
 from pgfs.model import names, paths
 from pgfs.model.reports import Backlog, Branch, Mounting, Unmounting
 from pgfs.store import workspaces, writers
-from pgfs.store.locks import locked
 
 
 def mount(
@@ -46,15 +45,16 @@ def mount(
     if workspace is not None:
         names.split(workspace)
     requirements.require_fuse(options)
+    locating.require_outside_run("mount")
     _require_usable(path)
     with _server_for(path, workspace, at, dsn, start) as connection, contextlib.ExitStack() as turn:
         past = None if at is None else _past(connection, path, workspace, at, start)
         server = settings.Server.of(connection.database.dsn)
-        turn.enter_context(locked(config.private_directory("mounts") / f"{registry.key_of(path)}.lock"))
-        while stale := _require_usable(path):
-            mountpoints.clear_stale(stale)
+        turn.enter_context(registry.turn_at(path))
+        _clear(path)
         branch, created = (past[0], False) if past else _present(connection, path, workspace)
-        record = Record(paths.as_text(os.fsencode(path)), branch, connection.server, past[1] if past else None, options)
+        spelled, version = paths.as_text(os.fsencode(path)), past[1] if past else None
+        record = Record(spelled, branch, connection.server, version, options, limits, wanted=True)
         order = launch.Launch(record, server, limits)
         shown = str(past[1]) if past else None
         report = Mounting(record.spelled_path, branch.workspace, branch.name, shown, created, os.getpid())
@@ -64,35 +64,78 @@ def mount(
             if created:
                 undo.callback(_discard, connection, branch)
             _make_directory(path, undo)
+
+            def succeed() -> None:
+                undo.pop_all()
+                turn.close()
+                _supersede(record)
+
             if not foreground:
                 report = msgspec.structs.replace(report, pid=launch.in_background(order))
-                undo.pop_all()
+                succeed()
                 return report
             from pgfs.daemon.mount_process import serve
 
             def ready() -> None:
-                undo.pop_all()
-                turn.close()
+                succeed()
                 connection.close()
                 foreground(report)
 
             serve(order, ready)
+            _dismiss(record)
             return report
 
 
+def mount_record(record: Record, connection: Connection) -> int:
+    """Mounts just what the record describes, and returns the daemon's pid. The caller has the turn at its path."""
+    requirements.require_fuse(record.options)
+    locating.require_outside_run(f"mount {record.branch}")
+    if (real := locating.absolute(record.path)) != record.path:
+        raise PgfsError(f"{record.path} now leads to {real}.", f"mount it there: pgfs mount {quote(str(real))} -w ...")
+    _clear(record.path)
+    branch = find_again(connection, record.branch, record.path)
+    if record.at is None:
+        _require_unmounted(branch)
+    record = msgspec.structs.replace(record, branch=branch)
+    registry.directory_of(record.key)
+    with contextlib.ExitStack() as undo:
+        _make_directory(record.path, undo)
+        pid = launch.in_background(launch.Launch(record, settings.Server.of(connection.database.dsn), record.limits))
+        undo.pop_all()
+    return pid
+
+
 def unmount(directory: PathLike, force: bool = False, dsn: str | None = None) -> Unmounting:
-    """Commits everything first. `force` cuts off the mount's users, and does not insist on the commit."""
+    """Commits everything first. `force` cuts off the mount's users, and does not insist on the commit.
+
+    `mount --all` then leaves the directory alone. That also works on one that a reboot has unmounted already.
+    """
     path = locating.absolute(directory)
     mounted = mountpoints.at(path)
-    if not mounted or not mounted.key:
+    if mounted and mounted.key:
+        location = locating.locate(path)
+        assert location
+        record = location.record
+        if path != record.path:
+            locating.require_outside_run(f"unmount {path}")
+            raise PgfsError(f"{path} is a bind mount of {record.path}.", "remove it with umount")
+    elif missing := [record for record in registry.records() if record.path == path and record.wanted]:
+        record = missing[0]
+        if not Daemon.reach(record):
+            _dismiss(record)
+            return Unmounting(record.spelled_path, 0, None)
+    else:
         around = mountpoints.containing(path)
         hint = f"pgfs unmount {quote(str(around.path))}" if around else "pgfs workspaces shows what is mounted"
         raise PgfsError(f"{path} is not a pgfs mount point.", hint)
-    location = locating.locate(path)
-    assert location
-    record = location.record
-    if path != record.path:
-        raise PgfsError(f"{path} is a bind mount of {record.path}.", "remove it with umount")
+    try:
+        return unmount_record(record, force, dsn)
+    finally:
+        _dismiss(record)
+
+
+def unmount_record(record: Record, force: bool, dsn: str | None) -> Unmounting:
+    """Leaves it wanted, if it was."""
     try:
         daemon = Daemon.reach(record)
     except Unresponsive as stuck:
@@ -103,12 +146,34 @@ def unmount(directory: PathLike, force: bool = False, dsn: str | None = None) ->
     if daemon:
         left = daemon.ask(protocol.Unmount(force), Backlog)
         return Unmounting(record.spelled_path, left.operations, left.rescue_branch)
-    mountpoints.clear_stale(mounted)
+    if (mounted := mountpoints.at(record.path)) and mounted.key == record.key:
+        mountpoints.clear_stale(mounted)
     if record.at is None:
         with Connection(locating.dsn_of(record, None, dsn)) as connection:
-            branch = find_again(connection, record.branch, path)
+            branch = find_again(connection, record.branch, record.path)
             connection.call(writers.recover(connection.database, branch))
     return Unmounting(record.spelled_path, 0, None)
+
+
+def _dismiss(record: Record) -> None:
+    """Keeps `mount --all` from bringing it back, unless it is still mounted, or mounted again."""
+    with registry.turn_at(record.path):
+        mounted, latest = mountpoints.at(record.path), registry.read(record.key)
+        if latest and latest.wanted and not (mounted and mounted.key == record.key):
+            registry.write(msgspec.structs.replace(latest, wanted=False))
+
+
+def _supersede(record: Record) -> None:
+    """A directory shows one thing, and a branch is written in one place: the latest choice is the one to return."""
+    for other in registry.records():
+        same_branch = other.at is None and record.at is None and other.branch.key == record.branch.key
+        if other.wanted and other.key != record.key and (same_branch or other.path == record.path):
+            _dismiss(other)
+
+
+def _clear(path: Path) -> None:
+    while stale := _require_usable(path):
+        mountpoints.clear_stale(stale)
 
 
 def _require_usable(path: Path) -> mountpoints.Mounted | None:
@@ -172,9 +237,16 @@ def _present(connection: Connection, path: Path, workspace: str | None) -> tuple
         stem = names.derive(path.name)
         numbered = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
         return next(filter(None, (_create(connection, name, path) for name in numbered))), True
-    if other := writing_daemon(branch):
-        raise PgfsError(f"{branch} is mounted at {other.record.path} already.", "work there, or unmount it first")
+    _require_unmounted(branch)
     return branch, False
+
+
+def _require_unmounted(branch: Branch) -> None:
+    if other := writing_daemon(branch):
+        if other.record.private:
+            hint = f"wait for the run to end; if it was killed, pgfs unmount {quote(str(other.record.path))}"
+            raise PgfsError(f"{branch} is mounted for pgfs run.", hint)
+        raise PgfsError(f"{branch} is mounted at {other.record.path} already.", "work there, or unmount it first")
 
 
 def _create(connection: Connection, name: str, path: Path) -> Branch | None:

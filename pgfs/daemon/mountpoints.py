@@ -20,6 +20,8 @@ class Mounted(NamedTuple):
     device: str
     kind: str
     source: str
+    number: int
+    parent: int
 
     @property
     def key(self) -> str | None:
@@ -31,20 +33,26 @@ def table() -> list[Mounted]:
     mounts = []
     for line in Path("/proc/self/mountinfo").read_bytes().split(b"\n")[:-1]:
         own, _, shared = line.partition(b" - ")
-        (_, _, device, root, path, *_), (kind, source, *_) = own.split(b" "), shared.split(b" ")
-        mounts.append(
-            Mounted(Path(_unescape(path)), _unescape(root), device.decode(), _unescape(kind), _unescape(source))
-        )
+        (number, parent, device, root, path, *_), (kind, source, *_) = own.split(b" "), shared.split(b" ")
+        described = map(_unescape, (root, device, kind, source))
+        mounts.append(Mounted._make((Path(_unescape(path)), *described, int(number), int(parent))))
     return mounts
 
 
+def uppermost() -> list[Mounted]:
+    """Newest first. The newest at a path need not be on top: one from another namespace is tucked beneath."""
+    mounts = table()
+    covered = {(mounted.parent, mounted.path) for mounted in mounts if mounted.parent != mounted.number}
+    return [mounted for mounted in reversed(mounts) if (mounted.number, mounted.path) not in covered]
+
+
 def at(path: Path) -> Mounted | None:
-    return next((mounted for mounted in reversed(table()) if mounted.path == path), None)
+    return next((mounted for mounted in uppermost() if mounted.path == path), None)
 
 
 def containing(path: Path) -> Mounted | None:
     """The innermost pgfs mount that the path is in."""
-    around = [mounted for mounted in reversed(table()) if mounted.key and path.is_relative_to(mounted.path)]
+    around = [mounted for mounted in uppermost() if mounted.key and path.is_relative_to(mounted.path)]
     return max(around, key=lambda mounted: len(mounted.path.parts), default=None)
 
 

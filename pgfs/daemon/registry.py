@@ -3,6 +3,7 @@
 import hashlib
 import os
 import shutil
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import msgspec
@@ -10,6 +11,7 @@ import msgspec
 from pgfs import config
 from pgfs.model import paths
 from pgfs.model.reports import Branch
+from pgfs.store.locks import locked
 
 
 class Record(msgspec.Struct, frozen=True):
@@ -20,6 +22,11 @@ class Record(msgspec.Struct, frozen=True):
     at: int | None = None
     """The version, for a mount of the past."""
     options: tuple[str, ...] = ()
+    limits: config.Limits = msgspec.field(default_factory=config.Limits)
+    wanted: bool = False
+    """Nobody has unmounted it, so `mount --all` brings it back."""
+    private: bool = False
+    """Made by `run` for as long as it needs it."""
 
     @property
     def path(self) -> Path:
@@ -58,6 +65,11 @@ def directory_of(key: str) -> Path:
     return directory
 
 
+def turn_at(path: Path) -> AbstractContextManager[None]:
+    """Held to mount at a path, or to change its records."""
+    return locked(config.private_directory("mounts") / f"{key_of(path)}.lock")
+
+
 def read(key: str) -> Record | None:
     try:
         return msgspec.json.decode((config.home() / "mounts" / key / "mount.json").read_bytes(), type=Record)
@@ -72,6 +84,12 @@ def write(record: Record) -> None:
         file.flush()
         os.fsync(file.fileno())
     draft.rename(record.directory / "mount.json")
+    for directory in (record.directory, record.directory.parent):
+        descriptor = os.open(directory, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def forget(key: str) -> None:

@@ -2,13 +2,17 @@ import os
 
 import click
 
-from pgfs.cli import output
+from pgfs.cli import mount_outcomes, output
 from pgfs.cli.options import json_option, place, place_options
 from pgfs.model.reports import Mounting, spell
 
 
 @click.command()
-@click.argument("target", metavar="DIR")
+@click.argument("target", metavar="[DIR]", required=False)
+@click.option("--all", "everything", is_flag=True, help="Bring back every mount that was not unmounted, as it was.")
+@click.option(
+    "--wait", type=click.IntRange(0, 86400), metavar="SECONDS", help="With --all, keep trying a server that is away."
+)
 @click.option("--at", metavar="REF", help="Show the tree as it was then, read-only.")
 @click.option("--foreground", is_flag=True, help="Serve it from this process, until it is unmounted or signalled.")
 @click.option("--allow-other", is_flag=True, help="Let other users in, as the files' modes permit.")
@@ -17,17 +21,27 @@ from pgfs.model.reports import Mounting, spell
 @json_option
 @place_options
 def mount(
-    target: str, at: str | None, foreground: bool, allow_other: bool, allow_suid: bool, allow_dev: bool, as_json: bool
-) -> None:
+    target: str | None, everything: bool, wait: int | None, at: str | None, foreground: bool,
+    allow_other: bool, allow_suid: bool, allow_dev: bool, as_json: bool,
+) -> int:  # fmt: skip
     """Mount a workspace, or its past.
 
     DIR, the workspace and the database are created as needed. A directory remembers its workspace,
-    and a new one is named after it.
+    and a new one is named after it. After a reboot, use --all.
     """
-    from pgfs.api import locating, mounting
+    from pgfs.api import locating, mounting, remounting
 
     directory, workspace, dsn = place()
     options = tuple(name for name, on in (("allow_other", allow_other), ("suid", allow_suid), ("dev", allow_dev)) if on)
+    if everything:
+        if (target, workspace, at) != (None, None, None) or foreground or options:
+            raise click.UsageError("--all brings mounts back as they were, so it takes no DIR and no mount options.")
+        status = mount_outcomes.show(remounting.mount_all(dsn, wait or 0), as_json, "There is no mount to bring back.")
+        if status:
+            output.note("To give up on a directory: pgfs unmount DIR")
+        return status
+    if target is None or wait is not None:
+        raise click.UsageError("Give DIR, or --all." if target is None else "--wait goes with --all.")
     started_inside = locating.absolute(".") == locating.absolute(os.path.join(directory, target))
 
     def report(done: Mounting) -> None:
@@ -46,3 +60,4 @@ def mount(
     )
     if not foreground:
         report(done)
+    return 0

@@ -2,29 +2,39 @@ import os
 
 import click
 
-from pgfs.cli import output
+from pgfs.cli import mount_outcomes, output
 from pgfs.cli.options import json_option, place, place_options
 
 
 @click.command()
-@click.argument("target", metavar="DIR")
+@click.argument("target", metavar="[DIR]", required=False)
+@click.option("--all", "everything", is_flag=True, help="Every mount, until the next pgfs mount --all.")
 @click.option("--force", is_flag=True, help="Even if it is in use or the database is away. No write is lost.")
 @json_option
 @place_options
-def unmount(target: str, force: bool, as_json: bool) -> None:
-    """Commit everything, then unmount."""
-    from pgfs.api import locating, mounting
+def unmount(target: str | None, everything: bool, force: bool, as_json: bool) -> int:
+    """Commit everything, then unmount.
 
-    directory, _, dsn = place()
-    path = locating.absolute(os.path.join(directory, target))
+    pgfs mount --all does not bring back a DIR that was unmounted by name.
+    """
+    from pgfs.api import locating, mounting, remounting
+
+    directory, workspace, dsn = place()
+    if everything == (target is not None):
+        raise click.UsageError("Give either DIR or --all.")
+    if everything and workspace is not None:
+        raise click.UsageError("--all unmounts every workspace, so it takes no -w.")
+    path = None if target is None else locating.absolute(os.path.join(directory, target))
     os.chdir("/")  # or this process itself would keep the mount busy
+    if path is None:
+        return mount_outcomes.show(remounting.unmount_all(force, dsn), as_json, "Nothing is mounted.")
     done = mounting.unmount(path, force, dsn)
     if as_json:
         output.json(done)
     else:
         output.say(f"Unmounted {done.path}.")
     if done.spooled_operations:
-        waiting = output.count(done.spooled_operations, "operation")
-        output.note(f"The spool keeps {waiting} until a command next reaches the database.")
+        mount_outcomes.note_spooled(done.spooled_operations)
     if done.rescue_branch:
         output.note(f"Another writer had taken over, so its last changes are on branch {done.rescue_branch}.")
+    return 0

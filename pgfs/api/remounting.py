@@ -1,0 +1,93 @@
+"""All of this user's mounts at once: back after a reboot, and away before one."""
+
+import contextlib
+import time
+from functools import partial
+
+from pgfs.api import locating, mounting, private_mounts
+from pgfs.api.connection import Connection, chosen_dsn
+from pgfs.daemon import mountpoints, registry
+from pgfs.daemon.client import Daemon
+from pgfs.daemon.registry import Record
+from pgfs.errors import PgfsError, UnavailableError
+from pgfs.model import paths
+from pgfs.model.dsn import Dsn
+from pgfs.model.mounts import MountOutcome
+from pgfs.store.server import PrivateServer
+
+_PAUSE_SECONDS = 1
+
+
+def mount_all(dsn: str | None = None, wait: float = 0) -> list[MountOutcome]:
+    """Brings back every mount that was not unmounted, as it was. A failure is reported, and the rest go on.
+
+    Each mount uses its own server: `dsn` only supplies the password for the one that it names. A server
+    that does not answer is tried again for `wait` seconds, after the other mounts are back.
+    """
+    locating.require_outside_run("mount")
+    given, deadline = chosen_dsn(dsn), time.monotonic() + wait
+    if PrivateServer().exists():
+        with contextlib.suppress(PgfsError):  # each mount that needs it reports why
+            PrivateServer().start()
+    private_mounts.remove_idle()
+    pending, outcomes = wanted(), dict[str, MountOutcome | None]()
+    while pending:
+        unanswered = []
+        for record in pending:
+            try:
+                outcomes[record.key] = _bring_back(record, given)
+            except (PgfsError, OSError) as error:
+                outcomes[record.key] = _failure(record, error)
+                unanswered += [record] * isinstance(error, UnavailableError)
+        pending = unanswered if time.monotonic() < deadline else []
+        time.sleep(_PAUSE_SECONDS if pending else 0)
+    return list(filter(None, outcomes.values()))
+
+
+def unmount_all(force: bool = False, dsn: str | None = None) -> list[MountOutcome]:
+    """Commits and unmounts everything, but so that mount_all() brings it back. A failure does not stop the rest."""
+    locating.require_outside_run("unmount everything")
+    given, outcomes = chosen_dsn(dsn), []
+    keys = {mounted.key for mounted in mountpoints.table()}
+    for record in registry.records():
+        if record.key in keys:
+            try:
+                server = _server_of(record, given)
+                left = mounting.unmount_record(record, force, server.reveal() if server else None).spooled_operations
+                outcomes.append(_outcome(record)("unmounted", spooled_operations=left))
+            except (PgfsError, OSError) as error:
+                outcomes.append(_failure(record, error))
+    return outcomes
+
+
+def wanted() -> list[Record]:
+    """What mount_all() brings back."""
+    return [record for record in registry.records() if record.wanted]
+
+
+def _bring_back(listed: Record, given: Dsn | None) -> MountOutcome | None:
+    """None if it has been unmounted since it was listed."""
+    with registry.turn_at(listed.path):
+        record = registry.read(listed.key)
+        if not (record and record.wanted):
+            return None
+        if daemon := Daemon.reach(record):
+            return _outcome(record)("running", daemon.description.pid)
+        with Connection(_server_of(record, given)) as connection:
+            return _outcome(record)("mounted", mounting.mount_record(record, connection))
+
+
+def _server_of(record: Record, given: Dsn | None) -> Dsn | None:
+    if record.server is None:
+        return None
+    return given if str(given) == record.server else Dsn.parse(record.server)
+
+
+def _outcome(record: Record) -> partial[MountOutcome]:
+    at = None if record.at is None else str(record.at)
+    return partial(MountOutcome, record.spelled_path, record.branch.workspace, record.branch.name, at)
+
+
+def _failure(record: Record, error: PgfsError | OSError) -> MountOutcome:
+    cause, hint = (error.cause, error.hint) if isinstance(error, PgfsError) else (f"{error}.", "pgfs doctor")
+    return _outcome(record)("failed", cause=paths.storable(cause), hint=paths.storable(hint))

@@ -1,0 +1,29 @@
+"""Prints what `mount --all` and `unmount --all` did."""
+
+from pgfs.cli import output
+from pgfs.model.mounts import MountOutcome
+from pgfs.model.reports import spell
+
+_VERBS = {"mounted": "Mounted", "running": "Already mounted:", "unmounted": "Unmounted"}
+
+
+def show(outcomes: list[MountOutcome], as_json: bool, nothing: str) -> int:
+    """Returns the exit status."""
+    if as_json:
+        output.json(outcomes)
+    elif not outcomes:
+        output.say(nothing)
+    for outcome in outcomes:
+        if outcome.state == "failed":
+            output.flush()
+            output.failure(f"{outcome.path}: {outcome.cause}", outcome.hint or "pgfs doctor")
+        elif not as_json:
+            past = f" as of {spell(outcome.at)}" if outcome.at else ""
+            output.say(f"{_VERBS[outcome.state]} {outcome.workspace}/{outcome.branch}{past} at {outcome.path}.")
+        if outcome.spooled_operations:
+            note_spooled(outcome.spooled_operations)
+    return int(any(outcome.state == "failed" for outcome in outcomes))
+
+
+def note_spooled(operations: int) -> None:
+    output.note(f"The spool keeps {output.count(operations, 'operation')} until a command next reaches the database.")

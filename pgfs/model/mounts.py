@@ -1,0 +1,42 @@
+"""What is reported about all mounts at once, about the service that brings them back, and about a run."""
+
+from typing import Literal
+
+import msgspec
+
+
+class MountOutcome(msgspec.Struct, frozen=True):
+    path: str
+    workspace: str
+    branch: str
+    at: str | None
+    state: Literal["mounted", "running", "unmounted", "failed"]
+    """`running` means that it was mounted already."""
+    pid: int | None = None
+    spooled_operations: int = 0
+    cause: str | None = None
+    hint: str | None = None
+
+
+class Service(msgspec.Struct, frozen=True):
+    name: str
+    file: str
+    installed: bool
+    enabled: bool
+    current: bool
+    """Whether the unit starts this very installation of pgfs."""
+    state: str | None
+    """As `systemctl is-active` gives it; None if no systemd answers for this user."""
+    lingering: bool
+    """Whether the user's services run from boot to shutdown, and not only while the user is logged in."""
+    mounts: list[str]
+    """What it brings back."""
+    other_servers: list[str]
+    """Those that the mounts use. Their passwords must be in ~/.pgpass."""
+
+
+class Run(msgspec.Struct, frozen=True):
+    workspace: str
+    branch: str
+    status: int
+    """As a shell gives it: 128 + N if signal N ended the command."""
