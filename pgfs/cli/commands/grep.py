@@ -1,0 +1,70 @@
+import itertools
+import posixpath
+import sys
+from typing import Any
+
+import click
+
+from pgfs.cli import output
+from pgfs.cli.differences import shown_path
+from pgfs.cli.options import PathsAfterDashes, json_option, open_workspace, paths_after_dashes, place_options
+from pgfs.model.matches import Match
+from pgfs.model.reports import spell
+
+
+@click.command(cls=PathsAfterDashes)
+@click.argument("words", nargs=-1, metavar="PATTERN [PATH...]")
+@click.option("-e", "patterns", multiple=True, metavar="PATTERN", help="One of several, or one that starts with -.")
+@click.option("-i", "--ignore-case", is_flag=True, help="Match upper and lower case alike.")
+@click.option("-F", "--fixed-strings", "fixed", is_flag=True, help="Search for the text itself.")
+@click.option("--word-regexp", "word", is_flag=True, help="Match whole words only.")
+@click.option("-l", "--files-with-matches", "files_only", is_flag=True, help="Print only refs and paths.")
+@click.option("-E", "-n", "-r", is_flag=True, hidden=True, expose_value=False)  # grep's habits; they always hold
+@click.option("--since", metavar="REF", help="Only versions made after REF.")
+@click.option("--until", metavar="REF", help="Only versions made up to REF.")
+@click.option("--at", metavar="REF", help="Only the tree at REF.")
+@click.option("--all-branches", is_flag=True, help="The history of every branch.")
+@click.option("--every-version", is_flag=True, help="Repeat a line for each version that holds it.")
+@json_option
+@place_options
+def grep(words: tuple[str, ...], patterns: tuple[str, ...], as_json: bool, **options: Any) -> None:
+    """Search every version of every file.
+
+    It prints REF:PATH:LINE:TEXT, newest first: each line once, with the newest version that holds it. `pgfs cat` and
+    `pgfs restore` take that REF and PATH. PATTERN is a regular expression, as in Python or `grep -E`.
+    """
+    from pgfs.api import grep as searching
+
+    if not patterns:
+        if not words:
+            raise click.UsageError("There is no pattern; give one that starts with - after -e.")
+        patterns, words = words[:1], words[1:]
+    history = open_workspace().history()
+    first: list[Match] = []
+
+    def tell(searched: int) -> None:
+        if not first:  # afterwards it would garble the matches
+            show(f"Searched {output.count(searched, 'version')}")
+
+    with output.progress() as show:
+        found = searching.grep(history, patterns, [*words, *paths_after_dashes()], progress=tell, **options)
+        first += itertools.islice(found, 1)
+    found = itertools.chain(first, found)
+    if as_json:
+        output.json_array(found)
+    elif first:
+        here = history.tree_path(".")
+        output.paged(_line(match, here, options["files_only"]) for match in found)
+    if not first:
+        output.flush()
+        sys.exit(1)
+
+
+def _line(match: Match, here: str, files_only: bool) -> str:
+    place = f"{output.styled(spell(match.version), 'yellow')}:{shown_path(posixpath.relpath(match.path, here))}"
+    if files_only:
+        return place
+    if match.text is None:
+        return f"Binary file {place} matches"
+    text = output.safe(match.text.removesuffix("\r"), keep="\t")
+    return f"{place}:{output.styled(str(match.line), 'green')}:{text}"

@@ -1,0 +1,173 @@
+import contextlib
+import os
+import random
+import re
+from collections import Counter
+
+import pytest
+
+from pgfs.api.grep import grep
+from pgfs.api.workspace import Workspace
+from pgfs.history import scans
+from pgfs.model import matches
+from pgfs.store.trees import Trees
+from tests.support.effort import LONG, SEED
+from tests.support.random_operations import EXCHANGE, renameat2
+from tests.support.trees import fsync, timestamp
+
+PATTERN = r"^né.*[0-4]$|dle \d+7 "
+
+
+@pytest.fixture
+def workspace(api, mount):
+    with Workspace.open(mount.path) as workspace:
+        yield workspace
+
+
+def found(workspace, pattern, *within, **options):
+    return [(m.path, m.line, m.text) for m in grep(workspace.history(), pattern, within, **options)]
+
+
+def naive(content):
+    lines = content.decode("utf-8", "surrogateescape").removesuffix("\n").split("\n")
+    hits = [(number, line) for number, line in enumerate(lines, 1) if re.search(PATTERN, line)]
+    if b"\0" in content[:8000]:
+        return [(None, None)] * bool(hits)
+    return [(n, line.encode("utf-8", "surrogateescape").decode("utf-8", "backslashreplace")) for n, line in hits]
+
+
+def naive_in_tree(root):
+    files = [path for path in root.rglob("*") if path.is_file()]
+    return {(f"/{path.relative_to(root)}", *hit) for path in files for hit in naive(path.read_bytes())}
+
+
+def change(r, root):
+    everything = sorted(root.rglob("*"))
+    fresh = r.choice([root, *filter(os.path.isdir, everything)]) / r.choice("abcd")
+    file, anything = r.choice([*filter(os.path.isfile, everything)] or [fresh]), r.choice(everything or [fresh])
+    lines = [f"néedle {r.randrange(10**6)} {'-' * r.choice([0, 900])}{r.randrange(10)}\n" for _ in range(300)]
+    text = "".join(lines).encode()
+    data = text[r.randrange(20) :][: r.choice([5, 40, 40, 3000, len(text)])]
+
+    def write(offset, data):
+        with open(file, "r+b") as opened:
+            opened.seek(offset)
+            opened.write(data)
+
+    with contextlib.suppress(OSError):
+        size = file.stat().st_size if file.exists() else 0
+        r.choice([
+            lambda: fresh.write_bytes(data), lambda: fresh.write_bytes(data), lambda: fresh.write_bytes(b"\0" + data),
+            lambda: write(size, data), lambda: write(size, data), lambda: write(r.randrange(size + 1), data[:30]),
+            lambda: write(r.randrange(size + 1), data), lambda: os.truncate(file, r.randrange(size + 1)),
+            lambda: fresh.write_bytes(file.read_bytes()), lambda: os.link(file, fresh), fresh.mkdir, fresh.mkdir,
+            file.unlink, lambda: anything.rename(fresh), lambda: anything.rename(fresh),
+            lambda: renameat2(anything, file, EXCHANGE), lambda: fsync(root),
+        ])()  # fmt: skip
+
+
+@pytest.mark.parametrize("seed", range(SEED, SEED + LONG))
+def test_grep_agrees_with_a_naive_search_of_every_version(mount, workspace, seed):
+    r, states = random.Random(seed), []
+    for number in range(120):
+        if number % 40 == 25:
+            workspace.rollback(r.choice(states)[0])
+        else:
+            change(r, mount.path)
+        states.append((timestamp(), naive_in_tree(mount.path)))
+    expected, history = set().union(*(hits for _, hits in states)), workspace.history()
+    assert len(expected) > 100
+
+    every = list(grep(history, PATTERN, every_version=True))
+    assert {(m.path, m.line, m.text) for m in every} == expected
+    assert [m.at for m in every] == sorted((m.at for m in every), reverse=True)
+    for version, path in r.sample(sorted({(m.version, m.path) for m in every}), 10):
+        content = b"".join(history.cat(f"v{version}", mount / path[1:]))
+        assert {(m.line, m.text) for m in every if (m.version, m.path) == (version, path)} == set(naive(content))
+
+    once = found(workspace, PATTERN)
+    assert set(once) <= expected
+    assert {text for _, _, text in once} == {text for _, _, text in expected}
+    for name in "ab":
+        below = {hit for hit in expected if hit[0].startswith(f"/{name}")}
+        assert set(found(workspace, PATTERN, mount / name, every_version=True)) == below
+    for ref, hits in r.sample(states, 3):
+        assert Counter(found(workspace, PATTERN, at=ref)) == Counter(hits)
+
+
+def test_shared_content_is_fetched_and_searched_once(mount, workspace, monkeypatch):
+    content = b"".join(b"line %d\n" % number for number in range(50_000))
+    for number in range(5):
+        (mount / f"copy-{number}").write_bytes(content)
+        fsync(mount)  # or the appends may be cut into chunks along with it
+        for _ in range(3):
+            with open(mount / f"copy-{number}", "ab") as file:
+                file.write(b"more\n")
+    fetched, searched, chunks = Counter(), Counter(), Trees.chunks
+
+    class Counting:
+        def search(self, line, start=0):
+            searched[line] += 1
+            return re.search("^line 25000$", line)
+
+    monkeypatch.setattr(Trees, "chunks", lambda self, hashes: fetched.update(hashes) or chunks(self, hashes))
+    monkeypatch.setattr(matches, "compiled", lambda *_: [Counting()])
+    assert [hit[1:] for hit in found(workspace, "", every_version=True)] == [(25_001, "line 25000")] * 20
+    assert set(fetched.values()) == {1}
+    assert 50_000 < searched.total() < 51_000
+
+
+def test_matches_across_chunks_blocks_holes_and_windows(mount, workspace):
+    with open(mount / "bytewise", "wb", buffering=0) as file:
+        for byte in "x\nthé needle\ny".encode():
+            file.write(bytes([byte]))
+            os.fsync(file.fileno())
+    (mount / "blocks").write_bytes(b"-\n" * ((1 << 19) - 2) + b"a needle")
+    with open(mount / "sparse", "wb") as file:
+        file.write(b"-\n" * 5000 + b"nee")
+        file.seek(1 << 40)
+        file.write(b"dle\nfar needle\n")
+    assert found(workspace, "needle") == [
+        ("/sparse", 5002, "far needle"), ("/blocks", (1 << 19) - 1, "a needle"), ("/bytewise", 2, "thé needle"),
+    ]  # fmt: skip
+
+    (mount / "long").write_bytes(b"<" + b"ab" * scans.WINDOW_BYTES + b"pin" + b"ab" * scans.WINDOW_BYTES + b">")
+    ((_, line, text),) = found(workspace, "bpina", mount / "long")
+    assert (line, text[0], text[-1], "bpina" in text, len(text)) == (1, "…", "…", True, 2002)
+    assert found(workspace, ["[ab]$", "^[ab]", r"[ab]\W[ab]"], mount / "long") == []
+    assert len(found(workspace, "b>$", mount / "long")) == 1
+
+
+def test_what_an_open_file_held_is_found_before_it_is_lost(mount, workspace):
+    with open(mount / "log", "wb", buffering=0) as file:
+        file.write(b"held: truncated")
+        file.truncate(0)
+        os.pwrite(file.fileno(), b"held: savepoint", 0)
+        workspace.savepoint()
+        os.pwrite(file.fileno(), b"held: unlinked.", 0)
+        os.unlink(mount / "log")
+        os.pwrite(file.fileno(), b"held: nameless.", 0)
+    with open(mount / "open", "wb", buffering=0) as file:
+        file.write(b"held: now")
+        texts = [text for _, _, text in found(workspace, "held")]
+    assert texts == ["held: now", "held: unlinked.", "held: savepoint", "held: truncated"]
+
+
+def test_the_command(mount, workspace):
+    mount.sh(r"mkdir d; printf 'Key=1\nkeys\nkeys\n' > d/env; printf 'key\0' > bin; printf 'key\033[2J' > $'caf\xe9'")
+    middle = timestamp()
+    mount.sh("sed -i s/1/2/ d/env; rm -r d")
+    lines = [line.split(":", 1) for line in mount.run("grep", "-i", "key").stdout.splitlines()]
+    assert [rest for _, rest in lines] == [
+        "d/env:1:Key=2", "d/env:2:keys", "d/env:3:keys", r'"caf\351":1:key\x1b[2J', "bin matches", "d/env:1:Key=1",
+    ]  # fmt: skip
+    assert mount.run("cat", lines[-1][0], "d/env").stdout == "Key=1\nkeys\nkeys\n"
+    listed = mount.machine.json("grep", "-w", mount.workspace, "-l", "[[:upper:]]ey", "d")
+    assert [match["path"] for match in listed] == ["/d/env"]
+    assert mount.run("grep", "absent", status=1).stdout == ""
+    assert "-F" in mount.refused("grep", "(", status=2)
+
+    assert found(workspace, "Key", since=middle) == [("/d/env", 1, "Key=2")]
+    assert found(workspace, "Key", until=middle) == [("/d/env", 1, "Key=1")]
+    assert found(workspace, "key", mount / "d", word=True, ignore_case=True, at=middle) == [("/d/env", 1, "Key=1")]
+    assert found(workspace, "K.y", fixed=True) == []
