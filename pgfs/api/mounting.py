@@ -34,11 +34,13 @@ def mount(
     options: tuple[str, ...] = (),
     foreground: Callable[[Mounting], None] | None = None,
     start: PathLike = ".",
+    connection: Connection | None = None,
 ) -> Mounting:
     """Returns when the mount is usable.
 
     With `foreground`, this process serves the mount instead: it calls that function when the mount is
     usable, and returns when it is gone. `at` shows the past of `workspace`, or of the one at `start`.
+    An open `connection` stands in for `dsn`, and stays open.
     """
     path = locating.absolute(Path(start, directory))
     limits = config.Limits.from_environment()
@@ -47,7 +49,8 @@ def mount(
     requirements.require_fuse(options)
     locating.require_outside_run("mount")
     _require_usable(path)
-    with _server_for(path, workspace, at, dsn, start) as connection, contextlib.ExitStack() as turn:
+    with contextlib.ExitStack() as opened, contextlib.ExitStack() as turn:
+        connection = connection or opened.enter_context(_server_for(path, workspace, at, dsn, start))
         past = None if at is None else _past(connection, path, workspace, at, start)
         server = settings.Server.of(connection.database.dsn)
         turn.enter_context(registry.turn_at(path))
@@ -78,7 +81,7 @@ def mount(
 
             def ready() -> None:
                 succeed()
-                connection.close()
+                opened.close()
                 foreground(report)
 
             serve(order, ready)
