@@ -40,7 +40,8 @@ def mount_all(dsn: str | None = None, wait: float = 0) -> list[MountOutcome]:
                 outcomes[record.key] = _failure(record, error)
                 unanswered += [record] * isinstance(error, UnavailableError)
         pending = unanswered if time.monotonic() < deadline else []
-        time.sleep(_PAUSE_SECONDS if pending else 0)
+        if pending:
+            time.sleep(_PAUSE_SECONDS)
     return list(filter(None, outcomes.values()))
 
 

@@ -26,6 +26,9 @@ class ForeignServer:
         (self.cluster / "data/pg_hba.conf").write_text("host all all 127.0.0.1/32 scram-sha-256\n")
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
+        self.start()
+
+    def start(self):
         owner = pwd.getpwuid(self.cluster.stat().st_uid)
         account = {"user": owner.pw_uid, "group": owner.pw_gid} if os.geteuid() == 0 else {}
         program = binaries.find(int((self.cluster / "data/PG_VERSION").read_text()))[0] / "postgres"
