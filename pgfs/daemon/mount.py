@@ -16,6 +16,7 @@ from pgfs.daemon import mountpoints, protocol, registry
 from pgfs.daemon.committer import Committer
 from pgfs.daemon.control import Client, ControlSocket
 from pgfs.daemon.live import LiveBranch
+from pgfs.daemon.past import PastDirectory
 from pgfs.daemon.registry import Record
 from pgfs.daemon.settings import Server
 from pgfs.errors import PgfsError, UnavailableError
@@ -39,6 +40,7 @@ log = logging.getLogger(__name__)
 
 _STATEMENT_SECONDS = 120
 _STOPPING_SECONDS = 5
+_PAST_CONNECTIONS = 2
 
 
 class Mount:
@@ -48,6 +50,7 @@ class Mount:
         self._limits = limits
         self._bridge = Bridge()
         self._database = Database(server.dsn(), _STATEMENT_SECONDS)
+        self._past_database = Database(server.dsn(), _STATEMENT_SECONDS, _PAST_CONNECTIONS)
         self._writer: writers.Writer | None = None
         self._committer: Committer | None = None
         self._live: LiveBranch | None = None
@@ -62,6 +65,7 @@ class Mount:
                 answering.start_soon(self._control.serve, self._answer)
                 async with trio.open_nursery() as self._background:
                     self._background.start_soon(self._stop_on, signals)
+                    self._background.start_soon(self._past.tidy, self._session.descriptor)
                     if self._committer:
                         self._background.start_soon(self._commit, self._committer)
                         self._background.start_soon(self._state.queue.send_batches)
@@ -74,6 +78,7 @@ class Mount:
                 await self._control.close()
                 self._finished.set()
         self._bridge.call(self._database.close())
+        self._bridge.call(self._past_database.close())
 
     async def _mount(self) -> None:
         record, branch = self._record, self._record.branch
@@ -84,12 +89,14 @@ class Mount:
         try:
             self._state = await self._load_state()
             self._filesystem = Filesystem(self._state)
+            self._past = PastDirectory(record, self._state, self._bridge, self._past_database, self._limits)
             await self._load_root()
             options = [*record.options, *["ro"] * (record.at is not None)]
             registry.directory_of(record.key)
             self._control = ControlSocket(record)
+            source = registry.source_prefix() + record.key
             with _sealed_afterwards(record.path):
-                self._session = Session(self._filesystem, record.path, registry.source_prefix() + record.key, options)
+                self._session = Session(self._filesystem, self._past.requests, record.path, source, options)
         except BaseException:
             if self._writer:
                 self._bridge.call(writers.release(self._database, branch, self._writer))
@@ -149,6 +156,7 @@ class Mount:
 
     async def _finish(self) -> None:
         await self._notifier.close()
+        await self._past.close()
         self._session.close()
         if self._committer and self._writer:
             with contextlib.suppress(OSError):

@@ -11,19 +11,18 @@ import pyfuse3
 from pyfuse3 import EntryAttributes, FileInfo, FUSEError, ReaddirToken, RequestContext, SetattrFields, StatvfsData
 
 from pgfs.errors import PgfsError
-from pgfs.model.clock import NANOSECONDS
-from pgfs.model.operations import Attributes
+from pgfs.fuse.entries import PAGE, absence, entry_of, past_entry_of
+from pgfs.model.limits import MAX_NAME_BYTES, PAST_DIRECTORY
+from pgfs.model.operations import ROOT, Attributes
 from pgfs.vfs.filesystem import Filesystem
-from pgfs.vfs.metadata import Wanted
-from pgfs.vfs.namespace import MAX_NAME_BYTES, Found
+from pgfs.vfs.metadata import Wanted, get_xattr, xattrs_of
+from pgfs.vfs.namespace import Found
+from pgfs.vfs.numbers import FIRST_PAST
+from pgfs.vfs.past.requests import REF_DIRECTORIES, Past
 
 log = logging.getLogger(__name__)
 P = ParamSpec("P")
 T = TypeVar("T")
-
-_FOREVER = 365 * 86400  # the kernel is told of every change that it did not make itself
-_PAGE = 4096
-_FILE_BUFFER = 128 << 10  # programs size their reads and writes by it, and each one is a round trip
 
 
 def _answering(handler: Callable[P, Awaitable[T]]) -> Callable[P, Coroutine[Any, Any, T]]:
@@ -48,37 +47,13 @@ def _answering(handler: Callable[P, Awaitable[T]]) -> Callable[P, Coroutine[Any,
     return answer
 
 
-def _entry(inode: int, a: Attributes, incarnation: int = 0) -> EntryAttributes:
-    entry = EntryAttributes()
-    entry.st_ino = inode
-    entry.generation = incarnation
-    entry.entry_timeout = entry.attr_timeout = _FOREVER
-    entry.st_mode = a.mode
-    entry.st_nlink = a.nlink
-    entry.st_uid = a.uid
-    entry.st_gid = a.gid
-    entry.st_rdev = a.rdev
-    entry.st_size = a.size
-    entry.st_blksize = _FILE_BUFFER if stat.S_ISREG(a.mode) else _PAGE
-    entry.st_blocks = (a.allocated + _PAGE - 1) // _PAGE * (_PAGE // 512)
-    entry.st_atime_ns = a.atime * NANOSECONDS + a.atime_ns
-    entry.st_mtime_ns = a.mtime * NANOSECONDS + a.mtime_ns
-    entry.st_ctime_ns = a.ctime * NANOSECONDS + a.ctime_ns
-    return entry
-
-
-def _absence() -> EntryAttributes:
-    entry = EntryAttributes()
-    entry.entry_timeout = _FOREVER
-    return entry
-
-
 class Operations(pyfuse3.Operations):
     """flush is left unimplemented: every write is in the spool already, and the kernel then stops asking."""
 
     supports_dot_lookup = False
 
-    def __init__(self, filesystem: Filesystem) -> None:
+    def __init__(self, filesystem: Filesystem, past: Past) -> None:
+        self._past = past
         self._filesystem = filesystem
         self._perform = filesystem.state.gate.perform
         self._attributes = filesystem.state.tree.attributes
@@ -87,18 +62,40 @@ class Operations(pyfuse3.Operations):
         self._files = filesystem.files
         self._metadata = filesystem.metadata
 
+    def _any_attributes(self, inode: int) -> Awaitable[Attributes]:
+        return self._past.attributes(inode) if inode >= FIRST_PAST else self._perform(self._attributes, inode)
+
+    async def _look_up_past(self, directory: int, name: bytes) -> EntryAttributes:
+        can_move = directory in REF_DIRECTORIES
+        if found := await self._past.lookup(directory, name):
+            return past_entry_of(*found, can_move)
+        if can_move:
+            raise FUSEError(errno.ENOENT)  # unlike an absence, this is not cached
+        return absence()
+
+    async def _read_past_directory(self, handle: int, start: int, token: ReaddirToken) -> None:
+        def emit(name: bytes, number: int, attributes: Attributes, can_move: bool, position: int) -> bool:
+            return pyfuse3.readdir_reply(token, name, past_entry_of(number, attributes, can_move), position)
+
+        await self._past.read_directory(handle, start, emit)
+
     @_answering
     async def lookup(self, parent_inode: int, name: bytes, ctx: RequestContext) -> EntryAttributes:
+        if parent_inode >= FIRST_PAST or (parent_inode == ROOT and name == PAST_DIRECTORY):
+            return await self._look_up_past(parent_inode, name)
         found: Found | None = await self._perform(self._namespace.lookup, ctx, parent_inode, name)
-        return _entry(*found) if found else _absence()
+        return entry_of(*found) if found else absence()
 
     async def forget(self, inode_list: Sequence[tuple[int, int]]) -> None:
         for inode, lookups in inode_list:
-            self._filesystem.state.known.forget(inode, lookups)
+            if inode >= FIRST_PAST:
+                self._past.snapshots.forget(inode, lookups)
+            else:
+                self._filesystem.state.known.forget(inode, lookups)
 
     @_answering
     async def getattr(self, inode: int, ctx: RequestContext) -> EntryAttributes:
-        return _entry(inode, await self._perform(self._attributes, inode))
+        return entry_of(inode, await self._any_attributes(inode))
 
     @_answering
     async def setattr(
@@ -112,28 +109,28 @@ class Operations(pyfuse3.Operations):
             attr.st_atime_ns if fields.update_atime else None,
             attr.st_mtime_ns if fields.update_mtime else None,
         )
-        return _entry(inode, await self._perform(self._metadata.set_attributes, ctx, inode, wanted, fh))
+        return entry_of(inode, await self._perform(self._metadata.set_attributes, ctx, inode, wanted, fh))
 
     @_answering
     async def readlink(self, inode: int, ctx: RequestContext) -> bytes:
-        return (await self._perform(self._attributes, inode)).target or b""
+        return (await self._any_attributes(inode)).target or b""
 
     @_answering
     async def mknod(self, parent_inode: int, name: bytes, mode: int, rdev: int, ctx: RequestContext) -> EntryAttributes:
-        return _entry(*await self._perform(self._namespace.make, ctx, "mknod", (parent_inode, name), mode, rdev))
+        return entry_of(*await self._perform(self._namespace.make, ctx, "mknod", (parent_inode, name), mode, rdev))
 
     @_answering
     async def mkdir(self, parent_inode: int, name: bytes, mode: int, ctx: RequestContext) -> EntryAttributes:
-        return _entry(*await self._perform(self._namespace.make, ctx, "mkdir", (parent_inode, name), mode))
+        return entry_of(*await self._perform(self._namespace.make, ctx, "mkdir", (parent_inode, name), mode))
 
     @_answering
     async def symlink(self, parent_inode: int, name: bytes, target: bytes, ctx: RequestContext) -> EntryAttributes:
         place, mode = (parent_inode, name), stat.S_IFLNK | 0o777
-        return _entry(*await self._perform(self._namespace.make, ctx, "symlink", place, mode, 0, target))
+        return entry_of(*await self._perform(self._namespace.make, ctx, "symlink", place, mode, 0, target))
 
     @_answering
     async def link(self, inode: int, new_parent_inode: int, new_name: bytes, ctx: RequestContext) -> EntryAttributes:
-        return _entry(*await self._perform(self._namespace.link, ctx, inode, (new_parent_inode, new_name)))
+        return entry_of(*await self._perform(self._namespace.link, ctx, inode, (new_parent_inode, new_name)))
 
     @_answering
     async def unlink(self, parent_inode: int, name: bytes, ctx: RequestContext) -> None:
@@ -156,14 +153,18 @@ class Operations(pyfuse3.Operations):
         self, parent_inode: int, name: bytes, mode: int, flags: int, ctx: RequestContext
     ) -> tuple[FileInfo, EntryAttributes]:
         handle, found = await self._perform(self._files.create, ctx, (parent_inode, name), mode, flags)
-        return FileInfo(handle), _entry(*found)
+        return FileInfo(handle), entry_of(*found)
 
     @_answering
     async def open(self, inode: int, flags: int, ctx: RequestContext) -> FileInfo:
+        if inode >= FIRST_PAST:
+            return FileInfo(self._past.open(inode, flags))
         return FileInfo(await self._perform(self._files.open, ctx, inode, flags))
 
     @_answering
     async def read(self, fh: int, off: int, size: int) -> bytes:
+        if fh >= FIRST_PAST:
+            return await self._past.read(fh, off, size)
         return await self._perform(self._files.read, fh, off, size)  # type: ignore[arg-type]  # any buffer will do
 
     @_answering
@@ -172,41 +173,50 @@ class Operations(pyfuse3.Operations):
 
     @_answering
     async def release(self, fh: int) -> None:
-        await self._filesystem.release(fh)
+        if fh < FIRST_PAST:
+            await self._filesystem.release(fh)
 
     @_answering
     async def fsync(self, fh: int, datasync: bool) -> None:
-        await self._filesystem.fsync()
+        if fh < FIRST_PAST:
+            await self._filesystem.fsync()
 
     @_answering
     async def fsyncdir(self, fh: int, datasync: bool) -> None:
-        await self._filesystem.fsync()
+        if fh < FIRST_PAST:
+            await self._filesystem.fsync()
 
     @_answering
     async def opendir(self, inode: int, ctx: RequestContext) -> int:
-        return self._directories.open(inode)
+        return self._past.open_directory(inode) if inode >= FIRST_PAST else self._directories.open(inode)
 
     @_answering
     async def readdir(self, fh: int, start_id: int, token: ReaddirToken) -> None:
-        def emit(name: bytes, inode: int, attributes: Attributes, incarnation: int, position: int) -> bool:
-            return pyfuse3.readdir_reply(token, name, _entry(inode, attributes, incarnation), position)
+        if fh >= FIRST_PAST:
+            return await self._read_past_directory(fh, start_id, token)
 
-        await self._perform(self._directories.read, fh, start_id, emit)
+        def emit(name: bytes, inode: int, attributes: Attributes, incarnation: int, position: int) -> bool:
+            return pyfuse3.readdir_reply(token, name, entry_of(inode, attributes, incarnation), position)
+
+        return await self._perform(self._directories.read, fh, start_id, emit)
 
     @_answering
     async def releasedir(self, fh: int) -> None:
-        self._directories.release(fh)
+        if fh >= FIRST_PAST:
+            self._past.release_directory(fh)
+        else:
+            self._directories.release(fh)
 
     @_answering
     async def getxattr(self, inode: int, name: bytes, ctx: RequestContext) -> bytes:
-        value = await self._perform(self._metadata.get_xattr, inode, name)
+        value = get_xattr(await self._any_attributes(inode), name)
         if value is None:
             raise FUSEError(errno.ENODATA)
         return value
 
     @_answering
     async def listxattr(self, inode: int, ctx: RequestContext) -> Sequence[bytes]:
-        names = await self._perform(self._metadata.xattrs, inode)
+        names = xattrs_of(await self._any_attributes(inode))
         return [name for name in names if ctx.uid == 0 or not name.startswith(b"trusted.")]
 
     @_answering
@@ -221,10 +231,10 @@ class Operations(pyfuse3.Operations):
     async def statfs(self, ctx: RequestContext) -> StatvfsData:
         disk, usable = self._filesystem.space()
         data = StatvfsData()
-        data.f_bsize = data.f_frsize = _PAGE
-        data.f_blocks = disk.f_blocks * disk.f_frsize // _PAGE
-        data.f_bfree = disk.f_bavail * disk.f_frsize // _PAGE
-        data.f_bavail = usable // _PAGE
+        data.f_bsize = data.f_frsize = PAGE
+        data.f_blocks = disk.f_blocks * disk.f_frsize // PAGE
+        data.f_bfree = disk.f_bavail * disk.f_frsize // PAGE
+        data.f_bavail = usable // PAGE
         # Inodes are limited only by space.
         data.f_files, data.f_ffree, data.f_favail = data.f_blocks, data.f_bfree, data.f_bavail
         data.f_namemax = MAX_NAME_BYTES

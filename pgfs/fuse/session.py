@@ -13,13 +13,14 @@ from pgfs.errors import PgfsError
 from pgfs.fuse.operations import Operations
 from pgfs.fuse.polling import Poller
 from pgfs.vfs.filesystem import Filesystem
+from pgfs.vfs.past.requests import Past
 
 _MAX_WAITING_REQUESTS = 4096
 _IDLE_WORKERS = 8
 
 
 class Session:
-    def __init__(self, filesystem: Filesystem, path: Path, source: str, options: Iterable[str]) -> None:
+    def __init__(self, filesystem: Filesystem, past: Past, path: Path, source: str, options: Iterable[str]) -> None:
         """Mounts. Programs that use the mount wait until serve() runs."""
         self._state = filesystem.state
         self._poller = Poller(filesystem.state.gate)
@@ -31,7 +32,7 @@ class Session:
             stderr = os.dup(2)
             os.dup2(complaints.fileno(), 2)
             try:
-                pyfuse3.init(Operations(filesystem), str(path), chosen)
+                pyfuse3.init(Operations(filesystem, past), str(path), chosen)
             except RuntimeError:
                 complaints.seek(0)
                 reason = complaints.read().decode(errors="replace").strip().rpartition("\n")[2].partition(": ")[2]

@@ -19,7 +19,15 @@ async def moment(database: Database, ref: Ref) -> datetime | None:
     return found
 
 
+async def branch_named(database: Database, branch: Branch, ref: Ref) -> int | None:
+    """The id of the branch that the ref is, or begins with."""
+    found: int | None = await database.value(
+        "select id from pgfs_data.branch where workspace = $1 and name = btrim(split_part($2, '@', 1))",
+        branch.workspace_id, ref.text,
+    )  # fmt: skip
+    return found
+
+
 async def _ask(database: Database, ref: Ref, call: str, *arguments: object) -> Any:
-    async with database.transaction() as connection:
-        await connection.execute("select pgfs_data.use_zone($1, $2)", ref.zone, ref.offset)
-        return await connection.fetchval(f"select {call}", ref.text, ref.present, *arguments)
+    zone = f"pgfs_data.use_zone(${len(arguments) + 3}, ${len(arguments) + 4})"
+    return await database.value(f"select {call} from {zone}", ref.text, ref.present, *arguments, ref.zone, ref.offset)

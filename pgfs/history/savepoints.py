@@ -54,6 +54,13 @@ async def of(database: Database, branch: Branch) -> list[Savepoint]:
     return [Savepoint(*row) for row in rows]
 
 
+async def version_of(database: Database, branch: Branch, name: str) -> int | None:
+    found: int | None = await database.value(
+        "select version from pgfs_data.savepoints_of($1, $2) where name = $3", branch.workspace_id, branch.id, name
+    )
+    return found
+
+
 async def latest(database: Database, branch: Branch) -> Savepoint | None:
     """The one that `rollback` and `diff` take by default."""
     row = await database.row(
@@ -62,6 +69,18 @@ async def latest(database: Database, branch: Branch) -> Savepoint | None:
         branch.workspace_id, branch.id,
     )  # fmt: skip
     return Savepoint(*row) if row else None
+
+
+async def owner_of(database: Database, branch: Branch, name: str) -> tuple[str | None, int]:
+    """The branch that it was taken on, unless that was deleted, and its version."""
+    row = await database.row(
+        "select case when b.deleted_at is null then b.name end, s.version from pgfs_data.savepoints_of($1, $2) s"
+        " join pgfs_data.branch b on b.workspace = $1 and b.id = s.branch where s.name = $3",
+        branch.workspace_id, branch.id, name,
+    )  # fmt: skip
+    if row is None:
+        raise PgfsError(f'{branch} has no savepoint named "{name}".', "pgfs savepoints")
+    return row[0], row[1]
 
 
 async def _validate(database: Database, branch: Branch, name: str) -> None:

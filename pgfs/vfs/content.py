@@ -12,7 +12,7 @@ from pgfs.vfs.known import KnownInodes, Origin
 from pgfs.vfs.loader import Loader
 from pgfs.vfs.waiting import NotYet
 
-_READ_AHEAD = 4
+READ_AHEAD = 4
 _BLOCKS_PER_COUNT = 1024
 _BLOCK_OVERHEAD = 700
 _SMALLEST_LIMIT = 16 * BLOCK_SIZE
@@ -96,7 +96,7 @@ class Content:
             for key, block in self._by_age.items():
                 if block.changed_at <= settled:
                     victims.append(key)
-                    if (excess := excess - _weight(block)) <= 0:
+                    if (excess := excess - weight(block)) <= 0:
                         break
         for key in victims:
             self._drop(*key)
@@ -114,9 +114,9 @@ class Content:
         for number, low, high in block_spans(operation.offset, operation.offset + len(data)):
             key = (operation.inode, number)
             block = self._by_age.get(key) or self._add(*key, whole=number << BLOCK_BITS >= operation.old_size)
-            self._bytes -= _weight(block)
+            self._bytes -= weight(block)
             block.write(low, data[position : position + high - low])
-            self._bytes += _weight(block)
+            self._bytes += weight(block)
             block.changed_at = operation.version
             self._by_age.move_to_end(key)
             position += high - low
@@ -129,9 +129,9 @@ class Content:
             self._drop(inode, number)
         if size % BLOCK_SIZE:
             block = self._files[inode][left - 1]
-            self._bytes -= _weight(block)
+            self._bytes -= weight(block)
             block.cut(size % BLOCK_SIZE)
-            self._bytes += _weight(block)
+            self._bytes += weight(block)
             block.changed_at = version
         if origins := self._known.origins(inode):
             limited = (Origin(view, size if limit is None else min(size, limit)) for view, limit in origins)
@@ -150,7 +150,7 @@ class Content:
 
     def _miss(self, inode: int, attributes: Attributes, number: int) -> NotYet:
         sequential = (inode, number - 1) in self._by_age
-        end = min(number + (_READ_AHEAD if sequential else 1), block_count(attributes.size))
+        end = min(number + (READ_AHEAD if sequential else 1), block_count(attributes.size))
         numbers = [number, *(n for n in range(number + 1, end) if (inode, n) not in self._by_age)]
         origins = self._known.origins(inode)
 
@@ -168,25 +168,25 @@ class Content:
     def _keep(self, inode: int, number: int, loaded: Block) -> None:
         block = self._by_age.get((inode, number)) or self._add(inode, number, whole=False)
         if not block.whole:
-            self._bytes -= _weight(block)
+            self._bytes -= weight(block)
             loaded.cover_with(block)
             block.data, block.filled, block.whole = loaded.data, loaded.filled, True
-            self._bytes += _weight(block)
+            self._bytes += weight(block)
         self._by_age.move_to_end((inode, number))
 
     def _add(self, inode: int, number: int, whole: bool) -> _Cached:
         block = self._by_age[inode, number] = self._files.setdefault(inode, {})[number] = _Cached(whole)
-        self._bytes += _weight(block)
+        self._bytes += weight(block)
         return block
 
     def _drop(self, inode: int, number: int) -> None:
-        self._bytes -= _weight(self._by_age.pop((inode, number)))
+        self._bytes -= weight(self._by_age.pop((inode, number)))
         del self._files[inode][number]
         if not self._files[inode]:
             del self._files[inode]
 
 
-def _weight(block: Block) -> int:
+def weight(block: Block) -> int:
     return len(block.data) + _BLOCK_OVERHEAD
 
 

@@ -7,9 +7,9 @@ from pgfs.model.operations import ROOT, Attributes
 from pgfs.vfs.state import State
 
 _INODES_PER_MISS = 500
-_DOTS = [b".", b".."]
+DOTS = [b".", b".."]
 # The kernel takes only the number and the kind from these two.
-_DOT_ATTRIBUTES = Attributes(stat.S_IFDIR, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0)
+DOT_ATTRIBUTES = Attributes(stat.S_IFDIR, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0)
 
 Emit = Callable[[bytes, int, Attributes, int, int], bool]
 """Takes a name, its inode, attributes and incarnation, and the next position. False if there was no room."""
@@ -34,13 +34,13 @@ class Directories:
         directory, names = self._open[number]
         listing = tree.listing(directory)
         if position == 0 or not names:
-            names[:] = [*_DOTS, *listing]
+            names[:] = [*DOTS, *listing]
         emitted = False
-        if position < len(_DOTS):
+        if position < len(DOTS):
             parent = ROOT if directory == ROOT else known.place(directory)[0]
-            for index in range(position, len(_DOTS)):
-                emitted = emit(names[index], parent if index else directory, _DOT_ATTRIBUTES, 0, index + 1)
-        for index in range(max(position, len(_DOTS)), len(names)):
+            for index in range(position, len(DOTS)):
+                emitted = emit(names[index], parent if index else directory, DOT_ATTRIBUTES, 0, index + 1)
+        for index in range(max(position, len(DOTS)), len(names)):
             name = names[index]
             if (inode := listing.get(name)) is None:
                 continue

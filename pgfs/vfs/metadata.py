@@ -10,6 +10,7 @@ from pgfs.model.clock import NANOSECONDS, file_time
 from pgfs.model.operations import Attributes, Kind, Operation
 from pgfs.vfs.callers import Credentials
 from pgfs.vfs.files import Files, stamped
+from pgfs.vfs.numbers import refuse_past
 from pgfs.vfs.state import State
 from pgfs.vfs.waiting import refusal
 
@@ -38,6 +39,7 @@ class Metadata:
         self._tree = state.tree
 
     def set_attributes(self, credentials: Credentials, inode: int, wanted: Wanted, handle: int | None) -> Attributes:
+        refuse_past(inode)
         self._state.queue.require_writable()
         old, kind = self._tree.attributes(inode), _kind(wanted)
         new = _changed(old) if wanted.size is None else replace(stamped(old), size=wanted.size)
@@ -58,18 +60,11 @@ class Metadata:
             self._record(credentials, kind, inode, new)
         return self._tree.attributes(inode)
 
-    def xattrs(self, inode: int) -> dict[bytes, bytes]:
-        flat = self._tree.attributes(inode).xattrs
-        return dict(zip(flat[::2], flat[1::2], strict=True)) if flat else {}
-
-    def get_xattr(self, inode: int, name: bytes) -> bytes | None:
-        _require_namespace(name)
-        return self.xattrs(inode).get(name)
-
     def set_xattr(self, credentials: Credentials, inode: int, name: bytes, value: bytes | None) -> None:
         """None removes it."""
+        refuse_past(inode)
         _require_namespace(name)
-        xattrs = self.xattrs(inode)
+        xattrs = xattrs_of(self._tree.attributes(inode))
         if value is not None:
             xattrs[name] = value
         elif xattrs.pop(name, None) is None:
@@ -83,6 +78,16 @@ class Metadata:
     def _record(self, credentials: Credentials, kind: Kind, inode: int, new: Attributes) -> None:
         caller, path = self._state.callers.identify(credentials), self._state.known.path(inode)
         self._state.record(Operation(kind, caller, inode, path, new, ((inode, new),)))
+
+
+def xattrs_of(attributes: Attributes) -> dict[bytes, bytes]:
+    flat = attributes.xattrs
+    return dict(zip(flat[::2], flat[1::2], strict=True)) if flat else {}
+
+
+def get_xattr(attributes: Attributes, name: bytes) -> bytes | None:
+    _require_namespace(name)
+    return xattrs_of(attributes).get(name)
 
 
 def _kind(wanted: Wanted) -> Kind:

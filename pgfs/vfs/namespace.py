@@ -7,19 +7,17 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from pgfs.model.clock import file_time
-from pgfs.model.operations import Attributes, Change, Kind, Operation
+from pgfs.model.limits import MAX_ENTRIES, MAX_NAME_BYTES, MAX_PATH_BYTES, MAX_PATH_NAMES, PAST_DIRECTORY
+from pgfs.model.operations import ROOT, Attributes, Change, Kind, Operation
 from pgfs.vfs.callers import Credentials
 from pgfs.vfs.known import Place
+from pgfs.vfs.numbers import FIRST_PAST, refuse_past
 from pgfs.vfs.state import State
 from pgfs.vfs.waiting import refusal
 
-MAX_NAME_BYTES = 255
-MAX_PATH_BYTES, MAX_PATH_NAMES = 16 << 10, 1024
-"""For a new name, from the tree's root. Each operation logs its path, and runaway nesting would stall the commits."""
-MAX_ENTRIES = 1_000_000
-"""In one directory, which is loaded whole."""
 MAX_LINKS = 2**31 - 1
 RENAME_NOREPLACE, RENAME_EXCHANGE = 1, 2
+_PAST_PLACE = (ROOT, PAST_DIRECTORY)
 
 Time = tuple[int, int]
 
@@ -60,6 +58,7 @@ class Namespace:
         return self._found(inode, new, place)
 
     def link(self, credentials: Credentials, inode: int, place: Place) -> Found:
+        refuse_past(inode)
         directory, name = place
         parent, old = self._require_vacant(credentials, place), self._tree.attributes(inode)
         if old.nlink == 0:
@@ -161,6 +160,8 @@ class Namespace:
         return Found(inode, attributes, self._known.looked_up(inode, place))
 
     def _require_directory(self, credentials: Credentials, place: Place) -> Attributes:
+        if place[0] >= FIRST_PAST or place == _PAST_PLACE:
+            raise refusal(errno.EROFS)
         self._state.queue.require_writable()
         self._state.require_current(credentials, place)
         parent = self._tree.attributes(place[0])

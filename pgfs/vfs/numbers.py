@@ -1,12 +1,15 @@
 """Inode numbers, reserved ahead so that creating a file does not wait for the database."""
 
+import errno
 from collections.abc import Awaitable, Callable
 
 import trio
 
-from pgfs.vfs.waiting import NotYet
+from pgfs.vfs.waiting import NotYet, refusal
 
 BLOCK = 1 << 16
+FIRST_PAST = 1 << 40
+"""Numbers of inodes and handles from here on belong to .pgfs."""
 
 
 class InodeNumbers:
@@ -20,6 +23,8 @@ class InodeNumbers:
         if not self._ranges:
             raise NotYet(self._refilled.wait)
         current = self._ranges[0]
+        if current[0] >= FIRST_PAST:
+            raise refusal(errno.ENOSPC)
         self._ranges[:1] = [current[1:]] if len(current) > 1 else []
         if sum(map(len, self._ranges)) < BLOCK // 2:
             self._low.set()
@@ -31,3 +36,8 @@ class InodeNumbers:
             self._ranges.append(await self._reserve())
             self._refilled.set()
             self._low, self._refilled = trio.Event(), trio.Event()
+
+
+def refuse_past(inode: int) -> None:
+    if inode >= FIRST_PAST:
+        raise refusal(errno.EROFS)

@@ -1,0 +1,133 @@
+"""Requests on .pgfs and all below it. Nothing here changes, so unlike the present's they may wait halfway."""
+
+import errno
+import itertools
+import os
+import stat
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from pgfs.model.limits import MAX_NAME_BYTES
+from pgfs.model.operations import ROOT, Attributes
+from pgfs.model.versions import View
+from pgfs.vfs.directories import DOT_ATTRIBUTES, DOTS
+from pgfs.vfs.known import Place
+from pgfs.vfs.numbers import FIRST_PAST
+from pgfs.vfs.past.resolver import Resolver
+from pgfs.vfs.past.snapshots import AT, SAVEPOINTS, TOP, Snapshot, Snapshots
+from pgfs.vfs.past.source import Source
+from pgfs.vfs.waiting import refusal
+
+Emit = Callable[[bytes, int, Attributes, bool, int], bool]
+"""Takes a name, its number and attributes, whether the name can move, and the next position. False if no room."""
+
+REF_DIRECTORIES = (AT, SAVEPOINTS)
+"""What a name in these means can change without this mount's knowledge, so the kernel must ask each time."""
+
+_IN_TOP = {b"at": AT, b"savepoints": SAVEPOINTS}
+_SAVEPOINTS_PER_REPLY = 24  # about as many as a page of reply holds
+
+
+class Past:
+    def __init__(self, source: Source, resolver: Resolver) -> None:
+        self._source = source
+        self._resolver = resolver
+        self.snapshots = Snapshots()
+        # With write permission, the owner is told EROFS instead of EACCES. A link count of 1 means "not counted".
+        self._own_attributes = replace(Attributes.new(stat.S_IFDIR | 0o755, os.getuid(), os.getgid()), nlink=1)
+        self._open: dict[int, tuple[int, list[tuple[bytes, int]]]] = {}
+        self._handle_numbers = itertools.count(FIRST_PAST)
+
+    async def lookup(self, directory: int, name: bytes) -> tuple[int, Attributes] | None:
+        if directory == ROOT:
+            return TOP, self._own_attributes
+        if directory == TOP:
+            return (_IN_TOP[name], self._own_attributes) if name in _IN_TOP else None
+        if directory in REF_DIRECTORIES:
+            return await self._look_up_ref((directory, name))
+        if len(name) > MAX_NAME_BYTES:
+            raise refusal(errno.ENAMETOOLONG)
+        snapshot, parent = self.snapshots.split(directory)
+        found = (await self._source.listing(snapshot, parent)).entries.get(name)
+        if found is None:
+            return None
+        self._count(snapshot, parent, *found)
+        return snapshot.number(found[0]), found[1]
+
+    async def attributes(self, number: int) -> Attributes:
+        if number <= SAVEPOINTS:
+            return self._own_attributes
+        return await self._source.attributes(*self.snapshots.split(number))
+
+    def open(self, number: int, flags: int) -> int:
+        """A file's handle is its number."""
+        if flags & (os.O_ACCMODE | os.O_TRUNC):
+            raise refusal(errno.EROFS)
+        return number
+
+    async def read(self, number: int, offset: int, length: int) -> bytes:
+        return await self._source.read(*self.snapshots.split(number), offset, length)
+
+    def open_directory(self, number: int) -> int:
+        handle = next(self._handle_numbers)
+        self._open[handle] = (number, [])
+        return handle
+
+    def release_directory(self, handle: int) -> None:
+        del self._open[handle]
+
+    async def read_directory(self, handle: int, position: int, emit: Emit) -> None:
+        """Whatever can fail comes before the first name: the kernel would never forget names that it did not get."""
+        number, saved = self._open[handle]
+        first = max(position - len(DOTS), 0)
+        if number == SAVEPOINTS and (position == 0 or not saved):
+            saved[:] = await self._resolver.savepoints()
+        page = saved[first : first + _SAVEPOINTS_PER_REPLY]
+        roots = [await self._root((SAVEPOINTS, name), version) for name, version in page]
+        listing = await self._source.listing(*self.snapshots.split(number)) if number > SAVEPOINTS else None
+        if position < len(DOTS):
+            dots = (number, await self._parent(number))
+            for index in range(position, len(DOTS)):
+                emit(DOTS[index], dots[index], DOT_ATTRIBUTES, False, index + 1)
+
+        positions = itertools.count(first + len(DOTS) + 1)
+        if number == TOP:
+            for name, child in list(_IN_TOP.items())[first:]:
+                emit(name, child, self._own_attributes, False, next(positions))
+        for (name, _), root in zip(page, roots, strict=True):
+            snapshot = self.snapshots.add((SAVEPOINTS, name), *root)
+            if not emit(name, snapshot.number(), snapshot.root, True, next(positions)):
+                return
+            snapshot.lookups += 1
+        if listing:
+            snapshot, directory = self.snapshots.split(number)
+            for index in range(first, len(listing.names)):
+                inode, attributes = listing.entries[listing.names[index]]
+                if not emit(listing.names[index], snapshot.number(inode), attributes, False, next(positions)):
+                    return
+                self._count(snapshot, directory, inode, attributes)
+
+    async def _look_up_ref(self, place: Place) -> tuple[int, Attributes] | None:
+        last = self.snapshots.named(place)
+        version = await self._resolver.version(place, last.version if last else None)
+        if version is None:
+            self.snapshots.remove(place)
+            return None
+        snapshot = self.snapshots.add(place, *await self._root(place, version))
+        snapshot.lookups += 1
+        return snapshot.number(), snapshot.root
+
+    async def _root(self, place: Place, version: int) -> tuple[View, Attributes]:
+        last = self.snapshots.named(place)
+        return (last.view, last.root) if last and last.version == version else await self._source.root(version)
+
+    async def _parent(self, number: int) -> int:
+        if number <= SAVEPOINTS:
+            return ROOT if number == TOP else TOP
+        snapshot, inode = self.snapshots.split(number)
+        return snapshot.place[0] if inode == ROOT else snapshot.number(await self._source.parent(snapshot, inode))
+
+    def _count(self, snapshot: Snapshot, directory: int, inode: int, attributes: Attributes) -> None:
+        snapshot.lookups += 1
+        self._source.expect(snapshot, directory, inode, attributes)

@@ -1,0 +1,107 @@
+"""Reads past trees. Its caches and connections are its own, so that the present does not pay for the past."""
+
+import stat
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple, TypeVar
+
+from pgfs.config import MIB, Limits
+from pgfs.errors import DamageError
+from pgfs.model.blocks import Block, block_count, block_spans
+from pgfs.model.operations import ROOT, Attributes
+from pgfs.model.versions import View
+from pgfs.store.bridge import Bridge
+from pgfs.store.database import persist
+from pgfs.store.trees import Trees
+from pgfs.vfs.content import READ_AHEAD, weight
+from pgfs.vfs.past.cache import Cache
+from pgfs.vfs.past.snapshots import Snapshot
+from pgfs.vfs.waiting import Gate
+
+T = TypeVar("T")
+
+_SHARE = 4  # each cache may hold a quarter of what the present's may
+
+
+class Listing(NamedTuple):
+    names: list[bytes]
+    entries: dict[bytes, tuple[int, Attributes]]
+
+
+class Source:
+    def __init__(self, bridge: Bridge, trees: Trees, gate: Gate, limits: Limits) -> None:
+        self._bridge = bridge
+        self._trees = trees
+        self._gate = gate
+        inodes = limits.cache_inodes // _SHARE
+        self._attributes = Cache[tuple[int, int], Attributes](gate, inodes)
+        self._parents = Cache[tuple[int, int], int](gate, inodes)
+        self._listings = Cache[tuple[int, int], Listing](gate, inodes, lambda listing: len(listing.names) + 1)
+        self._blocks = Cache[tuple[int, int, int], Block](gate, limits.cache_mib * MIB // _SHARE, weight)
+
+    async def query(self, work: Callable[[], Awaitable[T]]) -> T:
+        """The caller sets the bound."""
+        result = await self._bridge.run(persist(work))
+        self._gate.note_progress()
+        return result
+
+    async def root(self, version: int) -> tuple[View, Attributes]:
+        async def fetch() -> tuple[View, Attributes]:
+            view = await self._trees.view(version)
+            return view, await self._fetch_attributes(view, ROOT)
+
+        return await self._gate.wait(lambda: self.query(fetch))
+
+    async def attributes(self, snapshot: Snapshot, inode: int) -> Attributes:
+        if inode == ROOT:
+            return snapshot.root
+        return await self._attributes.get(
+            (snapshot.version, inode), lambda: self.query(lambda: self._fetch_attributes(snapshot.view, inode))
+        )
+
+    async def parent(self, snapshot: Snapshot, directory: int) -> int:
+        async def load() -> int:
+            return (await self.query(lambda: self._trees.places(snapshot.view, directory)))[0][0]
+
+        return await self._parents.get((snapshot.version, directory), load)
+
+    async def listing(self, snapshot: Snapshot, directory: int) -> Listing:
+        async def load() -> Listing:
+            rows = await self.query(lambda: self._trees.listing(snapshot.view, directory))
+            entries = {name: (inode, attributes) for name, inode, attributes in rows}
+            return Listing(sorted(entries), entries)
+
+        return await self._listings.get((snapshot.version, directory), load)
+
+    def expect(self, snapshot: Snapshot, directory: int, inode: int, attributes: Attributes) -> None:
+        """Keeps what the next requests on a name that was just found will need."""
+        self._attributes.put((snapshot.version, inode), attributes)
+        if stat.S_ISDIR(attributes.mode):
+            self._parents.put((snapshot.version, inode), directory)
+
+    async def read(self, snapshot: Snapshot, inode: int, offset: int, length: int) -> bytes:
+        attributes = await self.attributes(snapshot, inode)
+        end = min(offset + length, attributes.size)
+        if end <= offset or not attributes.allocated:
+            return bytes(max(end - offset, 0))
+        spans = block_spans(offset, end)
+        return b"".join([(await self._block(snapshot, inode, attributes, n)).read(low, high) for n, low, high in spans])
+
+    async def _block(self, snapshot: Snapshot, inode: int, attributes: Attributes, number: int) -> Block:
+        file = (snapshot.version, inode)
+
+        async def load() -> Block:
+            sequential = (*file, number - 1) in self._blocks
+            end = min(number + (READ_AHEAD if sequential else 1), block_count(attributes.size))
+            numbers = [number, *(n for n in range(number + 1, end) if (*file, n) not in self._blocks)]
+            blocks = await self.query(lambda: self._trees.blocks(snapshot.view, inode, attributes.generation, numbers))
+            for ahead in numbers[1:]:
+                self._blocks.put((*file, ahead), blocks[ahead])
+            return blocks[number]
+
+        return await self._blocks.get((*file, number), load)
+
+    async def _fetch_attributes(self, view: View, inode: int) -> Attributes:
+        found = await self._trees.attributes(view, [inode])
+        if inode not in found:
+            raise DamageError(f"Inode {inode} is not stored.", "pgfs check")
+        return found[inode]
