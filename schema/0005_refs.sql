@@ -27,7 +27,10 @@ create function pgfs_data.savepoints_of(ws integer, branch_id integer) returns s
 language sql stable as $$
     select distinct on (s.name) * from pgfs_data.savepoint s
     where s.workspace = ws
-      and (s.branch = branch_id or s.branch < branch_id and s.version <@ (select pgfs_data.timeline(ws, branch_id)))
+      and (s.branch = branch_id or s.branch < branch_id
+           and int8multirange(int8range(s.version, s.version, '[]'),
+                              int8range(pgfs_data.first_version(s.branch), pgfs_data.first_version(s.branch), '[]'))
+               <@ (select pgfs_data.timeline(ws, branch_id)))
     order by s.name, s.branch desc
 $$;
 

@@ -16,7 +16,7 @@ from pgfs.errors import PgfsError, UsageError
 from pgfs.model import names, paths
 from pgfs.model.operations import Caller
 from pgfs.model.refs import Ref
-from pgfs.model.reports import Branch, Rollback, Savepoint
+from pgfs.model.reports import Branch, BranchSummary, Deletion, Fork, Rollback, Savepoint
 
 if TYPE_CHECKING:
     from pgfs.api.history import History
@@ -118,6 +118,36 @@ class Workspace:
                 return plan.report()
             at = next_time(as_microseconds(writer.head.at))
             return plan.report(call(rollback.commit(database, self.branch, writer.id, plan, caller(), at)))
+
+    def fork(self, name: str, at: str | None = None, mount: str | os.PathLike[str] | None = None) -> Fork:
+        """Starts a branch from a ref, by default from this tree as it is now. It copies nothing."""
+        from pgfs.api import branches
+
+        return branches.fork(self, name, at, mount)
+
+    def branches(self) -> list[BranchSummary]:
+        """Oldest first."""
+        from pgfs.api import branches
+
+        return branches.summaries(self)
+
+    def delete_savepoint(self, name: str, *, dry_run: bool = False) -> Deletion:
+        """The forks that could name it still can."""
+        from pgfs.api import deleting
+
+        return deleting.delete_savepoint(self, name, dry_run)
+
+    def delete_branch(self, name: str, *, dry_run: bool = False) -> Deletion:
+        """It must not be mounted. Its forks stay as they are."""
+        from pgfs.api import deleting
+
+        return deleting.delete_branch(self, name, dry_run)
+
+    def delete(self, *, dry_run: bool = False) -> Deletion:
+        """Erases the workspace for good, with all its branches. None may be mounted."""
+        from pgfs.api import deleting
+
+        return deleting.delete_workspace(self, dry_run)
 
     def daemon(self) -> Daemon | None:
         return self._daemon

@@ -16,10 +16,14 @@ async def acquire(database: Database, branch: Branch, writer: UUID, place: str) 
         if await try_acquire(connection, branch.workspace_id, branch.id, writer, place):
             return
         holder = await connection.fetchval(
-            "select lease_place from pgfs_data.branch where workspace = $1 and id = $2", branch.workspace_id, branch.id
-        )
+            "select coalesce(lease_place, 'another process') from pgfs_data.branch"
+            " where workspace = $1 and id = $2 and deleted_at is null",
+            branch.workspace_id, branch.id,
+        )  # fmt: skip
+    if holder is None:
+        raise PgfsError(f"{branch} was deleted.", "pgfs branches")
     raise PgfsError(
-        f"{branch} is being written by {holder or 'another process'}.",
+        f"{branch} is being written by {holder}.",
         f"run the command there, or unmount it there; a mount that died lets go in {DURATION.seconds} seconds",
     )
 
@@ -31,7 +35,7 @@ async def try_acquire(connection: Connection, workspace: int, branch: int, write
             update pgfs_data.branch
             set lease_holder = $3, lease_place = $4, lease_epoch = lease_epoch + 1,
                 lease_expires_at = clock_timestamp() + $5
-            where workspace = $1 and id = $2
+            where workspace = $1 and id = $2 and deleted_at is null
               and (lease_holder is null or lease_holder = $3 or lease_expires_at < clock_timestamp())
             returning true
             """,

@@ -11,7 +11,7 @@ from pgfs.model import names
 from pgfs.model.clock import as_datetime, next_time
 from pgfs.model.operations import ROOT, Attributes, Caller, Operation
 from pgfs.model.reports import Branch, WorkspaceSummary
-from pgfs.store import segments
+from pgfs.store import deleting, segments
 from pgfs.store.database import Database
 
 _BRANCHES = """
@@ -53,11 +53,14 @@ async def find(database: Database, workspace: str, branch: str) -> Branch:
 
 async def find_again(database: Database, remembered: Branch) -> Branch | None:
     """The same branch, whatever it is called now, and also if its database was moved."""
-    row = await database.row(f"{_BRANCHES} where w.uuid = $1 and b.id = $2", remembered.workspace_uuid, remembered.id)
+    row = await database.row(
+        f"{_BRANCHES} where w.uuid = $1 and b.id = $2 and b.deleted_at is null", remembered.workspace_uuid, remembered.id
+    )
     return Branch(*row) if row else None
 
 
 async def branches(database: Database, workspace: int | None = None) -> list[Branch]:
+    """Deleted ones too: a spool may still hold their operations."""
     rows = await database.fetch(f"{_BRANCHES} where w.id = coalesce($1, w.id) order by w.name, b.id", workspace)
     return [Branch(*row) for row in rows]
 
@@ -65,7 +68,8 @@ async def branches(database: Database, workspace: int | None = None) -> list[Bra
 async def summaries(database: Database) -> list[WorkspaceSummary]:
     rows = await database.fetch(
         "select w.name, w.created_at, max(b.head_at), array_agg(b.name order by b.id)"
-        " from pgfs_data.workspace w join pgfs_data.branch b on b.workspace = w.id group by w.id order by w.name"
+        " from pgfs_data.workspace w join pgfs_data.branch b on b.workspace = w.id"
+        " where b.deleted_at is null group by w.id order by w.name"
     )
     return [WorkspaceSummary(*row) for row in rows]
 
@@ -81,7 +85,8 @@ async def head(database: Database, branch: Branch) -> Head:
 
 async def rescue_branches(database: Database, workspace: int) -> list[str]:
     rows = await database.fetch(
-        "select b.name from pgfs_data.branch b where b.workspace = $1 and 'rescue' = (select o.kind"
+        "select b.name from pgfs_data.branch b where b.workspace = $1 and b.deleted_at is null"
+        " and 'rescue' = (select o.kind"
         " from pgfs_data.operation o where o.workspace = $1 and o.version = pgfs_data.first_version(b.id))",
         workspace,
     )
@@ -105,6 +110,4 @@ async def discard_if_unused(database: Database, workspace: int) -> None:
             workspace,
         )
         if all(unused for (unused,) in branches):
-            for table in ("inode_version", "operation", "batch", "savepoint", "segment", "branch"):
-                await connection.execute(f"delete from pgfs_data.{table} where workspace = $1", workspace)
-            await connection.execute("delete from pgfs_data.workspace where id = $1", workspace)
+            await deleting.erase(connection, workspace)

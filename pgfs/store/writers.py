@@ -87,6 +87,20 @@ async def recover(database: Database, branch: Branch) -> None:
     return None
 
 
+async def free(database: Database, branch: Branch) -> None:
+    """Also gives up the lease of a dead mount that had nothing queued."""
+    await recover(database, branch)
+    if _spools(branch) and (lock := try_lock(_directory(branch) / "lock")) is not None:
+        try:
+            await _replay_all(database, branch)
+        finally:
+            os.close(lock)
+
+
+def erase_spools(branch: Branch) -> None:
+    shutil.rmtree(_directory(branch), ignore_errors=True)
+
+
 def waiting() -> list[tuple[Path, Branch]]:
     """The spools of all databases that hold operations and that no process is committing."""
     found = []

@@ -1,0 +1,28 @@
+import os
+
+import click
+
+from pgfs.cli import output
+from pgfs.cli.options import json_option, open_workspace, place, place_options
+from pgfs.model.reports import spell
+
+
+@click.command()
+@click.argument("name")
+@click.option("--at", metavar="REF", help="Start from that tree; by default from this one, now.")
+@click.option("--mount", metavar="DIR", help="Also mount the new branch there.")
+@json_option
+@place_options
+def fork(name: str, at: str | None, mount: str | None, as_json: bool) -> None:
+    """Start a new branch, without copying anything.
+
+    It has all of the tree, ignored files too, and never affects its origin.
+    """
+    made = open_workspace().fork(name, at, None if mount is None else os.path.join(place().directory, mount))
+    if as_json:
+        output.json(made)
+    else:
+        where = f", and mounted it at {made.mount}" if made.mount else ""
+        output.say(f"Forked {made.workspace}/{made.branch} from {made.parent} at {spell(made.base)}{where}.")
+    for warning in made.warnings:
+        output.note(f"warning: {warning}")

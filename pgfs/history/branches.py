@@ -1,0 +1,88 @@
+"""Forks, lists and deletes branches. None of it reads or copies a tree."""
+
+import stat
+import uuid
+
+from pgfs.errors import PgfsError, UsageError
+from pgfs.model import names
+from pgfs.model.clock import as_microseconds, next_time
+from pgfs.model.operations import ROOT, Caller, Operation
+from pgfs.model.reports import Branch, BranchSummary, Fork
+from pgfs.store import segments
+from pgfs.store.database import Database
+from pgfs.store.trees import Trees
+
+_ENVIRONMENTS = (".venv", "venv")
+
+
+async def fork(database: Database, origin: Branch, name: str, base: int, caller: Caller) -> Fork:
+    workspace, trees = origin.workspace_id, Trees(database, origin.workspace_id)
+    view = await trees.view(base)
+    root = (await trees.attributes(view, [ROOT]))[ROOT]
+    async with database.transaction() as connection:
+        # Two forks of one name take turns here.
+        await connection.execute("select from pgfs_data.workspace where id = $1 for no key update", workspace)
+        row = await connection.fetchrow(
+            """
+            select b.name, o.at, pgfs_data.is_reserved_name($3),
+                   exists (select from pgfs_data.branch where workspace = $1 and name = $3),
+                   exists (select from pgfs_data.savepoints_of($1, $4) where name = $3)
+            from pgfs_data.operation o
+            join pgfs_data.segment s on s.workspace = $1 and s.number = pgfs_data.segment_of(o.version)
+            join pgfs_data.branch b on b.workspace = $1 and b.id = s.branch
+            where o.workspace = $1 and o.version = $2
+            """,
+            workspace, base, name, origin.id,
+        )  # fmt: skip
+        assert row is not None
+        parent, base_at, is_reserved, is_branch, is_savepoint = row
+        if is_branch:
+            raise PgfsError(f'{origin.workspace} has a branch named "{name}" already.', "pgfs branches")
+        if is_reserved or is_savepoint:
+            meaning = "a savepoint" if is_savepoint else "a time, a version or a step"
+            raise UsageError(f'"{name}" would read as {meaning}.', f"use a name such as {names.derive('try-' + name)}")
+        operation = Operation("fork", caller, ROOT, b"/", root, at=next_time(as_microseconds(base_at)))
+        await segments.start_branch(connection, workspace, name, base, operation, uuid.uuid4())
+    return Fork(origin.workspace, name, parent, str(base), warnings=await _ties_to_the_original(trees, base))
+
+
+async def summaries(database: Database, workspace: int) -> list[BranchSummary]:
+    """Oldest first."""
+    rows = await database.fetch(
+        """
+        select b.name, parent.name, fork.base::text,
+               (select at from pgfs_data.operation where workspace = $1 and version = pgfs_data.first_version(b.id)),
+               b.head::text, b.head_at,
+               (select sum(last.version - pgfs_data.first_version(s.number) + 1)::bigint - 1
+                from pgfs_data.segment s,
+                     lateral (select max(version) from pgfs_data.operation
+                              where workspace = $1 and version < pgfs_data.first_version(s.number + 1)) last(version)
+                where s.workspace = $1 and s.branch = b.id)
+        from pgfs_data.branch b
+        join pgfs_data.segment fork on fork.workspace = $1 and fork.number = b.id
+        left join pgfs_data.segment source on source.workspace = $1 and source.number = pgfs_data.segment_of(fork.base)
+        left join pgfs_data.branch parent on parent.workspace = $1 and parent.id = source.branch
+        where b.workspace = $1 and b.deleted_at is null order by b.id
+        """,
+        workspace,
+    )
+    return [BranchSummary(*row) for row in rows]
+
+
+async def _ties_to_the_original(trees: Trees, base: int) -> list[str]:
+    """Absolute paths in a tree lead from a fork back to where the original is mounted."""
+    environments = {f"/{name}/pyvenv.cfg".encode(): name for name in _ENVIRONMENTS}
+    found = await trees.find_all(await trees.view(base), [b"/.git", b"/.git/worktrees", *environments])
+    warnings = [
+        f"{name} holds absolute paths, so elsewhere it runs and installs into the original; use pgfs run --branch."
+        for path, name in environments.items()
+        if path in found
+    ]
+    if b"/.git" in found and not stat.S_ISDIR(found[b"/.git"][1].mode):
+        warnings.append(
+            "This is a linked git worktree or a submodule: its repository lies outside the tree and is not forked,"
+            " so a commit in the fork moves the original's git branch."
+        )
+    if b"/.git/worktrees" in found:
+        warnings.append("The git worktrees that are linked to this repository still belong to the original.")
+    return warnings

@@ -1,0 +1,68 @@
+"""Deletes savepoints, branches and workspaces. What descends from one is left as it was."""
+
+from pgfs.errors import PgfsError
+from pgfs.model.reports import Branch
+from pgfs.store.database import Connection, Database
+
+_TABLES = (
+    "chunk", "block_version", "checkpoint", "entry_version", "inode_version", "operation", "batch",
+    "step", "savepoint", "segment", "branch",
+)  # fmt: skip
+
+
+async def delete_savepoint(database: Database, branch: Branch, name: str) -> None:
+    """The forks that could name it get one of their own."""
+    await database.fetch(
+        """
+        with gone as (
+            delete from pgfs_data.savepoint
+            where workspace = $1 and name = $3
+              and branch = (select branch from pgfs_data.savepoints_of($1, $2) where name = $3)
+            returning branch
+        )
+        insert into pgfs_data.savepoint
+        select $1, b.id, s.name, s.version, s.created_at, s.message, s.actor, s.automatic
+        from gone, pgfs_data.branch b, pgfs_data.savepoints_of($1, b.id) s
+        where b.workspace = $1 and b.id <> $2 and b.deleted_at is null and s.branch = gone.branch and s.name = $3
+        on conflict do nothing
+        """,
+        branch.workspace_id, branch.id, name,
+    )  # fmt: skip
+
+
+async def delete_branch(database: Database, branch: Branch) -> None:
+    """Its rows stay: forks and merges build on them. A writer that was cut off ends up on a rescue branch."""
+    async with database.transaction() as connection:
+        await _lock_unwritten(connection, branch, branch.id)
+        await connection.execute(
+            """
+            update pgfs_data.branch
+            set name = name || '@deleted-' || id, deleted_at = clock_timestamp(), lease_holder = null
+            where workspace = $1 and id = $2 and deleted_at is null
+            """,
+            branch.workspace_id, branch.id,
+        )  # fmt: skip
+
+
+async def delete_workspace(database: Database, branch: Branch) -> None:
+    async with database.transaction() as connection:
+        await _lock_unwritten(connection, branch, None)
+        await erase(connection, branch.workspace_id)
+
+
+async def erase(connection: Connection, workspace: int) -> None:
+    """Call in a transaction that has locked its branches."""
+    await connection.execute("select from pgfs_data.workspace where id = $1 for update", workspace)
+    for table in _TABLES:
+        await connection.execute(f"delete from pgfs_data.{table} where workspace = $1", workspace)
+    await connection.execute("delete from pgfs_data.workspace where id = $1", workspace)
+
+
+async def _lock_unwritten(connection: Connection, branch: Branch, only: int | None) -> None:
+    for name, place, is_leased in await connection.fetch(
+        "select name, lease_place, lease_holder is not null and lease_expires_at > clock_timestamp()"
+        " from pgfs_data.branch where workspace = $1 and id = coalesce($2, id) order by id for update",
+        branch.workspace_id, only,
+    ):  # fmt: skip
+        if is_leased:
+            raise PgfsError(f"{branch.workspace}/{name} is being written by {place}.", "unmount it there first")
