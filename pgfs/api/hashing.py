@@ -1,0 +1,14 @@
+"""Tells whether two trees are equal, in any workspaces on any servers."""
+
+from pgfs.api.history import History, PathLike
+from pgfs.api.transfer import stored_tree
+from pgfs.model.transfers import Show, TreeHash, unseen
+from pgfs.transfer import digest
+from pgfs.transfer.items import Tally
+
+
+def tree_hash(history: History, ref: str = "now", path: PathLike | None = None, *, progress: Show = unseen) -> TreeHash:
+    """Of the whole tree, or of what is at `path`: names, kinds, content, modes and extended attributes."""
+    version, spelled = history.version(ref), "/" if path is None else history.tree_path(path)
+    tree = stored_tree(history, version, spelled, ref)
+    return TreeHash(digest.of_tree(tree, Tally("Hashing", progress)).hex(), str(version), spelled)

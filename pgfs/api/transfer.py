@@ -1,0 +1,173 @@
+"""Copies trees in and out in bulk, without a mount."""
+
+import contextlib
+import os
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+from pgfs.api import editing, locating
+from pgfs.api.history import History, PathLike
+from pgfs.api.workspace import Workspace
+from pgfs.errors import PgfsError, UsageError
+from pgfs.history import files
+from pgfs.history.draft import Draft
+from pgfs.model import paths
+from pgfs.model.operations import Attributes
+from pgfs.model.reports import Edit
+from pgfs.model.transfers import Export, Import, Show, unseen
+from pgfs.store.bodies import Bodies, Buffer
+from pgfs.store.trees import Trees
+from pgfs.transfer import compression, directory_reader, disk, overlay, tar_reader, tar_writer
+from pgfs.transfer.cursor import failure
+from pgfs.transfer.directory_writer import DirectoryWriter
+from pgfs.transfer.intake import Intake
+from pgfs.transfer.items import Items, Tally
+from pgfs.transfer.stored import StoredTree
+
+
+def import_(
+    workspace: Workspace,
+    source: PathLike | IO[bytes],
+    path: PathLike | None = None,
+    *,
+    dry_run: bool = False,
+    progress: Show = unseen,
+) -> Import:
+    """Lays a directory, a tar file or a tar stream over the tree's root, or over the directory at `path`.
+
+    It is one edit: all of it happens or none, and what the source lacks stays.
+    """
+    workspace.require_present()
+    top = b"" if path is None else paths.in_tree(workspace.path(path))
+    with intake_for(workspace, Tally("Reading", progress), dry_run) as intake:
+        if not isinstance(source, str | os.PathLike):
+            items = tar_reader.read(source, intake)
+        elif os.path.isdir(source):
+            items, _ = directory_reader.read(Path(source), intake)
+        else:
+            with _opened(Path(source)) as stream:
+                items = tar_reader.read(stream, intake)
+    edit = commit(workspace, items, top, progress, dry_run=dry_run)
+    return Import(len(items.keys() - {b""}), size_of(items), edit, intake.tally.omissions())
+
+
+def export(
+    history: History,
+    ref: str,
+    destination: PathLike | IO[bytes],
+    path: PathLike | None = None,
+    *,
+    progress: Show = unseen,
+) -> Export:
+    """Writes the tree at `ref`, or its directory at `path`, and replaces nothing.
+
+    The destination is a stream for a tar archive, a new file that is named like one, or a new or empty directory.
+    """
+    version, tally = history.version(ref), Tally("Writing", progress)
+    tree = stored_tree(history, version, "/" if path is None else history.tree_path(path), ref)
+    if not stat.S_ISDIR(tree.entries[0].attributes.mode):
+        raise UsageError(f"{path} is not a directory in {ref}.", "pgfs cat REF PATH prints a file")
+    if isinstance(destination, str | os.PathLike):
+        _export_to(tree, locating.absolute(destination), tally)
+    else:
+        tar_writer.write(tree, destination, tally)
+        destination.flush()
+    return Export(str(version), len(tree.entries) - 1, tree.size, tally.omissions())
+
+
+def stored_tree(history: History, version: int, path: str = "/", ref: str = "now") -> StoredTree:
+    connection, workspace = history.connection, history.branch.workspace_id
+    trees = Trees(connection.database, workspace)
+    view = connection.call(trees.view(version))
+    return StoredTree(connection, workspace, view, *connection.call(files.locate(trees, view, path, ref)))
+
+
+def intake_for(workspace: Workspace, tally: Tally, dry_run: bool = False) -> Intake:
+    bodies = Bodies(workspace.connection.database, workspace.branch.workspace_id)
+
+    def store(chunks: dict[bytes, Buffer]) -> None:
+        if not dry_run:
+            workspace.connection.call(bodies.store(chunks))
+
+    return Intake(store, tally)
+
+
+def commit(
+    workspace: Workspace, items: Items, top: bytes, progress: Show, dry_run: bool = False, exactly: bool = False
+) -> Edit:
+    """`exactly` also removes what the items lack."""
+    implied = Attributes.new(stat.S_IFDIR | 0o777 & ~_umask(), os.geteuid(), os.getegid())
+
+    async def build(draft: Draft) -> None:
+        if exactly:
+            await overlay.remove_others(draft, items)
+        await overlay.lay_over(draft, top, items, implied, progress)
+        progress(f"Committing {len(draft.operations):,} operations")
+
+    return editing.apply(workspace, "import", build, dry_run)
+
+
+def size_of(items: Items) -> int:
+    return sum({item.identity: item.attributes.size for item in items.values() if item.body is not None}.values())
+
+
+def _export_to(tree: StoredTree, place: Path, tally: Tally) -> None:
+    suffix = next((suffix for suffix in compression.SUFFIXES if place.name.endswith(suffix)), None)
+    try:
+        if place.is_dir() and disk.is_empty(place):
+            _write_directory(tree, place, tally)
+            return
+        if os.path.lexists(place):
+            raise PgfsError(
+                f"{place} {'is not empty' if place.is_dir() else 'exists'}, so nothing was exported.",
+                "give a new name, or an empty directory",
+            )
+        place.parent.mkdir(parents=True, exist_ok=True)
+        with _appearing_whole(place) as draft:
+            if suffix is None:
+                draft.mkdir(0o700)
+                _write_directory(tree, draft, tally)
+            else:
+                _write_archive(tree, draft, compression.SUFFIXES[suffix], tally)
+    except OSError as error:
+        raise failure("write", place, b"", error, "give another destination") from None
+
+
+def _write_directory(tree: StoredTree, place: Path, tally: Tally) -> None:
+    writer = DirectoryWriter(tree, place, tally)
+    writer.write()
+    writer.finish()
+
+
+def _write_archive(tree: StoredTree, place: Path, kind: str | None, tally: Tally) -> None:
+    with (
+        place.open("xb", 1 << 20) as file,
+        contextlib.nullcontext(file) if kind is None else compression.through(kind, file, "wb") as stream,
+    ):
+        tar_writer.write(tree, stream, tally)
+
+
+@contextlib.contextmanager
+def _appearing_whole(place: Path) -> Iterator[Path]:
+    draft = disk.draft_of(place)
+    try:
+        yield draft
+        disk.rename_to_free(draft, place)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            disk.discard(draft) if draft.is_dir() else draft.unlink()
+        raise
+
+
+def _opened(source: Path) -> IO[bytes]:
+    try:
+        return source.open("rb")
+    except OSError as error:
+        raise failure("read", source, b"", error, "name a directory or a tar archive") from None
+
+
+def _umask() -> int:
+    """os.umask() would change it for a moment, for every thread."""
+    return int(Path("/proc/self/status").read_bytes().partition(b"\nUmask:")[2].split()[0], 8)

@@ -1,0 +1,182 @@
+"""Reads a directory of a disk."""
+
+import errno
+import os
+import stat
+from collections.abc import Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from pgfs.errors import PgfsError
+from pgfs.model import limits
+from pgfs.model.operations import Attributes
+from pgfs.store.bodies import Body
+from pgfs.transfer.cursor import Cursor, failure, reachable
+from pgfs.transfer.intake import Intake
+from pgfs.transfer.items import Item, Items, Rights
+
+# A file may have become a fifo since it was listed, and opening that would wait.
+READING = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
+_ATTEMPTS = 3
+_HINT = "make it readable, or move it elsewhere"
+
+
+class Stamp(NamedTuple):
+    """It differs once a file has changed."""
+
+    identity: tuple[int, int]
+    mode: int
+    size: int
+    mtime: int
+    ctime: int | tuple[int, int]
+
+
+Stamps = dict[bytes, Stamp]
+
+
+def survey(top: Path) -> Stamps:
+    return {path: _stamp(path, found) for path, _, _, found in _walk(top)}
+
+
+def require_readable(top: Path) -> Stamps:
+    """Finds out before any content is read."""
+    stamps: Stamps = {}
+    for path, directory, name, found in _walk(top):
+        if stat.S_ISREG(found.st_mode) and not os.access(name, os.R_OK, dir_fd=directory):
+            try:
+                os.close(os.open(name, READING, dir_fd=directory))
+            except FileNotFoundError:
+                continue
+            except OSError as error:
+                raise failure("read", top, path, error, _HINT) from None
+        stamps[path] = _stamp(path, found)
+    return stamps
+
+
+def read(top: Path, intake: Intake, known: Mapping[Stamp, Body] | None = None) -> tuple[Items, Stamps]:
+    """The content of a file whose stamp is `known` is not read again."""
+    items: Items = {}
+    stamps: Stamps = {}
+    linked: dict[Stamp, Item] = {}
+    reader = _Reader(top, intake, known or {})
+    for path, directory, name, found in _walk(top):
+        stamp = _stamp(path, found)
+        try:
+            if stamp in linked:
+                item = linked[stamp]
+            elif stat.S_ISREG(found.st_mode):
+                item, stamp = reader.file(path, directory, name)
+            else:
+                item = reader.other(path, directory, name, found)
+        except FileNotFoundError:
+            continue
+        except OSError as error:
+            raise failure("read", top, path, error, _HINT) from None
+        if found.st_nlink > 1 and not stat.S_ISDIR(found.st_mode):
+            linked[stamp] = item
+        items[path], stamps[path] = item, stamp
+        intake.tally.add_entry()
+    return items, stamps
+
+
+def extents(descriptor: int, size: int, end: int = 0) -> Iterator[tuple[int, int]]:
+    """The stretches from `end` on that are not holes. It leaves the descriptor at the start of each."""
+    while end < size:
+        try:
+            start = os.lseek(descriptor, end, os.SEEK_DATA)
+        except OSError as error:
+            if error.errno == errno.ENXIO:
+                return
+            raise
+        end = min(os.lseek(descriptor, start, os.SEEK_HOLE), size)
+        os.lseek(descriptor, start, os.SEEK_SET)
+        yield start, end
+
+
+class _Reader:
+    def __init__(self, top: Path, intake: Intake, known: Mapping[Stamp, Body]) -> None:
+        self._top, self._intake, self._known = top, intake, known
+        self._rights = Rights(intake.tally)
+
+    def file(self, path: bytes, directory: int, name: bytes) -> tuple[Item, Stamp]:
+        for _ in range(_ATTEMPTS):
+            descriptor = os.open(name, READING, dir_fd=directory)
+            try:
+                found = os.fstat(descriptor)
+                stamp, xattrs = _stamp(path, found), _xattrs(descriptor)
+                body = self._known[stamp] if stamp in self._known else self._content(descriptor, found)
+                after = os.fstat(descriptor)
+            finally:
+                os.close(descriptor)
+            if body is not None and (after.st_ctime_ns, after.st_size) == (found.st_ctime_ns, found.st_size):
+                return Item(stamp, self._attributes(path, found, None, xattrs), body), stamp
+        raise PgfsError(
+            f"{self._top}{os.fsdecode(path)} keeps changing while it is read.", "stop what writes to it, and try again"
+        )
+
+    def other(self, path: bytes, directory: int, name: bytes, found: os.stat_result) -> Item:
+        target = os.readlink(name, dir_fd=directory) if stat.S_ISLNK(found.st_mode) else None
+        return Item(_stamp(path, found), self._attributes(path, found, target, _xattrs(reachable(directory, name))))
+
+    def _content(self, descriptor: int, found: os.stat_result) -> Body | None:
+        if not stat.S_ISREG(found.st_mode):
+            return None
+        body: Body = {}
+        # Some filesystems, pgfs among them, do not say where the holes are. There, blocks of zeros become holes.
+        is_sparse = found.st_blocks * 512 < found.st_size
+        for start, end in extents(descriptor, found.st_size) if is_sparse else [(0, found.st_size)]:
+            if not self._intake.take(partial(os.read, descriptor), start, end, body, is_sparse):
+                return None
+        return body
+
+    def _attributes(
+        self, path: bytes, found: os.stat_result, target: bytes | None, xattrs: dict[bytes, bytes]
+    ) -> Attributes:
+        owner, times = (found.st_uid, found.st_gid), (found.st_atime_ns, found.st_mtime_ns)
+        return self._rights.attributes(path, found.st_mode, owner, found.st_size, times, found.st_rdev, target, xattrs)
+
+
+def _walk(top: Path) -> Iterator[tuple[bytes, int, bytes, os.stat_result]]:
+    """(path, a descriptor of its directory, name, status), parents first. What vanishes meanwhile is left out."""
+    path, waiting = b"", [b""]
+    try:
+        with Cursor(top) as cursor:
+            yield b"", cursor.at(b""), b".", os.fstat(cursor.at(b""))
+            while waiting:
+                parent = path = waiting.pop()
+                try:
+                    directory = cursor.at(parent)
+                    names = sorted(map(os.fsencode, os.listdir(directory)))
+                except FileNotFoundError:
+                    continue
+                for name in names:
+                    path = parent + b"/" + name
+                    if len(path) > limits.MAX_PATH_BYTES:
+                        raise OSError(errno.ENAMETOOLONG, "its path is too long")
+                    try:
+                        found = os.lstat(name, dir_fd=directory)
+                    except FileNotFoundError:
+                        continue
+                    if stat.S_ISDIR(found.st_mode):
+                        waiting.append(path)
+                    yield path, directory, name, found
+    except OSError as error:
+        raise failure("read", top, path, error, _HINT) from None
+
+
+def _stamp(path: bytes, found: os.stat_result) -> Stamp:
+    # Renaming the top changes its ctime.
+    changed = found.st_ctime_ns if path else (found.st_uid, found.st_gid)
+    return Stamp((found.st_dev, found.st_ino), found.st_mode, found.st_size, found.st_mtime_ns, changed)
+
+
+def _xattrs(file: int | bytes) -> dict[bytes, bytes]:
+    follow = isinstance(file, int)
+    try:
+        names = os.listxattr(file, follow_symlinks=follow)
+        return {os.fsencode(name): os.getxattr(file, name, follow_symlinks=follow) for name in names}
+    except OSError as error:
+        if error.errno == errno.EOPNOTSUPP:
+            return {}
+        raise

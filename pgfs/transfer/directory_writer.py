@@ -1,0 +1,129 @@
+"""Writes a stored tree into an empty directory. It only creates, and follows no symlink."""
+
+import contextlib
+import errno
+import os
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+
+from pgfs.model.clock import NANOSECONDS
+from pgfs.model.operations import Attributes
+from pgfs.transfer.cursor import Cursor, failure, reachable
+from pgfs.transfer.items import Tally, without_borrowed_rights, xattr_pairs
+from pgfs.transfer.stored import Entry, Pieces, StoredTree
+
+_CREATING = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_NOFOLLOW
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
+_BEYOND_THE_DISK = (errno.EPERM, errno.EACCES, errno.EOPNOTSUPP, errno.EINVAL, errno.E2BIG, errno.ERANGE, errno.ENOSYS)
+
+
+class DirectoryWriter:
+    """Until finish(), all that it writes is readable by this user and closed to others."""
+
+    def __init__(self, tree: StoredTree, top: Path, tally: Tally) -> None:
+        self._tree, self._top, self._tally = tree, top, tally
+        self._path = b""
+        self.left_out: set[bytes] = set()
+
+    def write(self) -> None:
+        with self._explained(), Cursor(self._top) as cursor, Cursor(self._top) as links:
+            for entry, _, pieces in self._tree.read():
+                self._path = entry.path
+                if entry.first_name in self.left_out:
+                    self._leave_out(entry)
+                elif entry.first_name is not None:
+                    (source, old), (directory, name) = links.beside(entry.first_name), cursor.beside(entry.path)
+                    os.link(old, name, src_dir_fd=source, dst_dir_fd=directory, follow_symlinks=False)
+                elif entry.path:
+                    self._create(*cursor.beside(entry.path), entry, pieces)
+                self._tally.add_entry()
+
+    def finish(self) -> None:
+        """Sets the attributes, a directory's after all that is in it, and notes those that did not hold."""
+        with self._explained(), Cursor(self._top) as cursor:
+            for entry in reversed(self._tree.entries):
+                self._path = entry.path
+                if entry.first_name is None and entry.path not in self.left_out:
+                    directory, name = cursor.beside(entry.path)
+                    self._set_attributes(reachable(directory, name) if name else directory, entry.attributes)
+
+    def _create(self, directory: int, name: bytes, entry: Entry, pieces: Pieces) -> None:
+        a = entry.attributes
+        if stat.S_ISREG(a.mode):
+            descriptor = os.open(name, _CREATING, 0o600, dir_fd=directory)
+            try:
+                self._fill(descriptor, a.size, pieces)
+            finally:
+                os.close(descriptor)
+        elif stat.S_ISDIR(a.mode):
+            os.mkdir(name, 0o700, dir_fd=directory)
+        elif a.target is not None:
+            os.symlink(a.target, name, dir_fd=directory)
+        else:
+            try:
+                os.mknod(name, stat.S_IFMT(a.mode) | 0o600, a.rdev, dir_fd=directory)
+            except PermissionError:
+                self._leave_out(entry)
+
+    def _fill(self, descriptor: int, size: int, pieces: Pieces) -> None:
+        end = 0
+        for end, piece in pieces:
+            self._tally.add_bytes(len(piece))
+            while piece:
+                written = os.pwrite(descriptor, piece, end)
+                end, piece = end + written, piece[written:]
+        if end != size:
+            os.ftruncate(descriptor, size)
+
+    def _leave_out(self, entry: Entry) -> None:
+        self.left_out.add(entry.path)
+        self._tally.omit("a special file that you may not create there", entry.path)
+
+    def _set_attributes(self, file: int | bytes, a: Attributes) -> None:
+        follow, found = isinstance(file, int), os.stat(file, follow_symlinks=isinstance(file, int))
+        owner = found.st_uid, found.st_gid
+        if owner != (a.uid, a.gid):
+            for uid in (a.uid, -1):
+                with _if_possible():
+                    os.chown(file, uid, a.gid, follow_symlinks=follow)
+                    owner = found.st_uid if uid == -1 else uid, a.gid
+                    break
+        for name, value in xattr_pairs(a):
+            try:
+                os.setxattr(file, name, value, follow_symlinks=follow)
+            except OSError as error:
+                if error.errno not in (*_BEYOND_THE_DISK, errno.ENOSPC):  # ext4 holds one block of them
+                    raise
+                self._tally.omit("an extended attribute that cannot be set there", self._path)
+        mtime, mode = a.mtime * NANOSECONDS + a.mtime_ns, without_borrowed_rights(a.mode, (a.uid, a.gid), owner)
+        with _if_possible():
+            os.utime(file, ns=(a.atime * NANOSECONDS + a.atime_ns, mtime), follow_symlinks=follow)
+        if a.target is None:
+            with _if_possible():
+                os.chmod(file, stat.S_IMODE(mode))
+        found = os.stat(file, follow_symlinks=follow)
+        for what, holds in (
+            ("an owner or a group that you may not give", (found.st_uid, found.st_gid) == (a.uid, a.gid)),
+            ("a mode that cannot be set there", found.st_mode == a.mode or a.target is not None),
+            ("a time that cannot be set there", found.st_mtime_ns == mtime),
+        ):
+            if not holds:
+                self._tally.omit(what, self._path)
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            hint = "free some space, and try again" if error.errno in _NO_ROOM else "try again, or on another disk"
+            raise failure("write", self._top, self._path, error, hint) from None
+
+
+@contextlib.contextmanager
+def _if_possible() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _BEYOND_THE_DISK:
+            raise

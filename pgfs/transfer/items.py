@@ -1,0 +1,127 @@
+"""What a source holds, as a tree can keep it. A path here is from the top of the transfer, whose own is empty."""
+
+import os
+import stat
+from typing import NamedTuple
+
+from pgfs.model import paths
+from pgfs.model.clock import NANOSECONDS
+from pgfs.model.operations import Attributes
+from pgfs.model.transfers import Omission, Show, amount
+from pgfs.store.bodies import Body
+
+_MOST_XATTR_BYTES, _MOST_XATTR_PART_BYTES = 128 << 10, 64 << 10
+_ENTRIES_PER_LINE = 64
+
+
+class Item(NamedTuple):
+    identity: object
+    """Shared by the names of one file."""
+    attributes: Attributes
+    body: Body | None = None
+
+
+Items = dict[bytes, Item]
+
+
+class Tally:
+    """Counts a transfer's work, and what it had to leave out."""
+
+    def __init__(self, verb: str, show: Show) -> None:
+        self.entries = self.bytes = 0
+        self._verb, self._show = verb, show
+        self._omitted: dict[str, tuple[int, bytes]] = {}
+
+    def add_entry(self) -> None:
+        self.entries += 1
+        if not self.entries % _ENTRIES_PER_LINE:
+            self.add_bytes(0)
+
+    def add_bytes(self, count: int) -> None:
+        self.bytes += count
+        if not 0 < count < 1 << 16:
+            self._show(f"{self._verb}: {amount(self.entries, self.bytes)}")
+
+    def omit(self, what: str, path: bytes) -> None:
+        count, first = self._omitted.get(what, (0, path))
+        self._omitted[what] = count + 1, first
+
+    def omissions(self) -> list[Omission]:
+        return [Omission(what, count, paths.spelled(first)) for what, (count, first) in self._omitted.items()]
+
+
+class Rights:
+    """What this user could give a file on a disk. A tree gets no more, or it would hold files closed to them."""
+
+    def __init__(self, tally: Tally) -> None:
+        self._tally = tally
+        self._uid, self._gid = os.geteuid(), os.getegid()
+        self._groups = {self._gid, *os.getgroups()}
+        self._namespaces = (b"user.", b"trusted.", b"security.") if self._uid == 0 else (b"user.",)
+
+    def attributes(
+        self,
+        path: bytes,
+        mode: int,
+        owner: tuple[int, int],
+        size: int,
+        times: tuple[int, int],
+        rdev: int = 0,
+        target: bytes | None = None,
+        xattrs: dict[bytes, bytes] | None = None,
+    ) -> Attributes:
+        """`times` are those of access and of modification, in nanoseconds."""
+        uid, gid = owner
+        if self._uid and (uid != self._uid or gid not in self._groups):
+            self._tally.omit("an owner or a group that is not yours", path)
+            uid, gid = self._uid, gid if gid in self._groups else self._gid
+            mode = without_borrowed_rights(mode, owner, (uid, gid))
+        return Attributes(
+            mode, uid, gid, 1, size, 0, 0, rdev, *divmod(times[0], NANOSECONDS), *divmod(times[1], NANOSECONDS), 0, 0,
+            target, self._xattrs(path, xattrs) if xattrs else None,
+        )  # fmt: skip
+
+    def _xattrs(self, path: bytes, xattrs: dict[bytes, bytes]) -> list[bytes] | None:
+        flat: list[bytes] = []
+        name_bytes = all_bytes = 0
+        for name, value in sorted(xattrs.items()):
+            if name.startswith(b"system.posix_acl_"):
+                self._tally.omit("an ACL", path)
+            elif not name.startswith(self._namespaces) or name in self._namespaces or b"\0" in name:
+                self._tally.omit("an extended attribute that you could not set in a mount", path)
+            elif (
+                len(name) > 255
+                or max(len(value), name_bytes + len(name) + 1) > _MOST_XATTR_PART_BYTES
+                or all_bytes + len(name) + len(value) > _MOST_XATTR_BYTES
+            ):
+                self._tally.omit("an extended attribute beyond the limits", path)
+            else:
+                flat += name, value
+                name_bytes, all_bytes = name_bytes + len(name) + 1, all_bytes + len(name) + len(value)
+        return flat or None
+
+
+def without_borrowed_rights(mode: int, meant: tuple[int, int], actual: tuple[int, int]) -> int:
+    """A program must not become setuid or setgid to someone that it was not meant to run as."""
+    if stat.S_ISDIR(mode):
+        return mode
+    return mode & ~(stat.S_ISUID * (meant[0] != actual[0]) | stat.S_ISGID * (meant[1] != actual[1]))
+
+
+def settable(a: Attributes) -> tuple[object, ...]:
+    """Leaves out the access time, which reading a source changes."""
+    return a.mode, a.uid, a.gid, a.mtime, a.mtime_ns, a.xattrs or None
+
+
+def substance(a: Attributes) -> tuple[object, ...]:
+    """What only a new inode can change, apart from content."""
+    return stat.S_IFMT(a.mode), a.size if stat.S_ISREG(a.mode) else 0, a.target, a.rdev
+
+
+def xattr_pairs(a: Attributes) -> list[tuple[bytes, bytes]]:
+    return sorted(zip(a.xattrs[::2], a.xattrs[1::2], strict=True)) if a.xattrs else []
+
+
+def depth_first(path: bytes) -> bytes:
+    """A sort key that puts all that is in a directory right after it."""
+    return path.replace(b"/", b"\0")

@@ -1,0 +1,90 @@
+"""How far the last init or eject of a directory got, so that the next can finish it."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from pgfs import config
+from pgfs.errors import PgfsError
+from pgfs.model.reports import Branch
+from pgfs.model.transfers import Move
+from pgfs.store.locks import try_lock
+from pgfs.transfer import disk
+
+
+class Journal(msgspec.Struct):
+    kind: Literal["init", "eject"]
+    raw_path: bytes
+    raw_aside: bytes
+    """Where init puts the original, or where eject writes."""
+    server: str | None
+    workspace: str
+    branch: Branch | None = None
+    inode: int | None = None
+    """Of the plain directory. It tells which name that has now."""
+    verified: Move | None = None
+    is_done: bool = False
+
+    @property
+    def path(self) -> Path:
+        return Path(os.fsdecode(self.raw_path))
+
+    @property
+    def aside(self) -> Path:
+        return Path(os.fsdecode(self.raw_aside))
+
+    def is_at(self, place: Path) -> bool:
+        """Whether the plain directory is there. Ask only of a place that has no mount."""
+        try:
+            return os.lstat(place).st_ino == self.inode
+        except FileNotFoundError:
+            return False
+
+    def save(self) -> None:
+        final = _file(self.path, ".json")
+        with (draft := final.with_suffix(".new")).open("wb") as file:
+            file.write(msgspec.json.encode(self))
+            file.flush()
+            os.fsync(file.fileno())
+        draft.rename(final)
+        disk.sync_names(final.parent)
+
+    def drop(self) -> None:
+        _file(self.path, ".json").unlink(missing_ok=True)
+
+
+def read(path: Path) -> Journal | None:
+    return _decode(_file(path, ".json"))
+
+
+def of_original(path: Path) -> Journal | None:
+    """That of the init which moved a directory to this path. A shell that was inside has moved along."""
+    found = map(_decode, config.home().glob("moves/*.json"))
+    return next((j for j in found if j and j.kind == "init" and j.aside == path and j.is_at(path)), None)
+
+
+@contextmanager
+def exclusively(path: Path) -> Iterator[None]:
+    lock = try_lock(_file(path, ".lock"))
+    if lock is None:
+        raise PgfsError(f"Another pgfs init or eject is at work on {path}.", "wait for it to end")
+    try:
+        yield
+    finally:
+        os.close(lock)
+
+
+def _decode(file: Path) -> Journal | None:
+    try:
+        return msgspec.json.decode(file.read_bytes(), type=Journal)
+    except FileNotFoundError:
+        return None
+
+
+def _file(path: Path, suffix: str) -> Path:
+    return config.private_directory("moves") / (hashlib.sha256(os.fsencode(path)).hexdigest()[:16] + suffix)

@@ -1,0 +1,106 @@
+"""Lays a source's items over a tree, and touches only what differs."""
+
+import hashlib
+import stat
+
+from pgfs.errors import PgfsError
+from pgfs.history.draft import Draft, Node
+from pgfs.model import paths
+from pgfs.model.operations import ROOT, Attributes
+from pgfs.model.transfers import Show
+from pgfs.store.bodies import Bodies, Body
+from pgfs.store.trees import assemble
+from pgfs.transfer.items import Item, Items, depth_first, settable, substance
+
+_FILES_PER_LOAD = 2000
+
+
+async def lay_over(draft: Draft, top: bytes, items: Items, implied: Attributes, show: Show) -> None:
+    """A directory that the source has no item for is made with `implied`."""
+    for above in reversed(list(paths.upwards(top))):
+        if not (there := await draft.find(above)):
+            await draft.put(above, implied)
+        elif not stat.S_ISDIR(there.attributes.mode):
+            raise PgfsError(f"{paths.spelled(above)} is not a directory in the tree.", "import into another path")
+    ordered = sorted(items, key=depth_first)
+    reusable = await _reusable(draft, top, items, ordered)
+    inodes: dict[object, int] = {}
+    taken: set[int] = set()
+    directories = {b""}
+    for count, path in enumerate(ordered):
+        item = items[path]
+        is_directory = stat.S_ISDIR(item.attributes.mode)
+        if (deepest := path if is_directory else paths.split(path)[0]) not in directories:
+            for above in reversed([above for above in paths.upwards(deepest) if above not in directories]):
+                if not (there := await draft.find(top + above)) or not stat.S_ISDIR(there.attributes.mode):
+                    await draft.put(top + above, items[above].attributes if above in items else implied)
+                directories.add(above)
+        if is_directory:
+            continue
+        if item.identity in inodes:
+            await draft.link(top + path, inodes[item.identity])
+        elif (old := reusable.get(path)) and old.inode not in taken:
+            taken.add(inodes.setdefault(item.identity, old.inode))
+            await _adjust(draft, top + path, item)
+        else:
+            inodes[item.identity] = await draft.put(top + path, item.attributes, item.body)
+        if not count % _FILES_PER_LOAD:
+            show(f"Comparing: {count:,} of {len(ordered):,} entries")
+    # Last, since each new name has changed its directory's time.
+    for path in ordered:
+        if path in directories:
+            await _adjust(draft, top + path, items[path])
+
+
+async def remove_others(draft: Draft, items: Items) -> None:
+    """Whatever the whole tree has and the source lacks."""
+    async for found in draft.trees.walk(draft.view, ROOT):
+        for path, _, _ in found:
+            if path not in items:
+                await draft.remove(path)
+
+
+async def _adjust(draft: Draft, path: bytes, item: Item) -> None:
+    there = await draft.find(path)
+    if there and settable(there.attributes) != settable(item.attributes):
+        await draft.set_attributes(path, item.attributes)
+
+
+async def _reusable(draft: Draft, top: bytes, items: Items, ordered: list[bytes]) -> dict[bytes, Node]:
+    """The files that hold what the source has for their paths."""
+    nodes: dict[bytes, Node] = {}
+    absent = b"\0"
+    for path in ordered:
+        if path.startswith(absent):
+            continue
+        new, node = items[path].attributes, await draft.find(top + path)
+        if node is None:
+            absent = path + b"/"
+        elif not stat.S_ISDIR(new.mode) and substance(node.attributes) == substance(new):
+            # New attributes would also show under a file's other names.
+            if node.attributes.nlink == 1 or settable(node.attributes) == settable(new):
+                nodes[path] = node
+    bodies = Bodies(draft.database, draft.branch.workspace_id)
+    files = [path for path, node in nodes.items() if stat.S_ISREG(node.attributes.mode)]
+    for first in range(0, len(files), _FILES_PER_LOAD):
+        some = files[first : first + _FILES_PER_LOAD]
+        for path, old in zip(some, await bodies.load(draft.view, [nodes[path] for path in some]), strict=True):
+            if not await _same_bytes(draft, old, items[path].body or {}):
+                del nodes[path]
+    return nodes
+
+
+async def _same_bytes(draft: Draft, old: Body, new: Body) -> bool:
+    """Each slice of `new` is a whole chunk, so its hash stands for its bytes, which a dry run has not stored."""
+    for number in sorted(old.keys() | new.keys()):
+        old_parts, new_parts = old.get(number, []), new.get(number, [])
+        if old_parts == new_parts:
+            continue
+        data = assemble(old_parts, await draft.trees.chunks({part.chunk for part in old_parts}))
+        for part in new_parts:
+            if hashlib.sha256(data.read(part.start, part.start + part.length)).digest() != part.chunk:
+                return False
+            data.write(part.start, bytes(part.length))
+        if data.data != bytes(len(data.data)):
+            return False
+    return True
