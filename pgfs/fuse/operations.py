@@ -65,9 +65,9 @@ class Operations(pyfuse3.Operations):
     def _any_attributes(self, inode: int) -> Awaitable[Attributes]:
         return self._past.attributes(inode) if inode >= FIRST_PAST else self._perform(self._attributes, inode)
 
-    async def _look_up_past(self, directory: int, name: bytes) -> EntryAttributes:
+    async def _look_up_past(self, ctx: RequestContext, directory: int, name: bytes) -> EntryAttributes:
         can_move = directory in REF_DIRECTORIES
-        if found := await self._past.lookup(directory, name):
+        if found := await self._past.lookup(ctx, directory, name):
             return past_entry_of(*found, can_move)
         if can_move:
             raise FUSEError(errno.ENOENT)  # unlike an absence, this is not cached
@@ -82,7 +82,7 @@ class Operations(pyfuse3.Operations):
     @_answering
     async def lookup(self, parent_inode: int, name: bytes, ctx: RequestContext) -> EntryAttributes:
         if parent_inode >= FIRST_PAST or (parent_inode == ROOT and name == PAST_DIRECTORY):
-            return await self._look_up_past(parent_inode, name)
+            return await self._look_up_past(ctx, parent_inode, name)
         found: Found | None = await self._perform(self._namespace.lookup, ctx, parent_inode, name)
         return entry_of(*found) if found else absence()
 

@@ -11,12 +11,14 @@ from msgspec.structs import replace
 from pgfs.model.limits import MAX_NAME_BYTES
 from pgfs.model.operations import ROOT, Attributes
 from pgfs.model.versions import View
+from pgfs.vfs.callers import Credentials
 from pgfs.vfs.directories import DOT_ATTRIBUTES, DOTS
 from pgfs.vfs.known import Place
 from pgfs.vfs.numbers import FIRST_PAST
 from pgfs.vfs.past.resolver import Resolver
 from pgfs.vfs.past.snapshots import AT, SAVEPOINTS, TOP, Snapshot, Snapshots
 from pgfs.vfs.past.source import Source
+from pgfs.vfs.past.walkers import Walkers, walk_of
 from pgfs.vfs.waiting import refusal
 
 Emit = Callable[[bytes, int, Attributes, bool, int], bool]
@@ -34,18 +36,19 @@ class Past:
         self._source = source
         self._resolver = resolver
         self.snapshots = Snapshots()
+        self._walkers = Walkers()
         # With write permission, the owner is told EROFS instead of EACCES. A link count of 1 means "not counted".
         self._own_attributes = replace(Attributes.new(stat.S_IFDIR | 0o755, os.getuid(), os.getgid()), nlink=1)
         self._open: dict[int, tuple[int, list[tuple[bytes, int]]]] = {}
         self._handle_numbers = itertools.count(FIRST_PAST)
 
-    async def lookup(self, directory: int, name: bytes) -> tuple[int, Attributes] | None:
+    async def lookup(self, credentials: Credentials, directory: int, name: bytes) -> tuple[int, Attributes] | None:
         if directory == ROOT:
             return TOP, self._own_attributes
         if directory == TOP:
             return (_IN_TOP[name], self._own_attributes) if name in _IN_TOP else None
         if directory in REF_DIRECTORIES:
-            return await self._look_up_ref((directory, name))
+            return await self._look_up_ref(credentials, (directory, name))
         if len(name) > MAX_NAME_BYTES:
             raise refusal(errno.ENAMETOOLONG)
         snapshot, parent = self.snapshots.split(directory)
@@ -108,15 +111,24 @@ class Past:
                     return
                 self._count(snapshot, directory, inode, attributes)
 
-    async def _look_up_ref(self, place: Place) -> tuple[int, Attributes] | None:
+    async def _look_up_ref(self, credentials: Credentials, place: Place) -> tuple[int, Attributes] | None:
+        walk = walk_of(credentials.pid, place)
+        earlier = self._walkers.snapshot(walk) if walk else None
+        snapshot = self.snapshots.put_back(place, earlier) if earlier else await self._resolve(place)
+        if snapshot is None:
+            return None
+        if walk:
+            self._walkers.note(walk, snapshot)
+        snapshot.lookups += 1
+        return snapshot.number(), snapshot.root
+
+    async def _resolve(self, place: Place) -> Snapshot | None:
         last = self.snapshots.named(place)
         version = await self._resolver.version(place, last.version if last else None)
         if version is None:
             self.snapshots.remove(place)
             return None
-        snapshot = self.snapshots.add(place, *await self._root(place, version))
-        snapshot.lookups += 1
-        return snapshot.number(), snapshot.root
+        return self.snapshots.add(place, *await self._root(place, version))
 
     async def _root(self, place: Place, version: int) -> tuple[View, Attributes]:
         last = self.snapshots.named(place)

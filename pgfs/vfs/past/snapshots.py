@@ -56,9 +56,6 @@ class Snapshots:
         self._nameless: set[Snapshot] = set()
         self._untidy = trio.Event()
 
-    def __len__(self) -> int:
-        return len(self._by_slot)
-
     def split(self, number: int) -> tuple[Snapshot, int]:
         slot, inode = divmod(number, FIRST_PAST)
         return self._by_slot[slot], inode
@@ -80,6 +77,19 @@ class Snapshots:
         self.remove(place)
         snapshot = Snapshot(self._free_slot(), place, view, root)
         self._by_slot[snapshot.slot] = snapshot
+        self._name(snapshot)
+        return snapshot
+
+    def put_back(self, place: Place, snapshot: Snapshot) -> Snapshot:
+        """Gives a name to a tree that had it before, with the same inode numbers if they are still free."""
+        if self.named(place) is snapshot:
+            return snapshot
+        if self._by_slot.setdefault(snapshot.slot, snapshot) is not snapshot:
+            return self.add(place, snapshot.view, snapshot.root)
+        self.remove(place)
+        if self._is_named(snapshot):
+            del self._named[snapshot.place]
+        snapshot.place = place
         self._name(snapshot)
         return snapshot
 
@@ -112,6 +122,7 @@ class Snapshots:
     def _name(self, snapshot: Snapshot) -> None:
         self._named[snapshot.place] = snapshot
         self._surplus.discard(snapshot.place)
+        self._nameless.discard(snapshot)
         if len(self._named) > MAX_NAMED:
             place, oldest = next(iter(self._named.items()))
             self.remove(place)
