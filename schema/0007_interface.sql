@@ -5,27 +5,68 @@ create schema if not exists pgfs;
 
 create view pgfs.workspaces with (security_invoker) as
 select w.name as workspace, b.name as branch, w.created_at, b.head as version, b.head_at as changed_at
-from pgfs_data.workspace w join pgfs_data.branch b on b.workspace = w.id;
+from pgfs_data.workspace w join pgfs_data.branch b on b.workspace = w.id
+where b.deleted_at is null;
+
+-- The name of the branch on which a version was made.
+create function pgfs_data.branch_name_of(ws integer, version bigint) returns text language sql stable strict as $$
+    select b.name from pgfs_data.segment s join pgfs_data.branch b on b.workspace = ws and b.id = s.branch
+    where s.workspace = ws and s.number = pgfs_data.segment_of(version)
+$$;
+
+create view pgfs.branches with (security_invoker) as
+select w.name as workspace, b.name as branch, pgfs_data.branch_name_of(w.id, s.base) as parent, s.base,
+       (select o.at from pgfs_data.operation o
+        where o.workspace = w.id and o.version = pgfs_data.first_version(b.id)) as created_at,
+       b.head as version, b.head_at as changed_at
+from pgfs_data.workspace w
+join pgfs_data.branch b on b.workspace = w.id
+join pgfs_data.segment s on s.workspace = w.id and s.number = b.id
+where b.deleted_at is null;
+
+-- `view` is what is in effect. A deleted branch is `shown` only as far as living branches descend from it.
+create view pgfs_data.named_branch with (security_invoker) as
+select b.workspace as ws, b.id, w.name as workspace_name, b.name as branch_name,
+       case when b.deleted_at is null then pgfs_data.view_of(b.workspace, b.head)
+            else (select range_agg(pgfs_data.view_of(l.workspace, l.head)) from pgfs_data.branch l
+                  where l.workspace = b.workspace and l.deleted_at is null) end as view,
+       case when b.deleted_at is null then '{(,)}'::int8multirange
+            else (select range_agg(pgfs_data.timeline(l.workspace, l.id) + pgfs_data.view_of(l.workspace, l.head))
+                  from pgfs_data.branch l where l.workspace = b.workspace and l.deleted_at is null) end as shown
+from pgfs_data.branch b join pgfs_data.workspace w on w.id = b.workspace;
+
+create view pgfs_data.named_segment with (security_invoker) as
+select b.ws, s.number, s.base, b.workspace_name, b.branch_name, b.view, b.shown
+from (select * from pgfs_data.named_branch offset 0) b
+join pgfs_data.segment s on s.workspace = b.ws and s.branch = b.id;
 
 create view pgfs.savepoints with (security_invoker) as
-select w.name as workspace, b.name as branch, s.name, s.created_at, s.message, s.actor, s.version, s.automatic
-from pgfs_data.savepoint s
-join pgfs_data.workspace w on w.id = s.workspace
-join pgfs_data.branch b on b.workspace = s.workspace and b.id = s.branch;
+select b.workspace_name as workspace, b.branch_name as branch, s.name, s.created_at, s.message, s.actor, s.version,
+       s.automatic
+from pgfs_data.savepoint s join pgfs_data.named_branch b on b.ws = s.workspace and b.id = s.branch
+where s.version <@ b.shown;
 
--- Each segment with its names, and the view that its branch has now.
-create view pgfs_data.named_segment with (security_invoker) as
-select s.workspace as ws, s.number, b.workspace_name, b.name as branch_name, b.view
-from (select b.*, w.name as workspace_name, pgfs_data.view_of(b.workspace, b.head) as view
-      from pgfs_data.branch b join pgfs_data.workspace w on w.id = b.workspace offset 0) b
-join pgfs_data.segment s on s.workspace = b.workspace and s.branch = b.id;
+-- The first operation of the edit that an operation is a part of, if it is.
+create function pgfs_data.edit_around(ws integer, part bigint) returns setof pgfs_data.operation
+language sql stable rows 1 as $$
+    select * from (select * from pgfs_data.operation e
+                   where e.workspace = ws and e.span is not null and e.version < part
+                   order by e.version desc limit 1) latest
+    where part <= latest.version + latest.span
+$$;
 
 create view pgfs.operations with (security_invoker) as
 select s.workspace_name as workspace, s.branch_name as branch, o.version, o.at, o.kind, o.path, o.actor, o.step,
-       o.process, o.old_path, o.pid, o.size, o.version <@ s.view as in_effect
+       o.process, o.old_path, o.pid, o.size, o.version <@ s.view as in_effect,
+       t.source, pgfs_data.branch_name_of(o.workspace, t.source) as source_branch,
+       (select e.kind from pgfs_data.edit_around(o.workspace, o.version) e) as via,
+       (select e.version from pgfs_data.edit_around(o.workspace, o.version) e) as via_version
 from pgfs_data.operation o
-join pgfs_data.named_segment s on s.ws = o.workspace and s.number = pgfs_data.segment_of(o.version);
+join pgfs_data.named_segment s on s.ws = o.workspace and s.number = pgfs_data.segment_of(o.version),
+     lateral (select case when o.version = pgfs_data.first_version(s.number) then s.base else o.source end) t(source)
+where o.version <@ s.shown;
 
+-- An undo or a redo that returns to a whole tree is one too.
 create view pgfs_data.rollback with (security_invoker) as
 select s.workspace as ws, o.version, o.at, o.actor, o.step, s.base, s.replaced
 from pgfs_data.segment s,
@@ -49,7 +90,8 @@ from (
             where pgfs_data.kind_of(i.mode) <> 'directory')
     from pgfs_data.operation o where o.kind = 'exchange' and o.old_path is not null
 ) c
-join pgfs_data.named_segment s on s.ws = c.workspace and s.number = pgfs_data.segment_of(c.version);
+join pgfs_data.named_segment s on s.ws = c.workspace and s.number = pgfs_data.segment_of(c.version)
+where c.version <@ s.shown;
 
 -- Where a rollback put the files that were changed inside a directory while that had another name.
 create function pgfs_data.paths_moved_back(ws integer, replaced bigint, base bigint) returns setof text
@@ -99,6 +141,7 @@ from (
         from pgfs_data.rollback r, pgfs_data.paths_moved_back(r.ws, r.replaced, r.base) path
     ) r
     join pgfs_data.named_segment s on s.ws = r.ws and s.number = pgfs_data.segment_of(r.version)
+    where r.version <@ s.shown
     group by 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11
 ) named,
 pgfs_data.rollback_effect(named.ws, named.path, pgfs_data.view_of(named.ws, named.replaced),
@@ -111,11 +154,20 @@ begin
     return case when size <= 256 << 20 then pgfs_data.content(ws, ino, pgfs_data.view_of(ws, version)) end;
 end $$;
 
+-- The kind of the edit or the rollback that made a version of a file. Null where a program did.
+create function pgfs_data.via(ws integer, made bigint) returns text language sql stable strict as $$
+    select e.kind from pgfs_data.edit_around(ws, made) e
+    union all
+    select o.kind from pgfs_data.operation o
+    where o.workspace = ws and o.version = made and made = pgfs_data.first_version(pgfs_data.segment_of(made))
+$$;
+
 create view pgfs.file_history with (security_invoker) as
 select c.workspace_name as workspace, c.branch_name as branch, c.path, c.old_path, c.version, c.at as changed_at,
        c.change, c.actor, c.step, c.in_effect, c.size,
        pgfs_data.listed_content(c.ws, c.inode, c.size, c.version) as content,
-       pgfs_data.as_text(pgfs_data.listed_content(c.ws, c.inode, c.size, c.version)) as text
+       pgfs_data.as_text(pgfs_data.listed_content(c.ws, c.inode, c.size, c.version)) as text,
+       pgfs_data.via(c.ws, c.version) as via
 from (select * from pgfs_data.file_change union all select * from pgfs_data.rollback_change) c;
 
 create function pgfs.version(workspace text, ref text) returns bigint language sql stable strict as $$

@@ -9,7 +9,7 @@ create type pgfs_data.file_event as (
 -- been a temporary one that served other files too, so there the trail ends where one of those left it.
 create type pgfs_data.trail as (path text collate "C", until bigint, is_former boolean);
 
--- The operations that can have changed what is at a path, newest first.
+-- The operations that can have changed what is at a path, newest first. Only rollbacks among them have no `change`.
 create function pgfs_data.operations_around(ws integer, file text, versions int8multirange)
 returns setof pgfs_data.operation language plpgsql stable as $$
 declare
@@ -19,15 +19,17 @@ declare
     touched int8multirange;
 begin
     direct := array(
-        select o from pgfs_data.operation o where o.path = file and o.workspace = ws and o.change is not null
-        union
-        select a.o from unnest(directories) d,
-                        lateral (select o from pgfs_data.operation o where o.path = d offset 0) a
-        where (a.o).workspace = ws and (a.o).old_path is not null
-        union
-        select a.o from unnest(directories || file) d,
-                        lateral (select o from pgfs_data.operation o where o.old_path = d offset 0) a
-        where (a.o).workspace = ws
+        select distinct on ((named.o).version) named.o from (
+            select o from pgfs_data.operation o where o.path = file and o.workspace = ws and o.change is not null
+            union all
+            select a.o from unnest(directories) d,
+                            lateral (select o from pgfs_data.operation o where o.path = d offset 0) a
+            where (a.o).workspace = ws and (a.o).old_path is not null
+            union all
+            select a.o from unnest(directories || file) d,
+                            lateral (select o from pgfs_data.operation o where o.old_path = d offset 0) a
+            where (a.o).workspace = ws
+        ) named
     );
     -- A rollback matters if it crosses one of those, or a version that the file got under another hard link.
     select range_agg(int8range(o.version, o.version, '[]')) into touched
@@ -49,15 +51,21 @@ begin
     order by around.version desc;
 end $$;
 
-create function pgfs_data.file_events(ws integer, file text, line int8multirange)
-returns setof pgfs_data.file_event language plpgsql stable as $$
+-- For a path that a rename has led to or away from, the path at the rename's other end.
+create function pgfs_data.other_end(file text, new_path text, old_path text) returns text language sql immutable
+return case when file || '/' ^@ (new_path || '/') then old_path || substr(file, length(new_path) + 1)
+            else new_path || substr(file, length(old_path) + 1) end;
+
+-- The names that a file or a directory has had, each with the versions in which it counts. The given one always does.
+create function pgfs_data.trails(ws integer, file text, line int8multirange)
+returns table (path text, versions int8multirange) language plpgsql stable as $$
 declare
     trails pgfs_data.trail[] := array[(file, upper(line), false)::pgfs_data.trail];
     found_trails pgfs_data.trail[];
     trail pgfs_data.trail;
     done integer := 0;
     o pgfs_data.operation;
-    r record;
+    r pgfs_data.segment;
     before int8multirange;
     after int8multirange;
     other text;
@@ -67,17 +75,16 @@ begin
         done := done + 1;
         trail := trails[done];
         found_trails := '{}';
-        for o in select * from pgfs_data.operations_around(ws, trail.path, line * multirange(int8range(0, trail.until)))
+        path := trail.path;
+        versions := line * multirange(int8range(0, trail.until));
+        for o in select * from pgfs_data.operations_around(ws, trail.path, versions) a
+                 where a.old_path is not null or a.change is null
         loop
-            if o.kind = 'rollback' then
+            if o.old_path is null then
                 select * into r from pgfs_data.segment s
                 where s.workspace = ws and s.number = pgfs_data.segment_of(o.version);
                 before := pgfs_data.view_of(ws, r.replaced);
-                after := pgfs_data.view_of(ws, r.base);
-                return query
-                select trail.path, null::text, o.version, o.at, 'rolled back', o.actor, o.step, e.inode, e.size
-                from pgfs_data.rollback_effect(ws, trail.path, before, after, false) e;
-                ino := pgfs_data.find(ws, trail.path, after);
+                ino := pgfs_data.find(ws, trail.path, pgfs_data.view_of(ws, r.base));
                 if ino <> pgfs_data.find(ws, trail.path, before) is not false and ino is not null then
                     found_trails := found_trails || array(
                         select (pgfs_data.path_text(p), o.version, true)::pgfs_data.trail
@@ -86,25 +93,54 @@ begin
                 if trail.is_former then
                     found_trails := found_trails || (trail.path, r.base + 1, true)::pgfs_data.trail;
                 end if;
-            elsif o.kind in ('rename', 'exchange') then
+                continue;
+            end if;
+            -- A file that had just one version before it replaced another was a temporary one.
+            continue when o.change = 'modified' and o.path = trail.path and not exists (
+                select from pgfs_data.operation e
+                where e.inode = o.inode and e.workspace = ws and e.change is not null and e.version < o.version offset 1);
+            after := pgfs_data.view_of(ws, o.version);
+            other := pgfs_data.other_end(trail.path, o.path, o.old_path);
+            if pgfs_data.find(ws, trail.path, after) is not null then
+                found_trails := found_trails || (other, o.version, true)::pgfs_data.trail;
+            elsif trail.is_former and not other ^@ trail.path  -- but an editor's backup is f~ or f.bak
+                  and pgfs_data.find(ws, other, after) is not null then
+                versions := versions - multirange(int8range(0, o.version, '[]'));
+                exit;
+            end if;
+        end loop;
+        return next;
+        trails := trails || array(select distinct t from unnest(found_trails) t where t <> all (trails));
+    end loop;
+end $$;
+
+create function pgfs_data.file_events(ws integer, file text, line int8multirange)
+returns setof pgfs_data.file_event language plpgsql stable as $$
+declare
+    trail record;
+    o pgfs_data.operation;
+    after int8multirange;
+    other text;
+    ino bigint;
+begin
+    for trail in select t.path, range_agg(t.versions) as versions from pgfs_data.trails(ws, file, line) t group by 1 loop
+        for o in select * from pgfs_data.operations_around(ws, trail.path, trail.versions) loop
+            if o.change is null then
+                return query
+                select trail.path, null::text, o.version, o.at, 'rolled back', o.actor, o.step, e.inode, e.size
+                from pgfs_data.segment s,
+                     pgfs_data.rollback_effect(ws, trail.path, pgfs_data.view_of(ws, s.replaced),
+                                               pgfs_data.view_of(ws, s.base), false) e
+                where s.workspace = ws and s.number = pgfs_data.segment_of(o.version);
+            elsif o.old_path is not null then
                 after := pgfs_data.view_of(ws, o.version);
-                other := case when trail.path || '/' ^@ (o.path || '/')
-                              then o.old_path || substr(trail.path, length(o.path) + 1)
-                              else o.path || substr(trail.path, length(o.old_path) + 1) end;
+                other := pgfs_data.other_end(trail.path, o.path, o.old_path);
                 ino := pgfs_data.find(ws, trail.path, after);
                 if ino is not null then
                     return query
                     select trail.path, other, o.version, o.at, o.change, o.actor, o.step, ino,
                            case when pgfs_data.kind_of(i.mode) <> 'directory' then i.size end
                     from pgfs_data.inode_at(ws, ino, after) i;
-                    -- A file that had just one version before it replaced another was a temporary one.
-                    if o.change = 'moved' or exists (select from pgfs_data.operation e
-                                                     where e.inode = ino and e.workspace = ws and e.change is not null
-                                                       and e.version < o.version offset 1) then
-                        found_trails := found_trails || (other, o.version, true)::pgfs_data.trail;
-                    end if;
-                elsif trail.is_former and not other ^@ trail.path then  -- but an editor's backup is f~ or f.bak
-                    exit when pgfs_data.find(ws, other, after) is not null;
                 else
                     ino := pgfs_data.find(ws, other, after);
                     return query
@@ -118,7 +154,6 @@ begin
                              case when o.change <> 'deleted' then o.size end)::pgfs_data.file_event;
             end if;
         end loop;
-        trails := trails || array(select distinct t from unnest(found_trails) t where t <> all (trails));
     end loop;
 end $$;
 
@@ -146,10 +181,9 @@ begin
         select distinct on (e.version, e.path) * from (select * from named union all select * from linked) e
         order by e.version, e.path, e.inode nulls last
     )
-    select s.workspace_name, s.branch_name, e.path, e.old_path, e.version, e.at, e.change, e.actor, e.step,
-           e.version <@ present, e.size, c.content, pgfs_data.as_text(c.content)
-    from events e
-    join pgfs_data.named_segment s on s.ws = here.workspace and s.number = pgfs_data.segment_of(e.version),
-         pgfs_data.listed_content(here.workspace, e.inode, e.size, e.version) c(content)
+    select split_part($1, '/', 1), pgfs_data.branch_name_of(ws, e.version), e.path, e.old_path, e.version, e.at,
+           e.change, e.actor, e.step, e.version <@ present, e.size, c.content, pgfs_data.as_text(c.content),
+           pgfs_data.via(ws, e.version)
+    from events e, pgfs_data.listed_content(ws, e.inode, e.size, e.version) c(content)
     order by e.version, e.path;
 end $$;

@@ -1,69 +1,162 @@
-"""The operations on a branch's timeline, newest first."""
+"""The operations on a branch's timeline, with each edit as one entry."""
 
+import stat
+from collections import Counter
+from collections.abc import AsyncIterator
 from datetime import datetime
-from pathlib import PurePosixPath
 
-import msgspec
+from msgspec.structs import replace
 
-from pgfs.model.reports import Branch, LogEntry
-from pgfs.store.database import Database
+from pgfs.history import log_selection, refs
+from pgfs.history.log_selection import Selection
+from pgfs.model.edits import Detail
+from pgfs.model.log import LogEntry
+from pgfs.model.refs import Ref
+from pgfs.model.reports import Branch
+from pgfs.store.database import Database, Row
+
+_ATTRIBUTE_KINDS = ("chmod", "chown", "setxattr")
+_ASIDE = "/.pgfs-aside-"
 
 
-class Filter(msgspec.Struct, frozen=True):
-    path: str | None = None
-    """That path, and all below it."""
-    actor: str | None = None
-    after_version: int = 0
-    after_time: datetime | None = None
-
-
-# What happened at a path or below it, the moves of its directories, and the rollbacks across any of those.
-_AT_PATH = """
-    and o.version in (
-        with direct as materialized (
-            select version from pgfs_data.operation
-            where workspace = $1
-              and (path = $8 or path ^@ ($8 || '/') or old_path = $8 or old_path ^@ ($8 || '/')
-                   or old_path = any ($9) or path = any ($9) and old_path is not null)
+async def bound(database: Database, branch: Branch, ref: Ref) -> int:
+    """The last version on the timeline that a ref covers. For another branch, that is the last which both share."""
+    if moment := await refs.moment(database, ref):
+        began: datetime = await database.value(
+            "select at from pgfs_data.operation where workspace = $1 order by version limit 1", branch.workspace_id
         )
-        select version from direct
-        union all
-        select r.version from pgfs_data.rollback r
-        where r.ws = $1 and exists (
-            select from pgfs_data.stretches_between($1, r.replaced, r.base) stretch
-            where stretch && (select range_agg(int8range(version, version, '[]')) from direct))
-    )
-"""
+        if moment < began:
+            return 0
+    shared: int = await database.value(
+        "select upper(pgfs_data.timeline($1, $2) * pgfs_data.view_of($1, $3)) - 1",
+        branch.workspace_id, branch.id, await refs.resolve(database, branch, ref),
+    )  # fmt: skip
+    return shared
 
 
-async def page(database: Database, branch: Branch, wanted: Filter, before: int | None, count: int) -> list[LogEntry]:
-    path = PurePosixPath(wanted.path or "/")
-    by_path = [wanted.path, [str(parent) for parent in path.parents]] if path.parents else []
-    rows = await database.fetch(
+async def entries(database: Database, branch: Branch, wanted: Selection) -> AsyncIterator[list[LogEntry]]:
+    """A page at a time."""
+    edit: _Edit | None = None
+    async for versions in log_selection.pages(database, branch, wanted):
+        rows = await _rows(database, branch, versions, wanted)
+        folded = list({row["edit"] for row in rows if row["edit"] and not wanted.expand})
+        headers = {row["version"]: row for row in await _rows(database, branch, folded, wanted)} if folded else {}
+        page = []
+        for row in rows:
+            if edit and row["edit"] != edit.header["version"]:
+                page.append(edit.entry())
+                edit = None
+            if row["edit"] in headers:
+                edit = edit or _Edit(headers[row["edit"]], wanted.path)
+                edit.add(row)
+            else:
+                page.append(_entry(row, wanted.path))
+        yield page
+    if edit:
+        yield [edit.entry()]
+
+
+class _Edit:
+    """Sums up those parts of an edit that a path's log has found."""
+
+    def __init__(self, header: Row, path: str) -> None:
+        self.header, self._path = header, path
+        self._changes: Counter[str] = Counter()
+        self._own: list[Row] = []
+        """The parts that concern the path itself, or else the only file below it."""
+        self._has_own = False
+
+    def add(self, row: Row) -> None:
+        if change := _counted_change(row):
+            self._changes[change] += 1
+        is_own = not any((row[end] or "").startswith(self._path + "/") for end in ("path", "old_path"))
+        if is_own and not self._has_own:
+            self._has_own, self._own = True, []
+        if is_own or (change and not self._has_own and len(self._own) < 2):
+            self._own.append(row)
+
+    def entry(self) -> LogEntry:
+        entry = replace(_entry(self.header, self._path), path=self._path, changes=dict(sorted(self._changes.items())))
+        parts = sorted(self._own, key=lambda row: row["version"])
+        if not parts or (len(parts) > 1 and not self._has_own):
+            return entry
+        moves = [row for row in parts if row["old_path"] and _ASIDE not in row["old_path"]]
+        changes = [change for row in parts if (change := _counted_change(row))]
+        if len(changes) != self._changes.total():
+            return entry
+        last = next((row for row in reversed(parts) if _ASIDE not in row["path"]), None)
+        path = last["path"] if last else parts[0]["old_path"] or self._path
+        old_path = next((row["old_path"] for row in moves if row["old_path"] != path), None)
+        if {"deleted", "created"} <= set(changes):
+            changes.append("modified")
+        return replace(
+            entry, path=path, old_path=old_path, size=parts[-1]["size"], change=changes[-1] if changes else None
+        )
+
+
+def _counted_change(row: Row) -> str | None:
+    """A name that an edit uses only in passing does not count. _rows() counts the same way."""
+    if row["kind"] == "rename" and _ASIDE in row["path"]:
+        return None
+    return "modified" if row["kind"] in _ATTRIBUTE_KINDS else row["change"]
+
+
+def _entry(row: Row, path: str) -> LogEntry:
+    reverses = Detail.decode(row["detail"]).reverses if row["detail"] else None
+    source = None if row["source"] is None else str(row["source"])
+    starts_segment, effect = row["starts_segment"], row["effect"]
+    return LogEntry(
+        str(row["version"]), row["at"], row["kind"], path if starts_segment else row["path"], row["old_path"],
+        row["size"], row["actor"], row["process"], row["pid"], row["step"], row["in_effect"], row["branch"],
+        effect or row["change"], row["savepoints"] or [],
+        target=source if starts_segment else None,
+        source=None if starts_segment else source,
+        source_branch=row["source_branch"],
+        source_savepoint=row["source_savepoint"],
+        reverses=None if reverses is None else str(reverses),
+        changes=None if row["changes"] is None else dict(sorted(row["changes"])),
+        via=row["via"],
+    )  # fmt: skip
+
+
+async def _rows(database: Database, branch: Branch, versions: list[int], wanted: Selection) -> list[Row]:
+    return await database.fetch(
         f"""
-        with saved as (
+        with saved as materialized (
             select version, array_agg(name order by created_at) as names
             from pgfs_data.savepoints_of($1, $2) group by version
         )
-        select o.version::text, o.at, o.kind, o.path, o.old_path,
-               case when pgfs_data.kind_of(o.mode) <> 'directory' then o.size end,
-               o.actor, o.process, o.pid, o.step,
-               o.version <@ (select pgfs_data.view_of($1, head) from pgfs_data.branch where workspace = $1 and id = $2),
-               (select base::text from pgfs_data.segment
-                where workspace = $1 and number = pgfs_data.segment_of(o.version)
-                  and o.version = pgfs_data.first_version(pgfs_data.segment_of(o.version))),
-               coalesce(saved.names, '{{}}')
-        from (
-            select * from pgfs_data.operation o
-            where o.workspace = $1 and o.version > $3 and o.version < $4
-              and o.version <@ (select pgfs_data.timeline($1, $2))
-              and ($5::text is null or o.actor = $5) and ($6::timestamptz is null or o.at > $6)
-              {_AT_PATH if by_path else ""}
-            order by o.version desc limit $7
-        ) o left join saved using (version)
-        order by o.version desc
+        select o.version, o.at, o.kind, o.path, o.old_path, o.actor, o.process, o.pid, o.step, o.change, o.detail,
+               case when o.mode >> 12 <> {stat.S_IFDIR >> 12} then o.size end as size,
+               o.version <@ (select pgfs_data.view_of($1, head) from pgfs_data.branch
+                             where workspace = $1 and id = $2) as in_effect,
+               pgfs_data.branch_name_of($1, o.version) as branch, own.names as savepoints,
+               e.version as edit, e.kind as via, s.number is not null as starts_segment,
+               coalesce(s.base, o.source) as source, theirs.names[1] as source_savepoint,
+               pgfs_data.branch_name_of($1, coalesce(s.base, o.source)) as source_branch,
+               case when o.span is not null and $4 = '/' then array(
+                   select (change, count(*)) from (
+                       select case when p.kind = any ($6) then 'modified' else p.change end as change
+                       from pgfs_data.operation p
+                       where p.workspace = $1 and p.version > o.version and p.version <= o.version + o.span
+                         and (p.kind <> 'rename' or strpos(p.path, $7) = 0)
+                   ) parts where change is not null group by change
+               ) end as changes,
+               case when s.replaced is not null and $4 <> '/' then (
+                   select case when r.inode is null then 'deleted'
+                               when pgfs_data.find($1, $4, before) is null then 'created' else 'modified' end
+                   from pgfs_data.view_of($1, s.replaced) before,
+                        pgfs_data.rollback_effect($1, $4, before, pgfs_data.view_of($1, s.base), true) r
+               ) end as effect
+        from unnest($3::bigint[]) with ordinality wanted(version, n)
+        cross join lateral (select * from pgfs_data.operation o
+                            where o.workspace = $1 and o.version = wanted.version limit 1) o
+        left join pgfs_data.edit_around($1, o.version) e on true
+        left join pgfs_data.segment s on s.workspace = $1 and s.number = pgfs_data.segment_of(o.version)
+                                     and o.version = pgfs_data.first_version(s.number)
+        left join saved own on own.version = o.version + case when $5 then 0 else coalesce(o.span, 0) end
+        left join saved theirs on theirs.version = coalesce(s.base, o.source)
+        order by n
         """,
-        branch.workspace_id, branch.id, wanted.after_version, before or (1 << 63) - 1, wanted.actor,
-        wanted.after_time, count, *by_path,
+        branch.workspace_id, branch.id, versions, wanted.path, wanted.expand, _ATTRIBUTE_KINDS, _ASIDE,
     )  # fmt: skip
-    return [LogEntry(*row) for row in rows]

@@ -1,47 +1,148 @@
 import itertools
-from collections.abc import Iterable, Iterator
+import select
+import signal
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
 import click
+import msgspec
 
 from pgfs.cli import output
 from pgfs.cli.options import json_option, open_workspace, place_options
-from pgfs.model.reports import LogEntry, spell
+from pgfs.errors import UsageError
+from pgfs.model.log import LogEntry, Removal
+from pgfs.model.reports import spell
+
+T = TypeVar("T")
+
+_ENTRIES_BEFORE_FEED = 10
 
 
 @click.command()
 @click.argument("path", required=False)
 @click.option("--actor", metavar="NAME", help="Only this actor's operations.")
 @click.option("--since", metavar="REF", help="Only operations after REF.")
-@click.option("-n", "--limit", type=click.IntRange(0), metavar="N", help="Only the latest N operations.")
+@click.option("--until", metavar="REF", help="Only operations up to REF.")
+@click.option("--kind", multiple=True, metavar="KIND[,KIND]", help="Only these kinds, such as rename or merge.")
+@click.option("--deleted", is_flag=True, help="List what was removed, with the REF to restore it from.")
+@click.option("-f", "--follow", is_flag=True, help="Go on with what happens, oldest first; --json gives JSON lines.")
+@click.option("--expand", is_flag=True, help="Fold nothing: list each write, each part of an edit, each save.")
+@click.option("-n", "--limit", type=click.IntRange(0), metavar="N", help="Only the latest N entries.")
 @json_option
 @place_options
-def log(path: str | None, actor: str | None, since: str | None, limit: int | None, as_json: bool) -> None:
+def log(
+    path: str | None,
+    actor: str | None,
+    since: str | None,
+    until: str | None,
+    kind: tuple[str, ...],
+    deleted: bool,
+    follow: bool,
+    expand: bool,
+    limit: int | None,
+    as_json: bool,
+) -> None:
     """Show what happened, newest first.
 
-    With PATH, only to it and below it. A run of writes to one file takes one line, except in JSON.
+    With PATH, only to it and below it, also under its former names. A merge, restore, import, undo or redo takes one
+    line. So does a run of writes to one file, except in JSON.
     """
-    entries = open_workspace().history().log(path, actor, since, limit)
-    first = list(itertools.islice(entries, 1))  # so that an error comes before a pager
-    if as_json:
-        output.json_array(itertools.chain(first, entries))
-    elif first:
-        output.paged(_lines(itertools.chain(first, entries)))
+    from pgfs.api import log as service
+
+    if follow and (deleted or until is not None):
+        hint = "pgfs log --follow --kind unlink,rmdir" if deleted else "leave out one of them"
+        raise UsageError(f"--follow does not go with {'--deleted' if deleted else '--until'}.", hint)
+    history, kinds = open_workspace().history(), [name for names in kind for name in names.split(",")]
+
+    def lines(entries: Iterable[LogEntry]) -> Iterator[str]:
+        return _lines(entries, history.branch.name, expand)
+
+    if follow:
+        limit = _ENTRIES_BEFORE_FEED if limit is None and since is None else limit
+        _feed(service.follow(history, path, actor, since, limit, kinds=kinds, expand=expand), as_json, lines)
+    elif deleted:
+        removals = service.deleted(history, path, actor, since, limit, until=until, kinds=kinds, expand=expand)
+        _show(removals, as_json, _removal_lines, "No removal matches.")
     else:
-        output.note("No operation matches.")
+        entries = service.log(history, path, actor, since, limit, until=until, kinds=kinds, expand=expand)
+        _show(entries, as_json, lines, "No operation matches.")
 
 
-def _lines(entries: Iterable[LogEntry]) -> Iterator[str]:
+def _show(items: Iterator[T], as_json: bool, lines: Callable[[Iterable[T]], Iterator[str]], nothing: str) -> None:
+    first = list(itertools.islice(items, 1))  # so that an error comes before a pager
+    if as_json:
+        output.json_array(itertools.chain(first, items))
+    elif first:
+        output.paged(lines(itertools.chain(first, items)))
+    else:
+        output.note(nothing)
+
+
+def _feed(pages: Iterator[list[LogEntry]], as_json: bool, lines: Callable[[Iterable[LogEntry]], Iterator[str]]) -> None:
+    reader = select.poll()
+    reader.register(sys.stdout, 0)  # errors only: a quiet feed would never learn that its reader has left
+    try:
+        for page in pages:
+            for text in (msgspec.json.encode(entry).decode() for entry in page) if as_json else lines(page):
+                output.line(text)
+            output.flush()
+            if reader.poll(0):
+                raise output.ClosedPipe
+    except KeyboardInterrupt:
+        click.get_current_context().exit(128 + signal.SIGINT)
+
+
+def _lines(entries: Iterable[LogEntry], branch: str, expand: bool) -> Iterator[str]:
     def run_of(entry: LogEntry) -> object:
-        folds = entry.kind == "write" and not entry.savepoints
-        return (entry.path, entry.pid, entry.in_effect) if folds else entry.version
+        folds = entry.kind == "write" and not entry.savepoints and not expand
+        return (entry.path, entry.pid, entry.in_effect, entry.branch) if folds else entry.version
 
     for _, run in itertools.groupby(entries, run_of):
-        entry, *more = run
-        who = output.safe(f"{entry.actor or '?'} ({entry.process or '?'})")
-        what = f"{'to' if entry.kind == 'rollback' else 'from'} {spell(entry.target)}" if entry.target else entry.path
-        what = output.safe(f"{entry.old_path} -> {what}" if entry.old_path else what)
-        what += f" ({len(more) + 1} writes)" if more else ""
-        what += output.styled(" (rolled back)", dim=True) if not entry.in_effect else ""
-        what += "".join(output.styled(f" [{output.safe(name)}]", "green") for name in entry.savepoints)
-        version, at = output.styled(spell(entry.version), "yellow"), output.moment(entry.at, precise=True)
-        yield f"{version}  {at}  {who:18}  {entry.kind:8}  {what}"
+        entry, more = next(run), sum(1 for _ in run)
+        remarks = [f"{more + 1} writes"] * bool(more) + [f"in the {entry.via}"] * bool(entry.via)
+        remarks += [f"on {entry.branch}"] * (entry.branch != branch) + ["rolled back"] * (not entry.in_effect)
+        names = "".join(output.styled(f" [{output.safe(name)}]", "green") for name in entry.savepoints)
+        yield _line(spell(entry.version), entry, _subject(entry), remarks) + names
+
+
+def _subject(entry: LogEntry) -> str:
+    path = f"{entry.old_path} -> {entry.path}" if entry.old_path else entry.path
+    if entry.changes is None and not entry.target:
+        return path
+    if entry.kind in ("fork", "rescue"):
+        return f"{entry.branch} from {_source(entry)}"
+    if entry.change:
+        effect = f"{entry.change} {path}"
+    elif entry.changes is not None:
+        effect = ", ".join(f"{count:,} {change}" for change, count in entry.changes.items()) or "no file changed"
+        effect += f" in {path}" * (path != "/")
+    else:
+        effect = ""
+    words = [f"of {spell(entry.reverses)}"] if entry.reverses else []
+    if entry.target or (entry.source and not entry.reverses):
+        words.append(f"{'to' if entry.target else 'from'} {_source(entry)}")
+    return ": ".join(filter(None, [", ".join(words), effect]))
+
+
+def _source(entry: LogEntry) -> str:
+    version = spell(entry.source or entry.target or "")
+    name = entry.source_savepoint
+    if entry.source_branch != entry.branch:
+        name = f"{entry.source_branch}@{name}" if name else entry.source_branch
+    return f"{name} ({version})" if name else version
+
+
+def _removal_lines(removals: Iterable[Removal]) -> Iterator[str]:
+    if sys.stdout.isatty():
+        yield output.styled("The first column is the REF for: pgfs restore REF PATH", dim=True)
+    for gone in removals:
+        remarks = [output.count(gone.size, "byte")] if gone.size is not None and gone.file_kind == "file" else []
+        remarks += ["renamed over"] if gone.kind == "rename" else ["there again"] * gone.exists
+        yield _line(gone.ref, gone, gone.path + "/" * (gone.file_kind == "directory"), remarks)
+
+
+def _line(ref: str, entry: LogEntry | Removal, subject: str, remarks: list[str]) -> str:
+    who = output.safe(f"{entry.actor or '?'} ({entry.process or '?'})")
+    what = output.safe(subject) + (output.styled(output.safe(f" ({', '.join(remarks)})"), dim=True) if remarks else "")
+    return f"{output.styled(ref, 'yellow')}  {output.moment(entry.at, precise=True)}  {who:18}  {entry.kind:8}  {what}"

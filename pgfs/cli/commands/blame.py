@@ -1,0 +1,59 @@
+import re
+
+import click
+
+from pgfs.cli import output
+from pgfs.cli.options import json_option, open_workspace, place_options
+from pgfs.errors import UsageError
+from pgfs.model.reports import spell
+
+
+@click.command()
+@click.argument("path")
+@click.option("--at", metavar="REF", help="The file as it was at REF.")
+@click.option("-L", "--lines", "span", metavar="FIRST[,LAST]", help="Only these lines: 10,20 or 10,+5 or 10, or ,20.")
+@json_option
+@place_options
+def blame(path: str, at: str | None, span: str | None, as_json: bool) -> None:
+    """Show who wrote each line of a file, and when.
+
+    A line keeps its writer through renames, saves, merges and restores. What was rolled back does not count.
+    """
+    from pgfs.api.blame import blame
+
+    first, last = _parse(span) if span is not None else (None, None)
+    workspace = open_workspace()
+    past = workspace.location.record.at if workspace.location else None
+    lines = blame(workspace.history(), path, at if at is not None else spell(past) if past else "now", first, last)
+    if as_json:
+        output.json_array(lines)
+        return
+    labels = {
+        line.version: (
+            spell(line.version),
+            output.moment(line.at),
+            output.safe(f"{line.actor or '?'} ({line.process or '?'})"),
+            output.safe(line.branch),
+        )
+        for line in {line.version: line for line in lines}.values()
+    }
+    widths = [max(map(len, column)) for column in zip(*labels.values(), strict=True)]
+    shown = 4 if any(line.branch != workspace.branch.name for line in lines) else 3
+
+    def margin(cells: tuple[str, ...]) -> str:
+        version, *rest = [cell.ljust(width) for cell, width in zip(cells, widths, strict=True)][:shown]
+        return "  ".join([output.styled(version, "yellow"), *rest])
+
+    margins = {version: margin(cells) for version, cells in labels.items()}
+    digits = len(str(lines[-1].line)) if lines else 0
+    texts = (output.safe(line.text.removesuffix("\r"), keep="\t") for line in lines)
+    output.paged(f"{margins[line.version]}  {line.line:{digits}}  {t}" for line, t in zip(lines, texts, strict=True))
+
+
+def _parse(span: str) -> tuple[int, int | None]:
+    """As git reads it: without a last line, to the end."""
+    match = re.fullmatch(r"([0-9]{1,18})?(?:,(\+)?([0-9]{1,18})?)?", span.strip())
+    if not match or not (match[1] or match[3]) or (match[2] and not match[3]):
+        raise UsageError(f'"{span}" is not a range of lines.', "write -L 10,20 or -L 10,+5")
+    first = int(match[1] or 1)
+    return first, None if match[3] is None else int(match[3]) + (first - 1 if match[2] else 0)

@@ -1,0 +1,76 @@
+"""What `log` and `blame` report. As JSON, these are the output of --json."""
+
+from datetime import datetime
+
+import msgspec
+
+
+class LogEntry(msgspec.Struct, frozen=True):
+    """One operation, or one whole edit."""
+
+    version: str
+    at: datetime
+    kind: str
+    path: str
+    """For an edit, the one file that it changed among those asked for, or else the directory asked for."""
+    old_path: str | None
+    size: int | None
+    actor: str | None
+    process: str | None
+    pid: int | None
+    step: int | None
+    in_effect: bool
+    branch: str
+    """Where it happened: a fork's log goes on into its parent's."""
+    change: str | None
+    """created, modified, moved or deleted, where a person would see a new version of `path`."""
+    savepoints: list[str]
+    target: str | None = None
+    """The version whose whole tree a rollback, a fork, a rescue, an undo or a redo starts from."""
+    source: str | None = None
+    """The version that an edit takes from."""
+    source_branch: str | None = None
+    """The branch of `source` or `target`."""
+    source_savepoint: str | None = None
+    """A name that `source` or `target` has."""
+    reverses: str | None = None
+    """The version of what an undo or a redo takes back."""
+    changes: dict[str, int] | None = None
+    """For an edit, how many files had each change."""
+    via: str | None = None
+    """For an operation that is a part of an edit, the edit's kind."""
+
+
+class Removal(msgspec.Struct, frozen=True):
+    """`pgfs restore REF PATH` brings it back."""
+
+    path: str
+    ref: str
+    file_kind: str
+    size: int | None
+    version: str
+    at: datetime
+    kind: str
+    """What removed it: unlink, rmdir, rename, rollback, or the kind of an edit."""
+    actor: str | None
+    process: str | None
+    pid: int | None
+    branch: str
+    in_effect: bool
+    exists: bool
+    """Whether something is at the path now."""
+
+
+class BlameLine(msgspec.Struct, frozen=True):
+    line: int
+    text: str
+    """Without its newline. A byte that is not UTF-8 is escaped as in a path."""
+    version: str
+    at: datetime
+    actor: str | None
+    process: str | None
+    pid: int | None
+    step: int | None
+    branch: str
+    path: str
+    """Where the line was written, which may have been a temporary file."""
