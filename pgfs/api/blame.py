@@ -24,6 +24,10 @@ def blame(
     """
     first = 1 if first is None else first
     if first < 1 or (last is not None and last < first):
-        raise UsageError("Lines count from 1, and the last cannot come before the first.", "ask for lines such as 10,20")
+        raise UsageError(
+            "Lines count from 1, and the last cannot come before the first.", "ask for lines such as 10,20"
+        )
     connection, view, workspace = history.connection, history.view(at), history.branch.workspace_id
-    return connection.call(blaming.blame(connection.database, workspace, view, history.tree_path(path), at, first, last))
+    return connection.call(
+        blaming.blame(connection.database, workspace, view, history.tree_path(path), at, first, last)
+    )

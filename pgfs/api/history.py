@@ -10,19 +10,16 @@ from pgfs.api import locating
 from pgfs.api.connection import Connection
 from pgfs.daemon import protocol
 from pgfs.errors import PgfsError
-from pgfs.history import check, files, log, refs, rollback, savepoints
+from pgfs.history import check, files, refs, rollback, savepoints
 from pgfs.history.diff import Comparison
-from pgfs.model import paths
 from pgfs.model.patches import Patch
 from pgfs.model.refs import Ref
-from pgfs.model.reports import Branch, Check, Difference, Entry, LogEntry, Rollback, Savepoint
+from pgfs.model.reports import Branch, Check, Difference, Entry, Rollback, Savepoint
 from pgfs.model.versions import View
 from pgfs.store import workspaces, writers
 from pgfs.store.trees import Trees
 
 PathLike = str | os.PathLike[str]
-
-_LOG_PAGE = 1000
 
 
 def catch_up(connection: Connection, workspace: int | None = None) -> None:
@@ -51,26 +48,6 @@ class History:
 
     def savepoints(self) -> list[Savepoint]:
         return self._call(savepoints.of(self._database, self.branch))
-
-    def log(
-        self, path: PathLike | None = None, actor: str | None = None, since: str | None = None, limit: int | None = None
-    ) -> Iterator[LogEntry]:
-        """Newest first. What was rolled back is there too."""
-        moment = self._call(refs.moment(self._database, Ref.here(since))) if since is not None else None
-        wanted = log.Filter(
-            None if path is None else self.tree_path(path),
-            None if actor is None else paths.storable(actor),
-            self.version(since) if since is not None and moment is None else 0,
-            moment,
-        )
-        before, left = None, float("inf") if limit is None else limit
-        while left > 0:
-            count = int(min(left, _LOG_PAGE))
-            page = self._call(log.page(self._database, self.branch, wanted, before, count))
-            yield from page
-            if len(page) < count:
-                return
-            before, left = int(page[-1].version), left - count
 
     def diff(
         self, old: str | None = None, new: str = "now", within: Sequence[PathLike] = (), renames: bool = True

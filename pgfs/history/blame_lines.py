@@ -60,7 +60,9 @@ class Text(NamedTuple):
             return self
         stamps = self.stamps.copy()
         for theirs, first, count in _matches(other.content, self.content, len(stamps)):
-            stamps[first : first + count] = map(min, stamps[first : first + count], other.stamps[theirs : theirs + count])
+            stamps[first : first + count] = map(
+                min, stamps[first : first + count], other.stamps[theirs : theirs + count]
+            )
         return Text(self.content, stamps)
 
 

@@ -135,23 +135,6 @@ class Deletion(msgspec.Struct, frozen=True):
     """False in a dry run."""
 
 
-class LogEntry(msgspec.Struct, frozen=True):
-    version: str
-    at: datetime
-    kind: str
-    path: str
-    old_path: str | None
-    size: int | None
-    actor: str | None
-    process: str | None
-    pid: int | None
-    step: int | None
-    in_effect: bool
-    target: str | None
-    """The version that a rollback, a fork or a rescue starts from."""
-    savepoints: list[str]
-
-
 class Entry(msgspec.Struct, frozen=True):
     name: str
     path: str
