@@ -55,7 +55,7 @@ class Queue:
         """Gives the operation its version and time. If this raises, the operation did not happen."""
         self.require_writable()
         assert self._spool
-        if self._released:
+        if self._released is not None:
             raise NotYet(self._released.wait)
         if self._bytes >= self._limits.queue_mib * MIB or len(self._pending) >= self._limits.queue_operations:
             raise refusal(errno.ENOSPC) if self.progress.no_room else NotYet(self.next_progress)

@@ -251,6 +251,7 @@ def test_without_the_database_waits_are_bounded_and_the_present_goes_on(own_mach
         with opened(mount / ".pgfs/savepoints/s", os.O_RDONLY) as entered:
             inside = Path(f"/proc/self/fd/{entered}")
             assert (inside / "read").read_text() == "old\n"
+            network.refusing = True
             network.cut()
             calls = [(inside / "unread").read_text, (mount / ".pgfs/at/1s ago").stat]
             calls += [lambda: os.listdir(mount / ".pgfs/savepoints")]

@@ -65,6 +65,16 @@ async def test_a_full_queue_holds_writers_back_until_there_is_room(make_queue, r
     assert (queue.head, queue.backlog().operations, gate.waiting) == (BASE + 7, 1, 0)
 
 
+async def test_writers_wait_while_the_queue_is_held(make_queue, nursery):
+    queue, gate = make_queue(), Gate(60)
+    with queue.held():
+        nursery.start_soon(gate.perform, queue.append, write(), True)
+        await wait_all_tasks_blocked()
+        assert (queue.head, gate.waiting) == (BASE, 1)
+    await wait_all_tasks_blocked()
+    assert (queue.head, gate.waiting) == (BASE + 1, 0)
+
+
 async def test_a_write_that_gave_up_did_not_happen(make_queue, tmp_path, autojump_clock):
     queue = make_queue(queue_operations=1)
     queue.append(first := write(), True)

@@ -43,8 +43,8 @@ class Cache(Generic[K, V]):
             self._weight -= self._weigh(self._values.popitem(last=False)[1])
 
     async def _load(self, key: K, load: Callable[[], Awaitable[V]]) -> V:
-        while other := self._loading.get(key):
-            await other.wait()
+        while key in self._loading:
+            await self._loading[key].wait()
         if key in self._values:
             return self._values[key]
         self._loading[key] = trio.Event()
