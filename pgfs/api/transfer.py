@@ -14,7 +14,7 @@ from pgfs.errors import PgfsError, UsageError
 from pgfs.history import files
 from pgfs.history.draft import Draft
 from pgfs.model import paths
-from pgfs.model.operations import Attributes
+from pgfs.model.operations import Attributes, Kind
 from pgfs.model.reports import Edit
 from pgfs.model.transfers import Export, Import, Show, unseen
 from pgfs.store.bodies import Bodies, Buffer
@@ -49,7 +49,7 @@ def import_(
         else:
             with _opened(Path(source)) as stream:
                 items = tar_reader.read(stream, intake)
-    edit = commit(workspace, items, top, progress, dry_run=dry_run)
+    edit = commit(workspace, "import", items, top, progress, dry_run)
     return Import(len(items.keys() - {b""}), size_of(items), edit, intake.tally.omissions())
 
 
@@ -94,19 +94,17 @@ def intake_for(workspace: Workspace, tally: Tally, dry_run: bool = False) -> Int
     return Intake(store, tally)
 
 
-def commit(
-    workspace: Workspace, items: Items, top: bytes, progress: Show, dry_run: bool = False, exactly: bool = False
-) -> Edit:
-    """`exactly` also removes what the items lack."""
+def commit(workspace: Workspace, kind: Kind, items: Items, top: bytes, progress: Show, dry_run: bool = False) -> Edit:
+    """An init also removes what the items lack."""
     implied = Attributes.new(stat.S_IFDIR | 0o777 & ~_umask(), os.geteuid(), os.getegid())
 
     async def build(draft: Draft) -> None:
-        if exactly:
+        if kind == "init":
             await overlay.remove_others(draft, items)
         await overlay.lay_over(draft, top, items, implied, progress)
         progress(f"Committing {len(draft.operations):,} operations")
 
-    return editing.apply(workspace, "import", build, dry_run)
+    return editing.apply(workspace, kind, build, dry_run)
 
 
 def size_of(items: Items) -> int:
@@ -117,7 +115,7 @@ def _export_to(tree: StoredTree, place: Path, tally: Tally) -> None:
     suffix = next((suffix for suffix in compression.SUFFIXES if place.name.endswith(suffix)), None)
     try:
         if place.is_dir() and disk.is_empty(place):
-            _write_directory(tree, place, tally)
+            _fill(tree, place, tally)
             return
         if os.path.lexists(place):
             raise PgfsError(
@@ -133,6 +131,14 @@ def _export_to(tree: StoredTree, place: Path, tally: Tally) -> None:
                 _write_archive(tree, draft, compression.SUFFIXES[suffix], tally)
     except OSError as error:
         raise failure("write", place, b"", error, "give another destination") from None
+
+
+def _fill(tree: StoredTree, place: Path, tally: Tally) -> None:
+    """A directory that exists may be a mount point, or someone's current one, so it is written in place."""
+    try:
+        _write_directory(tree, place, tally)
+    except PgfsError as error:
+        raise type(error)(error.cause, f"{place} has only a part of the tree, so empty it; {error.hint}") from None
 
 
 def _write_directory(tree: StoredTree, place: Path, tally: Tally) -> None:

@@ -52,7 +52,7 @@ class Move(msgspec.Struct, frozen=True):
     savepoint: str | None = None
     omissions: list[Omission] = []
     left_behind: list[Holder] = []
-    """Processes whose current directory is not the one that is at `path` now."""
+    """Processes that are still inside what was at `path`, or write there."""
     was_done: bool = False
     """An earlier run had finished the job."""
 

@@ -111,3 +111,11 @@ async def discard_if_unused(database: Database, workspace: int) -> None:
         )
         if all(unused for (unused,) in branches):
             await deleting.erase(connection, workspace)
+
+
+async def is_work_of(database: Database, workspace: int, pid: int) -> bool:
+    """Whether one process made all of its operations."""
+    return not await database.value(
+        "select exists (select from pgfs_data.operation where workspace = $1 and pid is distinct from $2)",
+        workspace, pid,
+    )  # fmt: skip

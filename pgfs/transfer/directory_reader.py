@@ -14,7 +14,7 @@ from pgfs.model.operations import Attributes
 from pgfs.store.bodies import Body
 from pgfs.transfer.cursor import Cursor, failure, reachable
 from pgfs.transfer.intake import Intake
-from pgfs.transfer.items import Item, Items, Rights
+from pgfs.transfer.items import Item, Items, Rights, Tally
 
 # A file may have become a fifo since it was listed, and opening that would wait.
 READING = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
@@ -39,7 +39,7 @@ def survey(top: Path) -> Stamps:
     return {path: _stamp(path, found) for path, _, _, found in _walk(top)}
 
 
-def require_readable(top: Path) -> Stamps:
+def require_readable(top: Path, tally: Tally) -> Stamps:
     """Finds out before any content is read."""
     stamps: Stamps = {}
     for path, directory, name, found in _walk(top):
@@ -51,6 +51,7 @@ def require_readable(top: Path) -> Stamps:
             except OSError as error:
                 raise failure("read", top, path, error, _HINT) from None
         stamps[path] = _stamp(path, found)
+        tally.add_entry()
     return stamps
 
 

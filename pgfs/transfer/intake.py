@@ -35,7 +35,7 @@ class Intake:
                 for load in self._loads:
                     load.result()
         finally:
-            self._workers.shutdown(wait=False, cancel_futures=True)
+            self._workers.shutdown(cancel_futures=True)
 
     def take(self, read: Callable[[int], bytes], start: int, end: int, body: Body, drop_zeros: bool = False) -> bool:
         """Adds a stretch to the end of a body. No chunk crosses a block. False if `read` ran dry."""

@@ -23,8 +23,10 @@ class Journal(msgspec.Struct):
     raw_aside: bytes
     """Where init puts the original, or where eject writes."""
     server: str | None
-    workspace: str
+    workspace: str | None = None
+    """The name that init is about to take."""
     branch: Branch | None = None
+    pid: int = msgspec.field(default_factory=os.getpid)
     inode: int | None = None
     """Of the plain directory. It tells which name that has now."""
     verified: Move | None = None
@@ -42,7 +44,7 @@ class Journal(msgspec.Struct):
         """Whether the plain directory is there. Ask only of a place that has no mount."""
         try:
             return os.lstat(place).st_ino == self.inode
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             return False
 
     def save(self) -> None:
@@ -84,6 +86,8 @@ def _decode(file: Path) -> Journal | None:
         return msgspec.json.decode(file.read_bytes(), type=Journal)
     except FileNotFoundError:
         return None
+    except msgspec.DecodeError:
+        raise PgfsError(f"{file} is damaged.", "delete it; it holds none of your files") from None
 
 
 def _file(path: Path, suffix: str) -> Path:

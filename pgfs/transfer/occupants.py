@@ -3,18 +3,21 @@
 import contextlib
 import os
 import stat
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from pgfs.model import paths
 from pgfs.model.reports import Holder
 
+Use = Literal["inside", "reading", "writing"]
+
 _MOST_NAMED = 5
 
 
 class Occupant(NamedTuple):
     holder: Holder
-    use: Literal["inside", "reading", "writing"]
+    use: Use
     is_caller: bool
     """It started this process, or is in the same pipeline."""
 
@@ -27,19 +30,27 @@ def of(directory: Path) -> list[Occupant]:
         while pid:
             ancestors.add(pid)
             pid = _status(pid)[1]
-    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+    for pid in _others():
         with contextlib.suppress(OSError):
-            for link in (
-                () if pid == os.getpid() else ("cwd", "exe", *(f"fd/{n}" for n in os.listdir(f"/proc/{pid}/fd")))
-            ):
-                with contextlib.suppress(OSError):
-                    if (target := os.readlink(f"/proc/{pid}/{link}")) == top or target.startswith(top + "/"):
-                        found.append(_occupant(pid, link, target, ancestors))
+            for target, use in _uses(pid):
+                if target == top or target.startswith(top + "/"):
+                    found.append(_occupant(pid, target, use, ancestors))
     return found
 
 
-def inside(directory: Path) -> list[Holder]:
-    return [occupant.holder for occupant in of(directory) if occupant.use == "inside"]
+def left_behind(directory: Path) -> list[Holder]:
+    """One for each process that is inside, or writes there."""
+    return list({o.holder.pid: o.holder for o in of(directory) if o.use != "reading"}.values())
+
+
+def is_running(arguments: list[str]) -> bool:
+    """Whether a process was started with these, whatever its program is called."""
+    ending = b"".join(b"\0" + os.fsencode(argument) for argument in arguments) + b"\0"
+    for pid in _others():
+        with contextlib.suppress(OSError):
+            if Path(f"/proc/{pid}/cmdline").read_bytes().endswith(ending):
+                return True
+    return False
 
 
 def named(occupants: list[Occupant]) -> str:
@@ -47,18 +58,45 @@ def named(occupants: list[Occupant]) -> str:
     return ", ".join(names[:_MOST_NAMED]) + " and others" * (len(names) > _MOST_NAMED)
 
 
-def _occupant(pid: int, link: str, target: str, ancestors: set[int]) -> Occupant:
+def _others() -> list[int]:
+    return [pid for pid in map(int, filter(str.isdigit, os.listdir("/proc"))) if pid != os.getpid()]
+
+
+def _uses(pid: int) -> Iterator[tuple[str, Use]]:
+    yield os.readlink(f"/proc/{pid}/cwd"), "inside"
+    for number in os.listdir(f"/proc/{pid}/fd"):
+        with contextlib.suppress(OSError):
+            link = f"/proc/{pid}/fd/{number}"
+            yield os.readlink(link), "writing" if os.lstat(link).st_mode & stat.S_IWUSR else "reading"
+    for line in Path(f"/proc/{pid}/maps").read_bytes().splitlines():
+        if len(fields := line.split(maxsplit=5)) == 6:
+            yield os.fsdecode(fields[5]), "writing" if fields[1][1::2] == b"ws" else "reading"
+
+
+def _occupant(pid: int, target: str, use: Use, ancestors: set[int]) -> Occupant:
     process, _, group = _status(pid)
     # Without job control, the group is that of whatever else the caller has started.
     is_caller = pid in ancestors or group == os.getpgrp() != _status(os.getppid() or os.getpid())[2]
+    is_lost_anyway = use == "writing" and target.endswith(" (deleted)")
     holder = Holder(pid, process, paths.as_text(os.fsencode(target)))
-    if link == "cwd":
-        return Occupant(holder, "inside", is_caller)
-    is_writing = link != "exe" and os.lstat(f"/proc/{pid}/{link}").st_mode & stat.S_IWUSR
-    return Occupant(holder, "writing" if is_writing and not target.endswith(" (deleted)") else "reading", is_caller)
+    return Occupant(holder, "reading" if is_lost_anyway else use, is_caller)
 
 
 def _status(pid: int) -> tuple[str, int, int]:
     """Its name, its parent and its group."""
     name, _, rest = Path(f"/proc/{pid}/stat").read_bytes().partition(b" (")[2].rpartition(b") ")
     return paths.as_text(name), int(rest.split()[1]), int(rest.split()[2])
+
+
+@contextlib.contextmanager
+def stepping_out(directory: Path) -> Iterator[None]:
+    """If this process is inside, it leaves, and afterwards enters whatever has its path then."""
+    current = Path(os.readlink("/proc/self/cwd").removesuffix(" (deleted)"))
+    if is_inside := current.is_relative_to(directory):
+        os.chdir("/")
+    try:
+        yield
+    finally:
+        if is_inside:
+            with contextlib.suppress(OSError):
+                os.chdir(current)

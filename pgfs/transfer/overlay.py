@@ -76,10 +76,13 @@ async def _reusable(draft: Draft, top: bytes, items: Items, ordered: list[bytes]
         new, node = items[path].attributes, await draft.find(top + path)
         if node is None:
             absent = path + b"/"
-        elif not stat.S_ISDIR(new.mode) and substance(node.attributes) == substance(new):
+        elif (
+            not stat.S_ISDIR(new.mode)
+            and substance(node.attributes) == substance(new)
             # New attributes would also show under a file's other names.
-            if node.attributes.nlink == 1 or settable(node.attributes) == settable(new):
-                nodes[path] = node
+            and (node.attributes.nlink == 1 or settable(node.attributes) == settable(new))
+        ):
+            nodes[path] = node
     bodies = Bodies(draft.database, draft.branch.workspace_id)
     files = [path for path, node in nodes.items() if stat.S_ISREG(node.attributes.mode)]
     for first in range(0, len(files), _FILES_PER_LOAD):

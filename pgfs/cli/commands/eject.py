@@ -20,13 +20,12 @@ def eject(target: str, force: bool, dry_run: bool, as_json: bool) -> None:
     They are verified, and take the mount's path. History stays in the database.
     If it is interrupted, run it again.
     """
-    from pgfs.api import ejecting, locating
+    from pgfs.api import ejecting
 
     directory, workspace, dsn = place()
     if workspace is not None:
         raise UsageError("eject takes the workspace that DIR has.", output.command("-w", workspace, "export", "--help"))
-    path = locating.absolute(os.path.join(directory, target))
-    os.chdir("/")  # or this process itself would keep the mount busy
+    path = os.path.join(directory, target)
     with output.progress() as show:
         done = ejecting.eject(path, dsn=dsn, force=force, dry_run=dry_run, progress=show)
     if as_json:

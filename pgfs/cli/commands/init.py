@@ -10,10 +10,11 @@ from pgfs.model.transfers import amount
 @click.command()
 @click.argument("target", metavar="[DIR]", default=".")
 @click.option("--force", is_flag=True, help="Even if programs have files in it open for writing.")
+@click.option("--allow-other", is_flag=True, help="Let other users into the mount, as the files' modes permit.")
 @click.option("--dry-run", is_flag=True, help="Check that it can be adopted, and change nothing.")
 @json_option
 @place_options
-def init(target: str, force: bool, dry_run: bool, as_json: bool) -> None:
+def init(target: str, force: bool, allow_other: bool, dry_run: bool, as_json: bool) -> None:
     """Adopt a project where it is.
 
     Imports all of DIR into a new workspace, verifies it, keeps the original beside it, and mounts
@@ -22,10 +23,9 @@ def init(target: str, force: bool, dry_run: bool, as_json: bool) -> None:
     from pgfs.api import adopting
 
     directory, workspace, dsn = place()
+    path, options = os.path.join(directory, target), ("allow_other",) * allow_other
     with output.progress() as show:
-        done = adopting.init(
-            os.path.join(directory, target), workspace, dsn=dsn, force=force, dry_run=dry_run, progress=show
-        )
+        done = adopting.init(path, workspace, dsn=dsn, options=options, force=force, dry_run=dry_run, progress=show)
     if as_json:
         output.json(done)
         return
@@ -33,9 +33,12 @@ def init(target: str, force: bool, dry_run: bool, as_json: bool) -> None:
     if done.was_done:
         output.say(f"{done.path} is {done.workspace}/{done.branch} already.")
     elif dry_run:
-        output.say(f"Would adopt {size} at {done.path}, and keep the original at {done.original}.")
+        output.say(f"Would adopt {done.path} as workspace {done.workspace}: {size}.")
+        output.say(f"The original would be kept at {done.original}.")
     else:
-        output.say(f"Adopted {done.path} as workspace {done.workspace}: {size}, verified, as savepoint init.")
+        output.say(
+            f"Adopted {done.path} as workspace {done.workspace}: {size}, verified, as savepoint {done.savepoint}."
+        )
         output.say(f"The original is at {done.original}. Delete it when you no longer want it.")
     transfers.note_omissions(done.omissions)
     transfers.note_left_behind(done, "the original, where nothing is logged")

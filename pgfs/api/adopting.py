@@ -1,0 +1,267 @@
+"""Adopts a project where it is.
+
+The order is: copy, verify, rename the original, record the mount point, mount. Until the record is written,
+a failure or the next run takes everything back. After that, the next run only mounts.
+"""
+
+import contextlib
+import itertools
+import os
+import stat
+import time
+from pathlib import Path
+from shlex import quote
+
+from msgspec.structs import replace
+
+from pgfs import config
+from pgfs.api import adoptable, locating, mounting, requirements, transfer
+from pgfs.api.connection import Connection, chosen_dsn
+from pgfs.api.history import PathLike
+from pgfs.api.workspace import Workspace, caller, find, find_again
+from pgfs.daemon import mountpoints, registry
+from pgfs.daemon.client import Daemon
+from pgfs.daemon.registry import Record
+from pgfs.errors import PgfsError, UsageError
+from pgfs.model import names, paths
+from pgfs.model.dsn import Dsn
+from pgfs.model.reports import Branch
+from pgfs.model.transfers import Move, Show, unseen
+from pgfs.store import workspaces
+from pgfs.store.bodies import Body
+from pgfs.transfer import directory_reader, disk, journal, occupants, verify
+from pgfs.transfer.cursor import failure
+from pgfs.transfer.directory_reader import Stamp
+from pgfs.transfer.items import Tally
+from pgfs.transfer.journal import Journal
+
+SAVEPOINT = "init"
+_PASSES = 4
+_STARTING_SECONDS = 60
+
+
+def init(
+    directory: PathLike = ".",
+    workspace: str | None = None,
+    *,
+    dsn: str | None = None,
+    options: tuple[str, ...] = (),
+    force: bool = False,
+    dry_run: bool = False,
+    progress: Show = unseen,
+) -> Move:
+    """Imports all of a directory into a new workspace, verifies it, and mounts that at the directory's path.
+
+    The original is renamed, and never changed. `force` goes on although programs are writing to it.
+    """
+    path = _project_at(locating.absolute(directory))
+    if workspace is not None:
+        workspace, branch = names.split(workspace)
+        if branch != names.MAIN:
+            raise UsageError("init makes a new workspace, whose branch is main.", f"give -w {quote(workspace)}")
+    limits = config.Limits.from_environment()
+    requirements.require_fuse(options)
+    locating.require_outside_run("adopt a directory")
+    with journal.exclusively(path), occupants.stepping_out(path):
+        earlier = journal.read(path)
+        if found := _adopted_already(path, earlier, workspace, dsn, dry_run):
+            return found
+        if earlier and earlier.kind == "init" and not earlier.is_done:
+            if dry_run:
+                raise PgfsError(f"An init of {path} was interrupted.", "run it without --dry-run")
+            _back_out(earlier, dsn)
+        adoptable.require_movable(path)
+        if not force:
+            adoptable.require_no_writers(path)
+        with Connection(chosen_dsn(dsn)) as connection:
+            name, aside = _free_name(connection, path, workspace), _free_place(path)
+            stamps = directory_reader.require_readable(path, Tally("Listing", progress))
+            if dry_run:
+                size = sum({s.identity: s.size for s in stamps.values() if stat.S_ISREG(s.mode)}.values())
+                return Move(_spelled(path), name, names.MAIN, None, len(stamps) - 1, size, _spelled(aside))
+            plan = Journal("init", os.fsencode(path), os.fsencode(aside), connection.server, name)
+            plan.inode = stamps[b""].identity[1]
+            try:
+                record = Record(_spelled(path), _adopt(connection, plan, progress), plan.server, None, options, limits)
+            except BaseException:
+                with contextlib.suppress(PgfsError, OSError):  # the next run tries again
+                    _back_out(plan, dsn)
+                raise
+            _mount_first(connection, plan, replace(record, wanted=True), dsn)
+        return _finished(plan)
+
+
+def _project_at(path: Path) -> Path:
+    """A shell that was in the project has moved along with the original."""
+    moved = journal.of_original(path)
+    return moved.path if moved and (not moved.is_done or _record_of(moved)) else path
+
+
+def _record_of(plan: Journal) -> Record | None:
+    record = registry.read(registry.key_of(plan.path))
+    return record if record and plan.branch and record.branch.key == plan.branch.key else None
+
+
+def _adopted_already(
+    path: Path, earlier: Journal | None, workspace: str | None, dsn: str | None, dry_run: bool
+) -> Move | None:
+    """Mounts it, if that is all that it lacks."""
+    record, mounted = registry.read(registry.key_of(path)), mountpoints.at(path)
+    plan = earlier if earlier and earlier.kind == "init" and _record_of(earlier) else None
+    if record is None or (mounted and mounted.key != record.key):
+        return None
+    if earlier and earlier.kind == "init" and not (plan or earlier.is_done) and earlier.is_at(earlier.aside):
+        return None
+    if not (mounted or (plan and not plan.is_done) or (path.is_dir() and disk.is_empty(path))):
+        return None
+    if workspace not in (None, record.branch.workspace):
+        raise PgfsError(f"{path} is {record.branch} already.", "leave out -w")
+    if not dry_run:
+        _mount_again(record, dsn)
+        if plan and not plan.is_done:
+            return _finished(plan)
+    if plan and plan.verified and plan.is_at(plan.aside):
+        return replace(plan.verified, omissions=[], left_behind=occupants.left_behind(plan.aside), was_done=True)
+    return Move(record.spelled_path, record.branch.workspace, record.branch.name, None, 0, 0, was_done=True)
+
+
+def _adopt(connection: Connection, plan: Journal, progress: Show) -> Branch:
+    """Leaves the original renamed, and a workspace that is verified to hold what the original does."""
+    assert plan.workspace
+    plan.save()
+    plan.branch = connection.call(workspaces.create(connection.database, plan.workspace, caller()))
+    if plan.branch is None:
+        plan.workspace, name = None, plan.workspace
+        raise _taken(name)
+    plan.save()
+    workspace, top = Workspace(connection, plan.branch, None, None), plan.path
+    known: dict[Stamp, Body] = {}
+    for _ in range(_PASSES):
+        tally = Tally("Reading", progress)
+        with transfer.intake_for(workspace, tally) as intake:
+            items, stamps = directory_reader.read(top, intake, known)
+        edit = transfer.commit(workspace, "init", items, b"", progress)
+        version = edit.version or edit.before
+        tree = transfer.stored_tree(workspace.history(), int(version))
+        compared = {path for path, stamp in stamps.items() if stamp in known}
+        wrong = verify.differences(tree, top, stamps, Tally("Verifying", progress), compared)
+        wrong |= verify.other_attributes(tree, items)
+        if not wrong:
+            top = _set_aside(plan)
+            # Only now can nothing reach it by its path. Whatever has changed up to here needs another pass.
+            wrong = {path for path, _ in stamps.items() ^ directory_reader.survey(top).items()}
+        if not wrong:
+            workspace.savepoint(SAVEPOINT, "As it was adopted")
+            plan.verified = Move(
+                _spelled(plan.path), plan.workspace, names.MAIN, version, len(items) - 1, tree.size,
+                _spelled(top), SAVEPOINT, tally.omissions(),
+            )  # fmt: skip
+            plan.save()
+            return plan.branch
+        doubted = {stamps.get(path) for path in wrong}
+        known = {
+            stamps[p]: item.body for p, item in items.items() if item.body is not None and stamps[p] not in doubted
+        }
+    raise PgfsError(
+        f"{plan.path}{os.fsdecode(max(wrong))} differed from its copy {_PASSES} times, so nothing was adopted.",
+        "stop what writes to it, and try again",
+    )
+
+
+def _set_aside(plan: Journal) -> Path:
+    try:
+        if not plan.is_at(plan.aside):
+            if not plan.is_at(plan.path):
+                raise PgfsError(f"{plan.path} was replaced while it was read.", "try again")
+            disk.rename_to_free(plan.path, plan.aside)
+            plan.path.mkdir(0o555)  # so that nothing lands where the mount will be
+            disk.sync_names(plan.path.parent)
+    except OSError as error:
+        raise failure("rename", plan.path, b"", error, "copy the files into a new mount with pgfs import") from None
+    return plan.aside
+
+
+def _mount_first(connection: Connection, plan: Journal, record: Record, dsn: str | None) -> None:
+    try:
+        with registry.turn_at(plan.path):
+            registry.write(record)
+            mounting.mount_record(record, connection)
+    except (PgfsError, OSError):
+        if not mountpoints.at(plan.path):
+            with contextlib.suppress(PgfsError, OSError):
+                registry.forget(record.key)
+                _back_out(plan, dsn)
+        raise
+
+
+def _mount_again(record: Record, dsn: str | None) -> None:
+    """A daemon outlives the init that started it, and may be about to mount."""
+    deadline = time.monotonic() + _STARTING_SECONDS
+    with registry.turn_at(record.path):
+        while not Daemon.reach(record):
+            if time.monotonic() > deadline or not occupants.is_running(["pgfs.daemon.mount_process", str(record.path)]):
+                with Connection(locating.dsn_of(record, None, dsn)) as connection:
+                    mounting.mount_record(replace(record, wanted=True), connection)
+                return
+            time.sleep(0.05)
+
+
+def _finished(plan: Journal) -> Move:
+    assert plan.verified
+    plan.is_done = True
+    plan.save()
+    return replace(plan.verified, left_behind=occupants.left_behind(plan.aside))
+
+
+def _back_out(plan: Journal, dsn: str | None) -> None:
+    if plan.is_at(plan.aside):
+        try:
+            os.rename(plan.aside, plan.path)  # it replaces only an empty directory
+        except OSError as error:
+            raise PgfsError(
+                f"An interrupted init left the project at {plan.aside}, and cannot move it back: {error.strerror}.",
+                f"unmount or move what is at {plan.path} now, and run pgfs init again",
+            ) from None
+        disk.sync_names(plan.path.parent)
+    given = chosen_dsn(dsn)
+    server = None if plan.server is None else given if str(given) == plan.server else Dsn.parse(plan.server)
+    with contextlib.suppress(PgfsError), Connection(server) as connection:  # at worst, a workspace is left over
+        _erase_copy(connection, plan)
+    plan.drop()
+
+
+def _erase_copy(connection: Connection, plan: Journal) -> None:
+    """Unless someone has used it since."""
+    if plan.branch:
+        copy = Workspace(connection, find_again(connection, plan.branch, plan.path), None, None)
+        copy.settle()
+        if connection.call(workspaces.is_work_of(connection.database, copy.branch.workspace_id, plan.pid)):
+            copy.delete()
+    elif plan.workspace:
+        empty = find(connection, plan.workspace)
+        connection.call(workspaces.discard_if_unused(connection.database, empty.workspace_id))
+
+
+def _free_name(connection: Connection, path: Path, wanted: str | None) -> str:
+    branches = [] if connection.is_unborn else connection.call(workspaces.branches(connection.database))
+    taken, stem = {branch.workspace for branch in branches}, wanted or names.derive(path.name)
+    if wanted in taken:
+        raise _taken(stem)
+    return next(name for number in _numbering() if (name := stem + number) not in taken)
+
+
+def _free_place(path: Path) -> Path:
+    places = (disk.beside(path, f".pgfs-original{number}") for number in _numbering())
+    return next(place for place in places if not os.path.lexists(place))
+
+
+def _numbering() -> "itertools.chain[str]":
+    return itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
+
+
+def _taken(name: str) -> PgfsError:
+    return PgfsError(f'There is a workspace named "{name}" already.', "give -w a new name, or leave it out")
+
+
+def _spelled(path: Path) -> str:
+    return paths.as_text(os.fsencode(path))

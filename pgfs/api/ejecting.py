@@ -1,0 +1,182 @@
+"""Turns a mount back into plain files.
+
+They are written and verified beside the mount, which is only then unmounted. One rename puts them in its place.
+"""
+
+import contextlib
+import os
+from pathlib import Path
+from shlex import quote
+
+from msgspec.structs import replace
+
+from pgfs.api import locating, mounting, transfer
+from pgfs.api.history import PathLike
+from pgfs.api.workspace import Workspace
+from pgfs.daemon import mountpoints, registry
+from pgfs.daemon.registry import Record
+from pgfs.errors import DamageError, PgfsError
+from pgfs.model.transfers import Move, Show, unseen
+from pgfs.transfer import directory_reader, disk, journal, occupants, verify
+from pgfs.transfer.cursor import Cursor, failure
+from pgfs.transfer.directory_writer import DirectoryWriter
+from pgfs.transfer.items import Tally
+from pgfs.transfer.journal import Journal
+
+
+def eject(
+    directory: PathLike, *, dsn: str | None = None, force: bool = False, dry_run: bool = False, progress: Show = unseen
+) -> Move:
+    """Puts verified plain files where a branch is mounted, or was. Its history stays in the database.
+
+    `force` cuts off the programs that use the mount. All that they have written is in the files.
+    """
+    path = locating.absolute(directory)
+    locating.require_outside_run("eject")
+    with journal.exclusively(path), occupants.stepping_out(path):
+        earlier = journal.read(path)
+        if earlier and earlier.kind == "eject":
+            if earlier.verified and _is_in_place(earlier):
+                return replace(earlier.verified, was_done=True) if earlier.is_done or dry_run else _finished(earlier)
+            if not dry_run:
+                _back_out(earlier)
+        record = _record_at(path)
+        _users(path, force)
+        with Workspace.open(path, None, dsn) as workspace:
+            workspace.settle()
+            version = workspace.history().version("now")
+            if dry_run:
+                tree = transfer.stored_tree(workspace.history(), version)
+                return _report(record, None, len(tree.entries) - 1, tree.size)
+            plan = Journal("eject", os.fsencode(path), os.fsencode(disk.draft_of(path)), record.server)
+            try:
+                _write(workspace, record, plan, version, progress)
+                users = _take_place(workspace, record, plan, force, dsn, progress)
+            except BaseException:
+                if not _is_in_place(plan):
+                    with contextlib.suppress(OSError):  # the next run tries again
+                        _back_out(plan)
+                raise
+        return replace(_finished(plan), left_behind=list({o.holder.pid: o.holder for o in users}.values()))
+
+
+def _record_at(path: Path) -> Record:
+    location = locating.locate(path)
+    if location is None:
+        raise PgfsError(f"{path} is not a pgfs mount point.", "pgfs workspaces shows what is mounted")
+    record = location.record
+    if record.at is not None or record.private:
+        raise PgfsError(f"{location.top} is not a branch's own mount.", "pgfs export REF DEST copies any tree")
+    if record.path != path:
+        raise PgfsError(f"{path} is only a part or a view of {record.path}.", f"pgfs eject {quote(str(record.path))}")
+    if not os.access(path.parent, os.W_OK | os.X_OK):
+        raise PgfsError(f"You may not write to {path.parent}.", "pgfs export now DEST copies the tree elsewhere")
+    for mounted in mountpoints.table():
+        if mounted.path.is_relative_to(path) and (mounted.path, mounted.key) != (path, record.key):
+            raise PgfsError(f"{mounted.source} is mounted at {mounted.path}.", "unmount that first")
+    if not mountpoints.at(path) and path.exists() and not disk.is_empty(path):
+        raise _in_the_way(path)
+    return record
+
+
+def _users(path: Path, force: bool) -> list[occupants.Occupant]:
+    """The shell that gives the command is often inside, and is no obstacle."""
+    found = occupants.of(path) if mountpoints.at(path) else []
+    if not force and (others := [o for o in found if not o.is_caller or o.use == "writing"]):
+        raise PgfsError(f"{path} is in use by {occupants.named(others)}.", "end that, or cut it off with --force")
+    return found
+
+
+def _write(workspace: Workspace, record: Record, plan: Journal, version: int, progress: Show) -> None:
+    plan.inode = plan.verified = None
+    plan.save()
+    tree, tally, draft = transfer.stored_tree(workspace.history(), version), Tally("Writing", progress), plan.aside
+    try:
+        disk.discard(draft)
+        draft.mkdir(0o700)
+        with Cursor(draft) as cursor:
+            writer = DirectoryWriter(tree, draft, tally)
+            writer.write()
+            wrong = verify.differences(tree, draft, directory_reader.survey(draft), Tally("Verifying", progress))
+            if wrong := wrong - writer.left_out:
+                raise DamageError(
+                    f"{draft}{os.fsdecode(min(wrong))} did not read back as it was written, so nothing was ejected.",
+                    "check that disk, and try again",
+                )
+            writer.finish()
+            progress("Waiting for the disk")
+            disk.sync_filesystem(cursor.at(b""))
+        plan.inode = draft.stat().st_ino
+    except OSError as error:
+        raise failure("write", draft, b"", error, "pgfs export now DEST copies the tree elsewhere") from None
+    plan.verified = replace(
+        _report(record, str(version), len(tree.entries) - 1, tree.size), omissions=tally.omissions()
+    )
+    plan.save()
+
+
+def _take_place(
+    workspace: Workspace, record: Record, plan: Journal, force: bool, dsn: str | None, progress: Show
+) -> list[occupants.Occupant]:
+    """Returns whom it cut off. After a failure, what was mounted is mounted again."""
+    assert plan.verified
+    with registry.turn_at(plan.path):
+        users, was_mounted = _users(plan.path, force), mountpoints.at(plan.path)
+        try:
+            if rescue := mounting.unmount_record(record, force or bool(users), dsn).rescue_branch:
+                raise PgfsError(
+                    f"Another writer has taken over {record.branch}, and this mount's last changes are on {rescue}.",
+                    f"pgfs merge {rescue}, and eject again",
+                )
+            with workspace.writing("an eject") as writer:
+                if str(writer.head.version) != plan.verified.version:
+                    _write(workspace, record, plan, writer.head.version, progress)
+                try:
+                    os.rename(plan.aside, plan.path)  # it replaces only an empty directory
+                except OSError as error:
+                    if plan.path.is_dir() and not disk.is_empty(plan.path):
+                        raise _in_the_way(plan.path) from None
+                    raise failure("replace", plan.path, b"", error, "pgfs export now DEST copies the tree") from None
+        except BaseException:
+            if was_mounted and not (mountpoints.at(plan.path) or _is_in_place(plan)):
+                with contextlib.suppress(PgfsError, OSError):
+                    mounting.mount_record(record, workspace.connection)
+            raise
+    return users
+
+
+def _is_in_place(plan: Journal) -> bool:
+    if plan.verified is None or mountpoints.at(plan.path) or not plan.is_at(plan.path):
+        return False
+    if plan.is_done:
+        return registry.read(registry.key_of(plan.path)) is None
+    # A new, bare directory can get the inode number of a draft that was deleted.
+    return not (plan.verified.entries and disk.is_empty(plan.path))
+
+
+def _finished(plan: Journal) -> Move:
+    assert plan.verified
+    disk.sync_names(plan.path.parent)
+    with registry.turn_at(plan.path):
+        registry.forget(registry.key_of(plan.path))
+    plan.is_done = True
+    plan.save()
+    return plan.verified
+
+
+def _back_out(plan: Journal) -> None:
+    plan.verified = None
+    plan.save()
+    disk.discard(plan.aside)
+    plan.drop()
+
+
+def _report(record: Record, version: str | None, entries: int, size: int) -> Move:
+    return Move(record.spelled_path, record.branch.workspace, record.branch.name, version, entries, size)
+
+
+def _in_the_way(path: Path) -> PgfsError:
+    return PgfsError(
+        f"The bare directory {path} holds files that are not in the workspace, so nothing was ejected.",
+        "move them elsewhere, and eject again",
+    )
