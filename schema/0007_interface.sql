@@ -26,14 +26,18 @@ where b.deleted_at is null;
 
 -- `view` is what is in effect. A deleted branch is `shown` only as far as living branches descend from it.
 create view pgfs_data.named_branch with (security_invoker) as
-select b.workspace as ws, b.id, w.name as workspace_name, b.name as branch_name,
-       case when b.deleted_at is null then pgfs_data.view_of(b.workspace, b.head)
-            else (select range_agg(pgfs_data.view_of(l.workspace, l.head)) from pgfs_data.branch l
-                  where l.workspace = b.workspace and l.deleted_at is null) end as view,
-       case when b.deleted_at is null then '{(,)}'::int8multirange
-            else (select range_agg(pgfs_data.timeline(l.workspace, l.id) + pgfs_data.view_of(l.workspace, l.head))
-                  from pgfs_data.branch l where l.workspace = b.workspace and l.deleted_at is null) end as shown
-from pgfs_data.branch b join pgfs_data.workspace w on w.id = b.workspace;
+select w.id as ws, b.id, w.name as workspace_name, b.name as branch_name,
+       case when b.deleted_at is null then pgfs_data.view_of(w.id, b.head) else w.views end as view,
+       case when b.deleted_at is null then '{(,)}' else w.views + w.timelines end as shown
+from (select w.id, w.name, living.*
+      from pgfs_data.workspace w,
+           lateral (select range_agg(pgfs_data.view_of(w.id, l.head)), range_agg(pgfs_data.timeline(w.id, l.id))
+                    from pgfs_data.branch l
+                    where l.workspace = w.id and l.deleted_at is null
+                      and exists (select from pgfs_data.branch d where d.workspace = w.id and d.deleted_at is not null)
+           ) living(views, timelines)
+      offset 0) w
+join pgfs_data.branch b on b.workspace = w.id;
 
 create view pgfs_data.named_segment with (security_invoker) as
 select b.ws, s.number, s.base, b.workspace_name, b.branch_name, b.view, b.shown

@@ -4,7 +4,7 @@ import stat
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pgfs.errors import DamageError, PgfsError
 from pgfs.history import files
@@ -58,7 +58,7 @@ async def blame(
         raise DamageError(f"The logged writes of {path} do not add up to its content.", "pgfs check")
     versions = [stamp.version for stamp in text.stamps[first - 1 : last]]
     distinct = list(set(versions))
-    writers = {}
+    writers: dict[int, tuple[Any, ...]] = {}
     for start in range(0, len(distinct), _STAMPS_PER_QUERY):
         rows = await database.fetch(
             """
@@ -102,51 +102,78 @@ async def _replayed(database: Database, workspace: int, file: File) -> Text:
                 heirs[step.file] -= 1
                 replay.inherit(texts[step.file] if heirs[step.file] else texts.pop(step.file), step.is_origin)
             else:
-                texts[step.file], replay = replay.text, _Replay()
+                texts[step.file], replay = replay.text(), _Replay()
     return texts[file]
 
 
 class _Replay:
-    """One inode's life."""
+    """One inode's life. A run of versions that only append is compared as one, or a log would take quadratic time."""
 
     def __init__(self) -> None:
-        self.text = Text()
+        self._text = Text()
         self._forerunner = Text()
         """What had its name before, while it has no lines of its own to compare."""
         self._data = bytearray()
         self._generation = 0
-        self._writes: list[Write] = []
+        self._latest = _Version(Stamp(0, 0), 0)
+        self._uncompared: list[Write] | None = None
+        """The writes that lead from `_text` to the latest version, if that is not compared yet."""
+        self._open: list[tuple[int, int, int]] = []
+        """(start, end, version) of each write since the latest version."""
+        self._has_only_grown = True
 
     def write(self, part: _Part, chunks: dict[bytes, bytes]) -> None:
         version, start, length, skip, chunk = part.slice
         start, data = start + part.offset, self._data
         if part.generation != self._generation:
-            self._generation, self._writes = part.generation, []
+            self._before_changing(0)
+            self._generation, self._open = part.generation, []
             data.clear()
         if chunk == HOLE:
+            self._before_changing(start)
             data[start : start + length] = bytes(length) if start + length < len(data) else b""
             return
         written = chunks[chunk][skip : skip + length]
         # A row that stands alone repeats the older slices under its own version.
         if not data.startswith(written, start):
+            self._before_changing(start)
             data += bytes(max(start - len(data), 0))
             data[start : start + length] = written
-            self._writes.append(Write(start, start + length, version))
+            self._open.append((start, start + length, version))
 
     def finish_version(self, version: _Version) -> None:
-        content = bytes(self._data[: version.size]).ljust(version.size, b"\0") if version.size <= MAX_BYTES else b""
-        earlier = self._forerunner if self._forerunner.content else self.text
-        self.text, self._writes = earlier.followed_by(content, self._writes, version.stamp), []
-        if content:
-            self._forerunner = Text()
+        self._before_changing(version.size)
+        writes = self._uncompared or []
+        writes += [Write(start, end, Stamp(version.stamp.microseconds, own)) for start, end, own in self._open]
+        self._latest, self._uncompared, self._open = version, writes, []
+        if not self._has_only_grown or not self._text.content:
+            self.text()
+        self._has_only_grown = True
 
     def inherit(self, other: Text, is_origin: bool) -> None:
-        if is_origin and other.content == self.text.content:
-            self.text = other
-        elif self.text.content:
-            self.text = self.text.credited_to(other)
+        own = self.text()
+        if is_origin and other.content == own.content:
+            self._text = other
+        elif own.content:
+            self._text = own.credited_to(other)
         elif not is_origin:
             self._forerunner = other
+
+    def text(self) -> Text:
+        """Of the latest version."""
+        if self._uncompared is not None:
+            stamp, size = self._latest
+            content = bytes(self._data[:size]).ljust(size, b"\0") if size <= MAX_BYTES else b""
+            earlier = self._forerunner if self._forerunner.content else self._text
+            self._text, self._uncompared = earlier.followed_by(content, self._uncompared, stamp), None
+            if content:
+                self._forerunner = Text()
+        return self._text
+
+    def _before_changing(self, start: int) -> None:
+        if start < self._latest.size:
+            self.text()
+            self._has_only_grown = False
 
 
 async def _steps(database: Database, workspace: int, kin: Ancestry) -> AsyncIterator[_Step]:

@@ -20,7 +20,7 @@ class Stamp(NamedTuple):
 class Write(NamedTuple):
     start: int
     end: int
-    version: int
+    stamp: Stamp
 
 
 class Text(NamedTuple):
@@ -48,8 +48,7 @@ class Text(NamedTuple):
             new += range(done, first)
             done = first + count
         starts, ends = _spans(lines, new, head)
-        for start, end, version in writes:
-            own = Stamp(stamp.microseconds, version)
+        for start, end, own in writes:
             for index in new[bisect_right(ends, start) : bisect_left(starts, end)]:
                 tail[index] = own
         return Text(content, self.stamps[:kept] + tail)

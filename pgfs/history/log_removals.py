@@ -3,6 +3,7 @@
 import re
 import stat
 from collections.abc import AsyncIterator
+from itertools import groupby
 from posixpath import basename
 
 from msgspec.structs import replace
@@ -12,11 +13,13 @@ from pgfs.history.files import kind_of
 from pgfs.history.log_selection import Selection
 from pgfs.model.log import Removal
 from pgfs.model.reports import Branch, spell
+from pgfs.model.versions import first_version, segment_of
 from pgfs.store.database import Database, Row
 
 _REMOVING_KINDS = ("unlink", "rmdir", "rename", "rollback", "undo", "redo")
 _TEMPORARY_NAME = re.compile(r"(?i)(?<![a-z])te?mp(?![a-z])|^\.?tmp\w{6,}$|^sed\w{6}$|^\.goutputstream-")
 
+# $1 workspace, $2 branch, $3 the versions to look at, $4 what a path may start with, $5 the kinds if any.
 _COLUMNS = """
     o.version, o.at, o.actor, o.process, o.pid, pgfs_data.branch_name_of($1, o.version) as branch,
     o.version <@ (select view from present) as in_effect,
@@ -65,7 +68,8 @@ _BY_OPERATIONS = f"""
                end as path, last.ref, a.mode, a.size
         from pgfs_data.view_of($1, last.ref) view, pgfs_data.inode_at($1, last.inode, view) a offset 0
     ) gone
-    where gone.path is not null
+    where gone.path || '/' ^@ any ($4) and ($5::text[] is null or array[e.kind, o.kind] && $5)
+    order by o.version desc
 """
 # What only moved back under a former name is not gone.
 _BY_ROLLBACK = f"""
@@ -77,13 +81,14 @@ _BY_ROLLBACK = f"""
              pgfs_data.suspect_paths($1, before, after) suspect,
              lateral (select pgfs_data.path_text(suspect.path)) named(path),
              pgfs_data.inode_at($1, suspect.inode, before) was
-        where s.workspace = $1 and s.number = pgfs_data.segment_of($3)
+        where s.workspace = $1 and s.number = pgfs_data.segment_of($3) and s.replaced is not null
+          and named.path || '/' ^@ any ($4)
           and not exists (select from pgfs_data.inode_at($1, suspect.inode, after) a where a.nlink > 0)
           and not exists (select from pgfs_data.find($1, named.path, after) other,
                                       pgfs_data.inode_at($1, other, after) a where a.mode >> 12 = was.mode >> 12)
         offset 0
     ) gone
-    where o.workspace = $1 and o.version = $3
+    where o.workspace = $1 and o.version = $3 and ($5::text[] is null or o.kind = any ($5))
     order by gone.path collate "C"
 """
 
@@ -91,23 +96,20 @@ _BY_ROLLBACK = f"""
 async def removals(database: Database, branch: Branch, wanted: Selection) -> AsyncIterator[list[Removal]]:
     """Newest first, a page at a time. With `expand`, also what each save through a temporary file replaced."""
     place = branch.workspace_id, branch.id
+    tops: list[str] = await database.value(
+        "select array(select path || '/' from pgfs_data.trails($1, $3, pgfs_data.timeline($1, $2)) where $3 <> '/')",
+        *place, wanted.path,
+    ) or ["/"]  # fmt: skip
     async for versions in log_selection.pages(database, branch, replace(wanted, kinds=_REMOVING_KINDS, expand=True)):
-        names = await database.value(
-            "select array(select path from pgfs_data.trails($1, $3, pgfs_data.timeline($1, $2)) where $3 <> '/')",
-            *place, wanted.path,
-        )  # fmt: skip
-        tops = tuple(name + "/" for name in names) or ("/",)
-        rows = await database.fetch(_BY_OPERATIONS, *place, versions)
-        rows = [row for row in rows if wanted.expand or not _is_save(row)]
-        for (version,) in await database.fetch(
-            "select version from pgfs_data.rollback where ws = $1 and version = any ($2)", place[0], versions
-        ):
-            rows += await database.fetch(_BY_ROLLBACK, *place, version)
-        yield [
-            _removal(row)
-            for row in sorted(rows, key=lambda row: -row["version"])
-            if (row["path"] + "/").startswith(tops) and (not wanted.kinds or row["kind"] in wanted.kinds)
-        ]
+        # A rollback compares two trees, so it waits until the reader has come that far.
+        for is_rollback, run in groupby(versions, lambda version: version == first_version(segment_of(version))):
+            for argument in run if is_rollback else [list(run)]:
+                query = _BY_ROLLBACK if is_rollback else _BY_OPERATIONS
+                yield [
+                    _removal(row)
+                    for row in await database.fetch(query, *place, argument, tops, wanted.kinds or None)
+                    if is_rollback or wanted.expand or not _is_save(row)
+                ]
 
 
 def _is_save(row: Row) -> bool:

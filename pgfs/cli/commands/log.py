@@ -1,4 +1,6 @@
 import itertools
+import os
+import posixpath
 import select
 import signal
 import sys
@@ -9,8 +11,9 @@ import click
 import msgspec
 
 from pgfs.cli import output
-from pgfs.cli.options import json_option, open_workspace, place_options
+from pgfs.cli.options import command_here, json_option, open_workspace, place_options
 from pgfs.errors import UsageError
+from pgfs.model import paths
 from pgfs.model.log import LogEntry, Removal
 from pgfs.model.reports import spell
 
@@ -63,20 +66,36 @@ def log(
         _feed(service.follow(history, path, actor, since, limit, kinds=kinds, expand=expand), as_json, lines)
     elif deleted:
         removals = service.deleted(history, path, actor, since, limit, until=until, kinds=kinds, expand=expand)
-        _show(removals, as_json, _removal_lines, "No removal matches.")
+        _show_removals(removals, as_json, history.tree_path("."), path)
     else:
         entries = service.log(history, path, actor, since, limit, until=until, kinds=kinds, expand=expand)
-        _show(entries, as_json, lines, "No operation matches.")
+        if not _show(entries, as_json, lines) and not as_json:
+            output.note("No operation matches.")
 
 
-def _show(items: Iterator[T], as_json: bool, lines: Callable[[Iterable[T]], Iterator[str]], nothing: str) -> None:
+def _show(items: Iterator[T], as_json: bool, lines: Callable[[Iterable[T]], Iterator[str]]) -> T | None:
+    """Returns the first item."""
     first = list(itertools.islice(items, 1))  # so that an error comes before a pager
     if as_json:
         output.json_array(itertools.chain(first, items))
     elif first:
         output.paged(lines(itertools.chain(first, items)))
+    return first[0] if first else None
+
+
+def _show_removals(removals: Iterator[Removal], as_json: bool, here: str, path: str | None) -> None:
+    """Paths are relative to `here`, as restore takes them."""
+    latest = _show(removals, as_json, lambda found: (_removal_line(gone, here) for gone in found))
+    if as_json:
+        return
+    if latest:
+        relative = os.fsdecode(paths.as_bytes(posixpath.relpath(latest.path, here)))
+        command = command_here("restore", latest.ref, "./" * relative.startswith("-") + relative)
+        output.note(f"The first column is a ref that still has it. To bring back the latest: {command}")
+    elif path:
+        output.note(f"No removal matches. To see whether it was moved: {command_here('log', path)}")
     else:
-        output.note(nothing)
+        output.note("No removal matches.")
 
 
 def _feed(pages: Iterator[list[LogEntry]], as_json: bool, lines: Callable[[Iterable[LogEntry]], Iterator[str]]) -> None:
@@ -98,7 +117,7 @@ def _lines(entries: Iterable[LogEntry], branch: str, expand: bool) -> Iterator[s
         folds = entry.kind == "write" and not entry.savepoints and not expand
         return (entry.path, entry.pid, entry.in_effect, entry.branch) if folds else entry.version
 
-    for _, run in itertools.groupby(entries, run_of):
+    for run in (run for _, run in itertools.groupby(entries, run_of)):
         entry, more = next(run), sum(1 for _ in run)
         remarks = [f"{more + 1} writes"] * bool(more) + [f"in the {entry.via}"] * bool(entry.via)
         remarks += [f"on {entry.branch}"] * (entry.branch != branch) + ["rolled back"] * (not entry.in_effect)
@@ -133,13 +152,10 @@ def _source(entry: LogEntry) -> str:
     return f"{name} ({version})" if name else version
 
 
-def _removal_lines(removals: Iterable[Removal]) -> Iterator[str]:
-    if sys.stdout.isatty():
-        yield output.styled("The first column is the REF for: pgfs restore REF PATH", dim=True)
-    for gone in removals:
-        remarks = [output.count(gone.size, "byte")] if gone.size is not None and gone.file_kind == "file" else []
-        remarks += ["renamed over"] if gone.kind == "rename" else ["there again"] * gone.exists
-        yield _line(gone.ref, gone, gone.path + "/" * (gone.file_kind == "directory"), remarks)
+def _removal_line(gone: Removal, here: str) -> str:
+    remarks = [output.count(gone.size, "byte")] if gone.size is not None and gone.file_kind == "file" else []
+    remarks += ["renamed over"] if gone.kind == "rename" else ["there again"] * gone.exists
+    return _line(gone.ref, gone, posixpath.relpath(gone.path, here) + "/" * (gone.file_kind == "directory"), remarks)
 
 
 def _line(ref: str, entry: LogEntry | Removal, subject: str, remarks: list[str]) -> str:
