@@ -1,6 +1,8 @@
 """Applies an edit atomically, whether or not the branch is mounted."""
 
 import asyncio
+import threading
+import time
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -26,6 +28,8 @@ if TYPE_CHECKING:
 Build = Callable[[Draft], Coroutine[Any, Any, None]]
 
 _DOUBT_SECONDS = 20
+_REDRAFT_SECONDS = 30
+_PULSE_SECONDS = 0.5
 
 
 def apply(workspace: "Workspace", kind: Kind, build: Build, dry_run: bool = False, expect: str | None = None) -> Edit:
@@ -40,13 +44,16 @@ def apply(workspace: "Workspace", kind: Kind, build: Build, dry_run: bool = Fals
         _require_applicable(draft, expect)
         return draft
 
+    began = time.monotonic()
     draft = drafted(call(workspaces.head(database, branch)).version)
+    seconds = time.monotonic() - began
     if dry_run or not (draft.operations or draft.is_worth_logging):
         return call(_preview(draft))
     holders: list[Holder] = []
     with _borrowed(workspace, kind, holders) as (loan, show_life):
         if loan.head != tip_of(draft.view):
-            draft = drafted(loan.head)
+            with _showing_life(show_life, max(_REDRAFT_SECONDS, 3 * seconds)):
+                draft = drafted(loan.head)
             if not (draft.operations or draft.is_worth_logging):
                 return _report(draft)
         version = call(_commit_with_certainty(draft, loan, show_life))
@@ -62,6 +69,24 @@ def _borrowed(workspace: "Workspace", kind: Kind, holders: list[Holder]) -> Iter
         with workspace.writing(f"pgfs {kind}") as writer:
             connection = workspace.connection
             yield connection.call(edits.lend(connection.database, workspace.branch, writer.id)), lambda: None
+
+
+@contextmanager
+def _showing_life(show_life: Callable[[], None], seconds: float) -> Iterator[None]:
+    """Only for so long: a draft that hangs must not keep writers waiting."""
+    done, deadline = threading.Event(), time.monotonic() + seconds
+
+    def pulse() -> None:
+        while not done.wait(_PULSE_SECONDS) and time.monotonic() < deadline:
+            show_life()
+
+    thread = threading.Thread(target=pulse, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
 
 
 def _require_applicable(draft: Draft, expect: str | None) -> None:
@@ -112,7 +137,7 @@ async def _preview(draft: Draft) -> Edit:
 def _report(draft: Draft) -> Edit:
     return Edit(
         draft.kind, str(tip_of(draft.view)), None if draft.source is None else str(draft.source), None, _token(draft),
-        draft.changes(), [], draft.conflicts, draft.ignored, draft.repositories_left,
+        draft.changes(), [], draft.conflicts, draft.ignored, draft.repositories_left, draft.reverses,
     )  # fmt: skip
 
 

@@ -2,8 +2,8 @@
 
 import os
 import shlex
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Self
 
 from pgfs import config
@@ -16,10 +16,11 @@ from pgfs.errors import PgfsError, UsageError
 from pgfs.model import names, paths
 from pgfs.model.operations import Caller
 from pgfs.model.refs import Ref
-from pgfs.model.reports import Branch, BranchSummary, Deletion, Fork, Rollback, Savepoint
+from pgfs.model.reports import Branch, BranchSummary, Deletion, Edit, Fork, Rollback, Savepoint
 
 if TYPE_CHECKING:
     from pgfs.api.history import History
+    from pgfs.model.edits import Driver, Side
     from pgfs.store.writers import Writer
 
 
@@ -130,6 +131,54 @@ class Workspace:
         from pgfs.api import branches
 
         return branches.summaries(self)
+
+    def merge(
+        self,
+        ref: str,
+        *paths: str | os.PathLike[str],
+        prefer: "Side | None" = None,
+        include_ignored: bool = False,
+        drivers: "Mapping[str, str | Driver] | None" = None,
+        dry_run: bool = False,
+        expect: str | None = None,
+    ) -> Edit:
+        """Takes in the work of a branch or any other ref, or only its work on these paths.
+
+        A conflict raises EditConflictError and changes nothing, unless one side is preferred. `drivers` maps
+        globs to built-in drivers, commands or functions. `expect` is the token of a dry run.
+        """
+        from pgfs.api import rewriting
+
+        return rewriting.merge(self, ref, paths, prefer, include_ignored, drivers or {}, dry_run, expect)
+
+    def restore(
+        self, ref: str, *paths: str | os.PathLike[str], dry_run: bool = False, expect: str | None = None
+    ) -> Edit:
+        """Makes these paths as they were at a ref of any branch, and removes what they did not hold then."""
+        from pgfs.api import rewriting
+
+        return rewriting.restore(self, ref, paths, dry_run, expect)
+
+    def undo(self, *, prefer: "Side | None" = None, dry_run: bool = False, expect: str | None = None) -> Edit:
+        """Takes back this actor's latest rollback, merge, restore or import. What was written since then stays."""
+        from pgfs.api import rewriting
+
+        return rewriting.reverse(self, "undo", prefer, dry_run, expect)
+
+    def redo(self, *, prefer: "Side | None" = None, dry_run: bool = False, expect: str | None = None) -> Edit:
+        """Takes back this actor's latest undo."""
+        from pgfs.api import rewriting
+
+        return rewriting.reverse(self, "redo", prefer, dry_run, expect)
+
+    def atomic(self) -> AbstractContextManager[None]:
+        """If the block raises, what this actor wrote during it is taken back, and other actors' work stays.
+
+        If another actor has changed the same paths, ConflictError is raised instead, and nothing is taken back.
+        """
+        from pgfs.api import rewriting
+
+        return rewriting.atomic(self)
 
     def delete_savepoint(self, name: str, *, dry_run: bool = False) -> Deletion:
         """The forks that could name it still can."""

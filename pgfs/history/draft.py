@@ -23,7 +23,7 @@ _DIRECTORY_SIZE = 4096
 _FEWEST_NUMBERS = 64
 
 
-class Node(NamedTuple):
+class Found(NamedTuple):
     inode: int
     attributes: Attributes
 
@@ -41,6 +41,7 @@ class Draft:
         """Those that are not stored yet."""
         self.source: int | None = None
         self.detail = Detail()
+        self.reverses: str | None = None
         self.is_worth_logging = False
         """Even if no file changes."""
         self.returns_to_source = False
@@ -57,15 +58,20 @@ class Draft:
         self._made: set[int] = set()
         self._numbers = iter(range(0))
 
-    async def find(self, path: bytes) -> Node | None:
+    async def find(self, path: bytes) -> Found | None:
         if not path:
             if ROOT not in self._attributes:
                 self._attributes |= await self.trees.attributes(self.view, [ROOT])
-            return Node(ROOT, self._attributes[ROOT])
+            return Found(ROOT, self._attributes[ROOT])
         parent, name = paths.split(path)
         directory = await self._directory(parent)
         inode = None if directory is None else self._listings[directory].get(name)
-        return None if inode is None else Node(inode, self._attributes[inode])
+        return None if inode is None else Found(inode, self._attributes[inode])
+
+    async def attributes(self, inode: int) -> Attributes | None:
+        if inode not in self._attributes:
+            self._attributes |= await self.trees.attributes(self.view, [inode])
+        return self._attributes.get(inode)
 
     async def put(
         self, path: bytes, attributes: Attributes, body: Body | None = None, origin: int | None = None
@@ -89,7 +95,7 @@ class Draft:
         return inode
 
     async def link(self, path: bytes, inode: int) -> None:
-        """One more name for an inode that find() or put() has given."""
+        """One more name for an inode that find(), attributes() or put() has given."""
         if not (there := await self.find(path)) or there.inode != inode:
             await self._name("link", path, inode, None)
 

@@ -1,11 +1,17 @@
 """An edit is many operations that happen at once: a merge, a restore, an import, an undo or a redo."""
 
+from collections.abc import Callable
+from typing import Literal
 from uuid import UUID
 
 import msgspec
 
 from pgfs.errors import ConflictError
 from pgfs.model.reports import Edit
+
+Side = Literal["ours", "theirs"]
+Driver = Callable[[str, bytes, bytes, bytes], bytes | None]
+"""From a path and the contents in base, ours and theirs, to the merged content; None for a conflict."""
 
 
 class Detail(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -1,7 +1,7 @@
 """Paths as text, without losing a byte. pgfs_data.path_text spells them the same way."""
 
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 
 _LOOKS_ESCAPED = re.compile(rb"\\(?=x(?:5c|[89a-f][0-9a-f]))")
 _ESCAPE = re.compile(rb"\\x(5c|[89a-f][0-9a-f])")
@@ -49,3 +49,9 @@ def upwards(path: bytes) -> Iterator[bytes]:
 
 def is_within(path: bytes, tops: Container[bytes]) -> bool:
     return any(above in tops for above in upwards(path))
+
+
+def topmost(paths: Iterable[bytes]) -> list[bytes]:
+    """Those that lie below none of the others, sorted."""
+    given = set(paths)
+    return sorted(path for path in given if not path or not is_within(split(path)[0], given))

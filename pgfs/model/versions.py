@@ -1,5 +1,7 @@
 """Versions and views."""
 
+from collections.abc import Sequence
+
 COUNTER_BITS = 36
 
 View = tuple[tuple[int, int], ...]
@@ -32,3 +34,10 @@ def count_missing(view: View, other: View) -> int:
 def distance(one: View, other: View) -> int:
     """How many operations lie between two trees."""
     return count_missing(one, other) + count_missing(other, one)
+
+
+def not_in_all(views: Sequence[View]) -> View:
+    """The versions that some of the views have and others lack."""
+    reaches = [dict(view) for view in views]
+    ends = {first: [reach.get(first, first - 1) for reach in reaches] for view in views for first, _ in view}
+    return tuple((min(lasts) + 1, max(lasts)) for _, lasts in sorted(ends.items()) if min(lasts) < max(lasts))

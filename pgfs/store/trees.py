@@ -10,7 +10,7 @@ from pgfs.errors import DamageError
 from pgfs.model import paths
 from pgfs.model.blocks import Block
 from pgfs.model.operations import Attributes
-from pgfs.model.versions import View, segment_of
+from pgfs.model.versions import View, not_in_all, segment_of
 from pgfs.store import slices
 from pgfs.store.database import Database, as_multirange
 from pgfs.store.slices import Slice
@@ -114,6 +114,37 @@ class Trees:
             self._workspace, as_multirange(old), as_multirange(new), among,
         )  # fmt: skip
         return [InodeChange(row[0], None if row[2] is None else Attributes(*row[2:]), row[1]) for row in rows]
+
+    async def touched(self, views: Sequence[View]) -> set[int]:
+        """The inodes that may differ among these trees, and the directories above them in the first."""
+        rows = await self._database.fetch(
+            """
+            with recursive up(inode) as (
+                select * from pgfs_data.stamped_inodes($1, $2)
+                union
+                select p.directory from up, pgfs_data.places_at($1, up.inode, $3) p
+            )
+            select inode from up
+            """,
+            self._workspace, as_multirange(not_in_all(views)), as_multirange(views[0]),
+        )  # fmt: skip
+        return {row[0] for row in rows}
+
+    async def origins(self, views: Sequence[View]) -> dict[int, int]:
+        """For each inode that an edit made in only some of these trees, the one that it was made from."""
+        rows = await self._database.fetch(
+            """
+            select made.inode, made.origin
+            from pgfs_data.operation edit,
+                 lateral (select inode, origin from pgfs_data.operation
+                          where workspace = $1 and version between edit.version and edit.version + edit.span
+                            and origin is not null offset 0) made
+            where edit.workspace = $1 and edit.span is not null and edit.source is not null
+              and edit.version <@ $2::int8multirange
+            """,
+            self._workspace, as_multirange(not_in_all(views)),
+        )  # fmt: skip
+        return {row[0]: row[1] for row in rows}
 
     async def written_blocks(self, inode: int, generation: int, first: int = 0) -> list[int]:
         """Those that any view has data in. All others are holes."""

@@ -4,7 +4,7 @@ import hashlib
 import stat
 
 from pgfs.errors import PgfsError
-from pgfs.history.draft import Draft, Node
+from pgfs.history.draft import Draft, Found
 from pgfs.model import paths
 from pgfs.model.operations import ROOT, Attributes
 from pgfs.model.transfers import Show
@@ -66,9 +66,9 @@ async def _adjust(draft: Draft, path: bytes, item: Item) -> None:
         await draft.set_attributes(path, item.attributes)
 
 
-async def _reusable(draft: Draft, top: bytes, items: Items, ordered: list[bytes]) -> dict[bytes, Node]:
+async def _reusable(draft: Draft, top: bytes, items: Items, ordered: list[bytes]) -> dict[bytes, Found]:
     """The files that hold what the source has for their paths."""
-    nodes: dict[bytes, Node] = {}
+    nodes: dict[bytes, Found] = {}
     absent = b"\0"
     for path in ordered:
         if path.startswith(absent):

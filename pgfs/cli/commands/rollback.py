@@ -1,10 +1,7 @@
-import os
-
 import click
 
-from pgfs.cli import output
-from pgfs.cli.options import json_option, open_workspace, place, place_options
-from pgfs.model.dsn import Dsn
+from pgfs.cli import edits, output
+from pgfs.cli.options import json_option, open_workspace, place_options
 from pgfs.model.reports import spell
 
 
@@ -32,21 +29,7 @@ def rollback(ref: str | None, dry_run: bool, as_json: bool) -> None:
     elif done.version is None:
         output.say(f"The tree is at {target} already.")
     else:
-        directory, workspace, dsn = place()
-        where = ("-w", workspace) if workspace else ("-C", directory) if directory != "." else ()
-        server = ("--dsn", str(Dsn.parse(dsn))) if dsn else ()
         output.say(f"Rolled back to {target}.")
-        output.say(f"To undo that: {output.command(*server, *where, 'rollback', spell(done.replaced))}")
-    for holder in done.open_for_writing:
-        output.note(
-            f"{holder.process or 'A process'} (pid {holder.pid or 'unknown'}) has {holder.path} open for writing."
-        )
-    if done.version and not _current_directory_exists():
-        output.note('The directory that you are in was deleted. If it is back, enter it with: cd "$PWD"')
-
-
-def _current_directory_exists() -> bool:
-    try:
-        return bool(os.getcwd())
-    except OSError:
-        return False
+        output.say(f"To undo that: {edits.command_here('rollback', spell(done.replaced))}")
+    if done.version:
+        edits.note_aftermath(done.open_for_writing)

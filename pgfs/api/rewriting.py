@@ -1,0 +1,78 @@
+"""Merges, restores, undoes and redoes."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Literal
+
+from pgfs.api import editing
+from pgfs.api.history import PathLike
+from pgfs.errors import UsageError
+from pgfs.history import refs, undo
+from pgfs.history import restore as restoring
+from pgfs.history.merge import merging
+from pgfs.history.merge.drivers import Drivers
+from pgfs.model.edits import Driver, Side
+from pgfs.model.paths import in_tree
+from pgfs.model.refs import Ref
+from pgfs.model.reports import Edit
+
+if TYPE_CHECKING:
+    from pgfs.api.workspace import Workspace
+
+
+def merge(
+    workspace: "Workspace",
+    ref: str,
+    paths: Sequence[PathLike],
+    prefer: Side | None,
+    include_ignored: bool,
+    drivers: Mapping[str, str | Driver],
+    dry_run: bool,
+    expect: str | None,
+) -> Edit:
+    options = merging.Options(_side(prefer), include_ignored, _in_tree(workspace, paths), Drivers(drivers))
+    source = _version(workspace, ref)
+    return editing.apply(workspace, "merge", lambda draft: merging.merge(draft, source, options), dry_run, expect)
+
+
+def restore(workspace: "Workspace", ref: str, paths: Sequence[PathLike], dry_run: bool, expect: str | None) -> Edit:
+    if not (wanted := _in_tree(workspace, paths)):
+        raise UsageError("There is no path to restore.", "name one, or take the whole tree back with pgfs rollback")
+    source = _version(workspace, ref)
+    return editing.apply(workspace, "restore", lambda d: restoring.restore(d, source, wanted, ref), dry_run, expect)
+
+
+def reverse(
+    workspace: "Workspace", direction: Literal["undo", "redo"], prefer: Side | None, dry_run: bool, expect: str | None
+) -> Edit:
+    favoured = _side(prefer)
+    return editing.apply(workspace, direction, lambda draft: undo.reverse(draft, direction, favoured), dry_run, expect)
+
+
+@contextmanager
+def atomic(workspace: "Workspace") -> Iterator[None]:
+    workspace.require_present()
+    start = _version(workspace, "now")
+    try:
+        yield
+    except BaseException:
+        editing.apply(workspace, "revert", lambda draft: undo.take_back(draft, start))
+        raise
+
+
+def _version(workspace: "Workspace", ref: str) -> int:
+    wanted, connection = Ref.here(ref), workspace.connection
+    workspace.settle()
+    return connection.call(refs.resolve(connection.database, workspace.branch, wanted))
+
+
+def _in_tree(workspace: "Workspace", paths: Sequence[PathLike]) -> set[bytes]:
+    if "" in paths:
+        raise UsageError("A path is empty.", "write . for the whole directory")
+    return {in_tree(workspace.path(path)) for path in paths}
+
+
+def _side(prefer: Side | None) -> Side | None:
+    if prefer not in (None, "ours", "theirs"):
+        raise UsageError(f"{prefer!r} is not a side.", 'use "ours" or "theirs"')
+    return prefer

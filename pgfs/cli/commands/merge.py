@@ -1,0 +1,58 @@
+import click
+
+from pgfs.cli import edits
+from pgfs.cli.options import PathsAfterDashes, open_workspace, paths_after_dashes, place_options
+from pgfs.errors import UsageError
+
+
+@click.command(cls=PathsAfterDashes)
+@click.argument("ref", metavar="BRANCH [-- PATH...]")
+@edits.side_options
+@click.option("--include-ignored", is_flag=True, help="Also merge the paths that git ignores.")
+@click.option(
+    "--driver",
+    "rules",
+    multiple=True,
+    metavar="GLOB=DRIVER",
+    help="Merge these files with text, union, json, ours, theirs, binary, or a command with %O %A %B.",
+)
+@edits.edit_options
+@place_options
+def merge(
+    ref: str,
+    ours: bool,
+    theirs: bool,
+    include_ignored: bool,
+    rules: tuple[str, ...],
+    dry_run: bool,
+    expect: str | None,
+    as_json: bool,
+) -> None:
+    """Take another branch's work into this tree, atomically.
+
+    The merge is three-way, by line within text files, and follows renames. If there are
+    conflicts, it lists them all, changes nothing and exits with 3. BRANCH may be any ref.
+    """
+    prefer, drivers = edits.preferred(ours, theirs), dict(map(_rule, rules))
+    edits.perform(
+        lambda: open_workspace().merge(
+            ref,
+            *paths_after_dashes(),
+            prefer=prefer,
+            include_ignored=include_ignored,
+            drivers=drivers,
+            dry_run=dry_run,
+            expect=expect,
+        ),
+        dry_run,
+        as_json,
+        lambda _: f"Merged {ref}",
+        f"There is nothing to merge from {ref}.",
+    )
+
+
+def _rule(text: str) -> tuple[str, str]:
+    glob, equals, driver = text.partition("=")
+    if not equals:
+        raise UsageError(f'--driver "{text}" has no "=".', "write it as in --driver '*.json=json'")
+    return glob, driver

@@ -1,0 +1,20 @@
+import click
+
+from pgfs.cli import edits
+from pgfs.cli.options import open_workspace, place_options
+
+
+@click.command()
+@edits.side_options
+@edits.edit_options
+@place_options
+def redo(ours: bool, theirs: bool, dry_run: bool, expect: str | None, as_json: bool) -> None:
+    """Bring back what your latest undo took back."""
+    prefer = edits.preferred(ours, theirs)
+    edits.perform(
+        lambda: open_workspace().redo(prefer=prefer, dry_run=dry_run, expect=expect),
+        dry_run,
+        as_json,
+        lambda edit: f"Redid the {edit.reverses}",
+        "There is nothing to redo.",
+    )

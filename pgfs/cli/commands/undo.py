@@ -1,0 +1,24 @@
+import click
+
+from pgfs.cli import edits
+from pgfs.cli.options import open_workspace, place_options
+
+
+@click.command()
+@edits.side_options
+@edits.edit_options
+@place_options
+def undo(ours: bool, theirs: bool, dry_run: bool, expect: str | None, as_json: bool) -> None:
+    """Take back your latest rollback, merge, restore or import.
+
+    Repeat it to go further back. What was written since then stays; if that conflicts, the
+    paths are listed, nothing changes and the status is 3.
+    """
+    prefer = edits.preferred(ours, theirs)
+    edits.perform(
+        lambda: open_workspace().undo(prefer=prefer, dry_run=dry_run, expect=expect),
+        dry_run,
+        as_json,
+        lambda edit: f"Undid the {edit.reverses}",
+        "There is nothing to undo.",
+    )

@@ -1,0 +1,103 @@
+"""What the commands that rewrite a tree have in common."""
+
+import os
+import shlex
+from collections.abc import Callable
+
+import click
+
+from pgfs.cli import output
+from pgfs.cli.options import F, json_option, place
+from pgfs.errors import UsageError
+from pgfs.model.dsn import Dsn
+from pgfs.model.edits import EditConflictError, Side
+from pgfs.model.reports import Edit, Holder, spell
+
+_LISTED_CHANGES = 40
+_LISTED_IGNORED = 20
+
+
+def edit_options(command: F) -> F:
+    command = json_option(command)
+    command = click.option("--expect", metavar="TOKEN", help="Only if no tree has moved since that dry run.")(command)
+    return click.option("--dry-run", is_flag=True, help="List what would change, and change nothing.")(command)
+
+
+def side_options(command: F) -> F:
+    command = click.option("--theirs", is_flag=True, help="In each conflict, take the incoming change.")(command)
+    return click.option("--ours", is_flag=True, help="In each conflict, keep what this tree has.")(command)
+
+
+def preferred(ours: bool, theirs: bool) -> Side | None:
+    if ours and theirs:
+        raise UsageError("Only one side can win.", "give either --ours or --theirs")
+    return "ours" if ours else "theirs" if theirs else None
+
+
+def command_here(*words: object) -> str:
+    """With the options that chose the workspace."""
+    directory, workspace, dsn = place()
+    where = ("-w", workspace) if workspace else ("-C", directory) if directory != "." else ()
+    return output.command(*(("--dsn", str(Dsn.parse(dsn))) if dsn else ()), *where, *words)
+
+
+def perform(work: Callable[[], Edit], dry_run: bool, as_json: bool, summary: Callable[[Edit], str], idle: str) -> None:
+    """`summary` says what was done, and `idle` that there was nothing to do."""
+    from pgfs.cli.differences import name_status, shown_path
+
+    try:
+        edit = work()
+    except EditConflictError as error:
+        if as_json:
+            output.json(error.edit)
+        else:
+            output.table((c.kind, shown_path(c.path.lstrip("/") or "."), c.reason) for c in error.edit.conflicts)
+        output.flush()
+        raise
+    count = output.count(len(edit.changes), "path")
+    if as_json:
+        output.json(edit)
+    elif dry_run:
+        for change in edit.changes:
+            output.line(name_status(change))
+        output.note(f"The {edit.kind} would change {count}. To apply just this, add: --expect {edit.token}")
+    elif edit.version:
+        for change in edit.changes[:_LISTED_CHANGES]:
+            output.line(name_status(change))
+        if len(edit.changes) > _LISTED_CHANGES:
+            output.say(f"... {command_here('diff', '--name-status', spell(edit.before), spell(edit.version))}")
+        back = "redo" if edit.kind == "undo" else "undo"
+        output.say(f"{summary(edit)}, which changed {count}. To take that back: {command_here(back)}")
+    else:
+        output.say(idle)
+    _note_omissions(edit)
+    if edit.version:
+        note_aftermath(edit.open_for_writing)
+
+
+def note_aftermath(holders: list[Holder]) -> None:
+    for holder in holders:
+        output.note(
+            f"{holder.process or 'A process'} (pid {holder.pid or 'unknown'}) has {holder.path} open for writing."
+        )
+    try:
+        os.getcwd()
+    except OSError:
+        output.note('The directory that you are in was deleted. If it is back, enter it with: cd "$PWD"')
+
+
+def _note_omissions(edit: Edit) -> None:
+    if edit.ignored:
+        output.note(f"Skipped {output.count(len(edit.ignored), 'git-ignored path')}; --include-ignored takes them too:")
+        for path in edit.ignored[:_LISTED_IGNORED]:
+            output.note(f"  {path.lstrip('/')}")
+        if len(edit.ignored) > _LISTED_IGNORED:
+            output.note("  ... --json lists them all")
+    for path in edit.repositories_left:
+        project = path.lstrip("/").removesuffix(".git").rstrip("/")
+        other = f"{'../' * path.count('/', 1)}.pgfs/at/{spell(edit.source or '')}/{project}".rstrip("/")
+        fetch = shlex.join(["git", *(("-C", project) if project else ()), "fetch", other, "HEAD"])
+        output.note(
+            f"Both sides changed {path.lstrip('/')}, so it was left alone. "
+            f"To fetch the other side's commits, run at the mount's root: {fetch}"
+        )

@@ -1,0 +1,87 @@
+"""Puts files of other trees into a draft, by their slices and with their hard links."""
+
+from msgspec.structs import replace
+
+from pgfs.history.draft import Draft
+from pgfs.history.nodes import Node, have_same_attributes
+from pgfs.history.survey import Survey
+from pgfs.model.operations import Attributes
+from pgfs.model.versions import tip_of
+from pgfs.store.bodies import Body, cut
+
+
+class Copier:
+    def __init__(self, draft: Draft, survey: Survey) -> None:
+        self._draft = draft
+        self._survey = survey
+        self._copies: dict[tuple[int, int], int] = {}
+        """From a source's inode and tree, to the inode that stands for it in the draft."""
+
+    async def put(self, path: bytes, node: Node, attributes: Attributes, origin: int) -> int:
+        """A new inode with the node's content, and a fresh mtime."""
+        await self._survey.contents.load([node])
+        body: Body = node.body or {}
+        if node.data is not None:
+            cut(node.data, 0, body := {}, self._draft.chunks)
+        return await self._draft.put(path, self._draft.freshened(attributes), body, origin)
+
+    async def adjust(self, path: bytes, attributes: Attributes) -> None:
+        """Changes mode, owner and extended attributes, but no time."""
+        there, a = await self._draft.find(path), attributes
+        if there and not have_same_attributes(there.attributes, a):
+            new = replace(there.attributes, mode=a.mode, uid=a.uid, gid=a.gid, xattrs=a.xattrs)
+            await self._draft.set_attributes(path, new)
+
+    async def mirror(self, top: bytes, present: Node | None, wanted: Node | None) -> None:
+        """Makes all at and below a path, where the draft has `present`, like `wanted`."""
+        old, new = await self._survey.take([present, wanted])
+        same = await self._survey.contents.same((old[path], new[path]) for path in new if path in old)
+        await self._survey.contents.load(node for path, node in new.items() if (old.get(path), node) not in same)
+        kept: dict[int, int] = {}
+        waiting = []
+        for path, node in new.items():
+            there = old.get(path)
+            if there and (there, node) in same and self._can_keep(there, node, kept):
+                await self.adjust(top + path, node.attributes)
+            else:
+                waiting.append(path)
+        for path in waiting:
+            await self._copy(top + path, new[path])
+        for path in old:
+            if path not in new:
+                await self._draft.remove(top + path)
+
+    def _can_keep(self, there: Node, wanted: Node, kept: dict[int, int]) -> bool:
+        """Not if that would join two files, part one, or change a name that was not asked for."""
+        if wanted.is_directory or there.attributes.nlink == wanted.attributes.nlink == 1:
+            return True
+        is_safe = there.inode == wanted.inode or there.attributes.nlink == 1
+        if not (is_safe or have_same_attributes(there.attributes, wanted.attributes)):
+            return False
+        if (
+            kept.get(there.inode, wanted.inode) != wanted.inode
+            or self._copies.get(_key(wanted), there.inode) != there.inode
+        ):
+            return False
+        kept[there.inode], self._copies[_key(wanted)] = wanted.inode, there.inode
+        return True
+
+    async def _copy(self, path: bytes, node: Node) -> None:
+        if node.is_directory or node.attributes.nlink == 1:
+            await self.put(path, node, node.attributes, node.inode)
+        elif inode := self._copies.get(_key(node)) or await self._survivor(node):
+            await self._draft.link(path, inode)
+        else:
+            self._copies[_key(node)] = await self.put(path, node, node.attributes, node.inode)
+
+    async def _survivor(self, node: Node) -> int | None:
+        """The very inode, if it lives on unchanged under another name."""
+        now = await self._draft.attributes(node.inode)
+        if now is None or not now.nlink or not have_same_attributes(now, node.attributes):
+            return None
+        same = await self._survey.contents.same([(Node(node.inode, now, self._draft.view, node.is_shared), node)])
+        return node.inode if same else None
+
+
+def _key(node: Node) -> tuple[int, int]:
+    return node.inode, tip_of(node.view)

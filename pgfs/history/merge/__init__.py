@@ -1,0 +1,1 @@
+"""Three-way merges of trees. docs/merging.md gives the rules."""

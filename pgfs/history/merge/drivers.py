@@ -1,0 +1,114 @@
+"""Chooses how a file is merged when both sides changed it."""
+
+import codecs
+import os
+import re
+import shlex
+import subprocess
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+from pathspec import GitIgnoreSpec
+
+from pgfs.errors import PgfsError, UsageError
+from pgfs.model import paths
+from pgfs.model.edits import Driver
+
+RULES_FILE = b"/.pgfsmerge"
+BUILT_IN = ("text", "union", "json", "ours", "theirs", "binary")
+
+_NAMES = ", ".join(BUILT_IN)
+_COMMAND_SECONDS = 600
+_PLACEHOLDER = re.compile("%[OABP%]")
+
+
+class Drivers:
+    """The last rule that matches a path decides, and the caller's come after the tree's."""
+
+    def __init__(self, given: Mapping[str, str | Driver]) -> None:
+        self._stored: list[tuple[GitIgnoreSpec, str | Driver]] = []
+        self._given = [(_glob(glob), _checked(driver)) for glob, driver in given.items()]
+
+    def read_rules(self, content: bytes) -> None:
+        """Whoever can write the tree can write its rules, so they cannot name a command."""
+        is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = content.decode("utf-16", "replace") if is_wide else content.decode("utf-8-sig", "surrogateescape")
+        self._stored = []
+        for number, line in enumerate(map(str.strip, text.splitlines()), 1):
+            if line and not line.startswith("#"):
+                words = re.sub(r"\s+#.*", "", line).rsplit(None, 1)
+                if len(words) < 2 or words[1].lower() not in BUILT_IN:
+                    raise PgfsError(
+                        f"Line {number} of {paths.spelled(RULES_FILE)} is not a glob and a built-in driver.",
+                        f"write it as in `*.json json`, with one of {_NAMES}; give a command with --driver",
+                    )
+                self._stored.append((_glob(words[0]), words[1].lower()))
+
+    def of(self, path: bytes) -> str | Driver:
+        rules = reversed(self._stored + self._given)
+        return next((driver for glob, driver in rules if glob.match_file(os.fsdecode(path[1:]))), "text")
+
+
+def _glob(text: str) -> GitIgnoreSpec:
+    try:
+        spec = GitIgnoreSpec.from_lines([text])
+    except (ValueError, re.error):
+        spec = None
+    if spec is None or not any(pattern.include for pattern in spec.patterns):
+        raise UsageError(f'"{text}" is not a glob.', "write it as in .gitignore: *.json, or /docs/**/*.md")
+    return spec
+
+
+def _checked(driver: str | Driver) -> str | Driver:
+    if not isinstance(driver, str):
+        return _remembering(driver)
+    if driver in BUILT_IN:
+        return driver
+    if "%A" not in driver:
+        raise UsageError(
+            f'"{driver}" is neither a built-in driver nor a command that leaves its result in %A.',
+            f"use one of {_NAMES}, or a command such as 'git merge-file %A %O %B'",
+        )
+    return _remembering(_command(driver))
+
+
+def _remembering(driver: Driver) -> Driver:
+    """A merge is drafted again if the tree moves meanwhile, and writers wait for that second draft."""
+    results: dict[tuple[str, bytes, bytes, bytes], bytes | None] = {}
+
+    def merge(path: str, base: bytes, ours: bytes, theirs: bytes) -> bytes | None:
+        key = (path, base, ours, theirs)
+        if key not in results:
+            results[key] = driver(*key)
+        return results[key]
+
+    return merge
+
+
+def _command(template: str) -> Driver:
+    def merge(path: str, base: bytes, ours: bytes, theirs: bytes) -> bytes | None:
+        raw = paths.in_tree(path)
+        with tempfile.TemporaryDirectory(prefix="pgfs-merge-") as scratch:
+            words = {"%P": shlex.quote(os.fsdecode(raw[1:])), "%%": "%"}
+            files = {mark: Path(scratch, mark[1], os.fsdecode(paths.split(raw)[1])) for mark in ("%O", "%A", "%B")}
+            for (mark, file), content in zip(files.items(), (base, ours, theirs), strict=True):
+                file.parent.mkdir()
+                file.write_bytes(content)
+                words[mark] = shlex.quote(str(file))
+            line = _PLACEHOLDER.sub(lambda match: words[match[0]], template)
+            try:
+                # Its output is no data of ours, so it goes to stderr.
+                done = subprocess.run(line, shell=True, stdin=subprocess.DEVNULL, stdout=2, timeout=_COMMAND_SECONDS)
+            except subprocess.TimeoutExpired:
+                fault = f"took more than {_COMMAND_SECONDS} seconds"
+            else:
+                if done.returncode in (126, 127) or not 0 <= done.returncode <= 128:
+                    fault = f"could not run, or was killed (status {done.returncode})"
+                elif done.returncode or files["%A"].is_file():
+                    return None if done.returncode else files["%A"].read_bytes()
+                else:
+                    fault = "left no file at %A"
+        raise PgfsError(f"The merge driver for {path} {fault}, so nothing was changed.", f"try it by hand: {template}")
+
+    return merge

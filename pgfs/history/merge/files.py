@@ -1,0 +1,152 @@
+"""Decides what each item holds, and its attributes."""
+
+import stat
+from collections.abc import Hashable, Sequence
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from pgfs.history.merge import repositories
+from pgfs.history.merge.drivers import Drivers
+from pgfs.history.merge.items import Item, State
+from pgfs.history.merge.json_values import merge_json
+from pgfs.history.merge.texts import TextMerger
+from pgfs.history.nodes import Node, extended_attributes, have_same_attributes
+from pgfs.history.survey import Survey
+from pgfs.model.edits import Side
+from pgfs.model.operations import Attributes
+from pgfs.model.paths import spelled
+from pgfs.model.reports import Conflict
+from pgfs.model.similarity import is_binary
+
+T = TypeVar("T", bound=Hashable)
+
+LARGEST_MERGED = 32 << 20
+
+_SIDES: tuple[Side, Side] = ("ours", "theirs")
+
+
+class FileMerger:
+    def __init__(
+        self, survey: Survey, texts: TextMerger, drivers: Drivers, favoured: Side | None, is_blend: bool = False
+    ) -> None:
+        self._survey = survey
+        self._texts = texts
+        self._drivers = drivers
+        self._favoured = favoured
+        self._is_blend = is_blend
+        self._same: set[tuple[Node, Node]] = set()
+        self.conflicts: list[Conflict] = []
+        self.repositories_left: list[Item] = []
+
+    async def decide(self, items: Sequence[Item]) -> None:
+        pairs = [
+            (one.node, other.node)
+            for item in items
+            for one, other in ((item.base, item.ours), (item.base, item.theirs), (item.ours, item.theirs))
+            if one and other and not item.is_fixed
+        ]
+        self._same = await self._survey.contents.same(pairs)
+        for one, other in pairs:
+            if one.is_closed and not await repositories.are_same(self._survey, one, other):
+                self._same.discard((one, other))
+        for item in items:
+            item.content, item.attributes = item.any.node, item.any.node.attributes
+            if not item.is_fixed:
+                item.changed_by = tuple(side for side in _SIDES if self._has_changed(item, item.state(side)))
+                if item.any.node.is_closed:
+                    self._decide_repository(item)
+                elif item.ours and item.theirs and "theirs" in item.changed_by:
+                    item.content = await self._content(item, item.ours, item.theirs)
+                    item.attributes = self._attributes(item, item.content, item.ours.node, item.theirs.node)
+
+    def _is_same(self, one: State | None, other: State | None) -> bool:
+        return one is not None and other is not None and (one.node, other.node) in self._same
+
+    def _has_changed(self, item: Item, state: State | None) -> bool:
+        if state is None or item.base is None:
+            return state is not None
+        if not self._is_same(item.base, state):
+            return True
+        return not (state.node.is_closed or have_same_attributes(item.base.node.attributes, state.node.attributes))
+
+    def _decide_repository(self, item: Item) -> None:
+        is_changed = [side in item.changed_by or bool(item.base and not item.state(side)) for side in _SIDES]
+        if all(is_changed) and item.changed_by and not self._is_same(item.ours, item.theirs):
+            item.is_fixed = True
+            self.repositories_left.append(item)
+        elif item.theirs and not is_changed[0] and is_changed[1]:
+            item.content, item.attributes = item.theirs.node, item.theirs.node.attributes
+
+    async def _content(self, item: Item, ours: State, theirs: State) -> Node:
+        if self._is_same(ours, theirs) or self._is_same(item.base, theirs):
+            return ours.node
+        if self._is_same(item.base, ours):
+            return theirs.node
+        outcome = await self._merged(item, ours, theirs)
+        if isinstance(outcome, str):
+            if self._is_blend:
+                return _with_data(ours.node, b"\0conflict of %d and %d" % (ours.node.inode, theirs.node.inode))
+            self._conflict(item, "content", f"{'changed' if item.base else 'added'} on both sides, {outcome}")
+            return theirs.node if self._favoured == "theirs" else ours.node
+        return outcome
+
+    async def _merged(self, item: Item, ours: State, theirs: State) -> Node | str:
+        """Or why it cannot be."""
+        driver = self._drivers.of(ours.path)
+        if driver in _SIDES:
+            return ours.node if driver == "ours" else theirs.node
+        nodes = [ours.node, theirs.node, *([item.base.node] if item.base and item.base.node.is_file else [])]
+        if not (ours.node.is_file and theirs.node.is_file):
+            return "and on at least one it is not a regular file"
+        if driver == "binary":
+            return "and its driver is binary"
+        if any(node.attributes.size > LARGEST_MERGED for node in nodes):
+            return f"and larger than the {LARGEST_MERGED >> 20} MiB that can be merged"
+        mine, other, base, *_ = *await self._survey.contents.read(nodes), b""
+        if not isinstance(driver, str):
+            merged, fault = driver(spelled(ours.path), base, mine, other), "and its driver reports a conflict"
+        elif driver == "json":
+            merged, fault = merge_json(base, mine, other, self._favoured), "at the same key, or is not valid JSON"
+        elif any(map(is_binary, (base, mine, other))):
+            merged, fault = None, "and is binary"
+        else:
+            merged = self._texts.merge(base, mine, other, "union" if driver == "union" else self._favoured)
+            fault = "in the same or adjacent lines" if item.base else "with different content"
+        if merged is None:
+            return fault
+        return ours.node if merged == mine else theirs.node if merged == other else _with_data(theirs.node, merged)
+
+    def _attributes(self, item: Item, content: Node, ours: Node, theirs: Node) -> Attributes:
+        o, t = ours.attributes, theirs.attributes
+        if stat.S_IFMT(o.mode) != stat.S_IFMT(t.mode):
+            return content.attributes
+        # Of what both sides added, only a file's mode is worth a conflict.
+        b = item.base.node.attributes if item.base else replace(t, xattrs=None, mode=t.mode if ours.is_directory else 0)
+        mode = self._value(item, f"mode ({o.mode & 0o7777:o} and {t.mode & 0o7777:o})", b.mode, o.mode, t.mode)
+        uid, gid = self._value(item, "owner", (b.uid, b.gid), (o.uid, o.gid), (t.uid, t.gid))
+        old, mine, other = (extended_attributes(a) for a in (b, o, t))
+        xattrs: list[bytes] = []
+        for name in mine | other:
+            value = self._value(item, f"attribute {spelled(name)}", old.get(name), mine.get(name), other.get(name))
+            xattrs += () if value is None else (name, value)
+        return replace(content.attributes, mode=mode, uid=uid, gid=gid, xattrs=xattrs or None)
+
+    def _value(self, item: Item, name: str, base: T, ours: T, theirs: T) -> T:
+        if theirs in (base, ours):
+            return ours
+        if ours == base:
+            return theirs
+        self._conflict(item, "attributes", f"each side gave it another {name}")
+        return theirs if self._favoured == "theirs" else ours
+
+    def _conflict(self, item: Item, kind: str, reason: str) -> None:
+        if self._favoured is None:
+            self.conflicts.append(item.conflict(kind, reason))
+
+
+def _with_data(node: Node, data: bytes) -> Node:
+    attributes = replace(node.attributes, size=len(data))
+    if not node.is_file:
+        attributes = replace(attributes, mode=stat.S_IFREG, target=None, rdev=0)
+    return Node(node.inode, attributes, node.view, data=data)

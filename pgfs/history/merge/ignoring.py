@@ -1,0 +1,140 @@
+"""Tells the paths that git would ignore once two trees are merged."""
+
+import os
+import re
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+from pathspec import GitIgnoreSpec
+
+from pgfs.history.merge import repositories
+from pgfs.history.merge.texts import TextMerger
+from pgfs.history.nodes import Node
+from pgfs.history.survey import Listing, Survey
+from pgfs.model import paths
+
+_RULES = b".gitignore"
+_LARGEST_RULES = 4 << 20
+
+Rule = tuple[re.Pattern[str], bool, bool]
+"""What it matches, whether that is then ignored, and whether it is for directories only."""
+
+
+class Repositories:
+    """A survey's boundary that closes each .git."""
+
+    async def enter(self, directories: dict[bytes, list[Listing | None]]) -> None:
+        pass
+
+    async def closes(self, path: bytes, node: Node) -> bool:
+        return repositories.is_repository(paths.split(path)[1], node)
+
+
+class Ignoring(Repositories):
+    """One that closes what is ignored too. The survey's trees must be ours, theirs, and then the bases."""
+
+    def __init__(self, survey: Survey, texts: TextMerger) -> None:
+        self._survey = survey
+        self._texts = texts
+        self._rules: dict[bytes, list[Rule]] = {}
+        self._repositories: dict[bytes, list[Node]] = {}
+        self._tracked: dict[bytes, set[bytes]] = {}
+        self._ignored_but_open: set[bytes] = set()
+
+    async def enter(self, directories: dict[bytes, list[Listing | None]]) -> None:
+        for path, listings in directories.items():
+            rules: list[Rule] = []
+            if found := [
+                listing[repositories.NAME] for listing in listings[:2] if listing and repositories.NAME in listing
+            ]:
+                self._repositories[path] = found
+                excludes = await self._survey.find(found[0].view, [path + b"/.git/info/exclude"])
+                rules = self._personal_rules + _parse(await self._text(next(iter(excludes.values()), None)))
+            if any(listing and _RULES in listing for listing in listings):
+                rules = rules + _parse(await self._merged_rules(listings))
+            if rules:
+                self._rules[path] = rules
+
+    async def closes(self, path: bytes, node: Node) -> bool:
+        if not self._is_ignored(path, node.is_directory):
+            return await super().closes(path, node)
+        if not await self._is_tracked(path):
+            return True
+        if node.is_directory:
+            self._ignored_but_open.add(path)
+        return False
+
+    def _is_ignored(self, path: bytes, is_directory: bool) -> bool:
+        parent, name = paths.split(path)
+        if name == repositories.NAME:
+            return False
+        if parent in self._ignored_but_open and parent not in self._repositories:
+            return True
+        for above in paths.upwards(parent):
+            if above in self._rules:
+                relative = os.fsdecode(path[len(above) + 1 :])
+                for pattern, ignores, needs_directory in reversed(self._rules[above]):
+                    # pathspec also matches all below a directory, with a named group. Here each name is judged alone.
+                    match = pattern.search(relative)
+                    if match and match.lastgroup is None and (is_directory or not needs_directory):
+                        return ignores
+            if above in self._repositories:
+                break
+        return False
+
+    async def _is_tracked(self, path: bytes) -> bool:
+        """By either side. So is a directory that holds a tracked file."""
+        top = next((above for above in paths.upwards(paths.split(path)[0]) if above in self._repositories), None)
+        if top is None:
+            return False
+        if top not in self._tracked:
+            names: set[bytes] = set()
+            for repository in self._repositories[top]:
+                for index in (await self._survey.find(repository.view, [top + b"/.git/index"])).values():
+                    names.update(
+                        entry[0] for entry in await repositories.index_entries(self._survey.contents, index) or ()
+                    )
+            self._tracked[top] = {above for name in names for above in paths.upwards(top + b"/" + name)}
+        return path in self._tracked[top]
+
+    async def _merged_rules(self, listings: list[Listing | None]) -> bytes:
+        """A side that lacks the directory has no say."""
+        ours, theirs, base = [None if each is None else await self._text(each.get(_RULES)) for each in listings[:3]]
+        if ours is None or theirs is None:
+            return next((text for text in (ours, theirs, base) if text is not None), b"")
+        if theirs in (ours, base):
+            return ours
+        return theirs if ours == base else self._texts.merge(base or b"", ours, theirs, "union") or b""
+
+    async def _text(self, node: Node | None) -> bytes:
+        if node is None or not node.is_file or node.attributes.size > _LARGEST_RULES:
+            return b""
+        return (await self._survey.contents.read([node]))[0]
+
+    @cached_property
+    def _personal_rules(self) -> list[Rule]:
+        import pygit2
+
+        home = Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "git")
+        chosen = os.environ.get("GIT_CONFIG_GLOBAL")
+        file = str(home / "ignore")
+        for config in [chosen] if chosen else [str(home / "config"), os.path.expanduser("~/.gitconfig")]:
+            with suppress(KeyError, OSError, ValueError, pygit2.GitError):
+                file = pygit2.Config(config)["core.excludesFile"] or file
+        try:
+            return _parse(Path(os.path.expanduser(file)).read_bytes())
+        except OSError:
+            return []
+
+
+def _parse(content: bytes) -> list[Rule]:
+    """As in git, a line that is no pattern matches nothing."""
+    rules = []
+    for line in os.fsdecode(content.removeprefix(b"\xef\xbb\xbf")).replace("\r\n", "\n").split("\n"):
+        needs_directory = line.rstrip(" ").endswith("/")
+        with suppress(ValueError, re.error):
+            for pattern in GitIgnoreSpec.from_lines([line.rstrip(" ")[:-1] if needs_directory else line]).patterns:
+                if pattern.regex and pattern.include is not None:
+                    rules.append((pattern.regex, pattern.include, needs_directory))
+    return rules

@@ -1,0 +1,119 @@
+"""An item is one file or directory, followed through the base and both sides."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from pgfs.history.merge.matching import Matching
+from pgfs.history.nodes import Node, Tree
+from pgfs.model import paths
+from pgfs.model.edits import Side
+from pgfs.model.operations import Attributes
+from pgfs.model.reports import Conflict
+
+
+class Place(NamedTuple):
+    parent: "Item | None"
+    name: bytes
+
+
+class State(NamedTuple):
+    node: Node
+    path: bytes
+    place: Place
+
+
+@dataclass(eq=False, slots=True)
+class Item:
+    base: State | None = None
+    ours: State | None = None
+    theirs: State | None = None
+    pinned: Side | None = None
+    """The side that says whether and where it is, after a conflict."""
+    is_fixed: bool = False
+    """It is no part of this merge, and stays as ours has it."""
+    changed_by: tuple[Side, ...] = ()
+    """In content or attributes."""
+    content: Node | None = None
+    attributes: Attributes | None = None
+    """Like `content`, the outcome."""
+
+    @property
+    def any(self) -> State:
+        state = self.ours or self.theirs or self.base
+        assert state
+        return state
+
+    @property
+    def is_open_directory(self) -> bool:
+        return self.any.node.is_directory and not self.any.node.is_closed
+
+    def state(self, side: Side) -> State | None:
+        return self.ours if side == "ours" else self.theirs
+
+    def is_moved(self, side: Side) -> bool:
+        state = self.state(side)
+        return self.base is not None and state is not None and state.place != self.base.place
+
+    def place(self) -> Place | None:
+        """Where it ends up, if anywhere."""
+        if self.is_fixed or self.pinned:
+            state = self.state(self.pinned or "ours")
+        elif self.base is None:
+            state = self.ours or self.theirs
+        elif self.ours and self.theirs:
+            state = self.ours if self.is_moved("ours") else self.theirs
+        else:
+            state = None
+        return state and state.place
+
+    def conflict(self, kind: str, reason: str) -> Conflict:
+        return Conflict(paths.spelled(self.any.path), kind, reason)
+
+
+def gather(ours: Matching, theirs: Matching, bystanders: Tree) -> list[Item]:
+    """The root comes first. What both sides added in one place is one item. `bystanders` are our ignored paths."""
+    items: list[Item] = []
+    in_base: dict[bytes, Item] = {}
+    for path in sorted(ours.base):
+        place = _place(path, in_base)
+        items.append(in_base.setdefault(path, Item(base=State(ours.base[path], path, place))))
+    added: dict[tuple[Place, bool], Item] = {}
+    for matching in (ours, theirs):
+        on_side = {new: in_base[old] for old, new in matching.pairs.items()}
+        for path in sorted(matching.side):
+            state = State(matching.side[path], path, _place(path, on_side))
+            if path not in on_side:
+                key = (state.place, state.node.is_directory)
+                if key not in added:
+                    items.append(added.setdefault(key, Item()))
+                on_side[path] = added[key]
+            if matching is ours:
+                on_side[path].ours = state
+            else:
+                on_side[path].theirs = state
+        if matching is ours:
+            items += [Item(ours=State(node, p, _place(p, on_side)), is_fixed=True) for p, node in bystanders.items()]
+    return items
+
+
+def confine(items: list[Item], wanted: Collection[bytes]) -> list[bytes]:
+    """Fixes all that these paths do not concern. Returns them with the other ends of their renames."""
+    covered, inside = set(wanted), set[Item | None]()
+    outside, count = items, -1
+    while count != len(outside):
+        count = len(outside)
+        for item in outside:
+            states = [state for state in (item.base, item.ours, item.theirs) if state]
+            if any(state.place.parent in inside or paths.is_within(state.path, covered) for state in states):
+                inside.add(item)
+                covered.update(state.path for state in (item.base, item.theirs) if state)
+        outside = [item for item in outside if item not in inside]
+    for item in outside:
+        item.is_fixed = True
+    return paths.topmost(covered)
+
+
+def _place(path: bytes, directories: dict[bytes, Item]) -> Place:
+    parent, name = paths.split(path)
+    return Place(directories[parent] if path else None, name)

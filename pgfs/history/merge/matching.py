@@ -1,0 +1,135 @@
+"""Finds what became of each of the base's files and directories on one side."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+
+from pgfs.history.nodes import Contents, Node, Tree
+from pgfs.model import paths
+from pgfs.model.similarity import pair_similar
+
+_LARGEST_COMPARED = 4 << 20
+_BYTES_COMPARED = 128 << 20
+
+
+class Matching:
+    """A new inode in a file's place is that file saved anew. Otherwise it is followed by inode, or else by content."""
+
+    def __init__(self, base: Tree, side: Tree, origins: Mapping[int, int]) -> None:
+        self.base, self.side = base, side
+        self.pairs = {b"": b""}
+        """From a path in the base to a path on the side."""
+        self._origins = origins
+        self._taken = {b""}
+        self._old = {self._identity(node) for node in base.values()}
+        self._holders: defaultdict[int, list[bytes]] = defaultdict(list)
+        for path in sorted(side, reverse=True):
+            self._holders[self._identity(side[path])].append(path)
+        self._match()
+
+    def gone(self) -> list[bytes]:
+        return [path for path in self.base if path not in self.pairs]
+
+    def added(self) -> list[bytes]:
+        return [path for path in self.side if path not in self._taken]
+
+    async def follow_copies(self, other: "Matching", contents: Contents) -> None:
+        """Finds files that were moved by copying and deleting, where the other side's work depends on that."""
+        if wanted := _within_budget(self.base, self._of_concern(other)):
+            sizes = [self.base[path].attributes.size for path in wanted]
+            least, most = min(sizes) / 2, max(sizes) * 2
+            names = {paths.split(path)[1] for path in wanted}
+            likely = sorted(self.added(), key=lambda path: paths.split(path)[1] not in names)
+            possible = _within_budget(self.side, (p for p in likely if least <= self.side[p].attributes.size <= most))
+            if possible:
+                gone = dict(zip(wanted, await contents.read([self.base[path] for path in wanted]), strict=True))
+                added = dict(zip(possible, await contents.read([self.side[path] for path in possible]), strict=True))
+                for old, (new, _) in pair_similar(gone, added).items():
+                    self._pair(old, new)
+        if self._infer_directories():
+            self._match()
+
+    def _of_concern(self, other: "Matching") -> list[bytes]:
+        gone = self.gone()
+        before = {new: old for old, new in other.pairs.items()}
+        filled = {before.get(paths.split(path)[0]) for path in other.side if other._is_new_there(path, before)}
+        emptied = {path for path in filled if path is not None and path not in self.pairs}
+        return [
+            path
+            for path in gone
+            if paths.is_within(path, emptied)
+            or (
+                path in other.pairs
+                and (other.pairs[path] != path or not self.base[path].is_surely(other.side[other.pairs[path]]))
+            )
+        ]
+
+    def _is_new_there(self, path: bytes, before: Mapping[bytes, bytes]) -> bool:
+        return path not in before or (bool(path) and self._place(before[path]) != path)
+
+    def _match(self) -> None:
+        gone = sorted(self.gone())
+        for path in gone:
+            if self.base[path].is_directory and not self._by_place(path, any_occupant=False):
+                self._by_identity(path)
+        for path in self.gone():
+            self._by_place(path, any_occupant=False)
+        for path in sorted(self.gone()):
+            self._by_identity(path)
+        for path in sorted(self.gone()):
+            self._by_place(path, any_occupant=True)
+
+    def _place(self, path: bytes) -> bytes | None:
+        parent, name = paths.split(path)
+        return self.pairs[parent] + b"/" + name if parent in self.pairs else None
+
+    def _by_place(self, path: bytes, any_occupant: bool) -> bool:
+        place = self._place(path)
+        if place is None or place not in self.side:
+            return False
+        occupant = self._identity(self.side[place])
+        is_other = occupant in self._old and occupant != self._identity(self.base[path])
+        return (any_occupant or not is_other) and self._pair(path, place)
+
+    def _by_identity(self, path: bytes) -> None:
+        holders = self._holders[self._identity(self.base[path])]
+        while holders and not self._pair(path, holders.pop()):
+            pass
+
+    def _infer_directories(self) -> bool:
+        """One that is gone became the new one that holds most of what it held."""
+        children: defaultdict[bytes, list[bytes]] = defaultdict(list)
+        for path in self.base:
+            children[paths.split(path)[0]].append(path)
+        count = len(self.pairs)
+        for directory in sorted(self.gone(), reverse=True):
+            homes = Counter(paths.split(self.pairs[path])[0] for path in children[directory] if path in self.pairs)
+            for home, votes in homes.most_common(1):
+                if 2 * votes > len(children[directory]):
+                    self._pair(directory, home)
+        return len(self.pairs) > count
+
+    def _pair(self, old: bytes, new: bytes) -> bool:
+        if new in self._taken or _sort(self.base[old]) != _sort(self.side[new]):
+            return False
+        self.pairs[old] = new
+        self._taken.add(new)
+        return True
+
+    def _identity(self, node: Node) -> int:
+        inode = node.inode
+        while inode in self._origins:
+            inode = self._origins[inode]
+        return inode
+
+
+def _sort(node: Node) -> tuple[bool, bool]:
+    return node.is_directory, node.is_closed
+
+
+def _within_budget(tree: Tree, candidates: Iterable[bytes]) -> list[bytes]:
+    chosen, left = [], _BYTES_COMPARED
+    for path in candidates:
+        if tree[path].is_file and 0 < (size := tree[path].attributes.size) <= min(left, _LARGEST_COMPARED):
+            chosen.append(path)
+            left -= size
+    return chosen

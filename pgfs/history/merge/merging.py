@@ -1,0 +1,157 @@
+"""One merge, from finding its bases to drafting its operations."""
+
+import dataclasses
+from collections.abc import Collection, Mapping
+from contextlib import closing
+from dataclasses import dataclass, field
+
+from pgfs.errors import PgfsError
+from pgfs.history.draft import Draft
+from pgfs.history.merge import repositories
+from pgfs.history.merge.ancestry import Ancestry, Base, Blend, versions_in
+from pgfs.history.merge.applying import Applier
+from pgfs.history.merge.drivers import RULES_FILE, Drivers
+from pgfs.history.merge.files import LARGEST_MERGED, FileMerger
+from pgfs.history.merge.grafting import graft
+from pgfs.history.merge.ignoring import Ignoring, Repositories
+from pgfs.history.merge.items import Item, confine, gather
+from pgfs.history.merge.matching import Matching
+from pgfs.history.merge.structure import Structure
+from pgfs.history.merge.texts import TextMerger
+from pgfs.history.nodes import Node, Tree, have_same_attributes
+from pgfs.history.survey import Survey
+from pgfs.model import paths
+from pgfs.model.edits import Detail, Side
+from pgfs.model.versions import View, tip_of
+
+
+@dataclass(frozen=True)
+class Options:
+    favoured: Side | None = None
+    includes_ignored: bool = False
+    paths: Collection[bytes] = ()
+    drivers: Drivers = field(default_factory=lambda: Drivers({}))
+
+
+async def merge(draft: Draft, source: int, options: Options) -> None:
+    ancestry = await Ancestry.load(draft.database, draft.branch.workspace_id)
+    await _draft(draft, source, ancestry.bases(tip_of(draft.view), source), options)
+
+
+async def replay(draft: Draft, before: int, after: int, favoured: Side | None) -> None:
+    """Applies what changed from one version to another, which may be the earlier one."""
+    await _draft(draft, after, {b"": before}, Options(favoured, includes_ignored=True))
+    draft.detail = Detail(base=before)
+
+
+async def _draft(draft: Draft, source: int, bases: Mapping[bytes, Base], options: Options) -> None:
+    draft.source = source
+    with closing(TextMerger()) as texts:
+        await _Merge(draft, source, bases, options, texts).run()
+
+
+class _Merge:
+    def __init__(
+        self, draft: Draft, source: int, bases: Mapping[bytes, Base], options: Options, texts: TextMerger
+    ) -> None:
+        self._draft, self._source, self._bases, self._options, self._texts = draft, source, bases, options, texts
+        self._survey = Survey(draft.database, draft.branch.workspace_id)
+        self._views: dict[int, View] = {}
+        self._trees: dict[Base, Tree] = {}
+        self._ignored: dict[int, Tree] = {}
+        self._origins: dict[int, int] = {}
+
+    async def run(self) -> None:
+        draft, options, ours = self._draft, self._options, tip_of(self._draft.view)
+        await self._load([ours, self._source, *(v for base in self._bases.values() for v in versions_in(base))])
+        base = graft({path: await self._tree(base) for path, base in self._bases.items()})
+        items = await self._items(base, self._trees[ours], self._trees[self._source], self._ignored[ours])
+        covered = confine(items, options.paths) if options.paths and b"" not in options.paths else []
+        files = FileMerger(self._survey, self._texts, options.drivers, options.favoured)
+        await files.decide(items)
+        draft.is_worth_logging = any(map(_brings_news, items))
+        structure = Structure(items, options.favoured)
+        layout = structure.settle()
+
+        ignored = [path for path in await self._skipped() if not covered or _overlaps(path, covered)]
+        left = {state.path for item in files.repositories_left for state in (item.base, item.theirs) if state}
+        draft.conflicts = sorted({*structure.conflicts, *files.conflicts}, key=lambda c: (c.path, c.kind, c.reason))
+        draft.ignored = [paths.spelled(path) for path in ignored]
+        draft.repositories_left = sorted(paths.spelled((i.theirs or i.any).path) for i in files.repositories_left)
+        draft.detail = Detail(*(tuple(map(paths.spelled, each)) for each in (covered, sorted({*left, *ignored}))))
+        if not draft.conflicts:
+            await Applier(draft, self._survey, items, layout).apply()
+
+    async def _load(self, versions: list[int]) -> None:
+        """Ours, theirs, and then the bases."""
+        survey, options = self._survey, self._options
+        self._views = {version: await survey.trees.view(version) for version in dict.fromkeys(versions)}
+        views = [self._views[version] for version in [*versions[:3], *(set(versions) - set(versions[:3]))]]
+        found = {path for view in self._views.values() for path in await survey.find(view, list(options.paths))}
+        if missing := sorted(set(options.paths) - found):
+            raise PgfsError(f"Neither side has {paths.spelled(missing[0])}.", "pgfs ls REF shows what is there")
+        for rules in (await survey.find(views[0], [RULES_FILE])).values():
+            if rules.is_file and rules.attributes.size <= LARGEST_MERGED:
+                options.drivers.read_rules((await survey.contents.read([rules]))[0])
+        await survey.narrow(views)
+        self._origins = await survey.trees.origins(views)
+        boundary = Repositories() if options.includes_ignored else Ignoring(survey, self._texts)
+        for view, tree in zip(views, await survey.take(await survey.roots(views), boundary), strict=True):
+            ignored = {path: node for path, node in tree.items() if _is_ignored(path, node)}
+            self._ignored[tip_of(view)] = ignored
+            self._trees[tip_of(view)] = {path: node for path, node in tree.items() if path not in ignored}
+
+    async def _tree(self, base: Base) -> Tree:
+        if base not in self._trees:
+            assert isinstance(base, Blend)
+            items = await self._items(
+                await self._tree(base.base), await self._tree(base.one), self._trees[base.other], {}
+            )
+            await FileMerger(self._survey, self._texts, self._options.drivers, None, is_blend=True).decide(items)
+            tree, at = self._trees.setdefault(base, {}), dict[Item | None, bytes]()
+            for item, (parent, name) in Structure(items, None).settle().items():
+                assert item.content and item.attributes
+                at[item] = at[parent] + b"/" + name if parent else b""
+                tree[at[item]] = dataclasses.replace(item.content, attributes=item.attributes)
+        return self._trees[base]
+
+    async def _items(self, base: Tree, ours: Tree, theirs: Tree, bystanders: Tree) -> list[Item]:
+        mine, other = Matching(base, ours, self._origins), Matching(base, theirs, self._origins)
+        await mine.follow_copies(other, self._survey.contents)
+        await other.follow_copies(mine, self._survey.contents)
+        return gather(mine, other, bystanders)
+
+    async def _skipped(self) -> list[bytes]:
+        """The ignored paths that theirs may have changed."""
+        theirs, skipped = self._ignored[self._source], set[bytes]()
+        for version in {version for base in self._bases.values() for version in versions_in(base)} - {self._source}:
+            base = self._ignored[version]
+            ruled = [path for path in base.keys() | theirs.keys() if version in versions_in(self._base_of(path))]
+            pairs = {path: (base[path], theirs[path]) for path in ruled if path in base and path in theirs}
+            skipped.update(path for path in ruled if path not in pairs)
+            if pairs:
+                touched = await self._survey.trees.touched([self._views[version], self._views[self._source]])
+                pairs = {path: (a, b) for path, (a, b) in pairs.items() if a.inode != b.inode or a.inode in touched}
+                same = await self._survey.contents.same(pair for pair in pairs.values() if not pair[0].is_directory)
+                skipped.update(
+                    path
+                    for path, (a, b) in pairs.items()
+                    if (a, b) not in same or not have_same_attributes(a.attributes, b.attributes)
+                )
+        return sorted(skipped)
+
+    def _base_of(self, path: bytes) -> Base:
+        return next(self._bases[above] for above in paths.upwards(path) if above in self._bases)
+
+
+def _is_ignored(path: bytes, node: Node) -> bool:
+    return node.is_closed and not repositories.is_repository(paths.split(path)[1], node)
+
+
+def _brings_news(item: Item) -> bool:
+    is_deleted = item.base is not None and item.theirs is None
+    return not item.is_fixed and ("theirs" in item.changed_by or item.is_moved("theirs") or is_deleted)
+
+
+def _overlaps(path: bytes, tops: list[bytes]) -> bool:
+    return paths.is_within(path, tops) or any(paths.is_within(top, [path]) for top in tops)

@@ -1,0 +1,46 @@
+"""Merges text by lines, with git's own algorithm as libgit2 has it."""
+
+import tempfile
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    import pygit2
+
+_NAME = "file"
+
+
+class TextMerger:
+    def merge(
+        self, base: bytes, ours: bytes, theirs: bytes, favoured: Literal["ours", "theirs", "union"] | None = None
+    ) -> bytes | None:
+        """None for a conflict."""
+        from pygit2.enums import FileMode, MergeFavor
+
+        repository, trees = self._repository, []
+        for content in (base, ours, theirs):
+            builder = repository.TreeBuilder()
+            builder.insert(_NAME, repository.create_blob(content), FileMode.BLOB)
+            trees.append(builder.write())
+        index = repository.merge_trees(trees[0], trees[1], trees[2], MergeFavor[(favoured or "normal").upper()])
+        return None if index.conflicts else repository[index[_NAME].id].read_raw()
+
+    def close(self) -> None:
+        if "_directory" in vars(self):
+            self._directory.cleanup()
+
+    @cached_property
+    def _directory(self) -> "tempfile.TemporaryDirectory[str]":
+        return tempfile.TemporaryDirectory(prefix="pgfs-merge-")
+
+    @cached_property
+    def _repository(self) -> "pygit2.Repository":
+        """pygit2 lets one side win only in a merge of trees, and those need a repository."""
+        import pygit2
+
+        repository = pygit2.init_repository(self._directory.name, bare=True)
+        attributes = Path(self._directory.name, "info", "attributes")
+        attributes.parent.mkdir(exist_ok=True)
+        attributes.write_text("* merge\n")  # whatever the user's own attributes say
+        return repository

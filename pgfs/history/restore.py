@@ -1,0 +1,48 @@
+"""Makes chosen paths as they were in another tree."""
+
+import stat
+from collections.abc import Collection
+
+from pgfs.errors import PgfsError
+from pgfs.history.copying import Copier
+from pgfs.history.draft import Draft
+from pgfs.history.nodes import Tree
+from pgfs.history.survey import Survey
+from pgfs.model import paths
+from pgfs.model.versions import distance
+
+_OPERATIONS_WORTH_READING = 20_000
+
+
+async def restore(draft: Draft, source: int, wanted: Collection[bytes], ref: str | None) -> None:
+    """With the source's `ref`, a path that neither tree has is an error."""
+    draft.source, view = source, await draft.trees.view(source)
+    survey = Survey(draft.database, draft.branch.workspace_id)
+    if b"" in wanted or distance(draft.view, view) < _OPERATIONS_WORTH_READING:
+        await survey.narrow([draft.view, view])
+    tops = paths.topmost(wanted)
+    then = await survey.find(view, list({above for path in wanted for above in paths.upwards(path)}))
+    now = await survey.find(draft.view, list(wanted))
+    for path in wanted:
+        if ref is not None and path not in then and path not in now:
+            raise PgfsError(
+                f"There is nothing at {paths.spelled(path)}, neither in {ref} nor now.",
+                "pgfs log --deleted lists what was removed, and pgfs ls REF what was there",
+            )
+    copier = Copier(draft, survey)
+    for top in tops:
+        if top in then:
+            await _make_parents(draft, copier, top, then)
+        await copier.mirror(top, now.get(top), then.get(top))
+
+
+async def _make_parents(draft: Draft, copier: Copier, path: bytes, then: Tree) -> None:
+    for above in reversed(list(paths.upwards(path))[1:]):
+        there = await draft.find(above)
+        if there is None:
+            await copier.put(above, then[above], then[above].attributes, then[above].inode)
+        elif not stat.S_ISDIR(there.attributes.mode):
+            raise PgfsError(
+                f"Cannot restore {paths.spelled(path)}, since {paths.spelled(above)} is no longer a directory.",
+                f"move {paths.spelled(above)} away, or restore all of it",
+            )
