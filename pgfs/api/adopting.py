@@ -99,7 +99,7 @@ def _project_at(path: Path) -> Path:
 
 def _record_of(plan: Journal) -> Record | None:
     record = registry.read(registry.key_of(plan.path))
-    return record if record and plan.branch and record.branch.key == plan.branch.key else None
+    return record if record and plan.branch and record.branch.workspace_uuid == plan.branch.workspace_uuid else None
 
 
 def _adopted_already(
@@ -131,7 +131,8 @@ def _adopt(connection: Connection, plan: Journal, progress: Show) -> Branch:
     plan.save()
     plan.branch = connection.call(workspaces.create(connection.database, plan.workspace, caller()))
     if plan.branch is None:
-        plan.workspace, name = None, plan.workspace
+        name = plan.workspace
+        plan.workspace = None  # it is someone else's, and must not be taken back
         raise _taken(name)
     plan.save()
     workspace, top = Workspace(connection, plan.branch, None, None), plan.path

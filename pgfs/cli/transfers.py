@@ -1,11 +1,19 @@
-"""Lines that import, export, init and eject share."""
+"""What the commands that move whole trees share."""
 
+import gc
 import shlex
+from contextlib import AbstractContextManager
 
 from pgfs.cli import output
-from pgfs.model.transfers import Move, Omission
+from pgfs.model.transfers import Move, Omission, Show
 
 _MOST_NAMED = 5
+
+
+def bulk_work() -> AbstractContextManager[Show]:
+    """Searching a tree's listing for cycles, which it lacks, would add a tenth to the time."""
+    gc.set_threshold(200_000, 50, 100)
+    return output.progress()
 
 
 def note_omissions(omissions: list[Omission]) -> None:

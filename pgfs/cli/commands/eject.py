@@ -26,7 +26,7 @@ def eject(target: str, force: bool, dry_run: bool, as_json: bool) -> None:
     if workspace is not None:
         raise UsageError("eject takes the workspace that DIR has.", output.command("-w", workspace, "export", "--help"))
     path = os.path.join(directory, target)
-    with output.progress() as show:
+    with transfers.bulk_work() as show:
         done = ejecting.eject(path, dsn=dsn, force=force, dry_run=dry_run, progress=show)
     if as_json:
         output.json(done)

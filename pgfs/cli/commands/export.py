@@ -30,7 +30,7 @@ def export(ref: str, destination: str, path: str | None, as_json: bool) -> None:
         raise UsageError("An archive on stdout needs a pipe or a file to itself.", "give a DEST such as tree.tar")
     given = sys.stdout.buffer if is_piped else os.path.join(place().directory, destination)
     try:
-        with output.progress() as show:
+        with transfers.bulk_work() as show:
             done = transfer.export(open_workspace().history(), ref, given, path, progress=show)
     except BrokenPipeError:
         raise output.ClosedPipe from None

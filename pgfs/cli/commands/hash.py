@@ -1,6 +1,6 @@
 import click
 
-from pgfs.cli import output
+from pgfs.cli import output, transfers
 from pgfs.cli.options import json_option, open_workspace, place_options
 
 
@@ -17,7 +17,7 @@ def hash(ref: str, path: str | None, as_json: bool) -> None:
     """
     from pgfs.api import hashing
 
-    with output.progress() as show:
+    with transfers.bulk_work() as show:
         found = hashing.tree_hash(open_workspace().history(), ref, path, progress=show)
     if as_json:
         output.json(found)

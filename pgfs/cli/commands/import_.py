@@ -27,7 +27,7 @@ def import_(source: str, path: str | None, dry_run: bool, as_json: bool) -> None
     if not source or (source == "-" and (sys.stdin is None or sys.stdin.isatty())):
         raise UsageError("There is nothing to import.", "name a directory or an archive, or pipe an archive to -")
     given = sys.stdin.buffer if source == "-" else os.path.join(place().directory, source)
-    with output.progress() as show:
+    with transfers.bulk_work() as show:
         done = transfer.import_(open_workspace(), given, path, dry_run=dry_run, progress=show)
     if as_json:
         output.json(done)

@@ -24,7 +24,7 @@ def init(target: str, force: bool, allow_other: bool, dry_run: bool, as_json: bo
 
     directory, workspace, dsn = place()
     path, options = os.path.join(directory, target), ("allow_other",) * allow_other
-    with output.progress() as show:
+    with transfers.bulk_work() as show:
         done = adopting.init(path, workspace, dsn=dsn, options=options, force=force, dry_run=dry_run, progress=show)
     if as_json:
         output.json(done)
