@@ -14,6 +14,7 @@ import pytest
 
 pytest.register_assert_rewrite("tests.support")
 
+from pgfs.daemon import registry  # noqa: E402
 from tests.support.harness import Machine  # noqa: E402
 
 
@@ -90,7 +91,7 @@ def own_machine(machines):
 def mount(machine):
     """A new, empty workspace. Afterwards it must pass `pgfs check`, and its daemon must not have met a bug."""
     mount = machine.mount("work", "-w", f"test-{uuid.uuid4().hex[:12]}")
-    log = Path(mount.json("status")["mounts"][0]["log"])
+    log = machine.home / "mounts" / registry.key_of(mount.path) / "daemon.log"
     yield mount
     mount.check()
     assert "Traceback" not in log.read_text(), log.read_text()

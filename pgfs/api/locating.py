@@ -14,6 +14,7 @@ from pgfs.daemon.registry import Record
 from pgfs.errors import PgfsError, UsageError
 from pgfs.model import paths
 from pgfs.model.dsn import Dsn
+from pgfs.model.limits import PAST_DIRECTORY
 
 
 class Location(NamedTuple):
@@ -34,11 +35,20 @@ class Location(NamedTuple):
             real = prefix if prefix.is_relative_to(self.top) else Path(os.path.realpath(prefix))
             if real.is_relative_to(self.top):
                 relative = real.relative_to(self.top) / absolute.relative_to(prefix)
-                return tree_path(posixpath.join(self.root, relative))
+                return _of_the_present(tree_path(posixpath.join(self.root, relative)))
         raise UsageError(
             f"{os.fspath(path)} is outside the workspace at {self.top}.",
             "give it relative to the current directory, or from the root with -w",
         )
+
+
+def _of_the_present(path: str) -> str:
+    if path.split("/")[1] == PAST_DIRECTORY.decode():
+        raise UsageError(
+            f"{path} only shows the past, and has no history of its own.",
+            "give the path as it is outside .pgfs, and the past as a ref",
+        )
+    return path
 
 
 def tree_path(path: str | os.PathLike[str]) -> str:

@@ -23,6 +23,7 @@ from pgfs.model.reports import Branch
 if TYPE_CHECKING:
     from pgfs.api.workspace import Workspace
 
+restore_locale = run_process.restore_locale
 Stream = int | IO[Any] | None
 
 _LONGEST_ACTOR = 256
@@ -75,7 +76,7 @@ class Stage(NamedTuple):
         if stage == "namespace":
             return PgfsError(
                 f"This machine does not let you make a mount namespace: {reason}.",
-                "allow user namespaces (see docs/forks.md), or mount the branch and work there",
+                "allow user namespaces (see docs/running.md), or mount the branch and work there",
             )
         if stage == "bind":
             return PgfsError(f"Cannot show {self.branch} at {self.binds[0][1]}: {reason}.", "pgfs status")

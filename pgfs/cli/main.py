@@ -98,7 +98,8 @@ def _without_visible_password(arguments: list[str]) -> list[str]:
             break
         prefix = "--dsn=" if argument.startswith("--dsn=") else ""
         if not prefix and arguments[index - 1 : index] != ["--dsn"]:
-            if _LOOKS_LIKE_DSN.match(argument) and arguments[index - 1 : index] not in (["-m"], ["--message"]):
+            is_text = arguments[index - 1 : index] in (["-m"], ["--message"]) or "grep" in arguments[:index]
+            if _LOOKS_LIKE_DSN.match(argument) and not is_text:
                 raise UsageError(f"Argument {index + 1} looks like a DSN.", "give it after --dsn, or in PGFS_DSN")
         else:
             text = argument.removeprefix(prefix)

@@ -35,6 +35,15 @@ def _enter_namespace() -> None:
     _mount("none", "/", _MS_REC | _MS_SLAVE)  # or the bind mounts would show everywhere
 
 
+def restore_locale() -> None:
+    """Python replaces the C locale in its own environment, which would change what the command does."""
+    with open("/proc/self/environ", "rb") as file:
+        given = dict(entry.partition(b"=")[::2] for entry in file.read().split(b"\0"))
+    os.environb.pop(b"LC_CTYPE", None)
+    if b"LC_CTYPE" in given:
+        os.environb[b"LC_CTYPE"] = given[b"LC_CTYPE"]
+
+
 def _execute(command: list[str], parent: int) -> None:
     # SIGKILL cannot be passed on, and the command must not outlive what keeps its mount.
     _checked(_libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL)))
@@ -56,6 +65,7 @@ def _main() -> None:
     os.set_inheritable(int(failures), False)
     stage = "namespace"
     try:
+        restore_locale()
         if binds:
             _enter_namespace()
         stage = "bind"

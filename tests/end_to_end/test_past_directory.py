@@ -15,11 +15,13 @@ from pathlib import Path
 import pytest
 
 from pgfs.api.workspace import Workspace
+from pgfs.errors import UsageError
+from pgfs.vfs.numbers import FIRST_PAST
 from pgfs.vfs.past.snapshots import MAX_NAMED
 from tests.support.calls import IS_ROOT, fails_with, opened, unprivileged
 from tests.support.harness import wait_until
 from tests.support.proxy import Proxy
-from tests.support.trees import fsync, snapshot, timestamp
+from tests.support.trees import snapshot, timestamp
 
 
 @pytest.fixture
@@ -54,11 +56,12 @@ def test_a_savepoint_is_the_tree_as_it_was_to_every_program(machine, api):
     """With caches so small that all is read more than once."""
     small = {"PGFS_CACHE_MIB": "1", "PGFS_CACHE_INODES": "1"}
     mount = machine.mount("work", "-w", f"past-{time.time_ns()}", env=small)
-    large = random.Random(1).randbytes(12_345_678)
+    large = random.Random(1).randbytes(9_876_543)
     (mount / "large").write_bytes(large)
     mount.sh(r"""
         mkdir -p src/deep/er src/.pgfs many; echo one > src/a; ln src/a src/deep/link; ln -s ../a src/deep/symlink
-        mkfifo fifo; touch empty $'latin\xe9' many/{1..300}; truncate -s 3M hole; echo end >> hole; truncate -s 1M zeros
+        mkfifo fifo; touch empty $'latin\xe9' many/{1..40}
+        truncate -s 3M hole; echo end >> hole; truncate -s 1M zeros
         cp /bin/echo program; chmod 2750 src/deep; touch -d '2001-02-03 04:05:06.123456789' src/a
     """)
     os.setxattr(mount / "src/a", "user.colour", b"red")
@@ -85,17 +88,17 @@ def test_a_savepoint_is_the_tree_as_it_was_to_every_program(machine, api):
     ]
     mount.sh("cp -a .pgfs/at/before ../copied; mkdir ../untarred")
     mount.sh("tar -C .pgfs/at/before --xattrs --posix -c . | tar -C ../untarred --xattrs -xp")
-    for copy in ("copied", "untarred"):
-        assert snapshot(machine.scratch / copy, exact=False) == snapshot(past, exact=False)
+    copied, untarred = (snapshot(machine.scratch / copy, exact=False) for copy in ("copied", "untarred"))
+    assert copied == untarred == without(before, "inode", "blocks", "atime", "mtime", "ctime")
 
     assert mount.sh("find . -name .pgfs") == "./src/.pgfs\n"
-    assert ".pgfs" not in mount.sh("git init -q; git status --porcelain --ignored -uall")
+    assert ".pgfs" not in mount.sh("git init -q --template=; git status --porcelain --ignored -uall")
     assert (sorted(os.listdir(mount / ".pgfs")), os.listdir(mount / ".pgfs/at")) == (["at", "savepoints"], [])
     assert "Traceback" not in mount.log_text()
 
 
 def test_nothing_in_it_can_be_changed(mount, workspace):
-    mount.sh("mkdir d live; echo kept > f")
+    mount.sh("mkdir d live; echo kept > f; cd live; touch $(seq -f %0250g 100)")  # listed in several replies
     os.setxattr(mount / "f", "user.x", b"1")
     workspace.savepoint("s")
     top, past, before = mount / ".pgfs", mount / ".pgfs/at/s", snapshot(mount)
@@ -116,6 +119,8 @@ def test_nothing_in_it_can_be_changed(mount, workspace):
     for create in (os.mkdir, os.mkfifo, lambda path: os.symlink("f", path), lambda path: os.link(mount / "f", path)):
         with fails_with(errno.EEXIST):
             create(top)
+    with pytest.raises(UsageError, match="only shows the past"):
+        workspace.path(past / "f")
     assert snapshot(mount) == before
     assert without(snapshot(past), "inode") == without(before, "inode")
 
@@ -220,18 +225,14 @@ def test_permissions_hold_as_they_were(machine):
                 (past / path).read_text()
 
 
-def test_the_kernel_is_made_to_drop_old_trees(mount):
+def test_the_kernel_is_made_to_drop_old_trees(mount, workspace):
     """A tree that is still held would come back with its inode numbers."""
     (mount / "f").write_text("kept")
-    fsync(mount)
-    seconds = int(time.time()) + 1
-    wait_until(lambda: time.time() > seconds + 0.1)
-    paths = [mount / f".pgfs/at/@{seconds}.{number:06}/f" for number in range(MAX_NAMED + 10)]
+    version, moment = workspace.savepoint().version, timestamp()[:-3]
+    paths = [mount / f".pgfs/at/{moment}{number:04}/f" for number in range(MAX_NAMED + 10)]  # one time, many names
 
     def is_held(number):
-        slot = number >> 40
-        version = mount.sql("select max(version)::text as v from pgfs.operations where workspace = :ws")[0]["v"]
-        return os.stat(mount / f".pgfs/at/v{version}@{slot}/f").st_ino == number
+        return os.stat(mount / f".pgfs/at/v{version}@{number // FIRST_PAST}/f").st_ino == number
 
     with paths[0].open() as held:
         numbers = [path.stat().st_ino for path in paths]

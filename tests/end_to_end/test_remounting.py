@@ -6,7 +6,8 @@ import re
 import shlex
 import subprocess
 import sys
-import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -134,21 +135,19 @@ def test_each_mount_returns_to_its_own_server_and_no_password_is_stored(user, mo
         installed = service.install()
         assert "s3cret" not in Path(installed.file).read_text() + repr(installed)
         monkeypatch.delenv("PGPASSWORD")
-        assert states(remounting.mount_all()) == {"work": "mounted"}
+
+        foreign.stop()
+        assert states(remounting.mount_all()) == {"work": "failed"}
+        monkeypatch.setattr(remounting, "_PAUSE_SECONDS", 0.1)
+        with ThreadPoolExecutor() as pool:
+            waiting = pool.submit(remounting.mount_all, wait=60)
+            time.sleep(0.2)
+            foreign.start()
+            assert states(waiting.result()) == {"work": "mounted"}
         with Workspace.open(path) as workspace:
             assert workspace.connection.server == installed.other_servers[0]
         assert (path / "a").read_text() == "remote"
     finally:
-        remounting.unmount_all(force=True)
-        foreign.stop()
-    assert states(remounting.mount_all()) == {"work": "failed"}
-
-    late = threading.Timer(0.5, foreign.start)
-    late.start()
-    try:
-        assert states(remounting.mount_all(wait=60)) == {"work": "mounted"}
-    finally:
-        late.join()
         remounting.unmount_all(force=True)
         foreign.stop()
 

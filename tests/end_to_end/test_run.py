@@ -61,18 +61,20 @@ def test_tests_in_a_fork_see_its_source_through_an_editable_install(mount, works
 
 def test_the_command_works_in_the_same_place_and_pgfs_in_it_acts_on_the_branch(mount, workspace):
     script = """
-        pwd -P; echo "ANSWER = 1" > answer.py; pgfs savepoint inside >&2; rm answer.py
+        pwd -P; echo "${LC_CTYPE-unset}"; echo "ANSWER = 1" > answer.py; pgfs savepoint inside >&2; rm answer.py
         pgfs run --branch try -- pgfs rollback >&2; cat answer.py
         pgfs mount ../../elsewhere 2>&1 | head -1
         yes | head -1; echo "${PIPESTATUS[0]}" >&$EXTRA
     """
     reading, writing = os.pipe()
+    for name in ("LANG", "LC_ALL", "LC_CTYPE"):
+        mount.machine.environment.pop(name, None)
     done = mount.machine.run(
         "run", "--branch", "try", "--actor", "ann", "bash", "-ec", script,
         cwd=mount / "src", pass_fds=[writing], env={"EXTRA": str(writing)},
     )  # fmt: skip
     refusal = "pgfs: Cannot mount from inside pgfs run --branch."
-    assert done.stdout.splitlines() == [f"{mount.path}/src", "ANSWER = 1", refusal, "y"]
+    assert done.stdout.splitlines() == [f"{mount.path}/src", "unset", "ANSWER = 1", refusal, "y"]
     assert int(os.read(reading, 9)) == 128 + signal.SIGPIPE
     os.close(reading), os.close(writing)
     assert (mount / "src/answer.py").read_text() == "ANSWER = 42\n"

@@ -164,7 +164,7 @@ def test_the_command(mount, workspace):
     assert mount.run("cat", lines[-1][0], "d/env").stdout == "Key=1\nkeys\nkeys\n"
     listed = mount.machine.json("grep", "-w", mount.workspace, "-l", "[[:upper:]]ey", "d")
     assert [match["path"] for match in listed] == ["/d/env"]
-    assert mount.run("grep", "absent", status=1).stdout == ""
+    assert mount.run("grep", "password=absent", status=1).stderr == ""
     assert "-F" in mount.refused("grep", "(", status=2)
 
     assert found(workspace, "Key", since=middle) == [("/d/env", 1, "Key=2")]

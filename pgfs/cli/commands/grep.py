@@ -40,7 +40,7 @@ def grep(words: tuple[str, ...], patterns: tuple[str, ...], as_json: bool, **opt
             raise click.UsageError("There is no pattern; give one that starts with - after -e.")
         patterns, words = words[:1], words[1:]
     history = open_workspace().history()
-    first: list[Match] = []
+    here, first = history.tree_path("."), list[Match]()
 
     def tell(searched: int) -> None:
         if not first:  # afterwards it would garble the matches
@@ -53,7 +53,6 @@ def grep(words: tuple[str, ...], patterns: tuple[str, ...], as_json: bool, **opt
     if as_json:
         output.json_array(found)
     elif first:
-        here = history.tree_path(".")
         output.paged(_line(match, here, options["files_only"]) for match in found)
     if not first:
         output.flush()

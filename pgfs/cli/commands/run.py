@@ -56,6 +56,7 @@ def run(command: tuple[str, ...], branch: str | None, actor: str | None) -> int:
     """
     from pgfs.api import running
 
+    running.restore_locale()
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda number, _: sys.exit(128 + number))  # so that a private mount is removed
