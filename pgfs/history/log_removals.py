@@ -54,7 +54,8 @@ _BY_OPERATIONS = f"""
     from unnest($3::bigint[]) wanted(version)
     cross join lateral (select * from pgfs_data.operation o
                         where o.workspace = $1 and o.version = wanted.version
-                          and (o.kind in ('unlink', 'rmdir') or o.kind = 'rename' and o.change = 'modified') limit 1) o
+                          and (o.kind in ('unlink', 'rmdir') or o.kind = 'rename' and o.replaced is not null)
+                        limit 1) o
     left join pgfs_data.edit_around($1, o.version) e on true
     cross join lateral (
         select coalesce(e.version - 1, case when o.kind = 'rmdir' then ({_BEFORE_EMPTYING}) end, o.version - 1) as ref,

@@ -132,7 +132,7 @@ def test_log_names_each_operation_with_its_actor(mount):
     assert kinds("d") == ["rollback", "rename", "close", "write", "create", "mkdir"]
     assert kinds("absent") == []
     mount.sh("mv d e")
-    assert kinds("e/a") == ["rename", "rollback", "rename", "close", "write", "create"]
+    assert kinds("e/a") == ["rename", "rollback", "chmod", "rename", "close", "write", "create"]
     mount.run("rollback")
     assert kinds("-n", "1") == ["rollback"]
 
