@@ -34,12 +34,12 @@ class Tally:
 
     def add_entry(self) -> None:
         self.entries += 1
-        if not self.entries % _ENTRIES_PER_LINE:
+        if self.entries % _ENTRIES_PER_LINE == 1:
             self.add_bytes(0)
 
     def add_bytes(self, count: int) -> None:
         self.bytes += count
-        if not 0 < count < 1 << 16:
+        if not count or self.bytes >> 20 != (self.bytes - count) >> 20:
             self._show(f"{self._verb}: {amount(self.entries, self.bytes)}")
 
     def omit(self, what: str, path: bytes) -> None:
