@@ -16,10 +16,11 @@ class ForeignServer:
     """Borrows a private server's cluster, and starts it with other settings."""
 
     def __init__(self, machine):
-        machine.psql(f"create role tenant login password '{PASSWORD}'")
-        machine.psql(f"create role guest login password '{PASSWORD}'")
-        machine.psql("create database shop owner tenant")
-        machine.psql("create database latin owner tenant template template0 encoding 'LATIN1'")
+        statements = [f"create role {role} login password '{PASSWORD}'" for role in ("tenant", "guest")]
+        statements += ["create database shop owner tenant"]
+        statements += ["create database latin owner tenant template template0 encoding 'LATIN1'"]
+        dsn = machine.run("server", "dsn").stdout.strip()
+        machine.execute(["psql", "-Xq", "-v", "ON_ERROR_STOP=1", dsn, *(f"--command={text}" for text in statements)])
         machine.run("server", "stop")
         self.cluster = machine.scratch / "foreign"
         (machine.home / "server/cluster").rename(self.cluster)
