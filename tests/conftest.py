@@ -3,6 +3,7 @@
 By default that is pgfs's private server. With PGFS_TEST_SERVER=container it is one from testcontainers.
 """
 
+import contextlib
 import os
 import shutil
 import tempfile
@@ -16,6 +17,7 @@ pytest.register_assert_rewrite("tests.support")
 
 from pgfs.daemon import registry  # noqa: E402
 from tests.support.harness import Machine  # noqa: E402
+from tests.support.pairs import Pair  # noqa: E402
 
 
 def _scratch():
@@ -46,6 +48,10 @@ def server():
 @pytest.fixture
 def machines(request):
     """Makes machines. Without a home, one gets a new home, and so a private server of its own."""
+    yield from _machines(request)
+
+
+def _machines(request):
     scratch, made = _scratch(), []
 
     def make(home=None, dsn=None, **environment):
@@ -102,3 +108,21 @@ def api(machine, monkeypatch):
     """Points this process's own calls of pgfs.api at the machine."""
     monkeypatch.setenv("PGFS_HOME", str(machine.home))
     monkeypatch.setenv("PGFS_DSN", machine.dsn or "")
+
+
+@pytest.fixture(scope="module")
+def mounted_pair(request, server):
+    for make in _machines(request):
+        machine = make(*server)
+        with pytest.MonkeyPatch.context() as patch:
+            for name in ("PGFS_HOME", "PGFS_DSN", "GIT_CONFIG_GLOBAL"):
+                patch.setenv(name, machine.environment.get(name, ""))
+            with contextlib.closing(Pair(machine)) as pair:
+                yield pair
+
+
+@pytest.fixture
+def pair(mounted_pair):
+    """Two mounted branches with the same empty tree. A module's tests share the mounts, which are slow to make."""
+    mounted_pair.empty()
+    return mounted_pair

@@ -72,6 +72,10 @@ class Workspace:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Lets go of the database. The mount stays."""
         self.connection.close()
 
     def path(self, path: str | os.PathLike[str]) -> str:

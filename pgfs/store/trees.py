@@ -130,21 +130,18 @@ class Trees:
         )  # fmt: skip
         return {row[0] for row in rows}
 
-    async def origins(self, views: Sequence[View]) -> dict[int, int]:
-        """For each inode that an edit made in only some of these trees, the one that it was made from."""
+    async def descents(self, views: Sequence[View]) -> list[tuple[int, int | None, int | None]]:
+        """(inode, the one that an edit made it from, the one whose place it took), for what only some trees have."""
         rows = await self._database.fetch(
             """
-            select made.inode, made.origin
-            from pgfs_data.operation edit,
-                 lateral (select inode, origin from pgfs_data.operation
-                          where workspace = $1 and version between edit.version and edit.version + edit.span
-                            and origin is not null offset 0) made
-            where edit.workspace = $1 and edit.span is not null and edit.source is not null
-              and edit.version <@ $2::int8multirange
+            select o.* from unnest($2::int8multirange) stretch,
+                 lateral (select inode, origin, case when kind <> 'exchange' then replaced end from pgfs_data.operation
+                          where workspace = $1 and version >= lower(stretch) and version < upper(stretch)
+                            and coalesce(origin, replaced) is not null offset 0) o
             """,
             self._workspace, as_multirange(not_in_all(views)),
         )  # fmt: skip
-        return {row[0]: row[1] for row in rows}
+        return [(row[0], row[1], row[2]) for row in rows]
 
     async def written_blocks(self, inode: int, generation: int, first: int = 0) -> list[int]:
         """Those that any view has data in. All others are holes."""

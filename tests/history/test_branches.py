@@ -1,30 +1,14 @@
 """Refs, timelines and views across branches."""
 
 import time
-import uuid
 
 import pytest
-
-from pgfs.api.workspace import Workspace
-from pgfs.model.clock import next_time
-from pgfs.model.operations import ROOT, Attributes, Caller, Operation
-from pgfs.store import segments
 
 pytestmark = pytest.mark.usefixtures("api")
 
 
 def branch_off(mount, name, ref):
-    """As a rescue does."""
-    with Workspace.open(mount.path) as workspace:
-        base, database = workspace.history().version(ref), workspace.connection.database
-        operation = Operation("rescue", Caller(), ROOT, b"/", Attributes.new(0o40755, 0, 0), at=next_time(0))
-
-        async def start():
-            async with database.transaction() as connection:
-                workspace_id = workspace.branch.workspace_id
-                await segments.start_branch(connection, workspace_id, name, base, operation, uuid.uuid4())
-
-        workspace.connection.call(start())
+    mount.run("fork", name, "--at", ref)
     return mount.machine.mount(name, "-w", f"{mount.workspace}/{name}")
 
 

@@ -6,7 +6,7 @@ from pgfs.history.copying import Copier
 from pgfs.history.draft import Draft
 from pgfs.history.merge.items import Item, Place
 from pgfs.history.merge.structure import Layout
-from pgfs.history.nodes import have_same_attributes
+from pgfs.history.nodes import Node, have_same_attributes
 from pgfs.history.survey import Survey
 
 
@@ -22,7 +22,7 @@ class Applier:
         self._of_ours: dict[int, int] = {}
 
     async def apply(self) -> None:
-        await self._survey.contents.load(i.content for i in self._layout if i.content and _is_new(i))
+        await self._survey.contents.load(i.content for i in self._layout if _is_new(i))
         holding: set[Item | None] = set()
         for item in self._layout:
             while item in self._places and item not in holding:
@@ -35,7 +35,7 @@ class Applier:
         await self._remove([item for item in self._places if item not in self._layout])
         for item in self._layout:
             if item.ours and item.theirs:
-                await self._update(item)
+                await self._update(item, item.ours.node, item.theirs.node)
         for item in self._layout:
             if not item.ours and not item.is_open_directory:
                 await self._add(item)
@@ -61,9 +61,8 @@ class Applier:
         elif item.is_open_directory:
             await self._put(item)
 
-    async def _update(self, item: Item) -> None:
-        assert item.ours and item.theirs and item.attributes
-        path, ours, theirs = self._path(item), item.ours.node, item.theirs.node
+    async def _update(self, item: Item, ours: Node, theirs: Node) -> None:
+        path = self._path(item)
         if ours.is_closed:
             if _is_new(item):
                 await self._copier.mirror(path, ours, theirs)
@@ -95,7 +94,6 @@ class Applier:
             self._of_theirs[node.inode] = await self._put(item)
 
     async def _put(self, item: Item) -> int:
-        assert item.content and item.attributes
         return await self._copier.put(self._path(item), item.content, item.attributes, item.content.inode)
 
     def _settle(self, item: Item, place: Place) -> None:

@@ -1,7 +1,7 @@
 """An item is one file or directory, followed through the base and both sides."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pgfs.history.merge.matching import Matching
@@ -34,8 +34,8 @@ class Item:
     """It is no part of this merge, and stays as ours has it."""
     changed_by: tuple[Side, ...] = ()
     """In content or attributes."""
-    content: Node | None = None
-    attributes: Attributes | None = None
+    content: Node = field(init=False)
+    attributes: Attributes = field(init=False)
     """Like `content`, the outcome."""
 
     @property

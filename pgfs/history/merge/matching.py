@@ -11,14 +11,43 @@ _LARGEST_COMPARED = 4 << 20
 _BYTES_COMPARED = 128 << 20
 
 
+class Lineage:
+    """Which inodes are one file, as far as the log says."""
+
+    def __init__(self, descents: Iterable[tuple[int, int | None, int | None]]) -> None:
+        self._origins: dict[int, int] = {}
+        self._heirs: defaultdict[int, list[int]] = defaultdict(list)
+        for inode, origin, replaced in descents:
+            if origin:
+                self._origins[inode] = origin
+            if replaced:
+                self._heirs[replaced].append(inode)
+
+    def identity(self, node: Node) -> int:
+        """A copy that a merge or a restore made is the file that it was made from."""
+        inode = node.inode
+        while inode in self._origins:
+            inode = self._origins[inode]
+        return inode
+
+    def heirs(self, node: Node) -> list[int]:
+        """What was saved over it, and over that in turn."""
+        found, seen = [node.inode], {node.inode}
+        for inode in found:  # it grows as it is read
+            found += [heir for heir in self._heirs.get(inode, ()) if heir not in seen]
+            seen.update(self._heirs.get(inode, ()))
+        return found[1:]
+
+
 class Matching:
     """A new inode in a file's place is that file saved anew. Otherwise it is followed by inode, or else by content."""
 
-    def __init__(self, base: Tree, side: Tree, origins: Mapping[int, int]) -> None:
+    def __init__(self, base: Tree, side: Tree, lineage: Lineage) -> None:
         self.base, self.side = base, side
         self.pairs = {b"": b""}
         """From a path in the base to a path on the side."""
-        self._origins = origins
+        self._lineage = lineage
+        self._identity = lineage.identity
         self._taken = {b""}
         self._old = {self._identity(node) for node in base.values()}
         self._holders: defaultdict[int, list[bytes]] = defaultdict(list)
@@ -77,6 +106,11 @@ class Matching:
             self._by_identity(path)
         for path in sorted(self.gone()):
             self._by_place(path, any_occupant=True)
+        added = {self.side[path].inode: path for path in self.added()}
+        for path in sorted(self.gone()):
+            for heir in self._lineage.heirs(self.base[path]):
+                if heir in added and self._pair(path, added[heir]):
+                    break
 
     def _place(self, path: bytes) -> bytes | None:
         parent, name = paths.split(path)
@@ -114,12 +148,6 @@ class Matching:
         self.pairs[old] = new
         self._taken.add(new)
         return True
-
-    def _identity(self, node: Node) -> int:
-        inode = node.inode
-        while inode in self._origins:
-            inode = self._origins[inode]
-        return inode
 
 
 def _sort(node: Node) -> tuple[bool, bool]:

@@ -15,7 +15,7 @@ from pgfs.history.merge.files import LARGEST_MERGED, FileMerger
 from pgfs.history.merge.grafting import graft
 from pgfs.history.merge.ignoring import Ignoring, Repositories
 from pgfs.history.merge.items import Item, confine, gather
-from pgfs.history.merge.matching import Matching
+from pgfs.history.merge.matching import Lineage, Matching
 from pgfs.history.merge.structure import Structure
 from pgfs.history.merge.texts import TextMerger
 from pgfs.history.nodes import Node, Tree, have_same_attributes
@@ -59,7 +59,7 @@ class _Merge:
         self._views: dict[int, View] = {}
         self._trees: dict[Base, Tree] = {}
         self._ignored: dict[int, Tree] = {}
-        self._origins: dict[int, int] = {}
+        self._lineage = Lineage(())
 
     async def run(self) -> None:
         draft, options, ours = self._draft, self._options, tip_of(self._draft.view)
@@ -78,7 +78,7 @@ class _Merge:
         draft.conflicts = sorted({*structure.conflicts, *files.conflicts}, key=lambda c: (c.path, c.kind, c.reason))
         draft.ignored = [paths.spelled(path) for path in ignored]
         draft.repositories_left = sorted(paths.spelled((i.theirs or i.any).path) for i in files.repositories_left)
-        draft.detail = Detail(*(tuple(map(paths.spelled, each)) for each in (covered, sorted({*left, *ignored}))))
+        draft.detail = Detail(tuple(map(paths.spelled, covered)), tuple(map(paths.spelled, sorted({*left, *ignored}))))
         if not draft.conflicts:
             await Applier(draft, self._survey, items, layout).apply()
 
@@ -94,7 +94,7 @@ class _Merge:
             if rules.is_file and rules.attributes.size <= LARGEST_MERGED:
                 options.drivers.read_rules((await survey.contents.read([rules]))[0])
         await survey.narrow(views)
-        self._origins = await survey.trees.origins(views)
+        self._lineage = Lineage(await survey.trees.descents(views))
         boundary = Repositories() if options.includes_ignored else Ignoring(survey, self._texts)
         for view, tree in zip(views, await survey.take(await survey.roots(views), boundary), strict=True):
             ignored = {path: node for path, node in tree.items() if _is_ignored(path, node)}
@@ -110,13 +110,12 @@ class _Merge:
             await FileMerger(self._survey, self._texts, self._options.drivers, None, is_blend=True).decide(items)
             tree, at = self._trees.setdefault(base, {}), dict[Item | None, bytes]()
             for item, (parent, name) in Structure(items, None).settle().items():
-                assert item.content and item.attributes
                 at[item] = at[parent] + b"/" + name if parent else b""
                 tree[at[item]] = dataclasses.replace(item.content, attributes=item.attributes)
         return self._trees[base]
 
     async def _items(self, base: Tree, ours: Tree, theirs: Tree, bystanders: Tree) -> list[Item]:
-        mine, other = Matching(base, ours, self._origins), Matching(base, theirs, self._origins)
+        mine, other = Matching(base, ours, self._lineage), Matching(base, theirs, self._lineage)
         await mine.follow_copies(other, self._survey.contents)
         await other.follow_copies(mine, self._survey.contents)
         return gather(mine, other, bystanders)

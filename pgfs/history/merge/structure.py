@@ -77,7 +77,8 @@ class Structure:
     def _collide(self, group: list[Item], name: bytes) -> None:
         states = [s for item in group for s in (item.ours, item.theirs) if s and s.place == item.place()]
         reason = " and ".join(map(_arrival, group))
-        self._resolve(group, Conflict(spelled(states[0].path), "collision", f"{reason} would both be here"))
+        conflict = Conflict(spelled(states[0].path), "collision", f"{reason} would both be here")
+        self._resolve(group, conflict)
 
     def _check_strays(self, strays: list[Item]) -> None:
         """They hang from a directory that is gone, or from a cycle."""
@@ -114,12 +115,12 @@ class Structure:
             deleter, keeper = ("theirs", "ours") if parent.ours else ("ours", "theirs")
             path = (item.ours if parent.ours else item.theirs) or item.any
             reason = f"{keeper} put it in {spelled(parent.any.path)}, which {deleter} deleted"
-            is_consequence = bool(item.pinned or parent.pinned)
-            self._resolve([item, parent], Conflict(spelled(path.path), "orphan", reason), is_quiet=is_consequence)
+            self._resolve([item, parent], Conflict(spelled(path.path), "orphan", reason))
 
-    def _resolve(self, items: list[Item], *conflicts: Conflict, is_quiet: bool = False) -> None:
+    def _resolve(self, items: list[Item], *conflicts: Conflict) -> None:
+        """One that only follows from an earlier conflict is not reported."""
         free = [item for item in items if not (item.pinned or item.is_fixed)]
-        if not free or not (self._favoured or is_quiet):
+        if not free or not (self._favoured or any(item.pinned for item in items)):
             self.conflicts += conflicts
         for item in free:
             self._pin(item, self._favoured or "ours")

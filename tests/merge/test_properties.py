@@ -1,0 +1,89 @@
+"""Forks and merges of random trees."""
+
+import contextlib
+import os
+import random
+
+import pytest
+
+from pgfs.model.edits import EditConflictError
+from tests.support.effort import LONG, SEED
+from tests.support.random_operations import Generator
+from tests.support.trees import snapshot
+
+SEEDS = range(SEED, SEED + 8 * LONG)
+
+
+def scramble(seed, count, root):
+    generator = Generator(seed)
+    for _ in range(count):
+        generator.next(root)(root)
+
+
+def plain(root):
+    return snapshot(root, exact=False)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_merging_disjoint_work_equals_doing_both(pair, seed):
+    pair.ours.sh("mkdir left right")
+    for name in ("left", "right"):
+        scramble(f"{seed}{name}", 40, pair.ours / name)
+    pair.diverge(ours="mv right renamed")
+    origin = snapshot(pair.ours)
+    scramble(seed, 30, pair.theirs / "right")
+    assert snapshot(pair.ours) == origin
+    fork = snapshot(pair.theirs)
+    scramble(-seed, 30, pair.ours / "left")
+    before, left = snapshot(pair.ours), plain(pair.ours / "left")
+
+    pair.main.merge("side")
+    assert sorted(os.listdir(pair.ours)) == ["left", "renamed"]
+    assert plain(pair.ours / "left") == left
+    assert plain(pair.ours / "renamed") == plain(pair.theirs / "right")
+    assert snapshot(pair.theirs) == fork
+
+    merged = snapshot(pair.ours)
+    assert pair.main.merge("side").version is None
+    assert snapshot(pair.ours) == merged
+    pair.main.undo()
+    assert snapshot(pair.ours) == before
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_any_two_trees_merge_into_a_tree_that_can_be_undone(pair, seed):
+    scramble(seed, 60, pair.ours.path)
+    pair.diverge()
+    scramble(f"{seed}ours", 25, pair.ours.path)
+    scramble(f"{seed}theirs", 25, pair.theirs.path)
+    before, exact = plain(pair.ours), snapshot(pair.ours)
+    with contextlib.suppress(EditConflictError):
+        pair.main.merge("side", dry_run=True)
+    assert snapshot(pair.ours) == exact
+
+    prefer = random.Random(seed).choice(["ours", "theirs"])
+    pair.main.merge("side", prefer=prefer)
+    merged = plain(pair.ours)
+    assert pair.main.merge("side").version is None
+    pair.side.merge("main")
+    assert plain(pair.theirs) == merged
+
+    # After a write, undo and redo are merges themselves.
+    for step, expected in ((pair.main.undo, before), (pair.main.redo, merged)):
+        pair.ours.sh("touch later; rm later")
+        step()
+        assert plain(pair.ours) == expected
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_restoring_makes_a_path_as_it_was(pair, seed):
+    pair.ours.sh("mkdir inside outside")
+    scramble(seed, 60, pair.ours / "inside")
+    then, expected = pair.main.savepoint().version, plain(pair.ours / "inside")
+    scramble(-seed, 40, pair.ours / "inside")
+    scramble(seed, 10, pair.ours / "outside")
+    outside = snapshot(pair.ours / "outside")
+    pair.main.restore(then, "inside")
+    assert plain(pair.ours / "inside") == expected
+    assert snapshot(pair.ours / "outside") == outside
+    assert pair.main.restore(then, "inside").version is None
