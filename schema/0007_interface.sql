@@ -59,6 +59,19 @@ language sql stable rows 1 as $$
     where part <= latest.version + latest.span
 $$;
 
+-- Whether a path leads through a name that an edit gave to a file only to get it out of another's way.
+create function pgfs_data.is_aside(ws integer, version bigint, path text) returns boolean language sql stable
+return case when strpos(path, '/.pgfs-aside-') > 0 then exists (select from pgfs_data.edit_around(ws, version))
+            else false end;
+
+-- A move's old path, or where that is such a name, the path before the edit.
+create function pgfs_data.former_path(ws integer, version bigint, ino bigint, old_path text) returns text
+language sql stable strict
+return case when not pgfs_data.is_aside(ws, version, old_path) then old_path else (
+    select min(pgfs_data.path_text(p))
+    from pgfs_data.edit_around(ws, version) e, pgfs_data.paths_at(ws, ino, pgfs_data.view_of(ws, e.version)) p
+) end;
+
 create view pgfs.operations with (security_invoker) as
 select s.workspace_name as workspace, s.branch_name as branch, o.version, o.at, o.kind, o.path, o.actor, o.step,
        o.process, o.old_path, o.pid, o.size, o.version <@ s.view as in_effect,
@@ -81,7 +94,8 @@ where s.replaced is not null;
 -- The operations that leave a new version of a file. `inode` is what is at the path afterwards.
 create view pgfs_data.file_change with (security_invoker) as
 select s.ws, s.workspace_name, s.branch_name, c.version <@ s.view as in_effect,
-       c.path, c.old_path, c.version, c.at, c.change, c.actor, c.step, c.inode, c.size
+       c.path, pgfs_data.former_path(s.ws, c.version, c.inode, c.old_path) as old_path,
+       c.version, c.at, c.change, c.actor, c.step, c.inode, c.size
 from (
     select o.workspace, o.path, o.old_path, o.version, o.at, o.change, o.actor, o.step,
            case when o.change <> 'deleted' then o.inode end as inode,
@@ -95,7 +109,8 @@ from (
     from pgfs_data.operation o where o.kind = 'exchange' and o.old_path is not null
 ) c
 join pgfs_data.named_segment s on s.ws = c.workspace and s.number = pgfs_data.segment_of(c.version)
-where c.version <@ s.shown;
+where c.version <@ s.shown
+  and (c.old_path is null or not pgfs_data.is_aside(c.workspace, c.version, c.path));
 
 -- Where a rollback put the files that were changed inside a directory while that had another name.
 create function pgfs_data.paths_moved_back(ws integer, replaced bigint, base bigint) returns setof text

@@ -181,9 +181,11 @@ begin
         select distinct on (e.version, e.path) * from (select * from named union all select * from linked) e
         order by e.version, e.path, e.inode nulls last
     )
-    select split_part($1, '/', 1), pgfs_data.branch_name_of(ws, e.version), e.path, e.old_path, e.version, e.at,
+    select split_part($1, '/', 1), pgfs_data.branch_name_of(ws, e.version), e.path,
+           pgfs_data.former_path(ws, e.version, e.inode, e.old_path), e.version, e.at,
            e.change, e.actor, e.step, e.version <@ present, e.size, c.content, pgfs_data.as_text(c.content),
            pgfs_data.via(ws, e.version)
     from events e, pgfs_data.listed_content(ws, e.inode, e.size, e.version) c(content)
+    where not pgfs_data.is_aside(ws, e.version, e.path)
     order by e.version, e.path;
 end $$;

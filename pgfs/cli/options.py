@@ -6,9 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import click
 
-from pgfs.cli import output
 from pgfs.errors import UsageError
-from pgfs.model.dsn import Dsn
 
 if TYPE_CHECKING:
     from pgfs.api.connection import Connection
@@ -67,13 +65,6 @@ def place() -> Place:
         if not mountpoints.containing(path) and not os.path.isdir(path):
             raise UsageError(f"{chosen.directory} is not a directory.", "give -C a directory in a mount")
     return chosen
-
-
-def command_here(*words: object) -> str:
-    """A command to suggest, with the options that lead it to the same place as this one."""
-    directory, workspace, dsn = place()
-    where = ("-w", workspace) if workspace else ("-C", directory) if directory != "." else ()
-    return output.command(*(("--dsn", str(Dsn.parse(dsn))) if dsn else ()), *where, *words)
 
 
 def open_workspace() -> "Workspace":

@@ -63,7 +63,7 @@ class _Edit:
         self.header, self._path = header, path
         self._changes: Counter[str] = Counter()
         self._own: list[Row] = []
-        """The parts that concern the path itself, or else the only file below it."""
+        """The parts that concern the path itself, or else up to two files below it: one alone is named."""
         self._has_own = False
 
     def add(self, row: Row) -> None:
@@ -78,20 +78,20 @@ class _Edit:
     def entry(self) -> LogEntry:
         entry = replace(_entry(self.header, self._path), path=self._path, changes=dict(sorted(self._changes.items())))
         parts = sorted(self._own, key=lambda row: row["version"])
-        if not parts or (len(parts) > 1 and not self._has_own):
-            return entry
-        moves = [row for row in parts if row["old_path"] and _ASIDE not in row["old_path"]]
         changes = [change for row in parts if (change := _counted_change(row))]
-        if len(changes) != self._changes.total():
+        lasting = [row for row in parts if _ASIDE not in row["path"]]
+        if not lasting or len(changes) != self._changes.total() or (len(parts) > 1 and not self._has_own):
             return entry
-        last = next((row for row in reversed(parts) if _ASIDE not in row["path"]), None)
-        path = last["path"] if last else parts[0]["old_path"] or self._path
-        old_path = next((row["old_path"] for row in moves if row["old_path"] != path), None)
-        if {"deleted", "created"} <= set(changes):
+        path = former = lasting[-1]["path"]
+        for row in reversed(parts):
+            if row["old_path"] and f"{former}/".startswith(row["path"] + "/"):
+                former = row["old_path"] + former.removeprefix(row["path"])
+        if changes[-1:] == ["created"] and "deleted" in changes:
             changes.append("modified")
         return replace(
-            entry, path=path, old_path=old_path, size=parts[-1]["size"], change=changes[-1] if changes else None
-        )
+            entry, path=path, old_path=None if former == path else former, size=lasting[-1]["size"],
+            change=changes[-1] if changes else None,
+        )  # fmt: skip
 
 
 def _counted_change(row: Row) -> str | None:

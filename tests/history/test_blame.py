@@ -134,3 +134,35 @@ def test_lines_keep_their_writers_however_a_file_is_saved_moved_and_rolled_back(
             (file,) = mount.path.glob("*/*")
             found = [(line.actor, line.text) for line in blame(workspace.history(), file)]
             assert found == [(line.split()[0], line) for line in file.read_text().splitlines()]
+
+
+def test_lines_keep_their_writers_through_merges_restores_and_undos(mount, workspace):
+    """Each line names its writer and its branch."""
+    r, moments, merges, undoable = random.Random(SEED), [], 0, set()
+    act(mount, "first", "seq -f 'first main %g' 60 > f")
+    workspace.fork("try", mount=mount.machine.scratch / "try")
+    with Workspace.open(mount.machine.scratch / "try") as fork:
+        for number in range(40 * LONG):
+            here, other = r.sample([workspace, fork], 2)
+            actor, branch, file = f"actor-{number}", here.branch.name, here.location.top / "f"
+            moments.append(f"{branch}@{timestamp()}")
+            lines, place = file.read_text().splitlines(keepends=True), r.randrange(50)
+            lines[place : place + r.randrange(3)] = [f"{actor} {branch} {n}\n" for n in range(r.randrange(1, 4))]
+            text, side = "".join(lines), r.choice(["ours", "theirs"])
+            match r.randrange(8):
+                case 0 | 1:
+                    if here.merge(other.branch.name, prefer=side).changes:
+                        merges += 1
+                        undoable.add(branch)
+                case 2:
+                    here.restore(r.choice(moments[-6:]), "f")
+                case 3 if branch in undoable:
+                    here.undo(prefer=side)
+                    if r.randrange(2):
+                        here.redo(prefer=side)
+                    undoable.remove(branch)
+                case _:
+                    act(mount, actor, f"f={file} size={len(text)}; {r.choice(SAVES)}", input=text)
+            found = [[line.actor, line.branch] for line in blame(here.history(), "f")]
+            assert found == [line.split()[:2] for line in file.read_text().splitlines()], number
+    assert merges

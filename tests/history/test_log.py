@@ -217,3 +217,44 @@ def test_the_command_follows_until_its_reader_leaves(mount):
         finally:
             feed.kill()
     assert "does not go with --until" in mount.refused("log", "--follow", "--until", "now", status=2)
+
+
+def test_an_edit_is_one_entry_that_says_what_it_did_to_a_path(mount, workspace):
+    mount.sh("mkdir d gone; seq 9 > d/f; seq 20 30 > p; seq 40 50 > q; printf x > gone/x; touch same")
+    workspace.savepoint("start")
+    workspace.fork("try", mount=mount.machine.scratch / "try")
+    mount.sh("cd ../try; mv d e; echo 10 >> e/f; mv p t; mv q p; mv t q; rm -r gone; printf new > new")
+    merged = workspace.merge("try")
+
+    def latest(path=None):
+        entry = next(log(workspace.history(), path))
+        return entry.kind, entry.change, entry.old_path, entry.path
+
+    (entry,) = log(workspace.history(), since="start")
+    assert (entry.kind, entry.source, entry.source_branch) == ("merge", merged.source, "try")
+    assert entry.changes == {"created": 1, "deleted": 1, "modified": 1, "moved": 3}
+    assert {e.via for e in log(workspace.history(), since="start", expand=True)} == {"merge", None}
+    assert [latest(path) for path in ("e/f", "p", "q", "new", "gone/x", "same")] == [
+        ("merge", "modified", "/d/f", "/e/f"),
+        ("merge", "moved", "/q", "/p"),
+        ("merge", "moved", "/p", "/q"),
+        ("merge", "created", None, "/new"),
+        ("merge", "deleted", None, "/gone/x"),
+        ("close", "created", None, "/same"),
+    ]
+    assert story(workspace, "e/f")[0] == ("close", None, "/d/f")
+    assert removed(workspace) == [("merge", "/gone/x", "x"), ("merge", "/gone", ["x"])]
+
+    workspace.undo()
+    assert next(log(workspace.history())).reverses == entry.version
+    assert latest("new") == ("undo", "deleted", None, "/new")
+    assert removed(workspace, "new") == [("undo", "/new", "new")]
+    mount.sh("touch meanwhile")
+    workspace.redo()
+    assert latest("new") == ("redo", "created", None, "/new")
+
+    hint = mount.machine.run("log", "--deleted", "../gone", cwd=mount / "e").stderr
+    mount.sh(f"cd e; {hint.rpartition(': ')[2]}")
+    assert (mount / "gone/x").read_text() == "x"
+    kinds = [line.split()[5] for line in mount.run("log", "gone/x", "--since", "start").stdout.splitlines()]
+    assert kinds == ["restore", "redo", "undo", "merge"]

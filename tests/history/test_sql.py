@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 
 import pytest
 
+from pgfs.api.workspace import Workspace
 from pgfs.model import paths
 from tests.support.random_operations import EXCHANGE, Generator, renameat2
 from tests.support.trees import snapshot
@@ -142,6 +143,96 @@ def test_operations_and_savepoints(mount):
     ]
     savepoints = "select branch, name, message, actor, created_at <= now() from pgfs.savepoints where workspace = :ws"
     assert rows(mount, savepoints) == [("main", "named", "why", "agent", True)]
+
+
+def ask(workspace, query):
+    connection, query = workspace.history().connection, query.replace(":ws", f"'{workspace.branch.workspace}'")
+    return [tuple(row) for row in connection.call(connection.database.fetch(query))]
+
+
+@pytest.mark.usefixtures("api")
+def test_edits_and_their_undoing_are_versions_of_files(mount):
+    mount.sh("printf P > p; printf Q > q; printf old > a")
+    with Workspace.open(mount.path) as work:
+        work.savepoint("start")
+        work.fork("try", mount=mount.machine.scratch / "try")
+        mount.sh("cd ../try; mv p t; mv q p; mv t q; printf new > a")
+        work.merge("try")
+        work.undo()
+        work.redo()
+        work.restore("start", "a")
+
+        def versions(source, condition):
+            columns = "via, change, old_path, path, text, in_effect"
+            return ask(work, f"select {columns} from {source} where workspace = :ws and {condition} order by version")
+
+        assert sorted(versions("pgfs.file_history", "via = 'merge' and path <> '/a'")) == [
+            ("merge", "moved", "/p", "/q", "P", True),
+            ("merge", "moved", "/q", "/p", "Q", True),
+        ]
+        of_a = [
+            (None, "created", None, "/a", "old", True),
+            ("merge", "modified", None, "/a", "new", True),
+            ("undo", "rolled back", None, "/a", "old", False),
+            ("redo", "rolled back", None, "/a", "new", True),
+            ("restore", "modified", None, "/a", "old", True),
+        ]
+        assert versions("pgfs.file_history", "branch = 'main' and path = '/a'") == of_a
+        assert versions("pgfs.history(:ws, '/a')", "true") == of_a
+        for name in "pq":
+            moves = versions(f"pgfs.history(:ws, '/{name}')", "via = 'merge'")
+            assert {move[2:4] for move in moves} <= {("/p", "/q"), ("/q", "/p")}
+            assert f"/{name}" in [move[3] for move in moves]
+        operations = "select branch, kind, source_branch from pgfs.operations where workspace = :ws and source > 0"
+        assert ask(work, f"{operations} order by at") == [
+            ("try", "fork", "main"),
+            ("main", "merge", "try"),
+            ("main", "undo", "main"),
+            ("main", "redo", "main"),
+            ("main", "restore", "main"),
+        ]
+
+
+@pytest.mark.usefixtures("api")
+def test_a_deleted_branch_is_shown_only_as_far_as_a_living_one_descends_from_it(mount):
+    mount.sh("printf main > a")
+    with Workspace.open(mount.path) as work:
+        work.fork("child", mount=mount.machine.scratch / "child")
+        with Workspace.open(mount.machine.scratch / "child") as child:
+            mount.sh("printf inherited > ../child/a")
+            child.savepoint("inherited")
+            made = child.fork("grandchild")
+            mount.sh("printf later > ../child/a")
+            child.savepoint("later")
+        mount.sh("pgfs unmount ../child")
+
+        def shown():
+            return [
+                ask(work, f"select {columns} from pgfs.{view} where workspace = :ws order by {order}")
+                for view, columns, order in (
+                    ("branches", "branch, parent", "created_at"),
+                    ("file_history", "branch, text, in_effect", "changed_at"),
+                    ("savepoints", "name", "created_at"),
+                )
+            ]
+
+        assert shown() == [
+            [("main", None), ("child", "main"), ("grandchild", "child")],
+            [("main", "main", True), ("child", "inherited", True), ("child", "later", True)],
+            [("inherited",), ("later",)],
+        ]
+        base = "select base from pgfs.branches where workspace = :ws and branch = 'grandchild'"
+        assert ask(work, base) == [(int(made.base),)]
+        work.delete_branch("child")
+        assert shown() == [
+            [("main", None), ("grandchild", "child@deleted-2")],
+            [("main", "main", True), ("child@deleted-2", "inherited", True)],
+            [("inherited",)],
+        ]
+        assert ask(work, "select text from pgfs.history(:ws || '/grandchild', '/a')") == [("main",), ("inherited",)]
+        work.delete_branch("grandchild")
+        assert shown() == [[("main", None)], [("main", "main", True)], []]
+        assert ask(work, "select distinct branch from pgfs.operations where workspace = :ws") == [("main",)]
 
 
 def test_a_ref_may_be_a_timestamptz(mount):

@@ -11,7 +11,8 @@ import click
 import msgspec
 
 from pgfs.cli import output
-from pgfs.cli.options import command_here, json_option, open_workspace, place_options
+from pgfs.cli.edits import command_here
+from pgfs.cli.options import json_option, open_workspace, place_options
 from pgfs.errors import UsageError
 from pgfs.model import paths
 from pgfs.model.log import LogEntry, Removal
