@@ -6,6 +6,7 @@ from collections import Counter
 
 import pytest
 
+from pgfs.api import running
 from pgfs.api.grep import grep
 from pgfs.api.workspace import Workspace
 from pgfs.history import scans
@@ -151,6 +152,31 @@ def test_what_an_open_file_held_is_found_before_it_is_lost(mount, workspace):
         file.write(b"held: now")
         texts = [text for _, _, text in found(workspace, "held")]
     assert texts == ["held: now", "held: unlinked.", "held: savepoint", "held: truncated"]
+
+
+def test_edits_and_other_branches_are_searched(mount, workspace):
+    mount.sh("mkdir d; echo mark 1 > d/a; echo mark gone > gone")
+    workspace.savepoint("start")
+    workspace.fork("try")
+    script = "mv d e; echo mark 2 > e/b; rm gone"
+    assert running.run(workspace, ["sh", "-c", script], branch="try").status == 0
+
+    def places(**options):
+        hits = list(grep(workspace.history(), "mark", **options))
+        for hit in hits:
+            assert (
+                b"".join(workspace.history().cat(f"v{hit.version}", mount / hit.path[1:])).decode() == f"{hit.text}\n"
+            )
+        return sorted(f"{hit.branch}:{hit.path}" for hit in hits)
+
+    assert places() == ["main:/d/a", "main:/gone"]
+    assert places(all_branches=True, since="start") == ["try:/e/a", "try:/e/b"]
+    workspace.merge("try")
+    workspace.delete_branch("try")
+    assert places(since="start") == ["main:/e/a", "main:/e/b"]
+    merged = timestamp()
+    workspace.restore("start", mount / "gone")
+    assert places(since=merged) == ["main:/gone"]
 
 
 def test_the_command(mount, workspace):
