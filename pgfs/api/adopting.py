@@ -9,6 +9,7 @@ import itertools
 import os
 import stat
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from shlex import quote
 
@@ -256,7 +257,7 @@ def _free_place(path: Path) -> Path:
     return next(place for place in places if not os.path.lexists(place))
 
 
-def _numbering() -> "itertools.chain[str]":
+def _numbering() -> Iterator[str]:
     return itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
 
 

@@ -1,3 +1,4 @@
+import hashlib
 import io
 import os
 import random
@@ -200,3 +201,24 @@ def test_the_hash_tells_trees_apart_by_what_it_covers(new_workspace, scratch):
     first, *others = (hash_of(workspace, str(n)) for n in range(number + 1))
     assert others[: len(equal)] == [first] * len(equal)
     assert len({first, *others}) == len(different) + 2
+
+
+def test_the_hash_is_as_documented(new_workspace, scratch):
+    def h(*parts):
+        return hashlib.sha256(b"".join(parts)).digest()
+
+    def n(number):
+        return number.to_bytes(8)
+
+    def s(string):
+        return n(len(string)) + string
+
+    (scratch / "source").mkdir()
+    (file := scratch / "source/file").write_bytes(bytes(MIB) + b"end")
+    file.chmod(0o640)
+    os.setxattr(file, "user.a", b"b")
+    os.symlink("file", "source/link")
+    entry = h(b"entry", n(0o100640), s(h(b"file", n(MIB + 3), n(1), b"end")), s(b"user.a"), s(b"b"))
+    top = h(b"directory", s(b"file"), entry, s(b"link"), h(b"entry", n(0o120777), s(b"file")))
+    workspace = holding(new_workspace, "source")
+    assert (hash_of(workspace), hash_of(workspace, "file")) == (top.hex(), entry.hex())

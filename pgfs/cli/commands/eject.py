@@ -22,6 +22,8 @@ def eject(target: str, force: bool, dry_run: bool, as_json: bool) -> None:
     """
     from pgfs.api import ejecting
 
+    if not target:
+        raise click.UsageError("DIR is empty.")
     directory, workspace, dsn = place()
     if workspace is not None:
         raise UsageError("eject takes the workspace that DIR has.", output.command("-w", workspace, "export", "--help"))

@@ -22,6 +22,8 @@ def init(target: str, force: bool, allow_other: bool, dry_run: bool, as_json: bo
     """
     from pgfs.api import adopting
 
+    if not target:
+        raise click.UsageError("DIR is empty.")
     directory, workspace, dsn = place()
     path, options = os.path.join(directory, target), ("allow_other",) * allow_other
     with transfers.bulk_work() as show:
