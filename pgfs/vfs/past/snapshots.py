@@ -61,14 +61,14 @@ class Snapshots:
         return self._by_slot[slot], inode
 
     def named(self, place: Place) -> Snapshot | None:
+        lasting = _LASTING_NAME.fullmatch(place[1])
+        owner = self._by_slot.get(int(lasting[2])) if lasting else None
+        if owner and owner.lasting_place == place and not self._is_named(owner):
+            self.remove(place)  # another stood in while the owner still had a name
+            owner.place = place
+            self._name(owner)
         if found := self._named.get(place):
             self._named.move_to_end(place)
-        elif lasting := _LASTING_NAME.fullmatch(place[1]):
-            found = self._by_slot.get(int(lasting[2]))
-            if not found or found.lasting_place != place or self._is_named(found):
-                return None
-            found.place = place
-            self._name(found)
         return found
 
     def add(self, place: Place, view: View, root: Attributes) -> Snapshot:
