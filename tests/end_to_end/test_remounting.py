@@ -51,18 +51,21 @@ def act_as_systemd(machine, key):
         machine.execute(["env", "-i", *environment, *shlex.split(line.lstrip("-:"))])
 
 
-def test_a_power_cut_is_followed_by_every_mount_that_was_not_unmounted(user, monkeypatch):
+def test_every_mount_that_was_not_unmounted_returns_after_a_power_cut_and_through_the_unit(user, monkeypatch):
+    work = cut_the_power_and_mount_all(user, monkeypatch)
+    stop_and_start_the_unit(user, work)
+
+
+def cut_the_power_and_mount_all(user, monkeypatch):
     assert remounting.mount_all() == []
     assert not (user.home / "server").exists()
-    work, past, blocked, gone = (user.scratch / os.fsdecode(name) for name in (b"w \xe9", b"past", b"blocked", b"gone"))
+    work, past, blocked = (user.scratch / os.fsdecode(name) for name in (b"w \xe9", b"past", b"blocked"))
     with monkeypatch.context() as patch:
         patch.setenv("PGFS_CACHE_MIB", "77")
         options = ("allow_other",) * (os.geteuid() == 0)
         pids = [mounting.mount(work, "work", options=options).pid]
     (work / "a").write_text("then")
     pids += [mounting.mount(past, "work", at="now").pid, mounting.mount(blocked).pid]
-    mounting.mount(gone)
-    mounting.unmount(gone)
     (work / "a").write_text("acknowledged")
     user.daemons += pids
 
@@ -80,22 +83,22 @@ def test_a_power_cut_is_followed_by_every_mount_that_was_not_unmounted(user, mon
     assert ((work / "a").read_text(), (past / "a").read_text()) == ("acknowledged", "then")
     assert (blocked / "stray").read_text() == "mine"
     assert os.statvfs(past).f_flag & os.ST_RDONLY
-    assert gone not in mounted_paths()
     record = registry.read(registry.key_of(work))
     assert (record.options, record.limits.cache_mib) == (options, 77)
 
     mounting.unmount(blocked)  # gives up on it
     again = [(outcome.state, outcome.pid) for outcome in remounting.mount_all()]
     assert again == [("running", outcome["pid"]) for outcome in outcomes[1:]]
+    mounting.unmount(past)
+    return work
 
 
-def test_the_unit_mounts_and_unmounts_and_the_latest_choice_returns(user):
-    first, second = user.scratch / "first", user.scratch / "second"
-    mounting.mount(first, "work")
+def stop_and_start_the_unit(user, first):
+    second = user.scratch / "second"
     with (first / "a").open("w") as still_open:
         still_open.write("precious")
         still_open.flush()
-        assert states(remounting.unmount_all()) == {"first": "failed"}
+        assert [outcome.state for outcome in remounting.unmount_all()] == ["failed"]
         assert "enable-linger" in user.run("service", "install").stderr or service.status().lingering
         act_as_systemd(user, "ExecStop")
         with pytest.raises(OSError, match="not connected"):
@@ -106,8 +109,9 @@ def test_the_unit_mounts_and_unmounts_and_the_latest_choice_returns(user):
 
     act_as_systemd(user, "ExecStart")
     assert (first / "a").read_text() == "precious"
+    assert [path for path in mounted_paths() if path.is_relative_to(user.scratch)] == [first]
 
-    assert states(remounting.unmount_all()) == {"first": "unmounted"}
+    assert [outcome.state for outcome in remounting.unmount_all()] == ["unmounted"]
     mounting.mount(second, "work")
     assert service.status().mounts == [str(second)]
     remounting.unmount_all()
