@@ -56,7 +56,7 @@ def test_a_plain_user_adopts_and_ejects_from_inside(machines):
         mkdir -p project/closed; cd project; echo text > closed/file; chmod 400 closed/file; chmod 500 closed
         touch secret; chmod 0 secret
         if pgfs init; then exit 1; fi
-        chmod 600 secret; pgfs init; cd "$PWD"; stat -f -c %T .
+        chmod 600 secret; pgfs init; cd "$PWD"; mountpoint .
         echo hidden > secret; chmod 0 secret; mkdir -p shut/inner; chmod 0 shut
         pgfs eject .; cd "$PWD"; stat -c '%n %a %s' secret closed/file; stat -c '%n %a' closed shut; ! mountpoint .
     """
@@ -64,4 +64,4 @@ def test_a_plain_user_adopts_and_ejects_from_inside(machines):
     done = machine.execute(plain_user.command("bash", "-ec", script), cwd=home)
     assert "/project/secret: Permission denied" in done.stderr
     assert done.stderr.count(f"in a shell run: cd {home}/project\n") == 2
-    assert {"fuseblk", "secret 0 7", "closed/file 400 5", "closed 500", "shut 0"} <= set(done.stdout.splitlines())
+    assert {"secret 0 7", "closed/file 400 5", "closed 500", "shut 0"} <= set(done.stdout.splitlines())
