@@ -1,8 +1,8 @@
 """The way to the database, opened only when it is needed: asyncpg is slow to import."""
 
 import os
+import threading
 from collections.abc import AsyncIterator, Coroutine, Iterator
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from pgfs.model.dsn import Dsn
@@ -23,6 +23,9 @@ def chosen_dsn(given: str | None) -> Dsn | None:
 class Connection:
     def __init__(self, dsn: Dsn | None) -> None:
         self._dsn = dsn
+        self._lock = threading.RLock()
+        self._database: Database | None = None
+        self._bridge: Bridge | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -42,9 +45,15 @@ class Connection:
 
         return self._dsn is None and not PrivateServer().exists()
 
-    @cached_property
+    @property
     def database(self) -> "Database":
         """Started and migrated."""
+        if self._database is None:
+            with self._lock:
+                self._database = self._database or self._open()
+        return self._database
+
+    def _open(self) -> "Database":
         from pgfs.store.database import Database
         from pgfs.store.migrations import migrate
         from pgfs.store.server import PrivateServer
@@ -60,6 +69,11 @@ class Connection:
         return database
 
     def call(self, work: Coroutine[Any, Any, T]) -> T:
+        if self._bridge is None:
+            from pgfs.store.bridge import Bridge
+
+            with self._lock:
+                self._bridge = self._bridge or Bridge()
         return self._bridge.call(work)
 
     def iterate(self, items: AsyncIterator[T]) -> Iterator[T]:
@@ -72,13 +86,10 @@ class Connection:
             yield following[0]
 
     def close(self) -> None:
-        if "database" in vars(self):
-            self.call(vars(self).pop("database").close())
-        if "_bridge" in vars(self):
-            vars(self).pop("_bridge").close()
-
-    @cached_property
-    def _bridge(self) -> "Bridge":
-        from pgfs.store.bridge import Bridge
-
-        return Bridge()
+        with self._lock:
+            database, self._database = self._database, None
+            if database:
+                self.call(database.close())
+            bridge, self._bridge = self._bridge, None
+            if bridge:
+                bridge.close()

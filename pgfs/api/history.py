@@ -47,6 +47,7 @@ class History:
         return self._call(refs.resolve(self._database, self.branch, Ref.here(ref)))
 
     def savepoints(self) -> list[Savepoint]:
+        """Those that this branch can name, oldest first."""
         return self._call(savepoints.of(self._database, self.branch))
 
     def diff(
@@ -62,6 +63,7 @@ class History:
         return self.connection.iterate(self._compare(old, new, within, renames).patches(self.connection.iterate))
 
     def ls(self, ref: str, path: PathLike = ".") -> list[Entry]:
+        """A directory's entries, or the one entry of anything else."""
         return self._call(files.entries(self._trees, self.view(ref), self.tree_path(path), ref))
 
     def cat(self, ref: str, path: PathLike) -> Iterator[bytes]:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Self
 from pgfs import config
 from pgfs.api import locating
 from pgfs.api.connection import Connection, chosen_dsn
-from pgfs.daemon import protocol
+from pgfs.daemon import protocol, registry
 from pgfs.daemon.client import Daemon
 from pgfs.daemon.registry import Record
 from pgfs.errors import PgfsError, UsageError
@@ -89,6 +89,7 @@ class Workspace:
         return History(self.connection, self.branch, self.path)
 
     def savepoint(self, name: str | None = None, message: str | None = None) -> Savepoint:
+        """Names the present. It copies nothing."""
         self.require_present()
         if name is not None:
             names.validate(name, "savepoint")
@@ -101,7 +102,7 @@ class Workspace:
             database, head = self.connection.database, writer.head.version
             return self.connection.call(savepoints.create(database, self.branch, head, name, message, caller().actor))
 
-    def rollback(self, ref: str | None = None, dry_run: bool = False) -> Rollback:
+    def rollback(self, ref: str | None = None, *, dry_run: bool = False) -> Rollback:
         """By default to the latest savepoint that was not automatic."""
         self.require_present()
         if dry_run:
@@ -124,7 +125,7 @@ class Workspace:
             at = next_time(as_microseconds(writer.head.at))
             return plan.report(call(rollback.commit(database, self.branch, writer.id, plan, caller(), at)))
 
-    def fork(self, name: str, at: str | None = None, mount: str | os.PathLike[str] | None = None) -> Fork:
+    def fork(self, name: str, *, at: str | None = None, mount: str | os.PathLike[str] | None = None) -> Fork:
         """Starts a branch from a ref, by default from this tree as it is now. It copies nothing."""
         from pgfs.api import branches
 
@@ -201,6 +202,12 @@ class Workspace:
         from pgfs.api import deleting
 
         return deleting.delete_workspace(self, dry_run)
+
+    def find_daemon(self) -> None:
+        """The branch may have been mounted or unmounted since this was opened."""
+        again = self._daemon and Daemon.reach(self._daemon.record)
+        is_ours = again and again.record == registry.read(again.record.key)
+        self._daemon = again if is_ours else writing_daemon(self.branch)
 
     def daemon(self) -> Daemon | None:
         return self._daemon

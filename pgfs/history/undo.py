@@ -67,18 +67,21 @@ async def _stacks(draft: Draft) -> dict[str, list[_Action]]:
 
 
 async def take_back(draft: Draft, start: int) -> None:
-    """All that the caller's actor has done on the branch since a version."""
+    """All that the caller's actor has done on the branch since a version.
+
+    Its process counts too: a mount does not see a PGFS_ACTOR that was set after the process began.
+    """
     rows = await draft.database.fetch(
         """
-        select distinct o.actor = $5, touched.path
+        select distinct o.actor = $5 or o.pid = $6, touched.path
         from pgfs_data.segment s,
              lateral (select * from pgfs_data.operation
-                      where workspace = $1 and version between greatest(pgfs_data.first_version(s.number), $3 + 1)
-                                                   and least(pgfs_data.first_version(s.number + 1) - 1, $4)) o,
+                      where workspace = $1 and version > $3 and version >= pgfs_data.first_version(s.number)
+                        and version <= $4 and version < pgfs_data.first_version(s.number + 1)) o,
              unnest(array[o.path, o.old_path]) touched(path)
         where s.workspace = $1 and s.branch = $2 and touched.path is not null and o.span is null
         """,
-        draft.branch.workspace_id, draft.branch.id, start, tip_of(draft.view), draft.caller.actor,
+        draft.branch.workspace_id, draft.branch.id, start, tip_of(draft.view), draft.caller.actor, draft.caller.pid,
     )  # fmt: skip
     own = {paths.in_tree(path) for is_own, path in rows if is_own}
     # Where the writer is unknown, a path of the caller's counts as the caller's.

@@ -2,7 +2,7 @@
 
 import pytest
 
-from pgfs.api.workspace import Workspace
+import pgfs
 from pgfs.errors import ConflictError, PgfsError
 from pgfs.model.edits import EditConflictError
 from tests.support.pairs import files
@@ -109,7 +109,7 @@ def test_one_conflict_that_was_settled_in_two_ways_is_a_conflict_again(pair):
 def test_work_that_came_through_another_fork_is_not_merged_twice(pair):
     pair.diverge("seq 3 > f", theirs="echo 4 >> f; echo n > n")
     pair.main.fork("middle")
-    with Workspace.open(name=f"{pair.ours.workspace}/middle") as middle:
+    with pgfs.open(name=f"{pair.ours.workspace}/middle") as middle:
         middle.merge("side")
     pair.main.merge("middle")
     pair.main.delete_branch("middle")

@@ -117,11 +117,11 @@ def test_conflict_changes_nothing_until_a_side_wins(pair, case):
         (pair.main, pair.ours, "side", (first, second)),
         (pair.side, pair.theirs, "main", (second, first)),
     ):
-        before, version = snapshot(mount), workspace.history().version("now")
+        before, version = snapshot(mount), workspace.version("now")
         with pytest.raises(EditConflictError) as raised:
             workspace.merge(other)
         assert [(conflict.path, conflict.kind) for conflict in raised.value.edit.conflicts] == conflicts
-        assert workspace.history().version("now") == version
+        assert workspace.version("now") == version
         for side, expected in zip(("ours", "theirs"), outcomes, strict=True):
             workspace.merge(other, prefer=side)
             assert files(mount) == expected, side

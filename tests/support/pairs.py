@@ -4,7 +4,7 @@ import os
 import stat
 import uuid
 
-from pgfs.api.workspace import Workspace
+import pgfs
 from tests.support.harness import Mount
 
 
@@ -12,12 +12,12 @@ class Pair:
     def __init__(self, machine):
         name = f"test-{uuid.uuid4().hex[:12]}"
         self.ours = machine.mount("ours", "-w", name)
-        self.main = Workspace.open(self.ours)
+        self.main = pgfs.open(self.ours)
         self._empty = self.main.savepoint("empty").version
         self.main.fork("side")
         self.theirs = Mount(machine, machine.scratch / "theirs", ("-w", f"{name}/side"))
         self.theirs.mount()
-        self.side = Workspace.open(self.theirs)
+        self.side = pgfs.open(self.theirs)
 
     def empty(self):
         self.main.rollback(self._empty)

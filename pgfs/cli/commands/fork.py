@@ -18,7 +18,7 @@ def fork(name: str, at: str | None, mount: str | None, as_json: bool) -> None:
 
     It has all of the tree, ignored files too, and never affects its origin.
     """
-    made = open_workspace().fork(name, at, None if mount is None else os.path.join(place().directory, mount))
+    made = open_workspace().fork(name, at=at, mount=None if mount is None else os.path.join(place().directory, mount))
     if as_json:
         output.json(made)
     else:

@@ -15,7 +15,7 @@ def rollback(ref: str | None, dry_run: bool, as_json: bool) -> None:
 
     By default REF is the latest savepoint. Nothing is lost: a rollback can be rolled back.
     """
-    done = open_workspace().rollback(ref, dry_run)
+    done = open_workspace().rollback(ref, dry_run=dry_run)
     version = spell(done.target)
     target = version if done.ref in (version, done.target) else f"{done.ref} ({version})"
     if as_json:

@@ -1,0 +1,140 @@
+"""What `import pgfs` offers: the service layer, without the parts that only pgfs's own front ends use."""
+
+import functools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Concatenate, ParamSpec, Self, TypeVar
+
+from pgfs.api import blame, grep, hashing, log, mounting, running, status, transfer
+from pgfs.api.history import History, PathLike
+from pgfs.api.workspace import Workspace as Core
+from pgfs.api.workspace import server_here
+from pgfs.model.log import LogEntry
+from pgfs.model.reports import Mounting, WorkspaceSummary
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def _acting(function: Callable[Concatenate[Core, P], R]) -> Callable[Concatenate["Workspace", P], R]:
+    @functools.wraps(function)
+    def method(self: "Workspace", /, *args: P.args, **kwargs: P.kwargs) -> R:
+        self._core.find_daemon()
+        return function(self._core, *args, **kwargs)
+
+    return method
+
+
+def _reading(function: Callable[Concatenate[History, P], R]) -> Callable[Concatenate["Workspace", P], R]:
+    @functools.wraps(function)
+    def method(self: "Workspace", /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return function(self._core.history(), *args, **kwargs)
+
+    return method
+
+
+class Workspace:
+    """One branch of one workspace, from pgfs.open(). Each call sees all that was written before it."""
+
+    def __init__(self, core: Core) -> None:
+        self._core = core
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<pgfs.Workspace {self._core.branch}>"
+
+    @property
+    def name(self) -> str:
+        """The workspace's."""
+        return self._core.branch.workspace
+
+    @property
+    def branch(self) -> str:
+        """The branch's name."""
+        return self._core.branch.name
+
+    def close(self) -> None:
+        """Lets go of the database. Mounts stay."""
+        self._core.close()
+
+    def version(self, ref: str = "now") -> str:
+        """A ref that will always mean the tree that this one means now."""
+        return str(self._core.history().version(ref))
+
+    def read(self, ref: str, path: PathLike) -> bytes:
+        """A whole file, or a symlink's target."""
+        return b"".join(self.cat(ref, path))
+
+    def follow(
+        self,
+        path: PathLike | None = None,
+        *,
+        actor: str | None = None,
+        since: str | None = None,
+        kinds: Sequence[str] = (),
+        expand: bool = False,
+    ) -> Iterator[LogEntry]:
+        """The log as it grows, without end: from this call on, or from `since`."""
+        batches = self._feed(path, actor, since, kinds=kinds, expand=expand)
+        return (entry for batch in batches for entry in batch)
+
+    savepoint = _acting(Core.savepoint)
+    rollback = _acting(Core.rollback)
+    restore = _acting(Core.restore)
+    undo = _acting(Core.undo)
+    redo = _acting(Core.redo)
+    atomic = _acting(Core.atomic)
+    fork = _acting(Core.fork)
+    merge = _acting(Core.merge)
+    branches = _acting(Core.branches)
+    delete_savepoint = _acting(Core.delete_savepoint)
+    delete_branch = _acting(Core.delete_branch)
+    delete = _acting(Core.delete)
+    run = _acting(running.run)
+    import_ = _acting(transfer.import_)
+    status = _acting(status.status)
+
+    savepoints = _reading(History.savepoints)
+    diff = _reading(History.diff)
+    patches = _reading(History.patches)
+    ls = _reading(History.ls)
+    cat = _reading(History.cat)
+    check = _reading(History.check)
+    deleted = _reading(log.deleted)
+    _feed = _reading(log.follow)
+    log = _reading(log.log)
+    blame = _reading(blame.blame)
+    grep = _reading(grep.grep)
+    hash = _reading(hashing.tree_hash)
+    export = _reading(transfer.export)
+
+
+def open(directory: PathLike = ".", *, name: str | None = None, dsn: str | None = None) -> Workspace:
+    """The branch that is mounted at or above the directory, or else `name`, as WORKSPACE or WORKSPACE/BRANCH.
+
+    Paths are then relative to the directory, or with `name` to the tree's root.
+    """
+    return Workspace(Core.open(directory, name, dsn))
+
+
+def mount(
+    directory: PathLike,
+    name: str | None = None,
+    *,
+    at: str | None = None,
+    dsn: str | None = None,
+    allow_other: bool = False,
+) -> Mounting:
+    """Creates the directory and the workspace as needed, and returns when the mount is usable."""
+    return mounting.mount(directory, name, at=at, dsn=dsn, options=("allow_other",) * allow_other)
+
+
+def workspaces(dsn: str | None = None) -> list[WorkspaceSummary]:
+    """Those on the server."""
+    with server_here(os.curdir, dsn) as connection:
+        return status.summaries(connection)

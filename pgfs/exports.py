@@ -1,0 +1,46 @@
+"""The names that `import pgfs` offers."""
+
+from pgfs.api.adopting import init
+from pgfs.api.ejecting import eject
+from pgfs.api.mounting import unmount
+from pgfs.api.public import Workspace, mount, open, workspaces
+from pgfs.api.remounting import mount_all, unmount_all
+from pgfs.api.service import install as install_service
+from pgfs.api.service import status as service_status
+from pgfs.api.service import uninstall as uninstall_service
+from pgfs.errors import ConflictError, DamageError, NoRoomError, PgfsError, UnavailableError, UsageError
+from pgfs.model.edits import Driver, EditConflictError
+from pgfs.model.log import BlameLine, LogEntry, Removal
+from pgfs.model.matches import Match
+from pgfs.model.mounts import MountOutcome, Run, Service
+from pgfs.model.patches import Patch
+from pgfs.model.reports import (
+    Backlog,
+    BranchSummary,
+    Check,
+    Conflict,
+    Deletion,
+    Difference,
+    Edit,
+    Entry,
+    Fork,
+    Holder,
+    Mounting,
+    MountStatus,
+    Problem,
+    Rollback,
+    Savepoint,
+    Status,
+    Unmounting,
+    WorkspaceSummary,
+)
+from pgfs.model.transfers import Export, Import, Move, Omission, TreeHash
+
+__all__ = [
+    "Backlog", "BlameLine", "BranchSummary", "Check", "Conflict", "ConflictError", "DamageError", "Deletion",
+    "Difference", "Driver", "Edit", "EditConflictError", "Entry", "Export", "Fork", "Holder", "Import", "LogEntry",
+    "Match", "MountOutcome", "MountStatus", "Mounting", "Move", "NoRoomError", "Omission", "Patch", "PgfsError",
+    "Problem", "Removal", "Rollback", "Run", "Savepoint", "Service", "Status", "TreeHash", "UnavailableError",
+    "Unmounting", "UsageError", "Workspace", "WorkspaceSummary", "eject", "init", "install_service", "mount",
+    "mount_all", "open", "service_status", "uninstall_service", "unmount", "unmount_all", "workspaces",
+]  # fmt: skip

@@ -1,0 +1,69 @@
+"""The API that programs import."""
+
+import contextlib
+import inspect
+import re
+import sys
+from pathlib import Path
+
+import pytest
+import trio
+
+import pgfs
+import pgfs.aio
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+def public(owner):
+    return {name for name in dir(owner) if not name.startswith("_")}
+
+
+def test_all_is_documented_and_has_an_async_twin():
+    functions = {name for name in pgfs.__all__ if inspect.isfunction(getattr(pgfs, name))}
+    assert set(pgfs.aio.__all__) == functions | {"Workspace"}
+    assert public(pgfs.aio.Workspace) == public(pgfs.Workspace) - {"close"}
+    documented = set(re.findall(r"`(\w+)[(`]", (DOCS / "python.md").read_text()))
+    assert (functions | public(pgfs.Workspace)) - documented == set()
+    methods = [getattr(pgfs.Workspace, name) for name in public(pgfs.Workspace)]
+    assert [f for f in [*methods, *(getattr(pgfs, name) for name in functions)] if not f.__doc__] == []
+
+
+def test_the_documented_examples_run(machine):
+    program = "\n".join(re.findall(r"```python\n(.*?)```", (DOCS / "python.md").read_text(), re.DOTALL))
+    printed = machine.execute([sys.executable, "-c", program], env={"HOME": str(machine.scratch)}).stdout
+    assert printed.splitlines()[0].endswith(" merge")
+
+
+def test_a_workspace_outlasts_its_mounts(mount, api):
+    with pgfs.open(name=mount.workspace) as workspace:
+        (mount / "f").write_text("one")
+        workspace.savepoint("mounted")
+        mount.unmount()
+        assert [change.path for change in workspace.restore("68719476736", "f").changes] == ["/f"]
+        mount.mount()
+        assert not (mount / "f").exists()
+        workspace.rollback("mounted")
+        assert (mount / "f").read_text() == "one"
+
+
+async def test_a_cancelled_block_is_taken_back_and_the_feed_shows_it(mount, api):
+    async with pgfs.aio.open(mount) as workspace:
+        start = await workspace.version()
+        with trio.CancelScope() as scope:
+            async with workspace.atomic():
+                (mount / "f").write_text("half done")
+                scope.cancel()
+                await trio.sleep_forever()
+        assert not (mount / "f").exists()
+        with pytest.raises(pgfs.PgfsError, match="nothing at /f"):
+            await workspace.read("now", "f")
+
+        kinds = []
+        with trio.CancelScope() as scope:
+            async with contextlib.aclosing(workspace.follow(since=start)) as feed:
+                async for entry in feed:
+                    kinds.append(entry.kind)
+                    if entry.kind == "revert":
+                        scope.cancel()
+        assert (kinds[0], kinds[-1]) == ("create", "revert")
