@@ -12,6 +12,7 @@ from pgfs.history import log_selection
 from pgfs.model import paths
 from tests.support.effort import LONG, SEED
 from tests.support.harness import PGFS
+from tests.support.proxy import Proxy
 from tests.support.random_operations import Generator
 from tests.support.trees import snapshot, timestamp
 
@@ -72,6 +73,10 @@ def test_a_path_is_followed_through_renames_and_filters_narrow_it(mount, workspa
     monkeypatch.setattr(log_selection, "PAGE", 2)
     monkeypatch.setattr(log_selection, "_VERSIONS_PER_SEARCH", 3)
     assert [story(workspace, path, ()) for path in (None, "new")] == unpaged
+
+    mount.sh("ln newer/x link && echo through >> newer/x")
+    last = next(log(workspace.history()))
+    assert (last.kind, [next(log(workspace.history(), name)) for name in ("link", "newer/x")]) == ("close", [last] * 2)
 
     with pytest.raises(UsageError, match='"delete" is not a kind'):
         story(workspace, kinds=["delete"])
@@ -202,6 +207,19 @@ def test_the_feed_gives_each_entry_once_and_in_order(mount, workspace):
         workspace.delete_branch("doomed")
         with pytest.raises(PgfsError, match="has been deleted"):
             next(feed)
+
+
+def test_the_feed_outlasts_an_outage(own_machine, monkeypatch):
+    monkeypatch.setenv("PGFS_HOME", str(own_machine.scratch / "elsewhere"))
+    mount = own_machine.mount()
+    with Proxy(own_machine.home) as network, Workspace.open(name=mount.workspace, dsn=network.dsn) as workspace:
+        feed = follow(workspace.history())
+        network.refusing = True
+        network.cut()
+        mount.sh("mkdir unseen && sync .")
+        assert [next(feed) for _ in range(3)] == [[], [], []]
+        network.heal()
+        assert [entry.path for entry in next(filter(None, feed))] == ["/unseen"]
 
 
 def test_the_command_follows_until_its_reader_leaves(mount):
