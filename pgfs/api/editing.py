@@ -38,26 +38,26 @@ def apply(workspace: "Workspace", kind: Kind, build: Build, dry_run: bool = Fals
     workspace.settle()
     call, database, branch = workspace.connection.call, workspace.connection.database, workspace.branch
 
-    def drafted(head: int) -> Draft:
+    def drafted(head: int) -> tuple[Draft, Edit]:
         draft = Draft(database, branch, call(Trees(database, branch.workspace_id).view(head)), kind, caller())
         call(build(draft))
         _require_applicable(draft, expect)
-        return draft
+        return draft, call(_preview(draft))
 
     began = time.monotonic()
-    draft = drafted(call(workspaces.head(database, branch)).version)
+    draft, report = drafted(call(workspaces.head(database, branch)).version)
     seconds = time.monotonic() - began
     if dry_run or not (draft.operations or draft.is_worth_logging):
-        return call(_preview(draft))
+        return report
     holders: list[Holder] = []
     with _borrowed(workspace, kind, holders) as (loan, show_life):
         if loan.head != tip_of(draft.view):
             with _showing_life(show_life, max(_REDRAFT_SECONDS, 3 * seconds)):
-                draft = drafted(loan.head)
+                draft, report = drafted(loan.head)
             if not (draft.operations or draft.is_worth_logging):
-                return _report(draft)
+                return report
         version = call(_commit_with_certainty(draft, loan, show_life))
-    return msgspec.structs.replace(_report(draft), version=str(version), open_for_writing=holders)
+    return msgspec.structs.replace(report, version=str(version), open_for_writing=holders)
 
 
 @contextmanager

@@ -95,7 +95,8 @@ class Draft:
         return inode
 
     async def link(self, path: bytes, inode: int) -> None:
-        """One more name for an inode that find(), attributes() or put() has given."""
+        """One more name for an inode of this tree."""
+        await self.attributes(inode)
         if not (there := await self.find(path)) or there.inode != inode:
             await self._name("link", path, inode, None)
 

@@ -54,7 +54,9 @@ async def find(database: Database, workspace: str, branch: str) -> Branch:
 async def find_again(database: Database, remembered: Branch) -> Branch | None:
     """The same branch, whatever it is called now, and also if its database was moved."""
     row = await database.row(
-        f"{_BRANCHES} where w.uuid = $1 and b.id = $2 and b.deleted_at is null", remembered.workspace_uuid, remembered.id
+        f"{_BRANCHES} where w.uuid = $1 and b.id = $2 and b.deleted_at is null",
+        remembered.workspace_uuid,
+        remembered.id,
     )
     return Branch(*row) if row else None
 

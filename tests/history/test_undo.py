@@ -33,7 +33,11 @@ def test_undo_and_redo_walk_as_in_an_editor(pair):
         ("undo", "rollback", 2), ("undo", "restore", 1), ("redo", "restore", 2), ("undo", "restore", 1),
         ("undo", "merge", 0), ("redo", "merge", 1), ("redo", "restore", 2), ("redo", "rollback", 3),
     ]:  # fmt: skip
-        assert getattr(pair.main, step)().reverses == kind
+        edit = getattr(pair.main, step)()
+        assert (edit.reverses, [change.path for change in edit.changes]) == (
+            kind,
+            ["/f" if kind == "restore" else "/s"],
+        )
         assert snapshot(pair.ours) == states[index]
     pair.main.undo()
     pair.main.restore("side", "f")

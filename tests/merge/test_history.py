@@ -1,5 +1,7 @@
 """Merges that follow other merges, and merges of a part."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 import pgfs
@@ -141,3 +143,24 @@ def test_a_write_during_a_merge_is_merged_too(pair):
 
     pair.main.merge("side", drivers={"slow": write_meanwhile})
     assert files(pair.ours) == {"f": "one 2 3 4 5 6", "slow": "3"}
+
+
+def test_edits_under_busy_writers_lose_no_write(pair):
+    pair.diverge("echo 0 > f")
+    script = (
+        "n=0; until [ -e ../stop ]; do n=$((n + 1)); echo $n >> count; cat f > /dev/null; done; rm ../stop; echo $n"
+    )
+    with ThreadPoolExecutor() as pool:
+        writer = pool.submit(pair.ours.sh, script)
+        try:
+            for round in range(1, 6):
+                pair.theirs.sh(f"echo {round} > f")
+                pair.main.merge("side")
+                assert (pair.ours / "f").read_text() == f"{round}\n"
+                pair.main.undo()
+                assert (pair.ours / "f").read_text() == f"{round - 1}\n"
+                pair.main.redo()
+        finally:
+            (pair.ours / "../stop").touch()
+    written = "".join(f"{n + 1}\n" for n in range(int(writer.result())))
+    assert (pair.ours / "count").read_text() == written == pair.main.read("now", "count").decode()

@@ -174,6 +174,12 @@ def test_hard_links_stay_one_file(pair):
     assert (tree["/f"]["links"], files(pair.ours)["h"]) == (3, "0 2 3 4 5 6")
 
 
+def test_names_that_theirs_joined_or_parted_are_so_here(pair):
+    pair.diverge("echo x | tee a b c; ln c d", theirs="ln -f a b; cp d t; mv t d")
+    pair.main.merge("side")
+    assert snapshot(pair.ours, exact=False) == snapshot(pair.theirs, exact=False)
+
+
 def test_large_and_sparse_files_are_taken_whole_but_not_merged(pair):
     pair.diverge("truncate -s 40M big; cp big same", "cp same t; mv t same", "echo x >> big; truncate -s 1G same")
     pair.main.merge("side")

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from pgfs.history.copying import Copier
 from pgfs.history.draft import Draft
 from pgfs.history.merge.items import Item, Place
+from pgfs.history.merge.links import hard_links, is_same_inode_for_theirs
 from pgfs.history.merge.structure import Layout
-from pgfs.history.nodes import Node, have_same_attributes
+from pgfs.history.nodes import have_same_attributes
 from pgfs.history.survey import Survey
 
 
@@ -16,10 +17,8 @@ class Applier:
         self._copier = Copier(draft, survey)
         self._places = {item: item.ours.place for item in items if item.ours}
         self._occupants = {place: item for item, place in self._places.items()}
-        self._inodes: dict[tuple[int | None, int], int] = {}
-        """From our inode and theirs, to the outcome's: names that were one file stay one."""
-        self._of_theirs: dict[int, int] = {}
-        self._of_ours: dict[int, int] = {}
+        self._kept: set[tuple[int, int]] = set()
+        """Our inodes that stay, each with the base's that it stands for."""
 
     async def apply(self) -> None:
         await self._survey.contents.load(i.content for i in self._layout if _is_new(i))
@@ -33,14 +32,25 @@ class Applier:
             if self._places.get(item) != place:
                 await self._arrive(item, place)
         await self._remove([item for item in self._places if item not in self._layout])
-        for item in self._layout:
-            if item.ours and item.theirs:
-                await self._update(item, item.ours.node, item.theirs.node)
-        for item in self._layout:
-            if not item.ours and not item.is_open_directory:
-                await self._add(item)
-            elif item.ours and not (item.theirs or item.is_fixed) and item.ours.node.inode in self._of_ours:
-                await self._draft.link(self._path(item), self._of_ours[item.ours.node.inode])
+        await self._fill([item for item in self._layout if not item.is_fixed])
+
+    async def _fill(self, items: list[Item]) -> None:
+        for item in items:
+            if item.is_open_directory:
+                await self._copier.adjust(self._path(item), item.attributes)
+            elif item.content.is_closed and _is_new(item):
+                await self._copier.mirror(self._path(item), item.ours and item.ours.node, item.content)
+        edited: dict[int, int] = {}
+        for group in hard_links(item for item in items if item.theirs and not item.content.is_directory):
+            first = group[0]
+            inode = await self._keep(first) or await self._put(first)
+            for item in group[1:]:
+                await self._draft.link(self._path(item), inode)
+            if first.ours and is_same_inode_for_theirs(first) and _is_new(first):
+                edited[first.ours.node.inode] = inode
+        for item in items:
+            if item.ours and not item.base and not item.theirs and item.ours.node.inode in edited:
+                await self._draft.link(self._path(item), edited[item.ours.node.inode])
 
     async def _remove(self, doomed: list[Item]) -> None:
         gone = set(doomed)
@@ -61,37 +71,21 @@ class Applier:
         elif item.is_open_directory:
             await self._put(item)
 
-    async def _update(self, item: Item, ours: Node, theirs: Node) -> None:
-        path = self._path(item)
-        if ours.is_closed:
-            if _is_new(item):
-                await self._copier.mirror(path, ours, theirs)
-            return
-        key, is_in_place = (ours.inode, theirs.inode), item.base is not None and item.base.node.inode == theirs.inode
-        if key in self._inodes:
-            await self._draft.link(path, self._inodes[key])
-        elif not _is_new(item) and (
-            ours.is_directory
-            or ours.attributes.nlink == 1
-            or is_in_place
-            or have_same_attributes(ours.attributes, item.attributes)
-        ):
-            await self._copier.adjust(path, item.attributes)
-            self._inodes[key] = ours.inode
-        else:
-            self._inodes[key] = await self._put(item)
-            if is_in_place:
-                self._of_ours[ours.inode] = self._inodes[key]
-        self._of_theirs.setdefault(theirs.inode, self._inodes[key])
-
-    async def _add(self, item: Item) -> None:
-        node = item.any.node
-        if node.is_closed:
-            await self._copier.mirror(self._path(item), None, node)
-        elif node.inode in self._of_theirs:
-            await self._draft.link(self._path(item), self._of_theirs[node.inode])
-        else:
-            self._of_theirs[node.inode] = await self._put(item)
+    async def _keep(self, item: Item) -> int | None:
+        """Our inode, unless its content changes, theirs parted its names, or its other names would change too."""
+        if item.ours is None or _is_new(item):
+            return None
+        ours = item.ours.node
+        is_alone = ours.attributes.nlink == 1 or is_same_inode_for_theirs(item)
+        if not (is_alone or have_same_attributes(ours.attributes, item.attributes)):
+            return None
+        if item.base:
+            if (ours.inode, item.base.node.inode) in self._kept:
+                return None
+            self._kept.add((ours.inode, item.base.node.inode))
+        if not have_same_attributes(ours.attributes, item.attributes):
+            await self._copier.adjust(self._path(item), item.attributes)
+        return ours.inode
 
     async def _put(self, item: Item) -> int:
         return await self._copier.put(self._path(item), item.content, item.attributes, item.content.inode)

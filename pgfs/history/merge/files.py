@@ -59,6 +59,8 @@ class FileMerger:
                 elif item.ours and item.theirs and "theirs" in item.changed_by:
                     item.content = await self._content(item, item.ours, item.theirs)
                     item.attributes = self._attributes(item, item.content, item.ours.node, item.theirs.node)
+                if item.theirs and (item.content is item.theirs.node or self._is_same(item.ours, item.theirs)):
+                    item.is_as_theirs = have_same_attributes(item.attributes, item.theirs.node.attributes)
 
     def _is_same(self, one: State | None, other: State | None) -> bool:
         return one is not None and other is not None and (one.node, other.node) in self._same

@@ -34,6 +34,8 @@ class Item:
     """It is no part of this merge, and stays as ours has it."""
     changed_by: tuple[Side, ...] = ()
     """In content or attributes."""
+    is_as_theirs: bool = False
+    """Ours adds nothing to its content or attributes."""
     content: Node = field(init=False)
     attributes: Attributes = field(init=False)
     """Like `content`, the outcome."""
