@@ -15,6 +15,7 @@ import pytest
 
 pytest.register_assert_rewrite("tests.support")
 
+from pgfs.api.workspace import Workspace  # noqa: E402
 from pgfs.daemon import registry  # noqa: E402
 from tests.support.harness import Machine  # noqa: E402
 from tests.support.pairs import Pair  # noqa: E402
@@ -108,6 +109,12 @@ def api(machine, monkeypatch):
     """Points this process's own calls of pgfs.api at the machine."""
     monkeypatch.setenv("PGFS_HOME", str(machine.home))
     monkeypatch.setenv("PGFS_DSN", machine.dsn or "")
+
+
+@pytest.fixture
+def workspace(mount, api):
+    with Workspace.open(mount) as workspace:
+        yield workspace
 
 
 @pytest.fixture(scope="module")

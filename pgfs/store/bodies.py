@@ -103,7 +103,8 @@ class Bodies:
                 hashes.append(waiting.pop())
                 size += len(chunks[hashes[-1]])
             await self._database.fetch(
-                "insert into pgfs_data.chunk select $1, unnest($2::bytea[]), unnest($3::bytea[]) on conflict do nothing",
+                "insert into pgfs_data.chunk select $1, unnest($2::bytea[]), unnest($3::bytea[])"
+                " on conflict do nothing",
                 self._workspace, hashes, [chunks[digest] for digest in hashes],
             )  # fmt: skip
 

@@ -12,9 +12,6 @@ import sys
 import termios
 from concurrent.futures import ThreadPoolExecutor
 
-import pytest
-
-from pgfs.api.workspace import Workspace
 from tests.support import crashes
 from tests.support.harness import PGFS, is_running, wait_until
 from tests.support.outcomes import append_lines, errno_of, lines, logged
@@ -22,12 +19,6 @@ from tests.support.proxy import Proxy
 from tests.support.trees import snapshot
 
 PAGE = mmap.PAGESIZE
-
-
-@pytest.fixture
-def workspace(mount, api):
-    with Workspace.open(mount.path) as workspace:
-        yield workspace
 
 
 @contextlib.contextmanager

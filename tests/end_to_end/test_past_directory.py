@@ -24,12 +24,6 @@ from tests.support.proxy import Proxy
 from tests.support.trees import snapshot, timestamp
 
 
-@pytest.fixture
-def workspace(mount, api):
-    with Workspace.open(mount) as workspace:
-        yield workspace
-
-
 @contextmanager
 def repeating(*actions):
     stop = threading.Event()

@@ -12,12 +12,6 @@ from tests.support.effort import LONG, SEED
 from tests.support.trees import timestamp
 
 
-@pytest.fixture
-def workspace(api, mount):
-    with Workspace.open(mount.path) as workspace:
-        yield workspace
-
-
 def act(mount, actor, script, **options):
     mount.sh(script, env={"PGFS_ACTOR": actor}, **options)
 

@@ -8,7 +8,6 @@ import pytest
 
 from pgfs.api import running
 from pgfs.api.grep import grep
-from pgfs.api.workspace import Workspace
 from pgfs.history import scans
 from pgfs.model import matches
 from pgfs.store.trees import Trees
@@ -17,12 +16,6 @@ from tests.support.random_operations import EXCHANGE, renameat2
 from tests.support.trees import fsync, timestamp
 
 PATTERN = r"^né.*[0-4]$|dle \d+7 "
-
-
-@pytest.fixture
-def workspace(api, mount):
-    with Workspace.open(mount.path) as workspace:
-        yield workspace
 
 
 def found(workspace, pattern, *within, **options):

@@ -19,12 +19,6 @@ from tests.support.trees import snapshot, timestamp
 VERSIONS = ["close", "rename", "unlink", "rollback", "merge", "restore", "undo", "redo"]
 
 
-@pytest.fixture
-def workspace(api, mount):
-    with Workspace.open(mount.path) as workspace:
-        yield workspace
-
-
 def story(workspace, path=None, kinds=VERSIONS, **options):
     """Oldest first."""
     return [(e.kind, e.old_path, e.path) for e in log(workspace.history(), path, kinds=kinds, **options)][::-1]
