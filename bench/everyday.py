@@ -1,128 +1,189 @@
-"""An agent's everyday work in a fresh pgfs mount, as multiples of its time on the disk beneath.
+"""An agent's everyday work in a mount with default settings, as multiples of its time on the disk beneath.
 
-    python -m bench.everyday [--rounds 3]
-
-Rounds alternate between the two, and each figure is a median. A step that writes is timed until
-its writes are durable. A cold step starts with the kernel's caches dropped, which needs root.
+A step that writes is timed until its writes are durable. A cold step starts with the kernel's caches dropped,
+but not a daemon's.
 """
 
-import argparse
+import contextlib
 import os
+import shlex
 import shutil
 import sqlite3
 import statistics
-import subprocess
 import sys
-import sysconfig
-import tarfile
-import tempfile
-import time
-from collections import defaultdict
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from tests.support.harness import GIT_IDENTITY, Machine
-from tests.support.trees import fsync
+from bench import chart, inputs
+from bench.lab import Lab, Samples, digest_of, drop_kernel_caches, expect, unique, write_random
+from bench.report import Table, Target, duration, number
 
-LARGE_FILE_MIB = 256
-COMMITS = 500
+MEAN = "geometric mean"
+_STEP_TARGET, _MEAN_TARGET = Target(10), Target(3)
+_NPM, _PIP, _BUILD = "npm install", "pip install", "parallel C build"
+_NEEDS = {_NPM: ["npm"], _PIP: [], _BUILD: ["make", "cc"]}
+"""The steps outside the mean, and their programs."""
+_READ_ALL = "tar -c --exclude .git tree | wc -c"
+
+
+class Materials:
+    def __init__(self, lab: Lab) -> None:
+        self.path = lab.path("inputs")
+        self.path.mkdir()
+        self.files = inputs.pack_library(self.path / "library.tar", lab.scale)
+        self.mebibytes, self.commits = lab.sized(256), lab.sized(500)
+        self.packages, self.units = lab.sized(50), lab.sized(200)
+        self.extras = [step for step, programs in _NEEDS.items() if all(map(shutil.which, programs))]
+        inputs.npm_packages(self.path / "npm", self.packages)
+        inputs.wheels(self.path / "wheels", self.packages)
+        inputs.c_project(self.path / "c", self.units)
+        self.archive_bytes = lab.sh(f"mkdir tree; tar -xf library.tar -C tree; {_READ_ALL}", self.path)
+
+    def renew_large_file(self) -> None:
+        """Or pgfs would have its chunks already."""
+        self.digest = write_random(self.path / "large", self.mebibytes)
 
 
 class Round:
     """The steps, in one directory. Each builds on those before it."""
 
-    def __init__(self, directory, inputs):
-        self.directory, self.inputs, self.seconds = directory, inputs, {}
+    def __init__(self, lab: Lab, materials: Materials, samples: Samples, place: str, directory: Path) -> None:
+        self.lab, self.materials, self.samples, self.place, self.directory = lab, materials, samples, place, directory
+        self.source = shlex.quote(str(materials.path))
 
-    def run(self):
-        read_all = "tar -c --exclude .git tree | wc -c"
-        self.writing("unpack the standard library", f"mkdir tree && tar -xf {self.inputs}/library.tar -C tree")
-        self.writing("git add and commit", "cd tree && git init -q && git add . && git -c gc.auto=0 commit -m all")
-        self.warm("git status", "for _ in $(seq 5); do git -C tree status; done")
-        self.warm("stat every file", "for _ in $(seq 5); do du -s tree; done")
-        self.warm("read every file", read_all)
-        self.cold("read every file, cold", read_all)
-        self.writing("create a venv", f"{sys.executable} -m venv venv")
-        self.writing(f"write {LARGE_FILE_MIB} MiB", f"dd status=none bs=1M <{self.inputs}/large >large")
-        self.cold(f"read {LARGE_FILE_MIB} MiB, cold", "dd status=none bs=1M <large")
-        self.writing(f"{COMMITS} SQLite commits", self.commit_often)
+    def run(self) -> None:
+        self.tree_steps()
+        self.writing("create a venv", f"{shlex.quote(sys.executable)} -m venv venv")
+        expect("the venv has pip", (self.directory / "venv/bin/pip").exists(), True)
+        self.large_file_steps()
+        self.writing(f"{self.materials.commits} SQLite commits", self.commit_often)
+        with contextlib.closing(sqlite3.connect(self.directory / "events.db")) as database:
+            expect(
+                "SQLite's rows", database.execute("select count(*) from event").fetchone()[0], self.materials.commits
+            )
         self.writing("rm -rf", "rm -rf tree")
-        return self.seconds
+        expect("the tree is left", (self.directory / "tree").exists(), False)
+        for step in self.materials.extras:
+            {_NPM: self.npm_install, _PIP: self.pip_install, _BUILD: self.build}[step]()
 
-    def writing(self, name, work):
+    def tree_steps(self) -> None:
+        self.writing("untar", f"mkdir tree; tar -xf {self.source}/library.tar -C tree")
+        self.writing("git add and commit", "cd tree; git init -q; git add .; git -c gc.auto=0 commit -qm all")
+        expect("git status", self.warm("git status", "for _ in {1..5}; do git -C tree status --short; done"), "")
+        sizes = self.warm("stat every file", "for _ in {1..5}; do find tree -printf '%s\\n'; done")
+        expect("the walk saw every file", len(sizes.split()) > 5 * self.materials.files, True)
+        expect("bytes read", self.warm("read every file", _READ_ALL), self.materials.archive_bytes)
+        expect("bytes read", self.cold("read every file, cold", _READ_ALL), self.materials.archive_bytes)
+        expect("files unpacked", self.lab.count_files(self.directory / "tree"), self.materials.files)
+
+    def large_file_steps(self) -> None:
+        size = f"{self.materials.mebibytes} MiB"
+        self.writing(f"write {size}", f"dd status=none bs=1M <{self.source}/large >large")
+        self.cold(f"read {size}, cold", "dd status=none bs=1M <large >/dev/null")
+        expect("the large file", digest_of(self.directory / "large"), self.materials.digest)
+
+    def npm_install(self) -> None:
+        self.lab.sh("mkdir app; echo {} >app/package.json", self.directory)
+        options = f"--offline --no-audit --no-fund --no-update-notifier --cache {self.source}/npm-cache"
+        self.lab.sh(f"[ -d npm-cache ] || npm cache add {options} ./npm/*.tgz", self.materials.path)
+        self.writing(_NPM, f"cd app; npm install {options} {self.source}/npm/*.tgz")
+        self.expect_modules("app/node_modules", "m*.js")
+
+    def pip_install(self) -> None:
+        options = "--isolated --no-index --no-cache-dir --disable-pip-version-check"
+        self.writing(_PIP, f"venv/bin/python -m pip install {options} {self.source}/wheels/*.whl")
+        self.expect_modules("venv/lib/*/site-packages/package*", "m*.py")
+
+    def expect_modules(self, top: str, pattern: str) -> None:
+        found = self.lab.sh(f"find {top} -name '{pattern}' | wc -l", self.directory)
+        expect(f"modules in {top}", int(found), self.materials.packages * inputs.MODULES)
+
+    def build(self) -> None:
+        self.lab.sh(f"cp -r {self.source}/c c", self.directory)
+        self.lab.make_durable(self.directory)
+        self.writing(_BUILD, "make -s -C c -j $((2 * $(nproc)))")
+        expect("the program's answer", self.lab.sh("c/program", self.directory), str(self.materials.units))
+
+    def commit_often(self) -> None:
+        with contextlib.closing(sqlite3.connect(self.directory / "events.db")) as database:
+            database.executescript("pragma journal_mode = wal; pragma synchronous = full; create table event (body)")
+            for _ in range(self.materials.commits):
+                with database:
+                    database.execute("insert into event values (randomblob(200))")
+
+    def writing(self, step: str, work: str | Callable[[], None]) -> None:
         os.sync()
-        self.time(name, work, "sync --file-system .", lambda: fsync(self.directory))
+        with self.samples.timing(step, self.place):
+            work() if callable(work) else self.lab.sh(work, self.directory)
+            self.lab.make_durable(self.directory)
 
-    def warm(self, name, work):
-        self.time(name, work)
-        self.time(name, work)
+    def warm(self, step: str, script: str) -> str:
+        self.lab.sh(script, self.directory)
+        return self.reading(step, script)
 
-    def cold(self, name, work):
-        os.sync()
-        Path("/proc/sys/vm/drop_caches").write_text("3")
-        self.time(name, work)
+    def cold(self, step: str, script: str) -> str:
+        drop_kernel_caches()
+        return self.reading(step, script)
 
-    def time(self, name, *works):
-        started = time.perf_counter()
-        for work in works:
-            if callable(work):
-                work()
-            else:
-                options = {"env": os.environ | GIT_IDENTITY, "stdout": subprocess.DEVNULL, "timeout": 600}
-                subprocess.run(["sh", "-ec", work], cwd=self.directory, check=True, **options)
-        self.seconds[name] = time.perf_counter() - started
-
-    def commit_often(self):
-        database = sqlite3.connect(self.directory / "events.db")
-        database.executescript("pragma journal_mode = wal; pragma synchronous = full; create table event (body)")
-        for _ in range(COMMITS):
-            with database:
-                database.execute("insert into event values (randomblob(200))")
-        database.close()
+    def reading(self, step: str, script: str) -> str:
+        with self.samples.timing(step, self.place):
+            return self.lab.sh(script, self.directory)
 
 
-def pack_library(archive):
-    def sources(member):
-        generated = ("site-packages", "__pycache__", "lib-dynload", "config-3")
-        return None if Path(member.name).name.startswith(generated) else member
-
-    with tarfile.open(archive, "w", format=tarfile.GNU_FORMAT) as tar:
-        tar.add(sysconfig.get_path("stdlib"), ".", filter=sources)
-        return len(tar.getmembers())
-
-
-def measure(scratch, places, rounds):
-    times = defaultdict(lambda: defaultdict(list))
-    for number in range(rounds):
-        with (scratch / "large").open("wb") as large:  # fresh, or it would be deduplicated
-            large.writelines(os.urandom(1 << 20) for _ in range(LARGE_FILE_MIB))
-        for place, top in places.items():
-            directory = top / f"round-{number}"
-            directory.mkdir()
-            for step, seconds in Round(directory, scratch).run().items():
-                times[step][place].append(seconds)
-            shutil.rmtree(directory)
-    return {step: [statistics.median(each[place]) for place in places] for step, each in times.items()}
+@contextlib.contextmanager
+def bindfs(lab: Lab) -> Iterator[Path]:
+    beneath, top = unique("beneath"), unique("bindfs")
+    lab.sh(f"mkdir {beneath} {top}; bindfs --no-allow-other {beneath} {top}", lab.work)
+    try:
+        yield lab.work / top
+    finally:
+        lab.sh(f"umount --lazy {top}", lab.work)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rounds", type=int, default=3)
-    rounds = parser.parse_args().rounds
-    if os.geteuid() != 0:
-        parser.error("dropping the kernel's caches needs root")
-    with tempfile.TemporaryDirectory(prefix="pgfs-bench-") as name:
-        scratch = Path(name)
-        entries = pack_library(scratch / "library.tar")
-        machine = Machine(scratch / "home", scratch)
-        try:
-            medians = measure(scratch, {"disk": scratch, "pgfs": machine.mount().path}, rounds)
-        finally:
-            machine.close()
-    print(f"The tree has {entries:,} entries.\n\n| Step | Disk | pgfs | Ratio |\n|---|--:|--:|--:|")
-    for step, (disk, pgfs) in medians.items():
-        print(f"| {step} | {disk:.2f} s | {pgfs:.2f} s | {pgfs / disk:.1f} |")
-    print(f"| geometric mean | | | {statistics.geometric_mean(pgfs / disk for disk, pgfs in medians.values()):.1f} |")
+def tabulate(samples: Samples, places: list[str]) -> tuple[Table, dict[str, dict[str, float]]]:
+    """Also returns the ratios for the chart. The first place is the baseline."""
+    disk, *others = places
+    core = [step for step in samples.taken if step not in _NEEDS]
+    ratios = {}
+    for place in others:
+        each = {step: samples.median(step, place) / samples.median(step, disk) for step in samples.taken}
+        mean = statistics.geometric_mean(each[step] for step in core)
+        ratios[place] = {step: each[step] for step in core} | {MEAN: mean} | each
+    table = Table("Everyday work", ["Step", *places, "Target for pgfs", "Met"])
+    for step, ratio in ratios["pgfs"].items():
+        if step == MEAN:
+            cells = [f"**{number(ratios[place][step])}x**" for place in others]
+            table.add(f"**{MEAN} of the above**", "", *cells, *_MEAN_TARGET.judge(ratio)[1:])
+        else:
+            cells = [f"{duration(samples.median(step, place))}, {number(ratios[place][step])}x" for place in others]
+            verdict = _STEP_TARGET.judge(ratio)[1:] if step in core else []
+            table.add(step, duration(samples.median(step, disk)), *cells, *verdict)
+    return table, ratios
 
 
-if __name__ == "__main__":
-    main()
+def run(lab: Lab) -> Table:
+    materials, samples = Materials(lab), Samples()
+    with contextlib.ExitStack() as stack:
+        places = {"disk": lab.work, "pgfs": stack.enter_context(lab.mounted(unique("everyday")))[0]}
+        if shutil.which("bindfs"):
+            places["bindfs"] = stack.enter_context(bindfs(lab))
+        places |= lab.others
+        for _ in range(lab.rounds):
+            materials.renew_large_file()
+            for place, top in places.items():
+                (directory := top / unique("round")).mkdir()
+                try:
+                    Round(lab, materials, samples, place, directory).run()
+                finally:
+                    shutil.rmtree(directory, ignore_errors=True)
+                lab.make_durable(top)
+    table, ratios = tabulate(samples, list(places))
+    table.note = (
+        f"The tree has {materials.files:,} files. Each install is of {materials.packages} packages of"
+        f" {inputs.MODULES} modules, and the build of {materials.units} sources."
+    )
+    for program in ("bindfs", "npm", "make", "cc"):
+        table.note += "" if shutil.which(program) else f" {program} is not installed, so it is left out."
+    if lab.chart:
+        lab.chart.write_text(chart.draw("Time as a multiple of the plain disk's (shorter is better)", ratios))
+    return table
