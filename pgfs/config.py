@@ -9,6 +9,8 @@ import msgspec
 from pgfs.errors import PgfsError, UsageError
 
 MIB = 1 << 20
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(16 * MIB), "MALLOC_TRIM_THRESHOLD_": str(32 * MIB)}
+"""For processes that move bulk data. By default glibc gives each large buffer back, and faults the next one in."""
 
 
 def home() -> Path:

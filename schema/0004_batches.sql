@@ -1,5 +1,9 @@
 -- Appending to history.
 
+-- Until the transaction ends. Shared, so that whatever removes chunks can shut writers out.
+create function pgfs_data.keep_chunks(ws integer) returns void language sql
+return pg_advisory_xact_lock_shared(1885824627, ws);
+
 -- Commits one batch if the writer holds the lease and the head is the expected one; else returns false.
 create function pgfs_data.commit_batch(
     ws integer, branch_id integer, expected_head bigint, batch_writer uuid, batch_position bigint,
@@ -14,8 +18,7 @@ begin
     if current_setting('synchronous_commit') = 'off' then
         set local synchronous_commit = on;
     end if;
-    -- Shared, so that whatever removes chunks can shut batches out.
-    perform pg_advisory_xact_lock_shared(1885824627, ws);
+    perform pgfs_data.keep_chunks(ws);
     update pgfs_data.branch b
     set head = last.version, head_at = last.at, chain = sha256(b.chain || batch_digest)
     where b.workspace = ws and b.id = branch_id and b.head = expected_head and b.lease_holder = batch_writer

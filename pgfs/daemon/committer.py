@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import os
-import subprocess
+import select
 from collections.abc import Callable
 
 import msgspec
@@ -19,6 +19,7 @@ from pgfs.store.writers import Writer
 log = logging.getLogger(__name__)
 
 _RESTART_SECONDS = 0.5
+_REPLY_BYTES = 1 << 16
 _decode = msgspec.json.Decoder(Progress).decode
 
 
@@ -27,6 +28,9 @@ class Committer:
         self._settings = Settings(server, os.fsencode(writer.spool), SpoolLabel(branch, writer.id, writer.head.version))
         self._lock = writer.lock
         self._requests: int | None = None
+        self._replies: int | None = None
+        self._partial = b""
+        self._note: Callable[[Progress], None] = lambda _: None
         self._wanted = self._sent = 0
         self._finishing = False
 
@@ -44,16 +48,15 @@ class Committer:
         self._hang_up()
 
     async def run(self, note: Callable[[Progress], None]) -> None:
+        self._note = note
         while not self._finishing:
             process = await self._start()
-            assert process.stdout
-            rest = b""
-            async for received in process.stdout:
-                *lines, rest = (rest + received).split(b"\n")
-                for line in lines:
-                    note(_decode(line))
-                if self._sent != self._wanted:
-                    self.request(self._wanted)
+            while self._receive():
+                assert self._replies is not None
+                await trio.lowlevel.wait_readable(self._replies)
+            assert self._replies is not None
+            os.close(self._replies)
+            self._replies, self._partial = None, b""
             status = await process.wait()
             self._hang_up()
             if not self._finishing:
@@ -61,20 +64,45 @@ class Committer:
                 note(Progress(0, "The committer ended unexpectedly."))
                 await trio.sleep(_RESTART_SECONDS)
 
+    def await_reply(self, seconds: float, unless_readable: int) -> None:
+        """Blocks the whole daemon, which is quicker than going through its scheduler. So a request ends the wait."""
+        if self._replies is not None:
+            poll = select.poll()
+            poll.register(self._replies, select.POLLIN)
+            poll.register(unless_readable, select.POLLIN)
+            poll.poll(seconds * 1000)
+            self._receive()
+
+    def _receive(self) -> bool:
+        """Takes in the progress that has been reported, without waiting. False if the process has ended."""
+        try:
+            received = b"" if self._replies is None else os.read(self._replies, _REPLY_BYTES)
+        except BlockingIOError:
+            return True
+        *lines, self._partial = (self._partial + received).split(b"\n")
+        for line in lines:
+            self._note(_decode(line))
+        if self._sent != self._wanted:
+            self.request(self._wanted)
+        return bool(received)
+
     async def _start(self) -> trio.Process:
         reading, writing = os.pipe()
         os.write(writing, msgspec.json.encode(self._settings) + b"\n")
         os.set_blocking(writing, False)
         self._requests, self._sent = writing, -1
         self.request(self._wanted)
+        self._replies, reporting = os.pipe()
+        os.set_blocking(self._replies, False)
         try:
             return await trio.lowlevel.open_process(
                 settings.command("pgfs.daemon.committer_process"),
-                stdin=reading, stdout=subprocess.PIPE, pass_fds=(self._lock,),
+                stdin=reading, stdout=reporting, pass_fds=(self._lock,),
                 cwd="/", env=settings.environment(), start_new_session=True,
             )  # fmt: skip
         finally:
             os.close(reading)
+            os.close(reporting)
 
     def _hang_up(self) -> None:
         if self._requests is not None:

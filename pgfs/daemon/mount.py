@@ -41,6 +41,7 @@ log = logging.getLogger(__name__)
 _STATEMENT_SECONDS = 120
 _STOPPING_SECONDS = 5
 _PAST_CONNECTIONS = 2
+_BRIEF_COMMIT = 0.005
 
 
 class Mount:
@@ -66,6 +67,7 @@ class Mount:
                 async with trio.open_nursery() as self._background:
                     self._background.start_soon(self._stop_on, signals)
                     self._background.start_soon(self._past.tidy, self._session.descriptor)
+                    self._background.start_soon(self._state.loader.run_guesses)
                     if self._committer:
                         self._background.start_soon(self._commit, self._committer)
                         self._background.start_soon(self._state.queue.send_batches)
@@ -103,6 +105,8 @@ class Mount:
             raise
         registry.write(record)
         self._notifier = Notifier(self._session.descriptor)
+        if committer := self._committer:
+            self._filesystem.await_commit = lambda: committer.await_reply(_BRIEF_COMMIT, self._session.descriptor())
         if self._writer:
             self._live = LiveBranch(
                 record, self._writer.id, self._filesystem, self._notifier, self._bridge, self._database

@@ -29,7 +29,7 @@ def command(module: str, *arguments: str) -> list[str]:
 
 def environment() -> dict[str, str]:
     kept = {name: value for name, value in os.environ.items() if name not in ("PGFS_DSN", "PGPASSWORD")}
-    return kept | {"PGFS_HOME": str(config.home())}
+    return config.KEEP_FREED_MEMORY | kept | {"PGFS_HOME": str(config.home())}
 
 
 def start_logging() -> None:

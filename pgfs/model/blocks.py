@@ -25,27 +25,34 @@ class Block:
     __slots__ = ("data", "filled")
 
     def __init__(self) -> None:
-        self.data = bytearray()
+        self.data: bytes | bytearray = b""
+        """Immutable until it is written again, so that most blocks are never copied."""
         self.filled = Ranges()
 
     def write(self, start: int, data: bytes | bytearray | memoryview) -> None:
-        if start >= len(self.data):
-            self.data += bytes(start - len(self.data))
-            self.data += data
+        if start == 0 and len(data) >= len(self.data):
+            self.data = bytes(data)
         else:
-            self.data[start : start + len(data)] = data
+            mutable = self._mutable()
+            if start > len(mutable):
+                mutable += bytes(start - len(mutable))
+            mutable[start : start + len(data)] = data
         self.filled.add(start, start + len(data))
 
-    def read(self, start: int, end: int) -> bytearray:
-        data = self.data[start:end]
-        if len(data) < end - start:
-            data += bytes(end - start - len(data))
-        return data
+    def read(self, start: int, end: int) -> bytes | bytearray | memoryview:
+        if end > len(self.data):
+            return self.data[start:end].ljust(end - start, b"\0")
+        return memoryview(self.data)[start:end] if isinstance(self.data, bytes) else self.data[start:end]
 
     def cut(self, end: int) -> None:
-        del self.data[end:]
+        del self._mutable()[end:]
         self.filled.cut(end)
 
     def cover_with(self, newer: "Block") -> None:
         for start, end in newer.filled:
             self.write(start, newer.data[start:end])
+
+    def _mutable(self) -> bytearray:
+        if not isinstance(self.data, bytearray):
+            self.data = bytearray(self.data)
+        return self.data

@@ -1,6 +1,8 @@
 """Versions and views."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
+from operator import itemgetter
 
 COUNTER_BITS = 36
 
@@ -18,6 +20,11 @@ def first_version(segment: int) -> int:
 
 def tip_of(view: View) -> int:
     return view[-1][1]
+
+
+def reach_of(view: View, version: int) -> int:
+    """The view's last version in the segment of one that it has."""
+    return view[bisect_right(view, version, key=itemgetter(0)) - 1][1]
 
 
 def advanced(view: View, version: int) -> View:

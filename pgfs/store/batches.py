@@ -1,10 +1,12 @@
 """Moves a spool into the database, in order and exactly once."""
 
+import asyncio
 import logging
 import random
 import socket
 from collections import Counter
 from pathlib import Path
+from typing import NamedTuple
 from uuid import UUID
 
 import msgspec
@@ -15,7 +17,7 @@ from pgfs.model.operations import ROOT, Operation
 from pgfs.model.reports import Branch, spell
 from pgfs.model.versions import View, advanced, segment_of, tip_of
 from pgfs.store import leases, rows, segments
-from pgfs.store.contents import ContentWriter
+from pgfs.store.contents import ContentWriter, Cuts
 from pgfs.store.database import Database
 from pgfs.store.spool import SpoolReader
 from pgfs.store.trees import Trees
@@ -35,6 +37,29 @@ class SpoolLabel(msgspec.Struct, frozen=True):
     """When the writer took the lease."""
 
 
+class _Read(NamedTuple):
+    operations: list[Operation]
+    """With the database's versions."""
+    position: int
+    """The spool's version of the last."""
+    cuts: Cuts
+
+
+def _read(reader: SpoolReader, most: int, shift: int) -> _Read | None:
+    if not (operations := reader.read(most)):
+        return None
+    for operation in operations if shift else ():
+        operation.version += shift
+    return _Read(operations, operations[-1].version - shift, Cuts(operations))
+
+
+def _read_ahead(reader: SpoolReader, most: int, shift: int) -> "asyncio.Future[_Read | None]":
+    """Cuts and hashes the next batch while the server works on this one."""
+    future = asyncio.get_running_loop().run_in_executor(None, _read, reader, most, shift)
+    future.add_done_callback(lambda _: future.cancelled() or future.exception())  # after a failure, nobody asks
+    return future
+
+
 class BatchWriter:
     def __init__(self, database: Database, spool: Path, label: SpoolLabel) -> None:
         self._database = database
@@ -43,6 +68,7 @@ class BatchWriter:
         self._workspace = label.branch.workspace_id
         self._trees = Trees(database, self._workspace)
         self._reader: SpoolReader | None = None
+        self._ahead: asyncio.Future[_Read | None] | None = None
         self._view: View = ()
         self._most = _MOST_OPERATIONS
         self._branch = label.branch.id
@@ -56,21 +82,23 @@ class BatchWriter:
     async def commit_next(self) -> bool:
         """Commits one batch, or returns False if none is waiting. After a failure, just call it again."""
         reader, self._reader = self._reader or await self._resume(), None
-        if not (operations := reader.read(self._most)) and reader.unread_bytes():
+        ahead, self._ahead = self._ahead, None
+        batch = (await ahead if ahead else None) or _read(reader, self._most, self._shift)
+        if not batch and reader.unread_bytes():
             # An edit may have taken the versions in between.
             reader = await self._resume()
-            operations = reader.read(self._most)
-        if operations:
-            position = operations[-1].version
+            batch = _read(reader, self._most, self._shift)
+        if batch:
             # A batch that is too much for a slow link must not be tried at the same size for ever.
-            most, self._most = self._most, max(len(operations) // 2, 1)
-            if not await self._commit(operations):
-                await self._rescue(operations[0])
+            most, self._most = self._most, max(len(batch.operations) // 2, 1)
+            ahead = _read_ahead(reader, most, self._shift) if len(batch.cuts.chunks) > rows.MANY_CHUNKS else None
+            if not await self._commit(batch):
+                await self._rescue(batch.operations[0])
                 return True
-            self.committed, self._most = position, min(most * 2, _MOST_OPERATIONS)
-            reader.discard_read()
+            self.committed, self._most, self._ahead = batch.position, min(most * 2, _MOST_OPERATIONS), ahead
+            reader.discard(batch.position)
         self._reader = reader
-        return bool(operations)
+        return batch is not None
 
     def unread_bytes(self) -> int:
         assert self._reader is not None
@@ -95,10 +123,8 @@ class BatchWriter:
         self._view = ()
         return SpoolReader(self._spool, position)
 
-    async def _commit(self, operations: list[Operation]) -> bool:
-        position = operations[-1].version
-        for operation in operations if self._shift else ():
-            operation.version += self._shift
+    async def _commit(self, read: _Read) -> bool:
+        operations, position, cuts = read
         head = operations[0].version - 1
         if self._view and segment_of(head) == segment_of(tip_of(self._view)):
             self._view = advanced(self._view, head)
@@ -110,9 +136,9 @@ class BatchWriter:
             rows.operation_rows(self._workspace, operations),
             rows.inode_rows(self._workspace, operations),
             rows.entry_rows(self._workspace, operations),
-            *await self._contents.rows(self._view, operations),
+            *await self._contents.rows(self._view, operations, cuts),
         )
-        async with self._database.connection() as connection:
+        async with self._database.transaction() if batch.is_bulky else self._database.connection() as connection:
             accepted = await batch.commit(connection, self._workspace, self._branch, head, self._label.writer, position)
         if accepted:
             await self._checkpoint(operations)

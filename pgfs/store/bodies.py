@@ -8,7 +8,7 @@ from pyfastcdc import FastCDC
 
 from pgfs.model.blocks import BLOCK_BITS, BLOCK_SIZE, block_count, block_spans
 from pgfs.model.operations import Attributes
-from pgfs.model.versions import View, segment_of
+from pgfs.model.versions import View, reach_of
 from pgfs.store import slices
 from pgfs.store.database import Database, as_multirange
 from pgfs.store.slices import Slice
@@ -50,7 +50,6 @@ class Bodies:
 
     async def load(self, view: View, files: Sequence[tuple[int, Attributes]]) -> list[Body]:
         """Their slices have version 0, so equal bodies hold equal bytes."""
-        reach = {segment_of(last): last for _, last in view}
         layers: defaultdict[tuple[int, int], list[Slice]] = defaultdict(list)
         wanted = list({inode: (inode, a.generation, block_count(a.size)) for inode, a in files if a.allocated}.values())
         for first in range(0, len(wanted), _FILES_PER_QUERY):
@@ -68,7 +67,7 @@ class Bodies:
                 self._workspace, as_multirange(view), *zip(*wanted[first : first + _FILES_PER_QUERY], strict=True),
             )  # fmt: skip
             for inode, block, version, packed in rows:
-                last = reach[segment_of(version)]
+                last = reach_of(view, version)
                 layers[inode, block] += [s for s in slices.unpack(version, packed) if s.version <= last]
         bodies: dict[int, Body] = {inode: {} for inode, _ in files}
         for inode, block in sorted(layers):
@@ -109,5 +108,5 @@ class Bodies:
             )  # fmt: skip
 
 
-def _block(body: Body, size: int, number: int, chunks: dict[bytes, bytes]) -> bytearray:
+def _block(body: Body, size: int, number: int, chunks: dict[bytes, bytes]) -> Buffer:
     return assemble(body.get(number, ()), chunks).read(0, min(size - (number << BLOCK_BITS), BLOCK_SIZE))

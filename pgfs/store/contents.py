@@ -13,7 +13,7 @@ from pgfs.store.bodies import pieces
 from pgfs.store.database import Database, as_multirange
 from pgfs.store.rows import Rows
 from pgfs.store.slices import HOLE, Slice
-from pgfs.store.trees import Trees, assemble
+from pgfs.store.trees import BlockKey, Trees, assemble
 
 MAX_DEPTH = 15
 """A block with more rows beneath it than this gets a row that stands alone."""
@@ -22,17 +22,25 @@ MAX_SLICES = 512
 
 _REMEMBERED_DEPTHS = 20_000
 
-BlockKey = tuple[int, int, int]
-"""(inode, generation, block)."""
 
-
-class _Draft:
+class Cuts:
     """One batch's chunks and slices, as they are gathered."""
 
-    def __init__(self) -> None:
+    def __init__(self, operations: list[Operation]) -> None:
+        """Needs no database, so it can be done while the batch before is committed."""
         self.chunks: dict[bytes, memoryview] = {}
         self.slices: defaultdict[BlockKey, list[Slice]] = defaultdict(list)
         self.standing_alone: dict[BlockKey, bool] = {}
+        runs: dict[tuple[int, int], list[Operation]] = {}
+        for op in operations:
+            if op.data:
+                run = runs.setdefault((op.inode, op.attributes.generation), [])
+                if run and run[-1].offset + len(run[-1].data) != op.offset:
+                    self._add_run(run)
+                    run.clear()
+                run.append(op)
+        for run in runs.values():
+            self._add_run(run)
 
     def cut(self, data: bytes | bytearray) -> Iterator[tuple[int, bytes]]:
         """Stores the data as chunks, and yields each one's length and hash."""
@@ -40,7 +48,7 @@ class _Draft:
             self.chunks[digest] = piece
             yield len(piece), digest
 
-    def add_run(self, writes: list[Operation]) -> None:
+    def _add_run(self, writes: list[Operation]) -> None:
         """Writes that follow one another are cut as one, so that chunks do not depend on a program's buffer."""
         chunks = self.cut(b"".join([write.data for write in writes]))
         chunk_start = chunk_end = writes[0].offset
@@ -66,42 +74,33 @@ class ContentWriter:
         self._trees = Trees(database, workspace)
         self._depths: OrderedDict[BlockKey, int] = OrderedDict()
 
-    async def rows(self, view: View, operations: list[Operation]) -> tuple[Rows, Rows]:
+    async def rows(self, view: View, operations: list[Operation], cuts: Cuts) -> tuple[Rows, Rows]:
         """The rows of blocks and of chunks, for operations that follow the view."""
-        draft = _Draft()
-        runs: dict[tuple[int, int], list[Operation]] = {}
         for op in operations:
             file = (op.inode, op.attributes.generation)
             if op.data:
                 for block, _, _ in block_spans(op.offset, op.offset + len(op.data)):
                     # Beyond the end of a file, everything is a hole already.
-                    draft.standing_alone.setdefault((*file, block), block << BLOCK_BITS >= op.old_size)
-                run = runs.setdefault(file, [])
-                if run and run[-1].offset + len(run[-1].data) != op.offset:
-                    draft.add_run(run)
-                    run.clear()
-                run.append(op)
+                    cuts.standing_alone.setdefault((*file, block), block << BLOCK_BITS >= op.old_size)
             elif op.kind == "truncate" and 0 < op.attributes.size < op.old_size:
-                await self._shrink(draft, op)
-        for run in runs.values():
-            draft.add_run(run)
+                await self._shrink(cuts, op)
 
-        await self._recall_depths(view, [key for key, alone in draft.standing_alone.items() if not alone])
-        blocks = [await self._row(view, draft, key) for key in sorted(draft.slices)]
+        await self._recall_depths(view, [key for key, alone in cuts.standing_alone.items() if not alone])
+        blocks = [await self._row(view, cuts, key) for key in sorted(cuts.slices)]
         while len(self._depths) > _REMEMBERED_DEPTHS:
             self._depths.popitem(last=False)
-        return blocks, [(self._workspace, digest, draft.chunks[digest]) for digest in sorted(draft.chunks)]
+        return blocks, [(self._workspace, digest, cuts.chunks[digest]) for digest in sorted(cuts.chunks)]
 
-    async def _shrink(self, draft: _Draft, op: Operation) -> None:
+    async def _shrink(self, cuts: Cuts, op: Operation) -> None:
         file, size = (op.inode, op.attributes.generation), op.attributes.size
         first = size >> BLOCK_BITS
         written = set(await self._trees.written_blocks(*file, first))
-        written.update(key[2] for key in draft.standing_alone if key[:2] == file)
+        written.update(key[2] for key in cuts.standing_alone if key[:2] == file)
         for block in written:
             if first <= block < block_count(op.old_size):
                 start = max(size - (block << BLOCK_BITS), 0)
-                draft.standing_alone.setdefault((*file, block), start == 0)
-                draft.slices[(*file, block)].append(Slice(op.version, start, BLOCK_SIZE - start, 0, HOLE))
+                cuts.standing_alone.setdefault((*file, block), start == 0)
+                cuts.slices[(*file, block)].append(Slice(op.version, start, BLOCK_SIZE - start, 0, HOLE))
 
     async def _recall_depths(self, view: View, keys: list[BlockKey]) -> None:
         if unknown := [key for key in keys if key not in self._depths]:
@@ -112,18 +111,18 @@ class ContentWriter:
             )  # fmt: skip
             self._depths.update(((row[0], row[1], row[2]), row[3]) for row in rows)
 
-    async def _row(self, view: View, draft: _Draft, key: BlockKey) -> tuple[object, ...]:
-        parts = sorted(draft.slices[key])
+    async def _row(self, view: View, cuts: Cuts, key: BlockKey) -> tuple[object, ...]:
+        parts = sorted(cuts.slices[key])
         version = parts[0].version
-        depth = 0 if draft.standing_alone[key] else self._depths[key] + 1
+        depth = 0 if cuts.standing_alone[key] else self._depths[key] + 1
         if depth > MAX_DEPTH:
-            beneath = await self._flattened(view, draft, key)
+            beneath = await self._flattened(view, cuts, key)
             parts, depth = [part._replace(version=version) for part in beneath] + parts, 0
         self._depths[key] = depth
         self._depths.move_to_end(key)
         return (self._workspace, depth, *key, version, slices.pack(parts))
 
-    async def _flattened(self, view: View, draft: _Draft, key: BlockKey) -> list[Slice]:
+    async def _flattened(self, view: View, cuts: Cuts, key: BlockKey) -> list[Slice]:
         inode, generation, number = key
         parts = (await self._trees.slices(view, inode, generation, [number]))[number]
         stretches = 1 + sum(a.start + a.length < b.start for a, b in pairwise(parts))
@@ -135,7 +134,7 @@ class ContentWriter:
             return parts  # old damage must not hold up new writes
         fresh = []
         for start, end in block.filled:
-            for length, chunk in draft.cut(block.data[start:end]):
+            for length, chunk in cuts.cut(block.data[start:end]):
                 fresh.append(Slice(0, start, length, 0, chunk))
                 start += length
         return fresh

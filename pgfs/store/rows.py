@@ -14,6 +14,8 @@ from pgfs.store.database import Connection
 
 Rows = list[tuple[Any, ...]]
 
+MANY_CHUNKS = 16
+_BULKY_BYTES = 1 << 20
 # Target, xattrs and rdev are the same throughout a run of states.
 _VARYING = Attributes.__struct_fields__[:-2]
 
@@ -27,6 +29,10 @@ class Batch(NamedTuple):
     blocks: Rows
     chunks: Rows
 
+    @property
+    def is_bulky(self) -> bool:
+        return len(self.chunks) > MANY_CHUNKS and sum(len(row[2]) for row in self.chunks) > _BULKY_BYTES
+
     def digest(self, segment: Sequence[int | None] = ()) -> bytes:
         """Leaves out the workspace's number, which differs from server to server. Slices name the chunks."""
         tables = (self.operations, self.inodes, self.entries, self.blocks)
@@ -35,10 +41,18 @@ class Batch(NamedTuple):
     async def commit(
         self, connection: Connection, workspace: int, branch: int, head: int, writer: UUID, position: int
     ) -> bool:
-        """False, with nothing written, unless the writer holds the lease and the branch is at `head`."""
+        """False unless the writer holds the lease and the branch is at `head`. A bulky one needs a transaction."""
+        tables = self
+        if self.is_bulky:
+            # Row by row, the server works while the rest arrives, and on memory that is still in its cache.
+            await connection.execute("select pgfs_data.keep_chunks($1)", workspace)
+            await connection.executemany(
+                "insert into pgfs_data.chunk values ($1, $2, $3) on conflict do nothing", self.chunks
+            )
+            tables = self._replace(chunks=[])
         accepted: bool = await connection.fetchval(
             "select pgfs_data.commit_batch($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)",
-            workspace, branch, head, writer, position, self.digest(), *self,
+            workspace, branch, head, writer, position, self.digest(), *tables,
         )  # fmt: skip
         return accepted
 

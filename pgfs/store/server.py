@@ -160,7 +160,7 @@ class PrivateServer:
         """The cluster's path as PostgreSQL's programs see it, and how to start them."""
         cluster = os.open(self._cluster, os.O_PATH)
         log = os.open(self._log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
-        environment = {"PATH": os.defpath, "LC_ALL": "C"}
+        environment = {"PATH": os.defpath, "LC_ALL": "C"} | config.KEEP_FREED_MEMORY
         environment |= {name: os.environ[name] for name in ("LD_LIBRARY_PATH", "TZ") if name in os.environ}
         options = {"pass_fds": (cluster, *inherited), "stdout": log, "stderr": log, "cwd": "/", "env": environment}
         if os.geteuid() == 0:

@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Iterable
+from itertools import pairwise
 from typing import NamedTuple
 
 from pgfs.model.ranges import Ranges
@@ -36,6 +37,8 @@ def unpack(row_version: int, packed: bytes) -> list[Slice]:
 
 def visible(oldest_first: list[Slice]) -> list[Slice]:
     """The parts that nothing newer covers, by position and without holes."""
+    if all(a.start + a.length <= b.start for a, b in pairwise(oldest_first)):
+        return _joined([part for part in oldest_first if part.chunk != HOLE])
     covered, parts = Ranges(), []
     for version, start, length, skip, chunk in reversed(oldest_first):
         if chunk != HOLE:
@@ -48,13 +51,12 @@ def visible(oldest_first: list[Slice]) -> list[Slice]:
 def _joined(parts: Iterable[Slice]) -> list[Slice]:
     joined: list[Slice] = []
     for part in parts:
-        last = joined[-1] if joined else None
-        if last and (last.chunk, last.start + last.length, last.skip + last.length) == (
-            part.chunk,
-            part.start,
-            part.skip,
+        if (
+            joined
+            and (last := joined[-1]).chunk == part.chunk
+            and (part.start - last.start == part.skip - last.skip == last.length)
         ):
-            joined[-1] = last._replace(length=last.length + part.length)
+            joined[-1] = Slice(last.version, last.start, last.length + part.length, last.skip, last.chunk)
         else:
             joined.append(part)
     return joined

@@ -9,6 +9,7 @@ import os
 import struct
 import sys
 import zlib
+from itertools import pairwise
 from pathlib import Path
 
 import msgspec
@@ -69,9 +70,12 @@ class SpoolReader:
         self._last = committed
         self._file = 0
         self._offset = 0
+        self._oldest = 0
 
     def read(self, most: int = sys.maxsize) -> list[Operation]:
         """The next operations, from one file and one segment. None are left if it is empty."""
+        if self._offset and (operations := self._read_on(most)):
+            return operations
         while True:
             # Listed first: a file that has a successor by now is complete.
             files = self._files()
@@ -87,19 +91,23 @@ class SpoolReader:
                 return []
             self._file, self._offset = later[0], 0
 
-    def discard_read(self) -> None:
-        """Deletes the files before the present one. Call once all that was read is committed."""
-        for first in self._files():
-            if first < self._file:
-                self._path(first).unlink()
+    def discard(self, committed: int) -> None:
+        """Deletes the files that hold nothing later, but for the present one."""
+        present = self._file
+        for first, following in pairwise(self._files() if self._oldest != present else ()):
+            if first >= present or following > committed + 1:
+                self._oldest = first
+                return
+            os.unlink(self._path(first))
+        self._oldest = present
 
     def unread_bytes(self) -> int:
         """After the last read of a dead writer's spool, this is what was torn or damaged."""
-        sizes = (self._path(first).stat().st_size for first in self._files() if first >= self._file)
+        sizes = (os.stat(self._path(first)).st_size for first in self._files() if first >= self._file)
         return sum(sizes) - self._offset
 
     def _read_on(self, most: int) -> list[Operation]:
-        with self._path(self._file).open("rb", buffering=0) as file:
+        with open(self._path(self._file), "rb", buffering=0) as file:
             file.seek(self._offset)
             content = file.readall()
         position = 0
@@ -125,13 +133,13 @@ class SpoolReader:
         return version <= self._last + 1 or version == first_version(segment_of(version)) + 1
 
     def _is_used_up(self) -> bool:
-        return self._path(self._file).stat().st_size == self._offset
+        return os.stat(self._path(self._file)).st_size == self._offset
 
     def _files(self) -> list[int]:
         return sorted(int(name) for name in os.listdir(self._directory) if name.isdigit())
 
-    def _path(self, first: int) -> Path:
-        return self._directory / f"{first:020}"
+    def _path(self, first: int) -> str:
+        return f"{self._directory}/{first:020}"
 
 
 def _parse(content: bytes, position: int) -> tuple[Operation, int] | None:
@@ -143,5 +151,5 @@ def _parse(content: bytes, position: int) -> tuple[Operation, int] | None:
     if not body_length or end > len(content) or zlib.crc32(memoryview(content)[body:end]) != checksum:
         return None
     operation = _decode(memoryview(content)[body:data])
-    operation.data = content[data:end]
+    operation.data = memoryview(content)[data:end] if data_length else b""  # type: ignore[assignment]  # no copy
     return operation, end

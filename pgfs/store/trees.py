@@ -4,18 +4,23 @@ import hashlib
 import stat
 from collections import deque
 from collections.abc import AsyncIterator, Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pgfs.errors import DamageError
 from pgfs.model import paths
 from pgfs.model.blocks import Block
 from pgfs.model.operations import Attributes
-from pgfs.model.versions import View, not_in_all, segment_of
+from pgfs.model.versions import View, not_in_all, reach_of
 from pgfs.store import slices
 from pgfs.store.database import Database, as_multirange
-from pgfs.store.slices import Slice
+from pgfs.store.slices import PACKED_BYTES, Slice
 
 _DIRECTORIES_PER_QUERY = 200
+_FEW_LAYERS, _FEW_SLICES = 2, 160
+
+Entries = list[tuple[bytes, int, Attributes]]
+BlockKey = tuple[int, int, int]
+"""(inode, generation, block)."""
 
 
 class InodeChange(NamedTuple):
@@ -47,18 +52,34 @@ class Trees:
     async def listing(self, view: View, directory: int) -> list[tuple[bytes, int, Attributes]]:
         return (await self.listings(view, [directory]))[directory]
 
-    async def listings(self, view: View, directories: Sequence[int]) -> dict[int, list[tuple[bytes, int, Attributes]]]:
-        found: dict[int, list[tuple[bytes, int, Attributes]]] = {directory: [] for directory in directories}
+    async def listings(self, view: View, directories: Sequence[int]) -> dict[int, Entries]:
+        found: dict[int, Entries] = {}
         for first in range(0, len(directories), _DIRECTORIES_PER_QUERY):
-            rows = await self._database.fetch(
-                "select d, e.name, e.inode, a.* from unnest($2::bigint[]) d"
-                " cross join pgfs_data.entries_at($1, d, $3) e left join pgfs_data.inode_at($1, e.inode, $3) a on true",
-                self._workspace, directories[first : first + _DIRECTORIES_PER_QUERY], as_multirange(view),
-            )  # fmt: skip
-            for row in rows:
-                if row[3] is None:
-                    raise DamageError(f"Directory {row[0]} names an inode that is not stored.", "pgfs check")
-                found[row[0]].append((row[1], row[2], Attributes(*row[3:])))
+            found |= await self.some_listings(view, directories[first : first + _DIRECTORIES_PER_QUERY], None)
+        return found
+
+    async def some_listings(self, view: View, directories: Sequence[int], most: int | None) -> dict[int, Entries]:
+        """Those of the first directories that have no more than so many entries together."""
+        directories = list(dict.fromkeys(directories))
+        rows = await self._database.fetch(
+            """
+            select e.n, e.name, e.inode, a.*
+            from (select d.n, e.* from unnest($2::bigint[]) with ordinality d(inode, n),
+                                       pgfs_data.entries_at($1, d.inode, $3) e
+                  order by d.n limit $4) e
+            left join pgfs_data.inode_at($1, e.inode, $3) a on true
+            """,
+            self._workspace, directories, as_multirange(view), most,
+        )  # fmt: skip
+        whole = max(row[0] for row in rows) - 1 if len(rows) == most else len(directories)
+        found: dict[int, Entries] = {directory: [] for directory in directories[:whole]}
+        for row in rows:
+            if row[3] is None:
+                raise DamageError(
+                    f"Directory {directories[row[0] - 1]} names an inode that is not stored.", "pgfs check"
+                )
+            if row[0] <= whole:
+                found[directories[row[0] - 1]].append((row[1], row[2], Attributes(*row[3:])))
         return found
 
     async def walk(self, view: View, top: int, path: bytes = b"") -> AsyncIterator[list[tuple[bytes, int, Attributes]]]:
@@ -158,17 +179,38 @@ class Trees:
             " from unnest($4::bigint[]) n, pgfs_data.block_rows($1, $2, $3, n, $5) r order by r.version",
             self._workspace, inode, generation, blocks, as_multirange(view),
         )  # fmt: skip
-        reach = {segment_of(last): last for _, last in view}
-        layers: dict[int, list[Slice]] = {block: [] for block in blocks}
-        for block, version, packed in rows:
-            last = reach[segment_of(version)]
-            layers[block] += [s for s in slices.unpack(version, packed) if s.version <= last]
-        return {block: slices.visible(oldest_first) for block, oldest_first in layers.items()}
+        return _visible(view, blocks, rows)
 
     async def blocks(self, view: View, inode: int, generation: int, blocks: Sequence[int]) -> dict[int, Block]:
-        visible = await self.slices(view, inode, generation, blocks)
-        chunks = await self.chunks({part.chunk for parts in visible.values() for part in parts})
-        return {block: assemble(parts, chunks) for block, parts in visible.items()}
+        found = await self.blocks_of(view, [(inode, generation, block) for block in blocks])
+        return {key[2]: block for key, block in found.items()}
+
+    async def blocks_of(self, view: View, keys: Sequence[BlockKey]) -> dict[BlockKey, Block]:
+        """In one query, unless a block has been overwritten in parts: then most of its chunks may be covered."""
+        rows = await self._database.fetch(
+            """
+            with layers as materialized (
+                select w.n, r.version, r.slices, count(*) over (partition by w.n) as count
+                from unnest($3::bigint[], $4::bigint[], $5::bigint[]) with ordinality w(inode, generation, block, n),
+                     pgfs_data.block_rows($1, w.inode, w.generation, w.block, $2) r
+            )
+            select n - 1, version, slices, null::bytea from layers
+            union all
+            select null, null, named.hash, c.data
+            from (select distinct substring(packed from at + 17 for 32) as hash
+                  from (select slices || '' from layers
+                        where count <= $6 and octet_length(slices) <= $7 offset 0) l(packed),
+                       generate_series(0, octet_length(packed) - 48, 48) at) named,
+                 lateral (select data from pgfs_data.chunk where workspace = $1 and hash = named.hash offset 0) c
+            """,
+            self._workspace, as_multirange(view), *zip(*keys, strict=True), _FEW_LAYERS, _FEW_SLICES * PACKED_BYTES,
+        )  # fmt: skip
+        layers = sorted((tuple(row[:3]) for row in rows if row[0] is not None), key=lambda row: row[1])
+        visible = _visible(view, range(len(keys)), layers)
+        needed = {part.chunk for parts in visible.values() for part in parts}
+        chunks = {row[2]: _verified(row[2], row[3]) for row in rows if row[0] is None and row[2] in needed}
+        chunks |= await self.chunks(needed - chunks.keys())
+        return {keys[index]: assemble(parts, chunks) for index, parts in visible.items()}
 
     async def chunks(self, hashes: set[bytes]) -> dict[bytes, bytes]:
         """Verified: what comes back is what was written."""
@@ -179,16 +221,35 @@ class Trees:
             " from unnest($2::bytea[]) wanted",
             self._workspace, list(hashes),
         )  # fmt: skip
-        for wanted, data in rows:
-            if data is None or hashlib.sha256(data).digest() != wanted:
-                raise DamageError(f"Chunk {wanted.hex()} is {'missing' if data is None else 'damaged'}.", "pgfs check")
-        return {row[0]: row[1] for row in rows}
+        return {row[0]: _verified(row[0], row[1]) for row in rows}
+
+
+def _verified(wanted: bytes, data: bytes | None) -> bytes:
+    if data is None or hashlib.sha256(data).digest() != wanted:
+        raise DamageError(f"Chunk {wanted.hex()} is {'missing' if data is None else 'damaged'}.", "pgfs check")
+    return data
+
+
+def _visible(view: View, blocks: Iterable[int], oldest_first: Iterable[Iterable[Any]]) -> dict[int, list[Slice]]:
+    """From rows of (block, version, slices)."""
+    layers: dict[int, list[Slice]] = {block: [] for block in blocks}
+    for block, version, packed in oldest_first:
+        last = reach_of(view, version)
+        layers[block] += [s for s in slices.unpack(version, packed) if s.version <= last]
+    return {block: slices.visible(parts) for block, parts in layers.items()}
 
 
 def assemble(parts: Iterable[Slice], chunks: dict[bytes, bytes]) -> Block:
-    block = Block()
+    """The parts must be in order, and not overlap."""
+    block, reached = Block(), 0
+    pieces: list[bytes | memoryview] = []
     for _, start, length, skip, chunk in parts:
-        if skip + length > len(chunks[chunk]):
+        data = chunks[chunk]
+        if skip + length > len(data):
             raise DamageError(f"A slice reaches beyond chunk {chunk.hex()}.", "pgfs check")
-        block.write(start, memoryview(chunks[chunk])[skip : skip + length])
+        if start > reached:
+            pieces.append(bytes(start - reached))
+        pieces.append(data if length == len(data) else memoryview(data)[skip : skip + length])
+        block.filled.add(start, reached := start + length)
+    block.data = b"".join(pieces)
     return block

@@ -7,12 +7,11 @@ from pgfs.model.blocks import BLOCK_BITS, BLOCK_SIZE, Block, block_count, block_
 from pgfs.model.operations import Attributes, Operation
 from pgfs.model.ranges import Ranges
 from pgfs.model.versions import View
-from pgfs.store.trees import Trees
+from pgfs.store.trees import BlockKey, Trees
 from pgfs.vfs.known import KnownInodes, Origin
 from pgfs.vfs.loader import Loader
 from pgfs.vfs.waiting import NotYet
 
-READ_AHEAD = 4
 _BLOCKS_PER_COUNT = 1024
 _BLOCK_OVERHEAD = 700
 _SMALLEST_LIMIT = 16 * BLOCK_SIZE
@@ -32,7 +31,7 @@ class Content:
     def __init__(self, loader: Loader, known: KnownInodes, limit: int) -> None:
         self._loader = loader
         self._known = known
-        self._limit = max(limit, _SMALLEST_LIMIT)
+        self.limit = max(limit, _SMALLEST_LIMIT)
         self._files: dict[int, dict[int, _Cached]] = {}
         self._by_age: OrderedDict[tuple[int, int], _Cached] = OrderedDict()
         self._bytes = 0
@@ -40,7 +39,7 @@ class Content:
         """For each file, (version, blocks left) of the truncations that the database may not have yet."""
         self._measured: dict[tuple[int, int], tuple[Attributes, int]] = {}
 
-    def read(self, inode: int, attributes: Attributes, start: int, end: int) -> bytes | bytearray:
+    def read(self, inode: int, attributes: Attributes, start: int, end: int) -> bytes | bytearray | memoryview:
         parts = [
             self._block(inode, attributes, number, low, high).read(low, high)
             for number, low, high in block_spans(start, end)
@@ -77,10 +76,28 @@ class Content:
 
         raise self._loader.miss(("allocated", inode, size), fetch, keep, drain_first=True)
 
+    def lacks(self, inode: int, attributes: Attributes, number: int) -> bool:
+        """Whether a read of the block would start a load."""
+        is_stored = attributes.allocated and (inode, number) not in self._by_age
+        return bool(is_stored) and not self._loader.is_loading(("block", inode, number))
+
+    def can_guess(self) -> bool:
+        return self._loader.can_guess()
+
+    def guess(self, blocks: Sequence[tuple[int, Attributes, int]]) -> None:
+        """Loads blocks that it lacks, in the background."""
+        if keys := [(inode, a.generation, number) for inode, a, number in blocks if not self._known.origins(inode)]:
+            names = [("block", inode, number) for inode, _, number in keys]
+            self._loader.guess(names, lambda trees, view: trees.blocks_of(view, keys), self._keep_all)
+
+    def drop_first(self, inode: int, number: int) -> None:
+        if (inode, number) in self._by_age:
+            self._by_age.move_to_end((inode, number), last=False)
+
     def has_room(self) -> bool:
-        if self._bytes > self._limit:
+        if self._bytes > self.limit:
             self.trim()
-        return self._bytes <= self._limit
+        return self._bytes <= self.limit
 
     def apply(self, operation: Operation) -> None:
         if operation.data:
@@ -91,8 +108,8 @@ class Content:
     def trim(self) -> None:
         settled = self._loader.settled
         self._cuts = {inode: cuts for inode, cuts in self._cuts.items() if cuts[-1][0] > settled}
-        excess, victims = self._bytes - self._limit * 7 // 8, []
-        if self._bytes > self._limit:
+        excess, victims = self._bytes - self.limit * 7 // 8, []
+        if self._bytes > self.limit:
             for key, block in self._by_age.items():
                 if block.changed_at <= settled:
                     victims.append(key)
@@ -110,13 +127,13 @@ class Content:
             self._drop(inode, number)
 
     def _write(self, operation: Operation) -> None:
-        data, position = memoryview(operation.data), 0
+        data, position = operation.data, 0
         for number, low, high in block_spans(operation.offset, operation.offset + len(data)):
             key = (operation.inode, number)
             block = self._by_age.get(key) or self._add(*key, whole=number << BLOCK_BITS >= operation.old_size)
-            self._bytes -= weight(block)
+            self._bytes -= len(block.data)
             block.write(low, data[position : position + high - low])
-            self._bytes += weight(block)
+            self._bytes += len(block.data)
             block.changed_at = operation.version
             self._by_age.move_to_end(key)
             position += high - low
@@ -149,21 +166,18 @@ class Content:
         raise self._miss(inode, attributes, number)
 
     def _miss(self, inode: int, attributes: Attributes, number: int) -> NotYet:
-        sequential = (inode, number - 1) in self._by_age
-        end = min(number + (READ_AHEAD if sequential else 1), block_count(attributes.size))
-        numbers = [number, *(n for n in range(number + 1, end) if (inode, n) not in self._by_age)]
-        origins = self._known.origins(inode)
+        origins, key = self._known.origins(inode), (inode, attributes.generation, number)
 
-        async def fetch(trees: Trees, view: View) -> dict[int, Block]:
-            return await _load(trees, view, origins, inode, attributes.generation, numbers)
+        async def fetch(trees: Trees, view: View) -> dict[BlockKey, Block]:
+            return {key: await _load(trees, view, origins, key)}
 
-        def keep(blocks: dict[int, Block], version: int) -> None:
-            self.trim()
-            left = min((left for at, left in self._cuts.get(inode, ()) if at > version), default=end + 1)
-            for loaded_number, loaded in blocks.items():
-                self._keep(inode, loaded_number, loaded if loaded_number < left else Block())
+        return self._loader.miss(("block", inode, number), fetch, self._keep_all)
 
-        return self._loader.miss(("block", inode, number), fetch, keep)
+    def _keep_all(self, blocks: dict[BlockKey, Block], version: int) -> None:
+        self.trim()
+        for (inode, _, number), loaded in blocks.items():
+            is_cut = any(at > version and left <= number for at, left in self._cuts.get(inode, ()))
+            self._keep(inode, number, Block() if is_cut else loaded)
 
     def _keep(self, inode: int, number: int, loaded: Block) -> None:
         block = self._by_age.get((inode, number)) or self._add(inode, number, whole=False)
@@ -190,18 +204,16 @@ def weight(block: Block) -> int:
     return len(block.data) + _BLOCK_OVERHEAD
 
 
-async def _load(
-    trees: Trees, view: View, origins: Sequence[Origin], inode: int, generation: int, numbers: Sequence[int]
-) -> dict[int, Block]:
-    """Blocks as the view has them, over whatever the file had before a rollback took it away."""
-    blocks = await trees.blocks(view, inode, generation, numbers)
+async def _load(trees: Trees, view: View, origins: Sequence[Origin], key: BlockKey) -> Block:
+    """A block as the view has it, over whatever the file had before a rollback took it away."""
+    block = (await trees.blocks_of(view, [key]))[key]
     for origin in reversed(origins):
-        for number, older in (await trees.blocks(origin.view, inode, generation, numbers)).items():
-            if origin.size_limit is not None:
-                older.cut(max(origin.size_limit - (number << BLOCK_BITS), 0))
-            older.cover_with(blocks[number])
-            blocks[number] = older
-    return blocks
+        older = (await trees.blocks_of(origin.view, [key]))[key]
+        if origin.size_limit is not None:
+            older.cut(max(origin.size_limit - (key[2] << BLOCK_BITS), 0))
+        older.cover_with(block)
+        block = older
+    return block
 
 
 async def _count_filled(trees: Trees, layers: Sequence[Origin], inode: int, generation: int, size: int) -> int:

@@ -14,6 +14,7 @@ from pgfs.vfs.callers import Credentials
 from pgfs.vfs.handles import Handle, PagesSeen
 from pgfs.vfs.known import Place
 from pgfs.vfs.namespace import Found, Namespace
+from pgfs.vfs.readahead import ReadAhead
 from pgfs.vfs.state import State
 from pgfs.vfs.waiting import NotYet, refusal
 
@@ -28,6 +29,7 @@ class Files:
         self._namespace = namespace
         self._tree = state.tree
         self._content = state.content
+        self._read_ahead = ReadAhead(state.tree, state.content, state.known)
         self._pages_seen: WeakValueDictionary[int, PagesSeen] = WeakValueDictionary()
 
     def create(self, credentials: Credentials, place: Place, mode: int, flags: int) -> tuple[int, Found]:
@@ -58,12 +60,15 @@ class Files:
                 self._note_pages(inode, old.size)
         return number
 
-    def read(self, number: int, offset: int, length: int) -> bytes | bytearray:
+    def read(self, number: int, offset: int, length: int) -> bytes | bytearray | memoryview:
         inode = self._state.handles[number].inode
         attributes = self._tree.attributes(inode)
         end = min(offset + length, attributes.size)
         self._note_pages(inode, end)
-        return self._content.read(inode, attributes, offset, end) if offset < end else b""
+        if offset >= end:
+            return b""
+        self._read_ahead.note(inode, attributes, offset)
+        return self._content.read(inode, attributes, offset, end)
 
     def write(self, number: int, offset: int, data: bytes) -> int:
         handle = self._state.handles[number]

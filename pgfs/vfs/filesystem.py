@@ -3,6 +3,7 @@
 import errno
 import logging
 import os
+from collections.abc import Callable
 
 from pgfs import config
 from pgfs.model.operations import Kind
@@ -23,11 +24,18 @@ class Filesystem:
         self.directories = Directories(state)
         self.files = Files(state, self.namespace)
         self.metadata = Metadata(state, self.files)
+        self.await_commit: Callable[[], None] = lambda: None
+        """Waits a moment for progress, unless there is other work."""
         self._home = config.home()
 
     async def fsync(self) -> None:
         """Commits all earlier operations, not just one file's: the database always holds a prefix."""
-        await self.state.gate.wait(self.state.queue.drain)
+        queue = self.state.queue
+        if queue.progress.committed < queue.head and not self.state.gate.waiting:
+            queue.request()
+            self.await_commit()
+        if queue.progress.committed < queue.head:
+            await self.state.gate.wait(queue.drain)
         if self.state.queue.progress.rescue_branch:
             raise refusal(errno.EIO)
 

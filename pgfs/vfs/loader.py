@@ -1,32 +1,40 @@
 """Fetches what the caches miss, from the last committed version."""
 
-from collections.abc import Awaitable, Callable, Hashable
-from typing import TypeVar
+import logging
+from collections.abc import Awaitable, Callable, Coroutine, Hashable, Sequence
+from typing import Any, TypeVar
 
 import trio
 
-from pgfs.model.versions import View, advanced
+from pgfs.errors import PgfsError
+from pgfs.model.versions import View, advanced, tip_of
 from pgfs.store.bridge import Bridge
 from pgfs.store.database import persist
 from pgfs.store.trees import Trees
 from pgfs.vfs.queue import Queue
 from pgfs.vfs.waiting import Gate, NotYet
 
+log = logging.getLogger(__name__)
 T = TypeVar("T")
+
+_GUESSES_AT_ONCE = 2
 
 
 class Loader:
     def __init__(self, bridge: Bridge, trees: Trees, view: View, queue: Queue, gate: Gate) -> None:
         self._bridge = bridge
         self._trees = trees
-        self._view = view
+        self._view = self._readable = view
         self._queue = queue
         self._gate = gate
+        self._guessing: trio.Nursery | None = None
         self._running: dict[Hashable, tuple[int, trio.Event]] = {}
 
     @property
     def view(self) -> View:
-        return advanced(self._view, self._queue.readable)
+        if tip_of(self._readable) != self._queue.readable:
+            self._readable = advanced(self._view, self._queue.readable)
+        return self._readable
 
     @property
     def settled(self) -> int:
@@ -47,20 +55,66 @@ class Loader:
                 await self._queue.drain()
             if running := self._running.get(key):
                 return await running[1].wait()
-            started_in, view, done = self._view, self.view, trio.Event()
-            self._running[key] = (view[-1][1], done)
+            return await self._start([key], lambda view: persist(lambda: fetch(self._trees, view)), keep)
+
+        return NotYet(load)
+
+    def is_loading(self, key: Hashable) -> bool:
+        return key in self._running
+
+    def can_guess(self) -> bool:
+        """Some connections are kept for what is needed now."""
+        return self._guessing is not None and self._gate.guesses < _GUESSES_AT_ONCE
+
+    def guess(
+        self,
+        keys: Sequence[Hashable],
+        fetch: Callable[[Trees, View], Coroutine[Any, Any, T]],
+        keep: Callable[[T, int], None],
+    ) -> None:
+        """Loads in the background what is not being loaded yet. A failure is left for a request to find."""
+
+        async def attempt(load: Awaitable[None]) -> None:
             try:
-                result = await self._bridge.run(persist(lambda: fetch(self._trees, view)))
+                await load
+            except PgfsError:
+                pass
+            except Exception:
+                log.exception("loading ahead failed")
+            finally:
+                self._gate.guesses -= 1
+
+        assert self._guessing
+        self._gate.guesses += 1
+        self._guessing.start_soon(attempt, self._start(keys, lambda view: fetch(self._trees, view), keep))
+
+    async def run_guesses(self) -> None:
+        async with trio.open_nursery() as self._guessing:
+            try:
+                await trio.sleep_forever()
+            finally:
+                self._guessing = None
+
+    def _start(
+        self, keys: Sequence[Hashable], fetch: Callable[[View], Coroutine[Any, Any, T]], keep: Callable[[T, int], None]
+    ) -> Awaitable[None]:
+        """The load counts as running at once."""
+        started_in, view, done = self._view, self.view, trio.Event()
+        self._running.update(dict.fromkeys(keys, (view[-1][1], done)))
+
+        async def finish() -> None:
+            try:
+                result = await self._bridge.run(fetch(view))
                 self._gate.note_progress()
                 if self._view is started_in:
                     keep(result, view[-1][1])
             finally:
-                del self._running[key]
+                for key in keys:
+                    del self._running[key]
                 done.set()
-            return None
 
-        return NotYet(load)
+        return finish()
 
     def switch(self, view: View) -> None:
         """Loads that are still running will be thrown away."""
-        self._view = view
+        self._view = self._readable = view

@@ -67,7 +67,7 @@ class Queue:
         self._bytes += size
         self._unrequested_bytes += size
         if self._unrequested_bytes >= _BATCH_BYTES:
-            self._request()
+            self.request()
         self._filled.set()
 
     @contextmanager
@@ -91,7 +91,7 @@ class Queue:
             await self._filled.wait()
             await trio.sleep(BATCH_SECONDS)
             self._filled = trio.Event()
-            self._request()
+            self.request()
 
     def note(self, progress: Progress) -> None:
         # A new committer may see a rollback in the database before this mount has swapped to it.
@@ -140,10 +140,10 @@ class Queue:
                 raise (NotYet(self.drain) if self._pending and not self.progress.problem else refusal(errno.ENOSPC))
 
     async def next_progress(self) -> None:
-        self._request()
+        self.request()
         await self._progressed.wait()
 
-    def _request(self) -> None:
+    def request(self) -> None:
         if self._requested < self.head:
             self._requested, self._unrequested_bytes = self.head, 0
             self._request_commit(self.head)

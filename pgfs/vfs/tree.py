@@ -1,7 +1,7 @@
 """The tree in memory: a bounded cache of attributes and listings that never drops an uncommitted change."""
 
 import stat
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Iterable, Sequence
 
 import msgspec
@@ -10,6 +10,7 @@ from pgfs.errors import DamageError
 from pgfs.model.operations import ROOT, Attributes, Operation
 from pgfs.model.versions import View
 from pgfs.store.trees import Trees
+from pgfs.vfs.credit import Credit
 from pgfs.vfs.known import KnownInodes
 from pgfs.vfs.loader import Loader
 from pgfs.vfs.waiting import NotYet
@@ -18,6 +19,7 @@ Listing = dict[bytes, int]
 
 # One request needs a few of each at once, whatever the limit.
 _FEWEST_INODES, _FEWEST_LISTINGS = 100, 8
+_UNLISTED, _GUESSED_ENTRIES = 10_000, 4000
 
 
 class Tree:
@@ -28,6 +30,8 @@ class Tree:
         self._attributes: OrderedDict[int, Attributes] = OrderedDict()
         self._listings: OrderedDict[int, Listing] = OrderedDict()
         self._entry_count = 0
+        self._unlisted: deque[int] = deque(maxlen=_UNLISTED)
+        self._credit = Credit()
         self._changed_at: OrderedDict[int, int] = OrderedDict()
 
     def attributes(self, inode: int) -> Attributes:
@@ -41,11 +45,16 @@ class Tree:
         return self._attributes.get(inode)
 
     def listing(self, directory: int) -> Listing:
+        if directory in self._credit.guessed and self._credit.confirm(directory):
+            self._guess()
         found = self._listings.get(directory)
         if found is None:
             raise self._miss_listing(directory)
         self._listings.move_to_end(directory)
         return found
+
+    def cached_listing(self, directory: int) -> Listing | None:
+        return self._listings.get(directory)
 
     def miss(self, inodes: Sequence[int]) -> NotYet:
         """Loads these inodes' attributes. The first is the one that is needed."""
@@ -125,13 +134,37 @@ class Tree:
             self._entry_count += len(listing)
 
     def _miss_listing(self, directory: int) -> NotYet:
-        def keep(entries: list[tuple[bytes, int, Attributes]], _: int) -> None:
-            self._keep((inode, attributes) for _, inode, attributes in entries)
+        if not self._loader.is_loading(("listing", directory)):
+            self._credit.earn()
+            self._guess(directory)
+        return self._loader.miss(
+            ("listing", directory), lambda trees, view: trees.listings(view, [directory]), self._keep_listings
+        )
+
+    def _keep_listings(self, listings: dict[int, list[tuple[bytes, int, Attributes]]], _: int) -> None:
+        self._keep((inode, attributes) for entries in listings.values() for _, inode, attributes in entries)
+        for directory, entries in reversed(listings.items()):
             if directory not in self._listings:
                 self._listings[directory] = {name: inode for name, inode, _ in entries}
                 self._entry_count += len(entries)
+                self._unlisted.extend(inode for _, inode, a in reversed(entries) if stat.S_ISDIR(a.mode))
 
-        return self._loader.miss(("listing", directory), lambda trees, view: trees.listing(view, directory), keep)
+    def _guess(self, needed: int | None = None) -> None:
+        """Loads the directories that a walk, depth first, would come to next."""
+        wanted: dict[int, None] = {}
+        room = min(self._limit // 8, _GUESSED_ENTRIES)
+        while self._unlisted and len(wanted) < self._credit.balance and self._loader.can_guess():
+            directory = self._unlisted.pop()
+            if not (
+                directory == needed or directory in self._listings or self._loader.is_loading(("listing", directory))
+            ):
+                wanted[directory] = None
+        if wanted:
+            self._credit.spend(wanted)
+            keys = [("listing", directory) for directory in wanted]
+            self._loader.guess(
+                keys, lambda trees, view: trees.some_listings(view, list(wanted), room), self._keep_listings
+            )
 
     def _keep(self, loaded: Iterable[tuple[int, Attributes]]) -> None:
         self.trim()  # first, so that the request finds what was loaded for it

@@ -33,6 +33,8 @@ class Gate:
 
     def __init__(self, stall_seconds: float) -> None:
         self.stall_seconds = stall_seconds
+        self.guesses = 0
+        """Loads that run in the background."""
         self._stalled = False
         self._prolonged_until = 0.0
         self._waits: set[trio.CancelScope] = set()
@@ -80,7 +82,7 @@ class Gate:
 
     @property
     def waiting(self) -> int:
-        return len(self._waits)
+        return len(self._waits) + self.guesses
 
     def close(self) -> None:
         self._reopened = trio.Event()

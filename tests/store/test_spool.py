@@ -77,7 +77,7 @@ def test_it_is_read_while_it_grows_and_does_not_keep_what_was_committed(tmp_path
     for version in range(BASE + 1, BASE + 21):
         writer.append(operation := write(bytes(1 << 20), version))
         assert _read_all(reader) == [operation]
-        reader.discard_read()
+        reader.discard(version)
     writer.close()
     (file,) = tmp_path.iterdir()
     assert int(file.name) > BASE + 1

@@ -12,9 +12,10 @@ from pgfs.model.versions import View
 from pgfs.store.bridge import Bridge
 from pgfs.store.database import persist
 from pgfs.store.trees import Trees
-from pgfs.vfs.content import READ_AHEAD, weight
+from pgfs.vfs.content import weight
 from pgfs.vfs.past.cache import Cache
 from pgfs.vfs.past.snapshots import Snapshot
+from pgfs.vfs.readahead import BLOCKS_PER_LOAD
 from pgfs.vfs.waiting import Gate
 
 T = TypeVar("T")
@@ -91,7 +92,7 @@ class Source:
 
         async def load() -> Block:
             sequential = (*file, number - 1) in self._blocks
-            end = min(number + (READ_AHEAD if sequential else 1), block_count(attributes.size))
+            end = min(number + (BLOCKS_PER_LOAD if sequential else 1), block_count(attributes.size))
             numbers = [number, *(n for n in range(number + 1, end) if (*file, n) not in self._blocks)]
             blocks = await self.query(lambda: self._trees.blocks(snapshot.view, inode, attributes.generation, numbers))
             for ahead in numbers[1:]:
