@@ -120,3 +120,42 @@ def test_a_block_that_wrote_nothing_logs_nothing(pair):
     with pytest.raises(KeyboardInterrupt):
         fail_after(pair.main)
     assert pair.main.version("now") == version
+
+
+def test_the_first_thing_done_in_a_workspace_can_be_undone(mount, tmp_path):
+    (tmp_path / "f").write_text("f")
+    mount.run("import", tmp_path)
+    mount.run("undo")
+    assert files(mount) == {}
+
+
+@pytest.mark.parametrize("rules", ["f theirs", "f ours", "f union", "nonsense"])
+def test_no_driver_decides_an_undo(pair, rules):
+    pair.diverge("echo 1 > f", theirs=f"echo 2 > f; echo {rules} > .pgfsmerge")
+    pair.main.merge("side")
+    pair.ours.sh("echo later > f")
+    with pytest.raises(EditConflictError):
+        pair.main.undo()
+
+
+def test_a_block_is_taken_back_under_all_names_and_leaves_the_merge_of_another(pair, actor):
+    pair.diverge("mkdir d; echo 1 > f; ln f d/g", theirs="echo n > n")
+    with pytest.raises(KeyboardInterrupt):
+        fail_after(
+            pair.main,
+            lambda: pair.ours.sh("echo 2 >> f", env=actor),
+            lambda: pair.ours.run("merge", "side", env={"PGFS_ACTOR": "other"}),
+        )
+    assert files(pair.ours) == {"f": "1", "d/g": "1", "n": "n"}
+    assert (pair.ours / "f").samefile(pair.ours / "d/g")
+    pair.ours.sh("rm n")
+    assert pair.main.merge("side").changes == []
+
+
+def test_a_merge_that_a_block_took_back_can_be_made_again(pair):
+    pair.diverge(theirs="echo n > n")
+    with pytest.raises(KeyboardInterrupt):
+        fail_after(
+            pair.main, lambda: pair.main.merge("side"), lambda: pair.ours.sh("echo o > o", env={"PGFS_ACTOR": "other"})
+        )
+    assert [change.path for change in pair.main.merge("side").changes] == ["/n"]

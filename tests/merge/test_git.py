@@ -2,6 +2,9 @@
 
 import os
 
+import pytest
+
+import pgfs
 from tests.support.pairs import files
 
 COMMIT = "git add -A; git commit -qm work"
@@ -100,3 +103,12 @@ def test_a_nested_repository_is_a_unit_of_its_own(pair):
     note = pair.ours.run("merge", "side").stderr
     pair.ours.sh(note.partition("root: ")[2])
     assert pair.ours.sh("git -C both show FETCH_HEAD:t; git -C new fsck --strict; git -C new show HEAD:a") == "t\na\n"
+
+
+def test_what_a_merge_leaves_alone_is_explained(pair):
+    pair.diverge("echo out/ > .gitignore", "mkdir out; echo 1 > out/f", "echo 2 > out; git init -q")
+    with pytest.raises(pgfs.UsageError, match="only as a whole"):
+        pair.main.merge("side", ".git/HEAD")
+    with pytest.raises(pgfs.EditConflictError) as raised:
+        pair.main.merge("side", prefer="theirs")
+    assert "theirs cannot win" in raised.value.edit.conflicts[0].reason

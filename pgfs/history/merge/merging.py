@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
 
-from pgfs.errors import PgfsError
+from pgfs.errors import PgfsError, UsageError
 from pgfs.history.draft import Draft
 from pgfs.history.merge import repositories
 from pgfs.history.merge.ancestry import Ancestry, Base, Blend, versions_in
@@ -31,6 +31,7 @@ class Options:
     includes_ignored: bool = False
     paths: Collection[bytes] = ()
     drivers: Drivers = field(default_factory=lambda: Drivers({}))
+    reads_rules: bool = True
 
 
 async def merge(draft: Draft, source: int, options: Options) -> None:
@@ -39,8 +40,11 @@ async def merge(draft: Draft, source: int, options: Options) -> None:
 
 
 async def replay(draft: Draft, before: int, after: int, favoured: Side | None) -> None:
-    """Applies what changed from one version to another, which may be the earlier one."""
-    await _draft(draft, after, {b"": before}, Options(favoured, includes_ignored=True))
+    """Applies what changed from one version to another, which may be the earlier one.
+
+    The tree's drivers have no say: one that takes a side would drop later work, or the change, without a conflict.
+    """
+    await _draft(draft, after, {b"": before}, Options(favoured, includes_ignored=True, reads_rules=False))
     draft.detail = Detail(base=before)
 
 
@@ -90,8 +94,15 @@ class _Merge:
         found = {path for view in self._views.values() for path in await survey.find(view, list(options.paths))}
         if missing := sorted(set(options.paths) - found):
             raise PgfsError(f"Neither side has {paths.spelled(missing[0])}.", "pgfs ls REF shows what is there")
+        for path in sorted(options.paths):
+            for above in list(paths.upwards(path))[1:]:
+                if paths.split(above)[1] == repositories.NAME:
+                    raise UsageError(
+                        f"{paths.spelled(path)} is part of {paths.spelled(above)}, which is merged only as a whole.",
+                        "name that directory, or copy the part with pgfs restore REF PATH",
+                    )
         for rules in (await survey.find(views[0], [RULES_FILE])).values():
-            if rules.is_file and rules.attributes.size <= LARGEST_MERGED:
+            if options.reads_rules and rules.is_file and rules.attributes.size <= LARGEST_MERGED:
                 options.drivers.read_rules((await survey.contents.read([rules]))[0])
         await survey.narrow(views)
         self._lineage = Lineage(await survey.trees.descents(views))

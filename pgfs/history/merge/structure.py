@@ -120,7 +120,10 @@ class Structure:
     def _resolve(self, items: list[Item], *conflicts: Conflict) -> None:
         """One that only follows from an earlier conflict is not reported."""
         free = [item for item in items if not (item.pinned or item.is_fixed)]
-        if not free or not (self._favoured or any(item.pinned for item in items)):
+        if not free and self._favoured == "theirs":
+            why = "; theirs cannot win against a path that this merge leaves alone"
+            self.conflicts += [Conflict(c.path, c.kind, c.reason + why) for c in conflicts]
+        elif not free or not (self._favoured or any(item.pinned for item in items)):
             self.conflicts += conflicts
         for item in free:
             self._pin(item, self._favoured or "ours")
