@@ -124,3 +124,11 @@ def test_json_conflicts():
     assert merge_json(base, b'{"b": 0}', theirs, None) is None
     for broken in (b"{", b"", b'{"\xff": 1}', b"[" * 100_000):
         assert merge_json(base, ours, broken, None) is None
+
+
+def test_a_function_may_read_the_workspace_and_must_return_bytes(pair):
+    pair.diverge("echo 1 > f; echo 4 > g", "echo 2 > f", "echo 3 > f")
+    with pytest.raises(UsageError, match="returned str"):
+        pair.main.merge("side", drivers={"f": lambda *_: "text"})
+    pair.main.merge("side", drivers={"f": lambda *_: pair.main.read("now", "g")})
+    assert files(pair.ours)["f"] == "4"

@@ -80,7 +80,13 @@ def _remembering(driver: Driver) -> Driver:
     def merge(path: str, base: bytes, ours: bytes, theirs: bytes) -> bytes | None:
         key = (path, base, ours, theirs)
         if key not in results:
-            results[key] = driver(*key)
+            merged: object = driver(*key)
+            if merged is not None and not isinstance(merged, bytes | bytearray):
+                raise UsageError(
+                    f"The merge driver for {path} returned {type(merged).__name__}, so nothing was changed.",
+                    "return the merged bytes, or None for a conflict",
+                )
+            results[key] = None if merged is None else bytes(merged)
         return results[key]
 
     return merge

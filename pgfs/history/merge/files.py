@@ -1,5 +1,6 @@
 """Decides what each item holds, and its attributes."""
 
+import asyncio
 import stat
 from collections.abc import Hashable, Sequence
 from typing import TypeVar
@@ -107,7 +108,9 @@ class FileMerger:
             return f"and larger than the {LARGEST_MERGED >> 20} MiB that can be merged"
         mine, other, base, *_ = *await self._survey.contents.read(nodes), b""
         if not isinstance(driver, str):
-            merged, fault = driver(spelled(ours.path), base, mine, other), "and its driver reports a conflict"
+            # Not on the database's loop, which every other use of the workspace needs meanwhile.
+            merged = await asyncio.to_thread(driver, spelled(ours.path), base, mine, other)
+            fault = "and its driver reports a conflict"
         elif driver == "json":
             merged, fault = merge_json(base, mine, other, self._favoured), "at the same key, or is not valid JSON"
         elif any(map(is_binary, (base, mine, other))):
