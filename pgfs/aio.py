@@ -1,13 +1,15 @@
 """The Python API for asyncio and trio. Each call runs in a thread; one that has begun finishes even if cancelled."""
 
+import asyncio
 import functools
 import sys
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from itertools import islice
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import anyio
+import anyio.lowlevel
 import anyio.to_thread
 
 import pgfs
@@ -24,10 +26,30 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
+async def _in_thread(work: Callable[[], R]) -> R:
+    """A cancellation waits for the work, which would otherwise land after an atomic block was taken back."""
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return await anyio.to_thread.run_sync(work)
+    # anyio holds back its own cancellations, but not those of asyncio.timeout() or Task.cancel().
+    await anyio.lowlevel.checkpoint_if_cancelled()
+    task = asyncio.create_task(anyio.to_thread.run_sync(work))
+    with anyio.CancelScope(shield=True):
+        try:
+            await asyncio.wait([task])
+        except asyncio.CancelledError:
+            while not task.done():
+                with suppress(asyncio.CancelledError):
+                    await asyncio.wait([task])
+            raise
+    return task.result()
+
+
 def _function(function: Callable[P, R]) -> Callable[P, Coroutine[Any, Any, R]]:
     @functools.wraps(function)
     async def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        return await anyio.to_thread.run_sync(lambda: function(*args, **kwargs))
+        return await _in_thread(lambda: function(*args, **kwargs))
 
     return call
 

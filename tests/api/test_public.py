@@ -1,5 +1,6 @@
 """The API that programs import."""
 
+import asyncio
 import contextlib
 import inspect
 import re
@@ -11,6 +12,7 @@ import trio
 
 import pgfs
 import pgfs.aio
+from tests.support.pairs import files
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -67,3 +69,22 @@ async def test_a_cancelled_block_is_taken_back_and_the_feed_shows_it(mount, api)
                     if entry.kind == "revert":
                         scope.cancel()
         assert (kinds[0], kinds[-1]) == ("create", "revert")
+
+
+def test_a_call_that_asyncio_cancels_does_not_land_after_its_block(mount, api):
+    async def attempt(workspace):
+        async with workspace.atomic():
+            await workspace.run(["sh", "-c", "touch begun; sleep 0.5; touch late"])
+
+    async def main():
+        async with pgfs.aio.open(mount) as workspace:
+            task = asyncio.create_task(attempt(workspace))
+            while not (mount / "begun").exists():
+                await asyncio.sleep(0.01)
+            task.cancel()
+            await asyncio.wait([task])
+            assert task.cancelled()
+            return [entry.path async for entry in workspace.log(kinds=["create"])]
+
+    assert "/late" in asyncio.run(main())
+    assert files(mount) == {}
