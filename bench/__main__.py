@@ -17,6 +17,7 @@ from pathlib import Path
 
 import pgfs
 from bench.lab import Lab, say
+from pgfs.store.locks import try_lock
 
 PARTS = ("everyday", "checkpoints", "aging", "latency", "memory", "idle", "fairness", "scale", "forks")
 _PART_SECONDS = 3600
@@ -92,7 +93,8 @@ def main() -> None:
     scratch = (arguments.keep or Path(tempfile.mkdtemp(prefix=f"{_MARK}-"))).resolve()
     scratch.mkdir(parents=True, exist_ok=True)
     scratch.chmod(0o755)  # under root, the server runs as another user
-    (scratch / _MARK).touch()
+    if try_lock(scratch / _MARK) is None:
+        sys.exit(f"another run is using {scratch}")
     lab = Lab(scratch, arguments.scale, arguments.rounds, arguments.others, arguments.chart)
     try:
         lab.start()
