@@ -1,6 +1,5 @@
 """What the commands that rewrite a tree have in common."""
 
-import os
 import shlex
 from collections.abc import Callable
 
@@ -8,10 +7,10 @@ import click
 
 from pgfs.cli import output
 from pgfs.cli.options import F, json_option, place
+from pgfs.cli.place import note_aftermath
 from pgfs.errors import UsageError
-from pgfs.model.dsn import Dsn
 from pgfs.model.edits import EditConflictError, Side
-from pgfs.model.reports import Edit, Holder, spell
+from pgfs.model.reports import Edit, spell
 
 _LISTED_CHANGES = 40
 _LISTED_IGNORED = 20
@@ -32,13 +31,6 @@ def preferred(ours: bool, theirs: bool) -> Side | None:
     if ours and theirs:
         raise UsageError("Only one side can win.", "give either --ours or --theirs")
     return "ours" if ours else "theirs" if theirs else None
-
-
-def command_here(*words: object) -> str:
-    """With the options that chose the workspace."""
-    directory, workspace, dsn = place()
-    where = ("-w", workspace) if workspace else ("-C", directory) if directory != "." else ()
-    return output.command(*(("--dsn", str(Dsn.parse(dsn))) if dsn else ()), *where, *words)
 
 
 def perform(work: Callable[[], Edit], dry_run: bool, as_json: bool, summary: Callable[[Edit], str], idle: str) -> None:
@@ -65,25 +57,14 @@ def perform(work: Callable[[], Edit], dry_run: bool, as_json: bool, summary: Cal
         for change in edit.changes[:_LISTED_CHANGES]:
             output.line(name_status(change))
         if len(edit.changes) > _LISTED_CHANGES:
-            output.say(f"... {command_here('diff', '--name-status', spell(edit.before), spell(edit.version))}")
+            output.say(f"... {place().command('diff', '--name-status', spell(edit.before), spell(edit.version))}")
         back = "redo" if edit.kind == "undo" else "undo"
-        output.say(f"{summary(edit)}, which changed {count}. To take that back: {command_here(back)}")
+        output.say(f"{summary(edit)}, which changed {count}. To take that back: {place().command(back)}")
     else:
         output.say(idle)
     _note_omissions(edit)
     if edit.version:
         note_aftermath(edit.open_for_writing)
-
-
-def note_aftermath(holders: list[Holder]) -> None:
-    for holder in holders:
-        output.note(
-            f"{holder.process or 'A process'} (pid {holder.pid or 'unknown'}) has {holder.path} open for writing."
-        )
-    try:
-        os.getcwd()
-    except OSError:
-        output.note('The directory that you are in was deleted. If it is back, enter it with: cd "$PWD"')
 
 
 def _note_omissions(edit: Edit) -> None:

@@ -1,24 +1,17 @@
 """The options that commands share. They work before the command's name and after it."""
 
-import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import click
 
-from pgfs.errors import UsageError
+from pgfs.cli.place import Place
 
 if TYPE_CHECKING:
     from pgfs.api.connection import Connection
     from pgfs.api.workspace import Workspace
 
 F = TypeVar("F", bound=Callable[..., object])
-
-
-class Place(NamedTuple):
-    directory: str = "."
-    workspace: str | None = None
-    dsn: str | None = None
 
 
 def _remember(context: click.Context, option: click.Parameter, value: str | None) -> None:
@@ -55,16 +48,7 @@ def paths_after_dashes() -> list[str]:
 
 def place() -> Place:
     meta = click.get_current_context().meta
-    chosen = Place(**{field: meta[f"pgfs.{field}"] for field in Place._fields if f"pgfs.{field}" in meta})
-    if chosen.directory != ".":
-        from pgfs.api import locating
-        from pgfs.daemon import mountpoints
-
-        # A dead mount cannot be looked at, and a deleted directory in a live one is still a place in its tree.
-        path = locating.absolute(chosen.directory)
-        if not mountpoints.containing(path) and not os.path.isdir(path):
-            raise UsageError(f"{chosen.directory} is not a directory.", "give -C a directory in a mount")
-    return chosen
+    return Place(**{field: meta[f"pgfs.{field}"] for field in Place._fields if f"pgfs.{field}" in meta}).checked()
 
 
 def open_workspace() -> "Workspace":

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime
 
-import click
 import msgspec
 
 _PROGRESS_SECONDS = 0.1
@@ -35,6 +34,8 @@ def safe(text: object, keep: str = "") -> str:
 def styled(text: str, colour: str | None = None, bold: bool = False, dim: bool = False) -> str:
     if not sys.stdout.isatty() or os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb":
         return text
+    import click
+
     return click.style(text, fg=colour, bold=bold or None, dim=dim or None)
 
 
@@ -57,6 +58,8 @@ def say(text: str) -> None:
 def paged(lines: Iterable[str]) -> None:
     """Through a pager, on a terminal."""
     if sys.stdout.isatty() and sys.stdin.isatty():
+        import click
+
         os.environ.setdefault("LESS", "FRX")
         click.echo_via_pager((text + "\n" for text in lines), color=True)
     else:
@@ -71,9 +74,15 @@ def flush() -> None:
         raise ClosedPipe from None
 
 
+def to_stderr(text: str) -> None:
+    if sys.stderr:
+        sys.stderr.buffer.write(text.encode())
+        sys.stderr.flush()
+
+
 def note(text: str) -> None:
     flush()
-    click.echo(safe(text), err=True)
+    to_stderr(safe(text) + "\n")
 
 
 @contextmanager
@@ -83,7 +92,7 @@ def progress() -> Iterator[Callable[[str], None]]:
 
     def rewrite(text: str) -> None:
         nonlocal shown
-        click.echo(f"\r{text.ljust(len(shown))}\r", err=True, nl=False)
+        to_stderr(f"\r{text.ljust(len(shown))}\r")
         shown = text
 
     def show(text: str) -> None:
@@ -100,7 +109,7 @@ def progress() -> Iterator[Callable[[str], None]]:
 
 
 def failure(cause: str, hint: str) -> None:
-    click.echo(f"pgfs: {safe(cause)}\nhint: {safe(hint)}", err=True)
+    to_stderr(f"pgfs: {safe(cause)}\nhint: {safe(hint)}\n")
 
 
 def json(value: object) -> None:

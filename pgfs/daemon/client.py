@@ -6,15 +6,17 @@ import socket
 import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import msgspec
 
 from pgfs.daemon import protocol
 from pgfs.daemon.registry import Record
 from pgfs.errors import PgfsError, UnavailableError
-from pgfs.model.edits import Loan
 from pgfs.model.reports import Holder
+
+if TYPE_CHECKING:
+    from pgfs.model.edits import Loan
 
 T = TypeVar("T")
 
@@ -55,8 +57,10 @@ class Daemon:
         return self._decode(_exchange(self.record, request, None), answer)  # the daemon bounds its own waits
 
     @contextmanager
-    def borrow(self, holders: list[Holder]) -> Iterator[tuple[Loan, Callable[[], None]]]:
+    def borrow(self, holders: list[Holder]) -> Iterator[tuple["Loan", Callable[[], None]]]:
         """Gives the loan, and a way to show that work goes on. At the end it fills in `holders`."""
+        from pgfs.model.edits import Loan
+
         with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rb") as replies:
 
             def reply() -> bytes:

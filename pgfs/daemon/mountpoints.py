@@ -4,8 +4,6 @@ import contextlib
 import errno
 import os
 import re
-import shutil
-import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
@@ -57,6 +55,9 @@ def containing(path: Path) -> Mounted | None:
 
 
 def unmount(path: Path, lazily: bool = False) -> None:
+    import shutil  # every command needs this module, and few need these
+    import subprocess
+
     mounted = at(path)
     program = shutil.which("fusermount3") or "fusermount3"
     command = [program, "-u", *["-z"] * lazily, "--", str(path)]

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import shutil
 from contextlib import AbstractContextManager
 from pathlib import Path
 
@@ -94,6 +93,8 @@ def write(record: Record) -> None:
 
 def forget(key: str) -> None:
     """The directory no longer belongs to a workspace. It must not be mounted."""
+    import shutil  # every command needs this module, and few need that
+
     directory = config.home() / "mounts" / key
     (directory / "mount.json").unlink(missing_ok=True)
     shutil.rmtree(directory, ignore_errors=True)

@@ -238,5 +238,5 @@ def test_a_daemon_that_does_not_answer_can_be_listed_and_unmounted(own_machine):
 def test_savepoint_and_rollback_in_a_mount_import_no_database_driver(mount):
     for command in ("savepoint", "rollback"):
         imports = mount.run(command, env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr.split()
-        assert "click" in imports
-        assert not {"asyncpg", "asyncio", "trio", "pyfuse3"} & set(imports)
+        assert "msgspec" in imports
+        assert not {"click", "asyncpg", "asyncio", "trio", "pyfuse3"} & set(imports)

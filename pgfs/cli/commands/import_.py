@@ -3,7 +3,7 @@ import sys
 
 import click
 
-from pgfs.cli import edits, output, transfers
+from pgfs.cli import output, transfers
 from pgfs.cli.options import json_option, open_workspace, place, place_options
 from pgfs.errors import UsageError
 from pgfs.model.transfers import amount
@@ -37,7 +37,7 @@ def import_(source: str, path: str | None, dry_run: bool, as_json: bool) -> None
         output.table((change.change, change.path) for change in done.edit.changes)
         output.note(f"Importing {read} would change {changes}.")
     elif done.edit.version:
-        undo = edits.command_here("undo")
+        undo = place().command("undo")
         output.say(f"Imported {read} as v{done.edit.version}, which changed {changes}. To take it back: {undo}")
     else:
         output.say(f"The tree has these {read} already.")

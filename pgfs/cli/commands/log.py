@@ -11,8 +11,7 @@ import click
 import msgspec
 
 from pgfs.cli import output
-from pgfs.cli.edits import command_here
-from pgfs.cli.options import json_option, open_workspace, place_options
+from pgfs.cli.options import json_option, open_workspace, place, place_options
 from pgfs.errors import UsageError
 from pgfs.model import paths
 from pgfs.model.log import LogEntry, Removal
@@ -91,10 +90,10 @@ def _show_removals(removals: Iterator[Removal], as_json: bool, here: str, path: 
         return
     if latest:
         relative = os.fsdecode(paths.as_bytes(posixpath.relpath(latest.path, here)))
-        command = command_here("restore", latest.ref, "./" * relative.startswith("-") + relative)
+        command = place().command("restore", latest.ref, "./" * relative.startswith("-") + relative)
         output.note(f"The first column is a ref that still has it. To bring back the latest: {command}")
     elif path:
-        output.note(f"No removal matches. To see whether it was moved: {command_here('log', path)}")
+        output.note(f"No removal matches. To see whether it was moved: {place().command('log', path)}")
     else:
         output.note("No removal matches.")
 

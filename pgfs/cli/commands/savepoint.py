@@ -1,8 +1,7 @@
 import click
 
-from pgfs.cli import output
-from pgfs.cli.options import json_option, open_workspace, place_options
-from pgfs.model.reports import spell
+from pgfs.cli import quick
+from pgfs.cli.options import json_option, place, place_options
 
 
 @click.command()
@@ -12,8 +11,4 @@ from pgfs.model.reports import spell
 @place_options
 def savepoint(name: str | None, message: str | None, as_json: bool) -> None:
     """Name the present. It copies nothing."""
-    saved = open_workspace().savepoint(name, message)
-    if as_json:
-        output.json(saved)
-    else:
-        output.say(f"Saved {saved.name} at {spell(saved.version)}.")
+    quick.savepoint(place(), name, message, as_json)

@@ -1,0 +1,42 @@
+"""Where a command acts, and what it says once it has changed the tree there."""
+
+import os
+from typing import NamedTuple
+
+from pgfs.cli import output
+from pgfs.errors import UsageError
+from pgfs.model.dsn import Dsn
+from pgfs.model.reports import Holder
+
+
+class Place(NamedTuple):
+    directory: str = "."
+    workspace: str | None = None
+    dsn: str | None = None
+
+    def checked(self) -> "Place":
+        if self.directory != ".":
+            from pgfs.api import locating
+            from pgfs.daemon import mountpoints
+
+            # A dead mount cannot be looked at, and a deleted directory in a live one is still a place in its tree.
+            path = locating.absolute(self.directory)
+            if not mountpoints.containing(path) and not os.path.isdir(path):
+                raise UsageError(f"{self.directory} is not a directory.", "give -C a directory in a mount")
+        return self
+
+    def command(self, *words: object) -> str:
+        """With the options that chose this place."""
+        where = ("-w", self.workspace) if self.workspace else ("-C", self.directory) if self.directory != "." else ()
+        return output.command(*(("--dsn", str(Dsn.parse(self.dsn))) if self.dsn else ()), *where, *words)
+
+
+def note_aftermath(holders: list[Holder]) -> None:
+    for holder in holders:
+        output.note(
+            f"{holder.process or 'A process'} (pid {holder.pid or 'unknown'}) has {holder.path} open for writing."
+        )
+    try:
+        os.getcwd()
+    except OSError:
+        output.note('The directory that you are in was deleted. If it is back, enter it with: cd "$PWD"')

@@ -1,0 +1,68 @@
+"""`savepoint` and `rollback`. Their usual forms run without click, which takes longer to import than they take."""
+
+from collections.abc import Callable
+
+from pgfs.cli import output
+from pgfs.cli.place import Place, note_aftermath
+from pgfs.model.reports import spell
+
+_OPTIONS = {"-C": "directory", "-w": "workspace", "-m": "message"}
+
+
+def recognise(arguments: list[str]) -> Callable[[], None] | None:
+    """None for all that is not plainly right, which is left to click."""
+    values: dict[str, str] = {}
+    words: list[str] = []
+    as_json = False
+    rest = iter(arguments)
+    for argument in rest:
+        if argument in _OPTIONS and (words or argument != "-m") and (value := next(rest, None)) is not None:
+            values[_OPTIONS[argument]] = value
+        elif argument == "--json" and words:
+            as_json = True
+        elif argument.startswith("-"):
+            return None
+        else:
+            words.append(argument)
+    message = values.pop("message", None)
+    place, given = Place(**values), words[1] if len(words) == 2 else None
+    if words[:1] == ["savepoint"] and len(words) <= 2:
+        return lambda: savepoint(place.checked(), given, message, as_json)
+    if words[:1] == ["rollback"] and len(words) <= 2 and message is None:
+        return lambda: rollback(place.checked(), given, False, as_json)
+    return None
+
+
+def savepoint(place: Place, name: str | None, message: str | None, as_json: bool) -> None:
+    from pgfs.api.workspace import Workspace
+
+    with Workspace.open(*place) as workspace:
+        saved = workspace.savepoint(name, message)
+    if as_json:
+        output.json(saved)
+    else:
+        output.say(f"Saved {saved.name} at {spell(saved.version)}.")
+
+
+def rollback(place: Place, ref: str | None, dry_run: bool, as_json: bool) -> None:
+    from pgfs.api.workspace import Workspace
+
+    with Workspace.open(*place) as workspace:
+        done = workspace.rollback(ref, dry_run=dry_run)
+    version = spell(done.target)
+    target = version if done.ref in (version, done.target) else f"{done.ref} ({version})"
+    if as_json:
+        output.json(done)
+    elif done.changes is not None:
+        from pgfs.cli.differences import name_status
+
+        for difference in done.changes:
+            output.line(name_status(difference))
+        output.note(f"Rolling back to {target} would change {output.count(len(done.changes), 'path')}.")
+    elif done.version is None:
+        output.say(f"The tree is at {target} already.")
+    else:
+        output.say(f"Rolled back to {target}.")
+        output.say(f"To undo that: {place.command('rollback', spell(done.replaced))}")
+    if done.version:
+        note_aftermath(done.open_for_writing)
