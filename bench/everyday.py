@@ -185,5 +185,6 @@ def run(lab: Lab) -> Table:
     for program in ("bindfs", "npm", "make", "cc"):
         table.note += "" if shutil.which(program) else f" {program} is not installed, so it is left out."
     if lab.chart:
-        lab.chart.write_text(chart.draw("Time as a multiple of the plain disk's (shorter is better)", ratios))
+        remark = "shorter is better" if lab.scale == 1 else f"a smoke run at {lab.scale:g} of the size"
+        lab.chart.write_text(chart.draw(f"Time as a multiple of the plain disk's ({remark})", ratios))
     return table
