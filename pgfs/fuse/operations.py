@@ -52,11 +52,13 @@ class Operations(pyfuse3.Operations):
 
     supports_dot_lookup = False
 
-    def __init__(self, filesystem: Filesystem, past: Past) -> None:
+    def __init__(self, filesystem: Filesystem, past: Past, cache_listing: Callable[[bool], None]) -> None:
+        self._cache_listing = cache_listing
         self._past = past
         self._filesystem = filesystem
         self._perform = filesystem.state.gate.perform
         self._attributes = filesystem.state.tree.attributes
+        self._at_hand = filesystem.state.tree.cached_attributes
         self._namespace = filesystem.namespace
         self._directories = filesystem.directories
         self._files = filesystem.files
@@ -188,7 +190,11 @@ class Operations(pyfuse3.Operations):
 
     @_answering
     async def opendir(self, inode: int, ctx: RequestContext) -> int:
-        return self._past.open_directory(inode) if inode >= FIRST_PAST else self._directories.open(inode)
+        if inode >= FIRST_PAST:
+            return self._past.open_directory(inode)
+        handle, is_unchanged = self._directories.open(inode)
+        self._cache_listing(is_unchanged)
+        return handle
 
     @_answering
     async def readdir(self, fh: int, start_id: int, token: ReaddirToken) -> None:
@@ -207,8 +213,14 @@ class Operations(pyfuse3.Operations):
         else:
             self._directories.release(fh)
 
-    @_answering
     async def getxattr(self, inode: int, name: bytes, ctx: RequestContext) -> bytes:
+        # The kernel asks for this before every write.
+        if name == b"security.capability" and (found := self._at_hand(inode)) and not found.xattrs:
+            raise FUSEError(errno.ENODATA)
+        return await self._get_xattr(inode, name)
+
+    @_answering
+    async def _get_xattr(self, inode: int, name: bytes) -> bytes:
         value = get_xattr(await self._any_attributes(inode), name)
         if value is None:
             raise FUSEError(errno.ENODATA)

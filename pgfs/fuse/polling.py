@@ -12,9 +12,11 @@ from types import SimpleNamespace
 
 import trio
 
+from pgfs.fuse.listing_cache import ListingCache
 from pgfs.vfs.waiting import Gate
 
 _SPIN_SECONDS = 0.0002
+IDLE_WORKERS = 8
 _TURN_SECONDS = 0.002  # then timers and other tasks get theirs
 
 
@@ -31,6 +33,8 @@ class Poller:
         self._gate = gate
         self.descriptor: int | None = None
         self._poll = select.poll()
+        self._listings: ListingCache | None = None
+        self._idle_workers = 0
         self._watched = False
         self._closing = False
         self._spare_workers = trio.lowlevel.ParkingLot()
@@ -52,38 +56,53 @@ class Poller:
             ClosedResourceError=trio.ClosedResourceError,
         )
 
+    def cache_listing(self, keeps_earlier: bool) -> None:
+        """Call as opendir returns. Its worker replies and comes straight back here, unless too many are idle."""
+        if self._listings and self._idle_workers <= IDLE_WORKERS and not self._closing:
+            self._listings.divert(keeps_earlier)
+
+    def close(self) -> None:
+        if self._listings:
+            self._listings.close()
+            self._listings = None
+
     async def _wait_readable(self, descriptor: int) -> None:
-        if self.descriptor is None:
-            self.descriptor = descriptor
+        """Returns only straight after seeing a request: the read that follows would block without one."""
+        if self._listings is None:
+            self.descriptor, self._listings = descriptor, ListingCache(descriptor)
             self._poll.register(descriptor, select.POLLIN)
-        while self._watched and not self._closing:
-            await self._spare_workers.park()
-            self._spare_is_awake = False
-        if self._closing:
-            raise trio.ClosedResourceError
+        elif self._listings.flags:
+            self._listings.pass_on()
+        self._idle_workers += 1
+        try:
+            while self._watched and not self._closing:
+                await self._spare_workers.park()
+                self._spare_is_awake = False
+        except BaseException:
+            self._idle_workers -= 1
+            raise
         self._watched = True
         try:
-            await self._watch(descriptor)
+            if self._closing:
+                raise trio.ClosedResourceError
+            poll, clock = self._poll.poll, time.perf_counter
+            if (now := clock()) > self._turn_ends:
+                await trio.lowlevel.checkpoint()
+                self._turn_ends = (now := clock()) + _TURN_SECONDS
+            spin_ends = 0 if self._gate.waiting else now + self._spin
+            while not (events := poll(0)):
+                if clock() > spin_ends:
+                    await trio.lowlevel.wait_readable(descriptor)
+                    self._turn_ends = clock() + _TURN_SECONDS
+            if events[0][1] & select.POLLERR:  # unmounted
+                self._notify_closing(descriptor)
+                raise trio.ClosedResourceError
         finally:
+            self._idle_workers -= 1
             self._watched = False
-            if self._spare_workers and not self._spare_is_awake:
+            if not self._spare_is_awake and self._spare_workers:
                 self._spare_is_awake = True
                 self._spare_workers.unpark()
-
-    async def _watch(self, descriptor: int) -> None:
-        """Returns only straight after seeing a request: the read that follows would block without one."""
-        poll, clock = self._poll.poll, time.perf_counter
-        if clock() > self._turn_ends:
-            await trio.lowlevel.checkpoint()
-            self._turn_ends = clock() + _TURN_SECONDS
-        spin_ends = clock() + self._spin
-        while not (events := poll(0)):
-            if clock() > spin_ends or self._gate.waiting:
-                await trio.lowlevel.wait_readable(descriptor)
-                self._turn_ends = clock() + _TURN_SECONDS
-        if events[0][1] & select.POLLERR:  # unmounted
-            self._notify_closing(descriptor)
-            raise trio.ClosedResourceError
 
     def _notify_closing(self, descriptor: int) -> None:
         self._closing = True

@@ -1,6 +1,5 @@
 """A connection to the kernel. A process can have only one."""
 
-import contextlib
 import os
 import sys
 import tempfile
@@ -11,12 +10,11 @@ import pyfuse3
 
 from pgfs.errors import PgfsError
 from pgfs.fuse.operations import Operations
-from pgfs.fuse.polling import Poller
+from pgfs.fuse.polling import IDLE_WORKERS, Poller
 from pgfs.vfs.filesystem import Filesystem
 from pgfs.vfs.past.requests import Past
 
 _MAX_WAITING_REQUESTS = 4096
-_IDLE_WORKERS = 8
 
 
 class Session:
@@ -32,7 +30,7 @@ class Session:
             stderr = os.dup(2)
             os.dup2(complaints.fileno(), 2)
             try:
-                pyfuse3.init(Operations(filesystem, past), str(path), chosen)
+                pyfuse3.init(Operations(filesystem, past, self._poller.cache_listing), str(path), chosen)
             except RuntimeError:
                 complaints.seek(0)
                 reason = complaints.read().decode(errors="replace").strip().rpartition("\n")[2].partition(": ")[2]
@@ -49,7 +47,7 @@ class Session:
         """Returns when the mount is gone, or after stop()."""
         unconnected, self._state.outdate = self._state.outdate, _outdate
         try:
-            await pyfuse3.main(_IDLE_WORKERS, _MAX_WAITING_REQUESTS)
+            await pyfuse3.main(IDLE_WORKERS, _MAX_WAITING_REQUESTS)
         finally:
             self._state.outdate = unconnected
 
@@ -58,10 +56,13 @@ class Session:
 
     def close(self) -> None:
         """Unmounts if that has not happened yet. Programs that still use the mount get errors."""
+        self._poller.close()
         pyfuse3.close()
 
 
 def _outdate(inode: int) -> None:
     """Unlike the notifier's notices, this one waits for no lock that a request may hold."""
-    with contextlib.suppress(OSError):
+    try:  # noqa: SIM105  # suppress() is slow
         pyfuse3.invalidate_inode(inode, attr_only=True)
+    except OSError:
+        pass

@@ -48,8 +48,8 @@ class Callers:
         except OSError:
             return Caller()
         # exec moves the environment, and the name usually changes too.
-        name, _, rest = stat[stat.index(b"(") + 1 :].rpartition(b") ")
-        program = (name, uid, rest.split()[45:49])
+        name = stat[stat.index(b"(") + 1 : stat.rindex(b")")]
+        program = (name, uid, stat.rsplit(b" ", 5)[1:5])
         if thread.program == program:
             return thread.caller
 

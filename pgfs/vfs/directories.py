@@ -1,12 +1,16 @@
 """Requests that list a directory."""
 
 import stat
+from bisect import bisect_right
+from collections import Counter
 from collections.abc import Callable
 
 from pgfs.model.operations import ROOT, Attributes
 from pgfs.vfs.state import State
+from pgfs.vfs.tree import position_after
 
 _INODES_PER_MISS = 500
+_REMEMBERED = 50_000
 DOTS = [b".", b".."]
 # The kernel takes only the number and the kind from these two.
 DOT_ATTRIBUTES = Attributes(stat.S_IFDIR, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0)
@@ -18,44 +22,55 @@ Emit = Callable[[bytes, int, Attributes, int, int], bool]
 class Directories:
     def __init__(self, state: State) -> None:
         self._state = state
-        self._open: dict[int, tuple[int, list[bytes]]] = {}
+        self._open: dict[int, int] = {}
+        self._openings: Counter[int] = Counter()
+        self._opened_as: dict[int, Attributes] = {}
 
-    def open(self, directory: int) -> int:
+    def open(self, directory: int) -> tuple[int, bool]:
+        """Also tells whether it has surely not changed, nor moved, since it was last opened."""
         number = next(self._state.handle_numbers)
-        self._open[number] = (directory, [])
-        return number
+        self._open[number] = directory
+        self._openings[directory] += 1
+        attributes = self._state.tree.cached_attributes(directory)
+        if attributes is not None and self._opened_as.get(directory) is attributes:
+            return number, self._state.stale is None
+        if len(self._opened_as) >= _REMEMBERED:
+            self._opened_as.clear()
+        if attributes is not None:
+            self._opened_as[directory] = attributes
+        return number, False
 
     def read(self, number: int, position: int, emit: Emit) -> None:
-        """Positions index the names as they were at the start, so removals move nothing.
+        """A position depends on the name alone, so it holds through any change, and for any handle.
 
-        What each name leads to is looked up now: the kernel caches it, and a rollback may have come between.
+        All is given as it is now, not as at the opening: the kernel caches it, also for other programs.
         """
         tree, known = self._state.tree, self._state.known
-        directory, names = self._open[number]
-        listing = tree.listing(directory)
-        if position == 0 or not names:
-            names[:] = [*DOTS, *listing]
+        directory = self._open[number]
+        listing, names = tree.listing(directory), tree.ordered(directory)
         emitted = False
         if position < len(DOTS):
             parent = ROOT if directory == ROOT else known.place(directory)[0]
             for index in range(position, len(DOTS)):
-                emitted = emit(names[index], parent if index else directory, DOT_ATTRIBUTES, 0, index + 1)
-        for index in range(max(position, len(DOTS)), len(names)):
-            name = names[index]
-            if (inode := listing.get(name)) is None:
-                continue
+                emitted = emit(DOTS[index], parent if index else directory, DOT_ATTRIBUTES, 0, index + 1)
+        for index in range(bisect_right(names, position, key=position_after), len(names)):
+            inode = listing[name := names[index]]
             if (attributes := tree.cached_attributes(inode)) is None:
                 if emitted:
                     return
-                raise tree.miss([listing[n] for n in names[index : index + _INODES_PER_MISS] if n in listing])
+                raise tree.miss([listing[n] for n in names[index : index + _INODES_PER_MISS]])
             earlier = known.by_inode.get(inode)
-            if not emit(name, inode, attributes, earlier.incarnation if earlier else 0, index + 1):
+            if not emit(name, inode, attributes, earlier.incarnation if earlier else 0, position_after(name)):
                 return
             known.looked_up(inode, (directory, name))
             emitted = True
 
     def open_inodes(self) -> set[int]:
-        return {directory for directory, _ in self._open.values()}
+        return set(self._openings)
 
     def release(self, number: int) -> None:
-        del self._open[number]
+        directory = self._open.pop(number)
+        self._openings[directory] -= 1
+        if not self._openings[directory]:
+            del self._openings[directory]
+            self._state.tree.forget_order(directory)

@@ -8,7 +8,7 @@ from pgfs.model.operations import Attributes
 from pgfs.vfs.content import Content
 from pgfs.vfs.credit import Credit
 from pgfs.vfs.known import KnownInodes
-from pgfs.vfs.tree import Tree
+from pgfs.vfs.tree import Tree, position_after
 
 BLOCKS_PER_LOAD = 4
 _FARTHEST_BLOCKS = 16
@@ -63,9 +63,8 @@ class ReadAhead:
         unread = self._unread.get(directory := known.place[0])
         if unread is None:
             listing = self._tree.cached_listing(directory) or {}
-            unread = self._unread[directory] = (
-                [*reversed(listing.values())] if len(listing) < _LARGEST_DIRECTORY else []
-            )
+            names = sorted(listing, key=position_after, reverse=True) if len(listing) < _LARGEST_DIRECTORY else []
+            unread = self._unread[directory] = [listing[name] for name in names]
             if len(self._unread) > _DIRECTORIES:
                 self._unread.popitem(last=False)
         wanted: dict[int, Attributes] = {}

@@ -1,6 +1,7 @@
 """The tree in memory: a bounded cache of attributes and listings that never drops an uncommitted change."""
 
 import stat
+from bisect import bisect_left, insort
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Sequence
 
@@ -19,7 +20,13 @@ Listing = dict[bytes, int]
 
 # One request needs a few of each at once, whatever the limit.
 _FEWEST_INODES, _FEWEST_LISTINGS = 100, 8
+_POSITION_BITS = (1 << 62) - 1
 _UNLISTED, _GUESSED_ENTRIES = 10_000, 4000
+
+
+def position_after(name: bytes) -> int:
+    """Directories are listed in this order. As on ext4, it is a hash. The positions below it are those of the dots."""
+    return (hash(name) & _POSITION_BITS) + 3
 
 
 class Tree:
@@ -29,6 +36,7 @@ class Tree:
         self._limit = max(limit, _FEWEST_INODES)
         self._attributes: OrderedDict[int, Attributes] = OrderedDict()
         self._listings: OrderedDict[int, Listing] = OrderedDict()
+        self._orders: dict[int, list[bytes]] = {}
         self._entry_count = 0
         self._unlisted: deque[int] = deque(maxlen=_UNLISTED)
         self._credit = Credit()
@@ -52,6 +60,15 @@ class Tree:
             raise self._miss_listing(directory)
         self._listings.move_to_end(directory)
         return found
+
+    def ordered(self, directory: int) -> list[bytes]:
+        """Its names by position. The list is kept up to date until forget_order()."""
+        if directory not in self._orders:
+            self._orders[directory] = sorted(self.listing(directory), key=position_after)
+        return self._orders[directory]
+
+    def forget_order(self, directory: int) -> None:
+        self._orders.pop(directory, None)
 
     def cached_listing(self, directory: int) -> Listing | None:
         return self._listings.get(directory)
@@ -84,6 +101,11 @@ class Tree:
             self._listings[operation.inode] = {}
         for directory, name, target in operation.entries:
             listing = self._listings[directory]
+            if (names := self._orders.get(directory)) is not None:
+                if target is None:
+                    del names[names.index(name, bisect_left(names, position_after(name), key=position_after))]
+                elif name not in listing:
+                    insort(names, name, key=position_after)
             self._entry_count -= len(listing)
             if target is None:
                 del listing[name]
@@ -111,10 +133,11 @@ class Tree:
                 self._entry_count -= len(self._listings.pop(directory))
 
     def cached_inodes(self) -> set[int]:
-        return self._attributes.keys() | self._listings.keys()
+        return self._attributes.keys() | self._listings.keys() | self._orders.keys()
 
     def discard(self, inode: int) -> None:
         self._attributes.pop(inode, None)
+        self.forget_order(inode)
         self._entry_count -= len(self._listings.pop(inode, ()))
 
     def replace(self, inode: int, attributes: Attributes | None, entries: Iterable[tuple[bytes, int | None]]) -> None:
@@ -147,7 +170,8 @@ class Tree:
             if directory not in self._listings:
                 self._listings[directory] = {name: inode for name, inode, _ in entries}
                 self._entry_count += len(entries)
-                self._unlisted.extend(inode for _, inode, a in reversed(entries) if stat.S_ISDIR(a.mode))
+                below = sorted((-position_after(name), inode) for name, inode, a in entries if stat.S_ISDIR(a.mode))
+                self._unlisted.extend(inode for _, inode in below)
 
     def _guess(self, needed: int | None = None) -> None:
         """Loads the directories that a walk, depth first, would come to next."""

@@ -38,14 +38,15 @@ class Gate:
         self._stalled = False
         self._prolonged_until = 0.0
         self._waits: set[trio.CancelScope] = set()
-        self._reopened: trio.Event | None = None
+        self.reopened: trio.Event | None = None
+        """Only while it is closed."""
 
     async def perform(self, request: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
         deadline = None
         while True:
             try:
-                if self._reopened is not None:
-                    raise NotYet(self._reopened.wait)
+                if self.reopened is not None:
+                    raise NotYet(self.reopened.wait)
                 return request(*arguments)
             except NotYet as lack:
                 until = lack.until
@@ -85,12 +86,12 @@ class Gate:
         return len(self._waits) + self.guesses
 
     def close(self) -> None:
-        self._reopened = trio.Event()
+        self.reopened = trio.Event()
 
     def open(self) -> None:
-        if self._reopened is not None:
-            self._reopened.set()
-            self._reopened = None
+        if self.reopened is not None:
+            self.reopened.set()
+            self.reopened = None
 
     def _patience(self) -> float:
         return _SECONDS_WHILE_STALLED if self._stalled else self.stall_seconds
