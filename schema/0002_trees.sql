@@ -12,6 +12,10 @@ return (version >> 36)::integer;
 create function pgfs_data.first_version(segment integer) returns bigint language sql immutable
 return segment::bigint << 36;
 
+-- As "is not null", but known to be rare even before the table is analysed.
+create function pgfs_data.starts_edit(span integer) returns boolean language sql immutable
+return span between 0 and 2147483647;
+
 create function pgfs_data.view_of(ws integer, tip bigint) returns int8multirange
 language plpgsql stable strict cost 500 as $$
 begin

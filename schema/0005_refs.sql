@@ -168,7 +168,7 @@ begin
         end if;
         -- An edit is one instant: its middle is no tree that anyone saw.
         return greatest(other, (select o.version + o.span from pgfs_data.operation o
-                                where o.workspace = ws and o.version <= other and o.span is not null
+                                where o.workspace = ws and o.version <= other and pgfs_data.starts_edit(o.span)
                                 order by o.version desc limit 1));
     elsif qualified is not null and spelled ~ '^\d{9,}(\.\d+)?$' then
         return pgfs_data.resolve(ws, here.id, '@' || spelled, present);

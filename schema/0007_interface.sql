@@ -54,7 +54,7 @@ where s.version <@ b.shown;
 create function pgfs_data.edit_around(ws integer, part bigint) returns setof pgfs_data.operation
 language sql stable rows 1 as $$
     select * from (select * from pgfs_data.operation e
-                   where e.workspace = ws and e.span is not null and e.version < part
+                   where e.workspace = ws and pgfs_data.starts_edit(e.span) and e.version < part
                    order by e.version desc limit 1) latest
     where part <= latest.version + latest.span
 $$;

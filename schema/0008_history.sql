@@ -1,4 +1,5 @@
 -- pgfs.history: one file's versions, followed backwards through its renames and its directories'.
+-- "+ 0" keeps the planner from reading a whole workspace by its key, as it would before the table is analysed.
 
 create type pgfs_data.file_event as (
     path text collate "C", old_path text collate "C", version bigint, at timestamptz, change text,
@@ -20,7 +21,7 @@ declare
 begin
     direct := array(
         select distinct on ((named.o).version) named.o from (
-            select o from pgfs_data.operation o where o.path = file and o.workspace = ws and o.change is not null
+            select o from pgfs_data.operation o where o.path = file and o.workspace + 0 = ws and o.change is not null
             union all
             select a.o from unnest(directories) d,
                             lateral (select o from pgfs_data.operation o where o.path = d offset 0) a
@@ -36,7 +37,7 @@ begin
     from (select d.version from unnest(direct) d
           union all
           select o.version from pgfs_data.operation o
-          where o.workspace = ws and o.change is not null
+          where o.workspace + 0 = ws and o.change is not null
             and o.inode = any (array(select d.inode from unnest(direct) d))) o;
     return query
     select * from (
@@ -98,7 +99,8 @@ begin
             -- A file that had just one version before it replaced another was a temporary one.
             continue when o.change = 'modified' and o.path = trail.path and not exists (
                 select from pgfs_data.operation e
-                where e.inode = o.inode and e.workspace = ws and e.change is not null and e.version < o.version offset 1);
+                where e.inode = o.inode and e.workspace + 0 = ws
+                  and e.change is not null and e.version < o.version offset 1);
             after := pgfs_data.view_of(ws, o.version);
             other := pgfs_data.other_end(trail.path, o.path, o.old_path);
             if pgfs_data.find(ws, trail.path, after) is not null then
@@ -173,7 +175,7 @@ begin
     linked as (
         select file, null::text, o.version, o.at, o.change, o.actor, o.step, o.inode, o.size
         from pgfs_data.operation o
-        where o.workspace = ws and o.inode = any (array(select n.inode from named n))
+        where o.workspace + 0 = ws and o.inode = any (array(select n.inode from named n))
           and o.change = 'modified' and o.old_path is null and o.path <> file and o.version <@ line
           and pgfs_data.find(ws, file, pgfs_data.view_of(ws, o.version)) = o.inode
     ),

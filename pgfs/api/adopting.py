@@ -76,12 +76,13 @@ def init(
             adoptable.require_no_writers(path)
         with Connection(chosen_dsn(dsn)) as connection:
             name, aside = _free_name(connection, path, workspace), _free_place(path)
-            stamps = directory_reader.require_readable(path, Tally("Listing", progress))
+            directory_reader.require_readable(path, Tally("Listing", progress))
             if dry_run:
+                stamps = directory_reader.survey(path)
                 size = sum({s.identity: s.size for s in stamps.values() if stat.S_ISREG(s.mode)}.values())
                 return Move(_spelled(path), name, names.MAIN, None, len(stamps) - 1, size, _spelled(aside))
             plan = Journal("init", os.fsencode(path), os.fsencode(aside), connection.server, name)
-            plan.inode = stamps[b""].identity[1]
+            plan.inode = path.stat().st_ino
             try:
                 record = Record(_spelled(path), _adopt(connection, plan, progress), plan.server, None, options, limits)
             except BaseException:

@@ -135,9 +135,10 @@ async def _preview(draft: Draft) -> Edit:
 
 
 def _report(draft: Draft) -> Edit:
+    changes = [] if draft.kind == "init" else draft.changes()
     return Edit(
         draft.kind, str(tip_of(draft.view)), None if draft.source is None else str(draft.source), None, _token(draft),
-        draft.changes(), [], draft.conflicts, draft.ignored, draft.repositories_left, draft.reverses,
+        changes, [], draft.conflicts, draft.ignored, draft.repositories_left, draft.reverses,
     )  # fmt: skip
 
 

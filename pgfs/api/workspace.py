@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Self
 from pgfs import config
 from pgfs.api import locating
 from pgfs.api.connection import Connection, chosen_dsn
-from pgfs.daemon import protocol, registry
+from pgfs.daemon import protocol
 from pgfs.daemon.client import Daemon
 from pgfs.daemon.registry import Record
 from pgfs.errors import PgfsError, UsageError
@@ -205,9 +205,8 @@ class Workspace:
 
     def find_daemon(self) -> None:
         """The branch may have been mounted or unmounted since this was opened."""
-        again = self._daemon and Daemon.reach(self._daemon.record)
-        is_ours = again and again.record == registry.read(again.record.key)
-        self._daemon = again if is_ours else writing_daemon(self.branch)
+        if not (self._daemon and self._daemon.is_still_there()):
+            self._daemon = writing_daemon(self.branch)
 
     def daemon(self) -> Daemon | None:
         return self._daemon

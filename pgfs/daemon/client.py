@@ -41,17 +41,22 @@ def socket_path(record: Record) -> Iterator[str]:
 
 
 class Daemon:
-    def __init__(self, record: Record, description: protocol.Description) -> None:
+    def __init__(self, record: Record, description: protocol.Description, socket_identity: object) -> None:
         self.record = record
         self.description = description
+        self._socket = socket_identity
+
+    def is_still_there(self) -> bool:
+        """Asks it nothing."""
+        return _identity(self.record) == self._socket and os.path.exists(f"/proc/{self.description.pid}/fd/0")
 
     @classmethod
     def reach(cls, record: Record) -> "Daemon | None":
         """None if it is not running."""
-        line = _exchange(record, protocol.Describe(), _DESCRIBE_SECONDS)
-        return (
-            cls(record, msgspec.json.decode(protocol.decode_reply(line), type=protocol.Description)) if line else None
-        )
+        identity = _identity(record)
+        if not (line := _exchange(record, protocol.Describe(), _DESCRIBE_SECONDS)):
+            return None
+        return cls(record, msgspec.json.decode(protocol.decode_reply(line), type=protocol.Description), identity)
 
     def ask(self, request: protocol.Request, answer: type[T]) -> T:
         return self._decode(_exchange(self.record, request, None), answer)  # the daemon bounds its own waits
@@ -92,6 +97,13 @@ class Daemon:
 
     def _ended(self) -> PgfsError:
         return PgfsError(f"The daemon of {self.record.path} ended before it answered.", "pgfs status")
+
+
+def _identity(record: Record) -> object:
+    with suppress(OSError):
+        found = os.stat(record.directory / "control.sock")
+        return found.st_ino, found.st_ctime_ns
+    return None
 
 
 def _exchange(record: Record, request: protocol.Request, seconds: float | None) -> bytes:

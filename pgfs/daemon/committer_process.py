@@ -40,7 +40,7 @@ class Committer:
     def __init__(self, given: Settings) -> None:
         self._label = given.label
         self._spool = Path(os.fsdecode(given.spool))
-        self._database = Database(given.server.dsn(), _STATEMENT_SECONDS, size=1)
+        self._database = Database(given.server.dsn(), _STATEMENT_SECONDS, size=1, plans_once=True)
         self._batches = BatchWriter(self._database, self._spool, given.label)
         self._wanted = 0
         self._daemon_is_gone = False

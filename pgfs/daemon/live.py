@@ -21,7 +21,7 @@ from pgfs.model.clock import as_microseconds, next_time
 from pgfs.model.operations import Caller
 from pgfs.model.refs import Ref
 from pgfs.model.reports import Holder, Rollback, Savepoint
-from pgfs.model.versions import distance
+from pgfs.model.versions import View, distance
 from pgfs.store import edits
 from pgfs.store.bridge import Bridge
 from pgfs.store.database import Database, persist
@@ -61,7 +61,8 @@ class LiveBranch:
         if write_back:
             async with self.taking_turn():
                 await self.write_back()
-        await self._bounded(self._state.queue.drain)
+        if not self._filesystem.commit_at_once():
+            await self._bounded(self._state.queue.drain)
 
     async def savepoint(self, name: str | None, message: str | None, caller: Caller) -> Savepoint:
         async with self.taking_turn():
@@ -162,8 +163,7 @@ class LiveBranch:
         async with self.taking_turn():
             # All that can fail is tried before any request is held up.
             await self._drain_own_branch()
-            text, version = await self._query(lambda: rollback.target(self._database, self._branch, ref))
-            new = await self._query(lambda: self._trees.view(version))
+            text, new = await self._query(lambda: self._target(ref))
             await self.write_back()
             state.gate.close()
             try:
@@ -177,6 +177,10 @@ class LiveBranch:
                 state.gate.open()
             await self._tell_kernel(notices)
             return msgspec.structs.replace(report, open_for_writing=await self._holders(set(notices.inodes)))
+
+    async def _target(self, ref: Ref | None) -> tuple[str, View]:
+        text, version = await rollback.target(self._database, self._branch, ref)
+        return text, await self._trees.view(version)
 
     async def _swap(self, plan: rollback.Plan, caller: Caller) -> swap.Notices:
         state = self._state

@@ -41,7 +41,7 @@ log = logging.getLogger(__name__)
 _STATEMENT_SECONDS = 120
 _STOPPING_SECONDS = 5
 _PAST_CONNECTIONS = 2
-_BRIEF_COMMIT = 0.005
+_BRIEF_COMMIT, _FORGETTING_SECONDS = 0.005, 0.1
 
 
 class Mount:
@@ -50,11 +50,12 @@ class Mount:
         self._server = server
         self._limits = limits
         self._bridge = Bridge()
-        self._database = Database(server.dsn(), _STATEMENT_SECONDS)
-        self._past_database = Database(server.dsn(), _STATEMENT_SECONDS, _PAST_CONNECTIONS)
+        self._database = Database(server.dsn(), _STATEMENT_SECONDS, plans_once=True)
+        self._past_database = Database(server.dsn(), _STATEMENT_SECONDS, _PAST_CONNECTIONS, plans_once=True)
         self._writer: writers.Writer | None = None
         self._committer: Committer | None = None
         self._live: LiveBranch | None = None
+        self._pruning = trio.CancelScope()
         self._committed = trio.Event()
         self._finished = trio.Event()
 
@@ -68,6 +69,7 @@ class Mount:
                     self._background.start_soon(self._stop_on, signals)
                     self._background.start_soon(self._past.tidy, self._session.descriptor)
                     self._background.start_soon(self._state.loader.run_guesses)
+                    self._background.start_soon(self._prune)
                     if self._committer:
                         self._background.start_soon(self._commit, self._committer)
                         self._background.start_soon(self._state.queue.send_batches)
@@ -104,7 +106,7 @@ class Mount:
                 self._bridge.call(writers.release(self._database, branch, self._writer))
             raise
         registry.write(record)
-        self._notifier = Notifier(self._session.descriptor)
+        self._notifier, self._pruner = Notifier(self._session.descriptor), Notifier(self._session.descriptor)
         if committer := self._committer:
             self._filesystem.await_commit = lambda: committer.await_reply(_BRIEF_COMMIT, self._session.descriptor())
         if self._writer:
@@ -144,6 +146,12 @@ class Mount:
         await committer.run(self._state.note_progress)
         self._committed.set()
 
+    async def _prune(self) -> None:
+        """The kernel would keep inodes for as long as it has memory, and each costs the daemon some too."""
+        with self._pruning, contextlib.suppress(PgfsError, OSError):
+            while await self._pruner.prune(await self._state.known.surplus()):
+                await trio.sleep(_FORGETTING_SECONDS)
+
     async def _stop_on(self, signals: AsyncIterator[int]) -> None:
         async for number in signals:
             log.info("unmounting on %s", signal.Signals(number).name)
@@ -159,7 +167,9 @@ class Mount:
         self._session.stop()
 
     async def _finish(self) -> None:
+        self._pruning.cancel()
         await self._notifier.close()
+        await self._pruner.close()
         await self._past.close()
         self._session.close()
         if self._committer and self._writer:

@@ -8,7 +8,7 @@ import os
 import struct
 import subprocess
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import trio
@@ -43,6 +43,10 @@ class Notifier:
         tasks += [("name", parent, _IMPOSSIBLE_NAME) for parent in parents]
         await self._send(tasks + [("inode", inode, b"") for inode in inodes])
 
+    async def prune(self, inodes: Sequence[int]) -> bool:
+        """Has the kernel forget those that nothing uses. False if it is too old for that."""
+        return not inodes or not await self._send([("prune", len(inodes), struct.pack(f"={len(inodes)}Q", *inodes))])
+
     async def look_up(self, paths: Iterable[bytes]) -> None:
         await self._send([("path", 0, path) for path in paths])
 
@@ -55,9 +59,10 @@ class Notifier:
                 await self._process.wait()
         self._process = None
 
-    async def _send(self, tasks: list[tuple[str, int, bytes]]) -> None:
+    async def _send(self, tasks: list[tuple[str, int, bytes]]) -> int:
+        """Returns how many the kernel refused."""
         if not tasks:
-            return
+            return 0
         message = marshal.dumps(tasks)
         for _ in range(_ATTEMPTS):
             process = self._process = self._process or await self._start()
@@ -68,7 +73,7 @@ class Notifier:
                 if reply := await process.stdout.receive_some():
                     if int(reply):
                         log.warning("the kernel refused %d of %d notices", int(reply), len(tasks))
-                    return
+                    return int(reply)
             await self.close()
         raise PgfsError("The kernel could not be told what changed.", "unmount, and mount again")
 

@@ -16,7 +16,7 @@ import sys
 import threading
 import time
 
-_INVALIDATE_INODE, _INVALIDATE_ENTRY = 2, 3
+_INVALIDATE_INODE, _INVALIDATE_ENTRY, _PRUNE = 2, 3, 9
 _HEADER = struct.Struct("=IiQ")
 _LARGEST_REQUEST = 8 << 20
 _LOOKUP_ATTEMPTS = 200
@@ -32,6 +32,8 @@ def _carry_out(connection: int, task: tuple[str, int, bytes]) -> None:
         _notify(connection, _INVALIDATE_ENTRY, struct.pack("=QII", inode, len(name), 0) + name + b"\0")
     elif kind == "inode":
         _notify(connection, _INVALIDATE_INODE, struct.pack("=Qqq", inode, 0, 0))
+    elif kind == "prune":
+        _notify(connection, _PRUNE, struct.pack("=IIQ", inode, 0, 0) + name)
     else:
         _look_up(name)
 

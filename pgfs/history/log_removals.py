@@ -49,7 +49,8 @@ _BY_OPERATIONS = f"""
     select {_COLUMNS}, coalesce(e.kind, o.kind) as kind, o.old_path,
            o.kind = 'rename' and not exists (
                select from pgfs_data.operation v
-               where v.inode = o.inode and v.workspace = $1 and v.change is not null and v.version < o.version offset 1
+               where v.inode = o.inode and v.workspace + 0 = $1 and v.change is not null
+                 and v.version < o.version offset 1
            ) as is_by_new_file
     from unnest($3::bigint[]) wanted(version)
     cross join lateral (select * from pgfs_data.operation o

@@ -34,7 +34,7 @@ _WANTED = """
 _OR_ITS_EDIT = "or (select e.kind from pgfs_data.edit_around($1, o.version) e) = any ($6)"
 _EDIT_PARTS = """
     (select coalesce(range_agg(int8range(version, version + span, '(]')), '{}') from pgfs_data.operation
-     where workspace = $1 and span is not null and version <= $4)
+     where workspace = $1 and pgfs_data.starts_edit(span) and version <= $4)
 """
 
 # $8 the path, $9 the bound below which former names matter.
@@ -59,9 +59,9 @@ _AT_PATH = """
     ), linked as materialized (
         -- A write is logged under one of a file's hard links only.
         select o.version from pgfs_data.operation o
-        where o.workspace = $1 and o.change = 'modified' and o.old_path is null and o.path <> $8
+        where o.workspace + 0 = $1 and o.change = 'modified' and o.old_path is null and o.path <> $8
           and o.inode = any (array(select inode from pgfs_data.operation
-                                   where path = $8 and workspace = $1 and change is not null))
+                                   where path = $8 and workspace + 0 = $1 and change is not null))
           and pgfs_data.find($1, $8, pgfs_data.view_of($1, o.version)) = o.inode
     ), crossing as (
         select r.version

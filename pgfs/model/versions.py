@@ -27,6 +27,14 @@ def reach_of(view: View, version: int) -> int:
     return view[bisect_right(view, version, key=itemgetter(0)) - 1][1]
 
 
+def view_within(view: View, version: int) -> View | None:
+    """That of any version in one of this view's segments."""
+    index = bisect_right(view, version, key=itemgetter(0)) - 1
+    if index < 0 or segment_of(view[index][0]) != segment_of(version):
+        return None
+    return (*view[:index], (view[index][0], version))
+
+
 def advanced(view: View, version: int) -> View:
     """The view of a later version in the same segment."""
     return (*view[:-1], (view[-1][0], version))

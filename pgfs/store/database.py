@@ -27,6 +27,11 @@ _CONNECT_SECONDS = 10
 _PASSING_STATES = ("08", "40", "53", "57", "58", "25006", "25P03")
 # A server that is not told of a broken connection would hold the transaction's locks for hours.
 _BEGIN = "begin isolation level read committed; set local idle_in_transaction_session_timeout = '10s'"
+# Plans made while a table was still tiny must not scan it once it has grown.
+_SETTINGS = (
+    "set jit = off; set enable_seqscan = off; set default_transaction_isolation = 'read committed';"
+    "select set_config('synchronous_commit', 'on', false) where current_setting('synchronous_commit') = 'off'"
+)
 _BROKEN = (OSError, asyncpg.InterfaceError, asyncpg.InternalClientError)
 
 
@@ -63,7 +68,9 @@ class Database:
     which a stalled server never does. Here a connection in doubt is simply dropped.
     """
 
-    def __init__(self, dsn: Dsn, timeout: float | None = None, size: int = 4) -> None:
+    def __init__(self, dsn: Dsn, timeout: float | None = None, size: int = 4, plans_once: bool = False) -> None:
+        """`plans_once` is for a mount, whose queries go by keys and take longer to plan than to run."""
+        self._settings = _SETTINGS + "; set plan_cache_mode = force_generic_plan" * plans_once
         self.dsn = dsn
         self._timeout = timeout
         self._idle: list[Connection] = []
@@ -130,13 +137,7 @@ class Database:
                 return connection
         connection = await connect(self.dsn)
         try:
-            # Plans made while a table was still tiny must not scan it once it has grown.
-            await connection.execute(
-                "set jit = off; set enable_seqscan = off; set default_transaction_isolation = 'read committed';"
-                "select set_config('synchronous_commit', 'on', false)"
-                " where current_setting('synchronous_commit') = 'off'",
-                timeout=_CONNECT_SECONDS,
-            )
+            await connection.execute(self._settings, timeout=_CONNECT_SECONDS)
         except (*_BROKEN, asyncpg.PostgresError) as error:
             connection.terminate()
             raise self._translate(error) from error

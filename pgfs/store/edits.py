@@ -1,5 +1,6 @@
 """Appends to a branch in its writer's name, in one transaction however much that is."""
 
+import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager
 from uuid import UUID
@@ -55,14 +56,15 @@ async def append(
     for version, operation in enumerate(operations, loan.head + 1):
         operation.version, operation.at = version, at
     async with _locked(database, branch, loan) as (connection, is_done):
-        for part, blocks in () if is_done else _batches(workspace, operations, bodies):
-            batch = rows.Batch(
-                rows.operation_rows(workspace, part), rows.inode_rows(workspace, part),
-                rows.entry_rows(workspace, part), sorted(blocks), [],
-            )  # fmt: skip
-            if not await batch.commit(
-                connection, workspace, branch.id, part[0].version - 1, loan.writer, part[-1].version
-            ):
+        batches = iter(()) if is_done else _batches(workspace, operations, bodies)
+        following = next(batches, None)
+        while following:
+            (batch, first, last), building = following, asyncio.ensure_future(asyncio.to_thread(next, batches, None))
+            try:
+                is_accepted = await batch.commit(connection, workspace, branch.id, first - 1, loan.writer, last)
+            finally:
+                following = await building
+            if not is_accepted:
                 raise _loan_ended(branch)
             progress()
     return operations[-1].version
@@ -102,7 +104,8 @@ async def _reached(connection: Connection, loan: Loan) -> int:
 
 def _batches(
     workspace: int, operations: list[Operation], bodies: Mapping[int, Body]
-) -> Iterator[tuple[list[Operation], rows.Rows]]:
+) -> Iterator[tuple[rows.Batch, int, int]]:
+    """Each with its first and last version."""
     part: list[Operation] = []
     blocks: rows.Rows = []
     for op in operations:
@@ -113,7 +116,8 @@ def _batches(
                 for block, parts in bodies[op.inode].items()
             ]
         if len(part) + len(blocks) >= _ROWS_PER_BATCH or op is operations[-1]:
-            yield part, blocks
+            tables = (make(workspace, part) for make in (rows.operation_rows, rows.inode_rows, rows.entry_rows))
+            yield rows.Batch._make((*tables, sorted(blocks), [])), part[0].version, op.version
             part, blocks = [], []
 
 

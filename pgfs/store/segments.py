@@ -59,13 +59,14 @@ async def _open(
     writer: UUID,
     position: int | None,
 ) -> None:
-    number, branch, _, _ = segment
+    number, branch, base, replaced = segment
     version = operation.version = first_version(number)
     batch = rows.Batch(rows.operation_rows(workspace, [operation]), rows.inode_rows(workspace, [operation]), [], [], [])
-    await connection.execute("insert into pgfs_data.segment values ($1, $2, $3, $4, $5)", workspace, *segment)
     await connection.execute(
         """
-        with moved as (
+        with started as (
+            insert into pgfs_data.segment values ($1, pgfs_data.segment_of($3), $2, $10, $11)
+        ), moved as (
             update pgfs_data.branch set head = $3, head_at = $4, chain = sha256(chain || $5)
             where workspace = $1 and id = $2 returning chain
         ), logged as (
@@ -76,5 +77,5 @@ async def _open(
         insert into pgfs_data.batch select $1, $3, $3, $6, $7, $5, chain from moved
         """,
         workspace, branch, version, as_datetime(operation.at), batch.digest(segment), writer, position or version,
-        batch.operations, batch.inodes,
+        batch.operations, batch.inodes, base, replaced,
     )  # fmt: skip

@@ -10,7 +10,7 @@ from pgfs.errors import DamageError
 from pgfs.model import paths
 from pgfs.model.blocks import Block
 from pgfs.model.operations import Attributes
-from pgfs.model.versions import View, not_in_all, reach_of
+from pgfs.model.versions import View, first_version, not_in_all, reach_of, segment_of, view_within
 from pgfs.store import slices
 from pgfs.store.database import Database, as_multirange
 from pgfs.store.slices import PACKED_BYTES, Slice
@@ -37,10 +37,24 @@ class Trees:
     def __init__(self, database: Database, workspace: int) -> None:
         self._database = database
         self._workspace = workspace
+        self._latest: View = ()
 
     async def view(self, version: int) -> View:
+        """A segment's base never changes, so the latest view spares most of the work for the next."""
+        latest = self._latest
+        if view := view_within(latest, version):
+            return view
+        if latest:
+            base = await self._database.value(
+                "select base from pgfs_data.segment where workspace = $1 and number = $2",
+                self._workspace, segment_of(version),
+            )  # fmt: skip
+            if view := base and view_within(latest, base):
+                self._latest = (*view, (first_version(segment_of(version)), version))
+                return self._latest
         ranges = await self._database.value("select pgfs_data.view_of($1, $2)", self._workspace, version)
-        return tuple((span.lower, span.upper - 1) for span in ranges)
+        self._latest = tuple((span.lower, span.upper - 1) for span in ranges)
+        return self._latest
 
     async def attributes(self, view: View, inodes: Sequence[int]) -> dict[int, Attributes]:
         rows = await self._database.fetch(

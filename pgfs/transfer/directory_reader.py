@@ -39,10 +39,9 @@ def survey(top: Path) -> Stamps:
     return {path: _stamp(path, found) for path, _, _, found in _walk(top)}
 
 
-def require_readable(top: Path, tally: Tally) -> Stamps:
-    """Finds out before any content is read."""
-    stamps: Stamps = {}
-    for path, directory, name, found in _walk(top):
+def require_readable(top: Path, tally: Tally) -> None:
+    """Finds out before any content is read. Root may read everything."""
+    for path, directory, name, found in _walk(top) if os.geteuid() else ():
         if stat.S_ISREG(found.st_mode) and not os.access(name, os.R_OK, dir_fd=directory):
             try:
                 os.close(os.open(name, READING, dir_fd=directory))
@@ -50,9 +49,7 @@ def require_readable(top: Path, tally: Tally) -> Stamps:
                 continue
             except OSError as error:
                 raise failure("read", top, path, error, _HINT) from None
-        stamps[path] = _stamp(path, found)
         tally.add_entry()
-    return stamps
 
 
 def read(top: Path, intake: Intake, known: Mapping[Stamp, Body] | None = None) -> tuple[Items, Stamps]:

@@ -30,14 +30,18 @@ class Filesystem:
 
     async def fsync(self) -> None:
         """Commits all earlier operations, not just one file's: the database always holds a prefix."""
+        if not self.commit_at_once():
+            await self.state.gate.wait(self.state.queue.drain)
+        if self.state.queue.progress.rescue_branch:
+            raise refusal(errno.EIO)
+
+    def commit_at_once(self) -> bool:
+        """Whether all is committed after a moment's wait."""
         queue = self.state.queue
         if queue.progress.committed < queue.head and not self.state.gate.waiting:
             queue.request()
             self.await_commit()
-        if queue.progress.committed < queue.head:
-            await self.state.gate.wait(queue.drain)
-        if self.state.queue.progress.rescue_branch:
-            raise refusal(errno.EIO)
+        return queue.progress.committed >= queue.head
 
     async def release(self, number: int) -> None:
         handle = self.state.handles[number]

@@ -1,6 +1,10 @@
 """The inodes that the kernel knows, and where they are."""
 
+from itertools import islice
 from typing import NamedTuple
+
+import msgspec
+import trio
 
 from pgfs.model.operations import ROOT
 from pgfs.model.versions import View
@@ -9,6 +13,7 @@ from pgfs.vfs.loader import Loader
 Place = tuple[int, bytes]
 """(directory, name)."""
 
+_SURPLUS_AT_ONCE = 20_000
 _NOWHERE = (ROOT, b"(removed)")
 
 
@@ -20,27 +25,26 @@ class Origin(NamedTuple):
     """The smallest size that it has had since."""
 
 
-class Known:
-    __slots__ = ("incarnation", "lookups", "origins", "other_places", "place", "removed_by_kernel", "unsure_until")
-
-    def __init__(self) -> None:
-        self.lookups = 0
-        self.place: Place | None = None
-        """The name that its operations are logged under. An unlinked inode keeps its last."""
-        self.other_places: tuple[Place, ...] = ()
-        self.incarnation = 0
-        """The kernel never revives a directory that it removed, so one that comes back must look new."""
-        self.removed_by_kernel = False
-        self.origins: tuple[Origin, ...] = ()
-        self.unsure_until = 0.0
-        """After a rollback, an open can still arrive that the kernel began with the old size."""
+class Known(msgspec.Struct, gc=False, eq=False):
+    lookups: int = 0
+    place: Place | None = None
+    """The name that its operations are logged under. An unlinked inode keeps its last."""
+    other_places: tuple[Place, ...] = ()
+    incarnation: int = 0
+    """The kernel never revives a directory that it removed, so one that comes back must look new."""
+    removed_by_kernel: bool = False
+    origins: tuple[Origin, ...] = ()
+    unsure_until: float = 0.0
+    """After a rollback, an open can still arrive that the kernel began with the old size."""
 
 
 class KnownInodes:
     _OTHER_PLACES = 8
 
-    def __init__(self, loader: Loader) -> None:
+    def __init__(self, loader: Loader, limit: int) -> None:
         self._loader = loader
+        self._limit = limit
+        self._too_many = trio.Event()
         self.by_inode: dict[int, Known] = {ROOT: Known()}
 
     def looked_up(self, inode: int, place: Place) -> int:
@@ -48,6 +52,8 @@ class KnownInodes:
         known = self.by_inode.get(inode)
         if known is None:
             known = self.by_inode[inode] = Known()
+            if len(self.by_inode) > self._limit:
+                self._too_many.set()
         known.lookups += 1
         if known.place is None:
             known.place = place
@@ -60,6 +66,15 @@ class KnownInodes:
             known.lookups -= lookups
             if known.lookups <= 0:
                 del self.by_inode[inode]
+
+    async def surplus(self) -> list[int]:
+        """Waits until there are too many, and gives the oldest. Those that the kernel keeps count as new again."""
+        await self._too_many.wait()
+        self._too_many = trio.Event()
+        oldest = list(islice(self.by_inode, min(max(len(self.by_inode) - self._limit * 7 // 8, 0), _SURPLUS_AT_ONCE)))
+        for inode in oldest:
+            self.by_inode[inode] = self.by_inode.pop(inode)
+        return oldest
 
     def moved(self, inode: int, old: Place, new: Place) -> None:
         if known := self.by_inode.get(inode):

@@ -43,7 +43,7 @@ class State:
         self.queue = queue
         self.loader = loader
         self.numbers = numbers
-        self.known = KnownInodes(loader)
+        self.known = KnownInodes(loader, 2 * limits.cache_inodes)
         self.tree = Tree(loader, self.known, limits.cache_inodes)
         self.content = Content(loader, self.known, limits.cache_mib * MIB)
         self.callers = Callers()

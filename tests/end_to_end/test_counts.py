@@ -1,0 +1,150 @@
+"""What speed rests on, as counts: requests, queries, rows, and rows read by a query."""
+
+import os
+import subprocess
+import sys
+import uuid
+from collections import Counter
+
+import pytest
+
+import pgfs
+from pgfs.api.workspace import Workspace
+from pgfs.history import refs
+from pgfs.model.refs import Ref
+from pgfs.store.database import Database
+from pgfs.store.trees import Trees
+from tests.support.trees import fsync, timestamp
+
+_COUNTING = """
+import inspect, os, sys
+from pgfs.api import mounting
+from pgfs.fuse.operations import Operations
+from pgfs.store.database import Database
+
+tally = os.open(sys.argv[3], os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+
+def counted(function, name):
+    def call(*arguments):
+        os.write(tally, name.encode() + b"\\n")
+        return function(*arguments)
+    return call
+
+for name, function in list(vars(Operations).items()):
+    if inspect.iscoroutinefunction(function) and name[0] != "_" and name != "forget":
+        setattr(Operations, name, counted(function, name))
+Database.fetch = counted(Database.fetch, "query")
+mounting.mount(sys.argv[1], sys.argv[2], foreground=lambda _: print("ready", flush=True))
+"""
+
+
+@pytest.fixture
+def counted(machine, api):
+    """A new mount of a tree that was imported, and a function that tells what some work in it took."""
+    source, path, tally = (machine.scratch / name for name in ("source", "work", "tally"))
+    for directory in range(100):
+        (source / f"tree/{directory % 10}/{directory}").mkdir(parents=True)
+    (source / "many").mkdir()
+    for number in range(100):
+        (source / f"many/{number}").write_text(f"file {number}")
+    (source / "large").write_bytes(os.urandom(24 << 20))
+    name = pgfs.mount(path, f"test-{uuid.uuid4().hex[:12]}").workspace
+    pgfs.unmount(path)
+    with pgfs.open(name=name) as workspace:
+        workspace.import_(source)
+
+    def count(work):
+        tally.write_bytes(b"")
+        work()
+        return Counter(name for name in tally.read_text().split() if not name.startswith("release"))  # those come late
+
+    command = [sys.executable, "-P", "-c", _COUNTING, path, name, tally]
+    with subprocess.Popen(command, env=machine.environment, stdout=subprocess.PIPE) as daemon:
+        machine.daemons.append(daemon.pid)
+        assert daemon.stdout.readline() == b"ready\n"
+        try:
+            yield path, count
+        finally:
+            pgfs.unmount(path, force=True)
+
+
+def test_requests_for_new_files_and_for_warm_ones(counted):
+    path, count = counted
+    (path / "new").mkdir()
+    created = count(lambda: [(path / f"new/{number}").write_text("text") for number in range(50)])
+    assert (created["create"], created["write"], created["query"]) == (50, 50, 0)
+    assert created.total() <= 6 * 50
+
+    def read_all():
+        return [entry.stat() and (path / "new" / entry.name).read_text() for entry in os.scandir(path / "new")]
+
+    read_all()
+    read_all()
+    assert count(read_all) == {"opendir": 1, "open": 50}
+
+
+def test_queries_for_cold_directories_and_files(counted):
+    path, count = counted
+    os.listdir(path)
+    listed = count(lambda: [entry.stat() for entry in os.scandir(path / "many")])
+    assert 1 <= listed["query"] <= 2
+    assert listed["lookup"] + listed["getattr"] <= 2
+    assert 1 <= count(lambda: list(os.walk(path / "tree")))["query"] <= 111 / 3
+    assert 1 <= count(lambda: [entry.read_text() for entry in (path / "many").iterdir()])["query"] <= 100 / 5
+    assert 1 <= count((path / "large").read_bytes)["query"] <= 24 / 2
+
+
+def test_rows_for_each_operation(own_machine):
+    mount = own_machine.mount()
+    for number in range(200):
+        (mount / str(number)).write_text("the same")
+    with open(mount / "log", "ab", buffering=0) as log:
+        for _ in range(2000):
+            log.write(b"x" * 64)
+    fsync(mount)
+    tables = ("batch", "operation", "inode_version", "entry_version", "block_version", "chunk")
+    counts = own_machine.psql("select " + ", ".join(f"(select count(*) from pgfs_data.{name})" for name in tables))
+    batches, operations, inodes, entries, blocks, chunks = map(int, counts.split("|"))
+    assert (operations, entries) == (1 + 200 * 3 + 2002, 201)
+    assert batches < 100
+    assert 202 <= inodes <= 202 + 2 * batches
+    assert 201 <= blocks <= 201 + batches
+    assert chunks <= 10 + batches
+
+
+@pytest.mark.parametrize("plans_once", [False, True])
+def test_queries_read_only_the_rows_that_they_need(mount, api, plans_once):
+    source = mount.machine.scratch / "source"
+    for number in range(3000):
+        (source / str(number // 10)).mkdir(parents=True, exist_ok=True)
+        (source / f"{number // 10}/{number}").write_text(str(number))
+    with Workspace.open(mount) as workspace:
+        with pgfs.open(mount) as public:
+            public.import_(source)
+        before, then = int(workspace.savepoint().version), Ref.here(timestamp())
+        (mount / "7/70").write_text("changed")
+        after, branch = int(workspace.savepoint().version), workspace.branch
+        database = Database(workspace.connection.database.dsn, size=1, plans_once=plans_once)
+        trees, call = Trees(database, branch.workspace_id), workspace.connection.call
+        old, new = call(trees.view(before)), call(trees.view(after))
+        directory, file = (mount / "7").stat().st_ino, (mount / "7/70").stat().st_ino
+        read = """
+            select sum(pg_stat_get_xact_tuples_returned(c.oid)) from pg_class c
+            where c.relnamespace = 'pgfs_data'::regnamespace and c.relname ~ '^(operation|batch|chunk|.*_version)'
+        """
+        call(database.fetch("begin"))
+        for name, work in {
+            "listing": lambda: trees.listing(new, directory),
+            "attributes": lambda: trees.attributes(new, [file]),
+            "content": lambda: trees.blocks(new, file, 1, [0]),
+            "path": lambda: trees.find(new, "/7/70"),
+            "names": lambda: trees.places(new, file),
+            "changes": lambda: trees.changes(new, old, None),
+            "known changes": lambda: trees.changes(new, old, [directory, file]),
+            "time": lambda: refs.resolve(database, branch, then),
+            "history": lambda: database.fetch("select * from pgfs.history($1, '/7/70')", branch.workspace),
+        }.items():
+            start = call(database.value(read))
+            assert call(work()), name
+            assert 0 < call(database.value(read)) - start < 200, name
+        call(database.close())
