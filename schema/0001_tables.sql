@@ -50,6 +50,9 @@ create table pgfs_data.savepoint (
     primary key (workspace, branch, name),
     foreign key (workspace, branch) references pgfs_data.branch
 );
+create index savepoint_by_version on pgfs_data.savepoint (workspace, branch, version, created_at);
+create index savepoint_by_number on pgfs_data.savepoint (workspace, branch, (substr(name, 6)::numeric))
+    where name ~ '^save-[0-9]+$';
 
 create table pgfs_data.step (
     workspace  integer not null,

@@ -43,8 +43,9 @@ begin
     select * from (
         select * from unnest(direct)
         union all
-        select o.* from pgfs_data.segment s
-        join pgfs_data.operation o on o.workspace = ws and o.version = pgfs_data.first_version(s.number)
+        select o.* from pgfs_data.segment s,
+                        lateral (select * from pgfs_data.operation
+                                 where workspace = ws and version = pgfs_data.first_version(s.number) limit 1) o
         where s.workspace = ws and s.replaced is not null
           and exists (select from pgfs_data.stretches_between(ws, s.replaced, s.base) stretch where stretch && touched)
     ) around

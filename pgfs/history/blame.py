@@ -190,7 +190,7 @@ async def _steps(database: Database, workspace: int, kin: Ancestry) -> AsyncIter
 
 def _life(row: Row, file: File) -> Iterator[tuple[int, int, _Step]]:
     """(version, rank among the steps of that version, step)."""
-    reach = {segment_of(span.lower): span.upper - 1 for span in row["view"]}
+    reach = {segment_of(first): last for first, last in row["view"]}
     for generation, block, version, packed in row["blocks"]:
         for part in slices.unpack(version, packed):
             if part.version <= reach[segment_of(version)]:

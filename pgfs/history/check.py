@@ -12,7 +12,7 @@ from pgfs.model.reports import Branch, Check, Problem, spell
 from pgfs.model.versions import View
 from pgfs.store import workspaces
 from pgfs.store.audit import Audit
-from pgfs.store.database import Database, as_multirange
+from pgfs.store.database import Database
 from pgfs.store.trees import Trees
 
 MAX_PROBLEMS = 1000
@@ -109,7 +109,7 @@ async def _check_tree(database: Database, branch: Branch, view: View, report: Ca
         "select array_agg(inode) from (select distinct inode from pgfs_data.inode_version where workspace = $1) stored,"
         " pgfs_data.inode_at($1, inode, $2) a where a.nlink > 0",
         branch.workspace_id,
-        as_multirange(view),
+        view,
     )
     for inode in set(alive or ()) - names.keys():
         complain(b"Inode %d" % inode, "has links, but no path leads to it")
@@ -131,6 +131,6 @@ async def _checkpoint_is_right(database: Database, branch: Branch, view: View, d
         """,
         branch.workspace_id,
         directory,
-        as_multirange(view),
+        view,
     )
     return not wrong

@@ -11,7 +11,7 @@ from pgfs.model import paths
 from pgfs.model.patches import Patch, Side, fits_git
 from pgfs.model.reports import Difference
 from pgfs.model.versions import View
-from pgfs.store.database import Database, Row, as_multirange
+from pgfs.store.database import Database, Row
 from pgfs.store.trees import Trees
 
 Iterate = Callable[[AsyncIterator[bytes]], Iterator[bytes]]
@@ -104,5 +104,5 @@ class Comparison(msgspec.Struct, frozen=True):
                or exists (select from unnest($4) prefix where spelled || '/' ^@ (rtrim(prefix, '/') || '/'))
             order by path, change desc
             """,
-            self.workspace, as_multirange(self.old), as_multirange(self.new), self.within,
+            self.workspace, self.old, self.new, self.within,
         )  # fmt: skip

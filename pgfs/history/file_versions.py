@@ -10,7 +10,7 @@ import msgspec
 from pgfs.model import paths
 from pgfs.model.operations import ROOT
 from pgfs.model.versions import View, advanced, first_version, segment_of
-from pgfs.store.database import Database, Row, as_multirange
+from pgfs.store.database import Database, Row
 from pgfs.store.trees import Trees
 
 _OPERATIONS_PER_QUERY = 2000
@@ -96,9 +96,9 @@ class FileVersions:
             self._workspace, branches,
         )  # fmt: skip
         self._linked, self._landmarks = set(row[1]), set(row[2])
-        for stretch in reversed(row[0]):
-            for segment in range(segment_of(stretch.upper - 1), segment_of(stretch.lower) - 1, -1):
-                async for page in self._in_segment(segment, min(stretch.upper, first_version(segment + 1))):
+        for first, last in reversed(row[0]):
+            for segment in range(segment_of(last), segment_of(first) - 1, -1):
+                async for page in self._in_segment(segment, min(last + 1, first_version(segment + 1))):
                     yield page
 
     async def _in_segment(self, segment: int, before: int) -> AsyncIterator[Page]:
@@ -173,7 +173,7 @@ class FileVersions:
               and c.new is not null and pgfs_data.kind_of(c.mode) = 'file'
             order by c.path
             """,
-            self._workspace, segment_of(start.version), as_multirange(view),
+            self._workspace, segment_of(start.version), view,
         )  # fmt: skip
         return [start._replace(path=path, inode=inode) for path, inode in rows if self._selection.includes(path)]
 
@@ -192,7 +192,7 @@ class FileVersions:
     async def _paths(self, view: View, inode: int) -> list[str]:
         rows = await self._database.fetch(
             "select pgfs_data.path_text(p) from pgfs_data.paths_at($1, $2, $3) p order by p",
-            self._workspace, inode, as_multirange(view),
+            self._workspace, inode, view,
         )  # fmt: skip
         return [row[0] for row in rows]
 

@@ -8,7 +8,7 @@ from pgfs.history.file_versions import FileVersion, Page
 from pgfs.model.blocks import BLOCK_BITS, BLOCK_SIZE, block_count
 from pgfs.model.versions import View, advanced, segment_of
 from pgfs.store import slices
-from pgfs.store.database import Database, as_multirange
+from pgfs.store.database import Database
 from pgfs.store.slices import HOLE, Slice
 
 _BLOCKS_PER_QUERY = 200
@@ -64,7 +64,7 @@ async def _blocks(database: Database, workspace: int, view: View, files: list[Fi
              pgfs_data.inode_at($1, wanted.inode, v.view) a
         where a.nlink > 0 and a.size > 0 order by n
         """,
-        workspace, as_multirange(view), [file.inode for file in files], [file.version for file in files],
+        workspace, view, [file.inode for file in files], [file.version for file in files],
     )  # fmt: skip
     for index, mode, size, generation in rows:
         if not stat.S_ISREG(mode):
@@ -92,7 +92,7 @@ async def _laid_out(database: Database, workspace: int, view: View, blocks: list
              pgfs_data.block_rows($1, wanted.inode, wanted.generation, wanted.block, v.view) r
         order by r.version
         """,
-        workspace, as_multirange(view), *zip(*keys, strict=True),
+        workspace, view, *zip(*keys, strict=True),
     )  # fmt: skip
     reach = {segment_of(last): last for _, last in view}
     layers: list[list[tuple[int, bytes]]] = [[] for _ in blocks]

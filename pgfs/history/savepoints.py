@@ -27,10 +27,14 @@ async def create(
         row = await database.row(
             f"""
             insert into pgfs_data.savepoint (workspace, branch, name, version, created_at, message, actor)
-            select $1, $2, coalesce($3, (select 'save-' || coalesce(max(substr(name, 6)::numeric), 0) + 1
-                                         from pgfs_data.savepoints_of($1, $2) where name ~ '^save-\\d+$')),
+            select $1, $2, coalesce($3, 'save-' || 1 + greatest(
+                       0, (select max(substr(name, 6)::numeric) from pgfs_data.savepoint
+                           where workspace = $1 and branch = $2 and name ~ '^save-[0-9]+$'),
+                       (select max(substr(name, 6)::numeric) from pgfs_data.savepoints_of($1, $2)
+                        where $2 > 1 and name ~ '^save-[0-9]+$'))),
                    $4, $5, $6, $7
-            where not exists (select from pgfs_data.savepoint where workspace = $1 and branch = $2 and created_at = $5)
+            where not exists (select from pgfs_data.savepoint
+                              where workspace = $1 and branch = $2 and version = $4 and created_at = $5)
             on conflict do nothing returning {_COLUMNS}
             """,
             branch.workspace_id, branch.id, name, version, at, message, actor,
@@ -63,12 +67,14 @@ async def version_of(database: Database, branch: Branch, name: str) -> int | Non
 
 async def latest(database: Database, branch: Branch) -> Savepoint | None:
     """The one that `rollback` and `diff` take by default."""
-    row = await database.row(
-        f"select {_COLUMNS} from pgfs_data.savepoints_of($1, $2) s where not automatic"
-        " order by s.version desc, created_at desc limit 1",
-        branch.workspace_id, branch.id,
-    )  # fmt: skip
-    return Savepoint(*row) if row else None
+    own = "(select * from pgfs_data.savepoint where workspace = $1 and branch = $2 and version >> 36 >= $2)"
+    for among in (own, "pgfs_data.savepoints_of($1, $2)"):
+        if row := await database.row(
+            f"select {_COLUMNS} from {among} s where not automatic order by s.version desc, created_at desc limit 1",
+            branch.workspace_id, branch.id,
+        ):  # fmt: skip
+            return Savepoint(*row)
+    return None
 
 
 async def owner_of(database: Database, branch: Branch, name: str) -> tuple[str | None, int]:

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 from pgfs.model.operations import Attributes
 from pgfs.model.versions import View
 from pgfs.store.bodies import Bodies, Body
-from pgfs.store.database import Database, as_multirange
+from pgfs.store.database import Database
 
 T = TypeVar("T")
 
@@ -74,5 +74,5 @@ class Sides:
         """In content, at any size."""
         return old.size == new.size and await self._database.value(
             "select pgfs_data.same_content($1, $2, $3, $4, $5)",
-            self._workspace, old.inode, as_multirange(old.view), new.inode, as_multirange(new.view),
+            self._workspace, old.inode, old.view, new.inode, new.view,
         )  # fmt: skip

@@ -10,7 +10,7 @@ from pgfs.model.blocks import BLOCK_BITS, BLOCK_SIZE, block_count, block_spans
 from pgfs.model.operations import Attributes
 from pgfs.model.versions import View, reach_of
 from pgfs.store import slices
-from pgfs.store.database import Database, as_multirange
+from pgfs.store.database import Database
 from pgfs.store.slices import Slice
 from pgfs.store.trees import Trees, assemble
 
@@ -64,7 +64,7 @@ class Bodies:
                      pgfs_data.block_rows($1, f.inode, f.generation, n, $2) r
                 order by r.version
                 """,
-                self._workspace, as_multirange(view), *zip(*wanted[first : first + _FILES_PER_QUERY], strict=True),
+                self._workspace, view, *zip(*wanted[first : first + _FILES_PER_QUERY], strict=True),
             )  # fmt: skip
             for inode, block, version, packed in rows:
                 last = reach_of(view, version)

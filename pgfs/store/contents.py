@@ -10,7 +10,7 @@ from pgfs.model.operations import Operation
 from pgfs.model.versions import View
 from pgfs.store import slices
 from pgfs.store.bodies import pieces
-from pgfs.store.database import Database, as_multirange
+from pgfs.store.database import Database
 from pgfs.store.rows import Rows
 from pgfs.store.slices import HOLE, Slice
 from pgfs.store.trees import BlockKey, Trees, assemble
@@ -107,7 +107,7 @@ class ContentWriter:
             rows = await self._database.fetch(
                 "select i, g, b, (select count(*) - 1 from pgfs_data.block_rows($1, i, g, b, $2))"
                 " from unnest($3::bigint[], $4::bigint[], $5::bigint[]) wanted(i, g, b)",
-                self._workspace, as_multirange(view), *zip(*unknown, strict=True),
+                self._workspace, view, *zip(*unknown, strict=True),
             )  # fmt: skip
             self._depths.update(((row[0], row[1], row[2]), row[3]) for row in rows)
 

@@ -10,8 +10,7 @@ import asyncpg
 
 from pgfs.errors import NoRoomError, PgfsError, UnavailableError
 from pgfs.model.dsn import Dsn
-from pgfs.model.versions import View
-from pgfs.store import server
+from pgfs.store import multiranges, server
 
 if TYPE_CHECKING:
     Connection: TypeAlias = asyncpg.Connection[asyncpg.Record]
@@ -33,10 +32,6 @@ _SETTINGS = (
     "select set_config('synchronous_commit', 'on', false) where current_setting('synchronous_commit') = 'off'"
 )
 _BROKEN = (OSError, asyncpg.InterfaceError, asyncpg.InternalClientError)
-
-
-def as_multirange(view: View) -> "list[asyncpg.Range[int]]":
-    return [asyncpg.Range(first, last + 1) for first, last in view]
 
 
 async def connect(dsn: Dsn) -> Connection:
@@ -136,6 +131,7 @@ class Database:
             if not (connection := self._idle.pop()).is_closed():
                 return connection
         connection = await connect(self.dsn)
+        multiranges.register(connection)
         try:
             await connection.execute(self._settings, timeout=_CONNECT_SECONDS)
         except (*_BROKEN, asyncpg.PostgresError) as error:

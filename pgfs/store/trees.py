@@ -12,7 +12,7 @@ from pgfs.model.blocks import Block
 from pgfs.model.operations import Attributes
 from pgfs.model.versions import View, first_version, not_in_all, reach_of, segment_of, view_within
 from pgfs.store import slices
-from pgfs.store.database import Database, as_multirange
+from pgfs.store.database import Database
 from pgfs.store.slices import PACKED_BYTES, Slice
 
 _DIRECTORIES_PER_QUERY = 200
@@ -52,14 +52,13 @@ class Trees:
             if view := base and view_within(latest, base):
                 self._latest = (*view, (first_version(segment_of(version)), version))
                 return self._latest
-        ranges = await self._database.value("select pgfs_data.view_of($1, $2)", self._workspace, version)
-        self._latest = tuple((span.lower, span.upper - 1) for span in ranges)
+        self._latest = await self._database.value("select pgfs_data.view_of($1, $2)", self._workspace, version)
         return self._latest
 
     async def attributes(self, view: View, inodes: Sequence[int]) -> dict[int, Attributes]:
         rows = await self._database.fetch(
             "select wanted, a.* from unnest($2::bigint[]) wanted, pgfs_data.inode_at($1, wanted, $3) a",
-            self._workspace, inodes, as_multirange(view),
+            self._workspace, inodes, view,
         )  # fmt: skip
         return {row[0]: Attributes(*row[1:]) for row in rows}
 
@@ -83,7 +82,7 @@ class Trees:
                   order by d.n limit $4) e
             left join pgfs_data.inode_at($1, e.inode, $3) a on true
             """,
-            self._workspace, directories, as_multirange(view), most,
+            self._workspace, directories, view, most,
         )  # fmt: skip
         whole = max(row[0] for row in rows) - 1 if len(rows) == most else len(directories)
         found: dict[int, Entries] = {directory: [] for directory in directories[:whole]}
@@ -111,21 +110,17 @@ class Trees:
         rows = await self._database.fetch(
             "select path, inode, a.* from unnest($2::text[]) path, pgfs_data.find($1, path, $3) inode,"
             " pgfs_data.inode_at($1, inode, $3) a",
-            self._workspace, [paths.as_text(path) for path in wanted], as_multirange(view),
+            self._workspace, [paths.as_text(path) for path in wanted], view,
         )  # fmt: skip
         return {paths.as_bytes(row[0]): (row[1], Attributes(*row[2:])) for row in rows}
 
     async def find(self, view: View, path: str) -> int | None:
-        found: int | None = await self._database.value(
-            "select pgfs_data.find($1, $2, $3)", self._workspace, path, as_multirange(view)
-        )
+        found: int | None = await self._database.value("select pgfs_data.find($1, $2, $3)", self._workspace, path, view)
         return found
 
     async def places(self, view: View, inode: int) -> list[tuple[int, bytes]]:
         """(directory, name) for each name that the inode has."""
-        rows = await self._database.fetch(
-            "select * from pgfs_data.places_at($1, $2, $3)", self._workspace, inode, as_multirange(view)
-        )
+        rows = await self._database.fetch("select * from pgfs_data.places_at($1, $2, $3)", self._workspace, inode, view)
         return [(row[0], row[1]) for row in rows]
 
     async def changes(self, old: View, new: View, among: Sequence[int] | None) -> list[InodeChange]:
@@ -146,7 +141,7 @@ class Trees:
             cross join lateral (select inode from {candidates} offset 0) c
             left join pgfs_data.inode_at($1, c.inode, $3) a on true
             """,
-            self._workspace, as_multirange(old), as_multirange(new), among,
+            self._workspace, old, new, among,
         )  # fmt: skip
         return [InodeChange(row[0], None if row[2] is None else Attributes(*row[2:]), row[1]) for row in rows]
 
@@ -161,7 +156,7 @@ class Trees:
             )
             select inode from up
             """,
-            self._workspace, as_multirange(not_in_all(views)), as_multirange(views[0]),
+            self._workspace, not_in_all(views), views[0],
         )  # fmt: skip
         return {row[0] for row in rows}
 
@@ -174,7 +169,7 @@ class Trees:
                           where workspace = $1 and version >= lower(stretch) and version < upper(stretch)
                             and coalesce(origin, replaced) is not null offset 0) o
             """,
-            self._workspace, as_multirange(not_in_all(views)),
+            self._workspace, not_in_all(views),
         )  # fmt: skip
         return [(row[0], row[1], row[2]) for row in rows]
 
@@ -191,7 +186,7 @@ class Trees:
         rows = await self._database.fetch(
             "select n, r.version, r.slices"
             " from unnest($4::bigint[]) n, pgfs_data.block_rows($1, $2, $3, n, $5) r order by r.version",
-            self._workspace, inode, generation, blocks, as_multirange(view),
+            self._workspace, inode, generation, blocks, view,
         )  # fmt: skip
         return _visible(view, blocks, rows)
 
@@ -217,7 +212,7 @@ class Trees:
                        generate_series(0, octet_length(packed) - 48, 48) at) named,
                  lateral (select data from pgfs_data.chunk where workspace = $1 and hash = named.hash offset 0) c
             """,
-            self._workspace, as_multirange(view), *zip(*keys, strict=True), _FEW_LAYERS, _FEW_SLICES * PACKED_BYTES,
+            self._workspace, view, *zip(*keys, strict=True), _FEW_LAYERS, _FEW_SLICES * PACKED_BYTES,
         )  # fmt: skip
         layers = sorted((tuple(row[:3]) for row in rows if row[0] is not None), key=lambda row: row[1])
         visible = _visible(view, range(len(keys)), layers)
