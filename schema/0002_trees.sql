@@ -132,12 +132,12 @@ returns table (name bytea, inode bigint) language sql stable as $$
     where inode is not null
 $$;
 
--- The names that an inode has.
+-- The names that an inode has. "+ 0" keeps the planner from reading all of a workspace that it takes for small.
 create function pgfs_data.places_at(ws integer, ino bigint, view int8multirange)
 returns table (directory bigint, name bytea) language sql stable rows 1 as $$
     select once.directory, once.name
     from (select distinct e.directory, e.name from pgfs_data.entry_version e
-          where e.workspace = ws and e.inode = ino and e.version <@ view) once,
+          where e.workspace + 0 = ws and e.inode = ino and e.version <@ view) once,
          pgfs_data.entry_at(ws, once.directory, once.name, view) still
     where still.inode = ino
 $$;

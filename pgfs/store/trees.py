@@ -52,7 +52,8 @@ class Trees:
             if view := base and view_within(latest, base):
                 self._latest = (*view, (first_version(segment_of(version)), version))
                 return self._latest
-        self._latest = await self._database.value("select pgfs_data.view_of($1, $2)", self._workspace, version)
+        whole: View = await self._database.value("select pgfs_data.view_of($1, $2)", self._workspace, version)
+        self._latest = whole
         return self._latest
 
     async def attributes(self, view: View, inodes: Sequence[int]) -> dict[int, Attributes]:

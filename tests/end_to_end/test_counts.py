@@ -115,9 +115,10 @@ def test_rows_for_each_operation(own_machine):
 @pytest.mark.parametrize("plans_once", [False, True])
 def test_queries_read_only_the_rows_that_they_need(mount, api, plans_once):
     source = mount.machine.scratch / "source"
-    for number in range(3000):
+    for number in range(2000):
         (source / str(number // 10)).mkdir(parents=True, exist_ok=True)
         (source / f"{number // 10}/{number}").write_text(str(number))
+    mount.machine.psql("analyze")  # so that the planner takes the workspace for empty
     with Workspace.open(mount) as workspace:
         with pgfs.open(mount) as public:
             public.import_(source)
