@@ -1,6 +1,7 @@
 """Applies an edit atomically, whether or not the branch is mounted."""
 
 import asyncio
+import re
 import threading
 import time
 from collections.abc import Callable, Coroutine, Iterator
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from pgfs.api.workspace import caller
-from pgfs.errors import ConflictError, NoRoomError, UnavailableError
+from pgfs.errors import ConflictError, NoRoomError, UnavailableError, UsageError
 from pgfs.history.diff import Comparison
 from pgfs.history.draft import Draft
 from pgfs.model.edits import EditConflictError, Loan
@@ -34,6 +35,8 @@ _PULSE_SECONDS = 0.5
 
 def apply(workspace: "Workspace", kind: Kind, build: Build, dry_run: bool = False, expect: str | None = None) -> Edit:
     """Writers wait only for the commit, unless they moved the tree while it was drafted: then it is drafted again."""
+    if expect is not None and not re.fullmatch(r"v\d+(:v\d+)?", expect.strip()):
+        raise UsageError(f'"{expect}" is not the token of a preview.', "--dry-run prints one")
     workspace.require_present()
     workspace.settle()
     call, database, branch = workspace.connection.call, workspace.connection.database, workspace.branch

@@ -52,6 +52,8 @@ def _of_the_present(path: str) -> str:
 
 
 def tree_path(path: str | os.PathLike[str]) -> str:
+    if "\0" in os.fspath(path):
+        raise UsageError("A path holds a zero byte.", "leave it out: no name has one")
     return paths.as_text(os.fsencode(posixpath.normpath("/" + os.fspath(path).lstrip("/"))))
 
 

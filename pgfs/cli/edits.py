@@ -68,6 +68,11 @@ def perform(work: Callable[[], Edit], dry_run: bool, as_json: bool, summary: Cal
 
 
 def _note_omissions(edit: Edit) -> None:
+    for change in edit.changes if edit.kind == "merge" else ():
+        if change.change == "deleted" and change.path.endswith("/.git/HEAD"):
+            output.note(
+                f"warning: the other side deleted {change.path[1:].removesuffix('/HEAD')}, so the merge does too."
+            )
     if edit.ignored:
         output.note(f"Skipped {output.count(len(edit.ignored), 'git-ignored path')}; --include-ignored takes them too:")
         for path in edit.ignored[:_LISTED_IGNORED]:

@@ -43,7 +43,7 @@ def test_what_cannot_be_restored_changes_nothing(pair):
         pair.main.restore("side", "a", "d/f")
     with pytest.raises(PgfsError, match="nothing at /typo, neither in side nor now"):
         pair.main.restore("side", "a", "typo")
-    for paths in ([], [""], ["../outside"], [".pgfs/at"]):
+    for paths in ([], [""], ["a\0"], ["../outside"], [".pgfs/at"]):
         with pytest.raises(UsageError):
             pair.main.restore("side", *paths)
     assert files(pair.ours) == {"d": "file"}

@@ -112,3 +112,10 @@ def test_what_a_merge_leaves_alone_is_explained(pair):
     with pytest.raises(pgfs.EditConflictError) as raised:
         pair.main.merge("side", prefer="theirs")
     assert "theirs cannot win" in raised.value.edit.conflicts[0].reason
+
+
+def test_a_merge_that_deletes_a_repository_says_so(pair):
+    pair.diverge(REPOSITORY, theirs="rm -rf .git")
+    assert "the other side deleted .git" in pair.ours.run("merge", "side").stderr
+    assert "pgfs merge side -- a" in pair.ours.refused("merge", "side", "a", status=2)
+    assert "not the token" in pair.ours.refused("merge", "side", "--expect", "junk", status=2)

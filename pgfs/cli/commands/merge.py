@@ -1,12 +1,13 @@
 import click
 
-from pgfs.cli import edits
+from pgfs.cli import edits, output
 from pgfs.cli.options import PathsAfterDashes, open_workspace, paths_after_dashes, place_options
 from pgfs.errors import UsageError
 
 
 @click.command(cls=PathsAfterDashes)
 @click.argument("ref", metavar="BRANCH [-- PATH...]")
+@click.argument("stray", nargs=-1, metavar="")
 @edits.side_options
 @click.option("--include-ignored", is_flag=True, help="Also merge the paths that git ignores.")
 @click.option(
@@ -20,6 +21,7 @@ from pgfs.errors import UsageError
 @place_options
 def merge(
     ref: str,
+    stray: tuple[str, ...],
     ours: bool,
     theirs: bool,
     include_ignored: bool,
@@ -33,6 +35,10 @@ def merge(
     The merge is three-way, by line within text files, and follows renames. If there are
     conflicts, it lists them all, changes nothing and exits with 3. BRANCH may be any ref.
     """
+    if stray:
+        raise UsageError(
+            "A merge takes one branch, and paths only after --.", output.command("merge", ref, "--", *stray)
+        )
     prefer, drivers = edits.preferred(ours, theirs), dict(map(_rule, rules))
     edits.perform(
         lambda: open_workspace().merge(

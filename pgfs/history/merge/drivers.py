@@ -61,8 +61,10 @@ def _glob(text: str) -> GitIgnoreSpec:
 
 
 def _checked(driver: str | Driver) -> str | Driver:
-    if not isinstance(driver, str):
+    if callable(driver):
         return _remembering(driver)
+    if not isinstance(driver, str):
+        raise UsageError(f"{driver!r} is not a merge driver.", f"use a function, a command, or one of {_NAMES}")
     if driver in BUILT_IN:
         return driver
     if "%A" not in driver:
