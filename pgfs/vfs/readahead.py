@@ -40,20 +40,21 @@ class ReadAhead:
 
     def _follow_stream(self, inode: int, attributes: Attributes, number: int) -> None:
         last, run = self._streams.get(inode, (-2, 0))
-        run = run if number in (last, last - 1) else run + 1 if number == last + 1 else 0
-        if number not in (last, last - 1):
-            self._streams[inode] = (number, run)
-            self._streams.move_to_end(inode)
-            if len(self._streams) > _STREAMS:
-                self._streams.popitem(last=False)
-            if run > 2:  # the kernel has it now, and a file that is larger than the cache must not flush it
-                self._content.drop_first(inode, number - 2)
+        if number in (last, last - 1):
+            return
+        run = run + 1 if number == last + 1 else 0
+        self._streams[inode] = (number, run)
+        self._streams.move_to_end(inode)
+        if len(self._streams) > _STREAMS:
+            self._streams.popitem(last=False)
+        if run > 2:  # the kernel has it now, and a file that is larger than the cache must not flush it
+            self._content.drop_first(inode, number - 2)
         if run and self._content.can_guess():
             reach = min(BLOCKS_PER_LOAD * run, _FARTHEST_BLOCKS, self._content.limit // BLOCK_SIZE // 4)
             count = block_count(attributes.size)
-            ahead = range(number, min(number + 1 + reach, count))
+            ahead = range(number + 1, min(number + 1 + reach, count))
             wanted = [n for n in ahead if self._content.lacks(inode, attributes, n)][:BLOCKS_PER_LOAD]
-            if wanted and (len(wanted) == BLOCKS_PER_LOAD or wanted[0] <= number + 1 or wanted[-1] == count - 1):
+            if wanted and (len(wanted) == BLOCKS_PER_LOAD or wanted[0] == number + 1 or wanted[-1] == count - 1):
                 self._content.guess([(inode, attributes, n) for n in wanted])
 
     def _load_neighbours(self, inode: int) -> None:

@@ -75,6 +75,22 @@ def test_a_damaged_chunk_fails_its_own_file_and_no_other(stored, kind):
     assert "missing or damaged" in stored.refused("sql", f"select pgfs.read('{stored.workspace}', 'link')")
 
 
+def test_damage_ahead_of_a_read_fails_only_its_own_block(stored):
+    stored.mount()
+    (stored / "long").write_bytes(data := os.urandom(12 << 20))
+    stored.unmount()
+    slices = "select slices from pgfs_data.block_version where :own and block = 6"
+    damage(stored, f"update pgfs_data.chunk set data = 'x' where :own and hash = substring(({slices}) from 497 for 32)")
+    stored.mount()
+    with open(stored / "long", "rb", buffering=0) as file:
+        for block in range(12):
+            if block == 6:
+                with pytest.raises(OSError, match="Input/output"):
+                    os.pread(file.fileno(), 1 << 20, block << 20)
+            else:
+                assert os.pread(file.fileno(), 1 << 20, block << 20) == data[block << 20 : (block + 1) << 20]
+
+
 def test_a_kept_head_shows_that_history_was_cut_off(stored):
     earlier = stored.json("check")["head"]
     stored.mount()
