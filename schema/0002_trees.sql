@@ -64,6 +64,74 @@ begin
     );
 end $$;
 
+-- The view's last version before a given one. Unlike an intersection, this does not read every range.
+create function pgfs_data.last_before(view int8multirange, bound bigint) returns bigint
+language plpgsql immutable strict as $$
+declare
+    low bigint := 0;
+    high bigint := bound;
+    middle bigint;
+begin
+    while high - low > 1 loop
+        middle := low + (high - low) / 2;
+        if view && int8range(middle, bound) then
+            low := middle;
+        else
+            high := middle;
+        end if;
+    end loop;
+    return low;
+end $$;
+
+-- The next three find a key's newest row in a view, when a newer one lies outside it. Other branches may have
+-- written thousands, so after each few they leap to the view's next range.
+create function pgfs_data.newest_state(ws integer, ino bigint, view int8multirange) returns bigint
+language plpgsql stable strict as $$
+declare
+    bound bigint := upper(view) - 1;
+    newest bigint;
+begin
+    while newest is null and bound is not null loop
+        select max(version) filter (where version <@ view),
+               case when count(*) = 64 then pgfs_data.last_before(view, min(version)) end into newest, bound
+        from (select version from pgfs_data.inode_version
+              where workspace = ws and inode = ino and version <= bound order by version desc limit 64) few;
+    end loop;
+    return newest;
+end $$;
+
+create function pgfs_data.newest_entry(ws integer, dir bigint, entry bytea, view int8multirange) returns bigint
+language plpgsql stable strict as $$
+declare
+    bound bigint := upper(view) - 1;
+    newest bigint;
+begin
+    while newest is null and bound is not null loop
+        select max(version) filter (where version <@ view),
+               case when count(*) = 64 then pgfs_data.last_before(view, min(version)) end into newest, bound
+        from (select version from pgfs_data.entry_version
+              where workspace = ws and directory = dir and name = entry and version <= bound
+              order by version desc limit 64) few;
+    end loop;
+    return newest;
+end $$;
+
+create function pgfs_data.newest_block(ws integer, ino bigint, gen bigint, number bigint, view int8multirange)
+returns bigint language plpgsql stable strict as $$
+declare
+    bound bigint := upper(view) - 1;
+    newest bigint;
+begin
+    while newest is null and bound is not null loop
+        select max(version) filter (where version <@ view),
+               case when count(*) = 64 then pgfs_data.last_before(view, min(version)) end into newest, bound
+        from (select version from pgfs_data.block_version
+              where workspace = ws and inode = ino and generation = gen and block = number and version <= bound
+              order by version desc limit 64) few;
+    end loop;
+    return newest;
+end $$;
+
 create type pgfs_data.attributes as (
     mode integer, uid bigint, gid bigint, nlink integer, size bigint, allocated bigint, generation bigint,
     rdev bigint, atime bigint, atime_ns integer, mtime bigint, mtime_ns integer, ctime bigint,
@@ -90,19 +158,31 @@ returns setof pgfs_data.attributes language sql stable rows 1 as $$
     from (
         select i.*, case when not i.last_version <@ view
                          then pgfs_data.earlier_state(i.earlier, i.version, view) end as e
-        from pgfs_data.inode_version i
-        where i.workspace = ws and i.inode = ino and i.version < upper(view) and i.version <@ view
-        order by i.version desc limit 1
+        from ((select * from (select * from pgfs_data.inode_version
+                              where workspace = ws and inode = ino and version < upper(view)
+                              order by version desc limit 1) latest
+               where version <@ view)
+              union all
+              (select * from pgfs_data.inode_version
+               where workspace = ws and inode = ino and version <= pgfs_data.newest_state(ws, ino, view)
+               order by version desc limit 1)) i
+        limit 1
     ) newest
 $$;
 
 -- No row, or a null, where the name is absent.
 create function pgfs_data.entry_at(ws integer, dir bigint, entry bytea, view int8multirange)
 returns table (inode bigint) language sql stable rows 1 as $$
-    select e.inode from pgfs_data.entry_version e
-    where e.workspace = ws and e.directory = dir and e.name = entry
-      and e.version < upper(view) and e.version <@ view
-    order by e.version desc limit 1
+    (select latest.inode from (select * from pgfs_data.entry_version
+                               where workspace = ws and directory = dir and name = entry and version < upper(view)
+                               order by version desc limit 1) latest
+     where version <@ view)
+    union all
+    (select e.inode from pgfs_data.entry_version e
+     where workspace = ws and directory = dir and name = entry
+       and version <= pgfs_data.newest_entry(ws, dir, entry, view)
+     order by version desc limit 1)
+    limit 1
 $$;
 
 create function pgfs_data.checkpoint_at(ws integer, dir bigint, view int8multirange)

@@ -22,10 +22,17 @@ end $$;
 create function pgfs_data.block_rows(ws integer, ino bigint, gen bigint, number bigint, view int8multirange)
 returns table (version bigint, slices bytea) language sql stable rows 2 as $$
     select layer.version, layer.slices
-    from (select b.version, b.depth from pgfs_data.block_version b
-          where b.workspace = ws and b.inode = ino and b.generation = gen and b.block = number
-            and b.version < upper(view) and b.version <@ view
-          order by b.version desc limit 1) top,
+    from ((select * from (select b.version, b.depth from pgfs_data.block_version b
+                          where b.workspace = ws and b.inode = ino and b.generation = gen and b.block = number
+                            and b.version < upper(view)
+                          order by b.version desc limit 1) latest
+           where latest.version <@ view)
+          union all
+          (select b.version, b.depth from pgfs_data.block_version b
+           where b.workspace = ws and b.inode = ino and b.generation = gen and b.block = number
+             and b.version <= pgfs_data.newest_block(ws, ino, gen, number, view)
+           order by b.version desc limit 1)
+          limit 1) top,
          lateral (select b.version, b.slices from pgfs_data.block_version b
                   where b.workspace = ws and b.inode = ino and b.generation = gen and b.block = number
                     and b.version <= top.version and b.version <@ view

@@ -44,7 +44,10 @@ create function pgfs_data.checkpoint_if_wasteful(ws integer, dir bigint, tip big
 language plpgsql as $$
 declare
     view int8multirange := pgfs_data.view_of(ws, tip);
-    unread bigint := (select count(*) from pgfs_data.entries_since_checkpoint(ws, dir, view));
+    since bigint := coalesce((select c.version from pgfs_data.checkpoint_at(ws, dir, view) c), 0);
+    -- Rows that were rolled back have to be read too.
+    unread bigint := (select count(*) from pgfs_data.entry_version e
+                      where e.workspace = ws and e.directory = dir and e.version + 0 > since and e.version + 0 <= tip);
 begin
     insert into pgfs_data.checkpoint
     select ws, dir, tip, coalesce(array_agg(e.name), '{}'), coalesce(array_agg(e.inode), '{}')

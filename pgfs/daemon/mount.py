@@ -68,7 +68,8 @@ class Mount:
                 async with trio.open_nursery() as self._background:
                     self._background.start_soon(self._stop_on, signals)
                     self._background.start_soon(self._past.tidy, self._session.descriptor)
-                    self._background.start_soon(self._state.loader.run_guesses)
+                    await self._background.start(self._state.loader.run_guesses)
+                    self._state.tree.expect(ROOT)
                     self._background.start_soon(self._prune)
                     if self._committer:
                         self._background.start_soon(self._commit, self._committer)

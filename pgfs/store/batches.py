@@ -24,7 +24,7 @@ from pgfs.store.trees import Trees
 
 log = logging.getLogger(__name__)
 
-_REMOVALS_PER_CHECKPOINT = 200
+_REMOVALS_PER_CHECKPOINT = 100
 _MOST_OPERATIONS = 20_000
 
 

@@ -88,8 +88,9 @@ class Loader:
         self._gate.guesses += 1
         self._guessing.start_soon(attempt, self._start(keys, lambda view: fetch(self._trees, view), keep))
 
-    async def run_guesses(self) -> None:
+    async def run_guesses(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         async with trio.open_nursery() as self._guessing:
+            task_status.started()
             try:
                 await trio.sleep_forever()
             finally:

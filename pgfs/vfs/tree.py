@@ -70,6 +70,12 @@ class Tree:
     def forget_order(self, directory: int) -> None:
         self._orders.pop(directory, None)
 
+    def expect(self, directory: int) -> None:
+        """Begins to load a directory that will surely be needed."""
+        self._unlisted.append(directory)
+        self._credit.earn()
+        self._guess()
+
     def cached_listing(self, directory: int) -> Listing | None:
         return self._listings.get(directory)
 
