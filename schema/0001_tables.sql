@@ -138,7 +138,8 @@ create table pgfs_data.inode_version (
     earlier      json,              -- [{"after": versions since the first, columns that differ}, ...]
     primary key (workspace, inode, version)
 );
-create index inode_version_by_version on pgfs_data.inode_version (workspace, last_version);
+-- The minus leaves the planner no choice between this and the key. In a workspace that it takes for empty, both look free.
+create index inode_version_by_version on pgfs_data.inode_version ((-workspace), last_version);
 
 -- Every row here comes with a new state of its directory, at the same version.
 create table pgfs_data.entry_version (
@@ -149,8 +150,7 @@ create table pgfs_data.entry_version (
     name      bytea not null,
     primary key (workspace, directory, name, version)
 );
--- The "+ 0" keeps the planner from using this index to find one name.
-create index entry_version_by_version on pgfs_data.entry_version (workspace, directory, (version + 0));
+create index entry_version_by_version on pgfs_data.entry_version ((-workspace), directory, version);
 create index entry_version_by_inode on pgfs_data.entry_version (inode, workspace) where inode is not null;
 
 -- A directory's entries at one version, so that a listing can skip names that came and went.

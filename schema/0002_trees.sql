@@ -195,8 +195,8 @@ $$;
 create function pgfs_data.entries_since_checkpoint(ws integer, dir bigint, view int8multirange)
 returns setof pgfs_data.entry_version language sql stable as $$
     select * from pgfs_data.entry_version e
-    where e.workspace = ws and e.directory = dir and e.version <@ view and e.version + 0 < upper(view)
-      and e.version + 0 > coalesce((select c.version from pgfs_data.checkpoint_at(ws, dir, view) c), 0)
+    where -e.workspace = -ws and e.directory = dir and e.version <@ view and e.version < upper(view)
+      and e.version > coalesce((select c.version from pgfs_data.checkpoint_at(ws, dir, view) c), 0)
 $$;
 
 create function pgfs_data.entries_at(ws integer, dir bigint, view int8multirange)

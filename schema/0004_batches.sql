@@ -47,7 +47,7 @@ declare
     since bigint := coalesce((select c.version from pgfs_data.checkpoint_at(ws, dir, view) c), 0);
     -- Rows that were rolled back have to be read too.
     unread bigint := (select count(*) from pgfs_data.entry_version e
-                      where e.workspace = ws and e.directory = dir and e.version + 0 > since and e.version + 0 <= tip);
+                      where -e.workspace = -ws and e.directory = dir and e.version > since and e.version <= tip);
 begin
     insert into pgfs_data.checkpoint
     select ws, dir, tip, coalesce(array_agg(e.name), '{}'), coalesce(array_agg(e.inode), '{}')

@@ -19,6 +19,7 @@ from pgfs.store.writers import Writer
 log = logging.getLogger(__name__)
 
 _RESTART_SECONDS = 0.5
+_LAST_ATTEMPTS = 2  # a shutdown's signal kills a committer that is still starting
 _REPLY_BYTES = 1 << 16
 _decode = msgspec.json.Decoder(Progress).decode
 
@@ -49,8 +50,12 @@ class Committer:
 
     async def run(self, note: Callable[[Progress], None]) -> None:
         self._note = note
-        while not self._finishing:
+        last_attempts = _LAST_ATTEMPTS
+        while last_attempts:
             process = await self._start()
+            if self._finishing:
+                last_attempts -= 1
+                self._hang_up()
             while self._receive():
                 assert self._replies is not None
                 await trio.lowlevel.wait_readable(self._replies)
@@ -59,10 +64,11 @@ class Committer:
             self._replies, self._partial = None, b""
             status = await process.wait()
             self._hang_up()
-            if not self._finishing:
-                log.error("the committer ended with status %d; starting it again", status)
-                note(Progress(0, "The committer ended unexpectedly."))
-                await trio.sleep(_RESTART_SECONDS)
+            if self._finishing and status == 0:
+                return
+            log.error("the committer ended with status %d; starting it again", status)
+            note(Progress(0, "The committer ended unexpectedly."))
+            await trio.sleep(_RESTART_SECONDS)
 
     def await_reply(self, seconds: float, unless_readable: int) -> None:
         """Blocks the whole daemon, which is quicker than going through its scheduler. So a request ends the wait."""

@@ -11,6 +11,8 @@ import subprocess
 import sys
 import uuid
 
+import pytest
+
 from tests.support import crashes
 from tests.support.harness import is_running, mounted_paths, wait_until
 from tests.support.outcomes import append_lines, errno_of, lines
@@ -40,13 +42,14 @@ with socket.socket(socket.AF_UNIX) as connection:
 """
 
 
-def test_sigterm_drains_and_unmounts(mount):
+@pytest.mark.parametrize("committer_gets", [signal.SIGTERM, signal.SIGKILL])
+def test_sigterm_drains_and_unmounts(mount, committer_gets):
     (mount / "mapped").write_bytes(b"old")
     with (mount / "mapped").open("r+b") as file, mmap.mmap(file.fileno(), 0) as mapping:
         mapping[:] = b"new"
         append_lines(mount / "journal", range(500))
-        for pid in (crashes.helper(mount.pid, "committer"), mount.pid):
-            os.kill(pid, signal.SIGTERM)
+        os.kill(crashes.helper(mount.pid, "committer"), committer_gets)
+        os.kill(mount.pid, signal.SIGTERM)
         wait_until(lambda: not is_running(mount.pid))
     assert mount.path not in mounted_paths()
     for name, content in (("journal", lines(range(500)).strip()), ("mapped", "new")):
