@@ -1,8 +1,10 @@
 -- Appending to history.
 
 -- Until the transaction ends. Shared, so that whatever removes chunks can shut writers out.
-create function pgfs_data.keep_chunks(ws integer) returns void language sql
-return pg_advisory_xact_lock_shared(1885824627, ws);
+create function pgfs_data.keep_chunks(ws integer) returns void language plpgsql as $$
+begin
+    perform pg_advisory_xact_lock_shared(1885824627, ws);
+end $$;
 
 -- Commits one batch if the writer holds the lease and the head is the expected one; else returns false.
 create function pgfs_data.commit_batch(

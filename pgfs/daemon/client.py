@@ -44,16 +44,17 @@ class Daemon:
     def __init__(self, record: Record, description: protocol.Description, socket_identity: object) -> None:
         self.record = record
         self.description = description
+        self._directory = os.fspath(record.directory)
         self._socket = socket_identity
 
     def is_still_there(self) -> bool:
         """Asks it nothing."""
-        return _identity(self.record) == self._socket and os.path.exists(f"/proc/{self.description.pid}/fd/0")
+        return _identity(self._directory) == self._socket and os.path.exists(f"/proc/{self.description.pid}/fd/0")
 
     @classmethod
     def reach(cls, record: Record) -> "Daemon | None":
         """None if it is not running."""
-        identity = _identity(record)
+        identity = _identity(record.directory)
         if not (line := _exchange(record, protocol.Describe(), _DESCRIBE_SECONDS)):
             return None
         return cls(record, msgspec.json.decode(protocol.decode_reply(line), type=protocol.Description), identity)
@@ -99,9 +100,9 @@ class Daemon:
         return PgfsError(f"The daemon of {self.record.path} ended before it answered.", "pgfs status")
 
 
-def _identity(record: Record) -> object:
+def _identity(directory: str | os.PathLike[str]) -> object:
     with suppress(OSError):
-        found = os.stat(record.directory / "control.sock")
+        found = os.stat(f"{directory}/control.sock")
         return found.st_ino, found.st_ctime_ns
     return None
 

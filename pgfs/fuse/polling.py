@@ -17,7 +17,7 @@ from pgfs.vfs.waiting import Gate
 
 _SPIN_SECONDS = 0.0002
 IDLE_WORKERS = 8
-_TURN_SECONDS = 0.002  # then timers and other tasks get theirs
+_TURN_SECONDS, _SHORT_TURN_SECONDS = 0.008, 0.001  # then other tasks get theirs; sooner if any is waiting
 
 
 class _NoLock:
@@ -39,7 +39,7 @@ class Poller:
         self._closing = False
         self._spare_workers = trio.lowlevel.ParkingLot()
         self._spare_is_awake = False
-        self._turn_ends = 0.0
+        self._turn_began = 0.0
         self._spin = _SPIN_SECONDS if len(os.sched_getaffinity(0)) > 1 else 0
 
     def as_trio(self) -> SimpleNamespace:
@@ -86,14 +86,15 @@ class Poller:
             if self._closing:
                 raise trio.ClosedResourceError
             poll, clock = self._poll.poll, time.perf_counter
-            if (now := clock()) > self._turn_ends:
+            is_needed = self._gate.waiting
+            if (now := clock()) > self._turn_began + (_SHORT_TURN_SECONDS if is_needed else _TURN_SECONDS):
                 await trio.lowlevel.checkpoint()
-                self._turn_ends = (now := clock()) + _TURN_SECONDS
-            spin_ends = 0 if self._gate.waiting else now + self._spin
+                self._turn_began, is_needed = (now := clock()), self._gate.waiting
+            spin_ends = 0 if is_needed else now + self._spin
             while not (events := poll(0)):
                 if clock() > spin_ends:
                     await trio.lowlevel.wait_readable(descriptor)
-                    self._turn_ends = clock() + _TURN_SECONDS
+                    self._turn_began = clock()
             if events[0][1] & select.POLLERR:  # unmounted
                 self._notify_closing(descriptor)
                 raise trio.ClosedResourceError

@@ -6,7 +6,7 @@ import msgspec
 
 from pgfs.errors import PgfsError
 from pgfs.history import refs, savepoints
-from pgfs.model.operations import ROOT, Caller, Operation
+from pgfs.model.operations import ROOT, Attributes, Caller, Operation
 from pgfs.model.refs import Ref
 from pgfs.model.reports import Branch, Rollback
 from pgfs.model.versions import View, count_missing, distance, first_version, tip_of
@@ -48,14 +48,14 @@ async def plan(database: Database, branch: Branch, head: int, ref: Ref | None) -
 async def commit(database: Database, branch: Branch, writer: UUID, plan: Plan, caller: Caller, at: int) -> int:
     """Returns the new head. Safe to repeat when the reply was lost."""
     workspace, head = branch.workspace_id, tip_of(plan.old)
-    root = (await Trees(database, workspace).attributes(plan.new, [ROOT]))[ROOT]
     async with database.transaction() as connection:
-        ours = await connection.fetchval(
-            "select head = $3 and lease_holder = $4 from pgfs_data.branch where workspace = $1 and id = $2 for update",
-            workspace, branch.id, head, writer,
-        )  # fmt: skip
+        ours, *root = await connection.fetchrow(
+            "select head = $3 and lease_holder = $4, a.* from pgfs_data.branch b, pgfs_data.inode_at($1, $5, $6) a"
+            " where workspace = $1 and id = $2 for update of b",
+            workspace, branch.id, head, writer, ROOT, plan.new,
+        ) or [False]  # fmt: skip
         if ours:
-            operation = Operation("rollback", caller, ROOT, b"/", root, at=at)
+            operation = Operation("rollback", caller, ROOT, b"/", Attributes(*root), at=at)
             return await segments.continue_from(
                 connection, workspace, branch.id, tip_of(plan.new), head, operation, writer
             )

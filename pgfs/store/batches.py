@@ -129,7 +129,8 @@ class BatchWriter:
         if self._view and segment_of(head) == segment_of(tip_of(self._view)):
             self._view = advanced(self._view, head)
         else:
-            await self._require_continuity(head)
+            if not self._view:
+                await self._require_continuity(head)
             self._view = await self._trees.view(head)
             self._contents = ContentWriter(self._database, self._workspace)
         batch = rows.Batch(
