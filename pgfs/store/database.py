@@ -10,7 +10,7 @@ import asyncpg
 
 from pgfs.errors import NoRoomError, PgfsError, UnavailableError
 from pgfs.model.dsn import Dsn
-from pgfs.store import multiranges, server
+from pgfs.store import codecs, server
 
 if TYPE_CHECKING:
     Connection: TypeAlias = asyncpg.Connection[asyncpg.Record]
@@ -131,7 +131,7 @@ class Database:
             if not (connection := self._idle.pop()).is_closed():
                 return connection
         connection = await connect(self.dsn)
-        multiranges.register(connection)
+        codecs.register(connection)
         try:
             await connection.execute(self._settings, timeout=_CONNECT_SECONDS)
         except (*_BROKEN, asyncpg.PostgresError) as error:
