@@ -2,7 +2,7 @@
 
 import stat
 from bisect import bisect_left, insort
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
 import msgspec
@@ -14,6 +14,7 @@ from pgfs.store.trees import Trees
 from pgfs.vfs.credit import Credit
 from pgfs.vfs.known import KnownInodes
 from pgfs.vfs.loader import Loader
+from pgfs.vfs.unlisted import Unlisted
 from pgfs.vfs.waiting import NotYet
 
 Listing = dict[bytes, int]
@@ -21,7 +22,7 @@ Listing = dict[bytes, int]
 # One request needs a few of each at once, whatever the limit.
 _FEWEST_INODES, _FEWEST_LISTINGS = 100, 8
 _POSITION_BITS = (1 << 62) - 1
-_UNLISTED, _GUESSED_ENTRIES = 10_000, 4000
+_GUESSED_ENTRIES = 4000
 
 
 def position_after(name: bytes) -> int:
@@ -38,7 +39,7 @@ class Tree:
         self._listings: OrderedDict[int, Listing] = OrderedDict()
         self._orders: dict[int, list[bytes]] = {}
         self._entry_count = 0
-        self._unlisted: deque[int] = deque(maxlen=_UNLISTED)
+        self._unlisted = Unlisted()
         self._credit = Credit()
         self._changed_at: OrderedDict[int, int] = OrderedDict()
 
@@ -54,7 +55,7 @@ class Tree:
 
     def listing(self, directory: int) -> Listing:
         if directory in self._credit.guessed and self._credit.confirm(directory):
-            self._guess()
+            self._guess_around(directory)
         found = self._listings.get(directory)
         if found is None:
             raise self._miss_listing(directory)
@@ -72,7 +73,7 @@ class Tree:
 
     def expect(self, directory: int) -> None:
         """Begins to load a directory that will surely be needed."""
-        self._unlisted.append(directory)
+        self._unlisted.add(directory, [directory])
         self._credit.earn()
         self._guess()
 
@@ -165,7 +166,7 @@ class Tree:
     def _miss_listing(self, directory: int) -> NotYet:
         if not self._loader.is_loading(("listing", directory)):
             self._credit.earn()
-            self._guess(directory)
+            self._guess_around(directory)
         return self._loader.miss(
             ("listing", directory), lambda trees, view: trees.listings(view, [directory]), self._keep_listings
         )
@@ -176,8 +177,16 @@ class Tree:
             if directory not in self._listings:
                 self._listings[directory] = {name: inode for name, inode, _ in entries}
                 self._entry_count += len(entries)
-                below = sorted((-position_after(name), inode) for name, inode, a in entries if stat.S_ISDIR(a.mode))
-                self._unlisted.extend(inode for _, inode in below)
+                below = sorted((position_after(name), inode) for name, inode, a in entries if stat.S_ISDIR(a.mode))
+                self._unlisted.add(directory, [inode for _, inode in below])
+
+    def _guess_around(self, directory: int) -> None:
+        """What lies in it comes first, then what lies beside it: git, for one, walks in an order of its own."""
+        known = self._known.by_inode.get(directory)
+        if known and known.place:
+            self._unlisted.prefer(known.place[0])
+        self._unlisted.prefer(directory)
+        self._guess(directory)
 
     def _guess(self, needed: int | None = None) -> None:
         """Loads the directories that a walk, depth first, would come to next."""

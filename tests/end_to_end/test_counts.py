@@ -17,7 +17,7 @@ from pgfs.store.trees import Trees
 from tests.support.trees import fsync, timestamp
 
 _COUNTING = """
-import inspect, os, sys
+import asyncpg, inspect, os, sys
 from pgfs.api import mounting
 from pgfs.fuse.operations import Operations
 from pgfs.store.database import Database
@@ -34,6 +34,7 @@ for name, function in list(vars(Operations).items()):
     if inspect.iscoroutinefunction(function) and name[0] != "_" and name != "forget":
         setattr(Operations, name, counted(function, name))
 Database.fetch = counted(Database.fetch, "query")
+asyncpg.Connection._introspect_types = counted(asyncpg.Connection._introspect_types, "types")
 mounting.mount(sys.argv[1], sys.argv[2], foreground=lambda _: print("ready", flush=True))
 """
 
@@ -44,6 +45,8 @@ def counted(machine, api):
     source, path, tally = (machine.scratch / name for name in ("source", "work", "tally"))
     for directory in range(100):
         (source / f"tree/{directory % 10}/{directory}").mkdir(parents=True)
+    for number in range(40 * 10):
+        (source / f"wide/{number // 10}/inner/{number}").mkdir(parents=True)
     (source / "many").mkdir()
     for number in range(100):
         (source / f"many/{number}").write_text(f"file {number}")
@@ -63,6 +66,7 @@ def counted(machine, api):
         machine.daemons.append(daemon.pid)
         assert daemon.stdout.readline() == b"ready\n"
         try:
+            assert "types" not in tally.read_text().split()
             yield path, count
         finally:
             pgfs.unmount(path, force=True)
@@ -92,6 +96,13 @@ def test_queries_for_cold_directories_and_files(counted):
     assert 1 <= count(lambda: list(os.walk(path / "tree")))["query"] <= 111 / 3
     assert 1 <= count(lambda: [entry.read_text() for entry in (path / "many").iterdir()])["query"] <= 100 / 5
     assert 1 <= count((path / "large").read_bytes)["query"] <= 24 / 2
+
+
+def test_a_walk_in_an_order_of_its_own_is_read_ahead(counted):
+    path, count = counted
+    taken = count(lambda: [os.stat(path / f"wide/{number}/inner") for number in range(40)])
+    assert 1 <= taken["query"] <= 40 * 3 / 4
+    assert not taken["types"]
 
 
 def test_rows_for_each_operation(own_machine):
