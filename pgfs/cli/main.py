@@ -7,6 +7,12 @@ import sys
 from typing import NoReturn
 
 gc.disable()  # imports make many objects and no garbage
+if "typing_extensions" not in sys.modules:
+    # msgspec does as well without it, and importing it would take an eighth of a savepoint's time.
+    sys.modules["typing_extensions"] = None  # type: ignore[assignment]
+    import msgspec  # noqa: F401
+
+    del sys.modules["typing_extensions"]
 
 from pgfs.cli import output, quick  # noqa: E402
 from pgfs.errors import PgfsError, UsageError  # noqa: E402

@@ -118,8 +118,9 @@ class Content:
         for key in victims:
             self._drop(*key)
 
-    def cached_inodes(self) -> set[int]:
-        return set(self._files)
+    def keep_only(self, inodes: Sequence[int]) -> None:
+        for inode in (self._files.keys() | self._cuts.keys()).difference(inodes):
+            self.discard(inode)
 
     def discard(self, inode: int) -> None:
         self._cuts.pop(inode, None)

@@ -33,9 +33,8 @@ def swap(
     state.queue.continue_at(tip_of(view), head_at)
     state.loader.switch(view)
     if among is not None:
-        for inode in (state.tree.cached_inodes() | state.content.cached_inodes()).difference(among):
-            state.tree.discard(inode)
-            state.content.discard(inode)
+        state.tree.keep_only(among)
+        state.content.keep_only(among)
 
     stale = state.stale = Staleness()
     stale.being_listed = filesystem.directories.open_inodes()

@@ -139,8 +139,11 @@ class Tree:
             else:
                 self._entry_count -= len(self._listings.pop(directory))
 
-    def cached_inodes(self) -> set[int]:
-        return self._attributes.keys() | self._listings.keys() | self._orders.keys()
+    def keep_only(self, inodes: Sequence[int]) -> None:
+        self._attributes = OrderedDict((i, self._attributes[i]) for i in inodes if i in self._attributes)
+        self._listings = OrderedDict((i, self._listings[i]) for i in inodes if i in self._listings)
+        self._orders = {i: self._orders[i] for i in inodes if i in self._orders}
+        self._entry_count = sum(map(len, self._listings.values()))
 
     def discard(self, inode: int) -> None:
         self._attributes.pop(inode, None)

@@ -239,4 +239,4 @@ def test_savepoint_and_rollback_in_a_mount_import_no_database_driver(mount):
     for command in ("savepoint", "rollback"):
         imports = mount.run(command, env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr.split()
         assert "msgspec" in imports
-        assert not {"click", "asyncpg", "asyncio", "trio", "pyfuse3"} & set(imports)
+        assert not {"click", "asyncpg", "asyncio", "trio", "pyfuse3", "inspect"} & set(imports)
