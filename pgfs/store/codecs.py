@@ -1,4 +1,4 @@
-"""Tells asyncpg the types that queries use, since asking the server costs each connection four round trips a type.
+"""Tells asyncpg the built-in types that queries use, since it takes four round trips to look types up.
 
 An int8multirange is a View here. asyncpg's own codec takes milliseconds for a view with many rollbacks in it.
 """
