@@ -14,7 +14,7 @@ from pgfs.model.blocks import Block
 from pgfs.model.limits import LAYER_DIRECTORY
 from pgfs.model.operations import ROOT, Attributes
 from pgfs.model.versions import View, first_version, not_in_all, reach_of, segment_of, view_within
-from pgfs.store import keyring, slices
+from pgfs.store import chunks, keyring, slices
 from pgfs.store.database import Database
 from pgfs.store.slices import PACKED_BYTES, Slice
 
@@ -230,9 +230,9 @@ class Trees:
         visible = _visible(view, range(len(keys)), layers)
         needed = {part.chunk for parts in visible.values() for part in parts}
         cipher = await keyring.cipher(self._database, self._workspace)
-        chunks = {row[2]: cipher.decode(row[2], row[3]) for row in rows if row[0] is None and row[2] in needed}
-        chunks |= await self.chunks(needed - chunks.keys(), view)
-        return {keys[index]: assemble(parts, chunks) for index, parts in visible.items()}
+        found = {row[2]: cipher.decode(row[2], row[3]) for row in rows if row[3] is not None and row[2] in needed}
+        found |= await self.chunks(needed - found.keys(), view)
+        return {keys[index]: assemble(parts, found) for index, parts in visible.items()}
 
     async def chunks(self, hashes: set[bytes], view: View | None = None) -> dict[bytes, bytes]:
         """Verified: what comes back is what was written. The view that names them tells thinning from damage."""
@@ -240,13 +240,9 @@ class Trees:
             return {}
         if any(map(slices.is_lost, hashes)):
             raise slices.thinned("that file")
-        rows = await self._database.fetch(
-            "select wanted, (select data from pgfs_data.chunk where workspace = $1 and hash = wanted)"
-            " from unnest($2::bytea[]) wanted where $3::int8multirange is null or pgfs_data.readable($1, $3)",
-            self._workspace, list(hashes), view,
-        )  # fmt: skip
+        stored = await chunks.fetch(self._database, self._workspace, hashes, view)
         cipher = await keyring.cipher(self._database, self._workspace)
-        return {row[0]: cipher.decode(row[0], row[1]) for row in rows}
+        return {digest: cipher.decode(digest, data) for digest, data in stored.items()}
 
 
 def _visible(view: View, blocks: Iterable[int], oldest_first: Iterable[Iterable[Any]]) -> dict[int, list[Slice]]:
