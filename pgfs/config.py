@@ -53,6 +53,8 @@ class Limits(msgspec.Struct, frozen=True):
     queue_operations: int = 50_000
     stall_seconds: int = 60
     reserve_mib: int = 256
+    disk_cache_mib: int | None = None
+    """0 turns it off. By default it depends on the server."""
 
     @classmethod
     def from_environment(cls) -> "Limits":
@@ -60,7 +62,9 @@ class Limits(msgspec.Struct, frozen=True):
         for field in cls.__struct_fields__:
             variable = f"PGFS_{field.upper()}"
             if text := os.environ.get(variable):
-                if not (text.isascii() and text.isdigit() and len(text) < 10 and int(text) > 0):
-                    raise UsageError(f'{variable} is "{text}", not a whole number above 0.', f"unset {variable}")
+                may_be_zero = field == "disk_cache_mib"
+                if not (text.isascii() and text.isdigit() and len(text) < 10 and (int(text) or may_be_zero)):
+                    wanted = "a whole number" if may_be_zero else "a whole number above 0"
+                    raise UsageError(f'{variable} is "{text}", not {wanted}.', f"unset {variable}")
                 chosen[field] = int(text)
         return cls(**chosen)

@@ -8,15 +8,15 @@ import msgspec
 
 from pgfs.api import collecting
 from pgfs.api.connection import Connection
-from pgfs.daemon import settings
+from pgfs.daemon import logs
 from pgfs.daemon.gc_schedule import Job
 from pgfs.errors import PgfsError
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("pgfs.gc")
 
 
 def _main() -> None:
-    settings.start_logging()
+    logs.start()
     os.nice(10)
     job = msgspec.json.decode(sys.stdin.buffer.read(), type=Job)
     try:

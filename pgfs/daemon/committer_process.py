@@ -16,7 +16,7 @@ from pathlib import Path
 
 import msgspec
 
-from pgfs.daemon import settings
+from pgfs.daemon import logs, settings
 from pgfs.errors import DamageError, NoRoomError, PgfsError
 from pgfs.model.progress import Progress
 from pgfs.store import leases, writers
@@ -131,7 +131,7 @@ if __name__ == "__main__":
     # A shutdown signals every process, and this one must outlast the daemon's draining.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
-    settings.start_logging()
+    logs.start()
     gc.freeze()
     gc.set_threshold(50_000)
     asyncio.run(_main())

@@ -1,13 +1,16 @@
 """After a purge, makes a mount read everything anew. It asks the database what went, so it is never told the secret."""
 
+import logging
 import stat
 
 import trio
 
 from pgfs.agents.attribution import Attribution
-from pgfs.errors import UnavailableError
+from pgfs.errors import PgfsError, UnavailableError
 from pgfs.fuse.notifier import Notifier
 from pgfs.model.operations import ROOT
+from pgfs.model.reports import Branch
+from pgfs.store import disk_cache
 from pgfs.store.bridge import Bridge
 from pgfs.store.database import Database, persist
 from pgfs.store.trees import Trees
@@ -15,6 +18,8 @@ from pgfs.vfs.known import Place
 from pgfs.vfs.past.requests import Past
 from pgfs.vfs.state import Staleness, State
 from pgfs.vfs.swap import Notices, settle
+
+log = logging.getLogger(__name__)
 
 _GONE = """
     select wanted from unnest($2::bigint[]) wanted
@@ -30,10 +35,10 @@ _INODES_PER_QUERY = 10_000
 
 class Forgetting:
     def __init__(
-        self, workspace: int, state: State, past: Past, attribution: Attribution, bridge: Bridge, database: Database
+        self, branch: Branch, state: State, past: Past, attribution: Attribution, bridge: Bridge, database: Database
     ) -> None:
-        self._workspace, self._state, self._past = workspace, state, past
-        self._bridge, self._database, self._trees = bridge, database, Trees(database, workspace)
+        self._branch, self._workspace, self._state, self._past = branch, branch.workspace_id, state, past
+        self._bridge, self._database, self._trees = bridge, database, Trees(database, branch.workspace_id)
         self._attribution, self._turn = attribution, trio.Lock()
 
     async def forget_read_only(self, notifier: Notifier) -> None:
@@ -51,6 +56,10 @@ class Forgetting:
     async def forget(self) -> Notices:
         """Call with the queue empty and held. When the kernel has been told, call swap.settle()."""
         state, view = self._state, self._state.loader.view
+        try:
+            await self._bridge.run(persist(lambda: disk_cache.drop_outdated(self._database, self._branch)))
+        except PgfsError as error:
+            log.error("%s", error.cause)
         state.gate.close()
         try:
             known = dict(state.known.by_inode)

@@ -5,7 +5,7 @@ import subprocess
 import msgspec
 
 from pgfs.config import Limits
-from pgfs.daemon import protocol, registry, settings
+from pgfs.daemon import logs, protocol, registry, settings
 from pgfs.errors import PgfsError
 
 _LOG_BYTES = 4 << 20
@@ -29,6 +29,6 @@ def in_background(launch: Launch) -> int:
             cwd="/", env=settings.environment(), start_new_session=True,
         ).stdout  # fmt: skip
     if not line:
-        last = record.log.read_text(errors="replace").strip().rpartition("\n")[2]
+        last = logs.last_message(record.log.read_text(errors="replace"))
         raise PgfsError(f"The daemon ended before it had mounted: {last}.", f"read {record.log}")
     return msgspec.json.decode(protocol.decode_reply(line), type=int)

@@ -14,7 +14,7 @@ import trio
 from pgfs.agents import processes
 from pgfs.agents.attribution import Attribution
 from pgfs.config import Limits
-from pgfs.daemon import holdings, mountpoints, protocol, registry
+from pgfs.daemon import holdings, mountpoints, protocol, registry, vitals
 from pgfs.daemon.committer import Committer
 from pgfs.daemon.control import Client, ControlSocket
 from pgfs.daemon.errands import Errands
@@ -39,6 +39,7 @@ from pgfs.model.sandboxes import INSIDE, Confinement
 from pgfs.store import keyring, workspaces, writers
 from pgfs.store.bridge import Bridge
 from pgfs.store.database import Database, persist
+from pgfs.store.disk_cache import DiskCache
 from pgfs.store.pins import Pin
 from pgfs.store.trees import Trees
 from pgfs.vfs import numbers
@@ -114,6 +115,7 @@ class Mount:
     async def _mount(self) -> None:
         record, branch = self._record, self._record.branch
         await self._bridge.run(keyring.unlocked(self._database, branch.workspace_id))
+        self._cache = await self._bridge.run(DiskCache.open(self._database, branch, self._limits))
         if record.at is None:
             self._writer = await self._bridge.run(
                 writers.acquire(self._database, branch, f"the mount at {record.path}")
@@ -121,9 +123,11 @@ class Mount:
         try:
             self._state = await self._load_state()
             self._filesystem = Filesystem(self._state)
-            self._past = PastDirectory(record, self._state, self._bridge, self._past_database, self._limits)
+            self._past = PastDirectory(
+                record, self._state, self._bridge, self._past_database, self._limits, self._cache
+            )
             self._forgetting = Forgetting(
-                branch.workspace_id, self._state, self._past.requests, self._attribution, self._bridge, self._database
+                branch, self._state, self._past.requests, self._attribution, self._bridge, self._database
             )
             await self._load_root()
             if record.at is not None:
@@ -163,7 +167,7 @@ class Mount:
 
     async def _load_state(self) -> State:
         branch, writer = self._record.branch, self._writer
-        trees = Trees(self._database, branch.workspace_id)
+        trees = Trees(self._database, branch.workspace_id, cache=self._cache)
 
         async def reserve() -> range:
             return await self._bridge.run(
@@ -224,6 +228,8 @@ class Mount:
         await self._pruner.close()
         await self._past.close()
         self._session.close()
+        if self._cache:
+            await trio.to_thread.run_sync(self._cache.close)
         if self._pin:
             await self._bridge.run(self._pin.remove())
         if self._committer and self._writer:
@@ -244,6 +250,10 @@ class Mount:
                 return protocol.Description(
                     os.getpid(), dsn, self._state.queue.backlog(), tracks_steps, bool(self._live and self._sandbox.box)
                 )
+            case protocol.Measure():
+                return vitals.measure(self._state, self._cache)
+            case protocol.Probe():
+                return await vitals.probe(self._bridge, self._database, request.seconds)
             case protocol.Drain():
                 if self._live:
                     with trio.move_on_after(request.seconds or math.inf):

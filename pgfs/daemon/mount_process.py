@@ -10,14 +10,14 @@ from collections.abc import Callable
 import msgspec
 import trio
 
-from pgfs.daemon import protocol, settings
+from pgfs.daemon import logs, protocol
 from pgfs.daemon.launch import Launch
 from pgfs.daemon.mount import Mount
 from pgfs.errors import PgfsError
 
 
 def serve(launch: Launch, ready: Callable[[], None]) -> None:
-    settings.start_logging()
+    logs.start(launch.record)
     os.chdir("/")
     with contextlib.suppress(ValueError, OSError):
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]

@@ -15,6 +15,7 @@ from pgfs.fuse.notifier import Notifier
 from pgfs.model.limits import PAST_DIRECTORY
 from pgfs.store.bridge import Bridge
 from pgfs.store.database import Database
+from pgfs.store.disk_cache import DiskCache
 from pgfs.store.trees import Trees
 from pgfs.vfs.past.requests import Past
 from pgfs.vfs.past.resolver import Resolver
@@ -28,12 +29,14 @@ _FORGETTING_SECONDS = 0.02
 
 
 class PastDirectory:
-    def __init__(self, record: Record, state: State, bridge: Bridge, database: Database, limits: Limits) -> None:
+    def __init__(
+        self, record: Record, state: State, bridge: Bridge, database: Database, limits: Limits, cache: DiskCache | None
+    ) -> None:
         self._record = record
         self._threads = trio.CapacityLimiter(_THREADS)
         self._tidying = trio.CancelScope()
         self._notifier: Notifier | None = None
-        source = Source(bridge, Trees(database, record.branch.workspace_id), state.gate, limits)
+        source = Source(bridge, Trees(database, record.branch.workspace_id, cache=cache), state.gate, limits)
         queue = state.queue if record.at is None else None
         self.requests = Past(source, Resolver(source, database, record.branch, state.gate, queue, self._drain_other))
 

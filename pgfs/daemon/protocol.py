@@ -20,6 +20,16 @@ class Describe(msgspec.Struct, tag=True):
     """Answered by a Description, without waiting for the database."""
 
 
+class Measure(msgspec.Struct, tag=True):
+    """Answered by Measurements, without waiting for the database."""
+
+
+class Probe(msgspec.Struct, tag=True):
+    """Answered within these seconds: by nothing if the database answers the mount, or else by the reason."""
+
+    seconds: float
+
+
 class Drain(msgspec.Struct, tag=True):
     """Commits all that has been written so far."""
 
@@ -179,7 +189,7 @@ SandboxRequest = Launch | ListProcesses | StopProcesses | Resume
 StepRequest = Hook | Identify | Begin | Adopt | End | AddEffect | Reload
 Request = (
     Describe | Drain | Borrow | Forget | Save | RollBack | Unmount | ListWriters | ListHoldings
-    | StepRequest | SandboxRequest | Relay
+    | StepRequest | SandboxRequest | Relay | Measure | Probe
 )  # fmt: skip
 
 

@@ -1,12 +1,12 @@
 """How a mount's processes are started. Settings go through a pipe, since they hold the password and the key."""
 
-import logging
 import os
 import sys
 
 import msgspec
 
 from pgfs import config
+from pgfs.daemon import logs
 from pgfs.model.dsn import Dsn
 from pgfs.store.keys import KEY, Key
 
@@ -31,8 +31,4 @@ def command(module: str, *arguments: str) -> list[str]:
 
 def environment() -> dict[str, str]:
     kept = {name: value for name, value in os.environ.items() if name not in ("PGFS_DSN", "PGPASSWORD", KEY)}
-    return config.KEEP_FREED_MEMORY | kept | {"PGFS_HOME": str(config.home())}
-
-
-def start_logging() -> None:
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(process)d %(levelname)s %(message)s")
+    return config.KEEP_FREED_MEMORY | kept | logs.inheritance() | {"PGFS_HOME": str(config.home())}

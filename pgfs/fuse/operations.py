@@ -5,12 +5,14 @@ import functools
 import logging
 import stat
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from time import perf_counter
 from typing import Any, ParamSpec, TypeVar
 
 import pyfuse3
 from pyfuse3 import EntryAttributes, FileInfo, FUSEError, ReaddirToken, RequestContext, SetattrFields, StatvfsData
 
 from pgfs.errors import PgfsError
+from pgfs.fuse import timing
 from pgfs.fuse.entries import PAGE, absence, entry_of, past_entry_of
 from pgfs.model.limits import MAX_NAME_BYTES, PAST_DIRECTORY
 from pgfs.model.operations import ROOT, Attributes
@@ -27,9 +29,11 @@ T = TypeVar("T")
 
 def _answering(handler: Callable[P, Awaitable[T]]) -> Callable[P, Coroutine[Any, Any, T]]:
     """Anything but a FUSEError would end the mount."""
+    observe = timing.histogram_of(handler.__name__).observe
 
     @functools.wraps(handler)
     async def answer(*arguments: P.args, **keywords: P.kwargs) -> T:
+        began = perf_counter()
         try:
             return await handler(*arguments, **keywords)
         except FUSEError:
@@ -42,6 +46,9 @@ def _answering(handler: Callable[P, Awaitable[T]]) -> Callable[P, Coroutine[Any,
         except Exception:
             log.exception("%s failed", handler.__name__)
             number = errno.EIO
+        finally:
+            observe(perf_counter() - began)
+        timing.errors[errno.errorcode.get(number, "EIO")] += 1
         raise FUSEError(number)
 
     return answer

@@ -10,20 +10,19 @@ from typing import Any, NamedTuple
 
 from pgfs.errors import DamageError
 from pgfs.model import paths
-from pgfs.model.blocks import Block
+from pgfs.model.blocks import Block, BlockKey
 from pgfs.model.limits import LAYER_DIRECTORY
 from pgfs.model.operations import ROOT, Attributes
 from pgfs.model.versions import View, first_version, not_in_all, reach_of, segment_of, view_within
 from pgfs.store import chunks, keyring, slices
 from pgfs.store.database import Database
+from pgfs.store.disk_cache import DiskCache
 from pgfs.store.slices import PACKED_BYTES, Slice
 
 _DIRECTORIES_PER_QUERY = 200
 _FEW_LAYERS, _FEW_SLICES = 2, 160
 
 Entries = list[tuple[bytes, int, Attributes]]
-BlockKey = tuple[int, int, int]
-"""(inode, generation, block)."""
 
 
 class InodeChange(NamedTuple):
@@ -37,7 +36,11 @@ class InodeChange(NamedTuple):
 class Trees:
     """The trees of one workspace."""
 
-    def __init__(self, database: Database, workspace: int, lists_layer: bool = True) -> None:
+    def __init__(
+        self, database: Database, workspace: int, lists_layer: bool = True, cache: DiskCache | None = None
+    ) -> None:
+        """Only mounts have a cache: whatever vouches for the stored bytes must read them."""
+        self._cache = cache
         self._hidden = None if lists_layer else (ROOT, LAYER_DIRECTORY)
         self._database = database
         self._workspace = workspace

@@ -12,7 +12,7 @@ from pgfs.store.bridge import Bridge
 from pgfs.store.database import persist
 from pgfs.store.trees import Trees
 from pgfs.vfs.queue import Queue
-from pgfs.vfs.waiting import Gate, NotYet
+from pgfs.vfs.waiting import Gate, Miss, NotYet
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -58,7 +58,7 @@ class Loader:
                 return await running[1].wait()
             return await self._start([key], lambda view: persist(lambda: fetch(self._trees, view)), keep)
 
-        return NotYet(load)
+        return Miss(load)
 
     def is_loading(self, key: Hashable) -> bool:
         return key in self._running

@@ -14,6 +14,7 @@ import trio
 
 from pgfs.config import MIB, Limits
 from pgfs.model.clock import next_time
+from pgfs.model.measurements import LAG_BOUNDS, Histogram
 from pgfs.model.operations import Operation
 from pgfs.model.progress import Progress
 from pgfs.model.reports import Backlog
@@ -48,7 +49,8 @@ class Queue:
         self.readable = head
         """The last version at which the database holds this mount's tree."""
         self.progress = Progress(head)
-        self._pending: deque[tuple[int, int, int]] = deque()  # version, bytes, time
+        self._pending: deque[tuple[int, int, float]] = deque()  # version, bytes, when it was acknowledged
+        self.commit_lag, self.committed_bytes = Histogram.up_to(LAG_BOUNDS), 0
         self._bytes = self._unrequested_bytes = 0
         self._requested = head
         self._due = 0.0
@@ -91,7 +93,7 @@ class Queue:
             self._writing = _Writing(self.head, self._unrequested_bytes, trio.current_time() + BATCH_SECONDS)
         self._was_write = bool(operation.data)
         self.head, self.head_at = operation.version, operation.at
-        self._pending.append((self.head, size, self.head_at))
+        self._pending.append((self.head, size, time.monotonic()))
         self._bytes += size
         self._unrequested_bytes += size
         if self._unrequested_bytes >= _BATCH_BYTES:
@@ -139,8 +141,12 @@ class Queue:
         self.progress = msgspec.structs.replace(progress, committed=committed, rescue_branch=rescue_branch)
         if not rescue_branch:
             self.readable = committed
+        now = time.monotonic()
         while self._pending and self._pending[0][0] <= committed:
-            self._bytes -= self._pending.popleft()[1]
+            _, size, acknowledged = self._pending.popleft()
+            self._bytes -= size
+            self.committed_bytes += size
+            self.commit_lag.observe(now - acknowledged)
         self._progressed.set()
         self._progressed = trio.Event()
 
@@ -151,7 +157,7 @@ class Queue:
         self.progress = Progress(head)
 
     def backlog(self) -> Backlog:
-        seconds = max(time.time() - self._pending[0][2] / 1e6, 0) if self._pending else 0
+        seconds = time.monotonic() - self._pending[0][2] if self._pending else 0
         progress = self.progress
         return Backlog(len(self._pending), self._bytes, round(seconds, 3), progress.problem, progress.rescue_branch)
 

@@ -12,6 +12,8 @@ from typing import TypeVar, TypeVarTuple
 
 import trio
 
+from pgfs.model.measurements import CacheCounts
+
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
@@ -22,6 +24,10 @@ _SECONDS_WHILE_STALLED = 1
 class NotYet(Exception):
     def __init__(self, until: Callable[[], Awaitable[object]]) -> None:
         self.until = until
+
+
+class Miss(NotYet):
+    """What it lacks has to be read from the database."""
 
 
 def refusal(number: int) -> OSError:
@@ -35,6 +41,7 @@ class Gate:
         self.stall_seconds = stall_seconds
         self.guesses = 0
         """Loads that run in the background."""
+        self.cache_counts = CacheCounts()
         self._stalled = False
         self._prolonged_until = 0.0
         self._waits: set[trio.CancelScope] = set()
@@ -42,16 +49,22 @@ class Gate:
         """Only while it is closed."""
 
     async def perform(self, request: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
-        deadline = None
-        while True:
-            try:
-                if self.reopened is not None:
-                    raise NotYet(self.reopened.wait)
-                return request(*arguments)
-            except NotYet as lack:
-                until = lack.until
-            deadline = deadline or trio.current_time() + self._patience()
-            await self.wait(until, deadline)
+        deadline, has_missed = None, False
+        try:
+            while True:
+                try:
+                    if self.reopened is not None:
+                        raise NotYet(self.reopened.wait)
+                    return request(*arguments)
+                except NotYet as lack:
+                    until, has_missed = lack.until, has_missed or isinstance(lack, Miss)
+                deadline = deadline or trio.current_time() + self._patience()
+                await self.wait(until, deadline)
+        finally:
+            if has_missed:
+                self.cache_counts.misses += 1
+            else:
+                self.cache_counts.hits += 1
 
     async def wait(self, until: Callable[[], Awaitable[T]], deadline: float | None = None) -> T:
         bound = trio.move_on_at(max(deadline or trio.current_time() + self._patience(), self._prolonged_until))

@@ -1,0 +1,52 @@
+"""A daemon's answers to `pgfs metrics` and `pgfs health`."""
+
+import contextlib
+import os
+import resource
+from pathlib import Path
+
+import trio
+
+from pgfs.errors import PgfsError
+from pgfs.fuse import timing
+from pgfs.model.measurements import Measurements
+from pgfs.store.bridge import Bridge
+from pgfs.store.database import Database
+from pgfs.store.disk_cache import DiskCache
+from pgfs.vfs.state import State
+
+_PROBES, _PAUSE_SECONDS = 5, 0.05  # each idle connection may have been cut since it was last used
+
+
+def measure(state: State, cache: DiskCache | None) -> Measurements:
+    queue = state.queue
+    return Measurements(
+        queue.backlog(), queue.commit_lag, queue.committed_bytes, timing.requests, timing.errors,
+        state.gate.cache_counts, cache.counts if cache else None, _resident_bytes(),
+    )  # fmt: skip
+
+
+async def probe(bridge: Bridge, database: Database, seconds: float) -> str | None:
+    """Why the database does not answer this mount, if it does not."""
+    problem = f"The database did not answer within {seconds:g} seconds."
+    with trio.move_on_after(seconds):
+        for _ in range(_PROBES):
+            try:
+                await bridge.run(database.value("select 1"))
+            except PgfsError as error:
+                problem = error.cause
+                await trio.sleep(_PAUSE_SECONDS)
+            else:
+                return None
+    return problem
+
+
+def _resident_bytes() -> int:
+    pids, pages = [str(os.getpid())], 0
+    for listing in Path("/proc/self/task").glob("*/children"):
+        with contextlib.suppress(OSError):
+            pids += listing.read_text().split()
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            pages += int(Path(f"/proc/{pid}/statm").read_text().split()[1])
+    return pages * resource.getpagesize()

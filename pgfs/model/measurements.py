@@ -1,0 +1,55 @@
+"""What a mount counts about itself, from when it was mounted."""
+
+from bisect import bisect_left
+
+import msgspec
+
+from pgfs.model.reports import Backlog
+
+REQUEST_BOUNDS = (0.00001, 0.00003, 0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
+LAG_BOUNDS = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.125, 0.15, 0.2, 0.25, 0.35, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0)
+
+
+class Histogram(msgspec.Struct):
+    bounds: tuple[float, ...]
+    """In seconds."""
+    counts: list[int]
+    """Of the times up to each bound and above the one before. The last is of those above all."""
+    seconds: float = 0.0
+
+    @classmethod
+    def up_to(cls, bounds: tuple[float, ...]) -> "Histogram":
+        return cls(bounds, [0] * (len(bounds) + 1))
+
+    def observe(self, seconds: float) -> None:
+        self.counts[bisect_left(self.bounds, seconds)] += 1
+        self.seconds += seconds
+
+
+class CacheCounts(msgspec.Struct):
+    hits: int = 0
+    misses: int = 0
+
+
+class DiskCacheCounts(CacheCounts):
+    """Hits and misses are of chunks."""
+
+    hit_bytes: int = 0
+    missed_bytes: int = 0
+    failures: int = 0
+    """Entries that were damaged, or could not be read or written."""
+
+
+class Measurements(msgspec.Struct):
+    backlog: Backlog
+    commit_lag: Histogram
+    """Of each operation, from its acknowledgement until the daemon heard of its commit."""
+    committed_bytes: int
+    requests: dict[str, Histogram]
+    errors: dict[str, int]
+    """By the name of the errno."""
+    memory_cache: CacheCounts
+    """Of requests."""
+    disk_cache: DiskCacheCounts | None
+    resident_bytes: int
+    """Of the daemon and its children."""
