@@ -16,7 +16,6 @@ import msgspec
 
 from pgfs.config import MIB, Limits
 from pgfs.errors import PgfsError
-from pgfs.model.blocks import BlockKey
 from pgfs.model.measurements import DiskCacheCounts
 from pgfs.model.reports import Branch
 from pgfs.store import cache_files
@@ -95,7 +94,7 @@ class DiskCache:
             if latest == stamp:
                 self._stamp, self._directory = stamp, directory
 
-    def offer(self, key: BlockKey) -> Chunks:
+    def offer(self, key: tuple[int, ...]) -> Chunks:
         """Not verified."""
         if not self._directory:
             return {}
@@ -109,7 +108,7 @@ class DiskCache:
             self._complain(error)
             return {}
 
-    def keep(self, stamp: bytes, key: BlockKey, needed: Chunks, others: Mapping[bytes, bytes]) -> None:
+    def keep(self, stamp: bytes, key: tuple[int, ...], needed: Chunks, others: Mapping[bytes, bytes]) -> None:
         """In the background, unless the disk is behind. `others` stay while there is room: a fork may need them."""
         if stamp != self._stamp or not self._directory or self._waiting_bytes > _WAITING_BYTES:
             return
@@ -169,5 +168,5 @@ def _spelled(stamp: bytes) -> str:
     return stamp[:16].hex() or "unpurged"
 
 
-def _name(key: BlockKey) -> str:
+def _name(key: tuple[int, ...]) -> str:
     return "-".join(map(str, key))
