@@ -89,6 +89,8 @@ create table pgfs_data.seal (
     chain     bytea not null,        -- over the previous seal's, and these columns
     primary key (workspace, id)
 );
+-- A mount with a disk cache asks for the latest purge with each read.
+create index seal_of_purge on pgfs_data.seal (workspace, id) where kind = 'purge';
 
 -- Versions whose trees cannot be read any more. Ranges of one kind do not overlap, and lie within a segment.
 create table pgfs_data.thinned (

@@ -1,5 +1,6 @@
 """Deletes a savepoint, a branch or a workspace, and brings back the last two."""
 
+import contextlib
 import shlex
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
@@ -17,7 +18,7 @@ from pgfs.history import savepoints
 from pgfs.model import names
 from pgfs.model.reports import Branch, Deletion
 from pgfs.model.retention import Deleted
-from pgfs.store import deleting, workspaces, writers
+from pgfs.store import cache_files, deleting, workspaces, writers
 from pgfs.store.database import Row
 from pgfs.upkeep import retention
 
@@ -72,6 +73,8 @@ def delete_workspace(workspace: Workspace, now: bool, dry_run: bool) -> Deletion
         connection.call((deleting.erase_workspace if now else deleting.delete_workspace)(connection.database, branch))
         for each in branches:
             writers.erase_spools(each)
+        with contextlib.suppress(OSError):
+            cache_files.drop(branch.workspace_key)
         _forget(is_its)
     return Deletion("workspace", branch.workspace, None, not dry_run, until)
 

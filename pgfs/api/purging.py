@@ -15,7 +15,7 @@ from pgfs.model.edits import Loan
 from pgfs.model.operations import Caller
 from pgfs.model.purges import Purge, Remnant
 from pgfs.model.transfers import Show, unseen
-from pgfs.store import edits, keyring, workspaces, writers
+from pgfs.store import cache_files, edits, keyring, workspaces, writers
 from pgfs.upkeep.purge import purging
 from pgfs.upkeep.purge.secret import Secret
 
@@ -112,9 +112,15 @@ def _holding_branches(workspace: "Workspace", progress: Show) -> Iterator[tuple[
 
 
 def _clear_this_machine(workspace: "Workspace", target: str | Secret) -> list[Remnant]:
-    """Mounts of the past, torn spools and daemons' logs."""
+    """Mounts of the past, torn spools, the disk cache and daemons' logs."""
     key, remnants = workspace.branch.workspace_key, []
     writers.erase_torn_spools(workspace.branch)
+    try:
+        cache_files.drop(key)
+    except OSError as error:
+        remnants.append(
+            Remnant("machines", f"The disk cache keeps it: {error.strerror}.", f"remove {cache_files.top()}")
+        )
     for record in (record for record in registry.records() if record.branch.workspace_key == key):
         try:
             if record.at is not None and (daemon := Daemon.reach(record)):

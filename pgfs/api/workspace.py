@@ -329,7 +329,7 @@ def find(connection: Connection, spelled: str) -> Branch:
     workspace, branch = names.split(spelled)
     if connection.is_unborn:
         raise PgfsError(f'There is no workspace named "{workspace}".', "pgfs mount DIR creates one")
-    return connection.call(workspaces.find(connection.database, workspace, branch))
+    return _in_use(connection, connection.call(workspaces.find(connection.database, workspace, branch)))
 
 
 def find_again(connection: Connection, remembered: Branch, directory: os.PathLike[str]) -> Branch:
@@ -337,10 +337,20 @@ def find_again(connection: Connection, remembered: Branch, directory: os.PathLik
 
     branch = None if connection.is_unborn else connection.call(workspaces.find_again(connection.database, remembered))
     if branch is None:
+        if not connection.is_unborn:
+            _in_use(connection, remembered)
         raise PgfsError(
             f"{directory} belongs to {remembered}, which is not on {connection.server or 'the private server'}.",
             "set PGFS_DSN to its server, or give the directory another workspace: pgfs mount DIR -w NAME",
         )
+    return _in_use(connection, branch)
+
+
+def _in_use(connection: Connection, branch: Branch) -> Branch:
+    """Another machine may have purged or deleted the workspace since this one last used it."""
+    from pgfs.store import disk_cache
+
+    connection.call(disk_cache.drop_outdated(connection.database, branch))
     return branch
 
 

@@ -22,6 +22,7 @@ COMMANDS = {
     "Move in and out": ["import", "export", "eject"],
     "Keep": ["gc", "retention", "token", "key", "du", "quota", "backup", "drill"],
     "Maintain": ["delete", "undelete", "purge", "check", "server", "service", "doctor"],
+    "Watch": ["health", "metrics"],
 }
 
 

@@ -1,5 +1,6 @@
 """Reaches a mount's daemon. Kept light: `savepoint` and `rollback` import little else."""
 
+import math
 import os
 import shlex
 import socket
@@ -20,6 +21,9 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+PID_LOCK = "daemon.lock"
+"""The daemon locks this file, so that the kernel can tell its pid in the asker's namespace."""
+_FLOCK = struct.Struct("hhqqi4x")
 _DESCRIBE_SECONDS = 10
 
 
@@ -28,6 +32,12 @@ class Unresponsive(UnavailableError):
         hint = f"{shlex.join(['pgfs', 'unmount', '--force', str(record.path)])} ends it, and loses no write"
         super().__init__(f"The daemon of {record.path} (pid {pid}) does not answer.", hint)
         self.pid = pid
+
+
+class NotRunning(PgfsError):
+    def __init__(self, record: Record) -> None:
+        hint = f"read {record.log}; pgfs mount --all brings it back"
+        super().__init__(f"The daemon of {record.path} is not running.", hint)
 
 
 @contextmanager
@@ -100,6 +110,13 @@ class Daemon:
         return PgfsError(f"The daemon of {self.record.path} ended before it answered.", "pgfs status")
 
 
+def ask_within(record: Record, request: protocol.Request, answer: type[T], seconds: float) -> T:
+    """Raises NotRunning, or Unresponsive."""
+    if not (line := _exchange(record, request, seconds)):
+        raise NotRunning(record)
+    return msgspec.json.decode(protocol.decode_reply(line), type=answer)
+
+
 def _identity(directory: str | os.PathLike[str]) -> object:
     with suppress(OSError):
         found = os.stat(f"{directory}/control.sock")
@@ -123,9 +140,22 @@ def _exchange(
         except TimeoutError:
             pid, _, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
             raise Unresponsive(record, pid) from None
+        except BlockingIOError:  # so many have asked in vain that the socket takes no more
+            raise Unresponsive(record, _lock_holder(record)) from None
+
+
+def _lock_holder(record: Record) -> int:
+    import fcntl
+
+    with suppress(OSError), open(record.directory / PID_LOCK, "rb") as file:
+        kind, _, _, _, pid = _FLOCK.unpack(fcntl.fcntl(file, fcntl.F_GETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, 0, 0, 0)))
+        return 0 if kind == fcntl.F_UNLCK else int(pid)
+    return 0
 
 
 def _send(connection: socket.socket, record: Record, request: protocol.Request, seconds: float | None) -> None:
+    if seconds:  # settimeout() would make it give up at once on a daemon that is only busy
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", math.ceil(seconds), 0))
     with socket_path(record.directory) as path:
         try:
             connection.connect(path)

@@ -1,6 +1,7 @@
 """Serves a mount's control socket."""
 
 import contextlib
+import fcntl
 import logging
 import os
 import socket
@@ -12,7 +13,7 @@ import msgspec
 import trio
 
 from pgfs.daemon import protocol
-from pgfs.daemon.client import socket_path
+from pgfs.daemon.client import PID_LOCK, socket_path
 from pgfs.daemon.registry import Record
 from pgfs.errors import PgfsError, UsageError
 
@@ -112,6 +113,10 @@ class ControlSocket:
     def __init__(self, record: Record, inside: Path | None = None) -> None:
         """With `inside`, it is the socket in that directory, for a sandbox."""
         self._record, self._directory, self._is_confined = record, inside or record.directory, inside is not None
+        if inside is None:
+            with contextlib.suppress(OSError):  # it only serves to find a daemon that is stuck
+                (self._directory / PID_LOCK).unlink(missing_ok=True)  # the last daemon may still be leaving
+                fcntl.lockf(os.open(self._directory / PID_LOCK, os.O_WRONLY | os.O_CREAT, 0o600), fcntl.LOCK_EX)
         listener = socket.socket(socket.AF_UNIX)
         with socket_path(self._directory) as path:
             with contextlib.suppress(FileNotFoundError):

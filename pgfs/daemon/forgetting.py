@@ -1,12 +1,11 @@
 """After a purge, makes a mount read everything anew. It asks the database what went, so it is never told the secret."""
 
-import logging
 import stat
 
 import trio
 
 from pgfs.agents.attribution import Attribution
-from pgfs.errors import PgfsError, UnavailableError
+from pgfs.errors import UnavailableError
 from pgfs.fuse.notifier import Notifier
 from pgfs.model.operations import ROOT
 from pgfs.model.reports import Branch
@@ -18,8 +17,6 @@ from pgfs.vfs.known import Place
 from pgfs.vfs.past.requests import Past
 from pgfs.vfs.state import Staleness, State
 from pgfs.vfs.swap import Notices, settle
-
-log = logging.getLogger(__name__)
 
 _GONE = """
     select wanted from unnest($2::bigint[]) wanted
@@ -56,10 +53,7 @@ class Forgetting:
     async def forget(self) -> Notices:
         """Call with the queue empty and held. When the kernel has been told, call swap.settle()."""
         state, view = self._state, self._state.loader.view
-        try:
-            await self._bridge.run(persist(lambda: disk_cache.drop_outdated(self._database, self._branch)))
-        except PgfsError as error:
-            log.error("%s", error.cause)
+        await self._bridge.run(persist(lambda: disk_cache.drop_outdated(self._database, self._branch)))
         state.gate.close()
         try:
             known = dict(state.known.by_inode)

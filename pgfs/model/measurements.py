@@ -35,7 +35,7 @@ class DiskCacheCounts(CacheCounts):
     """Hits and misses are of chunks."""
 
     hit_bytes: int = 0
-    missed_bytes: int = 0
+    fetched_bytes: int = 0
     failures: int = 0
     """Entries that were damaged, or could not be read or written."""
 

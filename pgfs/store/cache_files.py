@@ -3,7 +3,6 @@
 import contextlib
 import os
 import shutil
-import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -31,32 +30,31 @@ def drop(workspace_key: str, but: str | None = None) -> None:
     directory = top() / workspace_key
     for doomed in [directory] if but is None else [path for path in _children(directory) if path.name != but]:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            doomed.rename(top() / f"{_TRASH}{uuid.uuid4().hex}")  # after which no mount can add to it
+            doomed.rename(top() / f"{_TRASH}{os.urandom(8).hex()}")  # after which no mount can add to it
     _empty_trash()
 
 
-def add(entries: Mapping[Path, bytes], limit: int, least_free: int) -> None:
+def add(directory: Path, entries: Mapping[str, bytes], limit: int, least_free: int) -> None:
     """Makes room for them first. It creates no directory, so nothing comes back after drop()."""
     with locked(top() / "lock"):
         wanted = sum(_on_disk(len(data)) for data in entries.values())
-        used, allowed = _used(), limit
+        used, allowed = used_bytes(), limit
         if used is None or used + wanted > limit or _free() - wanted < least_free:
             used, allowed = _sweep(limit, least_free, wanted)
         fitting = {}
-        for path, data in entries.items():
+        for name, data in entries.items():
             if used + _on_disk(len(data)) <= allowed:
                 used += _on_disk(len(data))
-                fitting[path] = data
+                fitting[name] = data
         _note_used(used)  # first, so that a crash leaves it too high, which the next sweep corrects
-        for path, data in fitting.items():
-            draft = f"{path.parent}/draft"
-            _write(draft, data)
-            os.rename(draft, path)
+        for name, data in fitting.items():
+            _write(f"{directory}/draft", data)
+            os.rename(f"{directory}/draft", f"{directory}/{name}")
 
 
 def give_way(limit: int, least_free: int) -> None:
     """Shrinks the cache if other files have filled the disk, or if the limit has been lowered."""
-    if (used := _used()) and (used > limit or _free() < least_free):
+    if (used := used_bytes()) and (used > limit or _free() < least_free):
         with locked(top() / "lock"):
             _note_used(_sweep(limit, least_free, 0)[0])
 
@@ -99,11 +97,11 @@ def _children(directory: Path) -> list[Path]:
         return []
 
 
-def _used() -> int | None:
+def used_bytes() -> int | None:
     """At least what the entries take. It counts one that was replaced twice, and those that were dropped."""
     try:
         return int((top() / "lock").read_bytes())
-    except (FileNotFoundError, ValueError):
+    except (OSError, ValueError):
         return None
 
 

@@ -6,23 +6,29 @@ still says which chunks a block consists of, and each is verified against its ha
 Entries are kept under a stamp, which names the workspace's latest purge.
 """
 
+import asyncio
+import contextlib
 import logging
 import os
 import threading
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import msgspec
 
 from pgfs.config import MIB, Limits
-from pgfs.errors import PgfsError
+from pgfs.errors import DamageError, PgfsError
 from pgfs.model.measurements import DiskCacheCounts
 from pgfs.model.reports import Branch
 from pgfs.store import cache_files
+from pgfs.store.ciphers import Cipher
 from pgfs.store.database import Database
 
 log = logging.getLogger(__name__)
 
+Key = tuple[int, int, int]
+"""A block's."""
 Chunks = dict[bytes, bytes]
 """By hash."""
 
@@ -38,19 +44,16 @@ _encode, _decode = msgspec.msgpack.encode, msgspec.msgpack.Decoder(Chunks).decod
 
 
 async def drop_outdated(database: Database, branch: Branch) -> None:
-    """Removes what this machine cached before the workspace's latest purge."""
+    """Removes what this machine cached before the workspace's latest purge, as far as it can."""
     if os.path.exists(cache_files.top() / branch.workspace_key):
-        stamp = await _stamp(database, branch)
-        drop(branch, None if stamp is None else _spelled(stamp))
+        with contextlib.suppress(OSError):
+            await _drop_outdated(database, branch)
 
 
-def drop(branch: Branch, but: str | None = None) -> None:
-    try:
-        cache_files.drop(branch.workspace_key, but)
-    except OSError as error:
-        raise PgfsError(
-            f"Cannot remove the cached content of {branch.workspace}: {error.strerror}.", f"remove {cache_files.top()}"
-        ) from None
+async def _drop_outdated(database: Database, branch: Branch) -> bytes | None:
+    stamp = await _stamp(database, branch)
+    await asyncio.to_thread(cache_files.drop, branch.workspace_key, None if stamp is None else _spelled(stamp))
+    return stamp
 
 
 class DiskCache:
@@ -59,10 +62,10 @@ class DiskCache:
         self._branch, self._limit, self._least_free = branch, limit, least_free
         self._directory: Path | None = None
         self._stamp: bytes | None = None
-        self._waiting: dict[Path, bytes] = {}
+        self._waiting: dict[Path, dict[str, bytes]] = {}
         self._waiting_bytes = 0
         self._turn, self._woken, self._closed = threading.Lock(), threading.Event(), threading.Event()
-        self._complaint: str | None = None
+        self._logged: set[type] = set()
         self._writer = threading.Thread(target=self._write, name="cache", daemon=True)
         self._writer.start()
 
@@ -86,41 +89,35 @@ class DiskCache:
         try:
             directory = cache_files.create(self._branch.workspace_key, _spelled(stamp))
             # A purge that this second look misses will find the directory, and remove it.
-            latest = await _stamp(database, self._branch)
-            cache_files.drop(self._branch.workspace_key, None if latest is None else _spelled(latest))
+            latest = await _drop_outdated(database, self._branch)
         except (OSError, PgfsError) as error:
-            self._complain(error)
+            self.note_failure(error)
         else:
             if latest == stamp:
                 self._stamp, self._directory = stamp, directory
 
-    def offer(self, key: tuple[int, ...]) -> Chunks:
+    def read(self, key: Key) -> Chunks:
         """Not verified."""
         if not self._directory:
             return {}
         try:
-            with open(self._directory / _name(key), "rb", buffering=0) as file:
+            with open(f"{self._directory}/{_name(key)}", "rb", buffering=0) as file:
                 os.utime(file.fileno())
                 return _decode(file.readall())
         except FileNotFoundError:
             return {}
         except (OSError, msgspec.DecodeError) as error:
-            self._complain(error)
+            self.note_failure(error)
             return {}
 
-    def keep(self, stamp: bytes, key: tuple[int, ...], needed: Chunks, others: Mapping[bytes, bytes]) -> None:
-        """In the background, unless the disk is behind. `others` stay while there is room: a fork may need them."""
-        if stamp != self._stamp or not self._directory or self._waiting_bytes > _WAITING_BYTES:
-            return
-        kept, size = dict(needed), sum(map(len, needed.values()))
-        for digest, data in others.items():
-            if digest not in kept and (size := size + len(data)) <= _ENTRY_BYTES:
-                kept[digest] = data
-        entry = _encode(kept)
-        with self._turn:
-            self._waiting[self._directory / _name(key)] = entry
-            self._waiting_bytes += len(entry) + _WAITING_OVERHEAD
-        self._woken.set()
+    def keep(self, stamp: bytes, key: Key, chunks: Chunks) -> None:
+        """In the background, or not at all if the disk is behind."""
+        if stamp == self._stamp and self._directory and self._waiting_bytes < _WAITING_BYTES:
+            entry = _encode(chunks)
+            with self._turn:
+                self._waiting.setdefault(self._directory, {})[_name(key)] = entry
+                self._waiting_bytes += len(entry) + _WAITING_OVERHEAD
+            self._woken.set()
 
     def close(self) -> None:
         self._closed.set()
@@ -139,27 +136,72 @@ class DiskCache:
         with self._turn:
             waiting, self._waiting, self._waiting_bytes = self._waiting, {}, 0
         try:
-            if current := {path: entry for path, entry in waiting.items() if path.parent == self._directory}:
-                cache_files.add(current, self._limit, self._least_free)
+            if (directory := self._directory) and directory in waiting:
+                cache_files.add(directory, waiting[directory], self._limit, self._least_free)
             else:
                 cache_files.give_way(self._limit, self._least_free)
-        except FileNotFoundError:  # dropped
+        except FileNotFoundError:  # it was dropped
             self._stamp = None
         except OSError as error:
-            self._complain(error)
+            self.note_failure(error)
 
-    def _complain(self, error: Exception) -> None:
+    def note_failure(self, error: Exception) -> None:
         self.counts.failures += 1
-        complaint = getattr(error, "strerror", None) or type(error).__name__
-        if complaint != self._complaint:
-            log.warning("the disk cache failed, so reads go to the server: %s", error)
-        self._complaint = complaint
+        if type(error) not in self._logged:
+            self._logged.add(type(error))
+            log.warning("the disk cache failed, so a read went to the server: %s", error)
+
+
+class Offer:
+    """What the cache has for the blocks of one read."""
+
+    def __init__(self, cache: DiskCache, keys: Sequence[Key]) -> None:
+        self._cache, self._keys = cache, keys
+        self._entries = [cache.read(key) for key in keys]
+        self._chunks = {digest: data for entry in self._entries for digest, data in entry.items()}
+        self._damaged: set[bytes] = set()
+
+    def hashes(self) -> list[bytes]:
+        return list(self._chunks)
+
+    def take(self, needed: set[bytes], cipher: Cipher) -> Chunks:
+        """Decoded and verified."""
+        counts, found = self._cache.counts, {}
+        for digest in needed & self._chunks.keys():
+            try:
+                found[digest] = cipher.decode(digest, self._chunks[digest])
+                counts.hit_bytes += len(self._chunks[digest])
+            except DamageError as error:
+                self._damaged.add(digest)
+                self._cache.note_failure(error)
+        counts.hits += len(found)
+        counts.misses += len(needed) - len(found)
+        return found
+
+    def complete(self, stamp: bytes, fetched: Mapping[bytes, bytes | None], named: Iterable[tuple[int, bytes]]) -> None:
+        """Keeps what was fetched. `named` has the chunks of each block, after the block's place among the keys."""
+        if not (new := {digest: data for digest, data in fetched.items() if data is not None}):
+            return
+        self._cache.counts.fetched_bytes += sum(map(len, new.values()))
+        at_hand, wanted = self._chunks | new, defaultdict[int, Chunks](dict)
+        for index, digest in named:
+            if digest in at_hand:
+                wanted[index][digest] = at_hand[digest]
+        for index, entry in wanted.items():
+            earlier, size = self._entries[index], sum(map(len, entry.values()))
+            if entry.keys() - earlier.keys() or entry.keys() & self._damaged:
+                for digest, data in earlier.items():  # a fork, or the past, may need them
+                    if digest not in entry and (size := size + len(data)) <= _ENTRY_BYTES:
+                        entry[digest] = data
+                self._cache.keep(stamp, self._keys[index], entry)
 
 
 async def _stamp(database: Database, branch: Branch) -> bytes | None:
-    """None if the workspace is gone."""
+    """None if the workspace is deleted."""
     stamp: bytes | None = await database.value(
-        f"select {STAMP} from pgfs_data.workspace where id = $1", branch.workspace_id
+        f"select {STAMP} from pgfs_data.workspace where id = $1 and uuid = $2 and deleted_at is null",
+        branch.workspace_id,
+        branch.workspace_uuid,
     )
     return stamp
 
@@ -168,5 +210,5 @@ def _spelled(stamp: bytes) -> str:
     return stamp[:16].hex() or "unpurged"
 
 
-def _name(key: tuple[int, ...]) -> str:
+def _name(key: Key) -> str:
     return "-".join(map(str, key))

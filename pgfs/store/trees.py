@@ -16,11 +16,29 @@ from pgfs.model.operations import ROOT, Attributes
 from pgfs.model.versions import View, first_version, not_in_all, reach_of, segment_of, view_within
 from pgfs.store import chunks, keyring, slices
 from pgfs.store.database import Database
-from pgfs.store.disk_cache import DiskCache
+from pgfs.store.disk_cache import STAMP, DiskCache, Offer
 from pgfs.store.slices import PACKED_BYTES, Slice
 
 _DIRECTORIES_PER_QUERY = 200
 _FEW_LAYERS, _FEW_SLICES = 2, 160
+_BLOCKS = """
+    with layers as materialized (
+        select w.n, r.version, r.slices, count(*) over (partition by w.n) as count
+        from unnest($3::bigint[], $4::bigint[], $5::bigint[]) with ordinality w(inode, generation, block, n),
+             pgfs_data.block_rows($1, w.inode, w.generation, w.block, $2) r
+        where pgfs_data.readable($1, $2)
+    )
+    select n - 1, version, slices, null::bytea from layers
+    union all
+    select null, null, named.hash, c.data
+    from (select substring(packed from at + 17 for 32)
+          from (select slices || '' from layers where count <= $6 and octet_length(slices) <= $7 offset 0) l(packed),
+               generate_series(0, octet_length(packed) - 48, 48) at
+          except select unnest($8::bytea[])) named(hash),
+         lateral (select data from pgfs_data.chunk where workspace = $1 and hash = named.hash offset 0) c
+"""
+_STAMP_ROW = -1
+_BLOCKS_AND_STAMP = f"{_BLOCKS} union all select {_STAMP_ROW}, null, {STAMP}, null"
 
 Entries = list[tuple[bytes, int, Attributes]]
 BlockKey = tuple[int, int, int]
@@ -212,42 +230,40 @@ class Trees:
 
     async def blocks_of(self, view: View, keys: Sequence[BlockKey]) -> dict[BlockKey, Block]:
         """In one query, unless a block has been overwritten in parts: then most of its chunks may be covered."""
+        cache = self._cache
+        offer = Offer(cache, keys) if cache else None
         rows = await self._database.fetch(
-            """
-            with layers as materialized (
-                select w.n, r.version, r.slices, count(*) over (partition by w.n) as count
-                from unnest($3::bigint[], $4::bigint[], $5::bigint[]) with ordinality w(inode, generation, block, n),
-                     pgfs_data.block_rows($1, w.inode, w.generation, w.block, $2) r
-                where pgfs_data.readable($1, $2)
-            )
-            select n - 1, version, slices, null::bytea from layers
-            union all
-            select null, null, named.hash, c.data
-            from (select distinct substring(packed from at + 17 for 32) as hash
-                  from (select slices || '' from layers
-                        where count <= $6 and octet_length(slices) <= $7 offset 0) l(packed),
-                       generate_series(0, octet_length(packed) - 48, 48) at) named,
-                 lateral (select data from pgfs_data.chunk where workspace = $1 and hash = named.hash offset 0) c
-            """,
+            _BLOCKS_AND_STAMP if offer else _BLOCKS,
             self._workspace, view, *zip(*keys, strict=True), _FEW_LAYERS, _FEW_SLICES * PACKED_BYTES,
+            offer.hashes() if offer else [],
         )  # fmt: skip
-        layers = sorted((tuple(row[:3]) for row in rows if row[0] is not None), key=lambda row: row[1])
+        layers = sorted((tuple(row[:3]) for row in rows if row[1] is not None), key=lambda row: row[1])
         visible = _visible(view, range(len(keys)), layers)
         needed = {part.chunk for parts in visible.values() for part in parts}
         cipher = await keyring.cipher(self._database, self._workspace)
-        found = {row[2]: cipher.decode(row[2], row[3]) for row in rows if row[3] is not None and row[2] in needed}
-        found |= await self.chunks(needed - found.keys(), view)
+        found = offer.take(needed, cipher) if offer else {}
+        stored: dict[bytes, bytes | None] = {row[2]: row[3] for row in rows if row[3] is not None}
+        stored |= await self._stored(needed - found.keys() - stored.keys(), view)
+        found |= {digest: cipher.decode(digest, stored[digest]) for digest in needed - found.keys()}
+        if cache and offer:
+            stamp = next(row[2] for row in rows if row[0] == _STAMP_ROW)
+            await cache.follow(self._database, stamp)
+            # Covered chunks too, or the query would send them again.
+            named = ((n, part.chunk) for n, version, packed in layers for part in slices.unpack(version, packed))
+            offer.complete(stamp, stored, named)
         return {keys[index]: assemble(parts, found) for index, parts in visible.items()}
 
     async def chunks(self, hashes: set[bytes], view: View | None = None) -> dict[bytes, bytes]:
         """Verified: what comes back is what was written. The view that names them tells thinning from damage."""
-        if not hashes:
+        if not (stored := await self._stored(hashes, view)):
             return {}
-        if any(map(slices.is_lost, hashes)):
-            raise slices.thinned("that file")
-        stored = await chunks.fetch(self._database, self._workspace, hashes, view)
         cipher = await keyring.cipher(self._database, self._workspace)
         return {digest: cipher.decode(digest, data) for digest, data in stored.items()}
+
+    async def _stored(self, hashes: set[bytes], view: View | None) -> dict[bytes, bytes | None]:
+        if any(map(slices.is_lost, hashes)):
+            raise slices.thinned("that file")
+        return await chunks.fetch(self._database, self._workspace, hashes, view) if hashes else {}
 
 
 def _visible(view: View, blocks: Iterable[int], oldest_first: Iterable[Iterable[Any]]) -> dict[int, list[Slice]]:

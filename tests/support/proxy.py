@@ -21,6 +21,7 @@ class Proxy:
         self.dsn = f"postgresql://pgfs@127.0.0.1:{self._listener.getsockname()[1]}/pgfs?sslmode=disable"
         self.delay = 0
         """Seconds added to each reply."""
+        self.replied_bytes = 0
         self.refusing = False
         self.flowing = threading.Event()
         """Clear it to stall every connection, new ones too."""
@@ -99,6 +100,8 @@ class Proxy:
         while data := link.server.recv(1 << 18):
             self.flowing.wait()
             time.sleep(self.delay)
+            with self._lock:
+                self.replied_bytes += len(data)
             if not link.trap:
                 link.client.sendall(data)
             elif _READY_FOR_QUERY.search(data):

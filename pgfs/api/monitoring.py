@@ -1,0 +1,117 @@
+"""Asks this machine's daemons how they are. It never touches a mount or the database, so it cannot hang with them."""
+
+import os
+import shlex
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+from pgfs import config
+from pgfs.daemon import mountpoints, protocol, registry
+from pgfs.daemon.client import NotRunning, Unresponsive, ask_within
+from pgfs.daemon.registry import Record
+from pgfs.errors import PgfsError
+from pgfs.model import names, paths
+from pgfs.model.health import Health, MountHealth, State
+from pgfs.model.measurements import Measurements
+
+T = TypeVar("T")
+
+_AT_ONCE = 256
+_REPLY_SECONDS = 1
+_SYMLINKS = 40
+
+
+def measurements(workspace: str | None, seconds: float) -> list[tuple[Record, Measurements | None]]:
+    """None where the daemon is dead or stuck."""
+
+    def measure(record: Record) -> tuple[Record, Measurements | None]:
+        try:
+            return record, ask_within(record, protocol.Measure(), Measurements, seconds)
+        except PgfsError:
+            return record, None
+
+    return _of_each(measure, _expected(workspace))
+
+
+def health(directory: str | None, workspace: str | None, seconds: float, most_lag: float) -> Health:
+    """Of the mount that the directory is in, or else of all. It takes about twice these seconds at most."""
+
+    def examine(record: Record) -> MountHealth:
+        state, cause, hint = _examine(record, seconds, most_lag)
+        said = (text and paths.storable(text) for text in (cause, hint))
+        return MountHealth(record.spelled_path, record.branch.workspace, record.branch.name, state, *said)
+
+    if directory is None:
+        found = _of_each(examine, _expected(workspace))
+    else:
+        path = _resolved(Path(directory).absolute())
+        key = mounted.key if (mounted := mountpoints.containing(path)) else None
+        record = registry.read(key) if key else None
+        found = [examine(record) if record else _unmounted(path, is_foreign=bool(key))]
+    return Health(bool(found) and all(mount.state == "ok" for mount in found), found)
+
+
+def _examine(record: Record, seconds: float, most_lag: float) -> tuple[State, str | None, str | None]:
+    try:
+        backlog = ask_within(record, protocol.Measure(), Measurements, seconds).backlog
+        if rescue := backlog.rescue_branch:
+            cause = f"Another writer took over {record.branch}, and this mount's queue went to branch {rescue}."
+            return "rescued", cause, shlex.join(["pgfs", "-C", str(record.path), "status"])
+        answer: type[str | None] = str | None  # type: ignore[assignment]
+        if problem := ask_within(record, protocol.Probe(seconds), answer, seconds + _REPLY_SECONDS):
+            return "unreachable", problem, "pgfs doctor; the mount keeps its queue, and carries on when it is back"
+    except PgfsError as error:
+        state: State = (
+            "dead" if isinstance(error, NotRunning) else "stuck" if isinstance(error, Unresponsive) else "failing"
+        )
+        return state, error.cause, error.hint
+    if backlog.problem:
+        return "failing", backlog.problem, f"read {record.log}"
+    if backlog.seconds > most_lag:
+        cause = f"The oldest of {backlog.operations:,} queued operations has waited for {backlog.seconds:.1f} seconds."
+        return "stalled", cause, "look for locks and load in pg_stat_activity"
+    return "ok", None, None
+
+
+def _unmounted(path: Path, is_foreign: bool) -> MountHealth:
+    spelled = paths.as_text(os.fsencode(path))
+    if is_foreign:
+        cause = f"{spelled} was not mounted from {paths.storable(str(config.home()))}."
+        return MountHealth(
+            spelled, None, None, "unmounted", cause, "ask as the user who mounted it, with its PGFS_HOME"
+        )
+    hint = shlex.join(["pgfs", "mount", spelled])
+    return MountHealth(spelled, None, None, "unmounted", f"{spelled} is not in a pgfs mount.", hint)
+
+
+def _expected(workspace: str | None) -> list[Record]:
+    """Those that are mounted, and those that nobody has unmounted. One for each path."""
+    name, branch = names.split(workspace) if workspace else (None, None)
+    keys, by_path = {mounted.key for mounted in mountpoints.table()}, dict[str, Record]()
+    for record in registry.records():
+        is_asked_for = not workspace or (
+            record.branch.workspace == name and ("/" not in workspace or record.branch.name == branch)
+        )
+        if is_asked_for and record.key in keys:
+            by_path[record.spelled_path] = record
+        elif is_asked_for and record.wanted and not record.private:
+            by_path.setdefault(record.spelled_path, record)
+    return list(by_path.values())
+
+
+def _of_each(ask: Callable[[Record], T], records: list[Record]) -> list[T]:
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
+        return list(pool.map(ask, records))
+
+
+def _resolved(path: Path) -> Path:
+    """As realpath(), but it does not look at a pgfs mount or into one."""
+    tops = {mounted.path for mounted in mountpoints.table() if mounted.key}
+    reached, parts, links = Path("/"), list(path.parts), 0
+    while parts:
+        reached = Path(os.path.normpath(reached / parts.pop(0)))
+        if links < _SYMLINKS and tops.isdisjoint((reached, *reached.parents)) and os.path.islink(reached):
+            reached, parts, links = reached.parent, [*reached.readlink().parts, *parts], links + 1
+    return reached

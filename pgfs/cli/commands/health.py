@@ -1,0 +1,40 @@
+import os
+
+import click
+
+from pgfs.cli import output
+from pgfs.cli.monitoring import lag_option, timeout_option
+from pgfs.cli.options import json_option, place, place_options
+
+
+@click.command()
+@click.argument("target", metavar="[DIR]", required=False)
+@timeout_option
+@lag_option
+@json_option
+@place_options
+def health(target: str | None, timeout: int, max_lag: int, as_json: bool) -> int:
+    """Say whether a mount works, or all of this machine's.
+
+    The exit status is 0 if there is a mount and each is ok, and else 1. It never hangs with a mount.
+    """
+    from pgfs.api import monitoring
+
+    start, workspace, _ = place()
+    directory = None if (start, target) == (".", None) else os.path.join(start, target or "")
+    if directory and workspace:
+        raise click.UsageError("Give a directory or a workspace, not both.")
+    report = monitoring.health(directory, workspace, timeout, max_lag)
+    if as_json:
+        output.json(report)
+    elif not report.mounts:
+        output.say(f"{workspace} is not mounted here." if workspace else "Nothing is mounted.")
+    else:
+        for mount in report.mounts:
+            state = output.styled(f"{mount.state:11}", "green" if mount.state == "ok" else "red")
+            branch = f"  {mount.workspace}/{mount.branch}" if mount.workspace else ""
+            output.line(f"{state}  {output.safe(mount.path + branch)}")
+            if mount.cause:
+                output.say(f"{'':13}{mount.cause}")
+                output.say(f"{'':13}hint: {mount.hint}")
+    return 0 if report.healthy else 1

@@ -1,0 +1,43 @@
+import click
+
+from pgfs.cli import output
+from pgfs.cli.monitoring import lag_option, timeout_option
+from pgfs.cli.options import exit_on_signals, place, place_options
+from pgfs.model import names
+
+
+@click.command()
+@click.option("--listen", metavar="[HOST:]PORT", help="Serve /metrics and /health; on 127.0.0.1 without a host.")
+@timeout_option
+@lag_option
+@click.option("--json", "as_json", is_flag=True, help="Print JSON instead.")
+@place_options
+def metrics(listen: str | None, timeout: int, max_lag: int, as_json: bool) -> None:
+    """Print or serve this machine's Prometheus metrics.
+
+    They cover all mounts of this PGFS_HOME, or those of -w, and need no database.
+    """
+    from pgfs.api import exporter, monitoring, prometheus
+
+    if workspace := place().workspace:
+        names.split(workspace)
+    if as_json and listen is not None:
+        raise click.UsageError("--json does not go with --listen.")
+    if as_json:
+        output.json_array(
+            {
+                "path": record.spelled_path,
+                "workspace": record.branch.workspace,
+                "branch": record.branch.name,
+                "measurements": measured,
+            }
+            for record, measured in monitoring.measurements(workspace, timeout)
+        )
+    elif listen is None:
+        output.write(prometheus.exposition(workspace, timeout))
+    else:
+        exit_on_signals()
+        with exporter.Exporter(listen, workspace, timeout, max_lag) as server:
+            output.say(f"Serving {server.url}/metrics and {server.url}/health.")
+            output.flush()
+            server.serve_forever()

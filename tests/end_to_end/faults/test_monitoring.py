@@ -1,0 +1,191 @@
+"""Metrics, the health check and the log, while things go wrong."""
+
+import contextlib
+import errno
+import json
+import os
+import signal
+import socket
+import subprocess
+import urllib.error
+import urllib.request
+from datetime import datetime
+from pathlib import Path
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from pgfs.api import prometheus
+from pgfs.daemon import registry
+from pgfs.daemon.client import socket_path
+from tests.support import crashes
+from tests.support.harness import PGFS, is_running, wait_until
+from tests.support.outcomes import append_lines, errno_of
+from tests.support.trees import fsync
+
+_REFUSE_COMMITS = """
+    create function refuse() returns trigger language plpgsql as $$ begin raise disk_full; end $$;
+    create trigger full_disk before insert on pgfs_data.operation execute function refuse()
+"""
+
+
+def parsed(text, mount):
+    """By name, and the values of the labels that do not name the mount."""
+    place = {"workspace": mount.workspace, "branch": "main", "mount": str(mount.path)}
+    return {
+        " ".join(
+            [sample.name[5:], *(value for name, value in sample.labels.items() if name not in place)]
+        ): sample.value
+        for family in text_string_to_metric_families(text)
+        for sample in family.samples
+        if place.items() <= sample.labels.items()
+    }
+
+
+def metrics(mount, *options):
+    return parsed(mount.machine.run("metrics", *options).stdout, mount)
+
+
+def state(mount, *options):
+    done = mount.machine.run("health", mount.path, "--json", *options, status=None)
+    report = json.loads(done.stdout)
+    (found,) = report["mounts"]
+    assert (done.returncode == 0) == report["healthy"] == (found["state"] == "ok") == (found["hint"] is None)
+    return found["state"]
+
+
+def get(url):
+    try:
+        reply = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=60)
+    except urllib.error.HTTPError as error:
+        reply = error
+    with reply:
+        return reply.status, reply.read().decode()
+
+
+def test_metrics_health_and_the_log_follow_an_outage(machines, network, own_machine):
+    machine = machines(dsn=network.dsn.replace("pgfs@", "pgfs:the-password@"))
+    assert machine.run("health", status=1).stdout == "Nothing is mounted.\n"
+    mount = machine.mount('a "b" \u00e9', "-w", "work")
+    append_lines(mount / "journal", range(100))
+    assert errno_of((mount / ("x" * 300)).touch) == errno.ENAMETOOLONG
+    wait_until(lambda: fsync(mount) or metrics(mount)["committed_operations_total"] == 102)
+    before = metrics(mount)
+    assert (before["up"], before["queue_operations"], before["commit_failing"]) == (1, 0, 0)
+    assert before["commit_lag_seconds_count"] == before["commit_lag_seconds_bucket +Inf"] == 102
+    assert before["request_duration_seconds_count write"] == 100 < before["cache_hits_total memory"]
+    assert before["request_duration_seconds_sum write"] > 0 == before["request_errors_total EIO"]
+    assert before["request_errors_total ENAMETOOLONG"] > 0
+    assert before["committed_bytes_total"] > 800
+    assert before["resident_memory_bytes"] > 20 << 20
+    assert state(mount) == "ok"
+    network.cut()
+    wait_until(lambda: state(mount) == "ok")
+
+    network.refusing = True
+    network.cut()
+    append_lines(mount / "journal", range(10))
+    assert state(mount) == "unreachable"
+    wait_until(lambda: metrics(mount)["commit_failing"] and metrics(mount)["queue_operations"] == 11)
+    waited = metrics(mount)["queue_age_seconds"]
+    network.heal()
+    fsync(mount)
+    after = metrics(mount)
+    assert after["commit_lag_seconds_sum"] - before["commit_lag_seconds_sum"] > waited > 0 == after["queue_age_seconds"]
+    assert state(mount) == "ok"
+
+    own_machine.psql(_REFUSE_COMMITS)
+    (mount / "refused").mkdir()
+    wait_until(lambda: state(mount) == "failing")
+    own_machine.psql("drop trigger full_disk on pgfs_data.operation")
+    wait_until(lambda: state(mount) == "ok")
+
+    text = mount.log_text()
+    lines = [json.loads(line) for line in text.splitlines()]
+    assert {(line["workspace"], line["branch"], line["mount"]) for line in lines} == {("work", "main", str(mount.path))}
+    assert all(datetime.fromisoformat(line["time"]).tzinfo for line in lines)
+    said = {(line["pid"], line["level"], line["message"].split()[0]) for line in lines}
+    assert {(mount.pid, "info", "mounted"), (crashes.helper(mount.pid, "committer"), "warning", "Cannot")} <= said
+    assert "the-password" not in text
+
+    mount.remount()
+    assert (mount / "journal").read_text()
+    assert metrics(mount)["cache_misses_total memory"] > 0 < metrics(mount)["cache_misses_total disk"]
+    mount.unmount()
+    assert (state(mount), metrics(mount)) == ("unmounted", {})
+
+
+def test_the_exporter_tells_a_live_daemon_from_a_dead_one(machine):
+    mount = machine.mount("work", "-w", f"exported-{os.getpid()}")
+    command = [*PGFS, "metrics", "--listen", "0", "-w", mount.workspace]
+    with subprocess.Popen(command, env=machine.environment, stdout=subprocess.PIPE, text=True) as exporter:
+        try:
+            url = exporter.stdout.readline().split()[1].removesuffix("/metrics")
+            assert url.startswith("http://127.0.0.1:")
+            assert (get(f"{url}/health")[0], get(url)[0]) == (200, 404)
+            assert parsed(get(f"{url}/metrics")[1], mount)["up"] == 1
+            assert "in use" in machine.refused("metrics", "--listen", url.rpartition(":")[2])
+            crashes.kill(mount.pid)
+            status, body = get(f"{url}/health")
+            assert (status, json.loads(body)["mounts"][0]["state"], state(mount)) == (503, "dead", "dead")
+            assert parsed(get(f"{url}/metrics")[1], mount) == {"up": 0}
+        finally:
+            exporter.terminate()
+    for address in ("", "web", "65536", ":1", "127.0.0.1:"):
+        assert "[HOST:]PORT" in machine.refused("metrics", "--listen", address, status=2)
+
+
+@pytest.mark.long
+def test_health_tells_what_hangs_without_hanging(mount_remotely, network, monkeypatch):
+    mount = mount_remotely()
+    machine, committer = mount.machine, crashes.helper(mount.pid, "committer")
+    mount.sh("mkdir a && sync a")
+    network.flowing.clear()
+    assert state(mount, "--timeout", 1) == "unreachable"
+    network.heal()
+
+    os.kill(committer, signal.SIGSTOP)
+    (mount / "queued").mkdir()
+    wait_until(lambda: state(mount, "--max-lag", 1) == "stalled")
+    os.kill(committer, signal.SIGCONT)
+    fsync(mount)
+
+    (machine.scratch / "link").symlink_to(mount / "a/unknown")
+    os.kill(mount.pid, signal.SIGSTOP)
+    assert machine.run("health", "link/x", "--timeout", 1, cwd=machine.scratch, status=1).stdout.startswith("stuck")
+    monkeypatch.setenv("PGFS_HOME", str(machine.home))
+    with socket_path(registry.records()[0].directory) as path, contextlib.suppress(BlockingIOError):
+        while True:  # as hours of checks would
+            with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as check:
+                check.connect(path)
+    assert state(mount, "--timeout", 1) == "stuck"
+    assert metrics(mount, "--timeout", 1) == {"up": 0}
+    machine.run("unmount", "--force", mount.path)
+    assert not is_running(mount.pid)
+
+
+@pytest.mark.long
+def test_health_points_to_a_rescue_branch(mount_remotely, network, own_machine):
+    mount = mount_remotely()
+    network.refusing = True
+    network.cut()
+    mount.sh("echo queued > a")
+    own_machine.psql("update pgfs_data.branch set lease_expires_at = now()")
+    own_machine.mount("other", "-w", "work").sh("echo other > a && sync a")
+    network.heal()
+    wait_until(lambda: state(mount) == "rescued")
+    assert metrics(mount)["rescued"] == 1
+
+
+@pytest.mark.long
+def test_the_log_can_be_text(machine):
+    name = f"logged-{os.getpid()}"
+    refusal = machine.refused("mount", machine.scratch / "work", "-w", name, env={"PGFS_LOG_FORMAT": "xml"}, status=2)
+    assert "not json or text" in refusal
+    assert f" INFO mounted {name}/main" in machine.mount("work", "-w", name, env={"PGFS_LOG_FORMAT": "text"}).log_text()
+
+
+def test_each_metric_is_documented():
+    page = (Path(__file__).parents[3] / "docs/monitoring.md").read_text()
+    for name, (kind, _) in prometheus._FAMILIES.items():
+        assert f"`pgfs_{name}{'_total' * (kind == 'counter')}`" in page
