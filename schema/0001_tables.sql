@@ -24,9 +24,7 @@ create table pgfs_data.branch (
     head_at          timestamptz not null,
     chain            bytea not null,         -- the chain of the batch that ends at head
     lease_epoch      bigint not null default 0,
-    lease_holder     uuid,                   -- the only writer whose batches are accepted
-    lease_place      text,                   -- where that writer is, for people
-    lease_expires_at timestamptz,            -- after this, another writer may take over
+    lease_holder     uuid,                   -- the only writer whose batches are accepted; see pgfs_data.member
     lease_head       bigint,                 -- that writer has no file open which was removed up to here
     deleted_at       timestamptz,            -- its rows stay for its descendants, and its name gains @deleted-ID
     primary key (workspace, id),

@@ -25,6 +25,7 @@ create table pgfs_data.step (
     result         text,
     started_at     timestamptz not null,
     ended_at       timestamptz,
+    mount          text,            -- that of the member through which it runs
     thinned        boolean not null default false,  -- gc has thinned some of its operations
     primary key (workspace, id),
     foreign key (workspace, branch) references pgfs_data.branch

@@ -103,6 +103,15 @@ create policy own_adding on pgfs_data.pin as restrictive for insert with check (
 create policy own_changing on pgfs_data.pin as restrictive for update using (pgfs_data.may_pin(workspace, role, version));
 create policy own_erasing on pgfs_data.pin as restrictive for delete using (pgfs_data.may_pin(workspace, role, version));
 
+-- A reader may say that it follows a branch, and has no say in who writes it.
+call pgfs_data.protect('member', adding => 'read', changing => 'read');
+alter policy erasing on pgfs_data.member using ((select pgfs_data.granted_mask())[workspace]);
+create function pgfs_data.may_join(ws integer, writes boolean) returns boolean language sql stable
+return ws = any (pgfs_data.granted(case when writes then 'write' else 'read' end::pgfs_data.access));
+create policy own_adding on pgfs_data.member as restrictive for insert with check (pgfs_data.may_join(workspace, writes));
+create policy own_changing on pgfs_data.member as restrictive for update using (pgfs_data.may_join(workspace, writes));
+create policy own_erasing on pgfs_data.member as restrictive for delete using (pgfs_data.may_join(workspace, writes));
+
 -- No token makes a workspace, nor sets a column that is not named here.
 call pgfs_data.conceal('workspace');
 grant select, delete, update (name, next_inode, next_segment, next_step, next_entry, deleted_at, retention, collected_at)
@@ -151,8 +160,7 @@ declare
 begin
     case tg_table_name
     when 'branch' then
-        is_allowed := pgfs_data.differ_only_in(old, new, 'lease_epoch', 'lease_holder', 'lease_place',
-                                               'lease_expires_at', 'lease_head')
+        is_allowed := pgfs_data.differ_only_in(old, new, 'lease_epoch', 'lease_holder', 'lease_head')
                       and new.lease_epoch - old.lease_epoch in (0, 1)
             -- The scratch branch of a command that has ended.
             or pgfs_data.differ_only_in(old, new, 'name', 'deleted_at', 'lease_holder')

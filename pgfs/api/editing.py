@@ -89,9 +89,9 @@ def _borrowed(workspace: "Workspace", kind: Kind, holders: list[Holder]) -> Iter
         with daemon.borrow(holders) as borrowed:
             yield borrowed
     else:
-        with workspace.writing(f"pgfs {kind}") as writer:
+        with workspace.writing(f"pgfs {kind}") as tenure:
             connection = workspace.connection
-            yield connection.call(edits.lend(connection.database, workspace.branch, writer.id)), lambda: None
+            yield connection.call(edits.lend(connection.database, workspace.branch, tenure.writer)), lambda: None
 
 
 @contextmanager

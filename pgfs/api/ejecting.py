@@ -65,7 +65,7 @@ def _record_at(path: Path) -> Record:
     if location is None:
         raise PgfsError(f"{path} is not a pgfs mount point.", "pgfs workspaces shows what is mounted")
     record = location.record
-    if record.at is not None or record.private:
+    if not record.writes or record.private:
         raise PgfsError(f"{location.top} is not a branch's own mount.", "pgfs export REF DEST copies any tree")
     if record.path != path:
         raise PgfsError(f"{path} is only a part or a view of {record.path}.", f"pgfs eject {quote(str(record.path))}")
@@ -125,12 +125,12 @@ def _take_place(
         try:
             if rescue := mounting.unmount_record(record, force or bool(users), dsn).rescue_branch:
                 raise PgfsError(
-                    f"Another writer has taken over {record.branch}, and this mount's last changes are on {rescue}.",
+                    f"This mount was cut off from {record.branch}, and what it had queued is on branch {rescue}.",
                     f"pgfs merge {rescue}, and eject again",
                 )
-            with workspace.writing("an eject") as writer:
-                if str(writer.head.version) != plan.verified.version:
-                    _write(workspace, record, plan, writer.head.version, progress)
+            with workspace.writing("an eject") as tenure:
+                if str(tenure.head.version) != plan.verified.version:
+                    _write(workspace, record, plan, tenure.head.version, progress)
                 try:
                     os.rename(plan.aside, plan.path)  # it replaces only an empty directory
                 except OSError as error:

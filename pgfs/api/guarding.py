@@ -50,7 +50,7 @@ def set_policy(workspace: "Workspace", text: str | bytes, *, source: str = "The 
     stored = call(policies.put(database, branch.workspace_id, decode(content, source), caller.actor))
     call(log.log(database, branch, caller, Question("policy", "set the policy"), "allowed"))
     for record in registry.records():
-        if record.branch.workspace_key == branch.workspace_key and record.at is None:
+        if record.branch.workspace_key == branch.workspace_key and record.writes:
             registry.note_failing_closed(record, parsed.fail_closed)
     announce(workspace.branch)
     return stored
@@ -136,5 +136,5 @@ async def _vet_agent(draft: Draft, rules: Policy) -> None:
 def announce(branch: Branch) -> None:
     """Has the workspace's mounts on this machine read its settings again."""
     key = branch.workspace_key
-    for daemon in locating.daemons(lambda record: record.branch.workspace_key == key and record.at is None):
+    for daemon in locating.daemons(lambda record: record.branch.workspace_key == key and record.writes):
         daemon.ask(protocol.Reload(), type(None))

@@ -30,9 +30,8 @@ def catch_up(connection: Connection, workspace: int | None = None, seconds: floa
     """
     database = connection.database
     branches = {branch.key: branch for branch in connection.call(workspaces.branches(database, workspace))}
-    for daemon in locating.daemons(lambda record: record.at is None and record.branch.key in branches):
+    for daemon in locating.daemons(lambda record: record.writes and record.branch.key in branches):
         daemon.ask(protocol.Drain(seconds=seconds), type(None))
-        branches.pop(daemon.record.branch.key, None)
     for branch in branches.values():
         try:
             connection.call(writers.recover(database, branch))

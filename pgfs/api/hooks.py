@@ -112,8 +112,8 @@ def _writable_site(vendor: Vendor, directory: Directory, user: bool) -> Site:
     path = locating.absolute(directory)
     if not (location := locating.locate(path)):
         raise UsageError(f"{path} is not in a pgfs mount.", "change into one, or add --user for all of your projects")
-    if location.record.at is not None:
-        raise PgfsError(f"{location.top} shows the past, which cannot be changed.", "change into a mount of a branch")
+    if not location.record.writes:
+        raise PgfsError(f"{location.top} is read-only.", "change into a mount that writes a branch")
     _require_answering(location)
     return _mount_site(vendor, location.record, location.top)
 

@@ -16,7 +16,7 @@ from pgfs.api import encrypting, locating, requirements
 from pgfs.api.connection import Connection, chosen_dsn
 from pgfs.api.history import History, PathLike
 from pgfs.api.identity import caller
-from pgfs.api.workspace import find, find_again, server_here, writing_daemon
+from pgfs.api.workspace import find, find_again, server_here
 from pgfs.daemon import launch, mountpoints, protocol, registry, settings
 from pgfs.daemon.client import Daemon, Unresponsive
 from pgfs.daemon.registry import Record
@@ -32,6 +32,7 @@ def mount(
     workspace: str | None = None,
     *,
     at: str | None = None,
+    read_only: bool = False,
     dsn: str | None = None,
     options: tuple[str, ...] = (),
     foreground: Callable[[Mounting], None] | None = None,
@@ -44,7 +45,7 @@ def mount(
 
     With `foreground`, this process serves the mount instead: it calls that function when the mount is
     usable, and returns when it is gone. `at` shows the past of `workspace`, or of the one at `start`.
-    An open `connection` stands in for `dsn`, and stays open.
+    With `read_only` it follows a branch that exists. An open `connection` stands in for `dsn`, and stays open.
     """
     path = locating.absolute(Path(start, directory))
     limits = config.Limits.from_environment()
@@ -53,18 +54,20 @@ def mount(
     requirements.require_fuse(options)
     locating.require_outside_run("mount")
     _require_usable(path)
+    looks_only, read_only = read_only or at is not None, read_only and at is None
     chosen = encrypting.chosen_key(path, encrypt, key_file, start)
     with contextlib.ExitStack() as opened, contextlib.ExitStack() as turn:
-        connection = connection or opened.enter_context(_server_for(path, workspace, at, dsn, start))
+        connection = connection or opened.enter_context(_server_for(path, workspace, looks_only, dsn, start))
         past = None if at is None else _past(connection, path, workspace, at, start)
         server_dsn = connection.database.dsn
         turn.enter_context(registry.turn_at(path))
         _clear(path)
-        branch, created = (
-            (past[0], False) if past else _present(connection, path, workspace, chosen if encrypt else None)
-        )
+        if looks_only:
+            branch, created = past[0] if past else _existing(connection, path, workspace, start, "--read-only"), False
+        else:
+            branch, created = _present(connection, path, workspace, chosen if encrypt else None)
         spelled, version = paths.as_text(os.fsencode(path)), past[1] if past else None
-        record = Record(spelled, branch, connection.server, version, options, limits, wanted=True)
+        record = Record(spelled, branch, connection.server, version, options, limits, wanted=True, read_only=read_only)
         shown = str(past[1]) if past else None
         report = Mounting(record.spelled_path, branch.workspace, branch.name, shown, created, os.getpid())
         registry.directory_of(record.key)
@@ -76,7 +79,7 @@ def mount(
                     raise encrypting.needs_encrypt()
             key = encrypting.unlock(connection, branch, path, chosen)
             order = launch.Launch(record, settings.Server.of(server_dsn, key), limits)
-            report = msgspec.structs.replace(report, encrypted=key is not None)
+            report = msgspec.structs.replace(report, encrypted=key is not None, read_only=looks_only)
             _make_directory(path, undo)
 
             def succeed() -> None:
@@ -108,8 +111,6 @@ def mount_record(record: Record, connection: Connection) -> int:
         raise PgfsError(f"{record.path} now leads to {real}.", f"mount it there: pgfs mount {quote(str(real))} -w ...")
     _clear(record.path)
     branch = find_again(connection, record.branch, record.path)
-    if record.at is None:
-        _require_unmounted(branch)
     record = msgspec.structs.replace(record, branch=branch)
     server = settings.Server.of(connection.database.dsn, encrypting.unlock(connection, branch, record.path))
     registry.directory_of(record.key)
@@ -163,10 +164,10 @@ def unmount_record(record: Record, force: bool, dsn: str | None) -> Unmounting:
         return Unmounting(record.spelled_path, left.operations, left.rescue_branch)
     if (mounted := mountpoints.at(record.path)) and mounted.key == record.key:
         mountpoints.clear_stale(mounted)
-    if record.at is None:
+    if record.writes:
         with Connection(locating.dsn_of(record, None, dsn)) as connection:
             branch = find_again(connection, record.branch, record.path)
-            connection.call(writers.recover(connection.database, branch))
+            connection.call(writers.free(connection.database, branch))
     return Unmounting(record.spelled_path, 0, None)
 
 
@@ -179,10 +180,9 @@ def _dismiss(record: Record) -> None:
 
 
 def _supersede(record: Record) -> None:
-    """A directory shows one thing, and a branch is written in one place: the latest choice is the one to return."""
+    """A directory shows one thing: the latest choice is the one to return."""
     for other in registry.records():
-        same_branch = other.at is None and record.at is None and other.branch.key == record.branch.key
-        if other.wanted and other.key != record.key and (same_branch or other.path == record.path):
+        if other.wanted and other.key != record.key and other.path == record.path:
             _dismiss(other)
 
 
@@ -220,23 +220,26 @@ def _require_usable(path: Path) -> mountpoints.Mounted | None:
     return None
 
 
-def _server_for(path: Path, workspace: str | None, at: str | None, dsn: str | None, start: PathLike) -> Connection:
+def _server_for(path: Path, workspace: str | None, looks_only: bool, dsn: str | None, start: PathLike) -> Connection:
     remembered = registry.read(registry.key_of(path))
     if remembered and (workspace is None or names.split(workspace)[0] == remembered.branch.workspace):
         return Connection(locating.dsn_of(remembered, None, dsn))
-    return Connection(chosen_dsn(dsn)) if at is None else server_here(start, dsn)
+    return server_here(start, dsn) if looks_only else Connection(chosen_dsn(dsn))
 
 
 def _past(connection: Connection, path: Path, workspace: str | None, at: str, start: PathLike) -> tuple[Branch, int]:
-    if workspace is not None:
-        branch = find(connection, workspace)
-    elif remembered := registry.read(registry.key_of(path)):
-        branch = find_again(connection, remembered.branch, path)
-    elif here := locating.locate(locating.absolute(start)):
-        branch = find_again(connection, here.record.branch, here.top)
-    else:
-        raise UsageError("--at needs a workspace.", "name it with -w; pgfs workspaces lists them")
+    branch = _existing(connection, path, workspace, start, "--at")
     return branch, History(connection, branch, locating.tree_path).version(at)
+
+
+def _existing(connection: Connection, path: Path, workspace: str | None, start: PathLike, option: str) -> Branch:
+    if workspace is not None:
+        return find(connection, workspace)
+    if remembered := registry.read(registry.key_of(path)):
+        return find_again(connection, remembered.branch, path)
+    if here := locating.locate(locating.absolute(start)):
+        return find_again(connection, here.record.branch, here.top)
+    raise UsageError(f"{option} needs a workspace.", "name it with -w; pgfs workspaces lists them")
 
 
 def _present(connection: Connection, path: Path, workspace: str | None, key: Key | None) -> tuple[Branch, bool]:
@@ -252,16 +255,7 @@ def _present(connection: Connection, path: Path, workspace: str | None, key: Key
         stem = names.derive(path.name)
         numbered = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
         return next(filter(None, (_create(connection, name, path, key) for name in numbered))), True
-    _require_unmounted(branch)
     return branch, False
-
-
-def _require_unmounted(branch: Branch) -> None:
-    if other := writing_daemon(branch):
-        if other.record.private:
-            hint = f"wait for the run to end; if it was killed, pgfs unmount {quote(str(other.record.path))}"
-            raise PgfsError(f"{branch} is mounted for pgfs run.", hint)
-        raise PgfsError(f"{branch} is mounted at {other.record.path} already.", "work there, or unmount it first")
 
 
 def _create(connection: Connection, name: str, path: Path, key: Key | None) -> Branch | None:

@@ -200,6 +200,7 @@ def mount(
     name: str | None = None,
     *,
     at: str | None = None,
+    read_only: bool = False,
     dsn: str | None = None,
     allow_other: bool = False,
     encrypt: bool = False,
@@ -207,7 +208,9 @@ def mount(
 ) -> Mounting:
     """Creates the directory and the workspace as needed, and returns when the mount is usable."""
     options = ("allow_other",) * allow_other
-    return mounting.mount(directory, name, at=at, dsn=dsn, options=options, encrypt=encrypt, key_file=key_file)
+    return mounting.mount(
+        directory, name, at=at, read_only=read_only, dsn=dsn, options=options, encrypt=encrypt, key_file=key_file
+    )
 
 
 def workspaces(dsn: str | None = None) -> list[WorkspaceSummary]:

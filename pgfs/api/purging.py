@@ -68,7 +68,7 @@ def _target(workspace: "Workspace", path: str | os.PathLike[str] | None, matchin
 
 def _writers(workspace: "Workspace") -> list[tuple[int, Caller]]:
     key = workspace.branch.workspace_key
-    daemons = locating.daemons(lambda record: record.branch.workspace_key == key and record.at is None)
+    daemons = locating.daemons(lambda record: record.branch.workspace_key == key and record.writes)
 
     def ask() -> list[tuple[int, Caller]]:
         return [each for daemon in daemons for each in daemon.ask(protocol.ListWriters(), list[tuple[int, Caller]])]
@@ -106,8 +106,8 @@ def _holding_branches(workspace: "Workspace", progress: Show) -> Iterator[tuple[
                 loans[branch.id], show_life = held.enter_context(daemon.borrow([], purges=True))
                 signs_of_life.append(show_life)
             else:
-                writer = held.enter_context(other.writing("pgfs purge"))
-                loans[branch.id] = call(edits.lend(database, branch, writer.id))
+                tenure = held.enter_context(other.writing("pgfs purge"))
+                loans[branch.id] = call(edits.lend(database, branch, tenure.writer))
         yield loans, note
 
 

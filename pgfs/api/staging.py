@@ -111,7 +111,7 @@ def staged(
 ) -> Iterator[Stage]:
     """Keeps the branch mounted, for commands that start and end within the block."""
     here = _location(workspace)
-    if branch is not None or here.record.at is None:
+    if branch is not None or here.record.writes:
         workspace.require_access("write")
     elif sandbox:
         workspace.require_present()
@@ -123,7 +123,7 @@ def staged(
         if not (daemon := Daemon.reach(here.record)):
             raise PgfsError(f"{here.top} is not mounted.", f"pgfs mount {quote(str(here.top))}")
         places = dict.fromkeys(_places_of_main(workspace.branch) if sandbox else (), "/") | {here.top: here.root}
-        daemon = daemon if here.record.at is None else None
+        daemon = daemon if here.record.writes else None
         yield Stage(workspace.branch, here.directory, [], variables, daemon, place, places, sandbox)
         return
     names.validate(branch, "branch")
@@ -170,7 +170,7 @@ def _is_empty(directory: Path) -> bool:
 def _shows(path: Path, branch: Branch) -> bool:
     mounted = mountpoints.at(path)
     record = registry.read(mounted.key) if mounted and mounted.key else None
-    return record is not None and record.at is None and record.branch.key == branch.key
+    return record is not None and record.writes and record.branch.key == branch.key
 
 
 def _inheritable_descriptors() -> list[int]:

@@ -14,7 +14,7 @@ from pgfs.errors import LockedError, UnavailableError
 from pgfs.history import rollback, savepoints
 from pgfs.model import paths
 from pgfs.model.reports import Backlog, MountStatus, Status, WorkspaceSummary
-from pgfs.store import keyring, quotas, workspaces
+from pgfs.store import keyring, leases, quotas, workspaces
 
 _CATCH_UP_SECONDS = 1
 
@@ -32,7 +32,9 @@ def mounts(wanted: Callable[[Record], bool]) -> list[MountStatus]:
         if pid or record.key in keys:
             at, log = None if record.at is None else str(record.at), paths.storable(str(record.log))
             branch = record.branch
-            found.append(MountStatus(record.spelled_path, branch.workspace, branch.name, at, pid, log, backlog))
+            found.append(
+                MountStatus(record.spelled_path, branch.workspace, branch.name, at, pid, log, backlog, record.read_only)
+            )
     return found
 
 
@@ -41,7 +43,7 @@ def status(workspace: Workspace) -> Status:
     from pgfs.api import hooks  # listing branches and workspaces does not need it
 
     report, key = _without_hooks(workspace), workspace.branch.key
-    records = [record for record in registry.records() if record.branch.key == key and record.at is None]
+    records = [record for record in registry.records() if record.branch.key == key and record.writes]
     records = [record for record in records if record.wanted and not record.private]
     # Without its daemon or the database, a read in a mount could hang.
     live = set() if report.problem else {mount.path for mount in report.mounts if mount.pid}
@@ -62,6 +64,8 @@ def _without_hooks(workspace: Workspace) -> Status:
         head, latest = call(workspaces.head(database, branch)), call(savepoints.latest(database, branch))
         since = call(rollback.plan(database, branch, head.version, None)).distance if latest else None
         rescues = call(workspaces.rescue_branches(database, branch.workspace_id))
+        own = {record.identity for record in registry.records() if record.branch.key == branch.key}
+        elsewhere = [member for mount, member in call(leases.members(database, branch)) if mount not in own]
         quota = call(quotas.in_force(database, branch.workspace_id))
         encrypted = call(keyring.cipher(database, branch.workspace_id)).is_encrypted
     except LockedError as error:
@@ -70,7 +74,7 @@ def _without_hooks(workspace: Workspace) -> Status:
         return msgspec.structs.replace(local, problem=error.cause)
     return msgspec.structs.replace(
         local, version=str(head.version), changed_at=head.at, savepoint=latest, operations_since_savepoint=since,
-        rescue_branches=rescues, encrypted=encrypted, quota=quota,
+        rescue_branches=rescues, encrypted=encrypted, quota=quota, elsewhere=elsewhere,
     )  # fmt: skip
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Self
 
 from pgfs.api import confinement, identity, locating
 from pgfs.api.connection import Connection, chosen_dsn
-from pgfs.daemon import protocol
+from pgfs.daemon import protocol, siblings
 from pgfs.daemon.client import Daemon
 from pgfs.daemon.registry import Record
 from pgfs.errors import PgfsError, UsageError
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from pgfs.api.reverting import Show
     from pgfs.model.edits import Driver, Inverses, Side
     from pgfs.model.tokens import Access
-    from pgfs.store.writers import Writer
+    from pgfs.store.tenures import Tenure
 
 
 class Workspace:
@@ -61,7 +61,7 @@ class Workspace:
                         "leave out --dsn, or name the workspace there with -w",
                     )
             connection = Connection(chosen_dsn(dsn))
-        if daemon and record.at is None:
+        if daemon and record.writes:
             return cls(connection, record.branch, daemon, location)
         with closing_on_failure(connection):
             branch = record.branch if daemon else find_again(connection, record.branch, location.top)
@@ -128,8 +128,8 @@ class Workspace:
             return self._daemon.ask(protocol.Save(name, message, caller, extras, processes), Savepoint)
         from pgfs.history import savepoints
 
-        with self.writing("a savepoint") as writer:
-            database, head = self.connection.database, writer.head.version
+        with self.writing("a savepoint") as tenure:
+            database, head = self.connection.database, tenure.head.version
             return self.connection.call(
                 savepoints.create(database, self.branch, head, name, message, caller.actor, extras)
             )
@@ -150,9 +150,9 @@ class Workspace:
         from pgfs.model.clock import as_microseconds, next_time
 
         catch_up(self.connection, self.branch.workspace_id)
-        with self.writing("a rollback") as writer:
+        with self.writing("a rollback") as tenure:
             database, call = self.connection.database, self.connection.call
-            plan = call(rollback.plan(database, self.branch, writer.head.version, wanted))
+            plan = call(rollback.plan(database, self.branch, tenure.head.version, wanted))
             caller = self.caller()
             order = rollback.Order(
                 wanted, caller, not guarding.in_force(self).policy.allows(caller, "take-back-others")
@@ -160,8 +160,8 @@ class Workspace:
             effects = call(rollback.vet(database, self.branch, plan, order))
             if not plan.distance:
                 return plan.report(None, effects)
-            at = next_time(as_microseconds(writer.head.at))
-            return plan.report(call(rollback.commit(database, self.branch, writer.id, plan, caller, at)), effects)
+            at = next_time(as_microseconds(tenure.head.at))
+            return plan.report(call(rollback.commit(database, self.branch, tenure.writer, plan, caller, at)), effects)
 
     def fork(self, name: str, *, at: str | None = None, mount: str | os.PathLike[str] | None = None) -> Fork:
         """Starts a branch from a ref, by default from this tree as it is now. It copies nothing."""
@@ -284,9 +284,10 @@ class Workspace:
         return record.branch.workspace_key == self.branch.workspace_key and record.branch.id != self.branch.id
 
     def require_present(self) -> None:
-        if self.location and self.location.record.at is not None:
+        if self.location and not (record := self.location.record).writes:
+            why = "is read-only" if record.read_only else "shows the past"
             raise PgfsError(
-                f"{self.location.top} shows the past, and cannot be changed.",
+                f"{self.location.top} {why}, and cannot be changed.",
                 f"name the branch that you mean: pgfs -w {shlex.quote(str(self.branch))} ...",
             )
         self.require_access("write")
@@ -301,15 +302,16 @@ class Workspace:
         self.connection.call(tokens.require(self.connection.database, self.branch.workspace_id, access))
 
     @contextmanager
-    def writing(self, purpose: str) -> Iterator["Writer"]:
-        from pgfs.store import writers
+    def writing(self, purpose: str) -> Iterator["Tenure"]:
+        from pgfs.store.tenures import Tenure
 
-        database = self.connection.database
-        writer = self.connection.call(writers.acquire(database, self.branch, purpose))
+        tenure = Tenure(self.connection.database, self.branch, purpose)
+        self.connection.call(tenure.begin())
         try:
-            yield writer
+            yield tenure
         finally:
-            self.connection.call(writers.release(database, self.branch, writer))
+            self.connection.call(tenure.end())
+        siblings.rouse(self.branch)
 
 
 def server_here(directory: str | os.PathLike[str], dsn: str | None) -> Connection:
@@ -355,7 +357,7 @@ def _in_use(connection: Connection, branch: Branch) -> Branch:
 
 
 def writing_daemon(branch: Branch) -> Daemon | None:
-    found = locating.daemons(lambda record: record.at is None and record.branch.key == branch.key)
+    found = locating.daemons(lambda record: record.writes and record.branch.key == branch.key)
     return found[0] if found else None
 
 

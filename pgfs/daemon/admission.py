@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from pgfs.daemon.control import Client
 from pgfs.daemon.errands import Errands
 from pgfs.daemon.guarding import Guarding
+from pgfs.daemon.registry import Record
 from pgfs.daemon.restore_points import RestorePoints
 from pgfs.errors import RefusedError, UnavailableError
 from pgfs.history import decisions, steps
@@ -19,7 +20,6 @@ from pgfs.history.decisions import Question
 from pgfs.model import paths
 from pgfs.model.operations import Caller
 from pgfs.model.policy import Action, Assessment, Policy, Rule
-from pgfs.model.reports import Branch
 from pgfs.model.steps import Decision
 from pgfs.policy.assessing import assess
 from pgfs.policy.bounds import Bounds
@@ -57,8 +57,9 @@ class Admitted:
 
 
 class Admission:
-    def __init__(self, branch: Branch, errands: Errands, guarding: Guarding, restore_points: RestorePoints) -> None:
-        self._branch, self._errands, self._database = branch, errands, errands.database
+    def __init__(self, record: Record, errands: Errands, guarding: Guarding, restore_points: RestorePoints) -> None:
+        self._branch, self._errands, self._database = record.branch, errands, errands.database
+        self._mount = record.identity
         self._guarding, self._restore_points = guarding, restore_points
 
     async def admit(self, application: Application, client: Client, needs_journal: bool) -> Admitted:
@@ -83,6 +84,7 @@ class Admission:
         if objection or must_wait:
             await client.notify("", holds=True)
         columns |= {"status": "running" if is_plain else "waiting", "started_at": datetime.now(UTC)}
+        columns["mount"] = self._mount
         try:
             if outage:
                 raise outage

@@ -12,8 +12,6 @@ import trio
 from pgfs.daemon import settings
 from pgfs.daemon.committer_process import Settings
 from pgfs.model.progress import Progress
-from pgfs.model.reports import Branch
-from pgfs.store.batches import SpoolLabel
 from pgfs.store.writers import Writer
 
 log = logging.getLogger(__name__)
@@ -25,8 +23,8 @@ _decode = msgspec.json.Decoder(Progress).decode
 
 
 class Committer:
-    def __init__(self, server: settings.Server, branch: Branch, writer: Writer) -> None:
-        self._settings = Settings(server, os.fsencode(writer.spool), SpoolLabel(branch, writer.id, writer.head.version))
+    def __init__(self, server: settings.Server, writer: Writer) -> None:
+        self._settings = Settings(server, os.fsencode(writer.spool), writer.label)
         self._lock = writer.lock
         self._requests: int | None = None
         self._replies: int | None = None

@@ -47,6 +47,7 @@ class Committer:
         self._daemon_is_gone = False
         self._woken = asyncio.Event()
         self._renew_at = 0.0
+        """While the daemon lives, it shows life itself."""
         self._problem: str | None = None
 
     async def run(self, requests: asyncio.StreamReader) -> None:
@@ -77,16 +78,17 @@ class Committer:
                 pause = 0.02
             except PgfsError as error:
                 self._report(error)
+                self._renew_at = 0  # a batch that is found committed may not have reached the standby yet
                 await asyncio.sleep(pause)
                 pause = min(pause * 2, _LONGEST_PAUSE)
 
     async def _step(self) -> bool:
         """Returns False when all is done."""
-        if time.monotonic() >= self._renew_at:
+        if not self._renew_at or (self._daemon_is_gone and time.monotonic() >= self._renew_at):
             await leases.renew(self._database, self._label.branch.workspace_id, self._label.writer)
-            self._renew_at = time.monotonic() + leases.RENEWAL_SECONDS
+            self._renew_at = time.monotonic() + leases.BEAT_SECONDS
             if self._batches.committed >= self._wanted:
-                self._report(None)  # which also tells a mount that gave up on the database that it is back
+                self._report(None)
         if self._daemon_is_gone:
             if not await self._batches.commit_next():
                 workspace = self._label.branch.workspace_id
@@ -103,9 +105,7 @@ class Committer:
             self._report(None)
         else:
             self._woken.clear()
-            timer = asyncio.get_running_loop().call_later(self._renew_at - time.monotonic(), self._woken.set)
             await self._woken.wait()
-            timer.cancel()
         return True
 
     def _report(self, error: PgfsError | None) -> None:

@@ -15,8 +15,8 @@ from pgfs.store.database import Database, persist
 from pgfs.store.trees import Trees
 from pgfs.vfs.known import Place
 from pgfs.vfs.past.requests import Past
-from pgfs.vfs.state import Staleness, State
-from pgfs.vfs.swap import Notices, settle
+from pgfs.vfs.staleness import Notices
+from pgfs.vfs.state import State
 
 _GONE = """
     select wanted from unnest($2::bigint[]) wanted
@@ -48,10 +48,10 @@ class Forgetting:
             try:
                 await notifier.invalidate(notices.names, notices.parents, notices.inodes)
             finally:
-                settle(self._state)
+                self._state.stale.settle(notices)
 
     async def forget(self) -> Notices:
-        """Call with the queue empty and held. When the kernel has been told, call swap.settle()."""
+        """Call with the queue empty and held. Settle the notices when they are out."""
         state, view = self._state, self._state.loader.view
         await self._bridge.run(persist(lambda: disk_cache.drop_outdated(self._database, self._branch)))
         state.gate.close()
@@ -74,14 +74,15 @@ class Forgetting:
             for inode in lost.keys() | gone:
                 known[inode].place, known[inode].other_places = None, ()
                 known[inode].is_purged = inode in gone
-            stale = state.stale = Staleness()
-            stale.inodes, stale.names = gone, {place for each in (*lost.values(), *renamed.values()) for place in each}
+            names = {place for each in (*lost.values(), *renamed.values()) for place in each}
             past_names, past_files = self._past.forget()
         finally:
             state.gate.open()
         parents = {directory for each in places.values() for directory, _ in each}
         moved = [inode for inode in renamed if inode in found and stat.S_ISDIR(found[inode].mode)]
-        return Notices([*stale.names, *past_names], list(parents), [*known, *past_files], moved)
+        notices = Notices([*names, *past_names], parents, [*known, *past_files], moved)
+        state.stale.begin(notices, set())
+        return notices
 
     async def _what_went(self, places: dict[int, list[Place]]) -> tuple[set[int], dict[int, list[Place]]]:
         """The inodes that no version has any more, and the places that no version has them in."""

@@ -24,14 +24,16 @@ def of(state: State, past: Past) -> Holdings:
     return Holdings([*map(tip_of, views), *past.open_versions()], list(inodes))
 
 
+def settled(state: State) -> int | None:
+    """For one elsewhere: a version up to which no file was removed that is still open."""
+    return state.queue.readable if all(_is_in_tree(state, h.inode) for h in state.handles.values()) else None
+
+
 async def keep_reporting(state: State, errands: Errands, workspace: int, writer: UUID) -> None:
-    """For one elsewhere. An idle mount writes nothing."""
     reported = state.queue.readable
     while True:
         await trio.sleep(_REPORT_SECONDS)
-        if (version := state.queue.readable) != reported and all(
-            _is_in_tree(state, h.inode) for h in state.handles.values()
-        ):
+        if (version := settled(state)) and version != reported:
             with contextlib.suppress(PgfsError):
                 await errands.query(partial(leases.note_settled, errands.database, workspace, writer, version))
                 reported = version

@@ -1,11 +1,9 @@
 """Savepoints, rollbacks and edits under a mount in use. docs/architecture.md gives the order and its reasons."""
 
 import contextlib
-import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from datetime import UTC, datetime
 from typing import Any, TypeVar
-from uuid import UUID
 
 import msgspec
 import trio
@@ -14,8 +12,10 @@ from pgfs.daemon import protocol
 from pgfs.daemon.control import Client
 from pgfs.daemon.forgetting import Forgetting
 from pgfs.daemon.registry import Record
+from pgfs.daemon.sharing import Sharing
+from pgfs.daemon.telling import Telling
+from pgfs.daemon.writing import Writing
 from pgfs.errors import NoRoomError, PgfsError, UnavailableError
-from pgfs.fuse.notifier import Notifier
 from pgfs.history import rollback, savepoints
 from pgfs.model import paths
 from pgfs.model.clock import as_microseconds, next_time
@@ -30,6 +30,9 @@ from pgfs.store.trees import Trees
 from pgfs.store.workspaces import Head
 from pgfs.vfs import swap
 from pgfs.vfs.filesystem import Filesystem
+from pgfs.vfs.staleness import Notices
+from pgfs.vfs.swap import Difference
+from pgfs.vfs.waiting import NotYet
 
 T = TypeVar("T")
 
@@ -40,22 +43,24 @@ class LiveBranch:
     def __init__(
         self,
         record: Record,
-        writer: UUID,
+        writing: Writing,
+        sharing: Sharing,
         filesystem: Filesystem,
-        notifier: Notifier,
+        telling: Telling,
         bridge: Bridge,
         database: Database,
     ) -> None:
         self._record = record
         self._branch = record.branch
-        self._writer = writer
+        self._writing, self._sharing = writing, sharing
         self._filesystem = filesystem
         self._state = filesystem.state
-        self._notifier = notifier
+        self._telling = telling
         self._bridge = bridge
         self._database = database
         self._trees = Trees(database, record.branch.workspace_id)
-        self._turn = trio.Lock()
+        self._turn = sharing.turn
+        sharing.write_back, sharing.finish_versions = self._write_back_pages, self._finish_versions
         self._doubt: object = None
 
     async def drain(self, write_back: bool = False) -> None:
@@ -66,7 +71,9 @@ class LiveBranch:
             await self._bounded(self._state.queue.drain)
 
     async def savepoint(self, name: str | None, message: str | None, caller: Caller, extras: Extras) -> Savepoint:
-        async with self.taking_turn():
+        async with self._holding():
+            if self._state.losses.take_unreported():
+                raise self._rescued()
             await self.write_back()
             version = self._state.queue.head
             await self._drain_own_branch()
@@ -80,7 +87,7 @@ class LiveBranch:
 
     async def settled_head(self) -> int:
         """With all that programs have stored, and committed."""
-        async with self.taking_turn():
+        async with self._holding():
             await self.write_back()
             version = self._state.queue.head
             await self._drain_own_branch()
@@ -88,7 +95,7 @@ class LiveBranch:
 
     async def restore_point(self, occasion: savepoints.Occasion, version: int | None) -> str:
         """Of a version, or of the present."""
-        async with self.taking_turn():
+        async with self._holding():
             await self.write_back()
             tip = version or self._state.queue.head
             await self._drain_own_branch()
@@ -97,10 +104,17 @@ class LiveBranch:
 
     async def write_back(self) -> None:
         """Brings in what programs have stored through shared mappings."""
-        mappable = {handle.inode for handle in self._state.handles.values() if handle.can_dirty_pages}
-        await self._notifier.invalidate(inodes=mappable)
+        await self._write_back_pages()
         with contextlib.suppress(OSError):
             await self._state.gate.perform(self._filesystem.finish_versions)
+
+    async def _write_back_pages(self) -> None:
+        mappable = {handle.inode for handle in self._state.handles.values() if handle.can_dirty_pages}
+        await self._telling.notifier.invalidate(inodes=mappable)
+
+    def _finish_versions(self) -> None:
+        with contextlib.suppress(NotYet):
+            self._filesystem.finish_versions()
 
     async def roll_back(self, order: rollback.Order, owner: trio.Nursery) -> Rollback:
         return await self._outlasting_doubt(lambda: self._roll_back(order), "rollback", owner)
@@ -147,12 +161,12 @@ class LiveBranch:
 
     async def _lend(self, client: Client, forgetting: Forgetting | None) -> list[Holder]:
         state = self._state
-        async with self.taking_turn():
+        async with self._holding():
             await self._drain_own_branch()
             await self.write_back()
-            with state.queue.held():
+            with self._sharing.swapping(), state.queue.held():
                 await self._drain_own_branch()
-                loan = await self.query(lambda: edits.lend(self._database, self._branch, self._writer))
+                loan = await self.query(lambda: edits.lend(self._database, self._branch, self._writing.writer.id))
                 await client.send(protocol.encode_result(loan))
                 while await client.shows_life(state.gate.stall_seconds / 2):
                     state.gate.prolong()
@@ -160,20 +174,22 @@ class LiveBranch:
                 head = await self._until_certain(persist(lambda: edits.reclaim(self._database, self._branch, loan)))
                 if head.version == loan.head and not forgetting:
                     return []
-                notices = await (forgetting.forget() if forgetting else self._catch_up(head))
-            await self._tell_kernel(notices)
+                notices = await (self._forget(forgetting) if forgetting else self._catch_up(head))
+            await self._telling.tell(notices)
             return await self._holders(set(notices.inodes))
 
-    async def _catch_up(self, head: Head) -> swap.Notices:
+    async def _forget(self, forgetting: Forgetting) -> Notices:
+        membership = self._writing.writer.membership
+        self._sharing.last_purge = (await self._until_certain(persist(membership.look))).last_purge
+        return await forgetting.forget()
+
+    async def _catch_up(self, head: Head) -> Notices:
         state, old = self._state, self._state.loader.view
         new = await self._until_certain(persist(lambda: self._trees.view(head.version)))
-        state.gate.close()
-        try:
+        with state.gate.closed():
             among = self._known_if_fewer(distance(old, new))
             changes = await self._until_certain(persist(lambda: self._trees.changes(old, new, among)))
-            return swap.swap(self._filesystem, new, as_microseconds(head.at), changes, among)
-        finally:
-            state.gate.open()
+            return swap.swap(self._filesystem, Difference(old, new, changes, among), as_microseconds(head.at), True)
 
     def _known_if_fewer(self, operations: int) -> list[int] | None:
         known = self._state.known.by_inode
@@ -181,13 +197,12 @@ class LiveBranch:
 
     async def _roll_back(self, order: rollback.Order) -> Rollback:
         state = self._state
-        async with self.taking_turn():
+        async with self._holding():
             # All that can fail is tried before any request is held up.
             await self._drain_own_branch()
             text, new = await self.query(lambda: self._target(order.ref))
             await self.write_back()
-            state.gate.close()
-            try:
+            with self._sharing.swapping(), state.gate.closed():
                 await self._drain_own_branch()
                 plan = rollback.Plan(text, state.loader.view, new)
                 effects = []
@@ -197,46 +212,38 @@ class LiveBranch:
                     return plan.report(None, effects)
                 notices = await self._swap(plan, order.caller)
                 report = plan.report(state.queue.head, effects)
-            finally:
-                state.gate.open()
-            await self._tell_kernel(notices)
+            await self._telling.tell(notices)
             return msgspec.structs.replace(report, open_for_writing=await self._holders(set(notices.inodes)))
 
     async def _target(self, ref: Ref | None) -> tuple[str, View]:
         text, version = await rollback.target(self._database, self._branch, ref)
         return text, await self._trees.view(version)
 
-    async def _swap(self, plan: rollback.Plan, caller: Caller) -> swap.Notices:
+    async def _swap(self, plan: rollback.Plan, caller: Caller) -> Notices:
         state = self._state
         among = self._known_if_fewer(plan.distance)
         changes = await self.query(lambda: self._trees.changes(plan.old, plan.new, among))
         at = next_time(state.queue.head_at)
         head = await self._until_certain(
-            _settle(lambda: rollback.commit(self._database, self._branch, self._writer, plan, caller, at))
+            _settle(lambda: rollback.commit(self._database, self._branch, self._writing.writer.id, plan, caller, at))
         )
-        return swap.swap(self._filesystem, (*plan.new, (head, head)), at, changes, among)
-
-    async def _tell_kernel(self, notices: swap.Notices) -> None:
-        try:
-            await self._notifier.invalidate(notices.names, notices.parents, notices.inodes)
-        finally:
-            written_late = swap.settle(self._state)
-        await self._notifier.invalidate(inodes=written_late)
-        # getcwd fails inside a directory that moved, until its new name has been looked up.
-        root = os.fsencode(self._record.path)
-        moved = [inode for inode in notices.moved_directories if inode in self._state.known.by_inode]
-        await self._notifier.look_up([root + await self._path(inode) for inode in moved])
+        return swap.swap(self._filesystem, Difference(plan.old, (*plan.new, (head, head)), changes, among), at, True)
 
     async def _holders(self, changed: set[int]) -> list[Holder]:
+        path = self._telling.path
         handles = [h for h in self._state.handles.values() if h.can_write and h.inode in changed]
-        holders = [Holder(h.caller.pid, h.caller.process, paths.as_text(await self._path(h.inode))) for h in handles]
+        holders = [Holder(h.caller.pid, h.caller.process, paths.as_text(await path(h.inode))) for h in handles]
         return list(dict.fromkeys(holders))
 
-    async def _path(self, inode: int) -> bytes:
-        try:
-            return await self._state.gate.perform(self._state.known.path, inode)
-        except OSError:  # the rollback has happened, and must not be reported as failed
-            return b"/"
+    @contextlib.asynccontextmanager
+    async def _holding(self) -> AsyncIterator[None]:
+        """With the lease, and so with all that other mounts had queued."""
+        queue = self._state.queue
+        async with self.taking_turn():
+            await self._bounded(queue.lease.wait)
+            if not queue.lease.is_held:
+                raise PgfsError(queue.problem or f"{self._branch} cannot be written.", "pgfs status")
+            yield
 
     @contextlib.asynccontextmanager
     async def taking_turn(self) -> AsyncIterator[None]:
@@ -248,12 +255,17 @@ class LiveBranch:
             self._turn.release()
 
     async def _drain_own_branch(self) -> None:
+        queue, rescues = self._state.queue, self._state.queue.rescues
         await self.drain()
-        if rescue := self._state.queue.progress.rescue_branch:
-            raise PgfsError(
-                f"Another writer has taken over {self._branch}, and this mount's last changes are on branch {rescue}.",
-                "unmount, and mount again",
-            )
+        if queue.progress.rescue_branch or queue.rescues != rescues:
+            raise self._rescued()
+
+    def _rescued(self) -> PgfsError:
+        rescue = self._state.queue.last_rescue
+        return PgfsError(
+            f"This mount was cut off from {self._branch}, and what it had queued is on branch {rescue}.",
+            f"pgfs merge {rescue} brings it back; to go on without it, run the command again",
+        )
 
     async def query(self, work: Callable[[], Awaitable[T]], hint: str = _NOTHING_LOST) -> T:
         result = await self._bounded(lambda: self._bridge.run(persist(work)), hint)
@@ -264,7 +276,7 @@ class LiveBranch:
         try:
             return await self._state.gate.wait(work)
         except OSError as error:
-            cause = self._state.queue.progress.problem or f"Gave up, since {error.strerror}."
+            cause = self._state.queue.backlog().problem or f"Gave up, since {error.strerror}."
             raise UnavailableError(cause, hint) from None
 
 

@@ -1,4 +1,4 @@
-"""One mount, from taking the lease to the last commit."""
+"""One mount, from joining its branch to the last commit."""
 
 import contextlib
 import logging
@@ -15,9 +15,10 @@ from pgfs.agents import processes
 from pgfs.agents.attribution import Attribution
 from pgfs.config import Limits
 from pgfs.daemon import holdings, mountpoints, protocol, registry, vitals
-from pgfs.daemon.committer import Committer
+from pgfs.daemon.attendance import Attendance
 from pgfs.daemon.control import Client, ControlSocket
 from pgfs.daemon.errands import Errands
+from pgfs.daemon.following import Following
 from pgfs.daemon.forgetting import Forgetting
 from pgfs.daemon.gc_schedule import GcSchedule
 from pgfs.daemon.live import LiveBranch
@@ -28,6 +29,8 @@ from pgfs.daemon.sandbox.relay import relay
 from pgfs.daemon.sandbox.rewinding import Rewinding
 from pgfs.daemon.sandbox.sandbox import Sandbox
 from pgfs.daemon.settings import Server
+from pgfs.daemon.telling import Telling
+from pgfs.daemon.writing import Writing
 from pgfs.errors import PgfsError, RefusedError, UnavailableError, UsageError
 from pgfs.fuse.notifier import Notifier
 from pgfs.fuse.session import Session
@@ -36,7 +39,7 @@ from pgfs.model.clock import as_microseconds
 from pgfs.model.operations import ROOT
 from pgfs.model.reports import Backlog, Rollback
 from pgfs.model.sandboxes import INSIDE, Confinement
-from pgfs.store import keyring, workspaces, writers
+from pgfs.store import keyring, workspaces
 from pgfs.store.bridge import Bridge
 from pgfs.store.database import Database, persist
 from pgfs.store.disk_cache import DiskCache
@@ -68,14 +71,13 @@ class Mount:
         self._past_database = Database(server.dsn(), _STATEMENT_SECONDS, _PAST_CONNECTIONS, plans_once=True)
         self._database.key = self._past_database.key = server.key
         self._past_database.ciphers = self._database.ciphers
-        self._writer: writers.Writer | None = None
-        self._committer: Committer | None = None
+        self._attendance = Attendance(record, server, self._bridge, self._database) if record.at is None else None
+        self._writing: Writing | None = None
         self._pin: Pin | None = None
         self._live: LiveBranch | None = None
         self._oversight: Oversight | None = None
         self._attribution = Attribution(record.branch.workspace_uuid)
         self._pruning = trio.CancelScope()
-        self._committed = trio.Event()
         self._finished = trio.Event()
 
     async def run(self, ready: Callable[[], None]) -> None:
@@ -90,14 +92,14 @@ class Mount:
                     await self._background.start(self._state.loader.run_guesses)
                     self._state.tree.expect(ROOT)
                     self._background.start_soon(self._prune)
-                    if self._committer:
-                        self._background.start_soon(self._commit, self._committer)
+                    if self._attendance:
+                        self._attendance.start(self._background)
+                    if self._oversight and self._writing:
                         self._background.start_soon(self._state.queue.send_batches)
                         self._background.start_soon(self._state.numbers.refill)
-                    if self._oversight and self._writer:
                         errands, workspace = Errands(self._bridge, self._database), self._record.branch.workspace_id
                         self._background.start_soon(
-                            holdings.keep_reporting, self._state, errands, workspace, self._writer.id
+                            holdings.keep_reporting, self._state, errands, workspace, self._writing.writer.id
                         )
                         self._oversight.start(self._background)
                         self._background.start_soon(self._schedule.keep_time)
@@ -116,11 +118,10 @@ class Mount:
         record, branch = self._record, self._record.branch
         await self._bridge.run(keyring.unlocked(self._database, branch.workspace_id))
         self._cache = await self._bridge.run(DiskCache.open(self._database, branch, self._limits))
-        if record.at is None:
-            self._writer = await self._bridge.run(
-                writers.acquire(self._database, branch, f"the mount at {record.path}")
-            )
         try:
+            if self._attendance:
+                await self._attendance.join()
+                self._writing = self._attendance.writing
             self._state = await self._load_state()
             self._filesystem = Filesystem(self._state)
             self._past = PastDirectory(
@@ -133,29 +134,34 @@ class Mount:
             if record.at is not None:
                 self._pin = Pin(self._database, branch.workspace_id, record.at)
                 await self._bridge.run(self._pin.place())
-            options = [*record.options, *["ro"] * (record.at is not None)]
+            options = [*record.options, *["ro"] * (not record.writes)]
             registry.directory_of(record.key)
             self._notifier, self._pruner = Notifier(self._descriptor), Notifier(self._descriptor)
-            if self._writer:
-                await self._oversee(self._writer)
+            if self._attendance:
+                telling = Telling(record.path, self._state, self._notifier)
+                following = Following(self._filesystem, telling, self._forgetting, self._bridge, self._trees)
+                self._attendance.attach(self._filesystem, following)
+                if self._writing:
+                    await self._oversee(self._attendance, self._writing)
             self._control = ControlSocket(record)
             source = registry.source_prefix() + record.key
             with _sealed_afterwards(record.path):
                 self._session = Session(self._filesystem, self._past.requests, record.path, source, options)
         except BaseException:
-            if self._writer:
-                self._bridge.call(writers.release(self._database, branch, self._writer))
+            if self._attendance:
+                self._attendance.abandon()
             raise
         registry.write(record)
-        if committer := self._committer:
-            self._filesystem.await_commit = lambda: committer.await_reply(_BRIEF_COMMIT, self._session.descriptor())
+        if writing := self._writing:
+            self._filesystem.await_commit = lambda: writing.committer.await_reply(_BRIEF_COMMIT, self._descriptor())
 
     def _descriptor(self) -> int:
         return self._session.descriptor()
 
-    async def _oversee(self, writer: writers.Writer) -> None:
+    async def _oversee(self, attendance: Attendance, writing: Writing) -> None:
         record, bridge, database = self._record, self._bridge, self._database
-        self._live = LiveBranch(record, writer.id, self._filesystem, self._notifier, bridge, database)
+        sharing, following = attendance.sharing, attendance.following
+        self._live = LiveBranch(record, writing, sharing, self._filesystem, following.telling, bridge, database)
         self._oversight = Oversight(record, self._state, self._attribution, self._live, Errands(bridge, database))
         self._schedule = GcSchedule(record.branch, self._server, Errands(bridge, database))
         guarding = self._oversight.guarding
@@ -163,27 +169,36 @@ class Mount:
             record, self._server, self._attribution, self._answer_inside, lambda: guarding.policy.fail_closed
         )
         self._rewinding = Rewinding(record, self._sandbox, self._live, Errands(bridge, database))
+        sharing.on_policy, following.on_change = self._oversight.reload_soon, self._follow_with_sandbox
         await self._oversight.load()
 
+    def _follow_with_sandbox(self, before: int, after: int, is_purge: bool) -> None:
+        async def follow() -> None:
+            assert self._attendance
+            await self._attendance.following.telling.told()
+            await self._rewinding.follow_edit(before, after, is_purge)
+
+        if self._sandbox.box:
+            self._background.start_soon(follow)
+
     async def _load_state(self) -> State:
-        branch, writer = self._record.branch, self._writer
-        trees = Trees(self._database, branch.workspace_id, cache=self._cache)
+        branch, writing = self._record.branch, self._writing
+        trees = self._trees = Trees(self._database, branch.workspace_id, cache=self._cache)
 
         async def reserve() -> range:
             return await self._bridge.run(
                 persist(lambda: workspaces.reserve_inodes(self._database, branch.workspace_id, numbers.BLOCK))
             )
 
-        if writer:
-            self._committer = Committer(self._server, branch, writer)
-            head, head_at = writer.head.version, as_microseconds(writer.head.at)
-            queue = Queue(writer.spool, head, head_at, self._limits, self._committer.request)
+        standing = self._attendance and self._attendance.standing
+        head, head_at = (standing.head, as_microseconds(standing.head_at)) if standing else (self._record.at or 0, 0)
+        if writing:
+            queue = Queue(writing.writer.spool, head, head_at, self._limits, writing.request)
         else:
-            assert self._record.at
-            queue = Queue(None, self._record.at, 0, self._limits, lambda _: None)
+            queue = Queue(None, head, head_at, self._limits, lambda _: None)
         gate = Gate(self._limits.stall_seconds)
         loader = Loader(self._bridge, trees, await self._bridge.run(trees.view(queue.head)), queue, gate)
-        first_numbers = await reserve() if writer else range(0)
+        first_numbers = await reserve() if writing else range(0)
         return State(
             gate, queue, loader, numbers.InodeNumbers(first_numbers, reserve), Callers(self._attribution), self._limits
         )
@@ -194,10 +209,6 @@ class Mount:
             await self._state.gate.perform(self._state.tree.attributes, ROOT)
         except OSError as error:
             raise UnavailableError(f"Cannot mount, since {error.strerror}.", "pgfs doctor") from None
-
-    async def _commit(self, committer: Committer) -> None:
-        await committer.run(self._state.note_progress)
-        self._committed.set()
 
     async def _prune(self) -> None:
         """The kernel would keep inodes for as long as it has memory, and each costs the daemon some too."""
@@ -224,6 +235,8 @@ class Mount:
 
     async def _finish(self) -> None:
         self._pruning.cancel()
+        if self._attendance:
+            self._attendance.following.telling.stop()
         await self._notifier.close()
         await self._pruner.close()
         await self._past.close()
@@ -232,14 +245,10 @@ class Mount:
             await trio.to_thread.run_sync(self._cache.close)
         if self._pin:
             await self._bridge.run(self._pin.remove())
-        if self._committer and self._writer:
+        if self._attendance:
             with contextlib.suppress(OSError):
                 await self._state.gate.perform(self._filesystem.finish_versions, "close")
-            self._state.gate.close()
-            self._state.queue.close()
-            self._committer.finish()
-            await self._committed.wait()
-            os.close(self._writer.lock)
+            await self._attendance.leave()
         log.info("unmounted %s", self._record.path)
 
     async def _answer(self, request: protocol.Request, client: Client) -> object:
@@ -263,12 +272,18 @@ class Mount:
                 before, forgetting = self._state.queue.head, self._forgetting if request.purges else None
                 holders = await self._require_live().lend(client, self._background, forgetting)
                 await self._rewinding.follow_edit(before, self._state.queue.head, request.purges)
+                await self._rouse_siblings()
                 return holders
+            case protocol.CatchUp():
+                if self._attendance:
+                    with trio.move_on_after(1):
+                        await self._attendance.sharing.catch_up()
+                return None
             case protocol.Save(with_processes=True):
                 self._require_live()
                 return await self._rewinding.save(request)
             case protocol.Forget():
-                if not self._live:
+                if not self._attendance:
                     await self._forgetting.forget_read_only(self._notifier)
                 return None
             case protocol.Save():
@@ -327,11 +342,17 @@ class Mount:
         assert oversight
         only_own = not oversight.guarding.policy.allows(request.caller, "take-back-others")
         order = rollback.Order(request.ref, request.caller, only_own, oversight.running.has_effects)
-        return await self._rewinding.roll_back(order, lambda: live.roll_back(order, self._background))
+        report = await self._rewinding.roll_back(order, lambda: live.roll_back(order, self._background))
+        await self._rouse_siblings()
+        return report
+
+    async def _rouse_siblings(self) -> None:
+        assert self._attendance
+        await self._attendance.rouse_siblings()
 
     def _require_live(self) -> LiveBranch:
         if not self._live:
-            raise PgfsError(f"{self._record.path} shows the past.", "run the command in the workspace's own mount")
+            raise PgfsError(f"{self._record.path} is read-only.", "run the command in a mount that writes the branch")
         return self._live
 
     async def _unmount(self, force: bool) -> Backlog:

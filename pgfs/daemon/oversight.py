@@ -33,11 +33,12 @@ class Oversight:
         self, record: Record, state: State, attribution: Attribution, live: LiveBranch, errands: Errands
     ) -> None:
         self._branch, self._state, self._attribution, self._errands = record.branch, state, attribution, errands
+        self._identity = record.identity
         self._restore_points = RestorePoints(live, state.queue)
         self.guarding = Guarding(record, state.guard, errands, self._restore_points)
         self._metering = Metering(record.branch.workspace_id, state, errands)
         self.running = RunningSteps(record.branch, errands, attribution, state.queue)
-        self._admission = Admission(record.branch, errands, self.guarding, self._restore_points)
+        self._admission = Admission(record, errands, self.guarding, self._restore_points)
         self._hooks = Hooks(
             record, errands, attribution, self.guarding, self._admission, self.running, self._restore_points
         )
@@ -47,7 +48,7 @@ class Oversight:
         database, branch = self._errands.database, self._branch
         await self.guarding.load()
         await self._metering.load()
-        await self._errands.query(lambda: steps.abandon(database, branch))
+        await self._errands.query(lambda: steps.abandon(database, branch, self._identity))
         self.running.has_effects = await self._errands.query(lambda: effects.exist(database, branch.workspace_id))
 
     def start(self, nursery: trio.Nursery) -> None:
@@ -55,6 +56,10 @@ class Oversight:
         for work in (self._restore_points.keep_time, self.running.await_deaths, self.guarding.await_releases):
             self._errands.start(work)
         self._errands.start(self._metering.watch)
+
+    def reload_soon(self) -> None:
+        """For a policy that was set on another machine."""
+        self._errands.start(self.guarding.load)
 
     @property
     def tracks_steps(self) -> bool:

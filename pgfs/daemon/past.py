@@ -37,7 +37,7 @@ class PastDirectory:
         self._tidying = trio.CancelScope()
         self._notifier: Notifier | None = None
         source = Source(bridge, Trees(database, record.branch.workspace_id, cache=cache), state.gate, limits)
-        queue = state.queue if record.at is None else None
+        queue = state.queue if record.writes else None
         self.requests = Past(source, Resolver(source, database, record.branch, state.gate, queue, self._drain_other))
 
     async def tidy(self, connection: Callable[[], int]) -> None:
@@ -66,7 +66,7 @@ class PastDirectory:
 
         def drain() -> None:
             for record in registry.records():
-                is_writer = (record.branch.workspace_key, record.branch.id, record.at) == (workspace, branch, None)
+                is_writer = record.writes and (record.branch.workspace_key, record.branch.id) == (workspace, branch)
                 if is_writer and (daemon := Daemon.reach(record)):
                     daemon.ask(protocol.Drain(), type(None))
 

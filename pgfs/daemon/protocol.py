@@ -39,6 +39,10 @@ class Drain(msgspec.Struct, tag=True):
     """After these it returns anyway."""
 
 
+class CatchUp(msgspec.Struct, tag=True):
+    """Makes the mount show all that others have committed. It gives up after a second."""
+
+
 class Borrow(msgspec.Struct, tag=True):
     """Asks for the lease, and is answered by a Loan. Writers then wait until the borrower stops sending.
 
@@ -189,7 +193,7 @@ SandboxRequest = Launch | ListProcesses | StopProcesses | Resume
 StepRequest = Hook | Identify | Begin | Adopt | End | AddEffect | Reload
 Request = (
     Describe | Drain | Borrow | Forget | Save | RollBack | Unmount | ListWriters | ListHoldings
-    | StepRequest | SandboxRequest | Relay | Measure | Probe
+    | StepRequest | SandboxRequest | Relay | Measure | Probe | CatchUp
 )  # fmt: skip
 
 

@@ -26,6 +26,17 @@ class Record(msgspec.Struct, frozen=True):
     """Nobody has unmounted it, so `mount --all` brings it back."""
     private: bool = False
     """Made by `run` for as long as it needs it."""
+    read_only: bool = False
+    """It follows the branch, and never writes it."""
+
+    @property
+    def writes(self) -> bool:
+        return self.at is None and not self.read_only
+
+    @property
+    def identity(self) -> str:
+        """Among the mounts of all machines."""
+        return _digest(Path(os.uname().nodename, str(config.home())[1:], self.key))
 
     @property
     def path(self) -> Path:

@@ -52,7 +52,9 @@ class RestorePoints:
                     await trio.sleep_forever()
                 continue
             scheduled = now if scheduled + every <= now else scheduled
-            if is_changed:
+            if is_changed and not self._queue.lease.is_held:  # it is for the mount that wrote last to take one
+                self._seen = self._queue.head
+            elif is_changed:
                 head = self._queue.head
                 try:
                     await self.take("after a quiet spell" if quiet_at <= now else "on schedule", "low", Caller())

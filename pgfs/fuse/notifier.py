@@ -30,6 +30,7 @@ class Notifier:
         self._connection = connection
         self._process: trio.Process | None = None
         self._lifeline: int | None = None
+        self._turn, self._owes_reply = trio.Lock(), False
 
     async def invalidate(
         self, names: Iterable[Place] = (), parents: Iterable[int] = (), inodes: Iterable[int] = ()
@@ -57,20 +58,29 @@ class Notifier:
             await self._process.stdout.aclose()
             with trio.move_on_after(5):
                 await self._process.wait()
-        self._process = None
+        self._process, self._owes_reply = None, False
 
     async def _send(self, tasks: list[tuple[str, int, bytes]]) -> int:
         """Returns how many the kernel refused."""
         if not tasks:
             return 0
+        async with self._turn:
+            return await self._exchange(tasks)
+
+    async def _exchange(self, tasks: list[tuple[str, int, bytes]]) -> int:
         message = marshal.dumps(tasks)
         for _ in range(_ATTEMPTS):
             process = self._process = self._process or await self._start()
             assert process.stdin
             assert process.stdout
             with contextlib.suppress(trio.BrokenResourceError):
-                await process.stdin.send_all(struct.pack("=Q", len(message)) + message)
-                if reply := await process.stdout.receive_some():
+                if self._owes_reply:  # to a call that was cancelled
+                    await process.stdout.receive_some()
+                self._owes_reply = True
+                with trio.CancelScope(shield=True):
+                    await process.stdin.send_all(struct.pack("=Q", len(message)) + message)
+                reply, self._owes_reply = await process.stdout.receive_some(), False
+                if reply:
                     if int(reply):
                         log.warning("the kernel refused %d of %d notices", int(reply), len(tasks))
                     return int(reply)

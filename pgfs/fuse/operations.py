@@ -190,18 +190,18 @@ class Operations(pyfuse3.Operations):
     @_answering
     async def fsync(self, fh: int, datasync: bool) -> None:
         if fh < FIRST_PAST:
-            await self._filesystem.fsync()
+            await self._filesystem.fsync(fh)
 
     @_answering
     async def fsyncdir(self, fh: int, datasync: bool) -> None:
         if fh < FIRST_PAST:
-            await self._filesystem.fsync()
+            await self._filesystem.fsync(fh)
 
     @_answering
     async def opendir(self, inode: int, ctx: RequestContext) -> int:
         if inode >= FIRST_PAST:
             return self._past.open_directory(inode)
-        handle, is_unchanged = self._directories.open(inode)
+        handle, is_unchanged = self._directories.open(inode, ctx.pid)
         self._cache_listing(is_unchanged)
         return handle
 

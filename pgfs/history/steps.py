@@ -76,19 +76,22 @@ async def finish(
     )  # fmt: skip
 
 
-async def abandon(database: Database, branch: Branch) -> None:
-    """Those that the branch's last mount left unfinished."""
+async def abandon(database: Database, branch: Branch, mount: str) -> None:
+    """Those that were left unfinished by this mount before it was made again, or by one that is gone."""
     await database.fetch(
         """
         with ended as (
             update pgfs_data.step s set status = 'interrupted', ended_at = greatest(
                 s.started_at, (select max(at) from pgfs_data.operation where step = s.id and workspace = $1))
-            where branch = $2 and workspace = $1 and ended_at is null returning id
+            where branch = $2 and workspace = $1 and ended_at is null and (s.mount = $3 or not exists (
+                select from pgfs_data.member m
+                where m.workspace = $1 and m.branch = $2 and m.mount = s.mount and pgfs_data.is_recent(m.seen_at, 60)))
+            returning id
         )
         update pgfs_data.decision set verdict = 'abandoned', decided_at = clock_timestamp()
         where workspace = $1 and verdict = 'waiting' and kind <> 'brake' and step in (select id from ended)
         """,
-        branch.workspace_id, branch.id,
+        branch.workspace_id, branch.id, mount,
     )  # fmt: skip
 
 

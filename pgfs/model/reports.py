@@ -208,6 +208,7 @@ class Backlog(msgspec.Struct, frozen=True):
     seconds: float
     problem: str | None
     rescue_branch: str | None
+    """Where its queue went when it was last cut off and replaced."""
 
 
 class MountStatus(msgspec.Struct, frozen=True):
@@ -220,6 +221,17 @@ class MountStatus(msgspec.Struct, frozen=True):
     """None if its daemon has died."""
     log: str
     backlog: Backlog | None = None
+    read_only: bool = False
+
+
+class Member(msgspec.Struct, frozen=True):
+    """A mount of a branch, or a command that writes it, on any machine."""
+
+    place: str
+    writes: bool
+    holds_lease: bool
+    seen_at: datetime
+    is_alive: bool
 
 
 class Mounting(msgspec.Struct, frozen=True):
@@ -231,6 +243,7 @@ class Mounting(msgspec.Struct, frozen=True):
     """Whether the workspace is new."""
     pid: int
     encrypted: bool = False
+    read_only: bool = False
 
 
 class Unmounting(msgspec.Struct, frozen=True):
@@ -255,6 +268,8 @@ class Status(msgspec.Struct, frozen=True):
     hooks: list[Hooks] = []
     encrypted: bool | None = None
     quota: Quota | None = None
+    elsewhere: list[Member] = []
+    """Those that are not among `mounts`."""
 
 
 class WorkspaceSummary(msgspec.Struct, frozen=True):

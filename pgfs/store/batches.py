@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import random
-import socket
 import sys
 from collections import Counter
 from pathlib import Path
@@ -13,7 +12,7 @@ from uuid import UUID
 import msgspec
 
 from pgfs.errors import DamageError
-from pgfs.model import paths
+from pgfs.model.clock import as_datetime
 from pgfs.model.operations import ROOT, Operation
 from pgfs.model.reports import Branch, spell
 from pgfs.model.versions import View, advanced, segment_of, tip_of
@@ -21,7 +20,7 @@ from pgfs.store import keyring, leases, rows, segments
 from pgfs.store.ciphers import Cipher
 from pgfs.store.contents import ContentWriter, Cuts
 from pgfs.store.database import Database
-from pgfs.store.spool import SpoolReader
+from pgfs.store.spool import SpoolReader, time_before
 from pgfs.store.trees import Trees
 
 log = logging.getLogger(__name__)
@@ -170,6 +169,10 @@ class BatchWriter:
     async def _rescue(self, first: Operation) -> None:
         """The swap failed. Continue on a new branch, unless we won it earlier or the other writer changed nothing."""
         base, position, writer = first.version - 1, first.version - 1 - self._shift, self._label.writer
+        base_at = as_datetime(time_before(self._spool, position + 1))
+        query = "select pgfs_data.has_version($1, $2, $3)"
+        if not self._shift and not await self._database.value(query, self._workspace, base, base_at):
+            raise self._history_is_missing(base)
         root = (await self._trees.attributes(self._view, [ROOT]))[ROOT]
         async with self._database.transaction() as connection:
             head = await connection.fetchval(
@@ -182,13 +185,12 @@ class BatchWriter:
                 writer, position, base,
             ):  # fmt: skip
                 return
-            place = f"a mount on {paths.storable(socket.gethostname())}"
-            if head == base and await leases.try_acquire(connection, self._workspace, self._branch, writer, place):
+            if head == base and await leases.try_acquire(connection, self._workspace, self._branch, writer):
                 return
             name = f"rescue-{writer.hex[:8]}-{segment_of(base)}"
             operation = Operation("rescue", first.caller, ROOT, b"/", root, at=first.at - 1)
             branch = await segments.start_branch(connection, self._workspace, name, base, operation, writer, position)
-            await leases.try_acquire(connection, self._workspace, branch, writer, "the mount that it rescues")
+            await leases.try_acquire(connection, self._workspace, branch, writer)
         log.error("another writer took over %s; the queue goes to branch %s", self._label.branch, name)
 
     def _history_is_missing(self, version: int) -> DamageError:

@@ -133,10 +133,11 @@ async def erase(connection: Connection, workspace: int) -> None:
 
 
 async def _lock_unwritten(connection: Connection, branch: Branch, only: int | None) -> None:
-    for name, place, is_leased in await connection.fetch(
-        "select name, lease_place, lease_holder is not null and lease_expires_at > clock_timestamp()"
-        " from pgfs_data.branch where workspace = $1 and id = coalesce($2, id) order by id for update",
+    for name, place in await connection.fetch(
+        "select name, (select min(m.place) from pgfs_data.member m where m.workspace = $1 and m.branch = b.id"
+        "              and m.writes and pgfs_data.is_alive(m.seen_at))"
+        " from pgfs_data.branch b where workspace = $1 and id = coalesce($2, id) order by id for update",
         branch.workspace_id, only,
     ):  # fmt: skip
-        if is_leased:
+        if place:
             raise PgfsError(f"{branch.workspace}/{name} is being written by {place}.", "unmount it there first")

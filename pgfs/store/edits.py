@@ -25,7 +25,7 @@ async def lend(database: Database, branch: Branch, writer: UUID) -> Loan:
         branch.workspace_id, branch.id, writer,
     )  # fmt: skip
     if row is None:
-        raise PgfsError(f"Another writer has taken over {branch}.", "unmount, and mount again")
+        raise PgfsError(f"Another writer has taken over {branch}, so nothing was changed.", "run the command again")
     return Loan(writer, row[0], row[1], as_microseconds(row[2]))
 
 
@@ -33,8 +33,9 @@ async def reclaim(database: Database, branch: Branch, loan: Loan) -> Head:
     """Waits for a commit that is under way, shuts out any later one, and returns how far the borrower got."""
     async with database.transaction() as connection:
         await connection.execute(
-            "update pgfs_data.branch set lease_epoch = lease_epoch + 1 where workspace = $1 and id = $2",
-            branch.workspace_id, branch.id,
+            "update pgfs_data.branch set lease_epoch = lease_epoch + 1"
+            " where workspace = $1 and id = $2 and lease_holder = $3",
+            branch.workspace_id, branch.id, loan.writer,
         )  # fmt: skip
         version = await _reached(connection, loan)
         at = await connection.fetchval(

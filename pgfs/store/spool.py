@@ -1,7 +1,8 @@
 """The queue's local copy: every operation is written here before it is acknowledged.
 
-A spool is a directory of files, each named after the first version in it. A record is
-its header (lengths of the two parts, CRC-32 of both), the operation in MessagePack, and its data.
+A spool is a directory of files, each named after the first version in it. A file opens with the time of the version
+before that, whether another writer made that one, and a CRC-32. A record is its header (lengths of the two parts,
+CRC-32 of both), the operation in MessagePack, and its data.
 """
 
 import contextlib
@@ -16,9 +17,10 @@ import msgspec
 
 from pgfs.errors import DamageError
 from pgfs.model.operations import Operation
-from pgfs.model.versions import first_version, segment_of
 
 MAGIC = b"pgfs spool 1\n"
+_OPENING = struct.Struct(">q?")
+OPENING_BYTES = len(MAGIC) + _OPENING.size + 4
 _HEADER = struct.Struct(">III")
 # A batch ends with its file, and one that ends between a program's writes costs chunks.
 _FILE_BYTES, _FILE_BYTES_WHILE_WRITING = 6 << 20, 8 << 20
@@ -28,8 +30,9 @@ _decode = msgspec.msgpack.Decoder(Operation).decode
 
 
 class SpoolWriter:
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Path, head_at: int) -> None:
         self._directory = directory
+        self._head_at, self._resumes = head_at, True
         self._descriptor: int | None = None
         self._length = 0
 
@@ -43,7 +46,7 @@ class SpoolWriter:
             path = self._directory / f"{operation.version:020}"
             self._descriptor, self._length = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), 0
         if self._length == 0:
-            header = MAGIC + header
+            header = _opening(self._head_at, self._resumes) + header
         size = len(header) + len(body) + len(data)
         try:
             written = os.pwritev(self._descriptor, (header, body, data), self._length)
@@ -54,7 +57,13 @@ class SpoolWriter:
                 os.ftruncate(self._descriptor, self._length)
             raise
         self._length += size
+        self._head_at, self._resumes = operation.at, False
         return size
+
+    def resume(self, head_at: int) -> None:
+        """Call when all of it is committed, and the next operation follows one that is not in it."""
+        self.close()
+        self._head_at, self._resumes = head_at, True
 
     def erase(self) -> None:
         """Call when all of it is committed."""
@@ -78,9 +87,10 @@ class SpoolReader:
         self._file = 0
         self._offset = 0
         self._oldest = 0
+        self._is_new = True
 
     def read(self, most: int = sys.maxsize, through: int = sys.maxsize) -> list[Operation]:
-        """The next operations up to a version, from one file and one segment. None are left if it is empty."""
+        """The next operations up to a version, from one file. Only a new reader goes on after another's versions."""
         if self._last >= through:
             return []
         try:
@@ -99,7 +109,7 @@ class SpoolReader:
             if operations := self._read_on(most, through):
                 return operations
             later = [first for first in files if first > self._file]
-            if not later or not self._follows(later[0]) or not self._is_used_up():
+            if not later or not (self._resumes_at(later[0]) or (later[0] <= self._last + 1 and self._is_used_up())):
                 return []
             self._file, self._offset = later[0], 0
 
@@ -128,21 +138,27 @@ class SpoolReader:
                 if content.startswith(MAGIC[:-2]) and b"\n" in content[: len(MAGIC) + 4]:
                     raise DamageError(f"The spool in {self._directory} was written by a newer pgfs.", "upgrade pgfs")
                 return []
-            position = len(MAGIC)
+            if not _opened(content):
+                return []
+            position = OPENING_BYTES
         operations: list[Operation] = []
         while len(operations) < most and self._last < through and (record := _parse(content, position)):
             operation, end = record
             if operation.version > self._last:
-                if not self._follows(operation.version) or (operations and operation.version != self._last + 1):
+                if operation.version != self._last + 1 and not self._resumes_at(operation.version):
                     break
                 operations.append(operation)
-                self._last = operation.version
+                self._last, self._is_new = operation.version, False
             position = end
         self._offset += position
         return operations
 
-    def _follows(self, version: int) -> bool:
-        return version <= self._last + 1 or version == first_version(segment_of(version)) + 1
+    def _resumes_at(self, version: int) -> bool:
+        if not self._is_new or not os.path.exists(self._path(version)):
+            return False
+        with open(self._path(version), "rb") as file:
+            opening = _opened(file.read(OPENING_BYTES))
+        return bool(opening and opening[1])
 
     def _is_used_up(self) -> bool:
         return os.stat(self._path(self._file)).st_size == self._offset
@@ -152,6 +168,30 @@ class SpoolReader:
 
     def _path(self, first: int) -> str:
         return f"{self._directory}/{first:020}"
+
+
+def time_before(directory: Path, version: int) -> int:
+    """That of the version before one that is in the spool, as its writer knew it."""
+    first = max(first for name in os.listdir(directory) if name.isdigit() and (first := int(name)) <= version)
+    content = (directory / f"{first:020}").read_bytes()
+    opening, position = _opened(content), OPENING_BYTES
+    assert opening
+    at = opening[0]
+    while (record := _parse(content, position)) and record[0].version < version:
+        at, position = record[0].at, record[1]
+    return at
+
+
+def _opening(follows_at: int, resumes: bool) -> bytes:
+    fields = _OPENING.pack(follows_at, resumes)
+    return MAGIC + fields + zlib.crc32(fields).to_bytes(4)
+
+
+def _opened(content: bytes) -> tuple[int, bool] | None:
+    if len(content) < OPENING_BYTES:
+        return None
+    follows_at, resumes = _OPENING.unpack_from(content, len(MAGIC))
+    return (follows_at, resumes) if content.startswith(_opening(follows_at, resumes)) else None
 
 
 def _parse(content: bytes, position: int) -> tuple[Operation, int] | None:

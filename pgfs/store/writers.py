@@ -1,4 +1,4 @@
-"""The right to write a branch: a lock on this machine, the lease in the database, and a spool."""
+"""The writers of a branch on this machine: each has a spool, which outlives it until all of it is committed."""
 
 import asyncio
 import logging
@@ -12,89 +12,82 @@ from pathlib import Path
 import msgspec
 
 from pgfs import config
-from pgfs.errors import LockedError, PgfsError, UnavailableError
+from pgfs.errors import LockedError, PgfsError
 from pgfs.model import paths
 from pgfs.model.reports import Branch
 from pgfs.store import leases, workspaces
 from pgfs.store.batches import BatchWriter, SpoolLabel
 from pgfs.store.database import Database
-from pgfs.store.locks import try_lock
+from pgfs.store.leases import Membership
+from pgfs.store.locks import is_locked, try_lock
 
 log = logging.getLogger(__name__)
 
 _LABEL = "label.json"
+_LOCK, _OWNER = "lock", "owner"
+"""The first is held by whoever commits the spool, the second for as long as its writer lives."""
 _LOCK_SECONDS = 30  # a dead mount's committer may still be draining
 
 
-class Writer(msgspec.Struct, frozen=True):
-    id: uuid.UUID
-    spool: Path
-    lock: int
-    head: workspaces.Head
+class Writer:
+    """Its spool comes before the lease, so that the spool's name frees the lease if this process dies."""
+
+    def __init__(self, membership: Membership, branch: Branch, head: int) -> None:
+        self.membership, self.id = membership, membership.id
+        self.label = SpoolLabel(branch, self.id, head)
+        config.private_directory("spool")
+        _directory(branch).mkdir(mode=0o700, exist_ok=True)
+        self.spool = _directory(branch) / self.id.hex
+        draft = self.spool.with_suffix(".new")
+        draft.mkdir(mode=0o700)
+        (draft / _LABEL).write_bytes(msgspec.json.encode(self.label))
+        lock, owner = try_lock(draft / _LOCK), try_lock(draft / _OWNER)
+        assert lock is not None
+        assert owner is not None
+        self.lock, self._owner = lock, owner
+        draft.rename(self.spool)
+
+    def let_go(self) -> None:
+        """What is left in the spool is then for anyone on this machine to commit."""
+        os.close(self.lock)
+        os.close(self._owner)
 
 
-async def acquire(database: Database, branch: Branch, place: str) -> Writer:
-    """First commits whatever an earlier writer on this machine left behind."""
-    directory = _directory(branch)
-    config.private_directory("spool")
-    directory.mkdir(mode=0o700, exist_ok=True)
-    deadline = time.monotonic() + _LOCK_SECONDS
-    while (lock := try_lock(directory / "lock")) is None:
-        if time.monotonic() > deadline:
-            raise PgfsError(f"{branch} is being written by another process on this machine.", "pgfs workspaces")
-        await asyncio.sleep(0.02)
+async def join(database: Database, branch: Branch, place: str, mount: str | None = None) -> Writer:
+    """First commits whatever dead writers on this machine left behind. The new one does not hold the lease yet."""
+    await free(database, branch)
+    membership = Membership(database, branch, uuid.uuid4(), on_this_machine(place), mount, writes=True)
+    writer = Writer(membership, branch, (await workspaces.head(database, branch)).version)
     try:
-        await _replay_all(database, branch)
-        writer = uuid.uuid4()
-        # The spool comes before the lease, so that its name frees the lease if this process dies.
-        spool = directory / writer.hex
-        spool.mkdir(mode=0o700)
-        try:
-            await leases.acquire(database, branch, writer, paths.storable(f"{place} on {socket.gethostname()}"))
-        except PgfsError as error:
-            if not isinstance(error, UnavailableError):  # or else the lease may be ours after all
-                spool.rmdir()
-            raise
-        head = await workspaces.head(database, branch)
-        (spool / "label.new").write_bytes(msgspec.json.encode(SpoolLabel(branch, writer, head.version)))
-        (spool / "label.new").rename(spool / _LABEL)
-        return Writer(writer, spool, lock, head)
+        await membership.join()
     except BaseException:
-        os.close(lock)
+        writer.let_go()
         raise
+    return writer
 
 
-async def release(database: Database, branch: Branch, writer: Writer) -> None:
+async def leave(database: Database, writer: Writer) -> None:
     """Commits what is left in the spool. If that fails, the next writer will."""
     try:
-        await _replay_all(database, branch)
+        await _replay(database, writer.label.branch, writer.spool)
     finally:
-        os.close(writer.lock)
+        writer.let_go()
+
+
+def on_this_machine(place: str) -> str:
+    return paths.storable(f"{place} on {socket.gethostname()}")
 
 
 async def recover(database: Database, branch: Branch) -> None:
-    """Commits what a dead mount left behind, so that a reader sees all that was acknowledged."""
-    deadline = time.monotonic() + _LOCK_SECONDS
-    while any(map(_holds_operations, _spools(branch))):
-        if (lock := try_lock(_directory(branch) / "lock")) is not None:
-            try:
-                return await _replay_all(database, branch)
-            finally:
-                os.close(lock)
-        if time.monotonic() > deadline:
-            raise PgfsError(f"An earlier mount of {branch} is still committing its queue.", "try again shortly")
-        await asyncio.sleep(0.02)
-    return None
+    """Commits what dead mounts left behind, so that a reader sees all that was acknowledged."""
+    for spool in filter(_holds_operations, _spools(branch)):
+        await _replay_if_dead(database, branch, spool)
 
 
 async def free(database: Database, branch: Branch) -> None:
     """Also gives up the lease of a dead mount that had nothing queued."""
-    await recover(database, branch)
-    if _spools(branch) and (lock := try_lock(_directory(branch) / "lock")) is not None:
-        try:
-            await _replay_all(database, branch)
-        finally:
-            os.close(lock)
+    for spool in _spools(branch):
+        await _replay_if_dead(database, branch, spool)
 
 
 def erase_spools(branch: Branch) -> None:
@@ -112,8 +105,7 @@ def waiting() -> list[tuple[Path, Branch]]:
     found = []
     for label in config.home().glob(f"spool/*/*/{_LABEL}"):
         spool = label.parent
-        if len(spool.name) == 32 and _holds_operations(spool) and (lock := try_lock(spool.with_name("lock"))):
-            os.close(lock)
+        if len(spool.name) == 32 and _holds_operations(spool) and not is_locked(spool / _LOCK):
             found += [(spool, owner.branch)] if (owner := read_label(spool)) else []
     return found
 
@@ -128,7 +120,7 @@ def read_label(spool: Path) -> SpoolLabel | None:
 
 async def retire(database: Database, workspace: int, spool: Path, unread_bytes: int) -> None:
     """Frees the lease and deletes a spool that has been read to its end."""
-    await leases.release(database, workspace, uuid.UUID(spool.name))
+    await leases.leave(database, workspace, uuid.UUID(spool.name))
     if unread_bytes:
         # Usually one torn record that was never acknowledged. In case it is more, keep the latest such spool.
         kept = spool.with_name("torn")
@@ -136,22 +128,40 @@ async def retire(database: Database, workspace: int, spool: Path, unread_bytes: 
         shutil.rmtree(kept, ignore_errors=True)
         spool.rename(kept)
     else:
-        shutil.rmtree(spool)
+        shutil.rmtree(spool.rename(spool.with_suffix(".done")))  # or one who waits for it would make its lock anew
 
 
-async def _replay_all(database: Database, branch: Branch) -> None:
-    for spool in _spools(branch):
-        if label := read_label(spool):
-            batches = BatchWriter(database, spool, label)
-            try:
-                while await batches.commit_next():
-                    pass
-            except LockedError as error:
-                raise LockedError(error.cause, f"{error.hint}; a dead mount's writes wait for it in {spool}") from None
-            unread_bytes = batches.unread_bytes()
-        else:
-            unread_bytes = sum(file.stat().st_size for file in _contents(spool) if file.name.isdigit())
-        await retire(database, branch.workspace_id, spool, unread_bytes)
+async def _replay_if_dead(database: Database, branch: Branch, spool: Path) -> None:
+    deadline = time.monotonic() + _LOCK_SECONDS
+    try:
+        if is_locked(spool / _OWNER):
+            return
+        while (lock := try_lock(spool / _LOCK)) is None:
+            if time.monotonic() > deadline:
+                raise PgfsError(f"An earlier mount of {branch} is still committing its queue.", "try again shortly")
+            await asyncio.sleep(0.02)
+    except FileNotFoundError:  # its own committer has finished it
+        return
+    try:
+        if spool.exists():
+            await _replay(database, branch, spool)
+    finally:
+        os.close(lock)
+
+
+async def _replay(database: Database, branch: Branch, spool: Path) -> None:
+    unread_bytes = 0
+    if not (label := read_label(spool)):
+        unread_bytes = sum(file.stat().st_size for file in _contents(spool) if file.name.isdigit())
+    elif _holds_operations(spool):
+        batches = BatchWriter(database, spool, label)
+        try:
+            while await batches.commit_next():
+                await leases.renew(database, branch.workspace_id, label.writer)
+        except LockedError as error:
+            raise LockedError(error.cause, f"{error.hint}; a dead mount's writes wait for it in {spool}") from None
+        unread_bytes = batches.unread_bytes()
+    await retire(database, branch.workspace_id, spool, unread_bytes)
 
 
 def _directory(branch: Branch) -> Path:

@@ -23,18 +23,19 @@ Emit = Callable[[bytes, int, Attributes, int, int], bool]
 class Directories:
     def __init__(self, state: State) -> None:
         self._state = state
-        self._open: dict[int, int] = {}
+        self.handles: dict[int, tuple[int, int]] = {}
+        """The directory of each, and the thread that opened it."""
         self._openings: Counter[int] = Counter()
         self._opened_as: dict[int, Attributes] = {}
 
-    def open(self, directory: int) -> tuple[int, bool]:
+    def open(self, directory: int, thread: int) -> tuple[int, bool]:
         """Also tells whether it has surely not changed, nor moved, since it was last opened."""
         number = next(self._state.handle_numbers)
-        self._open[number] = directory
+        self.handles[number] = (directory, thread)
         self._openings[directory] += 1
         attributes = self._state.tree.cached_attributes(directory)
         if attributes is not None and self._opened_as.get(directory) is attributes:
-            return number, self._state.stale is None
+            return number, not self._state.stale.unsettled
         if len(self._opened_as) >= _REMEMBERED:
             self._opened_as.clear()
         if attributes is not None:
@@ -47,7 +48,7 @@ class Directories:
         All is given as it is now, not as at the opening: the kernel caches it, also for other programs.
         """
         tree, known = self._state.tree, self._state.known
-        directory = self._open[number]
+        directory, _ = self.handles[number]
         listing, names = tree.listing(directory), tree.ordered(directory)
         emitted = False
         if position < len(DOTS):
@@ -72,7 +73,7 @@ class Directories:
         return set(self._openings)
 
     def release(self, number: int) -> None:
-        directory = self._open.pop(number)
+        directory, _ = self.handles.pop(number)
         self._openings[directory] -= 1
         if not self._openings[directory]:
             del self._openings[directory]

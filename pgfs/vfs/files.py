@@ -1,9 +1,10 @@
 """Requests on a file's content."""
 
 import errno
+import mmap
 import os
 import stat
-from weakref import WeakValueDictionary
+import time
 
 import trio
 from msgspec.structs import replace
@@ -11,7 +12,7 @@ from msgspec.structs import replace
 from pgfs.model.clock import file_time
 from pgfs.model.operations import Attributes, Caller, Change, Operation
 from pgfs.vfs.callers import Credentials
-from pgfs.vfs.handles import Handle, PagesSeen
+from pgfs.vfs.handles import Handle
 from pgfs.vfs.known import Place
 from pgfs.vfs.namespace import Found, Namespace
 from pgfs.vfs.readahead import ReadAhead
@@ -21,6 +22,7 @@ from pgfs.vfs.waiting import NotYet, refusal
 MAX_FILE_BYTES = 1 << 50
 _NOBODY = Caller()
 _ROOM_CHECK_SECONDS = 0.05
+_LARGE_WRITE, _REST_OF_APPEND_SECONDS = 128 << 10, 0.5
 
 
 class Files:
@@ -30,17 +32,17 @@ class Files:
         self._tree = state.tree
         self._content = state.content
         self._read_ahead = ReadAhead(state.tree, state.content, state.known)
-        self._pages_seen: WeakValueDictionary[int, PagesSeen] = WeakValueDictionary()
+        self._known = state.known.by_inode
 
     def create(self, credentials: Credentials, place: Place, mode: int, flags: int) -> tuple[int, Found]:
         caller = self._state.callers.identify(credentials, self._state.known.path(*place))
         found = self._namespace.make(credentials, "create", place, mode)
-        handle = Handle(found.inode, flags, caller)
+        handle = Handle(found.inode, flags, caller, credentials.pid)
         handle.created = handle.written = True
         return self._register(handle), found
 
     def open(self, credentials: Credentials, inode: int, flags: int) -> int:
-        handle = Handle(inode, flags, _NOBODY)
+        handle = Handle(inode, flags, _NOBODY, credentials.pid)
         if handle.can_write or flags & os.O_TRUNC:
             self._state.queue.require_writable()
             self._state.queue.require_released()  # an edit that is under way may replace the file
@@ -48,19 +50,13 @@ class Files:
             if self._state.guard.is_alert:
                 self._state.guard.admit_path(handle.caller, "open", path)
             old = self._tree.attributes(inode)
-            self._state.require_unswapped(inode, old)
-            if (stale := self._state.stale) and inode in stale.inodes:
-                handle.kernel_size_is_stale = True
+            self._state.stale.require_unswapped(credentials.pid, inode, old)
+            handle.kernel_size_is_stale = self._state.stale.is_unsure(inode)
             if flags & os.O_TRUNC:
                 # The kernel leaves all of this kind of truncation to the filesystem.
                 mode = _without_privileges(old.mode) if credentials.uid else old.mode
                 self.truncate(handle.caller, inode, replace(stamped(old), size=0, mode=mode), handle)
-        number = self._register(handle)
-        if flags & os.O_APPEND and self._state.kernel_size_may_be_stale(inode):
-            handle.kernel_size_is_stale = True
-            if handle.pages_seen:  # others may have read any of them by now
-                self._note_pages(inode, old.size)
-        return number
+        return self._register(handle)
 
     def read(self, number: int, offset: int, length: int) -> bytes | bytearray | memoryview:
         inode = self._state.handles[number].inode
@@ -74,13 +70,15 @@ class Files:
 
     def write(self, number: int, offset: int, data: bytes) -> int:
         handle = self._state.handles[number]
+        if handle.is_cut_off:
+            raise refusal(errno.EIO)
+        self._state.queue.require_writable()
         if not self._content.has_room():
-            self._state.queue.require_writable()
             raise NotYet(self._wait_for_room)
         inode, old = self._destination(handle)
-        kernel_end = offset + len(data)
+        kernel_offset = offset
         if handle.kernel_size_is_stale and self._is_append(handle, offset):
-            handle.kernel_size_is_stale = offset != old.size or self._state.stale is not None
+            handle.kernel_size_is_stale = offset != old.size or self._state.stale.unsettled > 0
             offset = old.size
         if offset >= MAX_FILE_BYTES:
             raise refusal(errno.EFBIG)
@@ -96,7 +94,9 @@ class Files:
         operation.old_size, operation.offset, operation.data = old.size, offset, data
         self._state.record(operation)
         self._note_write(handle, inode)
-        self._note_pages(inode, kernel_end)
+        self._note_pages(inode, kernel_offset + len(data))
+        if handle.flags & os.O_APPEND:
+            self._note_append(handle, kernel_offset, len(data), offset != kernel_offset)
         if handle.can_dirty_pages:  # it may be the writeback of a mapped page
             self._state.outdate(handle.inode)
         return len(data)
@@ -105,6 +105,8 @@ class Files:
         """`new` has the new size, and whatever else changes with it."""
         if new.size > MAX_FILE_BYTES:
             raise refusal(errno.EFBIG)
+        if handle and handle.is_cut_off:
+            raise refusal(errno.EIO)
         path = self._state.known.path(inode)
         target, old = self._destination(handle) if handle else (inode, self._tree.attributes(inode))
         if target != inode:
@@ -116,6 +118,8 @@ class Files:
         self._state.record(
             Operation("truncate", caller, target, path, new, ((target, new),), change=change, old_size=old.size)
         )
+        if known := self._known.get(inode):
+            known.pages_end = min(known.pages_end, new.size)
         if handle:
             self._note_write(handle, target)
 
@@ -127,22 +131,28 @@ class Files:
     def _register(self, handle: Handle) -> int:
         number = next(self._state.handle_numbers)
         self._state.handles[number] = handle
-        if handle.can_dirty_pages and handle.flags & os.O_APPEND:
-            handle.pages_seen = self._pages_seen.setdefault(handle.inode, PagesSeen())
         return number
 
     def _is_append(self, handle: Handle, offset: int) -> bool:
-        is_writeback = handle.pages_seen and handle.pages_seen.include(self._state.queue.head, offset)
+        known = self._known.get(handle.inode)
+        may_be_writeback = known and handle.can_dirty_pages and offset % mmap.PAGESIZE == 0
+        is_writeback = known and may_be_writeback and offset < max(known.pages_end, known.earlier_pages_end)
         return bool(handle.flags & os.O_APPEND) and not is_writeback
 
     def _note_pages(self, inode: int, end: int) -> None:
-        if self._pages_seen and (seen := self._pages_seen.get(inode)):
-            seen.extend(self._state.queue.head, end)
+        if (known := self._known.get(inode)) and known.pages_end < end:
+            known.pages_end = end
+
+    def _note_append(self, handle: Handle, kernel_offset: int, length: int, is_displaced: bool) -> None:
+        may_go_on = (kernel_offset + length) % mmap.PAGESIZE == 0 or length >= _LARGE_WRITE
+        handle.appending_until = time.monotonic() + _REST_OF_APPEND_SECONDS if may_go_on else 0
+        if is_displaced and (known := self._known.get(handle.inode)):
+            known.told_at = time.monotonic()
+            self._state.on_displaced(handle.inode)
 
     def _destination(self, handle: Handle) -> tuple[int, Attributes]:
         """A write that races a rollback belongs before it. It is logged, but not in the restored file."""
-        stale = self._state.stale
-        if not stale or handle not in stale.handles:
+        if handle not in self._state.stale.handles:
             return handle.inode, self._tree.attributes(handle.inode)
         if handle.stand_in is not None:
             return handle.stand_in, self._tree.attributes(handle.stand_in)
@@ -151,7 +161,7 @@ class Files:
     def _note_write(self, handle: Handle, inode: int) -> None:
         if inode == handle.inode:
             handle.written = True
-        elif self._state.stale:
+        else:
             handle.stand_in = inode
             self._state.stale.written_late.add(handle.inode)
 

@@ -28,11 +28,18 @@ class Filesystem:
         """Waits a moment for progress, unless there is other work."""
         self._home = config.home()
 
-    async def fsync(self) -> None:
+    async def fsync(self, number: int) -> None:
         """Commits all earlier operations, not just one file's: the database always holds a prefix."""
-        if not self.commit_at_once():
-            await self.state.gate.wait(self.state.queue.drain)
-        if self.state.queue.progress.rescue_branch:
+        state, queue = self.state, self.state.queue
+        rescues, handle = queue.rescues, state.handles.get(number)
+        if not (state.loader.is_halted or self.commit_at_once()):
+            await state.gate.wait(queue.drain)
+        if queue.progress.rescue_branch:  # by then it is known who else has to be told
+            await state.gate.wait(queue.restarted)
+        is_lost = state.losses.concern(
+            number, *((handle.inode, handle.thread) if handle else self.directories.handles[number])
+        )
+        if is_lost or queue.rescues != rescues or state.loader.is_halted or (handle and handle.is_cut_off):
             raise refusal(errno.EIO)
 
     def commit_at_once(self) -> bool:
@@ -45,6 +52,7 @@ class Filesystem:
 
     async def release(self, number: int) -> None:
         handle = self.state.handles[number]
+        handle.appending_until = 0
         try:
             if handle.written:
                 await self.state.gate.perform(self.state.finish_version, handle, "close")

@@ -35,8 +35,17 @@ class Known(msgspec.Struct, gc=False, eq=False):
     removed_by_kernel: bool = False
     is_purged: bool = False
     origins: tuple[Origin, ...] = ()
-    unsure_until: float = 0.0
-    """After a rollback, an open can still arrive that the kernel began with the old size."""
+    told_at: float = 0.0
+    """When the kernel last had its size wrong."""
+    found_by: set[int] | None = None
+    """If another mount has moved it, the threads that have looked it up since."""
+    pages_end: int = 0
+    """How far the kernel has read or written it since a swap dropped its pages.
+
+    That tells a writeback from an append, as a request does not: the one lies before that point, the other cannot.
+    """
+    earlier_pages_end: int = 0
+    """The same for the pages that it has yet to be told to drop."""
 
 
 class KnownInodes:

@@ -1,5 +1,6 @@
 """Fetches what the caches miss, from the last committed version."""
 
+import errno
 import logging
 from collections.abc import Awaitable, Callable, Coroutine, Hashable, Sequence
 from typing import Any, TypeVar
@@ -12,13 +13,13 @@ from pgfs.store.bridge import Bridge
 from pgfs.store.database import persist
 from pgfs.store.trees import Trees
 from pgfs.vfs.queue import Queue
-from pgfs.vfs.waiting import Gate, Miss, NotYet
+from pgfs.vfs.waiting import Gate, Miss, NotYet, refusal
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _GUESSES_AT_ONCE = 2
-_CATCHING_UP_SECONDS = 0.02
+_CATCHING_UP_SECONDS, _FOLLOWING_SECONDS = 0.02, 1
 
 
 class Loader:
@@ -28,6 +29,10 @@ class Loader:
         self._view = self._readable = view
         self._queue = queue
         self._gate = gate
+        self.is_halted = False
+        """The database has lost this mount's tree, and may have given its versions to other work."""
+        self.follows = False
+        """The view moves on by itself."""
         self._guessing: trio.Nursery | None = None
         self._running: dict[Hashable, tuple[int, trio.Event]] = {}
 
@@ -52,6 +57,8 @@ class Loader:
         """`keep` gets the result and the version that it is from. Misses with one key share a fetch."""
 
         async def load() -> None:
+            if self.is_halted:
+                raise refusal(errno.EIO)
             if drain_first:
                 await self._queue.drain()
             if running := self._running.get(key):
@@ -65,7 +72,7 @@ class Loader:
 
     def can_guess(self) -> bool:
         """Some connections are kept for what is needed now."""
-        return self._guessing is not None and self._gate.guesses < _GUESSES_AT_ONCE
+        return self._guessing is not None and self._gate.guesses < _GUESSES_AT_ONCE and not self.is_halted
 
     def guess(
         self,
@@ -111,17 +118,27 @@ class Loader:
                 if self._view is started_in:
                     keep(result, view[-1][1])
             except ThinnedError:
-                if self._queue.is_read_only or tip_of(view) == self._queue.head:
+                # gc may have seen a later commit than this has. Then the request asks again.
+                is_latest = tip_of(view) == self._queue.head and self._view is started_in
+                if not self.follows or (is_latest and await self._is_still(view)):
                     raise
-                await trio.sleep(
-                    _CATCHING_UP_SECONDS
-                )  # gc has seen a later commit than this has; the request asks again
+                await trio.sleep(_CATCHING_UP_SECONDS)
             finally:
                 for key in keys:
                     del self._running[key]
                 done.set()
 
         return finish()
+
+    async def _is_still(self, view: View) -> bool:
+        if not self._queue.lease.is_held:
+            await trio.sleep(_FOLLOWING_SECONDS)
+        return self.view == view
+
+    async def finish_running(self) -> None:
+        """Swaps that came faster than a load would else throw it away for ever."""
+        for _, done in list(self._running.values()):
+            await done.wait()
 
     def switch(self, view: View) -> None:
         """Loads that are still running will be thrown away."""

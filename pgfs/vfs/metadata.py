@@ -43,7 +43,7 @@ class Metadata:
         self._state.queue.require_writable()
         old, kind = self._tree.attributes(inode), _kind(wanted)
         if wanted.size is not None and handle is None:
-            self._state.require_unswapped(inode, old)
+            self._state.stale.require_unswapped(credentials.pid, inode, old)
         new = _changed(old) if wanted.size is None else replace(stamped(old), size=wanted.size)
         if wanted.mode is not None:
             new = replace(new, mode=stat.S_IFMT(old.mode) | stat.S_IMODE(wanted.mode))
@@ -66,6 +66,7 @@ class Metadata:
         """None removes it."""
         refuse_past(inode)
         _require_namespace(name)
+        self._state.queue.require_writable()
         xattrs = xattrs_of(self._tree.attributes(inode))
         if value is not None:
             xattrs[name] = value

@@ -40,11 +40,12 @@ class Namespace:
         self._state = state
         self._tree = state.tree
         self._known = state.known
+        self._stale = state.stale
 
     def lookup(self, credentials: Credentials, directory: int, name: bytes) -> Found | None:
         inode = self._child(directory, name)
         found = None if inode is None else self._found(inode, self._tree.attributes(inode), (directory, name))
-        self._state.note_lookup(credentials, (directory, name))
+        self._stale.note_lookup(credentials.pid, (directory, name), inode)
         return found
 
     def make(
@@ -69,7 +70,7 @@ class Namespace:
         directory, name = place
         parent, old = self._require_vacant(credentials, place), self._tree.attributes(inode)
         if old.nlink == 0:
-            raise self._state.vanished(inode)
+            raise self._stale.vanished(inode)
         # overlayfs would make all whiteouts one inode, and so tie together the steps that made them.
         if old.nlink >= MAX_LINKS or (old.mode == stat.S_IFCHR and _is_in_layer(self._known.path(*place))):
             raise refusal(errno.EMLINK)
@@ -84,7 +85,8 @@ class Namespace:
 
     def remove(self, credentials: Credentials, place: Place, is_directory: bool) -> None:
         directory, name = place
-        inode = self._require_present(credentials, place)
+        self._require_current(credentials, place, needed=place)
+        inode = self._require_present(place)
         old, parent = self._tree.attributes(inode), self._tree.attributes(directory)
         self._require_removable(inode, old, is_directory)
         caller = self._state.callers.identify(credentials, path := self._known.path(directory, name))
@@ -103,9 +105,9 @@ class Namespace:
         if flags not in (0, RENAME_NOREPLACE, RENAME_EXCHANGE):
             raise refusal(errno.EINVAL)
         exchange = flags == RENAME_EXCHANGE
-        self._state.require_current(credentials, source, destination)
-        inode = self._require_present(credentials, source)
-        self._require_directory(credentials, destination)
+        self._require_current(credentials, source, destination, needed=source)
+        inode = self._require_present(source)
+        self._require_directory(destination)
         other = self._child(*destination)
         if other is None and exchange:
             raise refusal(errno.ENOENT)
@@ -153,6 +155,7 @@ class Namespace:
         """overlayfs needs this. The whiteout cannot be refused once the name is free, so all is asked for first."""
         if not _is_in_layer(path := self._known.path(*source)):
             raise refusal(errno.EINVAL)
+        self._state.queue.require_writable()
         caller, whiteout = self._state.callers.identify(credentials, path), self._state.numbers.take()
         self.rename(credentials, source, destination, flags)
         directory, new = source[0], Attributes.new(stat.S_IFCHR, credentials.uid, credentials.gid)
@@ -183,18 +186,22 @@ class Namespace:
     def _found(self, inode: int, attributes: Attributes, place: Place) -> Found:
         return Found(inode, attributes, self._known.looked_up(inode, place))
 
-    def _require_directory(self, credentials: Credentials, place: Place) -> Attributes:
-        if place[0] >= FIRST_PAST or place == _PAST_PLACE:
-            raise refusal(errno.EROFS)
+    def _require_current(self, credentials: Credentials, *places: Place, needed: Place | None = None) -> None:
+        for place in places:
+            if place[0] >= FIRST_PAST or place == _PAST_PLACE:
+                raise refusal(errno.EROFS)
         self._state.queue.require_writable()
-        self._state.require_current(credentials, place)
+        self._stale.require_current(credentials.pid, *places, needed=needed)
+
+    def _require_directory(self, place: Place) -> Attributes:
         parent = self._tree.attributes(place[0])
         if parent.nlink == 0:
-            raise self._state.vanished(place[0])
+            raise self._stale.vanished(place[0])
         return parent
 
     def _require_vacant(self, credentials: Credentials, place: Place) -> Attributes:
-        parent = self._require_directory(credentials, place)
+        self._require_current(credentials, place)
+        parent = self._require_directory(place)
         if self._child(*place) is not None:
             raise refusal(errno.EEXIST)
         self._require_room(place[0])
@@ -204,8 +211,8 @@ class Namespace:
         if len(self._tree.listing(directory)) >= MAX_ENTRIES:
             raise refusal(errno.ENOSPC)
 
-    def _require_present(self, credentials: Credentials, place: Place) -> int:
-        self._require_directory(credentials, place)
+    def _require_present(self, place: Place) -> int:
+        self._require_directory(place)
         inode = self._child(*place)
         if inode is None:
             raise refusal(errno.ENOENT)

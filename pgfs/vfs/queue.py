@@ -19,6 +19,7 @@ from pgfs.model.operations import Operation
 from pgfs.model.progress import Progress
 from pgfs.model.reports import Backlog
 from pgfs.store.spool import SpoolWriter
+from pgfs.vfs.lease import Lease
 from pgfs.vfs.waiting import NotYet, refusal
 
 BATCH_SECONDS = 0.08
@@ -42,14 +43,21 @@ class Queue:
     ) -> None:
         """Without a spool it is read-only."""
         self._directory = spool
-        self._spool = SpoolWriter(spool) if spool else None
+        self._spool = SpoolWriter(spool, head_at) if spool else None
+        self.lease = Lease(None if spool else errno.EROFS)
         self._limits = limits
         self._request_commit = request_commit
         self.head, self.head_at = head, head_at
-        self.readable = head
+        self.readable, self.readable_at = head, head_at
         """The last version at which the database holds this mount's tree."""
+        self.problem: str | None = None
+        """One that is not the committer's."""
+        self.appended_at = 0.0
+        self.rescues = 0
+        """How often it has started again after going to a rescue branch."""
+        self.last_rescue: str | None = None
         self.progress = Progress(head)
-        self._pending: deque[tuple[int, int, float]] = deque()  # version, bytes, when it was acknowledged
+        self._pending: deque[tuple[int, int, int, float]] = deque()  # version, time, bytes, when it was acknowledged
         self.commit_lag, self.committed_bytes = Histogram.up_to(LAG_BOUNDS), 0
         self._bytes = self._unrequested_bytes = 0
         self._requested = head
@@ -62,13 +70,9 @@ class Queue:
         self._released: trio.Event | None = None
         self._room, self._room_expires = 0, 0.0
 
-    @property
-    def is_read_only(self) -> bool:
-        return self._spool is None or bool(self.progress.rescue_branch)
-
     def require_writable(self) -> None:
-        if self._spool is None or self.progress.rescue_branch:
-            raise refusal(errno.EROFS)
+        if not self.lease.is_held:
+            raise self.lease.lack()
 
     def require_released(self) -> None:
         if self._released is not None:
@@ -93,7 +97,8 @@ class Queue:
             self._writing = _Writing(self.head, self._unrequested_bytes, trio.current_time() + BATCH_SECONDS)
         self._was_write = bool(operation.data)
         self.head, self.head_at = operation.version, operation.at
-        self._pending.append((self.head, size, time.monotonic()))
+        self.appended_at = time.monotonic()
+        self._pending.append((self.head, self.head_at, size, self.appended_at))
         self._bytes += size
         self._unrequested_bytes += size
         if self._unrequested_bytes >= _BATCH_BYTES:
@@ -112,9 +117,13 @@ class Queue:
 
     async def drain(self) -> None:
         """Returns when all that is in the queue now is committed."""
-        wanted = self.head
-        while self.progress.committed < wanted:
+        wanted, rescues = self.head, self.rescues
+        while self.progress.committed < wanted and rescues == self.rescues:
             await self.next_progress()
+
+    async def restarted(self) -> None:
+        while self.progress.rescue_branch:
+            await self._progressed.wait()
 
     async def send_batches(self) -> None:
         while True:
@@ -139,27 +148,42 @@ class Queue:
         committed = min(max(progress.committed, self.progress.committed), self.head)
         rescue_branch = progress.rescue_branch or self.progress.rescue_branch
         self.progress = msgspec.structs.replace(progress, committed=committed, rescue_branch=rescue_branch)
-        if not rescue_branch:
-            self.readable = committed
+        if rescue_branch:
+            self.last_rescue = rescue_branch
+            self.lease.drop()
         now = time.monotonic()
         while self._pending and self._pending[0][0] <= committed:
-            _, size, acknowledged = self._pending.popleft()
+            version, at, size, acknowledged = self._pending.popleft()
+            if not rescue_branch:
+                self.readable, self.readable_at = version, at
             self._bytes -= size
             self.committed_bytes += size
             self.commit_lag.observe(now - acknowledged)
+        self._announce()
+
+    def _announce(self) -> None:
         self._progressed.set()
         self._progressed = trio.Event()
 
+    def restart(self, spool: Path) -> None:
+        """With a new spool, when all of the last is on a rescue branch. Call continue_at() next."""
+        self.close()
+        self._directory, self._spool = spool, SpoolWriter(spool, self.head_at)
+        self.rescues += 1
+        self._announce()
+
     def continue_at(self, head: int, head_at: int) -> None:
-        """After a rollback or an edit, which finds the queue empty."""
+        """After a rollback, an edit or another mount's work, all of which find the queue empty."""
         self.head = self.readable = self._requested = head
-        self.head_at, self._writing = head_at, None
-        self.progress = Progress(head)
+        self.head_at = self.readable_at = head_at
+        self._writing, self.progress = None, Progress(head)
+        if self._spool:
+            self._spool.resume(head_at)
 
     def backlog(self) -> Backlog:
-        seconds = time.monotonic() - self._pending[0][2] if self._pending else 0
-        progress = self.progress
-        return Backlog(len(self._pending), self._bytes, round(seconds, 3), progress.problem, progress.rescue_branch)
+        seconds = time.monotonic() - self._pending[0][3] if self._pending else 0
+        problem = self.problem or self.progress.problem
+        return Backlog(len(self._pending), self._bytes, round(seconds, 3), problem, self.last_rescue)
 
     def usable_bytes(self, disk: os.statvfs_result, adds_data: bool = True) -> int:
         """Deleting may use more of the reserve, so that it and a rollback work on a full disk."""

@@ -1,42 +1,27 @@
 """All that one mount holds in memory, and the single way in which it changes."""
 
-import errno
 import itertools
-import time
 from collections.abc import Callable
 
 from pgfs.config import MIB, Limits
-from pgfs.model.operations import Attributes, Change, Kind, Operation
+from pgfs.model.operations import Change, Kind, Operation
 from pgfs.model.progress import Progress
-from pgfs.vfs.callers import Callers, Credentials
+from pgfs.vfs.callers import Callers
 from pgfs.vfs.content import Content
 from pgfs.vfs.guard import Guard
 from pgfs.vfs.handles import Handle
-from pgfs.vfs.known import KnownInodes, Place
+from pgfs.vfs.known import KnownInodes
 from pgfs.vfs.loader import Loader
+from pgfs.vfs.losses import Losses
 from pgfs.vfs.numbers import InodeNumbers
 from pgfs.vfs.queue import Queue
 from pgfs.vfs.quota import Allowance
+from pgfs.vfs.staleness import Staleness
 from pgfs.vfs.tree import Tree
-from pgfs.vfs.waiting import Gate, refusal
+from pgfs.vfs.waiting import Gate
 
 _ADDING_DATA = frozenset({"create", "mkdir", "mknod", "symlink", "link", "write", "setxattr"})
 _OUTDATED_BY_KERNEL = frozenset({"write", "truncate", "chmod", "chown", "utimes"})
-
-
-class Staleness:
-    """What the kernel may still have wrong, from a swap until it has been told."""
-
-    def __init__(self) -> None:
-        self.inodes: set[int] = set()
-        self.names: set[Place] = set()
-        self.looked_up: set[tuple[int, Place]] = set()
-        """(thread, name): these have seen the new tree."""
-        self.being_listed: set[int] = set()
-        """In these a listing from before the swap may yet land, and bring back a name that a lookup has corrected."""
-        self.handles: set[Handle] = set()
-        """Opened before the swap, on files that it changed."""
-        self.written_late: set[int] = set()
 
 
 class State:
@@ -56,7 +41,10 @@ class State:
         """Only under a quota."""
         self.handles: dict[int, Handle] = {}
         self.handle_numbers = itertools.count(1)
-        self.stale: Staleness | None = None
+        self.stale = Staleness(self.known, queue.lease)
+        self.losses = Losses()
+        self.on_displaced: Callable[[int], None] = lambda _: None
+        """For a file that the kernel has cached an append of at another place than it went to."""
         self.outdate: Callable[[int], None] = lambda _: None
         """Makes the kernel distrust an inode's attributes, also those in replies that it has yet to read.
 
@@ -104,28 +92,3 @@ class State:
         self.queue.note(progress)
         self.tree.trim()
         self.content.trim()
-
-    def note_lookup(self, credentials: Credentials, place: Place) -> None:
-        if self.stale and place in self.stale.names and place[0] not in self.stale.being_listed:
-            self.stale.looked_up.add((credentials.pid, place))
-
-    def require_current(self, credentials: Credentials, *places: Place) -> None:
-        """The kernel decided on this request from names that may be stale. ESTALE makes it look again."""
-        if stale := self.stale:
-            # The request holds these directories' locks, so earlier listings have landed.
-            stale.being_listed.difference_update(directory for directory, _ in places)
-            if any(place in stale.names and (credentials.pid, place) not in stale.looked_up for place in places):
-                raise refusal(errno.ESTALE)
-
-    def kernel_size_may_be_stale(self, inode: int) -> bool:
-        known = self.known.by_inode.get(inode)
-        return known is not None and time.monotonic() < known.unsure_until
-
-    def require_unswapped(self, inode: int, attributes: Attributes) -> None:
-        """The kernel may have found the file by a name that a swap has since given to another."""
-        is_recent = (self.stale and inode in self.stale.inodes) or self.kernel_size_may_be_stale(inode)
-        if attributes.nlink == 0 and is_recent:
-            raise refusal(errno.ESTALE)
-
-    def vanished(self, inode: int) -> OSError:
-        return refusal(errno.ESTALE if self.stale and inode in self.stale.inodes else errno.ENOENT)

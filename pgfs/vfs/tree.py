@@ -148,6 +148,10 @@ class Tree:
         self._orders = {i: self._orders[i] for i in inodes if i in self._orders}
         self._entry_count = sum(map(len, self._listings.values()))
 
+    def count_all_as_stored(self) -> None:
+        """After a swap, whose versions need not be later than those before it."""
+        self._changed_at.clear()
+
     def discard(self, inode: int) -> None:
         self._attributes.pop(inode, None)
         self.forget_order(inode)

@@ -7,7 +7,8 @@ lacks something raises NotYet before it has changed anything, and is called agai
 import errno
 import logging
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar, TypeVarTuple
 
 import trio
@@ -98,8 +99,17 @@ class Gate:
     def waiting(self) -> int:
         return len(self._waits) + self.guesses
 
+    @contextmanager
+    def closed(self) -> Iterator[None]:
+        self.close()
+        try:
+            yield
+        finally:
+            self.open()
+
     def close(self) -> None:
-        self.reopened = trio.Event()
+        if self.reopened is None:
+            self.reopened = trio.Event()
 
     def open(self) -> None:
         if self.reopened is not None:

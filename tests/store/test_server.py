@@ -111,7 +111,7 @@ def test_a_restored_dump_shares_neither_mounts_nor_spools_with_the_original(new_
     copy = ("--dsn", f"{dsn}&dbname=copy")
     machine.psql("create database copy")
     machine.execute(["psql", "-X", "-v", "ON_ERROR_STOP=1", copy[1]], input=machine.execute(["pg_dump", dsn]).stdout)
-    machine.execute(["psql", "-X", copy[1], "-c", "update pgfs_data.branch set lease_expires_at = now()"])
+    machine.execute(["psql", "-X", copy[1], "-c", "delete from pgfs_data.member"])
     assert machine.json(*copy, "-w", "work", "check")["ok"]
 
     assert "--dsn" in machine.run(*copy, "-w", "work", "rollback").stdout

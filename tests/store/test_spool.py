@@ -8,15 +8,16 @@ import pytest
 
 from pgfs.errors import DamageError
 from pgfs.model.versions import first_version
-from pgfs.store.spool import MAGIC, SpoolReader, SpoolWriter
+from pgfs.store.spool import MAGIC, OPENING_BYTES, SpoolReader, SpoolWriter, time_before
 from tests.support.operations import write
 
 BASE = first_version(1)
 
 
-def _spool(directory, versions, data=b"some data"):
+def _spool(directory, versions, data=b"some data", resumes=False):
     """Writes one file. Returns its operations, and where each ends."""
-    writer, operations = SpoolWriter(directory), [write(data, version) for version in versions]
+    writer, operations = SpoolWriter(directory, 0), [write(data, version) for version in versions]
+    writer._resumes = resumes
     ends = list(accumulate(map(writer.append, operations)))
     writer.close()
     return operations, ends
@@ -34,7 +35,7 @@ def test_torn_at_any_byte(tmp_path):
         file.write_bytes(content[:length])
         reader = SpoolReader(tmp_path, BASE)
         assert _read_all(reader) == operations[: sum(end <= length for end in ends)]
-        assert (reader.unread_bytes() == 0) == (length in (0, len(MAGIC), *ends))
+        assert (reader.unread_bytes() == 0) == (length in (0, OPENING_BYTES, *ends))
 
 
 @pytest.mark.parametrize("flipped", [0x01, 0x80, 0xFF])
@@ -65,11 +66,19 @@ def test_nothing_is_read_beyond_a_missing_file(tmp_path):
     assert _read_all(SpoolReader(tmp_path, BASE)) == []
 
 
-def test_what_is_committed_is_skipped_and_a_batch_stays_within_a_segment(tmp_path):
-    later = first_version(3)
-    operations, _ = _spool(tmp_path, [BASE + 1, BASE + 2, BASE + 3, later + 1, later + 2])
-    assert list(iter(SpoolReader(tmp_path, BASE + 1).read, [])) == [operations[1:3], operations[3:]]
-    assert _read_all(SpoolReader(tmp_path, later)) == operations[3:]
+@pytest.mark.parametrize("later", [BASE + 9, first_version(3)])
+def test_only_a_new_reader_goes_on_after_versions_that_others_made(tmp_path, later):
+    writer, operations = SpoolWriter(tmp_path, 7), [write(b"x", v) for v in (BASE + 1, BASE + 2, later + 1, later + 2)]
+    for operation, at in zip(operations, (10, 20, 40, 50), strict=True):
+        if (operation.version, at) == (later + 1, 40):
+            writer.resume(30)
+        operation.at = at
+        writer.append(operation)
+    writer.close()
+    assert _read_all(SpoolReader(tmp_path, BASE + 1)) == operations[1:2]
+    assert _read_all(SpoolReader(tmp_path, BASE + 2)) == operations[2:]
+    assert _read_all(SpoolReader(tmp_path, later + 1)) == operations[3:]
+    assert [time_before(tmp_path, operation.version) for operation in operations] == [7, 10, 30, 40]
 
 
 def test_reading_stops_at_a_version_and_goes_on_from_there(tmp_path):
@@ -80,7 +89,7 @@ def test_reading_stops_at_a_version_and_goes_on_from_there(tmp_path):
 
 
 def test_it_is_read_while_it_grows_and_does_not_keep_what_was_committed(tmp_path):
-    writer, reader = SpoolWriter(tmp_path), SpoolReader(tmp_path, BASE)
+    writer, reader = SpoolWriter(tmp_path, 0), SpoolReader(tmp_path, BASE)
     for version in range(BASE + 1, BASE + 21):
         writer.append(operation := write(bytes(1 << 20), version))
         assert _read_all(reader) == [operation]
@@ -91,7 +100,7 @@ def test_it_is_read_while_it_grows_and_does_not_keep_what_was_committed(tmp_path
 
 
 def test_an_append_that_fails_halfway_leaves_nothing_behind(tmp_path):
-    writer, kept = SpoolWriter(tmp_path), [write(b"before", BASE + 1), write(b"after", BASE + 2)]
+    writer, kept = SpoolWriter(tmp_path, 0), [write(b"before", BASE + 1), write(b"after", BASE + 2)]
     writer.append(kept[0])
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))

@@ -146,7 +146,7 @@ def test_a_writer_changes_and_deletes_nothing_through_any_table_or_function(hous
     others = {"N": "coalesce({0}, 0) - 1", "S": "coalesce({0}, '') || 'x'", "B": "not {0}", "D": "'2001-01-01'"}
     others |= {"bytea": "'x'", "uuid": "gen_random_uuid()", "json": "'[1]'", "jsonb": "'[1]'", "A": "'{{x}}'"}
     others |= {"_int8": "'{{7}}'", "E": "'admin'"}
-    for table in house.tables().keys() - {"pgfs_data.supervisor"}:
+    for table in house.tables().keys() - {"pgfs_data.supervisor", "pgfs_data.member"}:
         statements = [f"delete from {table}", f"insert into {table} select * from {table}"]
         for column, type_, category in house.sql.rows(
             "select quote_ident(attname), typname, typcategory::text"

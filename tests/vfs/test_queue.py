@@ -29,6 +29,7 @@ def make_queue(tmp_path, requested):
 
     def make(**limits):
         made.append(Queue(tmp_path, BASE, 0, Limits(reserve_mib=1, **limits), requested.append))
+        made[-1].lease.grant()
         return made[-1]
 
     yield make
@@ -149,7 +150,7 @@ async def test_a_new_committer_takes_back_neither_progress_nor_a_rescue(make_que
     queue.note(Progress(BASE + 3, rescue_branch="rescue"))
     queue.note(Progress(0, "The committer ended unexpectedly."))
     assert (queue.progress.committed, queue.readable, queue.backlog().rescue_branch) == (BASE + 3, BASE + 1, "rescue")
-    assert errno_of(queue.append, write(), True) == errno.EROFS
+    assert not queue.lease.is_held
 
 
 async def test_a_rollback_that_the_committer_sees_first_is_not_read_from_before_the_swap(make_queue):

@@ -14,6 +14,7 @@ from pgfs.model.reports import Mounting, spell
     "--wait", type=click.IntRange(0, 86400), metavar="SECONDS", help="With --all, keep trying a server that is away."
 )
 @click.option("--at", metavar="REF", help="Show the tree as it was then, read-only.")
+@click.option("--read-only", is_flag=True, help="Follow the branch as others change it, and never write it.")
 @click.option("--foreground", is_flag=True, help="Serve it from this process, until it is unmounted or signalled.")
 @click.option("--allow-other", is_flag=True, help="Let other users in, as the files' modes permit.")
 @click.option("--allow-suid", is_flag=True, help="Honour setuid and setgid bits (root only).")
@@ -23,20 +24,27 @@ from pgfs.model.reports import Mounting, spell
 @json_option
 @place_options
 def mount(
-    target: str | None, everything: bool, wait: int | None, at: str | None, foreground: bool,
+    target: str | None, everything: bool, wait: int | None, at: str | None, read_only: bool, foreground: bool,
     allow_other: bool, allow_suid: bool, allow_dev: bool, encrypt: bool, key_file: str | None, as_json: bool,
 ) -> int:  # fmt: skip
     """Mount a workspace, or its past.
 
     DIR, the workspace and the database are created as needed. A directory remembers its workspace,
-    and a new one is named after it. After a reboot, use --all.
+    and a new one is named after it. A branch may be mounted in several places, which all write it.
+    After a reboot, use --all.
     """
     from pgfs.api import locating, mounting, remounting
 
     directory, workspace, dsn = place()
     options = tuple(name for name, on in (("allow_other", allow_other), ("suid", allow_suid), ("dev", allow_dev)) if on)
     if everything:
-        if (target, workspace, at, key_file) != (None, None, None, None) or foreground or options or encrypt:
+        if (
+            (target, workspace, at, key_file) != (None, None, None, None)
+            or foreground
+            or options
+            or encrypt
+            or read_only
+        ):
             raise click.UsageError("--all brings mounts back as they were, so it takes no DIR and no mount options.")
         status = mount_outcomes.show(remounting.mount_all(dsn, wait or 0), as_json, "There is no mount to bring back.")
         if status:
@@ -53,14 +61,14 @@ def mount(
             output.say(f"Mounted {done.workspace}/{done.branch} as of {spell(done.at)} at {done.path}, read-only.")
         else:
             new = f"the new {'encrypted ' * done.encrypted}workspace " * done.created
-            output.say(f"Mounted {new}{done.workspace}/{done.branch} at {done.path}.")
+            output.say(f"Mounted {new}{done.workspace}/{done.branch} at {done.path}{', read-only' * done.read_only}.")
         if started_inside:
             output.note('Your shell is still beneath the mount. Enter it with: cd "$PWD"')
         output.flush()
 
     done = mounting.mount(
         target, workspace, at=at, dsn=dsn, options=options, foreground=report if foreground else None, start=directory,
-        encrypt=encrypt, key_file=key_file,
+        encrypt=encrypt, key_file=key_file, read_only=read_only,
     )  # fmt: skip
     if not foreground:
         report(done)

@@ -37,19 +37,20 @@ def _rows(report: Status) -> Iterator[tuple[str, str]]:
         yield "quota", describe(report.quota)
     for mount in report.mounts:
         dead = f"its daemon has died; run {output.command('unmount' if mount.at else 'mount', mount.path)}"
-        past = f"as of {spell(mount.at)}, " if mount.at else ""
+        past = f"as of {spell(mount.at)}, " if mount.at else "read-only, " * mount.read_only
         yield "mount", f"{mount.path} ({past}{f'pid {mount.pid}' if mount.pid else dead})"
-        if (backlog := mount.backlog) and not mount.at:
+        if (backlog := mount.backlog) and not (mount.at or mount.read_only):
             waiting = output.count(backlog.operations, "operation")
             waiting += f", {backlog.bytes:,} bytes, the oldest for {backlog.seconds:.1f} s"
             yield "backlog", waiting if backlog.operations else "none"
             if backlog.rescue_branch:
-                yield (
-                    "problem",
-                    "Another writer has taken over, so this mount is read-only. Unmount, and mount again.",
-                )
+                yield "cut off", f"what it had queued went to branch {backlog.rescue_branch}"
     if not report.mounts:
         yield "mount", "none"
+    for member in report.elsewhere:
+        role = "holds the lease" if member.holds_lease else "may write" if member.writes else "read-only"
+        silence = "" if member.is_alive else f", not heard of since {output.moment(member.seen_at)}"
+        yield "elsewhere", f"{member.place} ({role}{silence})"
     for hooks in report.hooks:
         trouble = f". {hooks.cause} Next: {hooks.hint}" if hooks.cause else ""
         yield "hooks", f"{hooks.agent}{'' if hooks.mount else ' (user)'}: {hooks.state}{trouble}"

@@ -36,5 +36,5 @@ def unmount(target: str | None, everything: bool, force: bool, as_json: bool) ->
     if done.spooled_operations:
         mount_outcomes.note_spooled(done.spooled_operations)
     if done.rescue_branch:
-        output.note(f"Another writer had taken over, so its last changes are on branch {done.rescue_branch}.")
+        output.note(f"It was cut off once, and what it had queued then is on branch {done.rescue_branch}.")
     return 0

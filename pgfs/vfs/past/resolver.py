@@ -47,7 +47,7 @@ class Resolver:
             )
         if last is not None and text.removeprefix("v") == str(last):
             return last
-        if text == "now" and self._queue and self._queue.head == last:
+        if text == "now" and self._queue and self._queue.lease.is_held and self._queue.head == last:
             return last
         return await self._gate.wait(lambda: self._resolve(Ref.here(text)))
 

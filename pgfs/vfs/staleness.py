@@ -1,0 +1,124 @@
+"""What the kernel may have wrong after a swap, and how requests that rest on that are sent back."""
+
+import errno
+import time
+from collections import Counter
+from collections.abc import Collection
+from typing import NamedTuple
+
+from pgfs.model.operations import Attributes
+from pgfs.vfs.handles import Handle
+from pgfs.vfs.known import Known, KnownInodes, Place
+from pgfs.vfs.lease import Lease
+from pgfs.vfs.waiting import refusal
+
+_LATE_OPEN_SECONDS = 5
+_RETRY_SECONDS, _RETRY_SECONDS_AFTER_LOOKUP = 1, 0.1
+
+
+class Notices(NamedTuple):
+    """What the kernel has to be told."""
+
+    names: Collection[Place] = ()
+    parents: Collection[int] = ()
+    """Of the changed inodes. A reply that describes one of those may still be on its way there."""
+    inodes: Collection[int] = ()
+    moved_directories: Collection[int] = ()
+
+
+class Staleness:
+    """Each swap is noted here until the kernel has been told. Those of a shared branch overlap."""
+
+    def __init__(self, known: KnownInodes, lease: Lease) -> None:
+        self._known, self._lease = known.by_inode, lease
+        self.unsettled = 0
+        self.inodes: Counter[int] = Counter()
+        self._names: Counter[Place] = Counter()
+        self._looked_up: dict[Place, set[int]] = {}
+        """The threads that have seen the new tree."""
+        self._being_listed: set[int] = set()
+        """In these a listing from before the swap may yet land, and bring back a name that a lookup has corrected."""
+        self.handles: set[Handle] = set()
+        """Opened before a rollback, on files that it changed."""
+        self.written_late: set[int] = set()
+        self._retries: dict[int, tuple[float, Place | None]] = {}
+        """For each thread that was sent back: until when it is awaited, and the name that it cannot do without."""
+
+    def begin(self, notices: Notices, being_listed: set[int]) -> None:
+        self.unsettled += 1
+        self.inodes.update(notices.inodes)
+        self._names.update(notices.names)
+        self._being_listed |= being_listed
+        for place in notices.names if self._looked_up else ():
+            self._looked_up.pop(place, None)
+
+    def settle(self, notices: Notices) -> list[int]:
+        """Call when the kernel has been told. Returns the inodes that it must be told of once more."""
+        self.unsettled -= 1
+        self.inodes -= Counter(notices.inodes)
+        self._names -= Counter(notices.names)
+        self._looked_up = {place: threads for place, threads in self._looked_up.items() if place in self._names}
+        self.handles = {handle for handle in self.handles if handle.inode in self.inodes}
+        if not self.unsettled:
+            self._being_listed.clear()
+        now = time.monotonic()
+        for inode in notices.inodes:
+            if known := self._known.get(inode):
+                known.told_at = now
+                known.earlier_pages_end *= inode in self.inodes
+        written_late, self.written_late = self.written_late, set()
+        return list(written_late)
+
+    def note_lookup(self, thread: int, place: Place, inode: int | None) -> None:
+        if self.unsettled and place in self._names and place[0] not in self._being_listed:
+            self._looked_up.setdefault(place, set()).add(thread)
+        if self._retries and (retry := self._retries.pop(thread, None)):
+            if inode is not None and (known := self._known.get(inode)) and known.found_by is not None:
+                known.found_by.add(thread)
+            if inode is not None or place != retry[1]:
+                until = time.monotonic() + _RETRY_SECONDS_AFTER_LOOKUP
+                self._retries[thread] = (until if place in self._names else max(until, retry[0]), retry[1])
+
+    def require_current(self, thread: int, *places: Place, needed: Place | None = None) -> None:
+        """The kernel decided on this request from names that may be stale. ESTALE makes it look again, once."""
+        if self.unsettled:
+            # The request holds these directories' locks, so earlier listings have landed.
+            self._being_listed.difference_update(directory for directory, _ in places)
+            if any(place in self._names and thread not in self._looked_up.get(place, ()) for place in places):
+                raise self._send_back(thread, needed)
+        if self._retries:
+            self._retries.pop(thread, None)
+
+    def require_unswapped(self, thread: int, inode: int, attributes: Attributes) -> None:
+        """The kernel may have found the file by a name that a swap has since taken from it."""
+        if (known := self._known.get(inode)) and self.is_unsure(inode):
+            if attributes.nlink == 0:
+                raise self._send_back(thread, None)
+            if known.found_by is not None and thread not in known.found_by:
+                known.found_by.add(thread)
+                raise self._send_back(thread, None)
+        if self._retries:
+            self._retries.pop(thread, None)
+
+    def is_unsure(self, inode: int) -> bool:
+        """An open can still arrive that the kernel began before it was told, the later the longer it has waited."""
+        known: Known | None = self._known.get(inode)
+        if inode in self.inodes or not (known and known.told_at):
+            return inode in self.inodes
+        now, lease = time.monotonic(), self._lease
+        began = lease.wanted_at if now < lease.granted_at + _LATE_OPEN_SECONDS else now
+        return began < known.told_at + _LATE_OPEN_SECONDS
+
+    def vanished(self, inode: int) -> OSError:
+        return refusal(errno.ESTALE if inode in self.inodes else errno.ENOENT)
+
+    def awaits_retry(self) -> bool:
+        """If another mount wrote now, a request might have to be sent back twice, and so fail."""
+        now = time.monotonic()
+        self._retries = {thread: retry for thread, retry in self._retries.items() if retry[0] > now}
+        return bool(self._retries)
+
+    def _send_back(self, thread: int, needed: Place | None) -> OSError:
+        self.awaits_retry()
+        self._retries[thread] = (time.monotonic() + _RETRY_SECONDS, needed)
+        return refusal(errno.ESTALE)
