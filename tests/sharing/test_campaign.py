@@ -24,9 +24,9 @@ _TASKS_PER_FAULT = 150
 class Worker(threading.Thread):
     """Records what it tried, what the mount acknowledged, and what an fsync then vouched for."""
 
-    def __init__(self, mount, network, name, tasks):
+    def __init__(self, mount, network, name, frontier):
         super().__init__(name=name)
-        self.mount, self.network, self._tasks = mount, network, tasks
+        self.mount, self.network, self._frontier = mount, network, frontier
         self._random = random.Random(f"{SEED}{name}")
         self.tried, self.acknowledged, self.synced, self.surprises = [], [], [], []
         self.kills, self.is_down, self.is_over = 0, False, False
@@ -50,14 +50,15 @@ class Worker(threading.Thread):
                     self.surprises.append(error)
 
     def _claim(self):
-        """All go through the tasks in one order, so that they meet."""
-        if (task := next(self._tasks, None)) is None:
-            return []
+        """Among the first that none has tried, so that they meet."""
+        task = self._frontier[0] + self._random.randrange(3)
         self.tried.append(claim := f"{task}.{self.name}")
         try:
             os.rename(self.mount / f"todo/{task}", self.mount / "doing" / claim)
         except FileNotFoundError:
             return []
+        finally:
+            self._frontier[0] = max(self._frontier[0], task)
         self.acknowledged.append(claim)
         return [claim]
 
@@ -96,7 +97,8 @@ def _strand_holder(workers, server):
     (holder,) = [worker for worker in workers if f"{worker.mount.path} on" in place]
     holder.network.flowing.clear()
     for other in set(workers) - {holder}:
-        wait_until(lambda other=other, seen=len(other.synced): len(other.synced) > seen + 20, 90)
+        seen = len(other.synced)
+        wait_until(lambda: len(other.synced) > seen + 20, 90)  # noqa: B023
     _cut(holder, 0)
 
 
@@ -124,13 +126,13 @@ def _facts(server, branch):
 def test_nothing_synced_is_lost_nothing_is_applied_twice_and_all_end_equal(machines, own_machine, rounds):
     chance, faults = random.Random(SEED), list(FAULTS) * rounds
     chance.shuffle(faults)
-    tasks = range(_TASKS_PER_FAULT * len(faults))
+    tasks, frontier = range(_TASKS_PER_FAULT * len(faults)), [0]
     own_machine.run("server", "start")
     with contextlib.ExitStack() as stack:
         workers = []
         for name in "abc":
             network = stack.enter_context(Proxy(own_machine.home))
-            workers.append(Worker(machines(dsn=network.dsn).mount(name, "-w", "work"), network, name, iter(tasks)))
+            workers.append(Worker(machines(dsn=network.dsn).mount(name, "-w", "work"), network, name, frontier))
         workers[0].mount.sh(f"mkdir todo doing; touch log; cd todo; seq 0 {tasks[-1]} | xargs touch; sync .")
         for worker in workers:
             wait_until((worker.mount / f"todo/{tasks[-1]}").exists)
