@@ -88,7 +88,6 @@ def test_a_busy_mount_point(mount):
     assert "is busy" in machine.refused("mount", mount.path)
     assert "is busy" in machine.refused("mount", "/proc")
     assert "inside the pgfs mount" in machine.refused("mount", mount / "inner")
-    assert "already" in machine.refused("mount", machine.scratch / "second", "-w", mount.workspace)
     assert f"pgfs unmount {mount.path}" in machine.refused("unmount", mount / "inner")
     with subprocess.Popen(["sleep", "60"], cwd=mount / "inner") as user:
         assert f"in use by sleep (pid {user.pid})" in machine.refused("unmount", mount.path)

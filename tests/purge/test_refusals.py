@@ -81,16 +81,16 @@ def test_a_tenant_needs_an_admin_token(own_machine, monkeypatch):
         assert house.contents(house.theirs) == theirs
 
 
-def test_a_branch_that_another_machine_writes_is_refused(mount, work, machines):
-    (mount / "f").write_text("kept")
+def test_a_branch_that_another_machine_writes_is_purged_with_what_that_had_queued(mount, work, machines):
+    (mount / "f").write_text("secret")
     work.fork("far")
     dsn = mount.machine.dsn or mount.machine.run("server", "dsn").stdout.strip()
     far = machines(dsn=dsn).mount("far", "-w", f"{mount.workspace}/far")
-    assert "/far is being written by the mount at" in mount.refused("purge", "f", "--yes")
-    (mount / "g").write_text("writers go on")
-    assert (mount / "f").read_text() == "kept"
-    far.unmount()
+    (far / "f").write_text("queued")
     work.purge("f")
+    (far / "g").write_text("writers go on")
+    wait_until(lambda: not (far / "f").exists())
+    far.sh("rm g; sync .")
     assert work.ls("far") == []
 
 

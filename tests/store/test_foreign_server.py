@@ -37,9 +37,6 @@ def test_a_role_without_superuser_rights_does_the_main_job(machines, foreign):
     mount.check()
 
     stranger = machines(dsn=foreign.uri())
-    assert "is being written by the mount at" in stranger.refused("mount", machines.scratch / "twice", "-w", "work")
-    assert not (machines.scratch / "twice").exists()
-    mount.unmount()
     assert (stranger.mount("twice", "-w", "work") / "a").read_text() == "one\n"
 
 
