@@ -21,7 +21,7 @@ from pgfs.store.locks import try_lock
 
 PARTS = (
     "everyday", "checkpoints", "aging", "latency", "memory", "idle", "fairness", "scale", "forks", "cost", "thinning",
-    "agents", "sandbox",
+    "agents", "sandbox", "sharing", "fleet",
 )  # fmt: skip
 _PART_SECONDS = 3600
 _MARK = "pgfs-bench"

@@ -114,6 +114,7 @@ def stop_and_start_the_unit(user, first):
     assert [outcome.state for outcome in remounting.unmount_all()] == ["unmounted"]
     mounting.mount(second, "work")
     assert len(service.status().mounts) == 2
+    mounting.unmount(first)
     remounting.unmount_all()
     mounting.mount(second, "work", at="now")
     assert [(record.path, record.at is None) for record in remounting.wanted()] == [(second, False)]
