@@ -21,8 +21,6 @@ return abs(extract(epoch from clock_timestamp() - seen_at)) < seconds;
 create function pgfs_data.is_alive(seen_at timestamptz) returns boolean language sql
 return pgfs_data.is_recent(seen_at, 5);
 
-create index seal_of_purge on pgfs_data.seal (workspace, id) where kind = 'purge';
-
 -- A promoted standby may lack a version that was committed, and may have given its number to another since.
 create function pgfs_data.has_version(ws integer, wanted bigint, wanted_at timestamptz) returns boolean
 language sql stable
