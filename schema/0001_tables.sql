@@ -25,7 +25,6 @@ create table pgfs_data.branch (
     chain            bytea not null,         -- the chain of the batch that ends at head
     lease_epoch      bigint not null default 0,
     lease_holder     uuid,                   -- the only writer whose batches are accepted; see pgfs_data.member
-    lease_head       bigint,                 -- that writer has no file open which was removed up to here
     deleted_at       timestamptz,            -- its rows stay for its descendants, and its name gains @deleted-ID
     primary key (workspace, id),
     unique (workspace, name)

@@ -160,7 +160,7 @@ declare
 begin
     case tg_table_name
     when 'branch' then
-        is_allowed := pgfs_data.differ_only_in(old, new, 'lease_epoch', 'lease_holder', 'lease_head')
+        is_allowed := pgfs_data.differ_only_in(old, new, 'lease_epoch', 'lease_holder')
                       and new.lease_epoch - old.lease_epoch in (0, 1)
             -- The scratch branch of a command that has ended.
             or pgfs_data.differ_only_in(old, new, 'name', 'deleted_at', 'lease_holder')

@@ -136,7 +136,7 @@ def _holdings(branch: Branch) -> Holdings:
         own = daemon.ask(protocol.ListHoldings(), Holdings)
         found.versions.extend(own.versions)
         found.inodes.extend(own.inodes)
-        found.branches.extend([daemon.record.branch.id] * daemon.record.writes)
+        found.members.extend(filter(None, [daemon.description.member]))
     return found
 
 

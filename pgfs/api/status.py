@@ -13,7 +13,7 @@ from pgfs.daemon.registry import Record
 from pgfs.errors import LockedError, UnavailableError
 from pgfs.history import rollback, savepoints
 from pgfs.model import paths
-from pgfs.model.reports import Backlog, MountStatus, Status, WorkspaceSummary
+from pgfs.model.reports import Backlog, Member, MountStatus, Status, WorkspaceSummary
 from pgfs.store import keyring, leases, quotas, workspaces
 
 _CATCH_UP_SECONDS = 1
@@ -24,17 +24,16 @@ def mounts(wanted: Callable[[Record], bool]) -> list[MountStatus]:
     keys = {mounted.key for mounted in mountpoints.table()}
     found = []
     for record in filter(wanted, registry.records()):
+        pid = backlog = member = None
         try:
-            daemon = Daemon.reach(record)
-            pid, backlog = (daemon.description.pid, daemon.description.backlog) if daemon else (None, None)
+            if daemon := Daemon.reach(record):
+                pid, backlog, member = daemon.description.pid, daemon.description.backlog, daemon.description.member
         except Unresponsive as error:
             pid, backlog = error.pid, Backlog(0, 0, 0, error.cause, None)
         if pid or record.key in keys:
             at, log = None if record.at is None else str(record.at), paths.storable(str(record.log))
-            branch = record.branch
-            found.append(
-                MountStatus(record.spelled_path, branch.workspace, branch.name, at, pid, log, backlog, record.read_only)
-            )
+            names = record.spelled_path, record.branch.workspace, record.branch.name
+            found.append(MountStatus(*names, at, pid, log, backlog, record.read_only, member))
     return found
 
 
@@ -64,8 +63,7 @@ def _without_hooks(workspace: Workspace) -> Status:
         head, latest = call(workspaces.head(database, branch)), call(savepoints.latest(database, branch))
         since = call(rollback.plan(database, branch, head.version, None)).distance if latest else None
         rescues = call(workspaces.rescue_branches(database, branch.workspace_id))
-        own = {record.identity for record in registry.records() if record.branch.key == branch.key}
-        elsewhere = [member for mount, member in call(leases.members(database, branch)) if mount not in own]
+        elsewhere = _elsewhere(workspace, local.mounts)
         quota = call(quotas.in_force(database, branch.workspace_id))
         encrypted = call(keyring.cipher(database, branch.workspace_id)).is_encrypted
     except LockedError as error:
@@ -76,6 +74,16 @@ def _without_hooks(workspace: Workspace) -> Status:
         local, version=str(head.version), changed_at=head.at, savepoint=latest, operations_since_savepoint=since,
         rescue_branches=rescues, encrypted=encrypted, quota=quota, elsewhere=elsewhere,
     )  # fmt: skip
+
+
+def _elsewhere(workspace: Workspace, here: list[MountStatus]) -> list[Member]:
+    """Machines that were cloned share their mounts' identities, so those count only where no daemon answers."""
+    branch, connection = workspace.branch, workspace.connection
+    answering = {mount.path: mount.member for mount in here if mount.member}
+    records = [record for record in registry.records() if record.branch.key == branch.key]
+    silent = {record.identity for record in records if record.spelled_path not in answering}
+    members = connection.call(leases.members(connection.database, branch))
+    return [member for mount, member in members if mount not in silent and member.id not in answering.values()]
 
 
 def _of_mounts(workspace: Workspace) -> Status:

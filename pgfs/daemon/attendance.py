@@ -52,6 +52,10 @@ class Attendance:
             standing = await run(self._membership.look())
         self.standing = standing
 
+    @property
+    def member(self) -> uuid.UUID:
+        return self.writing.writer.id if self.writing else self._membership.id
+
     def abandon(self) -> None:
         with contextlib.suppress(PgfsError):
             if self.writing:

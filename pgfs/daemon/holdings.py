@@ -1,20 +1,9 @@
 """Tells gc what a mount still needs of history."""
 
-import contextlib
-from functools import partial
-from uuid import UUID
-
-import trio
-
-from pgfs.daemon.errands import Errands
-from pgfs.errors import PgfsError
 from pgfs.model.retention import Holdings
 from pgfs.model.versions import tip_of
-from pgfs.store import leases
 from pgfs.vfs.past.requests import Past
 from pgfs.vfs.state import State
-
-_REPORT_SECONDS = 5
 
 
 def of(state: State, past: Past) -> Holdings:
@@ -27,16 +16,6 @@ def of(state: State, past: Past) -> Holdings:
 def settled(state: State) -> int | None:
     """For one elsewhere: a version up to which no file was removed that is still open."""
     return state.queue.readable if all(_is_in_tree(state, h.inode) for h in state.handles.values()) else None
-
-
-async def keep_reporting(state: State, errands: Errands, workspace: int, writer: UUID) -> None:
-    reported = state.queue.readable
-    while True:
-        await trio.sleep(_REPORT_SECONDS)
-        if (version := settled(state)) and version != reported:
-            with contextlib.suppress(PgfsError):
-                await errands.query(partial(leases.note_settled, errands.database, workspace, writer, version))
-                reported = version
 
 
 def _is_in_tree(state: State, inode: int) -> bool:

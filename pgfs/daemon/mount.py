@@ -97,10 +97,6 @@ class Mount:
                     if self._oversight and self._writing:
                         self._background.start_soon(self._state.queue.send_batches)
                         self._background.start_soon(self._state.numbers.refill)
-                        errands, workspace = Errands(self._bridge, self._database), self._record.branch.workspace_id
-                        self._background.start_soon(
-                            holdings.keep_reporting, self._state, errands, workspace, self._writing.writer.id
-                        )
                         self._oversight.start(self._background)
                         self._background.start_soon(self._schedule.keep_time)
                         self._sandbox.nursery = self._background
@@ -170,7 +166,7 @@ class Mount:
         )
         self._rewinding = Rewinding(record, self._sandbox, self._live, Errands(bridge, database))
         sharing.on_policy, following.on_change = self._oversight.reload_soon, self._follow_with_sandbox
-        await self._oversight.load()
+        await self._oversight.load(self._attendance.member)
 
     def _follow_with_sandbox(self, before: int, after: int, is_purge: bool) -> None:
         async def follow() -> None:
@@ -256,8 +252,10 @@ class Mount:
             case protocol.Describe():
                 dsn = None if self._server.private else self._server.dsn().reveal()
                 tracks_steps = bool(self._oversight and self._oversight.tracks_steps)
+                has_sandbox = bool(self._live and self._sandbox.box)
+                member = str(self._attendance.member) if self._attendance else None
                 return protocol.Description(
-                    os.getpid(), dsn, self._state.queue.backlog(), tracks_steps, bool(self._live and self._sandbox.box)
+                    os.getpid(), dsn, self._state.queue.backlog(), tracks_steps, has_sandbox, member
                 )
             case protocol.Measure():
                 return vitals.measure(self._state, self._cache)

@@ -2,6 +2,7 @@
 
 import json
 from typing import assert_never
+from uuid import UUID
 
 import trio
 from msgspec.structs import replace
@@ -33,7 +34,6 @@ class Oversight:
         self, record: Record, state: State, attribution: Attribution, live: LiveBranch, errands: Errands
     ) -> None:
         self._branch, self._state, self._attribution, self._errands = record.branch, state, attribution, errands
-        self._identity = record.identity
         self._restore_points = RestorePoints(live, state.queue)
         self.guarding = Guarding(record, state.guard, errands, self._restore_points)
         self._metering = Metering(record.branch.workspace_id, state, errands)
@@ -43,12 +43,12 @@ class Oversight:
             record, errands, attribution, self.guarding, self._admission, self.running, self._restore_points
         )
 
-    async def load(self) -> None:
+    async def load(self, member: UUID) -> None:
         """Before the first request."""
         database, branch = self._errands.database, self._branch
         await self.guarding.load()
         await self._metering.load()
-        await self._errands.query(lambda: steps.abandon(database, branch, self._identity))
+        await self._errands.query(lambda: steps.abandon(database, branch, member))
         self.running.has_effects = await self._errands.query(lambda: effects.exist(database, branch.workspace_id))
 
     def start(self, nursery: trio.Nursery) -> None:

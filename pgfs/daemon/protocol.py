@@ -205,6 +205,7 @@ class Description(msgspec.Struct):
     tracks_steps: bool = False
     has_sandbox: bool = False
     """Processes are running in it."""
+    member: str | None = None
 
 
 class Failure(msgspec.Struct):

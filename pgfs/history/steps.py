@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from datetime import datetime
+from uuid import UUID
 
 import msgspec
 
@@ -76,22 +77,23 @@ async def finish(
     )  # fmt: skip
 
 
-async def abandon(database: Database, branch: Branch, mount: str) -> None:
-    """Those that were left unfinished by this mount before it was made again, or by one that is gone."""
+async def abandon(database: Database, branch: Branch, newcomer: UUID) -> None:
+    """Those whose mount is gone, as the newcomer's forerunner at the same directory is."""
     await database.fetch(
         """
         with ended as (
             update pgfs_data.step s set status = 'interrupted', ended_at = greatest(
                 s.started_at, (select max(at) from pgfs_data.operation where step = s.id and workspace = $1))
-            where branch = $2 and workspace = $1 and ended_at is null and (s.mount = $3 or not exists (
+            where branch = $2 and workspace = $1 and ended_at is null and not exists (
                 select from pgfs_data.member m
-                where m.workspace = $1 and m.branch = $2 and m.mount = s.mount and pgfs_data.is_recent(m.seen_at, 60)))
+                where m.workspace = $1 and m.branch = $2 and m.mount = s.mount and m.id <> $3
+                  and pgfs_data.is_recent(m.seen_at, 60))
             returning id
         )
         update pgfs_data.decision set verdict = 'abandoned', decided_at = clock_timestamp()
         where workspace = $1 and verdict = 'waiting' and kind <> 'brake' and step in (select id from ended)
         """,
-        branch.workspace_id, branch.id, mount,
+        branch.workspace_id, branch.id, newcomer,
     )  # fmt: skip
 
 

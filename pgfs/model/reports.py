@@ -222,11 +222,14 @@ class MountStatus(msgspec.Struct, frozen=True):
     log: str
     backlog: Backlog | None = None
     read_only: bool = False
+    member: str | None = None
+    """Its id, as other machines list it."""
 
 
 class Member(msgspec.Struct, frozen=True):
     """A mount of a branch, or a command that writes it, on any machine."""
 
+    id: str
     place: str
     writes: bool
     holds_lease: bool

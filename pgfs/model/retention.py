@@ -37,7 +37,7 @@ class Holdings(msgspec.Struct, frozen=True):
     versions: list[int] = []
     inodes: list[int] = []
     """Open ones, which may have no name."""
-    branches: list[int] = []
+    members: list[str] = []
     """Those that it speaks for."""
 
 

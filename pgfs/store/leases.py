@@ -19,6 +19,8 @@ SECONDS = 5
 BEAT_SECONDS, _BEAT_SECONDS_IN_LINE = 1, 0.3
 # After an outage every member looks dead, so one that wants the lease first gives the holder time to come back.
 _GRACE_SECONDS, _GRACE_SECONDS_AFTER_OUTAGE = 2, 10
+REMEMBERED = timedelta(hours=1)
+"""How long a member that is silent, and does not hold the lease, counts for gc."""
 _RESCUE_WINDOW = timedelta(days=30)
 
 
@@ -66,10 +68,10 @@ class Membership:
     async def join(self) -> None:
         await self.beat()
         await self.database.fetch(
-            "delete from pgfs_data.member m where workspace = $1 and seen_at < now() - interval '1 hour'"
+            "delete from pgfs_data.member m where workspace = $1 and seen_at < now() - $2::interval"
             " and not exists (select from pgfs_data.branch where workspace = $1 and lease_holder = m.id)",
-            self._branch.workspace_id,
-        )
+            self._branch.workspace_id, REMEMBERED,
+        )  # fmt: skip
 
     def beat_due_in(self) -> float:
         return self.beat_at + (_BEAT_SECONDS_IN_LINE if self._is_in_line else BEAT_SECONDS) - time.monotonic()
@@ -175,7 +177,7 @@ async def _take(connection: Connection, workspace: int, branch: int, writer: UUI
         await connection.fetchval(
             """
             with taken as (
-                update pgfs_data.branch b set lease_holder = $3, lease_epoch = lease_epoch + 1, lease_head = head
+                update pgfs_data.branch b set lease_holder = $3, lease_epoch = lease_epoch + 1
                 where workspace = $1 and id = $2 and deleted_at is null
                   and (select deleted_at is null from pgfs_data.workspace where id = $1)
                   and (lease_holder is null or lease_holder = $3 or lease_holder = $4 and not exists (
@@ -218,7 +220,7 @@ async def leave(database: Database, workspace: int, member: UUID, writes: bool =
 async def members(database: Database, branch: Branch) -> list[tuple[str | None, Member]]:
     """Those that are alive or hold the lease, each with its mount's key."""
     rows = await database.fetch(
-        "select m.mount, m.place, m.writes, m.id is not distinct from b.lease_holder, m.seen_at,"
+        "select m.mount, m.id::text, m.place, m.writes, m.id is not distinct from b.lease_holder, m.seen_at,"
         " pgfs_data.is_alive(m.seen_at)"
         " from pgfs_data.branch b join pgfs_data.member m on m.workspace = $1 and m.branch = $2"
         " where b.workspace = $1 and b.id = $2 and (pgfs_data.is_alive(m.seen_at) or m.id = b.lease_holder)"
@@ -226,9 +228,3 @@ async def members(database: Database, branch: Branch) -> list[tuple[str | None, 
         branch.workspace_id, branch.id,
     )  # fmt: skip
     return [(row[0], Member(*row[1:])) for row in rows]
-
-
-async def note_settled(database: Database, workspace: int, writer: UUID, version: int) -> None:
-    """Tells a gc on another machine that no file which was removed up to this version is still open."""
-    query = "update pgfs_data.branch set lease_head = $3 where workspace = $1 and lease_holder = $2 and lease_head < $3"
-    await database.fetch(query, workspace, writer, version)

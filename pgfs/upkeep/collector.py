@@ -3,7 +3,6 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Callable
-from collections.abc import Collection as Many
 from dataclasses import dataclass, field
 from datetime import timedelta
 from itertools import groupby
@@ -13,7 +12,7 @@ from pgfs.model import paths
 from pgfs.model.ranges import Ranges
 from pgfs.model.retention import Collection, Holdings, Retention
 from pgfs.model.versions import first_version, segment_of
-from pgfs.store import seals
+from pgfs.store import leases, seals
 from pgfs.store.database import Connection, Database, Row
 from pgfs.upkeep import chunks, planning, rewriting, sealing
 from pgfs.upkeep.files import FileThinner, History, Thinning
@@ -68,10 +67,10 @@ class Collector:
         async with rewriting.step(self._database, workspace) as connection:
             if not order.dry_run:
                 await rewriting.lock(connection, rewriting.VERSIONS_LOCK, workspace)
-            self._held, self._leased = set(holdings.inodes), await self._leased_elsewhere(connection, holdings.branches)
+            self._held, self._unsettled = set(holdings.inodes), await self._unsettled_elsewhere(connection, holdings)
             replaced = await connection.fetch(
                 "select replaced from pgfs_data.rollback where ws = $1 and version <@ $2::int8multirange",
-                workspace, as_view(self._leased),
+                workspace, as_view(self._unsettled),
             )  # fmt: skip
             await planner.complete(
                 connection, plan, [*holdings.versions, *(row[0] for row in replaced)], order.spares_automatic
@@ -84,14 +83,16 @@ class Collector:
         report.versions = sum(end - start for start, end in plan.fresh)
         report.savepoints, report.branches = [row["name"] for row in plan.savepoints], plan.branches
 
-    async def _leased_elsewhere(self, connection: Connection, known: Many[int]) -> Ranges:
-        """The latest versions of each mount that cannot be asked. It may hold open what it removed in them."""
+    async def _unsettled_elsewhere(self, connection: Connection, asked: Holdings) -> Ranges:
+        """The latest versions of each mount that cannot be asked. It may hold open what was removed in them."""
         rows = await connection.fetch(
-            "select greatest(b.lease_head + 1, pgfs_data.first_version(s.number)),"
+            "select greatest(m.settled + 1, pgfs_data.first_version(s.number)),"
             " pgfs_data.first_version(s.number + 1)"
-            " from pgfs_data.branch b join pgfs_data.segment s on s.workspace = $1 and s.branch = b.id"
-            " where b.workspace = $1 and b.lease_holder is not null and b.id <> all($2)",
-            self._workspace, list(known),
+            " from pgfs_data.member m join pgfs_data.branch b on b.workspace = $1"
+            " and (b.lease_holder = m.id or b.id = m.branch and m.seen_at > now() - $3::interval)"
+            " join pgfs_data.segment s on s.workspace = $1 and s.branch = b.id"
+            " where m.workspace = $1 and m.id::text <> all($2)",
+            self._workspace, asked.members, leases.REMEMBERED,
         )  # fmt: skip
         return Ranges((row[0], row[1]) for row in rows)
 
@@ -174,7 +175,7 @@ class Collector:
         thinner = FileThinner(self._reach, self._is_sealed, self._plan.before, self._retire, thinning)
         for inode, history in histories.items():
             is_held = inode in self._held or any(
-                not row["nlink"] and row["last_version"] in self._leased for row in history.inodes
+                not row["nlink"] and row["last_version"] in self._unsettled for row in history.inodes
             )
             thinner.thin(history, is_held, self._ruled(history.changes) if with_rules else None)
         return thinning

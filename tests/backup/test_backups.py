@@ -17,7 +17,7 @@ from pgfs.store.rows import Batch
 from pgfs.transfer.backup import frames, tables
 from tests.transfer.samples import awkward_tree
 
-LOCAL = "'{workspace,writer,lease_epoch,lease_holder,lease_head}'::text[]"
+LOCAL = "'{workspace,writer,lease_epoch,lease_holder}'::text[]"
 
 
 def taken(workspace, since=None):

@@ -175,5 +175,5 @@ def test_nothing_synced_is_lost_nothing_is_applied_twice_and_all_end_equal(machi
     assert logged[0]["count"] == len(facts) + len(rescued)
     claims = [fact for worker in workers for fact in worker.synced if "." in fact]
     assert len({claim[-1] for claim in claims}) > 1
-    workers[0].mount.check()
+    own_machine.run("-w", "work", "check")
     print(f"{len(faults)} faults, {len(facts)} facts, {len(claims)} synced claims, {len(rescued)} facts rescued")

@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.fleets import contents
 from tests.support.harness import wait_until
 from tests.support.outcomes import errno_of
 
@@ -115,13 +114,17 @@ def test_overwrites_of_one_block_in_turn_all_last(fleet):
     assert fleet.run("cat", "now", "f", text=False).stdout == expected
 
 
-def test_a_file_that_is_open_stays_readable_when_another_mount_deletes_it(fleet):
-    fleet.a.sh("echo kept > f")
-    wait_until((fleet.b / "f").exists)
-    with open(fleet.b / "f") as file:
-        fleet.a.sh("rm f")
-        wait_until(lambda: contents(fleet.b) == {})
-        assert (file.read(), os.fstat(file.fileno()).st_nlink) == ("kept\n", 0)
+def test_a_file_that_is_open_stays_readable_when_another_mount_deletes_it_and_runs_gc(fleet):
+    contents_of = {"b": os.urandom(200_000), "follower": os.urandom(200_000)}
+    for name, content in contents_of.items():
+        (fleet.a / name).write_bytes(content)
+    fleet.a.sh("touch last")
+    wait_until(lambda: (fleet.b / "last").exists() and (fleet.follower / "last").exists())
+    with open(fleet.b / "b", "rb") as one, open(fleet.follower / "follower", "rb") as other:
+        fleet.empty()
+        fleet.a.run("gc", "--keep", "0s")
+        assert {"b": one.read(), "follower": other.read()} == contents_of
+        assert os.fstat(one.fileno()).st_nlink == 0
 
 
 def test_a_savepoint_from_anywhere_has_what_the_holder_had_only_mapped(fleet):

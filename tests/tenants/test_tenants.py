@@ -186,6 +186,21 @@ def test_a_reader_writes_nothing_but_its_own_pin(house):
     assert house.contents(house.ours)["pgfs_data.pin"] == pins
 
 
+def test_a_reader_can_follow_a_branch_and_cannot_get_in_the_way_of_its_writers(house):
+    reader, writer = (house.session(house.dsns[access]) for access in ("read", "write"))
+    join = (
+        f"insert into pgfs_data.member values ({house.ours}, gen_random_uuid(), 1, 'here', null, {{}}, now(), null, 0)"
+    )
+    writer.execute(join.format("true"))
+    assert reader.refusal(join.format("true"))
+    reader.execute(join.format("false"))
+    assert reader.refusal("update pgfs_data.member set writes = true")
+    assert reader.refusal("update pgfs_data.branch set lease_holder = gen_random_uuid()")
+    assert reader.execute("update pgfs_data.member set seen_at = '2001-01-01'") == "UPDATE 1"
+    assert reader.execute("delete from pgfs_data.member") == "DELETE 1"
+    assert writer.execute("delete from pgfs_data.member") == "DELETE 1"
+
+
 def test_a_writer_cannot_forge_the_past(house):
     writer, ws = house.session(house.dsns["write"]), house.ours
     head, number = writer.rows("select head, next_segment from pgfs_data.branch b, pgfs_data.workspace where b.id = 1")[

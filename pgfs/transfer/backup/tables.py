@@ -17,7 +17,7 @@ THINNING = ("thinned", "seal")
 
 _LOCAL = {
     "workspace": ("id", "uuid", "name"),
-    "branch": ("lease_epoch", "lease_holder", "lease_place", "lease_expires_at", "lease_head"),
+    "branch": ("lease_epoch", "lease_holder"),
     "batch": ("writer",),
 }
 _NATIVE = ("integer", "bigint", "text", "bytea")

@@ -170,7 +170,6 @@ def test_health_points_to_a_rescue_branch(mount_remotely, network, own_machine):
     network.refusing = True
     network.cut()
     mount.sh("echo queued > a")
-    own_machine.psql("update pgfs_data.branch set lease_expires_at = now()")
     own_machine.mount("other", "-w", "work").sh("echo other > a && sync a")
     network.heal()
     wait_until(lambda: state(mount) == "rescued")
