@@ -166,7 +166,7 @@ class Mount:
         )
         self._rewinding = Rewinding(record, self._sandbox, self._live, Errands(bridge, database))
         sharing.on_policy, following.on_change = self._oversight.reload_soon, self._follow_with_sandbox
-        await self._oversight.load(self._attendance.member)
+        await self._oversight.load(attendance.member)
 
     def _follow_with_sandbox(self, before: int, after: int, is_purge: bool) -> None:
         async def follow() -> None:

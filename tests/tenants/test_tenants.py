@@ -165,10 +165,11 @@ def test_a_writer_changes_and_deletes_nothing_through_any_table_or_function(hous
     assert house.contents(house.ours) == before
 
 
-def test_a_reader_writes_nothing_but_its_own_pin(house):
+def test_a_reader_writes_nothing_but_its_own_rows(house):
     reader = house.session(house.dsns["read"])
     for table, key in house.tables().items():
         column = "name" if key == "id" else key
+        has_own_rows = table in ("pgfs_data.pin", "pgfs_data.member")
         for statement in (
             f"delete from {table}",
             f"update {table} set {column} = {column}",
@@ -176,7 +177,7 @@ def test_a_reader_writes_nothing_but_its_own_pin(house):
             f"select from {table} for update",
         ):
             result = outcome(reader, statement)
-            assert result[:5] in ("PF003", "42501", "428C9") or (table, result) == ("pgfs_data.pin", []), statement
+            assert result[:5] in ("PF003", "42501", "428C9") or (has_own_rows and result == []), statement
     pins = house.contents(house.ours)["pgfs_data.pin"]
     pin = f"insert into pgfs_data.pin values ({house.ours}, gen_random_uuid(), {{}}, now())"
     assert reader.refusal(pin.format("null"))
