@@ -11,6 +11,25 @@ begin
     raise exception using errcode = 'PF002', message = cause, hint = hint;
 end $$;
 
+create function pgfs_data.moment_text(moment timestamptz) returns text language sql stable
+return coalesce(to_char(moment at time zone 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"'), moment::text);
+
+create function pgfs_data.lag_hint() returns text language sql stable
+return 'try again, or ask the primary'
+       || coalesce('; the last commit that this replica has is from '
+                   || pgfs_data.moment_text(pg_last_xact_replay_timestamp()), '');
+
+-- For a version that the caller got from another server.
+create function pgfs_data.refuse_absent(version bigint) returns void language plpgsql stable as $$
+begin
+    if pg_is_in_recovery() then
+        raise exception using errcode = 'PF011', message = format('This replica has not reached v%s.', version),
+                              hint = pgfs_data.lag_hint();
+    end if;
+    raise exception using errcode = 'PF012', message = format('The database does not have v%s.', version),
+        hint = 'history is missing, as after a failover to an asynchronous standby; pgfs log shows what is left';
+end $$;
+
 create function pgfs_data.segment_of(version bigint) returns integer language sql immutable
 return (version >> 36)::integer;
 
@@ -24,6 +43,12 @@ return span between 0 and 2147483647;
 create function pgfs_data.view_of(ws integer, tip bigint) returns int8multirange
 language plpgsql stable strict cost 500 as $$
 begin
+    -- Callers keep views, and without its segment this one would lack all that lies beneath.
+    if pg_is_in_recovery() then
+        perform pgfs_data.refuse_absent(tip)
+        where not exists (select from pgfs_data.segment s where s.workspace = ws and s.number = pgfs_data.segment_of(tip))
+          and not pgfs_data.is_thinned(ws, tip);
+    end if;
     return (
         with recursive tips(version) as (
             select tip
@@ -88,7 +113,7 @@ begin
         ), 'pgfs savepoints lists trees that were kept'));
 end $$;
 
--- True, or an error. A statement that asks this cannot see gc remove what its tree needs.
+-- True, or an error. A statement that asks this sees its whole tree: the server has it, and gc has not removed it.
 create function pgfs_data.readable(ws integer, view int8multirange) returns boolean language plpgsql stable as $$
 begin
     if pgfs_data.is_tenant() then
@@ -98,6 +123,13 @@ begin
                             where t.workspace = ws and not t.partly and t.first < upper(view)
                             order by t.first desc limit 1) gap where gap.last >= upper(view) - 1) then
         perform pgfs_data.refuse_version(ws, upper(view) - 1, 'v' || upper(view) - 1);
+    end if;
+    -- Batches commit in order, and a segment after its base, so whoever has the tip has all the rest.
+    if upper(view) is not null and pgfs_data.segment_of(upper(view) - 1) is distinct from (
+        select pgfs_data.segment_of(b.last_version) from pgfs_data.batch b
+        where b.workspace = ws and b.last_version >= upper(view) - 1 order by b.last_version limit 1
+    ) then
+        perform pgfs_data.refuse_absent(upper(view) - 1);
     end if;
     return true;
 end $$;

@@ -10,7 +10,13 @@ end $$;
 create function pgfs_data.hold(ws integer, version bigint, whole boolean) returns void language plpgsql as $$
 begin
     perform pg_advisory_xact_lock_shared(1885824628, ws);
-    perform pgfs_data.readable(ws, int8multirange(int8range(version, version, '[]')));
+    -- Not readable(): a restore brings segments and savepoints before the batches that they name.
+    if pgfs_data.is_tenant() then
+        perform pgfs_data.require(ws, 'read');
+    end if;
+    if pgfs_data.is_thinned(ws, version) then
+        perform pgfs_data.refuse_version(ws, version, 'v' || version);
+    end if;
     if whole and pgfs_data.is_thinned(ws, version, true) then
         perform pgfs_data.refuse_thinned(
             format('gc has thinned some files of v%s, by a rule for their paths.', version),
@@ -49,7 +55,7 @@ begin
                                               operations, inodes, entries, blocks, chunks);
     end if;
     -- A server may default to asynchronous commits, and fsync rests on this one.
-    if current_setting('synchronous_commit') = 'off' then
+    if current_setting('synchronous_commit') not in ('on', 'remote_apply') then
         set local synchronous_commit = on;
     end if;
     perform pgfs_data.keep_chunks(ws);

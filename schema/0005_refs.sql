@@ -1,7 +1,28 @@
 -- Refs. This is their only parser: commands and SQL both come here.
 
-create function pgfs_data.moment_text(moment timestamptz) returns text language sql stable
-return coalesce(to_char(moment at time zone 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"'), moment::text);
+-- For a name that a replica may have yet to receive.
+create function pgfs_data.refuse_unknown(cause text, hint text) returns void language sql stable
+return pgfs_data.refuse(cause, hint || case when pg_is_in_recovery() then '; if it is new, ' || pgfs_data.lag_hint()
+                                            else '' end);
+
+create function pgfs_data.refuse_ahead(spelled text) returns void language plpgsql stable as $$
+begin
+    raise exception using errcode = 'PF010', message = format('This replica has not reached %s.', spelled),
+                          hint = 'the ref now is the latest tree that it has; or ' || pgfs_data.lag_hint();
+end $$;
+
+-- Whether a replica can vouch that a branch, whose head the caller has seen, did not change again up to a moment.
+-- It is volatile to look at the head after the replay's clock: the caller's snapshot is older than both.
+create function pgfs_data.has_replayed(ws integer, branch_id integer, seen bigint, moment timestamptz) returns boolean
+language plpgsql volatile as $$
+begin
+    -- The second is for a mount to commit what it did at that moment.
+    if current_setting('transaction_isolation') = 'read committed'
+       and pg_last_xact_replay_timestamp() >= moment + interval '1 second' then
+        return exists (select from pgfs_data.branch b where b.workspace = ws and b.id = branch_id and b.head = seen);
+    end if;
+    return false;
+end $$;
 
 -- WORKSPACE or WORKSPACE/BRANCH.
 create function pgfs_data.find_branch(spelled text) returns pgfs_data.branch language plpgsql stable strict as $$
@@ -15,12 +36,12 @@ begin
         perform pgfs_data.refuse(format('Workspace "%s" was deleted.', workspace_name),
                                  format('pgfs undelete workspace %s brings it back', workspace_name));
     elsif ws is null then
-        perform pgfs_data.refuse(format('There is no workspace named "%s".', workspace_name), 'pgfs workspaces');
+        perform pgfs_data.refuse_unknown(format('There is no workspace named "%s".', workspace_name), 'pgfs workspaces');
     end if;
     select * into result from pgfs_data.branch b where b.workspace = ws and b.name = branch_name;
     if not found then
-        perform pgfs_data.refuse(format('Workspace "%s" has no branch named "%s".', workspace_name, branch_name),
-                                 'pgfs branches');
+        perform pgfs_data.refuse_unknown(format('Workspace "%s" has no branch named "%s".', workspace_name, branch_name),
+                                         'pgfs branches');
     end if;
     return result;
 end $$;
@@ -96,6 +117,11 @@ begin
         perform pgfs_data.refuse(format('%s is in the future.', pgfs_data.moment_text(moment)),
                                  format('the latest refs are now and %s', pgfs_data.moment_text(present)));
     end if;
+    if pg_is_in_recovery() then
+        perform pgfs_data.refuse_ahead(pgfs_data.moment_text(moment)) from pgfs_data.branch b
+        where b.workspace = ws and b.id = branch_id
+          and case when moment > b.head_at then not pgfs_data.has_replayed(ws, b.id, b.head, moment) end;
+    end if;
     select first.version, last.version into low, high
     from (select pgfs_data.timeline(ws, branch_id) offset 0) t(line), unnest(t.line) stretch,
          lateral (select o.version, o.at from pgfs_data.operation o
@@ -149,7 +175,7 @@ begin
     select * into here from pgfs_data.branch b
     where b.workspace = ws and case when qualified is null then b.id = branch_id else b.name = qualified[1] end;
     if not found then
-        perform pgfs_data.refuse(format('There is no branch named "%s".', qualified[1]), 'pgfs branches');
+        perform pgfs_data.refuse_unknown(format('There is no branch named "%s".', qualified[1]), 'pgfs branches');
     elsif spelled = 'now' then
         return here.head;
     end if;
@@ -174,6 +200,7 @@ begin
         other := substring(spelled from '^v?([0-9]{1,18})$')::bigint;
         if not (exists (select from pgfs_data.operation o where o.workspace = ws and o.version = other)
                 or pgfs_data.is_thinned(ws, other)) then
+            perform pgfs_data.refuse_ahead(spelled) where pg_is_in_recovery();
             perform pgfs_data.refuse(format('There is no version or savepoint "%s".', spelled), 'pgfs log');
         end if;
         -- An edit is one instant: its middle is no tree that anyone saw.
@@ -183,8 +210,8 @@ begin
     elsif qualified is not null and spelled ~ '^\d{9,}(\.\d+)?$' then
         return pgfs_data.locate(ws, here.id, '@' || spelled, present);
     end if;
-    perform pgfs_data.refuse(format('"%s" is not a savepoint, a branch, a version, a step or a time.', spelled),
-                             'pgfs savepoints');
+    perform pgfs_data.refuse_unknown(format('"%s" is not a savepoint, a branch, a version, a step or a time.', spelled),
+                                     'pgfs savepoints');
 end $$;
 
 create function pgfs_data.resolve(ws integer, branch_id integer, ref text,

@@ -1,6 +1,6 @@
 """Tests run on real mounts and a real PostgreSQL. Without them they fail; they never skip.
 
-By default that is pgfs's private server. With PGFS_TEST_SERVER=container it is one from testcontainers.
+By default that is pgfs's private server. docs/testing.md lists the variables that choose another.
 """
 
 import contextlib
@@ -17,8 +17,13 @@ pytest.register_assert_rewrite("tests.support")
 
 from pgfs.api.workspace import Workspace  # noqa: E402
 from pgfs.daemon import registry  # noqa: E402
+from tests.support import clusters, programs  # noqa: E402
 from tests.support.harness import Machine  # noqa: E402
 from tests.support.pairs import Pair  # noqa: E402
+
+if version := os.environ.get("PGFS_TEST_POSTGRES"):
+    assert version == "newest", "PGFS_TEST_POSTGRES is newest, or not set; PGFS_PG_BIN names any other"
+    os.environ["PGFS_PG_BIN"] = str(programs.find("postgres").parent)
 
 
 def _scratch():
@@ -38,8 +43,11 @@ def server():
 
         with PostgresContainer(os.environ.get("PGFS_TEST_IMAGE", "postgres:15"), driver=None) as container:
             yield machine.home, container.get_connection_url()
+    elif kind == "pgbouncer":
+        with clusters.Site(scratch) as site:
+            yield machine.home, site.pooler(site.primary(), size=5).dsn("postgres")
     else:
-        assert kind == "private", "PGFS_TEST_SERVER is either private or container"
+        assert kind == "private", "PGFS_TEST_SERVER is private, container or pgbouncer"
         machine.run("server", "start")
         yield machine.home, None
         machine.close()

@@ -32,4 +32,10 @@ def psql(connection: Connection) -> Invocation:
         environment["PGPASSWORD"] = password
     if zone := local_zone():
         environment.setdefault("PGTZ", zone)
-    return Invocation([program, str(dsn)], environment)
+    settings = dict(dsn.settings)
+    if service_file := settings.pop("servicefile", None):
+        environment["PGSERVICEFILE"] = service_file
+    if len(hosts := dsn.hosts()) > 1 and "target_session_attrs" not in hosts[0].settings:
+        is_standby = connection.call(connection.database.value("select pg_is_in_recovery()"))
+        settings["target_session_attrs"] = "any" if is_standby else "primary"
+    return Invocation([program, str(Dsn(settings))], environment)

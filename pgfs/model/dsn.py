@@ -4,19 +4,28 @@ import re
 from urllib.parse import quote, unquote, urlencode
 
 from pgfs.errors import UsageError
+from pgfs.model import dsn_defaults
 
 SECRETS = frozenset({"password", "sslpassword"})
-_USED = SECRETS | {
-    "host", "hostaddr", "port", "dbname", "user", "passfile", "service", "options", "application_name",
-    "connect_timeout", "target_session_attrs", "krbsrvname", "gsslib", "sslmode", "sslcert", "sslkey",
+_FOR_DRIVER = SECRETS | {
+    "host", "port", "dbname", "user", "options", "krbsrvname", "gsslib", "sslmode", "sslcert", "sslkey",
     "sslrootcert", "sslcrl", "sslnegotiation", "ssl_min_protocol_version", "ssl_max_protocol_version",
+}  # fmt: skip
+_NUMBERS = (
+    "connect_timeout", "keepalives", "keepalives_idle", "keepalives_interval", "keepalives_count", "tcp_user_timeout",
+)  # fmt: skip
+_USED = _FOR_DRIVER | {
+    *_NUMBERS, "hostaddr", "passfile", "service", "servicefile", "application_name", "target_session_attrs",
 }  # fmt: skip
 # Valid in libpq and passed on to psql, but without effect on pgfs's own connections.
 _PASSED_ON = frozenset({
-    "keepalives", "keepalives_idle", "keepalives_interval", "keepalives_count", "tcp_user_timeout",
     "client_encoding", "fallback_application_name", "channel_binding", "gssencmode", "sslsni",
     "sslcompression", "load_balance_hosts",
 })  # fmt: skip
+_CHOICES = {
+    "target_session_attrs": ("any", "read-write", "read-only", "primary", "standby", "prefer-standby"),
+    "sslmode": ("disable", "allow", "prefer", "require", "verify-ca", "verify-full"),
+}
 
 _URI = re.compile(r"postgres(?:ql)?://(?:([^/?]*)@)?([^/?]*)(?:/([^?@]*))?(?:\?(.*))?", re.DOTALL)
 _HOST = re.compile(r"(?:\[([^\]]+)\]|([^:]*))(?::(\d*))?")
@@ -31,6 +40,7 @@ class Dsn:
 
     @classmethod
     def parse(cls, text: str) -> "Dsn":
+        """With what the PG* variables add, except the password."""
         text = text.strip()
         given = _parse_uri(text) if "://" in text.partition("=")[0] else _parse_pairs(text)
         settings = {key: value for key, value in given.items() if value}
@@ -39,11 +49,30 @@ class Dsn:
             raise _malformed("it has an unknown setting" + ("" if SECRETS & settings.keys() else f' "{key}"'))
         if any("://" in value for key, value in settings.items() if key not in SECRETS):
             raise _malformed("one of its settings is itself a URI")
-        if not all(re.fullmatch(r"\d{0,5}", p) and int(p or 1) < 65536 for p in settings.get("port", "").split(",")):
-            raise _malformed("its port is not a number below 65536")
-        if not re.fullmatch(r"\d{1,6}", settings.get("connect_timeout", "0")):
-            raise _malformed("its connect_timeout is not a number of seconds")
-        return cls(settings)
+        dsn = cls(dsn_defaults.pinned(settings))
+        dsn.hosts()
+        return dsn
+
+    def hosts(self) -> list["Dsn"]:
+        """One for each host, with the settings of its service."""
+        settings = dsn_defaults.of_service(self.settings) | self.settings
+        _require_valid(settings)
+        lists = {key: settings.pop(key).split(",") for key in ("host", "hostaddr", "port") if key in settings}
+        count = max(len(lists.get(key, [""])) for key in ("host", "hostaddr"))
+        if len(lists.get("port", ())) == 1:
+            lists["port"] *= count
+        if any(len(values) != count for values in lists.values()):
+            raise _malformed("its lists of hosts and ports differ in length")
+        return [
+            Dsn(settings | {key: values[n].strip() for key, values in lists.items() if values[n].strip()}, self.private)
+            for n in range(count)
+        ]
+
+    @property
+    def place(self) -> str:
+        """Of one of hosts()."""
+        host = self.settings.get("host") or self.settings.get("hostaddr", "localhost")
+        return f"{host}:{self.settings.get('port', '5432')}"
 
     def reveal(self) -> str:
         """With its passwords: only for a pipe, a private socket or the environment."""
@@ -55,17 +84,22 @@ class Dsn:
     __repr__ = __str__
 
     def for_driver(self) -> str:
-        """What asyncpg understands. It would send any other key to the server as a setting."""
-        settings = {key: value for key, value in self.settings.items() if key in _USED}
-        settings.pop("connect_timeout", None)
-        if address := settings.pop("hostaddr", None):
-            settings["host"] = address
-        if "host" in settings:
-            hosts = settings["host"].split(",")
-            settings["host"] = ",".join(f"[{host}]" if ":" in host and host[0] != "/" else host for host in hosts)
-        if "port" in settings:
-            settings["port"] = ",".join(port or "5432" for port in settings["port"].split(","))
+        """What asyncpg understands of one of hosts(). It would send any other key to the server as a setting."""
+        settings = {"port": "5432"} | {key: value for key, value in self.settings.items() if key in _FOR_DRIVER}
+        if host := self.settings.get("hostaddr") or settings.get("host"):
+            settings["host"] = f"[{host}]" if ":" in host and host[0] != "/" else host
         return "postgresql://?" + urlencode(settings)
+
+
+def _require_valid(settings: dict[str, str]) -> None:
+    if not all(re.fullmatch(r"\d{0,5}", p) and int(p or 1) < 65536 for p in settings.get("port", "").split(",")):
+        raise _malformed("its port is not a number below 65536")
+    for key in _NUMBERS:
+        if not re.fullmatch(r"\d{1,9}", settings.get(key, "0")):
+            raise _malformed(f"its {key} is not a number")
+    for key, choices in _CHOICES.items():
+        if settings.get(key, choices[0]) not in choices:
+            raise _malformed(f"its {key} is not one of {', '.join(choices)}")
 
 
 def _uri(settings: dict[str, str]) -> str:

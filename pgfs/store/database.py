@@ -1,62 +1,54 @@
 """Connections to PostgreSQL, and its failures in words."""
 
 import asyncio
-import os
+import socket
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar
 
 import asyncpg
 
-from pgfs.errors import NoRoomError, PgfsError, RefusedError, ThinnedError, UnavailableError
+from pgfs.errors import DamageError, NoRoomError, PgfsError, RefusedError, ThinnedError, UnavailableError
 from pgfs.model.dsn import Dsn
-from pgfs.store import codecs, server
+from pgfs.store.connecting import BROKEN, describe
+from pgfs.store.hosts import Hosts
+from pgfs.store.sessions import Connection as Connection
 
 if TYPE_CHECKING:
     from pgfs.store.ciphers import Cipher
     from pgfs.store.keys import Key
 
-    Connection: TypeAlias = asyncpg.Connection[asyncpg.Record]
-else:
-    Connection = asyncpg.Connection
 Row: TypeAlias = asyncpg.Record
 T = TypeVar("T")
 
-REFUSALS = {"PF001": PgfsError, "PF002": ThinnedError, "PF003": RefusedError}
-_DISK_FULL = "53100"
-_CONNECT_SECONDS = 10
-# SQLSTATE classes: connection, deadlock, resources, shutdown, system; a standby's refusal to write; the timeout below.
-_PASSING_STATES = ("08", "40", "53", "57", "58", "25006", "25P03")
+_REF_IS_AHEAD, _TREE_IS_AHEAD, _TREE_IS_MISSING = "PF010", "PF011", "PF012"
+REFUSALS = {"PF001": PgfsError, "PF002": ThinnedError, "PF003": RefusedError, _REF_IS_AHEAD: PgfsError}
+_VERDICTS = REFUSALS | {_TREE_IS_AHEAD: UnavailableError, _TREE_IS_MISSING: DamageError}
+_DISK_FULL, _READ_ONLY, _WAS_IDLE = "53100", "25006", "57P05"
+_CONFLICTS = ("40001", "40P01")
+# SQLSTATE classes: connection, deadlock, resources, shutdown, system; and the timeout below.
+_PASSING_STATES = ("08", "40", "53", "57", "58", "25P03")
 # A server that is not told of a broken connection would hold the transaction's locks for hours.
 _BEGIN = "begin isolation level read committed; set local idle_in_transaction_session_timeout = '10s'"
-# Plans made while a table was still tiny must not scan it once it has grown.
-_SETTINGS = (
-    "set jit = off; set enable_seqscan = off; set default_transaction_isolation = 'read committed';"
-    "select set_config('synchronous_commit', 'on', false) where current_setting('synchronous_commit') = 'off'"
-)
-_BROKEN = (OSError, asyncpg.InterfaceError, asyncpg.InternalClientError)
-
-
-async def connect(dsn: Dsn) -> Connection:
-    if dsn.private:
-        await asyncio.to_thread(server.PrivateServer().revive)
-    try:
-        return await asyncpg.connect(
-            dsn.for_driver(),
-            timeout=int(dsn.settings.get("connect_timeout", 0)) or _CONNECT_SECONDS,
-            server_settings={"application_name": dsn.settings.get("application_name", "pgfs")},
-        )
-    except (*_BROKEN, asyncpg.PostgresError, ValueError) as error:
-        hint = "pgfs server start" if dsn.private else "check PGFS_DSN or --dsn, and that the server runs"
-        raise UnavailableError(f"Cannot connect to {dsn}: {describe(error)}.", hint) from None
-
-
-def describe(error: BaseException) -> str:
-    if isinstance(error, TimeoutError):
-        return "it did not answer in time"
-    if isinstance(error, OSError) and error.errno and error.errno > 0 and type(error).__module__ == "builtins":
-        return os.strerror(error.errno).lower()
-    return (getattr(error, "message", None) or str(error) or type(error).__name__).splitlines()[0].rstrip(".")
+_SETTINGS = {
+    "jit": "'off'",
+    "enable_seqscan": "'off'",  # plans made while a table was still tiny must not scan it once it has grown
+    "default_transaction_isolation": "'read committed'",
+    # fsync rests on this. Anything weaker does not wait for the disk, or for a synchronous standby's.
+    "synchronous_commit": "coalesce(substring(current_setting('synchronous_commit') from 'remote_apply'), 'on')",
+    # A role's timeouts are meant for other work than gc or a backup. pgfs bounds its own waits.
+    "statement_timeout": "'0'",
+    "lock_timeout": "'0'",
+    "transaction_timeout": "'0'",
+    "idle_in_transaction_session_timeout": "'0'",
+    "idle_session_timeout": "'0'",
+}
+_UNCONFIRMED = "a commit stopped waiting for the synchronous standby"
+_IDLE_SECONDS = 30
+_TRUSTED_SECONDS, _PING_SECONDS = 5, 2
+_SUSPICIOUS_SECONDS = 2
+_REPLAY_SECONDS, _LEAST_ATTEMPTS = 5, 3
 
 
 class Database:
@@ -66,39 +58,59 @@ class Database:
     which a stalled server never does. Here a connection in doubt is simply dropped.
     """
 
+    _settings: ClassVar[dict[str, str]] = _SETTINGS
+
     def __init__(self, dsn: Dsn, timeout: float | None = None, size: int = 4, plans_once: bool = False) -> None:
         """`plans_once` is for a mount, whose queries go by keys and take longer to plan than to run."""
-        self._settings = _SETTINGS + "; set plan_cache_mode = force_generic_plan" * plans_once
+        self._hosts = Hosts(dsn, self._settings | ({"plan_cache_mode": "'force_generic_plan'"} if plans_once else {}))
         self.dsn = dsn
         self._timeout = timeout
-        self._idle: list[Connection] = []
+        self._idle: list[tuple[Connection, float]] = []
+        """Each with the time of its last use, the latest last."""
+        self._sweeping: asyncio.TimerHandle | None = None
+        self._doubts = self._settled = 0
         self._slots = asyncio.Semaphore(size)
         self.key: Key | None = None
         self.ciphers: dict[int, Cipher] = {}
         """By workspace. Both belong to store/keyring.py, and never reach the server."""
 
     @asynccontextmanager
-    async def connection(self) -> AsyncIterator[Connection]:
+    async def connection(self, is_for_commits: bool = True) -> AsyncIterator[Connection]:
         async with self._slots:
             connection = await self._take()
             # Aborting, unlike cancelling, also ends a transaction's attempt to roll back.
             loop = asyncio.get_running_loop()
             watchdog = loop.call_later(self._timeout, connection.terminate) if self._timeout else None
+            lookout = loop.create_task(self._look_out(connection)) if self._hosts.may_fail_over else None
             try:
+                if self._settled < self._doubts and not connection.is_read_only:
+                    await self._settle(connection)
                 yield connection
+                if connection.is_unconfirmed:
+                    raise ConnectionError(_UNCONFIRMED)
             except BaseException as error:
-                answered = isinstance(error, PgfsError | asyncpg.PostgresError)
-                if not answered:
+                # Where it takes no writes, the next connection may find the server that does.
+                if not isinstance(error, PgfsError | asyncpg.PostgresError) or _state(error) == _READ_ONLY:
                     connection.terminate()
                 if watchdog and loop.time() >= watchdog.when():
                     raise self._translate(TimeoutError()) from None
-                if isinstance(error, (*_BROKEN, asyncpg.PostgresError)):
-                    raise self._translate(error) from error
-                raise
+                if not isinstance(error, (*BROKEN, asyncpg.PostgresError)):
+                    raise
+                if connection.is_closed():
+                    self._drop_idle(_now())  # they have probably gone the same way
+                if lookout and lookout.done():
+                    raise self._translate(ConnectionError("another server has become the primary")) from None
+                raise self._translate(error) from error
             finally:
                 if watchdog:
                     watchdog.cancel()
-                self._idle.append(connection)
+                if lookout:
+                    lookout.cancel()
+                if connection.is_unconfirmed:
+                    connection.terminate()
+                self._doubts += is_for_commits and connection.is_closed()
+                self._idle.append((connection, _now()))
+                self._sweeping = self._sweeping or loop.call_later(_IDLE_SECONDS, self._sweep)
 
     @asynccontextmanager
     async def transaction(self) -> AsyncIterator[Connection]:
@@ -113,8 +125,25 @@ class Database:
             await connection.execute("commit")
 
     async def fetch(self, query: str, *arguments: object) -> list[Row]:
-        async with self.connection() as connection:
-            return await connection.fetch(query, *arguments)
+        return await self.repeating(lambda connection: connection.fetch(query, *arguments))
+
+    async def repeating(self, work: Callable[[Connection], Awaitable[T]]) -> T:
+        """Tries again for a few seconds where the work cannot have had an effect: chiefly, on a standby."""
+        deadline, attempts, pause = None, 0, 0.01
+        while True:
+            is_alone = is_standby = False
+            try:
+                async with self.connection(is_for_commits=False) as connection:
+                    is_alone, is_standby = not connection.is_in_transaction(), connection.is_standby
+                    return await work(connection)
+            except PgfsError as error:
+                state = _state(error.__cause__)
+                is_passing = state == _REF_IS_AHEAD or (isinstance(error, UnavailableError) and state != _READ_ONLY)
+                deadline, attempts = deadline or _now() + _REPLAY_SECONDS, attempts + 1
+                is_over = _now() > deadline and attempts >= _LEAST_ATTEMPTS
+                if is_over or not (is_alone and (state == _WAS_IDLE or (is_standby and is_passing))):
+                    raise
+            await asyncio.sleep(pause := min(pause * 2, 0.25))
 
     async def row(self, query: str, *arguments: object) -> Row | None:
         rows = await self.fetch(query, *arguments)
@@ -125,35 +154,100 @@ class Database:
         return row[0] if row else None
 
     async def close(self) -> None:
+        if self._sweeping:
+            self._sweeping.cancel()
+            self._sweeping = None
         while self._idle:
-            connection = self._idle.pop()
+            connection, _ = self._idle.pop()
             try:
                 await connection.close(timeout=1)
-            except (*_BROKEN, asyncpg.PostgresError):
+            except (*BROKEN, asyncpg.PostgresError):
                 connection.terminate()
 
     async def _take(self) -> Connection:
         while self._idle:
-            if not (connection := self._idle.pop()).is_closed():
+            connection, used = self._idle.pop()
+            if connection.is_closed():
+                continue
+            if _now() - used < _TRUSTED_SECONDS or await _answers(connection):
                 return connection
-        connection = await connect(self.dsn)
-        codecs.register(connection)
-        try:
-            await connection.execute(self._settings, timeout=_CONNECT_SECONDS)
-        except (*_BROKEN, asyncpg.PostgresError) as error:
-            connection.terminate()
-            raise self._translate(error) from error
-        return connection
+            self._drop_idle(used)
+        return await self._hosts.connect()
+
+    async def _settle(self, connection: Connection) -> None:
+        """A commit whose wait for a synchronous standby was cut short is visible, though a failover would lose it.
+
+        So before anyone asks what became of a commit, wait until the standby has a later one.
+        """
+        doubts = self._doubts
+        await connection.execute(
+            "do $$ begin if current_setting('synchronous_standby_names') <> ''"
+            " then perform pg_logical_emit_message(true, 'pgfs', ''); end if; end $$"
+        )
+        if connection.is_unconfirmed:
+            raise ConnectionError(_UNCONFIRMED)
+        self._settled = max(self._settled, doubts)
+
+    async def _look_out(self, connection: Connection) -> None:
+        await asyncio.sleep(_SUSPICIOUS_SECONDS)
+        await self._hosts.until_replaced(connection)
+        connection.terminate()
+
+    def _sweep(self) -> None:
+        self._drop_idle(_now() - _IDLE_SECONDS)
+        self._sweeping = None
+        if self._idle:
+            delay = max(self._idle[0][1] + _IDLE_SECONDS - _now(), 1)
+            self._sweeping = asyncio.get_running_loop().call_later(delay, self._sweep)
+
+    def _drop_idle(self, used_by: float) -> None:
+        while self._idle and self._idle[0][1] <= used_by:
+            connection, _ = self._idle.pop(0)
+            if not (connection.is_closed() or connection.is_in_transaction()):  # a Snapshot keeps its own
+                connection.terminate()
 
     def _translate(self, error: BaseException) -> PgfsError:
-        state = getattr(error, "sqlstate", None)
-        if state in REFUSALS:
-            return REFUSALS[state](error.args[0], getattr(error, "hint", ""))
+        state = _state(error)
+        if state in _VERDICTS:
+            return _VERDICTS[state](error.args[0], getattr(error, "hint", ""))
+        if state == _READ_ONLY:
+            return UnavailableError(
+                f"The server takes no writes: {describe(error)}.", "if it is a standby, name the primary in the DSN"
+            )
         if state and not state.startswith(_PASSING_STATES):
             return PgfsError(f"PostgreSQL refused a request: {describe(error)}.", "pgfs doctor")
         if state == _DISK_FULL:
             return NoRoomError(f"The database's disk is full: {describe(error)}.", "free some space on it")
-        return UnavailableError(f"The database failed: {describe(error)}.", "pgfs doctor")
+        hint = "try again; on a standby, turn hot_standby_feedback on" if state in _CONFLICTS else "pgfs doctor"
+        return UnavailableError(f"The database failed: {describe(error)}.", hint)
+
+
+async def _answers(connection: Connection) -> bool:
+    """A proxy may drop an idle connection and tell nobody, and a statement that was sent cannot be sent again."""
+    if connection.extra("socket").family == socket.AF_UNIX:
+        return True
+    watchdog = asyncio.get_running_loop().call_later(_PING_SECONDS, connection.terminate)
+    try:
+        await connection.execute("select")
+    except BaseException as error:
+        connection.terminate()
+        if not isinstance(error, (*BROKEN, asyncpg.PostgresError)):
+            raise
+    finally:
+        watchdog.cancel()
+    return not connection.is_closed()
+
+
+def _state(error: BaseException | None) -> str | None:
+    """asyncpg reports a server's last words as the cause of a lost connection."""
+    if isinstance(error, asyncpg.ConnectionDoesNotExistError) and _state(error.__cause__) == _WAS_IDLE:
+        return _WAS_IDLE
+    return getattr(error, "sqlstate", None)
+
+
+def _now() -> float:
+    """It goes on while the machine sleeps."""
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
 
 
 async def persist(attempt: Callable[[], Awaitable[T]]) -> T:

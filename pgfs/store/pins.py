@@ -25,6 +25,9 @@ class Pin:
     async def place(self) -> None:
         """Where the database takes no writes there is no pin, and a read that gc overtakes is refused."""
         try:
+            async with self._database.connection() as connection:
+                if connection.is_read_only:
+                    return
             await self._put()
         except ThinnedError:
             raise
@@ -33,8 +36,9 @@ class Pin:
         self._renewing = asyncio.create_task(self._renew())
 
     async def remove(self) -> None:
-        if self._renewing:
-            self._renewing.cancel()
+        if not self._renewing:
+            return
+        self._renewing.cancel()
         with contextlib.suppress(PgfsError, TimeoutError):
             async with asyncio.timeout(2):
                 await self._database.fetch("delete from pgfs_data.pin where workspace = $1 and id = $2", *self._key)

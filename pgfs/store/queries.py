@@ -2,14 +2,15 @@
 
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import asyncpg
 
-from pgfs.errors import PgfsError, UnavailableError
+from pgfs.errors import PgfsError
 from pgfs.model.dsn import Dsn
 from pgfs.model.refs import Ref
-from pgfs.store.database import REFUSALS, connect, describe
+from pgfs.store.connecting import describe
+from pgfs.store.database import Connection, Database
 
 _PSQL = "pgfs sql without a query opens psql"
 # Python spells these as PostgreSQL does. The server itself spells every other type.
@@ -22,37 +23,52 @@ class Table(NamedTuple):
     rows: list[tuple[str | int | bool | bytes | None, ...]]
 
 
+class _AsConfigured(Database):
+    """The role's own timeouts and planner settings hold for a user's query."""
+
+    _settings: ClassVar[dict[str, str]] = {"jit": "'off'"}
+
+
 async def run(dsn: Dsn, query: str, as_json: bool) -> Table:
     """One statement, in the caller's time zone. It is read-only: history is not changed by a typo.
 
     Columns that are not plain come back as text, or else as JSON.
     """
-    connection = await connect(dsn)
+    database = _AsConfigured(dsn)
     try:
-        async with connection.transaction(readonly=True):
-            here = Ref.here("now")
-            await connection.execute("select pgfs_data.use_zone($1, $2)", here.zone, here.offset)
-            await connection.execute("set local jit = off")
-            statement = await connection.prepare(query)
-            columns = statement.get_attributes()
-            if not columns:
-                raise PgfsError("That statement returns no rows.", _PSQL)
-            if any(column.type.name not in _PLAIN_TYPES for column in columns):
-                statement = await connection.prepare(_spelled_by_server(query, columns, as_json))
-            types = [column.type.name for column in statement.get_attributes()]
-            return Table([column.name for column in columns], types, [tuple(row) for row in await statement.fetch()])
-    except asyncpg.PostgresError as error:
-        hint = getattr(error, "hint", None)
-        if error.sqlstate in REFUSALS:
-            raise PgfsError(error.args[0], hint or "") from None
-        hint = hint or rf"{_PSQL}, where \dv pgfs.* and \df pgfs.* list what there is"
-        raise PgfsError(f"The query failed: {describe(error)}.", hint) from None
-    except asyncpg.InterfaceError as error:
-        raise PgfsError(f"The query failed: {describe(error)}.", _PSQL) from None
-    except OSError as error:
-        raise UnavailableError(f"The database failed: {describe(error)}.", "pgfs doctor") from None
+        return await database.repeating(lambda connection: _run(connection, query, as_json))
+    except PgfsError as failure:
+        error = failure.__cause__
+        if isinstance(error, asyncpg.PostgresError) and not (error.sqlstate or "").startswith(("PF", "08", "40")):
+            hint = getattr(error, "hint", None) or rf"{_PSQL}, where \dv pgfs.* and \df pgfs.* list what there is"
+            raise PgfsError(f"The query failed: {describe(error)}.", hint) from None
+        raise
     finally:
+        await database.close()
+
+
+async def _run(connection: Connection, query: str, as_json: bool) -> Table:
+    # It is rolled back, so that a setting which the query changes does not stay in a pooler's session.
+    await connection.execute("begin read only")
+    try:
+        here = Ref.here("now")
+        await connection.execute("select pgfs_data.use_zone($1, $2)", here.zone, here.offset)
+        statement = await connection.prepare(query)
+        columns = statement.get_attributes()
+        if not columns:
+            raise PgfsError("That statement returns no rows.", _PSQL)
+        if any(column.type.name not in _PLAIN_TYPES for column in columns):
+            statement = await connection.prepare(_spelled_by_server(query, columns, as_json))
+        types = [column.type.name for column in statement.get_attributes()]
+        table = Table([column.name for column in columns], types, [tuple(row) for row in await statement.fetch()])
+    except (PgfsError, asyncpg.PostgresError):
         connection.terminate()
+        raise
+    except asyncpg.InterfaceError as error:
+        connection.terminate()
+        raise PgfsError(f"The query failed: {describe(error)}.", _PSQL) from None
+    await connection.execute("rollback")
+    return table
 
 
 def _spelled_by_server(query: str, columns: Sequence[asyncpg.Attribute], as_json: bool) -> str:

@@ -1,6 +1,7 @@
 """A network that misbehaves on request: a TCP proxy on loopback, in front of a private server's Unix socket."""
 
 import contextlib
+import math
 import re
 import socket
 import struct
@@ -23,6 +24,9 @@ class Proxy:
         """Seconds added to each reply."""
         self.replied_bytes = 0
         self.refusing = False
+        self.idle_seconds = math.inf
+        """A connection that was idle for longer leads nowhere, and neither end is told."""
+        self.swallowed = 0
         self.flowing = threading.Event()
         """Clear it to stall every connection, new ones too."""
         self.flowing.set()
@@ -83,7 +87,12 @@ class Proxy:
             self._links.discard(link)
 
     def _pump_requests(self, link):
+        used = time.monotonic()
         while data := link.client.recv(1 << 18):
+            if time.monotonic() - used > self.idle_seconds:
+                self.swallowed += 1
+                continue
+            used = time.monotonic()
             self.flowing.wait()
             for statement in link.statements(data):
                 with self._lock:

@@ -1,0 +1,13 @@
+import pytest
+
+from tests.support import clusters, programs
+
+
+@pytest.fixture(params=["installed", pytest.param("newest", marks=pytest.mark.long)])
+def site(request, machines):
+    """With the PostgreSQL that pgfs finds, and with conda-forge's newest."""
+    with clusters.Site(
+        machines.scratch, programs.find("postgres").parent if request.param == "newest" else None
+    ) as site:
+        yield site
+        machines().unmount_all()
