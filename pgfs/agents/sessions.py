@@ -36,8 +36,8 @@ def actor_of(agent: str, session: str) -> str:
     return paths.storable(f"{agent}-{session[-8 if len(session) == _UUID_LENGTH else -32 :]}")
 
 
-def named_actor(environment: Mapping[str, str]) -> str | None:
-    return paths.as_text(os.fsencode(environment.get(ACTOR, ""))[:LONGEST_ACTOR]) or None
+def named_actor(environment: Mapping[str, str], variable: str = ACTOR) -> str | None:
+    return paths.as_text(os.fsencode(environment.get(variable, ""))[:LONGEST_ACTOR]) or None
 
 
 def step_variable(workspace_uuid: str, step: int) -> str:

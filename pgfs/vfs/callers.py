@@ -8,7 +8,7 @@ from typing import Protocol
 import trio
 from msgspec.structs import replace
 
-from pgfs.agents import processes
+from pgfs.agents import processes, sessions
 from pgfs.agents.attribution import Attribution, Identity
 from pgfs.model import paths
 from pgfs.model.operations import Caller
@@ -16,6 +16,8 @@ from pgfs.vfs.waiting import NotYet
 
 _REMEMBERED_THREADS = 400  # each holds a descriptor
 _PATIENCE_SECONDS = 1
+_OUTSIDE_ACTOR = "PGFS_OUTSIDE_ACTOR"
+"""In the daemon's environment: the agent in other pid namespaces, of whose processes it can tell nothing."""
 
 
 class Credentials(Protocol):
@@ -42,6 +44,8 @@ class Callers:
     def __init__(self, attribution: Attribution) -> None:
         self._attribution = attribution
         self._threads: OrderedDict[int, _Thread] = OrderedDict()
+        name = sessions.named_actor(os.environ, _OUTSIDE_ACTOR)
+        self._outsider = Caller(name, is_agent=name is not None)
 
     def identify(self, credentials: Credentials, path: bytes) -> Caller:
         """`path` is the one that it writes."""
@@ -49,7 +53,7 @@ class Callers:
         try:
             thread, stat = self._stat(tid)
         except OSError:
-            return Caller()
+            return Caller() if tid else self._outsider
         # exec moves the environment, and the name usually changes too.
         name = stat[stat.index(b"(") + 1 : stat.rindex(b")")]
         program = (name, uid, stat.rsplit(b" ", 5)[1:5], self._attribution.generation)
