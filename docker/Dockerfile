@@ -8,11 +8,11 @@ WORKDIR /source
 COPY pyproject.toml README.md ./
 COPY schema schema
 COPY pgfs pgfs
-RUN /opt/pgfs/bin/pip install --no-cache-dir --disable-pip-version-check .
+RUN /opt/pgfs/bin/pip install --no-cache-dir --disable-pip-version-check '.[s3]'
 
 FROM debian:bookworm-slim
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends ca-certificates fuse3 python3 tini \
+    && apt-get install -y --no-install-recommends ca-certificates fuse3 postgresql-client python3 tini \
     && rm -rf /var/lib/apt/lists/* \
     && install -d -m 700 /var/lib/pgfs \
     && ln -s /opt/pgfs/bin/pgfs /usr/local/bin/pgfs
