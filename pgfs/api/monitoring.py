@@ -17,9 +17,12 @@ from pgfs.model.health import Health, MountHealth, State
 from pgfs.model.measurements import Measurements
 
 T = TypeVar("T")
+_Verdict = tuple[State, str | None, str | None]
+"""With its cause and hint."""
 
 _AT_ONCE = 256
 _REPLY_SECONDS = 1
+_LOOK_SECONDS = 1  # the longest that a sound mount goes without a look at its branch
 _SYMLINKS = 40
 
 
@@ -39,9 +42,7 @@ def health(directory: str | None, workspace: str | None, seconds: float, most_la
     """Of the mount that the directory is in, or else of all. It takes about twice these seconds at most."""
 
     def examine(record: Record) -> MountHealth:
-        state, cause, hint = _examine(record, seconds, most_lag)
-        said = (text and paths.storable(text) for text in (cause, hint))
-        return MountHealth(record.spelled_path, record.branch.workspace, record.branch.name, state, *said)
+        return _examine(record, seconds, most_lag)
 
     if directory is None:
         found = _of_each(examine, _expected(workspace))
@@ -53,25 +54,43 @@ def health(directory: str | None, workspace: str | None, seconds: float, most_la
     return Health(bool(found) and all(mount.state == "ok" for mount in found), found)
 
 
-def _examine(record: Record, seconds: float, most_lag: float) -> tuple[State, str | None, str | None]:
+def _examine(record: Record, seconds: float, most_lag: float) -> MountHealth:
+    rescue = None
     try:
-        backlog = ask_within(record, protocol.Measure(), Measurements, seconds).backlog
-        if rescue := backlog.rescue_branch:
-            cause = f"Another writer took over {record.branch}, and this mount's queue went to branch {rescue}."
-            return "rescued", cause, shlex.join(["pgfs", "-C", str(record.path), "status"])
+        measured = ask_within(record, protocol.Measure(), Measurements, seconds)
+        rescue = measured.backlog.rescue_branch
         answer: type[str | None] = str | None  # type: ignore[assignment]
         if problem := ask_within(record, protocol.Probe(seconds), answer, seconds + _REPLY_SECONDS):
-            return "unreachable", problem, "pgfs doctor; the mount keeps its queue, and carries on when it is back"
+            verdict: _Verdict = "unreachable", problem, "pgfs doctor; the mount carries on when the database is back"
+        else:
+            verdict = _judge(record, measured, most_lag)
     except PgfsError as error:
         state: State = (
             "dead" if isinstance(error, NotRunning) else "stuck" if isinstance(error, Unresponsive) else "failing"
         )
-        return state, error.cause, error.hint
+        verdict = state, error.cause, error.hint
+    state, *said = verdict
+    cause, hint = (text and paths.storable(text) for text in said)
+    return MountHealth(record.spelled_path, record.branch.workspace, record.branch.name, state, cause, hint, rescue)
+
+
+def _judge(record: Record, measured: Measurements, most_lag: float) -> _Verdict:
+    """Of a mount whose database answers."""
+    backlog, share = measured.backlog, measured.share
+    log, load = f"read {record.log}", "look for locks and load in pg_stat_activity"
     if backlog.problem:
-        return "failing", backlog.problem, f"read {record.log}"
+        return "failing", backlog.problem, log
+    if share and share.is_rejoining:
+        return "rejoining", f"Another writer took over {record.branch}, and this mount has yet to return to it.", log
     if backlog.seconds > most_lag:
         cause = f"The oldest of {backlog.operations:,} queued operations has waited for {backlog.seconds:.1f} seconds."
-        return "stalled", cause, "look for locks and load in pg_stat_activity"
+        return "stalled", cause, load
+    if share and share.stale_seconds > most_lag + _LOOK_SECONDS:
+        return "behind", f"It has not caught up with {record.branch} for {share.stale_seconds:.1f} seconds.", load
+    if share and share.waiting_seconds > most_lag:
+        holder = share.holder or "another writer"
+        cause = f"Writes have waited for {share.waiting_seconds:.1f} seconds for {holder} to let go of the branch."
+        return "waiting", cause, "run pgfs health on the machine of that writer"
     return "ok", None, None
 
 

@@ -18,8 +18,11 @@ _FAMILIES = {
     "queue_operations": ("gauge", "Operations that are acknowledged and not yet committed."),
     "queue_bytes": ("gauge", "Their size in the spool."),
     "queue_age_seconds": ("gauge", "How long the oldest of them has waited."),
-    "commit_failing": ("gauge", "1 while the committer reports a problem."),
-    "rescued": ("gauge", "1 if the mount's queue went to a rescue branch."),
+    "failing": ("gauge", "1 while the mount cannot reach its database, commit to it or use its branch."),
+    "lease_held": ("gauge", "1 while the mount holds its branch's lease."),
+    "lease_wait_seconds": ("gauge", "How long requests have now been waiting for the lease."),
+    "staleness_seconds": ("gauge", "Time since the mount last knew that it had all that others had committed."),
+    "rescues": ("counter", "Times that the mount rejoined after its queue went to a rescue branch."),
     "commit_lag_seconds": ("histogram", "From each operation's acknowledgement to its commit."),
     "committed_operations": ("counter", "Operations that were committed."),
     "committed_bytes": ("counter", "Their size in the spool."),
@@ -64,8 +67,12 @@ def _samples(measured: Measurements) -> Iterator[_Sample]:
     yield "queue_operations", {}, backlog.operations
     yield "queue_bytes", {}, backlog.bytes
     yield "queue_age_seconds", {}, backlog.seconds
-    yield "commit_failing", {}, bool(backlog.problem)
-    yield "rescued", {}, bool(backlog.rescue_branch)
+    yield "failing", {}, bool(backlog.problem)
+    if share := measured.share:
+        yield "lease_held", {}, share.holds_lease
+        yield "lease_wait_seconds", {}, share.waiting_seconds
+        yield "staleness_seconds", {}, share.stale_seconds
+        yield "rescues", {}, share.rescues
     yield "commit_lag_seconds", {}, measured.commit_lag
     yield "committed_operations", {}, sum(measured.commit_lag.counts)
     yield "committed_bytes", {}, measured.committed_bytes

@@ -8,5 +8,5 @@ timeout_option = click.option(
 )  # fmt: skip
 lag_option = click.option(
     "--max-lag", type=click.IntRange(1, 86400), default=30, show_default=True, metavar="SECONDS",
-    help="A queue has stalled if its oldest operation has waited for longer.",
+    help="How long a mount may take to commit, to get the lease, or to catch up with its branch.",
 )  # fmt: skip

@@ -258,7 +258,7 @@ class Mount:
                     os.getpid(), dsn, self._state.queue.backlog(), tracks_steps, has_sandbox, member
                 )
             case protocol.Measure():
-                return vitals.measure(self._state, self._cache)
+                return vitals.measure(self._state, self._attendance.sharing if self._attendance else None, self._cache)
             case protocol.Probe():
                 return await vitals.probe(self._bridge, self._database, request.seconds)
             case protocol.Drain():

@@ -16,6 +16,7 @@ from pgfs.daemon.following import Following
 from pgfs.daemon.rejoining import Rejoining
 from pgfs.errors import PgfsError
 from pgfs.model.clock import as_datetime
+from pgfs.model.measurements import Share
 from pgfs.model.reports import Branch, spell
 from pgfs.store import leases
 from pgfs.store.bridge import Bridge
@@ -53,7 +54,10 @@ class Sharing:
         self.write_back: Callable[[], Awaitable[None]] = trio.lowlevel.checkpoint
         self.finish_versions: Callable[[], None] = lambda: None
         self.on_policy: Callable[[], object] = lambda: None
+        self.is_overdue = False
+        """The problem that it reports is the wait for the lease."""
         self._is_swapping = self._has_claimed = False
+        self._current_at = time.monotonic()
         self._contended_at = -float(_CONTENTION_SECONDS)
         self._looked = trio.Event()
         self._running, self._stopped = trio.CancelScope(), trio.Event()
@@ -77,6 +81,13 @@ class Sharing:
         self._lease.stirred.set()
         await looked.wait()
         await self._following.telling.told()
+
+    def share(self) -> Share:
+        now, queue, lease = time.monotonic(), self._queue, self._lease
+        waited = now - lease.wanted_at if lease.waiting and not lease.is_held else 0
+        is_rejoining = bool(queue.progress.rescue_branch)
+        stale = round(now - self._current_at, 3)
+        return Share(lease.is_held, self.standing.holder_place, round(waited, 3), stale, is_rejoining, queue.rescues)
 
     @contextlib.contextmanager
     def swapping(self) -> Iterator[None]:
@@ -111,6 +122,7 @@ class Sharing:
         if self._rejoining and queue.progress.rescue_branch and not self._is_swapping:
             self._membership, self._has_claimed = await self._rejoining.rejoin(), False
         known, was_held = Head(queue.readable, as_datetime(queue.readable_at)), lease.is_held
+        asked_at = time.monotonic()
         earlier, standing = self.standing, await self._bridge.run(self._membership.look(known))
         self.standing = standing
         if standing.policy != earlier.policy:
@@ -120,6 +132,8 @@ class Sharing:
         if standing.is_wanted:
             self._contended_at = time.monotonic()
         if was_held or lease.is_held:
+            if standing.holder == self._membership.id:
+                self._current_at = asked_at
             return await self._hold(standing)
         if self._is_swapping or queue.head != known.version:
             queue.request()  # the committer finds out whether its queue still follows the head
@@ -129,6 +143,7 @@ class Sharing:
         if standing.last_purge != self.last_purge:
             await self._following.forget()
             self.last_purge = standing.last_purge
+        self._current_at = asked_at
         return await self._seek(standing) if self._rejoining else _FOLLOWING
 
     async def _is_usable(self, standing: Standing, known: Head) -> bool:
@@ -137,6 +152,7 @@ class Sharing:
             is_overdue = self._lease.waiting and time.monotonic() > self._lease.wanted_at + 2 * leases.SECONDS
             holder = standing.holder_place or "another writer"
             self._report(f"Writes are waiting for {holder} to let go of the branch." if is_overdue else None)
+            self.is_overdue = bool(is_overdue)
             self._lease.refused_with = None if self._rejoining else errno.EROFS
             return True
         self._report(
@@ -153,7 +169,7 @@ class Sharing:
     def _report(self, problem: str | None) -> None:
         if problem != self._queue.problem:
             log.warning("%s", problem or "The branch can be used again.")
-        self._queue.problem = problem
+        self._queue.problem, self.is_overdue = problem, False
         if not problem and self._queue.readable == self._queue.head:
             self._state.gate.note_progress()
 

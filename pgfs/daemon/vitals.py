@@ -5,8 +5,10 @@ import os
 import resource
 from pathlib import Path
 
+import msgspec
 import trio
 
+from pgfs.daemon.sharing import Sharing
 from pgfs.errors import PgfsError
 from pgfs.fuse import timing
 from pgfs.model.measurements import Measurements
@@ -18,10 +20,12 @@ from pgfs.vfs.state import State
 _PROBES, _PAUSE_SECONDS = 5, 0.05  # each idle connection may have been cut since it was last used
 
 
-def measure(state: State, cache: DiskCache | None) -> Measurements:
-    queue = state.queue
+def measure(state: State, sharing: Sharing | None, cache: DiskCache | None) -> Measurements:
+    queue, backlog, share = state.queue, state.queue.backlog(), sharing.share() if sharing else None
+    if sharing and sharing.is_overdue:
+        backlog = msgspec.structs.replace(backlog, problem=queue.progress.problem)
     return Measurements(
-        queue.backlog(), queue.commit_lag, queue.committed_bytes, timing.requests, timing.errors,
+        backlog, share, queue.commit_lag, queue.committed_bytes, timing.requests, timing.errors,
         state.gate.cache_counts, cache.counts if cache else None, _resident_bytes(),
     )  # fmt: skip
 

@@ -4,7 +4,9 @@ from typing import Literal
 
 import msgspec
 
-State = Literal["ok", "unmounted", "dead", "stuck", "rescued", "unreachable", "failing", "stalled"]
+State = Literal[
+    "ok", "unmounted", "dead", "stuck", "unreachable", "failing", "rejoining", "stalled", "waiting", "behind"
+]
 
 
 class MountHealth(msgspec.Struct, frozen=True):
@@ -14,6 +16,8 @@ class MountHealth(msgspec.Struct, frozen=True):
     state: State
     cause: str | None = None
     hint: str | None = None
+    rescue_branch: str | None = None
+    """Where its queue went when it was last cut off and replaced. It may be ok since."""
 
 
 class Health(msgspec.Struct, frozen=True):

@@ -40,8 +40,25 @@ class DiskCacheCounts(CacheCounts):
     """Entries that were damaged, or could not be read or written."""
 
 
+class Share(msgspec.Struct):
+    """A mount's part in its branch."""
+
+    holds_lease: bool
+    holder: str | None
+    """Whoever had the lease when the mount last looked."""
+    waiting_seconds: float
+    """For how long requests have now been waiting for it."""
+    stale_seconds: float
+    """Since the mount last knew that it had all that others had committed."""
+    is_rejoining: bool
+    rescues: int
+
+
 class Measurements(msgspec.Struct):
     backlog: Backlog
+    """Its problem is never the wait for the lease."""
+    share: Share | None
+    """None for a mount of the past."""
     commit_lag: Histogram
     """Of each operation, from its acknowledgement until the daemon heard of its commit."""
     committed_bytes: int

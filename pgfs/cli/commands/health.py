@@ -37,4 +37,6 @@ def health(target: str | None, timeout: int, max_lag: int, as_json: bool) -> int
             if mount.cause:
                 output.say(f"{'':13}{mount.cause}")
                 output.say(f"{'':13}hint: {mount.hint}")
+            if mount.rescue_branch:
+                output.say(f"{'':13}It was cut off, and what it had queued then went to branch {mount.rescue_branch}.")
     return 0 if report.healthy else 1

@@ -71,7 +71,7 @@ def test_metrics_health_and_the_log_follow_an_outage(machines, network, own_mach
     assert errno_of((mount / ("x" * 300)).touch) == errno.ENAMETOOLONG
     wait_until(lambda: fsync(mount) or metrics(mount)["committed_operations_total"] == 102)
     before = metrics(mount)
-    assert (before["up"], before["queue_operations"], before["commit_failing"]) == (1, 0, 0)
+    assert (before["up"], before["queue_operations"], before["failing"]) == (1, 0, 0)
     assert before["commit_lag_seconds_count"] == before["commit_lag_seconds_bucket +Inf"] == 102
     assert before["request_duration_seconds_count write"] == 100 < before["cache_hits_total memory"]
     assert before["request_duration_seconds_sum write"] > 0 == before["request_errors_total EIO"]
@@ -86,7 +86,7 @@ def test_metrics_health_and_the_log_follow_an_outage(machines, network, own_mach
     network.cut()
     append_lines(mount / "journal", range(10))
     assert state(mount) == "unreachable"
-    wait_until(lambda: metrics(mount)["commit_failing"] and metrics(mount)["queue_operations"] == 11)
+    wait_until(lambda: metrics(mount)["failing"] and metrics(mount)["queue_operations"] == 11)
     waited = metrics(mount)["queue_age_seconds"]
     network.heal()
     fsync(mount)
@@ -164,16 +164,80 @@ def test_health_tells_what_hangs_without_hanging(mount_remotely, network, monkey
     assert not is_running(mount.pid)
 
 
-@pytest.mark.long
-def test_health_points_to_a_rescue_branch(mount_remotely, network, own_machine):
+@contextlib.contextmanager
+def locked(machine, statement):
+    """Holds what the statement locks."""
+    command = ["psql", "-qAtX", "-v", "ON_ERROR_STOP=1", machine.run("server", "dsn").stdout.strip()]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as psql:
+        print(f"begin; {statement}; select 'locked';", file=psql.stdin, flush=True)
+        assert psql.stdout.readline() == "locked\n"
+        yield
+
+
+def test_a_mount_is_healthy_again_after_a_rescue(mount_remotely, network, own_machine):
     mount = mount_remotely()
+    assert (metrics(mount)["lease_held"], metrics(mount)["rescues_total"]) == (1, 0)
     network.refusing = True
     network.cut()
+    own_machine.psql("delete from pgfs_data.member")
     mount.sh("echo queued > a")
-    own_machine.mount("other", "-w", "work").sh("echo other > a && sync a")
+    other = own_machine.mount("other", "-w", "work")
+    other.sh("echo other > a && sync a")
+    assert (state(mount), state(other)) == ("unreachable", "ok")
     network.heal()
-    wait_until(lambda: state(mount) == "rescued")
-    assert metrics(mount)["rescued"] == 1
+    wait_until(lambda: metrics(mount)["rescues_total"] == 1)
+    wait_until(lambda: state(mount) == "ok")
+    (rescue,) = other.json("status")["rescue_branches"]
+    assert mount.json("health")["mounts"][0]["rescue_branch"] == rescue
+    assert rescue in mount.run("health").stdout
+    assert errno_of(fsync, mount / "a") == errno.EIO
+    mount.sh("echo again >> a && sync a")
+    after = metrics(mount)
+    assert (after["rescues_total"], after["lease_held"], after["failing"], after["queue_operations"]) == (1, 1, 0, 0)
+
+
+@pytest.mark.long
+def test_health_tells_when_a_follower_is_behind_cut_off_or_without_a_branch(machines, network, own_machine):
+    writer = own_machine.mount("work")
+    writer.run("fork", "side")
+    follower = machines(dsn=network.dsn).mount("follower", "-w", "work", "--read-only")
+    of_side = follower.machine.mount("side", "-w", "work/side", "--read-only")
+    assert (state(follower), metrics(follower)["lease_held"], metrics(follower)["failing"]) == ("ok", 0, 0)
+
+    network.refusing = True
+    network.cut()
+    assert state(follower) == "unreachable"
+    wait_until(lambda: metrics(follower)["failing"] and metrics(follower)["staleness_seconds"] > 2)
+    writer.sh("touch new && sync new")
+    with locked(own_machine, "lock pgfs_data.entry_version"):
+        network.heal()
+        wait_until(lambda: state(follower, "--max-lag", 1) == "behind")
+    wait_until(lambda: state(follower, "--max-lag", 1) == "ok")
+    assert os.listdir(follower) == ["new"]
+
+    writer.run("delete", "branch", "side", "--yes")
+    wait_until(lambda: state(of_side) == "failing")
+    assert "work/side was deleted" in of_side.machine.run("health", status=1).stdout
+
+
+@pytest.mark.long
+def test_health_names_the_holder_that_writes_wait_for(mount_remotely, own_machine):
+    holder, other = mount_remotely(), own_machine.mount("other", "-w", "work")
+    holder.sh("touch first && sync first")
+    assert (state(other), metrics(other)["lease_held"], metrics(holder)["lease_held"]) == ("ok", 0, 1)
+    os.kill(committer := crashes.helper(holder.pid, "committer"), signal.SIGSTOP)
+    (holder / "queued").mkdir()
+    with subprocess.Popen(["timeout", "100", "mkdir", other / "waits"]) as waiting:
+        try:
+            wait_until(lambda: metrics(other)["lease_wait_seconds"] > 11, 60)  # by then the mount reports it
+            assert (state(other), state(other, "--max-lag", 5)) == ("ok", "waiting")
+            assert str(holder.path) in own_machine.run("health", "--max-lag", 5, status=1).stdout
+            assert "Writes are waiting" in other.log_text()
+            assert metrics(other)["staleness_seconds"] < 5
+            assert (metrics(other)["failing"], state(holder, "--max-lag", 5)) == (0, "stalled")
+        finally:
+            os.kill(committer, signal.SIGCONT)
+    assert (waiting.returncode, state(other, "--max-lag", 5), metrics(other)["lease_wait_seconds"]) == (0, "ok", 0)
 
 
 @pytest.mark.long
