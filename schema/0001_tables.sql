@@ -1,6 +1,14 @@
 -- The stored model. docs/storage.md explains it; the rules stand beside the columns.
 -- Large tables carry no foreign keys: one function writes each batch, and `pgfs check` verifies it.
 
+-- It rises with each promotion of a standby. A server that does not tell gives 0.
+create function pgfs_data.wal_timeline() returns integer language plpgsql as $$
+begin
+    return ('x' || left(pg_walfile_name(pg_current_wal_lsn()), 8))::bit(32)::integer;
+exception when others then
+    return 0;
+end $$;
+
 create table pgfs_data.workspace (
     id           integer generated always as identity primary key,
     uuid         uuid not null unique default gen_random_uuid(),  -- the same on every server
@@ -8,6 +16,7 @@ create table pgfs_data.workspace (
     created_at   timestamptz not null,
     key_check    bytea,                       -- if it is encrypted: a salt, and what its key derives from that
     next_inode   bigint not null default 2,   -- 1 is the root; numbers are never reused
+    wal_timeline integer not null default pgfs_data.wal_timeline(),  -- when next_inode last rose
     next_segment integer not null default 1,  -- never 0, so that `v1` is free to be a name
     next_step    bigint not null default 1,   -- taken under this row's lock, so steps commit in order
     next_entry   bigint not null default 1,   -- numbers decisions, effects, reviews and policies

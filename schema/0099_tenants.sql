@@ -114,7 +114,8 @@ create policy own_erasing on pgfs_data.member as restrictive for delete using (p
 
 -- No token makes a workspace, nor sets a column that is not named here.
 call pgfs_data.conceal('workspace');
-grant select, delete, update (name, next_inode, next_segment, next_step, next_entry, deleted_at, retention, collected_at)
+grant select, delete,
+      update (name, next_inode, wal_timeline, next_segment, next_step, next_entry, deleted_at, retention, collected_at)
     on pgfs_data.workspace to public;
 create policy reading on pgfs_data.workspace for select
 using ((select pgfs_data.granted_mask())[id] and id = any ((select pgfs_data.granted('read'))::integer[]));
@@ -146,7 +147,7 @@ begin
     -- A name that is taken would be refused, and so be known.
     perform pgfs_data.insist(old.name in (new.name, new.name || '@deleted-' || old.id)
                              or new.name = old.name || '@deleted-' || old.id, 'a workspace keeps its name');
-    if not (pgfs_data.differ_only_in(old, new, 'next_inode', 'next_segment', 'next_step', 'next_entry')
+    if not (pgfs_data.differ_only_in(old, new, 'next_inode', 'wal_timeline', 'next_segment', 'next_step', 'next_entry')
             and new.next_inode - old.next_inode <= 1 << 30 and new.next_segment - old.next_segment <= 1
             and new.next_step - old.next_step <= 1 and new.next_entry - old.next_entry <= 1) then
         perform pgfs_data.require(old.id, 'admin');

@@ -118,7 +118,7 @@ def _replication(row: Row, is_standby: bool) -> Finding:
     if row["awaited"]:
         return Finding("replication", True, f"synchronous: fsync waits for {row['awaited']}")
     cause = "Asynchronous, so a failover can lose what was fsynced." if row["standbys"] else "No standby is connected."
-    return Finding("replication", False, cause, "see docs/postgresql.md", optional=True)
+    return Finding("replication", False, cause, "see docs/failover.md", optional=True)
 
 
 async def _schema(database: Database) -> Finding:
@@ -150,4 +150,9 @@ def _mounts() -> Iterator[Finding]:
         cause = f"{spool} holds writes to {branch} that its database has not received."
         yield Finding(
             "spool", False, cause, f"on that database, run {shlex.join(['pgfs', '-w', str(branch), 'status'])}"
+        )
+    for spool, branch in writers.stranded():
+        cause = f"{spool} holds writes to {branch} that follow history which its database has lost."
+        yield Finding(
+            "spool", False, cause, f"delete it; or, on a server that has that history, drop its {spool.suffix}"
         )

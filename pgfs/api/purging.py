@@ -112,9 +112,9 @@ def _holding_branches(workspace: "Workspace", progress: Show) -> Iterator[tuple[
 
 
 def _clear_this_machine(workspace: "Workspace", target: str | Secret) -> list[Remnant]:
-    """Mounts of the past, torn spools, the disk cache and daemons' logs."""
+    """Mounts of the past, spools that were set aside, the disk cache and daemons' logs."""
     key, remnants = workspace.branch.workspace_key, []
-    writers.erase_torn_spools(workspace.branch)
+    writers.erase_kept_spools(workspace.branch)
     try:
         cache_files.drop(key)
     except OSError as error:

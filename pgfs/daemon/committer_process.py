@@ -20,7 +20,7 @@ from pgfs.daemon import logs, settings
 from pgfs.errors import DamageError, NoRoomError, PgfsError
 from pgfs.model.progress import Progress
 from pgfs.store import leases, writers
-from pgfs.store.batches import BatchWriter, SpoolLabel
+from pgfs.store.batches import BatchWriter, SpoolLabel, StrandedError
 from pgfs.store.database import Database
 
 log = logging.getLogger("pgfs.committer")
@@ -78,6 +78,8 @@ class Committer:
                 pause = 0.02
             except PgfsError as error:
                 self._report(error)
+                if self._daemon_is_gone and isinstance(error, StrandedError):
+                    return
                 self._renew_at = 0  # a batch that is found committed may not have reached the standby yet
                 await asyncio.sleep(pause)
                 pause = min(pause * 2, _LONGEST_PAUSE)
@@ -91,6 +93,9 @@ class Committer:
                 self._report(None)
         if self._daemon_is_gone:
             if not await self._batches.commit_next():
+                self._batches.doubt()  # after a failover, the spool may have what the database has lost
+                if await self._batches.commit_next():
+                    return True
                 workspace = self._label.branch.workspace_id
                 await writers.retire(self._database, workspace, self._spool, self._batches.unread_bytes())
                 await self._database.close()

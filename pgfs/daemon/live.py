@@ -15,7 +15,7 @@ from pgfs.daemon.registry import Record
 from pgfs.daemon.sharing import Sharing
 from pgfs.daemon.telling import Telling
 from pgfs.daemon.writing import Writing
-from pgfs.errors import NoRoomError, PgfsError, UnavailableError
+from pgfs.errors import DamageError, NoRoomError, PgfsError, UnavailableError
 from pgfs.history import rollback, savepoints
 from pgfs.model import paths
 from pgfs.model.clock import as_microseconds, next_time
@@ -24,6 +24,7 @@ from pgfs.model.refs import Ref
 from pgfs.model.reports import Extras, Holder, Rollback, Savepoint
 from pgfs.model.versions import View, distance
 from pgfs.store import edits
+from pgfs.store.batches import AFTER_MISSING_HISTORY
 from pgfs.store.bridge import Bridge
 from pgfs.store.database import Database, persist
 from pgfs.store.trees import Trees
@@ -69,6 +70,11 @@ class LiveBranch:
                 await self.write_back()
         if not self._filesystem.commit_at_once():
             await self._bounded(self._state.queue.drain)
+        self._require_history()
+
+    def _require_history(self) -> None:
+        if self._state.queue.is_halted:
+            raise DamageError(self._sharing.loss, AFTER_MISSING_HISTORY)
 
     async def savepoint(self, name: str | None, message: str | None, caller: Caller, extras: Extras) -> Savepoint:
         async with self._holding():
@@ -241,6 +247,7 @@ class LiveBranch:
         queue = self._state.queue
         async with self.taking_turn():
             await self._bounded(queue.lease.wait)
+            self._require_history()
             if not queue.lease.is_held:
                 raise PgfsError(queue.problem or f"{self._branch} cannot be written.", "pgfs status")
             yield

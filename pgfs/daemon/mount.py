@@ -31,7 +31,7 @@ from pgfs.daemon.sandbox.sandbox import Sandbox
 from pgfs.daemon.settings import Server
 from pgfs.daemon.telling import Telling
 from pgfs.daemon.writing import Writing
-from pgfs.errors import PgfsError, RefusedError, UnavailableError, UsageError
+from pgfs.errors import DamageError, PgfsError, RefusedError, UnavailableError, UsageError
 from pgfs.fuse.notifier import Notifier
 from pgfs.fuse.session import Session
 from pgfs.history import rollback
@@ -263,7 +263,8 @@ class Mount:
                 return await vitals.probe(self._bridge, self._database, request.seconds)
             case protocol.Drain():
                 if self._live:
-                    with trio.move_on_after(request.seconds or math.inf):
+                    excused = [DamageError] if request.seconds else []
+                    with trio.move_on_after(request.seconds or math.inf), contextlib.suppress(*excused):
                         await self._live.drain(request.write_back)
                 return None
             case protocol.Borrow():

@@ -77,6 +77,8 @@ class RunningSteps:
 
         async def write() -> None:
             await self._queue.drain()  # so whoever sees that it has ended also sees its work
+            if self._queue.is_halted:  # its number may be another step's by now
+                return
             await self._errands.insist(
                 lambda: steps.finish(self._database, self._branch, step, status, exit_status, text, at)
             )

@@ -17,8 +17,9 @@ from pgfs.daemon.rejoining import Rejoining
 from pgfs.errors import PgfsError
 from pgfs.model.clock import as_datetime
 from pgfs.model.measurements import Share
-from pgfs.model.reports import Branch, spell
+from pgfs.model.reports import Branch
 from pgfs.store import leases
+from pgfs.store.batches import AFTER_MISSING_HISTORY, missing_history
 from pgfs.store.bridge import Bridge
 from pgfs.store.leases import Membership, Standing
 from pgfs.store.workspaces import Head
@@ -49,6 +50,8 @@ class Sharing:
         self._branch, self._state, self._queue, self._lease = branch, state, state.queue, state.queue.lease
         self._bridge, self._membership, self._following, self._rejoining = bridge, membership, following, rejoining
         self.standing, self.last_purge = standing, standing.last_purge
+        self.loss = ""
+        """Why the queue is halted."""
         self.turn = trio.Lock()
         """Whoever has it keeps the lease from being handed over."""
         self.write_back: Callable[[], Awaitable[None]] = trio.lowlevel.checkpoint
@@ -123,7 +126,13 @@ class Sharing:
             self._membership, self._has_claimed = await self._rejoining.rejoin(), False
         known, was_held = Head(queue.readable, as_datetime(queue.readable_at)), lease.is_held
         asked_at = time.monotonic()
-        earlier, standing = self.standing, await self._bridge.run(self._membership.look(known))
+        try:
+            earlier, standing = self.standing, await self._bridge.run(self._membership.look(known))
+        except leases.GoneError as error:
+            if self.standing.is_deleted:
+                raise
+            self._halt(f"{error.cause} It was erased, or a standby that was behind has taken over.")
+            return _ALONE
         self.standing = standing
         if standing.policy != earlier.policy:
             self.on_policy()
@@ -147,24 +156,28 @@ class Sharing:
         return await self._seek(standing) if self._rejoining else _FOLLOWING
 
     async def _is_usable(self, standing: Standing, known: Head) -> bool:
-        self._state.loader.is_halted = not standing.has_history
-        if standing.has_history and not standing.is_deleted:
+        self._queue.set_halted(not standing.has_history)
+        if not standing.has_history:
+            self._halt(missing_history(known.version))
+        elif standing.is_deleted:
+            self._report(f"{self._branch} was deleted.")
+            self._lease.refuse(errno.EROFS)
+        else:
             is_overdue = self._lease.waiting and time.monotonic() > self._lease.wanted_at + 2 * leases.SECONDS
             holder = standing.holder_place or "another writer"
             self._report(f"Writes are waiting for {holder} to let go of the branch." if is_overdue else None)
             self.is_overdue = bool(is_overdue)
             self._lease.refused_with = None if self._rejoining else errno.EROFS
             return True
-        self._report(
-            f"{self._branch} was deleted."
-            if standing.has_history
-            else f"History is missing: the database no longer has {spell(known.version)}, which it had committed."
-            " A standby that was behind may have taken over. Copy out what you need, and mount again."
-        )
-        self._lease.refuse(errno.EROFS if standing.has_history or not self._rejoining else errno.EIO)
         if standing.holder == self._membership.id:
             await self._give_up(standing)
         return False
+
+    def _halt(self, loss: str) -> None:
+        self.loss = loss
+        self._queue.set_halted(True)
+        self._report(f"{loss} Next: {AFTER_MISSING_HISTORY}.")
+        self._lease.refuse(errno.EIO if self._rejoining else errno.EROFS)
 
     def _report(self, problem: str | None) -> None:
         if problem != self._queue.problem:

@@ -34,21 +34,22 @@ async def create(
     if name is not None:
         await _validate(database, branch, name)
     while True:
-        row = await database.row(
-            f"""
-            insert into pgfs_data.savepoint
-            select $1, $2, coalesce($3, 'save-' || 1 + greatest(
-                       0, (select max(substr(name, 6)::numeric) from pgfs_data.savepoint
-                           where workspace = $1 and branch = $2 and name ~ '^save-[0-9]+$'),
-                       (select max(substr(name, 6)::numeric) from pgfs_data.savepoints_of($1, $2)
-                        where $2 > 1 and name ~ '^save-[0-9]+$'))),
-                   $4, $5, $6, $7, false, $8, $9, $10
-            where not exists (select from pgfs_data.savepoint
-                              where workspace = $1 and branch = $2 and version = $4 and created_at = $5)
-            on conflict do nothing returning {_COLUMNS}
-            """,
-            branch.workspace_id, branch.id, name, version, at, message, actor, *msgspec.structs.astuple(extras),
-        )  # fmt: skip
+        async with database.connection() as connection:
+            row = await connection.fetchrow(
+                f"""
+                insert into pgfs_data.savepoint
+                select $1, $2, coalesce($3, 'save-' || 1 + greatest(
+                           0, (select max(substr(name, 6)::numeric) from pgfs_data.savepoint
+                               where workspace = $1 and branch = $2 and name ~ '^save-[0-9]+$'),
+                           (select max(substr(name, 6)::numeric) from pgfs_data.savepoints_of($1, $2)
+                            where $2 > 1 and name ~ '^save-[0-9]+$'))),
+                       $4, $5, $6, $7, false, $8, $9, $10
+                where not exists (select from pgfs_data.savepoint
+                                  where workspace = $1 and branch = $2 and version = $4 and created_at = $5)
+                on conflict do nothing returning {_COLUMNS}
+                """,
+                branch.workspace_id, branch.id, name, version, at, message, actor, *msgspec.structs.astuple(extras),
+            )  # fmt: skip
         row = row or await database.row(
             f"select {_COLUMNS} from pgfs_data.savepoint where workspace = $1 and branch = $2 and created_at = $3",
             branch.workspace_id, branch.id, at,

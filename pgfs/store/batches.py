@@ -20,13 +20,25 @@ from pgfs.store import keyring, leases, rows, segments
 from pgfs.store.ciphers import Cipher
 from pgfs.store.contents import ContentWriter, Cuts
 from pgfs.store.database import Database
-from pgfs.store.spool import SpoolReader, time_before
+from pgfs.store.spool import SpoolReader, last_discarded, time_before
 from pgfs.store.trees import Trees
 
 log = logging.getLogger(__name__)
 
 _REMOVALS_PER_CHECKPOINT = 100
 _MOST_OPERATIONS = 20_000
+AFTER_MISSING_HISTORY = "copy out what you need, run pgfs unmount --force on the mount, and mount it again"
+
+
+def missing_history(version: int) -> str:
+    return (
+        f"History is missing: the database no longer has {spell(version)}, which it had committed."
+        " A standby that was behind may have taken over."
+    )
+
+
+class StrandedError(DamageError):
+    """A spool follows a version that the database does not have."""
 
 
 class SpoolLabel(msgspec.Struct, frozen=True):
@@ -105,6 +117,10 @@ class BatchWriter:
         self._reader = reader
         return batch is not None
 
+    def doubt(self) -> None:
+        """Makes the next commit_next() ask the database what it has."""
+        self._reader = self._ahead = None
+
     def unread_bytes(self) -> int:
         assert self._reader is not None
         return self._reader.unread_bytes()
@@ -123,6 +139,8 @@ class BatchWriter:
         position, self._shift, self._branch, name = last or (self._label.head, 0, self._label.branch.id, None)
         if position < self.committed:
             raise self._history_is_missing(self.committed)
+        if (discarded := last_discarded(self._spool)) > position:
+            raise self._history_is_missing(discarded)
         self.committed = position
         self.rescue_branch = name if self._shift else None
         self._view = ()
@@ -193,8 +211,5 @@ class BatchWriter:
             await leases.try_acquire(connection, self._workspace, branch, writer)
         log.error("another writer took over %s; the queue goes to branch %s", self._label.branch, name)
 
-    def _history_is_missing(self, version: int) -> DamageError:
-        return DamageError(
-            f"The database no longer has {spell(version)}, which the queued operations follow.",
-            f"bring back the server that had it; the queue is kept in {self._spool}",
-        )
+    def _history_is_missing(self, version: int) -> StrandedError:
+        return StrandedError(missing_history(version), AFTER_MISSING_HISTORY)

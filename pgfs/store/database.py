@@ -43,7 +43,20 @@ _SETTINGS = {
     "transaction_timeout": "'0'",
     "idle_in_transaction_session_timeout": "'0'",
     "idle_session_timeout": "'0'",
+    # Or each attempt that gave up waiting for a lock would leave its session behind. Not all systems have it.
+    "client_connection_check_interval": "case when version() like '%linux%' then '2s' else '0' end",
 }
+# PostgreSQL never ends a wait for the standby because its client has gone. The lock keeps that to one session.
+_SETTLE = """
+    do $$ begin
+        if current_setting('synchronous_standby_names') <> '' then
+            perform pg_advisory_xact_lock(1885824629, 0);
+            perform pg_logical_emit_message(true, 'pgfs', '');
+        end if;
+    exception when insufficient_privilege then
+        null;
+    end $$
+"""
 _UNCONFIRMED = "a commit stopped waiting for the synchronous standby"
 _IDLE_SECONDS = 30
 _TRUSTED_SECONDS, _PING_SECONDS = 5, 2
@@ -76,6 +89,7 @@ class Database:
 
     @asynccontextmanager
     async def connection(self, is_for_commits: bool = True) -> AsyncIterator[Connection]:
+        """If one for commits is lost, all that follows waits until a synchronous standby has caught up."""
         async with self._slots:
             connection = await self._take()
             # Aborting, unlike cancelling, also ends a transaction's attempt to roll back.
@@ -180,10 +194,7 @@ class Database:
         So before anyone asks what became of a commit, wait until the standby has a later one.
         """
         doubts = self._doubts
-        await connection.execute(
-            "do $$ begin if current_setting('synchronous_standby_names') <> ''"
-            " then perform pg_logical_emit_message(true, 'pgfs', ''); end if; end $$"
-        )
+        await connection.execute(_SETTLE)
         if connection.is_unconfirmed:
             raise ConnectionError(_UNCONFIRMED)
         self._settled = max(self._settled, doubts)

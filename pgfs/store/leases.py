@@ -24,6 +24,10 @@ REMEMBERED = timedelta(hours=1)
 _RESCUE_WINDOW = timedelta(days=30)
 
 
+class GoneError(PgfsError):
+    """The database has no row for the branch."""
+
+
 class Standing(NamedTuple):
     """A branch, as one of its members sees it."""
 
@@ -132,7 +136,7 @@ class Membership:
             self._patient_until, self._has_failed = None, True
             raise
         if row is None:
-            raise PgfsError(f"{self._branch} no longer exists.", "pgfs workspaces")
+            raise GoneError(f"{self._branch} no longer exists.", "pgfs workspaces")
         if self._patient_until is None:
             grace = _GRACE_SECONDS_AFTER_OUTAGE if self._has_failed else _GRACE_SECONDS
             self._patient_until = time.monotonic() + grace
@@ -153,7 +157,7 @@ class Membership:
         async with self._in_order:
             if self.beat_due_in() < 0:
                 await self._beat()
-            async with self.database.connection() as connection:
+            async with self.database.connection(is_for_commits=False) as connection:
                 is_ours = await _take(connection, *self._key, standing.holder)
             self._is_in_line = self._is_in_line and not is_ours
         return is_ours

@@ -25,7 +25,7 @@ class Pin:
     async def place(self) -> None:
         """Where the database takes no writes there is no pin, and a read that gc overtakes is refused."""
         try:
-            async with self._database.connection() as connection:
+            async with self._database.connection(is_for_commits=False) as connection:
                 if connection.is_read_only:
                     return
             await self._put()

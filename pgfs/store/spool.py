@@ -170,6 +170,17 @@ class SpoolReader:
         return f"{self._directory}/{first:020}"
 
 
+def last_discarded(directory: Path) -> int:
+    """The version before its oldest, if that was in it too, and so was committed. Else 0."""
+    with contextlib.suppress(FileNotFoundError):  # a purge erases them
+        for oldest in sorted(directory.glob("[0-9]*"))[:1]:
+            with oldest.open("rb") as file:
+                opening = _opened(file.read(OPENING_BYTES))
+            if opening and not opening[1]:
+                return int(oldest.name) - 1
+    return 0
+
+
 def time_before(directory: Path, version: int) -> int:
     """That of the version before one that is in the spool, as its writer knew it."""
     first = max(first for name in os.listdir(directory) if name.isdigit() and (first := int(name)) <= version)

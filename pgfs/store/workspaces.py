@@ -15,6 +15,7 @@ from pgfs.store import deleting, segments, tokens
 from pgfs.store.database import Database
 from pgfs.store.keys import Key
 
+_INODES_SKIPPED = 1 << 26
 _BRANCHES = """
     select w.name, b.name, w.id, w.uuid::text, b.id, (select pgfs_data.database_identity())
     from pgfs_data.workspace w join pgfs_data.branch b on b.workspace = w.id
@@ -110,9 +111,12 @@ async def rescue_branches(database: Database, workspace: int) -> list[str]:
 
 
 async def reserve_inodes(database: Database, workspace: int, count: int) -> range:
+    """A promoted standby may not know of the last reservations, which mounts still use. So it skips ahead."""
     end = await database.value(
-        "update pgfs_data.workspace set next_inode = next_inode + $2 where id = $1 returning next_inode",
-        workspace, count,
+        "update pgfs_data.workspace"
+        " set next_inode = next_inode + $2 + least(abs(present - wal_timeline), 8) * $3::bigint, wal_timeline = present"
+        " from pgfs_data.wal_timeline() present where id = $1 returning next_inode",
+        workspace, count, _INODES_SKIPPED,
     )  # fmt: skip
     return range(end - count, end)
 

@@ -16,14 +16,14 @@ from pgfs.errors import LockedError, PgfsError
 from pgfs.model import paths
 from pgfs.model.reports import Branch
 from pgfs.store import leases, workspaces
-from pgfs.store.batches import BatchWriter, SpoolLabel
+from pgfs.store.batches import BatchWriter, SpoolLabel, StrandedError
 from pgfs.store.database import Database
 from pgfs.store.leases import Membership
 from pgfs.store.locks import is_locked, try_lock
 
 log = logging.getLogger(__name__)
 
-_LABEL = "label.json"
+_LABEL, _STRANDED = "label.json", ".stranded"
 _LOCK, _OWNER = "lock", "owner"
 """The first is held by whoever commits the spool, the second for as long as its writer lives."""
 _LOCK_SECONDS = 30  # a dead mount's committer may still be draining
@@ -94,10 +94,17 @@ def erase_spools(branch: Branch) -> None:
     shutil.rmtree(_directory(branch), ignore_errors=True)
 
 
-def erase_torn_spools(branch: Branch) -> None:
-    """Of all its workspace's branches."""
-    for torn in config.home().glob(f"spool/{branch.workspace_key}-*/torn"):
-        shutil.rmtree(torn, ignore_errors=True)
+def erase_kept_spools(branch: Branch) -> None:
+    """The torn and the stranded ones of all its workspace's branches."""
+    for name in ("torn", f"*{_STRANDED}"):
+        for kept in config.home().glob(f"spool/{branch.workspace_key}-*/{name}"):
+            shutil.rmtree(kept, ignore_errors=True)
+
+
+def stranded() -> list[tuple[Path, Branch]]:
+    """The spools that were set aside, because their database had lost what they follow."""
+    spools = sorted(config.home().glob(f"spool/*/*{_STRANDED}"))
+    return [(spool, label.branch) for spool in spools if (label := read_label(spool))]
 
 
 def waiting() -> list[tuple[Path, Branch]]:
@@ -160,6 +167,11 @@ async def _replay(database: Database, branch: Branch, spool: Path) -> None:
                 await leases.renew(database, branch.workspace_id, label.writer)
         except LockedError as error:
             raise LockedError(error.cause, f"{error.hint}; a dead mount's writes wait for it in {spool}") from None
+        except StrandedError as error:
+            await leases.leave(database, branch.workspace_id, label.writer)  # a standby that only lags refuses this
+            kept = spool.rename(spool.with_suffix(_STRANDED))
+            log.warning("%s The writes that followed it are set aside in %s.", error.cause, kept)
+            return
         unread_bytes = batches.unread_bytes()
     await retire(database, branch.workspace_id, spool, unread_bytes)
 

@@ -32,14 +32,14 @@ class Filesystem:
         """Commits all earlier operations, not just one file's: the database always holds a prefix."""
         state, queue = self.state, self.state.queue
         rescues, handle = queue.rescues, state.handles.get(number)
-        if not (state.loader.is_halted or self.commit_at_once()):
+        if not (queue.is_halted or self.commit_at_once()):
             await state.gate.wait(queue.drain)
         if queue.progress.rescue_branch:  # by then it is known who else has to be told
             await state.gate.wait(queue.restarted)
         is_lost = state.losses.concern(
             number, *((handle.inode, handle.thread) if handle else self.directories.handles[number])
         )
-        if is_lost or queue.rescues != rescues or state.loader.is_halted or (handle and handle.is_cut_off):
+        if is_lost or queue.rescues != rescues or queue.is_halted or (handle and handle.is_cut_off):
             raise refusal(errno.EIO)
 
     def commit_at_once(self) -> bool:

@@ -29,8 +29,6 @@ class Loader:
         self._view = self._readable = view
         self._queue = queue
         self._gate = gate
-        self.is_halted = False
-        """The database has lost this mount's tree, and may have given its versions to other work."""
         self.follows = False
         """The view moves on by itself."""
         self._guessing: trio.Nursery | None = None
@@ -57,10 +55,10 @@ class Loader:
         """`keep` gets the result and the version that it is from. Misses with one key share a fetch."""
 
         async def load() -> None:
-            if self.is_halted:
-                raise refusal(errno.EIO)
             if drain_first:
                 await self._queue.drain()
+            if self._queue.is_halted:
+                raise refusal(errno.EIO)
             if running := self._running.get(key):
                 return await running[1].wait()
             return await self._start([key], lambda view: persist(lambda: fetch(self._trees, view)), keep)
@@ -72,7 +70,7 @@ class Loader:
 
     def can_guess(self) -> bool:
         """Some connections are kept for what is needed now."""
-        return self._guessing is not None and self._gate.guesses < _GUESSES_AT_ONCE and not self.is_halted
+        return self._guessing is not None and self._gate.guesses < _GUESSES_AT_ONCE and not self._queue.is_halted
 
     def guess(
         self,

@@ -52,6 +52,8 @@ class Queue:
         """The last version at which the database holds this mount's tree."""
         self.problem: str | None = None
         """One that is not the committer's."""
+        self.is_halted = False
+        """The database has lost this mount's tree, and may have given its versions to other work."""
         self.appended_at = 0.0
         self.rescues = 0
         """How often it has started again after going to a rescue branch."""
@@ -116,10 +118,15 @@ class Queue:
             released.set()
 
     async def drain(self) -> None:
-        """Returns when all that is in the queue now is committed."""
+        """Returns when all that is in the queue now is committed, or the mount is halted."""
         wanted, rescues = self.head, self.rescues
-        while self.progress.committed < wanted and rescues == self.rescues:
+        while self.progress.committed < wanted and rescues == self.rescues and not self.is_halted:
             await self.next_progress()
+
+    def set_halted(self, is_halted: bool) -> None:
+        if is_halted != self.is_halted:
+            self.is_halted = is_halted
+            self._announce()
 
     async def restarted(self) -> None:
         while self.progress.rescue_branch:

@@ -11,3 +11,11 @@ def site(request, machines):
     ) as site:
         yield site
         machines().unmount_all()
+
+
+@pytest.fixture
+def installed(machines):
+    """Debian's Patroni does not know the newest PostgreSQL."""
+    with clusters.Site(machines.scratch) as site:
+        yield site
+        machines().unmount_all()

@@ -1,5 +1,6 @@
 """A mount under a writing program, while the primary is lost."""
 
+import asyncio
 import os
 import random
 import threading
@@ -8,16 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from pgfs.errors import UnavailableError
+from pgfs.model.dsn import Dsn
+from pgfs.store.database import Database
 from tests.support import clusters, patroni
+from tests.support.fleets import contents
 from tests.support.harness import wait_until
-
-
-@pytest.fixture
-def installed(machines):
-    """Debian's Patroni does not know the newest PostgreSQL."""
-    with clusters.Site(machines.scratch) as site:
-        yield site
-        machines().unmount_all()
 
 
 def synchronous_pair(site):
@@ -38,6 +35,7 @@ class Scribe:
 
     def __init__(self, mount):
         self.mount, self.synced, self._is_done = mount, 0, threading.Event()
+        self._longest = 0
 
     def __enter__(self):
         self._pool = ThreadPoolExecutor(1)
@@ -50,10 +48,13 @@ class Scribe:
         self._writing.result()
         self._pool.shutdown()
 
-    def goes_on(self):
+    def goes_on(self, after=None):
         goal = self.synced + 20
         wait_until(lambda: self._writing.done() or self.synced >= goal, patroni.ELECTION_SECONDS)
         assert not self._writing.done(), self._writing.exception()
+        if after:
+            print(f"{after}: the longest wait was {self._longest:.1f} s")
+        self._longest = 0
 
     def require_all_in(self, machine):
         """Asks the database, through a machine that has neither the mount's cache nor its spool."""
@@ -68,10 +69,12 @@ class Scribe:
         (self.mount / "at-0").touch()
         with open(self.mount / "journal", "ab") as journal:
             while not self._is_done.wait(0.005):
+                began = time.monotonic()
                 journal.write(record(self.synced))
                 journal.flush()
                 os.rename(self.mount / f"at-{self.synced}", self.mount / f"at-{self.synced + 1}")
                 os.fsync(journal.fileno())
+                self._longest = max(self._longest, time.monotonic() - began)
                 self.synced += 1
 
 
@@ -101,15 +104,15 @@ def test_under_patroni_a_mount_rides_through_a_kill_a_switchover_and_silence(mac
         (killed := cluster.primary()).kill()
         cluster.primary()
         killed.start()  # in strict mode, commits wait until there is a standby again
-        scribe.goes_on()
+        scribe.goes_on("kill")
 
         cluster.switch_over()
-        scribe.goes_on()
+        scribe.goes_on("switchover")
 
         cluster.standby()
         (silent := cluster.primary()).freeze()
         cluster.primary().ask("config", {"synchronous_mode_strict": False}, method="PATCH")
-        scribe.goes_on()
+        scribe.goes_on("silence")
         assert "another server has become the primary" in mount.log_text()
         silent.thaw()  # for a moment it still takes itself for the primary
         cluster.standby()
@@ -140,3 +143,82 @@ def test_fsync_does_not_take_a_commit_that_only_the_primary_has(machines, site, 
         scribe.goes_on()
     assert synced <= confirmed
     scribe.require_all_in(machines(dsn=primary.dsn()))
+
+
+@pytest.mark.long
+def test_a_savepoint_waits_for_the_standby_too(machines, site):
+    primary, standby = synchronous_pair(site)
+    mount = machines(dsn=primary.dsn()).mount()
+    mount.sh("echo one >a; sync a")
+    standby.stop()
+    waiting = "select pid from pg_stat_activity where wait_event = 'SyncRep'"
+    with ThreadPoolExecutor(1) as pool:
+        saving = pool.submit(mount.run, "savepoint")
+        pid = wait_until(lambda: primary.sql(f"{waiting} and query like '%into pgfs_data.savepoint%'"))
+        primary.sql(f"select pg_terminate_backend({pid})")
+        wait_until(lambda: saving.done() or primary.sql(f"{waiting} and query like '%emit_message%'"))
+        assert not saving.done()
+        standby.start()
+        saving.result()
+    assert [savepoint["name"] for savepoint in mount.json("savepoints")] == ["save-1"]
+
+
+@pytest.mark.long
+def test_waiting_for_an_absent_standby_does_not_use_up_the_servers_sessions(site):
+    primary, standby = synchronous_pair(site)
+    primary.sql("create table counter as select 0 as n", "alter table counter owner to app")
+    standby.stop()
+
+    async def insist():
+        database = Database(Dsn.parse(primary.dsn()), timeout=0.5)
+        for _ in range(10):
+            with pytest.raises(UnavailableError):
+                async with database.connection() as connection:
+                    await connection.execute("update counter set n = n + 1")
+
+    asyncio.run(insist())
+    wait_until(lambda: primary.sql("select count(*) from pg_stat_activity where usename = 'app'") == "2")
+
+
+@pytest.mark.long
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("is_pooled", [False, True])
+def test_under_patroni_two_mounts_of_a_branch_append_through_a_kill_and_a_switchover(machines, installed, is_pooled):
+    cluster, enough = patroni.Cluster(installed, is_synchronous=True), threading.Event()
+    dsn = clusters.dsn(*(installed.pooler(node, size=5).port for node in cluster.nodes)) if is_pooled else cluster.dsn()
+    mounts = {name: machines(dsn=dsn).mount(name, "-w", "work") for name in "ab"}
+    follower = machines(dsn=dsn).mount("follower", "-w", "work", "--read-only")
+    synced = dict.fromkeys(mounts, 0)
+
+    def append(name):
+        with open(mounts[name] / "journal", "ab", buffering=0) as journal:
+            while not enough.wait(0.01):
+                journal.write(f"{name} {synced[name]}\n".encode())
+                os.fsync(journal.fileno())
+                synced[name] += 1
+
+    def both_go_on():
+        for name, writing in writers.items():
+            goal = synced[name] + 10
+            wait_until(lambda: writing.done() or synced[name] >= goal, patroni.ELECTION_SECONDS)  # noqa: B023
+            assert not writing.done(), writing.exception()
+
+    with ThreadPoolExecutor(2) as pool:
+        writers = {name: pool.submit(append, name) for name in mounts}
+        try:
+            both_go_on()
+            (killed := cluster.primary()).kill()
+            cluster.primary()
+            killed.start()
+            both_go_on()
+            cluster.switch_over()
+            both_go_on()
+        finally:
+            enough.set()
+    stored = machines(dsn=dsn).run("-w", "work", "cat", "now", "journal").stdout
+    for name, count in synced.items():
+        assert [line for line in stored.splitlines() if line[0] == name] == [f"{name} {n}" for n in range(count)]
+    for mount in (*mounts.values(), follower):
+        wait_until(lambda: contents(mount) == {"journal": stored.encode()})  # noqa: B023
+    assert mounts["a"].json("status")["rescue_branches"] == []
+    mounts["a"].check()

@@ -13,6 +13,7 @@ from pgfs.errors import PgfsError
 from pgfs.model.dsn import Dsn
 from pgfs.store.database import Database
 from tests.support import clusters
+from tests.support.fleets import Fleet
 from tests.support.harness import wait_until
 from tests.support.proxy import Proxy
 
@@ -263,3 +264,38 @@ def test_several_hosts_lead_to_the_primary(machines, site):
             assert reason in said
     asked = machine.run("--dsn", clusters.dsn(standby.port, primary.port), "sql", input="select inet_server_port()")
     assert str(primary.port) in asked.stdout
+
+
+@pytest.mark.long
+def test_mounts_share_a_branch_through_two_sessions(machines, site):
+    fleet = Fleet(machines, machines(dsn=site.pooler(site.primary(), size=2).dsn()))
+    fleet.a.sh("mkdir todo a b; touch todo/{1..30}; pgfs savepoint s")
+    script = "for n in {{1..30}}; do if mv todo/$n {0}/ 2>/dev/null; then echo $n >>claimed; fi; done; sync claimed"
+    fleet.b.sh("touch claimed")
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda mount: mount.sh(script.format(mount.path.name)), (fleet.a, fleet.b)))
+    assert sorted(map(int, fleet.run("cat", "now", "claimed").stdout.split())) == list(range(1, 31))
+    fleet.run("rollback", "s")
+    fleet.await_contents(dict.fromkeys(("todo", "a", "b")) | {f"todo/{n}": b"" for n in range(1, 31)})
+    fleet.a.check()
+
+
+@pytest.mark.long
+def test_a_server_that_refuses_lz4_stores_with_its_own_compression(machines, site):
+    """Both builds have lz4, so a trigger gives the error of one that has not."""
+    server = site.primary()
+    server.sql(
+        """
+        create function lack_lz4() returns event_trigger language plpgsql as $$ begin
+            if exists (select from pg_attribute where attcompression = 'l') then
+                raise feature_not_supported using message = 'compression method lz4 not supported';
+            end if;
+        end $$
+        """,
+        "create event trigger lack_lz4 on ddl_command_end execute function lack_lz4()",
+    )
+    mount = machines(dsn=server.dsn()).mount()
+    (mount / "a").write_text(text := "a line that repeats\n" * 3000)
+    assert mount.sql("select text from pgfs.file_history") == [{"text": text}]
+    assert server.sql("select distinct pg_column_compression(data) from pgfs_data.chunk") == "pglz"
+    mount.check()

@@ -8,7 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support import clusters
+from tests.support.fleets import contents
 from tests.support.harness import wait_until
+from tests.support.outcomes import errno_of
 from tests.support.trees import timestamp
 
 
@@ -202,3 +204,31 @@ def test_a_query_that_conflicts_with_recovery_is_repeated(machines, site, ends_s
         primary.sql("vacuum full pgfs_data.branch")
         assert asked.result() == [{"n": 1}]
     assert f"{'terminating connection' if ends_session else 'canceling statement'} due to conflict" in standby.log()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("is_pooled", [False, True])
+def test_a_read_only_mount_follows_a_branch_on_a_replica(machines, site, is_pooled):
+    primary = site.primary()
+    standby = site.standby(primary)
+    mount, reader = machines(dsn=primary.dsn()).mount(), (site.pooler(standby) if is_pooled else standby).dsn()
+    save(mount, "first", "mkdir d; echo one >d/a")
+    standby.catch_up(primary)
+    follower, first = machines(dsn=reader).mount("follower", "-w", "work", "--read-only"), contents(mount)
+    assert errno_of((follower / "b").touch) == errno.EROFS
+
+    standby.pause()
+    save(mount, "second", "mv d e; echo two >e/a")
+    assert contents(follower) == first
+    standby.resume()
+    wait_until(lambda: contents(follower) == {"e": None, "e/a": b"two\n"})
+    mount.run("rollback", "first")
+    wait_until(lambda: contents(follower) == first)
+    assert follower.json("status")["problem"] is None
+    follower.run("health")
+
+    mount.unmount()
+    standby.catch_up(primary)
+    standby.sql("select pg_promote()")
+    machines(dsn=standby.dsn()).mount("promoted", "-w", "work").sh("echo new >b; sync b")
+    wait_until(lambda: contents(follower) == first | {"b": b"new\n"})

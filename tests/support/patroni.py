@@ -112,6 +112,10 @@ class Node:
         """Its connections stay open, and nothing answers on them."""
         self._frozen = self._frozen or list(self._stopped())
 
+    def stop_sending(self):
+        """Its standby gets nothing more. Call kill() next."""
+        os.kill(int(self.sql("select pid from pg_stat_replication")), signal.SIGSTOP)
+
     def thaw(self):
         self._signal(signal.SIGCONT)
 

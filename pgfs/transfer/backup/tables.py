@@ -16,7 +16,7 @@ THINNING = ("thinned", "seal")
 """An increment leaves these out: it adds only to history as the full backup had it."""
 
 _LOCAL = {
-    "workspace": ("id", "uuid", "name"),
+    "workspace": ("id", "uuid", "name", "wal_timeline"),
     "branch": ("lease_epoch", "lease_holder"),
     "batch": ("writer",),
 }

@@ -1,5 +1,6 @@
 """Says which version a name in .pgfs/at or .pgfs/savepoints means at this moment."""
 
+import errno
 from collections.abc import Awaitable, Callable
 
 from pgfs.errors import PgfsError
@@ -12,7 +13,7 @@ from pgfs.vfs.known import Place
 from pgfs.vfs.past.snapshots import SAVEPOINTS, without_slot
 from pgfs.vfs.past.source import Source
 from pgfs.vfs.queue import Queue
-from pgfs.vfs.waiting import Gate
+from pgfs.vfs.waiting import Gate, refusal
 
 DrainOther = Callable[[int], Awaitable[None]]
 """Commits the queue of the branch with this id, if it is mounted on this machine."""
@@ -62,6 +63,8 @@ class Resolver:
         version = await self._ask(ref)
         if is_behind and version is not None and version >= committed and segment_of(version) == segment_of(committed):
             await queue.drain()
+            if queue.is_halted:
+                raise refusal(errno.EIO)
             return await self._ask(ref)
         return version
 
