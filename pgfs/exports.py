@@ -53,6 +53,7 @@ from pgfs.model.reports import (
     Unmounting,
     WorkspaceSummary,
 )
+from pgfs.model.objects import Bucket, Objects
 from pgfs.model.retention import Collection, Deleted, Retention
 from pgfs.model.sandboxes import Aftermath, Process
 from pgfs.model.steps import Bisection, CheckResult, Decision, PolicyText, Review, Step, Trespass
@@ -62,6 +63,7 @@ from pgfs.model.usage import Quota, Usage, UsageRow
 
 __all__ = [
     "Aftermath", "Attachment", "Backlog", "Backup", "Bisection", "BlameLine", "BranchSummary", "Check", "CheckResult",
+    "Bucket", "Objects",
     "Collection", "Conflict", "ConflictError", "DamageError", "Decision", "Deleted", "Deletion", "Difference",
     "Drill", "Driver", "Edit", "EditConflictError", "Effect", "Entry", "Export", "Fork", "Holder", "Import",
     "InverseError", "LockedError", "LogEntry", "Match", "MountOutcome", "MountStatus", "Mounting", "Move",

@@ -217,8 +217,52 @@ create table pgfs_data.block_version (
 create table pgfs_data.chunk (
     workspace integer not null,
     hash      bytea not null,  -- sha256(data); if the workspace is encrypted, an HMAC of the content
-    data      bytea not null,  -- at most 64 KiB of content
+    data      bytea,           -- at most 64 KiB of content; null if it lies in a pack instead
+    pack      uuid,
+    start     integer,         -- where it lies in the pack
+    size      integer,         -- how many bytes it takes there
+    length    integer,         -- of its content
     primary key (workspace, hash)
+);
+create index chunk_by_pack on pgfs_data.chunk (pack, workspace) where pack is not null;
+
+-- Where a workspace keeps the content of large files. It outlives the workspace, until the objects are gone too.
+create table pgfs_data.bucket (
+    workspace  integer primary key,
+    url        text not null,                 -- s3://BUCKET[/PREFIX]
+    endpoint   text,                          -- null for AWS
+    region     text,
+    threshold  bigint,                        -- the smallest file that goes there; null while content is brought back
+    folder     uuid not null,                 -- the workspace's own, below the URL
+    claimed    uuid[] not null default '{}',  -- other origins, whose objects it may delete as well
+    claimed_by uuid,                          -- the origin that may; so a copy of the database inherits no claim
+    purges     integer not null default 0,    -- those whose bytes may still lie in packs
+    erased_at  timestamptz                    -- when the workspace was
+);
+
+-- Unlike database_identity(), this also tells a promoted standby and a copy of the files from their original.
+-- It runs as the owner, to be the same for every role. Null on a standby.
+create function pgfs_data.origin() returns uuid
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp as $$
+begin
+    if pg_is_in_recovery() then
+        return null;
+    end if;
+    return encode(substring(sha256(convert_to(concat_ws(
+        ' ', pgfs_data.database_identity(), left(pg_walfile_name(pg_current_wal_lsn()), 8),
+        current_setting('port'), (select setting from pg_settings where name = 'data_directory')
+    ), 'UTF8')) for 16), 'hex');
+end $$;
+
+-- One object, at URL/FOLDER/ORIGIN/ID. Its state only moves on, and chunks name it only once it is stored.
+create table pgfs_data.pack (
+    workspace  integer not null references pgfs_data.bucket on delete cascade,
+    size       integer not null,
+    id         uuid not null,
+    origin     uuid not null default pgfs_data.origin(),  -- the database that wrote it
+    state      text not null default 'announced' check (state in ('announced', 'stored', 'dead', 'deleted')),
+    changed_at timestamptz not null default clock_timestamp(),
+    primary key (workspace, id)
 );
 
 do $$

@@ -85,6 +85,24 @@ begin
                    where pgfs_data.is_lost(s.chunk));
 end $$;
 
+create function pgfs_data.has_bucket(ws integer) returns boolean language sql stable
+return exists (select from pgfs_data.bucket b where b.workspace = ws);
+
+create function pgfs_data.is_packed(ws integer, wanted bytea) returns boolean language sql stable
+return coalesce((select c.pack is not null from pgfs_data.chunk c where c.workspace = ws and c.hash = wanted), false);
+
+-- Whether some of a file lies in object storage, which SQL cannot reach.
+create function pgfs_data.has_packed(ws integer, ino bigint, view int8multirange) returns boolean
+language plpgsql stable as $$
+begin
+    if not pgfs_data.has_bucket(ws) then
+        return false;
+    end if;
+    return exists (select from pgfs_data.inode_at(ws, ino, view) a, pgfs_data.written_blocks(ws, ino, a.generation) n,
+                               pgfs_data.visible_slices(ws, ino, a.generation, n, view) s
+                   where pgfs_data.is_packed(ws, s.chunk));
+end $$;
+
 create function pgfs_data.is_encrypted(ws integer) returns boolean language sql stable
 return exists (select from pgfs_data.workspace w where w.id = ws and w.key_check is not null);
 
@@ -114,6 +132,10 @@ begin
         perform pgfs_data.refuse_thinned('gc has thinned that content, by a rule for its path.', 'pgfs retention');
     elsif sha256(bytes) is distinct from wanted then
         perform pgfs_data.require_clear(ws);
+        if pgfs_data.is_packed(ws, wanted) then
+            perform pgfs_data.refuse('That content is in object storage, which SQL cannot reach.',
+                                     'pgfs cat, pgfs grep and pgfs attachment read it');
+        end if;
         perform pgfs_data.refuse(format('Chunk %s is missing or damaged.', encode(wanted, 'hex')), 'pgfs check');
     end if;
     return bytes;
@@ -159,7 +181,7 @@ begin
     return coalesce(substring(bytes from (start % (1 << 20))::integer + 1 for length::integer), '');
 end $$;
 
--- Where the bytes are encrypted or thinned, equal ones that were cut into different slices count as different.
+-- Where the bytes are encrypted, thinned or packed, equal ones that were cut into different slices count as different.
 create function pgfs_data.same_content(ws integer, ino_a bigint, view_a int8multirange,
                                        ino_b bigint, view_b int8multirange)
 returns boolean language plpgsql stable cost 10000 as $$
@@ -185,6 +207,13 @@ begin
           = array(select s::text from pgfs_data.visible_slices(ws, ino_b, b.generation, number, view_b) s
                   order by s.start);
         if pgfs_data.is_encrypted(ws) or pgfs_data.has_lost(ws, ino_a, view_a) or pgfs_data.has_lost(ws, ino_b, view_b) then
+            return false;
+        elsif pgfs_data.has_bucket(ws) and exists (
+            select from (select * from pgfs_data.visible_slices(ws, ino_a, a.generation, number, view_a)
+                         union all
+                         select * from pgfs_data.visible_slices(ws, ino_b, b.generation, number, view_b)) s
+            where pgfs_data.is_packed(ws, s.chunk)
+        ) then
             return false;
         elsif pgfs_data.block_data(ws, ino_a, a.generation, a.size, number, view_a)
            <> pgfs_data.block_data(ws, ino_b, b.generation, b.size, number, view_b) then

@@ -187,13 +187,14 @@ from (
 pgfs_data.rollback_effect(named.ws, named.path, pgfs_data.view_of(named.ws, named.replaced),
                           pgfs_data.view_of(named.ws, named.base), named.moved) effect;
 
--- Null above 256 MiB, or if encrypted or thinned, so that one such file does not fail a query over all of them.
+-- Null above 256 MiB, or if encrypted, thinned or packed, so that one such file does not fail a query over all.
 create function pgfs_data.listed_content(ws integer, ino bigint, size bigint, version bigint) returns bytea
 language plpgsql stable strict cost 10000 as $$
 declare
     view int8multirange := pgfs_data.view_of(ws, version);
 begin
     return case when size <= 256 << 20 and not pgfs_data.is_encrypted(ws) and not pgfs_data.has_lost(ws, ino, view)
+                     and not pgfs_data.has_packed(ws, ino, view)
                 then pgfs_data.content(ws, ino, view) end;
 end $$;
 

@@ -4,8 +4,8 @@
 alter table pgfs_data.workspace add column quota bigint check (quota > 0);
 
 -- With the rest of its row. Unlike the size of a whole row, this does not fetch the data.
-create function pgfs_data.chunk_bytes(data bytea) returns integer language sql stable
-return pg_column_size(data) + 64;
+create function pgfs_data.chunk_bytes(data bytea, size integer) returns integer language sql stable
+return coalesce(pg_column_size(data), size + 28) + 64;
 
 -- The rows that belong to no file.
 create function pgfs_data.record_bytes(ws integer) returns bigint language sql stable as $$
@@ -27,7 +27,7 @@ $$;
 
 create function pgfs_data.stored_bytes(ws integer) returns bigint language sql stable as $$
     select pgfs_data.record_bytes(ws) + coalesce(sum(bytes), 0) from (
-        select pgfs_data.chunk_bytes(data) from pgfs_data.chunk where workspace = ws
+        select pgfs_data.chunk_bytes(data, size) from pgfs_data.chunk where workspace = ws
         union all select pg_column_size(t.*) from pgfs_data.operation t where workspace = ws
         union all select pg_column_size(t.*) from pgfs_data.inode_version t where workspace = ws
         union all select pg_column_size(t.*) from pgfs_data.entry_version t where workspace = ws

@@ -93,6 +93,13 @@ create function pgfs_data.is_true_chunk(ws integer, hash bytea, data bytea) retu
 return octet_length(data) <= 65536 + 256
    and (sha256(data) = hash or exists (select from pgfs_data.workspace w where w.id = ws and w.key_check is not null));
 
+-- Only a reader can tell whether the pack has those bytes.
+create function pgfs_data.is_in_pack(ws integer, pack uuid, start integer, size integer, length integer)
+returns boolean language sql stable
+return start >= 0 and size between 1 and 65536 + 256 and length between 1 and 65536
+   and exists (select from pgfs_data.pack p where p.workspace = ws and p.id = is_in_pack.pack and p.state = 'stored'
+                                              and p.size - is_in_pack.size >= start);
+
 -- The rows must lie in the versions from `first` on, which no tree holds yet.
 create function pgfs_data.vet_rows(
     ws integer, first bigint, since timestamptz, operations pgfs_data.operation[], inodes pgfs_data.inode_version[],
@@ -138,7 +145,7 @@ begin
     perform pgfs_data.insist(pgfs_data.segment_of(expected_head + 1) = pgfs_data.segment_of(expected_head)
                              and octet_length(batch_digest) = 32, 'a batch has a digest, and stays in its segment');
     perform pgfs_data.vet_rows(ws, expected_head + 1, since, operations, inodes, entries, blocks);
-    perform pgfs_data.insist(c.workspace = ws and pgfs_data.is_true_chunk(ws, c.hash, c.data),
+    perform pgfs_data.insist(c.workspace = ws and c.pack is null and pgfs_data.is_true_chunk(ws, c.hash, c.data),
                              'a chunk has its batch''s workspace, and the id of its bytes')
     from unnest(chunks) c;
     return pgfs_data.commit_batch(ws, branch_id, expected_head, batch_writer, batch_position, batch_digest,

@@ -86,7 +86,18 @@ call pgfs_data.protect('decision', adding => 'write', changing => 'write');
 call pgfs_data.protect('effect', adding => 'write', changing => 'write');
 
 create policy truthful on pgfs_data.chunk as restrictive using (true)
-with check (pgfs_data.insist(pgfs_data.is_true_chunk(workspace, hash, data), 'a chunk has the id of its bytes'));
+with check (pgfs_data.insist(
+    case when pack is null then pgfs_data.is_true_chunk(workspace, hash, data)
+         else data is null and pgfs_data.is_in_pack(workspace, pack, start, size, length) end,
+    'a chunk has the id of its bytes, or lies in a stored pack'));
+
+-- Others' credentials go where this row says, so no token chooses that.
+call pgfs_data.protect('bucket');
+revoke insert, update on pgfs_data.bucket from public;
+grant update (purges, erased_at) on pgfs_data.bucket to public;
+call pgfs_data.protect('pack', adding => 'write', changing => 'write');
+create policy announcing on pgfs_data.pack as restrictive for insert
+with check (pgfs_data.insist(state = 'announced' and origin = pgfs_data.origin(), 'a pack is announced first'));
 
 call pgfs_data.protect('supervisor', adding => 'write', changing => 'write');
 alter policy erasing on pgfs_data.supervisor
@@ -187,6 +198,8 @@ begin
             and new.needed_at between coalesce(old.needed_at, '-infinity') and clock_timestamp() + interval '1 day'
             and array_position('{low,medium,high,critical}', new.risk)
                 >= coalesce(array_position('{low,medium,high,critical}', old.risk), 0);
+    when 'pack' then
+        is_allowed := old.state = 'announced' and pgfs_data.differ_only_in(old, new, 'state');
     when 'effect' then
         is_allowed := old.state <> 'undone' and pgfs_data.differ_only_in(old, new, 'state', 'output');
     end case;
@@ -225,7 +238,7 @@ declare
     name text;
 begin
     execute format(guard, 'guard_workspace', 'update', 'workspace');
-    foreach name in array array['branch', 'savepoint', 'step', 'decision', 'effect'] loop
+    foreach name in array array['branch', 'savepoint', 'step', 'decision', 'effect', 'pack'] loop
         execute format(guard, 'guard_change', 'update', name);
     end loop;
     foreach name in array array['savepoint', 'step', 'decision', 'effect', 'review', 'drill'] loop

@@ -37,6 +37,9 @@ from pgfs.transfer.cursor import failure
 from pgfs.transfer.directory_reader import Stamp
 from pgfs.transfer.items import Tally
 from pgfs.transfer.journal import Journal
+from pgfs.upkeep.objects import setting
+from pgfs.store.buckets import Site
+from pgfs.model.objects import Bucket
 
 SAVEPOINT = "init"
 _PASSES = 4
@@ -51,6 +54,7 @@ def init(
     options: tuple[str, ...] = (),
     encrypt: bool = False,
     key_file: PathLike | None = None,
+    objects: Bucket | None = None,
     force: bool = False,
     dry_run: bool = False,
     progress: Show = unseen,
@@ -58,6 +62,7 @@ def init(
     """Imports all of a directory into a new workspace, verifies it, and mounts that at the directory's path.
 
     The original is renamed, and never changed. `force` goes on although programs are writing to it.
+    With `objects`, the content of large files goes to that bucket.
     """
     path = _project_at(locating.absolute(directory))
     if workspace is not None:
@@ -83,6 +88,7 @@ def init(
             adoptable.require_no_writers(path)
         with Connection(chosen_dsn(dsn)) as connection:
             name, aside = _free_name(connection, path, workspace), _free_place(path)
+            site = connection.call(setting.tried(objects)) if objects else None
             directory_reader.require_readable(path, Tally("Listing", progress))
             if dry_run:
                 stamps = directory_reader.survey(path)
@@ -91,7 +97,7 @@ def init(
             plan = Journal("init", os.fsencode(path), os.fsencode(aside), connection.server, name)
             plan.inode = path.stat().st_ino
             try:
-                adopted = _adopt(connection, plan, key, progress)
+                adopted = _adopt(connection, plan, key, site, progress)
                 record = Record(_spelled(path), adopted, plan.server, None, options, limits)
             except BaseException:
                 with contextlib.suppress(PgfsError, OSError):  # the next run tries again
@@ -140,7 +146,7 @@ def _adopted_already(
     return Move(record.spelled_path, record.branch.workspace, record.branch.name, None, 0, 0, was_done=True)
 
 
-def _adopt(connection: Connection, plan: Journal, key: Key | None, progress: Show) -> Branch:
+def _adopt(connection: Connection, plan: Journal, key: Key | None, site: Site | None, progress: Show) -> Branch:
     """Leaves the original renamed, and a workspace that is verified to hold what the original does."""
     assert plan.workspace
     plan.save()
@@ -151,6 +157,8 @@ def _adopt(connection: Connection, plan: Journal, key: Key | None, progress: Sho
         raise _taken(name)
     plan.save()
     encrypting.unlock(connection, plan.branch, plan.path, key)
+    if site:
+        connection.call(setting.save(connection.database, plan.branch.workspace_id, site, None))
     workspace, top = Workspace(connection, plan.branch, None, None), plan.path
     known: dict[Stamp, Body] = {}
     for _ in range(_PASSES):

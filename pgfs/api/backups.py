@@ -12,6 +12,7 @@ from pgfs.history import check
 from pgfs.model import names
 from pgfs.model.backups import Backup, RestoredBackup
 from pgfs.model.transfers import Show, size_in_words, unseen
+from pgfs.store import buckets
 from pgfs.store.snapshots import Snapshot
 from pgfs.transfer.backup import dumping, files, loading, records
 from pgfs.transfer.backup.files import Source as Source
@@ -27,7 +28,7 @@ def create(
     with files.writing(destination) as file:
         earlier = None if since is None else _header_of_whole(since, progress)
         workspace.settle()
-        with _snapshot(connection, read_only=True) as snapshot:
+        with _keeping_objects(workspace), _snapshot(connection, read_only=True) as snapshot:
             header = connection.call(dumping.describe(snapshot, branch, earlier))
             writer = Writer(file, files.path_of(destination), header)
             for page in dumping.pages(connection, snapshot, branch.workspace_id, header, earlier):
@@ -102,6 +103,16 @@ def _require_outside(workspace: Workspace, destination: Source) -> None:
                 f"{files.path_of(destination)} is inside the workspace, and would be lost with it.",
                 f"give a file outside {location.top}",
             )
+
+
+@contextlib.contextmanager
+def _keeping_objects(workspace: Workspace) -> Iterator[None]:
+    connection, held = workspace.connection, contextlib.AsyncExitStack()
+    connection.call(held.enter_async_context(buckets.keeping_objects(connection.database, workspace.branch.workspace_id)))
+    try:
+        yield
+    finally:
+        connection.call(held.aclose())
 
 
 @contextlib.contextmanager

@@ -94,7 +94,8 @@ def gc(
 def gc_deleted(connection: Connection, branch: Branch, keep: Duration | None, dry_run: bool) -> Collection:
     """For a deleted workspace, which goes whole once its window has passed."""
     window = None if keep is None else _seconds(keep)
-    report = Collection(dry_run, workspaces=deleting.erase_expired(connection, dry_run, branch, window))
+    report = Collection(dry_run)
+    deleting.erase_expired(connection, report, branch, window)
     if report.workspaces and not dry_run:
         with contextlib.suppress(PgfsError):  # an admin's token has gone with it
             _reclaim(connection, report, compact=False)
@@ -113,7 +114,7 @@ def _collect(connection: Connection, branch: Branch, order: Order, compact: bool
     connection.call(collector.run())
     report = collector.report
     if order.thins_trees:
-        report.workspaces = deleting.erase_expired(connection, order.dry_run)
+        deleting.erase_expired(connection, report)
     if not order.dry_run:
         order.progress("giving the room back")
         _reclaim(connection, report, compact)
@@ -123,7 +124,7 @@ def _collect(connection: Connection, branch: Branch, order: Order, compact: bool
 
 
 def _reclaim(connection: Connection, report: Collection, compact: bool) -> None:
-    has_removed = report.rows or report.chunks or report.steps or report.workspaces
+    has_removed = report.rows or report.chunks or report.steps or report.workspaces or report.moved
     if (has_removed or compact) and connection.call(space.reclaim(connection.database, compact)):
         report.notes.append(
             "PostgreSQL will reuse the room. To shrink its files too, the database's owner runs pgfs gc --compact."

@@ -2,7 +2,9 @@
 
 import contextlib
 import shlex
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import TypeVar
 from datetime import UTC, datetime, timedelta
 
 from msgspec.structs import replace
@@ -17,10 +19,13 @@ from pgfs.errors import PgfsError, UsageError
 from pgfs.history import savepoints
 from pgfs.model import names
 from pgfs.model.reports import Branch, Deletion
-from pgfs.model.retention import Deleted
+from pgfs.model.retention import Collection, Deleted
 from pgfs.store import cache_files, deleting, workspaces, writers
 from pgfs.store.database import Row
 from pgfs.upkeep import retention
+from pgfs.upkeep.objects import erasing
+
+T = TypeVar("T")
 
 
 def delete_savepoint(workspace: Workspace, name: str, dry_run: bool) -> Deletion:
@@ -65,18 +70,21 @@ def delete_workspace(workspace: Workspace, now: bool, dry_run: bool) -> Deletion
         return record.branch.workspace_key == branch.workspace_key
 
     _require_unmounted(is_its)
-    until = None if now else _until(connection, branch)
+    until, notes = None if now else _until(connection, branch), list[str]()
     if not dry_run:
         branches = connection.call(workspaces.branches(connection.database, branch.workspace_id))
         for each in branches:
             connection.call(writers.free(connection.database, each))
-        connection.call((deleting.erase_workspace if now else deleting.delete_workspace)(connection.database, branch))
+        if now:
+            _erase(connection, branch.workspace_id, partial(deleting.erase_workspace, connection.database, branch), notes)
+        else:
+            connection.call(deleting.delete_workspace(connection.database, branch))
         for each in branches:
             writers.erase_spools(each)
         with contextlib.suppress(OSError):
             cache_files.drop(branch.workspace_key)
         _forget(is_its)
-    return Deletion("workspace", branch.workspace, None, not dry_run, until)
+    return Deletion("workspace", branch.workspace, None, not dry_run, until, notes)
 
 
 def deleted_branches(workspace: Workspace) -> list[Deleted]:
@@ -137,19 +145,28 @@ def only_deleted(connection: Connection, name: str) -> Branch | None:
 
 
 def erase_expired(
-    connection: Connection, dry_run: bool, only: Branch | None = None, window: float | None = None
-) -> list[str]:
-    """The deleted workspaces whose own window has passed, or this one. Returns their names."""
-    erased = []
+    connection: Connection, report: Collection, only: Branch | None = None, window: float | None = None
+) -> None:
+    """The deleted workspaces whose own window has passed, or this one."""
+    if not (dry_run := report.dry_run):
+        report.notes += connection.call(erasing.finish(connection.database))
     for row in _deleted(connection):
         until = _expiry(row) if window is None else row["deleted_at"] + timedelta(seconds=window)
         if until > row["now"] or (only and only.workspace_id != row["id"]):
             continue
         if only and not dry_run:
             guarding.require(Workspace(connection, only, None, None), "erase", f"erase workspace {only.workspace}")
-        if dry_run or connection.call(deleting.erase_if_deleted(connection.database, row["id"], row["deleted_at"])):
-            erased.append(row["name"])
-    return erased
+        erase = partial(deleting.erase_if_deleted, connection.database, row["id"], row["deleted_at"])
+        if dry_run or _erase(connection, row["id"], erase, report.notes):
+            report.workspaces.append(row["name"])
+
+
+def _erase(connection: Connection, workspace: int, erase: Callable[[], Awaitable[T]], notes: list[str]) -> T:
+    async def with_objects() -> T:
+        async with erasing.afterwards(connection.database, workspace, notes):
+            return await erase()
+
+    return connection.call(with_objects())
 
 
 def _deleted(connection: Connection) -> list[Row]:

@@ -27,6 +27,8 @@ def _main() -> None:
         log.warning("gc stopped: %s", error.cause)
     else:
         log.info("gc thinned %d versions, and removed %d rows and %d bytes", done.versions, done.rows, done.bytes)
+        for note in done.notes:
+            log.info("gc: %s", note)
 
 
 if __name__ == "__main__":

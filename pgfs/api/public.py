@@ -18,6 +18,7 @@ from pgfs.api import (
     hashing,
     log,
     mounting,
+    objects,
     purging,
     quotas,
     reverting,
@@ -142,6 +143,11 @@ class Workspace:
     status = _acting(status.status)
     quota = _acting(quotas.quota)
     set_quota = _acting(quotas.set_quota)
+    set_objects = _acting(objects.set_objects)
+    move_objects = _acting(objects.move_objects)
+    stop_objects = _acting(objects.stop_objects)
+    claim_objects = _acting(objects.claim_objects)
+    objects = _acting(objects.objects)
     step = _acting(steps.step)
     add_effect = _acting(steps.add_effect)
     revert = _acting(reverting.revert)

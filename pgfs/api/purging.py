@@ -51,6 +51,7 @@ def purge(
         order.writers = _writers(workspace)
         report, transaction = call(purging.purge(database, branch, order))
     report.remnants += _clear_this_machine(workspace, target)
+    report.remnants += call(purging.clear_objects(database, branch.workspace_id, progress))
     progress("rewriting the tables")
     report.remnants += call(purging.clear_dead_rows(database, transaction))
     return report

@@ -49,25 +49,25 @@ def require_room(workspace: "Workspace", action: str) -> Quota | None:
 class Meter:
     """Stores an import's chunks, an allowance at a time. Threads may share it."""
 
-    def __init__(self, workspace: "Workspace", store: Callable[[Mapping[bytes, Buffer]], None]) -> None:
+    def __init__(self, workspace: "Workspace", store: Callable[[Mapping[bytes, Buffer], bool], None]) -> None:
         self._workspace, self._store, self._lock = workspace, store, threading.Lock()
         catch_up(workspace.connection, workspace.branch.workspace_id)
         self._left = self._grant()
 
-    def store(self, chunks: Mapping[bytes, Buffer]) -> None:
+    def store(self, chunks: Mapping[bytes, Buffer], are_large: bool) -> None:
         if self._left is None:
-            self._store(chunks)
+            self._store(chunks, are_large)
             return
         with self._lock:
             part: dict[bytes, Buffer] = {}
             for digest, data in chunks.items():
                 if self._left is not None and self._left <= 0:
-                    self._store(part)
+                    self._store(part, are_large)
                     part, self._left = {}, self._grant()
                 part[digest] = data
                 if self._left is not None:
                     self._left -= len(data) + _CHUNK_ROW_BYTES
-            self._store(part)
+            self._store(part, are_large)
 
     def _grant(self) -> int | None:
         found = require_room(self._workspace, "the import")

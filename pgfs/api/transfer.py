@@ -18,7 +18,7 @@ from pgfs.model import paths
 from pgfs.model.operations import Attributes, Kind
 from pgfs.model.reports import Edit
 from pgfs.model.transfers import Export, Import, Show, unseen
-from pgfs.store import keyring
+from pgfs.store import buckets, keyring
 from pgfs.store.bodies import Bodies, Buffer
 from pgfs.store.trees import Trees
 from pgfs.transfer import compression, directory_reader, disk, overlay, tar_reader, tar_writer
@@ -92,12 +92,13 @@ def stored_tree(history: History, version: int, path: str = "/", ref: str = "now
 def intake_for(workspace: Workspace, tally: Tally, dry_run: bool = False) -> Intake:
     bodies = Bodies(workspace.connection.database, workspace.branch.workspace_id)
 
-    def store(chunks: Mapping[bytes, Buffer]) -> None:
+    def store(chunks: Mapping[bytes, Buffer], are_large: bool) -> None:
         if not dry_run:
-            workspace.connection.call(bodies.store(chunks))
+            workspace.connection.call(bodies.store(chunks, are_large))
 
     cipher = workspace.connection.call(keyring.unlocked(workspace.connection.database, workspace.branch.workspace_id))
-    return Intake(cipher, store if dry_run else quotas.Meter(workspace, store).store, tally)
+    site = workspace.connection.call(buckets.load(workspace.connection.database, workspace.branch.workspace_id))
+    return Intake(cipher, store if dry_run else quotas.Meter(workspace, store).store, tally, site.threshold if site else None)
 
 
 def commit(workspace: Workspace, kind: Kind, items: Items, top: bytes, progress: Show, dry_run: bool = False) -> Edit:

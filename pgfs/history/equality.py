@@ -1,10 +1,10 @@
-"""SQL compares encrypted files by their slices alone. This finds those that differ in slices, and not in bytes."""
+"""SQL compares encrypted and packed files by their slices alone. This finds those that differ in no byte."""
 
 from collections.abc import Sequence
 
 from pgfs.history.nodes import Contents, Node
 from pgfs.model.versions import View
-from pgfs.store import keyring
+from pgfs.store import buckets, keyring
 from pgfs.store.bodies import Bodies
 from pgfs.store.database import Database
 from pgfs.store.trees import Trees
@@ -41,4 +41,4 @@ async def was_kept(database: Database, workspace: int, path: str, replaced: int,
 
 async def _can_tell_more(database: Database, workspace: int) -> bool:
     cipher = await keyring.if_unlocked(database, workspace)
-    return bool(cipher and cipher.is_encrypted)
+    return bool(cipher and (cipher.is_encrypted or await buckets.load(database, workspace)))

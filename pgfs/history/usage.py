@@ -154,7 +154,8 @@ _QUERY = """
     ),
     chunk_lot as materialized (
         select u.keys, u.lives, sum(c.bytes) as bytes
-        from (select hash, pgfs_data.chunk_bytes(data) as bytes from pgfs_data.chunk where workspace = $1 offset 0) c
+        from (select hash, pgfs_data.chunk_bytes(data, size) as bytes from pgfs_data.chunk
+              where workspace = $1 offset 0) c
         left join (select hash, array_agg(key order by key) as keys, array_agg(is_live order by key) as lives
                    from (select hash, key, bool_or(is_live) as is_live
                          from (select hash, is_live, unnest(keys) as key from grouped where hash is not null) uses

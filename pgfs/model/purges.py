@@ -8,8 +8,9 @@ PURGED_PATH = "/(purged)"
 """What the log has in place of a purged file's path."""
 
 RemnantKind = Literal[
-    "git-object", "git-pack", "copy", "name", "open", "damaged", "journal", "database", "wal", "backups", "machines"
-]
+    "git-object", "git-pack", "copy", "name", "open", "damaged", "journal", "database", "wal", "backups", "machines",
+    "objects",
+]  # fmt: skip
 
 
 class Remnant(msgspec.Struct, frozen=True):

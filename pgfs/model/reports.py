@@ -184,6 +184,8 @@ class Deletion(msgspec.Struct, frozen=True):
     """False in a dry run."""
     until: datetime | None = None
     """A branch or a workspace can be brought back until then."""
+    notes: list[str] = []
+    """What an erased workspace leaves in object storage."""
 
 
 class Entry(msgspec.Struct, frozen=True):
@@ -304,7 +306,7 @@ class Finding(msgspec.Struct, frozen=True):
 
 class Problem(msgspec.Struct, frozen=True):
     kind: str
-    """tree, chunk or log."""
+    """tree, chunk, object or log."""
     detail: str
 
 

@@ -59,6 +59,11 @@ class Collection(msgspec.Struct):
     chunks: int = 0
     bytes: int = 0
     """Of those chunks, as they were stored."""
+    objects: int = 0
+    """Those deleted from object storage. A dry run leaves out this and the next two."""
+    object_bytes: int = 0
+    moved: int = 0
+    """The bytes that went from PostgreSQL to object storage."""
     notes: list[str] = []
 
 

@@ -3,11 +3,13 @@
 import hashlib
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any
+from uuid import UUID
 
 from pgfs.errors import DamageError
 from pgfs.model.reports import Problem, spell
 from pgfs.model.versions import first_version, segment_of
-from pgfs.store import keyring, seals, slices
+from pgfs.store import buckets, ciphers, keyring, packs, seals, slices
+from pgfs.store.packs import Place
 from pgfs.store.ciphers import Cipher
 from pgfs.store.database import Connection, Database, Row
 from pgfs.store.rows import Batch, Rows
@@ -28,6 +30,13 @@ def total_of(rows: Batch, segment: Sequence[int | None]) -> int:
     """What sealing a batch adds to the seal's sum."""
     tables = zip(KEYS, rows, strict=False)
     return sum(seals.total_of(*table) for table in [*tables, ("segment", [(None, *segment)] * bool(segment))])
+
+
+def _decrypts(cipher: Cipher, digest: bytes, stored: bytes | None) -> bool:
+    try:
+        return cipher.hash(cipher.decode(digest, stored)) == digest
+    except DamageError:
+        return False
 
 
 class _Table:
@@ -67,26 +76,34 @@ class Audit:
         self._is_encrypted = False
         self._sealed = 0
         self._damaged: set[bytes] = set()
+        self._gone: set[bytes] = set()
+        """Those of the damaged ones whose object is missing."""
         self._needed: dict[bytes, tuple[int, int]] = {}
         """For the chunks that slices name: how long each must be, and an inode that needs it."""
 
     async def run(self) -> None:
         cipher = await keyring.if_unlocked(self._database, self._workspace)
         self.lacks_key, self._is_encrypted = not cipher, not cipher or cipher.is_encrypted
-        async with self._database.connection() as connection, connection.transaction(isolation="repeatable_read"):
+        async with (
+            buckets.keeping_objects(self._database, self._workspace),
+            self._database.connection() as connection,
+            connection.transaction(isolation="repeatable_read"),
+        ):
             self._progress("hashing chunks")
             await self._hash_chunks(connection)
             if cipher and cipher.is_encrypted:
                 await self._decrypt_chunks(connection, cipher)
+            await self._read_packs(connection, cipher)
             await self._follow_chain(connection)
             await self._follow_seals(connection)
             await self._find_chunks(connection)
         for digest in self._damaged:
-            self._report(Problem("chunk", f"Chunk {digest.hex()} is damaged."))
+            self._report(Problem("chunk", f"Chunk {digest.hex()} is {'missing' if digest in self._gone else 'damaged'}."))
 
     async def _hash_chunks(self, connection: Connection) -> None:
         row = await connection.fetchrow(
-            "select count(*), array_agg(hash) filter (where not pgfs_data.is_intact(hash, data, $2))"
+            "select count(*),"
+            " array_agg(hash) filter (where pack is null and pgfs_data.is_intact(hash, data, $2) is not true)"
             " from pgfs_data.chunk where workspace = $1",
             self._workspace,
             self._is_encrypted,
@@ -95,14 +112,37 @@ class Audit:
         self.chunks, self._damaged = row[0], set(row[1] or ())
 
     async def _decrypt_chunks(self, connection: Connection, cipher: Cipher) -> None:
-        query, done = "select hash, data from pgfs_data.chunk where workspace = $1", 0
+        query, done = "select hash, data from pgfs_data.chunk where workspace = $1 and pack is null", 0
         async for digest, stored in connection.cursor(query, self._workspace, prefetch=_CHUNKS_PER_FETCH):
-            try:
-                if cipher.hash(cipher.decode(digest, stored)) != digest:
-                    self._damaged.add(digest)
-            except DamageError:
+            if not _decrypts(cipher, digest, stored):
                 self._damaged.add(digest)
             self._progress(f"{(done := done + 1):,} of {self.chunks:,} chunks decrypted")
+
+    async def _read_packs(self, connection: Connection, cipher: Cipher | None) -> None:
+        faults, done = dict[UUID, str](), 0
+        cursor = await connection.cursor(packs.ALL_PLACES, self._workspace)
+        while places := [Place(*row) for row in await cursor.fetch(packs.PLACES_PER_READ)]:
+            found = await packs.read(connection, self._workspace, places)
+            for place in places:
+                if (stored := found[place.hash]) is None:
+                    self._gone.add(place.hash)
+                if stored is None or not self._is_sound(cipher, place, stored):
+                    self._damaged.add(place.hash)
+                    faults[place.pack] = "missing" if stored is None else "damaged"
+            self._progress(f"{(done := done + len(places)):,} chunks read from object storage")
+        for pack, fault in faults.items():
+            site = await buckets.load(connection, self._workspace)
+            query = "select origin from pgfs_data.pack where workspace = $1 and id = $2"
+            origin = await connection.fetchval(query, self._workspace, pack)
+            name = site.url_of(site.key(origin, pack)) if site and origin else pack.hex
+            self._report(Problem("object", f"Object {name} is {fault}."))
+
+    def _is_sound(self, cipher: Cipher | None, place: Place, stored: bytes) -> bool:
+        return (
+            ciphers.is_intact(place.hash, stored, self._is_encrypted)
+            and ciphers.length(stored, self._is_encrypted) == place.length
+            and (not (cipher and cipher.is_encrypted) or _decrypts(cipher, place.hash, stored))
+        )
 
     async def _follow_chain(self, connection: Connection) -> None:
         segments = {
@@ -190,7 +230,7 @@ class Audit:
     async def _find_chunks(self, connection: Connection) -> None:
         needed, self._needed = self._needed, {}
         lengths = await connection.fetch(
-            "select wanted, (select pgfs_data.chunk_length(data, $3) from pgfs_data.chunk"
+            "select wanted, (select coalesce(length, pgfs_data.chunk_length(data, $3)) from pgfs_data.chunk"
             " where workspace = $1 and hash = wanted)"
             " from unnest($2::bytea[]) wanted",
             self._workspace,
@@ -207,5 +247,5 @@ class Audit:
                     self._workspace,
                     inode,
                 )
-                state = "missing" if length is None else "damaged"
+                state = "missing" if length is None or digest in self._gone else "damaged"
                 self._report(Problem("chunk", f"Chunk {digest.hex()} is {state}; {path or f'inode {inode}'} used it."))

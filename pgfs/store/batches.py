@@ -20,6 +20,7 @@ from pgfs.store import keyring, leases, rows, segments
 from pgfs.store.ciphers import Cipher
 from pgfs.store.contents import ContentWriter, Cuts
 from pgfs.store.database import Database
+from pgfs.store.offloading import Offloader
 from pgfs.store.spool import SpoolReader, last_discarded, time_before
 from pgfs.store.trees import Trees
 
@@ -82,6 +83,7 @@ class BatchWriter:
         self._label = label
         self._workspace = label.branch.workspace_id
         self._trees = Trees(database, self._workspace)
+        self._offloader = Offloader(database, self._workspace)
         self._reader: SpoolReader | None = None
         self._ahead: asyncio.Future[_Read | None] | None = None
         self._view: View = ()
@@ -162,7 +164,10 @@ class BatchWriter:
             rows.entry_rows(self._workspace, operations),
             *await self._contents.rows(self._view, operations, cuts),
         )
-        async with self._database.transaction() if batch.is_bulky else self._database.connection() as connection:
+        is_sent = await self._offloader.send(batch, operations)
+        opening = self._database.transaction if is_sent or batch.is_bulky else self._database.connection
+        async with opening() as connection:
+            batch = await self._offloader.rest(connection, batch) if is_sent else batch
             accepted = await batch.commit(connection, self._workspace, self._branch, head, self._label.writer, position)
         if accepted:
             await self._checkpoint(operations)

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from pgfs.model.blocks import BLOCK_BITS, BLOCK_SIZE, block_count, block_spans
 from pgfs.model.operations import Attributes
 from pgfs.model.versions import View, reach_of
-from pgfs.store import keyring, slices
+from pgfs.store import keyring, offloading, slices
 from pgfs.store.ciphers import Buffer as Buffer
 from pgfs.store.ciphers import Cipher
 from pgfs.store.database import Database
@@ -87,10 +87,12 @@ class Bodies:
             for number in numbers:
                 yield bytes(_block(body, size, number, chunks))
 
-    async def store(self, chunks: Mapping[bytes, Buffer]) -> None:
-        """A chunk that nothing refers to yet changes no tree, so this needs no lease."""
+    async def store(self, chunks: Mapping[bytes, Buffer], are_large: bool = False) -> None:
+        """A chunk that nothing refers to yet changes no tree, so this needs no lease. Large files' go to the bucket."""
         if chunks and (cipher := await keyring.cipher(self._database, self._workspace)).is_encrypted:
             chunks = await asyncio.to_thread(_encoded, cipher, chunks)
+        if chunks and are_large:
+            chunks = await offloading.offload(self._database, self._workspace, chunks)
         # In order, so that two writers of the same chunks cannot deadlock.
         waiting = sorted(chunks, reverse=True)
         while waiting:

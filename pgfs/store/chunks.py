@@ -1,18 +1,32 @@
-"""Fetches chunks as they are stored."""
+"""Fetches chunks as they are stored, from their rows or from their packs."""
 
 from collections.abc import Collection
 
 from pgfs.model.versions import View
-from pgfs.store.database import Database
+from pgfs.store import packs
+from pgfs.store.database import Connection, Database
+from pgfs.store.packs import Place
 
 
 async def fetch(
-    database: Database, workspace: int, hashes: Collection[bytes], view: View | None = None
+    source: Database | Connection, workspace: int, hashes: Collection[bytes], view: View | None = None
 ) -> dict[bytes, bytes | None]:
     """Not decoded or verified yet, and None where one is missing. A view that names them tells thinning from damage."""
-    rows = await database.fetch(
-        "select wanted, (select data from pgfs_data.chunk where workspace = $1 and hash = wanted)"
-        " from unnest($2::bytea[]) wanted where $3::int8multirange is null or pgfs_data.readable($1, $3)",
-        workspace, list(hashes), view,
-    )  # fmt: skip
-    return {row[0]: row[1] for row in rows}
+    found: dict[bytes, bytes | None] = {}
+    tried: set[Place] = set()
+    wanted = list(hashes)
+    while wanted:
+        rows = await source.fetch(
+            "select wanted, c.* from unnest($2::bytea[]) wanted left join lateral"
+            " (select pack, start, size, length, data from pgfs_data.chunk"
+            "  where workspace = $1 and hash = wanted offset 0) c on true"
+            " where $3::int8multirange is null or pgfs_data.readable($1, $3)",
+            workspace, wanted, view,
+        )  # fmt: skip
+        found |= {row[0]: row[5] for row in rows}
+        places = {Place(*row[:5]) for row in rows if row[1]} - tried
+        found |= await packs.read(source, workspace, list(places))
+        # gc may have moved a chunk and deleted its pack since the query. It is missing only if its row stays the same.
+        tried |= places
+        wanted = [place.hash for place in places if found[place.hash] is None]
+    return found

@@ -85,6 +85,11 @@ def checksum(digest: bytes, rest: Buffer) -> bytes:
     return running.digest()[:CHECKSUM_BYTES]
 
 
+def length(stored: Buffer, is_encrypted: bool) -> int:
+    """Of the content in a chunk's row. pgfs_data.chunk_length is the same in SQL."""
+    return int.from_bytes(stored[CHECKSUM_BYTES + 1 : CHECKSUM_BYTES + 5]) if is_encrypted else len(stored)
+
+
 def is_intact(digest: bytes, stored: bytes, is_encrypted: bool) -> bool:
     """Of a chunk's row, without any key. pgfs_data.is_intact is the same in SQL."""
     if is_encrypted:

@@ -11,6 +11,8 @@ TABLES = (
     "batch", "review", "effect", "decision", "supervisor", "policy", "step", "savepoint", "segment", "branch",
     "drill",
 )  # fmt: skip
+OUTLASTING = ("pack", "bucket")
+"""These stay until the workspace's objects are deleted too."""
 SCRATCH = "^(bisect|review|drill)-[0-9a-f]{8}@deleted-"
 """The name of a branch that a command made for itself, and deleted."""
 
@@ -129,6 +131,7 @@ async def erase(connection: Connection, workspace: int) -> None:
     await connection.execute("select from pgfs_data.workspace where id = $1 for update", workspace)
     for table in TABLES:
         await connection.execute(f"delete from pgfs_data.{table} where workspace = $1", workspace)
+    await connection.execute("update pgfs_data.bucket set erased_at = now() where workspace = $1", workspace)
     await connection.execute("delete from pgfs_data.workspace where id = $1", workspace)
 
 

@@ -17,6 +17,7 @@ Rows = list[tuple[Any, ...]]
 
 MANY_CHUNKS = 16
 _BULKY_BYTES = 1 << 20
+_IN_NO_PACK = (None,) * 4
 
 
 class Batch(NamedTuple):
@@ -41,14 +42,15 @@ class Batch(NamedTuple):
         self, connection: Connection, workspace: int, branch: int, head: int, writer: UUID, position: int
     ) -> bool:
         """False unless the writer holds the lease and the branch is at `head`. A bulky one needs a transaction."""
-        tables = self
+        chunks = self.chunks
         if self.is_bulky:
             # Row by row, the server works while the rest arrives, and on memory that is still in its cache.
             await connection.execute("select pgfs_data.keep_chunks($1)", workspace)
             await connection.executemany(
                 "insert into pgfs_data.chunk values ($1, $2, $3) on conflict do nothing", self.chunks
             )
-            tables = self._replace(chunks=[])
+            chunks = []
+        tables = self._replace(chunks=[row + _IN_NO_PACK for row in chunks])
         accepted: bool = await connection.fetchval(
             "select pgfs_data.commit_batch($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)",
             workspace, branch, head, writer, position, self.digest(), *tables,

@@ -124,7 +124,7 @@ class _Reader:
         # Some filesystems, pgfs among them, do not say where the holes are. There, blocks of zeros become holes.
         is_sparse = found.st_blocks * 512 < found.st_size
         for start, end in extents(descriptor, found.st_size) if is_sparse else [(0, found.st_size)]:
-            if not self._intake.take(partial(os.read, descriptor), start, end, body, is_sparse):
+            if not self._intake.take(partial(os.read, descriptor), start, end, found.st_size, body, is_sparse):
                 return None
         return body
 

@@ -123,7 +123,7 @@ class _Members:
                 if not reached <= start < start + length <= size:
                     raise _refusal(path, "has an impossible map of holes")
                 reached = start + length
-                if not self._intake.take(self._source.content, start, reached, body):
+                if not self._intake.take(self._source.content, start, reached, size, body):
                     raise EOFError(f"it ends inside {paths.spelled(path[:500])}")
         return body
 

@@ -79,7 +79,7 @@ async def measure_unnamed(
             query, workspace, [each[0] for each in savepoints], [each[1] for each in savepoints]
         )
         named.update(row[0] for row in attached)
-        query = "select hash, pg_column_size(data) from pgfs_data.chunk where workspace = $1"
+        query = "select hash, coalesce(pg_column_size(data), size) from pgfs_data.chunk where workspace = $1"
         async for digest, stored in connection.cursor(query, workspace, prefetch=10_000):
             if digest not in named:
                 count, size = count + 1, size + stored
@@ -89,8 +89,8 @@ async def measure_unnamed(
 async def _remove(connection: Connection, workspace: int, hashes: set[bytes]) -> tuple[int, int]:
     row = await connection.fetchrow(
         "with gone as (delete from pgfs_data.chunk where workspace = $1 and hash = any($2)"
-        " returning pg_column_size(data))"
-        " select count(*), coalesce(sum(pg_column_size), 0) from gone",
+        " returning coalesce(pg_column_size(data), size) as bytes)"
+        " select count(*), coalesce(sum(bytes), 0) from gone",
         workspace, list(hashes),
     )  # fmt: skip
     assert row

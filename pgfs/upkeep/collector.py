@@ -16,6 +16,8 @@ from pgfs.store import leases, seals
 from pgfs.store.database import Connection, Database, Row
 from pgfs.upkeep import chunks, planning, rewriting, sealing
 from pgfs.upkeep.files import FileThinner, History, Thinning
+from pgfs.errors import PgfsError
+from pgfs.upkeep.objects.tidying import Tidier, as_note
 from pgfs.upkeep.planning import Planner, as_view
 from pgfs.upkeep.reach import Reach
 from pgfs.upkeep.rewriting import Rewrite
@@ -56,6 +58,8 @@ class Collector:
         if self._order.thins_trees:
             await self._thin_journal()
         await self._sweep()
+        if not dry_run:
+            await self._tidy_objects()
 
     async def _decide(self) -> None:
         order, workspace, report = self._order, self._workspace, self.report
@@ -320,6 +324,16 @@ class Collector:
             note(*await chunks.measure_unnamed(database, workspace, self._named, gone))
         elif not await chunks.sweep(database, workspace, note):
             report.notes.append("An import or a purge is under way, so some content is left for the next run.")
+
+    async def _tidy_objects(self) -> None:
+        """The rest of the run stands without it."""
+        report, tidier = self.report, Tidier(self._database, self._workspace, self._order.progress)
+        try:
+            await tidier.run()
+        except PgfsError as error:
+            tidier.notes.append(f"Object storage is left for the next run. {as_note(error)}")
+        report.objects, report.object_bytes, report.moved = tidier.objects, tidier.bytes, tidier.moved
+        report.notes += tidier.notes
 
     async def _apply(self, connection: Connection, rewrite: Rewrite) -> None:
         if rewrite and not self._order.dry_run:

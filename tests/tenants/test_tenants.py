@@ -16,7 +16,7 @@ from tests.support.tenants import COMMON, SECRET, Landlord
 
 RUN_AS_OWNER = {
     "granted", "commit_batch_checked", "open_segment_checked", "checkpoint_checked", "create_token", "revoke_token",
-    "dismiss_role",
+    "dismiss_role", "origin",
 }  # fmt: skip
 NOBODY = 987654
 TRACE = re.compile(f"{SECRET}|{SECRET.encode().hex()}")
@@ -239,7 +239,7 @@ def test_a_writer_cannot_forge_the_past(house):
 
     for honest in (
         commit(inodes=rows("inode_version", last_version=head + 1), entries=rows("entry_version")),
-        commit(blocks=rows("block_version"), chunks=f"array[({ws}, sha256('a'), 'a')::pgfs_data.chunk]"),
+        commit(blocks=rows("block_version"), chunks=f"array[({ws}, sha256('a'), 'a', null, null, null, null)::pgfs_data.chunk]"),
         start(f"{number}, 1, {head - 1}, {head}"),
         start(f"{number}, {number}, {head}, null", "'bisect-0123abcd'")
         + f"; update pgfs_data.branch set name = name || '@deleted-' || id, deleted_at = now() where id = {number}",
@@ -260,9 +260,14 @@ def test_a_writer_cannot_forge_the_past(house):
         commit(entries=rows("entry_version", version=2 << 36)),
         commit(entries=rows("entry_version", workspace=house.theirs)),
         commit(blocks=rows("block_version", version=head)),
-        commit(chunks=f"array[({ws}, sha256('a'), 'b')::pgfs_data.chunk]"),
-        commit(chunks=f"array[({house.theirs}, sha256('a'), 'a')::pgfs_data.chunk]"),
+        commit(chunks=f"array[({ws}, sha256('a'), 'b', null, null, null, null)::pgfs_data.chunk]"),
+        commit(chunks=f"array[({house.theirs}, sha256('a'), 'a', null, null, null, null)::pgfs_data.chunk]"),
         f"insert into pgfs_data.chunk values ({ws}, sha256('a'), 'b')",
+        f"insert into pgfs_data.chunk values ({ws}, sha256('a'), null, gen_random_uuid(), 0, 1, 1)",
+        f"insert into pgfs_data.pack values ({ws}, 1, gen_random_uuid(), pgfs_data.origin(), 'stored')",
+        f"insert into pgfs_data.pack values ({ws}, 1, gen_random_uuid(), gen_random_uuid())",
+        "update pgfs_data.pack set state = 'stored'",
+        "update pgfs_data.bucket set purges = 0",
         start(f"{number}, 1, {head - 1}, {head - 1}"),
         start(f"{number}, 1, {head - 1}, null"),
         start(f"{number}, {number}, {head + 1}, null", "'fork'"),

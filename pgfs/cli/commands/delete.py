@@ -4,6 +4,7 @@ from functools import partial
 import click
 
 from pgfs.cli import output
+from pgfs.cli.consent import ask
 from pgfs.cli.options import json_option, open_workspace, place, place_options
 from pgfs.errors import PgfsError, UsageError
 from pgfs.model import names
@@ -40,7 +41,7 @@ def delete(kind: str, name: str, yes: bool, now: bool, dry_run: bool, as_json: b
     done = act(dry_run=True)
     if not dry_run:
         if not yes:
-            _ask(what)
+            ask(f"Deleting {what}", f"Delete {what}?", "Nothing was deleted.")
         done = act(dry_run=False)
     if as_json:
         output.json(done)
@@ -49,11 +50,5 @@ def delete(kind: str, name: str, yes: bool, now: bool, dry_run: bool, as_json: b
         if done.until:
             kept += f" Until {output.moment(done.until)}, {output.command('undelete', kind, name)} brings it back."
         output.say(f"{'Deleted' if done.done else 'Would delete'} {what}.{kept}")
-
-
-def _ask(what: str) -> None:
-    if sys.stdin is None or not sys.stdin.isatty():
-        raise UsageError(f"Deleting {what} needs your consent, and there is no terminal to ask on.", "add --yes")
-    click.echo(output.safe(f"Delete {what}? [y/N] "), err=True, nl=False)
-    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
-        raise PgfsError("Nothing was deleted.", "answer y, or add --yes")
+        for note in done.notes:
+            output.note(note)

@@ -38,6 +38,8 @@ def gc(keep: str | None, globs: tuple[str, ...], dry_run: bool, compact: bool, a
     output.say("There is nothing to remove." if not lines else "Would remove:" if dry_run else "Removed:")
     for line in lines:
         output.say(f"  {line}")
+    if done.moved:
+        output.say(f"Moved {sizes.spell(done.moved)} of large files to the bucket.")
     for note in done.notes:
         output.note(note)
 
@@ -49,6 +51,7 @@ def _lines(done: Collection) -> list[str]:
         (done.steps, "step", " from the journal"),
         (done.rows, "row", " of history"),
         (done.chunks, "chunk", f" of content, {sizes.spell(done.bytes)}"),
+        (done.objects, "object", f" from the bucket, {sizes.spell(done.object_bytes)}"),
     ]
     named = [
         (done.savepoints, "savepoints"),

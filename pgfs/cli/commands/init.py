@@ -4,6 +4,7 @@ import click
 
 from pgfs.cli import output, transfers
 from pgfs.cli.options import encrypt_option, json_option, key_file_option, place, place_options
+from pgfs.model.objects import USUAL_THRESHOLD, Bucket
 from pgfs.model.transfers import amount
 
 
@@ -14,10 +15,14 @@ from pgfs.model.transfers import amount
 @click.option("--dry-run", is_flag=True, help="Check that it can be adopted, and change nothing.")
 @encrypt_option
 @key_file_option
+@click.option("--objects", metavar="s3://BUCKET/PREFIX", help="Keep the content of large files in that bucket.")
+@click.option("--endpoint", metavar="URL", help="Like --region and --threshold, as for pgfs objects set.")
+@click.option("--region", metavar="REGION", help="The bucket's.")
+@click.option("--threshold", metavar="SIZE", help="The smallest file that goes to the bucket.")
 @json_option
 @place_options
 def init(
-    target: str, force: bool, allow_other: bool, dry_run: bool, encrypt: bool, key_file: str | None, as_json: bool
+    target: str, force: bool, allow_other: bool, dry_run: bool, encrypt: bool, key_file: str | None, objects: str | None, endpoint: str | None, region: str | None, threshold: str | None, as_json: bool
 ) -> None:
     """Adopt a project where it is.
 
@@ -28,12 +33,15 @@ def init(
 
     if not target:
         raise click.UsageError("DIR is empty.")
+    if objects is None and (endpoint, region, threshold) != (None, None, None):
+        raise click.UsageError("--endpoint, --region and --threshold need --objects.")
+    bucket = None if objects is None else Bucket(objects, endpoint, region, USUAL_THRESHOLD if threshold is None else threshold)
     directory, workspace, dsn = place()
     path, options = os.path.join(directory, target), ("allow_other",) * allow_other
     with transfers.bulk_work() as show:
         done = adopting.init(
             path, workspace, dsn=dsn, options=options, force=force, dry_run=dry_run, progress=show,
-            encrypt=encrypt, key_file=key_file and os.path.join(directory, key_file),
+            encrypt=encrypt, key_file=key_file and os.path.join(directory, key_file), objects=bucket,
         )  # fmt: skip
     if as_json:
         output.json(done)
@@ -41,6 +49,8 @@ def init(
     size = amount(done.entries, done.bytes)
     if done.was_done:
         output.say(f"{done.path} is {done.workspace}/{done.branch} already.")
+        if bucket:
+            output.note("Its object storage was left as it is. To change that: pgfs objects set")
     elif dry_run:
         output.say(f"Would adopt {done.path} as workspace {done.workspace}: {size}.")
         output.say(f"The original would be kept at {done.original}.")

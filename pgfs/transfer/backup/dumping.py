@@ -8,6 +8,8 @@ from typing import Any
 from pgfs.errors import PgfsError
 from pgfs.model.reports import Branch
 from pgfs.model.versions import View, first_version, segment_of
+from pgfs.store import ciphers, packs
+from pgfs.store.packs import Place
 from pgfs.store.snapshots import Snapshot
 from pgfs.transfer.backup import tables
 from pgfs.transfer.backup.records import Header, Rows
@@ -73,8 +75,15 @@ def pages(reach: Reach, snapshot: Snapshot, workspace: int, header: Header, earl
 
     for table in filter(header.tables.__contains__, tables.CARRIED):
         query = f"{tables.selecting(table, header.tables[table])} where workspace = $1"
-        if earlier and table == "chunk":
-            opening = start(f"{query} and {_IS_NEW_CHUNK}", workspace, _after(earlier), earlier.attachments)
+        if table == "chunk":
+            which, arguments = (_IS_NEW_CHUNK, (_after(earlier), earlier.attachments)) if earlier else ("true", ())
+            packed = f"select * from ({packs.ALL_PLACES}) c where {which} order by pack, start"
+            cursor = reach.call(start(packed, workspace, *arguments))
+            while rows := reach.call(fetch(cursor, packs.PLACES_PER_READ)):
+                rows = reach.call(_unpacked(snapshot, workspace, header, [Place(*row) for row in rows]))
+                for first in range(0, len(rows), _PAGE_ROWS[table]):
+                    yield Rows(table, rows[first : first + _PAGE_ROWS[table]])
+            opening = start(f"{query} and pack is null and {which}", workspace, *arguments)
         elif earlier and table in tables.HISTORY:
             opening = start(f"{query} and {tables.HISTORY[table]} <@ $2::int8multirange", workspace, _after(earlier))
         else:
@@ -82,6 +91,15 @@ def pages(reach: Reach, snapshot: Snapshot, workspace: int, header: Header, earl
         cursor = reach.call(opening)
         while rows := reach.call(fetch(cursor, _PAGE_ROWS.get(table, _OTHER_PAGE_ROWS))):
             yield Rows(table, rows)
+
+
+async def _unpacked(snapshot: Snapshot, workspace: int, header: Header, places: list[Place]) -> list[tuple[Any, ...]]:
+    """As rows of chunks that were never packed."""
+    found = await packs.read(snapshot, workspace, places)
+    for digest, stored in found.items():
+        if stored is None or not ciphers.is_intact(digest, stored, header.is_encrypted):
+            raise ciphers.damage(digest, stored)
+    return list(found.items())
 
 
 def _after(earlier: Header) -> View:

@@ -19,6 +19,7 @@ _LOCAL = {
     "workspace": ("id", "uuid", "name", "wal_timeline"),
     "branch": ("lease_epoch", "lease_holder"),
     "batch": ("writer",),
+    "chunk": ("pack", "start", "size", "length"),  # a backup has the bytes, and no bucket
 }
 _NATIVE = ("integer", "bigint", "text", "bytea")
 """Other types travel as text, which keeps json exactly as it was written."""

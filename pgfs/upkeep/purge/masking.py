@@ -1,10 +1,13 @@
 """Finds a secret in chunks and across their seams, and makes the chunks that take their place."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Iterable
+from typing import Any
 
 from pgfs.model.purges import Remnant
 from pgfs.model.ranges import Ranges
+from pgfs.store import packs
+from pgfs.store.packs import Place
 from pgfs.upkeep import chunks
 from pgfs.upkeep.purge.erasure import Erasure
 from pgfs.upkeep.purge.seams import Part, Seam, around
@@ -28,8 +31,7 @@ class Masking:
         self._replacements: dict[tuple[bytes, tuple[Span, ...]], bytes] = {}
 
     async def scan(self) -> None:
-        query = "select hash, data from pgfs_data.chunk where workspace = $1"
-        async for page in self._erasure.pages("searching chunks", query, size=_CHUNKS_PER_PAGE):
+        async for page in self._pages():
             for digest, stored in page:
                 if not (data := self._reader.decode(digest, stored)):
                     detail = f"Chunk {digest.hex()} is damaged, and was not searched."
@@ -69,6 +71,14 @@ class Masking:
         erasure.report.chunks = len(replaced)
         if replaced and not erasure.report.dry_run:
             await chunks.remove_unnamed(erasure.connection, erasure.workspace, replaced)
+
+    async def _pages(self) -> AsyncIterator[Iterable[Iterable[Any]]]:
+        """Of all chunks, each as its hash and what is stored."""
+        erasure, query = self._erasure, "select hash, data from pgfs_data.chunk where workspace = $1 and pack is null"
+        async for page in erasure.pages("searching chunks", query, size=_CHUNKS_PER_PAGE):
+            yield page
+        async for page in erasure.pages("searching objects", packs.ALL_PLACES, size=packs.PLACES_PER_READ):
+            yield (await packs.read(erasure.connection, erasure.workspace, [Place(*row) for row in page])).items()
 
     async def _byte(self, part: Part, position: int) -> int | None:
         offset = position - part.origin

@@ -9,9 +9,10 @@ from pgfs.model.edits import Loan
 from pgfs.model.operations import Caller
 from pgfs.model.purges import Purge, Remnant
 from pgfs.model.reports import Branch
-from pgfs.store import keyring, seals
+from pgfs.store import buckets, keyring, seals
 from pgfs.store.database import Connection, Database
 from pgfs.upkeep import rewriting, space
+from pgfs.upkeep.objects import tidying
 from pgfs.upkeep.purge import contents, files, git, journal, names
 from pgfs.upkeep.purge.erasure import Erasure
 from pgfs.upkeep.purge.occupants import Occupants
@@ -74,11 +75,23 @@ async def purge(database: Database, branch: Branch, order: Order) -> tuple[Purge
             await _purge_path(erasure, branch, target, order)
         if order.loans is not None:
             await _require_loans(erasure, order.loans)
+            await tidying.note_purge(connection, workspace)
             await seals.append(connection, workspace, "purge", actor, erasure.change)
             transaction = await connection.fetchval("select pg_current_xact_id()::xid::text")
     erasure.report.paths = sorted(erasure.paths)
     erasure.report.remnants += _BEYOND_REACH
     return erasure.report, transaction
+
+
+async def clear_objects(database: Database, workspace: int, progress: Callable[[str], None]) -> list[Remnant]:
+    """The purge has happened, so a failure here is only reported. The next gc finishes it."""
+    tidier = tidying.Tidier(database, workspace, progress)
+    try:
+        await tidier.run(gathers=False)
+    except PgfsError as error:
+        return [Remnant("objects", f"Object storage keeps it until a gc gets through. {error.cause}", error.hint)]
+    parts = (note.partition(" Next: ") for note in tidier.notes)
+    return [Remnant("objects", detail, hint) for detail, _, hint in parts]
 
 
 async def clear_dead_rows(database: Database, transaction: str | None) -> list[Remnant]:
@@ -99,6 +112,7 @@ async def clear_dead_rows(database: Database, transaction: str | None) -> list[R
 async def _transaction(database: Database, workspace: int, dry_run: bool) -> AsyncIterator[Connection]:
     if dry_run:
         async with (
+            buckets.keeping_objects(database, workspace),
             database.connection() as connection,
             connection.transaction(isolation="repeatable_read", readonly=True),
         ):

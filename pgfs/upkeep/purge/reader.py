@@ -4,6 +4,7 @@ from collections import OrderedDict
 from collections.abc import Iterable
 
 from pgfs.errors import DamageError
+from pgfs.store import chunks
 from pgfs.store.ciphers import Cipher
 from pgfs.store.database import Connection
 
@@ -28,12 +29,8 @@ class ChunkReader:
     async def some(self, digests: Iterable[bytes]) -> dict[bytes, bytes]:
         wanted = set(digests)
         if missing := [digest for digest in wanted if digest not in self._recent]:
-            rows = await self._connection.fetch(
-                "select wanted, (select data from pgfs_data.chunk where workspace = $1 and hash = wanted)"
-                " from unnest($2::bytea[]) wanted",
-                self._workspace, missing,
-            )  # fmt: skip
-            self._recent.update((digest, self.decode(digest, stored)) for digest, stored in rows)
+            fetched = await chunks.fetch(self._connection, self._workspace, missing)
+            self._recent.update((digest, self.decode(digest, stored)) for digest, stored in fetched.items())
         for digest in wanted:
             self._recent.move_to_end(digest)
         found = {digest: self._recent[digest] for digest in wanted}

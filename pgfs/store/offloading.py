@@ -1,0 +1,91 @@
+"""Sends the new chunks of large files to the workspace's bucket, ahead of the rows that will use them."""
+
+import time
+from collections.abc import Collection, Mapping
+
+from pgfs.errors import UnavailableError
+from pgfs.model.objects import LEAST_THRESHOLD
+from pgfs.model.operations import Operation
+from pgfs.store import buckets, packs, s3, slices
+from pgfs.store.ciphers import Buffer
+from pgfs.store.database import Connection, Database
+from pgfs.store.rows import Batch
+
+_LEAST_PACK_BYTES = 64 << 10
+"""Less than this stays in rows until gc gathers it, so that a small write and its fsync need no upload."""
+_ATTEMPTS = 5
+_ASKING_SECONDS = 1
+
+
+async def offload(database: Database, workspace: int, chunks: Mapping[bytes, Buffer]) -> dict[bytes, Buffer]:
+    """Takes them as rows would hold them, in their files' order. Returns those that are still to be stored in rows."""
+    for _ in range(_ATTEMPTS):
+        absent = await lacking(database, workspace, chunks)
+        chunks = {digest: data for digest, data in chunks.items() if digest in absent}
+        if sum(map(len, chunks.values())) < _LEAST_PACK_BYTES:
+            return chunks
+        if not (site := await buckets.load(database, workspace)) or site.threshold is None:
+            return chunks
+        shares = packs.shares(chunks.items(), lambda chunk: len(chunk[1]))
+        if all(await s3.together(_store(database, workspace, site, dict(share)) for share in shares)):
+            return {}
+    raise UnavailableError("gc gave up an upload to object storage each time that it was under way.", "try again")
+
+
+async def lacking(source: Database | Connection, workspace: int, hashes: Collection[bytes]) -> set[bytes]:
+    rows = await source.fetch(
+        "select wanted from unnest($2::bytea[]) wanted"
+        " where (select true from pgfs_data.chunk where workspace = $1 and hash = wanted) is null",
+        workspace, list(hashes),
+    )  # fmt: skip
+    return {row[0] for row in rows}
+
+
+async def _store(database: Database, workspace: int, site: buckets.Site, chunks: Mapping[bytes, Buffer]) -> bool:
+    if not (sent := await packs.send(database, workspace, site, chunks)):
+        return False
+    async with database.transaction() as connection:
+        if is_confirmed := await packs.confirm(connection, workspace, sent):
+            # In order, so that two writers of the same chunks cannot deadlock.
+            await connection.execute(
+                f"insert into pgfs_data.chunk (workspace, {packs.PLACE})"
+                f" select $1, * from {packs.SENT} order by hash on conflict do nothing",
+                workspace, *sent.columns,
+            )  # fmt: skip
+    return is_confirmed
+
+
+class Offloader:
+    """Serves one mount's batches. Without a bucket it asks the database at most once a second, and only in bulk."""
+
+    def __init__(self, database: Database, workspace: int) -> None:
+        self._database, self._workspace = database, workspace
+        self._ask_at = 0.0
+
+    async def send(self, batch: Batch, operations: list[Operation]) -> bool:
+        """True if it looked for the batch's chunks in the workspace. Then commit only what `rest` leaves."""
+        if time.monotonic() < self._ask_at or sum(len(row[2]) for row in batch.chunks) < _LEAST_PACK_BYTES:
+            return False
+        sizes = {op.inode: op.attributes.size for op in operations if op.data}
+        if max(sizes.values(), default=0) < LEAST_THRESHOLD:
+            return False
+        if not (site := await buckets.load(self._database, self._workspace)) or site.threshold is None:
+            self._ask_at = time.monotonic() + _ASKING_SECONDS
+            return False
+        stored = {row[1]: row[2] for row in batch.chunks}
+        large = {
+            part.chunk: stored[part.chunk]
+            for _, _, inode, _, _, version, packed in batch.blocks
+            if sizes.get(inode, 0) >= site.threshold
+            for part in slices.unpack(version, packed)
+            if part.chunk in stored
+        }
+        if large:
+            await offload(self._database, self._workspace, large)
+        return bool(large)
+
+    async def rest(self, connection: Connection, batch: Batch) -> Batch:
+        """Call in the batch's transaction. What gc has removed since it was sent goes into rows after all."""
+        await connection.execute("select pgfs_data.keep_chunks($1)", self._workspace)
+        absent = await lacking(connection, self._workspace, [row[1] for row in batch.chunks])
+        return batch._replace(chunks=[row for row in batch.chunks if row[1] in absent])

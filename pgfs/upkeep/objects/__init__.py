@@ -1,0 +1,1 @@
+"""All that moves or deletes what a workspace has in object storage."""

@@ -1,0 +1,62 @@
+"""Deletes the objects of a workspace that was erased. Its bucket's rows stay until that is done."""
+
+import contextlib
+from collections.abc import AsyncIterator
+
+from pgfs.errors import PgfsError, RefusedError
+from pgfs.store import s3
+from pgfs.store.database import Database
+from pgfs.upkeep.objects import inventory, sweeping, tidying
+from pgfs.upkeep.objects.inventory import Inventory
+
+_PATIENT_DAYS = 30
+_ERASED = """
+    select workspace from pgfs_data.bucket b
+    where erased_at is not null and not exists (select from pgfs_data.workspace w where w.id = b.workspace)
+"""
+
+
+@contextlib.asynccontextmanager
+async def afterwards(database: Database, workspace: int, notes: list[str]) -> AsyncIterator[None]:
+    """Around what may erase it. An admin's token goes with the workspace, so the inventory is taken first."""
+    known = await inventory.load(database, workspace)
+    yield
+    if known:
+        with contextlib.suppress(RefusedError):
+            if await database.value("select true from pgfs_data.workspace where id = $1", workspace):
+                return
+        notes += await _delete_all(database, known)
+
+
+async def finish(database: Database) -> list[str]:
+    """For those whose erasure was interrupted, or could not reach the store. Returns notes."""
+    notes = []
+    for (workspace,) in await database.fetch(_ERASED):
+        if known := await inventory.load(database, workspace):
+            notes += await _delete_all(database, known)
+    return notes
+
+
+async def _delete_all(database: Database, known: Inventory) -> list[str]:
+    store, notes, days = known.site.store, tidying.left_behind(known), 0
+    try:
+        listed = await store.sizes(known.site.prefix)
+        await sweeping.require_no_strangers(known, listed)
+        await s3.together(map(store.delete, filter(known.parse, listed)))
+        notes += await sweeping.erase_versions(known._replace(packs=[]))
+    except s3.NoBucketError:
+        pass
+    except sweeping.StrangersError as error:
+        notes = [f"{error.cause} Next: if no other database does, delete that folder"]
+    except PgfsError as error:
+        days = _PATIENT_DAYS
+        notes = [
+            f"An erased workspace still has objects in {known.folder}. {error.cause}"
+            f" Next: delete that folder, or run pgfs gc in any workspace within {days} days of the erasure"
+        ]
+    with contextlib.suppress(PgfsError):
+        await database.fetch(
+            "delete from pgfs_data.bucket where workspace = $1 and erased_at <= now() - make_interval(days => $2)",
+            known.workspace, days,
+        )  # fmt: skip
+    return notes
