@@ -27,10 +27,12 @@ from pgfs.daemon.registry import Record
 from pgfs.errors import PgfsError, UsageError
 from pgfs.model import names, paths
 from pgfs.model.dsn import Dsn
+from pgfs.model.objects import Bucket
 from pgfs.model.reports import Branch
 from pgfs.model.transfers import Move, Show, unseen
 from pgfs.store import keyring, keys, workspaces
 from pgfs.store.bodies import Body
+from pgfs.store.buckets import Site
 from pgfs.store.keys import Key
 from pgfs.transfer import directory_reader, disk, journal, occupants, verify
 from pgfs.transfer.cursor import failure
@@ -38,8 +40,6 @@ from pgfs.transfer.directory_reader import Stamp
 from pgfs.transfer.items import Tally
 from pgfs.transfer.journal import Journal
 from pgfs.upkeep.objects import setting
-from pgfs.store.buckets import Site
-from pgfs.model.objects import Bucket
 
 SAVEPOINT = "init"
 _PASSES = 4

@@ -108,7 +108,9 @@ def _require_outside(workspace: Workspace, destination: Source) -> None:
 @contextlib.contextmanager
 def _keeping_objects(workspace: Workspace) -> Iterator[None]:
     connection, held = workspace.connection, contextlib.AsyncExitStack()
-    connection.call(held.enter_async_context(buckets.keeping_objects(connection.database, workspace.branch.workspace_id)))
+    connection.call(
+        held.enter_async_context(buckets.keeping_objects(connection.database, workspace.branch.workspace_id))
+    )
     try:
         yield
     finally:

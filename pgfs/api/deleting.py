@@ -3,9 +3,9 @@
 import contextlib
 import shlex
 from collections.abc import Awaitable, Callable
+from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import TypeVar
-from datetime import UTC, datetime, timedelta
 
 from msgspec.structs import replace
 
@@ -76,7 +76,9 @@ def delete_workspace(workspace: Workspace, now: bool, dry_run: bool) -> Deletion
         for each in branches:
             connection.call(writers.free(connection.database, each))
         if now:
-            _erase(connection, branch.workspace_id, partial(deleting.erase_workspace, connection.database, branch), notes)
+            _erase(
+                connection, branch.workspace_id, partial(deleting.erase_workspace, connection.database, branch), notes
+            )
         else:
             connection.call(deleting.delete_workspace(connection.database, branch))
         for each in branches:

@@ -98,7 +98,9 @@ def intake_for(workspace: Workspace, tally: Tally, dry_run: bool = False) -> Int
 
     cipher = workspace.connection.call(keyring.unlocked(workspace.connection.database, workspace.branch.workspace_id))
     site = workspace.connection.call(buckets.load(workspace.connection.database, workspace.branch.workspace_id))
-    return Intake(cipher, store if dry_run else quotas.Meter(workspace, store).store, tally, site.threshold if site else None)
+    return Intake(
+        cipher, store if dry_run else quotas.Meter(workspace, store).store, tally, site.threshold if site else None
+    )
 
 
 def commit(workspace: Workspace, kind: Kind, items: Items, top: bytes, progress: Show, dry_run: bool = False) -> Edit:

@@ -9,9 +9,9 @@ from pgfs.errors import DamageError
 from pgfs.model.reports import Problem, spell
 from pgfs.model.versions import first_version, segment_of
 from pgfs.store import buckets, ciphers, keyring, packs, seals, slices
-from pgfs.store.packs import Place
 from pgfs.store.ciphers import Cipher
 from pgfs.store.database import Connection, Database, Row
+from pgfs.store.packs import Place
 from pgfs.store.rows import Batch, Rows
 from pgfs.store.segments import FIRST_CHAIN
 
@@ -98,7 +98,9 @@ class Audit:
             await self._follow_seals(connection)
             await self._find_chunks(connection)
         for digest in self._damaged:
-            self._report(Problem("chunk", f"Chunk {digest.hex()} is {'missing' if digest in self._gone else 'damaged'}."))
+            self._report(
+                Problem("chunk", f"Chunk {digest.hex()} is {'missing' if digest in self._gone else 'damaged'}.")
+            )
 
     async def _hash_chunks(self, connection: Connection) -> None:
         row = await connection.fetchrow(

@@ -13,6 +13,7 @@ from pgfs.store.database import Connection, Database
 from pgfs.store.snapshots import Snapshot
 
 OBJECTS_LOCK = 1885824630
+TRIAL = "trial-"
 COLUMNS = "b.url, b.endpoint, b.region, b.threshold, b.folder, pgfs_data.is_encrypted(b.workspace)"
 
 
@@ -47,7 +48,7 @@ async def load(source: Database | Connection, workspace: int) -> Site | None:
 
 async def try_out(site: Site) -> None:
     """Raises unless objects can be written, read in part, listed and deleted."""
-    store, key, data = site.store, f"{site.prefix}trial-{uuid.uuid4().hex}", os.urandom(64)
+    store, key, data = site.store, f"{site.prefix}{TRIAL}{uuid.uuid4().hex}", os.urandom(64)
     await store.put(key, data)
     try:
         works = await store.get(key, 8, 24) == data[8:24] and (await store.sizes(key)).get(key) == len(data)

@@ -183,7 +183,9 @@ def configured(endpoint: str | None, region: str | None) -> tuple[str | None, st
     except (BotoCoreError, ValueError) as error:
         cause = f"The AWS configuration cannot be used: {type(error).__name__}."
         raise PgfsError(cause, "check the endpoint, AWS_PROFILE and ~/.aws/config") from None
-    is_aws = (urlsplit(meta.endpoint_url).hostname or "").endswith(".amazonaws.com") and ".vpce." not in meta.endpoint_url
+    is_aws = (urlsplit(meta.endpoint_url).hostname or "").endswith(
+        ".amazonaws.com"
+    ) and ".vpce." not in meta.endpoint_url
     return endpoint or (None if is_aws else meta.endpoint_url), region
 
 
@@ -218,13 +220,13 @@ def _connect(endpoint: str | None, region: str | None) -> Any:
     session = _session()
     from botocore.config import Config
 
+    session.set_config_variable("ignore_configured_endpoint_urls", True)  # every machine must reach the same store
     config = Config(
         connect_timeout=_CONNECT_SECONDS,
         read_timeout=_SILENT_SECONDS,
         retries={"mode": "standard", "total_max_attempts": _ATTEMPTS},
         max_pool_connections=_REQUESTS_AT_ONCE,
         s3={"addressing_style": "path" if endpoint else "auto"},
-        ignore_configured_endpoint_urls=True,  # every machine must reach the same store
         # Many stores lack the newer checksums. An upload has its MD5, and a chunk its hash.
         request_checksum_calculation="when_required",
         response_checksum_validation="when_required",

@@ -43,7 +43,9 @@ class Intake:
         finally:
             self._workers.shutdown(cancel_futures=True)
 
-    def take(self, read: Callable[[int], bytes], start: int, end: int, size: int, body: Body, drop_zeros: bool = False) -> bool:
+    def take(
+        self, read: Callable[[int], bytes], start: int, end: int, size: int, body: Body, drop_zeros: bool = False
+    ) -> bool:
         """Adds a stretch to the body of a file of that size. No chunk crosses a block. False if `read` ran dry."""
         is_large = self._threshold is not None and size >= self._threshold
         while start < end:

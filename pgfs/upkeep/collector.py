@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from itertools import groupby
 
+from pgfs.errors import PgfsError
 from pgfs.history.revert.work import IN_VERSIONS
 from pgfs.model import paths
 from pgfs.model.ranges import Ranges
@@ -16,7 +17,6 @@ from pgfs.store import leases, seals
 from pgfs.store.database import Connection, Database, Row
 from pgfs.upkeep import chunks, planning, rewriting, sealing
 from pgfs.upkeep.files import FileThinner, History, Thinning
-from pgfs.errors import PgfsError
 from pgfs.upkeep.objects.tidying import Tidier, as_note
 from pgfs.upkeep.planning import Planner, as_view
 from pgfs.upkeep.reach import Reach

@@ -239,7 +239,10 @@ def test_a_writer_cannot_forge_the_past(house):
 
     for honest in (
         commit(inodes=rows("inode_version", last_version=head + 1), entries=rows("entry_version")),
-        commit(blocks=rows("block_version"), chunks=f"array[({ws}, sha256('a'), 'a', null, null, null, null)::pgfs_data.chunk]"),
+        commit(
+            blocks=rows("block_version"),
+            chunks=f"array[({ws}, sha256('a'), 'a', null, null, null, null)::pgfs_data.chunk]",
+        ),
         start(f"{number}, 1, {head - 1}, {head}"),
         start(f"{number}, {number}, {head}, null", "'bisect-0123abcd'")
         + f"; update pgfs_data.branch set name = name || '@deleted-' || id, deleted_at = now() where id = {number}",

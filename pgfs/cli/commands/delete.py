@@ -1,4 +1,3 @@
-import sys
 from functools import partial
 
 import click
@@ -6,7 +5,7 @@ import click
 from pgfs.cli import output
 from pgfs.cli.consent import ask
 from pgfs.cli.options import json_option, open_workspace, place, place_options
-from pgfs.errors import PgfsError, UsageError
+from pgfs.errors import UsageError
 from pgfs.model import names
 from pgfs.model.reports import spell
 

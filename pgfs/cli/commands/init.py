@@ -22,7 +22,17 @@ from pgfs.model.transfers import amount
 @json_option
 @place_options
 def init(
-    target: str, force: bool, allow_other: bool, dry_run: bool, encrypt: bool, key_file: str | None, objects: str | None, endpoint: str | None, region: str | None, threshold: str | None, as_json: bool
+    target: str,
+    force: bool,
+    allow_other: bool,
+    dry_run: bool,
+    encrypt: bool,
+    key_file: str | None,
+    objects: str | None,
+    endpoint: str | None,
+    region: str | None,
+    threshold: str | None,
+    as_json: bool,
 ) -> None:
     """Adopt a project where it is.
 
@@ -35,7 +45,11 @@ def init(
         raise click.UsageError("DIR is empty.")
     if objects is None and (endpoint, region, threshold) != (None, None, None):
         raise click.UsageError("--endpoint, --region and --threshold need --objects.")
-    bucket = None if objects is None else Bucket(objects, endpoint, region, USUAL_THRESHOLD if threshold is None else threshold)
+    bucket = (
+        None
+        if objects is None
+        else Bucket(objects, endpoint, region, USUAL_THRESHOLD if threshold is None else threshold)
+    )
     directory, workspace, dsn = place()
     path, options = os.path.join(directory, target), ("allow_other",) * allow_other
     with transfers.bulk_work() as show:

@@ -48,7 +48,11 @@ def set_(url: str | None, endpoint: str | None, region: str | None, threshold: s
     from pgfs.api import objects
 
     found = objects.set_objects(open_workspace(), url, endpoint=endpoint, region=region, threshold=threshold)
-    _print(found, as_json, "New content of large files goes to the bucket. Older content follows with pgfs objects move or gc.")
+    _print(
+        found,
+        as_json,
+        "New content of large files goes to the bucket. Older content follows with pgfs objects move or gc.",
+    )
 
 
 @objects.command()
@@ -98,7 +102,11 @@ def claim(yes: bool, as_json: bool) -> None:
     if not yes:
         question = "Any other database that uses these objects will lose content. Claim them?"
         ask("Claiming the objects", question, "Nothing was claimed.")
-    _print(objects.claim_objects(workspace), as_json, "gc may now delete any of these objects that this database does not need.")
+    _print(
+        objects.claim_objects(workspace),
+        as_json,
+        "gc may now delete any of these objects that this database does not need.",
+    )
 
 
 def _print(found: Objects, as_json: bool, done: str | None = None) -> None:

@@ -42,7 +42,7 @@ async def _delete_all(database: Database, known: Inventory) -> list[str]:
     try:
         listed = await store.sizes(known.site.prefix)
         await sweeping.require_no_strangers(known, listed)
-        await s3.together(map(store.delete, filter(known.parse, listed)))
+        await s3.together(map(store.delete, [*filter(known.parse, listed), *known.trials(listed)]))
         notes += await sweeping.erase_versions(known._replace(packs=[]))
     except s3.NoBucketError:
         pass

@@ -56,6 +56,10 @@ class Inventory(NamedTuple):
         match = _NAME.fullmatch(key.removeprefix(self.site.prefix))
         return (UUID(match[1]), UUID(match[2])) if match and UUID(match[1]) in self.origins else None
 
+    def trials(self, keys: Iterable[str]) -> list[str]:
+        """What is left of attempts to try the bucket out."""
+        return [key for key in keys if key.startswith(self.site.prefix + buckets.TRIAL)]
+
     def strangers(self, keys: Iterable[str]) -> set[str]:
         """List them before loading this, since a pack is announced before it is sent."""
         return {key for key in keys if self.parse(key)} - set(map(self.key, self.packs))

@@ -25,7 +25,9 @@ async def describe(database: Database, workspace: int) -> Objects:
     site, packs = known.site, [pack for pack in known.packs if pack.state in ("stored", "dead")]
     size, used = sum(pack.size for pack in packs), sum(pack.used for pack in packs)
     inherited = len(known.inherited) if known.origins else 0  # a standby has no origin
-    return Objects(site.url, site.endpoint, site.region, site.threshold, known.folder, len(packs), size, size - used, inherited)
+    return Objects(
+        site.url, site.endpoint, site.region, site.threshold, known.folder, len(packs), size, size - used, inherited
+    )
 
 
 async def tried(bucket: Bucket, folder: uuid.UUID | None = None) -> Site:

@@ -52,6 +52,8 @@ async def sweep(database: Database, known: Inventory, spares_replicas: bool) -> 
         if not await database.value("select pg_try_advisory_xact_lock($1, $2)", OBJECTS_LOCK, workspace):
             raise PgfsError("A backup or a check is reading the objects.", "run pgfs gc when it has ended")
         await s3.together(map(site.store.delete, keys))
+    if site.threshold is None:
+        await s3.together(map(site.store.delete, now.trials(listed)))
     await database.fetch(
         "update pgfs_data.pack set state = 'deleted', changed_at = clock_timestamp()"
         " where workspace = $1 and id = any($2) and state = 'dead'",
@@ -66,7 +68,9 @@ async def sweep(database: Database, known: Inventory, spares_replicas: bool) -> 
 
 async def require_no_strangers(known: Inventory, listed: dict[str, int]) -> None:
     # Another gc may have deleted one, and its row, since the listing.
-    if (found := known.strangers(listed)) and (found := found & (await known.site.store.sizes(known.site.prefix)).keys()):
+    if (found := known.strangers(listed)) and (
+        found := found & (await known.site.store.sizes(known.site.prefix)).keys()
+    ):
         raise StrangersError(known, len(found))
 
 

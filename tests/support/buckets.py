@@ -1,0 +1,81 @@
+"""Fixtures for workspaces with object storage."""
+
+import contextlib
+import os
+import random
+import shutil
+import tempfile
+import uuid
+from pathlib import Path
+
+import pytest
+
+from tests.support.seaweed import CREDENTIALS, NO_CREDENTIALS, Folder, Seaweed
+
+MIB = 1 << 20
+
+
+def noise(size, seed=0):
+    return random.Random(seed).randbytes(size)
+
+
+def write_synced(path, data, mode="wb"):
+    with open(path, mode) as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def in_rows(mount):
+    """The bytes of content that PostgreSQL holds."""
+    return mount.sql(
+        "select coalesce(sum(octet_length(data)), 0) as n from pgfs_data.chunk"
+        " where workspace = (select id from pgfs_data.workspace where name = :ws)"
+    )[0]["n"]
+
+
+def cat(mount, path, ref="now"):
+    return mount.run("cat", ref, path, text=False).stdout
+
+
+def mount_with(machine, folder, *arguments, name="work"):
+    mount = machine.mount(name, "-w", f"test-{uuid.uuid4().hex[:12]}", *arguments)
+    mount.run("objects", "set", folder.url, "--endpoint", folder.relay.endpoint)
+    return mount
+
+
+@pytest.fixture(scope="module")
+def seaweed():
+    """Meanwhile no client finds this machine's own AWS settings."""
+    directory = Path(tempfile.mkdtemp(prefix="pgfs-s3-"))
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("AWS_")]:
+            patch.delenv(name)
+        for name, value in NO_CREDENTIALS.items():
+            patch.setenv(name, value)
+        with contextlib.closing(Seaweed(directory)) as server:
+            yield server
+    shutil.rmtree(directory)
+
+
+@pytest.fixture
+def folder(seaweed):
+    folder = Folder(seaweed)
+    yield folder
+    folder.relay.close()
+
+
+@pytest.fixture
+def host(folder, machines, server):
+    """A machine with the credentials, on the shared server."""
+    return machines(*server, **CREDENTIALS)
+
+
+@pytest.fixture
+def work(host, folder):
+    """A mount with a bucket. Afterwards it must pass `pgfs check`."""
+    mount = mount_with(host, folder)
+    yield mount
+    folder.relay.heal()
+    mount.check()
+    assert "Traceback" not in mount.log_text()
