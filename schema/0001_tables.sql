@@ -244,13 +244,22 @@ create table pgfs_data.bucket (
 -- It runs as the owner, to be the same for every role. Null on a standby.
 create function pgfs_data.origin() returns uuid
 language plpgsql stable security definer set search_path = pg_catalog, pg_temp as $$
+declare
+    place text := (select setting from pg_settings where name = 'data_directory');  -- hidden from most roles
 begin
     if pg_is_in_recovery() then
         return null;
     end if;
+    -- The private server has a descriptor for a path. But no copy keeps a file's ctime.
+    if place like '/proc/%' then
+        place := null;
+        if has_function_privilege('pg_stat_file(text)', 'execute') then
+            place := extract(epoch from (pg_stat_file('PG_VERSION')).change);
+        end if;
+    end if;
     return encode(substring(sha256(convert_to(concat_ws(
         ' ', pgfs_data.database_identity(), left(pg_walfile_name(pg_current_wal_lsn()), 8),
-        current_setting('port'), (select setting from pg_settings where name = 'data_directory')
+        current_setting('port'), place
     ), 'UTF8')) for 16), 'hex');
 end $$;
 

@@ -2,10 +2,9 @@
 
 import contextlib
 import shlex
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 from functools import partial
-from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -24,8 +23,6 @@ from pgfs.store import cache_files, deleting, workspaces, writers
 from pgfs.store.database import Row
 from pgfs.upkeep import retention
 from pgfs.upkeep.objects import erasing
-
-T = TypeVar("T")
 
 
 def delete_savepoint(workspace: Workspace, name: str, dry_run: bool) -> Deletion:
@@ -76,9 +73,9 @@ def delete_workspace(workspace: Workspace, now: bool, dry_run: bool) -> Deletion
         for each in branches:
             connection.call(writers.free(connection.database, each))
         if now:
-            _erase(
-                connection, branch.workspace_id, partial(deleting.erase_workspace, connection.database, branch), notes
-            )
+            erase = partial(deleting.erase_workspace, connection.database, branch)
+            left = connection.call(erasing.with_objects(connection.database, branch.workspace_id, erase))
+            notes += left or []
         else:
             connection.call(deleting.delete_workspace(connection.database, branch))
         for each in branches:
@@ -159,16 +156,10 @@ def erase_expired(
         if only and not dry_run:
             guarding.require(Workspace(connection, only, None, None), "erase", f"erase workspace {only.workspace}")
         erase = partial(deleting.erase_if_deleted, connection.database, row["id"], row["deleted_at"])
-        if dry_run or _erase(connection, row["id"], erase, report.notes):
+        notes = [] if dry_run else connection.call(erasing.with_objects(connection.database, row["id"], erase))
+        if notes is not None:
             report.workspaces.append(row["name"])
-
-
-def _erase(connection: Connection, workspace: int, erase: Callable[[], Awaitable[T]], notes: list[str]) -> T:
-    async def with_objects() -> T:
-        async with erasing.afterwards(connection.database, workspace, notes):
-            return await erase()
-
-    return connection.call(with_objects())
+            report.notes += notes
 
 
 def _deleted(connection: Connection) -> list[Row]:

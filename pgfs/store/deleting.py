@@ -120,10 +120,12 @@ async def erase_if_deleted(database: Database, workspace: int, at: datetime) -> 
     return is_deleted
 
 
-async def erase_workspace(database: Database, branch: Branch) -> None:
+async def erase_workspace(database: Database, branch: Branch) -> bool:
+    """Like erase_if_deleted, but it never declines."""
     async with database.transaction() as connection:
         await _lock_unwritten(connection, branch, None)
         await erase(connection, branch.workspace_id)
+    return True
 
 
 async def erase(connection: Connection, workspace: int) -> None:

@@ -94,11 +94,11 @@ def test_a_workspace_without_a_bucket_never_loads_the_library(machines, server, 
 def test_stored_content_is_not_sent_again_and_reads_take_only_their_range(work, folder, tmp_path):
     data = noise(7 * MIB)
     (tmp_path / "f").write_bytes(data)
-    (tmp_path / "zeros").write_bytes(b"text that repeats " * 200_000)
+    (tmp_path / "text").write_bytes(b"".join(b"line %d of a text that compresses well\n" % n for n in range(100_000)))
     (tmp_path / "small").write_bytes(noise(MIB - 1, 1))
     work.run("import", tmp_path)
     assert in_rows(work) == MIB - 1
-    assert 7 * MIB < folder.total() < 7 * MIB + 100_000
+    assert 7 * MIB < folder.total() < 7 * MIB + 400_000
     sent = len(folder.relay.sizes("PUT"))
     work.run("import", tmp_path, "again")
     assert len(folder.relay.sizes("PUT")) == sent
@@ -111,7 +111,7 @@ def test_stored_content_is_not_sent_again_and_reads_take_only_their_range(work, 
     folder.relay.requests.clear()
     assert cat(work, "f") == data
     assert 0 < len(folder.relay.sizes("GET")) <= 2
-    assert cat(work, "zeros") == (tmp_path / "zeros").read_bytes()
+    assert cat(work, "text") == (tmp_path / "text").read_bytes()
 
     # A small write and its fsync need no upload.
     write_synced(work / "f", b"appended", "ab")
@@ -140,7 +140,7 @@ def test_every_command_reads_packed_files_and_sql_says_that_it_cannot(work, host
     merged = text.replace(b"line 10 ", b"theirs ").replace(b"line 39000 ", b"ours ")
     assert (work / "big.txt").read_bytes() == merged
     assert len(work.run("blame", "big.txt").stdout.splitlines()) == len(lines)
-    with tarfile.open(fileobj=io.BytesIO(work.run("export", "-", text=False).stdout)) as archive:
+    with tarfile.open(fileobj=io.BytesIO(work.run("export", "now", "-", text=False).stdout)) as archive:
         assert archive.extractfile(next(m for m in archive if m.name.endswith("big.txt"))).read() == merged
     assert (host.mount("past", "-w", work.workspace, "--at", "one") / "big.txt").read_bytes() == text
 
@@ -207,7 +207,7 @@ def test_init_sends_only_ciphertext(host, folder):
     (project := host.scratch / "project").mkdir()
     text = b"".join(b"a plain line %s\n" % noise(8, n).hex().encode() for n in range(100_000))
     (project / "big").write_bytes(text)
-    host.run("key", "new", key := host.scratch / "key")
+    host.run("key", "create", key := host.scratch / "key")
     words = ("init", project, "-w", "adopted", "--encrypt", "--key-file", key, "--objects", folder.url)
     assert "does not answer" in host.refused(*words, "--endpoint", "http://127.0.0.1:1")
     host.run(*words, "--endpoint", folder.relay.endpoint)

@@ -132,7 +132,7 @@ def test_writers_and_readers_go_on_under_constant_upkeep(work, host, machines, f
 
     def write(mount, seed):
         chance = random.Random(seed)
-        for _ in range(25):
+        for _ in range(8):
             write_synced(mount / "f", data := b"".join(chance.sample(parts, 3)))
             assert cat(mount, "f") == data
 

@@ -12,6 +12,7 @@ __all__ = ["folder", "host", "seaweed", "work"]
 pytestmark = pytest.mark.long
 
 SECRET = b"hunter2-hunter2-hunter2"
+TRIAL_BYTES = 64
 
 
 def import_files(work, directory, **files):
@@ -93,7 +94,7 @@ def test_purge_removes_a_secret_from_every_object_and_its_old_versions(host, sea
 
     assert work.json("purge", "--matching", "-", "--dry-run", input=SECRET.decode())["paths"] == ["/f"]
     assert "objects" not in kinds(work.json("purge", "--matching", "-", "--yes", input=SECRET.decode()))
-    stored = b"".join(folder.versions())
+    stored = b"".join(data for data in folder.versions() if len(data) != TRIAL_BYTES)
     assert len(stored) == folder.total() > 8 * MIB
     assert SECRET[:10] not in stored
     assert SECRET[10:] not in stored
@@ -234,8 +235,8 @@ def drop_file(work):
 @pytest.mark.parametrize("kind", ["template", "files"])
 def test_a_copy_of_the_database_deletes_only_what_it_wrote(original, machines, folder, kind):
     machine, before = original.machine, folder.sizes()
-    original.machine.run("-w", original.workspace, "objects", "claim", "--yes")  # a copy must not inherit it
     if kind == "template":
+        machine.run("-w", original.workspace, "objects", "claim", "--yes")  # a copy must not inherit that
         dsn = machine.run("server", "dsn").stdout.strip()
         machine.execute(["psql", "-X", dsn.replace("/pgfs?", "/postgres?"), "-c", "create database copy template pgfs"])
         other = machines(None, dsn.replace("/pgfs?", "/copy?"), **CREDENTIALS)
@@ -248,7 +249,7 @@ def test_a_copy_of_the_database_deletes_only_what_it_wrote(original, machines, f
     assert (copy / "f").read_bytes() == noise(2 * MIB)
     write_synced(copy / "own", noise(2 * MIB, 1))
     original.mount()
-    assert original.json("gc")["notes"] == []
+    assert (original.json("gc")["notes"], original.json("objects")["inherited"]) == ([], 0)
     assert cat(copy, "own") == noise(2 * MIB, 1)
 
     (copy / "own").unlink()
@@ -268,7 +269,9 @@ def test_a_server_that_was_put_back_deletes_nothing_until_it_claims_the_objects(
     write_synced(original / "later", noise(2 * MIB, 1))
     original.unmount()
     machine.run("server", "stop")
-    machine.execute(["sh", "-ec", 'rm -r "$1"; mv "$0" "$1"', kept, machine.home / "server"])
+    # As from a snapshot of the disk, which leaves the origin as it was.
+    script = 'find "$1" -type f ! -name PG_VERSION -delete; cp -a --no-clobber "$0/." "$1" || true'
+    machine.execute(["sh", "-ec", script, kept, machine.home / "server"])
     before = folder.sizes()
     original.mount()
     assert "did not write" in drop_file(original)

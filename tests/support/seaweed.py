@@ -59,11 +59,7 @@ class Seaweed:
             *(f"-{name}={port}" for name, port in ports.items()),
         ]  # fmt: skip
         with (directory / "log").open("w") as log:
-            # In its first 15 seconds, making a second volume holds up all writes.
-            environment = os.environ | {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
-            self._process = subprocess.Popen(
-                command, cwd=directory, env=environment, stdout=log, stderr=log, process_group=0
-            )
+            self._process = subprocess.Popen(command, cwd=directory, stdout=log, stderr=log, process_group=0)
         self.client = botocore.session.Session().create_client(
             "s3", "us-east-1", endpoint_url=self.endpoint, aws_access_key_id=KEY, aws_secret_access_key=SECRET,
             config=Config(request_checksum_calculation="when_required", retries={"total_max_attempts": 1}),
@@ -74,7 +70,8 @@ class Seaweed:
             with contextlib.suppress(BotoCoreError, ClientError):
                 with contextlib.suppress(self.client.exceptions.BucketAlreadyOwnedByYou):
                     self.client.create_bucket(Bucket="shared")
-                return self.client.put_object(Bucket="shared", Key="up", Body=os.urandom(1 << 16))
+                # A new server holds its second write for about 13 seconds, which is longer than pgfs waits.
+                return [self.client.put_object(Bucket="shared", Key="up", Body=b"up") for _ in range(3)]
 
         try:
             wait_until(is_up, 120)

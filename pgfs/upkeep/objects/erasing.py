@@ -1,9 +1,9 @@
 """Deletes the objects of a workspace that was erased. Its bucket's rows stay until that is done."""
 
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import Awaitable, Callable
 
-from pgfs.errors import PgfsError, RefusedError
+from pgfs.errors import PgfsError
 from pgfs.store import s3
 from pgfs.store.database import Database
 from pgfs.upkeep.objects import inventory, sweeping, tidying
@@ -16,16 +16,12 @@ _ERASED = """
 """
 
 
-@contextlib.asynccontextmanager
-async def afterwards(database: Database, workspace: int, notes: list[str]) -> AsyncIterator[None]:
-    """Around what may erase it. An admin's token goes with the workspace, so the inventory is taken first."""
+async def with_objects(database: Database, workspace: int, erase: Callable[[], Awaitable[bool]]) -> list[str] | None:
+    """Returns notes, or None if `erase` declined. An admin's token goes with the workspace, so it looks first."""
     known = await inventory.load(database, workspace)
-    yield
-    if known:
-        with contextlib.suppress(RefusedError):
-            if await database.value("select true from pgfs_data.workspace where id = $1", workspace):
-                return
-        notes += await _delete_all(database, known)
+    if not await erase():
+        return None
+    return await _delete_all(database, known) if known else []
 
 
 async def finish(database: Database) -> list[str]:
