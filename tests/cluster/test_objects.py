@@ -6,10 +6,10 @@ import tarfile
 
 import pytest
 
-from tests.support.buckets import MIB, cat, folder, host, in_rows, noise, seaweed, work, write_synced
-from tests.support.seaweed import CREDENTIALS, KEY, NO_CREDENTIALS, READER, SECRET, Folder
+from tests.support.buckets import MIB, cat, dead_end, folder, host, in_rows, noise, seaweed, work, write_synced
+from tests.support.seaweed import CREDENTIALS, KEY, READER, SECRET, Folder
 
-__all__ = ["folder", "host", "seaweed", "work"]
+__all__ = ["dead_end", "folder", "host", "seaweed", "work"]
 long = pytest.mark.long
 
 
@@ -28,7 +28,7 @@ def test_a_large_file_lives_in_the_bucket_until_gc_removes_it(work, folder):
 
 
 @long
-def test_a_new_machine_needs_only_the_dsn_and_credentials(host, machines, folder):
+def test_a_new_machine_needs_only_the_dsn_and_credentials(host, machines, folder, dead_end):
     first = machines(host.home, host.dsn, **CREDENTIALS, AWS_ENDPOINT_URL=folder.relay.endpoint)
     work, data = first.mount("first", "-w", "travelling"), noise(2 * MIB)
     shown = work.json("objects", "set", folder.url + "/", "--threshold", "64K")
@@ -41,7 +41,7 @@ def test_a_new_machine_needs_only_the_dsn_and_credentials(host, machines, folder
         f"[default]\naws_access_key_id = {KEY}\naws_secret_access_key = {SECRET}\n"
     )
     # Its own endpoint must not lead it to another store.
-    settings = NO_CREDENTIALS | {"AWS_SHARED_CREDENTIALS_FILE": str(file), "AWS_ENDPOINT_URL": "http://127.0.0.1:1"}
+    settings = {"AWS_SHARED_CREDENTIALS_FILE": str(file), "AWS_ENDPOINT_URL": dead_end}
     assert (machines(None, dsn, **settings).mount("second", "-w", "travelling") / "f").read_bytes() == data
     rows = host.psql("select b::text from pgfs_data.bucket b")
     assert folder.url in rows
@@ -50,15 +50,15 @@ def test_a_new_machine_needs_only_the_dsn_and_credentials(host, machines, folder
 
 
 @long
-def test_a_bucket_that_does_not_work_is_refused(host, machines, folder, tmp_path):
+def test_a_bucket_that_does_not_work_is_refused(host, machines, folder, dead_end, tmp_path):
     work, at = host.mount("work", "-w", "refusing"), ("--endpoint", folder.relay.endpoint)
     for words, expected in [
         ((), "no bucket yet"),
         (("bucket", *at), "not the URL of a bucket"),
         (("s3://shared/../x", *at), "not the URL of a bucket"),
         ((f"s3://{KEY}:{SECRET}@shared", *at), "AWS_ACCESS_KEY_ID"),
-        ((folder.url, "--endpoint", f"http://{KEY}:{SECRET}@127.0.0.1:1"), "may not hold credentials"),
-        ((folder.url, "--endpoint", "127.0.0.1:1"), "not an endpoint"),
+        ((folder.url, "--endpoint", dead_end.replace("//", f"//{KEY}:{SECRET}@")), "may not hold credentials"),
+        ((folder.url, "--endpoint", dead_end.removeprefix("http://")), "not an endpoint"),
         ((folder.url, *at, "--threshold", "1K"), "at least 64.0 KiB"),
         ((folder.url, *at, "--region", "a b"), "not a region"),
     ]:
@@ -67,8 +67,8 @@ def test_a_bucket_that_does_not_work_is_refused(host, machines, folder, tmp_path
         assert SECRET not in said
     (tmp_path / "botocore.py").write_text("raise ImportError")
     for settings, words, status, expected in [
-        (CREDENTIALS, (folder.url, "--endpoint", "http://127.0.0.1:1"), 1, "does not answer"),
-        (NO_CREDENTIALS, (folder.url, *at), 1, "no AWS credentials"),
+        (CREDENTIALS, (folder.url, "--endpoint", dead_end), 1, "does not answer"),
+        ({}, (folder.url, *at), 1, "no AWS credentials"),
         (CREDENTIALS | {"AWS_SECRET_ACCESS_KEY": "wrong"}, (folder.url, *at), 3, "SignatureDoesNotMatch"),
         (CREDENTIALS | {"AWS_ACCESS_KEY_ID": READER}, (folder.url, *at), 3, "AccessDenied"),
         (CREDENTIALS | {"AWS_PROFILE": "absent"}, (folder.url, *at), 1, "ProfileNotFound"),
@@ -203,13 +203,13 @@ def test_the_objects_can_move_to_another_bucket(work, folder, seaweed):
 
 
 @long
-def test_init_sends_only_ciphertext(host, folder):
+def test_init_sends_only_ciphertext(host, folder, dead_end):
     (project := host.scratch / "project").mkdir()
     text = b"".join(b"a plain line %s\n" % noise(8, n).hex().encode() for n in range(100_000))
     (project / "big").write_bytes(text)
     host.run("key", "create", key := host.scratch / "key")
     words = ("init", project, "-w", "adopted", "--encrypt", "--key-file", key, "--objects", folder.url)
-    assert "does not answer" in host.refused(*words, "--endpoint", "http://127.0.0.1:1")
+    assert "does not answer" in host.refused(*words, "--endpoint", dead_end)
     host.run(*words, "--endpoint", folder.relay.endpoint)
     write_synced(project / "more", data := noise(2 * MIB))
     assert host.json("-C", project, "objects")["bytes"] == folder.total() > 2 * MIB + 500_000

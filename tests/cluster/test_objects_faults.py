@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.buckets import MIB, cat, folder, host, in_rows, mount_with, noise, seaweed, work, write_synced
 from tests.support.harness import children, is_running, wait_until
-from tests.support.seaweed import CREDENTIALS, KEY, NO_CREDENTIALS, SECRET
+from tests.support.seaweed import CREDENTIALS, KEY, SECRET
 
 __all__ = ["folder", "host", "seaweed", "work"]
 pytestmark = pytest.mark.long
@@ -55,7 +55,7 @@ def test_in_an_outage_writes_stay_queued_and_reads_fail(machines, server, folder
 def test_a_mount_without_credentials_goes_on_once_it_has_them(work, host, machines, folder):
     work.unmount()
     file = host.scratch / "credentials"
-    bare = machines(host.home, host.dsn, **NO_CREDENTIALS | {"AWS_SHARED_CREDENTIALS_FILE": str(file)})
+    bare = machines(host.home, host.dsn, AWS_SHARED_CREDENTIALS_FILE=str(file))
     mount, data = bare.mount("bare", "-w", work.workspace), noise(2 * MIB)
     (mount / "f").write_bytes(data)
     wait_until(lambda: "no AWS credentials" in problem(mount))

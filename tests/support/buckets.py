@@ -4,13 +4,15 @@ import contextlib
 import os
 import random
 import shutil
+import socket
 import tempfile
 import uuid
 from pathlib import Path
 
 import pytest
 
-from tests.support.seaweed import CREDENTIALS, NO_CREDENTIALS, Folder, Seaweed
+from tests.support.harness import NO_CREDENTIALS
+from tests.support.seaweed import CREDENTIALS, Folder, Seaweed
 
 MIB = 1 << 20
 
@@ -53,6 +55,7 @@ def seaweed():
             patch.delenv(name)
         for name, value in NO_CREDENTIALS.items():
             patch.setenv(name, value)
+        patch.setenv("no_proxy", "127.0.0.1")
         with contextlib.closing(Seaweed(directory)) as server:
             yield server
     shutil.rmtree(directory)
@@ -63,6 +66,14 @@ def folder(seaweed):
     folder = Folder(seaweed)
     yield folder
     folder.relay.close()
+
+
+@pytest.fixture
+def dead_end():
+    """An endpoint that refuses connections."""
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield f"http://127.0.0.1:{held.getsockname()[1]}"
 
 
 @pytest.fixture

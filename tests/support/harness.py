@@ -15,6 +15,12 @@ COMMAND_SECONDS = 120
 _FORKS, _FORKED_CHARACTERS = not os.environ.get("PGFS_TEST_EXEC"), 8000
 PGFS = [sys.executable, "-P", "-m", "pgfs"]
 AGENT_HOMES = ("CLAUDE_CONFIG_DIR", "CODEX_HOME", "GEMINI_CLI_HOME")
+NO_CREDENTIALS = {
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "AWS_CONFIG_FILE": "/dev/null",
+    "AWS_SHARED_CREDENTIALS_FILE": "/dev/null",
+    "BOTO_CONFIG": "/dev/null",
+}
 GIT_IDENTITY = {
     "GIT_AUTHOR_NAME": "test",
     "GIT_AUTHOR_EMAIL": "test@example.com",
@@ -63,7 +69,8 @@ class Machine:
 
     def __init__(self, home, scratch, dsn=None, **environment):
         self.home, self.scratch, self.dsn = Path(home), Path(scratch), dsn
-        inherited = {name: value for name, value in os.environ.items() if not name.startswith("PG")}
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith(("PG", "AWS_"))}
+        inherited |= NO_CREDENTIALS
         inherited |= dict.fromkeys(AGENT_HOMES, str(self.scratch / "no-agents"))
         inherited |= {name: os.environ[name] for name in ("PGFS_PG_BIN",) if name in os.environ}
         inherited["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"

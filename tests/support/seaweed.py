@@ -20,14 +20,7 @@ from tests.support import programs
 from tests.support.harness import wait_until
 
 KEY, SECRET, READER = "pgfs-test-key", "pgfs-test-secret-0123456789", "pgfs-test-reader"
-NO_CREDENTIALS = {
-    "AWS_EC2_METADATA_DISABLED": "true",
-    "AWS_CONFIG_FILE": "/dev/null",
-    "AWS_SHARED_CREDENTIALS_FILE": "/dev/null",
-    "BOTO_CONFIG": "/dev/null",
-    "no_proxy": "127.0.0.1",
-}
-CREDENTIALS = NO_CREDENTIALS | {"AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET}
+CREDENTIALS = {"AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET}
 _PARTS = ("master", "volume", "filer", "s3")
 _LONGEST_LIFE_SECONDS = 3600
 

@@ -29,7 +29,7 @@ SEEDS = """
     insert into pgfs_data.review values ({ws}, pgfs_data.next_entry({ws}), pgfs_data.first_version(1), 1, 0, false);
     insert into pgfs_data.drill (workspace, id, at, seconds, branch, command)
     values ({ws}, pgfs_data.next_entry({ws}), now(), 1, 'main', '{word}');
-    insert into pgfs_data.bucket values ({ws}, 's3://{word}', 'http://127.0.0.1:1', null, null, gen_random_uuid());
+    insert into pgfs_data.bucket values ({ws}, 's3://{word}', 'no endpoint', null, null, gen_random_uuid());
     insert into pgfs_data.pack values ({ws}, 1, gen_random_uuid(), gen_random_uuid(), 'deleted');
 """
 
