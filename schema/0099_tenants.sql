@@ -119,7 +119,8 @@ call pgfs_data.protect('member', adding => 'read', changing => 'read');
 alter policy erasing on pgfs_data.member using ((select pgfs_data.granted_mask())[workspace]);
 create function pgfs_data.may_join(ws integer, writes boolean) returns boolean language sql stable
 return ws = any (pgfs_data.granted(case when writes then 'write' else 'read' end::pgfs_data.access));
-create policy own_adding on pgfs_data.member as restrictive for insert with check (pgfs_data.may_join(workspace, writes));
+create policy own_adding on pgfs_data.member as restrictive for insert
+with check (not writes or pgfs_data.require(workspace, 'write'));
 create policy own_changing on pgfs_data.member as restrictive for update using (pgfs_data.may_join(workspace, writes));
 create policy own_erasing on pgfs_data.member as restrictive for delete using (pgfs_data.may_join(workspace, writes));
 
@@ -159,6 +160,7 @@ begin
     perform pgfs_data.insist(old.name in (new.name, new.name || '@deleted-' || old.id)
                              or new.name = old.name || '@deleted-' || old.id, 'a workspace keeps its name');
     if not (pgfs_data.differ_only_in(old, new, 'next_inode', 'wal_timeline', 'next_segment', 'next_step', 'next_entry')
+            and new.wal_timeline in (old.wal_timeline, pgfs_data.wal_timeline())
             and new.next_inode - old.next_inode <= 1 << 30 and new.next_segment - old.next_segment <= 1
             and new.next_step - old.next_step <= 1 and new.next_entry - old.next_entry <= 1) then
         perform pgfs_data.require(old.id, 'admin');

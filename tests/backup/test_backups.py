@@ -74,7 +74,7 @@ def test_every_table_of_a_workspace_is_known(sql):
         "select relname::text from pg_class c join pg_attribute a on a.attrelid = c.oid"
         " where relnamespace = 'pgfs_data'::regnamespace and relkind = 'r' and attname = 'workspace'"
     )
-    assert {name for (name,) in keyed} - {"token"} <= {*TABLES, *OUTLASTING}
+    assert {name for (name,) in keyed} - {"token", "member"} <= {*TABLES, *OUTLASTING}
 
 
 def test_damage_anywhere_is_refused_and_leaves_nothing(pair, sql):

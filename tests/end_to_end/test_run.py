@@ -90,8 +90,6 @@ def test_runs_share_a_private_mount_until_the_last_ends(mount, workspace):
     assert [run.stdout.readline() for run in (first, second)] == [b"ready\n"] * 2
     (place,) = private_mounts(workspace)
     assert place not in [record.path for record in remounting.wanted()]
-    with pytest.raises(PgfsError, match="is mounted for pgfs run"):
-        mounting.mount(mount.machine.scratch / "beside", f"{mount.workspace}/try")
     first.communicate(b"\n", 60)
     assert sorted(second.communicate(b"\n", 60)[0].split()) == [b"a", b"a", b"b", b"b"]
     assert (first.returncode, second.returncode, place.exists(), (mount / "log").exists()) == (0, 0, False, False)

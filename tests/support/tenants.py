@@ -17,6 +17,7 @@ COMMON = "both tenants have this\n"
 # Every table needs a row of each workspace. These are the ones that an import and a savepoint do not fill.
 SEEDS = """
     insert into pgfs_data.checkpoint select {ws}, 1, pgfs_data.first_version(1), '{{}}', '{{}}';
+    insert into pgfs_data.member values ({ws}, gen_random_uuid(), 1, '{word}', null, false, now(), null, 0);
     insert into pgfs_data.seal values ({ws}, 1, now(), 'gc', '{word}', '', '');
     insert into pgfs_data.thinned values ({ws}, true, 1, 2, now());
     insert into pgfs_data.pin values ({ws}, gen_random_uuid(), pgfs_data.first_version(1), now());

@@ -98,7 +98,9 @@ def test_no_function_tells_another_tenants_workspace_from_none(house):
     calls = list(zip(house.calls(house.theirs, SECRET), house.calls(NOBODY, "nobody"), strict=True))
     for aimed, astray in calls:
         answers = (str(outcome(tenant, call)) for call in (aimed, astray))
-        first, second = (re.sub(rf'{SECRET}(?=\\?"| is in)|nobody|\d\d:\d\d:[\d.]+', "", answer) for answer in answers)
+        first, second = (
+            re.sub(rf'{SECRET}(?=\\?"| is in|\.)|nobody|\d\d:\d\d:[\d.]+', "", answer) for answer in answers
+        )
         assert first == second, aimed
     assert house.contents(house.theirs) == before
     # The same calls do tell the owner.
@@ -145,7 +147,7 @@ def test_a_writer_changes_and_deletes_nothing_through_any_table_or_function(hous
     writer, before = house.session(house.dsns["write"]), house.contents(house.ours)
     others = {"N": "coalesce({0}, 0) - 1", "S": "coalesce({0}, '') || 'x'", "B": "not {0}", "D": "'2001-01-01'"}
     others |= {"bytea": "'x'", "uuid": "gen_random_uuid()", "json": "'[1]'", "jsonb": "'[1]'", "A": "'{{x}}'"}
-    others |= {"_int8": "'{{7}}'", "E": "'admin'"}
+    others |= {"_int8": "'{{7}}'", "_uuid": "array[gen_random_uuid()]", "E": "'admin'"}
     for table in house.tables().keys() - {"pgfs_data.supervisor", "pgfs_data.member"}:
         statements = [f"delete from {table}", f"insert into {table} select * from {table}"]
         for column, type_, category in house.sql.rows(
