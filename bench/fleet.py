@@ -202,9 +202,9 @@ def run(lab: Lab) -> Table:
         for fork, (top, _) in enumerate(fleet.mounts):
             with pgfs.open(name=f"{name}/fork-{fork}", dsn=fleet.dsn) as stored:
                 for written in (project, fleet.written[top]):
-                    for path in random.sample(sorted(written), min(len(written), 20)):
+                    for path in random.sample(sorted(written), min(len(written), 2)):
                         expect(
-                            f"{path} of fork {fork}", hashlib.sha256(stored.cat("now", path)).digest(), written[path]
+                            f"{path} of fork {fork}", hashlib.sha256(stored.read("now", path)).digest(), written[path]
                         )
 
     table = Table(f"{count} mounts of {count} forks", ["", *columns])

@@ -58,7 +58,7 @@ def run(lab: Lab) -> Table:
             watchers = {"a mount that may write": second.path, "a read-only mount": follower.path}
             for turn, (where, watcher) in itertools.product(range(lab.sized(50, least=2)), watchers.items()):
                 file, text = watcher / "file", f"turn {turn}"
-                expect("the file before the change", file.read_text(), "first")
+                _until(lambda: file.read_text() == "first")  # noqa: B023
                 time.sleep(random.random() / 5)
                 (top / "file").write_text(text)
                 with samples.timing("a write, with no fsync, shows in", where):

@@ -90,17 +90,26 @@ def mount(
             if not foreground:
                 report = msgspec.structs.replace(report, pid=launch.in_background(order))
                 succeed()
-                return report
+                return _with_warnings(report, branch)
             from pgfs.daemon.mount_process import serve
 
             def ready() -> None:
                 succeed()
                 opened.close()
-                foreground(report)
+                foreground(_with_warnings(report, branch))
 
             serve(order, ready)
             _dismiss(record)
             return report
+
+
+def _with_warnings(report: Mounting, branch: Branch) -> Mounting:
+    warnings = [
+        f"Writes that follow history which the database has lost are set aside in {spool}."
+        for spool, owner in writers.stranded()
+        if owner.key == branch.key
+    ]
+    return msgspec.structs.replace(report, warnings=warnings)
 
 
 def mount_record(record: Record, connection: Connection) -> int:

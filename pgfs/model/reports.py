@@ -249,6 +249,7 @@ class Mounting(msgspec.Struct, frozen=True):
     pid: int
     encrypted: bool = False
     read_only: bool = False
+    warnings: list[str] = []
 
 
 class Unmounting(msgspec.Struct, frozen=True):

@@ -51,7 +51,7 @@ class Scribe:
     def goes_on(self, after=None):
         goal = self.synced + 20
         wait_until(lambda: self._writing.done() or self.synced >= goal, patroni.ELECTION_SECONDS)
-        assert not self._writing.done(), self._writing.exception()
+        assert not self._writing.done(), (self._writing.exception(), self.mount.log_text())
         if after:
             print(f"{after}: the longest wait was {self._longest:.1f} s")
         self._longest = 0
@@ -110,8 +110,11 @@ def test_under_patroni_a_mount_rides_through_a_kill_a_switchover_and_silence(mac
         scribe.goes_on("switchover")
 
         cluster.standby()
-        (silent := cluster.primary()).freeze()
+        # Or the new primary would wait for the frozen one as its standby.
         cluster.primary().ask("config", {"synchronous_mode_strict": False}, method="PATCH")
+        cluster.standby()
+        (silent := cluster.primary()).freeze()
+        cluster.primary()
         scribe.goes_on("silence")
         assert "another server has become the primary" in mount.log_text()
         silent.thaw()  # for a moment it still takes itself for the primary

@@ -159,7 +159,7 @@ def test_busy_mounts_share_two_sessions(machines, site):
     mounts = [machines(dsn=dsn).mount(f"work{number}") for number in range(4)]
     script = """
         for n in $(seq 40); do echo $n >$n; sync $n; done; head -c 8M /dev/urandom >big; pgfs savepoint s
-        rm ./*; pgfs rollback s; pgfs gc --keep 0s >/dev/null; cat ./* | sha256sum
+        rm ./*; pgfs rollback s; flock .. pgfs gc --keep 0s >/dev/null; cat ./* | sha256sum
     """
     with ThreadPoolExecutor(4) as pool:
         sums = list(pool.map(lambda mount: mount.sh(script).splitlines()[-1], mounts))

@@ -62,6 +62,8 @@ def mount(
         else:
             new = f"the new {'encrypted ' * done.encrypted}workspace " * done.created
             output.say(f"Mounted {new}{done.workspace}/{done.branch} at {done.path}{', read-only' * done.read_only}.")
+        for warning in done.warnings:
+            output.note(f"warning: {warning}")
         if started_inside:
             output.note('Your shell is still beneath the mount. Enter it with: cd "$PWD"')
         output.flush()

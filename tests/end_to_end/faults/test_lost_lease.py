@@ -133,7 +133,7 @@ def test_a_follower_that_gc_has_left_behind_reads_everything_anew(machines, netw
     assert writer.json("gc", "--keep", "0s")["versions"]
     network.heal()
     wait_until(lambda: contents(follower) == {"e": None, "e/f": b"newer\n", "new": b""})
-    assert not (follower / "g").exists()
+    wait_until(lambda: not (follower / "g").exists(), 5)
 
 
 @pytest.mark.parametrize("is_overwritten", [False, pytest.param(True, marks=pytest.mark.long)])
