@@ -42,9 +42,10 @@ class Hosts:
             except UnavailableError:
                 pass
             else:
+                is_read_only = other.is_read_only  # a closed connection no longer tells
                 other.terminate()
                 is_same = other.host is busy.host or (other.is_pooled and other.server_started == busy.server_started)
-                if not (is_same or other.is_read_only):
+                if not (is_same or is_read_only):
                     self._hosts.sort(key=lambda host: host is not other.host)
                     return
             await asyncio.sleep(_LOOKING_SECONDS)

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import random
+import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +15,7 @@ from pgfs.model.dsn import Dsn
 from pgfs.store.database import Database
 from tests.support import clusters, patroni
 from tests.support.fleets import contents
-from tests.support.harness import wait_until
+from tests.support.harness import children, wait_until
 
 
 def synchronous_pair(site):
@@ -146,6 +147,29 @@ def test_fsync_does_not_take_a_commit_that_only_the_primary_has(machines, site, 
         scribe.goes_on()
     assert synced <= confirmed
     scribe.require_all_in(machines(dsn=primary.dsn()))
+
+
+@pytest.mark.long
+def test_a_query_leaves_a_silent_primary_once_another_is_promoted(site):
+    primary = site.primary()
+    standby = site.standby(primary)
+
+    async def ask():
+        database = Database(Dsn.parse(clusters.dsn(primary.port, standby.port)), timeout=60)
+        await database.value("select 1")
+        for pid in (frozen := [primary.process.pid, *children(primary.process.pid)]):
+            os.kill(pid, signal.SIGSTOP)
+        try:
+            standby.sql("select pg_promote()")
+            with pytest.raises(UnavailableError, match="another server has become the primary"):
+                await database.value("select 1")
+            assert await database.value("select inet_server_port()") == standby.port
+        finally:
+            for pid in frozen:
+                os.kill(pid, signal.SIGCONT)
+        await database.close()
+
+    asyncio.run(ask())
 
 
 @pytest.mark.long
