@@ -20,6 +20,10 @@ class ConflictError(PgfsError):
     exit_status = 3
 
 
+class StaleError(ConflictError):
+    """A tree has moved since the dry run whose token was given as `expect`."""
+
+
 class RefusedError(PgfsError):
     """The policy, a supervisor or the token does not allow it, and nothing was changed."""
 

@@ -70,6 +70,9 @@ begin
     values (ws, (operations[1]).version, last.version, batch_writer, batch_position, batch_digest, new_chain);
     insert into pgfs_data.operation select * from unnest(operations);
     insert into pgfs_data.inode_version select * from unnest(inodes);
+    if (operations[1]).version >> 9 < (last.version + 1) >> 9 then
+        perform pgfs_data.fill_tally(ws, (operations[1]).version, last.version);
+    end if;
     if cardinality(entries) > 0 then
         insert into pgfs_data.entry_version select * from unnest(entries);
     end if;

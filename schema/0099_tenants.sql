@@ -71,6 +71,7 @@ call pgfs_data.protect('inode_version');
 call pgfs_data.protect('entry_version');
 call pgfs_data.protect('block_version');
 call pgfs_data.protect('checkpoint');
+call pgfs_data.protect('tally');
 
 call pgfs_data.protect('seal');
 call pgfs_data.protect('thinned');

@@ -1,7 +1,6 @@
 """Applies an edit atomically, whether or not the branch is mounted."""
 
 import asyncio
-import re
 import threading
 import time
 from collections.abc import Callable, Coroutine, Iterator
@@ -12,13 +11,13 @@ import msgspec
 
 from pgfs.api import guarding, quotas
 from pgfs.daemon import protocol
-from pgfs.errors import ConflictError, NoRoomError, UnavailableError, UsageError
+from pgfs.errors import NoRoomError, UnavailableError
 from pgfs.history.diff import Comparison
 from pgfs.history.draft import Draft
-from pgfs.model import paths
+from pgfs.model import paths, previews
 from pgfs.model.edits import EditConflictError, Loan
 from pgfs.model.operations import Caller, Kind
-from pgfs.model.reports import Conflict, Edit, Holder, spell
+from pgfs.model.reports import Conflict, Edit, Holder
 from pgfs.model.versions import tip_of
 from pgfs.store import edits, seals, workspaces
 from pgfs.store.bodies import Bodies
@@ -46,8 +45,7 @@ def apply(
     is_vetted: bool = True,
 ) -> Edit:
     """Writers wait only for the commit, unless they moved the tree while it was drafted: then it is drafted again."""
-    if expect is not None and not re.fullmatch(r"v\d+(:v\d+)?", expect.strip()):
-        raise UsageError(f'"{expect}" is not the token of a preview.', "--dry-run prints one")
+    expect = previews.checked(expect)
     workspace.require_present()
     workspace.settle()
     call, database, branch = workspace.connection.call, workspace.connection.database, workspace.branch
@@ -56,6 +54,7 @@ def apply(
     def drafted(head: int) -> tuple[Draft, Edit]:
         draft = Draft(database, branch, call(Trees(database, branch.workspace_id).view(head)), kind, caller)
         call(build(draft))
+        workspace.on_draft(draft)
         _note_open_files(workspace, draft)
         _require_applicable(draft, expect)
         if is_vetted and not dry_run and draft.operations:
@@ -129,11 +128,7 @@ def _note_open_files(workspace: "Workspace", draft: Draft) -> None:
 
 
 def _require_applicable(draft: Draft, expect: str | None) -> None:
-    if expect is not None and expect.strip() != _token(draft):
-        raise ConflictError(
-            f"A tree has moved since the preview: it is at {_token(draft)}, not {expect}, so nothing was changed.",
-            "look again with --dry-run",
-        )
+    previews.require_current(expect, tip_of(draft.view), draft.source)
     if count := len({conflict.path for conflict in draft.conflicts}):
         raise EditConflictError(
             f"The {draft.kind} conflicts at {count:,} path{'s' * (count != 1)}, so nothing was changed.",
@@ -178,12 +173,10 @@ async def _preview(draft: Draft) -> Edit:
 
 def _report(draft: Draft) -> Edit:
     changes = [] if draft.kind == "init" else draft.changes()
+    head = tip_of(draft.view)
     return Edit(
-        draft.kind, str(tip_of(draft.view)), None if draft.source is None else str(draft.source), None, _token(draft),
+        draft.kind, str(head), None if draft.source is None else str(draft.source), None,
+        previews.token(head, draft.source),
         changes, [], draft.conflicts, draft.ignored, draft.repositories_left, draft.reverses,
         draft.steps, [], draft.warnings,
     )  # fmt: skip
-
-
-def _token(draft: Draft) -> str:
-    return ":".join(spell(version) for version in (tip_of(draft.view), draft.source) if version)

@@ -67,7 +67,7 @@ class History:
         sandbox: bool = False,
     ) -> list[Difference]:
         """By default from the ref that a rollback would take. With `sandbox`, of the layer instead of the tree."""
-        return self._call(self._compare(old, new, within, renames, sandbox).differences())
+        return self._call(self.compare(old, new, within, renames, sandbox).differences())
 
     def patches(
         self,
@@ -80,7 +80,7 @@ class History:
     ) -> Iterator[Patch]:
         """One for each difference. Together, their `lines()` are a patch for `git apply`."""
         return self.connection.iterate(
-            self._compare(old, new, within, renames, sandbox).patches(self.connection.iterate)
+            self.compare(old, new, within, renames, sandbox).patches(self.connection.iterate)
         )
 
     def ls(self, ref: str, path: PathLike = ".") -> list[Entry]:
@@ -113,7 +113,7 @@ class History:
     def view(self, ref: str) -> View:
         return self._call(self._trees.view(self.version(ref)))
 
-    def _compare(
+    def compare(
         self, old: str | None, new: str, within: Sequence[PathLike], renames: bool, sandbox: bool
     ) -> Comparison:
         _, version = self._call(rollback.target(self._database, self.branch, None if old is None else Ref.here(old)))

@@ -5,12 +5,14 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
+
+from msgspec.structs import replace
 
 from pgfs import config
 from pgfs.api import guarding, running
 from pgfs.api.scratch import Scratch, scratch
-from pgfs.history import decisions, effects, reviews, steps
+from pgfs.history import decisions, effects, policies, reviews, steps
 from pgfs.history.decisions import Question
 from pgfs.model import paths
 from pgfs.model.edits import EditConflictError
@@ -18,7 +20,8 @@ from pgfs.model.operations import Caller
 from pgfs.model.policy import RISKS, Policy
 from pgfs.model.reports import Difference, spell
 from pgfs.model.steps import CheckResult, Review, Trespass
-from pgfs.model.versions import missing_from, tip_of
+from pgfs.model.text import count
+from pgfs.model.versions import View, last_shared, missing_from, tip_of
 from pgfs.policy.bounds import Bounds
 from pgfs.policy.redaction import redact
 
@@ -26,6 +29,13 @@ if TYPE_CHECKING:
     from pgfs.api.workspace import Workspace
 
 _OUTPUT_BYTES = 4096
+
+
+class Survey(NamedTuple):
+    review: Review
+    ours: View
+    theirs: View
+    rules: policies.InForce
 
 
 def review(
@@ -36,25 +46,10 @@ def review(
     progress: Callable[[str], None] = lambda _: None,
 ) -> Review:
     """What a merge of the ref would change, who did that at what risk, and how the policy's checks do on the result."""
-    workspace.settle()
-    history, target = workspace.history(), workspace.branch
-    database, call, number = workspace.connection.database, workspace.connection.call, target.workspace_id
-    ours, theirs, (revision, policy) = history.view("now"), history.view(ref), guarding.in_force(workspace)
-    source = spell(tip_of(theirs))
-    try:
-        merge = workspace.merge(source, include_ignored=include_ignored, dry_run=True)
-        changes, conflicts = merge.changes, []
-    except EditConflictError as error:
-        conflicts = error.edit.conflicts
-        changes = history.diff(
-            spell(max(min(last, dict(ours)[first]) for first, last in theirs if first in dict(ours))), source
-        )
-    authors = call(reviews.authors(database, number, missing_from(theirs, ours)))
-    ran = call(steps.behind(database, number, missing_from(theirs, ours), {step for _, _, step in authors if step}))
-    risk = next((tier for tier in reversed(RISKS) if any(step.risk == tier for step in ran)), RISKS[0])
-    trespasses = _trespasses(policy, changes, authors)
+    found, ours, theirs, (revision, policy) = survey(workspace, ref, include_ignored)
+    database, call, target = workspace.connection.database, workspace.connection.call, workspace.branch
     checks = []
-    if policy.review.checks and not conflicts:
+    if policy.review.checks and not found.conflicts:
         with scratch(workspace, "review", tip_of(ours)) as bench:
             bench.merge(tip_of(theirs), include_ignored)
             merged = bench.workspace.history().version("now")
@@ -62,19 +57,45 @@ def review(
                 progress(f"running {name}")
                 bench.show(merged)
                 checks.append(_check(bench, name, command, policy.review.timeout))
-    reasons = [f"the merge conflicts at {_count(len({c.path for c in conflicts}))}"] * bool(conflicts)
-    reasons += [f"{_count(len({t.path for t in trespasses}))} out of scope"] * bool(trespasses)
+    reasons = found.reasons + [f"check {check.name} failed" for check in checks if not check.passed]
+    call(reviews.record(database, target, theirs, revision, not reasons))
+    question = Question("review", f"review {ref} ({spell(found.version)})", "; ".join(reasons) or None, found.risk)
+    call(decisions.log(database, target, workspace.caller(), question, "refused" if reasons else "allowed"))
+    return replace(found, passed=not reasons, reasons=reasons, checks=checks)
+
+
+def survey(workspace: "Workspace", ref: str, include_ignored: bool = False) -> Survey:
+    """All of a review but its checks. It runs nothing, and records nothing."""
+    workspace.settle()
+    history, target = workspace.history(), workspace.branch
+    database, call, number = workspace.connection.database, workspace.connection.call, target.workspace_id
+    ours, theirs, in_force = history.view("now"), history.view(ref), guarding.in_force(workspace)
+    source, policy = spell(tip_of(theirs)), in_force.policy
+    try:
+        merge = workspace.merge(source, include_ignored=include_ignored, dry_run=True)
+        changes, conflicts = merge.changes, []
+    except EditConflictError as error:
+        conflicts, changes = error.edit.conflicts, history.diff(spell(last_shared(ours, theirs)), source)
+    authors = call(reviews.authors(database, number, missing_from(theirs, ours)))
+    ran = call(steps.behind(database, number, missing_from(theirs, ours), {step for _, _, step in authors if step}))
+    risk = next((tier for tier in reversed(RISKS) if any(step.risk == tier for step in ran)), RISKS[0])
+    trespasses = _trespasses(policy, changes, authors)
+    reasons = [f"the merge conflicts at {count(len({c.path for c in conflicts}), 'path')}"] * bool(conflicts)
+    reasons += [f"{count(len({t.path for t in trespasses}), 'path')} out of scope"] * bool(trespasses)
     is_too_risky = RISKS.index(risk) > RISKS.index(policy.review.max_risk)
     reasons += [f"its risk is {risk}, above {policy.review.max_risk}"] * is_too_risky
-    reasons += [f"check {check.name} failed" for check in checks if not check.passed]
-    call(reviews.record(database, target, theirs, revision, not reasons))
-    question = Question("review", f"review {ref} ({source})", "; ".join(reasons) or None, risk)
-    call(decisions.log(database, target, workspace.caller(), question, "refused" if reasons else "allowed"))
     standing = [e for e in call(effects.of_steps(database, number, [step.step for step in ran])) if e.state != "undone"]
-    return Review(
-        ref, target.name, str(tip_of(theirs)), not reasons, reasons, changes, conflicts, trespasses, risk,
-        [step for step in ran if step.risk in ("high", "critical")], standing, checks,
+    found = Review(
+        ref, target.name, str(tip_of(theirs)), False, reasons, changes, conflicts, trespasses, risk,
+        [step for step in ran if step.risk in ("high", "critical")], standing, [],
     )  # fmt: skip
+    return Survey(found, ours, theirs, in_force)
+
+
+def has_passed(workspace: "Workspace", seen: Survey) -> bool:
+    """Whether its source passed its latest review, as it is now and under this policy."""
+    connection = workspace.connection
+    return not connection.call(reviews.unreviewed(connection.database, workspace.branch, seen.theirs, seen.rules[0]))
 
 
 def _trespasses(
@@ -104,7 +125,3 @@ def _check(bench: Scratch, name: str, command: str, seconds: float) -> CheckResu
         status = at_root.run(["sh", "-c", command], output, seconds)
         text = redact(running.tail(output, _OUTPUT_BYTES))
     return CheckResult(name, command, status == 0, status, round(time.monotonic() - began, 3), text)
-
-
-def _count(number: int) -> str:
-    return f"{number:,} path{'s' * (number != 1)}"

@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import datetime
 from typing import TYPE_CHECKING, Self
@@ -13,7 +13,7 @@ from pgfs.daemon import protocol, siblings
 from pgfs.daemon.client import Daemon
 from pgfs.daemon.registry import Record
 from pgfs.errors import PgfsError, UsageError
-from pgfs.model import names, paths
+from pgfs.model import names, paths, previews
 from pgfs.model.operations import Caller
 from pgfs.model.refs import Ref
 from pgfs.model.reports import Branch, BranchSummary, Deletion, Edit, Extras, Fork, Rollback, Savepoint
@@ -21,6 +21,7 @@ from pgfs.model.reports import Branch, BranchSummary, Deletion, Edit, Extras, Fo
 if TYPE_CHECKING:
     from pgfs.api.history import History
     from pgfs.api.reverting import Show
+    from pgfs.history.draft import Draft
     from pgfs.model.edits import Driver, Inverses, Side
     from pgfs.model.tokens import Access
     from pgfs.store.tenures import Tenure
@@ -36,6 +37,8 @@ class Workspace:
         self.branch = branch
         self.location = location
         self._daemon = daemon
+        self.on_draft: Callable[[Draft], None] = lambda _: None
+        """Sees each edit once it is drafted, and may refuse it by raising."""
 
     @classmethod
     def open(cls, directory: str | os.PathLike[str] = ".", name: str | None = None, dsn: str | None = None) -> Self:
@@ -122,28 +125,40 @@ class Workspace:
                 name, message, carried.extras(self, metadata or {}, expires, attachments or {}), processes
             )
 
-    def _save(self, name: str | None, message: str | None, extras: Extras, processes: bool) -> Savepoint:
+    def savepoint_as_seen(self, expect: str, name: str | None, message: str | None) -> Savepoint:
+        """Only if the tree is still at the version that a person has looked at."""
+        self.require_present()
+        if name is not None:
+            names.validate(name, "savepoint")
+        return self._save(name, message and paths.storable(message), Extras(), False, previews.checked(expect))
+
+    def _save(
+        self, name: str | None, message: str | None, extras: Extras, processes: bool, expect: str | None = None
+    ) -> Savepoint:
         caller = self.caller()
         if self._daemon:
-            return self._daemon.ask(protocol.Save(name, message, caller, extras, processes), Savepoint)
+            return self._daemon.ask(protocol.Save(name, message, caller, extras, processes, expect), Savepoint)
         from pgfs.history import savepoints
 
         with self.writing("a savepoint") as tenure:
             database, head = self.connection.database, tenure.head.version
+            previews.require_current(expect, head)
             return self.connection.call(
                 savepoints.create(database, self.branch, head, name, message, caller.actor, extras)
             )
 
-    def rollback(self, ref: str | None = None, *, dry_run: bool = False) -> Rollback:
-        """By default to the latest savepoint that was not automatic."""
+    def rollback(self, ref: str | None = None, *, dry_run: bool = False, expect: str | None = None) -> Rollback:
+        """By default to the latest savepoint that was not automatic. `expect` is the token of a dry run."""
         self.require_present()
+        expect = previews.checked(expect)
         if dry_run:
+            self.settle()
             return self.history().preview_rollback(ref)
         wanted = None if ref is None else Ref.here(ref)
         if self._daemon:
             for other in locating.daemons(self._is_other_branch) if ref else ():
                 other.ask(protocol.Drain(), type(None))
-            return self._daemon.ask(protocol.RollBack(wanted, self.caller()), Rollback)
+            return self._daemon.ask(protocol.RollBack(wanted, self.caller(), expect), Rollback)
         from pgfs.api import guarding
         from pgfs.api.history import catch_up
         from pgfs.history import rollback
@@ -153,6 +168,7 @@ class Workspace:
         with self.writing("a rollback") as tenure:
             database, call = self.connection.database, self.connection.call
             plan = call(rollback.plan(database, self.branch, tenure.head.version, wanted))
+            previews.require_current(expect, tenure.head.version, plan.new[-1][1])
             caller = self.caller()
             order = rollback.Order(
                 wanted, caller, not guarding.in_force(self).policy.allows(caller, "take-back-others")

@@ -1,40 +1,28 @@
 """Printing. Data goes to stdout and the rest to stderr; nothing that a user stored can steer a terminal."""
 
 import os
-import re
 import shlex
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from datetime import datetime
 from typing import TypeVar
 
 import msgspec
 
 from pgfs.model.sandboxes import CONFINED
+from pgfs.model.text import count as count
+from pgfs.model.text import moment as moment
+from pgfs.model.text import safe as safe
 
 T = TypeVar("T")
 
 INTERRUPTED = 130
 _PROGRESS_SECONDS = 0.1
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class ClosedPipe(Exception):
     """Not an OSError, which click would turn into a failure."""
-
-
-def safe(text: object, keep: str = "") -> str:
-    def escape(match: re.Match[str]) -> str:
-        character = match[0]
-        if character in keep:
-            return character
-        return (
-            f"\\x{ord(character) & 0xFF:02x}" if character >= "\udc80" else character.encode("unicode_escape").decode()
-        )
-
-    return _UNPRINTABLE.sub(escape, str(text))
 
 
 def styled(text: str, colour: str | None = None, bold: bool = False, dim: bool = False) -> str:
@@ -154,20 +142,6 @@ def table(rows: Iterable[Sequence[object]], header: Sequence[str] = ()) -> None:
     for number, row in enumerate(cells):
         text = "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
         line(styled(text, bold=True) if header and number == 0 else text)
-
-
-def moment(at: datetime | None, precise: bool = False) -> str:
-    """Local, and valid as a ref."""
-    try:
-        return (
-            at.astimezone().replace(tzinfo=None).isoformat(" ", "microseconds" if precise else "seconds") if at else "-"
-        )
-    except (OverflowError, ValueError):
-        return "-"
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def command(*words: object) -> str:

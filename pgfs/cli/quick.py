@@ -51,11 +51,11 @@ def report_savepoint(saved: Savepoint, as_json: bool) -> None:
         output.say(f"Saved {saved.name} at {spell(saved.version)}.")
 
 
-def rollback(place: Place, ref: str | None, dry_run: bool, as_json: bool) -> None:
+def rollback(place: Place, ref: str | None, dry_run: bool, as_json: bool, expect: str | None = None) -> None:
     from pgfs.api.workspace import Workspace
 
     with Workspace.open(*place) as workspace:
-        done = workspace.rollback(ref, dry_run=dry_run)
+        done = workspace.rollback(ref, dry_run=dry_run, expect=expect)
     version = spell(done.target)
     target = version if done.ref in (version, done.target) else f"{done.ref} ({version})"
     if as_json:
@@ -65,7 +65,8 @@ def rollback(place: Place, ref: str | None, dry_run: bool, as_json: bool) -> Non
 
         for difference in done.changes:
             output.line(name_status(difference))
-        output.note(f"Rolling back to {target} would change {output.count(len(done.changes), 'path')}.")
+        count = output.count(len(done.changes), "path")
+        output.note(f"Rolling back to {target} would change {count}. To apply just this, add: --expect {done.token}")
     elif done.version is None:
         output.say(f"The tree is at {target} already.")
     else:

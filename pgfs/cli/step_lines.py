@@ -3,8 +3,6 @@
 import re
 from collections.abc import Iterable, Sequence
 
-import msgspec
-
 from pgfs.cli import output
 from pgfs.errors import UsageError
 from pgfs.model.steps import Step
@@ -13,7 +11,6 @@ HEADER = ("STEP", "STARTED", "ACTOR", "STATUS", "RISK", "FILES", "TOOL", "WHAT")
 
 _WIDTH = 70
 _MOST = 100_000
-_SUBJECTS = ("file_path", "notebook_path", "path", "pattern", "url", "description")
 
 
 def numbers(given: Iterable[str]) -> list[int]:
@@ -35,18 +32,9 @@ def row(step: Step) -> tuple[object, ...]:
     status = f"{step.status} ({step.exit_status})" if step.exit_status else step.status
     started = output.moment(step.started_at)
     files = "thinned" if step.files is None else step.files
-    return step.step, started, step.actor, status, step.risk, files, step.tool, shortened(_subject(step))
+    return step.step, started, step.actor, status, step.risk, files, step.tool, shortened(step.subject)
 
 
 def shortened(text: str) -> str:
     text = " ".join(text.split())
     return text if len(text) <= _WIDTH else text[: _WIDTH - 3] + "..."
-
-
-def _subject(step: Step) -> str:
-    arguments = step.arguments if isinstance(step.arguments, dict) else {}
-    if step.tool == "apply_patch":
-        return ", ".join(re.findall(r"^\*\*\* \w+ File: (.+)", str(arguments.get("command")), re.MULTILINE))
-    if subject := step.command or next((str(arguments[key]) for key in _SUBJECTS if key in arguments), None):
-        return subject
-    return msgspec.json.encode(step.arguments).decode() if step.arguments else ""

@@ -17,12 +17,12 @@ from pgfs.daemon.telling import Telling
 from pgfs.daemon.writing import Writing
 from pgfs.errors import DamageError, NoRoomError, PgfsError, UnavailableError
 from pgfs.history import rollback, savepoints
-from pgfs.model import paths
+from pgfs.model import paths, previews
 from pgfs.model.clock import as_microseconds, next_time
 from pgfs.model.operations import Caller
 from pgfs.model.refs import Ref
 from pgfs.model.reports import Extras, Holder, Rollback, Savepoint
-from pgfs.model.versions import View, distance
+from pgfs.model.versions import View, distance, tip_of
 from pgfs.store import edits
 from pgfs.store.batches import AFTER_MISSING_HISTORY
 from pgfs.store.bridge import Bridge
@@ -76,12 +76,15 @@ class LiveBranch:
         if self._state.queue.is_halted:
             raise DamageError(self._sharing.loss, AFTER_MISSING_HISTORY)
 
-    async def savepoint(self, name: str | None, message: str | None, caller: Caller, extras: Extras) -> Savepoint:
+    async def savepoint(
+        self, name: str | None, message: str | None, caller: Caller, extras: Extras, expect: str | None = None
+    ) -> Savepoint:
         async with self._holding():
             if self._state.losses.take_unreported():
                 raise self._rescued()
             await self.write_back()
             version = self._state.queue.head
+            previews.require_current(expect, version)
             await self._drain_own_branch()
             at = datetime.now(UTC)
             return await self.query(
@@ -211,6 +214,7 @@ class LiveBranch:
             with self._sharing.swapping(), state.gate.closed():
                 await self._drain_own_branch()
                 plan = rollback.Plan(text, state.loader.view, new)
+                previews.require_current(order.expect, tip_of(plan.old), tip_of(new))
                 effects = []
                 if order.only_own or order.may_have_effects:
                     effects = await self.query(lambda: rollback.vet(self._database, self._branch, plan, order))

@@ -287,7 +287,7 @@ class Mount:
                 return None
             case protocol.Save():
                 return await self._require_live().savepoint(
-                    request.name, request.message, request.caller, request.extras
+                    request.name, request.message, request.caller, request.extras, request.expect
                 )
             case protocol.RollBack():
                 return await self._roll_back(request)
@@ -340,7 +340,7 @@ class Mount:
         live, oversight = self._require_live(), self._oversight
         assert oversight
         only_own = not oversight.guarding.policy.allows(request.caller, "take-back-others")
-        order = rollback.Order(request.ref, request.caller, only_own, oversight.running.has_effects)
+        order = rollback.Order(request.ref, request.caller, only_own, oversight.running.has_effects, request.expect)
         report = await self._rewinding.roll_back(order, lambda: live.roll_back(order, self._background))
         await self._rouse_siblings()
         return report

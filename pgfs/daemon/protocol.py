@@ -64,11 +64,13 @@ class Save(msgspec.Struct, tag=True):
     caller: Caller
     extras: Extras = Extras()
     with_processes: bool = False
+    expect: str | None = None
 
 
 class RollBack(msgspec.Struct, tag=True):
     ref: Ref | None
     caller: Caller
+    expect: str | None = None
 
 
 class Unmount(msgspec.Struct, tag=True):

@@ -8,6 +8,7 @@ from pgfs.model import names
 from pgfs.model.clock import as_microseconds, next_time
 from pgfs.model.operations import ROOT, Caller, Operation
 from pgfs.model.reports import Branch, BranchSummary, Fork
+from pgfs.model.timeline import Merged
 from pgfs.store import segments
 from pgfs.store.database import Database
 from pgfs.store.trees import Trees
@@ -68,6 +69,18 @@ async def summaries(database: Database, workspace: int) -> list[BranchSummary]:
         workspace,
     )
     return [BranchSummary(*row) for row in rows]
+
+
+async def merges(database: Database, workspace: int, limit: int) -> list[Merged]:
+    """The latest between two branches."""
+    rows = await database.fetch(
+        """
+        select pgfs_data.branch_name_of($1, source), pgfs_data.branch_name_of($1, version), at from pgfs_data.operation
+        where workspace = $1 and pgfs_data.starts_edit(span) and kind = 'merge' order by at desc limit $2
+        """,
+        workspace, limit,
+    )  # fmt: skip
+    return [Merged(*row) for row in rows if row[0] != row[1]]
 
 
 async def _ties_to_the_original(trees: Trees, base: int) -> list[str]:

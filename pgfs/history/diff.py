@@ -20,7 +20,7 @@ from pgfs.store.trees import Trees
 Iterate = Callable[[AsyncIterator[bytes]], Iterator[bytes]]
 
 
-class _Change(NamedTuple):
+class Change(NamedTuple):
     difference: Difference
     old: File | None
     new: File | None
@@ -47,7 +47,7 @@ class Comparison(msgspec.Struct, frozen=True):
         if not self.renames:
             found = [Difference(*row[:3]) for row in await self._rows()]
         else:
-            found = [change.difference for change in await self._changes()]
+            found = [change.difference for change in await self.changes()]
         if self.part != "layer":
             return found
         found = _without_whiteouts(found) + await self._replaced_directories()
@@ -64,7 +64,7 @@ class Comparison(msgspec.Struct, frozen=True):
             for change in ("deleted", "added")
         ]
 
-    async def patches(self, iterate: Iterate) -> AsyncIterator[Patch]:
+    async def patches(self, iterate: Iterate, chosen: Sequence[Change] | None = None) -> AsyncIterator[Patch]:
         """`iterate` lets the caller's thread read a large file, if and when it wants the bytes."""
         sides, trees = Sides(self.database, self.workspace), Trees(self.database, self.workspace)
 
@@ -76,7 +76,7 @@ class Comparison(msgspec.Struct, frozen=True):
 
             return Side(attributes.mode, file.size, content, stream)
 
-        for group in groups(await self._changes(), _Change.to_read):
+        for group in groups(await self.changes() if chosen is None else chosen, Change.to_read):
             wanted = [file for change in group for file in change.to_read()]
             thinned = await sides.thinned(wanted)
             wanted = [file for file in wanted if (file.view, file.inode) not in thinned]
@@ -88,7 +88,7 @@ class Comparison(msgspec.Struct, frozen=True):
                     keeps_content = await sides.are_equal(old, new)
                 yield Patch(difference, old and side(old, before), new and side(new, after), keeps_content)
 
-    async def _changes(self) -> list[_Change]:
+    async def changes(self) -> list[Change]:
         rows, trees = await self._rows(), Trees(self.database, self.workspace)
 
         async def side(view: View, column: str) -> list[File | None]:
@@ -96,10 +96,10 @@ class Comparison(msgspec.Struct, frozen=True):
             return [row[column] and File(view, row["path"], row[column], found[row[column]]) for row in rows]
 
         olds, news = await side(self.old, "old"), await side(self.new, "new")
-        changes = [_Change(Difference(*row[:3]), old, new) for row, old, new in zip(rows, olds, news, strict=True)]
+        changes = [Change(Difference(*row[:3]), old, new) for row, old, new in zip(rows, olds, news, strict=True)]
         return await self._with_renames(changes) if self.renames else changes
 
-    async def _with_renames(self, changes: list[_Change]) -> list[_Change]:
+    async def _with_renames(self, changes: list[Change]) -> list[Change]:
         """Each takes the place of its addition."""
         gone = [old for _, old, new in changes if old and not new]
         added = [new for _, old, new in changes if new and not old]
@@ -119,7 +119,7 @@ class Comparison(msgspec.Struct, frozen=True):
                 difference = Difference(difference.path, "renamed", difference.kind, spelled, rename.similarity)
             elif old and old.path in departures:
                 continue
-            result.append(_Change(difference, old, new))
+            result.append(Change(difference, old, new))
         return result
 
     async def _rows(self) -> list[Row]:

@@ -7,6 +7,7 @@ import msgspec
 
 from pgfs.errors import PgfsError
 from pgfs.history import effects, refs, rights, savepoints
+from pgfs.model import previews
 from pgfs.model.operations import ROOT, Attributes, Caller, Operation
 from pgfs.model.refs import Ref
 from pgfs.model.reports import Branch, Effect, Rollback
@@ -22,6 +23,7 @@ class Order(msgspec.Struct, frozen=True):
     only_own: bool
     """It may take back nobody's work but its caller's."""
     may_have_effects: bool = True
+    expect: str | None = None
 
 
 class Plan(msgspec.Struct, frozen=True):
@@ -36,8 +38,9 @@ class Plan(msgspec.Struct, frozen=True):
     def report(self, version: int | None = None, effects: Sequence[Effect] = ()) -> Rollback:
         undone, restored = count_missing(self.old, self.new), count_missing(self.new, self.old)
         written = None if version is None else str(version)
+        head, tip = tip_of(self.old), tip_of(self.new)
         return Rollback(
-            self.ref, str(tip_of(self.new)), str(tip_of(self.old)), written, undone, restored, effects=list(effects)
+            self.ref, str(tip), str(head), written, undone, restored, previews.token(head, tip), effects=list(effects)
         )
 
 

@@ -12,16 +12,18 @@ from pgfs.model.steps import Step
 from pgfs.model.versions import View
 from pgfs.store.database import Database, Row
 
-_LISTED = """
+_WITH_FILES = """
     select s.id, b.name, s.parent, s.actor, s.agent, s.session, s.delegate, s.call, s.tool, s.command, s.arguments,
            s.arguments_hash, s.prompt, s.model, s.trace_id, s.risk, s.rule, s.savepoint, s.status, s.exit_status,
-           s.result, s.started_at, s.ended_at,
-           (with own as (select path, old_path from pgfs_data.operation
-                         where step = s.id and workspace = $1 and change is not null)
-            select count(*) from (select path from own except select old_path from own) kept having not s.thinned)
+           s.result, s.started_at, s.ended_at, ({})
     from pgfs_data.step s join pgfs_data.branch b on b.workspace = $1 and b.id = s.branch
     where s.workspace = $1
 """
+_LISTED = _WITH_FILES.format("""
+    with own as (select path, old_path from pgfs_data.operation
+                 where step = s.id and workspace = $1 and change is not null)
+    select count(*) from (select path from own except select old_path from own) kept having not s.thinned
+""")
 _ARGUMENTS = Step.__struct_fields__.index("arguments")
 
 
@@ -117,6 +119,19 @@ async def latest(database: Database, branch: Branch, actor: str | None, limit: i
         branch.workspace_id, branch.id, actor, limit,
     )  # fmt: skip
     return [_step(row) for row in reversed(rows)]
+
+
+async def started_before(
+    database: Database, branch: Branch, moment: datetime | None, actor: str | None, limit: int
+) -> list[Step]:
+    """The branch's own, newest first. Their files are not counted: each has 0, or None if it is thinned."""
+    rows = await database.fetch(
+        f"{_WITH_FILES.format('select 0 where not s.thinned')} and s.branch = $2"
+        " and s.started_at < coalesce($3::timestamptz, 'infinity') and ($4::text is null or s.actor = $4)"
+        " order by s.started_at desc limit $5",
+        branch.workspace_id, branch.id, moment, actor, limit,
+    )  # fmt: skip
+    return [_step(row) for row in rows]
 
 
 async def numbered(database: Database, workspace: int, numbers: Collection[int]) -> list[Step]:

@@ -91,6 +91,14 @@ class Patch(msgspec.Struct, frozen=True):
         _, added, removed = _compare(self.old or _NOTHING, self.new or _NOTHING).line_stats
         return added, removed
 
+    def hunks(self) -> Iterator[list[tuple[int | None, int | None]]]:
+        """For each line, its number in the old text and in the new. An added or a removed one lacks one of them."""
+        if self.is_binary or self.keeps_content:
+            return
+        for hunk in _compare(self.old or _NOTHING, self.new or _NOTHING).hunks:
+            numbers = ((line.old_lineno, line.new_lineno) for line in hunk.lines if line.origin in " +-")
+            yield [(old if old > 0 else None, new if new > 0 else None) for old, new in numbers]
+
     def _ends(self) -> list[tuple[bytes, Side | None]]:
         """The old path and the new, each with as much as git can take of what is there."""
         ends = ((self.difference.old_path or self.difference.path, self.old), (self.difference.path, self.new))

@@ -111,6 +111,8 @@ class Rollback(msgspec.Struct, frozen=True):
     """None if nothing was written: a dry run, or the tree was there already."""
     operations_undone: int
     operations_restored: int
+    token: str
+    """Given as `expect`, it makes the rollback apply only to the trees that this one saw."""
     open_for_writing: list[Holder] = []
     changes: list[Difference] | None = None
     """Only in a dry run."""

@@ -1,11 +1,14 @@
 """What is reported of steps, of the policy's decisions, and of reviews. As JSON, these are the output of --json."""
 
+import re
 from datetime import datetime
 from typing import Any
 
 import msgspec
 
 from pgfs.model.reports import Conflict, Difference, Effect
+
+_SUBJECTS = ("file_path", "notebook_path", "path", "pattern", "url", "description")
 
 
 class Step(msgspec.Struct, frozen=True):
@@ -38,6 +41,16 @@ class Step(msgspec.Struct, frozen=True):
     ended_at: datetime | None
     files: int | None
     """At how many paths it left a new version of a file. None once gc has thinned its history."""
+
+    @property
+    def subject(self) -> str:
+        """Its command, or else what its arguments are about."""
+        arguments = self.arguments if isinstance(self.arguments, dict) else {}
+        if self.tool == "apply_patch":
+            return ", ".join(re.findall(r"^\*\*\* \w+ File: (.+)", str(arguments.get("command")), re.MULTILINE))
+        if subject := self.command or next((str(arguments[key]) for key in _SUBJECTS if key in arguments), None):
+            return subject
+        return msgspec.json.encode(self.arguments).decode() if self.arguments else ""
 
 
 class Decision(msgspec.Struct, frozen=True):

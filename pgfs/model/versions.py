@@ -68,3 +68,8 @@ def same_trees(view: View) -> list[int]:
     """The last version that wrote to it, and the forks and rollbacks to that which lead to its tip."""
     last_written = max((index for index, (first, last) in enumerate(view) if first < last), default=0)
     return [last for _, last in view[last_written:]]
+
+
+def last_shared(one: View, other: View) -> int:
+    reach = dict(one)
+    return max(min(last, reach[first]) for first, last in other if first in reach)

@@ -71,10 +71,11 @@ class Bodies:
                 bodies[inode][block] = [Slice(0, *part[1:]) for part in parts]
         return [bodies[inode] for inode, _ in files]
 
-    async def read(self, files: Sequence[tuple[Body, int]]) -> list[bytes]:
+    async def read(self, files: Sequence[tuple[Body, int]], unstored: Mapping[bytes, Buffer] = {}) -> list[bytes]:
         """Takes each body with its file's size. All of it is held in memory at once."""
-        needed = list({part.chunk for body, _ in files for parts in body.values() for part in parts})
-        chunks: dict[bytes, bytes] = {}
+        named = {part.chunk for body, _ in files for parts in body.values() for part in parts}
+        chunks = {digest: bytes(unstored[digest]) for digest in named if digest in unstored}
+        needed = list(named - chunks.keys())
         for first in range(0, len(needed), _FILES_PER_QUERY):
             chunks |= await self._trees.chunks(set(needed[first : first + _FILES_PER_QUERY]))
         return [b"".join([_block(body, size, n, chunks) for n in range(block_count(size))]) for body, size in files]

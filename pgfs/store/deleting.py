@@ -7,9 +7,9 @@ from pgfs.model.reports import Branch
 from pgfs.store.database import Connection, Database, Row
 
 TABLES = (
-    "seal", "thinned", "pin", "chunk", "block_version", "checkpoint", "entry_version", "inode_version", "operation",
-    "batch", "review", "effect", "decision", "supervisor", "policy", "step", "savepoint", "segment", "branch",
-    "drill",
+    "seal", "thinned", "pin", "chunk", "block_version", "checkpoint", "tally", "entry_version", "inode_version",
+    "operation", "batch", "review", "effect", "decision", "supervisor", "policy", "step", "savepoint", "segment",
+    "branch", "drill",
 )  # fmt: skip
 OUTLASTING = ("pack", "bucket")
 """These stay until the workspace's objects are deleted too."""

@@ -18,6 +18,7 @@ COMMON = "both tenants have this\n"
 SEEDS = """
     insert into pgfs_data.checkpoint select {ws}, 1, pgfs_data.first_version(1), '{{}}', '{{}}';
     insert into pgfs_data.member values ({ws}, gen_random_uuid(), 1, '{word}', null, false, now(), null, 0);
+    insert into pgfs_data.tally values ({ws}, 1, 1, 1, now(), now(), null, null, 0, 0, '{word}');
     insert into pgfs_data.seal values ({ws}, 1, now(), 'gc', '{word}', '', '');
     insert into pgfs_data.thinned values ({ws}, true, 1, 2, now());
     insert into pgfs_data.pin values ({ws}, gen_random_uuid(), pgfs_data.first_version(1), now());

@@ -1,17 +1,17 @@
 import click
 
 from pgfs.cli import quick
-from pgfs.cli.options import json_option, place, place_options
+from pgfs.cli.edits import edit_options
+from pgfs.cli.options import place, place_options
 
 
 @click.command()
 @click.argument("ref", required=False)
-@click.option("--dry-run", is_flag=True, help="List what would change, and change nothing.")
-@json_option
+@edit_options
 @place_options
-def rollback(ref: str | None, dry_run: bool, as_json: bool) -> None:
+def rollback(ref: str | None, dry_run: bool, expect: str | None, as_json: bool) -> None:
     """Take the whole tree back to REF, atomically.
 
     By default REF is the latest savepoint. Nothing is lost: a rollback can be rolled back.
     """
-    quick.rollback(place(), ref, dry_run, as_json)
+    quick.rollback(place(), ref, dry_run, as_json, expect)

@@ -88,6 +88,11 @@ class Loader:
             """,
             self._workspace,
         )
+        await self._snapshot.fetch(
+            "select pgfs_data.fill_tally($1, min(first_version), max(last_version)) from pgfs_data.batch"
+            " where workspace = $1 group by pgfs_data.segment_of(last_version)",
+            self._workspace,
+        )
         return await workspaces.find(self._snapshot, name, names.MAIN)
 
     async def _insert(self, header: Header, page: Rows) -> None:

@@ -1,0 +1,73 @@
+"""Differences whose contents are read only for those that are shown: between two trees, or of an edit's dry run."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from pgfs.api.history import History, PathLike
+from pgfs.api.workspace import Workspace
+from pgfs.history import authors, draft_patches, steps
+from pgfs.history.diff import Comparison
+from pgfs.history.draft import Draft
+from pgfs.history.revert.work import Choice
+from pgfs.model.patches import Patch
+from pgfs.model.reports import Difference
+from pgfs.model.versions import not_in_all, tip_of
+
+
+class Changes(NamedTuple):
+    differences: list[Difference]
+    patches: Callable[[Sequence[Difference]], Iterator[Patch]]
+    old: int
+    new: int | None
+    """None for a tree that is only drafted."""
+    hidden: int = 0
+    """How many differences are left out, as the work of others."""
+    shared: frozenset[str] = frozenset()
+    """The listed paths that others changed too."""
+
+
+def between(
+    history: History,
+    old: str | None,
+    new: str,
+    within: Sequence[PathLike] = (),
+    *,
+    step: int | None = None,
+    actor: str | None = None,
+    sandbox: bool = False,
+) -> Changes:
+    """With a step or an actor, only the paths that it changed."""
+    connection, workspace = history.connection, history.branch.workspace_id
+    comparison = history.compare(old, new, within, True, sandbox)
+    changes = _of(history, comparison)
+    if sandbox or (step is None and actor is None):
+        return changes
+    family = connection.call(steps.family(connection.database, workspace, [step])) if step else frozenset()
+    versions = not_in_all([comparison.old, comparison.new])
+    who = connection.call(authors.among(connection.database, workspace, versions, Choice(family, actor)))
+    own = [each for each in changes.differences if any(map(who.is_own, filter(None, (each.path, each.old_path))))]
+    shared = frozenset(each.path for each in own if who.is_others(each.path))
+    return changes._replace(differences=own, hidden=len(changes.differences) - len(own), shared=shared)
+
+
+def of_draft(workspace: Workspace, draft: Draft) -> Changes:
+    call = workspace.connection.call
+    if draft.returns_to_source and draft.source:
+        target = call(draft.trees.view(draft.source))
+        comparison = Comparison(draft.database, draft.branch.workspace_id, draft.view, target, renames=True)
+        return _of(workspace, comparison)
+
+    def patches(chosen: Sequence[Difference]) -> Iterator[Patch]:
+        return (call(draft_patches.patch(draft, difference)) for difference in chosen)
+
+    return Changes(draft.changes(), patches, tip_of(draft.view), None)
+
+
+def _of(owner: History | Workspace, comparison: Comparison) -> Changes:
+    connection = owner.connection
+    found = {change.difference: change for change in connection.call(comparison.changes())}
+
+    def patches(chosen: Sequence[Difference]) -> Iterator[Patch]:
+        return connection.iterate(comparison.patches(connection.iterate, [found[each] for each in chosen]))
+
+    return Changes(list(found), patches, tip_of(comparison.old), tip_of(comparison.new))

@@ -1,0 +1,50 @@
+"""A branch's events, and whether there is news."""
+
+from datetime import datetime
+from typing import NamedTuple
+
+from pgfs.api.connection import Connection
+from pgfs.api.history import History
+from pgfs.errors import PgfsError
+from pgfs.history import branches, decisions
+from pgfs.history.timeline import pages
+from pgfs.model import paths
+from pgfs.model.reports import Branch
+from pgfs.model.timeline import Merged, Timeline
+
+_MERGES = 200
+
+
+class Pulse(NamedTuple):
+    head: int
+    stamp: str
+    """It changes with anything that happens in the workspace."""
+    approvals: int
+
+
+def timeline(history: History, before: datetime | None = None, actor: str | None = None, size: int = 50) -> Timeline:
+    connection = history.connection
+    return connection.call(
+        pages.page(connection.database, history.branch, before, actor and paths.storable(actor), size)
+    )
+
+
+def merges(history: History) -> list[Merged]:
+    return history.connection.call(branches.merges(history.connection.database, history.branch.workspace_id, _MERGES))
+
+
+def pulse(connection: Connection, branch: Branch) -> Pulse:
+    """It makes no mount commit, so it may be asked often."""
+    query = """
+        select b.head, md5(concat_ws(' ', w.next_step, w.next_entry, w.collected_at,
+            (select array_agg(head order by id) from pgfs_data.branch where workspace = $1 and deleted_at is null),
+            (select array_agg(id || status order by id) from pgfs_data.step
+             where branch = $2 and workspace = $1 and ended_at is null),
+            (select (count(*), max(created_at)) from pgfs_data.savepoint where workspace = $1 and branch = $2),
+            (select max(id) from pgfs_data.seal where workspace = $1)))
+        from pgfs_data.workspace w join pgfs_data.branch b on b.workspace = $1 and b.id = $2 where w.id = $1
+    """
+    if not (row := connection.call(connection.database.row(query, branch.workspace_id, branch.id))):
+        raise PgfsError(f"{branch} no longer exists.", "pgfs workspaces")
+    waiting = [each.id for each in connection.call(decisions.waiting(connection.database, branch.workspace_id))]
+    return Pulse(row[0], f"{row[1]}-{sum(waiting)}", len(waiting))

@@ -1,0 +1,56 @@
+"""Work outside steps and edits. A burst is one actor's, and ends at a pause or at a mark."""
+
+from bisect import bisect_left
+from datetime import timedelta
+
+from pgfs.history.timeline.line import Line
+from pgfs.model.timeline import Event, Work
+from pgfs.model.versions import View, segment_of
+from pgfs.store.database import Row
+
+_PAUSE = timedelta(seconds=30)  # as in pgfs_data.count_runs
+_FIRST_WINDOW, _GROWTH = 1 << 13, 16
+_LAST_IN_TALLY = 511
+
+
+async def latest(line: Line, versions: View, cuts: set[int], actor: str | None, limit: int) -> list[Event]:
+    """Newest first. If there are more than `limit`, it returns more, and those may lack their beginnings."""
+    ordered, runs, window = sorted(cuts), list[Row](), _FIRST_WINDOW
+    waiting, bursts = list(versions), list[Event]()
+    while waiting and len(bursts) <= limit:
+        runs += await line.database.fetch(
+            """
+            select r.first, r.last, r.first_at, r.last_at, r.actor, r.operations, r.changes, r.deletions
+            from unnest($2::int8multirange) stretch, pgfs_data.runs($1, lower(stretch), upper(stretch) - 1, $3) r
+            where r.step is null and r.edit is null and ($4::text is null or r.actor = $4) order by r.last desc
+            """,
+            line.branch.workspace_id, _take_newest(waiting, window), tuple((cut, cut) for cut in ordered), actor,
+        )  # fmt: skip
+        bursts, window = _joined(runs, ordered), window * _GROWTH
+    return bursts
+
+
+def _take_newest(waiting: list[tuple[int, int]], count: int) -> View:
+    taken = []
+    while waiting and count > 0:
+        first, last = waiting.pop()
+        if (start := max(first, (last - count) & ~_LAST_IN_TALLY)) > first:
+            waiting.append((first, start - 1))
+        taken.append((start, last))
+        count -= last - start + 1
+    return tuple(reversed(taken))
+
+
+def _joined(runs: list[Row], cuts: list[int]) -> list[Event]:
+    bursts: list[Event] = []
+    growing: dict[tuple[str | None, int, int], Event] = {}
+    for first, last, first_at, last_at, actor, operations, changes, deletions in runs:
+        burst = growing.get(key := (actor, segment_of(first), bisect_left(cuts, first)))
+        if not (burst and burst.other_end and burst.other_end - last_at <= _PAUSE):
+            bursts.append(burst := Event("burst", last_at, actor, last=last, after=last, work=Work()))
+            growing[key] = burst
+        burst.first, burst.before, burst.other_end = first, first - 1, first_at
+        burst.work.operations += operations
+        burst.work.changes += changes
+        burst.work.deletions += deletions
+    return bursts

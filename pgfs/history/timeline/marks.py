@@ -1,0 +1,115 @@
+"""The events that have rows of their own: steps, savepoints, edits, rollbacks and forks."""
+
+from datetime import datetime
+
+from pgfs.history import steps
+from pgfs.history.timeline.line import Line
+from pgfs.model.edits import Detail
+from pgfs.model.timeline import Event
+from pgfs.store.database import Row
+
+
+async def latest(line: Line, before: datetime | None, top: int, actor: str | None, limit: int) -> list[Event]:
+    """The newest `limit` of them, newest first. A step has its versions, and no work yet."""
+    found = [
+        *await _steps(line, before, actor, limit),
+        *await _savepoints(line, before, limit),
+        *await _edits(line, top, actor, limit),
+        *await _forks(line, before, limit),
+        *[_start(row) for row in line.starts if row["version"] <= top][-limit:],
+    ]
+    return sorted(found, key=lambda event: event.at, reverse=True)[:limit]
+
+
+async def name_sources(line: Line, events: list[Event]) -> None:
+    taking = [event for event in events if event.source and event.kind not in ("revert", "undo", "redo")]
+    if not taking:
+        return
+    rows = await line.database.fetch(
+        """
+        select coalesce((select name from pgfs_data.savepoint
+                         where workspace = $1 and branch = $2 and version = source and s.branch = $2
+                         order by automatic, created_at limit 1),
+                        case when s.branch <> $2 then pgfs_data.branch_name_of($1, source) end)
+        from unnest($3::bigint[]) with ordinality wanted(source, n)
+        left join pgfs_data.segment s on s.workspace = $1 and s.number = pgfs_data.segment_of(source) order by n
+        """,
+        line.branch.workspace_id, line.branch.id, [event.source for event in taking],
+    )  # fmt: skip
+    for event, (name,) in zip(taking, rows, strict=True):
+        event.name = name
+
+
+async def _steps(line: Line, before: datetime | None, actor: str | None, limit: int) -> list[Event]:
+    found = await steps.started_before(line.database, line.branch, before, actor, limit)
+    rows = await line.database.fetch(
+        """
+        select (select min(version) from pgfs_data.operation where step = s and workspace = $1
+                                                               and version <@ $3::int8multirange),
+               (select max(version) from pgfs_data.operation where step = s and workspace = $1 and version <@ $3)
+        from unnest($2::bigint[]) with ordinality wanted(s, n) order by n
+        """,
+        line.branch.workspace_id, [step.step for step in found], line.versions,
+    )  # fmt: skip
+    replaced = {row["version"]: row["replaced"] for row in line.starts}
+    return [
+        Event(
+            "step", step.started_at, step.actor, first, last, first and replaced.get(first, first - 1), last,
+            step.ended_at, is_thinned=step.files is None, step=step,
+        )
+        for step, (first, last) in zip(found, rows, strict=True)
+    ]  # fmt: skip
+
+
+async def _savepoints(line: Line, before: datetime | None, limit: int) -> list[Event]:
+    rows = await line.database.fetch(
+        "select created_at, actor, version, name, message, automatic from pgfs_data.savepoint"
+        " where workspace = $1 and branch = $2 and created_at < coalesce($3::timestamptz, 'infinity')"
+        " order by created_at desc limit $4",
+        line.branch.workspace_id, line.branch.id, before, limit,
+    )  # fmt: skip
+    return [
+        Event("savepoint", at, actor, after=version, name=name, message=message, is_automatic=is_automatic)
+        for at, actor, version, name, message, is_automatic in rows
+    ]
+
+
+async def _edits(line: Line, top: int, actor: str | None, limit: int) -> list[Event]:
+    rows = await line.database.fetch(
+        """
+        select version, at, kind, actor, span, source, detail::text from pgfs_data.operation
+        where workspace = $1 and pgfs_data.starts_edit(span) and version between $2 and $3
+          and version <@ $4::int8multirange and ($5::text is null or actor = $5)
+        order by version desc limit $6
+        """,
+        line.branch.workspace_id, line.versions[0][0], top, line.versions, actor, limit,
+    )  # fmt: skip
+    return [_taking(row, row["version"] + row["span"], row["version"] - 1, row["source"]) for row in rows]
+
+
+async def _forks(line: Line, before: datetime | None, limit: int) -> list[Event]:
+    rows = await line.database.fetch(
+        """
+        select o.at, o.actor, s.base, b.name
+        from pgfs_data.branch b
+        join pgfs_data.segment s on s.workspace = $1 and s.number = b.id
+        cross join lateral (select * from pgfs_data.operation
+                            where workspace = $1 and version = pgfs_data.first_version(b.id) limit 1) o
+        where b.workspace = $1 and b.deleted_at is null and s.base <@ $2::int8multirange
+          and o.at < coalesce($3::timestamptz, 'infinity')
+        order by o.at desc limit $4
+        """,
+        line.branch.workspace_id, line.versions, before, limit,
+    )  # fmt: skip
+    return [Event("branch", at, actor, after=base, name=name) for at, actor, base, name in rows]
+
+
+def _start(row: Row) -> Event:
+    return _taking(row, row["version"], row["replaced"], row["base"])
+
+
+def _taking(row: Row, last: int, before: int | None, source: int | None) -> Event:
+    event = Event(row["kind"], row["at"], row["actor"], row["version"], last, before, last, source=source)
+    if taken := Detail.decode(row["detail"]).taken:
+        event.taken_steps, event.taken_actor = taken.steps, taken.actor
+    return event

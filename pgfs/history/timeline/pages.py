@@ -1,0 +1,45 @@
+"""Puts a page of events together."""
+
+from datetime import datetime
+
+from pgfs.history.timeline import bursts, fates, marks, work
+from pgfs.history.timeline.line import TICK, Line
+from pgfs.model.reports import Branch
+from pgfs.model.timeline import Event, Timeline
+from pgfs.store.database import Database
+
+_QUIET_PER_EVENT = 6
+
+
+async def page(database: Database, branch: Branch, before: datetime | None, actor: str | None, size: int) -> Timeline:
+    """About `size` events that are not quiet. A burst that spans two pages is shown as a part on each."""
+    line = await Line.read(database, branch)
+    top, most = await line.last_before(before), size * _QUIET_PER_EVENT
+    found = await marks.latest(line, before, top, actor, most + 1)
+    loud = [event for event in found if event.first or not event.is_quiet]
+    floor = max(filter(None, (_floor(found, most), _floor(loud, size))), default=None)
+    others = await _bursts(line, found, floor, top, actor, size)
+    if higher := _floor(sorted([*loud, *others], key=lambda event: event.at, reverse=True), size):
+        if higher != floor and any((burst.other_end or burst.at) < higher for burst in others):
+            others = await _bursts(line, found, higher, top, actor, size + 1)
+        floor = max(higher, floor or higher)
+    events = [event for event in (*found, *others) if floor is None or event.at >= floor]
+    events.sort(key=lambda event: event.at, reverse=True)
+    await work.describe(line, events)
+    await fates.judge(line, events)
+    await marks.name_sources(line, events)
+    return Timeline(events, floor, line.began_at, line.versions[-1][1])
+
+
+def _floor(events: list[Event], count: int) -> datetime | None:
+    """The earliest time of a page that ends after so many. Those of one instant stay together."""
+    return min(events[count].at + TICK, events[0].at) if len(events) > count else None
+
+
+async def _bursts(
+    line: Line, found: list[Event], floor: datetime | None, top: int, actor: str | None, limit: int
+) -> list[Event]:
+    cuts = {last for _, last in line.view[:-1]}
+    cuts |= {event.after for event in found if event.after and not (event.step or event.is_automatic)}
+    bottom = await line.last_before(floor) if floor else 0
+    return await bursts.latest(line, line.between(bottom, top), cuts, actor, limit)

@@ -1,0 +1,32 @@
+"""Text for people. Nothing that a user stored can steer a terminal, or hide in a page."""
+
+import re
+from datetime import datetime
+
+UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def safe(text: object, keep: str = "") -> str:
+    def escape(match: re.Match[str]) -> str:
+        character = match[0]
+        if character in keep:
+            return character
+        return (
+            f"\\x{ord(character) & 0xFF:02x}" if character >= "\udc80" else character.encode("unicode_escape").decode()
+        )
+
+    return UNPRINTABLE.sub(escape, str(text))
+
+
+def moment(at: datetime | None, precise: bool = False) -> str:
+    """Local, and valid as a ref."""
+    try:
+        return (
+            at.astimezone().replace(tzinfo=None).isoformat(" ", "microseconds" if precise else "seconds") if at else "-"
+        )
+    except (OverflowError, ValueError):
+        return "-"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

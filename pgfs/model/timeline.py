@@ -1,0 +1,73 @@
+"""A branch's history as a reviewer reads it: steps, bursts of other work, and what was saved or taken back."""
+
+from datetime import datetime
+from typing import Literal
+
+import msgspec
+
+from pgfs.model.steps import Step
+
+Fate = Literal["standing", "rolled back", "partly rolled back", "reverted", "partly reverted", "undone"]
+
+
+class Work(msgspec.Struct):
+    operations: int = 0
+    changes: int = 0
+    """New versions of files."""
+    deletions: int = 0
+    paths: dict[str, str] = {}
+    """What became of each: added, modified, renamed or deleted."""
+    is_sample: bool = False
+    """`paths` covers only its last operations."""
+
+
+class Event(msgspec.Struct):
+    kind: str
+    """step, burst, savepoint, branch (one that was forked from here), or the kind of an edit or of a segment."""
+    at: datetime
+    """Its place in the order: the start of a step, and the end of a burst."""
+    actor: str | None
+    first: int | None = None
+    last: int | None = None
+    """Its own versions lie between these."""
+    before: int | None = None
+    after: int | None = None
+    """The trees around it. None where there is none, or gc has thinned it."""
+    other_end: datetime | None = None
+    """The end of a step, and the start of a burst."""
+    work: Work = msgspec.field(default_factory=Work)
+    fate: Fate = "standing"
+    is_thinned: bool = False
+    step: Step | None = None
+    name: str | None = None
+    """Of a savepoint or a branch; or, for what takes from another tree, that tree's savepoint or branch."""
+    message: str | None = None
+    is_automatic: bool = False
+    source: int | None = None
+    """The tree that it takes from."""
+    taken_steps: tuple[int, ...] = ()
+    taken_actor: str | None = None
+    """What a revert took back."""
+
+    @property
+    def is_quiet(self) -> bool:
+        """A reviewer need not see it."""
+        if step := self.step:
+            is_plain = step.status == "done" and step.risk in ("low", "medium")
+            return is_plain and not self.work.operations and not self.is_thinned
+        return self.is_automatic
+
+
+class Timeline(msgspec.Struct, frozen=True):
+    events: list[Event]
+    """Newest first."""
+    older: datetime | None
+    """Given as `before`, it leads to the next page."""
+    began_at: datetime
+    head: int
+
+
+class Merged(msgspec.Struct, frozen=True):
+    source: str
+    target: str
+    at: datetime
