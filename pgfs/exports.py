@@ -68,9 +68,9 @@ __all__ = [
     "Import", "InverseError", "LockedError", "LogEntry", "Match", "MountOutcome", "MountStatus", "Mounting", "Move",
     "NoRoomError", "Objects", "Omission", "OpenStep", "Patch", "PgfsError", "PolicyText", "Problem", "Process", "Purge",
     "Quota", "QuotaError", "RefusedError", "Remnant", "Removal", "RestoredBackup", "Retention", "Review", "Revocation",
-    "Rollback", "Run", "Savepoint", "Seal", "Service", "Status", "Step", "ThinnedError", "Token", "TreeHash",
-    "Trespass", "UnavailableError", "Unmounting", "Usage", "UsageError", "UsageRow", "Workspace", "WorkspaceSummary",
-    "create_key", "deleted_workspaces", "eject", "init", "install_service", "mount", "mount_all", "open",
-    "restore_backup", "service_status", "undelete_workspace", "uninstall_service", "unmount", "unmount_all",
+    "Rollback", "Run", "Savepoint", "Seal", "Service", "StaleError", "Status", "Step", "ThinnedError", "Token",
+    "TreeHash", "Trespass", "UnavailableError", "Unmounting", "Usage", "UsageError", "UsageRow", "Workspace",
+    "WorkspaceSummary", "create_key", "deleted_workspaces", "eject", "init", "install_service", "mount", "mount_all",
+    "open", "restore_backup", "service_status", "undelete_workspace", "uninstall_service", "unmount", "unmount_all",
     "verify_backup", "workspaces",
 ]  # fmt: skip

@@ -23,7 +23,7 @@ from pgfs.model import paths
 from pgfs.model.edits import InverseError, Inverses, Side, checked_side
 from pgfs.model.operations import Kind
 from pgfs.model.refs import Ref
-from pgfs.model.reports import Edit, Effect
+from pgfs.model.reports import Branch, Edit, Effect
 
 if TYPE_CHECKING:
     from pgfs.api.workspace import Workspace
@@ -117,8 +117,7 @@ def take_back(workspace: "Workspace", kind: Kind, build: editing.Build, manner: 
         return replace(edit, effects=call(effects.of_steps(database, branch.workspace_id, edit.steps)))
 
     preview = with_effects(editing.apply(workspace, kind, build, True, manner.expect))
-    # A fork shares the world with the branch that it came from, which still needs what its own steps did there.
-    due = [e for e in reversed(preview.effects) if e.inverse and e.state != "undone" and e.branch == branch.name]
+    due = due_inverses(preview, branch)
     if manner.dry_run:
         return preview
     if not due or manner.inverses == "skip":
@@ -142,6 +141,11 @@ def take_back(workspace: "Workspace", kind: Kind, build: editing.Build, manner: 
                 with_effects(replace(preview, changes=[])),
             )
     return with_effects(editing.apply(workspace, kind, build))
+
+
+def due_inverses(edit: Edit, branch: Branch) -> list[Effect]:
+    """A fork shares the world with the branch that it came from, which still needs what its own steps did there."""
+    return [e for e in reversed(edit.effects) if e.inverse and e.state != "undone" and e.branch == branch.name]
 
 
 def _run_inverse(workspace: "Workspace", effect: Effect, given: Stage | None) -> str | None:

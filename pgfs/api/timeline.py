@@ -10,7 +10,8 @@ from pgfs.history import branches, decisions
 from pgfs.history.timeline import pages
 from pgfs.model import paths
 from pgfs.model.reports import Branch
-from pgfs.model.timeline import Merged, Timeline
+from pgfs.model.steps import Step
+from pgfs.model.timeline import Fate, Merged, Timeline
 
 _MERGES = 200
 
@@ -27,6 +28,17 @@ def timeline(history: History, before: datetime | None = None, actor: str | None
     return connection.call(
         pages.page(connection.database, history.branch, before, actor and paths.storable(actor), size)
     )
+
+
+def fate_of(history: History, step: Step) -> Fate:
+    """On this branch. One that ran on another counts as standing."""
+    return history.connection.call(pages.fate_of(history.connection.database, history.branch, step))
+
+
+def moments(history: History, versions: list[int]) -> dict[int, datetime]:
+    query = "select version, at from pgfs_data.operation where workspace = $1 and version = any($2)"
+    rows = history.connection.call(history.connection.database.fetch(query, history.branch.workspace_id, versions))
+    return {row[0]: row[1] for row in rows}
 
 
 def merges(history: History) -> list[Merged]:

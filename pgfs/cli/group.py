@@ -18,7 +18,7 @@ COMMANDS = {
     "Steps": ["steps", "revert", "replay", "bisect", "effect", "effects"],
     "Guard": ["policy", "approvals", "approve", "decisions", "review"],
     "Agents": ["hooks", "mcp"],
-    "Look back": ["log", "diff", "cat", "ls", "blame", "grep", "hash", "sql"],
+    "Look back": ["console", "log", "diff", "cat", "ls", "blame", "grep", "hash", "sql"],
     "Move in and out": ["import", "export", "eject"],
     "Keep": ["gc", "retention", "token", "key", "du", "quota", "objects", "backup", "drill"],
     "Maintain": ["delete", "undelete", "purge", "check", "server", "service", "doctor"],

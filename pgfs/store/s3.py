@@ -12,6 +12,7 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
+from pgfs import extras
 from pgfs.errors import PgfsError, RefusedError, UnavailableError
 
 log = logging.getLogger(__name__)
@@ -207,12 +208,8 @@ async def together(requests: Iterable[Awaitable[T]]) -> list[T]:
 
 
 def _session() -> Any:
-    try:
+    with extras.needing("s3", "Object storage"):
         import botocore.session
-    except ImportError:
-        raise PgfsError(
-            "Object storage needs the extra pgfs[s3], which is not installed.", "pip install 'pgfs[s3]'"
-        ) from None
     return botocore.session.Session()
 
 

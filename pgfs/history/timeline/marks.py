@@ -5,6 +5,7 @@ from datetime import datetime
 from pgfs.history import steps
 from pgfs.history.timeline.line import Line
 from pgfs.model.edits import Detail
+from pgfs.model.steps import Step
 from pgfs.model.timeline import Event
 from pgfs.store.database import Row
 
@@ -12,7 +13,7 @@ from pgfs.store.database import Row
 async def latest(line: Line, before: datetime | None, top: int, actor: str | None, limit: int) -> list[Event]:
     """The newest `limit` of them, newest first. A step has its versions, and no work yet."""
     found = [
-        *await _steps(line, before, actor, limit),
+        *await of_steps(line, await steps.started_before(line.database, line.branch, before, actor, limit)),
         *await _savepoints(line, before, limit),
         *await _edits(line, top, actor, limit),
         *await _forks(line, before, limit),
@@ -40,8 +41,7 @@ async def name_sources(line: Line, events: list[Event]) -> None:
         event.name = name
 
 
-async def _steps(line: Line, before: datetime | None, actor: str | None, limit: int) -> list[Event]:
-    found = await steps.started_before(line.database, line.branch, before, actor, limit)
+async def of_steps(line: Line, found: list[Step]) -> list[Event]:
     rows = await line.database.fetch(
         """
         select (select min(version) from pgfs_data.operation where step = s and workspace = $1

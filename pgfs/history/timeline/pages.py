@@ -5,7 +5,8 @@ from datetime import datetime
 from pgfs.history.timeline import bursts, fates, marks, work
 from pgfs.history.timeline.line import TICK, Line
 from pgfs.model.reports import Branch
-from pgfs.model.timeline import Event, Timeline
+from pgfs.model.steps import Step
+from pgfs.model.timeline import Event, Fate, Timeline
 from pgfs.store.database import Database
 
 _QUIET_PER_EVENT = 6
@@ -29,6 +30,12 @@ async def page(database: Database, branch: Branch, before: datetime | None, acto
     await fates.judge(line, events)
     await marks.name_sources(line, events)
     return Timeline(events, floor, line.began_at, line.versions[-1][1])
+
+
+async def fate_of(database: Database, branch: Branch, step: Step) -> Fate:
+    line = await Line.read(database, branch)
+    await fates.judge(line, events := await marks.of_steps(line, [step]))
+    return events[0].fate
 
 
 def _floor(events: list[Event], count: int) -> datetime | None:

@@ -1,0 +1,101 @@
+"""The routes. A view is a plain function, which runs in a thread, as the service layer blocks."""
+
+import logging
+from collections.abc import Callable
+from typing import Any, NamedTuple
+from urllib.parse import parse_qsl
+
+from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import JSONResponse, PlainTextResponse, Response
+from starlette.routing import Mount, Route
+from starlette.staticfiles import StaticFiles
+from starlette.types import ASGIApp
+
+from pgfs.console import pages
+from pgfs.console.access import NO_TOKEN, Gate, Keys
+from pgfs.console.state import State
+from pgfs.console.views import Page, actions, approvals, branches, diffs, files, raw, review, storage, timeline
+from pgfs.console.visit import Visit
+from pgfs.errors import ConflictError, PgfsError, RefusedError, ThinnedError, UnavailableError, UsageError
+
+log = logging.getLogger(__name__)
+
+View = Callable[[Visit], Page | Response]
+
+_LARGEST_FORM = 1 << 16
+_STATUSES = ((UsageError, 400), (RefusedError, 403), (ConflictError, 409), (ThinnedError, 410), (UnavailableError, 503))
+
+
+class _Views(NamedTuple):
+    get: View
+    post: View | None = None
+
+
+def _pulse(visit: Visit) -> Response:
+    found = pages.pulse_of(visit)
+    return JSONResponse({"head": str(found.head), "stamp": found.stamp, "approvals": found.approvals})
+
+
+ROUTES = {
+    "/": _Views(timeline.timeline),
+    "/step": _Views(diffs.step),
+    "/diff": _Views(diffs.diff),
+    "/files": _Views(files.browse),
+    "/versions": _Views(files.versions),
+    "/blame": _Views(files.blamed),
+    "/deleted": _Views(files.deleted),
+    "/raw": _Views(raw.raw),
+    "/branches": _Views(branches.branches),
+    "/review": _Views(review.review, review.run_checks),
+    "/approvals": _Views(approvals.approvals, approvals.answer),
+    "/storage": _Views(storage.storage),
+    "/pulse": _Views(_pulse),
+    **{route: _Views(actions.preview, actions.confirm) for route in actions.ACTIONS},
+}
+
+
+def build(state: State, keys: Keys) -> ASGIApp:
+    async def answer(request: Request) -> Response:
+        views, form = ROUTES[request.scope["path"]], None
+        if request.method == "POST":
+            form = await _form(request)
+            if not keys.is_token(form.pop("token", None) or request.query_params.get("token")):
+                return PlainTextResponse(NO_TOKEN, 401)
+        visit = Visit(state, request.scope["path"], dict(request.query_params), form)
+        return await run_in_threadpool(_show, views.post if views.post and form is not None else views.get, visit)
+
+    def astray(request: Request, error: Any) -> Response:
+        cause = "There is no such page." if error.status_code == 404 else f"{error.detail}."
+        return pages.failure(
+            Visit(state, "/", {}, None), PgfsError(cause, "start from the timeline"), error.status_code
+        )
+
+    routes = [Route(path, answer, methods=["GET", "POST"][: 1 + bool(each.post)]) for path, each in ROUTES.items()]
+    assets = Mount("/assets", StaticFiles(packages=[("pgfs.console", "assets")]))
+    return Gate(Starlette(routes=[*routes, assets], exception_handlers={HTTPException: astray}), keys)
+
+
+async def _form(request: Request) -> dict[str, str]:
+    body = b""
+    async for piece in request.stream():
+        if len(body := body + piece) > _LARGEST_FORM:
+            raise HTTPException(413, f"A form may have at most {_LARGEST_FORM >> 10} KiB")
+    return dict(parse_qsl(body.decode(errors="replace"), keep_blank_values=True))
+
+
+def _show(view: View, visit: Visit) -> Response:
+    try:
+        pulse = None if view in (_pulse, raw.raw) else pages.pulse_of(visit)
+        shown = view(visit)
+        if isinstance(shown, Response):
+            return shown
+        return pages.render(visit, shown.template, pulse, shown.status, **shown.values)
+    except PgfsError as error:
+        usual = 404 if type(error) is PgfsError else 500
+        return pages.failure(visit, error, next((code for kind, code in _STATUSES if isinstance(error, kind)), usual))
+    except Exception as error:
+        log.exception("%s failed", visit.route)
+        return pages.failure(visit, PgfsError(f"pgfs has a bug: {error!r}.", "report the console's output"), 500)

@@ -1,0 +1,61 @@
+"""The moments at which the time slider stops: each recent event, and evenly through all that came before."""
+
+from datetime import datetime
+from typing import NamedTuple
+
+from pgfs.api import timeline
+from pgfs.api.history import History
+from pgfs.model import text
+from pgfs.model.clock import as_microseconds
+from pgfs.model.log import LogEntry
+from pgfs.model.reports import spell
+from pgfs.model.timeline import Event
+
+_EVENTS, _EARLIER_STOPS = 100, 40
+_LONGEST_LABEL = 80
+
+
+class Stop(NamedTuple):
+    at: datetime
+    ref: str
+    label: str
+
+
+class Slider(NamedTuple):
+    stops: list[Stop]
+    """Oldest first."""
+    position: int
+
+
+def slider(history: History, ref: str, version: int, versions: list[LogEntry]) -> Slider:
+    """It also stops at `version`, which `ref` means, and at each of `versions`."""
+    page = timeline.timeline(history, size=_EVENTS)
+    moments = timeline.moments(history, [version, page.head, *(event.after for event in page.events if event.after)])
+    stops = {
+        event.after: Stop(moments[event.after], spell(event.after), _label(event))
+        for event in sorted(page.events, key=lambda event: event.kind == "savepoint")  # a name says most, so it wins
+        if event.after in moments and event.kind != "branch" and not event.is_quiet
+    }
+    for entry in versions:
+        label = f"{entry.change} by {entry.actor or 'someone'}"
+        stops.setdefault(int(entry.version), Stop(entry.at, spell(entry.version), label))
+    stops.setdefault(version, Stop(moments[version], spell(version), ref))
+    stops[page.head] = Stop(moments[page.head], "now", "now")
+    span = (page.older or page.began_at) - page.began_at
+    earlier = [page.began_at + span * n / _EARLIER_STOPS for n in range(_EARLIER_STOPS * bool(span))]
+    listed = sorted([*stops.values(), *(Stop(at, _instant(at), "") for at in earlier)], key=lambda stop: stop.at)
+    return Slider(listed, listed.index(stops[version]))
+
+
+def _instant(at: datetime) -> str:
+    return "@{}.{:06}".format(*divmod(as_microseconds(at), 1_000_000))
+
+
+def _label(event: Event) -> str:
+    if event.step:
+        label = f"after step {event.step.step}: {event.step.subject or event.step.tool}"
+    elif event.kind == "savepoint":
+        label = f"savepoint {event.name}"
+    else:
+        label = f"after {'work' if event.kind == 'burst' else f'the {event.kind}'} by {event.actor or 'someone'}"
+    return text.safe(" ".join(label.split())[:_LONGEST_LABEL])

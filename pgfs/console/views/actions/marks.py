@@ -1,0 +1,76 @@
+"""The actions that change no file: savepoints and forks, and taking those back."""
+
+from pgfs.api import comparing
+from pgfs.console import changes
+from pgfs.console.state import Link, Outcome
+from pgfs.console.views.actions.action import Action, Field, Preview
+from pgfs.model import previews, text
+from pgfs.model.reports import Deletion, spell
+
+
+class Save(Action):
+    def preview(self) -> Preview:
+        self.workspace.settle()
+        history = self.visit.history
+        head, explanation, shown = history.version("now"), "It names the tree as it is now, and copies nothing.", None
+        if latest := next((saved for saved in reversed(history.savepoints()) if not saved.automatic), None):
+            explanation += f" Below is what has changed since {latest.name}."
+            shown = changes.lay_out(self.visit, comparing.between(history, spell(latest.version), spell(head)))
+        fields = [Field("name", "Name", "chosen for you"), Field("message", "Message")]
+        return Preview(f"Save {spell(head)}", "Save", explanation, previews.token(head), shown, fields)
+
+    def apply(self, expect: str) -> Outcome:
+        saved = self.workspace.savepoint_as_seen(expect, self.visit.text("name"), self.visit.text("message"))
+        return Outcome(f"Saved {saved.name}.", [Link("Undo", self.visit.url("/delete-savepoint", name=saved.name))], [])
+
+
+class Fork(Action):
+    def preview(self) -> Preview:
+        base, history = self._base(), self.visit.history
+        explanation, shown = f"The new branch starts from {spell(base)}. It copies nothing.", None
+        if base != history.version("now"):
+            explanation += f" Below is how it will differ from {self.visit.branch_name}."
+            shown = changes.lay_out(self.visit, comparing.between(history, "now", spell(base)))
+        fields = [Field("name", "Name", "try-1", is_required=True)]
+        return Preview(f"Fork {self.visit.branch_name}", "Fork", explanation, previews.token(base), shown, fields)
+
+    def apply(self, expect: str) -> Outcome:
+        previews.require_current(expect, base := self._base())
+        made, url = self.workspace.fork(self.visit.text("name") or "", at=spell(base)), self.visit.url
+        links = [Link("Open it", url("/", branch=made.branch)), Link("Undo", url("/delete-branch", name=made.branch))]
+        mounting = f"To work in it: pgfs mount DIR -w {made.workspace}/{made.branch}"
+        return Outcome(f"Forked {made.branch}.", links, [mounting, *made.warnings])
+
+    def _base(self) -> int:
+        self.workspace.settle()
+        return self.visit.history.version(self.visit.text("at") or "now")
+
+
+class DeleteSavepoint(Action):
+    def preview(self) -> Preview:
+        found = self._delete(True)
+        explanation = f"No file changes. Its tree stays readable as {spell(found.version or '')} until gc thins it."
+        return Preview(f"Delete savepoint {found.name}", "Delete", explanation, spell(found.version or ""))
+
+    def apply(self, expect: str) -> Outcome:
+        previews.require_current(expect, int(self._delete(True).version or 0))
+        return Outcome(f"Deleted savepoint {self._delete(False).name}.", [], [])
+
+    def _delete(self, dry_run: bool) -> Deletion:
+        return self.workspace.delete_savepoint(self.visit.needed("name"), dry_run=dry_run)
+
+
+class DeleteBranch(Action):
+    def preview(self) -> Preview:
+        found = self.workspace.delete_branch(self.visit.needed("name"), dry_run=True)
+        work = next(branch.operations for branch in self.workspace.branches() if branch.name == found.name)
+        explanation = f"It has {text.count(work, 'operation')} of its own. {self._way_back(found)}"
+        return Preview(f"Delete branch {found.name}", "Delete", explanation, spell(found.version or ""))
+
+    def apply(self, expect: str) -> Outcome:
+        name = self.visit.needed("name")
+        previews.require_current(expect, int(self.workspace.delete_branch(name, dry_run=True).version or 0))
+        return Outcome(f"Deleted branch {name}.", [], [self._way_back(self.workspace.delete_branch(name))])
+
+    def _way_back(self, deletion: Deletion) -> str:
+        return f"Until {text.moment(deletion.until)}, this brings it back: pgfs undelete branch {deletion.name}"

@@ -1,0 +1,29 @@
+"""What waits for a person."""
+
+from starlette.responses import RedirectResponse, Response
+
+from pgfs.api import guarding, steps
+from pgfs.console.state import Outcome
+from pgfs.console.views import Page
+from pgfs.console.visit import Visit
+
+_RECENT, _SEARCHED = 20, 1000
+
+
+def approvals(visit: Visit) -> Page:
+    waiting = guarding.approvals(visit.workspace)
+    numbers = [each.step for each in waiting if each.step]
+    latest = reversed(guarding.decisions(visit.workspace, limit=_SEARCHED))
+    return Page(
+        "approvals",
+        waiting=waiting,
+        steps={step.step: step for step in steps.steps(visit.history, *numbers)} if numbers else {},
+        recent=[each for each in latest if each.verdict not in ("allowed", "waiting")][:_RECENT],
+    )
+
+
+def answer(visit: Visit) -> Response:
+    visit.needed("id")
+    decision = guarding.approve(visit.workspace, visit.number("id") or 0, deny=visit.flag("deny"))
+    summary = f"{'Approved' if decision.verdict == 'approved' else 'Denied'}: {decision.action}"
+    return RedirectResponse(visit.url("/approvals", done=visit.state.remember(Outcome(summary, [], []))), 303)

@@ -1,0 +1,50 @@
+"""The difference between any two points, and one step with its own."""
+
+import json
+
+from pgfs.api import comparing, steps, timeline
+from pgfs.console import changes
+from pgfs.console.views import Page
+from pgfs.console.visit import Visit
+from pgfs.errors import PgfsError, UnavailableError
+from pgfs.model.reports import spell
+
+_SUGGESTED = 50
+
+
+def diff(visit: Visit) -> Page:
+    history, new = visit.history, visit.text("to") or "now"
+    named = [saved.name for saved in reversed(history.savepoints()) if not saved.automatic]
+    old = visit.text("from") or next(iter(named), None)
+    refs = ["now", "10m ago", "1 hour ago", *named[:_SUGGESTED]]
+    page = Page("diff", old=old, new=new, refs=refs, shown=None, error=None)
+    if old:
+        within, actor = [visit.os_path] * (visit.path != "/"), visit.text("actor")
+        try:
+            found = comparing.between(history, old, new, within, actor=actor, sandbox=visit.flag("sandbox"))
+            page.values["shown"] = changes.lay_out(visit, found)
+        except UnavailableError:
+            raise
+        except PgfsError as error:  # beside the form, where it can be corrected
+            page.status, page.values["error"] = 400, error
+    return page
+
+
+def step(visit: Visit) -> Page:
+    visit.needed("number")
+    history, number = visit.history, visit.number("number") or 0
+    (found,) = steps.steps(history, number)
+    shown, in_sandbox = None, False
+    if found.files is not None:
+        old, new = (spell(history.version(f"step:{number}{mark}")) for mark in ("^", ""))
+        shown = changes.lay_out(visit, comparing.between(history, old, new, step=number))
+        in_sandbox = bool(history.diff(old, new, renames=False, sandbox=True))
+    return Page(
+        "step",
+        step=found,
+        shown=shown,
+        in_sandbox=in_sandbox,
+        fate=timeline.fate_of(history, found),
+        effects=[effect for effect in steps.effects(history) if effect.step == number],
+        arguments=json.dumps(found.arguments, indent=2, ensure_ascii=False) if found.arguments else None,
+    )

@@ -1,0 +1,46 @@
+"""A branch before it is merged into this one: its scope, its risk, its checks and its changes."""
+
+from starlette.responses import RedirectResponse, Response
+
+from pgfs.api import comparing, reviewing
+from pgfs.console import changes
+from pgfs.console.views import Page
+from pgfs.console.visit import Visit
+from pgfs.history.draft import Draft
+from pgfs.model.reports import spell
+from pgfs.model.versions import last_shared
+
+
+def review(visit: Visit) -> Page:
+    workspace, source = visit.workspace, visit.text("source")
+    if source is None:
+        return Page("review_choice", branches=[b for b in workspace.branches() if b.name != visit.branch_name])
+    drafts: list[Draft] = []
+    workspace.on_draft = drafts.append
+    seen = reviewing.survey(workspace, source, visit.flag("ignored"))
+    if seen.review.conflicts:
+        found = comparing.between(visit.history, spell(last_shared(seen.ours, seen.theirs)), spell(seen.review.version))
+    else:
+        found = comparing.of_draft(workspace, drafts[-1])
+    run = visit.state.checks.latest(workspace, source)
+    return Page(
+        "review",
+        review=seen.review,
+        rules=seen.rules.policy.review,
+        has_passed=reviewing.has_passed(workspace, seen),
+        run=run,
+        is_current=bool(run and run.seen == _subject(visit, seen)),
+        ignored=drafts[-1].ignored,
+        shown=changes.lay_out(visit, found),
+    )
+
+
+def run_checks(visit: Visit) -> Response:
+    source, with_ignored = visit.needed("source"), visit.flag("ignored")
+    seen = reviewing.survey(visit.workspace, source, with_ignored)
+    visit.state.checks.start(visit.workspace, source, with_ignored, _subject(visit, seen))
+    return RedirectResponse(visit.here(), 303)
+
+
+def _subject(visit: Visit, seen: reviewing.Survey) -> object:
+    return seen.ours, seen.theirs, seen.rules.number, visit.flag("ignored")

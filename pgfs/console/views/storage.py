@@ -1,0 +1,18 @@
+"""What takes the space."""
+
+from pgfs.api import quotas, usage
+from pgfs.console.views import Page
+from pgfs.console.visit import Visit
+from pgfs.errors import UsageError
+from pgfs.model.usage import Grouping
+
+_GROUPINGS: tuple[Grouping, ...] = ("path", "actor", "branch", "step")
+
+
+def storage(visit: Visit) -> Page:
+    by = next((each for each in _GROUPINGS if each == (visit.text("by") or "path")), None)
+    if by is None:
+        raise UsageError("Space cannot be grouped that way.", f"choose from {', '.join(_GROUPINGS)}")
+    found = usage.du(visit.history, visit.os_path, by=by)
+    largest = max(1, *(row.frees + row.shared for row in found.rows))
+    return Page("storage", usage=found, largest=largest, groupings=_GROUPINGS, quota=quotas.quota(visit.workspace))

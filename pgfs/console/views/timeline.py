@@ -1,0 +1,95 @@
+"""What happened on a branch, newest first."""
+
+from datetime import datetime
+from itertools import groupby
+from typing import NamedTuple
+
+from pgfs.api import timeline as events
+from pgfs.console import drawing, folding
+from pgfs.console.views import Page, branches
+from pgfs.console.visit import Visit
+from pgfs.errors import UsageError
+from pgfs.model.clock import as_datetime, as_microseconds
+from pgfs.model.timeline import Event
+
+_NAMED_PATHS = 4
+_RELATIVES = 8
+_SYMBOLS = {
+    "step": "●", "burst": "≡", "savepoint": "◆", "branch": "↳", "fork": "↳", "rescue": "↳", "init": "○", "merge": "⇥",
+    "import": "⇥", "replay": "⇥", "redo": "↷",
+}  # fmt: skip
+
+
+class Group(NamedTuple):
+    """One event, or quiet ones in a row."""
+
+    events: list[Event]
+    is_folded: bool
+    prompt: str | None
+    """Where it differs from that of the group above."""
+
+
+def timeline(visit: Visit) -> Page:
+    page = events.timeline(visit.history, _moment(visit.number("before")), visit.text("actor"))
+    return Page(
+        "timeline",
+        groups=_grouped(page.events),
+        lanes=drawing.lanes(page.events),
+        graph=branches.graph_around(visit, _RELATIVES),
+        older=page.older and as_microseconds(page.older),
+        summary=_summary(page.events),
+        symbols=_SYMBOLS,
+        anchor=_anchor,
+        touched=_touched,
+        just_after=lambda moment: as_microseconds(moment) + 1,
+    )
+
+
+def _moment(microseconds: int | None) -> datetime | None:
+    try:
+        return None if microseconds is None else as_datetime(microseconds)
+    except OverflowError:
+        raise UsageError("That time is too far ahead.", "start from the timeline") from None
+
+
+def _anchor(event: Event) -> str:
+    return f"step-{event.step.step}" if event.step else f"{event.kind}-{event.first or as_microseconds(event.at)}"
+
+
+def _grouped(listed: list[Event]) -> list[Group]:
+    groups, last_prompts = list[Group](), dict[str | None, str]()
+    for (is_quiet, _), run in groupby(listed, lambda event: (event.is_quiet, event.step and event.step.prompt)):
+        members = list(run)
+        for some in [members] if is_quiet else [[event] for event in members]:
+            first = some[0]
+            prompt = first.step.prompt if first.step and first.step.prompt != last_prompts.get(first.actor) else None
+            if prompt:
+                last_prompts[first.actor] = prompt
+            elif is_quiet and groups and groups[-1].is_folded:
+                groups[-1].events.extend(some)
+                continue
+            groups.append(Group(some, is_quiet, prompt))
+    return groups
+
+
+def _summary(listed: list[Event]) -> dict[str, int]:
+    steps = [event.step for event in listed if event.step]
+    return {
+        "steps": len(steps),
+        "failed": sum(step.status in ("failed", "refused", "interrupted") for step in steps),
+        "risky": sum(step.risk in ("high", "critical") for step in steps),
+        "taken_back": sum(event.fate != "standing" for event in listed),
+    }
+
+
+def _touched(event: Event) -> tuple[list[tuple[str, str | None]], int]:
+    """The first few paths with their fates, and how many more there are. A generated folder counts as one."""
+    own: dict[str, str | None] = {}
+    folders: dict[str, str | None] = {}
+    for path, outcome in event.work.paths.items():
+        if folder := folding.generated_folder(path + "/"):
+            folders[folder + "/"] = None
+        else:
+            own[path] = outcome
+    named = [*own.items(), *folders.items()]
+    return named[:_NAMED_PATHS], max(0, len(named) - _NAMED_PATHS)
