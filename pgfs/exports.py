@@ -19,6 +19,7 @@ from pgfs.errors import (
     PgfsError,
     QuotaError,
     RefusedError,
+    StaleError,
     ThinnedError,
     UnavailableError,
     UsageError,

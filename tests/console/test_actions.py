@@ -1,0 +1,100 @@
+"""Each action does what its preview showed, or nothing."""
+
+import html
+import re
+from urllib.parse import parse_qsl
+
+import pytest
+
+from tests.support.fleets import contents
+
+
+def way_back(answer, text="Undo"):
+    route, _, query = html.unescape(re.search(rf'href="([^"]*)">{text}</a>', answer.body.decode())[1]).partition("?")
+    return route, dict(parse_qsl(query))
+
+
+def test_every_action_refuses_a_stale_preview_and_can_be_undone(mount, work, console):
+    (mount / "a").write_text("one\n")
+    work.savepoint("start")
+    work.fork("side", mount=(side := mount.machine.scratch / "side"))
+    (side / "b").write_text("from the side\n")
+    with work.step("edit", actor="agent"):
+        (mount / "a").write_text("two\n")
+
+    def state():
+        return contents(mount), [saved.name for saved in work.savepoints()], [branch.name for branch in work.branches()]
+
+    for route, parameters, shown, files in (
+        ("/rollback", {"to": "start"}, "1two 1one", {"a": b"one\n"}),
+        ("/restore", {"at": "start", "path": "/a"}, "1two 1one", {"a": b"one\n"}),
+        ("/revert", {"step": 1}, "1two 1one", {"a": b"one\n"}),
+        ("/revert", {"actor": "agent"}, "1two 1one", {"a": b"one\n"}),
+        ("/merge", {"source": "side"}, "1from the side", {"a": b"two\n", "b": b"from the side\n"}),
+        ("/savepoint", {"name": "mine"}, "1one 1two", {"a": b"two\n"}),
+        ("/fork", {"name": "new"}, "copies nothing", {"a": b"two\n"}),
+    ):
+        before, preview = state(), console.get(route, **parameters)
+        assert shown in preview.text
+        (mount / "passing").touch()
+        (mount / "passing").unlink()
+        assert "out of date" in console.post(route, 409, expect=preview.expect, **parameters).text
+        console.post(route, 400, **parameters)
+        assert state() == before
+        done = console.confirm(route, **parameters)
+        assert (contents(mount), state() != before) == (files, True)
+        route, parameters = way_back(done)
+        console.confirm(route, **parameters)
+        assert state() == before
+
+    preview = console.get("/merge", source="side")
+    (side / "c").touch()
+    console.post("/merge", 409, expect=preview.expect, source="side")
+
+
+@pytest.mark.long
+def test_conflicts_inverses_and_the_order_of_undoing(mount, work, console):
+    witness = mount.machine.scratch / "inverted"
+    (mount / "a").write_text("one\n")
+    work.savepoint("start")
+    with work.step("edit", actor="agent") as step:
+        (mount / "a").write_text("two\n")
+        step.effect("sent", f"echo first >>{witness}")
+    (mount / "a").write_text("three\n")
+    conflict = console.get("/revert", step=1)
+    assert "It conflicts" in conflict.text
+    assert b'name="expect"' not in conflict.body
+
+    preview = console.get("/revert", step=1, prefer="theirs")
+    assert "echo first" in preview.text
+    work.add_effect("unseen", f"echo second >>{witness}", step=1)
+    console.post("/revert", 409, expect=preview.expect, step=1, prefer="theirs")
+    assert not witness.exists()
+    reverted = console.confirm("/revert", step=1, prefer="theirs")
+    assert (witness.read_text(), contents(mount)) == ("second\nfirst\n", {"a": b"one\n"})
+
+    (mount / "b").touch()
+    rolled_back = console.confirm("/rollback", to="start")
+    route, parameters = way_back(reverted)
+    assert "no longer the next thing" in console.get(route, 409, **parameters).text
+    route, parameters = way_back(rolled_back)
+    route, parameters = way_back(console.confirm(route, **parameters), "Redo")
+    assert "b" in contents(mount)
+    console.confirm(route, **parameters)
+    assert "b" not in contents(mount)
+    assert "There is nothing to do" in console.get("/rollback", to="now").text
+
+
+@pytest.mark.long
+def test_previews_hold_on_a_branch_that_is_not_mounted(mount, work, console):
+    (mount / "a").write_text("one\n")
+    work.savepoint("start")
+    (mount / "a").write_text("two\n")
+    previews = {route: console.get(route).expect for route in ("/rollback", "/savepoint")}
+    (mount / "b").touch()
+    mount.unmount()
+    for route, expect in previews.items():
+        console.post(route, 409, expect=expect)
+    console.confirm("/rollback")
+    mount.mount()
+    assert contents(mount) == {"a": b"one\n"}

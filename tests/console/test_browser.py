@@ -1,0 +1,189 @@
+"""As a reviewer uses it, in Chromium."""
+
+import os
+import re
+import subprocess
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.support.harness import PGFS
+from tests.support.story import PRICES, Story, png
+
+expect.set_options(timeout=30_000)
+
+ATTACK = """"'><img src=x onerror=alert(1)><script>alert(1)<script>{{7*7}}"""
+
+
+def press(page, name):
+    page.locator("main").get_by_role("button", name=name, exact=True).click()
+
+
+def follow(within, name):
+    within.get_by_role("link", name=name).first.click()
+
+
+def test_a_bad_step_is_found_read_and_reverted_and_that_is_undone(mount, work, page):
+    expect(page.get_by_text("Nothing has happened here yet.")).to_be_visible()
+    assert "token" not in page.url
+    bad = Story(mount.path).tell(work, mount.machine.scratch / "docs")
+    expect(page.locator(".event", has_text="Merged docs")).to_be_visible()  # with no reload
+    assert {"claude", "codex"} < set(page.locator(".lanes .actor").all_inner_texts())
+    expect(page.locator(".event.gone", has_text="s/round(/int(/")).to_contain_text("rolled back")
+    expect(page.locator(".event", has_text="npm install")).to_contain_text("61 changes to files")
+    expect(page.get_by_text("3 steps that changed nothing: Read")).to_be_visible()
+    expect(page.locator(".graph .join")).to_have_count(1)
+
+    row = page.locator(".event", has_text="6 deletions")
+    expect(row).to_contain_text("high risk")
+    follow(row, "rm -rf data")
+    prices = page.locator(".file", has_text="shop/prices.py")
+    expect(prices.locator("tr.minus .line")).to_have_text('TAX = Decimal("0.19")')
+    expect(prices.locator("tr.plus .s").first).to_be_visible()
+    expect(prices.locator("tr.minus mark")).to_have_text(".19")
+    page.keyboard.press("v")
+    expect(prices.locator("tr", has=page.locator(".plus")).locator(".line")).to_have_text([re.compile("0.19"), re.compile('"0"')])
+
+    page.keyboard.press("r")
+    expect(page.get_by_role("heading", name=f"Revert step {bad}")).to_be_visible()
+    expect(prices.locator("tr.plus .line")).to_have_text('TAX = Decimal("0.19")')
+    with (mount / "shop/prices.py").open("a") as file:
+        file.write("# A person's line.\n")
+    expect(page.locator("#moved")).to_be_visible()
+    press(page, "Revert")
+    expect(page.get_by_role("alert")).to_contain_text("Nothing was changed")
+    assert not (mount / "data").exists()
+
+    press(page, "Revert")
+    expect(page.locator(f"#step-{bad}")).to_contain_text("reverted")
+    mended = (mount / "shop/prices.py").read_text()
+    assert all(part in mended for part in ('"0.19"', "discount=0", "A person's line"))
+    assert len(os.listdir(mount / "data")) == 6
+
+    follow(page.locator(".notice.good"), "Undo")
+    page.wait_for_url("**/undo?*")
+    page.keyboard.press("Control+Enter")
+    expect(page.locator(".event.revert")).to_contain_text(re.compile("undone|rolled back"))
+    expect(page.locator(f"#step-{bad}")).not_to_contain_text("reverted")
+    assert (mount / "shop/prices.py").read_text() == mended.replace('"0.19"', '"0"')
+    assert not (mount / "data").exists()
+
+
+def test_hostile_names_contents_and_commands_stay_text(mount, work, console, page):
+    ran = []
+    page.context.on("dialog", lambda dialog: (ran.append(dialog.message), dialog.dismiss()))
+    name, odd = f"{ATTACK}.html", os.fsdecode(b"a\n\x1b[2J\xe2\x80\xaegpj.\xff&path=#?%41")
+    script = "<script>alert(2)</script>"
+    picture = f'<svg xmlns="http://www.w3.org/2000/svg" width="9" height="9" onload="alert(3)">{script}</svg>'
+    work.savepoint("start", ATTACK)
+    with work.step(ATTACK, {ATTACK: ATTACK}, command=f"echo {ATTACK}", actor=ATTACK, prompt=ATTACK) as step:
+        step.result = step.effect(ATTACK, ATTACK).description
+        (mount / name).write_text(f"</td></table>{script}\n\x1b\u202e{ATTACK}\n")
+        (mount / odd).write_bytes(b"odd \xff\n")
+        (mount / "picture.svg").write_text(picture)
+        (mount / "fake.png").write_text(script)
+        (mount / "link").symlink_to(f"javascript:alert(4)//{ATTACK}")
+        (mount / ATTACK).mkdir()
+        (mount / ATTACK / "gone").touch()
+        (mount / ATTACK / "gone").unlink()
+
+    def is_inert():
+        assert page.locator("main script, main img[onerror], [href^='javascript:']").count() == 0
+        return page.locator("main").inner_text()
+
+    for target in ("/", "/step?number=1", "/diff", "/diff?layout=split", "/deleted", "/storage", "/storage?by=actor",
+                   "/revert?step=1", "/rollback", "/savepoint", "/files?path=/link", f"/files?at={ATTACK}"):  # fmt: skip
+        page.goto(console.origin + target)
+        assert ATTACK in is_inert(), target
+    for shown, content in ((name, rf"{script}\n.*\\x1b\\u202e"), (r"a\n\x1b[2J\u202egpj.\xff&path=#?%41", r"odd \\xff")):
+        page.goto(f"{console.origin}/files")
+        page.locator(".list").get_by_role("link", name=shown, exact=True).click()
+        page.wait_for_selector(".code")
+        assert re.search(content, is_inert())
+        for tab in ("Versions", "Blame"):
+            follow(page.locator(".tabs"), tab)
+            page.wait_for_url(f"**/{tab.lower()}?*")
+            assert ATTACK in is_inert()
+
+    page.goto(f"{console.origin}/files?path=/picture.svg")
+    assert page.locator(".images img").evaluate("image => image.naturalWidth") == 9
+    for path in ("picture.svg", "fake.png", name):
+        with page.expect_download() as download:
+            page.evaluate("path => location.assign('/raw?path=' + encodeURIComponent(path))", path)
+        assert download.value.path().read_bytes() == (mount / path).read_bytes()
+    assert ran == []
+
+
+def test_the_slider_the_keys_and_the_theme(mount, work, console, page):
+    for number, text in enumerate(("one", "two", "three")):
+        (mount / "note.txt").write_text(text)
+        (mount / "logo.png").write_bytes(png(80 * number, 0, 0, side=10 + number))
+        work.savepoint(f"at-{text}")
+    (mount / "note.txt").unlink()
+
+    page.goto(f"{console.origin}/files?path=/note.txt")
+    expect(page.get_by_text("Nothing is at this path")).to_be_visible()
+    page.keyboard.press("[")
+    expect(page.locator(".code .line")).to_have_text("three")
+    page.locator("#slider").fill("1")
+    expect(page.locator(".code .line")).to_have_text("one")
+    page.reload()
+    expect(page.locator(".code .line")).to_have_text("one")
+    follow(page, "Restore this")
+    press(page, "Restore")
+    expect(page.locator(".notice.good")).to_contain_text("1 path changed")
+    assert (mount / "note.txt").read_text() == "one"
+
+    for key in ("j", "j", "k"):
+        page.keyboard.press(key)
+    expect(page.locator(":focus")).to_contain_text("Restored from")
+    page.keyboard.type("gd")
+    page.get_by_label("From").fill("at-one")
+    page.keyboard.press("Enter")
+    expect(page.locator(".images img")).to_have_count(2)
+    page.wait_for_load_state()
+    assert page.locator(".images img").evaluate_all("images => images.map(each => each.naturalWidth)") == [10, 12]
+
+    def brightness():
+        return int(re.search(r"\d+", page.evaluate("getComputedStyle(document.body).backgroundColor"))[0])
+
+    assert brightness() > 200
+    page.emulate_media(color_scheme="dark")
+    assert brightness() < 50
+    page.keyboard.press("t")
+    page.reload()
+    assert brightness() > 200
+
+
+@pytest.mark.long
+def test_a_fork_is_made_reviewed_and_merged_and_a_step_is_approved(mount, work, console, page):
+    work.set_policy('[review]\nrequired = true\nchecks = { taxed = "grep 0.19 prices.py" }\n[[rule]]\nrisk = "critical"\ncommand = "touch"')
+    (mount / "prices.py").write_text(PRICES)
+    follow(page, "Fork…")
+    page.get_by_label("Name").fill("try")
+    press(page, "Fork")
+    expect(page.locator(".notice.good")).to_contain_text("Forked try")
+    mount.run("run", "--branch", "try", "--", "sh", "-c", "echo '# More.' >>prices.py")
+
+    page.goto(f"{console.origin}/merge?source=try")
+    press(page, "Merge")
+    expect(page.get_by_role("alert")).to_contain_text("has not passed a review")
+    page.goto(f"{console.origin}/review?source=try")
+    expect(page.locator("tr.plus .line")).to_have_text("# More.")
+    press(page, "Run the checks")
+    expect(page.get_by_text("It has passed a review")).to_be_visible()
+    expect(page.locator("#check-1")).to_contain_text("passed")
+    follow(page, "Merge…")
+    press(page, "Merge")
+    expect(page.locator(".event.merge")).to_be_visible()
+    assert (mount / "prices.py").read_text() == PRICES + "# More.\n"
+
+    page.goto(f"{console.origin}/approvals")
+    for answer, status in (("Deny", 125), ("Approve", 0)):
+        asking = [*PGFS, "run", "--actor", "agent", "--", "touch", answer]
+        with subprocess.Popen(asking, cwd=mount.path, env=mount.machine.environment) as run:
+            expect(page.locator(".approval")).to_contain_text(f"touch {answer}")
+            expect(page.locator("#waiting")).to_have_text("1")
+            press(page, answer)
+            assert run.wait(60) == status
+        assert (mount / answer).exists() == (status == 0)

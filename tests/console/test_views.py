@@ -1,0 +1,90 @@
+"""What the pages say."""
+
+import html
+import os
+import re
+
+import pytest
+
+from pgfs.console.app import ROUTES
+from tests.support.consoles import Console
+from tests.support.story import Story
+
+
+def test_a_diff_shows_one_steps_work_and_folds_what_is_generated(mount, work, console):
+    mount.sh("seq 2000 >long; printf 'a\\r\\nb' >ends; echo x >mode; echo moved >old; head -c 9 /dev/zero >zeros")
+    with work.step("build", actor="agent"):
+        mount.sh("""
+            sed -i 's/$/!/' long; printf 'a\\nb\\n' >ends; chmod +x mode; mv old new; echo >>zeros; echo 1 >uv.lock
+            mkdir -p web/node_modules/lib; touch web/node_modules/lib/{1..60}.js
+        """)
+        mount.run("run", "--actor", "other", "--", "touch", "nested")
+    text = console.get("/step", number=1).text
+    for part in ("web/node_modules/ generated 60 added", "old → new", "-rw-r--r-- became -rwxr-xr-x", "9 B → 10 B",
+                 "1a\\r 2b⊘ 1a 2b", "long +2,000 −2,000", "nested"):  # fmt: skip
+        assert part in text
+    assert ("1.js" in text, "2000!" in text, text.count("Show all of this file's changes")) == (False, False, 2)
+    assert "2000!" in console.get("/step", number=1, only="/long").text
+    assert console.get("/step", number=1, only="/web/node_modules", page=2).text.count("An empty file") == 10
+    own = console.get("/diff", from_="step:1^", actor="other").text
+    assert ("1 change 1 added" in own, "Others changed 66 more paths" in own) == (True, True)
+
+    mount.sh("rm -r web; rm zeros")
+    assert re.search(r"zeros .* web/ with 62 in it [^/]*$", console.get("/deleted").text.partition("Path")[2])
+    console.confirm("/restore", **_restoring(console, "/web"))
+    assert len(os.listdir(mount / "web/node_modules/lib")) == 60
+
+
+def _restoring(console, path):
+    return {"path": path, "at": re.search(rf"at=(v\d+)&amp;path={path}\"", console.get("/deleted").body.decode())[1]}
+
+
+@pytest.mark.long
+def test_every_link_leads_somewhere_also_after_gc(mount, work, console):
+    Story(mount.path).tell(work, mount.machine.scratch / "docs")
+    for allowed in ({200}, {200, 400, 410}):
+        waiting, kinds = ["/?branch=main"], {}
+        for target in waiting:
+            answer = console.request(f"{target}&token={console.token}")
+            is_refusal = answer.status == 404 and target.startswith(("/undo", "/redo"))
+            assert answer.status in allowed or is_refusal, (target, answer.text)
+            for link in re.findall(r'(?:href|src)="(/[a-z]*\?[^"]*)"', answer.body.decode(errors="replace")):
+                link = html.unescape(link)
+                alike = kinds.setdefault(re.sub(r"=[^&]*", "", link), set())
+                if link not in alike and len(alike) < 8:
+                    alike.add(link)
+                    waiting.append(link)
+        reached = {target.partition("?")[0] for target in waiting}
+        assert set(ROUTES) - reached <= {"/redo", "/delete-savepoint", "/delete-branch", "/pulse"}
+        work.gc(keep="0s")
+
+
+@pytest.mark.long
+def test_wrong_parameters_get_a_cause_and_a_hint(mount, work, console):
+    (mount / "a").write_text("one\n")
+    names = "branch at from to path only page number step actor since until source name version before by skip prefer"
+    plausible = {"at": "now", "from": "now", "to": "now", "path": "/a", "number": 1, "source": "main", "name": "x"}
+    for route in ROUTES:
+        for name in names.split():
+            for value in ("\0", "9" * 18, "-1", "../\\xff\n"):
+                answer = console.request(console._target(route, plausible | {name: value}))
+                assert answer.status == 200 or (answer.status < 500 and "Next: " in answer.text), (route, name, value)
+
+
+@pytest.mark.long
+def test_text_that_stalls_a_lexer_is_shown_plain(mount, console):
+    (mount / "slow.java").write_text("a " * 100_000)
+    (mount / "quick.py").write_text("import os\n")
+    assert "… 198,000 characters …" in console.get("/files", path="/slow.java").text
+    assert b'<span class="k">import</span>' in console.get("/files", path="/quick.py").body
+
+
+@pytest.mark.long
+def test_it_outlasts_an_outage(own_machine):
+    mount = own_machine.mount()
+    mount.sh("echo one >a; sync a")
+    with Console(own_machine, "-C", mount.path) as console:
+        own_machine.run("server", "stop", "--force")
+        assert "The database is away" in console.get("/", 503).text
+        own_machine.run("server", "start")
+        assert "one" in console.get("/files", path="/a").text
