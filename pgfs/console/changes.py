@@ -1,6 +1,7 @@
 """Lays differences out for a page: so many files, and so many lines of each."""
 
 import base64
+import re
 import stat
 from collections import Counter
 from collections.abc import Iterator
@@ -24,6 +25,8 @@ FILES_A_PAGE = 50
 _LINES_A_FILE, _LINES_A_PAGE, _LINES_ALONE = 500, 4000, 20_000
 _LARGEST_INLINE_IMAGE = 1 << 20
 _MOST_FOLDS = 50
+_READING_ORDER = {"added": 1, "deleted": 2}
+_WORD = re.compile(r"\w+|.", re.DOTALL)
 
 
 class Line(NamedTuple):
@@ -74,6 +77,7 @@ def lay_out(visit: Visit, changes: Changes) -> Shown:
     tops = [paths.in_tree(visit.text("only") or "/")]
     wanted = [each for each in changes.differences if paths.is_within(paths.in_tree(each.path), tops)]
     listed, folds = folding.fold(wanted, within)
+    listed.sort(key=lambda each: _READING_ORDER.get(each.change, 0))
     pages = max(1, -(-len(listed) // FILES_A_PAGE))
     page = min(visit.number("page") or 1, pages)
     files, highlighter, budget = [], Highlighter(), _LINES_A_PAGE
@@ -138,7 +142,11 @@ def _differing(old: str, new: str) -> tuple[tuple[int, int], tuple[int, int]]:
 
 
 def _alike(one: str, other: str) -> int:
-    return next((n for n, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
+    """The length of the whole words that both begin with."""
+    for mine, theirs in zip(_WORD.finditer(one), _WORD.finditer(other), strict=False):
+        if mine[0] != theirs[0]:
+            return mine.start()
+    return min(len(one), len(other))
 
 
 def _image(visit: Visit, version: int | None, patch: Patch, side: Side | None) -> str | None:

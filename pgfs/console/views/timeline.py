@@ -91,5 +91,5 @@ def _touched(event: Event) -> tuple[list[tuple[str, str | None]], int]:
             folders[folder + "/"] = None
         else:
             own[path] = outcome
-    named = [*own.items(), *folders.items()]
+    named = [*sorted(own.items(), key=lambda item: item[1] == "deleted"), *folders.items()]
     return named[:_NAMED_PATHS], max(0, len(named) - _NAMED_PATHS)

@@ -17,7 +17,7 @@ class Save(Action):
             explanation += f" Below is what has changed since {latest.name}."
             shown = changes.lay_out(self.visit, comparing.between(history, spell(latest.version), spell(head)))
         fields = [Field("name", "Name", "chosen for you"), Field("message", "Message")]
-        return Preview(f"Save {spell(head)}", "Save", explanation, previews.token(head), shown, fields)
+        return Preview("Take a savepoint", "Save", explanation, previews.token(head), shown, fields)
 
     def apply(self, expect: str) -> Outcome:
         saved = self.workspace.savepoint_as_seen(expect, self.visit.text("name"), self.visit.text("message"))
