@@ -58,7 +58,9 @@ def run(lab: Lab) -> Table:
                 page.goto("about:blank")
                 with samples.timing("server", name):
                     console.get("/")
-    table = Table("The console's timeline", ["With", f"{_SMALL:,} operations", f"{large:,}", *HEADER, "The server's part"])
+    table = Table(
+        "The console's timeline", ["With", f"{_SMALL:,} operations", f"{large:,}", *HEADER, "The server's part"]
+    )
     for shape, pair in names.items():
         served = " and ".join(duration(samples.median("server", name)) for name in pair)
         table.add(shape, *slowdown(*(samples.median("browser", name) for name in pair), 2), served)

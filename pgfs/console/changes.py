@@ -73,8 +73,7 @@ class Shown(NamedTuple):
 
 def lay_out(visit: Visit, changes: Changes) -> Shown:
     """`only` in the URL narrows it to a file or a folder, which is then not folded."""
-    within = visit.text("only") or visit.path
-    tops = [paths.in_tree(visit.text("only") or "/")]
+    within, tops = visit.path_in("only" if visit.text("only") else "path"), [paths.in_tree(visit.path_in("only"))]
     wanted = [each for each in changes.differences if paths.is_within(paths.in_tree(each.path), tops)]
     listed, folds = folding.fold(wanted, within)
     listed.sort(key=lambda each: _READING_ORDER.get(each.change, 0))

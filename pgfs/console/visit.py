@@ -57,7 +57,10 @@ class Visit:
     @cached_property
     def path(self) -> str:
         """As history spells it."""
-        return posixpath.normpath("/" + (self.text("path") or "").lstrip("/"))
+        return self.path_in("path")
+
+    def path_in(self, name: str) -> str:
+        return posixpath.normpath("/" + (self.text(name) or "").lstrip("/"))
 
     @property
     def os_path(self) -> str:

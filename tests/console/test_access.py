@@ -56,7 +56,7 @@ def test_an_agents_console_has_an_agents_rights(mount, work):
     work.savepoint("start")
     (mount / "theirs").write_text("a person's")
     with Console(mount.machine, "-C", mount.path, env={"PGFS_ACTOR": "agent"}) as console:
-        assert "refuses" in console.post("/rollback", 409, expect=console.get("/rollback").expect).text
+        assert "agent may not roll back" in console.post("/rollback", 409, expect=console.get("/rollback").expect).text
         console.post("/approvals", 403, id=1)
     assert (mount / "theirs").exists()
 

@@ -10,13 +10,18 @@ from playwright.sync_api import expect
 from tests.support.harness import PGFS
 from tests.support.story import PRICES, Story, png
 
-expect.set_options(timeout=30_000)
+expect.set_options(timeout=20_000)
 
 ATTACK = """"'><img src=x onerror=alert(1)><script>alert(1)<script>{{7*7}}"""
 
 
 def press(page, name):
     page.locator("main").get_by_role("button", name=name, exact=True).click()
+
+
+def key(page, name):
+    page.wait_for_load_state()
+    page.keyboard.press(name)
 
 
 def follow(within, name):
@@ -41,10 +46,11 @@ def test_a_bad_step_is_found_read_and_reverted_and_that_is_undone(mount, work, p
     expect(prices.locator("tr.minus .line")).to_have_text('TAX = Decimal("0.19")')
     expect(prices.locator("tr.plus .s").first).to_be_visible()
     expect(prices.locator("tr.minus mark")).to_have_text(".19")
-    page.keyboard.press("v")
-    expect(prices.locator("tr", has=page.locator(".plus")).locator(".line")).to_have_text([re.compile("0.19"), re.compile('"0"')])
+    key(page, "v")
+    changed = prices.locator("tr", has=page.locator("td.plus"))
+    expect(changed.locator(".line")).to_have_text(['TAX = Decimal("0.19")', 'TAX = Decimal("0")'])
 
-    page.keyboard.press("r")
+    key(page, "r")
     expect(page.get_by_role("heading", name=f"Revert step {bad}")).to_be_visible()
     expect(prices.locator("tr.plus .line")).to_have_text('TAX = Decimal("0.19")')
     with (mount / "shop/prices.py").open("a") as file:
@@ -62,7 +68,7 @@ def test_a_bad_step_is_found_read_and_reverted_and_that_is_undone(mount, work, p
 
     follow(page.locator(".notice.good"), "Undo")
     page.wait_for_url("**/undo?*")
-    page.keyboard.press("Control+Enter")
+    key(page, "Control+Enter")
     expect(page.locator(".event.revert")).to_contain_text(re.compile("undone|rolled back"))
     expect(page.locator(f"#step-{bad}")).not_to_contain_text("reverted")
     assert (mount / "shop/prices.py").read_text() == mended.replace('"0.19"', '"0"')
@@ -91,18 +97,23 @@ def test_hostile_names_contents_and_commands_stay_text(mount, work, console, pag
         assert page.locator("main script, main img[onerror], [href^='javascript:']").count() == 0
         return page.locator("main").inner_text()
 
-    for target in ("/", "/step?number=1", "/diff", "/diff?layout=split", "/deleted", "/storage", "/storage?by=actor",
-                   "/revert?step=1", "/rollback", "/savepoint", "/files?path=/link", f"/files?at={ATTACK}"):  # fmt: skip
+    for target in (
+        "/", "/step?number=1", "/diff", "/diff?layout=split", "/deleted", "/storage", "/storage?by=actor",
+        "/revert?step=1", "/rollback", "/savepoint", "/files?path=/link", f"/files?at={ATTACK}",
+    ):  # fmt: skip
         page.goto(console.origin + target)
         assert ATTACK in is_inert(), target
-    for shown, content in ((name, rf"{script}\n.*\\x1b\\u202e"), (r"a\n\x1b[2J\u202egpj.\xff&path=#?%41", r"odd \\xff")):
+    for shown, content in (
+        (name, rf"{re.escape(script)}\n.*\\x1b\\u202e"),
+        (r"a\n\x1b[2J\u202egpj.\xff&path=#?%41", r"odd \\xff"),
+    ):
         page.goto(f"{console.origin}/files")
         page.locator(".list").get_by_role("link", name=shown, exact=True).click()
         page.wait_for_selector(".code")
         assert re.search(content, is_inert())
         for tab in ("Versions", "Blame"):
             follow(page.locator(".tabs"), tab)
-            page.wait_for_url(f"**/{tab.lower()}?*")
+            page.wait_for_url(re.compile(f"/{tab.lower()}"))
             assert ATTACK in is_inert()
 
     page.goto(f"{console.origin}/files?path=/picture.svg")
@@ -123,7 +134,7 @@ def test_the_slider_the_keys_and_the_theme(mount, work, console, page):
 
     page.goto(f"{console.origin}/files?path=/note.txt")
     expect(page.get_by_text("Nothing is at this path")).to_be_visible()
-    page.keyboard.press("[")
+    key(page, "[")
     expect(page.locator(".code .line")).to_have_text("three")
     page.locator("#slider").fill("1")
     expect(page.locator(".code .line")).to_have_text("one")
@@ -134,12 +145,12 @@ def test_the_slider_the_keys_and_the_theme(mount, work, console, page):
     expect(page.locator(".notice.good")).to_contain_text("1 path changed")
     assert (mount / "note.txt").read_text() == "one"
 
-    for key in ("j", "j", "k"):
-        page.keyboard.press(key)
+    for name in "jjk":
+        key(page, name)
     expect(page.locator(":focus")).to_contain_text("Restored from")
     page.keyboard.type("gd")
     page.get_by_label("From").fill("at-one")
-    page.keyboard.press("Enter")
+    key(page, "Enter")
     expect(page.locator(".images img")).to_have_count(2)
     page.wait_for_load_state()
     assert page.locator(".images img").evaluate_all("images => images.map(each => each.naturalWidth)") == [10, 12]
@@ -150,14 +161,17 @@ def test_the_slider_the_keys_and_the_theme(mount, work, console, page):
     assert brightness() > 200
     page.emulate_media(color_scheme="dark")
     assert brightness() < 50
-    page.keyboard.press("t")
+    key(page, "t")
     page.reload()
     assert brightness() > 200
 
 
 @pytest.mark.long
 def test_a_fork_is_made_reviewed_and_merged_and_a_step_is_approved(mount, work, console, page):
-    work.set_policy('[review]\nrequired = true\nchecks = { taxed = "grep 0.19 prices.py" }\n[[rule]]\nrisk = "critical"\ncommand = "touch"')
+    work.set_policy(
+        '[review]\nrequired = true\nchecks = { taxed = "grep 0.19 prices.py" }\n'
+        '[[rule]]\nrisk = "critical"\ncommand = "touch"'
+    )
     (mount / "prices.py").write_text(PRICES)
     follow(page, "Fork…")
     page.get_by_label("Name").fill("try")

@@ -8,6 +8,7 @@ import pytest
 
 from pgfs.console.app import ROUTES
 from tests.support.consoles import Console
+from tests.support.proxy import Proxy
 from tests.support.story import Story
 
 
@@ -15,15 +16,20 @@ def test_a_diff_shows_one_steps_work_and_folds_what_is_generated(mount, work, co
     mount.sh("seq 2000 >long; printf 'a\\r\\nb' >ends; echo x >mode; echo moved >old; head -c 9 /dev/zero >zeros")
     with work.step("build", actor="agent"):
         mount.sh("""
-            sed -i 's/$/!/' long; printf 'a\\nb\\n' >ends; chmod +x mode; mv old new; echo >>zeros; echo 1 >uv.lock
+            sed -i 's/$/!/' long; printf 'a\\nb\\n' >ends; chmod +x mode; mv old new; echo 1 >uv.lock
             mkdir -p web/node_modules/lib; touch web/node_modules/lib/{1..60}.js
         """)
         mount.run("run", "--actor", "other", "--", "touch", "nested")
+        mount.sh("echo >>zeros")
     text = console.get("/step", number=1).text
     for part in ("web/node_modules/ generated 60 added", "old → new", "-rw-r--r-- became -rwxr-xr-x", "9 B → 10 B",
-                 "1a\\r 2b⊘ 1a 2b", "long +2,000 −2,000", "nested"):  # fmt: skip
+                 "1a\\r 2b⊘ 1a 2b", "long +2,000 \N{MINUS SIGN}2,000", "Others changed 1 more path"):  # fmt: skip
         assert part in text
-    assert ("1.js" in text, "2000!" in text, text.count("Show all of this file's changes")) == (False, False, 2)
+    assert ("1.js" in text or "nested" in text, "2000!" in text, text.count("Show all of this file's changes")) == (
+        False,
+        False,
+        2,
+    )
     assert "2000!" in console.get("/step", number=1, only="/long").text
     assert console.get("/step", number=1, only="/web/node_modules", page=2).text.count("An empty file") == 10
     own = console.get("/diff", from_="step:1^", actor="other").text
@@ -80,11 +86,11 @@ def test_text_that_stalls_a_lexer_is_shown_plain(mount, console):
 
 
 @pytest.mark.long
-def test_it_outlasts_an_outage(own_machine):
-    mount = own_machine.mount()
-    mount.sh("echo one >a; sync a")
-    with Console(own_machine, "-C", mount.path) as console:
-        own_machine.run("server", "stop", "--force")
+def test_it_outlasts_an_outage(machines, own_machine):
+    own_machine.mount().sh("echo one >a; sync a")
+    with Proxy(own_machine.home) as network, Console(machines(dsn=network.dsn), "-w", "work") as console:
+        network.refusing = True
+        network.cut()
         assert "The database is away" in console.get("/", 503).text
-        own_machine.run("server", "start")
+        network.heal()
         assert "one" in console.get("/files", path="/a").text

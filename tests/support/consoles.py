@@ -29,6 +29,7 @@ class Answer(NamedTuple):
     def text(self):
         """What a person would read in it."""
         main = self.body.decode().partition("<main")[2].partition(">")[2].partition("</main>")[0]
+        main = re.sub(r"<p [^>]* hidden>.*?</p>", "", main, flags=re.DOTALL)
         return " ".join(html.unescape(re.sub(r"<[^>]*>", "", main)).split())
 
     @property

@@ -59,7 +59,8 @@ class Story:
         workspace.set_policy(POLICY)
         self._write({
             "README.md": "# Shop\n\nA small checkout.\n", "shop/__init__.py": "", "shop/prices.py": PRICES,
-            "tests/test_prices.py": "def test_total():\n    assert total([]) == 0\n", "static/logo.png": png(36, 87, 197),
+            "tests/test_prices.py": "def test_total():\n    assert total([]) == 0\n",
+            "static/logo.png": png(36, 87, 197),
             **{f"data/orders-{n}.csv": f"order,total\n{n},19.99\n" for n in range(1, 7)},
         })  # fmt: skip
         workspace.savepoint("before-discounts", "The tests pass.")
@@ -89,7 +90,9 @@ class Story:
         self.workspace.fork("docs", mount=directory)
         side, prompt = Story(directory, self._pause), "Document the checkout, and freshen the logo."
         with pgfs.open(directory) as side.workspace:
-            side._step("codex", "Write", {"file_path": "docs/checkout.md"}, {"docs/checkout.md": "# Checkout\n"}, prompt)
+            side._step(
+                "codex", "Write", {"file_path": "docs/checkout.md"}, {"docs/checkout.md": "# Checkout\n"}, prompt
+            )
             self._step("codex", "Bash", "make logo", {"static/logo.png": png(11, 122, 110)}, prompt)
             self.workspace.fork("cleanup", at="docs")
         pgfs.unmount(directory)

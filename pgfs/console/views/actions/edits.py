@@ -12,6 +12,7 @@ from pgfs.history.draft import Draft
 from pgfs.model.edits import EditConflictError, Inverses, Side, checked_side
 from pgfs.model.reports import Edit, Effect, Holder, spell
 from pgfs.model.text import count
+from pgfs.model.versions import segment_of
 
 _LISTED = 10
 
@@ -80,7 +81,7 @@ class _Editing(Action):
         summary = f"{self.verb} {self.subject(edit)}: done, and {count(len(edit.changes), 'path')} changed."
         links = [
             Link("See the diff", self.visit.url("/diff", from_=spell(edit.before), to=spell(edit.version or ""))),
-            Link(self.back.capitalize(), self.visit.url(f"/{self.back}", version=edit.version)),
+            Link(self.back.capitalize(), self.visit.url(f"/{self.back}", version=_beginning(edit))),
         ]
         notes = [f"Still in effect outside the tree: {e.description}" for e in edit.effects if e.state != "undone"]
         return Outcome(summary, links if edit.version else [], notes + _left_out(edit) + _held(edit.open_for_writing))
@@ -181,6 +182,12 @@ class Redo(Undo):
 
     def edit(self, dry_run: bool, expect: str | None) -> Edit:
         return self.workspace.redo(prefer=self.side(), dry_run=dry_run, expect=expect)
+
+
+def _beginning(edit: Edit) -> int:
+    """An undo knows it by its first version. One that returned to an earlier tree has only that one."""
+    before, last = int(edit.before), int(edit.version or 0)
+    return before + 1 if segment_of(before) == segment_of(last) else last
 
 
 def _ids(effects: list[Effect]) -> str:
