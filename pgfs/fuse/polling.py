@@ -16,7 +16,6 @@ from pgfs.fuse.listing_cache import ListingCache
 from pgfs.vfs.waiting import Gate
 
 _SPIN_SECONDS = 0.0002
-_MISSES_BEFORE_RESTING = 16  # on a crowded machine the caller waits for the very core that polls
 IDLE_WORKERS = 8
 _TURN_SECONDS, _SHORT_TURN_SECONDS = 0.008, 0.001  # then other tasks get theirs; sooner if any is waiting
 
@@ -42,7 +41,6 @@ class Poller:
         self._spare_is_awake = False
         self._turn_began = 0.0
         self._spin = _SPIN_SECONDS if len(os.sched_getaffinity(0)) > 1 else 0
-        self._misses = 0
 
     def as_trio(self) -> SimpleNamespace:
         lowlevel = SimpleNamespace(
@@ -92,15 +90,11 @@ class Poller:
             if (now := clock()) > self._turn_began + (_SHORT_TURN_SECONDS if is_needed else _TURN_SECONDS):
                 await trio.lowlevel.checkpoint()
                 self._turn_began, is_needed = (now := clock()), self._gate.waiting
-            if not (events := poll(0)):
-                misses = self._misses
-                is_resting = misses > _MISSES_BEFORE_RESTING and misses % _MISSES_BEFORE_RESTING
-                spin_ends, self._misses = 0 if is_needed or is_resting else now + self._spin, 0
-                while not (events := poll(0)):
-                    if clock() > spin_ends:
-                        self._misses = misses + 1
-                        await trio.lowlevel.wait_readable(descriptor)
-                        self._turn_began = clock()
+            spin_ends = 0 if is_needed else now + self._spin
+            while not (events := poll(0)):
+                if clock() > spin_ends:
+                    await trio.lowlevel.wait_readable(descriptor)
+                    self._turn_began = clock()
             if events[0][1] & select.POLLERR:  # unmounted
                 self._notify_closing(descriptor)
                 raise trio.ClosedResourceError
