@@ -8,7 +8,7 @@ WORKDIR /source
 COPY pyproject.toml README.md ./
 COPY schema schema
 COPY pgfs pgfs
-RUN /opt/pgfs/bin/pip install --no-cache-dir --disable-pip-version-check '.[s3]'
+RUN /opt/pgfs/bin/pip install --no-cache-dir --disable-pip-version-check '.[all]'
 
 FROM debian:bookworm-slim
 RUN apt-get update \

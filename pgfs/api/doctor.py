@@ -7,7 +7,7 @@ import ssl
 import subprocess
 from collections.abc import Iterator
 
-from pgfs import config, sandbox
+from pgfs import config, extras, sandbox
 from pgfs.api import requirements, status
 from pgfs.api.connection import Connection, chosen_dsn
 from pgfs.errors import PgfsError
@@ -25,7 +25,17 @@ def examine(dsn: str | None = None) -> list[Finding]:
                 findings.append(finding)
         except PgfsError as error:
             findings.append(Finding(name, False, error.cause, error.hint))
-    return findings + list(_sandbox())
+    return [*findings, *_sandbox(), *_extras()]
+
+
+def _extras() -> Iterator[Finding]:
+    for extra, feature in extras.FEATURES.items():
+        if extras.is_installed(extra):
+            yield Finding(extra, True, "installed", optional=True)
+        else:
+            yield Finding(
+                extra, False, f"{feature} needs the extra pgfs[{extra}].", extras.remedy(extra), optional=True
+            )
 
 
 def _sandbox() -> Iterator[Finding]:

@@ -27,6 +27,8 @@ def create_key(file: PathLike) -> str:
 
 def chosen_key(top: Path, encrypt: bool, key_file: PathLike | None, start: PathLike = ".") -> Key | None:
     """The key that was asked for, for a mount at `top`. None leaves it to the workspace."""
+    if encrypt or key_file is not None:
+        keys.require_library()
     if key_file is not None:
         _require_outside(file := keys.file_named(key_file, start), top)
         return keys.read(file)

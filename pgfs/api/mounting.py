@@ -23,7 +23,7 @@ from pgfs.daemon.registry import Record
 from pgfs.errors import PgfsError, UsageError
 from pgfs.model import names, paths
 from pgfs.model.reports import Backlog, Branch, Mounting, Unmounting
-from pgfs.store import workspaces, writers
+from pgfs.store import buckets, s3, workspaces, writers
 from pgfs.store.keys import Key
 
 
@@ -77,6 +77,7 @@ def mount(
                 undo.callback(_discard, connection, branch)
                 if chosen and not encrypt:
                     raise encrypting.needs_encrypt()
+            _require_bucket_library(connection, branch)
             key = encrypting.unlock(connection, branch, path, chosen)
             order = launch.Launch(record, settings.Server.of(server_dsn, key), limits)
             report = msgspec.structs.replace(report, encrypted=key is not None, read_only=looks_only)
@@ -103,6 +104,12 @@ def mount(
             return report
 
 
+def _require_bucket_library(connection: Connection, branch: Branch) -> None:
+    """Or the mount would take large writes that it cannot commit."""
+    if connection.call(buckets.load(connection.database, branch.workspace_id)):
+        s3.require_library()
+
+
 def _with_warnings(report: Mounting, branch: Branch) -> Mounting:
     warnings = [
         f"Writes that follow history which the database has lost are set aside in {spool}."
@@ -121,6 +128,7 @@ def mount_record(record: Record, connection: Connection) -> int:
     _clear(record.path)
     branch = find_again(connection, record.branch, record.path)
     record = msgspec.structs.replace(record, branch=branch)
+    _require_bucket_library(connection, branch)
     server = settings.Server.of(connection.database.dsn, encrypting.unlock(connection, branch, record.path))
     registry.directory_of(record.key)
     with contextlib.ExitStack() as undo:

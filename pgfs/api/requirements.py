@@ -37,7 +37,7 @@ def fuse_findings() -> Iterator[Finding]:
     if importlib.util.find_spec("pyfuse3"):
         yield Finding("pyfuse3", True, "installed")
     else:
-        yield Finding("pyfuse3", False, "pyfuse3 is not installed.", "run scripts/start from pgfs's checkout")
+        yield Finding("pyfuse3", False, "pyfuse3 is not installed.", "install pgfs again, with its dependencies")
 
 
 def require_fuse(options: Collection[str]) -> None:

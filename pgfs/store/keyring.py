@@ -51,8 +51,6 @@ async def if_unlocked(database: Database, workspace: int) -> Cipher | None:
 
 
 def _unlock(given: Key | None, name: str, uuid: str, check: bytes) -> Cipher:
-    from pgfs.store import encryption  # slow to import, and most workspaces do without
-
     try:
         key = given or keys.from_environment()
     except PgfsError as error:
@@ -64,6 +62,12 @@ def _unlock(given: Key | None, name: str, uuid: str, check: bytes) -> Cipher:
         return Locked(error, is_mistake=False)
     if key is None:
         return Locked(LockedError(f"Workspace {name} is encrypted, and no key was given.", _HOW), is_mistake=False)
+    try:
+        keys.require_library()
+    except PgfsError as error:
+        return Locked(LockedError(error.cause, error.hint), is_mistake=True)
+    from pgfs.store import encryption
+
     if not encryption.fits(key, check):
         return Locked(LockedError(f"The key in {key.source} is not that of workspace {name}.", _HOW), is_mistake=True)
     return encryption.Keyed(key, check)

@@ -7,7 +7,7 @@ from shlex import quote
 
 import msgspec
 
-from pgfs import config
+from pgfs import config, extras
 from pgfs.errors import LockedError, PgfsError, UsageError
 from pgfs.model import paths
 
@@ -29,6 +29,12 @@ class Key(msgspec.Struct, frozen=True):
 
     def __repr__(self) -> str:
         return f"<the key in {self.source}>"
+
+
+def require_library() -> None:
+    """Call it before importing store.encryption."""
+    with extras.needing("encryption"):
+        import cryptography.hazmat.primitives.ciphers.aead  # noqa: F401
 
 
 def file_named(name: str | os.PathLike[str], start: str | os.PathLike[str] = ".") -> Path:

@@ -207,9 +207,15 @@ async def together(requests: Iterable[Awaitable[T]]) -> list[T]:
     return [results[number] for number in range(len(results))]
 
 
+def require_library() -> None:
+    with extras.needing("s3"):
+        import botocore  # noqa: F401
+
+
 def _session() -> Any:
-    with extras.needing("s3", "Object storage"):
-        import botocore.session
+    require_library()
+    import botocore.session
+
     return botocore.session.Session()
 
 

@@ -91,6 +91,14 @@ def test_a_workspace_without_a_bucket_never_loads_the_library(machines, server, 
 
 
 @long
+def test_a_workspace_with_a_bucket_is_not_mounted_without_the_library(work, tmp_path):
+    (tmp_path / "botocore.py").write_text("raise ModuleNotFoundError(name='botocore')")
+    work.unmount()
+    assert "pgfs[s3]" in work.machine.refused("mount", work.path, env={"PYTHONPATH": str(tmp_path)})
+    assert not work.path.is_mount()
+
+
+@long
 def test_stored_content_is_not_sent_again_and_reads_take_only_their_range(work, folder, tmp_path):
     data = noise(7 * MIB)
     (tmp_path / "f").write_bytes(data)

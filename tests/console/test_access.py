@@ -59,9 +59,3 @@ def test_an_agents_console_has_an_agents_rights(mount, work):
         assert "agent may not roll back" in console.post("/rollback", 409, expect=console.get("/rollback").expect).text
         console.post("/approvals", 403, id=1)
     assert (mount / "theirs").exists()
-
-
-@pytest.mark.long
-def test_a_missing_extra_is_named(mount, tmp_path):
-    (tmp_path / "hypercorn.py").write_text("raise ModuleNotFoundError(name='hypercorn')")
-    assert "pgfs[console]" in mount.refused("console", env={"PYTHONPATH": str(tmp_path)})

@@ -275,3 +275,16 @@ def test_from_the_command_line_and_back_after_a_reboot(machines, server):
     (back,) = machine.json("mount", "--all", env={"PGFS_KEY_FILE": other})
     machine.daemons.append(back["pid"])
     assert (mount / "file").read_bytes() == SECRET
+
+
+def test_without_the_extra_only_what_needs_content_is_refused(machine, tmp_path):
+    key = pgfs.create_key(machine.scratch / "key")
+    mount = machine.mount("work", "-w", f"secret-{uuid.uuid4().hex[:12]}", "--encrypt", "--key-file", key)
+    (mount / "file").write_bytes(SECRET)
+    mount.unmount()
+    (tmp_path / "cryptography.py").write_text("raise ModuleNotFoundError(name='cryptography')")
+    lacking = {"env": {"PYTHONPATH": str(tmp_path)}}
+    for words in (["mount", mount.path], ["-w", mount.workspace, "cat", "now", "file"]):
+        assert "pgfs[encryption], which is not installed" in machine.refused(*words, **lacking)
+    assert not mount.path.is_mount()
+    assert "file" in machine.run("-w", mount.workspace, "log", **lacking).stdout

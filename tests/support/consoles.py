@@ -11,7 +11,7 @@ import tempfile
 from typing import NamedTuple
 from urllib.parse import urlencode, urlsplit
 
-from tests.support.harness import COMMAND_SECONDS, PGFS
+from tests.support.harness import COMMAND_SECONDS
 
 # It must look nothing up, and call nobody.
 _QUIET = [
@@ -41,7 +41,7 @@ class Console:
     def __init__(self, machine, *arguments, cwd="/", env=None):
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         self.process = subprocess.Popen(
-            [*PGFS, *map(str, arguments), "console", "--port", "0"],
+            [*machine.program, *map(str, arguments), "console", "--port", "0"],
             stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=self._errors, text=True, cwd=cwd,
             env=machine.environment | (env or {}),
         )  # fmt: skip

@@ -14,7 +14,7 @@ def console(port: int | None) -> None:
     It serves on 127.0.0.1 until you stop it, and prints its URL first. Whoever has that URL can
     read and change the workspace as you.
     """
-    with extras.needing("console", "The console"):
+    with extras.needing("console"):
         from pgfs.console.server import serve
 
     workspace = open_workspace()

@@ -1,5 +1,6 @@
 import click
 
+from pgfs import extras
 from pgfs.cli import output
 from pgfs.cli.options import place_options
 
@@ -19,7 +20,8 @@ def mcp(context: click.Context, skill: bool) -> None:
 
         output.write(files("pgfs.agents").joinpath("SKILL.md").read_bytes())
         return
-    from pgfs.mcp.server import serve
+    with extras.needing("mcp"):
+        from pgfs.mcp.server import serve
 
     # Unchecked: a client hides why its server did not start, but shows the error of a call.
     serve(context.meta.get("pgfs.directory", "."), context.meta.get("pgfs.workspace"), context.meta.get("pgfs.dsn"))
