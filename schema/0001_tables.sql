@@ -1,5 +1,6 @@
 -- The stored model. docs/storage.md explains it; the rules stand beside the columns.
 -- Large tables carry no foreign keys: one function writes each batch, and `pgfs check` verifies it.
+-- An index whose new keys mostly come last has fillfactor 100: room that is kept free in its pages would never be used.
 
 -- It rises with each promotion of a standby. A server that does not tell gives 0.
 create function pgfs_data.wal_timeline() returns integer language plpgsql as $$
@@ -22,7 +23,8 @@ create table pgfs_data.workspace (
     next_entry   bigint not null default 1,   -- numbers decisions, effects, reviews and policies
     deleted_at   timestamptz,                 -- it can be brought back until gc erases it; its name gains @deleted-ID
     retention    jsonb not null default '{}', -- what differs from the defaults
-    collected_at timestamptz                  -- when gc last began a full run
+    collected_at timestamptz,                 -- when gc last began a full run
+    quota        bigint check (quota > 0)     -- in stored bytes; pgfs's programs keep to it, and the database does not
 );
 
 create table pgfs_data.branch (
@@ -137,18 +139,19 @@ create table pgfs_data.operation (
     source    bigint,                -- likewise, the version that the edit takes from
     origin    bigint,                -- the inode in that version that this one was made from
     detail    json,                  -- what a merge covered, or what an undo took back
-    primary key (workspace, version)
+    primary key (workspace, version) with (fillfactor = 100)
 );
 create index operation_starting_edit on pgfs_data.operation (workspace, version) where span is not null;
-create index operation_by_time on pgfs_data.operation (at);
+create index operation_by_time on pgfs_data.operation (at) with (fillfactor = 100);
 -- A radix tree serves = and ^@ on whole paths, which can outgrow a B-tree's row.
 -- It has no room for the workspace, so EXPLAIN ANALYZE would count others' paths. The || keeps tenants from using it.
-create index operation_by_path on pgfs_data.operation using spgist ((path || ''));
+create index operation_by_path on pgfs_data.operation using spgist ((path || '')) with (fillfactor = 100);
 create index operation_by_old_path on pgfs_data.operation using spgist ((old_path || '')) where old_path is not null;
 create index operation_moving_directory on pgfs_data.operation (workspace, version)
     where old_path is not null and mode >> 12 = 4;
 create index operation_by_step on pgfs_data.operation (step, workspace, version) where step is not null;
-create index operation_by_inode on pgfs_data.operation (inode, workspace) where change is not null;
+create index operation_by_inode on pgfs_data.operation (inode, workspace) with (fillfactor = 100)
+    where change is not null;
 
 -- One row holds the run of states that an inode went through in one batch.
 create table pgfs_data.inode_version (
@@ -211,7 +214,7 @@ create table pgfs_data.block_version (
     block      bigint not null,
     version    bigint not null,   -- of its first slice
     slices     bytea not null,    -- 48 bytes each, oldest first; see pgfs_data.slices
-    primary key (workspace, inode, generation, block, version)
+    primary key (workspace, inode, generation, block, version) with (fillfactor = 100)
 );
 
 create table pgfs_data.chunk (

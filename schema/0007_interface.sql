@@ -284,3 +284,9 @@ as $$ select * from pgfs.diff($1, $2, pgfs_data.moment_text($3)) $$;
 create function pgfs.diff(workspace text, old_ref timestamptz, new_ref timestamptz)
 returns setof pgfs.diff_entry language sql stable
 as $$ select * from pgfs.diff($1, pgfs_data.moment_text($2), pgfs_data.moment_text($3)) $$;
+
+-- The record of each time that gc or purge changed history. It does not say what was removed.
+create view pgfs.seals with (security_invoker) as
+select w.name as workspace, s.id as seal, s.at, s.kind, s.actor, encode(s.chain, 'hex') as chain
+from pgfs_data.seal s
+join pgfs_data.workspace w on w.id = s.workspace;

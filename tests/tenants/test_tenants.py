@@ -53,7 +53,7 @@ def test_nothing_in_the_catalog_is_left_open(house):
         " and not (relrowsecurity and exists (select from pg_policy where polrelid = c.oid))",
         house.relations("rpmf"),
     )
-    assert unprotected == [], "call pgfs_data.protect for it in schema/0099_tenants.sql"
+    assert unprotected == [], "call pgfs_data.protect for it in its migration"
     for view in house.relations("v"):
         assert "security_invoker=true" in house.sql.value(
             f"select reloptions from pg_class where oid='{view}'::regclass"

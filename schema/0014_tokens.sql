@@ -1,4 +1,4 @@
--- Tokens, and the checked ways in which one appends to history. 0099 holds the grants and the policies.
+-- Tokens, and the checked ways in which one appends to history. The next file holds the grants and the policies.
 -- A function that runs as the owner asks `require` first, and trusts none of its arguments.
 
 create type pgfs_data.access as enum ('read', 'write', 'admin');

@@ -63,7 +63,7 @@ end $$;
 alter index pgfs_data.operation_by_path alter 1 set statistics 0;
 alter index pgfs_data.operation_by_old_path alter 1 set statistics 0;
 
--- A writer appends to these only through the checked functions of 0098.
+-- A writer appends to these only through the checked functions of 0014.
 call pgfs_data.protect('segment');
 call pgfs_data.protect('batch');
 call pgfs_data.protect('operation');

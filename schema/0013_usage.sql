@@ -1,8 +1,5 @@
 -- What a workspace stores: rows and compressed chunks, without indexes and unused room in pages.
 
--- In stored bytes. pgfs's programs keep to it; the database does not.
-alter table pgfs_data.workspace add column quota bigint check (quota > 0);
-
 -- With the rest of its row. Unlike the size of a whole row, this does not fetch the data.
 create function pgfs_data.chunk_bytes(data bytea, size integer) returns integer language sql stable
 return coalesce(pg_column_size(data), size + 28) + 64;
@@ -16,6 +13,7 @@ create function pgfs_data.record_bytes(ws integer) returns bigint language sql s
         union all select pg_column_size(t.*) from pgfs_data.seal t where workspace = ws
         union all select pg_column_size(t.*) from pgfs_data.thinned t where workspace = ws
         union all select pg_column_size(t.*) from pgfs_data.checkpoint t where workspace = ws
+        union all select pg_column_size(t.*) from pgfs_data.tally t where workspace = ws
         union all select pg_column_size(t.*) from pgfs_data.step t where workspace = ws
         union all select pg_column_size(t.*) from pgfs_data.policy t where workspace = ws
         union all select pg_column_size(t.*) from pgfs_data.decision t where workspace = ws
@@ -34,10 +32,3 @@ create function pgfs_data.stored_bytes(ws integer) returns bigint language sql s
         union all select pg_column_size(t.*) from pgfs_data.block_version t where workspace = ws
     ) rows(bytes)
 $$;
-
--- New keys mostly come last in these, so room that is kept free in their pages would never be used.
-alter index pgfs_data.operation_pkey set (fillfactor = 100);
-alter index pgfs_data.operation_by_time set (fillfactor = 100);
-alter index pgfs_data.operation_by_path set (fillfactor = 100);
-alter index pgfs_data.operation_by_inode set (fillfactor = 100);
-alter index pgfs_data.block_version_pkey set (fillfactor = 100);
