@@ -64,6 +64,7 @@ class Sharing:
         self._contended_at = -float(_CONTENTION_SECONDS)
         self._looked = trio.Event()
         self._running, self._stopped = trio.CancelScope(), trio.Event()
+        self._lease.is_shared = bool(rejoining) and standing.is_shared
         if standing.holder == membership.id:
             self._lease.grant()
 
@@ -133,7 +134,7 @@ class Sharing:
                 raise
             self._halt(f"{error.cause} It was erased, or a standby that was behind has taken over.")
             return _ALONE
-        self.standing = standing
+        self.standing, lease.is_shared = standing, bool(self._rejoining) and standing.is_shared
         if standing.policy != earlier.policy:
             self.on_policy()
         if not await self._is_usable(standing, known):

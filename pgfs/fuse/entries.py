@@ -38,7 +38,7 @@ def past_entry_of(number: int, attributes: Attributes, can_move: bool) -> EntryA
     return entry
 
 
-def absence() -> EntryAttributes:
+def absence(lasts: bool = True) -> EntryAttributes:
     entry = EntryAttributes()
-    entry.entry_timeout = _FOREVER
+    entry.entry_timeout = _FOREVER if lasts else 0
     return entry

@@ -64,6 +64,7 @@ class Operations(pyfuse3.Operations):
         self._past = past
         self._filesystem = filesystem
         self._perform = filesystem.state.gate.perform
+        self._lease = filesystem.state.queue.lease
         self._attributes = filesystem.state.tree.attributes
         self._at_hand = filesystem.state.tree.cached_attributes
         self._namespace = filesystem.namespace
@@ -93,7 +94,8 @@ class Operations(pyfuse3.Operations):
         if parent_inode >= FIRST_PAST or (parent_inode == ROOT and name == PAST_DIRECTORY):
             return await self._look_up_past(ctx, parent_inode, name)
         found: Found | None = await self._perform(self._namespace.lookup, ctx, parent_inode, name)
-        return entry_of(*found) if found else absence()
+        # A program that has just taken a lock could see a cached absence before its notice arrives.
+        return entry_of(*found) if found else absence(lasts=not self._lease.is_shared)
 
     async def forget(self, inode_list: Sequence[tuple[int, int]]) -> None:
         for inode, lookups in inode_list:

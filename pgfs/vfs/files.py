@@ -43,15 +43,20 @@ class Files:
 
     def open(self, credentials: Credentials, inode: int, flags: int) -> int:
         handle = Handle(inode, flags, _NOBODY, credentials.pid)
-        if handle.can_write or flags & os.O_TRUNC:
+        stale, changes = self._state.stale, handle.can_write or flags & os.O_TRUNC
+        if flags & os.O_ACCMODE != os.O_WRONLY and stale.precedes_turn(inode):
+            stale.require_told(inode)
+            if not changes:
+                stale.require_found_again(credentials.pid, inode, self._tree.attributes(inode))
+        if changes:
             self._state.queue.require_writable()
             self._state.queue.require_released()  # an edit that is under way may replace the file
             handle.caller = self._state.callers.identify(credentials, path := self._state.known.path(inode))
             if self._state.guard.is_alert:
                 self._state.guard.admit_path(handle.caller, "open", path)
             old = self._tree.attributes(inode)
-            self._state.stale.require_unswapped(credentials.pid, inode, old)
-            handle.kernel_size_is_stale = self._state.stale.is_unsure(inode)
+            stale.require_unswapped(credentials.pid, inode, old)
+            handle.kernel_size_is_stale = stale.is_unsure(inode)
             if flags & os.O_TRUNC:
                 # The kernel leaves all of this kind of truncation to the filesystem.
                 mode = _without_privileges(old.mode) if credentials.uid else old.mode

@@ -35,6 +35,7 @@ class Known(msgspec.Struct, gc=False, eq=False):
     removed_by_kernel: bool = False
     is_purged: bool = False
     origins: tuple[Origin, ...] = ()
+    swapped_at: float = 0.0
     told_at: float = 0.0
     """When the kernel last had its size wrong."""
     found_by: set[int] | None = None

@@ -13,6 +13,8 @@ class Lease:
         """Only while the tree in memory is the branch's latest."""
         self.refused_with = refused_with
         """An error number, while waiting would not help."""
+        self.is_shared = False
+        """Another mount may take it."""
         self.waiting = 0
         self.wanted_at = self.granted_at = 0.0
         """The start and the end of the latest wait."""

@@ -6,13 +6,15 @@ from collections import Counter
 from collections.abc import Collection
 from typing import NamedTuple
 
+import trio
+
 from pgfs.model.operations import Attributes
 from pgfs.vfs.handles import Handle
 from pgfs.vfs.known import Known, KnownInodes, Place
 from pgfs.vfs.lease import Lease
-from pgfs.vfs.waiting import refusal
+from pgfs.vfs.waiting import NotYet, refusal
 
-_LATE_OPEN_SECONDS = 5
+_LATE_OPEN_SECONDS, _TELLING_SECONDS = 5, 2
 _RETRY_SECONDS, _RETRY_SECONDS_AFTER_LOOKUP = 1, 0.1
 
 
@@ -43,12 +45,19 @@ class Staleness:
         self.written_late: set[int] = set()
         self._retries: dict[int, tuple[float, Place | None]] = {}
         """For each thread that was sent back: until when it is awaited, and the name that it cannot do without."""
+        self._readers: dict[int, float] = {}
+        """The same for those that only open to read, for which the lease is not kept."""
+        self._settled = trio.Event()
 
     def begin(self, notices: Notices, being_listed: set[int]) -> None:
         self.unsettled += 1
         self.inodes.update(notices.inodes)
         self._names.update(notices.names)
         self._being_listed |= being_listed
+        now = time.monotonic()
+        for inode in notices.inodes:
+            if known := self._known.get(inode):
+                known.swapped_at = now
         for place in notices.names if self._looked_up else ():
             self._looked_up.pop(place, None)
 
@@ -66,6 +75,8 @@ class Staleness:
             if known := self._known.get(inode):
                 known.told_at = now
                 known.earlier_pages_end *= inode in self.inodes
+        self._settled.set()
+        self._settled = trio.Event()
         written_late, self.written_late = self.written_late, set()
         return list(written_late)
 
@@ -86,6 +97,8 @@ class Staleness:
             self._being_listed.difference_update(directory for directory, _ in places)
             if any(place in self._names and thread not in self._looked_up.get(place, ()) for place in places):
                 raise self._send_back(thread, needed)
+        if self._readers:
+            self._readers.pop(thread, None)
         if self._retries:
             self._retries.pop(thread, None)
 
@@ -99,6 +112,34 @@ class Staleness:
                 raise self._send_back(thread, None)
         if self._retries:
             self._retries.pop(thread, None)
+
+    def precedes_turn(self, inode: int) -> bool:
+        """Whether a program may have taken a lock since a swap changed the file, and the kernel has not kept up."""
+        known = self._known.get(inode)
+        return bool(known and 0 < known.swapped_at < self._lease.granted_at and self.is_unsure(inode))
+
+    def require_told(self, inode: int) -> None:
+        """The lease is granted before the kernel is told, since a notice waits for the request that waits for it.
+
+        An open holds no lock that a notice needs, so that is where a program is kept from reading the old file.
+        """
+        if inode in self.inodes and time.monotonic() < self._lease.granted_at + _TELLING_SECONDS:
+            raise NotYet(self._next_settled)
+
+    async def _next_settled(self) -> None:
+        with trio.move_on_after(_RETRY_SECONDS_AFTER_LOOKUP):
+            await self._settled.wait()
+
+    def require_found_again(self, thread: int, inode: int, attributes: Attributes) -> None:
+        """As require_unswapped(), for a reader. The kernel looks again only once, so its second find stands."""
+        now, found_by = time.monotonic(), self._known[inode].found_by
+        self._readers = {each: until for each, until in self._readers.items() if until > now}
+        is_moved = found_by is not None and thread not in found_by
+        if found_by is not None:
+            found_by.add(thread)
+        if not self._readers.pop(thread, None) and (is_moved or attributes.nlink == 0):
+            self._readers[thread] = now + _LATE_OPEN_SECONDS
+            raise refusal(errno.ESTALE)
 
     def is_unsure(self, inode: int) -> bool:
         """An open can still arrive that the kernel began before it was told, the later the longer it has waited."""

@@ -57,6 +57,24 @@ def test_an_exclusive_create_has_one_winner_and_a_plain_one_never_fails(fleet):
         wait_until(lambda: (fleet.follower / f"{turn}/plain").read_text() == "xxxx")  # noqa: B023
 
 
+@pytest.mark.parametrize("save", ["in place", "by renaming", "under a new name"])
+def test_whoever_gets_a_lock_reads_what_its_last_owner_wrote(fleet, save):
+    """A notice waits for its directory, which a mkdir has locked while it waits for the lease."""
+    names = [f"count{turn}" if save == "under a new name" else "count" for turn in range(5)]
+    (fleet.a / names[0]).write_text("0")
+    fleet.await_contents({names[0]: b"0"})
+    for turn in range(4):
+        mount, other = (fleet.a, fleet.b) if turn % 2 else (fleet.b, fleet.a)
+        (mount / f"lock{turn}").mkdir()
+        assert (mount / names[turn]).read_text() == str(turn)
+        assert (other / names[turn + 1]).exists() == (save != "under a new name")
+        for number in range(30):  # their notices keep the kernel behind the program
+            (mount / f"{turn}.{number}").touch()
+        (mount / ("draft" if save == "by renaming" else names[turn + 1])).write_text(str(turn + 1))
+        if save == "by renaming":
+            (mount / "draft").rename(mount / names[turn + 1])
+
+
 @pytest.mark.parametrize("mode", ["ab", "a+b"])
 def test_appends_in_turn_keep_every_line_in_order(fleet, mode):
     """Lines of a page start where a writeback could, and the kernel of the other mount has not heard of them."""
