@@ -4,7 +4,7 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
 
-from pgfs.errors import DamageError
+from pgfs.errors import PgfsError
 from pgfs.model.blocks import BLOCK_BITS, BLOCK_SIZE, block_count, block_spans
 from pgfs.model.operations import Operation
 from pgfs.model.versions import View
@@ -132,8 +132,8 @@ class ContentWriter:
             return parts
         try:
             block = assemble(parts, await self._trees.chunks({part.chunk for part in parts}))
-        except DamageError:
-            return parts  # old damage must not hold up new writes
+        except PgfsError:
+            return parts  # old content that is damaged, or in a store that is away, must not hold up new writes
         fresh = []
         for start, end in block.filled:
             for length, chunk in cuts.cut(block.data[start:end]):

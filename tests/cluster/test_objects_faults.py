@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from pgfs.store.contents import MAX_DEPTH, MAX_SLICES
 from tests.support.buckets import MIB, cat, folder, host, in_rows, mount_with, noise, seaweed, work, write_synced
 from tests.support.harness import children, is_running, wait_until
 from tests.support.seaweed import CREDENTIALS, KEY, SECRET
@@ -49,6 +50,21 @@ def test_in_an_outage_writes_stay_queued_and_reads_fail(machines, server, folder
     assert (cat(work, "new"), (work / "old").read_bytes()) == (new, old)
     assert in_rows(work) < MIB + 6
     assert int(host.psql("select count(*) from pgfs_data.pack where state = 'announced'")) <= 2
+    work.check()
+
+
+def test_small_overwrites_of_a_packed_file_commit_while_the_store_is_away(machines, server, folder):
+    work = mount_with(machines(*server, **CREDENTIALS, PGFS_STALL_SECONDS="15"), folder)
+    write_synced(work / "f", expected := bytearray(noise(2 * MIB)))
+    folder.relay.cut_off()
+    with open(work / "f", "r+b", buffering=0) as file:
+        for batch in range(MAX_DEPTH + 2):  # so that the block is due to be cut afresh
+            for offset in range(batch * 2, MIB, MIB * MAX_DEPTH // MAX_SLICES):
+                os.pwrite(file.fileno(), b"x", offset)
+                expected[offset] = ord("x")
+            os.fsync(file.fileno())
+    folder.relay.heal()
+    assert cat(work, "f") == expected
     work.check()
 
 
