@@ -49,7 +49,7 @@ def campaign(rig, count, random):
             totals["calls"] += sum(calls for calls, _ in reports)
             totals["paths compared"] += len(tree)
             if report.version:
-                versions.append(int(report.replaced))
+                versions.append(int(report.before))
                 totals.update({"rollbacks": 1, "operations undone": report.operations_undone})
                 yield totals
         if problems := workspace.history().check().problems:

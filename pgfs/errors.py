@@ -21,7 +21,7 @@ class ConflictError(PgfsError):
 
 
 class StaleError(ConflictError):
-    """A tree has moved since the dry run whose token was given as `expect`."""
+    """A tree has moved since the dry run whose `expect` was given."""
 
 
 class RefusedError(PgfsError):

@@ -114,14 +114,14 @@ def _write(path: Path, content: bytes, receipt: Receipt) -> None:
 
 
 def _written(path: Path, old: str | bytes | None) -> FileChange:
-    return FileChange(paths.storable(str(path)), "create" if old is None else "edit")
+    return FileChange(paths.storable(str(path)), "added" if old is None else "modified")
 
 
 def _remove(path: Path, dry_run: bool) -> FileChange:
     if not dry_run:
         with _explaining("remove", path):
             files.real(path).unlink()
-    return FileChange(paths.storable(str(path)), "remove")
+    return FileChange(paths.storable(str(path)), "deleted")
 
 
 @contextlib.contextmanager

@@ -78,7 +78,7 @@ def init(
     with journal.exclusively(path), occupants.stepping_out(path):
         earlier = journal.read(path)
         if found := _adopted_already(path, earlier, workspace, dsn, key, dry_run):
-            return found
+            return replace(found, dry_run=dry_run)
         if earlier and earlier.kind == "init" and not earlier.is_done:
             if dry_run:
                 raise PgfsError(f"An init of {path} was interrupted.", "run it without --dry-run")
@@ -93,7 +93,9 @@ def init(
             if dry_run:
                 stamps = directory_reader.survey(path)
                 size = sum({s.identity: s.size for s in stamps.values() if stat.S_ISREG(s.mode)}.values())
-                return Move(_spelled(path), name, names.MAIN, None, len(stamps) - 1, size, _spelled(aside))
+                return Move(
+                    _spelled(path), name, names.MAIN, None, len(stamps) - 1, size, _spelled(aside), dry_run=True
+                )
             plan = Journal("init", os.fsencode(path), os.fsencode(aside), connection.server, name)
             plan.inode = path.stat().st_ino
             try:
@@ -142,8 +144,8 @@ def _adopted_already(
         if plan and not plan.is_done:
             return _finished(plan)
     if plan and plan.verified and plan.is_at(plan.aside):
-        return replace(plan.verified, omissions=[], left_behind=occupants.left_behind(plan.aside), was_done=True)
-    return Move(record.spelled_path, record.branch.workspace, record.branch.name, None, 0, 0, was_done=True)
+        return replace(plan.verified, omissions=[], left_behind=occupants.left_behind(plan.aside), already_done=True)
+    return Move(record.spelled_path, record.branch.workspace, record.branch.name, None, 0, 0, already_done=True)
 
 
 def _adopt(connection: Connection, plan: Journal, key: Key | None, site: Site | None, progress: Show) -> Branch:

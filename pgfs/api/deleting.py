@@ -35,7 +35,7 @@ def delete_savepoint(workspace: Workspace, name: str, dry_run: bool) -> Deletion
         raise PgfsError(f'"{name}" is a savepoint of {owner}, which {branch.name} was forked from.', command)
     if not dry_run:
         connection.call(deleting.delete_savepoint(connection.database, branch, name))
-    return Deletion("savepoint", name, str(version), not dry_run)
+    return Deletion("savepoint", name, str(version), dry_run)
 
 
 def delete_branch(workspace: Workspace, name: str, dry_run: bool) -> Deletion:
@@ -56,7 +56,7 @@ def delete_branch(workspace: Workspace, name: str, dry_run: bool) -> Deletion:
         connection.call(writers.free(connection.database, branch))
         connection.call(deleting.delete_branch(connection.database, branch))
         _forget(is_its)
-    return Deletion("branch", name, str(head), not dry_run, _until(connection, branch))
+    return Deletion("branch", name, str(head), dry_run, _until(connection, branch))
 
 
 def delete_workspace(workspace: Workspace, now: bool, dry_run: bool) -> Deletion:
@@ -83,7 +83,7 @@ def delete_workspace(workspace: Workspace, now: bool, dry_run: bool) -> Deletion
         with contextlib.suppress(OSError):
             cache_files.drop(branch.workspace_key)
         _forget(is_its)
-    return Deletion("workspace", branch.workspace, None, not dry_run, until, notes)
+    return Deletion("workspace", branch.workspace, None, dry_run, until, notes)
 
 
 def deleted_branches(workspace: Workspace) -> list[Deleted]:

@@ -150,7 +150,7 @@ async def _schema(database: Database) -> Finding:
 def _mounts() -> Iterator[Finding]:
     for mount in status.mounts(lambda _: True):
         if mount.pid is None:
-            remedy = shlex.join(["pgfs", "unmount" if mount.at else "mount", mount.path])
+            remedy = shlex.join(["pgfs", "unmount" if mount.version else "mount", mount.path])
             yield Finding("mount", False, f"The daemon of {mount.path} has died.", remedy)
         elif mount.backlog and mount.backlog.problem:
             yield Finding("mount", False, f"{mount.path}: {mount.backlog.problem}", f"read {mount.log}")

@@ -56,7 +56,7 @@ def apply(
         call(build(draft))
         workspace.on_draft(draft)
         _note_open_files(workspace, draft)
-        _require_applicable(draft, expect)
+        _require_applicable(draft, expect, dry_run)
         if is_vetted and not dry_run and draft.operations:
             call(guarding.vet(draft))
         if draft.chunks and not dry_run and kind not in ("revert", "undo", "redo"):
@@ -67,7 +67,7 @@ def apply(
     draft, report = drafted(call(workspaces.head(database, branch)).version)
     seconds = time.monotonic() - began
     if dry_run or not (draft.operations or draft.is_worth_logging):
-        return report
+        return msgspec.structs.replace(report, dry_run=dry_run)
     holders: list[Holder] = []
     with _borrowed(workspace, kind, holders) as (loan, show_life):
         if loan.head != tip_of(draft.view) or call(seals.purges(database, branch.workspace_id)) != purges:
@@ -77,7 +77,7 @@ def apply(
                 return report
         else:
             _note_open_files(workspace, draft)
-            _require_applicable(draft, expect)
+            _require_applicable(draft, expect, dry_run)
         version = call(_commit_with_certainty(draft, loan, show_life))
     return msgspec.structs.replace(report, version=str(version), open_for_writing=holders)
 
@@ -127,7 +127,7 @@ def _note_open_files(workspace: "Workspace", draft: Draft) -> None:
     ]
 
 
-def _require_applicable(draft: Draft, expect: str | None) -> None:
+def _require_applicable(draft: Draft, expect: str | None, dry_run: bool) -> None:
     previews.require_current(expect, tip_of(draft.view), draft.source)
     if count := len({conflict.path for conflict in draft.conflicts}):
         raise EditConflictError(
@@ -135,7 +135,7 @@ def _require_applicable(draft: Draft, expect: str | None) -> None:
             "stop the programs that have them open, or cut those off with --theirs"
             if all(conflict.kind == "open" for conflict in draft.conflicts)
             else "settle them in the tree and try again, or let one side win with --ours or --theirs",
-            msgspec.structs.replace(_report(draft), changes=[]),
+            msgspec.structs.replace(_report(draft), changes=[], dry_run=dry_run),
         )
 
 
@@ -176,7 +176,7 @@ def _report(draft: Draft) -> Edit:
     head = tip_of(draft.view)
     return Edit(
         draft.kind, str(head), None if draft.source is None else str(draft.source), None,
-        previews.token(head, draft.source),
+        previews.seen(head, draft.source),
         changes, [], draft.conflicts, draft.ignored, draft.repositories_left, draft.reverses,
         draft.steps, [], draft.warnings,
     )  # fmt: skip

@@ -37,7 +37,9 @@ def eject(
         earlier = journal.read(path)
         if earlier and earlier.kind == "eject":
             if earlier.verified and _is_in_place(earlier):
-                return replace(earlier.verified, was_done=True) if earlier.is_done or dry_run else _finished(earlier)
+                if earlier.is_done or dry_run:
+                    return replace(earlier.verified, already_done=True, dry_run=dry_run)
+                return _finished(earlier)
             if not dry_run:
                 _back_out(earlier)
         record = _record_at(path)
@@ -47,7 +49,7 @@ def eject(
             version = workspace.history().version("now")
             if dry_run:
                 tree = transfer.stored_tree(workspace.history(), version)
-                return _report(record, None, len(tree.entries) - 1, tree.size)
+                return replace(_report(record, None, len(tree.entries) - 1, tree.size), dry_run=True)
             plan = Journal("eject", os.fsencode(path), os.fsencode(disk.draft_of(path)), record.server)
             try:
                 _write(workspace, record, plan, version, progress)

@@ -60,7 +60,7 @@ class _Handler(BaseHTTPRequestHandler):
                 return HTTPStatus.OK, prometheus.CONTENT_TYPE, prometheus.exposition(server.workspace, server.seconds)
             case "/health":
                 health = monitoring.health(None, server.workspace, server.seconds, server.most_lag)
-                status = HTTPStatus.OK if health.healthy else HTTPStatus.SERVICE_UNAVAILABLE
+                status = HTTPStatus.OK if health.ok else HTTPStatus.SERVICE_UNAVAILABLE
                 return status, "application/json", msgspec.json.encode(health) + b"\n"
         return HTTPStatus.NOT_FOUND, "text/plain", b"There are /metrics and /health.\n"
 

@@ -104,7 +104,7 @@ class History:
         self._call(self._database.fetch(hold, self.branch.workspace_id, tip_of(plan.new)))
         changes = self._call(Comparison(self._database, self.branch.workspace_id, plan.old, plan.new).differences())
         effects = self._call(rollback.vet(self._database, self.branch, plan, rollback.Order(None, Caller(), False)))
-        return msgspec.structs.replace(plan.report(None, effects), changes=changes)
+        return msgspec.structs.replace(plan.report(None, effects), changes=changes, dry_run=True)
 
     def check(self, head: str | None = None, progress: Callable[[str], None] = lambda _: None) -> Check:
         """Verifies the whole workspace. With a head from an earlier check, also that history leads through it."""

@@ -63,13 +63,19 @@ def move_objects(workspace: "Workspace", *, progress: Show = unseen) -> Objects:
     return replace(call(setting.describe(database, number)), moved=tidier.moved, notes=tidier.notes)
 
 
-def stop_objects(workspace: "Workspace", *, force: bool = False, progress: Show = unseen) -> Objects:
+def stop_objects(
+    workspace: "Workspace", *, force: bool = False, dry_run: bool = False, progress: Show = unseen
+) -> Objects:
     """Brings all content back into PostgreSQL, deletes its objects, and forgets the bucket. It can be repeated.
 
     `force` gives up the chunks whose objects are missing or damaged.
     """
     call, database, number = workspace.connection.call, workspace.connection.database, workspace.branch.workspace_id
     _require(workspace, "erase" if force else "set-policy", "turn the object storage off")
+    if dry_run:
+        call(setting.required(database, number))
+        found = objects(workspace)
+        return replace(found, moved=found.bytes - found.unused, dry_run=True)
     moved, notes = call(setting.turn_off(database, number, force, progress))
     return replace(call(setting.describe(database, number)), moved=moved, notes=notes)
 

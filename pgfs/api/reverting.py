@@ -120,6 +120,7 @@ def take_back(workspace: "Workspace", kind: Kind, build: editing.Build, manner: 
     due = due_inverses(preview, branch)
     if manner.dry_run:
         return preview
+    preview = replace(preview, dry_run=False)  # from here on it tells of a failure
     if not due or manner.inverses == "skip":
         return with_effects(editing.apply(workspace, kind, build, False, manner.expect))
     confinement.forbid("run an inverse, which acts on the host")

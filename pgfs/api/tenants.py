@@ -68,10 +68,10 @@ def revoke_token(workspace: "Workspace", name: str, *, dry_run: bool = False) ->
     if token is None:
         raise PgfsError(f'{workspace.branch.workspace} has no token named "{name}".', "pgfs token list")
     if dry_run:
-        return Revocation(token, False, 0)
+        return Revocation(token, True, 0)
     connection = workspace.connection
     return Revocation(
-        token, True, connection.call(stored.revoke(connection.database, workspace.branch.workspace_id, token))
+        token, False, connection.call(stored.revoke(connection.database, workspace.branch.workspace_id, token))
     )
 
 

@@ -53,7 +53,7 @@ def import_(
                 with _opened(Path(source)) as stream:
                     items = tar_reader.read(stream, intake)
         edit = commit(workspace, "import", items, top, progress, dry_run)
-    return Import(len(items.keys() - {b""}), size_of(items), edit, intake.tally.omissions())
+    return Import(len(items.keys() - {b""}), size_of(items), edit, intake.tally.omissions(), dry_run)
 
 
 def export(

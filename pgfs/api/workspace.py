@@ -148,7 +148,7 @@ class Workspace:
             )
 
     def rollback(self, ref: str | None = None, *, dry_run: bool = False, expect: str | None = None) -> Rollback:
-        """By default to the latest savepoint that was not automatic. `expect` is the token of a dry run."""
+        """By default to the latest savepoint that was not automatic. `expect` is that of a dry run."""
         self.require_present()
         expect = previews.checked(expect)
         if dry_run:
@@ -204,7 +204,7 @@ class Workspace:
         """Takes in the work of a branch or any other ref, or only its work on these paths.
 
         A conflict raises EditConflictError and changes nothing, unless one side is preferred. `drivers` maps
-        globs to built-in drivers, commands or functions. `expect` is the token of a dry run.
+        globs to built-in drivers, commands or functions. `expect` is that of a dry run.
         """
         from pgfs.api import rewriting
 

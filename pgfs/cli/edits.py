@@ -15,11 +15,12 @@ from pgfs.model.reports import Edit, Effect, spell
 
 _LISTED_CHANGES = 40
 _LISTED_IGNORED = 20
+_EXPECT = "Only if no tree has moved since the dry run that printed these."
 
 
 def edit_options(command: F) -> F:
     command = json_option(command)
-    command = click.option("--expect", metavar="TOKEN", help="Only if no tree has moved since that dry run.")(command)
+    command = click.option("--expect", metavar="VERSIONS", help=_EXPECT)(command)
     return click.option("--dry-run", is_flag=True, help="List what would change, and change nothing.")(command)
 
 
@@ -63,7 +64,7 @@ def perform(work: Callable[[], Edit], dry_run: bool, as_json: bool, summary: Cal
     elif dry_run:
         for change in edit.changes:
             output.line(name_status(change))
-        output.note(f"The {edit.kind} would change {count}. To apply just this, add: --expect {edit.token}")
+        output.note(f"The {edit.kind} would change {count}. To apply just this, add: --expect {edit.expect}")
     elif edit.version:
         for change in edit.changes[:_LISTED_CHANGES]:
             output.line(name_status(change))

@@ -20,7 +20,7 @@ COMMANDS = {
     "Agents": ["hooks", "mcp"],
     "Look back": ["console", "log", "diff", "cat", "ls", "blame", "grep", "hash", "sql"],
     "Move in and out": ["import", "export", "eject"],
-    "Keep": ["gc", "retention", "token", "key", "du", "quota", "objects", "backup", "drill"],
+    "Keep": ["gc", "retention", "token", "key", "du", "quota", "objects", "backup", "drill", "drills"],
     "Maintain": ["delete", "undelete", "purge", "check", "server", "service", "doctor"],
     "Watch": ["health", "metrics"],
 }

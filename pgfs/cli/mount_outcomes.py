@@ -18,7 +18,7 @@ def show(outcomes: list[MountOutcome], as_json: bool, nothing: str) -> int:
             output.flush()
             output.failure(f"{outcome.path}: {outcome.cause}", outcome.hint or "pgfs doctor")
         elif not as_json:
-            past = f" as of {spell(outcome.at)}" if outcome.at else ""
+            past = f" as of {spell(outcome.version)}" if outcome.version else ""
             output.say(f"{_VERBS[outcome.state]} {outcome.workspace}/{outcome.branch}{past} at {outcome.path}.")
         if outcome.spooled_operations:
             note_spooled(outcome.spooled_operations)

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from pgfs.api.connection import Connection
     from pgfs.api.workspace import Workspace
 
+T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., object])
 
 
@@ -32,10 +33,16 @@ def place_options(command: F) -> F:
 
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+limit_option = click.option("-n", "--limit", type=click.IntRange(0), metavar="N", help="Only the latest N.")
+yes_option = click.option("-y", "--yes", is_flag=True, help="Do not ask.")
 encrypt_option = click.option("--encrypt", is_flag=True, help="Encrypt the new workspace's content with the key.")
 key_file_option = click.option(
     "--key-file", metavar="FILE", help="The key; by default PGFS_KEY_FILE, PGFS_KEY, or the file that was last used."
 )
+
+
+def latest(items: list[T], limit: int | None) -> list[T]:
+    return items if limit is None else items[max(len(items) - limit, 0) :]
 
 
 class PathsAfterDashes(click.Command):

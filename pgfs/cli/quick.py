@@ -66,12 +66,12 @@ def rollback(place: Place, ref: str | None, dry_run: bool, as_json: bool, expect
         for difference in done.changes:
             output.line(name_status(difference))
         count = output.count(len(done.changes), "path")
-        output.note(f"Rolling back to {target} would change {count}. To apply just this, add: --expect {done.token}")
+        output.note(f"Rolling back to {target} would change {count}. To apply just this, add: --expect {done.expect}")
     elif done.version is None:
         output.say(f"The tree is at {target} already.")
     else:
         output.say(f"Rolled back to {target}.")
-        output.say(f"To undo that: {place.command('rollback', spell(done.replaced))}")
+        output.say(f"To undo that: {place.command('rollback', spell(done.before))}")
     if done.effects:
         from pgfs.cli.effects import note_standing
 

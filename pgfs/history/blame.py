@@ -83,7 +83,7 @@ async def blame(
     def line(number: int, stamp: Stamp) -> BlameLine:
         found = BlameLine(number, paths.as_text(lines[number - 1]), *writers[stamp.version])
         unknown = dict.fromkeys(("actor", "process", "pid", "step"))
-        return found if stamp.microseconds else replace(found, path=path, is_older=True, **unknown)
+        return found if stamp.microseconds else replace(found, path=path, older=True, **unknown)
 
     return [line(*each) for each in enumerate(text.stamps[first - 1 : last], first)]
 

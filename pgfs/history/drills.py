@@ -16,14 +16,14 @@ async def record(database: Database, workspace: int, d: Drill) -> Drill:
         workspace, d.at, d.seconds, d.actor, d.branch, d.ref, d.version, d.backup, d.entries, d.bytes, d.hash,
         d.command, d.exit_status, d.problem,
     )  # fmt: skip
-    return msgspec.structs.replace(d, drill=number)
+    return msgspec.structs.replace(d, id=number)
 
 
 async def latest(database: Database, workspace: int, limit: int | None) -> list[Drill]:
     """Oldest first."""
     rows = await database.fetch(
         """
-        select id as drill, at, seconds, actor, branch, problem is null as passed, problem, ref, version::text,
+        select id, at, seconds, actor, branch, problem is null as passed, problem, ref, version::text,
                backup::text, entries, bytes, hash, command, exit_status
         from pgfs_data.drill where workspace = $1 order by id desc limit $2
         """,

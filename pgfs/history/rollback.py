@@ -40,7 +40,7 @@ class Plan(msgspec.Struct, frozen=True):
         written = None if version is None else str(version)
         head, tip = tip_of(self.old), tip_of(self.new)
         return Rollback(
-            self.ref, str(tip), str(head), written, undone, restored, previews.token(head, tip), effects=list(effects)
+            self.ref, str(tip), str(head), written, undone, restored, previews.seen(head, tip), effects=list(effects)
         )
 
 

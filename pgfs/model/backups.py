@@ -29,8 +29,8 @@ class RestoredBackup(msgspec.Struct, frozen=True):
 class Drill(msgspec.Struct, frozen=True, kw_only=True):
     """What it did not get far enough to learn is None."""
 
-    drill: int | None = None
-    """Its number. None for a backup of a workspace that is not on the server, since nothing is recorded then."""
+    id: int | None = None
+    """None for a backup of a workspace that is not on the server, since nothing is recorded then."""
     at: datetime
     seconds: float = 0
     actor: str | None

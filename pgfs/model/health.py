@@ -21,6 +21,6 @@ class MountHealth(msgspec.Struct, frozen=True):
 
 
 class Health(msgspec.Struct, frozen=True):
-    healthy: bool
+    ok: bool
     """There is a mount, and each one is ok."""
     mounts: list[MountHealth]

@@ -21,7 +21,7 @@ class Hooks(msgspec.Struct, frozen=True):
 
 class FileChange(msgspec.Struct, frozen=True):
     path: str
-    change: Literal["create", "edit", "remove"]
+    change: Literal["added", "modified", "deleted"]
 
 
 class HooksChange(msgspec.Struct, frozen=True):

@@ -76,5 +76,5 @@ class BlameLine(msgspec.Struct, frozen=True):
     branch: str
     path: str
     """Where the line was written, which may have been a temporary file."""
-    is_older: bool = False
+    older: bool = False
     """It was there at `version` already, and gc has thinned the history that would tell who wrote it."""

@@ -11,7 +11,8 @@ class MountOutcome(msgspec.Struct, frozen=True):
     path: str
     workspace: str
     branch: str
-    at: str | None
+    version: str | None
+    """What a mount of the past shows."""
     state: Literal["mounted", "running", "unmounted", "failed"]
     """`running` means that it was mounted already."""
     pid: int | None = None

@@ -49,6 +49,7 @@ class Objects(msgspec.Struct):
     moved: int = 0
     """The bytes that this call moved, either way."""
     notes: list[str] = []
+    dry_run: bool = False
 
 
 def checked_url(url: str) -> str:

@@ -1,4 +1,4 @@
-"""A dry run's token names the trees that it saw. Given back as `expect`, it makes a change apply only to those."""
+"""A dry run names the trees that it saw. Given back as `expect`, it makes a change apply only to those."""
 
 import re
 
@@ -6,7 +6,7 @@ from pgfs.errors import StaleError, UsageError
 from pgfs.model.reports import spell
 
 
-def token(head: int, source: int | None = None) -> str:
+def seen(head: int, source: int | None = None) -> str:
     return ":".join(spell(version) for version in (head, source) if version)
 
 
@@ -17,7 +17,7 @@ def checked(expect: str | None) -> str | None:
 
 
 def require_current(expect: str | None, head: int, source: int | None = None) -> None:
-    if expect is not None and expect.strip() != (present := token(head, source)):
+    if expect is not None and expect.strip() != (present := seen(head, source)):
         raise StaleError(
             f"A tree has moved since the preview: it is at {present}, not {expect}, so nothing was changed.",
             "look again with --dry-run",

@@ -105,20 +105,21 @@ class Holder(msgspec.Struct, frozen=True):
 class Rollback(msgspec.Struct, frozen=True):
     ref: str
     target: str
-    replaced: str
+    before: str
     """Rolling back to this undoes the rollback."""
     version: str | None
     """None if nothing was written: a dry run, or the tree was there already."""
     operations_undone: int
     operations_restored: int
-    token: str
-    """Given as `expect`, it makes the rollback apply only to the trees that this one saw."""
+    expect: str
+    """Given back, it makes the rollback apply only to the trees that this one saw."""
     open_for_writing: list[Holder] = []
     changes: list[Difference] | None = None
     """Only in a dry run."""
     effects: list[Effect] = []
     """What the work since the target did outside the tree. A rollback does not undo that."""
     processes: Aftermath | None = None
+    dry_run: bool = False
 
 
 class Conflict(msgspec.Struct, frozen=True):
@@ -136,8 +137,8 @@ class Edit(msgspec.Struct, frozen=True):
     source: str | None
     version: str | None
     """None if nothing was written: a dry run, a conflict, or there was nothing to change."""
-    token: str
-    """Given as `expect`, it makes the edit apply only to the trees that this one saw."""
+    expect: str
+    """Given back, it makes the edit apply only to the trees that this one saw."""
     changes: list[Difference]
     open_for_writing: list[Holder] = []
     conflicts: list[Conflict] = []
@@ -152,6 +153,7 @@ class Edit(msgspec.Struct, frozen=True):
     effects: list[Effect] = []
     """What those did outside the tree, each in the state that it is in now."""
     warnings: list[str] = []
+    dry_run: bool = False
 
 
 class Fork(msgspec.Struct, frozen=True):
@@ -182,9 +184,8 @@ class Deletion(msgspec.Struct, frozen=True):
     name: str
     version: str | None
     """A ref for the tree that the savepoint or the branch had."""
-    done: bool
-    """False in a dry run."""
-    until: datetime | None = None
+    dry_run: bool
+    expires_at: datetime | None = None
     """A branch or a workspace can be brought back until then."""
     notes: list[str] = []
     """What an erased workspace leaves in object storage."""
@@ -219,8 +220,8 @@ class MountStatus(msgspec.Struct, frozen=True):
     path: str
     workspace: str
     branch: str
-    at: str | None
-    """For a mount of the past, the version that it shows."""
+    version: str | None
+    """What a mount of the past shows."""
     pid: int | None
     """None if its daemon has died."""
     log: str
@@ -238,14 +239,15 @@ class Member(msgspec.Struct, frozen=True):
     writes: bool
     holds_lease: bool
     seen_at: datetime
-    is_alive: bool
+    alive: bool
 
 
 class Mounting(msgspec.Struct, frozen=True):
     path: str
     workspace: str
     branch: str
-    at: str | None
+    version: str | None
+    """What a mount of the past shows."""
     created: bool
     """Whether the workspace is new."""
     pid: int
@@ -291,7 +293,8 @@ class WorkspaceSummary(msgspec.Struct, frozen=True):
 class ServerStatus(msgspec.Struct, frozen=True):
     running: bool
     pid: int | None
-    version: str | None
+    postgresql: str | None
+    """Its major version; None until the server is created."""
     directory: str
     log: str
 
@@ -316,7 +319,7 @@ class Problem(msgspec.Struct, frozen=True):
 class Seal(msgspec.Struct, frozen=True):
     """The record that history was changed. It does not say what was removed."""
 
-    number: int
+    id: int
     at: datetime
     actor: str | None
 

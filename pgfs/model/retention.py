@@ -73,6 +73,6 @@ class Deleted(msgspec.Struct, frozen=True):
     kind: str
     name: str
     deleted_at: datetime
-    until: datetime
+    expires_at: datetime
     full_name: str
     """NAME@deleted-N, which stays its own when the name is used again."""

@@ -76,6 +76,7 @@ class PolicyText(msgspec.Struct, frozen=True):
     set_at: datetime | None
     """None for the default one."""
     actor: str | None
+    dry_run: bool = False
 
 
 class Bisection(msgspec.Struct, frozen=True):
@@ -95,7 +96,7 @@ class CheckResult(msgspec.Struct, frozen=True):
     name: str
     command: str
     passed: bool
-    status: int | None
+    exit_status: int | None
     """None if it ran out of time."""
     seconds: float
     output: str

@@ -25,6 +25,6 @@ class Token(msgspec.Struct, frozen=True):
 
 class Revocation(msgspec.Struct, frozen=True):
     token: Token
-    done: bool
+    dry_run: bool
     sessions_left: int
     """Those of its role that are still connected. They can no longer reach the workspace."""

@@ -28,6 +28,7 @@ class Import(msgspec.Struct, frozen=True):
     bytes: int
     edit: Edit
     omissions: list[Omission]
+    dry_run: bool
 
 
 class Export(msgspec.Struct, frozen=True):
@@ -53,8 +54,9 @@ class Move(msgspec.Struct, frozen=True):
     omissions: list[Omission] = []
     left_behind: list[Holder] = []
     """Processes that are still inside what was at `path`, or write there."""
-    was_done: bool = False
+    already_done: bool = False
     """An earlier run had finished the job."""
+    dry_run: bool = False
 
 
 class TreeHash(msgspec.Struct, frozen=True):

@@ -51,5 +51,5 @@ def test_status_follows_the_hooks_through_what_can_happen_to_a_tree(mount, works
     assert [each["state"] for each in mount.json("status")["hooks"]] == ["unknown"]
     assert hooks.status("claude", mount)[0].hint == f"pgfs mount {mount.path}"
     mount.mount()
-    assert [each["change"] for each in mount.json("hooks", "uninstall", "claude")["changes"]] == ["remove", "remove"]
+    assert [each["change"] for each in mount.json("hooks", "uninstall", "claude")["changes"]] == ["deleted", "deleted"]
     assert (os.listdir(mount), hooks.status("claude", mount)[0].state) == ([".git"], "absent")

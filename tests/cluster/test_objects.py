@@ -34,7 +34,7 @@ def test_a_new_machine_needs_only_the_dsn_and_credentials(host, machines, folder
     shown = work.json("objects", "set", folder.url + "/", "--threshold", "64K")
     assert (shown["url"], shown["endpoint"], shown["threshold"]) == (folder.url, folder.relay.endpoint, 64 << 10)
     write_synced(work / "f", data)
-    assert work.json("objects")["bytes"] == folder.total() == 2 * MIB
+    assert work.json("objects", "show")["bytes"] == folder.total() == 2 * MIB
     work.unmount()
     dsn = host.dsn or host.run("server", "dsn").stdout.strip()
     (file := host.scratch / "credentials").write_text(
@@ -85,7 +85,7 @@ def test_a_workspace_without_a_bucket_never_loads_the_library(machines, server, 
     (tmp_path / "botocore.py").write_text("raise SystemExit('botocore was imported')")
     work, data = machines(*server, PYTHONPATH=str(tmp_path)).mount("work", "-w", "plain"), noise(3 * MIB)
     write_synced(work / "f", data)
-    for words in (["objects"], ["gc"], ["check"], ["backup", tmp_path / "backup"], ["objects", "off"]):
+    for words in (["objects", "show"], ["gc"], ["check"], ["backup", tmp_path / "backup"], ["objects", "off"]):
         work.run(*words)
     assert cat(work, "f") == data
 
@@ -185,6 +185,8 @@ def test_older_content_moves_out_and_all_of_it_comes_back(host, folder):
         write_synced(work / "more", b"more")
     work.run("quota", "off")
 
+    held = folder.total()
+    assert (work.json("objects", "off", "--dry-run")["dry_run"], folder.total()) == (True, held)
     done = work.json("objects", "off")
     assert (done["url"], done["notes"], folder.sizes(), in_rows(work)) == (None, [], {}, 22 * MIB)
     folder.relay.cut_off()
@@ -220,7 +222,7 @@ def test_init_sends_only_ciphertext(host, folder, dead_end):
     assert "does not answer" in host.refused(*words, "--endpoint", dead_end)
     host.run(*words, "--endpoint", folder.relay.endpoint)
     write_synced(project / "more", data := noise(2 * MIB))
-    assert host.json("-C", project, "objects")["bytes"] == folder.total() > 2 * MIB + 500_000
+    assert host.json("-C", project, "objects", "show")["bytes"] == folder.total() > 2 * MIB + 500_000
     everything = folder.everything()
     assert data[MIB : MIB + 16] not in everything
     assert b"\x28\xb5\x2f\xfd" not in everything  # the start of compressed plain text

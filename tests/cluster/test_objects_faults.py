@@ -92,7 +92,7 @@ def test_turning_it_off_frees_a_queue_that_waits_for_the_store(work, folder):
     assert cat(work, "f") == data
     folder.relay.heal()
     work.run("gc")
-    assert work.json("objects")["url"] is None
+    assert work.json("objects", "show")["url"] is None
 
 
 def test_lost_replies_leave_only_orphans(work, folder):
@@ -171,4 +171,4 @@ def test_writers_and_readers_go_on_under_constant_upkeep(work, host, machines, f
             each.result()
     assert folder.relay.sizes("DELETE")
     assert work.json("gc", "--keep", "0s")["notes"] == []
-    assert work.json("objects")["bytes"] == folder.total()
+    assert work.json("objects", "show")["bytes"] == folder.total()

@@ -32,7 +32,7 @@ def test_gc_rewrites_a_mostly_dead_pack_under_a_reader(work, folder, tmp_path):
     (first,) = folder.sizes()
     (work / "b").unlink()
     assert work.json("gc", "--keep", "0s")["objects"] == 0
-    assert work.json("objects")["unused"] == MIB
+    assert work.json("objects", "show")["unused"] == MIB
     (work / "a").unlink()
     assert work.json("gc", "--keep", "0s", "--dry-run")["bytes"] == 4 * MIB
     with ThreadPoolExecutor() as pool:
@@ -176,7 +176,7 @@ def test_a_backup_restores_without_the_bucket_and_leaves_its_objects_alone(work,
     host.run("backup", "restore", full, increment, "--as", name := f"{work.workspace}-restored")
     copy = host.mount("copy", "-w", name)
     assert ((copy / "first").read_bytes(), (copy / "second").read_bytes()) == (first, second)
-    assert copy.json("objects")["url"] is None
+    assert copy.json("objects", "show")["url"] is None
     folder.relay.heal()
     copy.unmount()
     host.run("delete", "workspace", name, "--now", "--yes")
@@ -249,12 +249,12 @@ def test_a_copy_of_the_database_deletes_only_what_it_wrote(original, machines, f
     assert (copy / "f").read_bytes() == noise(2 * MIB)
     write_synced(copy / "own", noise(2 * MIB, 1))
     original.mount()
-    assert (original.json("gc")["notes"], original.json("objects")["inherited"]) == ([], 0)
+    assert (original.json("gc")["notes"], original.json("objects", "show")["inherited"]) == ([], 0)
     assert cat(copy, "own") == noise(2 * MIB, 1)
 
     (copy / "own").unlink()
     assert "pgfs objects claim" in drop_file(copy)
-    assert (folder.sizes(), copy.json("objects")["inherited"]) == (before, len(before))
+    assert (folder.sizes(), copy.json("objects", "show")["inherited"]) == (before, len(before))
     copy.unmount()
     assert "delete that folder" in other.run("delete", "workspace", copy.workspace, "--now", "--yes").stderr
     assert folder.sizes() == before

@@ -83,7 +83,7 @@ def test_dirty_mapped_pages_reach_a_savepoint_and_do_not_leak_over_a_rollback(mo
         report = workspace.rollback()
         assert mapping[:] == saved
     assert (mount / "a").read_bytes() == saved
-    for ref, content in (("saved", saved), ("now", saved), (report.replaced, later)):
+    for ref, content in (("saved", saved), ("now", saved), (report.before, later)):
         assert b"".join(workspace.history().cat(ref, "a")) == content
 
 
@@ -122,7 +122,7 @@ def test_a_working_directory_that_a_rollback_takes_away_is_like_a_removed_one(mo
         assert _ask(shell, "echo $(ls 2>&1)") == ""
         assert "No such file" in _ask(shell, "touch b 2>&1; echo")
         shell.stdout.readline()
-        workspace.rollback(report.replaced)
+        workspace.rollback(report.before)
         assert _ask(shell, "/bin/pwd 2>&1") == str(mount / "d")
         assert _ask(shell, "touch b; echo $(ls 2>&1)") == "a b"
 
@@ -171,7 +171,7 @@ def test_what_a_rollback_takes_away_keeps_working_like_an_unlinked_file(mount, w
         workspace.rollback()
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         assert file.read() == data[:5] + b"new" + data[8 : 2 << 20] + bytes(1 << 20)
-        workspace.rollback(report.replaced)
+        workspace.rollback(report.before)
         assert mapping[:] == data
 
 
@@ -196,7 +196,7 @@ def test_a_program_that_starts_afterwards_sees_the_whole_new_tree(mount, workspa
     assert_shows(after, before)  # which also has the kernel cache the absences
     report = workspace.rollback()
     assert_shows(before, after)
-    workspace.rollback(report.replaced)
+    workspace.rollback(report.before)
     assert_shows(after, before)
 
 

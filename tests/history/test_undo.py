@@ -68,7 +68,7 @@ def test_undoing_a_rollback_keeps_what_was_written_since(pair):
     pair.ours.sh("echo 6 >> f; mv f g")
     preview = pair.main.undo(dry_run=True)
     assert [change.path for change in preview.changes] == ["/g", "/x.log"]
-    pair.main.undo(expect=preview.token)
+    pair.main.undo(expect=preview.expect)
     assert files(pair.ours) == {".gitignore": "*.log", "g": "one 2 3 4 5 6", "x.log": "x"}
 
 

@@ -128,9 +128,9 @@ def test_a_preview_applies_only_to_the_trees_that_it_saw(pair, mover):
     assert (preview.version, [change.path for change in preview.changes], files(pair.ours)) == (None, ["/a"], {})
     getattr(pair, mover).sh("echo b > b")
     with pytest.raises(ConflictError, match="has moved since the preview"):
-        pair.main.merge("side", expect=preview.token)
+        pair.main.merge("side", expect=preview.expect)
     assert "a" not in files(pair.ours)
-    pair.main.merge("side", expect=pair.main.merge("side", dry_run=True).token)
+    pair.main.merge("side", expect=pair.main.merge("side", dry_run=True).expect)
     assert files(pair.ours) == {"a": "a", "b": "b"}
 
 

@@ -60,7 +60,7 @@ def test_a_secret_leaves_every_version_of_every_branch_and_the_dump(mount, work,
     assert (checked.ok, len(checked.purges)) == (True, 1)
     assert "purged something" in mount.run("check").stdout
     assert mount.sql("select seal, kind from pgfs.seals where workspace = :ws and kind = 'purge'") == [
-        {"seal": checked.purges[0].number, "kind": "purge"}
+        {"seal": checked.purges[0].id, "kind": "purge"}
     ]
 
 

@@ -449,11 +449,11 @@ def test_an_existing_role_gets_a_token_and_outlives_it(house):
 
 
 def test_the_commands_on_the_private_server(mount, api):
-    made = mount.run("token", "create", "--access", "read", "--expires", "7d")
+    made = mount.run("token", "create", "--read", "--expires", "7d")
     (dsn,) = made.stdout.splitlines()
     assert "accidents" in made.stderr or mount.machine.dsn
     assert "may only read" in mount.refused("--dsn", dsn, "savepoint", status=3)
     assert "may not create a token" in mount.refused("token", "create", "--admin", status=3, env={"PGFS_ACTOR": "bot"})
     assert "exactly one" in mount.refused("token", "create", "--read", "--write", status=2)
     assert mount.run("token", "list").stdout.splitlines()[1].split()[:2] == ["read-1", "read"]
-    assert mount.json("token", "revoke", "read-1")["done"]
+    assert not mount.json("token", "revoke", "read-1")["dry_run"]

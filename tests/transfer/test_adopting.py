@@ -78,8 +78,8 @@ def test_a_project_is_adopted_and_given_back(project, scratch, copies):
     assert project in mounted_paths()
     assert kept(".") == kept(project) == kept(done.original) == before
     assert os.path.samefile(".", project)
-    assert init(project).was_done
-    assert init(done.original).was_done
+    assert init(project).already_done
+    assert init(done.original).already_done
     with Workspace.open(project) as workspace:
         assert [(s.name, s.version) for s in workspace.history().savepoints()] == [("init", done.version)]
         assert workspace.history().check().problems == []
@@ -95,7 +95,7 @@ def test_a_project_is_adopted_and_given_back(project, scratch, copies):
         assert eject(".", force=True).omissions == []
     assert project not in mounted_paths()
     assert kept(".") == kept(project) == after
-    assert eject(project).was_done
+    assert eject(project).already_done
     assert sorted(os.listdir(scratch)) == [project.name, Path(done.original).name]
     assert (copies(), registry.read(registry.key_of(project))) == ([project.name], None)
 
@@ -198,7 +198,7 @@ def test_init_and_eject_can_be_killed_anywhere(project, scratch, machine, copies
         assert kept(project) == after, point
     for point in ["return unmount_record", "call _finished"]:
         kill_at(machine, point, "eject", project)
-    assert not eject(project).was_done
+    assert not eject(project).already_done
     assert (project not in mounted_paths(), kept(project)) == (True, after)
     assert sorted(scratch.iterdir()) == [project, original]
 

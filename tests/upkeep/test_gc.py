@@ -209,7 +209,7 @@ def test_what_needs_thinned_operations_is_refused_and_later_work_can_still_be_ta
     step("bob", "printf 'a\\nB\\nc\\n' > f")
     ws.gc(keep=0)
     step("cy", "printf 'a\\nB\\nc\\nd\\n' > new; mv new f")
-    assert [(line.actor, line.is_older) for line in ws.blame("f")] == [(None, True)] * 3 + [("cy", False)]
+    assert [(line.actor, line.older) for line in ws.blame("f")] == [(None, True)] * 3 + [("cy", False)]
     for command in (("revert", "--step", early), ("cat", f"step:{early}", "f"), ("bisect", "good", "--", "true")):
         assert "thinned" in mount.refused(*command)
     assert "thinned" in mount.refused("rollback", "good", env={"PGFS_ACTOR": "cy"}, status=3)

@@ -137,7 +137,7 @@ def test_a_deleted_branch_comes_back_until_its_window_has_passed(past):
             ref = past.write(200 + days)
             past.ws.savepoint("own")
         past.ws = pgfs.open(name=past.name)
-        assert past.ws.delete_branch(name).until > datetime.now(UTC) + timedelta(days=13)
+        assert past.ws.delete_branch(name).expires_at > datetime.now(UTC) + timedelta(days=13)
         past.set("branch", f"deleted_at = now() - interval '{days} days'", f"name ^@ '{name}@'")
     assert past.ws.gc().branches == ["old"]
     assert [each.name for each in past.ws.deleted_branches()] == ["recent"]

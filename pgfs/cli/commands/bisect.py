@@ -13,8 +13,8 @@ from pgfs.cli.options import (
     place,
     place_options,
 )
+from pgfs.cli.values import Duration
 from pgfs.errors import UsageError
-from pgfs.model import durations
 from pgfs.model.reports import spell
 
 _LISTED_CHANGES = 40
@@ -23,11 +23,11 @@ _LISTED_CHANGES = 40
 @click.command(cls=PathsAfterDashes)
 @click.argument("good")
 @click.argument("bad", metavar="[BAD] -- CMD [ARGUMENT...]", default="now")
-@click.option("--timeout", metavar="DURATION", help="Count a run that takes longer as failed.")
+@click.option("--timeout", type=Duration(), help="Count a run that takes longer as failed.")
 @click.option("-v", "--verbose", is_flag=True, help="Show the command's output, on stderr.")
 @json_option
 @place_options
-def bisect(good: str, bad: str, timeout: str | None, verbose: bool, as_json: bool) -> None:
+def bisect(good: str, bad: str, timeout: float | None, verbose: bool, as_json: bool) -> None:
     """Find the first step that made a command fail.
 
     CMD passes at GOOD and fails at BAD, by default now. It runs on a scratch branch at this
@@ -41,7 +41,7 @@ def bisect(good: str, bad: str, timeout: str | None, verbose: bool, as_json: boo
     exit_on_signals()
     found = bisecting.bisect(
         open_workspace(), good, bad, command=command, output=sys.stderr if verbose else subprocess.DEVNULL,
-        timeout=None if timeout is None else durations.seconds(timeout), progress=output.note,
+        timeout=timeout, progress=output.note,
     )  # fmt: skip
     if as_json:
         return output.json(found)

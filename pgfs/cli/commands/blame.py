@@ -33,7 +33,7 @@ def blame(path: str, at: str | None, span: str | None, as_json: bool) -> None:
         _key(line): (
             spell(line.version),
             output.moment(line.at),
-            "or earlier" if line.is_older else output.safe(f"{line.actor or '?'} ({line.process or '?'})"),
+            "or earlier" if line.older else output.safe(f"{line.actor or '?'} ({line.process or '?'})"),
             output.safe(line.branch),
         )
         for line in {_key(line): line for line in lines}.values()
@@ -52,7 +52,7 @@ def blame(path: str, at: str | None, span: str | None, as_json: bool) -> None:
 
 
 def _key(line: BlameLine) -> tuple[str, bool]:
-    return line.version, line.is_older
+    return line.version, line.older
 
 
 def _parse(span: str) -> tuple[int, int | None]:

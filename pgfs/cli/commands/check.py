@@ -29,7 +29,7 @@ def check(head: str | None, as_json: bool) -> None:
         if found.unverified:
             output.say(found.unverified)
         for seal in found.purges:
-            output.say(f"{seal.actor or 'Someone'} purged something at {output.moment(seal.at)} (seal {seal.number}).")
+            output.say(f"{seal.actor or 'Someone'} purged something at {output.moment(seal.at)} (seal {seal.id}).")
         output.say(f"head {found.head}")
     if not found.ok:
         output.flush()

@@ -1,13 +1,13 @@
 import click
 
 from pgfs.cli import output, step_lines
-from pgfs.cli.options import json_option, open_workspace, place_options
+from pgfs.cli.options import json_option, limit_option, open_workspace, place_options
 from pgfs.model.steps import Decision
 
 
 @click.command()
 @click.option("--actor", metavar="NAME", help="Only those about this actor.")
-@click.option("-n", "--limit", type=click.IntRange(0), metavar="N", help="Only the latest N.")
+@limit_option
 @json_option
 @place_options
 def decisions(actor: str | None, limit: int | None, as_json: bool) -> None:

@@ -4,7 +4,7 @@ import click
 
 from pgfs.cli import output
 from pgfs.cli.consent import ask
-from pgfs.cli.options import json_option, open_workspace, place, place_options
+from pgfs.cli.options import json_option, open_workspace, place, place_options, yes_option
 from pgfs.errors import UsageError
 from pgfs.model import names
 from pgfs.model.reports import spell
@@ -13,7 +13,7 @@ from pgfs.model.reports import spell
 @click.command()
 @click.argument("kind", type=click.Choice(["savepoint", "branch", "workspace"]))
 @click.argument("name")
-@click.option("-y", "--yes", is_flag=True, help="Do not ask.")
+@yes_option
 @click.option("--now", is_flag=True, help="Erase the workspace at once, and for good.")
 @click.option("--dry-run", is_flag=True, help="Say what would be deleted, and delete nothing.")
 @json_option
@@ -46,8 +46,8 @@ def delete(kind: str, name: str, yes: bool, now: bool, dry_run: bool, as_json: b
         output.json(done)
     else:
         kept = f" Its tree is {spell(done.version)}." if done.version else ""
-        if done.until:
-            kept += f" Until {output.moment(done.until)}, {output.command('undelete', kind, name)} brings it back."
-        output.say(f"{'Deleted' if done.done else 'Would delete'} {what}.{kept}")
+        if done.expires_at:
+            kept += f" Until {output.moment(done.expires_at)}, {output.command('undelete', kind, name)} brings it back."
+        output.say(f"{'Would delete' if dry_run else 'Deleted'} {what}.{kept}")
         for note in done.notes:
             output.note(note)

@@ -14,8 +14,8 @@ from pgfs.cli.options import (
     place,
     place_options,
 )
-from pgfs.errors import PgfsError, UsageError
-from pgfs.model import durations
+from pgfs.cli.values import Duration
+from pgfs.errors import PgfsError
 from pgfs.model.backups import Drill
 from pgfs.model.reports import spell
 from pgfs.model.transfers import amount
@@ -38,11 +38,10 @@ class _ManyBackups(PathsAfterDashes):
 @click.command(cls=_ManyBackups)
 @click.argument("ref", metavar="[REF] [-- CMD [ARGUMENT...]]", required=False)
 @click.option("--backup", "files", metavar="FILE...", multiple=True, help="Restore a full backup and its increments.")
-@click.option("--timeout", metavar="DURATION", help="Fail if CMD takes longer.")
-@click.option("--list", "lists", is_flag=True, help="List the drills so far.")
+@click.option("--timeout", type=Duration(), help="Fail if CMD takes longer.")
 @json_option
 @place_options
-def drill(ref: str | None, files: tuple[str, ...], timeout: str | None, lists: bool, as_json: bool) -> None:
+def drill(ref: str | None, files: tuple[str, ...], timeout: float | None, as_json: bool) -> None:
     """Rehearse a restore, verify it, and record the result.
 
     REF, by default the latest savepoint or else now, is restored into a scratch fork, or from
@@ -52,22 +51,18 @@ def drill(ref: str | None, files: tuple[str, ...], timeout: str | None, lists: b
     from pgfs.api import drilling, locating
 
     command = paths_after_dashes()
-    if lists:
-        if ref or files or timeout or command:
-            raise UsageError("--list runs no drill.", "pgfs drill --list")
-        return _list(drilling.drills(open_workspace()), as_json)
-    seconds, given = None if timeout is None else durations.seconds(timeout), sources(files)
+    given = sources(files)
     exit_on_signals()
     with transfers.bulk_work() as show:
         if files and not place().workspace and not locating.locate(locating.absolute(place().directory)):
             done = drilling.of_backups(
-                open_server(), None, ref, given, drilling.Trial(command, sys.stderr, seconds, show)
+                open_server(), None, ref, given, drilling.Trial(command, sys.stderr, timeout, show)
             )
         else:
             done = drilling.drill(
-                open_workspace(), ref, backups=given, command=command, output=sys.stderr, timeout=seconds, progress=show
+                open_workspace(), ref, backups=given, command=command, output=sys.stderr, timeout=timeout, progress=show
             )
-    name = f"Drill {done.drill}" if done.drill else "The drill"
+    name = f"Drill {done.id}" if done.id else "The drill"
     if as_json:
         output.json(done)
     elif done.passed:
@@ -79,9 +74,8 @@ def drill(ref: str | None, files: tuple[str, ...], timeout: str | None, lists: b
     if not done.passed:
         output.flush()
         raise PgfsError(f"{name} failed: {done.problem}", _hint(done, bool(files)))
-    if not done.drill:
+    if not done.id:
         output.note("It is not recorded: the workspace that was backed up is not on this server.")
-    return None
 
 
 def _hint(done: Drill, is_of_backups: bool) -> str:
@@ -90,17 +84,3 @@ def _hint(done: Drill, is_of_backups: bool) -> str:
     if done.command and done.hash:
         return f"to look at that tree: {place().command('fork', 'NAME', '--at', spell(done.version or ''))}"
     return place().command("check")
-
-
-def _list(found: list[Drill], as_json: bool) -> None:
-    if as_json:
-        output.json(found)
-    elif found:
-        output.table(map(_row, found), ("ID", "AT", "BRANCH", "REF", "BACKUP", "SECONDS", "COMMAND", "RESULT"))
-    else:
-        output.note("There have been no drills.")
-
-
-def _row(d: Drill) -> tuple[object, ...]:
-    result = "passed" if d.passed else f"failed: {d.problem}"
-    return d.drill, output.moment(d.at), d.branch, d.ref, (d.backup or "")[:8], f"{d.seconds:.1f}", d.command, result

@@ -34,7 +34,7 @@ def eject(target: str, force: bool, dry_run: bool, as_json: bool) -> None:
         output.json(done)
         return
     size, branch = amount(done.entries, done.bytes), f"{done.workspace}/{done.branch}"
-    if done.was_done:
+    if done.already_done:
         output.say(f"{done.path} is plain files already.")
     elif dry_run:
         output.say(f"Would write {size} of {branch} as plain files at {done.path}.")

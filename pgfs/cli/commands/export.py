@@ -6,6 +6,7 @@ import click
 from pgfs.cli import output, transfers
 from pgfs.cli.options import json_option, open_workspace, place, place_options
 from pgfs.errors import UsageError
+from pgfs.model.reports import spell
 from pgfs.model.transfers import amount
 
 
@@ -38,5 +39,5 @@ def export(ref: str, destination: str, path: str | None, as_json: bool) -> None:
         output.json(done)
         return
     if not is_piped:
-        output.say(f"Exported {amount(done.entries, done.bytes)} of v{done.version} to {destination}.")
+        output.say(f"Exported {amount(done.entries, done.bytes)} of {spell(done.version)} to {destination}.")
     transfers.note_omissions(done.omissions)

@@ -14,7 +14,7 @@ from pgfs.model.reports import spell
 
 @click.command(cls=PathsAfterDashes)
 @click.argument("words", nargs=-1, metavar="PATTERN [PATH...]")
-@click.option("-e", "patterns", multiple=True, metavar="PATTERN", help="One of several, or one that starts with -.")
+@click.option("-e", "--regexp", "patterns", multiple=True, metavar="PATTERN", help="Also if it starts with -.")
 @click.option("-i", "--ignore-case", is_flag=True, help="Match upper and lower case alike.")
 @click.option("-F", "--fixed-strings", "fixed", is_flag=True, help="Search for the text itself.")
 @click.option("--word-regexp", "word", is_flag=True, help="Match whole words only.")

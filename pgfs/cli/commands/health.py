@@ -13,7 +13,7 @@ from pgfs.cli.options import json_option, place, place_options
 @lag_option
 @json_option
 @place_options
-def health(target: str | None, timeout: int, max_lag: int, as_json: bool) -> int:
+def health(target: str | None, timeout: float, max_lag: float, as_json: bool) -> int:
     """Say whether a mount works, or all of this machine's.
 
     The exit status is 0 if there is a mount and each is ok, and else 1. It never hangs with a mount.
@@ -39,4 +39,4 @@ def health(target: str | None, timeout: int, max_lag: int, as_json: bool) -> int
                 output.say(f"{'':13}hint: {mount.hint}")
             if mount.rescue_branch:
                 output.say(f"{'':13}It was cut off, and what it had queued then went to branch {mount.rescue_branch}.")
-    return 0 if report.healthy else 1
+    return 0 if report.ok else 1

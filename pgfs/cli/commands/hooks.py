@@ -9,12 +9,17 @@ from pgfs.cli.options import json_option, place, place_options
 from pgfs.errors import PgfsError, UsageError
 from pgfs.model.hooks import HooksChange
 
-_DONE = {"create": "Created", "edit": "Edited", "remove": "Removed"}
+_VERBS = {
+    "added": ("Created", "Would create"),
+    "modified": ("Edited", "Would edit"),
+    "deleted": ("Removed", "Would remove"),
+}
 _user_option = click.option("--user", is_flag=True, help="In your own settings, for every project. Needs no mount.")
 _dry_run_option = click.option("--dry-run", is_flag=True, help="Only list the files that would change.")
 
 
 @click.group()
+@place_options
 def hooks() -> None:
     """Make each tool call of a coding agent a step.
 
@@ -116,6 +121,6 @@ def _show(done: HooksChange, as_json: bool, otherwise: str) -> None:
         output.say(otherwise)
     else:
         for each in done.changes:
-            output.say(f"{f'Would {each.change}' if done.dry_run else _DONE[each.change]} {each.path}")
+            output.say(f"{_VERBS[each.change][done.dry_run]} {each.path}")
     for note in done.notes:
         output.note(note)

@@ -6,6 +6,7 @@ import click
 from pgfs.cli import output, transfers
 from pgfs.cli.options import json_option, open_workspace, place, place_options
 from pgfs.errors import UsageError
+from pgfs.model.reports import spell
 from pgfs.model.transfers import amount
 
 
@@ -23,6 +24,7 @@ def import_(source: str, path: str | None, dry_run: bool, as_json: bool) -> None
     with gzip, bzip2, xz or zstd.
     """
     from pgfs.api import transfer
+    from pgfs.cli.differences import name_status
 
     if not source or (source == "-" and (sys.stdin is None or sys.stdin.isatty())):
         raise UsageError("There is nothing to import.", "name a directory or an archive, or pipe an archive to -")
@@ -34,11 +36,12 @@ def import_(source: str, path: str | None, dry_run: bool, as_json: bool) -> None
         return
     read, changes = amount(done.entries, done.bytes), output.count(len(done.edit.changes), "path")
     if dry_run:
-        output.table((change.change, change.path) for change in done.edit.changes)
+        for change in done.edit.changes:
+            output.line(name_status(change))
         output.note(f"Importing {read} would change {changes}.")
     elif done.edit.version:
         undo = place().command("undo")
-        output.say(f"Imported {read} as v{done.edit.version}, which changed {changes}. To take it back: {undo}")
+        output.say(f"Imported {read} as {spell(done.edit.version)}, which changed {changes}. To take that back: {undo}")
     else:
         output.say(f"The tree has these {read} already.")
     transfers.note_omissions(done.omissions)

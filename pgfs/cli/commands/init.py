@@ -61,7 +61,7 @@ def init(
         output.json(done)
         return
     size = amount(done.entries, done.bytes)
-    if done.was_done:
+    if done.already_done:
         output.say(f"{done.path} is {done.workspace}/{done.branch} already.")
         if bucket:
             output.note("Its object storage was left as it is. To change that: pgfs objects set")

@@ -3,10 +3,11 @@ import os
 import click
 
 from pgfs.cli import output
-from pgfs.cli.options import json_option, place
+from pgfs.cli.options import json_option, place, place_options
 
 
 @click.group()
+@place_options
 def key() -> None:
     """Make a key for encrypted workspaces."""
 
@@ -14,6 +15,7 @@ def key() -> None:
 @key.command()
 @click.argument("file")
 @json_option
+@place_options
 def create(file: str, as_json: bool) -> None:
     """Write a new key to FILE, which must not exist.
 

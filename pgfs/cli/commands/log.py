@@ -7,7 +7,7 @@ from typing import TypeVar
 import click
 
 from pgfs.cli import output
-from pgfs.cli.options import json_option, open_workspace, place, place_options
+from pgfs.cli.options import json_option, limit_option, open_workspace, place, place_options
 from pgfs.errors import UsageError
 from pgfs.model import paths
 from pgfs.model.log import LogEntry, Removal
@@ -27,7 +27,7 @@ _ENTRIES_BEFORE_FEED = 10
 @click.option("--deleted", is_flag=True, help="List what was removed, with the REF to restore it from.")
 @click.option("-f", "--follow", is_flag=True, help="Go on with what happens, oldest first; --json gives JSON lines.")
 @click.option("--expand", is_flag=True, help="Fold nothing: list each write, each part of an edit, each save.")
-@click.option("-n", "--limit", type=click.IntRange(0), metavar="N", help="Only the latest N entries.")
+@limit_option
 @json_option
 @place_options
 def log(

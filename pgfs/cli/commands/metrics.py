@@ -2,7 +2,7 @@ import click
 
 from pgfs.cli import output
 from pgfs.cli.monitoring import lag_option, timeout_option
-from pgfs.cli.options import exit_on_signals, place, place_options
+from pgfs.cli.options import exit_on_signals, json_option, place, place_options
 from pgfs.model import names
 
 
@@ -10,9 +10,9 @@ from pgfs.model import names
 @click.option("--listen", metavar="[HOST:]PORT", help="Serve /metrics and /health; on 127.0.0.1 without a host.")
 @timeout_option
 @lag_option
-@click.option("--json", "as_json", is_flag=True, help="Print JSON instead.")
+@json_option
 @place_options
-def metrics(listen: str | None, timeout: int, max_lag: int, as_json: bool) -> None:
+def metrics(listen: str | None, timeout: float, max_lag: float, as_json: bool) -> None:
     """Print or serve this machine's Prometheus metrics.
 
     They cover all mounts of this PGFS_HOME, or those of -w, and need no database.

@@ -4,15 +4,14 @@ import click
 
 from pgfs.cli import mount_outcomes, output
 from pgfs.cli.options import encrypt_option, json_option, key_file_option, place, place_options
+from pgfs.cli.values import Duration
 from pgfs.model.reports import Mounting, spell
 
 
 @click.command()
 @click.argument("target", metavar="[DIR]", required=False)
 @click.option("--all", "everything", is_flag=True, help="Bring back every mount that was not unmounted, as it was.")
-@click.option(
-    "--wait", type=click.IntRange(0, 86400), metavar="SECONDS", help="With --all, keep trying a server that is away."
-)
+@click.option("--wait", type=Duration(0, 86400), help="With --all, keep trying a server that is away.")
 @click.option("--at", metavar="REF", help="Show the tree as it was then, read-only.")
 @click.option("--read-only", is_flag=True, help="Follow the branch as others change it, and never write it.")
 @click.option("--foreground", is_flag=True, help="Serve it from this process, until it is unmounted or signalled.")
@@ -24,7 +23,7 @@ from pgfs.model.reports import Mounting, spell
 @json_option
 @place_options
 def mount(
-    target: str | None, everything: bool, wait: int | None, at: str | None, read_only: bool, foreground: bool,
+    target: str | None, everything: bool, wait: float | None, at: str | None, read_only: bool, foreground: bool,
     allow_other: bool, allow_suid: bool, allow_dev: bool, encrypt: bool, key_file: str | None, as_json: bool,
 ) -> int:  # fmt: skip
     """Mount a workspace, or its past.
@@ -57,8 +56,8 @@ def mount(
     def report(done: Mounting) -> None:
         if as_json:
             output.json(done)
-        elif done.at:
-            output.say(f"Mounted {done.workspace}/{done.branch} as of {spell(done.at)} at {done.path}, read-only.")
+        elif done.version:
+            output.say(f"Mounted {done.workspace}/{done.branch} as of {spell(done.version)} at {done.path}, read-only.")
         else:
             new = f"the new {'encrypted ' * done.encrypted}workspace " * done.created
             output.say(f"Mounted {new}{done.workspace}/{done.branch} at {done.path}{', read-only' * done.read_only}.")

@@ -2,24 +2,19 @@ import click
 
 from pgfs.cli import output
 from pgfs.cli.consent import ask
-from pgfs.cli.options import json_option, open_workspace, place_options
+from pgfs.cli.options import json_option, open_workspace, place_options, yes_option
 from pgfs.model import sizes
 from pgfs.model.objects import Objects
 
 
-@click.group(invoke_without_command=True)
-@json_option
+@click.group()
 @place_options
-@click.pass_context
-def objects(context: click.Context, as_json: bool) -> None:
+def objects() -> None:
     """Keep the content of large files in S3-compatible storage.
 
     Names and history stay in PostgreSQL. Each machine needs pgfs[s3] and the usual AWS
-    credentials, which pgfs never stores. Without a command, it shows the setting.
+    credentials, which pgfs never stores.
     """
-    context.meta["pgfs.json"] = as_json
-    if context.invoked_subcommand is None:
-        context.invoke(show)
 
 
 @objects.command()
@@ -72,9 +67,10 @@ def move(as_json: bool) -> None:
 
 @objects.command()
 @click.option("--force", is_flag=True, help="Give up content whose objects are missing or damaged.")
+@click.option("--dry-run", is_flag=True, help="Say how much would come back, and change nothing.")
 @json_option
 @place_options
-def off(force: bool, as_json: bool) -> None:
+def off(force: bool, dry_run: bool, as_json: bool) -> None:
     """Bring all content back, and delete the objects.
 
     Mounts go on meanwhile. If it is interrupted, run it again.
@@ -82,12 +78,14 @@ def off(force: bool, as_json: bool) -> None:
     from pgfs.api import objects
 
     with output.progress() as progress:
-        found = objects.stop_objects(open_workspace(), force=force, progress=progress)
-    _print(found, as_json, f"Brought {sizes.spell(found.moved)} back into PostgreSQL.")
+        found = objects.stop_objects(open_workspace(), force=force, dry_run=dry_run, progress=progress)
+    _print(
+        found, as_json, f"{'Would bring' if dry_run else 'Brought'} {sizes.spell(found.moved)} back into PostgreSQL."
+    )
 
 
 @objects.command()
-@click.option("-y", "--yes", is_flag=True, help="Do not ask.")
+@yes_option
 @json_option
 @place_options
 def claim(yes: bool, as_json: bool) -> None:
@@ -110,7 +108,7 @@ def claim(yes: bool, as_json: bool) -> None:
 
 
 def _print(found: Objects, as_json: bool, done: str | None = None) -> None:
-    if as_json or click.get_current_context().meta["pgfs.json"]:
+    if as_json:
         output.json(found)
         return
     if done:

@@ -55,7 +55,7 @@ def set_(file: str, dry_run: bool, as_json: bool) -> None:
     name = "The policy" if file == "-" else file
     if dry_run:
         parsing.parse(content, name)
-        stored = PolicyText(parsing.decode(content, name), None, None)
+        stored = PolicyText(parsing.decode(content, name), None, None, dry_run=True)
     else:
         stored = guarding.set_policy(open_workspace(), content, source=name)
     if as_json:

@@ -7,9 +7,9 @@ from itertools import groupby
 
 import click
 
-from pgfs.cli import output
-from pgfs.cli.options import json_option, open_workspace, place_options
-from pgfs.errors import PgfsError, UsageError
+from pgfs.cli import consent, output
+from pgfs.cli.options import json_option, open_workspace, place_options, yes_option
+from pgfs.errors import UsageError
 from pgfs.model.purges import Purge
 
 _LISTED = 20
@@ -19,7 +19,7 @@ _MOST_BYTES = 1 << 20
 @click.command()
 @click.argument("path", required=False)
 @click.option("--matching", metavar="-", help="Overwrite the secret that is read from stdin.")
-@click.option("-y", "--yes", is_flag=True, help="Do not ask.")
+@yes_option
 @click.option("--dry-run", is_flag=True, help="Say what would be purged, and purge nothing.")
 @json_option
 @place_options
@@ -70,17 +70,13 @@ def _read_secret() -> bytes:
 
 def _ask(preview: list[str], has_read_stdin: bool) -> None:
     with contextlib.ExitStack() as stack:
-        terminal = sys.stdin if sys.stdin and sys.stdin.isatty() else None
-        if not terminal and has_read_stdin and sys.stderr and sys.stderr.isatty():
+        keyboard = consent.terminal()
+        if not keyboard and has_read_stdin and sys.stderr and sys.stderr.isatty():
             with contextlib.suppress(OSError):
-                terminal = stack.enter_context(open("/dev/tty"))
-        if not terminal:
-            raise UsageError("Purging needs your consent, and there is no terminal to ask on.", "add --yes")
-        for line in preview:
+                keyboard = stack.enter_context(open("/dev/tty"))
+        for line in preview if keyboard else ():
             output.note(line)
-        output.to_stderr("This cannot be undone. Purge? [y/N] ")
-        if terminal.readline().strip().lower() not in ("y", "yes"):
-            raise PgfsError("Nothing was purged.", "answer y, or add --yes")
+        consent.ask("Purging", "This cannot be undone. Purge?", "Nothing was purged.", keyboard)
 
 
 def _summary(done: Purge, is_secret: bool, here: str) -> list[str]:

@@ -59,10 +59,8 @@ def _describe(found: Review) -> None:
         output.table((f"step {e.step}", e.description, e.inverse or "no inverse") for e in found.effects)
     _heading("Checks" if found.checks else "Checks: not run" if found.conflicts else "Checks: the policy has none")
     for check in found.checks:
-        outcome = (
-            "passed" if check.passed else "ran out of time" if check.status is None else f"exited with {check.status}"
-        )
-        output.say(f"{check.name}: {outcome} ({check.seconds:.1f} s)")
+        failure = "ran out of time" if check.exit_status is None else f"exited with {check.exit_status}"
+        output.say(f"{check.name}: {'passed' if check.passed else failure} ({check.seconds:.1f} s)")
         for line in [] if check.passed else check.output.splitlines()[-_OUTPUT_LINES:]:
             output.say(f"    {line}")
 

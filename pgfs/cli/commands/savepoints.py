@@ -1,22 +1,23 @@
 import click
 
 from pgfs.cli import output
-from pgfs.cli.options import json_option, open_workspace, place_options
+from pgfs.cli.options import json_option, latest, limit_option, open_workspace, place_options
 from pgfs.model.reports import Savepoint, spell
 
 
 @click.command()
+@limit_option
 @json_option
 @place_options
-def savepoints(as_json: bool) -> None:
+def savepoints(limit: int | None, as_json: bool) -> None:
     """List the savepoints, oldest first."""
-    found = open_workspace().history().savepoints()
+    found = latest(open_workspace().history().savepoints(), limit)
     if as_json:
         output.json(found)
     elif found:
         rows = [(s.name, spell(s.version), output.moment(s.created_at), s.actor, _remarks(s)) for s in found]
         output.table(rows, ("NAME", "VERSION", "CREATED", "ACTOR", "MESSAGE"))
-    else:
+    elif limit != 0:
         output.note("There are no savepoints yet. Take one with: pgfs savepoint NAME")
 
 

@@ -58,6 +58,8 @@ def _show(state: ServerStatus, as_json: bool) -> None:
     if as_json:
         output.json(state)
     elif state.running:
-        output.say(f"The private server is running: PostgreSQL {state.version}, pid {state.pid}, in {state.directory}.")
+        output.say(
+            f"The private server is running: PostgreSQL {state.postgresql}, pid {state.pid}, in {state.directory}."
+        )
     else:
-        output.say(f"The private server {'is stopped' if state.version else 'has not been created yet'}.")
+        output.say(f"The private server {'is stopped' if state.postgresql else 'has not been created yet'}.")

@@ -36,10 +36,10 @@ def _rows(report: Status) -> Iterator[tuple[str, str]]:
     if report.quota:
         yield "quota", describe(report.quota)
     for mount in report.mounts:
-        dead = f"its daemon has died; run {output.command('unmount' if mount.at else 'mount', mount.path)}"
-        past = f"as of {spell(mount.at)}, " if mount.at else "read-only, " * mount.read_only
+        dead = f"its daemon has died; run {output.command('unmount' if mount.version else 'mount', mount.path)}"
+        past = f"as of {spell(mount.version)}, " if mount.version else "read-only, " * mount.read_only
         yield "mount", f"{mount.path} ({past}{f'pid {mount.pid}' if mount.pid else dead})"
-        if (backlog := mount.backlog) and not (mount.at or mount.read_only):
+        if (backlog := mount.backlog) and not (mount.version or mount.read_only):
             waiting = output.count(backlog.operations, "operation")
             waiting += f", {backlog.bytes:,} bytes, the oldest for {backlog.seconds:.1f} s"
             yield "backlog", waiting if backlog.operations else "none"
@@ -49,7 +49,7 @@ def _rows(report: Status) -> Iterator[tuple[str, str]]:
         yield "mount", "none"
     for member in report.elsewhere:
         role = "holds the lease" if member.holds_lease else "may write" if member.writes else "read-only"
-        silence = "" if member.is_alive else f", not heard of since {output.moment(member.seen_at)}"
+        silence = "" if member.alive else f", not heard of since {output.moment(member.seen_at)}"
         yield "elsewhere", f"{member.place} ({role}{silence})"
     for hooks in report.hooks:
         trouble = f". {hooks.cause} Next: {hooks.hint}" if hooks.cause else ""

@@ -4,7 +4,7 @@ import click
 import msgspec
 
 from pgfs.cli import output, step_lines
-from pgfs.cli.options import json_option, open_workspace, place, place_options
+from pgfs.cli.options import json_option, limit_option, open_workspace, place, place_options
 from pgfs.errors import UsageError
 from pgfs.model.steps import Step
 
@@ -12,7 +12,7 @@ from pgfs.model.steps import Step
 @click.command()
 @click.argument("numbers", metavar="[STEP...]", nargs=-1)
 @click.option("--actor", metavar="NAME", help="Only this actor's steps.")
-@click.option("-n", "--limit", type=click.IntRange(0), metavar="N", help="Only the latest N steps.")
+@limit_option
 @click.option("-f", "--follow", is_flag=True, help="Show each as it begins and ends; --json gives JSON lines.")
 @json_option
 @place_options

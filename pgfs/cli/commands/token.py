@@ -22,26 +22,18 @@ def token() -> None:
 @click.option("--read", is_flag=True, help="It may read all history, and mount the past.")
 @click.option("--write", is_flag=True, help="It may also add to history, but not change or delete any.")
 @click.option("--admin", is_flag=True, help="It may also erase, set retention and the policy, and manage tokens.")
-@click.option("--access", type=click.Choice(list(_VERBS)), help="The same, as a value.")
 @click.option("--expires", metavar="WHEN", help="A duration such as 7d, or a time. By default never.")
 @click.option("--role", metavar="ROLE", help="Use this existing role, instead of making one.")
 @json_option
 @place_options
 def create(
-    name: str | None,
-    read: bool,
-    write: bool,
-    admin: bool,
-    access: Access | None,
-    expires: str | None,
-    role: str | None,
-    as_json: bool,
+    name: str | None, read: bool, write: bool, admin: bool, expires: str | None, role: str | None, as_json: bool
 ) -> None:
     """Make a token, and print its DSN this once."""
     from pgfs.api import tenants
 
     flags: dict[Access, bool] = {"read": read, "write": write, "admin": admin}
-    chosen = [each for each, is_set in flags.items() if is_set or each == access]
+    chosen = [each for each, is_set in flags.items() if is_set]
     if len(chosen) != 1:
         raise UsageError("A token has exactly one kind of access.", "give --read, --write or --admin")
     workspace = open_workspace()
@@ -87,7 +79,7 @@ def revoke(name: str, dry_run: bool, as_json: bool) -> None:
     if as_json:
         output.json(revoked)
         return
-    output.say(f"{'Revoked' if revoked.done else 'Would revoke'} token {name}.")
+    output.say(f"{'Would revoke' if dry_run else 'Revoked'} token {name}.")
     if revoked.sessions_left:
         left = output.count(revoked.sessions_left, "session")
         output.note(f"{left} of {revoked.token.role} could not be ended, but can no longer reach the workspace.")

@@ -31,7 +31,8 @@ def undelete(kind: str, name: str | None, new_name: str | None, as_json: bool) -
         output.json(found)
     elif found:
         rows = [
-            (each.name, output.moment(each.deleted_at), output.moment(each.until), each.full_name) for each in found
+            (each.name, output.moment(each.deleted_at), output.moment(each.expires_at), each.full_name)
+            for each in found
         ]
         output.table(rows, (kind.upper(), "DELETED", "KEPT UNTIL", "FULL NAME"))
     else:

@@ -124,7 +124,7 @@ def blamed(visit: Visit) -> Page:
         return place.shown("file", listing=None, is_image=False)
     lines = blame.blame(place.history, visit.os_path, place.pinned)
     numbers, pages = place.part(len(lines), _LINES)
-    runs = groupby((lines[n] for n in numbers), lambda line: (line.step or line.version, line.actor, line.is_older))
+    runs = groupby((lines[n] for n in numbers), lambda line: (line.step or line.version, line.actor, line.older))
     listing = Listing(place.path, place.content(), Highlighter())
     return place.shown("blame", listing=listing, runs=[list(run) for _, run in runs], pages=pages)
 

@@ -130,7 +130,7 @@ class Rewinding:
             await self._sandbox.close_box()
         else:
             await box.kill(doomed)
-            if report.version and await self._has_layer_changed(int(report.replaced), int(report.version)):
+            if report.version and await self._has_layer_changed(int(report.before), int(report.version)):
                 await box.renew()
         return image
 

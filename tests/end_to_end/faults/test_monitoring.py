@@ -50,7 +50,7 @@ def state(mount, *options):
     done = mount.machine.run("health", mount.path, "--json", *options, status=None)
     report = json.loads(done.stdout)
     (found,) = report["mounts"]
-    assert (done.returncode == 0) == report["healthy"] == (found["state"] == "ok") == (found["hint"] is None)
+    assert (done.returncode == 0) == report["ok"] == (found["state"] == "ok") == (found["hint"] is None)
     return found["state"]
 
 

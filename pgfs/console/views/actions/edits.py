@@ -20,12 +20,12 @@ _LISTED = 10
 class RollBack(Action):
     def preview(self) -> Preview:
         plan = self.workspace.rollback(self.visit.text("to"), dry_run=True)
-        found = comparing.between(self.visit.history, spell(plan.replaced), spell(plan.target))
+        found = comparing.between(self.visit.history, spell(plan.before), spell(plan.target))
         return Preview(
             f"Roll back to {plan.ref}",
             "Roll back",
             "The whole tree goes back, whoever changed it since. Nothing is lost: this can be undone.",
-            plan.token if plan.operations_undone or plan.operations_restored else None,
+            plan.expect if plan.operations_undone or plan.operations_restored else None,
             changes.lay_out(self.visit, found),
             standing=plan.effects,
         )
@@ -69,7 +69,7 @@ class _Editing(Action):
         if not edit.conflicts:
             shown.shown = changes.lay_out(self.visit, comparing.of_draft(self.workspace, draft))
             if draft.operations or draft.is_worth_logging or shown.inverses:
-                shown.expect = f"{edit.token}/{_ids(shown.inverses)}"
+                shown.expect = f"{edit.expect}/{_ids(shown.inverses)}"
         if self.side():
             shown.notes.insert(0, f"In each conflict, {'this tree' if self.side() == 'ours' else 'the change'} wins.")
         return shown

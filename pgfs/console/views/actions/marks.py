@@ -17,7 +17,7 @@ class Save(Action):
             explanation += f" Below is what has changed since {latest.name}."
             shown = changes.lay_out(self.visit, comparing.between(history, spell(latest.version), spell(head)))
         fields = [Field("name", "Name", "chosen for you"), Field("message", "Message")]
-        return Preview("Take a savepoint", "Save", explanation, previews.token(head), shown, fields)
+        return Preview("Take a savepoint", "Save", explanation, previews.seen(head), shown, fields)
 
     def apply(self, expect: str) -> Outcome:
         saved = self.workspace.savepoint_as_seen(expect, self.visit.text("name"), self.visit.text("message"))
@@ -32,7 +32,7 @@ class Fork(Action):
             explanation += f" Below is how it will differ from {self.visit.branch_name}."
             shown = changes.lay_out(self.visit, comparing.between(history, "now", spell(base)))
         fields = [Field("name", "Name", "try-1", is_required=True)]
-        return Preview(f"Fork {self.visit.branch_name}", "Fork", explanation, previews.token(base), shown, fields)
+        return Preview(f"Fork {self.visit.branch_name}", "Fork", explanation, previews.seen(base), shown, fields)
 
     def apply(self, expect: str) -> Outcome:
         previews.require_current(expect, base := self._base())
@@ -73,4 +73,4 @@ class DeleteBranch(Action):
         return Outcome(f"Deleted branch {name}.", [], [self._way_back(self.workspace.delete_branch(name))])
 
     def _way_back(self, deletion: Deletion) -> str:
-        return f"Until {text.moment(deletion.until)}, this brings it back: pgfs undelete branch {deletion.name}"
+        return f"Until {text.moment(deletion.expires_at)}, this brings it back: pgfs undelete branch {deletion.name}"
