@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 COMMANDS = frozenset({
     "status", "savepoint", "savepoints", "rollback", "restore", "undo", "redo", "fork", "branches", "merge", "steps",
     "revert", "effect", "effects", "log", "diff", "cat", "ls", "blame", "grep", "hash", "mcp", "ps", "stop",
+    "completion",
 })  # fmt: skip
 """None of these reads or writes a file of the host, or runs a program there, but for the options below."""
 _OPTIONS = frozenset({"--attach", "--processes", "--mount", "--driver", "--inverse"})

@@ -7,26 +7,27 @@ import os
 import click
 
 from pgfs import __version__
+from pgfs.cli import output
 from pgfs.cli.options import place_options
+from pgfs.cli.parsers import Group
 from pgfs.errors import UsageError
 from pgfs.model.sandboxes import CONFINED
 
 COMMANDS = {
-    "Work": ["init", "mount", "unmount", "status", "workspaces"],
-    "Undo": ["savepoint", "savepoints", "attachment", "rollback", "restore", "undo", "redo"],
-    "Try things": ["fork", "branches", "run", "ps", "stop", "merge"],
-    "Steps": ["steps", "revert", "replay", "bisect", "effect", "effects"],
-    "Guard": ["policy", "approvals", "approve", "decisions", "review"],
-    "Agents": ["hooks", "mcp"],
-    "Look back": ["console", "log", "diff", "cat", "ls", "blame", "grep", "hash", "sql"],
-    "Move in and out": ["import", "export", "eject"],
-    "Keep": ["gc", "retention", "token", "key", "du", "quota", "objects", "backup", "drill", "drills"],
-    "Maintain": ["delete", "undelete", "purge", "check", "server", "service", "doctor"],
-    "Watch": ["health", "metrics"],
+    "Start and stop": ["init", "mount", "unmount", "eject", "status", "workspaces"],
+    "Save and go back": ["savepoint", "savepoints", "attachment", "rollback", "restore", "undo", "redo"],
+    "Look at the past": ["log", "diff", "cat", "ls", "blame", "grep", "hash", "sql", "console"],
+    "Try things on a branch": ["fork", "branches", "review", "merge"],
+    "Work in steps": ["run", "steps", "revert", "replay", "bisect", "effect", "effects", "ps", "stop"],
+    "Connect and guard agents": ["hooks", "mcp", "policy", "approvals", "approve", "decisions"],
+    "Copy and back up": ["import", "export", "backup", "drill", "drills"],
+    "Free space and erase": ["du", "quota", "retention", "gc", "delete", "undelete", "purge"],
+    "Share, encrypt and store": ["token", "key", "objects"],
+    "Set up and check": ["completion", "server", "service", "doctor", "check", "health", "metrics"],
 }
 
 
-class _Commands(click.Group):
+class _Commands(Group):
     """Imports a command only when it is used."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
@@ -58,8 +59,24 @@ def pgfs() -> None:
 
     A REF is a savepoint, a branch, a version (v68719476741), `now`, step:42 or step:42^ (just
     before it), or a time: 14:03, "2026-12-25 14:03", "10m ago", @1798207387.5. BRANCH@REF reads
-    one on another branch.
+    one on another branch. `pgfs COMMAND --help` tells more, with examples.
+
+    Examples:
+        pgfs init ~/project
+        pgfs savepoint before-agent
+        pgfs diff --stat
+        pgfs rollback
     """
+
+
+def complete(request: str) -> None:
+    from pgfs.cli import shells
+
+    shell = request.removesuffix("_complete")
+    if shell not in shells.SHELLS:
+        raise UsageError(f'"{request}" is not a request for completions.', "pgfs completion --help")
+    output.write(os.fsencode(shells.completer(pgfs, shell).complete()) + b"\n")
+    output.flush()
 
 
 def run(arguments: list[str]) -> int:

@@ -14,7 +14,7 @@ if "typing_extensions" not in sys.modules:
 
     del sys.modules["typing_extensions"]
 
-from pgfs.cli import output, quick  # noqa: E402
+from pgfs.cli import COMPLETING, output, quick  # noqa: E402
 from pgfs.errors import PgfsError, UsageError  # noqa: E402
 from pgfs.model.dsn import SECRETS, Dsn  # noqa: E402
 from pgfs.model.sandboxes import INSIDE  # noqa: E402
@@ -28,6 +28,11 @@ def main() -> NoReturn:
     if sys.stdout is None:
         sys.stdout = open(os.devnull, "w")  # noqa: SIM115
     try:
+        if request := os.environ.get(COMPLETING):
+            from pgfs.cli.group import complete
+
+            complete(request)
+            os._exit(0)
         if directory := os.environ.get(INSIDE):
             from pgfs.cli.confinement import relay
 

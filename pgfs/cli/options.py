@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 import click
 
+from pgfs.cli import values
 from pgfs.cli.place import Place
 
 if TYPE_CHECKING:
@@ -23,12 +24,13 @@ def _remember(context: click.Context, option: click.Parameter, value: str | None
 
 
 def place_options(command: F) -> F:
-    for names, metavar, text in (
-        (("--dsn",), "DSN", "The PostgreSQL server; by default PGFS_DSN, or else a private one."),
-        (("-w", "--workspace"), "NAME[/BRANCH]", "The workspace; by default that of the current directory."),
-        (("-C", "directory"), "DIR", "Act as if started in DIR."),
+    for names, kind, metavar, text in (
+        (("--dsn",), None, "DSN", "The PostgreSQL server; by default PGFS_DSN, or else a private one."),
+        (("-w", "--workspace"), values.WORKSPACE, "NAME[/BRANCH]", "By default that of the current directory."),
+        (("-C", "directory"), values.DIR, "DIR", "Act as if started in DIR."),
     ):
-        command = click.option(*names, metavar=metavar, help=text, expose_value=False, callback=_remember)(command)
+        option = click.option(*names, type=kind, metavar=metavar, help=text, expose_value=False, callback=_remember)
+        command = option(command)
     return command
 
 
@@ -37,26 +39,12 @@ limit_option = click.option("-n", "--limit", type=click.IntRange(0), metavar="N"
 yes_option = click.option("-y", "--yes", is_flag=True, help="Do not ask.")
 encrypt_option = click.option("--encrypt", is_flag=True, help="Encrypt the new workspace's content with the key.")
 key_file_option = click.option(
-    "--key-file", metavar="FILE", help="The key; by default PGFS_KEY_FILE, PGFS_KEY, or the file that was last used."
+    "--key-file", type=values.FILE, help="The key; by default PGFS_KEY_FILE, PGFS_KEY, or the file that was last used."
 )
 
 
 def latest(items: list[T], limit: int | None) -> list[T]:
     return items if limit is None else items[max(len(items) - limit, 0) :]
-
-
-class PathsAfterDashes(click.Command):
-    """click drops the --, which is what tells refs from paths."""
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        split = args.index("--") if "--" in args else len(args)
-        ctx.meta["pgfs.paths"] = args[split + 1 :]
-        return super().parse_args(ctx, args[:split])
-
-
-def paths_after_dashes() -> list[str]:
-    given: list[str] = click.get_current_context().meta["pgfs.paths"]
-    return given
 
 
 def place() -> Place:

@@ -1,9 +1,34 @@
-"""The kinds of value that arguments and options take."""
+"""The kinds of value that arguments and options take. Each has one name in help, and one completion."""
+
+from typing import TYPE_CHECKING
 
 import click
 
+from pgfs.cli.parsers import has_dashes
 from pgfs.errors import UsageError
 from pgfs.model import durations
+
+if TYPE_CHECKING:
+    from click.shell_completion import CompletionItem
+
+
+class Completed(click.types.StringParamType):
+    """Any text. The service layer checks it."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def shell_complete(self, ctx: click.Context, param: click.Parameter, incomplete: str) -> "list[CompletionItem]":
+        from pgfs.cli.suggestions import suggest
+
+        return suggest(ctx, "path" if has_dashes(ctx) else self.name, incomplete)
+
+
+REF, SAVEPOINT, BRANCH, WORKSPACE = map(Completed, ("ref", "savepoint", "branch", "workspace"))
+STEP, ACTOR, TOKEN, AGENT = map(Completed, ("step", "actor", "token", "agent"))
+PATH, FILE, DIR = map(Completed, ("path", "file", "dir"))
+OF_KIND = Completed("kind")
+"""A name of whatever the argument `kind` says."""
 
 
 class Duration(click.types.FloatParamType):

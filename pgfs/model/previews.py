@@ -12,7 +12,7 @@ def seen(head: int, source: int | None = None) -> str:
 
 def checked(expect: str | None) -> str | None:
     if expect is not None and not re.fullmatch(r"v\d+(:v\d+)?", expect.strip()):
-        raise UsageError(f'"{expect}" is not the token of a preview.', "--dry-run prints one")
+        raise UsageError(f'"{expect}" is not what a dry run saw.', "--dry-run prints the value to give")
     return expect and expect.strip()
 
 

@@ -2,13 +2,18 @@ import click
 
 from pgfs.cli import output
 from pgfs.cli.options import json_option, open_workspace, place, place_options
+from pgfs.cli.parsers import Command
 
 
-@click.command()
+@click.command(cls=Command)
 @json_option
 @place_options
 def approvals(as_json: bool) -> None:
-    """List the critical steps and paused actors that wait for you."""
+    """List the critical steps and paused actors that wait for you.
+
+    Examples:
+        pgfs approvals
+    """
     from pgfs.api import guarding
 
     found = guarding.approvals(open_workspace())

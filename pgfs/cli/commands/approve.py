@@ -2,15 +2,21 @@ import click
 
 from pgfs.cli import output
 from pgfs.cli.options import json_option, open_workspace, place_options
+from pgfs.cli.parsers import Command
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("number", metavar="ID", type=int)
 @click.option("--deny", is_flag=True, help="Refuse the step now.")
 @json_option
 @place_options
 def approve(number: int, deny: bool, as_json: bool) -> None:
-    """Let a critical step run, or a paused actor go on."""
+    """Let a critical step run, or a paused actor go on.
+
+    Examples:
+        pgfs approve 12
+        pgfs approve 12 --deny
+    """
     from pgfs.api import guarding
 
     decision = guarding.approve(open_workspace(), number, deny=deny)

@@ -1,15 +1,20 @@
 import click
 
-from pgfs.cli import output
+from pgfs.cli import output, values
 from pgfs.cli.options import open_workspace, place_options
+from pgfs.cli.parsers import Command
 
 
-@click.command()
-@click.argument("savepoint")
+@click.command(cls=Command)
+@click.argument("savepoint", type=values.SAVEPOINT)
 @click.argument("name")
 @place_options
 def attachment(savepoint: str, name: str) -> None:
-    """Print what was attached to a savepoint, byte for byte."""
+    """Print what was attached to a savepoint, byte for byte.
+
+    Examples:
+        pgfs attachment save-1 transcript.jsonl > transcript.jsonl
+    """
     from pgfs.api import savepoints
 
     output.write(savepoints.attachment(open_workspace().history(), savepoint, name))

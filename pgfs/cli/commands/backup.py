@@ -1,27 +1,37 @@
 import sys
+from typing import TYPE_CHECKING
 
 import click
 
-from pgfs.cli import output, transfers
+from pgfs.cli import output, transfers, values
 from pgfs.cli.backups import located, sources
 from pgfs.cli.options import exit_on_signals, json_option, open_server, open_workspace, place, place_options
+from pgfs.cli.parsers import Group
 from pgfs.errors import UsageError
 from pgfs.model.backups import Backup
 from pgfs.model.transfers import size_in_words
 
+if TYPE_CHECKING:
+    from click.shell_completion import CompletionItem
+
 _VALUED = ("--since", "--as", "--dsn", "-w", "--workspace", "-C")
 
 
-class _CreatesByDefault(click.Group):
+class _CreatesByDefault(Group):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         first = 0
         while first < len(args) and args[first].startswith("-") and args[first] not in ("-", "--"):
             first += 1 + (args[first] in _VALUED)
         if first < len(args) and args[first] in self.commands:
             args = [args[first], *args[:first], *args[first + 1 :]]
-        elif args[:1] not in (["-h"], ["--help"]):
+        elif args[:1] not in (["-h"], ["--help"]) and (args or not ctx.resilient_parsing):
             args = ["create", *args]
         return super().parse_args(ctx, args)
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> "list[CompletionItem]":
+        if incomplete.startswith("-"):
+            return create.shell_complete(create.make_context("create", [], ctx, resilient_parsing=True), incomplete)
+        return super().shell_complete(ctx, incomplete) or values.FILE.shell_complete(ctx, create.params[0], incomplete)
 
 
 @click.group(cls=_CreatesByDefault)
@@ -29,18 +39,26 @@ def backup() -> None:
     """Back up a workspace with its history, or restore one.
 
     `pgfs backup FILE` is short for `pgfs backup create FILE`.
+
+    Examples:
+        pgfs backup ~/full.pgfs
+        pgfs backup restore ~/full.pgfs --as copy
     """
 
 
 @backup.command()
-@click.argument("file", default="-")
-@click.option("--since", metavar="EARLIER", help="Write only what has been added since this backup.")
+@click.argument("file", type=values.FILE, default="-")
+@click.option("--since", type=values.FILE, metavar="EARLIER", help="Write only what has been added since this backup.")
 @json_option
 @place_options
 def create(file: str, since: str | None, as_json: bool) -> None:
     """Write all branches and their history to a new FILE, or to stdout.
 
     Mounts go on working meanwhile.
+
+    Examples:
+        pgfs backup ~/full.pgfs
+        pgfs backup ~/monday.pgfs --since ~/full.pgfs
     """
     from pgfs.api import backups
 
@@ -61,13 +79,16 @@ def create(file: str, since: str | None, as_json: bool) -> None:
 
 
 @backup.command()
-@click.argument("files", metavar="FILE...", nargs=-1, required=True)
+@click.argument("files", type=values.FILE, metavar="FILE...", nargs=-1, required=True)
 @json_option
 @place_options
 def verify(files: tuple[str, ...], as_json: bool) -> None:
     """Check that backups are whole, and that each follows the last.
 
     It needs no database. `pgfs drill --backup` also restores them, and reads their files.
+
+    Examples:
+        pgfs backup verify ~/full.pgfs ~/monday.pgfs
     """
     from pgfs.api import backups
 
@@ -83,7 +104,7 @@ def verify(files: tuple[str, ...], as_json: bool) -> None:
 
 
 @backup.command()
-@click.argument("files", metavar="FULL [INCREMENTAL...]", nargs=-1, required=True)
+@click.argument("files", type=values.FILE, metavar="FULL [INCREMENTAL...]", nargs=-1, required=True)
 @click.option("--as", "name", metavar="NAME", help="Call the workspace this; by default what it was called.")
 @json_option
 @place_options
@@ -91,6 +112,9 @@ def restore(files: tuple[str, ...], name: str | None, as_json: bool) -> None:
     """Make a new workspace from backups; - is stdin.
 
     It appears only once all of it has passed `pgfs check`, and never replaces another.
+
+    Examples:
+        pgfs backup restore ~/full.pgfs ~/monday.pgfs --as copy
     """
     from pgfs.api import backups
 

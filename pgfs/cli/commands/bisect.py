@@ -3,17 +3,9 @@ import sys
 
 import click
 
-from pgfs.cli import output, step_lines
-from pgfs.cli.options import (
-    PathsAfterDashes,
-    exit_on_signals,
-    json_option,
-    open_workspace,
-    paths_after_dashes,
-    place,
-    place_options,
-)
-from pgfs.cli.values import Duration
+from pgfs.cli import output, step_lines, values
+from pgfs.cli.options import exit_on_signals, json_option, open_workspace, place, place_options
+from pgfs.cli.parsers import PathsAfterDashes, paths_after_dashes
 from pgfs.errors import UsageError
 from pgfs.model.reports import spell
 
@@ -21,9 +13,9 @@ _LISTED_CHANGES = 40
 
 
 @click.command(cls=PathsAfterDashes)
-@click.argument("good")
-@click.argument("bad", metavar="[BAD] -- CMD [ARGUMENT...]", default="now")
-@click.option("--timeout", type=Duration(), help="Count a run that takes longer as failed.")
+@click.argument("good", type=values.REF)
+@click.argument("bad", type=values.REF, metavar="[BAD] -- CMD [ARGUMENT...]", default="now")
+@click.option("--timeout", type=values.Duration(), help="Count a run that takes longer as failed.")
 @click.option("-v", "--verbose", is_flag=True, help="Show the command's output, on stderr.")
 @json_option
 @place_options
@@ -32,6 +24,9 @@ def bisect(good: str, bad: str, timeout: float | None, verbose: bool, as_json: b
 
     CMD passes at GOOD and fails at BAD, by default now. It runs on a scratch branch at this
     mount's path, so the live tree is not touched. Its status 125 skips a tree.
+
+    Examples:
+        pgfs bisect before-agent -- make test
     """
     from pgfs.api import bisecting
     from pgfs.cli.differences import name_status

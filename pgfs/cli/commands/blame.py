@@ -2,16 +2,17 @@ import re
 
 import click
 
-from pgfs.cli import output
+from pgfs.cli import output, values
 from pgfs.cli.options import json_option, open_workspace, place_options
+from pgfs.cli.parsers import Command
 from pgfs.errors import UsageError
 from pgfs.model.log import BlameLine
 from pgfs.model.reports import spell
 
 
-@click.command()
-@click.argument("path")
-@click.option("--at", metavar="REF", help="The file as it was at REF.")
+@click.command(cls=Command)
+@click.argument("path", type=values.PATH)
+@click.option("--at", type=values.REF, help="The file as it was at REF.")
 @click.option("-L", "--lines", "span", metavar="FIRST[,LAST]", help="Only these lines: 10,20 or 10,+5 or 10, or ,20.")
 @json_option
 @place_options
@@ -19,6 +20,9 @@ def blame(path: str, at: str | None, span: str | None, as_json: bool) -> None:
     """Show who wrote each line of a file, and when.
 
     A line keeps its writer through renames, saves, merges and restores. What was rolled back does not count.
+
+    Examples:
+        pgfs blame src/main.py -L 10,20
     """
     from pgfs.api.blame import blame
 

@@ -2,14 +2,19 @@ import click
 
 from pgfs.cli import output
 from pgfs.cli.options import json_option, open_workspace, place_options
+from pgfs.cli.parsers import Command
 from pgfs.model.reports import spell
 
 
-@click.command()
+@click.command(cls=Command)
 @json_option
 @place_options
 def branches(as_json: bool) -> None:
-    """List the branches, oldest first."""
+    """List the branches, oldest first.
+
+    Examples:
+        pgfs branches
+    """
     workspace = open_workspace()
     found = workspace.branches()
     if as_json:

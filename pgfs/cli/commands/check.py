@@ -2,10 +2,11 @@ import click
 
 from pgfs.cli import output
 from pgfs.cli.options import json_option, open_workspace, place_options
+from pgfs.cli.parsers import Command
 from pgfs.errors import DamageError
 
 
-@click.command()
+@click.command(cls=Command)
 @click.option("--head", metavar="HEAD", help="A head that an earlier check printed: history must lead through it.")
 @json_option
 @place_options
@@ -14,6 +15,10 @@ def check(head: str | None, as_json: bool) -> None:
 
     Keep the head that it prints somewhere else. With --head, it then shows that nobody
     has rewritten or cut off history up to there, even with full rights on the database.
+
+    Examples:
+        pgfs check
+        pgfs check --head "$(cat ~/work.head)"
     """
     workspace = open_workspace()
     with output.progress() as show:

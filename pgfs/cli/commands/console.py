@@ -3,9 +3,10 @@ import click
 from pgfs import extras
 from pgfs.cli import output
 from pgfs.cli.options import open_workspace, place_options
+from pgfs.cli.parsers import Command
 
 
-@click.command()
+@click.command(cls=Command)
 @click.option("--port", type=click.IntRange(0, 65535), metavar="N", help="By default 7437, if it is free. 0 picks one.")
 @place_options
 def console(port: int | None) -> None:
@@ -13,6 +14,10 @@ def console(port: int | None) -> None:
 
     It serves on 127.0.0.1 until you stop it, and prints its URL first. Whoever has that URL can
     read and change the workspace as you.
+
+    Examples:
+        pgfs console
+        pgfs -w work console --port 0
     """
     with extras.needing("console"):
         from pgfs.console.server import serve

@@ -1,17 +1,22 @@
 import click
 
-from pgfs.cli import output, step_lines
+from pgfs.cli import output, step_lines, values
 from pgfs.cli.options import json_option, limit_option, open_workspace, place_options
+from pgfs.cli.parsers import Command
 from pgfs.model.steps import Decision
 
 
-@click.command()
-@click.option("--actor", metavar="NAME", help="Only those about this actor.")
+@click.command(cls=Command)
+@click.option("--actor", type=values.ACTOR, metavar="NAME", help="Only those about this actor.")
 @limit_option
 @json_option
 @place_options
 def decisions(actor: str | None, limit: int | None, as_json: bool) -> None:
-    """List what the policy allowed and refused, oldest first."""
+    """List what the policy allowed and refused, oldest first.
+
+    Examples:
+        pgfs decisions --actor bot -n 20
+    """
     from pgfs.api import guarding
 
     found = guarding.decisions(open_workspace(), actor=actor, limit=limit)

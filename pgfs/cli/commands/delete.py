@@ -2,17 +2,18 @@ from functools import partial
 
 import click
 
-from pgfs.cli import output
+from pgfs.cli import output, values
 from pgfs.cli.consent import ask
 from pgfs.cli.options import json_option, open_workspace, place, place_options, yes_option
+from pgfs.cli.parsers import Command
 from pgfs.errors import UsageError
 from pgfs.model import names
 from pgfs.model.reports import spell
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("kind", type=click.Choice(["savepoint", "branch", "workspace"]))
-@click.argument("name")
+@click.argument("name", type=values.OF_KIND)
 @yes_option
 @click.option("--now", is_flag=True, help="Erase the workspace at once, and for good.")
 @click.option("--dry-run", is_flag=True, help="Say what would be deleted, and delete nothing.")
@@ -23,6 +24,10 @@ def delete(kind: str, name: str, yes: bool, now: bool, dry_run: bool, as_json: b
 
     The forks made from a savepoint or a branch stay as they are. `pgfs undelete` brings back
     a branch or a workspace for 14 days, or as long as `pgfs retention` says; then gc erases it.
+
+    Examples:
+        pgfs delete branch try-1
+        pgfs delete savepoint save-1 --yes
     """
     if now and kind != "workspace":
         raise UsageError("Only a workspace can be erased at once.", "delete it, and run pgfs gc --keep DURATION")

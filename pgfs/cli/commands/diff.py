@@ -4,14 +4,15 @@ from collections.abc import Iterable
 
 import click
 
-from pgfs.cli import differences, output
-from pgfs.cli.options import PathsAfterDashes, json_option, open_workspace, paths_after_dashes, place, place_options
+from pgfs.cli import differences, output, values
+from pgfs.cli.options import json_option, open_workspace, place, place_options
+from pgfs.cli.parsers import PathsAfterDashes, paths_after_dashes
 from pgfs.errors import PgfsError
 from pgfs.model.patches import Patch
 
 
 @click.command(cls=PathsAfterDashes)
-@click.argument("refs", nargs=-1, metavar="[REF [REF]] [-- PATH...]")
+@click.argument("refs", type=values.REF, nargs=-1, metavar="[REF [REF]] [-- PATH...]")
 @click.option("--name-status", is_flag=True, help="List each path with A, D, M or R.")
 @click.option("--stat", is_flag=True, help="Count the changed lines of each file.")
 @click.option("--no-renames", is_flag=True, help="Show a rename as a deletion and an addition.")
@@ -31,6 +32,10 @@ def diff(
     """Show what differs between two trees.
 
     By default from the latest savepoint to now. In a file or a pipe, the output is a patch for `git apply`.
+
+    Examples:
+        pgfs diff --stat
+        pgfs diff step:42^ step:42 -- src
     """
     if len(refs) > 2:
         raise click.UsageError("At most two refs can be compared; paths go after --.")

@@ -2,14 +2,19 @@ import click
 
 from pgfs.cli import output
 from pgfs.cli.options import json_option, place, place_options
+from pgfs.cli.parsers import Command
 
 
-@click.command()
+@click.command(cls=Command)
 @json_option
 @place_options
 @click.pass_context
 def doctor(context: click.Context, as_json: bool) -> None:
-    """Say what this machine lacks. It changes nothing."""
+    """Say what this machine lacks. It changes nothing.
+
+    Examples:
+        pgfs doctor
+    """
     from pgfs.api.doctor import examine
 
     findings = examine(place().dsn)

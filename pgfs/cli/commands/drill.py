@@ -2,19 +2,10 @@ import sys
 
 import click
 
-from pgfs.cli import output, transfers
+from pgfs.cli import output, transfers, values
 from pgfs.cli.backups import sources
-from pgfs.cli.options import (
-    PathsAfterDashes,
-    exit_on_signals,
-    json_option,
-    open_server,
-    open_workspace,
-    paths_after_dashes,
-    place,
-    place_options,
-)
-from pgfs.cli.values import Duration
+from pgfs.cli.options import exit_on_signals, json_option, open_server, open_workspace, place, place_options
+from pgfs.cli.parsers import PathsAfterDashes, paths_after_dashes
 from pgfs.errors import PgfsError
 from pgfs.model.backups import Drill
 from pgfs.model.reports import spell
@@ -36,9 +27,16 @@ class _ManyBackups(PathsAfterDashes):
 
 
 @click.command(cls=_ManyBackups)
-@click.argument("ref", metavar="[REF] [-- CMD [ARGUMENT...]]", required=False)
-@click.option("--backup", "files", metavar="FILE...", multiple=True, help="Restore a full backup and its increments.")
-@click.option("--timeout", type=Duration(), help="Fail if CMD takes longer.")
+@click.argument("ref", type=values.REF, metavar="[REF] [-- CMD [ARGUMENT...]]", required=False)
+@click.option(
+    "--backup",
+    "files",
+    type=values.FILE,
+    metavar="FILE...",
+    multiple=True,
+    help="Restore a full backup and its increments.",
+)
+@click.option("--timeout", type=values.Duration(), help="Fail if CMD takes longer.")
 @json_option
 @place_options
 def drill(ref: str | None, files: tuple[str, ...], timeout: float | None, as_json: bool) -> None:
@@ -47,6 +45,10 @@ def drill(ref: str | None, files: tuple[str, ...], timeout: float | None, as_jso
     REF, by default the latest savepoint or else now, is restored into a scratch fork, or from
     backups into a scratch workspace. Every byte is read through a mount and compared with the
     stored tree's hash. Then CMD runs there, with its output on stderr. The live tree is not touched.
+
+    Examples:
+        pgfs drill -- make test
+        pgfs drill --backup ~/full.pgfs ~/monday.pgfs
     """
     from pgfs.api import drilling, locating
 

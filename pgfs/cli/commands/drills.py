@@ -2,15 +2,20 @@ import click
 
 from pgfs.cli import output
 from pgfs.cli.options import json_option, limit_option, open_workspace, place_options
+from pgfs.cli.parsers import Command
 from pgfs.model.backups import Drill
 
 
-@click.command()
+@click.command(cls=Command)
 @limit_option
 @json_option
 @place_options
 def drills(limit: int | None, as_json: bool) -> None:
-    """List the drills so far, oldest first."""
+    """List the drills so far, oldest first.
+
+    Examples:
+        pgfs drills -n 5
+    """
     from pgfs.api import drilling
 
     found = drilling.drills(open_workspace(), limit=limit)

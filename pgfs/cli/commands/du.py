@@ -3,16 +3,17 @@ from typing import get_args
 
 import click
 
-from pgfs.cli import output
+from pgfs.cli import output, values
 from pgfs.cli.options import json_option, open_server, open_workspace, place_options
+from pgfs.cli.parsers import Command
 from pgfs.model import sizes
 from pgfs.model.usage import Grouping, Usage
 
 _UNNAMED = {"attachments": "(attachments of savepoints)", "no-step": "(outside any step)", "unknown": "(unknown)"}
 
 
-@click.command()
-@click.argument("path", required=False)
+@click.command(cls=Command)
+@click.argument("path", type=values.PATH, required=False)
 @click.option("--by", type=click.Choice(get_args(Grouping)), default="path", help="What a row is; by default a path.")
 @click.option("--depth", type=int, metavar="N", help="Paths N levels below PATH; by default 1.")
 @click.option("-n", "--limit", type=int, default=100, metavar="N", help="The N largest rows; by default 100.")
@@ -25,6 +26,10 @@ def du(path: str | None, by: Grouping, depth: int | None, limit: int, lists_all:
     FREES is what only that row uses, and SHARED what it uses together with something else.
     For paths their sum is also split into content that this branch holds now (LIVE), other
     content (HISTORY), and METADATA. Space comes back only through gc or purge.
+
+    Examples:
+        pgfs du --depth 2
+        pgfs du --by actor
     """
     from pgfs.api import usage
 

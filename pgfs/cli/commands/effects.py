@@ -2,14 +2,19 @@ import click
 
 from pgfs.cli import output
 from pgfs.cli.options import json_option, latest, limit_option, open_workspace, place_options
+from pgfs.cli.parsers import Command
 
 
-@click.command()
+@click.command(cls=Command)
 @limit_option
 @json_option
 @place_options
 def effects(limit: int | None, as_json: bool) -> None:
-    """List what steps did outside the tree, oldest first."""
+    """List what steps did outside the tree, oldest first.
+
+    Examples:
+        pgfs effects -n 10
+    """
     from pgfs.api import steps
 
     found = latest(steps.effects(open_workspace().history()), limit)

@@ -2,14 +2,15 @@ import os
 
 import click
 
-from pgfs.cli import output, transfers
+from pgfs.cli import output, transfers, values
 from pgfs.cli.options import json_option, place, place_options
+from pgfs.cli.parsers import Command
 from pgfs.errors import UsageError
 from pgfs.model.transfers import amount
 
 
-@click.command()
-@click.argument("target", metavar="DIR")
+@click.command(cls=Command)
+@click.argument("target", type=values.DIR, metavar="DIR")
 @click.option("--force", is_flag=True, help="Even if it is in use. No write is lost.")
 @click.option("--dry-run", is_flag=True, help="Check that it can be ejected, and change nothing.")
 @json_option
@@ -19,6 +20,9 @@ def eject(target: str, force: bool, dry_run: bool, as_json: bool) -> None:
 
     They are verified, and take the mount's path. History stays in the database.
     If it is interrupted, run it again.
+
+    Examples:
+        pgfs eject ~/project
     """
     from pgfs.api import ejecting
 

@@ -3,17 +3,18 @@ import sys
 
 import click
 
-from pgfs.cli import output, transfers
+from pgfs.cli import output, transfers, values
 from pgfs.cli.options import json_option, open_workspace, place, place_options
+from pgfs.cli.parsers import Command
 from pgfs.errors import UsageError
 from pgfs.model.reports import spell
 from pgfs.model.transfers import amount
 
 
-@click.command()
-@click.argument("ref")
-@click.argument("destination", metavar="DEST")
-@click.argument("path", required=False)
+@click.command(cls=Command)
+@click.argument("ref", type=values.REF)
+@click.argument("destination", type=values.PATH, metavar="DEST")
+@click.argument("path", type=values.PATH, required=False)
 @json_option
 @place_options
 def export(ref: str, destination: str, path: str | None, as_json: bool) -> None:
@@ -21,6 +22,10 @@ def export(ref: str, destination: str, path: str | None, as_json: bool) -> None:
 
     DEST is a new or empty directory, a new file that ends in .tar, .tar.gz, .tgz, .tar.bz2,
     .tar.xz or .tar.zst, or - for an archive on stdout. With PATH, only what is in that directory.
+
+    Examples:
+        pgfs export now ~/copy
+        pgfs export before-agent ~/src.tar.zst src
     """
     from pgfs.api import transfer
 

@@ -2,15 +2,16 @@ import os
 
 import click
 
-from pgfs.cli import output, processes
+from pgfs.cli import output, processes, values
 from pgfs.cli.options import json_option, open_workspace, place, place_options
+from pgfs.cli.parsers import Command
 from pgfs.model.reports import spell
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("name")
-@click.option("--at", metavar="REF", help="Start from that tree; by default from this one, now.")
-@click.option("--mount", metavar="DIR", help="Also mount the new branch there.")
+@click.option("--at", type=values.REF, help="Start from that tree; by default from this one, now.")
+@click.option("--mount", type=values.DIR, help="Also mount the new branch there.")
 @json_option
 @place_options
 def fork(name: str, at: str | None, mount: str | None, as_json: bool) -> None:
@@ -18,6 +19,10 @@ def fork(name: str, at: str | None, mount: str | None, as_json: bool) -> None:
 
     It has all of the tree, ignored files too, and never affects its origin. From a savepoint
     that was taken with --processes, it also has those, running.
+
+    Examples:
+        pgfs fork try-1
+        pgfs fork try-2 --at before-agent --mount ~/try-2
     """
     made = open_workspace().fork(name, at=at, mount=None if mount is None else os.path.join(place().directory, mount))
     if as_json:

@@ -2,13 +2,14 @@ import click
 
 from pgfs.cli import output
 from pgfs.cli.options import json_option, open_server, open_workspace, place, place_options
+from pgfs.cli.parsers import Command
 from pgfs.model import sizes
 from pgfs.model.retention import Collection
 
 _NAMES_SHOWN = 10
 
 
-@click.command()
+@click.command(cls=Command)
 @click.option("--keep", metavar="DURATION", help="Keep only so much history, whatever the retention says.")
 @click.option("--path", "globs", metavar="GLOB", multiple=True, help="Thin only the old content of these files.")
 @click.option("--dry-run", is_flag=True, help="Say what would go, and remove nothing.")
@@ -20,6 +21,10 @@ def gc(keep: str | None, globs: tuple[str, ...], dry_run: bool, compact: bool, a
 
     A mount does this by itself once a day, as `pgfs retention` says. Every branch's present tree,
     named savepoints and whatever is mounted always stay. It can be interrupted at any point.
+
+    Examples:
+        pgfs gc --dry-run
+        pgfs gc --keep 1d --path "*.log"
     """
     from pgfs.api import collecting, deleting
 

@@ -5,24 +5,25 @@ from typing import Any
 
 import click
 
-from pgfs.cli import output
+from pgfs.cli import output, values
 from pgfs.cli.differences import shown_path
-from pgfs.cli.options import PathsAfterDashes, json_option, open_workspace, paths_after_dashes, place_options
+from pgfs.cli.options import json_option, open_workspace, place_options
+from pgfs.cli.parsers import PathsAfterDashes, paths_after_dashes
 from pgfs.model.matches import Match
 from pgfs.model.reports import spell
 
 
 @click.command(cls=PathsAfterDashes)
-@click.argument("words", nargs=-1, metavar="PATTERN [PATH...]")
+@click.argument("words", type=values.PATH, nargs=-1, metavar="PATTERN [PATH...]")
 @click.option("-e", "--regexp", "patterns", multiple=True, metavar="PATTERN", help="Also if it starts with -.")
 @click.option("-i", "--ignore-case", is_flag=True, help="Match upper and lower case alike.")
 @click.option("-F", "--fixed-strings", "fixed", is_flag=True, help="Search for the text itself.")
 @click.option("--word-regexp", "word", is_flag=True, help="Match whole words only.")
 @click.option("-l", "--files-with-matches", "files_only", is_flag=True, help="Print only refs and paths.")
 @click.option("-E", "-n", "-r", is_flag=True, hidden=True, expose_value=False)  # grep's habits; they always hold
-@click.option("--since", metavar="REF", help="Only versions made after REF.")
-@click.option("--until", metavar="REF", help="Only versions made up to REF.")
-@click.option("--at", metavar="REF", help="Only the tree at REF.")
+@click.option("--since", type=values.REF, help="Only versions made after REF.")
+@click.option("--until", type=values.REF, help="Only versions made up to REF.")
+@click.option("--at", type=values.REF, help="Only the tree at REF.")
 @click.option("--all-branches", is_flag=True, help="The history of every branch.")
 @click.option("--every-version", is_flag=True, help="Repeat a line for each version that holds it.")
 @json_option
@@ -32,6 +33,10 @@ def grep(words: tuple[str, ...], patterns: tuple[str, ...], as_json: bool, **opt
 
     It prints REF:PATH:LINE:TEXT, newest first: each line once, with the newest version that holds it. `pgfs cat` and
     `pgfs restore` take that REF and PATH. PATTERN is a regular expression, as in Python or `grep -E`.
+
+    Examples:
+        pgfs grep "def parse" src
+        pgfs grep -il todo --at before-agent
     """
     from pgfs.api import grep as searching
 

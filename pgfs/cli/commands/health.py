@@ -2,13 +2,14 @@ import os
 
 import click
 
-from pgfs.cli import output
+from pgfs.cli import output, values
 from pgfs.cli.monitoring import lag_option, timeout_option
 from pgfs.cli.options import json_option, place, place_options
+from pgfs.cli.parsers import Command
 
 
-@click.command()
-@click.argument("target", metavar="[DIR]", required=False)
+@click.command(cls=Command)
+@click.argument("target", type=values.DIR, metavar="[DIR]", required=False)
 @timeout_option
 @lag_option
 @json_option
@@ -17,6 +18,10 @@ def health(target: str | None, timeout: float, max_lag: float, as_json: bool) ->
     """Say whether a mount works, or all of this machine's.
 
     The exit status is 0 if there is a mount and each is ok, and else 1. It never hangs with a mount.
+
+    Examples:
+        pgfs health
+        pgfs health ~/work --max-lag 2m
     """
     from pgfs.api import monitoring
 

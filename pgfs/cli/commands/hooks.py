@@ -4,8 +4,9 @@ import sys
 import click
 import msgspec
 
-from pgfs.cli import output
+from pgfs.cli import output, values
 from pgfs.cli.options import json_option, place, place_options
+from pgfs.cli.parsers import Group
 from pgfs.errors import PgfsError, UsageError
 from pgfs.model.hooks import HooksChange
 
@@ -18,24 +19,32 @@ _user_option = click.option("--user", is_flag=True, help="In your own settings, 
 _dry_run_option = click.option("--dry-run", is_flag=True, help="Only list the files that would change.")
 
 
-@click.group()
+@click.group(cls=Group)
 @place_options
 def hooks() -> None:
     """Make each tool call of a coding agent a step.
 
     AGENT is claude, codex or gemini. The hooks go into its settings at the mount's root.
+
+    Examples:
+        pgfs hooks install claude
     """
 
 
 @hooks.command()
-@click.argument("agent")
+@click.argument("agent", type=values.AGENT)
 @_user_option
 @click.option("--worktrees/--no-worktrees", default=None, help="Make Claude Code's worktrees forks, or stop that.")
 @_dry_run_option
 @json_option
 @place_options
 def install(agent: str, user: bool, worktrees: bool | None, dry_run: bool, as_json: bool) -> None:
-    """Add the hooks and a skill. Other settings stay as they are."""
+    """Add the hooks and a skill. Other settings stay as they are.
+
+    Examples:
+        pgfs hooks install claude
+        pgfs hooks install codex --user
+    """
     from pgfs.api import hooks
 
     done = hooks.install(agent, _directory(), user=user, worktrees=worktrees, dry_run=dry_run)
@@ -43,13 +52,17 @@ def install(agent: str, user: bool, worktrees: bool | None, dry_run: bool, as_js
 
 
 @hooks.command()
-@click.argument("agent")
+@click.argument("agent", type=values.AGENT)
 @_user_option
 @_dry_run_option
 @json_option
 @place_options
 def uninstall(agent: str, user: bool, dry_run: bool, as_json: bool) -> None:
-    """Take out what install added."""
+    """Take out what install added.
+
+    Examples:
+        pgfs hooks uninstall claude
+    """
     from pgfs.api import hooks
 
     done = hooks.uninstall(agent, _directory(), user=user, dry_run=dry_run)
@@ -57,12 +70,16 @@ def uninstall(agent: str, user: bool, dry_run: bool, as_json: bool) -> None:
 
 
 @hooks.command()
-@click.argument("agent", required=False)
+@click.argument("agent", type=values.AGENT, required=False)
 @click.option("--user", is_flag=True, help="Only those in your own settings.")
 @json_option
 @place_options
 def status(agent: str | None, user: bool, as_json: bool) -> None:
-    """Say whether the hooks are there, and would run."""
+    """Say whether the hooks are there, and would run.
+
+    Examples:
+        pgfs hooks status
+    """
     from pgfs.api import hooks
 
     reports = hooks.status(agent, _directory(), user=user)

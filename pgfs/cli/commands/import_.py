@@ -3,16 +3,17 @@ import sys
 
 import click
 
-from pgfs.cli import output, transfers
+from pgfs.cli import output, transfers, values
 from pgfs.cli.options import json_option, open_workspace, place, place_options
+from pgfs.cli.parsers import Command
 from pgfs.errors import UsageError
 from pgfs.model.reports import spell
 from pgfs.model.transfers import amount
 
 
-@click.command("import")
-@click.argument("source", metavar="SRC")
-@click.argument("path", required=False)
+@click.command("import", cls=Command)
+@click.argument("source", type=values.PATH, metavar="SRC")
+@click.argument("path", type=values.PATH, required=False)
 @click.option("--dry-run", is_flag=True, help="List what would change, and store nothing.")
 @json_option
 @place_options
@@ -22,6 +23,10 @@ def import_(source: str, path: str | None, dry_run: bool, as_json: bool) -> None
     SRC goes over what is in the tree's root, or in the directory PATH, as one change that
     `pgfs undo` takes back. A SRC of - reads an archive from stdin. It may be compressed
     with gzip, bzip2, xz or zstd.
+
+    Examples:
+        pgfs import ~/project
+        pgfs import library.tar.gz vendor/library
     """
     from pgfs.api import transfer
     from pgfs.cli.differences import name_status

@@ -2,14 +2,15 @@ import os
 
 import click
 
-from pgfs.cli import output, transfers
+from pgfs.cli import output, transfers, values
 from pgfs.cli.options import encrypt_option, json_option, key_file_option, place, place_options
+from pgfs.cli.parsers import Command
 from pgfs.model.objects import USUAL_THRESHOLD, Bucket
 from pgfs.model.transfers import amount
 
 
-@click.command()
-@click.argument("target", metavar="[DIR]", default=".")
+@click.command(cls=Command)
+@click.argument("target", type=values.DIR, metavar="[DIR]", default=".")
 @click.option("--force", is_flag=True, help="Even if programs have files in it open for writing.")
 @click.option("--allow-other", is_flag=True, help="Let other users into the mount, as the files' modes permit.")
 @click.option("--dry-run", is_flag=True, help="Check that it can be adopted, and change nothing.")
@@ -38,6 +39,10 @@ def init(
 
     Imports all of DIR into a new workspace, verifies it, keeps the original beside it, and mounts
     the workspace at the same path. If it is interrupted, run it again.
+
+    Examples:
+        pgfs init ~/project
+        pgfs init --dry-run
     """
     from pgfs.api import adopting
 

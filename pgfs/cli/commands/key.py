@@ -2,24 +2,32 @@ import os
 
 import click
 
-from pgfs.cli import output
+from pgfs.cli import output, values
 from pgfs.cli.options import json_option, place, place_options
+from pgfs.cli.parsers import Group
 
 
-@click.group()
+@click.group(cls=Group)
 @place_options
 def key() -> None:
-    """Make a key for encrypted workspaces."""
+    """Make a key for encrypted workspaces.
+
+    Examples:
+        pgfs key create ~/work.key
+    """
 
 
 @key.command()
-@click.argument("file")
+@click.argument("file", type=values.FILE)
 @json_option
 @place_options
 def create(file: str, as_json: bool) -> None:
     """Write a new key to FILE, which must not exist.
 
     Then pgfs mount or pgfs init, with --encrypt --key-file FILE, makes an encrypted workspace.
+
+    Examples:
+        pgfs key create ~/work.key
     """
     from pgfs.api import encrypting
 

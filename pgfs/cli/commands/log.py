@@ -6,8 +6,9 @@ from typing import TypeVar
 
 import click
 
-from pgfs.cli import output
+from pgfs.cli import output, values
 from pgfs.cli.options import json_option, limit_option, open_workspace, place, place_options
+from pgfs.cli.parsers import Command
 from pgfs.errors import UsageError
 from pgfs.model import paths
 from pgfs.model.log import LogEntry, Removal
@@ -18,11 +19,11 @@ T = TypeVar("T")
 _ENTRIES_BEFORE_FEED = 10
 
 
-@click.command()
-@click.argument("path", required=False)
-@click.option("--actor", metavar="NAME", help="Only this actor's operations.")
-@click.option("--since", metavar="REF", help="Only operations after REF.")
-@click.option("--until", metavar="REF", help="Only operations up to REF.")
+@click.command(cls=Command)
+@click.argument("path", type=values.PATH, required=False)
+@click.option("--actor", type=values.ACTOR, metavar="NAME", help="Only this actor's operations.")
+@click.option("--since", type=values.REF, help="Only operations after REF.")
+@click.option("--until", type=values.REF, help="Only operations up to REF.")
 @click.option("--kind", multiple=True, metavar="KIND[,KIND]", help="Only these kinds, such as rename or merge.")
 @click.option("--deleted", is_flag=True, help="List what was removed, with the REF to restore it from.")
 @click.option("-f", "--follow", is_flag=True, help="Go on with what happens, oldest first; --json gives JSON lines.")
@@ -46,6 +47,10 @@ def log(
 
     With PATH, only to it and below it, also under its former names. A merge, restore, import, undo or redo takes one
     line. So does a run of writes to one file, except in JSON.
+
+    Examples:
+        pgfs log src --since "1h ago"
+        pgfs log --deleted -n 10
     """
     from pgfs.api import log as service
 

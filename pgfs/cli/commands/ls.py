@@ -2,19 +2,24 @@ import stat
 
 import click
 
-from pgfs.cli import output
+from pgfs.cli import output, values
 from pgfs.cli.options import json_option, open_workspace, place_options
+from pgfs.cli.parsers import Command
 from pgfs.model.reports import Entry
 
 
-@click.command()
-@click.argument("ref")
-@click.argument("path", default=".")
+@click.command(cls=Command)
+@click.argument("ref", type=values.REF)
+@click.argument("path", type=values.PATH, default=".")
 @click.option("-l", "--long", is_flag=True, help="Also show modes, sizes and times.")
 @json_option
 @place_options
 def ls(ref: str, path: str, long: bool, as_json: bool) -> None:
-    """List a directory as it was at REF."""
+    """List a directory as it was at REF.
+
+    Examples:
+        pgfs ls -l before-agent src
+    """
     entries = open_workspace().history().ls(ref, path)
     if as_json:
         output.json(entries)

@@ -3,9 +3,10 @@ import click
 from pgfs import extras
 from pgfs.cli import output
 from pgfs.cli.options import place_options
+from pgfs.cli.parsers import Command
 
 
-@click.command()
+@click.command(cls=Command)
 @click.option("--skill", is_flag=True, help="Print the skill that teaches an agent when to use the tools.")
 @place_options
 @click.pass_context
@@ -14,6 +15,10 @@ def mcp(context: click.Context, skill: bool) -> None:
 
     Its tools take savepoints, read the past, restore, revert, fork and merge. None erases
     history or runs a command.
+
+    Examples:
+        pgfs -C ~/work mcp
+        pgfs mcp --skill > SKILL.md
     """
     if skill:
         from importlib.resources import files

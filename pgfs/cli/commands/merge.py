@@ -1,13 +1,14 @@
 import click
 
-from pgfs.cli import edits, output
-from pgfs.cli.options import PathsAfterDashes, open_workspace, paths_after_dashes, place_options
+from pgfs.cli import edits, output, values
+from pgfs.cli.options import open_workspace, place_options
+from pgfs.cli.parsers import PathsAfterDashes, paths_after_dashes
 from pgfs.errors import UsageError
 
 
 @click.command(cls=PathsAfterDashes)
-@click.argument("ref", metavar="BRANCH [-- PATH...]")
-@click.argument("stray", nargs=-1, metavar="")
+@click.argument("ref", type=values.BRANCH, metavar="BRANCH [-- PATH...]")
+@click.argument("stray", type=values.PATH, nargs=-1, metavar="")
 @edits.side_options
 @click.option("--include-ignored", is_flag=True, help="Also merge the paths that git ignores.")
 @click.option(
@@ -34,6 +35,10 @@ def merge(
 
     The merge is three-way, by line within text files, and follows renames. If there are
     conflicts, it lists them all, changes nothing and exits with 3. BRANCH may be any ref.
+
+    Examples:
+        pgfs merge try-1 --dry-run
+        pgfs merge try-1 --theirs -- src
     """
     if stray:
         raise UsageError(

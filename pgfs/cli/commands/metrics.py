@@ -3,10 +3,11 @@ import click
 from pgfs.cli import output
 from pgfs.cli.monitoring import lag_option, timeout_option
 from pgfs.cli.options import exit_on_signals, json_option, place, place_options
+from pgfs.cli.parsers import Command
 from pgfs.model import names
 
 
-@click.command()
+@click.command(cls=Command)
 @click.option("--listen", metavar="[HOST:]PORT", help="Serve /metrics and /health; on 127.0.0.1 without a host.")
 @timeout_option
 @lag_option
@@ -16,6 +17,9 @@ def metrics(listen: str | None, timeout: float, max_lag: float, as_json: bool) -
     """Print or serve this machine's Prometheus metrics.
 
     They cover all mounts of this PGFS_HOME, or those of -w, and need no database.
+
+    Examples:
+        pgfs metrics --listen 9477
     """
     from pgfs.api import exporter, monitoring, prometheus
 

@@ -2,17 +2,17 @@ import os
 
 import click
 
-from pgfs.cli import mount_outcomes, output
+from pgfs.cli import mount_outcomes, output, values
 from pgfs.cli.options import encrypt_option, json_option, key_file_option, place, place_options
-from pgfs.cli.values import Duration
+from pgfs.cli.parsers import Command
 from pgfs.model.reports import Mounting, spell
 
 
-@click.command()
-@click.argument("target", metavar="[DIR]", required=False)
+@click.command(cls=Command)
+@click.argument("target", type=values.DIR, metavar="[DIR]", required=False)
 @click.option("--all", "everything", is_flag=True, help="Bring back every mount that was not unmounted, as it was.")
-@click.option("--wait", type=Duration(0, 86400), help="With --all, keep trying a server that is away.")
-@click.option("--at", metavar="REF", help="Show the tree as it was then, read-only.")
+@click.option("--wait", type=values.Duration(0, 86400), help="With --all, keep trying a server that is away.")
+@click.option("--at", type=values.REF, help="Show the tree as it was then, read-only.")
 @click.option("--read-only", is_flag=True, help="Follow the branch as others change it, and never write it.")
 @click.option("--foreground", is_flag=True, help="Serve it from this process, until it is unmounted or signalled.")
 @click.option("--allow-other", is_flag=True, help="Let other users in, as the files' modes permit.")
@@ -31,6 +31,11 @@ def mount(
     DIR, the workspace and the database are created as needed. A directory remembers its workspace,
     and a new one is named after it. A branch may be mounted in several places, which all write it.
     After a reboot, use --all.
+
+    Examples:
+        pgfs mount ~/work
+        pgfs mount ~/past -w work --at "10m ago"
+        pgfs mount --all
     """
     from pgfs.api import locating, mounting, remounting
 

@@ -3,17 +3,21 @@ import click
 from pgfs.cli import output
 from pgfs.cli.consent import ask
 from pgfs.cli.options import json_option, open_workspace, place_options, yes_option
+from pgfs.cli.parsers import Group
 from pgfs.model import sizes
 from pgfs.model.objects import Objects
 
 
-@click.group()
+@click.group(cls=Group)
 @place_options
 def objects() -> None:
     """Keep the content of large files in S3-compatible storage.
 
     Names and history stay in PostgreSQL. Each machine needs pgfs[s3] and the usual AWS
     credentials, which pgfs never stores.
+
+    Examples:
+        pgfs objects set s3://bucket/prefix
     """
 
 
@@ -21,7 +25,11 @@ def objects() -> None:
 @json_option
 @place_options
 def show(as_json: bool) -> None:
-    """Show the setting, and how much is stored."""
+    """Show the setting, and how much is stored.
+
+    Examples:
+        pgfs objects show
+    """
     from pgfs.api import objects
 
     _print(objects.objects(open_workspace()), as_json)
@@ -39,6 +47,9 @@ def set_(url: str | None, endpoint: str | None, region: str | None, threshold: s
 
     What large files have in PostgreSQL follows with `pgfs objects move` or the next gc.
     SQL cannot read content that is in the bucket. What is not given stays as it is.
+
+    Examples:
+        pgfs objects set s3://bucket/prefix --threshold 4M
     """
     from pgfs.api import objects
 
@@ -57,6 +68,9 @@ def move(as_json: bool) -> None:
     """Move older content of large files to the bucket.
 
     It also deletes unused objects, as gc does, but thins no history. It can be interrupted.
+
+    Examples:
+        pgfs objects move
     """
     from pgfs.api import objects
 
@@ -74,6 +88,9 @@ def off(force: bool, dry_run: bool, as_json: bool) -> None:
     """Bring all content back, and delete the objects.
 
     Mounts go on meanwhile. If it is interrupted, run it again.
+
+    Examples:
+        pgfs objects off --dry-run
     """
     from pgfs.api import objects
 
@@ -93,6 +110,9 @@ def claim(yes: bool, as_json: bool) -> None:
 
     A database deletes only the objects that it wrote itself, since a copy of it names the same
     ones. Run this once no other database uses them: on a copy, it destroys the original's content.
+
+    Examples:
+        pgfs objects claim
     """
     from pgfs.api import objects
 

@@ -3,19 +3,24 @@ import sys
 
 import click
 
-from pgfs.cli import output
+from pgfs.cli import output, values
 from pgfs.cli.options import json_option, open_workspace, place, place_options
+from pgfs.cli.parsers import Group
 from pgfs.errors import UsageError
 
 _READ_BYTES = 1 << 20  # more than a policy may have
 
 
-@click.group()
+@click.group(cls=Group)
 @place_options
 def policy() -> None:
     """Show or set what agents may do.
 
     The policy is kept in the database, where no write to the tree and no rollback reaches it.
+
+    Examples:
+        pgfs policy show > policy.toml
+        pgfs policy set policy.toml
     """
 
 
@@ -24,7 +29,11 @@ def policy() -> None:
 @json_option
 @place_options
 def show(rules: bool, as_json: bool) -> None:
-    """Print the policy, ready to edit."""
+    """Print the policy, ready to edit.
+
+    Examples:
+        pgfs policy show > policy.toml
+    """
     from pgfs.api import guarding
     from pgfs.model.steps import PolicyText
     from pgfs.policy.assessing import default_rules_text
@@ -37,12 +46,16 @@ def show(rules: bool, as_json: bool) -> None:
 
 
 @policy.command("set")
-@click.argument("file")
+@click.argument("file", type=values.FILE)
 @click.option("--dry-run", is_flag=True, help="Only check the file.")
 @json_option
 @place_options
 def set_(file: str, dry_run: bool, as_json: bool) -> None:
-    """Put a TOML file in force, on all branches. - reads stdin."""
+    """Put a TOML file in force, on all branches. - reads stdin.
+
+    Examples:
+        pgfs policy set policy.toml --dry-run
+    """
     from pgfs.api import guarding
     from pgfs.model.steps import PolicyText
     from pgfs.policy import parsing

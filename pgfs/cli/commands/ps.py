@@ -2,15 +2,19 @@ import click
 
 from pgfs.cli import output
 from pgfs.cli.options import json_option, open_workspace, place_options
+from pgfs.cli.parsers import Command
 
 
-@click.command()
+@click.command(cls=Command)
 @json_option
 @place_options
 def ps(as_json: bool) -> None:
     """List the processes in this branch's sandbox.
 
     A pid is the one that a process has in there.
+
+    Examples:
+        pgfs ps
     """
     from pgfs.api import sandboxing
 

@@ -7,8 +7,9 @@ from itertools import groupby
 
 import click
 
-from pgfs.cli import consent, output
+from pgfs.cli import consent, output, values
 from pgfs.cli.options import json_option, open_workspace, place_options, yes_option
+from pgfs.cli.parsers import Command
 from pgfs.errors import UsageError
 from pgfs.model.purges import Purge
 
@@ -16,8 +17,8 @@ _LISTED = 20
 _MOST_BYTES = 1 << 20
 
 
-@click.command()
-@click.argument("path", required=False)
+@click.command(cls=Command)
+@click.argument("path", type=values.PATH, required=False)
 @click.option("--matching", metavar="-", help="Overwrite the secret that is read from stdin.")
 @yes_option
 @click.option("--dry-run", is_flag=True, help="Say what would be purged, and purge nothing.")
@@ -29,6 +30,10 @@ def purge(path: str | None, matching: str | None, yes: bool, dry_run: bool, as_j
     With PATH, every file that was ever there or below it leaves every version of every branch,
     the present too, under all its names. With --matching -, a secret of at least 8 bytes is
     overwritten with stars in content, names and the journal. Both say where it may remain.
+
+    Examples:
+        pgfs purge .env --dry-run
+        pgfs purge --matching - < secret.txt
     """
     from pgfs.api import purging
 

@@ -2,11 +2,12 @@ import click
 
 from pgfs.cli import output
 from pgfs.cli.options import json_option, open_workspace, place_options
+from pgfs.cli.parsers import Command
 from pgfs.model import sizes
 from pgfs.model.usage import Quota
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("size", required=False, metavar="[SIZE|off]")
 @json_option
 @place_options
@@ -15,6 +16,10 @@ def quota(size: str | None, as_json: bool) -> None:
 
     SIZE is written like 10G or 500MiB, and covers all branches with their history. Once it
     is reached, new data is refused. Deleting, rolling back and gc still work.
+
+    Examples:
+        pgfs quota 10G
+        pgfs quota off
     """
     from pgfs.api import quotas
 

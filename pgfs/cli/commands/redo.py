@@ -2,14 +2,19 @@ import click
 
 from pgfs.cli import edits
 from pgfs.cli.options import open_workspace, place_options
+from pgfs.cli.parsers import Command
 
 
-@click.command()
+@click.command(cls=Command)
 @edits.side_options
 @edits.edit_options
 @place_options
 def redo(ours: bool, theirs: bool, dry_run: bool, expect: str | None, as_json: bool) -> None:
-    """Bring back what your latest undo took back."""
+    """Bring back what your latest undo took back.
+
+    Examples:
+        pgfs redo
+    """
     prefer = edits.preferred(ours, theirs)
     edits.perform(
         lambda: open_workspace().redo(prefer=prefer, dry_run=dry_run, expect=expect),

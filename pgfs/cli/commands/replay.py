@@ -1,12 +1,15 @@
 import click
 
-from pgfs.cli import edits, step_lines
+from pgfs.cli import edits, step_lines, values
 from pgfs.cli.options import open_workspace, place_options
+from pgfs.cli.parsers import Command
 
 
-@click.command()
-@click.option("--step", "given", multiple=True, required=True, metavar="N", help="This step; also 4,7 or 4-9.")
-@click.option("--onto", metavar="BRANCH", help="By default this one.")
+@click.command(cls=Command)
+@click.option(
+    "--step", "given", type=values.STEP, multiple=True, required=True, metavar="N", help="This step; also 4,7 or 4-9."
+)
+@click.option("--onto", type=values.BRANCH, help="By default this one.")
 @edits.side_options
 @edits.edit_options
 @place_options
@@ -17,6 +20,9 @@ def replay(
 
     It takes their changes to files, by line, and runs nothing again. If there are conflicts,
     it lists them all, changes nothing and exits with 3.
+
+    Examples:
+        pgfs replay --step 4-9 --onto try-2
     """
     from pgfs.api import reverting
     from pgfs.api.workspace import find

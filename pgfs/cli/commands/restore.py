@@ -1,12 +1,13 @@
 import click
 
-from pgfs.cli import edits
+from pgfs.cli import edits, values
 from pgfs.cli.options import open_workspace, place_options
+from pgfs.cli.parsers import Command
 
 
-@click.command()
-@click.argument("ref")
-@click.argument("paths", metavar="PATH...", nargs=-1, required=True)
+@click.command(cls=Command)
+@click.argument("ref", type=values.REF)
+@click.argument("paths", type=values.PATH, metavar="PATH...", nargs=-1, required=True)
 @click.option("--skip-thinned", is_flag=True, help="Leave as they are the files whose content gc has thinned.")
 @edits.edit_options
 @place_options
@@ -17,6 +18,10 @@ def restore(
 
     REF may be on any branch. What a directory did not hold then is removed from it, and the
     rest of the tree stays as it is. `pgfs log --deleted` gives the ref for something removed.
+
+    Examples:
+        pgfs restore before-agent src/main.py
+        pgfs restore "try-1@1h ago" docs
     """
     edits.perform(
         lambda: open_workspace().restore(ref, *paths, skip_thinned=skip_thinned, dry_run=dry_run, expect=expect),

@@ -2,6 +2,7 @@ import click
 
 from pgfs.cli import output
 from pgfs.cli.options import json_option, open_workspace, place_options
+from pgfs.cli.parsers import Command
 from pgfs.errors import UsageError
 from pgfs.model import durations
 
@@ -18,8 +19,8 @@ _MEANINGS = {
 }
 
 
-@click.command()
-@click.argument("settings", metavar="[NAME=DURATION]...", nargs=-1)
+@click.command(cls=Command)
+@click.argument("settings", metavar="[NAME=DURATION...]", nargs=-1)
 @click.option("--path", "rules", metavar="GLOB=DURATION", multiple=True, help="Keep these files' old content so long.")
 @click.option("--no-path", "dropped", metavar="GLOB", multiple=True, help="Remove the rule for this glob.")
 @click.option("--reset", is_flag=True, help="Start from the defaults.")
@@ -30,7 +31,11 @@ def retention(
 ) -> None:
     """Show or set how long history is kept.
 
-    For example: pgfs retention moments=3d --path 'dist/=1d'. A change takes effect at the next gc.
+    A change takes effect at the next gc. Without arguments, it lists the names that can be set.
+
+    Examples:
+        pgfs retention
+        pgfs retention moments=3d --path "dist/=1d"
     """
     from pgfs.api import collecting
 

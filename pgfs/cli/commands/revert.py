@@ -1,15 +1,16 @@
 import click
 
-from pgfs.cli import edits, step_lines
+from pgfs.cli import edits, step_lines, values
 from pgfs.cli.options import open_workspace, place_options
+from pgfs.cli.parsers import Command
 from pgfs.model.edits import Inverses
 
 
-@click.command()
-@click.option("--step", "given", multiple=True, metavar="N", help="This step; also 4,7 or 4-9.")
-@click.option("--actor", metavar="NAME", help="All that this actor did.")
-@click.option("--since", metavar="REF", help="Of the actor's work, only that after REF.")
-@click.option("--until", metavar="REF", help="Of the actor's work, only that up to REF.")
+@click.command(cls=Command)
+@click.option("--step", "given", type=values.STEP, multiple=True, metavar="N", help="This step; also 4,7 or 4-9.")
+@click.option("--actor", type=values.ACTOR, metavar="NAME", help="All that this actor did.")
+@click.option("--since", type=values.REF, help="Of the actor's work, only that after REF.")
+@click.option("--until", type=values.REF, help="Of the actor's work, only that up to REF.")
 @click.option("--exclude", multiple=True, metavar="GLOB", help="Leave these paths alone; written as in .gitignore.")
 @edits.inverse_options
 @edits.side_options
@@ -34,6 +35,10 @@ def revert(
     It goes by line, so others' later edits to the same file stay. If there are conflicts, it
     lists them all, changes nothing and exits with 3. Inverses that the steps have registered
     are shown and run first.
+
+    Examples:
+        pgfs revert --step 42
+        pgfs revert --actor bot --since "1h ago" --exclude "*.md"
     """
     from pgfs.api import reverting
 

@@ -1,7 +1,8 @@
 import click
 
-from pgfs.cli import output, step_lines
+from pgfs.cli import output, step_lines, values
 from pgfs.cli.options import exit_on_signals, json_option, open_workspace, place, place_options
+from pgfs.cli.parsers import Command
 from pgfs.errors import RefusedError
 from pgfs.model.steps import Review
 
@@ -9,8 +10,8 @@ _LISTED_CHANGES = 100
 _OUTPUT_LINES = 15
 
 
-@click.command()
-@click.argument("ref", metavar="BRANCH")
+@click.command(cls=Command)
+@click.argument("ref", type=values.BRANCH, metavar="BRANCH")
 @click.option("--include-ignored", is_flag=True, help="As for the merge that is to follow.")
 @json_option
 @place_options
@@ -19,6 +20,9 @@ def review(ref: str, include_ignored: bool, as_json: bool) -> None:
 
     It shows what would change, what is out of scope, the risk of its steps, and how the
     policy's checks do on the merged tree. If it does not pass, the status is 3.
+
+    Examples:
+        pgfs review try-1
     """
     from pgfs.api import reviewing
 

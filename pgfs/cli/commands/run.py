@@ -4,8 +4,9 @@ from typing import TYPE_CHECKING
 
 import click
 
-from pgfs.cli import output
+from pgfs.cli import output, values
 from pgfs.cli.options import exit_on_signals, open_workspace, place, place_options
+from pgfs.cli.parsers import Command
 from pgfs.errors import PgfsError
 
 if TYPE_CHECKING:
@@ -18,7 +19,7 @@ _KEYS = {signal.SIGINT, signal.SIGQUIT}
 _PASSED_ON = {*_KEYS, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM}
 
 
-class _Wrapper(click.Command):
+class _Wrapper(Command):
     """The usual exit statuses belong to the command that it runs."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -42,9 +43,9 @@ def _own(error: PgfsError) -> PgfsError:
 
 
 @click.command(cls=_Wrapper, context_settings={"allow_interspersed_args": False})
-@click.argument("command", metavar="-- CMD [ARGUMENT...]", nargs=-1, required=True)
-@click.option("--branch", metavar="NAME", help="Show CMD this branch at the path of this mount.")
-@click.option("--actor", metavar="NAME", help="Log CMD's changes under this name.")
+@click.argument("command", type=values.PATH, metavar="-- CMD [ARGUMENT...]", nargs=-1, required=True)
+@click.option("--branch", type=values.BRANCH, metavar="NAME", help="Show CMD this branch at the path of this mount.")
+@click.option("--actor", type=values.ACTOR, metavar="NAME", help="Log CMD's changes under this name.")
 @click.option("--rollback-on-failure", is_flag=True, help="If CMD fails, take back its own work.")
 @click.option("--inverse", metavar="CMD", help="A shell command that undoes what CMD does outside the tree.")
 @click.option("--sandbox", is_flag=True, help="Keep all that CMD writes outside the tree in the branch, too.")
@@ -71,6 +72,10 @@ def run(
 
     The exit status is CMD's; 125 if pgfs refused or failed, 126 if CMD cannot be run, 127 if it
     is not found.
+
+    Examples:
+        pgfs run --rollback-on-failure -- npm update
+        pgfs run --branch try-1 --sandbox -- make test
     """
     from pgfs.api import running, staging
     from pgfs.sandbox import plain_run

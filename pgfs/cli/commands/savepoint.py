@@ -3,17 +3,24 @@ import sys
 
 import click
 
-from pgfs.cli import quick
+from pgfs.cli import quick, values
 from pgfs.cli.options import json_option, open_workspace, place, place_options
+from pgfs.cli.parsers import Command
 from pgfs.errors import UsageError
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("name", required=False)
 @click.option("-m", "--message", metavar="TEXT", help="Say what it is for.")
 @click.option("--meta", multiple=True, metavar="KEY=VALUE", help="Note anything else, such as the task.")
 @click.option("--expires", metavar="WHEN", help="Let gc remove it then: a time, or a duration such as 7d.")
-@click.option("--attach", multiple=True, metavar="[NAME=]FILE", help="Keep a file with it, such as a transcript.")
+@click.option(
+    "--attach",
+    multiple=True,
+    type=values.FILE,
+    metavar="[NAME=]FILE",
+    help="Keep a file with it, such as a transcript.",
+)
 @click.option("--processes", is_flag=True, help="Also keep the sandbox's running processes. It needs CRIU.")
 @json_option
 @place_options
@@ -26,7 +33,12 @@ def savepoint(
     processes: bool,
     as_json: bool,
 ) -> None:
-    """Name the present. It copies nothing."""
+    """Name the present. It copies nothing.
+
+    Examples:
+        pgfs savepoint before-agent -m "tests pass"
+        pgfs savepoint --expires 7d --attach transcript.jsonl
+    """
     metadata, files = dict(map(_pair, meta)), dict(map(_attachment, attach))
     if len(metadata) < len(meta) or len(files) < len(attach):
         raise UsageError("A key or an attachment's name is given twice.", "name each once, as in --attach NAME=FILE")

@@ -2,15 +2,20 @@ import click
 
 from pgfs.cli import output
 from pgfs.cli.options import json_option, latest, limit_option, open_workspace, place_options
+from pgfs.cli.parsers import Command
 from pgfs.model.reports import Savepoint, spell
 
 
-@click.command()
+@click.command(cls=Command)
 @limit_option
 @json_option
 @place_options
 def savepoints(limit: int | None, as_json: bool) -> None:
-    """List the savepoints, oldest first."""
+    """List the savepoints, oldest first.
+
+    Examples:
+        pgfs savepoints -n 5
+    """
     found = latest(open_workspace().history().savepoints(), limit)
     if as_json:
         output.json(found)

@@ -2,21 +2,29 @@ import click
 
 from pgfs.cli import output
 from pgfs.cli.options import json_option
+from pgfs.cli.parsers import Group
 from pgfs.model.reports import ServerStatus
 
 
-@click.group()
+@click.group(cls=Group)
 def server() -> None:
     """Manage the private PostgreSQL server.
 
     pgfs uses it when it is given no DSN, and starts it when it is needed.
+
+    Examples:
+        pgfs server status
     """
 
 
 @server.command()
 @json_option
 def start(as_json: bool) -> None:
-    """Start it, creating it if need be."""
+    """Start it, creating it if need be.
+
+    Examples:
+        pgfs server start
+    """
     from pgfs.api import server
 
     _show(server.start(), as_json)
@@ -26,7 +34,11 @@ def start(as_json: bool) -> None:
 @click.option("--force", is_flag=True, help="Even under mounts. They queue their writes until it is back.")
 @json_option
 def stop(force: bool, as_json: bool) -> None:
-    """Stop it."""
+    """Stop it.
+
+    Examples:
+        pgfs server stop
+    """
     from pgfs.api import server
 
     server.stop(force)
@@ -36,7 +48,11 @@ def stop(force: bool, as_json: bool) -> None:
 @server.command()
 @json_option
 def status(as_json: bool) -> None:
-    """Say whether it runs."""
+    """Say whether it runs.
+
+    Examples:
+        pgfs server status
+    """
     from pgfs.api import server
 
     _show(server.status(), as_json)
@@ -45,7 +61,11 @@ def status(as_json: bool) -> None:
 @server.command()
 @json_option
 def dsn(as_json: bool) -> None:
-    """Print its DSN, for psql and other clients."""
+    """Print its DSN, for psql and other clients.
+
+    Examples:
+        psql "$(pgfs server dsn)"
+    """
     from pgfs.api import server
 
     if as_json:

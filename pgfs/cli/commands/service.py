@@ -2,21 +2,29 @@ import click
 
 from pgfs.cli import output
 from pgfs.cli.options import json_option
+from pgfs.cli.parsers import Group
 from pgfs.model.mounts import Service
 
 
-@click.group()
+@click.group(cls=Group)
 def service() -> None:
     """Bring mounts back after a reboot, through systemd.
 
     A user unit runs `pgfs mount --all` when it starts, and commits and unmounts everything when it stops.
+
+    Examples:
+        pgfs service install
     """
 
 
 @service.command()
 @json_option
 def install(as_json: bool) -> None:
-    """Write the unit, enable it and start it."""
+    """Write the unit, enable it and start it.
+
+    Examples:
+        pgfs service install
+    """
     from pgfs.api import service
 
     _show(service.install(), as_json)
@@ -25,7 +33,11 @@ def install(as_json: bool) -> None:
 @service.command()
 @json_option
 def uninstall(as_json: bool) -> None:
-    """Remove the unit. What is mounted stays mounted."""
+    """Remove the unit. What is mounted stays mounted.
+
+    Examples:
+        pgfs service uninstall
+    """
     from pgfs.api import service
 
     _show(service.uninstall(), as_json)
@@ -34,7 +46,11 @@ def uninstall(as_json: bool) -> None:
 @service.command()
 @json_option
 def status(as_json: bool) -> None:
-    """Say whether it is installed, and what it brings back."""
+    """Say whether it is installed, and what it brings back.
+
+    Examples:
+        pgfs service status
+    """
     from pgfs.api import service
 
     _show(service.status(), as_json)

@@ -5,11 +5,12 @@ import msgspec
 
 from pgfs.cli import output
 from pgfs.cli.options import json_option, open_server, place_options
+from pgfs.cli.parsers import Command
 
 _LARGEST_SAFE_NUMBER = 2**53
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("query", required=False)
 @json_option
 @place_options
@@ -18,6 +19,9 @@ def sql(query: str | None, as_json: bool) -> None:
 
     A QUERY runs read-only, and -w does not narrow it.
     Start from pgfs.file_history, pgfs.operations and pgfs.savepoints.
+
+    Examples:
+        pgfs sql "select actor, count(*) from pgfs.operations group by 1"
     """
     from pgfs.api import sql
 

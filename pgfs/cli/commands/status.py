@@ -5,14 +5,20 @@ import click
 from pgfs.cli import output
 from pgfs.cli.commands.quota import describe
 from pgfs.cli.options import json_option, open_workspace, place_options
+from pgfs.cli.parsers import Command
 from pgfs.model.reports import Status, spell
 
 
-@click.command()
+@click.command(cls=Command)
 @json_option
 @place_options
 def status(as_json: bool) -> None:
-    """Show the workspace, its mounts and their backlog."""
+    """Show the workspace, its mounts and their backlog.
+
+    Examples:
+        pgfs status
+        pgfs -w work/try-1 status --json
+    """
     from pgfs.api.status import status
 
     report = status(open_workspace())

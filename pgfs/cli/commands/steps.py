@@ -3,15 +3,16 @@ from datetime import datetime
 import click
 import msgspec
 
-from pgfs.cli import output, step_lines
+from pgfs.cli import output, step_lines, values
 from pgfs.cli.options import json_option, limit_option, open_workspace, place, place_options
+from pgfs.cli.parsers import Command
 from pgfs.errors import UsageError
 from pgfs.model.steps import Step
 
 
-@click.command()
-@click.argument("numbers", metavar="[STEP...]", nargs=-1)
-@click.option("--actor", metavar="NAME", help="Only this actor's steps.")
+@click.command(cls=Command)
+@click.argument("numbers", type=values.STEP, metavar="[STEP...]", nargs=-1)
+@click.option("--actor", type=values.ACTOR, metavar="NAME", help="Only this actor's steps.")
 @limit_option
 @click.option("-f", "--follow", is_flag=True, help="Show each as it begins and ends; --json gives JSON lines.")
 @json_option
@@ -20,6 +21,10 @@ def steps(numbers: tuple[str, ...], actor: str | None, limit: int | None, follow
     """List the runs and tool calls, oldest first.
 
     With numbers, show all that the journal holds of those.
+
+    Examples:
+        pgfs steps -n 20
+        pgfs steps 42
     """
     from pgfs.api import steps as service
 

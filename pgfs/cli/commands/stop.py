@@ -2,10 +2,11 @@ import click
 
 from pgfs.cli import output, processes
 from pgfs.cli.options import json_option, open_workspace, place_options
+from pgfs.cli.parsers import Command
 
 
-@click.command()
-@click.argument("pids", metavar="[PID]...", nargs=-1, type=int)
+@click.command(cls=Command)
+@click.argument("pids", metavar="[PID...]", nargs=-1, type=int)
 @click.option("--service", "services", metavar="N", multiple=True, type=int, help="All processes of that service.")
 @click.option("--all", "everything", is_flag=True, help="All processes and services.")
 @json_option
@@ -14,6 +15,10 @@ def stop(pids: tuple[int, ...], services: tuple[int, ...], everything: bool, as_
     """Kill processes in the sandbox, with their descendants.
 
     A service that they belong to is not started again.
+
+    Examples:
+        pgfs stop 17
+        pgfs stop --all
     """
     from pgfs.api import sandboxing
 

@@ -1,19 +1,23 @@
 import click
 
-from pgfs.cli import output
+from pgfs.cli import output, values
 from pgfs.cli.options import json_option, open_workspace, place_options
+from pgfs.cli.parsers import Group
 from pgfs.errors import UsageError
 from pgfs.model.tokens import Access, Token
 
 _VERBS = {"read": "read", "write": "write to", "admin": "administer"}
 
 
-@click.group()
+@click.group(cls=Group)
 @place_options
 def token() -> None:
     """Let others read, write or administer a workspace.
 
     A token is a PostgreSQL role. The database holds it to its workspace, in mounts, commands and SQL alike.
+
+    Examples:
+        pgfs token create ci --read
     """
 
 
@@ -29,7 +33,11 @@ def token() -> None:
 def create(
     name: str | None, read: bool, write: bool, admin: bool, expires: str | None, role: str | None, as_json: bool
 ) -> None:
-    """Make a token, and print its DSN this once."""
+    """Make a token, and print its DSN this once.
+
+    Examples:
+        pgfs token create ci --read --expires 30d
+    """
     from pgfs.api import tenants
 
     flags: dict[Access, bool] = {"read": read, "write": write, "admin": admin}
@@ -53,7 +61,11 @@ def create(
 @json_option
 @place_options
 def list_(as_json: bool) -> None:
-    """List the workspace's tokens, oldest first."""
+    """List the workspace's tokens, oldest first.
+
+    Examples:
+        pgfs token list
+    """
     from pgfs.api import tenants
 
     found = tenants.tokens(open_workspace())
@@ -67,12 +79,16 @@ def list_(as_json: bool) -> None:
 
 
 @token.command()
-@click.argument("name")
+@click.argument("name", type=values.TOKEN)
 @click.option("--dry-run", is_flag=True, help="Say what would be revoked, and revoke nothing.")
 @json_option
 @place_options
 def revoke(name: str, dry_run: bool, as_json: bool) -> None:
-    """End a token and its sessions. What it wrote stays."""
+    """End a token and its sessions. What it wrote stays.
+
+    Examples:
+        pgfs token revoke ci
+    """
     from pgfs.api import tenants
 
     revoked = tenants.revoke_token(open_workspace(), name, dry_run=dry_run)

@@ -2,9 +2,10 @@ import click
 
 from pgfs.cli import output
 from pgfs.cli.options import json_option, open_server, open_workspace, place_options
+from pgfs.cli.parsers import Command
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("kind", type=click.Choice(["branch", "workspace"]))
 @click.argument("name", required=False)
 @click.option("--as", "new_name", metavar="NAME", help="Another name for it, if its own is taken.")
@@ -14,6 +15,10 @@ def undelete(kind: str, name: str | None, new_name: str | None, as_json: bool) -
     """Bring back a deleted branch or workspace.
 
     Without a name, list those that can be. For a deleted file, see `pgfs log --deleted`.
+
+    Examples:
+        pgfs undelete branch
+        pgfs undelete branch try-1
     """
     from pgfs.api import deleting
 

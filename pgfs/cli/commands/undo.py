@@ -2,10 +2,11 @@ import click
 
 from pgfs.cli import edits
 from pgfs.cli.options import open_workspace, place_options
+from pgfs.cli.parsers import Command
 from pgfs.model.edits import Inverses
 
 
-@click.command()
+@click.command(cls=Command)
 @edits.inverse_options
 @edits.side_options
 @edits.edit_options
@@ -17,6 +18,10 @@ def undo(
 
     Repeat it to go further back. What was written since then stays; if that conflicts, the
     paths are listed, nothing changes and the status is 3.
+
+    Examples:
+        pgfs undo --dry-run
+        pgfs undo
     """
     prefer = edits.preferred(ours, theirs)
     edits.perform(

@@ -2,12 +2,13 @@ import os
 
 import click
 
-from pgfs.cli import mount_outcomes, output
+from pgfs.cli import mount_outcomes, output, values
 from pgfs.cli.options import json_option, place, place_options
+from pgfs.cli.parsers import Command
 
 
-@click.command()
-@click.argument("target", metavar="[DIR]", required=False)
+@click.command(cls=Command)
+@click.argument("target", type=values.DIR, metavar="[DIR]", required=False)
 @click.option("--all", "everything", is_flag=True, help="Every mount, until the next pgfs mount --all.")
 @click.option("--force", is_flag=True, help="Even if it is in use or the database is away. No write is lost.")
 @json_option
@@ -16,6 +17,10 @@ def unmount(target: str | None, everything: bool, force: bool, as_json: bool) ->
     """Commit everything, then unmount.
 
     pgfs mount --all does not bring back a DIR that was unmounted by name.
+
+    Examples:
+        pgfs unmount ~/work
+        pgfs unmount --all
     """
     from pgfs.api import locating, mounting, remounting
 

@@ -2,13 +2,18 @@ import click
 
 from pgfs.cli import output
 from pgfs.cli.options import json_option, open_server, place_options
+from pgfs.cli.parsers import Command
 
 
-@click.command()
+@click.command(cls=Command)
 @json_option
 @place_options
 def workspaces(as_json: bool) -> None:
-    """List the workspaces on the server."""
+    """List the workspaces on the server.
+
+    Examples:
+        pgfs workspaces
+    """
     from pgfs.api.status import summaries
 
     found = summaries(open_server())

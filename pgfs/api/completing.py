@@ -1,0 +1,68 @@
+"""Finishes a name or a ref that is being typed. It only reads: no server is started, and none is migrated."""
+
+import asyncio
+from typing import get_args
+
+from pgfs.api import locating
+from pgfs.api.connection import chosen_dsn
+from pgfs.daemon.client import Daemon
+from pgfs.store import listings
+from pgfs.store.database import Database
+from pgfs.store.server import PrivateServer
+
+Names = dict[str, str | None]
+"""Each with a few words about it."""
+
+_STEP = "step:"
+
+
+def names(kind: str, start: str, directory: str = ".", workspace: str | None = None, dsn: str | None = None) -> Names:
+    """`kind` is ref, workspace, or one of listings.Kind. The caller bounds the time."""
+    location = None if dsn and workspace else locating.locate(locating.absolute(directory))
+    if location and not dsn:
+        record = location.record
+        daemon = Daemon.reach(record) if record.server else None  # only for its password, since it may be stuck
+        server = locating.dsn_of(record, daemon, None)
+    else:
+        server = chosen_dsn(dsn)
+    branch = workspace or (str(location.record.branch) if location else None)
+    if (server is None and not PrivateServer().exists()) or (branch is None and kind != "workspace"):
+        return {}
+
+    async def look() -> Names:
+        database = Database(server or PrivateServer().dsn())
+        try:
+            return await _names(database, branch or "", kind, start)
+        finally:
+            await database.close()
+
+    return asyncio.run(look())
+
+
+async def _names(database: Database, branch: str, kind: str, start: str) -> Names:
+    if kind == "workspace":
+        workspace, slash, rest = start.partition("/")
+        if not slash:
+            return await listings.workspaces(database, start)
+        return _after(f"{workspace}/", await listings.in_branch(database, workspace, "branch", rest))
+    if kind == "ref":
+        other, at, rest = start.partition("@")
+        if at:
+            return _after(f"{other}@", await _points(database, f"{branch.partition('/')[0]}/{other}", rest))
+        return await _points(database, branch, start) | await listings.in_branch(database, branch, "branch", start)
+    (listed,) = (each for each in get_args(listings.Kind) if each == kind)
+    return await listings.in_branch(database, branch, listed, start)
+
+
+async def _points(database: Database, branch: str, start: str) -> Names:
+    """Steps are many, so they wait until "st" has been typed."""
+    found = await listings.in_branch(database, branch, "savepoint", start)
+    if "now".startswith(start):
+        found["now"] = None
+    if len(start) > 1 and _STEP.startswith(start[: len(_STEP)]):
+        found |= _after(_STEP, await listings.in_branch(database, branch, "step", start[len(_STEP) :]))
+    return found
+
+
+def _after(prefix: str, found: Names) -> Names:
+    return {prefix + name: about for name, about in found.items()}

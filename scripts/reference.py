@@ -1,0 +1,198 @@
+"""Writes docs/reference.md from the commands themselves: .venv/bin/python scripts/reference.py"""
+
+import re
+import types
+import typing
+from collections.abc import Iterator
+from datetime import datetime
+from pathlib import Path
+
+import click
+import msgspec
+
+from pgfs.cli import group
+from pgfs.cli.parsers import Command
+from pgfs.model import (
+    backups,
+    health,
+    hooks,
+    log,
+    matches,
+    measurements,
+    mounts,
+    objects,
+    purges,
+    reports,
+    retention,
+    sandboxes,
+    steps,
+    tokens,
+    transfers,
+    usage,
+)
+
+PAGE = Path(__file__).parent.parent / "docs/reference.md"
+
+SHAPES = {
+    "init": transfers.Move,
+    "mount": reports.Mounting,
+    "mount --all": list[mounts.MountOutcome],
+    "unmount": reports.Unmounting,
+    "unmount --all": list[mounts.MountOutcome],
+    "eject": transfers.Move,
+    "status": reports.Status,
+    "workspaces": list[reports.WorkspaceSummary],
+    "savepoint": reports.Savepoint,
+    "savepoints": list[reports.Savepoint],
+    "rollback": reports.Rollback,
+    **dict.fromkeys(("restore", "undo", "redo", "merge", "revert", "replay"), reports.Edit),
+    "log": list[log.LogEntry],
+    "log --deleted": list[log.Removal],
+    "diff": list[reports.Difference],
+    "ls": list[reports.Entry],
+    "blame": list[log.BlameLine],
+    "grep": list[matches.Match],
+    "hash": transfers.TreeHash,
+    "sql": list[dict[str, typing.Any]],
+    "fork": reports.Fork,
+    "branches": list[reports.BranchSummary],
+    "review": steps.Review,
+    "steps": list[steps.Step],
+    "bisect": steps.Bisection,
+    "effect": reports.Effect,
+    "effects": list[reports.Effect],
+    **dict.fromkeys(("ps", "stop"), list[sandboxes.Process]),
+    **dict.fromkeys(("hooks install", "hooks uninstall"), hooks.HooksChange),
+    "hooks status": list[hooks.Hooks],
+    **dict.fromkeys(("policy show", "policy set"), steps.PolicyText),
+    **dict.fromkeys(("approvals", "decisions"), list[steps.Decision]),
+    "approve": steps.Decision,
+    "import": transfers.Import,
+    "export": transfers.Export,
+    "backup create": backups.Backup,
+    "backup verify": list[backups.Backup],
+    "backup restore": backups.RestoredBackup,
+    "drill": backups.Drill,
+    "drills": list[backups.Drill],
+    "du": usage.Usage,
+    "quota": usage.Quota,
+    "retention": retention.Retention,
+    "gc": retention.Collection,
+    "delete": reports.Deletion,
+    "undelete": list[retention.Deleted],
+    "undelete NAME": msgspec.defstruct("Undeletion", [("kind", str), ("name", str)]),
+    "purge": purges.Purge,
+    "token create": tokens.Token,
+    "token list": list[tokens.Token],
+    "token revoke": tokens.Revocation,
+    "key create": msgspec.defstruct("KeyFile", [("file", str)]),
+    **{f"objects {name}": objects.Objects for name in ("show", "set", "move", "off", "claim")},
+    **{f"server {name}": reports.ServerStatus for name in ("start", "stop", "status")},
+    "server dsn": msgspec.defstruct("ServerDsn", [("dsn", str)]),
+    **{f"service {name}": mounts.Service for name in ("install", "uninstall", "status")},
+    "doctor": list[reports.Finding],
+    "check": reports.Check,
+    "health": health.Health,
+    "metrics": list[
+        msgspec.defstruct(
+            "MountMetrics",
+            [("path", str), ("workspace", str), ("branch", str), ("measurements", measurements.Measurements | None)],
+        )
+    ],
+}
+"""What --json prints. A last word that is not the command's own is the argument that changes the shape."""
+
+_PLAIN = {str: "text", int: "integer", float: "number", bool: "boolean", datetime: "time", typing.Any: "any"}
+_HEAD = """\
+# Command reference
+
+`scripts/reference.py` writes this page from the commands' help. [Commands](commands.md) has what they all share.
+"""
+
+
+def commands(parent: click.Context | None = None) -> Iterator[tuple[str, click.Context]]:
+    """Each that help lists, by its words after pgfs."""
+    parent = parent or click.Context(group.pgfs, info_name="pgfs")
+    for name in parent.command.list_commands(parent) if isinstance(parent.command, click.Group) else ():
+        if not (command := parent.command.get_command(parent, name)).hidden:
+            context = click.Context(command, parent, name)
+            yield context.command_path.removeprefix("pgfs "), context
+            yield from commands(context)
+
+
+def structs(shape: object) -> dict[str, type[msgspec.Struct]]:
+    """All that it is made of, by name."""
+    if isinstance(shape, type) and issubclass(shape, msgspec.Struct):
+        found, parts = {shape.__name__: shape}, [field.type for field in msgspec.structs.fields(shape)]
+    else:
+        found, parts = {}, typing.get_args(shape)
+    for part in parts:
+        found |= structs(part)
+    return found
+
+
+def page() -> str:
+    found = dict(commands())
+    blocks = [_HEAD.rstrip()]
+    index = [(title, ", ".join(f"[`{n}`](#{n})" for n in names)) for title, names in group.COMMANDS.items()]
+    blocks.append(_table(("Task", "Commands"), index))
+    for title, names in group.COMMANDS.items():
+        blocks.append(f"## {title}")
+        for name, context in found.items():
+            if name.split()[0] in names:
+                blocks += _section(name, context)
+    blocks += ["## JSON shapes", "Every field is always there. One with a `?` may be null."]
+    for name, struct in sorted(structs(tuple[*SHAPES.values()]).items()):
+        fields = (f"`{field.encode_name}` {_spelled(field.type)}" for field in msgspec.structs.fields(struct))
+        blocks.append(f'<a id="json-{name.lower()}"></a>**{name}**: {"; ".join(fields)}')
+    return "\n\n".join(blocks) + "\n"
+
+
+def _section(name: str, context: click.Context) -> Iterator[str]:
+    command: Command = context.command
+    yield f"{'#' * (2 + len(name.split()))} {name}"
+    is_group = isinstance(command, click.Group)
+    if not is_group:
+        yield f"`{' '.join([context.command_path, *filter(None, command.collect_usage_pieces(context)[1:])])}`"
+    yield from (_escaped(paragraph) for paragraph in command.help.split("\n\n"))
+    if is_group:
+        return
+    if options := [(f"`{names}`", _escaped(text)) for names, text in command.own_options(context) if names != "--json"]:
+        yield _table(("Option", "Effect"), options)
+    shapes = [
+        _spelled(shape) + (f" with `{key.split()[-1]}`" if key != name else "")
+        for key, shape in SHAPES.items()
+        if name in (key, key.rpartition(" ")[0])
+    ]
+    if shapes:
+        yield f"`--json` prints: {'; '.join(shapes)}."
+    yield "\n".join(["```sh", *command.examples, "```"])
+
+
+def _spelled(kind: object) -> str:
+    origin, parts = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (types.UnionType, typing.Union):
+        return " or ".join(_spelled(part) for part in parts if part is not types.NoneType) + "?" * (
+            types.NoneType in parts
+        )
+    if origin is typing.Literal:
+        return " or ".join(f'"{part}"' for part in parts)
+    if origin in (list, tuple):
+        return f"array of {_spelled(parts[0])}"
+    if origin is dict:
+        return f"object of {_spelled(parts[1])}"
+    return _PLAIN.get(kind) or f"[{kind.__name__}](#json-{kind.__name__.lower()})"
+
+
+def _escaped(text: str) -> str:
+    """Outside backticks."""
+    return re.sub(r"`[^`]*`|[~*<]", lambda match: match[0] if match[0][0] == "`" else f"\\{match[0]}", text)
+
+
+def _table(header: tuple[str, str], rows: list[tuple[str, str]]) -> str:
+    lines = ["| " + " | ".join(cell.replace("|", "\\|") for cell in row) + " |" for row in (header, *rows)]
+    return "\n".join([lines[0], "|---|---|", *lines[1:]])
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
