@@ -144,7 +144,7 @@ def page() -> str:
     blocks += ["## JSON shapes", "Every field is always there. One with a `?` may be null."]
     for name, struct in sorted(structs(tuple[*SHAPES.values()]).items()):
         fields = (f"`{field.encode_name}` {_spelled(field.type)}" for field in msgspec.structs.fields(struct))
-        blocks.append(f'<a id="json-{name.lower()}"></a>**{name}**: {"; ".join(fields)}')
+        blocks += [f"### {name} object", "; ".join(fields)]
     return "\n\n".join(blocks) + "\n"
 
 
@@ -166,7 +166,7 @@ def _section(name: str, context: click.Context) -> Iterator[str]:
     ]
     if shapes:
         yield f"`--json` prints: {'; '.join(shapes)}."
-    yield "\n".join(["```sh", *command.examples, "```"])
+    yield "\n".join(["Examples:", "", *(f"- `{example}`" for example in command.examples)])
 
 
 def _spelled(kind: object) -> str:
@@ -181,7 +181,7 @@ def _spelled(kind: object) -> str:
         return f"array of {_spelled(parts[0])}"
     if origin is dict:
         return f"object of {_spelled(parts[1])}"
-    return _PLAIN.get(kind) or f"[{kind.__name__}](#json-{kind.__name__.lower()})"
+    return _PLAIN.get(kind) or f"[{kind.__name__}](#{kind.__name__.lower()}-object)"
 
 
 def _escaped(text: str) -> str:
