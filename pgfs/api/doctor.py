@@ -69,9 +69,9 @@ def _database(given: str | None) -> Iterator[Finding]:
     if dsn is None:
         server = PrivateServer()
         state = server.status()
-        programs, major = binaries.find(int(state.version) if state.version else None)
+        programs, major = binaries.find(int(state.postgresql) if state.postgresql else None)
         yield Finding("PostgreSQL", True, f"version {major} in {programs}")
-        idle = "stopped; any command starts it" if state.version else "the first mount creates it"
+        idle = "stopped; any command starts it" if state.postgresql else "the first mount creates it"
         yield Finding("private server", True, f"running, pid {state.pid}" if state.running else idle)
         dsn = server.dsn() if state.running else None
     if dsn:

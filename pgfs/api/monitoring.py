@@ -80,7 +80,7 @@ def _judge(record: Record, measured: Measurements, most_lag: float) -> _Verdict:
     log, load = f"read {record.log}", "look for locks and load in pg_stat_activity"
     if backlog.problem:
         return "failing", backlog.problem, log
-    if share and share.is_rejoining:
+    if share and share.rejoining:
         return "rejoining", f"Another writer took over {record.branch}, and this mount has yet to return to it.", log
     if backlog.seconds > most_lag:
         cause = f"The oldest of {backlog.operations:,} queued operations has waited for {backlog.seconds:.1f} seconds."

@@ -50,7 +50,7 @@ class Share(msgspec.Struct):
     """For how long requests have now been waiting for it."""
     stale_seconds: float
     """Since the mount last knew that it had all that others had committed."""
-    is_rejoining: bool
+    rejoining: bool
     rescues: int
 
 

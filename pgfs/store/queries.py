@@ -73,9 +73,20 @@ async def _run(connection: Connection, query: str, as_json: bool) -> Table:
 
 def _spelled_by_server(query: str, columns: Sequence[asyncpg.Attribute], as_json: bool) -> str:
     names = [f"c{number}" for number in range(len(columns))]
-    selected = (
-        name if column.type.name in _PLAIN_TYPES else f"to_json({name})" if as_json else f"{name}::text"
-        for name, column in zip(names, columns, strict=True)
-    )
+    selected = (_spelled(name, column.type.name, as_json) for name, column in zip(names, columns, strict=True))
     inner = re.sub(r";(?:[;\s]|--[^\n']*$)*\Z", "", query, flags=re.MULTILINE)
     return f"select {', '.join(selected)} from ({inner}\n) given({', '.join(names)})"
+
+
+def _spelled(column: str, kind: str, as_json: bool) -> str:
+    if kind in _PLAIN_TYPES:
+        return column
+    if not as_json:
+        return f"{column}::text"
+    if kind != "timestamptz":
+        return f"to_json({column})"
+    # In UTC, like every other command's times. One that RFC 3339 cannot spell stays as it is.
+    return f"""
+        case when {column} >= '0001-01-01Z' and {column} < '10000-01-01Z'
+             then to_json((to_json({column} at time zone 'UTC') #>> '{{}}') || 'Z') else to_json({column}) end
+    """

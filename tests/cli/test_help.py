@@ -93,7 +93,7 @@ def test_a_json_field_has_the_form_that_its_name_promises():
                 assert field.type in (datetime, datetime | None), (struct, field.name)
             if field.name in ("version", "before", "base", "source"):
                 assert field.type in (str, str | None), (struct, field.name)
-            if field.name in ("size", "bytes", "step", "pid", "exit_status") and struct.__name__ != "Bisection":
+            if field.name in ("size", "bytes", "step", "pid", "exit_status"):
                 assert field.type in (int, int | None), (struct, field.name)
             assert not field.name.startswith(("is_", "was_")), (struct, field.name)
 

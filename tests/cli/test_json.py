@@ -45,7 +45,8 @@ def test_each_report_has_its_shape_and_its_values_their_forms(new_machine):
 
     def report(shape, *words, cwd=scratch / "work/d", status=0):
         command = [word for word in shape.split() if word != "NAME"]
-        done = new_machine.run(*command, "--json", *words, cwd=cwd, status=status, env={"TZ": "Asia/Tokyo"})
+        zone = {"env": {"TZ": "Asia/Tokyo"}} if shape in ("savepoint", "token create", "ls", "sql", "log") else {}
+        done = new_machine.run(*command, "--json", *words, cwd=cwd, status=status, **zone)
         printed = json.loads(done.stdout)
         assert json.loads(msgspec.json.encode(msgspec.json.decode(done.stdout, type=SHAPES[shape]))) == printed, shape
         check_forms(printed)

@@ -8,6 +8,7 @@ from pgfs.cli.options import json_option, open_server, place_options
 from pgfs.cli.parsers import Command
 
 _LARGEST_SAFE_NUMBER = 2**53
+_VERSIONS = ("version", "base", "source")
 
 
 @click.command(cls=Command)
@@ -52,7 +53,7 @@ def _json(value: object, name: str, kind: str) -> object:
     """Versions, and integers that a JSON reader would round, become strings."""
     if isinstance(value, str) and kind in ("json", "jsonb"):
         return msgspec.Raw(value)
-    if isinstance(value, int) and (abs(value) > _LARGEST_SAFE_NUMBER or (name, kind) == ("version", "int8")):
+    if isinstance(value, int) and (abs(value) > _LARGEST_SAFE_NUMBER or (name in _VERSIONS and kind == "int8")):
         return str(value)
     return _text(value) if isinstance(value, bytes) else value
 
