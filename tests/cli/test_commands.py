@@ -209,6 +209,8 @@ def test_sql_as_json(mount):
     assert mount.sql(query, env={"TZ": "UTC"}) == [
         {"sum": 3, "max": "14645-06-30T15:06:40+00:00", "i": "1 mon", "r": {"f1": 1, "f2": "x"}}
     ]
+    times = "select '2026-12-25 14:03:07.5+01'::timestamptz t, null::timestamptz n, 7::bigint base"
+    assert mount.sql(times, env={"TZ": "Asia/Tokyo"}) == [{"t": "2026-12-25T13:03:07.5Z", "n": None, "base": "7"}]
     assert mount.run("sql", "select int4range(1, 2) r, '1e999'::json j").stdout.split() == ["r", "j", "[1,2)", "1e999"]
 
 

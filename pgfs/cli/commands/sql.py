@@ -8,7 +8,7 @@ from pgfs.cli.options import json_option, open_server, place_options
 from pgfs.cli.parsers import Command
 
 _LARGEST_SAFE_NUMBER = 2**53
-_VERSIONS = ("version", "base", "source")
+_VERSIONS = ("version", "via_version", "base", "source")
 
 
 @click.command(cls=Command)
