@@ -59,7 +59,7 @@ def revert(
 
     First it calls `show` with the effects whose inverses it will run, and runs those. `exclude` holds globs.
     """
-    from pgfs.policy.bounds import Globs
+    from pgfs.policy.globs import Globs
 
     if bool(numbers) == (actor is not None):
         raise UsageError("A revert takes either steps or an actor.", "give --step N or --actor NAME")

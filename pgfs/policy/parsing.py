@@ -4,7 +4,7 @@ import codecs
 import difflib
 import re
 import tomllib
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from importlib.resources import files
 from typing import Any, get_args
 
@@ -22,25 +22,18 @@ from pgfs.model.policy import (
     Rule,
     Scope,
 )
-from pgfs.policy.bounds import CommandPattern, Globs, check_glob
+from pgfs.policy.globs import Globs
+from pgfs.policy.patterns import CommandPattern, check_glob
+from pgfs.policy.toml_lines import Place, line_of
 
 LARGEST = 256 * 1024
 
-_Place = tuple[str | int, ...]
-"""Keys and indexes, from the top of the document."""
 
-_TOKEN = re.compile(
-    r'''\s+ | \#[^\n]*
-    | (?P<token> """(?:\\.|[^\\])*?"{3,5} | \'\'\'.*?'{3,5} | "(?:\\.|[^"\\])*" | '[^']*'
-               | \d{4}-\d\d-\d\d[ ]\d\d:[^\s,\]}\#]* | [\[\]{}=,] | [^\s\[\]{}=,"'\#]+ )''',
-    re.VERBOSE | re.DOTALL,
-)
-
-_Reader = Callable[[object, _Place], Any]
+_Reader = Callable[[object, Place], Any]
 
 
 class _Fault(Exception):
-    def __init__(self, place: _Place, cause: str, hint: str) -> None:
+    def __init__(self, place: Place, cause: str, hint: str) -> None:
         self.place, self.cause, self.hint = place, cause, hint
 
 
@@ -80,7 +73,7 @@ def parse(content: bytes, source: str) -> Policy:
     try:
         return _policy(document)
     except _Fault as fault:
-        raise _refusal(source, _line_of(text, fault.place), fault.cause, fault.hint) from None
+        raise _refusal(source, line_of(text, fault.place), fault.cause, fault.hint) from None
 
 
 def _refusal(source: str, line: int, cause: str, hint: str) -> UsageError:
@@ -109,11 +102,11 @@ def _syntax_refusal(source: str, text: str, message: str) -> UsageError:
     return _refusal(source, number, f"{cause[:1].lower()}{cause[1:]}, in {shown!r}", hint)
 
 
-def _name(place: _Place) -> str:
+def _name(place: Place) -> str:
     return next(part for part in reversed(place) if isinstance(part, str))
 
 
-def _wrong(value: object, place: _Place, expected: str, example: str) -> _Fault:
+def _wrong(value: object, place: Place, expected: str, example: str) -> _Fault:
     kinds: dict[type, str] = {list: "a list", dict: "a table", bool: str(value is True).lower(), str: repr(value)[:60]}
     given = kinds.get(type(value)) or str(value)[:60]
     return _Fault(place, f"{_name(place)} must be {expected}, not {given}", f"write it like {example}")
@@ -124,20 +117,20 @@ def _suggestion(word: str, choices: Collection[str]) -> str:
     return f"did you mean {close[0]}?" if close else f"use one of {', '.join(choices)}"
 
 
-def _checked(check: Callable[[str], Any], text: str, place: _Place) -> Any:
+def _checked(check: Callable[[str], Any], text: str, place: Place) -> Any:
     try:
         return check(text)
     except UsageError as error:
         raise _Fault(place, error.cause[:1].lower() + error.cause[1:].removesuffix("."), error.hint) from None
 
 
-def _flag(value: object, place: _Place) -> bool:
+def _flag(value: object, place: Place) -> bool:
     if not isinstance(value, bool):
         raise _wrong(value, place, "true or false", f"{_name(place)} = true")
     return value
 
 
-def _text(value: object, place: _Place) -> str:
+def _text(value: object, place: Place) -> str:
     if not isinstance(value, str):
         raise _wrong(value, place, "text in quotes", f'{_name(place)} = "..."')
     if not value.strip() or "\0" in value:
@@ -149,7 +142,7 @@ def _is_off(value: object) -> bool:
     return value is False or (isinstance(value, str) and value.strip().lower() == "off")
 
 
-def _count(value: object, place: _Place) -> int:
+def _count(value: object, place: Place) -> int:
     if _is_off(value):
         return 0
     if type(value) is not int or not 0 <= value < 2**31:
@@ -157,7 +150,7 @@ def _count(value: object, place: _Place) -> int:
     return value
 
 
-def _interval(value: object, place: _Place) -> float:
+def _interval(value: object, place: Place) -> float:
     if _is_off(value):
         return 0
     if isinstance(value, str):
@@ -167,13 +160,13 @@ def _interval(value: object, place: _Place) -> float:
     return value
 
 
-def _period(value: object, place: _Place) -> float:
+def _period(value: object, place: Place) -> float:
     if not (length := _interval(value, place)):
         raise _Fault(place, f"{_name(place)} cannot be 0 or off", 'give a duration such as "90s"')
     return length
 
 
-def _wait(value: object, place: _Place) -> float:
+def _wait(value: object, place: Place) -> float:
     # "off" could mean never to wait, or to wait for ever.
     if _is_off(value) or (length := _interval(value, place)) > LONGEST_WAIT:
         longest = f"{LONGEST_WAIT // 60}m"
@@ -182,7 +175,7 @@ def _wait(value: object, place: _Place) -> float:
 
 
 def _one_of(choices: Collection[str]) -> _Reader:
-    def read(value: object, place: _Place) -> str:
+    def read(value: object, place: Place) -> str:
         word = _text(value, place).strip().lower().replace("_", "-")
         if word not in choices:
             raise _Fault(place, f"{_name(place)} cannot be {value!r}", _suggestion(word, choices))
@@ -192,7 +185,7 @@ def _one_of(choices: Collection[str]) -> _Reader:
 
 
 def _several(read_one: _Reader) -> _Reader:
-    def read(value: object, place: _Place) -> tuple[object, ...]:
+    def read(value: object, place: Place) -> tuple[object, ...]:
         if isinstance(value, list):
             return tuple(read_one(item, (*place, index)) for index, item in enumerate(value))
         return (read_one(value, place),)
@@ -201,7 +194,7 @@ def _several(read_one: _Reader) -> _Reader:
 
 
 def _patterns(check: Callable[[str], object]) -> _Reader:
-    def read(value: object, place: _Place) -> str:
+    def read(value: object, place: Place) -> str:
         pattern = _text(value, place)
         _checked(check, pattern, place)
         return pattern
@@ -209,7 +202,7 @@ def _patterns(check: Callable[[str], object]) -> _Reader:
     return _several(read)
 
 
-def _table(value: object, place: _Place, readers: Mapping[str, _Reader]) -> dict[str, Any]:
+def _table(value: object, place: Place, readers: Mapping[str, _Reader]) -> dict[str, Any]:
     if not isinstance(value, dict):
         header = f"[[{_name(place)}]]" if readers in (_RULE, _SCOPE) else f"[{_name(place)}]"
         raise _wrong(value, place, "a table", f"{header}, with its keys on the lines below")
@@ -233,7 +226,7 @@ def _hint_for_unknown(key: str, readers: Mapping[str, _Reader]) -> str:
     return _suggestion(key, readers)
 
 
-def _rule(value: object, place: _Place) -> Rule:
+def _rule(value: object, place: Place) -> Rule:
     fields = _table(value, place, _RULE)
     conditions = {key: fields[key] for key in ("command", "text", "tool", "path", "actor") if key in fields}
     if not conditions:
@@ -249,14 +242,14 @@ def _rule(value: object, place: _Place) -> Rule:
     return Rule(**fields)
 
 
-def _scope(value: object, place: _Place) -> Scope:
+def _scope(value: object, place: Place) -> Scope:
     fields = _table(value, place, _SCOPE)
     if not fields.get("actor") or "paths" not in fields:
         raise _Fault(place, "a scope needs both actor and paths", 'write actor = "NAME" and paths = ["/src/"]')
     return Scope(**fields)
 
 
-def _checks(value: object, place: _Place) -> dict[str, str]:
+def _checks(value: object, place: Place) -> dict[str, str]:
     if not isinstance(value, dict):
         raise _wrong(value, place, "a table", '[review.checks], with tests = "pytest" below')
     seen: set[str] = set()
@@ -326,89 +319,3 @@ _HOMES = {
     "below [savepoints]": _SAVEPOINTS,
     "below [review]": _REVIEW,
 }
-
-
-def _line_of(document: str, place: _Place) -> int:
-    """The document must be valid. For a place that it lacks, the line of the nearest one around it."""
-    lines = _Walk(document).lines
-    while place and place not in lines:
-        place = place[:-1]
-    return lines.get(place, 1)
-
-
-def _tokens(document: str) -> Iterator[tuple[str, int]]:
-    line = 1
-    for match in _TOKEN.finditer(document):
-        if match["token"]:
-            yield match["token"], line
-        line += match[0].count("\n")
-
-
-class _Walk:
-    """Finds the line of each key and value, which tomllib does not tell."""
-
-    def __init__(self, document: str) -> None:
-        self.lines: dict[_Place, int] = {}
-        self._last_index: dict[_Place, int] = {}
-        self._tokens = _tokens(document)
-        self._token, self._line = "", 1
-        self._advance()
-        table: _Place = ()
-        while self._token:
-            if self._token == "[":
-                table = self._header()
-            else:
-                self._pair(table)
-
-    def _advance(self) -> None:
-        self._token, self._line = next(self._tokens, ("", self._line))
-
-    def _skip(self, token: str) -> bool:
-        found = self._token == token
-        if found:
-            self._advance()
-        return found
-
-    def _key(self, table: _Place, end: str) -> _Place:
-        spelled, line = "", self._line
-        while self._token and not self._skip(end):
-            spelled += self._token
-            self._advance()
-        nested = tomllib.loads(f"{spelled} = 0")
-        while nested:
-            if table in self._last_index:
-                table = (*table, self._last_index[table])
-            ((name, nested),) = nested.items()
-            table = (*table, name)
-            self.lines.setdefault(table, line)
-        return table
-
-    def _header(self) -> _Place:
-        line = self._line
-        self._advance()
-        is_array = self._skip("[")
-        table = self._key((), "]")
-        if is_array:
-            self._advance()
-            self._last_index[table] = self._last_index.get(table, -1) + 1
-            table = (*table, self._last_index[table])
-            self.lines[table] = line
-        return table
-
-    def _pair(self, table: _Place) -> None:
-        self._value(self._key(table, "="))
-
-    def _value(self, place: _Place) -> None:
-        self.lines.setdefault(place, self._line)
-        if self._skip("["):
-            index = 0
-            while self._token and not self._skip("]"):
-                self._value((*place, index))
-                self._skip(",")
-                index += 1
-        elif self._skip("{"):
-            while self._token and not self._skip("}"):
-                self._pair(place)
-                self._skip(",")
-        else:
-            self._advance()

@@ -12,7 +12,7 @@ from pgfs.model import paths
 from pgfs.model.ranges import Ranges
 from pgfs.model.retention import Retention
 from pgfs.model.versions import View, first_version, segment_of
-from pgfs.policy.bounds import Globs
+from pgfs.policy.globs import Globs
 from pgfs.store.database import Connection, Database, Row
 from pgfs.store.deleting import SCRATCH
 from pgfs.upkeep import merges

@@ -9,7 +9,8 @@ from collections.abc import Callable
 from pgfs.model import paths
 from pgfs.model.operations import Caller, Operation
 from pgfs.model.policy import Policy
-from pgfs.policy.bounds import Bounds, Globs
+from pgfs.policy.bounds import Bounds
+from pgfs.policy.globs import Globs
 from pgfs.vfs.waiting import refusal
 
 _GRACE_SECONDS = 300

@@ -2,7 +2,8 @@ import pytest
 
 from pgfs.errors import UsageError
 from pgfs.model.policy import Policy, Scope
-from pgfs.policy.bounds import Bounds, Globs
+from pgfs.policy.bounds import Bounds
+from pgfs.policy.globs import Globs
 
 
 @pytest.mark.parametrize(
