@@ -17,7 +17,7 @@ from pgfs.fuse.entries import PAGE, absence, entry_of, past_entry_of
 from pgfs.model.limits import MAX_NAME_BYTES, PAST_DIRECTORY
 from pgfs.model.operations import ROOT, Attributes
 from pgfs.vfs.filesystem import Filesystem
-from pgfs.vfs.metadata import Wanted, get_xattr, xattrs_of
+from pgfs.vfs.metadata import Wanted, get_xattr
 from pgfs.vfs.namespace import Found
 from pgfs.vfs.numbers import FIRST_PAST
 from pgfs.vfs.past.requests import REF_DIRECTORIES, Past
@@ -239,7 +239,7 @@ class Operations(pyfuse3.Operations):
 
     @_answering
     async def listxattr(self, inode: int, ctx: RequestContext) -> Sequence[bytes]:
-        names = xattrs_of(await self._any_attributes(inode))
+        names = (await self._any_attributes(inode)).xattrs_by_name()
         return [name for name in names if ctx.uid == 0 or not name.startswith(b"trusted.")]
 
     @_answering

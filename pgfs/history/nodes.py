@@ -43,14 +43,9 @@ Tree = dict[bytes, Node]
 """By path, parents first."""
 
 
-def extended_attributes(a: Attributes) -> dict[bytes, bytes]:
-    packed = a.xattrs or []
-    return dict(zip(packed[::2], packed[1::2], strict=True))
-
-
 def have_same_attributes(a: Attributes, b: Attributes) -> bool:
     """Times do not count."""
-    return (a.mode, a.uid, a.gid, extended_attributes(a)) == (b.mode, b.uid, b.gid, extended_attributes(b))
+    return (a.mode, a.uid, a.gid, a.xattrs_by_name()) == (b.mode, b.uid, b.gid, b.xattrs_by_name())
 
 
 class Contents:

@@ -12,3 +12,8 @@ LAYER_DIRECTORY = b".pgfs-layer"
 LAYER = "/" + LAYER_DIRECTORY.decode()
 LAYER_FILES = LAYER + "/files"
 """What shows over the host's root. Beside it is overlayfs's own directory."""
+MAX_XATTR_BYTES = 128 << 10
+"""For all names and values of one inode."""
+MAX_XATTR_LIST_BYTES = MAX_XATTR_VALUE_BYTES = 64 << 10  # the kernel passes no more
+XATTR_NAMESPACES = (b"user.", b"trusted.", b"security.")
+"""An ACL would be stored but not enforced. Refused, programs fall back to the mode."""

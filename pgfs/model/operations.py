@@ -1,6 +1,7 @@
 """What a mount hands to the database. These are also the records of the spool, so only append fields."""
 
 import stat
+from collections.abc import Iterable
 from typing import Literal
 
 import msgspec
@@ -36,11 +37,20 @@ class Attributes(msgspec.Struct, frozen=True, array_like=True, gc=False):
     ctime_ns: int
     target: bytes | None = None
     xattrs: list[bytes] | None = None
+    """Names and values in turn."""
 
     @classmethod
     def new(cls, mode: int, uid: int, gid: int, rdev: int = 0, target: bytes | None = None) -> "Attributes":
         nlink, size = (2, 4096) if stat.S_ISDIR(mode) else (1, len(target or b""))
         return cls(mode, uid, gid, nlink, size, 0, 0, rdev, *file_time() * 3, target)
+
+    def xattrs_by_name(self) -> dict[bytes, bytes]:
+        return dict(zip(self.xattrs[::2], self.xattrs[1::2], strict=True)) if self.xattrs else {}
+
+
+def flat_xattrs(pairs: Iterable[tuple[bytes, bytes]]) -> list[bytes] | None:
+    """As Attributes holds them."""
+    return [part for pair in pairs for part in pair] or None
 
 
 class Caller(msgspec.Struct, frozen=True, array_like=True, gc=False):

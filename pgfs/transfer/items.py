@@ -4,13 +4,12 @@ import os
 import stat
 from typing import NamedTuple
 
-from pgfs.model import paths
+from pgfs.model import limits, paths
 from pgfs.model.clock import NANOSECONDS
 from pgfs.model.operations import Attributes
 from pgfs.model.transfers import Omission, Show, amount
 from pgfs.store.bodies import Body
 
-_MOST_XATTR_BYTES, _MOST_XATTR_PART_BYTES = 128 << 10, 64 << 10
 _ENTRIES_PER_LINE = 64
 
 
@@ -57,7 +56,7 @@ class Rights:
         self._tally = tally
         self._uid, self._gid = os.geteuid(), os.getegid()
         self._groups = {self._gid, *os.getgroups()}
-        self._namespaces = (b"user.", b"trusted.", b"security.") if self._uid == 0 else (b"user.",)
+        self._namespaces = limits.XATTR_NAMESPACES if self._uid == 0 else (b"user.",)
 
     def attributes(
         self,
@@ -90,9 +89,10 @@ class Rights:
             elif not name.startswith(self._namespaces) or name in self._namespaces or b"\0" in name:
                 self._tally.omit("an extended attribute that you could not set in a mount", path)
             elif (
-                len(name) > 255
-                or max(len(value), name_bytes + len(name) + 1) > _MOST_XATTR_PART_BYTES
-                or all_bytes + len(name) + len(value) > _MOST_XATTR_BYTES
+                len(name) > limits.MAX_NAME_BYTES
+                or len(value) > limits.MAX_XATTR_VALUE_BYTES
+                or name_bytes + len(name) + 1 > limits.MAX_XATTR_LIST_BYTES
+                or all_bytes + len(name) + len(value) > limits.MAX_XATTR_BYTES
             ):
                 self._tally.omit("an extended attribute beyond the limits", path)
             else:
@@ -119,7 +119,7 @@ def substance(a: Attributes) -> tuple[object, ...]:
 
 
 def xattr_pairs(a: Attributes) -> list[tuple[bytes, bytes]]:
-    return sorted(zip(a.xattrs[::2], a.xattrs[1::2], strict=True)) if a.xattrs else []
+    return sorted(a.xattrs_by_name().items())
 
 
 def depth_first(path: bytes) -> bytes:

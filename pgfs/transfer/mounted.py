@@ -10,7 +10,7 @@ import msgspec
 from pgfs.errors import DamageError
 from pgfs.model import paths
 from pgfs.model.blocks import BLOCK_SIZE
-from pgfs.model.operations import Attributes
+from pgfs.model.operations import Attributes, flat_xattrs
 from pgfs.transfer.cursor import Cursor, reachable
 from pgfs.transfer.directory_reader import READING, xattrs_of
 from pgfs.transfer.stored import Entry, Pieces
@@ -50,7 +50,7 @@ class MountedTree:
             os.chmod(name, stat.S_IMODE(found.st_mode) | needed, dir_fd=directory)
             self.has_changed_modes = True
         target = os.readlink(name, dir_fd=directory) if stat.S_ISLNK(found.st_mode) else None
-        xattrs = [part for pair in xattrs_of(reachable(directory, name)).items() for part in pair]
+        xattrs = flat_xattrs(xattrs_of(reachable(directory, name)).items())
         attributes = Attributes.new(found.st_mode, found.st_uid, found.st_gid, found.st_rdev, target)
         entry = Entry(path, found.st_ino, msgspec.structs.replace(attributes, size=found.st_size, xattrs=xattrs), None)
         if found.st_nlink > 1 and not stat.S_ISDIR(found.st_mode):

@@ -7,18 +7,13 @@ import msgspec
 from msgspec.structs import replace
 
 from pgfs.model.clock import NANOSECONDS, file_time
-from pgfs.model.operations import Attributes, Kind, Operation
+from pgfs.model.limits import MAX_XATTR_BYTES, MAX_XATTR_LIST_BYTES, XATTR_NAMESPACES
+from pgfs.model.operations import Attributes, Kind, Operation, flat_xattrs
 from pgfs.vfs.callers import Credentials
 from pgfs.vfs.files import Files, stamped
 from pgfs.vfs.numbers import refuse_past
 from pgfs.vfs.state import State
 from pgfs.vfs.waiting import refusal
-
-MAX_XATTR_BYTES = 128 << 10
-"""For all names and values of one inode."""
-_MAX_XATTR_LIST_BYTES = 64 << 10  # the kernel cannot list more
-# An ACL would be stored but not enforced. Refused, programs fall back to the mode.
-_XATTR_NAMESPACES = (b"user.", b"trusted.", b"security.")
 
 
 class Wanted(msgspec.Struct):
@@ -67,15 +62,15 @@ class Metadata:
         refuse_past(inode)
         _require_namespace(name)
         self._state.queue.require_writable()
-        xattrs = xattrs_of(self._tree.attributes(inode))
+        xattrs = self._tree.attributes(inode).xattrs_by_name()
         if value is not None:
             xattrs[name] = value
         elif xattrs.pop(name, None) is None:
             raise refusal(errno.ENODATA)
-        flat = [part for pair in sorted(xattrs.items()) for part in pair]
-        if sum(map(len, flat)) > MAX_XATTR_BYTES or sum(len(key) + 1 for key in xattrs) > _MAX_XATTR_LIST_BYTES:
+        flat = flat_xattrs(sorted(xattrs.items()))
+        if sum(map(len, flat or ())) > MAX_XATTR_BYTES or sum(len(key) + 1 for key in xattrs) > MAX_XATTR_LIST_BYTES:
             raise refusal(errno.ENOSPC)
-        new = replace(_changed(self._tree.attributes(inode)), xattrs=flat or None)
+        new = replace(_changed(self._tree.attributes(inode)), xattrs=flat)
         self._record(credentials, "removexattr" if value is None else "setxattr", inode, new)
 
     def _record(self, credentials: Credentials, kind: Kind, inode: int, new: Attributes) -> None:
@@ -83,14 +78,9 @@ class Metadata:
         self._state.record(Operation(kind, caller, inode, path, new, ((inode, new),)))
 
 
-def xattrs_of(attributes: Attributes) -> dict[bytes, bytes]:
-    flat = attributes.xattrs
-    return dict(zip(flat[::2], flat[1::2], strict=True)) if flat else {}
-
-
 def get_xattr(attributes: Attributes, name: bytes) -> bytes | None:
     _require_namespace(name)
-    return xattrs_of(attributes).get(name)
+    return attributes.xattrs_by_name().get(name)
 
 
 def _kind(wanted: Wanted) -> Kind:
@@ -110,7 +100,7 @@ def _changed(attributes: Attributes) -> Attributes:
 
 
 def _require_namespace(name: bytes) -> None:
-    if not name.startswith(_XATTR_NAMESPACES):
+    if not name.startswith(XATTR_NAMESPACES):
         raise refusal(errno.EOPNOTSUPP)
-    if name in _XATTR_NAMESPACES:
+    if name in XATTR_NAMESPACES:
         raise refusal(errno.EINVAL)

@@ -12,7 +12,7 @@ from pgfs.history.merge.drivers import Drivers
 from pgfs.history.merge.items import Item, State
 from pgfs.history.merge.json_values import merge_json
 from pgfs.history.merge.texts import TextMerger
-from pgfs.history.nodes import Node, extended_attributes, have_same_attributes
+from pgfs.history.nodes import Node, have_same_attributes
 from pgfs.history.survey import Survey
 from pgfs.model.edits import Side
 from pgfs.model.operations import Attributes
@@ -130,7 +130,7 @@ class FileMerger:
         b = item.base.node.attributes if item.base else replace(t, xattrs=None, mode=t.mode if ours.is_directory else 0)
         mode = self._value(item, f"mode ({o.mode & 0o7777:o} and {t.mode & 0o7777:o})", b.mode, o.mode, t.mode)
         uid, gid = self._value(item, "owner", (b.uid, b.gid), (o.uid, o.gid), (t.uid, t.gid))
-        old, mine, other = (extended_attributes(a) for a in (b, o, t))
+        old, mine, other = (a.xattrs_by_name() for a in (b, o, t))
         xattrs: list[bytes] = []
         for name in mine | other:
             value = self._value(item, f"attribute {spelled(name)}", old.get(name), mine.get(name), other.get(name))

@@ -10,6 +10,7 @@ from pgfs.history.revert.layout import Spots
 from pgfs.history.revert.lives import Life
 from pgfs.history.revert.states import State, States
 from pgfs.model.limits import LAYER_FILES
+from pgfs.model.operations import flat_xattrs
 from pgfs.model.paths import spelled
 from pgfs.model.reports import Conflict
 
@@ -22,11 +23,10 @@ def uncover_host(spots: Spots, outcomes: dict[Life, State], states: States) -> l
     for life, outcome in outcomes.items():
         stays = life.is_directory and not outcome.node and spots[life]
         if stays and life.path.startswith(LAYER_FILES.encode()) and (node := states.now(life).node):
-            flat = node.attributes.xattrs or []
-            marks = dict(zip(flat[::2], flat[1::2], strict=True))
+            marks = node.attributes.xattrs_by_name()
             if not marks.keys().isdisjoint(REDIRECT):
                 conflicts.append(Conflict(spelled(life.path), "rename", _MOVED))
-            kept = [part for mark in marks.items() if mark[0] not in OPAQUE + REDIRECT for part in mark]
-            attributes = msgspec.structs.replace(node.attributes, xattrs=kept or None)
+            kept = flat_xattrs(mark for mark in marks.items() if mark[0] not in OPAQUE + REDIRECT)
+            attributes = msgspec.structs.replace(node.attributes, xattrs=kept)
             outcomes[life] = State(outcome.spots, dataclasses.replace(node, attributes=attributes))
     return conflicts
