@@ -6,9 +6,9 @@ from typing import NamedTuple
 from pgfs.api.history import History, PathLike
 from pgfs.api.workspace import Workspace
 from pgfs.history import authors, draft_patches, steps
+from pgfs.history.choices import Choice
 from pgfs.history.diff import Comparison
 from pgfs.history.draft import Draft
-from pgfs.history.revert.work import Choice
 from pgfs.model.patches import Patch
 from pgfs.model.reports import Difference
 from pgfs.model.versions import not_in_all, tip_of

@@ -8,10 +8,9 @@ from pgfs.api.steps import checked_limit
 from pgfs.daemon import protocol, registry
 from pgfs.errors import PgfsError, RefusedError, UsageError
 from pgfs.history import decisions as log
-from pgfs.history import policies, reviews, rights
+from pgfs.history import policies, restore, reviews, rights
 from pgfs.history.decisions import Question
 from pgfs.history.draft import Draft
-from pgfs.history.revert import work
 from pgfs.model import paths
 from pgfs.model.policy import Policy, Right
 from pgfs.model.reports import Branch
@@ -127,7 +126,7 @@ async def _vet_agent(draft: Draft, rules: Policy) -> None:
                 await rights.refuse(database, branch, caller, question, "leave that path out, or ask a person")
     if draft.kind == "restore" and draft.source and not rules.allows(caller, "take-back-others"):
         old = await draft.trees.view(draft.source)
-        if other := await work.overwritten(draft, old, [change.path for change in changes]):
+        if other := await restore.overwritten(draft, old, [change.path for change in changes]):
             question = Question("right", "restore that", f"it would take back what {other[0]} did to {other[1]}")
             hint = "pgfs revert --step N takes back only your own work"
             await rights.refuse(database, branch, caller, question, hint)

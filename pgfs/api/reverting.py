@@ -16,9 +16,9 @@ from pgfs.api.staging import Stage, staged
 from pgfs.api.steps import checked
 from pgfs.errors import PgfsError, UsageError
 from pgfs.history import effects, log, refs, steps
+from pgfs.history.choices import Choice
 from pgfs.history.draft import Draft
 from pgfs.history.revert import reverting
-from pgfs.history.revert.work import Choice
 from pgfs.model import paths
 from pgfs.model.edits import InverseError, Inverses, Side, checked_side
 from pgfs.model.operations import Kind

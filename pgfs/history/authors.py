@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from pgfs.history.revert.work import CHANGES_TREE, IN_VERSIONS, IS_CHOSEN, Choice
+from pgfs.history.choices import IS_CHOSEN, Choice
+from pgfs.history.clauses import CHANGES_TREE, IN_VERSIONS
 from pgfs.model import paths
 from pgfs.model.versions import View
 from pgfs.store.database import Database

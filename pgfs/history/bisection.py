@@ -1,6 +1,6 @@
 """The trees that are worth trying between two versions."""
 
-from pgfs.history.revert.work import CHANGES_TREE, IN_VERSIONS
+from pgfs.history.clauses import CHANGES_TREE, IN_VERSIONS
 from pgfs.model.versions import View
 from pgfs.store.database import Database
 

@@ -4,6 +4,7 @@ import stat
 import uuid
 
 from pgfs.errors import PgfsError, UsageError
+from pgfs.history.clauses import SEGMENT_END
 from pgfs.model import names
 from pgfs.model.clock import as_microseconds, next_time
 from pgfs.model.operations import ROOT, Caller, Operation
@@ -50,16 +51,12 @@ async def fork(database: Database, origin: Branch, name: str, base: int, caller:
 async def summaries(database: Database, workspace: int) -> list[BranchSummary]:
     """Oldest first."""
     rows = await database.fetch(
-        """
+        f"""
         select b.name, parent.name, fork.base::text,
                (select at from pgfs_data.operation where workspace = $1 and version = pgfs_data.first_version(b.id)),
                b.head::text, b.head_at,
-               (select sum(last.version - pgfs_data.first_version(s.number) + 1)::bigint - 1
-                from pgfs_data.segment s,
-                     lateral (select max(last_version) from pgfs_data.batch
-                              where workspace = $1
-                                and last_version < pgfs_data.first_version(s.number + 1)) last(version)
-                where s.workspace = $1 and s.branch = b.id)
+               (select sum({SEGMENT_END} - pgfs_data.first_version(s.number) + 1)::bigint - 1
+                from pgfs_data.segment s where s.workspace = $1 and s.branch = b.id)
         from pgfs_data.branch b
         join pgfs_data.segment fork on fork.workspace = $1 and fork.number = b.id
         left join pgfs_data.segment source on source.workspace = $1 and source.number = pgfs_data.segment_of(fork.base)

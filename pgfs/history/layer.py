@@ -3,7 +3,7 @@
 import asyncio
 import os
 
-from pgfs.history.revert.work import IN_VERSIONS
+from pgfs.history.clauses import IN_VERSIONS
 from pgfs.model.limits import LAYER, LAYER_FILES
 from pgfs.model.versions import View, missing_from
 from pgfs.store.database import Database

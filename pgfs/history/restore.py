@@ -4,12 +4,13 @@ import stat
 from collections.abc import Collection
 
 from pgfs.errors import PgfsError
+from pgfs.history.choices import Choice, first_of_another
 from pgfs.history.copying import Copier
 from pgfs.history.draft import Draft
 from pgfs.history.nodes import Tree
 from pgfs.history.survey import Survey
 from pgfs.model import paths
-from pgfs.model.versions import distance
+from pgfs.model.versions import View, distance, missing_from
 
 _OPERATIONS_WORTH_READING = 20_000
 
@@ -48,3 +49,13 @@ async def _make_parents(draft: Draft, copier: Copier, path: bytes, then: Tree) -
                 f"Cannot restore {paths.spelled(path)}, since {paths.spelled(above)} is no longer a directory.",
                 f"move {paths.spelled(above)} away, or restore all of it",
             )
+
+
+async def overwritten(draft: Draft, source: View, changed: list[str]) -> tuple[str, str] | None:
+    """The actor and the path of someone else's operation since the source that bears on these paths, if any."""
+    above = {paths.spelled(each) for path in changed for each in paths.upwards(paths.in_tree(path))}
+    return await first_of_another(
+        draft.database, draft.branch.workspace_id, missing_from(draft.view, source), Choice(actor=draft.caller.actor),
+        "(o.path = any($8) or o.inode = any($9) or o.old_path is not null and array[o.path, o.old_path] && $10)",
+        changed, list(draft.displaced()), list(above),
+    )  # fmt: skip

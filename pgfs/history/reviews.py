@@ -1,6 +1,6 @@
 """Which trees have passed a review, and who did the work in them."""
 
-from pgfs.history.revert.work import CHANGES_TREE, IN_VERSIONS
+from pgfs.history.clauses import CHANGES_TREE, IN_VERSIONS
 from pgfs.model.reports import Branch
 from pgfs.model.versions import View, same_trees, tip_of
 from pgfs.store.database import Database

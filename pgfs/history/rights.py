@@ -4,8 +4,8 @@ from typing import NoReturn
 
 from pgfs.errors import RefusedError
 from pgfs.history import decisions
+from pgfs.history.choices import Choice, first_of_another
 from pgfs.history.decisions import Question
-from pgfs.history.revert.work import Choice, first_of_another
 from pgfs.model.operations import Caller
 from pgfs.model.policy import Policy, Right
 from pgfs.model.reports import Branch

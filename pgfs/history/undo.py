@@ -6,12 +6,12 @@ from msgspec.structs import replace
 
 from pgfs.errors import PgfsError
 from pgfs.history import thinning
+from pgfs.history.choices import Choice, any_of_another
 from pgfs.history.draft import Draft
 from pgfs.history.merge import merging
 from pgfs.history.revert import reverting
-from pgfs.history.revert.work import Choice, any_of_another, from_on
 from pgfs.model.edits import Side
-from pgfs.model.versions import distance, tip_of
+from pgfs.model.versions import distance, from_on, tip_of
 
 
 class _Action(NamedTuple):

@@ -73,3 +73,7 @@ def same_trees(view: View) -> list[int]:
 def last_shared(one: View, other: View) -> int:
     reach = dict(one)
     return max(min(last, reach[first]) for first, last in other if first in reach)
+
+
+def from_on(view: View, first: int) -> View:
+    return tuple((max(low, first), high) for low, high in view if high >= first)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection
 
+from pgfs.history.clauses import SEGMENT_END
 from pgfs.store.database import Connection, Database
 from pgfs.upkeep import rewriting
 
@@ -25,11 +26,9 @@ _NAMED_SINCE = _IN_SLICES.format(
 )
 _PURGED = "select count(*) from pgfs_data.seal where workspace = $1 and kind = 'purge'"
 _STAGING = "select true from pgfs_data.pin where workspace = $1 and version is null and expires_at > now() limit 1"
-_WRITTEN = """
-    (select range_agg(int8range(pgfs_data.first_version(number), (
-         select max(last_version) from pgfs_data.batch
-         where workspace = $1 and last_version < pgfs_data.first_version(number + 1)), '[]'))
-     from pgfs_data.segment where workspace = $1)
+_WRITTEN = f"""
+    (select range_agg(int8range(pgfs_data.first_version(number), {SEGMENT_END}, '[]'))
+     from pgfs_data.segment s where workspace = $1)
 """
 
 

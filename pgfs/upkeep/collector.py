@@ -8,7 +8,7 @@ from datetime import timedelta
 from itertools import groupby
 
 from pgfs.errors import PgfsError
-from pgfs.history.revert.work import IN_VERSIONS
+from pgfs.history.clauses import IN_VERSIONS
 from pgfs.model import paths
 from pgfs.model.ranges import Ranges
 from pgfs.model.retention import Collection, Holdings, Retention

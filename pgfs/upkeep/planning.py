@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
-from pgfs.history.revert.work import IN_VERSIONS
+from pgfs.history.clauses import IN_VERSIONS, SEGMENT_END
 from pgfs.model import paths
 from pgfs.model.ranges import Ranges
 from pgfs.model.retention import Retention
@@ -168,9 +168,7 @@ class Planner:
 
     async def _read_extents(self, connection: Connection, plan: Plan) -> None:
         for number, base, last in await connection.fetch(
-            "select number, base, (select max(last_version) from pgfs_data.batch where workspace = $1"
-            "  and last_version < pgfs_data.first_version(s.number + 1)) from pgfs_data.segment s where workspace = $1",
-            self._workspace,
+            f"select number, base, {SEGMENT_END} from pgfs_data.segment s where workspace = $1", self._workspace
         ):
             plan.bases[number], plan.lasts[number] = base, last
         query = "select version, version + span from pgfs_data.operation where workspace = $1 and span is not null"

@@ -5,7 +5,9 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
-from pgfs.history.revert.work import CHANGES_TREE, IN_VERSIONS, IS_CHOSEN, SETS_UP_SANDBOX, Work
+from pgfs.history.choices import IS_CHOSEN
+from pgfs.history.clauses import CHANGES_TREE, IN_VERSIONS, SETS_UP_SANDBOX
+from pgfs.history.revert.work import Work
 from pgfs.model.operations import ROOT
 from pgfs.model.versions import View, view_within
 from pgfs.store.database import Database

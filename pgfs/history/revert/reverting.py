@@ -7,6 +7,7 @@ from functools import partial
 
 from pgfs.errors import PgfsError, ThinnedError
 from pgfs.history import steps, thinning
+from pgfs.history.choices import Choice
 from pgfs.history.draft import Draft
 from pgfs.history.merge import merging
 from pgfs.history.merge.applying import Applier
@@ -19,11 +20,12 @@ from pgfs.history.revert.lives import Life, Lives, path_of
 from pgfs.history.revert.outcomes import Outcomes
 from pgfs.history.revert.repositories import Repositories
 from pgfs.history.revert.states import States
-from pgfs.history.revert.work import Choice, Work, from_on, merges_of, rollbacks_in
+from pgfs.history.revert.work import Work, merges_of, rollbacks_in
 from pgfs.history.survey import Survey
 from pgfs.model import paths
 from pgfs.model.edits import Detail, Side
 from pgfs.model.reports import Conflict, spell
+from pgfs.model.versions import from_on
 
 Exclusion = Callable[[str, bool], bool]
 """Given a path, and whether it is a directory."""

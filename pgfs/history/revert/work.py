@@ -5,52 +5,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 from pgfs.history import thinning
+from pgfs.history.choices import IS_CHOSEN, Choice
+from pgfs.history.clauses import CHANGES_TREE, IN_VERSIONS
 from pgfs.history.draft import Draft
-from pgfs.model import paths
 from pgfs.model.edits import Detail, Taken
-from pgfs.model.limits import LAYER
-from pgfs.model.operations import Caller
-from pgfs.model.versions import View, missing_from
+from pgfs.model.versions import View, from_on, missing_from
 from pgfs.store.database import Database
-
-_LAST = 2**63 - 1
-
-IS_CHOSEN = """
-    coalesce((o.step = any($3::bigint[]) or o.actor = $4 or o.pid = $5) and o.version > $6 and o.version <= $7, false)
-"""
-"""Of operation `o`, given Choice.arguments from $3 on."""
-IN_VERSIONS = """
-    unnest($2::int8multirange) stretch,
-    lateral (select * from pgfs_data.operation
-             where workspace = $1 and version >= lower(stretch) and version < upper(stretch) offset 0) o
-"""
-SETS_UP_SANDBOX = f"(o.actor = 'pgfs' and o.path ^@ '{LAYER}') is true"
-CHANGES_TREE = f"o.kind not in ('close', 'flush') and o.version & 68719476735 <> 0 and not {SETS_UP_SANDBOX}"
-"""So it is no mere mark in the log, nor the start of a segment, nor the setting up of a sandbox."""
-
-
-@dataclass(frozen=True)
-class Choice:
-    """The work of these steps, of this actor and of this process, between two versions."""
-
-    steps: frozenset[int] = frozenset()
-    actor: str | None = None
-    pid: int | None = None
-    after: int = 0
-    until: int = _LAST
-
-    @property
-    def arguments(self) -> tuple[object, ...]:
-        return sorted(self.steps), self.actor, self.pid, self.after, self.until
-
-    def includes(self, caller: Caller) -> bool:
-        named = (caller.actor is not None and caller.actor == self.actor) or caller.step in self.steps
-        return named or (caller.pid is not None and caller.pid == self.pid)
-
-    def covers(self, taken: Taken) -> bool:
-        by_actor = self.actor is not None and taken.actor == self.actor
-        by_step = bool(taken.steps) and self.steps.issuperset(taken.steps)
-        return (by_actor or by_step) and self.after < taken.first and taken.last <= self.until
 
 
 class Merge(NamedTuple):
@@ -183,39 +143,3 @@ async def rollbacks_in(database: Database, workspace: int, view: View, choice: C
         workspace, view, *choice.arguments,
     )  # fmt: skip
     return [row[0] for row in rows]
-
-
-async def first_of_another(
-    database: Database, workspace: int, versions: View, choice: Choice, condition: str = "true", *arguments: object
-) -> tuple[str, str] | None:
-    """The actor and the path of an operation that is not chosen, if there is one."""
-    row = await database.row(
-        f"select coalesce(o.actor, 'an unknown writer'), o.path from {IN_VERSIONS}"
-        f" where not {IS_CHOSEN} and {CHANGES_TREE} and o.span is null and {condition}"
-        " order by o.change is null, o.version desc limit 1",
-        workspace, versions, *choice.arguments, *arguments,
-    )  # fmt: skip
-    if not row and await thinning.last_in(database, workspace, versions):
-        return "anyone", "files in history that gc has thinned"
-    return (row[0], row[1]) if row else None
-
-
-async def any_of_another(database: Database, workspace: int, versions: View, choice: Choice) -> bool:
-    """Rollbacks too."""
-    query = f"select true from {IN_VERSIONS} where not {IS_CHOSEN} and o.kind not in ('close', 'flush') limit 1"
-    found = await database.value(query, workspace, versions, *choice.arguments)
-    return bool(found or await thinning.last_in(database, workspace, versions))
-
-
-async def overwritten(draft: Draft, source: View, changed: list[str]) -> tuple[str, str] | None:
-    """The same, among those since the source that bear on the paths which the draft changes."""
-    above = {paths.spelled(each) for path in changed for each in paths.upwards(paths.in_tree(path))}
-    return await first_of_another(
-        draft.database, draft.branch.workspace_id, missing_from(draft.view, source), Choice(actor=draft.caller.actor),
-        "(o.path = any($8) or o.inode = any($9) or o.old_path is not null and array[o.path, o.old_path] && $10)",
-        changed, list(draft.displaced()), list(above),
-    )  # fmt: skip
-
-
-def from_on(view: View, first: int) -> View:
-    return tuple((max(low, first), high) for low, high in view if high >= first)

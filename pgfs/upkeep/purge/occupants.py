@@ -7,6 +7,7 @@ import stat
 from bisect import bisect_right
 from typing import TypeVar
 
+from pgfs.history.clauses import SEGMENT_END
 from pgfs.model import paths
 from pgfs.model.operations import ROOT
 from pgfs.model.versions import first_version, segment_of
@@ -98,9 +99,7 @@ class _Readable:
     async def load(cls, erasure: Erasure) -> "_Readable":
         gaps = await erasure.fetch("select first, last from pgfs_data.thinned where workspace = $1 and not partly")
         segments = await erasure.fetch(
-            "select number, base, (select max(last_version) from pgfs_data.batch"
-            " where workspace = $1 and last_version < pgfs_data.first_version(number + 1))"
-            " from pgfs_data.segment where workspace = $1"
+            f"select number, base, {SEGMENT_END} from pgfs_data.segment s where workspace = $1"
         )
         forks = sorted((base, number) for number, base, _ in segments if base)
         return cls(sorted((first, last) for first, last in gaps), forks, {row[0]: row[2] for row in segments})

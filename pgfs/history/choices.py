@@ -1,0 +1,63 @@
+"""Whose work is meant, and whether anyone else's lies among it."""
+
+from dataclasses import dataclass
+
+from pgfs.history import thinning
+from pgfs.history.clauses import CHANGES_TREE, IN_VERSIONS
+from pgfs.model.edits import Taken
+from pgfs.model.operations import Caller
+from pgfs.model.versions import View
+from pgfs.store.database import Database
+
+_LAST = 2**63 - 1
+
+IS_CHOSEN = """
+    coalesce((o.step = any($3::bigint[]) or o.actor = $4 or o.pid = $5) and o.version > $6 and o.version <= $7, false)
+"""
+"""Of operation `o`, given Choice.arguments from $3 on."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The work of these steps, of this actor and of this process, between two versions."""
+
+    steps: frozenset[int] = frozenset()
+    actor: str | None = None
+    pid: int | None = None
+    after: int = 0
+    until: int = _LAST
+
+    @property
+    def arguments(self) -> tuple[object, ...]:
+        return sorted(self.steps), self.actor, self.pid, self.after, self.until
+
+    def includes(self, caller: Caller) -> bool:
+        named = (caller.actor is not None and caller.actor == self.actor) or caller.step in self.steps
+        return named or (caller.pid is not None and caller.pid == self.pid)
+
+    def covers(self, taken: Taken) -> bool:
+        by_actor = self.actor is not None and taken.actor == self.actor
+        by_step = bool(taken.steps) and self.steps.issuperset(taken.steps)
+        return (by_actor or by_step) and self.after < taken.first and taken.last <= self.until
+
+
+async def first_of_another(
+    database: Database, workspace: int, versions: View, choice: Choice, condition: str = "true", *arguments: object
+) -> tuple[str, str] | None:
+    """The actor and the path of an operation that is not chosen, if there is one."""
+    row = await database.row(
+        f"select coalesce(o.actor, 'an unknown writer'), o.path from {IN_VERSIONS}"
+        f" where not {IS_CHOSEN} and {CHANGES_TREE} and o.span is null and {condition}"
+        " order by o.change is null, o.version desc limit 1",
+        workspace, versions, *choice.arguments, *arguments,
+    )  # fmt: skip
+    if not row and await thinning.last_in(database, workspace, versions):
+        return "anyone", "files in history that gc has thinned"
+    return (row[0], row[1]) if row else None
+
+
+async def any_of_another(database: Database, workspace: int, versions: View, choice: Choice) -> bool:
+    """Whether an operation is not chosen. Here a rollback counts too."""
+    query = f"select true from {IN_VERSIONS} where not {IS_CHOSEN} and o.kind not in ('close', 'flush') limit 1"
+    found = await database.value(query, workspace, versions, *choice.arguments)
+    return bool(found or await thinning.last_in(database, workspace, versions))

@@ -1,0 +1,21 @@
+"""SQL that several queries share. $1 is the workspace, and `o` an operation."""
+
+from pgfs.model.limits import LAYER
+from pgfs.model.versions import COUNTER_BITS
+
+IN_VERSIONS = """
+    unnest($2::int8multirange) stretch,
+    lateral (select * from pgfs_data.operation
+             where workspace = $1 and version >= lower(stretch) and version < upper(stretch) offset 0) o
+"""
+"""The operations of the versions in $2."""
+SETS_UP_SANDBOX = f"(o.actor = 'pgfs' and o.path ^@ '{LAYER}') is true"
+CHANGES_TREE = (
+    f"o.kind not in ('close', 'flush') and o.version & {(1 << COUNTER_BITS) - 1} <> 0 and not {SETS_UP_SANDBOX}"
+)
+"""So it is no mere mark in the log, nor the start of a segment, nor the setting up of a sandbox."""
+SEGMENT_END = """
+    (select max(last_version) from pgfs_data.batch
+     where workspace = $1 and last_version < pgfs_data.first_version(s.number + 1))
+"""
+"""The last version of segment `s`."""
