@@ -9,9 +9,9 @@ from pgfs.api.connection import Connection
 from pgfs.api.workspace import Workspace
 from pgfs.errors import DamageError, PgfsError, UsageError
 from pgfs.history import check
-from pgfs.model import names
+from pgfs.model import names, sizes
 from pgfs.model.backups import Backup, RestoredBackup
-from pgfs.model.transfers import Show, size_in_words, unseen
+from pgfs.model.transfers import Show, unseen
 from pgfs.store import buckets
 from pgfs.store.snapshots import Snapshot
 from pgfs.transfer.backup import dumping, files, loading, records
@@ -34,7 +34,7 @@ def create(
             for page in dumping.pages(connection, snapshot, branch.workspace_id, header, earlier):
                 records.require_sound_chunks(header, page, f"workspace {header.name}", "pgfs check")
                 writer.add(page)
-                progress(f"Writing: {size_in_words(writer.bytes)}")
+                progress(f"Writing: {sizes.spell(writer.bytes)}")
         writer.finish()
     return writer.report()
 
@@ -83,7 +83,7 @@ def load(
 
 def _pages(reader: Reader, verb: str, progress: Show) -> Iterator[records.Rows]:
     for page in reader.pages():
-        progress(f"{verb}: {size_in_words(reader.bytes)}")
+        progress(f"{verb}: {sizes.spell(reader.bytes)}")
         yield page
 
 

@@ -18,6 +18,7 @@ from pgfs.model import paths, previews
 from pgfs.model.edits import EditConflictError, Loan
 from pgfs.model.operations import Caller, Kind
 from pgfs.model.reports import Conflict, Edit, Holder
+from pgfs.model.text import count
 from pgfs.model.versions import tip_of
 from pgfs.store import edits, seals, workspaces
 from pgfs.store.bodies import Bodies
@@ -129,9 +130,9 @@ def _note_open_files(workspace: "Workspace", draft: Draft) -> None:
 
 def _require_applicable(draft: Draft, expect: str | None, dry_run: bool) -> None:
     previews.require_current(expect, tip_of(draft.view), draft.source)
-    if count := len({conflict.path for conflict in draft.conflicts}):
+    if conflicting := {conflict.path for conflict in draft.conflicts}:
         raise EditConflictError(
-            f"The {draft.kind} conflicts at {count:,} path{'s' * (count != 1)}, so nothing was changed.",
+            f"The {draft.kind} conflicts at {count(len(conflicting), 'path')}, so nothing was changed.",
             "stop the programs that have them open, or cut those off with --theirs"
             if all(conflict.kind == "open" for conflict in draft.conflicts)
             else "settle them in the tree and try again, or let one side win with --ours or --theirs",

@@ -17,6 +17,7 @@ from pgfs.model.blocks import BLOCK_BITS
 from pgfs.model.clock import as_microseconds
 from pgfs.model.log import BlameLine
 from pgfs.model.similarity import is_binary
+from pgfs.model.text import count
 from pgfs.model.versions import View, segment_of, tip_of
 from pgfs.store import slices
 from pgfs.store.database import Database, Row
@@ -62,7 +63,7 @@ async def blame(
     inode, content = await _read(trees, view, path, ref)
     lines = content.removesuffix(b"\n").split(b"\n") if content else []
     if first > max(len(lines), 1):
-        raise PgfsError(f"{path} has only {len(lines):,} line{'s' * (len(lines) != 1)}.", "ask for earlier ones")
+        raise PgfsError(f"{path} has only {count(len(lines), 'line')}.", "ask for earlier ones")
     text = await _replayed(database, workspace, File(inode, tip_of(view)))
     if text.content.removesuffix(b"\n") != content.removesuffix(b"\n"):
         raise DamageError(f"The logged writes of {path} do not add up to its content.", "pgfs check")

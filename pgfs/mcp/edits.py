@@ -8,21 +8,24 @@ from contextlib import contextmanager
 from pgfs.api.workspace import Workspace
 from pgfs.errors import ConflictError
 from pgfs.mcp.pages import section
-from pgfs.mcp.spelling import change, counted, row, shown
+from pgfs.mcp.spelling import change, row, shown
 from pgfs.model.edits import EditConflictError
 from pgfs.model.reports import Edit, Effect, spell
+from pgfs.model.text import count
 
 _PATHS_BYTES, _EFFECTS_BYTES, _NOTES_BYTES = 12_000, 3_000, 2_500
 
 
 def report(workspace: Workspace, edit: Edit, dry_run: bool, words: Sequence[str]) -> str:
-    here, count = workspace.path("."), counted(len(edit.changes), "path")
+    here, changed = workspace.path("."), count(len(edit.changes), "path")
     if edit.version:
         ends = {"old": spell(edit.before), "new": spell(edit.version)}
-        title = f"The {edit.kind} changed {count}, from {ends['old']} to {ends['new']}."
+        title = f"The {edit.kind} changed {changed}, from {ends['old']} to {ends['new']}."
         rest = f"For all, call diff with {json.dumps(ends | {'names_only': True})}"
     else:
-        title = f"The {edit.kind} would change {count}. Nothing was changed." if dry_run else "Nothing needed changing."
+        title = (
+            f"The {edit.kind} would change {changed}. Nothing was changed." if dry_run else "Nothing needed changing."
+        )
         rest = _in_the_shell(words)
     changes = section(title, (change(each, here) for each in edit.changes), len(edit.changes), _PATHS_BYTES, rest)
     notes = [

@@ -10,11 +10,12 @@ from msgspec import Meta
 from pgfs.api import log, steps
 from pgfs.api.workspace import Workspace
 from pgfs.mcp.pages import clipped, paged
-from pgfs.mcp.spelling import counted, given, moment, row, shown
+from pgfs.mcp.spelling import given, row, shown
 from pgfs.mcp.tool import Limit, Offset, Tool
 from pgfs.model.log import LogEntry, Removal
 from pgfs.model.reports import BranchSummary, Entry, Savepoint, spell
 from pgfs.model.steps import Step
+from pgfs.model.text import count, moment
 
 _SUBJECT_BYTES = 300
 _MOST_STEPS = 500
@@ -115,7 +116,7 @@ def _step(step: Step) -> str:
     subject = step.command or (json.dumps(step.arguments, ensure_ascii=False) if step.arguments else "")
     return row(
         f"step {step.step}", moment(step.started_at), step.actor or "?", status, f"{step.risk} risk",
-        "thinned" if step.files is None else counted(step.files, "file"), step.tool,
+        "thinned" if step.files is None else count(step.files, "file"), step.tool,
         clipped(subject, _SUBJECT_BYTES),
     )  # fmt: skip
 
@@ -134,7 +135,7 @@ def _operations(entries: Iterable[LogEntry], here: str) -> Iterator[str]:
             spell(entry.version), moment(entry.at), entry.actor or "?", entry.step and f"step {entry.step}", entry.kind,
             " -> ".join(shown(path, here) for path in (entry.old_path, entry.path) if path),
             origin and f"from {entry.source_branch}@{spell(origin)}",
-            ", ".join(f"{count:,} {change}" for change, count in (entry.changes or {}).items()),
+            ", ".join(f"{number:,} {change}" for change, number in (entry.changes or {}).items()),
             "(rolled back)" * (not entry.in_effect), *(f"[{name}]" for name in entry.savepoints),
         )  # fmt: skip
 
@@ -145,13 +146,13 @@ def _removal(gone: Removal, here: str) -> str:
 
 
 def _entry(entry: Entry, here: str) -> str:
-    detail = {"file": counted(entry.size, "byte"), "directory": "", "symlink": f"-> {entry.target}"}
+    detail = {"file": count(entry.size, "byte"), "directory": "", "symlink": f"-> {entry.target}"}
     return row(shown(entry.path, here, entry.kind), detail.get(entry.kind, entry.kind))
 
 
 def _branch(branch: BranchSummary, current: str) -> str:
     return row(
         branch.name, "(current)" * (branch.name == current),
-        branch.base and f"from {branch.parent} at {spell(branch.base)}", counted(branch.operations, "operation"),
+        branch.base and f"from {branch.parent} at {spell(branch.base)}", count(branch.operations, "operation"),
         f"changed {moment(branch.changed_at)}", *(f"mounted at {path}" for path in branch.mounts),
     )  # fmt: skip

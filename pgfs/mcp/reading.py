@@ -12,12 +12,13 @@ from pgfs.api.workspace import Workspace
 from pgfs.errors import UsageError
 from pgfs.history import files
 from pgfs.mcp import pages
-from pgfs.mcp.spelling import counted, given, shown
+from pgfs.mcp.spelling import given, shown
 from pgfs.mcp.tool import Tool
 from pgfs.model import paths
 from pgfs.model.blocks import block_spans
 from pgfs.model.operations import Attributes
 from pgfs.model.reports import spell
+from pgfs.model.text import count
 from pgfs.model.versions import View
 from pgfs.store.trees import Trees
 
@@ -51,7 +52,7 @@ class Read(Tool, frozen=True):
         if not stat.S_ISREG(attributes.mode):
             raise UsageError(f"{subject} is a {files.kind_of(attributes.mode)}.", "ls describes it")
         if self.offset > size:
-            raise UsageError(f"{subject} has only {counted(size, 'byte')}.", "give a smaller offset")
+            raise UsageError(f"{subject} has only {count(size, 'byte')}.", "give a smaller offset")
 
         end = min(self.offset + min(self.limit, pages.BODY_BYTES), size)
         raw = _stretch(history, trees, view, inode, attributes, self.offset, end)
@@ -60,9 +61,9 @@ class Read(Tool, frozen=True):
         text = _text(raw[start - self.offset :], is_last=end == size)
         if text is None:
             command = shlex.join(["pgfs", "cat", version, self.path])
-            return f"{subject} is binary, or not UTF-8, and has {counted(size, 'byte')}. In the shell: {command} > FILE"
+            return f"{subject} is binary, or not UTF-8, and has {count(size, 'byte')}. In the shell: {command} > FILE"
         end = start + len(text.encode())
-        more = " " + pages.way_on(counted(size - end, "byte"), ref=version, offset=end) if end < size else ""
+        more = " " + pages.way_on(count(size - end, "byte"), ref=version, offset=end) if end < size else ""
         return f"{subject}, bytes {start} to {end} of {size}.{more}\n{text}"
 
 

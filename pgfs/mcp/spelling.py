@@ -1,9 +1,8 @@
-"""How paths, times and changes are written for a model. A path that a result shows can be given back."""
+"""How paths and changes are written for a model. A path that a result shows can be given back."""
 
 import json
 import os
 import posixpath
-from datetime import datetime
 
 from pgfs.model import paths
 from pgfs.model.reports import Difference
@@ -24,13 +23,5 @@ def change(difference: Difference, here: str) -> str:
     return f"{difference.change} {' -> '.join(names)}"
 
 
-def moment(at: datetime) -> str:
-    return f"{at.astimezone():%Y-%m-%d %H:%M:%S}"
-
-
 def row(*cells: object) -> str:
     return "  ".join(str(cell).replace("\r", r"\r").replace("\n", r"\n") for cell in cells if cell)
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import msgspec
 
+from pgfs.model import sizes
 from pgfs.model.reports import Edit, Holder
 
 Show = Callable[[str], None]
@@ -66,9 +67,4 @@ class TreeHash(msgspec.Struct, frozen=True):
 
 
 def amount(entries: int, size: int) -> str:
-    return f"{entries:,} {'entry' if entries == 1 else 'entries'} ({size_in_words(size)})"
-
-
-def size_in_words(size: int) -> str:
-    power = min(max(size.bit_length() - 1, 0) // 10, 5)
-    return f"{size / 1024**power:,.1f} {' KMGTP'[power]}iB" if power else f"{size} B"
+    return f"{entries:,} {'entry' if entries == 1 else 'entries'} ({sizes.spell(size)})"

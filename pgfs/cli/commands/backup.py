@@ -8,8 +8,8 @@ from pgfs.cli.backups import located, sources
 from pgfs.cli.options import exit_on_signals, json_option, open_server, open_workspace, place, place_options
 from pgfs.cli.parsers import Group
 from pgfs.errors import UsageError
+from pgfs.model import sizes
 from pgfs.model.backups import Backup
-from pgfs.model.transfers import size_in_words
 
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
@@ -134,5 +134,5 @@ def _described(b: Backup) -> str:
     return (
         f"{b.path or 'the stream'}: {'increment' if b.since else 'full backup'} {b.id} of {b.workspace} at"
         f" {output.moment(b.taken_at)}, {output.count(b.rows.get('operation', 0), 'operation')}"
-        f" in {size_in_words(b.bytes)}"
+        f" in {sizes.spell(b.bytes)}"
     )
