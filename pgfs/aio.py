@@ -17,9 +17,9 @@ import anyio.to_thread
 
 import pgfs
 from pgfs.api import steps as stepping
-from pgfs.api.history import PathLike
 from pgfs.api.public import Workspace as Blocking
 from pgfs.model.log import LogEntry
+from pgfs.model.paths import PathLike
 from pgfs.model.steps import Step
 
 __all__ = [

@@ -5,11 +5,9 @@ a failure or the next run takes everything back. After that, the next run only m
 """
 
 import contextlib
-import itertools
 import os
 import stat
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from shlex import quote
 
@@ -18,7 +16,6 @@ from msgspec.structs import replace
 from pgfs import config
 from pgfs.api import adoptable, encrypting, locating, mounting, requirements, transfer
 from pgfs.api.connection import Connection, chosen_dsn
-from pgfs.api.history import PathLike
 from pgfs.api.identity import caller
 from pgfs.api.workspace import Workspace, find, find_again
 from pgfs.daemon import mountpoints, registry
@@ -28,6 +25,7 @@ from pgfs.errors import PgfsError, UsageError
 from pgfs.model import names, paths
 from pgfs.model.dsn import Dsn
 from pgfs.model.objects import Bucket
+from pgfs.model.paths import PathLike
 from pgfs.model.reports import Branch
 from pgfs.model.transfers import Move, Show, unseen
 from pgfs.store import keyring, keys, workspaces
@@ -94,13 +92,14 @@ def init(
                 stamps = directory_reader.survey(path)
                 size = sum({s.identity: s.size for s in stamps.values() if stat.S_ISREG(s.mode)}.values())
                 return Move(
-                    _spelled(path), name, names.MAIN, None, len(stamps) - 1, size, _spelled(aside), dry_run=True
-                )
+                    paths.from_disk(path), name, names.MAIN, None, len(stamps) - 1, size, paths.from_disk(aside),
+                    dry_run=True,
+                )  # fmt: skip
             plan = Journal("init", os.fsencode(path), os.fsencode(aside), connection.server, name)
             plan.inode = path.stat().st_ino
             try:
                 adopted = _adopt(connection, plan, key, site, progress)
-                record = Record(_spelled(path), adopted, plan.server, None, options, limits)
+                record = Record(paths.from_disk(path), adopted, plan.server, None, options, limits)
             except BaseException:
                 with contextlib.suppress(PgfsError, OSError):  # the next run tries again
                     _back_out(plan, dsn)
@@ -181,8 +180,8 @@ def _adopt(connection: Connection, plan: Journal, key: Key | None, site: Site | 
         if not wrong:
             workspace.savepoint(SAVEPOINT, "As it was adopted")
             plan.verified = Move(
-                _spelled(plan.path), plan.workspace, names.MAIN, version, len(items) - 1, tree.size,
-                _spelled(top), SAVEPOINT, tally.omissions(),
+                paths.from_disk(plan.path), plan.workspace, names.MAIN, version, len(items) - 1, tree.size,
+                paths.from_disk(top), SAVEPOINT, tally.omissions(),
             )  # fmt: skip
             plan.save()
             return plan.branch
@@ -277,21 +276,13 @@ def _free_name(connection: Connection, path: Path, wanted: str | None) -> str:
     taken, stem = {branch.workspace for branch in branches}, wanted or names.derive(path.name)
     if wanted in taken:
         raise _taken(stem)
-    return next(name for number in _numbering() if (name := stem + number) not in taken)
+    return next(name for name in names.numbered(stem) if name not in taken)
 
 
 def _free_place(path: Path) -> Path:
-    places = (disk.beside(path, f".pgfs-original{number}") for number in _numbering())
+    places = (disk.beside(path, suffix) for suffix in names.numbered(".pgfs-original"))
     return next(place for place in places if not os.path.lexists(place))
-
-
-def _numbering() -> Iterator[str]:
-    return itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
 
 
 def _taken(name: str) -> PgfsError:
     return PgfsError(f'There is a workspace named "{name}" already.', "give -w a new name, or leave it out")
-
-
-def _spelled(path: Path) -> str:
-    return paths.as_text(os.fsencode(path))

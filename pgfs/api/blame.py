@@ -1,11 +1,11 @@
 """Who wrote each line of a file."""
 
-import os
 from typing import TYPE_CHECKING
 
 from pgfs.errors import UsageError
 from pgfs.history import blame as blaming
 from pgfs.model.log import BlameLine
+from pgfs.model.paths import PathLike
 
 if TYPE_CHECKING:
     from pgfs.api.history import History
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 def blame(
     history: "History",
-    path: str | os.PathLike[str],
+    path: PathLike,
     at: str = "now",
     first: int | None = None,
     last: int | None = None,

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from pgfs.api import mounting, sandboxing, status
-from pgfs.api.history import PathLike
 from pgfs.api.workspace import find
 from pgfs.errors import PgfsError
 from pgfs.history import branches, images, refs
 from pgfs.model import names
+from pgfs.model.paths import PathLike
 from pgfs.model.refs import Ref
 from pgfs.model.reports import BranchSummary, Fork
 from pgfs.store import deleting

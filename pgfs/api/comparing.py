@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from pgfs.api.history import History, PathLike
+from pgfs.api.history import History
 from pgfs.api.workspace import Workspace
 from pgfs.history import authors, draft_patches, steps
 from pgfs.history.choices import Choice
 from pgfs.history.diff import Comparison
 from pgfs.history.draft import Draft
 from pgfs.model.patches import Patch
+from pgfs.model.paths import PathLike
 from pgfs.model.reports import Difference
 from pgfs.model.versions import not_in_all, tip_of
 

@@ -11,11 +11,11 @@ from shlex import quote
 from msgspec.structs import replace
 
 from pgfs.api import locating, mounting, transfer
-from pgfs.api.history import PathLike
 from pgfs.api.workspace import Workspace
 from pgfs.daemon import mountpoints, registry
 from pgfs.daemon.registry import Record
 from pgfs.errors import DamageError, PgfsError
+from pgfs.model.paths import PathLike
 from pgfs.model.transfers import Move, Show, unseen
 from pgfs.transfer import directory_reader, disk, journal, occupants, verify
 from pgfs.transfer.cursor import Cursor, failure

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from pgfs.api import locating
 from pgfs.api.connection import Connection
-from pgfs.api.history import PathLike
 from pgfs.daemon import mountpoints
 from pgfs.errors import PgfsError, UsageError
 from pgfs.model import paths
+from pgfs.model.paths import PathLike
 from pgfs.model.reports import Branch
 from pgfs.store import keyring, keys
 from pgfs.store.keys import Key
@@ -22,7 +22,7 @@ def create_key(file: PathLike) -> str:
     path = keys.file_named(file)
     _require_outside(path, None)
     keys.create(path)
-    return paths.as_text(os.fsencode(path))
+    return paths.from_disk(path)
 
 
 def chosen_key(top: Path, encrypt: bool, key_file: PathLike | None, start: PathLike = ".") -> Key | None:

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
 
-from pgfs.api.history import History, PathLike
+from pgfs.api.history import History
 from pgfs.errors import UsageError
 from pgfs.history import layouts, refs
 from pgfs.history.file_versions import FileVersions, Selection, moment_of
 from pgfs.history.grep import Searcher, without_repeats
 from pgfs.model import matches
 from pgfs.model.matches import Match
+from pgfs.model.paths import PathLike
 from pgfs.model.refs import Ref
 from pgfs.store import keyring, workspaces
 from pgfs.store.trees import Trees

@@ -1,7 +1,8 @@
 """Tells whether two trees are equal, in any workspaces on any servers."""
 
-from pgfs.api.history import History, PathLike
+from pgfs.api.history import History
 from pgfs.api.transfer import stored_tree
+from pgfs.model.paths import PathLike
 from pgfs.model.transfers import Show, TreeHash, unseen
 from pgfs.transfer import digest
 from pgfs.transfer.items import Tally

@@ -1,6 +1,5 @@
 """Reads a branch's history."""
 
-import os
 import stat
 from collections.abc import Callable, Iterator, Sequence
 
@@ -14,13 +13,12 @@ from pgfs.history import check, files, refs, rollback, savepoints
 from pgfs.history.diff import Comparison
 from pgfs.model.operations import Caller
 from pgfs.model.patches import Patch
+from pgfs.model.paths import PathLike
 from pgfs.model.refs import Ref
 from pgfs.model.reports import Branch, Check, Difference, Entry, Rollback, Savepoint
 from pgfs.model.versions import View, tip_of
 from pgfs.store import workspaces, writers
 from pgfs.store.trees import Trees
-
-PathLike = str | os.PathLike[str]
 
 
 def catch_up(connection: Connection, workspace: int | None = None, seconds: float | None = None) -> None:

@@ -1,7 +1,6 @@
 """Connects coding agents to pgfs, through the hooks in their settings."""
 
 import contextlib
-import os
 import sys
 from pathlib import Path
 from shlex import quote
@@ -21,13 +20,12 @@ from pgfs.errors import PgfsError, RefusedError, UsageError
 from pgfs.model import paths
 from pgfs.model.hooks import Hooks, HooksChange
 from pgfs.model.operations import Caller
+from pgfs.model.paths import PathLike
 from pgfs.store.locks import locked
-
-Directory = str | os.PathLike[str]
 
 
 def install(
-    agent: str, directory: Directory = ".", *, user: bool = False, worktrees: bool | None = None, dry_run: bool = False
+    agent: str, directory: PathLike = ".", *, user: bool = False, worktrees: bool | None = None, dry_run: bool = False
 ) -> HooksChange:
     """For the mount that the directory is in, or for all of the user's projects. It can be repeated.
 
@@ -47,7 +45,7 @@ def install(
     return msgspec.structs.replace(done, notes=[paths.storable(note) for note in done.notes + _warnings(site)])
 
 
-def uninstall(agent: str, directory: Directory = ".", *, user: bool = False, dry_run: bool = False) -> HooksChange:
+def uninstall(agent: str, directory: PathLike = ".", *, user: bool = False, dry_run: bool = False) -> HooksChange:
     """Leaves the settings as they were before, but for what the user has changed since."""
     site = _writable_site(vendors.named(agent), directory, user)
     if not dry_run and (caller := identity.caller()).is_agent:
@@ -57,7 +55,7 @@ def uninstall(agent: str, directory: Directory = ".", *, user: bool = False, dry
     return msgspec.structs.replace(done, notes=[paths.storable(note) for note in done.notes])
 
 
-def status(agent: str | None = None, directory: Directory = ".", *, user: bool = False) -> list[Hooks]:
+def status(agent: str | None = None, directory: PathLike = ".", *, user: bool = False) -> list[Hooks]:
     """Those of the mount that the directory is in, if it is in one, and then the user's own."""
     chosen = VENDORS if agent is None else (vendors.named(agent),)
     reports = []
@@ -106,7 +104,7 @@ def _user_site(vendor: Vendor) -> Site:
     return Site(vendor, None, config.home() / "hooks" / f"{vendor.name}-{registry.key_of(vendor.file(None))}.json")
 
 
-def _writable_site(vendor: Vendor, directory: Directory, user: bool) -> Site:
+def _writable_site(vendor: Vendor, directory: PathLike, user: bool) -> Site:
     if user:
         return _user_site(vendor)
     path = locating.absolute(directory)

@@ -16,6 +16,7 @@ from pgfs.errors import PgfsError, UsageError
 from pgfs.model import paths
 from pgfs.model.dsn import Dsn
 from pgfs.model.limits import PAST_DIRECTORY
+from pgfs.model.paths import PathLike
 
 
 class Location(NamedTuple):
@@ -28,7 +29,7 @@ class Location(NamedTuple):
     root: str = "/"
     """What shows at `top`: not / under a bind mount."""
 
-    def inside(self, path: str | os.PathLike[str]) -> str:
+    def inside(self, path: PathLike) -> str:
         """A path as the user gave it, spelled from the tree's root."""
         absolute = Path(os.path.normpath(self.directory / path))
         # The way to the mount may lead through symlinks. Inside it they are files, with histories of their own.
@@ -52,13 +53,13 @@ def _of_the_present(path: str) -> str:
     return path
 
 
-def tree_path(path: str | os.PathLike[str]) -> str:
+def tree_path(path: PathLike) -> str:
     if "\0" in os.fspath(path):
         raise UsageError("A path holds a zero byte.", "leave it out: no name has one")
-    return paths.as_text(os.fsencode(posixpath.normpath("/" + os.fspath(path).lstrip("/"))))
+    return paths.from_disk(posixpath.normpath("/" + os.fspath(path).lstrip("/")))
 
 
-def absolute(path: str | os.PathLike[str]) -> Path:
+def absolute(path: PathLike) -> Path:
     """Also from a directory that has been deleted: that is just when a rollback is wanted."""
     if confined := confinement.current():  # a symlink in the tree must not lead it to another workspace
         return Path(os.path.normpath(Path("/", os.fsdecode(confined.directory), path)))

@@ -1,7 +1,6 @@
 """What happened on a branch: its log, what was removed, and a live feed."""
 
 import itertools
-import os
 import time
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, get_args
@@ -16,12 +15,12 @@ from pgfs.history.log_selection import Selection
 from pgfs.model import paths
 from pgfs.model.log import LogEntry, Removal
 from pgfs.model.operations import Kind
+from pgfs.model.paths import PathLike
 from pgfs.model.refs import Ref
 
 if TYPE_CHECKING:
     from pgfs.api.history import History
 
-PathLike = str | os.PathLike[str]
 
 # Commits send no notification: NOTIFY would make those of all mounts wait for each other.
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.1, 0.5

@@ -95,7 +95,7 @@ def _judge(record: Record, measured: Measurements, most_lag: float) -> _Verdict:
 
 
 def _unmounted(path: Path, is_foreign: bool) -> MountHealth:
-    spelled = paths.as_text(os.fsencode(path))
+    spelled = paths.from_disk(path)
     if is_foreign:
         cause = f"{spelled} was not mounted from {paths.storable(str(config.home()))}."
         return MountHealth(

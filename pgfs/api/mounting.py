@@ -1,7 +1,6 @@
 """Mounts and unmounts."""
 
 import contextlib
-import itertools
 import os
 import signal
 import stat
@@ -14,7 +13,7 @@ import msgspec
 from pgfs import config
 from pgfs.api import encrypting, locating, requirements
 from pgfs.api.connection import Connection, chosen_dsn
-from pgfs.api.history import History, PathLike
+from pgfs.api.history import History
 from pgfs.api.identity import caller
 from pgfs.api.workspace import find, find_again, server_here
 from pgfs.daemon import launch, mountpoints, protocol, registry, settings
@@ -22,6 +21,7 @@ from pgfs.daemon.client import Daemon, Unresponsive
 from pgfs.daemon.registry import Record
 from pgfs.errors import PgfsError, UsageError
 from pgfs.model import names, paths
+from pgfs.model.paths import PathLike
 from pgfs.model.reports import Backlog, Branch, Mounting, Unmounting
 from pgfs.store import buckets, s3, workspaces, writers
 from pgfs.store.keys import Key
@@ -66,7 +66,7 @@ def mount(
             branch, created = past[0] if past else _existing(connection, path, workspace, start, "--read-only"), False
         else:
             branch, created = _present(connection, path, workspace, chosen if encrypt else None)
-        spelled, version = paths.as_text(os.fsencode(path)), past[1] if past else None
+        spelled, version = paths.from_disk(path), past[1] if past else None
         record = Record(spelled, branch, connection.server, version, options, limits, wanted=True, read_only=read_only)
         shown = str(past[1]) if past else None
         report = Mounting(record.spelled_path, branch.workspace, branch.name, shown, created, os.getpid())
@@ -270,8 +270,7 @@ def _present(connection: Connection, path: Path, workspace: str | None, key: Key
         branch = find_again(connection, remembered.branch, path)
     else:
         stem = names.derive(path.name)
-        numbered = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
-        return next(filter(None, (_create(connection, name, path, key) for name in numbered))), True
+        return next(filter(None, (_create(connection, name, path, key) for name in names.numbered(stem)))), True
     return branch, False
 
 

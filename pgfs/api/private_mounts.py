@@ -54,7 +54,7 @@ def _mount(connection: Connection, branch: Branch, place: Path, options: tuple[s
     from pgfs.api import mounting
 
     limits = config.Limits.from_environment()
-    record = Record(paths.as_text(os.fsencode(place)), branch, connection.server, None, options, limits, private=True)
+    record = Record(paths.from_disk(place), branch, connection.server, None, options, limits, private=True)
     mounting.mount_record(record, connection)
     return record
 

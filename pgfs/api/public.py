@@ -33,11 +33,12 @@ from pgfs.api import (
     transfer,
     usage,
 )
-from pgfs.api.history import History, PathLike
+from pgfs.api.history import History
 from pgfs.api.workspace import Workspace as Core
 from pgfs.api.workspace import closing_on_failure, server_here
 from pgfs.model.backups import RestoredBackup
 from pgfs.model.log import LogEntry
+from pgfs.model.paths import PathLike
 from pgfs.model.reports import Mounting, WorkspaceSummary
 from pgfs.model.retention import Deleted
 from pgfs.model.steps import Step

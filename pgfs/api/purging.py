@@ -13,6 +13,7 @@ from pgfs.daemon.client import Daemon
 from pgfs.errors import PgfsError, UsageError
 from pgfs.model.edits import Loan
 from pgfs.model.operations import Caller
+from pgfs.model.paths import PathLike
 from pgfs.model.purges import Purge, Remnant
 from pgfs.model.transfers import Show, unseen
 from pgfs.store import cache_files, edits, keyring, workspaces, writers
@@ -28,7 +29,7 @@ _CLOSING_SECONDS = 0.05  # a mount hears of a close a moment after it
 
 def purge(
     workspace: "Workspace",
-    path: str | os.PathLike[str] | None = None,
+    path: PathLike | None = None,
     *,
     matching: bytes | str | None = None,
     dry_run: bool = False,
@@ -57,7 +58,7 @@ def purge(
     return report
 
 
-def _target(workspace: "Workspace", path: str | os.PathLike[str] | None, matching: bytes | str | None) -> str | Secret:
+def _target(workspace: "Workspace", path: PathLike | None, matching: bytes | str | None) -> str | Secret:
     if matching is not None and path is None:
         return Secret(os.fsencode(matching) if isinstance(matching, str) else bytes(matching))
     if matching is not None or not path:

@@ -5,14 +5,13 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Literal
 
 from pgfs.api import editing, reverting
-from pgfs.api.history import PathLike
 from pgfs.errors import UsageError
 from pgfs.history import refs, undo
 from pgfs.history import restore as restoring
 from pgfs.history.merge import merging
 from pgfs.history.merge.drivers import Drivers
 from pgfs.model.edits import Driver, Side, checked_side
-from pgfs.model.paths import in_tree
+from pgfs.model.paths import PathLike, in_tree
 from pgfs.model.refs import Ref
 from pgfs.model.reports import Edit
 

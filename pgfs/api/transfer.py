@@ -9,13 +9,14 @@ from typing import IO
 
 from pgfs import config
 from pgfs.api import editing, locating, quotas
-from pgfs.api.history import History, PathLike
+from pgfs.api.history import History
 from pgfs.api.workspace import Workspace
 from pgfs.errors import PgfsError, UsageError
 from pgfs.history import files
 from pgfs.history.draft import Draft
 from pgfs.model import paths
 from pgfs.model.operations import Attributes, Kind
+from pgfs.model.paths import PathLike
 from pgfs.model.reports import Edit
 from pgfs.model.transfers import Export, Import, Show, unseen
 from pgfs.store import buckets, keyring

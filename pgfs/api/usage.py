@@ -3,9 +3,10 @@
 from typing import get_args
 
 from pgfs.api.connection import Connection
-from pgfs.api.history import History, PathLike, catch_up
+from pgfs.api.history import History, catch_up
 from pgfs.errors import PgfsError, UsageError
 from pgfs.history import usage
+from pgfs.model.paths import PathLike
 from pgfs.model.usage import Grouping, Usage
 
 DEFAULT_LIMIT = 100

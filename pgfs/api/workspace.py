@@ -15,6 +15,7 @@ from pgfs.daemon.registry import Record
 from pgfs.errors import PgfsError, UsageError
 from pgfs.model import names, paths, previews
 from pgfs.model.operations import Caller
+from pgfs.model.paths import PathLike
 from pgfs.model.refs import Ref
 from pgfs.model.reports import Branch, BranchSummary, Deletion, Edit, Extras, Fork, Rollback, Savepoint
 
@@ -41,7 +42,7 @@ class Workspace:
         """Sees each edit once it is drafted, and may refuse it by raising."""
 
     @classmethod
-    def open(cls, directory: str | os.PathLike[str] = ".", name: str | None = None, dsn: str | None = None) -> Self:
+    def open(cls, directory: PathLike = ".", name: str | None = None, dsn: str | None = None) -> Self:
         """The workspace called `name`, or else the one that the directory is in."""
         if name is not None or dsn is not None:
             confinement.forbid("name a workspace or a server")
@@ -86,7 +87,7 @@ class Workspace:
         """Lets go of the database. The mount stays."""
         self.connection.close()
 
-    def path(self, path: str | os.PathLike[str]) -> str:
+    def path(self, path: PathLike) -> str:
         """From the tree's root, as history spells it."""
         return self.location.inside(path) if self.location else locating.tree_path(path)
 
@@ -179,7 +180,7 @@ class Workspace:
             at = next_time(as_microseconds(tenure.head.at))
             return plan.report(call(rollback.commit(database, self.branch, tenure.writer, plan, caller, at)), effects)
 
-    def fork(self, name: str, *, at: str | None = None, mount: str | os.PathLike[str] | None = None) -> Fork:
+    def fork(self, name: str, *, at: str | None = None, mount: PathLike | None = None) -> Fork:
         """Starts a branch from a ref, by default from this tree as it is now. It copies nothing."""
         from pgfs.api import branches
 
@@ -194,7 +195,7 @@ class Workspace:
     def merge(
         self,
         ref: str,
-        *paths: str | os.PathLike[str],
+        *paths: PathLike,
         prefer: "Side | None" = None,
         include_ignored: bool = False,
         drivers: "Mapping[str, str | Driver] | None" = None,
@@ -213,7 +214,7 @@ class Workspace:
     def restore(
         self,
         ref: str,
-        *paths: str | os.PathLike[str],
+        *paths: PathLike,
         skip_thinned: bool = False,
         dry_run: bool = False,
         expect: str | None = None,
@@ -330,7 +331,7 @@ class Workspace:
         siblings.rouse(self.branch)
 
 
-def server_here(directory: str | os.PathLike[str], dsn: str | None) -> Connection:
+def server_here(directory: PathLike, dsn: str | None) -> Connection:
     """The server given, or else that of the mount that the directory is in, or else the default one."""
     try:
         location = None if dsn else locating.locate(locating.absolute(directory))

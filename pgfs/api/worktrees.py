@@ -1,7 +1,6 @@
 """Forks that stand in for Claude Code's git worktrees."""
 
 import contextlib
-import itertools
 import os
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from pgfs.daemon.client import Daemon
 from pgfs.daemon.registry import Record
 from pgfs.errors import PgfsError, UsageError
 from pgfs.model import names
+from pgfs.model.paths import PathLike
 from pgfs.model.reports import Branch
 
 _LONGEST_STEM = 56  # in characters of up to four bytes, so that it fits a directory's name
@@ -28,7 +28,7 @@ class _Marker(msgspec.Struct, frozen=True):
     branch: Branch
 
 
-def create(name: str, directory: str | os.PathLike[str] = ".") -> Path:
+def create(name: str, directory: PathLike = ".") -> Path:
     """Forks the mount that the directory is in, and mounts the fork beside it. A name in use gives the same one."""
     path = locating.absolute(directory)
     if not (location := locating.locate(path)):
@@ -51,7 +51,7 @@ def create(name: str, directory: str | os.PathLike[str] = ".") -> Path:
         return place
 
 
-def remove(directory: str | os.PathLike[str]) -> Branch:
+def remove(directory: PathLike) -> Branch:
     """Unmounts what `create` mounted. The branch stays."""
     path = locating.absolute(directory)
     with registry.turn_at(path.parent):
@@ -73,8 +73,7 @@ def _fork(workspace: Workspace, stem: str, forks: Path) -> Path:
     taken = {branch.name for branch in workspace.branches()}
 
     def fork_as(stem: str) -> Path:
-        numbered = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
-        name = next(name for name in numbered if name not in taken and not os.path.lexists(forks / name))
+        name = next(name for name in names.numbered(stem) if name not in taken and not os.path.lexists(forks / name))
         workspace.fork(name, mount=forks / name)
         return forks / name
 

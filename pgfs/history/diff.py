@@ -7,7 +7,6 @@ import msgspec
 
 from pgfs.history import files, layer, renames
 from pgfs.history.equality import equal_after_all
-from pgfs.history.file_versions import paths_nest
 from pgfs.history.sides import File, Sides, groups
 from pgfs.model import paths
 from pgfs.model.limits import LAYER_FILES
@@ -60,7 +59,7 @@ class Comparison(msgspec.Struct, frozen=True):
         return [
             Difference(path, change, "directory")
             for path in map(paths.as_text, found[0] + found[1])
-            if any(paths_nest(top, path) for top in self.within or "/")
+            if any(paths.contains(top, path) for top in self.within or "/")
             for change in ("deleted", "added")
         ]
 

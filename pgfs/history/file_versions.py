@@ -44,19 +44,16 @@ class Selection(msgspec.Struct, frozen=True):
     def includes(self, path: str) -> bool:
         """The layer is searched only if it is asked for."""
         return any(
-            paths_nest(top, path) and paths_nest(LAYER, top) == paths_nest(LAYER, path) for top in self.within or "/"
+            paths.contains(top, path) and paths.contains(LAYER, top) == paths.contains(LAYER, path)
+            for top in self.within or "/"
         )
 
     def parts_of(self, directory: str) -> list[str]:
         """The topmost of the selected paths that lie in a directory."""
         if self.includes(directory):
             return [directory]
-        inside = {top for top in self.within if paths_nest(directory, top)}
-        return sorted(top for top in inside if not any(top != other and paths_nest(other, top) for other in inside))
-
-
-def paths_nest(top: str, path: str) -> bool:
-    return f"{path}/".startswith(f"{top.rstrip('/')}/")
+        inside = {top for top in self.within if paths.contains(directory, top)}
+        return sorted(top for top in inside if not any(top != other and paths.contains(other, top) for other in inside))
 
 
 async def moment_of(database: Database, workspace: int, version: int) -> datetime:

@@ -1,5 +1,8 @@
 """The names of workspaces, branches and savepoints."""
 
+import itertools
+from collections.abc import Iterator
+
 from pgfs.errors import UsageError
 
 MAIN = "main"
@@ -23,6 +26,12 @@ def derive(text: str) -> str:
     """A valid name that resembles the text, with room for a number at its end."""
     kept = "".join(c if c.isprintable() and c not in _SEPARATORS else "-" for c in text)
     return kept[: MAX_LENGTH - 8].strip(" -.") or "work"
+
+
+def numbered(stem: str) -> Iterator[str]:
+    """The stem, and then others for when that is taken."""
+    yield stem
+    yield from (f"{stem}-{number}" for number in itertools.count(2))
 
 
 def split(spelled: str) -> tuple[str, str]:

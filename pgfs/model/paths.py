@@ -1,8 +1,10 @@
 """Paths as text, without losing a byte. pgfs_data.path_text spells them the same way."""
 
+import os
 import re
 from collections.abc import Container, Iterable, Iterator
 
+PathLike = str | os.PathLike[str]
 _LOOKS_ESCAPED = re.compile(rb"\\(?=x(?:5c|[89a-f][0-9a-f]))")
 _ESCAPE = re.compile(rb"\\x(5c|[89a-f][0-9a-f])")
 _TEMPORARY_NAME = r"(?i)(?<![a-z])te?mp(?![a-z])|^\.?tmp\w{6,}$|^sed\w{6}$|^\.goutputstream-"
@@ -13,6 +15,10 @@ def as_text(raw: bytes) -> str:
     if b"\\" in raw:
         raw = _LOOKS_ESCAPED.sub(rb"\\x5c", raw)
     return raw.decode("utf-8", "backslashreplace")
+
+
+def from_disk(path: PathLike) -> str:
+    return as_text(os.fsencode(path))
 
 
 def as_bytes(text: str) -> bytes:
@@ -50,6 +56,11 @@ def upwards(path: bytes) -> Iterator[bytes]:
 
 def is_within(path: bytes, tops: Container[bytes]) -> bool:
     return any(above in tops for above in upwards(path))
+
+
+def contains(top: str, path: str) -> bool:
+    """Of paths as text: whether it is the top, or lies below it."""
+    return f"{path}/".startswith(f"{top.rstrip('/')}/")
 
 
 def topmost(paths: Iterable[bytes]) -> list[bytes]:

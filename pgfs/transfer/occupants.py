@@ -78,7 +78,7 @@ def _occupant(pid: int, target: str, use: Use, ancestors: set[int]) -> Occupant:
     # Without job control, the group is that of whatever else the caller has started.
     is_caller = pid in ancestors or group == os.getpgrp() != _status(os.getppid() or os.getpid())[2]
     is_lost_anyway = use == "writing" and target.endswith(" (deleted)")
-    holder = Holder(pid, process, paths.as_text(os.fsencode(target)))
+    holder = Holder(pid, process, paths.from_disk(target))
     return Occupant(holder, "reading" if is_lost_anyway else use, is_caller)
 
 
