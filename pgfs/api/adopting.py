@@ -26,8 +26,9 @@ from pgfs.model import names, paths
 from pgfs.model.dsn import Dsn
 from pgfs.model.objects import Bucket
 from pgfs.model.paths import PathLike
+from pgfs.model.progress import Show, unseen
 from pgfs.model.reports import Branch
-from pgfs.model.transfers import Move, Show, unseen
+from pgfs.model.transfers import Move
 from pgfs.store import keyring, keys, workspaces
 from pgfs.store.bodies import Body
 from pgfs.store.buckets import Site

@@ -11,7 +11,7 @@ from pgfs.errors import DamageError, PgfsError, UsageError
 from pgfs.history import check
 from pgfs.model import names, sizes
 from pgfs.model.backups import Backup, RestoredBackup
-from pgfs.model.transfers import Show, unseen
+from pgfs.model.progress import Show, unseen
 from pgfs.store import buckets
 from pgfs.store.snapshots import Snapshot
 from pgfs.transfer.backup import dumping, files, loading, records

@@ -1,13 +1,14 @@
 """Finds the first step after which a command fails."""
 
 import subprocess
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from pgfs.api.scratch import Scratch, scratch
 from pgfs.api.staging import Stream, require_words
 from pgfs.errors import PgfsError
 from pgfs.history import bisection, steps, thinning
+from pgfs.model.progress import Show, unseen
 from pgfs.model.reports import spell
 from pgfs.model.steps import Bisection
 from pgfs.model.versions import View, count_missing, missing_from, tip_of, view_within
@@ -26,7 +27,7 @@ def bisect(
     command: Sequence[str],
     output: Stream = subprocess.DEVNULL,
     timeout: float | None = None,
-    progress: Callable[[str], None] = lambda _: None,
+    progress: Show = unseen,
 ) -> Bisection:
     """Tries the command on trees between two refs, in a scratch branch. Its status 125 skips a tree."""
     require_words(command)
@@ -65,7 +66,7 @@ class _Search:
         command: Sequence[str],
         output: Stream,
         timeout: float | None,
-        progress: Callable[[str], None],
+        progress: Show,
     ) -> None:
         self._bench, self._command, self._output, self._timeout = bench, command, output, timeout
         self._progress = progress

@@ -12,9 +12,9 @@ from pgfs.api.history import catch_up
 from pgfs.daemon import protocol
 from pgfs.errors import PgfsError, UsageError
 from pgfs.model import durations
+from pgfs.model.progress import Show, unseen
 from pgfs.model.reports import Branch
 from pgfs.model.retention import WINDOWS, Collection, Holdings, Retention
-from pgfs.model.transfers import Show, unseen
 from pgfs.upkeep import retention as stored
 from pgfs.upkeep import space
 from pgfs.upkeep.collector import Collector, Order

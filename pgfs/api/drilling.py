@@ -25,8 +25,8 @@ from pgfs.history import drills as log
 from pgfs.history import savepoints
 from pgfs.model import names, paths
 from pgfs.model.backups import Drill
+from pgfs.model.progress import Show, unseen
 from pgfs.model.reports import Branch, spell
-from pgfs.model.transfers import Show, unseen
 from pgfs.policy.redaction import redact, secret_values
 from pgfs.store import deleting, workspaces, writers
 from pgfs.transfer import digest

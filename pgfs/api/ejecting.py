@@ -16,7 +16,8 @@ from pgfs.daemon import mountpoints, registry
 from pgfs.daemon.registry import Record
 from pgfs.errors import DamageError, PgfsError
 from pgfs.model.paths import PathLike
-from pgfs.model.transfers import Move, Show, unseen
+from pgfs.model.progress import Show, unseen
+from pgfs.model.transfers import Move
 from pgfs.transfer import directory_reader, disk, journal, occupants, verify
 from pgfs.transfer.cursor import Cursor, failure
 from pgfs.transfer.directory_writer import DirectoryWriter

@@ -3,7 +3,8 @@
 from pgfs.api.history import History
 from pgfs.api.transfer import stored_tree
 from pgfs.model.paths import PathLike
-from pgfs.model.transfers import Show, TreeHash, unseen
+from pgfs.model.progress import Show, unseen
+from pgfs.model.transfers import TreeHash
 from pgfs.transfer import digest
 from pgfs.transfer.items import Tally
 

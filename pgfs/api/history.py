@@ -14,6 +14,7 @@ from pgfs.history.diff import Comparison
 from pgfs.model.operations import Caller
 from pgfs.model.patches import Patch
 from pgfs.model.paths import PathLike
+from pgfs.model.progress import Show, unseen
 from pgfs.model.refs import Ref
 from pgfs.model.reports import Branch, Check, Difference, Entry, Rollback, Savepoint
 from pgfs.model.versions import View, tip_of
@@ -104,7 +105,7 @@ class History:
         effects = self._call(rollback.vet(self._database, self.branch, plan, rollback.Order(None, Caller(), False)))
         return msgspec.structs.replace(plan.report(None, effects), changes=changes, dry_run=True)
 
-    def check(self, head: str | None = None, progress: Callable[[str], None] = lambda _: None) -> Check:
+    def check(self, head: str | None = None, progress: Show = unseen) -> Check:
         """Verifies the whole workspace. With a head from an earlier check, also that history leads through it."""
         return self._call(check.check(self._database, self.branch, head, progress))
 

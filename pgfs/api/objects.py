@@ -9,7 +9,7 @@ from pgfs.api.history import catch_up
 from pgfs.errors import UsageError
 from pgfs.model.objects import USUAL_THRESHOLD, Bucket, Objects
 from pgfs.model.policy import Right
-from pgfs.model.transfers import Show, unseen
+from pgfs.model.progress import Show, unseen
 from pgfs.store import buckets
 from pgfs.upkeep.objects import setting
 from pgfs.upkeep.objects.tidying import Tidier

@@ -39,10 +39,10 @@ from pgfs.api.workspace import closing_on_failure, server_here
 from pgfs.model.backups import RestoredBackup
 from pgfs.model.log import LogEntry
 from pgfs.model.paths import PathLike
+from pgfs.model.progress import Show, unseen
 from pgfs.model.reports import Mounting, WorkspaceSummary
 from pgfs.model.retention import Deleted
 from pgfs.model.steps import Step
-from pgfs.model.transfers import Show, unseen
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -14,8 +14,8 @@ from pgfs.errors import PgfsError, UsageError
 from pgfs.model.edits import Loan
 from pgfs.model.operations import Caller
 from pgfs.model.paths import PathLike
+from pgfs.model.progress import Show, unseen
 from pgfs.model.purges import Purge, Remnant
-from pgfs.model.transfers import Show, unseen
 from pgfs.store import cache_files, edits, keyring, workspaces, writers
 from pgfs.upkeep.purge import purging
 from pgfs.upkeep.purge.secret import Secret

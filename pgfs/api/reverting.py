@@ -28,14 +28,14 @@ from pgfs.model.reports import Branch, Edit, Effect
 if TYPE_CHECKING:
     from pgfs.api.workspace import Workspace
 
-Show = Callable[[list[Effect]], None]
+ShowEffects = Callable[[list[Effect]], None]
 
 _OUTPUT_BYTES = 4096
 
 
 class Manner(NamedTuple):
     inverses: Inverses = "run"
-    show: Show | None = None
+    show: ShowEffects | None = None
     dry_run: bool = False
     expect: str | None = None
     stage: Stage | None = None
@@ -51,7 +51,7 @@ def revert(
     exclude: Sequence[str] = (),
     prefer: Side | None = None,
     inverses: Inverses = "run",
-    show: Show | None = None,
+    show: ShowEffects | None = None,
     dry_run: bool = False,
     expect: str | None = None,
 ) -> Edit:
@@ -81,7 +81,7 @@ def revert(
     return take_back(workspace, "revert", drafted, Manner(inverses, show, dry_run, expect))
 
 
-def revert_failure(workspace: "Workspace", step: int, show: Show | None, stage: Stage) -> Edit:
+def revert_failure(workspace: "Workspace", step: int, show: ShowEffects | None, stage: Stage) -> Edit:
     """Whoever began a step may take it back."""
 
     async def drafted(draft: Draft) -> None:

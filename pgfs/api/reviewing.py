@@ -4,7 +4,6 @@ import os
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
@@ -18,6 +17,7 @@ from pgfs.model import paths
 from pgfs.model.edits import EditConflictError
 from pgfs.model.operations import Caller
 from pgfs.model.policy import RISKS, Policy
+from pgfs.model.progress import Show, unseen
 from pgfs.model.reports import Difference, spell
 from pgfs.model.steps import CheckResult, Review, Trespass
 from pgfs.model.text import count
@@ -43,7 +43,7 @@ def review(
     ref: str,
     *,
     include_ignored: bool = False,
-    progress: Callable[[str], None] = lambda _: None,
+    progress: Show = unseen,
 ) -> Review:
     """What a merge of the ref would change, who did that at what risk, and how the policy's checks do on the result."""
     found, ours, theirs, (revision, policy) = survey(workspace, ref, include_ignored)

@@ -21,7 +21,7 @@ from pgfs.model.reports import Edit
 from pgfs.model.sandboxes import DEFAULT_ACTOR
 
 if TYPE_CHECKING:
-    from pgfs.api.reverting import Show
+    from pgfs.api.reverting import ShowEffects
     from pgfs.api.workspace import Workspace
 
 
@@ -92,7 +92,7 @@ class Attempt:
         if inverse is not None and self.step:
             self.step.effect(shlex.join(self._command)[:200].encode(errors="replace").decode(), inverse)
 
-    def take_back(self, workspace: "Workspace", show: "Show | None" = None) -> Edit | None:
+    def take_back(self, workspace: "Workspace", show: "ShowEffects | None" = None) -> Edit | None:
         """Call after its block, and within the stage's."""
         from pgfs.api import reverting
 

@@ -17,8 +17,9 @@ from pgfs.history.draft import Draft
 from pgfs.model import paths
 from pgfs.model.operations import Attributes, Kind
 from pgfs.model.paths import PathLike
+from pgfs.model.progress import Show, unseen
 from pgfs.model.reports import Edit
-from pgfs.model.transfers import Export, Import, Show, unseen
+from pgfs.model.transfers import Export, Import
 from pgfs.store import buckets, keyring
 from pgfs.store.bodies import Bodies, Buffer
 from pgfs.store.trees import Trees

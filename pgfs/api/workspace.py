@@ -21,7 +21,7 @@ from pgfs.model.reports import Branch, BranchSummary, Deletion, Edit, Extras, Fo
 
 if TYPE_CHECKING:
     from pgfs.api.history import History
-    from pgfs.api.reverting import Show
+    from pgfs.api.reverting import ShowEffects
     from pgfs.history.draft import Draft
     from pgfs.model.edits import Driver, Inverses, Side
     from pgfs.model.tokens import Access
@@ -232,7 +232,7 @@ class Workspace:
         *,
         prefer: "Side | None" = None,
         inverses: "Inverses" = "run",
-        show: "Show | None" = None,
+        show: "ShowEffects | None" = None,
         dry_run: bool = False,
         expect: str | None = None,
     ) -> Edit:

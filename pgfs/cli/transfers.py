@@ -5,7 +5,8 @@ import shlex
 from contextlib import AbstractContextManager
 
 from pgfs.cli import output
-from pgfs.model.transfers import Move, Omission, Show
+from pgfs.model.progress import Show
+from pgfs.model.transfers import Move, Omission
 
 _MOST_NAMED = 5
 

@@ -10,6 +10,7 @@ from pgfs.errors import DamageError, ThinnedError, UsageError
 from pgfs.history import attachments
 from pgfs.model import paths
 from pgfs.model.operations import ROOT
+from pgfs.model.progress import Show
 from pgfs.model.reports import Branch, Check, Problem, Seal, spell
 from pgfs.model.versions import View, tip_of
 from pgfs.store import workspaces
@@ -23,7 +24,7 @@ MAX_PROBLEMS = 1000
 _WITHOUT_KEY = "Without the key, chunks were held against their checksums, but not decrypted: a forged one would pass."
 
 
-async def check(database: Database, branch: Branch, kept_head: str | None, progress: Callable[[str], None]) -> Check:
+async def check(database: Database, branch: Branch, kept_head: str | None, progress: Show) -> Check:
     kept = None if kept_head is None else _parse_head(kept_head)
     problems: list[Problem] = []
     count = 0

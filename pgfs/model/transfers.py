@@ -1,18 +1,9 @@
 """What import, export, init and eject report."""
 
-from collections.abc import Callable
-
 import msgspec
 
 from pgfs.model import sizes
 from pgfs.model.reports import Edit, Holder
-
-Show = Callable[[str], None]
-"""Takes a line of progress."""
-
-
-def unseen(_: str) -> None:
-    """Progress that nobody watches."""
 
 
 class Omission(msgspec.Struct, frozen=True):

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from pgfs.model import limits, paths
 from pgfs.model.clock import NANOSECONDS
 from pgfs.model.operations import Attributes
-from pgfs.model.transfers import Omission, Show, amount
+from pgfs.model.progress import Show
+from pgfs.model.transfers import Omission, amount
 from pgfs.store.bodies import Body
 
 _ENTRIES_PER_LINE = 64

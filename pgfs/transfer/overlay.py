@@ -6,7 +6,7 @@ from pgfs.errors import PgfsError
 from pgfs.history.draft import Draft, Found
 from pgfs.model import paths
 from pgfs.model.operations import ROOT, Attributes
-from pgfs.model.transfers import Show
+from pgfs.model.progress import Show
 from pgfs.store.bodies import Bodies, Body
 from pgfs.store.trees import assemble
 from pgfs.transfer.items import Item, Items, depth_first, settable, substance

@@ -10,6 +10,7 @@ from itertools import groupby
 from pgfs.errors import PgfsError
 from pgfs.history.clauses import IN_VERSIONS
 from pgfs.model import paths
+from pgfs.model.progress import Show, unseen
 from pgfs.model.ranges import Ranges
 from pgfs.model.retention import Collection, Holdings, Retention
 from pgfs.model.versions import first_version, segment_of
@@ -34,7 +35,7 @@ class Order:
     spares_automatic: bool = True
     """No rule for paths applies to automatic savepoints."""
     holdings: Callable[[], Holdings] = field(default=Holdings)
-    progress: Callable[[str], None] = field(default=lambda _: None)
+    progress: Show = field(default=unseen)
 
 
 class Collector:

@@ -1,7 +1,7 @@
 import subprocess
 
 from pgfs.api.transfer import import_, stored_tree
-from pgfs.model.transfers import unseen
+from pgfs.model.progress import unseen
 from pgfs.transfer import directory_reader, verify
 from pgfs.transfer.items import Tally
 

@@ -1,7 +1,8 @@
 """One purge's transaction: it seals what is about to change, and counts it. In a dry run it only counts."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 
+from pgfs.model.progress import Show
 from pgfs.model.purges import Purge
 from pgfs.store.ciphers import Cipher
 from pgfs.store.database import Connection, Row
@@ -19,9 +20,7 @@ _UNSEALED = """
 
 
 class Erasure:
-    def __init__(
-        self, connection: Connection, workspace: int, cipher: Cipher, dry_run: bool, progress: Callable[[str], None]
-    ) -> None:
+    def __init__(self, connection: Connection, workspace: int, cipher: Cipher, dry_run: bool, progress: Show) -> None:
         self.connection, self.workspace, self.cipher, self.progress = connection, workspace, cipher, progress
         self.reader = ChunkReader(connection, workspace, cipher)
         self.report = Purge(dry_run)

@@ -1,12 +1,13 @@
 """Purges in one transaction, and then clears what PostgreSQL keeps of the old rows."""
 
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
 from pgfs.errors import ConflictError, PgfsError
 from pgfs.model.edits import Loan
 from pgfs.model.operations import Caller
+from pgfs.model.progress import Show
 from pgfs.model.purges import Purge, Remnant
 from pgfs.model.reports import Branch
 from pgfs.store import buckets, keyring, seals
@@ -55,7 +56,7 @@ class Order:
     target: str | Secret
     """A path from the root, or a secret."""
     actor: str | None
-    progress: Callable[[str], None]
+    progress: Show
     loans: Mapping[int, Loan] | None = None
     """Of each living branch. Without them it is a dry run."""
     writers: list[tuple[int, Caller]] = field(default_factory=list)
@@ -83,7 +84,7 @@ async def purge(database: Database, branch: Branch, order: Order) -> tuple[Purge
     return erasure.report, transaction
 
 
-async def clear_objects(database: Database, workspace: int, progress: Callable[[str], None]) -> list[Remnant]:
+async def clear_objects(database: Database, workspace: int, progress: Show) -> list[Remnant]:
     """The purge has happened, so a failure here is only reported. The next gc finishes it."""
     tidier = tidying.Tidier(database, workspace, progress)
     try:
