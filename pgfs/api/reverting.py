@@ -65,7 +65,7 @@ def revert(
         raise UsageError("A revert takes either steps or an actor.", "give --step N or --actor NAME")
     if numbers and (since is not None or until is not None):
         raise UsageError("--since and --until go with --actor.", "name just the steps that you mean")
-    favoured, globs = (
+    preferred, globs = (
         checked_side(prefer),
         Globs([_from_root(workspace, glob) for glob in ([exclude] if isinstance(exclude, str) else exclude)]),
     )
@@ -76,7 +76,7 @@ def revert(
     )
 
     async def drafted(draft: Draft) -> None:
-        await reverting.revert(draft, await build(draft), favoured, excludes)
+        await reverting.revert(draft, await build(draft), preferred, excludes)
 
     return take_back(workspace, "revert", drafted, Manner(inverses, show, dry_run, expect))
 
@@ -96,11 +96,11 @@ def replay(
     """Makes the changes that these steps made, on any branch, in this tree. Nothing is run again."""
     if not numbers:
         raise UsageError("There is no step to replay.", "give --step N")
-    favoured, connection = checked_side(prefer), workspace.connection
+    preferred, connection = checked_side(prefer), workspace.connection
     connection.call(steps.numbered(connection.database, workspace.branch.workspace_id, checked(numbers)))
 
     async def drafted(draft: Draft) -> None:
-        await reverting.replay(draft, (await reverting.choose_steps(draft, numbers)).steps, favoured)
+        await reverting.replay(draft, (await reverting.choose_steps(draft, numbers)).steps, preferred)
 
     return editing.apply(workspace, "replay", drafted, dry_run, expect)
 

@@ -48,8 +48,8 @@ def restore(
 def reverse(
     workspace: "Workspace", direction: Literal["undo", "redo"], prefer: Side | None, manner: reverting.Manner
 ) -> Edit:
-    favoured = checked_side(prefer)
-    return reverting.take_back(workspace, direction, lambda draft: undo.reverse(draft, direction, favoured), manner)
+    preferred = checked_side(prefer)
+    return reverting.take_back(workspace, direction, lambda draft: undo.reverse(draft, direction, preferred), manner)
 
 
 @contextmanager

@@ -171,9 +171,9 @@ class Draft:
             if not (path in implied and change in ("added", "deleted") and stat.S_ISDIR(mode))
         ]
 
-    def spare_others(self, favoured: Side | None) -> None:
+    def spare_others(self, preferred: Side | None) -> None:
         """Unless the incoming change is to win regardless."""
-        self.may_cut_off = None if favoured == "theirs" else lambda who: who.actor == self.caller.actor
+        self.may_cut_off = None if preferred == "theirs" else lambda who: who.actor == self.caller.actor
 
     def displaced(self) -> dict[int, bytes]:
         """The files that it leaves without a name, each with its path."""

@@ -23,7 +23,7 @@ class _Action(NamedTuple):
     step: int | None = None
 
 
-async def reverse(draft: Draft, direction: Literal["undo", "redo"], favoured: Side | None) -> None:
+async def reverse(draft: Draft, direction: Literal["undo", "redo"], preferred: Side | None) -> None:
     """Whatever has been written since then stays."""
     stack = (await _stacks(draft))[direction]
     if not stack:
@@ -31,10 +31,10 @@ async def reverse(draft: Draft, direction: Literal["undo", "redo"], favoured: Si
         raise PgfsError(f"{draft.caller.actor} has nothing to {direction} on {draft.branch}.", hint)
     action = stack[-1]
     if action.step:
-        await reverting.revert(draft, await reverting.choose_steps(draft, [action.step]), favoured)
+        await reverting.revert(draft, await reverting.choose_steps(draft, [action.step]), preferred)
     elif distance(draft.view, await draft.trees.view(action.after)):
-        draft.spare_others(favoured)
-        await merging.replay(draft, action.after, action.before, favoured)
+        draft.spare_others(preferred)
+        await merging.replay(draft, action.after, action.before, preferred)
     else:
         draft.source, draft.returns_to_source = action.before, True
     draft.detail = replace(draft.detail, reverses=action.version)

@@ -29,12 +29,12 @@ _SIDES: tuple[Side, Side] = ("ours", "theirs")
 
 class FileMerger:
     def __init__(
-        self, survey: Survey, texts: TextMerger, drivers: Drivers, favoured: Side | None, is_blend: bool = False
+        self, survey: Survey, texts: TextMerger, drivers: Drivers, preferred: Side | None, is_blend: bool = False
     ) -> None:
         self._survey = survey
         self._texts = texts
         self._drivers = drivers
-        self._favoured = favoured
+        self._preferred = preferred
         self._is_blend = is_blend
         self._same: set[tuple[Node, Node]] = set()
         self.conflicts: list[Conflict] = []
@@ -91,7 +91,7 @@ class FileMerger:
             if self._is_blend:
                 return _with_data(ours.node, b"\0conflict of %d and %d" % (ours.node.inode, theirs.node.inode))
             self._conflict(item, "content", f"{'changed' if item.base else 'added'} on both sides, {outcome}")
-            return theirs.node if self._favoured == "theirs" else ours.node
+            return theirs.node if self._preferred == "theirs" else ours.node
         return outcome
 
     async def _merged(self, item: Item, ours: State, theirs: State) -> Node | str:
@@ -112,11 +112,11 @@ class FileMerger:
             merged = await asyncio.to_thread(driver, spelled(ours.path), base, mine, other)
             fault = "and its driver reports a conflict"
         elif driver == "json":
-            merged, fault = merge_json(base, mine, other, self._favoured), "at the same key, or is not valid JSON"
+            merged, fault = merge_json(base, mine, other, self._preferred), "at the same key, or is not valid JSON"
         elif any(map(is_binary, (base, mine, other))):
             merged, fault = None, "and is binary"
         else:
-            merged = self._texts.merge(base, mine, other, "union" if driver == "union" else self._favoured)
+            merged = self._texts.merge(base, mine, other, "union" if driver == "union" else self._preferred)
             fault = self._texts.clash if item.base else "with different content"
         if merged is None:
             return fault
@@ -143,10 +143,10 @@ class FileMerger:
         if ours == base:
             return theirs
         self._conflict(item, "attributes", f"each side gave it another {name}")
-        return theirs if self._favoured == "theirs" else ours
+        return theirs if self._preferred == "theirs" else ours
 
     def _conflict(self, item: Item, kind: str, reason: str) -> None:
-        if self._favoured is None:
+        if self._preferred is None:
             self.conflicts.append(item.conflict(kind, reason))
 
 

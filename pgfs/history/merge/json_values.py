@@ -13,17 +13,17 @@ class _Conflict(Exception):
     pass
 
 
-def merge_json(base: bytes, ours: bytes, theirs: bytes, favoured: Side | None) -> bytes | None:
+def merge_json(base: bytes, ours: bytes, theirs: bytes, preferred: Side | None) -> bytes | None:
     """None if both sides changed one value, or one is not JSON."""
     try:
-        merged = _value(base.strip() or None, ours.strip(), theirs.strip(), favoured, 0)
+        merged = _value(base.strip() or None, ours.strip(), theirs.strip(), preferred, 0)
     except (_Conflict, msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return None
     return (merged or b"") + ours[len(ours.rstrip()) :]
 
 
 def _value(
-    base: bytes | None, ours: bytes | None, theirs: bytes | None, favoured: Side | None, depth: int
+    base: bytes | None, ours: bytes | None, theirs: bytes | None, preferred: Side | None, depth: int
 ) -> bytes | None:
     """None stands for a key that is absent."""
     b, o, t = (None if text is None else msgspec.json.format(text, indent=-1) for text in (base, ours, theirs))
@@ -32,15 +32,15 @@ def _value(
     if o == b:
         return theirs
     if ours and theirs and ours[:1] == theirs[:1] == (base or b"{")[:1] == b"{" and depth < _DEEPEST:
-        return _object(base or b"{}", ours, theirs, favoured, depth + 1)
-    if favoured is None:
+        return _object(base or b"{}", ours, theirs, preferred, depth + 1)
+    if preferred is None:
         raise _Conflict
-    return ours if favoured == "ours" else theirs
+    return ours if preferred == "ours" else theirs
 
 
-def _object(base: bytes, ours: bytes, theirs: bytes, favoured: Side | None, depth: int) -> bytes:
+def _object(base: bytes, ours: bytes, theirs: bytes, preferred: Side | None, depth: int) -> bytes:
     b, o, t = (_members(text) for text in (base, ours, theirs))
-    values = {key: _value(b.get(key), o.get(key), t.get(key), favoured, depth) for key in _order(list(o), list(t))}
+    values = {key: _value(b.get(key), o.get(key), t.get(key), preferred, depth) for key in _order(list(o), list(t))}
     model = ours if o else theirs
     inside = model[1:-1]
     opening, closing = inside[: len(inside) - len(inside.lstrip())], inside[len(inside.rstrip()) :]

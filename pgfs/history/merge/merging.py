@@ -27,7 +27,7 @@ from pgfs.model.versions import View, tip_of
 
 @dataclass(frozen=True)
 class Options:
-    favoured: Side | None = None
+    preferred: Side | None = None
     includes_ignored: bool = False
     paths: Collection[bytes] = ()
     drivers: Drivers = field(default_factory=lambda: Drivers({}))
@@ -42,12 +42,12 @@ async def merge(draft: Draft, source: int, options: Options) -> None:
     await _draft(draft, source, ancestry.bases(tip_of(draft.view), source), options)
 
 
-async def replay(draft: Draft, before: int, after: int, favoured: Side | None) -> None:
+async def replay(draft: Draft, before: int, after: int, preferred: Side | None) -> None:
     """Applies what changed from one version to another, which may be the earlier one.
 
     The tree's drivers have no say: one that takes a side would drop later work, or the change, without a conflict.
     """
-    await _draft(draft, after, {b"": before}, Options(favoured, True, reads_rules=False, texts=CloseTextMerger))
+    await _draft(draft, after, {b"": before}, Options(preferred, True, reads_rules=False, texts=CloseTextMerger))
     draft.detail = Detail(base=before)
 
 
@@ -83,10 +83,10 @@ class _Merge:
             base, theirs = options.reshape(self._trees[ours], theirs)
         items = await self._items(base, self._trees[ours], theirs, self._ignored[ours])
         covered = confine(items, options.paths) if options.paths and b"" not in options.paths else []
-        files = FileMerger(self._survey, self._texts, options.drivers, options.favoured)
+        files = FileMerger(self._survey, self._texts, options.drivers, options.preferred)
         await files.decide(items)
         draft.is_worth_logging = any(map(_brings_news, items))
-        structure = Structure(items, options.favoured)
+        structure = Structure(items, options.preferred)
         layout = structure.settle()
 
         ignored = [path for path in await self._skipped() if not covered or _overlaps(path, covered)]

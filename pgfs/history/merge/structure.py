@@ -15,9 +15,9 @@ Layout = dict[Item, Place]
 class Structure:
     """Each conflict pins its items to one side. That side is a tree, so the conflicts come to an end."""
 
-    def __init__(self, items: Sequence[Item], favoured: Side | None) -> None:
+    def __init__(self, items: Sequence[Item], preferred: Side | None) -> None:
         self._items = items
-        self._favoured = favoured
+        self._preferred = preferred
         self._pins = 0
         self.conflicts: list[Conflict] = []
 
@@ -107,7 +107,7 @@ class Structure:
             self._pin(parent, "ours")  # as git keeps a directory that still holds ignored files
             parent.is_fixed = True
         elif (
-            parent.is_fixed and parent.theirs and not parent.pinned and (not parent.base or self._favoured == "theirs")
+            parent.is_fixed and parent.theirs and not parent.pinned and (not parent.base or self._preferred == "theirs")
         ):
             self._pin(parent, "theirs")  # it lies above the paths that were asked for
             parent.is_fixed = False
@@ -120,13 +120,13 @@ class Structure:
     def _resolve(self, items: list[Item], *conflicts: Conflict) -> None:
         """One that only follows from an earlier conflict is not reported."""
         free = [item for item in items if not (item.pinned or item.is_fixed)]
-        if not free and self._favoured == "theirs":
+        if not free and self._preferred == "theirs":
             why = "; theirs cannot win against a path that this merge leaves alone"
             self.conflicts += [Conflict(c.path, c.kind, c.reason + why) for c in conflicts]
-        elif not free or not (self._favoured or any(item.pinned for item in items)):
+        elif not free or not (self._preferred or any(item.pinned for item in items)):
             self.conflicts += conflicts
         for item in free:
-            self._pin(item, self._favoured or "ours")
+            self._pin(item, self._preferred or "ours")
         if not free:  # theirs cannot win against what is no part of the merge
             for item in items:
                 self._pin(item, "ours")

@@ -17,7 +17,7 @@ class TextMerger:
     clash = "in the same or adjacent lines"
 
     def merge(
-        self, base: bytes, ours: bytes, theirs: bytes, favoured: Literal["ours", "theirs", "union"] | None = None
+        self, base: bytes, ours: bytes, theirs: bytes, preferred: Literal["ours", "theirs", "union"] | None = None
     ) -> bytes | None:
         """None for a conflict."""
         from pygit2.enums import FileMode, MergeFavor
@@ -27,7 +27,7 @@ class TextMerger:
             builder = repository.TreeBuilder()
             builder.insert(_NAME, repository.create_blob(content), FileMode.BLOB)
             trees.append(builder.write())
-        index = repository.merge_trees(trees[0], trees[1], trees[2], MergeFavor[(favoured or "normal").upper()])
+        index = repository.merge_trees(trees[0], trees[1], trees[2], MergeFavor[(preferred or "normal").upper()])
         return None if index.conflicts else repository[index[_NAME].id].read_raw()
 
     def close(self) -> None:
@@ -56,7 +56,7 @@ class CloseTextMerger(TextMerger):
     clash = "in the same lines"
 
     def merge(
-        self, base: bytes, ours: bytes, theirs: bytes, favoured: Literal["ours", "theirs", "union"] | None = None
+        self, base: bytes, ours: bytes, theirs: bytes, preferred: Literal["ours", "theirs", "union"] | None = None
     ) -> bytes | None:
         merged = merge_closely(base, ours, theirs)
-        return super().merge(base, ours, theirs, favoured) if merged is None else merged
+        return super().merge(base, ours, theirs, preferred) if merged is None else merged

@@ -16,14 +16,14 @@ from pgfs.model.reports import Conflict
 Spots = dict[Life, frozenset[Spot]]
 
 
-def settle(lives: Lives, outcomes: dict[Life, State], favoured: Side | None) -> tuple[Spots, list[Conflict]]:
+def settle(lives: Lives, outcomes: dict[Life, State], preferred: Side | None) -> tuple[Spots, list[Conflict]]:
     """The names of all. Only ours can win here: for the other side to, someone else's file would have to go."""
     wanted = {life: outcome.spots for life, outcome in outcomes.items()}
     while True:
         spots = _with_parents({life: wanted.get(life, life.spots) for life in lives.all})
         faults = _collisions(spots) or _cycles(spots)
         yielding = [life for life in wanted if wanted[life] != life.spots and _is_within(life, faults, spots)]
-        if favoured != "ours" or not yielding:
+        if preferred != "ours" or not yielding:
             return spots, list(faults.values())
         for life in yielding:
             del wanted[life]

@@ -19,9 +19,9 @@ _GONE = State(frozenset(), None)
 class Outcomes:
     """As in a merge, ours is the tree as it is, and theirs the change that comes in: here, the way back."""
 
-    def __init__(self, survey: Survey, states: States, texts: TextMerger, favoured: Side | None) -> None:
-        self._states, self._favoured = states, favoured
-        self._files = FileMerger(survey, texts, Drivers({}), favoured)
+    def __init__(self, survey: Survey, states: States, texts: TextMerger, preferred: Side | None) -> None:
+        self._states, self._preferred = states, preferred
+        self._files = FileMerger(survey, texts, Drivers({}), preferred)
         self._conflicts: list[Conflict] = []
 
     @property
@@ -69,15 +69,15 @@ class Outcomes:
         spots = now - added | removed
         if after == before or (spots and (added <= now or not removed or removed <= now)):
             return spots
-        if self._favoured is None:
+        if self._preferred is None:
             reason = "this work moved or linked it, and someone else has changed its name since"
             self._conflicts.append(Conflict(spelled(life.path), "rename", reason))
-        return before if self._favoured == "theirs" else now
+        return before if self._preferred == "theirs" else now
 
     def _either(self, life: Life, ours: State, theirs: State, reason: str) -> State:
-        if self._favoured is None:
+        if self._preferred is None:
             self._conflicts.append(Conflict(spelled(life.path), "deletion", reason))
-        return theirs if self._favoured == "theirs" else ours
+        return theirs if self._preferred == "theirs" else ours
 
 
 def _is_contested(after: State, now: State, before: State) -> bool:

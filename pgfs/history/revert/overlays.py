@@ -18,7 +18,7 @@ _MOVED = "this work moved a directory of the host here, and someone else has wri
 
 
 def uncover_host(spots: Spots, outcomes: dict[Life, State], states: States) -> list[Conflict]:
-    """Changes the outcomes. The conflicts are for when no side is favoured."""
+    """Changes the outcomes. The conflicts are for when no side is preferred."""
     conflicts = []
     for life, outcome in outcomes.items():
         stays = life.is_directory and not outcome.node and spots[life]

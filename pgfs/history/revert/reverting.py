@@ -39,7 +39,7 @@ async def choose_steps(draft: Draft, numbers: Collection[int]) -> Choice:
     return Choice(family)
 
 
-async def revert(draft: Draft, choice: Choice, favoured: Side | None, excludes: Exclusion | None = None) -> None:
+async def revert(draft: Draft, choice: Choice, preferred: Side | None, excludes: Exclusion | None = None) -> None:
     database, workspace = draft.database, draft.branch.workspace_id
     draft.warnings += [
         f"A rollback in this work stays; pgfs rollback {spell(replaced)} returns to the tree before it."
@@ -57,14 +57,14 @@ async def revert(draft: Draft, choice: Choice, favoured: Side | None, excludes: 
         draft.warnings.append(f"Any work before {spell(since)} stays: gc has thinned its history.")
     if not work or work.is_taken_already:
         return
-    draft.source, draft.detail = work.first - 1, Detail(taken=work.taken(not favoured and not excludes))
-    draft.may_cut_off = None if favoured == "theirs" else choice.includes
+    draft.source, draft.detail = work.first - 1, Detail(taken=work.taken(not preferred and not excludes))
+    draft.may_cut_off = None if preferred == "theirs" else choice.includes
     survey = Survey(database, workspace)
-    if arrangement := await _without(draft, survey, work, favoured, excludes, in_repositories=True):
+    if arrangement := await _without(draft, survey, work, preferred, excludes, in_repositories=True):
         await Applier(draft, survey, arrangement.items, arrangement.layout).apply()
 
 
-async def replay(draft: Draft, numbers: frozenset[int], favoured: Side | None) -> None:
+async def replay(draft: Draft, numbers: frozenset[int], preferred: Side | None) -> None:
     """Merges the tree after the steps, with that tree less their work as the base."""
     database, workspace = draft.database, draft.branch.workspace_id
     await _require_steps(draft, numbers)
@@ -82,18 +82,18 @@ async def replay(draft: Draft, numbers: frozenset[int], favoured: Side | None) -
     if apart := [step for step, last in lasts if not any(first <= last <= end for first, end in view)]:
         raise PgfsError(f"Step {min(apart)} is not in the history of the last step.", "replay them one at a time")
     survey = Survey(database, workspace)
-    if arrangement := await _without(draft, survey, work, favoured and "theirs", None, in_repositories=False):
+    if arrangement := await _without(draft, survey, work, preferred and "theirs", None, in_repositories=False):
         left = draft.repositories_left
-        draft.spare_others(favoured)
+        draft.spare_others(preferred)
         options = merging.Options(
-            favoured, True, reads_rules=False, reshape=partial(_reshape, arrangement), texts=CloseTextMerger
+            preferred, True, reads_rules=False, reshape=partial(_reshape, arrangement), texts=CloseTextMerger
         )
         await merging.transplant(draft, work.first - 1, source, options)
         draft.repositories_left, draft.is_worth_logging = left, False
 
 
 async def _without(
-    draft: Draft, survey: Survey, work: Work, favoured: Side | None, excludes: Exclusion | None, in_repositories: bool
+    draft: Draft, survey: Survey, work: Work, preferred: Side | None, excludes: Exclusion | None, in_repositories: bool
 ) -> Arrangement | None:
     """How the work's view would be without it. None if that conflicts."""
     await _require_whole(draft, work)
@@ -104,20 +104,20 @@ async def _without(
         if life.turns and _is_excluded(life, excludes):
             life.turns = []
     await repositories.settle(states, survey.contents, lambda top: in_repositories and not _is_excluded(top, excludes))
-    entangled = [] if favoured == "theirs" else await databases.entangled(lives.all, states, survey.contents)
+    entangled = [] if preferred == "theirs" else await databases.entangled(lives.all, states, survey.contents)
     for life in (life for group in entangled for life in group):
         life.turns = []
     reason = "this work changed the database, and someone else has since, through its log"
     shared = [Conflict(paths.spelled(min(life.path for life in group)), "content", reason) for group in entangled]
     with closing(CloseTextMerger()) as texts:
-        deciding = Outcomes(survey, states, texts, favoured)
+        deciding = Outcomes(survey, states, texts, preferred)
         outcomes = await deciding.decide([life for life in lives.all if any(turn.is_own for turn in life.turns)])
     repositories.confine(outcomes)
-    spots, faults = layout.settle(lives, outcomes, favoured)
+    spots, faults = layout.settle(lives, outcomes, preferred)
     shared += overlays.uncover_host(spots, outcomes, states)
     draft.repositories_left = [paths.spelled(path) for path in sorted(repositories.left)]
     draft.conflicts = sorted(
-        {*deciding.conflicts, *faults, *(() if favoured else shared)}, key=lambda c: (c.path, c.kind, c.reason)
+        {*deciding.conflicts, *faults, *(() if preferred else shared)}, key=lambda c: (c.path, c.kind, c.reason)
     )
     if draft.conflicts:
         return None
