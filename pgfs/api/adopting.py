@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from pgfs import config
 from pgfs.api import adoptable, encrypting, locating, mounting, requirements, transfer
-from pgfs.api.connection import Connection, chosen_dsn
+from pgfs.api.connection import Connection, chosen_dsn, remembered_dsn
 from pgfs.api.identity import caller
 from pgfs.api.workspace import Workspace, find, find_again
 from pgfs.daemon import mountpoints, registry
@@ -23,7 +23,6 @@ from pgfs.daemon.client import Daemon
 from pgfs.daemon.registry import Record
 from pgfs.errors import PgfsError, UsageError
 from pgfs.model import names, paths
-from pgfs.model.dsn import Dsn
 from pgfs.model.objects import Bucket
 from pgfs.model.paths import PathLike
 from pgfs.model.progress import Show, unseen
@@ -253,8 +252,7 @@ def _back_out(plan: Journal, dsn: str | None) -> None:
                 f"unmount or move what is at {plan.path} now, and run pgfs init again",
             ) from None
         disk.sync_names(plan.path.parent)
-    given = chosen_dsn(dsn)
-    server = None if plan.server is None else given if str(given) == plan.server else Dsn.parse(plan.server)
+    server = remembered_dsn(plan.server, chosen_dsn(dsn))
     with contextlib.suppress(PgfsError), Connection(server) as connection:  # at worst, a workspace is left over
         _erase_copy(connection, plan)
     plan.drop()

@@ -21,6 +21,13 @@ def chosen_dsn(given: str | None) -> Dsn | None:
     return Dsn.parse(text) if text.strip() else None
 
 
+def remembered_dsn(server: str | None, given: Dsn | None) -> Dsn | None:
+    """Of a server as Connection.server spells it. The given DSN supplies its password, if it names that server."""
+    if server is None:
+        return None
+    return given if str(given) == server else Dsn.parse(server)
+
+
 class Connection:
     def __init__(self, dsn: Dsn | None) -> None:
         self._dsn = dsn

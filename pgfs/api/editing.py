@@ -1,15 +1,14 @@
 """Applies an edit atomically, whether or not the branch is mounted."""
 
 import asyncio
-import threading
 import time
-from collections.abc import Callable, Coroutine, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Coroutine
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from pgfs.api import guarding, quotas
+from pgfs.api import guarding, loans, quotas
 from pgfs.daemon import protocol
 from pgfs.errors import NoRoomError, UnavailableError
 from pgfs.history.diff import Comparison
@@ -33,8 +32,6 @@ Build = Callable[[Draft], Coroutine[Any, Any, None]]
 
 _DOUBT_SECONDS = 20
 _REDRAFT_SECONDS = 30
-_PULSE_SECONDS = 0.5
-_CLOSING_SECONDS = 0.05  # a mount hears of a close a moment after it
 
 
 def apply(
@@ -70,9 +67,10 @@ def apply(
     if dry_run or not (draft.operations or draft.is_worth_logging):
         return msgspec.structs.replace(report, dry_run=dry_run)
     holders: list[Holder] = []
-    with _borrowed(workspace, kind, holders) as (loan, show_life):
+    with loans.borrowed(workspace, kind, holders) as (loan, show_life):
         if loan.head != tip_of(draft.view) or call(seals.purges(database, branch.workspace_id)) != purges:
-            with _showing_life(show_life, max(_REDRAFT_SECONDS, 3 * seconds)):
+            deadline = time.monotonic() + max(_REDRAFT_SECONDS, 3 * seconds)
+            with loans.showing_life(show_life, lambda: deadline):
                 draft, report = drafted(loan.head)
             if not (draft.operations or draft.is_worth_logging):
                 return report
@@ -83,41 +81,12 @@ def apply(
     return msgspec.structs.replace(report, version=str(version), open_for_writing=holders)
 
 
-@contextmanager
-def _borrowed(workspace: "Workspace", kind: Kind, holders: list[Holder]) -> Iterator[tuple[Loan, Callable[[], None]]]:
-    if daemon := workspace.daemon():
-        with daemon.borrow(holders) as borrowed:
-            yield borrowed
-    else:
-        with workspace.writing(f"pgfs {kind}") as tenure:
-            connection = workspace.connection
-            yield connection.call(edits.lend(connection.database, workspace.branch, tenure.writer)), lambda: None
-
-
-@contextmanager
-def _showing_life(show_life: Callable[[], None], seconds: float) -> Iterator[None]:
-    """Only for so long: a draft that hangs must not keep writers waiting."""
-    done, deadline = threading.Event(), time.monotonic() + seconds
-
-    def pulse() -> None:
-        while not done.wait(_PULSE_SECONDS) and time.monotonic() < deadline:
-            show_life()
-
-    thread = threading.Thread(target=pulse, daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()
-
-
 def _note_open_files(workspace: "Workspace", draft: Draft) -> None:
     """New content gets a new inode, so what someone goes on to write to the old one would be lost."""
     daemon, may_cut_off = workspace.daemon(), draft.may_cut_off
     if not (daemon and may_cut_off and (displaced := draft.displaced())):
         return
-    for pause in (_CLOSING_SECONDS, 0):
+    for pause in (loans.CLOSING_SECONDS, 0):
         writers = daemon.ask(protocol.ListWriters(), list[tuple[int, Caller]])
         if not (others := {displaced[i]: who for i, who in writers if i in displaced and not may_cut_off(who)}):
             return

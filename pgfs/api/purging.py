@@ -1,13 +1,12 @@
 """Erases a path or a secret from all of a workspace's history, and from this machine's copies of it."""
 
 import os
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
-from pgfs.api import guarding, locating
+from pgfs.api import guarding, loans, locating
 from pgfs.daemon import protocol, registry
 from pgfs.daemon.client import Daemon
 from pgfs.errors import PgfsError, UsageError
@@ -16,15 +15,14 @@ from pgfs.model.operations import Caller
 from pgfs.model.paths import PathLike
 from pgfs.model.progress import Show, unseen
 from pgfs.model.purges import Purge, Remnant
-from pgfs.store import cache_files, edits, keyring, workspaces, writers
+from pgfs.store import cache_files, keyring, workspaces, writers
 from pgfs.upkeep.purge import purging
 from pgfs.upkeep.purge.secret import Secret
 
 if TYPE_CHECKING:
     from pgfs.api.workspace import Workspace
 
-_PULSE_SECONDS, _PATIENCE_SECONDS = 0.5, 300
-_CLOSING_SECONDS = 0.05  # a mount hears of a close a moment after it
+_PATIENCE_SECONDS = 300
 
 
 def purge(
@@ -77,7 +75,7 @@ def _writers(workspace: "Workspace") -> list[tuple[int, Caller]]:
 
     if not ask():
         return []
-    time.sleep(_CLOSING_SECONDS)
+    time.sleep(loans.CLOSING_SECONDS)
     return ask()
 
 
@@ -85,32 +83,27 @@ def _writers(workspace: "Workspace") -> list[tuple[int, Caller]]:
 def _holding_branches(workspace: "Workspace", progress: Show) -> Iterator[tuple[dict[int, Loan], Show]]:
     """Makes all writers wait, for as long as there is progress. Each mount forgets its caches before they go on."""
     call, database = workspace.connection.call, workspace.connection.database
-    loans: dict[int, Loan] = {}
+    lent: dict[int, Loan] = {}
     signs_of_life: list[Callable[[], None]] = []
-    done, progressed = threading.Event(), time.monotonic()
+    progressed = time.monotonic()
 
     def note(text: str) -> None:
         nonlocal progressed
         progressed = time.monotonic()
         progress(text)
 
-    def pulse() -> None:
-        while not done.wait(_PULSE_SECONDS) and time.monotonic() < progressed + _PATIENCE_SECONDS:
-            for show_life in list(signs_of_life):
-                show_life()
+    def show_all_life() -> None:
+        for show_life in list(signs_of_life):
+            show_life()
 
-    threading.Thread(target=pulse, daemon=True).start()
-    with ExitStack() as held:
-        held.callback(done.set)
+    with loans.showing_life(show_all_life, lambda: progressed + _PATIENCE_SECONDS), ExitStack() as held:
         for branch in call(workspaces.living_branches(database, workspace.branch.workspace_id)):
             note(f"holding {branch.name}")
-            if daemon := (other := workspace.on(branch)).daemon():
-                loans[branch.id], show_life = held.enter_context(daemon.borrow([], purges=True))
-                signs_of_life.append(show_life)
-            else:
-                tenure = held.enter_context(other.writing("pgfs purge"))
-                loans[branch.id] = call(edits.lend(database, branch, tenure.writer))
-        yield loans, note
+            lent[branch.id], show_life = held.enter_context(
+                loans.borrowed(workspace.on(branch), "purge", [], purges=True)
+            )
+            signs_of_life.append(show_life)
+        yield lent, note
 
 
 def _clear_this_machine(workspace: "Workspace", target: str | Secret) -> list[Remnant]:

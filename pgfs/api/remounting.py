@@ -5,7 +5,7 @@ import time
 from functools import partial
 
 from pgfs.api import encrypting, locating, mounting, private_mounts
-from pgfs.api.connection import Connection, chosen_dsn
+from pgfs.api.connection import Connection, chosen_dsn, remembered_dsn
 from pgfs.daemon import mountpoints, registry
 from pgfs.daemon.client import Daemon
 from pgfs.daemon.registry import Record
@@ -53,7 +53,7 @@ def unmount_all(force: bool = False, dsn: str | None = None) -> list[MountOutcom
     for record in registry.records():
         if record.key in keys:
             try:
-                server = _server_of(record, given)
+                server = remembered_dsn(record.server, given)
                 left = mounting.unmount_record(record, force, server.reveal() if server else None).spooled_operations
                 outcomes.append(_outcome(record)("unmounted", spooled_operations=left))
             except (PgfsError, OSError) as error:
@@ -74,15 +74,9 @@ def _bring_back(listed: Record, given: Dsn | None) -> MountOutcome | None:
             return None
         if daemon := Daemon.reach(record):
             return _outcome(record)("running", daemon.description.pid)
-        with Connection(_server_of(record, given)) as connection:
+        with Connection(remembered_dsn(record.server, given)) as connection:
             encrypting.recall(connection, record.branch)
             return _outcome(record)("mounted", mounting.mount_record(record, connection))
-
-
-def _server_of(record: Record, given: Dsn | None) -> Dsn | None:
-    if record.server is None:
-        return None
-    return given if str(given) == record.server else Dsn.parse(record.server)
 
 
 def _outcome(record: Record) -> partial[MountOutcome]:

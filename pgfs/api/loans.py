@@ -1,0 +1,49 @@
+"""Borrows the right to append to a branch, whether or not it is mounted. Its writers wait meanwhile."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from pgfs.model.edits import Loan
+from pgfs.model.reports import Holder
+from pgfs.store import edits
+
+if TYPE_CHECKING:
+    from pgfs.api.workspace import Workspace
+
+CLOSING_SECONDS = 0.05  # a mount hears of a close a moment after it
+_PULSE_SECONDS = 0.5
+
+
+@contextmanager
+def borrowed(
+    workspace: "Workspace", command: str, holders: list[Holder], purges: bool = False
+) -> Iterator[tuple[Loan, Callable[[], None]]]:
+    """Gives the loan, and a way to show that work goes on. At the end it fills in `holders`."""
+    if daemon := workspace.daemon():
+        with daemon.borrow(holders, purges) as lent:
+            yield lent
+    else:
+        with workspace.writing(f"pgfs {command}") as tenure:
+            connection = workspace.connection
+            yield connection.call(edits.lend(connection.database, workspace.branch, tenure.writer)), lambda: None
+
+
+@contextmanager
+def showing_life(show_life: Callable[[], None], deadline: Callable[[], float]) -> Iterator[None]:
+    """Only up to the deadline, by the monotonic clock: work that hangs must not keep writers waiting."""
+    done = threading.Event()
+
+    def pulse() -> None:
+        while not done.wait(_PULSE_SECONDS) and time.monotonic() < deadline():
+            show_life()
+
+    thread = threading.Thread(target=pulse, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
