@@ -96,6 +96,11 @@ class History:
             )
         return self.connection.iterate(files.named_content(self._trees, view, inode, attributes, spelled))
 
+    def excerpt(self, ref: str, path: PathLike, offset: int, length: int) -> tuple[int, Entry, bytes]:
+        """The ref's version, what is at the path, and that part of its content."""
+        view = self.view(ref)
+        return tip_of(view), *self._call(files.excerpt(self._trees, view, self.tree_path(path), ref, offset, length))
+
     def preview_rollback(self, ref: str | None) -> Rollback:
         head = self._call(workspaces.head(self._database, self.branch)).version
         plan = self._call(rollback.plan(self._database, self.branch, head, None if ref is None else Ref.here(ref)))

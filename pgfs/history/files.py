@@ -7,8 +7,8 @@ from datetime import datetime
 
 from pgfs.errors import PgfsError, ThinnedError
 from pgfs.model import paths
-from pgfs.model.blocks import BLOCK_BITS, BLOCK_SIZE, block_count
-from pgfs.model.clock import as_datetime
+from pgfs.model.blocks import BLOCK_BITS, BLOCK_SIZE, block_count, block_spans
+from pgfs.model.clock import NANOSECONDS, as_datetime
 from pgfs.model.operations import Attributes
 from pgfs.model.reports import Entry
 from pgfs.model.versions import View
@@ -52,12 +52,35 @@ async def content(trees: Trees, view: View, inode: int, attributes: Attributes) 
             yield bytes(blocks[number].read(0, min(attributes.size - (number << BLOCK_BITS), BLOCK_SIZE)))
 
 
+async def named_content(
+    trees: Trees, view: View, inode: int, attributes: Attributes, path: str
+) -> AsyncIterator[bytes]:
+    """As content(), with the path in the error if gc has thinned it."""
+    try:
+        async for piece in content(trees, view, inode, attributes):
+            yield piece
+    except ThinnedError:
+        await trees.attributes(view, [inode])  # raises if that is the whole tree's fate
+        raise slices.thinned(path) from None
+
+
+async def excerpt(trees: Trees, view: View, path: str, ref: str, offset: int, length: int) -> tuple[Entry, bytes]:
+    """Fetches only the blocks that the bytes lie in. What is not a regular file has none."""
+    inode, attributes = await locate(trees, view, path, ref)
+    end = min(offset + length, attributes.size)
+    if end <= offset or not stat.S_ISREG(attributes.mode):
+        return _entry(path, attributes), b""
+    spans = list(block_spans(offset, end))
+    blocks = await trees.blocks(view, inode, attributes.generation, [number for number, _, _ in spans])
+    return _entry(path, attributes), b"".join(blocks[number].read(low, high) for number, low, high in spans)
+
+
 def kind_of(mode: int) -> str:
     return _KINDS[stat.S_IFMT(mode)]
 
 
 def _entry(path: str, a: Attributes) -> Entry:
-    mtime_ns = a.mtime * 1_000_000_000 + a.mtime_ns
+    mtime_ns = a.mtime * NANOSECONDS + a.mtime_ns
     try:
         mtime: datetime | None = as_datetime(mtime_ns // 1000)
     except OverflowError:
@@ -67,15 +90,3 @@ def _entry(path: str, a: Attributes) -> Entry:
     return Entry(
         name, path, kind_of(a.mode), stat.S_IMODE(a.mode), a.size, mtime, mtime_ns, a.uid, a.gid, a.nlink, target
     )
-
-
-async def named_content(
-    trees: Trees, view: View, inode: int, attributes: Attributes, path: str
-) -> AsyncIterator[bytes]:
-    """The same, with the path in the error if gc has thinned it."""
-    try:
-        async for piece in content(trees, view, inode, attributes):
-            yield piece
-    except ThinnedError:
-        await trees.attributes(view, [inode])  # raises if that is the whole tree's fate
-        raise slices.thinned(path) from None
