@@ -29,6 +29,11 @@ def find(pid: int) -> Process | None:
     return Process(pid, int(fields[1]), int(fields[3]), (int(fields[19]), pid), name, fields[0] == b"Z")
 
 
+def pid_of(thread: int) -> int | None:
+    status = read(thread, "status")
+    return int(status.partition(b"\nTgid:")[2].split(None, 1)[0]) if status else None
+
+
 def lineage(pid: int) -> list[Process]:
     """The process, its parent, and so on."""
     found: list[Process] = []

@@ -164,12 +164,13 @@ class Workspace:
         from pgfs.api.history import catch_up
         from pgfs.history import rollback
         from pgfs.model.clock import as_microseconds, next_time
+        from pgfs.model.versions import tip_of
 
         catch_up(self.connection, self.branch.workspace_id)
         with self.writing("a rollback") as tenure:
             database, call = self.connection.database, self.connection.call
             plan = call(rollback.plan(database, self.branch, tenure.head.version, wanted))
-            previews.require_current(expect, tenure.head.version, plan.new[-1][1])
+            previews.require_current(expect, tenure.head.version, tip_of(plan.new))
             caller = self.caller()
             order = rollback.Order(
                 wanted, caller, not guarding.in_force(self).policy.allows(caller, "take-back-others")

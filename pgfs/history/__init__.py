@@ -1,1 +1,1 @@
-"""Refs, savepoints, rollback, the log and diffs."""
+"""Reads history and appends to it: refs, savepoints, rollback, edits, the log, the journal, diffs and searches."""

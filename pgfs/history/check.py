@@ -86,7 +86,7 @@ async def _check_tree(database: Database, branch: Branch, view: View, report: Ca
     """Returns how many inodes it has."""
 
     def complain(path: bytes, fault: str) -> None:
-        report(Problem("tree", f"{paths.as_text(path) or '/'} on branch {branch.name} {fault}."))
+        report(Problem("tree", f"{paths.spelled(path)} on branch {branch.name} {fault}."))
 
     trees = Trees(database, branch.workspace_id)
     root = (await trees.attributes(view, [ROOT])).get(ROOT)

@@ -137,7 +137,7 @@ class Draft:
 
     async def step_aside(self, path: bytes) -> bytes:
         """Frees a path whose file will be moved or removed later. Returns the name that it has meanwhile."""
-        parent, name = paths.split(path)[0], b".pgfs-aside-%d" % len(self.operations)
+        parent, name = paths.split(path)[0], f"{limits.ASIDE_PREFIX}{len(self.operations)}".encode()
         while await self.find(parent + b"/" + name):
             name += b"-"
         self._aside.setdefault(await self._move(path, parent + b"/" + name), path)

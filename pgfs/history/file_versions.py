@@ -184,7 +184,7 @@ class FileVersions:
         )  # fmt: skip
         rows = [row for row in rows if self._selection.includes(row[0])]
         if modified := [(old, new) for _, old, new, _ in rows if old]:
-            before = await Trees(self._database, self._workspace).view(rows[0]["replaced"])
+            before = await self._trees.view(rows[0]["replaced"])
             equal = await equal_after_all(self._database, self._workspace, before, view, modified)
             rows = [row for row in rows if (row["old"], row["new"]) not in equal]
         return [start._replace(path=path, inode=inode) for path, _, inode, _ in rows]
@@ -209,9 +209,5 @@ class FileVersions:
         return [row[0] for row in rows]
 
     async def _branch(self, version: int) -> str:
-        name: str = await self._database.value(
-            "select b.name from pgfs_data.segment s join pgfs_data.branch b on b.workspace = $1 and b.id = s.branch"
-            " where s.workspace = $1 and s.number = $2",
-            self._workspace, segment_of(version),
-        )  # fmt: skip
+        name: str = await self._database.value("select pgfs_data.branch_name_of($1, $2)", self._workspace, version)
         return name

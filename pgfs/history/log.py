@@ -10,13 +10,14 @@ from msgspec.structs import replace
 from pgfs.history import equality, log_selection, refs
 from pgfs.history.log_selection import Selection
 from pgfs.model.edits import Detail
+from pgfs.model.limits import ASIDE_PREFIX
 from pgfs.model.log import LogEntry
 from pgfs.model.refs import Ref
 from pgfs.model.reports import Branch
 from pgfs.store.database import Database, Row
 
 _ATTRIBUTE_KINDS = ("chmod", "chown", "setxattr")
-_ASIDE = "/.pgfs-aside-"
+_ASIDE = "/" + ASIDE_PREFIX
 
 
 async def bound(database: Database, branch: Branch, ref: Ref) -> int:

@@ -7,6 +7,8 @@ MAX_ENTRIES = 1_000_000
 """In one directory, which is loaded whole."""
 PAST_DIRECTORY = b".pgfs"
 """At the root, this name leads to the past, so nothing can be stored under it."""
+ASIDE_PREFIX = ".pgfs-aside-"
+"""Of the names that an edit uses only in passing."""
 LAYER_DIRECTORY = b".pgfs-layer"
 """At the root, this holds what sandboxes wrote outside the tree. It is stored like the rest, but never listed."""
 LAYER = "/" + LAYER_DIRECTORY.decode()

@@ -59,12 +59,10 @@ async def sweep(database: Database, workspace: int, note: Callable[[int, int], N
     return True
 
 
-async def remove_unnamed(connection: Connection, workspace: int, hashes: Collection[bytes]) -> set[bytes]:
-    """Call with the chunks locked. Returns those that are still named."""
+async def remove_unnamed(connection: Connection, workspace: int, hashes: Collection[bytes]) -> None:
+    """Call with the chunks locked."""
     rows = await connection.fetch(f"select unnest($2::bytea[]) intersect ({_NAMED})", workspace, list(hashes))
-    named = {row[0] for row in rows}
-    await _remove(connection, workspace, set(hashes) - named)
-    return named
+    await _remove(connection, workspace, set(hashes) - {row[0] for row in rows})
 
 
 async def measure_unnamed(

@@ -52,12 +52,15 @@ class Plan:
 
     def before(self, version: int) -> int:
         """The last tree before an operation, or before its edit."""
-        first, last = self.edits[bisect_right(self.edits, (version + 1,)) - 1] if self.edits else (0, 0)
-        return (first if first <= version <= last else version) - 1
+        return self._extent(version)[0] - 1
 
     def edit_end(self, version: int) -> int:
+        return self._extent(version)[1]
+
+    def _extent(self, version: int) -> tuple[int, int]:
+        """The first and the last version of its edit, if it is in one."""
         first, last = self.edits[bisect_right(self.edits, (version + 1,)) - 1] if self.edits else (0, 0)
-        return last if first <= version <= last else version
+        return (first, last) if first <= version <= last else (version, version)
 
     def rules(self) -> list[Rule]:
         return [Rule(Globs([glob]), Ranges([*self.firm, *window])) for glob, window in self.windows.items()]
@@ -76,12 +79,8 @@ class Plan:
 
 class Planner:
     def __init__(self, database: Database, workspace: int, retention: Retention, thins_trees: bool) -> None:
-        self._database, self._workspace, self._retention, self._thins_trees = (
-            database,
-            workspace,
-            retention,
-            thins_trees,
-        )
+        self._database, self._workspace = database, workspace
+        self._retention, self._thins_trees = retention, thins_trees
 
     async def by_time(self) -> Plan:
         """The slow part, which needs no lock. What is written meanwhile is kept."""

@@ -63,8 +63,8 @@ async def seal(connection: Connection, workspace: int, batches: Sequence[Row]) -
 
 async def merge(
     connection: Connection, workspace: int, batches: Sequence[Row], is_needed: Callable[[Row], bool]
-) -> int:
-    """Joins each sealed batch that is not needed to the next of its writer. Returns how many rows that spares."""
+) -> None:
+    """Joins each sealed batch that is not needed to the next of its writer."""
     gone, grown, start = [], [], None
     for batch, following in zip(batches, [*batches[1:], None], strict=True):
         is_start = batch["first_version"] == first_version(segment_of(batch["first_version"]))
@@ -81,7 +81,6 @@ async def merge(
         "update pgfs_data.batch set first_version = $3 where workspace = $1 and last_version = $2",
         [(workspace, *row) for row in grown],
     )
-    return len(gone)
 
 
 def runs(batches: Sequence[Row], most_operations: int) -> list[list[Row]]:

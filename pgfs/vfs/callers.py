@@ -73,9 +73,8 @@ class Callers:
         return unknown
 
     def _inspect(self, tid: int, uid: int) -> Identity | None:
-        if not (status := processes.read(tid, "status")):
+        if (pid := processes.pid_of(tid)) is None:
             return None
-        pid = int(status.partition(b"\nTgid:")[2].split(None, 1)[0])
         name = paths.as_text((processes.read(pid, "comm") or b"").rstrip(b"\n"))
         if (environment := processes.environment(tid)) is None:
             return Identity(Caller(None, name, pid))

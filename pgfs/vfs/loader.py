@@ -107,14 +107,14 @@ class Loader:
     ) -> Awaitable[None]:
         """The load counts as running at once."""
         started_in, view, done = self._view, self.view, trio.Event()
-        self._running.update(dict.fromkeys(keys, (view[-1][1], done)))
+        self._running.update(dict.fromkeys(keys, (tip_of(view), done)))
 
         async def finish() -> None:
             try:
                 result = await self._bridge.run(fetch(view))
                 self._gate.note_progress()
                 if self._view is started_in:
-                    keep(result, view[-1][1])
+                    keep(result, tip_of(view))
             except ThinnedError:
                 # gc may have seen a later commit than this has. Then the request asks again.
                 is_latest = tip_of(view) == self._queue.head and self._view is started_in

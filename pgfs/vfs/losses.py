@@ -1,8 +1,9 @@
 """After a queue has gone to a rescue branch, fails the fsync of whoever could take it for committed."""
 
-import contextlib
 from collections.abc import Iterable
 from pathlib import Path
+
+from pgfs.agents import processes
 
 
 class Losses:
@@ -22,7 +23,7 @@ class Losses:
 
     def concern(self, handle: int, inode: int, thread: int) -> bool:
         """Whether this fsync has to fail. `thread` opened the handle."""
-        pid = _process_of(thread) if self._pids else None
+        pid = processes.pid_of(thread) if self._pids else None
         is_owed = handle in self._handles or inode in self._inodes or pid in self._pids
         self._handles.discard(handle)
         self._inodes.discard(inode)
@@ -33,9 +34,3 @@ class Losses:
         """True for the first to ask."""
         is_unreported, self._is_unreported = self._is_unreported, False
         return is_unreported
-
-
-def _process_of(thread: int) -> int | None:
-    with contextlib.suppress(OSError, IndexError):
-        return int(Path(f"/proc/{thread}/status").read_bytes().partition(b"\nTgid:")[2].split()[0])
-    return None
