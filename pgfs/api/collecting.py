@@ -146,6 +146,8 @@ def _seconds(duration: Duration, may_be_off: bool = False) -> float:
         if not 0 <= duration <= durations.LONGEST:
             raise UsageError(f"{duration!r} seconds is not a time to keep history for.", "give from 0 to 100 years")
         return duration
-    if duration.strip().lower() == "off" and not may_be_off:  # it could mean "never thin" as well as "keep nothing"
+    if duration.strip().lower() != "off":
+        return durations.seconds(duration)
+    if not may_be_off:  # it could mean "never thin" as well as "keep nothing"
         raise UsageError('"off" is not a time to keep history for.', "write 0s to keep none, or 36500d to keep all")
-    return durations.seconds(duration)
+    return 0.0

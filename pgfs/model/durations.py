@@ -23,10 +23,8 @@ _TERM = rf"({_NUMBER})\s*+([a-z]++)\s*+"
 
 
 def seconds(text: str) -> float:
-    """Of "90s", "1h30m", "7 days" or a bare number. "off" is 0."""
+    """Of "90s", "1h30m", "7 days" or a bare number. What "off" means is for the caller to say."""
     spelled = text.strip().lower()
-    if spelled == "off":
-        return 0.0
     if re.fullmatch(_NUMBER, spelled):
         spelled += "s"
     terms = re.findall(_TERM, spelled) if re.fullmatch(f"(?:{_TERM})+", spelled) else []

@@ -125,13 +125,13 @@ def test_a_refusal_names_the_line_and_the_cause(text, line, said):
 
 
 @pytest.mark.parametrize(
-    ("text", "length"), {"90s": 90, "1H 30m": 5400, "7 days": 604800, "1.5": 1.5, "250ms": 0.25, "Off": 0}.items()
+    ("text", "length"), {"90s": 90, "1H 30m": 5400, "7 days": 604800, "1.5": 1.5, "250ms": 0.25}.items()
 )
 def test_a_duration_is_read(text, length):
     assert seconds(text) == length
 
 
-@pytest.mark.parametrize("text", ["", "-1s", "1h30", "1,5h", "2 months", "inf", "9" * 400])
+@pytest.mark.parametrize("text", ["", "-1s", "1h30", "1,5h", "2 months", "inf", "off", "9" * 400])
 def test_what_is_no_duration_is_refused(text):
     with pytest.raises(UsageError):
         seconds(text)

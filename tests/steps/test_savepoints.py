@@ -38,6 +38,7 @@ def test_a_fork_gets_metadata_and_attachments_byte_for_byte(mount, tmp_path):
     assert "it has: chat.jsonl" in mount.refused(*fork, "attachment", "paused", "other")
     for bad in (["--meta", "task"], ["--expires", "soon"], ["--attach", "/nowhere"], ["--attach", "a=/dev/zero"]):
         mount.refused("savepoint", *bad, status=2)
+    assert "not a duration" in mount.refused("savepoint", "--expires", "off", status=2)
     assert mount.json("savepoints") == []
 
 
