@@ -39,6 +39,16 @@ def bisect(
             f"{good} is not an earlier tree in the history of {bad}.", "pgfs log shows what was rolled back"
         )
     call(thinning.require_whole(database, number, missing_from(new, old), "bisect", "start from {since}"))
+
+    def writers_between(passing: View, failing: View) -> list[tuple[str | None, int | None]]:
+        if writers := call(bisection.writers(database, number, missing_from(failing, passing))):
+            return writers
+        raise PgfsError(
+            f"The command passed at {spell(tip_of(passing))} and failed at {spell(tip_of(failing))},"
+            " but no file differs between them.",
+            "give a command whose result depends only on the tree",
+        )
+
     with scratch(workspace, "bisect", tip_of(new)) as bench:
         search = _Search(bench, command, output, timeout, progress)
         if search.passes(tip_of(new)) is not False:
@@ -46,11 +56,11 @@ def bisect(
         if not search.passes(tip_of(old)):
             raise PgfsError(f"The command does not pass at {good}.", "name an earlier ref, at which it does")
         for points in (bisection.between_steps, bisection.between_writers):
-            writers = call(bisection.writers(database, number, missing_from(new, old)))
+            writers = writers_between(old, new)
             if len(writers) > 1 or writers[0][1] is None:
                 inner = call(points(database, number, missing_from(new, old)))
                 old, new = search.narrow(old, new, inner)
-    writers = call(bisection.writers(database, number, missing_from(new, old)))
+    writers = writers_between(old, new)
     found = call(steps.numbered(database, number, {step for _, step in writers if step}))
     return Bisection(
         str(tip_of(old)), str(tip_of(new)), writers[0][1] if len(writers) == 1 else None, found,

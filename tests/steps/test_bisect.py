@@ -2,6 +2,9 @@
 
 import json
 
+import pytest
+
+import pgfs
 from tests.support.trees import snapshot
 
 
@@ -32,3 +35,12 @@ def test_work_outside_any_step_is_not_blamed_on_one(pair):
     found = pair.main.bisect(good, command=["grep", "-qv", "bad", "f"])
     assert (found.step, found.steps, found.actors) == (None, [], ["person"])
     assert [change.path for change in found.changes] == ["/f"]
+
+
+def test_a_flaky_command_is_not_blamed_on_anyone(pair, tmp_path):
+    pair.ours.sh("echo 0 > f")
+    pair.main.savepoint()
+    (written,) = pair.main.log(kinds=["write"], limit=1)
+    fails_once = ["sh", "-c", 'test -e "$0" || { touch "$0"; false; }', str(tmp_path / "ran")]
+    with pytest.raises(pgfs.PgfsError, match="no file differs"):
+        pair.main.bisect(f"v{written.version}", command=fails_once)
