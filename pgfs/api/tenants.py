@@ -1,7 +1,6 @@
 """Gives PostgreSQL roles a workspace, and takes it back."""
 
 import itertools
-import os
 import secrets
 from datetime import datetime
 from typing import TYPE_CHECKING, get_args
@@ -11,7 +10,7 @@ import msgspec
 
 from pgfs.api import guarding, savepoints
 from pgfs.errors import PgfsError, UsageError
-from pgfs.model import names, paths
+from pgfs.model import dsn_defaults, names, paths
 from pgfs.model.dsn import SECRETS, Dsn
 from pgfs.model.tokens import Access, Revocation, Token
 from pgfs.store import tokens as stored
@@ -20,8 +19,7 @@ if TYPE_CHECKING:
     from pgfs.api.workspace import Workspace
 
 # What says who connects, rather than where to.
-_PERSONAL = SECRETS | {"user", "passfile", "sslcert", "sslkey", "options", "application_name"}
-_FROM_ENVIRONMENT = {"host": "PGHOST", "port": "PGPORT", "sslmode": "PGSSLMODE"}
+_PERSONAL = SECRETS | {"user", "passfile", "sslcert", "sslkey", "options", "application_name", "service", "servicefile"}
 
 
 def create_token(
@@ -76,8 +74,9 @@ def revoke_token(workspace: "Workspace", name: str, *, dry_run: bool = False) ->
 
 
 def _dsn(own: Dsn, database: str, role: str, password: str | None) -> str:
-    inherited = {key: os.environ[name] for key, name in _FROM_ENVIRONMENT.items() if os.environ.get(name)}
-    place = {key: value for key, value in own.settings.items() if key not in _PERSONAL}
-    spelled = str(Dsn(({} if own.private else inherited) | place | {"dbname": database, "user": role}))
+    """With the settings of its service spelled out, since whoever gets it lacks that file."""
+    settings = dsn_defaults.of_service(own.settings) | own.settings
+    place = {key: value for key, value in settings.items() if key not in _PERSONAL}
+    spelled = str(Dsn(place | {"dbname": database, "user": role}))
     user = quote(role, safe="")
     return spelled.replace(f"//{user}@", f"//{user}:{password}@", 1) if password else spelled

@@ -11,6 +11,7 @@ import asyncpg
 import pytest
 
 import pgfs
+from pgfs.model.dsn import Dsn
 from tests.conftest import _machines
 from tests.support.tenants import COMMON, SECRET, Landlord
 
@@ -429,6 +430,20 @@ def test_an_expired_token_gets_errors_and_no_successor_outlasts_it(house):
         assert [each.name for each in owner.tokens() if each.expired] == ["brief"]
         with pytest.raises(pgfs.UsageError, match="expired already"):
             owner.create_token("read", expires="2001-01-01")
+
+
+def test_a_token_made_through_a_service_stands_alone(house, tmp_path, monkeypatch):
+    own = Dsn.parse(house.dsn).settings | {"sslmode": "disable"}
+    (services := tmp_path / "services").write_text("[house]\n" + "".join(f"{k}={v}\n" for k, v in own.items()))
+    with monkeypatch.context() as patch:
+        patch.setenv("PGSERVICEFILE", str(services))
+        patch.setenv("PGSSLMODE", "require")
+        with house.open("service=house") as owner:
+            dsn = owner.create_token("read", "travelling").dsn
+    services.unlink()
+    assert "sslmode=disable" in dsn
+    with house.open(dsn) as reader:
+        assert reader.read("now", "/common") == COMMON.encode()
 
 
 def test_an_existing_role_gets_a_token_and_outlives_it(house):
