@@ -276,11 +276,7 @@ def _present(connection: Connection, path: Path, workspace: str | None, key: Key
 
 def _create(connection: Connection, name: str, path: Path, key: Key | None) -> Branch | None:
     """The tree's root gets the mode that the directory has, or would get."""
-    if path.exists():
-        mode = stat.S_IMODE(path.stat().st_mode) | stat.S_IRWXU
-    else:
-        os.umask(umask := os.umask(0o077))
-        mode = 0o777 & ~umask
+    mode = stat.S_IMODE(path.stat().st_mode) | stat.S_IRWXU if path.exists() else 0o777 & ~config.umask()
     return connection.call(workspaces.create(connection.database, name, caller(), mode, key))
 
 
