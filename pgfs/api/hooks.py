@@ -109,7 +109,7 @@ def _writable_site(vendor: Vendor, directory: PathLike, user: bool) -> Site:
         return _user_site(vendor)
     path = locating.absolute(directory)
     if not (location := locating.locate(path)):
-        raise UsageError(f"{path} is not in a pgfs mount.", "change into one, or add --user for all of your projects")
+        raise locating.not_in_a_mount(path, "change into one, or add --user for all of your projects")
     if not location.record.writes:
         raise PgfsError(f"{location.top} is read-only.", "change into a mount that writes a branch")
     _require_answering(location)

@@ -4,6 +4,7 @@ import os
 import posixpath
 from collections.abc import Callable
 from pathlib import Path
+from shlex import quote
 from typing import NamedTuple
 
 from pgfs import config
@@ -113,3 +114,16 @@ def dsn_of(record: Record, daemon: Daemon | None, given: str | None) -> Dsn | No
     if given or (chosen and record.server):
         return chosen
     return None if record.server is None else Dsn.parse(record.server)
+
+
+def not_in_a_mount(path: Path, hint: str) -> UsageError:
+    """A shell that was in a project when init adopted it is in the original, and its prompt does not show that."""
+    from pgfs.transfer import journal
+
+    for top in (path, *path.parents):
+        if (moved := journal.of_original(top)) and (mounted := mountpoints.at(moved.path)) and mounted.key:
+            return UsageError(
+                f"{path} is in the original that init set aside, where nothing is logged.",
+                f"cd {quote(str(moved.path / path.relative_to(top)))}",
+            )
+    return UsageError(f"{path} is not in a pgfs mount.", hint)

@@ -50,8 +50,8 @@ class Workspace:
             return cls._named(name, server_here(directory, dsn))
         location = locating.locate(locating.absolute(directory))
         if location is None:
-            raise UsageError(
-                f"{locating.absolute(directory)} is not in a pgfs mount.",
+            raise locating.not_in_a_mount(
+                locating.absolute(directory),
                 "change into one, or name a workspace with -w; pgfs workspaces lists them",
             )
         record = location.record

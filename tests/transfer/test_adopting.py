@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -80,6 +81,9 @@ def test_a_project_is_adopted_and_given_back(project, scratch, copies):
     assert os.path.samefile(".", project)
     assert init(project).already_done
     assert init(done.original).already_done
+    with pytest.raises(PgfsError, match="in the original that init set aside") as refusal:
+        Workspace.open(Path(done.original, "empty directory"))
+    assert shlex.split(refusal.value.hint) == ["cd", str(project / "empty directory")]
     with Workspace.open(project) as workspace:
         assert [(s.name, s.version) for s in workspace.history().savepoints()] == [("init", done.version)]
         assert workspace.history().check().problems == []

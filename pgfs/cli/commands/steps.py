@@ -43,7 +43,8 @@ def steps(numbers: tuple[str, ...], actor: str | None, limit: int | None, follow
     elif found:
         output.table(map(step_lines.row, found), step_lines.HEADER)
     else:
-        output.note("There are no such steps. pgfs run makes one, and so does each tool call after pgfs hooks install.")
+        output.note(f"{history.branch} has no such steps. Each pgfs run is one, as is a tool call after hooks install.")
+        output.note(f"Those of another branch, merged or not: pgfs -w {history.branch.workspace}/BRANCH steps")
     return None
 
 
