@@ -35,6 +35,7 @@ def between(
     *,
     step: int | None = None,
     actor: str | None = None,
+    outside_steps: bool = False,
     sandbox: bool = False,
 ) -> Changes:
     """With a step or an actor, only the paths that it changed."""
@@ -45,7 +46,8 @@ def between(
         return changes
     family = connection.call(steps.family(connection.database, workspace, [step])) if step else frozenset()
     versions = not_in_all([comparison.old, comparison.new])
-    who = connection.call(authors.among(connection.database, workspace, versions, Choice(family, actor)))
+    choice = Choice(family, actor, outside_steps=outside_steps)
+    who = connection.call(authors.among(connection.database, workspace, versions, choice))
     own = [each for each in changes.differences if any(map(who.is_own, filter(None, (each.path, each.old_path))))]
     shared = frozenset(each.path for each in own if who.is_others(each.path))
     return changes._replace(differences=own, hidden=len(changes.differences) - len(own), shared=shared)
@@ -62,6 +64,11 @@ def of_draft(workspace: Workspace, draft: Draft) -> Changes:
         return (call(draft_patches.patch(draft, difference)) for difference in chosen)
 
     return Changes(draft.changes(), patches, tip_of(draft.view), None)
+
+
+def digest(workspace: Workspace, draft: Draft) -> str:
+    """Two drafts have the same one only if they make the same changes to the same files."""
+    return workspace.connection.call(draft_patches.digest(draft))
 
 
 def _of(owner: History | Workspace, comparison: Comparison) -> Changes:

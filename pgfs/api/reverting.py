@@ -48,6 +48,7 @@ def revert(
     actor: str | None = None,
     since: str | None = None,
     until: str | None = None,
+    outside_steps: bool = False,
     exclude: Sequence[str] = (),
     prefer: Side | None = None,
     inverses: Inverses = "run",
@@ -58,6 +59,7 @@ def revert(
     """Takes back these steps, or an actor's work, and keeps everyone else's. A conflict raises EditConflictError.
 
     First it calls `show` with the effects whose inverses it will run, and runs those. `exclude` holds globs.
+    With `outside_steps`, the actor's steps stay.
     """
     from pgfs.policy.globs import Globs
 
@@ -65,6 +67,8 @@ def revert(
         raise UsageError("A revert takes either steps or an actor.", "give --step N or --actor NAME")
     if numbers and (since is not None or until is not None):
         raise UsageError("--since and --until go with --actor.", "name just the steps that you mean")
+    if numbers and outside_steps:
+        raise UsageError("Work outside steps is chosen by its actor.", "name the actor, and no step")
     preferred, globs = (
         checked_side(prefer),
         Globs([_from_root(workspace, glob) for glob in ([exclude] if isinstance(exclude, str) else exclude)]),
@@ -72,7 +76,9 @@ def revert(
     excludes = globs.matches if exclude else None
     workspace.settle()
     build = (
-        _of_steps(workspace, numbers) if actor is None else _of_actor(workspace, paths.storable(actor), since, until)
+        _of_steps(workspace, numbers)
+        if actor is None
+        else _of_actor(workspace, paths.storable(actor), since, until, outside_steps)
     )
 
     async def drafted(draft: Draft) -> None:
@@ -192,7 +198,9 @@ def _of_steps(workspace: "Workspace", numbers: tuple[int, ...]) -> reverting.Cho
     return lambda draft: reverting.choose_steps(draft, numbers)
 
 
-def _of_actor(workspace: "Workspace", actor: str, since: str | None, until: str | None) -> reverting.Chooser:
+def _of_actor(
+    workspace: "Workspace", actor: str, since: str | None, until: str | None, outside_steps: bool
+) -> reverting.Chooser:
     database, call, branch = workspace.connection.database, workspace.connection.call, workspace.branch
     if actor != workspace.caller().actor:
         guarding.require(workspace, "take-back-others", f"take back the work of {actor}")
@@ -211,6 +219,8 @@ def _of_actor(workspace: "Workspace", actor: str, since: str | None, until: str 
     last, end = bound(until, Choice().until, datetime.now(UTC))
 
     async def choose(draft: Draft) -> Choice:
+        if outside_steps:
+            return Choice(actor=actor, after=after, until=last, outside_steps=True)
         draft.steps = await steps.of_actor(database, branch, actor, start, end)
         inverses = await steps.inverses_of(database, branch.workspace_id, draft.steps)
         return Choice(inverses, actor, None, after, last)

@@ -189,6 +189,15 @@ def effects(history: "History") -> list[Effect]:
     return history.connection.call(stored.of_branch(history.connection.database, history.branch))
 
 
+def effects_within(history: "History", step: int) -> list[Effect]:
+    """Those of a step on any branch, and of all that began within it."""
+    from pgfs.history import effects as stored
+    from pgfs.history.steps import family
+
+    call, database, workspace = history.connection.call, history.connection.database, history.branch.workspace_id
+    return call(stored.of_steps(database, workspace, call(family(database, workspace, [step]))))
+
+
 def checked(numbers: tuple[int, ...]) -> tuple[int, ...]:
     for number in numbers:
         if not isinstance(number, int) or not 0 < number <= _LAST:

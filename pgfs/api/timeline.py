@@ -11,7 +11,7 @@ from pgfs.history.timeline import pages
 from pgfs.model import paths
 from pgfs.model.reports import Branch
 from pgfs.model.steps import Step
-from pgfs.model.timeline import Fate, Merged, Timeline
+from pgfs.model.timeline import Event, Merged, Timeline
 
 _MERGES = 200
 
@@ -30,9 +30,24 @@ def timeline(history: History, before: datetime | None = None, actor: str | None
     )
 
 
-def fate_of(history: History, step: Step) -> Fate:
-    """On this branch. One that ran on another counts as standing."""
-    return history.connection.call(pages.fate_of(history.connection.database, history.branch, step))
+def of_step(history: History, step: Step) -> Event:
+    """On this branch, and without its work. One that ran on another has no versions, and counts as standing."""
+    return history.connection.call(pages.of_step(history.connection.database, history.branch, step))
+
+
+def reach(history: History, step: int) -> int | None:
+    """The last version on its own branch that a step wrote, or one within it, or what they left running."""
+    query = """
+        select max(o.version + coalesce(o.span, 0))
+        from unnest(pgfs_data.step_family($1, array[$2::bigint])) member,
+             lateral (select version, span from pgfs_data.operation
+                      where step = member and workspace = $1 and version <@ (
+                          select pgfs_data.timeline($1, branch) from pgfs_data.step where workspace = $1 and id = $2)
+                      order by version desc limit 1) o
+    """
+    connection = history.connection
+    last: int | None = connection.call(connection.database.value(query, history.branch.workspace_id, step))
+    return last
 
 
 def moments(history: History, versions: list[int]) -> dict[int, datetime]:

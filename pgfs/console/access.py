@@ -50,7 +50,8 @@ class Gate:
             return await self._app(scope, receive, send)
         keys, request = self._keys, Request(scope)
         has_token = keys.is_token(request.query_params.get("token"))
-        refusal = _refusal(request, has_token or keys.has_cookie(request))
+        # A page would keep a wrong token, as from an earlier console's URL, in place of the right one.
+        refusal = _refusal(request, has_token if "token" in request.query_params else keys.has_cookie(request))
 
         async def with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":

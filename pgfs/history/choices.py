@@ -12,7 +12,8 @@ from pgfs.store.database import Database
 _LAST = 2**63 - 1
 
 IS_CHOSEN = """
-    coalesce((o.step = any($3::bigint[]) or o.actor = $4 or o.pid = $5) and o.version > $6 and o.version <= $7, false)
+    coalesce((o.step = any($3::bigint[]) or o.actor = $4 or o.pid = $5) and o.version > $6 and o.version <= $7
+             and (o.step is null or not $8), false)
 """
 """Of operation `o`, given Choice.arguments from $3 on."""
 
@@ -26,16 +27,22 @@ class Choice:
     pid: int | None = None
     after: int = 0
     until: int = _LAST
+    outside_steps: bool = False
+    """Only what is part of no step."""
 
     @property
     def arguments(self) -> tuple[object, ...]:
-        return sorted(self.steps), self.actor, self.pid, self.after, self.until
+        return sorted(self.steps), self.actor, self.pid, self.after, self.until, self.outside_steps
 
     def includes(self, caller: Caller) -> bool:
+        if self.outside_steps and caller.step:
+            return False
         named = (caller.actor is not None and caller.actor == self.actor) or caller.step in self.steps
         return named or (caller.pid is not None and caller.pid == self.pid)
 
     def covers(self, taken: Taken) -> bool:
+        if self.outside_steps and not taken.outside_steps:
+            return False
         by_actor = self.actor is not None and taken.actor == self.actor
         by_step = bool(taken.steps) and self.steps.issuperset(taken.steps)
         return (by_actor or by_step) and self.after < taken.first and taken.last <= self.until

@@ -1,10 +1,12 @@
 """What an edit would do to the content of files, read from its draft."""
 
+import hashlib
 import stat
 
 from pgfs.history.draft import Draft
 from pgfs.history.sides import File, Sides
 from pgfs.model import paths
+from pgfs.model.operations import Attributes
 from pgfs.model.patches import Patch, Side
 from pgfs.model.reports import Difference
 from pgfs.store.bodies import Bodies
@@ -19,6 +21,30 @@ async def patch(draft: Draft, difference: Difference) -> Patch:
     if difference.change != "deleted" and (found := await draft.find(path)):
         new = await _side(draft, File(draft.view, path, *found))
     return Patch(difference, old, new, bool(old and new and old.content is not None and old.content == new.content))
+
+
+async def digest(draft: Draft) -> str:
+    """Of what it replaces and what it puts there. Writes to other files leave it the same."""
+    changes, total = draft.changes(), hashlib.sha256(repr((draft.kind, draft.detail.reverses)).encode())
+    if draft.returns_to_source:
+        total.update(repr((draft.view, draft.source)).encode())
+    formers = [paths.in_tree(each.old_path or each.path) for each in changes]
+    olds = await draft.trees.find_all(draft.view, formers)
+    for change, former in zip(changes, formers, strict=True):
+        facts: list[object] = [change]
+        if old := olds.get(former):
+            inode, a = old
+            facts += [inode, _shape(a), stat.S_ISDIR(a.mode) or (a.mtime, a.mtime_ns, a.ctime, a.ctime_ns)]
+        if new := await draft.find(paths.in_tree(change.path)):
+            blocks = sorted(draft.bodies.get(new.inode, {}).items())
+            parts = [(n, [(part.start, part.length, part.skip, part.chunk) for part in block]) for n, block in blocks]
+            facts += [_shape(new.attributes), parts]
+        total.update(repr(facts).encode())
+    return total.hexdigest()[:32]
+
+
+def _shape(a: Attributes) -> object:
+    return a.mode, a.uid, a.gid, stat.S_ISDIR(a.mode) or a.size, a.target, a.xattrs
 
 
 async def _side(draft: Draft, file: File) -> Side:

@@ -26,7 +26,9 @@ class Taken(msgspec.Struct, frozen=True, omit_defaults=True):
     """If it was all done in steps."""
     merges: tuple[int, ...] = ()
     is_whole: bool = False
-    """Nothing was excluded, and no side had to win."""
+    """Nothing was excluded, and no conflict was settled for the tree."""
+    outside_steps: bool = False
+    """None of it was done in a step."""
 
 
 class Detail(msgspec.Struct, frozen=True, omit_defaults=True):

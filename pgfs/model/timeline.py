@@ -7,7 +7,8 @@ import msgspec
 
 from pgfs.model.steps import Step
 
-Fate = Literal["standing", "rolled back", "partly rolled back", "reverted", "partly reverted", "undone"]
+Fate = Literal["standing", "rolled back", "partly rolled back", "reverted", "partly reverted", "undone", "brought back"]
+"""What is brought back was rolled back, and an undo of that has written its changes anew."""
 
 
 class Work(msgspec.Struct):
@@ -39,6 +40,12 @@ class Event(msgspec.Struct):
     fate: Fate = "standing"
     is_thinned: bool = False
     step: Step | None = None
+    nested: int = 0
+    """How many steps began within it. Its versions and its fate cover theirs, and its work does not."""
+    parts: dict[int, tuple[int, int]] = {}
+    """For it and each of those, if that wrote, the first and the last version."""
+    is_outlived: bool = False
+    """Something that the step started has written since its end."""
     name: str | None = None
     """Of a savepoint or a branch; or, for what takes from another tree, that tree's savepoint or branch."""
     message: str | None = None
@@ -54,7 +61,7 @@ class Event(msgspec.Struct):
         """A reviewer need not see it."""
         if step := self.step:
             is_plain = step.status == "done" and step.risk in ("low", "medium")
-            return is_plain and not self.work.operations and not self.is_thinned
+            return is_plain and not self.first and not self.is_thinned
         return self.is_automatic
 
 

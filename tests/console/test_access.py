@@ -27,6 +27,7 @@ def test_only_the_printed_url_opens_it_and_only_its_own_pages_change_anything(mo
                 assert (answer.status, mount.workspace.encode() in answer.body) == (401, False), route
     known = {"Cookie": cookie}
     assert [console.request(route, headers=known).status for route in ("/", "/assets/console.js")] == [200, 200]
+    assert console.request("/?token=outdated", headers=known).status == 401
     assert console.request("/assets/../app.py", headers=known).status == 404
     for strange in ({"Host": "example.com"}, {"Host": "127.0.0.1.example.com"}, {"Origin": "http://127.0.0.1"}):
         assert console.request("/", headers=known | strange).status == 403

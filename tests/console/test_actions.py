@@ -1,6 +1,7 @@
 """Each action does what its preview showed, or nothing."""
 
 import html
+import os
 import re
 from urllib.parse import parse_qsl
 
@@ -30,14 +31,13 @@ def test_every_action_refuses_a_stale_preview_and_can_be_undone(mount, work, con
         ("/restore", {"at": "start", "path": "/a"}, "1two 1one", {"a": b"one\n"}),
         ("/revert", {"step": 1}, "1two 1one", {"a": b"one\n"}),
         ("/revert", {"actor": "agent"}, "1two 1one", {"a": b"one\n"}),
-        ("/merge", {"source": "side"}, "1from the side", {"a": b"two\n", "b": b"from the side\n"}),
+        ("/merge", {"source": "side"}, "1from the side", {"a": b"two\n", "b": b"from the side\n\n"}),
         ("/savepoint", {"name": "mine"}, "1one 1two", {"a": b"two\n"}),
         ("/fork", {"name": "new"}, "copies nothing", {"a": b"two\n"}),
     ):
         before, preview = state(), console.get(route, **parameters)
         assert shown in preview.text
-        (mount / "passing").touch()
-        (mount / "passing").unlink()
+        mount.sh("echo 1 >passing; rm passing; cp a a.new; mv a.new a" if route != "/merge" else f"echo >>{side}/b")
         assert "out of date" in console.post(route, 409, expect=preview.expect, **parameters).text
         console.post(route, 400, **parameters)
         assert state() == before
@@ -47,9 +47,41 @@ def test_every_action_refuses_a_stale_preview_and_can_be_undone(mount, work, con
         console.confirm(route, **parameters)
         assert state() == before
 
-    preview = console.get("/merge", source="side")
-    (side / "c").touch()
-    console.post("/merge", 409, expect=preview.expect, source="side")
+
+def test_an_edit_can_be_confirmed_while_other_files_change(mount, work, console):
+    mount.sh("seq 9 >a; mkdir d; echo 1 >d/1")
+    with work.step("edit", actor="agent"):
+        mount.sh("sed -i s/1/one/ a; mv d e; echo 1 >new")
+    mount.sh("sed -i s/9/nine/ a")
+    for meddling in ("echo 2 >new; echo 1 >new", "chmod +x a", "touch -r a ../t; echo 10 >>a; touch -r ../t a"):
+        preview = console.get("/revert", step=1, prefer="theirs")
+        mount.sh(meddling)
+        assert "out of date" in console.post("/revert", 409, expect=preview.expect, step=1, prefer="theirs").text
+    previews = console.get("/revert", step=1, prefer="theirs"), console.get("/savepoint")
+    mount.sh("echo tick >server.log")
+    assert "or run pgfs savepoint" in console.post("/savepoint", 409, expect=previews[1].expect).text
+    done = console.post("/revert", expect=previews[0].expect, step=1, prefer="theirs")
+    assert (sorted(os.listdir(mount)), "partly" in done.text) == (["a", "d", "server.log"], False)
+    assert (mount / "a").read_text().split() == [*"12345678", "nine", "10"]
+
+
+def test_a_burst_is_shown_and_reverted_without_the_steps_within_it(mount, work, console):
+    (mount / "first").touch()
+    for name in ("stepped", "reverted"):
+        with work.step("edit"):
+            (mount / name).touch()
+    (mount / "second").touch()
+    work.revert(2)
+    row = re.search(r'id="burst-.*?</li>', console.get("/").body.decode(), re.DOTALL)[0]
+    diff, revert = (
+        dict(parse_qsl(html.unescape(re.search(rf'href="/{route}\?([^"]*)', row)[1]))) for route in ("diff", "revert")
+    )
+    assert "2 changes 2 added" in console.get("/diff", **diff).text
+    console.confirm("/revert", **revert)
+    assert os.listdir(mount) == ["stepped"]
+    assert "reverted" not in console.get("/step", number=1).text
+    console.confirm("/revert", step=1)
+    assert os.listdir(mount) == []
 
 
 @pytest.mark.long

@@ -36,7 +36,7 @@ def test_a_bad_step_is_found_read_and_reverted_and_that_is_undone(mount, work, p
     assert {"claude", "codex"} < set(page.locator(".lanes .actor").all_inner_texts())
     expect(page.locator(".event.gone", has_text="s/round(/int(/")).to_contain_text("rolled back")
     expect(page.locator(".event", has_text="npm install")).to_contain_text("61 changes to files")
-    expect(page.get_by_text("3 steps that changed nothing: Read")).to_be_visible()
+    expect(page.get_by_text("3 steps that changed no file: Read")).to_be_visible()
     expect(page.locator(".graph .join")).to_have_count(1)
 
     row = page.locator(".event", has_text="6 deletions")

@@ -8,6 +8,7 @@ import pytest
 
 from pgfs.console.app import ROUTES
 from tests.support.consoles import Console
+from tests.support.harness import wait_until
 from tests.support.proxy import Proxy
 from tests.support.story import Story
 
@@ -39,6 +40,24 @@ def test_a_diff_shows_one_steps_work_and_folds_what_is_generated(mount, work, co
     assert re.search(r"zeros .* web/ with 62 in it [^/]*$", console.get("/deleted").text.partition("Path")[2])
     console.confirm("/restore", **_restoring(console, "/web"))
     assert len(os.listdir(mount / "web/node_modules/lib")) == 60
+
+
+def test_a_step_covers_those_within_it_and_what_it_left_running(mount, work, console):
+    go = mount.machine.scratch / "go"
+    late = f"(until test -e {go}; do sleep 0.02; done; echo 1 >late; touch {go}ne) >/dev/null 2>&1 &"
+    mount.run("run", "--", "sh", "-c", f"{late} pgfs run --inverse true -- touch inner")
+    assert "with 1 step within it" in console.get("/").text
+    go.touch()
+    wait_until(go.with_name("gone").exists)
+    assert "wrote after its end" in console.get("/").text
+    page = console.get("/step", number=1).text
+    assert all(part in page for part in ("2 changes 2 added", "After its end", "Outside the tree"))
+    assert "Revert step 1 and the 1 step within it" in console.get("/revert", step=1).text
+
+    mount.sh("mv late later")
+    versions = console.get("/versions", path="/later").body.decode()
+    link = html.unescape(re.search(r'href="([^"]*)">Diff</a>', versions.partition("<table")[2])[1])
+    assert "late → later" in console.request(f"{link}&token={console.token}").text
 
 
 def _restoring(console, path):

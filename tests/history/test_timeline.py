@@ -1,5 +1,6 @@
 """The timeline accounts for every operation once, however it is paged and whatever is tallied."""
 
+import getpass
 import os
 import random
 from collections import Counter
@@ -87,6 +88,48 @@ def test_what_became_of_each_step(mount, workspace):
     assert [step.fate for step in steps] == ["reverted", "partly reverted", "standing", "rolled back"]
     assert steps[0].work.paths == {"/a": "added", "/a2": "added"}
     assert [event.fate for event in events if event.kind == "revert"] == ["undone", "standing", "standing"]
+
+
+def test_a_fate_covers_all_the_work_of_an_event_and_no_other(mount, workspace):
+    def fates(kind):
+        return [event.fate for event in reversed(pages(workspace, 50)) if event.kind == kind]
+
+    with pgfs.open(mount) as work:
+        with work.step("long", actor="agent"):
+            mount.sh("echo 1 >kept")
+            middle = work.version()
+            mount.sh("echo 1 >lost")
+            mount.run("rollback", f"v{middle}", env={"PGFS_ACTOR": "agent"})
+            mount.sh("echo 1 >last")
+        assert fates("step") == ["partly rolled back"]
+
+        mount.sh("echo 1 >early")
+        middle = work.version()
+        mount.sh("echo 1 >late")
+        work.revert(actor=getpass.getuser(), since=f"v{middle}")
+        assert fates("burst") == ["partly reverted"]
+
+        work.undo()
+        mount.sh("echo 1 >meanwhile")
+        work.redo()
+        assert (fates("burst")[0], fates("revert"), (mount / "late").exists()) == (
+            "partly reverted", ["brought back"], False
+        )  # fmt: skip
+
+        with work.step("edit", actor="other"):
+            mount.sh("echo 1 >back")
+        work.rollback("step:2^")
+        mount.sh("echo 2 >meanwhile")
+        work.undo()
+        assert (fates("step")[1], (mount / "back").exists()) == ("brought back", True)
+        work.redo()
+        assert (fates("step")[1], (mount / "back").exists()) == ("rolled back", False)
+
+        work.fork("side")
+        mount.run("run", "--branch", "side", "--actor", "forker", "--", "touch", "merged")
+        work.merge("side")
+        work.revert(actor="forker")
+        assert (fates("merge"), (mount / "merged").exists()) == (["reverted"], False)
 
 
 @pytest.mark.long

@@ -21,7 +21,9 @@ def diff(visit: Visit) -> Page:
     if old:
         within, actor = [visit.os_path] * (visit.path != "/"), visit.text("actor")
         try:
-            found = comparing.between(history, old, new, within, actor=actor, sandbox=visit.flag("sandbox"))
+            found = comparing.between(
+                history, old, new, within, actor=actor, outside_steps=visit.flag("burst"), sandbox=visit.flag("sandbox")
+            )
             page.values["shown"] = changes.lay_out(visit, found)
         except UnavailableError:
             raise
@@ -34,9 +36,11 @@ def step(visit: Visit) -> Page:
     visit.needed("number")
     history, number = visit.history, visit.number("number") or 0
     (found,) = steps.steps(history, number)
-    shown, in_sandbox = None, False
+    shown, in_sandbox, is_outlived = None, False, False
     if found.files is not None:
-        old, new = (spell(history.version(f"step:{number}{mark}")) for mark in ("^", ""))
+        start, end = (history.version(f"step:{number}{mark}") for mark in ("^", ""))
+        last = max(end, timeline.reach(history, number) or end)
+        old, new, is_outlived = spell(start), spell(last), last > end and bool(found.ended_at)
         shown = changes.lay_out(visit, comparing.between(history, old, new, step=number))
         in_sandbox = bool(history.diff(old, new, renames=False, sandbox=True))
     return Page(
@@ -44,7 +48,8 @@ def step(visit: Visit) -> Page:
         step=found,
         shown=shown,
         in_sandbox=in_sandbox,
-        fate=timeline.fate_of(history, found),
-        effects=[effect for effect in steps.effects(history) if effect.step == number],
+        is_outlived=is_outlived,
+        event=timeline.of_step(history, found),
+        effects=steps.effects_within(history, number),
         arguments=json.dumps(found.arguments, indent=2, ensure_ascii=False) if found.arguments else None,
     )

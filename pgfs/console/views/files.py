@@ -109,10 +109,10 @@ def versions(visit: Visit) -> Page:
     return place.shown("versions", versions=found[:_VERSIONS], older=older, replaced=_replaced(found))
 
 
-def _replaced(found: list[LogEntry]) -> dict[str, str]:
-    """For each version, a ref that has the one before it."""
+def _replaced(found: list[LogEntry]) -> dict[str, dict[str, str]]:
+    """For each version, how to ask for its diff. A move shows only in a comparison that takes in both paths."""
     return {
-        entry.version: spell(earlier.version)
+        entry.version: {"from_": spell(earlier.version), "path" if earlier.path == entry.path else "only": entry.path}
         for entry, earlier in pairwise(found)
         if not (entry.thinned or earlier.thinned)
     }

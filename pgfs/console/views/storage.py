@@ -14,5 +14,5 @@ def storage(visit: Visit) -> Page:
     if by is None:
         raise UsageError("Space cannot be grouped that way.", f"choose from {', '.join(_GROUPINGS)}")
     found = usage.du(visit.history, visit.os_path, by=by)
-    largest = max(1, *(row.frees + row.shared for row in found.rows))
+    largest = max([1, *(row.frees + row.shared for row in found.rows)])
     return Page("storage", usage=found, largest=largest, groupings=_GROUPINGS, quota=quotas.quota(visit.workspace))

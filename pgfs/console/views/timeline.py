@@ -78,7 +78,7 @@ def _summary(listed: list[Event]) -> dict[str, int]:
         "steps": len(steps),
         "failed": sum(step.status in ("failed", "refused", "interrupted") for step in steps),
         "risky": sum(step.risk in ("high", "critical") for step in steps),
-        "taken_back": sum(event.fate != "standing" for event in listed),
+        "taken_back": sum(event.fate not in ("standing", "brought back") for event in listed),
     }
 
 

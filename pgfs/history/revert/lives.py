@@ -193,18 +193,18 @@ async def _events(database: Database, workspace: int, work: Work) -> list[_Event
     rows = await database.fetch(
         f"""
         with marked as (
-            select o.version, {IS_CHOSEN} or o.version <@ $8::int8multirange as is_own, o.inode, o.mode, o.kind,
+            select o.version, {IS_CHOSEN} or o.version <@ $9::int8multirange as is_own, o.inode, o.mode, o.kind,
                    o.replaced, o.origin,
                    coalesce(o.step = any(array(select id from pgfs_data.step
                                                where workspace = $1 and id = any($3) and tool = 'inverse')), false)
             from {IN_VERSIONS}
-            where ({CHANGES_TREE} or {SETS_UP_SANDBOX} and o.kind = any($9)) and o.kind <> 'utimes' and o.span is null
+            where ({CHANGES_TREE} or {SETS_UP_SANDBOX} and o.kind = any($10)) and o.kind <> 'utimes' and o.span is null
         ), touches as (
             select version, is_own, inode from marked
             union all
             select version, is_own, replaced from marked where replaced is not null
         )
-        select * from marked where kind = any($9)
+        select * from marked where kind = any($10)
         union
         select marked.*
         from (select *, lag(is_own) over (partition by inode order by version) as was_own from touches) t

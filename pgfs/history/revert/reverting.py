@@ -57,7 +57,7 @@ async def revert(draft: Draft, choice: Choice, preferred: Side | None, excludes:
         draft.warnings.append(f"Any work before {spell(since)} stays: gc has thinned its history.")
     if not work or work.is_taken_already:
         return
-    draft.source, draft.detail = work.first - 1, Detail(taken=work.taken(not preferred and not excludes))
+    draft.source, draft.detail = work.first - 1, Detail(taken=work.taken(preferred != "ours" and not excludes))
     draft.may_cut_off = None if preferred == "theirs" else choice.includes
     survey = Survey(database, workspace)
     if arrangement := await _without(draft, survey, work, preferred, excludes, in_repositories=True):

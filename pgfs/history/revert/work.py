@@ -80,7 +80,7 @@ class Work:
     def taken(self, is_whole: bool) -> Taken:
         steps = () if None in self.steps else tuple(sorted(step for step in self.steps if step))
         actor = next(iter(self.actors)) if len(self.actors) == 1 else None
-        return Taken(self.first, self.last, actor, steps, tuple(self.merges), is_whole)
+        return Taken(self.first, self.last, actor, steps, tuple(self.merges), is_whole, self.steps == {None})
 
     async def _find_edits(self, database: Database, workspace: int, merged: set[int]) -> None:
         rows = await database.fetch(
@@ -105,11 +105,14 @@ class Work:
 
     def _lies_within(self, taken: Taken) -> bool:
         is_named = self.steps <= set(taken.steps) if taken.steps else self.actors == {taken.actor} != {None}
+        is_named &= self.steps == {None} or not taken.outside_steps
         return taken.is_whole and is_named and taken.first <= self.first and self.last <= taken.last
 
 
 async def merges_of(draft: Draft, choice: Choice) -> tuple[list[Merge], list[tuple[int, str]]]:
     """Those that brought in only chosen work, and the version and source branch of those that brought in more."""
+    if choice.outside_steps:
+        return [], []
     database, workspace = draft.database, draft.branch.workspace_id
     rows = await database.fetch(
         "select version, version + span, source, pgfs_data.branch_name_of($1, source) from pgfs_data.operation"

@@ -44,21 +44,34 @@ async def name_sources(line: Line, events: list[Event]) -> None:
 async def of_steps(line: Line, found: list[Step]) -> list[Event]:
     rows = await line.database.fetch(
         """
-        select (select min(version) from pgfs_data.operation where step = s and workspace = $1
-                                                               and version <@ $3::int8multirange),
-               (select max(version) from pgfs_data.operation where step = s and workspace = $1 and version <@ $3)
-        from unnest($2::bigint[]) with ordinality wanted(s, n) order by n
+        with recursive family(root, member) as (
+            select id, id from unnest($2::bigint[]) id
+            union all
+            select root, s.id from family, lateral (select id from pgfs_data.step
+                                                    where parent = member and workspace = $1 offset 0) s
+        )
+        select root, member, latest.version, latest.at,
+               (select min(version) from pgfs_data.operation where step = member and workspace = $1 and version <@ $3)
+        from family left join lateral (select version, at from pgfs_data.operation
+                                       where step = member and workspace = $1 and version <@ $3::int8multirange
+                                       order by version desc limit 1) latest on true
         """,
         line.branch.workspace_id, [step.step for step in found], line.versions,
     )  # fmt: skip
+    events = {
+        s.step: Event("step", s.started_at, s.actor, other_end=s.ended_at, is_thinned=s.files is None, step=s)
+        for s in found
+    }
     replaced = {row["version"]: row["replaced"] for row in line.starts}
-    return [
-        Event(
-            "step", step.started_at, step.actor, first, last, first and replaced.get(first, first - 1), last,
-            step.ended_at, is_thinned=step.files is None, step=step,
-        )
-        for step, (first, last) in zip(found, rows, strict=True)
-    ]  # fmt: skip
+    for root, member, last, last_at, first in rows:
+        event = events[root]
+        event.nested += member != root
+        if first:
+            event.parts[member] = first, last
+            event.first, event.last = min(first, event.first or first), max(last, event.last or last)
+            event.before, event.after = replaced.get(event.first, event.first - 1), event.last
+            event.is_outlived |= bool(event.other_end and last_at > event.other_end)
+    return list(events.values())
 
 
 async def _savepoints(line: Line, before: datetime | None, limit: int) -> list[Event]:

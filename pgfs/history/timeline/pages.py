@@ -6,7 +6,7 @@ from pgfs.history.timeline import bursts, fates, marks, work
 from pgfs.history.timeline.line import TICK, Line
 from pgfs.model.reports import Branch
 from pgfs.model.steps import Step
-from pgfs.model.timeline import Event, Fate, Timeline
+from pgfs.model.timeline import Event, Timeline
 from pgfs.store.database import Database
 
 _QUIET_PER_EVENT = 6
@@ -17,7 +17,7 @@ async def page(database: Database, branch: Branch, before: datetime | None, acto
     line = await Line.read(database, branch)
     top, most = await line.last_before(before), size * _QUIET_PER_EVENT
     found = await marks.latest(line, before, top, actor, most + 1)
-    loud = [event for event in found if event.first or not event.is_quiet]
+    loud = [event for event in found if not event.is_quiet]
     floor = max(filter(None, (_floor(found, most), _floor(loud, size))), default=None)
     others = await _bursts(line, found, floor, top, actor, size)
     if higher := _floor(sorted([*loud, *others], key=lambda event: event.at, reverse=True), size):
@@ -32,10 +32,10 @@ async def page(database: Database, branch: Branch, before: datetime | None, acto
     return Timeline(events, floor, line.began_at, line.versions[-1][1])
 
 
-async def fate_of(database: Database, branch: Branch, step: Step) -> Fate:
+async def of_step(database: Database, branch: Branch, step: Step) -> Event:
     line = await Line.read(database, branch)
     await fates.judge(line, events := await marks.of_steps(line, [step]))
-    return events[0].fate
+    return events[0]
 
 
 def _floor(events: list[Event], count: int) -> datetime | None:

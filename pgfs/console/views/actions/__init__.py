@@ -1,4 +1,4 @@
-"""Whatever changes something is shown first, and then done only if no tree has moved since."""
+"""Whatever changes something is shown first, and then done only if that preview is still current."""
 
 from starlette.responses import RedirectResponse, Response
 
@@ -29,12 +29,11 @@ def preview(visit: Visit, error: PgfsError | None = None) -> Page:
 
 
 def confirm(visit: Visit) -> Page | Response:
-    expect = visit.needed("expect")
+    expect, action = visit.needed("expect"), ACTIONS[visit.route](visit)
     try:
-        outcome = ACTIONS[visit.route](visit).apply(expect)
+        outcome = action.apply(expect)
     except UnavailableError:
         raise
     except PgfsError as error:
         return preview(visit, error)
-    branch = visit.state.branch.name if visit.text("name") == visit.branch_name else visit.branch_name
-    return RedirectResponse(visit.url("/", branch=branch, done=visit.state.remember(outcome)), 303)
+    return RedirectResponse(visit.url("/", branch=action.branch_afterwards, done=visit.state.remember(outcome)), 303)

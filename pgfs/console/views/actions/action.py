@@ -34,11 +34,14 @@ class Preview:
     notes: list[str] = field(default_factory=list)
     choices: list[Link] = field(default_factory=list)
     """Other ways to do it."""
+    command: str | None = None
+    """If any write to the tree outdates the preview: what does it regardless."""
 
 
 class Action(ABC):
     def __init__(self, visit: Visit) -> None:
         self.visit, self.workspace = visit, visit.workspace
+        self.branch_afterwards = visit.branch_name
 
     @abstractmethod
     def preview(self) -> Preview:

@@ -9,7 +9,9 @@ from pgfs.console.state import Link, Outcome
 from pgfs.console.views.actions.action import Action, Preview
 from pgfs.errors import ConflictError, StaleError
 from pgfs.history.draft import Draft
+from pgfs.model import paths
 from pgfs.model.edits import EditConflictError, Inverses, Side, checked_side
+from pgfs.model.limits import LAYER_FILES
 from pgfs.model.reports import Edit, Effect, Holder, spell
 from pgfs.model.text import count
 from pgfs.model.versions import segment_of
@@ -21,6 +23,8 @@ class RollBack(Action):
     def preview(self) -> Preview:
         plan = self.workspace.rollback(self.visit.text("to"), dry_run=True)
         found = comparing.between(self.visit.history, spell(plan.before), spell(plan.target))
+        layer = sum(paths.is_within(paths.in_tree(each.path), [LAYER_FILES.encode()]) for each in plan.changes or ())
+        sandbox = f"It also takes back {count(layer, 'change')} in the sandbox, and stops its newer programs."
         return Preview(
             f"Roll back to {plan.ref}",
             "Roll back",
@@ -28,6 +32,8 @@ class RollBack(Action):
             plan.expect if plan.operations_undone or plan.operations_restored else None,
             changes.lay_out(self.visit, found),
             standing=plan.effects,
+            notes=[sandbox] * bool(layer),
+            command=f"pgfs rollback {spell(plan.target)}",
         )
 
     def apply(self, expect: str) -> Outcome:
@@ -41,6 +47,8 @@ class RollBack(Action):
 
 
 class _Editing(Action):
+    """Its preview is current for as long as it would make the very same changes, so a busy tree can be edited too."""
+
     verb: str
     explanation: str
     back = "undo"
@@ -49,7 +57,7 @@ class _Editing(Action):
     def subject(self, edit: Edit) -> str: ...
 
     @abstractmethod
-    def edit(self, dry_run: bool, expect: str | None) -> Edit: ...
+    def edit(self, dry_run: bool) -> Edit: ...
 
     def vet(self, draft: Draft) -> None:
         """May refuse it."""
@@ -58,7 +66,7 @@ class _Editing(Action):
         drafts: list[Draft] = []
         self.workspace.on_draft = drafts.append
         try:
-            edit = self.edit(True, None)
+            edit = self.edit(True)
         except EditConflictError as error:
             edit = error.edit
         self.vet(draft := drafts[-1])
@@ -69,15 +77,21 @@ class _Editing(Action):
         if not edit.conflicts:
             shown.shown = changes.lay_out(self.visit, comparing.of_draft(self.workspace, draft))
             if draft.operations or draft.is_worth_logging or shown.inverses:
-                shown.expect = f"{edit.expect}/{_ids(shown.inverses)}"
+                shown.expect = f"{comparing.digest(self.workspace, draft)}/{_ids(shown.inverses)}"
         if self.side():
             shown.notes.insert(0, f"In each conflict, {'this tree' if self.side() == 'ours' else 'the change'} wins.")
         return shown
 
     def apply(self, expect: str) -> Outcome:
-        token, _, self._seen_inverses = expect.partition("/")
-        self.workspace.on_draft = self.vet
-        edit = self.edit(False, token)
+        digest, _, self._seen_inverses = expect.partition("/")
+
+        def require_same(draft: Draft) -> None:
+            self.vet(draft)
+            if comparing.digest(self.workspace, draft) != digest:
+                raise StaleError("The changes are not those of the preview.", "look again")
+
+        self.workspace.on_draft = require_same
+        edit = self.edit(False)
         summary = f"{self.verb} {self.subject(edit)}: done, and {count(len(edit.changes), 'path')} changed."
         links = [
             Link("See the diff", self.visit.url("/diff", from_=spell(edit.before), to=spell(edit.version or ""))),
@@ -96,6 +110,7 @@ class _Editing(Action):
         """An effect can be added without moving the tree, and nothing may run that was not shown."""
         if _ids(due) != self._seen_inverses:
             raise StaleError("The inverses are not those of the preview.", "look again")
+        self.workspace.on_draft = self.vet  # what they write is taken back with the rest
 
     def _due(self, edit: Edit) -> list[Effect]:
         return [] if self.inverses() == "skip" else reverting.due_inverses(edit, self.visit.branch)
@@ -120,9 +135,9 @@ class Restore(_Editing):
     def subject(self, edit: Edit) -> str:
         return f"{self.visit.path.lstrip('/') or 'everything'} from {self.visit.needed('at')}"
 
-    def edit(self, dry_run: bool, expect: str | None) -> Edit:
+    def edit(self, dry_run: bool) -> Edit:
         self.visit.needed("path")
-        return self.workspace.restore(self.visit.needed("at"), self.visit.os_path, dry_run=dry_run, expect=expect)
+        return self.workspace.restore(self.visit.needed("at"), self.visit.os_path, dry_run=dry_run)
 
 
 class Revert(_Editing):
@@ -130,17 +145,18 @@ class Revert(_Editing):
 
     def subject(self, edit: Edit) -> str:
         if step := self.visit.number("step"):
-            return f"step {step}"
+            return f"step {step}" + f" and the {count(len(edit.steps) - 1, 'step')} within it" * (len(edit.steps) > 1)
         since, until = (self.visit.text(name) for name in ("since", "until"))
         bounds = f" after {since}" * bool(since) + f" up to {until}" * bool(until)
+        bounds = " outside any step" * self.visit.flag("burst") + bounds
         return f"{'the' if bounds else 'all'} work of {self.visit.text('actor')}{bounds}"
 
-    def edit(self, dry_run: bool, expect: str | None) -> Edit:
+    def edit(self, dry_run: bool) -> Edit:
         text, step = self.visit.text, self.visit.number("step")
         return reverting.revert(
             self.workspace, *([] if step is None else [step]), actor=text("actor"), since=text("since"),
-            until=text("until"), prefer=self.side(), inverses=self.inverses(), show=self.require_seen,
-            dry_run=dry_run, expect=expect,
+            until=text("until"), outside_steps=self.visit.flag("burst"), prefer=self.side(), inverses=self.inverses(),
+            show=self.require_seen, dry_run=dry_run,
         )  # fmt: skip
 
 
@@ -150,11 +166,9 @@ class Merge(_Editing):
     def subject(self, edit: Edit) -> str:
         return f"{self.visit.needed('source')} into {self.visit.branch_name}"
 
-    def edit(self, dry_run: bool, expect: str | None) -> Edit:
+    def edit(self, dry_run: bool) -> Edit:
         source, with_ignored = self.visit.needed("source"), self.visit.flag("ignored")
-        return self.workspace.merge(
-            source, prefer=self.side(), include_ignored=with_ignored, dry_run=dry_run, expect=expect
-        )
+        return self.workspace.merge(source, prefer=self.side(), include_ignored=with_ignored, dry_run=dry_run)
 
 
 class Undo(_Editing):
@@ -164,9 +178,9 @@ class Undo(_Editing):
     def subject(self, edit: Edit) -> str:
         return f"the {edit.reverses}"
 
-    def edit(self, dry_run: bool, expect: str | None) -> Edit:
+    def edit(self, dry_run: bool) -> Edit:
         return self.workspace.undo(
-            prefer=self.side(), inverses=self.inverses(), show=self.require_seen, dry_run=dry_run, expect=expect
+            prefer=self.side(), inverses=self.inverses(), show=self.require_seen, dry_run=dry_run
         )
 
     def vet(self, draft: Draft) -> None:
@@ -180,8 +194,8 @@ class Undo(_Editing):
 class Redo(Undo):
     verb, explanation, back, direction = "Redo", "Your latest undo is taken back.", "undo", "redo"
 
-    def edit(self, dry_run: bool, expect: str | None) -> Edit:
-        return self.workspace.redo(prefer=self.side(), dry_run=dry_run, expect=expect)
+    def edit(self, dry_run: bool) -> Edit:
+        return self.workspace.redo(prefer=self.side(), dry_run=dry_run)
 
 
 def _beginning(edit: Edit) -> int:

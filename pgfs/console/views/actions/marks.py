@@ -17,7 +17,9 @@ class Save(Action):
             explanation += f" Below is what has changed since {latest.name}."
             shown = changes.lay_out(self.visit, comparing.between(history, spell(latest.version), spell(head)))
         fields = [Field("name", "Name", "chosen for you"), Field("message", "Message")]
-        return Preview("Take a savepoint", "Save", explanation, previews.seen(head), shown, fields)
+        return Preview(
+            "Take a savepoint", "Save", explanation, previews.seen(head), shown, fields, command="pgfs savepoint"
+        )
 
     def apply(self, expect: str) -> Outcome:
         saved = self.workspace.savepoint_as_seen(expect, self.visit.text("name"), self.visit.text("message"))
@@ -32,7 +34,8 @@ class Fork(Action):
             explanation += f" Below is how it will differ from {self.visit.branch_name}."
             shown = changes.lay_out(self.visit, comparing.between(history, "now", spell(base)))
         fields = [Field("name", "Name", "try-1", is_required=True)]
-        return Preview(f"Fork {self.visit.branch_name}", "Fork", explanation, previews.seen(base), shown, fields)
+        title, command = f"Fork {self.visit.branch_name}", None if self.visit.text("at") else "pgfs fork NAME"
+        return Preview(title, "Fork", explanation, previews.seen(base), shown, fields, command=command)
 
     def apply(self, expect: str) -> Outcome:
         previews.require_current(expect, base := self._base())
@@ -70,6 +73,8 @@ class DeleteBranch(Action):
     def apply(self, expect: str) -> Outcome:
         name = self.visit.needed("name")
         previews.require_current(expect, int(self.workspace.delete_branch(name, dry_run=True).version or 0))
+        if name == self.visit.branch_name:
+            self.branch_afterwards = self.visit.state.branch.name
         return Outcome(f"Deleted branch {name}.", [], [self._way_back(self.workspace.delete_branch(name))])
 
     def _way_back(self, deletion: Deletion) -> str:
