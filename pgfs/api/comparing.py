@@ -9,10 +9,13 @@ from pgfs.history import authors, draft_patches, steps
 from pgfs.history.choices import Choice
 from pgfs.history.diff import Comparison
 from pgfs.history.draft import Draft
+from pgfs.model.limits import LAYER_FILES
 from pgfs.model.patches import Patch
 from pgfs.model.paths import PathLike
 from pgfs.model.reports import Difference
 from pgfs.model.versions import not_in_all, tip_of
+
+_IN_LAYER = f"{LAYER_FILES}/".encode()
 
 
 class Changes(NamedTuple):
@@ -25,6 +28,8 @@ class Changes(NamedTuple):
     """How many differences are left out, as the work of others."""
     shared: frozenset[str] = frozenset()
     """The listed paths that others changed too."""
+    in_sandbox: bool = False
+    """The chosen work also changed a sandbox's layer."""
 
 
 def between(
@@ -50,7 +55,8 @@ def between(
     who = connection.call(authors.among(connection.database, workspace, versions, choice))
     own = [each for each in changes.differences if any(map(who.is_own, filter(None, (each.path, each.old_path))))]
     shared = frozenset(each.path for each in own if who.is_others(each.path))
-    return changes._replace(differences=own, hidden=len(changes.differences) - len(own), shared=shared)
+    hidden, in_sandbox = len(changes.differences) - len(own), any(p.startswith(_IN_LAYER) for p in who.own)
+    return changes._replace(differences=own, hidden=hidden, shared=shared, in_sandbox=in_sandbox)
 
 
 def of_draft(workspace: Workspace, draft: Draft) -> Changes:

@@ -24,6 +24,7 @@ _LISTED = _WITH_FILES.format("""
                  where step = s.id and workspace = $1 and change is not null)
     select count(*) from (select path from own except select old_path from own) kept having not s.thinned
 """)
+_UNCOUNTED = _WITH_FILES.format("select 0 where not s.thinned")
 _ARGUMENTS = Step.__struct_fields__.index("arguments")
 
 
@@ -126,10 +127,19 @@ async def started_before(
 ) -> list[Step]:
     """The branch's own, newest first. Their files are not counted: each has 0, or None if it is thinned."""
     rows = await database.fetch(
-        f"{_WITH_FILES.format('select 0 where not s.thinned')} and s.branch = $2"
+        f"{_UNCOUNTED} and s.branch = $2"
         " and s.started_at < coalesce($3::timestamptz, 'infinity') and ($4::text is null or s.actor = $4)"
         " order by s.started_at desc limit $5",
         branch.workspace_id, branch.id, moment, actor, limit,
+    )  # fmt: skip
+    return [_step(row) for row in rows]
+
+
+async def among(database: Database, branch: Branch, numbers: list[int], before: datetime, limit: int) -> list[Step]:
+    """As started_before, of only these."""
+    rows = await database.fetch(
+        f"{_UNCOUNTED} and s.id = any($2) and s.started_at < $3 order by s.started_at desc limit $4",
+        branch.workspace_id, numbers, before, limit,
     )  # fmt: skip
     return [_step(row) for row in rows]
 

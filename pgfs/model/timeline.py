@@ -72,6 +72,8 @@ class Timeline(msgspec.Struct, frozen=True):
     """Given as `before`, it leads to the next page."""
     began_at: datetime
     head: int
+    earlier: list[Event]
+    """Steps of older pages that wrote during this one, as a server or a long run does."""
 
 
 class Merged(msgspec.Struct, frozen=True):

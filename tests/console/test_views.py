@@ -42,6 +42,7 @@ def test_a_diff_shows_one_steps_work_and_folds_what_is_generated(mount, work, co
     assert len(os.listdir(mount / "web/node_modules/lib")) == 60
 
 
+@pytest.mark.long
 def test_a_step_covers_those_within_it_and_what_it_left_running(mount, work, console):
     go = mount.machine.scratch / "go"
     late = f"(until test -e {go}; do sleep 0.02; done; echo 1 >late; touch {go}ne) >/dev/null 2>&1 &"

@@ -90,6 +90,18 @@ def test_what_became_of_each_step(mount, workspace):
     assert [event.fate for event in events if event.kind == "revert"] == ["undone", "standing", "standing"]
 
 
+def test_a_page_names_the_earlier_steps_that_wrote_during_it(mount, workspace):
+    with pgfs.open(mount) as work, work.step("serve", actor="server"):
+        for number in range(4):
+            (mount / "log").write_text(str(number))
+            work.savepoint()
+        first = timeline.timeline(workspace.history(), size=2)
+    assert [event.kind for event in first.events] == ["savepoint"] * 2
+    assert [(event.actor, event.work.changes) for event in first.earlier] == [("server", 4)]
+    assert timeline.timeline(workspace.history()).earlier == []
+
+
+@pytest.mark.long
 def test_a_fate_covers_all_the_work_of_an_event_and_no_other(mount, workspace):
     def fates(kind):
         return [event.fate for event in reversed(pages(workspace, 50)) if event.kind == kind]

@@ -36,18 +36,16 @@ def step(visit: Visit) -> Page:
     visit.needed("number")
     history, number = visit.history, visit.number("number") or 0
     (found,) = steps.steps(history, number)
-    shown, in_sandbox, is_outlived = None, False, False
+    shown, is_outlived = None, False
     if found.files is not None:
         start, end = (history.version(f"step:{number}{mark}") for mark in ("^", ""))
         last = max(end, timeline.reach(history, number) or end)
         old, new, is_outlived = spell(start), spell(last), last > end and bool(found.ended_at)
         shown = changes.lay_out(visit, comparing.between(history, old, new, step=number))
-        in_sandbox = bool(history.diff(old, new, renames=False, sandbox=True))
     return Page(
         "step",
         step=found,
         shown=shown,
-        in_sandbox=in_sandbox,
         is_outlived=is_outlived,
         event=timeline.of_step(history, found),
         effects=steps.effects_within(history, number),

@@ -10,6 +10,7 @@ from pgfs.console.views import Page, branches
 from pgfs.console.visit import Visit
 from pgfs.errors import UsageError
 from pgfs.model.clock import as_datetime, as_microseconds
+from pgfs.model.limits import LAYER
 from pgfs.model.timeline import Event
 
 _NAMED_PATHS = 4
@@ -34,6 +35,7 @@ def timeline(visit: Visit) -> Page:
     return Page(
         "timeline",
         groups=_grouped(page.events),
+        earlier=page.earlier,
         lanes=drawing.lanes(page.events),
         graph=branches.graph_around(visit, _RELATIVES),
         older=page.older and as_microseconds(page.older),
@@ -41,6 +43,7 @@ def timeline(visit: Visit) -> Page:
         symbols=_SYMBOLS,
         anchor=_anchor,
         touched=_touched,
+        is_setup=_is_setup,
         just_after=lambda moment: as_microseconds(moment) + 1,
     )
 
@@ -82,6 +85,12 @@ def _summary(listed: list[Event]) -> dict[str, int]:
     }
 
 
+def _is_setup(event: Event) -> bool:
+    """Of a sandbox. No revert takes it back."""
+    in_layer = (path.startswith(LAYER) for path in event.work.paths)
+    return event.kind == "burst" and event.actor == "pgfs" and all(in_layer)
+
+
 def _touched(event: Event) -> tuple[list[tuple[str, str | None]], int]:
     """The first few paths with their fates, and how many more there are. A generated folder counts as one."""
     own: dict[str, str | None] = {}
@@ -90,6 +99,6 @@ def _touched(event: Event) -> tuple[list[tuple[str, str | None]], int]:
         if folder := folding.generated_folder(path + "/"):
             folders[folder + "/"] = None
         else:
-            own[path] = outcome
+            own[path] = None if event.work.is_sample and outcome != "deleted" else outcome  # its start is unseen
     named = [*sorted(own.items(), key=lambda item: item[1] == "deleted"), *folders.items()]
     return named[:_NAMED_PATHS], max(0, len(named) - _NAMED_PATHS)

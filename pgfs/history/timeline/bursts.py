@@ -1,7 +1,8 @@
 """Work outside steps and edits. A burst is one actor's, and ends at a pause or at a mark."""
 
 from bisect import bisect_left
-from datetime import timedelta
+from datetime import datetime, timedelta
+from typing import NamedTuple
 
 from pgfs.history.timeline.line import Line
 from pgfs.model.timeline import Event, Work
@@ -13,21 +14,31 @@ _FIRST_WINDOW, _GROWTH = 1 << 13, 16
 _LAST_IN_TALLY = 511
 
 
-async def latest(line: Line, versions: View, cuts: set[int], actor: str | None, limit: int) -> list[Event]:
+class Found(NamedTuple):
+    bursts: list[Event]
+    writers: dict[int, datetime]
+    """When each step that wrote among them last did."""
+
+
+async def latest(line: Line, versions: View, cuts: set[int], actor: str | None, limit: int) -> Found:
     """Newest first. If there are more than `limit`, it returns more, and those may lack their beginnings."""
     ordered, runs, window = sorted(cuts), list[Row](), _FIRST_WINDOW
-    waiting, bursts = list(versions), list[Event]()
+    waiting, bursts, writers = list(versions), list[Event](), dict[int, datetime]()
     while waiting and len(bursts) <= limit:
-        runs += await line.database.fetch(
+        rows = await line.database.fetch(
             """
-            select r.first, r.last, r.first_at, r.last_at, r.actor, r.operations, r.changes, r.deletions
+            select min(r.first), max(r.last), min(r.first_at), max(r.last_at) as last_at, min(r.actor),
+                   sum(r.operations), sum(r.changes), sum(r.deletions), r.step
             from unnest($2::int8multirange) stretch, pgfs_data.runs($1, lower(stretch), upper(stretch) - 1, $3) r
-            where r.step is null and r.edit is null and ($4::text is null or r.actor = $4) order by r.last desc
+            where r.edit is null and ($4::text is null or r.actor = $4)
+            group by r.step, case when r.step is null then r.first end order by 2 desc
             """,
             line.branch.workspace_id, _take_newest(waiting, window), tuple((cut, cut) for cut in ordered), actor,
         )  # fmt: skip
+        runs += [row for row in rows if not row["step"]]
+        writers = {row["step"]: row["last_at"] for row in rows if row["step"]} | writers
         bursts, window = _joined(runs, ordered), window * _GROWTH
-    return bursts
+    return Found(bursts, writers)
 
 
 def _take_newest(waiting: list[tuple[int, int]], count: int) -> View:
@@ -44,7 +55,7 @@ def _take_newest(waiting: list[tuple[int, int]], count: int) -> View:
 def _joined(runs: list[Row], cuts: list[int]) -> list[Event]:
     bursts: list[Event] = []
     growing: dict[tuple[str | None, int, int], Event] = {}
-    for first, last, first_at, last_at, actor, operations, changes, deletions in runs:
+    for first, last, first_at, last_at, actor, operations, changes, deletions, _ in runs:
         burst = growing.get(key := (actor, segment_of(first), bisect_left(cuts, first)))
         if not (burst and burst.other_end and burst.other_end - last_at <= _PAUSE):
             bursts.append(burst := Event("burst", last_at, actor, last=last, after=last, work=Work()))

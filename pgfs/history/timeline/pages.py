@@ -2,6 +2,7 @@
 
 from datetime import datetime
 
+from pgfs.history import steps
 from pgfs.history.timeline import bursts, fates, marks, work
 from pgfs.history.timeline.line import TICK, Line
 from pgfs.model.reports import Branch
@@ -19,17 +20,20 @@ async def page(database: Database, branch: Branch, before: datetime | None, acto
     found = await marks.latest(line, before, top, actor, most + 1)
     loud = [event for event in found if not event.is_quiet]
     floor = max(filter(None, (_floor(found, most), _floor(loud, size))), default=None)
-    others = await _bursts(line, found, floor, top, actor, size)
+    others, writers = await _bursts(line, found, floor, top, actor, size)
     if higher := _floor(sorted([*loud, *others], key=lambda event: event.at, reverse=True), size):
         if higher != floor and any((burst.other_end or burst.at) < higher for burst in others):
-            others = await _bursts(line, found, higher, top, actor, size + 1)
+            others, writers = await _bursts(line, found, higher, top, actor, size + 1)
         floor = max(higher, floor or higher)
     events = [event for event in (*found, *others) if floor is None or event.at >= floor]
     events.sort(key=lambda event: event.at, reverse=True)
-    await work.describe(line, events)
-    await fates.judge(line, events)
+    shown, earlier = {event.step.step for event in events if event.step}, []
+    if floor and (others_writing := [step for step, at in writers.items() if at >= floor and step not in shown]):
+        earlier = await marks.of_steps(line, await steps.among(database, branch, others_writing, floor, size))
+    await work.describe(line, [*events, *earlier])
+    await fates.judge(line, [*events, *earlier])
     await marks.name_sources(line, events)
-    return Timeline(events, floor, line.began_at, line.versions[-1][1])
+    return Timeline(events, floor, line.began_at, line.versions[-1][1], earlier)
 
 
 async def of_step(database: Database, branch: Branch, step: Step) -> Event:
@@ -45,7 +49,7 @@ def _floor(events: list[Event], count: int) -> datetime | None:
 
 async def _bursts(
     line: Line, found: list[Event], floor: datetime | None, top: int, actor: str | None, limit: int
-) -> list[Event]:
+) -> bursts.Found:
     cuts = {last for _, last in line.view[:-1]}
     cuts |= {event.after for event in found if event.after and not (event.step or event.is_automatic)}
     bottom = await line.last_before(floor) if floor else 0
