@@ -19,14 +19,21 @@ from pgfs.console.access import NO_TOKEN, Gate, Keys
 from pgfs.console.state import State
 from pgfs.console.views import Page, actions, approvals, branches, diffs, files, raw, review, storage, timeline
 from pgfs.console.visit import Visit
-from pgfs.errors import ConflictError, PgfsError, RefusedError, ThinnedError, UnavailableError, UsageError
+from pgfs.errors import ConflictError, LockedError, PgfsError, RefusedError, ThinnedError, UnavailableError, UsageError
 
 log = logging.getLogger(__name__)
 
 View = Callable[[Visit], Page | Response]
 
 _LARGEST_FORM = 1 << 16
-_STATUSES = ((UsageError, 400), (RefusedError, 403), (ConflictError, 409), (ThinnedError, 410), (UnavailableError, 503))
+_STATUSES = (
+    (UsageError, 400),
+    (RefusedError, 403),
+    (ConflictError, 409),
+    (ThinnedError, 410),
+    (LockedError, 423),
+    (UnavailableError, 503),
+)
 
 
 class _Views(NamedTuple):

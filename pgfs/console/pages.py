@@ -70,6 +70,10 @@ def _place(path: str) -> str:
     return path.lstrip("/") or "/"
 
 
+def _branch(name: str) -> str:
+    return f"{name.partition('@')[0]} (deleted)" if "@" in name else name
+
+
 def _colour(actor: str | None) -> str:
     return f"hue-{zlib.crc32(actor.encode()) % _COLOURS}" if actor else "hue-none"
 
@@ -91,5 +95,5 @@ _templates = Environment(
 _templates.filters |= {
     "lines": _lines, "clock": _clock, "day": _day, "short_time": _short_time, "moment": text.moment,
     "duration": _duration, "place": _place, "colour": _colour, "clipped": _clipped, "counted": text.count,
-    "size": sizes.spell, "ref": spell, "number": "{:,}".format,
+    "size": sizes.spell, "ref": spell, "branch": _branch, "number": "{:,}".format,
 }  # fmt: skip

@@ -60,3 +60,15 @@ def test_an_agents_console_has_an_agents_rights(mount, work):
         assert "agent may not roll back" in console.post("/rollback", 409, expect=console.get("/rollback").expect).text
         console.post("/approvals", 403, id=1)
     assert (mount / "theirs").exists()
+
+
+@pytest.mark.long
+def test_without_the_key_it_shows_the_timeline_and_no_content(own_machine):
+    own_machine.run("key", "create", key := own_machine.scratch / "key")
+    mount = own_machine.mount("work", "--encrypt", "--key-file", key)
+    mount.sh("echo secret >a")
+    mount.unmount()
+    key.unlink()
+    with Console(own_machine, "-w", "work") as console:
+        assert "outside any step" in console.get("/").text
+        assert "That needs the key" in console.get("/files", 423, path="/a").text

@@ -40,6 +40,8 @@ def test_a_diff_shows_one_steps_work_and_folds_what_is_generated(mount, work, co
     assert re.search(r"zeros .* web/ with 62 in it [^/]*$", console.get("/deleted").text.partition("Path")[2])
     console.confirm("/restore", **_restoring(console, "/web"))
     assert len(os.listdir(mount / "web/node_modules/lib")) == 60
+    mount.sh("rm web/node_modules/lib/{1..5}.js")
+    assert "web/node_modules/ generated 5 deletions in it" in console.get("/deleted").text
 
 
 @pytest.mark.long
@@ -83,6 +85,14 @@ def test_every_link_leads_somewhere_also_after_gc(mount, work, console):
         reached = {target.partition("?")[0] for target in waiting}
         assert set(ROUTES) - reached <= {"/redo", "/delete-savepoint", "/delete-branch", "/pulse"}
         work.gc(keep="0s")
+
+
+@pytest.mark.long
+def test_an_empty_workspace_has_every_view(mount, console):
+    for route in ("/", "/files", "/deleted", "/diff", "/branches", "/review", "/approvals"):
+        console.get(route)
+    for by in ("path", "actor", "branch", "step"):
+        assert "All branches store" in console.get("/storage", by=by).text
 
 
 @pytest.mark.long

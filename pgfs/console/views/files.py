@@ -2,12 +2,13 @@
 
 import os
 import posixpath
+from collections import Counter
 from collections.abc import Iterator
 from itertools import groupby, islice, pairwise
 from typing import NamedTuple, get_args
 
 from pgfs.api import blame, log
-from pgfs.console import images, slider
+from pgfs.console import folding, images, slider
 from pgfs.console.highlighting import Highlighter
 from pgfs.console.listings import Listing
 from pgfs.console.views import Page
@@ -138,7 +139,13 @@ def deleted(visit: Visit) -> Page:
     if len(taken) > _REMOVALS:  # one rollback may remove more than a page holds
         same = sum(removal.version == taken[-1].version for removal in taken[:-1])
         rest = {"until": spell(taken.pop().version), "skip": same + skipped * (same == _REMOVALS)}
-    return place.shown("deleted", removals=_folded(taken, place.path), rest=rest)
+    removals, folds = [], Counter[str]()
+    for removal, inside in _folded(taken, place.path):
+        if folder := folding.generated_folder(removal.path, place.path):
+            folds[folder] += 1 + inside
+        else:
+            removals.append((removal, inside))
+    return place.shown("deleted", removals=removals, folds=folds, rest=rest)
 
 
 def _folded(removals: list[Removal], within: str) -> list[tuple[Removal, int]]:
