@@ -61,7 +61,9 @@ class Event(msgspec.Struct):
         """A reviewer need not see it."""
         if step := self.step:
             is_plain = step.status == "done" and step.risk in ("low", "medium")
-            return is_plain and not self.first and not self.is_thinned
+            work = self.work  # such as the lock file of git status
+            only_passing = work.operations > 0 and not (work.paths or work.is_sample or self.nested)
+            return is_plain and (not self.first or only_passing) and not self.is_thinned
         return self.is_automatic
 
 

@@ -96,6 +96,9 @@ def test_a_page_names_the_earlier_steps_that_wrote_during_it(mount, workspace):
             (mount / "log").write_text(str(number))
             work.savepoint()
         first = timeline.timeline(workspace.history(), size=2)
+        with work.step("look"):
+            mount.sh("touch lock; rm lock")
+    assert [event.is_quiet for event in pages(workspace, 50) if event.step] == [True, False]
     assert [event.kind for event in first.events] == ["savepoint"] * 2
     assert [(event.actor, event.work.changes) for event in first.earlier] == [("server", 4)]
     assert timeline.timeline(workspace.history()).earlier == []

@@ -28,8 +28,8 @@ async def page(database: Database, branch: Branch, before: datetime | None, acto
     events = [event for event in (*found, *others) if floor is None or event.at >= floor]
     events.sort(key=lambda event: event.at, reverse=True)
     shown, earlier = {event.step.step for event in events if event.step}, []
-    if floor and (others_writing := [step for step, at in writers.items() if at >= floor and step not in shown]):
-        earlier = await marks.of_steps(line, await steps.among(database, branch, others_writing, floor, size))
+    if floor and events and (rest := [n for n, at in writers.items() if at >= events[-1].at and n not in shown]):
+        earlier = await marks.of_steps(line, await steps.among(database, branch, rest, floor, size))
     await work.describe(line, [*events, *earlier])
     await fates.judge(line, [*events, *earlier])
     await marks.name_sources(line, events)
