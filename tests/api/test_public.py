@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import inspect
 import re
-import sys
 from pathlib import Path
 
 import pytest
@@ -29,12 +28,6 @@ def test_all_is_documented_and_has_an_async_twin():
     assert (functions | public(pgfs.Workspace)) - documented == set()
     methods = [getattr(pgfs.Workspace, name) for name in public(pgfs.Workspace)]
     assert [f for f in [*methods, *(getattr(pgfs, name) for name in functions)] if not f.__doc__] == []
-
-
-def test_the_documented_examples_run(machine):
-    program = "\n".join(re.findall(r"```python\n(.*?)```", (DOCS / "python.md").read_text(), re.DOTALL))
-    printed = machine.execute([sys.executable, "-c", program], env={"HOME": str(machine.scratch)}).stdout
-    assert printed.splitlines()[0].endswith(" merge")
 
 
 def test_a_workspace_outlasts_its_mounts(mount, api):

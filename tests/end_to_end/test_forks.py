@@ -3,7 +3,6 @@
 import json
 import os
 import pty
-import re
 import signal
 import subprocess
 from pathlib import Path
@@ -20,15 +19,6 @@ def row_counts(mount):
     workspace = mount.machine.psql(f"select id from pgfs_data.workspace where name = '{mount.workspace}'")
     counts = ", ".join(f"(select count(*) from pgfs_data.{table} where workspace = {workspace})" for table in TABLES)
     return lambda: dict(zip(TABLES, map(int, mount.machine.psql(f"select {counts}").split("|")), strict=True))
-
-
-def test_the_guide_to_parallel_attempts_works(machine):
-    guide = (Path(__file__).parents[2] / "docs/forks.md").read_text()
-    script = "\n".join(re.findall(r"```sh\n(.*?)```", guide, re.DOTALL))
-    printed = machine.execute(["bash", "-ec", script], env={"HOME": str(machine.scratch)}).stdout
-    assert re.findall(r"try-\d passes", printed) == ["try-2 passes"]
-    assert re.search(r"agent-2 .* return net \+ net \* tax / 100", printed)
-    assert "in euros" in (machine.scratch / "shop/price.py").read_text()
 
 
 def test_a_fork_copies_nothing_and_can_start_from_any_ref(mount):

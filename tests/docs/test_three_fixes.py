@@ -1,9 +1,9 @@
 import sys
-from pathlib import Path
 
+from tests.docs.pages import ROOT
 from tests.support.harness import mounted_paths
 
-EXAMPLE = Path(__file__).parent.parent / "docs/three_fixes.py"
+EXAMPLE = ROOT / "docs/three_fixes.py"
 
 
 def run(machine, script, status=0):

@@ -1,7 +1,6 @@
 import re
-from pathlib import Path
 
-ROOT = Path(__file__).parent.parent
+from tests.docs.pages import ROOT
 
 
 def test_each_guarantee_names_a_test_that_exists():

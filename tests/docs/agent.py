@@ -1,0 +1,19 @@
+"""Acts as Claude Code in this directory. An argument is a shell command, or `write PATH TEXT`."""
+
+import contextlib
+import os
+import sys
+from pathlib import Path
+
+from tests.support.agent import Agent
+from tests.support.harness import Machine, Mount
+
+if __name__ == "__main__":
+    mount = Mount(Machine(os.environ["PGFS_HOME"], Path.home()), Path.cwd())
+    with contextlib.closing(Agent(mount, "claude")) as agent:
+        for call in sys.argv[1:]:
+            if call.startswith("write "):
+                assert agent.write(*call.split(" ", 2)[1:]) is None
+            else:
+                outcome = agent.shell(call)
+                assert outcome[0] == 0, outcome
