@@ -33,6 +33,8 @@ class Loader:
         """The view moves on by itself."""
         self._guessing: trio.Nursery | None = None
         self._running: dict[Hashable, tuple[int, trio.Event]] = {}
+        self._useful: set[trio.Event] = set()
+        """Of the running loads, those that no swap has overtaken."""
 
     @property
     def view(self) -> View:
@@ -108,6 +110,7 @@ class Loader:
         """The load counts as running at once."""
         started_in, view, done = self._view, self.view, trio.Event()
         self._running.update(dict.fromkeys(keys, (tip_of(view), done)))
+        self._useful.add(done)
 
         async def finish() -> None:
             try:
@@ -124,6 +127,7 @@ class Loader:
             finally:
                 for key in keys:
                     del self._running[key]
+                self._useful.discard(done)
                 done.set()
 
         return finish()
@@ -135,9 +139,10 @@ class Loader:
 
     async def finish_running(self) -> None:
         """Swaps that came faster than a load would else throw it away for ever."""
-        for _, done in list(self._running.values()):
+        for done in list(self._useful):
             await done.wait()
 
     def switch(self, view: View) -> None:
         """Loads that are still running will be thrown away."""
         self._view = self._readable = view
+        self._useful.clear()
