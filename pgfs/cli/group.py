@@ -44,6 +44,17 @@ class _Commands(Group):
             return confined(cmd_name, command)
         return command
 
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] not in (names := self.list_commands(ctx)) and not ctx.resilient_parsing:
+            import difflib
+
+            near = " or ".join(difflib.get_close_matches(args[0], names, 2, 0.7))
+            hint = f"did you mean {near}? " * bool(near) + "pgfs --help lists them all"
+            raise UsageError(f'There is no command "{args[0]}".', hint)
+        return super().resolve_command(ctx, args)
+
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for title, names in COMMANDS.items():
             commands = {name: self.get_command(ctx, name) for name in names}

@@ -26,7 +26,7 @@ def _remember(context: click.Context, option: click.Parameter, value: str | None
 def place_options(command: F) -> F:
     for names, kind, metavar, text in (
         (("--dsn",), None, "DSN", "The PostgreSQL server; by default PGFS_DSN, or else a private one."),
-        (("-w", "--workspace"), values.WORKSPACE, "NAME[/BRANCH]", "By default that of the current directory."),
+        (("-w", "--workspace"), values.WORKSPACE, "NAME[/BRANCH]", "The workspace; by default this directory's."),
         (("-C", "directory"), values.DIR, "DIR", "Act as if started in DIR."),
     ):
         option = click.option(*names, type=kind, metavar=metavar, help=text, expose_value=False, callback=_remember)

@@ -102,3 +102,9 @@ def test_a_json_field_has_the_form_that_its_name_promises():
 def test_a_bad_duration(words):
     with pytest.raises(group.UsageError, match=r"not a duration|cannot be 2d"):
         parsed(words)
+
+
+def test_a_mistyped_command_names_the_nearest():
+    with pytest.raises(group.UsageError, match='no command "umount"') as raised:
+        parsed(["umount"])
+    assert raised.value.hint == "did you mean unmount or mount? pgfs --help lists them all"

@@ -42,6 +42,7 @@ def backup() -> None:
 
     Examples:
         pgfs backup ~/full.pgfs
+        pgfs backup ~/monday.pgfs --since ~/full.pgfs
         pgfs backup restore ~/full.pgfs --as copy
     """
 
