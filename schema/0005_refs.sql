@@ -66,19 +66,29 @@ create function pgfs_data.instants_of(shown timestamp) returns setof timestamptz
     where instant::timestamp = shown
 $$;
 
+-- Patterns take more than linear time, and errors repeat the ref.
+create function pgfs_data.short_ref(ref text) returns text language plpgsql stable strict as $$
+begin
+    if length(ref) > 500 then
+        perform pgfs_data.refuse('A ref has at most 500 characters.', 'pgfs savepoints');
+    end if;
+    return ref;
+end $$;
+
 -- Null for text that is not spelled like a time. Digits beyond microseconds are cut, never rounded up.
 create function pgfs_data.parse_moment(spelled text, present timestamptz) returns timestamptz
 language plpgsql stable as $$
 declare
     clock constant text := '\d{1,2}:\d\d(?::\d\d(?:\.\d{1,6})?)?';
-    cut text := regexp_replace(spelled, '[.,](\d{1,6})\d*', '.\1');
+    cut text := regexp_replace(pgfs_data.short_ref(spelled), '(^@\d+|:\d\d)[.,](\d{1,6})\d*', '\1.\2');
     m text[];
     instants timestamptz[];
+    moment timestamptz;
 begin
     if cut ~ '^@\d+(\.\d+)?$' then
-        return 'epoch'::timestamptz + (substr(cut, 2) || ' seconds')::interval;
+        moment := 'epoch'::timestamptz + (substr(cut, 2) || ' seconds')::interval;
     elsif cut ~* ('^\d{4}-\d\d-\d\d[T ]' || clock || ' ?(Z|UTC|[+-]\d\d(:?\d\d)?)$') then
-        return cut::timestamptz;
+        moment := cut::timestamptz;
     elsif cut ~* ('^\d{4}-\d\d-\d\d([T ]' || clock || ')?$') then
         instants := array(select * from pgfs_data.instants_of(cut::timestamp) order by 1);
         if cardinality(instants) = 0 then
@@ -89,15 +99,21 @@ begin
                                      format('use %s or %s', pgfs_data.moment_text(instants[1]),
                                             pgfs_data.moment_text(instants[2])));
         end if;
-        return instants[1];
+        moment := instants[1];
     elsif cut ~ ('^' || clock || '$') then
-        return (select max(i) from generate_series(0, 2) days,
-                                   pgfs_data.instants_of(present::date - days + cut::time) i
-                where i <= present);
+        moment := (select max(i) from generate_series(0, 2) days,
+                                      pgfs_data.instants_of(present::date - days + cut::time) i
+                   where i <= present);
+    else
+        m := regexp_match(lower(cut), '^((?:\d+(?:\.\d+)? *(?:ms|s|secs?|seconds?|m|mins?|minutes?'
+                                      '|h|hrs?|hours?|d|days?|w|weeks?) *)+) ago$');
+        moment := present - regexp_replace(m[1], '([a-z])(\d)', '\1 \2', 'g')::interval;
     end if;
-    m := regexp_match(lower(cut), '^((?:\d+(?:\.\d+)? *'
-                                  '(?:ms|s|secs?|seconds?|m|mins?|minutes?|h|hrs?|hours?|d|days?|w|weeks?) *)+) ago$');
-    return present - regexp_replace(m[1], '([a-z])(\d)', '\1 \2', 'g')::interval;
+    -- No client's calendar goes further.
+    if moment not between '0001-01-02Z' and '9999-12-31Z' then
+        raise datetime_field_overflow;
+    end if;
+    return moment;
 exception when data_exception then
     perform pgfs_data.refuse(format('"%s" is not a valid time.', spelled),
                              'write a time as 2026-12-25 14:03, 14:03 or "10m ago"');
@@ -165,7 +181,7 @@ end $$;
 create function pgfs_data.locate(ws integer, branch_id integer, ref text, present timestamptz)
 returns bigint language plpgsql stable strict as $$
 declare
-    qualified text[] := regexp_match(ref, '^([^@]+)@(.+)$');
+    qualified text[] := regexp_match(pgfs_data.short_ref(ref), '^([^@]+)@(.+)$');
     spelled text := btrim(coalesce(qualified[2], ref));
     here pgfs_data.branch;
     moment timestamptz;

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import msgspec
 
 from pgfs.errors import UsageError
+from pgfs.model import loose_json
 
 Kind = Literal["session", "prompt", "before", "after", "batch", "stop", "end", "other"]
 
@@ -23,8 +24,9 @@ _SHELLS = {"Bash", "PowerShell", "Monitor", "shell", "local_shell", "exec_comman
 _EDITORS = {"Write", "Edit", "MultiEdit", "NotebookEdit", "write_file", "replace"}
 _EDITING = re.compile(r"^mcp_.*(write|edit|create|move|delete|replace)", re.IGNORECASE)
 _PATH_KEYS = ("file_path", "notebook_path", "path", "source", "destination")
-_PATCHED = re.compile(r"^\*\*\* (?:(?:Add|Update|Delete) File|Move to): (.+?)\s*$", re.MULTILINE)
+_PATCHED = re.compile(r"^\*\*\* (?:(?:Add|Update|Delete) File|Move to): (.*\S)", re.MULTILINE)
 _EXIT = re.compile(r"\AExit code:? (\d{1,3})$|^Exit Code: (\d{1,3})\n(?:.+\n){0,3}Process Group PGID", re.MULTILINE)
+_LONGEST_SESSION = 256
 _NOTIFICATION = "<task-notification>"
 
 
@@ -54,13 +56,14 @@ class Event(msgspec.Struct):
 
 def parse(raw: bytes) -> Event:
     try:
-        given = json.loads(raw.decode("utf-8-sig", "replace"))  # msgspec refuses the lone surrogates of JavaScript
-    except (ValueError, RecursionError) as error:
+        given = loose_json.parse(raw.decode("utf-8-sig", "replace"))
+    except ValueError as error:
         raise UsageError(f"The agent's event is not JSON: {error}.", "pgfs hooks status") from None
     if not isinstance(given, dict):
         raise UsageError("The agent's event is not an object.", "pgfs hooks status")
+    session = _text(given, "session_id") or "unnamed"
     event = Event(
-        _KINDS.get(_text(given, "hook_event_name") or "", "other"), _text(given, "session_id") or "unnamed",
+        _KINDS.get(_text(given, "hook_event_name") or "", "other"), session[-_LONGEST_SESSION:],
         _text(given, "cwd"), _text(given, "model"), _text(given, "transcript_path"), _text(given, "prompt"),
         _text(given, "agent_id"), _text(given, "tool_name") or "unknown", _text(given, "tool_use_id"),
         _text(given, "parent_tool_use_id"), given.get("tool_input"),
@@ -90,7 +93,8 @@ def _read_arguments(event: Event) -> None:
 
         script = shlex.join(map(str, script))
     if event.tool == "apply_patch":
-        event.files = tuple(_PATCHED.findall(script if isinstance(script, str) else _text(arguments, "input") or ""))
+        patch = _plain(script) if isinstance(script, str) else _text(arguments, "input")
+        event.files = tuple(_PATCHED.findall(patch or ""))
     elif event.tool in _EDITORS or _EDITING.match(event.tool):
         event.files = tuple(filter(None, (_text(arguments, key) for key in _PATH_KEYS)))
     elif isinstance(script, str) and (event.tool in _SHELLS or event.tool.startswith("mcp_")):
@@ -105,7 +109,7 @@ def _read_outcome(event: Event, given: dict[str, Any]) -> None:
         event.result = f"{fields['stdout']}{fields.get('stderr') or ''}"
     event.delegated_to = _text(fields, "agentId")
     stated = fields.get("exit_code", fields.get("exitCode"))
-    if isinstance(stated, int) and 0 <= stated < 256:
+    if type(stated) is int and 0 <= stated < 256:
         event.exit_status = stated
     elif isinstance(event.result, str) and (error or "llmContent" in fields) and (match := _EXIT.search(event.result)):
         event.exit_status = int(match[1] or match[2])
@@ -117,4 +121,8 @@ def _read_outcome(event: Event, given: dict[str, Any]) -> None:
 
 def _text(fields: object, key: str) -> str | None:
     value = fields.get(key) if isinstance(fields, dict) else None
-    return value.encode("utf-8", "replace").decode().replace("\0", "") if isinstance(value, str) and value else None
+    return _plain(value) if isinstance(value, str) and value else None
+
+
+def _plain(text: str) -> str:
+    return text.encode("utf-8", "replace").decode().replace("\0", "")

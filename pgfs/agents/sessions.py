@@ -11,6 +11,7 @@ from pgfs import config
 from pgfs.agents import processes
 from pgfs.agents.processes import Birth, Process
 from pgfs.model import paths
+from pgfs.model.decoding import UNREADABLE
 from pgfs.model.operations import Caller
 
 ACTOR, STEP = "PGFS_ACTOR", "PGFS_STEP"
@@ -74,7 +75,7 @@ def recognise(
 def agents() -> list[Agent]:
     found = []
     for path in _files():
-        with suppress(OSError, msgspec.DecodeError), open(path, "rb", buffering=0) as file:
+        with suppress(OSError, *UNREADABLE), open(path, "rb", buffering=0) as file:
             found.append(msgspec.json.decode(file.readall(), type=Agent))
     return found
 

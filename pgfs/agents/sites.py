@@ -9,6 +9,7 @@ import msgspec
 from pgfs.agents import files
 from pgfs.agents.settings_file import Traces
 from pgfs.agents.vendors import Vendor
+from pgfs.model.decoding import UNREADABLE
 
 
 class Receipt(msgspec.Struct):
@@ -41,7 +42,7 @@ class Site(NamedTuple):
     def receipt(self) -> Receipt | None:
         try:
             return msgspec.json.decode(self.receipt_file.read_bytes(), type=Receipt)
-        except (OSError, msgspec.DecodeError):
+        except (OSError, *UNREADABLE):
             return None
 
     def remember(self, receipt: Receipt) -> None:

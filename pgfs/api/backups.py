@@ -13,6 +13,8 @@ from pgfs.model import names, sizes
 from pgfs.model.backups import Backup, RestoredBackup
 from pgfs.model.progress import Show, unseen
 from pgfs.store import buckets
+from pgfs.store.connecting import describe
+from pgfs.store.database import is_about_values
 from pgfs.store.snapshots import Snapshot
 from pgfs.transfer.backup import dumping, files, loading, records
 from pgfs.transfer.backup.files import Source as Source
@@ -62,7 +64,7 @@ def load(
             f"{readers[0].name} is an increment, and backup {since}, which it follows, is missing.",
             "give the full backup and every increment, oldest first",
         )
-    with _snapshot(connection, read_only=False) as snapshot:
+    with _blaming_backup(), _snapshot(connection, read_only=False) as snapshot:
         call, loader = connection.call, loading.Loader(snapshot)
         call(loading.require_known(snapshot, readers))
         call(loader.create(readers[-1].header, name, is_scratch))
@@ -79,6 +81,17 @@ def load(
             )
         call(snapshot.commit())
     return RestoredBackup(name, [reader.report() for reader in readers], found)
+
+
+@contextlib.contextmanager
+def _blaming_backup() -> Iterator[None]:
+    try:
+        yield
+    except PgfsError as error:
+        if not (error.__cause__ and is_about_values(error)):
+            raise
+        cause = f"The backup has rows that no workspace can hold, so nothing was restored: {describe(error.__cause__)}."
+        raise DamageError(cause, ANOTHER_COPY) from None
 
 
 def _pages(reader: Reader, verb: str, progress: Show) -> Iterator[records.Rows]:

@@ -14,6 +14,7 @@ from pgfs.daemon.client import Daemon
 from pgfs.daemon.registry import Record
 from pgfs.errors import PgfsError, UsageError
 from pgfs.model import names
+from pgfs.model.decoding import UNREADABLE
 from pgfs.model.paths import PathLike
 from pgfs.model.reports import Branch
 
@@ -86,6 +87,6 @@ def _fork(workspace: Workspace, stem: str, forks: Path) -> Path:
 def _name_of(record: Record) -> str | None:
     try:
         marker = msgspec.json.decode((record.directory / _MARKER).read_bytes(), type=_Marker)
-    except (OSError, msgspec.DecodeError):
+    except (OSError, *UNREADABLE):
         return None
     return marker.name if marker.branch.key == record.branch.key else None

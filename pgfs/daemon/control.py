@@ -1,6 +1,7 @@
 """Serves a mount's control socket."""
 
 import contextlib
+import errno
 import fcntl
 import logging
 import os
@@ -9,10 +10,9 @@ import struct
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-import msgspec
 import trio
 
-from pgfs.daemon import protocol
+from pgfs.daemon import protocol, requests
 from pgfs.daemon.client import PID_LOCK, socket_path
 from pgfs.daemon.registry import Record
 from pgfs.errors import PgfsError, UsageError
@@ -20,7 +20,8 @@ from pgfs.errors import PgfsError, UsageError
 log = logging.getLogger(__name__)
 
 _REQUEST_SECONDS, _PULSE_SECONDS = 10, 1
-_decode = msgspec.json.Decoder(protocol.Request).decode
+_CROWDED_SECONDS = 0.1
+_CROWDED = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS)
 
 
 class Client:
@@ -40,13 +41,7 @@ class Client:
                     break
         line, _, self._received = self._received.partition(b"\n")
         self.request_size = len(line)
-        try:
-            request: protocol.Request = _decode(line)
-        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-            raise UsageError(
-                f"The mount cannot read the request: {error}.", "if pgfs was upgraded, unmount and mount again"
-            ) from None
-        return request
+        return requests.decode(line)
 
     async def receive(self, size: int) -> bytes:
         """What follows the request."""
@@ -131,11 +126,21 @@ class ControlSocket:
         async with trio.open_nursery() as nursery:
             with contextlib.suppress(trio.ClosedResourceError):
                 while True:
-                    nursery.start_soon(self._converse, await self._listener.accept(), answer)
+                    nursery.start_soon(self._converse, await self._accept(), answer)
 
     async def close(self) -> None:
         (self._directory / "control.sock").unlink(missing_ok=True)
         await self._listener.aclose()
+
+    async def _accept(self) -> trio.SocketStream:
+        """A client for which there is no descriptor waits until another has left."""
+        while True:
+            try:
+                return await self._listener.accept()
+            except OSError as error:
+                if error.errno not in _CROWDED:
+                    raise
+            await trio.sleep(_CROWDED_SECONDS)
 
     async def _converse(self, stream: trio.SocketStream, answer: Answer) -> None:
         async with stream:

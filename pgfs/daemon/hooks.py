@@ -26,12 +26,14 @@ from pgfs.daemon.running_steps import Running, RunningSteps
 from pgfs.errors import PgfsError, RefusedError
 from pgfs.history import attachments, steps
 from pgfs.model import paths
+from pgfs.model.limits import MAX_PATH_BYTES
 from pgfs.model.operations import Caller
 from pgfs.model.policy import Action
 from pgfs.policy.redaction import digest, redact, secret_values
 
 _TRANSCRIPT_TAIL = 1 << 20
 _REMEMBERED_SESSIONS = 100
+_LONGEST_PATH = MAX_PATH_BYTES + 4096
 
 
 class _Heard(NamedTuple):
@@ -200,16 +202,22 @@ def _hear(request: protocol.Hook, raw: bytes, pid: int) -> _Heard:
     if request.agent == "codex" and event.kind == "after" and event.command and event.exit_status is None:
         event.exit_status = _exit_status_in_transcript(event)
         event.status = "failed" if event.exit_status else event.status
-    top, root, directory = bytes.fromhex(request.top), bytes.fromhex(request.root), os.fsencode(event.directory or "")
+    top, root = bytes.fromhex(request.top), bytes.fromhex(request.root)
+    directory = _normal(os.fsencode(event.directory) if event.directory else top)
 
     def in_tree(path: bytes) -> bytes | None:
-        path = posixpath.normpath(posixpath.join(directory or top, path))
+        path = _normal(posixpath.join(directory, path))
         if not (path + b"/").startswith(top + b"/"):
             path = os.path.realpath(path)
         return (root.rstrip(b"/") + path[len(top) :]) if (path + b"/").startswith(top + b"/") else None
 
     files = [in_tree(os.fsencode(file)) for file in event.files]
     return _Heard(event, processes.environment(pid) or {}, lineage, in_tree(b".") or b"", files, len(raw))
+
+
+def _normal(path: bytes) -> bytes:
+    """No tree holds a longer one, and the work for a path grows with the square of its length."""
+    return posixpath.normpath(path)[:_LONGEST_PATH]
 
 
 def _runs_hook(arguments: list[str], agent: str) -> bool:

@@ -1,6 +1,5 @@
 """All that a writable mount does about steps and the policy, put together."""
 
-import json
 from typing import assert_never
 from uuid import UUID
 
@@ -23,6 +22,7 @@ from pgfs.daemon.restore_points import RestorePoints
 from pgfs.daemon.running_steps import Running, RunningSteps
 from pgfs.errors import PgfsError
 from pgfs.history import effects, steps
+from pgfs.model import loose_json
 from pgfs.model.operations import Caller
 from pgfs.model.policy import Action
 from pgfs.policy.redaction import redact
@@ -95,7 +95,7 @@ class Oversight:
         caller, lineage = request.caller, processes.lineage(client.pid)
         if not lineage:
             raise PgfsError("This process cannot be seen from the mount.", "run it where the mount was made")
-        action = Action(caller.actor, request.tool, request.command, json.loads(request.arguments))
+        action = Action(caller.actor, request.tool, request.command, loose_json.parse(request.arguments))
         application = Application(
             action,
             caller,

@@ -1,6 +1,6 @@
 """What commands ask a mount: one line of JSON each way, on its control socket. Notices may come before a reply."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -15,6 +15,13 @@ from pgfs.model.sandboxes import Recipe
 MAX_REQUEST_BYTES = 16 << 20
 MAX_EVENT_BYTES = 64 << 20
 
+Seconds = Annotated[float, msgspec.Meta(ge=0)]
+Pid = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
+Number = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+Text = Annotated[str, msgspec.Meta(pattern=r"\A[^\0]*\Z")]
+Label = Annotated[str, msgspec.Meta(pattern=r"\A(session|model|trace_id)\Z")]
+Ending = Annotated[str, msgspec.Meta(pattern=r"\A(done|failed|interrupted|refused)\Z")]
+
 
 class Describe(msgspec.Struct, tag=True):
     """Answered by a Description, without waiting for the database."""
@@ -27,7 +34,7 @@ class Measure(msgspec.Struct, tag=True):
 class Probe(msgspec.Struct, tag=True):
     """Answered within these seconds: by nothing if the database answers the mount, or else by the reason."""
 
-    seconds: float
+    seconds: Seconds
 
 
 class Drain(msgspec.Struct, tag=True):
@@ -35,7 +42,7 @@ class Drain(msgspec.Struct, tag=True):
 
     write_back: bool = False
     """Also what programs have stored through shared mappings."""
-    seconds: float | None = None
+    seconds: Seconds | None = None
     """After these it returns anyway."""
 
 
@@ -60,7 +67,7 @@ class Forget(msgspec.Struct, tag=True):
 
 class Save(msgspec.Struct, tag=True):
     name: str | None
-    message: str | None
+    message: Text | None
     caller: Caller
     extras: Extras = Extras()
     with_processes: bool = False
@@ -94,13 +101,13 @@ class Hook(msgspec.Struct, tag=True):
     root: str
     asked: str
     """The keys of the mounts that have had this event already."""
-    size: int
+    size: Number
 
 
 class Identify(msgspec.Struct, tag=True):
     """Answered by the Caller that a write by the asking process would have."""
 
-    thread: int
+    thread: Pid
 
 
 class Begin(msgspec.Struct, tag=True):
@@ -111,39 +118,39 @@ class Begin(msgspec.Struct, tag=True):
     command: str | None
     arguments: str
     """As JSON."""
-    directory: str
+    directory: Text
     environment: dict[str, str]
-    labels: dict[str, str | None] = {}
+    labels: dict[Label, str | None] = {}
     prompt: str | None = None
     in_process: bool = False
     """It is the work of the asking process, and of those that it starts meanwhile."""
-    thread: int | None = None
+    thread: Pid | None = None
     is_approved: bool = False
     namer: str | None = None
     """The agent that gave the step another actor than itself."""
 
 
 class Adopt(msgspec.Struct, tag=True):
-    step: int
-    pid: int
+    step: Number
+    pid: Pid
     caller: Caller
 
 
 class End(msgspec.Struct, tag=True):
-    step: int
-    actor: str | None
-    status: str
-    exit_status: int | None
+    step: Number
+    actor: Text | None
+    status: Ending
+    exit_status: Annotated[int, msgspec.Meta(ge=-(2**31), lt=2**31)] | None
     result: str | None
     has_run: bool
     ends_task: bool
 
 
 class AddEffect(msgspec.Struct, tag=True):
-    step: int
+    step: Number
     description: str
-    inverse: str | None
-    directory: str
+    inverse: Text | None
+    directory: Text
 
 
 class Reload(msgspec.Struct, tag=True):
@@ -179,8 +186,8 @@ class StopProcesses(msgspec.Struct, tag=True):
 class Resume(msgspec.Struct, tag=True):
     """Brings back a savepoint's processes in a new fork. Answered by an Aftermath."""
 
-    savepoint: str
-    version: int
+    savepoint: Text
+    version: Number
 
 
 class Relay(msgspec.Struct, tag=True):

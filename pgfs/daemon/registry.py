@@ -9,6 +9,7 @@ import msgspec
 
 from pgfs import config
 from pgfs.model import paths
+from pgfs.model.decoding import UNREADABLE
 from pgfs.model.reports import Branch
 from pgfs.store.locks import locked
 
@@ -83,7 +84,7 @@ def turn_at(path: Path) -> AbstractContextManager[None]:
 def read(key: str) -> Record | None:
     try:
         return msgspec.json.decode((config.home() / "mounts" / key / "mount.json").read_bytes(), type=Record)
-    except (FileNotFoundError, NotADirectoryError, msgspec.DecodeError):  # at worst, a directory forgets
+    except (FileNotFoundError, NotADirectoryError, *UNREADABLE):  # at worst, a directory forgets
         return None
 
 

@@ -27,7 +27,11 @@ def as_bytes(text: str) -> bytes:
 
 def storable(text: str) -> str:
     """Text from arguments or the environment, which may hold bytes that PostgreSQL would refuse."""
-    return text.encode("utf-8", "surrogateescape").decode("utf-8", "backslashreplace").replace("\0", r"\x00")
+    try:
+        raw = text.encode("utf-8", "surrogateescape")
+    except UnicodeEncodeError:  # half a character, as JSON can spell one
+        raw = text.encode("utf-8", "backslashreplace")
+    return raw.decode("utf-8", "backslashreplace").replace("\0", r"\x00")
 
 
 # As bytes, a path in a tree is b"/src/app.py", and the root's is empty.

@@ -256,6 +256,11 @@ def _state(error: BaseException | None) -> str | None:
     return getattr(error, "sqlstate", None)
 
 
+def is_about_values(error: PgfsError) -> bool:
+    """Whether the server refused what a statement carried: its types, its constraints, or its size."""
+    return (_state(error.__cause__) or "").startswith(("21", "22", "23", "54"))
+
+
 def _now() -> float:
     """It goes on while the machine sleeps."""
     return time.clock_gettime(time.CLOCK_BOOTTIME)

@@ -7,6 +7,7 @@ CRC-32 of both), the operation in MessagePack, and its data.
 
 import contextlib
 import os
+import re
 import struct
 import sys
 import zlib
@@ -16,11 +17,13 @@ from pathlib import Path
 import msgspec
 
 from pgfs.errors import DamageError
+from pgfs.model.decoding import UNREADABLE
 from pgfs.model.operations import Operation
 
 MAGIC = b"pgfs spool 1\n"
 _OPENING = struct.Struct(">q?")
 OPENING_BYTES = len(MAGIC) + _OPENING.size + 4
+_NAME = re.compile("[0-9]{20}")
 _HEADER = struct.Struct(">III")
 # A batch ends with its file, and one that ends between a program's writes costs chunks.
 _FILE_BYTES, _FILE_BYTES_WHILE_WRITING = 6 << 20, 8 << 20
@@ -145,7 +148,8 @@ class SpoolReader:
         while len(operations) < most and self._last < through and (record := _parse(content, position)):
             operation, end = record
             if operation.version > self._last:
-                if operation.version != self._last + 1 and not self._resumes_at(operation.version):
+                follows = operation.version == self._last + 1 or self._resumes_at(operation.version)
+                if not follows or operation.version < self._file:
                     break
                 operations.append(operation)
                 self._last, self._is_new = operation.version, False
@@ -164,7 +168,7 @@ class SpoolReader:
         return os.stat(self._path(self._file)).st_size == self._offset
 
     def _files(self) -> list[int]:
-        return sorted(int(name) for name in os.listdir(self._directory) if name.isdigit())
+        return _firsts(self._directory)
 
     def _path(self, first: int) -> str:
         return f"{self._directory}/{first:020}"
@@ -173,17 +177,17 @@ class SpoolReader:
 def last_discarded(directory: Path) -> int:
     """The version before its oldest, if that was in it too, and so was committed. Else 0."""
     with contextlib.suppress(FileNotFoundError):  # a purge erases them
-        for oldest in sorted(directory.glob("[0-9]*"))[:1]:
-            with oldest.open("rb") as file:
+        for oldest in _firsts(directory)[:1]:
+            with open(f"{directory}/{oldest:020}", "rb") as file:
                 opening = _opened(file.read(OPENING_BYTES))
             if opening and not opening[1]:
-                return int(oldest.name) - 1
+                return oldest - 1
     return 0
 
 
 def time_before(directory: Path, version: int) -> int:
     """That of the version before one that is in the spool, as its writer knew it."""
-    first = max(first for name in os.listdir(directory) if name.isdigit() and (first := int(name)) <= version)
+    first = max(first for first in _firsts(directory) if first <= version)
     content = (directory / f"{first:020}").read_bytes()
     opening, position = _opened(content), OPENING_BYTES
     assert opening
@@ -191,6 +195,10 @@ def time_before(directory: Path, version: int) -> int:
     while (record := _parse(content, position)) and record[0].version < version:
         at, position = record[0].at, record[1]
     return at
+
+
+def _firsts(directory: Path) -> list[int]:
+    return sorted(map(int, filter(_NAME.fullmatch, os.listdir(directory))))
 
 
 def _opening(follows_at: int, resumes: bool) -> bytes:
@@ -213,6 +221,9 @@ def _parse(content: bytes, position: int) -> tuple[Operation, int] | None:
     data, end = body + body_length, body + body_length + data_length
     if not body_length or end > len(content) or zlib.crc32(memoryview(content)[body:end]) != checksum:
         return None
-    operation = _decode(memoryview(content)[body:data])
+    try:
+        operation = _decode(memoryview(content)[body:data])
+    except UNREADABLE:  # the checksum does not cover where the two parts meet
+        return None
     operation.data = memoryview(content)[data:end] if data_length else b""  # type: ignore[assignment]  # no copy
     return operation, end

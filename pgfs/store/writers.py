@@ -14,6 +14,7 @@ import msgspec
 from pgfs import config
 from pgfs.errors import LockedError, PgfsError
 from pgfs.model import paths
+from pgfs.model.decoding import UNREADABLE
 from pgfs.model.reports import Branch
 from pgfs.store import leases, workspaces
 from pgfs.store.batches import BatchWriter, SpoolLabel, StrandedError
@@ -121,7 +122,7 @@ def read_label(spool: Path) -> SpoolLabel | None:
     """None if it never reached the disk."""
     try:
         return msgspec.json.decode((spool / _LABEL).read_bytes(), type=SpoolLabel)
-    except (FileNotFoundError, msgspec.DecodeError):
+    except (FileNotFoundError, *UNREADABLE):
         return None
 
 

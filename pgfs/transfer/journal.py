@@ -11,6 +11,7 @@ import msgspec
 
 from pgfs import config
 from pgfs.errors import PgfsError
+from pgfs.model.decoding import UNREADABLE
 from pgfs.model.reports import Branch
 from pgfs.model.transfers import Move
 from pgfs.store.locks import try_lock
@@ -86,7 +87,7 @@ def _decode(file: Path) -> Journal | None:
         return msgspec.json.decode(file.read_bytes(), type=Journal)
     except FileNotFoundError:
         return None
-    except msgspec.DecodeError:
+    except UNREADABLE:
         raise PgfsError(f"{file} is damaged.", "delete it; it holds none of your files") from None
 
 

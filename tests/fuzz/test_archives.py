@@ -21,7 +21,9 @@ KEYS = [
     "GNU.sparse.size", "GNU.sparse.realsize", "GNU.sparse.major", "GNU.sparse.minor", "GNU.sparse.name",
 ]  # fmt: skip
 extended = st.dictionaries(
-    st.sampled_from(KEYS), st.sampled_from([*TEXTS, SURROGATES[1], *map(str, NUMBERS), "0,3", "1,1,2,1", "nan", "9" * 18]), max_size=3
+    st.sampled_from(KEYS),
+    st.sampled_from([*TEXTS, SURROGATES[1], *map(str, NUMBERS), "0,3", "1,1,2,1", "nan", "9" * 18]),
+    max_size=3,
 )
 
 
@@ -44,8 +46,18 @@ def with_another_header(draw):
     whole = archive({}, draw(st.sampled_from([tarfile.PAX_FORMAT, tarfile.GNU_FORMAT])))
     start = draw(st.sampled_from([at for at in range(0, len(whole), 512) if whole[at + 257 : at + 262] == b"ustar"]))
     header = bytearray(whole[start : start + 512])
-    for at, length in draw(st.lists(st.sampled_from([(0, 100), (100, 8), (108, 8), (124, 12), (136, 12), (157, 100), (329, 8), (386, 24), (482, 13)]), max_size=2)):
-        filling = draw(st.sampled_from([b"\0", b"7", b"\xff", b"\x80\x7f", b"\x80\0\0\0\0\0\1"]) | st.binary(min_size=1, max_size=3))
+    for at, length in draw(
+        st.lists(
+            st.sampled_from(
+                [(0, 100), (100, 8), (108, 8), (124, 12), (136, 12), (157, 100), (329, 8), (386, 24), (482, 13)]
+            ),
+            max_size=2,
+        )
+    ):
+        filling = draw(
+            st.sampled_from([b"\0", b"7", b"\xff", b"\x80\x7f", b"\x80\0\0\0\0\0\1"])
+            | st.binary(min_size=1, max_size=3)
+        )
         header[at : at + length] = (filling * length)[:length]
     header[156:157] = draw(st.sampled_from([header[156:157]] * 8 + [bytes([kind]) for kind in b"0123456SLKxgDV"]))
     header[148:156] = b"%06o\0 " % (sum(header[:148] + header[156:]) + 256)

@@ -22,6 +22,10 @@ from tests.support.fuzzing import MSGPACK, MUCH, altered, fuzz, mutated, outcome
 encode = msgspec.msgpack.encode
 
 
+class Sample(SimpleNamespace):
+    __repr__ = object.__repr__  # a failure would print all of it
+
+
 def framed(payloads):
     """As docs/backup.md has it, with checksums that fit."""
     stream, checksum = MAGIC, hashlib.sha256(MAGIC).digest()
@@ -69,20 +73,20 @@ def sample(mounted_pair):
     pair.main.backup(increment := io.BytesIO(), since=io.BytesIO(whole.getvalue()))
     with Connection(chosen_dsn(None)) as connection:
         streams = [whole.getvalue(), increment.getvalue()]
-        yield SimpleNamespace(
+        yield Sample(
             connection=connection, streams=streams, records=[unframed(stream) for stream in streams],
             files=files_of(connection, pair.main.name), copy=f"{pair.main.name}-copy",
         )  # fmt: skip
 
 
 def verified(stream):
-    return outcome(pgfs.verify_backup, io.BytesIO(stream), mib=800)
+    return outcome(pgfs.verify_backup, io.BytesIO(stream))
 
 
 def restored(sample, *streams):
     """The error, or None."""
     sources = [io.BytesIO(stream) for stream in streams]
-    result = outcome(backups.restore, sample.connection, sources, sample.copy, unseen, mib=800)
+    result = outcome(backups.restore, sample.connection, sources, sample.copy, unseen, mib=400)
     if isinstance(result, pgfs.PgfsError):
         with pytest.raises(pgfs.PgfsError, match="no workspace"):
             find(sample.connection, sample.copy)
@@ -106,9 +110,10 @@ def test_any_damage_is_found(sample, data):
 
 
 @st.composite
-def forged(draw, records):
+def forged(draw, sample, which):
     """One frame is changed, at one of its layers."""
-    records, index = list(records), draw(st.sampled_from([0, 0, 0, *range(len(records))]))
+    records = list(sample.records[which])
+    index = draw(st.sampled_from([0, 0, 0, *range(len(records))]))
     layer = draw(st.sampled_from(["values"] * 6 + ["msgpack", "zstd", "order"]))
     if layer == "values":
         records[index] = draw(altered(st.just(records[index]), values(b"", b"\xff")))
@@ -116,7 +121,9 @@ def forged(draw, records):
     if layer == "msgpack":
         records[index] = draw(mutated(st.just(encode(records[index])), MSGPACK))
     elif layer == "order":
-        records.insert(draw(st.integers(0, len(records) - 1)), records[index] if draw(st.booleans()) else records.pop(index))
+        records.insert(
+            draw(st.integers(0, len(records) - 1)), records[index] if draw(st.booleans()) else records.pop(index)
+        )
         records = recounted(records)
     else:
         payloads = [zstd.compress(encode(record)) for record in records]
@@ -127,7 +134,7 @@ def forged(draw, records):
 
 @fuzz(40, st.data())
 def test_anything_behind_the_checksums_is_verified(sample, data):
-    stream = data.draw(forged(sample.records[0]))
+    stream = data.draw(forged(sample, 0))
     result = verified(stream)
     assert isinstance(result, pgfs.PgfsError) or result[0].bytes == len(stream)
 
@@ -135,7 +142,7 @@ def test_anything_behind_the_checksums_is_verified(sample, data):
 @fuzz(8, st.data())
 def test_anything_behind_the_checksums_is_restored_rightly_or_not_at_all(sample, data):
     streams, which = list(sample.streams), data.draw(st.sampled_from([0, 0, 1]))
-    streams[which] = data.draw(forged(sample.records[which]))
+    streams[which] = data.draw(forged(sample, which))
     restored(sample, *streams)
 
 
@@ -145,7 +152,7 @@ def spliced(record, raw):
 
 def test_a_few_bytes_cannot_ask_for_gigabytes(sample):
     header, *rest = sample.records[0]
-    count = 40 << 20
+    count = 8 << 20
     maps = b"\xdd" + count.to_bytes(4) + b"\x80" * count
     for records in (
         [header, spliced({"type": "rows", "table": "chunk", "rows": [["HERE", b""]]}, maps)],

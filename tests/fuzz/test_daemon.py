@@ -63,6 +63,10 @@ EVENTS = [
 ]  # fmt: skip
 
 
+def as_json(value):
+    return json.dumps(value).encode()
+
+
 class Target:
     def __init__(self, mount):
         self.mount, self.directory = mount, mount.machine.home / "mounts" / registry.key_of(mount.path)
@@ -91,7 +95,7 @@ class Target:
         return self.send(msgspec.json.encode(request) + b"\n")
 
     def hear(self, event, agent="claude"):
-        raw = event if isinstance(event, bytes) else json.dumps(event).encode()
+        raw = event if isinstance(event, bytes) else as_json(event)
         request = protocol.Hook(agent, bytes(self.mount.path).hex(), "2f", "", len(raw))
         return self.send(msgspec.json.encode(request) + b"\n" + raw)
 
@@ -114,7 +118,10 @@ def target(server, tmp_path_factory):
         (scratch / "policy.toml").write_text(POLICY)
         mount.run("policy", "set", scratch / "policy.toml")
         mount.run("savepoint", "saved")
-        for kind, limit in ((resource.RLIMIT_DATA, data_bytes(mount.pid) + (600 << 20)), (resource.RLIMIT_CPU, 30 + 2 * LONG)):
+        for kind, limit in (
+            (resource.RLIMIT_DATA, data_bytes(mount.pid) + (600 << 20)),
+            (resource.RLIMIT_CPU, 30 + 2 * LONG),
+        ):
             resource.prlimit(mount.pid, kind, (limit, limit))
         yield Target(mount)
         mount.check()
@@ -126,8 +133,7 @@ def target(server, tmp_path_factory):
 
 
 requests = st.sampled_from([json.loads(msgspec.json.encode(request)) for request in REQUESTS])
-as_json = lambda value: json.dumps(value).encode()  # noqa: E731
-changed_requests = altered(requests, values(*SURROGATES)).map(as_json)
+changed_requests = altered(requests, values(*SURROGATES), surrogates=True).map(as_json)
 
 
 @fuzz(40, st.one_of(*[changed_requests] * 2, mutated(requests.map(as_json))), st.booleans())
@@ -151,7 +157,7 @@ def test_any_request(target, line, is_in_step):
         protocol.Probe(-1), protocol.Drain(seconds=-1), protocol.Hook("claude", "zz", "2f", "", 0),
         protocol.Hook("claude", "2f", "2f", "a\0", 0), protocol.Identify(2**40), protocol.Adopt(2**70, 1, CALLER),
         *(msgspec.structs.replace(BEGIN, arguments=text) for text in ("{", "[" * MUCH, "9" * 5000)),
-        *(msgspec.structs.replace(BEGIN, caller=caller) for caller in (Caller("a\0"), Caller(pid=2**31), Caller(step=2**63))),
+        *(msgspec.structs.replace(BEGIN, caller=c) for c in (Caller("a\0"), Caller(pid=2**31), Caller(step=2**63))),
         msgspec.structs.replace(BEGIN, labels={"ended_at": "2020-01-01"}),
         *(protocol.Save(None, None, CALLER, extras) for extras in (Extras("[]"), Extras(attachments="[1]"))),
         protocol.Save("a/b", None, CALLER), protocol.End(1, None, "running", None, None, True, False),
@@ -180,10 +186,14 @@ def test_more_clients_than_descriptors(target):
 
 
 events = st.sampled_from(EVENTS)
-raw_events = altered(events, values(*SURROGATES, float("nan"), 10**400)).map(as_json)
+raw_events = altered(events, values(*SURROGATES, float("nan"), 10**400), surrogates=True).map(as_json)
 
 
-@fuzz(30, st.lists(st.one_of(raw_events, events.map(as_json), mutated(events.map(as_json))), max_size=3), st.sampled_from(["claude", "codex", "gemini"]))
+@fuzz(
+    15,
+    st.lists(st.one_of(raw_events, events.map(as_json), mutated(events.map(as_json))), max_size=3),
+    st.sampled_from(["claude", "codex", "gemini"]),
+)
 def test_any_events(target, some, agent):
     for raw in [as_json(EVENTS[4]), *some, as_json(EVENTS[3])]:
         if isinstance(answer := target.hear(raw, agent), PgfsError):

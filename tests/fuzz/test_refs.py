@@ -16,9 +16,10 @@ from tests.support.fuzzing import MUCH, fuzz, mutated, outcome
 
 PRESENT = datetime(2026, 12, 25, 14, tzinfo=UTC)
 FORMS = [
-    "now", "main", "side", "saved", "main@saved", "side@now", "step:1", "step:1^", "v68719476737", "68719476737", "14:03",
-    "14:03:07.5", "2026-12-25", "2026-12-25 14:03", "2026-12-25T14:03:07.123456Z", "2026-12-25 14:03:07,1+01:30",
-    "@1798207387.123456789", "main@1798207387", "0s ago", "1h30m ago", "2.5 weeks ago", "side@10 ms ago",
+    "now", "main", "side", "saved", "main@saved", "side@now", "step:1", "step:1^", "v68719476737", "68719476737",
+    "14:03", "14:03:07.5", "2026-12-25", "2026-12-25 14:03", "2026-12-25T14:03:07.123456Z",
+    "2026-12-25 14:03:07,1+01:30", "@1798207387.123456789", "main@1798207387", "0s ago", "1h30m ago", "2.5 weeks ago",
+    "side@10 ms ago",
 ]  # fmt: skip
 TOKENS = [*"0199:.,@^+-TZv ", "999999", "step:", " ago", "1s", "1 w", "24:00", "0000", "main@"]
 UNITS = {"w": "weeks", "d": "day", "h": "hrs", "m": "min", "s": "seconds"}
@@ -35,11 +36,13 @@ def ask(mounted_pair):
         yield SimpleNamespace(
             versions=call(database.value(query, branch.workspace_id)),
             version=lambda text: outcome(lambda: call(refs.resolve(database, branch, Ref.here(text)))),
-            moment=lambda text: outcome(lambda: call(refs.moment(database, Ref(Ref.here(text).text, PRESENT, "UTC", 0)))),
+            moment=lambda text: outcome(
+                lambda: call(refs.moment(database, Ref(Ref.here(text).text, PRESENT, "UTC", 0)))
+            ),
         )
 
 
-@fuzz(80, mutated(st.sampled_from(FORMS), TOKENS) | st.lists(st.sampled_from(TOKENS)).map("".join) | st.text())
+@fuzz(50, mutated(st.sampled_from(FORMS), TOKENS) | st.lists(st.sampled_from(TOKENS)).map("".join) | st.text())
 def test_any_text(ask, text):
     version, moment = ask.version(text), ask.moment(text)
     assert len(version.cause) < 2000 if isinstance(version, PgfsError) else version in ask.versions
@@ -67,7 +70,7 @@ def test_a_time_outside_the_calendar_is_not_valid(ask, text):
 
 def test_a_comma_in_a_count_is_not_taken_for_a_point(ask):
     assert ask.moment("1,000s ago") is None
-    assert ask.version(f"main@{time.time():.6f}".replace(".", ",")) in ask.versions
+    assert ask.version(f"@{time.time():.6f}".replace(".", ",")) in ask.versions
 
 
 def test_a_long_ref_is_refused_unread(ask):

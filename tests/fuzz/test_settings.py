@@ -11,10 +11,14 @@ from pgfs.errors import PgfsError
 from pgfs.model import durations, sizes
 from pgfs.model.dsn import Dsn
 from pgfs.store import passwords
-from tests.support.fuzzing import MUCH, SURROGATES, altered, bounded, fuzz, mutated, outcome, values
+from tests.support.fuzzing import altered, bounded, fuzz, mutated, outcome, values
 
 SETTINGS = {"a": [1.5, None, "//"], "hooks": {"Stop": [{"hooks": [{"type": "command", "command": "x"}]}], "Other": []}}
-texts = st.builds(lambda value, indent: json.dumps(value, indent=indent), altered(st.just(SETTINGS), values()), st.sampled_from([None, 2]))
+texts = st.builds(
+    lambda value, indent: json.dumps(value, indent=indent),
+    altered(st.just(SETTINGS), values()),
+    st.sampled_from([None, 2]),
+)
 whole = st.sampled_from([json.dumps(SETTINGS), "// mine\r\n" + json.dumps(SETTINGS, indent="\t") + " /* end */"])
 edited = mutated(whole, [*'{}[],:"', "//", "/*", "*/", "/**/", "\r", "\ufeff", "\\u", '"a":1,'], much=20_000)
 
@@ -67,7 +71,11 @@ def test_a_dsn_means_the_same_when_written_again(text):
             assert b"\0" not in b"".join(map(os.fsencode, dsn.settings.values()))
 
 
-@fuzz(30, mutated(st.just(b"# mine\nother:*:*:*:wrong\nh:5432:d:u:right\\:\n*:*:*:other:wrong"), [b":", b"*"]), st.text(st.characters(codec="utf-8", exclude_characters="\r\n")))
+@fuzz(
+    30,
+    mutated(st.just(b"# mine\nother:*:*:*:wrong\nh:5432:d:u:right\\:\n*:*:*:other:wrong"), [b":", b"*"]),
+    st.text(st.characters(codec="utf-8", exclude_characters="\r\n")),
+)
 def test_a_password_is_found_after_any_lines(tmp_path, lines, password):
     (file := tmp_path / "pgpass").touch(0o600)
     host = Dsn({"host": "mine", "dbname": "d", "user": "u", "passfile": str(file)})
@@ -79,7 +87,9 @@ def test_a_password_is_found_after_any_lines(tmp_path, lines, password):
     assert outcome(passwords.find, host) == (password if earlier is None else earlier)
 
 
-@fuzz(40, mutated(st.sampled_from(["90s", "1h30m", "7 days", "0.5", "off", "500MiB", "1.5 TB", "10G"]), [*"019.", "ms"]))
+@fuzz(
+    40, mutated(st.sampled_from(["90s", "1h30m", "7 days", "0.5", "off", "500MiB", "1.5 TB", "10G"]), [*"019.", "ms"])
+)
 def test_durations_and_sizes(text):
     if not isinstance(seconds := outcome(durations.seconds, text), PgfsError):
         assert 0 <= seconds <= durations.LONGEST

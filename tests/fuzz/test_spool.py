@@ -129,7 +129,7 @@ def test_any_label(tmp_path, content):
     assert label is None or isinstance(label, SpoolLabel)
 
 
-@pytest.mark.parametrize("content", [LABEL.replace(b"work\"", b"w\xffrk\""), b'{"more":' + b"[" * MUCH], ids=len)
+@pytest.mark.parametrize("content", [LABEL.replace(b'work"', b'w\xffrk"'), b'{"more":' + b"[" * MUCH], ids=len)
 def test_a_label_that_cannot_be_read_is_none(tmp_path, content):
     (tmp_path / "label.json").write_bytes(content)
     assert writers.read_label(tmp_path) is None

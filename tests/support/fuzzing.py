@@ -79,7 +79,7 @@ def values(*more):
 
 
 @st.composite
-def altered(draw, valid, others):
+def altered(draw, valid, others, surrogates=False):
     """Lists and dicts from a strategy, with a few parts replaced, removed or doubled. Most keep their type."""
     top, random = [copy.deepcopy(draw(valid))], draw(st.randoms(use_true_random=True))
     for _ in range(draw(st.sampled_from([1, 1, 2, 3]))):
@@ -88,7 +88,8 @@ def altered(draw, valid, others):
         if edit == "bend" and type(old) in (int, float):
             holder[key] = draw(st.sampled_from([old - 1, old + 1, -old, *NUMBERS]))
         elif edit == "bend" and isinstance(old, str | bytes):
-            holder[key] = draw(mutated(st.just(old)))
+            new = draw(mutated(st.just(old)))
+            holder[key] = new if surrogates or isinstance(new, bytes) else new.encode("utf-8", "replace").decode()
         elif edit == "remove" and holder is not top:
             del holder[key]
         elif edit == "double" and holder is not top and isinstance(holder, list):

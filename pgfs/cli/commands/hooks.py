@@ -8,6 +8,7 @@ from pgfs.cli import output, values
 from pgfs.cli.options import json_option, place, place_options
 from pgfs.cli.parsers import Group
 from pgfs.errors import PgfsError, UsageError
+from pgfs.model.decoding import UNREADABLE
 from pgfs.model.hooks import HooksChange
 
 _VERBS = {
@@ -123,7 +124,7 @@ def _event(needed: str) -> dict[str, str]:
     """Its fields that hold text."""
     try:
         fields = msgspec.json.decode(sys.stdin.buffer.read(), type=dict[str, object])
-    except (msgspec.DecodeError, UnicodeError):
+    except UNREADABLE:
         fields = {}
     event = {name: value for name, value in fields.items() if isinstance(value, str) and "\0" not in value}
     if needed not in event:

@@ -4,6 +4,7 @@ import re
 
 import msgspec
 
+from pgfs.model.decoding import UNREADABLE
 from pgfs.model.edits import Side
 
 _DEEPEST = 100
@@ -17,7 +18,7 @@ def merge_json(base: bytes, ours: bytes, theirs: bytes, preferred: Side | None) 
     """None if both sides changed one value, or one is not JSON."""
     try:
         merged = _value(base.strip() or None, ours.strip(), theirs.strip(), preferred, 0)
-    except (_Conflict, msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+    except (_Conflict, *UNREADABLE):
         return None
     return (merged or b"") + ours[len(ours.rstrip()) :]
 

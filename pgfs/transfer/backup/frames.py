@@ -4,23 +4,26 @@ import hashlib
 import struct
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import pairwise
-from typing import IO
+from typing import IO, TypeVar
 
 import msgspec
 
 from pgfs.errors import DamageError, PgfsError
 from pgfs.model.backups import Backup
-from pgfs.transfer.backup.records import End, Header, Record, Rows
+from pgfs.model.decoding import UNREADABLE
+from pgfs.transfer.backup.records import End, Header, Rows, decode_header, decode_next
 from pgfs.transfer.compression import zstd
+
+T = TypeVar("T")
 
 _SIGNATURE = b"pgfs backup "
 MAGIC = _SIGNATURE + b"1\n"
 _PREFIX = struct.Struct(">II32s")
 _USUAL_BYTES, _MOST_BYTES = 8 << 20, 256 << 20
 ANOTHER_COPY = "use another copy of it, or take a new backup"
-_decode = msgspec.msgpack.Decoder(Record).decode
 
 
 class _Stream:
@@ -86,16 +89,11 @@ class Reader(_Stream):
                 raise PgfsError(f"{self.name} has a backup format that this pgfs does not know.", "upgrade pgfs")
             fault = "is not a pgfs backup" if magic else "is empty"
             raise DamageError(f"{self.name} {fault}.", "name a file that pgfs backup wrote")
-        header = self._record()
-        if not isinstance(header, Header):
-            raise self._damaged("lacks its header")
-        self.header = header
+        self.header = self._record(decode_header)
 
     def pages(self) -> Iterator[Rows]:
         """The backup is whole only once this has ended."""
-        while isinstance(record := self._record(), Rows):
-            if {len(row) for row in record.rows} != {len(self.header.tables.get(record.table, ()))}:
-                raise self._damaged("has rows that its header does not describe")
+        while isinstance(record := self._record(partial(decode_next, self.header)), Rows):
             self._rows[record.table] += len(record.rows)
             yield record
         if record != End(dict(self._rows)):
@@ -103,7 +101,7 @@ class Reader(_Stream):
         if self._read(1):
             raise self._damaged(f"goes on after its end at byte {self.bytes - 1:,}")
 
-    def _record(self) -> Record:
+    def _record(self, decode: Callable[[bytes], T]) -> T:
         damaged = self._damaged(f"is damaged in the frame at byte {self.bytes:,}")
         length, guard, checksum = _PREFIX.unpack(self._exactly(_PREFIX.size))
         if guard != _guard(length) or length > _MOST_BYTES:
@@ -111,10 +109,9 @@ class Reader(_Stream):
         if self._advance(payload := self._exactly(length)) != checksum:
             raise damaged
         try:
-            record: Record = _decode(zstd.ZstdDecompressor().decompress(payload, _MOST_BYTES))
-        except (zstd.ZstdError, msgspec.DecodeError):
+            return decode(zstd.ZstdDecompressor().decompress(payload, _MOST_BYTES))
+        except (zstd.ZstdError, ValueError, *UNREADABLE):
             raise damaged from None
-        return record
 
     def _exactly(self, count: int) -> bytes:
         if len(data := self._read(count)) < count:

@@ -1,15 +1,24 @@
 """What a backup's frames hold."""
 
+import functools
 import hashlib
 from datetime import datetime
-from typing import Any
+from types import GenericAlias
+from typing import Annotated, Any
 from uuid import UUID
 
 import msgspec
 
 from pgfs.errors import DamageError
 
-Columns = list[tuple[str, str]]
+_MOST_ROWS = 10_000
+"""In one frame. With the other limits here, it keeps a few compressed bytes from unfolding into gigabytes."""
+_FEW = msgspec.Meta(max_length=500)
+_Hash = Annotated[bytes, msgspec.Meta(min_length=32)]
+NATIVE: dict[str, type] = {"integer": int, "bigint": int, "text": str, "bytea": bytes}
+"""Other types travel as text, which keeps json exactly as it was written."""
+
+Columns = Annotated[list[tuple[str, str]], _FEW]
 """Names and PostgreSQL types, in the order of a row's values."""
 
 
@@ -17,19 +26,19 @@ class Header(msgspec.Struct, frozen=True, tag="header"):
     id: UUID
     since: UUID | None
     taken_at: datetime
-    migrations: list[str]
+    migrations: Annotated[list[str], _FEW]
     database: str
     uuid: UUID
     name: str
     workspace: dict[str, Any]
     """The rest of its row."""
-    tables: dict[str, Columns]
-    heads: list[tuple[int, bytes]]
+    tables: Annotated[dict[str, Columns], _FEW]
+    heads: list[tuple[int, _Hash]]
     """Each branch's version and chain. This and what follows tell the next increment what it can leave out."""
     next_segment: int
     purge: bytes | None
     """The chain of the latest seal of a purge."""
-    attachments: list[bytes]
+    attachments: list[_Hash]
     """A hash of the list of chunks of each."""
 
     @property
@@ -43,10 +52,61 @@ class Rows(msgspec.Struct, frozen=True, tag="rows"):
 
 
 class End(msgspec.Struct, frozen=True, tag="end"):
-    rows: dict[str, int]
+    rows: Annotated[dict[str, int], _FEW]
 
 
-Record = Header | Rows | End
+class _PackedHeader(Header, frozen=True, tag="header"):
+    workspace: Annotated[dict[str, msgspec.Raw], _FEW]
+
+
+class _PackedRows(msgspec.Struct, frozen=True, tag="rows"):
+    table: str
+    rows: msgspec.Raw
+
+
+_headers = msgspec.msgpack.Decoder(_PackedHeader)
+_others = msgspec.msgpack.Decoder(_PackedRows | End)
+
+
+def decode_header(packed: bytes) -> Header:
+    """Raises ValueError, or as msgspec does."""
+    header = _headers.decode(packed)
+    kinds = {table: dict(columns) for table, columns in header.tables.items()}
+    if (
+        any(not columns or len(columns) != len(kinds[table]) for table, columns in header.tables.items())
+        or kinds.get("workspace", {}).keys() != header.workspace.keys()
+        or not header.workspace
+        or not kinds.get("chunk", {}).items() >= {("hash", "bytea"), ("data", "bytea")}
+    ):
+        raise ValueError("its columns do not fit")
+    row = {
+        name: msgspec.msgpack.decode(header.workspace[name], type=_value(kind))
+        for name, kind in kinds["workspace"].items()
+    }
+    fields: dict[str, Any] = msgspec.structs.asdict(header) | {"workspace": row}
+    return Header(**fields)
+
+
+def decode_next(header: Header, packed: bytes) -> Rows | End:
+    """Likewise. Each value has its column's type."""
+    record: _PackedRows | End = _others.decode(packed)
+    if isinstance(record, End):
+        return record
+    if record.table == "workspace" or record.table not in header.tables:
+        raise ValueError("the header has no such rows")
+    return Rows(record.table, _rows(*(kind for _, kind in header.tables[record.table])).decode(record.rows))
+
+
+@functools.lru_cache
+def _rows(*kinds: str) -> "msgspec.msgpack.Decoder[list[tuple[Any, ...]]]":
+    row = GenericAlias(tuple, tuple(map(_value, kinds)))
+    return msgspec.msgpack.Decoder(
+        Annotated[GenericAlias(list, row), msgspec.Meta(min_length=1, max_length=_MOST_ROWS)]
+    )
+
+
+def _value(kind: str) -> Any:
+    return NATIVE.get(kind, str) | None
 
 
 def require_sound_chunks(header: Header, page: Rows, where: str, hint: str) -> None:
@@ -55,5 +115,5 @@ def require_sound_chunks(header: Header, page: Rows, where: str, hint: str) -> N
         names = [name for name, _ in header.tables["chunk"]]
         digest, data = names.index("hash"), names.index("data")
         for row in page.rows:
-            if hashlib.sha256(row[data]).digest() != row[digest]:
-                raise DamageError(f"Chunk {row[digest].hex()} of {where} is damaged.", hint)
+            if row[data] is None or hashlib.sha256(row[data]).digest() != row[digest]:
+                raise DamageError(f"Chunk {(row[digest] or b'')[:32].hex()} of {where} is damaged.", hint)

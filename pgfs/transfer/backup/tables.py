@@ -2,7 +2,7 @@
 
 from pgfs.store.database import Database
 from pgfs.store.deleting import TABLES
-from pgfs.transfer.backup.records import Columns
+from pgfs.transfer.backup.records import NATIVE, Columns
 
 _LEFT_OUT = ("pin", "supervisor", "checkpoint", "tally", "token")
 CARRIED = tuple(table for table in reversed(TABLES) if table not in _LEFT_OUT)
@@ -21,8 +21,6 @@ _LOCAL = {
     "batch": ("writer",),
     "chunk": ("pack", "start", "size", "length"),  # a backup has the bytes, and no bucket
 }
-_NATIVE = ("integer", "bigint", "text", "bytea")
-"""Other types travel as text, which keeps json exactly as it was written."""
 
 
 async def catalog(database: Database) -> dict[str, Columns]:
@@ -59,4 +57,4 @@ def inserting(table: str, columns: Columns, constants: list[str]) -> str:
 
 
 def _carrier(kind: str) -> str:
-    return kind if kind in _NATIVE else "text"
+    return kind if kind in NATIVE else "text"

@@ -1,0 +1,5 @@
+"""What to catch around a decoder whose bytes may be damaged."""
+
+import msgspec
+
+UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
