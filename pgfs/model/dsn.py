@@ -49,7 +49,7 @@ class Dsn:
             raise _malformed("it has an unknown setting" + ("" if SECRETS & settings.keys() else f' "{key}"'))
         if any("://" in value for key, value in settings.items() if key not in SECRETS):
             raise _malformed("one of its settings is itself a URI")
-        dsn = cls(dsn_defaults.pinned(settings))
+        dsn = cls(_textual(dsn_defaults.pinned(_textual(settings))))
         dsn.hosts()
         return dsn
 
@@ -89,6 +89,13 @@ class Dsn:
         if host := self.settings.get("hostaddr") or settings.get("host"):
             settings["host"] = f"[{host}]" if ":" in host and host[0] != "/" else host
         return "postgresql://?" + urlencode(settings)
+
+
+def _textual(settings: dict[str, str]) -> dict[str, str]:
+    for key, value in settings.items():
+        if re.search("[\0\ud800-\udfff]", value):
+            raise _malformed(f"its {key} holds a NUL, or is not UTF-8")
+    return settings
 
 
 def _require_valid(settings: dict[str, str]) -> None:
@@ -131,7 +138,7 @@ def _parse_uri(text: str) -> dict[str, str]:
         if not equals:
             raise _malformed("a parameter has no value")
         settings[unquote(key)] = value
-    return {key: unquote(value) for key, value in settings.items()}
+    return {key: unquote(value, errors="surrogateescape") for key, value in settings.items()}
 
 
 def _parse_pairs(text: str) -> dict[str, str]:

@@ -96,8 +96,9 @@ def test_damage_anywhere_is_refused_and_leaves_nothing(pair, sql):
 
     with pytest.raises(pgfs.DamageError, match="fails its check"):
         pgfs.restore_backup(rewritten(whole, page=other_path), name="damaged")
-    for change in ({"migrations": ["9999_later"]}, {"tables": {"step": [("later", "text")]}}):
-        header = msgspec.structs.replace(frames.Reader(io.BytesIO(whole), None).header, **change)
+    original = frames.Reader(io.BytesIO(whole), None).header
+    for change in ({"migrations": ["9999_later"]}, {"tables": original.tables | {"step": [("later", "text")]}}):
+        header = msgspec.structs.replace(original, **change)
         frames.Writer(newer := io.BytesIO(), None, header).finish()
         with pytest.raises(pgfs.PgfsError, match=r"later.*newer pgfs"):
             pgfs.restore_backup(io.BytesIO(newer.getvalue()), name="damaged")

@@ -15,6 +15,7 @@ import pytest
 from hypothesis import assume
 from hypothesis import strategies as st
 
+from pgfs.agents import events as parser
 from pgfs.agents import hook
 from pgfs.daemon import protocol, registry
 from pgfs.daemon.client import socket_path
@@ -23,7 +24,7 @@ from pgfs.model.operations import Caller
 from pgfs.model.refs import Ref
 from pgfs.model.reports import Extras
 from tests.support.effort import LONG
-from tests.support.fuzzing import MUCH, SURROGATES, altered, data_bytes, fuzz, mutated, require_clear, values
+from tests.support.fuzzing import MUCH, SURROGATES, altered, data_bytes, fuzz, mutated, outcome, require_clear, values
 from tests.support.harness import Machine, wait_until
 
 POLICY = """
@@ -205,6 +206,13 @@ def test_any_events(target, some, agent):
     target.require_well()
 
 
+@fuzz(60, raw_events | mutated(events.map(as_json), [b"\\n", b"\\u0000", b"\\ud800"]))
+def test_an_event_holds_only_what_can_be_stored(raw):
+    if not isinstance(event := outcome(parser.parse, raw), PgfsError):
+        assert b"\0" not in "".join([event.session, event.tool, event.directory or "", *event.files]).encode()
+        assert event.exit_status is None or type(event.exit_status) is int
+
+
 @fuzz(5, raw_events | mutated(events.map(as_json)))
 def test_the_hook_passes_any_event_on(target, raw):
     command = [sys.executable, "-I", "-S", hook.__file__, "codex", "after", target.mount.machine.home]
@@ -213,10 +221,10 @@ def test_the_hook_passes_any_event_on(target, raw):
 
 
 @pytest.mark.parametrize("depth", [200, *range(975, 1000, 4)])
-def test_nesting_does_not_get_a_call_past_the_policy(target, depth):
+def test_a_deep_event_is_judged_if_python_can_read_it(target, depth):
     event = EVENTS[4] | {"tool_use_id": f"deep-{depth}", "tool_input": {"command": "forbidden", "more": "HERE"}}
     answer = target.hear(as_json(event).replace(b'"HERE"', b"[" * depth + b"]" * depth))
-    assert isinstance(answer, UsageError) or "deny" in answer
+    assert depth > 900 if isinstance(answer, UsageError) else "deny" in answer
 
 
 @pytest.mark.parametrize("name", ["a\0b", "\ud800", "a" + " " * MUCH + "b", "/" + "a/" * MUCH, "a/" * MUCH], ids=len)

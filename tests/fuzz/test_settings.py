@@ -71,6 +71,11 @@ def test_a_dsn_means_the_same_when_written_again(text):
             assert b"\0" not in b"".join(map(os.fsencode, dsn.settings.values()))
 
 
+@pytest.mark.parametrize("text", ["password=caf\udce9", "postgres://u:caf%e9@h", "postgres://h/a%00b"], ids=ascii)
+def test_a_dsn_that_is_not_text_is_refused(text):
+    assert "not UTF-8" in outcome(Dsn.parse, text).cause
+
+
 @fuzz(
     30,
     mutated(st.just(b"# mine\nother:*:*:*:wrong\nh:5432:d:u:right\\:\n*:*:*:other:wrong"), [b":", b"*"]),
