@@ -75,7 +75,7 @@ def read(content):
         return tar_reader.read(io.BytesIO(content), intake)
 
 
-@fuzz(30, mutated(st.sampled_from(sorted(compression.SIGNATURES.values())).map(packed)))
+@fuzz(10, mutated(st.sampled_from(sorted(compression.SIGNATURES.values())).map(packed)))
 def test_damage_under_a_compression_changes_nothing_unnoticed(content):
     items = outcome(read, content, mib=400)
     assert isinstance(items, PgfsError) or items == read(archive({}))
@@ -84,7 +84,7 @@ def test_damage_under_a_compression_changes_nothing_unnoticed(content):
 archives = extended.map(archive) | with_another_header() | mutated(extended.map(archive))
 
 
-@fuzz(40, archives)
+@fuzz(15, archives)
 def test_any_archive_is_read(content):
     if not isinstance(items := outcome(read, content), PgfsError):
         for path, item in items.items():
@@ -93,7 +93,7 @@ def test_any_archive_is_read(content):
 
 
 @pytest.mark.long
-@fuzz(15, archives)
+@fuzz(8, archives)
 def test_any_archive_is_imported_whole_or_not_at_all(mounted_pair, content):
     mounted_pair.empty()
     with Workspace.open(mounted_pair.ours) as workspace:

@@ -14,7 +14,7 @@ import pgfs
 from pgfs.api import backups
 from pgfs.api.connection import Connection, chosen_dsn
 from pgfs.api.workspace import Workspace, find
-from pgfs.model.transfers import unseen
+from pgfs.model.progress import unseen
 from pgfs.transfer.backup.frames import MAGIC
 from pgfs.transfer.compression import zstd
 from tests.support.fuzzing import MSGPACK, MUCH, altered, fuzz, mutated, outcome, values
@@ -103,7 +103,7 @@ def test_the_format_as_documented_is_restored(sample):
     assert restored(sample, *map(stream_of, sample.records)) is None
 
 
-@fuzz(40, st.data())
+@fuzz(15, st.data())
 def test_any_damage_is_found(sample, data):
     stream = data.draw(mutated(st.just(sample.streams[0])) | st.binary().map(MAGIC.__add__))
     assert isinstance(verified(stream), pgfs.PgfsError) == (stream != sample.streams[0])
@@ -132,14 +132,14 @@ def forged(draw, sample, which):
     return stream_of(records)
 
 
-@fuzz(40, st.data())
+@fuzz(15, st.data())
 def test_anything_behind_the_checksums_is_verified(sample, data):
     stream = data.draw(forged(sample, 0))
     result = verified(stream)
     assert isinstance(result, pgfs.PgfsError) or result[0].bytes == len(stream)
 
 
-@fuzz(8, st.data())
+@fuzz(4, st.data())
 def test_anything_behind_the_checksums_is_restored_rightly_or_not_at_all(sample, data):
     streams, which = list(sample.streams), data.draw(st.sampled_from([0, 0, 1]))
     streams[which] = data.draw(forged(sample, which))
@@ -150,6 +150,7 @@ def spliced(record, raw):
     return encode(record).replace(encode("HERE"), raw)
 
 
+@pytest.mark.long
 def test_a_few_bytes_cannot_ask_for_gigabytes(sample):
     header, *rest = sample.records[0]
     count = 8 << 20

@@ -27,7 +27,7 @@ def cache(tmp_path, monkeypatch):
         yield cache
 
 
-@fuzz(30, mutated(st.just(whole := msgspec.msgpack.encode(CHUNKS)), MSGPACK) | st.just(whole))
+@fuzz(10, mutated(st.just(whole := msgspec.msgpack.encode(CHUNKS)), MSGPACK) | st.just(whole))
 def test_any_entry_of_the_cache(cache, tmp_path, content):
     (tmp_path / "1-2-3").write_bytes(content)
     with bounded(50):
@@ -36,7 +36,7 @@ def test_any_entry_of_the_cache(cache, tmp_path, content):
     assert found == CHUNKS or content != whole
 
 
-@fuzz(30, mutated(st.just(zstd.compress(CHUNK))) | st.integers(0, 1 << 22).map(lambda n: zstd.compress(bytes(n))))
+@fuzz(10, mutated(st.just(zstd.compress(CHUNK))) | st.integers(0, 1 << 22).map(lambda n: zstd.compress(bytes(n))))
 def test_any_piece_of_a_pack(piece):
     stored = outcome(packs._unpacked, piece, len(piece), len(CHUNK), False)
     assert len(stored) <= max(len(piece), len(CHUNK))

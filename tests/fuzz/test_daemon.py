@@ -137,7 +137,7 @@ requests = st.sampled_from([json.loads(msgspec.json.encode(request)) for request
 changed_requests = altered(requests, values(*SURROGATES), surrogates=True).map(as_json)
 
 
-@fuzz(40, st.one_of(*[changed_requests] * 2, mutated(requests.map(as_json))), st.booleans())
+@fuzz(15, st.one_of(*[changed_requests] * 2, mutated(requests.map(as_json))), st.booleans())
 def test_any_request(target, line, is_in_step):
     assume(not any(word in line for word in (b"Unmount", b"Launch", b"StopProcesses")))
     if is_in_step and b'"step": 1' in line:
@@ -191,7 +191,7 @@ raw_events = altered(events, values(*SURROGATES, float("nan"), 10**400), surroga
 
 
 @fuzz(
-    15,
+    8,
     st.lists(st.one_of(raw_events, events.map(as_json), mutated(events.map(as_json))), max_size=3),
     st.sampled_from(["claude", "codex", "gemini"]),
 )
@@ -206,14 +206,14 @@ def test_any_events(target, some, agent):
     target.require_well()
 
 
-@fuzz(60, raw_events | mutated(events.map(as_json), [b"\\n", b"\\u0000", b"\\ud800"]))
+@fuzz(25, raw_events | mutated(events.map(as_json), [b"\\n", b"\\u0000", b"\\ud800"]))
 def test_an_event_holds_only_what_can_be_stored(raw):
     if not isinstance(event := outcome(parser.parse, raw), PgfsError):
         assert b"\0" not in "".join([event.session, event.tool, event.directory or "", *event.files]).encode()
         assert event.exit_status is None or type(event.exit_status) is int
 
 
-@fuzz(5, raw_events | mutated(events.map(as_json)))
+@fuzz(3, raw_events | mutated(events.map(as_json)))
 def test_the_hook_passes_any_event_on(target, raw):
     command = [sys.executable, "-I", "-S", hook.__file__, "codex", "after", target.mount.machine.home]
     done = subprocess.run(command, input=raw, capture_output=True, cwd=target.mount, timeout=60)

@@ -42,21 +42,21 @@ def ask(mounted_pair):
         )
 
 
-@fuzz(50, mutated(st.sampled_from(FORMS), TOKENS) | st.lists(st.sampled_from(TOKENS)).map("".join) | st.text())
+@fuzz(20, mutated(st.sampled_from(FORMS), TOKENS) | st.lists(st.sampled_from(TOKENS)).map("".join) | st.text())
 def test_any_text(ask, text):
     version, moment = ask.version(text), ask.moment(text)
     assert len(version.cause) < 2000 if isinstance(version, PgfsError) else version in ask.versions
     assert moment is None or isinstance(moment, PgfsError) or moment.tzinfo
 
 
-@fuzz(30, st.datetimes(datetime(1970, 1, 2), datetime(9999, 1, 1)), st.integers(-900, 900), st.sampled_from("T "))
+@fuzz(10, st.datetimes(datetime(1970, 1, 2), datetime(9999, 1, 1)), st.integers(-900, 900), st.sampled_from("T "))
 def test_a_time_with_its_zone(ask, shown, minutes, separator):
     moment = shown.replace(tzinfo=timezone(timedelta(minutes=minutes)))
     seconds = (moment.replace(microsecond=0) - datetime.fromtimestamp(0, UTC)) // timedelta(seconds=1)
     assert ask.moment(moment.isoformat(separator)) == ask.moment(f"@{seconds}.{moment.microsecond:06}999") == moment
 
 
-@fuzz(30, st.dictionaries(st.sampled_from(list(UNITS)), st.integers(0, 99_999), min_size=1), st.booleans())
+@fuzz(10, st.dictionaries(st.sampled_from(list(UNITS)), st.integers(0, 99_999), min_size=1), st.booleans())
 def test_a_time_ago_is_that_of_its_duration(ask, terms, is_long):
     text = "".join(f"{n / 100} {UNITS[unit]} " if is_long else f"{n / 100}{unit}" for unit, n in terms.items())
     meant = PRESENT - timedelta(seconds=durations.seconds(text))

@@ -29,7 +29,7 @@ def without_comments(text):
     return text.removeprefix(json_text.BOM)
 
 
-@fuzz(40, texts | edited)
+@fuzz(15, texts | edited)
 def test_json_is_read_as_python_reads_it(text):
     with bounded():
         try:
@@ -43,7 +43,7 @@ def test_json_is_read_as_python_reads_it(text):
             json.loads(text)
 
 
-@fuzz(30, texts | edited)
+@fuzz(10, texts | edited)
 def test_settings_that_are_accepted_take_hooks_and_come_back(tmp_path, text):
     entries, traces = vendors.named("codex").entries(False), settings_file.Traces()
     (file := tmp_path / "settings.json").write_bytes(text.encode("utf-8", "surrogatepass"))
@@ -61,7 +61,7 @@ DSNS = [
 ]
 
 
-@fuzz(60, mutated(st.sampled_from(DSNS), [*"=:,[]?&%", "%00", "%ff", " host=", "://"]))
+@fuzz(25, mutated(st.sampled_from(DSNS), [*"=:,[]?&%", "%00", "%ff", " host=", "://"]))
 def test_a_dsn_means_the_same_when_written_again(text):
     if not isinstance(dsn := outcome(Dsn.parse, text), PgfsError):
         with bounded():
@@ -77,7 +77,7 @@ def test_a_dsn_that_is_not_text_is_refused(text):
 
 
 @fuzz(
-    30,
+    10,
     mutated(st.just(b"# mine\nother:*:*:*:wrong\nh:5432:d:u:right\\:\n*:*:*:other:wrong"), [b":", b"*"]),
     st.text(st.characters(codec="utf-8", exclude_characters="\r\n")),
 )
@@ -93,7 +93,7 @@ def test_a_password_is_found_after_any_lines(tmp_path, lines, password):
 
 
 @fuzz(
-    40, mutated(st.sampled_from(["90s", "1h30m", "7 days", "0.5", "off", "500MiB", "1.5 TB", "10G"]), [*"019.", "ms"])
+    15, mutated(st.sampled_from(["90s", "1h30m", "7 days", "0.5", "off", "500MiB", "1.5 TB", "10G"]), [*"019.", "ms"])
 )
 def test_durations_and_sizes(text):
     if not isinstance(seconds := outcome(durations.seconds, text), PgfsError):

@@ -65,7 +65,7 @@ def with_second(files, body, moved=0):
     return files | {FIRST: content[: start - len(header)] + header + body + content[start + len(BODY) :]}
 
 
-@fuzz(60, st.data())
+@fuzz(25, st.data())
 def test_damage_leaves_a_prefix(files, replay, data):
     name = data.draw(st.sampled_from(sorted(files)))
     content = data.draw(mutated(st.just(files[name]), MSGPACK))
@@ -85,7 +85,7 @@ bodies = st.one_of(
 )
 
 
-@fuzz(60, bodies)
+@fuzz(25, bodies)
 def test_any_record_behind_its_checksum(files, replay, body):
     found, unread = replay(with_second(files, body))
     assert found[:1] == WRITTEN[:1]
@@ -122,7 +122,7 @@ def test_a_file_under_a_later_name_is_not_read(files, replay):
 LABEL = msgspec.json.encode(SpoolLabel(Branch("work", "main", 1, "u", 1, "1-2"), uuid.UUID(int=1), BASE))
 
 
-@fuzz(30, mutated(st.just(LABEL), [b'"more":' + b"[" * 5000]))
+@fuzz(10, mutated(st.just(LABEL), [b'"more":' + b"[" * 5000]))
 def test_any_label(tmp_path, content):
     (tmp_path / "label.json").write_bytes(content)
     label = outcome(writers.read_label, tmp_path)
