@@ -249,3 +249,14 @@ def test_a_backup_replaces_nothing_and_avoids_terminals(pair, tmp_path):
     ours, theirs = pty.openpty()
     with open(ours, "rb"), open(theirs, "wb") as terminal, pytest.raises(pgfs.UsageError, match="terminal"):
         pair.main.backup(terminal)
+
+
+@pytest.mark.long
+def test_an_encrypted_workspace_is_restored_without_its_key(machine):
+    key, file, name = machine.scratch / "key", machine.scratch / "backup", f"test-{uuid.uuid4().hex[:12]}"
+    machine.run("key", "create", key)
+    mount = machine.mount("work", "-w", name, "--encrypt", "--key-file", key)
+    (mount / "a").write_text("secret")
+    mount.run("backup", file)
+    machine.run("backup", "restore", file, "--as", f"{name}-copy")
+    assert machine.run("-w", f"{name}-copy", "cat", "now", "a", env={"PGFS_KEY_FILE": str(key)}).stdout == "secret"
