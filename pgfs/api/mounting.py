@@ -226,10 +226,10 @@ def _require_usable(path: Path) -> mountpoints.Mounted | None:
         if not existing.is_dir():
             raise PgfsError(f"{existing} is not a directory.", "mount another directory")
         if existing == path and any(os.scandir(path)):
-            raise PgfsError(
-                f"{path} holds files, which a mount would hide.",
-                f"pgfs init {quote(str(path))} adopts them where they are",
-            )
+            hint = f"pgfs init {quote(str(path))} adopts them where they are"
+            if earlier := registry.read(registry.key_of(path)):  # init would put a new workspace in its place
+                hint = f"they are not those of {earlier.branch}, which was mounted there: move them out, and try again"
+            raise PgfsError(f"{path} holds files, which a mount would hide.", hint)
         if not os.access(existing, os.W_OK) and (existing != path or path.stat().st_uid != os.geteuid()):
             raise PgfsError(f"You may not write to {existing}.", "mount a directory of your own")
     except OSError as error:

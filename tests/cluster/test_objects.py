@@ -96,6 +96,7 @@ def test_a_workspace_with_a_bucket_is_not_mounted_without_the_library(work, tmp_
     work.unmount()
     assert "pgfs[s3]" in work.machine.refused("mount", work.path, env={"PYTHONPATH": str(tmp_path)})
     assert not work.path.is_mount()
+    work.mount()
 
 
 @long

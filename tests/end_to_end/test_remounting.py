@@ -80,6 +80,7 @@ def cut_the_power_and_mount_all(user, monkeypatch):
     outcomes = json.loads(done.stdout)
     assert [(o["workspace"], o["state"]) for o in outcomes] == [("blocked", "failed"), *[("work", "mounted")] * 2]
     assert f"{blocked} holds files" in done.stderr
+    assert "which was mounted there: move them out" in done.stderr
     assert ((work / "a").read_text(), (past / "a").read_text()) == ("acknowledged", "then")
     assert (blocked / "stray").read_text() == "mine"
     assert os.statvfs(past).f_flag & os.ST_RDONLY
