@@ -41,5 +41,5 @@ def unmount(target: str | None, everything: bool, force: bool, as_json: bool) ->
     if done.spooled_operations:
         mount_outcomes.note_spooled(done.spooled_operations)
     if done.rescue_branch:
-        output.note(f"It was cut off once, and what it had queued then is on branch {done.rescue_branch}.")
+        output.note(f"It was cut off once, and what it had queued then went to branch {done.rescue_branch}.")
     return 0
