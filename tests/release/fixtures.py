@@ -1,0 +1,109 @@
+"""Writes what a release stores, for all later versions to open: python -m tests.release.fixtures FORMAT
+
+What they must find in it is noted as the kernel and SQL showed it at the time.
+"""
+
+import gzip
+import hashlib
+import json
+import os
+import re
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from pgfs.store import migrations
+from tests.support import crashes
+from tests.support.harness import Machine
+from tests.support.trees import snapshot
+
+HERE = Path(__file__).parent
+VIEWS = ("operations", "file_history", "savepoints", "steps", "effects", "decisions", "seals")
+_STAGES = {
+    "thinned": """
+        echo early >a; echo later >a; echo hunter2hunter2 >secret; echo private >purged; sync a
+        pgfs purge purged --yes; echo hunter2hunter2 | pgfs purge --matching - --yes; pgfs gc --keep 0s
+    """,
+    "kinds": r"""
+        mkdir -p d/e; echo one >d/text; ln d/text linked; ln -s d/text symlink; mkfifo fifo; chmod 755 d/text
+        echo odd >$'odd\n\xff name'; touch -d '1969-07-20 20:17:40.123456789' old; touch empty
+        python -c 'import os; os.setxattr("old", "user.note", bytes(range(256)))'
+        yes 'three blocks' | head -c 2500K >large || true; printf patch | dd of=large bs=1 seek=1048574 conv=notrunc
+        truncate -s 5M sparse; echo end >>sparse
+        for n in $(seq 600); do echo $n; done >log; for n in $(seq 20); do echo $n >>log; sync log; done
+        for n in $(seq 130); do : >d/e/$n; done; rm d/e/*
+    """,
+    "undone": "rm -r d; truncate -s 5 large",
+    "edited": """
+        pgfs rollback kinds
+        pgfs fork side; pgfs run --branch side --actor agent -- sh -c 'echo two >>d/text; mv old d/moved'
+        pgfs run --actor agent --inverse true -- sh -c 'echo wrong >a'; pgfs merge side; pgfs revert --step 2 --yes
+        pgfs restore undone large; pgfs undo
+        printf 'attached\\0' >../note; pgfs savepoint carrying -m 'With extras.' --meta key=value --attach ../note
+    """,
+}
+_QUEUED = "echo queued >>d/text; mv large d/large; rm symlink; mkdir new; ln -s ../a new/link; chmod 640 a; chmod 644 a"
+
+
+def seen(root):
+    return json.loads(json.dumps(snapshot(root), default=bytes.hex))
+
+
+def rows(machine, view, workspace):
+    """Content is hashed, to keep the notes small."""
+    found = machine.sql(f"select * from pgfs.{view} where workspace = '{workspace}'")
+    return [{name: _short(value) for name, value in row.items() if name != "workspace"} for row in found]
+
+
+def migration_hashes():
+    return {file.stem: hashlib.sha256(file.read_bytes()).hexdigest() for file in migrations.available()}
+
+
+def _short(value):
+    return hashlib.sha256(value.encode()).hexdigest() if isinstance(value, str) and len(value) > 200 else value
+
+
+def write(directory, machine):
+    machine.run("key", "create", directory / "key")
+    sealed = machine.mount("sealed", "--encrypt", "--key-file", directory / "key")
+    sealed.run("retention", "moments=forever")
+    sealed.sh("seq 3000 >numbers")
+    notes = {"migrations": migration_hashes(), "sealed": seen(sealed), "trees": {}}
+    sealed.unmount()
+
+    mount = machine.mount("kept")
+    mount.run("retention", "moments=forever", "steps=forever")
+    mount.run("policy", "set", "-", input='protected = ["/secret"]\n')
+    for name, script in _STAGES.items():
+        mount.sh(script)
+        mount.run("savepoint", name)
+        notes["trees"][name] = seen(mount)
+        if name == "kinds":
+            mount.run("backup", directory / "full.backup")
+    mount.run("backup", directory / "increment.backup", "--since", directory / "full.backup")
+    notes |= {"rows": {view: rows(machine, view, "kept") for view in VIEWS}, "head": mount.json("check")["head"]}
+
+    dump = machine.execute(["pg_dump", "--no-owner", machine.run("server", "dsn").stdout.strip()]).stdout
+    dump = re.sub(r"^\\(un)?restrict .*\n", "", dump, flags=re.MULTILINE)  # an older psql does not know these
+    dump = re.sub(rf"{re.escape(str(machine.scratch))}[^\t]*", "a mount", dump)
+    (directory / "database.sql.gz").write_bytes(gzip.compress(dump.encode(), mtime=0))
+
+    machine.run("server", "stop", "--force")
+    mount.sh(_QUEUED)
+    notes["queued"] = seen(mount)
+    crashes.kill(*crashes.freeze(mount.pid))
+    (spool,) = (label.parent for label in machine.home.glob("spool/*/*/label.json"))
+    shutil.copytree(spool, directory / "spool", ignore=shutil.ignore_patterns("lock", "owner"))
+    (directory / "notes.json.gz").write_bytes(gzip.compress(json.dumps(notes).encode(), mtime=0))
+
+
+if __name__ == "__main__":
+    (target := HERE / f"format-{int(sys.argv[1])}").mkdir()
+    with tempfile.TemporaryDirectory() as scratch:
+        os.chmod(scratch, 0o755)
+        own = Machine(Path(scratch, "home"), Path(scratch).resolve())
+        try:
+            write(target, own)
+        finally:
+            own.close()
