@@ -20,6 +20,7 @@ from tests.support.trees import snapshot
 
 HERE = Path(__file__).parent
 VIEWS = ("operations", "file_history", "savepoints", "steps", "effects", "decisions", "seals")
+_FOR_GOOD = ("moments=36500d", "journal=36500d", "high=36500d", "every=off")
 _STAGES = {
     "thinned": """
         echo early >a; echo later >a; echo hunter2hunter2 >secret; echo private >purged; sync a
@@ -67,13 +68,13 @@ def _short(value):
 def write(directory, machine):
     machine.run("key", "create", directory / "key")
     sealed = machine.mount("sealed", "--encrypt", "--key-file", directory / "key")
-    sealed.run("retention", "moments=forever")
+    sealed.run("retention", *_FOR_GOOD)
     sealed.sh("seq 3000 >numbers")
     notes = {"migrations": migration_hashes(), "sealed": seen(sealed), "trees": {}}
     sealed.unmount()
 
     mount = machine.mount("kept")
-    mount.run("retention", "moments=forever", "steps=forever")
+    mount.run("retention", *_FOR_GOOD)
     mount.run("policy", "set", "-", input='protected = ["/secret"]\n')
     for name, script in _STAGES.items():
         mount.sh(script)

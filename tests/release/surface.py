@@ -18,7 +18,8 @@ PINNED = Path(__file__).with_name("surface.txt")
 _REQUIRED = "!"
 _SQL = """
     select json_object_agg(name, parts) from (
-        select 'view ' || c.oid::regclass, array_agg(attnum || ' ' || attname || ' ' || atttypid::regtype order by attnum)
+        select 'view ' || c.oid::regclass,
+               array_agg(attnum || ' ' || attname || ' ' || atttypid::regtype order by attnum)
         from pg_class c join pg_attribute on attrelid = c.oid and attnum > 0
         where relnamespace = 'pgfs'::regnamespace and relkind = 'v' group by 1
         union all
@@ -33,7 +34,7 @@ _SQL = """
 
 
 def present(machine):
-    machine.run("sql", "select")
+    machine.run("sql", "select 1")
     surface = {**_python(pgfs), **_python(pgfs.aio), **_commands(commands, "pgfs"), **_tools()}
     return dict(sorted((surface | json.loads(machine.psql(_SQL))).items()))
 
@@ -91,7 +92,9 @@ def _fields(info, prefix):
 
 
 def _leaves(info):
-    inner = getattr(info, "types", None) or [getattr(info, name) for name in ("item_type", "value_type") if hasattr(info, name)]
+    inner = getattr(info, "types", None) or [
+        getattr(info, name) for name in ("item_type", "value_type") if hasattr(info, name)
+    ]
     return [leaf for each in inner for leaf in _leaves(each)] if inner else [info]
 
 
