@@ -17,6 +17,7 @@ def verdicts(workspace):
     return [(d.kind, d.verdict) for d in workspace.decisions() if d.kind != "policy"]
 
 
+@pytest.mark.long
 def test_a_risky_call_takes_a_savepoint_first_unless_one_has_that_tree(mount, agents, public):
     agent = agents()
     mount.sh("mkdir d e; echo 1 > d/f")

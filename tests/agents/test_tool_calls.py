@@ -85,6 +85,7 @@ def test_where_two_calls_fit_the_step_is_unknown(agents, public):
     assert writers(public, start) == {"same": {(agent.actor, None)}, "unasked": {(agent.actor, None)}}
 
 
+@pytest.mark.long
 @each_agent
 def test_an_interrupted_call_keeps_its_writes_and_no_later_ones(mount, agents, public, name):
     agent, start = agents(name), public.version()
@@ -104,6 +105,7 @@ def test_an_interrupted_call_keeps_its_writes_and_no_later_ones(mount, agents, p
     assert [savepoint.message for savepoint in public.savepoints()] == ["after a task: first"]
 
 
+@pytest.mark.long
 @each_agent
 def test_what_a_call_leaves_running_stays_its_work(agents, public, name, tmp_path):
     agent, start = agents(name), public.version()
@@ -182,6 +184,7 @@ def test_a_task_that_changed_nothing_takes_no_savepoint_and_one_that_did_has_the
     assert public.attachment(saved.name, "transcript") == transcript
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("event", ["", "[]", "{", '{"hook_event_name": "PreToolUse", "tool_input": "\\ud800\\u0000"}'])
 def test_no_event_makes_a_hook_fail(mount, agents, event):
     agent = agents()
@@ -234,6 +237,7 @@ def test_a_script_that_runs_another_calls_command_stays_its_own_step(mount, agen
     assert writers(public, start) == {"out": {(agent.actor, 1)}}
 
 
+@pytest.mark.long
 def test_the_projects_policy_follows_a_tool_into_another_mount(mount, agents, public):
     public.set_policy('[[rule]]\ncommand = "launch"\nrisk = "low"\nrefuse = true')
     agent, other = agents(), mount.machine.mount("other")

@@ -173,6 +173,7 @@ def test_increments_hold_only_what_is_new_and_must_come_in_order(pair, sql, rest
             pgfs.restore_backup(*streams(*wrong), name="gapped")
 
 
+@pytest.mark.long
 def test_thinning_is_carried_and_increments_mind_gc_and_purge(pair, sql, restored):
     (pair.ours / "f").write_text("one")
     work = restored(*streams(taken(pair.main)))

@@ -74,6 +74,7 @@ def test_no_fuse_device(new_machine):
     assert os.listdir(new_machine.scratch) == []
 
 
+@pytest.mark.long
 def test_a_mount_that_fails_leaves_no_workspace(new_machine):
     script = "import sys; from pgfs.api import mounting; mounting.mount(sys.argv[1], options=('no_such_option',))"
     work = new_machine.scratch / "new/work"

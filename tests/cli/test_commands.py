@@ -12,6 +12,7 @@ from tests.support.harness import PGFS, mounted_paths
 from tests.support.trees import snapshot
 
 
+@pytest.mark.long
 def test_a_directory_remembers_its_workspace_and_a_new_one_never_joins_it(new_machine):
     first = new_machine.mount("one/app")
     (first / "mine").write_text("first")

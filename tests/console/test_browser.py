@@ -125,6 +125,7 @@ def test_hostile_names_contents_and_commands_stay_text(mount, work, console, pag
     assert ran == []
 
 
+@pytest.mark.long
 def test_the_slider_the_keys_and_the_theme(mount, work, console, page):
     for number, text in enumerate(("one", "two", "three")):
         (mount / "note.txt").write_text(text)

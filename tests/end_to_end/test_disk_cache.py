@@ -106,6 +106,7 @@ def test_a_new_machine_fetches_what_it_reads_and_only_once(origin, remote, netwo
     assert stat.S_IMODE((remote.home / "cache").stat().st_mode) == 0o700
 
 
+@pytest.mark.long
 def test_a_cache_that_fails_is_only_a_miss_and_hides_no_damage(origin, remote, own_machine, cost_of_reading):
     files = {name: content(name, 100 * KIB) for name in "abcde"}
     for name, data in files.items():
@@ -140,6 +141,7 @@ def test_a_cache_that_fails_is_only_a_miss_and_hides_no_damage(origin, remote, o
     assert mount.log_text().count("the disk cache failed") == complaints + 1
 
 
+@pytest.mark.long
 def test_a_purge_or_a_deletion_anywhere_drops_the_cache(origin, remote, machines, network, own_machine):
     first, second = b"the-first-secret", b"the-second-secret"
     (origin / "secrets").write_bytes(first + b" " + second)

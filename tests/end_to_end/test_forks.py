@@ -67,7 +67,7 @@ def test_deleting_never_breaks_a_descendant(mount, api):
         assert "is mounted" in mount.refused("delete", "branch", "parent", "--yes")
         pgfs.unmount(parent)
         assert "--yes" in mount.refused("delete", "branch", "parent", status=2)
-        assert not main.delete_branch("parent", dry_run=True).done
+        assert main.delete_branch("parent", dry_run=True).dry_run
         kept = mount.json("delete", "branch", "parent", "--yes")["version"]
         main.delete_savepoint("start")
 

@@ -51,6 +51,7 @@ def act_as_systemd(machine, key):
         machine.execute(["env", "-i", *environment, *shlex.split(line.lstrip("-:"))])
 
 
+@pytest.mark.long
 def test_every_mount_that_was_not_unmounted_returns_after_a_power_cut_and_through_the_unit(user, monkeypatch):
     work = cut_the_power_and_mount_all(user, monkeypatch)
     stop_and_start_the_unit(user, work)

@@ -135,6 +135,7 @@ def test_statuses_and_signals_are_passed_on(mount, workspace):
     assert run.returncode == -signal.SIGINT
 
 
+@pytest.mark.long
 def test_a_plain_user_keeps_its_identity_and_gains_no_rights(machines):
     """Mounts propagate here, as under systemd: the branch must not leak out, nor the original come back in."""
     top = machines.scratch / "plain"

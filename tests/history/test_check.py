@@ -75,6 +75,7 @@ def test_a_damaged_chunk_fails_its_own_file_and_no_other(stored, kind):
     assert "missing or damaged" in stored.refused("sql", f"select pgfs.read('{stored.workspace}', 'link')")
 
 
+@pytest.mark.long
 def test_damage_ahead_of_a_read_fails_only_its_own_block(stored):
     stored.mount()
     (stored / "long").write_bytes(data := os.urandom(12 << 20))

@@ -164,6 +164,7 @@ def test_what_git_cannot_apply_is_left_out_with_a_note(mount):
     assert "leaves out 10 changes that git cannot apply (.git/in, .git/out, .gitmodules, ...)" in done.stderr
 
 
+@pytest.mark.long
 def test_a_huge_file_is_patched_in_bounded_memory(mount, history):
     size, before = 96 << 20, timestamp()
     with open(mount / "huge", "wb") as file:

@@ -122,6 +122,7 @@ def test_each_removal_comes_with_a_ref_that_still_has_it(mount, workspace):
     assert removed(workspace, actor="agent") == []
 
 
+@pytest.mark.long
 def test_log_and_deleted_miss_nothing_in_a_random_history(mount, workspace):
     generator, lost, moments, before = Generator(SEED), [], [], snapshot(mount)
     for number in range(1, 200 * LONG):
@@ -203,6 +204,7 @@ def test_the_feed_gives_each_entry_once_and_in_order(mount, workspace):
             next(feed)
 
 
+@pytest.mark.long
 def test_the_feed_outlasts_an_outage(own_machine, monkeypatch):
     monkeypatch.setenv("PGFS_HOME", str(own_machine.scratch / "elsewhere"))
     mount = own_machine.mount()

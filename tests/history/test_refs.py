@@ -62,6 +62,7 @@ def test_times(machine, spelled, present, meant):
     assert parsed(machine, spelled, present) == meant
 
 
+@pytest.mark.long
 def test_a_time_outside_history_is_refused_with_the_nearest_refs(mount):
     first = mount.json("log")[-1]
     early = mount.refused("ls", "3 days ago")

@@ -61,6 +61,7 @@ def test_a_file_that_is_still_open_has_a_version_at_a_savepoint(mount):
     assert history(mount, "log") == [("created", "/log", None, "first"), ("modified", "/log", None, "first second")]
 
 
+@pytest.mark.long
 def test_a_file_that_loses_its_name_while_open_keeps_its_last_version(mount):
     mount.sh("exec 3>a 4>b; printf first >&3; printf second >&4; rm a; touch c; mv c b")
     assert [text for _, _, _, text in history(mount, "a") + history(mount, "b")] == ["first", None, "second", ""]
@@ -85,6 +86,7 @@ def test_history_follows_renames_of_the_file_and_of_its_directories(mount):
     assert history(mount, "absent") == []
 
 
+@pytest.mark.long
 def test_history_goes_on_through_backups_deletions_links_and_rollbacks(mount):
     mount.sh("""
         printf one > a
@@ -151,6 +153,7 @@ def ask(workspace, query):
     return [tuple(row) for row in connection.call(connection.database.fetch(query))]
 
 
+@pytest.mark.long
 @pytest.mark.usefixtures("api")
 def test_edits_and_their_undoing_are_versions_of_files(mount):
     mount.sh("printf P > p; printf Q > q; printf old > a")
@@ -194,6 +197,7 @@ def test_edits_and_their_undoing_are_versions_of_files(mount):
         ]
 
 
+@pytest.mark.long
 @pytest.mark.usefixtures("api")
 def test_a_deleted_branch_is_shown_only_as_far_as_a_living_one_descends_from_it(mount):
     mount.sh("printf main > a")
@@ -236,6 +240,7 @@ def test_a_deleted_branch_is_shown_only_as_far_as_a_living_one_descends_from_it(
         assert ask(work, "select distinct branch from pgfs.operations where workspace = :ws") == [("main",)]
 
 
+@pytest.mark.long
 def test_a_ref_may_be_a_timestamptz(mount):
     mount.sh("printf one > a")
     os.utime(mount / "a", ns=(0, 1_700_000_000_123_456_789))
@@ -274,6 +279,7 @@ def expected_diff(old, new):
     return sorted(changes)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("seed", [1, 2])
 def test_tree_read_and_diff_agree_with_the_mount_on_random_histories(mount, seed):
     generator, states = Generator(seed), []

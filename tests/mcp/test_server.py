@@ -34,7 +34,7 @@ def test_the_skill_and_the_help_do_not_import_the_sdk(machine):
         assert "mcp" not in imported
         return done.stdout
 
-    assert "Agents:" in run("--help")
+    assert "mcp " in run("--help")
     skill = run("mcp", "--skill")
     assert skill == (Path(pgfs.__file__).parent / "agents/SKILL.md").read_text()
     assert skill.startswith("---\nname: pgfs\ndescription: ")

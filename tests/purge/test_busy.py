@@ -45,6 +45,7 @@ def test_writers_and_readers_of_other_files_notice_nothing(mount, work, secret):
     assert work.read("now", "saved") == b"%d" % saved.result()
 
 
+@pytest.mark.long
 def test_a_database_that_held_it_stays_whole(mount, work, secret, is_dumped):
     with contextlib.closing(sqlite3.connect(mount / "db", isolation_level=None)) as database:
         database.execute("create table notes (text)")
@@ -57,6 +58,7 @@ def test_a_database_that_held_it_stays_whole(mount, work, secret, is_dumped):
     assert not is_dumped(secret)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("stage", ["sealing the log", "searching the journal"])
 def test_a_purge_that_is_interrupted_changes_nothing(mount, work, secret, stage):
     (mount / "key").write_bytes(secret)

@@ -69,6 +69,7 @@ def test_a_file_leaves_all_history_and_the_rest_goes_on_working(mount, work, sec
     assert tree(work, "now") == {"app": "one\n", name: "anew", "more": "more"}
 
 
+@pytest.mark.long
 def test_only_what_was_ever_at_the_path_goes(mount, work):
     mount.sh(
         """
@@ -89,6 +90,7 @@ def test_only_what_was_ever_at_the_path_goes(mount, work):
     assert os.listdir(mount / "conf") == os.listdir(mount / ".pgfs/savepoints/all/late") == []
 
 
+@pytest.mark.long
 def test_a_file_that_it_replaced_or_swapped_with_is_not_uncovered(mount, work):
     mount.sh("echo old > target; echo other > other; echo key > key")
     start = work.version()
@@ -147,6 +149,7 @@ def test_a_file_that_is_open_for_writing_is_refused(mount, work):
     assert files(mount) == {}
 
 
+@pytest.mark.long
 def test_after_gc_a_thinned_tree_does_not_mislead(mount, work):
     mount.sh("mkdir conf; echo 1 > conf/f")
     work.savepoint("kept")
@@ -158,6 +161,7 @@ def test_after_gc_a_thinned_tree_does_not_mislead(mount, work):
     work.gc(keep="0s")
 
 
+@pytest.mark.long
 def test_an_edit_that_a_purge_overtakes_is_drafted_again(mount, work):
     mount.sh("echo base > shared")
     work.fork("side", mount=(side := mount.machine.scratch / "side"))

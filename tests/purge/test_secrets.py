@@ -64,6 +64,7 @@ def test_a_secret_leaves_every_version_of_every_branch_and_the_dump(mount, work,
     ]
 
 
+@pytest.mark.long
 def test_a_secret_across_chunks_blocks_and_writes(mount, work, secret, is_dumped):
     noise = random.Random(1).randbytes(3 * MIB)
     cut = len(next(CLEAR.pieces(bytes(200_000)))[1])
@@ -101,6 +102,7 @@ def test_a_secret_across_chunks_blocks_and_writes(mount, work, secret, is_dumped
     assert not is_dumped(secret[10:])
 
 
+@pytest.mark.long
 def test_names_links_and_attributes(mount, work, secret, is_dumped):
     text, masked = secret.decode(), stars(secret).decode()
     (mount / f"in-{text}").mkdir()
@@ -163,6 +165,7 @@ def test_the_journal_and_what_savepoints_carry(mount, work, is_dumped, secret):
     assert kept.attachments[0].sha256 == hashlib.sha256(log).hexdigest()
 
 
+@pytest.mark.long
 def test_names_of_savepoints_branches_and_actors(mount, work, secret, is_dumped):
     text, masked = secret.decode(), stars(secret).decode()
     mount.sh("echo x > f", env={"PGFS_ACTOR": text})
@@ -196,6 +199,7 @@ def test_a_secret_with_stars_is_not_spelled_anew(mount, work):
     assert (mount / "f").read_bytes() == b"########abcd"
 
 
+@pytest.mark.long
 def test_no_cache_or_file_on_this_machine_keeps_it(own_machine, secret):
     mount = own_machine.mount()
     (mount / "f").write_bytes(secret)
@@ -244,6 +248,7 @@ def test_a_remembered_prompt_does_not_bring_it_back(mount, work, secret, is_dump
     assert not is_dumped(secret)
 
 
+@pytest.mark.long
 def test_a_damaged_chunk_is_reported_and_the_rest_is_purged(mount, work, secret):
     (mount / "key").write_bytes(secret)
     (mount / "broken").write_bytes(other := secret[::-1])
@@ -266,6 +271,7 @@ def test_a_writer_goes_on_and_is_reported(mount, work, secret):
     assert work.read("now", "log") == (mount / "log").read_bytes() == stars(secret) + b"." * 20
 
 
+@pytest.mark.long
 def test_a_git_object_that_holds_it_is_named_and_can_be_purged(mount, work, secret):
     (mount / ".env").write_bytes(b"# the key\n" * 20 + secret)
     blob = mount.sh("git init -q; echo a > a; git add a; git commit -qm a; git add .env; git hash-object .env").strip()
@@ -305,6 +311,7 @@ def test_an_encrypted_workspace_needs_its_key(machine, api, secret):
         assert (checked.ok, checked.chunks, checked.unverified) == (True, 2, None)
 
 
+@pytest.mark.long
 def test_backups_after_a_purge(mount, work, secret, is_dumped):
     (mount / "f").write_bytes(secret)
     before, after, later = (mount.machine.scratch / name for name in ("before", "after", "later"))

@@ -33,6 +33,7 @@ def test_the_database_and_the_credentials_are_out_of_reach(machine, mount, box):
     assert said[2:] == ["3", "0"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("message", [{"type": "Describe"}, {"type": "Unmount", "force": True}, {"type": "Borrow"}])
 def test_its_socket_takes_no_other_request(box, message):
     program = (

@@ -44,6 +44,7 @@ def test_memory_is_shared_between_savepoints(mount, box):
     assert (sizes[1] - sizes[0] > 30_000_000, sizes[2] - sizes[1] < 1_000_000) == (True, True)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("output", ["pipe", "file", "socket"])
 def test_a_run_that_is_waited_for_comes_back_and_can_be_saved_again(mount, box, output):
     words = [*PGFS, "-C", str(mount.path), "run", "--sandbox", "--", "sh", "-c", f"echo hello; {box.server} 2>&1 | cat"]

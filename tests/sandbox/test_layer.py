@@ -135,6 +135,7 @@ def test_what_the_host_changes_shows_in_the_next_run(box, host):
     assert box.sh(f"cat {host}/late") == "there"
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("is_plain", [True, False])
 def test_it_works_for_a_plain_user_and_over_several_filesystems(machines, is_plain):
     top = machines.scratch / "plain"

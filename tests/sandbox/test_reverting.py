@@ -27,6 +27,7 @@ def changed(mount, *refs):
     return [(each["change"], each["path"].partition("/host/")[2]) for each in mount.json("diff", "--sandbox", *refs)]
 
 
+@pytest.mark.long
 def test_one_actor_goes_from_the_layer_and_the_others_stay(mount, box, host):
     chance = random.Random(SEED)
     mount.run("savepoint", "clean")
@@ -76,6 +77,7 @@ def test_a_rollback_to_before_the_first_sandbox_can_be_undone_after_another(moun
     assert box.sh(f"cat {host}/new") == "kept\n"
 
 
+@pytest.mark.long
 def test_a_step_among_others_on_the_same_files_conflicts_or_goes_and_comes_back(mount, box, host):
     chance, look = random.Random(SEED), f"cd {host}/a; {LOOK}"
     mount.run("savepoint", "clean")

@@ -408,7 +408,7 @@ def test_revoking_ends_a_tokens_sessions_and_its_role(house):
             admin.create_token("read", token.name)
         with pytest.raises(pgfs.PgfsError, match="no token named"):
             admin.revoke_token(SECRET)
-        assert not admin.revoke_token(token.name, dry_run=True).done
+        assert admin.revoke_token(token.name, dry_run=True).dry_run
         assert session.column("select distinct workspace from pgfs.workspaces") == ["ours"]
         assert admin.revoke_token(token.name).sessions_left == 0
     with pytest.raises((asyncpg.InterfaceError, asyncpg.PostgresError, OSError)):

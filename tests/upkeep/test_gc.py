@@ -26,6 +26,7 @@ def write(ws, mount, name, content):
     return ws.version("now")
 
 
+@pytest.mark.long
 def test_a_thinned_ref_is_refused_everywhere_with_the_nearest_that_are_kept(mount, ws):
     write(ws, mount, "f", b"kept")
     before = ws.savepoint("kept").version
@@ -255,6 +256,7 @@ def test_gc_frees_a_quota_and_needs_the_right_to_erase(mount, ws):
     assert (mount / "small").write_bytes(os.urandom(MB)) == MB
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("encrypted", [False, True])
 def test_a_thinned_workspace_is_backed_up_and_restored(machine, api, encrypted):
     key = pgfs.create_key(machine.scratch / "key") if encrypted else None

@@ -174,6 +174,7 @@ def locked(machine, statement):
         yield
 
 
+@pytest.mark.long
 def test_a_mount_is_healthy_again_after_a_rescue(mount_remotely, network, own_machine):
     mount = mount_remotely()
     assert (metrics(mount)["lease_held"], metrics(mount)["rescues_total"]) == (1, 0)
