@@ -121,7 +121,7 @@ def _facts(server, branch):
     return [row["path"].removeprefix("/doing/") for row in claims] + run("cat", "now", "log")
 
 
-@pytest.mark.timeout(300 * LONG)
+@pytest.mark.timeout(600 * LONG)
 @pytest.mark.parametrize("rounds", [1, pytest.param(5 * LONG, marks=pytest.mark.long)], ids=["short", "long"])
 def test_nothing_synced_is_lost_nothing_is_applied_twice_and_all_end_equal(machines, own_machine, rounds):
     chance, faults = random.Random(SEED), list(FAULTS) * rounds

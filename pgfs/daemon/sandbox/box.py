@@ -74,7 +74,7 @@ class Box:
             return False
         for job in [job for job in self.jobs.values() if job.leader]:
             await job.ended.wait()
-        return True
+        return not await self.members()  # a process that changed parents during the first look was missed
 
     async def members(self) -> list[Member]:
         if not self.link.is_open:
