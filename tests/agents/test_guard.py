@@ -60,6 +60,7 @@ def test_a_critical_call_waits_for_a_person(mount, agents, public, name):
     assert [(effect.step, effect.inverse) for effect in public.effects()] == [(1, None)]
 
 
+@pytest.mark.long
 def test_a_call_that_waits_is_denied_if_the_daemon_dies(mount, agents, public):
     agent = agents()
     fired = agent.fire("PreToolUse", **agent.shell_call(FORCE))
@@ -70,6 +71,7 @@ def test_a_call_that_waits_is_denied_if_the_daemon_dies(mount, agents, public):
     assert (public.approvals(), public.steps()[0].status) == ([], "interrupted")
 
 
+@pytest.mark.long
 def test_a_question_goes_when_the_call_that_asked_it_is_interrupted(mount, agents, public):
     command = ["timeout", "3", "pgfs", "run", "--", "dropdb", "--host=/nonexistent", "production"]
     assert "pgfs approve" in mount.machine.execute(command, cwd=mount.path, status=124).stderr
@@ -77,6 +79,7 @@ def test_a_question_goes_when_the_call_that_asked_it_is_interrupted(mount, agent
     assert verdicts(public) == [("approval", "abandoned")]
 
 
+@pytest.mark.long
 def test_an_agent_takes_back_only_its_own_work_and_has_no_say_over_the_policy(mount, agents, public):
     agent = agents()
     mount.sh(
@@ -131,6 +134,7 @@ def test_protected_paths_and_scopes_hold_for_agents_alone(mount, agents, public)
     assert (mount / ".env").read_text() == "person\n"
 
 
+@pytest.mark.long
 def test_the_brake_saves_the_tree_from_before_the_first_deletion_and_pauses_the_agent(mount, agents, public):
     mount.sh("mkdir d cache; touch d/{1..30} cache/{1..30}")
     public.set_policy('approval_timeout = "0.2s"\n[brake]\ndeletions = 10\npause = true\nignore = "cache/"')
@@ -171,6 +175,7 @@ def test_without_the_database_an_agent_goes_on_but_for_what_needs_approval(own_m
         own_machine.run("server", "start")
 
 
+@pytest.mark.long
 def test_a_policy_file_is_checked_before_it_is_in_force(mount, tmp_path):
     (tmp_path / "good").write_bytes(
         b'\xef\xbb\xbf# ours\r\n[[Rule]]\r\nCommand = "make deploy"\r\nrisk = "HIGH"\r\nrefuse = true\r\n'

@@ -134,6 +134,7 @@ def test_two_agents_a_person_and_a_server_write_at_once(mount, agents, public):
     assert {path.stem for path in mount.path.glob("*.?")} == {"gemini", "server", "person"}
 
 
+@pytest.mark.long
 def test_a_subagents_calls_belong_to_the_call_that_started_it(mount, agents, public):
     agent = agents()
     outer = agent.shell_call("") | {"tool_name": "Agent", "tool_input": {"prompt": "go"}}
@@ -152,6 +153,7 @@ def test_a_subagents_calls_belong_to_the_call_that_started_it(mount, agents, pub
     assert [change.path for change in public.revert(1).changes] == ["/x"]
 
 
+@pytest.mark.long
 def test_the_journal_has_no_secret_but_the_hash_of_all(mount, agents, public):
     known, token = "correct-horse-battery", "ghp_" + "a1B2" * 9
     agent = agents(MY_API_KEY=known, TRACEPARENT=f"00-{'ab' * 16}-{'cd' * 8}-01")
@@ -172,6 +174,7 @@ def test_the_journal_has_no_secret_but_the_hash_of_all(mount, agents, public):
     assert [secret for secret in (known, token, "hunter2") if secret in stored] == []
 
 
+@pytest.mark.long
 def test_a_task_that_changed_nothing_takes_no_savepoint_and_one_that_did_has_the_transcript(agents, public):
     public.set_policy("savepoints.transcript = true")
     agent = agents()
@@ -217,6 +220,7 @@ def test_a_daemon_that_is_stuck_does_not_hold_the_agent(mount, agents):
         os.kill(mount.pid, signal.SIGCONT)
 
 
+@pytest.mark.long
 def test_a_hook_imports_nothing_that_is_slow_to_load(mount, agents):
     command = [sys.executable, "-I", "-S", "-X", "importtime", launcher.SCRIPT, "codex", "other", mount.machine.home]
     event = '{"hook_event_name": "SessionStart"}'
@@ -227,6 +231,7 @@ def test_a_hook_imports_nothing_that_is_slow_to_load(mount, agents):
     assert not {"re", "json", "socket", "os", "pgfs"} & {line.split()[-1] for line in imports.splitlines()}
 
 
+@pytest.mark.long
 def test_a_script_that_runs_another_calls_command_stays_its_own_step(mount, agents, public):
     (mount / "b.sh").write_text('sh -c "cat b.sh > out; true"')
     agent, start = agents(), public.version()

@@ -30,6 +30,7 @@ def test_all_is_documented_and_has_an_async_twin():
     assert [f for f in [*methods, *(getattr(pgfs, name) for name in functions)] if not f.__doc__] == []
 
 
+@pytest.mark.long
 def test_a_workspace_outlasts_its_mounts(mount, api):
     with pgfs.open(name=mount.workspace) as workspace:
         (mount / "f").write_text("one")
@@ -64,6 +65,7 @@ async def test_a_cancelled_block_is_taken_back_and_the_feed_shows_it(mount, api)
         assert (kinds[0], kinds[-1]) == ("create", "revert")
 
 
+@pytest.mark.long
 def test_a_call_that_asyncio_cancels_does_not_land_after_its_block(mount, api):
     async def attempt(workspace):
         async with workspace.atomic():

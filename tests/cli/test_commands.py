@@ -189,6 +189,7 @@ def on_terminal(mount, *arguments, **environment):
     return shown
 
 
+@pytest.mark.long
 def test_what_users_store_cannot_steer_a_terminal(mount):
     hostile = "\x1b]0;owned\x07\nforged"
     mount.run("savepoint", "-m", hostile)
@@ -201,6 +202,7 @@ def test_what_users_store_cannot_steer_a_terminal(mount):
     assert b"\x1b[32m+" in on_terminal(mount, "diff")
 
 
+@pytest.mark.long
 def test_sql_as_json(mount):
     query = r"""select 1 n, 2 n, 5::bigint as version, '\x00ff'::bytea b, null z, '{"a": [1]}'::jsonb j"""
     assert mount.sql(query) == [{"n": 1, "n_2": 2, "version": "5", "b": "\\x00ff", "z": None, "j": {"a": [1]}}]
@@ -215,12 +217,14 @@ def test_sql_as_json(mount):
     assert mount.run("sql", "select int4range(1, 2) r, '1e999'::json j").stdout.split() == ["r", "j", "[1,2)", "1e999"]
 
 
+@pytest.mark.long
 def test_a_file_that_a_directory_replaces_is_deleted(mount):
     mount.sh("echo x > a && pgfs savepoint && rm a && mkdir a && echo z > a/z")
     assert mount.run("diff", "--name-status").stdout == "D\ta\nA\ta/z\n"
     assert "pgfs diff -- a" in mount.refused("diff", "a")
 
 
+@pytest.mark.long
 def test_a_home_that_was_moved_still_knows_its_directories(machines):
     machine = machines()
     mount = machine.mount()

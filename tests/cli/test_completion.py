@@ -100,6 +100,7 @@ def test_what_each_word_offers(named):
         assert offered(named.machine, line) == expected, line
 
 
+@pytest.mark.long
 def test_it_neither_creates_nor_starts_a_server(new_machine, stopped_home):
     assert offered(new_machine, "pgfs -w ") == []
     assert not new_machine.home.exists()

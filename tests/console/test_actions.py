@@ -48,6 +48,7 @@ def test_every_action_refuses_a_stale_preview_and_can_be_undone(mount, work, con
         assert state() == before
 
 
+@pytest.mark.long
 def test_an_edit_can_be_confirmed_while_other_files_change(mount, work, console):
     mount.sh("seq 9 >a; mkdir d; echo 1 >d/1")
     with work.step("edit", actor="agent"):
@@ -65,6 +66,7 @@ def test_an_edit_can_be_confirmed_while_other_files_change(mount, work, console)
     assert (mount / "a").read_text().split() == [*"12345678", "nine", "10"]
 
 
+@pytest.mark.long
 def test_a_burst_is_shown_and_reverted_without_the_steps_within_it(mount, work, console):
     (mount / "first").touch()
     for name in ("stepped", "reverted"):

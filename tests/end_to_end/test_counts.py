@@ -72,6 +72,7 @@ def counted(machine, api):
             pgfs.unmount(path, force=True)
 
 
+@pytest.mark.long
 def test_requests_for_new_files_and_for_warm_ones(counted):
     path, count = counted
     (path / "new").mkdir()
@@ -87,6 +88,7 @@ def test_requests_for_new_files_and_for_warm_ones(counted):
     assert count(read_all) == {"opendir": 1, "open": 50}
 
 
+@pytest.mark.long
 def test_queries_for_cold_directories_and_files(counted):
     path, count = counted
     os.listdir(path)
@@ -98,6 +100,7 @@ def test_queries_for_cold_directories_and_files(counted):
     assert 1 <= count((path / "large").read_bytes)["query"] <= 24 / 2
 
 
+@pytest.mark.long
 def test_a_walk_in_an_order_of_its_own_is_read_ahead(counted):
     path, count = counted
     taken = count(lambda: [os.stat(path / f"wide/{number}/inner") for number in range(40)])
@@ -105,6 +108,7 @@ def test_a_walk_in_an_order_of_its_own_is_read_ahead(counted):
     assert not taken["types"]
 
 
+@pytest.mark.long
 def test_rows_for_each_operation(own_machine):
     mount = own_machine.mount()
     for number in range(200):

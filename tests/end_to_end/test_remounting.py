@@ -129,6 +129,7 @@ def stop_and_start_the_unit(user, first):
     assert second in mounted_paths()
 
 
+@pytest.mark.long
 def test_each_mount_returns_to_its_own_server_and_no_password_is_stored(user, monkeypatch):
     foreign, path = ForeignServer(user), user.scratch / "work"
     try:

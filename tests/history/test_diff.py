@@ -118,6 +118,7 @@ def test_git_applies_the_diff_of_random_trees_both_ways(mount, history, monkeypa
         assert feature in seen
 
 
+@pytest.mark.long
 def test_renames_are_found_by_inode_and_by_content(mount, history, monkeypatch):
     monkeypatch.setattr(sides, "MAX_TEXT_BYTES", 20_000)
     mount.sh("""
@@ -150,6 +151,7 @@ def test_renames_are_found_by_inode_and_by_content(mount, history, monkeypatch):
     ]
 
 
+@pytest.mark.long
 def test_what_git_cannot_apply_is_left_out_with_a_note(mount):
     mount.sh("mkdir -p .git; echo 1 > .git/out; echo 2 > in; echo 3 > private; echo 4 > pipe")
     before, copy = timestamp(), mount.machine.scratch / "copy"

@@ -36,6 +36,7 @@ def removed(workspace, path=None, **options):
     return [(gone.kind, gone.path, held(gone)) for gone in deleted(history, path, **options)][::-1]
 
 
+@pytest.mark.long
 def test_a_path_is_followed_through_renames_and_filters_narrow_it(mount, workspace, monkeypatch):
     mount.sh("""
         mkdir -p old/sub && echo stranger > old/sub/a && mv old/sub/a elsewhere
@@ -78,6 +79,7 @@ def test_a_path_is_followed_through_renames_and_filters_narrow_it(mount, workspa
         story(workspace, limit=-1)
 
 
+@pytest.mark.long
 def test_a_forks_log_goes_on_into_its_parents_even_when_that_is_deleted(mount, workspace):
     mount.sh("echo one > a")
     workspace.fork("child", mount=mount.machine.scratch / "child")
@@ -100,6 +102,7 @@ def test_a_forks_log_goes_on_into_its_parents_even_when_that_is_deleted(mount, w
         assert removed(grandchild) == []
 
 
+@pytest.mark.long
 def test_each_removal_comes_with_a_ref_that_still_has_it(mount, workspace):
     mount.sh("""
         mkdir -p d/sub && printf x > d/sub/x && printf y > d/y && printf early > d/early && rm d/early
@@ -170,6 +173,7 @@ def test_log_and_deleted_miss_nothing_in_a_random_history(mount, workspace):
         assert set(versions) <= {entry.version for entry in log(history, raw(path))}, path
 
 
+@pytest.mark.long
 def test_the_feed_gives_each_entry_once_and_in_order(mount, workspace):
     mount.sh("mkdir d && touch d/early")
     workspace.savepoint()

@@ -1,6 +1,8 @@
 import sys
 from pathlib import Path
 
+import pytest
+
 import pgfs
 
 
@@ -14,6 +16,7 @@ def test_the_mount_may_come_and_go(connect, machine):
         assert session("ls", ref="now", path="..") == "../b  6 bytes\n./"
 
 
+@pytest.mark.long
 def test_it_does_not_keep_its_mount_busy(connect, mount):
     with connect(mount.machine, cwd=mount.path) as session:
         session("savepoint", name="kept")

@@ -56,6 +56,7 @@ def test_text_merges_agree_with_git(pair, tmp_path):
     assert {name: (pair.ours / name).read_bytes() for name in clean} == clean
 
 
+@pytest.mark.long
 def test_the_tree_chooses_built_in_drivers_and_the_caller_any(pair):
     names = "a.json CHANGES x.lock 'it $(touch hacked).gen' keep"
     pair.diverge(

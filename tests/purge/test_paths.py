@@ -109,6 +109,7 @@ def test_a_file_that_it_replaced_or_swapped_with_is_not_uncovered(mount, work):
     assert tree(work, "now") == {"target": "old\n", "other": "other\n"}
 
 
+@pytest.mark.long
 def test_a_checkpoint_does_not_bring_it_back(mount, work):
     (mount / "key").write_text("key")
     for number in range(400):
@@ -122,6 +123,7 @@ def test_a_checkpoint_does_not_bring_it_back(mount, work):
     assert files(mount) == {}
 
 
+@pytest.mark.long
 def test_copies_and_git_blobs_are_reported(mount, work, secret):
     (mount / "key").write_bytes(secret)
     work.savepoint(attachments={"note": secret})
@@ -140,6 +142,7 @@ def test_copies_and_git_blobs_are_reported(mount, work, secret):
     assert (report.chunks, (mount / "copy").read_bytes()) == (0, secret)
 
 
+@pytest.mark.long
 def test_a_file_that_is_open_for_writing_is_refused(mount, work):
     with open(mount / "key", "w") as file:
         file.write("key")

@@ -57,6 +57,7 @@ def test_it_asks_on_the_terminal_when_stdin_has_the_secret(mount, secret, answer
     assert ((mount / "f").read_bytes() == secret) == (answer == "n")
 
 
+@pytest.mark.long
 def test_an_agent_needs_the_right(mount, work):
     (mount / "f").write_text("kept")
     for option in ("--yes", "--dry-run"):

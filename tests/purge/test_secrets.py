@@ -136,6 +136,7 @@ def test_names_links_and_attributes(mount, work, secret, is_dumped):
     assert not is_dumped(secret)
 
 
+@pytest.mark.long
 def test_the_journal_and_what_savepoints_carry(mount, work, is_dumped, secret):
     core, text = secret, f'a"é\\\n{secret.decode()}'
     secret, masked = text.encode(), "*" * len(text.encode())
@@ -178,6 +179,7 @@ def test_names_of_savepoints_branches_and_actors(mount, work, secret, is_dumped)
     assert work.read(masked[:-1] + "2", "f") == work.read(f"try-{masked}", "f") == b"x\n"
 
 
+@pytest.mark.long
 def test_a_rule_of_the_policy_is_not_turned_into_a_glob(mount, work, secret):
     (mount / "f").write_bytes(secret)
     work.set_policy(f'protected = ["{secret.decode()}"]\n')
@@ -186,6 +188,7 @@ def test_a_rule_of_the_policy_is_not_turned_into_a_glob(mount, work, secret):
     assert (mount / "f").read_bytes() == secret
 
 
+@pytest.mark.long
 def test_a_secret_that_several_names_spell_is_reported(mount, work, secret):
     text = secret.decode()
     (mount / text[:20] / text[20:]).mkdir(parents=True)
@@ -193,6 +196,7 @@ def test_a_secret_that_several_names_spell_is_reported(mount, work, secret):
     assert [r.path for r in report.remnants if r.kind == "name"] == [f"/{'*' * 20}/{'*' * len(text[20:])}"]
 
 
+@pytest.mark.long
 def test_a_secret_with_stars_is_not_spelled_anew(mount, work):
     (mount / "f").write_bytes(b"****abcdabcd")
     work.purge(matching="****abcd")
@@ -235,6 +239,7 @@ def test_no_cache_or_file_on_this_machine_keeps_it(own_machine, secret):
     mount.check()
 
 
+@pytest.mark.long
 def test_a_remembered_prompt_does_not_bring_it_back(mount, work, secret, is_dumped):
     hooks.install("claude", mount)
     with contextlib.closing(Agent(mount, "claude")) as agent:
@@ -260,6 +265,7 @@ def test_a_damaged_chunk_is_reported_and_the_rest_is_purged(mount, work, secret)
     assert work.check().ok
 
 
+@pytest.mark.long
 def test_a_writer_goes_on_and_is_reported(mount, work, secret):
     with open(mount / "log", "ab", buffering=0) as log:
         log.write(secret)
@@ -292,6 +298,7 @@ def test_a_git_object_that_holds_it_is_named_and_can_be_purged(mount, work, secr
     assert mount.sh("git fsck; git log --format=%s") == "a\n"
 
 
+@pytest.mark.long
 def test_an_encrypted_workspace_needs_its_key(machine, api, secret):
     key = machine.scratch / "key"
     pgfs.create_key(key)

@@ -44,6 +44,7 @@ def test_its_socket_takes_no_other_request(box, message):
     assert reply["failure"]["kind"] == "RefusedError"
 
 
+@pytest.mark.long
 def test_pgfs_inside_has_an_agents_rights_and_no_way_to_the_host(machine, mount, box):
     other = machine.mount("other", "-w", f"{mount.workspace}-other")
     other.sh("echo secret > f")
@@ -85,6 +86,7 @@ def test_no_process_inside_can_shed_its_actor(machine, mount, box):
     assert touched == [{"actor": "ann", "step": 1}]
 
 
+@pytest.mark.long
 def test_a_layer_that_holds_symlinks_leads_nothing_to_the_host(machine, mount, box):
     target = machine.scratch / "target"
     target.mkdir()
@@ -97,6 +99,7 @@ def test_a_layer_that_holds_symlinks_leads_nothing_to_the_host(machine, mount, b
     assert list(target.iterdir()) == []
 
 
+@pytest.mark.long
 def test_an_agents_hooks_make_steps_inside(mount, box):
     mount.run("hooks", "install", "claude")
     hooks = json.loads((mount / ".claude/settings.json").read_text())["hooks"]

@@ -25,6 +25,7 @@ def test_it_works_in_an_awkward_home_that_others_cannot_enter(machines, name):
     assert stat.S_IMODE(closed.stat().st_mode) == 0o700
 
 
+@pytest.mark.long
 def test_first_mounts_may_race(new_machine):
     with ThreadPoolExecutor(4) as pool:
         mounts = list(pool.map(new_machine.mount, ["a/work", "b/work", "c/work", "d/other"]))
@@ -42,6 +43,7 @@ def test_it_listens_only_on_a_socket_that_others_cannot_reach(new_machine):
     assert Path(f"/proc/{new_machine.json('server', 'status')['pid']}").stat().st_uid != 0
 
 
+@pytest.mark.long
 def test_start_stop_and_status(new_machine):
     machine = new_machine
     assert machine.json("workspaces") == []
@@ -59,6 +61,7 @@ def test_start_stop_and_status(new_machine):
     assert [workspace["name"] for workspace in machine.json("workspaces")] == ["work"]
 
 
+@pytest.mark.long
 def test_it_starts_after_a_crash_although_its_old_pid_is_in_use(new_machine):
     new_machine.psql("create table kept as select 7 n")
     state = new_machine.json("server", "status")

@@ -69,6 +69,7 @@ def writing_to(path):
         process.wait()
 
 
+@pytest.mark.long
 def test_a_project_is_adopted_and_given_back(project, scratch, copies):
     before = kept(project)
     assert init(project, dry_run=True).entries == len(before) - 1
@@ -117,6 +118,7 @@ def test_what_is_written_meanwhile_is_not_lost(project):
     assert (project not in mounted_paths(), (project / "late").read_text()) == (True, "2")
 
 
+@pytest.mark.long
 def test_init_backs_out_if_it_cannot_finish(project, scratch, copies):
     def grow():
         for place in scratch.iterdir():

@@ -48,6 +48,7 @@ def test_a_thinned_ref_is_refused_everywhere_with_the_nearest_that_are_kept(moun
     assert [row["text"] for row in mount.sql("select text from pgfs.history(:ws, '/f')")] == ["kept", "present"]
 
 
+@pytest.mark.long
 def test_a_dry_run_says_what_would_go_and_removes_nothing(mount, ws):
     versions = [write(ws, mount, "f", os.urandom(100_000)) for _ in range(4)]
     ws.savepoint("brief", expires="1ms")
@@ -79,6 +80,7 @@ def test_what_is_mounted_or_open_stays_readable(mount, ws):
     assert ws.gc(keep=0).bytes >= 12 * MB
 
 
+@pytest.mark.long
 def test_a_past_mount_on_another_machine_is_kept(machine, machines, mount, ws):
     version = write(ws, mount, "f", b"then")
     write(ws, mount, "f", b"now")
@@ -163,6 +165,7 @@ def test_space_comes_back_and_a_steady_workload_reaches_a_steady_size(own_machin
     mount.check()
 
 
+@pytest.mark.long
 def test_gc_refuses_to_seal_rows_that_were_tampered_with(own_machine):
     mount = own_machine.mount()
     mount.sh("echo 1 > f; sync f; echo 2 > f; sync f")
@@ -176,6 +179,7 @@ def test_gc_refuses_to_seal_rows_that_were_tampered_with(own_machine):
     assert "not those that they sealed" in mount.run("check", status=1).stdout
 
 
+@pytest.mark.long
 def test_a_rule_for_a_path_takes_only_its_old_content(mount, ws):
     (mount / "build").mkdir()
     write(ws, mount, "build/out", b"saved")
@@ -220,6 +224,7 @@ def test_what_needs_thinned_operations_is_refused_and_later_work_can_still_be_ta
     assert [(each.actor, each.files) for each in ws.steps()] == [("ann", None), ("bob", None), ("cy", 1)]
 
 
+@pytest.mark.long
 def test_branches_still_merge_after_gc(mount, ws):
     mount.sh("seq 20 > f; echo 1 > doomed")
     side = mount.machine.scratch / "side"
@@ -232,6 +237,7 @@ def test_branches_still_merge_after_gc(mount, ws):
     assert (changed, sorted(os.listdir(mount))) == (["1ours", "5ours", "15theirs", "20theirs"], ["f", "new"])
 
 
+@pytest.mark.long
 def test_a_mount_runs_gc_on_schedule_unless_that_is_off(mount, ws):
     assert ws.retention().every == 86400
     old = write(ws, mount, "f", b"old")
@@ -245,6 +251,7 @@ def test_a_mount_runs_gc_on_schedule_unless_that_is_off(mount, ws):
     assert "thinned" in mount.refused("cat", old, "f")
 
 
+@pytest.mark.long
 def test_gc_frees_a_quota_and_needs_the_right_to_erase(mount, ws):
     ws.set_quota("2M")
     with pytest.raises(OSError, match="quota"):
@@ -292,6 +299,7 @@ def test_a_merge_follows_files_through_thinned_history(mount, ws):
     assert [(mount / name).read_text()[0] for name in "fg"] == ["1", "X"]
 
 
+@pytest.mark.long
 def test_a_branch_merges_again_after_a_rollback_to_before_a_merge(mount, ws):
     side = mount.machine.scratch / "side"
     ws.fork("side", mount=side)

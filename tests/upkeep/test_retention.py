@@ -59,6 +59,7 @@ def past(machine, api, monkeypatch):
     made.ws.close()
 
 
+@pytest.mark.long
 def test_every_moment_then_hours_then_days_are_kept(past):
     expected = {
         (300, 0): False, (200, 0): True,
@@ -77,6 +78,7 @@ def test_every_moment_then_hours_then_days_are_kept(past):
     assert [moment for moment, ref in refs.items() if past.is_kept(ref)] == [(5, 1), (1, 0)]
 
 
+@pytest.mark.long
 def test_savepoints_last_by_their_risk_and_named_ones_until_deleted(past):
     lives = {"low": 14, "medium": 30, "high": 90}
     for minute, (risk, days) in enumerate((risk, lives[risk] + off) for risk in lives for off in (-1, 1)):
@@ -120,6 +122,7 @@ def test_a_deleted_file_is_recoverable_for_its_window(past):
     assert (removal.path, past.ws.read(removal.ref, removal.path).decode()) == ("/gone-10", refs[10])
 
 
+@pytest.mark.long
 def test_logs_and_build_output_have_shorter_rules(past):
     past.ws.set_retention(paths={"dist/": "1d", "*.o": None})
     names = ("app.log", "dist/app.js", "main.o")
@@ -129,6 +132,7 @@ def test_logs_and_build_output_have_shorter_rules(past):
     assert lost == [("app.log", 6), ("dist/app.js", 6), ("dist/app.js", 5)]
 
 
+@pytest.mark.long
 def test_a_deleted_branch_comes_back_until_its_window_has_passed(past):
     past.write(300)
     for name, days in (("recent", 13), ("old", 15)):
@@ -149,6 +153,7 @@ def test_a_deleted_branch_comes_back_until_its_window_has_passed(past):
     assert past.ws.check().ok
 
 
+@pytest.mark.long
 def test_a_deleted_workspace_comes_back_until_its_window_has_passed(past, mount):
     ref, machine = past.write(1), past.machine
     rows = f"select count(*) from pgfs_data.operation where workspace = {past.id}"
@@ -181,6 +186,7 @@ def test_old_steps_leave_the_journal_unless_their_inverse_may_be_wanted(mount, a
         assert [step.step for step in ws.steps()] == [standing]
 
 
+@pytest.mark.long
 def test_retention_is_stored_and_bad_input_changes_nothing(mount):
     mount.run("retention", "moments=36h", "deleted=90d", "--path", "a=b/=2h", "--no-path", "*.log")
     stored = mount.json("retention")
@@ -214,6 +220,7 @@ def test_a_branch_that_is_brought_back_has_its_older_trees(past):
     main.close()
 
 
+@pytest.mark.long
 def test_what_was_replaced_or_rolled_back_or_has_a_long_rule_is_recoverable(mount, api):
     with pgfs.open(mount) as ws:
         ws.set_retention(moments=0, hourly=0, daily=0, paths={"*.log": 0, "audit.log": "365d"})
@@ -235,6 +242,7 @@ def test_a_rule_spares_what_a_file_held_under_another_name(mount, api):
         assert ws.read(version, "notes.txt") == b"1\n"
 
 
+@pytest.mark.long
 def test_a_deleted_workspace_is_erased_by_its_full_name_when_the_name_is_in_use_again(past):
     past.ws.delete()
     again = past.machine.mount("again", "-w", past.name)

@@ -115,6 +115,7 @@ def test_metrics_health_and_the_log_follow_an_outage(machines, network, own_mach
     assert (state(mount), metrics(mount)) == ("unmounted", {})
 
 
+@pytest.mark.long
 def test_the_exporter_tells_a_live_daemon_from_a_dead_one(machine):
     mount = machine.mount("work", "-w", f"exported-{os.getpid()}")
     command = [*PGFS, "metrics", "--listen", "0", "-w", mount.workspace]

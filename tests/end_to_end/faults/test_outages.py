@@ -40,6 +40,7 @@ def test_a_mount_that_has_seen_many_inodes_carries_on_through_a_restart(own_mach
     assert mount.run("cat", "now", "journal").stdout == lines(range(100))
 
 
+@pytest.mark.long
 def test_a_mount_revives_its_crashed_private_server(own_machine):
     mount = own_machine.mount()
     append_lines(mount / "journal", range(50))

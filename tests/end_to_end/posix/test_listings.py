@@ -3,6 +3,8 @@
 import os
 from itertools import islice
 
+import pytest
+
 NAMES = {f"name-{number:04}-{'x' * 40}" for number in range(2000)}
 
 
@@ -33,6 +35,7 @@ def test_a_listing_that_changes_half_way_is_whole_and_leaves_nothing_stale(mount
         assert sorted(os.listdir(mount)) == sorted(NAMES)
 
 
+@pytest.mark.long
 def test_the_kernel_may_forget_inodes_at_any_time(machine):
     mount = machine.mount(env={"PGFS_CACHE_INODES": "100"})
     mount.sh("for d in $(seq 20); do mkdir $d; for f in $(seq 50); do echo $d > $d/$f; done; done")

@@ -16,6 +16,7 @@ def links(*paths):
     return [os.lstat(path).st_nlink for path in paths]
 
 
+@pytest.mark.long
 def test_names_and_link_targets_may_hold_any_bytes(here, shared_mount):
     names = [b"a%cz" % byte for byte in range(1, 256) if byte != ord("/")]
     names += [b"caf\xe9", "café".encode(), "cafe\u0301".encode(), rb"caf\xe9", b"\xed\xa0\x80", b"...", b" ", b"-"]

@@ -68,6 +68,7 @@ def test_a_writer_that_waits_for_room_goes_on_when_a_slow_read_ends(own_machine)
     assert "has not answered" not in mount.log_text()
 
 
+@pytest.mark.long
 def test_a_thousand_threads_may_start_writing_at_once(mount):
     paths = [mount / str(number) for number in range(1000)]
     for path in paths:
