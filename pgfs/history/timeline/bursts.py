@@ -4,14 +4,13 @@ from bisect import bisect_left
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
-from pgfs.history.timeline.line import Line
+from pgfs.history.timeline.line import LAST_IN_TALLY, Line
 from pgfs.model.timeline import Event, Work
 from pgfs.model.versions import View, segment_of
 from pgfs.store.database import Row
 
 _PAUSE = timedelta(seconds=30)  # as in pgfs_data.count_runs
 _FIRST_WINDOW, _GROWTH = 1 << 13, 16
-_LAST_IN_TALLY = 511
 
 
 class Found(NamedTuple):
@@ -45,7 +44,7 @@ def _take_newest(waiting: list[tuple[int, int]], count: int) -> View:
     taken = []
     while waiting and count > 0:
         first, last = waiting.pop()
-        if (start := max(first, (last - count) & ~_LAST_IN_TALLY)) > first:
+        if (start := max(first, (last - count) & ~LAST_IN_TALLY)) > first:
             waiting.append((first, start - 1))
         taken.append((start, last))
         count -= last - start + 1

@@ -11,6 +11,8 @@ from pgfs.store.database import Database, Row
 from pgfs.store.trees import Trees
 
 TICK = timedelta(microseconds=1)
+LAST_IN_TALLY = 511
+"""A tally covers an aligned 512 versions."""
 
 
 class Line(NamedTuple):

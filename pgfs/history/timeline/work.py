@@ -3,13 +3,12 @@
 import stat
 from collections import defaultdict
 
-from pgfs.history.timeline.line import Line
+from pgfs.history.timeline.line import LAST_IN_TALLY, Line
 from pgfs.model.timeline import Event, Work
 from pgfs.store.database import Row
 
 _SAMPLE = 100
 _MAKING = ("create", "mkdir", "mknod", "symlink", "link")
-_LAST_IN_TALLY = 511
 _SAMPLES = f"""
     select n, o.kind, o.change, o.path, o.old_path, o.mode
     from unnest($2::bigint[], $3::bigint[], $4::bigint[], $5::text[], $6::boolean[])
@@ -58,7 +57,7 @@ async def _sum(line: Line, event: Event) -> Work:
         from unnest($2::int8multirange) stretch, pgfs_data.runs($1, lower(stretch), upper(stretch) - 1, '{}')
         where step = $3 or $3 is null and edit = $4
         """,
-        line.branch.workspace_id, line.between((event.first & ~_LAST_IN_TALLY) - 1, event.last | _LAST_IN_TALLY),
+        line.branch.workspace_id, line.between((event.first & ~LAST_IN_TALLY) - 1, event.last | LAST_IN_TALLY),
         event.step and event.step.step, event.first,
     )  # fmt: skip
     assert row
