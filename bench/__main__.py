@@ -20,7 +20,7 @@ from bench.lab import Lab, say
 from pgfs.store.locks import try_lock
 
 PARTS = (
-    "everyday", "checkpoints", "aging", "latency", "memory", "idle", "fairness", "scale", "forks", "cost", "thinning",
+    "everyday", "savepoints", "aging", "latency", "memory", "idle", "fairness", "scale", "forks", "cost", "thinning",
     "agents", "sandbox", "sharing", "fleet", "console",
 )  # fmt: skip
 _PART_SECONDS = 3600

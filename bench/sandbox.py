@@ -58,7 +58,7 @@ def sandboxed(samples: Samples, counter: Counter, who: str, save: Callable, rest
     expect("the count after the rollback", counter.count(), saved + 1)
 
 
-def time_checkpoints(lab: Lab, table: Table) -> None:
+def time_savepoints(lab: Lab, table: Table) -> None:
     samples = Samples()
     (plain := lab.path("plain")).mkdir()
     with lab.mounted(unique("processes")) as (top, _), pgfs.open(top) as workspace:
@@ -90,5 +90,5 @@ def run(lab: Lab) -> Table:
     time_starts(lab, table, "`run --sandbox -- true`")
     (other := lab.path("other")).mkdir()
     time_starts(lab, table, "the same over several filesystems", f"mount -t tmpfs tmpfs {other}; touch {other}/f")
-    time_checkpoints(lab, table)
+    time_savepoints(lab, table)
     return table

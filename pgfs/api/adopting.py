@@ -32,11 +32,11 @@ from pgfs.store import keyring, keys, workspaces
 from pgfs.store.bodies import Body
 from pgfs.store.buckets import Site
 from pgfs.store.keys import Key
-from pgfs.transfer import directory_reader, disk, journal, occupants, verify
+from pgfs.transfer import directory_reader, disk, occupants, plans, verify
 from pgfs.transfer.cursor import failure
 from pgfs.transfer.directory_reader import Stamp
 from pgfs.transfer.items import Tally
-from pgfs.transfer.journal import Journal
+from pgfs.transfer.plans import Plan
 from pgfs.upkeep.objects import setting
 
 SAVEPOINT = "init"
@@ -73,8 +73,8 @@ def init(
     if key_file is not None and not encrypt:
         raise encrypting.needs_encrypt()
     key = encrypting.chosen_key(path, encrypt, key_file)
-    with journal.exclusively(path), occupants.stepping_out(path):
-        earlier = journal.read(path)
+    with plans.exclusively(path), occupants.stepping_out(path):
+        earlier = plans.read(path)
         if found := _adopted_already(path, earlier, workspace, dsn, key, dry_run):
             return replace(found, dry_run=dry_run)
         if earlier and earlier.kind == "init" and not earlier.is_done:
@@ -95,7 +95,7 @@ def init(
                     paths.from_disk(path), name, names.MAIN, None, len(stamps) - 1, size, paths.from_disk(aside),
                     dry_run=True,
                 )  # fmt: skip
-            plan = Journal("init", os.fsencode(path), os.fsencode(aside), connection.server, name)
+            plan = Plan("init", os.fsencode(path), os.fsencode(aside), connection.server, name)
             plan.inode = path.stat().st_ino
             try:
                 adopted = _adopt(connection, plan, key, site, progress)
@@ -110,17 +110,17 @@ def init(
 
 def _project_at(path: Path) -> Path:
     """A shell that was in the project has moved along with the original."""
-    moved = journal.of_original(path)
+    moved = plans.of_original(path)
     return moved.path if moved and (not moved.is_done or _record_of(moved)) else path
 
 
-def _record_of(plan: Journal) -> Record | None:
+def _record_of(plan: Plan) -> Record | None:
     record = registry.read(registry.key_of(plan.path))
     return record if record and plan.branch and record.branch.workspace_uuid == plan.branch.workspace_uuid else None
 
 
 def _adopted_already(
-    path: Path, earlier: Journal | None, workspace: str | None, dsn: str | None, key: Key | None, dry_run: bool
+    path: Path, earlier: Plan | None, workspace: str | None, dsn: str | None, key: Key | None, dry_run: bool
 ) -> Move | None:
     """Mounts it, if that is all that it lacks."""
     record, mounted = registry.read(registry.key_of(path)), mountpoints.at(path)
@@ -147,7 +147,7 @@ def _adopted_already(
     return Move(record.spelled_path, record.branch.workspace, record.branch.name, None, 0, 0, already_done=True)
 
 
-def _adopt(connection: Connection, plan: Journal, key: Key | None, site: Site | None, progress: Show) -> Branch:
+def _adopt(connection: Connection, plan: Plan, key: Key | None, site: Site | None, progress: Show) -> Branch:
     """Leaves the original renamed, and a workspace that is verified to hold what the original does."""
     assert plan.workspace
     plan.save()
@@ -195,7 +195,7 @@ def _adopt(connection: Connection, plan: Journal, key: Key | None, site: Site | 
     )
 
 
-def _set_aside(plan: Journal) -> Path:
+def _set_aside(plan: Plan) -> Path:
     try:
         if not plan.is_at(plan.aside):
             if not plan.is_at(plan.path):
@@ -208,7 +208,7 @@ def _set_aside(plan: Journal) -> Path:
     return plan.aside
 
 
-def _mount_first(connection: Connection, plan: Journal, record: Record, dsn: str | None) -> None:
+def _mount_first(connection: Connection, plan: Plan, record: Record, dsn: str | None) -> None:
     try:
         with registry.turn_at(plan.path):
             registry.write(record)
@@ -235,14 +235,14 @@ def _mount_again(record: Record, dsn: str | None, key: Key | None) -> None:
             time.sleep(0.05)
 
 
-def _finished(plan: Journal) -> Move:
+def _finished(plan: Plan) -> Move:
     assert plan.verified
     plan.is_done = True
     plan.save()
     return replace(plan.verified, left_behind=occupants.left_behind(plan.aside))
 
 
-def _back_out(plan: Journal, dsn: str | None) -> None:
+def _back_out(plan: Plan, dsn: str | None) -> None:
     if plan.is_at(plan.aside):
         try:
             os.rename(plan.aside, plan.path)  # it replaces only an empty directory
@@ -258,7 +258,7 @@ def _back_out(plan: Journal, dsn: str | None) -> None:
     plan.drop()
 
 
-def _erase_copy(connection: Connection, plan: Journal) -> None:
+def _erase_copy(connection: Connection, plan: Plan) -> None:
     """Unless someone has used it since."""
     if plan.branch:
         copy = Workspace(connection, find_again(connection, plan.branch, plan.path), None, None)

@@ -18,11 +18,11 @@ from pgfs.errors import DamageError, PgfsError
 from pgfs.model.paths import PathLike
 from pgfs.model.progress import Show, unseen
 from pgfs.model.transfers import Move
-from pgfs.transfer import directory_reader, disk, journal, occupants, verify
+from pgfs.transfer import directory_reader, disk, occupants, plans, verify
 from pgfs.transfer.cursor import Cursor, failure
 from pgfs.transfer.directory_writer import DirectoryWriter
 from pgfs.transfer.items import Tally
-from pgfs.transfer.journal import Journal
+from pgfs.transfer.plans import Plan
 
 
 def eject(
@@ -34,8 +34,8 @@ def eject(
     """
     path = locating.absolute(directory)
     locating.require_outside_run("eject")
-    with journal.exclusively(path), occupants.stepping_out(path):
-        earlier = journal.read(path)
+    with plans.exclusively(path), occupants.stepping_out(path):
+        earlier = plans.read(path)
         if earlier and earlier.kind == "eject":
             if earlier.verified and _is_in_place(earlier):
                 if earlier.is_done or dry_run:
@@ -51,7 +51,7 @@ def eject(
             if dry_run:
                 tree = transfer.stored_tree(workspace.history(), version)
                 return replace(_report(record, None, len(tree.entries) - 1, tree.size), dry_run=True)
-            plan = Journal("eject", os.fsencode(path), os.fsencode(disk.draft_of(path)), record.server)
+            plan = Plan("eject", os.fsencode(path), os.fsencode(disk.draft_of(path)), record.server)
             try:
                 _write(workspace, record, plan, version, progress)
                 users = _take_place(workspace, record, plan, force, dsn, progress)
@@ -90,7 +90,7 @@ def _users(path: Path, force: bool) -> list[occupants.Occupant]:
     return found
 
 
-def _write(workspace: Workspace, record: Record, plan: Journal, version: int, progress: Show) -> None:
+def _write(workspace: Workspace, record: Record, plan: Plan, version: int, progress: Show) -> None:
     plan.inode = plan.verified = None
     plan.save()
     tree, tally, draft = transfer.stored_tree(workspace.history(), version), Tally("Writing", progress), plan.aside
@@ -119,7 +119,7 @@ def _write(workspace: Workspace, record: Record, plan: Journal, version: int, pr
 
 
 def _take_place(
-    workspace: Workspace, record: Record, plan: Journal, force: bool, dsn: str | None, progress: Show
+    workspace: Workspace, record: Record, plan: Plan, force: bool, dsn: str | None, progress: Show
 ) -> list[occupants.Occupant]:
     """Returns whom it cut off. After a failure, what was mounted is mounted again."""
     assert plan.verified
@@ -148,7 +148,7 @@ def _take_place(
     return users
 
 
-def _is_in_place(plan: Journal) -> bool:
+def _is_in_place(plan: Plan) -> bool:
     if plan.verified is None or mountpoints.at(plan.path) or not plan.is_at(plan.path):
         return False
     if plan.is_done:
@@ -157,7 +157,7 @@ def _is_in_place(plan: Journal) -> bool:
     return not (plan.verified.entries and disk.is_empty(plan.path))
 
 
-def _finished(plan: Journal) -> Move:
+def _finished(plan: Plan) -> Move:
     assert plan.verified
     disk.sync_names(plan.path.parent)
     with registry.turn_at(plan.path):
@@ -167,7 +167,7 @@ def _finished(plan: Journal) -> Move:
     return plan.verified
 
 
-def _back_out(plan: Journal) -> None:
+def _back_out(plan: Plan) -> None:
     plan.verified = None
     plan.save()
     disk.discard(plan.aside)

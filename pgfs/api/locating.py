@@ -118,10 +118,10 @@ def dsn_of(record: Record, daemon: Daemon | None, given: str | None) -> Dsn | No
 
 def not_in_a_mount(path: Path, hint: str) -> UsageError:
     """A shell that was in a project when init adopted it is in the original, and its prompt does not show that."""
-    from pgfs.transfer import journal
+    from pgfs.transfer import plans
 
     for top in (path, *path.parents):
-        if (moved := journal.of_original(top)) and (mounted := mountpoints.at(moved.path)) and mounted.key:
+        if (moved := plans.of_original(top)) and (mounted := mountpoints.at(moved.path)) and mounted.key:
             return UsageError(
                 f"{path} is in the original that init set aside, where nothing is logged.",
                 f"cd {quote(str(moved.path / path.relative_to(top)))}",

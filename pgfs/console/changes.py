@@ -72,7 +72,7 @@ class Shown(NamedTuple):
 
 
 def lay_out(visit: Visit, changes: Changes) -> Shown:
-    """`only` in the URL narrows it to a file or a folder, which is then not folded."""
+    """`only` in the URL narrows it to a file or a directory, which is then not folded."""
     within, tops = visit.path_in("only" if visit.text("only") else "path"), [paths.in_tree(visit.path_in("only"))]
     wanted = [each for each in changes.differences if paths.is_within(paths.in_tree(each.path), tops)]
     listed, folds = folding.fold(wanted, within)

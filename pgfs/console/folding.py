@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pgfs.model.reports import Difference
 
-GENERATED_FOLDERS = frozenset({
+GENERATED_DIRECTORIES = frozenset({
     ".git", ".hg", "node_modules", ".venv", "venv", "site-packages", "__pycache__", ".mypy_cache", ".pytest_cache",
     ".ruff_cache", ".tox", ".cache", ".gradle", ".next", ".nuxt", ".terraform", "dist", "build", "target", "coverage",
 })  # fmt: skip
@@ -18,10 +18,10 @@ class Fold(NamedTuple):
     changes: dict[str, int]
 
 
-def generated_folder(path: str, within: str = "/") -> str | None:
+def generated_directory(path: str, within: str = "/") -> str | None:
     """The topmost one above the path, and below `within`."""
     names, skipped = path.split("/"), within.rstrip("/").count("/") + 1
-    found = next((n for n in range(skipped, len(names) - 1) if names[n] in GENERATED_FOLDERS), None)
+    found = next((n for n in range(skipped, len(names) - 1) if names[n] in GENERATED_DIRECTORIES), None)
     return None if found is None else "/".join(names[: found + 1])
 
 
@@ -30,12 +30,12 @@ def is_generated_file(path: str) -> bool:
 
 
 def fold(differences: Iterable[Difference], within: str) -> tuple[list[Difference], list[Fold]]:
-    """A file that was moved into a generated folder is not hidden with it."""
+    """A file that was moved into a generated directory is not hidden with it."""
     shown, counts = [], defaultdict[str, Counter[str]](Counter)
     for each in differences:
-        folder = generated_folder(each.path + "/" * (each.kind == "directory"), within)
-        if folder and (each.old_path is None or generated_folder(each.old_path, within)):
-            counts[folder][each.change] += 1
+        directory = generated_directory(each.path + "/" * (each.kind == "directory"), within)
+        if directory and (each.old_path is None or generated_directory(each.old_path, within)):
+            counts[directory][each.change] += 1
         else:
             shown.append(each)
     return shown, [Fold(path, dict(changes)) for path, changes in counts.items()]

@@ -9,11 +9,11 @@ from uuid import UUID
 import trio
 from msgspec.structs import replace
 
+from pgfs.daemon.automatic_savepoints import AutomaticSavepoints
 from pgfs.daemon.control import Client
 from pgfs.daemon.errands import Errands
 from pgfs.daemon.guarding import Guarding
 from pgfs.daemon.registry import Record
-from pgfs.daemon.restore_points import RestorePoints
 from pgfs.errors import RefusedError, UnavailableError
 from pgfs.history import decisions, steps
 from pgfs.history.decisions import Question
@@ -57,10 +57,10 @@ class Admitted:
 
 
 class Admission:
-    def __init__(self, record: Record, errands: Errands, guarding: Guarding, restore_points: RestorePoints) -> None:
+    def __init__(self, record: Record, errands: Errands, guarding: Guarding, automatic: AutomaticSavepoints) -> None:
         self._branch, self._errands, self._database = record.branch, errands, errands.database
         self._mount = record.identity
-        self._guarding, self._restore_points = guarding, restore_points
+        self._guarding, self._automatic = guarding, automatic
 
     async def admit(self, application: Application, client: Client, needs_journal: bool) -> Admitted:
         """Raises RefusedError. Without the database, what the last policy lets through may still run."""
@@ -134,9 +134,7 @@ class Admission:
         saved: list[str] = []
 
         async def save() -> None:
-            saved.append(
-                await self._restore_points.take(f"before step {step}: {question.action[:200]}", "high", caller)
-            )
+            saved.append(await self._automatic.take(f"before step {step}: {question.action[:200]}", "high", caller))
 
         async def start() -> None:
             at = datetime.now(UTC)

@@ -7,9 +7,9 @@ from uuid import UUID
 import trio
 
 from pgfs.daemon import registry
+from pgfs.daemon.automatic_savepoints import AutomaticSavepoints
 from pgfs.daemon.errands import Errands
 from pgfs.daemon.registry import Record
-from pgfs.daemon.restore_points import RestorePoints
 from pgfs.errors import PgfsError
 from pgfs.history import decisions, policies
 from pgfs.history.decisions import Question
@@ -24,9 +24,9 @@ _REMEMBERED_REFUSALS, _REFUSALS_AT_ONCE = 1000, 100
 
 
 class Guarding:
-    def __init__(self, record: Record, guard: Guard, errands: Errands, restore_points: RestorePoints) -> None:
+    def __init__(self, record: Record, guard: Guard, errands: Errands, automatic: AutomaticSavepoints) -> None:
         self._record, self._branch, self._guard = record, record.branch, guard
-        self._errands, self._database, self._restore_points = errands, errands.database, restore_points
+        self._errands, self._database, self._automatic = errands, errands.database, automatic
         self._number = -1
         self._refused: dict[tuple[Caller, str], None] = {}
         self._unlogged = 0
@@ -68,7 +68,7 @@ class Guarding:
         if in_force.number > self._number:
             self._number = in_force.number
             self._guard.obey(in_force.policy)
-            self._restore_points.obey(in_force.policy.savepoints)
+            self._automatic.obey(in_force.policy.savepoints)
             registry.note_failing_closed(self._record, in_force.policy.fail_closed)
 
     def _note_refusal(self, caller: Caller, action: str, reason: str) -> None:
@@ -95,9 +95,7 @@ class Guarding:
         async def act() -> None:
             reason = None
             try:
-                saved = await self._restore_points.take(
-                    f"before {caller.actor} deleted in bulk", "high", caller, version
-                )
+                saved = await self._automatic.take(f"before {caller.actor} deleted in bulk", "high", caller, version)
                 reason = f"savepoint {saved} has them"
             except PgfsError as error:
                 log.warning("the brake took no savepoint: %s", error.cause)

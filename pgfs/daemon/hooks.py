@@ -1,4 +1,4 @@
-"""Makes steps and restore points of an agent's events."""
+"""Makes steps and automatic savepoints of an agent's events."""
 
 import os
 import posixpath
@@ -17,11 +17,11 @@ from pgfs.agents.hosts import Call, Host, Session, squeezed
 from pgfs.agents.processes import Process
 from pgfs.daemon import protocol, registry
 from pgfs.daemon.admission import Admission, Application
+from pgfs.daemon.automatic_savepoints import AutomaticSavepoints
 from pgfs.daemon.control import Client
 from pgfs.daemon.errands import Errands
 from pgfs.daemon.guarding import Guarding
 from pgfs.daemon.registry import Record
-from pgfs.daemon.restore_points import RestorePoints
 from pgfs.daemon.running_steps import Running, RunningSteps
 from pgfs.errors import PgfsError, RefusedError
 from pgfs.history import attachments, steps
@@ -56,11 +56,11 @@ class Hooks:
         guarding: Guarding,
         admission: Admission,
         running: RunningSteps,
-        restore_points: RestorePoints,
+        automatic: AutomaticSavepoints,
     ) -> None:
         self._branch, self._key = record.branch, record.key
         self._errands, self._attribution, self._guarding = errands, attribution, guarding
-        self._admission, self._running, self._restore_points = admission, running, restore_points
+        self._admission, self._running, self._automatic = admission, running, automatic
         self._remembered: sessions.Agent | None = None
 
     async def answer(self, request: protocol.Hook, client: Client) -> str:
@@ -176,7 +176,7 @@ class Hooks:
                 files = {}
                 if settings.transcript and event.transcript:
                     files = await trio.to_thread.run_sync(_transcript, event.transcript)
-                await self._restore_points.take(why, "medium", Caller(session.actor), files=files)
+                await self._automatic.take(why, "medium", Caller(session.actor), files=files)
 
             await self._errands.attempt(save)
 

@@ -102,7 +102,7 @@ class LiveBranch:
             await self._drain_own_branch()
             return version
 
-    async def restore_point(self, occasion: savepoints.Occasion, version: int | None) -> str:
+    async def automatic_savepoint(self, occasion: savepoints.Occasion, version: int | None) -> str:
         """Of a version, or of the present."""
         async with self._holding():
             await self.write_back()

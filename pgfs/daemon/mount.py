@@ -141,7 +141,7 @@ class Mount:
                     await self._oversee(self._attendance, self._writing)
             self._control = ControlSocket(record)
             source = registry.source_prefix() + record.key
-            with _sealed_afterwards(record.path):
+            with _unwritable_afterwards(record.path):
                 self._session = Session(self._filesystem, self._past.requests, record.path, source, options)
         except BaseException:
             if self._attendance:
@@ -384,7 +384,7 @@ class Mount:
 
 
 @contextlib.contextmanager
-def _sealed_afterwards(path: Path) -> Iterator[None]:
+def _unwritable_afterwards(path: Path) -> Iterator[None]:
     """Leaves the directory beneath the mount unwritable, so that nothing lands there unversioned after a crash."""
     beneath = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
     mode = stat.S_IMODE(os.fstat(beneath).st_mode)

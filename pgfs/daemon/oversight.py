@@ -11,6 +11,7 @@ from pgfs.agents.attribution import Attribution
 from pgfs.agents.hosts import Call
 from pgfs.daemon import protocol
 from pgfs.daemon.admission import Admission, Application
+from pgfs.daemon.automatic_savepoints import AutomaticSavepoints
 from pgfs.daemon.control import Client
 from pgfs.daemon.errands import Errands
 from pgfs.daemon.guarding import Guarding
@@ -18,7 +19,6 @@ from pgfs.daemon.hooks import Hooks
 from pgfs.daemon.live import LiveBranch
 from pgfs.daemon.metering import Metering
 from pgfs.daemon.registry import Record
-from pgfs.daemon.restore_points import RestorePoints
 from pgfs.daemon.running_steps import Running, RunningSteps
 from pgfs.errors import PgfsError
 from pgfs.history import effects, steps
@@ -34,14 +34,12 @@ class Oversight:
         self, record: Record, state: State, attribution: Attribution, live: LiveBranch, errands: Errands
     ) -> None:
         self._branch, self._state, self._attribution, self._errands = record.branch, state, attribution, errands
-        self._restore_points = RestorePoints(live, state.queue)
-        self.guarding = Guarding(record, state.guard, errands, self._restore_points)
+        self._automatic = AutomaticSavepoints(live, state.queue)
+        self.guarding = Guarding(record, state.guard, errands, self._automatic)
         self._metering = Metering(record.branch.workspace_id, state, errands)
         self.running = RunningSteps(record.branch, errands, attribution, state.queue)
-        self._admission = Admission(record, errands, self.guarding, self._restore_points)
-        self._hooks = Hooks(
-            record, errands, attribution, self.guarding, self._admission, self.running, self._restore_points
-        )
+        self._admission = Admission(record, errands, self.guarding, self._automatic)
+        self._hooks = Hooks(record, errands, attribution, self.guarding, self._admission, self.running, self._automatic)
 
     async def load(self, member: UUID) -> None:
         """Before the first request."""
@@ -53,7 +51,7 @@ class Oversight:
 
     def start(self, nursery: trio.Nursery) -> None:
         self._errands.nursery = nursery
-        for work in (self._restore_points.keep_time, self.running.await_deaths, self.guarding.await_releases):
+        for work in (self._automatic.keep_time, self.running.await_deaths, self.guarding.await_releases):
             self._errands.start(work)
         self._errands.start(self._metering.watch)
 
@@ -122,4 +120,4 @@ class Oversight:
             await self.running.end(running, request.status, request.exit_status, request.result, request.has_run)
         if request.ends_task and self.guarding.policy.savepoints.after_task:
             why, caller = f"after step {request.step}", Caller(request.actor)
-            await self._errands.attempt(lambda: self._restore_points.take(why, "medium", caller))
+            await self._errands.attempt(lambda: self._automatic.take(why, "medium", caller))

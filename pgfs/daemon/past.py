@@ -47,7 +47,7 @@ class PastDirectory:
         at = os.path.join(os.fsencode(self._record.path), PAST_DIRECTORY, b"at")
         with self._tidying:
             while True:
-                surplus, nameless = await self.requests.snapshots.next_untidy()
+                surplus, nameless = await self.requests.trees.next_untidy()
                 try:
                     await notifier.invalidate(surplus)
                     await trio.sleep(_FORGETTING_SECONDS)

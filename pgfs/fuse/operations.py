@@ -100,7 +100,7 @@ class Operations(pyfuse3.Operations):
     async def forget(self, inode_list: Sequence[tuple[int, int]]) -> None:
         for inode, lookups in inode_list:
             if inode >= FIRST_PAST:
-                self._past.snapshots.forget(inode, lookups)
+                self._past.trees.forget(inode, lookups)
             else:
                 self._filesystem.state.known.forget(inode, lookups)
 

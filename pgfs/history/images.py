@@ -35,7 +35,7 @@ class Image(msgspec.Struct, frozen=True):
     chunks: list[str]
     files: dict[str, int]
     """How many of the chunks each has, in the order of their names."""
-    seal: str
+    signature: str
     """Whoever writes an image chooses what root will run. So only the machine that made one takes it."""
 
 
@@ -60,7 +60,7 @@ async def store(database: Database, workspace: int, directory: Path, secret: byt
 
     await _side_by_side(store_groups() for _ in range(_QUERIES_AT_ONCE))
     chunks = [digest.hex() for digest in hashes]
-    return Image(IMAGE, size, None, chunks, files, _seal(secret, files, chunks))
+    return Image(IMAGE, size, None, chunks, files, _signature(secret, files, chunks))
 
 
 async def find(database: Database, workspace: int, ref: str, version: int) -> Image | None:
@@ -82,7 +82,7 @@ async def unpack(
 ) -> None:
     """Those of its files."""
     files = dict(sorted(image.files.items()))  # jsonb has its own order
-    if not hmac.compare_digest(image.seal.encode(), _seal(secret, files, image.chunks).encode()):
+    if not hmac.compare_digest(image.signature.encode(), _signature(secret, files, image.chunks).encode()):
         raise PgfsError("They were saved on another machine, or have been changed since.", "start them again")
     owners = (name for name, count in files.items() for _ in range(count))
     wanted = [(name, bytes.fromhex(chunk)) for name, chunk in zip(owners, image.chunks, strict=True) if name in names]
@@ -131,5 +131,5 @@ def _cut(cipher: Cipher, directory: Path, files: dict[str, int]) -> Iterator[lis
     yield group
 
 
-def _seal(secret: bytes, files: dict[str, int], chunks: list[str]) -> str:
+def _signature(secret: bytes, files: dict[str, int], chunks: list[str]) -> str:
     return hmac.new(secret, msgspec.json.encode([files, chunks]), hashlib.sha256).hexdigest()

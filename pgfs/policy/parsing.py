@@ -14,9 +14,9 @@ from pgfs.model.policy import (
     LONGEST_WAIT,
     RISKS,
     Agents,
+    AutomaticSavepoints,
     Brake,
     Policy,
-    RestorePoints,
     Reviewing,
     Right,
     Rule,
@@ -307,7 +307,7 @@ _TOP: dict[str, _Reader] = {
     "scope": _several(_scope),
     "agents": _section(Agents, _AGENTS),
     "brake": _section(Brake, _BRAKE),
-    "savepoints": _section(RestorePoints, _SAVEPOINTS),
+    "savepoints": _section(AutomaticSavepoints, _SAVEPOINTS),
     "review": _section(Reviewing, _REVIEW),
 }
 _HOMES = {

@@ -45,7 +45,7 @@ def test_a_fork_gets_metadata_and_attachments_byte_for_byte(mount, tmp_path):
     assert mount.json("savepoints") == []
 
 
-def test_restore_points_come_after_a_quiet_spell_and_on_schedule_but_not_for_nothing(mount, workspace):
+def test_automatic_savepoints_come_after_a_quiet_spell_and_on_schedule_but_not_for_nothing(mount, workspace):
     def messages():
         return [saved.message for saved in workspace.history().savepoints()]
 

@@ -96,14 +96,14 @@ def test_a_plain_user_does_the_main_job(machines):
         echo precious > file && git init -q && git add -A && git commit -qm first
         pgfs savepoint >&2 && rm -rf file .git && pgfs rollback >&2
         cd .. && pgfs unmount work >&2
-        touch work/stray 2>/dev/null || echo sealed
+        touch work/stray 2>/dev/null || echo unwritable
         pgfs mount work >&2 && pgfs -C work check >&2
         git -C work fsck --strict && git -C work show HEAD:file
         psql -XAt "$(pgfs server dsn)" -c "select actor from pgfs.history('work', 'file') limit 1"
         ls ~/.local/share
     """
     done = machines().execute(plain_user.command("bash", "-ec", script), env={"HOME": str(top)})
-    assert done.stdout.split() == ["refused", "sealed", "precious", plain_user.ACCOUNT.pw_name, "pgfs"]
+    assert done.stdout.split() == ["refused", "unwritable", "precious", plain_user.ACCOUNT.pw_name, "pgfs"]
 
 
 @pytest.mark.long

@@ -141,8 +141,8 @@ def deleted(visit: Visit) -> Page:
         rest = {"until": spell(taken.pop().version), "skip": same + skipped * (same == _REMOVALS)}
     removals, folds = [], Counter[str]()
     for removal, inside in _folded(taken, place.path):
-        if folder := folding.generated_folder(removal.path, place.path):
-            folds[folder] += 1 + inside
+        if directory := folding.generated_directory(removal.path, place.path):
+            folds[directory] += 1 + inside
         else:
             removals.append((removal, inside))
     return place.shown("deleted", removals=removals, folds=folds, rest=rest)

@@ -92,13 +92,13 @@ def _is_setup(event: Event) -> bool:
 
 
 def _touched(event: Event) -> tuple[list[tuple[str, str | None]], int]:
-    """The first few paths with their fates, and how many more there are. A generated folder counts as one."""
+    """The first few paths with their fates, and how many more there are. A generated directory counts as one."""
     own: dict[str, str | None] = {}
-    folders: dict[str, str | None] = {}
+    directories: dict[str, str | None] = {}
     for path, outcome in event.work.paths.items():
-        if folder := folding.generated_folder(path + "/"):
-            folders[folder + "/"] = None
+        if directory := folding.generated_directory(path + "/"):
+            directories[directory + "/"] = None
         else:
             own[path] = None if event.work.is_sample and outcome != "deleted" else outcome  # its start is unseen
-    named = [*sorted(own.items(), key=lambda item: item[1] == "deleted"), *folders.items()]
+    named = [*sorted(own.items(), key=lambda item: item[1] == "deleted"), *directories.items()]
     return named[:_NAMED_PATHS], max(0, len(named) - _NAMED_PATHS)

@@ -18,7 +18,7 @@ from pgfs.daemon import protocol
 from pgfs.daemon.errands import Errands
 from pgfs.daemon.live import LiveBranch
 from pgfs.daemon.registry import Record
-from pgfs.daemon.sandbox import checkpoints, criu
+from pgfs.daemon.sandbox import criu, dumps
 from pgfs.daemon.sandbox.box import Box
 from pgfs.daemon.sandbox.members import Member
 from pgfs.daemon.sandbox.sandbox import Sandbox
@@ -53,7 +53,7 @@ class Rewinding:
         async with self._sandbox.taking_turn():
             with self._scratch() as directory:
                 async with self._frozen() as running:
-                    await checkpoints.dump(self._sandbox.box, running, program, directory)
+                    await dumps.dump(self._sandbox.box, running, program, directory)
                     version, at = await self._live.settled_head(), datetime.now(UTC)
 
                 async def store() -> Savepoint:
@@ -143,7 +143,7 @@ class Rewinding:
                     lambda: images.unpack(self._database, self._workspace, image, names, directory, _secret())
                 )
 
-            restored = await checkpoints.restore(self._sandbox, program, directory, image.files.keys(), unpack)
+            restored = await dumps.restore(self._sandbox, program, directory, image.files.keys(), unpack)
             for field in ("restored", "problems", "notes"):
                 getattr(result, field).extend(getattr(restored, field))
 

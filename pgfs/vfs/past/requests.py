@@ -17,8 +17,8 @@ from pgfs.vfs.directories import DOT_ATTRIBUTES, DOTS
 from pgfs.vfs.known import Place
 from pgfs.vfs.numbers import FIRST_PAST
 from pgfs.vfs.past.resolver import Resolver
-from pgfs.vfs.past.snapshots import AT, SAVEPOINTS, TOP, Snapshot, Snapshots
 from pgfs.vfs.past.source import Source
+from pgfs.vfs.past.trees import AT, SAVEPOINTS, TOP, PastTree, PastTrees
 from pgfs.vfs.past.walkers import Walkers, walk_of
 from pgfs.vfs.waiting import refusal
 
@@ -36,7 +36,7 @@ class Past:
     def __init__(self, source: Source, resolver: Resolver) -> None:
         self._source = source
         self._resolver = resolver
-        self.snapshots = Snapshots()
+        self.trees = PastTrees()
         self._walkers = Walkers()
         # With write permission, the owner is told EROFS instead of EACCES. A link count of 1 means "not counted".
         self._own_attributes = replace(Attributes.new(stat.S_IFDIR | 0o755, os.getuid(), os.getgid()), nlink=1)
@@ -53,17 +53,17 @@ class Past:
             return await self._look_up_ref(credentials, (directory, name))
         if len(name) > MAX_NAME_BYTES:
             raise refusal(errno.ENAMETOOLONG)
-        snapshot, parent = self.snapshots.split(directory)
-        found = (await self._source.listing(snapshot, parent)).entries.get(name)
+        tree, parent = self.trees.split(directory)
+        found = (await self._source.listing(tree, parent)).entries.get(name)
         if found is None:
             return None
-        self._count(snapshot, parent, *found)
-        return snapshot.number(found[0]), found[1]
+        self._count(tree, parent, *found)
+        return tree.number(found[0]), found[1]
 
     async def attributes(self, number: int) -> Attributes:
         if number <= SAVEPOINTS:
             return self._own_attributes
-        return await self._source.attributes(*self.snapshots.split(number))
+        return await self._source.attributes(*self.trees.split(number))
 
     def open(self, number: int, flags: int) -> int:
         """A file's handle is its number."""
@@ -80,16 +80,16 @@ class Past:
     def open_versions(self) -> set[int]:
         """Of the trees in which a file or a directory is open."""
         numbers = [*self._files, *(number for number, _ in self._open.values())]
-        return {self.snapshots.split(number)[0].version for number in numbers if number > SAVEPOINTS}
+        return {self.trees.split(number)[0].version for number in numbers if number > SAVEPOINTS}
 
     def forget(self) -> tuple[list[Place], list[int]]:
         """After a purge. Returns the names and the inodes that the kernel must drop."""
         self._source.forget()
         self._walkers = Walkers()
-        return self.snapshots.remove_all(), list(self._files)
+        return self.trees.remove_all(), list(self._files)
 
     async def read(self, number: int, offset: int, length: int) -> bytes:
-        return await self._source.read(*self.snapshots.split(number), offset, length)
+        return await self._source.read(*self.trees.split(number), offset, length)
 
     def open_directory(self, number: int) -> int:
         handle = next(self._handle_numbers)
@@ -107,7 +107,7 @@ class Past:
             saved[:] = await self._resolver.savepoints()
         page = saved[first : first + _SAVEPOINTS_PER_REPLY]
         roots = [await self._root((SAVEPOINTS, name), version) for name, version in page]
-        listing = await self._source.listing(*self.snapshots.split(number)) if number > SAVEPOINTS else None
+        listing = await self._source.listing(*self.trees.split(number)) if number > SAVEPOINTS else None
         if position < len(DOTS):
             dots = (number, await self._parent(number))
             for index in range(position, len(DOTS)):
@@ -118,47 +118,47 @@ class Past:
             for name, child in list(_IN_TOP.items())[first:]:
                 emit(name, child, self._own_attributes, False, next(positions))
         for (name, _), root in zip(page, roots, strict=True):
-            snapshot = self.snapshots.add((SAVEPOINTS, name), *root)
-            if not emit(name, snapshot.number(), snapshot.root, True, next(positions)):
+            tree = self.trees.add((SAVEPOINTS, name), *root)
+            if not emit(name, tree.number(), tree.root, True, next(positions)):
                 return
-            snapshot.lookups += 1
+            tree.lookups += 1
         if listing:
-            snapshot, directory = self.snapshots.split(number)
+            tree, directory = self.trees.split(number)
             for index in range(first, len(listing.names)):
                 inode, attributes = listing.entries[listing.names[index]]
-                if not emit(listing.names[index], snapshot.number(inode), attributes, False, next(positions)):
+                if not emit(listing.names[index], tree.number(inode), attributes, False, next(positions)):
                     return
-                self._count(snapshot, directory, inode, attributes)
+                self._count(tree, directory, inode, attributes)
 
     async def _look_up_ref(self, credentials: Credentials, place: Place) -> tuple[int, Attributes] | None:
         walk = walk_of(credentials.pid, place)
-        earlier = self._walkers.snapshot(walk) if walk else None
-        snapshot = self.snapshots.put_back(place, earlier) if earlier else await self._resolve(place)
-        if snapshot is None:
+        earlier = self._walkers.tree(walk) if walk else None
+        tree = self.trees.put_back(place, earlier) if earlier else await self._resolve(place)
+        if tree is None:
             return None
         if walk:
-            self._walkers.note(walk, snapshot)
-        snapshot.lookups += 1
-        return snapshot.number(), snapshot.root
+            self._walkers.note(walk, tree)
+        tree.lookups += 1
+        return tree.number(), tree.root
 
-    async def _resolve(self, place: Place) -> Snapshot | None:
-        last = self.snapshots.named(place)
+    async def _resolve(self, place: Place) -> PastTree | None:
+        last = self.trees.named(place)
         version = await self._resolver.version(place, last.version if last else None)
         if version is None:
-            self.snapshots.remove(place)
+            self.trees.remove(place)
             return None
-        return self.snapshots.add(place, *await self._root(place, version))
+        return self.trees.add(place, *await self._root(place, version))
 
     async def _root(self, place: Place, version: int) -> tuple[View, Attributes]:
-        last = self.snapshots.named(place)
+        last = self.trees.named(place)
         return (last.view, last.root) if last and last.version == version else await self._source.root(version)
 
     async def _parent(self, number: int) -> int:
         if number <= SAVEPOINTS:
             return ROOT if number == TOP else TOP
-        snapshot, inode = self.snapshots.split(number)
-        return snapshot.place[0] if inode == ROOT else snapshot.number(await self._source.parent(snapshot, inode))
+        tree, inode = self.trees.split(number)
+        return tree.place[0] if inode == ROOT else tree.number(await self._source.parent(tree, inode))
 
-    def _count(self, snapshot: Snapshot, directory: int, inode: int, attributes: Attributes) -> None:
-        snapshot.lookups += 1
-        self._source.expect(snapshot, directory, inode, attributes)
+    def _count(self, tree: PastTree, directory: int, inode: int, attributes: Attributes) -> None:
+        tree.lookups += 1
+        self._source.expect(tree, directory, inode, attributes)

@@ -10,8 +10,8 @@ from pgfs.model.reports import Branch
 from pgfs.model.versions import segment_of
 from pgfs.store.database import REFUSALS, Database
 from pgfs.vfs.known import Place
-from pgfs.vfs.past.snapshots import SAVEPOINTS, without_slot
 from pgfs.vfs.past.source import Source
+from pgfs.vfs.past.trees import SAVEPOINTS, without_slot
 from pgfs.vfs.queue import Queue
 from pgfs.vfs.waiting import Gate, refusal
 

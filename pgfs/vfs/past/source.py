@@ -15,7 +15,7 @@ from pgfs.store.database import persist
 from pgfs.store.trees import Trees
 from pgfs.vfs.content import weight
 from pgfs.vfs.past.cache import Cache
-from pgfs.vfs.past.snapshots import Snapshot
+from pgfs.vfs.past.trees import PastTree
 from pgfs.vfs.readahead import BLOCKS_PER_LOAD
 from pgfs.vfs.waiting import Gate
 
@@ -30,9 +30,9 @@ class Listing(NamedTuple):
 
 
 class Source:
-    def __init__(self, bridge: Bridge, trees: Trees, gate: Gate, limits: Limits) -> None:
+    def __init__(self, bridge: Bridge, stored: Trees, gate: Gate, limits: Limits) -> None:
         self._bridge = bridge
-        self._trees = trees
+        self._stored = stored
         self._gate = gate
         self._limits = limits
         self.forget()
@@ -54,54 +54,54 @@ class Source:
 
     async def root(self, version: int) -> tuple[View, Attributes]:
         async def fetch() -> tuple[View, Attributes]:
-            view = await self._trees.view(version)
+            view = await self._stored.view(version)
             return view, await self._fetch_attributes(view, ROOT)
 
         return await self._gate.wait(lambda: self.query(fetch))
 
-    async def attributes(self, snapshot: Snapshot, inode: int) -> Attributes:
+    async def attributes(self, tree: PastTree, inode: int) -> Attributes:
         if inode == ROOT:
-            return snapshot.root
+            return tree.root
         return await self._attributes.get(
-            (snapshot.version, inode), lambda: self.query(lambda: self._fetch_attributes(snapshot.view, inode))
+            (tree.version, inode), lambda: self.query(lambda: self._fetch_attributes(tree.view, inode))
         )
 
-    async def parent(self, snapshot: Snapshot, directory: int) -> int:
+    async def parent(self, tree: PastTree, directory: int) -> int:
         async def load() -> int:
-            return (await self.query(lambda: self._trees.places(snapshot.view, directory)))[0][0]
+            return (await self.query(lambda: self._stored.places(tree.view, directory)))[0][0]
 
-        return await self._parents.get((snapshot.version, directory), load)
+        return await self._parents.get((tree.version, directory), load)
 
-    async def listing(self, snapshot: Snapshot, directory: int) -> Listing:
+    async def listing(self, tree: PastTree, directory: int) -> Listing:
         async def load() -> Listing:
-            rows = await self.query(lambda: self._trees.listing(snapshot.view, directory))
+            rows = await self.query(lambda: self._stored.listing(tree.view, directory))
             entries = {name: (inode, attributes) for name, inode, attributes in rows}
             return Listing(sorted(entries.keys() - [LAYER_DIRECTORY] * (directory == ROOT)), entries)
 
-        return await self._listings.get((snapshot.version, directory), load)
+        return await self._listings.get((tree.version, directory), load)
 
-    def expect(self, snapshot: Snapshot, directory: int, inode: int, attributes: Attributes) -> None:
+    def expect(self, tree: PastTree, directory: int, inode: int, attributes: Attributes) -> None:
         """Keeps what the next requests on a name that was just found will need."""
-        self._attributes.put((snapshot.version, inode), attributes)
+        self._attributes.put((tree.version, inode), attributes)
         if stat.S_ISDIR(attributes.mode):
-            self._parents.put((snapshot.version, inode), directory)
+            self._parents.put((tree.version, inode), directory)
 
-    async def read(self, snapshot: Snapshot, inode: int, offset: int, length: int) -> bytes:
-        attributes = await self.attributes(snapshot, inode)
+    async def read(self, tree: PastTree, inode: int, offset: int, length: int) -> bytes:
+        attributes = await self.attributes(tree, inode)
         end = min(offset + length, attributes.size)
         if end <= offset or not attributes.allocated:
             return bytes(max(end - offset, 0))
         spans = block_spans(offset, end)
-        return b"".join([(await self._block(snapshot, inode, attributes, n)).read(low, high) for n, low, high in spans])
+        return b"".join([(await self._block(tree, inode, attributes, n)).read(low, high) for n, low, high in spans])
 
-    async def _block(self, snapshot: Snapshot, inode: int, attributes: Attributes, number: int) -> Block:
-        file, cache = (snapshot.version, inode), self._blocks
+    async def _block(self, tree: PastTree, inode: int, attributes: Attributes, number: int) -> Block:
+        file, cache = (tree.version, inode), self._blocks
 
         async def load() -> Block:
             sequential = (*file, number - 1) in cache
             end = min(number + (BLOCKS_PER_LOAD if sequential else 1), block_count(attributes.size))
             numbers = [number, *(n for n in range(number + 1, end) if (*file, n) not in cache)]
-            blocks = await self.query(lambda: self._trees.blocks(snapshot.view, inode, attributes.generation, numbers))
+            blocks = await self.query(lambda: self._stored.blocks(tree.view, inode, attributes.generation, numbers))
             for ahead in numbers[1:]:
                 cache.put((*file, ahead), blocks[ahead])
             return blocks[number]
@@ -109,7 +109,7 @@ class Source:
         return await cache.get((*file, number), load)
 
     async def _fetch_attributes(self, view: View, inode: int) -> Attributes:
-        found = await self._trees.attributes(view, [inode])
+        found = await self._stored.attributes(view, [inode])
         if inode not in found:
             raise DamageError(f"Inode {inode} is not stored.", "pgfs check")
         return found[inode]

@@ -8,7 +8,7 @@ look like those of a program that is waiting for a change, so only their names t
 from collections import OrderedDict
 
 from pgfs.vfs.known import Place
-from pgfs.vfs.past.snapshots import Snapshot
+from pgfs.vfs.past.trees import PastTree
 
 Walk = tuple[int, bytes, Place]
 """(pid, start time, ref)."""
@@ -29,13 +29,13 @@ def walk_of(pid: int, place: Place) -> Walk | None:
 
 class Walkers:
     def __init__(self) -> None:
-        self._snapshots: OrderedDict[Walk, Snapshot] = OrderedDict()
+        self._trees: OrderedDict[Walk, PastTree] = OrderedDict()
 
-    def snapshot(self, walk: Walk) -> Snapshot | None:
-        return self._snapshots.get(walk)
+    def tree(self, walk: Walk) -> PastTree | None:
+        return self._trees.get(walk)
 
-    def note(self, walk: Walk, snapshot: Snapshot) -> None:
-        self._snapshots[walk] = snapshot
-        self._snapshots.move_to_end(walk)
-        if len(self._snapshots) > _REMEMBERED:
-            self._snapshots.popitem(last=False)
+    def note(self, walk: Walk, tree: PastTree) -> None:
+        self._trees[walk] = tree
+        self._trees.move_to_end(walk)
+        if len(self._trees) > _REMEMBERED:
+            self._trees.popitem(last=False)

@@ -13,7 +13,7 @@ _FILES_PER_DIRECTORY, _DIRECTORIES_PER_PACKAGE = 20, 50
 _EDITED = "src/0/0/0.txt"
 _QUICK_ROUNDS = 3
 """For each round of slow work."""
-_COMMIT, _RESET = "git add -A && git commit -qm checkpoint", "git reset -q --hard && git clean -qfd"
+_COMMIT, _RESET = "git add -A && git commit -qm saved", "git reset -q --hard && git clean -qfd"
 _SAVE, _UNDO = "savepoint after one edit", "rollback of one edit"
 _REMOVAL, _FORK, _INIT = "rollback of `rm -rf`", "`fork --mount`; `git worktree add`", "`init`; git's first commit"
 
@@ -128,7 +128,7 @@ def run(lab: Lab) -> Table:
     for _ in range(lab.rounds):
         lab.new_database("pgfs")  # so that each `init` meets empty tables, as git does
         Contest(lab, samples, files).run()
-    table = Table(f"Checkpoints of {files:,} files", ["Work", "git", "pgfs", *HEADER])
+    table = Table(f"Savepoints of {files:,} files", ["Work", "git", "pgfs", *HEADER])
     table.note = "The figure is how many times faster pgfs is. Both trees were walked just before."
     targets = [(_SAVE, "command", 2.5), (_UNDO, "command", 2.5), (_SAVE, "API", 50), (_UNDO, "API", 50)]
     for what, way, least in [*targets, (_REMOVAL, "command", 20), (_FORK, "command", 6), (_INIT, "command", 1)]:

@@ -17,15 +17,15 @@ from pgfs.vfs.queue import Queue
 log = logging.getLogger(__name__)
 
 
-class RestorePoints:
+class AutomaticSavepoints:
     def __init__(self, live: LiveBranch, queue: Queue) -> None:
         self._live, self._queue = live, queue
-        self._settings = policy.RestorePoints()
+        self._settings = policy.AutomaticSavepoints()
         self._sleep = trio.CancelScope()
         self._seen = queue.head
         """The head when the last was due."""
 
-    def obey(self, settings: policy.RestorePoints) -> None:
+    def obey(self, settings: policy.AutomaticSavepoints) -> None:
         self._settings = settings
         self._sleep.cancel()
 
@@ -38,7 +38,7 @@ class RestorePoints:
         files: Mapping[str, bytes] | None = None,
     ) -> str:
         """Returns its name, or that of a savepoint which has this very tree already."""
-        return await self._live.restore_point(Occasion(why, risk, caller.actor, files or {}), version)
+        return await self._live.automatic_savepoint(Occasion(why, risk, caller.actor, files or {}), version)
 
     async def keep_time(self) -> None:
         """It wakes only when one may be due, so writes cost nothing and an idle mount hardly stirs."""

@@ -18,7 +18,7 @@ from pgfs.store.locks import try_lock
 from pgfs.transfer import disk
 
 
-class Journal(msgspec.Struct):
+class Plan(msgspec.Struct):
     kind: Literal["init", "eject"]
     raw_path: bytes
     raw_aside: bytes
@@ -61,14 +61,14 @@ class Journal(msgspec.Struct):
         _file(self.path, ".json").unlink(missing_ok=True)
 
 
-def read(path: Path) -> Journal | None:
+def read(path: Path) -> Plan | None:
     return _decode(_file(path, ".json"))
 
 
-def of_original(path: Path) -> Journal | None:
+def of_original(path: Path) -> Plan | None:
     """That of the init which moved a directory to this path. A shell that was inside has moved along."""
     found = map(_decode, config.home().glob("moves/*.json"))
-    return next((j for j in found if j and j.kind == "init" and j.aside == path and j.is_at(path)), None)
+    return next((p for p in found if p and p.kind == "init" and p.aside == path and p.is_at(path)), None)
 
 
 @contextmanager
@@ -82,9 +82,9 @@ def exclusively(path: Path) -> Iterator[None]:
         os.close(lock)
 
 
-def _decode(file: Path) -> Journal | None:
+def _decode(file: Path) -> Plan | None:
     try:
-        return msgspec.json.decode(file.read_bytes(), type=Journal)
+        return msgspec.json.decode(file.read_bytes(), type=Plan)
     except FileNotFoundError:
         return None
     except UNREADABLE:

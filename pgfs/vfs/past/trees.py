@@ -21,7 +21,7 @@ _USUAL_SLOTS = (1 << 53) // FIRST_PAST  # JavaScript can tell the numbers in the
 _LASTING_NAME = re.compile(rb"(v\d{11,})@(\d+)")
 
 
-class Snapshot:
+class PastTree:
     """One version under one name. Two names never share one: the kernel gives a directory a single place."""
 
     __slots__ = ("lookups", "place", "root", "slot", "view")
@@ -47,20 +47,20 @@ class Snapshot:
         return self.slot * FIRST_PAST + inode
 
 
-class Snapshots:
+class PastTrees:
     def __init__(self) -> None:
-        self._by_slot: dict[int, Snapshot] = {}
-        self._named: OrderedDict[Place, Snapshot] = OrderedDict()
+        self._by_slot: dict[int, PastTree] = {}
+        self._named: OrderedDict[Place, PastTree] = OrderedDict()
         self._last_slot = _FIRST_SLOT - 1
         self._surplus: set[Place] = set()
-        self._nameless: set[Snapshot] = set()
+        self._nameless: set[PastTree] = set()
         self._untidy = trio.Event()
 
-    def split(self, number: int) -> tuple[Snapshot, int]:
+    def split(self, number: int) -> tuple[PastTree, int]:
         slot, inode = divmod(number, FIRST_PAST)
         return self._by_slot[slot], inode
 
-    def named(self, place: Place) -> Snapshot | None:
+    def named(self, place: Place) -> PastTree | None:
         lasting = _LASTING_NAME.fullmatch(place[1])
         owner = self._by_slot.get(int(lasting[2])) if lasting else None
         if owner and owner.lasting_place == place and not self._is_named(owner):
@@ -71,35 +71,35 @@ class Snapshots:
             self._named.move_to_end(place)
         return found
 
-    def add(self, place: Place, view: View, root: Attributes) -> Snapshot:
+    def add(self, place: Place, view: View, root: Attributes) -> PastTree:
         if (found := self.named(place)) and found.view == view:
             return found
         self.remove(place)
-        snapshot = Snapshot(self._free_slot(), place, view, root)
-        self._by_slot[snapshot.slot] = snapshot
-        self._name(snapshot)
-        return snapshot
+        tree = PastTree(self._free_slot(), place, view, root)
+        self._by_slot[tree.slot] = tree
+        self._name(tree)
+        return tree
 
-    def put_back(self, place: Place, snapshot: Snapshot) -> Snapshot:
+    def put_back(self, place: Place, tree: PastTree) -> PastTree:
         """Gives a name to a tree that had it before, with the same inode numbers if they are still free."""
-        if self.named(place) is snapshot:
-            return snapshot
-        if self._by_slot.setdefault(snapshot.slot, snapshot) is not snapshot:
-            return self.add(place, snapshot.view, snapshot.root)
+        if self.named(place) is tree:
+            return tree
+        if self._by_slot.setdefault(tree.slot, tree) is not tree:
+            return self.add(place, tree.view, tree.root)
         self.remove(place)
-        if self._is_named(snapshot):
-            del self._named[snapshot.place]
-        snapshot.place = place
-        self._name(snapshot)
-        return snapshot
+        if self._is_named(tree):
+            del self._named[tree.place]
+        tree.place = place
+        self._name(tree)
+        return tree
 
     def remove(self, place: Place) -> None:
         """The tree stays for as long as the kernel knows any of it."""
-        if snapshot := self._named.pop(place, None):
-            if not snapshot.lookups:
-                del self._by_slot[snapshot.slot]
-            elif place != snapshot.lasting_place:
-                self._nameless.add(snapshot)
+        if tree := self._named.pop(place, None):
+            if not tree.lookups:
+                del self._by_slot[tree.slot]
+            elif place != tree.lasting_place:
+                self._nameless.add(tree)
                 self._untidy.set()
 
     def remove_all(self) -> list[Place]:
@@ -109,26 +109,26 @@ class Snapshots:
         return places
 
     def forget(self, number: int, lookups: int) -> None:
-        if snapshot := self._by_slot.get(number // FIRST_PAST):
-            snapshot.lookups -= lookups
-            if not snapshot.lookups and not self._is_named(snapshot):
-                del self._by_slot[snapshot.slot]
-                self._nameless.discard(snapshot)
+        if tree := self._by_slot.get(number // FIRST_PAST):
+            tree.lookups -= lookups
+            if not tree.lookups and not self._is_named(tree):
+                del self._by_slot[tree.slot]
+                self._nameless.discard(tree)
 
-    async def next_untidy(self) -> tuple[list[Place], list[Snapshot]]:
+    async def next_untidy(self) -> tuple[list[Place], list[PastTree]]:
         """The names that the kernel should drop, and the trees that have lost theirs."""
         await self._untidy.wait()
         found = list(self._surplus), list(self._nameless)
         self._untidy, self._surplus, self._nameless = trio.Event(), set(), set()
         return found
 
-    def _is_named(self, snapshot: Snapshot) -> bool:
-        return self._named.get(snapshot.place) is snapshot
+    def _is_named(self, tree: PastTree) -> bool:
+        return self._named.get(tree.place) is tree
 
-    def _name(self, snapshot: Snapshot) -> None:
-        self._named[snapshot.place] = snapshot
-        self._surplus.discard(snapshot.place)
-        self._nameless.discard(snapshot)
+    def _name(self, tree: PastTree) -> None:
+        self._named[tree.place] = tree
+        self._surplus.discard(tree.place)
+        self._nameless.discard(tree)
         if len(self._named) > MAX_NAMED:
             place, oldest = next(iter(self._named.items()))
             self.remove(place)
