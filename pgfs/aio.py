@@ -133,7 +133,7 @@ class Workspace:
         expand: bool = False,
     ) -> AsyncIterator[LogEntry]:
         """The log as it grows, without end: from the first iteration on, or from `since`."""
-        async for batch in self._feed(path, actor, since, kinds=kinds, expand=expand):
+        async for batch in self._feed(path, actor=actor, since=since, kinds=kinds, expand=expand):
             for entry in batch:
                 yield entry
 

@@ -25,7 +25,7 @@ from pgfs.errors import (
     UsageError,
 )
 from pgfs.model.backups import Backup, Drill, RestoredBackup
-from pgfs.model.edits import Driver, EditConflictError, InverseError
+from pgfs.model.edits import Driver, EditConflictError, EditError, InverseError
 from pgfs.model.log import BlameLine, LogEntry, Removal
 from pgfs.model.matches import Match
 from pgfs.model.mounts import MountOutcome, Run, Service
@@ -65,12 +65,12 @@ from pgfs.model.usage import Quota, Usage, UsageRow
 __all__ = [
     "Aftermath", "Attachment", "Backlog", "Backup", "Bisection", "BlameLine", "BranchSummary", "Bucket", "Check",
     "CheckResult", "Collection", "Conflict", "ConflictError", "DamageError", "Decision", "Deleted", "Deletion",
-    "Difference", "Drill", "Driver", "Edit", "EditConflictError", "Effect", "Entry", "Export", "Fork", "Holder",
-    "Import", "InverseError", "LockedError", "LogEntry", "Match", "MountOutcome", "MountStatus", "Mounting", "Move",
-    "NoRoomError", "Objects", "Omission", "OpenStep", "Patch", "PgfsError", "PolicyText", "Problem", "Process", "Purge",
-    "Quota", "QuotaError", "RefusedError", "Remnant", "Removal", "RestoredBackup", "Retention", "Review", "Revocation",
-    "Rollback", "Run", "Savepoint", "Seal", "Service", "StaleError", "Status", "Step", "ThinnedError", "Token",
-    "TreeHash", "Trespass", "UnavailableError", "Unmounting", "Usage", "UsageError", "UsageRow", "Workspace",
+    "Difference", "Drill", "Driver", "Edit", "EditConflictError", "EditError", "Effect", "Entry", "Export", "Fork",
+    "Holder", "Import", "InverseError", "LockedError", "LogEntry", "Match", "MountOutcome", "MountStatus", "Mounting",
+    "Move", "NoRoomError", "Objects", "Omission", "OpenStep", "Patch", "PgfsError", "PolicyText", "Problem", "Process",
+    "Purge", "Quota", "QuotaError", "RefusedError", "Remnant", "Removal", "RestoredBackup", "Retention", "Review",
+    "Revocation", "Rollback", "Run", "Savepoint", "Seal", "Service", "StaleError", "Status", "Step", "ThinnedError",
+    "Token", "TreeHash", "Trespass", "UnavailableError", "Unmounting", "Usage", "UsageError", "UsageRow", "Workspace",
     "WorkspaceSummary", "create_key", "deleted_workspaces", "eject", "init", "install_service", "mount", "mount_all",
     "open", "restore_backup", "service_status", "undelete_workspace", "uninstall_service", "unmount", "unmount_all",
     "verify_backup", "workspaces",

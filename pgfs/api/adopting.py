@@ -46,10 +46,10 @@ _STARTING_SECONDS = 60
 
 def init(
     directory: PathLike = ".",
-    workspace: str | None = None,
+    name: str | None = None,
     *,
     dsn: str | None = None,
-    options: tuple[str, ...] = (),
+    allow_other: bool = False,
     encrypt: bool = False,
     key_file: PathLike | None = None,
     objects: Bucket | None = None,
@@ -63,10 +63,11 @@ def init(
     With `objects`, the content of large files goes to that bucket.
     """
     path = _project_at(locating.absolute(directory))
-    if workspace is not None:
-        workspace, branch = names.split(workspace)
+    options = ("allow_other",) * allow_other
+    if name is not None:
+        name, branch = names.split(name)
         if branch != names.MAIN:
-            raise UsageError("init makes a new workspace, whose branch is main.", f"give -w {quote(workspace)}")
+            raise UsageError("init makes a new workspace, whose branch is main.", f"give -w {quote(name)}")
     limits = config.Limits.from_environment()
     requirements.require_fuse(options)
     locating.require_outside_run("adopt a directory")
@@ -75,7 +76,7 @@ def init(
     key = encrypting.chosen_key(path, encrypt, key_file)
     with plans.exclusively(path), occupants.stepping_out(path):
         earlier = plans.read(path)
-        if found := _adopted_already(path, earlier, workspace, dsn, key, dry_run):
+        if found := _adopted_already(path, earlier, name, dsn, key, dry_run):
             return replace(found, dry_run=dry_run)
         if earlier and earlier.kind == "init" and not earlier.is_done:
             if dry_run:
@@ -85,7 +86,7 @@ def init(
         if not force:
             adoptable.require_no_writers(path)
         with Connection(chosen_dsn(dsn)) as connection:
-            name, aside = _free_name(connection, path, workspace), _free_place(path)
+            name, aside = _free_name(connection, path, name), _free_place(path)
             site = connection.call(setting.tried(objects)) if objects else None
             directory_reader.require_readable(path, Tally("Listing", progress))
             if dry_run:

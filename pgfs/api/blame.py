@@ -15,6 +15,7 @@ def blame(
     history: "History",
     path: PathLike,
     at: str = "now",
+    *,
     first: int | None = None,
     last: int | None = None,
 ) -> list[BlameLine]:

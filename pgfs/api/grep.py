@@ -10,7 +10,7 @@ from pgfs.history.file_versions import FileVersions, Selection, moment_of
 from pgfs.history.grep import Searcher, without_repeats
 from pgfs.model import matches
 from pgfs.model.matches import Match
-from pgfs.model.paths import PathLike
+from pgfs.model.paths import PathLike, each
 from pgfs.model.refs import Ref
 from pgfs.store import keyring, workspaces
 from pgfs.store.trees import Trees
@@ -19,7 +19,7 @@ from pgfs.store.trees import Trees
 def grep(
     history: History,
     pattern: str | Sequence[str],
-    within: Sequence[PathLike] = (),
+    paths: PathLike | Sequence[PathLike] = (),
     *,
     ignore_case: bool = False,
     fixed: bool = False,
@@ -46,7 +46,8 @@ def grep(
     connection, workspace = history.connection, history.branch.workspace_id
     database = connection.database
     connection.call(keyring.unlocked(database, workspace))
-    selection = Selection([history.tree_path(path) for path in within], *(_moment(history, r) for r in (since, until)))
+    within = [history.tree_path(path) for path in each(paths)]
+    selection = Selection(within, *(_moment(history, r) for r in (since, until)))
     versions = FileVersions(database, workspace, selection)
     if at is not None:
         pages = versions.in_tree(history.version(at))

@@ -13,7 +13,7 @@ from pgfs.history import check, files, refs, rollback, savepoints
 from pgfs.history.diff import Comparison
 from pgfs.model.operations import Caller
 from pgfs.model.patches import Patch
-from pgfs.model.paths import PathLike
+from pgfs.model.paths import PathLike, each
 from pgfs.model.progress import Show, unseen
 from pgfs.model.refs import Ref
 from pgfs.model.reports import Branch, Check, Difference, Entry, Rollback, Savepoint
@@ -60,27 +60,25 @@ class History:
         self,
         old: str | None = None,
         new: str = "now",
-        within: Sequence[PathLike] = (),
-        renames: bool = True,
+        paths: PathLike | Sequence[PathLike] = (),
         *,
+        renames: bool = True,
         sandbox: bool = False,
     ) -> list[Difference]:
         """By default from the ref that a rollback would take. With `sandbox`, of the layer instead of the tree."""
-        return self._call(self.compare(old, new, within, renames, sandbox).differences())
+        return self._call(self.compare(old, new, paths, renames, sandbox).differences())
 
     def patches(
         self,
         old: str | None = None,
         new: str = "now",
-        within: Sequence[PathLike] = (),
-        renames: bool = True,
+        paths: PathLike | Sequence[PathLike] = (),
         *,
+        renames: bool = True,
         sandbox: bool = False,
     ) -> Iterator[Patch]:
         """One for each difference. Together, their `lines()` are a patch for `git apply`."""
-        return self.connection.iterate(
-            self.compare(old, new, within, renames, sandbox).patches(self.connection.iterate)
-        )
+        return self.connection.iterate(self.compare(old, new, paths, renames, sandbox).patches(self.connection.iterate))
 
     def ls(self, ref: str, path: PathLike = ".") -> list[Entry]:
         """A directory's entries, or the one entry of anything else."""
@@ -110,7 +108,7 @@ class History:
         effects = self._call(rollback.vet(self._database, self.branch, plan, rollback.Order(None, Caller(), False)))
         return msgspec.structs.replace(plan.report(None, effects), changes=changes, dry_run=True)
 
-    def check(self, head: str | None = None, progress: Show = unseen) -> Check:
+    def check(self, head: str | None = None, *, progress: Show = unseen) -> Check:
         """Verifies the whole workspace. With a head from an earlier check, also that history leads through it."""
         return self._call(check.check(self._database, self.branch, head, progress))
 
@@ -118,12 +116,12 @@ class History:
         return self._call(self._trees.view(self.version(ref)))
 
     def compare(
-        self, old: str | None, new: str, within: Sequence[PathLike], renames: bool, sandbox: bool
+        self, old: str | None, new: str, paths: PathLike | Sequence[PathLike], renames: bool, sandbox: bool
     ) -> Comparison:
         _, version = self._call(rollback.target(self._database, self.branch, None if old is None else Ref.here(old)))
         old_view, spelled = (
             self._call(self._trees.view(version)),
-            [(locating.tree_path if sandbox else self.tree_path)(path) for path in within],
+            [(locating.tree_path if sandbox else self.tree_path)(path) for path in each(paths)],
         )
         return Comparison(
             self._database,

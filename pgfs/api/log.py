@@ -30,10 +30,10 @@ _OUTAGE_SECONDS = 60
 def log(
     history: "History",
     path: PathLike | None = None,
+    *,
     actor: str | None = None,
     since: str | None = None,
     limit: int | None = None,
-    *,
     until: str | None = None,
     kinds: Sequence[str] = (),
     expand: bool = False,
@@ -49,10 +49,10 @@ def log(
 def deleted(
     history: "History",
     path: PathLike | None = None,
+    *,
     actor: str | None = None,
     since: str | None = None,
     limit: int | None = None,
-    *,
     until: str | None = None,
     kinds: Sequence[str] = (),
     expand: bool = False,
@@ -69,10 +69,10 @@ def deleted(
 def follow(
     history: "History",
     path: PathLike | None = None,
+    *,
     actor: str | None = None,
     since: str | None = None,
     limit: int | None = None,
-    *,
     kinds: Sequence[str] = (),
     expand: bool = False,
 ) -> Iterator[list[LogEntry]]:

@@ -138,7 +138,7 @@ def mount_record(record: Record, connection: Connection) -> int:
     return pid
 
 
-def unmount(directory: PathLike, force: bool = False, dsn: str | None = None) -> Unmounting:
+def unmount(directory: PathLike, *, force: bool = False, dsn: str | None = None) -> Unmounting:
     """Commits everything first. `force` cuts off the mount's users, and does not insist on the commit.
 
     `mount --all` then leaves the directory alone. That also works on one that a reboot has unmounted already.

@@ -112,7 +112,7 @@ class Workspace:
         expand: bool = False,
     ) -> Iterator[LogEntry]:
         """The log as it grows, without end: from this call on, or from `since`."""
-        batches = self._feed(path, actor, since, kinds=kinds, expand=expand)
+        batches = self._feed(path, actor=actor, since=since, kinds=kinds, expand=expand)
         return (entry for batch in batches for entry in batch)
 
     def follow_steps(self, *, after: int | None = None, all_branches: bool = False) -> Iterator[Step]:
@@ -220,13 +220,13 @@ def mount(
     )
 
 
-def workspaces(dsn: str | None = None) -> list[WorkspaceSummary]:
+def workspaces(*, dsn: str | None = None) -> list[WorkspaceSummary]:
     """Those on the server."""
     with server_here(os.curdir, dsn) as connection:
         return status.summaries(connection)
 
 
-def deleted_workspaces(dsn: str | None = None) -> list[Deleted]:
+def deleted_workspaces(*, dsn: str | None = None) -> list[Deleted]:
     """Those on the server that can still be brought back, newest first."""
     with server_here(os.curdir, dsn) as connection:
         return deleting.deleted_workspaces(connection)

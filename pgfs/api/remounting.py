@@ -18,7 +18,7 @@ from pgfs.store.server import PrivateServer
 _PAUSE_SECONDS = 1
 
 
-def mount_all(dsn: str | None = None, wait: float = 0) -> list[MountOutcome]:
+def mount_all(*, dsn: str | None = None, wait: float = 0) -> list[MountOutcome]:
     """Brings back every mount that was not unmounted, as it was. A failure is reported, and the rest go on.
 
     Each mount uses its own server: `dsn` only supplies the password for the one that it names. A server
@@ -45,7 +45,7 @@ def mount_all(dsn: str | None = None, wait: float = 0) -> list[MountOutcome]:
     return list(filter(None, outcomes.values()))
 
 
-def unmount_all(force: bool = False, dsn: str | None = None) -> list[MountOutcome]:
+def unmount_all(*, force: bool = False, dsn: str | None = None) -> list[MountOutcome]:
     """Commits and unmounts everything, but so that mount_all() brings it back. A failure does not stop the rest."""
     locating.require_outside_run("unmount everything")
     given, outcomes = chosen_dsn(dsn), []

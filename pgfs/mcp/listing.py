@@ -69,10 +69,10 @@ class Log(Tool, frozen=True):
         pinned = {} if self.until else {"until": spell(history.version("now"))}
         until = self.until or pinned["until"]
         if self.deleted:
-            removals = log.deleted(history, path, self.actor, self.since, until=until)
+            removals = log.deleted(history, path, actor=self.actor, since=self.since, until=until)
             lines: Iterator[str] = (_removal(gone, here) for gone in removals)
         else:
-            lines = _operations(log.log(history, path, self.actor, self.since, until=until), here)
+            lines = _operations(log.log(history, path, actor=self.actor, since=self.since, until=until), here)
         return paged(lines, self.offset, self.limit, None, **pinned)
 
 

@@ -21,6 +21,11 @@ def from_disk(path: PathLike) -> str:
     return as_text(os.fsencode(path))
 
 
+def each(given: PathLike | Iterable[PathLike]) -> list[PathLike]:
+    """One path where several may be given is not a sequence of its characters."""
+    return [given] if isinstance(given, str | os.PathLike) else list(given)
+
+
 def as_bytes(text: str) -> bytes:
     return _ESCAPE.sub(lambda match: bytes([int(match[1], 16)]), text.encode())
 

@@ -136,7 +136,7 @@ def test_each_mount_returns_to_its_own_server_and_no_password_is_stored(user, mo
         mounting.mount(path, dsn=foreign.uri())
         (path / "a").write_text("remote")
         assert states(remounting.unmount_all()) == {"work": "unmounted"}
-        (refused,) = remounting.mount_all(foreign.uri(database="latin"))
+        (refused,) = remounting.mount_all(dsn=foreign.uri(database="latin"))
         assert "password" in refused.cause
         monkeypatch.setenv("PGFS_DSN", foreign.uri())
         monkeypatch.setenv("PGPASSWORD", PASSWORD)

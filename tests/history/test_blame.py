@@ -16,8 +16,8 @@ def act(mount, actor, script, **options):
     mount.sh(script, env={"PGFS_ACTOR": actor}, **options)
 
 
-def writers(workspace, path, *arguments):
-    return [f"{line.actor}: {line.text}" for line in blame(workspace.history(), path, *arguments)]
+def writers(workspace, path, at="now", first=None, last=None):
+    return [f"{line.actor}: {line.text}" for line in blame(workspace.history(), path, at, first=first, last=last)]
 
 
 def test_each_line_has_the_actor_process_and_time_of_its_write(mount, workspace):
@@ -86,7 +86,7 @@ def test_what_has_no_lines_is_refused(mount, workspace):
         ("short", "now", 0): "count from 1",
     }.items():
         with pytest.raises(PgfsError, match=cause):
-            blame(history, *arguments)
+            writers(workspace, *arguments)
     act(mount, "ann", "for f in binary large long; do echo text > $f; done")
     assert [writers(workspace, name) for name in ("binary", "large", "long")] == [["ann: text"]] * 3
 

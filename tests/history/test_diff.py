@@ -142,9 +142,10 @@ def test_renames_are_found_by_inode_and_by_content(mount, history, monkeypatch):
     }  # fmt: skip
     pair = ["--", "alike", "akin"]
     assert mount.run("diff", before, "--name-status", "--no-renames", *pair).stdout == "A\takin\nD\talike\n"
-    assert history().diff(before, within=[mount / "akin"]) == [Difference("/akin", "added", "file")]
+    for one in ([mount / "akin"], mount / "akin", str(mount / "akin")):
+        assert history().diff(before, paths=one) == [Difference("/akin", "added", "file")]
     within = [mount / name for name in ("alike", "akin", "big", "large")]
-    assert list(statistics(history().patches(before, within=within))) == [
+    assert list(statistics(history().patches(before, paths=within))) == [
         " alike => akin | 10 ----------",
         " big => large  |  0",
         " 2 files changed, 10 deletions(-)",

@@ -397,7 +397,7 @@ def test_each_token_works_at_its_level_and_no_further(house):
             writer.gc(keep=0)
         admin.delete(now=True)
     assert house.sql.rows("select from pg_roles where rolname = any($1)", roles) == []
-    assert sorted(summary.name for summary in pgfs.workspaces(house.dsn)) == [SECRET, "ours"]
+    assert sorted(summary.name for summary in pgfs.workspaces(dsn=house.dsn)) == [SECRET, "ours"]
 
 
 def test_revoking_ends_a_tokens_sessions_and_its_role(house):

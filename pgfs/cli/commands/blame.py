@@ -29,7 +29,8 @@ def blame(path: str, at: str | None, span: str | None, as_json: bool) -> None:
     first, last = _parse(span) if span is not None else (None, None)
     workspace = open_workspace()
     past = workspace.location.record.at if workspace.location else None
-    lines = blame(workspace.history(), path, at if at is not None else spell(past) if past else "now", first, last)
+    ref = at if at is not None else spell(past) if past else "now"
+    lines = blame(workspace.history(), path, ref, first=first, last=last)
     if as_json:
         output.json_array(lines)
         return

@@ -22,7 +22,7 @@ def check(head: str | None, as_json: bool) -> None:
     """
     workspace = open_workspace()
     with output.progress() as show:
-        found = workspace.history().check(head, show)
+        found = workspace.history().check(head, progress=show)
     if as_json:
         output.json(found)
     else:

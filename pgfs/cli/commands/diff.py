@@ -48,15 +48,15 @@ def diff(
             if os.path.lexists(os.path.join(place().directory, ref)):
                 error.hint = f"paths go after --, as in {output.command('diff', '--', ref)}"
             raise
-    compared = (old, new, within, not no_renames)
+    compared, renames = (old, new, within), not no_renames
     if as_json:
-        output.json_array(history.diff(*compared, sandbox=sandbox))
+        output.json_array(history.diff(*compared, renames=renames, sandbox=sandbox))
     elif name_status:
-        output.paged(map(differences.name_status, history.diff(*compared, sandbox=sandbox)))
+        output.paged(map(differences.name_status, history.diff(*compared, renames=renames, sandbox=sandbox)))
     elif stat:
-        output.paged(differences.statistics(history.patches(*compared, sandbox=sandbox)))
+        output.paged(differences.statistics(history.patches(*compared, renames=renames, sandbox=sandbox)))
     else:
-        _print(history.patches(*compared, sandbox=sandbox), binary, sandbox)
+        _print(history.patches(*compared, renames=renames, sandbox=sandbox), binary, sandbox)
 
 
 def _print(patches: Iterable[Patch], binary: bool | None, is_layer: bool) -> None:

@@ -56,10 +56,10 @@ def init(
         else Bucket(objects, endpoint, region, USUAL_THRESHOLD if threshold is None else threshold)
     )
     directory, workspace, dsn = place()
-    path, options = os.path.join(directory, target), ("allow_other",) * allow_other
+    path = os.path.join(directory, target)
     with transfers.bulk_work() as show:
         done = adopting.init(
-            path, workspace, dsn=dsn, options=options, force=force, dry_run=dry_run, progress=show,
+            path, workspace, dsn=dsn, allow_other=allow_other, force=force, dry_run=dry_run, progress=show,
             encrypt=encrypt, key_file=key_file and os.path.join(directory, key_file), objects=bucket,
         )  # fmt: skip
     if as_json:

@@ -64,12 +64,20 @@ def log(
 
     if follow:
         limit = _ENTRIES_BEFORE_FEED if limit is None and since is None else limit
-        output.feed(service.follow(history, path, actor, since, limit, kinds=kinds, expand=expand), as_json, lines)
+        output.feed(
+            service.follow(history, path, actor=actor, since=since, limit=limit, kinds=kinds, expand=expand),
+            as_json,
+            lines,
+        )
     elif deleted:
-        removals = service.deleted(history, path, actor, since, limit, until=until, kinds=kinds, expand=expand)
+        removals = service.deleted(
+            history, path, actor=actor, since=since, limit=limit, until=until, kinds=kinds, expand=expand
+        )
         _show_removals(removals, as_json, history.tree_path("."), path)
     else:
-        entries = service.log(history, path, actor, since, limit, until=until, kinds=kinds, expand=expand)
+        entries = service.log(
+            history, path, actor=actor, since=since, limit=limit, until=until, kinds=kinds, expand=expand
+        )
         if not _show(entries, as_json, lines) and not as_json:
             output.note("No operation matches.")
 

@@ -50,7 +50,8 @@ def mount(
             or read_only
         ):
             raise click.UsageError("--all brings mounts back as they were, so it takes no DIR and no mount options.")
-        status = mount_outcomes.show(remounting.mount_all(dsn, wait or 0), as_json, "There is no mount to bring back.")
+        outcomes = remounting.mount_all(dsn=dsn, wait=wait or 0)
+        status = mount_outcomes.show(outcomes, as_json, "There is no mount to bring back.")
         if status:
             output.note("To give up on a directory: pgfs unmount DIR")
         return status

@@ -32,8 +32,8 @@ def unmount(target: str | None, everything: bool, force: bool, as_json: bool) ->
     path = None if target is None else locating.absolute(os.path.join(directory, target))
     os.chdir("/")  # or this process itself would keep the mount busy
     if path is None:
-        return mount_outcomes.show(remounting.unmount_all(force, dsn), as_json, "Nothing is mounted.")
-    done = mounting.unmount(path, force, dsn)
+        return mount_outcomes.show(remounting.unmount_all(force=force, dsn=dsn), as_json, "Nothing is mounted.")
+    done = mounting.unmount(path, force=force, dsn=dsn)
     if as_json:
         output.json(done)
     else:
