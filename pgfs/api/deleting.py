@@ -23,6 +23,7 @@ from pgfs.store import cache_files, deleting, workspaces, writers
 from pgfs.store.database import Row
 from pgfs.upkeep import retention
 from pgfs.upkeep.objects import erasing
+from pgfs.upkeep.objects.notes import as_text
 
 
 def delete_savepoint(workspace: Workspace, name: str, dry_run: bool) -> Deletion:
@@ -75,7 +76,7 @@ def delete_workspace(workspace: Workspace, now: bool, dry_run: bool) -> Deletion
         if now:
             erase = partial(deleting.erase_workspace, connection.database, branch)
             left = connection.call(erasing.with_objects(connection.database, branch.workspace_id, erase))
-            notes += left or []
+            notes += as_text(left or [])
         else:
             connection.call(deleting.delete_workspace(connection.database, branch))
         for each in branches:
@@ -148,7 +149,7 @@ def erase_expired(
 ) -> None:
     """The deleted workspaces whose own window has passed, or this one."""
     if not (dry_run := report.dry_run):
-        report.notes += connection.call(erasing.finish(connection.database))
+        report.notes += as_text(connection.call(erasing.finish(connection.database)))
     for row in _deleted(connection):
         until = _expiry(row) if window is None else row["deleted_at"] + timedelta(seconds=window)
         if until > row["now"] or (only and only.workspace_id != row["id"]):
@@ -159,7 +160,7 @@ def erase_expired(
         notes = [] if dry_run else connection.call(erasing.with_objects(connection.database, row["id"], erase))
         if notes is not None:
             report.workspaces.append(row["name"])
-            report.notes += notes
+            report.notes += as_text(notes)
 
 
 def _deleted(connection: Connection) -> list[Row]:

@@ -153,7 +153,9 @@ def _mounts() -> Iterator[Finding]:
             remedy = shlex.join(["pgfs", "unmount" if mount.version else "mount", mount.path])
             yield Finding("mount", False, f"The daemon of {mount.path} has died.", remedy)
         elif mount.backlog and mount.backlog.problem:
-            yield Finding("mount", False, f"{mount.path}: {mount.backlog.problem}", f"read {mount.log}")
+            yield Finding(
+                "mount", False, f"{mount.path}: {mount.backlog.problem}", mount.backlog.hint or f"read {mount.log}"
+            )
         else:
             yield Finding("mount", True, f"{mount.path}, pid {mount.pid}")
     for spool, branch in writers.waiting():

@@ -120,7 +120,7 @@ def _require_answering(location: Location) -> None:
     if not (daemon := Daemon.reach(location.record)):
         raise PgfsError(f"No daemon serves {location.top}.", f"pgfs mount {quote(str(location.top))}")
     if (backlog := daemon.description.backlog) and backlog.problem:
-        raise PgfsError(backlog.problem, "pgfs status")
+        raise PgfsError(backlog.problem, backlog.hint or "pgfs status")
 
 
 def _turn(dry_run: bool) -> contextlib.AbstractContextManager[None]:

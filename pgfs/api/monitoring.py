@@ -79,7 +79,7 @@ def _judge(record: Record, measured: Measurements, most_lag: float) -> _Verdict:
     backlog, share = measured.backlog, measured.share
     log, load = f"read {record.log}", "look for locks and load in pg_stat_activity"
     if backlog.problem:
-        return "failing", backlog.problem, log
+        return "failing", backlog.problem, backlog.hint or log
     if share and share.rejoining:
         return "rejoining", f"Another writer took over {record.branch}, and this mount has yet to return to it.", log
     if backlog.seconds > most_lag:

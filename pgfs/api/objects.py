@@ -10,8 +10,10 @@ from pgfs.errors import UsageError
 from pgfs.model.objects import USUAL_THRESHOLD, Bucket, Objects
 from pgfs.model.policy import Right
 from pgfs.model.progress import Show, unseen
+from pgfs.model.text import hinted
 from pgfs.store import buckets
 from pgfs.upkeep.objects import setting
+from pgfs.upkeep.objects.notes import as_text
 from pgfs.upkeep.objects.tidying import Tidier
 
 if TYPE_CHECKING:
@@ -48,7 +50,7 @@ def set_objects(
     call(setting.save(database, number, call(setting.tried(bucket, old.folder if old else None)), old))
     found = call(setting.describe(database, number))
     if old and old.url != found.url and found.objects:
-        found.notes.append(f"pgfs no longer reads or purges {old.url_of(old.prefix)}. Next: delete that folder")
+        found.notes.append(hinted(f"pgfs no longer reads or purges {old.url_of(old.prefix)}.", "delete that folder"))
     return found
 
 
@@ -60,7 +62,7 @@ def move_objects(workspace: "Workspace", *, progress: Show = unseen) -> Objects:
     catch_up(workspace.connection, number)
     tidier = Tidier(database, number, progress)
     call(tidier.run())
-    return replace(call(setting.describe(database, number)), moved=tidier.moved, notes=tidier.notes)
+    return replace(call(setting.describe(database, number)), moved=tidier.moved, notes=as_text(tidier.notes))
 
 
 def stop_objects(
@@ -77,7 +79,7 @@ def stop_objects(
         found = objects(workspace)
         return replace(found, moved=found.bytes - found.unused, dry_run=True)
     moved, notes = call(setting.turn_off(database, number, force, progress))
-    return replace(call(setting.describe(database, number)), moved=moved, notes=notes)
+    return replace(call(setting.describe(database, number)), moved=moved, notes=as_text(notes))
 
 
 def claim_objects(workspace: "Workspace") -> Objects:

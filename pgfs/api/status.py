@@ -29,7 +29,7 @@ def mounts(wanted: Callable[[Record], bool]) -> list[MountStatus]:
             if daemon := Daemon.reach(record):
                 pid, backlog, member = daemon.description.pid, daemon.description.backlog, daemon.description.member
         except Unresponsive as error:
-            pid, backlog = error.pid, Backlog(0, 0, 0, error.cause, None)
+            pid, backlog = error.pid, Backlog(0, 0, 0, error.cause, None, error.hint)
         if pid or record.key in keys:
             at, log = None if record.at is None else str(record.at), paths.storable(str(record.log))
             names = record.spelled_path, record.branch.workspace, record.branch.name
@@ -67,9 +67,9 @@ def _without_hooks(workspace: Workspace) -> Status:
         quota = call(quotas.in_force(database, branch.workspace_id))
         encrypted = call(keyring.cipher(database, branch.workspace_id)).is_encrypted
     except LockedError as error:
-        return msgspec.structs.replace(local, problem=f"{error.cause} Next: {error.hint}", encrypted=True)
+        return msgspec.structs.replace(local, problem=error.cause, hint=error.hint, encrypted=True)
     except UnavailableError as error:
-        return msgspec.structs.replace(local, problem=error.cause)
+        return msgspec.structs.replace(local, problem=error.cause, hint=error.hint)
     return msgspec.structs.replace(
         local, version=str(head.version), changed_at=head.at, savepoint=latest, operations_since_savepoint=since,
         rescue_branches=rescues, encrypted=encrypted, quota=quota, elsewhere=elsewhere,
@@ -89,8 +89,9 @@ def _elsewhere(workspace: Workspace, here: list[MountStatus]) -> list[Member]:
 def _of_mounts(workspace: Workspace) -> Status:
     branch = workspace.branch
     own = mounts(lambda record: record.branch.key == branch.key)
-    problem = next((mount.backlog.problem for mount in own if mount.backlog and mount.backlog.problem), None)
-    return Status(branch.workspace, branch.name, workspace.connection.server or "private", own, problem=problem)
+    report = Status(branch.workspace, branch.name, workspace.connection.server or "private", own)
+    failing = next((mount.backlog for mount in own if mount.backlog and mount.backlog.problem), None)
+    return msgspec.structs.replace(report, problem=failing.problem, hint=failing.hint) if failing else report
 
 
 def summaries(connection: Connection) -> list[WorkspaceSummary]:

@@ -118,9 +118,8 @@ class Committer:
         if problem != self._problem:
             log.warning("%s", problem or "The database is back.")
         self._problem = problem
-        progress = Progress(
-            self._batches.committed, problem, isinstance(error, NoRoomError), self._batches.rescue_branch
-        )
+        batches, hint = self._batches, error.hint if error else None
+        progress = Progress(batches.committed, problem, isinstance(error, NoRoomError), batches.rescue_branch, hint)
         with contextlib.suppress(BrokenPipeError):
             os.write(1, msgspec.json.encode(progress) + b"\n")
 

@@ -29,6 +29,7 @@ from pgfs.model import paths
 from pgfs.model.limits import MAX_PATH_BYTES
 from pgfs.model.operations import Caller
 from pgfs.model.policy import Action
+from pgfs.model.text import hinted
 from pgfs.policy.redaction import digest, redact, secret_values
 
 _TRANSCRIPT_TAIL = 1 << 20
@@ -85,7 +86,7 @@ class Hooks:
             try:
                 await self._begin(heard, host, session, client)
             except RefusedError as error:
-                return events.denial(request.agent, f"{error.cause} Hint: {error.hint}.")
+                return events.denial(request.agent, hinted(error.cause, error.hint))
         elif event.kind == "after":
             await self._end(host, event)
         elif event.kind == "batch":

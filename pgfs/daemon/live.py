@@ -253,7 +253,7 @@ class LiveBranch:
             await self._bounded(queue.lease.wait)
             self._require_history()
             if not queue.lease.is_held:
-                raise PgfsError(queue.problem or f"{self._branch} cannot be written.", "pgfs status")
+                raise PgfsError(queue.problem or f"{self._branch} cannot be written.", queue.hint or "pgfs status")
             yield
 
     @contextlib.asynccontextmanager

@@ -115,7 +115,7 @@ class Sharing:
                 pause, failures = min(0.02 * 2**failures, _LONGEST_PAUSE), min(failures + 1, 10)
                 stirred = trio.Event()
                 if failures > 1:  # the first may be an idle connection that was cut
-                    self._report(error.cause)
+                    self._report(error.cause, error.hint)
             looked.set()
             with trio.move_on_after(pause):
                 await stirred.wait()
@@ -177,13 +177,13 @@ class Sharing:
     def _halt(self, loss: str) -> None:
         self.loss = loss
         self._queue.set_halted(True)
-        self._report(f"{loss} Next: {AFTER_MISSING_HISTORY}.")
+        self._report(loss, AFTER_MISSING_HISTORY)
         self._lease.refuse(errno.EIO if self._rejoining else errno.EROFS)
 
-    def _report(self, problem: str | None) -> None:
+    def _report(self, problem: str | None, hint: str | None = None) -> None:
         if problem != self._queue.problem:
             log.warning("%s", problem or "The branch can be used again.")
-        self._queue.problem, self.is_overdue = problem, False
+        self._queue.problem, self._queue.hint, self.is_overdue = problem, hint, False
         if not problem and self._queue.readable == self._queue.head:
             self._state.gate.note_progress()
 

@@ -23,7 +23,7 @@ _PROBES, _PAUSE_SECONDS = 5, 0.05  # each idle connection may have been cut sinc
 def measure(state: State, sharing: Sharing | None, cache: DiskCache | None) -> Measurements:
     queue, backlog, share = state.queue, state.queue.backlog(), sharing.share() if sharing else None
     if sharing and sharing.is_overdue:
-        backlog = msgspec.structs.replace(backlog, problem=queue.progress.problem)
+        backlog = msgspec.structs.replace(backlog, problem=queue.progress.problem, hint=queue.progress.hint)
     return Measurements(
         backlog, share, queue.commit_lag, queue.committed_bytes, timing.requests, timing.errors,
         state.gate.cache_counts, cache.counts if cache else None, _resident_bytes(),

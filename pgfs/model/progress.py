@@ -19,3 +19,4 @@ class Progress(msgspec.Struct, frozen=True):
     problem: str | None = None
     no_room: bool = False
     rescue_branch: str | None = None
+    hint: str | None = None

@@ -214,6 +214,8 @@ class Backlog(msgspec.Struct, frozen=True):
     problem: str | None
     rescue_branch: str | None
     """Where its queue went when it was last cut off and replaced."""
+    hint: str | None = None
+    """What to do about the problem."""
 
 
 class MountStatus(msgspec.Struct, frozen=True):
@@ -275,6 +277,7 @@ class Status(msgspec.Struct, frozen=True):
     rescue_branches: list[str] = []
     problem: str | None = None
     """Why the database could not be asked for the rest."""
+    hint: str | None = None
     hooks: list[Hooks] = []
     encrypted: bool | None = None
     quota: Quota | None = None

@@ -29,4 +29,10 @@ def moment(at: datetime | None, precise: bool = False) -> str:
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    plural = re.sub("(?<=[^aeiou])y$", "ie", noun) + "s"
+    return f"{number:,} {noun if number == 1 else plural}"
+
+
+def hinted(cause: str, hint: str | None) -> str:
+    """On one line. It is only to be shown: whoever needs the parts is given them apart."""
+    return f"{cause} Hint: {hint}" if hint else cause

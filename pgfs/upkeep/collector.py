@@ -18,7 +18,8 @@ from pgfs.store import leases, seals
 from pgfs.store.database import Connection, Database, Row
 from pgfs.upkeep import chunks, planning, rewriting, sealing
 from pgfs.upkeep.files import FileThinner, History, Thinning
-from pgfs.upkeep.objects.tidying import Tidier, as_note
+from pgfs.upkeep.objects.notes import Note, as_text
+from pgfs.upkeep.objects.tidying import Tidier
 from pgfs.upkeep.planning import Planner, as_view
 from pgfs.upkeep.reach import Reach
 from pgfs.upkeep.rewriting import Rewrite
@@ -332,9 +333,9 @@ class Collector:
         try:
             await tidier.run()
         except PgfsError as error:
-            tidier.notes.append(f"Object storage is left for the next run. {as_note(error)}")
+            tidier.notes.append(Note(f"Object storage is left for the next run. {error.cause}", error.hint))
         report.objects, report.object_bytes, report.moved = tidier.objects, tidier.bytes, tidier.moved
-        report.notes += tidier.notes
+        report.notes += as_text(tidier.notes)
 
     async def _apply(self, connection: Connection, rewrite: Rewrite) -> None:
         if rewrite and not self._order.dry_run:

@@ -52,6 +52,7 @@ class Queue:
         """The last version at which the database holds this mount's tree."""
         self.problem: str | None = None
         """One that is not the committer's."""
+        self.hint: str | None = None
         self.is_halted = False
         """The database has lost this mount's tree, and may have given its versions to other work."""
         self.appended_at = 0.0
@@ -189,8 +190,8 @@ class Queue:
 
     def backlog(self) -> Backlog:
         seconds = time.monotonic() - self._pending[0][3] if self._pending else 0
-        problem = self.problem or self.progress.problem
-        return Backlog(len(self._pending), self._bytes, round(seconds, 3), problem, self.last_rescue)
+        problem, hint = (self.problem, self.hint) if self.problem else (self.progress.problem, self.progress.hint)
+        return Backlog(len(self._pending), self._bytes, round(seconds, 3), problem, self.last_rescue, hint)
 
     def usable_bytes(self, disk: os.statvfs_result, adds_data: bool = True) -> int:
         """Deleting may use more of the reserve, so that it and a rollback work on a full disk."""

@@ -41,7 +41,8 @@ def problem_of(mount, words="History is missing"):
 
 
 def follow_the_hint(mount):
-    assert "pgfs unmount --force" in problem_of(mount)
+    problem_of(mount)
+    assert "pgfs unmount --force" in mount.json("status")["hint"]
     mount.machine.run("unmount", "--force", mount.path)
     return mount.machine.run("mount", mount.path).stderr
 

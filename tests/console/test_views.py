@@ -104,7 +104,7 @@ def test_wrong_parameters_get_a_cause_and_a_hint(mount, work, console):
         for name in names.split():
             for value in ("\0", "9" * 18, "-1", "../\\xff\n"):
                 answer = console.request(console._target(route, plausible | {name: value}))
-                assert answer.status == 200 or (answer.status < 500 and "Next: " in answer.text), (route, name, value)
+                assert answer.status == 200 or (answer.status < 500 and "Hint: " in answer.text), (route, name, value)
 
 
 @pytest.mark.long

@@ -208,7 +208,7 @@ def test_a_dead_mounts_spool_waits_for_the_key(site):
             with pytest.raises(pgfs.LockedError) as error:
                 refused()
             assert "writes wait for it in" in error.value.hint
-        assert "key file" in workspace.status().problem
+        assert "key file" in workspace.status().hint
     assert site.sql("select count(*) from pgfs_data.chunk where workspace = :id") == [(0,)]
     site.mount()
     assert (site.path / "queued").read_bytes() == SECRET

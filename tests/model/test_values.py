@@ -6,6 +6,7 @@ from pgfs.errors import UsageError
 from pgfs.model import names, paths
 from pgfs.model.dsn import Dsn
 from pgfs.model.ranges import Ranges
+from pgfs.model.text import count
 
 positions = st.integers(0, 30)
 
@@ -69,3 +70,8 @@ def test_an_unreadable_dsn_is_not_repeated(text):
     with pytest.raises(UsageError) as refusal:
         Dsn.parse(text)
     assert "secret" not in refusal.value.cause + refusal.value.hint
+
+
+def test_a_count_has_its_nouns_plural():
+    counts = [count(1, "directory"), count(2, "directory"), count(0, "key"), count(1000, "file")]
+    assert counts == ["1 directory", "2 directories", "0 keys", "1,000 files"]

@@ -10,6 +10,7 @@ from pgfs.cli.parsers import Group
 from pgfs.errors import PgfsError, UsageError
 from pgfs.model.decoding import UNREADABLE
 from pgfs.model.hooks import HooksChange
+from pgfs.model.text import hinted
 
 _VERBS = {
     "added": ("Created", "Would create"),
@@ -90,7 +91,7 @@ def status(agent: str | None, user: bool, as_json: bool) -> None:
     rows = [(each.agent, each.state + ", with worktrees" * each.worktrees, each.file) for each in reports]
     output.table(rows, ("AGENT", "HOOKS", "FILE"))
     for cause, hint in dict.fromkeys((each.cause, each.hint) for each in reports if each.cause):
-        output.note(f"{cause} Next: {hint}")
+        output.note(hinted(cause, hint))
 
 
 @hooks.command("worktree-create", hidden=True)

@@ -7,6 +7,7 @@ from pgfs.cli.commands.quota import describe
 from pgfs.cli.options import json_option, open_workspace, place_options
 from pgfs.cli.parsers import Command
 from pgfs.model.reports import Status, spell
+from pgfs.model.text import hinted
 
 
 @click.command(cls=Command)
@@ -58,9 +59,9 @@ def _rows(report: Status) -> Iterator[tuple[str, str]]:
         silence = "" if member.alive else f", not heard of since {output.moment(member.seen_at)}"
         yield "elsewhere", f"{member.place} ({role}{silence})"
     for hooks in report.hooks:
-        trouble = f". {hooks.cause} Next: {hooks.hint}" if hooks.cause else ""
+        trouble = f". {hinted(hooks.cause, hooks.hint)}" if hooks.cause else ""
         yield "hooks", f"{hooks.agent}{'' if hooks.mount else ' (user)'}: {hooks.state}{trouble}"
     for name in report.rescue_branches:
         yield ("rescued", f"branch {name} holds what a cut-off mount had queued: {output.command('diff', 'now', name)}")
     if report.problem:
-        yield "problem", report.problem
+        yield "problem", hinted(report.problem, report.hint)

@@ -8,6 +8,7 @@ from pgfs.store import s3
 from pgfs.store.database import Database
 from pgfs.upkeep.objects import inventory, sweeping, tidying
 from pgfs.upkeep.objects.inventory import Inventory
+from pgfs.upkeep.objects.notes import Note
 
 _PATIENT_DAYS = 30
 _ERASED = """
@@ -16,7 +17,7 @@ _ERASED = """
 """
 
 
-async def with_objects(database: Database, workspace: int, erase: Callable[[], Awaitable[bool]]) -> list[str] | None:
+async def with_objects(database: Database, workspace: int, erase: Callable[[], Awaitable[bool]]) -> list[Note] | None:
     """Returns notes, or None if `erase` declined. An admin's token goes with the workspace, so it looks first."""
     known = await inventory.load(database, workspace)
     if not await erase():
@@ -24,8 +25,8 @@ async def with_objects(database: Database, workspace: int, erase: Callable[[], A
     return await _delete_all(database, known) if known else []
 
 
-async def finish(database: Database) -> list[str]:
-    """For those whose erasure was interrupted, or could not reach the store. Returns notes."""
+async def finish(database: Database) -> list[Note]:
+    """For those whose erasure was interrupted, or could not reach the store."""
     notes = []
     for (workspace,) in await database.fetch(_ERASED):
         if known := await inventory.load(database, workspace):
@@ -33,7 +34,7 @@ async def finish(database: Database) -> list[str]:
     return notes
 
 
-async def _delete_all(database: Database, known: Inventory) -> list[str]:
+async def _delete_all(database: Database, known: Inventory) -> list[Note]:
     store, notes, days = known.site.store, tidying.left_behind(known), 0
     try:
         listed = await store.sizes(known.site.prefix)
@@ -43,13 +44,11 @@ async def _delete_all(database: Database, known: Inventory) -> list[str]:
     except s3.NoBucketError:
         pass
     except sweeping.StrangersError as error:
-        notes = [f"{error.cause} Next: if no other database does, delete that folder"]
+        notes = [Note(error.cause, "if no other database does, delete that folder")]
     except PgfsError as error:
         days = _PATIENT_DAYS
-        notes = [
-            f"An erased workspace still has objects in {known.folder}. {error.cause}"
-            f" Next: delete that folder, or run pgfs gc in any workspace within {days} days of the erasure"
-        ]
+        hint = f"delete that folder, or run pgfs gc in any workspace within {days} days of the erasure"
+        notes = [Note(f"An erased workspace still has objects in {known.folder}. {error.cause}", hint)]
     with contextlib.suppress(PgfsError):
         await database.fetch(
             "delete from pgfs_data.bucket where workspace = $1 and erased_at <= now() - make_interval(days => $2)",

@@ -14,6 +14,7 @@ from pgfs.upkeep import rewriting
 from pgfs.upkeep.objects import inventory, sweeping, tidying
 from pgfs.upkeep.objects.inventory import Inventory
 from pgfs.upkeep.objects.moving import Mover
+from pgfs.upkeep.objects.notes import Note
 
 _STORED = "select origin, id, size from pgfs_data.pack where workspace = $1 and state = 'stored'"
 
@@ -65,7 +66,7 @@ async def save(database: Database, workspace: int, site: Site, old: Site | None)
 
 async def turn_off(
     database: Database, workspace: int, gives_up: bool, progress: Callable[[str], None]
-) -> tuple[int, list[str]]:
+) -> tuple[int, list[Note]]:
     """Returns the bytes that it brought back, and notes. `gives_up` on chunks that are missing or damaged."""
     async with database.transaction() as connection:
         await rewriting.lock(connection, rewriting.CHUNKS_LOCK, workspace)
@@ -89,9 +90,9 @@ async def turn_off(
         await tidier.run()
     except sweeping.StrangersError as error:
         await tidying.forget(database, known)
-        tidier.notes.append(f"{error.cause} Next: if no other database does, delete that folder")
+        tidier.notes.append(Note(error.cause, "if no other database does, delete that folder"))
     except PgfsError as error:
-        tidier.notes.append(f"All content is back in PostgreSQL, but its objects stay. {tidying.as_note(error)}")
+        tidier.notes.append(Note(f"All content is back in PostgreSQL, but its objects stay. {error.cause}", error.hint))
     return mover.moved, tidier.notes
 
 

@@ -8,6 +8,7 @@ from pgfs.store.buckets import OBJECTS_LOCK
 from pgfs.store.database import Connection, Database
 from pgfs.upkeep.objects import inventory
 from pgfs.upkeep.objects.inventory import Inventory
+from pgfs.upkeep.objects.notes import Note
 
 _REPLICA_GRACE = timedelta(hours=1)
 """A replica may still read a dead pack, or be promoted without having heard of its death."""
@@ -74,8 +75,8 @@ async def require_no_strangers(known: Inventory, listed: dict[str, int]) -> None
         raise StrangersError(known, len(found))
 
 
-async def erase_versions(known: Inventory) -> list[str]:
-    """Of the packs that were deleted, in a bucket with versioning. Returns notes."""
+async def erase_versions(known: Inventory) -> list[Note]:
+    """Of the packs that were deleted, in a bucket with versioning."""
     store = known.site.store
     needed = {known.key(pack) for pack in known.packs if pack.used}
     try:
@@ -84,8 +85,6 @@ async def erase_versions(known: Inventory) -> list[str]:
         old = [version for version in versions if known.parse(version.key) and version.key not in needed]
         await s3.together(store.delete(version.key, version.id) for version in old)
     except RefusedError as error:
-        return [
-            f"If the bucket has versioning, it keeps the deleted objects of {known.folder}. {error.cause}"
-            " Next: delete their old versions"
-        ]
+        cause = f"If the bucket has versioning, it keeps the deleted objects of {known.folder}. {error.cause}"
+        return [Note(cause, "delete their old versions")]
     return []

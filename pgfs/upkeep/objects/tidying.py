@@ -8,17 +8,15 @@ from pgfs.upkeep import rewriting
 from pgfs.upkeep.objects import inventory, sweeping
 from pgfs.upkeep.objects.inventory import Inventory, Pack
 from pgfs.upkeep.objects.moving import Mover
+from pgfs.upkeep.objects.notes import Note
 
 _SMALL_BYTES, _MANY_SMALL = 1 << 20, 8
+_INHERITED = "objects that were written before a failover, or by the database that this is a copy of"
 
 
 async def note_purge(connection: Connection, workspace: int) -> None:
     """Call in the purge's transaction. Until a run has finished it, each one rewrites every pack with unused bytes."""
     await connection.execute("update pgfs_data.bucket set purges = purges + 1 where workspace = $1", workspace)
-
-
-def as_note(error: PgfsError) -> str:
-    return f"{error.cause} Next: {error.hint}"
 
 
 class Tidier:
@@ -28,7 +26,7 @@ class Tidier:
         """What it deleted."""
         self.moved = 0
         """The bytes that went from rows into packs."""
-        self.notes: list[str] = []
+        self.notes: list[Note] = []
 
     async def run(self, gathers: bool = True) -> None:
         if not (known := await inventory.load(self._database, self._workspace)):
@@ -45,14 +43,16 @@ class Tidier:
             spared = await self._sweep(known, purges)
         known = await self._again(known)
         if mover.damaged:
-            self.notes.append("Some chunks are missing or damaged, and stay where they are. Next: pgfs check")
+            self.notes.append(Note("Some chunks are missing or damaged, and stay where they are.", "pgfs check"))
         if spared:
-            self.notes.append("The server has replicas, so unused objects stay for an hour. Next: pgfs gc, after that")
+            self.notes.append(
+                Note("The server has replicas, so unused objects stay for an hour.", "pgfs gc, after that")
+            )
         is_inherited = any(pack.used < pack.size for pack in known.inherited)
         if purges:
             self.notes += await sweeping.erase_versions(known)
             if any(pack.state == "stored" and pack.used < pack.size for pack in known.own):
-                self.notes.append("Some objects could not be rewritten, and keep what was purged. Next: pgfs gc")
+                self.notes.append(Note("Some objects could not be rewritten, and keep what was purged.", "pgfs gc"))
             elif not is_inherited:
                 query = "update pgfs_data.bucket set purges = 0 where workspace = $1 and purges = $2"
                 await self._database.fetch(query, self._workspace, purges)
@@ -60,10 +60,8 @@ class Tidier:
             if not any(pack.used for pack in known.packs):
                 self.notes += await sweeping.erase_versions(known) + await forget(self._database, known)
         elif is_inherited:
-            self.notes.append(
-                "Unused content stays in objects that were written before a failover, or by the database that this is"
-                " a copy of. Next: if no other database uses them, pgfs objects claim"
-            )
+            cause = f"Unused content stays in {_INHERITED}."
+            self.notes.append(Note(cause, "if no other database uses them, pgfs objects claim"))
 
     async def _sweep(self, known: Inventory, purges: int) -> int:
         self._progress("deleting objects")
@@ -77,8 +75,8 @@ class Tidier:
         return now
 
 
-async def forget(database: Database, known: Inventory) -> list[str]:
-    """Drops a setting that was turned off, unless a chunk still needs it. Returns notes."""
+async def forget(database: Database, known: Inventory) -> list[Note]:
+    """Drops a setting that was turned off, unless a chunk still needs it."""
     async with database.transaction() as connection:
         await rewriting.lock(connection, rewriting.CHUNKS_LOCK, known.workspace)
         is_dropped = await connection.fetchval(
@@ -89,11 +87,8 @@ async def forget(database: Database, known: Inventory) -> list[str]:
     return left_behind(known) if is_dropped else []
 
 
-def left_behind(known: Inventory) -> list[str]:
-    note = (
-        f"{known.folder} keeps objects that were written before a failover, or by the database that this is a copy of."
-        " Next: if no other database uses them, delete that folder"
-    )
+def left_behind(known: Inventory) -> list[Note]:
+    note = Note(f"{known.folder} keeps {_INHERITED}.", "if no other database uses them, delete that folder")
     return [note] * bool(known.inherited)
 
 

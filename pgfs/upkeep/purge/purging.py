@@ -91,8 +91,7 @@ async def clear_objects(database: Database, workspace: int, progress: Show) -> l
         await tidier.run(gathers=False)
     except PgfsError as error:
         return [Remnant("objects", f"Object storage keeps it until a gc gets through. {error.cause}", error.hint)]
-    parts = (note.partition(" Next: ") for note in tidier.notes)
-    return [Remnant("objects", detail, hint) for detail, _, hint in parts]
+    return [Remnant("objects", note.cause, note.hint) for note in tidier.notes]
 
 
 async def clear_dead_rows(database: Database, transaction: str | None) -> list[Remnant]:

@@ -154,6 +154,7 @@ def test_a_mount_says_when_the_database_has_lost_history(mount_remotely, network
         own_machine.mount("other", "-w", "work").sh("touch {1..20} && sync .")
     network.heal()
     wait_until(lambda: "History is missing" in (mount.json("status")["problem"] or ""))
+    assert "pgfs unmount --force" in mount.json("status")["hint"]
     wait_until(lambda: errno_of(os.utime, mount / "a") == errno.EIO)  # the committer may be the first to notice
     assert errno_of((mount / "d").touch) == errno.EIO
     assert errno_of(fsync, mount / "b") == errno.EIO
