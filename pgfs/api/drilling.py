@@ -159,14 +159,7 @@ class _Run:
 
 
 def _erase(connection: Connection, branch: Branch) -> None:
-    async def erase() -> None:
-        branches = await workspaces.branches(connection.database, branch.workspace_id)
-        async with connection.database.transaction() as transaction:
-            await transaction.execute(
-                "select from pgfs_data.branch where workspace = $1 order by id for update", branch.workspace_id
-            )
-            await deleting.erase(transaction, branch.workspace_id)
-        for each in branches:
-            writers.erase_spools(each)
-
-    connection.call(erase())
+    branches = connection.call(workspaces.branches(connection.database, branch.workspace_id))
+    connection.call(deleting.erase_scratch(connection.database, branch.workspace_id))
+    for each in branches:
+        writers.erase_spools(each)

@@ -102,8 +102,7 @@ class History:
     def preview_rollback(self, ref: str | None) -> Rollback:
         head = self._call(workspaces.head(self._database, self.branch)).version
         plan = self._call(rollback.plan(self._database, self.branch, head, None if ref is None else Ref.here(ref)))
-        hold = "select pgfs_data.hold($1, $2, true)"  # refuses what the rollback itself would
-        self._call(self._database.fetch(hold, self.branch.workspace_id, tip_of(plan.new)))
+        self._call(rollback.require_whole(self._database, self.branch, plan))
         changes = self._call(Comparison(self._database, self.branch.workspace_id, plan.old, plan.new).differences())
         effects = self._call(rollback.vet(self._database, self.branch, plan, rollback.Order(None, Caller(), False)))
         return msgspec.structs.replace(plan.report(None, effects), changes=changes, dry_run=True)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, get_args
 from msgspec.structs import replace
 
 from pgfs.api.steps import checked_limit
-from pgfs.errors import PgfsError, UnavailableError, UsageError
+from pgfs.errors import UnavailableError, UsageError
 from pgfs.history import log as logs
 from pgfs.history import log_removals
 from pgfs.history.log_selection import Selection
@@ -110,12 +110,7 @@ def _feed(history: "History", wanted: Selection) -> Iterator[list[LogEntry]]:
 
 
 def _head(history: "History") -> int:
-    branch, connection = history.branch, history.connection
-    query = "select head from pgfs_data.branch where workspace = $1 and id = $2 and deleted_at is null"
-    head: int | None = connection.call(connection.database.value(query, branch.workspace_id, branch.id))
-    if head is None:
-        raise PgfsError(f"{branch} has been deleted.", "pgfs workspaces")
-    return head
+    return history.connection.call(logs.head(history.connection.database, history.branch))
 
 
 def _pages(history: "History", wanted: Selection) -> Iterator[list[LogEntry]]:

@@ -18,15 +18,6 @@ from pgfs.vfs.past.requests import Past
 from pgfs.vfs.staleness import Notices
 from pgfs.vfs.state import State
 
-_GONE = """
-    select wanted from unnest($2::bigint[]) wanted
-    where (select true from pgfs_data.inode_version where workspace = $1 and inode = wanted limit 1) is null
-"""
-_ENTRIES = """
-    select distinct e.* from unnest($2::bigint[]) wanted,
-         lateral (select inode, directory, name from pgfs_data.entry_version
-                  where inode = wanted and workspace + 0 = $1 offset 0) e
-"""
 _INODES_PER_QUERY = 10_000
 
 
@@ -34,7 +25,7 @@ class Forgetting:
     def __init__(
         self, branch: Branch, state: State, past: Past, attribution: Attribution, bridge: Bridge, database: Database
     ) -> None:
-        self._branch, self._workspace, self._state, self._past = branch, branch.workspace_id, state, past
+        self._branch, self._state, self._past = branch, state, past
         self._bridge, self._database, self._trees = bridge, database, Trees(database, branch.workspace_id)
         self._attribution, self._turn = attribution, trio.Lock()
 
@@ -89,8 +80,8 @@ class Forgetting:
         gone, lost, inodes = set[int](), {}, list(places)
         for first in range(0, len(inodes), _INODES_PER_QUERY):
             some = inodes[first : first + _INODES_PER_QUERY]
-            gone.update(row[0] for row in await self._database.fetch(_GONE, self._workspace, some))
-            stored = {tuple(row) for row in await self._database.fetch(_ENTRIES, self._workspace, some)}
+            gone |= await self._trees.unknown(some)
+            stored = await self._trees.all_places(some)
             for inode in some:
                 if missing := [place for place in places[inode] if (inode, *place) not in stored]:
                     lost[inode] = missing

@@ -7,6 +7,7 @@ from datetime import datetime
 
 from msgspec.structs import replace
 
+from pgfs.errors import PgfsError
 from pgfs.history import equality, log_selection, refs
 from pgfs.history.log_selection import Selection
 from pgfs.model.edits import Detail
@@ -33,6 +34,14 @@ async def bound(database: Database, branch: Branch, ref: Ref) -> int:
         branch.workspace_id, branch.id, await refs.locate(database, branch, ref),
     )  # fmt: skip
     return shared
+
+
+async def head(database: Database, branch: Branch) -> int:
+    query = "select head from pgfs_data.branch where workspace = $1 and id = $2 and deleted_at is null"
+    version: int | None = await database.value(query, branch.workspace_id, branch.id)
+    if version is None:
+        raise PgfsError(f"{branch} has been deleted.", "pgfs branches")
+    return version
 
 
 async def entries(database: Database, branch: Branch, wanted: Selection) -> AsyncIterator[list[LogEntry]]:

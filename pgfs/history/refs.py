@@ -41,6 +41,12 @@ async def instant(database: Database, branch: Branch, ref: Ref, version: int) ->
     return found
 
 
+async def moments(database: Database, workspace: int, versions: list[int]) -> dict[int, datetime]:
+    """When each was made."""
+    query = "select version, at from pgfs_data.operation where workspace = $1 and version = any($2)"
+    return {row[0]: row[1] for row in await database.fetch(query, workspace, versions)}
+
+
 async def branch_named(database: Database, branch: Branch, ref: Ref) -> int | None:
     """The id of the branch that the ref is, or begins with."""
     found: int | None = await database.value(

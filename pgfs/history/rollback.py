@@ -59,6 +59,11 @@ async def plan(database: Database, branch: Branch, head: int, ref: Ref | None) -
     return Plan(text, await trees.view(head), await trees.view(version))
 
 
+async def require_whole(database: Database, branch: Branch, plan: Plan) -> None:
+    """Refuses a tree that gc has thinned, as commit() would."""
+    await database.fetch("select pgfs_data.hold($1, $2, true)", branch.workspace_id, tip_of(plan.new))
+
+
 async def vet(database: Database, branch: Branch, plan: Plan, order: Order) -> list[Effect]:
     """Refuses what the caller may not do. Returns what the rollback will leave standing outside the tree."""
     if order.only_own:

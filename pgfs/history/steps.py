@@ -181,6 +181,20 @@ async def family(database: Database, workspace: int, numbers: Collection[int]) -
     return frozenset(await database.value("select pgfs_data.step_family($1, $2)", workspace, list(numbers)))
 
 
+async def reach(database: Database, workspace: int, step: int) -> int | None:
+    """The last version that its family wrote on its own branch."""
+    query = """
+        select max(o.version + coalesce(o.span, 0))
+        from unnest(pgfs_data.step_family($1, array[$2::bigint])) member,
+             lateral (select version, span from pgfs_data.operation
+                      where step = member and workspace = $1 and version <@ (
+                          select pgfs_data.timeline($1, branch) from pgfs_data.step where workspace = $1 and id = $2)
+                      order by version desc limit 1) o
+    """
+    last: int | None = await database.value(query, workspace, step)
+    return last
+
+
 async def of_actor(database: Database, branch: Branch, actor: str, since: datetime, until: datetime) -> list[int]:
     rows = await database.fetch(
         "select id from pgfs_data.step where actor = $3 and workspace = $1 and branch = $2"

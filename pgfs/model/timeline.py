@@ -82,3 +82,10 @@ class Merged(msgspec.Struct, frozen=True):
     source: str
     target: str
     at: datetime
+
+
+class Pulse(msgspec.Struct, frozen=True):
+    head: int
+    stamp: str
+    """It changes with anything that happens in the workspace."""
+    approvals: int

@@ -11,8 +11,7 @@ TABLES = (
     "operation", "batch", "review", "effect", "decision", "supervisor", "policy", "step", "savepoint", "segment",
     "branch", "drill",
 )  # fmt: skip
-OUTLASTING = ("pack", "bucket")
-"""These stay until the workspace's objects are deleted too."""
+"""Its tokens and members go with a workspace's row. Its bucket and packs stay until the objects are deleted too."""
 SCRATCH = "^(bisect|review|drill)-[0-9a-f]{8}@deleted-"
 """The name of a branch that a command made for itself, and deleted."""
 
@@ -113,7 +112,7 @@ async def undelete_workspace(database: Database, workspace: int, name: str) -> b
 async def erase_if_deleted(database: Database, workspace: int, at: datetime) -> bool:
     """Unless it was brought back since that deletion."""
     async with database.transaction() as connection:
-        await connection.execute("select from pgfs_data.branch where workspace = $1 order by id for update", workspace)
+        await _lock_branches(connection, workspace)
         query = "select true from pgfs_data.workspace where id = $1 and deleted_at = $2 for update"
         if is_deleted := bool(await connection.fetchval(query, workspace, at)):
             await erase(connection, workspace)
@@ -128,6 +127,13 @@ async def erase_workspace(database: Database, branch: Branch) -> bool:
     return True
 
 
+async def erase_scratch(database: Database, workspace: int) -> None:
+    """One that a command made for itself, so a writer that still counts as alive is no obstacle."""
+    async with database.transaction() as connection:
+        await _lock_branches(connection, workspace)
+        await erase(connection, workspace)
+
+
 async def erase(connection: Connection, workspace: int) -> None:
     """Call in a transaction that has locked its branches."""
     await connection.execute("select from pgfs_data.workspace where id = $1 for update", workspace)
@@ -135,6 +141,10 @@ async def erase(connection: Connection, workspace: int) -> None:
         await connection.execute(f"delete from pgfs_data.{table} where workspace = $1", workspace)
     await connection.execute("update pgfs_data.bucket set erased_at = now() where workspace = $1", workspace)
     await connection.execute("delete from pgfs_data.workspace where id = $1", workspace)
+
+
+async def _lock_branches(connection: Connection, workspace: int) -> None:
+    await connection.execute("select from pgfs_data.branch where workspace = $1 order by id for update", workspace)
 
 
 async def _lock_unwritten(connection: Connection, branch: Branch, only: int | None) -> None:

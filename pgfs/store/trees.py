@@ -155,6 +155,24 @@ class Trees:
         rows = await self._database.fetch(query, self._workspace, inode, view)
         return [(row[0], row[1]) for row in rows]
 
+    async def all_places(self, inodes: Sequence[int]) -> set[tuple[int, int, bytes]]:
+        """(inode, directory, name) for each name that these have in any view."""
+        rows = await self._database.fetch(
+            "select distinct e.* from unnest($2::bigint[]) wanted, lateral (select inode, directory, name"
+            " from pgfs_data.entry_version where inode = wanted and workspace + 0 = $1 offset 0) e",
+            self._workspace, inodes,
+        )  # fmt: skip
+        return {(row[0], row[1], row[2]) for row in rows}
+
+    async def unknown(self, inodes: Sequence[int]) -> set[int]:
+        """Those that no view has."""
+        rows = await self._database.fetch(
+            "select wanted from unnest($2::bigint[]) wanted"
+            " where (select true from pgfs_data.inode_version where workspace = $1 and inode = wanted limit 1) is null",
+            self._workspace, inodes,
+        )  # fmt: skip
+        return {row[0] for row in rows}
+
     async def changes(self, old: View, new: View, among: Sequence[int] | None) -> list[InodeChange]:
         """The inodes that may differ between two views. Give `among` where that is the shorter list."""
         candidates = (

@@ -12,7 +12,7 @@ import pytest
 
 import pgfs
 from pgfs.store import audit, seals
-from pgfs.store.deleting import OUTLASTING, TABLES
+from pgfs.store.deleting import TABLES
 from pgfs.store.rows import Batch
 from pgfs.transfer.backup import frames, tables
 from tests.transfer.samples import awkward_tree
@@ -75,7 +75,7 @@ def test_every_table_of_a_workspace_is_known(sql):
         "select relname::text from pg_class c join pg_attribute a on a.attrelid = c.oid"
         " where relnamespace = 'pgfs_data'::regnamespace and relkind = 'r' and attname = 'workspace'"
     )
-    assert {name for (name,) in keyed} - {"token", "member"} <= {*TABLES, *OUTLASTING}
+    assert {name for (name,) in keyed} - {"token", "member", "bucket", "pack"} <= set(TABLES)
 
 
 def test_damage_anywhere_is_refused_and_leaves_nothing(pair, sql):

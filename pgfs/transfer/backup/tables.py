@@ -4,7 +4,7 @@ from pgfs.store.database import Database
 from pgfs.store.deleting import TABLES
 from pgfs.transfer.backup.records import NATIVE, Columns
 
-_LEFT_OUT = ("pin", "supervisor", "checkpoint", "tally", "token")
+_LEFT_OUT = ("pin", "supervisor", "checkpoint", "tally")
 CARRIED = tuple(table for table in reversed(TABLES) if table not in _LEFT_OUT)
 """Each after those that it refers to."""
 HISTORY = {
