@@ -6,7 +6,7 @@ from typing import get_args
 from pgfs.api import locating
 from pgfs.api.connection import chosen_dsn
 from pgfs.daemon.client import Daemon
-from pgfs.store import listings
+from pgfs.store import completions
 from pgfs.store.database import Database
 from pgfs.store.server import PrivateServer
 
@@ -17,7 +17,7 @@ _STEP = "step:"
 
 
 def names(kind: str, start: str, directory: str = ".", workspace: str | None = None, dsn: str | None = None) -> Names:
-    """`kind` is ref, workspace, or one of listings.Kind. The caller bounds the time."""
+    """`kind` is ref, workspace, or one of completions.Kind. The caller bounds the time."""
     location = None if dsn and workspace else locating.locate(locating.absolute(directory))
     if location and not dsn:
         record = location.record
@@ -43,24 +43,24 @@ async def _names(database: Database, branch: str, kind: str, start: str) -> Name
     if kind == "workspace":
         workspace, slash, rest = start.partition("/")
         if not slash:
-            return await listings.workspaces(database, start)
-        return _after(f"{workspace}/", await listings.in_branch(database, workspace, "branch", rest))
+            return await completions.workspaces(database, start)
+        return _after(f"{workspace}/", await completions.in_branch(database, workspace, "branch", rest))
     if kind == "ref":
         other, at, rest = start.partition("@")
         if at:
             return _after(f"{other}@", await _points(database, f"{branch.partition('/')[0]}/{other}", rest))
-        return await _points(database, branch, start) | await listings.in_branch(database, branch, "branch", start)
-    (listed,) = (each for each in get_args(listings.Kind) if each == kind)
-    return await listings.in_branch(database, branch, listed, start)
+        return await _points(database, branch, start) | await completions.in_branch(database, branch, "branch", start)
+    (listed,) = (each for each in get_args(completions.Kind) if each == kind)
+    return await completions.in_branch(database, branch, listed, start)
 
 
 async def _points(database: Database, branch: str, start: str) -> Names:
     """Steps are many, so they wait until "st" has been typed."""
-    found = await listings.in_branch(database, branch, "savepoint", start)
+    found = await completions.in_branch(database, branch, "savepoint", start)
     if "now".startswith(start):
         found["now"] = None
     if len(start) > 1 and _STEP.startswith(start[: len(_STEP)]):
-        found |= _after(_STEP, await listings.in_branch(database, branch, "step", start[len(_STEP) :]))
+        found |= _after(_STEP, await completions.in_branch(database, branch, "step", start[len(_STEP) :]))
     return found
 
 

@@ -13,13 +13,12 @@ from pgfs.errors import PgfsError
 from pgfs.model import paths, sizes, text
 from pgfs.model.limits import LAYER, LAYER_FILES
 from pgfs.model.reports import spell
+from pgfs.model.timeline import Pulse
 
 _COLOURS = 8
 
 
-def render(
-    visit: Visit, template: str, pulse: timeline.Pulse | None, status: int = 200, **values: object
-) -> HTMLResponse:
+def render(visit: Visit, template: str, pulse: Pulse | None, status: int = 200, **values: object) -> HTMLResponse:
     """The pulse is from before the page's data was read, so nothing that happens meanwhile is missed."""
     outcome = visit.state.outcomes.get(visit.query.get("done", ""))
     page = _templates.get_template(f"{template}.html").render(
@@ -28,7 +27,7 @@ def render(
     return HTMLResponse(page, status)
 
 
-def pulse_of(visit: Visit) -> timeline.Pulse:
+def pulse_of(visit: Visit) -> Pulse:
     found = timeline.pulse(visit.state.connection, visit.branch)
     return found._replace(stamp=f"{found.stamp}-{visit.state.checks.news}")
 

@@ -1,7 +1,7 @@
 """A branch's history as a reviewer reads it: steps, bursts of other work, and what was saved or taken back."""
 
 from datetime import datetime
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import msgspec
 
@@ -84,7 +84,7 @@ class Merged(msgspec.Struct, frozen=True):
     at: datetime
 
 
-class Pulse(msgspec.Struct, frozen=True):
+class Pulse(NamedTuple):
     head: int
     stamp: str
     """It changes with anything that happens in the workspace."""

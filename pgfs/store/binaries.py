@@ -9,8 +9,8 @@ from glob import glob
 from pathlib import Path
 
 from pgfs.errors import PgfsError
+from pgfs.model.limits import OLDEST_SERVER
 
-_OLDEST = 15
 _USUAL_PLACES = (
     "/usr/lib/postgresql/*/bin",
     "/usr/pgsql-*/bin",
@@ -28,8 +28,8 @@ def find(major: int | None = None) -> tuple[Path, int]:
     if major is not None and major not in installed:
         raise PgfsError(f"The private server's data needs PostgreSQL {major}, which is not installed.", INSTALL_HINT)
     major = major or max(installed, default=0)
-    if major < _OLDEST:
-        raise PgfsError(f"No PostgreSQL server of version {_OLDEST} or later is installed.", INSTALL_HINT)
+    if major < OLDEST_SERVER:
+        raise PgfsError(f"No PostgreSQL server of version {OLDEST_SERVER} or later is installed.", INSTALL_HINT)
     return installed[major], major
 
 

@@ -30,3 +30,12 @@ async def fetch(
         tried |= places
         wanted = [place.hash for place in places if found[place.hash] is None]
     return found
+
+
+async def lacking(source: Database | Connection, workspace: int, hashes: Collection[bytes]) -> set[bytes]:
+    rows = await source.fetch(
+        "select wanted from unnest($2::bytea[]) wanted"
+        " where (select true from pgfs_data.chunk where workspace = $1 and hash = wanted) is null",
+        workspace, list(hashes),
+    )  # fmt: skip
+    return {row[0] for row in rows}

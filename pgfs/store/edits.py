@@ -10,7 +10,7 @@ from pgfs.model.clock import as_microseconds, next_time
 from pgfs.model.edits import Loan
 from pgfs.model.operations import Operation
 from pgfs.model.reports import Branch
-from pgfs.store import rows, segments, slices
+from pgfs.store import chunks, rows, segments, slices
 from pgfs.store.bodies import Body
 from pgfs.store.database import Connection, Database
 from pgfs.store.workspaces import Head
@@ -105,11 +105,7 @@ async def _hold(connection: Connection, workspace: int, source: int | None, bodi
     )  # fmt: skip
     needed = list({part.chunk for body in bodies.values() for parts in body.values() for part in parts})
     for first in range(0, len(needed), _CHUNKS_PER_QUERY):
-        if await connection.fetchval(
-            "select true from unnest($2::bytea[]) wanted"
-            " where (select true from pgfs_data.chunk where workspace = $1 and hash = wanted) is null limit 1",
-            workspace, needed[first : first + _CHUNKS_PER_QUERY],
-        ):  # fmt: skip
+        if await chunks.lacking(connection, workspace, needed[first : first + _CHUNKS_PER_QUERY]):
             raise ThinnedError(
                 "Content that this needs is no longer stored, so nothing was changed.",
                 "if gc or purge has just run, try again; else run pgfs check",

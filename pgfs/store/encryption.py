@@ -3,7 +3,6 @@
 import hmac
 import os
 import struct
-import sys
 from uuid import UUID
 
 from cryptography.exceptions import InvalidTag
@@ -13,11 +12,7 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from pgfs.store.ciphers import CHECKSUM_BYTES, Buffer, Cipher, checksum, damage
 from pgfs.store.keys import Key
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
+from pgfs.store.zstandard import zstd
 
 _SALT_BYTES, _NONCE_BYTES = 16, 12
 _FORMAT = 1

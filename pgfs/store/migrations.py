@@ -5,9 +5,9 @@ from pathlib import Path
 import asyncpg
 
 from pgfs.errors import PgfsError, RefusedError
+from pgfs.model.limits import OLDEST_SERVER
 from pgfs.store.database import Connection, Database
 
-OLDEST_SERVER = 15
 _LOCK = 0x7067_6673_0000_0001
 
 

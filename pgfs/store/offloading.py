@@ -1,12 +1,13 @@
 """Sends the new chunks of large files to the workspace's bucket, ahead of the rows that will use them."""
 
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 from pgfs.errors import UnavailableError
 from pgfs.model.objects import LEAST_THRESHOLD
 from pgfs.model.operations import Operation
 from pgfs.store import buckets, packs, s3, slices
+from pgfs.store.chunks import lacking
 from pgfs.store.ciphers import Buffer
 from pgfs.store.database import Connection, Database
 from pgfs.store.rows import Batch
@@ -30,15 +31,6 @@ async def offload(database: Database, workspace: int, chunks: Mapping[bytes, Buf
         if all(await s3.together(_store(database, workspace, site, dict(share)) for share in shares)):
             return {}
     raise UnavailableError("gc gave up an upload to object storage each time that it was under way.", "try again")
-
-
-async def lacking(source: Database | Connection, workspace: int, hashes: Collection[bytes]) -> set[bytes]:
-    rows = await source.fetch(
-        "select wanted from unnest($2::bytea[]) wanted"
-        " where (select true from pgfs_data.chunk where workspace = $1 and hash = wanted) is null",
-        workspace, list(hashes),
-    )  # fmt: skip
-    return {row[0] for row in rows}
 
 
 async def _store(database: Database, workspace: int, site: buckets.Site, chunks: Mapping[bytes, Buffer]) -> bool:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import sys
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
@@ -137,10 +136,11 @@ def _runs(places: Iterable[Place]) -> Iterator[list[Place]]:
 
 
 def _build(chunks: Mapping[bytes, Buffer], is_encrypted: bool) -> tuple[Sent, bytes]:
+    from pgfs.store.zstandard import zstd  # most workspaces do without it
+
     sent, pieces, start = Sent(uuid.uuid4(), []), [], 0
-    compress = _zstd().compress
     for digest, stored in chunks.items():
-        piece = stored if is_encrypted else min(stored, compress(stored, _LEVEL), key=len)
+        piece = stored if is_encrypted else min(stored, zstd.compress(stored, _LEVEL), key=len)
         sent.places.append(Place(digest, sent.id, start, len(piece), ciphers.length(stored, is_encrypted)))
         pieces.append(piece)
         start += len(piece)
@@ -149,16 +149,9 @@ def _build(chunks: Mapping[bytes, Buffer], is_encrypted: bool) -> tuple[Sent, by
 
 def _unpacked(piece: bytes, size: int, length: int, is_encrypted: bool) -> bytes:
     """What is damaged comes back as it is, and fails its hash."""
+    from pgfs.store.zstandard import zstd
+
     if not is_encrypted and size < length:
-        with contextlib.suppress(_zstd().ZstdError):
-            return bytes(_zstd().ZstdDecompressor().decompress(piece, length))
+        with contextlib.suppress(zstd.ZstdError):
+            return zstd.ZstdDecompressor().decompress(piece, length)
     return piece
-
-
-def _zstd() -> Any:
-    """Most workspaces do without it."""
-    if sys.version_info >= (3, 14):
-        from compression import zstd
-    else:
-        from backports import zstd
-    return zstd

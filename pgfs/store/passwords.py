@@ -16,7 +16,7 @@ def find(host: Dsn) -> str | None:
     settings = host.settings
     if given := settings.get("password") or os.environ.get("PGPASSWORD"):
         return given
-    if host.private or why_unread(host):
+    if host.private or _why_unread(host):
         return None
     user = settings.get("user") or getpass.getuser()
     name = settings.get("host") or settings.get("hostaddr", "localhost")
@@ -31,7 +31,7 @@ def find(host: Dsn) -> str | None:
     return None
 
 
-def why_unread(host: Dsn) -> str | None:
+def _why_unread(host: Dsn) -> str | None:
     path = _path(host)
     try:
         mode = os.stat(path).st_mode
@@ -46,7 +46,7 @@ def advice(host: Dsn) -> str:
     """For a password that was refused."""
     if host.settings.get("password") or os.environ.get("PGPASSWORD"):
         return "check the user and the password"
-    if reason := why_unread(host):
+    if reason := _why_unread(host):
         return f"give the password in the DSN, in PGPASSWORD or in a password file ({reason})"
     return f"check the line for {host.place} in {_path(host)}"
 

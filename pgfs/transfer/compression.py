@@ -3,16 +3,10 @@
 import bz2
 import gzip
 import lzma
-import sys
 import zlib
 from typing import IO, Literal, cast
 
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
-
-__all__ = ["FAULTS", "SIGNATURES", "SUFFIXES", "through", "zstd"]
+from pgfs.store.zstandard import zstd
 
 FAULTS = (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError)
 SIGNATURES = {b"\x1f\x8b": "gzip", b"BZh": "bzip2", b"\xfd7zXZ\0": "xz", b"\x28\xb5\x2f\xfd": "zstd"}

@@ -15,8 +15,8 @@ from pgfs.api import backups
 from pgfs.api.connection import Connection, chosen_dsn
 from pgfs.api.workspace import Workspace, find
 from pgfs.model.progress import unseen
+from pgfs.store.zstandard import zstd
 from pgfs.transfer.backup.frames import MAGIC
-from pgfs.transfer.compression import zstd
 from tests.support.fuzzing import MSGPACK, MUCH, altered, fuzz, mutated, outcome, values
 
 encode = msgspec.msgpack.encode

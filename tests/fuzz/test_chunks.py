@@ -12,7 +12,7 @@ from pgfs.model.reports import Branch
 from pgfs.store import packs
 from pgfs.store.ciphers import Cipher
 from pgfs.store.disk_cache import DiskCache, Offer
-from pgfs.transfer.compression import zstd
+from pgfs.store.zstandard import zstd
 from tests.support.fuzzing import MSGPACK, bounded, fuzz, mutated, outcome
 
 CHUNK = b"some text, " * 100

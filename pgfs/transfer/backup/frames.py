@@ -14,8 +14,8 @@ import msgspec
 from pgfs.errors import DamageError, PgfsError
 from pgfs.model.backups import Backup
 from pgfs.model.decoding import UNREADABLE
+from pgfs.store.zstandard import zstd
 from pgfs.transfer.backup.records import End, Header, Rows, decode_header, decode_next
-from pgfs.transfer.compression import zstd
 
 T = TypeVar("T")
 

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 
 from pgfs.model import sizes
-from pgfs.store import ciphers, offloading, packs
+from pgfs.store import ciphers, packs
 from pgfs.store.buckets import Site
+from pgfs.store.chunks import lacking
 from pgfs.store.database import Database
 from pgfs.store.packs import Place
 from pgfs.upkeep import rewriting
@@ -102,7 +103,7 @@ class Mover:
             # One that has gone since it was read may have been purged, and must not live on in this pack.
             if (
                 not sent
-                or await offloading.lacking(connection, workspace, chunks)
+                or await lacking(connection, workspace, chunks)
                 or not await packs.confirm(connection, workspace, sent)
             ):
                 self.was_overtaken = True
