@@ -1,10 +1,12 @@
-"""Patterns for paths, in gitignore's syntax."""
+"""Patterns for paths, in gitignore's syntax: those that users give to pgfs, and those in git's own files."""
 
+import os
 import re
 from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from itertools import groupby
+from typing import NamedTuple
 
 from pathspec import GitIgnoreSpec
 
@@ -49,6 +51,29 @@ class Globs:
         return False
 
 
+class IgnoreRule(NamedTuple):
+    """A line of a .gitignore. As in git, and unlike in Globs, it says nothing of what lies below a directory."""
+
+    ignores: bool
+    expression: re.Pattern[str]
+    needs_directory: bool
+
+    def matches(self, relative: str, is_directory: bool) -> bool:
+        match = self.expression.search(relative)
+        # pathspec has a named group for all below a directory.
+        return match is not None and match.lastgroup is None and (is_directory or not self.needs_directory)
+
+
+def ignore_rules(content: bytes) -> list[IgnoreRule]:
+    """As in git, a line that is no pattern matches nothing."""
+    rules = []
+    for line in os.fsdecode(content.removeprefix(b"\xef\xbb\xbf")).replace("\r\n", "\n").split("\n"):
+        needs_directory = line.rstrip(" ").endswith("/")
+        if compiled := _compile(line.rstrip(" ")[:-1] if needs_directory else line):
+            rules.append(IgnoreRule(*compiled, needs_directory))
+    return rules
+
+
 def _is_anchored(pattern: str) -> bool:
     return "/" in pattern.rstrip().rstrip("/") and not pattern.startswith(("!", "**/"))
 
@@ -59,8 +84,19 @@ def _as_fnmatch(segment: str) -> str:
     return unescaped.replace("[^", "[!")
 
 
+def _compile(pattern: str) -> tuple[bool, re.Pattern[str]] | None:
+    """Whether the pattern includes, and its expression. None if it can match nothing."""
+    try:
+        compiled = next(iter(GitIgnoreSpec.from_lines([pattern]).patterns), None)
+    except (ValueError, re.error):
+        return None
+    if compiled is None or compiled.regex is None:
+        return None
+    return bool(compiled.include), re.compile(compiled.regex.pattern, re.DOTALL)  # a name may hold a newline
+
+
 def _translate(pattern: str) -> tuple[bool, str]:
-    """Whether the pattern includes, and its expression. Git skips a pattern that cannot match; a guard must not."""
+    """The same as text, to be joined with others. Git skips a pattern that cannot match; a guard must not."""
     body = pattern.removeprefix("!")
     if body.startswith("~/") or not {"..", "."}.isdisjoint(body.split("/")) or "//" in body:
         raise UsageError(f"The pattern {pattern!r} is not a path in the tree.", "start at the tree's root: /src/")
@@ -70,14 +106,10 @@ def _translate(pattern: str) -> tuple[bool, str]:
         raise UsageError(f"The pattern {pattern!r} has a \\ between names.", "separate directories with /")
     if re.search(r"(?<!\\)\{[^{}]*,[^{}]*\}", body):
         raise UsageError(f"The pattern {pattern!r} has alternatives in braces.", "give each as a pattern of its own")
-    try:
-        compiled = list(GitIgnoreSpec.from_lines([pattern]).patterns) if body.strip() else []
-    except (ValueError, re.error):
-        compiled = []
-    if not compiled or compiled[0].regex is None:
+    if not (body.strip() and (compiled := _compile(pattern))):
         raise UsageError(
             f"The pattern {pattern!r} can match no path.",
             "write it as in .gitignore: close each [, put \\ before a leading #, and use ** for everything",
         )
-    expression = re.sub(r"\(\?P<\w+>", "(?:", str(compiled[0].regex.pattern))
-    return bool(compiled[0].include), expression if expression.startswith("^") else f".*?{expression}"
+    expression = re.sub(r"\(\?P<\w+>", "(?:", compiled[1].pattern)
+    return compiled[0], expression if expression.startswith("^") else f".*?{expression}"

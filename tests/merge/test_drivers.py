@@ -108,6 +108,14 @@ def test_rules_are_read_as_people_save_them(encoding):
     ]  # fmt: skip
 
 
+def test_a_drivers_glob_is_read_as_every_other():
+    drivers = Drivers({"*.json": "json", "./d/": "ours"})
+    assert [drivers.of(path) for path in (b"/odd\n\xff/a.json", b"/d/a.json", b"/e/d/a")] == ["json", "ours", "text"]
+    for glob in ("", "!*.json", "*.{json,yaml}", "../a", "# a"):
+        with pytest.raises(UsageError):
+            Drivers({glob: "json"})
+
+
 @pytest.mark.parametrize("layout", [{"indent": 2}, {"indent": "\t"}, {}, {"separators": (",", ":")}])
 def test_json_keeps_its_layout_and_order(layout):
     def text(version, needs, **rest):

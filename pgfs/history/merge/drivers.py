@@ -9,11 +9,10 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from pathspec import GitIgnoreSpec
-
 from pgfs.errors import PgfsError, UsageError
 from pgfs.model import paths
 from pgfs.model.edits import Driver
+from pgfs.policy.globs import Globs
 
 RULES_FILE = b"/.pgfsmerge"
 BUILT_IN = ("text", "union", "json", "ours", "theirs", "binary")
@@ -27,7 +26,7 @@ class Drivers:
     """The last rule that matches a path decides, and the caller's come after the tree's."""
 
     def __init__(self, given: Mapping[str, str | Driver]) -> None:
-        self._stored: list[tuple[GitIgnoreSpec, str | Driver]] = []
+        self._stored: list[tuple[Globs, str | Driver]] = []
         self._given = [(_glob(glob), _checked(driver)) for glob, driver in given.items()]
 
     def read_rules(self, content: bytes) -> None:
@@ -47,17 +46,13 @@ class Drivers:
 
     def of(self, path: bytes) -> str | Driver:
         rules = reversed(self._stored + self._given)
-        return next((driver for glob, driver in rules if glob.match_file(os.fsdecode(path[1:]))), "text")
+        return next((driver for glob, driver in rules if glob.matches(os.fsdecode(path))), "text")
 
 
-def _glob(text: str) -> GitIgnoreSpec:
-    try:
-        spec = GitIgnoreSpec.from_lines([text])
-    except (ValueError, re.error):
-        spec = None
-    if spec is None or not any(pattern.include for pattern in spec.patterns):
-        raise UsageError(f'"{text}" is not a glob.', "write it as in .gitignore: *.json, or /docs/**/*.md")
-    return spec
+def _glob(text: str) -> Globs:
+    if text.startswith("!"):
+        raise UsageError(f'"{text}" cannot choose a driver.', "leave out the !; a later rule overrides an earlier")
+    return Globs([text])
 
 
 def _checked(driver: str | Driver) -> str | Driver:

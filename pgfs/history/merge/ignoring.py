@@ -1,24 +1,19 @@
 """Tells the paths that git would ignore once two trees are merged."""
 
 import os
-import re
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-
-from pathspec import GitIgnoreSpec
 
 from pgfs.history.merge import repositories
 from pgfs.history.merge.texts import TextMerger
 from pgfs.history.nodes import Node
 from pgfs.history.survey import Listing, Survey
 from pgfs.model import paths
+from pgfs.policy.globs import IgnoreRule, ignore_rules
 
 _RULES = b".gitignore"
 _LARGEST_RULES = 4 << 20
-
-Rule = tuple[re.Pattern[str], bool, bool]
-"""What it matches, whether that is then ignored, and whether it is for directories only."""
 
 
 class Repositories:
@@ -37,22 +32,22 @@ class Ignoring(Repositories):
     def __init__(self, survey: Survey, texts: TextMerger) -> None:
         self._survey = survey
         self._texts = texts
-        self._rules: dict[bytes, list[Rule]] = {}
+        self._rules: dict[bytes, list[IgnoreRule]] = {}
         self._repositories: dict[bytes, list[Node]] = {}
         self._tracked: dict[bytes, set[bytes]] = {}
         self._ignored_but_open: set[bytes] = set()
 
     async def enter(self, directories: dict[bytes, list[Listing | None]]) -> None:
         for path, listings in directories.items():
-            rules: list[Rule] = []
+            rules: list[IgnoreRule] = []
             if found := [
                 listing[repositories.NAME] for listing in listings[:2] if listing and repositories.NAME in listing
             ]:
                 self._repositories[path] = found
                 excludes = await self._survey.find(found[0].view, [path + b"/.git/info/exclude"])
-                rules = self._personal_rules + _parse(await self._text(next(iter(excludes.values()), None)))
+                rules = self._personal_rules + ignore_rules(await self._text(next(iter(excludes.values()), None)))
             if any(listing and _RULES in listing for listing in listings):
-                rules = rules + _parse(await self._merged_rules(listings))
+                rules = rules + ignore_rules(await self._merged_rules(listings))
             if rules:
                 self._rules[path] = rules
 
@@ -74,11 +69,9 @@ class Ignoring(Repositories):
         for above in paths.upwards(parent):
             if above in self._rules:
                 relative = os.fsdecode(path[len(above) + 1 :])
-                for pattern, ignores, needs_directory in reversed(self._rules[above]):
-                    # pathspec also matches all below a directory, with a named group. Here each name is judged alone.
-                    match = pattern.search(relative)
-                    if match and match.lastgroup is None and (is_directory or not needs_directory):
-                        return ignores
+                for rule in reversed(self._rules[above]):
+                    if rule.matches(relative, is_directory):
+                        return rule.ignores
             if above in self._repositories:
                 break
         return False
@@ -113,7 +106,7 @@ class Ignoring(Repositories):
         return (await self._survey.contents.read([node]))[0]
 
     @cached_property
-    def _personal_rules(self) -> list[Rule]:
+    def _personal_rules(self) -> list[IgnoreRule]:
         import pygit2
 
         home = Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "git")
@@ -123,18 +116,6 @@ class Ignoring(Repositories):
             with suppress(KeyError, OSError, ValueError, pygit2.GitError):
                 file = pygit2.Config(config)["core.excludesFile"] or file
         try:
-            return _parse(Path(os.path.expanduser(file)).read_bytes())
+            return ignore_rules(Path(os.path.expanduser(file)).read_bytes())
         except OSError:
             return []
-
-
-def _parse(content: bytes) -> list[Rule]:
-    """As in git, a line that is no pattern matches nothing."""
-    rules = []
-    for line in os.fsdecode(content.removeprefix(b"\xef\xbb\xbf")).replace("\r\n", "\n").split("\n"):
-        needs_directory = line.rstrip(" ").endswith("/")
-        with suppress(ValueError, re.error):
-            for pattern in GitIgnoreSpec.from_lines([line.rstrip(" ")[:-1] if needs_directory else line]).patterns:
-                if pattern.regex and pattern.include is not None:
-                    rules.append((pattern.regex, pattern.include, needs_directory))
-    return rules
