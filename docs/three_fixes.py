@@ -55,8 +55,8 @@ async def attempt(workspace: pgfs.aio.Workspace, name: str) -> bool:
         except pgfs.RefusedError as refusal:
             print(f"{name}: {refusal.cause}")
     tests = await workspace.run([sys.executable, "-B", "-m", "unittest"], branch=name, actor="tester", stderr=DEVNULL)
-    print(f"{name}: the tests {'fail' if tests.status else 'pass'}")
-    return tests.status == 0
+    print(f"{name}: the tests {'fail' if tests.exit_status else 'pass'}")
+    return tests.exit_status == 0
 
 
 async def repair(project: Path) -> None:

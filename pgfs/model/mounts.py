@@ -41,7 +41,7 @@ class Service(msgspec.Struct, frozen=True):
 class Run(msgspec.Struct, frozen=True):
     workspace: str
     branch: str
-    status: int
+    exit_status: int
     """As a shell gives it: 128 + N if signal N ended the command."""
     step: int | None
     """None in a mount of the past."""

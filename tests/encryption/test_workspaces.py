@@ -112,7 +112,7 @@ def test_every_way_in_is_encrypted_and_every_way_out_reads_it(site):
         assert main.status().encrypted
         checked = main.check()
         assert (checked.ok, checked.unverified) == (True, None)
-        assert main.run(["grep", "-q", "theirs", "text"], branch="try").status == 0
+        assert main.run(["grep", "-q", "theirs", "text"], branch="try").exit_status == 0
         main.export("now", copy := site.machine.scratch / "copy")
         tree_hash = main.hash().hash
     assert (copy / "large").read_bytes() == large

@@ -100,7 +100,7 @@ def test_runs_share_a_private_mount_until_the_last_ends(mount, workspace):
         command = int(killed.stdout.readline())
         killed.kill()
     wait_until(lambda: not is_running(command))
-    assert running.run(workspace, ["sh", "-c", "exit $(wc -l < log)"], branch="try").status == 5
+    assert running.run(workspace, ["sh", "-c", "exit $(wc -l < log)"], branch="try").exit_status == 5
     assert private_mounts(workspace) == []
 
 
@@ -112,8 +112,8 @@ def test_statuses_and_signals_are_passed_on(mount, workspace):
     assert "nowhere" in mount.refused("run", "--branch", "nowhere", "--", "true", status=125)
     assert "--bogus" in mount.refused("run", "--bogus", "--", "true", status=125)
     (mount / "script").chmod(0o755)
-    assert running.run(workspace, ["./script"]).status == 7
-    assert running.run(workspace, ["sh", "-c", "kill -TERM $$"]).status == 128 + signal.SIGTERM
+    assert running.run(workspace, ["./script"]).exit_status == 7
+    assert running.run(workspace, ["sh", "-c", "kill -TERM $$"]).exit_status == 128 + signal.SIGTERM
     for command, actor in (([], None), ("true", None), (["a\0"], None), (["true"], ""), (["true"], "x" * 257)):
         with pytest.raises(PgfsError, match=r"list of words|actor's name"):
             running.run(workspace, command, actor=actor)

@@ -155,7 +155,7 @@ def test_edits_and_other_branches_are_searched(mount, workspace):
     workspace.savepoint("start")
     workspace.fork("try")
     script = "mv d e; echo mark 2 > e/b; rm gone"
-    assert running.run(workspace, ["sh", "-c", script], branch="try").status == 0
+    assert running.run(workspace, ["sh", "-c", script], branch="try").exit_status == 0
 
     def places(**options):
         hits = list(grep(workspace.history(), "mark", **options))

@@ -10,7 +10,7 @@ from tests.support.pairs import files
 
 def step(pair, script, actor="robot", **options):
     run = pair.main.run(["sh", "-c", script], actor=actor, **options)
-    assert run.status == 0
+    assert run.exit_status == 0
     return run.step
 
 

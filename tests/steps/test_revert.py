@@ -16,7 +16,7 @@ LINES = "seq 9 > f"
 
 def step(pair, script, actor="agent", on=None):
     ran = (on or pair.main).run(["bash", "-euc", script], actor=actor, environment=pair.ours.machine.environment)
-    assert ran.status == 0
+    assert ran.exit_status == 0
     return ran.step
 
 

@@ -62,7 +62,7 @@ def test_a_run_that_fails_loses_only_its_own_work(pair, tmp_path):
 
     pair.main.fork("unmounted")
     ran = pair.main.run(["sh", "-c", "rm f; false"], branch="unmounted", rollback_on_failure=True)
-    assert (ran.status, [change.path for change in ran.reverted.changes]) == (1, ["/f"])
+    assert (ran.exit_status, [change.path for change in ran.reverted.changes]) == (1, ["/f"])
     assert pair.main.diff("now", "unmounted") == []
 
 
@@ -101,7 +101,7 @@ def test_a_supervisor_sees_each_step_and_can_veto_it(pair):
 
     feed = pair.main.follow_steps(all_branches=True)
     with pair.main.supervise(judge, all_branches=True):
-        assert pair.main.run(["touch", "fine"]).status == 0
+        assert pair.main.run(["touch", "fine"]).exit_status == 0
         assert "vetoed this: not that file" in pair.theirs.refused("run", "--", "touch", "secret", status=125)
         with pytest.raises(RefusedError, match="bad judge"):
             pair.main.run(["touch", "crash"])

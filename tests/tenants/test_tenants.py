@@ -336,7 +336,7 @@ def test_each_token_works_at_its_level_and_no_further(house):
         writer.fork("try")
         with writer.step("edit") as step:
             (work / "common").write_text("changed\n")
-        assert writer.run(["sh", "-c", "echo ran > ran"], inverse="true").status == 0
+        assert writer.run(["sh", "-c", "echo ran > ran"], inverse="true").exit_status == 0
         writer.revert(step.number)
         assert ((work / "common").read_text(), (work / "ran").read_text()) == (COMMON, "ran\n")
         with house.open(dsns["write"], "lived-in/try") as fork:
