@@ -13,7 +13,7 @@ from shlex import quote
 
 from msgspec.structs import replace
 
-from pgfs import config
+from pgfs import config, leaving
 from pgfs.api import adoptable, encrypting, locating, mounting, requirements, transfer
 from pgfs.api.connection import Connection, chosen_dsn, remembered_dsn
 from pgfs.api.identity import caller
@@ -74,6 +74,7 @@ def init(
     if key_file is not None and not encrypt:
         raise encrypting.needs_encrypt()
     key = encrypting.chosen_key(path, encrypt, key_file)
+    dsn = leaving.absolute_dsn(dsn)
     with plans.exclusively(path), occupants.stepping_out(path):
         earlier = plans.read(path)
         if found := _adopted_already(path, earlier, name, dsn, key, dry_run):

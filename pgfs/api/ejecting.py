@@ -10,6 +10,7 @@ from shlex import quote
 
 from msgspec.structs import replace
 
+from pgfs import leaving
 from pgfs.api import locating, mounting, transfer
 from pgfs.api.workspace import Workspace
 from pgfs.daemon import mountpoints, registry
@@ -34,6 +35,7 @@ def eject(
     """
     path = locating.absolute(directory)
     locating.require_outside_run("eject")
+    dsn = leaving.absolute_dsn(dsn)
     with plans.exclusively(path), occupants.stepping_out(path):
         earlier = plans.read(path)
         if earlier and earlier.kind == "eject":

@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from pgfs import config
+from pgfs import config, leaving
 from pgfs.api import remounting
 from pgfs.daemon import mountpoints, registry, settings
 from pgfs.errors import PgfsError
@@ -93,7 +93,8 @@ def _unit() -> str:
     if not sys.executable.isprintable() or set(sys.executable) & set("\"'\\"):
         raise PgfsError(f"systemd cannot start a program at {sys.executable}.", "install pgfs at a plainer path")
     variables = {"PGFS_HOME": str(config.home())}
-    variables |= {name: os.environ[name] for name in _CARRIED_OVER if os.environ.get(name)}
+    present = leaving.environment()
+    variables |= {name: present[name] for name in _CARRIED_OVER if present.get(name)}
     for name, value in variables.items():
         if not value.isprintable():
             raise PgfsError(f"{name} is not printable UTF-8, which systemd requires.", f"change {name}")

@@ -11,6 +11,7 @@ import trio
 from hypercorn.config import Config
 from hypercorn.trio import serve as run_server
 
+from pgfs import leaving
 from pgfs.api.workspace import Workspace
 from pgfs.console import app
 from pgfs.console.access import Keys
@@ -28,7 +29,7 @@ def serve(workspace: Workspace, port: int | None, announce: Callable[[str], None
     listener = _listen(port)
     chosen = listener.getsockname()[1]
     keys, state = Keys(chosen), State(workspace.connection, workspace.branch)
-    _leave_the_mount()
+    leaving.leave_directory()
     config = Config()
     config.bind, config.include_server_header = [f"fd://{listener.detach()}"], False
     config.graceful_timeout, config.h11_max_incomplete_size = 1, _LONGEST_REQUEST_LINE
@@ -57,11 +58,3 @@ def _listen(port: int | None) -> socket.socket:
             return _listen(0)
         cause = f"Cannot listen on port {port or USUAL_PORT}: {os.strerror(error.errno or 0)}."
         raise PgfsError(cause, "--port 0 picks a free one") from None
-
-
-def _leave_the_mount() -> None:
-    """Or it could not be unmounted."""
-    for name in ("PGFS_HOME", "PGFS_KEY_FILE"):
-        if path := os.environ.get(name):
-            os.environ[name] = os.path.abspath(os.path.expanduser(path))
-    os.chdir("/")

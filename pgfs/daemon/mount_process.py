@@ -10,6 +10,7 @@ from collections.abc import Callable
 import msgspec
 import trio
 
+from pgfs import leaving
 from pgfs.daemon import logs, protocol
 from pgfs.daemon.launch import Launch
 from pgfs.daemon.mount import Mount
@@ -18,7 +19,7 @@ from pgfs.errors import PgfsError
 
 def serve(launch: Launch, ready: Callable[[], None]) -> None:
     logs.start(launch.record)
-    os.chdir("/")
+    leaving.leave_directory()
     with contextlib.suppress(ValueError, OSError):
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 65536), hard))

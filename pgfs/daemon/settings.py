@@ -5,7 +5,7 @@ import sys
 
 import msgspec
 
-from pgfs import config
+from pgfs import config, leaving
 from pgfs.daemon import logs
 from pgfs.model.dsn import Dsn
 from pgfs.store.keys import KEY, Key
@@ -30,5 +30,5 @@ def command(module: str, *arguments: str) -> list[str]:
 
 
 def environment() -> dict[str, str]:
-    kept = {name: value for name, value in os.environ.items() if name not in ("PGFS_DSN", "PGPASSWORD", KEY)}
+    kept = {name: value for name, value in leaving.environment().items() if name not in ("PGFS_DSN", "PGPASSWORD", KEY)}
     return config.KEEP_FREED_MEMORY | kept | logs.inheritance() | {"PGFS_HOME": str(config.home())}

@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,7 +12,7 @@ from mcp.server.context import ServerRequestContext
 from mcp.server.lowlevel import Server
 from mcp.server.stdio import stdio_server
 
-from pgfs import __version__, config
+from pgfs import __version__, leaving
 from pgfs.api import locating
 from pgfs.api.workspace import Workspace
 from pgfs.errors import PgfsError, UsageError
@@ -40,10 +39,8 @@ _INSTRUCTIONS = (
 
 def serve(directory: str, name: str | None, dsn: str | None) -> None:
     """Until stdin closes. Each call opens the workspace anew, so the mount and the database may come and go."""
-    opener = functools.partial(Workspace.open, locating.absolute(directory), name, dsn)
-    if os.environ.get("PGFS_HOME"):
-        os.environ["PGFS_HOME"] = str(config.home())  # it may be relative
-    os.chdir("/")  # or the mount could not be unmounted
+    opener = functools.partial(Workspace.open, locating.absolute(directory), name, leaving.absolute_dsn(dsn))
+    leaving.leave_directory()
     anyio.run(_serve, opener)
 
 

@@ -24,6 +24,17 @@ def test_it_does_not_keep_its_mount_busy(connect, mount):
         assert session("savepoints").startswith("kept ")
 
 
+@pytest.mark.long
+def test_it_finds_a_key_file_that_is_named_from_where_it_started(connect, machine):
+    machine.run("key", "create", key := machine.scratch / "key")
+    mount = machine.mount("locked", "-w", machine.scratch.name, "--encrypt", "--key-file", key)
+    (mount / "a").write_text("readable\n")
+    mount.unmount()
+    key.rename(machine.scratch / "moved")
+    with connect(machine, "-w", mount.workspace, cwd=machine.scratch, PGFS_KEY_FILE="moved") as session:
+        assert session("read", ref="now", path="a").endswith("\nreadable\n")
+
+
 def test_it_starts_without_its_database(connect, machine):
     with connect(machine, "-w", "any", "--dsn", f"host={machine.scratch} dbname=absent") as session:
         assert str(machine.scratch) in session.refused("savepoints")

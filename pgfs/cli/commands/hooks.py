@@ -4,6 +4,7 @@ import sys
 import click
 import msgspec
 
+from pgfs import leaving
 from pgfs.cli import output, values
 from pgfs.cli.options import json_option, place, place_options
 from pgfs.cli.parsers import Group
@@ -109,7 +110,7 @@ def worktree_remove() -> None:
     from pgfs.api import locating, worktrees
 
     path = locating.absolute(_event("worktree_path")["worktree_path"])
-    os.chdir("/")  # or this process itself would keep the mount busy
+    leaving.leave_directory()
     branch = worktrees.remove(path)
     output.note(f"Unmounted {path}. Its work stays on {branch}: {output.command('merge', branch.name)}")
 

@@ -2,6 +2,7 @@ import os
 
 import click
 
+from pgfs import leaving
 from pgfs.cli import mount_outcomes, output, values
 from pgfs.cli.options import json_option, place, place_options
 from pgfs.cli.parsers import Command
@@ -30,7 +31,8 @@ def unmount(target: str | None, everything: bool, force: bool, as_json: bool) ->
     if everything and workspace is not None:
         raise click.UsageError("--all unmounts every workspace, so it takes no -w.")
     path = None if target is None else locating.absolute(os.path.join(directory, target))
-    os.chdir("/")  # or this process itself would keep the mount busy
+    dsn = leaving.absolute_dsn(dsn)
+    leaving.leave_directory()
     if path is None:
         return mount_outcomes.show(remounting.unmount_all(force=force, dsn=dsn), as_json, "Nothing is mounted.")
     done = mounting.unmount(path, force=force, dsn=dsn)

@@ -30,12 +30,13 @@ def program() -> str:
     search = os.environ.get("PATH", "") + ":/usr/local/sbin:/usr/sbin"
     if not (found := shutil.which(name := os.environ.get("PGFS_CRIU") or "criu", path=search)):
         raise PgfsError(f"Saving and restoring processes needs CRIU, and there is no {name}.", _HINT)
+    found = os.path.abspath(found)
     if (version := _version(found, os.stat(found).st_mtime_ns)) < LEAST_VERSION:
         known = f"is version {version[0]}.{version[1]}" if version else "does not run"
         raise PgfsError(f"Saving and restoring processes needs CRIU 4.2 or later, and {found} {known}.", _HINT)
     if os.geteuid() != 0:
         raise PgfsError("CRIU needs root to save and restore processes.", "mount the workspace as root")
-    return os.path.abspath(found)
+    return found
 
 
 async def run(box: Box, job: Job, command: list[str], descriptors: list[int], lowest_pid: int = 0) -> None:
