@@ -6,7 +6,7 @@ from pathlib import Path
 from shlex import quote
 
 from pgfs import config
-from pgfs.daemon import mountpoints
+from pgfs.daemon import mountpoints, registry
 from pgfs.errors import PgfsError, UsageError
 from pgfs.model import limits
 from pgfs.transfer import occupants
@@ -52,4 +52,13 @@ def require_no_writers(path: Path) -> None:
             f"{writers[0].holder.path} is open for writing, and {occupants.named(writers)} would go on writing "
             "to the original.",
             "stop that first, or use --force",
+        )
+
+
+def require_no_workspace(path: Path) -> None:
+    """Files that land in a mount point while it is unmounted would take the place of its workspace."""
+    if record := registry.read(registry.key_of(path)):
+        raise PgfsError(
+            f"{path} belongs to {record.branch}, which is not mounted, and holds other files.",
+            f"move them out and run pgfs mount {quote(str(path))}, or adopt them as a new workspace with --force",
         )

@@ -59,8 +59,8 @@ def init(
 ) -> Move:
     """Imports all of a directory into a new workspace, verifies it, and mounts that at the directory's path.
 
-    The original is renamed, and never changed. `force` goes on although programs are writing to it.
-    With `objects`, the content of large files goes to that bucket.
+    The original is renamed, and never changed. `force` goes on although programs are writing to it, or another
+    workspace was mounted there. With `objects`, the content of large files goes to that bucket.
     """
     path = _project_at(locating.absolute(directory))
     options = ("allow_other",) * allow_other
@@ -85,6 +85,7 @@ def init(
             _back_out(earlier, dsn)
         adoptable.require_movable(path)
         if not force:
+            adoptable.require_no_workspace(path)
             adoptable.require_no_writers(path)
         with Connection(chosen_dsn(dsn)) as connection:
             name, aside = _free_name(connection, path, name), _free_place(path)

@@ -209,7 +209,7 @@ def test_init_and_eject_can_be_killed_anywhere(project, scratch, machine, copies
     assert sorted(scratch.iterdir()) == [project, original]
 
 
-def test_eject_leaves_files_in_the_bare_directory_alone(machine, api):
+def test_init_and_eject_leave_files_in_the_bare_directory_alone(machine, api):
     mount = machine.mount()
     (mount / "file").write_text("in the workspace")
     mounting.unmount(mount)
@@ -217,6 +217,9 @@ def test_eject_leaves_files_in_the_bare_directory_alone(machine, api):
     (mount / "file").write_text("beneath the mount")
     with pytest.raises(PgfsError, match="holds files"):
         eject(mount)
+    with pytest.raises(PgfsError, match=f"belongs to {mount.workspace}/main"):
+        init(mount)
+    assert init(mount, force=True, dry_run=True).entries == 1
     assert (mount / "file").read_text() == "beneath the mount"
     (mount / "file").unlink()
     eject(mount)

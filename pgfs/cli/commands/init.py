@@ -11,7 +11,7 @@ from pgfs.model.transfers import amount
 
 @click.command(cls=Command)
 @click.argument("target", type=values.DIR, metavar="[DIR]", default=".")
-@click.option("--force", is_flag=True, help="Even if programs have files in it open for writing.")
+@click.option("--force", is_flag=True, help="Even if programs are writing in it, or it was a workspace's mount point.")
 @click.option("--allow-other", is_flag=True, help="Let other users into the mount, as the files' modes permit.")
 @click.option("--dry-run", is_flag=True, help="Check that it can be adopted, and change nothing.")
 @encrypt_option
