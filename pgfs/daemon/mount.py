@@ -248,6 +248,9 @@ class Mount:
         log.info("unmounted %s", self._record.path)
 
     async def _answer(self, request: protocol.Request, client: Client) -> object:
+        if isinstance(request, protocol.Measure | protocol.Drain | protocol.Unmount):
+            workspace = self._record.branch.workspace_id
+            await vitals.forget_deleted_rescue(self._bridge, self._database, self._state.queue, workspace)
         match request:
             case protocol.Describe():
                 dsn = None if self._server.private else self._server.dsn().reveal()

@@ -12,12 +12,15 @@ from pgfs.daemon.sharing import Sharing
 from pgfs.errors import PgfsError
 from pgfs.fuse import timing
 from pgfs.model.measurements import Measurements
+from pgfs.store import workspaces
 from pgfs.store.bridge import Bridge
 from pgfs.store.database import Database
 from pgfs.store.disk_cache import DiskCache
+from pgfs.vfs.queue import Queue
 from pgfs.vfs.state import State
 
 _PROBES, _PAUSE_SECONDS = 5, 0.05  # each idle connection may have been cut since it was last used
+_RESCUE_SECONDS = 0.5
 
 
 def measure(state: State, sharing: Sharing | None, cache: DiskCache | None) -> Measurements:
@@ -43,6 +46,15 @@ async def probe(bridge: Bridge, database: Database, seconds: float) -> str | Non
             else:
                 return None
     return problem
+
+
+async def forget_deleted_rescue(bridge: Bridge, database: Database, queue: Queue, workspace: int) -> None:
+    """Whoever deleted the branch has dealt with it. Without an answer, the mount goes on naming it."""
+    if (name := queue.last_rescue) and not queue.progress.rescue_branch:
+        with trio.move_on_after(_RESCUE_SECONDS), contextlib.suppress(PgfsError):
+            standing = await bridge.run(workspaces.rescue_branches(database, workspace))
+            if name not in standing and queue.last_rescue == name:
+                queue.last_rescue = None
 
 
 def _resident_bytes() -> int:

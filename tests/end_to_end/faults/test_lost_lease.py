@@ -67,6 +67,19 @@ def test_a_savepoint_does_not_pass_over_a_rescue_in_silence(cut_off, network, ow
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("command", ["status", "health", "unmount ."])
+def test_a_rescue_branch_that_was_deleted_is_no_longer_named(cut_off, network, own_machine, command):
+    other = _take_over(own_machine)
+    network.heal()
+    rescue = wait_until(lambda: backlog(cut_off)["rescue_branch"])
+    wait_until(lambda: cut_off.run("health", status=None).returncode == 0)
+    assert rescue in cut_off.run("health").stdout
+    other.run("delete", "branch", rescue, "--yes")
+    done = cut_off.run(*command.split())
+    assert rescue not in done.stdout + done.stderr
+
+
+@pytest.mark.long
 def test_the_spool_of_a_dead_mount_is_rescued_too(cut_off, network, own_machine):
     crashes.kill(cut_off.pid, crashes.helper(cut_off.pid, "committer"))
     _take_over(own_machine).unmount()
