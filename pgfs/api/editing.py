@@ -147,6 +147,6 @@ def _report(draft: Draft) -> Edit:
     return Edit(
         draft.kind, str(head), None if draft.source is None else str(draft.source), None,
         previews.seen(head, draft.source),
-        changes, [], draft.conflicts, draft.ignored, draft.repositories_left, draft.reverses,
-        draft.steps, [], draft.warnings,
+        changes, [], draft.conflicts, draft.ignored, draft.repositories_left, draft.reversed_kind,
+        draft.reversed_step, draft.steps, [], draft.warnings,
     )  # fmt: skip

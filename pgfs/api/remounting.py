@@ -81,7 +81,9 @@ def _bring_back(listed: Record, given: Dsn | None) -> MountOutcome | None:
 
 def _outcome(record: Record) -> partial[MountOutcome]:
     at = None if record.at is None else str(record.at)
-    return partial(MountOutcome, record.spelled_path, record.branch.workspace, record.branch.name, at)
+    return partial(
+        MountOutcome, record.spelled_path, record.branch.workspace, record.branch.name, at, not record.writes
+    )
 
 
 def _failure(record: Record, error: PgfsError | OSError) -> MountOutcome:

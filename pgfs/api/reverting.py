@@ -65,10 +65,8 @@ def revert(
 
     if bool(numbers) == (actor is not None):
         raise UsageError("A revert takes either steps or an actor.", "give --step N or --actor NAME")
-    if numbers and (since is not None or until is not None):
-        raise UsageError("--since and --until go with --actor.", "name just the steps that you mean")
-    if numbers and outside_steps:
-        raise UsageError("Work outside steps is chosen by its actor.", "name the actor, and no step")
+    if numbers and (since is not None or until is not None or outside_steps):
+        raise UsageError("--since, --until and --outside-steps go with --actor.", "name just the steps that you mean")
     preferred, globs = (
         checked_side(prefer),
         Globs([_from_root(workspace, glob) for glob in ([exclude] if isinstance(exclude, str) else exclude)]),

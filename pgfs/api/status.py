@@ -33,7 +33,7 @@ def mounts(wanted: Callable[[Record], bool]) -> list[MountStatus]:
         if pid or record.key in keys:
             at, log = None if record.at is None else str(record.at), paths.storable(str(record.log))
             names = record.spelled_path, record.branch.workspace, record.branch.name
-            found.append(MountStatus(*names, at, pid, log, backlog, record.read_only, member))
+            found.append(MountStatus(*names, at, pid, log, backlog, not record.writes, member))
     return found
 
 
@@ -89,7 +89,12 @@ def _elsewhere(workspace: Workspace, here: list[MountStatus]) -> list[Member]:
 def _of_mounts(workspace: Workspace) -> Status:
     branch = workspace.branch
     own = mounts(lambda record: record.branch.key == branch.key)
-    report = Status(branch.workspace, branch.name, workspace.connection.server or "private", own)
+    present = {mount.path for mount in own}
+    wanted = [record.spelled_path for record in registry.records() if record.wanted and record.branch.key == branch.key]
+    missing = [path for path in wanted if path not in present]
+    report = Status(
+        branch.workspace, branch.name, workspace.connection.server or "private", own, missing_mounts=missing
+    )
     failing = next((mount.backlog for mount in own if mount.backlog and mount.backlog.problem), None)
     return msgspec.structs.replace(report, problem=failing.problem, hint=failing.hint) if failing else report
 

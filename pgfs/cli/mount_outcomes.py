@@ -1,8 +1,8 @@
-"""Prints what `mount --all` and `unmount --all` did."""
+"""Prints what `mount` and `unmount` did."""
 
 from pgfs.cli import output
 from pgfs.model.mounts import MountOutcome
-from pgfs.model.reports import spell
+from pgfs.model.reports import Mounting, spell
 
 _VERBS = {"mounted": "Mounted", "running": "Already mounted:", "unmounted": "Unmounted"}
 
@@ -18,11 +18,15 @@ def show(outcomes: list[MountOutcome], as_json: bool, nothing: str) -> int:
             output.flush()
             output.failure(f"{outcome.path}: {outcome.cause}", outcome.hint or "pgfs doctor")
         elif not as_json:
-            past = f" as of {spell(outcome.version)}" if outcome.version else ""
-            output.say(f"{_VERBS[outcome.state]} {outcome.workspace}/{outcome.branch}{past} at {outcome.path}.")
+            output.say(f"{_VERBS[outcome.state]} {described(outcome)}.")
         if outcome.spooled_operations:
             note_spooled(outcome.spooled_operations)
     return int(any(outcome.state == "failed" for outcome in outcomes))
+
+
+def described(mount: MountOutcome | Mounting) -> str:
+    past = f" as of {spell(mount.version)}" if mount.version else ""
+    return f"{mount.workspace}/{mount.branch}{past} at {mount.path}{', read-only' * mount.read_only}"
 
 
 def note_spooled(operations: int) -> None:

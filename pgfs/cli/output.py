@@ -1,5 +1,6 @@
 """Printing. Data goes to stdout and the rest to stderr; nothing that a user stored can steer a terminal."""
 
+import itertools
 import os
 import shlex
 import sys
@@ -55,7 +56,9 @@ def paged(lines: Iterable[str]) -> None:
         import click
 
         os.environ.setdefault("LESS", "FRX")
-        click.echo_via_pager((text + "\n" for text in lines), color=True)
+        rest = iter(lines)
+        if (first := next(rest, None)) is not None:  # click ends the last line itself
+            click.echo_via_pager(itertools.chain([first], ("\n" + text for text in rest)), color=True)
     else:
         for text in lines:
             line(text)

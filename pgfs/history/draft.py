@@ -43,7 +43,8 @@ class Draft:
         """Those that are not stored yet."""
         self.source: int | None = None
         self.detail = Detail()
-        self.reverses: str | None = None
+        self.reversed_kind: str | None = None
+        self.reversed_step: int | None = None
         self.is_worth_logging = False
         """Even if no file changes."""
         self.returns_to_source = False

@@ -20,7 +20,9 @@ class _Action(NamedTuple):
     """For an undo or a redo, that of what it reversed."""
     before: int
     after: int
-    step: int | None = None
+    step: int | None
+    is_step: bool = False
+    """The step itself, and not an undo or a redo of it."""
 
 
 async def reverse(draft: Draft, direction: Literal["undo", "redo"], preferred: Side | None) -> None:
@@ -30,7 +32,7 @@ async def reverse(draft: Draft, direction: Literal["undo", "redo"], preferred: S
         hint = "pgfs rollback takes back plain writes" if direction == "undo" else "pgfs log shows what happened"
         raise PgfsError(f"{draft.caller.actor} has nothing to {direction} on {draft.branch}.", hint)
     action = stack[-1]
-    if action.step:
+    if action.step and action.is_step:
         await reverting.revert(draft, await reverting.choose_steps(draft, [action.step]), preferred)
     elif distance(draft.view, await draft.trees.view(action.after)):
         draft.spare_others(preferred)
@@ -38,7 +40,7 @@ async def reverse(draft: Draft, direction: Literal["undo", "redo"], preferred: S
     else:
         draft.source, draft.returns_to_source = action.before, True
     draft.detail = replace(draft.detail, reverses=action.version)
-    draft.reverses, draft.is_worth_logging = action.kind, True
+    draft.reversed_kind, draft.reversed_step, draft.is_worth_logging = action.kind, action.step, True
 
 
 async def _stacks(draft: Draft) -> dict[str, list[_Action]]:
@@ -69,11 +71,12 @@ async def _stacks(draft: Draft) -> dict[str, list[_Action]]:
     thinned = await thinning.last_in(draft.database, draft.branch.workspace_id, line) or 0
     for version, kind, before, after, step in (row for row in rows if row[0] > thinned + 1):
         if stacks.get(kind):
+            earlier = stacks[kind].pop()
             stacks["redo" if kind == "undo" else "undo"].append(
-                _Action(version, stacks[kind].pop().kind, before, after)
+                _Action(version, earlier.kind, before, after, earlier.step)
             )
         elif kind not in ("init", *stacks):  # one undo too many must not empty a project that was adopted
-            stacks["undo"].append(_Action(version, kind, before, after, step))
+            stacks["undo"].append(_Action(version, kind, before, after, step, is_step=bool(step)))
             stacks["redo"].clear()
     return stacks
 

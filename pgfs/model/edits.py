@@ -81,3 +81,8 @@ def checked_side(prefer: Side | None) -> Side | None:
     if prefer not in (None, "ours", "theirs"):
         raise UsageError(f"{prefer!r} is not a side.", 'use "ours" or "theirs"')
     return prefer
+
+
+def name_of_reversed(kind: str | None, step: int | None) -> str:
+    """What an undo or a redo acts on, for people."""
+    return f"step {step}" if step else f"the {kind}"

@@ -13,6 +13,7 @@ class MountOutcome(msgspec.Struct, frozen=True):
     branch: str
     version: str | None
     """What a mount of the past shows."""
+    read_only: bool
     state: Literal["mounted", "running", "unmounted", "failed"]
     """`running` means that it was mounted already."""
     pid: int | None = None

@@ -146,8 +146,10 @@ class Edit(msgspec.Struct, frozen=True):
     """Paths that a merge skipped because git ignores them."""
     repositories_left: list[str] = []
     """Each .git that was left alone because both sides changed it."""
-    reverses: str | None = None
+    reversed_kind: str | None = None
     """For an undo or a redo, the kind of what it took back or brought back."""
+    reversed_step: int | None = None
+    """Its number, if that was a step."""
     steps: list[int] = []
     """Those that it took back or replayed."""
     effects: list[Effect] = []
@@ -283,6 +285,8 @@ class Status(msgspec.Struct, frozen=True):
     quota: Quota | None = None
     elsewhere: list[Member] = []
     """Those that are not among `mounts`."""
+    missing_mounts: list[str] = []
+    """Where it was mounted before a reboot or `unmount --all`. `mount --all` brings those back."""
 
 
 class WorkspaceSummary(msgspec.Struct, frozen=True):

@@ -56,7 +56,7 @@ async def _run(connection: Connection, query: str, as_json: bool) -> Table:
         statement = await connection.prepare(query)
         columns = statement.get_attributes()
         if not columns:
-            raise PgfsError("That statement returns no rows.", _PSQL)
+            raise PgfsError("That statement returns no columns.", _PSQL)
         if any(column.type.name not in _PLAIN_TYPES for column in columns):
             statement = await connection.prepare(_spelled_by_server(query, columns, as_json))
         types = [column.type.name for column in statement.get_attributes()]

@@ -147,7 +147,8 @@ def test_wrong_usage(new_machine):
 def test_sql(mount):
     assert "syntax error" in mount.refused("sql", "selec 1")
     assert "read-only" in mount.refused("sql", "delete from pgfs_data.operation returning 1")
-    assert "no rows" in mount.refused("sql", "copy (select 1) to stdout")
+    for statement in ("copy (select 1) to stdout", "select"):
+        assert "no columns" in mount.refused("sql", statement)
     assert "infinity" in mount.refused("sql", f"select pgfs.tree('{mount.workspace}', 'infinity'::timestamptz)")
     assert '".."' in mount.refused("sql", f"select pgfs.read('{mount.workspace}', '/a/../b')")
     assert "no workspace named" in mount.refused("sql", "select * from pgfs.tree('absent', 'now')")

@@ -175,10 +175,11 @@ def test_diff_prints_a_patch_that_git_applies(mount):
     assert b"Binary files a/long and b/long differ" in on_terminal(mount, "diff")
 
 
-def on_terminal(mount, *arguments, **environment):
+def on_terminal(mount, *arguments, has_keyboard=False, **environment):
     master, terminal = pty.openpty()
     environment = mount.machine.environment | {"TERM": "xterm", "NO_COLOR": ""} | environment
-    with subprocess.Popen([*PGFS, *arguments], cwd=mount, env=environment, stdin=subprocess.DEVNULL, stdout=terminal):
+    stdin = terminal if has_keyboard else subprocess.DEVNULL
+    with subprocess.Popen([*PGFS, *arguments], cwd=mount, env=environment, stdin=stdin, stdout=terminal):
         os.close(terminal)
         shown = b""
         try:
@@ -187,6 +188,25 @@ def on_terminal(mount, *arguments, **environment):
         except OSError:  # the program has closed its end
             os.close(master)
     return shown
+
+
+@pytest.mark.long
+def test_a_pager_gets_the_lines_and_no_more(mount):
+    mount.sh("pgfs savepoint && touch a b")
+    for ref, expected in (("save-1", b"> A\ta\r\n> A\tb\r\n"), ("now", b"")):
+        assert on_terminal(mount, "diff", ref, "--name-status", has_keyboard=True, PAGER="sed 's/^/> /'") == expected
+
+
+@pytest.mark.long
+def test_undo_and_redo_name_their_step_and_a_revert_can_spare_steps(mount):
+    bot = {"env": {"PGFS_ACTOR": "bot"}}
+    mount.sh("pgfs run -- touch in-step", **bot)
+    for command, said in [("undo", "Undid"), ("redo", "Redid")] * 2:
+        assert f"{said} step 1, which" in mount.run(command, **bot).stdout
+    mount.sh("pgfs run -- touch kept && touch plain", env={"PGFS_ACTOR": "other"})
+    assert "go with --actor" in mount.refused("revert", "--step", 2, "--outside-steps", status=2)
+    assert "outside any step" in mount.run("revert", "--actor", "other", "--outside-steps").stdout
+    assert sorted(os.listdir(mount)) == ["in-step", "kept"]
 
 
 @pytest.mark.long

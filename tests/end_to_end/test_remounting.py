@@ -57,6 +57,18 @@ def test_every_mount_that_was_not_unmounted_returns_after_a_power_cut_and_throug
     stop_and_start_the_unit(user, work)
 
 
+@pytest.mark.long
+def test_status_names_the_mounts_that_are_missing_and_they_return_as_they_were(user):
+    work, follower = user.mount(), user.mount("follower", "-w", "work", "--read-only")
+    user.run("unmount", "--all")
+    assert sorted(work.json("status")["missing_mounts"]) == [str(follower.path), str(work.path)]
+    assert f"{work.path} (not mounted; run pgfs mount --all)" in work.run("status").stdout
+    said = sorted(user.run("mount", "--all").stdout.splitlines())
+    assert said == [f"Mounted work/main at {follower.path}, read-only.", f"Mounted work/main at {work.path}."]
+    follower.unmount()
+    assert work.json("status")["missing_mounts"] == []
+
+
 def cut_the_power_and_mount_all(user, monkeypatch):
     assert remounting.mount_all() == []
     assert not (user.home / "server").exists()

@@ -39,7 +39,7 @@ def test_undo_and_redo_walk_as_in_an_editor(pair):
         ("undo", "merge", 0), ("redo", "merge", 1), ("redo", "restore", 2), ("redo", "rollback", 3),
     ]:  # fmt: skip
         edit = getattr(pair.main, step)()
-        assert (edit.reverses, [change.path for change in edit.changes]) == (
+        assert (edit.reversed_kind, [change.path for change in edit.changes]) == (
             kind,
             ["/f" if kind == "restore" else "/s"],
         )

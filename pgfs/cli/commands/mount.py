@@ -5,7 +5,7 @@ import click
 from pgfs.cli import mount_outcomes, output, values
 from pgfs.cli.options import encrypt_option, json_option, key_file_option, place, place_options
 from pgfs.cli.parsers import Command
-from pgfs.model.reports import Mounting, spell
+from pgfs.model.reports import Mounting
 
 
 @click.command(cls=Command)
@@ -62,11 +62,9 @@ def mount(
     def report(done: Mounting) -> None:
         if as_json:
             output.json(done)
-        elif done.version:
-            output.say(f"Mounted {done.workspace}/{done.branch} as of {spell(done.version)} at {done.path}, read-only.")
         else:
             new = f"the new {'encrypted ' * done.encrypted}workspace " * done.created
-            output.say(f"Mounted {new}{done.workspace}/{done.branch} at {done.path}{', read-only' * done.read_only}.")
+            output.say(f"Mounted {new}{mount_outcomes.described(done)}.")
         for warning in done.warnings:
             output.note(f"warning: {warning}")
         if started_inside:

@@ -3,6 +3,7 @@ import click
 from pgfs.cli import edits
 from pgfs.cli.options import open_workspace, place_options
 from pgfs.cli.parsers import Command
+from pgfs.model.edits import name_of_reversed
 
 
 @click.command(cls=Command)
@@ -20,6 +21,6 @@ def redo(ours: bool, theirs: bool, dry_run: bool, expect: str | None, as_json: b
         lambda: open_workspace().redo(prefer=prefer, dry_run=dry_run, expect=expect),
         dry_run,
         as_json,
-        lambda edit: f"Redid the {edit.reverses}",
+        lambda edit: f"Redid {name_of_reversed(edit.reversed_kind, edit.reversed_step)}",
         "There is nothing to redo.",
     )

@@ -11,6 +11,7 @@ from pgfs.model.edits import Inverses
 @click.option("--actor", type=values.ACTOR, metavar="NAME", help="All that this actor did.")
 @click.option("--since", type=values.REF, help="Of the actor's work, only that after REF.")
 @click.option("--until", type=values.REF, help="Of the actor's work, only that up to REF.")
+@click.option("--outside-steps", is_flag=True, help="Of the actor's work, only that outside its runs and tool calls.")
 @click.option("--exclude", multiple=True, metavar="GLOB", help="Leave these paths alone; written as in .gitignore.")
 @edits.inverse_options
 @edits.side_options
@@ -21,6 +22,7 @@ def revert(
     actor: str | None,
     since: str | None,
     until: str | None,
+    outside_steps: bool,
     exclude: tuple[str, ...],
     inverses: Inverses,
     yes: bool,
@@ -43,11 +45,11 @@ def revert(
     from pgfs.api import reverting
 
     numbers, prefer = step_lines.numbers(given), edits.preferred(ours, theirs)
-    what = f"the work of {actor}" if actor else step_lines.named(numbers)
+    what = f"the work of {actor}" + " outside any step" * outside_steps if actor else step_lines.named(numbers)
     edits.perform(
         lambda: reverting.revert(
-            open_workspace(), *numbers, actor=actor, since=since, until=until, exclude=exclude, prefer=prefer,
-            inverses=inverses, show=edits.showing(yes), dry_run=dry_run, expect=expect,
+            open_workspace(), *numbers, actor=actor, since=since, until=until, outside_steps=outside_steps,
+            exclude=exclude, prefer=prefer, inverses=inverses, show=edits.showing(yes), dry_run=dry_run, expect=expect,
         ),
         dry_run,
         as_json,

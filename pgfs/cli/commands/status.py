@@ -46,13 +46,15 @@ def _rows(report: Status) -> Iterator[tuple[str, str]]:
         dead = f"its daemon has died; run {output.command('unmount' if mount.version else 'mount', mount.path)}"
         past = f"as of {spell(mount.version)}, " if mount.version else "read-only, " * mount.read_only
         yield "mount", f"{mount.path} ({past}{f'pid {mount.pid}' if mount.pid else dead})"
-        if (backlog := mount.backlog) and not (mount.version or mount.read_only):
+        if (backlog := mount.backlog) and not mount.read_only:
             waiting = output.count(backlog.operations, "operation")
             waiting += f", {backlog.bytes:,} bytes, the oldest for {backlog.seconds:.1f} s"
             yield "backlog", waiting if backlog.operations else "none"
             if backlog.rescue_branch:
                 yield "cut off", f"what it had queued went to branch {backlog.rescue_branch}"
-    if not report.mounts:
+    for path in report.missing_mounts:
+        yield "mount", f"{path} (not mounted; run pgfs mount --all)"
+    if not (report.mounts or report.missing_mounts):
         yield "mount", "none"
     for member in report.elsewhere:
         role = "holds the lease" if member.holds_lease else "may write" if member.writes else "read-only"

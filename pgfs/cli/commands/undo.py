@@ -3,7 +3,7 @@ import click
 from pgfs.cli import edits
 from pgfs.cli.options import open_workspace, place_options
 from pgfs.cli.parsers import Command
-from pgfs.model.edits import Inverses
+from pgfs.model.edits import Inverses, name_of_reversed
 
 
 @click.command(cls=Command)
@@ -30,6 +30,6 @@ def undo(
         ),
         dry_run,
         as_json,
-        lambda edit: f"Undid step {edit.steps[0]}" if edit.steps else f"Undid the {edit.reverses}",
+        lambda edit: f"Undid {name_of_reversed(edit.reversed_kind, edit.reversed_step)}",
         "There is nothing to undo.",
     )

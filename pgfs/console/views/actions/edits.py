@@ -10,7 +10,7 @@ from pgfs.console.views.actions.action import Action, Preview
 from pgfs.errors import ConflictError, StaleError
 from pgfs.history.draft import Draft
 from pgfs.model import paths
-from pgfs.model.edits import EditConflictError, Inverses, Side, checked_side
+from pgfs.model.edits import EditConflictError, Inverses, Side, checked_side, name_of_reversed
 from pgfs.model.limits import LAYER_FILES
 from pgfs.model.reports import Edit, Effect, Holder, spell
 from pgfs.model.text import count
@@ -176,7 +176,7 @@ class Undo(_Editing):
     direction: Literal["undo", "redo"] = "undo"
 
     def subject(self, edit: Edit) -> str:
-        return f"the {edit.reverses}"
+        return name_of_reversed(edit.reversed_kind, edit.reversed_step)
 
     def edit(self, dry_run: bool) -> Edit:
         return self.workspace.undo(
@@ -185,8 +185,9 @@ class Undo(_Editing):
 
     def vet(self, draft: Draft) -> None:
         if (meant := self.visit.number("version")) and draft.detail.reverses != meant:
+            latest = name_of_reversed(draft.reversed_kind, draft.reversed_step)
             raise ConflictError(
-                f"That is no longer the next thing to {self.direction}: the {draft.reverses} is.",
+                f"That is no longer the next thing to {self.direction}: {latest} is.",
                 f"{self.verb} in the timeline goes through your actions in order",
             )
 
