@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 from typing import Any, Literal
 
 import msgspec
@@ -54,9 +55,17 @@ class Event(msgspec.Struct):
     """Of a batch: all that are over, also those that were denied."""
 
 
-def parse(raw: bytes) -> Event:
+class OversizedError(UsageError):
+    def __init__(self, excess: str) -> None:
+        super().__init__(f"pgfs cannot judge this call, since {excess}.", "make it smaller, or split it into several")
+        self.excess = excess
+
+
+def parse(raw: bytes, whole: bool = False) -> Event:
     try:
-        given = loose_json.parse(raw.decode("utf-8-sig", "replace"))
+        given = loose_json.parse(raw.decode("utf-8-sig", "replace"), whole)
+    except loose_json.ExcessError as error:
+        raise OversizedError(str(error)) from None
     except ValueError as error:
         raise UsageError(f"The agent's event is not JSON: {error}.", "pgfs hooks status") from None
     if not isinstance(given, dict):
@@ -89,8 +98,6 @@ def _read_arguments(event: Event) -> None:
     arguments = event.arguments
     script = arguments.get("command", arguments.get("cmd")) if isinstance(arguments, dict) else arguments
     if isinstance(script, list):
-        import shlex
-
         script = shlex.join(map(str, script))
     if event.tool == "apply_patch":
         patch = _plain(script) if isinstance(script, str) else _text(arguments, "input")

@@ -70,7 +70,10 @@ def _ask(directory: str, request: bytes, notices: list[dict[str, object]]) -> st
     connection = _socket.socket(_socket.AF_UNIX)
     connection.settimeout(_SILENCE_SECONDS)
     connection.connect(f"/proc/self/fd/{posix.open(directory, posix.O_PATH)}/control.sock")
-    connection.sendall(request)
+    try:  # noqa: SIM105
+        connection.sendall(request)
+    except ConnectionError:  # it answers without reading all of an event that is too large
+        pass
     received = b""
     while piece := connection.recv(1 << 16):
         *lines, received = (received + piece).split(b"\n")
@@ -88,7 +91,8 @@ def _main() -> int:
     fields, answer, asked = _decode(event := sys.stdin.buffer.read()), "", ""
     for key, (top, root) in _mounts(_places(fields, agent), [] if phase == "before" else _used(fields, home)).items():
         where = f'"top":"{top.hex()}","root":"{root.hex()}","asked":"{asked}"'
-        request = f'{{"type":"Hook","agent":"{agent}",{where},"size":{len(event)}}}\n'.encode()
+        what = f'"size":{len(event)},"is_before":{"true" if phase == "before" else "false"}'
+        request = f'{{"type":"Hook","agent":"{agent}",{where},{what}}}\n'.encode()
         notices: list[dict[str, object]] = []
         try:
             if answer := _ask(f"{home}/mounts/{key}", request + event, notices):

@@ -1,5 +1,6 @@
 """The shell script between an agent and hook.py. It still answers when Python or pgfs is gone."""
 
+import contextlib
 import os
 import shlex
 import sys
@@ -64,6 +65,13 @@ def write() -> None:
     config.private_directory("mounts")
     if files.read(path()) != content():
         files.replace(path(), content())
+
+
+def mend() -> None:
+    """An upgrade may move Python or hook.py. The hooks would then let every call pass."""
+    with contextlib.suppress(OSError):
+        if path().exists() and fault():
+            write()
 
 
 def fault() -> str | None:

@@ -79,7 +79,7 @@ def mount(
                     raise encrypting.needs_encrypt()
             _require_bucket_library(connection, branch)
             key = encrypting.unlock(connection, branch, path, chosen)
-            order = launch.Launch(record, settings.Server.of(server_dsn, key), limits)
+            order = launch.Settings(record, settings.Server.of(server_dsn, key), limits)
             report = msgspec.structs.replace(report, encrypted=key is not None, read_only=looks_only)
             _make_directory(path, undo)
 
@@ -133,7 +133,7 @@ def mount_record(record: Record, connection: Connection) -> int:
     registry.directory_of(record.key)
     with contextlib.ExitStack() as undo:
         _make_directory(record.path, undo)
-        pid = launch.in_background(launch.Launch(record, server, record.limits))
+        pid = launch.in_background(launch.Settings(record, server, record.limits))
         undo.pop_all()
     return pid
 

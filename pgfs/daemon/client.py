@@ -41,13 +41,13 @@ class NotRunning(PgfsError):
 
 
 @contextmanager
-def socket_path(folder: str | os.PathLike[str]) -> Iterator[str]:
+def socket_path(directory: str | os.PathLike[str]) -> Iterator[str]:
     """Short enough for a socket however long PGFS_HOME is."""
-    directory = os.open(folder, os.O_PATH)
+    descriptor = os.open(directory, os.O_PATH)
     try:
-        yield f"/proc/self/fd/{directory}/control.sock"
+        yield f"/proc/self/fd/{descriptor}/control.sock"
     finally:
-        os.close(directory)
+        os.close(descriptor)
 
 
 class Daemon:
@@ -67,7 +67,7 @@ class Daemon:
         identity = _identity(record.directory)
         if not (line := _exchange(record, protocol.Describe(), _DESCRIBE_SECONDS)):
             return None
-        return cls(record, msgspec.json.decode(protocol.decode_reply(line), type=protocol.Description), identity)
+        return cls(record, protocol.decode_reply(line, protocol.Description), identity)
 
     def ask(self, request: protocol.Request, answer: type[T], notify: Callable[[str], None] | None = None) -> T:
         return self._decode(_exchange(self.record, request, None, notify), answer)  # the daemon bounds its own waits
@@ -104,7 +104,7 @@ class Daemon:
     def _decode(self, line: bytes, answer: type[T]) -> T:
         if not line.endswith(b"\n"):
             raise self._ended()
-        return msgspec.json.decode(protocol.decode_reply(line), type=answer)
+        return protocol.decode_reply(line, answer)
 
     def _ended(self) -> PgfsError:
         return PgfsError(f"The daemon of {self.record.path} ended before it answered.", "pgfs status")
@@ -114,7 +114,7 @@ def ask_within(record: Record, request: protocol.Request, answer: type[T], secon
     """Raises NotRunning, or Unresponsive."""
     if not (line := _exchange(record, request, seconds)):
         raise NotRunning(record)
-    return msgspec.json.decode(protocol.decode_reply(line), type=answer)
+    return protocol.decode_reply(line, answer)
 
 
 def _identity(directory: str | os.PathLike[str]) -> object:
@@ -163,4 +163,5 @@ def _send(connection: socket.socket, record: Record, request: protocol.Request, 
             hint = "a sandbox may forbid sockets: run the command outside it, or use pgfs mcp"
             raise PgfsError(f"Cannot reach the daemon of {record.path}: {error.strerror}.", hint) from None
     connection.settimeout(seconds)
-    connection.sendall(msgspec.json.encode(request) + b"\n")
+    with suppress(ConnectionError):  # it answers without reading all of one that is too long
+        connection.sendall(msgspec.json.encode(request) + b"\n")

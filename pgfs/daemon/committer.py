@@ -50,23 +50,33 @@ class Committer:
         self._note = note
         last_attempts = _LAST_ATTEMPTS
         while last_attempts:
+            last_attempts -= self._finishing
+            try:
+                status = await self._run_once()
+            except OSError as error:  # no descriptor, process or memory is left, or an upgrade is replacing Python
+                problem = f"The committer cannot be started: {error.strerror}."
+            else:
+                if self._finishing and status == 0:
+                    return
+                problem = f"The committer ended with status {status}."
+            log.error("%s", problem)
+            note(Progress(0, problem, hint="it is tried again, and what is queued is safe in the spool"))
+            await trio.sleep(_RESTART_SECONDS)
+
+    async def _run_once(self) -> int:
+        try:
             process = await self._start()
             if self._finishing:
-                last_attempts -= 1
                 self._hang_up()
             while self._receive():
                 assert self._replies is not None
                 await trio.lowlevel.wait_readable(self._replies)
-            assert self._replies is not None
-            os.close(self._replies)
-            self._replies, self._partial = None, b""
-            status = await process.wait()
+        finally:
             self._hang_up()
-            if self._finishing and status == 0:
-                return
-            log.error("the committer ended with status %d; starting it again", status)
-            note(Progress(0, "The committer ended unexpectedly."))
-            await trio.sleep(_RESTART_SECONDS)
+            if self._replies is not None:
+                os.close(self._replies)
+            self._replies, self._partial = None, b""
+        return await process.wait()
 
     def await_reply(self, seconds: float, unless_readable: int) -> None:
         """Blocks the whole daemon, which is quicker than going through its scheduler. So a request ends the wait."""
@@ -91,22 +101,21 @@ class Committer:
         return bool(received)
 
     async def _start(self) -> trio.Process:
-        reading, writing = os.pipe()
-        os.write(writing, msgspec.json.encode(self._settings) + b"\n")
-        os.set_blocking(writing, False)
-        self._requests, self._sent = writing, -1
-        self.request(self._wanted)
-        self._replies, reporting = os.pipe()
-        os.set_blocking(self._replies, False)
-        try:
+        with contextlib.ExitStack() as its_ends:
+            reading, self._requests = os.pipe()
+            its_ends.callback(os.close, reading)
+            self._replies, reporting = os.pipe()
+            its_ends.callback(os.close, reporting)
+            os.write(self._requests, msgspec.json.encode(self._settings) + b"\n")
+            os.set_blocking(self._requests, False)
+            os.set_blocking(self._replies, False)
+            self._sent = -1
+            self.request(self._wanted)
             return await trio.lowlevel.open_process(
                 settings.command("pgfs.daemon.committer_process"),
                 stdin=reading, stdout=reporting, pass_fds=(self._lock,),
                 cwd="/", env=settings.environment(), start_new_session=True,
             )  # fmt: skip
-        finally:
-            os.close(reading)
-            os.close(reporting)
 
     def _hang_up(self) -> None:
         if self._requests is not None:

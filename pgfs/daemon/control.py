@@ -46,10 +46,10 @@ class Client:
     async def receive(self, size: int) -> bytes:
         """What follows the request."""
         with contextlib.suppress(trio.BrokenResourceError), trio.move_on_after(_REQUEST_SECONDS):
-            while len(self._received) < size <= protocol.MAX_EVENT_BYTES and await self._receive_more():
+            while len(self._received) < size and await self._receive_more():
                 pass
         if len(self._received) != size:
-            raise UsageError(f"The event is cut short, or above {protocol.MAX_EVENT_BYTES >> 20} MiB.", "send less")
+            raise UsageError("The event is not as long as its request says.", "pgfs hooks status")
         return bytes(self._received)
 
     async def descriptors(self) -> list[int]:

@@ -22,7 +22,7 @@ class Conversation:
                 self.connection.connect(path)
             self.connection.sendall(msgspec.json.encode(request) + b"\n")
             if not (line := self._line()).startswith(protocol.NOTICE):
-                protocol.decode_reply(line)
+                protocol.decode_reply(line, object)
             socket.send_fds(self.connection, [b"."], descriptors)
         except BaseException as error:
             self.connection.close()
@@ -35,7 +35,7 @@ class Conversation:
         return b"\n" in self._received
 
     def answer(self, kind: type[T]) -> T:
-        return msgspec.json.decode(protocol.decode_reply(self._line()), type=kind)
+        return protocol.decode_reply(self._line(), kind)
 
     def tell(self, byte: int) -> None:
         with suppress(OSError):

@@ -32,7 +32,7 @@ class Guarding:
         self._unlogged = 0
         self.pauses: dict[str | None, int] = {}
         """For each paused actor, the decision that it waits for."""
-        guard.on_refusal, guard.on_brake = self._note_refusal, self._brake
+        guard.on_refusal, guard.on_brake = self.note_refusal, self._brake
 
     @property
     def policy(self) -> Policy:
@@ -71,7 +71,7 @@ class Guarding:
             self._automatic.obey(in_force.policy.savepoints)
             registry.note_failing_closed(self._record, in_force.policy.fail_closed)
 
-    def _note_refusal(self, caller: Caller, action: str, reason: str) -> None:
+    def note_refusal(self, caller: Caller, action: str, reason: str, kind: str = "path") -> None:
         """Once for each process and action, since a program may try for ever."""
         if (caller, action) in self._refused or self._unlogged >= _REFUSALS_AT_ONCE:
             return
@@ -82,7 +82,7 @@ class Guarding:
 
         async def write() -> None:
             try:
-                await self._log(caller, Question("path", action, reason), "refused")
+                await self._log(caller, Question(kind, action, reason), "refused")
             finally:
                 self._unlogged -= 1
 

@@ -1,10 +1,12 @@
 """Makes steps and automatic savepoints of an agent's events."""
 
+import logging
 import os
 import posixpath
 import re
 import stat
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 import msgspec
@@ -12,7 +14,7 @@ import trio
 
 from pgfs.agents import events, processes, sessions
 from pgfs.agents.attribution import Attribution
-from pgfs.agents.events import Event
+from pgfs.agents.events import Event, OversizedError
 from pgfs.agents.hosts import Call, Host, Session, squeezed
 from pgfs.agents.processes import Process
 from pgfs.daemon import protocol, registry
@@ -31,6 +33,8 @@ from pgfs.model.operations import Caller
 from pgfs.model.policy import Action
 from pgfs.model.text import hinted
 from pgfs.policy.redaction import digest, redact, secret_values
+
+log = logging.getLogger(__name__)
 
 _TRANSCRIPT_TAIL = 1 << 20
 _REMEMBERED_SESSIONS = 100
@@ -77,7 +81,14 @@ class Hooks:
         raise failure
 
     async def _answer(self, request: protocol.Hook, client: Client) -> str:
-        heard = await trio.to_thread.run_sync(_hear, request, await client.receive(request.size), client.pid)
+        try:
+            if request.size > protocol.MAX_EVENT_BYTES:
+                raise OversizedError(f"it has more than {protocol.MAX_EVENT_BYTES >> 20} MiB")
+            heard = await trio.to_thread.run_sync(_hear, request, await client.receive(request.size), client.pid)
+        except OversizedError as error:
+            if not request.is_before:
+                raise
+            return await self._refuse_unread(request, client, error)
         if client.is_confined:  # that path is the sandbox's, and here it could lead to a secret
             heard = heard._replace(event=msgspec.structs.replace(heard.event, transcript=None))
         event, host = heard.event, self._attribution.host(heard.lineage, sessions.named_actor(heard.environment))
@@ -97,6 +108,14 @@ class Hooks:
             await self._end_task(heard, host, session)
         return ""
 
+    async def _refuse_unread(self, request: protocol.Hook, client: Client, error: OversizedError) -> str:
+        """Any rule might have stopped it."""
+        lineage = await trio.to_thread.run_sync(_agent_lineage, client.pid, request.agent)
+        host = self._attribution.hosts.get(lineage[0].birth) if lineage else None
+        caller = Caller(host.actor if host else None, pid=client.pid, is_agent=True)
+        self._guarding.note_refusal(caller, "call a tool", error.excess, "step")
+        return events.denial(request.agent, hinted(error.cause, error.hint))
+
     def _is_judged_already(self, request: protocol.Hook) -> bool:
         """By a mount of another branch, which has the same policy."""
         records = filter(None, map(registry.read, request.asked.split()))
@@ -107,7 +126,8 @@ class Hooks:
             host.agent = agent
             self._attribution.generation += 1
         if not (session := host.sessions.pop(event.session, None)):
-            sessions.note_mount(event.session, self._key)
+            with _unless_unwritable():
+                sessions.note_mount(event.session, self._key)
         session = session or Session(host.named_actor or sessions.actor_of(agent, event.session))
         host.sessions = dict(list(host.sessions.items())[-_REMEMBERED_SESSIONS:]) | {event.session: session}
         session.model = event.model or session.model
@@ -115,8 +135,9 @@ class Hooks:
             session.is_at_work = event.kind in ("prompt", "before")
         known = sessions.Agent(host.birth, host.actor, {name: each.actor for name, each in host.sessions.items()})
         if known != self._remembered:
-            sessions.remember(known)
-            self._remembered = known
+            with _unless_unwritable():
+                sessions.remember(known)
+                self._remembered = known
         return session
 
     async def _begin(self, heard: _Heard, host: Host, session: Session, client: Client) -> None:
@@ -125,7 +146,7 @@ class Hooks:
         if event.call and any(call.id == event.call for _, call in calls):
             return  # the hooks are installed twice: for the user, and for the project
         for running, call in calls:
-            if _is_superseded(host, call, event, files):
+            if not call.closed and _is_superseded(host, call, event, files):
                 await self._running.end(running, "interrupted")
         outer = next((call.step for _, call in calls if event.outer_call and call.id == event.outer_call), None)
         parent = outer or sessions.named_step(heard.environment, self._branch.workspace_uuid)
@@ -182,6 +203,15 @@ class Hooks:
             await self._errands.attempt(save)
 
 
+@contextmanager
+def _unless_unwritable() -> Iterator[None]:
+    """A full disk must not keep a call from being judged."""
+    try:
+        yield
+    except OSError as error:
+        log.warning("could not note an agent's session: %s", error)
+
+
 def _is_superseded(host: Host, call: Call, event: Event, files: tuple[bytes, ...]) -> bool:
     """Codex says nothing of a patch that did not apply, nor Gemini of a call that was declined."""
     if host.agent == "codex":
@@ -195,9 +225,7 @@ def _call_id(event: Event) -> str:
 
 def _hear(request: protocol.Hook, raw: bytes, pid: int) -> _Heard:
     """All that may have to wait."""
-    event, lineage = events.parse(raw), processes.lineage(pid)[1:]
-    while len(lineage) > 1 and _runs_hook(processes.arguments(lineage[0].pid), request.agent):
-        del lineage[0]
+    event, lineage = events.parse(raw, whole=request.is_before), _agent_lineage(pid, request.agent)
     if not lineage:
         raise PgfsError("The hook's process cannot be seen from the mount.", "run the agent where the mount was made")
     if request.agent == "codex" and event.kind == "after" and event.command and event.exit_status is None:
@@ -214,6 +242,13 @@ def _hear(request: protocol.Hook, raw: bytes, pid: int) -> _Heard:
 
     files = [in_tree(os.fsencode(file)) for file in event.files]
     return _Heard(event, processes.environment(pid) or {}, lineage, in_tree(b".") or b"", files, len(raw))
+
+
+def _agent_lineage(hook: int, agent: str) -> list[Process]:
+    lineage = processes.lineage(hook)[1:]
+    while len(lineage) > 1 and _runs_hook(processes.arguments(lineage[0].pid), agent):
+        del lineage[0]
+    return lineage
 
 
 def _normal(path: bytes) -> bytes:

@@ -224,7 +224,7 @@ class Mount:
             with trio.move_on_after(_STOPPING_SECONDS):
                 await self._sandbox.close_box()
         if self._live and not self._session.is_closed:
-            with trio.move_on_after(self._limits.stall_seconds), contextlib.suppress(UnavailableError):
+            with trio.move_on_after(self._limits.stall_seconds), contextlib.suppress(PgfsError):
                 async with self._live.taking_turn():
                     await self._live.write_back()
         self._session.stop()

@@ -12,13 +12,13 @@ import trio
 
 from pgfs import leaving
 from pgfs.daemon import logs, protocol
-from pgfs.daemon.launch import Launch
+from pgfs.daemon.launch import Settings
 from pgfs.daemon.mount import Mount
 from pgfs.errors import PgfsError
 
 
-def serve(launch: Launch, ready: Callable[[], None]) -> None:
-    logs.start(launch.record)
+def serve(given: Settings, ready: Callable[[], None]) -> None:
+    logs.start(given.record)
     leaving.leave_directory()
     with contextlib.suppress(ValueError, OSError):
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -27,7 +27,7 @@ def serve(launch: Launch, ready: Callable[[], None]) -> None:
     gc.freeze()
     gc.set_threshold(50_000, 20, 100)
     sys.setswitchinterval(0.001)
-    trio.run(Mount(launch.record, launch.server, launch.limits).run, ready)
+    trio.run(Mount(given.record, given.server, given.limits).run, ready)
 
 
 def _main() -> None:
@@ -36,11 +36,11 @@ def _main() -> None:
             os.write(1, line)
         os.dup2(2, 1)
 
-    launch = msgspec.json.decode(sys.stdin.buffer.read(), type=Launch)
+    given = msgspec.json.decode(sys.stdin.buffer.read(), type=Settings)
     if os.fork():  # so that no program is left with a child that it never asked for
         os._exit(0)
     try:
-        serve(launch, lambda: reply(protocol.encode_result(os.getpid())))
+        serve(given, lambda: reply(protocol.encode_result(os.getpid())))
     except PgfsError as error:
         reply(protocol.encode_failure(error))
 

@@ -6,7 +6,7 @@ from uuid import UUID
 import trio
 from msgspec.structs import replace
 
-from pgfs.agents import processes, sessions
+from pgfs.agents import launcher, processes, sessions
 from pgfs.agents.attribution import Attribution
 from pgfs.agents.hosts import Call
 from pgfs.daemon import protocol
@@ -44,6 +44,7 @@ class Oversight:
     async def load(self, member: UUID) -> None:
         """Before the first request."""
         database, branch = self._errands.database, self._branch
+        launcher.mend()
         await self.guarding.load()
         await self._metering.load()
         await self._errands.query(lambda: steps.abandon(database, branch, member))

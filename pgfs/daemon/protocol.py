@@ -1,6 +1,6 @@
 """What commands ask a mount: one line of JSON each way, on its control socket. Notices may come before a reply."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeVar
 
 import msgspec
 
@@ -12,8 +12,13 @@ from pgfs.model.refs import Ref
 from pgfs.model.reports import Backlog, Extras
 from pgfs.model.sandboxes import Recipe
 
+VERSION = 1
+"""Raise it when a request that is not lasting, or its answer, changes in form or in meaning."""
 MAX_REQUEST_BYTES = 16 << 20
 MAX_EVENT_BYTES = 64 << 20
+AFTER_UPGRADE = "after an upgrade, run pgfs unmount --all and pgfs mount --all; that loses nothing"
+
+T = TypeVar("T")
 
 Seconds = Annotated[float, msgspec.Meta(ge=0)]
 Pid = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
@@ -23,21 +28,31 @@ Label = Annotated[str, msgspec.Meta(pattern=r"\A(session|model|trace_id)\Z")]
 Ending = Annotated[str, msgspec.Meta(pattern=r"\A(done|failed|interrupted|refused)\Z")]
 
 
-class Describe(msgspec.Struct, tag=True):
+class _Lasting(msgspec.Struct, tag=True):
+    """All releases understand it, since a daemon outlives an upgrade. It and its answer gain only optional fields."""
+
+
+class _Versioned(msgspec.Struct, tag=True, kw_only=True, forbid_unknown_fields=True):
+    """A daemon that speaks another version refuses it, rather than do a part of it."""
+
+    protocol: int = VERSION
+
+
+class Describe(_Lasting):
     """Answered by a Description, without waiting for the database."""
 
 
-class Measure(msgspec.Struct, tag=True):
+class Measure(_Lasting):
     """Answered by Measurements, without waiting for the database."""
 
 
-class Probe(msgspec.Struct, tag=True):
+class Probe(_Lasting):
     """Answered within these seconds: by nothing if the database answers the mount, or else by the reason."""
 
     seconds: Seconds
 
 
-class Drain(msgspec.Struct, tag=True):
+class Drain(_Lasting):
     """Commits all that has been written so far."""
 
     write_back: bool = False
@@ -46,11 +61,11 @@ class Drain(msgspec.Struct, tag=True):
     """After these it returns anyway."""
 
 
-class CatchUp(msgspec.Struct, tag=True):
+class CatchUp(_Lasting):
     """Makes the mount show all that others have committed. It gives up after a second."""
 
 
-class Borrow(msgspec.Struct, tag=True):
+class Borrow(_Versioned):
     """Asks for the lease, and is answered by a Loan. Writers then wait until the borrower stops sending.
 
     Each byte that it sends is a sign of life. After the last, the mount shows whatever was committed
@@ -61,11 +76,11 @@ class Borrow(msgspec.Struct, tag=True):
     """Then the mount forgets all that it has cached, before writers go on."""
 
 
-class Forget(msgspec.Struct, tag=True):
+class Forget(_Lasting):
     """Makes a mount of the past forget all that it has cached."""
 
 
-class Save(msgspec.Struct, tag=True):
+class Save(_Versioned):
     name: str | None
     message: Text | None
     caller: Caller
@@ -74,25 +89,25 @@ class Save(msgspec.Struct, tag=True):
     expect: str | None = None
 
 
-class RollBack(msgspec.Struct, tag=True):
+class RollBack(_Versioned):
     ref: Ref | None
     caller: Caller
     expect: str | None = None
 
 
-class Unmount(msgspec.Struct, tag=True):
+class Unmount(_Lasting):
     force: bool
 
 
-class ListWriters(msgspec.Struct, tag=True):
+class ListWriters(_Versioned):
     """Answered by each inode that is open for writing, with its opener."""
 
 
-class ListHoldings(msgspec.Struct, tag=True):
+class ListHoldings(_Versioned):
     """Answered by Holdings."""
 
 
-class Hook(msgspec.Struct, tag=True):
+class Hook(_Lasting):
     """Followed by the agent's event, and answered by the text to print. agents/hook.py spells this itself."""
 
     agent: Literal["claude", "codex", "gemini"]
@@ -102,15 +117,17 @@ class Hook(msgspec.Struct, tag=True):
     asked: str
     """The keys of the mounts that have had this event already."""
     size: Number
+    is_before: bool = False
+    """A tool call waits for the answer. That is known even of an event that cannot be read."""
 
 
-class Identify(msgspec.Struct, tag=True):
+class Identify(_Versioned):
     """Answered by the Caller that a write by the asking process would have."""
 
     thread: Pid
 
 
-class Begin(msgspec.Struct, tag=True):
+class Begin(_Versioned):
     """Answered by the step's number, once it may run."""
 
     caller: Caller
@@ -130,13 +147,13 @@ class Begin(msgspec.Struct, tag=True):
     """The agent that gave the step another actor than itself."""
 
 
-class Adopt(msgspec.Struct, tag=True):
+class Adopt(_Versioned):
     step: Number
     pid: Pid
     caller: Caller
 
 
-class End(msgspec.Struct, tag=True):
+class End(_Versioned):
     step: Number
     actor: Text | None
     status: Ending
@@ -146,21 +163,21 @@ class End(msgspec.Struct, tag=True):
     ends_task: bool
 
 
-class AddEffect(msgspec.Struct, tag=True):
+class AddEffect(_Versioned):
     step: Number
     description: str
     inverse: Text | None
     directory: Text
 
 
-class Reload(msgspec.Struct, tag=True):
+class Reload(_Lasting):
     """The policy, the retention, the quota or the stored bytes have changed, or an actor is no longer paused."""
 
 
 TO_GROUP = 128
 
 
-class Launch(msgspec.Struct, tag=True):
+class Launch(_Versioned):
     """Starts a command in the sandbox. Once told to, the client sends its three streams and any terminal's master.
 
     It is answered by the command's Process. Then each byte from the client is a signal for the command, plus TO_GROUP
@@ -170,11 +187,11 @@ class Launch(msgspec.Struct, tag=True):
     recipe: Recipe
 
 
-class ListProcesses(msgspec.Struct, tag=True):
+class ListProcesses(_Versioned):
     pass
 
 
-class StopProcesses(msgspec.Struct, tag=True):
+class StopProcesses(_Versioned):
     """Answered by those that it stopped."""
 
     pids: list[int]
@@ -183,14 +200,14 @@ class StopProcesses(msgspec.Struct, tag=True):
     caller: Caller
 
 
-class Resume(msgspec.Struct, tag=True):
+class Resume(_Versioned):
     """Brings back a savepoint's processes in a new fork. Answered by an Aftermath."""
 
     savepoint: Text
     version: Number
 
 
-class Relay(msgspec.Struct, tag=True):
+class Relay(_Versioned):
     """From inside a sandbox: runs pgfs on its behalf. The streams follow as for Launch. Answered by its status."""
 
     arguments: list[bytes]
@@ -241,12 +258,16 @@ def encode_result(result: object) -> bytes:
 
 
 def encode_failure(error: PgfsError) -> bytes:
-    failure = Failure(type(error).__name__, paths.storable(error.cause), paths.storable(error.hint))
+    kind = next(each for each in type(error).__mro__ if each.__module__ == errors.__name__)
+    failure = Failure(kind.__name__, paths.storable(error.cause), paths.storable(error.hint))
     return msgspec.json.encode(Reply(failure=failure)) + b"\n"
 
 
-def decode_reply(line: bytes) -> msgspec.Raw:
-    reply = msgspec.json.decode(line, type=Reply)
-    if failure := reply.failure:
-        raise getattr(errors, failure.kind, PgfsError)(failure.cause, failure.hint)
-    return reply.result
+def decode_reply(line: bytes, answer: type[T]) -> T:
+    try:
+        reply = msgspec.json.decode(line, type=Reply)
+        if failure := reply.failure:
+            raise getattr(errors, failure.kind, PgfsError)(failure.cause, failure.hint)
+        return msgspec.json.decode(reply.result, type=answer)
+    except msgspec.DecodeError as error:
+        raise PgfsError(f"Cannot read the answer of the mount's daemon: {error}.", AFTER_UPGRADE) from None

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 _CLONE = 0x8004E500  # FUSE_DEV_IOC_CLONE
 _IMPOSSIBLE_NAME = b"/"
 _ATTEMPTS = 3
+_UNTOLD, _REMOUNT = "The kernel could not be told what changed", "unmount, and mount again"
 
 
 class Notifier:
@@ -70,7 +71,10 @@ class Notifier:
     async def _exchange(self, tasks: list[tuple[str, int, bytes]]) -> int:
         message = marshal.dumps(tasks)
         for _ in range(_ATTEMPTS):
-            process = self._process = self._process or await self._start()
+            try:
+                process = self._process = self._process or await self._start()
+            except OSError as error:
+                raise PgfsError(f"{_UNTOLD}: {error.strerror}.", _REMOUNT) from None
             assert process.stdin
             assert process.stdout
             with contextlib.suppress(trio.BrokenResourceError):
@@ -85,24 +89,26 @@ class Notifier:
                         log.warning("the kernel refused %d of %d notices", int(reply), len(tasks))
                     return int(reply)
             await self.close()
-        raise PgfsError("The kernel could not be told what changed.", "unmount, and mount again")
+        raise PgfsError(f"{_UNTOLD}.", _REMOUNT)
 
     async def _start(self) -> trio.Process:
-        # With a descriptor of its own, the requests that a dying daemon had taken fail at once.
-        try:
-            connection = os.open("/dev/fuse", os.O_RDWR)
-        except OSError:
-            connection = os.dup(self._connection())
-        else:
-            fcntl.ioctl(connection, _CLONE, struct.pack("=I", self._connection()))
-        lifeline, self._lifeline = os.pipe()
         script = Path(__file__).with_name("notifier_process.py")
-        try:
-            return await trio.lowlevel.open_process(
+        with contextlib.ExitStack() as its_ends, contextlib.ExitStack() as after_failure:
+            # With a descriptor of its own, the requests that a dying daemon had taken fail at once.
+            try:
+                connection = os.open("/dev/fuse", os.O_RDWR)
+            except OSError:
+                its_ends.callback(os.close, connection := os.dup(self._connection()))
+            else:
+                its_ends.callback(os.close, connection)
+                fcntl.ioctl(connection, _CLONE, struct.pack("=I", self._connection()))
+            lifeline, self._lifeline = os.pipe()
+            its_ends.callback(os.close, lifeline)
+            after_failure.callback(os.close, self._lifeline)
+            process = await trio.lowlevel.open_process(
                 [sys.executable, "-I", "-S", str(script), str(connection), str(lifeline)],
                 stdin=subprocess.PIPE, stdout=subprocess.PIPE, pass_fds=(connection, lifeline),
                 cwd="/", start_new_session=True,
             )  # fmt: skip
-        finally:
-            os.close(connection)
-            os.close(lifeline)
+            after_failure.pop_all()
+            return process

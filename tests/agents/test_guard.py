@@ -186,3 +186,36 @@ def test_a_policy_file_is_checked_before_it_is_in_force(mount, tmp_path):
     assert "line 3" in mount.refused("policy", "set", tmp_path / "bad", status=2)
     assert mount.run("policy", "show").stdout.startswith("# ours\n[[Rule]]")
     assert "forbids it" in mount.refused("run", "--", "make", "deploy", status=125)
+
+
+@pytest.mark.parametrize(
+    ("value", "reason"),
+    [
+        pytest.param(lambda: "[" * 5000 + "]" * 5000, "nested more than 100 deep", id="deep"),
+        pytest.param(lambda: "9" * 5000, "thousands of digits", id="number", marks=pytest.mark.long),
+        pytest.param(lambda: f'"{"x" * (64 << 20)}"', "more than 64 MiB", id="large", marks=pytest.mark.long),
+    ],
+)
+def test_a_call_that_is_too_much_to_judge_is_refused(mount, agents, public, value, reason):
+    agent = agents()
+
+    def fire(event):
+        text = f'{{"hook_event_name": "{event}", "tool_name": "Bash", "tool_input": {{"more": {value()}}}}}'
+        command = agent.hooks[event][0]["hooks"][0]["command"]
+        return agent.reason(agent.order(run=["sh", "-c", command], input=text, env={}, cwd=str(mount.path)))
+
+    assert reason in fire("PreToolUse")
+    assert fire("PostToolUse") is None
+    (refusal,) = wait_until(public.decisions)
+    assert (refusal.actor, refusal.verdict, reason in refusal.reason) == (agent.actor, "refused", True)
+
+
+def test_a_call_is_judged_although_its_session_cannot_be_noted(mount, agents, public):
+    public.set_policy('approval_timeout = "0s"')
+    agent = agents()
+    agent.session = f"{agent.session}-next"
+    (blocked := mount.machine.home / "agents" / f"{agent.session.encode().hex()}.mounts").mkdir()
+    try:
+        assert "nobody approved it" in agent.event("PreToolUse", **agent.shell_call(FORCE))
+    finally:
+        blocked.rmdir()

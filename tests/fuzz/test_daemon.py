@@ -88,16 +88,16 @@ class Target:
                 connection.shutdown(socket.SHUT_WR)
             line = next(line for line in replies if not line.startswith(protocol.NOTICE))
         try:
-            return json.loads(bytes(protocol.decode_reply(line)))
+            return protocol.decode_reply(line, object)
         except PgfsError as error:
             return error
 
     def ask(self, request):
         return self.send(msgspec.json.encode(request) + b"\n")
 
-    def hear(self, event, agent="claude"):
+    def hear(self, event, agent="claude", is_before=False):
         raw = event if isinstance(event, bytes) else as_json(event)
-        request = protocol.Hook(agent, bytes(self.mount.path).hex(), "2f", "", len(raw))
+        request = protocol.Hook(agent, bytes(self.mount.path).hex(), "2f", "", len(raw), is_before)
         return self.send(msgspec.json.encode(request) + b"\n" + raw)
 
     def require_well(self):
@@ -170,7 +170,7 @@ def test_a_request_that_would_do_harm_later_is_refused_at_once(target, wrong):
 
 
 def test_a_request_without_an_end(target):
-    assert isinstance(target.send(b" " * (protocol.MAX_REQUEST_BYTES * 2)), UsageError)
+    assert "at most 16 MiB" in target.send(b" " * (protocol.MAX_REQUEST_BYTES * 2)).cause
     assert isinstance(target.ask(protocol.Hook("claude", "2f", "2f", "", 2**62)), UsageError)
 
 
@@ -220,11 +220,13 @@ def test_the_hook_passes_any_event_on(target, raw):
     assert (done.returncode, bool(done.stdout), done.stderr) in [(0, True, b""), (1, False, b"")]
 
 
-@pytest.mark.parametrize("depth", [200, *range(975, 1000, 4)])
-def test_a_deep_event_is_judged_if_python_can_read_it(target, depth):
+@pytest.mark.parametrize("depth", [90, 200, *range(975, 1000, 4), 100_000])
+def test_a_deep_call_is_judged_or_else_refused(target, depth):
     event = EVENTS[4] | {"tool_use_id": f"deep-{depth}", "tool_input": {"command": "forbidden", "more": "HERE"}}
-    answer = target.hear(as_json(event).replace(b'"HERE"', b"[" * depth + b"]" * depth))
-    assert depth > 900 if isinstance(answer, UsageError) else "deny" in answer
+    raw = as_json(event).replace(b'"HERE"', b"[" * depth + b"]" * depth)
+    assert ("forbids it" if depth < 100 else "more than 100 deep") in target.hear(raw, is_before=True)
+    late = target.hear(raw.replace(b"PreToolUse", b"PostToolUse"))
+    assert depth > 900 if isinstance(late, UsageError) else late == ""
 
 
 @pytest.mark.parametrize("name", ["a\0b", "\ud800", "a" + " " * MUCH + "b", "/" + "a/" * MUCH, "a/" * MUCH], ids=len)

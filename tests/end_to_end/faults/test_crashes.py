@@ -2,10 +2,15 @@
 
 import errno
 import os
+import resource
 import signal
+from pathlib import Path
 
 import pytest
+import trio
 
+from pgfs.errors import PgfsError
+from pgfs.fuse.notifier import Notifier
 from tests.support import crashes
 from tests.support.harness import wait_until
 from tests.support.outcomes import append_lines, errno_of, lines, logged
@@ -61,6 +66,34 @@ def test_a_killed_committer_is_replaced(mount):
         fsync(mount)
     assert mount.run("cat", "now", "journal").stdout == lines(range(150))
     assert logged(mount, "write") == 150
+
+
+@pytest.mark.long
+def test_the_mount_outlasts_a_committer_that_cannot_be_started(mount):
+    append_lines(mount / "journal", range(50))
+    log = Path(mount.json("status")["mounts"][0]["log"])
+    committer, limits = crashes.helper(mount.pid, "committer"), resource.prlimit(mount.pid, resource.RLIMIT_NOFILE)
+    resource.prlimit(mount.pid, resource.RLIMIT_NOFILE, (3, limits[1]))
+    try:
+        crashes.kill(committer)
+        wait_until(lambda: "cannot be started: Too many open files" in log.read_text())
+    finally:
+        resource.prlimit(mount.pid, resource.RLIMIT_NOFILE, limits)
+    append_lines(mount / "journal", range(50, 100))
+    fsync(mount)
+    assert mount.run("cat", "now", "journal").stdout == lines(range(100))
+
+
+def test_a_notifier_that_cannot_be_started_is_an_error_for_its_caller_and_leaves_no_descriptor(monkeypatch):
+    async def attempt():
+        with open(os.devnull) as no_mount:
+            before = os.listdir("/proc/self/fd")
+            with pytest.raises(PgfsError, match="could not be told"):
+                await Notifier(no_mount.fileno).invalidate(inodes=[1])
+            assert os.listdir("/proc/self/fd") == before
+
+    monkeypatch.setattr("sys.executable", "/nowhere/python")
+    trio.run(attempt)
 
 
 @pytest.mark.parametrize("spool", ["deleted", "torn", "zeroed", "unlabelled"])
