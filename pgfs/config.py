@@ -32,6 +32,14 @@ def private_directory(name: str) -> Path:
     return path
 
 
+def current_directory() -> str:
+    """Also one that has been deleted."""
+    try:
+        return os.getcwd()
+    except OSError:
+        return os.readlink("/proc/self/cwd").removesuffix(" (deleted)")
+
+
 def user_name(uid: int) -> str:
     try:
         return pwd.getpwuid(uid).pw_name

@@ -3,6 +3,7 @@
 import contextlib
 import os
 
+from pgfs import config
 from pgfs.errors import PgfsError
 from pgfs.model import dsn_defaults
 from pgfs.model.dsn import Dsn
@@ -29,7 +30,7 @@ def environment() -> dict[str, str]:
         variables["PGFS_DSN"] = dsn
     for name in _PATHS:
         if _is_relative(name, value := variables.get(name, "")):
-            variables[name] = os.path.normpath(os.path.join(current_directory(), value))
+            variables[name] = os.path.normpath(os.path.join(config.current_directory(), value))
     return variables
 
 
@@ -39,14 +40,6 @@ def absolute_dsn(text: str | None) -> str | None:
         with contextlib.suppress(PgfsError):
             return Dsn.parse(text).reveal()
     return text
-
-
-def current_directory() -> str:
-    """Also one that has been deleted."""
-    try:
-        return os.getcwd()
-    except OSError:
-        return os.readlink("/proc/self/cwd").removesuffix(" (deleted)")
 
 
 def _is_relative(name: str, value: str) -> bool:

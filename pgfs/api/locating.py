@@ -7,7 +7,7 @@ from pathlib import Path
 from shlex import quote
 from typing import NamedTuple
 
-from pgfs import config, leaving
+from pgfs import config
 from pgfs.api import confinement
 from pgfs.api.connection import chosen_dsn
 from pgfs.daemon import mountpoints, registry
@@ -64,7 +64,7 @@ def absolute(path: PathLike) -> Path:
     """Also from a directory that has been deleted: that is just when a rollback is wanted."""
     if confined := confinement.current():  # a symlink in the tree must not lead it to another workspace
         return Path(os.path.normpath(Path("/", os.fsdecode(confined.directory), path)))
-    current = leaving.current_directory()
+    current = config.current_directory()
     # Looking at a mount waits for its daemon, which may be stuck. So only what is not known already is resolved.
     joined = Path(current, path)
     if joined == Path(current):

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from pgfs import leaving
+from pgfs import config, leaving
 from pgfs.model import paths
 from pgfs.model.reports import Holder
 
@@ -92,7 +92,7 @@ def _status(pid: int) -> tuple[str, int, int]:
 @contextlib.contextmanager
 def stepping_out(directory: Path) -> Iterator[None]:
     """If this process is inside, it leaves, and afterwards enters whatever has its path then."""
-    current = Path(leaving.current_directory())
+    current = Path(config.current_directory())
     if is_inside := current.is_relative_to(directory):
         leaving.leave_directory()
     try:
