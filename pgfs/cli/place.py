@@ -25,6 +25,12 @@ class Place(NamedTuple):
                 raise UsageError(f"{self.directory} is not a directory.", "give -C a directory in a mount")
         return self
 
+    def path(self, given: str, what: str) -> str:
+        """Of a file or a directory on this machine. An empty one, as from an unset variable, is not this directory."""
+        if not given:
+            raise UsageError(f"{what} is empty.", "give a path; the current directory is .")
+        return os.path.join(self.directory, given)
+
     def command(self, *words: object) -> str:
         """With the options that chose this place."""
         where = ("-w", self.workspace) if self.workspace else ("-C", self.directory) if self.directory != "." else ()

@@ -152,3 +152,14 @@ def test_sql(mount):
     assert "infinity" in mount.refused("sql", f"select pgfs.tree('{mount.workspace}', 'infinity'::timestamptz)")
     assert '".."' in mount.refused("sql", f"select pgfs.read('{mount.workspace}', '/a/../b')")
     assert "no workspace named" in mount.refused("sql", "select * from pgfs.tree('absent', 'now')")
+
+
+@pytest.mark.long
+def test_an_empty_path_is_not_the_current_directory(mount):
+    """It is what an unset variable gives."""
+    for command in (
+        "mount", "unmount", "init", "eject", "health", "import", "export now", "fork new --mount", "backup create",
+        "backup verify", "key create", "policy set", "savepoint --attach", "init --encrypt --key-file",
+    ):  # fmt: skip
+        assert " is empty." in mount.machine.refused(*command.split(), "", cwd=mount, status=2), command
+    assert [branch["mounts"] for branch in mount.json("branches")] == [[str(mount.path)]]

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 import click
 
 from pgfs.cli import output, transfers, values
-from pgfs.cli.backups import located, sources
+from pgfs.cli.backups import sources
 from pgfs.cli.options import exit_on_signals, json_option, open_server, open_workspace, place, place_options
 from pgfs.cli.parsers import Group
 from pgfs.errors import UsageError
@@ -67,10 +67,11 @@ def create(file: str, since: str | None, as_json: bool) -> None:
     if is_piped and as_json:
         raise UsageError("A backup on stdout needs it to itself.", "give a FILE, or leave out --json")
     exit_on_signals()
-    destination, earlier = sys.stdout.buffer if is_piped else located(file), None if since is None else sources([since])
+    destination = sys.stdout.buffer if is_piped else place().path(file, "FILE")
+    earlier = None if since is None else sources([since])[0]
     try:
         with transfers.bulk_work() as show:
-            done = backups.create(open_workspace(), destination, since=earlier[0] if earlier else None, progress=show)
+            done = backups.create(open_workspace(), destination, since=earlier, progress=show)
     except BrokenPipeError:
         raise output.ClosedPipe from None
     if as_json:

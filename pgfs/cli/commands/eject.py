@@ -1,4 +1,3 @@
-import os
 
 import click
 
@@ -26,12 +25,9 @@ def eject(target: str, force: bool, dry_run: bool, as_json: bool) -> None:
     """
     from pgfs.api import ejecting
 
-    if not target:
-        raise click.UsageError("DIR is empty.")
-    directory, workspace, dsn = place()
+    path, (_, workspace, dsn) = place().path(target, "DIR"), place()
     if workspace is not None:
         raise UsageError("eject takes the workspace that DIR has.", output.command("-w", workspace, "export", "--help"))
-    path = os.path.join(directory, target)
     with transfers.bulk_work() as show:
         done = ejecting.eject(path, dsn=dsn, force=force, dry_run=dry_run, progress=show)
     if as_json:
@@ -44,6 +40,6 @@ def eject(target: str, force: bool, dry_run: bool, as_json: bool) -> None:
         output.say(f"Would write {size} of {branch} as plain files at {done.path}.")
     else:
         output.say(f"{done.path} is plain files now: {size}, verified.")
-        output.say(f"Its history stays: {output.command('-w', branch, 'log')}")
+        output.say(f"Its history stays: {place()._replace(workspace=branch).command('log')}")
     transfers.note_omissions(done.omissions)
     transfers.note_left_behind(done, "the mount, which is gone")

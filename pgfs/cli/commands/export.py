@@ -1,4 +1,3 @@
-import os
 import sys
 
 import click
@@ -30,11 +29,9 @@ def export(ref: str, destination: str, path: str | None, as_json: bool) -> None:
     from pgfs.api import transfer
 
     is_piped = destination == "-"
-    if not destination:
-        raise UsageError("DEST is empty.", "name a directory or an archive")
     if is_piped and (as_json or sys.stdout.isatty()):
         raise UsageError("An archive on stdout needs a pipe or a file to itself.", "give a DEST such as tree.tar")
-    given = sys.stdout.buffer if is_piped else os.path.join(place().directory, destination)
+    given = sys.stdout.buffer if is_piped else place().path(destination, "DEST")
     try:
         with transfers.bulk_work() as show:
             done = transfer.export(open_workspace().history(), ref, given, path, progress=show)

@@ -1,4 +1,3 @@
-import os
 
 import click
 
@@ -24,7 +23,7 @@ def fork(name: str, at: str | None, mount: str | None, as_json: bool) -> None:
         pgfs fork try-1
         pgfs fork try-2 --at before-agent --mount ~/try-2
     """
-    made = open_workspace().fork(name, at=at, mount=None if mount is None else os.path.join(place().directory, mount))
+    made = open_workspace().fork(name, at=at, mount=None if mount is None else place().path(mount, "--mount"))
     if as_json:
         output.json(made)
     else:

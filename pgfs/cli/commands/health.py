@@ -1,4 +1,3 @@
-import os
 
 import click
 
@@ -26,7 +25,7 @@ def health(target: str | None, timeout: float, max_lag: float, as_json: bool) ->
     from pgfs.api import monitoring
 
     start, workspace, _ = place()
-    directory = None if (start, target) == (".", None) else os.path.join(start, target or "")
+    directory = place().path(target, "DIR") if target is not None else None if start == "." else start
     if directory and workspace:
         raise click.UsageError("Give a directory or a workspace, not both.")
     report = monitoring.health(directory, workspace, timeout, max_lag)

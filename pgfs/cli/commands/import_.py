@@ -1,4 +1,3 @@
-import os
 import sys
 
 import click
@@ -6,6 +5,7 @@ import click
 from pgfs.cli import output, transfers, values
 from pgfs.cli.options import json_option, open_workspace, place, place_options
 from pgfs.cli.parsers import Command
+from pgfs.cli.place import note_aftermath
 from pgfs.errors import UsageError
 from pgfs.model.reports import spell
 from pgfs.model.transfers import amount
@@ -31,9 +31,9 @@ def import_(source: str, path: str | None, dry_run: bool, as_json: bool) -> None
     from pgfs.api import transfer
     from pgfs.cli.differences import name_status
 
-    if not source or (source == "-" and (sys.stdin is None or sys.stdin.isatty())):
+    if source == "-" and (sys.stdin is None or sys.stdin.isatty()):
         raise UsageError("There is nothing to import.", "name a directory or an archive, or pipe an archive to -")
-    given = sys.stdin.buffer if source == "-" else os.path.join(place().directory, source)
+    given = sys.stdin.buffer if source == "-" else place().path(source, "SRC")
     with transfers.bulk_work() as show:
         done = transfer.import_(open_workspace(), given, path, dry_run=dry_run, progress=show)
     if as_json:
@@ -50,5 +50,5 @@ def import_(source: str, path: str | None, dry_run: bool, as_json: bool) -> None
     else:
         output.say(f"The tree has these {read} already.")
     transfers.note_omissions(done.omissions)
-    for holder in done.edit.open_for_writing:
-        output.note(f"{holder.process} (pid {holder.pid}) still has the old {holder.path} open for writing.")
+    if done.edit.version:
+        note_aftermath(done.edit.open_for_writing)

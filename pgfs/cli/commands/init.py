@@ -1,4 +1,3 @@
-import os
 
 import click
 
@@ -46,8 +45,6 @@ def init(
     """
     from pgfs.api import adopting
 
-    if not target:
-        raise click.UsageError("DIR is empty.")
     if objects is None and (endpoint, region, threshold) != (None, None, None):
         raise click.UsageError("--endpoint, --region and --threshold need --objects.")
     bucket = (
@@ -55,12 +52,12 @@ def init(
         if objects is None
         else Bucket(objects, endpoint, region, USUAL_THRESHOLD if threshold is None else threshold)
     )
-    directory, workspace, dsn = place()
-    path = os.path.join(directory, target)
+    path, (_, workspace, dsn) = place().path(target, "DIR"), place()
+    key_file = None if key_file is None else place().path(key_file, "--key-file")
     with transfers.bulk_work() as show:
         done = adopting.init(
             path, workspace, dsn=dsn, allow_other=allow_other, force=force, dry_run=dry_run, progress=show,
-            encrypt=encrypt, key_file=key_file and os.path.join(directory, key_file), objects=bucket,
+            encrypt=encrypt, key_file=key_file, objects=bucket,
         )  # fmt: skip
     if as_json:
         output.json(done)

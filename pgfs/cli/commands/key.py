@@ -1,4 +1,3 @@
-import os
 
 import click
 
@@ -31,7 +30,7 @@ def create(file: str, as_json: bool) -> None:
     """
     from pgfs.api import encrypting
 
-    path = encrypting.create_key(file and os.path.join(place().directory, file))
+    path = encrypting.create_key(place().path(file, "FILE"))
     if as_json:
         output.json({"file": path})
     else:

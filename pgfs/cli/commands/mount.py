@@ -1,4 +1,3 @@
-import os
 
 import click
 
@@ -57,7 +56,7 @@ def mount(
         return status
     if target is None or wait is not None:
         raise click.UsageError("Give DIR, or --all." if target is None else "--wait goes with --all.")
-    started_inside = locating.absolute(".") == locating.absolute(os.path.join(directory, target))
+    started_inside = locating.absolute(".") == locating.absolute(place().path(target, "DIR"))
 
     def report(done: Mounting) -> None:
         if as_json:

@@ -1,4 +1,3 @@
-import os
 import sys
 
 import click
@@ -61,7 +60,7 @@ def set_(file: str, dry_run: bool, as_json: bool) -> None:
     from pgfs.policy import parsing
 
     try:
-        with sys.stdin.buffer if file == "-" else open(os.path.join(place().directory, file), "rb") as source:
+        with sys.stdin.buffer if file == "-" else open(place().path(file, "FILE"), "rb") as source:
             content = source.read(_READ_BYTES)
     except OSError as error:
         raise UsageError(f"Cannot read {file}: {error.strerror}.", "pgfs policy show > FILE makes one") from None

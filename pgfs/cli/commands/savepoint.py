@@ -62,7 +62,7 @@ def _attachment(text: str) -> tuple[str, bytes]:
     if not equals or "/" in name:
         name, file = os.path.basename(text), text
     try:
-        with sys.stdin.buffer if file == "-" else open(os.path.join(place().directory, file), "rb") as source:
+        with sys.stdin.buffer if file == "-" else open(place().path(file, "FILE"), "rb") as source:
             attachments.require_room([os.fstat(source.fileno()).st_size])
             return name, source.read(attachments.MAX_BYTES + 1)
     except OSError as error:

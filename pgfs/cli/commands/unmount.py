@@ -1,4 +1,3 @@
-import os
 
 import click
 
@@ -25,12 +24,12 @@ def unmount(target: str | None, everything: bool, force: bool, as_json: bool) ->
     """
     from pgfs.api import locating, mounting, remounting
 
-    directory, workspace, dsn = place()
+    _, workspace, dsn = place()
     if everything == (target is not None):
         raise click.UsageError("Give either DIR or --all.")
     if everything and workspace is not None:
         raise click.UsageError("--all unmounts every workspace, so it takes no -w.")
-    path = None if target is None else locating.absolute(os.path.join(directory, target))
+    path = None if target is None else locating.absolute(place().path(target, "DIR"))
     dsn = leaving.absolute_dsn(dsn)
     leaving.leave_directory()
     if path is None:
