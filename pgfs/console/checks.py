@@ -51,7 +51,7 @@ class Checks:
     def _run(self, run: Run, workspace: Workspace, ref: str, include_ignored: bool) -> None:
         def progress(text: str) -> None:
             if self._is_closing:
-                raise PgfsError("The console was stopped.", f"pgfs review {ref}")
+                raise PgfsError("The console was stopped.", "start it again, and run the checks once more")
             run.progress = text
             self.news += 1
 

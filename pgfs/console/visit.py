@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import shlex
 from functools import cached_property
 from urllib.parse import quote, urlencode
 
@@ -72,6 +73,10 @@ class Visit:
         given = {"branch": self.branch_name} | {name.rstrip("_"): value for name, value in parameters.items()}
         kept = {name: 1 if value is True else value for name, value in given.items() if value not in (None, False, "")}
         return f"{route}?{urlencode(kept, safe='/:@', quote_via=quote)}"
+
+    def command(self, *words: str) -> str:
+        """For this branch, in whichever directory it is typed."""
+        return shlex.join(["pgfs", "-w", str(self.branch), *words])
 
     def here(self, **changes: object) -> str:
         return self.url(self.route, **({**self.query, "done": None} | {k.rstrip("_"): v for k, v in changes.items()}))

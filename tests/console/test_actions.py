@@ -60,7 +60,8 @@ def test_an_edit_can_be_confirmed_while_other_files_change(mount, work, console)
         assert "out of date" in console.post("/revert", 409, expect=preview.expect, step=1, prefer="theirs").text
     previews = console.get("/revert", step=1, prefer="theirs"), console.get("/savepoint")
     mount.sh("echo tick >server.log")
-    assert "or run pgfs savepoint" in console.post("/savepoint", 409, expect=previews[1].expect).text
+    stale = console.post("/savepoint", 409, expect=previews[1].expect)
+    assert f"or run pgfs -w {mount.workspace}/main savepoint" in stale.text
     done = console.post("/revert", expect=previews[0].expect, step=1, prefer="theirs")
     assert (sorted(os.listdir(mount)), "partly" in done.text) == (["a", "d", "server.log"], False)
     assert (mount / "a").read_text().split() == [*"12345678", "nine", "10"]

@@ -38,10 +38,11 @@ def delete(kind: str, name: str, yes: bool, now: bool, dry_run: bool, as_json: b
         named = Workspace.open(place().directory, name, place().dsn)
         act = partial(click.get_current_context().with_resource(named).delete, now=now)
         what = f"workspace {name} and all its history" + ", for good" * now
+        back = place()._replace(directory=".", workspace=None)
     else:
         workspace = open_workspace()
         act = partial(workspace.delete_branch if kind == "branch" else workspace.delete_savepoint, name)
-        what = f"{kind} {name}"
+        what, back = f"{kind} {name}", place()._replace(workspace=place().workspace and workspace.branch.workspace)
     done = act(dry_run=True)
     if not dry_run:
         if not yes:
@@ -52,7 +53,7 @@ def delete(kind: str, name: str, yes: bool, now: bool, dry_run: bool, as_json: b
     else:
         kept = f" Its tree is {spell(done.version)}." if done.version else ""
         if done.expires_at:
-            kept += f" Until {output.moment(done.expires_at)}, {output.command('undelete', kind, name)} brings it back."
+            kept += f" Until {output.moment(done.expires_at)}, {back.command('undelete', kind, name)} brings it back."
         output.say(f"{'Would delete' if dry_run else 'Deleted'} {what}.{kept}")
         for note in done.notes:
             output.note(note)

@@ -1,4 +1,3 @@
-
 import click
 
 from pgfs.cli import output, values

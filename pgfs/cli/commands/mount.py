@@ -1,4 +1,3 @@
-
 import click
 
 from pgfs.cli import mount_outcomes, output, values

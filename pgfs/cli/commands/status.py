@@ -4,7 +4,7 @@ import click
 
 from pgfs.cli import output
 from pgfs.cli.commands.quota import describe
-from pgfs.cli.options import json_option, open_workspace, place_options
+from pgfs.cli.options import json_option, open_workspace, place, place_options
 from pgfs.cli.parsers import Command
 from pgfs.model.reports import Status, spell
 from pgfs.model.text import hinted
@@ -64,6 +64,9 @@ def _rows(report: Status) -> Iterator[tuple[str, str]]:
         trouble = f". {hinted(hooks.cause, hooks.hint)}" if hooks.cause else ""
         yield "hooks", f"{hooks.agent}{'' if hooks.mount else ' (user)'}: {hooks.state}{trouble}"
     for name in report.rescue_branches:
-        yield ("rescued", f"branch {name} holds what a cut-off mount had queued: {output.command('diff', 'now', name)}")
+        yield (
+            "rescued",
+            f"branch {name} holds what a cut-off mount had queued: {place().command('diff', 'now', name)}",
+        )
     if report.problem:
         yield "problem", hinted(report.problem, report.hint)

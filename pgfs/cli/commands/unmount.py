@@ -1,4 +1,3 @@
-
 import click
 
 from pgfs import leaving

@@ -25,5 +25,5 @@ def approvals(visit: Visit) -> Page:
 def answer(visit: Visit) -> Response:
     visit.needed("id")
     decision = guarding.approve(visit.workspace, visit.number("id") or 0, deny=visit.flag("deny"))
-    summary = f"{'Approved' if decision.verdict == 'approved' else 'Denied'}: {decision.action}"
+    summary = f"{decision.verdict.capitalize()}: {decision.action}"
     return RedirectResponse(visit.url("/approvals", done=visit.state.remember(Outcome(summary, [], []))), 303)

@@ -33,7 +33,7 @@ class RollBack(Action):
             changes.lay_out(self.visit, found),
             standing=plan.effects,
             notes=[sandbox] * bool(layer),
-            command=f"pgfs rollback {spell(plan.target)}",
+            command=self.visit.command("rollback", spell(plan.target)),
         )
 
     def apply(self, expect: str) -> Outcome:

@@ -1,5 +1,7 @@
 """The actions that change no file: savepoints and forks, and taking those back."""
 
+from shlex import quote
+
 from pgfs.api import comparing
 from pgfs.console import changes
 from pgfs.console.state import Link, Outcome
@@ -17,9 +19,8 @@ class Save(Action):
             explanation += f" Below is what has changed since {latest.name}."
             shown = changes.lay_out(self.visit, comparing.between(history, spell(latest.version), spell(head)))
         fields = [Field("name", "Name", "chosen for you"), Field("message", "Message")]
-        return Preview(
-            "Take a savepoint", "Save", explanation, previews.seen(head), shown, fields, command="pgfs savepoint"
-        )
+        command = self.visit.command("savepoint")
+        return Preview("Take a savepoint", "Save", explanation, previews.seen(head), shown, fields, command=command)
 
     def apply(self, expect: str) -> Outcome:
         saved = self.workspace.savepoint_as_seen(expect, self.visit.text("name"), self.visit.text("message"))
@@ -34,14 +35,15 @@ class Fork(Action):
             explanation += f" Below is how it will differ from {self.visit.branch_name}."
             shown = changes.lay_out(self.visit, comparing.between(history, "now", spell(base)))
         fields = [Field("name", "Name", "try-1", is_required=True)]
-        title, command = f"Fork {self.visit.branch_name}", None if self.visit.text("at") else "pgfs fork NAME"
+        title = f"Fork {self.visit.branch_name}"
+        command = None if self.visit.text("at") else self.visit.command("fork", "NAME")
         return Preview(title, "Fork", explanation, previews.seen(base), shown, fields, command=command)
 
     def apply(self, expect: str) -> Outcome:
         previews.require_current(expect, base := self._base())
         made, url = self.workspace.fork(self.visit.text("name") or "", at=spell(base)), self.visit.url
         links = [Link("Open it", url("/", branch=made.branch)), Link("Undo", url("/delete-branch", name=made.branch))]
-        mounting = f"To work in it: pgfs mount DIR -w {made.workspace}/{made.branch}"
+        mounting = f"To work in it: pgfs mount DIR -w {quote(f'{made.workspace}/{made.branch}')}"
         return Outcome(f"Forked {made.branch}.", links, [mounting, *made.warnings])
 
     def _base(self) -> int:
@@ -78,4 +80,5 @@ class DeleteBranch(Action):
         return Outcome(f"Deleted branch {name}.", [], [self._way_back(self.workspace.delete_branch(name))])
 
     def _way_back(self, deletion: Deletion) -> str:
-        return f"Until {text.moment(deletion.expires_at)}, this brings it back: pgfs undelete branch {deletion.name}"
+        command = f"pgfs -w {quote(self.workspace.branch.workspace)} undelete branch {quote(deletion.name)}"
+        return f"Until {text.moment(deletion.expires_at)}, this brings it back: {command}"
