@@ -60,3 +60,8 @@ class CommandNotExecutableError(PgfsError):
 
 class CommandNotFoundError(PgfsError):
     exit_status = 127
+
+
+def of_system(error: OSError) -> PgfsError:
+    """For one that nothing more particular has caught."""
+    return PgfsError(f"{error.strerror or error}{f': {error.filename}' if error.filename else ''}.", "pgfs doctor")

@@ -37,11 +37,29 @@ def policy(workspace: "Workspace") -> PolicyText:
     return stored or PolicyText(template(), None, None)
 
 
-def set_policy(workspace: "Workspace", text: str | bytes, *, source: str = "The policy") -> PolicyText:
+def default_rules() -> PolicyText:
+    from pgfs.policy.assessing import default_rules_text
+
+    return PolicyText(default_rules_text(), None, None)
+
+
+def check_policy(content: bytes, source: str) -> PolicyText:
+    """It needs no workspace."""
+    from pgfs.policy.parsing import decode, parse
+
+    parse(content, source)
+    return PolicyText(decode(content, source), None, None, dry_run=True)
+
+
+def set_policy(
+    workspace: "Workspace", text: str | bytes, *, source: str = "The policy", dry_run: bool = False
+) -> PolicyText:
     """For all the workspace's branches, at once. `source` is its name in an error."""
     from pgfs.policy.parsing import decode, parse
 
     content = text.encode("utf-8", "surrogatepass") if isinstance(text, str) else text
+    if dry_run:
+        return check_policy(content, source)
     parsed = parse(content, source)
     require(workspace, "set-policy", "change the policy")
     database, call, branch = workspace.connection.database, workspace.connection.call, workspace.branch

@@ -9,7 +9,7 @@ from pgfs.api.connection import Connection, chosen_dsn, remembered_dsn
 from pgfs.daemon import mountpoints, registry
 from pgfs.daemon.client import Daemon
 from pgfs.daemon.registry import Record
-from pgfs.errors import PgfsError, UnavailableError
+from pgfs.errors import PgfsError, UnavailableError, of_system
 from pgfs.model import paths
 from pgfs.model.dsn import Dsn
 from pgfs.model.mounts import MountOutcome
@@ -87,5 +87,5 @@ def _outcome(record: Record) -> partial[MountOutcome]:
 
 
 def _failure(record: Record, error: PgfsError | OSError) -> MountOutcome:
-    cause, hint = (error.cause, error.hint) if isinstance(error, PgfsError) else (f"{error}.", "pgfs doctor")
-    return _outcome(record)("failed", cause=paths.storable(cause), hint=paths.storable(hint))
+    failure = error if isinstance(error, PgfsError) else of_system(error)
+    return _outcome(record)("failed", cause=paths.storable(failure.cause), hint=paths.storable(failure.hint))

@@ -1,11 +1,11 @@
 """Differences between trees, as git prints them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from pgfs.cli import output
 from pgfs.model import paths
 from pgfs.model.patches import Patch, quoted
-from pgfs.model.reports import Difference
+from pgfs.model.reports import Conflict, Difference
 
 _BAR = 40
 _EXAMPLES = 3
@@ -25,6 +25,18 @@ def name(difference: Difference) -> str:
 def name_status(difference: Difference) -> str:
     score = "" if difference.similarity is None else f"{difference.similarity:03}"
     return "\t".join([difference.change[0].upper() + score, *_names(difference)])
+
+
+def print_changes(changes: Sequence[Difference], most: int | None = None, rest: str = "--json lists them all") -> None:
+    """`rest` says how to see those that are left out."""
+    for change in changes[:most]:
+        output.line(name_status(change))
+    if most is not None and len(changes) > most:
+        output.say(f"... and {len(changes) - most:,} more: {rest}")
+
+
+def print_conflicts(conflicts: Iterable[Conflict]) -> None:
+    output.table((each.kind, shown_path(each.path.lstrip("/") or "."), each.reason) for each in conflicts)
 
 
 def _names(difference: Difference) -> list[str]:

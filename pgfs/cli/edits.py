@@ -47,7 +47,7 @@ def preferred(ours: bool, theirs: bool) -> Side | None:
 
 def perform(work: Callable[[], Edit], dry_run: bool, as_json: bool, summary: Callable[[Edit], str], idle: str) -> None:
     """`summary` says what was done, and `idle` that there was nothing to do."""
-    from pgfs.cli.differences import name_status, shown_path
+    from pgfs.cli.differences import print_changes, print_conflicts
 
     try:
         edit = work()
@@ -55,21 +55,18 @@ def perform(work: Callable[[], Edit], dry_run: bool, as_json: bool, summary: Cal
         if as_json:
             output.json(error.edit)
         else:
-            output.table((c.kind, shown_path(c.path.lstrip("/") or "."), c.reason) for c in error.edit.conflicts)
+            print_conflicts(error.edit.conflicts)
         output.flush()
         raise
     count = output.count(len(edit.changes), "path")
     if as_json:
         output.json(edit)
     elif dry_run:
-        for change in edit.changes:
-            output.line(name_status(change))
+        print_changes(edit.changes)
         output.note(f"The {edit.kind} would change {count}. To apply just this, add: --expect {edit.expect}")
     elif edit.version:
-        for change in edit.changes[:_LISTED_CHANGES]:
-            output.line(name_status(change))
-        if len(edit.changes) > _LISTED_CHANGES:
-            output.say(f"... {place().command('diff', '--name-status', spell(edit.before), spell(edit.version))}")
+        rest = place().command("diff", "--name-status", spell(edit.before), spell(edit.version))
+        print_changes(edit.changes, _LISTED_CHANGES, rest)
         back = "redo" if edit.kind == "undo" else "undo"
         output.say(f"{summary(edit)}, which changed {count}. To take that back: {place().command(back)}")
     else:

@@ -15,7 +15,7 @@ if "typing_extensions" not in sys.modules:
     del sys.modules["typing_extensions"]
 
 from pgfs.cli import COMPLETING, output, quick  # noqa: E402
-from pgfs.errors import PgfsError, UsageError  # noqa: E402
+from pgfs.errors import PgfsError, UsageError, of_system  # noqa: E402
 from pgfs.model.dsn import SECRETS, Dsn  # noqa: E402
 from pgfs.model.sandboxes import INSIDE  # noqa: E402
 
@@ -56,7 +56,8 @@ def main() -> NoReturn:
     except (BrokenPipeError, output.ClosedPipe):
         os._exit(_PIPE_CLOSED)
     except OSError as error:
-        output.failure(f"{error.strerror or error}{f': {error.filename}' if error.filename else ''}.", "pgfs doctor")
+        failure = of_system(error)
+        output.failure(failure.cause, failure.hint)
         os._exit(1)
     except Exception as error:
         if os.environ.get("PGFS_DEBUG"):

@@ -61,10 +61,9 @@ def rollback(place: Place, ref: str | None, dry_run: bool, as_json: bool, expect
     if as_json:
         output.json(done)
     elif done.changes is not None:
-        from pgfs.cli.differences import name_status
+        from pgfs.cli.differences import print_changes
 
-        for difference in done.changes:
-            output.line(name_status(difference))
+        print_changes(done.changes)
         count = output.count(len(done.changes), "path")
         output.note(f"Rolling back to {target} would change {count}. To apply just this, add: --expect {done.expect}")
     elif done.version is None:

@@ -22,7 +22,7 @@ _PASSED_ON = (*_KEYS, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGU
 _LAST_READS = 64  # more than a terminal holds, and a bound if something that it left running goes on writing
 
 
-def supervise(attempt: "Attempt", is_service: bool) -> tuple[int, bool]:
+def attend(attempt: "Attempt", is_service: bool) -> tuple[int, bool]:
     """Returns its return code, and whether a key's signal was passed on."""
     if is_service:
         started = attempt.start_sandboxed([subprocess.DEVNULL] * 3).service

@@ -19,7 +19,16 @@ from pgfs.console.access import NO_TOKEN, Gate, Keys
 from pgfs.console.state import State
 from pgfs.console.views import Page, actions, approvals, branches, diffs, files, raw, review, storage, timeline
 from pgfs.console.visit import Visit
-from pgfs.errors import ConflictError, LockedError, PgfsError, RefusedError, ThinnedError, UnavailableError, UsageError
+from pgfs.errors import (
+    ConflictError,
+    LockedError,
+    PgfsError,
+    RefusedError,
+    ThinnedError,
+    UnavailableError,
+    UsageError,
+    of_system,
+)
 
 log = logging.getLogger(__name__)
 
@@ -103,6 +112,8 @@ def _show(view: View, visit: Visit) -> Response:
     except PgfsError as error:
         usual = 404 if type(error) is PgfsError else 500
         return pages.failure(visit, error, next((code for kind, code in _STATUSES if isinstance(error, kind)), usual))
+    except OSError as error:
+        return pages.failure(visit, of_system(error), 500)
     except Exception as error:
         log.exception("%s failed", visit.route)
         return pages.failure(visit, PgfsError(f"pgfs has a bug: {error!r}.", "report the console's output"), 500)

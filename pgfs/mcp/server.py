@@ -15,7 +15,7 @@ from mcp.server.stdio import stdio_server
 from pgfs import __version__, leaving
 from pgfs.api import locating
 from pgfs.api.workspace import Workspace
-from pgfs.errors import PgfsError, UsageError
+from pgfs.errors import PgfsError, UsageError, of_system
 from pgfs.mcp import changing, comparing, listing, pages, reading
 from pgfs.mcp.tool import Tool
 
@@ -78,16 +78,16 @@ def _answer(opener: Callable[[], Workspace], name: str, arguments: Mapping[str, 
         with opener() as workspace:
             return _result(call.run(workspace))
     except PgfsError as error:
-        return _failure(error.cause, error.hint)
+        return _failure(error)
     except OSError as error:
-        return _failure(f"{error.strerror or error}{f': {error.filename}' if error.filename else ''}.", "pgfs doctor")
+        return _failure(of_system(error))
     except Exception as error:
         log.exception("the tool %s failed", name)
-        return _failure(f"pgfs has a bug: {error!r}.", "report it, with what the server wrote to stderr")
+        return _failure(PgfsError(f"pgfs has a bug: {error!r}.", "report it, with what the server wrote to stderr"))
 
 
-def _failure(cause: str, hint: str) -> types.CallToolResult:
-    return _result(f"{pages.clipped(cause, pages.BODY_BYTES)}\nhint: {pages.clipped(hint)}", is_error=True)
+def _failure(error: PgfsError) -> types.CallToolResult:
+    return _result(f"{pages.clipped(error.cause, pages.BODY_BYTES)}\nhint: {pages.clipped(error.hint)}", is_error=True)
 
 
 def _result(text: str, is_error: bool = False) -> types.CallToolResult:

@@ -29,7 +29,7 @@ def bisect(good: str, bad: str, timeout: float | None, verbose: bool, as_json: b
         pgfs bisect before-agent -- make test
     """
     from pgfs.api import bisecting
-    from pgfs.cli.differences import name_status
+    from pgfs.cli.differences import print_changes
 
     if not (command := paths_after_dashes()):
         raise UsageError("There is no command to try.", "pgfs bisect GOOD [BAD] -- CMD")
@@ -50,8 +50,7 @@ def bisect(good: str, bad: str, timeout: float | None, verbose: bool, as_json: b
         )
     if found.steps:
         output.table(map(step_lines.row, found.steps), step_lines.HEADER)
-    for change in found.changes[:_LISTED_CHANGES]:
-        output.line(name_status(change))
+    print_changes(found.changes, _LISTED_CHANGES)
     look = ("revert", "--step", found.step) if found.step else ("diff", spell(found.good), spell(found.bad))
     output.note(f"To {'take it back' if found.step else 'see it'}: {place().command(*look)}")
     return None

@@ -29,7 +29,7 @@ def import_(source: str, path: str | None, dry_run: bool, as_json: bool) -> None
         pgfs import library.tar.gz vendor/library
     """
     from pgfs.api import transfer
-    from pgfs.cli.differences import name_status
+    from pgfs.cli.differences import print_changes
 
     if source == "-" and (sys.stdin is None or sys.stdin.isatty()):
         raise UsageError("There is nothing to import.", "name a directory or an archive, or pipe an archive to -")
@@ -41,8 +41,7 @@ def import_(source: str, path: str | None, dry_run: bool, as_json: bool) -> None
         return
     read, changes = amount(done.entries, done.bytes), output.count(len(done.edit.changes), "path")
     if dry_run:
-        for change in done.edit.changes:
-            output.line(name_status(change))
+        print_changes(done.edit.changes)
         output.note(f"Importing {read} would change {changes}.")
     elif done.edit.version:
         undo = place().command("undo")

@@ -34,10 +34,8 @@ def show(rules: bool, as_json: bool) -> None:
         pgfs policy show > policy.toml
     """
     from pgfs.api import guarding
-    from pgfs.model.steps import PolicyText
-    from pgfs.policy.assessing import default_rules_text
 
-    found = PolicyText(default_rules_text(), None, None) if rules else guarding.policy(open_workspace())
+    found = guarding.default_rules() if rules else guarding.policy(open_workspace())
     if as_json:
         output.json(found)
     else:
@@ -56,8 +54,6 @@ def set_(file: str, dry_run: bool, as_json: bool) -> None:
         pgfs policy set policy.toml --dry-run
     """
     from pgfs.api import guarding
-    from pgfs.model.steps import PolicyText
-    from pgfs.policy import parsing
 
     try:
         with sys.stdin.buffer if file == "-" else open(place().path(file, "FILE"), "rb") as source:
@@ -66,8 +62,7 @@ def set_(file: str, dry_run: bool, as_json: bool) -> None:
         raise UsageError(f"Cannot read {file}: {error.strerror}.", "pgfs policy show > FILE makes one") from None
     name = "The policy" if file == "-" else file
     if dry_run:
-        parsing.parse(content, name)
-        stored = PolicyText(parsing.decode(content, name), None, None, dry_run=True)
+        stored = guarding.check_policy(content, name)
     else:
         stored = guarding.set_policy(open_workspace(), content, source=name)
     if as_json:

@@ -44,17 +44,14 @@ def review(ref: str, include_ignored: bool, as_json: bool) -> None:
 
 
 def _describe(found: Review) -> None:
-    from pgfs.cli.differences import name_status
+    from pgfs.cli.differences import print_changes, print_conflicts
 
     _heading(f"Changes: {output.count(len(found.changes), 'path')}")
-    for change in found.changes[:_LISTED_CHANGES]:
-        output.line(name_status(change))
-    if len(found.changes) > _LISTED_CHANGES:
-        output.say("... --json lists them all")
+    print_changes(found.changes, _LISTED_CHANGES)
     if found.conflicts:
         _heading("Conflicts")
-        output.table((c.kind, c.path[1:], c.reason) for c in found.conflicts)
-    _heading("Out of scope" if found.out_of_scope else "Out of scope: nothing")
+        print_conflicts(found.conflicts)
+    _heading(f"Out of scope: {output.count(len(found.out_of_scope), 'path') if found.out_of_scope else 'nothing'}")
     output.table((t.path[1:], t.actor or "?", t.reason) for t in found.out_of_scope[:_LISTED_CHANGES])
     _heading(f"Risk: {found.risk}")
     output.table(map(step_lines.row, found.risky_steps))

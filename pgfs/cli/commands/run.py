@@ -92,9 +92,9 @@ def run(
             if boxing:
                 from pgfs.cli import sandboxed
 
-                returncode, interrupted = sandboxed.supervise(attempt, service)
+                returncode, interrupted = sandboxed.attend(attempt, service)
             else:
-                returncode, interrupted = _supervise(attempt)
+                returncode, interrupted = _attend(attempt)
         if returncode and rollback_on_failure:
             _take_back(attempt, workspace)
     if interrupted and returncode == -signal.SIGINT:
@@ -105,7 +105,7 @@ def run(
     return running.shell_status(returncode)
 
 
-def _supervise(attempt: "Attempt") -> tuple[int, bool]:
+def _attend(attempt: "Attempt") -> tuple[int, bool]:
     """Also returns whether a key sent a signal. The terminal sends those to the command itself."""
     awaited, interrupted = {*_PASSED_ON, signal.SIGCHLD}, False
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
