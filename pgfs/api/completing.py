@@ -6,6 +6,7 @@ from typing import get_args
 from pgfs.api import locating
 from pgfs.api.connection import chosen_dsn
 from pgfs.daemon.client import Daemon
+from pgfs.model.limits import LAYER
 from pgfs.store import completions
 from pgfs.store.database import Database
 from pgfs.store.server import PrivateServer
@@ -17,7 +18,7 @@ _STEP = "step:"
 
 
 def names(kind: str, start: str, directory: str = ".", workspace: str | None = None, dsn: str | None = None) -> Names:
-    """`kind` is ref, workspace, or one of completions.Kind. The caller bounds the time."""
+    """`kind` is ref, workspace, former (a path that history has), or one of completions.Kind. The caller bounds the time."""
     location = None if dsn and workspace else locating.locate(locating.absolute(directory))
     if location and not dsn:
         record = location.record
@@ -32,6 +33,8 @@ def names(kind: str, start: str, directory: str = ".", workspace: str | None = N
     async def look() -> Names:
         database = Database(server or PrivateServer().dsn())
         try:
+            if kind == "former":
+                return await _paths(database, branch or "", start, None if workspace else location)
             return await _names(database, branch or "", kind, start)
         finally:
             await database.close()
@@ -52,6 +55,15 @@ async def _names(database: Database, branch: str, kind: str, start: str) -> Name
         return await _points(database, branch, start) | await completions.in_branch(database, branch, "branch", start)
     (listed,) = (each for each in get_args(completions.Kind) if each == kind)
     return await completions.in_branch(database, branch, listed, start)
+
+
+async def _paths(database: Database, branch: str, start: str, location: locating.Location | None) -> Names:
+    """Up to the next slash, as a shell offers them. One with escaped bytes could not be typed as it is spelled."""
+    folder, slash, begun = start.rpartition("/")
+    above = (location.inside if location else locating.tree_path)(folder + slash).rstrip("/")
+    found = await completions.paths(database, branch, f"{above}/{begun}")
+    rests = (rest for rest in found if "\\" not in rest and (begun or not rest.startswith(".")))
+    return {start + rest: None for rest in rests if not f"{above}/{begun}{rest}".startswith(LAYER)}
 
 
 async def _points(database: Database, branch: str, start: str) -> Names:

@@ -1,5 +1,6 @@
 """What a shell may offer for a value. On any trouble that is nothing."""
 
+import glob
 import os
 import select
 import signal
@@ -17,6 +18,8 @@ _LEFT_TO_THE_SHELL = {"path": "file", "file": "file", "dir": "dir"}
 
 
 def suggest(context: click.Context, kind: str, start: str) -> list[CompletionItem]:
+    if kind == "former" and (INSIDE in os.environ or glob.glob(glob.escape(os.path.expanduser(start)) + "*")):
+        kind = "path"  # bash cannot offer its own files and other words at once
     if kind in _LEFT_TO_THE_SHELL:
         return [CompletionItem(start, _LEFT_TO_THE_SHELL[kind])]
     if kind == "agent":

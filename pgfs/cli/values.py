@@ -27,6 +27,8 @@ class Completed(click.types.StringParamType):
 REF, SAVEPOINT, BRANCH, WORKSPACE = map(Completed, ("ref", "savepoint", "branch", "workspace"))
 STEP, ACTOR, TOKEN, AGENT = map(Completed, ("step", "actor", "token", "agent"))
 PATH, FILE, DIR = map(Completed, ("path", "file", "dir"))
+FORMER_PATH = Completed("former")
+"""In the tree, where it may no longer be."""
 OF_KIND = Completed("kind")
 """A name of whatever the argument `kind` says."""
 

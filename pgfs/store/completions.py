@@ -6,7 +6,7 @@ from pgfs.store.database import Database
 
 Kind = Literal["savepoint", "branch", "step", "actor", "token"]
 
-_MOST = 1000
+_MOST, _OPERATIONS = 1000, 100_000
 _QUERIES: dict[Kind, str] = {
     "savepoint": """
         select s.name, s.message from pgfs_data.find_branch($1) b, pgfs_data.savepoints_of(b.workspace, b.id) s
@@ -40,3 +40,14 @@ async def in_branch(database: Database, branch: str, kind: Kind, start: str) -> 
 async def workspaces(database: Database, start: str) -> dict[str, str | None]:
     query = f"select name from pgfs_data.workspace where name ^@ $1 and deleted_at is null order by 1 limit {_MOST}"
     return {row[0]: None for row in await database.fetch(query, start)}
+
+
+async def paths(database: Database, branch: str, start: str) -> list[str]:
+    """What follows `start` in the paths that any branch has had, up to the next slash."""
+    query = f"""
+        select distinct substring(substr(path, length($2) + 1) from '^[^/]*/?') from (
+            select path from (select workspace, path from pgfs_data.operation where path || '' ^@ $2 offset 0) o
+            where workspace = (select workspace from pgfs_data.find_branch($1)) and path <> '/' limit {_OPERATIONS}
+        ) searched order by 1 limit {_MOST}
+    """
+    return [row[0] for row in await database.fetch(query, branch, start)]

@@ -63,6 +63,7 @@ def test_in_an_interactive_bash(named):
 @pytest.mark.long
 def test_what_each_word_offers(named):
     named.run("token", "create", "ci", "--read")
+    named.sh("mkdir old && touch 'old/a b' old/.hidden && rm -r old && sync .")
     saved, workspace = "it's $(touch x), *", named.workspace
     for line, expected in {
         "pgfs save": ["savepoint", "savepoints"],
@@ -74,7 +75,12 @@ def test_what_each_word_offers(named):
         "pgfs log --since=si": ["--since=side"],
         "pgfs cat side@": ["side@sideways", f"side@{saved}", "side@now"],
         "pgfs cat absent@": [],
-        "pgfs cat now x": ["file"],
+        "pgfs cat now n": ["file"],
+        "pgfs cat now x": [],
+        "pgfs restore now o": ["old", "old/"],
+        "pgfs log old/": ["old/a b"],
+        "pgfs log ./old/.": ["./old/.hidden"],
+        "pgfs log ../outside": [],
         "pgfs merge ": ["main", "side"],
         "pgfs merge side -- s": ["file"],
         "pgfs bisect now now -- s": ["file"],
@@ -96,6 +102,7 @@ def test_what_each_word_offers(named):
         f"pgfs -w {workspace}/s": [f"{workspace}/side"],
         f"pgfs -w {workspace}/side rollback sidew": ["sideways"],
         f"pgfs merge -C {named.path} s": ["side"],
+        f"pgfs -w {workspace} cat now old/a": ["old/a b"],
     }.items():
         assert offered(named.machine, line) == expected, line
 

@@ -11,7 +11,7 @@ from pgfs.model.reports import spell
 
 
 @click.command(cls=Command)
-@click.argument("path", type=values.PATH)
+@click.argument("path", type=values.FORMER_PATH)
 @click.option("--at", type=values.REF, help="The file as it was at REF.")
 @click.option("-L", "--lines", "span", metavar="FIRST[,LAST]", help="Only these lines: 10,20 or 10,+5 or 10, or ,20.")
 @json_option

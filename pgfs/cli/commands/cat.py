@@ -7,7 +7,7 @@ from pgfs.cli.parsers import Command
 
 @click.command(cls=Command)
 @click.argument("ref", type=values.REF)
-@click.argument("path", type=values.PATH)
+@click.argument("path", type=values.FORMER_PATH)
 @place_options
 def cat(ref: str, path: str) -> None:
     """Print a file as it was at REF.

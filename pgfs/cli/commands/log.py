@@ -20,7 +20,7 @@ _ENTRIES_BEFORE_FEED = 10
 
 
 @click.command(cls=Command)
-@click.argument("path", type=values.PATH, required=False)
+@click.argument("path", type=values.FORMER_PATH, required=False)
 @click.option("--actor", type=values.ACTOR, metavar="NAME", help="Only this actor's operations.")
 @click.option("--since", type=values.REF, help="Only operations after REF.")
 @click.option("--until", type=values.REF, help="Only operations up to REF.")

@@ -10,7 +10,7 @@ from pgfs.model.reports import Entry
 
 @click.command(cls=Command)
 @click.argument("ref", type=values.REF)
-@click.argument("path", type=values.PATH, default=".")
+@click.argument("path", type=values.FORMER_PATH, default=".")
 @click.option("-l", "--long", is_flag=True, help="Also show modes, sizes and times.")
 @json_option
 @place_options

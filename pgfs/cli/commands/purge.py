@@ -18,7 +18,7 @@ _MOST_BYTES = 1 << 20
 
 
 @click.command(cls=Command)
-@click.argument("path", type=values.PATH, required=False)
+@click.argument("path", type=values.FORMER_PATH, required=False)
 @click.option("--matching", metavar="-", help="Overwrite the secret that is read from stdin.")
 @yes_option
 @click.option("--dry-run", is_flag=True, help="Say what would be purged, and purge nothing.")
