@@ -18,7 +18,7 @@ _STEP = "step:"
 
 
 def names(kind: str, start: str, directory: str = ".", workspace: str | None = None, dsn: str | None = None) -> Names:
-    """`kind` is ref, workspace, former (a path that history has), or one of completions.Kind. The caller bounds the time."""
+    """`kind` is ref, workspace, former (a path in history), or a completions.Kind. The caller bounds the time."""
     location = None if dsn and workspace else locating.locate(locating.absolute(directory))
     if location and not dsn:
         record = location.record

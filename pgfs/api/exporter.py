@@ -11,6 +11,8 @@ import msgspec
 from pgfs.api import monitoring, prometheus
 from pgfs.errors import PgfsError, UsageError
 
+_Answer = tuple[HTTPStatus, str, bytes]
+
 _CLIENT_SECONDS = 10
 
 
@@ -34,6 +36,23 @@ class Exporter(socketserver.ThreadingTCPServer):
         return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
+def _metrics(server: Exporter) -> _Answer:
+    return HTTPStatus.OK, prometheus.CONTENT_TYPE, prometheus.exposition(server.workspace, server.seconds)
+
+
+def _health(server: Exporter) -> _Answer:
+    health = monitoring.health(None, server.workspace, server.seconds, server.most_lag)
+    status = HTTPStatus.OK if health.ok else HTTPStatus.SERVICE_UNAVAILABLE
+    return status, "application/json", msgspec.json.encode(health) + b"\n"
+
+
+def _not_found(_: Exporter) -> _Answer:
+    return HTTPStatus.NOT_FOUND, "text/plain", f"There are {' and '.join(ROUTES)}.\n".encode()
+
+
+ROUTES = {"/metrics": _metrics, "/health": _health}
+
+
 class _Handler(BaseHTTPRequestHandler):
     server: Exporter
     timeout = _CLIENT_SECONDS
@@ -43,7 +62,7 @@ class _Handler(BaseHTTPRequestHandler):
             super().handle()
 
     def do_GET(self) -> None:
-        status, kind, body = self._answer()
+        status, kind, body = ROUTES.get(self.path.partition("?")[0], _not_found)(self.server)
         self.send_response(status)
         self.send_header("Content-Type", kind)
         self.send_header("Content-Length", str(len(body)))
@@ -52,17 +71,6 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.write(body)
 
     do_HEAD = do_GET
-
-    def _answer(self) -> tuple[HTTPStatus, str, bytes]:
-        server = self.server
-        match self.path.partition("?")[0]:
-            case "/metrics":
-                return HTTPStatus.OK, prometheus.CONTENT_TYPE, prometheus.exposition(server.workspace, server.seconds)
-            case "/health":
-                health = monitoring.health(None, server.workspace, server.seconds, server.most_lag)
-                status = HTTPStatus.OK if health.ok else HTTPStatus.SERVICE_UNAVAILABLE
-                return status, "application/json", msgspec.json.encode(health) + b"\n"
-        return HTTPStatus.NOT_FOUND, "text/plain", b"There are /metrics and /health.\n"
 
     def log_message(self, format: str, *args: object) -> None:
         pass

@@ -103,7 +103,9 @@ def test_an_agent_takes_back_only_its_own_work_and_has_no_say_over_the_policy(mo
         assert not (mount / "own").exists()
         assert (next(public.log()).actor, next(public.log()).step) == (agent.actor, public.steps()[-1].step)
 
-    public.set_policy('[agents]\nmay = ["take-back-others"]')
+    allowing = '[agents]\nmay = ["take-back-others"]'
+    assert public.set_policy(allowing, dry_run=True).text == allowing != public.policy().text
+    public.set_policy(allowing)
     assert agent.shell("pgfs rollback start")[0] == 0
     assert "take-back-others" in public.policy().text  # no rollback reaches it
 

@@ -8,6 +8,8 @@ import subprocess
 
 import pytest
 
+from pgfs.cli import differences, output
+from pgfs.model.reports import Difference
 from tests.support.harness import PGFS, mounted_paths
 from tests.support.trees import snapshot
 
@@ -270,3 +272,11 @@ def test_savepoint_and_rollback_in_a_mount_import_no_database_driver(mount):
         imports = mount.run(command, env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr.split()
         assert "msgspec" in imports
         assert not {"click", "asyncpg", "asyncio", "trio", "pyfuse3", "inspect"} & set(imports)
+
+
+def test_a_list_of_changes_that_is_cut_short_says_so(capfd):
+    changes = [Difference(f"/{name}", "added", "file") for name in "abc"]
+    differences.print_changes(changes, 3)
+    differences.print_changes(changes, 1)
+    output.flush()
+    assert capfd.readouterr().out == "A\ta\nA\tb\nA\tc\nA\ta\n... and 2 more: --json lists them all\n"

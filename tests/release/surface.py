@@ -10,8 +10,10 @@ import click
 import msgspec
 
 import pgfs
+from pgfs.api.exporter import ROUTES
 from pgfs.cli.group import pgfs as commands
 from pgfs.mcp.server import TOOLS
+from scripts.reference import SHAPES
 from tests.support.harness import Machine
 
 PINNED = Path(__file__).with_name("surface.txt")
@@ -36,6 +38,7 @@ _SQL = """
 def present(machine):
     machine.run("sql", "select 1")
     surface = {**_python(pgfs), **_python(pgfs.aio), **_commands(commands, "pgfs"), **_tools()}
+    surface |= _json() | {f"route {route}": [] for route in ROUTES}
     return dict(sorted((surface | json.loads(machine.psql(_SQL))).items()))
 
 
@@ -134,6 +137,17 @@ def _commands(command, spelled):
         context = click.Context(command)
         for name in command.list_commands(context):
             found |= _commands(command.get_command(context, name), f"{spelled} {name}")
+    return found
+
+
+def _json():
+    """The fields of what the Python API also returns are pinned with that."""
+    found = {}
+    for command, shape in SHAPES.items():
+        info = msgspec.inspect.type_info(shape)
+        records = [each for each in _leaves(info) if isinstance(each, msgspec.inspect.StructType)]
+        fields = [part for each in records if each.cls.__name__ not in pgfs.__all__ for part in _fields(each, "")]
+        found[f"json {command}"] = [_shape(info), *fields]
     return found
 
 
