@@ -28,7 +28,7 @@ from pgfs.model.paths import PathLike
 from pgfs.model.progress import Show, unseen
 from pgfs.model.reports import Branch
 from pgfs.model.transfers import Move
-from pgfs.store import keyring, keys, workspaces
+from pgfs.store import keyring, keys, local_files, workspaces
 from pgfs.store.bodies import Body
 from pgfs.store.buckets import Site
 from pgfs.store.keys import Key
@@ -205,7 +205,7 @@ def _set_aside(plan: Plan) -> Path:
                 raise PgfsError(f"{plan.path} was replaced while it was read.", "try again")
             disk.rename_to_free(plan.path, plan.aside)
             plan.path.mkdir(0o555)  # so that nothing lands where the mount will be
-            disk.sync_names(plan.path.parent)
+            local_files.sync_names(plan.path.parent)
     except OSError as error:
         raise failure("rename", plan.path, b"", error, "copy the files into a new mount with pgfs import") from None
     return plan.aside
@@ -254,7 +254,7 @@ def _back_out(plan: Plan, dsn: str | None) -> None:
                 f"An interrupted init left the project at {plan.aside}, and cannot move it back: {error.strerror}.",
                 f"unmount or move what is at {plan.path} now, and run pgfs init again",
             ) from None
-        disk.sync_names(plan.path.parent)
+        local_files.sync_names(plan.path.parent)
     server = remembered_dsn(plan.server, chosen_dsn(dsn))
     with contextlib.suppress(PgfsError), Connection(server) as connection:  # at worst, a workspace is left over
         _erase_copy(connection, plan)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pgfs import config, extras, sandbox
 from pgfs.api import requirements, status
 from pgfs.api.connection import Connection, chosen_dsn
+from pgfs.daemon import registry
 from pgfs.errors import PgfsError
 from pgfs.model.reports import Finding
 from pgfs.store import binaries, diagnosis, writers
@@ -104,3 +105,4 @@ def _mounts() -> Iterator[Finding]:
         yield Finding(
             "spool", False, cause, f"delete it; or, on a server that has that history, drop its {spool.suffix}"
         )
+    registry.require_known()

@@ -19,6 +19,7 @@ from pgfs.errors import DamageError, PgfsError
 from pgfs.model.paths import PathLike
 from pgfs.model.progress import Show, unseen
 from pgfs.model.transfers import Move
+from pgfs.store import local_files
 from pgfs.transfer import directory_reader, disk, occupants, plans, verify
 from pgfs.transfer.cursor import Cursor, failure
 from pgfs.transfer.directory_writer import DirectoryWriter
@@ -161,7 +162,7 @@ def _is_in_place(plan: Plan) -> bool:
 
 def _finished(plan: Plan) -> Move:
     assert plan.verified
-    disk.sync_names(plan.path.parent)
+    local_files.sync_names(plan.path.parent)
     with registry.turn_at(plan.path):
         registry.forget(registry.key_of(plan.path))
     plan.is_done = True

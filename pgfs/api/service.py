@@ -11,6 +11,7 @@ from pgfs.daemon import mountpoints, registry, settings
 from pgfs.errors import PgfsError
 from pgfs.model import paths
 from pgfs.model.mounts import Service
+from pgfs.store import local_files
 
 _SYSTEMCTL_SECONDS = 30
 _LINGERERS = Path("/var/lib/systemd/linger")
@@ -43,12 +44,8 @@ def install() -> Service:
     """Writes and enables the unit, and starts it if systemd runs. It can be repeated."""
     file, text = _file(), _unit()
     _link().parent.mkdir(parents=True, exist_ok=True)
-    draft = file.with_suffix(".new")
-    with draft.open("w", encoding="utf-8") as written:
-        written.write(text)
-        written.flush()
-        os.fsync(written.fileno())
-    draft.rename(file)
+    local_files.replace(file, text.encode())
+    file.chmod(0o644)  # systemd warns of a unit that only its owner can read
     # What `systemctl enable` does, but that needs a running systemd.
     _link().unlink(missing_ok=True)
     _link().symlink_to(file)

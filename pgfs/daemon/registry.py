@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 import msgspec
@@ -11,6 +11,7 @@ from pgfs import config
 from pgfs.model import paths
 from pgfs.model.decoding import UNREADABLE
 from pgfs.model.reports import Branch
+from pgfs.store import local_files
 from pgfs.store.locks import locked
 
 
@@ -83,24 +84,14 @@ def turn_at(path: Path) -> AbstractContextManager[None]:
 
 def read(key: str) -> Record | None:
     try:
-        return msgspec.json.decode((config.home() / "mounts" / key / "mount.json").read_bytes(), type=Record)
+        return local_files.read_json(config.home() / "mounts" / key / "mount.json", Record)
     except (FileNotFoundError, NotADirectoryError, *UNREADABLE):  # at worst, a directory forgets
         return None
 
 
 def write(record: Record) -> None:
-    draft = directory_of(record.key) / "mount.new"
-    with draft.open("wb") as file:
-        file.write(msgspec.json.encode(record))
-        file.flush()
-        os.fsync(file.fileno())
-    draft.rename(record.directory / "mount.json")
-    for directory in (record.directory, record.directory.parent):
-        descriptor = os.open(directory, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+    local_files.replace(directory_of(record.key) / "mount.json", msgspec.json.encode(record))
+    local_files.sync_names(record.directory.parent)
 
 
 def note_failing_closed(record: Record, fails_closed: bool) -> None:
@@ -122,5 +113,19 @@ def forget(key: str) -> None:
 
 
 def records() -> list[Record]:
-    found = (read(path.parent.name) for path in config.home().glob("mounts/*/mount.json"))
+    """Without those of a newer pgfs, which count as another machine's: a daemon goes on through an upgrade."""
+    found = []
+    for key in _keys():
+        with suppress(local_files.NewerFormatError):
+            found.append(read(key))
     return sorted(filter(None, found), key=lambda record: record.spelled_path)
+
+
+def require_known() -> None:
+    """For work that speaks of all mounts, and so must not leave one out."""
+    for key in _keys():
+        read(key)
+
+
+def _keys() -> list[str]:
+    return [path.parent.name for path in config.home().glob("mounts/*/mount.json")]

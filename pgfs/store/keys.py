@@ -10,6 +10,7 @@ import msgspec
 from pgfs import config, extras
 from pgfs.errors import LockedError, PgfsError, UsageError
 from pgfs.model import paths
+from pgfs.store import local_files
 
 KEY, KEY_FILE = "PGFS_KEY", "PGFS_KEY_FILE"
 
@@ -48,17 +49,13 @@ def file_named(name: str | os.PathLike[str], start: str | os.PathLike[str] = "."
 def create(file: Path) -> None:
     """On disk when this returns: nothing may be encrypted with a key that a crash can take."""
     try:
-        descriptor = os.open(file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        local_files.create(file, f"{_PREFIX}{os.urandom(_SECRET_BYTES).hex()}\n".encode())
+        local_files.sync_names(file.parent)
     except FileExistsError:
         raise PgfsError(f"{file} exists, and is never overwritten.", "give a new name") from None
     except OSError as error:
-        raise PgfsError(f"Cannot create {file}: {error.strerror}.", "give a name in a directory of your own") from None
-    try:
-        _write_durably(descriptor, f"{_PREFIX}{os.urandom(_SECRET_BYTES).hex()}\n".encode())
-        _sync(file.parent)
-    except OSError as error:
-        file.unlink(missing_ok=True)
-        raise PgfsError(f"Cannot write {file}: {error.strerror}.", "give a name on another disk") from None
+        hint = "give a name in a directory of your own, on a disk with room"
+        raise PgfsError(f"Cannot create {file}: {error.strerror}.", hint) from None
 
 
 def read(file: Path) -> Key:
@@ -82,11 +79,7 @@ def remember(workspace_uuid: str, key: Key) -> None:
     """Notes that the workspace is encrypted, and the path of its key, if that has one. Never the key."""
     if is_known(workspace_uuid) and key.file in (None, _note(workspace_uuid).read_bytes()):
         return
-    directory = config.private_directory("keys")
-    draft = directory / f"{workspace_uuid}.{os.urandom(4).hex()}"
-    _write_durably(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), key.file or b"")
-    draft.rename(_note(workspace_uuid))
-    _sync(directory)
+    local_files.replace(config.private_directory("keys") / workspace_uuid, key.file or b"")
 
 
 def is_known(workspace_uuid: str) -> bool:
@@ -111,18 +104,3 @@ def _parse(text: str, source: str, file: bytes | None) -> Key:
     if not (match := _TEXT.fullmatch(text.strip())):
         raise LockedError(f"{source} does not hold a pgfs key.", "a key is the one line that pgfs key create writes")
     return Key(bytes.fromhex(match[1]), source, file)
-
-
-def _write_durably(descriptor: int, data: bytes) -> None:
-    with open(descriptor, "wb") as stream:
-        stream.write(data)
-        stream.flush()
-        os.fsync(descriptor)
-
-
-def _sync(directory: Path) -> None:
-    descriptor = os.open(directory, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -22,7 +22,7 @@ from pgfs import config
 from pgfs.errors import PgfsError, UnavailableError
 from pgfs.model.dsn import Dsn
 from pgfs.model.reports import ServerStatus
-from pgfs.store import binaries
+from pgfs.store import binaries, local_files
 from pgfs.store.locks import locked, try_lock
 
 _NAME = "pgfs"  # of the role and of the database
@@ -128,9 +128,7 @@ class PrivateServer:
             run("initdb", "--sync-only")
         fresh.rename(self._data)
         for directory in (self._cluster, self._home, self._home.parent):
-            descriptor = os.open(directory, os.O_RDONLY)
-            os.fsync(descriptor)
-            os.close(descriptor)
+            local_files.sync_names(directory)
 
     def _launch(self, programs: Path) -> None:
         process = None

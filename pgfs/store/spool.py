@@ -1,9 +1,4 @@
-"""The queue's local copy: every operation is written here before it is acknowledged.
-
-A spool is a directory of files, each named after the first version in it. A file opens with the time of the version
-before that, whether another writer made that one, and a CRC-32. A record is its header (lengths of the two parts,
-CRC-32 of both), the operation in MessagePack, and its data.
-"""
+"""The queue's local copy: each operation is written here before it is acknowledged. docs/storage.md has the format."""
 
 import contextlib
 import os
@@ -16,11 +11,12 @@ from pathlib import Path
 
 import msgspec
 
-from pgfs.errors import DamageError
 from pgfs.model.decoding import UNREADABLE
 from pgfs.model.operations import Operation
+from pgfs.store.local_files import NewerFormatError
 
 MAGIC = b"pgfs spool 1\n"
+_FIRST_LINE = re.compile(rb"pgfs spool [1-9][0-9]{0,3}\n")
 _OPENING = struct.Struct(">q?")
 OPENING_BYTES = len(MAGIC) + _OPENING.size + 4
 _NAME = re.compile("[0-9]{20}")
@@ -137,10 +133,7 @@ class SpoolReader:
             content = file.readall()
         position = 0
         if self._offset == 0:
-            if not content.startswith(MAGIC):
-                if content.startswith(MAGIC[:-2]) and b"\n" in content[: len(MAGIC) + 4]:
-                    raise DamageError(f"The spool in {self._directory} was written by a newer pgfs.", "upgrade pgfs")
-                return []
+            _require_known(self._directory, content)
             if not _opened(content):
                 return []
             position = OPENING_BYTES
@@ -174,6 +167,13 @@ class SpoolReader:
         return f"{self._directory}/{first:020}"
 
 
+def require_known(directory: Path) -> None:
+    """Ask before anything else of a spool is believed: a newer one may differ in all but its files' first lines."""
+    for first in _firsts(directory):
+        with contextlib.suppress(FileNotFoundError), open(f"{directory}/{first:020}", "rb") as file:
+            _require_known(directory, file.read(OPENING_BYTES))
+
+
 def last_discarded(directory: Path) -> int:
     """The version before its oldest, if that was in it too, and so was committed. Else 0."""
     with contextlib.suppress(FileNotFoundError):  # a purge erases them
@@ -199,6 +199,11 @@ def time_before(directory: Path, version: int) -> int:
 
 def _firsts(directory: Path) -> list[int]:
     return sorted(map(int, filter(_NAME.fullmatch, os.listdir(directory))))
+
+
+def _require_known(directory: Path, content: bytes) -> None:
+    if (line := _FIRST_LINE.match(content)) and line[0] != MAGIC:
+        raise NewerFormatError(directory)
 
 
 def _opening(follows_at: int, resumes: bool) -> bytes:

@@ -21,6 +21,7 @@ from pgfs.store.batches import BatchWriter, SpoolLabel, StrandedError
 from pgfs.store.database import Database
 from pgfs.store.leases import Membership
 from pgfs.store.locks import is_locked, try_lock
+from pgfs.store.spool import require_known
 
 log = logging.getLogger(__name__)
 
@@ -159,6 +160,8 @@ async def _replay_if_dead(database: Database, branch: Branch, spool: Path) -> No
 
 async def _replay(database: Database, branch: Branch, spool: Path) -> None:
     unread_bytes = 0
+    if _holds_operations(spool):
+        require_known(spool)
     if not (label := read_label(spool)):
         unread_bytes = sum(file.stat().st_size for file in _contents(spool) if file.name.isdigit())
     elif _holds_operations(spool):

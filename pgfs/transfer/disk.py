@@ -34,14 +34,6 @@ def rename_to_free(old: Path, new: Path) -> None:
     return None
 
 
-def sync_names(directory: Path) -> None:
-    descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
 def sync_filesystem(descriptor: int) -> None:
     """Also reports the writes that failed since the descriptor was opened."""
     if _libc.syncfs(descriptor):

@@ -14,8 +14,8 @@ from pgfs.errors import PgfsError
 from pgfs.model.decoding import UNREADABLE
 from pgfs.model.reports import Branch
 from pgfs.model.transfers import Move
+from pgfs.store import local_files
 from pgfs.store.locks import try_lock
-from pgfs.transfer import disk
 
 
 class Plan(msgspec.Struct):
@@ -49,13 +49,7 @@ class Plan(msgspec.Struct):
             return False
 
     def save(self) -> None:
-        final = _file(self.path, ".json")
-        with (draft := final.with_suffix(".new")).open("wb") as file:
-            file.write(msgspec.json.encode(self))
-            file.flush()
-            os.fsync(file.fileno())
-        draft.rename(final)
-        disk.sync_names(final.parent)
+        local_files.replace(_file(self.path, ".json"), msgspec.json.encode(self))
 
     def drop(self) -> None:
         _file(self.path, ".json").unlink(missing_ok=True)
@@ -84,7 +78,7 @@ def exclusively(path: Path) -> Iterator[None]:
 
 def _decode(file: Path) -> Plan | None:
     try:
-        return msgspec.json.decode(file.read_bytes(), type=Plan)
+        return local_files.read_json(file, Plan)
     except FileNotFoundError:
         return None
     except UNREADABLE:

@@ -9,11 +9,11 @@ import msgspec
 import pytest
 from hypothesis import strategies as st
 
-from pgfs.errors import DamageError
 from pgfs.model.reports import Branch
 from pgfs.model.versions import first_version
 from pgfs.store import writers
 from pgfs.store.batches import SpoolLabel
+from pgfs.store.local_files import NewerFormatError
 from pgfs.store.spool import OPENING_BYTES, SpoolReader, SpoolWriter, last_discarded, time_before
 from tests.support.fuzzing import MSGPACK, MUCH, altered, fuzz, mutated, outcome, values
 from tests.support.operations import write
@@ -69,7 +69,7 @@ def with_second(files, body, moved=0):
 def test_damage_leaves_a_prefix(files, replay, data):
     name = data.draw(st.sampled_from(sorted(files)))
     content = data.draw(mutated(st.just(files[name]), MSGPACK))
-    if isinstance(result := replay(files | {name: content}), DamageError):
+    if isinstance(result := replay(files | {name: content}), NewerFormatError):
         assert content.startswith(b"pgfs spool ")
         return
     found, unread = result

@@ -6,8 +6,8 @@ from itertools import accumulate
 
 import pytest
 
-from pgfs.errors import DamageError
 from pgfs.model.versions import first_version
+from pgfs.store.local_files import NewerFormatError
 from pgfs.store.spool import MAGIC, OPENING_BYTES, SpoolReader, SpoolWriter, time_before
 from tests.support.operations import write
 
@@ -54,7 +54,7 @@ def test_damaged_at_any_byte(tmp_path, flipped):
 
 def test_a_spool_in_a_newer_format_is_refused_and_not_taken_for_torn(tmp_path):
     (tmp_path / f"{BASE + 1:020}").write_bytes(b"pgfs spool 2\nwhatever")
-    with pytest.raises(DamageError, match="newer pgfs"):
+    with pytest.raises(NewerFormatError, match="newer pgfs"):
         SpoolReader(tmp_path, BASE).read()
 
 

@@ -29,7 +29,7 @@ from pgfs.history.rollback import Order
 from pgfs.model.refs import Ref
 from pgfs.model.reports import Rollback, Savepoint
 from pgfs.model.sandboxes import Aftermath
-from pgfs.store import quotas
+from pgfs.store import local_files, quotas
 from pgfs.store.pins import Pin
 
 log = logging.getLogger(__name__)
@@ -195,8 +195,9 @@ def _noting(result: Aftermath, outcome: str) -> Iterator[None]:
 def _secret() -> bytes:
     path = config.private_directory("keys") / "processes"
     if not path.exists():
-        (draft := path.with_suffix(f".{os.getpid()}")).write_bytes(os.urandom(32))
+        local_files.create(draft := path.with_suffix(f".{os.urandom(4).hex()}"), os.urandom(32))
         with contextlib.suppress(FileExistsError):
             os.link(draft, path)
         draft.unlink()
+        local_files.sync_names(path.parent)
     return path.read_bytes()

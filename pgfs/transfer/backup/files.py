@@ -10,6 +10,7 @@ from typing import IO
 
 from pgfs.errors import PgfsError, UsageError
 from pgfs.model import paths
+from pgfs.store import local_files
 from pgfs.transfer import disk
 from pgfs.transfer.backup.frames import Reader, require_order
 from pgfs.transfer.cursor import failure
@@ -78,7 +79,7 @@ def _opened(path: Path) -> Iterator[IO[bytes]]:
             yield file
             os.fsync(file.fileno())
         disk.rename_to_free(draft, path)
-        disk.sync_names(path.parent)
+        local_files.sync_names(path.parent)
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()

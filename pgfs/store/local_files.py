@@ -1,0 +1,62 @@
+"""Small files that must outlast a power cut, and that another version of pgfs may have written."""
+
+import os
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from pgfs.errors import PgfsError
+from pgfs.model import paths
+
+T = TypeVar("T")
+
+_FORMAT = 1
+
+
+class NewerFormatError(PgfsError):
+    def __init__(self, path: str | Path) -> None:
+        super().__init__(f"{paths.from_disk(path)} was written by a newer pgfs.", "upgrade pgfs")
+
+
+class _Versioned(msgspec.Struct):
+    format: int = 1
+
+
+def read_json(path: Path, kind: type[T]) -> T:
+    """Raises OSError, what UNREADABLE lists, or NewerFormatError."""
+    content = path.read_bytes()
+    if msgspec.json.decode(content, type=_Versioned).format > _FORMAT:
+        raise NewerFormatError(path)
+    return msgspec.json.decode(content, type=kind)
+
+
+def replace(path: Path, content: bytes) -> None:
+    """Whole and on the disk, or not at all."""
+    draft = path.with_name(f"{path.name}.{os.urandom(4).hex()}")
+    try:
+        create(draft, content)
+        draft.rename(path)
+    finally:
+        draft.unlink(missing_ok=True)
+    sync_names(path.parent)
+
+
+def create(path: Path, content: bytes) -> None:
+    """It replaces nothing. The content is on the disk when this returns, and the name after sync_names()."""
+    with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        try:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        except BaseException:
+            path.unlink()
+            raise
+
+
+def sync_names(directory: Path) -> None:
+    descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
