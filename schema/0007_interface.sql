@@ -289,4 +289,4 @@ as $$ select * from pgfs.diff($1, pgfs_data.moment_text($2), pgfs_data.moment_te
 create view pgfs.seals with (security_invoker) as
 select w.name as workspace, s.id as seal, s.at, s.kind, s.actor, encode(s.chain, 'hex') as chain
 from pgfs_data.seal s
-join pgfs_data.workspace w on w.id = s.workspace;
+join pgfs_data.workspace w on w.id = s.workspace and w.deleted_at is null;

@@ -32,6 +32,7 @@ create table pgfs_data.step (
 );
 create index step_by_parent on pgfs_data.step (parent, workspace) where parent is not null;
 create index step_by_actor on pgfs_data.step (actor, workspace, id);
+create index step_by_time on pgfs_data.step (branch, workspace, started_at);
 create index step_unfinished on pgfs_data.step (branch, workspace) where ended_at is null;
 
 -- The newest is in force.

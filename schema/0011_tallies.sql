@@ -80,5 +80,3 @@ end $$;
 
 create trigger drop_tally after delete on pgfs_data.operation referencing old table as gone
 for each statement execute function pgfs_data.drop_tally();
-
-create index step_by_time on pgfs_data.step (branch, workspace, started_at);

@@ -155,12 +155,18 @@ def test_a_deleted_branch_comes_back_until_its_window_has_passed(past):
 
 @pytest.mark.long
 def test_a_deleted_workspace_comes_back_until_its_window_has_passed(past, mount):
-    ref, machine = past.write(1), past.machine
+    machine = past.machine
+    past.write(1)
     rows = f"select count(*) from pgfs_data.operation where workspace = {past.id}"
+    past.write(0)
+    past.ws.gc(keep=0)
+    assert machine.sql(f"select * from pgfs.seals where workspace = '{past.name}'")
+    ref = past.write(0)
     assert f"pgfs undelete workspace {past.name}" in machine.run("delete", "workspace", past.name, "--yes").stdout
     assert "undelete" in machine.refused("-w", past.name, "log")
     assert past.name not in [each.name for each in pgfs.workspaces()]
-    assert machine.sql(f"select * from pgfs.operations where workspace ^@ '{past.name}'") == []
+    for view in ("operations", "seals"):
+        assert machine.sql(f"select * from pgfs.{view} where workspace ^@ '{past.name}'") == []
     assert mount.json("gc", "--keep", "0s")["workspaces"] == []
     assert past.name in [each.name for each in pgfs.deleted_workspaces()]
     machine.run("undelete", "workspace", past.name)
