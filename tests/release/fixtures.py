@@ -3,6 +3,7 @@
 What they must find in it is noted as the kernel and SQL showed it at the time.
 """
 
+import contextlib
 import gzip
 import hashlib
 import json
@@ -12,14 +13,19 @@ import shutil
 import sys
 import tempfile
 from pathlib import Path
+from typing import get_args
 
-from pgfs.store import migrations
+from pgfs.model import operations
+from pgfs.store import migrations, spool
+from tests.release import homes
 from tests.support import crashes
-from tests.support.harness import Machine
+from tests.support.harness import NO_CREDENTIALS, Machine
+from tests.support.seaweed import CREDENTIALS, Folder, Seaweed
 from tests.support.trees import snapshot
 
 HERE = Path(__file__).parent
 VIEWS = ("operations", "file_history", "savepoints", "steps", "effects", "decisions", "seals")
+MOUNT_POINTS = ("kept", "sealed", "project", "packed", "encrypted-packs")
 _FOR_GOOD = ("moments=36500d", "journal=36500d", "high=36500d", "every=off")
 _STAGES = {
     "thinned": """
@@ -45,6 +51,11 @@ _STAGES = {
     """,
 }
 _QUEUED = "echo queued >>d/text; mv large d/large; rm symlink; mkdir new; ln -s ../a new/link; chmod 640 a; chmod 644 a"
+# Chunks that compress, and a last one that does not.
+_PACKED = """
+    for n in $(seq 20); do yes "line $n" | head -c 7K || true; done >large; sync large
+    head -c 100 /dev/urandom >>large; echo small >small; pgfs gc
+"""
 
 
 def seen(root):
@@ -61,17 +72,52 @@ def migration_hashes():
     return {file.stem: hashlib.sha256(file.read_bytes()).hexdigest() for file in migrations.available()}
 
 
+def spool_format():
+    """All that an older pgfs must know to replay one."""
+    records = (operations.Operation, operations.Caller, operations.Attributes)
+    names = [*(record.__struct_fields__ for record in records), *map(get_args, (operations.Kind, operations.Change))]
+    return {spool.MAGIC.decode(): list(map(list, names))}
+
+
 def _short(value):
     return hashlib.sha256(value.encode()).hexdigest() if isinstance(value, str) and len(value) > 200 else value
 
 
-def write(directory, machine):
-    machine.run("key", "create", directory / "key")
-    sealed = machine.mount("sealed", "--encrypt", "--key-file", directory / "key")
+def _write_packs(directory, machine, folder, key):
+    trees = {}
+    for name, options in (("packed", ()), ("encrypted-packs", ("--encrypt", "--key-file", key))):
+        mount = machine.mount(name, *options)
+        mount.run("retention", *_FOR_GOOD)
+        mount.run("objects", "set", folder.url, "--endpoint", folder.relay.endpoint, "--threshold", "64K")
+        mount.sh(_PACKED)
+        trees[name] = seen(mount)
+        mount.unmount()
+    for name in folder.sizes():
+        (file := directory / "objects" / name.removeprefix(f"{folder.prefix}/")).parent.mkdir(
+            parents=True, exist_ok=True
+        )
+        file.write_bytes(folder.get(name))
+    return trees
+
+
+def _write_project(machine):
+    (project := machine.scratch / "project").mkdir()
+    (project / "adopted").write_text("adopted\n")
+    machine.run("init", project)
+    machine.run("-C", project, "retention", *_FOR_GOOD)
+    machine.run("-C", project, "hooks", "install", "claude", env={"HOME": str(machine.scratch)})
+
+
+def write(directory, machine, folder):
+    machine.run("key", "create", key := machine.scratch / "key")
+    shutil.copy(key, directory / "key")
+    sealed = machine.mount("sealed", "--encrypt", "--key-file", key)
     sealed.run("retention", *_FOR_GOOD)
     sealed.sh("seq 3000 >numbers")
     notes = {"migrations": migration_hashes(), "sealed": seen(sealed), "trees": {}}
-    sealed.unmount()
+    notes |= {"spool": spool_format(), "packed": _write_packs(directory, machine, folder, key)}
+    _write_project(machine)
+    machine.run("unmount", "--all")
 
     mount = machine.mount("kept")
     mount.run("retention", *_FOR_GOOD)
@@ -88,23 +134,29 @@ def write(directory, machine):
     dump = machine.execute(["pg_dump", "--no-owner", machine.run("server", "dsn").stdout.strip()]).stdout
     dump = re.sub(r"^\\(un)?restrict .*\n", "", dump, flags=re.MULTILINE)  # an older psql does not know these
     dump = re.sub(rf"{re.escape(str(machine.scratch))}[^\t]*", "a mount", dump)
+    dump = dump.replace(folder.relay.endpoint, "http://objects.invalid")
     (directory / "database.sql.gz").write_bytes(gzip.compress(dump.encode(), mtime=0))
 
     machine.run("server", "stop", "--force")
     mount.sh(_QUEUED)
     notes["queued"] = seen(mount)
     crashes.kill(*crashes.freeze(mount.pid))
-    (spool,) = (label.parent for label in machine.home.glob("spool/*/*/label.json"))
-    shutil.copytree(spool, directory / "spool", ignore=shutil.ignore_patterns("lock", "owner"))
+    (queue,) = (label.parent for label in machine.home.glob("spool/*/*/label.json"))
+    shutil.copytree(queue, directory / "spool", ignore=shutil.ignore_patterns("lock", "owner"))
+    (directory / "home.json").write_text(json.dumps(homes.collect(machine, MOUNT_POINTS), indent=1) + "\n")
     (directory / "notes.json.gz").write_bytes(gzip.compress(json.dumps(notes).encode(), mtime=0))
 
 
 if __name__ == "__main__":
     (target := HERE / f"format-{int(sys.argv[1])}").mkdir()
-    with tempfile.TemporaryDirectory() as scratch:
+    os.environ |= NO_CREDENTIALS
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        tempfile.TemporaryDirectory() as store,
+        contextlib.ExitStack() as held,
+    ):
         os.chmod(scratch, 0o755)
-        own = Machine(Path(scratch, "home"), Path(scratch).resolve())
-        try:
-            write(target, own)
-        finally:
-            own.close()
+        bucket = Folder(held.enter_context(contextlib.closing(Seaweed(Path(store)))))
+        held.callback(bucket.relay.close)
+        own = Machine(Path(scratch, "home").resolve(), Path(scratch).resolve(), **CREDENTIALS)
+        write(target, held.enter_context(contextlib.closing(own)), bucket)

@@ -4,10 +4,12 @@ import inspect
 import json
 import sys
 import tempfile
+import uuid
 from pathlib import Path
 
 import click
 import msgspec
+from prometheus_client.parser import text_string_to_metric_families
 
 import pgfs
 from pgfs.api.exporter import ROUTES
@@ -36,9 +38,9 @@ _SQL = """
 
 
 def present(machine):
-    machine.run("sql", "select 1")
     surface = {**_python(pgfs), **_python(pgfs.aio), **_commands(commands, "pgfs"), **_tools()}
     surface |= _json() | {f"route {route}": [] for route in ROUTES}
+    surface |= _metrics(machine)
     return dict(sorted((surface | json.loads(machine.psql(_SQL))).items()))
 
 
@@ -158,10 +160,22 @@ def _tools():
     }
 
 
+def _metrics(machine):
+    """Of a mount that has every kind."""
+    mount = machine.mount("measured", "-w", f"test-{uuid.uuid4().hex[:12]}", env={"PGFS_DISK_CACHE_MIB": "1"})
+    mount.sh("echo one >a")
+    families = text_string_to_metric_families(machine.run("-w", mount.workspace, "metrics").stdout)
+    return {
+        f"metric {sample.name}": [family.type, *sorted(sample.labels)]
+        for family in families
+        for sample in family.samples
+    }
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch).chmod(0o755)
-        machine = Machine(Path(scratch, "home"), scratch)
+        machine = Machine(Path(scratch, "home"), Path(scratch).resolve())
         try:
             surface = present(machine)
         finally:

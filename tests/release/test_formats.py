@@ -2,18 +2,47 @@
 
 import gzip
 import json
+import os
 import shutil
+from pathlib import Path
 
 import pytest
 
-from tests.release.fixtures import HERE, migration_hashes, rows, seen
+from tests.release import homes
+from tests.release.fixtures import HERE, MOUNT_POINTS, migration_hashes, rows, seen, spool_format
+from tests.support.buckets import folder, seaweed
+from tests.support.harness import Mount
+from tests.support.seaweed import CREDENTIALS
 
+__all__ = ["folder", "seaweed"]
 pytestmark = pytest.mark.parametrize("stored", sorted(HERE.glob("format-*")), ids=lambda path: path.name)
 
 
 @pytest.fixture
 def notes(stored):
     return json.loads(gzip.decompress((stored / "notes.json.gz").read_bytes()))
+
+
+@pytest.fixture
+def restored(own_machine, stored):
+    """A machine with the database, the key and the files of PGFS_HOME."""
+    dsn = own_machine.run("server", "dsn").stdout.strip()
+    own_machine.psql("drop schema if exists pgfs, pgfs_data cascade")
+    dump = gzip.decompress((stored / "database.sql.gz").read_bytes()).decode()
+    own_machine.execute(["psql", "-Xq", "-v", "ON_ERROR_STOP=1", dsn], input=dump)
+    shutil.copy(stored / "key", own_machine.scratch / "key")
+    homes.spread(own_machine, MOUNT_POINTS, json.loads((stored / "home.json").read_text()))
+    return own_machine
+
+
+def leave_spool(machine, stored):
+    """A spool belongs to one database, and a dump makes another."""
+    label = json.loads((stored / "spool/label.json").read_text())
+    branch = label["branch"]
+    branch["database"] = machine.psql("select pgfs_data.database_identity()")
+    spools = machine.home / f"spool/{branch['database']}-{branch['workspace_uuid']}-{branch['id']}"
+    spool = shutil.copytree(stored / "spool", spools / label["writer"].replace("-", ""))
+    (spool / "label.json").write_text(json.dumps(label))
 
 
 def require_history(machine, workspace, notes):
@@ -32,26 +61,47 @@ def test_its_migrations_are_unchanged(notes):
     assert notes["migrations"].items() <= migration_hashes().items(), "add a migration instead"
 
 
-def test_its_database_and_its_spool_open(own_machine, stored, notes):
-    dsn = own_machine.run("server", "dsn").stdout.strip()
-    own_machine.psql("drop schema if exists pgfs, pgfs_data cascade")
-    dump = gzip.decompress((stored / "database.sql.gz").read_bytes()).decode()
-    own_machine.execute(["psql", "-Xq", "-v", "ON_ERROR_STOP=1", dsn], input=dump)
-    require_history(own_machine, "kept", notes)
-    shutil.copy(stored / "key", key := own_machine.scratch / "key")
-    assert seen(own_machine.mount("sealed", "-w", "sealed", "--key-file", key)) == notes["sealed"]
+def test_a_spool_with_other_records_has_another_number(notes):
+    assert all(notes["spool"].get(line, names) == names for line, names in spool_format().items())
 
-    # A spool belongs to one database, and a dump makes another.
-    label = json.loads((stored / "spool/label.json").read_text())
-    branch = label["branch"]
-    branch["database"] = own_machine.psql("select pgfs_data.database_identity()")
-    spools = own_machine.home / f"spool/{branch['database']}-{branch['workspace_uuid']}-{branch['id']}"
-    spool = shutil.copytree(stored / "spool", spools / label["writer"].replace("-", ""))
-    (spool / "label.json").write_text(json.dumps(label))
-    mount = own_machine.mount("kept", "-w", "kept")
-    assert seen(mount) == notes["queued"]
-    mount.sh("echo more >>log; pgfs rollback kinds; pgfs merge side")
-    mount.check()
+
+def test_its_database_its_spool_and_its_mount_points_open(restored, stored, notes):
+    require_history(restored, "kept", notes)
+    kept, project = Mount(restored, restored.scratch / "kept"), Mount(restored, restored.scratch / "project")
+    leave_spool(restored, stored)
+    mounted = restored.json("mount", "--all")
+    restored.daemons += [each["pid"] for each in mounted]
+    assert [each["workspace"] for each in mounted] == ["kept", "project", "sealed"]
+    assert seen(restored.scratch / "sealed") == notes["sealed"]
+    assert seen(kept) == notes["queued"]
+    kept.sh("echo more >>log; pgfs rollback kinds; pgfs merge side; pgfs check")
+
+    project.run("hooks", "uninstall", "claude")
+    assert os.listdir(project) == ["adopted"]
+    call = {"hook_event_name": "PreToolUse", "tool_name": "Bash", "tool_input": {"command": "ls"}, "tool_use_id": "1"}
+    event = json.dumps(call | {"session_id": "one", "cwd": str(project.path)})
+    restored.execute(["sh", restored.home / "hook", "claude", "before"], input=event)
+    assert [step["command"] for step in project.json("steps")] == ["ls"]
+
+    # The plan knows the original by its inode.
+    (file,) = restored.home.glob("moves/*.json")
+    plan = json.loads(file.read_text())
+    (original := Path(plan["verified"]["original"])).mkdir()
+    file.write_text(json.dumps(plan | {"inode": original.stat().st_ino}))
+    again = restored.json("init", project.path)
+    assert (again["already_done"], again["original"], again["entries"]) == (True, str(original), 1)
+
+
+@pytest.mark.long
+def test_its_packs_open(restored, stored, notes, folder):
+    for file in stored.glob("objects/*/*/*"):
+        folder.put(f"{folder.prefix}/{file.relative_to(stored / 'objects')}", file.read_bytes())
+    for name, tree in notes["packed"].items():
+        restored.run("-w", name, "objects", "set", folder.url, "--endpoint", folder.relay.endpoint, env=CREDENTIALS)
+        folder.relay.requests.clear()
+        assert seen(restored.mount(name, env=CREDENTIALS)) == tree
+        assert folder.relay.sizes("GET")
+        restored.run("-w", name, "check", env=CREDENTIALS)
 
 
 def test_its_backup_is_restored(own_machine, stored, notes):

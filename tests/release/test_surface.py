@@ -3,7 +3,7 @@
 from tests.release import surface
 
 
-def test_the_python_api_the_flags_the_tools_and_the_sql_columns_are_as_pinned(machine):
+def test_the_python_api_the_flags_the_tools_the_metrics_and_the_sql_columns_are_as_pinned(machine):
     present, pinned = surface.present(machine), surface.pinned()
     assert surface.breaks(pinned, present) == []
     assert present == pinned, "pin what is new: python -m tests.release.surface"
