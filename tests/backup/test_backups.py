@@ -258,7 +258,7 @@ def test_a_backup_replaces_nothing_and_avoids_terminals(pair, tmp_path):
 
 
 @pytest.mark.long
-def test_an_encrypted_workspace_is_restored_without_its_key(machine):
+def test_an_encrypted_workspace_is_verified_and_restored_without_its_key(machine):
     key, file, name = machine.scratch / "key", machine.scratch / "backup", f"test-{uuid.uuid4().hex[:12]}"
     machine.run("key", "create", key)
     mount = machine.mount("work", "-w", name, "--encrypt", "--key-file", key)
@@ -266,3 +266,15 @@ def test_an_encrypted_workspace_is_restored_without_its_key(machine):
     mount.run("backup", file)
     machine.run("backup", "restore", file, "--as", f"{name}-copy")
     assert machine.run("-w", f"{name}-copy", "cat", "now", "a", env={"PGFS_KEY_FILE": str(key)}).stdout == "secret"
+
+    def damaged(page):
+        if page.table != "chunk":
+            return page
+        return msgspec.structs.replace(page, rows=[(digest, data[:-1]) for digest, data in page.rows])
+
+    with pytest.raises(pgfs.DamageError, match=r"Chunk \w+ of .* is damaged"):
+        pgfs.verify_backup(rewritten(file.read_bytes(), page=damaged))
+    own = f"workspace = (select id from pgfs_data.workspace where name = '{name}')"
+    machine.psql(f"update pgfs_data.chunk set data = data || 'x' where {own}")
+    assert "is damaged" in mount.refused("backup", unfit := machine.scratch / "unfit")
+    assert not unfit.exists()

@@ -1,7 +1,6 @@
 """What a backup's frames hold."""
 
 import functools
-import hashlib
 from datetime import datetime
 from types import GenericAlias
 from typing import Annotated, Any
@@ -10,6 +9,7 @@ from uuid import UUID
 import msgspec
 
 from pgfs.errors import DamageError
+from pgfs.store import ciphers
 
 _MOST_ROWS = 10_000
 """In one frame. With the other limits here, it keeps a few compressed bytes from unfolding into gigabytes."""
@@ -110,10 +110,10 @@ def _value(kind: str) -> Any:
 
 
 def require_sound_chunks(header: Header, page: Rows, where: str, hint: str) -> None:
-    """An encrypted chunk's id is a keyed hash, which only a reader with the key can verify."""
-    if page.table == "chunk" and not header.is_encrypted:
+    """A restore refuses a whole backup for one that is damaged."""
+    if page.table == "chunk":
         names = [name for name, _ in header.tables["chunk"]]
         digest, data = names.index("hash"), names.index("data")
         for row in page.rows:
-            if row[data] is None or hashlib.sha256(row[data]).digest() != row[digest]:
+            if None in (row[digest], row[data]) or not ciphers.is_intact(row[digest], row[data], header.is_encrypted):
                 raise DamageError(f"Chunk {(row[digest] or b'')[:32].hex()} of {where} is damaged.", hint)
