@@ -14,6 +14,7 @@ from pgfs.api.identity import caller
 from pgfs.api.workspace import Workspace, find
 from pgfs.model.clock import as_microseconds, file_time, next_time
 from pgfs.model.operations import Operation
+from pgfs.store import workspaces, writers
 from pgfs.store.spool import SpoolWriter
 from pgfs.store.trees import Trees
 
@@ -92,19 +93,21 @@ def forks(lab: Lab, count: int, database: str, *, chained: bool) -> None:
 
 def overwrite(workspace: Workspace, names: list[str], edition: int) -> None:
     """Spools what a mount would for a write in place, since a thousand mounts take too long."""
-    call, trees = workspace.connection.call, Trees(workspace.connection.database, workspace.branch.workspace_id)
-    with workspace.writing("a benchmark") as writer:
-        spool, version, at = SpoolWriter(writer.spool), writer.head.version, as_microseconds(writer.head.at)
-        paths = {f"/directory/{name}".encode(): name for name in names}
-        for path, (inode, old) in call(trees.find_all(call(trees.view(version)), list(paths))).items():
-            seconds, nanoseconds = file_time()
-            new = replace(old, mtime=seconds, mtime_ns=nanoseconds, ctime=seconds, ctime_ns=nanoseconds)
-            write = Operation("write", caller(), inode, path, new, ((inode, new),), old_size=old.size)
-            write.data = content(paths[path], edition)
-            for operation in (write, Operation("close", caller(), inode, path, new, change="modified")):
-                operation.version, operation.at = version, at = version + 1, next_time(at)
-                spool.append(operation)
-        spool.close()
+    call, database, branch = workspace.connection.call, workspace.connection.database, workspace.branch
+    writer, trees = call(writers.join(database, branch, "a benchmark")), Trees(database, branch.workspace_id)
+    head = call(workspaces.head(database, branch))
+    version, at = head.version, as_microseconds(head.at)
+    spool, paths = SpoolWriter(writer.spool, at), {f"/directory/{name}".encode(): name for name in names}
+    for path, (inode, old) in call(trees.find_all(call(trees.view(version)), list(paths))).items():
+        seconds, nanoseconds = file_time()
+        new = replace(old, mtime=seconds, mtime_ns=nanoseconds, ctime=seconds, ctime_ns=nanoseconds)
+        write = Operation("write", caller(), inode, path, new, ((inode, new),), old_size=old.size)
+        write.data = content(paths[path], edition)
+        for operation in (write, Operation("close", caller(), inode, path, new, change="modified")):
+            operation.version, operation.at = version, at = version + 1, next_time(at)
+            spool.append(operation)
+    spool.close()
+    call(writers.leave(database, writer))
 
 
 def expect_ranges(lab: Lab, database: str, branch: str, count: int) -> None:

@@ -1,8 +1,13 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 
 from bench import chart, everyday
+from bench.__main__ import PARTS
 from bench.lab import Samples
 from bench.report import Target
 
@@ -30,3 +35,16 @@ def test_the_table_and_the_chart_show_the_ratios_of_medians():
     assert [16 * width / bars[0][1] for _, width in bars] == pytest.approx([16, 0.25, 2, 32, 2, 2, 2, 1], abs=0.01)
     assert max(map(sum, bars)) < float(svg.get("width"))
     assert {"a & b", other, "untar", "geometric mean", "16.0"} <= {text.text for text in svg.findall("{*}text")}
+
+
+@pytest.mark.long
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("part", PARTS)
+def test_each_part_runs_at_a_small_scale(part):
+    command = [sys.executable, "-m", "bench", part, "--scale", "0.005", "--rounds", "1"]
+    done = subprocess.run(command, cwd=Path(__file__).parent.parent, capture_output=True, text=True, timeout=880)
+    if os.geteuid() and part in ("everyday", "sandbox"):
+        assert "needs root" in done.stderr
+    else:
+        assert done.returncode == 0, done.stderr
+        assert "--:|" in done.stdout
