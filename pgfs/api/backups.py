@@ -32,6 +32,7 @@ def create(
         workspace.settle()
         with _keeping_objects(workspace), _snapshot(connection, read_only=True) as snapshot:
             header = connection.call(dumping.describe(snapshot, branch, earlier))
+            connection.call(dumping.require_chunks(snapshot, branch.workspace_id, earlier))
             writer = Writer(file, files.path_of(destination), header)
             for page in dumping.pages(connection, snapshot, branch.workspace_id, header, earlier):
                 records.require_sound_chunks(header, page, f"workspace {header.name}", "pgfs check")

@@ -1,5 +1,6 @@
 """Backups and their restore. The tests share one workspace, whose history grows."""
 
+import hashlib
 import io
 import os
 import pty
@@ -255,6 +256,24 @@ def test_a_backup_replaces_nothing_and_avoids_terminals(pair, tmp_path):
     ours, theirs = pty.openpty()
     with open(ours, "rb"), open(theirs, "wb") as terminal, pytest.raises(pgfs.UsageError, match="terminal"):
         pair.main.backup(terminal)
+
+
+@pytest.mark.parametrize("use", ["file", "attachment"])
+def test_a_backup_that_would_lack_a_chunk_fails(pair, sql, restored, use):
+    """A restore would refuse all of it."""
+    earlier, content = taken(pair.main), uuid.uuid4().bytes
+    if use == "file":
+        (pair.ours / "lost").write_bytes(content)
+    pair.main.savepoint(attachments={"note": content} if use == "attachment" else {})
+    later = taken(pair.main, since=earlier)
+    assert sql("delete from pgfs_data.chunk where workspace = :ws and data = $1 returning 1", content)
+    try:
+        for since in (None, earlier):
+            with pytest.raises(pgfs.DamageError, match=f"{hashlib.sha256(content).hexdigest()} is missing"):
+                taken(pair.main, since=since)
+        restored(*streams(earlier, later, taken(pair.main, since=later)))
+    finally:
+        sql("insert into pgfs_data.chunk values (:ws, sha256($1), $1)", content)
 
 
 @pytest.mark.long

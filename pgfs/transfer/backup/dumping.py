@@ -23,16 +23,15 @@ _ATTACHMENTS = """
     from pgfs_data.savepoint s, jsonb_array_elements(s.attachments) a where s.workspace = $1
 """
 # What an older row names is in the earlier backups, whatever gc has done since.
-_IS_NEW_CHUNK = f"""
-    hash in (
-        select hash from (
-            select s.chunk, b.version <@ $2::int8multirange
-            from pgfs_data.block_version b, pgfs_data.slices(b.slices) s where b.workspace = $1
-            union all
-            select decode(named, 'hex'), a.id not in (select unnest($3::bytea[]))
-            from ({_ATTACHMENTS}) a, jsonb_array_elements_text(a.chunks) named
-        ) uses(hash, is_new)
-        group by hash having bool_and(is_new))
+_NEW_CHUNKS = f"""
+    select hash from (
+        select s.chunk, b.version <@ $2::int8multirange
+        from pgfs_data.block_version b, pgfs_data.slices(b.slices) s where b.workspace = $1
+        union all
+        select decode(named, 'hex'), a.id not in (select unnest($3::bytea[]))
+        from ({_ATTACHMENTS}) a, jsonb_array_elements_text(a.chunks) named
+    ) uses(hash, is_new)
+    group by hash having bool_and(is_new)
 """
 
 
@@ -64,6 +63,16 @@ async def describe(snapshot: Snapshot, branch: Branch, earlier: Header | None) -
     return header
 
 
+async def require_chunks(snapshot: Snapshot, workspace: int, earlier: Header | None) -> None:
+    """A restore refuses a whole backup for one that is missing."""
+    if digest := await snapshot.value(
+        f"select hash from ({_NEW_CHUNKS}) named where not pgfs_data.is_lost(hash)"
+        " and (select true from pgfs_data.chunk c where c.workspace = $1 and c.hash = named.hash) is null limit 1",
+        workspace, *_news(earlier),
+    ):  # fmt: skip
+        raise ciphers.damage(digest, None)
+
+
 def pages(reach: Reach, snapshot: Snapshot, workspace: int, header: Header, earlier: Header | None) -> Iterator[Rows]:
     async def start(query: str, *arguments: object) -> Any:
         async with snapshot.connection() as connection:
@@ -76,7 +85,7 @@ def pages(reach: Reach, snapshot: Snapshot, workspace: int, header: Header, earl
     for table in filter(header.tables.__contains__, tables.CARRIED):
         query = f"{tables.selecting(table, header.tables[table])} where workspace = $1"
         if table == "chunk":
-            which, arguments = (_IS_NEW_CHUNK, (_after(earlier), earlier.attachments)) if earlier else ("true", ())
+            which, arguments = (f"hash in ({_NEW_CHUNKS})", _news(earlier)) if earlier else ("true", ())
             packed = f"select * from ({packs.ALL_PLACES}) c where {which} order by pack, start"
             cursor = reach.call(start(packed, workspace, *arguments))
             while rows := reach.call(fetch(cursor, packs.PLACES_PER_READ)):
@@ -100,6 +109,11 @@ async def _unpacked(snapshot: Snapshot, workspace: int, header: Header, places: 
         if stored is None or not ciphers.is_intact(digest, stored, header.is_encrypted):
             raise ciphers.damage(digest, stored)
     return list(found.items())
+
+
+def _news(earlier: Header | None) -> tuple[View, list[bytes]]:
+    """The arguments of _NEW_CHUNKS."""
+    return (_after(earlier), earlier.attachments) if earlier else (((0, _LAST_VERSION),), [])
 
 
 def _after(earlier: Header) -> View:
