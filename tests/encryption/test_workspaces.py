@@ -2,9 +2,7 @@
 
 import contextlib
 import io
-import os
 import random
-import signal
 import tarfile
 import uuid
 from pathlib import Path
@@ -14,7 +12,8 @@ import pytest
 import pgfs
 from pgfs.api.connection import Connection, chosen_dsn
 from pgfs.store import server as servers
-from tests.support.harness import children, is_running, wait_until
+from tests.support import crashes
+from tests.support.harness import children
 
 SECRET = b"attack-at-dawn"
 LINES = [b"%d %s\n" % (number, SECRET) for number in range(12)]
@@ -196,19 +195,18 @@ def test_sql_and_commands_without_the_key_do_what_needs_no_content(site):
 
 @pytest.mark.long
 def test_a_dead_mounts_spool_waits_for_the_key(site):
-    for pid in (helpers := children(site.pid)):
-        os.kill(pid, signal.SIGSTOP)
+    crashes.freeze(committer := crashes.helper(site.pid, "committer"))
     (site.path / "queued").write_bytes(SECRET)
-    for pid in (site.pid, *helpers):
-        os.kill(pid, signal.SIGKILL)
-        wait_until(lambda pid=pid: not is_running(pid))
+    crashes.kill(site.pid, committer)
 
     with site.without_key() as workspace:
         for refused in (workspace.savepoint, workspace.savepoints):
             with pytest.raises(pgfs.LockedError) as error:
                 refused()
             assert "writes wait for it in" in error.value.hint
-        assert "key file" in workspace.status().hint
+        status = workspace.status()
+        assert "key file" in status.problem
+        assert "writes wait for it in" in status.hint
     assert site.sql("select count(*) from pgfs_data.chunk where workspace = :id") == [(0,)]
     site.mount()
     assert (site.path / "queued").read_bytes() == SECRET
