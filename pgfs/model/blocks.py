@@ -7,6 +7,9 @@ from pgfs.model.ranges import Ranges
 BLOCK_BITS = 20
 BLOCK_SIZE = 1 << BLOCK_BITS
 
+BlockKey = tuple[int, int, int]
+"""(inode, generation, block)."""
+
 
 def block_count(size: int) -> int:
     return (size + BLOCK_SIZE - 1) >> BLOCK_BITS

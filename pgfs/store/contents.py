@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from pgfs.errors import PgfsError
-from pgfs.model.blocks import BLOCK_BITS, BLOCK_SIZE, block_count, block_spans
+from pgfs.model.blocks import BLOCK_BITS, BLOCK_SIZE, BlockKey, block_count, block_spans
 from pgfs.model.operations import Operation
 from pgfs.model.versions import View
 from pgfs.store import slices
@@ -13,7 +13,7 @@ from pgfs.store.ciphers import Buffer, Cipher
 from pgfs.store.database import Database
 from pgfs.store.rows import Rows
 from pgfs.store.slices import HOLE, Slice
-from pgfs.store.trees import BlockKey, Trees, assemble
+from pgfs.store.trees import Trees, assemble
 
 MAX_DEPTH = 15
 """A block with more rows beneath it than this gets a row that stands alone."""

@@ -19,6 +19,7 @@ import msgspec
 
 from pgfs.config import MIB, Limits
 from pgfs.errors import DamageError, PgfsError
+from pgfs.model.blocks import BlockKey
 from pgfs.model.measurements import DiskCacheCounts
 from pgfs.model.reports import Branch
 from pgfs.store import cache_files
@@ -27,8 +28,6 @@ from pgfs.store.database import Database
 
 log = logging.getLogger(__name__)
 
-Key = tuple[int, int, int]
-"""A block's."""
 Chunks = dict[bytes, bytes]
 """By hash."""
 
@@ -96,7 +95,7 @@ class DiskCache:
             if latest == stamp:
                 self._stamp, self._directory = stamp, directory
 
-    def read(self, key: Key) -> Chunks:
+    def read(self, key: BlockKey) -> Chunks:
         """Not verified."""
         if not self._directory:
             return {}
@@ -110,7 +109,7 @@ class DiskCache:
             self.note_failure(error)
             return {}
 
-    def keep(self, stamp: bytes, key: Key, chunks: Chunks) -> None:
+    def keep(self, stamp: bytes, key: BlockKey, chunks: Chunks) -> None:
         """In the background, or not at all if the disk is behind."""
         if stamp == self._stamp and self._directory and self._waiting_bytes < _WAITING_BYTES:
             entry = _encode(chunks)
@@ -155,7 +154,7 @@ class DiskCache:
 class Offer:
     """What the cache has for the blocks of one read."""
 
-    def __init__(self, cache: DiskCache, keys: Sequence[Key]) -> None:
+    def __init__(self, cache: DiskCache, keys: Sequence[BlockKey]) -> None:
         self._cache, self._keys = cache, keys
         self._entries = [cache.read(key) for key in keys]
         self._chunks = {digest: data for entry in self._entries for digest, data in entry.items()}
@@ -210,5 +209,5 @@ def _spelled(stamp: bytes) -> str:
     return stamp[:16].hex() or "unpurged"
 
 
-def _name(key: Key) -> str:
+def _name(key: BlockKey) -> str:
     return "-".join(map(str, key))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from pgfs.errors import DamageError
 from pgfs.model import paths
-from pgfs.model.blocks import Block
+from pgfs.model.blocks import Block, BlockKey
 from pgfs.model.limits import LAYER_DIRECTORY
 from pgfs.model.operations import ROOT, Attributes
 from pgfs.model.versions import View, first_version, not_in_all, reach_of, segment_of, view_within
@@ -41,8 +41,6 @@ _STAMP_ROW = -1
 _BLOCKS_AND_STAMP = f"{_BLOCKS} union all select {_STAMP_ROW}, null, {STAMP}, null"
 
 Entries = list[tuple[bytes, int, Attributes]]
-BlockKey = tuple[int, int, int]
-"""(inode, generation, block)."""
 
 
 class InodeChange(NamedTuple):

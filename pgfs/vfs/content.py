@@ -3,11 +3,11 @@
 from collections import OrderedDict
 from collections.abc import Sequence
 
-from pgfs.model.blocks import BLOCK_BITS, BLOCK_SIZE, Block, block_count, block_spans
+from pgfs.model.blocks import BLOCK_BITS, BLOCK_SIZE, Block, BlockKey, block_count, block_spans
 from pgfs.model.operations import Attributes, Operation
 from pgfs.model.ranges import Ranges
 from pgfs.model.versions import View
-from pgfs.store.trees import BlockKey, Trees
+from pgfs.store.trees import Trees
 from pgfs.vfs.known import KnownInodes, Origin
 from pgfs.vfs.loader import Loader
 from pgfs.vfs.waiting import NotYet
