@@ -28,7 +28,8 @@ class Hosts:
         return len(self._hosts) > 1 and self._has_met_primary and self._wanted in (None, "primary", "read-write")
 
     async def connect(self) -> Connection:
-        connection = await self._race(self._hosts, _HEAD_START_SECONDS)
+        # A deposed primary may still answer as one, and must not win because its successor is a little slow.
+        connection = await self._race(self._hosts, _PATIENCE_SECONDS if self.may_fail_over else _HEAD_START_SECONDS)
         self._hosts.sort(key=lambda host: host is not connection.host)
         self._has_met_standby |= connection.is_standby
         self._has_met_primary |= not connection.is_standby

@@ -46,7 +46,7 @@ class Scribe:
 
     def __exit__(self, *_):
         self._is_done.set()
-        self._writing.result()
+        assert not self._writing.exception(), self.mount.log_text()
         self._pool.shutdown()
 
     def goes_on(self, after=None):
@@ -167,6 +167,27 @@ def test_a_query_leaves_a_silent_primary_once_another_is_promoted(site):
         finally:
             for pid in frozen:
                 os.kill(pid, signal.SIGCONT)
+        await database.close()
+
+    asyncio.run(ask())
+
+
+@pytest.mark.long
+def test_a_slow_login_does_not_lead_back_to_a_deposed_primary(site):
+    deposed = site.primary()
+    promoted = site.standby(deposed)
+    promoted.sql("select pg_promote()")
+
+    async def ask():
+        database = Database(Dsn.parse(clusters.dsn(promoted.port, deposed.port)), timeout=60)
+        async with database.connection() as first:
+            assert await first.fetchval("select inet_server_port()") == promoted.port
+            promoted.process.send_signal(signal.SIGSTOP)
+            asyncio.get_running_loop().call_later(0.7, promoted.process.send_signal, signal.SIGCONT)
+            try:
+                assert await database.value("select inet_server_port()") == promoted.port
+            finally:
+                promoted.process.send_signal(signal.SIGCONT)
         await database.close()
 
     asyncio.run(ask())

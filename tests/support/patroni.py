@@ -47,7 +47,11 @@ class Cluster:
         wait_until(lambda: new.is_a("primary"), ELECTION_SECONDS)
 
     def _node_that_is(self, role):
-        return wait_until(lambda: next((node for node in self.nodes if node.is_a(role)), None), ELECTION_SECONDS)
+        try:
+            return wait_until(lambda: next((node for node in self.nodes if node.is_a(role)), None), ELECTION_SECONDS)
+        except AssertionError:
+            print(*(self.site.log(node.name) for node in self.nodes), sep="\n")
+            raise
 
 
 class Node:
