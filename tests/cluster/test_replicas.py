@@ -127,7 +127,7 @@ def test_each_pause_in_the_stream_leaves_a_tree_that_the_primary_had(machines, s
     with ThreadPoolExecutor(1) as pool:
         writing = pool.submit(mount.sh, script)
         try:
-            while len(seen) < 12 and not writing.done():
+            while (len(seen) < 12 or len(set(seen.values())) < 3) and not writing.done():
                 standby.pause()
                 (row,) = reader.sql("select pgfs.version('work', 'now')::text v, count(*) n from pgfs.tree('work')")
                 assert row["n"] in (0, 31)

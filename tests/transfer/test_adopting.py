@@ -10,6 +10,7 @@ import uuid
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from pgfs.api import mounting
 from pgfs.api.adopting import init
@@ -119,7 +120,7 @@ def test_what_is_written_meanwhile_is_not_lost(project):
 
 
 @pytest.mark.long
-def test_init_backs_out_if_it_cannot_finish(project, scratch, copies):
+def test_init_backs_out_if_it_cannot_finish(project, scratch, copies, monkeypatch):
     def grow():
         for place in scratch.iterdir():
             with contextlib.suppress(OSError), open(place / "program", "r+") as file:
@@ -133,8 +134,10 @@ def test_init_backs_out_if_it_cannot_finish(project, scratch, copies):
     before = kept(project)
     with pytest.raises(KeyboardInterrupt):
         init(project, progress=upon("Verifying", interrupt))
-    with pytest.raises(PgfsError):
-        init(project, options=("no_such_option",))
+    mount = mounting.mount_record
+    monkeypatch.setattr(mounting, "mount_record", lambda it, *rest: mount(replace(it, options=("no_such",)), *rest))
+    with pytest.raises(PgfsError, match="no_such"):
+        init(project)
     assert (kept(project), os.listdir(scratch), copies()) == (before, [project.name], [])
     assert registry.read(registry.key_of(project)) is None
 

@@ -36,7 +36,7 @@ def test_a_mount_that_has_seen_many_inodes_carries_on_through_a_restart(own_mach
 
     own_machine.run("server", "start")
     wait_until(lambda: backlog(mount)["operations"] == 0)
-    assert backlog(mount)["problem"] is None
+    wait_until(lambda: backlog(mount)["problem"] is None)  # the daemon's own next look may come after the commit
     assert mount.run("cat", "now", "journal").stdout == lines(range(100))
 
 
