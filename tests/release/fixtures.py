@@ -25,7 +25,7 @@ from tests.support.trees import snapshot
 
 HERE = Path(__file__).parent
 VIEWS = ("operations", "file_history", "savepoints", "steps", "effects", "decisions", "seals")
-MOUNT_POINTS = ("kept", "sealed", "project", "packed", "encrypted-packs")
+MOUNT_POINTS = ("kept", "encrypted", "project", "packed", "encrypted-packs")
 _FOR_GOOD = ("moments=36500d", "journal=36500d", "high=36500d", "every=off")
 _STAGES = {
     "thinned": """
@@ -111,10 +111,10 @@ def _write_project(machine):
 def write(directory, machine, folder):
     machine.run("key", "create", key := machine.scratch / "key")
     shutil.copy(key, directory / "key")
-    sealed = machine.mount("sealed", "--encrypt", "--key-file", key)
-    sealed.run("retention", *_FOR_GOOD)
-    sealed.sh("seq 3000 >numbers")
-    notes = {"migrations": migration_hashes(), "sealed": seen(sealed), "trees": {}}
+    encrypted = machine.mount("encrypted", "--encrypt", "--key-file", key)
+    encrypted.run("retention", *_FOR_GOOD)
+    encrypted.sh("seq 3000 >numbers")
+    notes = {"migrations": migration_hashes(), "encrypted": seen(encrypted), "trees": {}}
     notes |= {"spool": spool_format(), "packed": _write_packs(directory, machine, folder, key)}
     _write_project(machine)
     machine.run("unmount", "--all")

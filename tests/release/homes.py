@@ -32,7 +32,7 @@ def key_of(path):
 
 
 def _places(machine, directories):
-    return {key_of(machine.scratch / name): f"KEY-{name}" for name in directories} | {
+    return {key_of(machine.scratch / name): f"KEY-{name}-END" for name in directories} | {
         str(machine.home): "/HOME",
         str(machine.scratch): "/SCRATCH",
         sys.executable: "/PYTHON",

@@ -71,8 +71,8 @@ def test_its_database_its_spool_and_its_mount_points_open(restored, stored, note
     leave_spool(restored, stored)
     mounted = restored.json("mount", "--all")
     restored.daemons += [each["pid"] for each in mounted]
-    assert [each["workspace"] for each in mounted] == ["kept", "project", "sealed"]
-    assert seen(restored.scratch / "sealed") == notes["sealed"]
+    assert [each["workspace"] for each in mounted] == ["encrypted", "kept", "project"]
+    assert seen(restored.scratch / "encrypted") == notes["encrypted"]
     assert seen(kept) == notes["queued"]
     kept.sh("echo more >>log; pgfs rollback kinds; pgfs merge side; pgfs check")
 
