@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-_PER_SUCCESS = 4
+_PER_SUCCESS = 8
 _MOST = 256
 _WORTH_A_QUERY = 16
 _REMEMBERED = 4096
