@@ -88,10 +88,10 @@ class Database:
         """By workspace. Both belong to store/keyring.py, and never reach the server."""
 
     @asynccontextmanager
-    async def connection(self, is_for_commits: bool = True) -> AsyncIterator[Connection]:
+    async def connection(self, is_for_commits: bool = True, query: str = "") -> AsyncIterator[Connection]:
         """If one for commits is lost, all that follows waits until a synchronous standby has caught up."""
         async with self._slots:
-            connection = await self._take()
+            connection = await self._take(query)
             # Aborting, unlike cancelling, also ends a transaction's attempt to roll back.
             loop = asyncio.get_running_loop()
             watchdog = loop.call_later(self._timeout, connection.terminate) if self._timeout else None
@@ -139,15 +139,15 @@ class Database:
             await connection.execute("commit")
 
     async def fetch(self, query: str, *arguments: object) -> list[Row]:
-        return await self.repeating(lambda connection: connection.fetch(query, *arguments))
+        return await self.repeating(lambda connection: connection.fetch(query, *arguments), query)
 
-    async def repeating(self, work: Callable[[Connection], Awaitable[T]]) -> T:
+    async def repeating(self, work: Callable[[Connection], Awaitable[T]], query: str = "") -> T:
         """Tries again for a few seconds where the work cannot have had an effect: chiefly, on a standby."""
         deadline, attempts, pause = None, 0, 0.01
         while True:
             is_alone = is_standby = False
             try:
-                async with self.connection(is_for_commits=False) as connection:
+                async with self.connection(is_for_commits=False, query=query) as connection:
                     is_alone, is_standby = not connection.is_in_transaction(), connection.is_standby
                     return await work(connection)
             except PgfsError as error:
@@ -178,7 +178,11 @@ class Database:
             except (*BROKEN, asyncpg.PostgresError):
                 connection.terminate()
 
-    async def _take(self) -> Connection:
+    async def _take(self, query: str) -> Connection:
+        """One that knows the query and was used lately. Else the last one used, so that spare ones expire."""
+        for index, (connection, used) in reversed(list(enumerate(self._idle))):
+            if connection.knows(query) and _now() - used < _TRUSTED_SECONDS and not connection.is_closed():
+                return self._idle.pop(index)[0]
         while self._idle:
             connection, used = self._idle.pop()
             if connection.is_closed():

@@ -38,6 +38,7 @@ class Connection(_Base):
     async def set_up(self, host: Dsn, settings: Mapping[str, str]) -> None:
         """`settings` are SQL expressions by name. Without a pooler this takes one round trip."""
         self.host = host
+        self._described: dict[str, Any] = {}
         driver: Any = self
         codecs.register(self)
         self.add_log_listener(self._note)
@@ -50,7 +51,6 @@ class Connection(_Base):
         if await self.execute(direct) != "SELECT 0":
             return
         self._settings = f"select from (select count(set_config(name, value, true)) {known}) done(n) where n < 0"
-        self._described: dict[str, Any] = {}
         self._may_pipeline = driver._stmt_cache_enabled = False
         row = await self.fetchrow(
             "select pg_is_in_recovery(), current_setting('default_transaction_read_only')::boolean,"
@@ -69,6 +69,10 @@ class Connection(_Base):
     def is_read_only(self) -> bool:
         by_default = self._was_read_only if self.is_pooled else self._reports("default_transaction_read_only")
         return by_default or self.is_standby
+
+    def knows(self, query: str) -> bool:
+        """Whether it has run that lately. The first time costs another round trip, and a plan."""
+        return query in self._described
 
     def extra(self, name: str) -> Any:
         """Of asyncio's transport, such as its socket."""
@@ -94,7 +98,7 @@ class Connection(_Base):
         run = super()._do_execute  # type: ignore[misc]
         if not self.is_pooled or self.is_in_transaction() or _STANDS_ALONE.match(query):
             return await run(query, executor, *more, **named)
-        if not (self._may_pipeline and query in self._described):
+        if not (self._may_pipeline and self.knows(query)):
             async with self.transaction():
                 return await run(query, executor, *more, **named)
 
@@ -114,16 +118,15 @@ class Connection(_Base):
 
     async def _get_statement(self, query: str, timeout: float | None, **options: Any) -> Any:
         describe = super()._get_statement  # type: ignore[misc]
-        if not self.is_pooled:
-            return await describe(query, timeout, **options)
-        if options.pop("named", False):
+        if self.is_pooled and options.pop("named", False):
             # A cursor binds whatever was parsed last, and the first time that may be a look-up of types.
             await describe(query, timeout, **options)
             return await describe(query, timeout, **options)
-        if not (statement := self._described.pop(query, None)):
+        statement = self._described.pop(query, None)
+        if not (statement and self.is_pooled):  # without a pooler, asyncpg keeps them
             statement = await describe(query, timeout, **options)
-            if len(self._described) >= _DESCRIPTIONS:
-                del self._described[next(iter(self._described))]
+        if len(self._described) >= _DESCRIPTIONS:
+            del self._described[next(iter(self._described))]
         self._described[query] = statement
         return statement
 

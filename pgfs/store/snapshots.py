@@ -37,9 +37,9 @@ class Snapshot(Database):
         if self._own:
             self._own.terminate()
 
-    async def _take(self) -> Connection:
+    async def _take(self, query: str) -> Connection:
         self._idle.clear()
-        self._own = self._own or await super()._take()
+        self._own = self._own or await super()._take(query)
         return self._own
 
     async def begin(self) -> None:

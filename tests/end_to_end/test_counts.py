@@ -164,3 +164,19 @@ def test_queries_read_only_the_rows_that_they_need(mount, api, plans_once):
             assert call(work()), name
             assert 0 < call(database.value(read)) - start < 200, name
         call(database.close())
+
+
+def test_a_query_goes_to_a_connection_that_knows_it_while_that_is_in_use(mount, api, monkeypatch):
+    known, other = "select pg_backend_pid() as known", "select pg_backend_pid() as other"
+
+    async def work(database):
+        async with database.connection() as outer, database.connection() as inner:
+            spare, latest = await inner.fetchval(known), await outer.fetchval(other)
+        assert spare != latest
+        assert [await database.value(query) for query in (known, other, known, other)] == [spare, latest] * 2
+        monkeypatch.setattr("pgfs.store.database._TRUSTED_SECONDS", 0)
+        assert await database.value(known) == latest
+        await database.close()
+
+    with Workspace.open(mount) as workspace:
+        workspace.connection.call(work(Database(workspace.connection.database.dsn)))
