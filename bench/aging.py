@@ -2,6 +2,7 @@
 
 import functools
 import os
+import time
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -19,7 +20,8 @@ from pgfs.store.spool import SpoolWriter
 from pgfs.store.trees import Trees
 
 _NAMES = [f"file{number}" for number in range(20)]
-_QUICK_ROUNDS = 3
+_QUICK_ROUNDS = 10
+_SETTLING_SECONDS = 0.5  # a new mount's committer takes a core while it starts
 
 
 def content(name: str, edition: int) -> bytes:
@@ -129,6 +131,7 @@ def run(lab: Lab) -> Table:
     for _ in range(lab.rounds * _QUICK_ROUNDS):
         for past, (_, _, branch, editions) in pasts.items():
             with lab.mounted(f"aged/{branch}", lab.dsn(databases[past])) as (top, _):
+                time.sleep(_SETTLING_SECONDS)
                 with samples.timing("listing", past):
                     sizes = {entry.name: entry.stat().st_size for entry in os.scandir(top / "directory")}
                 with samples.timing("reading", past):

@@ -16,6 +16,7 @@ from pathlib import Path
 import pgfs
 from bench.rig import Failure
 from pgfs.api.connection import Connection, chosen_dsn
+from pgfs.daemon import registry
 from tests.support.harness import Machine
 from tests.support.trees import fsync
 
@@ -130,6 +131,7 @@ class Lab:
         yield path, pid
         pgfs.unmount(path)  # after a failure, close() does it by force
         self.machine.daemons.remove(pid)
+        registry.forget(registry.key_of(path, at is not None))  # or later parts would pay for reading it
 
     def dsn(self, database: str) -> str:
         return self._dsn.replace("@/pgfs?", f"@/{database}?")

@@ -1,14 +1,17 @@
 """What gc takes and gives back on a tree that is installed again and again, and what a writer feels of it."""
 
+import contextlib
 import json
 import os
 import statistics
+import subprocess
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from bench.cost import node_modules
 from bench.lab import PROGRAM, Lab, expect
+from bench.memory import peak_mebibytes
 from bench.report import Table, duration, number
 from tests.support.trees import fsync
 
@@ -29,15 +32,16 @@ def commits(file: Path, until: "Future[object]") -> list[float]:
 
 
 def collect(lab: Lab, top: Path, *arguments: str) -> tuple[float, float]:
-    """Seconds, and the peak of its memory in MiB."""
-    started = time.perf_counter()
-    child = os.posix_spawn(
-        PROGRAM, [PROGRAM, "-C", top, "gc", *arguments], lab.machine.environment,
-        file_actions=[(os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0)],
-    )  # fmt: skip
-    _, status, usage = os.wait4(child, 0)
-    expect("the status of gc", status, 0)
-    return time.perf_counter() - started, usage.ru_maxrss / 1024
+    """Seconds, and the peak of its memory in MiB. ru_maxrss would be at least that of this process."""
+    started, peak = time.perf_counter(), 0.0
+    command = [PROGRAM, "-C", top, "gc", *arguments]
+    with subprocess.Popen(command, env=lab.machine.environment, stdout=subprocess.DEVNULL) as child:
+        while child.poll() is None:
+            with contextlib.suppress(TypeError):  # it has just ended
+                peak = peak_mebibytes(child.pid)
+            time.sleep(_PAUSE_SECONDS)
+    expect("the status of gc", child.returncode, 0)
+    return time.perf_counter() - started, peak
 
 
 def run(lab: Lab) -> Table:
