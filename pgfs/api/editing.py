@@ -14,7 +14,7 @@ from pgfs.errors import NoRoomError, UnavailableError
 from pgfs.history.diff import Comparison
 from pgfs.history.draft import Draft
 from pgfs.model import paths, previews
-from pgfs.model.edits import EditConflictError, Loan
+from pgfs.model.edits import EditConflictError, Loan, Programs
 from pgfs.model.operations import Caller, Kind
 from pgfs.model.reports import Conflict, Edit, Holder
 from pgfs.model.text import count
@@ -41,6 +41,7 @@ def apply(
     dry_run: bool = False,
     expect: str | None = None,
     is_vetted: bool = True,
+    programs: Programs = "refuse",
 ) -> Edit:
     """Writers wait only for the commit, unless they moved the tree while it was drafted: then it is drafted again."""
     expect = previews.checked(expect)

@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from datetime import UTC, datetime
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, get_args
 
 from msgspec.structs import replace
@@ -20,7 +21,7 @@ from pgfs.history.choices import Choice
 from pgfs.history.draft import Draft
 from pgfs.history.revert import reverting
 from pgfs.model import paths
-from pgfs.model.edits import InverseError, Inverses, Side, checked_side
+from pgfs.model.edits import InverseError, Inverses, Programs, Side, checked_side, programs_option
 from pgfs.model.operations import Kind
 from pgfs.model.refs import Ref
 from pgfs.model.reports import Branch, Edit, Effect
@@ -38,6 +39,7 @@ class Manner(NamedTuple):
     show: ShowEffects | None = None
     dry_run: bool = False
     expect: str | None = None
+    programs: Programs = "refuse"
     stage: Stage | None = None
     """For the inverses; by default the branch's own mount."""
 
@@ -53,6 +55,8 @@ def revert(
     prefer: Side | None = None,
     inverses: Inverses = "run",
     show: ShowEffects | None = None,
+    stop_programs: bool = False,
+    force: bool = False,
     dry_run: bool = False,
     expect: str | None = None,
 ) -> Edit:
@@ -67,6 +71,7 @@ def revert(
         raise UsageError("A revert takes either steps or an actor.", "give --step N or --actor NAME")
     if numbers and (since is not None or until is not None or outside_steps):
         raise UsageError("--since, --until and --outside-steps go with --actor.", "name just the steps that you mean")
+    programs = programs_option(stop_programs, force)
     preferred, globs = (
         checked_side(prefer),
         Globs([_from_root(workspace, glob) for glob in ([exclude] if isinstance(exclude, str) else exclude)]),
@@ -82,7 +87,7 @@ def revert(
     async def drafted(draft: Draft) -> None:
         await reverting.revert(draft, await build(draft), preferred, excludes)
 
-    return take_back(workspace, "revert", drafted, Manner(inverses, show, dry_run, expect))
+    return take_back(workspace, "revert", drafted, Manner(inverses, show, dry_run, expect, programs))
 
 
 def revert_failure(workspace: "Workspace", step: int, show: ShowEffects | None, stage: Stage) -> Edit:
@@ -95,18 +100,24 @@ def revert_failure(workspace: "Workspace", step: int, show: ShowEffects | None, 
 
 
 def replay(
-    workspace: "Workspace", *numbers: int, prefer: Side | None = None, dry_run: bool = False, expect: str | None = None
+    workspace: "Workspace",
+    *numbers: int,
+    prefer: Side | None = None,
+    stop_programs: bool = False,
+    force: bool = False,
+    dry_run: bool = False,
+    expect: str | None = None,
 ) -> Edit:
     """Makes the changes that these steps made, on any branch, in this tree. Nothing is run again."""
     if not numbers:
         raise UsageError("There is no step to replay.", "give --step N")
-    preferred, connection = checked_side(prefer), workspace.connection
+    preferred, programs, connection = checked_side(prefer), programs_option(stop_programs, force), workspace.connection
     connection.call(steps.numbered(connection.database, workspace.branch.workspace_id, checked(numbers)))
 
     async def drafted(draft: Draft) -> None:
         await reverting.replay(draft, (await reverting.choose_steps(draft, numbers)).steps, preferred)
 
-    return editing.apply(workspace, "replay", drafted, dry_run, expect)
+    return editing.apply(workspace, "replay", drafted, dry_run, expect, programs=programs)
 
 
 def take_back(workspace: "Workspace", kind: Kind, build: editing.Build, manner: Manner) -> Edit:
@@ -114,19 +125,20 @@ def take_back(workspace: "Workspace", kind: Kind, build: editing.Build, manner: 
     if manner.inverses not in get_args(Inverses):
         raise UsageError(f"{manner.inverses!r} is not a way with inverses.", 'use "run", "retry" or "skip"')
     database, call, branch = workspace.connection.database, workspace.connection.call, workspace.branch
+    apply = partial(editing.apply, workspace, kind, build, programs=manner.programs)
     if not call(effects.exist(database, branch.workspace_id)):
-        return editing.apply(workspace, kind, build, manner.dry_run, manner.expect)
+        return apply(manner.dry_run, manner.expect)
 
     def with_effects(edit: Edit) -> Edit:
         return replace(edit, effects=call(effects.of_steps(database, branch.workspace_id, edit.steps)))
 
-    preview = with_effects(editing.apply(workspace, kind, build, True, manner.expect))
+    preview = with_effects(apply(True, manner.expect))
     due = due_inverses(preview, branch)
     if manner.dry_run:
         return preview
     preview = replace(preview, dry_run=False)  # from here on it tells of a failure
     if not due or manner.inverses == "skip":
-        return with_effects(editing.apply(workspace, kind, build, False, manner.expect))
+        return with_effects(apply(False, manner.expect))
     confinement.forbid("run an inverse, which acts on the host")
     for effect in due:
         if effect.state != "standing" and manner.inverses != "retry":
@@ -145,7 +157,7 @@ def take_back(workspace: "Workspace", kind: Kind, build: editing.Build, manner: 
                 "mend it and add --inverses retry, or undo it yourself and add --inverses skip",
                 with_effects(replace(preview, changes=[])),
             )
-    return with_effects(editing.apply(workspace, kind, build))
+    return with_effects(apply())
 
 
 def due_inverses(edit: Edit, branch: Branch) -> list[Effect]:

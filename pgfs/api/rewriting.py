@@ -10,7 +10,7 @@ from pgfs.history import refs, undo
 from pgfs.history import restore as restoring
 from pgfs.history.merge import merging
 from pgfs.history.merge.drivers import Drivers
-from pgfs.model.edits import Driver, Side, checked_side
+from pgfs.model.edits import Driver, Programs, Side, checked_side
 from pgfs.model.paths import PathLike, in_tree
 from pgfs.model.refs import Ref
 from pgfs.model.reports import Edit
@@ -28,20 +28,34 @@ def merge(
     drivers: Mapping[str, str | Driver],
     dry_run: bool,
     expect: str | None,
+    programs: Programs,
 ) -> Edit:
     options = merging.Options(checked_side(prefer), include_ignored, _in_tree(workspace, paths), Drivers(drivers))
     source = _version(workspace, ref)
-    return editing.apply(workspace, "merge", lambda draft: merging.merge(draft, source, options), dry_run, expect)
+    return editing.apply(
+        workspace, "merge", lambda draft: merging.merge(draft, source, options), dry_run, expect, programs=programs
+    )
 
 
 def restore(
-    workspace: "Workspace", ref: str, paths: Sequence[PathLike], skip_thinned: bool, dry_run: bool, expect: str | None
+    workspace: "Workspace",
+    ref: str,
+    paths: Sequence[PathLike],
+    skip_thinned: bool,
+    dry_run: bool,
+    expect: str | None,
+    programs: Programs,
 ) -> Edit:
     if not (wanted := _in_tree(workspace, paths)):
         raise UsageError("There is no path to restore.", "name one, or take the whole tree back with pgfs rollback")
     source = _version(workspace, ref)
     return editing.apply(
-        workspace, "restore", lambda d: restoring.restore(d, source, wanted, ref, skip_thinned), dry_run, expect
+        workspace,
+        "restore",
+        lambda d: restoring.restore(d, source, wanted, ref, skip_thinned),
+        dry_run,
+        expect,
+        programs=programs,
     )
 
 

@@ -15,6 +15,7 @@ from pgfs.errors import PgfsError, UsageError
 from pgfs.history import files
 from pgfs.history.draft import Draft
 from pgfs.model import paths
+from pgfs.model.edits import Programs, programs_option
 from pgfs.model.operations import Attributes, Kind
 from pgfs.model.paths import PathLike
 from pgfs.model.progress import Show, unseen
@@ -36,6 +37,8 @@ def import_(
     source: PathLike | IO[bytes],
     path: PathLike | None = None,
     *,
+    stop_programs: bool = False,
+    force: bool = False,
     dry_run: bool = False,
     progress: Show = unseen,
 ) -> Import:
@@ -43,6 +46,7 @@ def import_(
 
     It is one edit: all of it happens or none, and what the source lacks stays.
     """
+    programs = programs_option(stop_programs, force)
     workspace.require_present()
     top = b"" if path is None else paths.in_tree(workspace.path(path))
     with contextlib.nullcontext() if dry_run else workspace.connection.pinning(workspace.branch.workspace_id, None):
@@ -54,7 +58,7 @@ def import_(
             else:
                 with _opened(Path(source)) as stream:
                     items = tar_reader.read(stream, intake)
-        edit = commit(workspace, "import", items, top, progress, dry_run)
+        edit = commit(workspace, "import", items, top, progress, dry_run, programs)
     return Import(len(items.keys() - {b""}), size_of(items), edit, intake.tally.omissions(), dry_run)
 
 
@@ -105,7 +109,15 @@ def intake_for(workspace: Workspace, tally: Tally, dry_run: bool = False) -> Int
     )
 
 
-def commit(workspace: Workspace, kind: Kind, items: Items, top: bytes, progress: Show, dry_run: bool = False) -> Edit:
+def commit(
+    workspace: Workspace,
+    kind: Kind,
+    items: Items,
+    top: bytes,
+    progress: Show,
+    dry_run: bool = False,
+    programs: Programs = "refuse",
+) -> Edit:
     """An init also removes what the items lack."""
     implied = Attributes.new(stat.S_IFDIR | 0o777 & ~config.umask(), os.geteuid(), os.getegid())
 
@@ -115,7 +127,7 @@ def commit(workspace: Workspace, kind: Kind, items: Items, top: bytes, progress:
         await overlay.lay_over(draft, top, items, implied, progress)
         progress(f"Committing {len(draft.operations):,} operations")
 
-    return editing.apply(workspace, kind, build, dry_run)
+    return editing.apply(workspace, kind, build, dry_run, programs=programs)
 
 
 def size_of(items: Items) -> int:

@@ -14,6 +14,7 @@ from pgfs.daemon.client import Daemon
 from pgfs.daemon.registry import Record
 from pgfs.errors import PgfsError, UsageError
 from pgfs.model import names, paths, previews
+from pgfs.model.edits import programs_option
 from pgfs.model.operations import Caller
 from pgfs.model.paths import PathLike
 from pgfs.model.refs import Ref
@@ -148,10 +149,22 @@ class Workspace:
                 savepoints.create(database, self.branch, head, name, message, caller.actor, extras)
             )
 
-    def rollback(self, ref: str | None = None, *, dry_run: bool = False, expect: str | None = None) -> Rollback:
-        """By default to the latest savepoint that was not automatic. `expect` is that of a dry run."""
+    def rollback(
+        self,
+        ref: str | None = None,
+        *,
+        stop_programs: bool = False,
+        force: bool = False,
+        dry_run: bool = False,
+        expect: str | None = None,
+    ) -> Rollback:
+        """By default to the latest savepoint that was not automatic. `expect` is that of a dry run.
+
+        If a running program has a database open that would change, it raises ConflictError and changes nothing.
+        `stop_programs` ends such programs first, and `force` goes ahead. Every call that rewrites the tree has both.
+        """
         self.require_present()
-        expect = previews.checked(expect)
+        expect, programs = previews.checked(expect), programs_option(stop_programs, force)
         if dry_run:
             self.settle()
             return self.history().preview_rollback(ref)
@@ -159,7 +172,7 @@ class Workspace:
         if self._daemon:
             for other in locating.daemons(self._is_other_branch) if ref else ():
                 other.ask(protocol.Drain(), type(None))
-            return self._daemon.ask(protocol.RollBack(wanted, self.caller(), expect), Rollback)
+            return self._daemon.ask(protocol.RollBack(wanted, self.caller(), expect, programs), Rollback)
         from pgfs.api import guarding
         from pgfs.api.history import catch_up
         from pgfs.history import rollback
@@ -200,6 +213,8 @@ class Workspace:
         prefer: "Side | None" = None,
         include_ignored: bool = False,
         drivers: "Mapping[str, str | Driver] | None" = None,
+        stop_programs: bool = False,
+        force: bool = False,
         dry_run: bool = False,
         expect: str | None = None,
     ) -> Edit:
@@ -210,13 +225,16 @@ class Workspace:
         """
         from pgfs.api import rewriting
 
-        return rewriting.merge(self, ref, paths, prefer, include_ignored, drivers or {}, dry_run, expect)
+        programs = programs_option(stop_programs, force)
+        return rewriting.merge(self, ref, paths, prefer, include_ignored, drivers or {}, dry_run, expect, programs)
 
     def restore(
         self,
         ref: str,
         *paths: PathLike,
         skip_thinned: bool = False,
+        stop_programs: bool = False,
+        force: bool = False,
         dry_run: bool = False,
         expect: str | None = None,
     ) -> Edit:
@@ -226,7 +244,7 @@ class Workspace:
         """
         from pgfs.api import rewriting
 
-        return rewriting.restore(self, ref, paths, skip_thinned, dry_run, expect)
+        return rewriting.restore(self, ref, paths, skip_thinned, dry_run, expect, programs_option(stop_programs, force))
 
     def undo(
         self,
@@ -234,19 +252,31 @@ class Workspace:
         prefer: "Side | None" = None,
         inverses: "Inverses" = "run",
         show: "ShowEffects | None" = None,
+        stop_programs: bool = False,
+        force: bool = False,
         dry_run: bool = False,
         expect: str | None = None,
     ) -> Edit:
         """Takes back this actor's latest step, rollback or edit. What was written since then stays."""
         from pgfs.api import reverting, rewriting
 
-        return rewriting.reverse(self, "undo", prefer, reverting.Manner(inverses, show, dry_run, expect))
+        manner = reverting.Manner(inverses, show, dry_run, expect, programs_option(stop_programs, force))
+        return rewriting.reverse(self, "undo", prefer, manner)
 
-    def redo(self, *, prefer: "Side | None" = None, dry_run: bool = False, expect: str | None = None) -> Edit:
+    def redo(
+        self,
+        *,
+        prefer: "Side | None" = None,
+        stop_programs: bool = False,
+        force: bool = False,
+        dry_run: bool = False,
+        expect: str | None = None,
+    ) -> Edit:
         """Takes back this actor's latest undo."""
         from pgfs.api import reverting, rewriting
 
-        return rewriting.reverse(self, "redo", prefer, reverting.Manner(dry_run=dry_run, expect=expect))
+        manner = reverting.Manner(dry_run=dry_run, expect=expect, programs=programs_option(stop_programs, force))
+        return rewriting.reverse(self, "redo", prefer, manner)
 
     def atomic(self) -> AbstractContextManager[None]:
         """If the block raises, what this actor wrote during it is taken back, and other actors' work stays.

@@ -18,10 +18,17 @@ _LISTED_IGNORED = 20
 _EXPECT = "Only if no tree has moved since the dry run that printed these."
 
 
+def program_options(command: F) -> F:
+    command = click.option("--force", is_flag=True, help="Go ahead even if programs have a database open.")(command)
+    text = "First end the programs that have a database open that would change."
+    return click.option("--stop-programs", is_flag=True, help=text)(command)
+
+
 def edit_options(command: F) -> F:
     command = json_option(command)
     command = click.option("--expect", metavar="VERSIONS", help=_EXPECT)(command)
-    return click.option("--dry-run", is_flag=True, help="List what would change, and change nothing.")(command)
+    command = click.option("--dry-run", is_flag=True, help="List what would change, and change nothing.")(command)
+    return program_options(command)
 
 
 def side_options(command: F) -> F:

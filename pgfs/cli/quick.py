@@ -51,11 +51,19 @@ def report_savepoint(saved: Savepoint, as_json: bool) -> None:
         output.say(f"Saved {saved.name} at {spell(saved.version)}.")
 
 
-def rollback(place: Place, ref: str | None, dry_run: bool, as_json: bool, expect: str | None = None) -> None:
+def rollback(
+    place: Place,
+    ref: str | None,
+    dry_run: bool,
+    as_json: bool,
+    expect: str | None = None,
+    stop_programs: bool = False,
+    force: bool = False,
+) -> None:
     from pgfs.api.workspace import Workspace
 
     with Workspace.open(*place) as workspace:
-        done = workspace.rollback(ref, dry_run=dry_run, expect=expect)
+        done = workspace.rollback(ref, stop_programs=stop_programs, force=force, dry_run=dry_run, expect=expect)
     version = spell(done.target)
     target = version if done.ref in (version, done.target) else f"{done.ref} ({version})"
     if as_json:

@@ -7,6 +7,7 @@ import msgspec
 from pgfs import errors
 from pgfs.errors import PgfsError
 from pgfs.model import paths
+from pgfs.model.edits import Programs
 from pgfs.model.operations import Caller
 from pgfs.model.refs import Ref
 from pgfs.model.reports import Backlog, Extras
@@ -93,6 +94,7 @@ class RollBack(_Versioned):
     ref: Ref | None
     caller: Caller
     expect: str | None = None
+    programs: Programs = "refuse"
 
 
 class Unmount(_Lasting):

@@ -11,6 +11,8 @@ from pgfs.model.reports import Edit
 
 Side = Literal["ours", "theirs"]
 Inverses = Literal["run", "retry", "skip"]
+Programs = Literal["refuse", "stop", "force"]
+"""What to do when a running program has a database open, or a file locked, that would change."""
 Driver = Callable[[str, bytes, bytes, bytes], bytes | None]
 """From a path and the contents in base, ours and theirs, to the merged content; None for a conflict."""
 
@@ -81,6 +83,12 @@ def checked_side(prefer: Side | None) -> Side | None:
     if prefer not in (None, "ours", "theirs"):
         raise UsageError(f"{prefer!r} is not a side.", 'use "ours" or "theirs"')
     return prefer
+
+
+def programs_option(stop_programs: bool, force: bool) -> Programs:
+    if stop_programs and force:
+        raise UsageError("Programs cannot be both stopped and left running.", "give either --stop-programs or --force")
+    return "stop" if stop_programs else "force" if force else "refuse"
 
 
 def name_of_reversed(kind: str | None, step: int | None) -> str:

@@ -2,7 +2,7 @@ import sys
 
 import click
 
-from pgfs.cli import output, transfers, values
+from pgfs.cli import edits, output, transfers, values
 from pgfs.cli.options import json_option, open_workspace, place, place_options
 from pgfs.cli.parsers import Command
 from pgfs.cli.place import note_aftermath
@@ -14,10 +14,11 @@ from pgfs.model.transfers import amount
 @click.command("import", cls=Command)
 @click.argument("source", type=values.PATH, metavar="SRC")
 @click.argument("path", type=values.PATH, required=False)
+@edits.program_options
 @click.option("--dry-run", is_flag=True, help="List what would change, and store nothing.")
 @json_option
 @place_options
-def import_(source: str, path: str | None, dry_run: bool, as_json: bool) -> None:
+def import_(source: str, path: str | None, stop_programs: bool, force: bool, dry_run: bool, as_json: bool) -> None:
     """Copy a directory or a tar archive into the tree.
 
     SRC goes over what is in the tree's root, or in the directory PATH, as one change that
@@ -35,7 +36,9 @@ def import_(source: str, path: str | None, dry_run: bool, as_json: bool) -> None
         raise UsageError("There is nothing to import.", "name a directory or an archive, or pipe an archive to -")
     given = sys.stdin.buffer if source == "-" else place().path(source, "SRC")
     with transfers.bulk_work() as show:
-        done = transfer.import_(open_workspace(), given, path, dry_run=dry_run, progress=show)
+        done = transfer.import_(
+            open_workspace(), given, path, stop_programs=stop_programs, force=force, dry_run=dry_run, progress=show
+        )
     if as_json:
         output.json(done)
         return

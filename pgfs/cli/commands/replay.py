@@ -14,7 +14,15 @@ from pgfs.cli.parsers import Command
 @edits.edit_options
 @place_options
 def replay(
-    given: tuple[str, ...], onto: str | None, ours: bool, theirs: bool, dry_run: bool, expect: str | None, as_json: bool
+    given: tuple[str, ...],
+    onto: str | None,
+    ours: bool,
+    theirs: bool,
+    stop_programs: bool,
+    force: bool,
+    dry_run: bool,
+    expect: str | None,
+    as_json: bool,
 ) -> None:
     """Make the changes of chosen steps on another branch.
 
@@ -33,7 +41,9 @@ def replay(
         click.get_current_context().meta["pgfs.workspace"] = str(workspace.branch)  # for the commands that it suggests
     what = step_lines.named(numbers)
     edits.perform(
-        lambda: reverting.replay(workspace, *numbers, prefer=prefer, dry_run=dry_run, expect=expect),
+        lambda: reverting.replay(
+            workspace, *numbers, prefer=prefer, stop_programs=stop_programs, force=force, dry_run=dry_run, expect=expect
+        ),
         dry_run,
         as_json,
         lambda _: f"Replayed {what} onto {workspace.branch.name}",

@@ -12,7 +12,14 @@ from pgfs.cli.parsers import Command
 @edits.edit_options
 @place_options
 def restore(
-    ref: str, paths: tuple[str, ...], skip_thinned: bool, dry_run: bool, expect: str | None, as_json: bool
+    ref: str,
+    paths: tuple[str, ...],
+    skip_thinned: bool,
+    stop_programs: bool,
+    force: bool,
+    dry_run: bool,
+    expect: str | None,
+    as_json: bool,
 ) -> None:
     """Make some paths as they were at REF, atomically.
 
@@ -24,7 +31,15 @@ def restore(
         pgfs restore "try-1@1h ago" docs
     """
     edits.perform(
-        lambda: open_workspace().restore(ref, *paths, skip_thinned=skip_thinned, dry_run=dry_run, expect=expect),
+        lambda: open_workspace().restore(
+            ref,
+            *paths,
+            skip_thinned=skip_thinned,
+            stop_programs=stop_programs,
+            force=force,
+            dry_run=dry_run,
+            expect=expect,
+        ),
         dry_run,
         as_json,
         lambda _: f"Restored from {ref}",

@@ -28,6 +28,8 @@ def revert(
     yes: bool,
     ours: bool,
     theirs: bool,
+    stop_programs: bool,
+    force: bool,
     dry_run: bool,
     expect: str | None,
     as_json: bool,
@@ -49,7 +51,8 @@ def revert(
     edits.perform(
         lambda: reverting.revert(
             open_workspace(), *numbers, actor=actor, since=since, until=until, outside_steps=outside_steps,
-            exclude=exclude, prefer=prefer, inverses=inverses, show=edits.showing(yes), dry_run=dry_run, expect=expect,
+            exclude=exclude, prefer=prefer, inverses=inverses, show=edits.showing(yes),
+            stop_programs=stop_programs, force=force, dry_run=dry_run, expect=expect,
         ),
         dry_run,
         as_json,

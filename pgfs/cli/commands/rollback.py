@@ -10,7 +10,9 @@ from pgfs.cli.parsers import Command
 @click.argument("ref", type=values.REF, required=False)
 @edit_options
 @place_options
-def rollback(ref: str | None, dry_run: bool, expect: str | None, as_json: bool) -> None:
+def rollback(
+    ref: str | None, stop_programs: bool, force: bool, dry_run: bool, expect: str | None, as_json: bool
+) -> None:
     """Take the whole tree back to REF, atomically.
 
     By default REF is the latest savepoint. Nothing is lost: a rollback can be rolled back.
@@ -19,4 +21,4 @@ def rollback(ref: str | None, dry_run: bool, expect: str | None, as_json: bool) 
         pgfs rollback
         pgfs rollback "10m ago" --dry-run
     """
-    quick.rollback(place(), ref, dry_run, as_json, expect)
+    quick.rollback(place(), ref, dry_run, as_json, expect, stop_programs, force)

@@ -12,7 +12,15 @@ from pgfs.model.edits import Inverses, name_of_reversed
 @edits.edit_options
 @place_options
 def undo(
-    inverses: Inverses, yes: bool, ours: bool, theirs: bool, dry_run: bool, expect: str | None, as_json: bool
+    inverses: Inverses,
+    yes: bool,
+    ours: bool,
+    theirs: bool,
+    stop_programs: bool,
+    force: bool,
+    dry_run: bool,
+    expect: str | None,
+    as_json: bool,
 ) -> None:
     """Take back your latest step, rollback, merge or other edit.
 
@@ -26,7 +34,13 @@ def undo(
     prefer = edits.preferred(ours, theirs)
     edits.perform(
         lambda: open_workspace().undo(
-            prefer=prefer, inverses=inverses, show=edits.showing(yes), dry_run=dry_run, expect=expect
+            prefer=prefer,
+            inverses=inverses,
+            show=edits.showing(yes),
+            stop_programs=stop_programs,
+            force=force,
+            dry_run=dry_run,
+            expect=expect,
         ),
         dry_run,
         as_json,
