@@ -1,4 +1,4 @@
-"""Tests run on real mounts and a real PostgreSQL. Without them they fail; they never skip.
+"""Tests run on real mounts and a real PostgreSQL. Without them they fail; only a lack of root skips any.
 
 By default that is pgfs's private server. docs/testing.md lists the variables that choose another.
 """
@@ -21,9 +21,25 @@ from tests.support import clusters, programs  # noqa: E402
 from tests.support.harness import Machine  # noqa: E402
 from tests.support.pairs import Pair  # noqa: E402
 
+_NEEDS_ROOT = "needs root"
+
+programs.put_on_path()
 if version := os.environ.get("PGFS_TEST_POSTGRES"):
     assert version == "newest", "PGFS_TEST_POSTGRES is newest, or not set; PGFS_PG_BIN names any other"
     os.environ["PGFS_PG_BIN"] = str(programs.find("postgres").parent)
+
+
+def pytest_runtest_setup(item):
+    if os.geteuid() and item.get_closest_marker("root"):
+        pytest.skip(_NEEDS_ROOT)
+
+
+def pytest_terminal_summary(terminalreporter):
+    skipped = terminalreporter.stats.get("skipped", [])
+    if names := sorted(report.nodeid for report in skipped if _NEEDS_ROOT in str(report.longrepr)):
+        terminalreporter.section("these tests need root, and did not run", yellow=True)
+        terminalreporter.line("\n".join(names))
+        terminalreporter.line("hint: as root, in a clone of root's own, run: scripts/test -m root")
 
 
 def _scratch():

@@ -23,6 +23,7 @@ class Scene(msgspec.Struct, forbid_unknown_fields=True):
     start: str = ""
     end: str = ""
     """A script that fails unless the examples did what the page says."""
+    needs_root: bool = False
     remote: str = ""
     """The function in remotes.py that starts what stands for the page's servers."""
     instead: dict[str, str] = {}

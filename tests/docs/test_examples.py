@@ -75,7 +75,7 @@ class Reader:
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=[] if name == "README" else pytest.mark.long)
+        pytest.param(name, marks=[pytest.mark.root] * scene.needs_root)
         for name, scene in SCENES.items()
         if "" not in scene.not_run
     ],

@@ -34,6 +34,7 @@ def test_a_command_has_its_streams_status_environment_and_signals(mount, box):
 
 
 @pytest.mark.long
+@pytest.mark.root
 def test_a_shell_has_a_terminal_with_job_control_and_its_server_outlives_it(mount, box):
     keyboard, terminal = pty.openpty()
     shown = bytearray()

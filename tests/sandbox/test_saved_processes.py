@@ -8,6 +8,8 @@ import pytest
 
 from tests.support.harness import PGFS, wait_until
 
+pytestmark = pytest.mark.root
+
 
 def test_a_server_is_rolled_back_with_its_memory_and_a_fork_runs_beside_it(mount, box):
     box.sh(f"{box.server} >/tmp/log 2>&1 &")

@@ -1,23 +1,29 @@
-"""Finds the programs that scripts/install-cluster installs."""
+"""Finds the programs that `scripts/setup --dev` installs."""
 
 import os
 import shutil
+import subprocess
 from pathlib import Path
 
-_FROM_CONDA_FORGE = {"weed": "seaweedfs", "postgres": "postgresql"}
+# Root's home is closed to the account that PostgreSQL runs as.
+_CACHES = "/var/cache" if os.geteuid() == 0 else os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+CACHE = Path(os.environ.get("PGFS_TEST_PROGRAMS") or Path(_CACHES) / "pgfs-test").absolute()
+BIN = CACHE / "bin"
+NODE_MODULES = CACHE / "npm/node_modules"
+
+
+def put_on_path():
+    """Also takes Rust's programs from behind rustup, which finds no toolchain under a test's scratch HOME."""
+    first = [str(BIN)]
+    if shutil.which("rustup"):
+        cargo = subprocess.run(["rustup", "which", "cargo"], capture_output=True, text=True).stdout.strip()
+        first += [os.path.dirname(cargo)] * bool(cargo)
+    os.environ["PATH"] = os.pathsep.join([*first, os.environ["PATH"]])
 
 
 def find(name):
     """`postgres` is conda-forge's newest. For the one that pgfs would use, see pgfs.store.binaries."""
-    if name in _FROM_CONDA_FORGE:
-        places = str(_cache() / _FROM_CONDA_FORGE[name] / "bin")
-    else:
-        places = os.environ["PATH"] + ":/usr/sbin"
+    places = CACHE / "postgresql/bin" if name == "postgres" else f"{BIN}:{os.environ['PATH']}:/usr/sbin"
     if not (found := shutil.which(name, path=places)):
-        raise FileNotFoundError(f"This test needs {name}, which is not installed.\nhint: scripts/install-cluster")
+        raise FileNotFoundError(f"This test needs {name}, which is not installed.\nhint: scripts/setup --dev")
     return Path(found)
-
-
-def _cache():
-    usual = "/var/cache" if os.geteuid() == 0 else os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(os.environ.get("PGFS_TEST_PROGRAMS") or Path(usual) / "pgfs-test")
