@@ -5,8 +5,8 @@ import stat
 import trio
 
 from pgfs.agents.attribution import Attribution
+from pgfs.daemon.telling import Telling
 from pgfs.errors import UnavailableError
-from pgfs.fuse.notifier import Notifier
 from pgfs.model.operations import ROOT
 from pgfs.model.reports import Branch
 from pgfs.store import disk_cache
@@ -29,17 +29,14 @@ class Forgetting:
         self._bridge, self._database, self._trees = bridge, database, Trees(database, branch.workspace_id)
         self._attribution, self._turn = attribution, trio.Lock()
 
-    async def forget_read_only(self, notifier: Notifier) -> None:
+    async def forget_read_only(self, telling: Telling) -> None:
         """For a mount of the past, which has no writers to hold."""
         async with self._turn:
             try:
                 notices = await self._state.gate.wait(self.forget)
             except OSError as error:
                 raise UnavailableError(f"Gave up, since {error.strerror}.", "unmount, and mount again") from None
-            try:
-                await notifier.invalidate(notices.names, notices.parents, notices.inodes)
-            finally:
-                self._state.stale.settle(notices)
+            await telling.tell(notices)
 
     async def forget(self) -> Notices:
         """Call with the queue empty and held. Settle the notices when they are out."""

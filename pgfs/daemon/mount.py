@@ -100,8 +100,7 @@ class Mount:
                         self._oversight.start(self._background)
                         self._background.start_soon(self._schedule.keep_time)
                         self._sandbox.nursery = self._background
-                    ready()
-                    log.info("mounted %s at %s", self._record.branch, self._record.path)
+                    self._background.start_soon(self._probe_kernel, ready)
                     await self._session.serve()
                     await self._finish()
                     self._background.cancel_scope.cancel()
@@ -109,6 +108,11 @@ class Mount:
                 self._finished.set()
         self._bridge.call(self._database.close())
         self._bridge.call(self._past_database.close())
+
+    async def _probe_kernel(self, ready: Callable[[], None]) -> None:
+        await self._telling.probe()
+        ready()
+        log.info("mounted %s at %s", self._record.branch, self._record.path)
 
     async def _mount(self) -> None:
         record, branch = self._record, self._record.branch
@@ -133,9 +137,9 @@ class Mount:
             options = [*record.options, *["ro"] * (not record.writes)]
             registry.directory_of(record.key)
             self._notifier, self._pruner = Notifier(self._descriptor), Notifier(self._descriptor)
+            self._telling = Telling(record.path, self._state, self._notifier)
             if self._attendance:
-                telling = Telling(record.path, self._state, self._notifier)
-                following = Following(self._filesystem, telling, self._forgetting, self._bridge, self._trees)
+                following = Following(self._filesystem, self._telling, self._forgetting, self._bridge, self._trees)
                 self._attendance.attach(self._filesystem, following)
                 if self._writing:
                     await self._oversee(self._attendance, self._writing)
@@ -170,8 +174,7 @@ class Mount:
 
     def _follow_with_sandbox(self, before: int, after: int, is_purge: bool) -> None:
         async def follow() -> None:
-            assert self._attendance
-            await self._attendance.following.telling.told()
+            await self._telling.told()
             await self._rewinding.follow_edit(before, after, is_purge)
 
         if self._sandbox.box:
@@ -231,8 +234,7 @@ class Mount:
 
     async def _finish(self) -> None:
         self._pruning.cancel()
-        if self._attendance:
-            self._attendance.following.telling.stop()
+        self._telling.stop()
         await self._notifier.close()
         await self._pruner.close()
         await self._past.close()
@@ -286,7 +288,7 @@ class Mount:
                 return await self._rewinding.save(request)
             case protocol.Forget():
                 if not self._attendance:
-                    await self._forgetting.forget_read_only(self._notifier)
+                    await self._forgetting.forget_read_only(self._telling)
                 return None
             case protocol.Save():
                 return await self._require_live().savepoint(

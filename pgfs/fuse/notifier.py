@@ -14,9 +14,14 @@ from pathlib import Path
 import trio
 
 from pgfs.errors import PgfsError
+from pgfs.model.limits import MAX_NAME_BYTES
+from pgfs.model.operations import ROOT
 from pgfs.vfs.known import Place
 
 log = logging.getLogger(__name__)
+
+PROBED_NAME = b"?" * (MAX_NAME_BYTES + 1)
+"""No file can have it. During the probe, its absence is cached."""
 
 _CLONE = 0x8004E500  # FUSE_DEV_IOC_CLONE
 _IMPOSSIBLE_NAME = b"/"
@@ -43,7 +48,23 @@ class Notifier:
         """
         tasks = [("name", *place) for place in names]
         tasks += [("name", parent, _IMPOSSIBLE_NAME) for parent in parents]
-        await self._send(tasks + [("inode", inode, b"") for inode in inodes])
+        tasks += [("inode", inode, b"") for inode in inodes]
+        if refused := await self._send(tasks):
+            log.warning("the kernel refused %d of %d notices", refused, len(tasks))
+
+    async def invalidate_under_lock(self, directories: Iterable[tuple[bytes, Iterable[Place]]]) -> None:
+        """For a kernel that fails probe(). Give each directory's path with its names, those above it first."""
+        tasks = []
+        for path, names in directories:
+            tasks += [("lock", 0, path), *(("name", *place) for place in names)]
+        await self._send(tasks)
+
+    async def probe(self, top: bytes) -> bool:
+        """Whether a notice drops a cached absence. Where it does not, it takes no lock for an uncached name either.
+
+        So it is from Linux 6.19 to early 7.1. Distributions backport, so the version does not tell.
+        """
+        return not await self._send([("probe", ROOT, top + b"/" + PROBED_NAME)])
 
     async def prune(self, inodes: Sequence[int]) -> bool:
         """Has the kernel forget those that nothing uses. False if it is too old for that."""
@@ -51,6 +72,14 @@ class Notifier:
 
     async def look_up(self, paths: Iterable[bytes]) -> None:
         await self._send([("path", 0, path) for path in paths])
+
+    async def rest(self) -> None:
+        """Ends the process while the mount lives on. It must be gone before it takes the daemon for dead."""
+        async with self._turn:
+            if self._process and self._process.stdin:
+                await self._process.stdin.aclose()
+                await self._process.wait()
+            await self.close()
 
     async def close(self) -> None:
         if self._process and self._process.stdin and self._process.stdout and self._lifeline is not None:
@@ -85,8 +114,6 @@ class Notifier:
                     await process.stdin.send_all(struct.pack("=Q", len(message)) + message)
                 reply, self._owes_reply = await process.stdout.receive_some(), False
                 if reply:
-                    if int(reply):
-                        log.warning("the kernel refused %d of %d notices", int(reply), len(tasks))
                     return int(reply)
             await self.close()
         raise PgfsError(f"{_UNTOLD}.", _REMOUNT)

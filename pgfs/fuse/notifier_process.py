@@ -20,6 +20,7 @@ _INVALIDATE_INODE, _INVALIDATE_ENTRY, _PRUNE = 2, 3, 9
 _HEADER = struct.Struct("=IiQ")
 _LARGEST_REQUEST = 8 << 20
 _LOOKUP_ATTEMPTS = 200
+_TOO_LONG = b"-" * 4095  # for any filesystem, so nothing is ever made
 
 
 def _notify(connection: int, code: int, body: bytes) -> None:
@@ -34,8 +35,43 @@ def _carry_out(connection: int, task: tuple[str, int, bytes]) -> None:
         _notify(connection, _INVALIDATE_INODE, struct.pack("=Qqq", inode, 0, 0))
     elif kind == "prune":
         _notify(connection, _PRUNE, struct.pack("=IIQ", inode, 0, 0) + name)
+    elif kind == "lock":
+        _pass_through_lock(name)
+    elif kind == "probe":
+        _probe(connection, inode, name)
     else:
         _look_up(name)
+
+
+def _probe(connection: int, directory: int, path: bytes) -> None:
+    """Fails unless a notice finds the absence that a lookup has just left in the kernel's cache."""
+    _look_up(path)
+    try:
+        _carry_out(connection, ("name", directory, os.path.basename(path)))
+    except FileNotFoundError:
+        raise OSError(errno.EOPNOTSUPP, "absences are not dropped") from None
+
+
+def _pass_through_lock(path: bytes) -> None:
+    """mkdir takes the directory's lock before it judges the name, the permissions, or a read-only mount."""
+    with contextlib.suppress(OSError):
+        directory = open_directory(path)
+        try:
+            os.mkdir(_TOO_LONG, dir_fd=directory)
+        finally:
+            os.close(directory)
+
+
+def open_directory(path: bytes) -> int:
+    """Name by name, since a whole path may be longer than the kernel takes. It follows no link."""
+    directory = os.open(b"/", os.O_PATH)
+    for name in filter(None, path.split(b"/")):
+        try:
+            below = os.open(name, os.O_PATH | os.O_NOFOLLOW | os.O_DIRECTORY, dir_fd=directory)
+        finally:
+            os.close(directory)
+        directory = below
+    return directory
 
 
 def _look_up(path: bytes) -> None:

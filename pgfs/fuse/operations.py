@@ -14,6 +14,7 @@ from pyfuse3 import EntryAttributes, FileInfo, FUSEError, ReaddirToken, RequestC
 from pgfs.errors import PgfsError
 from pgfs.fuse import timing
 from pgfs.fuse.entries import PAGE, absence, entry_of, past_entry_of
+from pgfs.fuse.notifier import PROBED_NAME
 from pgfs.model.limits import MAX_NAME_BYTES, PAST_DIRECTORY
 from pgfs.model.operations import ROOT, Attributes
 from pgfs.vfs.filesystem import Filesystem
@@ -65,6 +66,7 @@ class Operations(pyfuse3.Operations):
         self._filesystem = filesystem
         self._perform = filesystem.state.gate.perform
         self._lease = filesystem.state.queue.lease
+        self._stale = filesystem.state.stale
         self._attributes = filesystem.state.tree.attributes
         self._at_hand = filesystem.state.tree.cached_attributes
         self._namespace = filesystem.namespace
@@ -93,9 +95,11 @@ class Operations(pyfuse3.Operations):
     async def lookup(self, parent_inode: int, name: bytes, ctx: RequestContext) -> EntryAttributes:
         if parent_inode >= FIRST_PAST or (parent_inode == ROOT and name == PAST_DIRECTORY):
             return await self._look_up_past(ctx, parent_inode, name)
+        if name == PROBED_NAME and self._stale.is_probing:
+            return absence()
         found: Found | None = await self._perform(self._namespace.lookup, ctx, parent_inode, name)
         # A program that has just taken a lock could see a cached absence before its notice arrives.
-        return entry_of(*found) if found else absence(lasts=not self._lease.is_shared)
+        return entry_of(*found) if found else absence(lasts=self._stale.drops_absences and not self._lease.is_shared)
 
     async def forget(self, inode_list: Sequence[tuple[int, int]]) -> None:
         for inode, lookups in inode_list:

@@ -33,6 +33,8 @@ class Staleness:
 
     def __init__(self, known: KnownInodes, lease: Lease) -> None:
         self._known, self._lease = known.by_inode, lease
+        self.is_probing = self.drops_absences = False
+        """Whether the kernel's notices work as they should. Until that is known, they are taken not to."""
         self.unsettled = 0
         self.inodes: Counter[int] = Counter()
         self._names: Counter[Place] = Counter()
