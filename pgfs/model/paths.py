@@ -8,6 +8,7 @@ PathLike = str | os.PathLike[str]
 _LOOKS_ESCAPED = re.compile(rb"\\(?=x(?:5c|[89a-f][0-9a-f]))")
 _ESCAPE = re.compile(rb"\\x(5c|[89a-f][0-9a-f])")
 _TEMPORARY_NAME = r"(?i)(?<![a-z])te?mp(?![a-z])|^\.?tmp\w{6,}$|^sed\w{6}$|^\.goutputstream-"
+_LOG_NAME = r"(?is)(?<!/\d{6})\.log$|/nohup\.out$|/logs?/[^/]+$"  # 000003.log is a LevelDB's data
 
 
 def as_text(raw: bytes) -> str:
@@ -83,3 +84,7 @@ def looks_temporary(path: str, final: str) -> bool:
     name, temporary = final.rpartition("/")[2], path.rpartition("/")[2]
     is_derived = re.fullmatch(rf"[.#]?{re.escape(name)}[.~#_-].*", temporary, re.DOTALL)
     return bool(is_derived or re.search(_TEMPORARY_NAME, temporary))
+
+
+def looks_like_log(path: str) -> bool:
+    return bool(re.search(_LOG_NAME, path))

@@ -1,0 +1,88 @@
+"""Whether the trees are still as a person reviewed them, though programs have gone on writing their logs."""
+
+from collections.abc import Collection
+from datetime import UTC, datetime, timedelta
+
+from pgfs.errors import StaleError
+from pgfs.history.clauses import IN_VERSIONS
+from pgfs.history.diff import Change, Comparison
+from pgfs.model import paths, previews
+from pgfs.model.blocks import BLOCK_SIZE
+from pgfs.model.previews import Reviewed
+from pgfs.model.versions import missing_from, segment_of, tip_of
+from pgfs.store.database import Database
+from pgfs.store.trees import Trees
+
+_LATELY, _MOST_WRITES, _MOST_LOGS = timedelta(minutes=1), 50_000, 50
+_DATABASE_PARTS = ("-wal", "-journal", ".wal")
+
+
+async def active_logs(
+    database: Database, workspace: int, versions: Collection[int], open_inodes: Collection[int]
+) -> tuple[str, ...]:
+    """The logs that were written lately on the branches of these versions.
+
+    A file is one by its name, or because it is held open and each write has made it longer.
+    """
+    rows = await database.fetch(
+        """
+        select path, bool_or(is_growing and inode = any($4::bigint[]))
+        from (select path, inode, count(*) = count(distinct size) as is_growing, max(at) as at
+              from (select * from pgfs_data.operation where at > $3 and workspace = $1 and kind = 'write'
+                    order by at desc limit $5) recent
+              where pgfs_data.segment_of(version) in (
+                  select s.number from pgfs_data.segment s join pgfs_data.segment given using (workspace, branch)
+                  where workspace = $1 and given.number = any($2::integer[]))
+              group by 1, 2) files
+        group by 1 order by max(at) desc
+        """,
+        workspace, [segment_of(each) for each in versions], datetime.now(UTC) - _LATELY, list(open_inodes),
+        _MOST_WRITES,
+    )  # fmt: skip
+    logs = [p for p, is_held in rows if (is_held or paths.looks_like_log(p)) and not p.endswith(_DATABASE_PARTS)]
+    return tuple(sorted(logs[:_MOST_LOGS]))
+
+
+async def changed_since(database: Database, workspace: int, seen: Reviewed, head: int, source: int | None) -> list[str]:
+    """The paths that differ from what was reviewed, in the tree or in the one that the change takes from."""
+    trees, found = Trees(database, workspace), set[str]()
+    for old, new in ((seen.head, head), (seen.source, source)):
+        if old and new and old != new:
+            comparison = Comparison(database, workspace, await trees.view(old), await trees.view(new))
+            for change in await comparison.changes():
+                path = change.difference.path
+                if not (seen.is_waived(path) or (path in seen.logs and await _has_only_grown(comparison, change))):
+                    found.add(path)
+    return sorted(found)
+
+
+async def require_current(
+    database: Database, workspace: int, expect: str | None, head: int, source: int | None = None
+) -> None:
+    """For a change that concerns the whole tree. Both versions must be committed."""
+    if not (seen := previews.reviewed(expect)):
+        previews.require_current(expect, head, source)
+    elif changed := await changed_since(database, workspace, seen, head, source):
+        raise StaleError(f"{changed[0]} has changed since the preview, so nothing was changed.", "look again")
+
+
+async def _has_only_grown(comparison: Comparison, change: Change) -> bool:
+    database, workspace, (_, old, new) = comparison.database, comparison.workspace, change
+    if not (old and new):
+        return bool(new and new.is_regular)
+    if old.inode != new.inode or missing_from(old.view, new.view):
+        return False
+    each_write_extends = await database.value(
+        f"""
+        select bool_and(kind in ('close', 'flush') or kind = 'write' and size > earlier)
+        from (select kind, size, lag(size, 1, $4::bigint) over (order by version) as earlier
+              from {IN_VERSIONS} where inode = $3 and kind <> 'utimes') own
+        """,
+        workspace, missing_from(new.view, old.view), new.inode, old.size,
+    )  # fmt: skip
+    if not (each_write_extends and old.size):
+        return bool(each_write_extends)
+    # A write that extends the file and began before its end has covered the byte that was last.
+    block, last = divmod(old.size - 1, BLOCK_SIZE)
+    parts = await Trees(database, workspace).slices(new.view, new.inode, new.attributes.generation, [block])
+    return all(part.version <= tip_of(old.view) for part in parts[block] if part.start <= last)
