@@ -2,16 +2,17 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
-from pgfs.api import editing, reverting
+from pgfs.api import editing, guarding, reverting
 from pgfs.errors import UsageError
 from pgfs.history import refs, undo
 from pgfs.history import restore as restoring
+from pgfs.history.actions import Actions, Direction, Target
 from pgfs.history.merge import merging
 from pgfs.history.merge.drivers import Drivers
 from pgfs.model.edits import Driver, Programs, Side, checked_side
-from pgfs.model.paths import PathLike, in_tree
+from pgfs.model.paths import PathLike, in_tree, storable
 from pgfs.model.refs import Ref
 from pgfs.model.reports import Edit
 
@@ -60,10 +61,15 @@ def restore(
 
 
 def reverse(
-    workspace: "Workspace", direction: Literal["undo", "redo"], prefer: Side | None, manner: reverting.Manner
+    workspace: "Workspace", direction: Direction, ref: str | None, prefer: Side | None, manner: reverting.Manner
 ) -> Edit:
     preferred = checked_side(prefer)
-    return reverting.take_back(workspace, direction, lambda draft: undo.reverse(draft, direction, preferred), manner)
+    if ref is not None:
+        ref = storable(ref)
+        direction = _permitted(workspace, ref, direction).direction
+    return reverting.take_back(
+        workspace, direction, lambda draft: undo.reverse(draft, direction, ref, preferred), manner
+    )
 
 
 @contextmanager
@@ -75,6 +81,17 @@ def atomic(workspace: "Workspace") -> Iterator[None]:
     except BaseException:
         editing.apply(workspace, "revert", lambda draft: undo.take_back(draft, start))
         raise
+
+
+def _permitted(workspace: "Workspace", ref: str, direction: Direction) -> Target:
+    workspace.settle()
+    connection, view = workspace.connection, workspace.history().view("now")
+    actions = connection.call(Actions.load(connection.database, workspace.branch, view))
+    target = connection.call(actions.named(ref, direction))
+    if (entry := target.entry).actor != workspace.caller().actor:
+        what = target.action.name if entry.kind == "step" else f"the {entry.kind}"
+        guarding.require(workspace, "take-back-others", f"take back {what} of {entry.actor}")
+    return target
 
 
 def _version(workspace: "Workspace", ref: str) -> int:

@@ -248,6 +248,7 @@ class Workspace:
 
     def undo(
         self,
+        ref: str | None = None,
         *,
         prefer: "Side | None" = None,
         inverses: "Inverses" = "run",
@@ -257,14 +258,18 @@ class Workspace:
         dry_run: bool = False,
         expect: str | None = None,
     ) -> Edit:
-        """Takes back this actor's latest step, rollback or edit. What was written since then stays."""
+        """Takes back "step:N", or the rollback or edit with this version. What was written since then stays.
+
+        Without a ref it is this actor's latest action, but if someone else's step is newer, ConflictError is raised.
+        """
         from pgfs.api import reverting, rewriting
 
         manner = reverting.Manner(inverses, show, dry_run, expect, programs_option(stop_programs, force))
-        return rewriting.reverse(self, "undo", prefer, manner)
+        return rewriting.reverse(self, "undo", ref, prefer, manner)
 
     def redo(
         self,
+        ref: str | None = None,
         *,
         prefer: "Side | None" = None,
         stop_programs: bool = False,
@@ -272,11 +277,11 @@ class Workspace:
         dry_run: bool = False,
         expect: str | None = None,
     ) -> Edit:
-        """Takes back this actor's latest undo."""
+        """Takes back an undo: by default this actor's latest, or else that with this version, or of this ref."""
         from pgfs.api import reverting, rewriting
 
         manner = reverting.Manner(dry_run=dry_run, expect=expect, programs=programs_option(stop_programs, force))
-        return rewriting.reverse(self, "redo", prefer, manner)
+        return rewriting.reverse(self, "redo", ref, prefer, manner)
 
     def atomic(self) -> AbstractContextManager[None]:
         """If the block raises, what this actor wrote during it is taken back, and other actors' work stays.

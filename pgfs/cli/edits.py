@@ -1,5 +1,6 @@
 """What the commands that rewrite a tree have in common."""
 
+import re
 import shlex
 from collections.abc import Callable
 from typing import get_args
@@ -9,8 +10,8 @@ import click
 from pgfs.cli import effects, output
 from pgfs.cli.options import F, json_option, place
 from pgfs.cli.place import note_aftermath
-from pgfs.errors import UsageError
-from pgfs.model.edits import EditError, Inverses, Side
+from pgfs.errors import PgfsError, UsageError
+from pgfs.model.edits import EditError, Inverses, Side, name_of_reversed, taking_back
 from pgfs.model.reports import Edit, Effect, spell
 
 _LISTED_CHANGES = 40
@@ -74,8 +75,8 @@ def perform(work: Callable[[], Edit], dry_run: bool, as_json: bool, summary: Cal
     elif edit.version:
         rest = place().command("diff", "--name-status", spell(edit.before), spell(edit.version))
         print_changes(edit.changes, _LISTED_CHANGES, rest)
-        back = "redo" if edit.kind == "undo" else "undo"
-        output.say(f"{summary(edit)}, which changed {count}. To take that back: {place().command(back)}")
+        back = place().command(*taking_back(edit))
+        output.say(f"{summary(edit)}, which changed {count}. To take that back: {back}")
     else:
         output.say(idle)
     _note_omissions(edit)
@@ -85,6 +86,21 @@ def perform(work: Callable[[], Edit], dry_run: bool, as_json: bool, summary: Cal
     effects.note_standing([e for e in edit.effects if not (dry_run and e.inverse)], place().command)
     if edit.version:
         note_aftermath(edit.open_for_writing)
+
+
+def perform_reversal(work: Callable[[], Edit], dry_run: bool, as_json: bool, idle: str) -> None:
+    """An undo or a redo. The commands in its hints get the options that chose this place."""
+
+    def summary(edit: Edit) -> str:
+        return (
+            f"{'Undid' if edit.kind == 'undo' else 'Redid'} {name_of_reversed(edit.reversed_kind, edit.reversed_step)}"
+        )
+
+    try:
+        perform(work, dry_run, as_json, summary, idle)
+    except PgfsError as error:
+        error.hint = re.sub(r"pgfs (undo|redo)\b", lambda match: place().command(match[1]), error.hint)
+        raise
 
 
 def _note_omissions(edit: Edit) -> None:

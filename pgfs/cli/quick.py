@@ -78,7 +78,7 @@ def rollback(
         output.say(f"The tree is at {target} already.")
     else:
         output.say(f"Rolled back to {target}.")
-        output.say(f"To undo that: {place.command('rollback', spell(done.before))}")
+        output.say(f"To undo that: {place.command('undo', spell(done.version))}")
     if done.effects:
         from pgfs.cli.effects import note_standing
 

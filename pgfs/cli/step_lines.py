@@ -6,10 +6,10 @@ from collections.abc import Iterable, Sequence
 from pgfs.cli import output
 from pgfs.errors import UsageError
 from pgfs.model.steps import Step
+from pgfs.model.text import shortened
 
 HEADER = ("STEP", "STARTED", "ACTOR", "STATUS", "RISK", "FILES", "TOOL", "WHAT")
 
-_WIDTH = 70
 _MOST = 100_000
 
 
@@ -33,8 +33,3 @@ def row(step: Step) -> tuple[object, ...]:
     started = output.moment(step.started_at)
     files = "thinned" if step.files is None else step.files
     return step.step, started, step.actor, status, step.risk, files, step.tool, shortened(step.subject)
-
-
-def shortened(text: str) -> str:
-    text = " ".join(text.split())
-    return text if len(text) <= _WIDTH else text[: _WIDTH - 3] + "..."

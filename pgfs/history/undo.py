@@ -1,84 +1,54 @@
-"""Walks back and forth through one actor's steps, rollbacks and edits, and takes back an actor's recent work."""
-
-from typing import Literal, NamedTuple
+"""Undoes and redoes steps, rollbacks and edits, and takes back an actor's recent work."""
 
 from msgspec.structs import replace
 
-from pgfs.errors import PgfsError
-from pgfs.history import thinning
+from pgfs.errors import ConflictError, PgfsError
+from pgfs.history import steps
+from pgfs.history.actions import Actions, Direction, Target
 from pgfs.history.choices import Choice, any_of_another
 from pgfs.history.draft import Draft
 from pgfs.history.merge import merging
 from pgfs.history.revert import reverting
 from pgfs.model.edits import Side
-from pgfs.model.versions import distance, from_on, tip_of
+from pgfs.model.text import shortened
+from pgfs.model.versions import distance, from_on
 
 
-class _Action(NamedTuple):
-    version: int
-    kind: str
-    """For an undo or a redo, that of what it reversed."""
-    before: int
-    after: int
-    step: int | None
-    is_step: bool = False
-    """The step itself, and not an undo or a redo of it."""
-
-
-async def reverse(draft: Draft, direction: Literal["undo", "redo"], preferred: Side | None) -> None:
-    """Whatever has been written since then stays."""
-    stack = (await _stacks(draft))[direction]
-    if not stack:
-        hint = "pgfs rollback takes back plain writes" if direction == "undo" else "pgfs log shows what happened"
-        raise PgfsError(f"{draft.caller.actor} has nothing to {direction} on {draft.branch}.", hint)
-    action = stack[-1]
-    if action.step and action.is_step:
+async def reverse(draft: Draft, direction: Direction, ref: str | None, preferred: Side | None) -> None:
+    """By default of the caller's latest action. Whatever has been written since then stays."""
+    actions = await Actions.load(draft.database, draft.branch, draft.view)
+    _, action, entry = await _next(draft, actions, direction) if ref is None else await actions.named(ref, direction)
+    if action.step and entry.kind == "step":
         await reverting.revert(draft, await reverting.choose_steps(draft, [action.step]), preferred)
-    elif distance(draft.view, await draft.trees.view(action.after)):
+    elif distance(draft.view, await draft.trees.view(entry.after)):
         draft.spare_others(preferred)
-        await merging.replay(draft, action.after, action.before, preferred)
+        await merging.replay(draft, entry.after, entry.before, preferred)
     else:
-        draft.source, draft.returns_to_source = action.before, True
-    draft.detail = replace(draft.detail, reverses=action.version)
-    draft.reversed_kind, draft.reversed_step, draft.is_worth_logging = action.kind, action.step, True
+        draft.source, draft.returns_to_source = entry.before, True
+    draft.detail = replace(draft.detail, reverses=entry.version or None, step=None if entry.version else action.step)
+    draft.reversed_kind, draft.reversed_step = action.kind, action.step
+    # Even if no file changes, the next undo must go further back.
+    draft.is_worth_logging = ref is None or entry.kind != "step"
 
 
-async def _stacks(draft: Draft) -> dict[str, list[_Action]]:
-    rows = await draft.database.fetch(
-        """
-        select o.version, o.kind, coalesce(o.replaced, o.version - 1), o.version + coalesce(o.span, 0), null
-        from pgfs_data.segment s,
-             lateral (select version, kind, actor, span, s.replaced from pgfs_data.operation
-                      where workspace = $1 and version = pgfs_data.first_version(s.number) and s.replaced is not null
-                      union all
-                      select version, kind, actor, span, null from pgfs_data.operation
-                      where workspace = $1 and span is not null and version > pgfs_data.first_version(s.number)
-                        and version < pgfs_data.first_version(s.number + 1)) o
-        where s.workspace = $1 and s.branch = $2 and o.actor = $3 and o.version <= $4
-        union all
-        select o.version, 'step', o.version, o.version, s.id
-        from pgfs_data.step s,
-             lateral (select version from pgfs_data.operation  -- its edits are actions of their own
-                      where step = s.id and workspace = $1 and process is distinct from 'pgfs'
-                        and version <@ (select pgfs_data.timeline($1, $2)) order by version limit 1) o
-        where s.actor = $3 and s.workspace = $1 and s.branch = $2 and s.tool <> 'inverse' and o.version <= $4
-        order by 1
-        """,
-        draft.branch.workspace_id, draft.branch.id, draft.caller.actor, tip_of(draft.view),
-    )  # fmt: skip
-    stacks: dict[str, list[_Action]] = {"undo": [], "redo": []}
-    line = await draft.database.value("select pgfs_data.timeline($1, $2)", draft.branch.workspace_id, draft.branch.id)
-    thinned = await thinning.last_in(draft.database, draft.branch.workspace_id, line) or 0
-    for version, kind, before, after, step in (row for row in rows if row[0] > thinned + 1):
-        if stacks.get(kind):
-            earlier = stacks[kind].pop()
-            stacks["redo" if kind == "undo" else "undo"].append(
-                _Action(version, earlier.kind, before, after, earlier.step)
-            )
-        elif kind not in ("init", *stacks):  # one undo too many must not empty a project that was adopted
-            stacks["undo"].append(_Action(version, kind, before, after, step, is_step=bool(step)))
-            stacks["redo"].clear()
-    return stacks
+async def _next(draft: Draft, actions: Actions, direction: Direction) -> Target:
+    """Whoever types a bare undo may mean the latest change of anyone, so it acts only if that is their own."""
+    actor = draft.caller.actor
+    own, nothing = actions.next_of(actor, direction), f"{actor} has nothing to {direction} on {draft.branch}"
+    if direction == "undo" and (number := await actions.newer_step(actor, own)):
+        (step,) = await steps.numbered(draft.database, draft.branch.workspace_id, [number])
+        theirs = f"step {number} of {step.actor} ({shortened(step.subject)})"
+        hint = f"to take back step {number}: pgfs undo step:{number}"
+        if not own:
+            raise ConflictError(f"{nothing}, and the latest change is {theirs}, so nothing was changed.", hint)
+        raise ConflictError(
+            f"Your last action is {own.action.name}, but {theirs} is newer, so nothing was changed.",
+            f"{hint} ; to take back {own.action.name}: pgfs undo {own.action.ref}",
+        )
+    if not own:
+        hint = "pgfs rollback takes back plain writes" if direction == "undo" else "pgfs log shows what happened"
+        raise PgfsError(f"{nothing}.", hint)
+    return own
 
 
 async def take_back(draft: Draft, start: int) -> None:

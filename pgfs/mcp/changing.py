@@ -1,6 +1,8 @@
 """The tools that change something. All that they do can be taken back."""
 
 import shlex
+from collections.abc import Callable
+from functools import partial
 from typing import Annotated, Any
 
 from msgspec import Meta
@@ -111,7 +113,7 @@ class Revert(Tool, frozen=True):
             raise UsageError("A revert takes either steps or an actor.", "give one of the two; the steps tool has both")
         with edits.listing_conflicts(workspace, self._words(), "leave those paths out with exclude, and edit them"):
             if not (self.dry_run or self.skip_inverses):
-                self._require_no_inverses(workspace)
+                _require_no_inverses(workspace, partial(self._revert, workspace), self._words(), "skip_inverses")
             edit = self._revert(workspace, self.dry_run)
         return edits.report(workspace, edit, self.dry_run, self._words())
 
@@ -122,20 +124,40 @@ class Revert(Tool, frozen=True):
             inverses="skip", dry_run=dry_run,
         )  # fmt: skip
 
-    def _require_no_inverses(self, workspace: Workspace) -> None:
-        # Only this branch's: a revert in a fork never runs the inverses of its origin's steps.
-        open_ids = {e.id for e in steps.effects(workspace.history()) if e.inverse and e.state != "undone"}
-        if open_ids and (due := [e for e in self._revert(workspace, True).effects if e.id in open_ids]):
-            cause = "That work has inverses, which are commands that this tool does not run, so nothing was changed."
-            raise RefusedError(
-                "\n".join([cause, *edits.effects(due)]),
-                f"run `{shlex.join(['pgfs', *self._words()])}` in the shell, or take back only the files with "
-                "skip_inverses",
-            )
-
     def _words(self) -> list[str]:
         options = [
             ("--step", ",".join(map(str, self.steps))), ("--actor", self.actor), ("--since", self.since),
             ("--until", self.until), *(("--exclude", glob) for glob in self.exclude),
         ]  # fmt: skip
         return ["revert", *(word for option, value in options if value for word in (option, value))]
+
+
+class Undo(Tool, frozen=True):
+    """Take back one restore, revert, merge or undo of your own, by the version in its result. Later work stays."""
+
+    access = "rewrites"
+
+    ref: Annotated[str, Meta(description="A version such as v123, or step:42.")]
+    dry_run: DryRun = False
+
+    def run(self, workspace: Workspace) -> str:
+        def undo(dry_run: bool) -> Edit:
+            return workspace.undo(self.ref, inverses="skip", dry_run=dry_run)
+
+        words = ["undo", self.ref]
+        with edits.listing_conflicts(workspace, words, "settle them in the files"):
+            if not self.dry_run:
+                _require_no_inverses(workspace, undo, words, "revert and skip_inverses")
+            return edits.report(workspace, undo(self.dry_run), self.dry_run, words)
+
+
+def _require_no_inverses(workspace: Workspace, edit: Callable[[bool], Edit], words: list[str], way: str) -> None:
+    """`edit` takes whether it is a dry run, and `way` is how to take back only the files."""
+    # Only this branch's: a revert in a fork never runs the inverses of its origin's steps.
+    open_ids = {e.id for e in steps.effects(workspace.history()) if e.inverse and e.state != "undone"}
+    if open_ids and (due := [e for e in edit(True).effects if e.id in open_ids]):
+        cause = "That work has inverses, which are commands that this tool does not run, so nothing was changed."
+        raise RefusedError(
+            "\n".join([cause, *edits.effects(due)]),
+            f"run `{shlex.join(['pgfs', *words])}` in the shell, or take back only the files with {way}",
+        )

@@ -1,4 +1,4 @@
-"""Reports what a restore, a revert or a merge did. `words` are the same edit's on the command line."""
+"""Reports what a restore, a revert, an undo or a merge did. `words` are the same edit's on the command line."""
 
 import json
 import shlex
@@ -21,6 +21,7 @@ def report(workspace: Workspace, edit: Edit, dry_run: bool, words: Sequence[str]
     if edit.version:
         ends = {"old": spell(edit.before), "new": spell(edit.version)}
         title = f"The {edit.kind} changed {changed}, from {ends['old']} to {ends['new']}."
+        title += f" To take that back, call undo with {json.dumps({'ref': ends['new']})}"
         rest = f"For all, call diff with {json.dumps(ends | {'names_only': True})}"
     else:
         title = (

@@ -25,7 +25,7 @@ TOOLS: dict[str, type[Tool]] = {
     tool.called(): tool
     for tool in (
         changing.Savepoint, listing.Savepoints, listing.Steps, listing.Log, comparing.Diff, reading.Read, listing.Ls,
-        changing.Restore, changing.Revert, changing.Fork, listing.Branches, changing.Merge,
+        changing.Restore, changing.Revert, changing.Undo, changing.Fork, listing.Branches, changing.Merge,
     )
 }  # fmt: skip
 

@@ -7,7 +7,7 @@ from uuid import UUID
 import msgspec
 
 from pgfs.errors import ConflictError, PgfsError, UsageError
-from pgfs.model.reports import Edit
+from pgfs.model.reports import Edit, spell
 
 Side = Literal["ours", "theirs"]
 Inverses = Literal["run", "retry", "skip"]
@@ -32,6 +32,12 @@ class Taken(msgspec.Struct, frozen=True, omit_defaults=True):
     outside_steps: bool = False
     """None of it was done in a step."""
 
+    def names(self, step: int | None, actor: str | None) -> bool:
+        """Whether it took what this step, or else this actor, did between its versions."""
+        if self.steps:
+            return step in self.steps
+        return actor is not None and actor == self.actor and not (step and self.outside_steps)
+
 
 class Detail(msgspec.Struct, frozen=True, omit_defaults=True):
     """What later merges and undos need to know of an edit. It is stored with its first operation."""
@@ -45,6 +51,8 @@ class Detail(msgspec.Struct, frozen=True, omit_defaults=True):
     base: int | None = None
     """It applied the difference from this version to its source."""
     taken: Taken | None = None
+    step: int | None = None
+    """In place of `reverses`, for the undo of a step that has no version of its own on this branch."""
 
     def encoded(self) -> str | None:
         return None if self == Detail() else msgspec.json.encode(self).decode()
@@ -89,6 +97,12 @@ def programs_option(stop_programs: bool, force: bool) -> Programs:
     if stop_programs and force:
         raise UsageError("Programs cannot be both stopped and left running.", "give either --stop-programs or --force")
     return "stop" if stop_programs else "force" if force else "refuse"
+
+
+def taking_back(edit: Edit) -> tuple[str, str]:
+    """The words of the command that takes it back, whatever happens meanwhile."""
+    assert edit.version
+    return "redo" if edit.kind == "undo" else "undo", spell(edit.version)
 
 
 def name_of_reversed(kind: str | None, step: int | None) -> str:

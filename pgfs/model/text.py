@@ -4,6 +4,7 @@ import re
 from datetime import datetime
 
 UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_WIDTH = 70
 
 
 def safe(text: object, keep: str = "") -> str:
@@ -31,6 +32,12 @@ def moment(at: datetime | None, precise: bool = False) -> str:
 def count(number: int, noun: str) -> str:
     plural = re.sub("(?<=[^aeiou])y$", "ie", noun) + "s"
     return f"{number:,} {noun if number == 1 else plural}"
+
+
+def shortened(text: str) -> str:
+    """To a part of one line."""
+    text = " ".join(text.split())
+    return text if len(text) <= _WIDTH else text[: _WIDTH - 3] + "..."
 
 
 def hinted(cause: str, hint: str | None) -> str:

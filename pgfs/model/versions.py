@@ -22,6 +22,10 @@ def tip_of(view: View) -> int:
     return view[-1][1]
 
 
+def includes(view: View, version: int) -> bool:
+    return any(first <= version <= last for first, last in view)
+
+
 def reach_of(view: View, version: int) -> int:
     """The view's last version in the segment of one that it has."""
     return view[bisect_right(view, version, key=itemgetter(0)) - 1][1]

@@ -6,6 +6,7 @@ import pytest
 
 from pgfs.errors import ConflictError, PgfsError
 from pgfs.model.edits import EditConflictError
+from tests.support.harness import wait_until
 from tests.support.pairs import files
 from tests.support.trees import snapshot, timestamp
 
@@ -80,6 +81,107 @@ def test_undo_never_deletes_a_file_that_was_saved_since(pair):
         pair.main.undo()
     pair.main.undo(prefer="ours")
     assert files(pair.ours) == {"f": "2"}
+
+
+def agent_step(pair, script, actor="agent"):
+    return pair.main.run(["sh", "-c", script], actor=actor, environment=pair.ours.machine.environment).step
+
+
+def test_a_bare_undo_names_both_choices_when_anothers_step_is_newer(pair, actor):
+    pair.ours.sh("echo good > f; echo kept > g")
+    pair.main.revert(agent_step(pair, "echo bug > f"))
+    number = agent_step(pair, "rm g")
+    cause, hint = pair.ours.refused("undo", status=3, env=actor).splitlines()
+    assert f"Your last action is the revert, but step {number} of agent (sh -c 'rm g') is newer" in cause
+    assert files(pair.ours) == {"f": "good"}
+    theirs, mine = (choice.rpartition(": ")[2] for choice in hint.split(" ; "))
+    pair.ours.machine.execute(["sh", "-c", theirs], env=actor)
+    assert files(pair.ours) == {"f": "good", "g": "kept"}
+    assert pair.main.undo(dry_run=True).reversed_kind == "revert"
+    pair.main.redo()
+    pair.ours.machine.execute(["sh", "-c", mine], env=actor)
+    assert files(pair.ours) == {"f": "bug"}
+
+
+def test_a_person_without_any_action_is_given_the_command_for_the_latest_step(pair):
+    pair.ours.sh("echo kept > g")
+    agent_step(pair, "touch a")
+    number = agent_step(pair, "rm g")
+    agent_step(pair, "ls")
+    with pytest.raises(ConflictError, match="nothing to undo") as raised:
+        pair.main.undo()
+    assert raised.value.hint.endswith(f"pgfs undo step:{number}")
+
+
+def test_a_step_that_is_gone_or_only_left_a_server_running_is_not_newer(pair, tmp_path):
+    pair.diverge(theirs="echo s > s")
+    agent_step(pair, f"touch a; (until test -e {tmp_path}/go; do sleep 0.02; done; echo 1 > late) &")
+    pair.main.merge("side")
+    (tmp_path / "go").touch()
+    wait_until((pair.ours / "late").exists)
+    pair.ours.run("revert", "--step", agent_step(pair, "touch b"))
+    then = pair.main.version()
+    agent_step(pair, "touch c")
+    pair.ours.run("rollback", then)
+    assert pair.main.undo().reversed_kind == "merge"
+
+
+@pytest.mark.parametrize("command", ["merge side", "restore side s", "import {source}", "rollback side"])
+def test_a_hint_takes_back_its_own_change_after_later_ones(pair, tmp_path, command):
+    pair.diverge(theirs="echo s > s")
+    (tmp_path / "s").write_text("s")
+    printed = pair.ours.run(*command.format(source=tmp_path).split()).stdout
+    pair.ours.sh("pgfs run -- touch later")
+    undone = pair.ours.sh(printed.rpartition(": ")[2])
+    assert files(pair.ours) == {"later": ""}
+    assert "is undone already" in pair.ours.refused(*printed.split()[-2:])
+    pair.ours.sh("pgfs run -- touch last")
+    assert "Redid" in pair.ours.sh(undone.rpartition(": ")[2])
+    assert files(pair.ours) == {"s": "s", "later": "", "last": ""}
+
+
+def test_an_undo_by_name_leaves_the_order_of_the_rest(pair):
+    numbers = [pair.main.run(["touch", name]).step for name in "abc"]
+    undone = pair.main.undo(f"step:{numbers[1]}")
+    assert [pair.main.undo().reversed_step for _ in "ca"] == [numbers[2], numbers[0]]
+    assert (pair.main.undo(undone.version).kind, files(pair.ours)) == ("redo", {"b": ""})
+    assert pair.main.redo().reversed_step == numbers[0]
+
+
+def test_a_step_of_another_branch_is_undone_and_redone_by_name(pair):
+    pair.diverge()
+    number = pair.side.run(["touch", "a"]).step
+    pair.main.merge("side")
+    pair.main.undo(f"step:{number}")
+    assert files(pair.ours) == {}
+    pair.main.redo(f"step:{number}")
+    assert files(pair.ours) == {"a": ""}
+
+
+def test_a_step_whose_undo_was_rolled_back_can_be_undone_again(pair):
+    ref, then = f"step:{agent_step(pair, 'touch a')}", pair.main.version()
+    pair.main.undo(ref)
+    pair.main.rollback(then)
+    pair.main.undo(ref)
+    assert files(pair.ours) == {}
+
+
+def test_a_ref_that_is_no_change_is_refused(pair):
+    number = agent_step(pair, "touch a")
+    assert f"undo step:{number}" in pair.ours.refused("undo", pair.main.version())
+    assert f"undo step:{number}" in pair.ours.refused("undo", number, status=2)
+    assert "is not undone" in pair.ours.refused("redo", f"step:{number}")
+    assert "There is no step" in pair.ours.refused("undo", "step:99999")
+    for ref in ("empty", "now", f"step:{number}^", ""):
+        assert "names no step" in pair.ours.refused("undo", ref, status=2)
+    assert "either --stop-programs or --force" in pair.ours.refused("undo", "--force", "--stop-programs", status=2)
+    assert files(pair.ours) == {"a": ""}
+
+
+def test_an_agent_needs_the_right_to_undo_anothers_change(mount):
+    mount.run("run", "--", "touch", "a")
+    assert "may not take back step 1" in mount.refused("undo", "step:1", status=3, env={"PGFS_ACTOR": "bot"})
+    assert files(mount) == {"a": ""}
 
 
 def fail_after(workspace, *steps):

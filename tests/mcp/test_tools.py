@@ -1,4 +1,5 @@
 import asyncio
+import json
 import os
 import re
 import signal
@@ -21,11 +22,23 @@ def test_the_tools_and_their_hints(agent):
     assert kinds == {
         **dict.fromkeys(["savepoints", "steps", "log", "diff", "read", "ls", "branches"], (True, False)),
         **dict.fromkeys(["savepoint", "fork"], (False, False)),
-        **dict.fromkeys(["restore", "revert", "merge"], (False, True)),
+        **dict.fromkeys(["restore", "revert", "undo", "merge"], (False, True)),
     }
     for tool in tools:
         assert tool.description
         assert all(isinstance(field["type"], str) for field in tool.input_schema["properties"].values())
+
+
+def test_a_result_gives_the_call_that_takes_it_back(agent, pair):
+    def take_back(result):
+        return agent("undo", **json.loads(re.search(r"call undo with (.*)", result)[1]))
+
+    reverted = agent("revert", steps=[step(pair, "echo 1 > a")])
+    step(pair, "echo 2 > b")
+    undone = take_back(reverted)
+    assert files(pair.ours) == {"a": "1", "b": "2"}
+    take_back(undone)
+    assert files(pair.ours) == {"b": "2"}
 
 
 def test_looking_back_and_restoring(agent, pair):

@@ -1,9 +1,10 @@
 import click
 
-from pgfs.cli import output, step_lines, values
+from pgfs.cli import output, values
 from pgfs.cli.options import json_option, limit_option, open_workspace, place_options
 from pgfs.cli.parsers import Command
 from pgfs.model.steps import Decision
+from pgfs.model.text import shortened
 
 
 @click.command(cls=Command)
@@ -30,4 +31,4 @@ def decisions(actor: str | None, limit: int | None, as_json: bool) -> None:
 
 def _row(d: Decision) -> tuple[object, ...]:
     verdict = f"{d.verdict} by {d.decided_by}" if d.decided_by else d.verdict
-    return d.id, output.moment(d.at), d.actor, d.step, d.kind, d.risk, verdict, step_lines.shortened(d.action), d.reason
+    return d.id, output.moment(d.at), d.actor, d.step, d.kind, d.risk, verdict, shortened(d.action), d.reason

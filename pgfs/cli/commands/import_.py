@@ -7,6 +7,7 @@ from pgfs.cli.options import json_option, open_workspace, place, place_options
 from pgfs.cli.parsers import Command
 from pgfs.cli.place import note_aftermath
 from pgfs.errors import UsageError
+from pgfs.model.edits import taking_back
 from pgfs.model.reports import spell
 from pgfs.model.transfers import amount
 
@@ -47,7 +48,7 @@ def import_(source: str, path: str | None, stop_programs: bool, force: bool, dry
         print_changes(done.edit.changes)
         output.note(f"Importing {read} would change {changes}.")
     elif done.edit.version:
-        undo = place().command("undo")
+        undo = place().command(*taking_back(done.edit))
         output.say(f"Imported {read} as {spell(done.edit.version)}, which changed {changes}. To take that back: {undo}")
     else:
         output.say(f"The tree has these {read} already.")

@@ -1,30 +1,39 @@
 import click
 
-from pgfs.cli import edits
+from pgfs.cli import edits, values
 from pgfs.cli.options import open_workspace, place_options
 from pgfs.cli.parsers import Command
-from pgfs.model.edits import name_of_reversed
 
 
 @click.command(cls=Command)
+@click.argument("ref", type=values.REF, required=False)
 @edits.side_options
 @edits.edit_options
 @place_options
 def redo(
-    ours: bool, theirs: bool, stop_programs: bool, force: bool, dry_run: bool, expect: str | None, as_json: bool
+    ref: str | None,
+    ours: bool,
+    theirs: bool,
+    stop_programs: bool,
+    force: bool,
+    dry_run: bool,
+    expect: str | None,
+    as_json: bool,
 ) -> None:
-    """Bring back what your latest undo took back.
+    """Bring back what an undo took back.
+
+    REF is the version that the undo printed, or what it undid. By default it is your latest undo.
 
     Examples:
         pgfs redo
+        pgfs redo step:42
     """
     prefer = edits.preferred(ours, theirs)
-    edits.perform(
+    edits.perform_reversal(
         lambda: open_workspace().redo(
-            prefer=prefer, stop_programs=stop_programs, force=force, dry_run=dry_run, expect=expect
+            ref, prefer=prefer, stop_programs=stop_programs, force=force, dry_run=dry_run, expect=expect
         ),
         dry_run,
         as_json,
-        lambda edit: f"Redid {name_of_reversed(edit.reversed_kind, edit.reversed_step)}",
         "There is nothing to redo.",
     )

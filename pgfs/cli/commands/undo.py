@@ -1,17 +1,19 @@
 import click
 
-from pgfs.cli import edits
+from pgfs.cli import edits, values
 from pgfs.cli.options import open_workspace, place_options
 from pgfs.cli.parsers import Command
-from pgfs.model.edits import Inverses, name_of_reversed
+from pgfs.model.edits import Inverses
 
 
 @click.command(cls=Command)
+@click.argument("ref", type=values.REF, required=False)
 @edits.inverse_options
 @edits.side_options
 @edits.edit_options
 @place_options
 def undo(
+    ref: str | None,
     inverses: Inverses,
     yes: bool,
     ours: bool,
@@ -22,18 +24,23 @@ def undo(
     expect: str | None,
     as_json: bool,
 ) -> None:
-    """Take back your latest step, rollback, merge or other edit.
+    """Take back a step, rollback, merge or other edit.
 
-    Repeat it to go further back. What was written since then stays; if that conflicts, the
-    paths are listed, nothing changes and the status is 3.
+    REF is step:N, or the version that a command printed. By default it is your latest action,
+    and you can repeat that to go further back; but if someone else's step is newer, nothing
+    changes, both are named and the status is 3.
+
+    What was written since then stays; if that conflicts, the paths are listed, nothing changes
+    and the status is 3.
 
     Examples:
         pgfs undo --dry-run
-        pgfs undo
+        pgfs undo step:42
     """
     prefer = edits.preferred(ours, theirs)
-    edits.perform(
+    edits.perform_reversal(
         lambda: open_workspace().undo(
+            ref,
             prefer=prefer,
             inverses=inverses,
             show=edits.showing(yes),
@@ -44,6 +51,5 @@ def undo(
         ),
         dry_run,
         as_json,
-        lambda edit: f"Undid {name_of_reversed(edit.reversed_kind, edit.reversed_step)}",
         "There is nothing to undo.",
     )

@@ -25,7 +25,7 @@ from pgfs.history.survey import Survey
 from pgfs.model import paths
 from pgfs.model.edits import Detail, Side
 from pgfs.model.reports import Conflict, spell
-from pgfs.model.versions import from_on
+from pgfs.model.versions import from_on, includes
 
 Exclusion = Callable[[str, bool], bool]
 """Given a path, and whether it is a directory."""
@@ -79,7 +79,7 @@ async def replay(draft: Draft, numbers: frozenset[int], preferred: Side | None) 
     work = await Work.find(database, workspace, view, Choice(numbers))
     if not work:
         return
-    if apart := [step for step, last in lasts if not any(first <= last <= end for first, end in view)]:
+    if apart := [step for step, last in lasts if not includes(view, last)]:
         raise PgfsError(f"Step {min(apart)} is not in the history of the last step.", "replay them one at a time")
     survey = Survey(database, workspace)
     if arrangement := await _without(draft, survey, work, preferred and "theirs", None, in_repositories=False):
