@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pgfs import config, extras, sandbox
 from pgfs.api import requirements, status
 from pgfs.api.connection import Connection, chosen_dsn
-from pgfs.daemon import registry
+from pgfs.daemon import apparmor, registry
 from pgfs.errors import PgfsError
 from pgfs.model.reports import Finding
 from pgfs.store import binaries, diagnosis, writers
@@ -17,7 +17,7 @@ from pgfs.store.server import PrivateServer
 
 
 def examine(dsn: str | None = None) -> list[Finding]:
-    findings = list(requirements.fuse_findings())
+    findings = [*requirements.fuse_findings(), *_mount_points()]
     for name, examination in (("home", _home()), ("PostgreSQL", _database(dsn)), ("mounts", _mounts())):
         try:
             for finding in examination:
@@ -25,6 +25,17 @@ def examine(dsn: str | None = None) -> list[Finding]:
         except PgfsError as error:
             findings.append(Finding(name, False, error.cause, error.hint))
     return [*findings, *_sandbox(), *_extras()]
+
+
+def _mount_points() -> Iterator[Finding]:
+    """Root needs no fusermount3."""
+    if os.geteuid() == 0 or not apparmor.confines_fusermount():
+        return
+    detail = f"FUSE mounts are allowed only {apparmor.USUAL_PLACES}, and where you have allowed them."
+    if not apparmor.is_usual(runs := config.home() / "runs"):
+        detail += f" run --branch mounts in {runs}."
+    example = "/srv" if apparmor.is_usual(runs) else str(runs)
+    yield Finding("AppArmor", False, detail, f"to allow {example}: {apparmor.allowing(example)}", optional=True)
 
 
 def _extras() -> Iterator[Finding]:
@@ -41,8 +52,17 @@ def _sandbox() -> Iterator[Finding]:
     from pgfs.daemon.sandbox import criu
 
     lack = subprocess.run(sandbox.command("probe"), capture_output=True, text=True, cwd="/").stdout.strip()
+    hint = "see docs/sandbox.md"
+    if lack.startswith(("a mount namespace", "a user namespace")):
+        detail = f"run --branch needs {lack}."
+        hint = "sudo sysctl user.max_user_namespaces=10000; in a container, start it with --cap-add SYS_ADMIN"
+        if apparmor.restricts_namespaces():
+            detail, hint = f"{detail} AppArmor restricts those.", apparmor.NAMESPACE_HINT
+        yield Finding("namespaces", False, detail, hint, optional=True)
+    else:
+        yield Finding("namespaces", True, "run --branch can make its own", optional=True)
     if lack:
-        yield Finding("sandbox", False, f"run --sandbox needs {lack}.", "see docs/running.md", optional=True)
+        yield Finding("sandbox", False, f"run --sandbox needs {lack}.", hint, optional=True)
     else:
         yield Finding("sandbox", True, "namespaces and overlayfs", optional=True)
     try:

@@ -89,7 +89,7 @@ class Stage(NamedTuple):
         if stage == "namespace":
             return PgfsError(
                 f"This machine does not let you make a mount namespace: {reason}.",
-                "allow user namespaces (see docs/running.md), or mount the branch and work there",
+                "pgfs doctor says how to allow it; or mount the branch, and work there",
             )
         if stage == "bind":
             return PgfsError(f"Cannot show {self.branch} at {self.binds[0][1]}: {reason}.", "pgfs status")

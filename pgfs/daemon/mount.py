@@ -14,7 +14,7 @@ import trio
 from pgfs.agents import processes
 from pgfs.agents.attribution import Attribution
 from pgfs.config import Limits
-from pgfs.daemon import holdings, mountpoints, protocol, registry, vitals
+from pgfs.daemon import apparmor, holdings, mountpoints, protocol, registry, vitals
 from pgfs.daemon.attendance import Attendance
 from pgfs.daemon.control import Client, ControlSocket
 from pgfs.daemon.errands import Errands
@@ -145,7 +145,7 @@ class Mount:
                     await self._oversee(self._attendance, self._writing)
             self._control = ControlSocket(record)
             source = registry.source_prefix() + record.key
-            with _unwritable_afterwards(record.path):
+            with apparmor.explaining(record.path), _unwritable_afterwards(record.path):
                 self._session = Session(self._filesystem, self._past.requests, record.path, source, options)
         except BaseException:
             if self._attendance:

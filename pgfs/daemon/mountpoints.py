@@ -58,17 +58,28 @@ def unmount(path: Path, lazily: bool = False) -> None:
     import shutil  # every command needs this module, and few need these
     import subprocess
 
+    from pgfs.daemon import apparmor
+    from pgfs.sandbox import system
+
     mounted = at(path)
     program = shutil.which("fusermount3") or "fusermount3"
     command = [program, "-u", *["-z"] * lazily, "--", str(path)]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", env={"LC_ALL": "C"}, cwd="/")
-    if done.returncode and mounted:
-        if "busy" in done.stderr:
-            raise PgfsError(
-                f"{path} is in use{_users(path)}.",
-                "leave the directory and end those processes, or cut them off with pgfs unmount --force",
-            )
-        raise PgfsError(f"Cannot unmount {path}: {done.stderr.strip().partition(': ')[2]}.", "pgfs doctor")
+    if not (done.returncode and mounted):
+        return None
+    reason = done.stderr.strip().partition(": ")[2]
+    if os.geteuid() == 0 and "Permission denied" in reason:  # AppArmor confines fusermount3 even for root
+        try:
+            return system.unmount(str(path), lazily)
+        except OSError as error:
+            reason = os.strerror(error.errno or errno.EIO)
+    if "busy" in reason:
+        raise PgfsError(
+            f"{path} is in use{_users(path)}.",
+            "leave the directory and end those processes, or cut them off with pgfs unmount --force",
+        )
+    with apparmor.explaining(path):
+        raise PgfsError(f"Cannot unmount {path}: {reason}.", "pgfs doctor")
 
 
 def is_dead(path: Path) -> bool:

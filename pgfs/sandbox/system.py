@@ -9,6 +9,7 @@ BIND, MOVE, RECURSIVE, SLAVE = 0x1000, 0x2000, 0x4000, 0x80000
 
 _AT_CWD, _AT_RECURSIVE, _MOUNT_SETATTR = -100, 0x8000, 442
 _SET_DEATH_SIGNAL, _DROP_BOUND, _NO_NEW_PRIVILEGES = 1, 24, 38
+_DETACH, _NO_FOLLOW = 2, 8
 _CAPABILITIES_VERSION = 0x20080522
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -44,6 +45,10 @@ def become_mounter() -> None:
 def mount(source: str, target: str, flags: int, kind: str = "", options: str = "") -> None:
     source_, target_, kind_, options_ = (os.fsencode(text) or None for text in (source, target, kind, options))
     _checked(_libc.mount(source_, target_, kind_, ctypes.c_ulong(flags), options_), kind or source)
+
+
+def unmount(target: str, lazily: bool) -> None:
+    _checked(_libc.umount2(os.fsencode(target), _DETACH * lazily | _NO_FOLLOW))
 
 
 def make_read_only(target: str) -> None:
