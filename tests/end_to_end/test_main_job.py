@@ -40,6 +40,16 @@ def test_a_wrecked_project_comes_back_and_stays(new_machine):
     mount.check()
 
 
+def test_what_was_looked_for_while_it_was_gone_comes_back(mount):
+    """The kernel caches that a name is absent. From 6.19 to early 7.1, it goes on doing so when told otherwise."""
+    mount.sh("mkdir src lib && echo one > notes && echo two > src/a && echo three > lib/b && pgfs savepoint good")
+    for command in ("rollback good", "restore good notes src lib"):
+        mount.sh("rm -r notes src lib/b")
+        assert not any((mount / name).exists() for name in ("notes", "src/a", "lib/b"))
+        mount.run(*command.split())
+        assert mount.sh("cat notes src/a lib/b") == "one\ntwo\nthree\n"
+
+
 def test_a_rollback_is_undone_by_the_command_that_it_prints(mount):
     mount.sh("echo one > a && pgfs savepoint && echo two > a && mkdir new")
     changed = snapshot(mount)

@@ -1,0 +1,58 @@
+"""Runs tests under several of Debian's kernels, one after the other. Other arguments go to pytest.
+
+Unless they name tests, it runs the main job, the live-rollback races, the POSIX tests and those of inotify.
+It exits with 0 only if they passed under every kernel.
+"""
+
+import argparse
+import re
+import shlex
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from tests.kernels import archive, guest
+
+KERNELS = "6.1,6.12,6.18,7.0,newest"
+TESTS = ["test_main_job.py", "test_live_rollback.py", "posix"]
+
+
+def main():
+    parser = argparse.ArgumentParser("scripts/test-kernels", description=__doc__, allow_abbrev=False)
+    parser.add_argument("--kernels", default=KERNELS, help="versions such as 6.1 or 7.0.13 (default: %(default)s)")
+    parser.add_argument("--minutes", type=float, default=120, help="the limit for each kernel (default: %(default)s)")
+    options, arguments = parser.parse_known_args()
+    paths = " ".join(f"tests/end_to_end/{name}" for name in TESTS)
+    script = shlex.join(["python", "-m", "pytest", f"--override-ini=testpaths={paths}", *arguments])
+
+    results, kvm = [], None
+    with tempfile.NamedTemporaryFile(prefix="pgfs-guest-") as image:
+        guest.pack(image.name)
+        for version in options.kernels.split(","):
+            try:
+                kernel = archive.fetch(version)
+            except archive.Unavailable as error:
+                results.append((version, False, str(error)))
+                continue
+            kvm = guest.has_kvm(kernel) if kvm is None else kvm
+            print(f"pgfs: Linux {kernel.name}, {'with KVM' if kvm else 'emulated'}", flush=True)
+            started = time.monotonic()
+            printed, status = guest.run(kernel, Path(image.name), script, kvm, options.minutes * 60)
+            minutes = (time.monotonic() - started) / 60
+            results.append((kernel.name, status == 0, f"{outcome(printed, status)} ({minutes:.0f} min)"))
+    print()
+    for name, has_passed, detail in results:
+        print(f"{name:24}{'ok' if has_passed else 'FAILED':8}{detail}")
+    return 0 if all(has_passed for _, has_passed, _ in results) else 1
+
+
+def outcome(printed, status):
+    if status is None:
+        return "the guest crashed, or ran out of time"
+    counts = re.findall(r"^[= ]*(.+) in \d+\.\d+s\b", printed, re.MULTILINE)
+    return counts[-1] if counts else f"pytest exited with {status}"
+
+
+if __name__ == "__main__":
+    sys.exit(main())
