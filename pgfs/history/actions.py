@@ -107,7 +107,7 @@ class Actions:
         if direction == "undo":
             own = [action for action in own if action.latest.kind != "undo"]
         else:
-            newest = max((each.entries[0].version for each in self._all if each.entries[0].actor == actor), default=0)
+            newest = self._newest(actor)
             own = [action for action in own if action.latest.kind == "undo" and action.latest.version > newest]
         action = max(own, key=lambda action: action.latest.version, default=None)
         return Target(direction, action, action.latest) if action else None
@@ -127,7 +127,7 @@ class Actions:
         raise PgfsError(f"{name} is not undone, so there is nothing to redo.", f"pgfs undo {action.ref} takes it back")
 
     async def newer_step(self, actor: str | None, than: Target | None) -> int | None:
-        """The latest step of anyone else that has written since, and whose work is still in the tree.
+        """The latest step of anyone else that has written since the actor's last action, and whose work is still in the tree.
 
         What a step's server writes after the step has ended does not make the step new.
         """
@@ -150,7 +150,7 @@ class Actions:
             order by s.ended_at desc, s.id desc
             """,
             workspace, list(others), [entry.version for entry in others.values()],
-            than.entry.version if than else 0, self._view,
+            max(than.entry.version, self._newest(actor)) if than else 0, self._view,
         )  # fmt: skip
         for (step,) in rows:
             first = others[step]
@@ -159,6 +159,10 @@ class Actions:
             ):
                 return int(step)
         return None
+
+    def _newest(self, actor: str | None) -> int:
+        """The version of its latest action, even if that is undone."""
+        return max((action.entries[0].version for action in self._all if action.entries[0].actor == actor), default=0)
 
     async def _find(self, ref: str, direction: Direction) -> tuple[Action, bool]:
         """Also whether the ref is that of an undo."""

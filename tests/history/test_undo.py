@@ -91,6 +91,9 @@ def test_a_bare_undo_names_both_choices_when_anothers_step_is_newer(pair, actor)
     pair.ours.sh("echo good > f; echo kept > g")
     pair.main.revert(agent_step(pair, "echo bug > f"))
     number = agent_step(pair, "rm g")
+    pair.main.undo(f"step:{agent_step(pair, 'touch h')}")
+    pair.main.redo()
+    pair.main.undo()
     cause, hint = pair.ours.refused("undo", status=3, env=actor).splitlines()
     assert f"Your last action is the revert, but step {number} of agent (sh -c 'rm g') is newer" in cause
     assert files(pair.ours) == {"f": "good"}

@@ -52,7 +52,7 @@ def test_one_rollback_takes_back_a_whole_run_and_the_host_is_never_touched(mount
     assert f"Stopped {box.server}" in said
     assert (box.is_serving(), box.commands(), os.listdir(mount)) == (False, [], ["counter.py"])
     assert box.sh(look).split() == untouched
-    mount.run("rollback", said.splitlines()[1].split()[-1])
+    mount.run(*said.splitlines()[1].split()[-2:])
     assert box.sh(look).split()[:2] == ["installed", "two"]
 
 
@@ -113,9 +113,9 @@ def test_revert_and_undo_reach_the_layer_under_a_running_sandbox(mount, box, hos
     box.sh(f"cd {host}; echo two >> .profile; rm -r notes kept; mkdir new; touch new/f", "--actor", "ann")
     box.sh(f"cd {host}; touch later", "--actor", "bob")
     look = f"cd {host}; cat .profile; find . -type f | sort"
-    mount.run("revert", "--actor", "ann")
+    reverted = mount.json("revert", "--actor", "ann")
     assert box.sh(look).split() == ["one", "./.profile", "./kept", "./later", "./notes/deep/todo"]
-    mount.run("undo")
+    mount.run("undo", reverted["version"])
     assert box.sh(look).split() == ["one", "two", "./.profile", "./later", "./new/f"]
     box.sh(f"rm {host}/later; false", "--rollback-on-failure", status=1)
     assert "./later" in box.sh(look)
