@@ -44,7 +44,7 @@ def play_agent(rounds: int) -> None:
 def time_hooks(lab: Lab, table: Table) -> None:
     rounds = lab.sized(lab.rounds * _QUICK_ROUNDS, 2)
     with lab.mounted(unique("hooks")) as (top, _), pgfs.open(top) as workspace:
-        hooks.install("claude", top)
+        hooks.install("claude", top, project=True)
         program = f"import sys; sys.path.append({str(Path(__file__).parents[1])!r}); import bench.agents as a"
         done = lab.machine.execute([sys.executable, "-c", f"{program}; a.play_agent({rounds})"], cwd=top, timeout=600)
         expect("steps", [(s.status, s.files) for s in workspace.steps()], [("done", 1)] * rounds * len(_CALLS))

@@ -18,7 +18,7 @@ pytest.register_assert_rewrite("tests.support")
 from pgfs.api.workspace import Workspace  # noqa: E402
 from pgfs.daemon import registry  # noqa: E402
 from tests.support import clusters, programs  # noqa: E402
-from tests.support.harness import Machine  # noqa: E402
+from tests.support.harness import AGENT_HOMES, Machine  # noqa: E402
 from tests.support.pairs import Pair  # noqa: E402
 
 _NEEDS_ROOT = "needs root"
@@ -47,6 +47,22 @@ def _scratch():
     path = Path(tempfile.mkdtemp(prefix="pgfs-test-")).resolve()
     path.chmod(0o755)
     return path
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _home_without_agents():
+    """`hooks install` writes into the home. This one links to all else in the real one, such as toolchains."""
+    home = _scratch()
+    with contextlib.suppress(OSError):
+        for entry in Path.home().iterdir():
+            if not entry.name.startswith((".claude", ".codex", ".gemini", ".agents")):
+                (home / entry.name).symlink_to(entry)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HOME", str(home))
+        for name in AGENT_HOMES:
+            patch.delenv(name, raising=False)
+        yield
+    shutil.rmtree(home)
 
 
 @pytest.fixture(scope="session")
@@ -150,6 +166,8 @@ def api(machine, monkeypatch):
     """Points this process's own calls of pgfs.api at the machine."""
     monkeypatch.setenv("PGFS_HOME", str(machine.home))
     monkeypatch.setenv("PGFS_DSN", machine.dsn or "")
+    for name in AGENT_HOMES:
+        monkeypatch.setenv(name, machine.environment[name])
 
 
 @pytest.fixture

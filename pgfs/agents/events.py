@@ -27,7 +27,8 @@ _EDITING = re.compile(r"^mcp_.*(write|edit|create|move|delete|replace)", re.IGNO
 _PATH_KEYS = ("file_path", "notebook_path", "path", "source", "destination")
 _PATCHED = re.compile(r"^\*\*\* (?:(?:Add|Update|Delete) File|Move to): (.*\S)", re.MULTILINE)
 _EXIT = re.compile(r"\AExit code:? (\d{1,3})$|^Exit Code: (\d{1,3})\n(?:.+\n){0,3}Process Group PGID", re.MULTILINE)
-_LONGEST_SESSION = 256
+_LONGEST_SESSION, _LONGEST_NAME = 256, 64
+_NO_TOOL = "unknown"
 _NOTIFICATION = "<task-notification>"
 
 
@@ -53,12 +54,20 @@ class Event(msgspec.Struct):
     delegated_to: str | None = None
     calls: tuple[str, ...] = ()
     """Of a batch: all that are over, also those that were denied."""
+    timestamp: str | None = None
+    """Gemini gives no call an id, but this tells two equal calls apart."""
+    name: str | None = None
 
 
-class OversizedError(UsageError):
+class UnreadableError(UsageError):
+    def __init__(self, flaw: str, hint: str = "ask the user to check the agent's hooks: pgfs hooks status") -> None:
+        super().__init__(f"pgfs cannot judge this call, since {flaw}.", hint)
+        self.flaw = flaw
+
+
+class OversizedError(UnreadableError):
     def __init__(self, excess: str) -> None:
-        super().__init__(f"pgfs cannot judge this call, since {excess}.", "make it smaller, or split it into several")
-        self.excess = excess
+        super().__init__(excess, "make it smaller, or split it into several")
 
 
 def parse(raw: bytes, whole: bool = False) -> Event:
@@ -67,15 +76,16 @@ def parse(raw: bytes, whole: bool = False) -> Event:
     except loose_json.ExcessError as error:
         raise OversizedError(str(error)) from None
     except ValueError as error:
-        raise UsageError(f"The agent's event is not JSON: {error}.", "pgfs hooks status") from None
+        raise UnreadableError(f"its event is not JSON: {error}") from None
     if not isinstance(given, dict):
-        raise UsageError("The agent's event is not an object.", "pgfs hooks status")
+        raise UnreadableError("its event is not a JSON object")
     session = _text(given, "session_id") or "unnamed"
     event = Event(
         _KINDS.get(_text(given, "hook_event_name") or "", "other"), session[-_LONGEST_SESSION:],
         _text(given, "cwd"), _text(given, "model"), _text(given, "transcript_path"), _text(given, "prompt"),
-        _text(given, "agent_id"), _text(given, "tool_name") or "unknown", _text(given, "tool_use_id"),
+        _text(given, "agent_id"), _text(given, "tool_name") or _NO_TOOL, _text(given, "tool_use_id"),
         _text(given, "parent_tool_use_id"), given.get("tool_input"),
+        timestamp=_text(given, "timestamp"), name=_text(given, "hook_event_name"),
     )  # fmt: skip
     if event.kind == "prompt" and (event.prompt or "").startswith(_NOTIFICATION):
         event.kind = "other"  # it comes in the middle of a task
@@ -85,6 +95,18 @@ def parse(raw: bytes, whole: bool = False) -> Event:
     if event.kind == "after":
         _read_outcome(event, given)
     return event
+
+
+def require_call(event: Event) -> None:
+    """For what the hook before a tool has sent. Other agents run Claude Code's hooks too, with their own events."""
+    if not event.name:
+        raise UnreadableError("its event has no name")
+    if event.kind != "before":
+        raise UnreadableError(f"it does not know {json.dumps(event.name[:_LONGEST_NAME])} as the event before a tool")
+    if event.tool == _NO_TOOL:
+        raise UnreadableError("its event names no tool")
+    if event.command is None and event.tool in _SHELLS - {"Monitor"}:  # which can also watch a socket
+        raise UnreadableError(f"its event has no command for {event.tool}")
 
 
 def denial(agent: str, reason: str) -> str:

@@ -1,5 +1,7 @@
 """Whether the hooks in one place are there, and would run."""
 
+from pathlib import Path
+
 from pgfs.agents import launcher, obstacles, settings_file
 from pgfs.agents.sites import Site
 from pgfs.errors import PgfsError
@@ -7,7 +9,21 @@ from pgfs.model import paths
 from pgfs.model.hooks import Hooks, State
 
 
-def examine(site: Site) -> Hooks:
+def judge(user: Site, project: Site | None, directory: Path | None) -> list[Hooks]:
+    """The project's hooks, if there is a project, and the user's, for an agent that starts in the directory."""
+    own = examine(user, directory)
+    if not project:
+        return [own]
+    shared, vendor = examine(project, directory), project.vendor
+    is_missed = directory and project.root not in vendor.projects(directory)
+    if is_missed and shared.state == "installed" and (shared.worktrees or own.state != "installed"):
+        cause = f"{vendor.title} does not read {project.file} when it starts in {directory}."
+        hint = f"for forks as worktrees, start it in {project.root}" if own.state == "installed" else None
+        shared = _report(project, "stale", shared.worktrees, cause, hint or user.command("install"))
+    return [shared, own]
+
+
+def examine(site: Site, directory: Path | None) -> Hooks:
     receipt, mend = site.receipt(), site.command("install")
     try:
         text = settings_file.load(site.file)
@@ -25,7 +41,7 @@ def examine(site: Site) -> Hooks:
         return _report(site, "stale", worktrees, cause, mend)
     if fault := launcher.fault():
         return _report(site, "stale", worktrees, fault, mend)
-    if obstacle := obstacles.find(site, text):
+    if obstacle := obstacles.find(site, text, directory):
         return _report(site, "stale", worktrees, *obstacle)
     return _report(site, "installed", worktrees)
 

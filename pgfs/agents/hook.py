@@ -12,6 +12,8 @@ import sys
 _SILENCE_SECONDS = 5
 _KIND = b" - fuse.pgfs "
 _UNANSWERED, _UNANSWERED_AND_CLOSED = 1, 3
+_PATH_KEYS = ("file_path", "notebook_path", "path", "source", "destination", "dir_path", "workdir")
+_BETWEEN_WORDS = b" \t\n;&|<>()`=:,"
 
 
 class _Syntax:
@@ -35,6 +37,32 @@ def _places(fields: dict[str, object], agent: str) -> list[bytes]:
     return [*found, posix.readlink(b"/proc/self/cwd"), posix.environ.get(agent.upper().encode() + b"_PROJECT_DIR", b"")]
 
 
+def _mentions(fields: dict[str, object]) -> bytes:
+    """The tool's command and paths, without their quoting. An agent outside a mount reaches into it by those."""
+    arguments = fields.get("tool_input")
+    given = arguments if isinstance(arguments, dict) else {"command": arguments}
+    script = given.get("command") or given.get("cmd") or given.get("input")
+    if fields.get("tool_name") == "apply_patch" and isinstance(script, str):
+        script = [line for line in script.split("\n") if line.startswith("*** ")]
+    words = [*(script if isinstance(script, list) else [script]), *map(given.get, _PATH_KEYS)]
+    return _unquoted(" ".join(word for word in words if isinstance(word, str)).encode("utf-8", "replace"))
+
+
+def _unquoted(text: bytes) -> bytes:
+    return text.translate(bytes.maketrans(_BETWEEN_WORDS, b" " * len(_BETWEEN_WORDS)), b"\"'\\{}")
+
+
+def _spellings(top: bytes, directory: bytes) -> list[bytes]:
+    """How a word that leads into the mount begins: at the root, at the home, or at the directory."""
+    own, here = top.split(b"/"), directory.rstrip(b"/").split(b"/")
+    shared = next((n for n in range(len(here), 0, -1) if own[:n] == here[:n]), 0)
+    relative = b"/".join([b".."] * (len(here) - shared) + own[shared:])
+    spellings = [top, relative, b"./" + relative]
+    if (home := posix.environ.get(b"HOME", b"").rstrip(b"/")) and top.startswith(home + b"/"):
+        spellings += [start + top[len(home) :] for start in (b"~", b"$HOME")]
+    return [b" " + _unquoted(each) + end for each in spellings if each for end in (b" ", b"/")]
+
+
 def _used(fields: dict[str, object], home: str) -> list[str]:
     """The keys of the mounts that the session has made steps in."""
     try:
@@ -45,8 +73,8 @@ def _used(fields: dict[str, object], home: str) -> list[str]:
         return []
 
 
-def _mounts(places: list[bytes], keys: list[str]) -> dict[str, tuple[bytes, bytes]]:
-    """For the key of each: where it is, and what part of its tree shows there."""
+def _mounts(fields: dict[str, object], agent: str, keys: list[str]) -> dict[str, tuple[bytes, bytes]]:
+    """Those that the event concerns. For the key of each: where it is, and what part of its tree shows there."""
     table: list[tuple[int, int, bytes, bytes, str]] = []
     found: dict[str, tuple[bytes, bytes]] = {}
     with open("/proc/self/mountinfo", "rb", buffering=0) as file:
@@ -55,8 +83,16 @@ def _mounts(places: list[bytes], keys: list[str]) -> dict[str, tuple[bytes, byte
             if kind and not (key := shared.split(b" ")[0].rpartition(b":")[2].decode()).endswith("-past"):
                 root, top = (_unescape(field) for field in own.split(b" ")[3:5])
                 table.append((len(top), len(table), top, root, key))
+    places, mentions, others = _places(fields, agent), b" " + _mentions(fields) + b" ", []
+    directory = str(fields.get("cwd") or "").encode("utf-8", "replace")
     around = [[mount for mount in table if (place + b"/").startswith(mount[2] + b"/")] for place in places]
-    for _, _, top, root, key in [*map(max, filter(None, around)), *(mount for mount in table if mount[4] in keys)]:
+    for mount in sorted(table, reverse=True):  # a path counts only for the innermost and uppermost
+        for spelling in _spellings(mount[2], directory):
+            if spelling in mentions:
+                mentions = mentions.replace(spelling, b" \0" + spelling[-1:])
+                others.append(mount)
+    others += [mount for mount in table if mount[4] in keys]
+    for _, _, top, root, key in [*map(max, filter(None, around)), *others]:
         found.setdefault(key, (top, root))
     return found
 
@@ -89,7 +125,7 @@ def _ask(directory: str, request: bytes, notices: list[dict[str, object]]) -> st
 def _main() -> int:
     agent, phase, home = sys.argv[1:]
     fields, answer, asked = _decode(event := sys.stdin.buffer.read()), "", ""
-    for key, (top, root) in _mounts(_places(fields, agent), [] if phase == "before" else _used(fields, home)).items():
+    for key, (top, root) in _mounts(fields, agent, [] if phase == "before" else _used(fields, home)).items():
         where = f'"top":"{top.hex()}","root":"{root.hex()}","asked":"{asked}"'
         what = f'"size":{len(event)},"is_before":{"true" if phase == "before" else "false"}'
         request = f'{{"type":"Hook","agent":"{agent}",{where},{what}}}\n'.encode()

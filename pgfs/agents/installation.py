@@ -3,21 +3,26 @@
 import contextlib
 import hashlib
 import os
+import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
 from pgfs.agents import files, launcher, obstacles, settings_file
+from pgfs.agents.json_text import Fault
 from pgfs.agents.settings_file import Traces
 from pgfs.agents.sites import Receipt, Site
+from pgfs.agents.vendors import WORKTREE_EVENTS
 from pgfs.errors import PgfsError
 from pgfs.model import paths
 from pgfs.model.hooks import FileChange, HooksChange
 
 SKILL = Path(__file__).with_name("SKILL.md")
+# A project can hold one without a receipt: it was ejected, forked or cloned.
+_EARLIER_SKILLS = ("12ef284d205fdecf6d1627d7d698532edbb5d77efe88d11f515b635cee2d2fab",)
 
 
-def install(site: Site, worktrees: bool | None, dry_run: bool) -> HooksChange:
-    """`worktrees` is None to leave them as they were installed."""
+def install(site: Site, worktrees: bool | None, directory: Path | None, dry_run: bool) -> HooksChange:
+    """`worktrees` is None to leave them as they were installed. `directory` is where the agent would start."""
     receipt = site.receipt() or Receipt()
     old, new = _settings(site, receipt, worktrees)
     changes, notes = [], []
@@ -36,17 +41,17 @@ def install(site: Site, worktrees: bool | None, dry_run: bool) -> HooksChange:
         notes.append(f"{error.cause} For pgfs's skill, {error.hint}.")
     if not dry_run:
         site.remember(receipt)
-    if obstacle := obstacles.find(site, new):
+    if obstacle := obstacles.find(site, new, directory):
         notes.append(f"{obstacle.cause} For the hooks to run, {obstacle.hint}.")
     return HooksChange(site.vendor.name, paths.storable(str(site.file)), changes, dry_run, notes)
 
 
-def uninstall(site: Site, dry_run: bool) -> HooksChange:
-    """The launcher stays: forks and other projects use it too."""
+def uninstall(site: Site, dry_run: bool, kept: dict[str, object] | None = None) -> HooksChange:
+    """The launcher stays: forks and other projects use it too. So do the `kept` entries, and with them the skill."""
     receipt, old = site.receipt() or Receipt(), settings_file.load(site.file)
     made = {Path(os.fsdecode(path)) for path in receipt.made}
     changes, notes = [], []
-    if old is not None and (new := settings_file.without_hooks(old, receipt.traces)) != old:
+    if old is not None and (new := settings_file.without_hooks(old, receipt.traces, kept)) != old:
         if not new and files.real(site.file) in made:
             changes.append(_remove(site.file, dry_run))
         else:
@@ -54,8 +59,9 @@ def uninstall(site: Site, dry_run: bool) -> HooksChange:
             if not dry_run:
                 _write(site.file, new.encode(), receipt)
     try:
-        if _our_skill(site, receipt) is not None and not site.skill.is_symlink():
+        if not kept and _our_skill(site, receipt) is not None and not site.skill.is_symlink():
             changes.append(_remove(site.skill, dry_run))
+            made.add(site.skill.parent)
     except PgfsError as error:
         notes.append(error.cause)
     if not dry_run:
@@ -64,6 +70,18 @@ def uninstall(site: Site, dry_run: bool) -> HooksChange:
                 directory.rmdir()
         site.receipt_file.unlink(missing_ok=True)
     return HooksChange(site.vendor.name, paths.storable(str(site.file)), changes, dry_run, notes)
+
+
+def committed(site: Site) -> dict[str, object]:
+    """The entries in the last commit of the project's git repository. Those for worktrees work only in a mount."""
+    assert site.root
+    command = ["git", "-C", str(site.root), "cat-file", "blob", f"HEAD:./{site.file.relative_to(site.root)}"]
+    try:
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
+        entries = settings_file.ours(done.stdout.decode())
+    except (OSError, UnicodeDecodeError, Fault):
+        return {}
+    return {event: groups[0] for event, groups in entries.items() if event not in WORKTREE_EVENTS}
 
 
 def _settings(site: Site, receipt: Receipt, worktrees: bool | None) -> tuple[str | None, str]:
@@ -97,7 +115,7 @@ def _our_skill(site: Site, receipt: Receipt) -> bytes | None:
     """None if there is no file. One that the user wrote or changed is refused."""
     with _explaining("read", site.skill):
         found = files.read(site.skill)
-    if found is not None and _digest(found) not in (receipt.skill, _digest(SKILL.read_bytes())):
+    if found is not None and _digest(found) not in (receipt.skill, _digest(SKILL.read_bytes()), *_EARLIER_SKILLS):
         raise PgfsError(f"{site.skill} is not what pgfs wrote, so it stays.", "move it away and install again")
     return found
 

@@ -1,4 +1,8 @@
-"""The shell script between an agent and hook.py. It still answers when Python or pgfs is gone."""
+"""The shell script between an agent and hook.py.
+
+It runs in all of the user's projects, so it starts Python only for an event that may concern a mount. It still answers
+when Python or pgfs is gone.
+"""
 
 import contextlib
 import os
@@ -14,7 +18,57 @@ SCRIPT = Path(__file__).absolute().with_name("hook.py")
 _REASON = "pgfs does not answer, and its policy fails closed for this call. Ask the user to run pgfs status."
 _HEAD = "# Written by `pgfs hooks install`. Usage: sh hook AGENT PHASE\n"
 _BODY = f"""
-"$python" -I -S "$script" "$1" "$2" "$home" && exit 0
+ask() {{
+    "$python" -I -S "$script" "$1" "$2" "$home"
+}}
+
+# Becomes sed, which prints KEY/NAME for each mount. NAME ends at the first character that may get quoted.
+list_mounts() {{
+    export LC_ALL=C
+    exec sed -En '/ - fuse[.]pgfs /s,^([^ ]* ){{4}}[^ ]*/([A-Za-z0-9._-]*)[^/ ]* .* pgfs:.*:([^ ]*) .*,\\3/\\2,p' \\
+        /proc/self/mountinfo
+}}
+
+names_a_mount() {{
+    for mount in $mounts; do
+        case $1 in *"${{mount#*/}}"[!A-Za-z0-9_-]*) [ -d "$home/mounts/${{mount%/*}}" ] && return 0 ;; esac
+    done
+    return 1
+}}
+
+# A mount in which the session has made a step also needs to hear how its calls and its tasks end.
+has_used_a_mount() {{
+    set -- "$home"/agents/*.mounts
+    [ -e "$1" ] || return 1
+    lead=${{event%%'"session_id":'*}}
+    [ ${{#lead}} -lt 1000 ] || return 0 # cutting it off takes quadratic time
+    session=${{event#"$lead"'"session_id":'}}
+    session=${{session#' '}}
+    session=${{session#'"'}}
+    session=${{session%%'"'*}}
+    case $session in '' | *[!A-Za-z0-9._-]*) return 0 ;; esac
+    [ ${{#session}} -gt 64 ] || [ -e "$home/agents/$(hex "$session").mounts" ]
+}}
+
+hex() {{
+    while [ -n "$1" ]; do printf %02x "'$1" && set -- "${{1#?}}"; done
+}}
+
+dispatch() {{
+    if ! mounts=$(list_mounts) || names_a_mount "$(pwd -P)/ $CLAUDE_PROJECT_DIR/ $GEMINI_PROJECT_DIR/"; then
+        ask "$@"
+    elif [ -z "$mounts" ]; then
+        cat >/dev/null
+        return 1
+    else
+        event=$(cat)
+        # Python is faster than a shell's patterns on a long event.
+        [ ${{#event}} -gt 65536 ] || names_a_mount "$event" || {{ [ "$2" != before ] && has_used_a_mount; }} || return 1
+        printf %s "$event" | ask "$@"
+    fi
+}}
+
+dispatch "$@" && exit 0
 status=$?
 
 fails_closed() {{

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pgfs.agents import files, json_text, settings_file
 from pgfs.agents.sites import Site
-from pgfs.agents.vendors import HOOK_NAME
+from pgfs.agents.vendors import HOOK_NAME, Vendor, repository_path
 from pgfs.errors import PgfsError
 
 # The keys of each switch, and the value that turns hooks off.
@@ -22,9 +22,9 @@ class Obstacle(NamedTuple):
     hint: str
 
 
-def find(site: Site, text: str) -> Obstacle | None:
-    """`text` is that of the file with the hooks."""
-    layers = [(path, _read(path)) for path in _layers(site)]
+def find(site: Site, text: str, directory: Path | None) -> Obstacle | None:
+    """For an agent that starts in the directory. `text` is that of the file with the hooks."""
+    layers = [(path, _read(path)) for path in _layers(site.vendor, directory)]
     for keys, off in _SWITCHES[site.vendor.name]:
         chosen = [(path, value) for path, settings in layers if (value := _dig(settings, keys)) is not None]
         if chosen and chosen[-1][1] is off:
@@ -53,15 +53,15 @@ def _rejection(site: Site, text: str) -> Obstacle | None:
     return None
 
 
-def _layers(site: Site) -> list[Path]:
+def _layers(vendor: Vendor, directory: Path | None) -> list[Path]:
     """The last one wins."""
-    vendor = site.vendor
     name = "config.toml" if vendor.name == "codex" else vendor.file_name
     layers = [vendor.directory(None) / name]
-    if site.root:
-        layers.append(vendor.directory(site.root) / name)
-        if vendor.name == "claude":
-            layers.append(vendor.directory(site.root) / "settings.local.json")
+    if directory:
+        layers += [vendor.directory(project) / name for project in vendor.projects(directory)]
+        if vendor.name == "claude":  # it reads this one at the repository's root too
+            projects = directory, repository_path(directory)[0]
+            layers += [vendor.directory(project) / "settings.local.json" for project in projects]
     return layers
 
 

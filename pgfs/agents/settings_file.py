@@ -69,8 +69,8 @@ def with_hooks(text: str, entries: dict[str, object], traces: Traces) -> str:
     return _without_others(text, entries, traces)
 
 
-def without_hooks(text: str, traces: Traces) -> str:
-    stripped = _without_others(text, {}, traces)
+def without_hooks(text: str, traces: Traces, kept: dict[str, object] | None = None) -> str:
+    stripped = _without_others(text, kept or {}, traces)
     return stripped.removesuffix(traces.root) if stripped != text else text
 
 

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import msgspec
 
-from pgfs.agents import files
+from pgfs.agents import files, settings_file
 from pgfs.agents.settings_file import Traces
 from pgfs.agents.vendors import Vendor
+from pgfs.errors import PgfsError
 from pgfs.model.decoding import UNREADABLE
 
 
@@ -24,7 +25,7 @@ class Receipt(msgspec.Struct):
 class Site(NamedTuple):
     vendor: Vendor
     root: Path | None
-    """The mount; None for the user's own settings."""
+    """The project; None for the user's own settings."""
     receipt_file: Path
 
     @property
@@ -36,8 +37,17 @@ class Site(NamedTuple):
         return self.vendor.skill(self.root)
 
     def command(self, action: str) -> str:
-        where, scope = (["-C", str(self.root)], []) if self.root else ([], ["--user"])
+        where, scope = (
+            (["-C", str(self.root)], ["--project"]) if self.root else ([], ["--user"] * (action != "install"))
+        )
         return shlex.join(["pgfs", *where, "hooks", action, self.vendor.name, *scope])
+
+    def entries(self) -> dict[str, list[object]]:
+        """pgfs's hooks in the file. One that cannot be read has none."""
+        try:
+            return settings_file.ours(settings_file.load(self.file))
+        except PgfsError:
+            return {}
 
     def receipt(self) -> Receipt | None:
         try:

@@ -41,6 +41,10 @@ class Vendor(NamedTuple):
         path = Path(os.path.abspath(os.path.expanduser(chosen)))
         return path / ".gemini" if self.name == "gemini" else path  # Gemini's variable stands in for the home
 
+    def projects(self, directory: Path) -> list[Path]:
+        """The directories whose settings it reads when it starts in this one. The last one wins."""
+        return repository_path(directory) if self.name == "codex" else [directory]
+
     def file(self, root: Path | None) -> Path:
         return self.directory(root) / self.file_name
 
@@ -92,6 +96,13 @@ def named(name: str) -> Vendor:
         if vendor.name == name.lower():
             return vendor
     raise UsageError(f'pgfs has no hooks for "{name}".', "choose claude, codex or gemini")
+
+
+def repository_path(directory: Path) -> list[Path]:
+    """From the root of its git repository down to the directory. Only the directory, if it is in none."""
+    upwards = [directory, *directory.parents]
+    depth = next((depth for depth, each in enumerate(upwards) if os.path.lexists(each / ".git")), 0)
+    return upwards[depth::-1]
 
 
 def is_ours(handler: object) -> bool:

@@ -11,7 +11,7 @@ from shlex import quote
 from msgspec.structs import replace
 
 from pgfs import leaving
-from pgfs.api import locating, mounting, transfer
+from pgfs.api import hooks, locating, mounting, transfer
 from pgfs.api.workspace import Workspace
 from pgfs.daemon import mountpoints, registry
 from pgfs.daemon.registry import Record
@@ -31,6 +31,8 @@ def eject(
     directory: PathLike, *, dsn: str | None = None, force: bool = False, dry_run: bool = False, progress: Show = unseen
 ) -> Move:
     """Puts verified plain files where a branch is mounted, or was. Its history stays in the database.
+
+    Hooks that no mount needs any more are uninstalled, unless the project has committed them.
 
     `force` cuts off the programs that use the mount. All that they have written is in the files.
     """
@@ -53,7 +55,8 @@ def eject(
             version = workspace.history().version("now")
             if dry_run:
                 tree = transfer.stored_tree(workspace.history(), version)
-                return replace(_report(record, None, len(tree.entries) - 1, tree.size), dry_run=True)
+                report = _report(record, None, len(tree.entries) - 1, tree.size)
+                return replace(report, dry_run=True, hooks=hooks.clean_up(record, dry_run=True))
             plan = Plan("eject", os.fsencode(path), os.fsencode(disk.draft_of(path)), record.server)
             try:
                 _write(workspace, record, plan, version, progress)
@@ -164,10 +167,12 @@ def _finished(plan: Plan) -> Move:
     assert plan.verified
     local_files.sync_names(plan.path.parent)
     with registry.turn_at(plan.path):
+        record = registry.read(registry.key_of(plan.path))
+        cleaned = hooks.clean_up(record, dry_run=False) if record else []  # their receipts go with the record
         registry.forget(registry.key_of(plan.path))
     plan.is_done = True
     plan.save()
-    return plan.verified
+    return replace(plan.verified, hooks=cleaned)
 
 
 def _back_out(plan: Plan) -> None:

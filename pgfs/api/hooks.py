@@ -8,7 +8,7 @@ from shlex import quote
 import msgspec
 
 from pgfs import config
-from pgfs.agents import health, installation, launcher, vendors
+from pgfs.agents import files, health, installation, launcher, vendors
 from pgfs.agents.sites import Site
 from pgfs.agents.vendors import VENDORS, Vendor
 from pgfs.api import identity, locating
@@ -25,13 +25,21 @@ from pgfs.store.locks import locked
 
 
 def install(
-    agent: str, directory: PathLike = ".", *, user: bool = False, worktrees: bool | None = None, dry_run: bool = False
+    agent: str,
+    directory: PathLike = ".",
+    *,
+    user: bool = False,
+    project: bool = False,
+    worktrees: bool | None = None,
+    dry_run: bool = False,
 ) -> HooksChange:
-    """For the mount that the directory is in, or for all of the user's projects. It can be repeated.
+    """In the user's own settings, or with `project` in those of the mount that the directory is in. It can be repeated.
 
-    `worktrees` makes Claude Code's worktrees forks. By default that stays as it was installed.
+    `worktrees` makes Claude Code's worktrees forks. Its hooks always go into the project, since they would replace the
+    worktrees of every repository. By default that stays as it was installed.
     """
-    vendor = vendors.named(agent)
+    vendor, path = vendors.named(agent), locating.absolute(directory)
+    _require_one_scope(user, project)
     if worktrees and vendor.name != "claude":
         raise UsageError(f"{vendor.title} has no hooks for worktrees.", "leave out --worktrees")
     if worktrees and user:
@@ -39,60 +47,183 @@ def install(
             "With --user, --worktrees would break the worktrees of projects outside pgfs.",
             "run pgfs hooks install claude --worktrees in each mount",
         )
-    site = _writable_site(vendor, directory, user)
+    own, (found, problem) = _user_site(vendor), _project_site(vendor, path)
+    drops_worktrees = worktrees is False and not user and found and not problem and _has_worktrees(found)
+    shared = _writable_site(vendor, path) if project or worktrees or drops_worktrees else None
+    done = []
     with _turn(dry_run):
-        done = installation.install(site, worktrees, dry_run)
-    return msgspec.structs.replace(done, notes=[paths.storable(note) for note in done.notes + _warnings(site)])
+        if shared:
+            done.append(installation.install(shared, worktrees, shared.root, dry_run))
+        if not project:
+            done.append(installation.install(own, None, None if problem else path, dry_run))
+    notes = _warnings(None if project else own)
+    if shared and project and not own.entries():
+        notes.append(
+            f"A rollback can remove these hooks, and {vendor.title} may miss them when it starts in a subdirectory. "
+            f"Neither happens to those in your own settings: {own.command('install')}"
+        )
+    elif not shared and found and not problem and _is_installed(found) and not _has_worktrees(found):
+        notes.append(f"Unless your team commits {found.file}, it no longer needs hooks: {found.command('uninstall')}")
+    return _joined(done, notes)
 
 
-def uninstall(agent: str, directory: PathLike = ".", *, user: bool = False, dry_run: bool = False) -> HooksChange:
-    """Leaves the settings as they were before, but for what the user has changed since."""
-    site = _writable_site(vendors.named(agent), directory, user)
+def uninstall(
+    agent: str, directory: PathLike = ".", *, user: bool = False, project: bool = False, dry_run: bool = False
+) -> HooksChange:
+    """From the user's settings and from the directory's project, unless one of them is chosen.
+
+    It leaves the settings as they were before, but for what the user has changed since.
+    """
+    vendor, path = vendors.named(agent), locating.absolute(directory)
+    _require_one_scope(user, project)
+    own, (shared, problem) = _user_site(vendor), (None, None) if user else _project_site(vendor, path)
+    if problem and shared and shared.receipt():
+        raise problem
+    if project:
+        sites = [_writable_site(vendor, path) if locating.locate(path) else shared or _plain_site(vendor, path)]
+    else:
+        is_reachable = shared and not problem and _is_writable(path)
+        sites = [shared, own] if shared and is_reachable and _is_installed(shared) else [own]
     if not dry_run and (caller := identity.caller()).is_agent:
-        _require_right(caller, site)
+        for site in filter(_is_installed, sites):
+            _require_right(caller, site, path)
     with _turn(dry_run):
-        done = installation.uninstall(site, dry_run)
-    return msgspec.structs.replace(done, notes=[paths.storable(note) for note in done.notes])
+        done = [installation.uninstall(site, dry_run) for site in sites]
+    return _joined(done, [])
 
 
-def status(agent: str | None = None, directory: PathLike = ".", *, user: bool = False) -> list[Hooks]:
-    """Those of the mount that the directory is in, if it is in one, and then the user's own."""
-    chosen = VENDORS if agent is None else (vendors.named(agent),)
-    reports = []
-    if not user and (location := locating.locate(locating.absolute(directory))):
-        sites = [_mount_site(vendor, location.record, location.top) for vendor in chosen]
-        try:
-            _require_answering(location)
-            reports = [health.examine(site) for site in sites]
-        except PgfsError as error:
-            reports = [health.unseen(site, error.cause, error.hint) for site in sites]
-    return reports + [health.examine(_user_site(vendor)) for vendor in chosen]
+def status(
+    agent: str | None = None, directory: PathLike = ".", *, user: bool = False, project: bool = False
+) -> list[Hooks]:
+    """What an agent that starts in the directory would run: the project's hooks, if it has any, and the user's own."""
+    _require_one_scope(user, project)
+    path, reports = locating.absolute(directory), []
+    for vendor in VENDORS if agent is None else (vendors.named(agent),):
+        own, (shared, problem) = _user_site(vendor), _project_site(vendor, path)
+        if problem:
+            reports += [health.unseen(shared, problem.cause, problem.hint)] if shared else []
+            reports.append(health.examine(own, None))
+        else:
+            reports += health.judge(own, shared or (_plain_site(vendor, path) if project else None), path)
+    shared_ones = [report for report in reports if report.mount and (project or report.state != "absent")]
+    return shared_ones * (not user) + [report for report in reports if not report.mount and not project]
 
 
-def noteworthy(records: list[Record], answering: list[Record]) -> list[Hooks]:
+def is_mounted(directory: PathLike) -> bool:
+    return mountpoints.containing(locating.absolute(directory)) is not None
+
+
+def noteworthy(records: list[Record], answering: list[Record], location: Location | None) -> list[Hooks]:
     """All that are or were installed for these mounts or the user. Only mounts that are `answering` are touched."""
+    here = location.directory if location and location.record.key in {record.key for record in answering} else None
     reports = []
-    for record in records:
-        for site in (_mount_site(vendor, record, record.path) for vendor in VENDORS):
+    for vendor in VENDORS:
+        own = _user_site(vendor)
+        for record in records:
+            site = _mount_site(vendor, record, record.path)
             if record in answering:
-                reports.append(health.examine(site))
+                directory = here if here and here.is_relative_to(record.path) else record.path
+                reports.append(health.judge(own, site, directory)[0])
             elif site.receipt():
                 reports.append(health.unseen(site, f"{record.path} cannot be read now.", site.command("status")))
-    reports += [health.examine(_user_site(vendor)) for vendor in VENDORS]
-    return [report for report in reports if report.state != "absent"]
+        reports.append(health.examine(own, here))
+    return sorted((report for report in reports if report.state != "absent"), key=lambda report: not report.mount)
 
 
-def _require_right(caller: Caller, site: Site) -> None:
-    """Without its hooks, an agent's calls would not meet the policy."""
+def clean_up(record: Record, dry_run: bool) -> list[HooksChange]:
+    """For an eject: the project's hooks go unless they are committed, and the user's with the last mount."""
+    done = []
+    for vendor in VENDORS:
+        for site in (_mount_site(vendor, record, record.path), _user_site(vendor)):
+            try:
+                if _is_installed(site):
+                    with _turn(dry_run):
+                        done.append(
+                            _clean_up_project(site, dry_run) if site.root else _clean_up_user(site, record, dry_run)
+                        )
+            except PgfsError as error:  # the files are in place, so the eject has succeeded
+                done.append(_left(site, dry_run, f"{error.cause} Afterwards: {site.command('uninstall')}"))
+    return [_joined([each], []) for each in done if each.changes or each.notes]
+
+
+def _clean_up_project(site: Site, dry_run: bool) -> HooksChange:
+    kept = installation.committed(site)
+    done = installation.uninstall(site, dry_run, kept)
+    if kept and site.entries():
+        done.notes.append(f"The hooks in {site.file} stay, since they are committed: {site.command('uninstall')}")
+    return done
+
+
+def _clean_up_user(site: Site, ejected: Record, dry_run: bool) -> HooksChange:
+    registry.require_known()
+    others = [record for record in registry.records() if record.key != ejected.key and record.at is None]
+    is_for_another_home = any(
+        group not in site.vendor.entries(False).values() for groups in site.entries().values() for group in groups
+    )
+    if others or is_for_another_home:
+        return _left(site, dry_run)
+    if identity.caller().is_agent:
+        return _left(site, dry_run, f"No mount needs the hooks in {site.file} now: {site.command('uninstall')}")
+    done = installation.uninstall(site, dry_run)
+    if done.changes:
+        done.notes.append(f"No other mount needs {site.vendor.title}'s hooks. For the next: {site.command('install')}")
+    return done
+
+
+def _left(site: Site, dry_run: bool, *notes: str) -> HooksChange:
+    return HooksChange(site.vendor.name, paths.storable(str(site.file)), [], dry_run, list(notes))
+
+
+def _joined(done: list[HooksChange], notes: list[str]) -> HooksChange:
+    changes = dict.fromkeys(change for each in done for change in each.changes)
+    said = dict.fromkeys([*(note for each in done for note in each.notes), *notes])
+    return msgspec.structs.replace(done[0], changes=list(changes), notes=list(map(paths.storable, said)))
+
+
+def _require_one_scope(user: bool, project: bool) -> None:
+    if user and project:
+        raise UsageError("--user and --project exclude each other.", "give one of them, or neither")
+
+
+def _require_right(caller: Caller, site: Site, path: Path) -> None:
+    """Without its hooks, an agent's calls would not meet the policy. A mount's policy has a say only over its own."""
     from pgfs.api import guarding
     from pgfs.api.workspace import Workspace
 
-    if not site.root:
+    if is_in_mount := is_mounted(path):
+        with Workspace.open(path) as workspace:
+            guarding.require(workspace, "set-policy", "uninstall the hooks", "read")
+    if not (site.root and is_in_mount):
         raise RefusedError(
-            f"{caller.actor} may not uninstall the user's hooks: it is an agent.", "ask a person to do it"
+            f"{caller.actor} may not uninstall the hooks in {site.file}: it is an agent.", "ask a person to do it"
         )
-    with Workspace.open(site.root) as workspace:
-        guarding.require(workspace, "set-policy", "uninstall the hooks", "read")
+
+
+def _is_writable(path: Path) -> bool:
+    return not (location := locating.locate(path)) or location.record.writes
+
+
+def _is_installed(site: Site) -> bool:
+    return bool(site.receipt() or site.entries())
+
+
+def _has_worktrees(site: Site) -> bool:
+    return bool((receipt := site.receipt()) and receipt.worktrees) or "WorktreeCreate" in site.entries()
+
+
+def _project_site(vendor: Vendor, path: Path) -> tuple[Site | None, PgfsError | None]:
+    """That of the mount, or else the nearest with hooks, such as in an ejected project. And why it cannot be read."""
+    site = None
+    try:
+        if location := locating.locate(path):
+            site = _mount_site(vendor, location.record, location.top)
+            _require_answering(location)
+        else:
+            roots = [root for root in reversed(vendors.repository_path(path)) if root != files.real(Path.home())]
+            site = next((each for root in roots if (each := _plain_site(vendor, root)).entries()), None)
+    except PgfsError as error:
+        return site, error
+    return None if site and files.real(site.file) == files.real(vendor.file(None)) else site, None
 
 
 def _mount_site(vendor: Vendor, record: Record, top: Path) -> Site:
@@ -101,15 +232,16 @@ def _mount_site(vendor: Vendor, record: Record, top: Path) -> Site:
 
 
 def _user_site(vendor: Vendor) -> Site:
-    return Site(vendor, None, config.home() / "hooks" / f"{vendor.name}-{registry.key_of(vendor.file(None))}.json")
+    return _plain_site(vendor, None)
 
 
-def _writable_site(vendor: Vendor, directory: PathLike, user: bool) -> Site:
-    if user:
-        return _user_site(vendor)
-    path = locating.absolute(directory)
+def _plain_site(vendor: Vendor, root: Path | None) -> Site:
+    return Site(vendor, root, config.home() / "hooks" / f"{vendor.name}-{registry.key_of(vendor.file(root))}.json")
+
+
+def _writable_site(vendor: Vendor, path: Path) -> Site:
     if not (location := locating.locate(path)):
-        raise locating.not_in_a_mount(path, "change into one, or add --user for all of your projects")
+        raise locating.not_in_a_mount(path, "change into one; only --project and --worktrees need that")
     if not location.record.writes:
         raise PgfsError(f"{location.top} is read-only.", "change into a mount that writes a branch")
     _require_answering(location)
@@ -127,10 +259,10 @@ def _turn(dry_run: bool) -> contextlib.AbstractContextManager[None]:
     return contextlib.nullcontext() if dry_run else locked(config.private_directory("hooks") / "lock")
 
 
-def _warnings(site: Site) -> list[str]:
+def _warnings(own: Site | None) -> list[str]:
     for needed in (Path(sys.executable), launcher.SCRIPT):
         if around := mountpoints.containing(needed):
             return [f"pgfs is installed in the mount at {around.path}, where a rollback can take it from the hooks."]
-    if site.root and site.vendor.name == "codex" and (own := _user_site(site.vendor)).receipt():
-        return [f"Codex runs the hooks in {own.file} as well. One set is enough: {site.command('uninstall')}"]
+    if own and (around := mountpoints.containing(files.real(own.file))):
+        return [f"{own.file} is in the mount at {around.path}, where a rollback can remove the hooks."]
     return []

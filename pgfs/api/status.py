@@ -47,7 +47,7 @@ def status(workspace: Workspace) -> Status:
     # Without its daemon or the database, a read in a mount could hang.
     live = set() if report.problem else {mount.path for mount in report.mounts if mount.pid}
     answering = [record for record in records if record.spelled_path in live]
-    return msgspec.structs.replace(report, hooks=hooks.noteworthy(records, answering))
+    return msgspec.structs.replace(report, hooks=hooks.noteworthy(records, answering, workspace.location))
 
 
 def _without_hooks(workspace: Workspace) -> Status:

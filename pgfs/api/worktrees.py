@@ -35,7 +35,7 @@ def create(name: str, directory: PathLike = ".") -> Path:
     if not (location := locating.locate(path)):
         raise PgfsError(
             f"{path} is not in a pgfs mount, so it cannot be forked.",
-            "remove the WorktreeCreate and WorktreeRemove hooks from .claude/settings.json",
+            "pgfs hooks uninstall claude --project",
         )
     forks = location.top.with_name(location.top.name + ".forks")
     with registry.turn_at(forks), Workspace.open(path) as workspace:

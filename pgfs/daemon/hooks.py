@@ -1,5 +1,6 @@
 """Makes steps and automatic savepoints of an agent's events."""
 
+import hashlib
 import logging
 import os
 import posixpath
@@ -14,7 +15,8 @@ import trio
 
 from pgfs.agents import events, processes, sessions
 from pgfs.agents.attribution import Attribution
-from pgfs.agents.events import Event, OversizedError
+from pgfs.agents.duplicates import Duplicates
+from pgfs.agents.events import Event, OversizedError, UnreadableError
 from pgfs.agents.hosts import Call, Host, Session, squeezed
 from pgfs.agents.processes import Process
 from pgfs.daemon import protocol, registry
@@ -25,7 +27,7 @@ from pgfs.daemon.errands import Errands
 from pgfs.daemon.guarding import Guarding
 from pgfs.daemon.registry import Record
 from pgfs.daemon.running_steps import Running, RunningSteps
-from pgfs.errors import PgfsError, RefusedError
+from pgfs.errors import PgfsError, RefusedError, UnavailableError
 from pgfs.history import attachments, steps
 from pgfs.model import paths
 from pgfs.model.limits import MAX_PATH_BYTES
@@ -50,6 +52,7 @@ class _Heard(NamedTuple):
     files: list[bytes | None]
     """In the tree, or else None."""
     size: int
+    checksum: bytes
 
 
 class Hooks:
@@ -67,6 +70,7 @@ class Hooks:
         self._errands, self._attribution, self._guarding = errands, attribution, guarding
         self._admission, self._running, self._automatic = admission, running, automatic
         self._remembered: sessions.Agent | None = None
+        self._duplicates = Duplicates()
 
     async def answer(self, request: protocol.Hook, client: Client) -> str:
         """What the hook is to print. Each wait here is bounded, so the hook is told to bear with it."""
@@ -81,16 +85,37 @@ class Hooks:
         raise failure
 
     async def _answer(self, request: protocol.Hook, client: Client) -> str:
+        raw = b""
         try:
             if request.size > protocol.MAX_EVENT_BYTES:
                 raise OversizedError(f"it has more than {protocol.MAX_EVENT_BYTES >> 20} MiB")
-            heard = await trio.to_thread.run_sync(_hear, request, await client.receive(request.size), client.pid)
-        except OversizedError as error:
-            if not request.is_before:
-                raise
-            return await self._refuse_unread(request, client, error)
+            raw = await client.receive(request.size)
+            heard = await trio.to_thread.run_sync(_hear, request, raw, client.pid)
+        except UnreadableError as error:
+            if request.is_before and (isinstance(error, OversizedError) or await self._fails_closed()):
+                return await self._refuse_unread(request, raw, client, error)
+            raise
         if client.is_confined:  # that path is the sandbox's, and here it could lead to a secret
             heard = heard._replace(event=msgspec.structs.replace(heard.event, transcript=None))
+        event = heard.event
+        try:
+            if request.is_before:
+                events.require_call(event)
+        except UnreadableError as error:
+            if await self._fails_closed():
+                return await self._refuse_unread(request, raw, client, error)
+        turn = (heard.lineage[0].birth, event.session)
+        subject = (*turn, _call_id(event), event.timestamp) if event.kind in ("before", "after") else turn
+        if event.kind == "before":  # the next prompt or stop is a new one, however like the last
+            self._duplicates.forget(turn)
+        return await self._duplicates.once(subject, heard.checksum, lambda: self._act(request, heard, client))
+
+    async def _fails_closed(self) -> bool:
+        with suppress(UnavailableError):
+            await self._guarding.supervisors()  # which brings the policy up to date
+        return self._guarding.policy.fail_closed
+
+    async def _act(self, request: protocol.Hook, heard: _Heard, client: Client) -> str:
         event, host = heard.event, self._attribution.host(heard.lineage, sessions.named_actor(heard.environment))
         session = self._session(host, request.agent, event)
         if event.kind == "before" and not self._is_judged_already(request):
@@ -108,13 +133,18 @@ class Hooks:
             await self._end_task(heard, host, session)
         return ""
 
-    async def _refuse_unread(self, request: protocol.Hook, client: Client, error: OversizedError) -> str:
+    async def _refuse_unread(self, request: protocol.Hook, raw: bytes, client: Client, error: UnreadableError) -> str:
         """Any rule might have stopped it."""
         lineage = await trio.to_thread.run_sync(_agent_lineage, client.pid, request.agent)
-        host = self._attribution.hosts.get(lineage[0].birth) if lineage else None
-        caller = Caller(host.actor if host else None, pid=client.pid, is_agent=True)
-        self._guarding.note_refusal(caller, "call a tool", error.excess, "step")
-        return events.denial(request.agent, hinted(error.cause, error.hint))
+        birth = lineage[0].birth if lineage else None
+
+        async def refuse() -> str:
+            host = self._attribution.hosts.get(birth) if birth else None
+            caller = Caller(host.actor if host else None, pid=client.pid, is_agent=True)
+            self._guarding.note_refusal(caller, "call a tool", error.flaw, "step")
+            return events.denial(request.agent, hinted(error.cause, error.hint))
+
+        return await self._duplicates.once((birth, request.size, hash(raw)), error.flaw, refuse)
 
     def _is_judged_already(self, request: protocol.Hook) -> bool:
         """By a mount of another branch, which has the same policy."""
@@ -144,7 +174,7 @@ class Hooks:
         event, files = heard.event, tuple(filter(None, heard.files))
         calls = self._running.of_host(host)
         if event.call and any(call.id == event.call for _, call in calls):
-            return  # the hooks are installed twice: for the user, and for the project
+            return  # a copy that came late, after a slow hook of the user's own
         for running, call in calls:
             if not call.closed and _is_superseded(host, call, event, files):
                 await self._running.end(running, "interrupted")
@@ -241,7 +271,8 @@ def _hear(request: protocol.Hook, raw: bytes, pid: int) -> _Heard:
         return (root.rstrip(b"/") + path[len(top) :]) if (path + b"/").startswith(top + b"/") else None
 
     files = [in_tree(os.fsencode(file)) for file in event.files]
-    return _Heard(event, processes.environment(pid) or {}, lineage, in_tree(b".") or b"", files, len(raw))
+    checksum = hashlib.sha256(raw).digest()
+    return _Heard(event, processes.environment(pid) or {}, lineage, in_tree(b".") or b"", files, len(raw), checksum)
 
 
 def _agent_lineage(hook: int, agent: str) -> list[Process]:

@@ -10,10 +10,10 @@ State = Literal["installed", "absent", "gone", "stale", "unknown"]
 class Hooks(msgspec.Struct, frozen=True):
     agent: str
     mount: str | None
-    """None for the user's own settings."""
+    """The project's root; None for the user's own settings."""
     file: str
     state: State
-    """`gone` ones were installed and never uninstalled. `stale` ones are there, but do not work as they should."""
+    """`gone` ones were installed and never uninstalled. `stale` ones are there, but would not run as they should."""
     worktrees: bool = False
     cause: str | None = None
     hint: str | None = None

@@ -3,6 +3,7 @@
 import msgspec
 
 from pgfs.model import sizes
+from pgfs.model.hooks import HooksChange
 from pgfs.model.reports import Edit, Holder
 
 
@@ -49,6 +50,8 @@ class Move(msgspec.Struct, frozen=True):
     already_done: bool = False
     """An earlier run had finished the job."""
     dry_run: bool = False
+    hooks: list[HooksChange] = []
+    """What an eject did about the agents' hooks."""
 
 
 class TreeHash(msgspec.Struct, frozen=True):

@@ -7,12 +7,12 @@ from tests.support.agent import Agent
 
 @pytest.fixture
 def agents(mount, api):
-    """Makes agents, with their hooks installed in the mount."""
+    """Makes agents, with their hooks installed."""
     made = []
 
-    def make(name="claude", **environment):
+    def make(name="claude", directory=None, **environment):
         hooks.install(name, mount)
-        made.append(Agent(mount, name, **environment))
+        made.append(Agent(mount, name, directory, **environment))
         assert made[-1].event("SessionStart") is None
         return made[-1]
 

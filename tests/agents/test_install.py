@@ -52,7 +52,7 @@ def report(agent):
 def test_install_writes_each_event_and_uninstall_leaves_nothing(home, agent, file, skills, unit, events):
     planned = hooks.install(agent, user=True, dry_run=True).changes
     assert (os.listdir(home), launcher.path().parent.exists()) == ([], False)
-    assert hooks.install(agent, user=True).changes == planned
+    assert hooks.install(agent).changes == planned
     written = json.loads((home / file).read_text())["hooks"]
     assert list(written) == events.split()
     for number, (event, [group]) in enumerate(written.items()):
@@ -213,7 +213,7 @@ def test_a_launcher_that_leads_nowhere_is_stale_until_the_next_install(monkeypat
         hooks.install("codex", user=True)
     assert "/nowhere/python, which is gone" in report("codex").cause
     launcher.path().unlink()
-    assert (report("codex").state, report("codex").hint) == ("stale", "pgfs hooks install codex --user")
+    assert (report("codex").state, report("codex").hint) == ("stale", "pgfs hooks install codex")
     hooks.install("codex", user=True)
     assert report("codex").state == "installed"
 
@@ -221,9 +221,12 @@ def test_a_launcher_that_leads_nowhere_is_stale_until_the_next_install(monkeypat
 def test_wrong_usage(home):
     for agent, options, cause in [
         ("cursor", {"user": True}, "no hooks for"),
-        ("claude", {}, "not in a pgfs mount"),
+        ("claude", {"project": True}, "not in a pgfs mount"),
+        ("claude", {"worktrees": True}, "not in a pgfs mount"),
+        ("claude", {"user": True, "project": True}, "exclude each other"),
         ("claude", {"user": True, "worktrees": True}, "outside pgfs"),
         ("codex", {"worktrees": True}, "no hooks for worktrees"),
     ]:
         with pytest.raises(UsageError, match=cause):
             hooks.install(agent, home, **options)
+    assert os.listdir(home) == []

@@ -25,19 +25,19 @@ def test_status_follows_the_hooks_through_what_can_happen_to_a_tree(mount, works
     mount.sh("git init -q; mkdir src")
     workspace.savepoint("bare")
     assert states() == []
-    assert f"Created {mount.path}/.claude/settings.json" in mount.run("hooks", "install", "CLAUDE").stdout
+    assert f"Created {mount.path}/.claude/settings.json" in mount.run("hooks", "install", "CLAUDE", "--project").stdout
     launcher.write()
     assert states() == [("claude", "installed")]
 
     workspace.rollback("bare")
     shown = mount.run("status").stdout
     assert "claude: gone" in shown
-    assert f"pgfs -C {mount.path} hooks install claude" in shown
-    hooks.install("claude", mount / "src")
+    assert f"pgfs -C {mount.path} hooks install claude --project" in shown
+    hooks.install("claude", mount / "src", project=True)
     mount.sh("git clean -fdxq")
-    assert [each["state"] for each in mount.json("hooks", "status")] == ["gone", *["absent"] * 5]
+    assert [each["state"] for each in mount.json("hooks", "status")] == ["gone", *["absent"] * 3]
 
-    hooks.install("claude", mount)
+    hooks.install("claude", mount, project=True)
     (mount / ".claude/settings.local.json").write_text('{"disableAllHooks": true}')
     assert states() == [("claude", "stale")]
     (mount / ".claude/settings.local.json").unlink()

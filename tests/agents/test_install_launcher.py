@@ -7,7 +7,8 @@ import subprocess
 import pytest
 
 from pgfs import config
-from pgfs.agents import launcher, vendors
+from pgfs.agents import launcher, sessions, vendors
+from pgfs.daemon import registry
 
 
 @pytest.fixture(autouse=True)
@@ -74,3 +75,25 @@ def test_it_fails_closed_only_in_a_mount_that_asks_for_it(tmp_path, monkeypatch,
     assert fire("gemini", "BeforeTool", "/", shell, GEMINI_PROJECT_DIR=str(top))["decision"] == "deny"
     assert fire("claude", "PreToolUse", beside, shell) is None
     assert fire("claude", "Stop", top, shell) is None
+
+
+@pytest.mark.parametrize("shell", ["/bin/sh", "/bin/bash"])
+def test_python_starts_only_for_what_may_concern_a_mount(script, machine, shell):
+    mount = machine.mount("café shop")
+    (config.home() / "mounts" / registry.key_of(mount.path)).mkdir()  # as if this home had mounted it
+    script.write_text("import sys; print(len(sys.stdin.buffer.read()))")
+    sessions.note_mount("went-in", "key")
+
+    def starts(phase, cwd="/", environment=None, **fields):
+        event = json.dumps({"session_id": "stayed-out", "cwd": "/cafeteria"} | fields).encode()
+        command = [shell, launcher.path(), "claude", phase]
+        done = subprocess.run(command, input=event, cwd=cwd, env=environment, capture_output=True, timeout=20)
+        assert (done.returncode, done.stderr, done.stdout) in [(0, b"", b""), (0, b"", b"%d\n" % len(event))]
+        return bool(done.stdout)
+
+    assert [starts("before"), starts("other"), starts("before", session_id="went-in")] == [False] * 3
+    assert starts("before", cwd=mount.path)
+    assert starts("before", environment={"PATH": os.defpath, "CLAUDE_PROJECT_DIR": str(mount.path)})
+    assert starts("before", tool_input={"command": "rm -r 'café shop'/%s\\n"})
+    assert starts("other", session_id="went-in")
+    assert starts("other", session_id="not plain")

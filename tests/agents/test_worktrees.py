@@ -20,7 +20,11 @@ def test_a_worktree_is_a_fork_whose_branch_outlives_it(machine, mount, workspace
         hooks.install("claude", mount, worktrees=True)
     (mount / ".claude/settings.json").unlink()
     hooks.install("claude", mount, worktrees=True)
-    assert hooks.install("claude", mount).changes == []
+    assert hooks.install("claude", mount).changes == hooks.install("claude", mount, project=True).changes == []
+    assert [(each.state, each.worktrees) for each in hooks.status("claude", mount)] == [
+        ("installed", True),
+        ("installed", False),
+    ]
 
     workspace.fork("fix-login")
     fork = machine.scratch / "work.forks/fix-login-2"

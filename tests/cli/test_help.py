@@ -49,7 +49,7 @@ def test_help_lists_each_command_once_and_whole(capsys):
 def test_a_commands_help_ends_with_its_examples(capsys):
     assert group.run(["hooks", "install", "-h"]) == 0
     assert capsys.readouterr().out.endswith(
-        "\nExamples:\n  pgfs hooks install claude\n  pgfs hooks install codex --user\n"
+        "\nExamples:\n  pgfs hooks install claude\n  pgfs hooks install codex --project\n"
     )
 
 

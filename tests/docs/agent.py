@@ -6,10 +6,12 @@ import sys
 from pathlib import Path
 
 from tests.support.agent import Agent
-from tests.support.harness import Machine, Mount
+from tests.support.harness import AGENT_HOMES, Machine, Mount
 
 if __name__ == "__main__":
     mount = Mount(Machine(os.environ["PGFS_HOME"], Path.home()), Path.cwd())
+    for name in AGENT_HOMES:  # the reader's settings are in the home
+        del mount.machine.environment[name]
     with contextlib.closing(Agent(mount, "claude")) as agent:
         for call in sys.argv[1:]:
             if call.startswith("write "):

@@ -10,7 +10,6 @@ import zlib
 import pytest
 
 import pgfs
-from pgfs.api import hooks
 from pgfs.store.ciphers import CLEAR
 from tests.support.agent import Agent
 from tests.support.trees import fsync
@@ -241,7 +240,7 @@ def test_no_cache_or_file_on_this_machine_keeps_it(own_machine, secret):
 
 @pytest.mark.long
 def test_a_remembered_prompt_does_not_bring_it_back(mount, work, secret, is_dumped):
-    hooks.install("claude", mount)
+    mount.run("hooks", "install", "claude")
     with contextlib.closing(Agent(mount, "claude")) as agent:
         agent.event("SessionStart")
         agent.event("UserPromptSubmit", prompt=f"use {secret.decode()}")

@@ -105,7 +105,7 @@ def _write_project(machine):
     (project / "adopted").write_text("adopted\n")
     machine.run("init", project)
     machine.run("-C", project, "retention", *_FOR_GOOD)
-    machine.run("-C", project, "hooks", "install", "claude", env={"HOME": str(machine.scratch)})
+    machine.run("-C", project, "hooks", "install", "claude", "--project", env={"HOME": str(machine.scratch)})
 
 
 def write(directory, machine, folder):

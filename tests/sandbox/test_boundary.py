@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from tests.support.agent import installed_hooks
 from tests.support.harness import PGFS, wait_until
 
 CONNECT = "import socket, sys; socket.socket(socket.AF_UNIX).connect(sys.argv[1])"
@@ -102,7 +103,7 @@ def test_a_layer_that_holds_symlinks_leads_nothing_to_the_host(machine, mount, b
 @pytest.mark.long
 def test_an_agents_hooks_make_steps_inside(mount, box):
     mount.run("hooks", "install", "claude")
-    hooks = json.loads((mount / ".claude/settings.json").read_text())["hooks"]
+    hooks = installed_hooks("claude", mount.path, mount.machine.environment)
 
     def fire(event, command):
         fields = {"session_id": "s", "hook_event_name": event, "cwd": str(mount.path), "tool_name": "Bash"}

@@ -12,21 +12,37 @@ import sys
 import threading
 import uuid
 from concurrent.futures import Future
+from datetime import UTC, datetime
 from pathlib import Path
 
 SETTINGS = {"claude": ".claude/settings.json", "codex": ".codex/hooks.json", "gemini": ".gemini/settings.json"}
+USER_SETTINGS = {
+    "claude": ("CLAUDE_CONFIG_DIR", "settings.json"), "codex": ("CODEX_HOME", "hooks.json"),
+    "gemini": ("GEMINI_CLI_HOME", ".gemini/settings.json"),
+}  # fmt: skip
 GEMINI_EVENTS = {
     "PreToolUse": "BeforeTool", "PostToolUse": "AfterTool", "UserPromptSubmit": "BeforeAgent", "Stop": "AfterAgent",
 }  # fmt: skip
 
 
+def installed_hooks(name, directory, environment):
+    """For each event, the groups in the user's settings and in those of the directory, but of none above it."""
+    variable, file = USER_SETTINGS[name]
+    own = Path(environment[variable], file) if variable in environment else Path(environment["HOME"], SETTINGS[name])
+    found = {}
+    for path in filter(Path.exists, (own, directory / SETTINGS[name])):
+        for event, groups in json.loads(path.read_text()).get("hooks", {}).items():
+            found.setdefault(event, []).extend(groups)
+    return found
+
+
 class Agent:
-    def __init__(self, mount, name, **environment):
-        self.name, self.root, self.session = name, mount.path, str(uuid.uuid4())
+    def __init__(self, mount, name, directory=None, **environment):
+        self.name, self.root, self.session = name, directory or mount.path, str(uuid.uuid4())
         self.actor = environment.get("PGFS_ACTOR", f"{name}-{self.session[-8:]}")
         self.transcript = mount.machine.scratch / f"{self.session}.jsonl"
         self.transcript.touch()
-        self.hooks = json.loads((mount / SETTINGS[name]).read_text())["hooks"]
+        self.hooks = installed_hooks(name, self.root, mount.machine.environment)
         self._numbers, self._waiting = itertools.count(1), {}
         self.process = subprocess.Popen(
             [sys.executable, "-I", "-S", __file__], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, cwd="/",
@@ -42,18 +58,25 @@ class Agent:
 
     def fire(self, event, **fields):
         """The future gives the hook's status, stdout and stderr."""
+        (order,) = self.orders(event, **fields)
+        return self.order(**order)
+
+    def orders(self, event, **fields):
+        """One for each hook that is installed."""
         event = GEMINI_EVENTS.get(event, event) if self.name == "gemini" else event
         common = {"session_id": self.session, "transcript_path": str(self.transcript), "cwd": str(self.root)}
-        text = json.dumps(
-            common | {"hook_event_name": event} | ({} if self.name == "gemini" else {"model": "m-1"}) | fields
-        )
-        (command,) = [hook["command"] for group in self.hooks[event] for hook in group["hooks"]]
+        own = {"timestamp": datetime.now(UTC).isoformat()} if self.name == "gemini" else {"model": "m-1"}
+        text = json.dumps(common | {"hook_event_name": event} | own | fields)
         variables = {} if self.name == "codex" else {f"{self.name.upper()}_PROJECT_DIR": str(self.root)}
-        return self.order(run=["sh", "-c", command], input=text, env=variables, cwd=str(self.root))
+        commands = [hook["command"] for group in self.hooks[event] for hook in group["hooks"]]
+        return [
+            {"run": ["sh", "-c", each], "input": text, "env": variables, "cwd": str(self.root)} for each in commands
+        ]
 
     def event(self, event, **fields):
-        """Returns the reason of a denial, if it is one."""
-        return self.reason(self.fire(event, **fields))
+        """Runs its hooks together. Returns the reason of a denial, if it is one."""
+        (reason,) = set(map(self.reason, [self.order(**order) for order in self.orders(event, **fields)]))
+        return reason
 
     def reason(self, fired):
         status, printed, errors = fired.result(60)

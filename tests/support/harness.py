@@ -71,7 +71,7 @@ class Machine:
         self.home, self.scratch, self.dsn = Path(home), Path(scratch), dsn
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(("PG", "AWS_"))}
         inherited |= NO_CREDENTIALS
-        inherited |= dict.fromkeys(AGENT_HOMES, str(self.scratch / "no-agents"))
+        inherited |= dict.fromkeys(AGENT_HOMES, str(self.scratch / "agent-settings"))
         inherited |= {name: os.environ[name] for name in ("PGFS_PG_BIN",) if name in os.environ}
         inherited["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
         self.environment = inherited | GIT_IDENTITY | {"PGFS_HOME": str(home), "PGFS_DEBUG": "1"} | environment

@@ -1,6 +1,7 @@
 import click
 
 from pgfs.cli import output, transfers, values
+from pgfs.cli.commands.hooks import show_change
 from pgfs.cli.options import json_option, place, place_options
 from pgfs.cli.parsers import Command
 from pgfs.errors import UsageError
@@ -17,7 +18,7 @@ def eject(target: str, force: bool, dry_run: bool, as_json: bool) -> None:
     """Turn a mount back into plain files.
 
     They are verified, and take the mount's path. History stays in the database.
-    If it is interrupted, run it again.
+    Agents' hooks that are no longer needed go too. If it is interrupted, run it again.
 
     Examples:
         pgfs eject ~/project
@@ -40,5 +41,7 @@ def eject(target: str, force: bool, dry_run: bool, as_json: bool) -> None:
     else:
         output.say(f"{done.path} is plain files now: {size}, verified.")
         output.say(f"Its history stays: {place()._replace(workspace=branch).command('log')}")
+    for each in done.hooks:
+        show_change(each)
     transfers.note_omissions(done.omissions)
     transfers.note_left_behind(done, "the mount, which is gone")

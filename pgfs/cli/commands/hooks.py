@@ -18,7 +18,8 @@ _VERBS = {
     "modified": ("Edited", "Would edit"),
     "deleted": ("Removed", "Would remove"),
 }
-_user_option = click.option("--user", is_flag=True, help="In your own settings, for every project. Needs no mount.")
+_user_option = click.option("--user", is_flag=True, help="Only those in your own settings.")
+_project_option = click.option("--project", is_flag=True, help="Only those in the project's settings.")
 _dry_run_option = click.option("--dry-run", is_flag=True, help="Only list the files that would change.")
 
 
@@ -27,7 +28,7 @@ _dry_run_option = click.option("--dry-run", is_flag=True, help="Only list the fi
 def hooks() -> None:
     """Make each tool call of a coding agent a step.
 
-    AGENT is claude, codex or gemini. The hooks go into its settings at the mount's root.
+    AGENT is claude, codex or gemini. The hooks go into your own settings for it, and act only in mounts.
 
     Examples:
         pgfs hooks install claude
@@ -36,56 +37,61 @@ def hooks() -> None:
 
 @hooks.command()
 @click.argument("agent", type=values.AGENT)
-@_user_option
-@click.option("--worktrees/--no-worktrees", default=None, help="Make Claude Code's worktrees forks, or stop that.")
+@click.option("--user", is_flag=True, help="In your own settings, for every mount. This is the default.")
+@click.option("--project", is_flag=True, help="In the settings at the mount's root, for a team that commits them.")
+@click.option(
+    "--worktrees/--no-worktrees", default=None, help="Make Claude Code's worktrees of this mount forks, or stop that."
+)
 @_dry_run_option
 @json_option
 @place_options
-def install(agent: str, user: bool, worktrees: bool | None, dry_run: bool, as_json: bool) -> None:
+def install(agent: str, user: bool, project: bool, worktrees: bool | None, dry_run: bool, as_json: bool) -> None:
     """Add the hooks and a skill. Other settings stay as they are.
 
     Examples:
         pgfs hooks install claude
-        pgfs hooks install codex --user
+        pgfs hooks install codex --project
     """
     from pgfs.api import hooks
 
-    done = hooks.install(agent, _directory(), user=user, worktrees=worktrees, dry_run=dry_run)
+    done = hooks.install(agent, _directory(), user=user, project=project, worktrees=worktrees, dry_run=dry_run)
     _show(done, as_json, f"The hooks are in {done.file} already.")
 
 
 @hooks.command()
 @click.argument("agent", type=values.AGENT)
 @_user_option
+@_project_option
 @_dry_run_option
 @json_option
 @place_options
-def uninstall(agent: str, user: bool, dry_run: bool, as_json: bool) -> None:
-    """Take out what install added.
+def uninstall(agent: str, user: bool, project: bool, dry_run: bool, as_json: bool) -> None:
+    """Take out what install added, to your own settings and to this project's.
 
     Examples:
         pgfs hooks uninstall claude
     """
     from pgfs.api import hooks
 
-    done = hooks.uninstall(agent, _directory(), user=user, dry_run=dry_run)
+    done = hooks.uninstall(agent, _directory(), user=user, project=project, dry_run=dry_run)
     _show(done, as_json, f"There are no hooks of pgfs's in {done.file}.")
 
 
 @hooks.command()
 @click.argument("agent", type=values.AGENT, required=False)
-@click.option("--user", is_flag=True, help="Only those in your own settings.")
+@_user_option
+@_project_option
 @json_option
 @place_options
-def status(agent: str | None, user: bool, as_json: bool) -> None:
-    """Say whether the hooks are there, and would run.
+def status(agent: str | None, user: bool, project: bool, as_json: bool) -> None:
+    """Say whether an agent that starts in this directory would run the hooks.
 
     Examples:
         pgfs hooks status
     """
     from pgfs.api import hooks
 
-    reports = hooks.status(agent, _directory(), user=user)
+    reports = hooks.status(agent, _directory(), user=user, project=project)
     if as_json:
         output.json(reports)
         return
@@ -93,6 +99,8 @@ def status(agent: str | None, user: bool, as_json: bool) -> None:
     output.table(rows, ("AGENT", "HOOKS", "FILE"))
     for cause, hint in dict.fromkeys((each.cause, each.hint) for each in reports if each.cause):
         output.note(hinted(cause, hint))
+    if any(each.state == "installed" for each in reports) and not hooks.is_mounted(_directory()):
+        output.note("This directory is not in a pgfs mount, so the hooks act only on calls that reach into one.")
 
 
 @hooks.command("worktree-create", hidden=True)
@@ -137,10 +145,14 @@ def _event(needed: str) -> dict[str, str]:
 def _show(done: HooksChange, as_json: bool, otherwise: str) -> None:
     if as_json:
         output.json(done)
+        done = msgspec.structs.replace(done, changes=[])
     elif not done.changes:
         output.say(otherwise)
-    else:
-        for each in done.changes:
-            output.say(f"{_VERBS[each.change][done.dry_run]} {each.path}")
+    show_change(done)
+
+
+def show_change(done: HooksChange) -> None:
+    for each in done.changes:
+        output.say(f"{_VERBS[each.change][done.dry_run]} {each.path}")
     for note in done.notes:
         output.note(note)
