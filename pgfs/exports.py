@@ -31,6 +31,7 @@ from pgfs.model.matches import Match
 from pgfs.model.mounts import MountOutcome, Run, Service
 from pgfs.model.objects import Bucket, Objects
 from pgfs.model.patches import Patch
+from pgfs.model.programs import Program
 from pgfs.model.purges import Purge, Remnant
 from pgfs.model.reports import (
     Attachment,
@@ -68,7 +69,8 @@ __all__ = [
     "Difference", "Drill", "Driver", "Edit", "EditConflictError", "EditError", "Effect", "Entry", "Export", "Fork",
     "Holder", "Import", "InverseError", "LockedError", "LogEntry", "Match", "MountOutcome", "MountStatus", "Mounting",
     "Move", "NoRoomError", "Objects", "Omission", "OpenStep", "Patch", "PgfsError", "PolicyText", "Problem", "Process",
-    "Purge", "Quota", "QuotaError", "RefusedError", "Remnant", "Removal", "RestoredBackup", "Retention", "Review",
+    "Program", "Purge", "Quota", "QuotaError", "RefusedError", "Remnant", "Removal", "RestoredBackup", "Retention",
+    "Review",
     "Revocation", "Rollback", "Run", "Savepoint", "Seal", "Service", "StaleError", "Status", "Step", "ThinnedError",
     "Token", "TreeHash", "Trespass", "UnavailableError", "Unmounting", "Usage", "UsageError", "UsageRow", "Workspace",
     "WorkspaceSummary", "create_key", "deleted_workspaces", "eject", "init", "install_service", "mount", "mount_all",

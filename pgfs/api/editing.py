@@ -9,14 +9,16 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from pgfs.api import guarding, loans, quotas
+from pgfs.api import programs as running
 from pgfs.daemon import protocol
 from pgfs.errors import NoRoomError, UnavailableError
 from pgfs.history.diff import Comparison
 from pgfs.history.draft import Draft
-from pgfs.model import paths, previews
+from pgfs.model import previews
 from pgfs.model.edits import EditConflictError, Loan, Programs
-from pgfs.model.operations import Caller, Kind
-from pgfs.model.reports import Conflict, Edit, Holder
+from pgfs.model.operations import Kind
+from pgfs.model.programs import Program, refusal
+from pgfs.model.reports import Conflict, Edit
 from pgfs.model.text import count
 from pgfs.model.versions import tip_of
 from pgfs.store import edits, seals, workspaces
@@ -50,63 +52,73 @@ def apply(
     call, database, branch = workspace.connection.call, workspace.connection.database, workspace.branch
     caller = workspace.caller()
 
-    def drafted(head: int) -> tuple[Draft, Edit]:
+    def vetted(draft: Draft, programs: Programs) -> tuple[protocol.FindPrograms, list[Program]]:
+        question = running.question_about(workspace, draft, programs)
+        found = running.find(workspace, question)
+        _require_applicable(draft, found, expect, dry_run)
+        return question, found
+
+    def drafted(head: int) -> tuple[Draft, protocol.FindPrograms, Edit]:
         draft = Draft(database, branch, call(Trees(database, branch.workspace_id).view(head)), kind, caller)
+        draft.open_logs = {file.inode for file in running.list_open_files(workspace) if file.is_log}
         call(build(draft))
         workspace.on_draft(draft)
-        _note_open_files(workspace, draft)
-        _require_applicable(draft, expect, dry_run)
+        question, found = vetted(draft, programs)
         if is_vetted and not dry_run and draft.operations:
             call(guarding.vet(draft))
         if draft.chunks and not dry_run and kind not in ("revert", "undo", "redo"):
             quotas.require_room(workspace, f"the {kind}")
-        return draft, call(_preview(draft))
+        return draft, question, msgspec.structs.replace(call(_preview(draft)), programs=found)
 
     began, purges = time.monotonic(), call(seals.purges(database, branch.workspace_id))
-    draft, report = drafted(call(workspaces.head(database, branch)).version)
+    draft, question, report = drafted(call(workspaces.head(database, branch)).version)
     seconds = time.monotonic() - began
     if dry_run or not (draft.operations or draft.is_worth_logging):
         return msgspec.structs.replace(report, dry_run=dry_run)
-    holders: list[Holder] = []
-    with loans.borrowed(workspace, kind, holders) as (loan, show_life):
+    require_clear(report, programs)
+    returned: list[protocol.Returned] = []
+    if ending := [program for program in report.programs if program.outcome != "forced"]:
+        expect = None  # they write as they end
+    with loans.borrowed(workspace, kind, protocol.Borrow(clear=question if ending else None), returned) as (
+        loan,
+        show_life,
+    ):
         if loan.head != tip_of(draft.view) or call(seals.purges(database, branch.workspace_id)) != purges:
             deadline = time.monotonic() + max(_REDRAFT_SECONDS, 3 * seconds)
             with loans.showing_life(show_life, lambda: deadline):
-                draft, report = drafted(loan.head)
-            if not (draft.operations or draft.is_worth_logging):
-                return report
+                draft, _, report = drafted(loan.head)
+            late = report.programs
         else:
-            _note_open_files(workspace, draft)
-            _require_applicable(draft, expect, dry_run)
-        version = call(_commit_with_certainty(draft, loan, show_life))
-    return msgspec.structs.replace(report, version=str(version), open_for_writing=holders)
+            _, late = vetted(draft, programs)
+        # It is too late to stop those that have come since: they could not end while writers wait.
+        late = [each if each.outcome == "forced" else msgspec.structs.replace(each, outcome="blocks") for each in late]
+        require_clear(msgspec.structs.replace(report, programs=late), programs)
+        report = msgspec.structs.replace(report, programs=ending + late)
+        if draft.operations or draft.is_worth_logging:
+            report = msgspec.structs.replace(report, version=str(call(_commit_with_certainty(draft, loan, show_life))))
+    holders, problems = msgspec.structs.astuple(returned[0] if returned else protocol.Returned())
+    return msgspec.structs.replace(report, open_for_writing=holders, warnings=report.warnings + problems)
 
 
-def _note_open_files(workspace: "Workspace", draft: Draft) -> None:
-    """New content gets a new inode, so what someone goes on to write to the old one would be lost."""
-    daemon, may_cut_off = workspace.daemon(), draft.may_cut_off
-    if not (daemon and may_cut_off and (displaced := draft.displaced())):
-        return
-    for pause in (loans.CLOSING_SECONDS, 0):
-        writers = daemon.ask(protocol.ListWriters(), list[tuple[int, Caller]])
-        if not (others := {displaced[i]: who for i, who in writers if i in displaced and not may_cut_off(who)}):
-            return
-        time.sleep(pause)
-    draft.conflicts += [
-        Conflict(paths.spelled(path), "open", f"{who.process} (pid {who.pid}) has it open for writing")
-        for path, who in sorted(others.items())
-    ]
+def require_clear(edit: Edit, programs: Programs) -> None:
+    """Refuses an edit, or the one that a dry run shows, if a running program blocks it."""
+    if error := refusal(edit.kind, edit.programs, programs == "stop"):
+        conflicts = [Conflict(p.path, "open", p.objection()) for p in edit.programs if p.outcome == "blocks"]
+        refused = msgspec.structs.replace(edit, changes=[], conflicts=conflicts, dry_run=False)
+        raise EditConflictError(error.cause, error.hint, refused)
 
 
-def _require_applicable(draft: Draft, expect: str | None, dry_run: bool) -> None:
+def _require_applicable(draft: Draft, found: list[Program], expect: str | None, dry_run: bool) -> None:
     previews.require_current(expect, tip_of(draft.view), draft.source)
-    if conflicting := {conflict.path for conflict in draft.conflicts}:
+    writers = [program for program in found if program.reason == "writing" and program.outcome == "blocks"]
+    conflicts = draft.conflicts + [Conflict(p.path, "open", f"{p.name()} has it open for writing") for p in writers]
+    if conflicting := {conflict.path for conflict in conflicts}:
         raise EditConflictError(
             f"The {draft.kind} conflicts at {count(len(conflicting), 'path')}, so nothing was changed.",
-            "stop the programs that have them open, or cut those off with --theirs"
-            if all(conflict.kind == "open" for conflict in draft.conflicts)
-            else "settle them in the tree and try again, or let one side win with --ours or --theirs",
-            msgspec.structs.replace(_report(draft), changes=[], dry_run=dry_run),
+            "settle them in the tree and try again, or let one side win with --ours or --theirs"
+            if draft.conflicts
+            else "stop the programs that have them open, or add --stop-programs; --force cuts them off",
+            msgspec.structs.replace(_report(draft), changes=[], conflicts=conflicts, dry_run=dry_run, programs=found),
         )
 
 

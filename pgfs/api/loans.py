@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from pgfs.daemon import protocol
 from pgfs.model.edits import Loan
-from pgfs.model.reports import Holder
 from pgfs.store import edits
 
 if TYPE_CHECKING:
@@ -19,11 +19,11 @@ _PULSE_SECONDS = 0.5
 
 @contextmanager
 def borrowed(
-    workspace: "Workspace", command: str, holders: list[Holder], purges: bool = False
+    workspace: "Workspace", command: str, request: protocol.Borrow, returned: list[protocol.Returned]
 ) -> Iterator[tuple[Loan, Callable[[], None]]]:
-    """Gives the loan, and a way to show that work goes on. At the end it fills in `holders`."""
+    """Gives the loan, and a way to show that work goes on. At the end a mount's answer is added to `returned`."""
     if daemon := workspace.daemon():
-        with daemon.borrow(holders, purges) as lent:
+        with daemon.borrow(request, returned) as lent:
             yield lent
     else:
         with workspace.writing(f"pgfs {command}") as tenure:

@@ -13,6 +13,7 @@ from pgfs.errors import PgfsError, UsageError
 from pgfs.model.edits import Loan
 from pgfs.model.operations import Caller
 from pgfs.model.paths import PathLike
+from pgfs.model.programs import OpenFile
 from pgfs.model.progress import Show, unseen
 from pgfs.model.purges import Purge, Remnant
 from pgfs.store import cache_files, keyring, workspaces, writers
@@ -71,7 +72,8 @@ def _writers(workspace: "Workspace") -> list[tuple[int, Caller]]:
     daemons = locating.daemons(lambda record: record.branch.workspace_key == key and record.writes)
 
     def ask() -> list[tuple[int, Caller]]:
-        return [each for daemon in daemons for each in daemon.ask(protocol.ListWriters(), list[tuple[int, Caller]])]
+        files = (daemon.ask(protocol.ListOpenFiles(only_here=True), list[OpenFile]) for daemon in daemons)
+        return [(file.inode, file.caller) for each in files for file in each if file.writes]
 
     if not ask():
         return []
@@ -100,7 +102,7 @@ def _holding_branches(workspace: "Workspace", progress: Show) -> Iterator[tuple[
         for branch in call(workspaces.living_branches(database, workspace.branch.workspace_id)):
             note(f"holding {branch.name}")
             lent[branch.id], show_life = held.enter_context(
-                loans.borrowed(workspace.on(branch), "purge", [], purges=True)
+                loans.borrowed(workspace.on(branch), "purge", protocol.Borrow(purges=True), [])
             )
             signs_of_life.append(show_life)
         yield lent, note

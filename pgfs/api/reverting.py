@@ -139,6 +139,7 @@ def take_back(workspace: "Workspace", kind: Kind, build: editing.Build, manner: 
     preview = replace(preview, dry_run=False)  # from here on it tells of a failure
     if not due or manner.inverses == "skip":
         return with_effects(apply(False, manner.expect))
+    editing.require_clear(preview, manner.programs)
     confinement.forbid("run an inverse, which acts on the host")
     for effect in due:
         if effect.state != "standing" and manner.inverses != "retry":

@@ -165,10 +165,12 @@ class Workspace:
         """
         self.require_present()
         expect, programs = previews.checked(expect), programs_option(stop_programs, force)
-        if dry_run:
-            self.settle()
-            return self.history().preview_rollback(ref)
         wanted = None if ref is None else Ref.here(ref)
+        if dry_run:
+            from pgfs.api.programs import add_to_preview
+
+            self.settle()
+            return add_to_preview(self, self.history().preview_rollback(ref), wanted, programs)
         if self._daemon:
             for other in locating.daemons(self._is_other_branch) if ref else ():
                 other.ask(protocol.Drain(), type(None))

@@ -9,7 +9,7 @@ import click
 
 from pgfs.cli import effects, output
 from pgfs.cli.options import F, json_option, place
-from pgfs.cli.place import note_aftermath
+from pgfs.cli.place import note_aftermath, note_programs
 from pgfs.errors import PgfsError, UsageError
 from pgfs.model.edits import EditError, Inverses, Side, name_of_reversed, taking_back
 from pgfs.model.reports import Edit, Effect, spell
@@ -84,6 +84,7 @@ def perform(work: Callable[[], Edit], dry_run: bool, as_json: bool, summary: Cal
     if dry_run and inverted:
         effects.show_inverses(inverted, "It would first run")
     effects.note_standing([e for e in edit.effects if not (dry_run and e.inverse)], place().command)
+    note_programs(edit.programs, dry_run)
     if edit.version:
         note_aftermath(edit.open_for_writing)
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from pgfs.cli import output
 from pgfs.errors import UsageError
 from pgfs.model.dsn import Dsn
+from pgfs.model.programs import Program
 from pgfs.model.reports import Holder
 
 
@@ -35,6 +36,11 @@ class Place(NamedTuple):
         """With the options that chose this place."""
         where = ("-w", self.workspace) if self.workspace else ("-C", self.directory) if self.directory != "." else ()
         return output.command(*(("--dsn", str(Dsn.parse(self.dsn))) if self.dsn else ()), *where, *words)
+
+
+def note_programs(programs: list[Program], dry_run: bool) -> None:
+    for program in programs:
+        output.note(program.account(dry_run))
 
 
 def note_aftermath(holders: list[Holder]) -> None:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 
 from pgfs.cli import output
-from pgfs.cli.place import Place, note_aftermath
+from pgfs.cli.place import Place, note_aftermath, note_programs
 from pgfs.model.reports import Savepoint, spell
 from pgfs.model.sandboxes import CONFINED
 
@@ -83,6 +83,7 @@ def rollback(
         from pgfs.cli.effects import note_standing
 
         note_standing(done.effects, place.command)
+    note_programs(done.programs, dry_run)
     if done.version:
         note_aftermath(done.open_for_writing)
     if done.processes:

@@ -14,7 +14,6 @@ import msgspec
 from pgfs.daemon import protocol
 from pgfs.daemon.registry import Record
 from pgfs.errors import PgfsError, UnavailableError
-from pgfs.model.reports import Holder
 
 if TYPE_CHECKING:
     from pgfs.model.edits import Loan
@@ -73,8 +72,10 @@ class Daemon:
         return self._decode(_exchange(self.record, request, None, notify), answer)  # the daemon bounds its own waits
 
     @contextmanager
-    def borrow(self, holders: list[Holder], purges: bool = False) -> Iterator[tuple["Loan", Callable[[], None]]]:
-        """Gives the loan, and a way to show that work goes on. At the end it fills in `holders`."""
+    def borrow(
+        self, request: protocol.Borrow, returned: list[protocol.Returned]
+    ) -> Iterator[tuple["Loan", Callable[[], None]]]:
+        """Gives the loan, and a way to show that work goes on. At the end it adds the mount's answer to `returned`."""
         from pgfs.model.edits import Loan
 
         with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rb") as replies:
@@ -89,7 +90,7 @@ class Daemon:
                     connection.send(b".", socket.MSG_DONTWAIT)
 
             try:
-                _send(connection, self.record, protocol.Borrow(purges), None)
+                _send(connection, self.record, request, None)
             except (FileNotFoundError, ConnectionError):
                 raise self._ended() from None
             loan = self._decode(reply(), Loan)
@@ -99,7 +100,7 @@ class Daemon:
                 with suppress(OSError):
                     connection.shutdown(socket.SHUT_WR)
             if (line := reply()).endswith(b"\n"):  # else the mount is gone, and the next will show the change
-                holders += self._decode(line, list[Holder])
+                returned.append(self._decode(line, protocol.Returned))
 
     def _decode(self, line: bytes, answer: type[T]) -> T:
         if not line.endswith(b"\n"):

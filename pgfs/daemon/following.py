@@ -6,8 +6,9 @@ from collections.abc import Callable
 import trio
 
 from pgfs.daemon.forgetting import Forgetting
+from pgfs.daemon.handover import HandoverPlanner
 from pgfs.daemon.telling import Telling
-from pgfs.errors import ThinnedError
+from pgfs.errors import ThinnedError, UnavailableError
 from pgfs.model.clock import as_microseconds
 from pgfs.model.operations import ROOT
 from pgfs.model.versions import View, distance
@@ -16,19 +17,25 @@ from pgfs.store.trees import InodeChange, Trees
 from pgfs.store.workspaces import Head
 from pgfs.vfs import swap
 from pgfs.vfs.filesystem import Filesystem
-from pgfs.vfs.swap import Difference
+from pgfs.vfs.swap import Difference, Handover
 
 _FEW_OPERATIONS = 1000
-_LOADING_SECONDS = 2
+_LOADING_SECONDS, _PLANNING_SECONDS = 2, 15
 
 
 class Following:
     def __init__(
-        self, filesystem: Filesystem, telling: Telling, forgetting: Forgetting, bridge: Bridge, trees: Trees
+        self,
+        filesystem: Filesystem,
+        telling: Telling,
+        forgetting: Forgetting,
+        planner: HandoverPlanner,
+        bridge: Bridge,
+        trees: Trees,
     ) -> None:
         self._filesystem, self._state = filesystem, filesystem.state
         self.telling, self._forgetting = telling, forgetting
-        self._bridge, self._trees = bridge, trees
+        self._planner, self._bridge, self._trees = planner, bridge, trees
         self.on_change: Callable[[int, int, bool], None] = lambda *_: None
         """Given the versions before and after, and whether it was a purge."""
         self._state.loader.follows = True
@@ -49,15 +56,21 @@ class Following:
                 among = list(state.known.by_inode)
             try:
                 difference = Difference(old, new, await self._bridge.run(self._trees.changes(old, new, among)), among)
+                handover = Handover() if shown else await self._plan(difference)
             except ThinnedError:
                 gate.close()
-                difference = await self._everything(old, new)
+                difference, handover = await self._everything(old, new), Handover()
             before_swap()
-            notices = swap.swap(self._filesystem, difference, as_microseconds(head.at), is_own=False)
+            notices = swap.swap(self._filesystem, difference, handover, as_microseconds(head.at), is_own=False)
         finally:
             gate.open()
         self.telling.tell_soon(notices)
         self.on_change(old[-1][1], head.version, False)
+
+    async def _plan(self, difference: Difference) -> Handover:
+        with trio.move_on_after(_PLANNING_SECONDS):
+            return await self._planner.plan(difference, is_own=False)
+        raise UnavailableError("The database did not answer.", "pgfs doctor")
 
     async def forget(self) -> None:
         """After a purge."""

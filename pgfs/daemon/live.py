@@ -1,8 +1,9 @@
 """Savepoints, rollbacks and edits under a mount in use. docs/architecture.md gives the order and its reasons."""
 
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any, TypeVar
 
 import msgspec
@@ -11,13 +12,14 @@ import trio
 from pgfs.daemon import protocol
 from pgfs.daemon.control import Client
 from pgfs.daemon.forgetting import Forgetting
+from pgfs.daemon.handover import HandoverPlanner
 from pgfs.daemon.registry import Record
 from pgfs.daemon.sharing import Sharing
 from pgfs.daemon.telling import Telling
 from pgfs.daemon.writing import Writing
 from pgfs.errors import DamageError, NoRoomError, PgfsError, UnavailableError
-from pgfs.history import rollback, savepoints
-from pgfs.model import paths, previews
+from pgfs.history import previews, rollback, savepoints
+from pgfs.model import paths
 from pgfs.model.clock import as_microseconds, next_time
 from pgfs.model.operations import Caller
 from pgfs.model.refs import Ref
@@ -32,10 +34,11 @@ from pgfs.store.workspaces import Head
 from pgfs.vfs import swap
 from pgfs.vfs.filesystem import Filesystem
 from pgfs.vfs.staleness import Notices
-from pgfs.vfs.swap import Difference
-from pgfs.vfs.waiting import NotYet
+from pgfs.vfs.swap import Difference, Handover
+from pgfs.vfs.waiting import NotYet, patiently
 
 T = TypeVar("T")
+Vet = Callable[[rollback.Plan], Awaitable[None]]
 
 _NOTHING_LOST = "pgfs status shows what is queued; none of it is lost"
 
@@ -48,6 +51,7 @@ class LiveBranch:
         sharing: Sharing,
         filesystem: Filesystem,
         telling: Telling,
+        planner: HandoverPlanner,
         bridge: Bridge,
         database: Database,
     ) -> None:
@@ -56,7 +60,7 @@ class LiveBranch:
         self._writing, self._sharing = writing, sharing
         self._filesystem = filesystem
         self._state = filesystem.state
-        self._telling = telling
+        self._telling, self._planner = telling, planner
         self._bridge = bridge
         self._database = database
         self._trees = Trees(database, record.branch.workspace_id)
@@ -69,7 +73,7 @@ class LiveBranch:
             async with self.taking_turn():
                 await self.write_back()
         if not self._filesystem.commit_at_once():
-            await self._bounded(self._state.queue.drain)
+            await self.bounded(self._state.queue.drain)
         self._require_history()
 
     def _require_history(self) -> None:
@@ -84,8 +88,8 @@ class LiveBranch:
                 raise self._rescued()
             await self.write_back()
             version = self._state.queue.head
-            previews.require_current(expect, version)
             await self._drain_own_branch()
+            await self._require_current(expect, version)
             at = datetime.now(UTC)
             return await self.query(
                 lambda: savepoints.create(
@@ -93,6 +97,11 @@ class LiveBranch:
                 ),
                 "pgfs savepoints shows whether it was made, when the database is back",
             )
+
+    async def _require_current(self, expect: str | None, head: int, source: int | None = None) -> None:
+        if expect is not None:
+            workspace = self._branch.workspace_id
+            await self.query(lambda: previews.require_current(self._database, workspace, expect, head, source))
 
     async def settled_head(self) -> int:
         """With all that programs have stored, and committed."""
@@ -125,8 +134,9 @@ class LiveBranch:
         with contextlib.suppress(NotYet):
             self._filesystem.finish_versions()
 
-    async def roll_back(self, order: rollback.Order, owner: trio.Nursery) -> Rollback:
-        return await self._outlasting_doubt(lambda: self._roll_back(order), "rollback", owner)
+    async def roll_back(self, order: rollback.Order, vet: Vet, owner: trio.Nursery) -> Rollback:
+        """`vet` may refuse it by raising. No file can be opened or written from then on."""
+        return await self._outlasting_doubt(lambda: self._roll_back(order, vet), "rollback", owner)
 
     async def lend(self, client: Client, owner: trio.Nursery, forgetting: Forgetting | None) -> list[Holder]:
         """`forgetting` is for a purge, which changes history without moving the head."""
@@ -162,9 +172,14 @@ class LiveBranch:
         return outcome[0]
 
     async def _until_certain(self, work: Coroutine[Any, Any, T]) -> T:
-        self._doubt = work
-        try:
+        with self._in_doubt():
             return await self._bridge.run(work)
+
+    @contextlib.contextmanager
+    def _in_doubt(self) -> Iterator[None]:
+        self._doubt = object()
+        try:
+            yield
         finally:
             self._doubt = None
 
@@ -183,7 +198,10 @@ class LiveBranch:
                 head = await self._until_certain(persist(lambda: edits.reclaim(self._database, self._branch, loan)))
                 if head.version == loan.head and not forgetting:
                     return []
-                notices = await (self._forget(forgetting) if forgetting else self._catch_up(head))
+                notices, handover = (
+                    (await self._forget(forgetting), Handover()) if forgetting else await self._catch_up(head)
+                )
+            await self._write_again(handover.kept)
             await self._telling.tell(notices)
             return await self._holders(set(notices.inodes))
 
@@ -192,19 +210,22 @@ class LiveBranch:
         self._sharing.last_purge = (await self._until_certain(persist(membership.look))).last_purge
         return await forgetting.forget()
 
-    async def _catch_up(self, head: Head) -> Notices:
+    async def _catch_up(self, head: Head) -> tuple[Notices, Handover]:
         state, old = self._state, self._state.loader.view
         new = await self._until_certain(persist(lambda: self._trees.view(head.version)))
         with state.gate.closed():
             among = self._known_if_fewer(distance(old, new))
             changes = await self._until_certain(persist(lambda: self._trees.changes(old, new, among)))
-            return swap.swap(self._filesystem, Difference(old, new, changes, among), as_microseconds(head.at), True)
+            difference = Difference(old, new, changes, among)
+            with self._in_doubt():
+                handover = await self._planner.plan(difference, is_own=True)
+            return swap.swap(self._filesystem, difference, handover, as_microseconds(head.at), True), handover
 
     def _known_if_fewer(self, operations: int) -> list[int] | None:
         known = self._state.known.by_inode
         return list(known) if len(known) < operations else None
 
-    async def _roll_back(self, order: rollback.Order) -> Rollback:
+    async def _roll_back(self, order: rollback.Order, vet: Vet) -> Rollback:
         state = self._state
         async with self._holding():
             # All that can fail is tried before any request is held up.
@@ -214,14 +235,16 @@ class LiveBranch:
             with self._sharing.swapping(), state.gate.closed():
                 await self._drain_own_branch()
                 plan = rollback.Plan(text, state.loader.view, new)
-                previews.require_current(order.expect, tip_of(plan.old), tip_of(new))
+                await self._require_current(order.expect, tip_of(plan.old), tip_of(new))
                 effects = []
                 if order.only_own or order.may_have_effects:
                     effects = await self.query(lambda: rollback.vet(self._database, self._branch, plan, order))
                 if not plan.distance:
                     return plan.report(None, effects)
-                notices = await self._swap(plan, order.caller)
+                await vet(plan)
+                notices, handover = await self._swap(plan, order.caller)
                 report = plan.report(state.queue.head, effects)
+                await self._write_again(handover.kept)
             await self._telling.tell(notices)
             return msgspec.structs.replace(report, open_for_writing=await self._holders(set(notices.inodes)))
 
@@ -229,19 +252,29 @@ class LiveBranch:
         text, version = await rollback.target(self._database, self._branch, ref)
         return text, await self._trees.view(version)
 
-    async def _swap(self, plan: rollback.Plan, caller: Caller) -> Notices:
+    async def _swap(self, plan: rollback.Plan, caller: Caller) -> tuple[Notices, Handover]:
         state = self._state
         among = self._known_if_fewer(plan.distance)
         changes = await self.query(lambda: self._trees.changes(plan.old, plan.new, among))
+        difference = Difference(plan.old, plan.new, changes, among)
+        handover = await self.bounded(lambda: self._planner.plan(difference, is_own=True))
         at = next_time(state.queue.head_at)
         head = await self._until_certain(
             _settle(lambda: rollback.commit(self._database, self._branch, self._writing.writer.id, plan, caller, at))
         )
-        return swap.swap(self._filesystem, Difference(plan.old, (*plan.new, (head, head)), changes, among), at, True)
+        difference = difference._replace(new=(*plan.new, (head, head)))
+        return swap.swap(self._filesystem, difference, handover, at, True), handover
+
+    async def _write_again(self, kept: dict[int, bytes]) -> None:
+        """Call before any request can come between. The swap has happened, so a failure here is not its own."""
+        files, numbers = self._filesystem.files, {h.inode: n for n, h in self._state.handles.items() if h.can_write}
+        for inode in kept.keys() & numbers.keys():
+            with contextlib.suppress(UnavailableError):
+                await self.bounded(partial(patiently, files.write, numbers[inode], 0, kept[inode]))
 
     async def _holders(self, changed: set[int]) -> list[Holder]:
         path = self._telling.path
-        handles = [h for h in self._state.handles.values() if h.can_write and h.inode in changed]
+        handles = [h for h in self._state.handles.values() if h.can_write and h.inode in changed and not h.is_cut_off]
         holders = [Holder(h.caller.pid, h.caller.process, paths.as_text(await path(h.inode))) for h in handles]
         return list(dict.fromkeys(holders))
 
@@ -250,7 +283,7 @@ class LiveBranch:
         """With the lease, and so with all that other mounts had queued."""
         queue = self._state.queue
         async with self.taking_turn():
-            await self._bounded(queue.lease.wait)
+            await self.bounded(queue.lease.wait)
             self._require_history()
             if not queue.lease.is_held:
                 raise PgfsError(queue.problem or f"{self._branch} cannot be written.", queue.hint or "pgfs status")
@@ -259,7 +292,7 @@ class LiveBranch:
     @contextlib.asynccontextmanager
     async def taking_turn(self) -> AsyncIterator[None]:
         """A rollback that is in doubt keeps its turn for as long as the database is away."""
-        await self._bounded(self._turn.acquire)
+        await self.bounded(self._turn.acquire)
         try:
             yield
         finally:
@@ -279,11 +312,11 @@ class LiveBranch:
         )
 
     async def query(self, work: Callable[[], Awaitable[T]], hint: str = _NOTHING_LOST) -> T:
-        result = await self._bounded(lambda: self._bridge.run(persist(work)), hint)
+        result = await self.bounded(lambda: self._bridge.run(persist(work)), hint)
         self._state.gate.note_progress()
         return result
 
-    async def _bounded(self, work: Callable[[], Awaitable[T]], hint: str = _NOTHING_LOST) -> T:
+    async def bounded(self, work: Callable[[], Awaitable[T]], hint: str = _NOTHING_LOST) -> T:
         try:
             return await self._state.gate.wait(work)
         except OSError as error:

@@ -21,9 +21,12 @@ from pgfs.daemon.errands import Errands
 from pgfs.daemon.following import Following
 from pgfs.daemon.forgetting import Forgetting
 from pgfs.daemon.gc_schedule import GcSchedule
+from pgfs.daemon.handover import HandoverPlanner
 from pgfs.daemon.live import LiveBranch
+from pgfs.daemon.open_files import OpenFiles
 from pgfs.daemon.oversight import Oversight
 from pgfs.daemon.past import PastDirectory
+from pgfs.daemon.programs import ProgramGuard
 from pgfs.daemon.registry import Record
 from pgfs.daemon.sandbox.relay import relay
 from pgfs.daemon.sandbox.rewinding import Rewinding
@@ -136,10 +139,14 @@ class Mount:
                 await self._bridge.run(self._pin.place())
             options = [*record.options, *["ro"] * (not record.writes)]
             registry.directory_of(record.key)
-            self._notifier, self._pruner = Notifier(self._descriptor), Notifier(self._descriptor)
+            self._notifier, self._pruner = (Notifier(self._descriptor, self._state.nodes.node) for _ in range(2))
+            self._files = OpenFiles(self._state)
+            self._planner = HandoverPlanner(self._state, self._files, self._bridge, self._database, branch.workspace_id)
             self._telling = Telling(record.path, self._state, self._notifier)
             if self._attendance:
-                following = Following(self._filesystem, self._telling, self._forgetting, self._bridge, self._trees)
+                following = Following(
+                    self._filesystem, self._telling, self._forgetting, self._planner, self._bridge, self._trees
+                )
                 self._attendance.attach(self._filesystem, following)
                 if self._writing:
                     await self._oversee(self._attendance, self._writing)
@@ -152,6 +159,8 @@ class Mount:
                 self._attendance.abandon()
             raise
         registry.write(record)
+        if mounted := mountpoints.at(record.path):
+            self._files.device = os.makedev(*map(int, mounted.device.split(":")))
         if writing := self._writing:
             self._filesystem.await_commit = lambda: writing.committer.await_reply(_BRIEF_COMMIT, self._descriptor())
 
@@ -161,7 +170,9 @@ class Mount:
     async def _oversee(self, attendance: Attendance, writing: Writing) -> None:
         record, bridge, database = self._record, self._bridge, self._database
         sharing, following = attendance.sharing, attendance.following
-        self._live = LiveBranch(record, writing, sharing, self._filesystem, following.telling, bridge, database)
+        self._live = LiveBranch(
+            record, writing, sharing, self._filesystem, self._telling, self._planner, bridge, database
+        )
         self._oversight = Oversight(record, self._state, self._attribution, self._live, Errands(bridge, database))
         self._schedule = GcSchedule(record.branch, self._server, Errands(bridge, database))
         guarding = self._oversight.guarding
@@ -169,6 +180,16 @@ class Mount:
             record, self._server, self._attribution, self._answer_inside, lambda: guarding.policy.fail_closed
         )
         self._rewinding = Rewinding(record, self._sandbox, self._live, Errands(bridge, database))
+        self._programs = ProgramGuard(
+            record,
+            self._state,
+            self._files,
+            self._live,
+            self._sandbox,
+            self._rewinding,
+            database,
+            lambda: sharing.standing.has_company,
+        )
         sharing.on_policy, following.on_change = self._oversight.reload_soon, self._follow_with_sandbox
         await self._oversight.load(attendance.member)
 
@@ -197,7 +218,7 @@ class Mount:
             queue = Queue(None, head, head_at, self._limits, lambda _: None)
         gate = Gate(self._limits.stall_seconds)
         loader = Loader(self._bridge, trees, await self._bridge.run(trees.view(queue.head)), queue, gate)
-        first_numbers = await reserve() if writing else range(0)
+        first_numbers = await reserve() if writing else numbers.UNSTORED
         return State(
             gate, queue, loader, numbers.InodeNumbers(first_numbers, reserve), Callers(self._attribution), self._limits
         )
@@ -273,11 +294,7 @@ class Mount:
                         await self._live.drain(request.write_back)
                 return None
             case protocol.Borrow():
-                before, forgetting = self._state.queue.head, self._forgetting if request.purges else None
-                holders = await self._require_live().lend(client, self._background, forgetting)
-                await self._rewinding.follow_edit(before, self._state.queue.head, request.purges)
-                await self._rouse_siblings()
-                return holders
+                return await self._lend(request, client)
             case protocol.CatchUp():
                 if self._attendance:
                     with trio.move_on_after(1):
@@ -298,8 +315,12 @@ class Mount:
                 return await self._roll_back(request)
             case protocol.Unmount():
                 return await self._unmount(request.force)
-            case protocol.ListWriters():
-                return [(handle.inode, handle.caller) for handle in self._state.handles.values() if handle.can_write]
+            case protocol.ListOpenFiles():
+                return await self._programs.open_files(request.only_here) if self._live else []
+            case protocol.ListUsers():
+                return await self._programs.users(request.inodes, request.with_writers) if self._live else []
+            case protocol.FindPrograms():
+                return await self._programs.find(request) if self._live else []
             case protocol.Launch() | protocol.ListProcesses() | protocol.StopProcesses() | protocol.Resume():
                 return await self._answer_about_sandbox(request, client)
             case protocol.Relay():
@@ -341,12 +362,22 @@ class Mount:
             raise RefusedError("A sandbox may not ask for that.", "run the command outside it")
         return await relay(request, client, Confinement(self._record.key, box.places, request.directory, caller))
 
+    async def _lend(self, request: protocol.Borrow, client: Client) -> protocol.Returned:
+        live, forgetting = self._require_live(), self._forgetting if request.purges else None
+        async with self._programs.cleared(request.clear) as problems:
+            before = self._state.queue.head
+            holders = await live.lend(client, self._background, forgetting)
+            await self._rewinding.follow_edit(before, self._state.queue.head, request.purges)
+        await self._rouse_siblings()
+        return protocol.Returned(holders, problems)
+
     async def _roll_back(self, request: protocol.RollBack) -> Rollback:
-        live, oversight = self._require_live(), self._oversight
+        self._require_live()
+        oversight = self._oversight
         assert oversight
         only_own = not oversight.guarding.policy.allows(request.caller, "take-back-others")
         order = rollback.Order(request.ref, request.caller, only_own, oversight.running.has_effects, request.expect)
-        report = await self._rewinding.roll_back(order, lambda: live.roll_back(order, self._background))
+        report = await self._programs.roll_back(order, request.programs, self._background)
         await self._rouse_siblings()
         return report
 

@@ -10,10 +10,10 @@ from pgfs.model import paths
 from pgfs.model.edits import Programs
 from pgfs.model.operations import Caller
 from pgfs.model.refs import Ref
-from pgfs.model.reports import Backlog, Extras
+from pgfs.model.reports import Backlog, Extras, Holder
 from pgfs.model.sandboxes import Recipe
 
-VERSION = 1
+VERSION = 2
 """Raise it when a request that is not lasting, or its answer, changes in form or in meaning."""
 MAX_REQUEST_BYTES = 16 << 20
 MAX_EVENT_BYTES = 64 << 20
@@ -66,15 +66,42 @@ class CatchUp(_Lasting):
     """Makes the mount show all that others have committed. It gives up after a second."""
 
 
+class ListOpenFiles(_Versioned):
+    """Answered by an OpenFile for each, also in this machine's other mounts that write the branch."""
+
+    only_here: bool = False
+
+
+class ListUsers(_Versioned):
+    """From another mount of the branch. Answered by each Program that uses one of the inodes, with that inode."""
+
+    inodes: list[Number]
+    with_writers: bool
+
+
+class FindPrograms(_Versioned):
+    """Answered by each Program that is in the way of a change, with what would become of it."""
+
+    affected: list[Number]
+    """The open inodes that it changes."""
+    displaced: list[Number]
+    """Those of them for which any writer counts, and not only a database or a lock."""
+    caller: Caller
+    programs: Programs
+    rollback_to: tuple[Ref, Number] | None = None
+
+
 class Borrow(_Versioned):
     """Asks for the lease, and is answered by a Loan. Writers then wait until the borrower stops sending.
 
     Each byte that it sends is a sign of life. After the last, the mount shows whatever was committed
-    under the loan, and answers again, with the processes that hold a changed file open for writing.
+    under the loan, and answers again, with a Returned.
     """
 
     purges: bool = False
     """Then the mount forgets all that it has cached, before writers go on."""
+    clear: FindPrograms | None = None
+    """It first stops the programs that this would. Services start again after the loan."""
 
 
 class Forget(_Lasting):
@@ -99,10 +126,6 @@ class RollBack(_Versioned):
 
 class Unmount(_Lasting):
     force: bool
-
-
-class ListWriters(_Versioned):
-    """Answered by each inode that is open for writing, with its opener."""
 
 
 class ListHoldings(_Versioned):
@@ -220,8 +243,8 @@ class Relay(_Versioned):
 SandboxRequest = Launch | ListProcesses | StopProcesses | Resume
 StepRequest = Hook | Identify | Begin | Adopt | End | AddEffect | Reload
 Request = (
-    Describe | Drain | Borrow | Forget | Save | RollBack | Unmount | ListWriters | ListHoldings
-    | StepRequest | SandboxRequest | Relay | Measure | Probe | CatchUp
+    Describe | Drain | Borrow | Forget | Save | RollBack | Unmount | ListOpenFiles | ListUsers | FindPrograms
+    | StepRequest | SandboxRequest | Relay | Measure | Probe | CatchUp | ListHoldings
 )  # fmt: skip
 
 
@@ -234,6 +257,14 @@ class Description(msgspec.Struct):
     has_sandbox: bool = False
     """Processes are running in it."""
     member: str | None = None
+
+
+class Returned(msgspec.Struct):
+    """What followed from a loan."""
+
+    holders: list[Holder] = []
+    """Of changed files, for writing."""
+    problems: list[str] = []
 
 
 class Failure(msgspec.Struct):

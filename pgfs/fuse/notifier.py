@@ -32,8 +32,9 @@ _UNTOLD, _REMOUNT = "The kernel could not be told what changed", "unmount, and m
 class Notifier:
     """Each call returns when the kernel has acted. The mount must be served meanwhile."""
 
-    def __init__(self, connection: Callable[[], int]) -> None:
-        self._connection = connection
+    def __init__(self, connection: Callable[[], int], node: Callable[[int], int] = int) -> None:
+        """`node` gives the kernel's number for an inode."""
+        self._connection, self._node = connection, node
         self._process: trio.Process | None = None
         self._lifeline: int | None = None
         self._turn, self._owes_reply = trio.Lock(), False
@@ -48,7 +49,7 @@ class Notifier:
         """
         tasks = [("name", *place) for place in names]
         tasks += [("name", parent, _IMPOSSIBLE_NAME) for parent in parents]
-        tasks += [("inode", inode, b"") for inode in inodes]
+        tasks += [("inode", self._node(inode), b"") for inode in inodes]
         if refused := await self._send(tasks):
             log.warning("the kernel refused %d of %d notices", refused, len(tasks))
 
@@ -68,7 +69,8 @@ class Notifier:
 
     async def prune(self, inodes: Sequence[int]) -> bool:
         """Has the kernel forget those that nothing uses. False if it is too old for that."""
-        return not inodes or not await self._send([("prune", len(inodes), struct.pack(f"={len(inodes)}Q", *inodes))])
+        nodes = struct.pack(f"={len(inodes)}Q", *map(self._node, inodes))
+        return not inodes or not await self._send([("prune", len(inodes), nodes)])
 
     async def look_up(self, paths: Iterable[bytes]) -> None:
         await self._send([("path", 0, path) for path in paths])

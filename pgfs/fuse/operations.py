@@ -67,6 +67,7 @@ class Operations(pyfuse3.Operations):
         self._perform = filesystem.state.gate.perform
         self._lease = filesystem.state.queue.lease
         self._stale = filesystem.state.stale
+        self._inode, self._node = filesystem.state.nodes.inode, filesystem.state.nodes.node
         self._attributes = filesystem.state.tree.attributes
         self._at_hand = filesystem.state.tree.cached_attributes
         self._namespace = filesystem.namespace
@@ -74,8 +75,18 @@ class Operations(pyfuse3.Operations):
         self._files = filesystem.files
         self._metadata = filesystem.metadata
 
-    def _any_attributes(self, inode: int) -> Awaitable[Attributes]:
-        return self._past.attributes(inode) if inode >= FIRST_PAST else self._perform(self._attributes, inode)
+    def _any_attributes(self, node: int) -> Awaitable[Attributes]:
+        return self._past.attributes(node) if node >= FIRST_PAST else self._perform(self._node_attributes, node)
+
+    def _node_attributes(self, node: int) -> Attributes:
+        return self._attributes(self._inode(node))
+
+    def _on_node(self, request: Callable[..., T], ctx: RequestContext, node: int, *arguments: object) -> T:
+        """A swap can give the node to another inode while its request waits, so each attempt translates anew."""
+        return request(ctx, self._inode(node), *arguments)
+
+    def _entry(self, found: Found) -> EntryAttributes:
+        return entry_of(self._node(found.inode), found.attributes, found.incarnation)
 
     async def _look_up_past(self, ctx: RequestContext, directory: int, name: bytes) -> EntryAttributes:
         can_move = directory in REF_DIRECTORIES
@@ -99,14 +110,14 @@ class Operations(pyfuse3.Operations):
             return absence()
         found: Found | None = await self._perform(self._namespace.lookup, ctx, parent_inode, name)
         # A program that has just taken a lock could see a cached absence before its notice arrives.
-        return entry_of(*found) if found else absence(lasts=self._stale.drops_absences and not self._lease.is_shared)
+        return self._entry(found) if found else absence(lasts=self._stale.drops_absences and not self._lease.is_shared)
 
     async def forget(self, inode_list: Sequence[tuple[int, int]]) -> None:
         for inode, lookups in inode_list:
             if inode >= FIRST_PAST:
                 self._past.trees.forget(inode, lookups)
             else:
-                self._filesystem.state.known.forget(inode, lookups)
+                self._filesystem.state.known.forget(self._inode(inode), lookups)
 
     @_answering
     async def getattr(self, inode: int, ctx: RequestContext) -> EntryAttributes:
@@ -124,7 +135,9 @@ class Operations(pyfuse3.Operations):
             attr.st_atime_ns if fields.update_atime else None,
             attr.st_mtime_ns if fields.update_mtime else None,
         )
-        return entry_of(inode, await self._perform(self._metadata.set_attributes, ctx, inode, wanted, fh))
+        return entry_of(
+            inode, await self._perform(self._on_node, self._metadata.set_attributes, ctx, inode, wanted, fh)
+        )
 
     @_answering
     async def readlink(self, inode: int, ctx: RequestContext) -> bytes:
@@ -145,7 +158,8 @@ class Operations(pyfuse3.Operations):
 
     @_answering
     async def link(self, inode: int, new_parent_inode: int, new_name: bytes, ctx: RequestContext) -> EntryAttributes:
-        return entry_of(*await self._perform(self._namespace.link, ctx, inode, (new_parent_inode, new_name)))
+        place = (new_parent_inode, new_name)
+        return self._entry(await self._perform(self._on_node, self._namespace.link, ctx, inode, place))
 
     @_answering
     async def unlink(self, parent_inode: int, name: bytes, ctx: RequestContext) -> None:
@@ -174,7 +188,7 @@ class Operations(pyfuse3.Operations):
     async def open(self, inode: int, flags: int, ctx: RequestContext) -> FileInfo:
         if inode >= FIRST_PAST:
             return FileInfo(self._past.open(inode, flags))
-        return FileInfo(await self._perform(self._files.open, ctx, inode, flags))
+        return FileInfo(await self._perform(self._on_node, self._files.open, ctx, inode, flags))
 
     @_answering
     async def read(self, fh: int, off: int, size: int) -> bytes:
@@ -217,7 +231,7 @@ class Operations(pyfuse3.Operations):
             return await self._read_past_directory(fh, start_id, token)
 
         def emit(name: bytes, inode: int, attributes: Attributes, incarnation: int, position: int) -> bool:
-            return pyfuse3.readdir_reply(token, name, entry_of(inode, attributes, incarnation), position)
+            return pyfuse3.readdir_reply(token, name, entry_of(self._node(inode), attributes, incarnation), position)
 
         return await self._perform(self._directories.read, fh, start_id, emit)
 
@@ -230,7 +244,7 @@ class Operations(pyfuse3.Operations):
 
     async def getxattr(self, inode: int, name: bytes, ctx: RequestContext) -> bytes:
         # The kernel asks for this before every write.
-        if name == b"security.capability" and (found := self._at_hand(inode)) and not found.xattrs:
+        if name == b"security.capability" and (found := self._at_hand(self._inode(inode))) and not found.xattrs:
             raise FUSEError(errno.ENODATA)
         return await self._get_xattr(inode, name)
 
@@ -248,11 +262,11 @@ class Operations(pyfuse3.Operations):
 
     @_answering
     async def setxattr(self, inode: int, name: bytes, value: bytes, ctx: RequestContext) -> None:
-        await self._perform(self._metadata.set_xattr, ctx, inode, name, value)
+        await self._perform(self._on_node, self._metadata.set_xattr, ctx, inode, name, value)
 
     @_answering
     async def removexattr(self, inode: int, name: bytes, ctx: RequestContext) -> None:
-        await self._perform(self._metadata.set_xattr, ctx, inode, name, None)
+        await self._perform(self._on_node, self._metadata.set_xattr, ctx, inode, name, None)
 
     @_answering
     async def statfs(self, ctx: RequestContext) -> StatvfsData:

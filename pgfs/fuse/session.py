@@ -46,7 +46,7 @@ class Session:
 
     async def serve(self) -> None:
         """Returns when the mount is gone, or after stop()."""
-        unconnected, self._state.outdate = self._state.outdate, _outdate
+        unconnected, self._state.outdate = self._state.outdate, self._outdate
         try:
             await pyfuse3.main(IDLE_WORKERS, _MAX_WAITING_REQUESTS)
         finally:
@@ -62,10 +62,9 @@ class Session:
         self._poller.close()
         pyfuse3.close()
 
-
-def _outdate(inode: int) -> None:
-    """Unlike the notifier's notices, this one waits for no lock that a request may hold."""
-    try:  # noqa: SIM105  # suppress() is slow
-        pyfuse3.invalidate_inode(inode, attr_only=True)
-    except OSError:
-        pass
+    def _outdate(self, inode: int) -> None:
+        """Unlike the notifier's notices, this one waits for no lock that a request may hold."""
+        try:  # noqa: SIM105  # suppress() is slow
+            pyfuse3.invalidate_inode(self._state.nodes.node(inode), attr_only=True)
+        except OSError:
+            pass

@@ -57,6 +57,8 @@ class Draft:
         self.warnings: list[str] = []
         self.may_cut_off: Callable[[Caller], bool] | None = None
         """Of those who have a file open that it would replace or remove. By default anyone."""
+        self.open_logs: set[int] = set()
+        """The inodes that some program has open only to append. It goes on in whatever file takes such a one's path."""
         self._changes: list[tuple[bytes, str, int, bytes | None]] = []
         self._attributes: dict[int, Attributes] = {}
         self._listings: dict[int, dict[bytes, int]] = {}

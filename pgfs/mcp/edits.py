@@ -31,6 +31,7 @@ def report(workspace: Workspace, edit: Edit, dry_run: bool, words: Sequence[str]
     changes = section(title, (change(each, here) for each in edit.changes), len(edit.changes), _PATHS_BYTES, rest)
     notes = [
         *edit.warnings,
+        *(program.account(dry_run) for program in edit.programs),
         *(f"{shown(path, here)} was left alone, since others changed it too" for path in edit.repositories_left),
         *(f"{h.process} (pid {h.pid}) has {shown(h.path, here)} open for writing" for h in edit.open_for_writing),
         *(f"{shown(path, here)} was skipped, since git ignores it" for path in edit.ignored),

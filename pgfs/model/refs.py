@@ -22,6 +22,11 @@ class Ref(msgspec.Struct, frozen=True):
         return cls(paths.storable(text), datetime.now(UTC), local_zone(), time.localtime().tm_gmtoff)
 
 
+def spelled_as(given: Ref | None, text: str) -> Ref:
+    """The ref that a command used, where it may have chosen one itself."""
+    return msgspec.structs.replace(given, text=text) if given else Ref.here(text)
+
+
 def local_zone() -> str | None:
     named = os.environ.get("TZ", "/etc/localtime").removeprefix(":")
     if named.startswith("/"):

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from pgfs.model.hooks import Hooks
+from pgfs.model.programs import Program
 from pgfs.model.sandboxes import Aftermath
 from pgfs.model.usage import Quota
 
@@ -120,6 +121,8 @@ class Rollback(msgspec.Struct, frozen=True):
     """What the work since the target did outside the tree. A rollback does not undo that."""
     processes: Aftermath | None = None
     dry_run: bool = False
+    programs: list[Program] = []
+    """Those that were in its way."""
 
 
 class Conflict(msgspec.Struct, frozen=True):
@@ -156,6 +159,8 @@ class Edit(msgspec.Struct, frozen=True):
     """What those did outside the tree, each in the state that it is in now."""
     warnings: list[str] = []
     dry_run: bool = False
+    programs: list[Program] = []
+    """Those that were in its way."""
 
 
 class Fork(msgspec.Struct, frozen=True):

@@ -152,7 +152,9 @@ class Content:
             self._bytes += weight(block)
             block.changed_at = version
         if origins := self._known.origins(inode):
-            limited = (Origin(view, size if limit is None else min(size, limit)) for view, limit in origins)
+            limited = (
+                Origin(view, size if limit is None else min(size, limit), number) for view, limit, number in origins
+            )
             self._known.by_inode[inode].origins = tuple(limited)
 
     def _block(
@@ -209,7 +211,8 @@ async def _load(trees: Trees, view: View, origins: Sequence[Origin], key: BlockK
     """A block as the view has it, over whatever the file had before a rollback took it away."""
     block = (await trees.blocks_of(view, [key]))[key]
     for origin in reversed(origins):
-        older = (await trees.blocks_of(origin.view, [key]))[key]
+        then = (origin.inode or key[0], *key[1:])
+        older = (await trees.blocks_of(origin.view, [then]))[then]
         if origin.size_limit is not None:
             older.cut(max(origin.size_limit - (key[2] << BLOCK_BITS), 0))
         older.cover_with(block)
@@ -219,12 +222,12 @@ async def _load(trees: Trees, view: View, origins: Sequence[Origin], key: BlockK
 
 async def _count_filled(trees: Trees, layers: Sequence[Origin], inode: int, generation: int, size: int) -> int:
     """How many of a file's first `size` bytes are not holes."""
-    numbers = [number for number in await trees.written_blocks(inode, generation) if number < block_count(size)]
     filled = Ranges()
-    for first in range(0, len(numbers), _BLOCKS_PER_COUNT):
-        for view, size_limit in layers:
-            end = size if size_limit is None else min(size, size_limit)
-            found = await trees.slices(view, inode, generation, numbers[first : first + _BLOCKS_PER_COUNT])
+    for view, size_limit, then in layers:
+        end = size if size_limit is None else min(size, size_limit)
+        numbers = [n for n in await trees.written_blocks(then or inode, generation) if n < block_count(size)]
+        for first in range(0, len(numbers), _BLOCKS_PER_COUNT):
+            found = await trees.slices(view, then or inode, generation, numbers[first : first + _BLOCKS_PER_COUNT])
             for number, parts in found.items():
                 for part in parts:
                     start = (number << BLOCK_BITS) + part.start

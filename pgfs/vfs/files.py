@@ -149,6 +149,7 @@ class Files:
             known.pages_end = end
 
     def _note_append(self, handle: Handle, kernel_offset: int, length: int, is_displaced: bool) -> None:
+        handle.has_appended = True
         may_go_on = (kernel_offset + length) % mmap.PAGESIZE == 0 or length >= _LARGE_WRITE
         handle.appending_until = time.monotonic() + _REST_OF_APPEND_SECONDS if may_go_on else 0
         if is_displaced and (known := self._known.get(handle.inode)):

@@ -4,11 +4,13 @@ import os
 
 from pgfs.model.operations import Caller
 
+_FOR_EXEC = 0x20  # __FMODE_EXEC
+
 
 class Handle:
     __slots__ = (
-        "appending_until", "caller", "created", "flags", "inode", "is_cut_off", "kernel_size_is_stale", "stand_in",
-        "thread", "written",
+        "appending_until", "caller", "created", "flags", "has_appended", "inode", "is_cut_off", "kernel_size_is_stale",
+        "stand_in", "thread", "written",
     )  # fmt: skip
 
     def __init__(self, inode: int, flags: int, caller: Caller, thread: int) -> None:
@@ -19,6 +21,7 @@ class Handle:
         self.thread = thread
         self.created = False
         self.written = False
+        self.has_appended = False
         self.kernel_size_is_stale = False
         """After a swap the kernel may still append at the old end of the file."""
         self.appending_until = 0.0
@@ -26,7 +29,11 @@ class Handle:
         self.stand_in: int | None = None
         """The unlinked inode that takes its writes while the kernel is told of a rollback."""
         self.is_cut_off = False
-        """Earlier changes of its file went to a rescue branch, so it must not build on them."""
+        """Earlier changes of its file went to a rescue branch, or its database was swapped. It must not write on."""
+
+    @property
+    def is_executing(self) -> bool:
+        return bool(self.flags & _FOR_EXEC)
 
     @property
     def can_write(self) -> bool:

@@ -23,6 +23,8 @@ class Origin(NamedTuple):
     view: View
     size_limit: int | None = None
     """The smallest size that it has had since."""
+    inode: int | None = None
+    """Its number in that view, if that now belongs to the restored file."""
 
 
 class Known(msgspec.Struct, gc=False, eq=False):

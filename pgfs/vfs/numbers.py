@@ -10,6 +10,8 @@ from pgfs.vfs.waiting import NotYet, refusal
 BLOCK = 1 << 16
 FIRST_PAST = 1 << 40
 """Numbers of inodes and handles from here on belong to .pgfs."""
+UNSTORED = range(FIRST_PAST - (1 << 32), FIRST_PAST)
+"""For a mount that stores nothing, and so reserves nothing."""
 
 
 class InodeNumbers:

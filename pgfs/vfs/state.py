@@ -13,6 +13,7 @@ from pgfs.vfs.handles import Handle
 from pgfs.vfs.known import KnownInodes
 from pgfs.vfs.loader import Loader
 from pgfs.vfs.losses import Losses
+from pgfs.vfs.nodes import Nodes
 from pgfs.vfs.numbers import InodeNumbers
 from pgfs.vfs.queue import Queue
 from pgfs.vfs.quota import Allowance
@@ -33,6 +34,7 @@ class State:
         self.loader = loader
         self.numbers = numbers
         self.known = KnownInodes(loader, 2 * limits.cache_inodes)
+        self.nodes = Nodes()
         self.tree = Tree(loader, self.known, limits.cache_inodes)
         self.content = Content(loader, self.known, limits.cache_mib * MIB)
         self.callers = callers

@@ -5,11 +5,14 @@ import stat
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import msgspec
+
 from pgfs.model.versions import View, segment_of, tip_of
 from pgfs.store.trees import InodeChange
 from pgfs.vfs.filesystem import Filesystem
 from pgfs.vfs.known import Known, Origin, Place
 from pgfs.vfs.staleness import Notices
+from pgfs.vfs.state import State
 
 
 class Difference(NamedTuple):
@@ -19,12 +22,39 @@ class Difference(NamedTuple):
     among: list[int] | None
     """If given, `changes` covers only these inodes."""
 
+    @property
+    def is_rollback(self) -> bool:
+        return segment_of(tip_of(self.new)) != segment_of(tip_of(self.old))
 
-def swap(filesystem: Filesystem, difference: Difference, head_at: int, is_own: bool) -> Notices:
+
+class Detached(NamedTuple):
+    """Those who have the file open keep its old content, as if it had been unlinked. Its names lead to the new."""
+
+    inode: int
+    """An unused number, for the old content."""
+    places: list[Place]
+    """The file's names before the swap."""
+    is_cut_off: bool
+
+
+class Handover(msgspec.Struct):
+    """What becomes of open files, by inode. Any other shows the new content to those who have it open."""
+
+    rewritten: set[int] | None = None
+    """Those that stay, with other content. None if that is not known."""
+    detached: dict[int, Detached] = {}
+    kept: dict[int, bytes] = {}
+    """Shared memory, with what it holds. The kernel is not told, and the caller writes that back."""
+    logs: set[int] = set()
+    successors: dict[int, int] = {}
+    """From a log that has no name afterwards, to the file at its path."""
+
+
+def swap(filesystem: Filesystem, difference: Difference, handover: Handover, head_at: int, is_own: bool) -> Notices:
     """Call with the queue empty. `is_own` unless it was made elsewhere. Settle the notices when they are out."""
     state, (old_view, view, changes, among) = filesystem.state, difference
     known_inodes = state.known.by_inode
-    is_rollback = segment_of(tip_of(view)) != segment_of(tip_of(old_view))
+    is_rollback = difference.is_rollback
     state.queue.continue_at(tip_of(view), head_at)
     state.loader.switch(view)
     state.tree.count_all_as_stored()
@@ -33,11 +63,21 @@ def swap(filesystem: Filesystem, difference: Difference, head_at: int, is_own: b
         state.content.keep_only(among)
 
     inodes, names, parents, moved = set[int](), set[Place](), set[int](), []
+    for inode, detached in handover.detached.items():
+        if inode in known_inodes:
+            _detach(state, inode, detached, old_view)
+            inodes.add(detached.inode)
+            names.update(detached.places)
+    for inode, successor in handover.successors.items():
+        if inode in known_inodes and successor not in known_inodes:
+            _move_node(state, inode, successor)
+            _revive(known_inodes[successor])
+            inodes.add(successor)
     renamed = {inode for change in changes for _, *both in change.entries for inode in both}
     for inode, attributes, entries in changes:
         state.tree.replace(inode, attributes, ((name, new) for name, _, new in entries))
         state.content.discard(inode)
-        if not (known := known_inodes.get(inode)):
+        if not (known := known_inodes.get(inode)) or inode in handover.kept:
             continue
         inodes.add(inode)
         names.update((inode, name) for name, _, _ in entries)
@@ -57,16 +97,38 @@ def swap(filesystem: Filesystem, difference: Difference, head_at: int, is_own: b
         elif is_rollback:
             known.origins = (*known.origins, Origin(old_view))
 
+    logs = handover.logs | set(handover.successors.values())
     for handle in state.handles.values():
         if handle.inode in inodes:
             handle.kernel_size_is_stale, handle.stand_in = True, None
+            if handle.inode in logs and not handle.can_dirty_pages:  # or it would leave a hole, at its old offset
+                handle.flags |= os.O_APPEND
             # A write that comes after another mount's rollback has returned must count, unless it is a writeback.
             may_be_earlier = is_own or (handle.can_dirty_pages and not handle.flags & os.O_APPEND)
-            if is_rollback and may_be_earlier and not known_inodes[handle.inode].origins:
+            is_rewritten = handover.rewritten is None or handle.inode in handover.rewritten
+            if is_rollback and may_be_earlier and is_rewritten and not known_inodes[handle.inode].origins:
                 state.stale.handles.add(handle)
     notices = Notices(names, parents, inodes, moved)
     state.stale.begin(notices, filesystem.directories.open_inodes())
     return notices
+
+
+def _detach(state: State, inode: int, detached: Detached, old_view: View) -> None:
+    known = _move_node(state, inode, detached.inode)
+    known.origins = tuple(each._replace(inode=each.inode or inode) for each in (*known.origins, Origin(old_view)))
+    known.place = known.place or next(iter(detached.places), None)
+    for handle in state.handles.values():
+        handle.is_cut_off |= detached.is_cut_off and handle.inode == detached.inode
+
+
+def _move_node(state: State, inode: int, other: int) -> Known:
+    """What the kernel takes for the first becomes the other, which it does not know yet."""
+    state.nodes.exchange(inode, other)
+    known = state.known.by_inode[other] = state.known.by_inode.pop(inode)
+    for handle in state.handles.values():
+        if handle.inode == inode:
+            handle.inode = other
+    return known
 
 
 def _revive(known: Known) -> None:

@@ -89,8 +89,8 @@ class Tree:
             found = await trees.attributes(view, inodes)
             for origin in reversed(origins):
                 if inodes[0] not in found:
-                    gone = await trees.attributes(origin.view, inodes[:1])
-                    found |= {inode: msgspec.structs.replace(state, nlink=0) for inode, state in gone.items()}
+                    gone = await trees.attributes(origin.view, [origin.inode or inodes[0]])
+                    found.update((inodes[0], msgspec.structs.replace(state, nlink=0)) for state in gone.values())
             return found
 
         def keep(found: dict[int, Attributes], _: int) -> None:

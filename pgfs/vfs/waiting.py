@@ -35,6 +35,16 @@ def refusal(number: int) -> OSError:
     return OSError(number, os.strerror(number))
 
 
+async def patiently(request: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+    """For the daemon's own questions, which pass a closed gate. The caller bounds the wait."""
+    while True:
+        try:
+            return request(*arguments)
+        except NotYet as lack:
+            until = lack.until
+        await until()
+
+
 class Gate:
     """Runs requests, holds them back during a swap, and bounds how long they wait."""
 

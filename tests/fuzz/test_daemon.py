@@ -40,7 +40,8 @@ BEGIN = protocol.Begin(CALLER, "tool", "ls", '{"a": [1]}', "/", {"A": "b"}, {"se
 # Not those that would end the mount, or start and stop processes.
 REQUESTS = [
     protocol.Describe(), protocol.Measure(), protocol.Probe(1), protocol.Drain(True, 1), protocol.CatchUp(),
-    protocol.Borrow(), protocol.Forget(), protocol.ListWriters(), protocol.ListHoldings(), protocol.ListProcesses(),
+    protocol.Borrow(), protocol.Forget(), protocol.ListHoldings(), protocol.ListProcesses(),
+    protocol.ListOpenFiles(), protocol.ListUsers([2], True), protocol.FindPrograms([2], [2], CALLER, "refuse"),
     protocol.Reload(), protocol.Identify(1), protocol.Resume("saved", 1), protocol.Relay([b"log"], b"/", None),
     protocol.Hook("claude", "2f", "2f", "", 0), protocol.AddEffect(1, "sent", "true", "/"),
     *[BEGIN, protocol.Adopt(1, os.getpid(), CALLER), protocol.End(1, "someone", "done", 0, "fine", True, True)] * 3,

@@ -5,7 +5,7 @@ import click
 from pgfs.cli import edits, output, transfers, values
 from pgfs.cli.options import json_option, open_workspace, place, place_options
 from pgfs.cli.parsers import Command
-from pgfs.cli.place import note_aftermath
+from pgfs.cli.place import note_aftermath, note_programs
 from pgfs.errors import UsageError
 from pgfs.model.edits import taking_back
 from pgfs.model.reports import spell
@@ -53,5 +53,6 @@ def import_(source: str, path: str | None, stop_programs: bool, force: bool, dry
     else:
         output.say(f"The tree has these {read} already.")
     transfers.note_omissions(done.omissions)
+    note_programs(done.edit.programs, dry_run)
     if done.edit.version:
         note_aftermath(done.edit.open_for_writing)

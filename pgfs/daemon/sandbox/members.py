@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 from typing import NamedTuple
 
 from pgfs.agents import processes
+from pgfs.daemon import procfs
 
 _PATIENCE_SECONDS, _PARENTS_SECONDS, _AGAIN_SECONDS = 3, 0.05, 0.5
 
@@ -29,14 +30,7 @@ class Member(NamedTuple):
         return datetime.fromtimestamp(time.time() - age, UTC)
 
     def signal(self, number: int) -> None:
-        """Never to another process that has got its number."""
-        with contextlib.suppress(OSError):
-            handle = os.pidfd_open(self.host_pid)
-            try:
-                if (now := processes.find(self.host_pid)) and now.birth[0] == self.ticks:
-                    signal.pidfd_send_signal(handle, number)
-            finally:
-                os.close(handle)
+        procfs.send_signal(self.host_pid, self.ticks, number)
 
 
 def of(keeper: int) -> list[Member]:

@@ -26,7 +26,7 @@ from pgfs.errors import PgfsError
 from pgfs.history import images, layer, refs, savepoints
 from pgfs.history.images import Image
 from pgfs.history.rollback import Order
-from pgfs.model.refs import Ref
+from pgfs.model.refs import Ref, spelled_as
 from pgfs.model.reports import Rollback, Savepoint
 from pgfs.model.sandboxes import Aftermath
 from pgfs.store import local_files, quotas
@@ -87,6 +87,14 @@ class Rewinding:
             report, processes=result, open_for_writing=[h for h in report.open_for_writing if h.pid not in gone]
         )
 
+    async def would_stop(self, order: Order, ref: Ref, target: int) -> set[int]:
+        """The pids that roll_back() ends by itself."""
+        if not (box := self._sandbox.box):
+            return set()
+        image = await self._live.query(lambda: images.find(self._database, self._workspace, ref.text, target))
+        doomed, _ = await self._doomed(box, await box.members(), order, ref, target, image)
+        return {member.host_pid for member in doomed}
+
     async def follow_edit(self, before: int, after: int, is_purge: bool) -> None:
         if self._sandbox.box and (before != after or is_purge):
             async with self._sandbox.taking_turn():
@@ -111,20 +119,11 @@ class Rewinding:
         self, box: Box, order: Order, report: Rollback, image: Image | None, result: Aftermath
     ) -> Image | None:
         """Stops what the rollback takes back. Returns the image, if it can be restored."""
-        found, asker = await box.members(), {each.pid for each in processes.lineage(order.caller.pid or 0)}
-        spared = {each for each in found if each.host_pid in asker or not _may_stop(box, each, order)}
-        if image and spared:
-            why = (
-                "the rollback was asked from inside" if asker & {m.host_pid for m in spared} else "others' are running"
-            )
-            result.problems.append(f"The saved processes did not come back, since {why}.")
+        found, ref = await box.members(), spelled_as(order.ref, report.ref)
+        doomed, obstacle = await self._doomed(box, found, order, ref, int(report.target), image)
+        if obstacle:
+            result.problems.append(f"The saved processes did not come back, since {obstacle}.")
             image = None
-        ref = replace(order.ref or Ref.here(report.ref), text=report.ref)
-        since = await self._live.query(
-            lambda: refs.instant(self._database, self._record.branch, ref, int(report.target))
-        )
-        services = {job.tag for job in self._sandbox.services.values()}
-        doomed = [m for m in found if m not in spared and (image or m.started_at > since or m.tag in services)]
         result.stopped.extend(await box.describe(doomed))
         if len(doomed) == len(found):
             await self._sandbox.close_box()
@@ -133,6 +132,21 @@ class Rewinding:
             if report.version and await self._has_layer_changed(int(report.before), int(report.version)):
                 await box.renew()
         return image
+
+    async def _doomed(
+        self, box: Box, found: list[Member], order: Order, ref: Ref, target: int, image: Image | None
+    ) -> tuple[list[Member], str | None]:
+        """Those that a rollback stops, and what keeps it from restoring the image, if anything does."""
+        asker, obstacle = {each.pid for each in processes.lineage(order.caller.pid or 0)}, None
+        spared = {each for each in found if each.host_pid in asker or not _may_stop(box, each, order)}
+        if image and not spared:
+            return found, None
+        if image:
+            is_inside = asker & {each.host_pid for each in spared}
+            obstacle = "the rollback was asked from inside" if is_inside else "others' are running"
+        since = await self._live.query(lambda: refs.instant(self._database, self._record.branch, ref, target))
+        services = {job.tag for job in self._sandbox.services.values()}
+        return [m for m in found if m not in spared and (m.started_at > since or m.tag in services)], obstacle
 
     async def _restore(self, image: Image, result: Aftermath) -> None:
         with _noting(result, "The saved processes did not come back."), self._scratch() as directory:

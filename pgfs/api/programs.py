@@ -1,0 +1,48 @@
+"""Asks a branch's mount which running programs a change would disturb."""
+
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from pgfs.daemon import protocol
+from pgfs.history import open_files
+from pgfs.history.draft import Draft
+from pgfs.model.edits import Programs
+from pgfs.model.programs import OpenFile, Program
+from pgfs.model.refs import Ref, spelled_as
+from pgfs.model.reports import Rollback
+from pgfs.store.trees import Trees
+
+if TYPE_CHECKING:
+    from pgfs.api.workspace import Workspace
+
+
+def list_open_files(workspace: "Workspace") -> list[OpenFile]:
+    """In all of this machine's mounts that write the branch."""
+    daemon = workspace.daemon()
+    return daemon.ask(protocol.ListOpenFiles(), list[OpenFile]) if daemon else []
+
+
+def question_about(workspace: "Workspace", draft: Draft, programs: Programs) -> protocol.FindPrograms:
+    files = list_open_files(workspace)
+    affected = workspace.connection.call(open_files.affected_by(draft, files))
+    # New content gets a new inode, so what someone goes on to write to the old one would be lost.
+    gone, may_cut_off = draft.displaced() if files else {}, draft.may_cut_off
+    displaced = [f.inode for f in files if may_cut_off and f.writes and f.inode in gone and not may_cut_off(f.caller)]
+    return protocol.FindPrograms(list(affected), displaced, draft.caller, programs)
+
+
+def find(workspace: "Workspace", question: protocol.FindPrograms) -> list[Program]:
+    daemon = workspace.daemon()
+    return daemon.ask(question, list[Program]) if daemon and question.affected else []
+
+
+def add_to_preview(workspace: "Workspace", preview: Rollback, ref: Ref | None, programs: Programs) -> Rollback:
+    if not (files := list_open_files(workspace)):
+        return preview
+    call, database, number = workspace.connection.call, workspace.connection.database, workspace.branch.workspace_id
+    old, new = (call(Trees(database, number).view(int(version))) for version in (preview.before, preview.target))
+    affected = call(open_files.affected_by_return(database, number, old, new, files))
+    target = spelled_as(ref, preview.ref), int(preview.target)
+    question = protocol.FindPrograms(list(affected), [], workspace.caller(), programs, target)
+    return msgspec.structs.replace(preview, programs=find(workspace, question))

@@ -1,0 +1,107 @@
+"""Decides what a swap does with each open file. docs/rollback.md has the results as programs see them."""
+
+import contextlib
+import logging
+import os
+import stat
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+from pgfs.daemon import procfs
+from pgfs.daemon.open_files import LIBRARY_NAME, OpenFiles, scan
+from pgfs.errors import PgfsError
+from pgfs.history import open_files
+from pgfs.model import paths
+from pgfs.model.programs import OpenFile
+from pgfs.store.bridge import Bridge
+from pgfs.store.database import Database, persist
+from pgfs.store.trees import Trees
+from pgfs.vfs.handles import Handle
+from pgfs.vfs.state import State
+from pgfs.vfs.swap import Detached, Difference, Handover
+from pgfs.vfs.waiting import patiently
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+
+class HandoverPlanner:
+    def __init__(self, state: State, files: OpenFiles, bridge: Bridge, database: Database, workspace: int) -> None:
+        self._state, self._files, self._bridge = state, files, bridge
+        self._database, self._workspace, self._trees = database, workspace, Trees(database, workspace)
+
+    async def plan(self, difference: Difference, is_own: bool) -> Handover:
+        """Call just before the swap. If there is anything to decide it closes the gate, and waits without a bound."""
+        state, (old, new, changes, _) = self._state, difference
+        handles, handover = self._files.by_inode(), Handover()
+        after = {inode: attributes for inode, attributes, _ in changes if inode in handles}
+        dying = {inode for inode, attributes in after.items() if not (attributes and attributes.nlink)}
+        # What another mount's programs write is shared as it would be on one disk, unless this one runs it.
+        is_undo = is_own or difference.is_rollback
+        if not (handles if is_undo else dying or any(self._is_program(h) for inode in after for h in handles[inode])):
+            return handover
+        state.gate.close()
+        files, handles = await self._files.listing(), self._files.by_inode()
+        after = {inode: attributes for inode, attributes, _ in changes if inode in handles}
+        where = self._database, self._workspace, old, new
+        rewritten = handover.rewritten = (
+            await self._ask(lambda: open_files.rewritten(*where, after)) if after else set()
+        )
+        shared = {file.inode for file in files if is_own and open_files.is_shared_memory(file.path)}
+        affected = await self._ask(lambda: open_files.affected_between(*where, files, shared)) if is_undo else dying
+        cut_off = await self._databases(files, affected, is_own)
+        if kept := shared & rewritten - affected - cut_off:
+            for inode in kept & await self._files.locked():
+                handover.kept[inode] = await patiently(self._files.read, inode)
+        sizes = {inode: a.size for inode, a in after.items() if a and inode in rewritten - handover.kept.keys()}
+        for inode in cut_off | await self._running(sizes, is_undo):
+            places = await self._ask(lambda: self._trees.places(old, inode))  # noqa: B023
+            handover.detached[inode] = Detached(await patiently(state.numbers.take), places, inode in cut_off)
+        logs = {file.inode: file.path for file in files if file.is_log and file.inode not in handover.detached}
+        handover.logs = set(logs)
+        if dead := {path: inode for inode, path in logs.items() if inode in dying or await self._is_deleted(inode)}:
+            found = await self._ask(lambda: self._trees.find_all(new, list(dead)))
+            handover.successors = {dead[path]: inode for path, (inode, a) in found.items() if stat.S_ISREG(a.mode)}
+        return handover
+
+    async def _databases(self, files: list[OpenFile], affected: set[int], is_own: bool) -> set[int]:
+        """All files of those that change under a program, which would damage them with its next write."""
+        writable, found = {file.inode for file in files if file.writes}, set[int]()
+        for unit, reason in await self._files.guarded(files, affected):
+            # Nobody tells those who only read what another mount rolls back, so they had better see the result.
+            if reason == "database" and (is_own or writable & unit.keys()):
+                found.update(unit)
+                log.warning("%s changes under a program, whose writes now fail", paths.spelled(min(unit.values())))
+        return found
+
+    async def _running(self, sizes: dict[int, int], is_undo: bool) -> set[int]:
+        """Of rewritten files with their new sizes, those that would crash a program that runs or maps them."""
+        state, handles, running, doubtful = self._state, self._files.by_inode(), set(), {}
+        for inode in sizes.keys() & handles.keys():
+            if any(map(self._is_program, handles[inode])):
+                running.add(inode)
+            elif is_undo and any(handle.flags & os.O_ACCMODE != os.O_WRONLY for handle in handles[inode]):
+                is_shared = any(handle.can_write for handle in handles[inode])
+                if not is_shared or sizes[inode] < (await patiently(state.tree.attributes, inode)).size:
+                    doubtful[state.nodes.node(inode)] = inode
+        mapped = await scan(lambda: procfs.mapped(self._files.device, doubtful)) if doubtful else ()
+        return running | {doubtful[node] for node in (doubtful if mapped is None else mapped)}
+
+    def _is_program(self, handle: Handle) -> bool:
+        """A shell reads its script as it goes, so that counts too."""
+        attributes, known = (
+            self._state.tree.cached_attributes(handle.inode),
+            self._state.known.by_inode.get(handle.inode),
+        )
+        is_library = known and known.place and LIBRARY_NAME.search(known.place[1])
+        return not handle.can_write and bool(
+            handle.is_executing or is_library or (attributes and attributes.mode & 0o111)
+        )
+
+    async def _is_deleted(self, inode: int) -> bool:
+        with contextlib.suppress(OSError, PgfsError):
+            return not (await patiently(self._state.tree.attributes, inode)).nlink
+        return False
+
+    async def _ask(self, query: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        return await self._bridge.run(persist(query))

@@ -1,0 +1,108 @@
+"""What /proc says of the use of one filesystem. Call these in a thread: they may be slow, but touch no file of it."""
+
+import contextlib
+import os
+import signal
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+from pgfs.agents import processes
+
+_KERNEL_MINOR_BITS = 20
+
+
+class Use(NamedTuple):
+    pid: int
+    node: int
+    writes: bool
+
+
+def locked(device: int) -> set[int]:
+    """The nodes that some process holds a lock on, of any kind. A lease is none."""
+    prefix = b"%02x:%02x:" % (os.major(device), os.minor(device))
+    with open("/proc/locks", "rb") as file:
+        rows = [line.split() for line in file]
+    return {
+        int(row[5].removeprefix(prefix))
+        for row in rows
+        if row[1] in (b"POSIX", b"FLOCK", b"OFDLCK") and row[5].startswith(prefix)
+    }
+
+
+def mapped(device: int, nodes: Collection[int]) -> set[int]:
+    return {use.node for pid in _pids() for use in _mappings(pid, device, nodes)}
+
+
+def uses(device: int, nodes: Collection[int]) -> list[Use]:
+    """Through descriptors and mappings, by the processes that this one may inspect."""
+    return [use for pid in _pids() for use in (*_openings(pid, device, nodes), *_mappings(pid, device, nodes))]
+
+
+def may_inspect(pid: int) -> bool:
+    return processes.read(pid, "maps") is not None
+
+
+def watched(device: int) -> set[int]:
+    """The nodes that inotify or fanotify watches."""
+    ours, found = b"sdev:%x" % (os.major(device) << _KERNEL_MINOR_BITS | os.minor(device)), set()
+    for pid in _pids():
+        for info in _infos(pid, ("anon_inode:inotify", "anon_inode:[fanotify]")):
+            for fields in (line.split() for line in info.splitlines() if ours in line):
+                if ours in fields:
+                    found |= {int(field[4:], 16) for field in fields if field.startswith(b"ino:")}
+    return found
+
+
+def send_signal(pid: int, ticks: int, number: signal.Signals | int) -> None:
+    """Only if it began at that clock tick, and so never to another process that has got its number."""
+    with contextlib.suppress(OSError):
+        handle = os.pidfd_open(pid)
+        try:
+            if (now := processes.find(pid)) and now.birth[0] == ticks:
+                signal.pidfd_send_signal(handle, number)
+        finally:
+            os.close(handle)
+
+
+def has_threads(birth: processes.Birth) -> bool:
+    """A process shows as dead once its first thread has ended, but its files stay open until the last has."""
+    process = processes.find(birth[1])
+    if not process or process.birth != birth:
+        return False
+    return not process.is_dead or b"\nThreads:\t1\n" not in (
+        processes.read(process.pid, "status") or b"\nThreads:\t1\n"
+    )
+
+
+def _pids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+
+
+def _infos(pid: int, prefixes: tuple[str, ...]) -> Iterator[bytes]:
+    """Of the descriptors whose links begin so. Unlike a stat, neither asks the filesystem."""
+    with contextlib.suppress(OSError):
+        for name in os.listdir(f"/proc/{pid}/fd"):
+            with contextlib.suppress(OSError):
+                if os.readlink(f"/proc/{pid}/fd/{name}").startswith(prefixes):
+                    yield processes.read(pid, f"fdinfo/{name}") or b""
+
+
+def _openings(pid: int, device: int, nodes: Collection[int]) -> Iterator[Use]:
+    for info in _infos(pid, ("/",)):
+        fields = dict(line.partition(b":")[::2] for line in info.splitlines())
+        node, flags = int(fields.get(b"ino", 0)), int(fields.get(b"flags", b"0"), 8)
+        if node in nodes and not flags & os.O_PATH and _is_mount_of(pid, int(fields[b"mnt_id"]), device):
+            yield Use(pid, node, flags & os.O_ACCMODE != os.O_RDONLY)
+
+
+def _is_mount_of(pid: int, mount: int, device: int) -> bool:
+    wanted = [b"%d" % mount, b"%d:%d" % (os.major(device), os.minor(device))]
+    return any(line.split()[:3:2] == wanted for line in (processes.read(pid, "mountinfo") or b"").splitlines())
+
+
+def _mappings(pid: int, device: int, nodes: Collection[int]) -> Iterator[Use]:
+    ours = b"%02x:%02x" % (os.major(device), os.minor(device))
+    if ours in (maps := processes.read(pid, "maps") or b""):
+        for _, access, _, where, node, *_ in (line.split() for line in maps.split(b"\n") if ours in line):
+            if where == ours and int(node) in nodes:
+                yield Use(pid, int(node), access[1::2] == b"ws")

@@ -1,0 +1,77 @@
+"""Running programs that have files open, and what a change of the tree does about them."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import msgspec
+
+from pgfs.errors import ConflictError
+from pgfs.model.operations import Caller
+
+Reason = Literal["database", "lock", "writing"]
+Outcome = Literal["blocks", "stopped", "restarted", "forced"]
+
+_NAMED, _COMMAND_CHARACTERS = 3, 80
+_HAS = {"database": "has the database {} open", "lock": "holds a lock on {}", "writing": "has {} open for writing"}
+
+
+class OpenFile(msgspec.Struct, frozen=True):
+    """One opening of a file."""
+
+    inode: int
+    path: bytes
+    """A deleted file keeps its last."""
+    caller: Caller
+    """Known only if it writes."""
+    writes: bool
+    is_log: bool
+    """It only appends."""
+    is_here: bool = True
+    """Not in another mount of the branch."""
+
+
+class Program(msgspec.Struct, frozen=True):
+    """A running program that is in the way of a rollback or an edit."""
+
+    pid: int | None
+    process: str | None
+    command: str
+    path: str
+    reason: Reason
+    outcome: Outcome = "blocks"
+    """What became of it, or in a dry run what would. Only a service is restarted. One that was forced runs on."""
+
+    def name(self) -> str:
+        command = self.command[:_COMMAND_CHARACTERS] + "…" * (len(self.command) > _COMMAND_CHARACTERS)
+        return f"{command or self.process or 'a program'} (pid {self.pid or 'unknown'})"
+
+    def objection(self) -> str:
+        return f"{self.name()} {_HAS[self.reason].format(self.path.lstrip('/'))}"
+
+    def account(self, dry_run: bool = False) -> str:
+        """A sentence on its outcome."""
+        if self.outcome == "blocks":
+            return f"In the way: {self.objection()}."
+        if self.outcome == "forced":
+            cut_off = ", and can write to it no more" if self.reason == "database" and not dry_run else ""
+            return f"{self.objection()}{cut_off}. Restart it{' afterwards' * dry_run}."
+        if dry_run:
+            return f"{self.objection()}, and would be {self.outcome}."
+        if self.outcome == "restarted":
+            return f"Restarted the service {self.name()}."
+        return f"Stopped {self.name()}. Start it again when you need it."
+
+
+def refusal(noun: str, programs: Sequence[Program], was_asked_to_stop: bool = False) -> ConflictError | None:
+    """The error for a change that some of these programs block."""
+    if not (blocking := [program for program in programs if program.outcome == "blocks"]):
+        return None
+    named = "; ".join(program.objection() for program in blocking[:_NAMED])
+    more = f"; and {len(blocking) - _NAMED} more" if len(blocking) > _NAMED else ""
+    it = "it" if len(blocking) == 1 else "them"
+    return ConflictError(
+        f"The {noun} would change what a running program uses, so nothing was changed: {named}{more}.",
+        f"pgfs may not stop {it}, or something has started {it} again; stop {it} yourself, and try again"
+        if was_asked_to_stop
+        else f"stop {it} and try again, or add --stop-programs; --force goes ahead regardless",
+    )

@@ -1,0 +1,20 @@
+"""The kernel's numbers for inodes. A node has its inode's number, unless a swap gave it to another inode."""
+
+
+class Nodes:
+    """An open file and its cached pages belong to a node. So an exchange takes them along to the other inode."""
+
+    def __init__(self) -> None:
+        self._inodes: dict[int, int] = {}
+        self._nodes: dict[int, int] = {}
+
+    def inode(self, node: int) -> int:
+        return self._inodes.get(node, node)
+
+    def node(self, inode: int) -> int:
+        return self._nodes.get(inode, inode)
+
+    def exchange(self, one: int, other: int) -> None:
+        """Only for regular files: the numbers of directories are never translated."""
+        self._nodes[one], self._nodes[other] = self.node(other), self.node(one)
+        self._inodes[self._nodes[one]], self._inodes[self._nodes[other]] = one, other
