@@ -134,7 +134,9 @@ def test_every_command_refuses_and_can_stop_the_program(mount, tmp_path):
         with apps.running(store, mount) as app:
             _refused(mount, app, *command)
             done = mount.json(*command, "--stop-programs")
-            assert [(each["pid"], each["outcome"]) for each in done.get("edit", done)["programs"]] == [(app.pid, "stopped")]
+            assert [(each["pid"], each["outcome"]) for each in done.get("edit", done)["programs"]] == [
+                (app.pid, "stopped")
+            ]
             assert app.process.wait(10) == -signal.SIGTERM
         assert _count(mount, store) == orders
 
