@@ -2,6 +2,7 @@
 
 The order is: copy, verify, rename the original, record the mount point, mount. Until the record is written,
 a failure or the next run takes everything back. After that, the next run only mounts.
+Running programs may write to the path between the rename and the mount: see transfer/strays.py.
 """
 
 import contextlib
@@ -32,7 +33,7 @@ from pgfs.store import keyring, keys, local_files, workspaces
 from pgfs.store.bodies import Body
 from pgfs.store.buckets import Site
 from pgfs.store.keys import Key
-from pgfs.transfer import directory_reader, disk, occupants, plans, verify
+from pgfs.transfer import directory_reader, disk, occupants, plans, strays, verify
 from pgfs.transfer.cursor import failure
 from pgfs.transfer.directory_reader import Stamp
 from pgfs.transfer.items import Tally
@@ -76,19 +77,19 @@ def init(
     key = encrypting.chosen_key(path, encrypt, key_file)
     dsn = leaving.absolute_dsn(dsn)
     with plans.exclusively(path), occupants.stepping_out(path):
-        earlier = plans.read(path)
+        earlier, warnings = plans.read(path), list[str]()
         if found := _adopted_already(path, earlier, name, dsn, key, dry_run):
             return replace(found, dry_run=dry_run)
         if earlier and earlier.kind == "init" and not earlier.is_done:
             if dry_run:
                 raise PgfsError(f"An init of {path} was interrupted.", "run it without --dry-run")
-            _back_out(earlier, dsn)
+            warnings = _back_out(earlier, dsn)
         adoptable.require_movable(path)
         if not force:
             adoptable.require_no_workspace(path)
             adoptable.require_no_writers(path)
         with Connection(chosen_dsn(dsn)) as connection:
-            name, aside = _free_name(connection, path, name), _free_place(path)
+            name, aside = _free_name(connection, path, name), disk.free_place(path, ".pgfs-original")
             site = connection.call(setting.tried(objects)) if objects else None
             directory_reader.require_readable(path, Tally("Listing", progress))
             if dry_run:
@@ -103,12 +104,11 @@ def init(
             try:
                 adopted = _adopt(connection, plan, key, site, progress)
                 record = Record(paths.from_disk(path), adopted, plan.server, None, options, limits)
-            except BaseException:
-                with contextlib.suppress(PgfsError, OSError):  # the next run tries again
-                    _back_out(plan, dsn)
+            except BaseException as error:
+                _give_up(plan, dsn, error)
                 raise
-            _mount_first(connection, plan, replace(record, wanted=True), dsn)
-        return _finished(plan)
+            started = _mount_first(connection, plan, replace(record, wanted=True), dsn)
+        return _finished(plan, started.strays, warnings)
 
 
 def _project_at(path: Path) -> Path:
@@ -141,13 +141,15 @@ def _adopted_already(
     if key and not dry_run:
         with Connection(locating.dsn_of(record, Daemon.reach(record), dsn)) as connection:
             encrypting.unlock(connection, find_again(connection, record.branch, path), path, key)
-    if not dry_run:
-        _mount_again(record, dsn, key)
-        if plan and not plan.is_done:
-            return _finished(plan)
+    aside = None if dry_run else _mount_again(record, dsn, key)
+    if plan and not plan.is_done and not dry_run:
+        return _finished(plan, aside, [])
+    warnings = strays.warnings(path, aside)
     if plan and plan.verified and plan.is_at(plan.aside):
-        return replace(plan.verified, omissions=[], left_behind=occupants.left_behind(plan.aside), already_done=True)
-    return Move(record.spelled_path, record.branch.workspace, record.branch.name, None, 0, 0, already_done=True)
+        left_behind = occupants.left_behind(plan.aside)
+        return replace(plan.verified, omissions=[], left_behind=left_behind, already_done=True, warnings=warnings)
+    branch = record.branch
+    return Move(record.spelled_path, branch.workspace, branch.name, None, 0, 0, already_done=True, warnings=warnings)
 
 
 def _adopt(connection: Connection, plan: Plan, key: Key | None, site: Site | None, progress: Show) -> Branch:
@@ -204,28 +206,28 @@ def _set_aside(plan: Plan) -> Path:
             if not plan.is_at(plan.path):
                 raise PgfsError(f"{plan.path} was replaced while it was read.", "try again")
             disk.rename_to_free(plan.path, plan.aside)
-            plan.path.mkdir(0o555)  # so that nothing lands where the mount will be
+            strays.make_bare(plan.path)
             local_files.sync_names(plan.path.parent)
     except OSError as error:
         raise failure("rename", plan.path, b"", error, "copy the files into a new mount with pgfs import") from None
     return plan.aside
 
 
-def _mount_first(connection: Connection, plan: Plan, record: Record, dsn: str | None) -> None:
+def _mount_first(connection: Connection, plan: Plan, record: Record, dsn: str | None) -> mounting.Started:
     try:
         with registry.turn_at(plan.path):
             registry.write(record)
-            mounting.mount_record(record, connection)
-    except (PgfsError, OSError):
+            return mounting.mount_record(record, connection)
+    except (PgfsError, OSError) as error:
         if not mountpoints.at(plan.path):
             with contextlib.suppress(PgfsError, OSError):
                 registry.forget(record.key)
-                _back_out(plan, dsn)
+                _give_up(plan, dsn, error)
         raise
 
 
-def _mount_again(record: Record, dsn: str | None, key: Key | None) -> None:
-    """A daemon outlives the init that started it, and may be about to mount."""
+def _mount_again(record: Record, dsn: str | None, key: Key | None) -> Path | None:
+    """Returns where the strays are. A daemon outlives the init that started it, and may be about to mount."""
     deadline = time.monotonic() + _STARTING_SECONDS
     with registry.turn_at(record.path):
         while not Daemon.reach(record):
@@ -233,22 +235,33 @@ def _mount_again(record: Record, dsn: str | None, key: Key | None) -> None:
                 with Connection(locating.dsn_of(record, None, dsn)) as connection:
                     if key:
                         keyring.use(connection.database, key)
-                    mounting.mount_record(replace(record, wanted=True), connection)
-                return
+                    return mounting.mount_record(replace(record, wanted=True), connection).strays
             time.sleep(0.05)
+    return None
 
 
-def _finished(plan: Plan) -> Move:
+def _finished(plan: Plan, aside: Path | None, warnings: list[str]) -> Move:
     assert plan.verified
+    left_behind = occupants.left_behind(plan.aside)
+    if aside and not strays.bring_in(aside, plan.path):
+        warnings = warnings + strays.warnings(plan.path, aside)
+        left_behind = list({holder.pid: holder for holder in left_behind + occupants.left_behind(aside)}.values())
     plan.is_done = True
     plan.save()
-    return replace(plan.verified, left_behind=occupants.left_behind(plan.aside))
+    return replace(plan.verified, left_behind=left_behind, warnings=warnings)
 
 
-def _back_out(plan: Plan, dsn: str | None) -> None:
+def _give_up(plan: Plan, dsn: str | None, error: BaseException) -> None:
+    with contextlib.suppress(PgfsError, OSError):  # the next run tries again
+        strays.add_warnings(error, _back_out(plan, dsn))
+
+
+def _back_out(plan: Plan, dsn: str | None) -> list[str]:
+    """Returns warnings."""
+    kept_out = []
     if plan.is_at(plan.aside):
         try:
-            os.rename(plan.aside, plan.path)  # it replaces only an empty directory
+            kept_out = strays.replace_bare(plan.aside, plan.path)
         except OSError as error:
             raise PgfsError(
                 f"An interrupted init left the project at {plan.aside}, and cannot move it back: {error.strerror}.",
@@ -259,6 +272,7 @@ def _back_out(plan: Plan, dsn: str | None) -> None:
     with contextlib.suppress(PgfsError), Connection(server) as connection:  # at worst, a workspace is left over
         _erase_copy(connection, plan)
     plan.drop()
+    return strays.warnings(plan.path, *kept_out)
 
 
 def _erase_copy(connection: Connection, plan: Plan) -> None:
@@ -279,11 +293,6 @@ def _free_name(connection: Connection, path: Path, wanted: str | None) -> str:
     if wanted in taken:
         raise _taken(stem)
     return next(name for name in names.numbered(stem) if name not in taken)
-
-
-def _free_place(path: Path) -> Path:
-    places = (disk.beside(path, suffix) for suffix in names.numbered(".pgfs-original"))
-    return next(place for place in places if not os.path.lexists(place))
 
 
 def _taken(name: str) -> PgfsError:

@@ -20,7 +20,7 @@ from pgfs.model.paths import PathLike
 from pgfs.model.progress import Show, unseen
 from pgfs.model.transfers import Move
 from pgfs.store import local_files
-from pgfs.transfer import directory_reader, disk, occupants, plans, verify
+from pgfs.transfer import directory_reader, disk, occupants, plans, strays, verify
 from pgfs.transfer.cursor import Cursor, failure
 from pgfs.transfer.directory_writer import DirectoryWriter
 from pgfs.transfer.items import Tally
@@ -60,13 +60,14 @@ def eject(
             plan = Plan("eject", os.fsencode(path), os.fsencode(disk.draft_of(path)), record.server)
             try:
                 _write(workspace, record, plan, version, progress)
-                users = _take_place(workspace, record, plan, force, dsn, progress)
+                users, kept_out = _take_place(workspace, record, plan, force, dsn, progress)
             except BaseException:
                 if not _is_in_place(plan):
                     with contextlib.suppress(OSError):  # the next run tries again
                         _back_out(plan)
                 raise
-        return replace(_finished(plan), left_behind=list({o.holder.pid: o.holder for o in users}.values()))
+        left_behind = list({o.holder.pid: o.holder for o in users}.values())
+        return replace(_finished(plan), left_behind=left_behind, warnings=strays.warnings(path, *kept_out))
 
 
 def _record_at(path: Path) -> Record:
@@ -126,8 +127,8 @@ def _write(workspace: Workspace, record: Record, plan: Plan, version: int, progr
 
 def _take_place(
     workspace: Workspace, record: Record, plan: Plan, force: bool, dsn: str | None, progress: Show
-) -> list[occupants.Occupant]:
-    """Returns whom it cut off. After a failure, what was mounted is mounted again."""
+) -> tuple[list[occupants.Occupant], list[Path]]:
+    """Returns whom it cut off, and where strays are left. After a failure, what was mounted is mounted again."""
     assert plan.verified
     with registry.turn_at(plan.path):
         users, was_mounted = _users(plan.path, force), mountpoints.at(plan.path)
@@ -141,17 +142,18 @@ def _take_place(
                 if str(tenure.head.version) != plan.verified.version:
                     _write(workspace, record, plan, tenure.head.version, progress)
                 try:
-                    os.rename(plan.aside, plan.path)  # it replaces only an empty directory
+                    kept_out = strays.replace_bare(plan.aside, plan.path)
                 except OSError as error:
                     if plan.path.is_dir() and not disk.is_empty(plan.path):
                         raise _in_the_way(plan.path) from None
                     raise failure("replace", plan.path, b"", error, "pgfs export now DEST copies the tree") from None
-        except BaseException:
+        except BaseException as cause:
             if was_mounted and not (mountpoints.at(plan.path) or _is_in_place(plan)):
                 with contextlib.suppress(PgfsError, OSError):
-                    mounting.mount_record(record, workspace.connection)
+                    aside = mounting.mount_record(record, workspace.connection).strays
+                    strays.add_warnings(cause, strays.warnings(plan.path, aside))
             raise
-    return users
+    return users, kept_out
 
 
 def _is_in_place(plan: Plan) -> bool:

@@ -7,6 +7,7 @@ import stat
 from collections.abc import Callable
 from pathlib import Path
 from shlex import quote
+from typing import NamedTuple
 
 import msgspec
 
@@ -25,6 +26,13 @@ from pgfs.model.paths import PathLike
 from pgfs.model.reports import Backlog, Branch, Mounting, Unmounting
 from pgfs.store import buckets, s3, workspaces, writers
 from pgfs.store.keys import Key
+from pgfs.transfer import strays
+
+
+class Started(NamedTuple):
+    pid: int
+    strays: Path | None
+    """Where the files are now that programs had written into the bare mount point."""
 
 
 def mount(
@@ -82,22 +90,23 @@ def mount(
             order = launch.Settings(record, settings.Server.of(server_dsn, key), limits)
             report = msgspec.structs.replace(report, encrypted=key is not None, read_only=looks_only)
             _make_directory(path, undo)
+            set_aside = opened.enter_context(strays.beneath(path))
 
-            def succeed() -> None:
+            def succeed() -> Mounting:
                 undo.pop_all()
                 turn.close()
                 _supersede(record)
+                return msgspec.structs.replace(report, warnings=_stranded(branch) + strays.warnings(path, set_aside()))
 
             if not foreground:
                 report = msgspec.structs.replace(report, pid=launch.in_background(order))
-                succeed()
-                return _with_warnings(report, branch)
+                return succeed()
             from pgfs.daemon.mount_process import serve
 
             def ready() -> None:
-                succeed()
+                done = succeed()
                 opened.close()
-                foreground(_with_warnings(report, branch))
+                foreground(done)
 
             serve(order, ready)
             _dismiss(record)
@@ -110,17 +119,16 @@ def _require_bucket_library(connection: Connection, branch: Branch) -> None:
         s3.require_library()
 
 
-def _with_warnings(report: Mounting, branch: Branch) -> Mounting:
-    warnings = [
+def _stranded(branch: Branch) -> list[str]:
+    return [
         f"Writes that follow history which the database has lost are set aside in {spool}."
         for spool, owner in writers.stranded()
         if owner.key == branch.key
     ]
-    return msgspec.structs.replace(report, warnings=warnings)
 
 
-def mount_record(record: Record, connection: Connection) -> int:
-    """Mounts just what the record describes, and returns the daemon's pid. The caller has the turn at its path."""
+def mount_record(record: Record, connection: Connection) -> Started:
+    """Mounts just what the record describes. The caller has the turn at its path."""
     requirements.require_fuse(record.options)
     locating.require_outside_run(f"mount {record.branch}")
     if (real := locating.absolute(record.path)) != record.path:
@@ -133,9 +141,10 @@ def mount_record(record: Record, connection: Connection) -> int:
     registry.directory_of(record.key)
     with contextlib.ExitStack() as undo:
         _make_directory(record.path, undo)
-        pid = launch.in_background(launch.Settings(record, server, record.limits))
-        undo.pop_all()
-    return pid
+        with strays.beneath(record.path) as set_aside:
+            pid = launch.in_background(launch.Settings(record, server, record.limits))
+            undo.pop_all()
+            return Started(pid, set_aside())
 
 
 def unmount(directory: PathLike, *, force: bool = False, dsn: str | None = None) -> Unmounting:
@@ -226,10 +235,12 @@ def _require_usable(path: Path) -> mountpoints.Mounted | None:
         if not existing.is_dir():
             raise PgfsError(f"{existing} is not a directory.", "mount another directory")
         if existing == path and any(os.scandir(path)):
-            hint = f"pgfs init {quote(str(path))} adopts them where they are"
-            if earlier := registry.read(registry.key_of(path)):  # init would put a new workspace in its place
+            if not (earlier := registry.read(registry.key_of(path))):
+                hint = f"pgfs init {quote(str(path))} adopts them where they are"
+            else:  # init would put a new workspace in its place
                 hint = f"they are not those of {earlier.branch}, which was mounted there: move them out, and try again"
-            raise PgfsError(f"{path} holds files, which a mount would hide.", hint)
+            if not (earlier and strays.is_bare(path)):
+                raise PgfsError(f"{path} holds files, which a mount would hide.", hint)
         if not os.access(existing, os.W_OK) and (existing != path or path.stat().st_uid != os.geteuid()):
             raise PgfsError(f"You may not write to {existing}.", "mount a directory of your own")
     except OSError as error:

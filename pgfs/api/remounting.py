@@ -14,6 +14,7 @@ from pgfs.model import paths
 from pgfs.model.dsn import Dsn
 from pgfs.model.mounts import MountOutcome
 from pgfs.store.server import PrivateServer
+from pgfs.transfer import strays
 
 _PAUSE_SECONDS = 1
 
@@ -78,7 +79,8 @@ def _bring_back(listed: Record, given: Dsn | None) -> MountOutcome | None:
             return _outcome(record)("running", daemon.description.pid)
         with Connection(remembered_dsn(record.server, given)) as connection:
             encrypting.recall(connection, record.branch)
-            return _outcome(record)("mounted", mounting.mount_record(record, connection))
+            started = mounting.mount_record(record, connection)
+            return _outcome(record)("mounted", started.pid, warnings=strays.warnings(record.path, started.strays))
 
 
 def _outcome(record: Record) -> partial[MountOutcome]:

@@ -19,6 +19,8 @@ def show(outcomes: list[MountOutcome], as_json: bool, nothing: str) -> int:
             output.failure(f"{outcome.path}: {outcome.cause}", outcome.hint or "pgfs doctor")
         elif not as_json:
             output.say(f"{_VERBS[outcome.state]} {described(outcome)}.")
+        for warning in outcome.warnings:
+            output.note(f"warning: {warning}")
         if outcome.spooled_operations:
             note_spooled(outcome.spooled_operations)
     return int(any(outcome.state == "failed" for outcome in outcomes))

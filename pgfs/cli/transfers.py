@@ -24,6 +24,8 @@ def note_omissions(omissions: list[Omission]) -> None:
 
 
 def note_left_behind(done: Move, where: str) -> None:
+    for warning in done.warnings:
+        output.note(f"warning: {warning}")
     if done.left_behind:
         named = ", ".join(f"{holder.process} (pid {holder.pid})" for holder in done.left_behind[:_MOST_NAMED])
         output.note(f"Still in {where}: {named}{' and others' * (len(done.left_behind) > _MOST_NAMED)}.")

@@ -20,6 +20,7 @@ class MountOutcome(msgspec.Struct, frozen=True):
     spooled_operations: int = 0
     cause: str | None = None
     hint: str | None = None
+    warnings: list[str] = []
 
 
 class Service(msgspec.Struct, frozen=True):

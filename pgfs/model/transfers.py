@@ -52,6 +52,7 @@ class Move(msgspec.Struct, frozen=True):
     dry_run: bool = False
     hooks: list[HooksChange] = []
     """What an eject did about the agents' hooks."""
+    warnings: list[str] = []
 
 
 class TreeHash(msgspec.Struct, frozen=True):

@@ -7,7 +7,7 @@ import secrets
 import stat
 from pathlib import Path
 
-from pgfs.model import limits
+from pgfs.model import limits, names
 from pgfs.transfer.cursor import Cursor
 
 _HERE, _NO_REPLACE = -100, 1
@@ -17,6 +17,11 @@ _libc = ctypes.CDLL(None, use_errno=True)
 def beside(path: Path, suffix: str, prefix: str = "") -> Path:
     stem = os.fsencode(path.name)[: limits.MAX_NAME_BYTES - len(prefix + suffix)]
     return path.with_name(prefix + os.fsdecode(stem) + suffix)
+
+
+def free_place(path: Path, suffix: str) -> Path:
+    places = (beside(path, numbered) for numbered in names.numbered(suffix))
+    return next(place for place in places if not os.path.lexists(place))
 
 
 def draft_of(path: Path) -> Path:

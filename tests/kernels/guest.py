@@ -42,7 +42,8 @@ _QEMU = ["qemu-system-x86_64", "-nodefaults", "-display", "none", "-no-reboot"]
 _KVM = ["-accel", "kvm", "-cpu", "host", "-smp", "2"]
 # The guest's clock counts its instructions, and skips idle time. So timeouts mean the same however slow emulation is.
 _EMULATION = ["-accel", "tcg", "-cpu", "Nehalem", "-icount", "shift=0,sleep=off", "-rtc", "clock=vm"]
-_KERNEL_OPTIONS = "console=ttyS0 quiet loglevel=3 panic=-1 mitigations=off"
+# Hardening and random addresses would slow emulation down.
+_KERNEL_OPTIONS = "console=ttyS0 quiet loglevel=3 panic=-1 mitigations=off init_on_alloc=0 norandmaps"
 
 
 def pack(image, extra=()):

@@ -77,4 +77,5 @@ def init(
             f"The original is at {done.original}{', not encrypted' * encrypt}. Delete it when you no longer want it."
         )
     transfers.note_omissions(done.omissions)
-    transfers.note_left_behind(done, "the original, where nothing is logged")
+    places = "the original or those files" if done.warnings else "the original"
+    transfers.note_left_behind(done, f"{places}, where nothing is logged")
