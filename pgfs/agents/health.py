@@ -46,6 +46,11 @@ def examine(site: Site, directory: Path | None) -> Hooks:
     return _report(site, "installed", worktrees)
 
 
+def unmounted_worktrees(site: Site) -> Hooks:
+    cause = f"The hooks for worktrees in {site.file} fail outside a mount."
+    return _report(site, "stale", True, cause, site.command("uninstall"))
+
+
 def unseen(site: Site, cause: str, hint: str) -> Hooks:
     """For a mount that must not be touched."""
     receipt = site.receipt()

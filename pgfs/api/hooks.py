@@ -103,6 +103,8 @@ def status(
         if problem:
             reports += [health.unseen(shared, problem.cause, problem.hint)] if shared else []
             reports.append(health.examine(own, None))
+        elif shared and _has_worktrees(shared) and not is_mounted(path):
+            reports += [health.unmounted_worktrees(shared), health.examine(own, path)]
         else:
             reports += health.judge(own, shared or (_plain_site(vendor, path) if project else None), path)
     shared_ones = [report for report in reports if report.mount and (project or report.state != "absent")]
@@ -160,8 +162,10 @@ def _clean_up_user(site: Site, ejected: Record, dry_run: bool) -> HooksChange:
     is_for_another_home = any(
         group not in site.vendor.entries(False).values() for groups in site.entries().values() for group in groups
     )
-    if others or is_for_another_home:
+    if is_for_another_home:
         return _left(site, dry_run)
+    if others:
+        return _left(site, dry_run, f"The hooks in {site.file} stay, since {others[0].path} needs them.")
     if identity.caller().is_agent:
         return _left(site, dry_run, f"No mount needs the hooks in {site.file} now: {site.command('uninstall')}")
     done = installation.uninstall(site, dry_run)

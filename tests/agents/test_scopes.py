@@ -180,6 +180,7 @@ def test_eject_takes_out_the_hooks_that_no_mount_needs(own_machine):
     planned = own_machine.json("eject", one.path, "--dry-run")["hooks"]
     assert states(one, one.path, "claude") == {"project": "installed", "user": "installed"}
     other.unmount()
+    assert f"stay, since {other.path} needs them" in planned[1]["notes"][0]
     assert own_machine.json("eject", one.path)["hooks"] == [each | {"dry_run": False} for each in planned]
     assert [path.name for path in one.path.rglob("*")] == [".claude", "settings.json"]
     assert (one / ".claude/settings.json").read_text() == '{"model": "opus"}\n'
@@ -200,6 +201,14 @@ def test_committed_hooks_outlast_an_eject_and_uninstall_finds_them(own_machine):
     own_machine.run("hooks", "uninstall", "claude", cwd=mount / "src")
     assert json.loads((mount / ".claude/settings.json").read_text()) == {}
     assert not (mount / ".claude/skills/pgfs").exists()
+
+
+def test_a_project_of_which_nothing_is_remembered_is_reported_and_cleaned(mount):
+    mount.run("hooks", "install", "claude", "--project", "--worktrees")
+    mount.run("export", "now", copy := mount.machine.scratch / "copy")
+    assert states(mount, copy, "claude") == {"project": "stale", "user": "absent"}
+    mount.machine.run("hooks", "uninstall", "claude", cwd=copy)
+    assert [path.read_text() for path in copy.rglob("*") if path.is_file()] == ["{}\n"]
 
 
 def test_eject_leaves_what_it_cannot_or_may_not_clean_up(own_machine):
