@@ -39,6 +39,11 @@ class Call:
     def saw_start(self, birth: Birth) -> bool:
         return self.opened < birth and (self.closed is None or birth <= self.closed)
 
+    def saw_pid(self, pid: int) -> bool:
+        """Whether it was given out during the call. The kernel starts again from the bottom at pid_max."""
+        first, last = self.opened[1], (self.closed or processes.present())[1]
+        return first < pid <= last if first <= last else not last < pid <= first
+
     def names(self, path: bytes) -> bool:
         return path in self.paths
 
@@ -119,7 +124,7 @@ class Host:
                 return next((call for call in reversed(calls) if call.id == wanted), None), True
         possible = [call for call in calls if call.saw_start(root.birth)]
         if is_orphan and root.session != root.pid:  # the shell that it had is gone, but gave the session its number
-            possible = [c for c in calls if c.opened < root.birth and c.saw_start(_numbered(c, root.session))]
+            possible = [c for c in calls if c.opened < root.birth and c.saw_pid(root.session)]
         elif not possible:  # such as a shell that serves many calls
             possible = [c for c in calls if any(c.saw_start(process.birth) for process in chain)]
             return (call := _by_command(possible, chain)), call is not None
@@ -155,12 +160,6 @@ def _sole(calls: Iterable[Call]) -> Call | None:
     outer = {call.parent for call in calls} - {None}
     inner = [call for call in calls if call.step not in outer]
     return inner[0] if len(inner) == 1 else None
-
-
-def _numbered(call: Call, pid: int) -> Birth:
-    """A birth that lies within the call just if the pid was given out during it."""
-    is_within = call.opened[1] < pid and (call.closed is None or pid <= call.closed[1])
-    return (call.opened[0], pid) if is_within else call.opened
 
 
 def _children(pid: int, thread: int) -> set[int]:

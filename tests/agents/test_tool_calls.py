@@ -11,6 +11,8 @@ import sys
 import pytest
 
 from pgfs.agents import launcher
+from pgfs.agents.hosts import Call, Host
+from pgfs.agents.processes import Process
 from tests.support.harness import wait_until
 
 each_agent = pytest.mark.parametrize("name", ["claude", "codex", "gemini"])
@@ -112,6 +114,14 @@ def test_what_a_call_leaves_running_stays_its_work(agents, public, name, tmp_pat
     agent.shell(f"(until test -e {tmp_path}/go; do sleep 0.01; done; echo late > late) > /dev/null 2>&1 &")
     agent.shell(f"touch {tmp_path}/go; until test -s late; do sleep 0.01; done; echo own > own")
     assert writers(public, start) == {"late": {(agent.actor, 1)}, "own": {(agent.actor, 2)}}
+
+
+@pytest.mark.parametrize(("shell", "step"), [(32650, 1), (32760, 2), (305, 2), (400, None)])
+def test_an_orphan_keeps_its_step_when_pids_wrap_around(shell, step):
+    host = Host((1, 32000), frozenset(), None, "claude")
+    host.calls += [Call(1, "a", (10, 32600), (20, 32700)), Call(2, "a", (30, 32750), (40, 310))]
+    call, _ = host.call_of_descendant([Process(500, 1, shell, (50, 500), b"sh", False)], [], is_orphan=True)
+    assert (call and call.step) == step
 
 
 def test_two_agents_a_person_and_a_server_write_at_once(mount, agents, public):
