@@ -9,6 +9,7 @@ import msgspec
 
 from pgfs.errors import UsageError
 from pgfs.model import loose_json
+from pgfs.model.steps import EDIT_TOOLS
 
 Kind = Literal["session", "prompt", "before", "after", "batch", "stop", "end", "other"]
 
@@ -22,7 +23,6 @@ _KINDS: dict[str, Kind] = {
     "SessionEnd": "end",
 }  # fmt: skip
 _SHELLS = {"Bash", "PowerShell", "Monitor", "shell", "local_shell", "exec_command", "run_shell_command"}
-_EDITORS = {"Write", "Edit", "MultiEdit", "NotebookEdit", "write_file", "replace"}
 _EDITING = re.compile(r"^mcp_.*(write|edit|create|move|delete|replace)", re.IGNORECASE)
 _PATH_KEYS = ("file_path", "notebook_path", "path", "source", "destination")
 _PATCHED = re.compile(r"^\*\*\* (?:(?:Add|Update|Delete) File|Move to): (.*\S)", re.MULTILINE)
@@ -124,7 +124,7 @@ def _read_arguments(event: Event) -> None:
     if event.tool == "apply_patch":
         patch = _plain(script) if isinstance(script, str) else _text(arguments, "input")
         event.files = tuple(_PATCHED.findall(patch or ""))
-    elif event.tool in _EDITORS or _EDITING.match(event.tool):
+    elif event.tool in EDIT_TOOLS or _EDITING.match(event.tool):
         event.files = tuple(filter(None, (_text(arguments, key) for key in _PATH_KEYS)))
     elif isinstance(script, str) and (event.tool in _SHELLS or event.tool.startswith("mcp_")):
         event.command = script

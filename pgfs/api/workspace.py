@@ -178,6 +178,7 @@ class Workspace:
         from pgfs.api import guarding
         from pgfs.api.history import catch_up
         from pgfs.history import rollback
+        from pgfs.history.builds.rollbacks import stamps_for
         from pgfs.model.clock import as_microseconds, next_time
         from pgfs.model.versions import tip_of
 
@@ -194,7 +195,10 @@ class Workspace:
             if not plan.distance:
                 return plan.report(None, effects)
             at = next_time(as_microseconds(tenure.head.at))
-            return plan.report(call(rollback.commit(database, self.branch, tenure.writer, plan, caller, at)), effects)
+            stamps = call(stamps_for(database, self.branch, plan.old, plan.new))
+            head = call(rollback.commit(database, self.branch, tenure.writer, plan, caller, at, stamps.states()))
+        stamps.wait()
+        return plan.report(head, effects)
 
     def fork(self, name: str, *, at: str | None = None, mount: PathLike | None = None) -> Fork:
         """Starts a branch from a ref, by default from this tree as it is now. It copies nothing."""

@@ -19,6 +19,8 @@ from pgfs.daemon.telling import Telling
 from pgfs.daemon.writing import Writing
 from pgfs.errors import DamageError, NoRoomError, PgfsError, UnavailableError
 from pgfs.history import previews, rollback, savepoints
+from pgfs.history.builds.rollbacks import stamps_for
+from pgfs.history.builds.stamps import Stamps
 from pgfs.model import paths
 from pgfs.model.clock import as_microseconds, next_time
 from pgfs.model.operations import Caller
@@ -232,6 +234,9 @@ class LiveBranch:
             await self._drain_own_branch()
             text, new = await self.query(lambda: self._target(order.ref))
             await self.write_back()
+            with self._sharing.swapping(), state.queue.held():  # readers go on, and no write comes before the gate
+                await self._drain_own_branch()
+                stamps = await self.query(lambda: stamps_for(self._database, self._branch, state.loader.view, new))
             with self._sharing.swapping(), state.gate.closed():
                 await self._drain_own_branch()
                 plan = rollback.Plan(text, state.loader.view, new)
@@ -242,27 +247,29 @@ class LiveBranch:
                 if not plan.distance:
                     return plan.report(None, effects)
                 await vet(plan)
-                notices, handover = await self._swap(plan, order.caller)
+                notices, handover = await self._swap(plan, order.caller, stamps)
                 report = plan.report(state.queue.head, effects)
                 await self._write_again(handover.kept)
             await self._telling.tell(notices)
-            return msgspec.structs.replace(report, open_for_writing=await self._holders(set(notices.inodes)))
+            report = msgspec.structs.replace(report, open_for_writing=await self._holders(set(notices.inodes)))
+        await trio.sleep(stamps.seconds_ahead())
+        return report
 
     async def _target(self, ref: Ref | None) -> tuple[str, View]:
         text, version = await rollback.target(self._database, self._branch, ref)
         return text, await self._trees.view(version)
 
-    async def _swap(self, plan: rollback.Plan, caller: Caller) -> tuple[Notices, Handover]:
+    async def _swap(self, plan: rollback.Plan, caller: Caller, stamps: Stamps) -> tuple[Notices, Handover]:
         state = self._state
         among = self._known_if_fewer(plan.distance)
         changes = await self.query(lambda: self._trees.changes(plan.old, plan.new, among))
         difference = Difference(plan.old, plan.new, changes, among)
         handover = await self.bounded(lambda: self._planner.plan(difference, is_own=True))
-        at = next_time(state.queue.head_at)
+        at, states, writer = next_time(state.queue.head_at), stamps.states(), self._writing.writer.id
         head = await self._until_certain(
-            _settle(lambda: rollback.commit(self._database, self._branch, self._writing.writer.id, plan, caller, at))
+            _settle(lambda: rollback.commit(self._database, self._branch, writer, plan, caller, at, states))
         )
-        difference = difference._replace(new=(*plan.new, (head, head)))
+        difference = difference._replace(new=(*plan.new, (head, head)), changes=rollback.with_states(changes, states))
         return swap.swap(self._filesystem, difference, handover, at, True), handover
 
     async def _write_again(self, kept: dict[int, bytes]) -> None:

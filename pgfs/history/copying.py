@@ -22,12 +22,16 @@ class Copier:
         """From a source's inode and tree, to the inode that stands for it in the draft."""
 
     async def put(self, path: bytes, node: Node, attributes: Attributes, origin: int) -> int:
-        """A new inode with the node's content, and a fresh mtime."""
+        """A new inode with the node's content. A file keeps its time, until history/builds has judged it."""
         await self._survey.contents.load([node])
         body: Body = node.body or {}
         if node.data is not None:
             cut(await self._draft.cipher(), node.data, 0, body := {}, self._draft.chunks)
-        return await self._draft.put(path, self._draft.freshened(attributes), body, origin)
+        if node.is_directory:
+            attributes = self._draft.freshened(attributes)
+        else:
+            attributes = replace(attributes, mtime=node.attributes.mtime, mtime_ns=node.attributes.mtime_ns)
+        return await self._draft.put(path, attributes, body, origin, is_merged=node.data is not None)
 
     async def adjust(self, path: bytes, attributes: Attributes) -> None:
         """Changes mode, owner and extended attributes, but no time."""

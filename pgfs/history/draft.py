@@ -1,7 +1,7 @@
 """A tree being edited in memory. Each change adds operations that leave it consistent; nothing is stored yet."""
 
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -49,6 +49,10 @@ class Draft:
         """Even if no file changes."""
         self.returns_to_source = False
         """The result is the source's very tree, so a rollback will do."""
+        self.opening_states: Mapping[int, Attributes] = {}
+        """The files whose times that rollback changes."""
+        self.found_equal: list[tuple[Attributes, Attributes]] = []
+        """Of each file that an import leaves as it is: its attributes here, and in the source."""
         self.conflicts: list[Conflict] = []
         self.ignored: list[str] = []
         self.repositories_left: list[str] = []
@@ -66,6 +70,7 @@ class Draft:
         self._stamped: set[int] = set()
         self._aside: dict[int, bytes] = {}
         self._made: set[int] = set()
+        self._merged: set[int] = set()
         self._numbers = iter(range(0))
 
     async def cipher(self) -> Cipher:
@@ -87,9 +92,14 @@ class Draft:
         return self._attributes.get(inode)
 
     async def put(
-        self, path: bytes, attributes: Attributes, body: Body | None = None, origin: int | None = None
+        self,
+        path: bytes,
+        attributes: Attributes,
+        body: Body | None = None,
+        origin: int | None = None,
+        is_merged: bool = False,
     ) -> int:
-        """A new inode, in place of whatever is there."""
+        """A new inode, in place of whatever is there. The content of a merged one is in no other tree."""
         a, is_directory = attributes, stat.S_ISDIR(attributes.mode)
         inode = next(self._numbers, None) or await self._more_numbers()
         kind = _MAKING.get(stat.S_IFMT(a.mode), "mknod")
@@ -102,6 +112,7 @@ class Draft:
         elif is_directory:
             self._listings[inode] = {}
         self._made.add(inode)
+        self._merged.update([inode] * is_merged)
         new = Attributes(
             a.mode, a.uid, a.gid, 1 + is_directory, size, allocated, 0, a.rdev,
             a.atime, a.atime_ns, a.mtime, a.mtime_ns, *self.now, a.target, a.xattrs,
@@ -161,8 +172,42 @@ class Draft:
         if new != old:
             self._record(kind, path, ((node.inode, self._changed(new)),))
 
+    def set_times(self, states: Mapping[int, Attributes]) -> None:
+        """Gives inodes the times of these states, without a line in the log."""
+        waiting = {}
+        for inode, a in states.items():
+            state = self._attributes.get(inode, a)
+            if state.nlink:
+                waiting[inode] = self._changed(replace(state, mtime=a.mtime, mtime_ns=a.mtime_ns))
+        self._attributes |= waiting
+        for op in reversed(self.operations):
+            op.states = tuple((inode, waiting.pop(inode, state)) for inode, state in op.states)
+        if waiting:
+            self.operations[-1].states += tuple(waiting.items())
+
+    def has_made(self, inode: int) -> bool:
+        return inode in self._made
+
+    def is_merged(self, inode: int) -> bool:
+        return inode in self._merged
+
+    async def is_empty(self, path: bytes) -> bool:
+        directory = await self._directory(path)
+        return directory is None or not self._listings[directory]
+
+    def named(self) -> dict[bytes, Found]:
+        """All that it has made, moved or linked, by the paths where they end up."""
+        places = {(directory, name) for op in self.operations for directory, name, _ in op.entries}
+        found, waiting = {}, [(b"", ROOT)] if places else []
+        for path, directory in waiting:  # it grows as it is read
+            for name, inode in self._listings[directory].items():
+                if (directory, name) in places:
+                    found[path + b"/" + name] = Found(inode, self._attributes[inode])
+                if inode in self._listings:
+                    waiting.append((path + b"/" + name, inode))
+        return found
+
     def freshened(self, attributes: Attributes) -> Attributes:
-        """So that make rebuilds what depends on it."""
         return replace(attributes, mtime=self.now[0], mtime_ns=self.now[1])
 
     def changes(self) -> list[Difference]:
@@ -187,7 +232,7 @@ class Draft:
         assert root
         span = None if self.returns_to_source else len(self.operations)
         return Operation(
-            self.kind, self.caller, ROOT, b"/", root.attributes,
+            self.kind, self.caller, ROOT, b"/", root.attributes, tuple(self.opening_states.items()),
             span=span, source=self.source, detail=self.detail.encoded(),
         )  # fmt: skip
 

@@ -1,6 +1,6 @@
 """Rollback in the database: one segment, however much it takes back."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from uuid import UUID
 
 import msgspec
@@ -14,7 +14,7 @@ from pgfs.model.reports import Branch, Effect, Rollback
 from pgfs.model.versions import View, count_missing, distance, first_version, missing_from, tip_of
 from pgfs.store import segments
 from pgfs.store.database import Database
-from pgfs.store.trees import Trees
+from pgfs.store.trees import InodeChange, Trees
 
 
 class Order(msgspec.Struct, frozen=True):
@@ -73,8 +73,23 @@ async def vet(database: Database, branch: Branch, plan: Plan, order: Order) -> l
     return await effects.since(database, branch, tip_of(plan.new), plan.ref, missing_from(plan.old, plan.new))
 
 
-async def commit(database: Database, branch: Branch, writer: UUID, plan: Plan, caller: Caller, at: int) -> int:
-    """Returns the new head. Safe to repeat when the reply was lost."""
+def with_states(changes: Sequence[InodeChange], states: Mapping[int, Attributes]) -> list[InodeChange]:
+    """What differs from a rollback's own tree, given what differs from its target's."""
+    entries = {change.inode: change.entries for change in changes}
+    stamped = [InodeChange(inode, state, entries.get(inode, [])) for inode, state in states.items()]
+    return [change for change in changes if change.inode not in states] + stamped
+
+
+async def commit(
+    database: Database,
+    branch: Branch,
+    writer: UUID,
+    plan: Plan,
+    caller: Caller,
+    at: int,
+    states: Mapping[int, Attributes],
+) -> int:
+    """`states` are those whose times change. Returns the new head. Safe to repeat when the reply was lost."""
     workspace, head = branch.workspace_id, tip_of(plan.old)
     async with database.transaction() as connection:
         ours, *root = await connection.fetchrow(
@@ -83,7 +98,7 @@ async def commit(database: Database, branch: Branch, writer: UUID, plan: Plan, c
             workspace, branch.id, head, writer, ROOT, plan.new,
         ) or [False]  # fmt: skip
         if ours:
-            operation = Operation("rollback", caller, ROOT, b"/", Attributes(*root), at=at)
+            operation = Operation("rollback", caller, ROOT, b"/", Attributes(*root), tuple(states.items()), at=at)
             return await segments.continue_from(
                 connection, workspace, branch.id, tip_of(plan.new), head, operation, writer
             )

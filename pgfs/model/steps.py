@@ -8,6 +8,8 @@ import msgspec
 
 from pgfs.model.reports import Conflict, Difference, Effect
 
+EDIT_TOOLS = {"Write", "Edit", "MultiEdit", "NotebookEdit", "write_file", "replace"}
+"""Those with which agents change one file."""
 _SUBJECTS = ("file_path", "notebook_path", "path", "pattern", "url", "description")
 
 

@@ -3,6 +3,7 @@
 import stat
 
 from pgfs.errors import PgfsError
+from pgfs.history.builds.stamps import mtime_of, with_mtime
 from pgfs.history.draft import Draft, Found
 from pgfs.model import paths
 from pgfs.model.operations import ROOT, Attributes
@@ -26,6 +27,7 @@ async def lay_over(draft: Draft, top: bytes, items: Items, implied: Attributes, 
     inodes: dict[object, int] = {}
     taken: set[int] = set()
     directories = {b""}
+    inhabited = set() if await draft.is_empty(top) else {b""}
     for count, path in enumerate(ordered):
         item = items[path]
         is_directory = stat.S_ISDIR(item.attributes.mode)
@@ -33,6 +35,8 @@ async def lay_over(draft: Draft, top: bytes, items: Items, implied: Attributes, 
             for above in reversed([above for above in paths.upwards(deepest) if above not in directories]):
                 if not (there := await draft.find(top + above)) or not stat.S_ISDIR(there.attributes.mode):
                     await draft.put(top + above, items[above].attributes if above in items else implied)
+                elif not await draft.is_empty(top + above):
+                    inhabited.add(above)
                 directories.add(above)
         if is_directory:
             continue
@@ -40,7 +44,8 @@ async def lay_over(draft: Draft, top: bytes, items: Items, implied: Attributes, 
             await draft.link(top + path, inodes[item.identity])
         elif (old := reusable.get(path)) and old.inode not in taken:
             taken.add(inodes.setdefault(item.identity, old.inode))
-            await _adjust(draft, top + path, item)
+            draft.found_equal.append((old.attributes, item.attributes))
+            await _adjust(draft, top + path, item, keeps_time=True)
         else:
             inodes[item.identity] = await draft.put(top + path, item.attributes, item.body)
         if not count % _FILES_PER_LOAD:
@@ -48,7 +53,7 @@ async def lay_over(draft: Draft, top: bytes, items: Items, implied: Attributes, 
     # Last, since each new name has changed its directory's time.
     for path in ordered:
         if path in directories:
-            await _adjust(draft, top + path, items[path])
+            await _adjust(draft, top + path, items[path], keeps_time=path in inhabited)
 
 
 async def remove_others(draft: Draft, items: Items) -> None:
@@ -59,10 +64,16 @@ async def remove_others(draft: Draft, items: Items) -> None:
                 await draft.remove(path)
 
 
-async def _adjust(draft: Draft, path: bytes, item: Item) -> None:
-    there = await draft.find(path)
-    if there and settable(there.attributes) != settable(item.attributes):
-        await draft.set_attributes(path, item.attributes)
+async def _adjust(draft: Draft, path: bytes, item: Item, keeps_time: bool) -> None:
+    if there := await draft.find(path):
+        wanted = _wanted(draft, there, item.attributes) if keeps_time else item.attributes
+        if settable(there.attributes) != settable(wanted):
+            await draft.set_attributes(path, wanted)
+
+
+def _wanted(draft: Draft, there: Found, attributes: Attributes) -> Attributes:
+    """What stays keeps its time, which a build may have seen. Only an init copies every time."""
+    return attributes if draft.kind == "init" else with_mtime(attributes, mtime_of(there.attributes))
 
 
 async def _reusable(draft: Draft, top: bytes, items: Items, ordered: list[bytes]) -> dict[bytes, Found]:
@@ -79,7 +90,7 @@ async def _reusable(draft: Draft, top: bytes, items: Items, ordered: list[bytes]
             not stat.S_ISDIR(new.mode)
             and substance(node.attributes) == substance(new)
             # New attributes would also show under a file's other names.
-            and (node.attributes.nlink == 1 or settable(node.attributes) == settable(new))
+            and (node.attributes.nlink == 1 or settable(node.attributes) == settable(_wanted(draft, node, new)))
         ):
             nodes[path] = node
     bodies = Bodies(draft.database, draft.branch.workspace_id)

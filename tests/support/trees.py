@@ -1,9 +1,12 @@
 """Everything about a tree that a program can see, in a form that compares."""
 
+import contextlib
 import hashlib
 import os
 import stat
 import time
+
+from pgfs.model.clock import NANOSECONDS, file_time
 
 
 def snapshot(root, exact=True):
@@ -34,6 +37,23 @@ def snapshot(root, exact=True):
 
     visit(os.fspath(root), "/")
     return found
+
+
+@contextlib.contextmanager
+def returning(root, then, outputs=()):
+    """Asserts that the block brings back a snapshot, exactly but for the times of the sources that it changes."""
+    left, (second, rest) = snapshot(root), file_time()
+    yield
+    now = snapshot(root)
+    changed = {entry["inode"] for path, entry in then.items() if left.get(path) != entry}
+    for path in now.keys() & then.keys():
+        entry, is_kept = now[path], path in outputs or "/.git/" in f"{path}/"
+        if entry["inode"] in changed and not is_kept:
+            names = [name for name in left if now.get(name, {}).get("inode") == entry["inode"]]
+            stays = any(left[name]["mtime"] == entry["mtime"] > then[path]["mtime"] for name in names)
+            if stays or entry["mtime"] >= entry["ctime"] >= second * NANOSECONDS + rest:
+                now[path] = entry | {"mtime": then[path]["mtime"], "ctime": then[path]["ctime"]}
+    assert now == then
 
 
 def fsync(path):

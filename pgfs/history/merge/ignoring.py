@@ -29,7 +29,9 @@ class Repositories:
 class Ignoring(Repositories):
     """One that closes what is ignored too. The survey's trees must be ours, theirs, and then the bases."""
 
-    def __init__(self, survey: Survey, texts: TextMerger) -> None:
+    def __init__(self, survey: Survey, texts: TextMerger, is_personal: bool = True) -> None:
+        """`is_personal` adds the rules in the user's own git settings."""
+        self._is_personal = is_personal
         self._survey = survey
         self._texts = texts
         self._rules: dict[bytes, list[IgnoreRule]] = {}
@@ -45,18 +47,23 @@ class Ignoring(Repositories):
             ]:
                 self._repositories[path] = found
                 excludes = await self._survey.find(found[0].view, [path + b"/.git/info/exclude"])
-                rules = self._personal_rules + ignore_rules(await self._text(next(iter(excludes.values()), None)))
+                rules = ignore_rules(await self._text(next(iter(excludes.values()), None)))
+                rules = self._personal_rules + rules if self._is_personal else rules
             if any(listing and _RULES in listing for listing in listings):
                 rules = rules + ignore_rules(await self._merged_rules(listings))
             if rules:
                 self._rules[path] = rules
 
     async def closes(self, path: bytes, node: Node) -> bool:
-        if not self._is_ignored(path, node.is_directory):
-            return await super().closes(path, node)
-        if not await self._is_tracked(path):
+        return await self.excludes(path, node.is_directory) or await super().closes(path, node)
+
+    async def excludes(self, path: bytes, is_directory: bool) -> bool:
+        """Whether git ignores it and does not track it. Ask of the directories above it first."""
+        if not self._is_ignored(path, is_directory):
+            return False
+        if not await self.is_tracked(path):
             return True
-        if node.is_directory:
+        if is_directory:
             self._ignored_but_open.add(path)
         return False
 
@@ -76,7 +83,7 @@ class Ignoring(Repositories):
                 break
         return False
 
-    async def _is_tracked(self, path: bytes) -> bool:
+    async def is_tracked(self, path: bytes) -> bool:
         """By either side. So is a directory that holds a tracked file."""
         top = next((above for above in paths.upwards(paths.split(path)[0]) if above in self._repositories), None)
         if top is None:

@@ -1,0 +1,223 @@
+"""Tells build outputs from sources, for every command that changes a tree."""
+
+import re
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
+from contextlib import suppress
+from posixpath import normpath
+from typing import Literal, NamedTuple
+
+from pgfs.errors import LockedError, ThinnedError
+from pgfs.history.builds.recipes import MAKEFILES, NINJA_LOG, Recipes
+from pgfs.history.merge import repositories
+from pgfs.history.merge.ignoring import Ignoring
+from pgfs.history.merge.texts import TextMerger
+from pgfs.history.nodes import Node, Tree
+from pgfs.history.survey import Listing, Survey
+from pgfs.model import paths
+from pgfs.model.limits import LAYER
+from pgfs.model.operations import Attributes
+from pgfs.model.steps import EDIT_TOOLS
+from pgfs.model.versions import View, tip_of
+from pgfs.store.bodies import Bodies
+from pgfs.store.database import Database
+
+Find = Callable[[Collection[bytes]], Awaitable[Tree]]
+"""Those of the paths at which the changed tree has something."""
+Writer = Literal["editor", "tool"]
+
+# The kernel cuts a program's name to 15 bytes, so `x86_64-linux-gnu-ld` is logged without its end.
+_TOOLS = (
+    r"^((\w+-)*(cc|c\+\+|gcc|g\+\+|clang|clang\+\+|as|ld|ar|ranlib|strip|objcopy)([-.][0-9.]+)?"
+    r"|(x86_64|aarch64|i686|arm|riscv64)-.*|cc1\w*|collect2|lto1|f951|gfortran|ld\.\w+|lld|mold|rust-lld|nasm|yasm|nvcc"
+    r"|rustc|javac|kotlinc|ghc|ocamlc|ocamlopt|swiftc|tsc|tsgo|esbuild|protoc|bison|flex"
+    r"|g?make|ninja|cmake|meson|ccache|sccache)$"
+)
+"""Not cargo or go, which also write manifests. Their outputs are known by their places."""
+_EDITORS = (
+    r"^(n?vim?(\.\w+)?|gvim|nano|pico|micro|hx|kak|joe|ed|emacs.*|gedit|kate|code(-\w+)?|codium|cursor|zed(-editor)?"
+    r"|sublime_text|sed|patch|apply_patch|git)$"
+)
+_EDIT_TOOLS = ", ".join(f"'{tool}'" for tool in sorted({*EDIT_TOOLS, "apply_patch"}))
+BY_EDITOR = f"""(
+    o.process ~ '{_EDITORS}' or o.step is not null and o.process <> 'pgfs'
+    and (select tool from pgfs_data.step where workspace = $1 and id = o.step) in ({_EDIT_TOOLS})
+)"""
+"""Of an operation `o`."""
+_WRITERS = f"""
+    with recursive written(n, inode, view, at, is_editor, process) as (
+        select n, inode, pgfs_data.view_of($1, $2), 'infinity'::timestamptz, false, null::text
+        from unnest($3::bigint[]) with ordinality f(inode, n)
+        union all
+        select w.n, o.origin, null, o.at, {BY_EDITOR}, o.process
+        from written w,
+             lateral (select * from pgfs_data.operation
+                      where inode = w.inode and workspace = $1 and change in ('created', 'modified')
+                        and kind not in ('rename', 'link') and at < w.at
+                      order by version <@ w.view desc, at desc limit 1) o
+    )
+    select n - 1, is_editor is true from written where inode is null and (is_editor or process ~ '{_TOOLS}')
+"""
+
+_OUTPUT_NAME = re.compile(
+    rb".*\.(o|obj|lo|gch|pch|pyc|pyo|class|rlib|rmeta|tsbuildinfo|log)|\.ninja_(log|deps)|CMakeCache\.txt", re.DOTALL
+)
+_OUTPUT_DIRECTORIES = {b"__pycache__", b"node_modules", b"site-packages", b"CMakeFiles", b".fingerprint", b".deps"}
+_OUTPUT_MARKS = (b"CACHEDIR.TAG", b".rustc_info.json")
+_LANDMARKS = (b".gitignore", repositories.NAME, NINJA_LOG, *MAKEFILES, *_OUTPUT_MARKS)
+_LARGEST_RECIPES = 4 << 20
+_ELF = b"\x7fELF"
+
+
+class Change(NamedTuple):
+    path: bytes
+    new: Node
+    old: Node | None
+    """What it takes the place of."""
+
+
+def is_internal(path: bytes) -> bool:
+    """git's own files and the sandbox's layer, which are neither sources nor outputs."""
+    return b"/.git/" in path + b"/" or (path + b"/").startswith(LAYER.encode() + b"/")
+
+
+async def find_stored(database: Database, workspace: int, view: View, wanted: Collection[bytes]) -> Tree:
+    """As Survey.find, but it walks to each directory only once."""
+    if not wanted:
+        return {}
+    places = [paths.split(path) for path in wanted]
+    parents = {parent: number for number, parent in enumerate({parent for parent, _ in places}, 1)}
+    rows = await database.fetch(
+        """
+        with parents as materialized (
+            select array(select pgfs_data.find($1, path, $2) from unnest($3::text[]) path) as inodes
+        )
+        select w.n - 1, e.inode, a.*
+        from parents, unnest($4::integer[], $5::bytea[]) with ordinality w(parent, name, n),
+             lateral (select inode from pgfs_data.entry_at($1, inodes[w.parent], w.name, $2)
+                      where inodes[w.parent] is not null and inode is not null offset 0) e,
+             pgfs_data.inode_at($1, e.inode, $2) a
+        where pgfs_data.readable($1, $2)
+        """,
+        workspace, view, [paths.as_text(parent) for parent in parents],
+        [parents[parent] for parent, _ in places], [name for _, name in places],
+    )  # fmt: skip
+    return {b"/".join(places[row[0]]): Node(row[1], Attributes(*row[2:]), view) for row in rows}
+
+
+class Outputs:
+    def __init__(self, database: Database, workspace: int, find: Find) -> None:
+        self._database, self._workspace, self._find = database, workspace, find
+        self._survey = Survey(database, workspace)
+        self._ignoring = Ignoring(self._survey, TextMerger(), is_personal=False)
+        self._landmarks: dict[bytes, Listing] = {}
+        self._entered: set[bytes] = set()
+        self._is_closed: dict[bytes, bool] = {b"": False}
+        self._recipes: dict[bytes, Recipes] = {}
+
+    async def sources(self, changes: Iterable[Change]) -> list[Change]:
+        """The first of these tests that has an answer decides."""
+        changes = [change for change in changes if not is_internal(change.path)]
+        directories = [change for change in changes if change.new.is_directory]
+        files = [change for change in changes if not change.new.is_directory]
+        writers = await self._writers([node for each in files for node in (each.new, each.old) if node])
+        found, undecided = [], []
+        for change in files:
+            new, old = writers.get(change.new), change.old and writers.get(change.old)
+            if new == "editor" or (old == "editor" and not new):
+                found.append(change)
+            elif not (new or old or _OUTPUT_NAME.fullmatch(paths.split(change.path)[1])):
+                undecided.append(change)
+        rest = [each for each in directories + undecided if _OUTPUT_DIRECTORIES.isdisjoint(each.path.split(b"/"))]
+        await self._look_around(change.path if change.new.is_directory else _parent(change) for change in rest)
+        rest = [change for change in rest if not await self._is_set_apart(change)]
+        made = await self._made_by_recipes([change for change in rest if not change.new.is_directory])
+        made |= await self._linked([change for change in rest if change.path not in made])
+        return found + [change for change in rest if change.path not in made]
+
+    async def _writers(self, nodes: Sequence[Node]) -> dict[Node, Writer]:
+        """Who last wrote each file's content, through any edits that copied it. Most programs say nothing."""
+        by_tip: dict[int, list[Node]] = {}
+        for node in nodes:
+            if node.is_file:
+                by_tip.setdefault(tip_of(node.view), []).append(node)
+        found: dict[Node, Writer] = {}
+        for tip, files in by_tip.items():
+            rows = await self._database.fetch(_WRITERS, self._workspace, tip, [node.inode for node in files])
+            found |= {files[index]: "editor" if is_editor else "tool" for index, is_editor in rows}
+        return found
+
+    async def _look_around(self, directories: Iterable[bytes]) -> None:
+        """Finds the files in and above these directories that say something of the others."""
+        new = {above for path in set(directories) for above in paths.upwards(path)} - self._landmarks.keys()
+        self._landmarks |= {path: {} for path in new}
+        if new:
+            for path, node in (await self._find([path + b"/" + name for path in new for name in _LANDMARKS])).items():
+                parent, name = paths.split(path)
+                self._landmarks[parent][name] = node
+
+    async def _is_set_apart(self, change: Change) -> bool:
+        """It is marked as a cache, or git ignores and does not track it, or a directory above it."""
+        if not change.new.is_directory and re.fullmatch(rb"\.env(\..*)?", paths.split(change.path)[1]):
+            return False
+        if change.new.is_directory:
+            return await self._is_closed_directory(change.path)
+        return await self._is_closed_directory(_parent(change)) or await self._is_ignored(change.path, False)
+
+    async def _is_closed_directory(self, path: bytes) -> bool:
+        if path not in self._is_closed:
+            for each in reversed(list(paths.upwards(path))):
+                if each not in self._is_closed:
+                    self._is_closed[each] = (
+                        self._is_closed[paths.split(each)[0]]
+                        or any(mark in self._landmarks[each] for mark in _OUTPUT_MARKS)
+                        or await self._is_ignored(each, True)
+                    )
+        return self._is_closed[path]
+
+    async def _is_ignored(self, path: bytes, is_directory: bool) -> bool:
+        parent = paths.split(path)[0]
+        with suppress(LockedError, ThinnedError):
+            if parent not in self._entered:
+                self._entered.add(parent)
+                await self._ignoring.enter({parent: [self._landmarks[parent], None, None]})
+            return await self._ignoring.excludes(path, is_directory)
+        return False
+
+    async def _made_by_recipes(self, files: list[Change]) -> set[bytes]:
+        made, needs = set(), list[tuple[bytes, bytes]]()
+        for path, _, _ in files:
+            for above in paths.upwards(paths.split(path)[0]):
+                recipes, name = self._recipes.get(above) or await self._read_recipes(above), path[len(above) + 1 :]
+                if recipes.makes(name):
+                    made.add(path)
+                needs += [(path, normpath(above + b"/" + each)) for each in recipes.prerequisites(name)]
+        existing = await self._find({needed for _, needed in needs}) if needs else {}
+        return made | {path for path, needed in needs if needed in existing and needed != path}
+
+    async def _read_recipes(self, directory: bytes) -> Recipes:
+        recipes = self._recipes[directory] = Recipes()
+        for name, node in self._landmarks[directory].items():
+            if name in (NINJA_LOG, *MAKEFILES) and node.is_file and node.attributes.size <= _LARGEST_RECIPES:
+                with suppress(LockedError, ThinnedError):
+                    (text,) = await self._survey.contents.read([node])
+                    recipes.read_ninja_log(text) if name == NINJA_LOG else recipes.read_makefile(text)
+        return recipes
+
+    async def _linked(self, changes: list[Change]) -> set[bytes]:
+        """Machine code that git does not track. In a project that `init` adopted, nothing else tells."""
+        programs = [
+            change
+            for change in changes
+            if change.new.is_file and change.new.attributes.mode & 0o111 and change.new.attributes.size > len(_ELF)
+        ]
+        with suppress(LockedError, ThinnedError):
+            await self._survey.contents.load(change.new for change in programs)
+            firsts = [({0: (change.new.body or {}).get(0, [])[:1]}, len(_ELF)) for change in programs]
+            starts = await Bodies(self._database, self._workspace).read(firsts)
+            linked = [change.path for change, start in zip(programs, starts, strict=True) if start == _ELF]
+            return {path for path in linked if not await self._ignoring.is_tracked(path)}
+        return set()
+
+
+def _parent(change: Change) -> bytes:
+    return paths.split(change.path)[0]

@@ -1,0 +1,236 @@
+"""The times that a rollback changes. It finds them in the trees' rows, since gc thins the log."""
+
+from collections import Counter
+from functools import partial
+
+from msgspec.structs import replace
+
+from pgfs.history import thinning
+from pgfs.history.builds.arrivals import MOST_RETURNING, Arrivals
+from pgfs.history.builds.outputs import BY_EDITOR, Change, Outputs, find_stored, is_internal
+from pgfs.history.builds.stamps import Stamps, mtime_of
+from pgfs.history.nodes import Node
+from pgfs.model import paths
+from pgfs.model.clock import file_time
+from pgfs.model.operations import Attributes
+from pgfs.model.ranges import Ranges
+from pgfs.model.reports import Branch
+from pgfs.model.versions import View, from_on, last_shared, missing_from, view_within
+from pgfs.store.database import Database
+
+_MOST_COMPARED = 1000
+"""Of files that may hold the same bytes. Beyond it they count as changed, which costs at most a needless build."""
+_FIELDS = len(Attributes.__struct_fields__)
+_STAYING = """
+    with staying as materialized (
+        select c.inode, n, o, (n).mode >> 12 = 4 as is_directory
+        from (select distinct i.inode
+              from unnest($4::int8multirange) stretch,
+                   lateral (select last_version from pgfs_data.batch
+                            where workspace = $1 and last_version >= upper(stretch) - 1
+                            order by last_version limit 1) batch,
+                   lateral (select inode from pgfs_data.inode_version
+                            where workspace::bigint = $1 and last_version between lower(stretch) and batch.last_version
+                              and version < upper(stretch) and (nlink > 0 or last_version >= upper(stretch))
+                            offset 0) i) c,
+             lateral (select n from pgfs_data.inode_at($1, c.inode, $3) n where n.nlink > 0 offset 0) new,
+             lateral (select o from pgfs_data.inode_at($1, c.inode, $2) o where o.nlink > 0 offset 0) old
+    ), marked as materialized (
+        select s.*, case
+            when is_directory then exists (
+                select from pgfs_data.entry_version e
+                left join pgfs_data.entry_at($1, s.inode, e.name, $2) old on true
+                left join pgfs_data.entry_at($1, s.inode, e.name, $3) new on true
+                where e.workspace::bigint = $1 and e.directory = s.inode and e.version <@ $4
+                  and e.version >= lower($4) and e.version < upper($4)
+                  and old.inode is distinct from new.inode offset 0)
+            else ((n).size, (n).generation) <> ((o).size, (o).generation) or exists (
+                select from pgfs_data.block_version b
+                where b.workspace = $1 and b.inode = s.inode and b.generation = (n).generation
+                  and b.version >= (select first_version from pgfs_data.batch
+                                    where workspace = $1 and last_version >= lower($4) order by last_version limit 1)
+                offset 0)
+        end as may_differ
+        from staying s
+    ), placed as materialized (
+        select m.*, p.* from marked m
+        left join lateral (select * from pgfs_data.places_at($1, m.inode, $3) offset 0) p on true
+        where may_differ or ((n).mtime, (n).mtime_ns) < ((o).mtime, (o).mtime_ns)
+    )
+    select coalesce(parent.path || '/'::bytea || p.name, ''), p.inode, p.may_differ, (p.n).*, (p.o).*
+    from placed p
+    left join (select directory, (select pgfs_data.paths_at($1, directory, $3) limit 1) as path
+               from (select distinct directory from placed where directory is not null) d offset 0) parent
+        using (directory)
+    where (parent.path is not null or p.inode = 1) and pgfs_data.readable($1, $2) and pgfs_data.readable($1, $3)
+"""
+"""The inodes that both trees have, and whose content or names may differ, or whose time would go back."""
+_ARRIVING = """
+    select d.n - 1, e.name, new.inode, old.inode, a.*, b.*
+    from unnest($5::bigint[]) with ordinality d(inode, n)
+    cross join lateral (
+        select name from (
+            select name, bool_or(inode is not null) as is_named,
+                   sum(bool_and(inode is null)::integer) over (rows unbounded preceding) as removals
+            from pgfs_data.entry_version
+            where workspace::bigint = $1::integer and directory = d.inode and version <@ $4::int8multirange
+              and version >= lower($4) and version < upper($4) and (inode is not null or version <@ $2::int8multirange)
+            group by name) stamped
+        where is_named or removals <= coalesce($6::bigint, removals) offset 0) e
+    cross join lateral (select inode from pgfs_data.entry_at($1, d.inode, e.name, $3)
+                        where inode is not null offset 0) new
+    left join pgfs_data.entry_at($1, d.inode, e.name, $2) old on true
+    cross join pgfs_data.inode_at($1, new.inode, $3) a
+    left join pgfs_data.inode_at($1, old.inode, $2) b on true
+    where new.inode is distinct from old.inode and pgfs_data.readable($1, $2) and pgfs_data.readable($1, $3)
+"""
+"""The names in these directories that come to lead to another inode. $6 bounds those that were only removed."""
+_WRITTEN_PATHS = f"""
+    select distinct o.path, o.mode >> 12 = 4
+    from unnest($2::int8multirange - (
+             select coalesce(range_agg(int8range(low, low + 512)), '{{}}') from (
+                 select t.first & ~511 as low from unnest($2::int8multirange) stretch,
+                      lateral (select * from pgfs_data.tally where workspace = $1
+                               and first >= lower(stretch) & ~511 and first <= upper(stretch) | 511 offset 0) t
+                 group by 1 having sum(t.changes) = sum(t.deletions)) only_deletions)) stretch,
+         lateral (select * from pgfs_data.operation
+                  where workspace = $1 and version >= lower(stretch) and version < upper(stretch) offset 0) o
+    where o.change <> 'deleted' and (not $3 or {BY_EDITOR})
+"""
+
+
+async def stamps_for(database: Database, branch: Branch, old: View, new: View) -> Stamps:
+    """For the return from one tree to another."""
+    return await _Rollback(database, branch, old, new).stamps()
+
+
+class _Rollback:
+    def __init__(self, database: Database, branch: Branch, old: View, new: View) -> None:
+        self._database, self._branch, self._workspace = database, branch, branch.workspace_id
+        self._old, self._new = old, new
+        self._between = tuple(sorted((*missing_from(old, new), *missing_from(new, old))))
+        self._find = partial(find_stored, database, self._workspace)
+        self._outputs = Outputs(database, self._workspace, partial(self._find, new))
+
+    async def stamps(self) -> Stamps:
+        staying, may_differ = await self._staying()
+        sources = await self._outputs.sources(staying)
+        directories = [change for change in staying if change.new.is_directory and change.new in may_differ]
+        arrived = await self._arrivals(directories, {change.path for change in sources})
+        may_differ.update(change.new for change in arrived)
+        sources += arrived
+        same = await self._same([change for change in sources if change.new in may_differ])
+        changed = [change for change in sources if change.new in may_differ and change.new not in same]
+
+        stamps, second = Stamps(), file_time()[0]
+        for change in changed:
+            stamps.freshen(change.new)
+        for _, new, old in sources:
+            # The path may have held something else in between, which its present time has told the build.
+            if old and mtime_of(old.attributes) > mtime_of(new.attributes):
+                if old.attributes.mtime > second + 2:
+                    stamps.freshen(new)
+                else:
+                    stamps.fix(new.inode, _with_times_of(new.attributes, old.attributes))
+        await stamps.outdate_bytecode(self._database, self._workspace, changed, self._new)
+        return stamps
+
+    async def _staying(self) -> tuple[list[Change], set[Node]]:
+        changes, may_differ = [], set()
+        for path, inode, differs, *fields in await self._database.fetch(
+            _STAYING, self._workspace, self._old, self._new, self._between
+        ):
+            new, old = Attributes(*fields[:_FIELDS]), Attributes(*fields[_FIELDS:])
+            changes.append(Change(path, Node(inode, new, self._new), Node(inode, old, self._old)))
+            if differs:
+                may_differ.add(changes[-1].new)
+        return changes, may_differ
+
+    async def _arrivals(self, directories: list[Change], sources: set[bytes]) -> list[Change]:
+        """The sources that come to the names in these directories, and all below them."""
+        arrivals = Arrivals(self._database, self._workspace, self._old, self._new, self._outputs)
+        arrivals.closed += [change.path for change in directories if change.path not in sources]
+        directories = [change for change in directories if change.path in sources]
+        tops = await self._arriving(directories, MOST_RETURNING + 1)
+        await arrivals.add(tops)
+        cut = Counter(paths.split(change.path)[0] for change in tops if not change.old)
+        arrivals.skipped += [path for path, count in cut.items() if count > MOST_RETURNING]
+        closed = {path for path in arrivals.closed if not is_internal(path)}
+        if not (arrivals.skipped or closed):
+            return arrivals.sources
+        line = await self._database.value("select pgfs_data.timeline($1, $2)", self._workspace, self._branch.id)
+        since = _without(from_on(line, last_shared(self._old, self._new) + 1) + self._between, self._new)
+        if arrivals.skipped and await thinning.last_in(self._database, self._workspace, since + self._between):
+            await arrivals.add(await self._arriving(directories, None), is_bounded=False)
+        await arrivals.add(await self._changes(await self._contested(since, set(arrivals.skipped))), is_bounded=False)
+        edited = await self._changes(await self._written(since, closed, by_editor=True))
+        return arrivals.sources + [each for each in edited if not (each.new.is_directory or is_internal(each.path))]
+
+    async def _arriving(self, directories: list[Change], most_removals: int | None) -> list[Change]:
+        if not directories:
+            return []
+        rows = await self._database.fetch(
+            _ARRIVING, self._workspace, self._old, self._new, self._between,
+            [change.new.inode for change in directories], most_removals,
+        )  # fmt: skip
+        return [
+            Change(
+                directories[index].path + b"/" + name,
+                Node(new, Attributes(*fields[:_FIELDS]), self._new),
+                None if old is None else Node(old, Attributes(*fields[_FIELDS:]), self._old),
+            )
+            for index, name, new, old, *fields in rows
+        ]
+
+    async def _contested(self, since: View, skipped: set[bytes]) -> set[bytes]:
+        """Of the paths that no walk reached, those that have held other content."""
+        found = await self._written(since, skipped, by_editor=False)
+        if ahead := await self._written(missing_from(self._new, self._old), skipped, by_editor=False):
+            base = view_within(self._new, last_shared(self._old, self._new))
+            assert base
+            found |= (await self._find(base, ahead)).keys()
+        return found
+
+    async def _changes(self, wanted: set[bytes]) -> list[Change]:
+        news = await self._find(self._new, wanted - {b""})
+        olds = await self._find(self._old, news)
+        return [
+            Change(path, node, olds.get(path))
+            for path, node in news.items()
+            if path not in olds or olds[path].inode != node.inode
+        ]
+
+    async def _written(self, versions: View, tops: set[bytes], by_editor: bool) -> set[bytes]:
+        if not (versions and tops):
+            return set()
+        rows = await self._database.fetch(_WRITTEN_PATHS, self._workspace, versions, by_editor)
+        found = {paths.in_tree(path) for path, _ in rows}
+        # A directory that was moved onto a path has brought other content to all below it.
+        moved = {paths.in_tree(path) for path, is_directory in rows if is_directory}
+        return {path for path in found if paths.is_within(path, tops)} | {t for t in tops if paths.is_within(t, moved)}
+
+    async def _same(self, changes: list[Change]) -> set[Node]:
+        """Those whose bytes stay. It needs no key."""
+        alike = [
+            (new, old)
+            for _, new, old in changes
+            if old and not new.is_directory and old.attributes.size == new.attributes.size
+        ][:_MOST_COMPARED]
+        if not alike:
+            return set()
+        rows = await self._database.fetch(
+            "select n - 1 from unnest($4::bigint[], $5::bigint[]) with ordinality f(old, new, n)"
+            " where pgfs_data.same_content($1, old, $2, new, $3)",
+            self._workspace, self._old, self._new, [old.inode for _, old in alike], [new.inode for new, _ in alike],
+        )  # fmt: skip
+        return {alike[row[0]][0] for row in rows}
+
+
+def _with_times_of(attributes: Attributes, other: Attributes) -> Attributes:
+    return replace(attributes, mtime=other.mtime, mtime_ns=other.mtime_ns, ctime=other.ctime, ctime_ns=other.ctime_ns)
+
+
+def _without(versions: View, others: View) -> View:
+    taken = Ranges((first, last + 1) for first, last in others)
+    left = Ranges(gap for first, last in versions for gap in taken.gaps(first, last + 1))
+    return tuple((start, end - 1) for start, end in left)

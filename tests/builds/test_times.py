@@ -1,0 +1,222 @@
+"""Which files get the present time, which keep theirs, and for whom."""
+
+import os
+import time
+
+import pytest
+
+from pgfs.history.builds.arrivals import MOST_RETURNING
+from pgfs.history.builds.recipes import Recipes
+from tests.support.harness import Mount, wait_until
+from tests.support.trees import snapshot
+
+LONG_AGO = 1_500_000_000
+AGE = f"find . -exec touch -h -d @{LONG_AGO} {{}} +"
+
+
+def times(root):
+    return {path[1:]: entry["mtime"] for path, entry in snapshot(root).items() if "/.git/" not in path + "/"}
+
+
+def renewed(pair, command, before, work):
+    """The paths that have the present time once the command has taken the work back. The others have their old one."""
+    pair.ours.sh(f"{before}\n{AGE}")
+    saved = pair.main.savepoint().name
+    pair.ours.sh(work)
+    began = pair.ours.machine.scratch / "began"
+    began.touch()
+    pair.main.rollback(saved) if command == "rollback" else pair.main.restore(saved, pair.ours.path)
+    found = times(pair.ours)
+    fresh = {path for path, time in found.items() if time >= began.stat().st_mtime_ns}
+    files = {path for path in found if not (pair.ours / path).is_dir()}
+    assert {found[path] for path in files - fresh} <= {LONG_AGO * 10**9}
+    return fresh if command == "rollback" else fresh & files
+
+
+both = pytest.mark.parametrize("command", ["rollback", "restore"])
+
+
+@both
+def test_a_source_is_new_however_its_path_came_to_hold_something_else(pair, command):
+    before = "mkdir d e kept; for f in rewritten replaced removed moved mode same d/a e/a kept/a; do echo $f >$f; done"
+    work = """
+        echo REWRITTEN >rewritten; sed -i s/r/R/ replaced; rm removed; mv moved away; chmod +x mode
+        mv d t; mv e d; mv t e
+    """
+    fresh = renewed(pair, command, before, work)
+    assert fresh - {"", "d", "e"} == {"rewritten", "replaced", "removed", "moved", "d/a", "e/a"}
+    assert command == "restore" or {"", "d", "e"} <= fresh
+
+
+@both
+def test_an_output_is_known_by_its_writer_its_name_its_place_or_its_recipe(pair, command):
+    before = r"""
+        echo 'int main() {}' >main.c; cc -S -o listing main.c; cc -o linked main.c; cp linked copied
+        mkdir cache node_modules
+        printf 'PAGE = page\n$(PAGE): main.c\n\tcat $< >$@\n%%.txt: %%.c\n\tcp $< $@\nnotes: main.c\n' >Makefile
+        printf '# ninja log v5\n0\t1\t2\tgenerated\t3\n' >.ninja_log
+        for f in a.o cache/CACHEDIR.TAG cache/x node_modules/x page main.txt other.txt notes generated
+        do echo 1 >$f; done
+    """
+    work = "rm -r listing linked copied a.o cache node_modules page main.txt other.txt notes generated"
+    assert renewed(pair, command, before, work) - {""} == {"other.txt", "notes"}
+
+
+@both
+def test_what_git_ignores_is_an_output_unless_it_is_tracked_or_was_edited(pair, command):
+    before = """
+        git init -q; printf '*.gen\n.env\nvendor/\n' >.gitignore; echo excluded >.git/info/exclude; mkdir vendor
+        for f in a.gen tracked.gen edited.gen edited-later.gen .env excluded vendor/a vendor/b; do echo 1 >$f; done
+        git add -f tracked.gen; sed -i s/1/2/ edited.gen
+    """
+    work = """
+        for f in a.gen tracked.gen edited.gen .env excluded vendor/a; do echo 3 >$f; done
+        sed -i s/1/3/ edited-later.gen vendor/b
+    """
+    wanted = {"tracked.gen", "edited.gen", "edited-later.gen", ".env", "vendor/b"}
+    assert renewed(pair, command, before, work) - {""} == wanted
+
+
+def test_a_writer_is_followed_through_earlier_edits(pair):
+    pair.ours.sh("echo 'int main() {}' >main.c; cc -S -o listing main.c")
+    built = (pair.ours / "listing").stat().st_mtime_ns
+    for _ in range(3):
+        saved = pair.main.savepoint().name
+        (pair.ours / "listing").unlink()
+        pair.main.restore(saved, pair.ours / "listing")
+        assert (pair.ours / "listing").stat().st_mtime_ns == built
+
+
+@both
+def test_files_that_are_renewed_together_keep_their_order(pair, command):
+    pair.ours.sh("for f in c a b; do echo 1 >$f; done; touch -d @1000 c; touch -d @2000 a; touch -d @3000 b")
+    saved = pair.main.savepoint().name
+    pair.ours.sh("rm a b c")
+    pair.main.rollback(saved) if command == "rollback" else pair.main.restore(saved, pair.ours.path)
+    found = times(pair.ours)
+    assert 3000 * 10**9 < found["c"] < found["a"] < found["b"]
+
+
+def test_a_time_never_goes_back_under_the_same_content(pair):
+    pair.ours.sh(f"echo 1 >a; echo 1 >b; echo 1 >ahead; {AGE}")
+    saved = pair.main.savepoint().name
+    pair.ours.sh("echo 2 >a; echo 2 >b; echo 1 >b; touch -d '+1 year' ahead")
+    written = times(pair.ours)["b"]
+    pair.main.rollback(saved)
+    first = times(pair.ours)
+    assert first["b"] == written < first["a"]
+    assert first["ahead"] < time.time_ns()
+    assert pair.main.rollback(saved).version is None
+
+    pair.ours.sh("echo 1 >c")
+    pair.main.rollback(saved)
+    assert times(pair.ours) | {"": 0} == first | {"": 0}
+
+
+def test_a_savepoint_keeps_its_own_times_and_every_mount_sees_the_new_ones(machine, mount):
+    mount.sh(f"mkdir d; echo 1 >d/a; echo 1 >b; {AGE}")
+    exact = snapshot(mount)
+    mount.run("savepoint", "s")
+    other = machine.mount("other", "-w", mount.workspace)
+    mount.sh("mv d e; echo 2 >b")
+    wait_until(lambda: (other / "e/a").exists() and (other / "b").read_text() == "2\n")
+    mount.run("rollback", "s")
+    seen = snapshot(mount)
+    assert min(seen["/d/a"]["mtime"], seen["/b"]["mtime"]) > LONG_AGO * 10**9
+    wait_until(lambda: (other / "d/a").exists() and snapshot(other) == seen)
+    other.unmount()
+    mount.remount()
+    assert snapshot(mount) == seen
+
+    past = Mount(machine, machine.scratch / "past", ("-w", mount.workspace, "--at", "s"))
+    past.mount()
+    assert times(past) == {path[1:]: entry["mtime"] for path, entry in exact.items()}
+
+
+@pytest.mark.parametrize("command", [("rollback", "s"), ("restore", "s", "/a")])
+def test_it_needs_no_mount(machine, mount, command):
+    mount.sh(f"echo 1 >a; echo 1 >b; {AGE}; pgfs savepoint s; echo 2 >a")
+    written = times(mount)["a"]
+    mount.unmount()
+    machine.run("-w", mount.workspace, *command)
+    mount.mount()
+    assert times(mount)["a"] > written
+    assert times(mount)["b"] == LONG_AGO * 10**9
+
+
+def many(directory):
+    return f"mkdir -p {directory}; (cd {directory}; seq {MOST_RETURNING + 100} | xargs touch)"
+
+
+@pytest.mark.parametrize("removal", ["rm -r big", "rm -r big/*", "mv big away"])
+def test_very_many_files_that_only_come_back_keep_their_times(pair, removal):
+    before = f"{many('big')}; mkdir big/z; for f in rewritten replaced z/a; do echo 1 >big/$f; done"
+    work = f"echo 2 >big/rewritten; sed -i s/1/2/ big/replaced; mv big/z old; mkdir new; mv new big/z; {removal}"
+    assert renewed(pair, "rollback", before, work) == {"", "big", "big/rewritten", "big/replaced", "big/z", "big/z/a"}
+
+
+def test_outputs_do_not_count_among_very_many(pair):
+    before = f"{many('node_modules')}; mkdir src; echo 1 >src/a; echo 1 >node_modules/patched"
+    work = "sed -i s/1/2/ node_modules/patched; rm -r node_modules src"
+    assert renewed(pair, "rollback", before, work) == {"", "src", "src/a", "node_modules/patched"}
+
+
+def test_what_an_edit_moves_onto_a_path_is_new(pair):
+    pair.ours.sh(f"mkdir d; echo 1 >d/a; echo 1 >d/a.o; echo 1 >b; echo 1 >c; {AGE}")
+    pair.ours.run("run", "--", "sh", "-c", "mv d e; mv b f", cwd=pair.ours.path)
+    pair.main.undo()
+    assert {path for path, time in times(pair.ours).items() if time > LONG_AGO * 10**9} == {"", "d", "d/a", "b"}
+
+
+def test_an_output_from_a_fork_is_older_than_each_source_that_differs_there(pair):
+    pair.diverge(f"echo 1 >a.c; {AGE}", theirs="echo 2 >a.c; echo 1 >a.o; echo 1 >b.o; touch -d '-1 min' b.o")
+    pair.main.restore("side", pair.ours / "a.o", pair.ours / "b.o")
+    found = times(pair.ours)
+    assert found["b.o"] < found["a.o"] < found["a.c"] == LONG_AGO * 10**9
+
+
+def test_an_output_from_a_fork_keeps_its_time_if_no_source_stays_different(pair):
+    pair.diverge("echo 1 >a.c", ours="echo 1 >dev.log", theirs="echo 2 >a.c; echo 1 >a.o")
+    pair.main.merge("side")
+    assert times(pair.ours)["a.c"] > times(pair.ours)["a.o"] == times(pair.theirs)["a.o"]
+
+
+def test_an_import_keeps_times_only_where_nothing_has_been(mount, tmp_path):
+    for name in ("new", "changed", "same", "removed", "changed.o", "fresh/a", "again/a"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("1\n")
+    mount.machine.execute(["sh", "-c", AGE], cwd=tmp_path)
+    mount.sh("mkdir again; echo 2 | tee changed removed changed.o again/a; echo 1 >same; rm -r removed again")
+    same = times(mount)["same"]
+    mount.run("import", tmp_path)
+    found = times(mount)
+    assert {path for path in found if found[path] > same} == {"", "changed", "removed", "again/a"}
+    assert found["same"] == same
+    assert {found[path] for path in ("new", "changed.o", "fresh", "fresh/a")} == {LONG_AGO * 10**9}
+    assert mount.json("import", tmp_path)["edit"]["version"] is None
+
+
+@both
+@pytest.mark.parametrize("then", [":", "echo 'word = 333' >lib.py", "rm lib.py"])
+def test_bytecode_of_the_same_second_and_size_is_not_reused(pair, tmp_path, command, then):
+    run = f"python -ES -X pycache_prefix={tmp_path} -c 'import lib; print(lib.word)'"
+    pair.ours.sh(f"echo 'word = 1' >lib.py; {AGE}")
+    saved = pair.main.savepoint().name
+    time.sleep(1.02 - time.time() % 1)
+    assert pair.ours.sh(f"echo 'word = 2' >lib.py; {run}; {then}") == "2\n"
+    pair.main.rollback(saved) if command == "rollback" else pair.main.restore(saved, pair.ours / "lib.py")
+    assert os.stat(pair.ours / "lib.py").st_mtime <= time.time()
+    assert pair.ours.sh(run) == "1\n"
+
+
+def test_a_makefile_names_only_what_it_has_a_recipe_for():
+    recipes = Recipes()
+    recipes.read_makefile(
+        b"B := build\nALL = $(B)/a \\\n  ${B}/b\nALL += c\n$(ALL): x\n# why\n\ttouch $@\nd: ; touch d\n"
+        b"main.c: config.h\n\ne: X = 1\n$(patsubst %.c,%.o, f.c ): x\n\ttouch $@\n$(B)/%.html: doc/%.md\n\tmd $<\n"
+    )
+    recipes.read_makefile(b"Z = $(Z)$(Z) z\n" * 200)  # it would double for ever
+    names = [b"build/a", b"build/b", b"c", b"d", b"x", b"main.c", b"e", b"f.c"]
+    assert [name for name in names if recipes.makes(name)] == names[:4]
+    assert recipes.prerequisites(b"build/x.html") == [b"doc/x.md"]
+    assert recipes.prerequisites(b"x.html") == []
