@@ -33,10 +33,12 @@ from pgfs.daemon.sandbox.rewinding import Rewinding
 from pgfs.daemon.sandbox.sandbox import Sandbox
 from pgfs.daemon.settings import Server
 from pgfs.daemon.telling import Telling
+from pgfs.daemon.watchers import Watchers
 from pgfs.daemon.writing import Writing
 from pgfs.errors import DamageError, PgfsError, RefusedError, UnavailableError, UsageError
 from pgfs.fuse.notifier import Notifier
 from pgfs.fuse.session import Session
+from pgfs.fuse.simulation import Simulation
 from pgfs.history import rollback
 from pgfs.model.clock import as_microseconds
 from pgfs.model.operations import ROOT
@@ -95,6 +97,7 @@ class Mount:
                     await self._background.start(self._state.loader.run_guesses)
                     self._state.tree.expect(ROOT)
                     self._background.start_soon(self._prune)
+                    self._background.start_soon(self._watchers.run)
                     if self._attendance:
                         self._attendance.start(self._background)
                     if self._oversight and self._writing:
@@ -137,12 +140,26 @@ class Mount:
             if record.at is not None:
                 self._pin = Pin(self._database, branch.workspace_id, record.at)
                 await self._bridge.run(self._pin.place())
-            options = [*record.options, *["ro"] * (not record.writes)]
+            # One that follows a branch refuses changes itself, since the kernel raises no events in a read-only mount.
+            options = [*record.options, *["ro"] * (record.at is not None)]
             registry.directory_of(record.key)
             self._notifier, self._pruner = (Notifier(self._descriptor, self._state.nodes.node) for _ in range(2))
             self._files = OpenFiles(self._state)
             self._planner = HandoverPlanner(self._state, self._files, self._bridge, self._database, branch.workspace_id)
             self._telling = Telling(record.path, self._state, self._notifier)
+            simulation = Simulation(self._state)
+            self._notifier.on_start = simulation.expect
+            self._watchers = Watchers(
+                record.path,
+                self._state,
+                self._files,
+                self._telling,
+                simulation,
+                self._bridge,
+                self._trees,
+                "allow_other" in options,
+            )
+            self._filesystem.on_swap = self._watchers.announce
             if self._attendance:
                 following = Following(
                     self._filesystem, self._telling, self._forgetting, self._planner, self._bridge, self._trees
@@ -153,7 +170,7 @@ class Mount:
             self._control = ControlSocket(record)
             source = registry.source_prefix() + record.key
             with apparmor.explaining(record.path), _unwritable_afterwards(record.path):
-                self._session = Session(self._filesystem, self._past.requests, record.path, source, options)
+                self._session = Session(self._filesystem, self._past.requests, simulation, record.path, source, options)
         except BaseException:
             if self._attendance:
                 self._attendance.abandon()
@@ -256,6 +273,7 @@ class Mount:
     async def _finish(self) -> None:
         self._pruning.cancel()
         self._telling.stop()
+        self._watchers.stop()
         await self._notifier.close()
         await self._pruner.close()
         await self._past.close()
@@ -368,7 +386,7 @@ class Mount:
             before = self._state.queue.head
             holders = await live.lend(client, self._background, forgetting)
             await self._rewinding.follow_edit(before, self._state.queue.head, request.purges)
-        await self._rouse_siblings()
+        await self._spread_news()
         return protocol.Returned(holders, problems)
 
     async def _roll_back(self, request: protocol.RollBack) -> Rollback:
@@ -378,11 +396,12 @@ class Mount:
         only_own = not oversight.guarding.policy.allows(request.caller, "take-back-others")
         order = rollback.Order(request.ref, request.caller, only_own, oversight.running.has_effects, request.expect)
         report = await self._programs.roll_back(order, request.programs, self._background)
-        await self._rouse_siblings()
+        await self._spread_news()
         return report
 
-    async def _rouse_siblings(self) -> None:
+    async def _spread_news(self) -> None:
         assert self._attendance
+        await self._watchers.announced()
         await self._attendance.rouse_siblings()
 
     def _require_live(self) -> LiveBranch:
@@ -409,7 +428,8 @@ class Mount:
                     raise UnavailableError(
                         error.cause, "pgfs unmount --force keeps the queue for the next mount"
                     ) from None
-            await trio.to_thread.run_sync(mountpoints.unmount, self._record.path)
+            async with self._watchers.turn:
+                await trio.to_thread.run_sync(mountpoints.unmount, self._record.path)
             # Another mount namespace, or a bind mount, can keep the connection alive.
             with trio.move_on_after(1):
                 await self._finished.wait()

@@ -14,6 +14,7 @@ from pathlib import Path
 import trio
 
 from pgfs.errors import PgfsError
+from pgfs.fuse.event_calls import Spot
 from pgfs.model.limits import MAX_NAME_BYTES
 from pgfs.model.operations import ROOT
 from pgfs.vfs.known import Place
@@ -35,6 +36,8 @@ class Notifier:
     def __init__(self, connection: Callable[[], int], node: Callable[[int], int] = int) -> None:
         """`node` gives the kernel's number for an inode."""
         self._connection, self._node = connection, node
+        self.on_start: Callable[[int], None] = lambda _: None
+        """Given the pid of each process, before that has a task."""
         self._process: trio.Process | None = None
         self._lifeline: int | None = None
         self._turn, self._owes_reply = trio.Lock(), False
@@ -71,6 +74,10 @@ class Notifier:
         """Has the kernel forget those that nothing uses. False if it is too old for that."""
         nodes = struct.pack(f"={len(inodes)}Q", *map(self._node, inodes))
         return not inodes or not await self._send([("prune", len(inodes), nodes)])
+
+    async def simulate(self, call: str, top: bytes, spots: list[Spot], is_directory: bool) -> None:
+        """Makes one event's system call. Only with a Simulation that knows this notifier's pid, or it would be real."""
+        await self._send([("event", 0, marshal.dumps((call, top, spots, is_directory)))])
 
     async def look_up(self, paths: Iterable[bytes]) -> None:
         await self._send([("path", 0, path) for path in paths])
@@ -140,4 +147,5 @@ class Notifier:
                 cwd="/", start_new_session=True,
             )  # fmt: skip
             after_failure.pop_all()
+            self.on_start(process.pid)
             return process

@@ -1,4 +1,4 @@
-"""Tells the kernel to drop what it has cached. Run as a script; it imports nothing of pgfs.
+"""Tells the kernel to drop what it has cached. Run as a script; of pgfs it imports only event_calls.
 
 A notice can block until the daemon has answered some request, so the daemon cannot send it itself,
 and a thread would fight it for the interpreter once for each notice.
@@ -15,6 +15,13 @@ import struct
 import sys
 import threading
 import time
+
+TYPE_CHECKING = False  # importing typing would slow each mount
+if TYPE_CHECKING:
+    from pgfs.fuse import event_calls
+else:
+    sys.path.append(os.path.dirname(__file__))
+    import event_calls
 
 _INVALIDATE_INODE, _INVALIDATE_ENTRY, _PRUNE = 2, 3, 9
 _HEADER = struct.Struct("=IiQ")
@@ -37,6 +44,8 @@ def _carry_out(connection: int, task: tuple[str, int, bytes]) -> None:
         _notify(connection, _PRUNE, struct.pack("=IIQ", inode, 0, 0) + name)
     elif kind == "lock":
         _pass_through_lock(name)
+    elif kind == "event":
+        _simulate(connection, name)
     elif kind == "probe":
         _probe(connection, inode, name)
     else:
@@ -54,24 +63,17 @@ def _probe(connection: int, directory: int, path: bytes) -> None:
 
 def _pass_through_lock(path: bytes) -> None:
     """mkdir takes the directory's lock before it judges the name, the permissions, or a read-only mount."""
-    with contextlib.suppress(OSError):
-        directory = open_directory(path)
-        try:
-            os.mkdir(_TOO_LONG, dir_fd=directory)
-        finally:
-            os.close(directory)
+    with contextlib.suppress(OSError), event_calls.entered(path) as directory:
+        os.mkdir(_TOO_LONG, dir_fd=directory)
 
 
-def open_directory(path: bytes) -> int:
-    """Name by name, since a whole path may be longer than the kernel takes. It follows no link."""
-    directory = os.open(b"/", os.O_PATH)
-    for name in filter(None, path.split(b"/")):
-        try:
-            below = os.open(name, os.O_PATH | os.O_NOFOLLOW | os.O_DIRECTORY, dir_fd=directory)
-        finally:
-            os.close(directory)
-        directory = below
-    return directory
+def _simulate(connection: int, arguments: bytes) -> None:
+    def drop(directory: int, name: bytes) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            _carry_out(connection, ("name", directory, name))
+
+    call, top, spots, is_directory = marshal.loads(arguments)
+    event_calls.perform(call, top, spots, is_directory, drop)
 
 
 def _look_up(path: bytes) -> None:

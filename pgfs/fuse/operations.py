@@ -15,12 +15,14 @@ from pgfs.errors import PgfsError
 from pgfs.fuse import timing
 from pgfs.fuse.entries import PAGE, absence, entry_of, past_entry_of
 from pgfs.fuse.notifier import PROBED_NAME
+from pgfs.fuse.simulation import HANDLE, Simulation, stand_in_attributes
 from pgfs.model.limits import MAX_NAME_BYTES, PAST_DIRECTORY
 from pgfs.model.operations import ROOT, Attributes
 from pgfs.vfs.filesystem import Filesystem
+from pgfs.vfs.known import Place
 from pgfs.vfs.metadata import Wanted, get_xattr
 from pgfs.vfs.namespace import Found
-from pgfs.vfs.numbers import FIRST_PAST
+from pgfs.vfs.numbers import FIRST_PAST, STAND_INS
 from pgfs.vfs.past.requests import REF_DIRECTORIES, Past
 
 log = logging.getLogger(__name__)
@@ -60,9 +62,11 @@ class Operations(pyfuse3.Operations):
 
     supports_dot_lookup = False
 
-    def __init__(self, filesystem: Filesystem, past: Past, cache_listing: Callable[[bool], None]) -> None:
+    def __init__(
+        self, filesystem: Filesystem, past: Past, simulation: Simulation, cache_listing: Callable[[bool], None]
+    ) -> None:
         self._cache_listing = cache_listing
-        self._past = past
+        self._past, self._simulation = past, simulation
         self._filesystem = filesystem
         self._perform = filesystem.state.gate.perform
         self._lease = filesystem.state.queue.lease
@@ -79,7 +83,7 @@ class Operations(pyfuse3.Operations):
         return self._past.attributes(node) if node >= FIRST_PAST else self._perform(self._node_attributes, node)
 
     def _node_attributes(self, node: int) -> Attributes:
-        return self._attributes(self._inode(node))
+        return stand_in_attributes(node) if node in STAND_INS else self._attributes(self._inode(node))
 
     def _on_node(self, request: Callable[..., T], ctx: RequestContext, node: int, *arguments: object) -> T:
         """A swap can give the node to another inode while its request waits, so each attempt translates anew."""
@@ -87,6 +91,11 @@ class Operations(pyfuse3.Operations):
 
     def _entry(self, found: Found) -> EntryAttributes:
         return entry_of(self._node(found.inode), found.attributes, found.incarnation)
+
+    def _remove(self, ctx: RequestContext, place: Place, is_directory: bool) -> Awaitable[object]:
+        if ctx.pid == self._simulation.pid:
+            return self._perform(self._simulation.change_names, place)
+        return self._perform(self._namespace.remove, ctx, place, is_directory)
 
     async def _look_up_past(self, ctx: RequestContext, directory: int, name: bytes) -> EntryAttributes:
         can_move = directory in REF_DIRECTORIES
@@ -104,6 +113,8 @@ class Operations(pyfuse3.Operations):
 
     @_answering
     async def lookup(self, parent_inode: int, name: bytes, ctx: RequestContext) -> EntryAttributes:
+        if ctx.pid == self._simulation.pid and self._simulation.concerns(parent_inode, name):
+            return await self._perform(self._simulation.lookup, parent_inode, name)
         if parent_inode >= FIRST_PAST or (parent_inode == ROOT and name == PAST_DIRECTORY):
             return await self._look_up_past(ctx, parent_inode, name)
         if name == PROBED_NAME and self._stale.is_probing:
@@ -127,6 +138,8 @@ class Operations(pyfuse3.Operations):
     async def setattr(
         self, inode: int, attr: EntryAttributes, fields: SetattrFields, fh: int | None, ctx: RequestContext
     ) -> EntryAttributes:
+        if ctx.pid == self._simulation.pid:
+            return await self._perform(self._simulation.unchanged, inode)
         wanted = Wanted(
             attr.st_mode if fields.update_mode else None,
             attr.st_uid if fields.update_uid else None,
@@ -145,10 +158,14 @@ class Operations(pyfuse3.Operations):
 
     @_answering
     async def mknod(self, parent_inode: int, name: bytes, mode: int, rdev: int, ctx: RequestContext) -> EntryAttributes:
+        if ctx.pid == self._simulation.pid:
+            return self._simulation.change_names((parent_inode, name))
         return entry_of(*await self._perform(self._namespace.make, ctx, "mknod", (parent_inode, name), mode, rdev))
 
     @_answering
     async def mkdir(self, parent_inode: int, name: bytes, mode: int, ctx: RequestContext) -> EntryAttributes:
+        if ctx.pid == self._simulation.pid:
+            return self._simulation.change_names((parent_inode, name))
         return entry_of(*await self._perform(self._namespace.make, ctx, "mkdir", (parent_inode, name), mode))
 
     @_answering
@@ -163,11 +180,11 @@ class Operations(pyfuse3.Operations):
 
     @_answering
     async def unlink(self, parent_inode: int, name: bytes, ctx: RequestContext) -> None:
-        await self._perform(self._namespace.remove, ctx, (parent_inode, name), False)
+        await self._remove(ctx, (parent_inode, name), False)
 
     @_answering
     async def rmdir(self, parent_inode: int, name: bytes, ctx: RequestContext) -> None:
-        await self._perform(self._namespace.remove, ctx, (parent_inode, name), True)
+        await self._remove(ctx, (parent_inode, name), True)
 
     @_answering
     async def rename(
@@ -175,7 +192,10 @@ class Operations(pyfuse3.Operations):
         ctx: RequestContext,
     ) -> None:  # fmt: skip
         source, destination = (parent_inode_old, name_old), (parent_inode_new, name_new)
-        await self._perform(self._namespace.rename, ctx, source, destination, flags)
+        if ctx.pid == self._simulation.pid:
+            self._simulation.change_names(source, destination)
+        else:
+            await self._perform(self._namespace.rename, ctx, source, destination, flags)
 
     @_answering
     async def create(
@@ -188,6 +208,8 @@ class Operations(pyfuse3.Operations):
     async def open(self, inode: int, flags: int, ctx: RequestContext) -> FileInfo:
         if inode >= FIRST_PAST:
             return FileInfo(self._past.open(inode, flags))
+        if ctx.pid == self._simulation.pid:
+            return FileInfo(HANDLE)
         return FileInfo(await self._perform(self._on_node, self._files.open, ctx, inode, flags))
 
     @_answering
@@ -202,10 +224,10 @@ class Operations(pyfuse3.Operations):
 
     @_answering
     async def release(self, fh: int) -> None:
-        if fh < FIRST_PAST:
-            await self._filesystem.release(fh)
-        else:
+        if fh >= FIRST_PAST:
             self._past.release(fh)
+        elif fh != HANDLE:
+            await self._filesystem.release(fh)
 
     @_answering
     async def fsync(self, fh: int, datasync: bool) -> None:

@@ -11,6 +11,7 @@ import pyfuse3
 from pgfs.errors import PgfsError
 from pgfs.fuse.operations import Operations
 from pgfs.fuse.polling import IDLE_WORKERS, Poller
+from pgfs.fuse.simulation import Simulation
 from pgfs.vfs.filesystem import Filesystem
 from pgfs.vfs.past.requests import Past
 
@@ -18,7 +19,15 @@ _MAX_WAITING_REQUESTS = 4096
 
 
 class Session:
-    def __init__(self, filesystem: Filesystem, past: Past, path: Path, source: str, options: Iterable[str]) -> None:
+    def __init__(
+        self,
+        filesystem: Filesystem,
+        past: Past,
+        simulation: Simulation,
+        path: Path,
+        source: str,
+        options: Iterable[str],
+    ) -> None:
         """Mounts. Programs that use the mount wait until serve() runs."""
         self._state = filesystem.state
         self.is_closed = False
@@ -31,7 +40,7 @@ class Session:
             stderr = os.dup(2)
             os.dup2(complaints.fileno(), 2)
             try:
-                pyfuse3.init(Operations(filesystem, past, self._poller.cache_listing), str(path), chosen)
+                pyfuse3.init(Operations(filesystem, past, simulation, self._poller.cache_listing), str(path), chosen)
             except RuntimeError:
                 complaints.seek(0)
                 reason = complaints.read().decode(errors="replace").strip().rpartition("\n")[2].partition(": ")[2]

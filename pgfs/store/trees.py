@@ -149,9 +149,16 @@ class Trees:
 
     async def places(self, view: View, inode: int) -> list[tuple[int, bytes]]:
         """(directory, name) for each name that the inode has."""
-        query = "select * from pgfs_data.places_at($1, $2, $3) where pgfs_data.readable($1, $3)"
-        rows = await self._database.fetch(query, self._workspace, inode, view)
-        return [(row[0], row[1]) for row in rows]
+        return [(directory, name) for _, directory, name in await self.places_of(view, [inode])]
+
+    async def places_of(self, view: View, inodes: Sequence[int]) -> list[tuple[int, int, bytes]]:
+        """(inode, directory, name) for each name that these have."""
+        query = (
+            "select inode, p.* from unnest($2::bigint[]) inode, pgfs_data.places_at($1, inode, $3) p"
+            " where pgfs_data.readable($1, $3)"
+        )
+        rows = await self._database.fetch(query, self._workspace, inodes, view) if inodes else []
+        return [(row[0], row[1], row[2]) for row in rows]
 
     async def all_places(self, inodes: Sequence[int]) -> set[tuple[int, int, bytes]]:
         """(inode, directory, name) for each name that these have in any view."""

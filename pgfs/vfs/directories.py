@@ -33,6 +33,8 @@ class Directories:
         number = next(self._state.handle_numbers)
         self.handles[number] = (directory, thread)
         self._openings[directory] += 1
+        if not thread:
+            self._state.has_outsiders = True
         attributes = self._state.tree.cached_attributes(directory)
         if attributes is not None and self._opened_as.get(directory) is attributes:
             return number, not self._state.stale.unsettled

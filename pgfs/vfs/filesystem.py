@@ -4,6 +4,7 @@ import errno
 import logging
 import os
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from pgfs import config
 from pgfs.model.operations import Kind
@@ -11,8 +12,12 @@ from pgfs.vfs.directories import Directories
 from pgfs.vfs.files import Files
 from pgfs.vfs.metadata import Metadata
 from pgfs.vfs.namespace import Namespace
+from pgfs.vfs.staleness import Notices
 from pgfs.vfs.state import State
 from pgfs.vfs.waiting import refusal
+
+if TYPE_CHECKING:
+    from pgfs.vfs.swap import Difference, Handover
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +31,8 @@ class Filesystem:
         self.metadata = Metadata(state, self.files)
         self.await_commit: Callable[[], None] = lambda: None
         """Waits a moment for progress, unless there is other work."""
+        self.on_swap: Callable[[Difference, Handover, Notices, bool], None] = lambda *_: None
+        """The last tells whether it is this mount's own."""
         self._home = config.home()
 
     async def fsync(self, number: int) -> None:

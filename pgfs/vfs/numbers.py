@@ -12,6 +12,8 @@ FIRST_PAST = 1 << 40
 """Numbers of inodes and handles from here on belong to .pgfs."""
 UNSTORED = range(FIRST_PAST - (1 << 32), FIRST_PAST)
 """For a mount that stores nothing, and so reserves nothing."""
+STAND_INS = range(UNSTORED.start - (1 << 32), UNSTORED.start)
+"""For the files and directories that only the notifier is shown."""
 
 
 class InodeNumbers:

@@ -36,6 +36,7 @@ class Staleness:
         self.is_probing = self.drops_absences = False
         """Whether the kernel's notices work as they should. Until that is known, they are taken not to."""
         self.unsettled = 0
+        self._untold: set[int] = set()
         self.inodes: Counter[int] = Counter()
         self._names: Counter[Place] = Counter()
         self._looked_up: dict[Place, set[int]] = {}
@@ -53,6 +54,7 @@ class Staleness:
 
     def begin(self, notices: Notices, being_listed: set[int]) -> None:
         self.unsettled += 1
+        self._untold.add(id(notices))
         self.inodes.update(notices.inodes)
         self._names.update(notices.names)
         self._being_listed |= being_listed
@@ -66,6 +68,7 @@ class Staleness:
     def settle(self, notices: Notices) -> list[int]:
         """Call when the kernel has been told. Returns the inodes that it must be told of once more."""
         self.unsettled -= 1
+        self._untold.discard(id(notices))
         self.inodes -= Counter(notices.inodes)
         self._names -= Counter(notices.names)
         self._looked_up = {place: threads for place, threads in self._looked_up.items() if place in self._names}
@@ -81,6 +84,10 @@ class Staleness:
         self._settled = trio.Event()
         written_late, self.written_late = self.written_late, set()
         return list(written_late)
+
+    async def told_of(self, notices: Notices) -> None:
+        while id(notices) in self._untold:
+            await self._settled.wait()
 
     def note_lookup(self, thread: int, place: Place, inode: int | None) -> None:
         if self.unsettled and place in self._names and place[0] not in self._being_listed:

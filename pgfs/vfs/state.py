@@ -45,6 +45,8 @@ class State:
         self.handle_numbers = itertools.count(1)
         self.stale = Staleness(self.known, queue.lease)
         self.losses = Losses()
+        self.has_outsiders = False
+        """A process of another pid namespace has listed a directory."""
         self.on_displaced: Callable[[int], None] = lambda _: None
         """For a file that the kernel has cached an append of at another place than it went to."""
         self.outdate: Callable[[int], None] = lambda _: None

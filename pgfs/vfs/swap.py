@@ -110,6 +110,7 @@ def swap(filesystem: Filesystem, difference: Difference, handover: Handover, hea
                 state.stale.handles.add(handle)
     notices = Notices(names, parents, inodes, moved)
     state.stale.begin(notices, filesystem.directories.open_inodes())
+    filesystem.on_swap(difference, handover, notices, is_own)
     return notices
 
 

@@ -126,8 +126,8 @@ def test_every_command_refuses_and_can_stop_the_program(mount, tmp_path):
     mount.run("fork", "other")
     mount.run("run", "--branch", "other", "--", "sh", "-c", insert)
     for command, orders in (
-        (["merge", "other"], 3), (["undo"], 2), (["redo"], 3), (["import", tmp_path], 2), (["replay", "--step", "1"], 3),
-        (["restore", "two", "data/store"], 2), (["revert", "--step", "2"], 2),
+        (["merge", "other"], 3), (["undo"], 2), (["redo"], 3), (["import", tmp_path], 2),
+        (["replay", "--step", "1"], 3), (["restore", "two", "data/store"], 2), (["revert", "--step", "2"], 2),
     ):  # fmt: skip
         if command[0] == "revert":
             mount.run("run", "--", "sh", "-c", insert)

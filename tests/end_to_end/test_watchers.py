@@ -1,0 +1,190 @@
+"""File watchers get the events of each change that no program made, and go on working. These use inotifywait."""
+
+import contextlib
+import os
+import subprocess
+import threading
+
+import pytest
+
+from tests.support.harness import wait_until
+from tests.support.trees import snapshot
+
+_EVENTS = "create,delete,modify,close_write,attrib,move,delete_self,move_self"
+WRITTEN = ["MODIFY", "CLOSE_WRITE,CLOSE"]
+
+
+class Watcher:
+    def __init__(self, process):
+        self._lines = []
+        threading.Thread(
+            target=lambda: [self._lines.append(line.rstrip()) for line in process.stdout], daemon=True
+        ).start()
+
+    def take(self, last):
+        """The events up to that one, by path."""
+        wait_until(lambda: last in self._lines)
+        end = self._lines.index(last) + 1
+        lines, self._lines[:end] = self._lines[:end], []
+        found = {}
+        for path, event in (line.split() for line in lines):
+            found.setdefault(path, []).append(event)
+        return found
+
+    def so_far(self, mount):
+        """All that was raised before now."""
+        mount.sh(": > mark && rm mark")
+        found = self.take("./mark DELETE")
+        del found["./mark"]
+        return found
+
+
+@contextlib.contextmanager
+def watching(mount, *arguments):
+    command = ["inotifywait", "--monitor", "--event", _EVENTS, "--format", "%w%f %e", *(arguments or ("-r", "."))]
+    options = {"cwd": mount.path, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, **options) as process:
+        try:
+            assert any("established" in line for line in process.stderr)
+            yield Watcher(process)
+        finally:
+            process.kill()
+
+
+def _operations(mount):
+    return mount.sql("select kind, step from pgfs.operations where workspace = :ws order by version")
+
+
+def test_a_rollback_raises_the_events_of_its_changes_and_no_others(mount):
+    mount.sh(
+        "mkdir d && for f in rewritten replaced deleted moved mode same; do echo one > d/$f; done && ln -s same d/link"
+    )
+    mount.run("savepoint")
+    before = snapshot(mount, exact=False)
+    mount.sh("""
+        cd d && echo two > rewritten && sed -i s/one/two/ replaced && rm deleted && mv moved elsewhere && chmod 600 mode
+        ln -sfn mode link && echo new > new && mkdir -p made/below && echo new > made/below/file
+    """)
+    logged = _operations(mount)
+    with watching(mount) as watcher:
+        mount.run("rollback")
+        assert _operations(mount) == [*logged, {"kind": "rollback", "step": None}]
+        assert watcher.so_far(mount) == {
+            "./d/rewritten": WRITTEN,
+            "./d/replaced": ["DELETE", "CREATE", *WRITTEN],
+            "./d/deleted": ["CREATE", *WRITTEN],
+            "./d/moved": ["CREATE", *WRITTEN],
+            "./d/elsewhere": ["DELETE"],
+            "./d/mode": ["ATTRIB"],
+            "./d/link": ["DELETE", "CREATE"],
+            "./d/new": ["DELETE"],
+            "./d/made": ["DELETE,ISDIR"],
+            "./d/made/": ["DELETE_SELF"],
+            "./d/made/below": ["DELETE,ISDIR"],
+            "./d/made/below/": ["DELETE_SELF"],
+            "./d/made/below/file": ["DELETE"],
+        }
+    assert snapshot(mount, exact=False) == before
+    shown = snapshot(mount)
+    mount.remount()
+    assert snapshot(mount) == shown
+
+
+def test_every_command_raises_events(mount, tmp_path):
+    mount.sh("echo one > a && pgfs savepoint one && pgfs fork other && pgfs run --branch other -- sh -c 'echo two > a'")
+    (tmp_path / "a").write_text("three\n")
+    with watching(mount) as watcher:
+        for command in (
+            ["merge", "other"], ["undo"], ["redo"], ["restore", "one", "a"], ["replay", "--step", "1"], ["import", tmp_path],
+            ["rollback", "one"], ["run", "--", "sh", "-c", "echo four > a"], ["revert", "--step", "2"],
+        ):  # fmt: skip
+            mount.run(*command)
+            found = watcher.so_far(mount)
+            assert (list(found), found["./a"][-2:]) == (["./a"], WRITTEN), command
+
+
+def test_a_watch_on_a_file_hears_that_it_was_rewritten_replaced_or_moved(mount):
+    mount.sh("for f in rewritten replaced was-here; do echo one > $f; done && cp /bin/true running && pgfs savepoint")
+    mount.sh("echo two > rewritten && sed -i s/one/two/ replaced && mv was-here moved && cat /bin/cat > running")
+    with (
+        subprocess.Popen([mount / "running"], stdin=subprocess.PIPE),
+        watching(mount, "rewritten", "replaced", "moved", "running") as watcher,
+    ):
+        mount.run("rollback")
+        found = watcher.take("rewritten CLOSE_WRITE,CLOSE")
+        assert (found["rewritten"], found["moved"][0]) == (WRITTEN, "MOVE_SELF")
+        assert (found["replaced"], found["running"][0]) == (["ATTRIB", "DELETE_SELF"], "ATTRIB")
+
+
+def test_a_directory_that_comes_back_is_watched_again(mount):
+    mount.sh("mkdir -p src/deep && echo one > src/deep/a && pgfs savepoint")
+    with watching(mount) as watcher:
+        for command in (["rollback"], ["restore", "save-1", "src"]):
+            mount.sh("rm -r src")
+            watcher.so_far(mount)
+            mount.run(*command)
+            found = watcher.take("./src/deep/a CLOSE_WRITE,CLOSE")
+            assert (found["./src"], found["./src/deep/a"]) == (["CREATE,ISDIR"], ["CREATE", *WRITTEN])
+            mount.sh("echo two >> src/deep/a")
+            assert watcher.so_far(mount) == {"./src/deep/a": WRITTEN}
+
+
+def test_a_directory_that_moves_back_is_watched_under_its_name(mount):
+    mount.sh("mkdir -p src/deep && echo one > src/deep/a && pgfs savepoint && mv src old && mkdir src")
+    shell = subprocess.Popen("read _; /bin/pwd", shell=True, cwd=mount / "old/deep", stdin=-1, stdout=-1, text=True)
+    with watching(mount) as watcher:
+        mount.run("rollback")
+        assert shell.communicate("\n", timeout=30)[0] == f"{mount.path}/src/deep\n"
+        found = watcher.so_far(mount)
+        assert (found["./old"], found["./src"]) == (["MOVED_FROM,ISDIR"], ["DELETE,ISDIR", "MOVED_TO,ISDIR"])
+        mount.sh("echo two >> src/deep/a")
+        assert watcher.so_far(mount) == {"./src/deep/a": WRITTEN}
+
+
+@pytest.mark.parametrize("options", [[], ["--read-only"]])
+def test_what_another_mount_changes_raises_events(mount, options):
+    mount.sh("mkdir d && echo one > d/never-read && echo one > d/gone && pgfs savepoint")
+    other = mount.machine.mount("other", "-w", mount.workspace, *options)
+    with watching(other, "d") as watcher:
+        mount.sh("echo two >> d/never-read")
+        assert set(watcher.take("d/never-read CLOSE_WRITE,CLOSE")) == {"d/never-read"}
+        mount.sh("rm d/gone")
+        assert watcher.take("d/gone DELETE")["d/gone"] == ["DELETE"]
+        mount.run("rollback")
+        assert watcher.take("d/gone CLOSE_WRITE,CLOSE")["d/gone"] == ["CREATE", *WRITTEN]
+
+
+def test_the_events_of_a_large_change_follow_and_never_show_a_wrong_tree(mount):
+    names = [str(number) for number in range(300)]
+    mount.sh("mkdir d && cd d && for f in $(seq 0 299); do echo old > $f; done && pgfs savepoint")
+    mount.sh("cd d && rm * && for f in $(seq 0 299); do echo new > $f; echo new > extra-$f; done")
+    with watching(mount) as watcher:
+        mount.run("rollback")
+        looks = 0
+        while sum(line.endswith("CLOSE") for line in watcher._lines) < len(names):
+            assert sorted(os.listdir(mount / "d"), key=int) == names
+            assert not [name for name in names if os.path.lexists(mount / f"d/extra-{name}")]
+            assert {(mount / "d" / name).read_text() for name in names} == {"old\n"}
+            assert {(mount / "d" / name).stat().st_nlink for name in names} == {1}
+            looks += 1
+            assert looks < 10_000
+        found = watcher.so_far(mount)
+    assert looks
+    assert found == {f"./d/{name}": ["DELETE", "CREATE", *WRITTEN] for name in names} | {
+        f"./d/extra-{name}": ["DELETE"] for name in names
+    }
+
+
+def test_a_mount_whose_events_are_under_way_can_be_unmounted(mount):
+    mount.sh("mkdir d && pgfs savepoint && cd d && seq 1500 | xargs touch")
+    with subprocess.Popen(
+        ["inotifywait", "-m", mount / "d"], stdout=subprocess.PIPE, stderr=subprocess.PIPE
+    ) as watcher:
+        try:
+            assert any(b"established" in line for line in watcher.stderr)
+            mount.run("rollback")
+            assert any(b"DELETE" in line for line in watcher.stdout)
+            mount.remount()
+        finally:
+            watcher.kill()
+    assert os.listdir(mount / "d") == []
