@@ -1,5 +1,6 @@
 """Takes back steps and actors, with what they did outside the tree, and replays steps."""
 
+import dataclasses
 import posixpath
 import re
 import subprocess
@@ -52,6 +53,7 @@ def revert(
     until: str | None = None,
     outside_steps: bool = False,
     exclude: Sequence[str] = (),
+    include_late: bool = False,
     prefer: Side | None = None,
     inverses: Inverses = "run",
     show: ShowEffects | None = None,
@@ -63,7 +65,8 @@ def revert(
     """Takes back these steps, or an actor's work, and keeps everyone else's. A conflict raises EditConflictError.
 
     First it calls `show` with the effects whose inverses it will run, and runs those. `exclude` holds globs.
-    With `outside_steps`, the actor's steps stay.
+    With `outside_steps`, the actor's steps stay. What a step's programs wrote after it had ended stays, unless
+    `include_late`.
     """
     from pgfs.policy.globs import Globs
 
@@ -85,7 +88,8 @@ def revert(
     )
 
     async def drafted(draft: Draft) -> None:
-        await reverting.revert(draft, await build(draft), preferred, excludes)
+        choice = dataclasses.replace(await build(draft), includes_late=include_late)
+        await reverting.revert(draft, choice, preferred, excludes)
 
     return take_back(workspace, "revert", drafted, Manner(inverses, show, dry_run, expect, programs))
 

@@ -61,14 +61,19 @@ def restore(
 
 
 def reverse(
-    workspace: "Workspace", direction: Direction, ref: str | None, prefer: Side | None, manner: reverting.Manner
+    workspace: "Workspace",
+    direction: Direction,
+    ref: str | None,
+    prefer: Side | None,
+    manner: reverting.Manner,
+    include_late: bool = False,
 ) -> Edit:
     preferred = checked_side(prefer)
     if ref is not None:
         ref = storable(ref)
         direction = _permitted(workspace, ref, direction).direction
     return reverting.take_back(
-        workspace, direction, lambda draft: undo.reverse(draft, direction, ref, preferred), manner
+        workspace, direction, lambda draft: undo.reverse(draft, direction, ref, preferred, include_late), manner
     )
 
 

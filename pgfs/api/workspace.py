@@ -257,6 +257,7 @@ class Workspace:
         ref: str | None = None,
         *,
         prefer: "Side | None" = None,
+        include_late: bool = False,
         inverses: "Inverses" = "run",
         show: "ShowEffects | None" = None,
         stop_programs: bool = False,
@@ -271,7 +272,7 @@ class Workspace:
         from pgfs.api import reverting, rewriting
 
         manner = reverting.Manner(inverses, show, dry_run, expect, programs_option(stop_programs, force))
-        return rewriting.reverse(self, "undo", ref, prefer, manner)
+        return rewriting.reverse(self, "undo", ref, prefer, manner, include_late)
 
     def redo(
         self,

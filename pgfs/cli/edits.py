@@ -19,6 +19,11 @@ _LISTED_IGNORED = 20
 _EXPECT = "Only if no tree has moved since the dry run that printed these."
 
 
+late_option = click.option(
+    "--include-late", is_flag=True, help="Also take back what a step's server wrote after the step had ended."
+)
+
+
 def program_options(command: F) -> F:
     command = click.option("--force", is_flag=True, help="Go ahead even if programs have a database open.")(command)
     text = "First end the programs that have a database open that would change."

@@ -127,7 +127,7 @@ class Actions:
         raise PgfsError(f"{name} is not undone, so there is nothing to redo.", f"pgfs undo {action.ref} takes it back")
 
     async def newer_step(self, actor: str | None, than: Target | None) -> int | None:
-        """The latest step of anyone else that has written since the actor's last action, and whose work is still in the tree.
+        """The latest of others' steps that has written since the actor's last action, and is still in the tree.
 
         What a step's server writes after the step has ended does not make the step new.
         """

@@ -16,6 +16,21 @@ IS_CHOSEN = """
              and (o.step is null or not $8), false)
 """
 """Of operation `o`, given Choice.arguments from $3 on."""
+IS_LATE = """
+    coalesce(o.process is distinct from 'pgfs' and (o.process = 'git' and o.path like '%/.git/%') is not true and case
+        when o.step is not null then o.at > (select ended_at from pgfs_data.step where workspace = $1 and id = o.step
+                                                and (agent is null or command is not null))
+        else not $8 and o.at <@ (
+            select tstzmultirange(tstzrange(min(started_at) filter (where agent is not null), null))
+                   - range_agg(tstzrange(least(started_at, ended_at), ended_at, '[]'))
+            from pgfs_data.step where actor = $4 and workspace = $1 having bool_or(agent is not null))
+    end, false)
+"""
+"""Of a chosen operation: a program that a step left running made it after the step had ended.
+
+One that has detached itself has no step, but an agent with hooks does nothing between its steps. git's own upkeep in
+the background does not count, and nor does a formatter that follows an agent's edit.
+"""
 
 
 @dataclass(frozen=True)
@@ -29,6 +44,8 @@ class Choice:
     until: int = _LAST
     outside_steps: bool = False
     """Only what is part of no step."""
+    includes_late: bool = False
+    """Also what a step's programs wrote after it had ended."""
 
     @property
     def arguments(self) -> tuple[object, ...]:
@@ -64,7 +81,10 @@ async def first_of_another(
 
 
 async def any_of_another(database: Database, workspace: int, versions: View, choice: Choice) -> bool:
-    """Whether an operation is not chosen. Here a rollback counts too."""
-    query = f"select true from {IN_VERSIONS} where not {IS_CHOSEN} and o.kind not in ('close', 'flush') limit 1"
+    """Whether an operation is not chosen, or is late. Here a rollback counts too."""
+    query = (
+        f"select true from {IN_VERSIONS} where (not {IS_CHOSEN} or {IS_LATE}) and o.kind not in ('close', 'flush')"
+        " limit 1"
+    )
     found = await database.value(query, workspace, versions, *choice.arguments)
     return bool(found or await thinning.last_in(database, workspace, versions))

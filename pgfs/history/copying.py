@@ -1,12 +1,14 @@
 """Puts files of other trees into a draft, by their slices and with their hard links."""
 
+import stat
+
 from msgspec.structs import replace
 
-from pgfs.history import thinning
+from pgfs.history import logs, thinning
 from pgfs.history.draft import Draft
 from pgfs.history.nodes import Node, Tree, have_same_attributes
 from pgfs.history.survey import Survey
-from pgfs.model import paths
+from pgfs.model import paths, sqlite
 from pgfs.model.operations import Attributes
 from pgfs.model.versions import tip_of
 from pgfs.store import slices
@@ -45,6 +47,7 @@ class Copier:
         old, new = await self._survey.take([present, wanted])
         if wanted and await thinning.is_partial(self._draft.database, self._draft.branch.workspace_id, wanted.view):
             old, new = await self._without_thinned(top, old, new)
+        await logs.spare(self._draft, self._survey.contents, top, old, new)
         same = await self._survey.contents.same((old[path], new[path]) for path in new if path in old)
         await self._survey.contents.load(node for path, node in new.items() if (old.get(path), node) not in same)
         kept: dict[int, int] = {}
@@ -57,13 +60,29 @@ class Copier:
                 waiting.append(path)
         for path in waiting:
             await self._copy(top + path, new[path])
+            await self.put_side_files(top + path, old.get(path), new[path])
         for path in old:
             if path not in new:
                 await self._draft.remove(top + path)
+                await self.put_side_files(top + path, old[path], None)
+
+    async def put_side_files(self, path: bytes, former: Node | None, node: Node | None) -> None:
+        """If either is a SQLite database, leaves only the node's side files there. Any others would corrupt it."""
+        if all(each is None or each.side_files is None for each in (former, node)):
+            return
+        for suffix in sqlite.SUFFIXES:
+            side = node.side_files.get(suffix) if node and node.side_files else None
+            if side and suffix == sqlite.SHM:
+                await self._survey.contents.load([side])
+                side = None if has_lost(side.body) else side
+            if side:
+                await self.put(path + suffix, side, side.attributes, side.inode)
+            elif (stale := await self._draft.find(path + suffix)) and stat.S_ISREG(stale.attributes.mode):
+                await self._draft.remove(path + suffix)
 
     async def _without_thinned(self, top: bytes, old: Tree, new: Tree) -> tuple[Tree, Tree]:
-        await self._survey.contents.load(new.values())
-        lost = {path for path, node in new.items() if has_lost(node.body)}
+        await self._survey.contents.load(part for node in new.values() for part in node.parts)
+        lost = {path for path, node in new.items() if any(has_lost(part.body) for part in node.parts)}
         for spelled in sorted(paths.spelled(top + path) for path in lost):
             if not self._skips_thinned:
                 raise slices.thinned(spelled, "--skip-thinned leaves such files as they are now")

@@ -1,16 +1,21 @@
 """Files and directories of several trees at once, and what they hold."""
 
+import asyncio
 import stat
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from pgfs.model.blocks import BLOCK_BITS, BLOCK_SIZE
+from msgspec.structs import replace
+
+from pgfs.model import sqlite
+from pgfs.model.blocks import BLOCK_BITS, BLOCK_SIZE, block_count
 from pgfs.model.operations import Attributes
 from pgfs.model.versions import View, tip_of
-from pgfs.store.bodies import Bodies, Body
+from pgfs.store.bodies import Bodies, Body, has_lost
 
 _BYTES_AT_ONCE = 16 << 20
+_LARGEST_SIDE_FILE = 128 << 20
 
 
 @dataclass(eq=False, slots=True)
@@ -25,6 +30,8 @@ class Node:
     body: Body | None = None
     data: bytes | None = None
     """Content that is not stored anywhere yet."""
+    side_files: "dict[bytes, Node] | None" = None
+    """Of a SQLite database, by their suffixes. They count as a part of its content, and are in no tree themselves."""
 
     @property
     def is_directory(self) -> bool:
@@ -33,6 +40,12 @@ class Node:
     @property
     def is_file(self) -> bool:
         return stat.S_ISREG(self.attributes.mode)
+
+    @property
+    def parts(self) -> "list[Node]":
+        """Itself, and those of its side files that hold data."""
+        sides = (self.side_files or {}).items()
+        return [self, *(node for suffix, node in sides if suffix != sqlite.SHM and node.attributes.size)]
 
     def is_surely(self, other: "Node") -> bool:
         is_stored = self.data is None and other.data is None
@@ -51,6 +64,7 @@ def have_same_attributes(a: Attributes, b: Attributes) -> bool:
 class Contents:
     def __init__(self, bodies: Bodies) -> None:
         self._bodies = bodies
+        self._pendings: dict[Node, sqlite.Pending] = {}
 
     async def load(self, nodes: Iterable[Node]) -> None:
         """Gives each stored file its body."""
@@ -64,18 +78,80 @@ class Contents:
                 node.body = body
 
     async def read(self, files: Sequence[Node]) -> list[bytes]:
+        """Of a database, the one file that would stand for it and its side files."""
+        found = await self._read(files)
+        for index, node in enumerate(files):
+            if len(node.parts) > 1:
+                pending = await self._pending(node)
+                found[index] = bytes(pending.applied(found[index], 0, pending.size))
+        return found
+
+    async def of_sqlite(self, nodes: Sequence[Node]) -> set[Node]:
+        """Those that begin as one of SQLite's files does."""
+        starts = {node: _cut_to(node, sqlite.SIGNATURE_BYTES) for node in nodes if node.is_file}
+        await self.load(starts.values())
+        kept = {node: start for node, start in starts.items() if not has_lost(start.body)}
+        read = await self._read(list(kept.values()))
+        return {node for node, start in zip(kept, read, strict=True) if sqlite.has_signature(start)}
+
+    async def begins_with(self, file: Node, start: Node) -> bool:
+        if file.data is not None or start.data is not None:
+            whole, part = await self._read([file, start])
+            return whole.startswith(part)
+        size = start.attributes.size
+        await self.load(pair := (_cut_to(file, size), _cut_to(start, size)))
+        return not any(has_lost(node.body) for node in pair) and bool(await self._same_bytes([pair]))
+
+    async def _read(self, files: Sequence[Node]) -> list[bytes]:
         await self.load(files)
         stored = iter(await self._bodies.read([(n.body or {}, n.attributes.size) for n in files if n.data is None]))
         return [next(stored) if node.data is None else node.data for node in files]
 
     async def same(self, pairs: Iterable[tuple[Node, Node]]) -> set[tuple[Node, Node]]:
         """Those pairs that are of one kind and hold the same bytes. What is in a directory is not its content."""
+        plain, databases = list[tuple[Node, Node]](), list[tuple[Node, Node]]()
+        for a, b in pairs:
+            has_sides = (a.side_files or b.side_files) and a.is_file and b.is_file
+            (databases if has_sides and len(a.parts + b.parts) > 2 else plain).append((a, b))
+        return await self._same_bytes(plain) | {pair for pair in databases if await self._is_same_database(*pair)}
+
+    async def _is_same_database(self, a: Node, b: Node) -> bool:
+        if len(a.parts) == len(b.parts):
+            pairs = set(zip(a.parts, b.parts, strict=True))
+            if await self._same_bytes(pairs) == pairs:
+                return True
+        await self.load(a.parts + b.parts)
+        sides = a.parts[1:] + b.parts[1:]
+        if any(has_lost(n.body) for n in (a, b, *sides)) or any(n.attributes.size > _LARGEST_SIDE_FILE for n in sides):
+            return False
+        one, other = await self._pending(a), await self._pending(b)
+        if one.size != other.size:
+            return False
+        if a.data is not None or b.data is not None:
+            return len(set(await self.read([a, b]))) == 1
+        blocks = {offset >> BLOCK_BITS for offset in (*one.pages, *other.pages)}.union(_blocks_cut_differently(a, b))
+        for block in sorted(block for block in blocks if block < block_count(one.size)):
+            x, y = await self._bodies.read([_block_alone(a, block), _block_alone(b, block)])
+            start, end = block << BLOCK_BITS, min((block + 1) << BLOCK_BITS, one.size)
+            if one.applied(x, start, end) != other.applied(y, start, end):
+                return False
+        return True
+
+    async def _pending(self, node: Node) -> sqlite.Pending:
+        if node not in self._pendings:
+            sides = {suffix: side for suffix, side in (node.side_files or {}).items() if side in node.parts}
+            read = dict(zip(sides, await self._read(list(sides.values())), strict=True))
+            wal, journal = read.get(sqlite.WAL, b""), read.get(sqlite.JOURNAL, b"")
+            self._pendings[node] = await asyncio.to_thread(sqlite.pending, node.attributes.size, wal, journal)
+        return self._pendings[node]
+
+    async def _same_bytes(self, pairs: Iterable[tuple[Node, Node]]) -> set[tuple[Node, Node]]:
         alike = [(a, b) for a, b in pairs if _outline(a) == _outline(b)]
         doubtful = [(a, b) for a, b in alike if a.is_file and not a.is_surely(b)]
         await self.load(node for pair in doubtful for node in pair)
         same = set(alike)
         for pair in doubtful:
-            if (pair[0].data is not None or pair[1].data is not None) and len(set(await self.read(pair))) > 1:
+            if (pair[0].data is not None or pair[1].data is not None) and len(set(await self._read(pair))) > 1:
                 same.remove(pair)
         batch: list[tuple[tuple[Node, Node], int]] = []
         size = 0
@@ -95,6 +171,10 @@ class Contents:
         return {pair for (pair, _), a, b in zip(blocks, data[::2], data[1::2], strict=True) if a != b}
 
 
+def _cut_to(node: Node, size: int) -> Node:
+    return Node(node.inode, replace(node.attributes, size=min(node.attributes.size, size)), node.view)
+
+
 def _outline(node: Node) -> tuple[object, ...]:
     a = node.attributes
     return stat.S_IFMT(a.mode), node.is_file and a.size, a.target, a.rdev
@@ -106,4 +186,6 @@ def _blocks_cut_differently(a: Node, b: Node) -> Iterator[int]:
 
 
 def _block_alone(node: Node, number: int) -> tuple[Body, int]:
-    return {0: (node.body or {}).get(number, [])}, min(node.attributes.size - (number << BLOCK_BITS), BLOCK_SIZE)
+    return {0: (node.body or {}).get(number, [])}, max(
+        0, min(node.attributes.size - (number << BLOCK_BITS), BLOCK_SIZE)
+    )

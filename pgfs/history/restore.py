@@ -23,9 +23,11 @@ async def restore(
     survey = Survey(draft.database, draft.branch.workspace_id, lists_layer=False)
     if b"" in wanted or distance(draft.view, view) < _OPERATIONS_WORTH_READING:
         await survey.narrow([draft.view, view])
+    wanted, (then, now) = await survey.find_whole([view, draft.view], wanted)
     tops = paths.topmost(wanted)
-    then = await survey.find(view, list({above for path in wanted for above in paths.upwards(path)}))
-    now = await survey.find(draft.view, list(wanted))
+    then = (
+        await survey.find(view, list({above for path in wanted for above in paths.upwards(path)} - then.keys())) | then
+    )
     for path in wanted:
         if ref is not None and path not in then and path not in now:
             raise PgfsError(

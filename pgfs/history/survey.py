@@ -1,9 +1,10 @@
 """Loads the parts in which several trees may differ, and no more."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple, Protocol
 
 from pgfs.history.nodes import Contents, Node, Tree
+from pgfs.model import sqlite
 from pgfs.model.operations import ROOT, Attributes
 from pgfs.model.versions import View
 from pgfs.store.bodies import Bodies
@@ -43,6 +44,14 @@ class Survey:
         found = await self.trees.find_all(view, paths)
         return {path: self._node(view, *found[path]) for path in found}
 
+    async def find_whole(self, views: Sequence[View], paths: Collection[bytes]) -> tuple[set[bytes], list[Tree]]:
+        """With a database in place of any of its files. Returns the paths so changed, and what each tree has there."""
+        mains = {path: sqlite.main_of(path) or path for path in paths}
+        wanted = list({*paths, *(each for main in mains.values() if main for each in sqlite.files_of(main))})
+        trees = [await self.find(view, wanted) if wanted else {} for view in views]
+        databases = await self._gather_databases(trees)
+        return {main if main in databases else path for path, main in mains.items()}, trees
+
     async def roots(self, views: Sequence[View]) -> list[Node]:
         return [self._node(view, ROOT, (await self.trees.attributes(view, [ROOT]))[ROOT]) for view in views]
 
@@ -78,7 +87,33 @@ class Survey:
                 stored = await self.trees.listings(top.view, list(wanted.values()))
                 for path, directory in wanted.items():
                     listings[path][side] = {name: self._node(top.view, i, a) for name, i, a in stored[directory]}
+        for place in places:
+            await self._gather_databases([listing for listing in listings[place.path] if listing is not None])
         return listings
+
+    async def _gather_databases(self, listings: Sequence[Listing]) -> set[bytes]:
+        """Moves the side files of each SQLite database out of one directory's listings, and into its node."""
+        found = set()
+        for main in {
+            sqlite.main_of(name) for listing in listings for name in listing if name.endswith(sqlite.SUFFIXES)
+        }:
+            if main is None or not any(main in listing for listing in listings):
+                continue
+            units = [
+                {name: node for name in sqlite.files_of(main) if (node := listing.get(name)) and node.is_file}
+                for listing in listings
+            ]
+            nodes = [node for unit in units for node in unit.values()]
+            if not await self.contents.of_sqlite(nodes):
+                continue
+            found.add(main)
+            is_alike = len({tuple(node.inode for node in unit.values()) for unit in units}) == 1
+            is_shared = is_alike and all(node.is_shared for node in nodes)
+            for listing, unit in zip(listings, units, strict=True):
+                sides = {name[len(main) :]: listing.pop(name) for name in unit if name != main}
+                if node := unit.get(main):
+                    node.side_files, node.is_shared = sides, is_shared
+        return found
 
     def _node(self, view: View, inode: int, attributes: Attributes) -> Node:
         return Node(inode, attributes, view, self._touched is not None and inode not in self._touched)

@@ -14,12 +14,14 @@ from pgfs.model.text import shortened
 from pgfs.model.versions import distance, from_on
 
 
-async def reverse(draft: Draft, direction: Direction, ref: str | None, preferred: Side | None) -> None:
+async def reverse(
+    draft: Draft, direction: Direction, ref: str | None, preferred: Side | None, includes_late: bool
+) -> None:
     """By default of the caller's latest action. Whatever has been written since then stays."""
     actions = await Actions.load(draft.database, draft.branch, draft.view)
     _, action, entry = await _next(draft, actions, direction) if ref is None else await actions.named(ref, direction)
     if action.step and entry.kind == "step":
-        await reverting.revert(draft, await reverting.choose_steps(draft, [action.step]), preferred)
+        await reverting.revert(draft, await reverting.choose_steps(draft, [action.step], includes_late), preferred)
     elif distance(draft.view, await draft.trees.view(entry.after)):
         draft.spare_others(preferred)
         await merging.replay(draft, entry.after, entry.before, preferred)

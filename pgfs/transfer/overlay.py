@@ -10,6 +10,7 @@ from pgfs.model.operations import ROOT, Attributes
 from pgfs.model.progress import Show
 from pgfs.store.bodies import Bodies, Body
 from pgfs.store.trees import assemble
+from pgfs.transfer import databases
 from pgfs.transfer.items import Item, Items, depth_first, settable, substance
 
 _FILES_PER_LOAD = 2000
@@ -24,6 +25,8 @@ async def lay_over(draft: Draft, top: bytes, items: Items, implied: Attributes, 
             raise PgfsError(f"{paths.spelled(above)} is not a directory in the tree.", "import into another path")
     ordered = sorted(items, key=depth_first)
     reusable = await _reusable(draft, top, items, ordered)
+    for path in await databases.keep_whole(draft, top, items, reusable) if draft.kind == "import" else ():
+        ordered.remove(path)
     inodes: dict[object, int] = {}
     taken: set[int] = set()
     directories = {b""}

@@ -124,6 +124,17 @@ def test_an_orphan_keeps_its_step_when_pids_wrap_around(shell, step):
     assert (call and call.step) == step
 
 
+@pytest.mark.parametrize("launch", ["", "setsid"])
+def test_a_revert_of_an_agent_leaves_what_its_server_wrote_later(mount, agents, public, tmp_path, launch):
+    agent = agents("claude", PGFS_ACTOR="builder")
+    server = f"until test -e {tmp_path}/go; do sleep 0.01; done; echo order > data; touch {tmp_path}/done"
+    agent.shell(f"touch app; {launch} sh -c '{server}' > /dev/null 2>&1 &")
+    (tmp_path / "go").touch()
+    wait_until((tmp_path / "done").exists)
+    assert [change.path for change in public.revert(actor="builder").changes] == ["/app"]
+    assert [change.path for change in public.revert(actor="builder", include_late=True).changes] == ["/data"]
+
+
 def test_two_agents_a_person_and_a_server_write_at_once(mount, agents, public):
     one, other, start = agents("claude"), agents("gemini", PGFS_ACTOR="reviewer"), public.version()
     loop = "for i in $(seq 40); do echo $i > {0}.$((i % 3)); sleep 0.002; done"

@@ -13,6 +13,7 @@ from pgfs.model.edits import Inverses
 @click.option("--until", type=values.REF, help="Of the actor's work, only that up to REF.")
 @click.option("--outside-steps", is_flag=True, help="Of the actor's work, only that outside its runs and tool calls.")
 @click.option("--exclude", multiple=True, metavar="GLOB", help="Leave these paths alone; written as in .gitignore.")
+@edits.late_option
 @edits.inverse_options
 @edits.side_options
 @edits.edit_options
@@ -24,6 +25,7 @@ def revert(
     until: str | None,
     outside_steps: bool,
     exclude: tuple[str, ...],
+    include_late: bool,
     inverses: Inverses,
     yes: bool,
     ours: bool,
@@ -51,7 +53,8 @@ def revert(
     edits.perform(
         lambda: reverting.revert(
             open_workspace(), *numbers, actor=actor, since=since, until=until, outside_steps=outside_steps,
-            exclude=exclude, prefer=prefer, inverses=inverses, show=edits.showing(yes),
+            exclude=exclude, prefer=prefer, include_late=include_late,
+            inverses=inverses, show=edits.showing(yes),
             stop_programs=stop_programs, force=force, dry_run=dry_run, expect=expect,
         ),
         dry_run,

@@ -8,12 +8,14 @@ from pgfs.model.edits import Inverses
 
 @click.command(cls=Command)
 @click.argument("ref", type=values.REF, required=False)
+@edits.late_option
 @edits.inverse_options
 @edits.side_options
 @edits.edit_options
 @place_options
 def undo(
     ref: str | None,
+    include_late: bool,
     inverses: Inverses,
     yes: bool,
     ours: bool,
@@ -42,6 +44,7 @@ def undo(
         lambda: open_workspace().undo(
             ref,
             prefer=prefer,
+            include_late=include_late,
             inverses=inverses,
             show=edits.showing(yes),
             stop_programs=stop_programs,

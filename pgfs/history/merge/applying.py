@@ -7,7 +7,7 @@ from pgfs.history.draft import Draft
 from pgfs.history.merge.items import Item, Place
 from pgfs.history.merge.links import hard_links, is_same_inode_for_theirs
 from pgfs.history.merge.structure import Layout
-from pgfs.history.nodes import have_same_attributes
+from pgfs.history.nodes import Node, have_same_attributes
 from pgfs.history.survey import Survey
 
 
@@ -22,6 +22,10 @@ class Applier:
 
     async def apply(self) -> None:
         await self._survey.contents.load(i.content for i in self._layout if _is_new(i))
+        databases = [item for item in {*self._places, *self._layout} if self._is_changed_database(item)]
+        for item in databases:
+            if item.ours and self._layout.get(item) != item.ours.place:
+                await self._copier.put_side_files(item.ours.path, item.ours.node, None)
         holding: set[Item | None] = set()
         for item in self._layout:
             while item in self._places and item not in holding:
@@ -33,6 +37,12 @@ class Applier:
                 await self._arrive(item, place)
         await self._remove([item for item in self._places if item not in self._layout])
         await self._fill([item for item in self._layout if not item.is_fixed])
+        for item in databases:
+            if item in self._layout:
+                await self._copier.put_side_files(self._path(item), _as_database(item), item.content)
+
+    def _is_changed_database(self, item: Item) -> bool:
+        return bool(_as_database(item)) and (_is_new(item) or self._layout.get(item) != self._places.get(item))
 
     async def _fill(self, items: list[Item]) -> None:
         for item in items:
@@ -101,6 +111,12 @@ class Applier:
             names.append(b"/" + self._places[item].name)
             item = parent
         return b"".join(reversed(names))
+
+
+def _as_database(item: Item) -> Node | None:
+    """Any state of it that is known to be a SQLite database."""
+    nodes = (item.content, *(state.node for state in (item.ours, item.theirs) if state))
+    return next((node for node in nodes if node.side_files is not None), None)
 
 
 def _is_new(item: Item) -> bool:

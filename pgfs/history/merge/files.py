@@ -2,11 +2,12 @@
 
 import asyncio
 import stat
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
 from msgspec.structs import replace
 
+from pgfs.history import logs
 from pgfs.history.merge import repositories
 from pgfs.history.merge.drivers import Drivers
 from pgfs.history.merge.items import Item, State
@@ -39,6 +40,7 @@ class FileMerger:
         self._same: set[tuple[Node, Node]] = set()
         self.conflicts: list[Conflict] = []
         self.repositories_left: list[Item] = []
+        self.logs_left: list[bytes] = []
 
     async def decide(self, items: Sequence[Item]) -> None:
         pairs = [
@@ -57,11 +59,25 @@ class FileMerger:
                 item.changed_by = tuple(side for side in _SIDES if self._has_changed(item, item.state(side)))
                 if item.any.node.is_closed:
                     self._decide_repository(item)
+                elif item.log and item.ours and item.base and not item.theirs:
+                    item.is_fixed = True
+                    self.logs_left.append(item.ours.path)
                 elif item.ours and item.theirs and "theirs" in item.changed_by:
                     item.content = await self._content(item, item.ours, item.theirs)
                     item.attributes = self._attributes(item, item.content, item.ours.node, item.theirs.node)
+                if item.log and item.is_moved("ours") and item.is_moved("theirs"):
+                    item.is_fixed = True
                 if item.theirs and (item.content is item.theirs.node or self._is_same(item.ours, item.theirs)):
                     item.is_as_theirs = have_same_attributes(item.attributes, item.theirs.node.attributes)
+
+    async def mark_logs(self, items: Iterable[Item], is_open: Callable[[Item], bool], by_name: bool) -> None:
+        for item in items:
+            if item.ours and item.ours.node.is_file and not item.is_fixed:
+                base = item.base and item.base.node
+                if is_open(item):
+                    item.log = "open"
+                elif by_name and await logs.has_grown(self._survey.contents, item.ours.path, base, item.ours.node):
+                    item.log = "closed"
 
     def _is_same(self, one: State | None, other: State | None) -> bool:
         return one is not None and other is not None and (one.node, other.node) in self._same
@@ -84,6 +100,11 @@ class FileMerger:
     async def _content(self, item: Item, ours: State, theirs: State) -> Node:
         if self._is_same(ours, theirs) or self._is_same(item.base, theirs):
             return ours.node
+        if item.log:
+            base, contents = item.base and item.base.node, self._survey.contents
+            node = await logs.merged(contents, base, ours.node, theirs.node, item.log == "open")
+            self.logs_left += [ours.path] * (node is ours.node)
+            return node
         if self._is_same(item.base, ours):
             return theirs.node
         outcome = await self._merged(item, ours, theirs)
@@ -146,7 +167,7 @@ class FileMerger:
         return theirs if self._preferred == "theirs" else ours
 
     def _conflict(self, item: Item, kind: str, reason: str) -> None:
-        if self._preferred is None:
+        if self._preferred is None and not item.log:
             self.conflicts.append(item.conflict(kind, reason))
 
 
@@ -154,4 +175,4 @@ def _with_data(node: Node, data: bytes) -> Node:
     attributes = replace(node.attributes, size=len(data))
     if not node.is_file:
         attributes = replace(attributes, mode=stat.S_IFREG, target=None, rdev=0)
-    return Node(node.inode, attributes, node.view, data=data)
+    return Node(node.inode, attributes, node.view, data=data, side_files=None if node.side_files is None else {})

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from pgfs.history.merge.matching import Matching
 from pgfs.history.nodes import Node, Tree
@@ -36,6 +36,8 @@ class Item:
     """In content or attributes."""
     is_as_theirs: bool = False
     """Ours adds nothing to its content or attributes."""
+    log: Literal["open", "closed"] | None = None
+    """Ours is a log, which never conflicts."""
     content: Node = field(init=False)
     attributes: Attributes = field(init=False)
     """Like `content`, the outcome."""

@@ -6,6 +6,7 @@ from contextlib import closing
 from dataclasses import dataclass, field
 
 from pgfs.errors import PgfsError, UsageError
+from pgfs.history import logs
 from pgfs.history.draft import Draft
 from pgfs.history.merge import repositories
 from pgfs.history.merge.ancestry import Ancestry, Base, Blend, versions_in
@@ -82,9 +83,13 @@ class _Merge:
         if options.reshape:
             base, theirs = options.reshape(self._trees[ours], theirs)
         items = await self._items(base, self._trees[ours], theirs, self._ignored[ours])
-        covered = confine(items, options.paths) if options.paths and b"" not in options.paths else []
+        wanted, _ = await self._survey.find_whole(list(self._views.values()), options.paths)
+        covered = confine(items, wanted) if wanted and b"" not in wanted else []
         files = FileMerger(self._survey, self._texts, options.drivers, options.preferred)
+        is_taking_back = draft.kind in ("undo", "redo")
+        await files.mark_logs(items, lambda item: item.any.node.inode in draft.open_logs, is_taking_back)
         await files.decide(items)
+        logs.note_left(draft, files.logs_left)
         draft.is_worth_logging = any(map(_brings_news, items))
         structure = Structure(items, options.preferred)
         layout = structure.settle()
@@ -153,7 +158,7 @@ class _Merge:
             skipped.update(path for path in ruled if path not in pairs)
             if pairs:
                 touched = await self._survey.trees.touched([self._views[version], self._views[self._source]])
-                pairs = {path: (a, b) for path, (a, b) in pairs.items() if a.inode != b.inode or a.inode in touched}
+                pairs = {path: (a, b) for path, (a, b) in pairs.items() if _may_differ(a, b, touched)}
                 same = await self._survey.contents.same(pair for pair in pairs.values() if not pair[0].is_directory)
                 skipped.update(
                     path
@@ -168,6 +173,10 @@ class _Merge:
 
 def _is_ignored(path: bytes, node: Node) -> bool:
     return node.is_closed and not repositories.is_repository(paths.split(path)[1], node)
+
+
+def _may_differ(a: Node, b: Node, touched: set[int]) -> bool:
+    return a.inode != b.inode or a.inode in touched or bool(a.side_files or b.side_files)
 
 
 def _brings_news(item: Item) -> bool:

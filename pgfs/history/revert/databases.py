@@ -1,27 +1,70 @@
-"""A SQLite database and its write-ahead log or journal are one file in all but name."""
+"""Finds the SQLite databases among which a stretch of the log plays. Each is followed as one file."""
 
 from collections import defaultdict
+from collections.abc import Collection
+from typing import NamedTuple
 
-from pgfs.history.nodes import Contents
-from pgfs.history.revert.lives import Life, Spot
-from pgfs.history.revert.states import States
+from pgfs.history.nodes import Contents, Node
+from pgfs.model import sqlite
+from pgfs.model.operations import Attributes
+from pgfs.model.versions import View, tip_of
+from pgfs.store.bodies import Bodies
+from pgfs.store.database import Database
+from pgfs.store.trees import Trees
 
-_SUFFIXES = (b"-wal", b"-journal", b"-shm")
+
+class Found(NamedTuple):
+    directory: int
+    name: bytes
+    at_start: dict[bytes, int]
+    """The inodes of its files, by their suffixes. The main file's is empty."""
 
 
-async def entangled(lives: list[Life], states: States, contents: Contents) -> list[list[Life]]:
-    """Those where the work changed one part, and someone else has changed another since."""
-    groups: defaultdict[Spot, list[Life]] = defaultdict(list)
-    for life in lives:
-        if life.last_spot and life.turns and not life.is_directory:
-            directory, name = life.last_spot
-            groups[directory, name.rpartition(b"-")[0] if name.endswith(_SUFFIXES) else name].append(life)
-    found = []
-    for group in groups.values():
-        if any(life.path.endswith(_SUFFIXES) for life in group if len(group) > 1):
-            changes = await states.changes([life for life in group if not life.path.endswith(b"-shm")], contents)
-            own = [(life, turn.version) for life, turn, _, _ in changes if turn.is_own]
-            others = [(life, turn.latest) for life, turn, _, _ in changes if not turn.is_own]
-            if any(mine is not other and start < latest for mine, start in own for other, latest in others):
-                found.append(group)
-    return found
+async def find(database: Database, workspace: int, directories: Collection[int], start: View, now: View) -> list[Found]:
+    """Those in these directories that have ever had a side file. Any other is a plain binary file."""
+    rows = await database.fetch(
+        """
+        select distinct d, e.name from unnest($2::bigint[]) d,
+             lateral (select name from pgfs_data.entry_version where workspace = $1 and directory = d
+                        and name like any($3::bytea[]) offset 0) e
+        """,
+        workspace, list(directories), [b"%" + suffix for suffix in sqlite.SUFFIXES],
+    )  # fmt: skip
+    if not (places := {(directory, main) for directory, name in rows if (main := sqlite.main_of(name))}):
+        return []
+    rows = await database.fetch(
+        """
+        select p.directory, p.name, suffix, first.inode, last.inode
+        from unnest($2::bigint[], $3::bytea[]) p(directory, name) cross join unnest($4::bytea[]) suffix
+        left join pgfs_data.entry_at($1, p.directory, p.name || suffix, $5) first on true
+        left join lateral (select inode from pgfs_data.entry_version
+                           where workspace = $1 and directory = p.directory and name = p.name || suffix
+                             and inode is not null and version > $7 and version <@ $6::int8multirange
+                           order by version desc limit 1) last on true
+        """,
+        workspace, *zip(*places, strict=True), sqlite.files_of(b""), start, now, tip_of(start),
+    )  # fmt: skip
+    trees, contents = Trees(database, workspace), Contents(Bodies(database, workspace))
+    at_start = await trees.attributes(start, [row[3] for row in rows if row[3]])
+    at_end = await trees.attributes(now, [row[4] or row[3] for row in rows if row[4] or row[3]])
+    found = {place: Found(*place, {}) for place in places}
+    samples: defaultdict[tuple[int, bytes], list[Node]] = defaultdict(list)
+    for directory, name, suffix, first, last in rows:
+        if first in at_start:
+            found[directory, name].at_start[suffix] = first
+            samples[directory, name].append(Node(first, at_start[first], start))
+        if (inode := last or first) in at_end:
+            samples[directory, name].append(Node(inode, at_end[inode], now))
+    signed = await contents.of_sqlite([node for nodes in samples.values() for node in nodes])
+    return [found[place] for place, nodes in samples.items() if not signed.isdisjoint(nodes)]
+
+
+async def side_files(database: Database, workspace: int, view: View, inode: int) -> dict[bytes, Node]:
+    rows = await database.fetch(
+        "select suffix, e.inode, a.* from pgfs_data.places_at($1, $2, $3) p(directory, name),"
+        " unnest($4::bytea[]) suffix, pgfs_data.entry_at($1, p.directory, p.name || suffix, $3) e,"
+        " pgfs_data.inode_at($1, e.inode, $3) a",
+        workspace, inode, view, sqlite.SUFFIXES,
+    )  # fmt: skip
+    nodes = {row[0]: Node(row[1], Attributes(*row[2:]), view) for row in rows}
+    return {suffix: nodes[suffix] for suffix in sqlite.SUFFIXES if suffix in nodes and nodes[suffix].is_file}

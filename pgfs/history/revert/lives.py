@@ -5,9 +5,11 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
-from pgfs.history.choices import IS_CHOSEN
+from pgfs.history.choices import IS_CHOSEN, IS_LATE
 from pgfs.history.clauses import CHANGES_TREE, IN_VERSIONS, SETS_UP_SANDBOX
+from pgfs.history.revert import databases
 from pgfs.history.revert.work import Work
+from pgfs.model import sqlite
 from pgfs.model.operations import ROOT
 from pgfs.model.versions import View, view_within
 from pgfs.store.database import Database
@@ -28,6 +30,8 @@ class Turn:
     spots: frozenset[Spot]
     latest: int = 0
     """The last change of a name in it, or else its start."""
+    is_late: bool = False
+    """It is that of a program which the work left running."""
 
 
 @dataclass(eq=False, slots=True)
@@ -41,6 +45,8 @@ class Life:
     ended: int = 0
     """The version at which it last lost a name."""
     arrived: int = 0
+    is_database: bool = False
+    """What happens to its side files counts as happening to it. They have no lives of their own."""
 
     @property
     def is_gone(self) -> bool:
@@ -68,6 +74,7 @@ def path_of(spot: Spot) -> bytes:
 class _Event(NamedTuple):
     version: int
     is_own: bool
+    is_late: bool
     inode: int
     mode: int
     kind: str
@@ -87,6 +94,12 @@ class Lives:
         self._leavers: dict[Spot, Life] = {}
         self._relinked: set[tuple[int, int | None]] = set()
         """An edit gives a file new content under one name, and then links that under the others."""
+        self._databases: set[tuple[int, bytes]] = set()
+        self._side_files: dict[int, Spot] = {}
+        """For each log and journal, the spot of its database."""
+        self._unlinked: set[int] = set()
+        self._written_by_work: set[int] = set()
+        self._written_unlinked: set[int] = set()
 
     @classmethod
     async def follow(cls, database: Database, workspace: int, work: Work) -> Self:
@@ -99,9 +112,19 @@ class Lives:
         named |= {directory for changed in entries.values() for directory, _, _ in changed}
         lives._relinked = {(e.inode, e.replaced) for e in events if e.kind == "link" and e.replaced}
         await lives._begin(database, workspace, named - made)
+        directories = {inode for inode, life in lives._by_inode.items() if life.is_directory}
+        directories |= {e.inode for e in events if e.kind == "mkdir"}
+        if found := await databases.find(database, workspace, directories, start, work.view):
+            await lives._begin(database, workspace, {inode for each in found for inode in each.at_start.values()})
+            for each in found:
+                lives._begin_database(each)
         for event in events:
             lives._apply(event, entries.get(event.version, []))
         return lives
+
+    def has_outlived_deletion(self, inodes: set[int]) -> bool:
+        """Whether someone went on writing to one of these after its deletion, and the work wrote to none."""
+        return not self._written_unlinked.isdisjoint(inodes) and self._written_by_work.isdisjoint(inodes)
 
     async def _begin(self, database: Database, workspace: int, inodes: set[int]) -> None:
         rows = await database.fetch(
@@ -121,13 +144,43 @@ class Lives:
         for inode, directory, name, _ in rows:
             self._enter(self._by_inode[inode], (self._by_inode[directory], name))
 
+    def _begin_database(self, found: databases.Found) -> None:
+        self._databases.add((found.directory, found.name))
+        for suffix, inode in found.at_start.items():
+            life, directory = self._by_inode[inode], self._by_inode[found.directory]
+            if not suffix:
+                life.is_database = True
+                continue
+            del self._occupants[spot := (directory, found.name + suffix)]
+            life.spots -= {spot}
+            life.last_spot = next(iter(life.spots), None)
+            if not life.spots:
+                self.all.remove(self._by_inode.pop(inode))
+            if suffix != sqlite.SHM:
+                self._side_files[inode] = directory, found.name
+
     def _apply(self, event: _Event, entries: list[tuple[int, bytes, int | None]]) -> None:
+        if event.kind == "unlink":
+            self._unlinked.add(event.inode)
         if not entries:
+            if event.is_own:
+                self._written_by_work.add(event.inode)
+            elif event.inode in self._unlinked:
+                self._written_unlinked.add(event.inode)
+            if event.inode in self._side_files:
+                self._touch_database(self._side_files[event.inode], event)
             life = self._by_inode.get(event.inode)
             if life and life.inode == event.inode and not life.is_gone:
                 _take_turn(life, event)
             return
-        changes = [((self._by_inode[directory], name), inode) for directory, name, inode in entries]
+        changes = []
+        for directory, name, inode in entries:
+            main = sqlite.main_of(name) if self._databases and not stat.S_ISDIR(event.mode) else None
+            if main is None or (directory, main) not in self._databases:
+                changes.append(((self._by_inode[directory], name), inode))
+            elif not name.endswith(sqlite.SHM):
+                self._touch_database(spot := (self._by_inode[directory], main), event)
+                self._side_files |= {inode: spot} if inode else {}
         for spot, _ in changes:
             if life := self._occupants.pop(spot, None):
                 _take_turn(life, event)
@@ -138,6 +191,10 @@ class Lives:
             if inode is not None:
                 self._arrive(event, spot, inode)
 
+    def _touch_database(self, spot: Spot, event: _Event) -> None:
+        if life := self._occupants.get(spot):
+            _take_turn(life, event)
+
     def _arrive(self, event: _Event, spot: Spot, inode: int) -> None:
         is_directory, life = stat.S_ISDIR(event.mode), self._by_inode.get(inode)
         if not life or (event.kind == "rename" and life.is_fresh and not life.spots and not is_directory):
@@ -145,6 +202,7 @@ class Lives:
         self._by_inode[inode] = life
         _take_turn(life, event)
         life.inode, life.arrived = inode, event.version
+        life.is_database |= (spot[0].inode, spot[1]) in self._databases
         self._enter(life, spot)
 
     def _forerunner(self, event: _Event, spot: Spot, temporary: Life | None) -> Life | None:
@@ -183,35 +241,44 @@ class Lives:
 def _take_turn(life: Life, event: _Event) -> None:
     """An inverse's writes stay, unless they merely go on from the work that it undoes."""
     is_own = event.is_own and (not event.is_inverse or (bool(life.turns) and life.turns[-1].is_own))
-    if not life.turns or life.turns[-1].is_own != is_own:
-        life.turns.append(Turn(event.version, is_own, life.inode, life.spots))
+    if not life.turns or (life.turns[-1].is_own, life.turns[-1].is_late) != (is_own, event.is_late):
+        life.turns.append(Turn(event.version, is_own, life.inode, life.spots, is_late=event.is_late))
     life.turns[-1].latest = event.version
 
 
 async def _events(database: Database, workspace: int, work: Work) -> list[_Event]:
-    """Of a run of one side's writes to an inode, only the first."""
+    """Of a run of one side's writes to an inode, or to the files of a database, only the first."""
     rows = await database.fetch(
         f"""
-        with marked as (
-            select o.version, {IS_CHOSEN} or o.version <@ $9::int8multirange as is_own, o.inode, o.mode, o.kind,
-                   o.replaced, o.origin,
+        with sided as (
+            select o.version, case when o.version <@ $9::int8multirange then 'own' when not {IS_CHOSEN} then 'other'
+                                   when not $11 and {IS_LATE} then 'late' else 'own' end as side,
+                   o.inode, o.mode, o.kind, o.replaced, o.origin, o.path,
                    coalesce(o.step = any(array(select id from pgfs_data.step
                                                where workspace = $1 and id = any($3) and tool = 'inverse')), false)
+                   as is_inverse
             from {IN_VERSIONS}
             where ({CHANGES_TREE} or {SETS_UP_SANDBOX} and o.kind = any($10)) and o.kind <> 'utimes' and o.span is null
         ), touches as (
-            select version, is_own, inode from marked
+            select version, side, inode from sided
             union all
-            select version, is_own, replaced from marked where replaced is not null
+            select version, side, replaced from sided where replaced is not null
+        ), databases as (
+            select distinct regexp_replace(path, '-[a-z]+$', '') as main from sided
+            where path like '%-wal' or path like '%-journal'
+        ), changes_of_side as (
+            select version, side, lag(side) over (partition by inode order by version) as former from touches
+            union all
+            select version, side, lag(side) over (partition by main order by version)
+            from databases cross join unnest(array['', '-wal', '-journal']) suffix join sided on path = main || suffix
         )
-        select * from marked where kind = any($10)
-        union
-        select marked.*
-        from (select *, lag(is_own) over (partition by inode order by version) as was_own from touches) t
-        join marked using (version) where t.is_own is distinct from was_own
+        select version, side = 'own', side = 'late', inode, mode, kind, replaced, origin, is_inverse from sided
+        where version in (select version from changes_of_side where side is distinct from former
+                          union all
+                          select version from sided where kind = any($10))
         order by version
         """,
-        workspace, work.versions, *work.choice.arguments, tuple(work.reversals), _NAMING,
+        workspace, work.versions, *work.choice.arguments, tuple(work.reversals), _NAMING, work.choice.includes_late,
     )  # fmt: skip
     return [_Event(*row) for row in rows]
 

@@ -1,6 +1,7 @@
 """Decides what each file holds, and what it is called, once its own turns are taken back, the latest first."""
 
 import dataclasses
+from collections.abc import Container
 
 from pgfs.history.merge import items
 from pgfs.history.merge.drivers import Drivers
@@ -19,14 +20,20 @@ _GONE = State(frozenset(), None)
 class Outcomes:
     """As in a merge, ours is the tree as it is, and theirs the change that comes in: here, the way back."""
 
-    def __init__(self, survey: Survey, states: States, texts: TextMerger, preferred: Side | None) -> None:
-        self._states, self._preferred = states, preferred
+    def __init__(
+        self, survey: Survey, states: States, texts: TextMerger, preferred: Side | None, open_logs: Container[int]
+    ) -> None:
+        self._states, self._preferred, self._open_logs = states, preferred, open_logs
         self._files = FileMerger(survey, texts, Drivers({}), preferred)
         self._conflicts: list[Conflict] = []
 
     @property
     def conflicts(self) -> list[Conflict]:
         return self._conflicts + self._files.conflicts
+
+    @property
+    def logs_left(self) -> list[bytes]:
+        return self._files.logs_left
 
     async def decide(self, lives: list[Life]) -> dict[Life, State]:
         waiting = {life: [index for index, turn in enumerate(life.turns) if turn.is_own] for life in lives}
@@ -39,6 +46,8 @@ class Outcomes:
                 life: (self._states.at(life, i + 1), outcomes[life], self._states.at(life, i)) for life, i in turns
             }
             merged = {life: _item(life, *states) for life, states in sides.items() if _is_contested(*states)}
+            open_logs = {item for life, item in merged.items() if life.inode in self._open_logs}
+            await self._files.mark_logs(merged.values(), open_logs.__contains__, by_name=True)
             await self._files.decide(list(merged.values()))
             for life, states in sides.items():
                 outcomes[life] = self._outcome(life, *states, merged.get(life))
@@ -48,13 +57,15 @@ class Outcomes:
         if item is None:
             is_as_left = (now.node is None) == (after.node is None)
             return before if is_as_left else now
+        if item.is_fixed:
+            return now
         if not before.node:
             is_adopted = now.spots != after.spots or ("ours" in item.changed_by and not life.is_directory)
             if life.is_directory or not is_adopted:
                 return now if is_adopted else _GONE
             return self._either(life, now, _GONE, "this work made it, and someone else has changed it since")
         if not now.node:
-            if "theirs" not in item.changed_by or life.is_directory:
+            if "theirs" not in item.changed_by or life.is_directory or life.inode in self._open_logs:
                 return now
             return self._either(life, now, before, "this work changed it, and someone else has deleted it since")
         node = item.content
@@ -69,7 +80,7 @@ class Outcomes:
         spots = now - added | removed
         if after == before or (spots and (added <= now or not removed or removed <= now)):
             return spots
-        if self._preferred is None:
+        if self._preferred is None and life.inode not in self._open_logs:
             reason = "this work moved or linked it, and someone else has changed its name since"
             self._conflicts.append(Conflict(spelled(life.path), "rename", reason))
         return before if self._preferred == "theirs" else now

@@ -6,7 +6,7 @@ from contextlib import closing
 from functools import partial
 
 from pgfs.errors import PgfsError, ThinnedError
-from pgfs.history import steps, thinning
+from pgfs.history import logs, steps, thinning
 from pgfs.history.choices import Choice
 from pgfs.history.draft import Draft
 from pgfs.history.merge import merging
@@ -14,15 +14,15 @@ from pgfs.history.merge.applying import Applier
 from pgfs.history.merge.items import Item
 from pgfs.history.merge.texts import CloseTextMerger
 from pgfs.history.nodes import Tree
-from pgfs.history.revert import databases, layout, overlays
+from pgfs.history.revert import layout, overlays
 from pgfs.history.revert.layout import Arrangement
 from pgfs.history.revert.lives import Life, Lives, path_of
 from pgfs.history.revert.outcomes import Outcomes
 from pgfs.history.revert.repositories import Repositories
-from pgfs.history.revert.states import States
+from pgfs.history.revert.states import State, States
 from pgfs.history.revert.work import Work, merges_of, rollbacks_in
 from pgfs.history.survey import Survey
-from pgfs.model import paths
+from pgfs.model import paths, sqlite
 from pgfs.model.edits import Detail, Side
 from pgfs.model.reports import Conflict, spell
 from pgfs.model.versions import from_on, includes
@@ -32,11 +32,11 @@ Exclusion = Callable[[str, bool], bool]
 Chooser = Callable[[Draft], Awaitable[Choice]]
 
 
-async def choose_steps(draft: Draft, numbers: Collection[int]) -> Choice:
+async def choose_steps(draft: Draft, numbers: Collection[int], includes_late: bool = False) -> Choice:
     """With all that began within them."""
     family = await steps.family(draft.database, draft.branch.workspace_id, numbers)
     draft.steps = sorted(family)
-    return Choice(family)
+    return Choice(family, includes_late=includes_late)
 
 
 async def revert(draft: Draft, choice: Choice, preferred: Side | None, excludes: Exclusion | None = None) -> None:
@@ -57,11 +57,13 @@ async def revert(draft: Draft, choice: Choice, preferred: Side | None, excludes:
         draft.warnings.append(f"Any work before {spell(since)} stays: gc has thinned its history.")
     if not work or work.is_taken_already:
         return
-    draft.source, draft.detail = work.first - 1, Detail(taken=work.taken(preferred != "ours" and not excludes))
+    draft.source, warnings = work.first - 1, len(draft.warnings)
     draft.may_cut_off = None if preferred == "theirs" else choice.includes
     survey = Survey(database, workspace)
     if arrangement := await _without(draft, survey, work, preferred, excludes, in_repositories=True):
         await Applier(draft, survey, arrangement.items, arrangement.layout).apply()
+    is_whole = preferred != "ours" and not excludes and len(draft.warnings) == warnings  # each says what stays
+    draft.detail = Detail(taken=work.taken(is_whole))
 
 
 async def replay(draft: Draft, numbers: frozenset[int], preferred: Side | None) -> None:
@@ -76,7 +78,7 @@ async def replay(draft: Draft, numbers: frozenset[int], preferred: Side | None) 
         return
     source = max(last for _, last in lasts)
     view = await draft.trees.view(source)
-    work = await Work.find(database, workspace, view, Choice(numbers))
+    work = await Work.find(database, workspace, view, Choice(numbers, includes_late=True))
     if not work:
         return
     if apart := [step for step, last in lasts if not includes(view, last)]:
@@ -98,26 +100,19 @@ async def _without(
     """How the work's view would be without it. None if that conflicts."""
     await _require_whole(draft, work)
     lives = await Lives.follow(draft.database, draft.branch.workspace_id, work)
-    states = States(survey.trees, lives.start, work.view)
+    states = States(draft.database, draft.branch.workspace_id, lives.start, work.view)
     repositories = Repositories(lives.all)
     for life in set(lives.all).difference(*repositories.members.values()):
-        if life.turns and _is_excluded(life, excludes):
+        if life.turns and (_is_excluded(life, excludes) or await _has_excluded_side(draft, life, states, excludes)):
             life.turns = []
     await repositories.settle(states, survey.contents, lambda top: in_repositories and not _is_excluded(top, excludes))
-    entangled = [] if preferred == "theirs" else await databases.entangled(lives.all, states, survey.contents)
-    for life in (life for group in entangled for life in group):
-        life.turns = []
-    reason = "this work changed the database, and someone else has since, through its log"
-    shared = [Conflict(paths.spelled(min(life.path for life in group)), "content", reason) for group in entangled]
-    with closing(CloseTextMerger()) as texts:
-        deciding = Outcomes(survey, states, texts, preferred)
-        outcomes = await deciding.decide([life for life in lives.all if any(turn.is_own for turn in life.turns)])
+    outcomes, conflicts = await _decide(draft, survey, lives, states, preferred, work)
     repositories.confine(outcomes)
     spots, faults = layout.settle(lives, outcomes, preferred)
-    shared += overlays.uncover_host(spots, outcomes, states)
+    shared = overlays.uncover_host(spots, outcomes, states)
     draft.repositories_left = [paths.spelled(path) for path in sorted(repositories.left)]
     draft.conflicts = sorted(
-        {*deciding.conflicts, *faults, *(() if preferred else shared)}, key=lambda c: (c.path, c.kind, c.reason)
+        {*conflicts, *faults, *(() if preferred else shared)}, key=lambda c: (c.path, c.kind, c.reason)
     )
     if draft.conflicts:
         return None
@@ -125,6 +120,60 @@ async def _without(
     await arrangement.build(spots, outcomes, states, survey.contents)
     await _require_whole(draft, work)  # gc may have begun meanwhile
     return arrangement
+
+
+async def _decide(
+    draft: Draft, survey: Survey, lives: Lives, states: States, preferred: Side | None, work: Work
+) -> tuple[dict[Life, State], list[Conflict]]:
+    """A file that the work's programs have changed late never conflicts: it stays as it is, whoever is preferred."""
+    open_logs = set() if draft.kind == "replay" else draft.open_logs
+    lingering = [life for life in lives.all if not life.is_directory and any(turn.is_late for turn in life.turns)]
+    late = {life for life, turn, _, _ in await states.changes(lingering, survey.contents) if turn.is_late}
+    own = [life for life in lives.all if any(turn.is_own for turn in life.turns)]
+    with closing(CloseTextMerger()) as texts:
+        plain, yielding = (Outcomes(survey, states, texts, side, open_logs) for side in (preferred, None))
+        outcomes = await plain.decide([life for life in own if life not in late])
+        contested = await yielding.decide([life for life in own if life in late])
+    conflicting = {conflict.path for conflict in yielding.conflicts}
+    kept = [life.path for life in contested if paths.spelled(life.path) in conflicting]
+    outcomes |= {life: outcome for life, outcome in contested.items() if paths.spelled(life.path) not in conflicting}
+    for life, (spots, node) in outcomes.items():
+        if node and (life.is_gone or node.side_files) and node.data is None:
+            sides = (node.side_files or {}).values()
+            if life.inode == node.inode and lives.has_outlived_deletion({each.inode for each in (node, *sides)}):
+                outcomes[life] = State(spots, await states.as_last_written(node))
+    left = plain.logs_left + yielding.logs_left + [life.path for life in late if life.inode in open_logs]
+    logs.note_left(draft, left)
+    data = [life.path for life in late if life.inode not in open_logs and (life.spots or life.turns[0].spots)]
+    _note_late(draft, work.choice, data, kept)
+    return outcomes, plain.conflicts
+
+
+def _note_late(draft: Draft, choice: Choice, written: list[bytes], kept: list[bytes]) -> None:
+    if not written:
+        return
+    if choice.actor is None and len(draft.steps) == 1:
+        way = f"pgfs revert --step {draft.steps[0]} --include-late"
+    else:
+        way = "revert that work with --include-late"
+    also = f" So does the work's own change to {logs.listed(kept)}." if kept else ""
+    draft.warnings.append(
+        "A program that this work started went on writing after its step had ended. That may be someone's data, so it"
+        f" stays: {logs.listed(written)}.{also} To take it back too: {way}"
+    )
+
+
+async def _has_excluded_side(draft: Draft, life: Life, states: States, excludes: Exclusion | None) -> bool:
+    """A database goes back with its log or not at all."""
+    if not (excludes and life.is_database):
+        return False
+    await states.load(moments := [(life, index) for index in range(len(life.turns) + 1)])
+    suffixes = {suffix for each in moments if (node := states.at(*each).node) for suffix in node.side_files or ()}
+    for suffix in suffixes - {sqlite.SHM}:
+        if excludes(side := paths.spelled(life.path + suffix), False):
+            draft.warnings.append(f"{side[1:]} is excluded, so the whole database is left as it is.")
+            return True
+    return False
 
 
 async def _require_whole(draft: Draft, work: Work) -> None:

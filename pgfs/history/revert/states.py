@@ -5,8 +5,10 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from pgfs.history.nodes import Contents, Node
+from pgfs.history.revert import databases
 from pgfs.history.revert.lives import Life, Spot, Turn
 from pgfs.model.versions import View, tip_of, view_within
+from pgfs.store.database import Database
 from pgfs.store.trees import Trees
 
 Moment = tuple[Life, int]
@@ -20,12 +22,13 @@ class State(NamedTuple):
 
 
 class States:
-    def __init__(self, trees: Trees, start: View, now: View) -> None:
-        self._trees, self._start, self._now = trees, start, now
+    def __init__(self, database: Database, workspace: int, start: View, now: View) -> None:
+        self._database, self._workspace, self._start, self._now = database, workspace, start, now
+        self._trees = Trees(database, workspace)
         self._nodes: dict[tuple[int, int], Node] = {}
 
     async def load(self, moments: Iterable[Moment]) -> None:
-        await self._load(key for moment in moments if (key := self._key(*moment)))
+        await self._load((moment[0], key) for moment in moments if (key := self._key(*moment)))
 
     def at(self, life: Life, index: int) -> State:
         key = self._key(life, index)
@@ -49,8 +52,15 @@ class States:
     async def latest(self, lives: list[Life]) -> list[Node]:
         """Also of those that are gone."""
         keys = [self._key(life, len(life.turns)) or (life.inode, life.ended - 1) for life in lives]
-        await self._load(keys)
+        await self._load(zip(lives, keys, strict=True))
         return [self._nodes[key] for key in keys]
+
+    async def as_last_written(self, node: Node) -> Node:
+        """The same inodes as they are now, though they may have no name."""
+        sides = node.side_files or {}
+        found = await self._trees.attributes(self._now, [each.inode for each in (node, *sides.values())])
+        renewed = {suffix: Node(each.inode, found[each.inode], self._now) for suffix, each in sides.items()}
+        return Node(node.inode, found[node.inode], self._now, side_files=None if node.side_files is None else renewed)
 
     def _key(self, life: Life, index: int) -> tuple[int, int] | None:
         is_root = life.last_spot is None
@@ -60,12 +70,15 @@ class States:
         # All first turns find the same tree, which spares a query for each.
         return (turn.inode, turn.version - 1 if index else tip_of(self._start)) if turn.spots or is_root else None
 
-    async def _load(self, keys: Iterable[tuple[int, int]]) -> None:
-        wanted: defaultdict[int, list[int]] = defaultdict(list)
-        for inode, version in set(keys) - self._nodes.keys():
-            wanted[version].append(inode)
+    async def _load(self, keys: Iterable[tuple[Life, tuple[int, int]]]) -> None:
+        wanted: defaultdict[int, dict[int, Life]] = defaultdict(dict)
+        for life, (inode, version) in keys:
+            if (inode, version) not in self._nodes:
+                wanted[version][inode] = life
         for version, inodes in wanted.items():
             view = view_within(self._now, version)
             assert view
-            for inode, attributes in (await self._trees.attributes(view, inodes)).items():
-                self._nodes[inode, version] = Node(inode, attributes, view)
+            for inode, attributes in (await self._trees.attributes(view, list(inodes))).items():
+                node = self._nodes[inode, version] = Node(inode, attributes, view)
+                if inodes[inode].is_database and node.is_file:
+                    node.side_files = await databases.side_files(self._database, self._workspace, view, inode)
