@@ -12,6 +12,7 @@ from pgfs.api import guarding, loans, quotas
 from pgfs.api import programs as running
 from pgfs.daemon import protocol
 from pgfs.errors import NoRoomError, UnavailableError
+from pgfs.history import logs
 from pgfs.history.builds.edits import stamp
 from pgfs.history.builds.stamps import Stamps
 from pgfs.history.diff import Comparison
@@ -53,6 +54,7 @@ def apply(
     workspace.settle()
     call, database, branch = workspace.connection.call, workspace.connection.database, workspace.branch
     caller = workspace.caller()
+    open_logs: set[int] = set()  # one stays a log when its program is stopped for this edit
 
     def vetted(draft: Draft, programs: Programs) -> tuple[protocol.FindPrograms, list[Program]]:
         question = running.question_about(workspace, draft, programs)
@@ -62,7 +64,8 @@ def apply(
 
     def drafted(head: int) -> tuple[Draft, protocol.FindPrograms, Edit]:
         draft = Draft(database, branch, call(Trees(database, branch.workspace_id).view(head)), kind, caller)
-        draft.open_logs = {file.inode for file in running.list_open_files(workspace) if file.is_log}
+        open_logs.update(call(logs.among(draft, running.list_open_files(workspace))))
+        draft.open_logs = open_logs
         call(build(draft))
         workspace.on_draft(draft)
         question, found = vetted(draft, programs)

@@ -61,6 +61,8 @@ class Draft:
         self.warnings: list[str] = []
         self.may_cut_off: Callable[[Caller], bool] | None = None
         """Of those who have a file open that it would replace or remove. By default anyone."""
+        self.left_late: list[bytes] = []
+        """What a revert leaves because a step's program wrote it after the step had ended."""
         self.open_logs: set[int] = set()
         """The inodes that some program has open only to append. It goes on in whatever file takes such a one's path."""
         self._changes: list[tuple[bytes, str, int, bytes | None]] = []

@@ -1,16 +1,31 @@
 """A log that a program appends to never conflicts, and keeps the lines that others have added."""
 
 import dataclasses
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from pgfs.history.draft import Draft
 from pgfs.history.nodes import Contents, Node, Tree
 from pgfs.model import paths
+from pgfs.model.programs import OpenFile
 from pgfs.model.similarity import is_binary
+from pgfs.store.bodies import Bodies
 
 _LARGEST_READ = 32 << 20
+_SAMPLED_BYTES = 8000
 _NAMED = 5
+
+
+async def among(draft: Draft, files: Sequence[OpenFile]) -> set[int]:
+    """The inodes of the logs. Databases append to their journals too, but those are not text."""
+    appended = {file.inode: file.path for file in files if file.is_log}
+    named = {inode for inode, path in appended.items() if paths.looks_like_log(paths.spelled(path))}
+    if not (others := list(appended.keys() - named)):
+        return named
+    nodes = [Node(*each, draft.view) for each in (await draft.trees.attributes(draft.view, others)).items()]
+    starts = await Contents(Bodies(draft.database, draft.branch.workspace_id)).starts(nodes, _SAMPLED_BYTES)
+    return named | {node.inode for node, start in starts.items() if not is_binary(start)}
 
 
 async def has_grown(contents: Contents, path: bytes, base: Node | None, now: Node) -> bool:

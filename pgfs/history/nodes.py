@@ -88,11 +88,15 @@ class Contents:
 
     async def of_sqlite(self, nodes: Sequence[Node]) -> set[Node]:
         """Those that begin as one of SQLite's files does."""
-        starts = {node: _cut_to(node, sqlite.SIGNATURE_BYTES) for node in nodes if node.is_file}
+        starts = await self.starts(nodes, sqlite.SIGNATURE_BYTES)
+        return {node for node, start in starts.items() if sqlite.has_signature(start)}
+
+    async def starts(self, nodes: Sequence[Node], size: int) -> dict[Node, bytes]:
+        """The first bytes of those that are files, unless gc has thinned them."""
+        starts = {node: _cut_to(node, size) for node in nodes if node.is_file}
         await self.load(starts.values())
         kept = {node: start for node, start in starts.items() if not has_lost(start.body)}
-        read = await self._read(list(kept.values()))
-        return {node for node, start in zip(kept, read, strict=True) if sqlite.has_signature(start)}
+        return dict(zip(kept, await self._read(list(kept.values())), strict=True))
 
     async def begins_with(self, file: Node, start: Node) -> bool:
         if file.data is not None or start.data is not None:

@@ -7,10 +7,9 @@ import pytest
 
 from pgfs import EditConflictError, PgfsError
 from pgfs.model import sqlite
-from tests.support.databases import CREATE, WAL, fill, rows_in, sql
+from tests.support.databases import CREATE, READ, WAL, fill, rows_in, sql
 from tests.support.pairs import files
 
-READ = "select count(*) from t"
 HALF_DONE = ("pragma cache_size = 1", "begin", "update t set v = 0", fill(900), "die")
 
 

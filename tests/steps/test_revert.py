@@ -142,7 +142,7 @@ def test_an_earlier_revert_is_not_in_the_way_of_a_wider_one(pair):
 def test_a_file_that_another_holds_open_is_not_replaced_under_it(pair):
     pair.ours.sh("echo 1 > log")
     number = step(pair, "echo a >> log")
-    script = "exec 3>> log; echo; read; echo server >&3"
+    script = "exec 3<> log; cat <&3 > /dev/null; echo; read; echo server >&3"
     options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "cwd": pair.ours.path}
     with subprocess.Popen(["bash", "-c", script], **options) as server:
         server.stdout.readline()

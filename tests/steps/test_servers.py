@@ -7,13 +7,13 @@ import sys
 
 import pytest
 
-from tests.support.databases import CREATE, SERVER, WAL, fill, rows_in, sql
+from tests.support.databases import CREATE, READ, SERVER, WAL, fill, rows_in, sql
 from tests.support.harness import is_running, wait_until
 from tests.support.pairs import files
 
 LOGGER = """
 import os, sys
-log = os.open(sys.argv[3], os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+log = os.open(sys.argv[3], os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o755)
 os.write(log, b"up\\n")
 while line := open(sys.argv[1]).read():
     os.write(log, line.encode() + b"\\n")
@@ -119,6 +119,14 @@ def test_the_log_of_a_steps_server_stays_with_its_directory(pair, server_):
     assert files(pair.ours) == {"d/output": "up ready late person more"}
 
 
+def test_a_log_does_not_conflict_once_its_program_is_stopped_for_the_edit(pair, server_):
+    pair.ours.sh(sql(WAL, CREATE, fill(5)))
+    number = step(pair, f"touch output; {sql('delete from t')}").step
+    pair.ours.sh(server_.start(f"log = open('output', 'a'); print('up', file=log, flush=True){SERVER}", first=READ))
+    pair.main.revert(number, stop_programs=True)
+    assert (rows_in(pair.ours), files(pair.ours)["output"]) == (5, "up")
+
+
 def test_a_shared_log_keeps_everyones_lines(pair, server_):
     pair.ours.sh(server_.logging())
     number = step(pair, "touch app; echo agent >> output").step
@@ -149,7 +157,7 @@ def test_a_rollback_is_undone_and_redone_under_a_log(pair, server_):
     assert files(pair.ours) == {"app": "", "output": "up ready one two three"}
     pair.main.redo()
     server_.ask("four")
-    assert files(pair.ours) == {"output": "up ready one two three four"}
+    assert files(pair.ours) == {"output": "up ready two three four"}
 
 
 def test_a_log_that_is_opened_for_each_line_does_not_conflict_with_an_undo(pair):

@@ -23,6 +23,7 @@ while statement := open(sys.argv[1]).read():
 """
 """Takes each statement from one named pipe, and answers on another."""
 WAL = "pragma journal_mode = wal"
+READ = "select count(*) from t"
 CREATE = "create table t (i, v)"
 
 
@@ -38,6 +39,6 @@ def fill(rows):
 
 def rows_in(mount, path="db"):
     """Of a database that must be sound."""
-    count, verdict = mount.sh(sql("select count(*) from t", "pragma integrity_check", path=path)).split(maxsplit=1)
+    count, verdict = mount.sh(sql(READ, "pragma integrity_check", path=path)).split(maxsplit=1)
     assert verdict == "ok\n"
     return int(count)

@@ -37,7 +37,7 @@ class _Edit:
     def __init__(self, draft: Draft, source: View) -> None:
         self._draft, self._source = draft, source
         self._database, self._workspace = draft.database, draft.branch.workspace_id
-        self._outputs = Outputs(self._database, self._workspace, self._find)
+        self._outputs = Outputs(self._database, self._workspace, self._find, draft.chunks)
         self._origins = {op.inode: op.origin for op in draft.operations if op.origin}
 
     async def stamps(self) -> Stamps:

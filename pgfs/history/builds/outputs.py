@@ -1,7 +1,7 @@
 """Tells build outputs from sources, for every command that changes a tree."""
 
 import re
-from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from posixpath import normpath
 from typing import Literal, NamedTuple
@@ -18,7 +18,7 @@ from pgfs.model.limits import LAYER
 from pgfs.model.operations import Attributes
 from pgfs.model.steps import EDIT_TOOLS
 from pgfs.model.versions import View, tip_of
-from pgfs.store.bodies import Bodies
+from pgfs.store.bodies import Bodies, Buffer
 from pgfs.store.database import Database
 
 Find = Callable[[Collection[bytes]], Awaitable[Tree]]
@@ -105,8 +105,8 @@ async def find_stored(database: Database, workspace: int, view: View, wanted: Co
 
 
 class Outputs:
-    def __init__(self, database: Database, workspace: int, find: Find) -> None:
-        self._database, self._workspace, self._find = database, workspace, find
+    def __init__(self, database: Database, workspace: int, find: Find, unstored: Mapping[bytes, Buffer] = {}) -> None:
+        self._database, self._workspace, self._find, self._unstored = database, workspace, find, unstored
         self._survey = Survey(database, workspace)
         self._ignoring = Ignoring(self._survey, TextMerger(), is_personal=False)
         self._landmarks: dict[bytes, Listing] = {}
@@ -213,7 +213,7 @@ class Outputs:
         with suppress(LockedError, ThinnedError):
             await self._survey.contents.load(change.new for change in programs)
             firsts = [({0: (change.new.body or {}).get(0, [])[:1]}, len(_ELF)) for change in programs]
-            starts = await Bodies(self._database, self._workspace).read(firsts)
+            starts = await Bodies(self._database, self._workspace).read(firsts, self._unstored)
             linked = [change.path for change, start in zip(programs, starts, strict=True) if start == _ELF]
             return {path for path in linked if not await self._ignoring.is_tracked(path)}
         return set()

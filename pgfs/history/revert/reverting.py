@@ -144,13 +144,15 @@ async def _decide(
                 outcomes[life] = State(spots, await states.as_last_written(node))
     left = plain.logs_left + yielding.logs_left + [life.path for life in late if life.inode in open_logs]
     logs.note_left(draft, left)
-    data = [life.path for life in late if life.inode not in open_logs and (life.spots or life.turns[0].spots)]
-    _note_late(draft, work.choice, data, kept)
+    draft.left_late = [
+        life.path for life in late if life.inode not in open_logs and (life.spots or life.turns[0].spots)
+    ]
+    _note_late(draft, work.choice, kept)
     return outcomes, plain.conflicts
 
 
-def _note_late(draft: Draft, choice: Choice, written: list[bytes], kept: list[bytes]) -> None:
-    if not written:
+def _note_late(draft: Draft, choice: Choice, kept: list[bytes]) -> None:
+    if not draft.left_late:
         return
     if choice.actor is None and len(draft.steps) == 1:
         way = f"pgfs revert --step {draft.steps[0]} --include-late"
@@ -159,7 +161,7 @@ def _note_late(draft: Draft, choice: Choice, written: list[bytes], kept: list[by
     also = f" So does the work's own change to {logs.listed(kept)}." if kept else ""
     draft.warnings.append(
         "A program that this work started went on writing after its step had ended. That may be someone's data, so it"
-        f" stays: {logs.listed(written)}.{also} To take it back too: {way}"
+        f" stays: {logs.listed(draft.left_late)}.{also} To take it back too: {way}"
     )
 
 
