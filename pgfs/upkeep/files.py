@@ -91,6 +91,8 @@ class FileThinner:
     ) -> set[int]:
         """A thinned version of a file stays listed while a kept tree has its content. Returns the states for those."""
         needed = set()
+        # A rollback gives a file a new time in a new segment, and so a new state with the old content.
+        firsts = [next(run) for _, run in groupby(living, lambda state: segment_of(state.version))]
         for change in changes:
             if self._reach.is_kept(version := change["version"]):
                 continue
@@ -103,12 +105,28 @@ class FileThinner:
                 stays = (
                     index >= 0
                     and change["kind"] != "exchange"
-                    and any(_is_intact(own, version, s, stamps) for s in later)
+                    and (
+                        any(_is_intact(own, version, s, stamps) for s in later)
+                        or any(self._inherits(own, version, s, stamps) for s in firsts)
+                    )
                 )
                 needed.update([own.version] * stays)
             if not stays:
                 self._retire(change, self._result.rewrite)
         return needed
+
+    def _inherits(self, own: _State, version: int, later: _State, stamps: list[int]) -> bool:
+        """As _is_intact, for a state in a later segment."""
+        rank = self._reach.span(later.version)[0]
+
+        def is_seen(earlier: int) -> bool:
+            start, end = self._reach.span(earlier)
+            return start <= rank < end
+
+        if not (segment_of(own.version) == segment_of(version) < segment_of(later.version) and _may_match(own, later)):
+            return False
+        between = range(bisect_right(stamps, own.version), bisect_right(stamps, later.version))
+        return is_seen(version) and not any(is_seen(stamps[index]) for index in between)
 
     def _thin_block(self, block: "_Block", alive: Ranges, ruled: Ranges | None) -> bool:
         """Returns whether the rule took any of its content."""
@@ -197,5 +215,9 @@ def _is_intact(own: _State, version: int, later: _State, stamps: list[int]) -> b
     """Whether the content at a version, whose state is `own`, is that of a later state."""
     is_straight = segment_of(own.version) == segment_of(version) == segment_of(later.version)
     is_unwritten = bisect_right(stamps, own.version) == bisect_right(stamps, later.version)
+    return is_straight and is_unwritten and _may_match(own, later)
+
+
+def _may_match(own: _State, later: _State) -> bool:
     a, b = own.attributes, later.attributes
-    return is_straight and is_unwritten and a.nlink > 0 and (a.generation, a.size) == (b.generation, b.size)
+    return a.nlink > 0 and (a.generation, a.size) == (b.generation, b.size)
