@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+import pgfs
 from pgfs.history.builds.arrivals import MOST_RETURNING
 from pgfs.history.builds.recipes import Recipes
 from tests.support.harness import Mount, wait_until
@@ -159,6 +160,40 @@ def test_outputs_do_not_count_among_very_many(pair):
     before = f"{many('node_modules')}; mkdir src; echo 1 >src/a; echo 1 >node_modules/patched"
     work = "sed -i s/1/2/ node_modules/patched; rm -r node_modules src"
     assert renewed(pair, "rollback", before, work) == {"", "src", "src/a", "node_modules/patched"}
+
+
+def test_a_long_removal_hides_nothing_that_happens_meanwhile(pair):
+    """Its middle is not read. A file that is written there is closed later, and one directory's removal is short."""
+    before = f"for d in a b; do {many('$d/node_modules')}; done; mkdir -p c/src; echo 1 | tee c/src/x c/open"
+    work = """
+        exec 3<>c/open; cd a/node_modules; rm $(seq 600); echo 2 >&3; rm *; cd ../..
+        rm -r a/node_modules c/src b/node_modules
+    """
+    assert renewed(pair, "rollback", before, work) == {"a", "b", "c", "c/src", "c/src/x", "c/open"}
+
+
+def test_an_edited_file_among_outputs_stays_new_through_a_later_rollback(pair):
+    assert renewed(pair, "rollback", "mkdir node_modules; echo 1 >node_modules/a", "sed -i s/1/2/ node_modules/a")
+    first = times(pair.ours)["node_modules/a"]
+    pair.ours.sh("touch b")
+    pair.main.rollback()
+    assert times(pair.ours)["node_modules/a"] == first > LONG_AGO * 10**9
+
+
+def test_gc_takes_away_neither_a_new_time_nor_the_writer_of_a_file_that_has_one(mount, api):
+    workspace = pgfs.open(mount)
+    mount.sh(f"{many('big')}; echo 1 >big/a; {AGE}; echo 1 >f; pgfs savepoint s; echo 2 | tee f big/a; rm -r big")
+    workspace.gc(keep=0)
+    workspace.rollback("s")
+    assert times(mount)["big/a"] > LONG_AGO * 10**9
+
+    workspace.delete_savepoint("s")
+    mount.sh("touch later")
+    workspace.gc(keep=0)
+    workspace.close()
+    assert mount.sql(
+        "select process from pgfs.operations where workspace = :ws and path = '/f' and kind = 'close'"
+    ) == [{"process": "bash"}]
 
 
 def test_what_an_edit_moves_onto_a_path_is_new(pair):

@@ -44,9 +44,11 @@ BY_EDITOR = f"""(
 )"""
 """Of an operation `o`."""
 _WRITERS = f"""
-    with recursive written(n, inode, view, at, is_editor, process) as (
-        select n, inode, pgfs_data.view_of($1, $2), 'infinity'::timestamptz, false, null::text
-        from unnest($3::bigint[]) with ordinality f(inode, n)
+    with recursive views as materialized (
+        select tip, pgfs_data.view_of($1, tip) as view from (select distinct unnest($2::bigint[])) t(tip)
+    ), written(n, inode, view, at, is_editor, process) as (
+        select n, inode, view, 'infinity'::timestamptz, false, null::text
+        from unnest($2, $3::bigint[]) with ordinality f(tip, inode, n) join views using (tip)
         union all
         select w.n, o.origin, null, o.at, {BY_EDITOR}, o.process
         from written w,
@@ -136,15 +138,11 @@ class Outputs:
 
     async def _writers(self, nodes: Sequence[Node]) -> dict[Node, Writer]:
         """Who last wrote each file's content, through any edits that copied it. Most programs say nothing."""
-        by_tip: dict[int, list[Node]] = {}
-        for node in nodes:
-            if node.is_file:
-                by_tip.setdefault(tip_of(node.view), []).append(node)
-        found: dict[Node, Writer] = {}
-        for tip, files in by_tip.items():
-            rows = await self._database.fetch(_WRITERS, self._workspace, tip, [node.inode for node in files])
-            found |= {files[index]: "editor" if is_editor else "tool" for index, is_editor in rows}
-        return found
+        if not (files := [node for node in nodes if node.is_file]):
+            return {}
+        tips, inodes = [tip_of(node.view) for node in files], [node.inode for node in files]
+        rows = await self._database.fetch(_WRITERS, self._workspace, tips, inodes)
+        return {files[index]: "editor" if is_editor else "tool" for index, is_editor in rows}
 
     async def _look_around(self, directories: Iterable[bytes]) -> None:
         """Finds the files in and above these directories that say something of the others."""

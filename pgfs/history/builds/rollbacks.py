@@ -2,6 +2,7 @@
 
 from collections import Counter
 from functools import partial
+from posixpath import commonpath
 
 from msgspec.structs import replace
 
@@ -15,26 +16,37 @@ from pgfs.model.clock import file_time
 from pgfs.model.operations import Attributes
 from pgfs.model.ranges import Ranges
 from pgfs.model.reports import Branch
-from pgfs.model.versions import View, from_on, last_shared, missing_from, view_within
+from pgfs.model.versions import View, count_missing, from_on, last_shared, missing_from, view_within
 from pgfs.store.database import Database
 
 _MOST_COMPARED = 1000
 """Of files that may hold the same bytes. Beyond it they count as changed, which costs at most a needless build."""
+_FEW_OPERATIONS = 1024
 _FIELDS = len(Attributes.__struct_fields__)
 _STAYING = """
     with staying as materialized (
         select c.inode, n, o, (n).mode >> 12 = 4 as is_directory
-        from (select distinct i.inode
-              from unnest($4::int8multirange) stretch,
+        from (select i.inode
+              from unnest($5::int8multirange) stretch,
                    lateral (select last_version from pgfs_data.batch
                             where workspace = $1 and last_version >= upper(stretch) - 1
                             order by last_version limit 1) batch,
                    lateral (select inode from pgfs_data.inode_version
                             where workspace::bigint = $1 and last_version between lower(stretch) and batch.last_version
                               and version < upper(stretch) and (nlink > 0 or last_version >= upper(stretch))
-                            offset 0) i) c,
-             lateral (select n from pgfs_data.inode_at($1, c.inode, $3) n where n.nlink > 0 offset 0) new,
-             lateral (select o from pgfs_data.inode_at($1, c.inode, $2) o where o.nlink > 0 offset 0) old
+                            offset 0) i
+              union
+              select o.inode from unnest($5) stretch,
+                   lateral (select inode from pgfs_data.operation
+                            where workspace = $1 and version >= lower(stretch) and version < upper(stretch)
+                              and change = 'modified' offset 0) o
+              where $5 <> $4::int8multirange) c,
+             lateral (select inode from pgfs_data.inode_version  -- much cheaper than a state that is not there
+                      where workspace = $1 and inode = c.inode and version <@ $3::int8multirange limit 1) in_new,
+             lateral (select inode from pgfs_data.inode_version
+                      where workspace = $1 and inode = in_new.inode and version <@ $2::int8multirange limit 1) shared,
+             lateral (select n from pgfs_data.inode_at($1, shared.inode, $3) n where n.nlink > 0 offset 0) new,
+             lateral (select o from pgfs_data.inode_at($1, shared.inode, $2) o where o.nlink > 0 offset 0) old
     ), marked as materialized (
         select s.*, case
             when is_directory then exists (
@@ -57,14 +69,22 @@ _STAYING = """
         left join lateral (select * from pgfs_data.places_at($1, m.inode, $3) offset 0) p on true
         where may_differ or ((n).mtime, (n).mtime_ns) < ((o).mtime, (o).mtime_ns)
     )
-    select coalesce(parent.path || '/'::bytea || p.name, ''), p.inode, p.may_differ, (p.n).*, (p.o).*
+    select coalesce(parent.path || '/'::bytea || p.name, ''), p.inode, p.may_differ,
+           not p.may_differ and exists (
+               select from pgfs_data.inode_version i
+               where i.workspace = $1 and i.inode = p.inode and i.version <@ $2 and i.version <@ $4
+                 and i.version = pgfs_data.first_version(pgfs_data.segment_of(i.version)) offset 0),
+           (p.n).*, (p.o).*
     from placed p
     left join (select directory, (select pgfs_data.paths_at($1, directory, $3) limit 1) as path
                from (select distinct directory from placed where directory is not null) d offset 0) parent
         using (directory)
     where (parent.path is not null or p.inode = 1) and pgfs_data.readable($1, $2) and pgfs_data.readable($1, $3)
 """
-"""The inodes that both trees have, and whose content or names may differ, or whose time would go back."""
+"""The inodes that both trees have, and whose content or names may differ, or whose time would go back.
+
+$4 is the versions between the trees, and $5 those of them that are worth reading.
+"""
 _ARRIVING = """
     select d.n - 1, e.name, new.inode, old.inode, a.*, b.*
     from unnest($5::bigint[]) with ordinality d(inode, n)
@@ -85,14 +105,18 @@ _ARRIVING = """
     where new.inode is distinct from old.inode and pgfs_data.readable($1, $2) and pgfs_data.readable($1, $3)
 """
 """The names in these directories that come to lead to another inode. $6 bounds those that were only removed."""
+_ONLY_DELETIONS = """
+    select t.first & ~511 as low from unnest($2::int8multirange) stretch,
+         lateral (select * from pgfs_data.tally
+                  where workspace = $1 and first >= lower(stretch) and first < upper(stretch) offset 0) t
+    where t.first & ~511 >= lower(stretch) and t.first | 511 < upper(stretch) - 1
+    group by 1 having sum(t.changes) = sum(t.deletions)
+"""
+"""The first of each 512 versions in which no file was written or moved."""
 _WRITTEN_PATHS = f"""
     select distinct o.path, o.mode >> 12 = 4
-    from unnest($2::int8multirange - (
-             select coalesce(range_agg(int8range(low, low + 512)), '{{}}') from (
-                 select t.first & ~511 as low from unnest($2::int8multirange) stretch,
-                      lateral (select * from pgfs_data.tally where workspace = $1
-                               and first >= lower(stretch) & ~511 and first <= upper(stretch) | 511 offset 0) t
-                 group by 1 having sum(t.changes) = sum(t.deletions)) only_deletions)) stretch,
+    from unnest($2::int8multirange
+                - (select coalesce(range_agg(int8range(low, low + 512)), '{{}}') from ({_ONLY_DELETIONS}) d)) stretch,
          lateral (select * from pgfs_data.operation
                   where workspace = $1 and version >= lower(stretch) and version < upper(stretch) offset 0) o
     where o.change <> 'deleted' and (not $3 or {BY_EDITOR})
@@ -113,8 +137,8 @@ class _Rollback:
         self._outputs = Outputs(database, self._workspace, partial(self._find, new))
 
     async def stamps(self) -> Stamps:
-        staying, may_differ = await self._staying()
-        sources = await self._outputs.sources(staying)
+        staying, may_differ, stamped = await self._staying()
+        sources = stamped + await self._outputs.sources(staying)
         directories = [change for change in staying if change.new.is_directory and change.new in may_differ]
         arrived = await self._arrivals(directories, {change.path for change in sources})
         may_differ.update(change.new for change in arrived)
@@ -135,16 +159,33 @@ class _Rollback:
         await stamps.outdate_bytecode(self._database, self._workspace, changed, self._new)
         return stamps
 
-    async def _staying(self) -> tuple[list[Change], set[Node]]:
-        changes, may_differ = [], set()
-        for path, inode, differs, *fields in await self._database.fetch(
-            _STAYING, self._workspace, self._old, self._new, self._between
+    async def _staying(self) -> tuple[list[Change], set[Node], list[Change]]:
+        """All that is yet to be judged, which of that may differ, and what an earlier rollback found to be sources."""
+        changes, may_differ, stamped = list[Change](), set(), list[Change]()
+        removals = await self._removals(self._old, self._new) + await self._removals(self._new, self._old)
+        for path, inode, differs, is_stamped, *fields in await self._database.fetch(
+            _STAYING, self._workspace, self._old, self._new, self._between, _without(self._between, removals)
         ):
             new, old = Attributes(*fields[:_FIELDS]), Attributes(*fields[_FIELDS:])
-            changes.append(Change(path, Node(inode, new, self._new), Node(inode, old, self._old)))
+            change = Change(path, Node(inode, new, self._new), Node(inode, old, self._old))
+            (stamped if is_stamped else changes).append(change)
             if differs:
-                may_differ.add(changes[-1].new)
-        return changes, may_differ
+                may_differ.add(change.new)
+        return changes, may_differ, stamped
+
+    async def _removals(self, view: View, other: View) -> View:
+        """Stretches that only emptied a directory which is gone. Not reading them keeps the undo of `rm -rf` fast."""
+        if count_missing(view, other) < _FEW_OPERATIONS:
+            return ()
+        rows = await self._database.fetch(
+            f"select low, (select path from pgfs_data.operation where workspace = $1 and version = low),"
+            f" (select path from pgfs_data.operation where workspace = $1 and version = low + 512)"
+            f" from ({_ONLY_DELETIONS}) d",
+            self._workspace, missing_from(view, other),
+        )  # fmt: skip
+        tops = {low: paths.in_tree(commonpath([first, last])) for low, first, last in rows if first and last}
+        staying = await self._find(view, set(tops.values()) - {b""})
+        return tuple((low, low + 511) for low, top in tops.items() if top and top not in staying)
 
     async def _arrivals(self, directories: list[Change], sources: set[bytes]) -> list[Change]:
         """The sources that come to the names in these directories, and all below them."""
@@ -155,15 +196,10 @@ class _Rollback:
         await arrivals.add(tops)
         cut = Counter(paths.split(change.path)[0] for change in tops if not change.old)
         arrivals.skipped += [path for path, count in cut.items() if count > MOST_RETURNING]
+        if arrivals.skipped:
+            await self._add_contested(arrivals, directories)
         closed = {path for path in arrivals.closed if not is_internal(path)}
-        if not (arrivals.skipped or closed):
-            return arrivals.sources
-        line = await self._database.value("select pgfs_data.timeline($1, $2)", self._workspace, self._branch.id)
-        since = _without(from_on(line, last_shared(self._old, self._new) + 1) + self._between, self._new)
-        if arrivals.skipped and await thinning.last_in(self._database, self._workspace, since + self._between):
-            await arrivals.add(await self._arriving(directories, None), is_bounded=False)
-        await arrivals.add(await self._changes(await self._contested(since, set(arrivals.skipped))), is_bounded=False)
-        edited = await self._changes(await self._written(since, closed, by_editor=True))
+        edited = await self._changes(await self._written(self._between, closed, by_editor=True))
         return arrivals.sources + [each for each in edited if not (each.new.is_directory or is_internal(each.path))]
 
     async def _arriving(self, directories: list[Change], most_removals: int | None) -> list[Change]:
@@ -182,14 +218,18 @@ class _Rollback:
             for index, name, new, old, *fields in rows
         ]
 
-    async def _contested(self, since: View, skipped: set[bytes]) -> set[bytes]:
-        """Of the paths that no walk reached, those that have held other content."""
+    async def _add_contested(self, arrivals: Arrivals, directories: list[Change]) -> None:
+        """Of the paths that it has skipped, those that have held other content. Without the log, any may have."""
+        old, new, base, skipped = self._old, self._new, last_shared(self._old, self._new), set(arrivals.skipped)
+        line = await self._database.value("select pgfs_data.timeline($1, $2)", self._workspace, self._branch.id)
+        since, ahead = _without(from_on(line, base + 1) + self._between, new), missing_from(new, old)
+        if await thinning.last_in(self._database, self._workspace, since + ahead):
+            await arrivals.add(await self._arriving(directories, None), is_bounded=False)
+            return
         found = await self._written(since, skipped, by_editor=False)
-        if ahead := await self._written(missing_from(self._new, self._old), skipped, by_editor=False):
-            base = view_within(self._new, last_shared(self._old, self._new))
-            assert base
-            found |= (await self._find(base, ahead)).keys()
-        return found
+        if written := await self._written(ahead, skipped, by_editor=False):
+            found |= (await self._find(view_within(new, base) or new, written)).keys()
+        await arrivals.add(await self._changes(found), is_bounded=False)
 
     async def _changes(self, wanted: set[bytes]) -> list[Change]:
         news = await self._find(self._new, wanted - {b""})
