@@ -9,7 +9,7 @@ import pytest
 from pgfs.api import mounting
 from tests.support.effort import LONG, SEED
 from tests.support.random_operations import Generator
-from tests.support.trees import snapshot
+from tests.support.trees import returning, snapshot
 
 OPERATIONS = 120 * LONG
 
@@ -59,9 +59,9 @@ def test_the_past_has_the_times_and_inode_numbers_of_then_also_across_rollbacks(
             generator.next(mount.path)(mount)
             states.append((timestamp(), snapshot(mount)))
         moment, tree = random.Random(round_number).choice(states)
-        mount.run("rollback", moment)
-        assert snapshot(mount) == tree
-        states.append((timestamp(), tree))
+        with returning(mount, tree):
+            mount.run("rollback", moment)
+        states.append((timestamp(), snapshot(mount)))
     for moment, tree in states[::17]:
         past = mount.machine.mount("past", "-w", mount.workspace, "--at", moment)
         assert snapshot(past) == tree

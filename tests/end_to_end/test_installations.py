@@ -17,7 +17,7 @@ from tests.support.agent import Agent
 from tests.support.buckets import dead_end
 from tests.support.consoles import Console
 from tests.support.harness import GIT_IDENTITY
-from tests.support.trees import snapshot
+from tests.support.trees import returning, snapshot
 
 __all__ = ["dead_end"]
 pytestmark = [pytest.mark.long, pytest.mark.timeout(1800)]
@@ -81,8 +81,9 @@ def do_the_main_job(user):
     work = user.mount("work")
     work.sh("seq 100000 > numbers && seq 9 > lines && git init -q && git add -A && git commit -qm first")
     before = snapshot(work)
-    work.sh("pgfs savepoint good && rm -rf ./* .git && pgfs rollback")
-    assert snapshot(work) == before
+    work.sh("pgfs savepoint good && rm -rf ./* .git")
+    with returning(work, before):
+        work.sh("pgfs rollback")
     work.sh("pgfs fork try && pgfs run --branch try -- sed -i s/1/one/ lines && sed -i s/9/nine/ lines")
     assert work.sh("pgfs merge try >&2; sed -n '1p;$p' lines") == "one\nnine\n"
     assert snapshot(user.mount("past", "-w", "work", "--at", "good")) == before

@@ -18,7 +18,7 @@ from tests.support import crashes
 from tests.support.harness import PGFS, is_running, wait_until
 from tests.support.outcomes import append_lines, errno_of, lines, logged
 from tests.support.proxy import Proxy
-from tests.support.trees import snapshot
+from tests.support.trees import returning, snapshot
 
 PAGE = mmap.PAGESIZE
 
@@ -94,8 +94,8 @@ def test_a_directory_that_the_kernel_removed_is_revived(mount, workspace):
     held = [os.open(mount / name, os.O_RDONLY) for name in ("d", "d/inner", "replaced")]
     for _ in range(2):
         mount.sh("rm -r d && mv -T other replaced")
-        workspace.rollback()
-        assert snapshot(mount) == before
+        with returning(mount, before):
+            workspace.rollback()
         mount.sh("touch d/inner/new replaced/new && rm replaced/new")
     for descriptor in held:
         assert errno_of(os.fstat, descriptor) == errno.EIO  # to the kernel it is gone for good
@@ -190,15 +190,16 @@ def test_a_program_that_starts_afterwards_sees_the_whole_new_tree(mount, workspa
     """)
     after = snapshot(mount)
 
-    def assert_shows(tree, other):
+    def assert_has_names(tree, other):
         assert [path for path in sorted(tree | other) if os.path.lexists(f"{mount.path}{path}")] == sorted(tree)
-        assert snapshot(mount) == tree
 
-    assert_shows(after, before)  # which also has the kernel cache the absences
-    report = workspace.rollback()
-    assert_shows(before, after)
-    workspace.rollback(report.before)
-    assert_shows(after, before)
+    assert_has_names(after, before)  # which also has the kernel cache the absences
+    with returning(mount, before):
+        report = workspace.rollback()
+        assert_has_names(before, after)
+    with returning(mount, after):
+        workspace.rollback(report.before)
+        assert_has_names(after, before)
 
 
 @pytest.mark.long

@@ -23,7 +23,7 @@ from pgfs.api.workspace import Workspace
 from pgfs.model.blocks import BLOCK_SIZE
 from tests.support.effort import LONG, SEED
 from tests.support.random_operations import EXCHANGE, NAMES, NOREPLACE, renameat2
-from tests.support.trees import fsync, snapshot, timestamp
+from tests.support.trees import fsync, returning, snapshot, timestamp
 
 LONG_AGO = 10**18
 """Times that were set lie before it, and times from the clock after it."""
@@ -220,10 +220,13 @@ class MountAndDisk(RuleBasedStateMachine):
     def roll_back(self, pick):
         moment = self.moments[pick % len(self.moments)]
         self.remember(by_name=False)
-        self.workspace.rollback(moment.ref)
-        assert snapshot(self.ours) == moment.tree
+        with returning(self.ours, moment.tree):
+            self.workspace.rollback(moment.ref)
         shutil.rmtree(self.plain)
         copy_tree(moment.copy, self.plain)
+        for name in moment.tree:
+            shown = os.lstat(f"{self.ours}{name}")
+            os.utime(f"{self.plain}{name}", ns=(shown.st_atime_ns, shown.st_mtime_ns), follow_symlinks=False)
         self.inodes = moment.inodes.copy()
         paths = {entry["inode"]: name for name, entry in moment.tree.items()}
         for held in self.held.copy():

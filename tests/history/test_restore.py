@@ -7,7 +7,7 @@ import pytest
 
 from pgfs.errors import PgfsError, UsageError
 from tests.support.pairs import files
-from tests.support.trees import snapshot, timestamp
+from tests.support.trees import returning, snapshot, timestamp
 
 
 @pytest.mark.long
@@ -25,8 +25,8 @@ def test_only_the_named_paths_go_back(pair):
     assert after["/d/e"]["mode"] == "0o40750"
     assert after["/d/same"] == before["/d/same"]
     assert after["/d/g"]["mtime"] >= before["/d/g"]["mtime"]
-    pair.main.undo()
-    assert snapshot(pair.ours) == before
+    with returning(pair.ours, before):
+        pair.main.undo()
 
 
 def test_from_another_branch_with_the_directories_above(pair):

@@ -8,7 +8,7 @@ from pgfs.errors import ConflictError, PgfsError
 from pgfs.model.edits import EditConflictError
 from tests.support.harness import wait_until
 from tests.support.pairs import files
-from tests.support.trees import snapshot, timestamp
+from tests.support.trees import returning, snapshot, timestamp
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -39,12 +39,12 @@ def test_undo_and_redo_walk_as_in_an_editor(pair):
         ("undo", "rollback", 2), ("undo", "restore", 1), ("redo", "restore", 2), ("undo", "restore", 1),
         ("undo", "merge", 0), ("redo", "merge", 1), ("redo", "restore", 2), ("redo", "rollback", 3),
     ]:  # fmt: skip
-        edit = getattr(pair.main, step)()
+        with returning(pair.ours, states[index]):
+            edit = getattr(pair.main, step)()
         assert (edit.reversed_kind, [change.path for change in edit.changes]) == (
             kind,
             ["/f" if kind == "restore" else "/s"],
         )
-        assert snapshot(pair.ours) == states[index]
     pair.main.undo()
     pair.main.restore("side", "f")
     with pytest.raises(PgfsError, match="nothing to redo"):
@@ -198,9 +198,8 @@ def test_an_atomic_block_is_taken_back_only_if_it_raises(pair, actor):
     with pair.main.atomic():
         pair.ours.sh("mkdir d; echo 1 > d/f", env=actor)
     before = snapshot(pair.ours)
-    with pytest.raises(KeyboardInterrupt):
+    with returning(pair.ours, before, changed=["/", "/d", "/d/f"]), pytest.raises(KeyboardInterrupt):
         fail_after(pair.main, lambda: pair.ours.sh("rm -r d", env=actor), lambda: (pair.ours / "n").write_text("n"))
-    assert snapshot(pair.ours) == before
     pair.main.undo()
     assert files(pair.ours) == {"n": "n"}
 

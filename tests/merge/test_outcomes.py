@@ -6,7 +6,7 @@ import pytest
 
 from pgfs.model.edits import EditConflictError
 from tests.support.pairs import files
-from tests.support.trees import snapshot
+from tests.support.trees import returning, snapshot
 
 FIVE = "seq 5 > f"
 TREE = "mkdir d; seq 5 > d/f; echo g > d/g; echo h > d/h"
@@ -126,8 +126,9 @@ def test_conflict_changes_nothing_until_a_side_wins(pair, case):
             workspace.merge(other, prefer=side)
             assert files(mount) == expected, side
             assert workspace.merge(other).version is None
-            workspace.undo()
-            assert snapshot(mount) == before
+            with returning(mount, before):
+                workspace.undo()
+            before = snapshot(mount)
 
 
 def test_attributes_merge_apart_from_content(pair):

@@ -9,7 +9,7 @@ import pytest
 from pgfs.model.edits import EditConflictError
 from tests.support.effort import LONG, SEED
 from tests.support.random_operations import Generator
-from tests.support.trees import snapshot
+from tests.support.trees import returning, snapshot
 
 SEEDS = range(SEED, SEED + 5 * LONG)
 
@@ -46,8 +46,8 @@ def test_merging_disjoint_work_equals_doing_both(pair, seed):
     merged = snapshot(pair.ours)
     assert pair.main.merge("side").version is None
     assert snapshot(pair.ours) == merged
-    pair.main.undo()
-    assert snapshot(pair.ours) == before
+    with returning(pair.ours, before):
+        pair.main.undo()
 
 
 @pytest.mark.parametrize("seed", SEEDS)

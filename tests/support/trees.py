@@ -40,15 +40,18 @@ def snapshot(root, exact=True):
 
 
 @contextlib.contextmanager
-def returning(root, then, outputs=()):
-    """Asserts that the block brings back a snapshot, exactly but for the times of the sources that it changes."""
+def returning(root, then, outputs=(), changed=()):
+    """Asserts that the block brings back a snapshot, exactly but for the times of the sources that it changes.
+
+    `changed` has the paths that the block itself changes before that.
+    """
     left, (second, rest) = snapshot(root), file_time()
     yield
     now = snapshot(root)
-    changed = {entry["inode"] for path, entry in then.items() if left.get(path) != entry}
+    inodes = {entry["inode"] for path, entry in then.items() if left.get(path) != entry or path in changed}
     for path in now.keys() & then.keys():
         entry, is_kept = now[path], path in outputs or "/.git/" in f"{path}/"
-        if entry["inode"] in changed and not is_kept:
+        if entry["inode"] in inodes and not is_kept:
             names = [name for name in left if now.get(name, {}).get("inode") == entry["inode"]]
             stays = any(left[name]["mtime"] == entry["mtime"] > then[path]["mtime"] for name in names)
             if stays or entry["mtime"] >= entry["ctime"] >= second * NANOSECONDS + rest:
