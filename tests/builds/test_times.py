@@ -1,13 +1,16 @@
 """Which files get the present time, which keep theirs, and for whom."""
 
+import contextlib
 import os
 import time
+import uuid
 
 import pytest
 
 import pgfs
 from pgfs.history.builds.arrivals import MOST_RETURNING
 from pgfs.history.builds.recipes import Recipes
+from tests.support.agent import Agent
 from tests.support.harness import Mount, wait_until
 from tests.support.trees import snapshot
 
@@ -66,15 +69,16 @@ def test_an_output_is_known_by_its_writer_its_name_its_place_or_its_recipe(pair,
 @both
 def test_what_git_ignores_is_an_output_unless_it_is_tracked_or_was_edited(pair, command):
     before = """
-        git init -q; printf '*.gen\n.env\nvendor/\n' >.gitignore; echo excluded >.git/info/exclude; mkdir vendor
-        for f in a.gen tracked.gen edited.gen edited-later.gen .env excluded vendor/a vendor/b; do echo 1 >$f; done
+        git init -q; printf '*.gen\n*.h\n.env\nvendor/\n' >.gitignore; echo excluded >.git/info/exclude; mkdir vendor
+        for f in a.gen tracked.gen edited.gen edited-later.gen .env excluded local.h vendor/{a.h,b}
+        do echo 1 >$f; done
         git add -f tracked.gen; sed -i s/1/2/ edited.gen
     """
     work = """
-        for f in a.gen tracked.gen edited.gen .env excluded vendor/a; do echo 3 >$f; done
+        for f in a.gen tracked.gen edited.gen .env excluded local.h vendor/a.h; do echo 3 >$f; done
         sed -i s/1/3/ edited-later.gen vendor/b
     """
-    wanted = {"tracked.gen", "edited.gen", "edited-later.gen", ".env", "vendor/b"}
+    wanted = {"tracked.gen", "edited.gen", "edited-later.gen", ".env", "local.h", "vendor/b"}
     assert renewed(pair, command, before, work) - {""} == wanted
 
 
@@ -214,6 +218,46 @@ def test_an_output_from_a_fork_keeps_its_time_if_no_source_stays_different(pair)
     pair.diverge("echo 1 >a.c", ours="echo 1 >dev.log", theirs="echo 2 >a.c; echo 1 >a.o")
     pair.main.merge("side")
     assert times(pair.ours)["a.c"] > times(pair.ours)["a.o"] == times(pair.theirs)["a.o"]
+
+
+def test_a_merged_script_is_newer_than_what_either_side_built_from_it(pair):
+    pair.diverge("seq 9 >run; chmod +x run", "sed -i s/1/one/ run", "sed -i s/9/nine/ run; cp run built")
+    pair.main.merge("side")
+    assert times(pair.ours)["run"] > times(pair.ours)["built"]
+
+
+def test_an_output_that_a_revert_takes_lines_from_is_out_of_date(pair):
+    pair.ours.sh(f"printf 'all: a b\\n\\tcat a b >all\\n' >Makefile; seq 5 >a; seq 6 9 >b; make -s; {AGE}")
+    pair.ours.sh("sed -i s/1/one/ a")
+    pair.ours.run("run", "--", "make", "-s", cwd=pair.ours.path)
+    step = max(step["step"] for step in pair.ours.json("steps"))
+    pair.ours.sh("sed -i s/9/nine/ b; make -s")
+    pair.main.revert(step)
+    assert pair.ours.sh("head -1 all; tail -1 all; make -s; head -1 all") == "1\nnine\none\n"
+
+
+def test_a_rollback_needs_no_key(machine):
+    key = pgfs.create_key(machine.scratch / "key")
+    mount = machine.mount("work", "-w", f"secret-{uuid.uuid4().hex[:12]}", "--encrypt", "--key-file", key)
+    mount.sh(f"echo '*.o' >.gitignore; echo 'a: b' >Makefile; echo 12345 | tee a b.o; chmod +x a; {AGE}")
+    mount.sh("pgfs savepoint s; echo 54321 | tee a b.o")
+    written = times(mount)["a"]
+    mount.unmount()
+    os.rename(key, f"{key}.away")
+    machine.run("-w", mount.workspace, "rollback", "s")
+    os.rename(f"{key}.away", key)
+    mount = machine.mount("work", "-w", mount.workspace)
+    assert times(mount)["a"] > written > times(mount)["b.o"] == LONG_AGO * 10**9
+
+
+def test_an_agents_edit_tool_writes_sources_even_where_git_ignores_them(mount):
+    mount.sh(f"echo '*.conf' >.gitignore; echo 1 | tee edited.conf made.conf; {AGE}; pgfs savepoint s")
+    mount.run("hooks", "install", "claude")
+    with contextlib.closing(Agent(mount, "claude")) as agent:
+        agent.write("edited.conf", "2")
+        agent.shell("echo 2 >made.conf")
+    mount.run("rollback", "s")
+    assert times(mount)["edited.conf"] > times(mount)["made.conf"] == LONG_AGO * 10**9
 
 
 def test_an_import_keeps_times_only_where_nothing_has_been(mount, tmp_path):

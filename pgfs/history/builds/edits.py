@@ -52,7 +52,7 @@ class _Edit:
         arrivals = Arrivals(self._database, self._workspace, draft.view, draft.view, self._outputs)
         await arrivals.add([c for c in changes.values() if c.path not in made and not _is_as_before(c)])
         written = await self._outputs.sources(changes[path] for path in new_files if path in used)
-        merged = await self._merged(changes, new_files)
+        merged = await self._merged([path for path in new_files if draft.is_merged(named[path].inode)])
         sources = list(arrivals.sources)
         for path, _, old in written:
             inode, attributes = named[path]
@@ -75,9 +75,8 @@ class _Edit:
                 _backdate(stamps, [named[path]], min(mtime_of(theirs) + 1, bound or _NEVER))
         return stamps
 
-    async def _merged(self, changes: dict[bytes, Change], new_files: list[bytes]) -> dict[bytes, Attributes | None]:
-        """The files whose content is made of both sides', each with the source's attributes at its path."""
-        merged = [path for path in new_files if self._draft.is_merged(changes[path].new.inode)]
+    async def _merged(self, merged: list[bytes]) -> dict[bytes, Attributes | None]:
+        """For files whose content is made of both sides', the source's attributes at their paths."""
         theirs = await self._draft.trees.find_all(self._source, merged) if merged else {}
         return {path: theirs[path][1] if path in theirs else None for path in merged}
 

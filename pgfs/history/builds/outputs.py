@@ -6,7 +6,7 @@ from contextlib import suppress
 from posixpath import normpath
 from typing import Literal, NamedTuple
 
-from pgfs.errors import LockedError, ThinnedError
+from pgfs.errors import DamageError, LockedError, ThinnedError
 from pgfs.history.builds.recipes import MAKEFILES, NINJA_LOG, Recipes
 from pgfs.history.merge import repositories
 from pgfs.history.merge.ignoring import Ignoring
@@ -15,6 +15,7 @@ from pgfs.history.nodes import Node, Tree
 from pgfs.history.survey import Listing, Survey
 from pgfs.model import paths
 from pgfs.model.limits import LAYER
+from pgfs.model.objects import USUAL_THRESHOLD
 from pgfs.model.operations import Attributes
 from pgfs.model.steps import EDIT_TOOLS
 from pgfs.model.versions import View, tip_of
@@ -67,6 +68,12 @@ _OUTPUT_DIRECTORIES = {b"__pycache__", b"node_modules", b"site-packages", b"CMak
 _OUTPUT_MARKS = (b"CACHEDIR.TAG", b".rustc_info.json")
 _LANDMARKS = (b".gitignore", repositories.NAME, NINJA_LOG, *MAKEFILES, *_OUTPUT_MARKS)
 _LARGEST_RECIPES = 4 << 20
+_SOURCE_NAME = re.compile(rb".*\.(c|cc|cpp|cxx|h|hh|hpp|rs|go|py|mk|cmake)", re.DOTALL)
+"""Such a file may be ignored because it holds local settings, like config.h."""
+_LARGEST_SCRIPT = USUAL_THRESHOLD - 1
+"""A larger executable is not read, since its content may be in object storage."""
+_UNREADABLE = (LockedError, ThinnedError, DamageError)
+"""A rollback needs no content, so it must work without any."""
 _ELF = b"\x7fELF"
 
 
@@ -159,7 +166,9 @@ class Outputs:
             return False
         if change.new.is_directory:
             return await self._is_closed_directory(change.path)
-        return await self._is_closed_directory(_parent(change)) or await self._is_ignored(change.path, False)
+        if await self._is_closed_directory(_parent(change)):
+            return True
+        return await self._is_ignored(change.path, False) and not _SOURCE_NAME.fullmatch(change.path)
 
     async def _is_closed_directory(self, path: bytes) -> bool:
         if path not in self._is_closed:
@@ -174,7 +183,7 @@ class Outputs:
 
     async def _is_ignored(self, path: bytes, is_directory: bool) -> bool:
         parent = paths.split(path)[0]
-        with suppress(LockedError, ThinnedError):
+        with suppress(*_UNREADABLE):
             if parent not in self._entered:
                 self._entered.add(parent)
                 await self._ignoring.enter({parent: [self._landmarks[parent], None, None]})
@@ -196,7 +205,7 @@ class Outputs:
         recipes = self._recipes[directory] = Recipes()
         for name, node in self._landmarks[directory].items():
             if name in (NINJA_LOG, *MAKEFILES) and node.is_file and node.attributes.size <= _LARGEST_RECIPES:
-                with suppress(LockedError, ThinnedError):
+                with suppress(*_UNREADABLE):
                     (text,) = await self._survey.contents.read([node])
                     recipes.read_ninja_log(text) if name == NINJA_LOG else recipes.read_makefile(text)
         return recipes
@@ -208,11 +217,13 @@ class Outputs:
             for change in changes
             if change.new.is_file and change.new.attributes.mode & 0o111 and change.new.attributes.size > len(_ELF)
         ]
-        with suppress(LockedError, ThinnedError):
+        with suppress(*_UNREADABLE):
+            linked = [change.path for change in programs if change.new.attributes.size > _LARGEST_SCRIPT]
+            programs = [change for change in programs if change.new.attributes.size <= _LARGEST_SCRIPT]
             await self._survey.contents.load(change.new for change in programs)
             firsts = [({0: (change.new.body or {}).get(0, [])[:1]}, len(_ELF)) for change in programs]
             starts = await Bodies(self._database, self._workspace).read(firsts, self._unstored)
-            linked = [change.path for change, start in zip(programs, starts, strict=True) if start == _ELF]
+            linked += [change.path for change, start in zip(programs, starts, strict=True) if start == _ELF]
             return {path for path in linked if not await self._ignoring.is_tracked(path)}
         return set()
 
