@@ -3,7 +3,7 @@
 import os
 import shlex
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import datetime
 from typing import TYPE_CHECKING, Self
 
@@ -179,6 +179,7 @@ class Workspace:
         from pgfs.api.history import catch_up
         from pgfs.history import rollback
         from pgfs.history.builds.rollbacks import stamps_for
+        from pgfs.history.rollback_summary import summarised
         from pgfs.model.clock import as_microseconds, next_time
         from pgfs.model.versions import tip_of
 
@@ -198,7 +199,10 @@ class Workspace:
             stamps = call(stamps_for(database, self.branch, plan.old, plan.new))
             head = call(rollback.commit(database, self.branch, tenure.writer, plan, caller, at, stamps.states()))
         stamps.wait()
-        return plan.report(head, effects)
+        report = plan.report(head, effects)
+        with suppress(PgfsError):  # it is made, whether or not it can be counted
+            return report if ref else call(summarised(database, self.branch, report))
+        return report
 
     def fork(self, name: str, *, at: str | None = None, mount: PathLike | None = None) -> Fork:
         """Starts a branch from a ref, by default from this tree as it is now. It copies nothing."""

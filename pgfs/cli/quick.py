@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Callable
+from datetime import UTC, datetime
 
 from pgfs.cli import output
 from pgfs.cli.place import Place, note_aftermath, note_programs
-from pgfs.model.reports import Savepoint, spell
+from pgfs.model.reports import Rollback, Savepoint, spell
 from pgfs.model.sandboxes import CONFINED
+from pgfs.model.text import age
 
 _OPTIONS = {"-C": "directory", "-w": "workspace", "-m": "message"}
 
@@ -77,7 +79,7 @@ def rollback(
     elif done.version is None:
         output.say(f"The tree is at {target} already.")
     else:
-        output.say(f"Rolled back to {target}.")
+        output.say(f"Rolled back to {target}{_account(done)}.")
         output.say(f"To undo that: {place.command('undo', spell(done.version))}")
     if done.effects:
         from pgfs.cli.effects import note_standing
@@ -90,3 +92,13 @@ def rollback(
         from pgfs.cli import processes
 
         processes.report(done.processes, as_json)
+
+
+def _account(done: Rollback) -> str:
+    if not (summary := done.summary):
+        return ""
+    saved = f", saved {age((datetime.now(UTC) - summary.saved_at).total_seconds())} ago" if summary.saved_at else ""
+    paths = output.count(summary.paths, "path")
+    if not summary.exact:
+        paths = f"at least {paths}, in {output.count(done.operations_undone + done.operations_restored, 'operation')}"
+    return f"{saved}. That took back {output.count(summary.steps, 'step')}, and the changes to {paths}"

@@ -40,6 +40,7 @@ from pgfs.fuse.notifier import Notifier
 from pgfs.fuse.session import Session
 from pgfs.fuse.simulation import Simulation
 from pgfs.history import rollback
+from pgfs.history.rollback_summary import summarised
 from pgfs.model.clock import as_microseconds
 from pgfs.model.operations import ROOT
 from pgfs.model.reports import Backlog, Rollback
@@ -191,7 +192,8 @@ class Mount:
             record, writing, sharing, self._filesystem, self._telling, self._planner, bridge, database
         )
         self._oversight = Oversight(record, self._state, self._attribution, self._live, Errands(bridge, database))
-        self._schedule = GcSchedule(record.branch, self._server, Errands(bridge, database))
+        self._errands = Errands(bridge, database)
+        self._schedule = GcSchedule(record.branch, self._server, self._errands)
         guarding = self._oversight.guarding
         self._sandbox = Sandbox(
             record, self._server, self._attribution, self._answer_inside, lambda: guarding.policy.fail_closed
@@ -397,6 +399,11 @@ class Mount:
         order = rollback.Order(request.ref, request.caller, only_own, oversight.running.has_effects, request.expect)
         report = await self._programs.roll_back(order, request.programs, self._background)
         await self._spread_news()
+        if report.version and not request.ref:
+            with contextlib.suppress(PgfsError):  # it is made, whether or not it can be counted
+                return await self._errands.query(
+                    lambda: summarised(self._errands.database, self._record.branch, report)
+                )
         return report
 
     async def _spread_news(self) -> None:

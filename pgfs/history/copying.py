@@ -8,7 +8,7 @@ from pgfs.history import logs, thinning
 from pgfs.history.draft import Draft
 from pgfs.history.nodes import Node, Tree, have_same_attributes
 from pgfs.history.survey import Survey
-from pgfs.model import paths, sqlite
+from pgfs.model import database_files, paths
 from pgfs.model.operations import Attributes
 from pgfs.model.versions import tip_of
 from pgfs.store import slices
@@ -67,12 +67,12 @@ class Copier:
                 await self.put_side_files(top + path, old[path], None)
 
     async def put_side_files(self, path: bytes, former: Node | None, node: Node | None) -> None:
-        """If either is a SQLite database, leaves only the node's side files there. Any others would corrupt it."""
+        """If either is a database, leaves only the node's side files there. Any others would corrupt it."""
         if all(each is None or each.side_files is None for each in (former, node)):
             return
-        for suffix in sqlite.SUFFIXES:
+        for suffix in database_files.SUFFIXES:
             side = node.side_files.get(suffix) if node and node.side_files else None
-            if side and suffix == sqlite.SHM:
+            if side and suffix == database_files.SHM:
                 await self._survey.contents.load([side])
                 side = None if has_lost(side.body) else side
             if side:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from pgfs.model import sqlite
+from pgfs.model import database_files
 from pgfs.model.blocks import BLOCK_BITS, BLOCK_SIZE, block_count
 from pgfs.model.operations import Attributes
 from pgfs.model.versions import View, tip_of
@@ -31,7 +31,7 @@ class Node:
     data: bytes | None = None
     """Content that is not stored anywhere yet."""
     side_files: "dict[bytes, Node] | None" = None
-    """Of a SQLite database, by their suffixes. They count as a part of its content, and are in no tree themselves."""
+    """Of a database, by their suffixes. They count as a part of its content, and are in no tree themselves."""
 
     @property
     def is_directory(self) -> bool:
@@ -45,7 +45,12 @@ class Node:
     def parts(self) -> "list[Node]":
         """Itself, and those of its side files that hold data."""
         sides = (self.side_files or {}).items()
-        return [self, *(node for suffix, node in sides if suffix != sqlite.SHM and node.attributes.size)]
+        return [self, *(node for suffix, node in sides if suffix != database_files.SHM and node.attributes.size)]
+
+    @property
+    def has_opaque_log(self) -> bool:
+        """One that only its database's own program can apply."""
+        return (self.side_files or {}).get(database_files.DUCKDB_WAL) in self.parts
 
     def is_surely(self, other: "Node") -> bool:
         is_stored = self.data is None and other.data is None
@@ -64,7 +69,7 @@ def have_same_attributes(a: Attributes, b: Attributes) -> bool:
 class Contents:
     def __init__(self, bodies: Bodies) -> None:
         self._bodies = bodies
-        self._pendings: dict[Node, sqlite.Pending] = {}
+        self._pendings: dict[Node, database_files.Pending] = {}
 
     async def load(self, nodes: Iterable[Node]) -> None:
         """Gives each stored file its body."""
@@ -86,10 +91,10 @@ class Contents:
                 found[index] = bytes(pending.applied(found[index], 0, pending.size))
         return found
 
-    async def of_sqlite(self, nodes: Sequence[Node]) -> set[Node]:
-        """Those that begin as one of SQLite's files does."""
-        starts = await self.starts(nodes, sqlite.SIGNATURE_BYTES)
-        return {node for node, start in starts.items() if sqlite.has_signature(start)}
+    async def of_databases(self, nodes: Sequence[Node]) -> set[Node]:
+        """Those that begin as one of a database's files does."""
+        starts = await self.starts(nodes, database_files.SIGNATURE_BYTES)
+        return {node for node, start in starts.items() if database_files.has_signature(start)}
 
     async def starts(self, nodes: Sequence[Node], size: int) -> dict[Node, bytes]:
         """The first bytes of those that are files, unless gc has thinned them."""
@@ -124,6 +129,8 @@ class Contents:
             pairs = set(zip(a.parts, b.parts, strict=True))
             if await self._same_bytes(pairs) == pairs:
                 return True
+        if a.has_opaque_log or b.has_opaque_log:
+            return False
         await self.load(a.parts + b.parts)
         sides = a.parts[1:] + b.parts[1:]
         if any(has_lost(n.body) for n in (a, b, *sides)) or any(n.attributes.size > _LARGEST_SIDE_FILE for n in sides):
@@ -141,12 +148,12 @@ class Contents:
                 return False
         return True
 
-    async def _pending(self, node: Node) -> sqlite.Pending:
+    async def _pending(self, node: Node) -> database_files.Pending:
         if node not in self._pendings:
             sides = {suffix: side for suffix, side in (node.side_files or {}).items() if side in node.parts}
             read = dict(zip(sides, await self._read(list(sides.values())), strict=True))
-            wal, journal = read.get(sqlite.WAL, b""), read.get(sqlite.JOURNAL, b"")
-            self._pendings[node] = await asyncio.to_thread(sqlite.pending, node.attributes.size, wal, journal)
+            wal, journal = read.get(database_files.WAL, b""), read.get(database_files.JOURNAL, b"")
+            self._pendings[node] = await asyncio.to_thread(database_files.pending, node.attributes.size, wal, journal)
         return self._pendings[node]
 
     async def _same_bytes(self, pairs: Iterable[tuple[Node, Node]]) -> set[tuple[Node, Node]]:

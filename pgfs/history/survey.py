@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple, Protocol
 
 from pgfs.history.nodes import Contents, Node, Tree
-from pgfs.model import sqlite
+from pgfs.model import database_files
 from pgfs.model.operations import ROOT, Attributes
 from pgfs.model.versions import View
 from pgfs.store.bodies import Bodies
@@ -46,8 +46,8 @@ class Survey:
 
     async def find_whole(self, views: Sequence[View], paths: Collection[bytes]) -> tuple[set[bytes], list[Tree]]:
         """With a database in place of any of its files. Returns the paths so changed, and what each tree has there."""
-        mains = {path: sqlite.main_of(path) or path for path in paths}
-        wanted = list({*paths, *(each for main in mains.values() if main for each in sqlite.files_of(main))})
+        mains = {path: database_files.main_of(path) or path for path in paths}
+        wanted = list({*paths, *(each for main in mains.values() if main for each in database_files.files_of(main))})
         trees = [await self.find(view, wanted) if wanted else {} for view in views]
         databases = await self._gather_databases(trees)
         return {main if main in databases else path for path, main in mains.items()}, trees
@@ -92,19 +92,22 @@ class Survey:
         return listings
 
     async def _gather_databases(self, listings: Sequence[Listing]) -> set[bytes]:
-        """Moves the side files of each SQLite database out of one directory's listings, and into its node."""
+        """Moves the side files of each database out of one directory's listings, and into its node."""
         found = set()
         for main in {
-            sqlite.main_of(name) for listing in listings for name in listing if name.endswith(sqlite.SUFFIXES)
+            database_files.main_of(name)
+            for listing in listings
+            for name in listing
+            if name.endswith(database_files.SUFFIXES)
         }:
             if main is None or not any(main in listing for listing in listings):
                 continue
             units = [
-                {name: node for name in sqlite.files_of(main) if (node := listing.get(name)) and node.is_file}
+                {name: node for name in database_files.files_of(main) if (node := listing.get(name)) and node.is_file}
                 for listing in listings
             ]
             nodes = [node for unit in units for node in unit.values()]
-            if not await self.contents.of_sqlite(nodes):
+            if not await self.contents.of_databases(nodes):
                 continue
             found.add(main)
             is_alike = len({tuple(node.inode for node in unit.values()) for unit in units}) == 1

@@ -32,6 +32,7 @@ def report(workspace: Workspace, edit: Edit, dry_run: bool, words: Sequence[str]
     notes = [
         *edit.warnings,
         *(program.account(dry_run) for program in edit.programs),
+        *(program.account(dry_run) for program in edit.programs),
         *(f"{shown(path, here)} was left alone, since others changed it too" for path in edit.repositories_left),
         *(f"{h.process} (pid {h.pid}) has {shown(h.path, here)} open for writing" for h in edit.open_for_writing),
         *(f"{shown(path, here)} was skipped, since git ignores it" for path in edit.ignored),
@@ -59,6 +60,8 @@ def listing_conflicts(workspace: Workspace, words: Sequence[str], hint: str) -> 
         here, conflicts = workspace.path("."), error.edit.conflicts
         lines = (row(shown(each.path, here), f"{each.kind}: {each.reason}") for each in conflicts)
         listed = section(error.cause, lines, len(conflicts), _PATHS_BYTES, _in_the_shell(words))
+        if all(each.kind == "open" for each in conflicts):
+            hint = "if you started that program, stop it and try again; otherwise ask the user to stop it"
         raise ConflictError("\n".join(listed), hint) from None
 
 

@@ -103,6 +103,16 @@ class Holder(msgspec.Struct, frozen=True):
     path: str
 
 
+class RollbackSummary(msgspec.Struct, frozen=True):
+    saved_at: datetime | None
+    """When its savepoint was taken."""
+    steps: int
+    """How many it took back."""
+    paths: int
+    exact: bool
+    """If not, the rollback was too large to compare its trees quickly, and at least so many paths had been written."""
+
+
 class Rollback(msgspec.Struct, frozen=True):
     ref: str
     target: str
@@ -123,6 +133,8 @@ class Rollback(msgspec.Struct, frozen=True):
     dry_run: bool = False
     programs: list[Program] = []
     """Those that were in its way."""
+    summary: RollbackSummary | None = None
+    """Only of one that was given no ref, and was made."""
 
 
 class Conflict(msgspec.Struct, frozen=True):

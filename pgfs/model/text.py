@@ -34,6 +34,14 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun if number == 1 else plural}"
 
 
+def age(seconds: float) -> str:
+    """Rounded down, in the largest unit of which there are two."""
+    for unit, length in (("day", 86400), ("hour", 3600), ("minute", 60)):
+        if seconds >= 2 * length:
+            return count(int(seconds // length), unit)
+    return count(max(int(seconds), 0), "second")
+
+
 def shortened(text: str) -> str:
     """To a part of one line."""
     text = " ".join(text.split())

@@ -1,4 +1,4 @@
-"""An import replaces a SQLite database together with its side files: a log of another copy would corrupt it."""
+"""An import replaces a database together with its side files: a log of another copy would corrupt it."""
 
 import stat
 
@@ -6,7 +6,7 @@ from pgfs.errors import PgfsError
 from pgfs.history.draft import Draft, Found
 from pgfs.history.nodes import Node
 from pgfs.history.survey import Survey
-from pgfs.model import paths, sqlite
+from pgfs.model import database_files, paths
 from pgfs.transfer.items import Items
 
 
@@ -17,9 +17,9 @@ async def keep_whole(draft: Draft, top: bytes, items: Items, reusable: dict[byte
     """
     contents, skipped = Survey(draft.database, draft.branch.workspace_id).contents, []
     for main, there in (await _in_the_way(draft, top, items)).items():
-        if not await contents.of_sqlite(list(there.values())):
+        if not await contents.of_databases(list(there.values())):
             continue
-        files, index = sqlite.files_of(main), main + sqlite.SHM
+        files, index = database_files.files_of(main), main + database_files.SHM
         with_data = [
             path
             for path in files
@@ -45,12 +45,12 @@ async def keep_whole(draft: Draft, top: bytes, items: Items, reusable: dict[byte
 async def _in_the_way(draft: Draft, top: bytes, items: Items) -> dict[bytes, dict[bytes, Node]]:
     """By its main file's path, what the tree has of each database that has a side file here or in the source."""
     found, absent = {}, set[bytes]()
-    mains = {sqlite.main_of(path) or path for path, item in items.items() if stat.S_ISREG(item.attributes.mode)}
+    mains = {database_files.main_of(path) or path for path, item in items.items() if stat.S_ISREG(item.attributes.mode)}
     for main in mains:
         if (directory := paths.split(main)[0]) in absent or not await draft.find(top + directory):
             absent.add(directory)
             continue
-        files = sqlite.files_of(main)
+        files = database_files.files_of(main)
         there = {
             path: Node(*node, draft.view)
             for path in files

@@ -1,12 +1,13 @@
 """A SQLite database and its side files are one unit in every edit."""
 
 import os
+import shlex
 import sqlite3
 
 import pytest
 
 from pgfs import EditConflictError, PgfsError
-from pgfs.model import sqlite
+from pgfs.model import database_files
 from tests.support.databases import CREATE, READ, WAL, fill, rows_in, sql
 from tests.support.pairs import files
 
@@ -42,7 +43,7 @@ def test_side_files_are_read_as_sqlite_reads_them(machine, tmp_path, statements)
         for path in (tmp_path / name for name in ("db", "db-wal", "db-journal"))
     )
     assert wal or journal
-    pending = sqlite.pending(len(main), wal, journal)
+    pending = database_files.pending(len(main), wal, journal)
     connection = sqlite3.connect(tmp_path / "db")
     connection.execute(READ).fetchall()
     connection.close()
@@ -81,6 +82,18 @@ def test_a_restore_removes_a_hot_journal_and_an_orphaned_log(pair):
     assert (os.listdir(pair.ours), rows_in(pair.ours)) == (["db"], 5)
 
 
+def test_a_duckdb_database_is_restored_without_its_newer_log(pair):
+    def duckdb(statement, end):
+        script = f"import duckdb, os; c = duckdb.connect('db'); print(c.execute('{statement}').fetchall()); {end}"
+        return pair.ours.sh(shlex.join(["python", "-c", script]))
+
+    duckdb("create table t as select 1", "c.close()")
+    then = pair.main.version()
+    duckdb("insert into t values (2)", "os._exit(0)")
+    assert changed(pair.main.restore(then, "db")) == ["/db", "/db.wal"]
+    assert duckdb("from t", "c.close()") == "[(1,)]\n"
+
+
 def test_a_database_that_was_only_read_is_not_restored(pair):
     pair.ours.sh(sql(WAL, CREATE, fill(500), "die"))
     then = pair.main.version()
@@ -97,6 +110,12 @@ def test_files_that_are_only_named_like_a_database_stay_apart(pair):
     pair.main.revert(number)
     pair.main.restore(then, "notes")
     assert files(pair.ours) == {"notes": "1", "notes-journal": "1", "notes-shm": "3"}
+
+
+def test_a_directory_that_is_named_like_a_side_file_is_none(pair):
+    pair.ours.sh(f"{sql(CREATE)}; mkdir db.wal; echo 1 > db.wal/f")
+    pair.main.revert(step(pair, f"{sql(fill(5))}; echo 2 > db.wal/f"))
+    assert (rows_in(pair.ours), files(pair.ours)["db.wal/f"]) == (0, "1")
 
 
 @pytest.mark.parametrize(

@@ -187,6 +187,29 @@ def test_an_agent_needs_the_right_to_undo_anothers_change(mount):
     assert files(mount) == {"a": ""}
 
 
+@pytest.mark.parametrize("is_mounted", [True, False])
+def test_a_bare_rollback_says_how_far_it_went(mount, is_mounted):
+    mount.sh("seq 3 | tee a b same; pgfs run -- touch before; pgfs savepoint old")
+    owner = f"(select id from pgfs_data.workspace where name = '{mount.workspace}')"
+    mount.machine.psql(
+        f"update pgfs_data.savepoint set created_at = now() - '3 days'::interval where workspace = {owner}"
+    )
+    mount.sh("pgfs run -- sed -i 1d a; pgfs run -- rm b; pgfs run -- ls; echo 1 > c; seq 3 > same")
+    if not is_mounted:
+        mount.unmount()
+    said = mount.machine.run("-w", mount.workspace, "rollback").stdout
+    assert "saved 3 days ago. That took back 2 steps, and the changes to 3 paths." in said
+    if not is_mounted:
+        mount.mount()
+
+
+def test_a_large_rollback_counts_its_paths_from_the_log(pair):
+    pair.main.savepoint()
+    agent_step(pair, "seq 600 | xargs touch")
+    summary = pair.main.rollback().summary
+    assert (summary.steps, summary.paths, summary.exact) == (1, 600, False)
+
+
 def fail_after(workspace, *steps):
     with workspace.atomic():
         for step in steps:

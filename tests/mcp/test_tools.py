@@ -6,6 +6,8 @@ import signal
 
 import pytest
 
+from tests.support import apps
+from tests.support.databases import sql
 from tests.support.pairs import files
 
 
@@ -39,6 +41,17 @@ def test_a_result_gives_the_call_that_takes_it_back(agent, pair):
     assert files(pair.ours) == {"a": "1", "b": "2"}
     take_back(undone)
     assert files(pair.ours) == {"b": "2"}
+
+
+def test_a_program_in_the_way_is_named_and_left_running(agent, pair):
+    pair.ours.sh("mkdir data")
+    with apps.running(apps.STORES["sqlite-wal"], pair.ours.path) as app:
+        number = step(pair, sql("insert into orders values (1)", path="data/store"))
+        assert "In the way" in agent("revert", steps=[number], dry_run=True)
+        said = agent.refused("revert", steps=[number])
+        assert f"(pid {app.pid}) has the database data/store open" in said
+        assert "ask the user to stop it" in said
+        assert app.count() == 1
 
 
 def test_looking_back_and_restoring(agent, pair):

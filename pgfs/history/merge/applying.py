@@ -114,7 +114,7 @@ class Applier:
 
 
 def _as_database(item: Item) -> Node | None:
-    """Any state of it that is known to be a SQLite database."""
+    """Any state of it that is known to be a database."""
     nodes = (item.content, *(state.node for state in (item.ours, item.theirs) if state))
     return next((node for node in nodes if node.side_files is not None), None)
 

@@ -123,6 +123,8 @@ class FileMerger:
         nodes = [ours.node, theirs.node, *([item.base.node] if item.base and item.base.node.is_file else [])]
         if not (ours.node.is_file and theirs.node.is_file):
             return "and on at least one it is not a regular file"
+        if any(node.has_opaque_log for node in nodes):
+            return "and is a database with a log"
         if driver == "binary":
             return "and its driver is binary"
         if any(node.attributes.size > LARGEST_MERGED for node in nodes):

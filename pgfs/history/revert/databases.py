@@ -1,11 +1,12 @@
-"""Finds the SQLite databases among which a stretch of the log plays. Each is followed as one file."""
+"""Finds the databases among which a stretch of the log plays. Each is followed as one file."""
 
+import stat
 from collections import defaultdict
 from collections.abc import Collection
 from typing import NamedTuple
 
 from pgfs.history.nodes import Contents, Node
-from pgfs.model import sqlite
+from pgfs.model import database_files
 from pgfs.model.operations import Attributes
 from pgfs.model.versions import View, tip_of
 from pgfs.store.bodies import Bodies
@@ -28,9 +29,9 @@ async def find(database: Database, workspace: int, directories: Collection[int],
              lateral (select name from pgfs_data.entry_version where workspace = $1 and directory = d
                         and name like any($3::bytea[]) offset 0) e
         """,
-        workspace, list(directories), [b"%" + suffix for suffix in sqlite.SUFFIXES],
+        workspace, list(directories), [b"%" + suffix for suffix in database_files.SUFFIXES],
     )  # fmt: skip
-    if not (places := {(directory, main) for directory, name in rows if (main := sqlite.main_of(name))}):
+    if not (places := {(directory, main) for directory, name in rows if (main := database_files.main_of(name))}):
         return []
     rows = await database.fetch(
         """
@@ -42,7 +43,7 @@ async def find(database: Database, workspace: int, directories: Collection[int],
                              and inode is not null and version > $7 and version <@ $6::int8multirange
                            order by version desc limit 1) last on true
         """,
-        workspace, *zip(*places, strict=True), sqlite.files_of(b""), start, now, tip_of(start),
+        workspace, *zip(*places, strict=True), database_files.files_of(b""), start, now, tip_of(start),
     )  # fmt: skip
     trees, contents = Trees(database, workspace), Contents(Bodies(database, workspace))
     at_start = await trees.attributes(start, [row[3] for row in rows if row[3]])
@@ -50,12 +51,12 @@ async def find(database: Database, workspace: int, directories: Collection[int],
     found = {place: Found(*place, {}) for place in places}
     samples: defaultdict[tuple[int, bytes], list[Node]] = defaultdict(list)
     for directory, name, suffix, first, last in rows:
-        if first in at_start:
+        if first in at_start and stat.S_ISREG(at_start[first].mode):
             found[directory, name].at_start[suffix] = first
             samples[directory, name].append(Node(first, at_start[first], start))
         if (inode := last or first) in at_end:
             samples[directory, name].append(Node(inode, at_end[inode], now))
-    signed = await contents.of_sqlite([node for nodes in samples.values() for node in nodes])
+    signed = await contents.of_databases([node for nodes in samples.values() for node in nodes])
     return [found[place] for place, nodes in samples.items() if not signed.isdisjoint(nodes)]
 
 
@@ -64,7 +65,7 @@ async def side_files(database: Database, workspace: int, view: View, inode: int)
         "select suffix, e.inode, a.* from pgfs_data.places_at($1, $2, $3) p(directory, name),"
         " unnest($4::bytea[]) suffix, pgfs_data.entry_at($1, p.directory, p.name || suffix, $3) e,"
         " pgfs_data.inode_at($1, e.inode, $3) a",
-        workspace, inode, view, sqlite.SUFFIXES,
+        workspace, inode, view, database_files.SUFFIXES,
     )  # fmt: skip
     nodes = {row[0]: Node(row[1], Attributes(*row[2:]), view) for row in rows}
-    return {suffix: nodes[suffix] for suffix in sqlite.SUFFIXES if suffix in nodes and nodes[suffix].is_file}
+    return {suffix: nodes[suffix] for suffix in database_files.SUFFIXES if suffix in nodes and nodes[suffix].is_file}

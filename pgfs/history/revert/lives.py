@@ -9,7 +9,7 @@ from pgfs.history.choices import IS_CHOSEN, IS_LATE
 from pgfs.history.clauses import CHANGES_TREE, IN_VERSIONS, SETS_UP_SANDBOX
 from pgfs.history.revert import databases
 from pgfs.history.revert.work import Work
-from pgfs.model import sqlite
+from pgfs.model import database_files
 from pgfs.model.operations import ROOT
 from pgfs.model.versions import View, view_within
 from pgfs.store.database import Database
@@ -156,7 +156,7 @@ class Lives:
             life.last_spot = next(iter(life.spots), None)
             if not life.spots:
                 self.all.remove(self._by_inode.pop(inode))
-            if suffix != sqlite.SHM:
+            if suffix != database_files.SHM:
                 self._side_files[inode] = directory, found.name
 
     def _apply(self, event: _Event, entries: list[tuple[int, bytes, int | None]]) -> None:
@@ -175,10 +175,10 @@ class Lives:
             return
         changes = []
         for directory, name, inode in entries:
-            main = sqlite.main_of(name) if self._databases and not stat.S_ISDIR(event.mode) else None
+            main = database_files.main_of(name) if self._databases and stat.S_ISREG(event.mode) else None
             if main is None or (directory, main) not in self._databases:
                 changes.append(((self._by_inode[directory], name), inode))
-            elif not name.endswith(sqlite.SHM):
+            elif not name.endswith(database_files.SHM):
                 self._touch_database(spot := (self._by_inode[directory], main), event)
                 self._side_files |= {inode: spot} if inode else {}
         for spot, _ in changes:
@@ -264,13 +264,14 @@ async def _events(database: Database, workspace: int, work: Work) -> list[_Event
             union all
             select version, side, replaced from sided where replaced is not null
         ), databases as (
-            select distinct regexp_replace(path, '-[a-z]+$', '') as main from sided
-            where path like '%-wal' or path like '%-journal'
+            select distinct regexp_replace(path, '[-.][a-z]+$', '') as main from sided
+            where path like '%_wal' or path like '%-journal'
         ), changes_of_side as (
             select version, side, lag(side) over (partition by inode order by version) as former from touches
             union all
             select version, side, lag(side) over (partition by main order by version)
-            from databases cross join unnest(array['', '-wal', '-journal']) suffix join sided on path = main || suffix
+            from databases cross join unnest(array['', '-wal', '-journal', '.wal']) suffix
+            join sided on path = main || suffix
         )
         select version, side = 'own', side = 'late', inode, mode, kind, replaced, origin, is_inverse from sided
         where version in (select version from changes_of_side where side is distinct from former

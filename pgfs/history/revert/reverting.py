@@ -22,7 +22,7 @@ from pgfs.history.revert.repositories import Repositories
 from pgfs.history.revert.states import State, States
 from pgfs.history.revert.work import Work, merges_of, rollbacks_in
 from pgfs.history.survey import Survey
-from pgfs.model import paths, sqlite
+from pgfs.model import database_files, paths
 from pgfs.model.edits import Detail, Side
 from pgfs.model.reports import Conflict, spell
 from pgfs.model.versions import from_on, includes
@@ -171,7 +171,7 @@ async def _has_excluded_side(draft: Draft, life: Life, states: States, excludes:
         return False
     await states.load(moments := [(life, index) for index in range(len(life.turns) + 1)])
     suffixes = {suffix for each in moments if (node := states.at(*each).node) for suffix in node.side_files or ()}
-    for suffix in suffixes - {sqlite.SHM}:
+    for suffix in suffixes - {database_files.SHM}:
         if excludes(side := paths.spelled(life.path + suffix), False):
             draft.warnings.append(f"{side[1:]} is excluded, so the whole database is left as it is.")
             return True

@@ -1,15 +1,16 @@
-"""SQLite's files, as far as it takes to tell whether two copies hold the same database.
+"""The files of an embedded database, as far as it takes to keep them together and to compare two copies.
 
-A database is its main file together with its write-ahead log or its rollback journal. A mere reader may move pages from
-those into the main file, so equal databases need not have equal files.
+A database is its main file together with its side files: a write-ahead log, or a rollback journal. In SQLite a mere
+reader may move pages from those into the main file, so equal databases need not have equal files.
 """
 
 import struct
 from typing import NamedTuple
 
 WAL, JOURNAL, SHM = b"-wal", b"-journal", b"-shm"
-SUFFIXES = (WAL, JOURNAL, SHM)
-"""Those of the side files. The last is an index that SQLite rebuilds, and holds no data."""
+"""SQLite's side files. The last is an index that it rebuilds, and holds no data."""
+DUCKDB_WAL = b".wal"
+SUFFIXES = (WAL, JOURNAL, SHM, DUCKDB_WAL)
 SIGNATURE_BYTES = 16
 
 _WAL_ORDERS = {b"\x37\x7f\x06\x82": "<", b"\x37\x7f\x06\x83": ">"}
@@ -43,8 +44,8 @@ class Pending(NamedTuple):
 
 def main_of(name: bytes) -> bytes | None:
     """The name or path of the database, if this is named like a side file."""
-    main = name.rpartition(b"-")[0]
-    return main if name.endswith(SUFFIXES) and main and not main.endswith(b"/") else None
+    main = next((name.removesuffix(suffix) for suffix in SUFFIXES if name.endswith(suffix)), None)
+    return main if main and not main.endswith(b"/") else None
 
 
 def files_of(main: bytes) -> list[bytes]:
@@ -53,7 +54,7 @@ def files_of(main: bytes) -> list[bytes]:
 
 def has_signature(start: bytes) -> bool:
     """Of a main file, a log or a journal. A name alone says little: notes-journal may be anything."""
-    return start.startswith(_SIGNATURES)
+    return start.startswith(_SIGNATURES) or (start[8:12] == b"DUCK" and b"\0" in start)
 
 
 def pending(size: int, wal: bytes, journal: bytes) -> Pending:
