@@ -30,6 +30,7 @@ class Slider(NamedTuple):
 def slider(history: History, ref: str, version: int, versions: list[LogEntry]) -> Slider:
     """It also stops at `version`, which `ref` means, and at each of `versions`."""
     page = timeline.timeline(history, size=_EVENTS)
+    version = page.head if ref == "now" else version  # a program may have written since it was looked up
     moments = timeline.moments(history, [version, page.head, *(event.after for event in page.events if event.after)])
     stops = {
         event.after: Stop(moments[event.after], spell(event.after), _label(event))

@@ -17,9 +17,9 @@ class Work(msgspec.Struct):
     """New versions of files."""
     deletions: int = 0
     paths: dict[str, str] = {}
-    """What became of each: added, modified, renamed or deleted."""
+    """What became of each: added, modified, renamed or deleted. The latest comes last."""
     is_sample: bool = False
-    """`paths` covers only its last operations."""
+    """`paths` may lack some."""
 
 
 class Event(msgspec.Struct):
@@ -47,7 +47,9 @@ class Event(msgspec.Struct):
     is_outlived: bool = False
     """Something that the step started has written since its end."""
     name: str | None = None
-    """Of a savepoint or a branch; or, for what takes from another tree, that tree's savepoint or branch."""
+    """Of a savepoint or a branch; or, for what takes from another tree, that tree's savepoint or branch.
+
+    For an undo or a redo, the action that it is about."""
     message: str | None = None
     is_automatic: bool = False
     source: int | None = None

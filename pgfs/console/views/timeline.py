@@ -9,6 +9,7 @@ from pgfs.console import drawing, folding
 from pgfs.console.views import Page, branches
 from pgfs.console.visit import Visit
 from pgfs.errors import UsageError
+from pgfs.model import database_files, paths
 from pgfs.model.clock import as_datetime, as_microseconds
 from pgfs.model.limits import LAYER
 from pgfs.model.timeline import Event
@@ -36,6 +37,7 @@ def timeline(visit: Visit) -> Page:
         "timeline",
         groups=_grouped(page.events),
         earlier=page.earlier,
+        head=page.head,
         lanes=drawing.lanes(page.events),
         graph=branches.graph_around(visit, _RELATIVES),
         older=page.older and as_microseconds(page.older),
@@ -92,13 +94,23 @@ def _is_setup(event: Event) -> bool:
 
 
 def _touched(event: Event) -> tuple[list[tuple[str, str | None]], int]:
-    """The first few paths with their fates, and how many more there are. A generated directory counts as one."""
+    """The latest few paths with their fates, and how many more there are.
+
+    A generated directory counts as one. Those, logs and databases' side files are named only if there is room.
+    """
     own: dict[str, str | None] = {}
-    directories: dict[str, str | None] = {}
-    for path, outcome in event.work.paths.items():
-        if directory := folding.generated_directory(path + "/"):
-            directories[directory + "/"] = None
+    others: dict[str, str | None] = {}
+    for path, outcome in reversed(event.work.paths.items()):
+        fate = None if event.work.is_sample and outcome != "deleted" else outcome  # its start may be unseen
+        if directory := folding.generated_directory(path.rstrip("/") + "/"):
+            others.setdefault(directory + "/", fate if path == directory + "/" else None)
         else:
-            own[path] = None if event.work.is_sample and outcome != "deleted" else outcome  # its start is unseen
-    named = [*sorted(own.items(), key=lambda item: item[1] == "deleted"), *directories.items()]
-    return named[:_NAMED_PATHS], max(0, len(named) - _NAMED_PATHS)
+            is_noise = (paths.looks_like_log(path) and outcome != "deleted") or database_files.main_of(
+                paths.in_tree(path)
+            )
+            (others if is_noise else own)[path] = fate
+    kept = [item for item in own.items() if item[1] != "deleted"]
+    deleted = [item for item in own.items() if item[1] == "deleted"]
+    kept = kept[: max(_NAMED_PATHS - len(deleted), _NAMED_PATHS // 2)]
+    named = [*sorted(kept), *sorted(deleted[: _NAMED_PATHS - len(kept)]), *sorted(others.items())][:_NAMED_PATHS]
+    return named, len(own) + len(others) - len(named)

@@ -86,14 +86,8 @@ def _reverts_of(edit: int, actor: str | None, outcome: _Outcome) -> list[Taken]:
     return [
         taken
         for taken in outcome.reverts
-        if edit in taken.merges or (_names(taken, None, actor) and taken.first <= edit <= taken.last)
+        if edit in taken.merges or (taken.names(None, actor) and taken.first <= edit <= taken.last)
     ]
-
-
-def _names(taken: Taken, step: int | None, actor: str | None) -> bool:
-    if taken.steps:
-        return step in taken.steps
-    return actor is not None and actor == taken.actor and not (step and taken.outside_steps)
 
 
 def _of_edit(event: Event, outcome: _Outcome) -> Fate:
@@ -121,7 +115,7 @@ def _parts(event: Event, outcome: _Outcome) -> list[list[_Stretch]]:
 
 
 def _stretches(first: int, last: int, step: int | None, actor: str | None, outcome: _Outcome) -> list[_Stretch]:
-    reverts = [taken for taken in outcome.reverts if _names(taken, step, actor)]
+    reverts = [taken for taken in outcome.reverts if taken.names(step, actor)]
     spans = [*outcome.in_view.within(first, last + 1), *outcome.in_effect.within(first, last + 1)]
     spans += [(taken.first, taken.last + 1) for taken in reverts]
     starts = sorted({first, *(edge for span in spans for edge in span if first < edge <= last)})

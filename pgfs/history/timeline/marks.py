@@ -4,9 +4,10 @@ from datetime import datetime
 
 from pgfs.history import steps
 from pgfs.history.timeline.line import Line
-from pgfs.model.edits import Detail
+from pgfs.model.edits import Detail, name_of_reversed
 from pgfs.model.steps import Step
 from pgfs.model.timeline import Event
+from pgfs.model.versions import COUNTER_BITS
 from pgfs.store.database import Row
 
 
@@ -39,6 +40,32 @@ async def name_sources(line: Line, events: list[Event]) -> None:
     )  # fmt: skip
     for event, (name,) in zip(taking, rows, strict=True):
         event.name = name
+
+
+async def name_reversed(line: Line, events: list[Event]) -> None:
+    """An undo or a redo may reverse another, so it follows them back to the action itself."""
+    if not (reversing := [event for event in events if event.kind in ("undo", "redo")]):
+        return
+    rows = await line.database.fetch(
+        """
+        with recursive chain(start, kind, step, detail) as (
+            select version, kind, null::bigint, detail from pgfs_data.operation
+            where workspace = $1 and version = any($2)
+            union all
+            select start, o.kind, case when o.span is null and o.version & ((1::bigint << $3) - 1) <> 0 then o.step end,
+                   o.detail
+            from chain, pgfs_data.operation o
+            where chain.kind in ('undo', 'redo')
+              and o.workspace = $1 and o.version = (chain.detail ->> 'reverses')::bigint
+        )
+        select start, kind, coalesce(step, (detail ->> 'step')::bigint) from chain
+        where kind not in ('undo', 'redo') or detail ->> 'step' is not null
+        """,
+        line.branch.workspace_id, [event.first for event in reversing], COUNTER_BITS,
+    )  # fmt: skip
+    names = {start: name_of_reversed(kind, step) for start, kind, step in rows}
+    for event in reversing:
+        event.name = names.get(event.first)
 
 
 async def of_steps(line: Line, found: list[Step]) -> list[Event]:

@@ -33,6 +33,7 @@ async def page(database: Database, branch: Branch, before: datetime | None, acto
     await work.describe(line, [*events, *earlier])
     await fates.judge(line, [*events, *earlier])
     await marks.name_sources(line, events)
+    await marks.name_reversed(line, events)
     return Timeline(events, floor, line.began_at, line.versions[-1][1], earlier)
 
 
