@@ -4,16 +4,20 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from pgfs.api.history import History
+from pgfs.api.programs import list_open_files
 from pgfs.api.workspace import Workspace
-from pgfs.history import authors, draft_patches, steps
+from pgfs.history import authors, draft_patches, logs, previews, steps
 from pgfs.history.choices import Choice
 from pgfs.history.diff import Comparison
 from pgfs.history.draft import Draft
 from pgfs.model.limits import LAYER_FILES
+from pgfs.model.operations import Caller
 from pgfs.model.patches import Patch
-from pgfs.model.paths import PathLike
+from pgfs.model.paths import PathLike, spelled
+from pgfs.model.previews import Reviewed
 from pgfs.model.reports import Difference
 from pgfs.model.versions import not_in_all, tip_of
+from pgfs.store.trees import Trees
 
 _IN_LAYER = f"{LAYER_FILES}/".encode()
 
@@ -72,9 +76,25 @@ def of_draft(workspace: Workspace, draft: Draft) -> Changes:
     return Changes(draft.changes(), patches, tip_of(draft.view), None)
 
 
-def digest(workspace: Workspace, draft: Draft) -> str:
-    """Two drafts have the same one only if they make the same changes to the same files."""
-    return workspace.connection.call(draft_patches.digest(draft))
+def digest(workspace: Workspace, draft: Draft, seen: Reviewed) -> str:
+    """Two drafts have the same one only if they put the same things at the same paths."""
+    return workspace.connection.call(draft_patches.digest(draft, seen))
+
+
+def reviewed(workspace: Workspace, head: int, source: int | None = None, waived: Sequence[str] = ()) -> Reviewed:
+    """For a preview of these trees, with the logs that programs are writing in them."""
+    call, database, branch = workspace.connection.call, workspace.connection.database, workspace.branch
+    files, view = list_open_files(workspace), call(Trees(database, branch.workspace_id).view(head))
+    inodes = call(logs.among(Draft(database, branch, view, "rollback", Caller()), files))
+    held = [spelled(file.path) for file in files if file.inode in inodes]
+    active = call(previews.active_logs(database, branch.workspace_id, [head, source or head], held))
+    return Reviewed(head, source, active, tuple(waived))
+
+
+def changed_since(workspace: Workspace, seen: Reviewed, head: int, source: int | None = None) -> list[str]:
+    """The paths that are no longer as they were reviewed."""
+    connection, number = workspace.connection, workspace.branch.workspace_id
+    return connection.call(previews.changed_since(connection.database, number, seen, head, source))
 
 
 def _of(owner: History | Workspace, comparison: Comparison) -> Changes:

@@ -54,7 +54,7 @@ def apply(
     workspace.settle()
     call, database, branch = workspace.connection.call, workspace.connection.database, workspace.branch
     caller = workspace.caller()
-    open_logs: set[int] = set()  # one stays a log when its program is stopped for this edit
+    open_logs = set(workspace.known_logs)  # one stays a log when its program is stopped for this edit
 
     def vetted(draft: Draft, programs: Programs) -> tuple[protocol.FindPrograms, list[Program]]:
         question = running.question_about(workspace, draft, programs)

@@ -4,7 +4,9 @@ from datetime import datetime
 
 from pgfs.api.connection import Connection
 from pgfs.api.history import History
+from pgfs.api.workspace import Workspace
 from pgfs.history import branches, refs, steps
+from pgfs.history.actions import Action, Actions, Direction
 from pgfs.history.timeline import news, pages
 from pgfs.model import paths
 from pgfs.model.reports import Branch
@@ -29,6 +31,17 @@ def of_step(history: History, step: Step) -> Event:
 def reach(history: History, step: int) -> int | None:
     """The last version on its own branch that a step wrote, or one within it, or what they left running."""
     return history.connection.call(steps.reach(history.connection.database, history.branch.workspace_id, step))
+
+
+def next_to_reverse(workspace: Workspace, direction: Direction) -> tuple[Action | None, Step | None]:
+    """The caller's own action that a bare undo or redo takes, and another's step that is newer and so prevents it."""
+    workspace.settle()
+    call, database, branch = workspace.connection.call, workspace.connection.database, workspace.branch
+    actions, actor = call(Actions.load(database, branch, workspace.history().view("now"))), workspace.caller().actor
+    own = actions.next_of(actor, direction)
+    number = call(actions.newer_step(actor, own)) if direction == "undo" else None
+    newer = call(steps.numbered(database, branch.workspace_id, [number]))[0] if number else None
+    return own.action if own else None, newer
 
 
 def moments(history: History, versions: list[int]) -> dict[int, datetime]:

@@ -41,6 +41,8 @@ class Workspace:
         self._daemon = daemon
         self.on_draft: Callable[[Draft], None] = lambda _: None
         """Sees each edit once it is drafted, and may refuse it by raising."""
+        self.known_logs: frozenset[int] = frozenset()
+        """Inodes that edits treat as open logs even if they have been closed, since a preview did."""
 
     @classmethod
     def open(cls, directory: PathLike = ".", name: str | None = None, dsn: str | None = None) -> Self:
@@ -141,10 +143,11 @@ class Workspace:
         if self._daemon:
             return self._daemon.ask(protocol.Save(name, message, caller, extras, processes, expect), Savepoint)
         from pgfs.history import savepoints
+        from pgfs.history.previews import require_current
 
         with self.writing("a savepoint") as tenure:
             database, head = self.connection.database, tenure.head.version
-            previews.require_current(expect, head)
+            self.connection.call(require_current(database, self.branch.workspace_id, expect, head))
             return self.connection.call(
                 savepoints.create(database, self.branch, head, name, message, caller.actor, extras)
             )
@@ -179,6 +182,7 @@ class Workspace:
         from pgfs.api.history import catch_up
         from pgfs.history import rollback
         from pgfs.history.builds.rollbacks import stamps_for
+        from pgfs.history.previews import require_current
         from pgfs.history.rollback_summary import summarised
         from pgfs.model.clock import as_microseconds, next_time
         from pgfs.model.versions import tip_of
@@ -187,7 +191,7 @@ class Workspace:
         with self.writing("a rollback") as tenure:
             database, call = self.connection.database, self.connection.call
             plan = call(rollback.plan(database, self.branch, tenure.head.version, wanted))
-            previews.require_current(expect, tenure.head.version, tip_of(plan.new))
+            call(require_current(database, self.branch.workspace_id, expect, tenure.head.version, tip_of(plan.new)))
             caller = self.caller()
             order = rollback.Order(
                 wanted, caller, not guarding.in_force(self).policy.allows(caller, "take-back-others")

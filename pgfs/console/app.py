@@ -52,7 +52,7 @@ class _Views(NamedTuple):
 
 def _pulse(visit: Visit) -> Response:
     found = pages.pulse_of(visit)
-    return JSONResponse({"head": str(found.head), "stamp": found.stamp, "approvals": found.approvals})
+    return JSONResponse({"stamp": found.stamp, "approvals": found.approvals})
 
 
 ROUTES = {
@@ -69,6 +69,7 @@ ROUTES = {
     "/approvals": _Views(approvals.approvals, approvals.answer),
     "/storage": _Views(storage.storage),
     "/pulse": _Views(_pulse),
+    "/current": _Views(actions.is_current),
     **{route: _Views(actions.preview, actions.confirm) for route in actions.ACTIONS},
 }
 
@@ -104,7 +105,7 @@ async def _form(request: Request) -> dict[str, str]:
 
 def _show(view: View, visit: Visit) -> Response:
     try:
-        pulse = None if view in (_pulse, raw.raw) else pages.pulse_of(visit)
+        pulse = None if view in (_pulse, actions.is_current, raw.raw) else pages.pulse_of(visit)
         shown = view(visit)
         if isinstance(shown, Response):
             return shown

@@ -76,7 +76,7 @@ def lay_out(visit: Visit, changes: Changes) -> Shown:
     within, tops = visit.path_in("only" if visit.text("only") else "path"), [paths.in_tree(visit.path_in("only"))]
     wanted = [each for each in changes.differences if paths.is_within(paths.in_tree(each.path), tops)]
     listed, folds = folding.fold(wanted, within)
-    listed.sort(key=lambda each: _READING_ORDER.get(each.change, 0))
+    listed.sort(key=lambda each: (paths.looks_like_log(each.path), _READING_ORDER.get(each.change, 0)))
     pages = max(1, -(-len(listed) // FILES_A_PAGE))
     page = min(visit.number("page") or 1, pages)
     files, highlighter, budget = [], Highlighter(), _LINES_A_PAGE

@@ -3,16 +3,20 @@
 import threading
 from dataclasses import dataclass
 
-from pgfs.api import reviewing
+from pgfs.api import comparing, reviewing
 from pgfs.api.workspace import Workspace
 from pgfs.errors import PgfsError
+from pgfs.model.previews import Reviewed
+from pgfs.model.reports import spell
 from pgfs.model.steps import Review
+from pgfs.model.versions import tip_of
 
 
 @dataclass
 class Run:
-    seen: object
-    """The trees and the policy that it is about."""
+    seen: Reviewed
+    terms: tuple[int, bool]
+    """The policy's revision, and whether it takes ignored paths."""
     thread: threading.Thread | None = None
     progress: str = "starting"
     review: Review | None = None
@@ -21,6 +25,17 @@ class Run:
     @property
     def is_running(self) -> bool:
         return not (self.review or self.error)
+
+    @property
+    def has_passed(self) -> bool:
+        return bool(self.review and self.review.passed)
+
+    def passed_tree(self, workspace: Workspace, source: int) -> str | None:
+        """The version that passed, if only logs have grown on its branch since. A merge then takes that one."""
+        if not (self.review and self.has_passed):
+            return None
+        seen = self.seen._replace(head=int(self.review.version))
+        return None if comparing.changed_since(workspace, seen, source) else spell(seen.head)
 
 
 class Checks:
@@ -34,10 +49,11 @@ class Checks:
     def latest(self, workspace: Workspace, ref: str) -> Run | None:
         return self._runs.get((workspace.branch.id, ref))
 
-    def start(self, workspace: Workspace, ref: str, include_ignored: bool, seen: object) -> None:
+    def start(self, workspace: Workspace, ref: str, include_ignored: bool, survey: reviewing.Survey) -> None:
+        seen = comparing.reviewed(workspace, tip_of(survey.ours), tip_of(survey.theirs))
         with self._lock:
             if not ((earlier := self.latest(workspace, ref)) and earlier.is_running):
-                run = self._runs[workspace.branch.id, ref] = Run(seen)
+                run = self._runs[workspace.branch.id, ref] = Run(seen, (survey.rules.number, include_ignored))
                 run.thread = threading.Thread(target=self._run, args=(run, workspace, ref, include_ignored))
                 run.thread.start()
 

@@ -2,7 +2,6 @@
 
 import os
 import posixpath
-import shlex
 from functools import cached_property
 from urllib.parse import quote, urlencode
 
@@ -74,9 +73,9 @@ class Visit:
         kept = {name: 1 if value is True else value for name, value in given.items() if value not in (None, False, "")}
         return f"{route}?{urlencode(kept, safe='/:@', quote_via=quote)}"
 
-    def command(self, *words: str) -> str:
-        """For this branch, in whichever directory it is typed."""
-        return shlex.join(["pgfs", "-w", str(self.branch), *words])
+    def current(self, expect: str, action: str | None = None, **parameters: str) -> str:
+        """Where this page asks whether it is out of date."""
+        return self.url("/current", **(self.query | parameters | {"action": action, "expect": expect}))
 
     def here(self, **changes: object) -> str:
         return self.url(self.route, **({**self.query, "done": None} | {k.rstrip("_"): v for k, v in changes.items()}))

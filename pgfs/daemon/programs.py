@@ -18,9 +18,10 @@ from pgfs.daemon.sandbox.rewinding import Rewinding
 from pgfs.daemon.sandbox.sandbox import Sandbox
 from pgfs.errors import PgfsError
 from pgfs.history import open_files, rollback
+from pgfs.model import previews
 from pgfs.model.edits import Programs
 from pgfs.model.operations import Caller
-from pgfs.model.programs import OpenFile, Outcome, Program, refusal
+from pgfs.model.programs import OpenFile, Outcome, Program, refusal, written_on_exit
 from pgfs.model.refs import spelled_as
 from pgfs.model.reports import Rollback
 from pgfs.model.versions import tip_of
@@ -104,8 +105,10 @@ class ProgramGuard:
         except _MustStop as must:
             stopped = must.programs
         # As they end they write, so the tree is no longer the one that was previewed.
+        seen = previews.reviewed(order.expect)
+        expect = seen.waiving(written_on_exit(stopped, await self.open_files())).expect if seen else None
         async with self._stopped(stopped, []):
-            return replace(await attempt(replace(order, expect=None), programs, False), programs=stopped)
+            return replace(await attempt(replace(order, expect=expect), programs, False), programs=stopped)
 
     @contextlib.asynccontextmanager
     async def cleared(self, request: protocol.FindPrograms | None) -> AsyncIterator[list[str]]:

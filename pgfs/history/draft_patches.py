@@ -8,6 +8,7 @@ from pgfs.history.sides import File, Sides
 from pgfs.model import paths
 from pgfs.model.operations import Attributes
 from pgfs.model.patches import Patch, Side
+from pgfs.model.previews import Reviewed
 from pgfs.model.reports import Difference
 from pgfs.store.bodies import Bodies
 
@@ -23,18 +24,16 @@ async def patch(draft: Draft, difference: Difference) -> Patch:
     return Patch(difference, old, new, bool(old and new and old.content is not None and old.content == new.content))
 
 
-async def digest(draft: Draft) -> str:
-    """Of what it replaces and what it puts there. Writes to other files leave it the same."""
-    changes, total = draft.changes(), hashlib.sha256(repr((draft.kind, draft.detail.reverses)).encode())
-    if draft.returns_to_source:
-        total.update(repr((draft.view, draft.source)).encode())
+async def digest(draft: Draft, seen: Reviewed) -> str:
+    """Of the paths that it changes and what it puts there, but for those that may go on changing."""
+    changes = [c for c in draft.changes() if not (seen.may_change(c.path) or seen.may_change(c.old_path or c.path))]
+    total = hashlib.sha256(repr((draft.kind, draft.detail.reverses, draft.detail.step)).encode())
     formers = [paths.in_tree(each.old_path or each.path) for each in changes]
     olds = await draft.trees.find_all(draft.view, formers)
     for change, former in zip(changes, formers, strict=True):
         facts: list[object] = [change]
-        if old := olds.get(former):
-            inode, a = old
-            facts += [inode, _shape(a), stat.S_ISDIR(a.mode) or (a.mtime, a.mtime_ns, a.ctime, a.ctime_ns)]
+        if former in olds:
+            facts.append(_shape(olds[former][1]))
         if new := await draft.find(paths.in_tree(change.path)):
             blocks = sorted(draft.bodies.get(new.inode, {}).items())
             parts = [(n, [(part.start, part.length, part.skip, part.chunk) for part in block]) for n, block in blocks]

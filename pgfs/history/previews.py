@@ -7,40 +7,33 @@ from pgfs.errors import StaleError
 from pgfs.history.clauses import IN_VERSIONS
 from pgfs.history.diff import Change, Comparison
 from pgfs.model import paths, previews
-from pgfs.model.blocks import BLOCK_SIZE
+from pgfs.model.blocks import block_count
 from pgfs.model.previews import Reviewed
-from pgfs.model.versions import missing_from, segment_of, tip_of
+from pgfs.model.versions import missing_from, segment_of
+from pgfs.store import keyring
 from pgfs.store.database import Database
 from pgfs.store.trees import Trees
 
 _LATELY, _MOST_WRITES, _MOST_LOGS = timedelta(minutes=1), 50_000, 50
-_DATABASE_PARTS = ("-wal", "-journal", ".wal")
 
 
 async def active_logs(
-    database: Database, workspace: int, versions: Collection[int], open_inodes: Collection[int]
+    database: Database, workspace: int, versions: Collection[int], held_open: Collection[str]
 ) -> tuple[str, ...]:
-    """The logs that were written lately on the branches of these versions.
-
-    A file is one by its name, or because it is held open and each write has made it longer.
-    """
+    """Those that are held open, and files named like one that were written lately on these versions' branches."""
     rows = await database.fetch(
         """
-        select path, bool_or(is_growing and inode = any($4::bigint[]))
-        from (select path, inode, count(*) = count(distinct size) as is_growing, max(at) as at
-              from (select * from pgfs_data.operation where at > $3 and workspace = $1 and kind = 'write'
-                    order by at desc limit $5) recent
-              where pgfs_data.segment_of(version) in (
-                  select s.number from pgfs_data.segment s join pgfs_data.segment given using (workspace, branch)
-                  where workspace = $1 and given.number = any($2::integer[]))
-              group by 1, 2) files
+        select path from (select * from pgfs_data.operation where at > $3 and workspace = $1 and kind = 'write'
+                          order by at desc limit $4) recent
+        where pgfs_data.segment_of(version) in (
+            select s.number from pgfs_data.segment s join pgfs_data.segment given using (workspace, branch)
+            where workspace = $1 and given.number = any($2::integer[]))
         group by 1 order by max(at) desc
         """,
-        workspace, [segment_of(each) for each in versions], datetime.now(UTC) - _LATELY, list(open_inodes),
-        _MOST_WRITES,
+        workspace, [segment_of(each) for each in versions], datetime.now(UTC) - _LATELY, _MOST_WRITES,
     )  # fmt: skip
-    logs = [p for p, is_held in rows if (is_held or paths.looks_like_log(p)) and not p.endswith(_DATABASE_PARTS)]
-    return tuple(sorted(logs[:_MOST_LOGS]))
+    logs = dict.fromkeys([*(path for (path,) in rows if paths.looks_like_log(path)), *held_open])
+    return tuple(sorted(list(logs)[:_MOST_LOGS]))
 
 
 async def changed_since(database: Database, workspace: int, seen: Reviewed, head: int, source: int | None) -> list[str]:
@@ -80,9 +73,9 @@ async def _has_only_grown(comparison: Comparison, change: Change) -> bool:
         """,
         workspace, missing_from(new.view, old.view), new.inode, old.size,
     )  # fmt: skip
-    if not (each_write_extends and old.size):
+    if not (each_write_extends and old.size and await keyring.if_unlocked(database, workspace)):
         return bool(each_write_extends)
-    # A write that extends the file and began before its end has covered the byte that was last.
-    block, last = divmod(old.size - 1, BLOCK_SIZE)
-    parts = await Trees(database, workspace).slices(new.view, new.inode, new.attributes.generation, [block])
-    return all(part.version <= tip_of(old.view) for part in parts[block] if part.start <= last)
+    # Offsets are not recorded, so such a write may have begun before the end. It is at most a block long.
+    numbers, trees = range(block_count(old.size))[-2:], Trees(database, workspace)
+    before, after = [await trees.blocks(f.view, f.inode, f.attributes.generation, list(numbers)) for f in (old, new)]
+    return all(after[n].data.startswith(before[n].data) for n in numbers)

@@ -27,6 +27,9 @@ class Reviewed(NamedTuple):
         allowed = urlencode({"log": self.logs, "waived": self.waived}, doseq=True, safe="/")
         return f"{seen(self.head, self.source)}?{allowed}"
 
+    def waiving(self, more: tuple[str, ...]) -> "Reviewed":
+        return self._replace(waived=self.waived + more)
+
     def may_change(self, path: str) -> bool:
         return path in self.logs or self.is_waived(path)
 

@@ -6,6 +6,7 @@ from typing import Literal
 import msgspec
 
 from pgfs.errors import ConflictError
+from pgfs.model import database_files, paths
 from pgfs.model.operations import Caller
 
 Reason = Literal["database", "lock", "writing"]
@@ -60,6 +61,19 @@ class Program(msgspec.Struct, frozen=True):
         if self.outcome == "restarted":
             return f"Restarted the service {self.name()}."
         return f"Stopped {self.name()}. Start it again when you need it."
+
+
+def written_on_exit(programs: Sequence[Program], files: Sequence[OpenFile]) -> tuple[str, ...]:
+    """The paths that may change while these are stopped: their databases, and what else they have open.
+
+    With a service it is the whole tree. That starts again, so a refusal over what it wrote would recur at each try.
+    """
+    if any(program.outcome == "restarted" for program in programs):
+        return ("/",)
+    ending = [program for program in programs if program.outcome == "stopped"]
+    held = {file.path for file in files if file.writes and file.caller.pid in {each.pid for each in ending}}
+    databases = {database_files.main_of(raw := paths.in_tree(program.path)) or raw for program in ending}
+    return tuple(map(paths.spelled, held.union(*map(database_files.files_of, databases))))
 
 
 def refusal(noun: str, programs: Sequence[Program], was_asked_to_stop: bool = False) -> ConflictError | None:

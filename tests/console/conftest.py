@@ -1,7 +1,7 @@
 import pytest
 
 import pgfs
-from tests.support.consoles import Console, chromium
+from tests.support.consoles import Console, appending, chromium
 
 
 @pytest.fixture
@@ -16,6 +16,13 @@ def console(mount):
         yield console
 
 
+@pytest.fixture
+def busy(mount):
+    """The tree has a log that a program appends to once a second."""
+    with appending(log := mount / "dev.log"):
+        yield log
+
+
 @pytest.fixture(scope="module")
 def browser():
     """Not for longer: while Playwright runs, this thread has an event loop."""
@@ -24,8 +31,8 @@ def browser():
 
 
 @pytest.fixture
-def page(browser, console):
-    """Its scripts must not fail, and it must ask nobody but the console."""
+def page(browser, console, busy):
+    """Always on a busy tree. Its scripts must not fail, and it must ask nobody but the console."""
     faults = []
     with browser.new_context() as context:
         context.set_default_timeout(30_000)
@@ -33,6 +40,7 @@ def page(browser, console):
         context.on("weberror", lambda error: faults.append(error.error))
         context.on("console", lambda said: "Content Security Policy" in said.text and faults.append(said.text))
         page = context.new_page()
+        page.busy_log = busy
         page.goto(console.url)
         yield page
     assert not faults

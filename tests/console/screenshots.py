@@ -7,7 +7,8 @@ import tempfile
 from pathlib import Path
 
 import pgfs
-from tests.support.consoles import Console, chromium
+from tests.support.apps import STORES, running
+from tests.support.consoles import Console, appending, chromium
 from tests.support.harness import PGFS, Machine, wait_until
 from tests.support.story import Story
 
@@ -23,8 +24,9 @@ def views(bad):
         "versions": f"/versions?{prices}", "blame": f"/blame?{prices}", "deleted": "/deleted", "branches": "/branches",
         "review-choice": "/review", "review": "/review?source=cleanup", "approvals": "/approvals",
         "storage": "/storage", "storage-actors": "/storage?by=actor", "savepoint": "/savepoint", "fork": "/fork",
-        "rollback": "/rollback?to=discounts", "conflict": "/merge?source=cleanup", "error": "/step?number=999",
-        "empty": "/?branch=fresh",
+        "rollback": "/rollback?to=discounts&programs=stop",
+        "conflict": "/merge?source=cleanup", "error": "/step?number=999",
+        "empty": "/?branch=fresh", "undo": "/undo", "in-the-way": "/rollback?to=discounts",
     }  # fmt: skip
 
 
@@ -52,7 +54,13 @@ def main(directory, scratch):
             script = "rm -r tests; echo '# Old shop' >README.md"
             mount.run("run", "--branch", "cleanup", "--actor", "codex", "--", "sh", "-c", script)
             asking = [*PGFS, "-C", mount.path, "run", "--actor", "claude", "--", "git", "push", "--force"]
-            with subprocess.Popen(asking, env=machine.environment) as waiting, Console(machine, "-C", mount.path) as ui:
+            mount.sh("echo '# By hand.' >>README.md; rm -r tests; mkdir -p data")
+            with (
+                appending(mount / "dev.log"),
+                running(STORES["sqlite-wal"], mount.path),
+                subprocess.Popen(asking, env=machine.environment) as waiting,
+                Console(machine, "-C", mount.path) as ui,
+            ):
                 try:
                     wait_until(workspace.approvals)
                     photograph(ui, bad, directory)

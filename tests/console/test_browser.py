@@ -1,13 +1,16 @@
-"""As a reviewer uses it, in Chromium."""
+"""As a reviewer uses it, in Chromium, while a program appends to a log in the tree."""
 
 import os
 import re
 import subprocess
+import sys
 
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.harness import PGFS
+from tests.support.apps import STORES, running
+from tests.support.consoles import await_growth
+from tests.support.harness import PGFS, wait_until
 from tests.support.story import PRICES, Story, png
 
 expect.set_options(timeout=20_000)
@@ -16,6 +19,9 @@ ATTACK = """"'><img src=x onerror=alert(1)><script>alert(1)<script>{{7*7}}"""
 
 
 def press(page, name):
+    """After reading for as long as it takes the log to grow."""
+    page.wait_for_load_state()
+    await_growth(page.busy_log)
     page.locator("main").get_by_role("button", name=name, exact=True).click()
 
 
@@ -29,7 +35,7 @@ def follow(within, name):
 
 
 def test_a_bad_step_is_found_read_and_reverted_and_that_is_undone(mount, work, page):
-    expect(page.get_by_text("Nothing has happened here yet.")).to_be_visible()
+    expect(page.locator(".event.burst")).to_contain_text("dev.log")
     assert "token" not in page.url
     bad = Story(mount.path).tell(work, mount.machine.scratch / "docs")
     expect(page.locator(".event", has_text="Merged docs")).to_be_visible()  # with no reload
@@ -68,6 +74,7 @@ def test_a_bad_step_is_found_read_and_reverted_and_that_is_undone(mount, work, p
 
     follow(page.locator(".notice.good"), "Undo")
     page.wait_for_url("**/undo?*")
+    await_growth(page.busy_log)
     key(page, "Control+Enter")
     expect(page.locator(".event.revert")).to_contain_text(re.compile("undone|rolled back"))
     expect(page.locator(f"#step-{bad}")).not_to_contain_text("reverted")
@@ -133,8 +140,11 @@ def test_the_slider_the_keys_and_the_theme(mount, work, console, page):
         work.savepoint(f"at-{text}")
     (mount / "note.txt").unlink()
 
+    await_growth(page.busy_log)
     page.goto(f"{console.origin}/files?path=/note.txt")
     expect(page.get_by_text("Nothing is at this path")).to_be_visible()
+    key(page, "[")
+    expect(page.locator(".slider output")).to_contain_text("deleted by")
     key(page, "[")
     expect(page.locator(".code .line")).to_have_text("three")
     page.locator("#slider").fill("1")
@@ -202,3 +212,166 @@ def test_a_fork_is_made_reviewed_and_merged_and_a_step_is_approved(mount, work, 
             press(page, answer)
             assert run.wait(60) == status
         assert (mount / answer).exists() == (status == 0)
+
+
+def await_updates(page, count=2):
+    for _ in range(count):
+        expect(page.locator("main")).not_to_have_attribute("data-stamp", page.get_attribute("main", "data-stamp"))
+
+
+def click_unchecked(page, button):
+    """As a hand does: Playwright's own click would wait until the button is ready, and try again."""
+    box = button.evaluate("button => button.getBoundingClientRect().toJSON()")
+    page.mouse.click(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2, delay=100)
+
+
+def ask(mount, name):
+    asking = [*PGFS, "run", "--actor", name, "--", "touch", name]
+    return subprocess.Popen(asking, cwd=mount.path, env=mount.machine.environment)
+
+
+def test_each_click_on_an_approval_counts_but_never_for_another(mount, work, console, page):
+    work.set_policy('[[rule]]\nrisk = "critical"\ncommand = "touch"')
+    page.goto(f"{console.origin}/approvals")
+    for number, answer in enumerate(("Approve", "Deny") * 2):
+        with ask(mount, f"file-{number}") as run:
+            button = page.locator(".approval", has_text=f"file-{number}").get_by_role("button", name=answer)
+            button.wait_for()
+            await_updates(page, number // 2)
+            click_unchecked(page, button)
+            assert run.wait(60) == (0 if answer == "Approve" else 125)
+        expect(page.locator(".notice.good")).to_contain_text(f"file-{number}")
+
+    with ask(mount, "first"):
+        expect(page.locator(".approval")).to_have_count(1)
+        with ask(mount, "second"):
+            expect(page.locator(".approval")).to_have_count(2)
+            page.evaluate("""new MutationObserver(() => {
+                const cards = document.querySelectorAll(".approval");
+                if (cards.length === 1) cards[0].querySelector("button").click();
+                }).observe(document.querySelector("main"), {childList: true})""")
+            first, second = work.approvals()
+            work.approve(first.id, deny=True)
+            expect(page.locator(".approval")).to_have_count(1)
+            await_updates(page)
+            assert work.approvals() == [second]
+            press(page, "Deny")
+    assert sorted(os.listdir(mount)) == ["dev.log", "file-0", "file-2"]
+
+
+def test_a_failed_check_is_shown_with_its_output(mount, work, console, page):
+    work.set_policy('[review]\nchecks = { tests = "sleep 1; echo 3 of 7 $(cat word); false" }')
+    work.fork("try")
+    mount.run("run", "--branch", "try", "--", "sh", "-c", "echo broke >word")
+    page.goto(f"{console.origin}/review?source=try")
+    press(page, "Run the checks")
+    expect(page.locator("#check-1")).to_contain_text("3 of 7 broke")
+    await_updates(page)
+    expect(page.locator("#check-1 pre")).to_be_visible()
+    expect(page.get_by_text("It does not pass: check tests failed.")).to_be_visible()
+    (mount / "other").touch()
+    expect(page.get_by_text("These results are from before other changed.")).to_be_visible()
+    expect(page.locator("#check-1")).to_contain_text("3 of 7 broke")
+
+
+def test_updates_go_on_and_keep_what_the_reader_is_doing(mount, work, console, page):
+    with work.step("edit", command="echo first", actor="agent"):
+        (mount / "b.txt").write_text("line\n")
+    page.locator("#step-1 .headline").focus()
+    page.locator("#step-1 .headline code").select_text()
+    with work.step("edit", command="echo second", actor="agent"):
+        (mount / "c.txt").touch()
+    expect(page.locator("#step-2")).to_be_visible()
+    await_updates(page)
+    assert page.evaluate("getSelection().toString()") == "echo first"
+    expect(page.locator("#step-1 .headline")).to_be_focused()
+
+    page.goto(f"{console.origin}/files")
+    page.locator(".tree").get_by_role("link", name="b.txt").select_text()
+    (mount / "a.txt").touch()
+    expect(page.locator(".tree")).to_contain_text("a.txt")
+    assert page.evaluate("getSelection().toString()") == "b.txt"
+    (moment := page.locator("#moment input")).fill("10m ag")
+    await_updates(page)
+    page.keyboard.type("o")
+    moment.blur()
+    await_updates(page)
+    expect(moment).to_have_value("10m ago")
+    fresh = page.evaluate("""async () => {
+        const { load, swap } = await import("/assets/swap.js");
+        const [main, fresh] = [document.querySelector("main"), (await load("/")).querySelector("main")];
+        const wanted = fresh.cloneNode(true);
+        swap(main, fresh);
+        return main.isEqualNode(wanted);
+    }""")
+    assert fresh
+
+
+def test_a_preview_says_that_it_is_old_only_when_it_is(mount, work, console, page):
+    key(page, "s")
+    page.get_by_label("Name").fill("mine")
+    place = (button := page.locator("#confirm button")).bounding_box()
+    await_updates(page)
+    expect(page.locator("#moved")).to_be_hidden()
+    (mount / "a").touch()
+    expect(page.locator("#moved")).to_be_visible()
+    assert button.bounding_box() == place
+    follow(page, "Look again")
+    expect(page.locator("#moved")).to_be_hidden()
+    press(page, "Save")
+    expect(page.locator(".notice.good")).to_contain_text("Saved mine.")
+
+    (mount / "a").unlink()
+    page.locator(".event.savepoint").hover()
+    follow(page.locator(".event.savepoint"), "Roll back to here")
+    expect(page.get_by_text("A program is appending to dev.log.")).to_be_visible()
+    press(page, "Roll back")
+    expect(page.locator(".notice.good")).to_contain_text("Rolled back to mine.")
+    assert (mount / "a").exists()
+
+
+@pytest.mark.parametrize("action", ["/rollback?to=start", "/restore?at=start&path=/data", "/revert?step=1"])
+def test_a_program_in_the_way_is_named_and_stopped_only_if_asked(mount, work, console, page, action):
+    (mount / "data").mkdir()
+    with running(STORES["sqlite-wal"], mount.path) as app:
+        assert app.add()
+    work.savepoint("start")
+    mount.run("run", "--", sys.executable, "-c", STORES["sqlite-wal"] + "add(); db.close()")
+    closing = STORES["sqlite-wal"] + "import os, signal; signal.signal(15, lambda *_: (db.close(), os._exit(0)))"
+    with running(closing, mount.path) as app:
+        assert app.count() == 2
+        page.goto(console.origin + action)
+        expect(page.locator(".preview")).to_contain_text(f"(pid {app.pid}) has the database data/store open")
+        expect(page.locator("#confirm button")).to_have_count(0)
+        follow(page, "Stop it first…")
+        expect(page.get_by_text("and would be stopped")).to_be_visible()
+        with running(STORES["sqlite-wal"], mount.path) as unnamed:
+            press(page, page.inner_text("#confirm button"))
+            expect(page.get_by_role("alert")).to_contain_text("Nothing was changed")
+            assert (app.count(), unnamed.count()) == (2, 2)
+        press(page, page.inner_text("#confirm button"))
+        expect(page.locator(".notice.good")).to_contain_text(re.compile(rf"Stopped .*\(pid {app.pid}\)", re.DOTALL))
+        assert app.process.wait(10) == 0
+    with running(STORES["sqlite-wal"], mount.path) as app:
+        assert app.count() == 1
+
+
+def test_what_a_server_wrote_after_its_step_is_reverted_only_if_asked(mount, work, console, page):
+    os.mkfifo(request := mount.machine.scratch / "request")
+    server = f"touch server.py; (cat {request} >{request}.body; cp {request}.body orders) </dev/null >/dev/null 2>&1 &"
+    mount.run("run", "--actor", "agent", "--", "sh", "-c", server)
+    request.write_text("a person's order\n")
+    wait_until(lambda: (mount / "orders").exists() and (mount / "orders").read_text())
+    page.goto(f"{console.origin}/revert?step=1")
+    expect(page.locator(".preview")).to_contain_text("so it stays: orders.")
+    press(page, "Revert")
+    expect(page.locator("#step-1")).to_contain_text("partly reverted")
+    assert sorted(os.listdir(mount)) == ["dev.log", "orders"]
+
+    page.locator("#step-1").hover()
+    follow(page.locator("#step-1"), "Revert")
+    follow(page, "Take the later writes too…")
+    expect(page.locator("tr.minus .line")).to_have_text("a person's order")
+    press(page, "Revert")
+    expect(page.locator("#step-1.gone")).to_be_visible()
+    assert os.listdir(mount) == ["dev.log"]

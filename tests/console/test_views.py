@@ -83,7 +83,7 @@ def test_every_link_leads_somewhere_also_after_gc(mount, work, console):
                     alike.add(link)
                     waiting.append(link)
         reached = {target.partition("?")[0] for target in waiting}
-        assert set(ROUTES) - reached <= {"/redo", "/delete-savepoint", "/delete-branch", "/pulse"}
+        assert set(ROUTES) - reached <= {"/redo", "/delete-savepoint", "/delete-branch", "/pulse", "/current"}
         work.gc(keep="0s")
 
 
@@ -98,7 +98,7 @@ def test_an_empty_workspace_has_every_view(mount, console):
 @pytest.mark.long
 def test_wrong_parameters_get_a_cause_and_a_hint(mount, work, console):
     (mount / "a").write_text("one\n")
-    names = "branch at from to path only page number step actor since until source name version before by skip prefer"
+    names = "branch at from to path only page number step actor since until source name target before by skip prefer"
     plausible = {"at": "now", "from": "now", "to": "now", "path": "/a", "number": 1, "source": "main", "name": "x"}
     for route in ROUTES:
         for name in names.split():

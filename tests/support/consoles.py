@@ -7,11 +7,12 @@ import re
 import select
 import shutil
 import subprocess
+import sys
 import tempfile
 from typing import NamedTuple
 from urllib.parse import urlencode, urlsplit
 
-from tests.support.harness import COMMAND_SECONDS
+from tests.support.harness import COMMAND_SECONDS, wait_until
 
 # It must look nothing up, and call nobody.
 _QUIET = [
@@ -34,7 +35,9 @@ class Answer(NamedTuple):
 
     @property
     def expect(self):
-        return html.unescape(re.search(r'name="expect" value="([^"]*)"', self.body.decode())[1])
+        found = re.search(r'name="expect" value="([^"]*)"', self.body.decode())
+        assert found, self.text
+        return html.unescape(found[1])
 
 
 class Console:
@@ -89,6 +92,43 @@ class Console:
 
     def _target(self, route, parameters):
         return f"{route}?{urlencode({name.rstrip('_'): v for name, v in parameters.items()} | {'token': self.token})}"
+
+
+_APPENDING = """
+import sys, time
+path, pause, reopens, log = sys.argv[1], float(sys.argv[2]), sys.argv[3] == "True", None
+for line in range(int(600 / pause)):
+    log = log or open(path, "ab", buffering=0)
+    log.write(b"request %d\\n" % line)
+    if line == 0:
+        print(flush=True)
+    if reopens:
+        log = log.close()
+    time.sleep(pause)
+"""
+
+
+@contextlib.contextmanager
+def appending(path, pause=1.0, reopens=False):
+    """A program adds a line to the file after each pause. It keeps it open, or opens it anew as a shell's >> does."""
+    command = [sys.executable, "-c", _APPENDING, str(path), str(pause), str(reopens)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as writer:
+        try:
+            assert writer.stdout.readline()
+            yield writer
+            assert writer.poll() is None, "the writer has died"
+        finally:
+            writer.kill()
+
+
+def await_growth(path):
+    """Until the writer has added to it."""
+
+    def size():
+        return path.stat().st_size if path.exists() else 0
+
+    before = size()
+    wait_until(lambda: size() > before)
 
 
 @contextlib.contextmanager

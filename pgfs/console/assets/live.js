@@ -1,8 +1,10 @@
-// Asks for news. A page whose main has data-updates="live" is shown anew, and one with "notice" says that it is old.
+// Asks for news. A main with data-updates="live" is then updated, and one with data-current asks there if it is old.
 import { load, swap } from "./swap.js";
 
 const PAUSE_MILLISECONDS = 700;
 const PATIENCE_MILLISECONDS = 10000;
+const SETTLING_MILLISECONDS = 700;
+const moved = document.getElementById("moved");
 const connection = document.getElementById("connection");
 const title = document.title;
 let isPressed = false;
@@ -13,8 +15,30 @@ function say(state, text) {
 }
 
 function isBusy(main) {
-  const isTyping = document.activeElement.matches("input:not([type=range])");
-  return isPressed || isTyping || !getSelection().isCollapsed || main.querySelector("[aria-busy], [data-sent]");
+  return isPressed || main.querySelector("[aria-busy], [data-sent]");
+}
+
+// A click that was aimed at one approval must not answer another that has just taken its place.
+function refresh(main, fresh) {
+  const answers = () => [...main.querySelectorAll(".approval button")];
+  const places = answers().map((button) => [button, button.getBoundingClientRect()]);
+  swap(main, fresh);
+  for (const button of answers()) {
+    const { top, bottom } = button.getBoundingClientRect();
+    const card = button.closest(".approval");
+    if (places.some(([other, was]) => !card.contains(other) && was.top < bottom && top < was.bottom)) {
+      button.disabled = true;
+      setTimeout(() => (button.disabled = false), SETTLING_MILLISECONDS);
+    }
+  }
+}
+
+async function checkCurrent(main, stamp) {
+  const asked = main.dataset.current;
+  const response = await fetch(asked);
+  if (!response.ok || asked !== main.dataset.current) return;
+  moved.hidden = await response.json();
+  main.dataset.stamp = stamp;
 }
 
 async function look() {
@@ -26,11 +50,12 @@ async function look() {
   say("live", "Live");
   Object.assign(document.getElementById("waiting"), { textContent: pulse.approvals, hidden: !pulse.approvals });
   document.title = pulse.approvals ? `(${pulse.approvals}) ${title}` : title;
-  if (main.dataset.updates === "notice") document.getElementById("moved").hidden = pulse.head === main.dataset.head;
-  if (main.dataset.updates !== "live" || pulse.stamp === main.dataset.stamp || document.hidden || isBusy(main)) return;
+  if (pulse.stamp === main.dataset.stamp || document.hidden || isBusy(main)) return;
+  if (main.dataset.current && moved.hidden) return checkCurrent(main, pulse.stamp);
+  if (main.dataset.updates !== "live") return;
   const address = location.href;
   const fresh = (await load(address)).getElementById("main");
-  if (fresh && address === location.href && !isBusy(main)) swap(main, fresh);
+  if (fresh && address === location.href && !isBusy(main)) refresh(main, fresh);
 }
 
 async function keepLooking() {
@@ -40,6 +65,16 @@ async function keepLooking() {
   setTimeout(keepLooking, Math.min(Math.max(PAUSE_MILLISECONDS, 3 * (performance.now() - began)), PATIENCE_MILLISECONDS));
 }
 
-addEventListener("pointerdown", () => (isPressed = true));
+// In place, so that what has been typed stays.
+moved.querySelector("a").addEventListener("click", async (event) => {
+  event.preventDefault();
+  const { href } = event.target;
+  const fresh = (await load(href).catch(() => null))?.getElementById("main");
+  if (!fresh) return location.assign(href);
+  swap(document.getElementById("main"), fresh);
+  moved.hidden = true;
+});
+
+addEventListener("pointerdown", (event) => (isPressed = event.button === 0)); // a context menu keeps its pointerup
 for (const type of ["pointerup", "pointercancel", "blur"]) addEventListener(type, () => (isPressed = false));
 keepLooking();

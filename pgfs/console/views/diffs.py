@@ -17,7 +17,7 @@ def diff(visit: Visit) -> Page:
     named = [saved.name for saved in reversed(history.savepoints()) if not saved.automatic]
     old = visit.text("from") or next(iter(named), None)
     refs = ["now", "10m ago", "1 hour ago", *named[:_SUGGESTED]]
-    page = Page("diff", old=old, new=new, refs=refs, shown=None, error=None)
+    page = Page("diff", old=old, new=new, refs=refs, shown=None, seen=None, error=None)
     if old:
         within, actor = [visit.os_path] * (visit.path != "/"), visit.text("actor")
         try:
@@ -25,6 +25,8 @@ def diff(visit: Visit) -> Page:
                 history, old, new, within, actor=actor, outside_steps=visit.flag("burst"), sandbox=visit.flag("sandbox")
             )
             page.values["shown"] = changes.lay_out(visit, found)
+            if new == "now" and found.new:
+                page.values["seen"] = comparing.reviewed(visit.workspace, found.new)
         except UnavailableError:
             raise
         except PgfsError as error:  # beside the form, where it can be corrected

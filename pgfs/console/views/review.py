@@ -8,7 +8,7 @@ from pgfs.console.views import Page
 from pgfs.console.visit import Visit
 from pgfs.history.draft import Draft
 from pgfs.model.reports import spell
-from pgfs.model.versions import last_shared
+from pgfs.model.versions import last_shared, tip_of
 
 
 def review(visit: Visit) -> Page:
@@ -23,13 +23,18 @@ def review(visit: Visit) -> Page:
     else:
         found = comparing.of_draft(workspace, drafts[-1])
     run = visit.state.checks.latest(workspace, source)
+    ours, theirs = tip_of(seen.ours), tip_of(seen.theirs)
+    changed = comparing.changed_since(workspace, run.seen, ours, theirs) if run and not run.is_running else []
+    has_same_terms = bool(run and run.terms == (seen.rules.number, visit.flag("ignored")))
+    has_passed_here = run and has_same_terms and run.passed_tree(workspace, theirs)
     return Page(
         "review",
         review=seen.review,
         rules=seen.rules.policy.review,
-        has_passed=reviewing.has_passed(workspace, seen),
+        has_passed=has_passed_here or reviewing.has_passed(workspace, seen),
         run=run,
-        is_current=bool(run and run.seen == _subject(visit, seen)),
+        changed=changed,
+        is_current=has_same_terms and not changed,
         ignored=drafts[-1].ignored,
         shown=changes.lay_out(visit, found),
     )
@@ -38,9 +43,5 @@ def review(visit: Visit) -> Page:
 def run_checks(visit: Visit) -> Response:
     source, with_ignored = visit.needed("source"), visit.flag("ignored")
     seen = reviewing.survey(visit.workspace, source, with_ignored)
-    visit.state.checks.start(visit.workspace, source, with_ignored, _subject(visit, seen))
+    visit.state.checks.start(visit.workspace, source, with_ignored, seen)
     return RedirectResponse(visit.here(), 303)
-
-
-def _subject(visit: Visit, seen: reviewing.Survey) -> object:
-    return seen.ours, seen.theirs, seen.rules.number, visit.flag("ignored")

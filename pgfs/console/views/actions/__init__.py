@@ -1,13 +1,17 @@
 """Whatever changes something is shown first, and then done only if that preview is still current."""
 
-from starlette.responses import RedirectResponse, Response
+from urllib.parse import quote
 
+from starlette.responses import JSONResponse, RedirectResponse, Response
+
+from pgfs.console import folding
 from pgfs.console.views import Page
 from pgfs.console.views.actions import edits, marks
-from pgfs.console.views.actions.action import Action
+from pgfs.console.views.actions.action import Action, OutdatedError, require_same_trees
 from pgfs.console.visit import Visit
-from pgfs.errors import PgfsError, StaleError, UnavailableError
+from pgfs.errors import ConflictError, PgfsError, StaleError, UnavailableError
 
+_MOST_WAIVED = 10
 ACTIONS: dict[str, type[Action]] = {
     "/savepoint": marks.Save,
     "/fork": marks.Fork,
@@ -23,9 +27,53 @@ ACTIONS: dict[str, type[Action]] = {
 
 
 def preview(visit: Visit, error: PgfsError | None = None) -> Page:
-    shown = ACTIONS[visit.route](visit).preview()
-    is_stale = isinstance(error, StaleError)
-    return Page("action", 409 if error else 200, preview=shown, is_stale=is_stale, error=None if is_stale else error)
+    action = ACTIONS[visit.route](visit)
+    shown = action.preview()
+    is_blocked = isinstance(error, ConflictError) and any(each.outcome == "blocks" for each in shown.programs)
+    is_stale = isinstance(error, StaleError) or is_blocked
+    changed = _changed(action, error) if isinstance(error, StaleError) else []
+    typed = {field.name: visit.text(field.name) for field in shown.fields}
+    waiver = ",".join(quote(path) for path in [*action.waived, *changed])
+    return Page(
+        "action",
+        409 if error else 200,
+        preview=shown,
+        is_stale=is_stale,
+        changed=changed,
+        waiver=visit.here(waive=waiver, expect=None, **typed) if 0 < len(changed) <= _MOST_WAIVED else None,
+        waived=action.waived,
+        error=None if is_stale else error,
+    )
+
+
+def is_current(visit: Visit) -> Response:
+    """A page asks whether what it shows still holds: a preview that names its action, or else a whole tree."""
+    action, expect = ACTIONS.get(visit.text("action") or ""), visit.needed("expect")
+    try:
+        if action:
+            action(visit).require_current(expect)
+        else:
+            require_same_trees(visit, expect)
+    except UnavailableError:
+        raise
+    except PgfsError:
+        return JSONResponse(False)
+    return JSONResponse(True)
+
+
+def _changed(action: Action, error: StaleError) -> list[str]:
+    """A generated directory stands for all that is in it. So does any, if there would be too many paths."""
+    if not isinstance(error, OutdatedError):  # a mount's refusal does not list them
+        try:
+            action.require_current(action.visit.needed("expect"))
+        except StaleError as found:
+            error = found
+    paths = error.paths if isinstance(error, OutdatedError) else ()
+    changed = {folding.generated_directory(path) or path for path in paths}
+    for depth in range(max((path.count("/") for path in changed), default=0), 0, -1):
+        if len(changed) > _MOST_WAIVED:
+            changed = {"/".join(path.split("/")[: depth + 1]) for path in changed}
+    return sorted(changed)
 
 
 def confirm(visit: Visit) -> Page | Response:

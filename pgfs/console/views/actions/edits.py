@@ -1,49 +1,96 @@
 """The actions that rewrite the tree."""
 
+import re
 from abc import abstractmethod
-from typing import Literal, cast
+from dataclasses import dataclass
+from typing import cast
 
-from pgfs.api import comparing, reverting
+from pgfs.api import comparing, reverting, steps, timeline
+from pgfs.api.programs import list_open_files
+from pgfs.api.workspace import Workspace
 from pgfs.console import changes
 from pgfs.console.state import Link, Outcome
-from pgfs.console.views.actions.action import Action, Preview
-from pgfs.errors import ConflictError, StaleError
+from pgfs.console.views.actions import programs
+from pgfs.console.views.actions.action import Action, OutdatedError, Preview, parsed, require_same_trees
+from pgfs.history.actions import Direction
 from pgfs.history.draft import Draft
 from pgfs.model import paths
-from pgfs.model.edits import EditConflictError, Inverses, Side, checked_side, name_of_reversed
+from pgfs.model.edits import EditConflictError, Inverses, Side, checked_side, name_of_reversed, taking_back
 from pgfs.model.limits import LAYER_FILES
-from pgfs.model.reports import Edit, Effect, Holder, spell
-from pgfs.model.text import count
-from pgfs.model.versions import segment_of
+from pgfs.model.previews import Reviewed
+from pgfs.model.programs import written_on_exit
+from pgfs.model.reports import Edit, Effect, Rollback, spell
+from pgfs.model.text import count, moment, shortened
+from pgfs.model.versions import tip_of
 
 _LISTED = 10
 
 
 class RollBack(Action):
     def preview(self) -> Preview:
-        plan = self.workspace.rollback(self.visit.text("to"), dry_run=True)
+        plan = self._roll_back(dry_run=True)
         found = comparing.between(self.visit.history, spell(plan.before), spell(plan.target))
         layer = sum(paths.is_within(paths.in_tree(each.path), [LAYER_FILES.encode()]) for each in plan.changes or ())
         sandbox = f"It also takes back {count(layer, 'change')} in the sandbox, and stops its newer programs."
-        return Preview(
+        seen = self.reviewed(int(plan.before), int(plan.target))
+        has_work = plan.operations_undone or plan.operations_restored
+        shown = Preview(
             f"Roll back to {plan.ref}",
             "Roll back",
             "The whole tree goes back, whoever changed it since. Nothing is lost: this can be undone.",
-            plan.expect if plan.operations_undone or plan.operations_restored else None,
+            f"{programs.pids(plan.programs)}/{seen.expect}" if has_work else None,
             changes.lay_out(self.visit, found),
             standing=plan.effects,
             notes=[sandbox] * bool(layer),
-            command=self.visit.command("rollback", spell(plan.target)),
+            logs=seen.logs,
         )
+        programs.show(self.visit, shown, plan.programs)
+        return shown
+
+    def require_current(self, expect: str) -> None:
+        target = self.visit.history.compare(self.visit.text("to"), "now", (), False, False).old
+        require_same_trees(self.visit, expect.partition("/")[2], source=spell(tip_of(target)))
+
+    def _roll_back(self, dry_run: bool, expect: str | None = None) -> Rollback:
+        chosen = programs.options(self.visit)
+        return self.workspace.rollback(self.visit.text("to"), dry_run=dry_run, expect=expect, **chosen)
 
     def apply(self, expect: str) -> Outcome:
-        done = self.workspace.rollback(self.visit.text("to"), expect=expect)
-        links = [Link("Undo", self.visit.url("/undo", version=done.version))] if done.version else []
+        pids, _, trees = expect.partition("/")
+        if self.visit.text("programs"):
+            programs.require_seen(self._roll_back(True).programs, pids)
+        done = self._roll_back(False, parsed(trees).expect)
+        links = [Link("Undo", self.visit.url("/undo", target=spell(done.version)))] if done.version else []
         notes = [f"Still in effect outside the tree: {effect.description}" for effect in done.effects]
         if done.processes:
             notes += [f"Stopped {count(len(done.processes.stopped), 'program')} in the sandbox."]
             notes += done.processes.problems
-        return Outcome(f"Rolled back to {done.ref}.", links, notes + _held(done.open_for_writing))
+        return Outcome(f"Rolled back to {done.ref}.", links, notes + _aftermath(done))
+
+
+@dataclass
+class _Promise:
+    """What an edit's preview showed."""
+
+    workspace: Workspace
+    seen: Reviewed
+    digest: str
+    pids: str
+    exit_paths: tuple[str, ...] = ()
+    """Programs are stopped after the next draft. From then on, these may change."""
+
+    def require_kept(self, draft: Draft) -> None:
+        touched = {path for each in draft.changes() for path in (each.path, each.old_path)}
+        touched |= {conflict.path for conflict in draft.conflicts}
+        changed = comparing.changed_since(self.workspace, self.seen, tip_of(draft.view), draft.source)
+        if overlap := [path for path in changed if path in touched]:
+            raise OutdatedError(overlap)
+        is_return = self.digest == _returning(draft)
+        if not (is_return or self.digest == comparing.digest(self.workspace, draft, self.seen)):
+            raise OutdatedError
+        if self.exit_paths:
+            self.seen, self.exit_paths = self.seen.waiving(self.exit_paths), ()
+            self.digest = self.digest if is_return else comparing.digest(self.workspace, draft, self.seen)
 
 
 class _Editing(Action):
@@ -51,7 +98,6 @@ class _Editing(Action):
 
     verb: str
     explanation: str
-    back = "undo"
 
     @abstractmethod
     def subject(self, edit: Edit) -> str: ...
@@ -59,46 +105,65 @@ class _Editing(Action):
     @abstractmethod
     def edit(self, dry_run: bool) -> Edit: ...
 
-    def vet(self, draft: Draft) -> None:
-        """May refuse it."""
+    def explain(self, draft: Draft) -> str:
+        return self.explanation
 
     def preview(self) -> Preview:
         drafts: list[Draft] = []
-        self.workspace.on_draft = drafts.append
+        self.workspace.on_draft, self.workspace.known_logs = drafts.append, frozenset()
         try:
             edit = self.edit(True)
         except EditConflictError as error:
             edit = error.edit
-        self.vet(draft := drafts[-1])
-        shown = Preview(f"{self.verb} {self.subject(edit)}", self.verb, self.explanation, None, notes=_left_out(edit))
-        shown.conflicts, shown.inverses = edit.conflicts, self._due(edit)
+        draft = drafts[-1]
+        title = f"{self.verb} {self.subject(edit)}"
+        shown = Preview(title, self.verb, self.explain(draft), None, notes=_left_out(edit))
+        shown.conflicts, shown.inverses = draft.conflicts, self._due(edit)
         shown.standing = [each for each in edit.effects if each.state != "undone" and each not in shown.inverses]
-        shown.choices = self._choices(edit)
-        if not edit.conflicts:
+        shown.choices = self._choices(edit, draft)
+        if not draft.conflicts:
             shown.shown = changes.lay_out(self.visit, comparing.of_draft(self.workspace, draft))
             if draft.operations or draft.is_worth_logging or shown.inverses:
-                shown.expect = f"{comparing.digest(self.workspace, draft)}/{_ids(shown.inverses)}"
+                seen = self.reviewed(tip_of(draft.view), draft.source)
+                digest = _returning(draft) if draft.returns_to_source else comparing.digest(self.workspace, draft, seen)
+                logs = ",".join(map(str, draft.open_logs))
+                shown.expect = "/".join([digest, _ids(shown.inverses), programs.pids(edit.programs), logs, seen.expect])
+                shown.logs = [each.path for each in shown.shown.changes.differences if each.path in seen.logs]
+        programs.show(self.visit, shown, edit.programs)
+        if self.visit.flag("late"):
+            shown.notes.insert(0, "It also takes back what this work's programs wrote after its end.")
         if self.side():
             shown.notes.insert(0, f"In each conflict, {'this tree' if self.side() == 'ours' else 'the change'} wins.")
         return shown
 
+    def require_current(self, expect: str) -> None:
+        self.require_seen(self._due(self._try(self._hold_to(expect))))
+
+    def _hold_to(self, expect: str) -> _Promise:
+        """The last draft is made while writers wait, so no write can come between this check and the commit."""
+        digest, self._seen_inverses, pids, logs, trees = [*expect.split("/", 4), "", "", "", ""][:5]
+        self.workspace.known_logs = frozenset(map(int, re.findall("[0-9]{1,18}", logs)))
+        promise = _Promise(self.workspace, parsed(trees), digest, pids)
+        self.workspace.on_draft = promise.require_kept
+        return promise
+
+    def _try(self, promise: _Promise) -> Edit:
+        programs.require_seen((edit := self.edit(True)).programs, promise.pids)
+        return edit
+
     def apply(self, expect: str) -> Outcome:
-        digest, _, self._seen_inverses = expect.partition("/")
-
-        def require_same(draft: Draft) -> None:
-            self.vet(draft)
-            if comparing.digest(self.workspace, draft) != digest:
-                raise StaleError("The changes are not those of the preview.", "look again")
-
-        self.workspace.on_draft = require_same
+        promise = self._hold_to(expect)
+        if promise.pids or self.visit.text("programs"):
+            promise.exit_paths = written_on_exit(self._try(promise).programs, list_open_files(self.workspace))
         edit = self.edit(False)
         summary = f"{self.verb} {self.subject(edit)}: done, and {count(len(edit.changes), 'path')} changed."
-        links = [
-            Link("See the diff", self.visit.url("/diff", from_=spell(edit.before), to=spell(edit.version or ""))),
-            Link(self.back.capitalize(), self.visit.url(f"/{self.back}", version=_beginning(edit))),
-        ]
+        links = []
+        if edit.version:
+            back, version = taking_back(edit)
+            links += [Link("See the diff", self.visit.url("/diff", from_=spell(edit.before), to=version))]
+            links += [Link(back.capitalize(), self.visit.url(f"/{back}", target=version))]
         notes = [f"Still in effect outside the tree: {e.description}" for e in edit.effects if e.state != "undone"]
-        return Outcome(summary, links if edit.version else [], notes + _left_out(edit) + _held(edit.open_for_writing))
+        return Outcome(summary, links, notes + _left_out(edit) + _aftermath(edit))
 
     def side(self) -> Side | None:
         return checked_side(cast(Side | None, self.visit.text("prefer")))
@@ -109,21 +174,23 @@ class _Editing(Action):
     def require_seen(self, due: list[Effect]) -> None:
         """An effect can be added without moving the tree, and nothing may run that was not shown."""
         if _ids(due) != self._seen_inverses:
-            raise StaleError("The inverses are not those of the preview.", "look again")
-        self.workspace.on_draft = self.vet  # what they write is taken back with the rest
+            raise OutdatedError
+        self.workspace.on_draft = lambda _: None  # what they write is taken back with the rest
 
     def _due(self, edit: Edit) -> list[Effect]:
         return [] if self.inverses() == "skip" else reverting.due_inverses(edit, self.visit.branch)
 
-    def _choices(self, edit: Edit) -> list[Link]:
+    def _choices(self, edit: Edit, draft: Draft) -> list[Link]:
         here, choices = self.visit.here, []
-        if edit.conflicts:
+        if draft.conflicts:
             choices += [Link("Keep what this tree has", here(prefer="ours", expect=None))]
             choices += [Link(f"Let the {edit.kind} win", here(prefer="theirs", expect=None))]
         if due := self._due(edit):
             choices += [Link("Leave the inverses out", here(inverses="skip", expect=None))]
         if any(effect.state != "standing" for effect in due) and self.inverses() != "retry":
             choices += [Link("Run the inverses again", here(inverses="retry", expect=None))]
+        if draft.left_late and not self.visit.flag("late"):
+            choices += [Link("Take the later writes too", here(late=True, expect=None))]
         if edit.ignored:
             choices += [Link("Take ignored paths too", here(ignored=True, expect=None))]
         return choices
@@ -137,7 +204,8 @@ class Restore(_Editing):
 
     def edit(self, dry_run: bool) -> Edit:
         self.visit.needed("path")
-        return self.workspace.restore(self.visit.needed("at"), self.visit.os_path, dry_run=dry_run)
+        chosen = programs.options(self.visit)
+        return self.workspace.restore(self.visit.needed("at"), self.visit.os_path, dry_run=dry_run, **chosen)
 
 
 class Revert(_Editing):
@@ -156,7 +224,8 @@ class Revert(_Editing):
         return reverting.revert(
             self.workspace, *([] if step is None else [step]), actor=text("actor"), since=text("since"),
             until=text("until"), outside_steps=self.visit.flag("burst"), prefer=self.side(), inverses=self.inverses(),
-            show=self.require_seen, dry_run=dry_run,
+            include_late=self.visit.flag("late"), show=self.require_seen, dry_run=dry_run,
+            **programs.options(self.visit),
         )  # fmt: skip
 
 
@@ -168,49 +237,76 @@ class Merge(_Editing):
 
     def edit(self, dry_run: bool) -> Edit:
         source, with_ignored = self.visit.needed("source"), self.visit.flag("ignored")
-        return self.workspace.merge(source, prefer=self.side(), include_ignored=with_ignored, dry_run=dry_run)
+        if (run := self.visit.state.checks.latest(self.workspace, source)) and run.has_passed:
+            self.workspace.settle()
+            source = run.passed_tree(self.workspace, self.visit.history.version(source)) or source
+        return self.workspace.merge(
+            source, prefer=self.side(), include_ignored=with_ignored, dry_run=dry_run, **programs.options(self.visit)
+        )
 
 
 class Undo(_Editing):
-    verb, explanation, back = "Undo", "Your latest action is taken back. What was written since then stays.", "redo"
-    direction: Literal["undo", "redo"] = "undo"
+    """Of the change that `target` names, or else of the person's latest."""
+
+    verb, explanation = "Undo", "Only this change is taken back. What was written since then stays."
+    direction: Direction = "undo"
+
+    def preview(self) -> Preview:
+        if self.visit.text("target"):
+            return super().preview()
+        own, newer = timeline.next_to_reverse(self.workspace, self.direction)
+        if not newer:
+            shown = super().preview()
+            if own and shown.shown and shown.shown.counts:  # without changes, only a bare undo moves past it
+                shown.parameters = {"target": own.ref}
+            return shown
+        latest = f"The latest change is step {newer.step} of {newer.actor} ({shortened(newer.subject)})."
+        explanation = f"{latest} Your own last action is {own.name}." if own else f"{latest} You have none of your own."
+        named = [(f"step {newer.step}", f"step:{newer.step}"), *([(own.name, own.ref)] if own else [])]
+        choices = [Link(f"Undo {name}", self.visit.here(target=ref, expect=None)) for name, ref in named]
+        return Preview("Undo which change?", self.verb, explanation, None, choices=choices)
 
     def subject(self, edit: Edit) -> str:
         return name_of_reversed(edit.reversed_kind, edit.reversed_step)
 
+    def explain(self, draft: Draft) -> str:
+        history, version = self.visit.history, draft.detail.reverses
+        if draft.reversed_step:
+            (step,) = steps.steps(history, draft.reversed_step)
+            return f"{step.actor} ran it at {moment(step.started_at)}: {shortened(step.subject)}. {self.explanation}"
+        at = timeline.moments(history, [version]).get(version) if version else None
+        return f"It was {'made' if draft.kind == 'undo' else 'undone'} at {moment(at)}. " * bool(at) + self.explanation
+
     def edit(self, dry_run: bool) -> Edit:
         return self.workspace.undo(
-            prefer=self.side(), inverses=self.inverses(), show=self.require_seen, dry_run=dry_run
-        )
-
-    def vet(self, draft: Draft) -> None:
-        if (meant := self.visit.number("version")) and draft.detail.reverses != meant:
-            latest = name_of_reversed(draft.reversed_kind, draft.reversed_step)
-            raise ConflictError(
-                f"That is no longer the next thing to {self.direction}: {latest} is.",
-                f"{self.verb} in the timeline goes through your actions in order",
-            )
+            self.visit.text("target"), prefer=self.side(), inverses=self.inverses(), show=self.require_seen,
+            include_late=self.visit.flag("late"), dry_run=dry_run, **programs.options(self.visit),
+        )  # fmt: skip
 
 
 class Redo(Undo):
-    verb, explanation, back, direction = "Redo", "Your latest undo is taken back.", "undo", "redo"
+    verb, explanation, direction = "Redo", "Its undo is taken back. What was written since then stays.", "redo"
 
     def edit(self, dry_run: bool) -> Edit:
-        return self.workspace.redo(prefer=self.side(), dry_run=dry_run)
+        return self.workspace.redo(
+            self.visit.text("target"), prefer=self.side(), dry_run=dry_run, **programs.options(self.visit)
+        )
 
 
-def _beginning(edit: Edit) -> int:
-    """An undo knows it by its first version. One that returned to an earlier tree has only that one."""
-    before, last = int(edit.before), int(edit.version or 0)
-    return before + 1 if segment_of(before) == segment_of(last) else last
+def _returning(draft: Draft) -> str:
+    """In place of a digest. After any write, the same undo or redo is drafted as a merge instead."""
+    return f"reverses-{draft.detail.reverses}"
 
 
 def _ids(effects: list[Effect]) -> str:
     return ",".join(str(effect.id) for effect in effects)
 
 
-def _held(holders: list[Holder]) -> list[str]:
-    return [f"{each.process or 'A process'} (pid {each.pid}) has {each.path} open for writing." for each in holders]
+def _aftermath(done: Edit | Rollback) -> list[str]:
+    return [program.account() for program in done.programs] + [
+        f"{each.process or 'A process'} (pid {each.pid}) has {each.path} open for writing."
+        for each in done.open_for_writing
+    ]
 
 
 def _left_out(edit: Edit) -> list[str]:

@@ -5,7 +5,7 @@ from shlex import quote
 from pgfs.api import comparing
 from pgfs.console import changes
 from pgfs.console.state import Link, Outcome
-from pgfs.console.views.actions.action import Action, Field, Preview
+from pgfs.console.views.actions.action import Action, Field, Preview, require_same_trees
 from pgfs.model import previews, text
 from pgfs.model.reports import Deletion, spell
 
@@ -19,8 +19,10 @@ class Save(Action):
             explanation += f" Below is what has changed since {latest.name}."
             shown = changes.lay_out(self.visit, comparing.between(history, spell(latest.version), spell(head)))
         fields = [Field("name", "Name", "chosen for you"), Field("message", "Message")]
-        command = self.visit.command("savepoint")
-        return Preview("Take a savepoint", "Save", explanation, previews.seen(head), shown, fields, command=command)
+        return Preview("Take a savepoint", "Save", explanation, self.reviewed(head).expect, shown, fields)
+
+    def require_current(self, expect: str) -> None:
+        require_same_trees(self.visit, expect)
 
     def apply(self, expect: str) -> Outcome:
         saved = self.workspace.savepoint_as_seen(expect, self.visit.text("name"), self.visit.text("message"))
@@ -31,17 +33,19 @@ class Fork(Action):
     def preview(self) -> Preview:
         base, history = self._base(), self.visit.history
         explanation, shown = f"The new branch starts from {spell(base)}. It copies nothing.", None
-        if base != history.version("now"):
+        if self.visit.text("at") and base != history.version("now"):
             explanation += f" Below is how it will differ from {self.visit.branch_name}."
             shown = changes.lay_out(self.visit, comparing.between(history, "now", spell(base)))
         fields = [Field("name", "Name", "try-1", is_required=True)]
         title = f"Fork {self.visit.branch_name}"
-        command = None if self.visit.text("at") else self.visit.command("fork", "NAME")
-        return Preview(title, "Fork", explanation, previews.seen(base), shown, fields, command=command)
+        return Preview(title, "Fork", explanation, self.reviewed(base).expect, shown, fields)
+
+    def require_current(self, expect: str) -> None:
+        require_same_trees(self.visit, expect, spell(self._base()))
 
     def apply(self, expect: str) -> Outcome:
-        previews.require_current(expect, base := self._base())
-        made, url = self.workspace.fork(self.visit.text("name") or "", at=spell(base)), self.visit.url
+        require_same_trees(self.visit, expect, base := spell(self._base()))
+        made, url = self.workspace.fork(self.visit.text("name") or "", at=base), self.visit.url
         links = [Link("Open it", url("/", branch=made.branch)), Link("Undo", url("/delete-branch", name=made.branch))]
         mounting = f"To work in it: pgfs mount DIR -w {quote(f'{made.workspace}/{made.branch}')}"
         return Outcome(f"Forked {made.branch}.", links, [mounting, *made.warnings])
@@ -57,8 +61,11 @@ class DeleteSavepoint(Action):
         explanation = f"No file changes. Its tree stays readable as {spell(found.version or '')} until gc thins it."
         return Preview(f"Delete savepoint {found.name}", "Delete", explanation, spell(found.version or ""))
 
-    def apply(self, expect: str) -> Outcome:
+    def require_current(self, expect: str) -> None:
         previews.require_current(expect, int(self._delete(True).version or 0))
+
+    def apply(self, expect: str) -> Outcome:
+        self.require_current(expect)
         return Outcome(f"Deleted savepoint {self._delete(False).name}.", [], [])
 
     def _delete(self, dry_run: bool) -> Deletion:
@@ -72,9 +79,13 @@ class DeleteBranch(Action):
         explanation = f"It has {text.count(work, 'operation')} of its own. {self._way_back(found)}"
         return Preview(f"Delete branch {found.name}", "Delete", explanation, spell(found.version or ""))
 
+    def require_current(self, expect: str) -> None:
+        found = self.workspace.delete_branch(self.visit.needed("name"), dry_run=True)
+        previews.require_current(expect, int(found.version or 0))
+
     def apply(self, expect: str) -> Outcome:
+        self.require_current(expect)
         name = self.visit.needed("name")
-        previews.require_current(expect, int(self.workspace.delete_branch(name, dry_run=True).version or 0))
         if name == self.visit.branch_name:
             self.branch_afterwards = self.visit.state.branch.name
         return Outcome(f"Deleted branch {name}.", [], [self._way_back(self.workspace.delete_branch(name))])
