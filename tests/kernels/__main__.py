@@ -1,12 +1,13 @@
 """Runs tests under several of Debian's kernels, one after the other. Other arguments go to pytest.
 
-Unless they name tests, it runs the main job, the live-rollback races, the POSIX tests and those of inotify.
-It exits with 0 only if they passed under every kernel.
+Unless one starts with tests/, it runs the main job, the live-rollback races, the POSIX tests, and those of inotify
+and of open files. It exits with 0 only if they passed under every kernel.
 """
 
 import argparse
 import re
 import shlex
+import subprocess
 import sys
 import tempfile
 import time
@@ -15,7 +16,16 @@ from pathlib import Path
 from tests.kernels import archive, guest
 
 KERNELS = "6.1,6.12,6.18,7.0,newest"
-TESTS = ["test_main_job.py", "test_live_rollback.py", "posix"]
+TESTS = [
+    "test_main_job.py",
+    "test_live_rollback.py",
+    "test_watchers.py",
+    "test_open_files.py::test_a_forced_rollback_under_inserts_leaves_a_sound_database",
+    "test_open_files.py::test_a_running_program_survives_what_another_mount_writes_over_it",
+    "test_open_files.py::test_a_log_blocks_nothing_and_goes_on_in_the_restored_file",
+    "posix",
+]
+PLUGINS = ["-ptests.kernels", "-pno:xdist", "-pno:hypothesispytest", "-pno:anyio"]
 
 
 def main():
@@ -23,8 +33,15 @@ def main():
     parser.add_argument("--kernels", default=KERNELS, help="versions such as 6.1 or 7.0.13 (default: %(default)s)")
     parser.add_argument("--minutes", type=float, default=120, help="the limit for each kernel (default: %(default)s)")
     options, arguments = parser.parse_known_args()
-    paths = " ".join(f"tests/end_to_end/{name}" for name in TESTS)
-    script = shlex.join(["python", "-m", "pytest", f"--override-ini=testpaths={paths}", *arguments])
+    if not any(argument.startswith("tests/") for argument in arguments):
+        arguments += [f"tests/end_to_end/{name}" for name in TESTS]
+    command = [sys.executable, "-m", "pytest", *PLUGINS, *arguments]
+    # This finds a wrong argument at once, and compiles the tests here, where that is fast.
+    listing = subprocess.run([*command, "--collect-only", "--quiet"], capture_output=True, text=True)
+    if listing.returncode:
+        print(listing.stdout, listing.stderr, sep="", end="", file=sys.stderr)
+        return listing.returncode
+    script = shlex.join(command)
 
     results, kvm = [], None
     with tempfile.NamedTemporaryFile(prefix="pgfs-guest-") as image:
