@@ -101,6 +101,14 @@ def test_a_failed_run_leaves_what_the_server_of_its_inner_step_took(pair, server
     assert ([change.path for change in ran.reverted.changes], rows_in(pair.ours)) == (["/app"], 3)
 
 
+def test_a_failed_run_whose_server_holds_its_database_gives_the_command_that_helps(pair, server_):
+    script = f"{sql(WAL, CREATE)}; {server_.start(SERVER, first=fill(2))}; false"
+    said = pair.ours.run("run", "--rollback-on-failure", "--", "sh", "-c", script, status=125).stderr
+    assert rows_in(pair.ours) == 2
+    pair.ours.sh(said.rpartition("hint: ")[2])
+    assert files(pair.ours) == {}
+
+
 def test_a_deleted_database_comes_back_with_the_rows_that_it_took_meanwhile(pair, server_):
     pair.ours.sh(f"{sql(WAL, CREATE, fill(5))}; {server_.start(SERVER, first=fill(1))}")
     number = step(pair, "rm db*").step

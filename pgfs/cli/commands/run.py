@@ -130,7 +130,8 @@ def _take_back(attempt: "Attempt", workspace: "Workspace") -> None:
     except EditConflictError as error:
         for conflict in error.edit.conflicts:
             output.note(f"{conflict.kind}  {conflict.path[1:]}  {conflict.reason}")
-        again = place().command("revert", "--step", error.edit.steps[0], "--ours")
+        way = "--stop-programs" if all(conflict.kind == "open" for conflict in error.edit.conflicts) else "--ours"
+        again = place().command("revert", "--step", error.edit.steps[0], way)
         raise PgfsError(f"The command failed, and its work stays. {error.cause}", again) from None
     if edit:
         paths = output.count(len(edit.changes), "path")

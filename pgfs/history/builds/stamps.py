@@ -87,4 +87,5 @@ class Stamps:
         return min(max(self._due - time.time(), 0), 2 + _CLOCK_LAG_SECONDS)
 
     def wait(self) -> None:
-        time.sleep(self.seconds_ahead())
+        if seconds := self.seconds_ahead():
+            time.sleep(seconds)
