@@ -13,8 +13,7 @@ from pgfs.api import programs as running
 from pgfs.daemon import protocol
 from pgfs.errors import NoRoomError, UnavailableError
 from pgfs.history import logs
-from pgfs.history.builds.edits import stamp
-from pgfs.history.builds.stamps import Stamps
+from pgfs.history.builds.edits import choose_times
 from pgfs.history.diff import Comparison
 from pgfs.history.draft import Draft
 from pgfs.model import previews
@@ -73,6 +72,8 @@ def apply(
             call(guarding.vet(draft))
         if draft.chunks and not dry_run and kind not in ("revert", "undo", "redo"):
             quotas.require_room(workspace, f"the {kind}")
+        if not dry_run:
+            call(choose_times(draft))
         return draft, question, msgspec.structs.replace(call(_preview(draft)), programs=found)
 
     began, purges = time.monotonic(), call(seals.purges(database, branch.workspace_id))
@@ -81,15 +82,15 @@ def apply(
     if dry_run or not (draft.operations or draft.is_worth_logging):
         return msgspec.structs.replace(report, dry_run=dry_run)
     require_clear(report, programs)
-    returned, stamps = list[protocol.Returned](), Stamps()
+    returned: list[protocol.Returned] = []
     if ending := [program for program in report.programs if program.outcome != "forced"]:
         expect = None  # they write as they end
     with loans.borrowed(workspace, kind, protocol.Borrow(clear=question if ending else None), returned) as (
         loan,
         show_life,
     ):
-        deadline = time.monotonic() + max(_REDRAFT_SECONDS, 4 * seconds)
         if loan.head != tip_of(draft.view) or call(seals.purges(database, branch.workspace_id)) != purges:
+            deadline = time.monotonic() + max(_REDRAFT_SECONDS, 3 * seconds)
             with loans.showing_life(show_life, lambda: deadline):
                 draft, _, report = drafted(loan.head)
             late = report.programs
@@ -100,10 +101,9 @@ def apply(
         require_clear(msgspec.structs.replace(report, programs=late), programs)
         report = msgspec.structs.replace(report, programs=ending + late)
         if draft.operations or draft.is_worth_logging:
-            with loans.showing_life(show_life, lambda: deadline):
-                stamps = call(stamp(draft))
+            draft.set_times()
             report = msgspec.structs.replace(report, version=str(call(_commit_with_certainty(draft, loan, show_life))))
-    stamps.wait()
+    draft.stamps.wait()
     holders, problems = msgspec.structs.astuple(returned[0] if returned else protocol.Returned())
     return msgspec.structs.replace(report, open_for_writing=holders, warnings=report.warnings + problems)
 

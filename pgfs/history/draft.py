@@ -1,12 +1,13 @@
 """A tree being edited in memory. Each change adds operations that leave it consistent; nothing is stored yet."""
 
 import stat
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from pgfs.errors import PgfsError
+from pgfs.history.builds.stamps import Stamps
 from pgfs.history.files import kind_of
 from pgfs.model import limits, paths
 from pgfs.model.clock import file_time
@@ -49,8 +50,8 @@ class Draft:
         """Even if no file changes."""
         self.returns_to_source = False
         """The result is the source's very tree, so a rollback will do."""
-        self.opening_states: Mapping[int, Attributes] = {}
-        """The files whose times that rollback changes."""
+        self.stamps = Stamps()
+        self._opening_states: tuple[tuple[int, Attributes], ...] = ()
         self.found_equal: list[tuple[Attributes, Attributes]] = []
         """Of each file that an import leaves as it is: its attributes here, and in the source."""
         self.conflicts: list[Conflict] = []
@@ -174,9 +175,12 @@ class Draft:
         if new != old:
             self._record(kind, path, ((node.inode, self._changed(new)),))
 
-    def set_times(self, states: Mapping[int, Attributes]) -> None:
-        """Gives inodes the times of these states, without a line in the log."""
-        waiting = {}
+    def set_times(self) -> None:
+        """Those of `stamps`, without a line in the log. Call it just before the commit, as a build may be running."""
+        states, waiting = self.stamps.states(), {}
+        if self.returns_to_source:
+            self._opening_states = tuple(states.items())
+            return
         for inode, a in states.items():
             state = self._attributes.get(inode, a)
             if state.nlink:
@@ -234,7 +238,7 @@ class Draft:
         assert root
         span = None if self.returns_to_source else len(self.operations)
         return Operation(
-            self.kind, self.caller, ROOT, b"/", root.attributes, tuple(self.opening_states.items()),
+            self.kind, self.caller, ROOT, b"/", root.attributes, self._opening_states,
             span=span, source=self.source, detail=self.detail.encoded(),
         )  # fmt: skip
 

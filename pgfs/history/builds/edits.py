@@ -19,18 +19,15 @@ _NEVER = 1 << 96
 """Later than any file's time."""
 
 
-async def stamp(draft: Draft) -> Stamps:
-    """Call just before the commit. Until then, its new files have the times that they had where they come from."""
+async def choose_times(draft: Draft) -> None:
+    """Until Draft.set_times, its new files have the times that they had where they come from."""
     if draft.kind == "init":
-        return Stamps()
+        return
     source = draft.view if draft.source is None else await draft.trees.view(draft.source)
     if draft.returns_to_source:
-        stamps = await rollbacks.stamps_for(draft.database, draft.branch, draft.view, source)
-        draft.opening_states = stamps.states()
-    else:
-        stamps = await _Edit(draft, source).stamps()
-        draft.set_times(stamps.states())
-    return stamps
+        draft.stamps = await rollbacks.stamps_for(draft.database, draft.branch, draft.view, source)
+    elif draft.operations:
+        draft.stamps = await _Edit(draft, source).stamps()
 
 
 class _Edit:

@@ -121,7 +121,7 @@ class Outputs:
         self._landmarks: dict[bytes, Listing] = {}
         self._entered: set[bytes] = set()
         self._is_closed: dict[bytes, bool] = {b"": False}
-        self._recipes: dict[bytes, Recipes] = {}
+        self._recipes: dict[bytes, list[tuple[bytes, Recipes]]] = {}
 
     async def sources(self, changes: Iterable[Change]) -> list[Change]:
         """The first of these tests that has an answer decides."""
@@ -193,22 +193,34 @@ class Outputs:
     async def _made_by_recipes(self, files: list[Change]) -> set[bytes]:
         made, needs = set(), list[tuple[bytes, bytes]]()
         for path, _, _ in files:
-            for above in paths.upwards(paths.split(path)[0]):
-                recipes, name = self._recipes.get(above) or await self._read_recipes(above), path[len(above) + 1 :]
+            for above, recipes in await self._recipes_above(paths.split(path)[0]):
+                name = path[len(above) + 1 :]
                 if recipes.makes(name):
                     made.add(path)
                 needs += [(path, normpath(above + b"/" + each)) for each in recipes.prerequisites(name)]
         existing = await self._find({needed for _, needed in needs}) if needs else {}
         return made | {path for path, needed in needs if needed in existing and needed != path}
 
-    async def _read_recipes(self, directory: bytes) -> Recipes:
-        recipes = self._recipes[directory] = Recipes()
+    async def _recipes_above(self, directory: bytes) -> list[tuple[bytes, Recipes]]:
+        """Each with its own directory."""
+        if directory not in self._recipes:
+            found: list[tuple[bytes, Recipes]] = []
+            for above in reversed(list(paths.upwards(directory))):
+                if above not in self._recipes:
+                    self._recipes[above] = found + await self._read_recipes(above)
+                found = self._recipes[above]
+        return self._recipes[directory]
+
+    async def _read_recipes(self, directory: bytes) -> list[tuple[bytes, Recipes]]:
+        found = []
         for name, node in self._landmarks[directory].items():
             if name in (NINJA_LOG, *MAKEFILES) and node.is_file and node.attributes.size <= _LARGEST_RECIPES:
                 with suppress(*_UNREADABLE):
                     (text,) = await self._survey.contents.read([node])
-                    recipes.read_ninja_log(text) if name == NINJA_LOG else recipes.read_makefile(text)
-        return recipes
+                    recipes = Recipes()
+                    (recipes.read_ninja_log if name == NINJA_LOG else recipes.read_makefile)(text)
+                    found.append((directory, recipes))
+        return found
 
     async def _linked(self, changes: list[Change]) -> set[bytes]:
         """Machine code that git does not track. In a project that `init` adopted, nothing else tells."""
