@@ -102,8 +102,10 @@ async def find_stored(database: Database, workspace: int, view: View, wanted: Co
         )
         select w.n - 1, e.inode, a.*
         from parents, unnest($4::integer[], $5::bytea[]) with ordinality w(parent, name, n),
-             lateral (select inode from pgfs_data.entry_at($1, inodes[w.parent], w.name, $2)
-                      where inodes[w.parent] is not null and inode is not null offset 0) e,
+             lateral (select directory from pgfs_data.entry_version  -- most names were never there
+                      where workspace = $1 and directory = inodes[w.parent] and name = w.name limit 1) ever,
+             lateral (select inode from pgfs_data.entry_at($1, ever.directory, w.name, $2)
+                      where inode is not null offset 0) e,
              pgfs_data.inode_at($1, e.inode, $2) a
         where pgfs_data.readable($1, $2)
         """,
