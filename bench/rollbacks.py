@@ -70,9 +70,16 @@ def _excuse(rig, error, started, ended):
 def _differences(root, tree):
     """Listing a directory refreshes its names and attributes, so that comes last."""
     directories = [path for path, (_, attributes, _) in tree.items() if stat.S_ISDIR(attributes.mode)]
+    numbers = {}
     for path in ["/", *(os.path.join(directory, name) for directory in directories for name in NAMES)]:
         stored = _stored_attributes(*tree[path][:2]) if path in tree else None
-        if (shown := _shown_attributes(f"{root}{path}")) != stored:
+        shown = _shown_attributes(f"{root}{path}")
+        # A file that was restored under a mapping shows another number, but the same one by all its names.
+        if shown and stored and stat.S_ISREG(stored["mode"]) and shown["inode"] not in numbers.values():
+            numbers.setdefault(stored["inode"], shown["inode"])
+        if stored and stored["inode"] in numbers:
+            stored["inode"] = numbers[stored["inode"]]
+        if shown != stored:
             yield f"{path} shows {shown}, but is {stored}"
         elif stored and (content := _shown_content(f"{root}{path}", stored["mode"])) != tree[path][2]:
             wrong = [n for n, (a, b) in enumerate(zip_longest(content, tree[path][2])) if a != b]
