@@ -1,17 +1,21 @@
-"""Decides what a swap does with each open file. docs/rollback.md has the results as programs see them."""
+"""Decides what a swap does with each open file and watched directory. docs/rollback.md has what programs see."""
 
 import contextlib
 import logging
 import os
 import stat
 from collections.abc import Callable, Coroutine
+from functools import partial
 from typing import Any, TypeVar
+
+from msgspec.structs import replace
 
 from pgfs.daemon import procfs
 from pgfs.daemon.open_files import LIBRARY_NAME, OpenFiles, scan
 from pgfs.errors import PgfsError
 from pgfs.history import open_files
 from pgfs.model import paths
+from pgfs.model.events import Succession
 from pgfs.model.programs import OpenFile
 from pgfs.store.bridge import Bridge
 from pgfs.store.database import Database, persist
@@ -32,6 +36,41 @@ class HandoverPlanner:
 
     async def plan(self, difference: Difference, is_own: bool) -> Handover:
         """Call just before the swap. If there is anything to decide it closes the gate, and waits without a bound."""
+        directories = await self._directories(difference)
+        return replace(await self._open_files(difference, is_own), directories=directories)
+
+    async def _directories(self, difference: Difference) -> list[Succession]:
+        """git would keep a directory that both trees have. Many watchers never notice that one was replaced."""
+        state, (old, new, changes, _) = self._state, difference
+
+        def may_be_directory(inode: int) -> bool:
+            attributes = state.tree.cached_attributes(inode)
+            return inode in state.known.by_inode and (not attributes or stat.S_ISDIR(attributes.mode))
+
+        dying = {inode for inode, a, _ in changes if not (a and a.nlink) and may_be_directory(inode)}
+        if not (dying and any(was in dying and now for _, _, entries in changes for _, was, now in entries)):
+            return []
+        dying &= await self._files.watched()
+        if not dying:
+            return []
+        state.gate.close()
+        then = {await patiently(state.known.path, inode): inode for inode in dying}
+        before, after = [await self._ask(partial(self._trees.find_all, view, list(then))) for view in (old, new)]
+        pairs = [
+            (inode, after[path][0])
+            for path, inode in then.items()
+            if all(path in found and stat.S_ISDIR(found[path][1].mode) for found in (before, after))
+            and before[path][0] == inode
+        ]
+        held = await self._ask(lambda: self._trees.listings(old, [inode for pair in pairs for inode in pair]))
+        holds = await self._ask(lambda: self._trees.listings(new, [successor for _, successor in pairs]))
+        names = {directory: {name: inode for name, inode, _ in entries} for directory, entries in held.items()}
+        return [
+            Succession(one, other, names[one], names[other], {name: (inode, a) for name, inode, a in holds[other]})
+            for one, other in pairs
+        ]
+
+    async def _open_files(self, difference: Difference, is_own: bool) -> Handover:
         state, (old, new, changes, _) = self._state, difference
         handles, handover = self._files.by_inode(), Handover()
         after = {inode: attributes for inode, attributes, _ in changes if inode in handles}

@@ -145,20 +145,13 @@ class Mount:
             options = [*record.options, *["ro"] * (record.at is not None)]
             registry.directory_of(record.key)
             self._notifier, self._pruner = (Notifier(self._descriptor, self._state.nodes.node) for _ in range(2))
-            self._files = OpenFiles(self._state)
+            self._files = OpenFiles(self._state, "allow_other" in options)
             self._planner = HandoverPlanner(self._state, self._files, self._bridge, self._database, branch.workspace_id)
             self._telling = Telling(record.path, self._state, self._notifier)
             simulation = Simulation(self._state)
             self._notifier.on_start = simulation.expect
             self._watchers = Watchers(
-                record.path,
-                self._state,
-                self._files,
-                self._telling,
-                simulation,
-                self._bridge,
-                self._trees,
-                "allow_other" in options,
+                record.path, self._state, self._files, self._telling, simulation, self._bridge, self._trees
             )
             self._filesystem.on_swap = self._watchers.announce
             if self._attendance:

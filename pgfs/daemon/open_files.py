@@ -39,8 +39,8 @@ Unit = dict[int, bytes]
 class OpenFiles:
     """Its calls also work while the gate is closed. They wait for the database without a bound."""
 
-    def __init__(self, state: State) -> None:
-        self._state = state
+    def __init__(self, state: State, lets_others_in: bool) -> None:
+        self._state, self._has_hidden_users = state, lets_others_in and os.geteuid() != 0
         self.device = 0
         """The mount's."""
 
@@ -118,6 +118,12 @@ class OpenFiles:
 
     async def locked(self) -> set[int]:
         return {self._state.nodes.inode(node) for node in await scan(lambda: procfs.locked(self.device)) or ()}
+
+    async def watched(self) -> set[int]:
+        """All that the kernel knows, if there may be watchers that /proc does not show."""
+        is_blind = self._has_hidden_users or self._state.has_outsiders
+        nodes = None if is_blind else await scan(lambda: procfs.watched(self.device))
+        return set(self._state.known.by_inode if nodes is None else map(self._state.nodes.inode, nodes))
 
     def read(self, inode: int, most: int | None = None) -> bytes:
         attributes = self._state.tree.attributes(inode)

@@ -7,11 +7,11 @@ import stat
 import time
 from collections.abc import Collection
 from pathlib import Path
+from typing import NamedTuple
 
 import trio
 
-from pgfs.daemon import procfs
-from pgfs.daemon.open_files import OpenFiles, scan
+from pgfs.daemon.open_files import OpenFiles
 from pgfs.daemon.telling import Telling
 from pgfs.errors import DamageError, PgfsError
 from pgfs.fuse.event_calls import Spot
@@ -38,6 +38,11 @@ _PAUSES = (0.05, 0.1, 0.2, 0.5, 1)
 _LONGEST_REST = 3
 
 
+class _Swap(NamedTuple):
+    difference: Difference
+    handover: Handover
+
+
 class Watchers:
     def __init__(
         self,
@@ -48,13 +53,10 @@ class Watchers:
         simulation: Simulation,
         bridge: Bridge,
         trees: Trees,
-        lets_others_in: bool,
     ) -> None:
         self._top, self._state, self._files, self._telling = os.fsencode(top), state, files, telling
         self._simulation, self._bridge, self._trees = simulation, bridge, trees
-        self._has_hidden_users = lets_others_in and os.geteuid() != 0
-        self._waiting: list[Difference] = []
-        self._detached: list[int] = []
+        self._waiting: list[_Swap] = []
         self._latest = Notices()
         self._filled, self._hurried, self._done = trio.Event(), trio.Event(), trio.Event()
         self._awaited: trio.Event | None = None
@@ -66,10 +68,11 @@ class Watchers:
     def announce(self, difference: Difference, handover: Handover, notices: Notices, is_own: bool) -> None:
         """Call as the trees are swapped. The events follow once the kernel has had the notices."""
         self._latest = notices
-        self._detached += [each.inode for each in handover.detached.values()]
-        if self._waiting and self._waiting[-1].new == difference.old:
-            difference = Difference(self._waiting.pop().old, difference.new, (), [])
-        self._waiting.append(difference)
+        last = self._waiting[-1] if self._waiting else None
+        moves_nodes = any(each.detached or each.directories for each in (handover, last.handover if last else handover))
+        if last and last.difference.new == difference.old and not moves_nodes:
+            difference = Difference(self._waiting.pop().difference.old, difference.new, (), [])
+        self._waiting.append(_Swap(difference, handover))
         self._filled.set()
         if is_own:
             self._hurried.set()
@@ -97,16 +100,17 @@ class Watchers:
                         await self._raise_all(waiting, is_own, nursery)
                     except (PgfsError, OSError) as error:
                         log.warning("file watchers may have missed a change: %s", error)
+                    except Exception:  # which must not end the mount
+                        log.exception("raising events failed")
                     done.set()
                     with trio.move_on_after(self._rest):  # other mounts may never stop writing
                         await self._hurried.wait()
 
-    async def _raise_all(self, waiting: list[Difference], is_own: bool, nursery: trio.Nursery) -> None:
+    async def _raise_all(self, waiting: list[_Swap], is_own: bool, nursery: trio.Nursery) -> None:
         first, known = waiting[0], self._state.known.by_inode
-        detached, self._detached = self._detached, []
         transitions: list[Transition] = []
         watched: Collection[int] | None = None
-        if is_own and len(waiting) == 1 and distance(first.old, first.new) < _FEW_OPERATIONS:
+        if is_own and len(waiting) == 1 and distance(first.difference.old, first.difference.new) < _FEW_OPERATIONS:
             transitions = [transition := await self._transition(first)]
             if len(transition) <= _FEW_INODES:
                 await self._bridge.run(persist(lambda: transition.load(known)))
@@ -114,8 +118,9 @@ class Watchers:
                 watched = None if transition.removes_directory() else known
         if not (watched := watched or await self._watched()):
             return
-        for inode in (each for each in detached if each in watched):
-            await self._raise(Event("delete", (), inode))
+        for detached in (each for swap in waiting for each in swap.handover.detached.values()):
+            if detached.inode in watched:
+                await self._raise(Event("delete", (), detached.inode))
         for transition in transitions or [await self._transition(each) for each in waiting]:
             carried = self._carried(watched, transition.moved_directories())
             for event in await self._bridge.run(persist(lambda: transition.events(watched, carried))):  # noqa: B023
@@ -123,11 +128,11 @@ class Watchers:
             if directories := {each for each in transition.new_directories() if each not in watched}:
                 nursery.start_soon(self._follow_into, transition, directories)
 
-    async def _transition(self, difference: Difference) -> Transition:
-        old, new, changes, among = difference
+    async def _transition(self, swap: _Swap) -> Transition:
+        old, new, changes, among = swap.difference
         if among is not None:  # a watched directory hears of files that the kernel does not know, too
             changes = await self._bridge.run(persist(lambda: self._trees.changes(old, new, None)))
-        return Transition(self._trees, old, new, changes)
+        return Transition(self._trees, old, new, changes, swap.handover.directories)
 
     async def _follow_into(self, transition: Transition, directories: set[int]) -> None:
         """Some watchers enter a new directory without a look at what it holds, since git would fill it later."""
@@ -143,11 +148,9 @@ class Watchers:
                         await self._raise(event)
 
     async def _watched(self) -> set[int]:
-        """All that the kernel knows, if there may be watchers that /proc does not show."""
-        began, is_blind = time.monotonic(), self._has_hidden_users or self._state.has_outsiders
-        nodes = None if is_blind else await scan(lambda: procfs.watched(self._files.device))
-        self._rest = min((time.monotonic() - began) * (5 if nodes else 100), _LONGEST_REST)
-        return set(self._state.known.by_inode) if nodes is None else set(map(self._state.nodes.inode, nodes))
+        began, watched = time.monotonic(), await self._files.watched()
+        self._rest = min((time.monotonic() - began) * (5 if watched else 100), _LONGEST_REST)
+        return watched
 
     def _carried(self, watched: Collection[int], moved: set[int]) -> list[int]:
         """The files that lie below these directories, as far as is known without a query."""

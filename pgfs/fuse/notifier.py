@@ -50,8 +50,8 @@ class Notifier:
         A notice for a name takes its directory's lock, so replies that are under way land before it.
         That is all that the notices for `parents` are for, and why names come before inodes.
         """
-        tasks = [("name", *place) for place in names]
-        tasks += [("name", parent, _IMPOSSIBLE_NAME) for parent in parents]
+        tasks = [("name", self._node(directory), name) for directory, name in names]
+        tasks += [("name", self._node(parent), _IMPOSSIBLE_NAME) for parent in parents]
         tasks += [("inode", self._node(inode), b"") for inode in inodes]
         if refused := await self._send(tasks):
             log.warning("the kernel refused %d of %d notices", refused, len(tasks))
@@ -60,7 +60,7 @@ class Notifier:
         """For a kernel that fails probe(). Give each directory's path with its names, those above it first."""
         tasks = []
         for path, names in directories:
-            tasks += [("lock", 0, path), *(("name", *place) for place in names)]
+            tasks += [("lock", 0, path), *(("name", self._node(directory), name) for directory, name in names)]
         await self._send(tasks)
 
     async def probe(self, top: bytes) -> bool:
@@ -77,6 +77,7 @@ class Notifier:
 
     async def simulate(self, call: str, top: bytes, spots: list[Spot], is_directory: bool) -> None:
         """Makes one event's system call. Only with a Simulation that knows this notifier's pid, or it would be real."""
+        spots = [(path, self._node(directory), name) for path, directory, name in spots]
         await self._send([("event", 0, marshal.dumps((call, top, spots, is_directory)))])
 
     async def look_up(self, paths: Iterable[bytes]) -> None:
@@ -115,7 +116,7 @@ class Notifier:
                 raise PgfsError(f"{_UNTOLD}: {error.strerror}.", _REMOUNT) from None
             assert process.stdin
             assert process.stdout
-            with contextlib.suppress(trio.BrokenResourceError):
+            with contextlib.suppress(trio.BrokenResourceError, trio.ClosedResourceError):
                 if self._owes_reply:  # to a call that was cancelled
                     await process.stdout.receive_some()
                 self._owes_reply = True

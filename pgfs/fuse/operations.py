@@ -113,6 +113,7 @@ class Operations(pyfuse3.Operations):
 
     @_answering
     async def lookup(self, parent_inode: int, name: bytes, ctx: RequestContext) -> EntryAttributes:
+        parent_inode = self._inode(parent_inode)
         if ctx.pid == self._simulation.pid and self._simulation.concerns(parent_inode, name):
             return await self._perform(self._simulation.lookup, parent_inode, name)
         if parent_inode >= FIRST_PAST or (parent_inode == ROOT and name == PAST_DIRECTORY):
@@ -159,39 +160,43 @@ class Operations(pyfuse3.Operations):
     @_answering
     async def mknod(self, parent_inode: int, name: bytes, mode: int, rdev: int, ctx: RequestContext) -> EntryAttributes:
         if ctx.pid == self._simulation.pid:
-            return self._simulation.change_names((parent_inode, name))
-        return entry_of(*await self._perform(self._namespace.make, ctx, "mknod", (parent_inode, name), mode, rdev))
+            return self._simulation.change_names((self._inode(parent_inode), name))
+        return entry_of(
+            *await self._perform(self._namespace.make, ctx, "mknod", (self._inode(parent_inode), name), mode, rdev)
+        )
 
     @_answering
     async def mkdir(self, parent_inode: int, name: bytes, mode: int, ctx: RequestContext) -> EntryAttributes:
         if ctx.pid == self._simulation.pid:
-            return self._simulation.change_names((parent_inode, name))
-        return entry_of(*await self._perform(self._namespace.make, ctx, "mkdir", (parent_inode, name), mode))
+            return self._simulation.change_names((self._inode(parent_inode), name))
+        return entry_of(
+            *await self._perform(self._namespace.make, ctx, "mkdir", (self._inode(parent_inode), name), mode)
+        )
 
     @_answering
     async def symlink(self, parent_inode: int, name: bytes, target: bytes, ctx: RequestContext) -> EntryAttributes:
-        place, mode = (parent_inode, name), stat.S_IFLNK | 0o777
+        place, mode = (self._inode(parent_inode), name), stat.S_IFLNK | 0o777
         return entry_of(*await self._perform(self._namespace.make, ctx, "symlink", place, mode, 0, target))
 
     @_answering
     async def link(self, inode: int, new_parent_inode: int, new_name: bytes, ctx: RequestContext) -> EntryAttributes:
-        place = (new_parent_inode, new_name)
+        place = (self._inode(new_parent_inode), new_name)
         return self._entry(await self._perform(self._on_node, self._namespace.link, ctx, inode, place))
 
     @_answering
     async def unlink(self, parent_inode: int, name: bytes, ctx: RequestContext) -> None:
-        await self._remove(ctx, (parent_inode, name), False)
+        await self._remove(ctx, (self._inode(parent_inode), name), False)
 
     @_answering
     async def rmdir(self, parent_inode: int, name: bytes, ctx: RequestContext) -> None:
-        await self._remove(ctx, (parent_inode, name), True)
+        await self._remove(ctx, (self._inode(parent_inode), name), True)
 
     @_answering
     async def rename(
         self, parent_inode_old: int, name_old: bytes, parent_inode_new: int, name_new: bytes, flags: int,
         ctx: RequestContext,
     ) -> None:  # fmt: skip
-        source, destination = (parent_inode_old, name_old), (parent_inode_new, name_new)
+        source, destination = (self._inode(parent_inode_old), name_old), (self._inode(parent_inode_new), name_new)
         if ctx.pid == self._simulation.pid:
             self._simulation.change_names(source, destination)
         else:
@@ -201,7 +206,7 @@ class Operations(pyfuse3.Operations):
     async def create(
         self, parent_inode: int, name: bytes, mode: int, flags: int, ctx: RequestContext
     ) -> tuple[FileInfo, EntryAttributes]:
-        handle, found = await self._perform(self._files.create, ctx, (parent_inode, name), mode, flags)
+        handle, found = await self._perform(self._files.create, ctx, (self._inode(parent_inode), name), mode, flags)
         return FileInfo(handle), entry_of(*found)
 
     @_answering
@@ -243,7 +248,7 @@ class Operations(pyfuse3.Operations):
     async def opendir(self, inode: int, ctx: RequestContext) -> int:
         if inode >= FIRST_PAST:
             return self._past.open_directory(inode)
-        handle, is_unchanged = self._directories.open(inode, ctx.pid)
+        handle, is_unchanged = self._directories.open(self._inode(inode), ctx.pid)
         self._cache_listing(is_unchanged)
         return handle
 

@@ -3,7 +3,7 @@
 import stat
 from collections.abc import Collection, Iterator, Sequence
 
-from pgfs.model.events import Call, Event
+from pgfs.model.events import Call, Event, Succession
 from pgfs.model.limits import LAYER_DIRECTORY
 from pgfs.model.operations import ROOT, Attributes
 from pgfs.model.versions import View
@@ -13,8 +13,10 @@ Place = tuple[int, bytes]
 
 
 class Transition:
-    def __init__(self, trees: Trees, old: View, new: View, changes: Sequence[InodeChange]) -> None:
-        """`changes` must be complete."""
+    def __init__(
+        self, trees: Trees, old: View, new: View, changes: Sequence[InodeChange], successions: Sequence[Succession]
+    ) -> None:
+        """`changes` must be complete. A directory and its successor count as one that stays."""
         self._trees, self._old_view, self._new_view = trees, old, new
         self._new = {inode: attributes for inode, attributes, _ in changes}
         self._old: dict[int, Attributes] = {}
@@ -25,6 +27,9 @@ class Transition:
             for name, before, after in entries
             if (directory, name) != (ROOT, LAYER_DIRECTORY)
         }
+        self._formerly = {a: b for each in successions for a, b in (each[:2], each[1::-1])}
+        if successions:
+            self._join(successions)
         self._left = {before: place for place, (before, _) in self._entries.items() if before}
         self._arrived = {after: place for place, (_, after) in self._entries.items() if after}
 
@@ -47,7 +52,8 @@ class Transition:
         wanted = leaving | {inode for inode in self._new if inode in watched} | set(self._staying())
         if missing := list(wanted - self._asked):
             self._asked.update(missing)
-            self._old |= await self._trees.attributes(self._old_view, missing)
+            found = await self._trees.attributes(self._old_view, [self._formerly.get(i, i) for i in missing])
+            self._old |= {self._formerly.get(inode, inode): attributes for inode, attributes in found.items()}
 
     async def events(self, watched: Collection[int], carried: Collection[int]) -> list[Event]:
         """For the watched inodes, in order. `carried` are those that lie below a moved directory."""
@@ -75,6 +81,17 @@ class Transition:
             if after and place[0] in directories and (a := self._new.get(after)) and not stat.S_ISDIR(a.mode)
             for event in self._arrival(place, after, "modify" if a.mode & 0o111 else "write")
         ]
+
+    def _join(self, successions: Sequence[Succession]) -> None:
+        """In the old tree, each of the two takes the other's number."""
+        entries = {place: pair for place, pair in self._entries.items() if place[0] not in self._formerly}
+        for removed, successor, removed_held, successor_held, holds in successions:
+            self._new |= dict(holds.values())
+            entries |= {(removed, name): (inode, None) for name, inode in successor_held.items()}
+            entries |= {(successor, name): (inode, None) for name, inode in removed_held.items()}
+            entries |= {(successor, name): (removed_held.get(name), inode) for name, (inode, _) in holds.items()}
+        relabelled = {place: (was and self._formerly.get(was, was), now) for place, (was, now) in entries.items()}
+        self._entries = {place: (was, now) for place, (was, now) in relabelled.items() if was != now}
 
     def _arrival(self, place: Place, inode: int, filling: Call) -> Iterator[Event]:
         yield Event("create", (place,), inode, is_directory := self._is_directory(inode))

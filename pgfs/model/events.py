@@ -2,8 +2,21 @@
 
 from typing import Literal, NamedTuple
 
+from pgfs.model.operations import Attributes
+
 Call = Literal["create", "delete", "move", "modify", "write", "attributes"]
 """A write is a modification, followed by a close."""
+
+
+class Succession(NamedTuple):
+    """A watched directory is removed, and another takes its path. That one gets its node, and so its watches."""
+
+    removed: int
+    successor: int
+    removed_held: dict[bytes, int]
+    successor_held: dict[bytes, int]
+    """Before the swap, wherever it was then."""
+    successor_holds: dict[bytes, tuple[int, Attributes]]
 
 
 class Event(NamedTuple):

@@ -71,6 +71,12 @@ class Directories:
             known.looked_up(inode, (directory, name))
             emitted = True
 
+    def exchange(self, one: int, other: int) -> None:
+        """Handles go with their nodes."""
+        opposite = {one: other, other: one}
+        self.handles = {n: (opposite.get(inode, inode), thread) for n, (inode, thread) in self.handles.items()}
+        self._openings = Counter(inode for inode, _ in self.handles.values())
+
     def open_inodes(self) -> set[int]:
         return set(self._openings)
 

@@ -15,6 +15,5 @@ class Nodes:
         return self._nodes.get(inode, inode)
 
     def exchange(self, one: int, other: int) -> None:
-        """Only for regular files: the numbers of directories are never translated."""
         self._nodes[one], self._nodes[other] = self.node(other), self.node(one)
         self._inodes[self._nodes[one]], self._inodes[self._nodes[other]] = one, other

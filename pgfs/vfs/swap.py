@@ -3,10 +3,12 @@
 import os
 import stat
 from collections.abc import Sequence
+from itertools import product
 from typing import NamedTuple
 
 import msgspec
 
+from pgfs.model.events import Succession
 from pgfs.model.versions import View, segment_of, tip_of
 from pgfs.store.trees import InodeChange
 from pgfs.vfs.filesystem import Filesystem
@@ -48,6 +50,7 @@ class Handover(msgspec.Struct):
     logs: set[int] = set()
     successors: dict[int, int] = {}
     """From a log that has no name afterwards, to the file at its path."""
+    directories: list[Succession] = []
 
 
 def swap(filesystem: Filesystem, difference: Difference, handover: Handover, head_at: int, is_own: bool) -> Notices:
@@ -73,6 +76,10 @@ def swap(filesystem: Filesystem, difference: Difference, handover: Handover, hea
             _move_node(state, inode, successor)
             _revive(known_inodes[successor])
             inodes.add(successor)
+    for each in _pass_on_directories(filesystem, handover.directories):
+        inodes.update(pair := [inode for inode in (each.removed, each.successor) if inode in known_inodes])
+        names.update(product(pair, {*each.removed_held, *each.successor_held, *each.successor_holds}))
+        moved.append(each.successor)
     renamed = {inode for change in changes for _, *both in change.entries for inode in both}
     for inode, attributes, entries in changes:
         state.tree.replace(inode, attributes, ((name, new) for name, _, new in entries))
@@ -112,6 +119,24 @@ def swap(filesystem: Filesystem, difference: Difference, handover: Handover, hea
     state.stale.begin(notices, filesystem.directories.open_inodes())
     filesystem.on_swap(difference, handover, notices, is_own)
     return notices
+
+
+def _pass_on_directories(filesystem: Filesystem, successions: list[Succession]) -> list[Succession]:
+    """Returns those that the kernel still knows."""
+    state, by_inode = filesystem.state, filesystem.state.known.by_inode
+    done = [each for each in successions if each.removed in by_inode]
+    for removed, successor, *_ in done:
+        state.nodes.exchange(removed, successor)
+        filesystem.directories.exchange(removed, successor)
+        other, by_inode[successor] = by_inode.get(successor), by_inode.pop(removed)
+        if other:
+            by_inode[removed] = other
+        _revive(by_inode[successor])
+    successors = {each.removed: each.successor for each in done}
+    for known in by_inode.values() if done else ():  # a deleted file that is open keeps its path
+        if known.place and known.place[0] in successors:
+            known.place = (successors[known.place[0]], known.place[1])
+    return done
 
 
 def _detach(state: State, inode: int, detached: Detached, old_view: View) -> None:

@@ -95,8 +95,9 @@ def test_every_command_raises_events(mount, tmp_path):
     (tmp_path / "a").write_text("three\n")
     with watching(mount) as watcher:
         for command in (
-            ["merge", "other"], ["undo"], ["redo"], ["restore", "one", "a"], ["replay", "--step", "1"], ["import", tmp_path],
-            ["rollback", "one"], ["run", "--", "sh", "-c", "echo four > a"], ["revert", "--step", "2"],
+            ["merge", "other"], ["undo"], ["redo"], ["restore", "one", "a"], ["replay", "--step", "1"],
+            ["import", tmp_path], ["rollback", "one"], ["run", "--", "sh", "-c", "echo four > a"],
+            ["revert", "--step", "2"],
         ):  # fmt: skip
             mount.run(*command)
             found = watcher.so_far(mount)
@@ -130,15 +131,35 @@ def test_a_directory_that_comes_back_is_watched_again(mount):
 
 
 def test_a_directory_that_moves_back_is_watched_under_its_name(mount):
-    mount.sh("mkdir -p src/deep && echo one > src/deep/a && pgfs savepoint && mv src old && mkdir src")
+    mount.sh("mkdir -p src/deep && echo one > src/deep/a && pgfs savepoint && mv src old && touch src")
     shell = subprocess.Popen("read _; /bin/pwd", shell=True, cwd=mount / "old/deep", stdin=-1, stdout=-1, text=True)
     with watching(mount) as watcher:
         mount.run("rollback")
         assert shell.communicate("\n", timeout=30)[0] == f"{mount.path}/src/deep\n"
         found = watcher.so_far(mount)
-        assert (found["./old"], found["./src"]) == (["MOVED_FROM,ISDIR"], ["DELETE,ISDIR", "MOVED_TO,ISDIR"])
+        assert (found["./old"], found["./src"]) == (["MOVED_FROM,ISDIR"], ["DELETE", "MOVED_TO,ISDIR"])
         mount.sh("echo two >> src/deep/a")
         assert watcher.so_far(mount) == {"./src/deep/a": WRITTEN}
+
+
+@pytest.mark.parametrize("away", ["rm -r src", "mv src old"])
+def test_a_directory_that_both_trees_have_keeps_its_watch(mount, away):
+    mount.sh("mkdir -p src/deep && echo one > src/deep/a && pgfs savepoint")
+    before = snapshot(mount, exact=False)
+    mount.sh(f"{away} && mkdir -p src/deep && echo two > src/deep/b && test ! -e src/deep/a")
+    wrecked = snapshot(mount, exact=False)
+    with watching(mount, ".", "src", "src/deep") as watcher:
+        undoing = mount.json("rollback")["before"]
+        found = watcher.so_far(mount)
+        found.pop("./old", None)
+        assert found == {"src/deep/a": ["CREATE", *WRITTEN], "src/deep/b": ["DELETE"]}
+        assert snapshot(mount, exact=False) == before
+        mount.sh("echo new > src/deep/new && mkdir src/made && mv src/deep/new src/made")
+        assert set(watcher.so_far(mount)) == {"src/deep/new", "src/made"}
+        mount.run("rollback", f"v{undoing}")
+        assert snapshot(mount, exact=False) == wrecked
+    mount.remount()
+    assert snapshot(mount, exact=False) == wrecked
 
 
 @pytest.mark.parametrize("options", [[], ["--read-only"]])
