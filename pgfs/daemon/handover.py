@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import mmap
 import os
 import stat
 from collections.abc import Callable, Coroutine
@@ -120,11 +121,14 @@ class HandoverPlanner:
             if any(map(self._is_program, handles[inode])):
                 running.add(inode)
             elif is_undo and any(handle.flags & os.O_ACCMODE != os.O_WRONLY for handle in handles[inode]):
-                is_shared = any(handle.can_write for handle in handles[inode])
-                if not is_shared or sizes[inode] < (await patiently(state.tree.attributes, inode)).size:
-                    doubtful[state.nodes.node(inode)] = inode
-        mapped = await scan(lambda: procfs.mapped(self._files.device, doubtful)) if doubtful else ()
-        return running | {doubtful[node] for node in (doubtful if mapped is None else mapped)}
+                if not any(handle.can_write for handle in handles[inode]):
+                    doubtful[state.nodes.node(inode)] = inode, 0
+                elif sizes[inode] < (await patiently(state.tree.attributes, inode)).size:
+                    # Those who share it go on sharing it, unless a page that they map would be beyond its end.
+                    doubtful[state.nodes.node(inode)] = inode, sizes[inode] + mmap.PAGESIZE - 1
+        found = await scan(lambda: procfs.mappings(self._files.device, doubtful)) if doubtful else []
+        nodes = doubtful if found is None else [use.node for use in found if use.end > doubtful[use.node][1]]
+        return running | {doubtful[node][0] for node in nodes}
 
     def _is_program(self, handle: Handle) -> bool:
         """A shell reads its script as it goes, so that counts too."""

@@ -15,6 +15,8 @@ class Use(NamedTuple):
     pid: int
     node: int
     writes: bool
+    end: int = 0
+    """Of a mapping, in the file."""
 
 
 def locked(device: int) -> set[int]:
@@ -29,8 +31,8 @@ def locked(device: int) -> set[int]:
     }
 
 
-def mapped(device: int, nodes: Collection[int]) -> set[int]:
-    return {use.node for pid in _pids() for use in _mappings(pid, device, nodes)}
+def mappings(device: int, nodes: Collection[int]) -> list[Use]:
+    return [use for pid in _pids() for use in _mappings(pid, device, nodes)]
 
 
 def uses(device: int, nodes: Collection[int]) -> list[Use]:
@@ -103,6 +105,7 @@ def _is_mount_of(pid: int, mount: int, device: int) -> bool:
 def _mappings(pid: int, device: int, nodes: Collection[int]) -> Iterator[Use]:
     ours = b"%02x:%02x" % (os.major(device), os.minor(device))
     if ours in (maps := processes.read(pid, "maps") or b""):
-        for _, access, _, where, node, *_ in (line.split() for line in maps.split(b"\n") if ours in line):
+        for addresses, access, offset, where, node, *_ in (line.split() for line in maps.split(b"\n") if ours in line):
             if where == ours and int(node) in nodes:
-                yield Use(pid, int(node), access[1::2] == b"ws")
+                first, last = (int(address, 16) for address in addresses.split(b"-"))
+                yield Use(pid, int(node), access[1::2] == b"ws", int(offset, 16) + last - first)

@@ -308,6 +308,14 @@ with open("weights") as file:
     assert snapshot(mount, exact=False) == shown
 
 
+def test_a_shared_mapping_that_would_reach_beyond_the_restored_file_keeps_its_own(mount):
+    mount.sh("echo short > shared && pgfs savepoint && truncate -s 1M shared")
+    with apps.running('import mmap; file = open("shared", "r+b"); shared = mmap.mmap(file.fileno(), 0)', mount) as app:
+        assert f"(pid {app.pid}) has /shared open for writing" in mount.run("rollback").stderr
+        assert app.ask("shared.__setitem__(-1, 7), shared.flush(), shared[-1]") == "(None, None, 7)"
+    assert (mount / "shared").read_text() == "short\n"
+
+
 def test_a_running_program_survives_what_another_mount_writes_over_it(mount):
     mount.sh("cp /bin/bash shell")
     follower = mount.machine.mount("follower", "-w", mount.workspace, "--read-only")
