@@ -149,7 +149,7 @@ class Mount:
             self._planner = HandoverPlanner(self._state, self._files, self._bridge, self._database, branch.workspace_id)
             self._telling = Telling(record.path, self._state, self._notifier)
             simulation = Simulation(self._state)
-            self._notifier.on_start = simulation.expect
+            self._notifier.on_pid = simulation.expect
             self._watchers = Watchers(
                 record.path, self._state, self._files, self._telling, simulation, self._bridge, self._trees
             )

@@ -36,8 +36,8 @@ class Notifier:
     def __init__(self, connection: Callable[[], int], node: Callable[[int], int] = int) -> None:
         """`node` gives the kernel's number for an inode."""
         self._connection, self._node = connection, node
-        self.on_start: Callable[[int], None] = lambda _: None
-        """Given the pid of each process, before that has a task."""
+        self.on_pid: Callable[[int | None], None] = lambda _: None
+        """Given that of each process before it has a task, and None once another program may get the number."""
         self._process: trio.Process | None = None
         self._lifeline: int | None = None
         self._turn, self._owes_reply = trio.Lock(), False
@@ -88,7 +88,7 @@ class Notifier:
         async with self._turn:
             if self._process and self._process.stdin:
                 await self._process.stdin.aclose()
-                await self._process.wait()
+                await self._reap(self._process)
             await self.close()
 
     async def close(self) -> None:
@@ -97,8 +97,12 @@ class Notifier:
             await self._process.stdin.aclose()
             await self._process.stdout.aclose()
             with trio.move_on_after(5):
-                await self._process.wait()
+                await self._reap(self._process)
         self._process, self._owes_reply = None, False
+
+    async def _reap(self, process: trio.Process) -> None:
+        await process.wait()
+        self.on_pid(None)
 
     async def _send(self, tasks: list[tuple[str, int, bytes]]) -> int:
         """Returns how many the kernel refused."""
@@ -148,5 +152,5 @@ class Notifier:
                 cwd="/", start_new_session=True,
             )  # fmt: skip
             after_failure.pop_all()
-            self.on_start(process.pid)
+            self.on_pid(process.pid)
             return process

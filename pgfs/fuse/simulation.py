@@ -29,14 +29,14 @@ HANDLE = 0
 class Simulation:
     def __init__(self, state: State) -> None:
         self._state = state
-        self.pid = -1
+        self.pid: int | None = None
         """The notifier's. None of its requests ever reaches the tree."""
         self._event: Event | None = None
         self._pretended: set[Place] = set()
         self._stages: set[int] = set()
         self._numbers = itertools.count()
 
-    def expect(self, pid: int) -> None:
+    def expect(self, pid: int | None) -> None:
         self.pid = pid
 
     def begin(self, event: Event | None) -> None:

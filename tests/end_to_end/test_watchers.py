@@ -209,3 +209,18 @@ def test_a_mount_whose_events_are_under_way_can_be_unmounted(mount):
         finally:
             watcher.kill()
     assert os.listdir(mount / "d") == []
+
+
+@pytest.mark.root
+def test_a_program_that_gets_the_pid_of_an_ended_notifier_is_not_taken_for_it(machine):
+    script = """
+        pgfs mount work -w "pids-$RANDOM$RANDOM" && : > work/a
+        trap 'pgfs unmount work' EXIT
+        for pid in $(seq 2 $(cat /proc/sys/kernel/ns_last_pid)); do  # that of the mount's probe is among them
+            echo $((pid - 1)) > /proc/sys/kernel/ns_last_pid
+            touch -d @$pid work/a && test $(stat -c %Y work/a) = $pid || exit
+        done
+    """
+    dsn = machine.dsn or machine.run("server", "dsn").stdout.strip()
+    command = ["unshare", "--pid", "--fork", "--mount-proc", "bash", "-ec", script]
+    machine.execute(command, cwd=machine.scratch, env={"PGFS_DSN": dsn, "PGFS_HOME": str(machine.scratch / "inner")})
