@@ -11,6 +11,8 @@ import pytest
 
 from tests.support.builds import TOOLS, building, writing
 
+pytestmark = pytest.mark.timeout(1500)  # for the mounts that all these share
+
 PROJECTS = {f"{tool}-{kind}": tool for tool in TOOLS for kind in ("ignoring", "plain")}
 # Python's bytecode cannot tell two edits of one size in one second apart. So only pgfs brings back the same size.
 FIRST, UNBUILT, WORKED = "first", "not-yet-built", "worked"

@@ -10,6 +10,7 @@ import pytest
 import pgfs
 from pgfs.history.builds.arrivals import MOST_RETURNING
 from pgfs.history.builds.recipes import Recipes
+from tests.release import reader
 from tests.support.agent import Agent
 from tests.support.harness import Mount, wait_until
 from tests.support.trees import snapshot
@@ -147,6 +148,18 @@ def test_it_needs_no_mount(machine, mount, command):
     mount.mount()
     assert times(mount)["a"] > written
     assert times(mount)["b"] == LONG_AGO * 10**9
+
+
+def test_new_times_are_in_a_backup_as_the_format_describes_them(mount, tmp_path):
+    mount.sh(f"mkdir d; echo 1 | tee a d/b; {AGE}; pgfs savepoint s; pgfs gc --keep 0")
+    mount.sh("echo 2 >a; pgfs rollback s; pgfs run -- mv d e; pgfs undo")
+    mount.run("backup", tmp_path / "backup")
+    tables = reader.tables_of((tmp_path / "backup").read_bytes())
+    reader.verify(tables)
+    tree = reader.Tree(tables, int(mount.json("status")["version"]))
+    stored = {path[1:]: state["mtime"] * 10**9 + state["mtime_ns"] for path, _, state, _ in tree.walk()}
+    assert stored == times(mount)
+    assert min(stored.values()) > LONG_AGO * 10**9
 
 
 def many(directory):
