@@ -76,6 +76,9 @@ def _uses(pid: int) -> Iterator[tuple[str, Use]]:
 
 def _occupant(pid: int, target: str, use: Use, ancestors: set[int]) -> Occupant:
     process, _, group = _status(pid)
+    if process.endswith("MainThread"):  # what Node.js 24 calls itself
+        with contextlib.suppress(OSError):
+            process = paths.as_text(os.path.basename(os.readlink(b"/proc/%d/exe" % pid)))
     # Without job control, the group is that of whatever else the caller has started.
     is_caller = pid in ancestors or group == os.getpgrp() != _status(os.getppid() or os.getpid())[2]
     is_lost_anyway = use == "writing" and target.endswith(" (deleted)")

@@ -150,3 +150,10 @@ def test_nothing_that_a_busy_program_wrote_is_lost(project, machine):
     found = texts(project) | texts(stray(project))
     assert written
     assert [number for number in written if found.get(f"cache/{number}") != number] == []
+
+
+def test_a_dev_server_is_named_as_node(project):
+    command = ["node", "-e", "console.log(); process.stdin.resume()"]
+    with subprocess.Popen(command, cwd=project, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
+        server.stdout.readline()
+        assert [(holder.pid, holder.process) for holder in init(project).left_behind] == [(server.pid, "node")]
