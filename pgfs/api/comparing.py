@@ -13,7 +13,7 @@ from pgfs.history.draft import Draft
 from pgfs.model.limits import LAYER_FILES
 from pgfs.model.operations import Caller
 from pgfs.model.patches import Patch
-from pgfs.model.paths import PathLike, spelled
+from pgfs.model.paths import PathLike, in_tree, spelled
 from pgfs.model.previews import Reviewed
 from pgfs.model.reports import Difference
 from pgfs.model.versions import not_in_all, tip_of
@@ -83,12 +83,25 @@ def digest(workspace: Workspace, draft: Draft, seen: Reviewed) -> str:
 
 def reviewed(workspace: Workspace, head: int, source: int | None = None, waived: Sequence[str] = ()) -> Reviewed:
     """For a preview of these trees, with the logs that programs are writing in them."""
+    connection, held = workspace.connection, list(open_logs(workspace, head).values())
+    active = previews.active_logs(connection.database, workspace.branch.workspace_id, [head, source or head], held)
+    return Reviewed(head, source, connection.call(active), tuple(waived))
+
+
+def open_logs(workspace: Workspace, head: int) -> dict[int, str]:
+    """The inode and the path of each log that a program holds open."""
     call, database, branch = workspace.connection.call, workspace.connection.database, workspace.branch
     files, view = list_open_files(workspace), call(Trees(database, branch.workspace_id).view(head))
     inodes = call(logs.among(Draft(database, branch, view, "rollback", Caller()), files))
-    held = [spelled(file.path) for file in files if file.inode in inodes]
-    active = call(previews.active_logs(database, branch.workspace_id, [head, source or head], held))
-    return Reviewed(head, source, active, tuple(waived))
+    return {file.inode: spelled(file.path) for file in files if file.inode in inodes}
+
+
+def active_logs(workspace: Workspace) -> frozenset[int]:
+    """The inodes of all that are being written, also by a program that opens its log for each line."""
+    workspace.settle()
+    view, trees = workspace.history().view("now"), Trees(workspace.connection.database, workspace.branch.workspace_id)
+    wanted = [in_tree(path) for path in reviewed(workspace, tip_of(view)).logs]
+    return frozenset(inode for inode, _ in workspace.connection.call(trees.find_all(view, wanted)).values())
 
 
 def changed_since(workspace: Workspace, seen: Reviewed, head: int, source: int | None = None) -> list[str]:

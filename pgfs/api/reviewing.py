@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from msgspec.structs import replace
 
 from pgfs import config
-from pgfs.api import guarding, running
+from pgfs.api import comparing, guarding, running
 from pgfs.api.scratch import Scratch, scratch
 from pgfs.history import decisions, effects, policies, reviews, steps
 from pgfs.history.decisions import Question
@@ -51,6 +51,7 @@ def review(
     checks = []
     if policy.review.checks and not found.conflicts:
         with scratch(workspace, "review", tip_of(ours)) as bench:
+            bench.workspace.known_logs = workspace.known_logs.union(comparing.open_logs(workspace, tip_of(ours)))
             bench.merge(tip_of(theirs), include_ignored)
             merged = bench.workspace.history().version("now")
             for name, command in policy.review.checks.items():

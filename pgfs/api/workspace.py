@@ -42,7 +42,7 @@ class Workspace:
         self.on_draft: Callable[[Draft], None] = lambda _: None
         """Sees each edit once it is drafted, and may refuse it by raising."""
         self.known_logs: frozenset[int] = frozenset()
-        """Inodes that edits treat as open logs even if they have been closed, since a preview did."""
+        """Inodes that edits treat as open logs even while no program has them open."""
 
     @classmethod
     def open(cls, directory: PathLike = ".", name: str | None = None, dsn: str | None = None) -> Self:

@@ -272,6 +272,7 @@ def test_a_failed_check_is_shown_with_its_output(mount, work, console, page):
     (mount / "other").touch()
     expect(page.get_by_text("These results are from before other changed.")).to_be_visible()
     expect(page.locator("#check-1")).to_contain_text("3 of 7 broke")
+    expect(page.get_by_text("The last one here failed: check tests failed.")).to_be_visible()
 
 
 def test_updates_go_on_and_keep_what_the_reader_is_doing(mount, work, console, page):
@@ -328,6 +329,13 @@ def test_a_preview_says_that_it_is_old_only_when_it_is(mount, work, console, pag
     press(page, "Roll back")
     expect(page.locator(".notice.good")).to_contain_text("Rolled back to mine.")
     assert (mount / "a").exists()
+
+    page.goto(f"{console.origin}/restore?at=mine&path=/a")
+    expect(page.get_by_text("There is nothing to do.")).to_be_visible()
+    (mount / "a").unlink()
+    follow(page, "Look again")
+    press(page, "Restore")
+    expect(page.locator(".notice.good")).to_contain_text("1 path changed")
 
 
 @pytest.mark.parametrize("action", ["/rollback?to=start", "/restore?at=start&path=/data", "/revert?step=1"])

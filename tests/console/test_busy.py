@@ -195,3 +195,22 @@ def test_what_is_written_while_a_program_is_stopped_is_not_taken_back_unseen(mou
         stale = console.post(route, 409, expect=preview.expect, programs="stop", **parameters)
     assert re.search(r"Changed since: .*late\.", stale.text)
     assert (mount / "late").exists()
+
+
+@pytest.mark.parametrize("reopens", [False, True])
+def test_a_log_that_both_branches_add_to_holds_up_neither_checks_nor_merge(mount, work, console, reopens):
+    work.set_policy('[review]\nchecks = { tests = "grep side dev.log; false" }')
+    with appending(log := mount / "dev.log", 0.2, reopens):
+        work.fork("side")
+        mount.run("run", "--branch", "side", "--", "sh", "-c", "touch a; echo from the side >>dev.log")
+        await_growth(log)
+        console.post("/review", source="side")
+        wait_until(lambda: "under way" not in console.get("/review", source="side").text)
+        assert "false from the side" in console.get("/review", source="side").text
+        if not reopens:
+            assert [check.output for check in work.review("side").checks] == ["from the side\n"]
+        confirm_later(console, log, "/merge", source="side")
+        await_growth(log)
+    lines = log.read_text().splitlines()
+    lines.remove("from the side")
+    assert lines == [f"request {number}" for number in range(len(lines))]

@@ -99,6 +99,7 @@ def test_an_empty_workspace_has_every_view(mount, console):
 def test_wrong_parameters_get_a_cause_and_a_hint(mount, work, console):
     (mount / "a").write_text("one\n")
     names = "branch at from to path only page number step actor since until source name target before by skip prefer"
+    names += " waive expect"
     plausible = {"at": "now", "from": "now", "to": "now", "path": "/a", "number": 1, "source": "main", "name": "x"}
     for route in ROUTES:
         for name in names.split():

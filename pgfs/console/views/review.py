@@ -16,7 +16,7 @@ def review(visit: Visit) -> Page:
     if source is None:
         return Page("review_choice", branches=[b for b in workspace.branches() if b.name != visit.branch_name])
     drafts: list[Draft] = []
-    workspace.on_draft = drafts.append
+    workspace.on_draft, workspace.known_logs = drafts.append, comparing.active_logs(workspace)
     seen = reviewing.survey(workspace, source, visit.flag("ignored"))
     if seen.review.conflicts:
         found = comparing.between(visit.history, spell(last_shared(seen.ours, seen.theirs)), spell(seen.review.version))
@@ -42,6 +42,7 @@ def review(visit: Visit) -> Page:
 
 def run_checks(visit: Visit) -> Response:
     source, with_ignored = visit.needed("source"), visit.flag("ignored")
+    visit.workspace.known_logs = comparing.active_logs(visit.workspace)
     seen = reviewing.survey(visit.workspace, source, with_ignored)
     visit.state.checks.start(visit.workspace, source, with_ignored, seen)
     return RedirectResponse(visit.here(), 303)

@@ -34,10 +34,15 @@ def preview(visit: Visit, error: PgfsError | None = None) -> Page:
     changed = _changed(action, error) if isinstance(error, StaleError) else []
     typed = {field.name: visit.text(field.name) for field in shown.fields}
     waiver = ",".join(quote(path) for path in [*action.waived, *changed])
+    if shown.expect:
+        current = visit.current(shown.expect, visit.route, **shown.parameters)
+    else:  # any change may give it something to confirm
+        current = visit.current(action.reviewed(visit.history.version("now")).expect)
     return Page(
         "action",
         409 if error else 200,
         preview=shown,
+        current=current,
         is_stale=is_stale,
         changed=changed,
         waiver=visit.here(waive=waiver, expect=None, **typed) if 0 < len(changed) <= _MOST_WAIVED else None,

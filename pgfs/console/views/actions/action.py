@@ -76,7 +76,7 @@ class Action(ABC):
     @property
     def waived(self) -> list[str]:
         """The paths that the person has allowed to go on changing."""
-        return [unquote(path) for path in (self.visit.text("waive") or "").split(",") if path]
+        return ["/" + unquote(path).lstrip("/") for path in (self.visit.text("waive") or "").split(",") if path]
 
     def reviewed(self, head: int, source: int | None = None) -> Reviewed:
         return comparing.reviewed(self.workspace, head, source, self.waived)

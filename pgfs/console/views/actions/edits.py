@@ -108,9 +108,13 @@ class _Editing(Action):
     def explain(self, draft: Draft) -> str:
         return self.explanation
 
+    def known_logs(self) -> frozenset[int]:
+        """Inodes to treat as open logs, beside those that are."""
+        return frozenset()
+
     def preview(self) -> Preview:
         drafts: list[Draft] = []
-        self.workspace.on_draft, self.workspace.known_logs = drafts.append, frozenset()
+        self.workspace.on_draft, self.workspace.known_logs = drafts.append, self.known_logs()
         try:
             edit = self.edit(True)
         except EditConflictError as error:
@@ -234,6 +238,9 @@ class Merge(_Editing):
 
     def subject(self, edit: Edit) -> str:
         return f"{self.visit.needed('source')} into {self.visit.branch_name}"
+
+    def known_logs(self) -> frozenset[int]:
+        return comparing.active_logs(self.workspace)
 
     def edit(self, dry_run: bool) -> Edit:
         source, with_ignored = self.visit.needed("source"), self.visit.flag("ignored")
