@@ -95,7 +95,10 @@ class Watchers:
                     await self._filled.wait()
                     waiting, is_own, done = self._waiting, self._hurried.is_set(), self._done
                     self._waiting, self._filled, self._hurried, self._done = [], *(trio.Event() for _ in range(3))
+                    is_awaited = done is self._awaited
                     await self._state.stale.told_of(self._latest)
+                    if is_own and not is_awaited:
+                        await trio.sleep(_PAUSES[0])  # or the look at /proc would slow the command's answer
                     try:
                         await self._raise_all(waiting, is_own, nursery)
                     except (PgfsError, OSError) as error:
