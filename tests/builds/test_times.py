@@ -312,3 +312,11 @@ def test_a_makefile_names_only_what_it_has_a_recipe_for():
     assert [name for name in names if recipes.makes(name)] == names[:4]
     assert recipes.prerequisites(b"build/x.html") == [b"doc/x.md"]
     assert recipes.prerequisites(b"x.html") == []
+
+
+def test_a_rollback_reads_the_index_on_a_machine_without_certificates(machines, server):
+    mount = machines(*server, SSL_CERT_FILE="/none", SSL_CERT_DIR="/none").mount("work", "-w", os.urandom(8).hex())
+    mount.sh("git init -q && echo '*.txt' > .gitignore && echo one > tracked.txt && git add -f . && pgfs savepoint")
+    saved = (mount / "tracked.txt").stat().st_mtime_ns
+    mount.sh("echo other > tracked.txt && pgfs rollback")
+    assert (mount / "tracked.txt").stat().st_mtime_ns > saved
