@@ -19,7 +19,7 @@ from pgfs.history.draft import Draft
 from pgfs.model import previews
 from pgfs.model.edits import EditConflictError, Loan, Programs
 from pgfs.model.operations import Kind
-from pgfs.model.programs import Program, refusal
+from pgfs.model.programs import Program, mentioning, refusal
 from pgfs.model.reports import Conflict, Edit
 from pgfs.model.text import count
 from pgfs.model.versions import tip_of
@@ -85,10 +85,8 @@ def apply(
     returned: list[protocol.Returned] = []
     if ending := [program for program in report.programs if program.outcome != "forced"]:
         expect = None  # they write as they end
-    with loans.borrowed(workspace, kind, protocol.Borrow(clear=question if ending else None), returned) as (
-        loan,
-        show_life,
-    ):
+    borrow = protocol.Borrow(clear=question if ending else None)
+    with loans.borrowed(workspace, kind, borrow, returned) as (loan, show_life), mentioning(ending):
         if loan.head != tip_of(draft.view) or call(seals.purges(database, branch.workspace_id)) != purges:
             deadline = time.monotonic() + max(_REDRAFT_SECONDS, 3 * seconds)
             with loans.showing_life(show_life, lambda: deadline):
@@ -110,7 +108,7 @@ def apply(
 
 def require_clear(edit: Edit, programs: Programs) -> None:
     """Refuses an edit, or the one that a dry run shows, if a running program blocks it."""
-    if error := refusal(edit.kind, edit.programs, programs == "stop"):
+    if error := refusal(edit.kind, edit.programs, programs != "refuse"):
         conflicts = [Conflict(p.path, "open", p.objection()) for p in edit.programs if p.outcome == "blocks"]
         refused = msgspec.structs.replace(edit, changes=[], conflicts=conflicts, dry_run=False)
         raise EditConflictError(error.cause, error.hint, refused)

@@ -44,10 +44,8 @@ def note_programs(programs: list[Program], dry_run: bool) -> None:
 
 
 def note_aftermath(holders: list[Holder]) -> None:
-    for holder in holders:
-        output.note(
-            f"{holder.process or 'A process'} (pid {holder.pid or 'unknown'}) has {holder.path} open for writing."
-        )
+    for warning in filter(None, map(Holder.warning, holders)):
+        output.note(warning)
     try:
         os.getcwd()
     except OSError:

@@ -21,7 +21,6 @@ from pgfs.errors import DamageError, NoRoomError, PgfsError, UnavailableError
 from pgfs.history import previews, rollback, savepoints
 from pgfs.history.builds.rollbacks import stamps_for
 from pgfs.history.builds.stamps import Stamps
-from pgfs.model import paths
 from pgfs.model.clock import as_microseconds, next_time
 from pgfs.model.operations import Caller
 from pgfs.model.refs import Ref
@@ -205,7 +204,7 @@ class LiveBranch:
                 )
             await self._write_again(handover.kept)
             await self._telling.tell(notices)
-            return await self._holders(set(notices.inodes))
+            return [] if forgetting else await self._holders(notices, handover)
 
     async def _forget(self, forgetting: Forgetting) -> Notices:
         membership = self._writing.writer.membership
@@ -251,7 +250,7 @@ class LiveBranch:
                 report = plan.report(state.queue.head, effects)
                 await self._write_again(handover.kept)
             await self._telling.tell(notices)
-            report = msgspec.structs.replace(report, open_for_writing=await self._holders(set(notices.inodes)))
+            report = msgspec.structs.replace(report, open_for_writing=await self._holders(notices, handover))
         await trio.sleep(stamps.seconds_ahead())
         return report
 
@@ -279,11 +278,11 @@ class LiveBranch:
             with contextlib.suppress(UnavailableError):
                 await self.bounded(partial(patiently, files.write, numbers[inode], 0, kept[inode]))
 
-    async def _holders(self, changed: set[int]) -> list[Holder]:
-        path = self._telling.path
-        handles = [h for h in self._state.handles.values() if h.can_write and h.inode in changed and not h.is_cut_off]
-        holders = [Holder(h.caller.pid, h.caller.process, paths.as_text(await path(h.inode))) for h in handles]
-        return list(dict.fromkeys(holders))
+    async def _holders(self, notices: Notices, handover: Handover) -> list[Holder]:
+        if any(handle.can_write and handle.inode in notices.inodes for handle in self._state.handles.values()):
+            with contextlib.suppress(UnavailableError):  # the swap has happened, and must not be reported as failed
+                return await self.bounded(lambda: self._planner.holders(notices.inodes, handover))
+        return []
 
     @contextlib.asynccontextmanager
     async def _holding(self) -> AsyncIterator[None]:

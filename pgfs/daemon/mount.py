@@ -145,7 +145,7 @@ class Mount:
             options = [*record.options, *["ro"] * (record.at is not None)]
             registry.directory_of(record.key)
             self._notifier, self._pruner = (Notifier(self._descriptor, self._state.nodes.node) for _ in range(2))
-            self._files = OpenFiles(self._state, "allow_other" in options)
+            self._files = OpenFiles(self._filesystem)
             self._planner = HandoverPlanner(self._state, self._files, self._bridge, self._database, branch.workspace_id)
             self._telling = Telling(record.path, self._state, self._notifier)
             simulation = Simulation(self._state)

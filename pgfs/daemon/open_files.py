@@ -15,8 +15,8 @@ from pgfs.errors import PgfsError
 from pgfs.model import paths
 from pgfs.model.limits import LAYER
 from pgfs.model.programs import OpenFile, Program, Reason
+from pgfs.vfs.filesystem import Filesystem
 from pgfs.vfs.handles import Handle
-from pgfs.vfs.state import State
 from pgfs.vfs.waiting import patiently
 
 T = TypeVar("T")
@@ -29,7 +29,6 @@ _DATABASE_NAME = re.compile(rb"\.(db3?|sqlite3?|duckdb)$")
 _SIDE_FILE = re.compile(rb"(-wal|-shm|-journal|-lock|\.wal)$")
 _DIRECTORY_LOCKS = (b"/LOCK", b"/lock.mdb", b"/WiredTiger.lock")  # LevelDB and RocksDB, LMDB, MongoDB
 _POSTGRESQL = (b"PG_VERSION", b"postmaster.pid")
-_LOG_NAME = re.compile(rb"\.log$|/nohup\.out$")
 _SCAN_SECONDS = 5
 
 Unit = dict[int, bytes]
@@ -39,8 +38,8 @@ Unit = dict[int, bytes]
 class OpenFiles:
     """Its calls also work while the gate is closed. They wait for the database without a bound."""
 
-    def __init__(self, state: State, lets_others_in: bool) -> None:
-        self._state, self._has_hidden_users = state, lets_others_in and os.geteuid() != 0
+    def __init__(self, filesystem: Filesystem) -> None:
+        self._state, self._directories = filesystem.state, filesystem.directories
         self.device = 0
         """The mount's."""
 
@@ -59,8 +58,8 @@ class OpenFiles:
                 found.append(OpenFile(handle.inode, path, handle.caller, handle.can_write, _is_log(handle, path)))
         return found
 
-    async def guarded(self, files: list[OpenFile], affected: Collection[int]) -> list[tuple[Unit, Reason]]:
-        """The databases and the locked files that some of the affected inodes belong to."""
+    async def guarded(self, files: list[OpenFile], affected: Collection[int]) -> list[tuple[bytes, Unit, Reason]]:
+        """The databases and the locked files that some of the affected inodes belong to, each with its path."""
         if not any(file.inode in affected for file in files):
             return []
         locked, handles = await self.locked(), self.by_inode()
@@ -71,20 +70,20 @@ class OpenFiles:
             parent = paths.split(file.path)[0]
             own = parent if parent in tops and (parent or not file.is_log) else _SIDE_FILE.sub(b"", file.path)
             units[next((top for top in paths.upwards(parent) if top in clusters), own)][file.inode] = file.path
-        found: list[tuple[Unit, Reason]] = []
+        found: list[tuple[bytes, Unit, Reason]] = []
         for key, unit in units.items():
             if not (changing := {inode: path for inode, path in unit.items() if inode in affected}):
                 continue
             headers = [await self._is_database(inode, path, handles.get(inode, [])) for inode, path in unit.items()]
             if key in tops or key in clusters or any(headers):
-                found.append((unit, "database"))
+                found.append((key, unit, "database"))
             else:
                 held = {
                     i: path
                     for i, path in changing.items()
                     if i in locked and not _is_used_log(handles.get(i, []), path)
                 }
-                found += [(held, "lock")] if held else []
+                found += [(key, held, "lock")] if held else []
         return found
 
     async def users(self, affected: Collection[int], with_writers: bool) -> list[tuple[int, Program]]:
@@ -92,12 +91,16 @@ class OpenFiles:
         files = await self.listing()
         wanted = {
             inode: (min(unit.values(), key=len), reason)
-            for unit, reason in await self.guarded(files, affected)
+            for _, unit, reason in await self.guarded(files, affected)
             for inode in unit
         }
         for file in files if with_writers else ():
             if file.inode in affected and file.writes and not file.is_log:
                 wanted.setdefault(file.inode, (file.path, "writing"))
+        return await self.programs_with(wanted)
+
+    async def programs_with(self, wanted: dict[int, tuple[bytes, Reason]]) -> list[tuple[int, Program]]:
+        """Those that have these inodes open, each with a path and the reason to give. For "writing", only writers."""
         if not wanted:
             return []
         by_node = {self._state.nodes.node(inode): inode for inode in wanted}
@@ -121,8 +124,13 @@ class OpenFiles:
 
     async def watched(self) -> set[int]:
         """All that the kernel knows, if there may be watchers that /proc does not show."""
-        is_blind = self._has_hidden_users or self._state.has_outsiders
-        nodes = None if is_blind else await scan(lambda: procfs.watched(self.device))
+        listers = list(self._directories.listers)
+
+        def look() -> set[int] | None:
+            is_blind = 0 in listers or (os.geteuid() and not all(map(procfs.may_inspect, listers)))
+            return None if is_blind else procfs.watched(self.device)
+
+        nodes = await scan(look)
         return set(self._state.known.by_inode if nodes is None else map(self._state.nodes.inode, nodes))
 
     def read(self, inode: int, most: int | None = None) -> bytes:
@@ -158,14 +166,14 @@ async def scan(work: Callable[[], T]) -> T | None:
 
 def _is_log(handle: Handle, path: bytes) -> bool:
     """`server > dev.log` appends too, though its flags do not say so."""
-    appends = handle.flags & os.O_APPEND or (not handle.can_dirty_pages and _LOG_NAME.search(path))
+    appends = handle.flags & os.O_APPEND or (not handle.can_dirty_pages and paths.looks_like_log(paths.spelled(path)))
     return handle.can_write and bool(appends)
 
 
 def _is_used_log(handles: list[Handle], path: bytes) -> bool:
     """A lock file is often opened for appending too, but nothing is appended to it."""
     writers = [handle for handle in handles if handle.can_write]
-    is_used = _LOG_NAME.search(path) or any(handle.has_appended for handle in writers)
+    is_used = paths.looks_like_log(paths.spelled(path)) or any(handle.has_appended for handle in writers)
     return bool(writers and is_used) and all(_is_log(handle, path) for handle in writers)
 
 

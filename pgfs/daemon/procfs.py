@@ -41,7 +41,12 @@ def uses(device: int, nodes: Collection[int]) -> list[Use]:
 
 
 def may_inspect(pid: int) -> bool:
-    return processes.read(pid, "maps") is not None
+    """Or else it is another user's, or has privileges. Of one that has ended, there is nothing to hide."""
+    try:
+        os.close(os.open(f"/proc/{pid}/maps", os.O_RDONLY))
+    except OSError as error:
+        return not isinstance(error, PermissionError)
+    return True
 
 
 def watched(device: int) -> set[int]:

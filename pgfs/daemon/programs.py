@@ -21,7 +21,7 @@ from pgfs.history import open_files, rollback
 from pgfs.model import previews
 from pgfs.model.edits import Programs
 from pgfs.model.operations import Caller
-from pgfs.model.programs import OpenFile, Outcome, Program, refusal, written_on_exit
+from pgfs.model.programs import OpenFile, Outcome, Program, mentioning, refusal, written_on_exit
 from pgfs.model.refs import spelled_as
 from pgfs.model.reports import Rollback
 from pgfs.model.versions import tip_of
@@ -91,7 +91,7 @@ class ProgramGuard:
                 found = await self._in_the_way_of(plan, order, programs)
                 if not may_stop:  # whatever is there now has been started again
                     found = [replace(each, outcome="blocks") for each in found]
-                if error := refusal("rollback", found, programs == "stop"):
+                if error := refusal("rollback", found, programs != "refuse"):
                     raise error
                 if any(program.outcome != "forced" for program in found):
                     raise _MustStop(found)
@@ -108,7 +108,8 @@ class ProgramGuard:
         seen = previews.reviewed(order.expect)
         expect = seen.waiving(written_on_exit(stopped, await self.open_files())).expect if seen else None
         async with self._stopped(stopped, []):
-            return replace(await attempt(replace(order, expect=expect), programs, False), programs=stopped)
+            with mentioning(stopped):
+                return replace(await attempt(replace(order, expect=expect), programs, False), programs=stopped)
 
     @contextlib.asynccontextmanager
     async def cleared(self, request: protocol.FindPrograms | None) -> AsyncIterator[list[str]]:

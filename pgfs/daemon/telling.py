@@ -51,7 +51,7 @@ class Telling:
         await self.notifier.invalidate(inodes=written_late)
         # getcwd fails inside a directory that moved, until its new name has been looked up.
         known = [inode for inode in moved if inode in self._state.known.by_inode]
-        await self.notifier.look_up([self._top + await self.path(inode) for inode in known])
+        await self.notifier.look_up([self._top + await self._path(inode) for inode in known])
 
     async def _tell_reachable(self, names: set[Place], parents: set[int]) -> set[Place]:
         """Where a notice takes no lock, the notifier takes it by the directory's path. Returns the other names."""
@@ -104,7 +104,7 @@ class Telling:
             finally:
                 done.set()
 
-    async def path(self, inode: int) -> bytes:
+    async def _path(self, inode: int) -> bytes:
         try:
             return await self._state.gate.perform(self._state.known.path, inode)
         except OSError:  # the swap has happened, and must not be reported as failed

@@ -35,7 +35,7 @@ _LARGE_OPERATIONS, _WAITING_SECONDS = 2000, 2
 """A command waits for the events of a smaller change, and for so long."""
 _PAUSES = (0.05, 0.1, 0.2, 0.5, 1)
 """For watchers to enter a new directory."""
-_LONGEST_REST = 3
+_LONGEST_REST = 1
 
 
 class _Swap(NamedTuple):

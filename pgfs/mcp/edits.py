@@ -34,7 +34,7 @@ def report(workspace: Workspace, edit: Edit, dry_run: bool, words: Sequence[str]
         *(program.account(dry_run) for program in edit.programs),
         *(program.account(dry_run) for program in edit.programs),
         *(f"{shown(path, here)} was left alone, since others changed it too" for path in edit.repositories_left),
-        *(f"{h.process} (pid {h.pid}) has {shown(h.path, here)} open for writing" for h in edit.open_for_writing),
+        *filter(None, (holder.warning() for holder in edit.open_for_writing)),
         *(f"{shown(path, here)} was skipped, since git ignores it" for path in edit.ignored),
     ]
     return "\n".join(

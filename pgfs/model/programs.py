@@ -1,11 +1,12 @@
 """Running programs that have files open, and what a change of the tree does about them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Literal
 
 import msgspec
 
-from pgfs.errors import ConflictError
+from pgfs.errors import ConflictError, PgfsError
 from pgfs.model import database_files, paths
 from pgfs.model.operations import Caller
 
@@ -43,8 +44,7 @@ class Program(msgspec.Struct, frozen=True):
     """What became of it, or in a dry run what would. Only a service is restarted. One that was forced runs on."""
 
     def name(self) -> str:
-        command = self.command[:_COMMAND_CHARACTERS] + "…" * (len(self.command) > _COMMAND_CHARACTERS)
-        return f"{command or self.process or 'a program'} (pid {self.pid or 'unknown'})"
+        return named(self.pid, self.process, self.command)
 
     def objection(self) -> str:
         return f"{self.name()} {_HAS[self.reason].format(self.path.lstrip('/'))}"
@@ -76,16 +76,33 @@ def written_on_exit(programs: Sequence[Program], files: Sequence[OpenFile]) -> t
     return tuple(map(paths.spelled, held.union(*map(database_files.files_of, databases))))
 
 
-def refusal(noun: str, programs: Sequence[Program], was_asked_to_stop: bool = False) -> ConflictError | None:
+def named(pid: int | None, process: str | None, command: str) -> str:
+    short = command[:_COMMAND_CHARACTERS] + "…" * (len(command) > _COMMAND_CHARACTERS)
+    return f"{short or process or 'a program'} (pid {pid or 'unknown'})"
+
+
+@contextmanager
+def mentioning(programs: Sequence[Program]) -> Iterator[None]:
+    """A failure says that nothing was changed, but these have been stopped."""
+    try:
+        yield
+    except PgfsError as error:
+        if stopped := [program.name() for program in programs if program.outcome == "stopped"]:
+            error.cause += f" It had already stopped {', '.join(stopped)}."
+            error.args = (error.cause,)
+        raise
+
+
+def refusal(noun: str, programs: Sequence[Program], was_overruled: bool = False) -> ConflictError | None:
     """The error for a change that some of these programs block."""
     if not (blocking := [program for program in programs if program.outcome == "blocks"]):
         return None
-    named = "; ".join(program.objection() for program in blocking[:_NAMED])
+    first = "; ".join(program.objection() for program in blocking[:_NAMED])
     more = f"; and {len(blocking) - _NAMED} more" if len(blocking) > _NAMED else ""
     it = "it" if len(blocking) == 1 else "them"
     return ConflictError(
-        f"The {noun} would change what a running program uses, so nothing was changed: {named}{more}.",
-        f"pgfs may not stop {it}, or something has started {it} again; stop {it} yourself, and try again"
-        if was_asked_to_stop
+        f"The {noun} would change what a running program uses, so nothing was changed: {first}{more}.",
+        f"this caller may not stop or overrule {it}, or something has started {it} again; stop {it} yourself"
+        if was_overruled
         else f"stop {it} and try again, or add --stop-programs; --force goes ahead regardless",
     )

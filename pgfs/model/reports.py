@@ -4,12 +4,12 @@ A version is a string of digits, since it may not fit a JSON number.
 """
 
 from datetime import datetime
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
 from pgfs.model.hooks import Hooks
-from pgfs.model.programs import Program
+from pgfs.model.programs import Program, named
 from pgfs.model.sandboxes import Aftermath
 from pgfs.model.usage import Quota
 
@@ -95,12 +95,24 @@ class Difference(msgspec.Struct, frozen=True):
     """Of a renamed file, in percent."""
 
 
+HolderOutcome = Literal["overwrites", "appends", "deleted"]
+
+
 class Holder(msgspec.Struct, frozen=True):
     """A process that has a file open."""
 
     pid: int | None
     process: str | None
     path: str
+    command: str = ""
+    outcome: HolderOutcome = "overwrites"
+    """After a change: it may write over the new content, appends to that, or writes to a file that is gone."""
+
+    def warning(self) -> str | None:
+        who, path = named(self.pid, self.process, self.command), self.path.lstrip("/")
+        if self.outcome == "deleted":
+            return f"{who} still writes to the {path} that this has deleted. Restart it, or what it writes is lost."
+        return None if self.outcome == "appends" else f"{who} has {path} open, and may write over it. Restart it."
 
 
 class RollbackSummary(msgspec.Struct, frozen=True):

@@ -1,5 +1,6 @@
 """Requests that list a directory."""
 
+import os
 import stat
 from bisect import bisect_right
 from collections import Counter
@@ -25,6 +26,8 @@ class Directories:
         self._state = state
         self.handles: dict[int, tuple[int, int]] = {}
         """The directory of each, and the thread that opened it."""
+        self.listers: set[int] = set()
+        """The threads that have opened any, as a watcher does; 0 for those of other pid namespaces."""
         self._openings: Counter[int] = Counter()
         self._opened_as: dict[int, Attributes] = {}
 
@@ -33,8 +36,10 @@ class Directories:
         number = next(self._state.handle_numbers)
         self.handles[number] = (directory, thread)
         self._openings[directory] += 1
-        if not thread:
-            self._state.has_outsiders = True
+        if thread not in self.listers:
+            if len(self.listers) >= _REMEMBERED:
+                self.listers = {each for each in self.listers if not each or os.path.exists(f"/proc/{each}")}
+            self.listers.add(thread)
         attributes = self._state.tree.cached_attributes(directory)
         if attributes is not None and self._opened_as.get(directory) is attributes:
             return number, not self._state.stale.unsettled

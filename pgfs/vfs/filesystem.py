@@ -65,6 +65,7 @@ class Filesystem:
                 await self.state.gate.perform(self.state.finish_version, handle, "close")
         finally:
             del self.state.handles[number]
+            self.state.swapped_databases.pop(handle, None)
 
     def finish_versions(self, kind: Kind = "flush") -> None:
         """Makes what is written to files that are still open show as versions of them."""

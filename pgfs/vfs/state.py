@@ -1,5 +1,6 @@
 """All that one mount holds in memory, and the single way in which it changes."""
 
+import errno
 import itertools
 from collections.abc import Callable
 
@@ -19,7 +20,7 @@ from pgfs.vfs.queue import Queue
 from pgfs.vfs.quota import Allowance
 from pgfs.vfs.staleness import Staleness
 from pgfs.vfs.tree import Tree
-from pgfs.vfs.waiting import Gate
+from pgfs.vfs.waiting import Gate, refusal
 
 _ADDING_DATA = frozenset({"create", "mkdir", "mknod", "symlink", "link", "write", "setxattr"})
 _OUTDATED_BY_KERNEL = frozenset({"write", "truncate", "chmod", "chown", "utimes"})
@@ -45,8 +46,8 @@ class State:
         self.handle_numbers = itertools.count(1)
         self.stale = Staleness(self.known, queue.lease)
         self.losses = Losses()
-        self.has_outsiders = False
-        """A process of another pid namespace has listed a directory."""
+        self.swapped_databases: dict[Handle, bytes] = {}
+        """For each handle that was left with an old copy, the path of its database."""
         self.on_displaced: Callable[[int], None] = lambda _: None
         """For a file that the kernel has cached an append of at another place than it went to."""
         self.outdate: Callable[[int], None] = lambda _: None
@@ -62,6 +63,8 @@ class State:
         """
         if self.guard.is_alert and not is_owed:
             self.guard.admit(operation)
+        if self.swapped_databases and operation.kind not in ("close", "flush"):
+            self._require_current_database(operation)
         if operation.kind in ("unlink", "rename"):  # or what an open file holds would never count as a version
             losing_name = operation.inode if operation.kind == "unlink" else operation.replaced
             for handle in self.handles.values():
@@ -81,6 +84,15 @@ class State:
             for inode, _ in operation.states:
                 if inode in self.known.by_inode:
                     self.outdate(inode)
+
+    def _require_current_database(self, operation: Operation) -> None:
+        """A program that still has the old one would leave a journal of that beside the restored one."""
+        for handle, database in self.swapped_databases.items():
+            is_part = operation.path == database or operation.path.startswith(
+                (database + b"-", database + b".wal", (database or b"/") + b"/")
+            )
+            if is_part and handle.can_write and handle.caller.pid == operation.caller.pid:
+                raise refusal(errno.EIO)
 
     def finish_version(self, handle: Handle, kind: Kind) -> None:
         """Logs that what was written through the handle is now a version of the file."""

@@ -36,7 +36,8 @@ class Detached(NamedTuple):
     """An unused number, for the old content."""
     places: list[Place]
     """The file's names before the swap."""
-    is_cut_off: bool
+    database: bytes | None
+    """The path of the one that it belongs to. Then nothing more may be written through the old handles."""
 
 
 class Handover(msgspec.Struct):
@@ -72,10 +73,9 @@ def swap(filesystem: Filesystem, difference: Difference, handover: Handover, hea
             inodes.add(detached.inode)
             names.update(detached.places)
     for inode, successor in handover.successors.items():
-        if inode in known_inodes and successor not in known_inodes:
-            _move_node(state, inode, successor)
-            _revive(known_inodes[successor])
-            inodes.add(successor)
+        if inode in known_inodes:
+            _revive(_exchange_nodes(state, inode, successor))
+            inodes.update(each for each in (inode, successor) if each in known_inodes)
     for each in _pass_on_directories(filesystem, handover.directories):
         inodes.update(pair := [inode for inode in (each.removed, each.successor) if inode in known_inodes])
         names.update(product(pair, {*each.removed_held, *each.successor_held, *each.successor_holds}))
@@ -126,12 +126,8 @@ def _pass_on_directories(filesystem: Filesystem, successions: list[Succession]) 
     state, by_inode = filesystem.state, filesystem.state.known.by_inode
     done = [each for each in successions if each.removed in by_inode]
     for removed, successor, *_ in done:
-        state.nodes.exchange(removed, successor)
         filesystem.directories.exchange(removed, successor)
-        other, by_inode[successor] = by_inode.get(successor), by_inode.pop(removed)
-        if other:
-            by_inode[removed] = other
-        _revive(by_inode[successor])
+        _revive(_exchange_nodes(state, removed, successor))
     successors = {each.removed: each.successor for each in done}
     for known in by_inode.values() if done else ():  # a deleted file that is open keeps its path
         if known.place and known.place[0] in successors:
@@ -140,21 +136,22 @@ def _pass_on_directories(filesystem: Filesystem, successions: list[Succession]) 
 
 
 def _detach(state: State, inode: int, detached: Detached, old_view: View) -> None:
-    known = _move_node(state, inode, detached.inode)
+    known = _exchange_nodes(state, inode, detached.inode)
     known.origins = tuple(each._replace(inode=each.inode or inode) for each in (*known.origins, Origin(old_view)))
     known.place = known.place or next(iter(detached.places), None)
     for handle in state.handles.values():
-        handle.is_cut_off |= detached.is_cut_off and handle.inode == detached.inode
+        if detached.database is not None and handle.inode == detached.inode:
+            handle.is_cut_off, state.swapped_databases[handle] = True, detached.database
 
 
-def _move_node(state: State, inode: int, other: int) -> Known:
-    """What the kernel takes for the first becomes the other, which it does not know yet."""
+def _exchange_nodes(state: State, inode: int, other: int) -> Known:
+    """What the kernel takes for the first becomes the other, and the reverse if it knows that too."""
     state.nodes.exchange(inode, other)
-    known = state.known.by_inode[other] = state.known.by_inode.pop(inode)
+    by_inode, opposite = state.known.by_inode, {inode: other, other: inode}
+    by_inode.update({opposite[each]: by_inode.pop(each) for each in opposite if each in by_inode})
     for handle in state.handles.values():
-        if handle.inode == inode:
-            handle.inode = other
-    return known
+        handle.inode = opposite.get(handle.inode, handle.inode)
+    return by_inode[other]
 
 
 def _revive(known: Known) -> None:

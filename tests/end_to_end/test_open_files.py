@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import signal
 import sqlite3
@@ -272,7 +273,7 @@ def test_a_running_program_its_library_and_its_mapping_keep_their_files(mount, w
         """)
 
     build("old")
-    mount.sh("cp /bin/true shell && echo short > weights && echo 'echo old' > script && chmod +x script")
+    mount.sh("cp /bin/true shell && echo short > weights && echo 'echo old' > script")
     workspace.savepoint()
     before = snapshot(mount, exact=False)
     build("a new and longer word")
@@ -311,7 +312,7 @@ with open("weights") as file:
 def test_a_shared_mapping_that_would_reach_beyond_the_restored_file_keeps_its_own(mount):
     mount.sh("echo short > shared && pgfs savepoint && truncate -s 1M shared")
     with apps.running('import mmap; file = open("shared", "r+b"); shared = mmap.mmap(file.fileno(), 0)', mount) as app:
-        assert f"(pid {app.pid}) has /shared open for writing" in mount.run("rollback").stderr
+        assert f"(pid {app.pid}) still writes to the shared that this has deleted" in mount.run("rollback").stderr
         assert app.ask("shared.__setitem__(-1, 7), shared.flush(), shared[-1]") == "(None, None, 7)"
     assert (mount / "shared").read_text() == "short\n"
 
@@ -324,6 +325,50 @@ def test_a_running_program_survives_what_another_mount_writes_over_it(mount):
         mount.sh("cat /bin/true > shell")
         wait_until(lambda: (follower / "shell").stat().st_size == os.path.getsize("/bin/true"))
         assert shell.ask("printf '%05d\\n' $((6 * 7))") == "00042"
+
+
+def test_a_program_whose_database_was_swapped_leaves_no_journal_beside_the_new_one(mount):
+    _fill(mount, STORES["sqlite-delete"])
+    mount.run("savepoint")
+    with apps.running(STORES["sqlite-delete"], mount) as app:
+        assert app.add()
+        mount.run("rollback", "--force")
+        assert app.ask('open("data/store-journal", "w")') == "failed: OSError"
+        assert app.ask('open("data/other", "w").close()') == "None"
+        assert sorted(os.listdir(mount / "data")) == ["other", "store"]
+        app.ask("db.close()")
+        wait_until(
+            lambda: app.ask('globals().update(db=sqlite3.connect("data/store", isolation_level=None))') and app.add()
+        )
+        assert app.count() == 3
+
+
+def test_a_failure_names_the_program_that_was_stopped_for_it(mount):
+    _fill(mount, SQLITE)
+    mount.run("run", "--actor", "bot", "--", "sqlite3", "data/store", "delete from orders")
+    farewell = "import signal; signal.signal(signal.SIGTERM, lambda *_: (add(), exit()))\n"
+    with apps.running(SQLITE + farewell, mount) as app:
+        done = mount.run("revert", "--step", "1", "--stop-programs", status=3)
+        assert re.search(rf"conflicts at 1 path.* already stopped .*\(pid {app.pid}\)", done.stderr)
+
+
+@pytest.mark.parametrize("wreck", ["mv dev.log dev.log.1", "rm dev.log", "echo old > dev.log; chmod +x dev.log"])
+def test_a_log_that_is_also_being_read_goes_on_after_a_rollback(mount, wreck):
+    mount.sh("echo first > dev.log && pgfs savepoint")
+    with (mount / "dev.log").open(), apps.started(["bash"], mount) as server:
+        server.ask(f"{wreck}; exec 3>>dev.log; echo later >&3; echo")
+        assert mount.run("rollback").stderr == ""
+        server.ask("echo next >&3; echo")
+        assert mount.sh("ls; cat dev.log") == "dev.log\nfirst\nnext\n"
+    mount.remount()
+    assert mount.sh("ls; cat dev.log") == "dev.log\nfirst\nnext\n"
+
+
+def test_a_program_is_named_if_its_log_is_deleted(mount):
+    mount.run("savepoint")
+    with apps.started(["bash"], mount) as server:
+        server.ask("exec 3>>dev.log; echo later >&3; echo")
+        assert f"bash (pid {server.pid}) still writes to the dev.log" in mount.run("rollback").stderr
 
 
 @pytest.mark.parametrize("redirection", [">>", ">"])

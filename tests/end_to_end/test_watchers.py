@@ -3,10 +3,12 @@
 import contextlib
 import os
 import subprocess
+import sys
 import threading
 
 import pytest
 
+from tests.support import plain_user
 from tests.support.harness import wait_until
 from tests.support.trees import snapshot
 
@@ -224,3 +226,25 @@ def test_a_program_that_gets_the_pid_of_an_ended_notifier_is_not_taken_for_it(ma
     dsn = machine.dsn or machine.run("server", "dsn").stdout.strip()
     command = ["unshare", "--pid", "--fork", "--mount-proc", "bash", "-ec", script]
     machine.execute(command, cwd=machine.scratch, env={"PGFS_DSN": dsn, "PGFS_HOME": str(machine.scratch / "inner")})
+
+
+def test_a_plain_users_watcher_is_told_even_if_proc_hides_it(machines):
+    (top := machines.scratch / "plain").mkdir()
+    os.chown(top, plain_user.ACCOUNT.pw_uid, -1)
+    watcher = """
+import ctypes, os, select, subprocess
+libc = ctypes.CDLL(None)
+libc.prctl(4, 0)  # PR_SET_DUMPABLE, as for a program with file capabilities
+assert len(os.listdir()) == 20
+libc.inotify_add_watch(events := libc.inotify_init(), b".", 0x200)  # IN_DELETE
+subprocess.run(["pgfs", "rollback"], stdout=subprocess.DEVNULL)
+print(select.select([events], [], [], 30)[0] and os.read(events, 4096).count(b"made-"))
+"""
+    script = f"""
+        trap 'cd /; pgfs unmount --all --force >&2; pgfs server stop >&2' EXIT
+        unset PGFS_HOME XDG_DATA_HOME
+        cd; pgfs mount work >&2; cd work; pgfs savepoint >&2; seq -f made-%g 20 | xargs touch
+        {sys.executable} -c '{watcher}'
+    """
+    done = machines().execute(plain_user.command("bash", "-ec", script), env={"HOME": str(top)})
+    assert done.stdout.strip().isdigit()

@@ -310,10 +310,8 @@ def _ids(effects: list[Effect]) -> str:
 
 
 def _aftermath(done: Edit | Rollback) -> list[str]:
-    return [program.account() for program in done.programs] + [
-        f"{each.process or 'A process'} (pid {each.pid}) has {each.path} open for writing."
-        for each in done.open_for_writing
-    ]
+    warnings = filter(None, (holder.warning() for holder in done.open_for_writing))
+    return [*(program.account() for program in done.programs), *warnings]
 
 
 def _left_out(edit: Edit) -> list[str]:
