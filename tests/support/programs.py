@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 # Root's home is closed to the account that PostgreSQL runs as.
@@ -14,7 +15,7 @@ NODE_MODULES = CACHE / "npm/node_modules"
 
 def put_on_path():
     """Also takes Rust's programs from behind rustup, which finds no toolchain under a test's scratch HOME."""
-    first = [str(BIN)]
+    first = [os.path.dirname(sys.executable), str(BIN)]  # a bare Debian has no `python` of its own
     if shutil.which("rustup"):
         cargo = subprocess.run(["rustup", "which", "cargo"], capture_output=True, text=True).stdout.strip()
         first += [os.path.dirname(cargo)] * bool(cargo)
