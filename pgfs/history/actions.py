@@ -129,6 +129,7 @@ class Actions:
     async def newer_step(self, actor: str | None, than: Target | None) -> int | None:
         """The latest of others' steps that has written since the actor's last action, and is still in the tree.
 
+        An undone step counts as that action. An undone rollback or edit does not: it may have hidden the other's step.
         What a step's server writes after the step has ended does not make the step new.
         """
         database, workspace = self._database, self._branch.workspace_id
@@ -137,6 +138,7 @@ class Actions:
         reverts = [a.taken for a in standing if a.taken and includes(self._view, a.latest.version)]
         undone = [a.step for a in self._all if a.step and a.latest.kind == "undo"]
         gone = {*within, *await steps.family(database, workspace, undone)}
+        own_steps = [a.entries[0].version for a in self._all if a.step and a.entries[0].actor == actor]
         others = {a.step: a.entries[0] for a in standing if a.step and a.entries[0].actor != actor}
         rows = await database.fetch(
             f"""
@@ -150,7 +152,7 @@ class Actions:
             order by s.ended_at desc, s.id desc
             """,
             workspace, list(others), [entry.version for entry in others.values()],
-            max(than.entry.version, self._newest(actor)) if than else 0, self._view,
+            max([than.entry.version, *own_steps]) if than else 0, self._view,
         )  # fmt: skip
         for (step,) in rows:
             first = others[step]

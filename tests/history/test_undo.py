@@ -106,6 +106,18 @@ def test_a_bare_undo_names_both_choices_when_anothers_step_is_newer(pair, actor)
     assert files(pair.ours) == {"f": "bug"}
 
 
+@pytest.mark.parametrize("command", ["rollback {then}", "restore {then} g", "revert --step {number}"])
+def test_a_step_that_an_undo_brought_back_is_newer_again(pair, actor, command):
+    pair.ours.sh("echo good > f; echo kept > g")
+    pair.main.revert(agent_step(pair, "echo bug > f"))
+    then, number = pair.main.version(), agent_step(pair, "rm g")
+    pair.ours.run(*command.format(then=then, number=number).split(), env=actor)
+    pair.main.undo()
+    with pytest.raises(ConflictError, match=f"last action is the revert, but step {number} of agent"):
+        pair.main.undo()
+    assert files(pair.ours) == {"f": "good"}
+
+
 def test_a_person_without_any_action_is_given_the_command_for_the_latest_step(pair):
     pair.ours.sh("echo kept > g")
     agent_step(pair, "touch a")
