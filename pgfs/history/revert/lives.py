@@ -95,11 +95,15 @@ class Lives:
         self._relinked: set[tuple[int, int | None]] = set()
         """An edit gives a file new content under one name, and then links that under the others."""
         self._databases: set[tuple[int, bytes]] = set()
-        self._side_files: dict[int, Spot] = {}
-        """For each log and journal, the spot of its database."""
+        self._side_files: dict[int, tuple[Spot, int]] = {}
+        """For each log and journal, the spot of its database, and the version at which it came there."""
         self._unlinked: set[int] = set()
-        self._written_by_work: set[int] = set()
-        self._written_unlinked: set[int] = set()
+        self._written_by_work: dict[int, int] = {}
+        """With the version at which it last began to."""
+        self._written_astray: set[int] = set()
+        """By others, when they were no longer a part of any file that has a name."""
+        self.orphaned_logs: dict[int, int] = {}
+        """DuckDB makes its log when it first needs one, even beside a deleted database. By the inode of that."""
 
     @classmethod
     async def follow(cls, database: Database, workspace: int, work: Work) -> Self:
@@ -122,9 +126,12 @@ class Lives:
             lives._apply(event, entries.get(event.version, []))
         return lives
 
-    def has_outlived_deletion(self, inodes: set[int]) -> bool:
-        """Whether someone went on writing to one of these after its deletion, and the work wrote to none."""
-        return not self._written_unlinked.isdisjoint(inodes) and self._written_by_work.isdisjoint(inodes)
+    def has_outlived(self, inodes: set[int]) -> bool:
+        """Whether someone went on writing to one of these after their file was deleted or replaced."""
+        return not (self._written_astray.isdisjoint(inodes) and self.orphaned_logs.keys().isdisjoint(inodes))
+
+    def is_written_by_work(self, inodes: set[int], since: int) -> bool:
+        return any(self._written_by_work.get(inode, 0) >= since for inode in inodes)
 
     async def _begin(self, database: Database, workspace: int, inodes: set[int]) -> None:
         rows = await database.fetch(
@@ -157,18 +164,15 @@ class Lives:
             if not life.spots:
                 self.all.remove(self._by_inode.pop(inode))
             if suffix != database_files.SHM:
-                self._side_files[inode] = directory, found.name
+                self._side_files[inode] = (directory, found.name), 0
 
     def _apply(self, event: _Event, entries: list[tuple[int, bytes, int | None]]) -> None:
-        if event.kind == "unlink":
-            self._unlinked.add(event.inode)
+        if gone := event.inode if event.kind == "unlink" else event.kind != "exchange" and event.replaced:
+            self._unlinked.add(gone)
         if not entries:
-            if event.is_own:
-                self._written_by_work.add(event.inode)
-            elif event.inode in self._unlinked:
-                self._written_unlinked.add(event.inode)
+            self._note_write(event)
             if event.inode in self._side_files:
-                self._touch_database(self._side_files[event.inode], event)
+                self._touch_database(self._side_files[event.inode][0], event)
             life = self._by_inode.get(event.inode)
             if life and life.inode == event.inode and not life.is_gone:
                 _take_turn(life, event)
@@ -180,7 +184,9 @@ class Lives:
                 changes.append(((self._by_inode[directory], name), inode))
             elif not name.endswith(database_files.SHM):
                 self._touch_database(spot := (self._by_inode[directory], main), event)
-                self._side_files |= {inode: spot} if inode else {}
+                self._side_files |= {inode: (spot, event.version)} if inode else {}
+                if name.endswith(database_files.DUCKDB_WAL) and not event.is_own:
+                    self._note_orphaned_log(spot, inode)
         for spot, _ in changes:
             if life := self._occupants.pop(spot, None):
                 _take_turn(life, event)
@@ -190,6 +196,27 @@ class Lives:
         for spot, inode in changes:
             if inode is not None:
                 self._arrive(event, spot, inode)
+
+    def _note_write(self, event: _Event) -> None:
+        if event.kind == "chown" and event.inode in self._side_files:
+            return  # SQLite does that when root merely reads
+        if event.is_own:
+            self._written_by_work[event.inode] = event.version
+        elif self._is_astray(event.inode):
+            self._written_astray.add(event.inode)
+
+    def _is_astray(self, inode: int) -> bool:
+        if inode in self._side_files:
+            spot, since = self._side_files[inode]
+            main = self._occupants.get(spot)
+            return inode in self._unlinked or not main or main.arrived > since
+        life = self._by_inode.get(inode)
+        return life is not None and (life.is_gone or life.inode != inode)
+
+    def _note_orphaned_log(self, spot: Spot, inode: int | None) -> None:
+        if spot not in self._occupants and (main := self._leavers.get(spot)):
+            self.orphaned_logs.pop(main.inode, None)
+            self.orphaned_logs |= {main.inode: inode} if inode else {}
 
     def _touch_database(self, spot: Spot, event: _Event) -> None:
         if life := self._occupants.get(spot):
@@ -247,7 +274,7 @@ def _take_turn(life: Life, event: _Event) -> None:
 
 
 async def _events(database: Database, workspace: int, work: Work) -> list[_Event]:
-    """Of a run of one side's writes to an inode, or to the files of a database, only the first."""
+    """Of a run of one side's writes to an inode, or to the files of a database, only the first. A chown parts runs."""
     rows = await database.fetch(
         f"""
         with sided as (
@@ -260,7 +287,7 @@ async def _events(database: Database, workspace: int, work: Work) -> list[_Event
             from {IN_VERSIONS}
             where ({CHANGES_TREE} or {SETS_UP_SANDBOX} and o.kind = any($10)) and o.kind <> 'utimes' and o.span is null
         ), touches as (
-            select version, side, inode from sided
+            select version, side || (kind = 'chown')::text as side, inode from sided
             union all
             select version, side, replaced from sided where replaced is not null
         ), databases as (

@@ -7,11 +7,13 @@ from pgfs.history.merge import items
 from pgfs.history.merge.drivers import Drivers
 from pgfs.history.merge.files import FileMerger
 from pgfs.history.merge.texts import TextMerger
-from pgfs.history.revert.lives import Life, Spot
+from pgfs.history.nodes import Node
+from pgfs.history.revert.lives import Life, Lives, Spot
 from pgfs.history.revert.states import State, States
 from pgfs.history.survey import Survey
+from pgfs.model import database_files
 from pgfs.model.edits import Side
-from pgfs.model.paths import spelled
+from pgfs.model.paths import looks_like_log, spelled
 from pgfs.model.reports import Conflict
 
 _GONE = State(frozenset(), None)
@@ -21,9 +23,16 @@ class Outcomes:
     """As in a merge, ours is the tree as it is, and theirs the change that comes in: here, the way back."""
 
     def __init__(
-        self, survey: Survey, states: States, texts: TextMerger, preferred: Side | None, open_logs: Container[int]
+        self,
+        survey: Survey,
+        lives: Lives,
+        states: States,
+        texts: TextMerger,
+        preferred: Side | None,
+        open_logs: Container[int],
     ) -> None:
         self._states, self._preferred, self._open_logs = states, preferred, open_logs
+        self._lives, self._contents = lives, survey.contents
         self._files = FileMerger(survey, texts, Drivers({}), preferred)
         self._conflicts: list[Conflict] = []
 
@@ -43,7 +52,7 @@ class Outcomes:
             turns = [(life, indexes.pop()) for life, indexes in waiting.items()]
             await self._states.load((life, index + step) for life, index in turns for step in (0, 1))
             sides = {
-                life: (self._states.at(life, i + 1), outcomes[life], self._states.at(life, i)) for life, i in turns
+                life: (self._states.at(life, i + 1), outcomes[life], await self._way_back(life, i)) for life, i in turns
             }
             merged = {life: _item(life, *states) for life, states in sides.items() if _is_contested(*states)}
             open_logs = {item for life, item in merged.items() if life.inode in self._open_logs}
@@ -52,6 +61,23 @@ class Outcomes:
             for life, states in sides.items():
                 outcomes[life] = self._outcome(life, *states, merged.get(life))
         return outcomes
+
+    async def _way_back(self, life: Life, index: int) -> State:
+        """The file before a turn. If that deleted or replaced it, with what others wrote to the old copy afterwards."""
+        before, after = self._states.at(life, index), self._states.at(life, index + 1)
+        if not (node := before.node) or not self._lives.has_outlived(inodes := _inodes(node)):
+            return before
+        if after.node and inodes <= _inodes(after.node):
+            return before
+        log = self._lives.orphaned_logs.get(node.inode)
+        last = await self._states.as_last_written(node, {database_files.DUCKDB_WAL: log} if log else {})
+        if not self._lives.is_written_by_work(inodes, life.turns[index].version):
+            return State(before.spots, last)
+        is_log = node.inode in self._open_logs or looks_like_log(spelled(life.path))
+        if is_log or await self._contents.same([(node, last)]):
+            return before
+        reason = "this work changed and then removed it, and someone else went on writing to the removed copy"
+        return self._either(life, after, before, reason)
 
     def _outcome(self, life: Life, after: State, now: State, before: State, item: items.Item | None) -> State:
         if item is None:
@@ -89,6 +115,11 @@ class Outcomes:
         if self._preferred is None:
             self._conflicts.append(Conflict(spelled(life.path), "deletion", reason))
         return theirs if self._preferred == "theirs" else ours
+
+
+def _inodes(node: Node) -> set[int]:
+    sides = (node.side_files or {}).items()
+    return {node.inode, *(side.inode for suffix, side in sides if suffix != database_files.SHM)}
 
 
 def _is_contested(after: State, now: State, before: State) -> bool:

@@ -1,6 +1,7 @@
 """One revert, or one replay, from the choice of work to the draft."""
 
 import dataclasses
+import shlex
 from collections.abc import Awaitable, Callable, Collection
 from contextlib import closing
 from functools import partial
@@ -106,7 +107,7 @@ async def _without(
         if life.turns and (_is_excluded(life, excludes) or await _has_excluded_side(draft, life, states, excludes)):
             life.turns = []
     await repositories.settle(states, survey.contents, lambda top: in_repositories and not _is_excluded(top, excludes))
-    outcomes, conflicts = await _decide(draft, survey, lives, states, preferred, work)
+    outcomes, conflicts = await _decide(draft, survey, lives, states, preferred, None if excludes else work.choice)
     repositories.confine(outcomes)
     spots, faults = layout.settle(lives, outcomes, preferred)
     shared = overlays.uncover_host(spots, outcomes, states)
@@ -123,7 +124,7 @@ async def _without(
 
 
 async def _decide(
-    draft: Draft, survey: Survey, lives: Lives, states: States, preferred: Side | None, work: Work
+    draft: Draft, survey: Survey, lives: Lives, states: States, preferred: Side | None, choice: Choice | None
 ) -> tuple[dict[Life, State], list[Conflict]]:
     """A file that the work's programs have changed late never conflicts: it stays as it is, whoever is preferred."""
     open_logs = set() if draft.kind == "replay" else draft.open_logs
@@ -131,38 +132,40 @@ async def _decide(
     late = {life for life, turn, _, _ in await states.changes(lingering, survey.contents) if turn.is_late}
     own = [life for life in lives.all if any(turn.is_own for turn in life.turns)]
     with closing(CloseTextMerger()) as texts:
-        plain, yielding = (Outcomes(survey, states, texts, side, open_logs) for side in (preferred, None))
+        plain, yielding = (Outcomes(survey, lives, states, texts, side, open_logs) for side in (preferred, None))
         outcomes = await plain.decide([life for life in own if life not in late])
         contested = await yielding.decide([life for life in own if life in late])
     conflicting = {conflict.path for conflict in yielding.conflicts}
     kept = [life.path for life in contested if paths.spelled(life.path) in conflicting]
     outcomes |= {life: outcome for life, outcome in contested.items() if paths.spelled(life.path) not in conflicting}
-    for life, (spots, node) in outcomes.items():
-        if node and (life.is_gone or node.side_files) and node.data is None:
-            sides = (node.side_files or {}).values()
-            if life.inode == node.inode and lives.has_outlived_deletion({each.inode for each in (node, *sides)}):
-                outcomes[life] = State(spots, await states.as_last_written(node))
     left = plain.logs_left + yielding.logs_left + [life.path for life in late if life.inode in open_logs]
     logs.note_left(draft, left)
     draft.left_late = [
         life.path for life in late if life.inode not in open_logs and (life.spots or life.turns[0].spots)
     ]
-    _note_late(draft, work.choice, kept)
+    _note_late(draft, choice, kept)
     return outcomes, plain.conflicts
 
 
-def _note_late(draft: Draft, choice: Choice, kept: list[bytes]) -> None:
+def _note_late(draft: Draft, choice: Choice | None, kept: list[bytes]) -> None:
+    """Without a choice if only a part of it is meant."""
     if not draft.left_late:
         return
-    if choice.actor is None and len(draft.steps) == 1:
-        way = f"pgfs revert --step {draft.steps[0]} --include-late"
-    else:
-        way = "revert that work with --include-late"
+    words = _options_for(choice) if choice else []
+    way = shlex.join(["pgfs", "revert", *words, "--include-late"]) if words else "repeat this with --include-late"
     also = f" So does the work's own change to {logs.listed(kept)}." if kept else ""
     draft.warnings.append(
         "A program that this work started went on writing after its step had ended. That may be someone's data, so it"
         f" stays: {logs.listed(draft.left_late)}.{also} To take it back too: {way}"
     )
+
+
+def _options_for(choice: Choice) -> list[str]:
+    if choice.actor is None:
+        return ["--step", ",".join(map(str, sorted(choice.steps)))] if choice.steps else []
+    words = ["--actor", choice.actor, *["--outside-steps"] * choice.outside_steps]
+    words += ["--since", spell(choice.after)] if choice.after else []
+    return words + (["--until", spell(choice.until)] if choice.until != Choice().until else [])
 
 
 async def _has_excluded_side(draft: Draft, life: Life, states: States, excludes: Exclusion | None) -> bool:

@@ -55,11 +55,11 @@ class States:
         await self._load(zip(lives, keys, strict=True))
         return [self._nodes[key] for key in keys]
 
-    async def as_last_written(self, node: Node) -> Node:
+    async def as_last_written(self, node: Node, later_sides: dict[bytes, int]) -> Node:
         """The same inodes as they are now, though they may have no name."""
-        sides = node.side_files or {}
-        found = await self._trees.attributes(self._now, [each.inode for each in (node, *sides.values())])
-        renewed = {suffix: Node(each.inode, found[each.inode], self._now) for suffix, each in sides.items()}
+        sides = {suffix: each.inode for suffix, each in (node.side_files or {}).items()} | later_sides
+        found = await self._trees.attributes(self._now, [node.inode, *sides.values()])
+        renewed = {suffix: Node(inode, found[inode], self._now) for suffix, inode in sides.items()}
         return Node(node.inode, found[node.inode], self._now, side_files=None if node.side_files is None else renewed)
 
     def _key(self, life: Life, index: int) -> tuple[int, int] | None:
