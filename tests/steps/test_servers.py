@@ -62,14 +62,14 @@ def test_data_that_a_steps_server_took_later_stays_unless_asked_for(pair, server
     server_.ask(fill(3))
     said = pair.ours.run(*how.format(number).split()).stderr
     assert "so it stays: db. So does the work's own change to db." in said
-    assert "--include-late" in said
+    hint = said.partition("To take it back too: ")[2].splitlines()[0]
     assert not (pair.ours / "app").exists()
     server_.ask(fill(2))
     assert rows_in(pair.ours) == 5
     server_.kill()
     pair.main.revert(number, prefer="theirs")
     assert rows_in(pair.ours) == 5
-    pair.main.revert(number, include_late=True)
+    pair.ours.sh(hint)
     assert files(pair.ours) == {}
 
 
@@ -115,6 +115,19 @@ def test_a_deleted_database_comes_back_with_the_rows_that_it_took_meanwhile(pair
     server_.ask(fill(3))
     pair.main.revert(number, stop_programs=True)
     assert rows_in(pair.ours) == 9
+
+
+def test_the_hint_for_an_actors_late_writes_keeps_to_the_chosen_time(pair, server_):
+    step(pair, "touch earlier", "my bot")
+    since = pair.main.version()
+    step(pair, f"{sql(WAL, CREATE)}; {server_.start(SERVER)}", "my bot")
+    server_.ask(fill(3))
+    server_.kill()
+    until = pair.main.version()
+    step(pair, "touch later", "my bot")
+    said = pair.ours.run("revert", "--actor", "my bot", "--since", since, "--until", until).stderr
+    pair.ours.sh(said.partition("To take it back too: ")[2].splitlines()[0])
+    assert files(pair.ours) == {"earlier": "", "later": ""}
 
 
 def test_the_log_of_a_steps_server_stays_with_its_directory(pair, server_):
@@ -189,6 +202,18 @@ def test_a_merge_keeps_an_open_log(pair, server_, theirs, lines):
     pair.main.merge("side")
     server_.ask("more")
     assert files(pair.ours) == {"app": "", "d/output": lines}
+
+
+def test_a_merge_joins_a_closed_log_only_if_both_sides_just_appended(pair):
+    names = "dev.log notes rewritten.log"
+    ours, theirs = (f"echo {line} | tee -a {names}" for line in ("ours", "theirs"))
+    pair.diverge(f"echo 1 | tee {names}", ours, f"{theirs}; echo 2 > rewritten.log")
+    said = pair.ours.run("merge", "side", status=3)
+    assert "conflicts at 2 paths" in said.stderr
+    pair.main.merge("side", "dev.log")
+    pair.theirs.sh("echo more >> dev.log")
+    pair.main.merge("side", "dev.log")
+    assert files(pair.ours)["dev.log"] == "1 theirs more ours"
 
 
 def test_a_restore_changes_an_open_log_only_if_it_is_named(pair, server_):

@@ -141,6 +141,10 @@ class FileMerger:
         else:
             merged = self._texts.merge(base, mine, other, "union" if driver == "union" else self._preferred)
             fault = self._texts.clash if item.base else "with different content"
+            if merged is None and item.base:
+                contents, start = self._survey.contents, item.base.node
+                if all([await logs.has_grown(contents, side.path, start, side.node) for side in (ours, theirs)]):
+                    return await logs.merged(contents, start, ours.node, theirs.node, is_open=False)
         if merged is None:
             return fault
         return ours.node if merged == mine else theirs.node if merged == other else _with_data(theirs.node, merged)
