@@ -12,7 +12,7 @@ from pgfs.api import guarding, loans, quotas
 from pgfs.api import programs as running
 from pgfs.daemon import protocol
 from pgfs.errors import NoRoomError, UnavailableError
-from pgfs.history import logs
+from pgfs.history import logs, open_files
 from pgfs.history.builds.edits import choose_times
 from pgfs.history.diff import Comparison
 from pgfs.history.draft import Draft
@@ -63,9 +63,10 @@ def apply(
 
     def drafted(head: int) -> tuple[Draft, protocol.FindPrograms, Edit]:
         draft = Draft(database, branch, call(Trees(database, branch.workspace_id).view(head)), kind, caller)
-        open_logs.update(call(logs.among(draft, running.list_open_files(workspace))))
+        open_logs.update(call(logs.among(draft, files := running.list_open_files(workspace))))
         draft.open_logs = open_logs
         call(build(draft))
+        call(open_files.drop_stale_locks(draft, files))
         workspace.on_draft(draft)
         question, found = vetted(draft, programs)
         if is_vetted and not dry_run and draft.operations:

@@ -122,7 +122,26 @@ class Contents:
         for a, b in pairs:
             has_sides = (a.side_files or b.side_files) and a.is_file and b.is_file
             (databases if has_sides and len(a.parts + b.parts) > 2 else plain).append((a, b))
-        return await self._same_bytes(plain) | {pair for pair in databases if await self._is_same_database(*pair)}
+        same = await self._same_bytes(plain)
+        same |= await self._of_lmdb_locks([pair for pair in plain if pair not in same])
+        return same | {pair for pair in databases if await self._is_same_database(*pair)}
+
+    async def _of_lmdb_locks(self, pairs: list[tuple[Node, Node]]) -> set[tuple[Node, Node]]:
+        """Those hold no data, so any two are alike. One is all zeros until its mapping is first written back."""
+        pairs = [
+            (a, b)
+            for a, b in pairs
+            if _outline(a) == _outline(b) and a.attributes.size in database_files.LMDB_LOCK_SIZES
+            and a.data is None and b.data is None
+        ]  # fmt: skip
+        if not pairs:
+            return set()
+        starts = await self.starts([node for pair in pairs for node in pair], database_files.SIGNATURE_BYTES)
+        locks = {node for node, start in starts.items() if database_files.is_lmdb_lock(start)}
+        pairs = [pair for pair in pairs if not locks.isdisjoint(pair)]
+        others = [node for pair in pairs for node in pair if node not in locks and not has_lost(node.body)]
+        locks |= {node for node, data in zip(others, await self._read(others), strict=True) if not any(data)}
+        return {pair for pair in pairs if locks.issuperset(pair)}
 
     async def _is_same_database(self, a: Node, b: Node) -> bool:
         if len(a.parts) == len(b.parts):

@@ -3,9 +3,11 @@
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
-from pgfs.model import paths
+from pgfs.history.nodes import Contents, Node
+from pgfs.model import database_files, paths
 from pgfs.model.programs import OpenFile
 from pgfs.model.versions import View
+from pgfs.store.bodies import Bodies
 from pgfs.store.database import Database
 
 if TYPE_CHECKING:
@@ -20,6 +22,23 @@ _KEEPING_CONTENT = frozenset({"chmod", "chown", "utimes", "setxattr", "removexat
 def is_shared_memory(path: bytes) -> bool:
     """SQLite and LMDB note their readers in these. They hold no data, and change with each query."""
     return path.endswith(_SHARED_MEMORY)
+
+
+async def drop_stale_locks(draft: "Draft", files: Sequence[OpenFile]) -> None:
+    """Removes the open lock file of each LMDB database that is replaced. While held, it names the old transaction."""
+    if not (locks := {file.path: data for file in files if (data := database_files.guarded_by(file.path))}):
+        return
+    touched = {op.path for op in draft.operations if op.kind not in _KEEPING_CONTENT}
+    contents = Contents(Bodies(draft.database, draft.branch.workspace_id))
+    for path, data in locks.items():
+        if data in touched and path not in touched and await has_lmdb_lock(draft, contents, path):
+            await draft.remove(path)
+
+
+async def has_lmdb_lock(draft: "Draft", contents: Contents, path: bytes) -> bool:
+    nodes = [Node(*found, draft.view)] if (found := await draft.find(path)) else []
+    starts = await contents.starts(nodes, database_files.SIGNATURE_BYTES)
+    return any(map(database_files.is_lmdb_lock, starts.values()))
 
 
 async def rewritten(database: Database, workspace: int, old: View, new: View, inodes: Collection[int]) -> set[int]:

@@ -17,6 +17,9 @@ _WAL_ORDERS = {b"\x37\x7f\x06\x82": "<", b"\x37\x7f\x06\x83": ">"}
 """The magic number tells the byte order of the checksums."""
 _JOURNAL_MAGIC = b"\xd9\xd5\x05\xf9\x20\xa1\x63\xd7"
 _SIGNATURES = (b"SQLite format 3\0", *_WAL_ORDERS, _JOURNAL_MAGIC)
+_LMDB_LOCK_MAGIC = b"\xde\xc0\xef\xbe"
+LMDB_LOCK_SIZES = range(192, 1 << 20, 64)
+"""A header, and a slot for each reader."""
 _PAGE_SIZES = {1 << bits for bits in range(9, 17)}
 _WAL_HEADER, _FRAME_HEADER, _JOURNAL_HEADER = (
     struct.Struct(">8xI4x8sII"),
@@ -55,6 +58,18 @@ def files_of(main: bytes) -> list[bytes]:
 def has_signature(start: bytes) -> bool:
     """Of a main file, a log or a journal. A name alone says little: notes-journal may be anything."""
     return start.startswith(_SIGNATURES) or (start[8:12] == b"DUCK" and b"\0" in start)
+
+
+def is_lmdb_lock(start: bytes) -> bool:
+    """LMDB notes its readers in that file, and the first program to open the database fills it anew."""
+    return start.startswith(_LMDB_LOCK_MAGIC) and int.from_bytes(start[4:8], "little") & 0xFFF in (1, 2)
+
+
+def guarded_by(path: bytes) -> bytes | None:
+    """The path of the data, if this is named like LMDB's lock file."""
+    if path.endswith(b"/lock.mdb"):
+        return path.removesuffix(b"lock.mdb") + b"data.mdb"
+    return path.removesuffix(b"-lock") if path.endswith(b"-lock") else None
 
 
 def pending(size: int, wal: bytes, journal: bytes) -> Pending:

@@ -3,8 +3,9 @@
 import stat
 
 from pgfs.errors import PgfsError
+from pgfs.history import open_files
 from pgfs.history.draft import Draft, Found
-from pgfs.history.nodes import Node
+from pgfs.history.nodes import Contents, Node
 from pgfs.history.survey import Survey
 from pgfs.model import database_files, paths
 from pgfs.transfer.items import Items
@@ -39,7 +40,16 @@ async def keep_whole(draft: Draft, top: bytes, items: Items, reusable: dict[byte
             reusable.pop(path, None)
             if path in there and path not in items:
                 await draft.remove(top + path)
-    return skipped
+    return skipped + [path for path in items if await _is_idle_lock(draft, contents, top, path, reusable)]
+
+
+async def _is_idle_lock(
+    draft: Draft, contents: Contents, top: bytes, path: bytes, reusable: dict[bytes, Found]
+) -> bool:
+    """LMDB's lock file stays if its data does."""
+    if database_files.guarded_by(path) not in reusable or path in reusable:
+        return False
+    return await open_files.has_lmdb_lock(draft, contents, top + path)
 
 
 async def _in_the_way(draft: Draft, top: bytes, items: Items) -> dict[bytes, dict[bytes, Node]]:

@@ -8,6 +8,7 @@ import pytest
 
 from pgfs import EditConflictError, PgfsError
 from pgfs.model import database_files
+from tests.support import apps
 from tests.support.databases import CREATE, READ, WAL, fill, rows_in, sql
 from tests.support.pairs import files
 
@@ -250,3 +251,77 @@ def test_an_import_replaces_a_database_whole(pair, tmp_path):
     (tmp_path / "db").unlink()
     with pytest.raises(PgfsError, match="not that database itself"):
         pair.main.import_(tmp_path)
+
+
+STORES = apps.STORES | {
+    "sqlite-memory": apps.STORES["sqlite-wal"].replace("= wal", "= memory"),
+    "duckdb-idle": apps.STORES["duckdb"] + "db.execute('checkpoint')\n",
+    "lmdb-file": apps.STORES["lmdb"].replace('"data"', '"data/store", subdir=False'),
+}
+ANEW = sql(CREATE, path="data/store")
+
+
+def count_in(mount, kind):
+    with apps.running(STORES[kind], mount) as app:
+        return app.count()
+
+
+@pytest.mark.parametrize("is_killed", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "script"),
+    [
+        ("sqlite-wal", f"rm data/*; {ANEW}"),
+        ("sqlite-wal", f"{sql('select count(*) from orders', path='data/store')}; rm -r data; mkdir data; {ANEW}"),
+        ("sqlite-wal", f"{sql(CREATE)}; rm data/store-*; mv db data/store"),
+        ("sqlite-wal", "rm data/store"),
+        ("sqlite-wal", "mv data/store old"),
+        ("sqlite-delete", f"rm data/*; {ANEW}"),
+        ("sqlite-memory", f"{sql(CREATE)}; mv db data/store"),
+        ("flock", "cp data/store copy; mv copy data/store"),
+        ("lmdb", "rm -r data; python -c 'import lmdb; lmdb.open(\"data\")'"),
+        ("duckdb", "rm data/*"),
+        ("duckdb-idle", "rm data/*"),
+    ],
+)
+def test_a_revert_keeps_what_was_acknowledged_into_a_replaced_copy(pair, kind, script, is_killed):
+    pair.ours.sh("mkdir data")
+    with apps.running(STORES[kind], pair.ours) as app:
+        orders = sum(app.add() for _ in range(0 if kind == "duckdb-idle" else 2))
+        number = step(pair, script)
+        orders += sum(app.add() for _ in range(3))
+        if is_killed:
+            app.process.kill()
+            app.process.wait()
+        pair.main.revert(number, stop_programs=True)
+    assert count_in(pair.ours, kind) == orders >= 2
+
+
+@pytest.mark.parametrize("then", [":", ANEW])
+def test_later_rows_in_a_copy_that_the_step_changed_and_removed_conflict(pair, then):
+    pair.ours.sh("mkdir data")
+    with apps.running(STORES["sqlite-wal"], pair.ours) as app:
+        assert app.add()
+        number = step(pair, f"{sql('delete from orders', path='data/store')}; rm data/*; {then}")
+        assert all(app.add() for _ in range(3))
+    with pytest.raises(EditConflictError) as raised:
+        pair.main.revert(number)
+    assert [conflict.path for conflict in raised.value.edit.conflicts] == ["/data/store"]
+    assert pair.main.revert(number, prefer="ours", dry_run=True).changes == []
+    pair.main.revert(number, prefer="theirs")
+    assert count_in(pair.ours, "sqlite-wal") == 1
+
+
+@pytest.mark.parametrize("kind", ["lmdb", "lmdb-file"])
+def test_lmdbs_lock_file_is_replaced_only_with_its_data(pair, kind, tmp_path):
+    pair.diverge("mkdir data; echo 1 > a; " + shlex.join(["python", "-c", STORES[kind] + "add()"]))
+    then = pair.main.version()
+    pair.ours.sh(f"cp -r data {tmp_path}; chmod --reference=. {tmp_path}")
+    assert count_in(pair.theirs, kind) == 1
+    with apps.running(STORES[kind], pair.ours) as app:
+        assert app.count() == 1
+        pair.ours.sh("echo 2 > a; pgfs savepoint")
+        assert changed(pair.main.restore(then, ".")) == ["/a"]
+        assert pair.main.merge("side").changes == pair.main.import_(tmp_path).edit.changes == []
+        assert app.add()
+        pair.main.restore(then, ".", force=True)
+        assert count_in(pair.ours, kind) == 1
