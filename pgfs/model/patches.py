@@ -12,7 +12,7 @@ from pgfs.model import binary_patches, paths, similarity
 from pgfs.model.reports import Difference
 
 if TYPE_CHECKING:
-    import pygit2
+    from pgfs.model.libgit2 import pygit2
 
 _NEEDS_QUOTES = re.compile(rb'[\x00-\x1f"\\\x7f-\xff]')
 _NAMED_ESCAPES = {b"\t": rb"\t", b"\n": rb"\n", b'"': rb"\"", b"\\": rb"\\"}
@@ -169,6 +169,6 @@ def _contents(a: bytes, old: Side | None, b: bytes, new: Side | None, ending: by
 
 def _compare(old: Side, new: Side) -> "pygit2.Patch":
     """By git's own algorithm. difflib takes minutes on a large lock file."""
-    import pygit2  # slow to import, and most commands never compare
+    from pgfs.model.libgit2 import pygit2  # slow to import, and most commands never compare
 
     return pygit2.Patch.create_from(old.content or b"", new.content or b"", flag=pygit2.enums.DiffOption.FORCE_TEXT)

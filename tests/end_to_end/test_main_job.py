@@ -51,6 +51,14 @@ def test_what_was_looked_for_while_it_was_gone_comes_back(mount):
         assert mount.sh("cat notes src/a lib/b") == "one\ntwo\nthree\n"
 
 
+def test_a_repository_comes_back_on_a_machine_without_ca_certificates(machines, server):
+    machine = machines(*server, SSL_CERT_FILE="/nowhere", SSL_CERT_DIR="/nowhere")
+    mount = machine.mount("work", "-w", machine.scratch.name)
+    mount.sh("git init -q && echo one > a && git add a && pgfs savepoint good && echo two > a")
+    assert "+two" in mount.sh("pgfs diff good")
+    assert mount.sh("pgfs rollback >&2 && cat a") == "one\n"
+
+
 def test_a_rollback_is_undone_by_the_command_that_it_prints(mount):
     mount.sh("echo one > a && pgfs savepoint && echo two > a && mkdir new")
     changed = snapshot(mount)

@@ -1,10 +1,7 @@
 """A .git directory is one unit: no mixture of two is sure to be a repository."""
 
 import os
-import ssl
 import tempfile
-from functools import cache
-from types import ModuleType
 
 from pgfs.history.nodes import Contents, Node
 from pgfs.history.survey import Survey
@@ -34,19 +31,10 @@ async def are_same(survey: Survey, one: Node, other: Node) -> bool:
     return True
 
 
-@cache
-def _pygit2() -> ModuleType:
-    """Its import fails on a machine without CA certificates, where a rollback must work too. Any directory will do."""
-    if not any(ssl.get_default_verify_paths()[:2]):
-        os.environ["SSL_CERT_DIR"] = "/"
-    import pygit2
-
-    return pygit2
-
-
 async def index_entries(contents: Contents, index: Node) -> list[IndexEntry] | None:
     """Path, object and mode. None if it is no index that libgit2 reads."""
-    pygit2 = _pygit2()
+    from pgfs.model.libgit2 import pygit2
+
     if not index.is_file or index.attributes.size > _LARGEST_INDEX:
         return None
     with tempfile.NamedTemporaryFile(prefix="pgfs-index-") as file:

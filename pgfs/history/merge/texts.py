@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal
 from pgfs.history.lines import merge_closely
 
 if TYPE_CHECKING:
-    import pygit2
+    from pgfs.model.libgit2 import pygit2
 
 _NAME = "file"
 
@@ -20,14 +20,16 @@ class TextMerger:
         self, base: bytes, ours: bytes, theirs: bytes, preferred: Literal["ours", "theirs", "union"] | None = None
     ) -> bytes | None:
         """None for a conflict."""
-        from pygit2.enums import FileMode, MergeFavor
+        from pgfs.model.libgit2 import pygit2
 
         repository, trees = self._repository, []
         for content in (base, ours, theirs):
             builder = repository.TreeBuilder()
-            builder.insert(_NAME, repository.create_blob(content), FileMode.BLOB)
+            builder.insert(_NAME, repository.create_blob(content), pygit2.enums.FileMode.BLOB)
             trees.append(builder.write())
-        index = repository.merge_trees(trees[0], trees[1], trees[2], MergeFavor[(preferred or "normal").upper()])
+        index = repository.merge_trees(
+            trees[0], trees[1], trees[2], pygit2.enums.MergeFavor[(preferred or "normal").upper()]
+        )
         return None if index.conflicts else repository[index[_NAME].id].read_raw()
 
     def close(self) -> None:
@@ -41,7 +43,7 @@ class TextMerger:
     @cached_property
     def _repository(self) -> "pygit2.Repository":
         """pygit2 lets one side win only in a merge of trees, and those need a repository."""
-        import pygit2
+        from pgfs.model.libgit2 import pygit2
 
         repository = pygit2.init_repository(self._directory.name, bare=True)
         attributes = Path(self._directory.name, "info", "attributes")
