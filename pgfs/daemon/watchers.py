@@ -118,7 +118,8 @@ class Watchers:
             if len(transition) <= _FEW_INODES:
                 await self._bridge.run(persist(lambda: transition.load(known)))
                 # A directory that the kernel has seen removed is dead for good to those who are inside it.
-                watched = None if transition.removes_directory() else known
+                # And a new one becomes known as soon as anyone looks at it, which may be before it is watched.
+                watched = None if transition.removes_directory() or transition.new_directories() else known
         if not (watched := watched or await self._watched()):
             return
         for detached in (each for swap in waiting for each in swap.handover.detached.values()):
