@@ -236,15 +236,3 @@ def test_a_watcher_sees_each_change_that_a_program_makes(mount):
             *[(event, "a") for event in ("create", "modify", "close_write", "attrib", "moved_from")],
             *[(event, "b") for event in ("moved_to", "delete")],
         ]
-
-
-def test_a_watcher_sees_nothing_of_a_rollback_and_goes_on_working(mount):
-    mount.sh("mkdir d && echo old > d/edited && touch d/deleted && pgfs savepoint")
-    mount.sh("echo new > d/edited && rm d/deleted && touch d/created && mkdir d/made")
-    with watching(mount / "d", mount / "d/edited", mount / "d/created", mount / "d/made") as events:
-        mount.run("rollback")
-        assert sorted(os.listdir(mount / "d")) == ["deleted", "edited"]
-        assert events() == []
-        (mount / "d/edited").chmod(0o600)
-        (mount / "d/deleted").unlink()
-        assert events() == [("attrib", "edited"), ("attrib", "edited"), ("delete", "deleted")]

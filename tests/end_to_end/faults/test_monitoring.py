@@ -92,7 +92,7 @@ def test_metrics_health_and_the_log_follow_an_outage(machines, network, own_mach
     fsync(mount)
     after = metrics(mount)
     assert after["commit_lag_seconds_sum"] - before["commit_lag_seconds_sum"] > waited > 0 == after["queue_age_seconds"]
-    assert state(mount) == "ok"
+    wait_until(lambda: state(mount) == "ok")  # at its next look at the branch
 
     own_machine.psql(_REFUSE_COMMITS)
     (mount / "refused").mkdir()
