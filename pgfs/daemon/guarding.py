@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+from collections.abc import Awaitable, Callable
 from uuid import UUID
 
 import trio
@@ -32,6 +33,8 @@ class Guarding:
         self._unlogged = 0
         self.pauses: dict[str | None, int] = {}
         """For each paused actor, the decision that it waits for."""
+        self.on_bulk_deletion: Callable[[int], Awaitable[object]] = lambda _: trio.lowlevel.checkpoint()
+        """Given the version before it."""
         guard.on_refusal, guard.on_brake = self.note_refusal, self._brake
 
     @property
@@ -105,6 +108,7 @@ class Guarding:
                 await self.await_releases()
 
         self._errands.start(act)
+        self._errands.start(lambda: self.on_bulk_deletion(version))
 
     async def _log(self, caller: Caller, question: Question, verdict: str) -> int:
         return await self._errands.insist(

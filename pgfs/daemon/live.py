@@ -21,11 +21,12 @@ from pgfs.errors import DamageError, NoRoomError, PgfsError, UnavailableError
 from pgfs.history import previews, rollback, savepoints
 from pgfs.history.builds.rollbacks import stamps_for
 from pgfs.history.builds.stamps import Stamps
+from pgfs.history.rollback_summary import summarised
 from pgfs.model.clock import as_microseconds, next_time
 from pgfs.model.operations import Caller
 from pgfs.model.refs import Ref
 from pgfs.model.reports import Extras, Holder, Rollback, Savepoint
-from pgfs.model.versions import View, distance, tip_of
+from pgfs.model.versions import View, advanced, distance, segment_of, tip_of
 from pgfs.store import edits
 from pgfs.store.batches import AFTER_MISSING_HISTORY
 from pgfs.store.bridge import Bridge
@@ -41,6 +42,8 @@ from pgfs.vfs.waiting import NotYet, patiently
 T = TypeVar("T")
 Vet = Callable[[rollback.Plan], Awaitable[None]]
 
+_REHEARSAL_SECONDS = 0.5
+"""By then it is large enough to need the queries of a large one, and small enough to cost little."""
 _NOTHING_LOST = "pgfs status shows what is queued; none of it is lost"
 
 
@@ -138,6 +141,16 @@ class LiveBranch:
     async def roll_back(self, order: rollback.Order, vet: Vet, owner: trio.Nursery) -> Rollback:
         """`vet` may refuse it by raising. No file can be opened or written from then on."""
         return await self._outlasting_doubt(lambda: self._roll_back(order, vet), "rollback", owner)
+
+    async def rehearse_rollback(self, version: int) -> None:
+        """For a bulk deletion that has just begun. Planning the queries takes longer than the rollback itself."""
+        await self._telling.notifier.look_up([b"/"])  # which starts it
+        await trio.sleep(_REHEARSAL_SECONDS)
+        old, database = self._state.loader.view, self._database
+        if segment_of(tip_of(old)) == segment_of(version) and version < tip_of(old):
+            plan = rollback.Plan("", old, advanced(old, version))
+            await self._bridge.run(stamps_for(database, self._branch, old, plan.new))
+            await self._bridge.run(summarised(database, self._branch, plan.report()))
 
     async def lend(self, client: Client, owner: trio.Nursery, forgetting: Forgetting | None) -> list[Holder]:
         """`forgetting` is for a purge, which changes history without moving the head."""

@@ -188,6 +188,7 @@ class Mount:
         self._errands = Errands(bridge, database)
         self._schedule = GcSchedule(record.branch, self._server, self._errands)
         guarding = self._oversight.guarding
+        guarding.on_bulk_deletion = self._live.rehearse_rollback
         self._sandbox = Sandbox(
             record, self._server, self._attribution, self._answer_inside, lambda: guarding.policy.fail_closed
         )
