@@ -34,6 +34,11 @@ def pid_of(thread: int) -> int | None:
     return int(status.partition(b"\nTgid:")[2].split(None, 1)[0]) if status else None
 
 
+def groups(thread: int) -> list[int]:
+    """The supplementary ones."""
+    return list(map(int, (read(thread, "status") or b"").partition(b"\nGroups:")[2].partition(b"\n")[0].split()))
+
+
 def lineage(pid: int) -> list[Process]:
     """The process, its parent, and so on."""
     found: list[Process] = []

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO
 
-from pgfs import config
 from pgfs.api import editing, locating, quotas
 from pgfs.api.history import History
 from pgfs.api.workspace import Workspace
@@ -16,7 +15,7 @@ from pgfs.history import files
 from pgfs.history.draft import Draft
 from pgfs.model import paths
 from pgfs.model.edits import Programs, programs_option
-from pgfs.model.operations import Attributes, Kind
+from pgfs.model.operations import Kind
 from pgfs.model.paths import PathLike
 from pgfs.model.progress import Show, unseen
 from pgfs.model.reports import Edit
@@ -119,12 +118,11 @@ def commit(
     programs: Programs = "refuse",
 ) -> Edit:
     """An init also removes what the items lack."""
-    implied = Attributes.new(stat.S_IFDIR | 0o777 & ~config.umask(), os.geteuid(), os.getegid())
 
     async def build(draft: Draft) -> None:
         if kind == "init":
             await overlay.remove_others(draft, items)
-        await overlay.lay_over(draft, top, items, implied, progress)
+        await overlay.lay_over(draft, top, items, progress)
         progress(f"Committing {len(draft.operations):,} operations")
 
     return editing.apply(workspace, kind, build, dry_run, programs=programs)

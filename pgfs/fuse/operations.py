@@ -15,6 +15,7 @@ from pgfs.errors import PgfsError
 from pgfs.fuse import timing
 from pgfs.fuse.entries import PAGE, absence, entry_of, past_entry_of
 from pgfs.fuse.notifier import PROBED_NAME
+from pgfs.fuse.polling import Poller
 from pgfs.fuse.simulation import HANDLE, Simulation, stand_in_attributes
 from pgfs.model.limits import MAX_NAME_BYTES, PAST_DIRECTORY
 from pgfs.model.operations import ROOT, Attributes
@@ -61,11 +62,10 @@ class Operations(pyfuse3.Operations):
     """flush is left unimplemented: every write is in the spool already, and the kernel then stops asking."""
 
     supports_dot_lookup = False
+    enable_acl = True  # the kernel asks for an ACL only when someone other than the owner uses a file, and caches it
 
-    def __init__(
-        self, filesystem: Filesystem, past: Past, simulation: Simulation, cache_listing: Callable[[bool], None]
-    ) -> None:
-        self._cache_listing = cache_listing
+    def __init__(self, filesystem: Filesystem, past: Past, simulation: Simulation, poller: Poller) -> None:
+        self._poller = poller
         self._past, self._simulation = past, simulation
         self._filesystem = filesystem
         self._perform = filesystem.state.gate.perform
@@ -78,6 +78,9 @@ class Operations(pyfuse3.Operations):
         self._directories = filesystem.directories
         self._files = filesystem.files
         self._metadata = filesystem.metadata
+
+    def init(self) -> None:
+        self._poller.keep_modes_unmasked()
 
     def _any_attributes(self, node: int) -> Awaitable[Attributes]:
         return self._past.attributes(node) if node >= FIRST_PAST else self._perform(self._node_attributes, node)
@@ -249,7 +252,7 @@ class Operations(pyfuse3.Operations):
         if inode >= FIRST_PAST:
             return self._past.open_directory(inode)
         handle, is_unchanged = self._directories.open(self._inode(inode), ctx.pid)
-        self._cache_listing(is_unchanged)
+        self._poller.cache_listing(is_unchanged)
         return handle
 
     @_answering

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 
 import trio
 
-from pgfs.fuse.listing_cache import ListingCache
+from pgfs.fuse.reply_flags import ReplyFlags
 from pgfs.vfs.waiting import Gate
 
 _SPIN_SECONDS = 0.0002
@@ -33,7 +33,7 @@ class Poller:
         self._gate = gate
         self.descriptor: int | None = None
         self._poll = select.poll()
-        self._listings: ListingCache | None = None
+        self._replies: ReplyFlags | None = None
         self._idle_workers = 0
         self._watched = False
         self._closing = False
@@ -58,21 +58,26 @@ class Poller:
 
     def cache_listing(self, keeps_earlier: bool) -> None:
         """Call as opendir returns. Its worker replies and comes straight back here, unless too many are idle."""
-        if self._listings and self._idle_workers <= IDLE_WORKERS and not self._closing:
-            self._listings.divert(keeps_earlier)
+        if self._replies and self._idle_workers <= IDLE_WORKERS and not self._closing:
+            self._replies.cache_listing(keeps_earlier)
+
+    def keep_modes_unmasked(self) -> None:
+        """Call as init returns."""
+        if self._replies:
+            self._replies.keep_modes_unmasked()
 
     def close(self) -> None:
-        if self._listings:
-            self._listings.close()
-            self._listings = None
+        if self._replies:
+            self._replies.close()
+            self._replies = None
 
     async def _wait_readable(self, descriptor: int) -> None:
         """Returns only straight after seeing a request: the read that follows would block without one."""
-        if self._listings is None:
-            self.descriptor, self._listings = descriptor, ListingCache(descriptor)
+        if self._replies is None:
+            self.descriptor, self._replies = descriptor, ReplyFlags(descriptor)
             self._poll.register(descriptor, select.POLLIN)
-        elif self._listings.flags:
-            self._listings.pass_on()
+        elif self._replies.flags:
+            self._replies.pass_on()
         self._idle_workers += 1
         try:
             while self._watched and not self._closing:

@@ -40,7 +40,7 @@ class Session:
             stderr = os.dup(2)
             os.dup2(complaints.fileno(), 2)
             try:
-                pyfuse3.init(Operations(filesystem, past, simulation, self._poller.cache_listing), str(path), chosen)
+                pyfuse3.init(Operations(filesystem, past, simulation, self._poller), str(path), chosen)
             except RuntimeError:
                 complaints.seek(0)
                 reason = complaints.read().decode(errors="replace").strip().rpartition("\n")[2].partition(": ")[2]

@@ -18,6 +18,6 @@ MAX_XATTR_BYTES = 128 << 10
 """For all names and values of one inode."""
 MAX_XATTR_LIST_BYTES = MAX_XATTR_VALUE_BYTES = 64 << 10  # the kernel passes no more
 XATTR_NAMESPACES = (b"user.", b"trusted.", b"security.")
-"""An ACL would be stored but not enforced. Refused, programs fall back to the mode."""
+"""Beside these there are only the two names of model/acls.py."""
 OLDEST_SERVER = 15
 """PostgreSQL's major version."""

@@ -4,9 +4,10 @@ import contextlib
 import errno
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from pgfs.model import acls
 from pgfs.model.clock import NANOSECONDS
 from pgfs.model.operations import Attributes
 from pgfs.transfer.cursor import Cursor, failure, reachable
@@ -42,11 +43,15 @@ class DirectoryWriter:
     def finish(self) -> None:
         """Sets the attributes, a directory's after all that is in it, and notes those that did not hold."""
         with self._explained(), Cursor(self._top) as cursor:
+            inherited = acls.NAMES if _has_default_acl(cursor.at(b"")) else ()
             for entry in reversed(self._tree.entries):
                 self._path = entry.path
                 if entry.first_name is None and entry.path not in self.left_out:
                     directory, name = cursor.beside(entry.path)
-                    self._set_attributes(reachable(directory, name) if name else directory, entry.attributes)
+                    file = reachable(directory, name) if name else directory
+                    if entry.attributes.target is None:
+                        _remove_acls(file, inherited if name else acls.NAMES)
+                    self._set_attributes(file, entry.attributes)
 
     def _create(self, directory: int, name: bytes, entry: Entry, pieces: Pieces) -> None:
         a = entry.attributes
@@ -89,14 +94,18 @@ class DirectoryWriter:
                     os.chown(file, uid, a.gid, follow_symlinks=follow)
                     owner = found.st_uid if uid == -1 else uid, a.gid
                     break
-        for name, value in xattr_pairs(a):
+        mtime, mode = a.mtime * NANOSECONDS + a.mtime_ns, without_borrowed_rights(a.mode, (a.uid, a.gid), owner)
+        # The ACLs come last: one may take away the right to set the others.
+        for name, value in sorted(xattr_pairs(a), key=lambda pair: pair[0] in acls.NAMES):
             try:
                 os.setxattr(file, name, value, follow_symlinks=follow)
             except OSError as error:
                 if error.errno not in (*_BEYOND_THE_DISK, errno.ENOSPC):  # ext4 holds one block of them
                     raise
-                self._tally.omit("an extended attribute that cannot be set there", self._path)
-        mtime, mode = a.mtime * NANOSECONDS + a.mtime_ns, without_borrowed_rights(a.mode, (a.uid, a.gid), owner)
+                what = "an ACL" if name in acls.NAMES else "an extended attribute"
+                self._tally.omit(f"{what} that cannot be set there", self._path)
+                if name == acls.ACCESS:
+                    mode = acls.mode_without(mode, value)
         with _if_possible():
             os.utime(file, ns=(a.atime * NANOSECONDS + a.atime_ns, mtime), follow_symlinks=follow)
         if a.target is None:
@@ -120,10 +129,23 @@ class DirectoryWriter:
             raise failure("write", self._top, self._path, error, hint) from None
 
 
+def _has_default_acl(directory: int) -> bool:
+    with _if_possible():
+        return os.fsdecode(acls.DEFAULT) in os.listxattr(directory)
+    return False
+
+
+def _remove_acls(file: int | bytes, names: Iterable[bytes]) -> None:
+    """Those that the destination handed down would let in users whom the tree keeps out."""
+    for name in names:
+        with _if_possible():
+            os.removexattr(file, name, follow_symlinks=isinstance(file, int))
+
+
 @contextlib.contextmanager
 def _if_possible() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno not in _BEYOND_THE_DISK:
+        if error.errno not in (*_BEYOND_THE_DISK, errno.ENODATA):
             raise

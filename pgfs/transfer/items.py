@@ -4,9 +4,9 @@ import os
 import stat
 from typing import NamedTuple
 
-from pgfs.model import limits, paths
+from pgfs.model import acls, limits, paths
 from pgfs.model.clock import NANOSECONDS
-from pgfs.model.operations import Attributes
+from pgfs.model.operations import Attributes, flat_xattrs
 from pgfs.model.progress import Show
 from pgfs.model.transfers import Omission, amount
 from pgfs.store.bodies import Body
@@ -76,18 +76,36 @@ class Rights:
             self._tally.omit("an owner or a group that is not yours", path)
             uid, gid = self._uid, gid if gid in self._groups else self._gid
             mode = without_borrowed_rights(mode, owner, (uid, gid))
+        flat = None
+        if xattrs:
+            mode, kept = self._acls(path, mode, xattrs)
+            flat = self._xattrs(path, xattrs, kept)
         return Attributes(
             mode, uid, gid, 1, size, 0, 0, rdev, *divmod(times[0], NANOSECONDS), *divmod(times[1], NANOSECONDS), 0, 0,
-            target, self._xattrs(path, xattrs) if xattrs else None,
+            target, flat,
         )  # fmt: skip
 
-    def _xattrs(self, path: bytes, xattrs: dict[bytes, bytes]) -> list[bytes] | None:
-        flat: list[bytes] = []
-        name_bytes = all_bytes = 0
+    def _acls(self, path: bytes, mode: int, xattrs: dict[bytes, bytes]) -> tuple[int, dict[bytes, bytes]]:
+        """The ACLs that a tree can keep, and the mode that goes with them."""
+        access, default = xattrs.get(acls.ACCESS), xattrs.get(acls.DEFAULT) if stat.S_ISDIR(mode) else None
+        if access:
+            mode, access = (mode, None) if stat.S_ISLNK(mode) else acls.split(mode, access)
+        kept = {}
+        for name, value in ((acls.ACCESS, access), (acls.DEFAULT, default)):
+            if value and acls.fits_a_mount(value):
+                kept[name] = value
+            elif value:
+                self._tally.omit("an ACL that is too long, or names someone unknown here", path)
+                mode = acls.mode_without(mode, value) if name == acls.ACCESS else mode
+        return mode, kept
+
+    def _xattrs(self, path: bytes, xattrs: dict[bytes, bytes], kept: dict[bytes, bytes]) -> list[bytes] | None:
+        """Those that are `kept` already, and as many of the others as fit."""
+        name_bytes, all_bytes = sum(len(name) + 1 for name in kept), sum(map(len, [*kept, *kept.values()]))
         for name, value in sorted(xattrs.items()):
-            if name.startswith(b"system.posix_acl_"):
-                self._tally.omit("an ACL", path)
-            elif not name.startswith(self._namespaces) or name in self._namespaces or b"\0" in name:
+            if name in acls.NAMES:
+                continue
+            if not name.startswith(self._namespaces) or name in self._namespaces or b"\0" in name:
                 self._tally.omit("an extended attribute that you could not set in a mount", path)
             elif (
                 len(name) > limits.MAX_NAME_BYTES
@@ -97,9 +115,9 @@ class Rights:
             ):
                 self._tally.omit("an extended attribute beyond the limits", path)
             else:
-                flat += name, value
+                kept[name] = value
                 name_bytes, all_bytes = name_bytes + len(name) + 1, all_bytes + len(name) + len(value)
-        return flat or None
+        return flat_xattrs(sorted(kept.items()))
 
 
 def without_borrowed_rights(mode: int, meant: tuple[int, int], actual: tuple[int, int]) -> int:

@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from pgfs.errors import DamageError
-from pgfs.model import paths
+from pgfs.model import acls, paths
 from pgfs.model.blocks import BLOCK_SIZE
 from pgfs.model.operations import Attributes, flat_xattrs
 from pgfs.transfer.cursor import Cursor, reachable
@@ -52,7 +52,8 @@ class MountedTree:
         target = os.readlink(name, dir_fd=directory) if stat.S_ISLNK(found.st_mode) else None
         xattrs = flat_xattrs(xattrs_of(reachable(directory, name)).items())
         attributes = Attributes.new(found.st_mode, found.st_uid, found.st_gid, found.st_rdev, target)
-        entry = Entry(path, found.st_ino, msgspec.structs.replace(attributes, size=found.st_size, xattrs=xattrs), None)
+        attributes = msgspec.structs.replace(attributes, size=found.st_size, xattrs=xattrs)
+        entry = Entry(path, found.st_ino, acls.with_mode(attributes, found.st_mode), None)  # chmod changes an ACL too
         if found.st_nlink > 1 and not stat.S_ISDIR(found.st_mode):
             self._first[found.st_ino] = entry
         return entry

@@ -1,11 +1,13 @@
 """Lays a source's items over a tree, and touches only what differs."""
 
+import os
 import stat
 
+from pgfs import config
 from pgfs.errors import PgfsError
 from pgfs.history.builds.stamps import mtime_of, with_mtime
 from pgfs.history.draft import Draft, Found
-from pgfs.model import paths
+from pgfs.model import acls, paths
 from pgfs.model.operations import ROOT, Attributes
 from pgfs.model.progress import Show
 from pgfs.store.bodies import Bodies, Body
@@ -16,11 +18,10 @@ from pgfs.transfer.items import Item, Items, depth_first, settable, substance
 _FILES_PER_LOAD = 2000
 
 
-async def lay_over(draft: Draft, top: bytes, items: Items, implied: Attributes, show: Show) -> None:
-    """A directory that the source has no item for is made with `implied`."""
+async def lay_over(draft: Draft, top: bytes, items: Items, show: Show) -> None:
     for above in reversed(list(paths.upwards(top))):
         if not (there := await draft.find(above)):
-            await draft.put(above, implied)
+            await draft.put(above, await _implied(draft, above))
         elif not stat.S_ISDIR(there.attributes.mode):
             raise PgfsError(f"{paths.spelled(above)} is not a directory in the tree.", "import into another path")
     ordered = sorted(items, key=depth_first)
@@ -37,7 +38,8 @@ async def lay_over(draft: Draft, top: bytes, items: Items, implied: Attributes, 
         if (deepest := path if is_directory else paths.split(path)[0]) not in directories:
             for above in reversed([above for above in paths.upwards(deepest) if above not in directories]):
                 if not (there := await draft.find(top + above)) or not stat.S_ISDIR(there.attributes.mode):
-                    await draft.put(top + above, items[above].attributes if above in items else implied)
+                    new = items[above].attributes if above in items else await _implied(draft, top + above)
+                    await draft.put(top + above, new)
                 elif not await draft.is_empty(top + above):
                     inhabited.add(above)
                 directories.add(above)
@@ -65,6 +67,14 @@ async def remove_others(draft: Draft, items: Items) -> None:
         for path, _, _ in found:
             if path not in items:
                 await draft.remove(path)
+
+
+async def _implied(draft: Draft, path: bytes) -> Attributes:
+    """Of a directory that the source has no item for."""
+    parent = await draft.find(paths.split(path)[0])
+    assert parent, path
+    new = Attributes.new(stat.S_IFDIR | 0o777, os.geteuid(), os.getegid())
+    return acls.inheriting(new, parent.attributes, config.umask())
 
 
 async def _adjust(draft: Draft, path: bytes, item: Item, keeps_time: bool) -> None:

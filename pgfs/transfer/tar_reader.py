@@ -6,15 +6,16 @@ import os
 import re
 import stat
 import tarfile
+from collections.abc import Mapping
 from decimal import Decimal
 from typing import IO, Any, cast
 from urllib.parse import unquote_to_bytes
 
 from pgfs.errors import PgfsError
-from pgfs.model import limits, paths
+from pgfs.model import acls, limits, paths
 from pgfs.model.clock import NANOSECONDS
 from pgfs.store.bodies import Body
-from pgfs.transfer import compression
+from pgfs.transfer import compression, tar_acls
 from pgfs.transfer.intake import Intake
 from pgfs.transfer.items import Item, Items, Rights
 
@@ -102,8 +103,9 @@ class _Members:
         mtime = _nanoseconds(path, headers.get("mtime", str(member.mtime)))
         atime = _nanoseconds(path, headers["atime"]) if "atime" in headers else mtime
         xattrs = {_xattr_name(key): _raw(value) for key, value in headers.items() if key.startswith(XATTR)}
-        if any(key.startswith("SCHILY.acl.") for key in headers):
-            xattrs[b"system.posix_acl_access"] = b""
+        xattrs |= _acls(path, headers, xattrs)
+        if tar_acls.NFS4_HEADER in headers:
+            self._intake.tally.omit("an NFSv4 ACL", path)
         mode = kind | (0o777 if target else member.mode & 0o7777)
         attributes = self._rights.attributes(
             path, mode, (member.uid, member.gid), size, (atime, mtime), os.makedev(major, minor), target, xattrs
@@ -214,6 +216,19 @@ def _nanoseconds(path: bytes, text: str) -> int:
     if not _TIME.fullmatch(text):
         raise _refusal(path, "has an impossible time")
     return int(Decimal(text) * NANOSECONDS)
+
+
+def _acls(path: bytes, headers: Mapping[str, str], xattrs: dict[bytes, bytes]) -> dict[bytes, bytes]:
+    """tar --xattrs stores them as they are. That form comes first, since it has numbers where the text has names."""
+    found = {}
+    try:
+        for name, header in tar_acls.HEADERS.items():
+            if value := xattrs.get(name) or (headers.get(header) and tar_acls.from_text(_raw(headers[header]))):
+                acls.decode(value)
+                found[name] = value
+    except ValueError:
+        raise _refusal(path, "has an impossible ACL") from None
+    return found
 
 
 def _xattr_name(key: str) -> bytes:

@@ -1,4 +1,4 @@
-"""Writes a stored tree as a POSIX tar archive, with GNU tar's headers for holes and extended attributes.
+"""Writes a stored tree as a POSIX tar archive, with GNU tar's headers for holes, ACLs and extended attributes.
 
 tarfile cannot write holes, nor the name of an extended attribute that is not UTF-8.
 """
@@ -8,9 +8,11 @@ import stat
 import struct
 from typing import IO
 
+from pgfs.model import acls
 from pgfs.model.blocks import BLOCK_BITS
 from pgfs.model.clock import NANOSECONDS
 from pgfs.store.bodies import Body
+from pgfs.transfer import tar_acls
 from pgfs.transfer.items import Tally, xattr_pairs
 from pgfs.transfer.stored import Entry, StoredTree
 from pgfs.transfer.tar_reader import XATTR
@@ -85,9 +87,15 @@ def _headers(entry: Entry, size: int, is_sparse: bool) -> bytes:
     if a.mtime_ns or not fits:
         mtime = a.mtime * NANOSECONDS + a.mtime_ns
         extended[b"mtime"] = b"-" * (mtime < 0) + b"%d.%09d" % divmod(abs(mtime), NANOSECONDS)
+    mode = a.mode
     for key, value in xattr_pairs(a):
-        extended[XATTR.encode() + key.replace(b"%", b"%25").replace(b"=", b"%3D")] = value
-    own = _header(name, kind, size, stat.S_IMODE(a.mode), (a.uid, a.gid), a.mtime * fits, link, a.rdev)
+        if key in acls.NAMES:
+            extended[tar_acls.HEADERS[key].encode()] = tar_acls.as_text(value)
+        else:
+            extended[XATTR.encode() + key.replace(b"%", b"%25").replace(b"=", b"%3D")] = value
+        if key == acls.ACCESS:  # for whoever unpacks it without ACLs; setting the ACL sets the true mode
+            mode = acls.mode_without(mode, value)
+    own = _header(name, kind, size, stat.S_IMODE(mode), (a.uid, a.gid), a.mtime * fits, link, a.rdev)
     records = b"".join(_record(key, value) for key, value in extended.items())
     return _header(b"./PaxHeaders/0", b"x", len(records)) + _padded(records) + own if records else own
 

@@ -26,6 +26,10 @@ class Credentials(Protocol):
     @property
     def gid(self) -> int: ...
     @property
+    def umask(self) -> int:
+        """Only in a request that creates something."""
+
+    @property
     def pid(self) -> int:
         """Of the calling thread; 0 if it is outside the daemon's pid namespace."""
 

@@ -6,6 +6,8 @@ import stat
 import msgspec
 from msgspec.structs import replace
 
+from pgfs.agents import processes
+from pgfs.model import acls
 from pgfs.model.clock import NANOSECONDS, file_time
 from pgfs.model.limits import MAX_XATTR_BYTES, MAX_XATTR_LIST_BYTES, XATTR_NAMESPACES
 from pgfs.model.operations import Attributes, Kind, Operation, flat_xattrs
@@ -41,7 +43,7 @@ class Metadata:
             self._state.stale.require_unswapped(credentials.pid, inode, old)
         new = _changed(old) if wanted.size is None else replace(stamped(old), size=wanted.size)
         if wanted.mode is not None:
-            new = replace(new, mode=stat.S_IFMT(old.mode) | stat.S_IMODE(wanted.mode))
+            new = acls.with_mode(new, wanted.mode)
         if wanted.uid is not None:
             new = replace(new, uid=wanted.uid)
         if wanted.gid is not None:
@@ -62,16 +64,25 @@ class Metadata:
         refuse_past(inode)
         _require_namespace(name)
         self._state.queue.require_writable()
-        xattrs = self._tree.attributes(inode).xattrs_by_name()
+        old = self._tree.attributes(inode)
+        mode, xattrs = old.mode, old.xattrs_by_name()
+        kind: Kind = "removexattr" if value is None else "setxattr"
+        if name == acls.ACCESS and value is not None:
+            mode, value = acls.split(mode, value)
+            if mode & stat.S_ISGID and not _may_keep_setgid(credentials, old.gid):
+                mode &= ~stat.S_ISGID
+            if value is None:  # this is how cp and install set a plain mode
+                kind = "chmod"
         if value is not None:
             xattrs[name] = value
-        elif xattrs.pop(name, None) is None:
+        elif xattrs.pop(name, None) is None and kind == "removexattr":
+            if name in acls.NAMES:
+                return
             raise refusal(errno.ENODATA)
         flat = flat_xattrs(sorted(xattrs.items()))
         if sum(map(len, flat or ())) > MAX_XATTR_BYTES or sum(len(key) + 1 for key in xattrs) > MAX_XATTR_LIST_BYTES:
             raise refusal(errno.ENOSPC)
-        new = replace(_changed(self._tree.attributes(inode)), xattrs=flat)
-        self._record(credentials, "removexattr" if value is None else "setxattr", inode, new)
+        self._record(credentials, kind, inode, replace(_changed(old), mode=mode, xattrs=flat))
 
     def _record(self, credentials: Credentials, kind: Kind, inode: int, new: Attributes) -> None:
         caller = self._state.callers.identify(credentials, path := self._state.known.path(inode))
@@ -81,6 +92,11 @@ class Metadata:
 def get_xattr(attributes: Attributes, name: bytes) -> bytes | None:
     _require_namespace(name)
     return attributes.xattrs_by_name().get(name)
+
+
+def _may_keep_setgid(credentials: Credentials, gid: int) -> bool:
+    """The kernel decides this for chmod, but for an ACL it has no way to tell libfuse."""
+    return credentials.uid == 0 or credentials.gid == gid or gid in processes.groups(credentials.pid)
 
 
 def _kind(wanted: Wanted) -> Kind:
@@ -100,7 +116,7 @@ def _changed(attributes: Attributes) -> Attributes:
 
 
 def _require_namespace(name: bytes) -> None:
-    if not name.startswith(XATTR_NAMESPACES):
+    if not name.startswith(XATTR_NAMESPACES) and name not in acls.NAMES:
         raise refusal(errno.EOPNOTSUPP)
     if name in XATTR_NAMESPACES:
         raise refusal(errno.EINVAL)

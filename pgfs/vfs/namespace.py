@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from pgfs.model import acls
 from pgfs.model.clock import file_time
 from pgfs.model.limits import (
     LAYER_DIRECTORY,
@@ -57,7 +58,7 @@ class Namespace:
         is_directory, gid = stat.S_ISDIR(mode), credentials.gid
         if parent.mode & stat.S_ISGID:
             gid, mode = parent.gid, mode | stat.S_ISGID * is_directory
-        new = Attributes.new(mode, credentials.uid, gid, rdev, target)
+        new = acls.inheriting(Attributes.new(mode, credentials.uid, gid, rdev, target), parent, credentials.umask)
         inode = self._state.numbers.take()
         states = ((inode, new), (directory, _modified(parent, (new.ctime, new.ctime_ns), is_directory)))
         # A file that is created open becomes a version when it is closed.

@@ -15,6 +15,7 @@ from pgfs.history.merge.json_values import merge_json
 from pgfs.history.merge.texts import TextMerger
 from pgfs.history.nodes import Node, have_same_attributes
 from pgfs.history.survey import Survey
+from pgfs.model import acls
 from pgfs.model.edits import Side
 from pgfs.model.operations import Attributes
 from pgfs.model.paths import spelled
@@ -155,12 +156,16 @@ class FileMerger:
             return content.attributes
         # Of what both sides added, only a file's mode is worth a conflict.
         b = item.base.node.attributes if item.base else replace(t, xattrs=None, mode=t.mode if ours.is_directory else 0)
-        mode = self._value(item, f"mode ({o.mode & 0o7777:o} and {t.mode & 0o7777:o})", b.mode, o.mode, t.mode)
-        uid, gid = self._value(item, "owner", (b.uid, b.gid), (o.uid, o.gid), (t.uid, t.gid))
         old, mine, other = (a.xattrs_by_name() for a in (b, o, t))
+        # One side's mode with the other's ACL could give rights that neither gave.
+        rights = [(a.mode, a.xattrs_by_name().get(acls.ACCESS)) for a in (b, o, t)]
+        modes = f"mode ({o.mode & 0o7777:o} and {t.mode & 0o7777:o})"
+        mode, access = self._value(item, "mode or ACL" if acls.ACCESS in mine | other else modes, *rights)
+        uid, gid = self._value(item, "owner", (b.uid, b.gid), (o.uid, o.gid), (t.uid, t.gid))
         xattrs: list[bytes] = []
         for name in mine | other:
-            value = self._value(item, f"attribute {spelled(name)}", old.get(name), mine.get(name), other.get(name))
+            what, values = f"attribute {spelled(name)}", (old.get(name), mine.get(name), other.get(name))
+            value = access if name == acls.ACCESS else self._value(item, what, *values)
             xattrs += () if value is None else (name, value)
         return replace(content.attributes, mode=mode, uid=uid, gid=gid, xattrs=xattrs or None)
 

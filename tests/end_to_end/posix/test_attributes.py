@@ -4,7 +4,6 @@ import errno
 import os
 import shutil
 import stat
-import struct
 from pathlib import Path
 
 import pytest
@@ -255,11 +254,3 @@ def test_trusted_attributes_are_roots_alone(here):
         with fails_with(errno.EPERM):
             os.setxattr(here, "trusted.note", b"y")
     assert os.listxattr(here) == ["trusted.note"] * IS_ROOT
-
-
-def test_an_access_control_list_is_refused_since_it_would_not_be_enforced(here):
-    owner, user, group, mask, other, no_id = 0x01, 0x02, 0x04, 0x10, 0x20, 2**32 - 1
-    entries = [(owner, no_id), (user, NOBODY), (group, no_id), (mask, no_id), (other, no_id)]
-    acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHI", tag, 0o5, who) for tag, who in entries)
-    with fails_with(errno.EOPNOTSUPP):
-        os.setxattr(here, "system.posix_acl_access", acl)
