@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from pgfs.api import deleting, guarding, locating
 from pgfs.api.connection import Connection
 from pgfs.api.history import catch_up
-from pgfs.daemon import protocol
+from pgfs.daemon import protocol, registry
 from pgfs.errors import PgfsError, UsageError
 from pgfs.model import durations
 from pgfs.model.progress import Show, unseen
@@ -81,6 +81,7 @@ def gc(
     if seconds is not None and globs:
         order.retention = replace(order.retention, paths=dict.fromkeys(globs, seconds))
         order.thins_trees = order.spares_automatic = False
+        order.tracked = None
     elif seconds is not None:
         order.retention = replace(order.retention, paths={}, **dict.fromkeys(WINDOWS, seconds))
     if not dry_run:
@@ -110,6 +111,9 @@ def on_schedule(connection: Connection, branch: Branch) -> Collection:
 def _collect(connection: Connection, branch: Branch, order: Order, compact: bool) -> Collection:
     catch_up(connection, branch.workspace_id)
     order.holdings = lambda: _holdings(branch)
+    if order.tracked:
+        records = [record for record in registry.records() if record.branch.workspace_key == branch.workspace_key]
+        order.tracked.add_enclosing(record.path for record in records)
     collector = Collector(connection.database, branch.workspace_id, order)
     connection.call(collector.run())
     report = collector.report

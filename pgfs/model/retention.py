@@ -10,7 +10,11 @@ SHORTEST_DELETED, LONGEST_DELETED = 7 * DAY, 90 * DAY
 WINDOWS = ("moments", "hourly", "daily", "deleted", "low", "medium", "high")
 """The fields that `gc --keep` overrides."""
 
-_REBUILT = ("*.log", "__pycache__/", ".pytest_cache/", ".mypy_cache/", ".cache/", ".next/", "target/debug/", "*.o")
+OBJECT_FILES = "*.o"
+"""The rule with this glob applies only to what a compiler wrote."""
+_REBUILT = (
+    OBJECT_FILES, "__pycache__/", ".pytest_cache/", ".mypy_cache/", "**/node_modules/.cache/", ".next/", "target/debug/"
+)  # fmt: skip
 
 
 class Retention(msgspec.Struct, frozen=True):

@@ -20,9 +20,11 @@ from pgfs.upkeep import chunks, planning, rewriting, sealing
 from pgfs.upkeep.files import FileThinner, History, Thinning
 from pgfs.upkeep.objects.notes import Note, as_text
 from pgfs.upkeep.objects.tidying import Tidier
+from pgfs.upkeep.path_rules import PathRules
 from pgfs.upkeep.planning import Planner, as_view
 from pgfs.upkeep.reach import Reach
 from pgfs.upkeep.rewriting import Rewrite
+from pgfs.upkeep.tracked import Tracked
 
 ROWS_PER_STEP = 5000
 
@@ -35,6 +37,8 @@ class Order:
     thins_trees: bool = True
     spares_automatic: bool = True
     """No rule for paths applies to automatic savepoints."""
+    tracked: Tracked | None = field(default_factory=Tracked)
+    """What the rules for paths spare. With None they apply to all that they match."""
     holdings: Callable[[], Holdings] = field(default=Holdings)
     progress: Show = field(default=unseen)
 
@@ -50,7 +54,9 @@ class Collector:
         await self._decide()
         plan, dry_run = self._plan, self._order.dry_run
         self._reach, self._horizons = Reach(plan.bases, plan.kept), plan.horizons()
-        self._rules = [(rule.globs, self._reach.ranks(rule.kept)) for rule in plan.rules()]
+        ranked = [rule._replace(kept=self._reach.ranks(rule.kept)) for rule in plan.rules()]
+        self._rules = PathRules(ranked, self._order.tracked)
+        await self._rules.load_moves(self._database, self._workspace)
         if not dry_run:
             await self._seal()
         if self._horizons or dry_run:
@@ -65,7 +71,7 @@ class Collector:
 
     async def _decide(self) -> None:
         order, workspace, report = self._order, self._workspace, self.report
-        planner = Planner(self._database, workspace, order.retention, order.thins_trees)
+        planner = Planner(self._database, workspace, order.retention, order.thins_trees, order.tracked)
         order.progress("choosing what to keep")
         plan = self._plan = await planner.by_time()
         # Asked after the plan has seen the heads: a file that is gone in those cannot be opened later.
@@ -86,6 +92,10 @@ class Collector:
             )
             if not order.dry_run:
                 await planner.record(connection, plan)
+        report.notes += [
+            f"No rule for paths applies in {paths.spelled(top)}: the index of its git repository cannot be read."
+            for top in sorted(order.tracked.unknown if order.tracked and plan.windows else ())
+        ]
         report.versions = sum(end - start for start, end in plan.fresh)
         report.savepoints, report.branches = [row["name"] for row in plan.savepoints], plan.branches
 
@@ -183,7 +193,7 @@ class Collector:
             is_held = inode in self._held or any(
                 not row["nlink"] and row["last_version"] in self._unsettled for row in history.inodes
             )
-            thinner.thin(history, is_held, self._ruled(history.changes) if with_rules else None)
+            thinner.thin(history, is_held, self._rules.kept(history.changes) if with_rules else None)
         return thinning
 
     def _retire(self, operation: Row, rewrite: Rewrite) -> None:
@@ -194,17 +204,6 @@ class Collector:
         elif operation["kind"] != "descent":
             unknown = dict.fromkeys(("change", "old_path", "actor", "process", "pid", "step"))
             rewrite.replace("operation", operation, kind="descent", path="/", **unknown)
-
-    def _ruled(self, changes: list[Row]) -> Ranges | None:
-        """The most that a rule keeps, if each of the file's names has one. A temporary name does not count."""
-        is_moved = len(changes) > 1 and changes[1]["old_path"] == changes[0]["path"]
-        is_saved = is_moved and paths.looks_temporary(changes[0]["path"], changes[1]["path"])
-        found = []
-        for path in {change["path"] for change in changes[is_saved:]} if self._rules else ():
-            if (kept := next((kept for globs, kept in reversed(self._rules) if globs.matches(path)), None)) is None:
-                return None
-            found.append(kept)
-        return found[0] if len(found) == 1 else Ranges(span for kept in found for span in kept) if found else None
 
     async def _note_partial(self, connection: Connection, ranks: Ranges) -> bool:
         """False if someone has begun to build on one of those trees since the plan."""

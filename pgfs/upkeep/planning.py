@@ -5,27 +5,23 @@ from bisect import bisect_right
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
-from typing import NamedTuple
 
 from pgfs.history.clauses import IN_VERSIONS, SEGMENT_END
 from pgfs.model import paths
 from pgfs.model.ranges import Ranges
-from pgfs.model.retention import Retention
+from pgfs.model.retention import OBJECT_FILES, Retention
 from pgfs.model.versions import View, first_version, segment_of
 from pgfs.policy.globs import Globs
 from pgfs.store.database import Connection, Database, Row
 from pgfs.store.deleting import SCRATCH
 from pgfs.upkeep import merges
+from pgfs.upkeep.path_rules import Rule
+from pgfs.upkeep.reach import Reach
+from pgfs.upkeep.tracked import Tracked
 
 _STAYS = "(b.deleted_at is null or b.deleted_at > {} and b.name !~ {})"
 _FLEETING = Globs([".git/", "*-journal", "*-wal", "*-shm", "*.tmp", "*.swp", "*~"])
 """Their deletion is routine, and keeping the tree before each would keep nearly every version."""
-
-
-class Rule(NamedTuple):
-    globs: Globs
-    kept: Ranges
-    """The versions in which its files keep their content."""
 
 
 @dataclass
@@ -63,7 +59,12 @@ class Plan:
         return (first, last) if first <= version <= last else (version, version)
 
     def rules(self) -> list[Rule]:
-        return [Rule(Globs([glob]), Ranges([*self.firm, *window])) for glob, window in self.windows.items()]
+        return [Rule(glob, Ranges([*self.firm, *window])) for glob, window in self.windows.items()]
+
+    def readable(self) -> Ranges:
+        """Before this plan is recorded."""
+        stretches = [(first_version(segment), last + 1) for segment, last in self.lasts.items()]
+        return Ranges(part for stretch in stretches for part in self.thinned.gaps(*stretch))
 
     def horizons(self) -> dict[int, int]:
         """For each segment, the last version whose rows may change."""
@@ -78,7 +79,11 @@ class Plan:
 
 
 class Planner:
-    def __init__(self, database: Database, workspace: int, retention: Retention, thins_trees: bool) -> None:
+    def __init__(
+        self, database: Database, workspace: int, retention: Retention, thins_trees: bool, tracked: Tracked | None
+    ) -> None:
+        """It fills `tracked`, if a rule for paths may apply to anything."""
+        self._tracked = tracked
         self._database, self._workspace = database, workspace
         self._retention, self._thins_trees = retention, thins_trees
 
@@ -90,6 +95,9 @@ class Planner:
             plan.kept = await self._window(connection, plan, retention.moments if self._thins_trees else None)
             for glob, seconds in retention.paths.items():
                 plan.windows[glob] = await self._window(connection, plan, seconds)
+            readable = plan.readable()
+            if self._tracked and any(window.gaps(*span) for window in plan.windows.values() for span in readable):
+                await self._tracked.add_stored(self._database, self._workspace, Reach(plan.bases, readable))
             if self._thins_trees:
                 landmarks = await self._last_of_periods(connection, plan)
                 for version in landmarks + await self._around_deletions(connection, plan):
@@ -219,7 +227,10 @@ class Planner:
     async def _around_deletions(self, connection: Connection, plan: Plan) -> list[int]:
         """What `log --deleted` and `restore` need for each file that was removed, replaced or rolled back."""
         retention, since = self._retention, _ago(plan, self._retention.deleted)
-        rules = [(Globs([glob]), _ago(plan, seconds)) for glob, seconds in reversed(retention.paths.items())]
+        rules = [
+            (Globs([glob]), since if glob == OBJECT_FILES else _ago(plan, seconds))
+            for glob, seconds in reversed(retention.paths.items())
+        ]
         found = []
         for version, at, path, old_path in await connection.fetch(
             "select version, at, path, old_path from pgfs_data.operation where workspace = $1 and at > $2 and at <= $3"
@@ -227,7 +238,8 @@ class Planner:
             self._workspace, since, _ago(plan, retention.moments),
         ):  # fmt: skip
             is_routine = _FLEETING.matches(path) or (old_path and paths.looks_temporary(old_path, path))
-            if not is_routine and at > next((start for globs, start in rules if globs.matches(path)), since):
+            is_expired = at <= next((start for globs, start in rules if globs.matches(path)), since)
+            if not is_routine and (not is_expired or (self._tracked and paths.in_tree(path) in self._tracked)):
                 found += [plan.before(version), *[plan.edit_end(version)] * bool(old_path)]
         query = "select replaced, base from pgfs_data.rollback where ws = $1 and at > $2"
         return found + [version for row in await connection.fetch(query, self._workspace, since) for version in row]

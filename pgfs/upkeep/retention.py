@@ -9,6 +9,9 @@ from pgfs.store.database import Database
 
 _MOST_RULES = 200
 _SHORTEST_SCHEDULE = 1
+_FORMER_DEFAULTS = (["*.log", 3 * DAY], [".cache/", 3 * DAY])
+"""Format 1 stored these with any rule of the user's. Rules that are stored now have the key below beside them."""
+_AS_CHOSEN = "paths_as_chosen"
 _AGE = "clock_timestamp() - coalesce(collected_at, created_at)"
 
 
@@ -19,7 +22,7 @@ async def load(database: Database, workspace: int) -> Retention:
 def decode(text: str | None) -> Retention:
     stored = msgspec.json.decode(text or "{}")
     if "paths" in stored:
-        stored["paths"] = dict(stored["paths"])
+        stored["paths"] = dict(rule for rule in stored["paths"] if _AS_CHOSEN in stored or rule not in _FORMER_DEFAULTS)
     return msgspec.convert(stored, Retention)
 
 
@@ -28,6 +31,7 @@ async def save(database: Database, workspace: int, retention: Retention) -> None
     own = {name: value for name, value in msgspec.structs.asdict(retention).items() if value != defaults[name]}
     if "paths" in own:
         own["paths"] = list(retention.paths.items())  # jsonb would not keep their order
+        own[_AS_CHOSEN] = True
     await database.fetch(
         "update pgfs_data.workspace set retention = $2 where id = $1", workspace, msgspec.json.encode(own).decode()
     )

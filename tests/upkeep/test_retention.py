@@ -123,13 +123,13 @@ def test_a_deleted_file_is_recoverable_for_its_window(past):
 
 
 @pytest.mark.long
-def test_logs_and_build_output_have_shorter_rules(past):
-    past.ws.set_retention(paths={"dist/": "1d", "*.o": None})
-    names = ("app.log", "dist/app.js", "main.o")
+def test_caches_have_shorter_rules_and_a_users_files_do_not(past):
+    past.ws.set_retention(paths={"dist/": "1d", ".next/": None})
+    names = ("__pycache__/a.pyc", "dist/app.js", ".next/page.js", "experiment.log", ".cache/results", "vendor.o")
     refs = {(name, days): past.write(days, n, name) for days in (6, 5, 2) for n, name in enumerate(names)}
     past.ws.gc()
     lost = [key for key, ref in refs.items() if not past.is_kept(ref, "/" + key[0])]
-    assert lost == [("app.log", 6), ("dist/app.js", 6), ("dist/app.js", 5)]
+    assert lost == [("__pycache__/a.pyc", 6), ("dist/app.js", 6), ("dist/app.js", 5)]
 
 
 @pytest.mark.long
@@ -194,9 +194,9 @@ def test_old_steps_leave_the_journal_unless_their_inverse_may_be_wanted(mount, a
 
 @pytest.mark.long
 def test_retention_is_stored_and_bad_input_changes_nothing(mount):
-    mount.run("retention", "moments=36h", "deleted=90d", "--path", "a=b/=2h", "--no-path", "*.log")
+    mount.run("retention", "moments=36h", "deleted=90d", "--path", "a=b/=2h", "--no-path", "*.o")
     stored = mount.json("retention")
-    assert (stored["moments"], stored["paths"]["a=b/"], "*.log" in stored["paths"]) == (129600, 7200, False)
+    assert (stored["moments"], stored["paths"]["a=b/"], "*.o" in stored["paths"]) == (129600, 7200, False)
     for bad in (["deleted=6d"], ["deleted=91d"], ["moments"], ["moments=soon"], ["moments=off"], ["paths=1d"],
                 ["--no-path", "other"], ["--path", "!x=1d"], ["hourly=1d", "every=1ms"]):  # fmt: skip
         mount.refused("retention", *bad, status=2)
@@ -237,6 +237,65 @@ def test_what_was_replaced_or_rolled_back_or_has_a_long_rule_is_recoverable(moun
         ws.gc()
         found = {each.path: ws.read(each.ref, each.path[1:]) for each in ws.deleted() if each.path != "/app.log"}
         assert found == {"/undone": b"1\n", "/thesis": b"2\n", "/audit.log": b"3\n"}
+
+
+@pytest.mark.parametrize(
+    "setup",
+    [
+        "git init -q",
+        "git init -q --object-format=sha256; git config index.version 4",
+        "git init -q; git config core.splitIndex true",
+    ],
+)
+def test_no_rule_applies_to_what_git_tracks(past, tmp_path, setup):
+    names = ["__pycache__/tracked.pyc", "node_modules/.cache/tracked", "dist/tracked.js", "dist/built.js"]
+    past.machine.execute(
+        [
+            "sh",
+            "-ec",
+            f"{setup}; mkdir -p __pycache__ node_modules/.cache dist; touch {' '.join(names[:3])}; git add .",
+        ],
+        cwd=tmp_path,
+    )
+    past.ws.set_retention(paths={"dist/": "1d"}, hourly=0, daily=0)
+    empty = past.ws.version("now")
+    past.ws.import_(tmp_path, "project")
+    refs = {name: past.write(10, minute, f"project/{name}") for minute, name in enumerate(names)}
+    for minute, name in enumerate([*names, ""]):
+        past.go_to(9, minute)
+        past.ws.restore(empty, f"/project/{name}")
+    past.write(1)
+    assert past.ws.gc().notes == []
+    found = {each.path: each.ref for each in past.ws.deleted() if "/.git/" not in each.path}
+    assert {path: past.ws.read(ref, path).decode() for path, ref in found.items() if "tracked" in path} == {
+        f"/project/{name}": refs[name] for name in names[:3]
+    }
+    assert not past.is_kept(refs["dist/built.js"], "/project/dist/built.js")
+
+
+def test_the_former_default_for_logs_is_dropped_from_stored_rules(past):
+    stored = '{"paths": [["*.log", 259200], [".cache/", 259200], [".next/", 259200], ["dist/", 86400]]}'
+    past.set("workspace", f"retention = '{stored}'")
+    assert list(past.ws.retention().paths) == [".next/", "dist/"]
+    past.ws.set_retention(paths={"*.log": "3d"})
+    assert list(past.ws.retention().paths) == [".next/", "dist/", "*.log"]
+
+
+def test_rules_spare_copied_object_files_moved_directories_and_an_enclosing_repositorys_files(machine, api):
+    outer = machine.scratch / "outer"
+    script = "git init -q; mkdir -p work/dist; touch work/dist/tracked; git add .; rm -r work/dist"
+    outer.mkdir()
+    machine.execute(["sh", "-ec", script], cwd=outer)
+    mount = machine.mount("outer/work", "-w", f"inner-{uuid.uuid4().hex[:8]}")
+    with pgfs.open(mount) as ws:
+        ws.set_retention(paths={"*.o": 0, "dist/": 0})
+        mount.sh("echo 'int x;' > a.c; cc -c a.c; cp a.o blob.o; mkdir -p dist old/dist")
+        mount.sh("echo 1 > dist/tracked; echo 2 > dist/built; echo 3 > old/dist/app; mv old/dist release; touch z")
+        version = ws.version("now")
+        mount.sh("rm -r a.o blob.o dist release")
+        assert ws.gc().files == 2
+        assert [ws.read(version, name) for name in ("dist/tracked", "release/app")] == [b"1\n", b"3\n"]
+        assert ws.read(version, "blob.o").startswith(b"\x7fELF")
 
 
 def test_a_rule_spares_what_a_file_held_under_another_name(mount, api):

@@ -27,7 +27,7 @@ Find = Callable[[Collection[bytes]], Awaitable[Tree]]
 Writer = Literal["editor", "tool"]
 
 # The kernel cuts a program's name to 15 bytes, so `x86_64-linux-gnu-ld` is logged without its end.
-_TOOLS = (
+BUILD_TOOLS = (
     r"^((\w+-)*(cc|c\+\+|gcc|g\+\+|clang|clang\+\+|as|ld|ar|ranlib|strip|objcopy)([-.][0-9.]+)?"
     r"|(x86_64|aarch64|i686|arm|riscv64)-.*|cc1\w*|collect2|lto1|f951|gfortran|ld\.\w+|lld|mold|rust-lld|nasm|yasm|nvcc"
     r"|rustc|javac|kotlinc|ghc|ocamlc|ocamlopt|swiftc|tsc|tsgo|esbuild|protoc|bison|flex"
@@ -58,7 +58,7 @@ _WRITERS = f"""
                         and kind not in ('rename', 'link') and at < w.at
                       order by version <@ w.view desc, at desc limit 1) o
     )
-    select n - 1, is_editor is true from written where inode is null and (is_editor or process ~ '{_TOOLS}')
+    select n - 1, is_editor is true from written where inode is null and (is_editor or process ~ '{BUILD_TOOLS}')
 """
 
 _OUTPUT_NAME = re.compile(
