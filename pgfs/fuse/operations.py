@@ -17,6 +17,7 @@ from pgfs.fuse.entries import PAGE, absence, entry_of, past_entry_of
 from pgfs.fuse.notifier import PROBED_NAME
 from pgfs.fuse.polling import Poller
 from pgfs.fuse.simulation import HANDLE, Simulation, stand_in_attributes
+from pgfs.model import acls
 from pgfs.model.limits import MAX_NAME_BYTES, PAST_DIRECTORY
 from pgfs.model.operations import ROOT, Attributes
 from pgfs.vfs.filesystem import Filesystem
@@ -29,6 +30,9 @@ from pgfs.vfs.past.requests import REF_DIRECTORIES, Past
 log = logging.getLogger(__name__)
 P = ParamSpec("P")
 T = TypeVar("T")
+
+# The one before every write; the other for the top directory, whenever someone other than its owner passes it.
+_ASKED_OFTEN = (b"security.capability", acls.ACCESS)
 
 
 def _answering(handler: Callable[P, Awaitable[T]]) -> Callable[P, Coroutine[Any, Any, T]]:
@@ -62,7 +66,7 @@ class Operations(pyfuse3.Operations):
     """flush is left unimplemented: every write is in the spool already, and the kernel then stops asking."""
 
     supports_dot_lookup = False
-    enable_acl = True  # the kernel asks for an ACL only when someone other than the owner uses a file, and caches it
+    enable_acl = True  # the kernel asks for an ACL only when someone other than the owner uses a file
 
     def __init__(self, filesystem: Filesystem, past: Past, simulation: Simulation, poller: Poller) -> None:
         self._poller = poller
@@ -273,8 +277,7 @@ class Operations(pyfuse3.Operations):
             self._directories.release(fh)
 
     async def getxattr(self, inode: int, name: bytes, ctx: RequestContext) -> bytes:
-        # The kernel asks for this before every write.
-        if name == b"security.capability" and (found := self._at_hand(self._inode(inode))) and not found.xattrs:
+        if name in _ASKED_OFTEN and (found := self._at_hand(self._inode(inode))) and not found.xattrs:
             raise FUSEError(errno.ENODATA)
         return await self._get_xattr(inode, name)
 

@@ -14,6 +14,7 @@ from pgfs.history import refs
 from pgfs.model.refs import Ref
 from pgfs.store.database import Database
 from pgfs.store.trees import Trees
+from tests.support.calls import NOBODY
 from tests.support.trees import fsync, timestamp
 
 _COUNTING = """
@@ -86,6 +87,23 @@ def test_requests_for_new_files_and_for_warm_ones(counted):
     read_all()
     read_all()
     assert count(read_all) == {"opendir": 1, "open": 50}
+
+
+@pytest.mark.root
+@pytest.mark.long
+def test_the_kernel_asks_for_the_acl_of_another_users_file_only_at_first(counted):
+    path, count = counted
+    files = list((path / "many").iterdir())
+    for each in (path / "many", *files):
+        os.chown(each, NOBODY, NOBODY)
+
+    def read_all():
+        return [file.read_text() for file in files]
+
+    assert len(files) <= count(read_all)["getxattr"] <= len(files) + 4
+    read_all()  # a first read outdates the attributes, and fetching those drops the ACL
+    read_all()
+    assert count(read_all) == {"open": len(files)}
 
 
 @pytest.mark.long
