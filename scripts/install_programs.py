@@ -3,7 +3,6 @@
 `scripts/setup --dev` runs it. It does nothing twice.
 """
 
-import asyncio
 import fcntl
 import json
 import os
@@ -16,9 +15,15 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+from scripts import conda_forge
 from tests.support.programs import BIN, CACHE
 
-CONDA_FORGE = {"nodejs": "nodejs 24.*", "postgresql": "postgresql", "seaweedfs": "seaweedfs"}
+CONDA_FORGE = {
+    "nodejs": "nodejs 24.*",
+    "postgresql": "postgresql",
+    "postgresql-15": "postgresql 15.*",
+    "seaweedfs": "seaweedfs",
+}
 # TypeScript 7 is a rewrite in Go, and watches files in another way than 5 does.
 NPM = {"vite": "8", "vitest": "5", "typescript": "7", "typescript5": "npm:typescript@5"}
 LINKS = {
@@ -45,18 +50,7 @@ def install(name: str, what: str, installer: Callable[[Path, str], None]) -> Non
 
 
 def from_conda_forge(directory: Path, specification: str) -> None:
-    import rattler
-
-    async def run() -> None:
-        records = await rattler.solve(
-            ["conda-forge"],
-            [specification],
-            gateway=rattler.Gateway(cache_dir=CACHE / "conda/index"),
-            virtual_packages=rattler.VirtualPackage.detect(),
-        )
-        await rattler.install(records, directory, cache_dir=CACHE / "conda/packages", show_progress=False)
-
-    asyncio.run(run())
+    conda_forge.install(directory, specification, CACHE / "conda")
 
 
 def from_npm(directory: Path, dependencies: str) -> None:

@@ -88,6 +88,7 @@ SHAPES = {
     "key create": msgspec.defstruct("KeyFile", [("file", str)]),
     **{f"objects {name}": objects.Objects for name in ("show", "set", "move", "off", "claim")},
     **{f"server {name}": reports.ServerStatus for name in ("start", "stop", "status")},
+    "server upgrade": reports.ServerUpgrade,
     "server dsn": msgspec.defstruct("ServerDsn", [("dsn", str)]),
     **{f"service {name}": mounts.Service for name in ("install", "uninstall", "status")},
     "doctor": list[reports.Finding],

@@ -1,5 +1,6 @@
 """What this machine lacks. Looking changes nothing."""
 
+import contextlib
 import os
 import shlex
 import subprocess
@@ -89,7 +90,10 @@ def _database(given: str | None) -> Iterator[Finding]:
         server = PrivateServer()
         state = server.status()
         programs, major = binaries.find(int(state.postgresql) if state.postgresql else None)
-        yield Finding("PostgreSQL", True, f"version {major} in {programs}")
+        detail = f"version {major} in {programs}"
+        with contextlib.suppress(PgfsError):
+            detail += f"; pgfs server upgrade moves it to {newest}" if (newest := binaries.find()[1]) > major else ""
+        yield Finding("PostgreSQL", True, detail)
         idle = "stopped; any command starts it" if state.postgresql else "the first mount creates it"
         yield Finding("private server", True, f"running, pid {state.pid}" if state.running else idle)
         dsn = server.dsn() if state.running else None

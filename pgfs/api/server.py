@@ -2,8 +2,9 @@
 
 from pgfs.api import locating
 from pgfs.api.connection import Connection
-from pgfs.errors import PgfsError
-from pgfs.model.reports import ServerStatus
+from pgfs.errors import PgfsError, RefusedError
+from pgfs.model.progress import Show, unseen
+from pgfs.model.reports import ServerStatus, ServerUpgrade
 from pgfs.store.server import PrivateServer
 
 
@@ -15,12 +16,27 @@ def start() -> ServerStatus:
 
 def stop(force: bool = False) -> bool:
     """Returns whether it was running. Forced, mounts queue their writes until it is started again."""
-    if not force and (users := locating.daemons(lambda record: record.server is None)):
-        raise PgfsError(
-            f"The private server is in use by the mount at {users[0].record.path}.",
-            "unmount it first, or use pgfs server stop --force",
-        )
+    if not force and (use := _use()):
+        raise PgfsError(use, "unmount it first, or use pgfs server stop --force")
     return PrivateServer().stop()
+
+
+def upgrade(*, force: bool = False, dry_run: bool = False, progress: Show = unseen) -> ServerUpgrade:
+    """To the newest installed PostgreSQL. Forced, mounts work as in an outage until it is done."""
+    from pgfs.store import server_upgrade
+
+    use = None if force else _use()  # asked first: a daemon may be waiting for the lock that the upgrade takes
+
+    def require_unused() -> None:
+        if use:
+            raise RefusedError(use, "run pgfs unmount --all first and pgfs mount --all afterwards, or add --force")
+
+    return server_upgrade.upgrade(dry_run, require_unused, progress)
+
+
+def _use() -> str | None:
+    users = locating.daemons(lambda record: record.server is None)
+    return f"The private server is in use by the mount at {users[0].record.path}." if users else None
 
 
 def status() -> ServerStatus:

@@ -335,6 +335,18 @@ class ServerStatus(msgspec.Struct, frozen=True):
     log: str
 
 
+class ServerUpgrade(msgspec.Struct, frozen=True):
+    before: str
+    after: str
+    """Major versions. They are equal if no newer one is installed."""
+    programs: str
+    """The directory of the later one."""
+    needed_bytes: int
+    """Free space, for as long as the upgrade runs."""
+    upgraded: bool
+    dry_run: bool
+
+
 class Finding(msgspec.Struct, frozen=True):
     """One line of `doctor`."""
 

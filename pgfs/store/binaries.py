@@ -1,13 +1,16 @@
 """Finds the installed PostgreSQL programs."""
 
+import contextlib
 import os
 import re
+import shlex
 import shutil
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from glob import glob
 from pathlib import Path
 
+from pgfs import config
 from pgfs.errors import PgfsError
 from pgfs.model.limits import OLDEST_SERVER
 
@@ -23,34 +26,75 @@ INSTALL_HINT = (
 
 
 def find(major: int | None = None) -> tuple[Path, int]:
-    """The directory with `postgres` and `initdb` of that major version, or else of the newest."""
-    installed = {version: directory for directory, version in reversed(list(_installed()))}
-    if major is not None and major not in installed:
-        raise PgfsError(f"The private server's data needs PostgreSQL {major}, which is not installed.", INSTALL_HINT)
-    major = major or max(installed, default=0)
-    if major < OLDEST_SERVER:
-        raise PgfsError(f"No PostgreSQL server of version {OLDEST_SERVER} or later is installed.", INSTALL_HINT)
-    return installed[major], major
+    """The directory with `postgres` and `initdb` of that major version, or else of the newest.
+
+    PGFS_PG_BIN comes first. It hides the others from a search for the newest, but not from data that needs one.
+    """
+    if major is None:
+        found = max(_installed(_chosen() or _usual()), key=lambda each: each[1], default=None)
+        if not found or found[1] < OLDEST_SERVER:
+            raise PgfsError(f"No PostgreSQL server of version {OLDEST_SERVER} or later is installed.", INSTALL_HINT)
+        return found
+    for found in _installed([*_chosen(), *_remembered(major), *_usual()]):
+        if found[1] == major:
+            return found
+    raise PgfsError(f"The private server's data needs PostgreSQL {major}, which is not installed.", _remedy(major))
+
+
+def remember(directory: Path, major: int) -> None:
+    """So that the private server finds these programs again without PGFS_PG_BIN, as after a reboot."""
+    if _remembered(major) != [directory]:
+        with contextlib.suppress(OSError):  # a full disk must not keep it from starting
+            _link(major).unlink(missing_ok=True)
+            _link(major).symlink_to(directory)
+
+
+def own_place(major: int | str) -> Path:
+    """For a version that the distribution does not have. Root's server runs as an account that cannot enter /root."""
+    return Path("/opt" if os.geteuid() == 0 else os.path.expanduser("~/.local/opt"), f"postgresql-{major}")
 
 
 def psql() -> str:
-    for directory in (None, *map(str, _directories())):
+    for directory in (None, *map(str, _chosen() or _usual())):
         if found := shutil.which("psql", path=directory):
             return found
     raise PgfsError("psql is not installed.", "apt-get install postgresql-client, or give the query: pgfs sql QUERY")
 
 
-def _directories() -> list[Path]:
-    if chosen := os.environ.get("PGFS_PG_BIN"):
-        return [Path(chosen).absolute()]
+def _remedy(major: int) -> str:
+    if (setup := Path(__file__).parents[2] / "scripts/keep-postgresql").exists():
+        way = shlex.quote(str(setup))
+    else:
+        tool = next(filter(shutil.which, ("mamba", "conda")), "micromamba")
+        way = shlex.join(
+            [tool, "create", "-y", "-p", str(own_place(major)), "-c", "conda-forge", f"postgresql={major}"]
+        )
+    return f"install it with {way}, or set PGFS_PG_BIN to the bin directory of any build of {major}"
+
+
+def _chosen() -> list[Path]:
+    return [Path(chosen).absolute()] if (chosen := os.environ.get("PGFS_PG_BIN")) else []
+
+
+def _link(major: int) -> Path:
+    return config.home() / f"server/postgresql-{major}"
+
+
+def _remembered(major: int) -> list[Path]:
+    return [_link(major).readlink()] if _link(major).is_symlink() else []
+
+
+def _usual() -> list[Path]:
     directories = [Path(place) for pattern in _USUAL_PLACES for place in sorted(glob(pattern), reverse=True)]
+    directories += sorted(own_place("*").parent.glob(f"{own_place('*').name}/bin"), reverse=True)
     if on_path := shutil.which("postgres"):
         directories.append(Path(on_path).resolve().parent)
-    return list(dict.fromkeys(directories))
+    return directories
 
 
-def _installed() -> Iterator[tuple[Path, int]]:
-    for directory in _directories():
+def _installed(directories: Iterable[Path]) -> Iterator[tuple[Path, int]]:
+    """A build whose libraries have been removed does not count."""
+    for directory in dict.fromkeys(directories):
         if all(os.access(directory / program, os.X_OK) for program in ("postgres", "initdb")):
             printed = subprocess.run([directory / "postgres", "--version"], capture_output=True, text=True).stdout
             if match := re.search(r"\(PostgreSQL\) (\d+)", printed):

@@ -24,11 +24,14 @@ from pgfs.model.dsn import Dsn
 from pgfs.model.reports import ServerStatus
 from pgfs.store import binaries, local_files
 from pgfs.store.locks import locked, try_lock
+from pgfs.store.upgrade_directory import UpgradeDirectory
 
 _NAME = "pgfs"  # of the role and of the database
 _SOCKET = ".s.PGSQL.5432"
 _LONGEST_SOCKET_PATH = 107
 _PATIENCE_SECONDS = 300  # recovery after a crash replays up to max_wal_size
+INITDB_OPTIONS = ("--no-sync", "--data-checksums", "--encoding=UTF8", "--locale=C", f"--username={_NAME}",
+                  "--auth-local=trust", "--auth-host=reject")  # fmt: skip
 
 _TUNING = """
 # Tuning by pgfs. Settings added below this block override it.
@@ -53,36 +56,56 @@ class PrivateServer:
         self._cluster = self._home / "cluster"
         self._data = self._cluster / "data"
         self._log = self._home / "server.log"
+        self.upgrade_directory = UpgradeDirectory(self._data)
+
+    @property
+    def data(self) -> Path:
+        return self._data
 
     def dsn(self) -> Dsn:
         return Dsn({"user": _NAME, "dbname": _NAME, "host": str(self._socket_directory()), "port": "5432"}, True)
 
     def exists(self) -> bool:
-        return self._data.exists()
+        return self.major() is not None or self._data.exists()
+
+    def major(self) -> int | None:
+        """Of its data, which an upgrade may be moving."""
+        for data in (self._data, self.upgrade_directory.old, self._data):
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                return int((data / "PG_VERSION").read_text())
+        return None
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        """Held to start, stop or upgrade it."""
+        with locked(self._home / "start.lock"):
+            self.upgrade_directory.clear()
+            yield
 
     def status(self) -> ServerStatus:
         running = self._accepts()
-        version = (self._data / "PG_VERSION").read_text().strip() if self.exists() else None
+        version = str(major) if (major := self.major()) else None
         return ServerStatus(running, self._pid() if running else None, version, str(self._data), str(self._log))
 
     def start(self) -> None:
         """Creates the server if need be. Any number of processes may call this at once."""
-        if self._is_ready():
+        if self._is_ready() and not self.upgrade_directory.path.exists():
             return
-        major = int((self._data / "PG_VERSION").read_text()) if self.exists() else None
-        programs, _ = binaries.find(major)
         config.private_directory("server")
-        with locked(self._home / "start.lock"):
+        with self.turn():
+            programs, major = binaries.find(self.major())
             if not self.exists():
                 self._create(programs)
-            self._launch(programs)
+            self.launch(programs)
+            binaries.remember(programs, major)
 
     def revive(self) -> None:
-        """Starts the server again if it crashed, but not if somebody stopped it."""
+        """Starts the server again if it crashed or its upgrade was killed, but not if somebody stopped it."""
         self._socket_directory()
-        if (self._data / "postmaster.pid").exists() and not self._accepts():
+        traces = (self._data / "postmaster.pid", self.upgrade_directory.path)
+        if any(map(Path.exists, traces)) and not self._accepts():
             with locked(self._home / "start.lock"):
-                stopped = not (self._data / "postmaster.pid").exists()
+                stopped = not any(map(Path.exists, traces))
             if not stopped:
                 self.start()
 
@@ -90,17 +113,21 @@ class PrivateServer:
         """Returns whether it was running."""
         if not self.exists():
             return False
-        with locked(self._home / "start.lock"):
+        with self.turn():
+            return self.shut_down()
+
+    def shut_down(self) -> bool:
+        """Call with the turn, as launch()."""
+        running = try_lock(self._home / "running.lock")
+        was_running = running is None
+        if was_running and (pid := self._pid()):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGINT)
+        for _ in self._patience("stop"):
+            if running is not None:
+                os.close(running)
+                break
             running = try_lock(self._home / "running.lock")
-            was_running = running is None
-            if was_running and (pid := self._pid()):
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGINT)
-            for _ in self._patience("stop"):
-                if running is not None:
-                    os.close(running)
-                    break
-                running = try_lock(self._home / "running.lock")
         return was_running
 
     def _create(self, programs: Path) -> None:
@@ -111,7 +138,7 @@ class PrivateServer:
             if os.geteuid() == 0:
                 account = _stand_in_for_root()
                 os.chown(directory, account.pw_uid, account.pw_gid)
-        with self._environment() as (cluster, options):
+        with self.environment() as (cluster, options):
 
             def run(program: str, *arguments: str, stdin: bytes = b"") -> None:
                 command = [str(programs / program), *arguments, "-D", f"{cluster}/fresh"]
@@ -120,8 +147,7 @@ class PrivateServer:
                 if subprocess.run(command, input=stdin, **options).returncode:
                     raise self._failure("be created")
 
-            run("initdb", "--no-sync", "--data-checksums", "--encoding=UTF8", "--locale=C", f"--username={_NAME}",
-                "--auth-local=trust", "--auth-host=reject")  # fmt: skip
+            run("initdb", *INITDB_OPTIONS)
             with (fresh / "postgresql.conf").open("a") as settings:
                 settings.write(_TUNING)
             run("postgres", "--single", "-F", "-c", "exit_on_error=on", stdin=f"create database {_NAME}\n".encode())
@@ -130,7 +156,7 @@ class PrivateServer:
         for directory in (self._cluster, self._home, self._home.parent):
             local_files.sync_names(directory)
 
-    def _launch(self, programs: Path) -> None:
+    def launch(self, programs: Path) -> None:
         process = None
         for _ in self._patience("start"):
             if self._is_ready():
@@ -148,13 +174,13 @@ class PrivateServer:
     def _spawn(self, programs: Path, running: int) -> "subprocess.Popen[bytes]":
         for leftover in (self._data / "postmaster.pid", self._cluster / "socket" / f"{_SOCKET}.lock"):
             leftover.unlink(missing_ok=True)  # after a reboot, the pid in it may be another process's
-        with self._environment(running) as (cluster, options):
+        with self.environment(running) as (cluster, options):
             command = [str(programs / "postgres"), "-D", f"{cluster}/data", "-k", f"{cluster}/socket", "-p", "5432"]
             command += ["-c", "listen_addresses=", "-c", "unix_socket_permissions=0700"]
             return subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True, **options)
 
     @contextlib.contextmanager
-    def _environment(self, *inherited: int) -> Iterator[tuple[str, dict[str, Any]]]:
+    def environment(self, *inherited: int) -> Iterator[tuple[str, dict[str, Any]]]:
         """The cluster's path as PostgreSQL's programs see it, and how to start them."""
         cluster = os.open(self._cluster, os.O_PATH)
         log = os.open(self._log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)

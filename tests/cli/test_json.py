@@ -96,6 +96,7 @@ def test_each_report_has_its_shape_and_its_values_their_forms(new_machine):
     assert report("unmount --all", cwd=scratch)
     assert report("mount --all", cwd=scratch)
     tried_and_done("eject", "work", cwd=scratch)
+    report("server upgrade", "--dry-run", cwd=scratch)
     report("server stop", cwd=scratch)
     assert {shape.split()[0] for shape in SHAPES.keys() - seen} == {"approve", "stop", "objects", "service"}
 

@@ -79,7 +79,9 @@ def test_data_of_another_major_version_is_refused(new_machine):
     version = Path(new_machine.json("server", "start")["directory"], "PG_VERSION")
     new_machine.run("server", "stop")
     version.write_text("99\n")
-    assert "needs PostgreSQL 99" in new_machine.refused("server", "start")
+    cause, hint = new_machine.refused("server", "start").splitlines()
+    assert "needs PostgreSQL 99" in cause
+    assert "scripts/keep-postgresql" in hint
 
 
 def test_a_plain_user_does_the_main_job(machines):

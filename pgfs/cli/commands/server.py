@@ -1,8 +1,9 @@
 import click
 
 from pgfs.cli import output
-from pgfs.cli.options import json_option
+from pgfs.cli.options import exit_on_signals, json_option
 from pgfs.cli.parsers import Group
+from pgfs.model import sizes
 from pgfs.model.reports import ServerStatus
 
 
@@ -43,6 +44,37 @@ def stop(force: bool, as_json: bool) -> None:
 
     server.stop(force)
     _show(server.status(), as_json)
+
+
+@server.command()
+@click.option("--force", is_flag=True, help="Even under mounts. They work as in an outage until it is done.")
+@click.option("--dry-run", is_flag=True, help="Only name the versions, and the space that it needs.")
+@json_option
+def upgrade(force: bool, dry_run: bool, as_json: bool) -> None:
+    """Move it to the newest installed PostgreSQL.
+
+    Or to the one in PGFS_PG_BIN. It upgrades a copy of the data, and compares every table
+    before it deletes the old one. If it fails or is killed, nothing is lost.
+
+    Examples:
+        pgfs server upgrade --dry-run
+        pgfs server upgrade
+    """
+    from pgfs.api import server
+
+    exit_on_signals()
+    with output.progress() as show:
+        done = server.upgrade(force=force, dry_run=dry_run, progress=show)
+    change = f"the private server from PostgreSQL {done.before} to {done.after}, in {done.programs}"
+    if as_json:
+        output.json(done)
+    elif done.upgraded:
+        output.say(f"Upgraded {change}. Every table is verified, and the old data is deleted.")
+    elif done.before != done.after:
+        output.say(f"Would upgrade {change}. That needs {sizes.spell(done.needed_bytes)} while it runs.")
+    else:
+        output.say(f"The private server has PostgreSQL {done.before}, and no newer version was found.")
+        output.note("For one in an unusual place, set PGFS_PG_BIN to its bin directory.")
 
 
 @server.command()
