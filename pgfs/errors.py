@@ -34,6 +34,10 @@ class QuotaError(RefusedError):
     """The workspace has reached its quota, and no file was changed."""
 
 
+class DiskLimitError(RefusedError):
+    """It would take room that the private server needs, and no file was changed."""
+
+
 class UnavailableError(PgfsError):
     """The database did not answer, or has no room. The same call may work later."""
 

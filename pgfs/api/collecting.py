@@ -129,7 +129,16 @@ def _collect(connection: Connection, branch: Branch, order: Order, compact: bool
 
 def _reclaim(connection: Connection, report: Collection, compact: bool) -> None:
     has_removed = report.rows or report.chunks or report.steps or report.workspaces or report.moved
-    if (has_removed or compact) and connection.call(space.reclaim(connection.database, compact)):
+    disk = connection.database.disk
+    if not (has_removed or compact or (disk and disk.level() != "ok")):
+        return
+    if not connection.call(space.reclaim(connection.database, compact, freed=report.bytes + report.moved)):
+        return
+    if disk and (compact or disk.level() != "ok"):
+        report.notes.append(
+            "Some tables could not shrink. If a backup or another long query is running, run pgfs gc again after it."
+        )
+    else:
         report.notes.append(
             "PostgreSQL will reuse the room. To shrink its files too, the database's owner runs pgfs gc --compact."
         )

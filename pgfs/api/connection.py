@@ -63,11 +63,14 @@ class Connection:
 
     def _open(self) -> "Database":
         from pgfs.store.database import Database
+        from pgfs.store.disk_space import HomeDisk
         from pgfs.store.migrations import migrate
         from pgfs.store.server import PrivateServer
 
         if self._dsn is None:
             PrivateServer().start()
+        (disk := HomeDisk()).maintain()
+        disk.make_room()
         database = Database(self._dsn or PrivateServer().dsn())
         try:
             self.call(migrate(database))

@@ -14,6 +14,7 @@ from pgfs.errors import PgfsError
 from pgfs.model.reports import Finding
 from pgfs.store import binaries, diagnosis, writers
 from pgfs.store.database import Database
+from pgfs.store.disk_space import HomeDisk
 from pgfs.store.server import PrivateServer
 
 
@@ -77,10 +78,10 @@ def _home() -> Iterator[Finding]:
     existing = next(directory for directory in (home, *home.parents) if os.path.exists(directory))
     if not (existing.is_dir() and os.access(existing, os.W_OK)):
         raise PgfsError(f"You cannot write to {existing}.", "set PGFS_HOME to a directory that you can write")
-    disk = os.statvfs(existing)
-    free = disk.f_bavail * disk.f_frsize // config.MIB
-    if free <= config.Limits.from_environment().reserve_mib:
-        raise PgfsError(f"{home} has only {free} MiB free, so writes are refused.", "free some space there")
+    space = HomeDisk().measure()
+    free = space.free // config.MIB
+    if space.usable(config.Limits.from_environment().reserve_mib) <= 0:
+        raise PgfsError(f"{home} has only {free} MiB free, so writes are refused.", "pgfs du --by workspace")
     yield Finding("home", True, f"{home}, {free / 1024:.1f} GiB free")
 
 

@@ -14,7 +14,7 @@ import trio
 from pgfs.agents import processes
 from pgfs.agents.attribution import Attribution
 from pgfs.config import Limits
-from pgfs.daemon import apparmor, holdings, mountpoints, protocol, registry, vitals
+from pgfs.daemon import apparmor, disk_watch, holdings, mountpoints, protocol, registry, vitals
 from pgfs.daemon.attendance import Attendance
 from pgfs.daemon.control import Client, ControlSocket
 from pgfs.daemon.errands import Errands
@@ -98,6 +98,7 @@ class Mount:
                     await self._background.start(self._state.loader.run_guesses)
                     self._state.tree.expect(ROOT)
                     self._background.start_soon(self._prune)
+                    self._background.start_soon(disk_watch.run)
                     self._background.start_soon(self._watchers.run)
                     if self._attendance:
                         self._attendance.start(self._background)

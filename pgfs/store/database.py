@@ -1,6 +1,7 @@
 """Connections to PostgreSQL, and its failures in words."""
 
 import asyncio
+import math
 import socket
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -11,7 +12,9 @@ import asyncpg
 
 from pgfs.errors import DamageError, NoRoomError, PgfsError, RefusedError, ThinnedError, UnavailableError
 from pgfs.model.dsn import Dsn
+from pgfs.store import pacing
 from pgfs.store.connecting import BROKEN, describe
+from pgfs.store.disk_space import HomeDisk
 from pgfs.store.hosts import Hosts
 from pgfs.store.sessions import Connection as Connection
 
@@ -61,6 +64,7 @@ _UNCONFIRMED = "a commit stopped waiting for the synchronous standby"
 _IDLE_SECONDS = 30
 _TRUSTED_SECONDS, _PING_SECONDS = 5, 2
 _SUSPICIOUS_SECONDS = 2
+_HURRIED_SECONDS = 10  # with such a timeout, a signal of life or a probe cannot wait for a checkpoint
 _REPLAY_SECONDS, _LEAST_ATTEMPTS = 5, 3
 
 
@@ -77,6 +81,8 @@ class Database:
         """`plans_once` is for a mount, whose queries go by keys and take longer to plan than to run."""
         self._hosts = Hosts(dsn, self._settings | ({"plan_cache_mode": "'force_generic_plan'"} if plans_once else {}))
         self.dsn = dsn
+        self.disk = HomeDisk() if dsn.private else None
+        """Only the private server's is known."""
         self._timeout = timeout
         self._idle: list[tuple[Connection, float]] = []
         """Each with the time of its last use, the latest last."""
@@ -99,6 +105,8 @@ class Database:
             try:
                 if self._settled < self._doubts and not connection.is_read_only:
                     await self._settle(connection)
+                if (self._timeout or math.inf) > _HURRIED_SECONDS:
+                    await pacing.pace(connection, self.disk)
                 yield connection
                 if connection.is_unconfirmed:
                     raise ConnectionError(_UNCONFIRMED)
@@ -167,6 +175,14 @@ class Database:
         row = await self.row(query, *arguments)
         return row[0] if row else None
 
+    async def vacuum(self, table: str, options: str) -> None:
+        statement = f"vacuum ({options}) pgfs_data.{table}"
+        if not self.disk:
+            await self.fetch(statement)
+            return
+        async with self.connection() as worker, self.connection() as watcher:
+            await pacing.vacuum(worker, watcher, self.disk, statement)
+
     async def close(self) -> None:
         if self._sweeping:
             self._sweeping.cancel()
@@ -231,6 +247,11 @@ class Database:
             )
         if state and not state.startswith(_PASSING_STATES):
             return PgfsError(f"PostgreSQL refused a request: {describe(error)}.", "pgfs doctor")
+        if self.disk and (state == _DISK_FULL or not state) and self.disk.is_full():
+            if self.disk.make_room():
+                return UnavailableError("The disk was full, and pgfs has made room since.", "run the command again")
+            full = self.disk.full_error("the private server cannot go on")
+            return full if state else UnavailableError(full.cause, full.hint)  # it may have committed
         if state == _DISK_FULL:
             return NoRoomError(f"The database's disk is full: {describe(error)}.", "free some space on it")
         hint = "try again; on a standby, turn hot_standby_feedback on" if state in _CONFLICTS else "pgfs doctor"

@@ -4,7 +4,9 @@ from datetime import datetime
 
 from pgfs.errors import PgfsError
 from pgfs.model.reports import Branch
+from pgfs.store import pacing
 from pgfs.store.database import Connection, Database, Row
+from pgfs.store.disk_space import AMPLE, HomeDisk
 
 TABLES = (
     "seal", "thinned", "pin", "chunk", "block_version", "checkpoint", "tally", "entry_version", "inode_version",
@@ -12,6 +14,8 @@ TABLES = (
     "branch", "drill",
 )  # fmt: skip
 """Its tokens and members go with a workspace's row. Its bucket and packs stay until the objects are deleted too."""
+LARGE_TABLES = ("chunk", "block_version", "entry_version", "inode_version", "operation")
+_PAGES_PER_STEP, _PAGES_OF_CHUNKS_PER_STEP = 1024, 3
 SCRATCH = "^(bisect|review|drill)-[0-9a-f]{8}@deleted-"
 """The name of a branch that a command made for itself, and deleted."""
 
@@ -138,9 +142,22 @@ async def erase(connection: Connection, workspace: int) -> None:
     """Call in a transaction that has locked its branches."""
     await connection.execute("select from pgfs_data.workspace where id = $1 for update", workspace)
     for table in TABLES:
+        if table in LARGE_TABLES and connection.host.private and (disk := HomeDisk()).free() < AMPLE:
+            await _erase_in_steps(connection, disk, table, workspace)
         await connection.execute(f"delete from pgfs_data.{table} where workspace = $1", workspace)
     await connection.execute("update pgfs_data.bucket set erased_at = now() where workspace = $1", workspace)
     await connection.execute("delete from pgfs_data.workspace where id = $1", workspace)
+
+
+async def _erase_in_steps(connection: Connection, disk: HomeDisk, table: str, workspace: int) -> None:
+    """One statement could fill the disk with its write-ahead log."""
+    name, step = f"pgfs_data.{table}", _PAGES_OF_CHUNKS_PER_STEP if table == "chunk" else _PAGES_PER_STEP
+    for first in range(0, await connection.fetchval("select pg_relation_size($1::text::regclass) / 8192", name), step):
+        await pacing.pace(connection, disk)
+        await connection.execute(
+            f"delete from {name} where ctid >= $2::tid and ctid < $3::tid and workspace + 0 = $1",
+            workspace, (first, 0), (first + step, 0),
+        )  # fmt: skip
 
 
 async def _lock_branches(connection: Connection, workspace: int) -> None:

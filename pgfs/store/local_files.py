@@ -8,6 +8,7 @@ import msgspec
 
 from pgfs.errors import PgfsError
 from pgfs.model import paths
+from pgfs.store.disk_space import HomeDisk
 
 T = TypeVar("T")
 
@@ -33,6 +34,7 @@ def read_json(path: Path, kind: type[T]) -> T:
 
 def replace(path: Path, content: bytes) -> None:
     """Whole and on the disk, or not at all."""
+    HomeDisk().make_room()
     draft = path.with_name(f"{path.name}.{os.urandom(4).hex()}")
     try:
         create(draft, content)

@@ -13,6 +13,7 @@ import signal
 import socket
 import stat
 import subprocess
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,23 +23,27 @@ from pgfs import config
 from pgfs.errors import PgfsError, UnavailableError
 from pgfs.model.dsn import Dsn
 from pgfs.model.reports import ServerStatus
-from pgfs.store import binaries, local_files
+from pgfs.store import binaries, local_files, wal
+from pgfs.store.disk_space import HomeDisk
 from pgfs.store.locks import locked, try_lock
 from pgfs.store.upgrade_directory import UpgradeDirectory
 
 _NAME = "pgfs"  # of the role and of the database
-_SOCKET = ".s.PGSQL.5432"
+_SOCKET = wal.SOCKET
 _LONGEST_SOCKET_PATH = 107
 _PATIENCE_SECONDS = 300  # recovery after a crash replays up to max_wal_size
 INITDB_OPTIONS = ("--no-sync", "--data-checksums", "--encoding=UTF8", "--locale=C", f"--username={_NAME}",
                   "--auth-local=trust", "--auth-host=reject")  # fmt: skip
 
-_TUNING = """
+_LOG_BYTES = 4 << 20
+_STATE_IN_CONTROL_FILE, _SHUT_DOWN = slice(16, 20), 1
+
+_TUNING = f"""
 # Tuning by pgfs. Settings added below this block override it.
 max_connections = 200
 shared_buffers = 256MB
 wal_buffers = 32MB
-max_wal_size = 1GB
+{wal.INCLUDE}
 checkpoint_timeout = 15min
 work_mem = 16MB
 random_page_cost = 1.1
@@ -46,6 +51,7 @@ jit = off
 autovacuum_naptime = 20s
 dynamic_shared_memory_type = sysv
 log_checkpoints = off
+checkpoint_warning = 0
 log_min_error_statement = panic
 """
 
@@ -102,10 +108,10 @@ class PrivateServer:
     def revive(self) -> None:
         """Starts the server again if it crashed or its upgrade was killed, but not if somebody stopped it."""
         self._socket_directory()
-        traces = (self._data / "postmaster.pid", self.upgrade_directory.path)
-        if any(map(Path.exists, traces)) and not self._accepts():
+        HomeDisk().make_room()  # a new session writes files
+        if not self._was_stopped() and not self._accepts():
             with locked(self._home / "start.lock"):
-                stopped = not any(map(Path.exists, traces))
+                stopped = self._was_stopped()
             if not stopped:
                 self.start()
 
@@ -163,7 +169,9 @@ class PrivateServer:
                 return
             if process:
                 if process.poll() is not None:
-                    raise self._failure("start")
+                    if not HomeDisk().make_room():
+                        raise self._failure("start")
+                    process = None
             # Every process of the server inherits this lock, so getting it proves that none is left.
             elif (running := try_lock(self._home / "running.lock")) is not None:
                 try:
@@ -174,6 +182,11 @@ class PrivateServer:
     def _spawn(self, programs: Path, running: int) -> "subprocess.Popen[bytes]":
         for leftover in (self._data / "postmaster.pid", self._cluster / "socket" / f"{_SOCKET}.lock"):
             leftover.unlink(missing_ok=True)  # after a reboot, the pid in it may be another process's
+        with contextlib.suppress(OSError):
+            if self._log.stat().st_size > _LOG_BYTES:
+                self._log.rename(self._log.with_suffix(".old"))
+        HomeDisk().maintain()
+        HomeDisk().make_room()
         with self.environment(running) as (cluster, options):
             command = [str(programs / "postgres"), "-D", f"{cluster}/data", "-k", f"{cluster}/socket", "-p", "5432"]
             command += ["-c", "listen_addresses=", "-c", "unix_socket_permissions=0700"]
@@ -227,6 +240,16 @@ class PrivateServer:
         lines = self._pid_file()
         return int(lines[0]) if lines else None
 
+    def _was_stopped(self) -> bool:
+        """A server that gives up, as on a full disk, removes its pid file too."""
+        if (self._data / "postmaster.pid").exists() or self.upgrade_directory.path.exists():
+            return False
+        try:
+            state = (self._data / "global/pg_control").read_bytes()[_STATE_IN_CONTROL_FILE]
+        except OSError:
+            return True
+        return int.from_bytes(state, sys.byteorder) == _SHUT_DOWN
+
     def _is_ready(self) -> bool:
         return [line.strip() for line in self._pid_file()[7:8]] == ["ready"] and self._accepts()
 
@@ -247,6 +270,8 @@ class PrivateServer:
         raise self._failure(f"{verb} within {_PATIENCE_SECONDS} seconds")
 
     def _failure(self, verb: str) -> UnavailableError:
+        if (disk := HomeDisk()).is_full():  # then the log lacks the cause
+            return disk.full_error(f"the private server could not {verb}")
         lines = self._log.read_text(errors="replace").splitlines()[-20:]
         causes = [line.partition(mark)[2] for line in lines for mark in ("FATAL:", "PANIC:", "error:") if mark in line]
         cause = f": {causes[-1].strip().rstrip('.')}" if causes else ""

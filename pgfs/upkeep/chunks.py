@@ -6,7 +6,7 @@ from pgfs.history.clauses import SEGMENT_END
 from pgfs.store.database import Connection, Database
 from pgfs.upkeep import rewriting
 
-_CHUNKS_PER_STEP = 1000
+_CHUNKS_PER_STEP = 400  # their pages go through the write-ahead log, which may have little room
 
 _IN_SLICES = """
     select substring(packed from at + 17 for 32)

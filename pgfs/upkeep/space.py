@@ -1,20 +1,27 @@
-"""Makes the room that removed rows took usable again, and gives it back to the disk where that is quick."""
+"""Makes the room that removed rows took usable again, and gives it back to the disk where that is quick or needed."""
 
 import contextlib
 
+from pgfs.config import MIB
 from pgfs.errors import PgfsError
 from pgfs.store.database import Database
-from pgfs.store.deleting import TABLES
+from pgfs.store.deleting import LARGE_TABLES, TABLES
+from pgfs.upkeep import compaction
 
-QUICK_BYTES = 256 << 20
+QUICK_BYTES = 256 * MIB
 """A table with no more than this in it is rewritten in a second or two, while all that use it wait."""
-_WORTH_BYTES = 256 << 10
+_WORTH_BYTES, _WORTH_MOVING_BYTES = 256 << 10, 4 * MIB
 _BYTES_PER_ROW = 120  # its header, and its share of the indexes
+_PACKED, _WASTEFUL = 1.09, 1.15  # the size of a table's files, as a multiple of its rows'
 
 
-async def reclaim(database: Database, is_forced: bool, is_secret: bool = False) -> list[str]:
-    """Returns the tables that it would have liked to rewrite. After a purge that is all, to be rid of dead rows."""
-    left = []
+async def reclaim(database: Database, is_forced: bool, is_secret: bool = False, freed: int = 0) -> list[str]:
+    """Returns the tables that it would have liked to rewrite. After a purge that is all, to be rid of dead rows.
+
+    `freed` is the size of the chunks that have just been removed.
+    """
+    disk, left = database.disk, []
+    is_short = bool(disk and disk.level() != "ok")
     for table in TABLES:
         name = f"pgfs_data.{table}"
         row = await database.row(
@@ -26,19 +33,41 @@ async def reclaim(database: Database, is_forced: bool, is_secret: bool = False) 
         is_owner, size = row
         if not is_owner:
             return list(TABLES)
-        await database.fetch(f"vacuum (analyze) {name}")
+        await database.vacuum(table, "analyze")
         if size < _WORTH_BYTES and not is_secret:
             continue
         live = await _live_bytes(database, table)
-        if (
-            is_forced
-            or is_secret
-            or 2 * live < await database.value("select pg_total_relation_size($1::text::regclass)", name)
-        ):
-            is_allowed = is_forced or live <= QUICK_BYTES
-            if not (is_allowed and await _rewrite(database, name, is_forced)):
-                left.append(table)
+        shrunk = await database.value("select pg_total_relation_size($1::text::regclass)", name)
+        unused = max(shrunk - int(live * _WASTEFUL), (freed - size + shrunk) * (table == "chunk"))
+        if not (is_forced or is_secret or 2 * live < shrunk or (is_short and unused > _WORTH_MOVING_BYTES)):
+            continue
+        if (is_forced or live <= QUICK_BYTES) and await _rewrite(database, f"vacuum full {name}", live, is_forced):
+            continue
+        may_move = disk and (is_forced or is_short) and table in LARGE_TABLES
+        if not (may_move and await _compact(database, table, unused, live)) or is_secret:
+            left.append(table)
+    if disk:
+        disk.forget_advice()
+        disk.maintain()
     return left
+
+
+async def unused_bytes(database: Database) -> int:
+    """At least about so much would reclaim() give back on a disk that is short of room."""
+    total = 0
+    for table in LARGE_TABLES:
+        size = await database.value("select pg_total_relation_size($1::text::regclass)", f"pgfs_data.{table}")
+        total += max(size - int(await _live_bytes(database, table) * _WASTEFUL), 0)
+    return total
+
+
+async def _compact(database: Database, table: str, unused: int, live: int) -> bool:
+    rows = await database.value(f"select coalesce(sum({compaction.row_bytes(table)}), 0) from pgfs_data.{table} t")
+    size = await compaction.size_of(database, table)
+    goal = max(min(int(rows * _PACKED), size - unused), rows)
+    if not await compaction.shrink(database, table, goal):
+        return False
+    return table == "chunk" or await _rewrite(database, f"reindex table pgfs_data.{table}", max(live - rows, 0), True)
 
 
 async def _live_bytes(database: Database, table: str) -> int:
@@ -54,13 +83,15 @@ async def _live_bytes(database: Database, table: str) -> int:
     return int(estimate)
 
 
-async def _rewrite(database: Database, name: str, is_patient: bool) -> bool:
-    """While it waits for its lock, all others wait behind it."""
+async def _rewrite(database: Database, statement: str, size: int, is_patient: bool) -> bool:
+    """It needs room for a copy of that size. While it waits for its lock, all others wait behind it."""
+    if database.disk and not database.disk.fits_copy(int(size * _WASTEFUL)):
+        return False
     with contextlib.suppress(PgfsError):
         async with database.connection() as connection:
             await connection.execute(f"set lock_timeout = '{30_000 if is_patient else 300}ms'")
             try:
-                await connection.execute(f"vacuum full {name}")
+                await connection.execute(statement)
             finally:
                 await connection.execute("reset lock_timeout")
         return True

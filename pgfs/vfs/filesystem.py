@@ -2,11 +2,9 @@
 
 import errno
 import logging
-import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from pgfs import config
 from pgfs.model.operations import Kind
 from pgfs.vfs.directories import Directories
 from pgfs.vfs.files import Files
@@ -33,7 +31,6 @@ class Filesystem:
         """Waits a moment for progress, unless there is other work."""
         self.on_swap: Callable[[Difference, Handover, Notices, bool], None] = lambda *_: None
         """The last tells whether it is this mount's own."""
-        self._home = config.home()
 
     async def fsync(self, number: int) -> None:
         """Commits all earlier operations, not just one file's: the database always holds a prefix."""
@@ -79,8 +76,8 @@ class Filesystem:
         """The size of the quota or else of the spool's disk, its free bytes, and those that a write may use."""
         if (allowance := self.state.allowance) and allowance.is_due():
             await allowance.wait_briefly()
-        disk = os.statvfs(self._home)
+        disk = self.state.queue.disk.measure()
         usable = max(self.state.queue.usable_bytes(disk), 0)
         if allowance := self.state.allowance:
             return allowance.limit, allowance.room(), min(allowance.room(), usable)
-        return disk.f_blocks * disk.f_frsize, disk.f_bavail * disk.f_frsize, usable
+        return disk.total, disk.free, usable

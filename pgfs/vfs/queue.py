@@ -1,7 +1,6 @@
 """The ordered, bounded queue of operations that are acknowledged and not yet committed."""
 
 import errno
-import os
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -18,6 +17,7 @@ from pgfs.model.measurements import LAG_BOUNDS, Histogram
 from pgfs.model.operations import Operation
 from pgfs.model.progress import Progress
 from pgfs.model.reports import Backlog
+from pgfs.store.disk_space import BYTES_PER_OPERATION, HomeDisk, Space
 from pgfs.store.spool import SpoolWriter
 from pgfs.vfs.lease import Lease
 from pgfs.vfs.waiting import NotYet, refusal
@@ -25,7 +25,7 @@ from pgfs.vfs.waiting import NotYet, refusal
 BATCH_SECONDS = 0.08
 _BATCH_BYTES = 4 * MIB
 # On its way an operation is in the spool, in the write-ahead log and in the tables, with their indexes.
-_DISK_PER_BYTE, _DISK_PER_OPERATION = 3, 2048
+_DISK_PER_BYTE = 3
 _SPACE_CHECK_SECONDS, _SPACE_CHECK_BYTES = 0.1, 8 * MIB
 
 
@@ -42,7 +42,7 @@ class Queue:
         self, spool: Path | None, head: int, head_at: int, limits: Limits, request_commit: Callable[[int], None]
     ) -> None:
         """Without a spool it is read-only."""
-        self._directory = spool
+        self.disk = HomeDisk()
         self._spool = SpoolWriter(spool, head_at) if spool else None
         self.lease = Lease(None if spool else errno.EROFS)
         self._limits = limits
@@ -91,7 +91,14 @@ class Queue:
                 raise refusal(errno.ENOSPC) if self.progress.no_room else NotYet(self.next_progress)
             self._require_disk(len(operation.data), adds_data)
         operation.version, operation.at = self.head + 1, next_time(self.head_at)
-        size = self._spool.append(operation)
+        try:
+            size = self._spool.append(operation)
+        except OSError as error:  # another program has filled the disk since it was measured
+            self._room = 0
+            if error.errno != errno.ENOSPC or (adds_data and not is_owed):
+                raise
+            self.disk.make_room()
+            size = self._spool.append(operation)
         if self._requested >= self.head:
             self._due = trio.current_time() + BATCH_SECONDS
         elif not operation.data:
@@ -176,7 +183,7 @@ class Queue:
     def restart(self, spool: Path) -> None:
         """With a new spool, when all of the last is on a rescue branch. Call continue_at() next."""
         self.close()
-        self._directory, self._spool = spool, SpoolWriter(spool, self.head_at)
+        self._spool = SpoolWriter(spool, self.head_at)
         self.rescues += 1
         self._announce()
 
@@ -193,11 +200,11 @@ class Queue:
         problem, hint = (self.problem, self.hint) if self.problem else (self.progress.problem, self.progress.hint)
         return Backlog(len(self._pending), self._bytes, round(seconds, 3), problem, self.last_rescue, hint)
 
-    def usable_bytes(self, disk: os.statvfs_result, adds_data: bool = True) -> int:
-        """Deleting may use more of the reserve, so that it and a rollback work on a full disk."""
-        reserve = self._limits.reserve_mib * MIB // (1 if adds_data else 2)
-        promised = self._bytes * _DISK_PER_BYTE + len(self._pending) * _DISK_PER_OPERATION
-        return disk.f_bavail * disk.f_frsize - reserve - promised
+    def usable_bytes(self, space: Space, adds_data: bool = True) -> int:
+        """Deleting may use the reserve and the ballast, so that it works on a full disk."""
+        promised = self._bytes * _DISK_PER_BYTE + len(self._pending) * BYTES_PER_OPERATION
+        room = space.usable(self._limits.reserve_mib) if adds_data else space.spare()
+        return room - promised
 
     def erase_spool(self) -> None:
         """Its latest file also holds what is committed."""
@@ -209,16 +216,15 @@ class Queue:
             self._spool.close()
 
     def _require_disk(self, length: int, adds_data: bool) -> None:
-        needed = length * _DISK_PER_BYTE + _DISK_PER_OPERATION
+        needed = length * _DISK_PER_BYTE + BYTES_PER_OPERATION
         if adds_data and self.progress.no_room:
             raise refusal(errno.ENOSPC)
         self._room -= needed
         if self._room < 0 or time.monotonic() > self._room_expires:
-            assert self._directory
-            disk = os.statvfs(self._directory)
-            self._room = min(self.usable_bytes(disk) - needed, _SPACE_CHECK_BYTES)
+            space = self.disk.measure()
+            self._room = min(self.usable_bytes(space) - needed, _SPACE_CHECK_BYTES)
             self._room_expires = time.monotonic() + _SPACE_CHECK_SECONDS
-            if self.usable_bytes(disk, adds_data) < needed:
+            if self.usable_bytes(space, adds_data) < needed:
                 raise (NotYet(self.drain) if self._pending and not self.progress.problem else refusal(errno.ENOSPC))
 
     async def next_progress(self) -> None:

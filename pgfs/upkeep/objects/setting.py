@@ -10,6 +10,7 @@ from pgfs.model.objects import Bucket, Objects
 from pgfs.store import buckets, s3
 from pgfs.store.buckets import Site
 from pgfs.store.database import Database
+from pgfs.store.disk_space import on_disk
 from pgfs.upkeep import rewriting
 from pgfs.upkeep.objects import inventory, sweeping, tidying
 from pgfs.upkeep.objects.inventory import Inventory
@@ -75,16 +76,19 @@ async def turn_off(
     if not (known := await inventory.load(database, workspace)):
         return 0, []
     mover = Mover(database, workspace, known.site, progress)
+    if database.disk and (size := sum(pack.used for pack in known.packs)):
+        database.disk.require(on_disk(size), "Bringing the content back")
     await mover.bring_back([pack for pack in known.packs if pack.used])
     if mover.damaged and not gives_up:
         raise DamageError(
             f"{len(mover.damaged):,} chunks in {known.folder} are missing or damaged. The rest is back in PostgreSQL.",
             "pgfs check names their objects and files; put those objects back, or give them up with --force",
         )
-    await database.fetch(
-        "delete from pgfs_data.chunk where workspace = $1 and hash = any($2) and pack is not null",
-        workspace, mover.damaged,
-    )  # fmt: skip
+    async with rewriting.step(database, workspace) as connection:
+        await connection.execute(
+            "delete from pgfs_data.chunk where workspace = $1 and hash = any($2) and pack is not null",
+            workspace, mover.damaged,
+        )  # fmt: skip
     tidier = tidying.Tidier(database, workspace, progress)
     try:
         await tidier.run()

@@ -1,0 +1,37 @@
+"""Small disks for root, and another program that fills them."""
+
+import contextlib
+import errno
+import os
+import subprocess
+
+
+@contextlib.contextmanager
+def small_disk(path, mib):
+    """ext4 in a sparse file. It has no blocks for root alone, so it is full for all accounts at once."""
+    image = path.with_suffix(".image")
+    path.mkdir(exist_ok=True)
+    with image.open("wb") as file:
+        file.truncate(mib << 20)
+    options = "lazy_itable_init=1,lazy_journal_init=1,nodiscard"
+    subprocess.run(["mkfs.ext4", "-q", "-b", "4096", "-m", "0", "-J", "size=16", "-E", options, image], check=True)
+    subprocess.run(["mount", "-o", "loop,noinit_itable", image, path], check=True)
+    try:
+        yield path
+    finally:
+        subprocess.run(["umount", "--lazy", path], check=True)
+        image.unlink()
+
+
+def fill(file):
+    """Adds every free block of its disk to a file."""
+    with open(file, "ab") as filler:
+        step = 1 << 40
+        while step >= 4096:
+            free = os.fstatvfs(filler.fileno()).f_bavail * 4096
+            try:
+                os.posix_fallocate(filler.fileno(), os.fstat(filler.fileno()).st_size, step := min(step, free or 4096))
+            except OSError as error:
+                if error.errno != errno.ENOSPC:
+                    raise
+                step = step // 8192 * 4096
