@@ -48,6 +48,14 @@ def lineage(pid: int) -> list[Process]:
     return found
 
 
+def was_started_by(lineage: list[Process], birth: Birth) -> bool:
+    """One that was left running in the background has lost its ancestors, but not its process group."""
+    with suppress(OSError):
+        is_descendant = any(process.birth == birth for process in lineage)
+        return is_descendant or (lineage[0].birth > birth and os.getpgid(lineage[0].pid) == os.getpgid(birth[1]))
+    return False
+
+
 def is_alive(birth: Birth) -> bool:
     process = find(birth[1])
     return process is not None and process.birth == birth and not process.is_dead

@@ -8,6 +8,7 @@ import time
 import uuid
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
@@ -17,7 +18,7 @@ from pgfs.api import encrypting, hashing, identity, private_mounts
 from pgfs.api.backups import Source
 from pgfs.api.connection import Connection
 from pgfs.api.scratch import Scratch, scratch
-from pgfs.api.staging import Stream, require_words
+from pgfs.api.staging import Stream, places_of_main, require_words
 from pgfs.api.steps import checked_limit
 from pgfs.api.workspace import Workspace, find
 from pgfs.errors import DamageError, PgfsError, RefusedError, UsageError
@@ -85,7 +86,8 @@ def of_backups(
         restoring.load(connection, readers, name, trial.progress, is_scratch=True)
         try:
             copy = Workspace(connection, find(connection, f"{name}/{branch}"), None, None)
-            run.exercise(copy, run.choose(copy, ref))
+            # Or an absolute path in the backup would lead the command to the live tree.
+            run.exercise(copy, run.choose(copy, ref), list(places_of_main(owner)) if owner else [])
         finally:
             _erase(connection, find(connection, name))
     return run.recorded(owner)
@@ -129,9 +131,9 @@ class _Run:
         self.note(ref=paths.storable(ref), version=str(version))
         return version
 
-    def exercise(self, workspace: Workspace, version: int) -> None:
+    def exercise(self, workspace: Workspace, version: int, places: Sequence[Path] = ()) -> None:
         progress = self._trial.progress
-        with scratch(workspace, "drill", version) as bench:
+        with scratch(workspace, "drill", version, places) as bench:
             with private_mounts.borrowed(self._connection, bench.workspace.branch, ()) as top:
                 tree, tally = MountedTree(top), Tally("Reading", progress)
                 seen = digest.of_tree(tree, tally).hex()

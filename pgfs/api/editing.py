@@ -57,7 +57,7 @@ def apply(
 
     def vetted(draft: Draft, programs: Programs) -> tuple[protocol.FindPrograms, list[Program]]:
         question = running.question_about(workspace, draft, programs)
-        found = running.find(workspace, question)
+        found = running.find(workspace, question) + running.mounts_in_the_way(workspace, draft, programs)
         _require_applicable(draft, found, expect, dry_run)
         return question, found
 

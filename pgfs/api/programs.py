@@ -4,11 +4,11 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from pgfs.daemon import protocol
+from pgfs.daemon import mountpoints, protocol
 from pgfs.history import open_files
 from pgfs.history.draft import Draft
 from pgfs.model.edits import Programs
-from pgfs.model.programs import OpenFile, Program
+from pgfs.model.programs import OpenFile, Program, of_mount_points
 from pgfs.model.refs import Ref, spelled_as
 from pgfs.model.reports import Rollback
 from pgfs.store.trees import Trees
@@ -37,12 +37,27 @@ def find(workspace: "Workspace", question: protocol.FindPrograms) -> list[Progra
     return daemon.ask(question, list[Program]) if daemon and question.affected else []
 
 
+def mounts_in_the_way(workspace: "Workspace", draft: Draft, programs: Programs) -> list[Program]:
+    return of_mount_points(
+        workspace.connection.call(open_files.replaced_by(draft, _mount_points(workspace))), programs == "force"
+    )
+
+
+def _mount_points(workspace: "Workspace") -> list[bytes]:
+    daemon = workspace.daemon()
+    return mountpoints.inside(daemon.record.path) if daemon else []
+
+
 def add_to_preview(workspace: "Workspace", preview: Rollback, ref: Ref | None, programs: Programs) -> Rollback:
-    if not (files := list_open_files(workspace)):
+    files, places = list_open_files(workspace), _mount_points(workspace)
+    if not (files or places):
         return preview
     call, database, number = workspace.connection.call, workspace.connection.database, workspace.branch.workspace_id
     old, new = (call(Trees(database, number).view(int(version))) for version in (preview.before, preview.target))
     affected = call(open_files.affected_by_return(database, number, old, new, files))
     target = spelled_as(ref, preview.ref), int(preview.target)
     question = protocol.FindPrograms(list(affected), [], workspace.caller(), programs, target)
-    return msgspec.structs.replace(preview, programs=find(workspace, question))
+    mounts = of_mount_points(
+        call(open_files.replaced_between(Trees(database, number), old, new, places)), programs == "force"
+    )
+    return msgspec.structs.replace(preview, programs=find(workspace, question) + mounts)

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING
 
 from pgfs.api import editing, guarding, reverting
+from pgfs.daemon import protocol
 from pgfs.errors import UsageError
 from pgfs.history import refs, undo
 from pgfs.history import restore as restoring
@@ -80,12 +82,20 @@ def reverse(
 @contextmanager
 def atomic(workspace: "Workspace") -> Iterator[None]:
     workspace.require_present()
+    _strangers(workspace)  # the mount notes them from now on
     start = _version(workspace, "now")
     try:
         yield
     except BaseException:
-        editing.apply(workspace, "revert", lambda draft: undo.take_back(draft, start))
+        workspace.settle()
+        editing.apply(workspace, "revert", partial(undo.take_back, start=start, spared=_strangers(workspace)))
         raise
+
+
+def _strangers(workspace: "Workspace") -> list[int]:
+    """A program without a name of its own shares its actor with the user's editor, whose saves must stay."""
+    daemon = None if workspace.caller().is_agent else workspace.daemon()
+    return daemon.ask(protocol.ListStrangers(), list[int]) if daemon else []
 
 
 def _permitted(workspace: "Workspace", ref: str, direction: Direction) -> Target:

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import uuid
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from pgfs.agents import sessions
@@ -60,8 +61,8 @@ class Scratch(NamedTuple):
 
 
 @contextlib.contextmanager
-def scratch(workspace: "Workspace", purpose: str, version: int) -> Iterator[Scratch]:
-    """It shows at the workspace's own path if that is mounted."""
+def scratch(workspace: "Workspace", purpose: str, version: int, places: Sequence[Path] = ()) -> Iterator[Scratch]:
+    """It shows at the workspace's own path if that is mounted, and else at the `places`."""
     connection, name = workspace.connection, f"{purpose}-{uuid.uuid4().hex[:8]}"
     connection.call(branches.fork(connection.database, workspace.branch, name, version, workspace.caller()))
     branch = find(connection, f"{workspace.branch.workspace}/{name}")
@@ -72,7 +73,8 @@ def scratch(workspace: "Workspace", purpose: str, version: int) -> Iterator[Scra
                 yield Scratch(workspace.on(branch), stage)
         else:
             with private_mounts.borrowed(connection, branch, ()) as path:
-                yield Scratch(workspace.on(branch), Stage(branch, path, [], environment | {"PWD": str(path)}))
+                top, binds = places[0] if places else path, [(path, place) for place in places]
+                yield Scratch(workspace.on(branch), Stage(branch, top, binds, environment | {"PWD": str(top)}))
     finally:
         with contextlib.suppress(PgfsError):
             connection.call(deleting.delete_branch(connection.database, branch))

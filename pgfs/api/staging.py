@@ -122,14 +122,14 @@ def staged(
     if branch is None:
         if not (daemon := Daemon.reach(here.record)):
             raise PgfsError(f"{here.top} is not mounted.", f"pgfs mount {quote(str(here.top))}")
-        places = dict.fromkeys(_places_of_main(workspace.branch) if sandbox else (), "/") | {here.top: here.root}
+        places = dict.fromkeys(places_of_main(workspace.branch) if sandbox else (), "/") | {here.top: here.root}
         daemon = daemon if here.record.writes else None
         yield Stage(workspace.branch, here.directory, [], variables, daemon, place, places, sandbox)
         return
     names.validate(branch, "branch")
     shown = find(workspace.connection, f"{workspace.branch.workspace}/{branch}")
     with private_mounts.borrowed(workspace.connection, shown, here.record.options) as source:
-        places = dict.fromkeys(_places_of_main(shown), "/") | {here.top: here.root}
+        places = dict.fromkeys(places_of_main(shown), "/") | {here.top: here.root}
         binds = [(source / root[1:], top) for top, root in places.items() if not _shows(top, shown)]
         yield Stage(shown, here.directory, binds, variables, writing_daemon(shown), place, places, sandbox)
 
@@ -150,7 +150,7 @@ def _location(workspace: "Workspace") -> Location:
     )
 
 
-def _places_of_main(branch: Branch) -> Iterator[Path]:
+def places_of_main(branch: Branch) -> Iterator[Path]:
     """Absolute paths in a fork lead there, even if the run starts in another fork's mount."""
     for record in registry.records():
         is_main = record.branch.workspace_key == branch.workspace_key and record.branch.name == names.MAIN

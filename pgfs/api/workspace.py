@@ -299,7 +299,7 @@ class Workspace:
         return rewriting.reverse(self, "redo", ref, prefer, manner)
 
     def atomic(self) -> AbstractContextManager[None]:
-        """If the block raises, what this actor wrote during it is taken back, and other actors' work stays.
+        """If the block raises, what this program and its processes wrote during it is taken back. Others' work stays.
 
         If another actor has changed the same lines, ConflictError is raised instead, and nothing is taken back.
         """

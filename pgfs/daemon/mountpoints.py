@@ -54,6 +54,13 @@ def containing(path: Path) -> Mounted | None:
     return max(around, key=lambda mounted: len(mounted.path.parts), default=None)
 
 
+def inside(path: Path) -> list[bytes]:
+    """Where other filesystems are mounted in the one at the path, from its top."""
+    mounts = table()
+    own = {mounted.number for mounted in mounts if mounted.path == path}
+    return [os.fsencode(m.path)[len(os.fsencode(path)) :] for m in mounts if m.parent in own and m.path != path]
+
+
 def unmount(path: Path, lazily: bool = False) -> None:
     import shutil  # every command needs this module, and few need these
     import subprocess

@@ -71,6 +71,9 @@ class Oversight:
             case protocol.Identify():
                 identity = await self._state.callers.inspect(client.pid, client.uid, b"pgfs")
                 return identity.commanding(request.thread)
+            case protocol.ListStrangers():
+                writers = {handle.caller.pid for handle in self._state.handles.values() if handle.caller.pid}
+                return self._attribution.strangers_to(client.pid, writers)
             case protocol.Begin():
                 return await self._begin(request, client)
             case protocol.Adopt():

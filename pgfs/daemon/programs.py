@@ -10,7 +10,7 @@ import trio
 from msgspec.structs import replace
 
 from pgfs.agents import processes
-from pgfs.daemon import procfs, protocol, siblings
+from pgfs.daemon import mountpoints, procfs, protocol, siblings
 from pgfs.daemon.live import LiveBranch
 from pgfs.daemon.open_files import OpenFiles
 from pgfs.daemon.registry import Record
@@ -21,11 +21,12 @@ from pgfs.history import open_files, rollback
 from pgfs.model import previews
 from pgfs.model.edits import Programs
 from pgfs.model.operations import Caller
-from pgfs.model.programs import OpenFile, Outcome, Program, mentioning, refusal, written_on_exit
+from pgfs.model.programs import OpenFile, Outcome, Program, mentioning, of_mount_points, refusal, written_on_exit
 from pgfs.model.refs import spelled_as
 from pgfs.model.reports import Rollback
 from pgfs.model.versions import tip_of
 from pgfs.store.database import Database
+from pgfs.store.trees import Trees
 from pgfs.vfs.state import State
 
 T = TypeVar("T")
@@ -91,6 +92,7 @@ class ProgramGuard:
                 found = await self._in_the_way_of(plan, order, programs)
                 if not may_stop:  # whatever is there now has been started again
                     found = [replace(each, outcome="blocks") for each in found]
+                found += await self._mounts_in_the_way_of(plan, programs)
                 if error := refusal("rollback", found, programs != "refuse"):
                     raise error
                 if any(program.outcome != "forced" for program in found):
@@ -125,6 +127,13 @@ class ProgramGuard:
         affected = await self._live.query(lambda: open_files.affected_by_return(*where, files))
         target = spelled_as(order.ref, plan.ref), tip_of(plan.new)
         return await self.find(protocol.FindPrograms(list(affected), [], order.caller, programs, target))
+
+    async def _mounts_in_the_way_of(self, plan: rollback.Plan, programs: Programs) -> list[Program]:
+        if not (places := mountpoints.inside(self._record.path)):
+            return []
+        trees = Trees(self._database, self._record.branch.workspace_id)
+        replaced = await self._live.query(lambda: open_files.replaced_between(trees, plan.old, plan.new, places))
+        return of_mount_points(replaced, programs == "force")
 
     async def _outcome(self, program: Program, request: protocol.FindPrograms) -> Outcome:
         caller, is_service = request.caller, bool(self._service_of(program))

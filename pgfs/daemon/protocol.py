@@ -152,6 +152,10 @@ class Identify(_Versioned):
     thread: Pid
 
 
+class ListStrangers(_Versioned):
+    """Answered by the pids of the writers that are not the asker's own processes, since it first asked."""
+
+
 class Begin(_Versioned):
     """Answered by the step's number, once it may run."""
 
@@ -241,7 +245,7 @@ class Relay(_Versioned):
 
 
 SandboxRequest = Launch | ListProcesses | StopProcesses | Resume
-StepRequest = Hook | Identify | Begin | Adopt | End | AddEffect | Reload
+StepRequest = Hook | Identify | ListStrangers | Begin | Adopt | End | AddEffect | Reload
 Request = (
     Describe | Drain | Borrow | Forget | Save | RollBack | Unmount | ListOpenFiles | ListUsers | FindPrograms
     | StepRequest | SandboxRequest | Relay | Measure | Probe | CatchUp | ListHoldings

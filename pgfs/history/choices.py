@@ -12,8 +12,8 @@ from pgfs.store.database import Database
 _LAST = 2**63 - 1
 
 IS_CHOSEN = """
-    coalesce((o.step = any($3::bigint[]) or o.actor = $4 or o.pid = $5) and o.version > $6 and o.version <= $7
-             and (o.step is null or not $8), false)
+    coalesce((o.step = any($3::bigint[]) or o.actor = $4 and (o.pid = any($9::integer[])) is not true or o.pid = $5)
+             and o.version > $6 and o.version <= $7 and (o.step is null or not $8), false)
 """
 """Of operation `o`, given Choice.arguments from $3 on."""
 IS_LATE = """
@@ -46,16 +46,18 @@ class Choice:
     """Only what is part of no step."""
     includes_late: bool = False
     """Also what a step's programs wrote after it had ended."""
+    spared: frozenset[int] = frozenset()
+    """The pids of the actor's processes whose work is not meant."""
 
     @property
     def arguments(self) -> tuple[object, ...]:
-        return sorted(self.steps), self.actor, self.pid, self.after, self.until, self.outside_steps
+        return sorted(self.steps), self.actor, self.pid, self.after, self.until, self.outside_steps, list(self.spared)
 
     def includes(self, caller: Caller) -> bool:
         if self.outside_steps and caller.step:
             return False
-        named = (caller.actor is not None and caller.actor == self.actor) or caller.step in self.steps
-        return named or (caller.pid is not None and caller.pid == self.pid)
+        by_actor = caller.actor is not None and caller.actor == self.actor and caller.pid not in self.spared
+        return by_actor or caller.step in self.steps or (caller.pid is not None and caller.pid == self.pid)
 
     def covers(self, taken: Taken) -> bool:
         if self.outside_steps and not taken.outside_steps:

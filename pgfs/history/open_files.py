@@ -9,6 +9,7 @@ from pgfs.model.programs import OpenFile
 from pgfs.model.versions import View
 from pgfs.store.bodies import Bodies
 from pgfs.store.database import Database
+from pgfs.store.trees import Trees
 
 if TYPE_CHECKING:
     from pgfs.history.draft import Draft
@@ -78,6 +79,22 @@ async def affected_by_return(
     """By a rollback. The mount that makes it keeps the shared memory of its databases as it is."""
     spared = [file.inode for file in files if is_shared_memory(file.path) and file.is_here]
     return await affected_between(database, workspace, old, new, files, spared)
+
+
+async def replaced_between(trees: Trees, old: View, new: View, places: Sequence[bytes]) -> list[bytes]:
+    """Those of the paths along which some name comes to lead elsewhere."""
+    if not places:
+        return []
+    ways = list({above for place in places for above in paths.upwards(place) if above})
+    before, after = [{p: found[0] for p, found in (await trees.find_all(view, ways)).items()} for view in (old, new)]
+    return [place for place in places if any(before.get(p) != after.get(p) for p in paths.upwards(place))]
+
+
+async def replaced_by(draft: "Draft", places: Sequence[bytes]) -> list[bytes]:
+    if places and draft.returns_to_source and draft.source:
+        return await replaced_between(draft.trees, draft.view, await draft.trees.view(draft.source), places)
+    renamed = {path for op in draft.operations if places and op.entries for path in (op.path, op.old_path) if path}
+    return [place for place in places if paths.is_within(place, renamed)]
 
 
 async def affected_by(draft: "Draft", files: Sequence[OpenFile]) -> set[int]:

@@ -58,6 +58,6 @@ async def overwritten(draft: Draft, source: View, changed: list[str]) -> tuple[s
     above = {paths.spelled(each) for path in changed for each in paths.upwards(paths.in_tree(path))}
     return await first_of_another(
         draft.database, draft.branch.workspace_id, missing_from(draft.view, source), Choice(actor=draft.caller.actor),
-        "(o.path = any($9) or o.inode = any($10) or o.old_path is not null and array[o.path, o.old_path] && $11)",
+        "(o.path = any($10) or o.inode = any($11) or o.old_path is not null and array[o.path, o.old_path] && $12)",
         changed, list(draft.displaced()), list(above),
     )  # fmt: skip

@@ -8,8 +8,10 @@ import msgspec
 
 from pgfs.errors import PgfsError
 from pgfs.model.reports import Branch
-from pgfs.model.steps import Step
+from pgfs.model.steps import Step, without_content
 from pgfs.model.versions import View
+from pgfs.store import keyring
+from pgfs.store.ciphers import CLEAR
 from pgfs.store.database import Database, Row
 
 _WITH_FILES = """
@@ -30,6 +32,9 @@ _ARGUMENTS = Step.__struct_fields__.index("arguments")
 
 async def add(database: Database, branch: Branch, columns: Mapping[str, object], action: str) -> int:
     """One that need not wait is logged as allowed, in the same commit."""
+    if await _is_encrypted(database, branch):
+        arguments = without_content(columns.get("tool"), columns.get("arguments"))
+        columns = {**columns, "arguments": arguments, "arguments_hash": ""}
     step: int = await database.value(
         """
         with numbered as (
@@ -53,6 +58,11 @@ async def add(database: Database, branch: Branch, columns: Mapping[str, object],
     return step
 
 
+async def _is_encrypted(database: Database, branch: Branch) -> bool:
+    """The journal is not, so it must not hold what tools read and write."""
+    return await keyring.cipher(database, branch.workspace_id) is not CLEAR
+
+
 async def start(database: Database, branch: Branch, step: int, savepoint: str | None, at: datetime) -> None:
     await database.fetch(
         "update pgfs_data.step set status = 'running', savepoint = $3, started_at = $4"
@@ -71,6 +81,8 @@ async def finish(
     at: datetime,
 ) -> None:
     """One that was taken for interrupted may yet say how it ended."""
+    if result and await _is_encrypted(database, branch):
+        result = None
     await database.fetch(
         "with dropped as (update pgfs_data.decision set verdict = 'abandoned', decided_at = clock_timestamp()"
         "  where workspace = $1 and kind in ('approval', 'supervision') and verdict = 'waiting' and step = $2)"

@@ -1,5 +1,7 @@
 """Undoes and redoes steps, rollbacks and edits, and takes back an actor's recent work."""
 
+from collections.abc import Collection
+
 from msgspec.structs import replace
 
 from pgfs.errors import ConflictError, PgfsError
@@ -53,13 +55,13 @@ async def _next(draft: Draft, actions: Actions, direction: Direction) -> Target:
     return own
 
 
-async def take_back(draft: Draft, start: int) -> None:
-    """All that the caller's actor has done on the branch since a version.
+async def take_back(draft: Draft, start: int, spared: Collection[int]) -> None:
+    """All that the caller's actor has done on the branch since a version, but in the processes that are `spared`.
 
     Its process counts too: a mount does not see a PGFS_ACTOR that was set after the process began.
     """
     database, workspace = draft.database, draft.branch.workspace_id
-    choice = Choice(actor=draft.caller.actor, pid=draft.caller.pid, after=start)
+    choice = Choice(actor=draft.caller.actor, pid=draft.caller.pid, after=start, spared=frozenset(spared))
     since = from_on(await database.value("select pgfs_data.timeline($1, $2)", workspace, draft.branch.id), start + 1)
     if await any_of_another(database, workspace, since, choice):
         await reverting.revert(draft, choice, None)

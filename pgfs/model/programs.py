@@ -1,6 +1,6 @@
 """Running programs that have files open, and what a change of the tree does about them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Literal
 
@@ -10,7 +10,7 @@ from pgfs.errors import ConflictError, PgfsError
 from pgfs.model import database_files, paths
 from pgfs.model.operations import Caller
 
-Reason = Literal["database", "lock", "writing"]
+Reason = Literal["database", "lock", "writing", "mount"]
 Outcome = Literal["blocks", "stopped", "restarted", "forced"]
 
 _NAMED, _COMMAND_CHARACTERS = 3, 80
@@ -33,7 +33,7 @@ class OpenFile(msgspec.Struct, frozen=True):
 
 
 class Program(msgspec.Struct, frozen=True):
-    """A running program that is in the way of a rollback or an edit."""
+    """A running program that is in the way of a rollback or an edit, or a filesystem that is mounted in the tree."""
 
     pid: int | None
     process: str | None
@@ -47,12 +47,16 @@ class Program(msgspec.Struct, frozen=True):
         return named(self.pid, self.process, self.command)
 
     def objection(self) -> str:
+        if self.reason == "mount":
+            return f"a filesystem is mounted at {self.path.lstrip('/')}"
         return f"{self.name()} {_HAS[self.reason].format(self.path.lstrip('/'))}"
 
     def account(self, dry_run: bool = False) -> str:
         """A sentence on its outcome."""
         if self.outcome == "blocks":
             return f"In the way: {self.objection()}."
+        if self.reason == "mount":
+            return f"The filesystem at {self.path.lstrip('/')} {'would be' if dry_run else 'was'} detached."
         if self.outcome == "forced":
             cut_off = ", and can write to it no more" if self.reason == "database" and not dry_run else ""
             return f"{self.objection()}{cut_off}. Restart it{' afterwards' * dry_run}."
@@ -74,6 +78,12 @@ def written_on_exit(programs: Sequence[Program], files: Sequence[OpenFile]) -> t
     held = {file.path for file in files if file.writes and file.caller.pid in {each.pid for each in ending}}
     databases = {database_files.main_of(raw := paths.in_tree(program.path)) or raw for program in ending}
     return tuple(map(paths.spelled, held.union(*map(database_files.files_of, databases))))
+
+
+def of_mount_points(places: Iterable[bytes], is_forced: bool) -> list[Program]:
+    """The kernel detaches what is mounted at a name that changes, and a tmpfs then loses its files."""
+    outcome: Outcome = "forced" if is_forced else "blocks"
+    return [Program(None, None, "", paths.spelled(place), "mount", outcome) for place in places]
 
 
 def named(pid: int | None, process: str | None, command: str) -> str:
@@ -100,6 +110,11 @@ def refusal(noun: str, programs: Sequence[Program], was_overruled: bool = False)
     first = "; ".join(program.objection() for program in blocking[:_NAMED])
     more = f"; and {len(blocking) - _NAMED} more" if len(blocking) > _NAMED else ""
     it = "it" if len(blocking) == 1 else "them"
+    if all(program.reason == "mount" for program in blocking):
+        return ConflictError(
+            f"The {noun} would remove or move a mount point, so nothing was changed: {first}{more}.",
+            f"unmount {it} and try again; --force detaches {it}",
+        )
     return ConflictError(
         f"The {noun} would change what a running program uses, so nothing was changed: {first}{more}.",
         f"this caller may not stop or overrule {it}, or something has started {it} again; stop {it} yourself"

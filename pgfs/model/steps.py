@@ -11,6 +11,15 @@ from pgfs.model.reports import Conflict, Difference, Effect
 EDIT_TOOLS = {"Write", "Edit", "MultiEdit", "NotebookEdit", "write_file", "replace"}
 """Those with which agents change one file."""
 _SUBJECTS = ("file_path", "notebook_path", "path", "pattern", "url", "description")
+_PATCHED_FILE = re.compile(r"^\*\*\* \w+ File: (.+)", re.MULTILINE)
+
+
+def without_content(tool: object, arguments: object) -> dict[str, str]:
+    """Of a tool's arguments, only those that say what it is about. The others may quote a file."""
+    given = arguments if isinstance(arguments, dict) else {}
+    if tool == "apply_patch":
+        return {"command": "\n".join(line[0] for line in _PATCHED_FILE.finditer(str(given.get("command"))))}
+    return {key: given[key] for key in _SUBJECTS if isinstance(given.get(key), str)}
 
 
 class Step(msgspec.Struct, frozen=True):
@@ -49,7 +58,7 @@ class Step(msgspec.Struct, frozen=True):
         """Its command, or else what its arguments are about."""
         arguments = self.arguments if isinstance(self.arguments, dict) else {}
         if self.tool == "apply_patch":
-            return ", ".join(re.findall(r"^\*\*\* \w+ File: (.+)", str(arguments.get("command")), re.MULTILINE))
+            return ", ".join(_PATCHED_FILE.findall(str(arguments.get("command"))))
         if subject := self.command or next((str(arguments[key]) for key in _SUBJECTS if key in arguments), None):
             return subject
         return msgspec.json.encode(self.arguments).decode() if self.arguments else ""

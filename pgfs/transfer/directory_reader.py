@@ -1,8 +1,10 @@
 """Reads a directory of a disk."""
 
 import errno
+import fcntl
 import os
 import stat
+import struct
 from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -19,6 +21,8 @@ from pgfs.transfer.items import Item, Items, Rights, Tally
 # A file may have become a fifo since it was listed, and opening that would wait.
 READING = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
 _ATTEMPTS = 3
+_GET_FLAGS, _PROTECTING = 0x80006601 | struct.calcsize("l") << 16, 0x70  # FS_IOC_GETFLAGS; chattr's i, a and d
+_FLAGS = "a chattr flag: immutable, append-only or no-dump"
 _HINT = "make it readable, or move it elsewhere"
 
 
@@ -96,6 +100,8 @@ class _Reader:
     def __init__(self, top: Path, intake: Intake, known: Mapping[Stamp, Body]) -> None:
         self._top, self._intake, self._known = top, intake, known
         self._rights = Rights(intake.tally)
+        self._without_flags: set[int] = set()
+        """The devices that have none."""
 
     def file(self, path: bytes, directory: int, name: bytes) -> tuple[Item, Stamp]:
         for _ in range(_ATTEMPTS):
@@ -105,9 +111,12 @@ class _Reader:
                 stamp, xattrs = _stamp(path, found), xattrs_of(descriptor)
                 body = self._known[stamp] if stamp in self._known else self._content(descriptor, found)
                 after = os.fstat(descriptor)
+                is_flagged = self._is_flagged(descriptor, found)
             finally:
                 os.close(descriptor)
             if body is not None and (after.st_ctime_ns, after.st_size) == (found.st_ctime_ns, found.st_size):
+                if is_flagged:
+                    self._intake.tally.omit(_FLAGS, path)
                 return Item(stamp, self._attributes(path, found, None, xattrs), body), stamp
         raise PgfsError(
             f"{self._top}{os.fsdecode(path)} keeps changing while it is read.", "stop what writes to it, and try again"
@@ -115,7 +124,22 @@ class _Reader:
 
     def other(self, path: bytes, directory: int, name: bytes, found: os.stat_result) -> Item:
         target = os.readlink(name, dir_fd=directory) if stat.S_ISLNK(found.st_mode) else None
+        if stat.S_ISDIR(found.st_mode):
+            descriptor = os.open(name, READING | os.O_DIRECTORY, dir_fd=directory)
+            try:
+                if self._is_flagged(descriptor, found):
+                    self._intake.tally.omit(_FLAGS, path)
+            finally:
+                os.close(descriptor)
         return Item(_stamp(path, found), self._attributes(path, found, target, xattrs_of(reachable(directory, name))))
+
+    def _is_flagged(self, descriptor: int, found: os.stat_result) -> bool:
+        if found.st_dev not in self._without_flags:
+            try:
+                return bool(struct.unpack_from("i", fcntl.ioctl(descriptor, _GET_FLAGS, bytes(8)))[0] & _PROTECTING)
+            except OSError:
+                self._without_flags.add(found.st_dev)
+        return False
 
     def _content(self, descriptor: int, found: os.stat_result) -> Body | None:
         if not stat.S_ISREG(found.st_mode):

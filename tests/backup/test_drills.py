@@ -66,3 +66,12 @@ def test_a_mount_that_gives_other_bytes_fails_a_drill(pair, monkeypatch):
     (pair.ours / "f").write_bytes(b"one")
     monkeypatch.setattr(mounted, "_pieces", lambda *_: iter([(0, memoryview(b"two"))]))
     assert "but the stored one has" in pair.main.drill("now").problem
+
+
+def test_an_absolute_path_in_a_drill_of_a_backup_leads_to_the_backup(pair, tmp_path):
+    (pair.ours / "f").write_text("backed up")
+    full = pair.main.backup(tmp_path / "full")
+    (pair.ours / "f").write_text("live")
+    script = f"cat {pair.ours / 'f'}; echo changed > {pair.ours / 'f'}"
+    assert pair.ours.run("drill", "now", "--backup", full.path, "--", "sh", "-c", script).stderr.startswith("backed up")
+    assert (pair.ours / "f").read_text() == "live"

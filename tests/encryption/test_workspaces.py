@@ -291,3 +291,19 @@ def test_without_the_extra_only_what_needs_content_is_refused(machine, tmp_path)
         assert "pgfs[encryption], which is not installed" in machine.refused(*words, **lacking)
     assert not mount.path.is_mount()
     assert "file" in machine.run("-w", mount.workspace, "log", **lacking).stdout
+
+
+def test_the_journal_does_not_quote_what_tools_write_and_read(site):
+    text = SECRET.decode()
+    patch = f"*** Begin Patch\n*** Add File: plan\n+{text}\n*** End Patch"
+    with pgfs.open(site.path) as workspace:
+        for tool, arguments in (
+            ("Write", {"file_path": "notes", "content": text}),
+            ("apply_patch", {"command": patch}),
+        ):
+            with workspace.step(tool, arguments):
+                (site.path / tool).write_text(text)
+        with workspace.step("Bash", command="cat Write") as step:
+            step.result = text
+        assert [step.subject for step in workspace.steps()] == ["notes", "plan", "cat Write"]
+    site.assert_nothing_is_stored_in_the_clear()

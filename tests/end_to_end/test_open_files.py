@@ -395,3 +395,21 @@ def test_anothers_open_file_is_a_conflict_that_stopping_or_forcing_settles(mount
             reverting.revert(workspace, actor="bot", **option)
             assert not (mount / "notes").exists()
             assert app.process.poll() == status
+
+
+@pytest.mark.root
+def test_a_filesystem_that_is_mounted_in_the_tree_is_not_detached_unasked(mount):
+    mount.run("savepoint", "empty")
+    mount.sh("mkdir -p data/cache; mount -t tmpfs -o size=1m none data/cache; echo only > data/cache/copy")
+    try:
+        mount.run("savepoint", "mounted")
+        mount.sh("touch data/other")
+        mount.run("rollback", "mounted")
+        assert [each["path"] for each in mount.json("rollback", "empty", "--dry-run")["programs"]] == ["/data/cache"]
+        for command in (("rollback", "empty"), ("restore", "empty", "data"), ("rollback", "empty", "--stop-programs")):
+            assert "a filesystem is mounted at data/cache" in mount.run(*command, status=3).stderr
+        assert (mount / "data/cache/copy").read_text() == "only\n"
+        assert "data/cache was detached" in mount.run("rollback", "empty", "--force").stderr
+        assert os.listdir(mount) == []
+    finally:
+        mount.machine.execute(["umount", mount / "data/cache"], status=None)

@@ -1,6 +1,8 @@
 """Undo, redo, and atomic blocks."""
 
+import sys
 import uuid
+from subprocess import PIPE, Popen
 
 import pytest
 
@@ -303,3 +305,29 @@ def test_a_merge_that_a_block_took_back_can_be_made_again(pair):
             pair.main, lambda: pair.main.merge("side"), lambda: pair.ours.sh("echo o > o", env={"PGFS_ACTOR": "other"})
         )
     assert [change.path for change in pair.main.merge("side").changes] == ["/n"]
+
+
+def test_an_atomic_block_leaves_what_the_same_user_does_elsewhere(pair):
+    """Both run as the plain user. The editor is there before the block, and its `sed` comes and goes within it."""
+    program = """
+import pgfs, subprocess
+with pgfs.open(".") as workspace, workspace.atomic():
+    open("own", "w").close()
+    subprocess.run("echo child > child; (sleep 0.2; echo orphan > orphan) &", shell=True, stdout=subprocess.PIPE)
+    print(flush=True), input()
+    raise SystemExit(7)
+"""
+    pair.ours.sh("echo draft > notes")
+    options = {"cwd": pair.ours, "env": pair.ours.machine.environment, "stdin": PIPE, "stdout": PIPE, "text": True}
+    with (
+        open(pair.ours / "open", "wb", buffering=0) as early,
+        Popen([sys.executable, "-c", program], process_group=0, **options) as block,
+    ):
+        block.stdout.readline()
+        wait_until(lambda: files(pair.ours).get("orphan") == "orphan")
+        early.write(b"kept")
+        (pair.ours / "saved").write_text("saved")
+        pair.ours.sh("sed -i s/draft/final/ notes")
+        block.communicate("\n")
+    assert block.returncode == 7
+    assert files(pair.ours) == {"notes": "final", "saved": "saved", "open": "kept"}

@@ -1,11 +1,14 @@
 """purge --matching."""
 
+import base64
 import contextlib
 import hashlib
+import html
 import json
 import os
 import random
 import zlib
+from urllib.parse import quote, urlencode
 
 import pytest
 
@@ -333,3 +336,26 @@ def test_backups_after_a_purge(mount, work, secret, is_dumped):
         assert (restored.read("now", "f"), restored.read("now", "g")) == (stars(secret), b"more")
         assert len(restored.check().purges) == 1
     assert not is_dumped(secret)
+
+
+def test_a_secret_in_another_encoding(mount, work, secret):
+    text = f"{secret.decode()}/?>&'~ é"
+    raw = text.encode()
+    stored = {
+        "url": f"postgresql://me:{quote(text, '')}@host".encode(),
+        "form": urlencode({"password": text}).encode(),
+        "xml": f"<password>{html.escape(text)}</password>".encode(),
+        "hex": raw.hex().encode(),
+        "urlsafe": base64.urlsafe_b64encode(raw),
+        **{f"base64-{len(user)}": base64.b64encode(user + raw + b"\n") for user in (b"a:", b"ab:", b"abc:")},
+        **{order: f"KEY={text}\n".encode(order) for order in ("utf-16-le", "utf-16-be")},
+    }
+    for name, content in stored.items():
+        (mount / name).write_bytes(content)
+    (mount / "other").write_bytes(other := base64.b64encode(raw[:20] + b"!" + raw[21:]))
+    assert work.purge(matching=raw).paths == sorted(f"/{name}" for name in stored)
+    for name, content in stored.items():
+        left = (mount / name).read_bytes()
+        assert (len(left), b"*" * len(raw) in left) == (len(content), True), name
+    assert (mount / "url").read_text().replace("*", "") == "postgresql://me:@host"
+    assert (mount / "other").read_bytes() == other

@@ -224,3 +224,12 @@ def test_the_hash_is_as_documented(new_workspace, scratch):
     top = h(b"directory", s(b"file"), entry, s(b"link"), h(b"entry", n(0o120777), s(b"file")))
     workspace = holding(new_workspace, "source")
     assert (hash_of(workspace), hash_of(workspace, "file")) == (top.hex(), entry.hex())
+
+
+def test_chattr_flags_are_reported(new_workspace, scratch):
+    (source := scratch / "source" / "directory").mkdir(parents=True)
+    for name in ("flagged", "plain"):
+        (source / name).touch()
+    subprocess.run(["chattr", "+d", source, source / "flagged"], check=True)
+    (omission,) = import_(new_workspace(), source.parent).omissions
+    assert (omission.what.startswith("a chattr flag"), omission.count) == (True, 2)

@@ -278,14 +278,14 @@ async def _events(database: Database, workspace: int, work: Work) -> list[_Event
     rows = await database.fetch(
         f"""
         with sided as (
-            select o.version, case when o.version <@ $9::int8multirange then 'own' when not {IS_CHOSEN} then 'other'
-                                   when not $11 and {IS_LATE} then 'late' else 'own' end as side,
+            select o.version, case when o.version <@ $10::int8multirange then 'own' when not {IS_CHOSEN} then 'other'
+                                   when not $12 and {IS_LATE} then 'late' else 'own' end as side,
                    o.inode, o.mode, o.kind, o.replaced, o.origin, o.path,
                    coalesce(o.step = any(array(select id from pgfs_data.step
                                                where workspace = $1 and id = any($3) and tool = 'inverse')), false)
                    as is_inverse
             from {IN_VERSIONS}
-            where ({CHANGES_TREE} or {SETS_UP_SANDBOX} and o.kind = any($10)) and o.kind <> 'utimes' and o.span is null
+            where ({CHANGES_TREE} or {SETS_UP_SANDBOX} and o.kind = any($11)) and o.kind <> 'utimes' and o.span is null
         ), touches as (
             select version, side || (kind = 'chown')::text as side, inode from sided
             union all
@@ -303,7 +303,7 @@ async def _events(database: Database, workspace: int, work: Work) -> list[_Event
         select version, side = 'own', side = 'late', inode, mode, kind, replaced, origin, is_inverse from sided
         where version in (select version from changes_of_side where side is distinct from former
                           union all
-                          select version from sided where kind = any($10))
+                          select version from sided where kind = any($11))
         order by version
         """,
         workspace, work.versions, *work.choice.arguments, tuple(work.reversals), _NAMING, work.choice.includes_late,

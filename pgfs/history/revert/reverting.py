@@ -64,7 +64,7 @@ async def revert(draft: Draft, choice: Choice, preferred: Side | None, excludes:
     if arrangement := await _without(draft, survey, work, preferred, excludes, in_repositories=True):
         await Applier(draft, survey, arrangement.items, arrangement.layout).apply()
     is_whole = preferred != "ours" and not excludes and len(draft.warnings) == warnings  # each says what stays
-    draft.detail = Detail(taken=work.taken(is_whole))
+    draft.detail = Detail(taken=work.taken(is_whole and not choice.spared))
 
 
 async def replay(draft: Draft, numbers: frozenset[int], preferred: Side | None) -> None:

@@ -1,9 +1,13 @@
 """Finds a secret in bytes, text and JSON, and overwrites it. It is only ever looked for here, never by the server."""
 
+import base64
+import contextlib
+import html
 import json
 import re
 from collections.abc import Iterable, Iterator
 from itertools import count, pairwise
+from urllib.parse import quote, quote_plus
 
 from pgfs.errors import UsageError
 from pgfs.model import paths
@@ -70,9 +74,26 @@ class Secret:
 
 
 def _forms(raw: bytes) -> list[bytes]:
-    """As it is, as history spells it in text, and escaped as JSON once or twice."""
+    """As it is, as history spells it in text, and in the encodings in which programs commonly store one."""
     texts = {paths.as_text(raw), paths.storable(raw.decode(errors="surrogateescape"))}
     for _ in range(2):
         texts |= {json.dumps(text, ensure_ascii=is_ascii)[1:-1] for text in texts for is_ascii in (True, False)}
     texts |= {json.dumps(paths.as_text(raw))[1:-1].replace("/", r"\/")}
-    return sorted({raw, *(text.encode() for text in texts)})
+    texts |= {quote(raw, safe) for safe in ("", "/", "!*'()")} | {quote_plus(raw), raw.hex()}
+    texts |= {html.escape(paths.as_text(raw), with_quotes) for with_quotes in (True, False)}
+    return sorted({raw, *(text.encode() for text in texts), *_in_base64(raw), *_in_utf16(raw)})
+
+
+def _in_base64(raw: bytes) -> Iterator[bytes]:
+    """At each offset in a longer text, the characters that do not also depend on its neighbours."""
+    for offset in range(3):
+        first, end = (offset * 8 + 5) // 6, (offset + len(raw)) * 8 // 6
+        for encode in (base64.b64encode, base64.urlsafe_b64encode):
+            yield encode(bytes(offset) + raw)[first:end]
+
+
+def _in_utf16(raw: bytes) -> Iterator[bytes]:
+    """Without a zero at the outer end, an ASCII secret is the same in both byte orders."""
+    with contextlib.suppress(UnicodeDecodeError):
+        yield raw.decode().encode("utf-16-le").removesuffix(b"\0")
+        yield raw.decode().encode("utf-16-be").removeprefix(b"\0")
