@@ -1,15 +1,16 @@
 """After a purge, makes a mount read everything anew. It asks the database what went, so it is never told the secret."""
 
+import contextlib
 import stat
 
 import trio
 
 from pgfs.agents.attribution import Attribution
 from pgfs.daemon.telling import Telling
-from pgfs.errors import UnavailableError
+from pgfs.errors import PgfsError, UnavailableError
 from pgfs.model.operations import ROOT
 from pgfs.model.reports import Branch
-from pgfs.store import disk_cache
+from pgfs.store import disk_cache, seals
 from pgfs.store.bridge import Bridge
 from pgfs.store.database import Database, persist
 from pgfs.store.trees import Trees
@@ -19,6 +20,7 @@ from pgfs.vfs.staleness import Notices
 from pgfs.vfs.state import State
 
 _INODES_PER_QUERY = 10_000
+_LOOKING_SECONDS = 1
 
 
 class Forgetting:
@@ -28,6 +30,18 @@ class Forgetting:
         self._branch, self._state, self._past = branch, state, past
         self._bridge, self._database, self._trees = bridge, database, Trees(database, branch.workspace_id)
         self._attribution, self._turn = attribution, trio.Lock()
+
+    async def follow_purges(self, telling: Telling) -> None:
+        """For a mount of the past, which has no lease and so is not told of a purge on another machine."""
+        followed = 0
+        while True:
+            await trio.sleep(_LOOKING_SECONDS)
+            with contextlib.suppress(PgfsError, OSError):
+                if (
+                    purges := await self._bridge.run(seals.purges(self._database, self._branch.workspace_id))
+                ) != followed:
+                    await self.forget_read_only(telling)
+                    followed = purges
 
     async def forget_read_only(self, telling: Telling) -> None:
         """For a mount of the past, which has no writers to hold."""

@@ -100,6 +100,8 @@ class Mount:
                     self._background.start_soon(self._prune)
                     self._background.start_soon(disk_watch.run)
                     self._background.start_soon(self._watchers.run)
+                    if self._record.at is not None:
+                        self._background.start_soon(self._forgetting.follow_purges, self._telling)
                     if self._attendance:
                         self._attendance.start(self._background)
                     if self._oversight and self._writing:

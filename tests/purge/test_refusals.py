@@ -129,3 +129,16 @@ def test_tampering_is_not_sealed_over(mount, work):
         work.purge("f")
     mount.machine.psql(change.format("-"))
     assert (mount / "f").read_text() == "kept"
+
+
+def test_a_mount_of_the_past_on_another_machine_forgets_too(mount, work, machines, secret):
+    (mount / "f").write_bytes(secret)
+    (mount / "g").write_text("goes")
+    work.savepoint("then")
+    dsn = mount.machine.dsn or mount.machine.run("server", "dsn").stdout.strip()
+    far = machines(dsn=dsn).mount("far", "-w", mount.workspace, "--at", "then")
+    assert ((far / "f").read_bytes(), (far / "g").read_text()) == (secret, "goes")
+    work.purge(matching=secret)
+    wait_until(lambda: (far / "f").read_bytes() == b"*" * len(secret))
+    work.purge("g")
+    wait_until(lambda: not (far / "g").exists())

@@ -346,12 +346,18 @@ def test_a_secret_in_another_encoding(mount, work, secret):
         "form": urlencode({"password": text}).encode(),
         "xml": f"<password>{html.escape(text)}</password>".encode(),
         "hex": raw.hex().encode(),
+        "wrapped": base64.encodebytes(bytes(40) + raw + bytes(40)),
+        "crlf": base64.encodebytes(bytes(56) + raw).replace(b"\n", b"\r\n"),
         "urlsafe": base64.urlsafe_b64encode(raw),
         **{f"base64-{len(user)}": base64.b64encode(user + raw + b"\n") for user in (b"a:", b"ab:", b"abc:")},
         **{order: f"KEY={text}\n".encode(order) for order in ("utf-16-le", "utf-16-be")},
     }
     for name, content in stored.items():
         (mount / name).write_bytes(content)
+    with open(mount / "appended", "wb", buffering=0) as file:  # a chunk ends with each line
+        for line in stored["wrapped"].splitlines(keepends=True):
+            file.write(line), os.fsync(file)
+    stored["appended"] = stored["wrapped"]
     (mount / "other").write_bytes(other := base64.b64encode(raw[:20] + b"!" + raw[21:]))
     assert work.purge(matching=raw).paths == sorted(f"/{name}" for name in stored)
     for name, content in stored.items():

@@ -5,8 +5,9 @@ import contextlib
 import html
 import json
 import re
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator
-from itertools import count, pairwise
+from itertools import accumulate, count, pairwise, product
 from urllib.parse import quote, quote_plus
 
 from pgfs.errors import UsageError
@@ -16,8 +17,34 @@ SHORTEST, LONGEST = 8, 64 << 10
 
 Span = tuple[int, int]
 
+_SHORTEST_LINE = 60
 _FILLERS = b"*#_~+="
 _JSON_VALUE = re.compile(r'"(?:[^"\\]|\\.)*"|-?[0-9][0-9.eE+-]*')
+
+
+class _Wrapped:
+    """A text that may be broken into lines, as base64 usually is."""
+
+    def __init__(self, text: bytes) -> None:
+        self._text, half = text, min(len(text) // 2, _SHORTEST_LINE // 2)
+        self._anchors = text[:half], text[half : 2 * half]  # a break can cut only one of the two
+        self.widest = text + b"\r\n" * (len(text) // _SHORTEST_LINE + 1)
+        self.pairs = {*pairwise(text), *product(text, b"\r\n"), *product(b"\n", text), *pairwise(b"\r\n")}
+
+    def spans(self, data: bytes) -> Iterator[Span]:
+        """Each begins and ends with a character of the text."""
+        if self._anchors[0] not in data and self._anchors[1] not in data:
+            return
+        lines = [line.span() for line in re.finditer(rb"[^\r\n]+", data)]
+        starts = [0, *accumulate(end - start for start, end in lines)]
+        joined, found = data.translate(None, b"\r\n"), -1
+
+        def place(index: int) -> int:
+            number = bisect_right(starts, index) - 1
+            return lines[number][0] + index - starts[number]
+
+        while (found := joined.find(self._text, found + 1)) >= 0:
+            yield place(found), place(found + len(self._text) - 1) + 1
 
 
 class Secret:
@@ -27,19 +54,24 @@ class Secret:
                 f"A secret must have from {SHORTEST} bytes to {LONGEST >> 10} KiB, so nothing was purged.",
                 "give all of it" if len(given) < SHORTEST else "give one line of it, or purge its file by path",
             )
-        self.forms = _forms(given)
-        self.longest = max(map(len, self.forms))
-        self.pairs = {pair for form in self.forms for pair in pairwise(form)}
+        self._forms, self._wrapped = _forms(given), [_Wrapped(form) for form in set(_in_base64(given))]
+        widest = [*self._forms, *(each.widest for each in self._wrapped)]
+        self.longest = max(map(len, widest))
+        self.pairs = {pair for form in self._forms for pair in pairwise(form)}.union(*(w.pairs for w in self._wrapped))
         """The bytes that stand side by side in it."""
         # With a filler that is a part of the secret, overwriting could spell it anew.
-        self._filler = bytes([next((c for c in _FILLERS if not any(c in form for form in self.forms)), _FILLERS[0])])
+        self._filler = bytes([next((c for c in _FILLERS if not any(c in form for form in widest)), _FILLERS[0])])
 
     def is_in(self, data: bytes) -> bool:
-        return any(form in data for form in self.forms)
+        return any(form in data for form in self._forms) or any(
+            True for each in self._wrapped for _ in each.spans(data)
+        )
 
     def spans(self, data: bytes) -> Iterator[Span]:
         """Also those that overlap."""
-        for form in self.forms:
+        for each in self._wrapped:
+            yield from each.spans(data)
+        for form in self._forms:
             start = -1
             while (start := data.find(form, start + 1)) >= 0:
                 yield start, start + len(form)
@@ -81,7 +113,7 @@ def _forms(raw: bytes) -> list[bytes]:
     texts |= {json.dumps(paths.as_text(raw))[1:-1].replace("/", r"\/")}
     texts |= {quote(raw, safe) for safe in ("", "/", "!*'()")} | {quote_plus(raw), raw.hex()}
     texts |= {html.escape(paths.as_text(raw), with_quotes) for with_quotes in (True, False)}
-    return sorted({raw, *(text.encode() for text in texts), *_in_base64(raw), *_in_utf16(raw)})
+    return sorted({raw, *(text.encode() for text in texts), *_in_utf16(raw)})
 
 
 def _in_base64(raw: bytes) -> Iterator[bytes]:
