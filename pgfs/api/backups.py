@@ -4,42 +4,56 @@ import contextlib
 import os
 from collections.abc import Iterator, Sequence
 
+import msgspec
+
 from pgfs.api import locating
 from pgfs.api.connection import Connection
 from pgfs.api.workspace import Workspace
 from pgfs.errors import DamageError, PgfsError, UsageError
 from pgfs.history import check
-from pgfs.model import names, sizes
-from pgfs.model.backups import Backup, RestoredBackup
+from pgfs.model import backups, names, sizes
+from pgfs.model.backups import Backup, IncompleteBackupError, RestoredBackup
 from pgfs.model.progress import Show, unseen
-from pgfs.store import buckets
+from pgfs.model.reports import Problem
+from pgfs.store import buckets, chunks
 from pgfs.store.connecting import describe
 from pgfs.store.database import is_about_values
 from pgfs.store.snapshots import Snapshot
-from pgfs.transfer.backup import dumping, files, loading, records
+from pgfs.transfer.backup import damage, dumping, files, loading, records
 from pgfs.transfer.backup.files import Source as Source
 from pgfs.transfer.backup.frames import ANOTHER_COPY, Reader, Writer
+
+_REPAIR = "keep any earlier backup that has them; pgfs purge PATH gives a file up, and the next full backup is whole"
 
 
 def create(
     workspace: Workspace, destination: Source, *, since: Source | None = None, progress: Show = unseen
 ) -> Backup:
-    """Writes all branches with their history to a new file or a stream. With `since`, only what that backup lacks."""
+    """Writes all branches with their history to a new file or a stream. With `since`, only what that backup lacks.
+
+    If chunks are missing or damaged, it writes all the rest, and then raises IncompleteBackupError.
+    """
     connection, branch = workspace.connection, workspace.branch
     _require_outside(workspace, destination)
     with files.writing(destination) as file:
-        earlier = None if since is None else _header_of_whole(since, progress)
+        earlier, end = (None, records.End({})) if since is None else _read_whole(since, progress)
         workspace.settle()
         with _keeping_objects(workspace), _snapshot(connection, read_only=True) as snapshot:
             header = connection.call(dumping.describe(snapshot, branch, earlier))
-            connection.call(dumping.require_chunks(snapshot, branch.workspace_id, earlier))
+            lacking = {*end.lacking, *connection.call(dumping.missing_chunks(snapshot, branch.workspace_id, earlier))}
             writer = Writer(file, files.path_of(destination), header)
-            for page in dumping.pages(connection, snapshot, branch.workspace_id, header, earlier):
-                records.require_sound_chunks(header, page, f"workspace {header.name}", "pgfs check")
+            for page in dumping.pages(connection, snapshot, branch.workspace_id, header, earlier, lacking):
                 writer.add(page)
                 progress(f"Writing: {sizes.spell(writer.bytes)}")
-        writer.finish()
-    return writer.report()
+            users = connection.call(damage.users_of(snapshot, branch.workspace_id, lacking))
+        # What gc has removed since the earlier backup comes back with a restore, and still lacks its chunks then.
+        needed = set[bytes]().union(*users.values())
+        inherited = lacking.intersection(end.lacking) - needed
+        former = [msgspec.structs.replace(each, present=False) for each in end.damaged if inherited]
+        writer.finish(needed | inherited, damage.in_order([*users, *former]))
+    if (done := writer.report()).damaged:
+        raise IncompleteBackupError(f"The backup was written, but {backups.lacking(done.damaged)}.", _REPAIR, done)
+    return done
 
 
 def verify(*sources: Source, progress: Show = unseen) -> list[Backup]:
@@ -48,12 +62,21 @@ def verify(*sources: Source, progress: Show = unseen) -> list[Backup]:
         for reader in readers:
             for page in _pages(reader, "Verifying", progress):
                 records.require_sound_chunks(reader.header, page, reader.name, ANOTHER_COPY)
-        return [reader.report() for reader in readers]
+    found = [reader.report() for reader in readers]
+    if damaged := found[-1].damaged:
+        raise IncompleteBackupError(
+            f"{readers[-1].name} can be restored, but {backups.lacking(damaged)}.", _REPAIR, found
+        )
+    return found
 
 
 def restore(connection: Connection, sources: Sequence[Source], name: str | None, progress: Show) -> RestoredBackup:
     with files.reading(sources) as readers:
-        return load(connection, readers, readers[-1].header.name if name is None else name, progress)
+        done = load(connection, readers, readers[-1].header.name if name is None else name, progress)
+    if done.damaged:
+        cause = f"Workspace {done.workspace} was restored, but {backups.lacking(done.damaged)}."
+        raise IncompleteBackupError(cause, "reading those fails; take them from another copy, or delete them", done)
+    return done
 
 
 def load(
@@ -74,14 +97,21 @@ def load(
                 call(loader.make_room(reader.header))
             for page in _pages(reader, "Restoring", progress):
                 call(loader.add(reader.header, page))
-        found = call(check.check(snapshot, call(loader.finish(name)), None, progress))
+        branch, lacking = call(loader.finish(name)), set(readers[-1].end.lacking)
+        found = call(check.check(snapshot, branch, None, progress, lacking))
         if not found.ok:
             raise DamageError(
                 f"The backed-up workspace fails its check, so nothing was restored: {found.problems[0].detail}",
                 "restore an earlier backup; pgfs check on the original lists every problem",
             )
+        lacking = call(chunks.lacking(snapshot, branch.workspace_id, lacking))
+        damaged = damage.in_order(call(damage.users_of(snapshot, branch.workspace_id, lacking)))
         call(snapshot.commit())
-    return RestoredBackup(name, [reader.report() for reader in readers], found)
+    problems = [Problem("chunk", f"A chunk of {file} is missing.") for file in damaged]
+    found = msgspec.structs.replace(
+        found, ok=not problems, problem_count=len(problems), problems=problems[: check.MAX_PROBLEMS]
+    )
+    return RestoredBackup(name, [reader.report() for reader in readers], found, damaged)
 
 
 @contextlib.contextmanager
@@ -101,12 +131,12 @@ def _pages(reader: Reader, verb: str, progress: Show) -> Iterator[records.Rows]:
         yield page
 
 
-def _header_of_whole(source: Source, progress: Show) -> records.Header:
+def _read_whole(source: Source, progress: Show) -> tuple[records.Header, records.End]:
     """An increment to a damaged backup could never be restored."""
     with files.reading([source]) as (reader,):
         for _ in _pages(reader, "Verifying the earlier backup", progress):
             continue
-        return reader.header
+        return reader.header, reader.end
 
 
 def _require_outside(workspace: Workspace, destination: Source) -> None:

@@ -25,9 +25,10 @@ from pgfs.errors import DamageError, PgfsError, RefusedError, UsageError
 from pgfs.history import drills as log
 from pgfs.history import savepoints
 from pgfs.model import names, paths
-from pgfs.model.backups import Drill
+from pgfs.model.backups import Drill, lacking
 from pgfs.model.progress import Show, unseen
 from pgfs.model.reports import Branch, spell
+from pgfs.model.versions import first_version
 from pgfs.policy.redaction import redact, secret_values
 from pgfs.store import deleting, workspaces, writers
 from pgfs.transfer import digest
@@ -83,8 +84,10 @@ def of_backups(
         run.note(backup=str(header.id), branch=branch)
         if owner:
             encrypting.recall(connection, owner)
-        restoring.load(connection, readers, name, trial.progress, is_scratch=True)
+        restored = restoring.load(connection, readers, name, trial.progress, is_scratch=True)
         try:
+            if restored.damaged:
+                raise DamageError(f"The backup {lacking(restored.damaged)}.", "")
             copy = Workspace(connection, find(connection, f"{name}/{branch}"), None, None)
             # Or an absolute path in the backup would lead the command to the live tree.
             run.exercise(copy, run.choose(copy, ref), list(places_of_main(owner)) if owner else [])
@@ -134,6 +137,7 @@ class _Run:
     def exercise(self, workspace: Workspace, version: int, places: Sequence[Path] = ()) -> None:
         progress = self._trial.progress
         with scratch(workspace, "drill", version, places) as bench:
+            version = first_version(bench.workspace.branch.id)  # the same tree, less what gc has thinned
             with private_mounts.borrowed(self._connection, bench.workspace.branch, ()) as top:
                 tree, tally = MountedTree(top), Tally("Reading", progress)
                 seen = digest.of_tree(tree, tally).hex()

@@ -12,9 +12,8 @@ from pgfs.api import guarding, loans, quotas
 from pgfs.api import programs as running
 from pgfs.daemon import protocol
 from pgfs.errors import NoRoomError, UnavailableError
-from pgfs.history import logs, open_files
+from pgfs.history import logs, open_files, removals
 from pgfs.history.builds.edits import choose_times
-from pgfs.history.diff import Comparison
 from pgfs.history.draft import Draft
 from pgfs.model import previews
 from pgfs.model.edits import EditConflictError, Loan, Programs
@@ -66,6 +65,8 @@ def apply(
         open_logs.update(call(logs.among(draft, files := running.list_open_files(workspace))))
         draft.open_logs = open_logs
         call(build(draft))
+        if draft.returns_to_source and draft.source:
+            draft.removals = call(removals.removals_for(database, branch, call(draft.trees.view(draft.source))))
         call(open_files.drop_stale_locks(draft, files))
         workspace.on_draft(draft)
         question, found = vetted(draft, programs)
@@ -157,16 +158,18 @@ async def _commit(draft: Draft, loan: Loan, show_life: Callable[[], None]) -> in
 async def _preview(draft: Draft) -> Edit:
     if not (draft.returns_to_source and draft.source):
         return _report(draft)
-    comparison = Comparison(draft.database, draft.branch.workspace_id, draft.view, await draft.trees.view(draft.source))
-    return msgspec.structs.replace(_report(draft), changes=await comparison.differences())
+    target = await draft.trees.view(draft.source)
+    changes = await removals.changes(draft.database, draft.branch.workspace_id, draft.view, target, draft.removals)
+    return msgspec.structs.replace(_report(draft), changes=changes)
 
 
 def _report(draft: Draft) -> Edit:
     changes = [] if draft.kind == "init" else draft.changes()
     head = tip_of(draft.view)
+    left, fate = (draft.left_out, "left unchanged") if draft.left_out else (draft.removals.left_out, "left out")
     return Edit(
         draft.kind, str(head), None if draft.source is None else str(draft.source), None,
         previews.seen(head, draft.source),
         changes, [], draft.conflicts, draft.ignored, draft.repositories_left, draft.reversed_kind,
-        draft.reversed_step, draft.steps, [], draft.warnings,
+        draft.reversed_step, draft.steps, [], draft.warnings + left.warnings(fate), left_out=left.spelled(),
     )  # fmt: skip

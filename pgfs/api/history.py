@@ -9,7 +9,7 @@ from pgfs.api import locating
 from pgfs.api.connection import Connection
 from pgfs.daemon import protocol
 from pgfs.errors import LockedError, PgfsError
-from pgfs.history import check, files, refs, rollback, savepoints
+from pgfs.history import check, files, refs, removals, rollback, savepoints
 from pgfs.history.diff import Comparison
 from pgfs.model.operations import Caller
 from pgfs.model.patches import Patch
@@ -102,8 +102,9 @@ class History:
     def preview_rollback(self, ref: str | None) -> Rollback:
         head = self._call(workspaces.head(self._database, self.branch)).version
         plan = self._call(rollback.plan(self._database, self.branch, head, None if ref is None else Ref.here(ref)))
-        self._call(rollback.require_whole(self._database, self.branch, plan))
-        changes = self._call(Comparison(self._database, self.branch.workspace_id, plan.old, plan.new).differences())
+        plan = self._call(rollback.with_removals(self._database, self.branch, plan))
+        workspace = self.branch.workspace_id
+        changes = self._call(removals.changes(self._database, workspace, plan.old, plan.new, plan.removals))
         effects = self._call(rollback.vet(self._database, self.branch, plan, rollback.Order(None, Caller(), False)))
         return msgspec.structs.replace(plan.report(None, effects), changes=changes, dry_run=True)
 

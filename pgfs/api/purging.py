@@ -52,6 +52,7 @@ def purge(
         report, transaction = call(purging.purge(database, branch, order))
     report.remnants += _clear_this_machine(workspace, target)
     report.remnants += call(purging.clear_objects(database, branch.workspace_id, progress))
+    report.complete = all(remnant.kind != "objects" for remnant in report.remnants)
     progress("rewriting the tables")
     report.remnants += call(purging.clear_dead_rows(database, transaction))
     return report

@@ -11,10 +11,11 @@ from pgfs.api import editing, locating, quotas
 from pgfs.api.history import History
 from pgfs.api.workspace import Workspace
 from pgfs.errors import PgfsError, UsageError
-from pgfs.history import files
+from pgfs.history import files, left_out
 from pgfs.history.draft import Draft
 from pgfs.model import paths
 from pgfs.model.edits import Programs, programs_option
+from pgfs.model.left_out import LeftOut
 from pgfs.model.operations import Kind
 from pgfs.model.paths import PathLike
 from pgfs.model.progress import Show, unseen
@@ -75,15 +76,27 @@ def export(
     """
     version, tally = history.version(ref), Tally("Writing", progress)
     with history.connection.pinning(history.branch.workspace_id, version):
-        tree = stored_tree(history, version, "/" if path is None else history.tree_path(path), ref)
+        tree = stored_tree(history, version, top := "/" if path is None else history.tree_path(path), ref)
         if not stat.S_ISDIR(tree.entries[0].attributes.mode):
             raise UsageError(f"{path} is not a directory in {ref}.", "pgfs cat REF PATH prints a file")
+        left = _leave_out_thinned(history, version, tree, top)
         if isinstance(destination, str | os.PathLike):
             _export_to(tree, locating.absolute(destination), tally)
         else:
             tar_writer.write(tree, destination, tally)
             destination.flush()
-    return Export(str(version), len(tree.entries) - 1, tree.size, tally.omissions())
+    return Export(str(version), len(tree.entries) - 1, tree.size, tally.omissions(), left.warnings(), left.spelled())
+
+
+def _leave_out_thinned(history: History, version: int, tree: StoredTree, path: str) -> LeftOut:
+    connection, workspace, top = history.connection, history.branch.workspace_id, paths.in_tree(path)
+    view = connection.call(Trees(connection.database, workspace).view(version))
+    left = connection.call(left_out.of_tree(connection.database, workspace, view, top))
+    if top in left:  # what is left of that directory was asked for
+        left = LeftOut(left.files)
+    if left:
+        tree.leave_out(lambda below: top + below in left)
+    return left
 
 
 def stored_tree(history: History, version: int, path: str = "/", ref: str = "now") -> StoredTree:

@@ -200,6 +200,7 @@ class Workspace:
             if not plan.distance:
                 return plan.report(None, effects)
             at = next_time(as_microseconds(tenure.head.at))
+            plan = call(rollback.with_removals(database, self.branch, plan))
             stamps = call(stamps_for(database, self.branch, plan.old, plan.new))
             head = call(rollback.commit(database, self.branch, tenure.writer, plan, caller, at, stamps.states()))
         stamps.wait()
@@ -254,7 +255,7 @@ class Workspace:
     ) -> Edit:
         """Makes these paths as they were at a ref of any branch, and removes what they did not hold then.
 
-        With `skip_thinned`, a file whose content gc has thinned is left as it is, and named in the warnings.
+        What gc has thinned is left as it is, and named. If that is all of it, it is an error unless `skip_thinned`.
         """
         from pgfs.api import rewriting
 

@@ -81,6 +81,8 @@ def rollback(
     else:
         output.say(f"Rolled back to {target}{_account(done)}.")
         output.say(f"To undo that: {place.command('undo', spell(done.version))}")
+    for warning in done.warnings:
+        output.note(f"warning: {warning}")
     if done.effects:
         from pgfs.cli.effects import note_standing
 

@@ -21,9 +21,10 @@ from pgfs.errors import DamageError, NoRoomError, PgfsError, UnavailableError
 from pgfs.history import previews, rollback, savepoints
 from pgfs.history.builds.rollbacks import stamps_for
 from pgfs.history.builds.stamps import Stamps
+from pgfs.history.removals import removals_for
 from pgfs.history.rollback_summary import summarised
 from pgfs.model.clock import as_microseconds, next_time
-from pgfs.model.operations import Caller
+from pgfs.model.operations import Attributes, Caller
 from pgfs.model.refs import Ref
 from pgfs.model.reports import Extras, Holder, Rollback, Savepoint
 from pgfs.model.versions import View, advanced, distance, segment_of, tip_of
@@ -225,15 +226,18 @@ class LiveBranch:
         return await forgetting.forget()
 
     async def _catch_up(self, head: Head) -> tuple[Notices, Handover]:
-        state, old = self._state, self._state.loader.view
         new = await self._until_certain(persist(lambda: self._trees.view(head.version)))
-        with state.gate.closed():
-            among = self._known_if_fewer(distance(old, new))
-            changes = await self._until_certain(persist(lambda: self._trees.changes(old, new, among)))
-            difference = Difference(old, new, changes, among)
-            with self._in_doubt():
-                handover = await self._planner.plan(difference, is_own=True)
-            return swap.swap(self._filesystem, difference, handover, as_microseconds(head.at), True), handover
+        with self._state.gate.closed():
+            return await self._swap_to_committed(new, as_microseconds(head.at))
+
+    async def _swap_to_committed(self, new: View, at: int) -> tuple[Notices, Handover]:
+        old = self._state.loader.view
+        among = self._known_if_fewer(distance(old, new))
+        changes = await self._until_certain(persist(lambda: self._trees.changes(old, new, among)))
+        difference = Difference(old, new, changes, among)
+        with self._in_doubt():
+            handover = await self._planner.plan(difference, is_own=True)
+        return swap.swap(self._filesystem, difference, handover, at, True), handover
 
     def _known_if_fewer(self, operations: int) -> list[int] | None:
         known = self._state.known.by_inode
@@ -245,13 +249,14 @@ class LiveBranch:
             # All that can fail is tried before any request is held up.
             await self._drain_own_branch()
             text, new = await self.query(lambda: self._target(order.ref))
+            removals = await self.query(lambda: removals_for(self._database, self._branch, new))
             await self.write_back()
             with self._sharing.swapping(), state.queue.held():  # readers go on, and no write comes before the gate
                 await self._drain_own_branch()
                 stamps = await self.query(lambda: stamps_for(self._database, self._branch, state.loader.view, new))
             with self._sharing.swapping(), state.gate.closed():
                 await self._drain_own_branch()
-                plan = rollback.Plan(text, state.loader.view, new)
+                plan = rollback.Plan(text, state.loader.view, new, removals)
                 await self._require_current(order.expect, tip_of(plan.old), tip_of(new))
                 effects = []
                 if order.only_own or order.may_have_effects:
@@ -272,16 +277,22 @@ class LiveBranch:
         return text, await self._trees.view(version)
 
     async def _swap(self, plan: rollback.Plan, caller: Caller, stamps: Stamps) -> tuple[Notices, Handover]:
-        state = self._state
+        async def commit() -> tuple[View, int, dict[int, Attributes]]:
+            at, states, writer = next_time(self._state.queue.head_at), stamps.states(), self._writing.writer.id
+            head = await self._until_certain(
+                _settle(lambda: rollback.commit(self._database, self._branch, writer, plan, caller, at, states))
+            )
+            return (*plan.new, (head, head)), at, states
+
+        if plan.removals.entries:  # its tree is not the target's, and cannot be read before it is stored
+            new, at, _ = await commit()
+            return await self._swap_to_committed(new, at)
         among = self._known_if_fewer(plan.distance)
         changes = await self.query(lambda: self._trees.changes(plan.old, plan.new, among))
         difference = Difference(plan.old, plan.new, changes, among)
         handover = await self.bounded(lambda: self._planner.plan(difference, is_own=True))
-        at, states, writer = next_time(state.queue.head_at), stamps.states(), self._writing.writer.id
-        head = await self._until_certain(
-            _settle(lambda: rollback.commit(self._database, self._branch, writer, plan, caller, at, states))
-        )
-        difference = difference._replace(new=(*plan.new, (head, head)), changes=rollback.with_states(changes, states))
+        new, at, states = await commit()
+        difference = difference._replace(new=new, changes=rollback.with_states(changes, states))
         return swap.swap(self._filesystem, difference, handover, at, True), handover
 
     async def _write_again(self, kept: dict[int, bytes]) -> None:

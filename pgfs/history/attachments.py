@@ -1,7 +1,7 @@
 """Files that go with a savepoint. They are kept as chunks, so a transcript that grows costs only its growth."""
 
 import hashlib
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Collection, Iterable, Mapping
 
 import msgspec
 
@@ -66,15 +66,17 @@ async def read(database: Database, branch: Branch, savepoint: str, name: str) ->
         yield b"".join(chunks[digest] for digest in some)
 
 
-async def missing(database: Database, workspace: int) -> list[tuple[str, str]]:
+async def missing(database: Database, workspace: int, excused: Collection[bytes]) -> list[tuple[str, str]]:
     """The savepoint and the name of each that lacks a chunk."""
     rows = await database.fetch(
         """
         select s.name, a ->> 'name' from pgfs_data.savepoint s, jsonb_array_elements(s.attachments) a
         where s.workspace = $1 and exists (
             select from jsonb_array_elements_text(a -> 'chunks') wanted
-            where not exists (select from pgfs_data.chunk where workspace = $1 and hash = decode(wanted, 'hex')))
+            where not exists (select from pgfs_data.chunk where workspace = $1 and hash = decode(wanted, 'hex'))
+              and decode(wanted, 'hex') not in (select unnest($2::bytea[])))
         """,
         workspace,
+        list(excused),
     )
     return [(row[0], row[1]) for row in rows]

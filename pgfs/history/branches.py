@@ -5,11 +5,13 @@ import uuid
 
 from pgfs.errors import PgfsError, UsageError
 from pgfs.history.clauses import SEGMENT_END
+from pgfs.history.removals import removals_for
 from pgfs.model import names
 from pgfs.model.clock import as_microseconds, next_time
 from pgfs.model.operations import ROOT, Caller, Operation
 from pgfs.model.reports import Branch, BranchSummary, Fork
 from pgfs.model.timeline import Merged
+from pgfs.model.versions import first_version
 from pgfs.store import segments
 from pgfs.store.database import Database
 from pgfs.store.trees import Trees
@@ -21,6 +23,7 @@ async def fork(database: Database, origin: Branch, name: str, base: int, caller:
     workspace, trees = origin.workspace_id, Trees(database, origin.workspace_id)
     view = await trees.view(base)
     root = (await trees.attributes(view, [ROOT]))[ROOT]
+    removals = await removals_for(database, origin, view)
     async with database.transaction() as connection:
         # Two forks of one name take turns here.
         await connection.execute("select from pgfs_data.workspace where id = $1 for no key update", workspace)
@@ -44,8 +47,11 @@ async def fork(database: Database, origin: Branch, name: str, base: int, caller:
             meaning = "a savepoint" if is_savepoint else "a time, a version or a step"
             raise UsageError(f'"{name}" would read as {meaning}.', f"use a name such as {names.derive('try-' + name)}")
         operation = Operation("fork", caller, ROOT, b"/", root, at=next_time(as_microseconds(base_at)))
-        await segments.start_branch(connection, workspace, name, base, operation, uuid.uuid4())
-    return Fork(origin.workspace, name, parent, str(base), warnings=await _ties_to_the_original(trees, base))
+        branch = await segments.start_branch(
+            connection, workspace, name, base, removals.add_to(operation), uuid.uuid4()
+        )
+    warnings = removals.left_out.warnings() + await _ties_to_the_original(trees, first_version(branch))
+    return Fork(origin.workspace, name, parent, str(base), warnings=warnings, left_out=removals.left_out.spelled())
 
 
 async def summaries(database: Database, workspace: int) -> list[BranchSummary]:

@@ -3,7 +3,7 @@
 import re
 import stat
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from contextlib import suppress
 
 from pgfs.errors import DamageError, ThinnedError, UsageError
@@ -24,7 +24,10 @@ MAX_PROBLEMS = 1000
 _WITHOUT_KEY = "Without the key, chunks were held against their checksums, but not decrypted: a forged one would pass."
 
 
-async def check(database: Database, branch: Branch, kept_head: str | None, progress: Show) -> Check:
+async def check(
+    database: Database, branch: Branch, kept_head: str | None, progress: Show, excused: Set[bytes] = frozenset()
+) -> Check:
+    """The `excused` chunks may be missing."""
     kept = None if kept_head is None else _parse_head(kept_head)
     problems: list[Problem] = []
     count = 0
@@ -41,9 +44,9 @@ async def check(database: Database, branch: Branch, kept_head: str | None, progr
         "select head, chain from pgfs_data.branch where workspace = $1 and id = $2", workspace, branch.id
     )
     assert head
-    audit = Audit(database, workspace, report, progress)
+    audit = Audit(database, workspace, report, progress, excused)
     await audit.run()
-    for savepoint, name in await attachments.missing(database, workspace):
+    for savepoint, name in await attachments.missing(database, workspace, excused):
         report(Problem("chunk", f'Attachment "{name}" of savepoint {savepoint} lacks a chunk.'))
     inodes = 0
     for other in await workspaces.branches(database, workspace):

@@ -4,14 +4,14 @@ import stat
 
 from msgspec.structs import replace
 
-from pgfs.history import logs, thinning
+from pgfs.history import left_out, logs, thinning
 from pgfs.history.draft import Draft
 from pgfs.history.nodes import Node, Tree, have_same_attributes
 from pgfs.history.survey import Survey
 from pgfs.model import database_files, paths
+from pgfs.model.left_out import LeftOut
 from pgfs.model.operations import Attributes
-from pgfs.model.versions import tip_of
-from pgfs.store import slices
+from pgfs.model.versions import View, tip_of
 from pgfs.store.bodies import Body, cut, has_lost
 
 
@@ -46,7 +46,7 @@ class Copier:
         """Makes all at and below a path, where the draft has `present`, like `wanted`."""
         old, new = await self._survey.take([present, wanted])
         if wanted and await thinning.is_partial(self._draft.database, self._draft.branch.workspace_id, wanted.view):
-            old, new = await self._without_thinned(top, old, new)
+            old, new = await self._without_thinned(top, wanted.view, old, new)
         await logs.spare(self._draft, self._survey.contents, top, old, new)
         same = await self._survey.contents.same((old[path], new[path]) for path in new if path in old)
         await self._survey.contents.load(node for path, node in new.items() if (old.get(path), node) not in same)
@@ -80,15 +80,18 @@ class Copier:
             elif (stale := await self._draft.find(path + suffix)) and stat.S_ISREG(stale.attributes.mode):
                 await self._draft.remove(path + suffix)
 
-    async def _without_thinned(self, top: bytes, old: Tree, new: Tree) -> tuple[Tree, Tree]:
-        await self._survey.contents.load(part for node in new.values() for part in node.parts)
-        lost = {path for path, node in new.items() if any(has_lost(part.body) for part in node.parts)}
-        for spelled in sorted(paths.spelled(top + path) for path in lost):
-            if not self._skips_thinned:
-                raise slices.thinned(spelled, "--skip-thinned leaves such files as they are now")
-            self._draft.warnings.append(f"{spelled} was left as it is: gc has thinned its content of then.")
-        kept = {path: node for path, node in old.items() if not paths.is_within(path, lost)}
-        return kept, {path: node for path, node in new.items() if path not in lost}
+    async def _without_thinned(self, top: bytes, view: View, old: Tree, new: Tree) -> tuple[Tree, Tree]:
+        thinned = await self._survey.contents.thinned(new.values())
+        lost = {path for path, node in new.items() if node in thinned}
+        if not lost:
+            return old, new
+        files = {top + path for path in lost}
+        left = await left_out.around(self._survey, [self._draft.view, view], files)
+        if self._skips_thinned and paths.is_within(top, left.directories):  # what is left of one was asked for
+            left = LeftOut(files)
+        self._draft.left_out.add(left)
+        kept = {path: node for path, node in old.items() if top + path not in left and not paths.is_within(path, lost)}
+        return kept, {path: node for path, node in new.items() if top + path not in left}
 
     def _can_keep(self, there: Node, wanted: Node, kept: dict[int, int]) -> bool:
         """Not if that would join two files, part one, or change a name that was not asked for."""

@@ -12,6 +12,7 @@ from pgfs.history.files import kind_of
 from pgfs.model import limits, paths
 from pgfs.model.clock import file_time
 from pgfs.model.edits import Detail, Side
+from pgfs.model.left_out import LeftOut, Removals
 from pgfs.model.operations import ROOT, Attributes, Caller, Change, Kind, Operation
 from pgfs.model.reports import Branch, Conflict, Difference
 from pgfs.model.versions import View
@@ -50,6 +51,10 @@ class Draft:
         """Even if no file changes."""
         self.returns_to_source = False
         """The result is the source's very tree, so a rollback will do."""
+        self.removals = Removals()
+        """Of such a return."""
+        self.left_out = LeftOut()
+        """What stays as it is, since gc has thinned what would take its place."""
         self.stamps = Stamps()
         self._opening_states: tuple[tuple[int, Attributes], ...] = ()
         self.found_equal: list[tuple[Attributes, Attributes]] = []
@@ -237,10 +242,11 @@ class Draft:
         root = await self.find(b"")
         assert root
         span = None if self.returns_to_source else len(self.operations)
-        return Operation(
+        header = Operation(
             self.kind, self.caller, ROOT, b"/", root.attributes, self._opening_states,
             span=span, source=self.source, detail=self.detail.encoded(),
         )  # fmt: skip
+        return self.removals.add_to(header)
 
     async def _name(self, kind: Kind, path: bytes, inode: int, new: Attributes | None) -> Operation:
         """Gives a name to a new inode, or without `new` to one that has a name already."""

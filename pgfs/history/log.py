@@ -162,7 +162,7 @@ async def _rows(database: Database, branch: Branch, versions: list[int], wanted:
                    select case when r.inode is null then 'deleted'
                                when pgfs_data.find($1, $4, before) is null then 'created' else 'modified' end
                    from pgfs_data.view_of($1, s.replaced) before,
-                        pgfs_data.rollback_effect($1, $4, before, pgfs_data.view_of($1, s.base), true) r
+                        pgfs_data.rollback_effect($1, $4, before, pgfs_data.view_of($1, o.version), true) r
                ) end as effect, s.replaced
         from unnest($3::bigint[]) with ordinality wanted(version, n)
         cross join lateral (select * from pgfs_data.operation o

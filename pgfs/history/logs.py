@@ -43,6 +43,8 @@ async def merged(contents: Contents, base: Node | None, ours: Node, theirs: Node
         return theirs
     if max(ours.attributes.size, theirs.attributes.size) > _LARGEST_READ or not await _extends(contents, ours, base):
         return ours
+    if await contents.thinned([theirs]):
+        return ours
     mine, other = await contents.read([ours, theirs])
     if mine.startswith(other) or is_binary(mine) or is_binary(other):
         return ours

@@ -12,6 +12,7 @@ from pgfs.model import database_files
 from pgfs.model.blocks import BLOCK_BITS, BLOCK_SIZE, block_count
 from pgfs.model.operations import Attributes
 from pgfs.model.versions import View, tip_of
+from pgfs.store import slices
 from pgfs.store.bodies import Bodies, Body, has_lost
 
 _BYTES_AT_ONCE = 16 << 20
@@ -81,6 +82,12 @@ class Contents:
             bodies = await self._bodies.load(files[0].view, [(node.inode, node.attributes) for node in files])
             for node, body in zip(files, bodies, strict=True):
                 node.body = body
+
+    async def thinned(self, nodes: Iterable[Node]) -> set[Node]:
+        """Those whose content gc has taken, in whole or in part."""
+        parts = {part: node for node in nodes for part in node.parts}
+        await self.load(parts)
+        return {node for part, node in parts.items() if has_lost(part.body)}
 
     async def read(self, files: Sequence[Node]) -> list[bytes]:
         """Of a database, the one file that would stand for it and its side files."""
@@ -180,6 +187,9 @@ class Contents:
         doubtful = [(a, b) for a, b in alike if a.is_file and not a.is_surely(b)]
         await self.load(node for pair in doubtful for node in pair)
         same = set(alike)
+        unreadable = {pair for pair in doubtful if has_lost(pair[0].body) or has_lost(pair[1].body)}
+        same -= {(a, b) for a, b in unreadable if _as_lost(a) != _as_lost(b)}
+        doubtful = [pair for pair in doubtful if pair not in unreadable]
         for pair in doubtful:
             if (pair[0].data is not None or pair[1].data is not None) and len(set(await self._read(pair))) > 1:
                 same.remove(pair)
@@ -199,6 +209,11 @@ class Contents:
     async def _differing(self, blocks: list[tuple[tuple[Node, Node], int]]) -> set[tuple[Node, Node]]:
         data = await self._bodies.read([_block_alone(node, number) for pair, number in blocks for node in pair])
         return {pair for (pair, _), a, b in zip(blocks, data[::2], data[1::2], strict=True) if a != b}
+
+
+def _as_lost(node: Node) -> Body:
+    """Thinned content can be compared only by how it was cut."""
+    return {n: [s._replace(chunk=slices.lost(s.chunk)) for s in parts] for n, parts in (node.body or {}).items()}
 
 
 def _cut_to(node: Node, size: int) -> Node:

@@ -11,6 +11,7 @@ from pgfs.history.nodes import Tree
 from pgfs.history.survey import Survey
 from pgfs.model import paths
 from pgfs.model.versions import View, distance, missing_from
+from pgfs.store import slices
 
 _OPERATIONS_WORTH_READING = 20_000
 
@@ -39,6 +40,10 @@ async def restore(
         if top in then:
             await _make_parents(draft, copier, top, then)
         await copier.mirror(top, now.get(top), then.get(top))
+    if draft.left_out and not skips_thinned and all(top in draft.left_out for top in tops):
+        raise slices.thinned(
+            paths.spelled(min(draft.left_out.files)), "take it from a later ref; --skip-thinned restores what is left"
+        )
 
 
 async def _make_parents(draft: Draft, copier: Copier, path: bytes, then: Tree) -> None:

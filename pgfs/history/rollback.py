@@ -8,6 +8,7 @@ import msgspec
 from pgfs.errors import PgfsError
 from pgfs.history import effects, refs, rights, savepoints
 from pgfs.model import previews
+from pgfs.model.left_out import Removals
 from pgfs.model.operations import ROOT, Attributes, Caller, Operation
 from pgfs.model.refs import Ref
 from pgfs.model.reports import Branch, Effect, Rollback
@@ -30,6 +31,7 @@ class Plan(msgspec.Struct, frozen=True):
     ref: str
     old: View
     new: View
+    removals: Removals = msgspec.field(default_factory=Removals)
 
     @property
     def distance(self) -> int:
@@ -39,9 +41,11 @@ class Plan(msgspec.Struct, frozen=True):
         undone, restored = count_missing(self.old, self.new), count_missing(self.new, self.old)
         written = None if version is None else str(version)
         head, tip = tip_of(self.old), tip_of(self.new)
+        left = self.removals.left_out
         return Rollback(
-            self.ref, str(tip), str(head), written, undone, restored, previews.seen(head, tip), effects=list(effects)
-        )
+            self.ref, str(tip), str(head), written, undone, restored, previews.seen(head, tip), effects=list(effects),
+            warnings=left.warnings(), left_out=left.spelled(),
+        )  # fmt: skip
 
 
 async def target(database: Database, branch: Branch, ref: Ref | None) -> tuple[str, int]:
@@ -59,9 +63,10 @@ async def plan(database: Database, branch: Branch, head: int, ref: Ref | None) -
     return Plan(text, await trees.view(head), await trees.view(version))
 
 
-async def require_whole(database: Database, branch: Branch, plan: Plan) -> None:
-    """Refuses a tree that gc has thinned, as commit() would."""
-    await database.fetch("select pgfs_data.hold($1, $2, true)", branch.workspace_id, tip_of(plan.new))
+async def with_removals(database: Database, branch: Branch, plan: Plan) -> Plan:
+    from pgfs.history.removals import removals_for  # status needs this module, and not that
+
+    return msgspec.structs.replace(plan, removals=await removals_for(database, branch, plan.new))
 
 
 async def vet(database: Database, branch: Branch, plan: Plan, order: Order) -> list[Effect]:
@@ -100,7 +105,7 @@ async def commit(
         if ours:
             operation = Operation("rollback", caller, ROOT, b"/", Attributes(*root), tuple(states.items()), at=at)
             return await segments.continue_from(
-                connection, workspace, branch.id, tip_of(plan.new), head, operation, writer
+                connection, workspace, branch.id, tip_of(plan.new), head, plan.removals.add_to(operation), writer
             )
         done = await connection.fetchval(
             """

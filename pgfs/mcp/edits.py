@@ -32,7 +32,6 @@ def report(workspace: Workspace, edit: Edit, dry_run: bool, words: Sequence[str]
     notes = [
         *edit.warnings,
         *(program.account(dry_run) for program in edit.programs),
-        *(program.account(dry_run) for program in edit.programs),
         *(f"{shown(path, here)} was left alone, since others changed it too" for path in edit.repositories_left),
         *filter(None, (holder.warning() for holder in edit.open_for_writing)),
         *(f"{shown(path, here)} was skipped, since git ignores it" for path in edit.ignored),

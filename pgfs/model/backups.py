@@ -4,7 +4,32 @@ from datetime import datetime
 
 import msgspec
 
+from pgfs.errors import DamageError
 from pgfs.model.reports import Check
+from pgfs.model.text import count
+
+_NAMED = 50
+
+
+class DamagedFile(msgspec.Struct, frozen=True):
+    """One that lacks content in a backup, since a chunk of it was missing or damaged."""
+
+    path: str
+    present: bool
+    """A branch has that content now. Otherwise only an earlier version has."""
+    savepoint: str | None = None
+    """For an attachment, whose name is `path`."""
+
+    def __str__(self) -> str:
+        if self.savepoint:
+            return f'attachment "{self.path}" of savepoint {self.savepoint}'
+        return self.path if self.present else f"an earlier version of {self.path}"
+
+
+def lacking(files: list[DamagedFile]) -> str:
+    more = f" and {len(files) - _NAMED:,} more" * (len(files) > _NAMED)
+    named = ", ".join(map(str, files[:_NAMED])) + more
+    return f"lacks content of {count(len(files), 'file')}, whose chunks were missing or damaged: {named}"
 
 
 class Backup(msgspec.Struct, frozen=True):
@@ -18,12 +43,23 @@ class Backup(msgspec.Struct, frozen=True):
     rows: dict[str, int]
     """By table."""
     encrypted: bool
+    damaged: list[DamagedFile] = []
+    """For an increment, with those of the backups before it that it could not make up for."""
 
 
 class RestoredBackup(msgspec.Struct, frozen=True):
     workspace: str
     backups: list[Backup]
     check: Check
+    damaged: list[DamagedFile] = []
+
+
+class IncompleteBackupError(DamageError):
+    """The backup was written, verified or restored, but lacks some files' content. `result` is the usual one."""
+
+    def __init__(self, cause: str, hint: str, result: Backup | list[Backup] | RestoredBackup) -> None:
+        super().__init__(cause, hint)
+        self.result = result
 
 
 class Drill(msgspec.Struct, frozen=True, kw_only=True):

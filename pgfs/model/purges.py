@@ -35,3 +35,5 @@ class Purge(msgspec.Struct):
     attachments: int = 0
     chunks: int = 0
     remnants: list[Remnant] = []
+    complete: bool = True
+    """False if object storage keeps it, or may. The database is purged all the same."""

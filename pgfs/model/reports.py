@@ -147,6 +147,9 @@ class Rollback(msgspec.Struct, frozen=True):
     """Those that were in its way."""
     summary: RollbackSummary | None = None
     """Only of one that was given no ref, and was made."""
+    warnings: list[str] = []
+    left_out: list[str] = []
+    """The files whose content gc has thinned, and the directories that are of no use without them."""
 
 
 class Conflict(msgspec.Struct, frozen=True):
@@ -185,6 +188,8 @@ class Edit(msgspec.Struct, frozen=True):
     dry_run: bool = False
     programs: list[Program] = []
     """Those that were in its way."""
+    left_out: list[str] = []
+    """As of a rollback, but an edit leaves them as they are now."""
 
 
 class Fork(msgspec.Struct, frozen=True):
@@ -195,6 +200,8 @@ class Fork(msgspec.Struct, frozen=True):
     mount: str | None = None
     warnings: list[str] = []
     processes: Aftermath | None = None
+    left_out: list[str] = []
+    """As of a rollback."""
 
 
 class BranchSummary(msgspec.Struct, frozen=True):

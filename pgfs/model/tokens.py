@@ -18,6 +18,7 @@ class Token(msgspec.Struct, frozen=True):
     expired: bool
     dsn: str | None = None
     """Only from the call that made it. It holds the password, unless the role existed before."""
+    warnings: list[str] = []
 
     def __repr__(self) -> str:
         return f"<pgfs.Token {self.name}: {self.access}>"

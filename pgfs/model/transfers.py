@@ -29,6 +29,9 @@ class Export(msgspec.Struct, frozen=True):
     entries: int
     bytes: int
     omissions: list[Omission]
+    warnings: list[str] = []
+    left_out: list[str] = []
+    """The files whose content gc has thinned, and the directories that are of no use without them."""
 
 
 class Move(msgspec.Struct, frozen=True):

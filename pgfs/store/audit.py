@@ -1,7 +1,7 @@
 """Verifies that the log's rows, its hash chain and its chunks are as they were written."""
 
 import hashlib
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence, Set
 from typing import Any
 from uuid import UUID
 
@@ -63,9 +63,14 @@ class _Table:
 
 class Audit:
     def __init__(
-        self, database: Database, workspace: int, report: Callable[[Problem], None], progress: Callable[[str], None]
+        self,
+        database: Database,
+        workspace: int,
+        report: Callable[[Problem], None],
+        progress: Callable[[str], None],
+        excused: Set[bytes] = frozenset(),
     ) -> None:
-        self._progress = progress
+        self._progress, self._excused = progress, excused
         self._database = database
         self._workspace = workspace
         self._report = report
@@ -241,6 +246,8 @@ class Audit:
         )
         for digest, length in lengths:
             least, inode = needed[digest]
+            if length is None and digest in self._excused:
+                continue
             if length is None or length < least or digest in self._damaged:
                 self._damaged.discard(digest)
                 path = await connection.fetchval(

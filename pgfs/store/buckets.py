@@ -34,6 +34,9 @@ class Site(NamedTuple):
         """Of all the workspace's keys."""
         return "/".join([*self.url.split("/")[3:], self.folder.hex, ""])
 
+    def trial_key(self) -> str:
+        return f"{self.prefix}{TRIAL}{uuid.uuid4().hex}"
+
     def key(self, origin: UUID, pack: UUID) -> str:
         return f"{self.prefix}{origin.hex}/{pack.hex}"
 
@@ -48,7 +51,7 @@ async def load(source: Database | Connection, workspace: int) -> Site | None:
 
 async def try_out(site: Site) -> None:
     """Raises unless objects can be written, read in part, listed and deleted."""
-    store, key, data = site.store, f"{site.prefix}{TRIAL}{uuid.uuid4().hex}", os.urandom(64)
+    store, key, data = site.store, site.trial_key(), os.urandom(64)
     await store.put(key, data)
     try:
         works = await store.get(key, 8, 24) == data[8:24] and (await store.sizes(key)).get(key) == len(data)

@@ -286,6 +286,17 @@ def is_about_values(error: PgfsError) -> bool:
     return (_state(error.__cause__) or "").startswith(("21", "22", "23", "54"))
 
 
+def is_about_corruption(error: PgfsError) -> bool:
+    """Whether the server found its own files damaged."""
+    return _state(error.__cause__) == "XX001"
+
+
+def is_from_server(error: PgfsError) -> bool:
+    """Whether the server refused a statement for a reason of its own, and not by one of pgfs's checks."""
+    state = _state(error.__cause__)
+    return bool(state) and state not in _VERDICTS and not isinstance(error, UnavailableError)
+
+
 def _now() -> float:
     """It goes on while the machine sleeps."""
     return time.clock_gettime(time.CLOCK_BOOTTIME)

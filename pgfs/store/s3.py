@@ -80,13 +80,15 @@ class Store:
         return await self._ask("list", request)
 
     async def versions(self, prefix: str) -> list[Version]:
-        """A bucket with versioning keeps what was deleted."""
+        """A bucket with versioning keeps what was deleted. A store that cannot list versions may give none."""
 
         def request(client: Any) -> list[Version]:
             try:
                 pages = client.get_paginator("list_object_versions").paginate(Bucket=self._name, Prefix=prefix)
                 return [
-                    Version(each["Key"], each.get("VersionId", "null"), kind == "Versions" and each["IsLatest"])
+                    Version(
+                        each["Key"], each.get("VersionId", "null"), kind == "Versions" and each.get("IsLatest", False)
+                    )
                     for page in pages
                     for kind in ("Versions", "DeleteMarkers")
                     for each in page.get(kind, ())
@@ -234,7 +236,13 @@ def _connect(endpoint: str | None, region: str | None) -> Any:
         request_checksum_calculation="when_required",
         response_checksum_validation="when_required",
     )
+    session.register("before-call.s3.ListObjectVersions", _ask_for_s3_format)
     return session.create_client("s3", region or "us-east-1", endpoint_url=endpoint, config=config)
+
+
+def _ask_for_s3_format(params: dict[str, Any], **_: object) -> None:
+    """Google Cloud Storage otherwise answers in a form of its own, which reads as no versions."""
+    params["headers"]["x-goog-interop-list-objects-format"] = "enabled"
 
 
 def _code(error: Any) -> str:

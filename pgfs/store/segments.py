@@ -52,8 +52,10 @@ async def _open(
     position: int | None,
 ) -> None:
     version = operation.version = first_version(segment[0])
-    batch = rows.Batch(rows.operation_rows(workspace, [operation]), rows.inode_rows(workspace, [operation]), [], [], [])
+    tables = [make(workspace, [operation]) for make in (rows.operation_rows, rows.inode_rows, rows.entry_rows)]
+    digest = rows.Batch._make((*tables, [], [])).digest(segment)
+    function, more = ("open_segment_without", ", $12") if operation.entries else ("open_segment", "")
     await connection.execute(
-        "select pgfs_data.open_segment(($1, $2, $3, $4, $5)::pgfs_data.segment, $6, $7, $8, $9, $10, $11)",
-        workspace, *segment, name, writer, position or version, batch.digest(segment), batch.operations, batch.inodes,
+        f"select pgfs_data.{function}(($1, $2, $3, $4, $5)::pgfs_data.segment, $6, $7, $8, $9, $10, $11{more})",
+        workspace, *segment, name, writer, position or version, digest, *(tables if more else tables[:2]),
     )  # fmt: skip

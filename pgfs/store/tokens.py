@@ -1,20 +1,26 @@
-"""Tokens in the database. The server gets a SCRAM verifier, and never the password."""
+"""Tokens in the database. The server gets a SCRAM verifier, and the password only if it refuses that."""
 
 import asyncio
 import hashlib
 import hmac
+import re
 import secrets
 import time
 from base64 import b64encode
 from datetime import datetime
 
-from pgfs.errors import RefusedError
+import msgspec
+
+from pgfs.errors import PgfsError, RefusedError
 from pgfs.model.tokens import Access, Token
-from pgfs.store.database import Database
+from pgfs.store.database import Database, is_from_server
 
 _COLUMNS = "name, role, access::text, created_at, expires_at, actor, coalesce(expires_at <= now(), false)"
 _ITERATIONS = 4096  # PostgreSQL's own; a random password needs no more
 _ENDING_SECONDS = 1
+_ABOUT_PASSWORDS = re.compile(r"password|scram|verifier|(plain|clear).?text", re.IGNORECASE)
+"""Each provider words the refusal of a verifier in its own way, and none has a code for it."""
+_SENT_PLAIN = "The server refuses SCRAM verifiers, so it was sent the password itself, which its log may keep."
 
 
 async def create(
@@ -28,12 +34,21 @@ async def create(
     password: str | None,
 ) -> Token:
     """For an existing role, or else a new one with this password."""
-    row = await database.row(
-        f"select {_COLUMNS} from pgfs_data.create_token($1, $2, $3::text::pgfs_data.access, $4, $5, $6, $7)",
-        workspace, name, access, expires_at, actor, role, password and _verifier(password),
-    )  # fmt: skip
-    assert row
-    return Token(*row)
+
+    async def attempt(credential: str | None, *warnings: str) -> Token:
+        row = await database.row(
+            f"select {_COLUMNS} from pgfs_data.create_token($1, $2, $3::text::pgfs_data.access, $4, $5, $6, $7)",
+            workspace, name, access, expires_at, actor, role, credential,
+        )  # fmt: skip
+        assert row
+        return msgspec.structs.replace(Token(*row), warnings=list(warnings))
+
+    try:
+        return await attempt(password and _verifier(password))
+    except PgfsError as error:
+        if not (password and is_from_server(error) and _ABOUT_PASSWORDS.search(error.cause)):
+            raise
+    return await attempt(password, _SENT_PLAIN)
 
 
 async def of(database: Database, workspace: int) -> list[Token]:

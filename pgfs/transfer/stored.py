@@ -55,6 +55,9 @@ class StoredTree:
     def size(self) -> int:
         return sum(e.attributes.size for e in self.entries if e.first_name is None and stat.S_ISREG(e.attributes.mode))
 
+    def leave_out(self, is_left_out: Callable[[bytes], bool]) -> None:
+        self.entries = _linked([entry[:3] for entry in self.entries if not is_left_out(entry.path)])
+
     def read(
         self, needs_bytes: Callable[[Entry, Body], bool] = lambda *_: True
     ) -> Iterator[tuple[Entry, Body, Pieces]]:
@@ -81,13 +84,7 @@ class StoredTree:
                         seen.add(inode)
                 found += page
         found.sort(key=lambda entry: depth_first(entry[0]))
-        entries: list[Entry] = []
-        first_names: dict[int, bytes] = {}
-        for path, inode, a in found:
-            entries.append(Entry(path, inode, a, first_names.get(inode)))
-            if a.nlink > 1:
-                first_names.setdefault(inode, path)
-        return entries
+        return _linked(found)
 
     def _pages(self, needs_bytes: Callable[[Entry, Body], bool]) -> Iterator[list[Any]]:
         """Each entry with its body and its number of pieces, and then those pieces."""
@@ -117,6 +114,16 @@ class StoredTree:
     def _filled(self, page: list[Any]) -> list[Any]:
         chunks = self._call(self._trees.chunks({event[1].chunk for event in page if len(event) == 2}, self._view))
         return [(event[0], _piece(event[1], chunks)) if len(event) == 2 else event for event in page]
+
+
+def _linked(found: list[tuple[bytes, int, Attributes]]) -> list[Entry]:
+    entries: list[Entry] = []
+    first_names: dict[int, bytes] = {}
+    for path, inode, a in found:
+        entries.append(Entry(path, inode, a, first_names.get(inode)))
+        if a.nlink > 1:
+            first_names.setdefault(inode, path)
+    return entries
 
 
 def _piece(part: Slice, chunks: dict[bytes, bytes]) -> memoryview:

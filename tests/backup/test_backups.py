@@ -1,6 +1,5 @@
 """Backups and their restore. The tests share one workspace, whose history grows."""
 
-import hashlib
 import io
 import os
 import pty
@@ -258,22 +257,55 @@ def test_a_backup_replaces_nothing_and_avoids_terminals(pair, tmp_path):
         pair.main.backup(terminal)
 
 
-@pytest.mark.parametrize("use", ["file", "attachment"])
-def test_a_backup_that_would_lack_a_chunk_fails(pair, sql, restored, use):
-    """A restore would refuse all of it."""
-    earlier, content = taken(pair.main), uuid.uuid4().bytes
-    if use == "file":
-        (pair.ours / "lost").write_bytes(content)
-    pair.main.savepoint(attachments={"note": content} if use == "attachment" else {})
-    later = taken(pair.main, since=earlier)
-    assert sql("delete from pgfs_data.chunk where workspace = :ws and data = $1 returning 1", content)
-    try:
-        for since in (None, earlier):
-            with pytest.raises(pgfs.DamageError, match=f"{hashlib.sha256(content).hexdigest()} is missing"):
-                taken(pair.main, since=since)
-        restored(*streams(earlier, later, taken(pair.main, since=later)))
-    finally:
-        sql("insert into pgfs_data.chunk values (:ws, sha256($1), $1)", content)
+def test_a_backup_holds_all_but_the_files_whose_chunks_are_damaged_and_no_later_one_hides_them(mount):
+    machine, name = mount.machine, mount.workspace
+    own = f"workspace = (select id from pgfs_data.workspace where name = '{name}')"
+    mount.sh("for name in sound flipped missing old; do printf $name > $name; done; mkdir d; ln flipped d/link")
+    mount.sh("echo new > old; printf note > ../note; pgfs savepoint s --attach ../note")
+    machine.psql(f"update pgfs_data.chunk set data = 'flopped' where {own} and data = 'flipped'")
+    machine.psql(f"delete from pgfs_data.chunk where {own} and data in ('missing', 'old', 'note')")
+    machine.psql(
+        f"insert into pgfs_data.chunk select workspace, sha256('x'), 'unused' from pgfs_data.branch where {own}"
+    )
+    full, first, second = (machine.scratch / each for each in ("full", "first", "second"))
+    named = 'damaged: /d/link, /flipped, /missing, an earlier version of /old, attachment "note" of savepoint s.'
+    assert named in mount.refused("backup", full)
+    mount.sh("echo 1 > later")
+    assert named in mount.refused("backup", first, "--since", full)
+    assert named in machine.refused("backup", "verify", full, first)
+    done = machine.json("backup", "restore", full, first, "--as", f"{name}-copy", status=1)
+    assert (done["check"]["ok"], len(done["damaged"])) == (False, 5)
+    copy = machine.mount("copy", "-w", f"{name}-copy")
+    assert copy.sh("cat sound old later") == "soundnew\n1\n"
+    for path in ("flipped", "missing"):
+        with pytest.raises(OSError, match="Input/output"):
+            (copy / path).read_bytes()
+    assert named in copy.refused("backup", machine.scratch / "of-copy")
+
+    machine.psql(f"delete from pgfs_data.chunk where {own} and data in ('flopped', 'unused')")
+    machine.psql(
+        "insert into pgfs_data.chunk select workspace, sha256(data), data"
+        f" from pgfs_data.branch, unnest('{{flipped,missing,old,note}}'::bytea[]) data where {own}"
+    )
+    mount.run("backup", second, "--since", first)
+    machine.run("backup", "restore", full, first, second, "--as", f"{name}-whole")
+    assert machine.run("-w", f"{name}-whole", "cat", "now", "flipped").stdout == "flipped"
+
+
+def test_a_backup_gets_past_a_page_that_the_server_cannot_read(machines):
+    machine = machines()
+    mount = machine.mount("work", "-w", "rotten")
+    (mount / "rotten").write_bytes(noise(1, 100_000))
+    (mount / "sound").write_bytes(noise(2))
+    mount.unmount()
+    toast = "(select reltoastrelid from pg_class where oid = 'pgfs_data.chunk'::regclass)"
+    path = machine.home / "server/cluster/data" / machine.psql(f"select pg_relation_filepath({toast})")
+    machine.run("server", "stop")
+    with open(path, "r+b") as file:
+        file.write(b"\xff" * 8192)
+    done = machine.json("-w", "rotten", "backup", machine.scratch / "full", status=1)
+    assert len(done["damaged"]) == 1
+    assert done["bytes"] > 300_000
 
 
 @pytest.mark.long
@@ -295,5 +327,4 @@ def test_an_encrypted_workspace_is_verified_and_restored_without_its_key(machine
         pgfs.verify_backup(rewritten(file.read_bytes(), page=damaged))
     own = f"workspace = (select id from pgfs_data.workspace where name = '{name}')"
     machine.psql(f"update pgfs_data.chunk set data = data || 'x' where {own}")
-    assert "is damaged" in mount.refused("backup", unfit := machine.scratch / "unfit")
-    assert not unfit.exists()
+    assert "damaged: /a." in mount.refused("backup", machine.scratch / "unfit")

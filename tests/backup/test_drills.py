@@ -53,12 +53,12 @@ def test_a_damaged_chunk_fails_a_drill_and_a_backup(pair, sql, tmp_path):
     sql(damage, b"precious", b"precioux")
     try:
         done = pair.main.drill()
-        with pytest.raises(pgfs.DamageError, match="is damaged"):
+        with pytest.raises(pgfs.DamageError, match="missing or damaged: /f"):
             pair.main.backup(tmp_path / "full")
     finally:
         sql(damage, b"precioux", b"precious")
     assert (done.passed, done.problem) == (False, "Cannot read /f through a mount: Input/output error.")
-    assert list(tmp_path.iterdir()) == []
+    assert "missing or damaged: /f" in pair.main.drill(backups=[tmp_path / "full"]).problem
 
 
 @pytest.mark.long

@@ -108,12 +108,26 @@ def test_a_purge_that_cannot_reach_the_store_says_so_and_gc_finishes_it(work, fo
     import_files(work, tmp_path, f=noise(5000) + SECRET + noise(MIB), neighbour=neighbour)
     folder.relay.cut_off()
     assert "object storage" in work.refused("purge", "--matching", "-", "--yes", input=SECRET.decode())
-    assert "objects" in kinds(work.json("purge", "f", "--yes"))
+    assert "objects" in kinds(work.json("purge", "f", "--yes", status=1))
     assert "left for the next run" in work.json("gc")["notes"][0]
     assert SECRET in folder.everything()
     folder.relay.heal()
     assert work.json("gc")["notes"] == []
     assert folder.everything() == neighbour
+
+
+@pytest.mark.parametrize("answer", ["nothing", "NotImplemented", "AccessDenied"])
+def test_a_purge_fails_where_old_versions_cannot_be_listed_and_gc_finishes_it(work, folder, tmp_path, answer):
+    import_files(work, tmp_path, f=noise(5000) + SECRET + noise(MIB))
+    status = {"nothing": 200, "NotImplemented": 501, "AccessDenied": 403}[answer]
+    body = "<ListBucketResult/>" if status == 200 else f"<Error><Code>{answer}</Code></Error>"
+    folder.relay.answer_for_versions = status, body.encode()
+    done = work.json("purge", "f", "--yes", status=1)
+    assert (done["complete"], "objects" in kinds(done)) == (False, True)
+    assert "versions" in work.json("gc")["notes"][0]
+    assert folder.relay.version_headers["x-goog-interop-list-objects-format"] == "enabled"
+    folder.relay.heal()
+    assert (work.json("gc")["notes"], folder.sizes()) == ([], {})
 
 
 def test_a_move_that_a_purge_overtakes_does_not_keep_the_secret(host, folder):
@@ -155,7 +169,7 @@ def test_check_names_missing_and_damaged_objects_and_nothing_reads_wrong_bytes(h
         assert "pgfs check" in work.refused("cat", "now", name)
         with pytest.raises(OSError, match="Input/output"):
             (work / name).read_bytes()
-    assert "pgfs check" in work.refused("backup", tmp_path / "backup")
+    assert "damaged: /flipped, /missing, /short." in work.refused("backup", tmp_path / "backup")
 
     assert "--force" in work.refused("objects", "off")
     assert in_rows(work) > 3 * MIB

@@ -129,6 +129,8 @@ class Relay(ThreadingHTTPServer):
         self.refused = ()
         """The methods whose connections are cut."""
         self.loses_replies = self.garbles = False
+        self.answer_for_versions = self.version_headers = None
+        """A status and a body to give in place of a listing of versions, and the headers that asked for it."""
         self.traps = []
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
 
@@ -142,6 +144,7 @@ class Relay(ThreadingHTTPServer):
 
     def heal(self):
         self.refused, self.loses_replies, self.garbles = (), False, False
+        self.answer_for_versions = None
 
     def sizes(self, method):
         return [size for each, size in self.requests if each == method]
@@ -163,6 +166,13 @@ class _Handler(BaseHTTPRequestHandler):
         is_pack, trap = "?" not in self.path and "/trial-" not in self.path, None
         self.close_connection = self.command in relay.refused
         if self.close_connection:
+            return
+        if relay.answer_for_versions and "?versions" in self.path:
+            relay.version_headers, (status, data) = self.headers, relay.answer_for_versions
+            self.send_response_only(status)
+            self.send_header("Content-Length", str(len(data)))
+            self.end_headers()
+            self.wfile.write(data)
             return
         if is_pack and relay.traps and relay.traps[0].method == self.command:
             trap = relay.traps.pop(0)

@@ -190,10 +190,8 @@ def test_a_rule_for_a_path_takes_only_its_old_content(mount, ws):
     write(ws, mount, "src", b"new")
     assert mount.json("gc", "--keep", "0s", "--path", "build/")["files"] == 1
     assert [ws.read(old, "src"), ws.read("named", "build/out")] == [b"old source", b"saved"]
-    for command in (("cat", old, "build/out"), ("restore", old, "."), ("export", old, mount.machine.scratch / "out")):
+    for command in (("cat", old, "build/out"), ("restore", old, "build/out"), ("hash", old)):
         assert "/build/out" in mount.refused(*command)
-    for command in (("rollback", old), ("rollback", old, "--dry-run"), ("fork", "b", "--at", old)):
-        assert "--skip-thinned" in mount.refused(*command)
     with pytest.raises(OSError, match="Input/output"):
         (mount / f".pgfs/at/{old}/build/out").read_bytes()
     assert [change.path for change in ws.diff(old)] == ["/build/out", "/src"]
@@ -201,7 +199,7 @@ def test_a_rule_for_a_path_takes_only_its_old_content(mount, ws):
     assert [match.path for match in ws.grep("old")] == ["/src"]
     history = mount.sql("select text from pgfs.history(:ws, '/build/out')")
     assert [row["text"] for row in history] == ["saved", None, "new"]
-    assert "/build/out was left" in mount.run("restore", old, ".", "--skip-thinned").stderr
+    assert "of then: /build/out." in mount.run("restore", old, ".", "--skip-thinned").stderr
     assert [(mount / name).read_bytes() for name in ("src", "build/out")] == [b"old source", b"new"]
 
 

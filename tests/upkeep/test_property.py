@@ -82,9 +82,21 @@ class World:
 
     def roll_back(self):
         with self.branch() as workspace:
-            ref = self.whole_version()
-            with contextlib.suppress(pgfs.ThinnedError):  # a file that this tree lacks may have made it partial
-                workspace.rollback(ref)
+            version = self.kept_version()
+            self.require_rest(version, workspace.rollback(f"v{version}").left_out, workspace.branch.name)
+
+    def kept_version(self):
+        """Half of the time one with thinned files, if there is any."""
+        self.note_versions()
+        kept = [version for version in self.trees if version not in self.gone]
+        partial = [version for version in kept if LOST in contents(self.trees[version])]
+        return self.random.choice(self.random.choice([kept, partial or kept]))
+
+    def require_rest(self, version, left_out, branch):
+        found = Reader(self.main).tree(self.main.history().version(branch))
+        expected = {path: entry[2] for path, entry in self.trees[version].items()}
+        assert len(left_out) == list(expected.values()).count(LOST)
+        assert {path: entry[2] for path, entry in found.items()} == {p: c for p, c in expected.items() if c != LOST}
 
     def restore(self):
         with self.branch() as workspace:
@@ -96,9 +108,10 @@ class World:
 
     def fork(self):
         if len(self.mounted) < 3:
-            name = next(self.names)
-            with contextlib.suppress(pgfs.ThinnedError):
-                self.mounted[name] = self.main.fork(name, at=self.whole_version(), mount=self.scratch / name).mount
+            name, version = next(self.names), self.kept_version()
+            made = self.main.fork(name, at=f"v{version}", mount=self.scratch / name)
+            self.mounted[name] = made.mount
+            self.require_rest(version, made.left_out, name)
 
     def delete(self):
         if others := sorted(self.mounted.keys() - {"main"}):

@@ -273,6 +273,18 @@ def test_no_rule_applies_to_what_git_tracks(past, tmp_path, setup):
     assert not past.is_kept(refs["dist/built.js"], "/project/dist/built.js")
 
 
+def test_by_default_a_moment_with_thinned_bytecode_can_be_forked_and_rolled_back_to(past):
+    past.write(5, name="__pycache__/app.pyc")
+    moment = past.write(4, name="app.py")
+    past.write(4, 1, name="__pycache__/app.pyc")
+    past.write(1, name="app.py")
+    assert past.ws.gc().files == 1
+    assert past.ws.fork("then", at=moment).left_out == past.ws.rollback(moment).left_out == ["/__pycache__/app.pyc"]
+    for ref in ("now", "then"):
+        assert (past.ws.read(ref, "/app.py").decode(), past.ws.ls(ref, "/__pycache__")) == (moment, [])
+    assert past.ws.check().ok
+
+
 def test_the_former_default_for_logs_is_dropped_from_stored_rules(past):
     stored = '{"paths": [["*.log", 259200], [".cache/", 259200], [".next/", 259200], ["dist/", 86400]]}'
     past.set("workspace", f"retention = '{stored}'")

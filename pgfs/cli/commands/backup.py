@@ -1,4 +1,6 @@
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import click
@@ -9,7 +11,7 @@ from pgfs.cli.options import exit_on_signals, json_option, open_server, open_wor
 from pgfs.cli.parsers import Group
 from pgfs.errors import UsageError
 from pgfs.model import sizes
-from pgfs.model.backups import Backup
+from pgfs.model.backups import Backup, IncompleteBackupError
 
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
@@ -70,7 +72,7 @@ def create(file: str, since: str | None, as_json: bool) -> None:
     destination = sys.stdout.buffer if is_piped else place().path(file, "FILE")
     earlier = None if since is None else sources([since])[0]
     try:
-        with transfers.bulk_work() as show:
+        with _reporting(as_json), transfers.bulk_work() as show:
             done = backups.create(open_workspace(), destination, since=earlier, progress=show)
     except BrokenPipeError:
         raise output.ClosedPipe from None
@@ -94,7 +96,7 @@ def verify(files: tuple[str, ...], as_json: bool) -> None:
     """
     from pgfs.api import backups
 
-    with transfers.bulk_work() as show:
+    with _reporting(as_json), transfers.bulk_work() as show:
         found = backups.verify(*sources(files), progress=show)
     if as_json:
         output.json(found)
@@ -122,7 +124,7 @@ def restore(files: tuple[str, ...], name: str | None, as_json: bool) -> None:
 
     if place().workspace:
         raise UsageError("A restore makes a new workspace, so -w has none to name.", "use --as NAME")
-    with transfers.bulk_work() as show:
+    with _reporting(as_json), transfers.bulk_work() as show:
         done = backups.restore(open_server(), sources(files), name, show)
     if as_json:
         output.json(done)
@@ -130,6 +132,17 @@ def restore(files: tuple[str, ...], name: str | None, as_json: bool) -> None:
     totals = f"{output.count(done.check.operations, 'operation')} and {output.count(done.check.chunks, 'chunk')}"
     output.say(f"Restored {done.workspace} as of {output.moment(done.backups[-1].taken_at)}, and checked its {totals}.")
     output.note(f"To use it: {place()._replace(directory='.').command('mount', 'DIR', '-w', done.workspace)}")
+
+
+@contextmanager
+def _reporting(as_json: bool) -> Iterator[None]:
+    try:
+        yield
+    except IncompleteBackupError as error:
+        if as_json:
+            output.json(error.result)
+            output.flush()
+        raise
 
 
 def _described(b: Backup) -> str:

@@ -43,3 +43,5 @@ def export(ref: str, destination: str, path: str | None, as_json: bool) -> None:
     if not is_piped:
         output.say(f"Exported {amount(done.entries, done.bytes)} of {spell(done.version)} to {destination}.")
     transfers.note_omissions(done.omissions)
+    for warning in done.warnings:
+        output.note(f"warning: {warning}")

@@ -10,7 +10,7 @@ import click
 from pgfs.cli import consent, output, values
 from pgfs.cli.options import json_option, open_workspace, place_options, yes_option
 from pgfs.cli.parsers import Command
-from pgfs.errors import UsageError
+from pgfs.errors import PgfsError, UsageError
 from pgfs.model.purges import Purge
 
 _LISTED = 20
@@ -60,6 +60,10 @@ def purge(path: str | None, matching: str | None, yes: bool, dry_run: bool, as_j
     else:
         for line in _summary(done, bool(matching), here) + _remnants(done, here):
             output.say(line)
+    if not done.complete:
+        output.flush()
+        left = next(remnant for remnant in done.remnants if remnant.kind == "objects")
+        raise PgfsError(f"The database is purged, but object storage may not be. {left.detail}", left.hint)
 
 
 def _read_secret() -> bytes:

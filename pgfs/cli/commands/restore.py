@@ -8,7 +8,9 @@ from pgfs.cli.parsers import Command
 @click.command(cls=Command)
 @click.argument("ref", type=values.REF)
 @click.argument("paths", type=values.FORMER_PATH, metavar="PATH...", nargs=-1, required=True)
-@click.option("--skip-thinned", is_flag=True, help="Leave as they are the files whose content gc has thinned.")
+@click.option(
+    "--skip-thinned", is_flag=True, help="Restore what is left of a path that gc has thinned, or else nothing."
+)
 @edits.edit_options
 @place_options
 def restore(

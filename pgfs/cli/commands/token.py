@@ -53,6 +53,8 @@ def create(
         until = f" until {output.moment(made.expires_at)}" if made.expires_at else ""
         once = " Its password cannot be shown again." * (role is None)
         output.note(f"Token {made.name} may {_VERBS[made.access]} {workspace.branch.workspace}{until}.{once}")
+    for warning in made.warnings:
+        output.note(f"warning: {warning}")
     if workspace.connection.server is None:
         output.note("The private server asks for no password: there a token stops accidents, not attacks.")
 

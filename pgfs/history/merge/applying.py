@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
+from pgfs.history import left_out
 from pgfs.history.copying import Copier
 from pgfs.history.draft import Draft
-from pgfs.history.merge.items import Item, Place
+from pgfs.history.merge.items import Item, Place, State
 from pgfs.history.merge.links import hard_links, is_same_inode_for_theirs
 from pgfs.history.merge.structure import Layout
 from pgfs.history.nodes import Node, have_same_attributes
@@ -21,7 +22,8 @@ class Applier:
         """Our inodes that stay, each with the base's that it stands for."""
 
     async def apply(self) -> None:
-        await self._survey.contents.load(i.content for i in self._layout if _is_new(i))
+        if thinned := await self._survey.contents.thinned(i.content for i in self._layout if _is_new(i)):
+            await self._leave_out(thinned)
         databases = [item for item in {*self._places, *self._layout} if self._is_changed_database(item)]
         for item in databases:
             if item.ours and self._layout.get(item) != item.ours.place:
@@ -40,6 +42,28 @@ class Applier:
         for item in databases:
             if item in self._layout:
                 await self._copier.put_side_files(self._path(item), _as_database(item), item.content)
+
+    async def _leave_out(self, thinned: set[Node]) -> None:
+        """Changes the layout so that these files stay as ours has them, with all that is of no use without them."""
+        final = paths_in(layout := self._layout)
+        lost = {item: final[item] for item in layout if item.content in thinned}
+        views = [self._draft.view, next(iter(thinned)).view]
+        self._draft.left_out.add(left := await left_out.around(self._survey, views, set(lost.values())))
+        parents: set[Item | None] = set()
+        for item, place in reversed(list(layout.items())):
+            if final[item] not in left or (item in parents and not item.ours):
+                parents.add(place.parent)
+            elif item.ours:
+                parents.add(place.parent)
+                _keep_ours(item, item.ours)
+            else:
+                del layout[item]
+        taken = set(layout.values())
+        doomed = [(item, item.ours) for item in self._places if item not in layout and item.ours]
+        for item, ours in sorted(doomed, key=lambda pair: pair[1].path):
+            if ours.path in left and ours.place.parent in layout and ours.place not in taken:
+                layout[item] = ours.place
+                _keep_ours(item, ours)
 
     def _is_changed_database(self, item: Item) -> bool:
         return bool(_as_database(item)) and (_is_new(item) or self._layout.get(item) != self._places.get(item))
@@ -111,6 +135,17 @@ class Applier:
             names.append(b"/" + self._places[item].name)
             item = parent
         return b"".join(reversed(names))
+
+
+def paths_in(layout: Layout) -> dict[Item, bytes]:
+    found: dict[Item, bytes] = {}
+    for item, (parent, name) in layout.items():
+        found[item] = found[parent] + b"/" + name if parent else b""
+    return found
+
+
+def _keep_ours(item: Item, ours: State) -> None:
+    item.content, item.attributes, item.is_fixed = ours.node, ours.node.attributes, True
 
 
 def _as_database(item: Item) -> Node | None:

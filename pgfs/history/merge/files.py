@@ -124,6 +124,9 @@ class FileMerger:
         nodes = [ours.node, theirs.node, *([item.base.node] if item.base and item.base.node.is_file else [])]
         if not (ours.node.is_file and theirs.node.is_file):
             return "and on at least one it is not a regular file"
+        if thinned := await self._survey.contents.thinned(nodes):
+            # The applier leaves out what it cannot put.
+            return theirs.node if theirs.node in thinned else "and gc has thinned the content that it had before"
         if any(node.has_opaque_log for node in nodes):
             return "and is a database with a log"
         if driver == "binary":

@@ -70,6 +70,9 @@ class Matching:
             likely = sorted(self.added(), key=lambda path: paths.split(path)[1] not in names)
             possible = _within_budget(self.side, (p for p in likely if least <= self.side[p].attributes.size <= most))
             if possible:
+                thinned = await contents.thinned([*(self.base[p] for p in wanted), *(self.side[p] for p in possible)])
+                wanted = [path for path in wanted if self.base[path] not in thinned]
+                possible = [path for path in possible if self.side[path] not in thinned]
                 gone = dict(zip(wanted, await contents.read([self.base[path] for path in wanted]), strict=True))
                 added = dict(zip(possible, await contents.read([self.side[path] for path in possible]), strict=True))
                 for old, (new, _) in pair_similar(gone, added).items():

@@ -4,9 +4,10 @@ import dataclasses
 from collections.abc import Callable, Collection, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from pgfs.errors import PgfsError, UsageError
-from pgfs.history import logs
+from pgfs.history import logs, thinning
 from pgfs.history.draft import Draft
 from pgfs.history.merge import repositories
 from pgfs.history.merge.ancestry import Ancestry, Base, Blend, versions_in
@@ -40,7 +41,18 @@ class Options:
 
 async def merge(draft: Draft, source: int, options: Options) -> None:
     ancestry = await Ancestry.load(draft.database, draft.branch.workspace_id)
-    await _draft(draft, source, ancestry.bases(tip_of(draft.view), source), options)
+    bases = ancestry.bases(tip_of(draft.view), source)
+    await _draft(draft, source, {path: await _as_taken(draft, source, base) for path, base in bases.items()}, options)
+
+
+async def _as_taken(draft: Draft, source: int, base: Base) -> Base:
+    """A side that started from a tree with thinned files has left those out. That is no deletion of its own."""
+    if isinstance(base, int) and await thinning.is_partial(draft.database, draft.branch.workspace_id, ((base, base),)):
+        for view in (await draft.trees.view(source), draft.view):
+            for (_, last), (first, _) in pairwise(view):
+                if last == base:
+                    return first
+    return base
 
 
 async def replay(draft: Draft, before: int, after: int, preferred: Side | None) -> None:

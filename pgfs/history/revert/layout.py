@@ -4,6 +4,7 @@ from collections import defaultdict
 from itertools import zip_longest
 
 from pgfs.history.merge import items
+from pgfs.history.merge.applying import paths_in
 from pgfs.history.merge.items import Item, Place
 from pgfs.history.merge.structure import Layout
 from pgfs.history.nodes import Contents, Node
@@ -116,10 +117,7 @@ class Arrangement:
 
     def paths(self) -> dict[Item, bytes]:
         """Where each ends up."""
-        found: dict[Item, bytes] = {}
-        for item, (parent, name) in self.layout.items():
-            found[item] = found[parent] + b"/" + name if parent else b""
-        return found
+        return paths_in(self.layout)
 
 
 def _pairs(old: frozenset[Spot], new: frozenset[Spot]) -> list[tuple[Spot | None, Spot | None]]:

@@ -7,7 +7,7 @@ from contextlib import closing
 from functools import partial
 
 from pgfs.errors import PgfsError, ThinnedError
-from pgfs.history import logs, steps, thinning
+from pgfs.history import left_out, logs, steps, thinning
 from pgfs.history.choices import Choice
 from pgfs.history.draft import Draft
 from pgfs.history.merge import merging
@@ -63,7 +63,7 @@ async def revert(draft: Draft, choice: Choice, preferred: Side | None, excludes:
     survey = Survey(database, workspace)
     if arrangement := await _without(draft, survey, work, preferred, excludes, in_repositories=True):
         await Applier(draft, survey, arrangement.items, arrangement.layout).apply()
-    is_whole = preferred != "ours" and not excludes and len(draft.warnings) == warnings  # each says what stays
+    is_whole = preferred != "ours" and not (excludes or draft.left_out) and len(draft.warnings) == warnings
     draft.detail = Detail(taken=work.taken(is_whole and not choice.spared))
 
 
@@ -106,6 +106,12 @@ async def _without(
     for life in set(lives.all).difference(*repositories.members.values()):
         if life.turns and (_is_excluded(life, excludes) or await _has_excluded_side(draft, life, states, excludes)):
             life.turns = []
+    # The log does not show that a rollback or a fork has left these out, so their lives cannot be followed.
+    if left := await left_out.at_starts(draft.database, draft.branch.workspace_id, from_on(work.view, work.first)):
+        for life in lives.all:
+            if life.turns and _is_excluded(life, lambda path, _: paths.in_tree(path) in left):
+                life.turns = []
+                draft.left_out = left
     await repositories.settle(states, survey.contents, lambda top: in_repositories and not _is_excluded(top, excludes))
     outcomes, conflicts = await _decide(draft, survey, lives, states, preferred, None if excludes else work.choice)
     repositories.confine(outcomes)

@@ -2,21 +2,22 @@
 
 import shlex
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pgfs.errors import PgfsError
 from pgfs.model.reports import Branch
 from pgfs.model.versions import View, first_version, segment_of
 from pgfs.store import ciphers, packs
+from pgfs.store.database import is_about_corruption
 from pgfs.store.packs import Place
 from pgfs.store.snapshots import Snapshot
 from pgfs.transfer.backup import tables
 from pgfs.transfer.backup.records import Header, Rows
 from pgfs.transfer.stored import Reach
 
-_PAGE_ROWS = {"chunk": 64} | dict.fromkeys(tables.HISTORY, 1000)
-_OTHER_PAGE_ROWS = 200
+_PAGE_CHUNKS, _HISTORY_PAGE_ROWS, _OTHER_PAGE_ROWS = 64, 1000, 200
+_HASHES_PER_FETCH = 100 * _PAGE_CHUNKS
 _LAST_VERSION = 2**63 - 2
 _ATTACHMENTS = """
     select sha256(convert_to((a -> 'chunks')::text, 'UTF8')) as id, a -> 'chunks' as chunks
@@ -63,17 +64,21 @@ async def describe(snapshot: Snapshot, branch: Branch, earlier: Header | None) -
     return header
 
 
-async def require_chunks(snapshot: Snapshot, workspace: int, earlier: Header | None) -> None:
-    """A restore refuses a whole backup for one that is missing."""
-    if digest := await snapshot.value(
+async def missing_chunks(snapshot: Snapshot, workspace: int, earlier: Header | None) -> set[bytes]:
+    """Those that are named and not stored."""
+    rows = await snapshot.fetch(
         f"select hash from ({_NEW_CHUNKS}) named where not pgfs_data.is_lost(hash)"
-        " and (select true from pgfs_data.chunk c where c.workspace = $1 and c.hash = named.hash) is null limit 1",
+        " and (select true from pgfs_data.chunk c where c.workspace = $1 and c.hash = named.hash) is null",
         workspace, *_news(earlier),
-    ):  # fmt: skip
-        raise ciphers.damage(digest, None)
+    )  # fmt: skip
+    return {row[0] for row in rows}
 
 
-def pages(reach: Reach, snapshot: Snapshot, workspace: int, header: Header, earlier: Header | None) -> Iterator[Rows]:
+def pages(
+    reach: Reach, snapshot: Snapshot, workspace: int, header: Header, earlier: Header | None, lacking: set[bytes]
+) -> Iterator[Rows]:
+    """Chunks in `lacking` are tried even if they are not new. It loses those that are sound, and gains the others."""
+
     async def start(query: str, *arguments: object) -> Any:
         async with snapshot.connection() as connection:
             return await connection.cursor(query, *arguments)
@@ -82,33 +87,60 @@ def pages(reach: Reach, snapshot: Snapshot, workspace: int, header: Header, earl
         async with snapshot.connection():
             return [tuple(row) for row in await cursor.fetch(count)]
 
+    def chunks() -> Iterator[Mapping[bytes, bytes | None]]:
+        which = f"hash in (({_NEW_CHUNKS}) union select unnest($4::bytea[]))" if earlier else "true"
+        arguments = (workspace, *_news(earlier), list(lacking)) if earlier else (workspace,)
+        packed = f"select * from ({packs.ALL_PLACES}) c where {which} order by pack, start"
+        cursor = reach.call(start(packed, *arguments))
+        while rows := reach.call(fetch(cursor, packs.PLACES_PER_READ)):
+            yield reach.call(packs.read(snapshot, workspace, [Place(*row) for row in rows]))
+        unpacked = f"select hash from pgfs_data.chunk where workspace = $1 and pack is null and {which}"
+        cursor = reach.call(start(unpacked, *arguments))
+        reach.call(snapshot.fetch("savepoint chunks"))
+        while rows := reach.call(fetch(cursor, _HASHES_PER_FETCH)):
+            for first in range(0, len(rows), _PAGE_CHUNKS):
+                yield reach.call(_stored(snapshot, workspace, [row[0] for row in rows[first : first + _PAGE_CHUNKS]]))
+
     for table in filter(header.tables.__contains__, tables.CARRIED):
-        query = f"{tables.selecting(table, header.tables[table])} where workspace = $1"
         if table == "chunk":
-            which, arguments = (f"hash in ({_NEW_CHUNKS})", _news(earlier)) if earlier else ("true", ())
-            packed = f"select * from ({packs.ALL_PLACES}) c where {which} order by pack, start"
-            cursor = reach.call(start(packed, workspace, *arguments))
-            while rows := reach.call(fetch(cursor, packs.PLACES_PER_READ)):
-                rows = reach.call(_unpacked(snapshot, workspace, header, [Place(*row) for row in rows]))
-                for first in range(0, len(rows), _PAGE_ROWS[table]):
-                    yield Rows(table, rows[first : first + _PAGE_ROWS[table]])
-            opening = start(f"{query} and pack is null and {which}", workspace, *arguments)
-        elif earlier and table in tables.HISTORY:
+            for found in chunks():
+                sound = [row for row in found.items() if _is_sound(*row, header)]
+                lacking.update(found)
+                lacking.difference_update(digest for digest, _ in sound)
+                for first in range(0, len(sound), _PAGE_CHUNKS):
+                    yield Rows(table, list(sound[first : first + _PAGE_CHUNKS]))
+            continue
+        query = f"{tables.selecting(table, header.tables[table])} where workspace = $1"
+        if earlier and table in tables.HISTORY:
             opening = start(f"{query} and {tables.HISTORY[table]} <@ $2::int8multirange", workspace, _after(earlier))
         else:
             opening = start(query, workspace)
         cursor = reach.call(opening)
-        while rows := reach.call(fetch(cursor, _PAGE_ROWS.get(table, _OTHER_PAGE_ROWS))):
+        while rows := reach.call(fetch(cursor, _HISTORY_PAGE_ROWS if table in tables.HISTORY else _OTHER_PAGE_ROWS)):
             yield Rows(table, rows)
 
 
-async def _unpacked(snapshot: Snapshot, workspace: int, header: Header, places: list[Place]) -> list[tuple[Any, ...]]:
-    """As rows of chunks that were never packed."""
-    found = await packs.read(snapshot, workspace, places)
-    for digest, stored in found.items():
-        if stored is None or not ciphers.is_intact(digest, stored, header.is_encrypted):
-            raise ciphers.damage(digest, stored)
-    return list(found.items())
+async def _stored(snapshot: Snapshot, workspace: int, hashes: list[bytes]) -> dict[bytes, bytes | None]:
+    """None for each that the server cannot read from its disk."""
+    try:
+        rows = await snapshot.fetch(
+            "select c.* from unnest($2::bytea[]) wanted,"
+            " lateral (select hash, data from pgfs_data.chunk where workspace = $1 and hash = wanted offset 0) c",
+            workspace, hashes,
+        )  # fmt: skip
+    except PgfsError as error:
+        if not is_about_corruption(error):
+            raise
+        await snapshot.fetch("rollback to savepoint chunks")
+        found: dict[bytes, bytes | None] = dict.fromkeys(hashes)
+        for digest in hashes if len(hashes) > 1 else ():
+            found |= await _stored(snapshot, workspace, [digest])
+        return found
+    return dict.fromkeys(hashes) | {row[0]: row[1] for row in rows}
+
+
+def _is_sound(digest: bytes, stored: bytes | None, header: Header) -> bool:
+    return stored is not None and ciphers.is_intact(digest, stored, header.is_encrypted)
 
 
 def _news(earlier: Header | None) -> tuple[View, list[bytes]]:

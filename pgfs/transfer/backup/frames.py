@@ -4,7 +4,7 @@ import hashlib
 import struct
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import IO, TypeVar
@@ -12,7 +12,7 @@ from typing import IO, TypeVar
 import msgspec
 
 from pgfs.errors import DamageError, PgfsError
-from pgfs.model.backups import Backup
+from pgfs.model.backups import Backup, DamagedFile
 from pgfs.model.decoding import UNREADABLE
 from pgfs.store.zstandard import zstd
 from pgfs.transfer.backup.records import End, Header, Rows, decode_header, decode_next
@@ -34,11 +34,14 @@ class _Stream:
         self._checksum = hashlib.sha256(MAGIC).digest()
         self._rows: Counter[str] = Counter()
         self.bytes = 0
+        self.end = End({})
 
     def report(self) -> Backup:
         h, rows = self.header, dict(self._rows)
         since = str(h.since) if h.since else None
-        return Backup(str(h.id), since, h.name, h.taken_at, self._path, self.bytes, rows, h.is_encrypted)
+        return Backup(
+            str(h.id), since, h.name, h.taken_at, self._path, self.bytes, rows, h.is_encrypted, self.end.damaged
+        )
 
     def _advance(self, payload: bytes) -> bytes:
         self._checksum = hashlib.sha256(self._checksum + payload).digest()
@@ -61,8 +64,9 @@ class Writer(_Stream):
             self._frame(plain)
             self._rows[page.table] += len(page.rows)
 
-    def finish(self) -> None:
-        self._frame(msgspec.msgpack.encode(End(dict(self._rows))))
+    def finish(self, lacking: Collection[bytes] = (), damaged: Sequence[DamagedFile] = ()) -> None:
+        self.end = End(dict(self._rows), sorted(lacking), list(damaged))
+        self._frame(msgspec.msgpack.encode(self.end))
         self._file.flush()
 
     def _frame(self, plain: bytes) -> None:
@@ -96,7 +100,8 @@ class Reader(_Stream):
         while isinstance(record := self._record(partial(decode_next, self.header)), Rows):
             self._rows[record.table] += len(record.rows)
             yield record
-        if record != End(dict(self._rows)):
+        self.end = record
+        if record.rows != self._rows:
             raise self._damaged("does not hold the rows that it counts")
         if self._read(1):
             raise self._damaged(f"goes on after its end at byte {self.bytes - 1:,}")

@@ -9,6 +9,7 @@ from uuid import UUID
 import msgspec
 
 from pgfs.errors import DamageError
+from pgfs.model.backups import DamagedFile
 from pgfs.store import ciphers
 
 _MOST_ROWS = 10_000
@@ -51,8 +52,11 @@ class Rows(msgspec.Struct, frozen=True, tag="rows"):
     rows: list[tuple[Any, ...]]
 
 
-class End(msgspec.Struct, frozen=True, tag="end"):
+class End(msgspec.Struct, frozen=True, tag="end", omit_defaults=True):
     rows: Annotated[dict[str, int], _FEW]
+    lacking: list[_Hash] = []
+    """The chunks that were missing or damaged, also when the backups before it were taken."""
+    damaged: list[DamagedFile] = []
 
 
 class _PackedHeader(Header, frozen=True, tag="header"):
@@ -110,7 +114,7 @@ def _value(kind: str) -> Any:
 
 
 def require_sound_chunks(header: Header, page: Rows, where: str, hint: str) -> None:
-    """A restore refuses a whole backup for one that is damaged."""
+    """A backup leaves out one that is damaged, so a restore refuses a whole backup that has one."""
     if page.table == "chunk":
         names = [name for name, _ in header.tables["chunk"]]
         digest, data = names.index("hash"), names.index("data")

@@ -4,7 +4,7 @@ from datetime import timedelta
 
 from pgfs.errors import PgfsError, RefusedError
 from pgfs.store import s3
-from pgfs.store.buckets import OBJECTS_LOCK
+from pgfs.store.buckets import OBJECTS_LOCK, Site
 from pgfs.store.database import Connection, Database
 from pgfs.upkeep.objects import inventory
 from pgfs.upkeep.objects.inventory import Inventory
@@ -75,12 +75,28 @@ async def require_no_strangers(known: Inventory, listed: dict[str, int]) -> None
         raise StrangersError(known, len(found))
 
 
+async def _versions(site: Site) -> list[s3.Version] | None:
+    """None unless they include an object that was just written: a store may answer with an empty list, and no error."""
+    store, key = site.store, site.trial_key()
+    await store.put(key, b"")
+    own = None
+    try:
+        versions = await store.versions(site.prefix)
+        own = next((version for version in versions if version.key == key and version.is_current), None)
+    finally:
+        await store.delete(key, own.id if own and own.id != "null" else None)
+    return versions if own else None
+
+
 async def erase_versions(known: Inventory) -> list[Note]:
     """Of the packs that were deleted, in a bucket with versioning."""
     store = known.site.store
     needed = {known.key(pack) for pack in known.packs if pack.used}
     try:
-        versions = await store.versions(known.site.prefix)
+        versions = await _versions(known.site)
+        if versions is None:
+            cause = f"The store does not list the versions in {known.folder}, so it may keep the deleted objects."
+            return [Note(cause, "if the bucket has versioning, delete their old versions with the provider's tools")]
         needed |= {version.key for version in versions if version.is_current}
         old = [version for version in versions if known.parse(version.key) and version.key not in needed]
         await s3.together(store.delete(version.key, version.id) for version in old)

@@ -50,10 +50,10 @@ class Tidier:
             )
         is_inherited = any(pack.used < pack.size for pack in known.inherited)
         if purges:
-            self.notes += await sweeping.erase_versions(known)
+            self.notes += (versions_left := await sweeping.erase_versions(known))
             if any(pack.state == "stored" and pack.used < pack.size for pack in known.own):
                 self.notes.append(Note("Some objects could not be rewritten, and keep what was purged.", "pgfs gc"))
-            elif not is_inherited:
+            elif not (is_inherited or versions_left):
                 query = "update pgfs_data.bucket set purges = 0 where workspace = $1 and purges = $2"
                 await self._database.fetch(query, self._workspace, purges)
         if known.site.threshold is None and all(pack.state == "deleted" for pack in known.own):

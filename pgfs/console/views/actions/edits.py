@@ -41,7 +41,7 @@ class RollBack(Action):
             f"{programs.pids(plan.programs)}/{seen.expect}" if has_work else None,
             changes.lay_out(self.visit, found),
             standing=plan.effects,
-            notes=[sandbox] * bool(layer),
+            notes=[sandbox] * bool(layer) + plan.warnings,
             logs=seen.logs,
         )
         programs.show(self.visit, shown, plan.programs)
@@ -65,7 +65,7 @@ class RollBack(Action):
         if done.processes:
             notes += [f"Stopped {count(len(done.processes.stopped), 'program')} in the sandbox."]
             notes += done.processes.problems
-        return Outcome(f"Rolled back to {done.ref}.", links, notes + _aftermath(done))
+        return Outcome(f"Rolled back to {done.ref}.", links, done.warnings + notes + _aftermath(done))
 
 
 @dataclass

@@ -1,0 +1,69 @@
+"""What a command leaves out of a tree, because gc has thinned the content of some of its files."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from pgfs.model import paths
+from pgfs.model.operations import Attributes, Operation
+from pgfs.model.text import count
+
+_NAMED = 10
+
+
+@dataclass
+class LeftOut:
+    files: set[bytes] = field(default_factory=set)
+    directories: dict[bytes, str] = field(default_factory=dict)
+    """Each with what regenerates it. Tools would take a part of one for the whole, so all of it is left out."""
+    tracked: set[bytes] = field(default_factory=set)
+    """What git tracks in those is not left out, nor are the directories above it."""
+
+    def __bool__(self) -> bool:
+        return bool(self.files)
+
+    def __contains__(self, path: bytes) -> bool:
+        return path in self.files or (path not in self.tracked and paths.is_within(path, self.directories))
+
+    def add(self, other: "LeftOut") -> None:
+        self.files |= other.files
+        self.directories |= other.directories
+        self.tracked |= other.tracked
+
+    def spelled(self) -> list[str]:
+        return [paths.spelled(path) for path in sorted({*self.files, *self.directories})]
+
+    def warnings(self, fate: str = "left out") -> list[str]:
+        within: defaultdict[bytes | None, list[bytes]] = defaultdict(list)
+        for path in sorted(self.files):
+            within[next((above for above in paths.upwards(path) if above in self.directories), None)].append(path)
+        found = []
+        if alone := within.pop(None, None):
+            verb, whose = ("was", "its") if len(alone) == 1 else ("were", "their")
+            cause = f"{count(len(alone), 'file')} {verb} {fate}, since gc has thinned {whose} content of then"
+            found.append(f"{cause}: {_listed(alone, _NAMED)}.")
+        for top, files in within.items():
+            assert top
+            found.append(
+                f"All of {paths.spelled(top)}{' that git does not track' * (top in self.tracked)} was {fate},"
+                f" since gc has thinned {_listed(files, 3)}. To regenerate it: {self.directories[top]}."
+            )
+        return found
+
+
+@dataclass
+class Removals:
+    """Those with which a rollback or a fork starts, so that its tree lacks what is left out."""
+
+    left_out: LeftOut = field(default_factory=LeftOut)
+    paths: set[bytes] = field(default_factory=set)
+    states: dict[int, Attributes] = field(default_factory=dict)
+    entries: tuple[tuple[int, bytes, int | None], ...] = ()
+
+    def add_to(self, opening: Operation) -> Operation:
+        opening.states, opening.entries = tuple((dict(opening.states) | self.states).items()), self.entries
+        return opening
+
+
+def _listed(files: list[bytes], most: int) -> str:
+    more = f" and {len(files) - most:,} more" * (len(files) > most)
+    return ", ".join(map(paths.spelled, files[:most])) + more
