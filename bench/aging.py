@@ -13,9 +13,10 @@ from bench.report import HEADER, Table, slowdown
 from pgfs.api.connection import Connection, chosen_dsn
 from pgfs.api.identity import caller
 from pgfs.api.workspace import Workspace, find
-from pgfs.model.clock import as_microseconds, file_time, next_time
+from pgfs.model.clock import as_microseconds, file_time
 from pgfs.model.operations import Operation
 from pgfs.store import workspaces, writers
+from pgfs.store.operation_clock import OperationClock
 from pgfs.store.spool import SpoolWriter
 from pgfs.store.trees import Trees
 
@@ -98,7 +99,7 @@ def overwrite(workspace: Workspace, names: list[str], edition: int) -> None:
     call, database, branch = workspace.connection.call, workspace.connection.database, workspace.branch
     writer, trees = call(writers.join(database, branch, "a benchmark")), Trees(database, branch.workspace_id)
     head = call(workspaces.head(database, branch))
-    version, at = head.version, as_microseconds(head.at)
+    version, at, clock = head.version, as_microseconds(head.at), OperationClock()
     spool, paths = SpoolWriter(writer.spool, at), {f"/directory/{name}".encode(): name for name in names}
     for path, (inode, old) in call(trees.find_all(call(trees.view(version)), list(paths))).items():
         seconds, nanoseconds = file_time()
@@ -106,7 +107,8 @@ def overwrite(workspace: Workspace, names: list[str], edition: int) -> None:
         write = Operation("write", caller(), inode, path, new, ((inode, new),), old_size=old.size)
         write.data = content(paths[path], edition)
         for operation in (write, Operation("close", caller(), inode, path, new, change="modified")):
-            operation.version, operation.at = version, at = version + 1, next_time(at)
+            clock.stamp(at).apply(operation)
+            operation.version, at = (version := version + 1), operation.at
             spool.append(operation)
     spool.close()
     call(writers.leave(database, writer))

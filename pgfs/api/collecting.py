@@ -17,6 +17,7 @@ from pgfs.model.reports import Branch
 from pgfs.model.retention import WINDOWS, Collection, Holdings, Retention
 from pgfs.upkeep import retention as stored
 from pgfs.upkeep import space
+from pgfs.upkeep.ages import Trust
 from pgfs.upkeep.collector import Collector, Order
 
 if TYPE_CHECKING:
@@ -64,14 +65,17 @@ def gc(
     paths: Sequence[str] = (),
     dry_run: bool = False,
     compact: bool = False,
+    trust_clock: bool = False,
     progress: Show = unseen,
 ) -> Collection:
     """Thins the history of all branches. Heads, named savepoints and whatever is mounted always stay.
 
     `keep` stands in for every window. With `paths`, it thins only the old content of files that match those globs.
     `compact` rewrites large tables too, to give their room back to the disk; all who use them wait meanwhile.
+    `trust_clock` lets history age by a leap of the clock of over 90 days too.
     """
     order = Order(retention(workspace), workspace.caller().actor, dry_run, progress=progress)
+    order.trust = Trust(is_asked=True, is_told=trust_clock)
     seconds = None if keep is None else _seconds(keep)
     globs = [paths] if isinstance(paths, str) else paths
     for glob in globs:
@@ -92,11 +96,13 @@ def gc(
     return _collect(connection, branch, order, compact)
 
 
-def gc_deleted(connection: Connection, branch: Branch, keep: Duration | None, dry_run: bool) -> Collection:
+def gc_deleted(
+    connection: Connection, branch: Branch, keep: Duration | None, dry_run: bool, trust_clock: bool = False
+) -> Collection:
     """For a deleted workspace, which goes whole once its window has passed."""
     window = None if keep is None else _seconds(keep)
     report = Collection(dry_run)
-    deleting.erase_expired(connection, report, branch, window)
+    deleting.erase_expired(connection, report, Trust(is_asked=True, is_told=trust_clock), branch, window)
     if report.workspaces and not dry_run:
         with contextlib.suppress(PgfsError):  # an admin's token has gone with it
             _reclaim(connection, report, compact=False)
@@ -118,7 +124,7 @@ def _collect(connection: Connection, branch: Branch, order: Order, compact: bool
     connection.call(collector.run())
     report = collector.report
     if order.thins_trees:
-        deleting.erase_expired(connection, report)
+        deleting.erase_expired(connection, report, order.trust._replace(is_told=False))
     if not order.dry_run:
         order.progress("giving the room back")
         _reclaim(connection, report, compact)

@@ -21,7 +21,7 @@ from pgfs.model.reports import Branch, Deletion
 from pgfs.model.retention import Collection, Deleted
 from pgfs.store import cache_files, deleting, workspaces, writers
 from pgfs.store.database import Row
-from pgfs.upkeep import retention
+from pgfs.upkeep import ages, retention
 from pgfs.upkeep.objects import erasing
 from pgfs.upkeep.objects.notes import as_text
 
@@ -145,14 +145,24 @@ def only_deleted(connection: Connection, name: str) -> Branch | None:
 
 
 def erase_expired(
-    connection: Connection, report: Collection, only: Branch | None = None, window: float | None = None
+    connection: Connection,
+    report: Collection,
+    trust: ages.Trust,
+    only: Branch | None = None,
+    window: float | None = None,
 ) -> None:
     """The deleted workspaces whose own window has passed, or this one."""
     if not (dry_run := report.dry_run):
         report.notes += as_text(connection.call(erasing.finish(connection.database)))
     for row in _deleted(connection):
-        until = _expiry(row) if window is None else row["deleted_at"] + timedelta(seconds=window)
-        if until > row["now"] or (only and only.workspace_id != row["id"]):
+        if only and only.workspace_id != row["id"]:
+            continue
+        seconds = retention.decode(row["retention"]).deleted if window is None else window
+        if (
+            connection.call(ages.read(connection.database, row["id"], trust, dry_run))
+            .recent(seconds)
+            .includes(row["deleted_at"])
+        ):
             continue
         if only and not dry_run:
             guarding.require(Workspace(connection, only, None, None), "erase", f"erase workspace {only.workspace}")

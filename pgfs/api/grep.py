@@ -5,7 +5,7 @@ from datetime import datetime
 
 from pgfs.api.history import History
 from pgfs.errors import UsageError
-from pgfs.history import layouts, refs
+from pgfs.history import layouts, log, refs
 from pgfs.history.file_versions import FileVersions, Selection, moment_of
 from pgfs.history.grep import Searcher, without_repeats
 from pgfs.model import matches
@@ -47,7 +47,8 @@ def grep(
     database = connection.database
     connection.call(keyring.unlocked(database, workspace))
     within = [history.tree_path(path) for path in each(paths)]
-    selection = Selection(within, *(_moment(history, r) for r in (since, until)))
+    (after, first), (before, last) = (_bound(history, ref, all_branches) for ref in (since, until))
+    selection = Selection(within, after, before, (first or 0, Selection().versions[1] if last is None else last))
     versions = FileVersions(database, workspace, selection)
     if at is not None:
         pages = versions.in_tree(history.version(at))
@@ -70,11 +71,15 @@ def grep(
     return without_repeats(found, by_line=not files_only, by_branch=all_branches)
 
 
-def _moment(history: History, ref: str | None) -> datetime | None:
-    """Times, unlike versions, bound every branch alike."""
+def _bound(history: History, ref: str | None, all_branches: bool) -> tuple[datetime | None, int | None]:
+    """A version of this timeline, which no jump of the clock bends; or a time, which bounds every branch alike."""
     if ref is None:
-        return None
-    call, database = history.connection.call, history.connection.database
-    return call(refs.moment(database, Ref.here(ref))) or call(
-        moment_of(database, history.branch.workspace_id, history.version(ref))
-    )
+        return None, None
+    call, database, wanted = history.connection.call, history.connection.database, Ref.here(ref)
+    moment = call(refs.moment(database, wanted))
+    if moment and (all_branches or moment > wanted.present):
+        return moment, None
+    shared = call(log.bound(database, history.branch, wanted))
+    if moment or ((version := history.version(ref)) == shared and not all_branches):
+        return None, shared
+    return call(moment_of(database, history.branch.workspace_id, version)), None

@@ -7,7 +7,7 @@ import subprocess
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from datetime import UTC, datetime
+from datetime import datetime
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, get_args
 
@@ -224,14 +224,14 @@ def _of_actor(
             f'There is no actor named "{actor}" in {branch.workspace}.', "pgfs steps and pgfs log name them"
         )
 
-    def bound(ref: str | None, version: int, moment: datetime) -> tuple[int, datetime]:
+    def bound(ref: str | None) -> tuple[int, datetime] | None:
         if ref is None:
-            return version, moment
+            return None
         version = call(log.bound(database, branch, wanted := Ref.here(ref)))
         return version, call(refs.instant(database, branch, wanted, version))
 
-    after, start = bound(since, 0, datetime.fromtimestamp(0, UTC))
-    last, end = bound(until, Choice().until, datetime.now(UTC))
+    start, end = bound(since), bound(until)
+    after, last = start[0] if start else 0, end[0] if end else Choice().until
 
     async def choose(draft: Draft) -> Choice:
         if outside_steps:

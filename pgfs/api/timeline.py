@@ -16,10 +16,12 @@ from pgfs.model.timeline import Event, Merged, Pulse, Timeline
 _MERGES = 200
 
 
-def timeline(history: History, before: datetime | None = None, actor: str | None = None, size: int = 50) -> Timeline:
+def timeline(
+    history: History, before: datetime | None = None, actor: str | None = None, size: int = 50, era: int | None = None
+) -> Timeline:
     connection = history.connection
     return connection.call(
-        pages.page(connection.database, history.branch, before, actor and paths.storable(actor), size)
+        pages.page(connection.database, history.branch, before, actor and paths.storable(actor), size, era)
     )
 
 

@@ -184,8 +184,9 @@ class Workspace:
         from pgfs.history.builds.rollbacks import stamps_for
         from pgfs.history.previews import require_current
         from pgfs.history.rollback_summary import summarised
-        from pgfs.model.clock import as_microseconds, next_time
+        from pgfs.model.clock import as_microseconds
         from pgfs.model.versions import tip_of
+        from pgfs.store import operation_clock
 
         catch_up(self.connection, self.branch.workspace_id)
         with self.writing("a rollback") as tenure:
@@ -199,10 +200,10 @@ class Workspace:
             effects = call(rollback.vet(database, self.branch, plan, order))
             if not plan.distance:
                 return plan.report(None, effects)
-            at = next_time(as_microseconds(tenure.head.at))
+            dated = operation_clock.stamp(as_microseconds(tenure.head.at))
             plan = call(rollback.with_removals(database, self.branch, plan))
             stamps = call(stamps_for(database, self.branch, plan.old, plan.new))
-            head = call(rollback.commit(database, self.branch, tenure.writer, plan, caller, at, stamps.states()))
+            head = call(rollback.commit(database, self.branch, tenure.writer, plan, caller, dated, stamps.states()))
         stamps.wait()
         report = plan.report(head, effects)
         with suppress(PgfsError):  # it is made, whether or not it can be counted

@@ -1,5 +1,6 @@
 """The moments at which the time slider stops: each recent event, and evenly through all that came before."""
 
+import heapq
 from datetime import datetime
 from typing import NamedTuple
 
@@ -42,9 +43,11 @@ def slider(history: History, ref: str, version: int, versions: list[LogEntry]) -
         stops.setdefault(int(entry.version), Stop(entry.at, spell(entry.version), label))
     stops.setdefault(version, Stop(moments[version], spell(version), ref))
     stops[page.head] = Stop(moments[page.head], "now", "now")
-    span = (page.older or page.began_at) - page.began_at
+    span = max(page.older or page.began_at, page.began_at) - page.began_at
     earlier = [page.began_at + span * n / _EARLIER_STOPS for n in range(_EARLIER_STOPS * bool(span))]
-    listed = sorted([*stops.values(), *(Stop(at, _instant(at), "") for at in earlier)], key=lambda stop: stop.at)
+    # Where the clock was set back, only versions give the order.
+    evenly, marked = (Stop(at, _instant(at), "") for at in earlier), (stops[each] for each in sorted(stops))
+    listed = list(heapq.merge(marked, evenly, key=lambda stop: stop.at))
     return Slider(listed, listed.index(stops[version]))
 
 

@@ -42,11 +42,11 @@ class AutomaticSavepoints:
 
     async def keep_time(self) -> None:
         """It wakes only when one may be due, so writes cost nothing and an idle mount hardly stirs."""
-        scheduled = time.time()
+        scheduled = time.monotonic()
         while True:
             every, quiet = self._settings.every or math.inf, self._settings.quiet or math.inf
-            now, is_changed = time.time(), self._queue.head != self._seen
-            quiet_at = (self._queue.head_at / 1e6 if is_changed else now) + quiet
+            now, is_changed = time.monotonic(), self._queue.head != self._seen
+            quiet_at = (self._queue.changed_at if is_changed else now) + quiet
             if (due := min(scheduled + every, quiet_at)) > now:
                 with trio.move_on_after(min(due - now, every, quiet)) as self._sleep:
                     await trio.sleep_forever()

@@ -10,7 +10,7 @@ from pgfs.daemon import settings
 from pgfs.daemon.errands import Errands
 from pgfs.errors import PgfsError, RefusedError
 from pgfs.model.reports import Branch
-from pgfs.upkeep import retention
+from pgfs.upkeep import ages, retention
 
 log = logging.getLogger(__name__)
 
@@ -32,14 +32,15 @@ class GcSchedule:
         self._sleep.cancel()
 
     async def keep_time(self) -> None:
-        mounted = trio.current_time()
+        mounted, was_refused = trio.current_time(), False
         while True:
             self._sleep = trio.CancelScope()
             try:
                 pause = await self._run_if_due(trio.current_time() - mounted)
             except RefusedError:
-                log.info("gc is left to an admin, since this token may not run it")
-                return
+                if not was_refused:
+                    log.info("gc is left to an admin, since this token may not run it")
+                pause, was_refused = math.inf, True  # a wrong clock can make a token look expired
             except PgfsError as error:
                 log.warning("gc did not start: %s", error.cause)
                 pause = _SETTLING_SECONDS
@@ -49,6 +50,7 @@ class GcSchedule:
     async def _run_if_due(self, mounted_for: float) -> float:
         """Returns how long to sleep."""
         database, workspace = self._errands.database, self._job.branch.workspace_id
+        await self._errands.query(lambda: ages.note_time(database, workspace))
         every, age = await self._errands.query(lambda: retention.schedule(database, workspace))
         if (pause := max(every - age, min(every, _SETTLING_SECONDS) - mounted_for) if every else math.inf) > 0:
             return pause

@@ -23,7 +23,7 @@ from pgfs.history.builds.rollbacks import stamps_for
 from pgfs.history.builds.stamps import Stamps
 from pgfs.history.removals import removals_for
 from pgfs.history.rollback_summary import summarised
-from pgfs.model.clock import as_microseconds, next_time
+from pgfs.model.clock import as_microseconds
 from pgfs.model.operations import Attributes, Caller
 from pgfs.model.refs import Ref
 from pgfs.model.reports import Extras, Holder, Rollback, Savepoint
@@ -278,11 +278,11 @@ class LiveBranch:
 
     async def _swap(self, plan: rollback.Plan, caller: Caller, stamps: Stamps) -> tuple[Notices, Handover]:
         async def commit() -> tuple[View, int, dict[int, Attributes]]:
-            at, states, writer = next_time(self._state.queue.head_at), stamps.states(), self._writing.writer.id
+            dated, states, writer = self._state.queue.stamp(), stamps.states(), self._writing.writer.id
             head = await self._until_certain(
-                _settle(lambda: rollback.commit(self._database, self._branch, writer, plan, caller, at, states))
+                _settle(lambda: rollback.commit(self._database, self._branch, writer, plan, caller, dated, states))
             )
-            return (*plan.new, (head, head)), at, states
+            return (*plan.new, (head, head)), dated.at, states
 
         if plan.removals.entries:  # its tree is not the target's, and cannot be read before it is stored
             new, at, _ = await commit()

@@ -31,6 +31,8 @@ class Running:
     call: Call | None = None
     root: Birth | None = None
     """The first process of a run."""
+    began_after: int = 0
+    """The head then."""
 
 
 class RunningSteps:
@@ -47,6 +49,7 @@ class RunningSteps:
     def begin(self, running: Running) -> None:
         if running.host and running.call:
             running.host.open(running.call)
+        running.began_after = self._queue.head
         self._open.append(running)
         self._begun.set()
 
@@ -68,7 +71,9 @@ class RunningSteps:
         if running.host and running.call:
             running.host.close(running.call)
         self._attribution.runs.pop(running.root or (0, 0), None)
-        at, admitted = max(datetime.now(UTC), as_datetime(self._queue.head_at)), running.admitted
+        # What is dated after its end counts as the work of programs that it left running.
+        at = max(datetime.now(UTC), as_datetime(self._queue.latest_time(running.began_after)))
+        admitted = running.admitted
         if (step := admitted.step) is None:
             return
         if result is not None and not isinstance(result, str):

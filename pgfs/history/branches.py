@@ -7,12 +7,12 @@ from pgfs.errors import PgfsError, UsageError
 from pgfs.history.clauses import SEGMENT_END
 from pgfs.history.removals import removals_for
 from pgfs.model import names
-from pgfs.model.clock import as_microseconds, next_time
+from pgfs.model.clock import as_microseconds
 from pgfs.model.operations import ROOT, Caller, Operation
 from pgfs.model.reports import Branch, BranchSummary, Fork
 from pgfs.model.timeline import Merged
 from pgfs.model.versions import first_version
-from pgfs.store import segments
+from pgfs.store import operation_clock, segments
 from pgfs.store.database import Database
 from pgfs.store.trees import Trees
 
@@ -46,7 +46,8 @@ async def fork(database: Database, origin: Branch, name: str, base: int, caller:
         if is_reserved or is_savepoint:
             meaning = "a savepoint" if is_savepoint else "a time, a version or a step"
             raise UsageError(f'"{name}" would read as {meaning}.', f"use a name such as {names.derive('try-' + name)}")
-        operation = Operation("fork", caller, ROOT, b"/", root, at=next_time(as_microseconds(base_at)))
+        operation = Operation("fork", caller, ROOT, b"/", root)
+        operation_clock.stamp(as_microseconds(base_at)).apply(operation)
         branch = await segments.start_branch(
             connection, workspace, name, base, removals.add_to(operation), uuid.uuid4()
         )

@@ -20,6 +20,10 @@ _LISTED = """
     where d.workspace = $1
 """
 _IS_OPEN = "verdict = 'waiting' and coalesce(d.expires_at > clock_timestamp(), true)"
+IS_ATTENDING = f"s.expires_at - clock_timestamp() between '0' and interval '{SUPERVISOR_SECONDS + 60} s'"
+"""Of supervisor `s`. A clock that was set back must not keep one that has died."""
+_IS_OUTDATED = "expires_at is not null and at > clock_timestamp() + interval '1 minute'"
+"""The clock was set back, so its timeout would come too late."""
 
 
 class Question(NamedTuple):
@@ -46,14 +50,15 @@ async def log(database: Database, branch: Branch, caller: Caller, question: Ques
 async def numbered(database: Database, workspace: int, numbers: Collection[int]) -> list[Decision]:
     """First it ends the wait of those that nobody can answer any more."""
     await database.fetch(
-        """
+        f"""
         update pgfs_data.decision d
-        set verdict = case when expires_at <= clock_timestamp() then 'timed out' else 'abandoned' end,
+        set verdict = case when expires_at <= clock_timestamp() or supervisor is not null and {_IS_OUTDATED}
+                           then 'timed out' else 'abandoned' end,
             decided_at = clock_timestamp()
         where workspace = $1 and id = any($2) and verdict = 'waiting'
-          and (expires_at <= clock_timestamp() or supervisor is not null and not exists (
+          and (expires_at <= clock_timestamp() or {_IS_OUTDATED} or supervisor is not null and not exists (
               select from pgfs_data.supervisor s
-              where s.workspace = $1 and s.id = d.supervisor and s.expires_at > clock_timestamp()))
+              where s.workspace = $1 and s.id = d.supervisor and {IS_ATTENDING}))
         """,
         workspace, list(numbers),
     )  # fmt: skip

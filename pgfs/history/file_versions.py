@@ -40,6 +40,8 @@ class Selection(msgspec.Struct, frozen=True):
     """Only these paths, and what lies below them."""
     after: datetime | None = None
     until: datetime | None = None
+    versions: tuple[int, int] = (0, (1 << 63) - 1)
+    """After the first, and up to the second."""
 
     def includes(self, path: str) -> bool:
         """The layer is searched only if it is asked for."""
@@ -164,9 +166,11 @@ class FileVersions:
             from pgfs_data.operation
             where workspace = $1 and version >= $2 and version < $3
               and ($4::timestamptz is null or at > $4) and ($5::timestamptz is null or at <= $5)
+              and version > $7 and version <= $8
             order by version desc limit $6
             """,
             self._workspace, first, before, self._selection.after, self._selection.until, _OPERATIONS_PER_QUERY,
+            *self._selection.versions,
         )  # fmt: skip
 
     async def _brought_back(self, start: FileVersion, view: View) -> list[FileVersion]:

@@ -3,7 +3,6 @@
 import stat
 from collections import Counter
 from collections.abc import AsyncIterator
-from datetime import datetime
 
 from msgspec.structs import replace
 
@@ -23,12 +22,12 @@ _ASIDE = "/" + ASIDE_PREFIX
 
 async def bound(database: Database, branch: Branch, ref: Ref) -> int:
     """The last version on the timeline that a ref covers. For another branch, that is the last which both share."""
-    if moment := await refs.moment(database, ref):
-        began: datetime = await database.value(
-            "select at from pgfs_data.operation where workspace = $1 order by version limit 1", branch.workspace_id
-        )
-        if moment < began:
-            return 0
+    if (moment := await refs.moment(database, ref)) and await database.value(
+        "select $3 < at and not exists (select from pgfs_data.versions_at($1, $2, $3, $4, false))"
+        " from pgfs_data.operation where workspace = $1 order by version limit 1",
+        branch.workspace_id, branch.id, moment, ref.present,
+    ):  # fmt: skip
+        return 0
     shared: int = await database.value(
         "select upper(pgfs_data.timeline($1, $2) * pgfs_data.view_of($1, $3)) - 1",
         branch.workspace_id, branch.id, await refs.locate(database, branch, ref),

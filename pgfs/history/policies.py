@@ -3,6 +3,7 @@
 from typing import NamedTuple
 from uuid import UUID
 
+from pgfs.history.decisions import IS_ATTENDING
 from pgfs.model.policy import Policy
 from pgfs.model.reports import Branch
 from pgfs.model.steps import PolicyText
@@ -28,10 +29,10 @@ async def in_force(database: Database, workspace: int) -> InForce:
 async def overseers(database: Database, branch: Branch) -> tuple[int, list[UUID]]:
     """The number of the policy in force, and the supervisors that are there."""
     row = await database.row(
-        """
+        f"""
         select (select coalesce(max(id), 0) from pgfs_data.policy where workspace = $1),
-               array(select id::text from pgfs_data.supervisor
-                     where workspace = $1 and coalesce(branch, $2) = $2 and expires_at > clock_timestamp())
+               array(select id::text from pgfs_data.supervisor s
+                     where workspace = $1 and coalesce(branch, $2) = $2 and {IS_ATTENDING})
         """,
         branch.workspace_id, branch.id,
     )  # fmt: skip

@@ -23,7 +23,8 @@ async def active_logs(
     """Those that are held open, and files named like one that were written lately on these versions' branches."""
     rows = await database.fetch(
         """
-        select path from (select * from pgfs_data.operation where at > $3 and workspace = $1 and kind = 'write'
+        select path from (select * from pgfs_data.operation
+                          where at > $3 and at < $3 + interval '1 day' and workspace = $1 and kind = 'write'
                           order by at desc limit $4) recent
         where pgfs_data.segment_of(version) in (
             select s.number from pgfs_data.segment s join pgfs_data.segment given using (workspace, branch)

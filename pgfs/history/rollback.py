@@ -15,6 +15,7 @@ from pgfs.model.reports import Branch, Effect, Rollback
 from pgfs.model.versions import View, count_missing, distance, first_version, missing_from, tip_of
 from pgfs.store import segments
 from pgfs.store.database import Database
+from pgfs.store.operation_clock import Stamp
 from pgfs.store.trees import InodeChange, Trees
 
 
@@ -91,7 +92,7 @@ async def commit(
     writer: UUID,
     plan: Plan,
     caller: Caller,
-    at: int,
+    dated: Stamp,
     states: Mapping[int, Attributes],
 ) -> int:
     """`states` are those whose times change. Returns the new head. Safe to repeat when the reply was lost."""
@@ -103,7 +104,8 @@ async def commit(
             workspace, branch.id, head, writer, ROOT, plan.new,
         ) or [False]  # fmt: skip
         if ours:
-            operation = Operation("rollback", caller, ROOT, b"/", Attributes(*root), tuple(states.items()), at=at)
+            operation = Operation("rollback", caller, ROOT, b"/", Attributes(*root), tuple(states.items()))
+            dated.apply(operation)
             return await segments.continue_from(
                 connection, workspace, branch.id, tip_of(plan.new), head, plan.removals.add_to(operation), writer
             )

@@ -21,9 +21,11 @@ async def summarised(database: Database, branch: Branch, report: Rollback) -> Ro
         select (select created_at from pgfs_data.savepoints_of($1, $3) where name = $4),
                (select count(*) from pgfs_data.step s
                 where s.workspace = $1 and not isempty($2::int8multirange)
-                  and coalesce(s.ended_at, 'infinity') >= (select at from pgfs_data.operation
-                                                           where workspace = $1 and version >= lower($2::int8multirange)
-                                                           order by version limit 1)
+                  and coalesce(s.ended_at, 'infinity') >= (select least(
+                      (select at from pgfs_data.operation
+                       where workspace = $1 and version >= lower($2::int8multirange) order by version limit 1),
+                      (select min(at) from pgfs_data.clock_change
+                       where workspace = $1 and version >= lower($2::int8multirange))))
                   and exists (select from pgfs_data.operation o
                               where o.step = s.id and o.workspace = $1 and o.version >= lower($2::int8multirange)
                                 and o.version <@ $2::int8multirange and {CHANGES_TREE} offset 0)),

@@ -92,9 +92,11 @@ async def ensure(database: Database, branch: Branch, view: View, occasion: Occas
             where version = any($3) and (automatic or expires_at is null) order by automatic, created_at desc limit 1
         ), renewed as (
             update pgfs_data.savepoint s
-            set needed_at = greatest(s.needed_at, $4),
+            set needed_at = greatest(s.needed_at, least($4, clock_timestamp())),
                 risk = ($6::text[])[greatest(array_position($6, s.risk), array_position($6, $5))]
             from found f where s.workspace = $1 and (s.branch, s.name) = (f.branch, f.name) and s.automatic
+              -- A token may not change one that a wrong clock has dated far ahead.
+              and (s.needed_at > clock_timestamp() + interval '1 day' and pgfs_data.is_tenant()) is not true
         )
         select name from found
         """,

@@ -135,14 +135,14 @@ async def latest(database: Database, branch: Branch, actor: str | None, limit: i
 
 
 async def started_before(
-    database: Database, branch: Branch, moment: datetime | None, actor: str | None, limit: int
+    database: Database, branch: Branch, numbers: range, moment: datetime | None, actor: str | None, limit: int
 ) -> list[Step]:
     """The branch's own, newest first. Their files are not counted: each has 0, or None if it is thinned."""
     rows = await database.fetch(
         f"{_UNCOUNTED} and s.branch = $2"
         " and s.started_at < coalesce($3::timestamptz, 'infinity') and ($4::text is null or s.actor = $4)"
-        " order by s.started_at desc limit $5",
-        branch.workspace_id, branch.id, moment, actor, limit,
+        " and s.id >= $6 and s.id < $7 order by s.started_at desc limit $5",
+        branch.workspace_id, branch.id, moment, actor, limit, numbers.start, numbers.stop,
     )  # fmt: skip
     return [_step(row) for row in rows]
 
@@ -207,11 +207,19 @@ async def reach(database: Database, workspace: int, step: int) -> int | None:
     return last
 
 
-async def of_actor(database: Database, branch: Branch, actor: str, since: datetime, until: datetime) -> list[int]:
+async def of_actor(
+    database: Database,
+    branch: Branch,
+    actor: str,
+    since: tuple[int, datetime] | None,
+    until: tuple[int, datetime] | None,
+) -> list[int]:
+    """Those that began between two refs, each given as a version and a time."""
     rows = await database.fetch(
         "select id from pgfs_data.step where actor = $3 and workspace = $1 and branch = $2"
-        " and started_at > $4 and started_at <= $5",
-        branch.workspace_id, branch.id, actor, since, until,
+        " and coalesce(pgfs_data.is_step_after($1, $2, id, $4), started_at > $5, true)"
+        " and not coalesce(pgfs_data.is_step_after($1, $2, id, $6), started_at > $7, false)",
+        branch.workspace_id, branch.id, actor, *(since or (None, None)), *(until or (None, None)),
     )  # fmt: skip
     return [row[0] for row in rows]
 

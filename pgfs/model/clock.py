@@ -4,16 +4,32 @@ import functools
 import os
 import time
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from time import CLOCK_BOOTTIME, clock_gettime_ns
 
-NANOSECONDS = 1_000_000_000
+MICROSECONDS, NANOSECONDS = 1_000_000, 1_000_000_000
 _CLOSE_ON_EXEC = 1
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _MICROSECOND = timedelta(microseconds=1)
 
 
-def next_time(previous: int) -> int:
-    """For the next operation. It rises even when the clock is set back."""
-    return max(time.time_ns() // 1000, previous + 1)
+def now() -> int:
+    return time.time_ns() // 1000
+
+
+def boot() -> str:
+    """The same for all processes whose uptimes can be compared. A container may count its own."""
+    return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {os.uname().nodename}"
+
+
+def uptime() -> int:
+    """To 10 ms. Nobody can set it, it counts sleep too, and no preloaded library shifts it for some processes."""
+    return round(float(Path("/proc/uptime").read_text().split()[0]) * MICROSECONDS)
+
+
+def precise_uptime() -> int:
+    """Fast, but only to be compared within a process."""
+    return clock_gettime_ns(CLOCK_BOOTTIME) // 1000
 
 
 def file_time() -> tuple[int, int]:

@@ -39,6 +39,15 @@ class Taken(msgspec.Struct, frozen=True, omit_defaults=True):
         return actor is not None and actor == self.actor and not (step and self.outside_steps)
 
 
+class ClockChange(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Another clock may have dated this operation than the one before it. In microseconds."""
+
+    after: int
+    """The time of that one."""
+    jump: int | None = None
+    """How far the clock was set in between, if that could be measured."""
+
+
 class Detail(msgspec.Struct, frozen=True, omit_defaults=True):
     """What later merges and undos need to know of an edit. It is stored with its first operation."""
 
@@ -53,6 +62,8 @@ class Detail(msgspec.Struct, frozen=True, omit_defaults=True):
     taken: Taken | None = None
     step: int | None = None
     """In place of `reverses`, for the undo of a step that has no version of its own on this branch."""
+    clock: ClockChange | None = None
+    """Any operation may have this."""
 
     def encoded(self) -> str | None:
         return None if self == Detail() else msgspec.json.encode(self).decode()

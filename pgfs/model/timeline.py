@@ -78,6 +78,8 @@ class Timeline(msgspec.Struct, frozen=True):
     head: int
     earlier: list[Event]
     """Steps of older pages that wrote during this one, as a server or a long run does."""
+    era: int | None = None
+    """It goes with `older` on a branch whose clock was set back."""
 
 
 class Merged(msgspec.Struct, frozen=True):

@@ -12,7 +12,7 @@ from uuid import UUID
 import msgspec
 
 from pgfs.errors import DamageError
-from pgfs.model.clock import as_datetime
+from pgfs.model.clock import as_datetime, as_microseconds
 from pgfs.model.operations import ROOT, Operation
 from pgfs.model.reports import Branch, spell
 from pgfs.model.versions import View, advanced, segment_of, tip_of
@@ -211,7 +211,8 @@ class BatchWriter:
             if head == base and await leases.try_acquire(connection, self._workspace, self._branch, writer):
                 return
             name = f"rescue-{writer.hex[:8]}-{segment_of(base)}"
-            operation = Operation("rescue", first.caller, ROOT, b"/", root, at=first.at - 1)
+            at = as_microseconds(base_at) if first.detail else first.at - 1  # times fall only at a change of clock
+            operation = Operation("rescue", first.caller, ROOT, b"/", root, at=at)
             branch = await segments.start_branch(connection, self._workspace, name, base, operation, writer, position)
             await leases.try_acquire(connection, self._workspace, branch, writer)
         log.error("another writer took over %s; the queue goes to branch %s", self._label.branch, name)

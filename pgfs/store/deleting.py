@@ -11,7 +11,7 @@ from pgfs.store.disk_space import AMPLE, HomeDisk
 TABLES = (
     "seal", "thinned", "pin", "chunk", "block_version", "checkpoint", "tally", "entry_version", "inode_version",
     "operation", "batch", "review", "effect", "decision", "supervisor", "policy", "step", "savepoint", "segment",
-    "branch", "drill",
+    "branch", "drill", "clock_change", "misdated_hour",
 )  # fmt: skip
 """Its tokens and members go with a workspace's row. Its bucket and packs stay until the objects are deleted too."""
 LARGE_TABLES = ("chunk", "block_version", "entry_version", "inode_version", "operation")
@@ -69,8 +69,7 @@ async def delete_workspace(database: Database, branch: Branch) -> None:
 async def deleted_workspaces(database: Database) -> list[Row]:
     """Newest first."""
     return await database.fetch(
-        "select id, split_part(name, '@', 1) as name, name as full_name, deleted_at, retention,"
-        " clock_timestamp() as now"
+        "select id, split_part(name, '@', 1) as name, name as full_name, deleted_at, retention"
         " from pgfs_data.workspace where deleted_at is not null order by deleted_at desc"
     )
 

@@ -6,11 +6,11 @@ from contextlib import asynccontextmanager
 from uuid import UUID
 
 from pgfs.errors import PgfsError, ThinnedError
-from pgfs.model.clock import as_microseconds, next_time
+from pgfs.model.clock import as_microseconds
 from pgfs.model.edits import Loan
 from pgfs.model.operations import Operation
 from pgfs.model.reports import Branch
-from pgfs.store import chunks, rows, segments, slices
+from pgfs.store import chunks, operation_clock, rows, segments, slices
 from pgfs.store.bodies import Body
 from pgfs.store.database import Connection, Database
 from pgfs.store.workspaces import Head
@@ -53,9 +53,10 @@ async def append(
     progress: Callable[[], None],
 ) -> int:
     """`bodies` has the content of the new inodes. Returns the new head. Safe to repeat when the reply was lost."""
-    workspace, at = branch.workspace_id, next_time(loan.head_at)
+    workspace, dated = branch.workspace_id, operation_clock.stamp(loan.head_at)
     for version, operation in enumerate(operations, loan.head + 1):
-        operation.version, operation.at = version, at
+        operation.version, operation.at = version, dated.at
+    dated.apply(operations[0])
     async with _locked(database, branch, loan) as (connection, is_done):
         if not is_done:
             await _hold(connection, workspace, operations[0].source, bodies)
@@ -75,7 +76,7 @@ async def append(
 
 async def return_to(database: Database, branch: Branch, loan: Loan, version: int, operation: Operation) -> int:
     """As a rollback does. Returns the new head. Safe to repeat when the reply was lost."""
-    operation.at = next_time(loan.head_at)
+    operation_clock.stamp(loan.head_at).apply(operation)
     async with _locked(database, branch, loan) as (connection, is_done):
         if is_done:
             return await _reached(connection, loan)

@@ -21,7 +21,7 @@ BEAT_SECONDS, _BEAT_SECONDS_IN_LINE = 1, 0.3
 _GRACE_SECONDS, _GRACE_SECONDS_AFTER_OUTAGE = 2, 10
 REMEMBERED = timedelta(hours=1)
 """How long a member that is silent, and does not hold the lease, counts for gc."""
-_RESCUE_WINDOW = timedelta(days=30)
+RESCUE_WINDOW = timedelta(days=30)
 
 
 class GoneError(PgfsError):
@@ -49,6 +49,7 @@ class Standing(NamedTuple):
     """The version that the member asked about is stored."""
     last_purge: int
     policy: int
+    holder_seen_at: datetime | None = None
 
 
 class Membership:
@@ -68,6 +69,7 @@ class Membership:
         self._in_order = asyncio.Lock()
         self._patient_until: float | None = None
         self._has_failed = False
+        self._holder_seen_at: datetime | None = None
 
     async def join(self) -> None:
         await self.beat()
@@ -115,7 +117,8 @@ class Membership:
                        coalesce(b.deleted_at, (select deleted_at from pgfs_data.workspace where id = $1)) is not null,
                        $4::bigint is null or pgfs_data.has_version($1, $4, $5),
                        (select coalesce(max(id), 0) from pgfs_data.seal where workspace = $1 and kind = 'purge'),
-                       (select coalesce(max(id), 0) from pgfs_data.policy where workspace = $1)
+                       (select coalesce(max(id), 0) from pgfs_data.policy where workspace = $1),
+                       (select seen_at from pgfs_data.member where workspace = $1 and id = b.lease_holder)
                 from pgfs_data.branch b, lateral (
                     select max(place) filter (where id = b.lease_holder),
                            count(*) filter (where id = b.lease_holder and is_alive) > 0,
@@ -140,7 +143,11 @@ class Membership:
         if self._patient_until is None:
             grace = _GRACE_SECONDS_AFTER_OUTAGE if self._has_failed else _GRACE_SECONDS
             self._patient_until = time.monotonic() + grace
-        return Standing(*row[:9], *row[10:])
+        standing = Standing(*row[:9], *row[10:])
+        if standing.holder_seen_at != self._holder_seen_at:  # when the clock jumps, all look dead until their next beat
+            self._holder_seen_at = standing.holder_seen_at
+            self._patient_until = max(self._patient_until, time.monotonic() + _GRACE_SECONDS)
+        return standing
 
     def may_claim(self, standing: Standing) -> bool:
         if standing.is_deleted or not self._writes:
@@ -196,7 +203,7 @@ async def _take(connection: Connection, workspace: int, branch: int, writer: UUI
             )
             select true from taken
             """,
-            workspace, branch, writer, dead, _RESCUE_WINDOW,
+            workspace, branch, writer, dead, RESCUE_WINDOW,
         )
     )  # fmt: skip
 

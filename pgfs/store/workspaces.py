@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from pgfs.errors import PgfsError
 from pgfs.model import names
-from pgfs.model.clock import as_datetime, next_time
+from pgfs.model.clock import as_datetime
 from pgfs.model.operations import ROOT, Attributes, Caller, Operation
 from pgfs.model.reports import Branch, WorkspaceSummary
-from pgfs.store import deleting, segments, tokens
+from pgfs.store import deleting, operation_clock, segments, tokens
 from pgfs.store.database import Database
 from pgfs.store.keys import Key
 
@@ -33,7 +33,7 @@ async def create(
     """None if the name is taken. With a key, it is encrypted."""
     if await tokens.stands_in_for_creating(database, name):
         return None
-    at, identity, key_check = next_time(0), uuid.uuid4(), None
+    dated, identity, key_check = operation_clock.stamp(0), uuid.uuid4(), None
     if key:
         from pgfs.store import encryption
 
@@ -43,11 +43,12 @@ async def create(
         row = await connection.fetchrow(
             "insert into pgfs_data.workspace (name, created_at, uuid, key_check) values ($1, $2, $3, $4)"
             " on conflict (name) do nothing returning id, uuid::text, pgfs_data.database_identity()",
-            name, as_datetime(at), identity, key_check,
+            name, as_datetime(dated.at), identity, key_check,
         )  # fmt: skip
         if row is None:
             return None
-        operation = Operation("init", caller, ROOT, b"/", root, ((ROOT, root),), at=at)
+        operation = Operation("init", caller, ROOT, b"/", root, ((ROOT, root),))
+        dated.apply(operation)
         branch = await segments.start_branch(connection, row[0], names.MAIN, None, operation, uuid.uuid4())
         return Branch(name, names.MAIN, row[0], row[1], branch, row[2])
 

@@ -25,7 +25,8 @@ _NAMED_SINCE = _IN_SLICES.format(
                      where workspace = $1 and inode = stamped and version <@ $2::int8multirange offset 0) b"""
 )
 _PURGED = "select count(*) from pgfs_data.seal where workspace = $1 and kind = 'purge'"
-_STAGING = "select true from pgfs_data.pin where workspace = $1 and version is null and expires_at > now() limit 1"
+_STAGING = "select true from pgfs_data.pin where workspace = $1 and version is null limit 1"
+"""Planning has removed those that have expired."""
 _WRITTEN = f"""
     (select range_agg(int8range(pgfs_data.first_version(number), {SEGMENT_END}, '[]'))
      from pgfs_data.segment s where workspace = $1)

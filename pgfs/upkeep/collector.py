@@ -4,7 +4,6 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from datetime import timedelta
 from itertools import groupby
 
 from pgfs.errors import PgfsError
@@ -12,11 +11,11 @@ from pgfs.history.clauses import IN_VERSIONS
 from pgfs.model import paths
 from pgfs.model.progress import Show, unseen
 from pgfs.model.ranges import Ranges
-from pgfs.model.retention import Collection, Holdings, Retention
+from pgfs.model.retention import DAY, Collection, Holdings, Retention
 from pgfs.model.versions import first_version, segment_of
 from pgfs.store import leases, seals
 from pgfs.store.database import Connection, Database, Row
-from pgfs.upkeep import chunks, planning, rewriting, sealing
+from pgfs.upkeep import ages, chunks, planning, rewriting, sealing
 from pgfs.upkeep.files import FileThinner, History, Thinning
 from pgfs.upkeep.objects.notes import Note, as_text
 from pgfs.upkeep.objects.tidying import Tidier
@@ -39,6 +38,7 @@ class Order:
     """No rule for paths applies to automatic savepoints."""
     tracked: Tracked | None = field(default_factory=Tracked)
     """What the rules for paths spare. With None they apply to all that they match."""
+    trust: ages.Trust = field(default_factory=ages.Trust)
     holdings: Callable[[], Holdings] = field(default=Holdings)
     progress: Show = field(default=unseen)
 
@@ -73,7 +73,9 @@ class Collector:
         order, workspace, report = self._order, self._workspace, self.report
         planner = Planner(self._database, workspace, order.retention, order.thins_trees, order.tracked)
         order.progress("choosing what to keep")
-        plan = self._plan = await planner.by_time()
+        plan = self._plan = await planner.by_time(
+            await ages.read(self._database, workspace, order.trust, order.dry_run)
+        )
         # Asked after the plan has seen the heads: a file that is gone in those cannot be opened later.
         holdings = await asyncio.to_thread(order.holdings)
         async with rewriting.step(self._database, workspace) as connection:
@@ -96,6 +98,11 @@ class Collector:
             f"No rule for paths applies in {paths.spelled(top)}: the index of its git repository cannot be read."
             for top in sorted(order.tracked.unknown if order.tracked and plan.windows else ())
         ]
+        if (doubted := plan.ages.doubted(max(order.retention.moments, order.retention.deleted))) > 2 * DAY:
+            report.notes.append(
+                f"The clock has gained {doubted / DAY:,.0f} days that pgfs did not see pass. They made nothing older."
+                " If the clock is right, pgfs gc --trust-clock counts them."
+            )
         report.versions = sum(end - start for start, end in plan.fresh)
         report.savepoints, report.branches = [row["name"] for row in plan.savepoints], plan.branches
 
@@ -105,10 +112,10 @@ class Collector:
             "select greatest(m.settled + 1, pgfs_data.first_version(s.number)),"
             " pgfs_data.first_version(s.number + 1)"
             " from pgfs_data.member m join pgfs_data.branch b on b.workspace = $1"
-            " and (b.lease_holder = m.id or b.id = m.branch and m.seen_at > now() - $3::interval)"
+            " and (b.lease_holder = m.id or b.id = m.branch and pgfs_data.is_recent(m.seen_at, $3))"
             " join pgfs_data.segment s on s.workspace = $1 and s.branch = b.id"
             " where m.workspace = $1 and m.id::text <> all($2)",
-            self._workspace, asked.members, leases.REMEMBERED,
+            self._workspace, asked.members, leases.REMEMBERED.total_seconds(),
         )  # fmt: skip
         return Ranges((row[0], row[1]) for row in rows)
 
@@ -216,7 +223,7 @@ class Collector:
             " union all select version from pgfs_data.pin where workspace = $1"
             " union all select version from pgfs_data.savepoint where workspace = $1 and created_at > $4) used(version)"
             " where version <@ $3::int8multirange limit 1",
-            self._workspace, max(self._plan.bases), as_view(versions), self._plan.now,
+            self._workspace, max(self._plan.bases), as_view(versions), self._plan.ages.now,
         ):  # fmt: skip
             return False
         await planning.add_thinned(connection, self._workspace, True, versions)
@@ -287,9 +294,9 @@ class Collector:
 
     async def _thin_journal(self) -> None:
         """A step stays while all its operations do, or its inverse may still be wanted."""
-        cutoff = self._plan.now - timedelta(seconds=self._order.retention.journal)
+        cutoff = self._plan.ages.recent(self._order.retention.journal).sql()
         old = """
-            select id from pgfs_data.step s where workspace = $1 and ended_at <= $2
+            select id from pgfs_data.step s where workspace = $1 and not ended_at <@ (select pgfs_data.recent($2))
               and (thinned or not exists (select from pgfs_data.operation where step = s.id and workspace = $1))
               and not exists (select from pgfs_data.effect
                               where step = s.id and workspace = $1 and inverse is not null and state <> 'undone')
@@ -309,7 +316,8 @@ class Collector:
             self.report.steps += count
         await self._database.fetch(
             "with reviews as (delete from pgfs_data.review where workspace = $1 and pgfs_data.is_thinned($1, source))"
-            " delete from pgfs_data.decision where workspace = $1 and at <= $2 and verdict <> 'waiting'",
+            " delete from pgfs_data.decision where workspace = $1 and not at <@ (select pgfs_data.recent($2))"
+            " and verdict <> 'waiting'",
             self._workspace, cutoff,
         )  # fmt: skip
 

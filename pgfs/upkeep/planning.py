@@ -14,19 +14,25 @@ from pgfs.model.versions import View, first_version, segment_of
 from pgfs.policy.globs import Globs
 from pgfs.store.database import Connection, Database, Row
 from pgfs.store.deleting import SCRATCH
+from pgfs.store.leases import RESCUE_WINDOW
 from pgfs.upkeep import merges
+from pgfs.upkeep.ages import Ages
 from pgfs.upkeep.path_rules import Rule
 from pgfs.upkeep.reach import Reach
 from pgfs.upkeep.tracked import Tracked
 
-_STAYS = "(b.deleted_at is null or b.deleted_at > {} and b.name !~ {})"
+_STAYS = "(b.deleted_at is null or b.deleted_at <@ (select pgfs_data.recent({})) and b.name !~ {})"
+_IS_RECENT = "o.at >= (select lower(pgfs_data.recent({0}))) and o.at <@ (select pgfs_data.recent({0}))"
+"""The first half is for the index."""
+_PIN_GRACE = 900
+"""For so long after the clock has leapt, a pin does not expire by that: its holder has yet to renew it."""
 _FLEETING = Globs([".git/", "*-journal", "*-wal", "*-shm", "*.tmp", "*.swp", "*~"])
 """Their deletion is routine, and keeping the tree before each would keep nearly every version."""
 
 
 @dataclass
 class Plan:
-    now: datetime
+    ages: Ages
     bases: dict[int, int | None] = field(default_factory=dict)
     lasts: dict[int, int] = field(default_factory=dict)
     """Each segment's last version."""
@@ -87,9 +93,9 @@ class Planner:
         self._database, self._workspace = database, workspace
         self._retention, self._thins_trees = retention, thins_trees
 
-    async def by_time(self) -> Plan:
+    async def by_time(self, ages: Ages) -> Plan:
         """The slow part, which needs no lock. What is written meanwhile is kept."""
-        retention, plan = self._retention, Plan(await self._database.value("select clock_timestamp()"))
+        retention, plan = self._retention, Plan(ages)
         async with self._database.connection() as connection:
             await self._read_extents(connection, plan)
             plan.kept = await self._window(connection, plan, retention.moments if self._thins_trees else None)
@@ -114,7 +120,7 @@ class Planner:
             "  where workspace = $1 and number = pgfs_data.segment_of(s.base)) as parent"
             " from pgfs_data.branch b join pgfs_data.segment s on s.workspace = $1 and s.number = b.id"
             " where b.workspace = $1 order by b.id",
-            self._workspace, _ago(plan, self._retention.deleted if self._thins_trees else None), SCRATCH,
+            self._workspace, _recent(plan, self._retention.deleted if self._thins_trees else None), SCRATCH,
         )  # fmt: skip
         staying = [branch for branch in branches if branch["stays"]]
         growing = {segment_of(branch["head"]) for branch in staying}
@@ -124,7 +130,7 @@ class Planner:
         saved = await self._savepoints(connection, plan, [branch["id"] for branch in staying])
         pins = await connection.fetch(
             "select version from pgfs_data.pin where workspace = $1 and version is not null and expires_at > $2",
-            self._workspace, plan.now,
+            self._workspace, _pins_end(plan),
         )  # fmt: skip
         named = [row for row in saved if not row["automatic"]]
         firm = [*pinned, *(row["head"] for row in staying), *(row["version"] for row in pins)]
@@ -170,8 +176,13 @@ class Planner:
             workspace, fresh,
         )  # fmt: skip
         await connection.execute(
-            "delete from pgfs_data.pin where workspace = $1 and expires_at <= $2", workspace, plan.now
+            "delete from pgfs_data.pin where workspace = $1 and expires_at <= $2", workspace, _pins_end(plan)
         )
+        await connection.execute(  # those that a wrong clock has dated far ahead
+            "update pgfs_data.pin set expires_at = now() + case when version is null then '1 h' else $2::interval end"
+            " where workspace = $1 and expires_at > now() + $2 + interval '1 day'",
+            workspace, RESCUE_WINDOW,
+        )  # fmt: skip
 
     async def _read_extents(self, connection: Connection, plan: Plan) -> None:
         for number, base, last in await connection.fetch(
@@ -187,13 +198,16 @@ class Planner:
         """All that was the present at some time within so long."""
         found = Ranges()
         for number, replaced, first in await connection.fetch(
-            """
+            f"""
             select s.number, s.replaced, min(o.version)
             from pgfs_data.operation o
             join pgfs_data.segment s on s.workspace = $1 and s.number = pgfs_data.segment_of(o.version)
-            where o.workspace = $1 and o.at > $2 group by 1, 2
+            join pgfs_data.branch b on b.workspace = $1 and b.id = s.branch
+            where o.workspace = $1 and {_IS_RECENT.format("$2")}
+              and (b.deleted_at is null or b.deleted_at <@ (select pgfs_data.recent($2)))  -- its work is older still
+            group by 1, 2
             """,
-            self._workspace, _ago(plan, seconds),
+            self._workspace, _recent(plan, seconds),
         ):  # fmt: skip
             found.add(max(first - 1, first_version(number)), first_version(number + 1) - 1)
             if first == first_version(number) and replaced:
@@ -214,54 +228,61 @@ class Planner:
             with staying as (select id from pgfs_data.branch b where workspace = $1 and {_STAYS.format("$5", "$6")})
             select max(o.version) from {IN_VERSIONS}
             join pgfs_data.segment s on s.workspace = $1 and s.number = pgfs_data.segment_of(o.version)
-            where (o.at > least($3::timestamptz, $4::timestamptz) or s.branch in (select id from staying))
+            where (o.at <@ (select pgfs_data.recent($3) + pgfs_data.recent($4))
+                   or s.branch in (select id from staying))
               and o.version <@ (select range_agg(pgfs_data.timeline($1, id)) from staying)
-            group by s.branch, case when o.at > $3 then date_bin('1 hour', o.at, '2000-01-01Z') end,
-                     case when o.at > $4 and o.at <= $3 then date_bin('1 day', o.at, '2000-01-01Z') end
+            group by s.branch, case when o.at <@ (select pgfs_data.recent($3)) then pgfs_data.hour_of(o.at) end,
+                     case when o.at <@ (select pgfs_data.recent($4) - pgfs_data.recent($3))
+                          then date_bin('1 day', o.at, '2000-01-01Z') end
             """,
-            self._workspace, as_view(older), _ago(plan, retention.hourly), _ago(plan, retention.daily),
-            _ago(plan, retention.deleted), SCRATCH,
+            self._workspace, as_view(older), _recent(plan, retention.hourly), _recent(plan, retention.daily),
+            _recent(plan, retention.deleted), SCRATCH,
         )  # fmt: skip
         return [plan.edit_end(row[0]) for row in rows]
 
     async def _around_deletions(self, connection: Connection, plan: Plan) -> list[int]:
         """What `log --deleted` and `restore` need for each file that was removed, replaced or rolled back."""
-        retention, since = self._retention, _ago(plan, self._retention.deleted)
+        retention, since = self._retention, plan.ages.recent(self._retention.deleted)
         rules = [
-            (Globs([glob]), since if glob == OBJECT_FILES else _ago(plan, seconds))
+            (Globs([glob]), since if glob == OBJECT_FILES else plan.ages.recent(seconds))
             for glob, seconds in reversed(retention.paths.items())
         ]
         found = []
         for version, at, path, old_path in await connection.fetch(
-            "select version, at, path, old_path from pgfs_data.operation where workspace = $1 and at > $2 and at <= $3"
+            "select version, at, path, old_path from pgfs_data.operation o"
+            f" where workspace = $1 and {_IS_RECENT.format('$2')} and not at <@ (select pgfs_data.recent($3))"
             " and (change = 'deleted' or kind = 'rename' and replaced is not null)",
-            self._workspace, since, _ago(plan, retention.moments),
+            self._workspace, since.sql(), _recent(plan, retention.moments),
         ):  # fmt: skip
             is_routine = _FLEETING.matches(path) or (old_path and paths.looks_temporary(old_path, path))
-            is_expired = at <= next((start for globs, start in rules if globs.matches(path)), since)
+            is_expired = not next((recent for globs, recent in rules if globs.matches(path)), since).includes(at)
             if not is_routine and (not is_expired or (self._tracked and paths.in_tree(path) in self._tracked)):
                 found += [plan.before(version), *[plan.edit_end(version)] * bool(old_path)]
-        query = "select replaced, base from pgfs_data.rollback where ws = $1 and at > $2"
-        return found + [version for row in await connection.fetch(query, self._workspace, since) for version in row]
+        query = "select replaced, base from pgfs_data.rollback where ws = $1 and at <@ (select pgfs_data.recent($2))"
+        return found + [
+            version for row in await connection.fetch(query, self._workspace, since.sql()) for version in row
+        ]
 
     async def _savepoints(self, connection: Connection, plan: Plan, branches: list[int]) -> list[Row]:
         """Returns those that stay."""
         retention = self._retention
         rows = await connection.fetch(
             """
-            select s.branch, s.name, s.version, s.automatic, s.expires_at, s.risk,
-                   greatest(s.created_at, s.needed_at) as needed_at,
+            select s.branch, s.name, s.version, s.automatic, s.expires_at, s.risk, s.created_at, s.needed_at,
                    s.branch = any($2)
                    or s.version <@ (select range_agg(pgfs_data.timeline($1, id)) from unnest($2) id) as shown
             from pgfs_data.savepoint s where workspace = $1 order by created_at
             """,
             self._workspace, branches,
         )  # fmt: skip
-        lives = {"medium": retention.medium, "high": retention.high, "critical": retention.high}
+        brief, medium, high = map(plan.ages.recent, (retention.low, retention.medium, retention.high))
+        lives = {"medium": medium, "high": high, "critical": high}
         staying: list[Row] = []
         for row in rows:
-            is_old = row["automatic"] and row["needed_at"] <= _ago(plan, lives.get(row["risk"], retention.low))
-            is_expired = row["expires_at"] is not None and row["expires_at"] <= plan.now
+            times = filter(None, (row["created_at"], row["needed_at"]))
+            is_old = row["automatic"] and not any(map(lives.get(row["risk"], brief).includes, times))
+            life = row["expires_at"] and (row["expires_at"] - row["created_at"]).total_seconds()
+            is_expired = life is not None and not plan.ages.recent(life).includes(row["created_at"])
             (plan.savepoints if self._thins_trees and (is_old or is_expired or not row["shown"]) else staying).append(
                 row
             )
@@ -302,6 +323,10 @@ def _add_same_trees(plan: Plan, versions: Ranges) -> None:
             versions.add(start, start + 1)
 
 
-def _ago(plan: Plan, seconds: float | None) -> datetime:
-    """None is for ever."""
-    return plan.now - timedelta(seconds=min(seconds, 1e10) if seconds is not None else 1e10)
+def _recent(plan: Plan, seconds: float | None) -> list[str]:
+    """For pgfs_data.recent(). None is for ever."""
+    return plan.ages.recent(seconds).sql()
+
+
+def _pins_end(plan: Plan) -> datetime:
+    return plan.ages.now - timedelta(seconds=plan.ages.doubted(_PIN_GRACE))

@@ -12,7 +12,8 @@ _SHORTEST_SCHEDULE = 1
 _FORMER_DEFAULTS = (["*.log", 3 * DAY], [".cache/", 3 * DAY])
 """Format 1 stored these with any rule of the user's. Rules that are stored now have the key below beside them."""
 _AS_CHOSEN = "paths_as_chosen"
-_AGE = "clock_timestamp() - coalesce(collected_at, created_at)"
+_AGE = "abs(extract(epoch from clock_timestamp() - coalesce(collected_at, created_at)))::float"
+"""A last run in the future must not put off the next."""
 
 
 async def load(database: Database, workspace: int) -> Retention:
@@ -61,9 +62,7 @@ def require_glob(glob: str) -> None:
 
 async def schedule(database: Database, workspace: int) -> tuple[float, float]:
     """How often gc is to run, and how long ago it last did."""
-    row = await database.row(
-        f"select retention, extract(epoch from {_AGE})::float from pgfs_data.workspace where id = $1", workspace
-    )
+    row = await database.row(f"select retention, {_AGE} from pgfs_data.workspace where id = $1", workspace)
     return (decode(row[0]).every, row[1]) if row else (0, 0)
 
 
@@ -72,7 +71,7 @@ async def claim_run(database: Database, workspace: int, every: float = 0) -> boo
     return bool(
         await database.value(
             "update pgfs_data.workspace set collected_at = clock_timestamp()"
-            f" where id = $1 and ($2 = 0::float or {_AGE} >= make_interval(secs => $2)) returning true",
+            f" where id = $1 and ($2 = 0::float or {_AGE} >= $2) returning true",
             workspace, every,
         )
     )  # fmt: skip

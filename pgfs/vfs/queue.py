@@ -12,17 +12,19 @@ import msgspec
 import trio
 
 from pgfs.config import MIB, Limits
-from pgfs.model.clock import next_time
 from pgfs.model.measurements import LAG_BOUNDS, Histogram
 from pgfs.model.operations import Operation
 from pgfs.model.progress import Progress
 from pgfs.model.reports import Backlog
 from pgfs.store.disk_space import BYTES_PER_OPERATION, HomeDisk, Space
+from pgfs.store.operation_clock import SKEW, SKEW_WHILE_SHARED, OperationClock, Stamp
 from pgfs.store.spool import SpoolWriter
 from pgfs.vfs.lease import Lease
 from pgfs.vfs.waiting import NotYet, refusal
 
 BATCH_SECONDS = 0.08
+_SHARED_SECONDS = 60
+"""For so long after another mount's work, times do not fall below that mount's."""
 _BATCH_BYTES = 4 * MIB
 # On its way an operation is in the spool, in the write-ahead log and in the tables, with their indexes.
 _DISK_PER_BYTE = 3
@@ -48,6 +50,7 @@ class Queue:
         self._limits = limits
         self._request_commit = request_commit
         self.head, self.head_at = head, head_at
+        self._clock, self._shared_until = OperationClock(), 0.0
         self.readable, self.readable_at = head, head_at
         """The last version at which the database holds this mount's tree."""
         self.problem: str | None = None
@@ -55,7 +58,10 @@ class Queue:
         self.hint: str | None = None
         self.is_halted = False
         """The database has lost this mount's tree, and may have given its versions to other work."""
-        self.appended_at = 0.0
+        self.appended_at = self.changed_at = 0.0
+        """The second also counts rollbacks, edits and other mounts' work."""
+        self._setbacks: list[tuple[int, int]] = []
+        """The versions after which the clock was set back, with their times."""
         self.rescues = 0
         """How often it has started again after going to a rescue branch."""
         self.last_rescue: str | None = None
@@ -90,7 +96,8 @@ class Queue:
             if self._bytes >= self._limits.queue_mib * MIB or len(self._pending) >= self._limits.queue_operations:
                 raise refusal(errno.ENOSPC) if self.progress.no_room else NotYet(self.next_progress)
             self._require_disk(len(operation.data), adds_data)
-        operation.version, operation.at = self.head + 1, next_time(self.head_at)
+        operation.version = self.head + 1
+        self.stamp().apply(operation)
         try:
             size = self._spool.append(operation)
         except OSError as error:  # another program has filled the disk since it was measured
@@ -106,14 +113,25 @@ class Queue:
         elif not self._was_write:
             self._writing = _Writing(self.head, self._unrequested_bytes, trio.current_time() + BATCH_SECONDS)
         self._was_write = bool(operation.data)
+        if operation.at < self.head_at:
+            self._setbacks.append((self.head, self.head_at))
         self.head, self.head_at = operation.version, operation.at
-        self.appended_at = time.monotonic()
+        self.appended_at = self.changed_at = time.monotonic()
         self._pending.append((self.head, self.head_at, size, self.appended_at))
         self._bytes += size
         self._unrequested_bytes += size
         if self._unrequested_bytes >= _BATCH_BYTES:
             self._end_batch()
         self._filled.set()
+
+    def stamp(self) -> Stamp:
+        """The time of the next operation."""
+        is_shared = self._shared_until and time.monotonic() < self._shared_until
+        return self._clock.stamp(self.head_at, SKEW_WHILE_SHARED if is_shared else SKEW)
+
+    def latest_time(self, after: int) -> int:
+        """Of the operations after a version; 0 if there are none."""
+        return max((at for version, at in (*self._setbacks, (self.head, self.head_at)) if version > after), default=0)
 
     @contextmanager
     def held(self) -> Iterator[None]:
@@ -187,10 +205,13 @@ class Queue:
         self.rescues += 1
         self._announce()
 
-    def continue_at(self, head: int, head_at: int) -> None:
+    def continue_at(self, head: int, head_at: int, is_own: bool = True) -> None:
         """After a rollback, an edit or another mount's work, all of which find the queue empty."""
         self.head = self.readable = self._requested = head
         self.head_at = self.readable_at = head_at
+        self.changed_at = time.monotonic()
+        if not is_own:
+            self._shared_until = time.monotonic() + _SHARED_SECONDS
         self._writing, self.progress = None, Progress(head)
         if self._spool:
             self._spool.resume(head_at)

@@ -59,7 +59,7 @@ def swap(filesystem: Filesystem, difference: Difference, handover: Handover, hea
     state, (old_view, view, changes, among) = filesystem.state, difference
     known_inodes = state.known.by_inode
     is_rollback = difference.is_rollback
-    state.queue.continue_at(tip_of(view), head_at)
+    state.queue.continue_at(tip_of(view), head_at, is_own)
     state.loader.switch(view)
     state.tree.count_all_as_stored()
     if among is not None:

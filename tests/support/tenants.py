@@ -21,6 +21,7 @@ SEEDS = """
     insert into pgfs_data.tally values ({ws}, 1, 1, 1, now(), now(), null, null, 0, 0, '{word}');
     insert into pgfs_data.seal values ({ws}, 1, now(), 'gc', '{word}', '', '');
     insert into pgfs_data.thinned values ({ws}, true, 1, 2, now());
+    insert into pgfs_data.misdated_hour values ({ws}, '2000-01-01Z', 'late');
     insert into pgfs_data.pin values ({ws}, gen_random_uuid(), pgfs_data.first_version(1), now());
     insert into pgfs_data.supervisor values ({ws}, gen_random_uuid(), null, now());
     insert into pgfs_data.step (workspace, id, branch, tool, command, arguments_hash, risk, status, started_at,

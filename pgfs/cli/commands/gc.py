@@ -14,9 +14,12 @@ _NAMES_SHOWN = 10
 @click.option("--path", "globs", metavar="GLOB", multiple=True, help="Thin only the old content of these files.")
 @click.option("--dry-run", is_flag=True, help="Say what would go, and remove nothing.")
 @click.option("--compact", is_flag=True, help="Also shrink large tables on disk. All who use them wait meanwhile.")
+@click.option("--trust-clock", is_flag=True, help="Let history age by a leap of the clock of over 90 days too.")
 @json_option
 @place_options
-def gc(keep: str | None, globs: tuple[str, ...], dry_run: bool, compact: bool, as_json: bool) -> None:
+def gc(
+    keep: str | None, globs: tuple[str, ...], dry_run: bool, compact: bool, trust_clock: bool, as_json: bool
+) -> None:
     """Thin old history, and free its space.
 
     A mount does this by itself once a day, as `pgfs retention` says. Every branch's present tree,
@@ -30,11 +33,17 @@ def gc(keep: str | None, globs: tuple[str, ...], dry_run: bool, compact: bool, a
 
     name = place().workspace
     if name and not globs and (deleted := deleting.only_deleted(server := open_server(), name)):
-        done = collecting.gc_deleted(server, deleted, keep, dry_run)
+        done = collecting.gc_deleted(server, deleted, keep, dry_run, trust_clock)
     else:
         with output.progress() as show:
             done = collecting.gc(
-                open_workspace(), keep=keep, paths=globs, dry_run=dry_run, compact=compact, progress=show
+                open_workspace(),
+                keep=keep,
+                paths=globs,
+                dry_run=dry_run,
+                compact=compact,
+                trust_clock=trust_clock,
+                progress=show,
             )
     if as_json:
         output.json(done)

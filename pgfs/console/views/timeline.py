@@ -32,7 +32,7 @@ class Group(NamedTuple):
 
 
 def timeline(visit: Visit) -> Page:
-    page = events.timeline(visit.history, _moment(visit.number("before")), visit.text("actor"))
+    page = events.timeline(visit.history, _moment(visit.number("before")), visit.text("actor"), era=visit.number("era"))
     return Page(
         "timeline",
         groups=_grouped(page.events),
@@ -41,6 +41,7 @@ def timeline(visit: Visit) -> Page:
         lanes=drawing.lanes(page.events),
         graph=branches.graph_around(visit, _RELATIVES),
         older=page.older and as_microseconds(page.older),
+        era=page.era,
         summary=_summary(page.events),
         symbols=_SYMBOLS,
         anchor=_anchor,

@@ -1,6 +1,7 @@
 """A branch's own segments, and where a moment falls among them."""
 
 from datetime import datetime, timedelta
+from itertools import pairwise
 from typing import NamedTuple, Self
 
 from pgfs.errors import PgfsError
@@ -11,8 +12,17 @@ from pgfs.store.database import Database, Row
 from pgfs.store.trees import Trees
 
 TICK = timedelta(microseconds=1)
+_LAST_STEP = (1 << 63) - 1
 LAST_IN_TALLY = 511
 """A tally covers an aligned 512 versions."""
+
+
+class Era(NamedTuple):
+    """A stretch of a branch in which the clock was not set back, so that times give the order of its events."""
+
+    versions: range
+    steps: range
+    first_at: datetime
 
 
 class Line(NamedTuple):
@@ -23,13 +33,14 @@ class Line(NamedTuple):
     versions: View
     """Also those that were rolled back."""
     view: View
-    head_at: datetime
+    eras: list[Era]
+    """Oldest first."""
 
     @classmethod
     async def read(cls, database: Database, branch: Branch) -> Self:
         starts = await database.fetch(
             """
-            select o.version, o.at, o.kind, o.actor, o.detail::text, s.base, s.replaced, b.head, b.head_at
+            select o.version, o.at, o.kind, o.actor, o.detail::text, s.base, s.replaced, b.head
             from pgfs_data.branch b
             join pgfs_data.segment s on s.workspace = $1 and s.branch = b.id
             cross join lateral (select * from pgfs_data.operation
@@ -43,21 +54,29 @@ class Line(NamedTuple):
         lasts = [*(row["replaced"] for row in starts[1:]), starts[0]["head"]]
         versions = tuple((row["version"], last) for row, last in zip(starts, lasts, strict=True))
         view = await Trees(database, branch.workspace_id).view(lasts[-1])
-        return cls(database, branch, starts, versions, view, starts[0]["head_at"])
+        setbacks = await database.fetch(
+            "select version, max(step) over (order by version), at from pgfs_data.clock_change"
+            " where workspace = $1 and at < previous_at and version <@ $2::int8multirange and version > $3 order by 1",
+            branch.workspace_id, versions, versions[0][0],
+        )  # fmt: skip
+        bounds = [(0, 0, starts[0]["at"]), *map(tuple, setbacks), (lasts[-1] + 1, _LAST_STEP, None)]
+        eras = [Era(range(this[0], later[0]), range(this[1], later[1]), this[2]) for this, later in pairwise(bounds)]
+        return cls(database, branch, starts, versions, view, eras)
 
     @property
     def began_at(self) -> datetime:
         began: datetime = self.starts[0]["at"]
         return began
 
-    async def last_before(self, moment: datetime | None) -> int:
-        """0 if there is no such version of its own."""
-        if moment is None or moment > self.head_at:
-            return self.versions[-1][1]
-        if moment <= self.began_at:
-            return 0
+    async def last_before(self, era: Era, moment: datetime | None) -> int:
+        """If the era has no such version of the branch's own, a number below all of them."""
+        own = self.between(era.versions.start - 1, era.versions.stop - 1)
+        if moment is None:
+            return own[-1][1]
+        if moment <= era.first_at:
+            return own[0][0] - 1
         version: int = await self.database.value(
-            "select pgfs_data.version_at($1, $2, $3, $3)", self.branch.workspace_id, self.branch.id, moment - TICK
+            "select pgfs_data.last_version_by($1, $2, $3)", self.branch.workspace_id, own, moment - TICK
         )
         return version
 

@@ -3,7 +3,7 @@
 from datetime import datetime
 
 from pgfs.history import steps
-from pgfs.history.timeline.line import Line
+from pgfs.history.timeline.line import Era, Line
 from pgfs.model.edits import Detail, name_of_reversed
 from pgfs.model.steps import Step
 from pgfs.model.timeline import Event
@@ -11,14 +11,14 @@ from pgfs.model.versions import COUNTER_BITS
 from pgfs.store.database import Row
 
 
-async def latest(line: Line, before: datetime | None, top: int, actor: str | None, limit: int) -> list[Event]:
+async def latest(line: Line, era: Era, before: datetime | None, top: int, actor: str | None, limit: int) -> list[Event]:
     """The newest `limit` of them, newest first. A step has its versions, and no work yet."""
     found = [
-        *await of_steps(line, await steps.started_before(line.database, line.branch, before, actor, limit)),
-        *await _savepoints(line, before, limit),
-        *await _edits(line, top, actor, limit),
-        *await _forks(line, before, limit),
-        *[_start(row) for row in line.starts if row["version"] <= top][-limit:],
+        *await of_steps(line, await steps.started_before(line.database, line.branch, era.steps, before, actor, limit)),
+        *await _savepoints(line, era, before, limit),
+        *await _edits(line, era, top, actor, limit),
+        *await _forks(line, era, before, limit),
+        *[_start(row) for row in line.starts if era.versions.start <= row["version"] <= top][-limit:],
     ]
     return sorted(found, key=lambda event: event.at, reverse=True)[:limit]
 
@@ -101,12 +101,12 @@ async def of_steps(line: Line, found: list[Step]) -> list[Event]:
     return list(events.values())
 
 
-async def _savepoints(line: Line, before: datetime | None, limit: int) -> list[Event]:
+async def _savepoints(line: Line, era: Era, before: datetime | None, limit: int) -> list[Event]:
     rows = await line.database.fetch(
         "select created_at, actor, version, name, message, automatic from pgfs_data.savepoint"
         " where workspace = $1 and branch = $2 and created_at < coalesce($3::timestamptz, 'infinity')"
-        " order by created_at desc limit $4",
-        line.branch.workspace_id, line.branch.id, before, limit,
+        " and version >= $5 and version < $6 order by created_at desc limit $4",
+        line.branch.workspace_id, line.branch.id, before, limit, era.versions.start, era.versions.stop,
     )  # fmt: skip
     return [
         Event("savepoint", at, actor, after=version, name=name, message=message, is_automatic=is_automatic)
@@ -114,7 +114,7 @@ async def _savepoints(line: Line, before: datetime | None, limit: int) -> list[E
     ]
 
 
-async def _edits(line: Line, top: int, actor: str | None, limit: int) -> list[Event]:
+async def _edits(line: Line, era: Era, top: int, actor: str | None, limit: int) -> list[Event]:
     rows = await line.database.fetch(
         """
         select version, at, kind, actor, span, source, detail::text from pgfs_data.operation
@@ -122,12 +122,12 @@ async def _edits(line: Line, top: int, actor: str | None, limit: int) -> list[Ev
           and version <@ $4::int8multirange and ($5::text is null or actor = $5)
         order by version desc limit $6
         """,
-        line.branch.workspace_id, line.versions[0][0], top, line.versions, actor, limit,
+        line.branch.workspace_id, max(line.versions[0][0], era.versions.start), top, line.versions, actor, limit,
     )  # fmt: skip
     return [_taking(row, row["version"] + row["span"], row["version"] - 1, row["source"]) for row in rows]
 
 
-async def _forks(line: Line, before: datetime | None, limit: int) -> list[Event]:
+async def _forks(line: Line, era: Era, before: datetime | None, limit: int) -> list[Event]:
     rows = await line.database.fetch(
         """
         select o.at, o.actor, s.base, b.name
@@ -139,7 +139,7 @@ async def _forks(line: Line, before: datetime | None, limit: int) -> list[Event]
           and o.at < coalesce($3::timestamptz, 'infinity')
         order by o.at desc limit $4
         """,
-        line.branch.workspace_id, line.versions, before, limit,
+        line.branch.workspace_id, line.between(era.versions.start - 1, era.versions.stop - 1), before, limit,
     )  # fmt: skip
     return [Event("branch", at, actor, after=base, name=name) for at, actor, base, name in rows]
 

@@ -4,7 +4,7 @@ from datetime import datetime
 
 from pgfs.history import steps
 from pgfs.history.timeline import bursts, fates, marks, work
-from pgfs.history.timeline.line import TICK, Line
+from pgfs.history.timeline.line import TICK, Era, Line
 from pgfs.model.reports import Branch
 from pgfs.model.steps import Step
 from pgfs.model.timeline import Event, Timeline
@@ -13,28 +13,49 @@ from pgfs.store.database import Database
 _QUIET_PER_EVENT = 6
 
 
-async def page(database: Database, branch: Branch, before: datetime | None, actor: str | None, size: int) -> Timeline:
-    """About `size` events that are not quiet. A burst that spans two pages is shown as a part on each."""
-    line = await Line.read(database, branch)
-    top, most = await line.last_before(before), size * _QUIET_PER_EVENT
-    found = await marks.latest(line, before, top, actor, most + 1)
+async def page(
+    database: Database, branch: Branch, before: datetime | None, actor: str | None, size: int, era: int | None = None
+) -> Timeline:
+    """About `size` events that are not quiet. A burst that spans two pages is shown as a part on each.
+
+    Where the clock has shown `before` more than once, `era` says after how many setbacks; by default the last.
+    """
+    line, events = await Line.read(database, branch), list[Event]()
+    shown = [n for n, each in enumerate(line.eras) if before is None or each.first_at < before]
+    number = max(shown, default=0) if era is None else min(max(era, 0), len(line.eras) - 1)
+    while True:
+        room = max(size - sum(not event.is_quiet for event in events), 1)
+        found, floor, earlier = await _latest(line, line.eras[number], before, actor, room)
+        events += found
+        if floor or number == 0:
+            break
+        number, before = number - 1, None
+    await work.describe(line, [*events, *earlier])
+    await fates.judge(line, [*events, *earlier])
+    await marks.name_sources(line, events)
+    await marks.name_reversed(line, events)
+    return Timeline(events, floor, line.began_at, line.versions[-1][1], earlier, number if len(line.eras) > 1 else None)
+
+
+async def _latest(
+    line: Line, era: Era, before: datetime | None, actor: str | None, size: int
+) -> tuple[list[Event], datetime | None, list[Event]]:
+    """Events, the time before which there are more, and the earlier steps that wrote among them."""
+    top, most = await line.last_before(era, before), size * _QUIET_PER_EVENT
+    found = await marks.latest(line, era, before, top, actor, most + 1)
     loud = [event for event in found if not event.is_quiet]
     floor = max(filter(None, (_floor(found, most), _floor(loud, size))), default=None)
-    others, writers = await _bursts(line, found, floor, top, actor, size)
+    others, writers = await _bursts(line, era, found, floor, top, actor, size)
     if higher := _floor(sorted([*loud, *others], key=lambda event: event.at, reverse=True), size):
         if higher != floor and any((burst.other_end or burst.at) < higher for burst in others):
-            others, writers = await _bursts(line, found, higher, top, actor, size + 1)
+            others, writers = await _bursts(line, era, found, higher, top, actor, size + 1)
         floor = max(higher, floor or higher)
     events = [event for event in (*found, *others) if floor is None or event.at >= floor]
     events.sort(key=lambda event: event.at, reverse=True)
     shown, earlier = {event.step.step for event in events if event.step}, []
     if floor and events and (rest := [n for n, at in writers.items() if at >= events[-1].at and n not in shown]):
-        earlier = await marks.of_steps(line, await steps.among(database, branch, rest, floor, size))
-    await work.describe(line, [*events, *earlier])
-    await fates.judge(line, [*events, *earlier])
-    await marks.name_sources(line, events)
-    await marks.name_reversed(line, events)
-    return Timeline(events, floor, line.began_at, line.versions[-1][1], earlier)
+        earlier = await marks.of_steps(line, await steps.among(line.database, line.branch, rest, floor, size))
+    return events, floor, earlier
 
 
 async def of_step(database: Database, branch: Branch, step: Step) -> Event:
@@ -49,9 +70,9 @@ def _floor(events: list[Event], count: int) -> datetime | None:
 
 
 async def _bursts(
-    line: Line, found: list[Event], floor: datetime | None, top: int, actor: str | None, limit: int
+    line: Line, era: Era, found: list[Event], floor: datetime | None, top: int, actor: str | None, limit: int
 ) -> bursts.Found:
     cuts = {last for _, last in line.view[:-1]}
     cuts |= {event.after for event in found if event.after and not (event.step or event.is_automatic)}
-    bottom = await line.last_before(floor) if floor else 0
+    bottom = await line.last_before(era, floor or era.first_at)
     return await bursts.latest(line, line.between(bottom, top), cuts, actor, limit)

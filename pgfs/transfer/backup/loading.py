@@ -47,6 +47,7 @@ class Loader:
             " and not exists (select from pgfs_data.workspace where uuid = $2)",
             header.database, header.uuid,
         )  # fmt: skip
+        await self._snapshot.fetch("select set_config('pgfs.restoring', 'on', true)")  # its old times are no mistake
         identity = header.uuid if has_moved and not is_scratch else uuid.uuid4()
         columns = header.tables["workspace"]
         self._workspace = await self._snapshot.value(

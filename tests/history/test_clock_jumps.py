@@ -1,0 +1,210 @@
+"""A clock that jumps, for the commands, the daemon and the private server at once."""
+
+import re
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from tests.support.clocks import DAY, HOUR, YEAR, FakeClock
+from tests.support.consoles import Console
+from tests.support.harness import wait_until
+
+
+class Laptop:
+    """Its file `f` gets a new word at each write."""
+
+    def __init__(self, machines, machine):
+        self.clock = FakeClock(machine.scratch / "clock")
+        self.machine = machines(machine.home, **self.clock.environment)
+        self.mount = self.machine.mount("work")
+        self.plain = machine
+        """For what must not depend on the asker's clock. Its commands start faster."""
+        self.dsn = machine.run("server", "dsn").stdout.strip()
+
+    def write(self, word):
+        """Returns what the clock shows afterwards."""
+        self.mount.sh(f"echo {word} > f; sync f .; sleep 0.03")
+        return self.clock.ref()
+
+    def psql(self, query, status=0):
+        done = self.plain.execute(["psql", "-XAtq", "-v", "ON_ERROR_STOP=1", self.dsn, "-c", query], status)
+        return done.stderr if status else done.stdout.strip()
+
+    def read(self, ref):
+        return self.psql(f"select convert_from(pgfs.read('work', '/f', '{ref}'), 'UTF8')")
+
+    def choices(self, ref):
+        said = self.psql(f"select pgfs.version('work', '{ref}')", status=1)
+        assert "could mean two trees" in said
+        return [self.read(version) for version in re.findall(r"v\d{11,}", said)]
+
+    def reboot(self, offset):
+        """All that tells of the last boot is gone, as it would be."""
+        self.mount.unmount()
+        self.psql("update pgfs_data.workspace set clock = clock - 'boots'")
+        self.plain.run("server", "stop")
+        (self.machine.home / "clock").unlink()
+        self.clock.set(offset)
+        self.mount.mount()
+
+    def await_gc(self):
+        """One that has begun since this call."""
+        runs = self._runs()
+        self.plain.run("-C", self.mount.path, "retention", "every=1s")
+        wait_until(lambda: self._runs() > runs, 90)
+        self.plain.run("-C", self.mount.path, "retention", "every=off")
+
+    def _runs(self):
+        (log,) = self.machine.home.glob("mounts/*/daemon.log")
+        text = log.read_text()
+        assert "Traceback" not in text, text
+        return text.count("gc thinned")
+
+    def let_pass(self, seconds):
+        """As if it had been running for so long."""
+        self.psql(
+            "update pgfs_data.workspace set clock = jsonb_set(clock, '{boots,0,1}',"
+            f" to_jsonb((clock #>> '{{boots,0,1}}')::float + {seconds}))"
+        )
+        self.clock.set(self.clock.offset + seconds)
+
+    def make_history(self):
+        """One of each kind that expires."""
+        self.mount.sh(
+            "echo 1 > thesis; echo 2 > thesis; rm thesis; pgfs savepoint brief --expires 2d; pgfs run -- touch ran;"
+            "touch a; pgfs fork try; touch b; pgfs delete branch try --yes"
+        )
+
+    def remains(self):
+        return self.psql(
+            "select (select count(*) from pgfs_data.thinned) = 0, (select count(*) from pgfs.savepoints),"
+            " (select count(*) from pgfs.steps), (select count(*) from pgfs.decisions)"
+        )
+
+
+@pytest.fixture
+def laptop(machines, own_machine):
+    made = Laptop(machines, own_machine)
+    yield made
+    made.mount.check()
+
+
+@pytest.mark.long
+def test_a_year_ahead_and_back_erases_nothing_and_bends_no_time(laptop):
+    mount, clock = laptop.mount, laptop.clock
+    laptop.make_history()
+    times, remains = {"before": laptop.write("before")}, laptop.remains()
+    clock.set(YEAR)
+    times["ahead"] = laptop.write("ahead")
+    true_time = f"@{float(clock.ref()[1:]) - YEAR:.6f}"
+    laptop.await_gc()
+    assert "365 days" in mount.json("gc")["notes"][0]
+    times["still"] = laptop.write("still")
+    clock.set(0)
+    corrected = clock.ref()
+    for _ in range(2):  # before the next write, and after it
+        assert [laptop.read(ref) for ref in (times["before"], true_time, corrected)] == ["before", "ahead", "still"]
+        times["after"] = laptop.write("after")
+    times["last"] = laptop.write("last")
+    assert {word: laptop.read(ref) for word, ref in times.items()} == {word: word for word in times}
+    assert laptop.remains() == remains
+    (removal,) = mount.json("log", "--deleted")
+    assert mount.run("cat", removal["ref"], "thesis").stdout == "2\n"
+
+    newest = mount.json("log", "--since", times["after"])
+    assert {entry["path"] for entry in newest} == {"/f"}
+    assert all(abs(datetime.fromisoformat(e["at"]) - datetime.now(UTC)) < timedelta(hours=1) for e in newest)
+    assert re.findall("still|last", mount.run("grep", "l", "f", "--since", times["after"]).stdout) == ["last"]
+    assert (mount / f".pgfs/at/{times['after']}/f").read_text() == "after\n"
+    assert "in the future" in laptop.psql(f"select pgfs.version('work', '@{float(corrected[1:]) + DAY}')", status=1)
+    mount.run("savepoint", "newest")
+    with Console(laptop.machine, "-C", mount.path) as console:
+        page = console.get("/").text
+    assert page.rindex("newest") < page.rindex(str(datetime.now(UTC).year + 1)) < page.rindex("brief"), page
+    mount.run("rollback", times["after"])
+    assert (mount / "f").read_text() == "after\n"
+
+    # The last gc is dated next year, and so is some history. Neither holds up the next.
+    laptop.let_pass(1)
+    laptop.await_gc()
+    laptop.let_pass(8 * DAY)
+    laptop.await_gc()
+    assert "thinned" in laptop.psql(f"select pgfs.version('work', '{times['ahead']}')", status=1)
+    assert mount.run("cat", removal["ref"], "thesis").stdout == "2\n"
+
+
+@pytest.mark.long
+def test_a_year_behind_and_back_erases_nothing(laptop):
+    times = {"before": laptop.write("before")}
+    laptop.await_gc()
+    laptop.clock.set(-YEAR)
+    times["behind"] = laptop.write("behind")
+    laptop.make_history()
+    remains = laptop.remains()
+    laptop.clock.set(0)
+    assert laptop.read(times["before"]) == "before"
+    times["after"] = laptop.write("after")
+    laptop.await_gc()
+    assert laptop.mount.json("gc")["versions"] == 0
+    assert laptop.remains() == remains
+    assert {word: laptop.read(ref) for word, ref in times.items()} == {word: word for word in times}
+    laptop.let_pass(15 * DAY)
+    done = laptop.mount.json("gc")
+    assert (done["branches"], "brief" in done["savepoints"]) == (["try"], True)
+
+
+@pytest.mark.long
+def test_a_time_that_the_clock_showed_twice_is_refused_with_both_trees(laptop):
+    mount, clock = laptop.mount, laptop.clock
+    early = laptop.write("early")
+    laptop.write("first")
+    start = float(clock.ref()[1:])
+    laptop.psql("select pg_sleep(2)")
+    twice = clock.ref()
+    laptop.write("second")
+    clock.set(round(start - float(clock.ref()[1:]) + 0.5, 3))
+    laptop.write("third")
+    wait_until(lambda: clock.ref() > twice)
+    assert laptop.read(early) == "early"
+    assert laptop.choices(twice)[0] == "first"
+    assert laptop.choices(twice)[1] in ("second", "third")
+    said = mount.refused("rollback", twice)
+    assert not (mount / f".pgfs/at/{twice}").exists()
+    assert (mount / "f").read_text() == "third\n"
+    mount.run("rollback", re.findall(r"v\d{11,}", said)[0])
+    assert (mount / "f").read_text() == "first\n"
+
+
+@pytest.mark.long
+def test_a_step_keeps_its_work_when_the_clock_is_set_back_under_it(laptop):
+    mount, offset = laptop.mount, laptop.machine.environment["FAKETIME_TIMESTAMP_FILE"]
+    laptop.clock.set(HOUR)
+    mount.run("run", "--", "sh", "-c", f"echo 1 > a; echo +0 > {offset}.new; mv {offset}.new {offset}; echo 2 > b")
+    mount.run("run", "--", "true")
+    assert abs(datetime.fromisoformat(mount.json("steps")[-1]["ended_at"]) - datetime.now(UTC)) < timedelta(minutes=9)
+    mount.run("revert", "--step", "1")
+    assert list(mount.path.iterdir()) == []
+
+
+@pytest.mark.long
+def test_a_wrong_clock_after_a_reboot_and_a_month_switched_off(laptop):
+    laptop.make_history()
+    first, before = laptop.write("first"), laptop.write("before")
+    remains = laptop.remains()
+    laptop.reboot(YEAR)
+    laptop.write("ahead")
+    laptop.await_gc()
+    laptop.reboot(0)
+    after = laptop.write("after")
+    assert (laptop.read(first), laptop.read(after)) == ("first", "after")
+    assert laptop.choices(before) == ["before", "ahead"]  # nobody knows when the second was written
+
+    laptop.reboot(30 * DAY)
+    laptop.write("back")
+    assert laptop.read("9d ago") == "after"
+    laptop.await_gc()
+    assert laptop.remains() == remains
+    laptop.let_pass(15 * DAY)
+    laptop.await_gc()
+    assert "thinned" in laptop.psql(f"select pgfs.version('work', '{first}')", status=1)
+    assert laptop.mount.json("undelete", "branch") == []
