@@ -1,4 +1,4 @@
-"""Kills the daemon, the committer or the server, or breaks the connection, under writers and rollbacks.
+"""Kills the daemon, the committer or the server, breaks the connection, or sets the clock, under writers and rollbacks.
 
 After each fault: nothing acknowledged is lost, the log is a prefix, nothing is there twice, and `check` is clean.
 """
@@ -12,6 +12,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from random import Random
 
+from bench.clock_faults import ClockFaults
 from bench.counting_worker import Call, was_refused
 from bench.ledger import Ledger
 from bench.rig import Failure, main
@@ -130,10 +131,12 @@ class Commands:
 
 def campaign(rig, count, random):
     totals, waiting = Counter(), []
+    clock = ClockFaults(rig, random)
     server.start()
     arguments = [(rig.path, name, random.random()) for name in _WRITERS]
     with proxy.Proxy(rig.home) as network, Workers("bench.counting_worker", arguments) as workers:
         faults = Faults(rig, network, random)
+        faults.survivable += clock.all
         for number in range(count):
             waiting = waiting or random.sample(every := faults.fatal + faults.survivable, len(every))
             fault = waiting.pop()
@@ -144,6 +147,8 @@ def campaign(rig, count, random):
                 versions.append(ledger.head)
                 try:
                     totals.update(_round(faults, fault, workers, ledger, versions))
+                    if fault in clock.all:
+                        totals["times refused as ambiguous"] += clock.require_harmless()
                 except Failure as failure:
                     raise Failure(f"round {number + 1}, {fault.__name__}: {failure}") from None
             yield totals

@@ -39,7 +39,7 @@ create function pgfs_data.recent(parts text[]) returns tstzmultirange language s
 return parts[1]::tstzmultirange - parts[2]::tstzmultirange + parts[3]::tstzmultirange;
 
 create function pgfs_data.note_clock_change() returns trigger
-language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+language plpgsql set search_path = pg_catalog, pg_temp as $$
 declare
     change json := new.detail -> 'clock';
 begin
@@ -48,7 +48,12 @@ begin
                                           where c.workspace = new.workspace and c.version = new.version) then
         insert into pgfs_data.clock_change
         values (new.workspace, new.version, new.at,
-                timestamptz 'epoch' + (change ->> 'after')::bigint * interval '1 microsecond', (change ->> 'jump')::bigint,
+                coalesce((select o.at from pgfs_data.segment s, pgfs_data.operation o
+                          where s.workspace = new.workspace and s.number = pgfs_data.segment_of(new.version)
+                            and o.workspace = new.workspace
+                            and o.version = case when new.version > pgfs_data.first_version(s.number) then new.version - 1
+                                                 else coalesce(s.replaced, s.base) end), new.at),
+                (change ->> 'jump')::bigint,
                 coalesce((select s.id from pgfs_data.step s  -- this very operation's may have begun on either side
                           where s.workspace = new.workspace and s.id = new.step
                             and s.started_at between new.at - interval '1 hour' and new.at),
@@ -135,12 +140,11 @@ begin
     perform pgfs_data.insist(
         not exists (select from (select o.at, o.detail, lag(o.at, 1, since) over (order by o.version) as previous
                                  from unnest(operations) o) o
-                    where case when o.detail -> 'clock' is null
-                               then o.at < o.previous or o.at > greatest(o.previous, clock_timestamp()) + interval '1 day'
-                               else o.at not between '0001-01-02Z' and '9999-12-31Z'
-                                    or (o.detail -> 'clock' ->> 'after')::bigint
-                                       is distinct from extract(epoch from o.previous) * 1000000
-                                    or abs((o.detail -> 'clock' ->> 'jump')::bigint) > 1e17 end),
+                    where o.at not between o.previous and greatest(o.previous, clock_timestamp()) + interval '1 day'
+                          and (o.detail -> 'clock' ->> 'after')::bigint
+                              is distinct from extract(epoch from o.previous) * 1000000
+                       or o.at not between '1900-01-01Z' and '9000-01-01Z'
+                       or abs((o.detail -> 'clock' ->> 'jump')::bigint) > 1e16),
         'an operation''s time is not before the last one''s, nor more than a day ahead of the server''s clock,'
         ' unless it records that its clock has changed');
     perform pgfs_data.insist(

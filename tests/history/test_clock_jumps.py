@@ -208,3 +208,20 @@ def test_a_wrong_clock_after_a_reboot_and_a_month_switched_off(laptop):
     laptop.await_gc()
     assert "thinned" in laptop.psql(f"select pgfs.version('work', '{first}')", status=1)
     assert laptop.mount.json("undelete", "branch") == []
+
+
+@pytest.mark.long
+def test_a_mount_with_a_token_carries_on(laptop):
+    laptop.mount.unmount()
+    dsn = laptop.plain.run("-w", "work", "token", "create", "--write", "--expires", "7d").stdout.strip()
+    laptop.mount = laptop.machine.mount("tenant", "--dsn", dsn, "-w", "work")
+    times = {}
+    for offset in (0, 3 * DAY, -YEAR):
+        laptop.clock.set(offset)
+        times[str(offset)] = laptop.write(offset)
+    laptop.clock.set(YEAR)
+    laptop.mount.sh("echo expired > g; sleep 1.5")
+    laptop.clock.set(0)
+    times["after"] = laptop.write("after")
+    assert {word: laptop.read(ref) for word, ref in times.items()} == {word: word for word in times}
+    assert laptop.psql("select convert_from(pgfs.read('work', '/g'), 'UTF8')") == "expired"

@@ -4,6 +4,8 @@ import gzip
 import json
 import os
 import shutil
+import time
+from datetime import datetime
 from pathlib import Path
 
 import pytest
@@ -11,6 +13,7 @@ import pytest
 from tests.release import homes
 from tests.release.fixtures import HERE, MOUNT_POINTS, migration_hashes, rows, seen, spool_format
 from tests.support.buckets import folder, seaweed
+from tests.support.clocks import YEAR, FakeClock
 from tests.support.harness import Mount
 from tests.support.seaweed import CREDENTIALS
 
@@ -102,6 +105,27 @@ def test_its_packs_open(restored, stored, notes, folder):
         assert seen(restored.mount(name, env=CREDENTIALS)) == tree
         assert folder.relay.sizes("GET")
         restored.run("-w", name, "check", env=CREDENTIALS)
+
+
+@pytest.mark.long
+def test_its_history_goes_on_with_true_times_if_it_is_dated_ahead(restored, machines, stored, notes):
+    restored.run("server", "stop")
+    clock = FakeClock(restored.scratch / "clock")
+    clock.set(round(datetime.fromisoformat(notes["rows"]["operations"][0]["at"]).timestamp() - time.time()) - YEAR)
+    kept = machines(restored.home, **clock.environment).mount("again", "-w", "kept")
+    times = {}
+    for word in ("one", "two"):
+        kept.sh(f"echo {word} > word; sync word")
+        times[word] = clock.ref()
+    assert {word: kept.run("cat", ref, "word").stdout.strip() for word, ref in times.items()} == {
+        "one": "one",
+        "two": "two",
+    }
+    latest = datetime.fromisoformat(kept.json("log", "word")[0]["at"]).timestamp()
+    assert abs(latest - float(times["two"][1:])) < 60
+    old = [row for row in notes["rows"]["operations"] if row["branch"] == "main" and not row["thinned"]][-1]
+    assert kept.sql(f"select pgfs.version('kept', '{old['at']}')::text as v") == [{"v": str(old["version"])}]
+    kept.check()
 
 
 def test_its_backup_is_restored(own_machine, stored, notes):
