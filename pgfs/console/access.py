@@ -1,13 +1,16 @@
-"""Who may ask: only a browser that was given the printed URL, and only from the console's own pages."""
+"""Who may ask: only a browser that was given the printed URL, and only from the console's own pages.
 
-import hashlib
+There is no cookie, since a browser would send it to every port of the host, an agent's dev server too. The pages' URLs
+carry a key that only reads. The token, which a change needs, is in localStorage, which is kept apart by port.
+"""
+
 import hmac
 import re
 import secrets
 
 from starlette.datastructures import MutableHeaders
 from starlette.requests import Request
-from starlette.responses import PlainTextResponse, Response
+from starlette.responses import HTMLResponse, PlainTextResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 # Any port, for a tunnel. Another name would be a stranger's that was made to point here.
@@ -16,59 +19,62 @@ _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:;"
     " connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
-    "Referrer-Policy": "same-origin",
+    "Referrer-Policy": "same-origin",  # an origin includes its port
     "Cross-Origin-Resource-Policy": "same-origin",
     "Cross-Origin-Opener-Policy": "same-origin",
     "Cache-Control": "no-store",
 }
 NO_TOKEN = "This needs the token of the console. Open the URL that `pgfs console` printed."
+_ENTRANCE = f"""<!doctype html>
+<meta charset="utf-8"><meta name="color-scheme" content="light dark"><title>pgfs</title>
+<link rel="icon" href="/assets/icon.svg"><script type="module" src="/assets/enter.js"></script>
+<p hidden>{NO_TOKEN}</p><noscript>{NO_TOKEN}</noscript>
+"""
 
 
 class Keys:
-    """A browser sends a cookie to every port of a host, an agent's dev server too. So the cookie only reads."""
-
-    def __init__(self, port: int) -> None:
+    def __init__(self) -> None:
         self.token = secrets.token_urlsafe(24)
-        self.cookie_name = f"pgfs-{port}"
-        self.cookie = hmac.new(self.token.encode(), b"cookie", hashlib.sha256).hexdigest()
+        self.read_key = secrets.token_urlsafe(16)
 
     def is_token(self, given: str | None) -> bool:
         return _is_same(given, self.token)
 
-    def has_cookie(self, request: Request) -> bool:
-        return _is_same(request.cookies.get(self.cookie_name), self.cookie)
+    def may_read(self, request: Request) -> bool:
+        """A page would keep a wrong token, as from an earlier console's URL, in place of the right one."""
+        query = request.query_params
+        return self.is_token(query["token"]) if "token" in query else _is_same(query.get("key"), self.read_key)
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, keys: Keys) -> None:
-        self._app, self._keys = app, keys
+    def __init__(self, app: ASGIApp, assets: ASGIApp, keys: Keys) -> None:
+        """Anyone gets `assets`, so they must know nothing of the workspace, not even in an error."""
+        self._app, self._assets, self._keys = app, assets, keys
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "websocket":
             return await send({"type": "websocket.close"})
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        keys, request = self._keys, Request(scope)
-        has_token = keys.is_token(request.query_params.get("token"))
-        # A page would keep a wrong token, as from an earlier console's URL, in place of the right one.
-        refusal = _refusal(request, has_token if "token" in request.query_params else keys.has_cookie(request))
+        request, is_asset = Request(scope), scope["path"].startswith("/assets/")
+        refusal = _refusal(request, is_asset or self._keys.may_read(request))
 
         async def with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
                 headers = MutableHeaders(scope=message)
                 for name, value in _HEADERS.items():
                     headers.setdefault(name, value)
-                if has_token and not refusal:
-                    headers.append("Set-Cookie", f"{keys.cookie_name}={keys.cookie}; HttpOnly; SameSite=Strict; Path=/")
             await send(message)
 
-        return await (refusal or self._app)(scope, receive, with_headers)
+        return await (refusal or (self._assets if is_asset else self._app))(scope, receive, with_headers)
 
 
 def _refusal(request: Request, is_known: bool) -> Response | None:
     host, origin = request.headers.get("host", ""), request.headers.get("origin")
     if not is_known:
-        return PlainTextResponse(NO_TOKEN, 401)
+        # A bookmark or a typed URL gets a page that adds the key which this browser has. Another site's link does not.
+        may_enter = request.method == "GET" and request.headers.get("sec-fetch-site") != "cross-site"
+        return HTMLResponse(_ENTRANCE, 401) if may_enter else PlainTextResponse(NO_TOKEN, 401)
     if not _LOOPBACK.fullmatch(host):
         return PlainTextResponse("The console answers only as 127.0.0.1 or localhost.", 403)
     if origin != f"http://{host}" and (origin or request.method not in ("GET", "HEAD")):

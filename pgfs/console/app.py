@@ -91,8 +91,8 @@ def build(state: State, keys: Keys) -> ASGIApp:
         )
 
     routes = [Route(path, answer, methods=["GET", "POST"][: 1 + bool(each.post)]) for path, each in ROUTES.items()]
-    assets = Mount("/assets", StaticFiles(packages=[("pgfs.console", "assets")]))
-    return Gate(Starlette(routes=[*routes, assets], exception_handlers={HTTPException: astray}), keys)
+    assets = Starlette(routes=[Mount("/assets", StaticFiles(packages=[("pgfs.console", "assets")]))])
+    return Gate(Starlette(routes=routes, exception_handlers={HTTPException: astray}), assets, keys)
 
 
 async def _form(request: Request) -> dict[str, str]:

@@ -28,7 +28,8 @@ def serve(workspace: Workspace, port: int | None, announce: Callable[[str], None
     workspace.require_access("read")
     listener = _listen(port)
     chosen = listener.getsockname()[1]
-    keys, state = Keys(chosen), State(workspace.connection, workspace.branch)
+    keys = Keys()
+    state = State(workspace.connection, workspace.branch, keys.read_key)
     leaving.leave_directory()
     config = Config()
     config.bind, config.include_server_header = [f"fd://{listener.detach()}"], False

@@ -24,8 +24,8 @@ class Outcome(NamedTuple):
 
 
 class State:
-    def __init__(self, connection: Connection, branch: Branch) -> None:
-        self.connection, self.branch = connection, branch
+    def __init__(self, connection: Connection, branch: Branch, read_key: str) -> None:
+        self.connection, self.branch, self.read_key = connection, branch, read_key
         self.checks = Checks()
         self.outcomes: dict[str, Outcome] = {}
 

@@ -16,7 +16,7 @@ from pgfs.model.reports import Branch
 class Visit:
     def __init__(self, state: State, route: str, query: dict[str, str], form: dict[str, str] | None) -> None:
         self.state, self.route, self.form = state, route, form
-        self.query = {name: value for name, value in query.items() if name != "token"}
+        self.query = {name: value for name, value in query.items() if name not in ("token", "key")}
         self.branch_name = self.query.get("branch") or state.branch.name
 
     @cached_property
@@ -71,6 +71,7 @@ class Visit:
         """On this branch, unless another is given. It always names it, so it means the same to any console."""
         given = {"branch": self.branch_name} | {name.rstrip("_"): value for name, value in parameters.items()}
         kept = {name: 1 if value is True else value for name, value in given.items() if value not in (None, False, "")}
+        kept["key"] = self.state.read_key
         return f"{route}?{urlencode(kept, safe='/:@', quote_via=quote)}"
 
     def current(self, expect: str, action: str | None = None, **parameters: str) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pgfs
 from tests.support.apps import STORES, running
-from tests.support.consoles import Console, appending, chromium
+from tests.support.consoles import Console, appending, chromium, visit
 from tests.support.harness import PGFS, Machine, wait_until
 from tests.support.story import Story
 
@@ -37,7 +37,7 @@ def photograph(console, bad, directory):
             page.goto(console.url)
             for name, target in views(bad).items():
                 if not suffix or name in ("timeline", "diff-split", "file", "review", "storage"):
-                    page.goto(console.origin + target)
+                    visit(page, console, target)
                     page.wait_for_selector("#connection:not(:empty)")
                     page.screenshot(path=directory / f"{name}{suffix}.png")
 

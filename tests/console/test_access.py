@@ -1,6 +1,7 @@
 """Who gets an answer."""
 
 import os
+import re
 import socket
 from urllib.parse import urlsplit
 
@@ -14,36 +15,33 @@ def test_only_the_printed_url_opens_it_and_only_its_own_pages_change_anything(mo
     assert console.origin.startswith("http://127.0.0.1:")
     assert os.readlink(f"/proc/{console.process.pid}/cwd") == "/"
     opened = console.get("/")
-    cookie, _, attributes = opened.headers["Set-Cookie"].partition(";")
-    assert ("HttpOnly" in attributes, "SameSite=Strict" in attributes) == (True, True)
-    assert console.token not in cookie + opened.body.decode()
+    key = re.search(r'data-read-key="([^"]+)"', opened.body.decode())[1]
+    assert ("Set-Cookie" in opened.headers, console.token in opened.body.decode()) == (False, False)
     assert "script-src 'self';" in opened.headers["Content-Security-Policy"]
 
-    name, _, value = cookie.partition("=")
-    for route in (*ROUTES, "/assets/console.js", "/nowhere"):
+    for route in (*ROUTES, "/nowhere", "/assets", "/assets/nowhere", "/assets/../app.py", "/assets/../files"):
         for method in ("GET", "HEAD", "POST", "OPTIONS"):
-            for query, headers in (("", {}), (f"?token={value}", {}), ("?token=%ff", {"Cookie": f"{name}=x"})):
-                answer = console.request(route + query, method, headers | {"Origin": console.origin})
-                assert (answer.status, mount.workspace.encode() in answer.body) == (401, False), route
-    known = {"Cookie": cookie}
-    assert [console.request(route, headers=known).status for route in ("/", "/assets/console.js")] == [200, 200]
-    assert console.request("/?token=outdated", headers=known).status == 401
-    assert console.request("/assets/../app.py", headers=known).status == 404
+            for query in ("", f"?token={key}", "?key=%ff", "?key=", f"?key={key}&token=outdated"):
+                answer = console.request(route + query, method, {"Origin": console.origin})
+                assert answer.status in ((404, 405) if route.startswith("/assets/") else (401,)), route
+                assert not [secret for secret in (mount.workspace, key) if secret.encode() in answer.body], route
+    assert [console.request(target).status for target in (f"/?key={key}", "/assets/console.js")] == [200, 200]
+    assert b"<script" not in console.request("/", headers={"Sec-Fetch-Site": "cross-site"}).body
     for strange in ({"Host": "example.com"}, {"Host": "127.0.0.1.example.com"}, {"Origin": "http://127.0.0.1"}):
-        assert console.request("/", headers=known | strange).status == 403
+        assert console.request(f"/?key={key}", headers=strange).status == 403
 
-    form = f"expect={console.get('/savepoint').expect}&name=mine"
-    own, signed = known | {"Origin": console.origin}, f"{form}&token={console.token}"
+    form, target = f"expect={console.get('/savepoint').expect}&name=mine", f"/savepoint?key={key}"
+    own, signed = {"Origin": console.origin}, f"{form}&token={console.token}"
     for headers, body, status in (
-        (own, form, 401),  # a server on another port has seen the cookie
-        (known, signed, 403),
-        (known | {"Origin": "null"}, signed, 403),
+        (own, form, 401),  # somebody was shown a page's address
+        ({}, signed, 403),
+        ({"Origin": "null"}, signed, 403),
         (own, signed + "x" * 70_000, 413),
     ):
-        assert console.request("/savepoint", "POST", headers, body).status == status
-    assert console.request(f"/savepoint?{form}", headers=known).status == 200
+        assert console.request(target, "POST", headers, body).status == status
+    assert console.request(f"{target}&{form}").status == 200
     assert work.savepoints() == []
-    assert console.request("/savepoint", "POST", own, signed).status == 303
+    assert console.request(target, "POST", own, signed).status == 303
     assert [saved.name for saved in work.savepoints()] == ["mine"]
 
     port = urlsplit(console.origin).port

@@ -9,7 +9,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.apps import STORES, running
-from tests.support.consoles import await_growth
+from tests.support.consoles import await_growth, visit
 from tests.support.harness import PGFS, wait_until
 from tests.support.story import PRICES, Story, png
 
@@ -108,13 +108,13 @@ def test_hostile_names_contents_and_commands_stay_text(mount, work, console, pag
         "/", "/step?number=1", "/diff", "/diff?layout=split", "/deleted", "/storage", "/storage?by=actor",
         "/revert?step=1", "/rollback", "/savepoint", "/files?path=/link", f"/files?at={ATTACK}",
     ):  # fmt: skip
-        page.goto(console.origin + target)
+        visit(page, console, target)
         assert ATTACK in is_inert(), target
     for shown, content in (
         (name, rf"{re.escape(script)}\n.*\\x1b\\u202e"),
         (r"a\n\x1b[2J\u202egpj.\xff&path=#?%41", r"odd \\xff"),
     ):
-        page.goto(f"{console.origin}/files")
+        visit(page, console, "/files")
         page.locator(".list").get_by_role("link", name=shown, exact=True).click()
         page.wait_for_selector(".code")
         assert re.search(content, is_inert())
@@ -123,11 +123,14 @@ def test_hostile_names_contents_and_commands_stay_text(mount, work, console, pag
             page.wait_for_url(re.compile(f"/{tab.lower()}"))
             assert ATTACK in is_inert()
 
-    page.goto(f"{console.origin}/files?path=/picture.svg")
+    visit(page, console, "/files?path=/picture.svg")
     assert page.locator(".images img").evaluate("image => image.naturalWidth") == 9
     for path in ("picture.svg", "fake.png", name):
         with page.expect_download() as download:
-            page.evaluate("path => location.assign('/raw?path=' + encodeURIComponent(path))", path)
+            page.evaluate(
+                "path => location.assign(`/raw?path=${encodeURIComponent(path)}&key=${localStorage.getItem('key')}`)",
+                path,
+            )
         assert download.value.path().read_bytes() == (mount / path).read_bytes()
     assert ran == []
 
@@ -141,7 +144,7 @@ def test_the_slider_the_keys_and_the_theme(mount, work, console, page):
     (mount / "note.txt").unlink()
 
     await_growth(page.busy_log)
-    page.goto(f"{console.origin}/files?path=/note.txt")
+    visit(page, console, "/files?path=/note.txt")
     expect(page.get_by_text("Nothing is at this path")).to_be_visible()
     key(page, "[")
     expect(page.locator(".slider output")).to_contain_text("deleted by")
@@ -156,7 +159,10 @@ def test_the_slider_the_keys_and_the_theme(mount, work, console, page):
     expect(page.locator(".notice.good")).to_contain_text("1 path changed")
     assert (mount / "note.txt").read_text() == "one"
 
-    for name in "jjk":
+    key(page, "j")
+    expect(page.locator("[data-item]:focus")).to_be_visible()
+    page.locator("[data-item]", has_text="Restored from").focus()  # the log's next line may stand above it
+    for name in "jk":
         key(page, name)
     expect(page.locator(":focus")).to_contain_text("Restored from")
     page.keyboard.type("gd")
@@ -190,10 +196,10 @@ def test_a_fork_is_made_reviewed_and_merged_and_a_step_is_approved(mount, work, 
     expect(page.locator(".notice.good")).to_contain_text("Forked try")
     mount.run("run", "--branch", "try", "--", "sh", "-c", "echo '# More.' >>prices.py")
 
-    page.goto(f"{console.origin}/merge?source=try")
+    visit(page, console, "/merge?source=try")
     press(page, "Merge")
     expect(page.get_by_role("alert")).to_contain_text("has not passed a review")
-    page.goto(f"{console.origin}/review?source=try")
+    visit(page, console, "/review?source=try")
     expect(page.locator("tr.plus .line")).to_have_text("# More.")
     press(page, "Run the checks")
     expect(page.get_by_text("It has passed a review")).to_be_visible()
@@ -203,7 +209,7 @@ def test_a_fork_is_made_reviewed_and_merged_and_a_step_is_approved(mount, work, 
     expect(page.locator(".event.merge")).to_be_visible()
     assert (mount / "prices.py").read_text() == PRICES + "# More.\n"
 
-    page.goto(f"{console.origin}/approvals")
+    visit(page, console, "/approvals")
     for answer, status in (("Deny", 125), ("Approve", 0)):
         asking = [*PGFS, "run", "--actor", "agent", "--", "touch", answer]
         with subprocess.Popen(asking, cwd=mount.path, env=mount.machine.environment) as run:
@@ -232,7 +238,7 @@ def ask(mount, name):
 
 def test_each_click_on_an_approval_counts_but_never_for_another(mount, work, console, page):
     work.set_policy('[[rule]]\nrisk = "critical"\ncommand = "touch"')
-    page.goto(f"{console.origin}/approvals")
+    visit(page, console, "/approvals")
     for number, answer in enumerate(("Approve", "Deny") * 2):
         with ask(mount, f"file-{number}") as run:
             button = page.locator(".approval", has_text=f"file-{number}").get_by_role("button", name=answer)
@@ -263,7 +269,7 @@ def test_a_failed_check_is_shown_with_its_output(mount, work, console, page):
     work.set_policy('[review]\nchecks = { tests = "sleep 1; echo 3 of 7 $(cat word); false" }')
     work.fork("try")
     mount.run("run", "--branch", "try", "--", "sh", "-c", "echo broke >word")
-    page.goto(f"{console.origin}/review?source=try")
+    visit(page, console, "/review?source=try")
     press(page, "Run the checks")
     expect(page.locator("#check-1")).to_contain_text("3 of 7 broke")
     await_updates(page)
@@ -287,7 +293,7 @@ def test_updates_go_on_and_keep_what_the_reader_is_doing(mount, work, console, p
     assert page.evaluate("getSelection().toString()") == "echo first"
     expect(page.locator("#step-1 .headline")).to_be_focused()
 
-    page.goto(f"{console.origin}/files")
+    visit(page, console, "/files")
     page.locator(".tree").get_by_role("link", name="b.txt").select_text()
     (mount / "a.txt").touch()
     expect(page.locator(".tree")).to_contain_text("a.txt")
@@ -330,7 +336,7 @@ def test_a_preview_says_that_it_is_old_only_when_it_is(mount, work, console, pag
     expect(page.locator(".notice.good")).to_contain_text("Rolled back to mine.")
     assert (mount / "a").exists()
 
-    page.goto(f"{console.origin}/restore?at=mine&path=/a")
+    visit(page, console, "/restore?at=mine&path=/a")
     expect(page.get_by_text("There is nothing to do.")).to_be_visible()
     (mount / "a").unlink()
     follow(page, "Look again")
@@ -348,7 +354,7 @@ def test_a_program_in_the_way_is_named_and_stopped_only_if_asked(mount, work, co
     closing = STORES["sqlite-wal"] + "import os, signal; signal.signal(15, lambda *_: (db.close(), os._exit(0)))"
     with running(closing, mount.path) as app:
         assert app.count() == 2
-        page.goto(console.origin + action)
+        visit(page, console, action)
         expect(page.locator(".preview")).to_contain_text(f"(pid {app.pid}) has the database data/store open")
         expect(page.locator("#confirm button")).to_have_count(0)
         follow(page, "Stop it first…")
@@ -370,7 +376,7 @@ def test_what_a_server_wrote_after_its_step_is_reverted_only_if_asked(mount, wor
     mount.run("run", "--actor", "agent", "--", "sh", "-c", server)
     request.write_text("a person's order\n")
     wait_until(lambda: (mount / "orders").exists() and (mount / "orders").read_text())
-    page.goto(f"{console.origin}/revert?step=1")
+    visit(page, console, "/revert?step=1")
     expect(page.locator(".preview")).to_contain_text("so it stays: orders.")
     press(page, "Revert")
     expect(page.locator("#step-1")).to_contain_text("partly reverted")

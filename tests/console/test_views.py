@@ -64,7 +64,10 @@ def test_a_step_covers_those_within_it_and_what_it_left_running(mount, work, con
 
 
 def _restoring(console, path):
-    return {"path": path, "at": re.search(rf"at=(v\d+)&amp;path={path}\"", console.get("/deleted").body.decode())[1]}
+    return {
+        "path": path,
+        "at": re.search(rf"at=(v\d+)&amp;path={path}&amp;key", console.get("/deleted").body.decode())[1],
+    }
 
 
 @pytest.mark.long

@@ -41,10 +41,10 @@ class Answer(NamedTuple):
 
 
 class Console:
-    def __init__(self, machine, *arguments, cwd="/", env=None):
+    def __init__(self, machine, *arguments, cwd="/", env=None, port=0):
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         self.process = subprocess.Popen(
-            [*machine.program, *map(str, arguments), "console", "--port", "0"],
+            [*machine.program, *map(str, arguments), "console", "--port", str(port)],
             stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=self._errors, text=True, cwd=cwd,
             env=machine.environment | (env or {}),
         )  # fmt: skip
@@ -129,6 +129,12 @@ def await_growth(path):
 
     before = size()
     wait_until(lambda: size() > before)
+
+
+def visit(page, console, target):
+    """As by a typed address, which gets its key from the browser."""
+    page.goto(console.origin + target, wait_until="commit")
+    page.wait_for_url(re.compile("[?&]key="))
 
 
 @contextlib.contextmanager

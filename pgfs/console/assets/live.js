@@ -1,4 +1,5 @@
 // Asks for news. A main with data-updates="live" is then updated, and one with data-current asks there if it is old.
+import { renewKey } from "./key.js";
 import { load, swap } from "./swap.js";
 
 const PAUSE_MILLISECONDS = 700;
@@ -44,7 +45,7 @@ async function checkCurrent(main, stamp) {
 async function look() {
   const main = document.getElementById("main");
   const response = await fetch(main.dataset.pulse, { signal: AbortSignal.timeout(PATIENCE_MILLISECONDS) });
-  if (response.status === 401) return say("lost", "Open the new URL of the console");
+  if (response.status === 401) return renewKey() || say("lost", "Open the new URL of the console");
   if (!response.ok) return say("lost", response.status === 503 ? "The database is away" : "No news");
   const pulse = await response.json();
   say("live", "Live");

@@ -1,0 +1,10 @@
+// Loads this address again with the key that the browser has from the console's latest URL. False if that is no news.
+export function renewKey() {
+  const address = new URL(location);
+  const key = localStorage.getItem("key");
+  if (!key || (key === address.searchParams.get("key") && !address.searchParams.has("token"))) return false;
+  address.searchParams.delete("token");
+  address.searchParams.set("key", key);
+  location.replace(address);
+  return true;
+}
