@@ -15,6 +15,7 @@ from pgfs.api.sandboxing import Sandboxed, recipe_for
 from pgfs.api.staging import Sandboxing, Stage, Stream, require_words, staged
 from pgfs.daemon import protocol
 from pgfs.errors import PgfsError, UsageError
+from pgfs.model.credentials import require_known
 from pgfs.model.mounts import Run
 from pgfs.model.operations import Caller
 from pgfs.model.reports import Edit
@@ -118,6 +119,7 @@ def run(
     stdin: Stream = None,
     stdout: Stream = None,
     stderr: Stream = None,
+    credentials: Sequence[str] = (),
 ) -> Run:
     """Runs a command as one step, in the directory where the workspace was opened, and waits for it.
 
@@ -125,11 +127,12 @@ def run(
     that undoes what it does outside the tree. The streams are open files.
 
     With `sandbox`, all that it writes outside the tree lands in the branch's layer. A `service` runs there too, but
-    this returns once it has started, and a rollback starts it again.
+    this returns once it has started, and a rollback starts it again. `credentials` names the stores, such as "ssh",
+    that the sandbox is not to hide.
     """
     if subprocess.PIPE in (stdin, stdout, stderr):
         raise UsageError("Nothing would serve a pipe while the command runs.", "give an open file")
-    boxing = sandboxing(sandbox, network, service, rollback_on_failure)
+    boxing = sandboxing(sandbox, network, service, rollback_on_failure, credentials)
     caller = runner(workspace, sessions.named_actor(environment or {}) if actor is None else actor, inverse, boxing)
     with staged(workspace, branch, environment, boxing) as stage:
         with Attempt(stage, caller, command) as attempt:
@@ -151,12 +154,18 @@ def runner(workspace: "Workspace", actor: str | None, inverse: str | None, sandb
     return identity.acting_as(caller, actor)
 
 
-def sandboxing(sandbox: bool, network: bool, service: bool, rollback_on_failure: bool) -> Sandboxing | None:
+def sandboxing(
+    sandbox: bool, network: bool, service: bool, rollback_on_failure: bool, credentials: Sequence[str]
+) -> Sandboxing | None:
+    names = (credentials,) if isinstance(credentials, str) else tuple(credentials)
+    require_known(names)
+    if names and not (sandbox or service):
+        raise UsageError("Only a sandbox hides credentials.", "add --sandbox")
     if not (network or sandbox or service):
         raise UsageError("Only a sandbox can be cut off from the network.", "add --sandbox")
     if service and rollback_on_failure:
         raise UsageError("Nothing waits for a service to fail.", "leave out --rollback-on-failure")
-    return Sandboxing(network, service) if sandbox or service else None
+    return Sandboxing(network, service, names) if sandbox or service else None
 
 
 def shell_status(returncode: int) -> int:

@@ -9,10 +9,12 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from pgfs import config
+from pgfs.agents import logins
 from pgfs.api import private_mounts
 from pgfs.daemon import protocol
 from pgfs.daemon.conversation import Conversation
 from pgfs.errors import PgfsError, UsageError
+from pgfs.model.credentials import SSH_AGENT
 from pgfs.model.operations import Caller
 from pgfs.model.reports import Branch
 from pgfs.model.sandboxes import Aftermath, Place, Process, Recipe
@@ -65,13 +67,22 @@ class Sandboxed:
 
 def recipe_for(stage: "Stage", command: Sequence[str], caller: Caller) -> Recipe:
     assert stage.sandbox
+    environment = stage.environment | logins.own_variables(command, stage.environment)
+    allowed = {*stage.sandbox.credentials, *logins.needed_stores(environment)}
     return Recipe(
         [os.fsencode(word) for word in command],
-        [os.fsencode(f"{name}={value}") for name, value in stage.environment.items()],
+        [os.fsencode(f"{name}={value}") for name, value in environment.items()],
         os.fsencode(stage.directory), config.umask(),
         [Place(os.fsencode(top), os.fsencode(part)) for top, part in stage.places.items()],
         caller, not stage.sandbox.network, stage.sandbox.is_service,
+        tuple(sorted(allowed)), _ssh_agent(stage) if SSH_AGENT in allowed else None,
     )  # fmt: skip
+
+
+def _ssh_agent(stage: "Stage") -> bytes:
+    if not (path := stage.directory / stage.environment.get("SSH_AUTH_SOCK", "")).is_socket():
+        raise PgfsError("SSH_AUTH_SOCK names no running agent.", 'eval "$(ssh-agent)" && ssh-add')
+    return os.fsencode(path)
 
 
 def processes(workspace: "Workspace") -> list[Process]:

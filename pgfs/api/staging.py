@@ -29,6 +29,7 @@ Stream = int | IO[Any] | None
 class Sandboxing(NamedTuple):
     network: bool = True
     is_service: bool = False
+    credentials: tuple[str, ...] = ()
 
 
 class Stage(NamedTuple):

@@ -33,6 +33,10 @@ class Recipe(msgspec.Struct, frozen=True):
     caller: Caller
     is_offline: bool = False
     is_service: bool = False
+    credentials: tuple[str, ...] = ()
+    """The stores that are let in, sorted."""
+    ssh_agent: bytes | None = None
+    """The host's socket, if it is among them."""
 
 
 class Confinement(msgspec.Struct, frozen=True):

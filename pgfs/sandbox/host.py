@@ -30,7 +30,7 @@ class Host:
     def __init__(self, secrets: list[str]) -> None:
         """Secrets are known by their inodes, since a bind mount gives them a second path."""
         self._mounts = os.open("/proc/self/mountinfo", os.O_RDONLY)
-        self._secrets = {(found.st_dev, found.st_ino) for found in map(os.stat, secrets)}
+        self._secrets = {(found.st_dev, found.st_ino) for found in map(os.lstat, filter(os.path.lexists, secrets))}
         self._owner = None if os.geteuid() == 0 else (os.geteuid(), os.getegid())
         top = os.stat("/")
         self._nodes = {_ROOT: _Node((b"", 0), top, is_closed=False)}

@@ -134,7 +134,9 @@ def main() -> None:
         _receive(link)  # the daemon has to know this process before it writes to the layer
         system.mount("proc", "/proc", system.NO_SETUID | system.NO_DEVICES | system.NO_EXEC, "proc")
         root = Root(plan["source"], plan["home"], is_root)
-        root.build("host" if plan["is_flattened"] else "/", plan["emptied"], plan["secrets"], plan["inside"])
+        lower = "host" if plan["is_flattened"] else "/"
+        root.build(lower, plan["emptied"], plan["secrets"], plan.get("copies", {}), plan["inside"])
+        root.let_in(plan.get("sockets", {}))
     except OSError as error:
         _report(link, error)
         os._exit(1)

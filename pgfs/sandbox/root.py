@@ -1,7 +1,8 @@
 """Builds what a sandbox sees, in the keeper's mount namespace, with the keeper in its stage directory.
 
-The overlay's layers, from the top: the branch's layer; `shown`, with empty directories to mount on; `hidden`, with
-whiteouts for secrets; and the host. A sandbox may have put symlinks anywhere in its layer, so none is followed here.
+The overlay's layers, from the top: the branch's layer; `shown`, with empty directories to mount on, and settings
+without their secrets; `hidden`, with whiteouts for secrets; and the host. A sandbox may have put symlinks anywhere in
+its layer, so none is followed here.
 """
 
 import os
@@ -26,8 +27,8 @@ class Root:
         """What is mounted on the overlay, by path."""
         self._former: list[str] = []
 
-    def build(self, lower: str, emptied: list[str], secrets: list[str], inside: str) -> None:
-        """`inside` is the directory that stands in for pgfs's home."""
+    def build(self, lower: str, emptied: list[str], secrets: list[str], copies: dict[str, bytes], inside: str) -> None:
+        """`copies` show in place of some secrets. `inside` is the directory that stands in for pgfs's home."""
         self._lower = lower
         for name in ("root", "former", "shown", "hidden"):
             os.mkdir(name)
@@ -36,6 +37,9 @@ class Root:
         for path in (*emptied, self._home):
             _imitate("shown", os.path.dirname(path))
             os.makedirs("shown" + path, exist_ok=True)
+        for path, content in copies.items():
+            with open(_imitate("shown", os.path.dirname(path)) + "/" + os.path.basename(path), "wb") as file:
+                file.write(content)
         self._mount_overlay("root")
         self._mount_devices(self._mount("/dev", "tmpfs", NO_SETUID, "tmpfs", "mode=755"))
         proc = self._mount("/proc", "proc", NO_SETUID | NO_DEVICES | NO_EXEC, "proc")
@@ -44,6 +48,12 @@ class Root:
                 _bind_read_only(path, path)
         system.make_read_only(self._mount("/sys", "/sys", BIND | RECURSIVE))
         system.make_read_only(self._mount(self._home, inside, BIND))
+
+    def let_in(self, sockets: dict[str, str]) -> None:
+        """The host's sockets, by their paths in /dev. Through the overlay they would be dead."""
+        for path, source in sockets.items():
+            os.mknod(target := _link(self._mounted["/dev"]) + path.removeprefix("/dev"))
+            _bind_read_only(source, target)
 
     def show(self, places: list[tuple[str, str]]) -> None:
         """Shows a part of the tree at each path, unless one is there already."""
@@ -166,4 +176,5 @@ def _imitate(top: str, directory: str) -> str:
 
 
 def _topmost(paths: list[str]) -> set[str]:
-    return {path for path in paths if not any(path.startswith(other + "/") for other in paths)}
+    tops = tuple(f"{path}/" for path in paths)
+    return {path for path in paths if not path.startswith(tops)}

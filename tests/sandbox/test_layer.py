@@ -147,11 +147,13 @@ def test_it_works_for_a_plain_user_and_over_several_filesystems(machines, is_pla
     script = """
         trap 'cd /; pgfs unmount --all --force >&2; pgfs server stop >&2' EXIT
         unset PGFS_HOME XDG_DATA_HOME
-        cd; echo one > .profile; pgfs mount work >&2; cd work; pgfs savepoint clean >&2
+        cd; echo one > .profile; mkdir .local/ssh; echo made-up > .local/ssh/key; ln -s .local/ssh .ssh
+        pgfs mount work >&2; cd work; pgfs savepoint clean >&2
         pgfs doctor --json | grep -o 'and overlayfs'
         look='cat ~/.profile ~/other/f; ls /usr/lib/probe /var/tmp/probe 2>/dev/null | wc -l'
         pgfs run --sandbox -- sh -ec '
             id -u; sed -i s/one/two/ ~/.profile; echo changed > ~/other/f; touch /usr/lib/probe /var/tmp/probe
+            cat ~/.ssh/key ~/alias/ssh/key 2>/dev/null || true
             ls ~/.local/share/pgfs ~/alias/share/pgfs | grep -v :; sleep 300 >/dev/null 2>&1 &'
         pgfs run --sandbox --no-network -- sh -ec "$look; pgfs savepoint in >&2
             rm ~/.profile; pgfs rollback >&2; $look"

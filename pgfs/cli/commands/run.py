@@ -51,6 +51,12 @@ def _own(error: PgfsError) -> PgfsError:
 @click.option("--sandbox", is_flag=True, help="Keep all that CMD writes outside the tree in the branch, too.")
 @click.option("--no-network", is_flag=True, help="In the sandbox, leave CMD only a loopback of its own.")
 @click.option("--service", is_flag=True, help="Leave CMD running in the sandbox, and start it again after a rollback.")
+@click.option(
+    "--credentials",
+    multiple=True,
+    metavar="NAME",
+    help="Let a hidden store into the sandbox, such as ssh-agent, gh, npm or aws. May be repeated.",
+)
 @place_options
 def run(
     command: tuple[str, ...],
@@ -61,6 +67,7 @@ def run(
     sandbox: bool,
     no_network: bool,
     service: bool,
+    credentials: tuple[str, ...],
 ) -> int:
     """Run a command as one step, which can be taken back alone.
 
@@ -68,7 +75,7 @@ def run(
     do not lead back to the original. The branch need not be mounted.
 
     With --sandbox the host is never changed, and a rollback also takes back what CMD installed,
-    wrote to /tmp or to your home, and left running.
+    wrote to /tmp or to your home, and left running. Credentials such as ~/.ssh are hidden there.
 
     The exit status is CMD's; 125 if pgfs refused or failed, 126 if CMD cannot be run, 127 if it
     is not found.
@@ -83,7 +90,7 @@ def run(
     plain_run.restore_locale()
     exit_on_signals()
     workspace = open_workspace()
-    boxing = running.sandboxing(sandbox, not no_network, service, rollback_on_failure)
+    boxing = running.sandboxing(sandbox, not no_network, service, rollback_on_failure, credentials)
     caller = running.runner(workspace, actor, inverse, boxing)
     with staging.staged(workspace, branch, None, boxing) as stage:
         workspace.connection.close()  # its thread would take signals, and a run can last for days

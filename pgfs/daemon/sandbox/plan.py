@@ -9,7 +9,10 @@ from pgfs import config
 from pgfs.agents import launcher
 from pgfs.daemon import mountpoints, registry
 from pgfs.daemon.registry import Record
+from pgfs.daemon.sandbox.credentials import Concealment, conceal
 from pgfs.daemon.settings import Server
+from pgfs.model.credentials import AGENT_SOCKET
+from pgfs.model.sandboxes import Recipe
 from pgfs.store import keys
 
 _KERNELS = tuple(map(Path, ("/proc", "/sys", "/dev")))
@@ -32,10 +35,19 @@ def socket_directory(record: Record, home: Path) -> Path:
     return home / "mounts" / record.key
 
 
-def plan(record: Record, server: Server, environment: dict[str, str]) -> dict[str, object]:
+def concealment(recipe: Recipe) -> Concealment:
+    """Call in a thread."""
+    environment = _variables(recipe)
+    return conceal(recipe.credentials, _homes(environment), [environment, os.environ], os.fsdecode(recipe.directory))
+
+
+def plan(record: Record, server: Server, recipe: Recipe, concealed: Concealment) -> dict[str, object]:
     """Call in a thread: it looks at the host's mounts."""
     home = config.home()
     mounts = {each.path for each in mountpoints.table() if each.kind == "fuse.pgfs"}
+    own = _secrets(server, _variables(recipe))
+    closed = tuple(f"{path}/" for path in (home, *mounts, *own))
+    agent = recipe.ssh_agent and os.fsdecode(recipe.ssh_agent)
     return {
         "stage": str(stage()),
         "source": str(record.path),
@@ -43,7 +55,9 @@ def plan(record: Record, server: Server, environment: dict[str, str]) -> dict[st
         "inside": str(inside_directory(record)),
         "is_flattened": _needs_flattening(),
         "emptied": [str(path) for path in mounts if not path.is_relative_to(home)],
-        "secrets": sorted(_secrets(server, environment)),
+        "secrets": sorted(own | {path for path in concealed.hidden if not f"{path}/".startswith(closed)}),
+        "copies": {path: text for path, text in concealed.copies.items() if not f"{path}/".startswith(closed)},
+        "sockets": {AGENT_SOCKET: agent} if agent and Path(agent).is_socket() else {},
     }
 
 
@@ -56,16 +70,24 @@ def furnish(record: Record, fails_closed: bool) -> None:
     marker.write_bytes(os.fsencode(record.path) + b"\n") if fails_closed else marker.unlink(missing_ok=True)
 
 
-def _secrets(server: Server, environment: dict[str, str]) -> set[str]:
-    homes = {environment.get("HOME"), os.environ.get("HOME")}
+def _variables(recipe: Recipe) -> dict[str, str]:
+    return dict(os.fsdecode(each).partition("=")[::2] for each in recipe.environment)
+
+
+def _homes(environment: dict[str, str]) -> set[str]:
+    homes = {environment.get("HOME", ""), os.environ.get("HOME", "")}
     with contextlib.suppress(KeyError):
         homes.add(pwd.getpwuid(os.geteuid()).pw_dir)
+    return set(filter(os.path.isabs, homes))
+
+
+def _secrets(server: Server, environment: dict[str, str]) -> set[str]:
     named = [source.get(name) for source in (environment, os.environ) for name in _FILE_VARIABLES]
     named += [server.settings.get("passfile"), server.settings.get("sslkey")]
     named += [os.fsdecode(server.key.file)] if server.key and server.key.file else []
     remembered = (keys.remembered(record.branch.workspace_uuid) for record in registry.records())
     named += map(os.fsdecode, filter(None, remembered))
-    named += [f"{home}/{name}" for home in filter(None, homes) for name in _IN_HOME]
+    named += [f"{home}/{name}" for home in _homes(environment) for name in _IN_HOME]
     named += [os.path.expanduser("~/.local/share/pgfs")] * (config.home() != Path.home() / ".local/share/pgfs")
     return {os.path.realpath(path) for path in filter(None, named) if os.path.isabs(path) and os.path.exists(path)}
 

@@ -16,11 +16,13 @@ from pgfs.daemon.control import Answer, Client, ControlSocket
 from pgfs.daemon.registry import Record
 from pgfs.daemon.sandbox import plan
 from pgfs.daemon.sandbox.box import Box
+from pgfs.daemon.sandbox.credentials import Concealment
 from pgfs.daemon.sandbox.jobs import Job
 from pgfs.daemon.sandbox.link import Link
 from pgfs.daemon.sandbox.members import Member
 from pgfs.daemon.settings import Server
 from pgfs.errors import PgfsError, RefusedError
+from pgfs.model import credentials, paths
 from pgfs.model.sandboxes import INSIDE, Process, Recipe
 
 
@@ -36,6 +38,8 @@ class Sandbox:
         self._turn = trio.Lock()
         self._control: ControlSocket | None = None
         self._spare: Link | None = None
+        self._allowed: tuple[str, ...] = ()
+        self._concealed = Concealment(set(), {})
         self.box: Box | None = None
         self.services: dict[int | None, Job] = {}
         """The latest job of each, by its step."""
@@ -51,11 +55,19 @@ class Sandbox:
 
     async def opened(self, recipe: Recipe) -> Box:
         """Call within a turn."""
+        concealed = await trio.to_thread.run_sync(plan.concealment, recipe)
         if self.box and not self.box.link.is_open:
             await self.close_box()
+        if self.box and (difference := await trio.to_thread.run_sync(self._difference, recipe, concealed)):
+            if not await self.box.is_empty():
+                raise RefusedError(
+                    f"This branch's sandbox is running, and {difference}.",
+                    "its runs share their files: end it with pgfs stop --all, or use a fork with --branch",
+                )
+            await self.close_box()
         if not self.box:
-            record, variables = self._record, dict(os.fsdecode(each).partition("=")[::2] for each in recipe.environment)
-            planned = await trio.to_thread.run_sync(plan.plan, record, self._server, variables)
+            record, self._allowed, self._concealed = self._record, recipe.credentials, concealed
+            planned = await trio.to_thread.run_sync(plan.plan, record, self._server, recipe, concealed)
             plan.furnish(record, self._fails_closed())
             if not self._control:
                 self._control = ControlSocket(record, plan.socket_directory(record, plan.inside_directory(record)))
@@ -64,6 +76,13 @@ class Sandbox:
             await self.box.open(planned)
         await self.box.show(recipe.places)
         return self.box
+
+    def _difference(self, recipe: Recipe, concealed: Concealment) -> str | None:
+        """Between the credentials that the open box shows, and those that this command is to see."""
+        if recipe.credentials != self._allowed:
+            return f"was started with {' '.join(f'--credentials {n}' for n in self._allowed) or 'no --credentials'}"
+        path = self._concealed.leaves_open(concealed)
+        return path and f"does not hide {paths.from_disk(path)}"
 
     async def close_box(self) -> None:
         if box := self.box:
@@ -161,12 +180,16 @@ class Sandbox:
     def _adapted(self, recipe: Recipe) -> Recipe:
         """A command joins restored processes in the network that they had to move to."""
         assert self.box
-        hidden = {name.encode() for name in (*plan.SECRET_VARIABLES, sessions.ACTOR, INSIDE, "PGFS_HOME")}
+        hidden = {
+            name.encode() for name in (*plan.SECRET_VARIABLES, sessions.ACTOR, INSIDE, "PGFS_HOME", "SSH_AUTH_SOCK")
+        }
+        names = (entry.partition(b"=")[0] for entry in recipe.environment)
+        hidden |= {name for name in names if credentials.is_hidden_variable(os.fsdecode(name), recipe.credentials)}
         own = {
             sessions.ACTOR: recipe.caller.actor or "",
             INSIDE: plan.socket_directory(self._record, config.home()),
             "PGFS_HOME": config.home(),
-        }
+        } | ({"SSH_AUTH_SOCK": credentials.AGENT_SOCKET} if recipe.ssh_agent else {})
         environment = [entry for entry in recipe.environment if entry.partition(b"=")[0] not in hidden]
         environment += [os.fsencode(f"{name}={value}") for name, value in own.items()]
         is_offline = recipe.is_offline or any(job.is_displaced for job in self.box.jobs.values())
