@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shutil
 import subprocess
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -10,10 +9,10 @@ from typing import Any
 
 from pgfs import config
 from pgfs.errors import PgfsError, RefusedError
-from pgfs.model import sizes
 from pgfs.model.progress import Show
 from pgfs.model.reports import ServerUpgrade
 from pgfs.store import binaries
+from pgfs.store.disk_space import HomeDisk
 from pgfs.store.locks import try_lock
 from pgfs.store.server import INITDB_OPTIONS, PrivateServer
 
@@ -50,7 +49,7 @@ def upgrade(dry_run: bool, require_unused: Callable[[], None], progress: Show) -
         if missing := [name for name in _PROGRAMS if not os.access(new_programs / name, os.X_OK)]:
             raise RefusedError(f"{new_programs} has no {missing[0]}.", f"install all programs of PostgreSQL {new}")
         needed = _size(server.data) + _OVERHEAD
-        _require_room(server.data, needed)
+        HomeDisk().require(needed, "The upgrade's copy of the data")
         require_unused()
         if not dry_run:
             binaries.remember(new_programs, new)
@@ -66,15 +65,6 @@ def _size(data: Path) -> int:
             with contextlib.suppress(FileNotFoundError):  # the server may be running
                 total += os.lstat(f"{directory}/{name}").st_size
     return total
-
-
-def _require_room(data: Path, needed: int) -> None:
-    free = shutil.disk_usage(data).free - config.Limits.from_environment().reserve_mib * config.MIB
-    if free < needed:
-        raise RefusedError(
-            f"The upgrade needs {sizes.spell(needed)} for a copy, and {sizes.spell(max(free, 0))} are free.",
-            f"free {sizes.spell(needed - free)} on the disk of {config.home()}",
-        )
 
 
 class _Upgrade:
