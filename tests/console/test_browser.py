@@ -306,7 +306,8 @@ def test_updates_go_on_and_keep_what_the_reader_is_doing(mount, work, console, p
     expect(moment).to_have_value("10m ago")
     fresh = page.evaluate("""async () => {
         const { load, swap } = await import("/assets/swap.js");
-        const [main, fresh] = [document.querySelector("main"), (await load(`/${location.search}`)).querySelector("main")];
+        const main = document.querySelector("main");
+        const fresh = (await load(`/${location.search}`)).querySelector("main");
         const wanted = fresh.cloneNode(true);
         swap(main, fresh);
         return main.isEqualNode(wanted);
