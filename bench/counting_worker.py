@@ -31,8 +31,8 @@ def payload(seed, length):
 
 
 def was_refused(call):
-    """A rollback took its file away. After any other error, the call may or may not have happened."""
-    return call.error in (errno.ENOENT, errno.ESTALE)
+    """A rollback took its file away, or the disk is full. After any other error, the call may have happened."""
+    return call.error in (errno.ENOENT, errno.ESTALE, errno.ENOSPC)
 
 
 class Writer:
@@ -47,14 +47,16 @@ class Writer:
             self.append()
             self.save()
             if self.random.random() < 0.3:
-                slot = self.slot()
-                self.call("unlink", slot, lambda: os.unlink(self.root + slot))
+                self.delete()
             if self.random.random() < 0.05:
                 with self.opened("/", os.O_RDONLY) as descriptor:
                     self.call("fsync", "/", lambda: os.fsync(descriptor))
         except OSError:
             if not was_refused(self.calls[-1]):
                 return _DISCONNECTED_SECONDS
+            if self.calls[-1].error == errno.ENOSPC:
+                with contextlib.suppress(OSError):
+                    self.delete()
         return self.random.uniform(0, 0.01)
 
     def report(self):
@@ -70,6 +72,10 @@ class Writer:
         with self.opened(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
             self.write(descriptor, draft, self.random.choice([1, 300, 300, 5000, 100_000]))
         self.call("rename", draft, lambda: os.rename(self.root + draft, self.root + slot))
+
+    def delete(self):
+        slot = self.slot()
+        self.call("unlink", slot, lambda: os.unlink(self.root + slot))
 
     def slot(self):
         return f"/{self.name}/slot-{self.random.randrange(_SLOTS)}"

@@ -1,6 +1,7 @@
-"""Kills the daemon, the committer or the server, breaks the connection, or sets the clock, under writers and rollbacks.
+"""Kills the daemon, the committer or the server, breaks the connection, sets the clock or fills the disk.
 
-After each fault: nothing acknowledged is lost, the log is a prefix, nothing is there twice, and `check` is clean.
+Writers and rollbacks run meanwhile. After each fault: nothing acknowledged is lost, the log is a prefix, nothing is
+there twice, and `check` is clean. Only root can fill the disk.
 """
 
 import math
@@ -14,6 +15,7 @@ from random import Random
 
 from bench.clock_faults import ClockFaults
 from bench.counting_worker import Call, was_refused
+from bench.disk_faults import DiskFaults
 from bench.ledger import Ledger
 from bench.rig import Failure, main
 from bench.workers import Workers
@@ -38,6 +40,8 @@ class Faults:
             self.kill_committer, self.kill_server, self.restart_server, self.cut_connections, self.stall_then_cut,
             self.lose_batch_reply, self.lose_rollback_reply, self.lose_savepoint_reply,
         ]  # fmt: skip
+        self.disk = DiskFaults(rig, random)
+        self.survivable += self.disk.all
 
     def kill_daemon(self):
         crashes.kill(self.rig.daemon)
@@ -139,6 +143,7 @@ def campaign(rig, count, random):
         faults.survivable += clock.all
         for number in range(count):
             waiting = waiting or random.sample(every := faults.fatal + faults.survivable, len(every))
+            waiting.sort(key=faults.disk.all.__contains__, reverse=True)  # these share a mount
             fault = waiting.pop()
             with rig.watched():
                 if number % _ROUNDS_PER_WORKSPACE == 0:
@@ -146,7 +151,8 @@ def campaign(rig, count, random):
                     versions = []
                 versions.append(ledger.head)
                 try:
-                    totals.update(_round(faults, fault, workers, ledger, versions))
+                    with faults.disk.around(fault, network.dsn):
+                        totals.update(_round(faults, fault, workers, ledger, versions))
                     if fault in clock.all:
                         totals["times refused as ambiguous"] += clock.require_harmless()
                 except Failure as failure:
@@ -199,6 +205,7 @@ def _round(faults, fault, workers, ledger, versions):
     return {
         fault.__name__: 1,
         "acknowledged calls": sum(not call.error for call in calls),
+        "calls refused on a full disk": faults.disk.require_right_refusals(fault, calls),
         "rollbacks": len(commands.rolled_back),
         "savepoints": len(commands.saved),
         "unsynced calls lost to power cuts": lost,
@@ -206,4 +213,4 @@ def _round(faults, fault, workers, ledger, versions):
 
 
 if __name__ == "__main__":
-    main(campaign, __doc__, 500)
+    main(campaign, __doc__, 500, disk_mib_per_round=10)

@@ -16,6 +16,7 @@ from pathlib import Path
 from pgfs.api import mounting, server
 from pgfs.api.connection import Connection
 from pgfs.store import workspaces
+from tests.support import disks
 from tests.support.harness import is_running, mounted_paths
 
 HANG_SECONDS = 120
@@ -26,10 +27,14 @@ class Failure(Exception):
 
 
 class Rig:
-    def __init__(self):
+    def __init__(self, disk_mib=None):
+        """With a size, root gives PGFS_HOME a disk of its own."""
         self.scratch = Path(tempfile.mkdtemp(prefix="pgfs-campaign-")).resolve()
         self.scratch.chmod(0o755)
         self.home, self.path = self.scratch / "home", self.scratch / "work"
+        self._disk, self.has_own_disk = contextlib.ExitStack(), bool(disk_mib) and os.geteuid() == 0
+        if self.has_own_disk:
+            self.home = self._disk.enter_context(disks.small_disk(self.scratch / "disk", disk_mib)) / "home"
         os.environ["PGFS_HOME"] = str(self.home)
         os.environ.pop("PGFS_DSN", None)
         self.direct = Connection(None)
@@ -76,6 +81,11 @@ class Rig:
             subprocess.run(["fusermount3", "-uz", self.path], timeout=HANG_SECONDS)
         self.direct.close()
         server.stop(force=True)
+        if keep and self.has_own_disk:
+            shutil.copytree(
+                self.home, self.scratch / "home", ignore=shutil.ignore_patterns("ballast", "socket", "*.sock")
+            )
+        self._disk.close()
         if keep:
             print(f"the logs and the database are kept in {self.scratch}", file=sys.stderr)
         else:
@@ -86,7 +96,7 @@ class Rig:
             os.kill(self.daemon, signal.SIGKILL)
 
 
-def main(campaign, description, count):
+def main(campaign, description, count, disk_mib_per_round=0):
     """`campaign(rig, count, random)` yields its running totals after each round."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--count", type=int, default=count)
@@ -94,7 +104,8 @@ def main(campaign, description, count):
     arguments = parser.parse_args()
     print(f"seed {arguments.seed}", flush=True)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))
-    rig, started, failed = Rig(), time.monotonic(), False
+    rig = Rig(disk_mib_per_round and 2048 + disk_mib_per_round * arguments.count)
+    started, failed = time.monotonic(), False
     try:
         with contextlib.closing(campaign(rig, arguments.count, random.Random(arguments.seed))) as rounds:
             for done, totals in enumerate(rounds, 1):

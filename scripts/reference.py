@@ -72,6 +72,7 @@ SHAPES = {
     "backup create": backups.Backup,
     "backup verify": list[backups.Backup],
     "backup restore": backups.RestoredBackup,
+    "backup restore --dry-run": backups.RestorePlan,
     "drill": backups.Drill,
     "drills": list[backups.Drill],
     "du": usage.Usage,

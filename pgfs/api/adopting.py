@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from pgfs import config, leaving
 from pgfs.api import adoptable, encrypting, locating, mounting, requirements, transfer
 from pgfs.api.connection import Connection, chosen_dsn, remembered_dsn
+from pgfs.api.disk_limit import DiskLimit, Estimate
 from pgfs.api.identity import caller
 from pgfs.api.workspace import Workspace, find, find_again
 from pgfs.daemon import mountpoints, registry
@@ -29,13 +30,14 @@ from pgfs.model.paths import PathLike
 from pgfs.model.progress import Show, unseen
 from pgfs.model.reports import Branch
 from pgfs.model.transfers import Move
-from pgfs.store import keyring, keys, local_files, workspaces
+from pgfs.store import ciphers, keyring, keys, local_files, workspaces
 from pgfs.store.bodies import Body
 from pgfs.store.buckets import Site
 from pgfs.store.keys import Key
 from pgfs.transfer import directory_reader, disk, occupants, plans, strays, verify
 from pgfs.transfer.cursor import failure
 from pgfs.transfer.directory_reader import Stamp
+from pgfs.transfer.intake import Intake
 from pgfs.transfer.items import Tally
 from pgfs.transfer.plans import Plan
 from pgfs.upkeep.objects import setting
@@ -92,6 +94,8 @@ def init(
             name, aside = _free_name(connection, path, name), disk.free_place(path, ".pgfs-original")
             site = connection.call(setting.tried(objects)) if objects else None
             directory_reader.require_readable(path, Tally("Listing", progress))
+            limit = DiskLimit(connection, f"Adopting {path}")
+            limit.check([path], lambda: limit.require(_size_in_database(connection, path, site, progress)))
             if dry_run:
                 stamps = directory_reader.survey(path)
                 size = sum({s.identity: s.size for s in stamps.values() if stat.S_ISREG(s.mode)}.values())
@@ -102,13 +106,20 @@ def init(
             plan = Plan("init", os.fsencode(path), os.fsencode(aside), connection.server, name)
             plan.inode = path.stat().st_ino
             try:
-                adopted = _adopt(connection, plan, key, site, progress)
+                adopted = _adopt(connection, plan, key, site, limit, progress)
                 record = Record(paths.from_disk(path), adopted, plan.server, None, options, limits)
             except BaseException as error:
                 _give_up(plan, dsn, error)
                 raise
             started = _mount_first(connection, plan, replace(record, wanted=True), dsn)
         return _finished(plan, started.strays, warnings)
+
+
+def _size_in_database(connection: Connection, path: Path, site: Site | None, progress: Show) -> int:
+    estimate = Estimate(connection)
+    with Intake(ciphers.CLEAR, estimate.add, Tally("Measuring", progress), site.threshold if site else None) as intake:
+        items, _ = directory_reader.read(path, intake)
+    return estimate.size(len(items))
 
 
 def _project_at(path: Path) -> Path:
@@ -152,7 +163,9 @@ def _adopted_already(
     return Move(record.spelled_path, branch.workspace, branch.name, None, 0, 0, already_done=True, warnings=warnings)
 
 
-def _adopt(connection: Connection, plan: Plan, key: Key | None, site: Site | None, progress: Show) -> Branch:
+def _adopt(
+    connection: Connection, plan: Plan, key: Key | None, site: Site | None, limit: DiskLimit, progress: Show
+) -> Branch:
     """Leaves the original renamed, and a workspace that is verified to hold what the original does."""
     assert plan.workspace
     plan.save()
@@ -170,7 +183,7 @@ def _adopt(connection: Connection, plan: Plan, key: Key | None, site: Site | Non
     for _ in range(_PASSES):
         tally = Tally("Reading", progress)
         with workspace.connection.pinning(workspace.branch.workspace_id, None):
-            with transfer.intake_for(workspace, tally) as intake:
+            with transfer.intake_for(workspace, tally, limit) as intake:
                 items, stamps = directory_reader.read(top, intake, known)
             edit = transfer.commit(workspace, "init", items, b"", progress)
         version = edit.version or edit.before

@@ -8,22 +8,25 @@ import msgspec
 
 from pgfs.api import locating
 from pgfs.api.connection import Connection
+from pgfs.api.disk_limit import DiskLimit, Estimate
 from pgfs.api.workspace import Workspace
 from pgfs.errors import DamageError, PgfsError, UsageError
 from pgfs.history import check
 from pgfs.model import backups, names, sizes
-from pgfs.model.backups import Backup, IncompleteBackupError, RestoredBackup
+from pgfs.model.backups import Backup, IncompleteBackupError, RestoredBackup, RestorePlan
 from pgfs.model.progress import Show, unseen
 from pgfs.model.reports import Problem
 from pgfs.store import buckets, chunks
 from pgfs.store.connecting import describe
 from pgfs.store.database import is_about_values
+from pgfs.store.disk_space import on_disk
 from pgfs.store.snapshots import Snapshot
 from pgfs.transfer.backup import damage, dumping, files, loading, records
 from pgfs.transfer.backup.files import Source as Source
 from pgfs.transfer.backup.frames import ANOTHER_COPY, Reader, Writer
 
 _REPAIR = "keep any earlier backup that has them; pgfs purge PATH gives a file up, and the next full backup is whole"
+_ROWS_PER_OPERATION = 4
 
 
 def create(
@@ -70,7 +73,26 @@ def verify(*sources: Source, progress: Show = unseen) -> list[Backup]:
     return found
 
 
+def plan_restore(connection: Connection, sources: Sequence[Source], name: str | None, progress: Show) -> RestorePlan:
+    """Reads the backups, and refuses what a restore would refuse before its check."""
+    estimate, rows = Estimate(connection), 0
+    with files.reading(sources) as readers:
+        name = readers[-1].header.name if name is None else name
+        _require_restorable(readers, name)
+        if not connection.is_unborn:
+            with _blaming_backup(), _snapshot(connection, read_only=False) as snapshot:  # which is not committed
+                connection.call(loading.require_known(snapshot, readers))
+                connection.call(loading.Loader(snapshot).create(readers[-1].header, name, is_scratch=False))
+        for reader in readers:
+            for page in _pages(reader, "Measuring", progress):
+                estimate.add(content := records.chunks_in(reader.header, page))
+                rows += len(page.rows) - len(content)
+    DiskLimit(connection, "The restore").require(size := estimate.size(rows // _ROWS_PER_OPERATION))
+    return RestorePlan(name, [reader.report() for reader in readers], size)
+
+
 def restore(connection: Connection, sources: Sequence[Source], name: str | None, progress: Show) -> RestoredBackup:
+    DiskLimit(connection, "The restore").check(sources, lambda: plan_restore(connection, sources, name, progress))
     with files.reading(sources) as readers:
         done = load(connection, readers, readers[-1].header.name if name is None else name, progress)
     if done.damaged:
@@ -82,13 +104,9 @@ def restore(connection: Connection, sources: Sequence[Source], name: str | None,
 def load(
     connection: Connection, readers: Sequence[Reader], name: str, progress: Show, is_scratch: bool = False
 ) -> RestoredBackup:
-    names.validate(name, "workspace")
-    if since := readers[0].header.since:
-        raise PgfsError(
-            f"{readers[0].name} is an increment, and backup {since}, which it follows, is missing.",
-            "give the full backup and every increment, oldest first",
-        )
-    with _blaming_backup(), _snapshot(connection, read_only=False) as snapshot:
+    _require_restorable(readers, name)
+    limit = DiskLimit(connection, "The restore")
+    with limit.cleaning_up(), _blaming_backup(), _snapshot(connection, read_only=False) as snapshot:
         call, loader = connection.call, loading.Loader(snapshot)
         call(loading.require_known(snapshot, readers))
         call(loader.create(readers[-1].header, name, is_scratch))
@@ -96,6 +114,7 @@ def load(
             if reader.header.since:
                 call(loader.make_room(reader.header))
             for page in _pages(reader, "Restoring", progress):
+                limit.admit(on_disk(sum(map(len, records.chunks_in(reader.header, page).values()))))
                 call(loader.add(reader.header, page))
         branch, lacking = call(loader.finish(name)), set(readers[-1].end.lacking)
         found = call(check.check(snapshot, branch, None, progress, lacking))
@@ -112,6 +131,15 @@ def load(
         found, ok=not problems, problem_count=len(problems), problems=problems[: check.MAX_PROBLEMS]
     )
     return RestoredBackup(name, [reader.report() for reader in readers], found, damaged)
+
+
+def _require_restorable(readers: Sequence[Reader], name: str) -> None:
+    names.validate(name, "workspace")
+    if since := readers[0].header.since:
+        raise PgfsError(
+            f"{readers[0].name} is an increment, and backup {since}, which it follows, is missing.",
+            "give the full backup and every increment, oldest first",
+        )
 
 
 @contextlib.contextmanager

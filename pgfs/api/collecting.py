@@ -101,11 +101,11 @@ def gc_deleted(
 ) -> Collection:
     """For a deleted workspace, which goes whole once its window has passed."""
     window = None if keep is None else _seconds(keep)
-    report = Collection(dry_run)
+    report, freed = Collection(dry_run), deleting.reclaimable(connection, branch)
     deleting.erase_expired(connection, report, Trust(is_asked=True, is_told=trust_clock), branch, window)
     if report.workspaces and not dry_run:
         with contextlib.suppress(PgfsError):  # an admin's token has gone with it
-            _reclaim(connection, report, compact=False)
+            _reclaim(connection, report, compact=False, freed=freed)
     return report
 
 
@@ -133,18 +133,19 @@ def _collect(connection: Connection, branch: Branch, order: Order, compact: bool
     return report
 
 
-def _reclaim(connection: Connection, report: Collection, compact: bool) -> None:
+def _reclaim(connection: Connection, report: Collection, compact: bool, freed: int = 0) -> None:
     has_removed = report.rows or report.chunks or report.steps or report.workspaces or report.moved
-    disk = connection.database.disk
-    if not (has_removed or compact or (disk and disk.level() != "ok")):
+    disk, is_short = connection.database.disk, space.is_short_of_room(connection.database)
+    if not (has_removed or compact or is_short):
         return
-    if not connection.call(space.reclaim(connection.database, compact, freed=report.bytes + report.moved)):
-        return
-    if disk and (compact or disk.level() != "ok"):
+    before = disk.database_bytes() if disk else 0
+    left = connection.call(space.reclaim(connection.database, compact, freed=freed + report.bytes + report.moved))
+    report.returned = max(before - disk.database_bytes(), 0) if disk else 0
+    if left and disk and (compact or is_short):
         report.notes.append(
             "Some tables could not shrink. If a backup or another long query is running, run pgfs gc again after it."
         )
-    else:
+    elif left:
         report.notes.append(
             "PostgreSQL will reuse the room. To shrink its files too, the database's owner runs pgfs gc --compact."
         )

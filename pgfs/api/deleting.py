@@ -19,9 +19,9 @@ from pgfs.history import savepoints
 from pgfs.model import names
 from pgfs.model.reports import Branch, Deletion
 from pgfs.model.retention import Collection, Deleted
-from pgfs.store import cache_files, deleting, workspaces, writers
+from pgfs.store import cache_files, deleting, quotas, workspaces, writers
 from pgfs.store.database import Row
-from pgfs.upkeep import ages, retention
+from pgfs.upkeep import ages, retention, space
 from pgfs.upkeep.objects import erasing
 from pgfs.upkeep.objects.notes import as_text
 
@@ -74,9 +74,12 @@ def delete_workspace(workspace: Workspace, now: bool, dry_run: bool) -> Deletion
         for each in branches:
             connection.call(writers.free(connection.database, each))
         if now:
+            freed = reclaimable(connection, branch)
             erase = partial(deleting.erase_workspace, connection.database, branch)
             left = connection.call(erasing.with_objects(connection.database, branch.workspace_id, erase))
             notes += as_text(left or [])
+            if freed:
+                connection.call(space.reclaim(connection.database, is_forced=False, freed=freed))
         else:
             connection.call(deleting.delete_workspace(connection.database, branch))
         for each in branches:
@@ -85,6 +88,14 @@ def delete_workspace(workspace: Workspace, now: bool, dry_run: bool) -> Deletion
             cache_files.drop(branch.workspace_key)
         _forget(is_its)
     return Deletion("workspace", branch.workspace, None, dry_run, until, notes)
+
+
+def reclaimable(connection: Connection, branch: Branch) -> int:
+    """The stored bytes of its workspace, if the disk is so short of room that their erasure must give them back."""
+    database = connection.database
+    return (
+        connection.call(quotas.stored_bytes(database, branch.workspace_id)) if space.is_short_of_room(database) else 0
+    )
 
 
 def deleted_branches(workspace: Workspace) -> list[Deleted]:

@@ -25,6 +25,7 @@ from pgfs.model.versions import tip_of
 from pgfs.store import edits, seals, workspaces
 from pgfs.store.bodies import Bodies
 from pgfs.store.database import persist
+from pgfs.store.disk_space import on_disk
 from pgfs.store.pins import Pin
 from pgfs.store.trees import Trees
 
@@ -74,6 +75,8 @@ def apply(
             call(guarding.vet(draft))
         if draft.chunks and not dry_run and kind not in ("revert", "undo", "redo"):
             quotas.require_room(workspace, f"the {kind}")
+        if database.disk and draft.operations:
+            database.disk.require_spare(on_disk(sum(map(len, draft.chunks.values())), len(draft.operations)))
         if not dry_run:
             call(choose_times(draft))
         return draft, question, msgspec.structs.replace(call(_preview(draft)), programs=found)

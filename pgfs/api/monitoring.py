@@ -2,12 +2,16 @@
 
 import os
 import shlex
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
+from msgspec.structs import replace
+
 from pgfs import config
+from pgfs.api import disk
 from pgfs.daemon import mountpoints, protocol, registry
 from pgfs.daemon.client import NotRunning, Unresponsive, ask_within
 from pgfs.daemon.registry import Record
@@ -41,8 +45,16 @@ def measurements(workspace: str | None, seconds: float) -> list[tuple[Record, Me
 def health(directory: str | None, workspace: str | None, seconds: float, most_lag: float) -> Health:
     """Of the mount that the directory is in, or else of all. It takes about twice these seconds at most."""
 
+    deadline, reserves = time.monotonic() + seconds, list[int]()
+
     def examine(record: Record) -> MountHealth:
-        return _examine(record, seconds, most_lag)
+        found, reserve = _examine(record, seconds, most_lag), record.limits.reserve_mib
+        reserves.append(reserve)
+        if found.state == "ok" and record.writes:
+            warning = disk.warning(deadline - time.monotonic(), reserve)
+            if warning and warning.level == "full":
+                return replace(found, state="full", cause=warning.cause, hint=warning.hint)
+        return found
 
     if directory is None:
         found = _of_each(examine, _expected(workspace))
@@ -51,7 +63,8 @@ def health(directory: str | None, workspace: str | None, seconds: float, most_la
         key = mounted.key if (mounted := mountpoints.containing(path)) else None
         record = registry.read(key) if key else None
         found = [examine(record) if record else _unmounted(path, is_foreign=bool(key))]
-    return Health(bool(found) and all(mount.state == "ok" for mount in found), found)
+    warning = disk.warning(deadline - time.monotonic(), max(reserves, default=None))
+    return Health(bool(found) and all(mount.state == "ok" for mount in found), found, warning)
 
 
 def _examine(record: Record, seconds: float, most_lag: float) -> MountHealth:

@@ -26,6 +26,8 @@ def extras(
     from pgfs.api import quotas
 
     quotas.require_room(workspace, "a savepoint with attachments")
+    if disk := connection.database.disk:
+        disk.require(sum(map(len, files.values())), "A savepoint with these attachments")
     stored = connection.call(attachments.store(connection.database, workspace.branch.workspace_id, files))
     return Extras(text, expires_at, stored)
 

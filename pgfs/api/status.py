@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import msgspec
 
+from pgfs.api import disk
 from pgfs.api.connection import Connection
 from pgfs.api.history import catch_up
 from pgfs.api.workspace import Workspace
@@ -16,7 +17,7 @@ from pgfs.model import paths
 from pgfs.model.reports import Backlog, Member, MountStatus, Status, WorkspaceSummary
 from pgfs.store import keyring, leases, quotas, workspaces
 
-_CATCH_UP_SECONDS = 1
+_CATCH_UP_SECONDS, _ADVICE_SECONDS = 1, 10
 
 
 def mounts(wanted: Callable[[Record], bool]) -> list[MountStatus]:
@@ -47,7 +48,8 @@ def status(workspace: Workspace) -> Status:
     # Without its daemon or the database, a read in a mount could hang.
     live = set() if report.problem else {mount.path for mount in report.mounts if mount.pid}
     answering = [record for record in records if record.spelled_path in live]
-    return msgspec.structs.replace(report, hooks=hooks.noteworthy(records, answering, workspace.location))
+    warning = disk.warning(_ADVICE_SECONDS, max((record.limits.reserve_mib for record in records), default=None))
+    return msgspec.structs.replace(report, disk=warning, hooks=hooks.noteworthy(records, answering, workspace.location))
 
 
 def _without_hooks(workspace: Workspace) -> Status:

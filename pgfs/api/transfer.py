@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import IO
 
 from pgfs.api import editing, locating, quotas
+from pgfs.api.disk_limit import DiskLimit, Estimate
 from pgfs.api.history import History
 from pgfs.api.workspace import Workspace
 from pgfs.errors import PgfsError, UsageError
@@ -23,11 +24,12 @@ from pgfs.model.reports import Edit
 from pgfs.model.transfers import Export, Import
 from pgfs.store import buckets, keyring
 from pgfs.store.bodies import Bodies, Buffer
+from pgfs.store.disk_space import on_disk
 from pgfs.store.trees import Trees
 from pgfs.transfer import compression, directory_reader, disk, overlay, tar_reader, tar_writer
 from pgfs.transfer.cursor import failure
 from pgfs.transfer.directory_writer import DirectoryWriter
-from pgfs.transfer.intake import Intake
+from pgfs.transfer.intake import Intake, Store
 from pgfs.transfer.items import Items, Tally
 from pgfs.transfer.stored import StoredTree
 
@@ -49,17 +51,34 @@ def import_(
     programs = programs_option(stop_programs, force)
     workspace.require_present()
     top = b"" if path is None else paths.in_tree(workspace.path(path))
-    with contextlib.nullcontext() if dry_run else workspace.connection.pinning(workspace.branch.workspace_id, None):
-        with intake_for(workspace, Tally("Reading", progress), dry_run) as intake:
-            if not isinstance(source, str | os.PathLike):
-                items = tar_reader.read(source, intake)
-            elif os.path.isdir(source):
-                items, _ = directory_reader.read(Path(source), intake)
-            else:
-                with _opened(Path(source)) as stream:
-                    items = tar_reader.read(stream, intake)
+    connection, number, tally = workspace.connection, workspace.branch.workspace_id, Tally("Reading", progress)
+    limit, estimate = DiskLimit(connection, "The import"), Estimate(connection, number)
+
+    def measure(tally: Tally) -> Items:
+        items = _read(source, _intake(workspace, tally, estimate.add if limit.applies else lambda *_: None))
+        limit.require(estimate.size(len(items)))
+        return items
+
+    if dry_run:
+        items = measure(tally)
         edit = commit(workspace, "import", items, top, progress, dry_run, programs)
-    return Import(len(items.keys() - {b""}), size_of(items), edit, intake.tally.omissions(), dry_run)
+    else:
+        limit.check([source], lambda: measure(Tally("Measuring", progress)))
+        with limit.cleaning_up(number), connection.pinning(number, None):
+            items = _read(source, intake_for(workspace, tally, limit))
+            limit.admit(on_disk(0, len(items)))
+            edit = commit(workspace, "import", items, top, progress, dry_run, programs)
+    return Import(len(items.keys() - {b""}), size_of(items), edit, tally.omissions(), dry_run)
+
+
+def _read(source: PathLike | IO[bytes], intake: Intake) -> Items:
+    with intake:
+        if not isinstance(source, str | os.PathLike):
+            return tar_reader.read(source, intake)
+        if os.path.isdir(source):
+            return directory_reader.read(Path(source), intake)[0]
+        with _opened(Path(source)) as stream:
+            return tar_reader.read(stream, intake)
 
 
 def export(
@@ -107,18 +126,20 @@ def stored_tree(history: History, version: int, path: str = "/", ref: str = "now
     return StoredTree(connection, workspace, view, *connection.call(files.locate(trees, view, path, ref)))
 
 
-def intake_for(workspace: Workspace, tally: Tally, dry_run: bool = False) -> Intake:
+def intake_for(workspace: Workspace, tally: Tally, limit: DiskLimit) -> Intake:
     bodies = Bodies(workspace.connection.database, workspace.branch.workspace_id)
 
     def store(chunks: Mapping[bytes, Buffer], are_large: bool) -> None:
-        if not dry_run:
-            workspace.connection.call(bodies.store(chunks, are_large))
+        limit.admit(0 if are_large else on_disk(sum(map(len, chunks.values()))))
+        workspace.connection.call(bodies.store(chunks, are_large))
 
+    return _intake(workspace, tally, quotas.Meter(workspace, store).store)
+
+
+def _intake(workspace: Workspace, tally: Tally, store: Store) -> Intake:
     cipher = workspace.connection.call(keyring.unlocked(workspace.connection.database, workspace.branch.workspace_id))
     site = workspace.connection.call(buckets.load(workspace.connection.database, workspace.branch.workspace_id))
-    return Intake(
-        cipher, store if dry_run else quotas.Meter(workspace, store).store, tally, site.threshold if site else None
-    )
+    return Intake(cipher, store, tally, site.threshold if site else None)
 
 
 def commit(

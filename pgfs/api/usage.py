@@ -2,6 +2,9 @@
 
 from typing import get_args
 
+from msgspec.structs import replace
+
+from pgfs.api import disk
 from pgfs.api.connection import Connection
 from pgfs.api.history import History, catch_up
 from pgfs.errors import PgfsError, UsageError
@@ -10,6 +13,7 @@ from pgfs.model.paths import PathLike
 from pgfs.model.usage import Grouping, Usage
 
 DEFAULT_LIMIT = 100
+_ADVICE_SECONDS = 3600
 _DEEPEST, _MOST_ROWS = 1 << 16, 1 << 62
 
 
@@ -43,6 +47,10 @@ def of_workspaces(connection: Connection, limit: int | None = DEFAULT_LIMIT) -> 
         return Usage("workspace", None, [], 0)
     catch_up(connection)
     return connection.call(usage.of_workspaces(connection.database, limit))
+
+
+def with_home(report: Usage) -> Usage:
+    return replace(report, disk=disk.warning(_ADVICE_SECONDS), home=disk.home_usage())
 
 
 def check(path: PathLike | None, by: Grouping, depth: int | None, limit: int | None) -> None:

@@ -14,7 +14,7 @@ if "typing_extensions" not in sys.modules:
 
     del sys.modules["typing_extensions"]
 
-from pgfs.cli import COMPLETING, output, quick  # noqa: E402
+from pgfs.cli import COMPLETING, disk, output, quick  # noqa: E402
 from pgfs.errors import PgfsError, UsageError, of_system  # noqa: E402
 from pgfs.model.dsn import SECRETS, Dsn  # noqa: E402
 from pgfs.model.sandboxes import INSIDE  # noqa: E402
@@ -41,6 +41,7 @@ def main() -> NoReturn:
         if command := quick.recognise(arguments):
             command()
             sys.stdout.flush()
+            disk.warn_after(arguments)
             os._exit(0)  # tearing the interpreter down would take a tenth of the time
         from pgfs.cli import group
 
@@ -48,6 +49,7 @@ def main() -> NoReturn:
         gc.enable()
         status = group.run(arguments)
         sys.stdout.flush()
+        disk.warn_after(arguments)
     except PgfsError as error:
         output.failure(error.cause, error.hint)
         status = error.exit_status

@@ -7,7 +7,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 from starlette.responses import HTMLResponse
 
-from pgfs.api import timeline
+from pgfs.api import disk, timeline
 from pgfs.console.visit import Visit
 from pgfs.errors import PgfsError
 from pgfs.model import paths, sizes, text
@@ -16,13 +16,15 @@ from pgfs.model.reports import spell
 from pgfs.model.timeline import Pulse
 
 _COLOURS = 8
+_ADVICE_SECONDS = 3
 
 
 def render(visit: Visit, template: str, pulse: Pulse | None, status: int = 200, **values: object) -> HTMLResponse:
     """The pulse is from before the page's data was read, so nothing that happens meanwhile is missed."""
     outcome = visit.state.outcomes.get(visit.query.get("done", ""))
+    warning = disk.warning(_ADVICE_SECONDS, is_casual=True)
     page = _templates.get_template(f"{template}.html").render(
-        visit=visit, url=visit.url, here=visit.here, pulse=pulse, outcome=outcome, **values
+        visit=visit, url=visit.url, here=visit.here, pulse=pulse, outcome=outcome, disk=warning, **values
     )
     return HTMLResponse(page, status)
 

@@ -62,6 +62,14 @@ class IncompleteBackupError(DamageError):
         self.result = result
 
 
+class RestorePlan(msgspec.Struct, frozen=True):
+    workspace: str
+    backups: list[Backup]
+    bytes: int
+    """About what the database would grow by."""
+    dry_run: bool = True
+
+
 class Drill(msgspec.Struct, frozen=True, kw_only=True):
     """What it did not get far enough to learn is None."""
 

@@ -28,3 +28,19 @@ class DiskWarning(msgspec.Struct, frozen=True):
     command: str | None = None
     """The one that frees most for the least loss, if there is one and it is known."""
     frees: int | None = None
+
+
+class Advice(msgspec.Struct, frozen=True):
+    """What a warning needs from the database."""
+
+    database: int = 0
+    """The size of its files when this was worked out."""
+    seconds: float = 0
+    """How long that took."""
+    largest: str | None = None
+    """A sentence on what takes the room."""
+    command: str | None = None
+    frees: int = 0
+    loss: str = ""
+    hint: str = "delete other files on that disk"
+    """For when there is no command."""

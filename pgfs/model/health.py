@@ -4,9 +4,12 @@ from typing import Literal
 
 import msgspec
 
+from pgfs.model.disk import DiskWarning
+
 State = Literal[
-    "ok", "unmounted", "dead", "stuck", "unreachable", "failing", "rejoining", "stalled", "waiting", "behind"
-]
+    "ok", "unmounted", "dead", "stuck", "unreachable", "failing", "rejoining", "stalled", "waiting", "behind",
+    "full",
+]  # fmt: skip
 
 
 class MountHealth(msgspec.Struct, frozen=True):
@@ -24,3 +27,5 @@ class Health(msgspec.Struct, frozen=True):
     ok: bool
     """There is a mount, and each one is ok."""
     mounts: list[MountHealth]
+    disk: DiskWarning | None = None
+    """Only while the disk of PGFS_HOME is nearly full."""

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from pgfs.model.disk import DiskWarning
 from pgfs.model.hooks import Hooks
 from pgfs.model.programs import Program, named
 from pgfs.model.sandboxes import Aftermath
@@ -323,6 +324,8 @@ class Status(msgspec.Struct, frozen=True):
     """Those that are not among `mounts`."""
     missing_mounts: list[str] = []
     """Where it was mounted before a reboot or `unmount --all`. `mount --all` brings those back."""
+    disk: DiskWarning | None = None
+    """Only while the disk of PGFS_HOME is nearly full."""
 
 
 class WorkspaceSummary(msgspec.Struct, frozen=True):

@@ -69,6 +69,8 @@ class Collection(msgspec.Struct):
     moved: int = 0
     """The bytes that went from PostgreSQL to object storage."""
     notes: list[str] = []
+    returned: int = 0
+    """What the private server's files shrank by."""
 
 
 class Deleted(msgspec.Struct, frozen=True):

@@ -4,6 +4,8 @@ from typing import Literal
 
 import msgspec
 
+from pgfs.model.disk import DiskWarning, HomeUsage
+
 Grouping = Literal["workspace", "branch", "path", "actor", "step"]
 
 _LEAST_ALLOWANCE = 256 << 10
@@ -43,6 +45,9 @@ class Usage(msgspec.Struct, frozen=True):
     """Chunks that nothing names."""
     records: int = 0
     """Savepoints, steps, the hash chain and other rows that belong to no file."""
+    home: HomeUsage | None = None
+    """All of PGFS_HOME. Only the command gives this and the next, and only without a path."""
+    disk: DiskWarning | None = None
 
 
 class Quota(msgspec.Struct, frozen=True):

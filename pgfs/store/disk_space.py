@@ -19,6 +19,7 @@ from pgfs.store.locks import locked
 BALLAST, _ADVICE = "ballast", "disk-advice.json"
 AMPLE = 16 << 30
 """With so much free, the log has its full size."""
+ELSEWHERE = "on that disk, or set PGFS_HOME to a larger one; pgfs du --by workspace shows what pgfs takes"
 BYTES_PER_OPERATION = 2048
 """Its rows, with their indexes."""
 
@@ -36,6 +37,7 @@ def on_disk(content: int, operations: int = 0) -> int:
 
 class Space(NamedTuple):
     total: int
+    used: int
     free: int
     ballast: int
     wal: int | None
@@ -76,7 +78,8 @@ class HomeDisk:
             ballast = self._ballast.stat().st_size
         except OSError:
             ballast = 0
-        return Space(disk.f_blocks * disk.f_frsize, disk.f_bavail * disk.f_frsize, ballast, wal.used(self._cluster))
+        total, used, free = (n * disk.f_frsize for n in (disk.f_blocks, disk.f_blocks - disk.f_bfree, disk.f_bavail))
+        return Space(total, used, free, ballast, wal.used(self._cluster))
 
     def free(self) -> int:
         disk = self._statvfs()
@@ -110,24 +113,24 @@ class HomeDisk:
     def is_full(self) -> bool:
         return self.free() < wal.SEGMENT
 
+    def usable_now(self) -> int:
+        """For new data in the private server, which may have yet to be created."""
+        return max(self._with_server().usable(config.Limits.from_environment().reserve_mib), 0)
+
     def require(self, size: int, action: str) -> None:
         """Refuses to add so many bytes to the private server, unless a mount would take them too."""
-        self.maintain()
-        space, reserve = self.measure(), config.Limits.from_environment().reserve_mib
-        if space.wal is None:
-            space, size = space._replace(wal=0), size + _NEW_SERVER_BYTES
+        space, reserve = self._with_server(), config.Limits.from_environment().reserve_mib
         if size > (usable := max(space.usable(reserve), 0)):
             raise DiskLimitError(
                 f"{action} needs about {spell(size)} in {self.home}, where {spell(usable)} can be used:"
                 f" {spell(space.free)} is free, and {spell(space.kept(reserve))} must stay free for the server.",
-                f"free {spell(size - space.usable(reserve))} on that disk, or set PGFS_HOME to a larger one;"
-                " pgfs du --by workspace shows what pgfs takes",
+                f"free {spell(size - space.usable(reserve))} {ELSEWHERE}",
             )
 
     def require_spare(self, size: int) -> None:
         """For work that must be possible on a full disk."""
         if size > self.measure().spare():
-            raise self.full_error(f"{spell(size)} more is needed")
+            raise self.full_error(f"this needs {spell(size)}, so nothing was changed")
         self.make_room(size)
 
     def full_error(self, consequence: str) -> NoRoomError:
@@ -153,6 +156,12 @@ class HomeDisk:
                 self._refill()
             if space.wal is not None:
                 wal.set_size(self._cluster, space.wal_size)
+
+    def _with_server(self) -> Space:
+        if (space := self.measure()).wal is None:
+            return space._replace(wal=0, free=max(space.free - _NEW_SERVER_BYTES, 0))
+        self.maintain()
+        return self.measure()
 
     def _release(self, size: int, least: int) -> bool:
         with contextlib.suppress(OSError), locked(self._ballast):

@@ -95,7 +95,7 @@ class PrivateServer:
 
     def start(self) -> None:
         """Creates the server if need be. Any number of processes may call this at once."""
-        if self._is_ready() and not self.upgrade_directory.path.exists():
+        if self.is_ready() and not self.upgrade_directory.path.exists():
             return
         config.private_directory("server")
         with self.turn():
@@ -165,7 +165,7 @@ class PrivateServer:
     def launch(self, programs: Path) -> None:
         process = None
         for _ in self._patience("start"):
-            if self._is_ready():
+            if self.is_ready():
                 return
             if process:
                 if process.poll() is not None:
@@ -250,7 +250,7 @@ class PrivateServer:
             return True
         return int.from_bytes(state, sys.byteorder) == _SHUT_DOWN
 
-    def _is_ready(self) -> bool:
+    def is_ready(self) -> bool:
         return [line.strip() for line in self._pid_file()[7:8]] == ["ready"] and self._accepts()
 
     def _accepts(self) -> bool:

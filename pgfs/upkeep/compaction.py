@@ -27,7 +27,7 @@ async def size_of(database: Database, table: str) -> int:
 async def shrink(database: Database, table: str, goal: int) -> bool:
     """Returns whether it came near that size."""
     start = size = await size_of(database, table)
-    per_round = max((start - goal) // _LEAST_ROUNDS, _BYTES_PER_STEP)
+    per_round = max(min(start - goal, goal) // _LEAST_ROUNDS, _BYTES_PER_STEP)
     end = await database.value("select pg_relation_size($1::text::regclass) / 8192", f"pgfs_data.{table}")
     waiting: list[tuple[int, tuple[int, int], int]] = []
     while (end or waiting) and size > goal + per_round // 2:

@@ -15,13 +15,17 @@ _BYTES_PER_ROW = 120  # its header, and its share of the indexes
 _PACKED, _WASTEFUL = 1.09, 1.15  # the size of a table's files, as a multiple of its rows'
 
 
+def is_short_of_room(database: Database) -> bool:
+    return bool(database.disk and database.disk.level() != "ok")
+
+
 async def reclaim(database: Database, is_forced: bool, is_secret: bool = False, freed: int = 0) -> list[str]:
     """Returns the tables that it would have liked to rewrite. After a purge that is all, to be rid of dead rows.
 
     `freed` is the size of the chunks that have just been removed.
     """
     disk, left = database.disk, []
-    is_short = bool(disk and disk.level() != "ok")
+    is_short = is_short_of_room(database)
     for table in TABLES:
         name = f"pgfs_data.{table}"
         row = await database.row(
@@ -59,6 +63,21 @@ async def unused_bytes(database: Database) -> int:
         size = await database.value("select pg_total_relation_size($1::text::regclass)", f"pgfs_data.{table}")
         total += max(size - int(await _live_bytes(database, table) * _WASTEFUL), 0)
     return total
+
+
+async def in_buckets(database: Database) -> dict[str, int]:
+    """For each workspace, the stored bytes that are not in the database."""
+    rows = await database.fetch(
+        "select w.name, sum(c.size) from pgfs_data.chunk c join pgfs_data.workspace w on w.id = c.workspace"
+        " where c.pack is not null group by 1"
+    )
+    return {row[0]: row[1] for row in rows}
+
+
+async def age_of_history(database: Database, workspace: int) -> float:
+    """In seconds."""
+    first = "select at from pgfs_data.operation where workspace = $1 order by version limit 1"
+    return float(await database.value(f"select extract(epoch from now() - ({first}))", workspace) or 0)
 
 
 async def _compact(database: Database, table: str, unused: int, live: int) -> bool:

@@ -51,7 +51,7 @@ def test_each_report_has_its_shape_and_its_values_their_forms(new_machine):
         assert json.loads(msgspec.json.encode(msgspec.json.decode(done.stdout, type=SHAPES[shape]))) == printed, shape
         check_forms(printed)
         if isinstance(printed, dict):
-            assert printed.get("dry_run", False) == ("--dry-run" in words), shape
+            assert printed.get("dry_run", False) == ("--dry-run" in (*command, *words)), shape
         seen.add(shape)
         return printed
 
@@ -81,7 +81,8 @@ def test_each_report_has_its_shape_and_its_values_their_forms(new_machine):
         ["log"], ["log --deleted"], ["diff", "side"], ["ls", "now"], ["blame", "a"], ["grep", "one"], ["hash"],
         ["sql", "select version, at, path from pgfs.operations"], ["branches"], ["steps"], ["effects"], ["decisions"],
         ["hooks status"], ["policy show"], ["export", "now", "../../copy"], ["backup create", "../../full"],
-        ["backup verify", "../../full"], ["backup restore", "../../full", "--as", "again"], ["drill"], ["drills"],
+        ["backup verify", "../../full"], ["backup restore --dry-run", "../../full", "--as", "again"],
+        ["backup restore", "../../full", "--as", "again"], ["drill"], ["drills"],
         ["du"], ["quota"], ["retention"], ["token create", "t", "--read", "--expires", "1d"], ["token list"],
         ["key create", "../../key"], ["objects show"], ["server status"], ["server start"], ["server dsn"], ["check"],
         ["health"], ["metrics"], ["doctor"],

@@ -65,7 +65,7 @@ def test_commands_that_read_write_nothing_and_the_others_are_refused(machines, s
 
     for words in (
         "log", "log d/a", "cat first d/a", "diff first second", "ls first d", "grep one", "blame d/a", "hash first",
-        "savepoints", "branches", "workspaces", "steps", "cat step:1 d/a", "check", "du", "token list",
+        "savepoints", "branches", "workspaces", "steps", "cat step:1 d/a", "check", "du d", "token list",
     ):  # fmt: skip
         ours, theirs = (machine.run("-w", "work", *words.split()).stdout for machine in (mount.machine, reader))
         assert ours == theirs or words == "workspaces"

@@ -130,3 +130,14 @@ def test_a_restored_dump_shares_neither_mounts_nor_spools_with_the_original(new_
     assert machine.run(*copy, "-w", "work", "ls", "now").stdout == "a\n"
     assert "has not received" in machine.run("doctor", status=1).stdout
     assert mount.run("cat", "now", "b").stdout == "precious"
+
+
+def test_a_server_with_a_fixed_size_of_its_log_gets_the_one_that_fits_the_disk(new_machine):
+    settings = Path(new_machine.json("server", "start")["directory"], "postgresql.conf")
+    source = "select sourcefile from pg_settings where name = 'max_wal_size'"
+    for own, chosen in (("", "wal.conf"), ("max_wal_size = 2GB\n", "postgresql.conf")):
+        new_machine.run("server", "stop")
+        text = settings.read_text().partition("include_if_exists = '../wal.conf'")[0]
+        settings.write_text(f"{text}max_wal_size = 1GB\n{own}")
+        (new_machine.home / "server/cluster/wal.conf").unlink()
+        assert Path(new_machine.psql(source)).name == chosen

@@ -15,7 +15,7 @@ def small_disk(path, mib):
         file.truncate(mib << 20)
     options = "lazy_itable_init=1,lazy_journal_init=1,nodiscard"
     subprocess.run(["mkfs.ext4", "-q", "-b", "4096", "-m", "0", "-J", "size=16", "-E", options, image], check=True)
-    subprocess.run(["mount", "-o", "loop,noinit_itable", image, path], check=True)
+    subprocess.run(["mount", "-o", "loop,noinit_itable,nobarrier", image, path], check=True)
     try:
         yield path
     finally:

@@ -100,7 +100,7 @@ def test_a_branch_frees_only_what_no_fork_or_merge_needs(scene):
 
 def test_the_command_prints_a_table_and_refuses_nonsense(scene):
     mount, workspace = scene
-    lines = [line.split() for line in mount.machine.run("-C", mount / "ab", "du").stdout.splitlines()]
+    lines = [line.split() for line in mount.machine.run("-C", mount / "ab", "du", ".").stdout.splitlines()]
     assert lines[0] == ["FREES", "SHARED", "LIVE", "HISTORY", "METADATA", "PATH"]
     assert [line[-1] for line in (*lines[1:2], *lines[-1:])] == ["/ab/gone", "(total)"]
     for options in ({"by": "size"}, {"depth": -1}, {"by": "step", "depth": 1}, {"limit": 0}):

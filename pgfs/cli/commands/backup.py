@@ -110,9 +110,10 @@ def verify(files: tuple[str, ...], as_json: bool) -> None:
 @backup.command()
 @click.argument("files", type=values.FILE, metavar="FULL [INCREMENTAL...]", nargs=-1, required=True)
 @click.option("--as", "name", metavar="NAME", help="Call the workspace this; by default what it was called.")
+@click.option("--dry-run", is_flag=True, help="Read the backups, say how much room they need, and restore nothing.")
 @json_option
 @place_options
-def restore(files: tuple[str, ...], name: str | None, as_json: bool) -> None:
+def restore(files: tuple[str, ...], name: str | None, dry_run: bool, as_json: bool) -> None:
     """Make a new workspace from backups; - is stdin.
 
     It appears only once all of it has passed `pgfs check`, and never replaces another.
@@ -124,6 +125,12 @@ def restore(files: tuple[str, ...], name: str | None, as_json: bool) -> None:
 
     if place().workspace:
         raise UsageError("A restore makes a new workspace, so -w has none to name.", "use --as NAME")
+    if dry_run:
+        with transfers.bulk_work() as show:
+            plan = backups.plan_restore(open_server(), sources(files), name, show)
+        would = f"Would restore {plan.workspace}, which takes about {sizes.spell(plan.bytes)}."
+        output.json(plan) if as_json else output.say(would)
+        return
     with _reporting(as_json), transfers.bulk_work() as show:
         done = backups.restore(open_server(), sources(files), name, show)
     if as_json:

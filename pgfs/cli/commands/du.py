@@ -3,13 +3,22 @@ from typing import get_args
 
 import click
 
-from pgfs.cli import output, values
+from pgfs.cli import disk, output, values
 from pgfs.cli.options import json_option, open_server, open_workspace, place_options
 from pgfs.cli.parsers import Command
 from pgfs.model import sizes
 from pgfs.model.usage import Grouping, Usage
 
 _UNNAMED = {"attachments": "(attachments of savepoints)", "no-step": "(outside any step)", "unknown": "(unknown)"}
+_PARTS = {
+    "database": "the private server: all workspaces, with indexes and unused room",
+    "wal": "its write-ahead log",
+    "ballast": "ballast, which is given up when the disk is full",
+    "spool": "spools of mounts",
+    "cache": "the disk cache",
+    "logs": "logs",
+    "other": "other files",
+}
 
 
 @click.command(cls=Command)
@@ -26,6 +35,7 @@ def du(path: str | None, by: Grouping, depth: int | None, limit: int, lists_all:
     FREES is what only that row uses, and SHARED what it uses together with something else.
     For paths their sum is also split into content that this branch holds now (LIVE), other
     content (HISTORY), and METADATA. Space comes back only through gc or purge.
+    Without PATH, a second table accounts for all of PGFS_HOME.
 
     Examples:
         pgfs du --depth 2
@@ -39,6 +49,8 @@ def du(path: str | None, by: Grouping, depth: int | None, limit: int, lists_all:
         report = usage.of_workspaces(open_server(), most)
     else:
         report = usage.du(open_workspace().history(), path, by=by, depth=depth, limit=most)
+    if path is None:
+        report = usage.with_home(report)
     if as_json:
         output.json(report)
         return
@@ -48,6 +60,12 @@ def du(path: str | None, by: Grouping, depth: int | None, limit: int, lists_all:
         for name, cells in [(by.upper(), header), *_rows(report)]
     ]
     output.table(rows[1:], rows[0])
+    if home := report.home:
+        lines = [(size, _PARTS[part]) for part, size in home.parts.items() if size]
+        lines += [(home.total, "(total)"), (home.usable, f"(room for new data, of {sizes.spell(home.free)} free)")]
+        output.line()
+        output.table([(sizes.spell(size).rjust(10), name) for size, name in lines], ["ON DISK".rjust(10), "PGFS_HOME"])
+    disk.note(report.disk)
 
 
 def _rows(report: Usage) -> Iterator[tuple[str, list[str]]]:

@@ -7,6 +7,7 @@ from pgfs.model import sizes
 from pgfs.model.retention import Collection
 
 _NAMES_SHOWN = 10
+_WORTH_SAYING = 1 << 20
 
 
 @click.command(cls=Command)
@@ -52,6 +53,8 @@ def gc(
     output.say("There is nothing to remove." if not lines else "Would remove:" if dry_run else "Removed:")
     for line in lines:
         output.say(f"  {line}")
+    if done.returned >= _WORTH_SAYING:
+        output.say(f"Gave {sizes.spell(done.returned)} back to the disk.")
     if done.moved:
         output.say(f"Moved {sizes.spell(done.moved)} of large files to the bucket.")
     for note in done.notes:

@@ -42,4 +42,7 @@ def health(target: str | None, timeout: float, max_lag: float, as_json: bool) ->
                 output.say(f"{'':13}hint: {mount.hint}")
             if mount.rescue_branch:
                 output.say(f"{'':13}It was cut off, and what it had queued then went to branch {mount.rescue_branch}.")
+    if not as_json and all(mount.state != "full" for mount in report.mounts) and report.disk:
+        output.line(f"{output.styled('warning'.ljust(11), 'yellow')}  {output.safe(report.disk.cause)}")
+        output.say(f"{'':13}hint: {report.disk.hint}")
     return 0 if report.ok else 1

@@ -68,5 +68,7 @@ def _rows(report: Status) -> Iterator[tuple[str, str]]:
             "rescued",
             f"branch {name} holds what a cut-off mount had queued: {place().command('diff', 'now', name)}",
         )
+    if report.disk:
+        yield "disk", hinted(report.disk.cause, report.disk.hint)
     if report.problem:
         yield "problem", hinted(report.problem, report.hint)

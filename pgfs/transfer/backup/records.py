@@ -113,6 +113,14 @@ def _value(kind: str) -> Any:
     return NATIVE.get(kind, str) | None
 
 
+def chunks_in(header: Header, page: Rows) -> dict[bytes, bytes]:
+    if page.table != "chunk":
+        return {}
+    names = [name for name, _ in header.tables["chunk"]]
+    digest, data = names.index("hash"), names.index("data")
+    return {row[digest]: row[data] or b"" for row in page.rows}
+
+
 def require_sound_chunks(header: Header, page: Rows, where: str, hint: str) -> None:
     """A backup leaves out one that is damaged, so a restore refuses a whole backup that has one."""
     if page.table == "chunk":

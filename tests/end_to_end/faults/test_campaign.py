@@ -3,6 +3,6 @@ import sys
 
 
 def test_one_fault_of_each_kind_under_writers_and_rollbacks(pytestconfig):
-    command = [sys.executable, "-m", "bench.faults", "--count", "12", "--seed", "1"]
+    command = [sys.executable, "-m", "bench.faults", "--count", "17", "--seed", "1"]
     done = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -1,0 +1,62 @@
+"""The advice for a disk that is nearly full. A process of its own works it out, and leaves it in PGFS_HOME."""
+
+import contextlib
+import math
+import os
+import threading
+import time
+
+import msgspec
+
+from pgfs.model.decoding import UNREADABLE
+from pgfs.model.disk import Advice
+from pgfs.store.disk_space import HomeDisk
+from pgfs.store.locks import is_locked, try_lock
+
+_IDLE_PER_BUSY = 20
+
+
+def latest(disk: HomeDisk) -> Advice | None:
+    """While the database only grows, earlier advice frees no less than it says."""
+    try:
+        advice = msgspec.json.decode(disk.advice.read_bytes(), type=Advice)
+    except (OSError, *UNREADABLE):
+        return None
+    return advice if 10 * disk.database_bytes() >= 9 * advice.database else None
+
+
+def refresh(disk: HomeDisk, max_age: float = math.inf) -> bool:
+    """Starts the process if the advice is old, or the database has grown by a tenth. Returns whether it did."""
+    with contextlib.suppress(OSError):
+        if (advice := latest(disk)) and 10 * disk.database_bytes() <= 11 * advice.database:
+            age = abs(time.time() - disk.advice.stat().st_mtime)
+            if age < max(max_age, _IDLE_PER_BUSY * advice.seconds):
+                return False
+        from pgfs.store.server import PrivateServer
+
+        if PrivateServer().is_ready() and (lock := try_lock(disk.advice.with_suffix(".lock"))) is not None:
+            _start(lock)
+            return True
+    return False
+
+
+def wait(disk: HomeDisk, deadline: float) -> None:
+    while is_locked(disk.advice.with_suffix(".lock")) and time.monotonic() < deadline:
+        time.sleep(0.02)
+
+
+def _start(lock: int) -> None:
+    """It holds the lock until it ends, and may outlive this process."""
+    import subprocess  # every command needs this module, and few need these
+
+    from pgfs.daemon import settings
+
+    try:
+        process = subprocess.Popen(
+            settings.command("pgfs.api.disk_adviser"),
+            stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL,
+            pass_fds=(lock,), cwd="/", env=settings.environment(), start_new_session=True,
+        )  # fmt: skip
+    finally:
+        os.close(lock)
+    threading.Thread(target=process.wait, daemon=True).start()

@@ -1,0 +1,150 @@
+"""PGFS_HOME is on a small ext4 disk, with default settings."""
+
+import errno
+import json
+import os
+import shlex
+import shutil
+import signal
+import tarfile
+
+import pytest
+
+from pgfs.model.sizes import parse
+from tests.support import crashes, disks
+from tests.support.consoles import Console
+from tests.support.harness import is_running, wait_until
+from tests.support.outcomes import errno_of
+from tests.support.trees import fsync
+
+pytestmark = [pytest.mark.root, pytest.mark.long]
+MIB = 1 << 20
+_MUCH_LOG = "select pg_logical_emit_message(true, 'x', repeat('x', 150000000))"
+
+
+@pytest.fixture
+def small(machines):
+    """About 170 MiB is left for new data."""
+    with disks.small_disk(machines.scratch / "disk", 640) as disk:
+        machine = machines(disk / "home")
+        yield machine
+        machine.close()
+
+
+def fill(machine):
+    disks.fill(machine.home.with_name("filler"))
+    return machine.home.with_name("filler")
+
+
+def test_history_is_announced_before_it_fills_the_disk_and_the_named_command_frees_it(small):
+    mount, kept = small.mount(), os.urandom(5 * MIB)
+    server = crashes.postmaster(small.home)
+    (mount / "notes").write_text("first")
+    first = mount.json("status")["version"]
+    (mount / "notes").write_text("second")
+    (mount / "out [1]").mkdir()
+
+    def rewrite(times):
+        for _ in range(times):
+            (mount / "out [1]/big").write_bytes(os.urandom(10 * MIB))
+
+    assert mount.run("savepoints").stderr.count("warning") == 0
+    rewrite(10)
+    fsync(mount)
+    warning = wait_until(lambda: (found := mount.json("status")["disk"])["command"] and found)
+    assert (warning["level"], "/out [1]/big" in warning["cause"]) == ("low", True)
+    health = small.json("health")
+    assert (health["ok"], health["disk"]["command"]) == (True, warning["command"])
+    assert warning["command"] in mount.run("savepoints").stderr
+    with Console(small, "-C", mount.path) as console:
+        assert "gc --keep 0s --path" in console.get("/files").text
+
+    assert errno_of(rewrite, 20) == errno.ENOSPC
+    (mount / "out [1]/big").unlink()
+    assert small.json("health", status=1)["mounts"][0]["state"] == "full"
+    home = mount.json("du")["home"]
+    assert abs(home["total"] - int(small.execute(["du", "-sB1", small.home]).stdout.split()[0])) <= 17 * MIB
+    assert min(home["parts"][part] for part in ("database", "wal", "ballast")) >= 16 * MIB
+
+    warning = mount.json("status")["disk"]
+    small.run(*shlex.split(warning["command"])[1:])
+    assert shutil.disk_usage(mount).free > 0.8 * warning["frees"] > 60 * MIB
+    (mount / "new").write_bytes(kept)
+    assert mount.json("status")["disk"] is None
+    assert mount.run("cat", f"v{first}", "notes").stdout == "first"
+    assert crashes.postmaster(small.home) == server
+    assert "PANIC" not in (small.home / "server/server.log").read_text()
+    mount.check()
+
+
+def test_all_but_writing_works_when_another_program_has_filled_the_disk(small):
+    mount, kept = small.mount(), os.urandom(20 * MIB)
+    for content in (os.urandom(30 * MIB), os.urandom(30 * MIB), kept):
+        (mount / "data").write_bytes(content)
+    mount.sh("echo one > a && pgfs savepoint before")
+    filler = fill(small)
+    assert errno_of((mount / "new").write_bytes, kept) == errno.ENOSPC
+    (mount / "a").unlink()
+    mount.run("rollback", "before")
+
+    # Without room for its log the server stops, fails to recover, and gives up.
+    def has_given_up():
+        fill(small)
+        small.execute(["psql", "-X", dsn, "-c", _MUCH_LOG], status=None)
+        return not is_running(server)
+
+    dsn, server = small.run("server", "dsn").stdout.strip(), crashes.postmaster(small.home)
+    os.kill(mount.pid, signal.SIGSTOP)
+    wait_until(has_given_up)
+    fill(small)
+    os.kill(mount.pid, signal.SIGCONT)
+    (mount / "a").unlink()
+    fsync(mount)
+
+    mount.remount()
+    assert (mount / "data").read_bytes() == kept
+    assert mount.json("gc", "--keep", "0s")["returned"] > 50 * MIB
+    assert mount.run("cat", "before", "data", text=False).stdout == kept
+    mount.check()
+    filler.unlink()
+    wait_until(lambda: (small.home / "ballast").stat().st_size > 64 * MIB)
+    (mount / "new").write_bytes(kept)
+
+
+def test_what_does_not_fit_is_refused_beforehand_with_the_sizes(small, machines):
+    project, roomy = machines.scratch / "project", machines()
+    project.mkdir()
+    (project / "data").write_bytes(os.urandom(30 * MIB))
+    archive, backup = machines.scratch / "project.tar", machines.scratch / "project.pgfs"
+    with tarfile.open(archive, "w") as tar:
+        tar.add(project, ".")
+    source = roomy.mount("source")
+    source.run("import", project)
+    source.run("backup", backup)
+
+    mount = small.mount()
+    with small.home.with_name("filler").open("wb") as filler:
+        os.posix_fallocate(filler.fileno(), 0, shutil.disk_usage(mount).free - 40 * MIB)
+    (mount / "other").write_bytes(os.urandom(20 * MIB))
+    fsync(mount)
+    stored = small.sql("select count(*) from pgfs_data.chunk")
+    into = ("-C", mount.path, "import")
+    for command in (("init", project), (*into, project), (*into, archive), ("backup", "restore", backup)):
+        for options in (("--dry-run",), ()):
+            needed = small.refused(*command, *options, status=3).partition("needs about ")[2].partition(" in ")[0]
+            assert 30 * MIB < parse(needed) < 36 * MIB
+    assert small.sql("select count(*) from pgfs_data.chunk") == stored
+
+    # A stream cannot be measured. What it had stored is given back.
+    free = shutil.disk_usage(small.home).free + sum(file.stat().st_size for file in small.home.rglob("pg_wal/0*"))
+    for command, file in (((*into, "-"), archive), (("backup", "restore", "-"), backup)):
+        assert b"needs more than" in small.run(*command, input=file.read_bytes(), text=False, status=3).stderr
+        wal = sum(file.stat().st_size for file in small.home.rglob("pg_wal/0*"))
+        assert shutil.disk_usage(small.home).free + wal > free - 6 * MIB
+    assert [workspace["name"] for workspace in small.json("workspaces")] == ["work"]
+
+    # What compresses, or is stored already, does not count.
+    (project / "data").write_bytes((mount / "other").read_bytes())
+    (project / "text").write_text("".join(json.dumps([n, "padding " * 100]) for n in range(50_000)))
+    mount.run("import", project)
+    mount.check()
