@@ -86,7 +86,8 @@ def _remembered(major: int) -> list[Path]:
 
 def _usual() -> list[Path]:
     directories = [Path(place) for pattern in _USUAL_PLACES for place in sorted(glob(pattern), reverse=True)]
-    directories += sorted(own_place("*").parent.glob(f"{own_place('*').name}/bin"), reverse=True)
+    own = glob(f"{own_place('*').name}/bin", root_dir=own_place("*").parent)  # Path.glob() raises where it may not look
+    directories += sorted((own_place("*").parent / place for place in own), reverse=True)
     if on_path := shutil.which("postgres"):
         directories.append(Path(on_path).resolve().parent)
     return directories
