@@ -8,6 +8,7 @@ from bench.rig import Failure
 from pgfs.api import collecting
 from pgfs.errors import PgfsError
 from tests.support.clocks import DAY, HOUR, YEAR, FakeClock
+from tests.support.trees import fsync
 
 _OFFSETS = [0, *(sign * size for sign in (1, -1) for size in (3, HOUR, 20 * DAY, YEAR))]
 
@@ -33,9 +34,13 @@ class ClockFaults:
 
     def require_harmless(self):
         """Call after one of these, with all work committed. Returns how many times were refused as ambiguous."""
-        rig, now = self._rig, self._clock.ref()
+        rig, head = self._rig, None
+        os.utime(rig.path)  # the writers may have done nothing by this clock
+        while head != (head := rig.head()):  # a close reaches the daemon late
+            now = self._clock.ref()
+            fsync(rig.path)
         shown = self._shown.setdefault(rig.branch.workspace, [])
-        shown.append((now, rig.head()))
+        shown.append((now, head))
         done = collecting.on_schedule(rig.direct, rig.branch)
         if done.versions or done.savepoints:
             raise Failure(f"gc thinned what is minutes old: {done}")

@@ -190,6 +190,16 @@ begin
                        and t.first <@ versions), low);
 end $$;
 
+-- How far the asker's clock has been set since it showed these times, if it has and the asker says so.
+create function pgfs_data.jump_since(first_at timestamptz, last_at timestamptz) returns interval language sql stable
+return (select (span ->> 2)::bigint * interval '1 microsecond'
+        from (select span from json_array_elements(nullif(current_setting('pgfs.clock_jumps', true), '')::json)
+                               with ordinality given(span, n)
+              where extract(epoch from first_at) * 1000000 >= (span ->> 0)::bigint
+                and extract(epoch from last_at) * 1000000 <= (span ->> 1)::bigint
+              order by n desc limit 1) latest
+        where abs((span ->> 2)::bigint) >= 1000000);
+
 -- A branch's timeline, cut at each change of clock. `jump` led to a piece, and `next_jump` leads on to `next_at`.
 -- The last piece ends at the present. If the clock cannot have run from there to here, its jump counts as taken back.
 create function pgfs_data.clock_pieces(ws integer, branch_id integer, present timestamptz)
@@ -204,10 +214,12 @@ begin
     select line * int8multirange(int8range(c.version, lead(c.version) over later)),
            c.at, lead(c.previous_at, 1, head_at) over later,
            lead(c.at, 1, present + interval '1 microsecond') over later, c.jump,
-           lead(c.jump, 1, case when head_at <= present + interval '1 minute'
-                                     and (c.at + interval '1 day' < c.previous_at and c.previous_at <= present) is not true
-                                then interval '0'
-                                when head_at - c.jump <= present then -c.jump end) over later,
+           case when lead(c.version) over later is not null then lead(c.jump) over later
+                else coalesce(pgfs_data.jump_since(c.at, head_at), case
+                    when head_at <= present + interval '1 minute'
+                         and (c.at + interval '1 day' < c.previous_at and c.previous_at <= present) is not true
+                    then interval '0'
+                    when head_at - c.jump <= present then -c.jump end) end,
            c.is_recorded, lead(c.version) over later is null
     from (select k.version, k.at, k.previous_at, k.jump * interval '1 microsecond' as jump, true as is_recorded
           from pgfs_data.clock_change k where k.workspace = ws and k.version <@ line

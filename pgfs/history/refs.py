@@ -5,6 +5,7 @@ from typing import Any
 
 from pgfs.model.refs import Ref
 from pgfs.model.reports import Branch
+from pgfs.store import operation_clock
 from pgfs.store.database import Database
 
 
@@ -57,5 +58,8 @@ async def branch_named(database: Database, branch: Branch, ref: Ref) -> int | No
 
 
 async def _ask(database: Database, ref: Ref, call: str, *arguments: object) -> Any:
-    zone = f"pgfs_data.use_zone(${len(arguments) + 3}, ${len(arguments) + 4})"
-    return await database.value(f"select {call} from {zone}", ref.text, ref.present, *arguments, ref.zone, ref.offset)
+    zone, offset, jumps = (f"${len(arguments) + number}" for number in (3, 4, 5))
+    return await database.value(
+        f"select {call} from pgfs_data.use_zone({zone}, {offset}), set_config('pgfs.clock_jumps', {jumps}, true)",
+        ref.text, ref.present, *arguments, ref.zone, ref.offset, operation_clock.jumps(),
+    )  # fmt: skip

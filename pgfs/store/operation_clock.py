@@ -85,6 +85,17 @@ def stamp(previous: int) -> Stamp:
     return OperationClock().stamp(previous)
 
 
+def jumps() -> str:
+    """For pgfs.clock_jumps: what the clock showed in each period, oldest first, and how far it has been set since."""
+    periods = _periods()
+    ends = [*(period.start for period in periods[1:]), clock.now() - periods[-1].offset]
+    spans = [
+        (p.start + p.offset, end + p.offset, periods[-1].offset - p.offset)
+        for p, end in zip(periods, ends, strict=True)
+    ]
+    return msgspec.json.encode(spans).decode()
+
+
 def _periods() -> list[_Period]:
     """This boot's, up to the present one. Without the file, a jump is still recorded, but not its size."""
     path, boot = config.home() / "clock", _Boot(clock.boot(), [])

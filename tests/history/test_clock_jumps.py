@@ -163,11 +163,11 @@ def test_a_time_that_the_clock_showed_twice_is_refused_with_both_trees(laptop):
     twice = clock.ref()
     laptop.write("second")
     clock.set(round(start - float(clock.ref()[1:]) + 0.5, 3))
-    laptop.write("third")
     wait_until(lambda: clock.ref() > twice)
+    assert "two trees" in mount.refused("cat", twice, "f")  # although nothing has been written since
+    laptop.write("third")
     assert laptop.read(early) == "early"
-    assert laptop.choices(twice)[0] == "first"
-    assert laptop.choices(twice)[1] in ("second", "third")
+    assert laptop.choices(twice) == ["first", "second"]
     said = mount.refused("rollback", twice)
     assert not (mount / f".pgfs/at/{twice}").exists()
     assert (mount / "f").read_text() == "third\n"
