@@ -1,6 +1,7 @@
-"""Where scripts/start links pgfs. Its copy here has a scratch directory in place of /usr/local/bin."""
+"""What scripts/start repairs, and where it links pgfs. Its copy has a scratch directory in place of /usr/local/bin."""
 
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -67,3 +68,27 @@ def test_it_leaves_the_link_of_another_user(start, link, tmp_path):
         assert not start()
         assert link.readlink() == target
         link.unlink()
+
+
+@pytest.mark.long
+def test_setup_repairs_an_environment_whose_python_was_upgraded(tmp_path):
+    """For a stand-in project, which has nothing to compile."""
+    shutil.copytree(SCRIPT.parent, tmp_path / "scripts")
+    program(tmp_path / "pgfs/__init__.py", "def main():\n    print('it runs')\n")
+    program(tmp_path / "pyfuse3.py", "")
+    (tmp_path / "pyproject.toml").write_text(
+        'build-system = {requires = ["hatchling"], build-backend = "hatchling.build"}\n'
+        'project = {name = "pgfs", version = "1", scripts = {pgfs = "pgfs:main"}, optional-dependencies = {all = []}}\n'
+    )
+
+    def run(path):
+        environment = os.environ | {"PGFS_DSN": "host=unused", "PYTHONPATH": ""}
+        return subprocess.run([tmp_path / path], env=environment, capture_output=True, text=True, timeout=280)
+
+    assert run("scripts/setup").returncode == 0
+    (libraries,) = tmp_path.glob(".venv/lib/python3.*")
+    libraries.rename(libraries.with_name("python3.10"))  # the interpreter still starts, and looks elsewhere
+    assert run(".venv/bin/pgfs").stderr.endswith(f"hint: {tmp_path}/scripts/setup\n")
+    assert run("scripts/setup").returncode == 0
+    assert run(".venv/bin/pgfs").stdout == "it runs\n"
+    assert run("scripts/setup").stderr == ""
