@@ -82,9 +82,7 @@ class Rig:
         self.direct.close()
         server.stop(force=True)
         if keep and self.has_own_disk:
-            shutil.copytree(
-                self.home, self.scratch / "home", ignore=shutil.ignore_patterns("ballast", "socket", "*.sock")
-            )
+            subprocess.run(["cp", "-a", self.home, self.scratch])
         self._disk.close()
         if keep:
             print(f"the logs and the database are kept in {self.scratch}", file=sys.stderr)

@@ -87,6 +87,8 @@ def delete_workspace(workspace: Workspace, now: bool, dry_run: bool) -> Deletion
         with contextlib.suppress(OSError):
             cache_files.drop(branch.workspace_key)
         _forget(is_its)
+        if disk := connection.database.disk:
+            disk.forget_advice()
     return Deletion("workspace", branch.workspace, None, dry_run, until, notes)
 
 

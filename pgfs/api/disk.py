@@ -1,6 +1,7 @@
 """The disk of PGFS_HOME: what pgfs takes of it, and the warning when it is nearly full. It needs no database."""
 
 import contextlib
+import math
 import os
 import time
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ from pgfs.model.sandboxes import CONFINED
 from pgfs.model.sizes import spell
 from pgfs.store.disk_space import BALLAST, HomeDisk
 
-_FRESH_SECONDS, _FRESH_SECONDS_IF_CASUAL = 10, 600
+_FRESH_SECONDS, _FRESH_SECONDS_IF_CASUAL = 10, 60
 _PLACES: dict[str, Part] = {
     "server/cluster/data/pg_wal": "wal", "server/cluster": "database", BALLAST: "ballast", "spool": "spool",
     "cache": "cache",
@@ -24,7 +25,8 @@ _PLACES: dict[str, Part] = {
 def warning(seconds: float = 0, reserve_mib: int | None = None, is_casual: bool = False) -> DiskWarning | None:
     """None while there is room.
 
-    Another process works out the advice, and this waits so long for it. A casual caller makes do with earlier advice.
+    Another process works out the advice, and this waits so long for it. A casual caller makes do with earlier advice,
+    and one that waits for ever gets the latest.
     """
     disk, reserve = HomeDisk(), reserve_mib or config.Limits.from_environment().reserve_mib
     if (level := disk.level(reserve)) == "ok" or not disk.home.is_dir():
@@ -70,7 +72,10 @@ def _files(path: str, part: Part, places: dict[str, Part], mounts: set[str]) -> 
 
 def _advice(disk: HomeDisk, seconds: float, is_casual: bool) -> Advice | None:
     deadline = time.monotonic() + seconds
-    is_started = disk_advice.refresh(disk, _FRESH_SECONDS_IF_CASUAL if is_casual else _FRESH_SECONDS)
+    if seconds == math.inf:
+        disk_advice.wait(disk, deadline)  # one that is under way may have missed the latest change
+    max_age = 0 if seconds == math.inf else _FRESH_SECONDS_IF_CASUAL if is_casual else _FRESH_SECONDS
+    is_started = disk_advice.refresh(disk, max_age)
     if not is_casual or (is_started and not disk_advice.latest(disk)):
         disk_advice.wait(disk, deadline)
     return disk_advice.latest(disk)

@@ -63,7 +63,7 @@ def advise(connection: Connection, database_bytes: int) -> Advice:
         return replace(next(option for option in options if 2 * option.frees >= most), largest=largest)
     if not living or sizes[living[0]] < _WORTH_BYTES:
         return Advice()
-    hint = "delete other files on that disk; or delete files, savepoints or branches in pgfs, and then run: "
+    hint = "delete other files on that disk; or delete files, savepoints or branches, and erase the history: "
     return Advice(largest=largest, hint=hint + _gc(living[0], "0s"))
 
 

@@ -1,5 +1,6 @@
 """What takes the space."""
 
+import math
 from typing import get_args
 
 from msgspec.structs import replace
@@ -13,7 +14,6 @@ from pgfs.model.paths import PathLike
 from pgfs.model.usage import Grouping, Usage
 
 DEFAULT_LIMIT = 100
-_ADVICE_SECONDS = 3600
 _DEEPEST, _MOST_ROWS = 1 << 16, 1 << 62
 
 
@@ -50,7 +50,7 @@ def of_workspaces(connection: Connection, limit: int | None = DEFAULT_LIMIT) -> 
 
 
 def with_home(report: Usage) -> Usage:
-    return replace(report, disk=disk.warning(_ADVICE_SECONDS), home=disk.home_usage())
+    return replace(report, disk=disk.warning(math.inf), home=disk.home_usage())
 
 
 def check(path: PathLike | None, by: Grouping, depth: int | None, limit: int | None) -> None:

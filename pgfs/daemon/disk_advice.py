@@ -3,7 +3,6 @@
 import contextlib
 import math
 import os
-import threading
 import time
 
 import msgspec
@@ -13,22 +12,22 @@ from pgfs.model.disk import Advice
 from pgfs.store.disk_space import HomeDisk
 from pgfs.store.locks import is_locked, try_lock
 
-_IDLE_PER_BUSY = 20
+_IDLE_PER_BUSY = 10
 
 
 def latest(disk: HomeDisk) -> Advice | None:
-    """While the database only grows, earlier advice frees no less than it says."""
+    """Unless the database has shrunk since, or doubled. While it grows, earlier advice frees no less than it says."""
     try:
         advice = msgspec.json.decode(disk.advice.read_bytes(), type=Advice)
     except (OSError, *UNREADABLE):
         return None
-    return advice if 10 * disk.database_bytes() >= 9 * advice.database else None
+    return advice if 0.9 * advice.database <= disk.database_bytes() <= 2 * advice.database else None
 
 
 def refresh(disk: HomeDisk, max_age: float = math.inf) -> bool:
     """Starts the process if the advice is old, or the database has grown by a tenth. Returns whether it did."""
     with contextlib.suppress(OSError):
-        if (advice := latest(disk)) and 10 * disk.database_bytes() <= 11 * advice.database:
+        if max_age and (advice := latest(disk)) and disk.database_bytes() <= 1.1 * advice.database:
             age = abs(time.time() - disk.advice.stat().st_mtime)
             if age < max(max_age, _IDLE_PER_BUSY * advice.seconds):
                 return False
@@ -48,6 +47,7 @@ def wait(disk: HomeDisk, deadline: float) -> None:
 def _start(lock: int) -> None:
     """It holds the lock until it ends, and may outlive this process."""
     import subprocess  # every command needs this module, and few need these
+    import threading
 
     from pgfs.daemon import settings
 

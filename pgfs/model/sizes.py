@@ -1,7 +1,6 @@
 """Numbers of bytes, as people write them."""
 
 import re
-from fractions import Fraction
 
 from pgfs.errors import UsageError
 
@@ -13,6 +12,8 @@ _SIZE = re.compile(rf"([0-9]{{1,30}}(?:\.[0-9]{{1,30}})?) *(?:([{_PREFIXES}])(IB
 
 def parse(text: str) -> int:
     """As coreutils reads them: 10G and 10GiB are powers of 1,024, and 10GB is one of 1,000."""
+    from fractions import Fraction  # every command needs this module, and few need that
+
     if not (match := _SIZE.fullmatch(text.strip().upper())):
         raise UsageError(f"{text!r} is not a size.", "write it like 500MiB, 10G or 1.5TB")
     number, prefix, suffix = match.groups()

@@ -141,7 +141,7 @@ async def erase(connection: Connection, workspace: int) -> None:
     """Call in a transaction that has locked its branches."""
     await connection.execute("select from pgfs_data.workspace where id = $1 for update", workspace)
     for table in TABLES:
-        if table in LARGE_TABLES and connection.host.private and (disk := HomeDisk()).free() < AMPLE:
+        if table in LARGE_TABLES and (disk := pacing.disk_of(connection)) and disk.free() < AMPLE:
             await _erase_in_steps(connection, disk, table, workspace)
         await connection.execute(f"delete from pgfs_data.{table} where workspace = $1", workspace)
     await connection.execute("update pgfs_data.bucket set erased_at = now() where workspace = $1", workspace)

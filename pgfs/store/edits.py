@@ -10,7 +10,7 @@ from pgfs.model.clock import as_microseconds
 from pgfs.model.edits import Loan
 from pgfs.model.operations import Operation
 from pgfs.model.reports import Branch
-from pgfs.store import chunks, operation_clock, rows, segments, slices
+from pgfs.store import chunks, operation_clock, pacing, rows, segments, slices
 from pgfs.store.bodies import Body
 from pgfs.store.database import Connection, Database
 from pgfs.store.workspaces import Head
@@ -71,6 +71,7 @@ async def append(
             if not is_accepted:
                 raise _loan_ended(branch)
             progress()
+            await pacing.pace(connection, database.disk)
     return operations[-1].version
 
 

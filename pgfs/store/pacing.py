@@ -21,6 +21,10 @@ _MOST_LAG = wal.SMALLEST * 3 // 4
 _LOOK_SECONDS = 0.02
 
 
+def disk_of(connection: Connection) -> HomeDisk | None:
+    return HomeDisk() if connection.host.private else None
+
+
 async def pace(connection: Connection, disk: HomeDisk | None) -> None:
     """Call between statements."""
     if disk and disk.free() < TIGHT:

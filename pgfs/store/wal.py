@@ -3,7 +3,6 @@
 import contextlib
 import os
 import re
-import signal
 import socket
 import struct
 from pathlib import Path
@@ -54,6 +53,8 @@ def _include(settings: Path) -> None:
 
 def _reload(cluster: Path) -> None:
     """The socket names the server's process. After a crash, its pid file may name another."""
+    import signal  # every command needs this module, and few need that
+
     directory = os.open(cluster / "socket", os.O_PATH)
     with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as probe:
         probe.setblocking(False)

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
-from pgfs.store import seals
+from pgfs.store import pacing, seals
 from pgfs.store.audit import KEYS
 from pgfs.store.database import Connection, Database, Row
 
@@ -49,7 +49,7 @@ class Rewrite:
 
     async def apply(self, connection: Connection, workspace: int) -> int:
         """Returns what the seal's sum changes by."""
-        change = 0
+        change, disk = 0, pacing.disk_of(connection)
         for table, rows in self.removed.items():
             keys = KEYS[table]
             arrays = ", ".join(f"${n}::{'bytea' if key == 'name' else 'bigint'}[]" for n, key in enumerate(keys, 2))
@@ -60,11 +60,13 @@ class Rewrite:
                 f" from unnest({arrays}) gone({', '.join(keys)}))) returning *"
             )
             for first in range(0, len(rows), _ROWS_PER_STATEMENT):
+                await pacing.pace(connection, disk)
                 columns = [[row[key] for row in rows[first : first + _ROWS_PER_STATEMENT]] for key in keys]
                 change -= seals.total_of(table, await connection.fetch(query, workspace, *columns))
         for table, added in self.added.items():
             query = f"insert into pgfs_data.{table} select * from unnest($1::pgfs_data.{table}[]) returning *"
             for first in range(0, len(added), _ROWS_PER_STATEMENT):
+                await pacing.pace(connection, disk)
                 change += seals.total_of(
                     table, await connection.fetch(query, added[first : first + _ROWS_PER_STATEMENT])
                 )
