@@ -24,6 +24,7 @@ from pgfs.api.history import History
 from pgfs.api.workspace import Workspace
 from pgfs.errors import PgfsError
 from tests.support import crashes, proxy
+from tests.support.harness import serving, wait_until
 from tests.support.trees import fsync
 
 _WRITERS = ["one", "two", "three"]
@@ -35,7 +36,8 @@ class Faults:
 
     def __init__(self, rig, network, random):
         self.rig, self.network, self.random = rig, network, random
-        self.fatal = [self.kill_daemon, self.kill_daemon_and_committer, self.kill_daemon_while_cut_off, self.cut_power]
+        self.fatal = [self.kill_mount, self.kill_mount_and_committer, self.kill_mount_while_cut_off, self.cut_power]
+        self.takeovers = [self.kill_daemon, self.kill_daemon_and_successor, self.kill_daemon_while_cut_off]
         self.survivable = [
             self.kill_committer, self.kill_server, self.restart_server, self.cut_connections, self.stall_then_cut,
             self.lose_batch_reply, self.lose_rollback_reply, self.lose_savepoint_reply,
@@ -44,16 +46,34 @@ class Faults:
         self.survivable += self.disk.all
 
     def kill_daemon(self):
-        crashes.kill(self.rig.daemon)
+        self.rig.kill_daemon()
 
-    def kill_daemon_and_committer(self):
-        crashes.kill(self.rig.daemon, crashes.helper(self.rig.daemon, "committer"))
+    def kill_daemon_and_successor(self):
+        """At some point of its start."""
+        self.rig.kill_daemon()
+        successors = wait_until(lambda: serving(self.rig.path.__eq__, b"mount"))
+        time.sleep(self.random.uniform(0.2, 0.8))
+        crashes.kill(*successors)
 
     def kill_daemon_while_cut_off(self):
+        self._cut_off()
+        self.rig.kill_daemon(crashes.helper(self.rig.daemon, "committer"))
+        time.sleep(self.random.uniform(0, 1))
+
+    def kill_mount(self):
+        crashes.end_mount(self.rig.daemon)
+
+    def kill_mount_and_committer(self):
+        crashes.end_mount(self.rig.daemon, crashes.helper(self.rig.daemon, "committer"))
+
+    def kill_mount_while_cut_off(self):
+        self._cut_off()
+        self.kill_mount_and_committer()
+
+    def _cut_off(self):
         self.network.refusing = True
         self.network.cut()
         self._linger()
-        self.kill_daemon_and_committer()
 
     def cut_power(self):
         crashes.cut_power(self.rig.home, self.rig.daemon)
@@ -142,7 +162,7 @@ def campaign(rig, count, random):
         faults = Faults(rig, network, random)
         faults.survivable += clock.all
         for number in range(count):
-            waiting = waiting or random.sample(every := faults.fatal + faults.survivable, len(every))
+            waiting = waiting or random.sample(every := faults.fatal + faults.takeovers + faults.survivable, len(every))
             waiting.sort(key=faults.disk.all.__contains__, reverse=True)  # these share a mount
             fault = waiting.pop()
             with rig.watched():
@@ -190,11 +210,14 @@ def _round(faults, fault, workers, ledger, versions):
         }
         commanding.result()
     calls = [call for made in calls_by_pid.values() for call in made]
+    # A command whose daemon dies under it says so. No program's call may fail.
+    errors = [error for error in commands.errors if not (fault in faults.takeovers and "ended before" in error)]
     if fault in faults.fatal:
         rig.mount(rig.branch.workspace, faults.network.dsn)
-    elif errors := commands.errors + [call for call in calls if call.error and not was_refused(call)]:
+    elif errors := errors + [call for call in calls if call.error and not was_refused(call)]:
         raise Failure(f"the mount did not carry on: {errors}")
     fsync(rig.path)
+    rig.find_daemon()
 
     synced = [call.started for call in calls if call.kind == "fsync" and not call.error]
     durable_before = max([commands.last_start, *synced]) if fault == faults.cut_power else math.inf

@@ -15,9 +15,11 @@ from pathlib import Path
 
 from pgfs.api import mounting, server
 from pgfs.api.connection import Connection
+from pgfs.daemon import registry
+from pgfs.daemon.client import Daemon
 from pgfs.store import workspaces
-from tests.support import disks
-from tests.support.harness import is_running, mounted_paths
+from tests.support import crashes, disks
+from tests.support.harness import mounted_paths, serving
 
 HANG_SECONDS = 120
 
@@ -46,6 +48,13 @@ class Rig:
         self.daemon = mounting.mount(self.path, workspace, dsn=dsn, start="/").pid
         self.branch = self.direct.call(workspaces.find(self.direct.database, workspace, "main"))
 
+    def kill_daemon(self, *others):
+        """The next one takes over."""
+        crashes.kill(self.daemon, *others)
+
+    def find_daemon(self):
+        self.daemon = Daemon.reach(registry.read(registry.key_of(self.path))).description.pid
+
     def unmount(self):
         mounting.unmount(self.path)
 
@@ -57,11 +66,11 @@ class Rig:
 
     @contextlib.contextmanager
     def watched(self):
-        """A call that hangs in a mount cannot be interrupted. Killing the daemon ends it."""
+        """A call that hangs in a mount cannot be interrupted. Ending the mount ends it."""
 
         def bark():
             self.hung = True
-            self._kill_daemon()
+            self._end_mount()
 
         watchdog = threading.Timer(HANG_SECONDS, bark)
         watchdog.start()
@@ -76,7 +85,7 @@ class Rig:
         return "".join(log.read_text() for log in self.home.glob("mounts/*/daemon.*"))
 
     def close(self, keep):
-        self._kill_daemon()
+        self._end_mount()
         if self.path in mounted_paths():
             subprocess.run(["fusermount3", "-uz", self.path], timeout=HANG_SECONDS)
         self.direct.close()
@@ -89,9 +98,8 @@ class Rig:
         else:
             shutil.rmtree(self.scratch)
 
-    def _kill_daemon(self):
-        if self.daemon and is_running(self.daemon):
-            os.kill(self.daemon, signal.SIGKILL)
+    def _end_mount(self):
+        crashes.kill(*serving(self.path.__eq__))
 
 
 def main(campaign, description, count, disk_mib_per_round=0):

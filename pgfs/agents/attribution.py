@@ -1,7 +1,7 @@
 """Finds the actor and the step of a process, from its environment and its ancestors."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -56,8 +56,10 @@ class Attribution:
         self.hosts: dict[Birth, Host] = {}
         self.runs: dict[Birth, Caller] = {}
         """The first process of each, for those that clear their environment."""
-        self._strangers: dict[Birth, set[int]] = {}
+        self.strangers: dict[Birth, set[int]] = {}
         """For each process that has asked, the writers that it did not start."""
+        self.save_strangers: Callable[[], None] = lambda: None
+        """For the mount's loop to call, after it has identified a process."""
         self.keeper: int | None = None
         """The first process of the sandbox."""
         self.jobs: dict[int, Caller] = {}
@@ -79,24 +81,25 @@ class Attribution:
         """`writers` have files open, and so may write without being identified again."""
         if not (process := processes.find(pid)):
             return []
-        if process.birth not in self._strangers:
-            living = {birth: pids for birth, pids in self._strangers.items() if processes.is_alive(birth)}
-            self._strangers = living | {process.birth: set()}
+        if process.birth not in self.strangers:
+            living = {birth: pids for birth, pids in self.strangers.items() if processes.is_alive(birth)}
+            self.strangers = living | {process.birth: set()}
             self.generation += 1
             for writer in writers:
                 self._note_writer(writer)
-        return list(self._strangers[process.birth])
+            self.save_strangers()
+        return list(self.strangers[process.birth])
 
     def _note_writer(self, pid: int) -> None:
         lineage = processes.lineage(pid)
-        for birth, strangers in self._strangers.items() if lineage else ():
+        for birth, strangers in self.strangers.items() if lineage else ():
             (strangers.discard if processes.was_started_by(lineage, birth) else strangers.add)(pid)
 
     def identify(self, pid: int, uid: int, environment: dict[str, str]) -> Identity:
         """Call in a thread. In the sandbox, nothing that a process can change has a say in its actor."""
         if pid == self.keeper:
             return Identity(Caller("pgfs"))
-        if self._strangers:
+        if self.strangers:
             self._note_writer(pid)
         found = self._identify(pid, uid, environment)
         if self.keeper is None:

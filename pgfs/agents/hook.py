@@ -9,7 +9,7 @@ import _socket
 import posix
 import sys
 
-_SILENCE_SECONDS = 5
+_SILENCE_SECONDS, _ATTEMPTS = 5, 3
 _KIND = b" - fuse.pgfs "
 _UNANSWERED, _UNANSWERED_AND_CLOSED = 1, 3
 _PATH_KEYS = ("file_path", "notebook_path", "path", "source", "destination", "dir_path", "workdir")
@@ -102,6 +102,15 @@ def _unescape(field: bytes) -> bytes:
     return first + b"".join(bytes([int(part[:3], 8)]) + part[3:] for part in rest)
 
 
+def _ask_again_after_a_takeover(directory: str, request: bytes, notices: list[dict[str, object]]) -> str:
+    for _ in range(_ATTEMPTS - 1):
+        try:
+            return _ask(directory, request, notices)
+        except ConnectionResetError:
+            pass
+    return _ask(directory, request, notices)
+
+
 def _ask(directory: str, request: bytes, notices: list[dict[str, object]]) -> str:
     connection = _socket.socket(_socket.AF_UNIX)
     connection.settimeout(_SILENCE_SECONDS)
@@ -119,7 +128,7 @@ def _ask(directory: str, request: bytes, notices: list[dict[str, object]]) -> st
                     raise ConnectionError
                 return answer
             notices.append(reply)
-    raise ConnectionError
+    raise ConnectionResetError
 
 
 def _main() -> int:
@@ -131,7 +140,7 @@ def _main() -> int:
         request = f'{{"type":"Hook","agent":"{agent}",{where},{what}}}\n'.encode()
         notices: list[dict[str, object]] = []
         try:
-            if answer := _ask(f"{home}/mounts/{key}", request + event, notices):
+            if answer := _ask_again_after_a_takeover(f"{home}/mounts/{key}", request + event, notices):
                 break
             asked += f" {key}"
         except OSError:

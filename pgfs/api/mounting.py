@@ -51,7 +51,7 @@ def mount(
 ) -> Mounting:
     """Returns when the mount is usable.
 
-    With `foreground`, this process serves the mount instead: it calls that function when the mount is
+    With `foreground`, the mount lasts only as long as this process: it calls that function when the mount is
     usable, and returns when it is gone. `at` shows the past of `workspace`, or of the one at `start`.
     With `read_only` it follows a branch that exists. An open `connection` stands in for `dsn`, and stays open.
     """
@@ -101,14 +101,13 @@ def mount(
             if not foreground:
                 report = msgspec.structs.replace(report, pid=launch.in_background(order))
                 return succeed()
-            from pgfs.daemon.mount_process import serve
 
             def ready() -> None:
                 done = succeed()
                 opened.close()
                 foreground(done)
 
-            serve(order, ready)
+            launch.in_foreground(order, ready)
             _dismiss(record)
             return report
 
@@ -184,7 +183,7 @@ def unmount_record(record: Record, force: bool, dsn: str | None) -> Unmounting:
         if not (force and stuck.pid):
             raise
         os.kill(stuck.pid, signal.SIGKILL)  # all that it acknowledged is in the spool
-        daemon = None
+        daemon = Daemon.reach(record)
     if daemon:
         left = daemon.ask(protocol.Unmount(force), Backlog)
         return Unmounting(record.spelled_path, left.operations, left.rescue_branch)

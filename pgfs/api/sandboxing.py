@@ -12,7 +12,7 @@ from pgfs import config
 from pgfs.agents import logins
 from pgfs.api import private_mounts
 from pgfs.daemon import protocol
-from pgfs.daemon.conversation import Conversation
+from pgfs.daemon.conversation import Conversation, DaemonEnded
 from pgfs.errors import PgfsError, UsageError
 from pgfs.model.credentials import SSH_AGENT
 from pgfs.model.operations import Caller
@@ -30,29 +30,53 @@ class Sandboxed:
     def __init__(self, stage: "Stage", recipe: Recipe, streams: Sequence["Stream"], master: int | None = None) -> None:
         assert stage.daemon
         self.returncode: int | None = None
+        self._directory, self._masters = str(stage.daemon.record.directory), [] if master is None else [master]
+        self._unsent: list[int] = []
         with contextlib.ExitStack() as held:
             given: list[int] = []
             for number, stream in enumerate(streams):
                 given.append(given[1] if stream == subprocess.STDOUT else _descriptor(stream, number, held))
             given[0] = _as_input(given[0], held)
-            directory = str(stage.daemon.record.directory)
-            given += [] if master is None else [master]
-            self.conversation = Conversation(directory, protocol.Launch(recipe), given)
+            self.conversation = Conversation(self._directory, protocol.Launch(recipe), given + self._masters)
         try:
-            self.service = (
-                self.conversation.answer(Process) if recipe.is_service else self.conversation.answer(type(None))
-            )
+            self.service = self.conversation.answer(Process) if recipe.is_service else None
+            self._ticket = 0 if self.service else self.conversation.answer(int)
         except BaseException:
             self.conversation.connection.close()
             raise
         self.returncode = 0 if self.service else None
 
     def send_signal(self, number: int, to_group: bool = False) -> None:
-        self.conversation.tell(number + protocol.TO_GROUP * to_group)
+        if not self.conversation.tell(byte := number + protocol.TO_GROUP * to_group):
+            self._unsent.append(byte)
+
+    def listen(self) -> None:
+        """Waits until the daemon says more. After a takeover, it goes on with the next."""
+        try:
+            self.conversation.listen()
+        except DaemonEnded:
+            self.conversation.connection.close()
+            self.returncode = -9  # unless the mount goes on
+            self._attend_again()
+            self.returncode = None
+
+    def _attend_again(self) -> None:
+        with open(os.devnull, "rb") as null:
+            while True:
+                with contextlib.suppress(DaemonEnded):
+                    given = [null.fileno()] * 3 + self._masters
+                    conversation = Conversation(self._directory, protocol.Attend(self._ticket), given)
+                    conversation.answer(int)
+                    break
+        self.conversation = conversation
+        while self._unsent:
+            conversation.tell(self._unsent.pop(0))
 
     def wait(self) -> int:
         if self.returncode is None:
-            self.returncode = -9  # if the daemon is gone
+            while not self.conversation.has_answer:
+                self.listen()
+            self.returncode = -9  # if that is an error
             self.returncode = self.conversation.answer(int)
         return self.returncode
 

@@ -34,7 +34,8 @@ def mounts(wanted: Callable[[Record], bool]) -> list[MountStatus]:
         if pid or record.key in keys:
             at, log = None if record.at is None else str(record.at), paths.storable(str(record.log))
             names = record.spelled_path, record.branch.workspace, record.branch.name
-            found.append(MountStatus(*names, at, pid, log, backlog, not record.writes, member))
+            ended = None if pid else record.why_ended()
+            found.append(MountStatus(*names, at, pid, log, backlog, not record.writes, member, ended))
     return found
 
 

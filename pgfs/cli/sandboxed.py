@@ -62,17 +62,19 @@ def _relay(command: "Sandboxed", master: int, terminals: list[int]) -> None:
     screen, typed = terminals[-1], b""
     os.set_blocking(master, False)
     with _keyboard(terminals) as sources:
-        sources += [master, command.conversation.connection.fileno()]
+        sources.append(master)
         while not command.conversation.has_answer:
-            readable, writable, _ = select.select([s for s in sources if s or not typed], [master] * bool(typed), [])
+            daemon = command.conversation.connection.fileno()
+            wanted = [daemon, *(source for source in sources if source or not typed)]
+            readable, writable, _ = select.select(wanted, [master] * bool(typed), [])
             if master in readable and not _show(master, screen):
                 sources.remove(master)
             if writable:
                 typed = typed[os.write(master, typed) :]
             if 0 in readable and not (typed := _read(0)):
                 sources.remove(0)
-            if sources[-1] in readable:
-                break
+            if daemon in readable:
+                command.listen()
         for _ in range(_LAST_READS):
             if not _show(master, screen):
                 break

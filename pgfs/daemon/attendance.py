@@ -7,10 +7,12 @@ import trio
 
 from pgfs.daemon import siblings
 from pgfs.daemon.following import Following
+from pgfs.daemon.holder import Holder
 from pgfs.daemon.registry import Record
 from pgfs.daemon.rejoining import Rejoining
 from pgfs.daemon.settings import Server
 from pgfs.daemon.sharing import Sharing
+from pgfs.daemon.takeover import MountFacts
 from pgfs.daemon.writing import Writing
 from pgfs.errors import PgfsError
 from pgfs.store import leases, writers
@@ -27,23 +29,30 @@ class Attendance:
     standing: Standing
     sharing: Sharing
 
-    def __init__(self, record: Record, server: Server, bridge: Bridge, database: Database) -> None:
+    def __init__(
+        self, record: Record, server: Server, bridge: Bridge, database: Database, holder: Holder, facts: MountFacts
+    ) -> None:
         self._record, self._server, self._bridge, self._database = record, server, bridge, database
+        self._holder, self._facts = holder, facts
         # Its own connection, so that neither long queries nor a dead one cost it the lease.
         self._lookout = Database(server.dsn(), _LOOK_SECONDS, size=1, plans_once=True)
         self._place = f"the mount at {record.path}"
         self.writing: Writing | None = None
+        self._reader = uuid.uuid4()
 
     async def join(self) -> None:
-        """Takes the lease if it is free. After a failure, call abandon()."""
+        """Takes the lease if it is free. After a failure, call it again, or abandon()."""
         record, run = self._record, self._bridge.run
         if record.read_only:
             place = writers.on_this_machine(self._place)
-            self._membership = Membership(self._lookout, record.branch, uuid.uuid4(), place, record.identity, False)
+            self._membership = Membership(self._lookout, record.branch, self._reader, place, record.identity, False)
+            self._membership.settled = self._facts.now.settled
             with contextlib.suppress(PgfsError):  # a replica takes no writes
                 await run(self._membership.join())
         else:
-            self.writing = Writing(self._server, await run(self._new_writer()))
+            self.writing = self.writing or Writing(
+                self._server, await run(self._new_writer()), self._holder, self._facts
+            )
             self._membership = self.writing.writer.membership
         standing = await run(self._membership.look())
         if standing.is_deleted:
@@ -65,14 +74,15 @@ class Attendance:
         branch, state, bridge = self._record.branch, filesystem.state, self._bridge
         rejoining = None
         if self.writing:
-            rejoining = Rejoining(branch, filesystem, self.writing, following, self._new_writer, bridge, self._database)
+            rejoining = Rejoining(branch, state, self.writing, following, self._new_writer, bridge, self._database)
         self._state, self.following = state, following
-        self.sharing = Sharing(branch, state, bridge, self._membership, self.standing, following, rejoining)
+        self.sharing = Sharing(
+            branch, state, bridge, self._membership, self.standing, following, rejoining, self._facts
+        )
 
     def start(self, nursery: trio.Nursery) -> None:
         if self.writing:
-            self.writing.start(nursery, self._state.note_progress)
-        nursery.start_soon(self.following.telling.keep_telling)
+            self.writing.start(nursery, self._state.note_progress, self._state.queue.last_rescue)
         nursery.start_soon(self.sharing.run)
         nursery.start_soon(self.rouse_siblings)  # or one that was alone would take a second to notice
 
@@ -96,6 +106,8 @@ class Attendance:
         await self._bridge.run(self._lookout.close())
 
     async def _new_writer(self) -> writers.Writer:
-        writer = await writers.join(self._database, self._record.branch, self._place, self._record.identity)
+        writer = await writers.join(
+            self._database, self._record.branch, self._place, self._record.identity, self._facts.now.settled
+        )
         writer.membership.database = self._lookout
         return writer

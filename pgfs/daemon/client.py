@@ -5,6 +5,7 @@ import os
 import shlex
 import socket
 import struct
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, TypeVar
@@ -24,6 +25,7 @@ PID_LOCK = "daemon.lock"
 """The daemon locks this file, so that the kernel can tell its pid in the asker's namespace."""
 _FLOCK = struct.Struct("hhqqi4x")
 _DESCRIBE_SECONDS = 10
+_ATTEMPTS = 5
 
 
 class Unresponsive(UnavailableError):
@@ -36,7 +38,7 @@ class Unresponsive(UnavailableError):
 class NotRunning(PgfsError):
     def __init__(self, record: Record) -> None:
         hint = f"read {record.log}; pgfs mount --all brings it back"
-        super().__init__(f"The daemon of {record.path} is not running.", hint)
+        super().__init__(f"The daemon of {record.path} is not running. {record.why_ended() or ''}".strip(), hint)
 
 
 @contextmanager
@@ -63,12 +65,29 @@ class Daemon:
     @classmethod
     def reach(cls, record: Record) -> "Daemon | None":
         """None if it is not running."""
+        daemon = cls._described(record)
+        if daemon and daemon.description.protocol < protocol.VERSION:
+            with suppress(PgfsError):  # then it is only read, or unmounted
+                return daemon.upgraded()
+        return daemon
+
+    @classmethod
+    def _described(cls, record: Record) -> "Daemon | None":
         identity = _identity(record.directory)
         if not (line := _exchange(record, protocol.Describe(), _DESCRIBE_SECONDS)):
             return None
         return cls(record, protocol.decode_reply(line, protocol.Description), identity)
 
+    def upgraded(self) -> "Daemon":
+        """The one that runs this very pgfs."""
+        self.ask(protocol.Upgrade(os.fsencode(sys.executable)), type(None))
+        if not (daemon := self._described(self.record)):
+            raise NotRunning(self.record)
+        return daemon
+
     def ask(self, request: protocol.Request, answer: type[T], notify: Callable[[str], None] | None = None) -> T:
+        if not isinstance(request, protocol.Repeatable):
+            self._require_same_release()
         return self._decode(_exchange(self.record, request, None, notify), answer)  # the daemon bounds its own waits
 
     @contextmanager
@@ -78,6 +97,7 @@ class Daemon:
         """Gives the loan, and a way to show that work goes on. At the end it adds the mount's answer to `returned`."""
         from pgfs.model.edits import Loan
 
+        self._require_same_release()
         with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rb") as replies:
 
             def reply() -> bytes:
@@ -99,8 +119,16 @@ class Daemon:
             finally:
                 with suppress(OSError):
                     connection.shutdown(socket.SHUT_WR)
-            if (line := reply()).endswith(b"\n"):  # else the mount is gone, and the next will show the change
+            if (line := reply()).endswith(b"\n"):
                 returned.append(self._decode(line, protocol.Returned))
+            else:  # its next daemon, or else the next mount, shows the change
+                _exchange(self.record, protocol.CatchUp(), None)
+
+    def _require_same_release(self) -> None:
+        if self.description.protocol != protocol.VERSION:
+            raise PgfsError(
+                "The mount's daemon is of another release of pgfs, and did nothing.", protocol.AFTER_UPGRADE
+            )
 
     def _decode(self, line: bytes, answer: type[T]) -> T:
         if not line.endswith(b"\n"):
@@ -108,7 +136,10 @@ class Daemon:
         return protocol.decode_reply(line, answer)
 
     def _ended(self) -> PgfsError:
-        return PgfsError(f"The daemon of {self.record.path} ended before it answered.", "pgfs status")
+        return PgfsError(
+            f"The daemon of {self.record.path} ended before it answered.",
+            "pgfs log shows whether that was done; pgfs status, whether the mount goes on",
+        )
 
 
 def ask_within(record: Record, request: protocol.Request, answer: type[T], seconds: float) -> T:
@@ -127,6 +158,16 @@ def _identity(directory: str | os.PathLike[str]) -> object:
 
 def _exchange(
     record: Record, request: protocol.Request, seconds: float | None, notify: Callable[[str], None] | None = None
+) -> bytes:
+    """Empty without an answer."""
+    for _ in range(_ATTEMPTS if isinstance(request, protocol.Repeatable) else 1):
+        if line := _attempt(record, request, seconds, notify):
+            return line
+    return b""
+
+
+def _attempt(
+    record: Record, request: protocol.Request, seconds: float | None, notify: Callable[[str], None] | None
 ) -> bytes:
     with socket.socket(socket.AF_UNIX) as connection:
         try:

@@ -10,7 +10,7 @@ import msgspec
 import trio
 
 from pgfs.daemon import settings
-from pgfs.daemon.committer_process import Settings
+from pgfs.daemon.committer_process import FINISH, Settings
 from pgfs.model.progress import Progress
 from pgfs.store.writers import Writer
 
@@ -44,7 +44,7 @@ class Committer:
     def finish(self) -> None:
         """Makes run() return, once the process has committed what it can."""
         self._finishing = True
-        self._hang_up()
+        self._ask_to_finish()
 
     async def run(self, note: Callable[[Progress], None]) -> None:
         self._note = note
@@ -67,7 +67,7 @@ class Committer:
         try:
             process = await self._start()
             if self._finishing:
-                self._hang_up()
+                self._ask_to_finish()
             while self._receive():
                 assert self._replies is not None
                 await trio.lowlevel.wait_readable(self._replies)
@@ -96,7 +96,9 @@ class Committer:
         *lines, self._partial = (self._partial + received).split(b"\n")
         for line in lines:
             self._note(_decode(line))
-        if self._sent != self._wanted:
+        if self._finishing:
+            self._ask_to_finish()
+        elif self._sent != self._wanted:
             self.request(self._wanted)
         return bool(received)
 
@@ -116,6 +118,12 @@ class Committer:
                 stdin=reading, stdout=reporting, pass_fds=(self._lock,),
                 cwd="/", env=settings.environment(), start_new_session=True,
             )  # fmt: skip
+
+    def _ask_to_finish(self) -> None:
+        if self._requests is not None:
+            with contextlib.suppress(BlockingIOError, BrokenPipeError):  # as for a request
+                os.write(self._requests, FINISH)
+                self._hang_up()
 
     def _hang_up(self) -> None:
         if self._requests is not None:

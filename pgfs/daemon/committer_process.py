@@ -1,7 +1,8 @@
 """The process that moves a mount's spool into the database, so that no request waits for that work.
 
 stdin: its settings, then versions to commit up to, a line each. stdout: its progress, a line each.
-When stdin ends, the daemon is gone: this commits the rest of the spool and gives up the lease.
+After the line `finish`, or when stdin ends, this commits the rest of the spool and gives up the lease. But where the
+mount has outlived its daemon, it leaves what was not asked for to the next daemon.
 """
 
 import asyncio
@@ -25,9 +26,12 @@ from pgfs.store.database import Database
 
 log = logging.getLogger("pgfs.committer")
 
+FINISH = b"finish\n"
+
 _STATEMENT_SECONDS = 30
 _FINAL_SECONDS = 5
 _LONGEST_PAUSE = 1
+_DYING_SECONDS = 0.05  # a process closes its descriptors one by one
 
 
 class Settings(msgspec.Struct, frozen=True):
@@ -44,7 +48,7 @@ class Committer:
         self._database.key = given.server.key
         self._batches = BatchWriter(self._database, self._spool, given.label)
         self._wanted = 0
-        self._daemon_is_gone = False
+        self._daemon_is_gone = self._has_successor = False
         self._woken = asyncio.Event()
         self._renew_at = 0.0
         """While the daemon lives, it shows life itself."""
@@ -64,8 +68,13 @@ class Committer:
 
     async def _listen(self, requests: asyncio.StreamReader) -> None:
         async for line in requests:
+            if line == FINISH:
+                break
             self._wanted = max(self._wanted, int(line))
             self._woken.set()
+        else:
+            await asyncio.sleep(_DYING_SECONDS)
+            self._has_successor = writers.is_owned(self._spool)
         self._daemon_is_gone = True
         self._woken.set()
 
@@ -91,6 +100,8 @@ class Committer:
             self._renew_at = time.monotonic() + leases.BEAT_SECONDS
             if self._batches.committed >= self._wanted:
                 self._report(None)
+        if self._has_successor:
+            return self._batches.committed < self._wanted and await self._batches.commit_next(self._wanted)
         if self._daemon_is_gone:
             if not await self._batches.commit_next():
                 self._batches.doubt()  # after a failover, the spool may have what the database has lost

@@ -14,10 +14,14 @@ import trio
 
 from pgfs.daemon import protocol, requests
 from pgfs.daemon.client import PID_LOCK, socket_path
+from pgfs.daemon.holder import Holder
 from pgfs.daemon.registry import Record
 from pgfs.errors import PgfsError, UsageError
 
 log = logging.getLogger(__name__)
+
+INNER_SOCKET = "sandbox socket"
+"""Its name with the holder."""
 
 _REQUEST_SECONDS, _PULSE_SECONDS = 10, 1
 _CROWDED_SECONDS = 0.1
@@ -105,20 +109,25 @@ Answer = Callable[[protocol.Request, Client], Awaitable[object]]
 
 
 class ControlSocket:
-    def __init__(self, record: Record, inside: Path | None = None) -> None:
-        """With `inside`, it is the socket in that directory, for a sandbox."""
+    def __init__(self, record: Record, holder: Holder, inside: Path | None = None) -> None:
+        """With `inside`, it is the socket in that directory, for a sandbox. Its clients wait through a takeover."""
         self._record, self._directory, self._is_confined = record, inside or record.directory, inside is not None
         if inside is None:
             with contextlib.suppress(OSError):  # it only serves to find a daemon that is stuck
                 (self._directory / PID_LOCK).unlink(missing_ok=True)  # the last daemon may still be leaving
                 fcntl.lockf(os.open(self._directory / PID_LOCK, os.O_WRONLY | os.O_CREAT, 0o600), fcntl.LOCK_EX)
-        listener = socket.socket(socket.AF_UNIX)
-        with socket_path(self._directory) as path:
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(path)
-            listener.bind(path)
-            os.chmod(path, 0o600)
-        listener.listen(128)
+        name = INNER_SOCKET if inside else "control socket"
+        if name in holder.inherited:
+            listener = socket.socket(fileno=os.dup(holder.inherited[name]))
+        else:
+            listener = socket.socket(socket.AF_UNIX)
+            with socket_path(self._directory) as path:
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(path)
+                listener.bind(path)
+                os.chmod(path, 0o600)
+            holder.keep(name, listener.fileno())
+        listener.listen(128)  # which also makes this the process that clients see behind it
         self._listener = trio.SocketListener(trio.socket.from_stdlib_socket(listener))
 
     async def serve(self, answer: Answer) -> None:

@@ -14,6 +14,10 @@ from pgfs.errors import PgfsError
 T = TypeVar("T")
 
 
+class DaemonEnded(PgfsError):
+    pass
+
+
 class Conversation:
     def __init__(self, directory: str, request: protocol.Request, descriptors: Sequence[int]) -> None:
         self.connection, self._received = socket.socket(socket.AF_UNIX), b""
@@ -37,17 +41,23 @@ class Conversation:
     def answer(self, kind: type[T]) -> T:
         return protocol.decode_reply(self._line(), kind)
 
-    def tell(self, byte: int) -> None:
+    def tell(self, byte: int) -> bool:
+        """False if the daemon is gone."""
         with suppress(OSError):
-            self.connection.send(bytes([byte]))
+            return bool(self.connection.send(bytes([byte])))
+        return False
+
+    def listen(self) -> None:
+        """Waits until the daemon says more."""
+        more = b""
+        with suppress(ConnectionError):
+            more = self.connection.recv(1 << 16)
+        if not more:
+            raise DaemonEnded("The mount's daemon ended before it answered.", "pgfs status")
+        self._received += more
 
     def _line(self) -> bytes:
         while not self.has_answer:
-            more = b""
-            with suppress(ConnectionError):
-                more = self.connection.recv(1 << 16)
-            if not more:
-                raise PgfsError("The mount's daemon has ended, and its sandbox with it.", "pgfs status")
-            self._received += more
+            self.listen()
         line, _, self._received = self._received.partition(b"\n")
         return line

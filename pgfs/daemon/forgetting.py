@@ -2,6 +2,7 @@
 
 import contextlib
 import stat
+from collections.abc import Callable
 
 import trio
 
@@ -30,6 +31,7 @@ class Forgetting:
         self._branch, self._state, self._past = branch, state, past
         self._bridge, self._database, self._trees = bridge, database, Trees(database, branch.workspace_id)
         self._attribution, self._turn = attribution, trio.Lock()
+        self.on_forgotten: Callable[[], None] = lambda: None
 
     async def follow_purges(self, telling: Telling) -> None:
         """For a mount of the past, which has no lease and so is not told of a purge on another machine."""
@@ -84,6 +86,8 @@ class Forgetting:
         moved = [inode for inode in renamed if inode in found and stat.S_ISDIR(found[inode].mode)]
         notices = Notices([*names, *past_names], parents, [*known, *past_files], moved)
         state.stale.begin(notices, set())
+        self.on_forgotten()
+        state.recovery.compact()  # it has the names too
         return notices
 
     async def _what_went(self, places: dict[int, list[Place]]) -> tuple[set[int], dict[int, list[Place]]]:

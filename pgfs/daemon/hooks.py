@@ -26,7 +26,8 @@ from pgfs.daemon.control import Client
 from pgfs.daemon.errands import Errands
 from pgfs.daemon.guarding import Guarding
 from pgfs.daemon.registry import Record
-from pgfs.daemon.running_steps import Running, RunningSteps
+from pgfs.daemon.running_steps import RunningSteps
+from pgfs.daemon.saved_steps import Running
 from pgfs.errors import PgfsError, RefusedError, UnavailableError
 from pgfs.history import attachments, steps
 from pgfs.model import paths
@@ -118,6 +119,7 @@ class Hooks:
     async def _act(self, request: protocol.Hook, heard: _Heard, client: Client) -> str:
         event, host = heard.event, self._attribution.host(heard.lineage, sessions.named_actor(heard.environment))
         session = self._session(host, request.agent, event)
+        self._running.saved.note_host(host)
         if event.kind == "before" and not self._is_judged_already(request):
             try:
                 await self._begin(heard, host, session, client)
@@ -219,6 +221,7 @@ class Hooks:
             if call.session == event.session and not call.closed and (event.kind == "end" or not call.delegate):
                 await self._running.end(running, "interrupted")
         session.prompt = event.prompt if event.kind == "prompt" else None
+        self._running.saved.note_host(host)
         if settings.after_task and (last_prompt is not None or event.kind == "stop"):
             why = "after a task" + (
                 f": {redact(last_prompt, secret_values(heard.environment), 200)}" if last_prompt else ""

@@ -1,6 +1,9 @@
-"""Starts a mount's daemon in the background."""
+"""Starts a mount's first daemon."""
 
+import os
 import subprocess
+from collections.abc import Callable
+from typing import Any
 
 import msgspec
 
@@ -9,26 +12,62 @@ from pgfs.daemon import logs, protocol, registry, settings
 from pgfs.errors import PgfsError
 
 _LOG_BYTES = 4 << 20
+_MODULE = "pgfs.daemon.mount_process"
 
 
 class Settings(msgspec.Struct, frozen=True):
     record: registry.Record
     server: settings.Server
     limits: Limits
+    is_foreground: bool = False
+    hash_seed: int = msgspec.field(default_factory=lambda: int.from_bytes(os.urandom(4)) or 1)
+    """A position in a listing is a name's hash, which must mean the same to each of the mount's daemons."""
+
+
+def order_for(given: Settings) -> dict[str, Any]:
+    """What a holder needs to start a daemon."""
+    return {
+        "command": settings.command(_MODULE, str(given.record.path)),
+        "environment": settings.environment() | {"PYTHONHASHSEED": str(given.hash_seed)},
+        "settings": msgspec.json.encode(given).decode(),
+        "ending": str(given.record.ending),
+    }
 
 
 def in_background(given: Settings) -> int:
     """Returns the daemon's pid, when the mount is usable."""
-    record = given.record
+    record, order = given.record, order_for(given)
     if record.log.exists() and record.log.stat().st_size > _LOG_BYTES:
         record.log.rename(record.log.with_suffix(".old"))
     with record.log.open("ab") as log:
         line = subprocess.run(
-            settings.command("pgfs.daemon.mount_process", str(record.path)),
-            input=msgspec.json.encode(given), stdout=subprocess.PIPE, stderr=log,
-            cwd="/", env=settings.environment(), start_new_session=True,
+            order["command"], input=order["settings"].encode(), stdout=subprocess.PIPE, stderr=log,
+            cwd="/", env=order["environment"], start_new_session=True,
         ).stdout  # fmt: skip
     if not line:
         last = logs.last_message(record.log.read_text(errors="replace"))
         raise PgfsError(f"The daemon ended before it had mounted: {last}.", f"read {record.log}")
     return protocol.decode_reply(line, int)
+
+
+def in_foreground(given: Settings, ready: Callable[[], None]) -> None:
+    """This process is the mount's holder, and passes signals on. Returns when the mount has ended."""
+    from pgfs.daemon.holder_process import Holder
+
+    holder, (reading, writing) = Holder(order_for(msgspec.structs.replace(given, is_foreground=True))), os.pipe()
+    with open(reading, "rb") as replies:
+        with open(writing, "wb"):
+            holder.start(writing)
+
+        def await_mount() -> None:
+            if not (line := replies.readline()):
+                raise PgfsError("The daemon ended before it had mounted.", "its log is above")
+            protocol.decode_reply(line, int)
+            ready()
+
+        try:
+            reason = holder.run(await_mount)
+        finally:
+            holder.await_daemon()
+    if reason:
+        raise PgfsError(f"The mount at {given.record.path} has ended. {reason}", "its log is above; mount it again")

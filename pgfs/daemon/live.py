@@ -222,8 +222,10 @@ class LiveBranch:
 
     async def _forget(self, forgetting: Forgetting) -> Notices:
         membership = self._writing.writer.membership
-        self._sharing.last_purge = (await self._until_certain(persist(membership.look))).last_purge
-        return await forgetting.forget()
+        number = (await self._until_certain(persist(membership.look))).last_purge
+        notices = await forgetting.forget()
+        self._sharing.note_purge(number)
+        return notices
 
     async def _catch_up(self, head: Head) -> tuple[Notices, Handover]:
         new = await self._until_certain(persist(lambda: self._trees.view(head.version)))

@@ -6,7 +6,8 @@ import math
 import os
 import signal
 import stat
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import trio
@@ -14,7 +15,7 @@ import trio
 from pgfs.agents import processes
 from pgfs.agents.attribution import Attribution
 from pgfs.config import Limits
-from pgfs.daemon import apparmor, disk_watch, holdings, mountpoints, protocol, registry, vitals
+from pgfs.daemon import apparmor, disk_watch, holdings, mountpoints, protocol, registry, takeover, vitals
 from pgfs.daemon.attendance import Attendance
 from pgfs.daemon.control import Client, ControlSocket
 from pgfs.daemon.errands import Errands
@@ -22,17 +23,20 @@ from pgfs.daemon.following import Following
 from pgfs.daemon.forgetting import Forgetting
 from pgfs.daemon.gc_schedule import GcSchedule
 from pgfs.daemon.handover import HandoverPlanner
+from pgfs.daemon.holder import Holder
 from pgfs.daemon.live import LiveBranch
 from pgfs.daemon.open_files import OpenFiles
 from pgfs.daemon.oversight import Oversight
 from pgfs.daemon.past import PastDirectory
 from pgfs.daemon.programs import ProgramGuard
 from pgfs.daemon.registry import Record
+from pgfs.daemon.rejoining import note_rescue
 from pgfs.daemon.sandbox.relay import relay
 from pgfs.daemon.sandbox.rewinding import Rewinding
 from pgfs.daemon.sandbox.sandbox import Sandbox
 from pgfs.daemon.settings import Server
 from pgfs.daemon.telling import Telling
+from pgfs.daemon.upgrade import Upgrades
 from pgfs.daemon.watchers import Watchers
 from pgfs.daemon.writing import Writing
 from pgfs.errors import DamageError, PgfsError, RefusedError, UnavailableError, UsageError
@@ -45,10 +49,11 @@ from pgfs.model.clock import as_microseconds
 from pgfs.model.operations import ROOT
 from pgfs.model.reports import Backlog, Rollback
 from pgfs.model.sandboxes import INSIDE, Confinement
-from pgfs.store import keyring, workspaces
+from pgfs.store import keyring, rescues, workspaces
 from pgfs.store.bridge import Bridge
 from pgfs.store.database import Database, persist
 from pgfs.store.disk_cache import DiskCache
+from pgfs.store.migrations import migrate
 from pgfs.store.pins import Pin
 from pgfs.store.trees import Trees
 from pgfs.vfs import numbers
@@ -56,6 +61,7 @@ from pgfs.vfs.callers import Callers
 from pgfs.vfs.filesystem import Filesystem
 from pgfs.vfs.loader import Loader
 from pgfs.vfs.queue import Queue
+from pgfs.vfs.recovery_log import RecoveryLog
 from pgfs.vfs.state import State
 from pgfs.vfs.waiting import Gate
 
@@ -65,53 +71,53 @@ _STATEMENT_SECONDS = 120
 _STOPPING_SECONDS = 5
 _PAST_CONNECTIONS = 2
 _BRIEF_COMMIT, _FORGETTING_SECONDS = 0.005, 0.1
+_OUTAGE_SECONDS, _STEADY_SECONDS = 0.2, 0.01
+_INQUIRY_SECONDS = 2
 
 
 class Mount:
-    def __init__(self, record: Record, server: Server, limits: Limits) -> None:
-        self._record = record
-        self._server = server
-        self._limits = limits
+    def __init__(self, record: Record, server: Server, limits: Limits, holder: Holder) -> None:
+        self._record, self._server, self._limits, self._holder = record, server, limits, holder
+        self._is_takeover = takeover.CONNECTION in holder.inherited
         self._bridge = Bridge()
         self._database = Database(server.dsn(), _STATEMENT_SECONDS, plans_once=True)
         self._past_database = Database(server.dsn(), _STATEMENT_SECONDS, _PAST_CONNECTIONS, plans_once=True)
         self._database.key = self._past_database.key = server.key
         self._past_database.ciphers = self._database.ciphers
-        self._attendance = Attendance(record, server, self._bridge, self._database) if record.at is None else None
+        self._attendance: Attendance | None = None
         self._writing: Writing | None = None
         self._pin: Pin | None = None
         self._live: LiveBranch | None = None
         self._oversight: Oversight | None = None
         self._attribution = Attribution(record.branch.workspace_uuid)
-        self._pruning = trio.CancelScope()
-        self._finished = trio.Event()
+        self._upgrades, self._next_python = Upgrades(self._hand_over), ""
+        self._pruning, self._taking_over = trio.CancelScope(), trio.CancelScope()
+        self._joined, self._finished = trio.Event(), trio.Event()
 
     async def run(self, ready: Callable[[], None]) -> None:
         """Raises if it cannot mount. Returns when it is unmounted."""
         with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
-            await self._mount()
+            self._build()
+            if self._is_takeover:
+                self._state.gate.close()
+                self._state.queue.suspend()
+                self._connect()
+            else:
+                await self._mount()
             async with trio.open_nursery() as answering:
                 answering.start_soon(self._control.serve, self._answer)
                 async with trio.open_nursery() as self._background:
                     self._background.start_soon(self._stop_on, signals)
-                    self._background.start_soon(self._past.tidy, self._session.descriptor)
-                    await self._background.start(self._state.loader.run_guesses)
-                    self._state.tree.expect(ROOT)
-                    self._background.start_soon(self._prune)
                     self._background.start_soon(disk_watch.run)
-                    self._background.start_soon(self._watchers.run)
-                    if self._record.at is not None:
-                        self._background.start_soon(self._forgetting.follow_purges, self._telling)
-                    if self._attendance:
-                        self._attendance.start(self._background)
-                    if self._oversight and self._writing:
-                        self._background.start_soon(self._state.queue.send_batches)
-                        self._background.start_soon(self._state.numbers.refill)
-                        self._oversight.start(self._background)
-                        self._background.start_soon(self._schedule.keep_time)
-                        self._sandbox.nursery = self._background
-                    self._background.start_soon(self._probe_kernel, ready)
+                    await self._background.start(self._state.loader.run_guesses)
+                    if notifier := self._facts.now.notifier:
+                        await self._background.start(takeover.end_notifier, notifier, self._notifier)
+                    if not self._is_takeover:
+                        self._start_work()
+                    self._background.start_soon(self._come_up, ready)
                     await self._session.serve()
+                    if self._next_python:
+                        self._leave_to_upgrade()
                     await self._finish()
                     self._background.cancel_scope.cancel()
                 await self._control.close()
@@ -119,69 +125,223 @@ class Mount:
         self._bridge.call(self._database.close())
         self._bridge.call(self._past_database.close())
 
-    async def _probe_kernel(self, ready: Callable[[], None]) -> None:
-        await self._telling.probe()
-        ready()
-        log.info("mounted %s at %s", self._record.branch, self._record.path)
+    def _build(self) -> None:
+        """All that answers the kernel. It needs no database, so a takeover bounds its waits as any outage does."""
+        record, branch, holder = self._record, self._record.branch, self._holder
+        self._cache = DiskCache.of(self._database, branch, self._limits)
+        self._trees = Trees(self._database, branch.workspace_id, cache=self._cache)
+        recovered, gate = takeover.recovered(holder), Gate(self._limits.stall_seconds)
+        queue = Queue(None, recovered.head, recovered.head_at, self._limits, self._request_commit)
+        recovery = RecoveryLog(queue, recovered.tables, partial(holder.keep, takeover.RECOVERY_LOG))
+        loader = Loader(self._bridge, self._trees, (), queue, gate)
+        inodes, callers = numbers.InodeNumbers(self._reserve_inodes), Callers(self._attribution)
+        state = self._state = State(gate, queue, loader, inodes, callers, self._limits, recovery)
+        self._facts = takeover.MountFacts(recovery)
+        self._facts.note(is_spool_too_long=recovered.is_withdrawn or self._facts.now.is_spool_too_long)
+        queue.last_rescue, state.stale.drops_absences = self._facts.now.last_rescue, self._facts.now.drops_absences
+        self._filesystem = Filesystem(state)
+        self._past = PastDirectory(record, state, self._bridge, self._past_database, self._limits, self._cache)
+        self._forgetting = Forgetting(
+            branch, state, self._past.requests, self._attribution, self._bridge, self._database
+        )
+        self._notifier, self._pruner = (Notifier(self._descriptor, holder.lifeline, state.nodes.node) for _ in range(2))
+        self._files = OpenFiles(self._filesystem)
+        self._planner = HandoverPlanner(state, self._files, self._bridge, self._database, branch.workspace_id)
+        self._telling = Telling(record.path, state, self._notifier)
+        self._simulation, self._notifier.on_pid = Simulation(state), self._note_notifier
+        self._watchers = Watchers(
+            record.path, state, self._files, self._telling, self._simulation, self._bridge, self._trees
+        )
+        self._filesystem.on_swap = self._watchers.announce
+        for notices in state.stale.inherited(self._filesystem.directories.open_inodes()):
+            self._telling.tell_soon(notices)
+        recovery.rewrite()
 
     async def _mount(self) -> None:
-        record, branch = self._record, self._record.branch
-        await self._bridge.run(keyring.unlocked(self._database, branch.workspace_id))
-        self._cache = await self._bridge.run(DiskCache.open(self._database, branch, self._limits))
+        record, attendance = self._record, self._new_attendance()
         try:
-            if self._attendance:
-                await self._attendance.join()
-                self._writing = self._attendance.writing
-            self._state = await self._load_state()
-            self._filesystem = Filesystem(self._state)
-            self._past = PastDirectory(
-                record, self._state, self._bridge, self._past_database, self._limits, self._cache
-            )
-            self._forgetting = Forgetting(
-                branch, self._state, self._past.requests, self._attribution, self._bridge, self._database
-            )
+            await self._join(attendance)
+            await self._attach(attendance)
             await self._load_root()
-            if record.at is not None:
-                self._pin = Pin(self._database, branch.workspace_id, record.at)
-                await self._bridge.run(self._pin.place())
-            # One that follows a branch refuses changes itself, since the kernel raises no events in a read-only mount.
-            options = [*record.options, *["ro"] * (record.at is not None)]
             registry.directory_of(record.key)
-            self._notifier, self._pruner = (Notifier(self._descriptor, self._state.nodes.node) for _ in range(2))
-            self._files = OpenFiles(self._filesystem)
-            self._planner = HandoverPlanner(self._state, self._files, self._bridge, self._database, branch.workspace_id)
-            self._telling = Telling(record.path, self._state, self._notifier)
-            simulation = Simulation(self._state)
-            self._notifier.on_pid = simulation.expect
-            self._watchers = Watchers(
-                record.path, self._state, self._files, self._telling, simulation, self._bridge, self._trees
-            )
-            self._filesystem.on_swap = self._watchers.announce
-            if self._attendance:
-                following = Following(
-                    self._filesystem, self._telling, self._forgetting, self._planner, self._bridge, self._trees
-                )
-                self._attendance.attach(self._filesystem, following)
-                if self._writing:
-                    await self._oversee(self._attendance, self._writing)
-            self._control = ControlSocket(record)
-            source = registry.source_prefix() + record.key
+            record.ending.unlink(missing_ok=True)
             with apparmor.explaining(record.path), _unwritable_afterwards(record.path):
-                self._session = Session(self._filesystem, self._past.requests, simulation, record.path, source, options)
+                self._connect()
         except BaseException:
-            if self._attendance:
-                self._attendance.abandon()
+            if attendance:
+                attendance.abandon()
             raise
         registry.write(record)
         if mounted := mountpoints.at(record.path):
-            self._files.device = os.makedev(*map(int, mounted.device.split(":")))
-        if writing := self._writing:
-            self._filesystem.await_commit = lambda: writing.committer.await_reply(_BRIEF_COMMIT, self._descriptor())
+            self._files.device = mounted.device_number
+        self._facts.note(device=self._files.device)
+
+    def _connect(self) -> None:
+        record = self._record
+        self._control = ControlSocket(record, self._holder)
+        # One that follows a branch refuses changes itself, since the kernel raises no events in a read-only mount.
+        options = [*record.options, *["ro"] * (record.at is not None)]
+        source, inherited = registry.source_prefix() + record.key, takeover.connection(self._holder)
+        self._session = Session(
+            self._filesystem, self._past.requests, self._simulation, record.path, source, options, inherited
+        )
+        self._files.device = self._facts.now.device
+
+    def _new_attendance(self) -> Attendance | None:
+        if self._record.at is not None:
+            return None
+        return Attendance(self._record, self._server, self._bridge, self._database, self._holder, self._facts)
+
+    async def _join(self, attendance: Attendance | None) -> None:
+        """Asks the database for all that the tree needs. After an outage, call it again."""
+        state, run, database, workspace = (
+            self._state,
+            self._bridge.run,
+            self._database,
+            self._record.branch.workspace_id,
+        )
+        await run(keyring.unlocked(database, workspace))
+        if self._cache:
+            await run(self._cache.open(database))
+        head, head_at, rescued = self._record.at or 0, 0, None
+        if attendance:
+            await attendance.join()
+            head, head_at = attendance.standing.head, as_microseconds(attendance.standing.head_at)
+        if self._is_takeover:  # it starts from the tree that the kernel has, and catches up as with another mount
+            head, head_at = state.queue.head, state.queue.head_at
+            if (writer := self._facts.now.writer) and (
+                rescued := await run(rescues.of_writer(database, workspace, writer))
+            ):
+                head, head_at = rescued.head, as_microseconds(rescued.head_at)
+        view, writing = await run(self._trees.view(head)), attendance and attendance.writing
+        state.numbers.add(await self._reserve_inodes() if writing else numbers.UNSTORED)
+        if self._record.at is not None:
+            self._pin = Pin(database, workspace, self._record.at)
+            await run(self._pin.place())
+        if rescued:
+            note_rescue(state, rescued)
+        state.queue.start(writing.writer.spool if writing else None, head, head_at)
+        state.loader.switch(view)
+
+    async def _attach(self, attendance: Attendance | None) -> None:
+        if attendance:
+            following = Following(
+                self._filesystem, self._telling, self._forgetting, self._planner, self._bridge, self._trees
+            )
+            attendance.attach(self._filesystem, following)
+            if writing := attendance.writing:
+                oversight = self._oversee(attendance, writing)
+                await self._despite_outages(lambda: oversight.load(attendance.member))
+                self._filesystem.await_commit = lambda: writing.committer.await_reply(_BRIEF_COMMIT, self._descriptor())
+            self._attendance, self._writing = attendance, writing
+
+    def _start_work(self) -> None:
+        self._background.start_soon(self._past.tidy, self._descriptor, self._holder.lifeline)
+        self._state.tree.expect(ROOT)
+        self._background.start_soon(self._prune)
+        self._background.start_soon(self._watchers.run)
+        self._background.start_soon(self._telling.keep_telling)
+        if self._record.at is not None:
+            self._background.start_soon(self._forgetting.follow_purges, self._telling)
+        if self._attendance:
+            self._attendance.start(self._background)
+        if self._oversight and self._writing:
+            self._background.start_soon(self._state.queue.send_batches)
+            self._background.start_soon(self._state.numbers.refill)
+            self._oversight.start(self._background)
+            self._background.start_soon(self._schedule.keep_time)
+            self._sandbox.start(self._background)
+
+    async def _come_up(self, ready: Callable[[], None]) -> None:
+        await self._session.connected.wait()
+        self._holder.keep(takeover.CONNECTION, self._descriptor())
+        self._state.recovery.save()
+        self._holder.note_serving()
+        self._background.start_soon(self._holder.watch, lambda: self._background.start_soon(self._stop))
+        if self._is_takeover:
+            with self._taking_over:
+                await self._take_over()
+        else:
+            await self._telling.probe()
+            self._facts.save(drops_absences=self._state.stale.drops_absences)
+            self._joined.set()
+            log.info("mounted %s at %s", self._record.branch, self._record.path)
+        ready()
+        self._background.start_soon(self._upgrades.watch)
+        while self._state.gate.waiting:
+            await trio.sleep(_STEADY_SECONDS)
+        self._holder.note_steady()
+
+    async def _take_over(self) -> None:
+        attendance = self._new_attendance()
+        try:
+            with trio.CancelScope(shield=True):
+                await takeover.release_spools(self._holder, self._record.branch, self._facts, self._state.queue.head)
+            await self._despite_outages(lambda: self._bridge.run(migrate(self._database)))
+            await self._despite_outages(lambda: self._join(attendance))
+            await self._attach(attendance)
+        except PgfsError as error:
+            log.error("cannot take over: %s", error.cause)
+            self._holder.dismiss(f"Its daemon ended, and the next could not take over. {error.cause}")
+            os._exit(1)  # the dead mount stays, so that nothing is written beneath it and `status` can say why
+        self._start_work()
+        if attendance:
+            await attendance.sharing.look()
+        self._state.gate.open()
+        self._joined.set()
+        log.info("took over %s", self._record.path)
+        await self._telling.told()
+
+    async def _despite_outages(self, work: Callable[[], Awaitable[None]]) -> None:
+        """A mount that programs are using waits for its database. A new one fails."""
+        while True:
+            try:
+                await work()
+            except UnavailableError as error:
+                if not self._is_takeover:
+                    raise
+                self._state.queue.problem, self._state.queue.hint = error.cause, error.hint
+                await trio.sleep(_OUTAGE_SECONDS)
+            else:
+                self._state.queue.problem = self._state.queue.hint = None
+                return
+
+    async def _hand_over(self, python: str) -> None:
+        """No command is cut off in the middle of a change, and the requests that were read are answered first."""
+        async with contextlib.AsyncExitStack() as turns:
+            if self._live:
+                await turns.enter_async_context(self._sandbox.taking_turn())
+                await turns.enter_async_context(self._live.taking_turn())
+            self._next_python = python
+            self._session.stop()
+            await trio.sleep_forever()
+
+    def _leave_to_upgrade(self) -> None:
+        log.info("leaving the mount to the pgfs of %s", self._next_python)
+        self._state.recovery.save()
+        self._holder.hand_over(self._next_python)
+        os._exit(0)
+
+    def _request_commit(self, version: int) -> None:
+        recovery = self._state.recovery
+        if self._writing and recovery.is_in_doubt:
+            recovery.postponed.append(partial(self._writing.request, version))
+            trio.lowlevel.current_trio_token().run_sync_soon(recovery.end)
+        elif self._writing:
+            self._writing.request(version)
+
+    async def _reserve_inodes(self) -> range:
+        database, workspace = self._database, self._record.branch.workspace_id
+        return await self._bridge.run(persist(lambda: workspaces.reserve_inodes(database, workspace, numbers.BLOCK)))
+
+    def _note_notifier(self, pid: int | None) -> None:
+        self._simulation.expect(pid)
+        self._facts.save(notifier=process.birth if pid and (process := processes.find(pid)) else None)
 
     def _descriptor(self) -> int:
         return self._session.descriptor()
 
-    async def _oversee(self, attendance: Attendance, writing: Writing) -> None:
+    def _oversee(self, attendance: Attendance, writing: Writing) -> Oversight:
         record, bridge, database = self._record, self._bridge, self._database
         sharing, following = attendance.sharing, attendance.following
         self._live = LiveBranch(
@@ -193,7 +353,13 @@ class Mount:
         guarding = self._oversight.guarding
         guarding.on_bulk_deletion = self._live.rehearse_rollback
         self._sandbox = Sandbox(
-            record, self._server, self._attribution, self._answer_inside, lambda: guarding.policy.fail_closed
+            record,
+            self._server,
+            self._holder,
+            self._state.recovery,
+            self._attribution,
+            self._answer_inside,
+            lambda: guarding.policy.fail_closed,
         )
         self._rewinding = Rewinding(record, self._sandbox, self._live, Errands(bridge, database))
         self._programs = ProgramGuard(
@@ -207,7 +373,8 @@ class Mount:
             lambda: sharing.standing.has_company,
         )
         sharing.on_policy, following.on_change = self._oversight.reload_soon, self._follow_with_sandbox
-        await self._oversight.load(attendance.member)
+        self._forgetting.on_forgotten = self._oversight.running.saved.note_hosts
+        return self._oversight
 
     def _follow_with_sandbox(self, before: int, after: int, is_purge: bool) -> None:
         async def follow() -> None:
@@ -216,28 +383,6 @@ class Mount:
 
         if self._sandbox.box:
             self._background.start_soon(follow)
-
-    async def _load_state(self) -> State:
-        branch, writing = self._record.branch, self._writing
-        trees = self._trees = Trees(self._database, branch.workspace_id, cache=self._cache)
-
-        async def reserve() -> range:
-            return await self._bridge.run(
-                persist(lambda: workspaces.reserve_inodes(self._database, branch.workspace_id, numbers.BLOCK))
-            )
-
-        standing = self._attendance and self._attendance.standing
-        head, head_at = (standing.head, as_microseconds(standing.head_at)) if standing else (self._record.at or 0, 0)
-        if writing:
-            queue = Queue(writing.writer.spool, head, head_at, self._limits, writing.request)
-        else:
-            queue = Queue(None, head, head_at, self._limits, lambda _: None)
-        gate = Gate(self._limits.stall_seconds)
-        loader = Loader(self._bridge, trees, await self._bridge.run(trees.view(queue.head)), queue, gate)
-        first_numbers = await reserve() if writing else numbers.UNSTORED
-        return State(
-            gate, queue, loader, numbers.InodeNumbers(first_numbers, reserve), Callers(self._attribution), self._limits
-        )
 
     async def _load_root(self) -> None:
         """Commands look at the mount point, also those that are for when the database is away."""
@@ -260,16 +405,20 @@ class Mount:
     async def _stop(self) -> None:
         """Cuts off whoever still uses the mount."""
         self._state.gate.hurry(_STOPPING_SECONDS)
-        if self._live:
+        with trio.move_on_after(_STOPPING_SECONDS):
+            await self._joined.wait()
+        if self._live and self._attendance:
             with trio.move_on_after(_STOPPING_SECONDS):
                 await self._sandbox.close_box()
-        if self._live and not self._session.is_closed:
+        if self._live and self._attendance and not self._session.is_closed:
             with trio.move_on_after(self._limits.stall_seconds), contextlib.suppress(PgfsError):
                 async with self._live.taking_turn():
                     await self._live.write_back()
         self._session.stop()
 
     async def _finish(self) -> None:
+        self._holder.dismiss()
+        self._taking_over.cancel()
         self._pruning.cancel()
         self._telling.stop()
         self._watchers.stop()
@@ -277,6 +426,11 @@ class Mount:
         await self._pruner.close()
         await self._past.close()
         self._session.close()
+        if (mounted := mountpoints.at(self._record.path)) and mounted.device_number == self._files.device:
+            try:
+                mountpoints.unmount(self._record.path, lazily=True)
+            except PgfsError as error:
+                log.error("%s", error.cause)
         if self._cache:
             await trio.to_thread.run_sync(self._cache.close)
         if self._pin:
@@ -287,7 +441,21 @@ class Mount:
             await self._attendance.leave()
         log.info("unmounted %s", self._record.path)
 
+    async def _await_takeover(self, request: protocol.Request) -> None:
+        """Those that ask how the mount is doing are answered once there is something to say."""
+        queue = self._state.queue
+        if isinstance(request, protocol.Attend):  # its command would be killed if it left
+            await self._joined.wait()
+        is_inquiry = isinstance(request, protocol.Describe | protocol.Measure | protocol.Probe)
+        with trio.move_on_after(_INQUIRY_SECONDS if is_inquiry else self._limits.stall_seconds):
+            while not (self._joined.is_set() or queue.problem):
+                await trio.sleep(_STEADY_SECONDS)
+        if not (self._joined.is_set() or is_inquiry or request == protocol.Unmount(force=True)):
+            raise UnavailableError(queue.problem or "The mount is still being taken over.", queue.hint or "pgfs status")
+
     async def _answer(self, request: protocol.Request, client: Client) -> object:
+        if not self._joined.is_set():
+            await self._await_takeover(request)
         if isinstance(request, protocol.Measure | protocol.Drain | protocol.Unmount):
             workspace = self._record.branch.workspace_id
             await vitals.forget_deleted_rescue(self._bridge, self._database, self._state.queue, workspace)
@@ -298,8 +466,11 @@ class Mount:
                 has_sandbox = bool(self._live and self._sandbox.box)
                 member = str(self._attendance.member) if self._attendance else None
                 return protocol.Description(
-                    os.getpid(), dsn, self._state.queue.backlog(), tracks_steps, has_sandbox, member
+                    os.getpid(), dsn, self._state.queue.backlog(), tracks_steps, has_sandbox, member, protocol.VERSION
                 )
+            case protocol.Upgrade():
+                await self._upgrades.switch_to(os.fsdecode(request.python))
+                return None
             case protocol.Measure():
                 return vitals.measure(self._state, self._attendance.sharing if self._attendance else None, self._cache)
             case protocol.Probe():
@@ -338,7 +509,7 @@ class Mount:
                 return await self._programs.users(request.inodes, request.with_writers) if self._live else []
             case protocol.FindPrograms():
                 return await self._programs.find(request) if self._live else []
-            case protocol.Launch() | protocol.ListProcesses() | protocol.StopProcesses() | protocol.Resume():
+            case _ if isinstance(request, protocol.SandboxRequest):
                 return await self._answer_about_sandbox(request, client)
             case protocol.Relay():
                 raise UsageError("Only a sandbox has commands run for it.", f"unset {INSIDE}")
@@ -357,6 +528,8 @@ class Mount:
         match request:
             case protocol.Launch():
                 return await self._sandbox.launch(request.recipe, client)
+            case protocol.Attend():
+                return await self._sandbox.attend_again(request.ticket, client)
             case protocol.ListProcesses():
                 return await self._sandbox.processes()
             case protocol.StopProcesses():
@@ -440,6 +613,11 @@ class Mount:
             if not self._finished.is_set():
                 await self._stop()
         await self._finished.wait()
+        if self._record.writes and not self._attendance:
+            raise UnavailableError(
+                f"{self._record.path} is unmounted, but its last daemon's queue is not committed yet.",
+                "it waits in the spool for the next mount, or the next command on the branch",
+            )
         return self._state.queue.backlog()
 
 

@@ -1,24 +1,64 @@
-"""A mount's daemon. stdin: its settings. stdout: one reply, when it is mounted or cannot be."""
+"""A mount's daemon. stdin: its settings. stdout: one reply, when it is mounted or cannot be.
+
+Arguments: the mount point, for `ps`, and an Inheritance if a holder starts it. Or else --release.
+"""
 
 import contextlib
 import gc
+import logging
 import os
 import resource
 import sys
-from collections.abc import Callable
 
 import msgspec
 import trio
 
 from pgfs import leaving
-from pgfs.daemon import logs, protocol
+from pgfs.daemon import logs, protocol, upgrade
+from pgfs.daemon.holder import Holder, Inheritance
 from pgfs.daemon.launch import Settings
 from pgfs.daemon.mount import Mount
 from pgfs.errors import PgfsError
 
+log = logging.getLogger("pgfs.daemon")
 
-def serve(given: Settings, ready: Callable[[], None]) -> None:
-    logs.start(given.record)
+
+def _main() -> None:
+    if sys.argv[1:] == ["--release"]:
+        sys.stdout.buffer.write(msgspec.json.encode(upgrade.installed()))
+        return
+    given = msgspec.json.decode(sys.stdin.buffer.read(), type=Settings)
+    inheritance = msgspec.json.decode(sys.argv[2], type=Inheritance) if sys.argv[2:] else None
+    if not inheritance and os.fork():  # so that no program is left with a child that it never asked for
+        os._exit(0)
+    is_first = not (inheritance and inheritance.descriptors)
+
+    def reply(line: bytes) -> None:
+        if is_first:
+            with contextlib.suppress(BrokenPipeError):
+                os.write(1, line)
+            os.dup2(2, 1)
+
+    holder = Holder(given, inheritance)
+    try:
+        logs.start(given.record)
+        if inheritance and not is_first:
+            why = f"the last daemon {inheritance.death}" if inheritance.death else "pgfs has been upgraded"
+            log.warning("taking over the mount, since %s", why)
+        _prepare()
+        mount = Mount(given.record, given.server, given.limits, holder)
+        trio.run(mount.run, lambda: reply(protocol.encode_result(os.getpid())))
+    except PgfsError as error:
+        reply(protocol.encode_failure(error))
+        if not is_first:
+            log.error("cannot take over: %s", error.cause)
+        holder.dismiss("" if is_first else f"Its daemon ended, and the next could not take over. {error.cause}")
+    except BaseException as error:
+        log.critical("%s: %s", type(error).__name__, error, exc_info=error)
+        os._exit(1)  # without waiting for any thread, so that the next daemon starts at once
+
+
+def _prepare() -> None:
     leaving.leave_directory()
     with contextlib.suppress(ValueError, OSError):
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -27,22 +67,6 @@ def serve(given: Settings, ready: Callable[[], None]) -> None:
     gc.freeze()
     gc.set_threshold(50_000, 20, 100)
     sys.setswitchinterval(0.001)
-    trio.run(Mount(given.record, given.server, given.limits).run, ready)
-
-
-def _main() -> None:
-    def reply(line: bytes) -> None:
-        with contextlib.suppress(BrokenPipeError):
-            os.write(1, line)
-        os.dup2(2, 1)
-
-    given = msgspec.json.decode(sys.stdin.buffer.read(), type=Settings)
-    if os.fork():  # so that no program is left with a child that it never asked for
-        os._exit(0)
-    try:
-        serve(given, lambda: reply(protocol.encode_result(os.getpid())))
-    except PgfsError as error:
-        reply(protocol.encode_failure(error))
 
 
 if __name__ == "__main__":

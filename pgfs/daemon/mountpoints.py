@@ -22,6 +22,10 @@ class Mounted(NamedTuple):
     parent: int
 
     @property
+    def device_number(self) -> int:
+        return os.makedev(*map(int, self.device.split(":")))
+
+    @property
     def key(self) -> str | None:
         """None unless it is one of pgfs's. Another home's key is not in the registry."""
         return self.source.removeprefix(source_prefix()) if self.kind == "fuse.pgfs" else None

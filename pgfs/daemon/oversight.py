@@ -19,7 +19,8 @@ from pgfs.daemon.hooks import Hooks
 from pgfs.daemon.live import LiveBranch
 from pgfs.daemon.metering import Metering
 from pgfs.daemon.registry import Record
-from pgfs.daemon.running_steps import Running, RunningSteps
+from pgfs.daemon.running_steps import RunningSteps
+from pgfs.daemon.saved_steps import Running
 from pgfs.errors import PgfsError
 from pgfs.history import effects, steps
 from pgfs.model import loose_json
@@ -37,7 +38,7 @@ class Oversight:
         self._automatic = AutomaticSavepoints(live, state.queue)
         self.guarding = Guarding(record, state.guard, errands, self._automatic)
         self._metering = Metering(record.branch.workspace_id, state, errands)
-        self.running = RunningSteps(record.branch, errands, attribution, state.queue)
+        self.running = RunningSteps(record.branch, errands, attribution, state.queue, state.recovery)
         self._admission = Admission(record, errands, self.guarding, self._automatic)
         self._hooks = Hooks(record, errands, attribution, self.guarding, self._admission, self.running, self._automatic)
 
@@ -47,7 +48,7 @@ class Oversight:
         launcher.mend()
         await self.guarding.load()
         await self._metering.load()
-        await self._errands.query(lambda: steps.abandon(database, branch, member))
+        await self._errands.query(lambda: steps.abandon(database, branch, member, self.running.numbers()))
         self.running.has_effects = await self._errands.query(lambda: effects.exist(database, branch.workspace_id))
 
     def start(self, nursery: trio.Nursery) -> None:
@@ -78,8 +79,7 @@ class Oversight:
                 return await self._begin(request, client)
             case protocol.Adopt():
                 if (running := self.running.numbered(request.step)) and (process := processes.find(request.pid)):
-                    running.root = process.birth
-                    self._attribution.runs[process.birth] = replace(request.caller, step=request.step)
+                    self.running.adopt(running, process.birth, replace(request.caller, step=request.step))
             case protocol.End():
                 await self._end(request)
             case protocol.AddEffect():

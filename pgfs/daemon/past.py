@@ -38,12 +38,13 @@ class PastDirectory:
         self._notifier: Notifier | None = None
         source = Source(bridge, Trees(database, record.branch.workspace_id, cache=cache), state.gate, limits)
         queue = state.queue if record.writes else None
-        self.requests = Past(source, Resolver(source, database, record.branch, state.gate, queue, self._drain_other))
+        resolver = Resolver(source, database, record.branch, state.gate, queue, self._drain_other)
+        self.requests = Past(source, resolver, state.recovery)
 
-    async def tidy(self, connection: Callable[[], int]) -> None:
+    async def tidy(self, connection: Callable[[], int], lifeline: int) -> None:
         """Has the kernel drop surplus trees, and names anew those that a program is still inside, for its getcwd."""
         # A notice here can wait for the database, so it must not be in the way of a rollback's.
-        notifier = self._notifier = Notifier(connection)
+        notifier = self._notifier = Notifier(connection, lifeline)
         at = os.path.join(os.fsencode(self._record.path), PAST_DIRECTORY, b"at")
         with self._tidying:
             while True:

@@ -14,7 +14,8 @@ from pgfs.model.reports import Backlog, Extras, Holder
 from pgfs.model.sandboxes import Recipe
 
 VERSION = 2
-"""Raise it when a request that is not lasting, or its answer, changes in form or in meaning."""
+"""Raise it when a request or its answer changes. A command has a daemon with a lower one make way for its own pgfs,
+so Describe, Upgrade and Unmount keep their form."""
 MAX_REQUEST_BYTES = 16 << 20
 MAX_EVENT_BYTES = 64 << 20
 AFTER_UPGRADE = "after an upgrade, run pgfs unmount --all and pgfs mount --all; that loses nothing"
@@ -29,31 +30,35 @@ Label = Annotated[str, msgspec.Meta(pattern=r"\A(session|model|trace_id)\Z")]
 Ending = Annotated[str, msgspec.Meta(pattern=r"\A(done|failed|interrupted|refused)\Z")]
 
 
-class _Lasting(msgspec.Struct, tag=True):
-    """All releases understand it, since a daemon outlives an upgrade. It and its answer gain only optional fields."""
+class _Request(msgspec.Struct, tag=True):
+    pass
 
 
-class _Versioned(msgspec.Struct, tag=True, kw_only=True, forbid_unknown_fields=True):
-    """A daemon that speaks another version refuses it, rather than do a part of it."""
-
-    protocol: int = VERSION
+class Repeatable(_Request):
+    """If the daemon dies before it answers, the client asks the next one."""
 
 
-class Describe(_Lasting):
+class Describe(Repeatable):
     """Answered by a Description, without waiting for the database."""
 
 
-class Measure(_Lasting):
+class Upgrade(Repeatable):
+    """Has the pgfs of this interpreter take the mount over, unless it runs already. That one answers."""
+
+    python: bytes
+
+
+class Measure(Repeatable):
     """Answered by Measurements, without waiting for the database."""
 
 
-class Probe(_Lasting):
+class Probe(Repeatable):
     """Answered within these seconds: by nothing if the database answers the mount, or else by the reason."""
 
     seconds: Seconds
 
 
-class Drain(_Lasting):
+class Drain(Repeatable):
     """Commits all that has been written so far."""
 
     write_back: bool = False
@@ -62,24 +67,24 @@ class Drain(_Lasting):
     """After these it returns anyway."""
 
 
-class CatchUp(_Lasting):
+class CatchUp(Repeatable):
     """Makes the mount show all that others have committed. It gives up after a second."""
 
 
-class ListOpenFiles(_Versioned):
+class ListOpenFiles(Repeatable):
     """Answered by an OpenFile for each, also in this machine's other mounts that write the branch."""
 
     only_here: bool = False
 
 
-class ListUsers(_Versioned):
+class ListUsers(Repeatable):
     """From another mount of the branch. Answered by each Program that uses one of the inodes, with that inode."""
 
     inodes: list[Number]
     with_writers: bool
 
 
-class FindPrograms(_Versioned):
+class FindPrograms(Repeatable):
     """Answered by each Program that is in the way of a change, with what would become of it."""
 
     affected: list[Number]
@@ -91,7 +96,7 @@ class FindPrograms(_Versioned):
     rollback_to: tuple[Ref, Number] | None = None
 
 
-class Borrow(_Versioned):
+class Borrow(_Request):
     """Asks for the lease, and is answered by a Loan. Writers then wait until the borrower stops sending.
 
     Each byte that it sends is a sign of life. After the last, the mount shows whatever was committed
@@ -104,11 +109,11 @@ class Borrow(_Versioned):
     """It first stops the programs that this would. Services start again after the loan."""
 
 
-class Forget(_Lasting):
+class Forget(Repeatable):
     """Makes a mount of the past forget all that it has cached."""
 
 
-class Save(_Versioned):
+class Save(_Request):
     name: str | None
     message: Text | None
     caller: Caller
@@ -117,22 +122,22 @@ class Save(_Versioned):
     expect: str | None = None
 
 
-class RollBack(_Versioned):
+class RollBack(_Request):
     ref: Ref | None
     caller: Caller
     expect: str | None = None
     programs: Programs = "refuse"
 
 
-class Unmount(_Lasting):
+class Unmount(Repeatable):
     force: bool
 
 
-class ListHoldings(_Versioned):
+class ListHoldings(Repeatable):
     """Answered by Holdings."""
 
 
-class Hook(_Lasting):
+class Hook(Repeatable):
     """Followed by the agent's event, and answered by the text to print. agents/hook.py spells this itself."""
 
     agent: Literal["claude", "codex", "gemini"]
@@ -146,17 +151,17 @@ class Hook(_Lasting):
     """A tool call waits for the answer. That is known even of an event that cannot be read."""
 
 
-class Identify(_Versioned):
+class Identify(Repeatable):
     """Answered by the Caller that a write by the asking process would have."""
 
     thread: Pid
 
 
-class ListStrangers(_Versioned):
+class ListStrangers(Repeatable):
     """Answered by the pids of the writers that are not the asker's own processes, since it first asked."""
 
 
-class Begin(_Versioned):
+class Begin(Repeatable):
     """Answered by the step's number, once it may run."""
 
     caller: Caller
@@ -176,13 +181,13 @@ class Begin(_Versioned):
     """The agent that gave the step another actor than itself."""
 
 
-class Adopt(_Versioned):
+class Adopt(Repeatable):
     step: Number
     pid: Pid
     caller: Caller
 
 
-class End(_Versioned):
+class End(Repeatable):
     step: Number
     actor: Text | None
     status: Ending
@@ -192,35 +197,41 @@ class End(_Versioned):
     ends_task: bool
 
 
-class AddEffect(_Versioned):
+class AddEffect(_Request):
     step: Number
     description: str
     inverse: Text | None
     directory: Text
 
 
-class Reload(_Lasting):
+class Reload(Repeatable):
     """The policy, the retention, the quota or the stored bytes have changed, or an actor is no longer paused."""
 
 
 TO_GROUP = 128
 
 
-class Launch(_Versioned):
+class Launch(_Request):
     """Starts a command in the sandbox. Once told to, the client sends its three streams and any terminal's master.
 
-    It is answered by the command's Process. Then each byte from the client is a signal for the command, plus TO_GROUP
-    if it is for its whole group, and the last answer is its return code. A service has only the first answer.
+    It is answered by a ticket. Then each byte from the client is a signal for the command, plus TO_GROUP if it is for
+    its whole group, and the last answer is its return code. A service has only one answer, its Process.
     """
 
     recipe: Recipe
 
 
-class ListProcesses(_Versioned):
+class Attend(_Request):
+    """Goes on with a Launch whose daemon has died. The rest is as there, but the streams count for nothing."""
+
+    ticket: Number
+
+
+class ListProcesses(Repeatable):
     pass
 
 
-class StopProcesses(_Versioned):
+class StopProcesses(_Request):
     """Answered by those that it stopped."""
 
     pids: list[int]
@@ -229,14 +240,14 @@ class StopProcesses(_Versioned):
     caller: Caller
 
 
-class Resume(_Versioned):
+class Resume(_Request):
     """Brings back a savepoint's processes in a new fork. Answered by an Aftermath."""
 
     savepoint: Text
     version: Number
 
 
-class Relay(_Versioned):
+class Relay(_Request):
     """From inside a sandbox: runs pgfs on its behalf. The streams follow as for Launch. Answered by its status."""
 
     arguments: list[bytes]
@@ -244,11 +255,11 @@ class Relay(_Versioned):
     zone: bytes | None
 
 
-SandboxRequest = Launch | ListProcesses | StopProcesses | Resume
-StepRequest = Hook | Identify | ListStrangers | Begin | Adopt | End | AddEffect | Reload
+SandboxRequest = Launch | Attend | ListProcesses | StopProcesses | Resume
+StepRequest = Hook | Identify | Begin | Adopt | End | AddEffect | Reload
 Request = (
     Describe | Drain | Borrow | Forget | Save | RollBack | Unmount | ListOpenFiles | ListUsers | FindPrograms
-    | StepRequest | SandboxRequest | Relay | Measure | Probe | CatchUp | ListHoldings
+    | StepRequest | SandboxRequest | Relay | Measure | Probe | CatchUp | ListHoldings | Upgrade
 )  # fmt: skip
 
 
@@ -261,6 +272,7 @@ class Description(msgspec.Struct):
     has_sandbox: bool = False
     """Processes are running in it."""
     member: str | None = None
+    protocol: int = 1
 
 
 class Returned(msgspec.Struct):

@@ -56,6 +56,16 @@ class Record(msgspec.Struct, frozen=True):
     def log(self) -> Path:
         return self.directory / "daemon.log"
 
+    @property
+    def ending(self) -> Path:
+        """Where the holder says why it has given the mount up."""
+        return self.directory / "ended"
+
+    def why_ended(self) -> str | None:
+        with suppress(OSError):
+            return paths.as_text(self.ending.read_bytes())
+        return None
+
 
 def key_of(path: Path, past: bool = False) -> str:
     """A look at the past has its own, so that the directory does not forget its workspace."""
@@ -113,19 +123,5 @@ def forget(key: str) -> None:
 
 
 def records() -> list[Record]:
-    """Without those of a newer pgfs, which count as another machine's: a daemon goes on through an upgrade."""
-    found = []
-    for key in _keys():
-        with suppress(local_files.NewerFormatError):
-            found.append(read(key))
+    found = (read(path.parent.name) for path in config.home().glob("mounts/*/mount.json"))
     return sorted(filter(None, found), key=lambda record: record.spelled_path)
-
-
-def require_known() -> None:
-    """For work that speaks of all mounts, and so must not leave one out."""
-    for key in _keys():
-        read(key)
-
-
-def _keys() -> list[str]:
-    return [path.parent.name for path in config.home().glob("mounts/*/mount.json")]

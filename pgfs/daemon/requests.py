@@ -6,7 +6,7 @@ import msgspec
 
 from pgfs.agents.sessions import LONGEST_ACTOR
 from pgfs.daemon import protocol
-from pgfs.errors import PgfsError, UsageError
+from pgfs.errors import UsageError
 from pgfs.history.attachments import Stored
 from pgfs.model import loose_json
 from pgfs.model.decoding import UNREADABLE
@@ -17,18 +17,10 @@ _KEYS = re.compile(r"[0-9a-f ]{0,4096}")
 _decode = msgspec.json.Decoder(protocol.Request).decode
 
 
-class _Envelope(msgspec.Struct):
-    protocol: int | None = None
-
-
 def decode(line: bytes | bytearray) -> protocol.Request:
     if len(line) > protocol.MAX_REQUEST_BYTES:
         raise UsageError(f"A request to a mount may have at most {protocol.MAX_REQUEST_BYTES >> 20} MiB.", "send less")
     try:
-        if msgspec.json.decode(line, type=_Envelope).protocol not in (None, protocol.VERSION):
-            raise PgfsError(
-                "The mount's daemon is of another release of pgfs, and did nothing.", protocol.AFTER_UPGRADE
-            )
         request: protocol.Request = _decode(line)
         _check(request)
     except (*UNREADABLE, ValueError) as error:

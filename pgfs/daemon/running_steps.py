@@ -1,7 +1,6 @@
 """The steps that are under way in a mount, until they end or their process does."""
 
 import json
-from dataclasses import dataclass
 from datetime import UTC, datetime
 
 import trio
@@ -10,39 +9,32 @@ from pgfs.agents import processes
 from pgfs.agents.attribution import Attribution
 from pgfs.agents.hosts import Call, Host
 from pgfs.agents.processes import Birth
-from pgfs.daemon.admission import Admitted
 from pgfs.daemon.errands import Errands
+from pgfs.daemon.saved_steps import Running, SavedSteps
 from pgfs.history import effects, steps
 from pgfs.model.clock import as_datetime
+from pgfs.model.operations import Caller
 from pgfs.model.reports import Branch, Effect
 from pgfs.policy.redaction import redact, redact_json
 from pgfs.vfs.queue import Queue
+from pgfs.vfs.recovery_log import RecoveryLog
 
 _DEATH_CHECK_SECONDS = 1
 _REMEMBERED = 1000
 
 
-@dataclass(eq=False)
-class Running:
-    admitted: Admitted
-    owner: Birth
-    directory: str
-    host: Host | None = None
-    call: Call | None = None
-    root: Birth | None = None
-    """The first process of a run."""
-    began_after: int = 0
-    """The head then."""
-
-
 class RunningSteps:
-    def __init__(self, branch: Branch, errands: Errands, attribution: Attribution, queue: Queue) -> None:
+    def __init__(
+        self, branch: Branch, errands: Errands, attribution: Attribution, queue: Queue, recovery: RecoveryLog
+    ) -> None:
         self._branch, self._errands, self._database = branch, errands, errands.database
         self._attribution, self._queue = attribution, queue
-        self._open: list[Running] = []
-        self._interrupted: list[Running] = []
-        """They may yet say how they ended."""
+        self.saved = SavedSteps(recovery, attribution)
+        self._open, self._interrupted = self.saved.restore()
+        """The interrupted may yet say how they ended."""
         self._begun = trio.Event()
+        if self._open:
+            self._begun.set()
         self.has_effects = False
         """Spares a rollback the question."""
 
@@ -52,6 +44,14 @@ class RunningSteps:
         running.began_after = self._queue.head
         self._open.append(running)
         self._begun.set()
+        self.saved.note(running, "open")
+
+    def adopt(self, running: Running, root: Birth, caller: Caller) -> None:
+        running.root, self._attribution.runs[root] = root, caller
+        self.saved.note(running, "open")
+
+    def numbers(self) -> list[int]:
+        return [running.admitted.step for running in self._open if running.admitted.step]
 
     def numbered(self, step: int) -> Running | None:
         return next((running for running in self._open if running.admitted.step == step), None)
@@ -75,6 +75,7 @@ class RunningSteps:
         at = max(datetime.now(UTC), as_datetime(self._queue.latest_time(running.began_after)))
         admitted = running.admitted
         if (step := admitted.step) is None:
+            self.saved.note(running, "ended")
             return
         if result is not None and not isinstance(result, str):
             result = json.dumps(redact_json(result, admitted.secrets), ensure_ascii=False)
@@ -83,10 +84,13 @@ class RunningSteps:
         async def write() -> None:
             await self._queue.drain()  # so whoever sees that it has ended also sees its work
             if self._queue.is_halted:  # its number may be another step's by now
+                self.saved.note(running, "ended")
                 return
             await self._errands.insist(
                 lambda: steps.finish(self._database, self._branch, step, status, exit_status, text, at)
             )
+            # Until here the next daemon would take it for open, and be told again how it ended.
+            self.saved.note(running, "interrupted" if running in self._interrupted else "ended")
             # After a failure an inverse might undo what an earlier step did.
             rules = [rule for rule in admitted.outside if rule.inverse and status == "done"]
             for rule in rules or admitted.outside[: has_run and is_first]:

@@ -14,6 +14,7 @@ import trio
 from pgfs.daemon import holdings
 from pgfs.daemon.following import Following
 from pgfs.daemon.rejoining import Rejoining
+from pgfs.daemon.takeover import MountFacts
 from pgfs.errors import PgfsError
 from pgfs.model.clock import as_datetime
 from pgfs.model.measurements import Share
@@ -45,11 +46,14 @@ class Sharing:
         standing: Standing,
         following: Following,
         rejoining: Rejoining | None,
+        facts: MountFacts,
     ) -> None:
         """Without `rejoining` the mount is read-only."""
         self._branch, self._state, self._queue, self._lease = branch, state, state.queue, state.queue.lease
         self._bridge, self._membership, self._following, self._rejoining = bridge, membership, following, rejoining
-        self.standing, self.last_purge = standing, standing.last_purge
+        self.standing, self._facts = standing, facts
+        if facts.now.last_purge is None:
+            self.note_purge(standing.last_purge)
         self.loss = ""
         """Why the queue is halted."""
         self.turn = trio.Lock()
@@ -65,7 +69,8 @@ class Sharing:
         self._looked = trio.Event()
         self._running, self._stopped = trio.CancelScope(), trio.Event()
         self._lease.is_shared = bool(rejoining) and standing.is_shared
-        if standing.holder == membership.id:
+        is_current = standing.head == self._queue.head and standing.last_purge == facts.now.last_purge
+        if standing.holder == membership.id and is_current:
             self._lease.grant()
 
     async def run(self) -> None:
@@ -81,10 +86,18 @@ class Sharing:
 
     async def catch_up(self) -> None:
         """Returns when programs see all that was committed before the call."""
+        await self.look()
+        await self._following.telling.told()
+
+    async def look(self) -> None:
+        """As catch_up(), but the kernel may yet have to be told."""
         looked = self._looked
         self._lease.stirred.set()
         await looked.wait()
-        await self._following.telling.told()
+
+    def note_purge(self, number: int) -> None:
+        """The mount has forgotten what that purge removed."""
+        self._facts.save(last_purge=number)
 
     def share(self) -> Share:
         now, queue, lease = time.monotonic(), self._queue, self._lease
@@ -150,9 +163,9 @@ class Sharing:
             return _CONTENDED
         if standing.head != queue.head:
             await self._following.catch_up(Head(standing.head, standing.head_at))
-        if standing.last_purge != self.last_purge:
+        if standing.last_purge != self._facts.now.last_purge:
             await self._following.forget()
-            self.last_purge = standing.last_purge
+            self.note_purge(standing.last_purge)
         self._current_at = asked_at
         return await self._seek(standing) if self._rejoining else _FOLLOWING
 
@@ -268,6 +281,7 @@ class Sharing:
             membership = self._membership
             if membership.beat_due_in() <= 0 and not self._queue.progress.rescue_branch:
                 membership.settled = holdings.settled(self._state) or membership.settled
+                self._facts.note(settled=membership.settled)
                 try:
                     # One that arrived after the mount has left would count as a member.
                     with trio.CancelScope(deadline=trio.current_time() + leases.BEAT_SECONDS, shield=True):

@@ -49,6 +49,7 @@ class Telling:
         finally:
             written_late = [inode for notices in all_notices for inode in self._state.stale.settle(notices)]
         await self.notifier.invalidate(inodes=written_late)
+        self._state.recovery.save()
         # getcwd fails inside a directory that moved, until its new name has been looked up.
         known = [inode for inode in moved if inode in self._state.known.by_inode]
         await self.notifier.look_up([self._top + await self._path(inode) for inode in known])

@@ -19,10 +19,11 @@ from pgfs.fuse.simulation import Simulation
 from pgfs.history.events import Transition
 from pgfs.model.events import Event
 from pgfs.model.limits import LAYER
-from pgfs.model.versions import distance
+from pgfs.model.versions import View, distance
 from pgfs.store.bridge import Bridge
 from pgfs.store.database import persist
 from pgfs.store.trees import Trees
+from pgfs.vfs.recovery_log import Table
 from pgfs.vfs.staleness import Notices
 from pgfs.vfs.state import State
 from pgfs.vfs.swap import Difference, Handover
@@ -56,9 +57,13 @@ class Watchers:
     ) -> None:
         self._top, self._state, self._files, self._telling = os.fsencode(top), state, files, telling
         self._simulation, self._bridge, self._trees = simulation, bridge, trees
-        self._waiting: list[_Swap] = []
+        self._unraised: Table[tuple[View, View]] = state.recovery.table("events", tuple[View, View])
+        """The swaps that have yet to get all their events, in order."""
+        self._waiting = [_Swap(Difference(*views, (), []), Handover()) for _, views in sorted(self._unraised.items())]
         self._latest = Notices()
         self._filled, self._hurried, self._done = trio.Event(), trio.Event(), trio.Event()
+        if self._waiting:
+            self._filled.set()
         self._awaited: trio.Event | None = None
         self._running = trio.CancelScope()
         self._rest = 0.0
@@ -72,6 +77,8 @@ class Watchers:
         moves_nodes = any(each.detached or each.directories for each in (handover, last.handover if last else handover))
         if last and last.difference.new == difference.old and not moves_nodes:
             difference = Difference(self._waiting.pop().difference.old, difference.new, (), [])
+            self._unraised.remove(max(self._unraised))
+        self._unraised.put(max(self._unraised, default=0) + 1, (difference.old, difference.new))
         self._waiting.append(_Swap(difference, handover))
         self._filled.set()
         if is_own:
@@ -105,6 +112,9 @@ class Watchers:
                         log.warning("file watchers may have missed a change: %s", error)
                     except Exception:  # which must not end the mount
                         log.exception("raising events failed")
+                    for number in sorted(self._unraised)[: len(waiting)]:
+                        self._unraised.remove(number)
+                    self._state.recovery.save()
                     done.set()
                     with trio.move_on_after(self._rest):  # other mounts may never stop writing
                         await self._hurried.wait()

@@ -1,7 +1,6 @@
 """The daemon's end of notifier_process."""
 
 import contextlib
-import fcntl
 import logging
 import marshal
 import os
@@ -14,6 +13,7 @@ from pathlib import Path
 import trio
 
 from pgfs.errors import PgfsError
+from pgfs.fuse import resending
 from pgfs.fuse.event_calls import Spot
 from pgfs.model.limits import MAX_NAME_BYTES
 from pgfs.model.operations import ROOT
@@ -24,7 +24,6 @@ log = logging.getLogger(__name__)
 PROBED_NAME = b"?" * (MAX_NAME_BYTES + 1)
 """No file can have it. During the probe, its absence is cached."""
 
-_CLONE = 0x8004E500  # FUSE_DEV_IOC_CLONE
 _IMPOSSIBLE_NAME = b"/"
 _ATTEMPTS = 3
 _UNTOLD, _REMOUNT = "The kernel could not be told what changed", "unmount, and mount again"
@@ -33,14 +32,13 @@ _UNTOLD, _REMOUNT = "The kernel could not be told what changed", "unmount, and m
 class Notifier:
     """Each call returns when the kernel has acted. The mount must be served meanwhile."""
 
-    def __init__(self, connection: Callable[[], int], node: Callable[[int], int] = int) -> None:
-        """`node` gives the kernel's number for an inode."""
-        self._connection, self._node = connection, node
+    def __init__(self, connection: Callable[[], int], lifeline: int, node: Callable[[int], int] = int) -> None:
+        """`lifeline` ends when nobody will serve the mount again. `node` gives the kernel's number for an inode."""
+        self._connection, self._lifeline, self._node = connection, lifeline, node
         self.on_pid: Callable[[int | None], None] = lambda _: None
         """Given that of each process before it has a task, and None once another program may get the number."""
         self._process: trio.Process | None = None
-        self._lifeline: int | None = None
-        self._turn, self._owes_reply = trio.Lock(), False
+        self.turn, self._owes_reply = trio.Lock(), False
 
     async def invalidate(
         self, names: Iterable[Place] = (), parents: Iterable[int] = (), inodes: Iterable[int] = ()
@@ -84,31 +82,24 @@ class Notifier:
         await self._send([("path", 0, path) for path in paths])
 
     async def rest(self) -> None:
-        """Ends the process while the mount lives on. It must be gone before it takes the daemon for dead."""
-        async with self._turn:
-            if self._process and self._process.stdin:
-                await self._process.stdin.aclose()
-                await self._reap(self._process)
+        """Ends the process while the mount lives on."""
+        async with self.turn:
             await self.close()
 
     async def close(self) -> None:
-        if self._process and self._process.stdin and self._process.stdout and self._lifeline is not None:
-            os.close(self._lifeline)
+        if self._process and self._process.stdin and self._process.stdout:
             await self._process.stdin.aclose()
             await self._process.stdout.aclose()
             with trio.move_on_after(5):
-                await self._reap(self._process)
+                await self._process.wait()
+                self.on_pid(None)
         self._process, self._owes_reply = None, False
-
-    async def _reap(self, process: trio.Process) -> None:
-        await process.wait()
-        self.on_pid(None)
 
     async def _send(self, tasks: list[tuple[str, int, bytes]]) -> int:
         """Returns how many the kernel refused."""
         if not tasks:
             return 0
-        async with self._turn:
+        async with self.turn:
             return await self._exchange(tasks)
 
     async def _exchange(self, tasks: list[tuple[str, int, bytes]]) -> int:
@@ -134,23 +125,18 @@ class Notifier:
 
     async def _start(self) -> trio.Process:
         script = Path(__file__).with_name("notifier_process.py")
-        with contextlib.ExitStack() as its_ends, contextlib.ExitStack() as after_failure:
-            # With a descriptor of its own, the requests that a dying daemon had taken fail at once.
-            try:
-                connection = os.open("/dev/fuse", os.O_RDWR)
-            except OSError:
-                its_ends.callback(os.close, connection := os.dup(self._connection()))
-            else:
-                its_ends.callback(os.close, connection)
-                fcntl.ioctl(connection, _CLONE, struct.pack("=I", self._connection()))
-            lifeline, self._lifeline = os.pipe()
-            its_ends.callback(os.close, lifeline)
-            after_failure.callback(os.close, self._lifeline)
+        # With a descriptor of its own, the requests that were read from the daemon's fail as soon as that is closed.
+        try:
+            connection = resending.clone(self._connection())
+        except OSError:
+            connection = os.dup(self._connection())
+        try:
             process = await trio.lowlevel.open_process(
-                [sys.executable, "-I", "-S", str(script), str(connection), str(lifeline)],
-                stdin=subprocess.PIPE, stdout=subprocess.PIPE, pass_fds=(connection, lifeline),
+                [sys.executable, "-I", "-S", str(script), str(connection), str(self._lifeline)],
+                stdin=subprocess.PIPE, stdout=subprocess.PIPE, pass_fds=(connection, self._lifeline),
                 cwd="/", start_new_session=True,
             )  # fmt: skip
-            after_failure.pop_all()
-            self.on_pid(process.pid)
-            return process
+        finally:
+            os.close(connection)
+        self.on_pid(process.pid)
+        return process

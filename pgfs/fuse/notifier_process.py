@@ -3,7 +3,7 @@
 A notice can block until the daemon has answered some request, so the daemon cannot send it itself,
 and a thread would fight it for the interpreter once for each notice.
 
-Arguments: a descriptor of the FUSE connection, and one that reaches its end when the daemon dies.
+Arguments: a descriptor of the FUSE connection, and one that reaches its end when no daemon will serve it again.
 Each message on stdin is a list of (kind, argument...) and is answered with the number that failed.
 """
 

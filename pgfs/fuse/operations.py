@@ -6,26 +6,27 @@ import logging
 import stat
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from time import perf_counter
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import pyfuse3
 from pyfuse3 import EntryAttributes, FileInfo, FUSEError, ReaddirToken, RequestContext, SetattrFields, StatvfsData
 
 from pgfs.errors import PgfsError
-from pgfs.fuse import timing
+from pgfs.fuse import resending, timing
 from pgfs.fuse.entries import PAGE, absence, entry_of, past_entry_of
 from pgfs.fuse.notifier import PROBED_NAME
 from pgfs.fuse.polling import Poller
 from pgfs.fuse.simulation import HANDLE, Simulation, stand_in_attributes
 from pgfs.model import acls
 from pgfs.model.limits import MAX_NAME_BYTES, PAST_DIRECTORY
-from pgfs.model.operations import ROOT, Attributes
+from pgfs.model.operations import ROOT, Attributes, Kind
 from pgfs.vfs.filesystem import Filesystem
-from pgfs.vfs.known import Place
 from pgfs.vfs.metadata import Wanted, get_xattr
 from pgfs.vfs.namespace import Found
 from pgfs.vfs.numbers import FIRST_PAST, STAND_INS
 from pgfs.vfs.past.requests import REF_DIRECTORIES, Past
+from pgfs.vfs.recovery_log import Request
+from pgfs.vfs.waiting import NotYet
 
 log = logging.getLogger(__name__)
 P = ParamSpec("P")
@@ -35,15 +36,17 @@ T = TypeVar("T")
 _ASKED_OFTEN = (b"security.capability", acls.ACCESS)
 
 
-def _answering(handler: Callable[P, Awaitable[T]]) -> Callable[P, Coroutine[Any, Any, T]]:
+def _answering(
+    handler: Callable[Concatenate["Operations", P], Awaitable[T]],
+) -> Callable[Concatenate["Operations", P], Coroutine[Any, Any, T]]:
     """Anything but a FUSEError would end the mount."""
     observe = timing.histogram_of(handler.__name__).observe
 
     @functools.wraps(handler)
-    async def answer(*arguments: P.args, **keywords: P.kwargs) -> T:
+    async def answer(self: "Operations", /, *arguments: P.args, **keywords: P.kwargs) -> T:
         began = perf_counter()
         try:
-            return await handler(*arguments, **keywords)
+            return await handler(self, *arguments, **keywords)
         except FUSEError:
             raise
         except OSError as error:
@@ -55,6 +58,7 @@ def _answering(handler: Callable[P, Awaitable[T]]) -> Callable[P, Coroutine[Any,
             log.exception("%s failed", handler.__name__)
             number = errno.EIO
         finally:
+            self.save_changes()
             observe(perf_counter() - began)
         timing.errors[errno.errorcode.get(number, "EIO")] += 1
         raise FUSEError(number)
@@ -73,6 +77,8 @@ class Operations(pyfuse3.Operations):
         self._past, self._simulation = past, simulation
         self._filesystem = filesystem
         self._perform = filesystem.state.gate.perform
+        self._recovery = filesystem.state.recovery
+        self.save_changes = self._recovery.flush
         self._lease = filesystem.state.queue.lease
         self._stale = filesystem.state.stale
         self._inode, self._node = filesystem.state.nodes.inode, filesystem.state.nodes.node
@@ -96,13 +102,34 @@ class Operations(pyfuse3.Operations):
         """A swap can give the node to another inode while its request waits, so each attempt translates anew."""
         return request(ctx, self._inode(node), *arguments)
 
+    def _once(self, request: Request, change: Callable[..., T], *arguments: object) -> T:
+        """For an attempt at a request that the next daemon must not apply again."""
+        self._recovery.begin(request)
+        try:
+            return change(*arguments)
+        except NotYet:
+            self._recovery.end()
+            raise
+
+    def _change_node(
+        self, opcode: int, change: Callable[..., T], ctx: RequestContext, node: int, *arguments: object
+    ) -> Awaitable[T]:
+        return self._perform(self._once, (opcode, node, ctx.pid), self._on_node, change, ctx, node, *arguments)
+
+    async def _make(
+        self, opcode: int, kind: Kind, ctx: RequestContext, parent: int, name: bytes, *details: object
+    ) -> EntryAttributes:
+        request, place = (opcode, parent, ctx.pid), (self._inode(parent), name)
+        return entry_of(*await self._perform(self._once, request, self._namespace.make, ctx, kind, place, *details))
+
     def _entry(self, found: Found) -> EntryAttributes:
         return entry_of(self._node(found.inode), found.attributes, found.incarnation)
 
-    def _remove(self, ctx: RequestContext, place: Place, is_directory: bool) -> Awaitable[object]:
+    def _remove(self, opcode: int, ctx: RequestContext, parent: int, name: bytes) -> Awaitable[object]:
+        request, place = (opcode, parent, ctx.pid), (self._inode(parent), name)
         if ctx.pid == self._simulation.pid:
             return self._perform(self._simulation.change_names, place)
-        return self._perform(self._namespace.remove, ctx, place, is_directory)
+        return self._perform(self._once, request, self._namespace.remove, ctx, place, opcode == resending.RMDIR)
 
     async def _look_up_past(self, ctx: RequestContext, directory: int, name: bytes) -> EntryAttributes:
         can_move = directory in REF_DIRECTORIES
@@ -137,6 +164,7 @@ class Operations(pyfuse3.Operations):
                 self._past.trees.forget(inode, lookups)
             else:
                 self._filesystem.state.known.forget(self._inode(inode), lookups)
+        self.save_changes()
 
     @_answering
     async def getattr(self, inode: int, ctx: RequestContext) -> EntryAttributes:
@@ -157,7 +185,7 @@ class Operations(pyfuse3.Operations):
             attr.st_mtime_ns if fields.update_mtime else None,
         )
         return entry_of(
-            inode, await self._perform(self._on_node, self._metadata.set_attributes, ctx, inode, wanted, fh)
+            inode, await self._change_node(resending.SETATTR, self._metadata.set_attributes, ctx, inode, wanted, fh)
         )
 
     @_answering
@@ -168,35 +196,32 @@ class Operations(pyfuse3.Operations):
     async def mknod(self, parent_inode: int, name: bytes, mode: int, rdev: int, ctx: RequestContext) -> EntryAttributes:
         if ctx.pid == self._simulation.pid:
             return self._simulation.change_names((self._inode(parent_inode), name))
-        return entry_of(
-            *await self._perform(self._namespace.make, ctx, "mknod", (self._inode(parent_inode), name), mode, rdev)
-        )
+        return await self._make(resending.MKNOD, "mknod", ctx, parent_inode, name, mode, rdev)
 
     @_answering
     async def mkdir(self, parent_inode: int, name: bytes, mode: int, ctx: RequestContext) -> EntryAttributes:
         if ctx.pid == self._simulation.pid:
             return self._simulation.change_names((self._inode(parent_inode), name))
-        return entry_of(
-            *await self._perform(self._namespace.make, ctx, "mkdir", (self._inode(parent_inode), name), mode)
-        )
+        return await self._make(resending.MKDIR, "mkdir", ctx, parent_inode, name, mode)
 
     @_answering
     async def symlink(self, parent_inode: int, name: bytes, target: bytes, ctx: RequestContext) -> EntryAttributes:
-        place, mode = (self._inode(parent_inode), name), stat.S_IFLNK | 0o777
-        return entry_of(*await self._perform(self._namespace.make, ctx, "symlink", place, mode, 0, target))
+        return await self._make(resending.SYMLINK, "symlink", ctx, parent_inode, name, stat.S_IFLNK | 0o777, 0, target)
 
     @_answering
     async def link(self, inode: int, new_parent_inode: int, new_name: bytes, ctx: RequestContext) -> EntryAttributes:
-        place = (self._inode(new_parent_inode), new_name)
-        return self._entry(await self._perform(self._on_node, self._namespace.link, ctx, inode, place))
+        request, place = (resending.LINK, new_parent_inode, ctx.pid), (self._inode(new_parent_inode), new_name)
+        return self._entry(
+            await self._perform(self._once, request, self._on_node, self._namespace.link, ctx, inode, place)
+        )
 
     @_answering
     async def unlink(self, parent_inode: int, name: bytes, ctx: RequestContext) -> None:
-        await self._remove(ctx, (self._inode(parent_inode), name), False)
+        await self._remove(resending.UNLINK, ctx, parent_inode, name)
 
     @_answering
     async def rmdir(self, parent_inode: int, name: bytes, ctx: RequestContext) -> None:
-        await self._remove(ctx, (self._inode(parent_inode), name), True)
+        await self._remove(resending.RMDIR, ctx, parent_inode, name)
 
     @_answering
     async def rename(
@@ -207,22 +232,24 @@ class Operations(pyfuse3.Operations):
         if ctx.pid == self._simulation.pid:
             self._simulation.change_names(source, destination)
         else:
-            await self._perform(self._namespace.rename, ctx, source, destination, flags)
+            request = resending.RENAME, parent_inode_old, ctx.pid
+            await self._perform(self._once, request, self._namespace.rename, ctx, source, destination, flags)
 
     @_answering
     async def create(
         self, parent_inode: int, name: bytes, mode: int, flags: int, ctx: RequestContext
     ) -> tuple[FileInfo, EntryAttributes]:
-        handle, found = await self._perform(self._files.create, ctx, (self._inode(parent_inode), name), mode, flags)
+        request, place = (resending.CREATE, parent_inode, ctx.pid), (self._inode(parent_inode), name)
+        handle, found = await self._perform(self._once, request, self._files.create, ctx, place, mode, flags)
         return FileInfo(handle), entry_of(*found)
 
     @_answering
     async def open(self, inode: int, flags: int, ctx: RequestContext) -> FileInfo:
         if inode >= FIRST_PAST:
-            return FileInfo(self._past.open(inode, flags))
+            return FileInfo(self._once((resending.OPEN, inode, ctx.pid), self._past.open, inode, flags))
         if ctx.pid == self._simulation.pid:
             return FileInfo(HANDLE)
-        return FileInfo(await self._perform(self._on_node, self._files.open, ctx, inode, flags))
+        return FileInfo(await self._change_node(resending.OPEN, self._files.open, ctx, inode, flags))
 
     @_answering
     async def read(self, fh: int, off: int, size: int) -> bytes:
@@ -232,14 +259,21 @@ class Operations(pyfuse3.Operations):
 
     @_answering
     async def write(self, fh: int, off: int, buf: bytes) -> int:
-        return await self._perform(self._files.write, fh, off, buf)
+        return await self._perform(self._once, (resending.WRITE, fh, off), self._files.write, fh, off, buf)
 
     @_answering
     async def release(self, fh: int) -> None:
+        request, state = (resending.RELEASE, fh, 0), self._filesystem.state
         if fh >= FIRST_PAST:
-            self._past.release(fh)
+            self._once(request, self._past.release, fh)
         elif fh != HANDLE:
-            await self._filesystem.release(fh)
+            handle = state.handles[fh]
+            handle.appending_until = 0
+            try:
+                if handle.written:
+                    await self._perform(self._once, request, state.finish_version, handle, "close")
+            finally:
+                self._once(request, self._filesystem.release, fh)
 
     @_answering
     async def fsync(self, fh: int, datasync: bool) -> None:
@@ -253,6 +287,7 @@ class Operations(pyfuse3.Operations):
 
     @_answering
     async def opendir(self, inode: int, ctx: RequestContext) -> int:
+        self._recovery.begin((resending.OPENDIR, inode, ctx.pid))
         if inode >= FIRST_PAST:
             return self._past.open_directory(inode)
         handle, is_unchanged = self._directories.open(self._inode(inode), ctx.pid)
@@ -271,6 +306,7 @@ class Operations(pyfuse3.Operations):
 
     @_answering
     async def releasedir(self, fh: int) -> None:
+        self._recovery.begin((resending.RELEASEDIR, fh, 0))
         if fh >= FIRST_PAST:
             self._past.release_directory(fh)
         else:
@@ -295,11 +331,11 @@ class Operations(pyfuse3.Operations):
 
     @_answering
     async def setxattr(self, inode: int, name: bytes, value: bytes, ctx: RequestContext) -> None:
-        await self._perform(self._on_node, self._metadata.set_xattr, ctx, inode, name, value)
+        await self._change_node(resending.SETXATTR, self._metadata.set_xattr, ctx, inode, name, value)
 
     @_answering
     async def removexattr(self, inode: int, name: bytes, ctx: RequestContext) -> None:
-        await self._perform(self._on_node, self._metadata.set_xattr, ctx, inode, name, None)
+        await self._change_node(resending.REMOVEXATTR, self._metadata.set_xattr, ctx, inode, name, None)
 
     @_answering
     async def statfs(self, ctx: RequestContext) -> StatvfsData:

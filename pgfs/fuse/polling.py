@@ -8,6 +8,7 @@ Another worker takes over only while that one waits for something.
 import os
 import select
 import time
+from collections.abc import Callable
 from types import SimpleNamespace
 
 import trio
@@ -29,9 +30,12 @@ class _NoLock:
 
 
 class Poller:
-    def __init__(self, gate: Gate) -> None:
-        self._gate = gate
-        self.descriptor: int | None = None
+    def __init__(self, gate: Gate, on_answered: Callable[[], None], inherited: int | None) -> None:
+        """With an `inherited` connection, libfuse's own descriptor has just one request, and then makes way for it."""
+        self._gate, self._on_answered, self._inherited = gate, on_answered, inherited
+        self._has_offered_init = False
+        self.descriptor = inherited
+        self.connected = trio.Event()
         self._poll = select.poll()
         self._replies: ReplyFlags | None = None
         self._idle_workers = 0
@@ -74,10 +78,18 @@ class Poller:
     async def _wait_readable(self, descriptor: int) -> None:
         """Returns only straight after seeing a request: the read that follows would block without one."""
         if self._replies is None:
+            if self._inherited is not None:
+                if not self._has_offered_init:
+                    self._has_offered_init = True
+                    return
+                os.dup2(self._inherited, descriptor, inheritable=False)
+                os.close(self._inherited)
             self.descriptor, self._replies = descriptor, ReplyFlags(descriptor)
             self._poll.register(descriptor, select.POLLIN)
+            self.connected.set()
         elif self._replies.flags:
             self._replies.pass_on()
+        self._on_answered()
         self._idle_workers += 1
         try:
             while self._watched and not self._closing:
@@ -103,6 +115,7 @@ class Poller:
             if events[0][1] & select.POLLERR:  # unmounted
                 self._notify_closing(descriptor)
                 raise trio.ClosedResourceError
+            self._on_answered()  # a worker that ends after its answer does not come back here
         finally:
             self._idle_workers -= 1
             self._watched = False

@@ -1,6 +1,7 @@
 """A connection to the kernel. A process can have only one."""
 
 import os
+import socket
 import sys
 import tempfile
 from collections.abc import Iterable
@@ -9,6 +10,7 @@ from pathlib import Path
 import pyfuse3
 
 from pgfs.errors import PgfsError
+from pgfs.fuse import resending
 from pgfs.fuse.operations import Operations
 from pgfs.fuse.polling import IDLE_WORKERS, Poller
 from pgfs.fuse.simulation import Simulation
@@ -27,11 +29,19 @@ class Session:
         path: Path,
         source: str,
         options: Iterable[str],
+        inherited: int | None,
     ) -> None:
-        """Mounts. Programs that use the mount wait until serve() runs."""
+        """Mounts, unless it is given a mount's connection to own. Programs that use it wait until serve() runs."""
         self._state = filesystem.state
         self.is_closed = False
-        self._poller = Poller(filesystem.state.gate)
+        self._poller = Poller(filesystem.state.gate, filesystem.state.recovery.end, inherited)
+        self.connected = self._poller.connected
+        """From then on descriptor() is known."""
+        mount_point = str(path)
+        if inherited is not None:
+            self._feeder, fed = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+            self._feeder.send(resending.INIT)
+            mount_point = f"/dev/fd/{fed.detach()}"
         pyfuse3.trio = self._poller.as_trio()  # type: ignore[attr-defined]
         chosen = {f"fsname={source}", "subtype=pgfs", "default_permissions", "noatime", *options}
         # libfuse gives its reasons only on stderr.
@@ -40,7 +50,7 @@ class Session:
             stderr = os.dup(2)
             os.dup2(complaints.fileno(), 2)
             try:
-                pyfuse3.init(Operations(filesystem, past, simulation, self._poller), str(path), chosen)
+                pyfuse3.init(Operations(filesystem, past, simulation, self._poller), mount_point, chosen)
             except RuntimeError:
                 complaints.seek(0)
                 reason = complaints.read().decode(errors="replace").strip().rpartition("\n")[2].partition(": ")[2]
@@ -66,10 +76,10 @@ class Session:
             pyfuse3.terminate()
 
     def close(self) -> None:
-        """Unmounts if that has not happened yet. Programs that still use the mount get errors."""
+        """It does not unmount. If no copy of the connection is left, programs that use the mount get errors."""
         self.is_closed = True
         self._poller.close()
-        pyfuse3.close()
+        pyfuse3.close(unmount=False)
 
     def _outdate(self, inode: int) -> None:
         """Unlike the notifier's notices, this one waits for no lock that a request may hold."""

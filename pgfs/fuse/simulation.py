@@ -74,6 +74,7 @@ class Simulation:
             if event.call == "delete" and known:
                 self._require_removed(event.inode)
                 known.removed_by_kernel |= event.is_directory
+                self._state.known.by_inode.touch(event.inode)
         elif places != event.places:
             raise refusal(errno.EPERM)
         elif not self._pretended.issuperset(places):
@@ -97,6 +98,7 @@ class Simulation:
             self._require_removed(inode)
         attributes = replace(self._state.tree.attributes(inode), nlink=1)
         known.lookups += 1
+        self._state.known.by_inode.touch(inode)
         return _uncached(entry_of(self._state.nodes.node(inode), attributes, known.incarnation))
 
     def _require_removed(self, inode: int) -> None:

@@ -92,14 +92,14 @@ async def finish(
     )  # fmt: skip
 
 
-async def abandon(database: Database, branch: Branch, newcomer: UUID) -> None:
-    """Those whose mount is gone, as the newcomer's forerunner at the same directory is."""
+async def abandon(database: Database, branch: Branch, newcomer: UUID, running: Collection[int]) -> None:
+    """Those whose mount is gone, as the newcomer's forerunner at the same directory is. It has taken over `running`."""
     await database.fetch(
         """
         with ended as (
             update pgfs_data.step s set status = 'interrupted', ended_at = greatest(
                 s.started_at, (select max(at) from pgfs_data.operation where step = s.id and workspace = $1))
-            where branch = $2 and workspace = $1 and ended_at is null and not exists (
+            where branch = $2 and workspace = $1 and ended_at is null and id <> all($4) and not exists (
                 select from pgfs_data.member m
                 where m.workspace = $1 and m.branch = $2 and m.mount = s.mount and m.id <> $3
                   and pgfs_data.is_recent(m.seen_at, 60))
@@ -108,7 +108,7 @@ async def abandon(database: Database, branch: Branch, newcomer: UUID) -> None:
         update pgfs_data.decision set verdict = 'abandoned', decided_at = clock_timestamp()
         where workspace = $1 and verdict = 'waiting' and kind <> 'brake' and step in (select id from ended)
         """,
-        branch.workspace_id, branch.id, newcomer,
+        branch.workspace_id, branch.id, newcomer, list(running),
     )  # fmt: skip
 
 

@@ -7,8 +7,9 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from time import CLOCK_BOOTTIME, clock_gettime_ns
 
+from pgfs.model import memory_files
+
 MICROSECONDS, NANOSECONDS = 1_000_000, 1_000_000_000
-_CLOSE_ON_EXEC = 1
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _MICROSECOND = timedelta(microseconds=1)
 
@@ -45,12 +46,7 @@ def file_time() -> tuple[int, int]:
 
 @functools.cache
 def _probe() -> int:
-    import ctypes  # portable builds of Python, such as conda's, lack os.memfd_create
-
-    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"clock", _CLOSE_ON_EXEC)
-    if descriptor < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return descriptor
+    return memory_files.create(b"clock")
 
 
 def as_datetime(microseconds: int) -> datetime:

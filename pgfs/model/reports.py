@@ -270,6 +270,8 @@ class MountStatus(msgspec.Struct, frozen=True):
     read_only: bool = False
     member: str | None = None
     """Its id, as other machines list it."""
+    ended: str | None = None
+    """Why no new daemon took over, if its daemon has died and that is known."""
 
 
 class Member(msgspec.Struct, frozen=True):

@@ -1,6 +1,7 @@
 """Holds a sandbox's namespaces, and does in them what its daemon asks. stdin is a socket to that daemon.
 
-When the socket closes it ends, and the kernel then kills all that is in the sandbox.
+With the plan comes a second socket, the tether, which outlives the daemon: the next one sends its own link through it.
+When the tether closes this ends, and the kernel then kills all that is in the sandbox.
 """
 
 import marshal
@@ -20,8 +21,11 @@ from pgfs.sandbox.root import Root
 class Keeper:
     """Each public method but serve() is a request. It gets the descriptors that came with that."""
 
-    def __init__(self, link: socket, root: Root) -> None:
-        self._link, self._root = link, root
+    def __init__(self, link: socket, tether: socket, root: Root) -> None:
+        self._link: socket | None = link
+        self._tether, self._root = tether, root
+        self._ends: list[bytes] = []
+        """The latest reports. A daemon may have died before it had read them."""
         self._jobs: dict[int, list[int]] = {}
         """The namespaces of each, by the inode of its own."""
         self._network: int | None = None
@@ -32,17 +36,14 @@ class Keeper:
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # which the first process of a namespace never gets
         while True:
-            if woken in select.select([woken, self._link.fileno()], [], [])[0]:
+            sockets = [each.fileno() for each in (self._tether, self._link) if each]
+            if woken in (ready := select.select([woken, *sockets], [], [])[0]):
                 os.read(woken, 4096)
                 self._reap()
-                continue
-            (request, *arguments), descriptors = _receive(self._link)
-            try:
-                self._link.sendall(wire.packed("done", getattr(self, request)(descriptors, *arguments)))
-            except OSError as error:
-                _report(self._link, error)
-            for descriptor in descriptors:
-                os.close(descriptor)
+            elif self._tether.fileno() in ready:
+                self._relink()
+            elif self._link:
+                self._answer(self._link)
 
     def open_job(self, _: list[int], is_offline: bool) -> int:
         """A job is known by a UTS namespace of its own, which none of its processes can leave."""
@@ -75,24 +76,61 @@ class Keeper:
     def stand_in_for(self, _: list[int], former: list[str]) -> None:
         self._root.stand_in_for(former)
 
+    def _answer(self, link: socket) -> None:
+        if not (received := _receive(link)):
+            self._link = None
+            return
+        (request, *arguments), descriptors = received
+        try:
+            reply = wire.packed("done", getattr(self, request)(descriptors, *arguments))
+        except OSError as error:
+            reply = _failure(error)
+        for descriptor in descriptors:
+            os.close(descriptor)
+        self._send(reply)
+
+    def _relink(self) -> None:
+        _, (descriptor,) = _receive_or_end(self._tether)
+        self._link = socket(fileno=descriptor)
+        self._link.setblocking(True)
+        self._send(b"".join(self._ends))
+
     def _reap(self) -> None:
         try:
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                self._link.sendall(wire.packed("ended", ended[0], os.waitstatus_to_exitcode(ended[1])))
+                self._send(report := wire.packed("ended", ended[0], os.waitstatus_to_exitcode(ended[1])))
+                self._ends = [*self._ends[-wire.REMEMBERED_ENDS :], report]
         except ChildProcessError:
-            self._link.sendall(wire.packed("empty"))
+            self._send(wire.packed("empty"))
+
+    def _send(self, message: bytes) -> None:
+        try:
+            if self._link:
+                self._link.sendall(message)
+        except ConnectionError:
+            self._link = None
 
 
-def _receive(link: socket) -> tuple[Any, list[int]]:
-    header, extras, _, _ = link.recvmsg(wire.HEADER_BYTES, CMSG_SPACE(4 * wire.MOST_DESCRIPTORS), MSG_CMSG_CLOEXEC)
-    if not header:
-        os._exit(0)
-    descriptors = [number for _, _, data in extras for number in memoryview(data).cast("i")]
-    return marshal.loads(link.recv(int.from_bytes(header), MSG_WAITALL)), descriptors
+def _receive(link: socket) -> tuple[Any, list[int]] | None:
+    """None if the other end is gone."""
+    descriptors = []
+    try:
+        room = CMSG_SPACE(4 * wire.MOST_DESCRIPTORS)
+        header, extras, _, _ = link.recvmsg(wire.HEADER_BYTES, room, MSG_CMSG_CLOEXEC)
+        descriptors = [number for _, _, data in extras for number in memoryview(data).cast("i")]
+        return marshal.loads(link.recv(int.from_bytes(header), MSG_WAITALL) if header else b""), descriptors
+    except (ConnectionError, EOFError):
+        for descriptor in descriptors:
+            os.close(descriptor)
+        return None
 
 
-def _report(link: socket, error: OSError) -> None:
-    link.sendall(wire.packed("failed", error.errno, error.filename and os.fsdecode(error.filename)))
+def _receive_or_end(link: socket) -> tuple[Any, list[int]]:
+    return _receive(link) or os._exit(0)
+
+
+def _failure(error: OSError) -> bytes:
+    return wire.packed("failed", error.errno, error.filename and os.fsdecode(error.filename))
 
 
 def _flatten_host(secrets: list[str]) -> None:
@@ -114,7 +152,7 @@ def _flatten_host(secrets: list[str]) -> None:
 def main() -> None:
     link = socket(fileno=0)
     link.setblocking(True)
-    (_, plan), _ = _receive(link)
+    (_, plan), (tether,) = _receive_or_end(link)
     is_root = os.geteuid() == 0
     try:
         os.umask(0o022)
@@ -131,17 +169,18 @@ def main() -> None:
             os._exit(0)
         system.die_with_parent()
         os.setsid()
-        _receive(link)  # the daemon has to know this process before it writes to the layer
+        _receive_or_end(link)  # the daemon has to know this process before it writes to the layer
         system.mount("proc", "/proc", system.NO_SETUID | system.NO_DEVICES | system.NO_EXEC, "proc")
         root = Root(plan["source"], plan["home"], is_root)
         lower = "host" if plan["is_flattened"] else "/"
         root.build(lower, plan["emptied"], plan["secrets"], plan.get("copies", {}), plan["inside"])
         root.let_in(plan.get("sockets", {}))
     except OSError as error:
-        _report(link, error)
+        link.sendall(_failure(error))
         os._exit(1)
     try:
         link.sendall(wire.packed("done", None))
-        Keeper(link, root).serve()
     except ConnectionError:
         os._exit(0)
+    (tethered := socket(fileno=tether)).setblocking(True)
+    Keeper(link, tethered, root).serve()

@@ -4,6 +4,7 @@ import marshal
 
 HEADER_BYTES = 4
 MOST_DESCRIPTORS = 8
+REMEMBERED_ENDS = 1000
 
 
 def packed(*message: object) -> bytes:

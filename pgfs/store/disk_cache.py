@@ -69,16 +69,17 @@ class DiskCache:
         self._writer.start()
 
     @classmethod
-    async def open(cls, database: Database, branch: Branch, limits: Limits) -> "DiskCache | None":
-        """None if it is off, as it is by default for the private server, which has the same disk."""
+    def of(cls, database: Database, branch: Branch, limits: Limits) -> "DiskCache | None":
+        """None if it is off, as it is by default for the private server, which has the same disk. Open it next."""
         mib = limits.disk_cache_mib
         if mib == 0 or (mib is None and database.dsn.private):
             return None
         # Well clear of the spool's reserve, and of what a full queue is promised.
         least_free = (2 * limits.reserve_mib + _QUEUE_ON_DISK * limits.queue_mib) * MIB
-        cache = cls(branch, (mib or DEFAULT_MIB) * MIB, least_free)
-        await cache.follow(database, await _stamp(database, branch))
-        return cache
+        return cls(branch, (mib or DEFAULT_MIB) * MIB, least_free)
+
+    async def open(self, database: Database) -> None:
+        await self.follow(database, await _stamp(database, self._branch))
 
     async def follow(self, database: Database, stamp: bytes | None) -> None:
         """Moves to the stamp that the server has just given, and removes what has another."""

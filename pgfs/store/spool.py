@@ -167,6 +167,20 @@ class SpoolReader:
         return f"{self._directory}/{first:020}"
 
 
+def cut(directory: Path, last: int) -> None:
+    """Removes the operations after a version. Nobody may be reading or writing the spool."""
+    for first in reversed(_firsts(directory)):
+        path = directory / f"{first:020}"
+        if first > last:
+            path.unlink()
+            continue
+        content, position = path.read_bytes(), OPENING_BYTES
+        while (record := _parse(content, position)) and record[0].version <= last:
+            position = record[1]
+        os.truncate(path, min(position, len(content)))
+        return
+
+
 def require_known(directory: Path) -> None:
     """Ask before anything else of a spool is believed: a newer one may differ in all but its files' first lines."""
     for first in _firsts(directory):

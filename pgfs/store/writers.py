@@ -1,6 +1,7 @@
 """The writers of a branch on this machine: each has a spool, which outlives it until all of it is committed."""
 
 import asyncio
+import contextlib
 import logging
 import os
 import shutil
@@ -20,14 +21,14 @@ from pgfs.store import leases, workspaces
 from pgfs.store.batches import BatchWriter, SpoolLabel, StrandedError
 from pgfs.store.database import Database
 from pgfs.store.leases import Membership
-from pgfs.store.locks import is_locked, try_lock
-from pgfs.store.spool import require_known
+from pgfs.store.locks import is_locked, locked, try_lock
+from pgfs.store.spool import cut, require_known
 
 log = logging.getLogger(__name__)
 
 _LABEL, _STRANDED = "label.json", ".stranded"
 _LOCK, _OWNER = "lock", "owner"
-"""The first is held by whoever commits the spool, the second for as long as its writer lives."""
+"""The first is held by whoever commits the spool, the second for as long as its writer or that one's mount lives."""
 _LOCK_SECONDS = 30  # a dead mount's committer may still be draining
 
 
@@ -46,19 +47,22 @@ class Writer:
         lock, owner = try_lock(draft / _LOCK), try_lock(draft / _OWNER)
         assert lock is not None
         assert owner is not None
-        self.lock, self._owner = lock, owner
+        self.lock, self.owner = lock, owner
         draft.rename(self.spool)
 
     def let_go(self) -> None:
         """What is left in the spool is then for anyone on this machine to commit."""
         os.close(self.lock)
-        os.close(self._owner)
+        os.close(self.owner)
 
 
-async def join(database: Database, branch: Branch, place: str, mount: str | None = None) -> Writer:
+async def join(
+    database: Database, branch: Branch, place: str, mount: str | None = None, settled: int | None = None
+) -> Writer:
     """First commits whatever dead writers on this machine left behind. The new one does not hold the lease yet."""
     await free(database, branch)
     membership = Membership(database, branch, uuid.uuid4(), on_this_machine(place), mount, writes=True)
+    membership.settled = settled
     writer = Writer(membership, branch, (await workspaces.head(database, branch)).version)
     try:
         await membership.join()
@@ -74,6 +78,17 @@ async def leave(database: Database, writer: Writer) -> None:
         await _replay(database, writer.label.branch, writer.spool)
     finally:
         writer.let_go()
+
+
+def is_owned(spool: Path) -> bool:
+    return is_locked(spool / _OWNER)
+
+
+def withdraw(branch: Branch, writer: uuid.UUID, last: int) -> None:
+    """For the next daemon of a mount: removes what a dead one spooled after a version, and never acknowledged."""
+    spool = _directory(branch) / writer.hex
+    with contextlib.suppress(FileNotFoundError), locked(spool / _LOCK):
+        cut(spool, last)
 
 
 def on_this_machine(place: str) -> str:
@@ -143,7 +158,7 @@ async def retire(database: Database, workspace: int, spool: Path, unread_bytes: 
 async def _replay_if_dead(database: Database, branch: Branch, spool: Path) -> None:
     deadline = time.monotonic() + _LOCK_SECONDS
     try:
-        if is_locked(spool / _OWNER):
+        if is_owned(spool):
             return
         while (lock := try_lock(spool / _LOCK)) is None:
             if time.monotonic() > deadline:

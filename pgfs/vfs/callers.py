@@ -66,6 +66,7 @@ class Callers:
 
         async def inspect() -> None:
             thread.identity, thread.program = await self.inspect(tid, uid, name), program
+            self._attribution.save_strangers()
 
         raise NotYet(inspect)
 

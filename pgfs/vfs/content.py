@@ -156,6 +156,7 @@ class Content:
                 Origin(view, size if limit is None else min(size, limit), number) for view, limit, number in origins
             )
             self._known.by_inode[inode].origins = tuple(limited)
+            self._known.by_inode.touch(inode)
 
     def _block(
         self, inode: int, attributes: Attributes, number: int, start: int, end: int, whole: bool = False

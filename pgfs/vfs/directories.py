@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from pgfs.model.limits import LAYER_DIRECTORY
 from pgfs.model.operations import ROOT, Attributes
+from pgfs.vfs.recovery_log import Table
 from pgfs.vfs.state import State
 from pgfs.vfs.tree import position_after
 
@@ -24,22 +25,22 @@ Emit = Callable[[bytes, int, Attributes, int, int], bool]
 class Directories:
     def __init__(self, state: State) -> None:
         self._state = state
-        self.handles: dict[int, tuple[int, int]] = {}
-        """The directory of each, and the thread that opened it."""
-        self.listers: set[int] = set()
+        self._handles = state.directory_handles
+        self.listers: Table[bool] = state.recovery.table("listers", bool)
         """The threads that have opened any, as a watcher does; 0 for those of other pid namespaces."""
-        self._openings: Counter[int] = Counter()
+        self._openings: Counter[int] = Counter(inode for inode, _ in self._handles.values())
         self._opened_as: dict[int, Attributes] = {}
 
     def open(self, directory: int, thread: int) -> tuple[int, bool]:
         """Also tells whether it has surely not changed, nor moved, since it was last opened."""
         number = next(self._state.handle_numbers)
-        self.handles[number] = (directory, thread)
+        self._handles.put(number, (directory, thread))
         self._openings[directory] += 1
         if thread not in self.listers:
             if len(self.listers) >= _REMEMBERED:
-                self.listers = {each for each in self.listers if not each or os.path.exists(f"/proc/{each}")}
-            self.listers.add(thread)
+                for gone in [each for each in self.listers if each and not os.path.exists(f"/proc/{each}")]:
+                    self.listers.remove(gone)
+            self.listers.put(thread, True)
         attributes = self._state.tree.cached_attributes(directory)
         if attributes is not None and self._opened_as.get(directory) is attributes:
             return number, not self._state.stale.unsettled
@@ -55,7 +56,7 @@ class Directories:
         All is given as it is now, not as at the opening: the kernel caches it, also for other programs.
         """
         tree, known = self._state.tree, self._state.known
-        directory, _ = self.handles[number]
+        directory, _ = self._handles[number]
         listing, names = tree.listing(directory), tree.ordered(directory)
         emitted = False
         if position < len(DOTS):
@@ -79,14 +80,17 @@ class Directories:
     def exchange(self, one: int, other: int) -> None:
         """Handles go with their nodes."""
         opposite = {one: other, other: one}
-        self.handles = {n: (opposite.get(inode, inode), thread) for n, (inode, thread) in self.handles.items()}
-        self._openings = Counter(inode for inode, _ in self.handles.values())
+        for number, (inode, thread) in self._handles.items():
+            if inode in opposite:
+                self._handles.put(number, (opposite[inode], thread))
+        self._openings = Counter(inode for inode, _ in self._handles.values())
 
     def open_inodes(self) -> set[int]:
         return set(self._openings)
 
     def release(self, number: int) -> None:
-        directory, _ = self.handles.pop(number)
+        directory, _ = self._handles.pop(number)
+        self._handles.touch(number)
         self._openings[directory] -= 1
         if not self._openings[directory]:
             del self._openings[directory]

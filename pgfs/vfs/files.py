@@ -37,12 +37,11 @@ class Files:
     def create(self, credentials: Credentials, place: Place, mode: int, flags: int) -> tuple[int, Found]:
         caller = self._state.callers.identify(credentials, self._state.known.path(*place))
         found = self._namespace.make(credentials, "create", place, mode)
-        handle = Handle(found.inode, flags, caller, credentials.pid)
-        handle.created = handle.written = True
+        handle = Handle(next(self._state.handle_numbers), found.inode, flags, caller, credentials.pid, True, True)
         return self._register(handle), found
 
     def open(self, credentials: Credentials, inode: int, flags: int) -> int:
-        handle = Handle(inode, flags, _NOBODY, credentials.pid)
+        handle = Handle(next(self._state.handle_numbers), inode, flags, _NOBODY, credentials.pid)
         stale, changes = self._state.stale, handle.can_write or flags & os.O_TRUNC
         if flags & os.O_ACCMODE != os.O_WRONLY and stale.precedes_turn(inode):
             stale.require_told(inode)
@@ -84,6 +83,7 @@ class Files:
         kernel_offset = offset
         if handle.kernel_size_is_stale and self._is_append(handle, offset):
             handle.kernel_size_is_stale = offset != old.size or self._state.stale.unsettled > 0
+            self._state.handles.touch(number)
             offset = old.size
         if offset >= MAX_FILE_BYTES:
             raise refusal(errno.EFBIG)
@@ -125,6 +125,7 @@ class Files:
         )
         if known := self._known.get(inode):
             known.pages_end = min(known.pages_end, new.size)
+            self._known.touch(inode)
         if handle:
             self._note_write(handle, target)
 
@@ -134,9 +135,8 @@ class Files:
             await self._state.queue.next_progress()
 
     def _register(self, handle: Handle) -> int:
-        number = next(self._state.handle_numbers)
-        self._state.handles[number] = handle
-        return number
+        self._state.handles.put(handle.number, handle)
+        return handle.number
 
     def _is_append(self, handle: Handle, offset: int) -> bool:
         known = self._known.get(handle.inode)
@@ -147,9 +147,12 @@ class Files:
     def _note_pages(self, inode: int, end: int) -> None:
         if (known := self._known.get(inode)) and known.pages_end < end:
             known.pages_end = end
+            self._known.touch(inode)
 
     def _note_append(self, handle: Handle, kernel_offset: int, length: int, is_displaced: bool) -> None:
-        handle.has_appended = True
+        if not handle.has_appended:
+            handle.has_appended = True
+            self._state.handles.touch(handle.number)
         may_go_on = (kernel_offset + length) % mmap.PAGESIZE == 0 or length >= _LARGE_WRITE
         handle.appending_until = time.monotonic() + _REST_OF_APPEND_SECONDS if may_go_on else 0
         if is_displaced and (known := self._known.get(handle.inode)):
@@ -158,18 +161,21 @@ class Files:
 
     def _destination(self, handle: Handle) -> tuple[int, Attributes]:
         """A write that races a rollback belongs before it. It is logged, but not in the restored file."""
-        if handle not in self._state.stale.handles:
+        if handle.number not in self._state.stale.handles:
             return handle.inode, self._tree.attributes(handle.inode)
         if handle.stand_in is not None:
             return handle.stand_in, self._tree.attributes(handle.stand_in)
         return self._state.numbers.take(), replace(self._tree.attributes(handle.inode), nlink=0, size=0, allocated=0)
 
     def _note_write(self, handle: Handle, inode: int) -> None:
-        if inode == handle.inode:
-            handle.written = True
-        else:
+        if inode != handle.inode:
             handle.stand_in = inode
             self._state.stale.written_late.add(handle.inode)
+        elif handle.written:
+            return
+        else:
+            handle.written = True
+        self._state.handles.touch(handle.number)
 
 
 def stamped(attributes: Attributes) -> Attributes:

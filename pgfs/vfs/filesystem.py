@@ -41,7 +41,7 @@ class Filesystem:
         if queue.progress.rescue_branch:  # by then it is known who else has to be told
             await state.gate.wait(queue.restarted)
         is_lost = state.losses.concern(
-            number, *((handle.inode, handle.thread) if handle else self.directories.handles[number])
+            number, *((handle.inode, handle.thread) if handle else state.directory_handles[number])
         )
         if is_lost or queue.rescues != rescues or queue.is_halted or (handle and handle.is_cut_off):
             raise refusal(errno.EIO)
@@ -54,15 +54,11 @@ class Filesystem:
             self.await_commit()
         return queue.progress.committed >= queue.head
 
-    async def release(self, number: int) -> None:
-        handle = self.state.handles[number]
-        handle.appending_until = 0
-        try:
-            if handle.written:
-                await self.state.gate.perform(self.state.finish_version, handle, "close")
-        finally:
-            del self.state.handles[number]
-            self.state.swapped_databases.pop(handle, None)
+    def release(self, number: int) -> None:
+        """If it was written through, finish its version first."""
+        self.state.handles.remove(number)
+        if number in self.state.swapped_databases:
+            self.state.swapped_databases.remove(number)
 
     def finish_versions(self, kind: Kind = "flush") -> None:
         """Makes what is written to files that are still open show as versions of them."""

@@ -9,6 +9,7 @@ import trio
 from pgfs.model.operations import ROOT
 from pgfs.model.versions import View
 from pgfs.vfs.loader import Loader
+from pgfs.vfs.recovery_log import RecoveryLog, Table
 
 Place = tuple[int, bytes]
 """(directory, name)."""
@@ -27,7 +28,7 @@ class Origin(NamedTuple):
     """Its number in that view, if that now belongs to the restored file."""
 
 
-class Known(msgspec.Struct, gc=False, eq=False):
+class Known(msgspec.Struct, gc=False, eq=False, array_like=True, omit_defaults=True):
     lookups: int = 0
     place: Place | None = None
     """The name that its operations are logged under. An unlinked inode keeps its last."""
@@ -54,11 +55,13 @@ class Known(msgspec.Struct, gc=False, eq=False):
 class KnownInodes:
     _OTHER_PLACES = 8
 
-    def __init__(self, loader: Loader, limit: int) -> None:
+    def __init__(self, loader: Loader, limit: int, recovery: RecoveryLog) -> None:
         self._loader = loader
         self._limit = limit
         self._too_many = trio.Event()
-        self.by_inode: dict[int, Known] = {ROOT: Known()}
+        self.by_inode: Table[Known] = recovery.table("known", Known)
+        self.by_inode.setdefault(ROOT, Known())
+        self._touch = self.by_inode.touch
 
     def looked_up(self, inode: int, place: Place) -> int:
         """Counts a lookup, and returns the inode's incarnation."""
@@ -68,6 +71,7 @@ class KnownInodes:
             if len(self.by_inode) > self._limit:
                 self._too_many.set()
         known.lookups += 1
+        self._touch(inode)
         if known.place is None:
             known.place = place
         elif known.place != place and place not in known.other_places:
@@ -77,6 +81,7 @@ class KnownInodes:
     def forget(self, inode: int, lookups: int) -> None:
         if inode != ROOT and (known := self.by_inode.get(inode)):
             known.lookups -= lookups
+            self._touch(inode)
             if known.lookups <= 0:
                 del self.by_inode[inode]
 
@@ -91,6 +96,7 @@ class KnownInodes:
 
     def moved(self, inode: int, old: Place, new: Place) -> None:
         if known := self.by_inode.get(inode):
+            self._touch(inode)
             if known.place in (old, None):
                 known.place = new
             else:
@@ -101,6 +107,7 @@ class KnownInodes:
             places = [other for other in (known.place, *known.other_places) if other and other != place]
             known.place = places[0] if places else None if links_left else place
             known.other_places = tuple(places[1:])
+            self._touch(inode)
 
     def origins(self, inode: int) -> tuple[Origin, ...]:
         known = self.by_inode.get(inode)

@@ -4,33 +4,37 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from pgfs.agents import processes
+from pgfs.vfs.recovery_log import RecoveryLog, Table
+
+_ANYONE = -1
+"""Among the handles: whoever asks first."""
 
 
 class Losses:
     """As with the kernel's write errors, each open file, changed inode and writing process is told once."""
 
-    def __init__(self) -> None:
-        self._handles: set[int] = set()
-        self._inodes: set[int] = set()
-        self._pids: set[int] = set()
-        self._is_unreported = False
+    def __init__(self, recovery: RecoveryLog) -> None:
+        self.handles: Table[bool] = recovery.table("lost handles", bool)
+        self._inodes: Table[bool] = recovery.table("lost inodes", bool)
+        self._pids: Table[bool] = recovery.table("lost pids", bool)
 
     def note(self, handles: Iterable[int], inodes: Iterable[int], pids: Iterable[int]) -> None:
-        self._handles.update(handles)
-        self._inodes.update(inodes)
-        self._pids = {pid for pid in (*self._pids, *pids) if Path(f"/proc/{pid}").exists()}
-        self._is_unreported = True
+        for table, keys in ((self.handles, (*handles, _ANYONE)), (self._inodes, inodes), (self._pids, pids)):
+            for key in keys:
+                table.put(key, True)
+        for pid in [pid for pid in self._pids if not Path(f"/proc/{pid}").exists()]:
+            self._pids.remove(pid)
 
     def concern(self, handle: int, inode: int, thread: int) -> bool:
         """Whether this fsync has to fail. `thread` opened the handle."""
         pid = processes.pid_of(thread) if self._pids else None
-        is_owed = handle in self._handles or inode in self._inodes or pid in self._pids
-        self._handles.discard(handle)
-        self._inodes.discard(inode)
-        self._pids.discard(pid or 0)
-        return self.take_unreported() or is_owed
+        owed = [_take(self.handles, handle), _take(self._inodes, inode), _take(self._pids, pid or 0)]
+        return self.take_unreported() or any(owed)
 
     def take_unreported(self) -> bool:
         """True for the first to ask."""
-        is_unreported, self._is_unreported = self._is_unreported, False
-        return is_unreported
+        return _take(self.handles, _ANYONE)
+
+
+def _take(table: Table[bool], key: int) -> bool:
+    return key in table and bool(table.remove(key))

@@ -17,11 +17,14 @@ STAND_INS = range(UNSTORED.start - (1 << 32), UNSTORED.start)
 
 
 class InodeNumbers:
-    def __init__(self, first: range, reserve: Callable[[], Awaitable[range]]) -> None:
+    def __init__(self, reserve: Callable[[], Awaitable[range]]) -> None:
         self._reserve = reserve
-        self._ranges = [first]
+        self._ranges: list[range] = []
         self._low = trio.Event()
         self._refilled = trio.Event()
+
+    def add(self, numbers: range) -> None:
+        self._ranges.append(numbers)
 
     def take(self) -> int:
         if not self._ranges:

@@ -205,6 +205,19 @@ class Queue:
         self.rescues += 1
         self._announce()
 
+    def suspend(self) -> None:
+        """Until start(), nothing counts as committed: the last daemon's spool may still be waiting."""
+        self.progress = Progress(0)
+
+    def start(self, spool: Path | None, head: int, head_at: int) -> None:
+        """For one that was made without a spool, before its mount had joined the branch."""
+        if spool:
+            self._spool = SpoolWriter(spool, head_at)
+            self.lease.refused_with = None
+        self.problem = self.hint = None
+        self.continue_at(head, head_at)
+        self._announce()
+
     def continue_at(self, head: int, head_at: int, is_own: bool = True) -> None:
         """After a rollback, an edit or another mount's work, all of which find the queue empty."""
         self.head = self.readable = self._requested = head

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import trio
 
 from pgfs.model.operations import Attributes
-from pgfs.vfs.handles import Handle
 from pgfs.vfs.known import Known, KnownInodes, Place
 from pgfs.vfs.lease import Lease
+from pgfs.vfs.recovery_log import RecoveryLog, Table
 from pgfs.vfs.waiting import NotYet, refusal
 
 _LATE_OPEN_SECONDS, _TELLING_SECONDS = 5, 2
@@ -31,20 +31,21 @@ class Notices(NamedTuple):
 class Staleness:
     """Each swap is noted here until the kernel has been told. Those of a shared branch overlap."""
 
-    def __init__(self, known: KnownInodes, lease: Lease) -> None:
+    def __init__(self, known: KnownInodes, lease: Lease, recovery: RecoveryLog) -> None:
         self._known, self._lease = known.by_inode, lease
         self.is_probing = self.drops_absences = False
         """Whether the kernel's notices work as they should. Until that is known, they are taken not to."""
         self.unsettled = 0
-        self._untold: set[int] = set()
+        self._untold: Table[Notices] = recovery.table("notices", Notices)
+        """By their identities."""
         self.inodes: Counter[int] = Counter()
         self._names: Counter[Place] = Counter()
         self._looked_up: dict[Place, set[int]] = {}
         """The threads that have seen the new tree."""
         self._being_listed: set[int] = set()
         """In these a listing from before the swap may yet land, and bring back a name that a lookup has corrected."""
-        self.handles: set[Handle] = set()
-        """Opened before a rollback, on files that it changed."""
+        self.handles: Table[int] = recovery.table("racing handles", int)
+        """Opened before a rollback, on files that it changed. With their inodes."""
         self.written_late: set[int] = set()
         self._retries: dict[int, tuple[float, Place | None]] = {}
         """For each thread that was sent back: until when it is awaited, and the name that it cannot do without."""
@@ -52,9 +53,18 @@ class Staleness:
         """The same for those that only open to read, for which the lease is not kept."""
         self._settled = trio.Event()
 
+    def inherited(self, being_listed: set[int]) -> list[Notices]:
+        """Begins those that the last daemon had yet to tell the kernel. Call it before any other."""
+        untold = list(self._untold.values())
+        for key in list(self._untold):
+            self._untold.remove(key)
+        for notices in untold:
+            self.begin(notices, being_listed)
+        return untold
+
     def begin(self, notices: Notices, being_listed: set[int]) -> None:
         self.unsettled += 1
-        self._untold.add(id(notices))
+        self._untold.put(id(notices), notices)
         self.inodes.update(notices.inodes)
         self._names.update(notices.names)
         self._being_listed |= being_listed
@@ -62,24 +72,28 @@ class Staleness:
         for inode in notices.inodes:
             if known := self._known.get(inode):
                 known.swapped_at = now
+        self._known.touched.update(notices.inodes)
         for place in notices.names if self._looked_up else ():
             self._looked_up.pop(place, None)
 
     def settle(self, notices: Notices) -> list[int]:
         """Call when the kernel has been told. Returns the inodes that it must be told of once more."""
         self.unsettled -= 1
-        self._untold.discard(id(notices))
+        self._untold.remove(id(notices))
         self.inodes -= Counter(notices.inodes)
         self._names -= Counter(notices.names)
         self._looked_up = {place: threads for place, threads in self._looked_up.items() if place in self._names}
-        self.handles = {handle for handle in self.handles if handle.inode in self.inodes}
+        for number in [number for number, inode in self.handles.items() if inode not in self.inodes]:
+            self.handles.remove(number)
         if not self.unsettled:
             self._being_listed.clear()
         now = time.monotonic()
         for inode in notices.inodes:
             if known := self._known.get(inode):
                 known.told_at = now
-                known.earlier_pages_end *= inode in self.inodes
+                if known.earlier_pages_end and inode not in self.inodes:
+                    known.earlier_pages_end = 0
+                    self._known.touch(inode)
         self._settled.set()
         self._settled = trio.Event()
         written_late, self.written_late = self.written_late, set()

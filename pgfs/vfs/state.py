@@ -18,6 +18,7 @@ from pgfs.vfs.nodes import Nodes
 from pgfs.vfs.numbers import InodeNumbers
 from pgfs.vfs.queue import Queue
 from pgfs.vfs.quota import Allowance
+from pgfs.vfs.recovery_log import RecoveryLog, Table
 from pgfs.vfs.staleness import Staleness
 from pgfs.vfs.tree import Tree
 from pgfs.vfs.waiting import Gate, refusal
@@ -28,25 +29,36 @@ _OUTDATED_BY_KERNEL = frozenset({"write", "truncate", "chmod", "chown", "utimes"
 
 class State:
     def __init__(
-        self, gate: Gate, queue: Queue, loader: Loader, numbers: InodeNumbers, callers: Callers, limits: Limits
+        self,
+        gate: Gate,
+        queue: Queue,
+        loader: Loader,
+        numbers: InodeNumbers,
+        callers: Callers,
+        limits: Limits,
+        recovery: RecoveryLog,
     ) -> None:
         self.gate = gate
         self.queue = queue
         self.loader = loader
         self.numbers = numbers
-        self.known = KnownInodes(loader, 2 * limits.cache_inodes)
-        self.nodes = Nodes()
+        self.recovery = recovery
+        self.known = KnownInodes(loader, 2 * limits.cache_inodes, recovery)
+        self.nodes = Nodes(recovery)
         self.tree = Tree(loader, self.known, limits.cache_inodes)
         self.content = Content(loader, self.known, limits.cache_mib * MIB)
         self.callers = callers
         self.guard = Guard()
         self.allowance: Allowance | None = None
         """Only under a quota."""
-        self.handles: dict[int, Handle] = {}
-        self.handle_numbers = itertools.count(1)
-        self.stale = Staleness(self.known, queue.lease)
-        self.losses = Losses()
-        self.swapped_databases: dict[Handle, bytes] = {}
+        self.handles: Table[Handle] = recovery.table("files", Handle)
+        self.directory_handles: Table[tuple[int, int]] = recovery.table("directories", tuple[int, int])
+        """The directory of each, and the thread that opened it."""
+        self.stale = Staleness(self.known, queue.lease, recovery)
+        self.losses = Losses(recovery)
+        in_use = (0, *self.handles, *self.directory_handles, *self.stale.handles, *self.losses.handles)
+        self.handle_numbers = itertools.count(max(in_use) + 1)
+        self.swapped_databases: Table[bytes] = recovery.table("swapped databases", bytes)
         """For each handle that was left with an old copy, the path of its database."""
         self.on_displaced: Callable[[int], None] = lambda _: None
         """For a file that the kernel has cached an append of at another place than it went to."""
@@ -87,7 +99,8 @@ class State:
 
     def _require_current_database(self, operation: Operation) -> None:
         """A program that still has the old one would leave a journal of that beside the restored one."""
-        for handle, database in self.swapped_databases.items():
+        for number, database in self.swapped_databases.items():
+            handle = self.handles[number]
             is_part = operation.path == database or operation.path.startswith(
                 (database + b"-", database + b".wal", (database or b"/") + b"/")
             )
@@ -101,6 +114,7 @@ class State:
             change: Change | None = None if attributes.nlink == 0 else "created" if handle.created else "modified"
             self.record(Operation(kind, handle.caller, handle.inode, path, attributes, change=change))
             handle.written = handle.created = False
+            self.handles.touch(handle.number)
 
     def note_progress(self, progress: Progress) -> None:
         if not progress.problem:

@@ -108,16 +108,18 @@ def swap(filesystem: Filesystem, difference: Difference, handover: Handover, hea
     for handle in state.handles.values():
         if handle.inode in inodes:
             handle.kernel_size_is_stale, handle.stand_in = True, None
+            state.handles.touch(handle.number)
             if handle.inode in logs and not handle.can_dirty_pages:  # or it would leave a hole, at its old offset
                 handle.flags |= os.O_APPEND
             # A write that comes after another mount's rollback has returned must count, unless it is a writeback.
             may_be_earlier = is_own or (handle.can_dirty_pages and not handle.flags & os.O_APPEND)
             is_rewritten = handover.rewritten is None or handle.inode in handover.rewritten
             if is_rollback and may_be_earlier and is_rewritten and not known_inodes[handle.inode].origins:
-                state.stale.handles.add(handle)
+                state.stale.handles.put(handle.number, handle.inode)
     notices = Notices(names, parents, inodes, moved)
     state.stale.begin(notices, filesystem.directories.open_inodes())
     filesystem.on_swap(difference, handover, notices, is_own)
+    state.recovery.save()
     return notices
 
 
@@ -129,9 +131,10 @@ def _pass_on_directories(filesystem: Filesystem, successions: list[Succession]) 
         filesystem.directories.exchange(removed, successor)
         _revive(_exchange_nodes(state, removed, successor))
     successors = {each.removed: each.successor for each in done}
-    for known in by_inode.values() if done else ():  # a deleted file that is open keeps its path
+    for inode, known in by_inode.items() if done else ():  # a deleted file that is open keeps its path
         if known.place and known.place[0] in successors:
             known.place = (successors[known.place[0]], known.place[1])
+            by_inode.touch(inode)
     return done
 
 
@@ -141,7 +144,8 @@ def _detach(state: State, inode: int, detached: Detached, old_view: View) -> Non
     known.place = known.place or next(iter(detached.places), None)
     for handle in state.handles.values():
         if detached.database is not None and handle.inode == detached.inode:
-            handle.is_cut_off, state.swapped_databases[handle] = True, detached.database
+            handle.is_cut_off = True
+            state.swapped_databases.put(handle.number, detached.database)
 
 
 def _exchange_nodes(state: State, inode: int, other: int) -> Known:
@@ -149,8 +153,13 @@ def _exchange_nodes(state: State, inode: int, other: int) -> Known:
     state.nodes.exchange(inode, other)
     by_inode, opposite = state.known.by_inode, {inode: other, other: inode}
     by_inode.update({opposite[each]: by_inode.pop(each) for each in opposite if each in by_inode})
+    by_inode.touched.update(opposite)
     for handle in state.handles.values():
-        handle.inode = opposite.get(handle.inode, handle.inode)
+        if handle.inode in opposite:
+            handle.inode = opposite[handle.inode]
+            state.handles.touch(handle.number)
+            if handle.number in state.stale.handles:
+                state.stale.handles.put(handle.number, handle.inode)
     return by_inode[other]
 
 

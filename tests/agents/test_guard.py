@@ -1,11 +1,11 @@
 """What the policy does to an agent."""
 
 import os
-import signal
 
 import pytest
 
 from pgfs import PgfsError, UsageError
+from tests.support import crashes
 from tests.support.agent import Agent
 from tests.support.harness import wait_until
 from tests.support.pairs import files
@@ -61,11 +61,11 @@ def test_a_critical_call_waits_for_a_person(mount, agents, public, name):
 
 
 @pytest.mark.long
-def test_a_call_that_waits_is_denied_if_the_daemon_dies(mount, agents, public):
+def test_a_call_that_waits_is_denied_if_the_mount_dies(mount, agents, public):
     agent = agents()
     fired = agent.fire("PreToolUse", **agent.shell_call(FORCE))
     wait_until(public.approvals)
-    os.kill(mount.pid, signal.SIGKILL)
+    crashes.end_mount(mount.pid)
     assert "does not answer" in agent.reason(fired)
     mount.mount()
     assert (public.approvals(), public.steps()[0].status) == ([], "interrupted")

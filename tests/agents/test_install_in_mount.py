@@ -1,11 +1,11 @@
 import os
-import signal
 
 import pytest
 
 from pgfs.agents import launcher
 from pgfs.api import hooks
 from pgfs.api.status import status
+from tests.support import crashes
 from tests.support.harness import is_running, wait_until
 
 
@@ -46,7 +46,7 @@ def test_status_follows_the_hooks_through_what_can_happen_to_a_tree(mount, works
     assert "line 2" in status(workspace).hooks[0].cause
     (mount / ".claude/settings.json").write_text(good)
 
-    os.kill(mount.pid, signal.SIGKILL)
+    crashes.end_mount(mount.pid)
     wait_until(lambda: not is_running(mount.pid))
     assert [each["state"] for each in mount.json("status")["hooks"]] == ["unknown"]
     assert hooks.status("claude", mount)[0].hint == f"pgfs mount {mount.path}"

@@ -10,6 +10,7 @@ import pytest
 
 from pgfs.cli import differences, output
 from pgfs.model.reports import Difference
+from tests.support import crashes
 from tests.support.harness import PGFS, mounted_paths
 from tests.support.trees import snapshot
 
@@ -33,12 +34,12 @@ def test_a_directory_remembers_its_workspace_and_a_new_one_never_joins_it(new_ma
     assert all(finding["ok"] or finding["optional"] for finding in new_machine.json("doctor"))
 
 
-def test_a_foreground_mount_serves_until_it_is_interrupted(mount):
+def test_a_foreground_mount_serves_through_a_crash_until_it_is_interrupted(mount):
     mount.unmount()
     with subprocess.Popen([*PGFS, "mount", mount, "--foreground"], env=mount.machine.environment, stdout=-1) as daemon:
         mount.machine.daemons.append(daemon.pid)
         assert daemon.stdout.readline().startswith(b"Mounted")
-        assert mount.json("status")["mounts"][0]["pid"] == daemon.pid
+        crashes.kill(mount.find_daemon())
         (mount / "a").write_text("kept")
         daemon.send_signal(signal.SIGINT)
         assert daemon.wait(60) == 0

@@ -2,15 +2,15 @@
 
 import os
 import random
-import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from pgfs.store.contents import MAX_DEPTH, MAX_SLICES
+from tests.support import crashes
 from tests.support.buckets import MIB, cat, folder, host, in_rows, mount_with, noise, seaweed, work, write_synced
-from tests.support.harness import children, is_running, wait_until
+from tests.support.harness import wait_until
 from tests.support.seaweed import CREDENTIALS, KEY, SECRET
 
 __all__ = ["folder", "host", "seaweed", "work"]
@@ -112,10 +112,7 @@ def test_a_crash_after_the_upload_leaves_only_an_orphan(work, folder):
     (work / "f").write_bytes(data := noise(2 * MIB))
     assert trap.sprung.wait(30)
     (orphan,) = folder.sizes()
-    processes = [work.pid, *children(work.pid)]
-    for pid in processes:
-        os.kill(pid, signal.SIGKILL)
-    wait_until(lambda: not any(map(is_running, processes)))
+    crashes.kill(*crashes.freeze(work.pid))
     trap.released.set()
     work.mount()
     work.run("gc")

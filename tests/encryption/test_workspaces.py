@@ -197,7 +197,7 @@ def test_sql_and_commands_without_the_key_do_what_needs_no_content(site):
 def test_a_dead_mounts_spool_waits_for_the_key(site):
     crashes.freeze(committer := crashes.helper(site.pid, "committer"))
     (site.path / "queued").write_bytes(SECRET)
-    crashes.kill(site.pid, committer)
+    crashes.end_mount(site.pid, committer)
 
     with site.without_key() as workspace:
         for refused in (workspace.savepoint, workspace.savepoints):

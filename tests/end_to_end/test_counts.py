@@ -1,8 +1,6 @@
 """What speed rests on, as counts: requests, queries, rows, and rows read by a query."""
 
 import os
-import subprocess
-import sys
 import uuid
 from collections import Counter
 
@@ -18,12 +16,11 @@ from tests.support.calls import NOBODY
 from tests.support.trees import fsync, timestamp
 
 _COUNTING = """
-import asyncpg, inspect, os, sys
-from pgfs.api import mounting
+import asyncpg, inspect, os
 from pgfs.fuse.operations import Operations
 from pgfs.store.database import Database
 
-tally = os.open(sys.argv[3], os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+tally = os.open(os.environ["TALLY"], os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 
 def counted(function, name):
     def call(*arguments):
@@ -36,7 +33,6 @@ for name, function in list(vars(Operations).items()):
         setattr(Operations, name, counted(function, name))
 Database.fetch = counted(Database.fetch, "query")
 asyncpg.Connection._introspect_types = counted(asyncpg.Connection._introspect_types, "types")
-mounting.mount(sys.argv[1], sys.argv[2], foreground=lambda _: print("ready", flush=True))
 """
 
 
@@ -62,15 +58,9 @@ def counted(machine, api):
         work()
         return Counter(name for name in tally.read_text().split() if not name.startswith("release"))  # those come late
 
-    command = [sys.executable, "-P", "-c", _COUNTING, path, name, tally]
-    with subprocess.Popen(command, env=machine.environment, stdout=subprocess.PIPE) as daemon:
-        machine.daemons.append(daemon.pid)
-        assert daemon.stdout.readline() == b"ready\n"
-        try:
-            assert "types" not in tally.read_text().split()
-            yield path, count
-        finally:
-            pgfs.unmount(path, force=True)
+    machine.mount(path.name, "-w", name, env=machine.patching_daemons(_COUNTING) | {"TALLY": str(tally)})
+    assert "types" not in tally.read_text().split()
+    return path, count
 
 
 @pytest.mark.long

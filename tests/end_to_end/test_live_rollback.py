@@ -303,7 +303,7 @@ def test_sigkill_during_an_invalidation_hangs_nobody(mount, workspace):
             wait_until(lambda: crashes.state(reader.pid) == "S")
             os.kill(notifier, signal.SIGCONT)
             wait_until(lambda: crashes.state(notifier) == "D")
-            crashes.kill(mount.pid)
+            crashes.end_mount(mount.pid)
             assert reader.wait(30) == rollback.wait(30) == 1
     wait_until(lambda: not is_running(notifier))
     mount.mount()

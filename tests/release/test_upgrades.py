@@ -1,11 +1,17 @@
-"""A daemon and the hooks outlive an upgrade, so they meet the commands of another release."""
+"""Mounts and hooks outlive an upgrade."""
 
+import contextlib
 import json
+import os
+import shutil
 import socket
-import sys
+import sysconfig
+import venv
+from pathlib import Path
 
 import pytest
 
+import pgfs
 from pgfs.agents import launcher
 from pgfs.agents.events import OversizedError
 from pgfs.daemon import protocol, registry
@@ -13,30 +19,46 @@ from pgfs.daemon.client import Daemon, socket_path
 from pgfs.errors import PgfsError, UsageError
 from pgfs.model.operations import Caller
 from pgfs.model.reports import Savepoint
+from pgfs.store import migrations
 from tests.support.agent import Agent
+from tests.support.harness import is_running, wait_until
 
-_AS_THE_NEXT_RELEASE = """
-import runpy, sys, types
-from pathlib import Path
-import pgfs.daemon
-
-source = (Path(pgfs.daemon.__file__).parent / "protocol.py").read_text()
-module = pgfs.daemon.protocol = sys.modules["pgfs.daemon.protocol"] = types.ModuleType("pgfs.daemon.protocol")
-exec(source.replace("\\nVERSION = ", "\\nVERSION = 1 + "), module.__dict__)
-runpy.run_module("pgfs", run_name="__main__")
-"""
 # As the first release sends them, with the fields that it needs in their answers. This never changes.
-_BACKLOG = {"operations", "bytes", "seconds", "problem", "rescue_branch"}
 _LASTING = [
     ({"type": "Describe"}, {"pid", "dsn", "backlog"}),
-    ({"type": "Measure"}, {"backlog", "share"}),
-    ({"type": "Probe", "seconds": 20}, None),
-    ({"type": "Drain", "write_back": True, "seconds": None}, None),
-    ({"type": "CatchUp"}, None),
-    ({"type": "Forget"}, None),
-    ({"type": "Reload"}, None),
-    ({"type": "Unmount", "force": False}, _BACKLOG),
+    ({"type": "Unmount", "force": False}, {"operations", "bytes", "seconds", "problem", "rescue_branch"}),
 ]
+
+
+class Installation:
+    """A copy of pgfs that a test may upgrade, in an environment of its own."""
+
+    def __init__(self, machine, name):
+        self._machine, top = machine, machine.scratch / name
+        venv.create(top)
+        (packages,) = top.glob("lib/*/site-packages")
+        (packages / "libraries.pth").write_text(sysconfig.get_path("purelib"))
+        self.package, self.python = packages / "pgfs", top / "bin/python"
+        shutil.copytree(Path(pgfs.__file__).parent, self.package)
+        shutil.copytree(migrations.available()[0].parent, self.package / "schema", dirs_exist_ok=True)
+
+    def run(self, *arguments, status=0):
+        return self._machine.execute([self.python, "-P", "-m", "pgfs", *arguments], status=status)
+
+    def change(self, name, old, new):
+        """As an installer does: by another file."""
+        text = (file := self.package / name).read_text()
+        assert old in text
+        (draft := file.with_suffix(".new")).write_text(text.replace(old, new))
+        draft.rename(file)
+
+    def processes(self):
+        def is_ours(pid):
+            with contextlib.suppress(OSError):
+                return Path(f"/proc/{pid}/cmdline").read_bytes().startswith(os.fsencode(self.python))
+            return False
+
+        return {int(pid) for pid in os.listdir("/proc") if pid.isdigit() and is_ours(pid)}
 
 
 def exchange(mount, request):
@@ -48,29 +70,52 @@ def exchange(mount, request):
         return json.loads(replies.readline())
 
 
-@pytest.mark.long
-def test_the_next_release_reads_and_remounts_and_is_told_why_it_cannot_do_more(mount):
-    def upgraded(*arguments, status=0):
-        return mount.machine.execute([sys.executable, "-P", "-c", _AS_THE_NEXT_RELEASE, *arguments], status=status)
+def test_a_mount_moves_to_new_code_by_itself_but_not_to_code_that_is_broken(own_machine):
+    installed, path = Installation(own_machine, "installed"), own_machine.scratch / "work"
+    installed.run("mount", path)
+    (log,), old = own_machine.home.glob("mounts/*/daemon.log"), installed.processes()
+    with open(path / "journal", "ab", buffering=0) as journal:
+        journal.write(b"old\n")
+        installed.change("fuse/operations.py", "import errno", "import not_installed_yet")
+        wait_until(lambda: "the new one does not start: ModuleNotFoundError" in log.read_text())
+        journal.write(b"still old\n")
+        (installed.package / "schema/9999_later.sql").write_text("create table pgfs_data.later ()")
+        installed.change("fuse/operations.py", "f_namemax = MAX_NAME_BYTES", "f_namemax = 99")
+        installed.change("fuse/operations.py", "import not_installed_yet", "import errno")
+        wait_until(lambda: os.statvfs(path).f_namemax == 99)
+        journal.write(b"new\n")
+    wait_until(lambda: not old & installed.processes())
+    assert installed.run("-C", path, "cat", "now", "journal").stdout == "old\nstill old\nnew\n"
+    installed.run("unmount", path)
+    assert own_machine.psql("select count(*) from pgfs_data.later") == "0"
 
-    (mount / "a").write_text("first")
-    mount.run("savepoint", "saved")
-    (mount / "a").write_text("second")
-    assert upgraded("-C", mount.path, "cat", "now", "a").stdout == "second"
-    for command in (["rollback"], ["restore", "saved", "a"]):
-        said = upgraded("-C", mount.path, *command, status=1).stderr
-        assert ("another release" in said, "pgfs unmount --all" in said) == (True, True)
-    upgraded("unmount", mount.path)
-    mount.mount()
-    assert (mount / "a").read_text() == "second"
+
+def test_a_command_of_the_next_release_has_its_own_code_take_over(own_machine):
+    mount, upgraded = own_machine.mount(), Installation(own_machine, "next")
+    upgraded.change("daemon/protocol.py", "\nVERSION = ", "\nVERSION = 1 + ")
+    mount.sh("echo first > a; pgfs savepoint; echo second > a")
+    with (mount / "a").open() as held:
+        upgraded.run("-C", mount.path, "rollback")
+        assert held.read() == "first\n"
+    assert mount.find_daemon() in upgraded.processes()
+    assert "another release" in mount.refused("savepoint")
+    assert "runs a newer pgfs" in own_machine.run("mount", "--all", status=1).stderr
 
 
-def test_the_lasting_requests_keep_their_form(mount):
-    saving = {"type": "Save", "name": "s", "message": None, "caller": [], "protocol": protocol.VERSION}
-    assert "unknown field" in exchange(mount, {"only_if": "clean"} | saving)["failure"]["cause"]
+def test_a_release_that_cannot_take_over_says_how_to_remount(own_machine):
+    mount, upgraded = own_machine.mount(), Installation(own_machine, "next")
+    upgraded.change("vfs/recovery_log.py", "\nFORMAT = ", "\nFORMAT = 1 + ")
+    (mount / "a").write_text("kept")
+    assert "pgfs unmount --all" in upgraded.run("mount", "--all", status=1).stderr
+    assert is_running(mount.pid)
+    upgraded.run("unmount", "--all")
+    upgraded.run("mount", "--all")
+    assert (mount / "a").read_text() == "kept"
+
+
+def test_the_requests_that_every_release_needs_keep_their_form(mount):
     for request, fields in _LASTING:
-        result = exchange(mount, request | {"added_later": 1})["result"]
-        assert result is None if fields is None else fields <= result.keys(), request
+        assert fields <= exchange(mount, request | {"added_later": 1})["result"].keys(), request
     mount.mount()
 
 

@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 import pgfs
+from tests.support import crashes
 from tests.support.harness import PGFS, is_running, wait_until
 
 
@@ -114,10 +115,10 @@ def test_no_network_leaves_a_loopback_that_such_runs_share(box):
 
 
 @pytest.mark.long
-def test_a_daemon_that_dies_takes_its_sandbox_along(mount, box):
+def test_a_mount_that_dies_takes_its_sandbox_along(mount, box):
     box.sh("echo kept > /tmp/kept; sleep 300 >/dev/null 2>&1 &")
     (process,) = mount.json("ps")
-    os.kill(mount.pid, signal.SIGKILL)
+    crashes.end_mount(mount.pid)
     wait_until(lambda: not is_running(process["host_pid"]))
     mount.mount()
     assert box.sh("cat /tmp/kept") == "kept\n"

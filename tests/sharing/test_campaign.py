@@ -76,7 +76,7 @@ class Worker(threading.Thread):
 
 def _kill(worker, *helpers):
     worker.is_down, worker.kills = True, worker.kills + 1
-    crashes.kill(worker.mount.pid, *(crashes.helper(worker.mount.pid, name) for name in helpers))
+    crashes.end_mount(worker.mount.pid, *(crashes.helper(worker.mount.pid, name) for name in helpers))
     time.sleep(0.3)
     wait_until(lambda: worker.mount.machine.run("unmount", worker.mount.path, status=None).returncode == 0)
     worker.mount.mount()

@@ -5,7 +5,7 @@ import os
 import signal
 from pathlib import Path
 
-from tests.support.harness import children, is_running, wait_until
+from tests.support.harness import children, is_running, serving, wait_until
 
 
 def kill(*pids):
@@ -15,6 +15,18 @@ def kill(*pids):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, number)
     wait_until(lambda: not any(map(is_running, pids)))
+
+
+def holder(daemon):
+    words = Path(f"/proc/{daemon}/cmdline").read_bytes().split(b"\0")
+    path = Path(os.fsdecode(words[words.index(b"pgfs.daemon.mount_process") + 1]))
+    (pid,) = wait_until(lambda: len(found := serving(path.__eq__, b"holder")) == 1 and found)
+    return pid
+
+
+def end_mount(daemon, *others):
+    """Kills its holder too, so that no daemon takes over."""
+    kill(holder(daemon), daemon, *others)
 
 
 def helper(daemon, name):
@@ -52,7 +64,7 @@ def kill_server(home):
 def cut_power(home, daemon):
     """What is on the disk stays. A real cut may also take any part of the spool, which is never synced."""
     server, committer = freeze(postmaster(home)), helper(daemon, "committer")
-    kill(*server, daemon, committer)
+    end_mount(daemon, *server, committer)
 
 
 def spool_files(home):

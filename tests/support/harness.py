@@ -1,8 +1,10 @@
 """Runs the real `pgfs` program, on real mounts."""
 
 import contextlib
+import itertools
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -50,6 +52,19 @@ def children(pid):
     for task in Path(f"/proc/{pid}/task").glob("*/children"):
         with contextlib.suppress(OSError):
             found += map(int, task.read_text().split())
+    return found
+
+
+def serving(is_wanted, role=b"(holder|mount)"):
+    """The holders and daemons of the mount points that it accepts."""
+    found = []
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError):
+            match = re.search(
+                rb"%s_process(?:\.py)?\0(?P<path>[^\0]*)" % role, Path(f"/proc/{pid}/cmdline").read_bytes()
+            )
+            if match and is_wanted(Path(os.fsdecode(match["path"]))):
+                found.append(int(pid))
     return found
 
 
@@ -126,12 +141,20 @@ class Machine:
         mount.mount()
         return mount
 
+    def patching_daemons(self, code):
+        """Variables under which each daemon first runs this code."""
+        (directory := self.scratch / "patch").mkdir()
+        condition = 'if "pgfs.daemon.mount_process" in __import__("sys").orig_argv:'
+        (directory / "sitecustomize.py").write_text(f"{condition}\n    exec({code!r})\n")
+        return {"PYTHONPATH": str(directory)}
+
     def abort(self):
-        """Kills this machine's daemons, which frees whatever hangs in their mounts."""
-        for pid in self.daemons:
+        """Kills this machine's daemons and their holders, which frees whatever hangs in their mounts."""
+        pids = [*self.daemons, *serving(lambda path: path.is_relative_to(self.scratch))]
+        for number, pid in itertools.product((signal.SIGSTOP, signal.SIGKILL), pids):
             with contextlib.suppress(OSError):
                 if b"pgfs" in Path(f"/proc/{pid}/cmdline").read_bytes():
-                    os.kill(pid, signal.SIGKILL)
+                    os.kill(pid, number)
 
     def unmount_all(self):
         for path in reversed(mounted_paths()):
@@ -158,6 +181,11 @@ class Mount:
         report = self.machine.json("mount", self.path, *self._arguments, **self._options)
         self.workspace, self.pid = report["workspace"], report["pid"]
         self.machine.daemons.append(self.pid)
+
+    def find_daemon(self):
+        """After a takeover."""
+        (self.pid,) = [each["pid"] for each in self.json("status")["mounts"] if each["path"] == str(self.path)]
+        return self.pid
 
     def unmount(self):
         self.machine.run("unmount", self.path)

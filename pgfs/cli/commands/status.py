@@ -46,6 +46,8 @@ def _rows(report: Status) -> Iterator[tuple[str, str]]:
         dead = f"its daemon has died; run {output.command('unmount' if mount.version else 'mount', mount.path)}"
         past = f"as of {spell(mount.version)}, " if mount.version else "read-only, " * mount.read_only
         yield "mount", f"{mount.path} ({past}{f'pid {mount.pid}' if mount.pid else dead})"
+        if mount.ended:
+            yield "ended", f"{mount.ended} Its log is {mount.log}"
         if (backlog := mount.backlog) and not mount.read_only:
             waiting = output.count(backlog.operations, "operation")
             waiting += f", {backlog.bytes:,} bytes, the oldest for {backlog.seconds:.1f} s"

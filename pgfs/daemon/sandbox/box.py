@@ -3,25 +3,28 @@
 import errno
 import os
 import shlex
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 from pathlib import Path
 
 import trio
 
 from pgfs.agents.attribution import Attribution
-from pgfs.daemon.sandbox import jobs, members
-from pgfs.daemon.sandbox.jobs import Job
+from pgfs.daemon.sandbox import members
+from pgfs.daemon.sandbox.jobs import Job, Outputs
 from pgfs.daemon.sandbox.link import KeeperError, Link
 from pgfs.daemon.sandbox.members import Member
+from pgfs.daemon.sandbox.saved import SavedBox
 from pgfs.errors import CommandNotExecutableError, CommandNotFoundError, PgfsError
 from pgfs.model import paths
 from pgfs.model.sandboxes import Place, Process, Recipe
 
 
 class Box:
-    def __init__(self, link: Link, attribution: Attribution, nursery: trio.Nursery, logs: Path) -> None:
-        self._attribution, self._nursery, self._logs = attribution, nursery, logs
+    def __init__(self, link: Link, attribution: Attribution, outputs: Outputs, save: Callable[[], None]) -> None:
+        """`save` is called after each change that the next daemon must know of."""
+        self._attribution, self._outputs, self._save = attribution, outputs, save
+        self.is_frozen = False
         self.link = link
         self.jobs: dict[int, Job] = {}
         self.places: list[Place] = []
@@ -29,9 +32,33 @@ class Box:
         """Where the overlays from before a rollback are."""
 
     async def open(self, plan: dict[str, object]) -> None:
-        await self.link.start(plan, self._nursery)
+        await self.link.start(plan, self._outputs.nursery)
         self._attribution.keeper = self.link.pid
+        self._save()
         await self.link.ask("build")
+
+    def inherit(self, saved: SavedBox, jobs: list[Job]) -> None:
+        """In place of open(). Call take_over() next."""
+        self.link.resume(saved.keeper)
+        self.places, self.former, self.is_frozen = saved.places, list(map(os.fsdecode, saved.former)), saved.is_frozen
+        self.jobs = {job.tag: job for job in jobs}
+        self._attribution.keeper = self.link.pid
+        self._attribution.jobs = {job.tag: job.recipe.caller for job in jobs}
+
+    async def take_over(self) -> None:
+        """Ends what the last daemon was starting, and finishes what it had stopped the processes for."""
+        self._outputs.nursery.start_soon(self.link.listen)
+        for job in self.jobs.values():
+            if job.leader:
+                self._outputs.nursery.start_soon(self._await_end, job, job.leader)
+        starting = {tag for tag, job in self.jobs.items() if job.is_starting}
+        await self.kill([member for member in await self.members() if member.tag in starting])
+        if self.is_frozen:
+            try:
+                async with self.frozen():
+                    await self.renew()
+            finally:
+                members.thaw(await self.members())
 
     async def close(self) -> None:
         await self.link.close()
@@ -45,6 +72,7 @@ class Box:
     async def new_job(self, recipe: Recipe) -> Job:
         job = Job(recipe, await self.link.ask("open_job", recipe.is_offline))
         self.jobs[job.tag], self._attribution.jobs[job.tag] = job, recipe.caller
+        self._save()
         return job
 
     async def start(self, job: Job, streams: list[int]) -> Member | None:
@@ -56,16 +84,19 @@ class Box:
             job.leader, pid = await self.link.ask("start", *arguments, descriptors=streams)
         except KeeperError as error:
             raise _failure(error, recipe) from None
-        self._nursery.start_soon(self._await_end, job, job.leader)
-        return next((member for member in await self.members() if member.pid == pid), None)
+        self._outputs.nursery.start_soon(self._await_end, job, job.leader)
+        job.command = next((member for member in await self.members() if member.pid == pid), None)
+        job.is_starting = False
+        self._save()
+        return job.command
 
     def log_from(self, job: Job, descriptor: int) -> None:
         """Takes over the descriptor."""
-        self._nursery.start_soon(jobs.drain, descriptor, self.log_of(job))
+        self._outputs.add(descriptor, self.log_of(job))
 
     def log_of(self, job: Job) -> Path:
-        self._logs.mkdir(exist_ok=True)
-        job.log = self._logs / f"{job.recipe.caller.step}.log"
+        self._outputs.directory.mkdir(exist_ok=True)
+        job.log = self._outputs.directory / f"{job.recipe.caller.step}.log"
         return job.log
 
     async def is_empty(self) -> bool:
@@ -92,11 +123,15 @@ class Box:
     @asynccontextmanager
     async def frozen(self) -> AsyncIterator[list[Member]]:
         """Gives those that were running."""
-        stopped = await trio.to_thread.run_sync(members.freeze, self.link.pid, self._leaders())
+        self.is_frozen, stopped = True, []
+        self._save()
         try:
+            stopped = await trio.to_thread.run_sync(members.freeze, self.link.pid, self._leaders())
             yield stopped
         finally:
             members.thaw(stopped)
+            self.is_frozen = False
+            self._save()
 
     async def renew(self) -> None:
         """Call while it is frozen."""
@@ -106,11 +141,13 @@ class Box:
         alive = {member.tag for member in await trio.to_thread.run_sync(members.of, self.link.pid)}
         for tag in self.jobs.keys() - alive if None not in alive else ():
             del self.jobs[tag], self._attribution.jobs[tag]
+            self._save()
             await self.link.ask("close_job", tag)
 
     async def _await_end(self, job: Job, leader: int) -> None:
         job.returncode, job.leader = await self.link.ended(leader), None
         job.ended.set()
+        self._save()
 
     def _leaders(self) -> set[int]:
         return {job.leader for job in self.jobs.values() if job.leader}

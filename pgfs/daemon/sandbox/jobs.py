@@ -10,11 +10,14 @@ from pathlib import Path
 import trio
 
 from pgfs.agents import processes
+from pgfs.agents.processes import Birth
+from pgfs.daemon.holder import Holder
 from pgfs.daemon.sandbox.members import Member, file_name
 from pgfs.model import paths
 from pgfs.model.sandboxes import Process, Recipe
 
 _LOG_BYTES = 4 << 20
+_OUTPUT = "output "
 
 
 @dataclass(eq=False)
@@ -30,6 +33,11 @@ class Job:
     log: Path | None = None
     is_displaced: bool = False
     """It is offline only because its ports were taken."""
+    is_starting: bool = True
+    command: Member | None = None
+    """Its first process."""
+    client: Birth | None = None
+    """The process that waits for its end."""
 
     def note_streams(self, descriptors: list[int]) -> None:
         self.streams = {name: not number for number, each in enumerate(descriptors) if (name := outside_name(each))}
@@ -46,8 +54,32 @@ class Job:
         )  # fmt: skip
 
 
-async def drain(descriptor: int, log: Path) -> None:
-    """Copies a pipe or a terminal's master to a log, until nobody has its other end. It closes the descriptor."""
+class Outputs:
+    """Copies pipes and terminals' masters to logs. The holder keeps them open, or a takeover would break them."""
+
+    nursery: trio.Nursery
+
+    def __init__(self, holder: Holder, directory: Path) -> None:
+        self._holder, self.directory = holder, directory
+
+    def start(self, nursery: trio.Nursery) -> None:
+        self.nursery = nursery
+        for name, descriptor in self._holder.inherited.items():
+            if name.startswith(_OUTPUT):
+                nursery.start_soon(self._copy, os.dup(descriptor), name)
+
+    def add(self, descriptor: int, log: Path) -> None:
+        """Takes over the descriptor."""
+        self._holder.keep(name := f"{_OUTPUT}{os.urandom(8).hex()} {log.name}", descriptor)
+        self.nursery.start_soon(self._copy, descriptor, name)
+
+    async def _copy(self, descriptor: int, name: str) -> None:
+        await _drain(descriptor, self.directory / name.rpartition(" ")[2])
+        self._holder.drop(name)
+
+
+async def _drain(descriptor: int, log: Path) -> None:
+    """Until nobody has its other end. It closes the descriptor."""
     try:
         os.set_blocking(descriptor, False)
         while True:

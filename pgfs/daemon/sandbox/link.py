@@ -12,10 +12,16 @@ from typing import Any
 
 import trio
 
+from pgfs.agents import processes
+from pgfs.agents.processes import Birth
+from pgfs.daemon.holder import Holder
 from pgfs.errors import PgfsError
 from pgfs.sandbox import command, wire
 
-_REMEMBERED_ENDS = 1000
+TETHER = "tether"
+"""Its name with the holder."""
+
+_POLL_SECONDS = 0.005
 
 
 class KeeperError(PgfsError):
@@ -29,15 +35,21 @@ class KeeperError(PgfsError):
 
 
 class Link:
-    def __init__(self, on_empty: Callable[[], None]) -> None:
-        self._on_empty = on_empty
+    def __init__(self, holder: Holder, on_empty: Callable[[], None]) -> None:
+        self._holder, self._on_empty = holder, on_empty
+        self._process: trio.Process | None = None
+        self._tether: socket.socket | None = None
         self._replies, self._awaited = trio.open_memory_channel[Any](1)
         self._turn = trio.Lock()
         self._codes: dict[int, int] = {}
         self._news = trio.Event()
         self.is_open = True
-        self.pid = 0
+        self.birth: Birth = (0, 0)
         """Of the sandbox's first process, as the host knows it."""
+
+    @property
+    def pid(self) -> int:
+        return self.birth[1]
 
     async def spawn(self) -> None:
         """Until it is started, it only waits, and holds nothing."""
@@ -49,12 +61,23 @@ class Link:
             )  # fmt: skip
 
     def has_died(self) -> bool:
-        return self._process.poll() is not None
+        return not self._process or self._process.poll() is not None
 
     async def start(self, plan: dict[str, object], nursery: trio.Nursery) -> None:
         """It waits for one more request before it builds the sandbox."""
-        nursery.start_soon(self._listen)
-        self.pid = await self.ask("plan", plan)
+        nursery.start_soon(self.listen)
+        self._tether, theirs = socket.socketpair()
+        self._holder.keep(TETHER, self._tether.fileno())
+        with theirs:
+            pid = await self.ask("plan", plan, descriptors=[theirs.fileno()])
+        self.birth = first.birth if (first := processes.find(pid)) else (0, pid)
+
+    def resume(self, birth: Birth) -> None:
+        """In place of spawn() and start(), for the keeper that the last daemon left. Start listen() next."""
+        self.birth, self._tether = birth, socket.socket(fileno=os.dup(self._holder.inherited[TETHER]))
+        self._socket, theirs = trio.socket.socketpair()
+        with theirs, contextlib.suppress(ConnectionError):  # then listen() finds it closed
+            socket.send_fds(self._tether, [wire.packed("link")], [theirs.fileno()])
 
     async def ask(self, *request: object, descriptors: Sequence[int] = ()) -> Any:
         message, extras = wire.packed(*request), [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", descriptors))]
@@ -78,11 +101,18 @@ class Link:
 
     async def close(self) -> None:
         """Returns when all its processes are gone."""
-        with contextlib.suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
-        await self._process.wait()
+        for each in filter(None, (self._socket, self._tether)):
+            with contextlib.suppress(OSError):
+                each.shutdown(socket.SHUT_RDWR)
+        if self._tether:
+            self._tether.close()
+            self._holder.drop(TETHER)
+        if self._process:
+            await self._process.wait()
+        while (first := processes.find(self.pid)) and first.birth == self.birth and not first.is_dead:
+            await trio.sleep(_POLL_SECONDS)
 
-    async def _listen(self) -> None:
+    async def listen(self) -> None:
         received = b""
         with self._socket, self._replies, contextlib.suppress(OSError):
             while more := await self._socket.recv(1 << 16):
@@ -96,7 +126,7 @@ class Link:
 
     async def _hear(self, message: Any) -> None:
         if message[0] == "ended":
-            self._codes = dict(list(self._codes.items())[-_REMEMBERED_ENDS:]) | {message[1]: message[2]}
+            self._codes = dict(list(self._codes.items())[-wire.REMEMBERED_ENDS :]) | {message[1]: message[2]}
             self._news.set()
             self._news = trio.Event()
         elif message[0] == "empty":

@@ -1,6 +1,7 @@
 """Opens a mount's sandbox when a command needs it, closes it after its last process, and keeps its services."""
 
 import contextlib
+import logging
 import os
 import signal
 from collections.abc import AsyncIterator, Callable
@@ -9,32 +10,45 @@ import trio
 from msgspec.structs import replace
 
 from pgfs import config
-from pgfs.agents import sessions
+from pgfs.agents import processes, sessions
 from pgfs.agents.attribution import Attribution
 from pgfs.daemon import protocol
-from pgfs.daemon.control import Answer, Client, ControlSocket
+from pgfs.daemon.control import INNER_SOCKET, Answer, Client, ControlSocket
+from pgfs.daemon.holder import Holder
 from pgfs.daemon.registry import Record
 from pgfs.daemon.sandbox import plan
 from pgfs.daemon.sandbox.box import Box
 from pgfs.daemon.sandbox.credentials import Concealment
-from pgfs.daemon.sandbox.jobs import Job
-from pgfs.daemon.sandbox.link import Link
-from pgfs.daemon.sandbox.members import Member
+from pgfs.daemon.sandbox.jobs import Job, Outputs
+from pgfs.daemon.sandbox.link import TETHER, Link
+from pgfs.daemon.sandbox.saved import SavedBox, SavedJob, SavedSandbox
 from pgfs.daemon.settings import Server
 from pgfs.errors import PgfsError, RefusedError
 from pgfs.model import credentials, paths
 from pgfs.model.sandboxes import INSIDE, Process, Recipe
+from pgfs.vfs.recovery_log import RecoveryLog, Table
+
+log = logging.getLogger(__name__)
+
+_CLIENT_CHECK_SECONDS = 0.1
 
 
 class Sandbox:
     nursery: trio.Nursery
 
     def __init__(
-        self, record: Record, server: Server, attribution: Attribution, answer: Answer, fails_closed: Callable[[], bool]
+        self,
+        record: Record,
+        server: Server,
+        holder: Holder,
+        recovery: RecoveryLog,
+        attribution: Attribution,
+        answer: Answer,
+        fails_closed: Callable[[], bool],
     ) -> None:
         """`answer` is for requests from inside."""
         self._record, self._server, self._attribution = record, server, attribution
-        self._answer, self._fails_closed = answer, fails_closed
+        self._holder, self._answer, self._fails_closed = holder, answer, fails_closed
         self._turn = trio.Lock()
         self._control: ControlSocket | None = None
         self._spare: Link | None = None
@@ -43,6 +57,24 @@ class Sandbox:
         self.box: Box | None = None
         self.services: dict[int | None, Job] = {}
         """The latest job of each, by its step."""
+        self._attended: dict[int, Job] = {}
+        """The jobs whose clients have yet to hear how they ended, by the ticket that each was given."""
+        self._outputs, self._recovery = Outputs(holder, record.directory / "output"), recovery
+        self._saved: Table[SavedSandbox] = recovery.table("sandbox", SavedSandbox)
+        if saved := self._saved.get(0):
+            self._restore(saved)
+
+    def start(self, nursery: trio.Nursery) -> None:
+        self.nursery = nursery
+        self._outputs.start(nursery)
+        if INNER_SOCKET in self._holder.inherited:
+            self._listen_inside()
+        if not self.box:
+            self._holder.drop(TETHER)
+        if self._saved:
+            nursery.start_soon(self._take_over)
+        for ticket, job in self._attended.items():
+            nursery.start_soon(self._end_with_client, ticket, job)
 
     @contextlib.asynccontextmanager
     async def taking_turn(self) -> AsyncIterator[None]:
@@ -52,6 +84,9 @@ class Sandbox:
             finally:
                 if self.box and await self.box.is_empty():
                     await self.close_box()
+                for job in self.box.jobs.values() if self.box else ():
+                    job.is_starting = False
+                self._save()
 
     async def opened(self, recipe: Recipe) -> Box:
         """Call within a turn."""
@@ -70,9 +105,8 @@ class Sandbox:
             planned = await trio.to_thread.run_sync(plan.plan, record, self._server, recipe, concealed)
             plan.furnish(record, self._fails_closed())
             if not self._control:
-                self._control = ControlSocket(record, plan.socket_directory(record, plan.inside_directory(record)))
-                self.nursery.start_soon(self._control.serve, self._answer)
-            self.box = Box(await self._take_keeper(), self._attribution, self.nursery, record.directory / "output")
+                self._listen_inside()
+            self.box = Box(await self._take_keeper(), self._attribution, self._outputs, self._save)
             await self.box.open(planned)
         await self.box.show(recipe.places)
         return self.box
@@ -88,6 +122,7 @@ class Sandbox:
         if box := self.box:
             await box.close()
             self.box = None
+            self._save()
 
     async def launch(self, recipe: Recipe, client: Client) -> Process | int:
         given = await client.descriptors()
@@ -99,25 +134,49 @@ class Sandbox:
                         return await self.start_service(recipe)
                     box = await self.opened(recipe)
                     await box.forget_ended_jobs()
-                    member = await box.start(job := await box.new_job(self._adapted(recipe)), streams)
+                    job = await box.new_job(self._adapted(recipe))
+                    job.client = asker.birth if (asker := processes.find(client.pid)) else None
+                    await box.start(job, streams)
+                    self._attended[ticket := int.from_bytes(os.urandom(7))] = job
+                    self._save()
             except PgfsError:
                 self._on_empty()
                 raise
             finally:
                 for descriptor in streams:
                     os.close(descriptor)
-            await client.send(protocol.encode_result(None))
-            code = await _attend(job, member, client)
-            async with self.taking_turn():  # so that whoever asks next finds it closed, if that was its last process
-                pass
-            if masters:  # or whatever it has left running would fail at its next write
-                await client.send(protocol.encode_result(code))
-                await client.more()
-                box.log_from(job, masters.pop())
-            return code
+            return await self._attend(ticket, client, masters)
         finally:
             for descriptor in masters:
                 os.close(descriptor)
+
+    async def attend_again(self, ticket: int, client: Client) -> int:
+        given = await client.descriptors()
+        masters = given[3:]
+        try:
+            if ticket not in self._attended:
+                raise PgfsError("The sandbox no longer knows that command.", "pgfs ps")
+            return await self._attend(ticket, client, masters)
+        finally:
+            for descriptor in (*given[:3], *masters):
+                os.close(descriptor)
+
+    async def _attend(self, ticket: int, client: Client, masters: list[int]) -> int:
+        job = self._attended[ticket]
+        try:
+            await client.send(protocol.encode_result(ticket))
+            await _pass_on_signals(job, client)
+            async with self.taking_turn():  # so that whoever asks next finds it closed, if that was its last process
+                pass
+            await client.send(protocol.encode_result(job.returncode))
+        finally:
+            self._attended.pop(ticket, None)
+            self._save()
+        if masters:  # or whatever it has left running would fail at its next write
+            await client.more()
+            if self.box:
+                self.box.log_from(job, masters.pop())
+        return job.returncode
 
     async def start_service(self, recipe: Recipe) -> Process:
         """Call within a turn."""
@@ -131,6 +190,7 @@ class Sandbox:
             os.close(null)
             os.close(writing)
         self.services[recipe.caller.step] = job
+        self._save()
         return await trio.to_thread.run_sync(job.describe, member)
 
     async def processes(self) -> list[Process]:
@@ -162,11 +222,63 @@ class Sandbox:
                 await box.kill(found)
             return stopped + [process for process in chosen if process.pid is None]
 
+    def _listen_inside(self) -> None:
+        directory = plan.socket_directory(self._record, plan.inside_directory(self._record))
+        self._control = ControlSocket(self._record, self._holder, directory)
+        self.nursery.start_soon(self._control.serve, self._answer)
+
+    def _save(self) -> None:
+        box = self.box if self.box and self.box.link.pid else None
+        jobs = list(
+            dict.fromkeys([*(box.jobs.values() if box else ()), *self.services.values(), *self._attended.values()])
+        )
+        if not (box or jobs or self._saved):
+            return
+        saved = SavedSandbox(
+            list(map(SavedJob.of, jobs)), None, list(map(jobs.index, self.services.values())),
+            {ticket: jobs.index(job) for ticket, job in self._attended.items()},
+        )  # fmt: skip
+        if box:
+            former, own = list(map(os.fsencode, box.former)), list(map(jobs.index, box.jobs.values()))
+            hidden = set(map(os.fsencode, self._concealed.hidden))
+            saved.box = SavedBox(box.link.birth, list(box.places), former, box.is_frozen, own, self._allowed, hidden)
+        if saved != self._saved.get(0):
+            self._saved.put(0, saved)
+            self._recovery.save()
+
+    def _restore(self, saved: SavedSandbox) -> None:
+        jobs = [job.restored() for job in saved.jobs]
+        self.services = {jobs[each].recipe.caller.step: jobs[each] for each in saved.services}
+        self._attended = {ticket: jobs[each] for ticket, each in saved.attended.items()}
+        if saved.box and TETHER in self._holder.inherited:
+            self.box = Box(Link(self._holder, self._on_empty), self._attribution, self._outputs, self._save)
+            self._allowed, self._concealed = saved.box.credentials, Concealment(set(map(os.fsdecode, saved.box.hidden)), {})
+            self.box.inherit(saved.box, [jobs[each] for each in saved.box.jobs])
+        for job in jobs:
+            if not (job.ended.is_set() or (self.box and job in self.box.jobs.values())):
+                job.returncode = -signal.SIGKILL
+                job.ended.set()
+
+    async def _take_over(self) -> None:
+        async with self.taking_turn():
+            try:
+                if self.box:
+                    await self.box.take_over()
+            except PgfsError as error:
+                log.warning("the sandbox may show files as they were before a rollback: %s", error.cause)
+
+    async def _end_with_client(self, ticket: int, job: Job) -> None:
+        """Its client may have died while there was no daemon to see it leave."""
+        while ticket in self._attended and job.client and processes.is_alive(job.client):
+            await trio.sleep(_CLIENT_CHECK_SECONDS)
+        if job.client and self._attended.pop(ticket, None) and job.command:
+            job.command.signal(signal.SIGKILL)
+
     async def _take_keeper(self) -> Link:
         """Python's start is most of a sandbox's, so the next keeper is spawned ahead."""
         link, self._spare = self._spare, None
         if not link or link.has_died():
-            await (link := Link(self._on_empty)).spawn()
+            await (link := Link(self._holder, self._on_empty)).spawn()
         self.nursery.start_soon(self._spawn_spare)
         return link
 
@@ -174,7 +286,7 @@ class Sandbox:
         with contextlib.suppress(OSError):
             async with self._turn:
                 if not self._spare:
-                    await (link := Link(self._on_empty)).spawn()
+                    await (link := Link(self._holder, self._on_empty)).spawn()
                     self._spare = link
 
     def _adapted(self, recipe: Recipe) -> Recipe:
@@ -204,11 +316,11 @@ class Sandbox:
             self.nursery.start_soon(look)
 
 
-async def _attend(job: Job, member: Member | None, client: Client) -> int:
-    """Passes on signals until the command ends. It does not outlive its client."""
+async def _pass_on_signals(job: Job, client: Client) -> None:
+    """Until the command ends. It does not outlive its client."""
 
     async def pass_on() -> None:
-        while member:
+        while member := job.command:
             for number in await client.more() or bytes([signal.SIGKILL]):
                 if number < protocol.TO_GROUP:
                     member.signal(number)
@@ -222,4 +334,3 @@ async def _attend(job: Job, member: Member | None, client: Client) -> int:
         nursery.start_soon(pass_on)
         await job.ended.wait()
         nursery.cancel_scope.cancel()
-    return job.returncode

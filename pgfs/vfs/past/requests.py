@@ -4,7 +4,6 @@ import errno
 import itertools
 import os
 import stat
-from collections import Counter
 from collections.abc import Callable
 
 from msgspec.structs import replace
@@ -20,6 +19,7 @@ from pgfs.vfs.past.resolver import Resolver
 from pgfs.vfs.past.source import Source
 from pgfs.vfs.past.trees import AT, SAVEPOINTS, TOP, PastTree, PastTrees
 from pgfs.vfs.past.walkers import Walkers, walk_of
+from pgfs.vfs.recovery_log import RecoveryLog, Table
 from pgfs.vfs.waiting import refusal
 
 Emit = Callable[[bytes, int, Attributes, bool, int], bool]
@@ -28,21 +28,25 @@ Emit = Callable[[bytes, int, Attributes, bool, int], bool]
 REF_DIRECTORIES = (AT, SAVEPOINTS)
 """What a name in these means can change without this mount's knowledge, so the kernel must ask each time."""
 
+_Opened = tuple[int, list[tuple[bytes, int]]]
+"""A directory, and the savepoints that it was found to hold."""
+
 _IN_TOP = {b"at": AT, b"savepoints": SAVEPOINTS}
 _SAVEPOINTS_PER_REPLY = 24  # about as many as a page of reply holds
 
 
 class Past:
-    def __init__(self, source: Source, resolver: Resolver) -> None:
+    def __init__(self, source: Source, resolver: Resolver, recovery: RecoveryLog) -> None:
         self._source = source
         self._resolver = resolver
-        self.trees = PastTrees()
+        self.trees = PastTrees(recovery.table("past trees", PastTree))
         self._walkers = Walkers()
         # With write permission, the owner is told EROFS instead of EACCES. A link count of 1 means "not counted".
         self._own_attributes = replace(Attributes.new(stat.S_IFDIR | 0o755, os.getuid(), os.getgid()), nlink=1)
-        self._open: dict[int, tuple[int, list[tuple[bytes, int]]]] = {}
-        self._files = Counter[int]()
-        self._handle_numbers = itertools.count(FIRST_PAST)
+        self._open: Table[_Opened] = recovery.table("past directories", _Opened)
+        self._files: Table[int] = recovery.table("past files", int)
+        """How often each is open."""
+        self._handle_numbers = itertools.count(max(self._open, default=FIRST_PAST) + 1)
 
     async def lookup(self, credentials: Credentials, directory: int, name: bytes) -> tuple[int, Attributes] | None:
         if directory == ROOT:
@@ -69,13 +73,12 @@ class Past:
         """A file's handle is its number."""
         if flags & (os.O_ACCMODE | os.O_TRUNC):
             raise refusal(errno.EROFS)
-        self._files[number] += 1
+        self._files.put(number, self._files.get(number, 0) + 1)
         return number
 
     def release(self, number: int) -> None:
-        self._files[number] -= 1
-        if not self._files[number]:
-            del self._files[number]
+        if others := (self._files.remove(number) or 1) - 1:
+            self._files.put(number, others)
 
     def open_versions(self) -> set[int]:
         """Of the trees in which a file or a directory is open."""
@@ -93,11 +96,11 @@ class Past:
 
     def open_directory(self, number: int) -> int:
         handle = next(self._handle_numbers)
-        self._open[handle] = (number, [])
+        self._open.put(handle, (number, []))
         return handle
 
     def release_directory(self, handle: int) -> None:
-        del self._open[handle]
+        self._open.remove(handle)
 
     async def read_directory(self, handle: int, position: int, emit: Emit) -> None:
         """Whatever can fail comes before the first name: the kernel would never forget names that it did not get."""
@@ -105,6 +108,7 @@ class Past:
         first = max(position - len(DOTS), 0)
         if number == SAVEPOINTS and (position == 0 or not saved):
             saved[:] = await self._resolver.savepoints()
+            self._open.touch(handle)
         page = saved[first : first + _SAVEPOINTS_PER_REPLY]
         roots = [await self._root((SAVEPOINTS, name), version) for name, version in page]
         listing = await self._source.listing(*self.trees.split(number)) if number > SAVEPOINTS else None
@@ -121,7 +125,7 @@ class Past:
             tree = self.trees.add((SAVEPOINTS, name), *root)
             if not emit(name, tree.number(), tree.root, True, next(positions)):
                 return
-            tree.lookups += 1
+            self.trees.count_lookup(tree)
         if listing:
             tree, directory = self.trees.split(number)
             for index in range(first, len(listing.names)):
@@ -138,7 +142,7 @@ class Past:
             return None
         if walk:
             self._walkers.note(walk, tree)
-        tree.lookups += 1
+        self.trees.count_lookup(tree)
         return tree.number(), tree.root
 
     async def _resolve(self, place: Place) -> PastTree | None:
@@ -160,5 +164,5 @@ class Past:
         return tree.place[0] if inode == ROOT else tree.number(await self._source.parent(tree, inode))
 
     def _count(self, tree: PastTree, directory: int, inode: int, attributes: Attributes) -> None:
-        tree.lookups += 1
+        self.trees.count_lookup(tree)
         self._source.expect(tree, directory, inode, attributes)

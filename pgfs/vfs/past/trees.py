@@ -6,12 +6,14 @@ A number is a slot and a stored inode side by side. So nothing is kept for each 
 import re
 from collections import OrderedDict
 
+import msgspec
 import trio
 
 from pgfs.model.operations import ROOT, Attributes
 from pgfs.model.versions import View, tip_of
 from pgfs.vfs.known import Place
 from pgfs.vfs.numbers import FIRST_PAST
+from pgfs.vfs.recovery_log import Table
 
 TOP, AT, SAVEPOINTS = range(FIRST_PAST + 1, FIRST_PAST + 4)
 
@@ -21,18 +23,17 @@ _USUAL_SLOTS = (1 << 53) // FIRST_PAST  # JavaScript can tell the numbers in the
 _LASTING_NAME = re.compile(rb"(v\d{11,})@(\d+)")
 
 
-class PastTree:
+class PastTree(msgspec.Struct, eq=False, array_like=True):
     """One version under one name. Two names never share one: the kernel gives a directory a single place."""
 
-    __slots__ = ("lookups", "place", "root", "slot", "view")
-
-    def __init__(self, slot: int, place: Place, view: View, root: Attributes) -> None:
-        self.slot = slot
-        self.place = place
-        self.view = view
-        self.root = root
-        self.lookups = 0
-        """Of all its inodes together."""
+    slot: int
+    place: Place
+    view: View
+    root: Attributes
+    lookups: int = 0
+    """Of all its inodes together."""
+    is_named: bool = False
+    """Its place leads to it."""
 
     @property
     def version(self) -> int:
@@ -48,10 +49,10 @@ class PastTree:
 
 
 class PastTrees:
-    def __init__(self) -> None:
-        self._by_slot: dict[int, PastTree] = {}
-        self._named: OrderedDict[Place, PastTree] = OrderedDict()
-        self._last_slot = _FIRST_SLOT - 1
+    def __init__(self, by_slot: Table[PastTree]) -> None:
+        self._by_slot = by_slot
+        self._named = OrderedDict((tree.place, tree) for tree in by_slot.values() if tree.is_named)
+        self._last_slot = max(by_slot, default=_FIRST_SLOT - 1)
         self._surplus: set[Place] = set()
         self._nameless: set[PastTree] = set()
         self._untidy = trio.Event()
@@ -60,10 +61,14 @@ class PastTrees:
         slot, inode = divmod(number, FIRST_PAST)
         return self._by_slot[slot], inode
 
+    def count_lookup(self, tree: PastTree) -> None:
+        tree.lookups += 1
+        self._by_slot.touch(tree.slot)
+
     def named(self, place: Place) -> PastTree | None:
         lasting = _LASTING_NAME.fullmatch(place[1])
         owner = self._by_slot.get(int(lasting[2])) if lasting else None
-        if owner and owner.lasting_place == place and not self._is_named(owner):
+        if owner and owner.lasting_place == place and not owner.is_named:
             self.remove(place)  # another stood in while the owner still had a name
             owner.place = place
             self._name(owner)
@@ -87,7 +92,7 @@ class PastTrees:
         if self._by_slot.setdefault(tree.slot, tree) is not tree:
             return self.add(place, tree.view, tree.root)
         self.remove(place)
-        if self._is_named(tree):
+        if tree.is_named:
             del self._named[tree.place]
         tree.place = place
         self._name(tree)
@@ -96,6 +101,8 @@ class PastTrees:
     def remove(self, place: Place) -> None:
         """The tree stays for as long as the kernel knows any of it."""
         if tree := self._named.pop(place, None):
+            tree.is_named = False
+            self._by_slot.touch(tree.slot)
             if not tree.lookups:
                 del self._by_slot[tree.slot]
             elif place != tree.lasting_place:
@@ -111,7 +118,8 @@ class PastTrees:
     def forget(self, number: int, lookups: int) -> None:
         if tree := self._by_slot.get(number // FIRST_PAST):
             tree.lookups -= lookups
-            if not tree.lookups and not self._is_named(tree):
+            self._by_slot.touch(tree.slot)
+            if not tree.lookups and not tree.is_named:
                 del self._by_slot[tree.slot]
                 self._nameless.discard(tree)
 
@@ -122,11 +130,9 @@ class PastTrees:
         self._untidy, self._surplus, self._nameless = trio.Event(), set(), set()
         return found
 
-    def _is_named(self, tree: PastTree) -> bool:
-        return self._named.get(tree.place) is tree
-
     def _name(self, tree: PastTree) -> None:
-        self._named[tree.place] = tree
+        self._named[tree.place], tree.is_named = tree, True
+        self._by_slot.touch(tree.slot)
         self._surplus.discard(tree.place)
         self._nameless.discard(tree)
         if len(self._named) > MAX_NAMED:

@@ -24,12 +24,12 @@ def test_sigkill_loses_nothing_and_the_next_mount_replays_it_once(mount):
     append_lines(mount / "journal", range(100, 200))
     mount.sh("mkdir d && head -c 20000000 /dev/urandom > d/large && ln d/large hard && mv d moved")
     before = snapshot(mount)
-    crashes.kill(mount.pid, crashes.helper(mount.pid, "committer"))
+    crashes.end_mount(mount.pid, crashes.helper(mount.pid, "committer"))
     assert errno_of(os.statvfs, mount) in (errno.ENOTCONN, errno.ECONNABORTED)
 
     mount.mount()
     assert snapshot(mount) == before
-    crashes.kill(mount.pid, crashes.helper(mount.pid, "committer"))
+    crashes.end_mount(mount.pid, crashes.helper(mount.pid, "committer"))
     mount.mount()
     assert snapshot(mount) == before
     writes = mount.sql(
@@ -44,7 +44,7 @@ def test_the_committer_of_a_killed_daemon_finishes_the_spool(own_machine):
     committer = crashes.helper(mount.pid, "committer")
     crashes.freeze(committer)
     append_lines(mount / "journal", range(50))
-    crashes.kill(mount.pid)
+    crashes.end_mount(mount.pid)
     os.kill(committer, signal.SIGCONT)
     wait_until(lambda: not crashes.spool_files(own_machine.home))
     assert own_machine.psql("select convert_from(pgfs.read('work', '/journal'), 'utf8')") == lines(range(50)).strip()
@@ -54,7 +54,7 @@ def test_the_committer_of_a_killed_daemon_finishes_the_spool(own_machine):
 def test_history_includes_what_a_dead_mount_had_only_spooled(mount):
     crashes.freeze(crashes.helper(mount.pid, "committer"))
     (mount / "a").write_text("acknowledged")
-    crashes.kill(mount.pid, crashes.helper(mount.pid, "committer"))
+    crashes.end_mount(mount.pid, crashes.helper(mount.pid, "committer"))
     assert mount.machine.run("-w", mount.workspace, "cat", "now", "a").stdout == "acknowledged"
 
 
@@ -89,7 +89,7 @@ def test_a_notifier_that_cannot_be_started_is_an_error_for_its_caller_and_leaves
         with open(os.devnull) as no_mount:
             before = os.listdir("/proc/self/fd")
             with pytest.raises(PgfsError, match="could not be told"):
-                await Notifier(no_mount.fileno).invalidate(inodes=[1])
+                await Notifier(no_mount.fileno, no_mount.fileno()).invalidate(inodes=[1])
             assert os.listdir("/proc/self/fd") == before
 
     monkeypatch.setattr("sys.executable", "/nowhere/python")

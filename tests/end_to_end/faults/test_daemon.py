@@ -14,17 +14,10 @@ import uuid
 import pytest
 
 from tests.support import crashes
-from tests.support.harness import is_running, mounted_paths, wait_until
+from tests.support.harness import PGFS, is_running, mounted_paths, wait_until
 from tests.support.outcomes import append_lines, errno_of, lines
 
-_WITH_A_BUG = """
-import sys
-from pgfs.api import mounting
-from pgfs.vfs.metadata import Metadata
-
-Metadata.set_xattr = lambda *_: 1 / 0
-mounting.mount(sys.argv[1], sys.argv[2], foreground=lambda _: print("ready", flush=True))
-"""
+_BUG = "from pgfs.vfs.metadata import Metadata; Metadata.set_xattr = lambda *_: 1 / 0"
 _AS_ANOTHER_USER = """
 import os, socket, sys
 
@@ -69,12 +62,11 @@ def test_all_of_a_large_write_is_committed_when_unmount_returns(mount):
 
 def test_a_bug_in_a_handler_fails_only_that_call(machine):
     path = machine.scratch / "work"
-    command = [sys.executable, "-P", "-c", _WITH_A_BUG, path, f"test-{uuid.uuid4().hex[:12]}"]
-    daemon = subprocess.Popen(
-        command, env=machine.environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
-    )
+    command = [*PGFS, "mount", path, "--foreground", "-w", f"test-{uuid.uuid4().hex[:12]}"]
+    environment = machine.environment | machine.patching_daemons(_BUG)
+    daemon = subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
     machine.daemons.append(daemon.pid)
-    assert daemon.stdout.readline() == "ready\n"
+    assert daemon.stdout.readline().startswith("Mounted")
     (path / "a").write_text("before")
     assert errno_of(os.setxattr, path / "a", "user.note", b"x") == errno.EIO
     (path / "b").write_text("after")

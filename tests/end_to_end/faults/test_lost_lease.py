@@ -81,7 +81,7 @@ def test_a_rescue_branch_that_was_deleted_is_no_longer_named(cut_off, network, o
 
 @pytest.mark.long
 def test_the_spool_of_a_dead_mount_is_rescued_too(cut_off, network, own_machine):
-    crashes.kill(cut_off.pid, crashes.helper(cut_off.pid, "committer"))
+    crashes.end_mount(cut_off.pid, crashes.helper(cut_off.pid, "committer"))
     _take_over(own_machine).unmount()
     network.heal()
     cut_off.mount()

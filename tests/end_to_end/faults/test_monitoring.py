@@ -126,7 +126,7 @@ def test_the_exporter_tells_a_live_daemon_from_a_dead_one(machine):
             assert (get(f"{url}/health")[0], get(url)[0]) == (200, 404)
             assert parsed(get(f"{url}/metrics")[1], mount)["up"] == 1
             assert "in use" in machine.refused("metrics", "--listen", url.rpartition(":")[2])
-            crashes.kill(mount.pid)
+            crashes.end_mount(mount.pid)
             status, body = get(f"{url}/health")
             assert (status, json.loads(body)["mounts"][0]["state"], state(mount)) == (503, "dead", "dead")
             assert parsed(get(f"{url}/metrics")[1], mount) == {"up": 0}

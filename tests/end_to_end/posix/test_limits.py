@@ -4,8 +4,6 @@ import contextlib
 import errno
 import os
 import random
-import subprocess
-import sys
 
 import pytest
 
@@ -153,22 +151,11 @@ def test_runaway_nesting_stops_at_1024_levels_and_can_be_rolled_back(mount):
 @pytest.mark.long
 def test_a_full_directory_takes_no_new_name(machine):
     """With the limit lowered from a million, which would take minutes to reach."""
-    script = "from pgfs.vfs import namespace; namespace.MAX_ENTRIES = 3; from pgfs.cli.main import main; main()"
-    top = machine.scratch / "crowded"
-    command = [sys.executable, "-P", "-c", script, "mount", top, "--foreground"]
-    with subprocess.Popen(command, env=machine.environment, stdout=subprocess.PIPE) as daemon:
-        machine.daemons.append(daemon.pid)
-        try:
-            assert daemon.stdout.readline().startswith(b"Mounted")
-            machine.execute(["sh", "-ec", "mkdir d; touch a b d/c"], cwd=top)
-            for call in (
-                (top / "c").touch,
-                lambda: os.link(top / "a", top / "c"),
-                lambda: (top / "d/c").rename(top / "c"),
-            ):
-                with fails_with(errno.ENOSPC):
-                    call()
-            machine.execute(["sh", "-ec", "mv a renamed; mv d/c b"], cwd=top)
-            assert sorted(os.listdir(top)) == ["b", "d", "renamed"]
-        finally:
-            daemon.terminate()
+    lowered = machine.patching_daemons("from pgfs.vfs import namespace; namespace.MAX_ENTRIES = 3")
+    top = machine.mount("crowded", env=lowered)
+    top.sh("mkdir d; touch a b d/c")
+    for call in ((top / "c").touch, lambda: os.link(top / "a", top / "c"), lambda: (top / "d/c").rename(top / "c")):
+        with fails_with(errno.ENOSPC):
+            call()
+    top.sh("mv a renamed; mv d/c b")
+    assert sorted(os.listdir(top)) == ["b", "d", "renamed"]

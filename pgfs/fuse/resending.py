@@ -1,0 +1,102 @@
+"""Has the kernel send again the requests that a dead daemon had read and not answered."""
+
+import errno
+import fcntl
+import os
+import select
+import struct
+
+from pgfs.vfs.recovery_log import Request
+
+SETATTR, SYMLINK, MKNOD, MKDIR, UNLINK, RMDIR, RENAME, LINK, OPEN, WRITE, RELEASE = (
+    4,
+    6,
+    8,
+    9,
+    10,
+    11,
+    12,
+    13,
+    14,
+    16,
+    18,
+)
+SETXATTR, REMOVEXATTR, OPENDIR, RELEASEDIR, CREATE = 21, 24, 27, 29, 35
+"""A Request is one of these with its node and its thread, or else with its handle and a write's offset."""
+
+_FORGET, _INIT, _INTERRUPT, _BATCH_FORGET, _RENAME2 = 2, 26, 36, 42, 45
+_CLONE = 0x8004E500  # FUSE_DEV_IOC_CLONE
+_NOTIFY_RESEND = 7
+_RESENT = 1 << 63
+_REQUEST = struct.Struct("=IIQQIIII")  # length, opcode, id, node, uid, gid, thread, padding
+_REPLY = struct.Struct("=IiQ")
+_LARGEST_REQUEST = 8 << 20
+_READDIRPLUS, _MAX_PAGES = 1 << 13, 1 << 22
+
+INIT = _REQUEST.pack(_REQUEST.size + 16, _INIT, 2, 0, 0, 0, 0, 0) + struct.pack(
+    "=4I", 7, 31, 0, _READDIRPLUS | _MAX_PAGES
+)
+"""libfuse serves nothing before this request, which the kernel sends only once. It has what libfuse depends on."""
+
+
+def resend(connection: int) -> bool:
+    """False before Linux 6.9."""
+    try:
+        os.write(connection, _REPLY.pack(_REPLY.size, _NOTIFY_RESEND, 0))
+    except OSError as error:
+        if error.errno != errno.EINVAL:
+            raise
+        return False
+    return True
+
+
+def clone(connection: int) -> int:
+    """When the last copy of a descriptor is closed, the requests that were read from it fail. A clone's do not."""
+    descriptor = os.open("/dev/fuse", os.O_RDWR)
+    try:
+        fcntl.ioctl(descriptor, _CLONE, struct.pack("=I", connection))
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def is_unmounted(connection: int) -> bool:
+    return bool(_events(connection) & select.POLLERR)
+
+
+def is_unanswered(connection: int, wanted: Request) -> bool | None:
+    """None if that cannot be known. It reads requests, so resend them afterwards.
+
+    A forget that it reads is lost. The daemon then counts an inode as known for longer, which is safe.
+    """
+    if wanted[0] in (OPEN, OPENDIR) and not wanted[2]:  # from another pid namespace, two openings look the same
+        return None
+    if is_unmounted(connection) or not resend(connection):
+        return None
+    os.set_blocking(connection, False)  # a caller that is killed takes its request back
+    try:
+        while True:
+            received = os.read(connection, _LARGEST_REQUEST)
+            _, opcode, number, node, _, _, thread, _ = _REQUEST.unpack_from(received)
+            if opcode in (_FORGET, _BATCH_FORGET, _INTERRUPT):
+                continue
+            if not number & _RESENT:  # those come first
+                return False
+            if opcode in (WRITE, RELEASE, RELEASEDIR):
+                handle, offset = struct.unpack_from("=QQ", received, _REQUEST.size)
+                found = opcode, handle, offset * (opcode == WRITE)
+            else:
+                found = RENAME if opcode == _RENAME2 else opcode, node, thread
+            if found == wanted:
+                return True
+    except BlockingIOError:
+        return False
+    finally:
+        os.set_blocking(connection, True)
+
+
+def _events(connection: int) -> int:
+    poll = select.poll()
+    poll.register(connection, select.POLLIN)
+    return sum(events for _, events in poll.poll(0))
