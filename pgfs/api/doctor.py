@@ -130,4 +130,4 @@ def _mounts() -> Iterator[Finding]:
         yield Finding(
             "spool", False, cause, f"delete it; or, on a server that has that history, drop its {spool.suffix}"
         )
-    registry.records()  # which refuses those of a newer pgfs
+    registry.require_known()

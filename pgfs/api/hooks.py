@@ -157,6 +157,7 @@ def _clean_up_project(site: Site, dry_run: bool) -> HooksChange:
 
 
 def _clean_up_user(site: Site, ejected: Record, dry_run: bool) -> HooksChange:
+    registry.require_known()
     others = [record for record in registry.records() if record.key != ejected.key and record.at is None]
     is_for_another_home = any(
         group not in site.vendor.entries(False).values() for groups in site.entries().values() for group in groups

@@ -26,6 +26,7 @@ def mount_all(*, dsn: str | None = None, wait: float = 0) -> list[MountOutcome]:
     that does not answer is tried again for `wait` seconds, after the other mounts are back.
     """
     locating.require_outside_run("mount")
+    registry.require_known()
     given, deadline = chosen_dsn(dsn), time.monotonic() + wait
     if PrivateServer().exists():
         with contextlib.suppress(PgfsError):  # each mount that needs it reports why
@@ -49,6 +50,7 @@ def mount_all(*, dsn: str | None = None, wait: float = 0) -> list[MountOutcome]:
 def unmount_all(*, force: bool = False, dsn: str | None = None) -> list[MountOutcome]:
     """Commits and unmounts everything, but so that mount_all() brings it back. A failure does not stop the rest."""
     locating.require_outside_run("unmount everything")
+    registry.require_known()
     given, outcomes = chosen_dsn(dsn), []
     keys = {mounted.key for mounted in mountpoints.table()}
     for record in registry.records():

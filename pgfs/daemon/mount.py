@@ -63,7 +63,7 @@ from pgfs.vfs.loader import Loader
 from pgfs.vfs.queue import Queue
 from pgfs.vfs.recovery_log import RecoveryLog
 from pgfs.vfs.state import State
-from pgfs.vfs.waiting import Gate
+from pgfs.vfs.waiting import Gate, patiently
 
 log = logging.getLogger(__name__)
 
@@ -287,6 +287,10 @@ class Mount:
         self._start_work()
         if attendance:
             await attendance.sharing.look()
+        for inode in {handle.inode for handle in self._state.handles.values() if handle.written}:
+            # Nobody waits for a close, so later calls would overtake one that had to load this.
+            with contextlib.suppress(OSError, PgfsError):
+                await self._state.gate.wait(partial(patiently, self._state.tree.attributes, inode))
         self._state.gate.open()
         self._joined.set()
         log.info("took over %s", self._record.path)

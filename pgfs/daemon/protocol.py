@@ -256,7 +256,7 @@ class Relay(_Request):
 
 
 SandboxRequest = Launch | Attend | ListProcesses | StopProcesses | Resume
-StepRequest = Hook | Identify | Begin | Adopt | End | AddEffect | Reload
+StepRequest = Hook | Identify | ListStrangers | Begin | Adopt | End | AddEffect | Reload
 Request = (
     Describe | Drain | Borrow | Forget | Save | RollBack | Unmount | ListOpenFiles | ListUsers | FindPrograms
     | StepRequest | SandboxRequest | Relay | Measure | Probe | CatchUp | ListHoldings | Upgrade

@@ -123,5 +123,19 @@ def forget(key: str) -> None:
 
 
 def records() -> list[Record]:
-    found = (read(path.parent.name) for path in config.home().glob("mounts/*/mount.json"))
+    """Without those of a newer pgfs, which count as another machine's: two installations may share a home."""
+    found = []
+    for key in _keys():
+        with suppress(local_files.NewerFormatError):
+            found.append(read(key))
     return sorted(filter(None, found), key=lambda record: record.spelled_path)
+
+
+def require_known() -> None:
+    """For work that speaks of all mounts, and so must not leave one out."""
+    for key in _keys():
+        read(key)
+
+
+def _keys() -> list[str]:
+    return [path.parent.name for path in config.home().glob("mounts/*/mount.json")]

@@ -78,7 +78,9 @@ class SavedSteps:
             if step.root and step.root_caller:
                 self._attribution.runs[step.root] = step.root_caller
             if step.admitted:
-                running = Running(step.admitted, step.owner, step.directory, maker, step.call, step.root, step.began_after, key)
+                running = Running(
+                    step.admitted, step.owner, step.directory, maker, step.call, step.root, step.began_after, key
+                )
                 found[step.phase].append(running)
             if step.phase != "open":
                 self._over[key] = None

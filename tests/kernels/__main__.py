@@ -1,7 +1,7 @@
 """Runs tests under several of Debian's kernels, one after the other. Other arguments go to pytest.
 
-Unless one starts with tests/, it runs the main job, the live-rollback races, the POSIX tests, and those of inotify
-and of open files. It exits with 0 only if they passed under every kernel.
+Unless one starts with tests/, it runs the main job, the live-rollback races, the POSIX tests, and those of inotify,
+of open files and of takeovers. It exits with 0 only if they passed under every kernel.
 """
 
 import argparse
@@ -23,6 +23,10 @@ TESTS = [
     "test_open_files.py::test_a_forced_rollback_under_inserts_leaves_a_sound_database",
     "test_open_files.py::test_a_running_program_survives_what_another_mount_writes_over_it",
     "test_open_files.py::test_a_log_blocks_nothing_and_goes_on_in_the_restored_file",
+    "faults/test_takeover.py::test_a_request_is_applied_once_wherever_its_daemon_dies",
+    "faults/test_takeover.py::test_directories_files_locks_and_mappings_stay_valid",
+    "faults/test_takeover.py::test_a_rollback_that_its_daemon_did_not_finish_is_seen_whole",
+    "faults/test_takeover.py::test_on_a_kernel_that_cannot_resend_only_the_call_in_flight_fails",
     "posix",
 ]
 PLUGINS = ["-ptests.kernels", "-pno:xdist", "-pno:hypothesispytest", "-pno:anyio"]

@@ -35,7 +35,7 @@ def test_a_mount_point_a_plan_and_a_backup(own_machine):
     ):  # fmt: skip
         assert refuses(machine, *arguments)
     assert f"{record} was written by a newer pgfs" in machine.run("doctor", status=1).stdout
-    running.sh("echo one >a; sync a")
+    running.sh("echo one >a; pgfs savepoint; echo two >a; pgfs rollback")
     assert {file: file.read_text() for file in contents} == contents
 
 

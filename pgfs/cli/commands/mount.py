@@ -12,7 +12,7 @@ from pgfs.model.reports import Mounting
 @click.option("--wait", type=values.Duration(0, 86400), help="With --all, keep trying a server that is away.")
 @click.option("--at", type=values.REF, help="Show the tree as it was then, read-only.")
 @click.option("--read-only", is_flag=True, help="Follow the branch as others change it, and never write it.")
-@click.option("--foreground", is_flag=True, help="Serve it from this process, until it is unmounted or signalled.")
+@click.option("--foreground", is_flag=True, help="Stay running, and log to stderr, until it is unmounted or signalled.")
 @click.option("--allow-other", is_flag=True, help="Let other users in, as the files' modes permit.")
 @click.option("--allow-suid", is_flag=True, help="Honour setuid and setgid bits (root only).")
 @click.option("--allow-dev", is_flag=True, help="Let device nodes be opened (root only).")

@@ -101,11 +101,12 @@ class Link:
 
     async def close(self) -> None:
         """Returns when all its processes are gone."""
-        for each in filter(None, (self._socket, self._tether)):
-            with contextlib.suppress(OSError):
-                each.shutdown(socket.SHUT_RDWR)
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
         if self._tether:
+            self._tether.shutdown(socket.SHUT_RDWR)  # for the holder's copy too
             self._tether.close()
+            self._tether = None
             self._holder.drop(TETHER)
         if self._process:
             await self._process.wait()

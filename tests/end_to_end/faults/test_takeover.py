@@ -22,7 +22,7 @@ from tests.support.trees import fsync, snapshot
 # A daemon kills itself where the name of a file in ORDERS says, and removes that file first.
 _DYING = """
 import os
-from pgfs.daemon import committer, live, telling
+from pgfs.daemon import live, telling
 from pgfs.fuse import resending
 from pgfs.store.spool import SpoolWriter
 from pgfs.vfs.recovery_log import RecoveryLog
@@ -36,10 +36,10 @@ def die_if_ordered(point, _os=os):
 
 def wrap(owner, name, before=None, after=None, die=die_if_ordered):
     function = getattr(owner, name)
-    def call(self, *arguments):
+    def call(self, *arguments, **keywords):
         if before and getattr(self, "is_in_doubt", True):
             die(before)
-        result = function(self, *arguments)
+        result = function(self, *arguments, **keywords)
         if after and getattr(self, "is_in_doubt", True):
             die(after)
         return result
@@ -90,7 +90,7 @@ def exchange(one, other):
 
 def history(mount):
     rows = mount.sql("select kind, path, size from pgfs.operations where workspace = :ws order by version")
-    return [tuple(row.values()) for row in rows]
+    return sorted((tuple(row.values()) for row in rows), key=lambda row: row[0] == "close")  # those come late
 
 
 def every_change(top, run):
@@ -128,11 +128,12 @@ def every_change(top, run):
 def test_a_request_is_applied_once_wherever_its_daemon_dies(doomed, mount, point, calls):
     if not can_resend():
         point, calls = "after the answer", {"append"}  # the others fail there
+    doomed.mount.run("savepoint", "empty")
     every_change(mount, lambda _, call: call())
     every_change(doomed.mount, lambda name, call: call() if calls and name not in calls else doomed.during(point, call))
     assert history(doomed.mount) == history(mount)
     assert snapshot(doomed.mount, exact=False) == snapshot(mount, exact=False)
-    assert doomed.mount.json("rollback", "v" + str((1 << 36) + 1))["open_for_writing"] == []
+    assert doomed.mount.json("rollback", "empty")["open_for_writing"] == []
 
 
 def test_the_same_call_twice_is_not_taken_for_one_that_came_again(doomed):
@@ -176,6 +177,7 @@ def test_directories_files_locks_and_mappings_stay_valid(mount):
 
 
 def test_a_later_rollback_reaches_what_the_kernel_had_from_the_last_daemon(mount):
+    mount.run("savepoint", "empty")
     mount.sh("mkdir -p d/e; for n in $(seq 30); do echo old > d/$n; done; echo old > d/e/f; cp /bin/sleep program")
     before = snapshot(mount, exact=False)
     mount.run("savepoint", "good")
@@ -186,12 +188,13 @@ def test_a_later_rollback_reaches_what_the_kernel_had_from_the_last_daemon(mount
     mount.run("rollback", "good")
     assert snapshot(mount, exact=False) == before
     with subprocess.Popen([mount / "program", "60"]) as program, (mount / "d/1").open() as taken_away:
-        mount.run("rollback", "v" + str((1 << 36) + 1))
+        mount.run("rollback", "empty")
         kill_daemon(mount)
         os.posix_fadvise(taken_away.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        assert (taken_away.read(), os.listdir(mount)) == ("old\n", [])
+        seen = taken_away.read(), os.listdir(mount), program.poll()
         program.terminate()
     os.close(inside)
+    assert seen == ("old\n", [], None)
 
 
 @pytest.mark.parametrize("point", ["committed", "swapped"])
@@ -219,9 +222,9 @@ def test_running_steps_keep_their_writes(mount):
         with subprocess.Popen(command, env=mount.machine.environment, stdin=-1, stdout=-1) as run:
             run.stdout.readline()
             agent.event("UserPromptSubmit", prompt="caf\u00e9")
-            agent.start(call := agent.write_call(mount / "edited", "text"))
+            agent.event("PreToolUse", **(call := agent.write_call(mount / "edited", "text")))
             kill_daemon(mount)
-            agent.save(mount / "edited", "text")
+            agent.save(mount / "edited", "text").result(60)
             agent.finish(call)
             run.communicate(b"\n", timeout=60)
         agent.shell("touch later")
