@@ -73,6 +73,7 @@ def exchange(mount, request):
 def test_a_mount_moves_to_new_code_by_itself_but_not_to_code_that_is_broken(own_machine):
     installed, path = Installation(own_machine, "installed"), own_machine.scratch / "work"
     installed.run("mount", path)
+    own_machine.dsn = installed.run("server", "dsn").stdout.strip()
     (log,), old = own_machine.home.glob("mounts/*/daemon.log"), installed.processes()
     with open(path / "journal", "ab", buffering=0) as journal:
         journal.write(b"old\n")
@@ -84,10 +85,10 @@ def test_a_mount_moves_to_new_code_by_itself_but_not_to_code_that_is_broken(own_
         installed.change("fuse/operations.py", "import not_installed_yet", "import errno")
         wait_until(lambda: os.statvfs(path).f_namemax == 99)
         journal.write(b"new\n")
+    assert own_machine.psql("select count(*) from pgfs_data.later") == "0"
     wait_until(lambda: not old & installed.processes())
     assert installed.run("-C", path, "cat", "now", "journal").stdout == "old\nstill old\nnew\n"
     installed.run("unmount", path)
-    assert own_machine.psql("select count(*) from pgfs_data.later") == "0"
 
 
 def test_a_command_of_the_next_release_has_its_own_code_take_over(own_machine):

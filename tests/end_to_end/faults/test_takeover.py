@@ -230,7 +230,7 @@ def test_running_steps_keep_their_writes(mount):
         agent.shell("touch later")
     finally:
         agent.close()
-    steps = mount.sql("select id, status, prompt from pgfs.steps where workspace = :ws order by id")
+    steps = mount.sql("select step, status, prompt from pgfs.steps where workspace = :ws order by step")
     assert [tuple(step.values()) for step in steps] == [(1, "done", None), (2, "done", "café"), (3, "done", "café")]
     written = mount.sql("select distinct path, step from pgfs.operations where workspace = :ws and kind = 'close'")
     steps = {row["path"]: row["step"] for row in written}
