@@ -101,6 +101,7 @@ class Holder:
                 return "", ""
             except TimeoutError:
                 if _is_zombie(self._pid):  # one of its threads waits for the mount, and so keeps the socket open
+                    self._child = None
                     return "", ""
                 if time.monotonic() > self._deadline:
                     os.kill(self._pid, signal.SIGKILL)
@@ -121,11 +122,7 @@ class Holder:
                 return verb, text
 
     def _await_death(self, is_planned: bool) -> str:
-        status = None
-        if child := self._child:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                status = child.wait(1)
-        self._child = None
+        status, self._child = self._child.wait() if self._child else None, None
         if status is None or is_planned:
             return "died"
         if status != -signal.SIGKILL:  # a kill comes from outside, and counts only if it leaves no time to serve
