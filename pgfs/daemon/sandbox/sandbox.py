@@ -252,7 +252,10 @@ class Sandbox:
         self._attended = {ticket: jobs[each] for ticket, each in saved.attended.items()}
         if saved.box and TETHER in self._holder.inherited:
             self.box = Box(Link(self._holder, self._on_empty), self._attribution, self._outputs, self._save)
-            self._allowed, self._concealed = saved.box.credentials, Concealment(set(map(os.fsdecode, saved.box.hidden)), {})
+            self._allowed, self._concealed = (
+                saved.box.credentials,
+                Concealment(set(map(os.fsdecode, saved.box.hidden)), {}),
+            )
             self.box.inherit(saved.box, [jobs[each] for each in saved.box.jobs])
         for job in jobs:
             if not (job.ended.is_set() or (self.box and job in self.box.jobs.values())):
