@@ -22,7 +22,7 @@ _LEAST_JUMP = clock.MICROSECONDS
 _MOST_PERIODS = 200
 
 
-class Stamp(NamedTuple):
+class Stamp(msgspec.Struct, frozen=True, gc=False):
     at: int
     change: ClockChange | None = None
 
@@ -49,25 +49,28 @@ class OperationClock:
         self._offset = 0
         """From the precise uptime, when it last looked at the periods."""
         self._periods: list[_Period] = []
-        self._last = 0, 0
-        """The time that it gave last, and its period's offset."""
+        self._last: int | None = None
+        """The time that it gave last, which was in the last of those."""
 
     def stamp(self, previous: int, skew: int = SKEW) -> Stamp:
         """For the operation after one of that time."""
-        now = clock.now()
-        follows_own = previous == self._last[0] != 0
-        if not follows_own or abs(now - clock.precise_uptime() - self._offset) >= _LEAST_JUMP:
+        now, follows_own = clock.now(), previous == self._last
+        is_steady = follows_own and -_LEAST_JUMP < now - clock.precise_uptime() - self._offset < _LEAST_JUMP
+        if is_steady and now > previous:
+            self._last = now
+            return Stamp(now)
+        earlier = self._periods[-1].offset if follows_own else None
+        if not is_steady:
             self._periods, now = _periods(), clock.now()
             self._offset = now - clock.precise_uptime()
-        offset = self._periods[-1].offset
-        earlier = self._last[1] if follows_own else self._offset_at(previous, now)
+        offset, earlier = self._periods[-1].offset, earlier if follows_own else self._offset_at(previous, now)
         if earlier is not None and abs(offset - earlier) >= _LEAST_JUMP:
             stamp = Stamp(now, ClockChange(previous, offset - earlier))
         elif 0 <= previous - now <= skew:
             stamp = Stamp(previous + 1)
         else:
             stamp = Stamp(now, ClockChange(previous) if earlier is None or now < previous else None)
-        self._last = stamp.at, offset
+        self._last = stamp.at
         return stamp
 
     def _offset_at(self, moment: int, now: int) -> int | None:
