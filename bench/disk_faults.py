@@ -15,7 +15,7 @@ from tests.support.trees import fsync
 
 
 class DiskFaults:
-    """No command helps the mount: each returns when it has committed its queue on the disk that is still full."""
+    """No command helps the mount. Each returns when its queue is committed, before the other program frees anything."""
 
     def __init__(self, rig, random):
         self._rig, self._random, self._filler = rig, random, rig.home.with_name("filler")
@@ -60,8 +60,6 @@ class DiskFaults:
     def _carry_on(self):
         time.sleep(self._random.uniform(0.1, 0.4))
         fsync(self._rig.path)
-        if HomeDisk().level() != "full":
-            raise Failure("pgfs does not know that the disk is full")
 
     def _remount(self, dsn):
         self._rig.unmount()

@@ -14,7 +14,7 @@ _PAGES_PER_LOOK = 64
 _LEAST_ROUNDS = 8
 
 
-def row_bytes(table: str) -> str:
+def _row_bytes(table: str) -> str:
     """An expression for row `t`. The size of a chunk's whole row would fetch its data."""
     return "coalesce(pg_column_size(t.data), 0) + 72" if table == "chunk" else "pg_column_size(t.*) + 8"
 
@@ -22,6 +22,10 @@ def row_bytes(table: str) -> str:
 async def size_of(database: Database, table: str) -> int:
     """Without its indexes."""
     return int(await database.value("select pg_table_size($1::text::regclass)", f"pgfs_data.{table}"))
+
+
+async def size_of_rows(database: Database, table: str) -> int:
+    return int(await database.value(f"select coalesce(sum({_row_bytes(table)}), 0) from pgfs_data.{table} t"))
 
 
 async def shrink(database: Database, table: str, goal: int) -> bool:
@@ -54,7 +58,7 @@ async def shrink(database: Database, table: str, goal: int) -> bool:
 async def _rows(database: Database, table: str, first: int, end: int) -> list[tuple[int, tuple[int, int], int]]:
     """The workspace, place and size of each row in those pages."""
     rows = await database.fetch(
-        f"select workspace, ctid, {row_bytes(table)} from pgfs_data.{table} t"
+        f"select workspace, ctid, {_row_bytes(table)} from pgfs_data.{table} t"
         " where ctid >= $1::tid and ctid < $2::tid order by workspace, ctid",
         (first, 0), (end, 0),
     )  # fmt: skip

@@ -60,8 +60,8 @@ async def unused_bytes(database: Database) -> int:
     """At least about so much would reclaim() give back on a disk that is short of room."""
     total = 0
     for table in LARGE_TABLES:
-        size = await database.value("select pg_total_relation_size($1::text::regclass)", f"pgfs_data.{table}")
-        total += max(size - int(await _live_bytes(database, table) * _WASTEFUL), 0)
+        size = await compaction.size_of(database, table)
+        total += max(size - int(await compaction.size_of_rows(database, table) * _WASTEFUL), 0)
     return total
 
 
@@ -81,7 +81,7 @@ async def age_of_history(database: Database, workspace: int) -> float:
 
 
 async def _compact(database: Database, table: str, unused: int, live: int) -> bool:
-    rows = await database.value(f"select coalesce(sum({compaction.row_bytes(table)}), 0) from pgfs_data.{table} t")
+    rows = await compaction.size_of_rows(database, table)
     size = await compaction.size_of(database, table)
     goal = max(min(int(rows * _PACKED), size - unused), rows)
     if not await compaction.shrink(database, table, goal):
