@@ -5,6 +5,10 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from pgfs.api.connection import Connection
+from pgfs.history.timeline.pages import page as timeline_page
+from pgfs.model.dsn import Dsn
+from pgfs.store import workspaces
 from tests.support.clocks import DAY, HOUR, YEAR, FakeClock
 from tests.support.consoles import Console
 from tests.support.harness import wait_until
@@ -225,3 +229,26 @@ def test_a_mount_with_a_token_carries_on(laptop):
     times["after"] = laptop.write("after")
     assert {word: laptop.read(ref) for word, ref in times.items()} == {word: word for word in times}
     assert laptop.psql("select convert_from(pgfs.read('work', '/g'), 'UTF8')") == "expired"
+
+
+@pytest.mark.long
+def test_the_timeline_pages_in_true_order_and_a_shared_branch_keeps_its_turns(laptop):
+    other, names = laptop.machine.mount("other", "-w", "work"), []
+    for number, offset in enumerate((0, YEAR, YEAR, 0, -HOUR, -HOUR, 0)):
+        laptop.clock.set(offset)
+        laptop.mount.sh(f"echo {number} >> log")
+        other.sh(f"echo {number} >> log; sync log")
+        laptop.plain.run("-C", other.path, "savepoint", name := f"s{number}")
+        names.insert(0, name)
+    assert (other / "log").read_text().split() == sorted("0123456" * 2)
+    assert laptop.psql("select count(*) from pgfs.branches") == "1"
+    with Connection(Dsn.parse(laptop.dsn)) as connection:
+        call, database = connection.call, connection.database
+        branch = call(workspaces.find(database, "work", "main"))
+        pages = [call(timeline_page(database, branch, None, None, 2))]
+        while pages[-1].older:
+            pages.append(call(timeline_page(database, branch, pages[-1].older, None, 2, pages[-1].era)))
+    events = [event for page in pages for event in page.events]
+    assert [event.name for event in events if event.kind == "savepoint"] == names
+    written = int(laptop.psql("select count(*) - 1 from pgfs.operations"))
+    assert sum(event.work.operations for event in events if event.kind == "burst") == written

@@ -1,5 +1,7 @@
 """A clock that a test sets, for pgfs's commands, its daemons and its private server at once."""
 
+import atexit
+import contextlib
 import os
 import shlex
 import time
@@ -19,12 +21,14 @@ class FakeClock:
         directory.mkdir(mode=0o755)
         self._file = directory / "offset"
         self.set(0)
+        atexit.register(_remove_leftovers, set(_shared_memory()))
         (library,) = Path("/usr/lib").glob("*/faketime/libfaketimeMT.so.1")
         faked = {
             "LD_PRELOAD": str(library),
             "FAKETIME_TIMESTAMP_FILE": str(self._file),
             "FAKETIME_NO_CACHE": "1",
             "FAKETIME_DONT_FAKE_MONOTONIC": "1",
+            "FAKETIME_FORCE_MONOTONIC_FIX": "0",  # or Python's threads stall for seconds
             "NO_FAKE_STAT": "1",
         }
         # pgfs starts its server with an environment of its own.
@@ -49,3 +53,15 @@ class FakeClock:
     def ref(self):
         """What it shows now."""
         return f"@{time.time() + self.offset:.6f}"
+
+
+def _shared_memory():
+    return Path("/dev/shm").glob("*faketime_s[eh]m_*")
+
+
+def _remove_leftovers(older):
+    """libfaketime leaves them after an exec or a kill, and the faketime command fails if its pid has one."""
+    for path in set(_shared_memory()) - older:
+        if not Path("/proc", path.name.rpartition("_")[2]).exists():
+            with contextlib.suppress(OSError):
+                path.unlink()
