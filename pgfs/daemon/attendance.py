@@ -19,6 +19,7 @@ from pgfs.store import leases, writers
 from pgfs.store.bridge import Bridge
 from pgfs.store.database import Database
 from pgfs.store.leases import Membership, Standing
+from pgfs.store.workspaces import Head
 from pgfs.vfs.filesystem import Filesystem
 
 _LOOK_SECONDS = 3
@@ -60,6 +61,9 @@ class Attendance:
         if self._membership.may_claim(standing) and await run(self._membership.claim(standing)):
             standing = await run(self._membership.look())
         self.standing = standing
+
+    async def has_history(self, head: Head) -> bool:
+        return (await self._bridge.run(self._membership.look(head))).has_history
 
     @property
     def member(self) -> uuid.UUID:

@@ -45,17 +45,19 @@ from pgfs.fuse.session import Session
 from pgfs.fuse.simulation import Simulation
 from pgfs.history import rollback
 from pgfs.history.rollback_summary import summarised
-from pgfs.model.clock import as_microseconds
+from pgfs.model.clock import as_datetime, as_microseconds
 from pgfs.model.operations import ROOT
 from pgfs.model.reports import Backlog, Rollback
 from pgfs.model.sandboxes import INSIDE, Confinement
 from pgfs.store import keyring, rescues, workspaces
+from pgfs.store.batches import AFTER_MISSING_HISTORY
 from pgfs.store.bridge import Bridge
 from pgfs.store.database import Database, persist
 from pgfs.store.disk_cache import DiskCache
-from pgfs.store.migrations import migrate
+from pgfs.store.migrations import migrate, require_reachable
 from pgfs.store.pins import Pin
 from pgfs.store.trees import Trees
+from pgfs.store.workspaces import Head
 from pgfs.vfs import numbers
 from pgfs.vfs.callers import Callers
 from pgfs.vfs.filesystem import Filesystem
@@ -181,7 +183,7 @@ class Mount:
         self._control = ControlSocket(record, self._holder)
         # One that follows a branch refuses changes itself, since the kernel raises no events in a read-only mount.
         options = [*record.options, *["ro"] * (record.at is not None)]
-        source, inherited = registry.source_prefix() + record.key, takeover.connection(self._holder)
+        source, inherited = registry.source_prefix() + record.key, takeover.connection(self._holder, self._facts)
         self._session = Session(
             self._filesystem, self._past.requests, self._simulation, record.path, source, options, inherited
         )
@@ -213,6 +215,8 @@ class Mount:
                 rescued := await run(rescues.of_writer(database, workspace, writer))
             ):
                 head, head_at = rescued.head, as_microseconds(rescued.head_at)
+            if attendance:  # before a waiting fsync takes that tree for committed
+                state.queue.set_halted(not await attendance.has_history(Head(head, as_datetime(head_at))))
         view, writing = await run(self._trees.view(head)), attendance and attendance.writing
         state.numbers.add(await self._reserve_inodes() if writing else numbers.UNSTORED)
         if self._record.at is not None:
@@ -304,21 +308,31 @@ class Mount:
             except UnavailableError as error:
                 if not self._is_takeover:
                     raise
+                if error.cause != self._state.queue.problem:
+                    log.warning("%s", error.cause)
                 self._state.queue.problem, self._state.queue.hint = error.cause, error.hint
                 await trio.sleep(_OUTAGE_SECONDS)
             else:
                 self._state.queue.problem = self._state.queue.hint = None
                 return
 
-    async def _hand_over(self, python: str) -> None:
+    async def _hand_over(self, python: str, migrations: int | None) -> None:
         """No command is cut off in the middle of a change, and the requests that were read are answered first."""
+        if self._state.queue.is_halted or (self._attendance and self._attendance.sharing.standing.is_deleted):
+            raise UnavailableError(
+                f"The mount goes on with the old pgfs, since the new one cannot serve it. {self._state.queue.problem}",
+                AFTER_MISSING_HISTORY,
+            )
+        if migrations:
+            await self._bridge.run(require_reachable(self._database, migrations))
         async with contextlib.AsyncExitStack() as turns:
             if self._live:
                 await turns.enter_async_context(self._sandbox.taking_turn())
                 await turns.enter_async_context(self._live.taking_turn())
             self._next_python = python
             self._session.stop()
-            await trio.sleep_forever()
+            await self._finished.wait()  # which comes only if it was being unmounted already
+        raise PgfsError(f"{self._record.path} has been unmounted.", "pgfs status")
 
     def _leave_to_upgrade(self) -> None:
         log.info("leaving the mount to the pgfs of %s", self._next_python)

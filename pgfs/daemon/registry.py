@@ -108,7 +108,9 @@ def note_failing_closed(record: Record, fails_closed: bool) -> None:
     """For the hooks, which must know when the daemon is gone."""
     marker = record.directory / "fail-closed"
     if fails_closed:
-        marker.write_bytes(os.fsencode(record.path) + b"\n")
+        content = os.fsencode(record.path) + b"\n"
+        if not marker.exists() or marker.read_bytes() != content:  # a takeover may find the disk full
+            marker.write_bytes(content)
     else:
         marker.unlink(missing_ok=True)
 

@@ -30,6 +30,7 @@ class Facts(msgspec.Struct):
 
     device: int = 0
     drops_absences: bool = False
+    daemon: Birth | None = None
     notifier: Birth | None = None
     writer: UUID | None = None
     is_spool_too_long: bool = False
@@ -64,9 +65,13 @@ def recovered(holder: Holder) -> Recovered:
     return recovery_log.recover(holder.inherited[RECOVERY_LOG], is_unanswered)
 
 
-def connection(holder: Holder) -> int | None:
+def connection(holder: Holder, facts: MountFacts) -> int | None:
     """A descriptor on which the requests that the last daemon left open come again, or have failed."""
-    if (inherited := holder.inherited.get(CONNECTION)) is None:
+    inherited, last = holder.inherited.get(CONNECTION), facts.now.daemon
+    if inherited is not None and last and procfs.has_threads(last):  # until they end, it keeps its spool locked
+        resending.fail_requests_of(inherited, last[1])
+    facts.save(daemon=process.birth if (process := processes.find(os.getpid())) else None)
+    if inherited is None:
         return None
     if resending.is_unmounted(inherited) or resending.resend(inherited):
         return os.dup(inherited)

@@ -14,14 +14,14 @@ import msgspec
 import trio
 
 from pgfs.daemon import protocol, settings
-from pgfs.errors import PgfsError
+from pgfs.errors import PgfsError, UnavailableError
 from pgfs.store import migrations
 from pgfs.vfs import recovery_log
 
 log = logging.getLogger(__name__)
 
 _PACKAGE = Path(__file__).parent.parent
-_LOOK_SECONDS, _ANSWER_SECONDS = 1, 60
+_LOOK_SECONDS, _RETRY_SECONDS, _ANSWER_SECONDS = 1, 15, 60
 
 _in_thread = partial(trio.to_thread.run_sync, abandon_on_cancel=True)
 
@@ -45,8 +45,8 @@ def installed() -> Release:
 
 
 class Upgrades:
-    def __init__(self, hand_over: Callable[[str], Awaitable[None]]) -> None:
-        """`hand_over` is given the interpreter of the new code."""
+    def __init__(self, hand_over: Callable[[str, int | None], Awaitable[None]]) -> None:
+        """`hand_over` is given the interpreter of the new code, and its number of migrations if it has more."""
         self._hand_over = hand_over
         self._running: Release | None = None
         self._started = trio.Event()
@@ -61,11 +61,14 @@ class Upgrades:
             await trio.sleep(_LOOK_SECONDS)
             earlier, last = last, await _in_thread(_stamps, directories)
             if last == earlier != judged:  # and the installer seems to be done
-                judged = last
                 try:
                     await self.switch_to(sys.executable)
                 except PgfsError as error:
                     log.warning("%s", error.cause)
+                    if isinstance(error, UnavailableError):
+                        await trio.sleep(_RETRY_SECONDS)
+                        continue
+                judged = last
 
     async def switch_to(self, python: str) -> None:
         """Returns only if this daemon runs that interpreter's pgfs already. Raises if that cannot take over."""
@@ -79,7 +82,7 @@ class Upgrades:
             raise PgfsError(f"The mount runs a newer pgfs than {python} has.", "use the newer one")
         if offered.recovery_format != running.recovery_format:
             raise PgfsError("The new pgfs cannot take over a running mount from this one.", protocol.AFTER_UPGRADE)
-        await self._hand_over(python)
+        await self._hand_over(python, offered.migrations if offered.migrations > running.migrations else None)
 
 
 async def _release_of(python: str) -> Release:

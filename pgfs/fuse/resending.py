@@ -66,14 +66,28 @@ def is_unmounted(connection: int) -> bool:
 
 
 def is_unanswered(connection: int, wanted: Request) -> bool | None:
-    """None if that cannot be known. It reads requests, so resend them afterwards.
-
-    A forget that it reads is lost. The daemon then counts an inode as known for longer, which is safe.
-    """
+    """None if that cannot be known. It reads requests, so resend them afterwards."""
     if wanted[0] in (OPEN, OPENDIR) and not wanted[2]:  # from another pid namespace, two openings look the same
         return None
     if is_unmounted(connection) or not resend(connection):
         return None
+    return any(request == wanted for _, _, request in _read_resent(connection))
+
+
+def fail_requests_of(connection: int, pid: int) -> None:
+    """Those that a killed process's threads still wait for. It reads requests, so resend them afterwards."""
+    if not is_unmounted(connection) and resend(connection):
+        for number, thread, _ in _read_resent(connection):
+            if os.path.exists(f"/proc/{pid}/task/{thread}"):
+                os.write(connection, _REPLY.pack(_REPLY.size, -errno.EIO, number))
+
+
+def _read_resent(connection: int) -> list[tuple[int, int, Request]]:
+    """Each with its id and its thread.
+
+    A forget that it reads is lost. The daemon then counts an inode as known for longer, which is safe.
+    """
+    found: list[tuple[int, int, Request]] = []
     os.set_blocking(connection, False)  # a caller that is killed takes its request back
     try:
         while True:
@@ -82,16 +96,15 @@ def is_unanswered(connection: int, wanted: Request) -> bool | None:
             if opcode in (_FORGET, _BATCH_FORGET, _INTERRUPT):
                 continue
             if not number & _RESENT:  # those come first
-                return False
+                return found
             if opcode in (WRITE, RELEASE, RELEASEDIR):
                 handle, offset = struct.unpack_from("=QQ", received, _REQUEST.size)
-                found = opcode, handle, offset * (opcode == WRITE)
+                request = opcode, handle, offset * (opcode == WRITE)
             else:
-                found = RENAME if opcode == _RENAME2 else opcode, node, thread
-            if found == wanted:
-                return True
+                request = RENAME if opcode == _RENAME2 else opcode, node, thread
+            found.append((number, thread, request))
     except BlockingIOError:
-        return False
+        return found
     finally:
         os.set_blocking(connection, True)
 

@@ -3,7 +3,6 @@
 import os
 import socket
 import sys
-import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from pgfs.fuse import resending
 from pgfs.fuse.operations import Operations
 from pgfs.fuse.polling import IDLE_WORKERS, Poller
 from pgfs.fuse.simulation import Simulation
+from pgfs.model import memory_files
 from pgfs.vfs.filesystem import Filesystem
 from pgfs.vfs.past.requests import Past
 
@@ -44,8 +44,8 @@ class Session:
             mount_point = f"/dev/fd/{fed.detach()}"
         pyfuse3.trio = self._poller.as_trio()  # type: ignore[attr-defined]
         chosen = {f"fsname={source}", "subtype=pgfs", "default_permissions", "noatime", *options}
-        # libfuse gives its reasons only on stderr.
-        with tempfile.TemporaryFile() as complaints:
+        # libfuse gives its reasons only on stderr. The disk may be full.
+        with open(memory_files.create(b"complaints"), "rb") as complaints:
             sys.stderr.flush()
             stderr = os.dup(2)
             os.dup2(complaints.fileno(), 2)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import asyncpg
 
-from pgfs.errors import PgfsError, RefusedError
+from pgfs.errors import PgfsError, RefusedError, UnavailableError
 from pgfs.model.limits import OLDEST_SERVER
 from pgfs.store.database import Connection, Database
 
@@ -38,6 +38,19 @@ async def migrate(database: Database) -> None:
                 f"This role cannot set up pgfs's schemas: {error.message}.",
                 "connect as the database's owner, or have the owner run GRANT CREATE ON DATABASE for this role",
             ) from None
+
+
+async def require_reachable(database: Database, count: int) -> None:
+    """For a running mount: raises unless the database has so many migrations, or this role can apply the rest."""
+    if not await database.value(
+        "select (select count(*) from pgfs_data.migration) >= $1"
+        " or pg_has_role(nspowner, 'usage') and not pg_is_in_recovery() from pg_namespace where nspname = 'pgfs_data'",
+        count,
+    ):
+        raise UnavailableError(
+            "The mount goes on with the old pgfs, since this connection cannot make the new one's migration.",
+            "run any command of the new pgfs as the database's owner, on the primary",
+        )
 
 
 async def pending(database: Database) -> list[Path]:

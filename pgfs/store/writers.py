@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import logging
 import os
 import shutil
@@ -13,13 +14,14 @@ from pathlib import Path
 import msgspec
 
 from pgfs import config
-from pgfs.errors import LockedError, PgfsError
+from pgfs.errors import LockedError, UnavailableError
 from pgfs.model import paths
 from pgfs.model.decoding import UNREADABLE
 from pgfs.model.reports import Branch
 from pgfs.store import leases, workspaces
 from pgfs.store.batches import BatchWriter, SpoolLabel, StrandedError
 from pgfs.store.database import Database
+from pgfs.store.disk_space import HomeDisk
 from pgfs.store.leases import Membership
 from pgfs.store.locks import is_locked, locked, try_lock
 from pgfs.store.spool import cut, require_known
@@ -42,13 +44,17 @@ class Writer:
         _directory(branch).mkdir(mode=0o700, exist_ok=True)
         self.spool = _directory(branch) / self.id.hex
         draft = self.spool.with_suffix(".new")
-        draft.mkdir(mode=0o700)
-        (draft / _LABEL).write_bytes(msgspec.json.encode(self.label))
-        lock, owner = try_lock(draft / _LOCK), try_lock(draft / _OWNER)
-        assert lock is not None
-        assert owner is not None
-        self.lock, self.owner = lock, owner
-        draft.rename(self.spool)
+        with contextlib.ExitStack() as undoing:
+            draft.mkdir(mode=0o700)
+            undoing.callback(shutil.rmtree, draft, ignore_errors=True)
+            (draft / _LABEL).write_bytes(msgspec.json.encode(self.label))
+            lock, owner = try_lock(draft / _LOCK), try_lock(draft / _OWNER)
+            assert lock is not None
+            assert owner is not None
+            self.lock, self.owner = lock, owner
+            undoing.callback(self.let_go)
+            draft.rename(self.spool)
+            undoing.pop_all()
 
     def let_go(self) -> None:
         """What is left in the spool is then for anyone on this machine to commit."""
@@ -63,7 +69,16 @@ async def join(
     await free(database, branch)
     membership = Membership(database, branch, uuid.uuid4(), on_this_machine(place), mount, writes=True)
     membership.settled = settled
-    writer = Writer(membership, branch, (await workspaces.head(database, branch)).version)
+    head, disk = await workspaces.head(database, branch), HomeDisk()
+    while True:
+        try:
+            writer = Writer(membership, branch, head.version)
+            break
+        except OSError as error:
+            if error.errno != errno.ENOSPC:
+                raise
+            if not disk.make_room():
+                raise disk.full_error("there is no room for a queue") from None
     try:
         await membership.join()
     except BaseException:
@@ -162,7 +177,9 @@ async def _replay_if_dead(database: Database, branch: Branch, spool: Path) -> No
             return
         while (lock := try_lock(spool / _LOCK)) is None:
             if time.monotonic() > deadline:
-                raise PgfsError(f"An earlier mount of {branch} is still committing its queue.", "try again shortly")
+                raise UnavailableError(
+                    f"An earlier mount of {branch} is still committing its queue.", "try again shortly"
+                )
             await asyncio.sleep(0.02)
     except FileNotFoundError:  # its own committer has finished it
         return

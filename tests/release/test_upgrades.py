@@ -114,6 +114,31 @@ def test_a_release_that_cannot_take_over_says_how_to_remount(own_machine):
     assert (mount / "a").read_text() == "kept"
 
 
+def test_a_mount_that_may_not_migrate_waits_for_the_owner_to_do_so(own_machine, machines):
+    own_machine.mount().unmount()
+    token = own_machine.run("-w", "work", "token", "create", "--write").stdout.strip()
+    mount = machines(dsn=token).mount("guest", "-w", "work")
+    upgraded, owners = Installation(mount.machine, "next"), Installation(own_machine, "owner")
+    for each in (upgraded, owners):
+        (each.package / "schema/9999_later.sql").write_text("create table pgfs_data.later ()")
+    assert "as the database's owner" in upgraded.run("mount", "--all", status=1).stderr
+    mount.sh("echo old > a; sync a")
+    owners.run("workspaces")
+    upgraded.run("mount", "--all")
+    assert mount.sh("echo new >> a; sync a; cat a") == "old\nnew\n"
+    assert not is_running(mount.pid)
+    upgraded.run("unmount", mount.path)
+
+
+def test_a_mount_whose_branch_is_deleted_stays_with_the_old_code(own_machine):
+    mount, upgraded = own_machine.mount(), Installation(own_machine, "next")
+    mount.sh("echo kept > a; sync a")
+    own_machine.psql("update pgfs_data.branch set deleted_at = now()")
+    wait_until(lambda: "was deleted" in mount.log_text())
+    assert "goes on with the old pgfs" in upgraded.run("mount", "--all", status=1).stderr
+    assert mount.sh("cat a") == "kept\n"
+
+
 def test_the_requests_that_every_release_needs_keep_their_form(mount):
     for request, fields in _LASTING:
         assert fields <= exchange(mount, request | {"added_later": 1})["result"].keys(), request

@@ -8,6 +8,7 @@ import subprocess
 
 import pytest
 
+from tests.support import crashes, disks
 from tests.support.harness import wait_until
 from tests.support.outcomes import backlog, errno_of, logged
 from tests.support.trees import fsync
@@ -57,6 +58,29 @@ def test_writing_fails_early_and_nothing_acknowledged_is_dropped(cramped):
     (mount / "large").unlink()
     mount.run("rollback", "empty")
     mount.check()
+
+
+@pytest.mark.root
+def test_the_next_daemon_waits_for_room_on_a_disk_that_stays_full(own_machine, machines):
+    own_machine.run("server", "start")
+    (disk := machines.scratch / "disk").mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=32m,mode=755", "tmpfs", disk], check=True)
+    machine = machines(disk / "home", dsn=own_machine.run("server", "dsn").stdout.strip(), PGFS_RESERVE_MIB="1")
+    try:
+        mount = machine.mount("remote", "-w", "work")
+        mount.sh("echo kept > a; sync a")
+        crashes.freeze(mount.pid)
+        for number, file in enumerate(file for file in machine.home.glob("spool/*/*/*") if file.is_file()):
+            os.link(file, disk / f"link{number}")  # as if the other program took all that is freed
+        (machine.home / "ballast").unlink(missing_ok=True)
+        disks.fill(disk / "filler")
+        crashes.kill(mount.pid)
+        wait_until(lambda: "is full" in (backlog(mount)["problem"] or ""))
+        (disk / "filler").unlink()
+        assert mount.sh("echo more >> a; pgfs cat now a") == "kept\nmore\n"
+    finally:
+        machine.close()
+        subprocess.run(["umount", "--lazy", disk], check=True)
 
 
 def test_deleting_and_rolling_back_work_within_the_reserve(mount):

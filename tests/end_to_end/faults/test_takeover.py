@@ -50,6 +50,12 @@ wrap(RecoveryLog, "flush", after="before the answer")
 wrap(RecoveryLog, "end", before="after the answer")
 wrap(live.swap, "swap", before="committed")
 wrap(telling.Telling, "tell", before="swapped")
+if os.environ.get("OPENS"):
+    def open_when_ordered(_os=os):
+        while not _os.path.exists(_os.environ["ORDERS"] + "/before the answer"):
+            __import__("time").sleep(0.01)
+        _os.open(_os.environ["OPENS"], _os.O_RDONLY)
+    __import__("threading").Thread(target=open_when_ordered, daemon=True).start()
 if os.environ.get("OLD_KERNEL"):
     resending._NOTIFY_RESEND = 99  # which it refuses, as one before 6.9 does the real number
 """
@@ -306,6 +312,41 @@ def test_a_queue_that_goes_to_a_rescue_branch_fails_the_fsync_under_the_next_dae
     rescue = backlog(mount)["rescue_branch"]
     assert own_machine.run("-w", f"work/{rescue}", "cat", "now", "a").stdout == "shared\nqueued\n"
     wait_until(lambda: (mount / "a").read_text() == "shared\nother\n")
+
+
+def test_the_next_daemon_waits_for_a_committer_that_takes_long(machine):
+    impatient = machine.patching_daemons("from pgfs.store import writers; writers._LOCK_SECONDS = 0")
+    mount = machine.mount("slow", "-w", f"test-{uuid.uuid4().hex}", env=impatient)
+    crashes.freeze(committer := crashes.helper(mount.pid, "committer"))
+    try:
+        (mount / "a").write_text("queued")
+        kill_daemon(mount)
+        wait_until(lambda: "still committing" in mount.log_text())
+    finally:
+        os.kill(committer, signal.SIGCONT)
+    assert mount.sh("echo more >> a; pgfs cat now a") == "queuedmore\n"
+
+
+@pytest.mark.skipif(not can_resend(), reason="needs Linux 6.9")
+def test_a_dead_daemon_s_thread_that_waits_for_the_mount_does_not_hold_up_the_next(machine):
+    doomed = Doomed(machine, OPENS=str(machine.scratch / "doomed"))
+    kill_daemon(mount := doomed.mount)  # the first daemon forks, and so would lose the thread
+    mount.sh("echo kept > a; sync a")
+    doomed.during("before the answer", lambda: None)
+    assert mount.sh("echo more >> a; pgfs cat now a") == "kept\nmore\n"
+    assert "has not answered" not in mount.log_text()
+
+
+def test_an_fsync_fails_if_the_last_daemon_s_queue_is_not_in_the_database(own_machine):
+    mount = own_machine.mount()
+    crashes.freeze(committer := crashes.helper(mount.pid, "committer"))
+    with open(mount / "journal", "ab", buffering=0) as journal:
+        journal.write(b"queued\n")
+        (spooled,) = crashes.spool_files(own_machine.home)
+        os.truncate(spooled, spooled.stat().st_size - 1)
+        crashes.kill(mount.pid, committer)
+        assert errno_of(os.fsync, journal.fileno()) == errno.EIO
+    assert "History is missing" in wait_until(lambda: backlog(mount)["problem"])
 
 
 def test_mounts_that_only_read_are_taken_over_too(mount):
