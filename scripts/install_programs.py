@@ -3,6 +3,7 @@
 `scripts/setup --dev` runs it. It does nothing twice.
 """
 
+import asyncio
 import fcntl
 import json
 import os
@@ -15,7 +16,6 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from scripts import conda_forge
 from tests.support.programs import BIN, CACHE
 
 CONDA_FORGE = {
@@ -50,7 +50,18 @@ def install(name: str, what: str, installer: Callable[[Path, str], None]) -> Non
 
 
 def from_conda_forge(directory: Path, specification: str) -> None:
-    conda_forge.install(directory, specification, CACHE / "conda")
+    import rattler
+
+    async def run() -> None:
+        records = await rattler.solve(
+            ["conda-forge"],
+            [specification],
+            gateway=rattler.Gateway(cache_dir=CACHE / "conda/index"),
+            virtual_packages=rattler.VirtualPackage.detect(),
+        )
+        await rattler.install(records, directory, cache_dir=CACHE / "conda/packages", show_progress=False)
+
+    asyncio.run(run())
 
 
 def from_npm(directory: Path, dependencies: str) -> None:

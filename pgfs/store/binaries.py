@@ -62,14 +62,11 @@ def psql() -> str:
 
 
 def _remedy(major: int) -> str:
-    if (setup := Path(__file__).parents[2] / "scripts/keep-postgresql").exists():
-        way = shlex.quote(str(setup))
-    else:
-        tool = next(filter(shutil.which, ("mamba", "conda")), "micromamba")
-        way = shlex.join(
-            [tool, "create", "-y", "-p", str(own_place(major)), "-c", "conda-forge", f"postgresql={major}"]
-        )
-    return f"install it with {way}, or set PGFS_PG_BIN to the bin directory of any build of {major}"
+    other = f"set PGFS_PG_BIN to the bin directory of a build of {major} that has lz4"
+    if not shutil.which("apt-get"):
+        return f"install version {major} from https://www.postgresql.org/download/, or {other}"
+    script = Path(__file__).with_name("unpack-postgresql.sh")
+    return f"run {shlex.join(['bash', str(script), str(major), str(own_place(major))])}, or {other}"
 
 
 def _chosen() -> list[Path]:

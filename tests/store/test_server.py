@@ -81,7 +81,7 @@ def test_data_of_another_major_version_is_refused(new_machine):
     version.write_text("99\n")
     cause, hint = new_machine.refused("server", "start").splitlines()
     assert "needs PostgreSQL 99" in cause
-    assert "scripts/keep-postgresql" in hint
+    assert "unpack-postgresql.sh 99" in hint
 
 
 def test_a_plain_user_does_the_main_job(machines):

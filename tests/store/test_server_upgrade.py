@@ -1,5 +1,6 @@
 """`pgfs server upgrade`, from PostgreSQL 15 to conda-forge's newest, and keeping the old version installed."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from pgfs.store import binaries
 from tests.support import programs
 from tests.support.harness import is_running, wait_until
 
@@ -141,3 +143,20 @@ def test_apt_keeps_every_server_version(tmp_path, new_machine):
     assert removed() == set(packages)
     new_machine.execute([Path(__file__).parents[2] / "scripts/keep-postgresql"], env=apt)
     assert removed() == {"unneeded"}
+
+
+def test_the_unpacked_version_reads_what_the_distributions_has_stored(machines):
+    """That is compressed with lz4, which not every build has."""
+    installed = max(Path("/usr/lib/postgresql").glob("*/bin/postgres")).parent
+    machine, place = machines(PGFS_PG_BIN=str(installed)), machines.scratch / "my programs"
+    mount = machine.mount()
+    mount.sh("seq 10000 > a; yes | head -c 100000 >> a || true")
+    content = (mount / "a").read_text()
+    machine.close()
+
+    script = Path(binaries.__file__).with_name("unpack-postgresql.sh")
+    machine.execute(["bash", script, installed.parent.name, place], timeout=280)
+    machine.environment["PGFS_PG_BIN"] = str(place / "bin")
+    assert machine.run("-w", "work", "cat", "now", "a").stdout == content
+    assert machine.psql("select bool_or(pg_column_compression(data) = 'lz4') from pgfs_data.chunk") == "t"
+    assert os.fsencode(place) in Path(f"/proc/{machine.json('server', 'status')['pid']}/cmdline").read_bytes()
