@@ -52,6 +52,8 @@ class RestoredBackup(msgspec.Struct, frozen=True):
     backups: list[Backup]
     check: Check
     damaged: list[DamagedFile] = []
+    dry_run: bool = False
+    """A dry run gives a RestorePlan."""
 
 
 class IncompleteBackupError(DamageError):
