@@ -279,8 +279,7 @@ class Mount:
     async def _take_over(self) -> None:
         attendance = self._new_attendance()
         try:
-            with trio.CancelScope(shield=True):
-                await takeover.release_spools(self._holder, self._record.branch, self._facts, self._state.queue.head)
+            await takeover.release_spools(self._holder, self._record.branch, self._facts, self._state.queue.head)
             await self._despite_outages(lambda: self._bridge.run(migrate(self._database)))
             await self._despite_outages(lambda: self._join(attendance))
             await self._attach(attendance)

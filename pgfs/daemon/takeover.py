@@ -86,7 +86,7 @@ def connection(holder: Holder, facts: MountFacts) -> int | None:
 async def release_spools(holder: Holder, branch: Branch, facts: MountFacts, head: int) -> None:
     """Makes them a dead writer's, which anyone may commit."""
     if (writer := facts.now.writer) and facts.now.is_spool_too_long:
-        await trio.to_thread.run_sync(writers.withdraw, branch, writer, head)
+        await trio.to_thread.run_sync(writers.withdraw, branch, writer, head, abandon_on_cancel=True)
         facts.save(is_spool_too_long=False)
     for name, lock in list(holder.inherited.items()):
         if name.startswith(SPOOL):

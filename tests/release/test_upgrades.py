@@ -1,6 +1,7 @@
 """Mounts and hooks outlive an upgrade."""
 
 import contextlib
+import hashlib
 import json
 import os
 import shutil
@@ -9,17 +10,26 @@ import sysconfig
 import venv
 from pathlib import Path
 
+import msgspec.inspect
 import pytest
 
 import pgfs
 from pgfs.agents import launcher
 from pgfs.agents.events import OversizedError
-from pgfs.daemon import protocol, registry
+from pgfs.daemon import protocol, registry, saved_steps
 from pgfs.daemon.client import Daemon, socket_path
+from pgfs.daemon.launch import Settings
+from pgfs.daemon.sandbox.saved import SavedSandbox
+from pgfs.daemon.takeover import Facts
 from pgfs.errors import PgfsError, UsageError
 from pgfs.model.operations import Caller
 from pgfs.model.reports import Savepoint
 from pgfs.store import migrations
+from pgfs.vfs import recovery_log
+from pgfs.vfs.handles import Handle
+from pgfs.vfs.known import Known
+from pgfs.vfs.past.trees import PastTree
+from pgfs.vfs.staleness import Notices
 from tests.support.agent import Agent
 from tests.support.harness import is_running, wait_until
 
@@ -137,6 +147,25 @@ def test_a_mount_whose_branch_is_deleted_stays_with_the_old_code(own_machine):
     wait_until(lambda: "was deleted" in mount.log_text())
     assert "goes on with the old pgfs" in upgraded.run("mount", "--all", status=1).stderr
     assert mount.sh("cat a") == "kept\n"
+
+
+def test_what_one_daemon_leaves_to_the_next_changes_only_on_purpose():
+    """If the last release's rows still fit, as after a new last field with a default, put the new digest here.
+
+    Otherwise raise FORMAT too, or an upgrade would end users' mounts.
+    """
+    rows = (Known, Handle, Notices, PastTree, Facts, SavedSandbox, saved_steps._Host, saved_steps._Step, Settings)
+
+    def form(kind):
+        if isinstance(kind, tuple):
+            return [form(each) for each in kind]
+        parts = [
+            getattr(kind, name, None) for name in ("type", "types", "item_type", "item_types", "value_type", "fields")
+        ]
+        return [getattr(kind, "name", type(kind).__name__), *(form(part) for part in parts if part)]
+
+    digest = hashlib.sha256(repr(form(msgspec.inspect.multi_type_info(rows))).encode()).hexdigest()[:12]
+    assert (recovery_log.FORMAT, digest) == (1, "7b0f8a11ae9a")
 
 
 def test_the_requests_that_every_release_needs_keep_their_form(mount):
