@@ -11,6 +11,7 @@ from pgfs.store import keyring, offloading, slices
 from pgfs.store.ciphers import Buffer as Buffer
 from pgfs.store.ciphers import Cipher
 from pgfs.store.database import Database
+from pgfs.store.rows import IN_NO_PACK
 from pgfs.store.slices import Slice
 from pgfs.store.trees import Trees, assemble
 
@@ -102,11 +103,8 @@ class Bodies:
             while waiting and size < _BYTES_PER_QUERY:
                 hashes.append(waiting.pop())
                 size += len(chunks[hashes[-1]])
-            await self._database.fetch(
-                "insert into pgfs_data.chunk select $1, unnest($2::bytea[]), unnest($3::bytea[])"
-                " on conflict do nothing",
-                self._workspace, hashes, [chunks[digest] for digest in hashes],
-            )  # fmt: skip
+            rows = [(self._workspace, digest, chunks[digest], *IN_NO_PACK) for digest in hashes]
+            await self._database.fetch("select pgfs_data.store_chunks($1, $2)", self._workspace, rows)
 
 
 def _encoded(cipher: Cipher, chunks: Mapping[bytes, Buffer]) -> dict[bytes, Buffer]:

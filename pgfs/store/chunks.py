@@ -1,9 +1,9 @@
-"""Fetches chunks as they are stored, from their rows or from their packs."""
+"""Fetches chunks as they are stored, from their rows or from their packs, and tells which are there."""
 
 from collections.abc import Collection
 
 from pgfs.model.versions import View
-from pgfs.store import packs
+from pgfs.store import ciphers, packs
 from pgfs.store.database import Connection, Database
 from pgfs.store.packs import Place
 
@@ -39,3 +39,16 @@ async def lacking(source: Database | Connection, workspace: int, hashes: Collect
         workspace, list(hashes),
     )  # fmt: skip
     return {row[0] for row in rows}
+
+
+async def intact_in_packs(
+    database: Database, workspace: int, hashes: Collection[bytes], is_encrypted: bool
+) -> set[bytes]:
+    """Downloads them: a row does not show that its object is lost or damaged."""
+    rows = await database.fetch(
+        f"select c.* from unnest($2::bytea[]) wanted, lateral (select {packs.PLACE} from pgfs_data.chunk"
+        " where workspace = $1 and hash = wanted offset 0) c where c.pack is not null",
+        workspace, list(hashes),
+    )  # fmt: skip
+    found = await packs.read(database, workspace, [Place(*row) for row in rows])
+    return {digest for digest, data in found.items() if data and ciphers.is_intact(digest, data, is_encrypted)}

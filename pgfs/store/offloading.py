@@ -7,7 +7,7 @@ from pgfs.errors import UnavailableError
 from pgfs.model.objects import LEAST_THRESHOLD
 from pgfs.model.operations import Operation
 from pgfs.store import buckets, packs, s3, slices
-from pgfs.store.chunks import lacking
+from pgfs.store.chunks import intact_in_packs, lacking
 from pgfs.store.ciphers import Buffer
 from pgfs.store.database import Connection, Database
 from pgfs.store.rows import Batch
@@ -19,17 +19,23 @@ _ASKING_SECONDS = 1
 
 
 async def offload(database: Database, workspace: int, chunks: Mapping[bytes, Buffer]) -> dict[bytes, Buffer]:
-    """Takes them as rows would hold them, in their files' order. Returns those that are still to be stored in rows."""
+    """Takes them as rows would hold them, in their files' order. Returns those that are still to be stored in rows.
+
+    That includes each that the workspace has, unless it is intact in a pack: storing it again repairs it.
+    """
     for _ in range(_ATTEMPTS):
-        absent = await lacking(database, workspace, chunks)
-        chunks = {digest: data for digest, data in chunks.items() if digest in absent}
-        if sum(map(len, chunks.values())) < _LEAST_PACK_BYTES:
-            return chunks
         if not (site := await buckets.load(database, workspace)) or site.threshold is None:
-            return chunks
-        shares = packs.shares(chunks.items(), lambda chunk: len(chunk[1]))
+            return dict(chunks)
+        absent = await lacking(database, workspace, chunks)
+        if present := chunks.keys() - absent:
+            intact = await intact_in_packs(database, workspace, present, site.is_encrypted)
+            chunks = {digest: data for digest, data in chunks.items() if digest not in intact}
+        new = {digest: data for digest, data in chunks.items() if digest in absent}
+        if sum(map(len, new.values())) < _LEAST_PACK_BYTES:
+            return dict(chunks)
+        shares = packs.shares(new.items(), lambda chunk: len(chunk[1]))
         if all(await s3.together(_store(database, workspace, site, dict(share)) for share in shares)):
-            return {}
+            return {digest: data for digest, data in chunks.items() if digest not in new}
     raise UnavailableError("gc gave up an upload to object storage each time that it was under way.", "try again")
 
 
@@ -53,6 +59,8 @@ class Offloader:
     def __init__(self, database: Database, workspace: int) -> None:
         self._database, self._workspace = database, workspace
         self._ask_at = 0.0
+        self._packed: set[bytes] = set()
+        """Those of the last batch's chunks that were sent, or found intact in the bucket."""
 
     async def send(self, batch: Batch, operations: list[Operation]) -> bool:
         """True if it looked for the batch's chunks in the workspace. Then commit only what `rest` leaves."""
@@ -73,11 +81,11 @@ class Offloader:
             if part.chunk in stored
         }
         if large:
-            await offload(self._database, self._workspace, large)
+            self._packed = large.keys() - await offload(self._database, self._workspace, large)
         return bool(large)
 
     async def rest(self, connection: Connection, batch: Batch) -> Batch:
         """Call in the batch's transaction. What gc has removed since it was sent goes into rows after all."""
         await connection.execute("select pgfs_data.keep_chunks($1)", self._workspace)
-        absent = await lacking(connection, self._workspace, [row[1] for row in batch.chunks])
-        return batch._replace(chunks=[row for row in batch.chunks if row[1] in absent])
+        packed = self._packed - await lacking(connection, self._workspace, self._packed)
+        return batch._replace(chunks=[row for row in batch.chunks if row[1] not in packed])

@@ -17,7 +17,13 @@ Rows = list[tuple[Any, ...]]
 
 MANY_CHUNKS = 16
 _BULKY_BYTES = 1 << 20
-_IN_NO_PACK = (None,) * 4
+IN_NO_PACK = (None,) * 4
+STORE_CHUNK = """
+    with added as (insert into pgfs_data.chunk values ($1, $2, $3) on conflict do nothing returning true)
+    select pgfs_data.repair_chunks($1, array[($1, $2, $3, null, null, null, null)::pgfs_data.chunk])
+    where not exists (select from added)
+"""
+"""As pgfs_data.store_chunks, for one workspace, hash and data. It does not copy a new chunk into an array."""
 
 
 class Batch(NamedTuple):
@@ -46,11 +52,9 @@ class Batch(NamedTuple):
         if self.is_bulky:
             # Row by row, the server works while the rest arrives, and on memory that is still in its cache.
             await connection.execute("select pgfs_data.keep_chunks($1)", workspace)
-            await connection.executemany(
-                "insert into pgfs_data.chunk values ($1, $2, $3) on conflict do nothing", self.chunks
-            )
+            await connection.executemany(STORE_CHUNK, self.chunks)
             chunks = []
-        tables = self._replace(chunks=[row + _IN_NO_PACK for row in chunks])
+        tables = self._replace(chunks=[row + IN_NO_PACK for row in chunks])
         accepted: bool = await connection.fetchval(
             "select pgfs_data.commit_batch($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)",
             workspace, branch, head, writer, position, self.digest(), *tables,

@@ -113,6 +113,7 @@ def test_stored_content_is_not_sent_again_and_reads_take_only_their_range(work, 
     assert len(folder.relay.sizes("PUT")) == sent
     write_synced(work / "edited", data[: 3 * MIB] + b"inserted" + data[3 * MIB :])
     assert sum(folder.relay.sizes("PUT")[sent:]) < 2 * MIB
+    folder.relay.requests.clear()  # both have verified the chunks that they share
 
     with open(work / "f", "rb", buffering=0) as file:
         assert os.pread(file.fileno(), 100, 4 * MIB + 5000) == data[4 * MIB + 5000 :][:100]

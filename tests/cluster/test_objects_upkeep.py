@@ -146,6 +146,27 @@ def test_a_move_that_a_purge_overtakes_does_not_keep_the_secret(host, folder):
     work.check()
 
 
+def test_writing_the_bytes_of_a_lost_object_again_repairs_it(work, folder, tmp_path):
+    files = {name: noise(2 * MIB, n) for n, name in enumerate(["imported", "written", "damaged"])}
+    (source := tmp_path / "source").mkdir()
+    import_files(work, source, imported=files["imported"])
+    write_synced(work / "written", files["written"])
+    for key in (lost := folder.sizes()):
+        folder.delete(key)
+    write_synced(work / "damaged", files["damaged"])
+    for key in folder.sizes().keys() - lost.keys():
+        folder.put(key, folder.get(key)[::-1])
+    assert "pgfs check" in work.refused("cat", "now", "written")
+
+    for name in ("written", "damaged"):
+        write_synced(work / f"{name}-again", files[name])
+        assert cat(work, f"{name}-again") == files[name]
+    work.run("import", source)
+    assert cat(work, "imported") == files["imported"]
+    work.sh("rm written damaged; pgfs gc --keep 0s")  # their chunks may have been cut elsewhere
+    assert in_rows(work) < MIB
+
+
 def test_check_names_missing_and_damaged_objects_and_nothing_reads_wrong_bytes(host, folder, tmp_path):
     work, keys = mount_with(host, folder), {}
     for n, name in enumerate(["missing", "flipped", "short", "sound"]):

@@ -17,7 +17,7 @@ from tests.support.tenants import COMMON, SECRET, Landlord
 
 RUN_AS_OWNER = {
     "granted", "commit_batch_checked", "open_segment_checked", "checkpoint_checked", "create_token", "revoke_token",
-    "dismiss_role", "origin", "open_segment_without", "note_misdated",
+    "dismiss_role", "origin", "open_segment_without", "note_misdated", "repair_chunks",
 }  # fmt: skip
 NOBODY = 987654
 TRACE = re.compile(f"{SECRET}|{SECRET.encode().hex()}")

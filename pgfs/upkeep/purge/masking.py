@@ -8,6 +8,7 @@ from pgfs.model.purges import Remnant
 from pgfs.model.ranges import Ranges
 from pgfs.store import packs
 from pgfs.store.packs import Place
+from pgfs.store.rows import STORE_CHUNK
 from pgfs.upkeep import chunks
 from pgfs.upkeep.purge.erasure import Erasure
 from pgfs.upkeep.purge.seams import Part, Seam, around
@@ -60,10 +61,7 @@ class Masking:
         if key not in self._replacements:
             cipher, data = self._erasure.cipher, self._secret.masked(await self._reader.one(chunk), key[1])
             digest = self._replacements[key] = cipher.hash(data)
-            await self._erasure.execute(
-                "insert into pgfs_data.chunk values ($1, $2, $3) on conflict do nothing",
-                digest, cipher.encode(digest, data),
-            )  # fmt: skip
+            await self._erasure.execute(STORE_CHUNK, digest, cipher.encode(digest, data))
         return self._replacements[key]
 
     async def remove_replaced(self) -> None:
