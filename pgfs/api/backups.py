@@ -24,6 +24,7 @@ from pgfs.store.snapshots import Snapshot
 from pgfs.transfer.backup import damage, dumping, files, loading, records
 from pgfs.transfer.backup.files import Source as Source
 from pgfs.transfer.backup.frames import ANOTHER_COPY, Reader, Writer
+from pgfs.upkeep import ages
 
 _REPAIR = "keep any earlier backup that has them; pgfs purge PATH gives a file up, and the next full backup is whole"
 _ROWS_PER_OPERATION = 4
@@ -125,6 +126,7 @@ def load(
             )
         lacking = call(chunks.lacking(snapshot, branch.workspace_id, lacking))
         damaged = damage.in_order(call(damage.users_of(snapshot, branch.workspace_id, lacking)))
+        call(ages.note_restore(snapshot, branch.workspace_id))
         call(snapshot.commit())
     problems = [Problem("chunk", f"A chunk of {file} is missing.") for file in damaged]
     found = msgspec.structs.replace(

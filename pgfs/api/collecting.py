@@ -72,7 +72,7 @@ def gc(
 
     `keep` stands in for every window. With `paths`, it thins only the old content of files that match those globs.
     `compact` rewrites large tables too, to give their room back to the disk; all who use them wait meanwhile.
-    `trust_clock` lets history age by a leap of the clock of over 90 days too.
+    `trust_clock` lets history age by a leap of the clock of over 90 days too, and restored history by its dates.
     """
     order = Order(retention(workspace), workspace.caller().actor, dry_run, progress=progress)
     order.trust = Trust(is_asked=True, is_told=trust_clock)

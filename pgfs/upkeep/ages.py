@@ -4,7 +4,7 @@ Each reading compares the server's clock with this machine's uptime. What the cl
 A leap makes nothing older: what came before it ages only by the time that is seen to pass afterwards.
 """
 
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
 import msgspec
@@ -27,15 +27,20 @@ _HOUR, _SLACK = timedelta(hours=1), timedelta(minutes=1)
 _NOTE_AHEAD = """
     insert into pgfs_data.misdated_hour select $1, unnest($2::text[])::timestamptz, 'ahead' on conflict do nothing
 """
-_AHEAD = """
+_HOURS_AFTER = """
     select distinct pgfs_data.hour_of(at) from (
         select at from pgfs_data.operation where at > $2 and workspace + 0 = $1
-        union all select greatest(created_at, needed_at) from pgfs_data.savepoint where workspace = $1
+        union all select unnest(array[created_at, needed_at]) from pgfs_data.savepoint where workspace = $1
         union all select ended_at from pgfs_data.step where workspace = $1
         union all select at from pgfs_data.decision where workspace = $1
         union all select deleted_at from pgfs_data.branch where workspace = $1
         union all select deleted_at from pgfs_data.workspace where id = $1
     ) dated where at > $2
+"""
+_NOTE_RESTORED = f"""
+    insert into pgfs_data.misdated_hour as h select $1, hour, 'restored' from ({_HOURS_AFTER}) hours(hour)
+    on conflict (workspace, hour) do update
+    set noted = null, kind = case when h.kind = 'behind' then h.kind else excluded.kind end
 """
 
 
@@ -92,6 +97,12 @@ class Ages:
         """How much of what the clock has gained within so long does not count."""
         return max(self._ledger.gained(_FOR_EVER if seconds is None else seconds), 0)
 
+    def is_newly_restored(self, seconds: float) -> bool:
+        """Whether older rows count as younger than that, because a backup has brought them."""
+        return any(
+            h.kind == "restored" and h.age < seconds < (self.now - h.start - _HOUR).total_seconds() for h in self._hours
+        )
+
     def recent(self, seconds: float | None) -> "Recent":
         """The times of the rows that may be younger than that. None is for ever."""
         seconds = _FOR_EVER if seconds is None else seconds
@@ -126,16 +137,21 @@ async def note_time(database: Database, workspace: int) -> None:
     await _read_clock(database, workspace, is_stored=True, is_trusted=False)
 
 
+async def note_restore(database: Database, workspace: int) -> None:
+    """All that a backup has brought ages from now on. Else gc would erase what it was restored for."""
+    await database.fetch(_NOTE_RESTORED, workspace, datetime.min.replace(year=2, tzinfo=UTC))
+
+
 class Trust(NamedTuple):
     is_asked: bool = False
     """Someone runs this gc by hand, and so vouches for any clock that is not far out."""
     is_told: bool = False
-    """That the clock is right, however far it has leapt."""
+    """That the clock is right, however far it has leapt, and that restored history is as old as its dates."""
 
 
 async def read(database: Database, workspace: int, trust: Trust, dry_run: bool) -> Ages:
     now, ledger = await _read_clock(database, workspace, not dry_run, trust.is_told)
-    ahead = [row[0] for row in await database.fetch(_AHEAD, workspace, now + _SLACK)]
+    ahead = [row[0] for row in await database.fetch(_HOURS_AFTER, workspace, now + _SLACK)]
     if not dry_run:
         await database.fetch(_NOTE_AHEAD, workspace, [str(hour) for hour in ahead])
         await database.fetch(
@@ -155,7 +171,8 @@ async def read(database: Database, workspace: int, trust: Trust, dry_run: bool) 
     if not trust.is_asked:
         return Ages(now, ledger, list(hours.values()))
     far = [leap for leap in ledger.leaps if abs(leap.seconds) > LONGEST_DELETED]
-    return Ages(now, msgspec.structs.replace(ledger, leaps=far), [h for h in hours.values() if h.kind != "late"])
+    believed = ("late", "restored") if trust.is_told else ("late",)
+    return Ages(now, msgspec.structs.replace(ledger, leaps=far), [h for h in hours.values() if h.kind not in believed])
 
 
 async def _read_clock(database: Database, workspace: int, is_stored: bool, is_trusted: bool) -> tuple[datetime, Ledger]:

@@ -103,6 +103,10 @@ class Collector:
                 f"The clock has gained {doubted / DAY:,.0f} days that pgfs did not see pass. They made nothing older."
                 " If the clock is right, pgfs gc --trust-clock counts them."
             )
+        if plan.ages.is_newly_restored(order.retention.moments):
+            report.notes.append(
+                "History that came from a backup ages from its restore. pgfs gc --trust-clock thins it by its dates."
+            )
         report.versions = sum(end - start for start, end in plan.fresh)
         report.savepoints, report.branches = [row["name"] for row in plan.savepoints], plan.branches
 

@@ -34,6 +34,7 @@ def noise(seed, size=300_000):
 
 
 def rows_of(sql, workspace, names=tables.CARRIED):
+    names = [name for name in names if name != "misdated_hour"]  # a restore adds its own
     query = "select md5((to_jsonb(t) - {})::text) from pgfs_data.{} t where workspace = :ws order by 1"
     return {table: sql(query.format(LOCAL, table), of=workspace.name) for table in names}
 

@@ -15,7 +15,7 @@ _WORTH_SAYING = 1 << 20
 @click.option("--path", "globs", metavar="GLOB", multiple=True, help="Thin only the old content of these files.")
 @click.option("--dry-run", is_flag=True, help="Say what would go, and remove nothing.")
 @click.option("--compact", is_flag=True, help="Also shrink large tables on disk. All who use them wait meanwhile.")
-@click.option("--trust-clock", is_flag=True, help="Let history age by a leap of the clock of over 90 days too.")
+@click.option("--trust-clock", is_flag=True, help="Thin by dates: after a leap of over 90 days, or a restore.")
 @json_option
 @place_options
 def gc(
