@@ -60,6 +60,8 @@ class FileMerger:
                 item.changed_by = tuple(side for side in _SIDES if self._has_changed(item, item.state(side)))
                 if item.any.node.is_closed:
                     self._decide_repository(item)
+                elif item.is_bytecode and not self._preferred and (not item.ours or "ours" in item.changed_by):
+                    _decide_bytecode(item)
                 elif item.log and item.ours and item.base and not item.theirs:
                     item.is_fixed = True
                     self.logs_left.append(item.ours.path)
@@ -183,6 +185,14 @@ class FileMerger:
     def _conflict(self, item: Item, kind: str, reason: str) -> None:
         if self._preferred is None and not item.log:
             self.conflicts.append(item.conflict(kind, reason))
+
+
+def _decide_bytecode(item: Item) -> None:
+    """Of one that ours has compiled or lacks. It goes if theirs deleted it, and else stays as ours has it."""
+    if item.base and not item.theirs:
+        item.changed_by = ()
+    elif item.base or item.ours:
+        item.is_fixed = True
 
 
 def _with_data(node: Node, data: bytes) -> Node:

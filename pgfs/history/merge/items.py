@@ -52,6 +52,12 @@ class Item:
     def is_open_directory(self) -> bool:
         return self.any.node.is_directory and not self.any.node.is_closed
 
+    @property
+    def is_bytecode(self) -> bool:
+        """Python's cache of a module. Python checks it against the source, so any version of it will do, or none."""
+        parent, name = paths.split(self.any.path)
+        return self.any.node.is_file and name.endswith(b".pyc") and parent.endswith(b"/__pycache__")
+
     def state(self, side: Side) -> State | None:
         return self.ours if side == "ours" else self.theirs
 

@@ -103,9 +103,12 @@ class Structure:
     def _orphan(self, item: Item, parent: Item) -> None:
         if parent.place():
             return
-        if item.is_fixed and item.ours and parent.ours:
+        is_cache = item.is_open_directory and item.any.place.name == b"__pycache__" and not self._preferred
+        if (item.is_fixed or is_cache) and item.ours and parent.ours:
             self._pin(parent, "ours")  # as git keeps a directory that still holds ignored files
             parent.is_fixed = True
+        elif item.is_bytecode and not item.ours and not self._preferred:
+            self._pin(item, "ours")  # ours has cleared the cache
         elif (
             parent.is_fixed and parent.theirs and not parent.pinned and (not parent.base or self._preferred == "theirs")
         ):
