@@ -17,7 +17,7 @@ from pgfs.api.connection import Connection, chosen_dsn
 from pgfs.api.history import History
 from pgfs.api.identity import caller
 from pgfs.api.workspace import find, find_again, server_here
-from pgfs.daemon import launch, mountpoints, protocol, registry, settings
+from pgfs.daemon import last_head, launch, mountpoints, protocol, registry, settings
 from pgfs.daemon.client import Daemon, Unresponsive
 from pgfs.daemon.registry import Record
 from pgfs.errors import PgfsError, UsageError
@@ -96,7 +96,8 @@ def mount(
                 undo.pop_all()
                 turn.close()
                 _supersede(record)
-                return msgspec.structs.replace(report, warnings=_stranded(branch) + strays.warnings(path, set_aside()))
+                losses = connection.call(last_head.warnings(connection.database, record)) + _stranded(branch)
+                return msgspec.structs.replace(report, warnings=losses + strays.warnings(path, set_aside()))
 
             if not foreground:
                 report = msgspec.structs.replace(report, pid=launch.in_background(order))

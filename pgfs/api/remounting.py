@@ -6,7 +6,7 @@ from functools import partial
 
 from pgfs.api import encrypting, locating, mounting, private_mounts
 from pgfs.api.connection import Connection, chosen_dsn, remembered_dsn
-from pgfs.daemon import mountpoints, registry
+from pgfs.daemon import last_head, mountpoints, registry
 from pgfs.daemon.client import Daemon
 from pgfs.daemon.registry import Record
 from pgfs.errors import PgfsError, UnavailableError, of_system
@@ -80,7 +80,9 @@ def _bring_back(listed: Record, given: Dsn | None) -> MountOutcome | None:
         with Connection(remembered_dsn(record.server, given)) as connection:
             encrypting.recall(connection, record.branch)
             started = mounting.mount_record(record, connection)
-            return _outcome(record)("mounted", started.pid, warnings=strays.warnings(record.path, started.strays))
+            warnings = connection.call(last_head.warnings(connection.database, record))
+            warnings += strays.warnings(record.path, started.strays)
+            return _outcome(record)("mounted", started.pid, warnings=warnings)
 
 
 def _outcome(record: Record) -> partial[MountOutcome]:

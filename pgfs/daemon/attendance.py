@@ -5,7 +5,7 @@ import uuid
 
 import trio
 
-from pgfs.daemon import siblings
+from pgfs.daemon import last_head, siblings
 from pgfs.daemon.following import Following
 from pgfs.daemon.holder import Holder
 from pgfs.daemon.registry import Record
@@ -15,6 +15,7 @@ from pgfs.daemon.sharing import Sharing
 from pgfs.daemon.takeover import MountFacts
 from pgfs.daemon.writing import Writing
 from pgfs.errors import PgfsError
+from pgfs.model.clock import as_datetime
 from pgfs.store import leases, writers
 from pgfs.store.bridge import Bridge
 from pgfs.store.database import Database
@@ -107,6 +108,9 @@ class Attendance:
             workspace = self._record.branch.workspace_id
             with trio.move_on_after(1), contextlib.suppress(PgfsError):
                 await self._bridge.run(leases.leave(self._lookout, workspace, self._membership.id, writes=False))
+        queue = self._state.queue
+        if not (self._record.private or self.sharing.loss or queue.progress.rescue_branch):
+            last_head.remember(self._record, queue.readable, as_datetime(queue.readable_at))
         await self._bridge.run(self._lookout.close())
 
     async def _new_writer(self) -> writers.Writer:
