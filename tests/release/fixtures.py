@@ -27,7 +27,7 @@ HERE = Path(__file__).parent
 VIEWS = ("operations", "file_history", "savepoints", "steps", "effects", "decisions", "seals")
 MOUNT_POINTS = ("kept", "encrypted", "project", "packed", "encrypted-packs")
 _FOR_GOOD = ("moments=36500d", "journal=36500d", "high=36500d", "every=off")
-_STAGES = {
+STAGES = {
     "thinned": """
         echo early >a; echo later >a; echo hunter2hunter2 >secret; echo private >purged; sync a
         pgfs purge purged --yes; echo hunter2hunter2 | pgfs purge --matching - --yes; pgfs gc --keep 0s
@@ -122,7 +122,7 @@ def write(directory, machine, folder):
     mount = machine.mount("kept")
     mount.run("retention", *_FOR_GOOD)
     mount.run("policy", "set", "-", input='protected = ["/secret"]\n')
-    for name, script in _STAGES.items():
+    for name, script in STAGES.items():
         mount.sh(script)
         mount.run("savepoint", name)
         notes["trees"][name] = seen(mount)
