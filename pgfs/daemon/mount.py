@@ -459,15 +459,23 @@ class Mount:
         log.info("unmounted %s", self._record.path)
 
     async def _await_takeover(self, request: protocol.Request) -> None:
-        """Those that ask how the mount is doing are answered once there is something to say."""
+        """A command waits as in any outage. Whoever must not wait is answered once there is something to say."""
         queue = self._state.queue
-        if isinstance(request, protocol.Attend):  # its command would be killed if it left
-            await self._joined.wait()
-        is_inquiry = isinstance(request, protocol.Describe | protocol.Measure | protocol.Probe)
-        with trio.move_on_after(_INQUIRY_SECONDS if is_inquiry else self._limits.stall_seconds):
-            while not (self._joined.is_set() or queue.problem):
-                await trio.sleep(_STEADY_SECONDS)
-        if not (self._joined.is_set() or is_inquiry or request == protocol.Unmount(force=True)):
+        match request:
+            case protocol.Attend():  # its command would be killed if it left
+                await self._joined.wait()
+            case protocol.Describe() | protocol.Measure() | protocol.Probe() | protocol.Unmount(force=True):
+                with trio.move_on_after(_INQUIRY_SECONDS):
+                    while not (self._joined.is_set() or queue.problem):
+                        await trio.sleep(_STEADY_SECONDS)
+                return
+            case protocol.Hook() | protocol.Drain(seconds=float() | int()):
+                with trio.move_on_after(_INQUIRY_SECONDS):
+                    await self._joined.wait()
+            case _:
+                with trio.move_on_after(self._limits.stall_seconds):
+                    await self._joined.wait()
+        if not self._joined.is_set():
             raise UnavailableError(queue.problem or "The mount is still being taken over.", queue.hint or "pgfs status")
 
     async def _answer(self, request: protocol.Request, client: Client) -> object:

@@ -231,7 +231,9 @@ def test_no_cache_or_file_on_this_machine_keeps_it(own_machine, secret):
         os.close(file)
     own_machine.psql("checkpoint")
     files = [file for file in own_machine.home.rglob("*") if file.is_file() and "pg_wal" not in file.parts]
-    assert [file for file in files if secret in file.read_bytes()] == []
+    for file in files:
+        with contextlib.suppress(FileNotFoundError):  # the server makes and removes files as it goes
+            assert secret not in file.read_bytes(), file
     assert "database" not in {remnant["kind"] for remnant in report["remnants"]}
     with open(mount / "f", "ab") as file:
         file.write(b" and on")
