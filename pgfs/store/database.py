@@ -206,6 +206,12 @@ class Database:
             if _now() - used < _TRUSTED_SECONDS or await _answers(connection):
                 return connection
             self._drop_idle(used)
+        try:
+            return await self._hosts.connect()
+        except UnavailableError:
+            # A new session writes files, and others may have taken the room that was just made for it.
+            if not (self.disk and self.disk.free() < pacing.TIGHT):
+                raise
         return await self._hosts.connect()
 
     async def _settle(self, connection: Connection) -> None:

@@ -97,6 +97,8 @@ class PrivateServer:
         """Creates the server if need be. Any number of processes may call this at once."""
         if self.is_ready() and not self.upgrade_directory.path.exists():
             return
+        if not self._home.exists():
+            binaries.find()  # without them, nothing is left behind
         config.private_directory("server")
         with self.turn():
             programs, major = binaries.find(self.major())
