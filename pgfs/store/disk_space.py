@@ -6,6 +6,7 @@ is the ballast: a file of allocated blocks, which is cut shorter when room is ne
 
 import contextlib
 import os
+import time
 from typing import NamedTuple
 
 from pgfs import config
@@ -26,6 +27,7 @@ BYTES_PER_OPERATION = 2048
 _BALLAST_BYTES, _BALLAST_BYTES_FOR_SPOOLS = 256 * MIB, 16 * MIB
 _BYTES_TO_WORK, _BYTES_TO_SPOOL = 32 * MIB, MIB  # the first holds a segment of the log, and a batch
 _SHORT = _BYTES_TO_WORK + wal.SMALLEST
+_RELEASE_SECONDS = 1
 _NEW_SERVER_BYTES = 32 * MIB
 _NEARLY_NOTHING, _LITTLE, _PLENTY = 32 * MIB, 1 << 30, 10 << 30
 
@@ -165,6 +167,10 @@ class HomeDisk:
 
     def _release(self, size: int, least: int) -> bool:
         with contextlib.suppress(OSError), locked(self._ballast):
+            if self.free() < MIB:  # whoever took the last piece at once gets time to give up
+                time.sleep(
+                    min(max(self._ballast.stat().st_mtime + _RELEASE_SECONDS - time.time(), 0), _RELEASE_SECONDS)
+                )
             space = self.measure()
             wanted = size + (_BYTES_TO_SPOOL if space.wal is None else _BYTES_TO_WORK)
             left = max((space.ballast - wanted + space.free) // MIB * MIB, least)
