@@ -141,11 +141,11 @@ class HomeDisk:
             "stop what fills it, and delete some files outside pgfs; pgfs then carries on by itself",
         )
 
-    def make_room(self, size: int = 0) -> bool:
+    def make_room(self, size: int = 0, may_wait: bool = True) -> bool:
         """Gives up ballast until there is room to work, and so many bytes more. Returns whether it gave any."""
         if self.free() >= size + _BYTES_TO_WORK:
             return False
-        return self._release(size, 0)
+        return self._release(size, 0, may_wait)
 
     def maintain(self) -> None:
         """Fits the write-ahead log and the ballast to the free room."""
@@ -153,7 +153,9 @@ class HomeDisk:
             space = self.measure()
             if space.free < _SHORT:
                 # Half is kept until somebody needs it: a program that is still writing takes all that is freed.
-                self._release(0 if space.wal is None else max(wal.SMALLEST - space.wal, 0), space.ballast_size // 2)
+                self._release(
+                    0 if space.wal is None else max(wal.SMALLEST - space.wal, 0), space.ballast_size // 2, False
+                )
             elif space.ballast < space.ballast_size:
                 self._refill()
             if space.wal is not None:
@@ -165,14 +167,15 @@ class HomeDisk:
         self.maintain()
         return self.measure()
 
-    def _release(self, size: int, least: int) -> bool:
+    def _release(self, size: int, least: int, may_wait: bool) -> bool:
         with contextlib.suppress(OSError), locked(self._ballast):
-            if self.free() < MIB:  # whoever took the last piece at once gets time to give up
-                time.sleep(
-                    min(max(self._ballast.stat().st_mtime + _RELEASE_SECONDS - time.time(), 0), _RELEASE_SECONDS)
-                )
+            wanted = size + (_BYTES_TO_SPOOL if self.measure().wal is None else _BYTES_TO_WORK)
+            # A program that is filling the disk must reach its end, and not be fed all of the ballast.
+            if 0 < (pause := self._ballast.stat().st_mtime + _RELEASE_SECONDS - time.time()) <= _RELEASE_SECONDS:
+                if not may_wait or self.free() >= (size + wanted) // 2:
+                    return False
+                time.sleep(pause)
             space = self.measure()
-            wanted = size + (_BYTES_TO_SPOOL if space.wal is None else _BYTES_TO_WORK)
             left = max((space.ballast - wanted + space.free) // MIB * MIB, least)
             if space.free < wanted and left < space.ballast:
                 os.truncate(self._ballast, left)

@@ -56,7 +56,7 @@ async def vacuum(worker: Connection, watcher: Connection, disk: HomeDisk, statem
 
 
 async def _is_near_the_end(connection: Connection, disk: HomeDisk) -> bool:
-    disk.make_room()
+    disk.make_room(may_wait=False)
     space = disk.measure()
     room = (space.wal or 0) + space.free + space.ballast // 2 - 3 * wal.SEGMENT
     return bool(await connection.fetchval(_LAG) > max(room, _MOST_LAG))

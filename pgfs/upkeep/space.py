@@ -53,6 +53,8 @@ async def reclaim(database: Database, is_forced: bool, is_secret: bool = False, 
     if disk:
         disk.forget_advice()
         disk.maintain()
+        if is_short:  # the write-ahead log has grown meanwhile, and only a checkpoint removes its surplus
+            await database.fetch("checkpoint")
     return left
 
 

@@ -77,6 +77,14 @@ def test_history_is_announced_before_it_fills_the_disk_and_the_named_command_fre
     mount.check()
 
 
+def test_a_program_that_fills_the_disk_beside_a_busy_mount_does_not_get_the_ballast(small):
+    mount, ballast = small.mount(), small.home / "ballast"
+    whole = ballast.stat().st_size
+    busy = "while :; do touch a; rm -f a; sync .; done 2>/dev/null & trap 'kill $!' EXIT"
+    mount.sh(f"set +e; {busy}; cat /dev/zero > {small.home.with_name('filler')}; true")
+    assert ballast.stat().st_size >= whole - 34 * MIB
+
+
 def test_all_but_writing_works_when_another_program_has_filled_the_disk(small):
     mount, kept = small.mount(), os.urandom(20 * MIB)
     for content in (os.urandom(30 * MIB), os.urandom(30 * MIB), kept):
