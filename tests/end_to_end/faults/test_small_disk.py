@@ -11,6 +11,7 @@ import tarfile
 import pytest
 
 from pgfs.model.sizes import parse
+from pgfs.store.disk_space import HomeDisk
 from tests.support import crashes, disks
 from tests.support.consoles import Console
 from tests.support.harness import is_running, wait_until
@@ -77,12 +78,16 @@ def test_history_is_announced_before_it_fills_the_disk_and_the_named_command_fre
     mount.check()
 
 
-def test_a_program_that_fills_the_disk_beside_a_busy_mount_does_not_get_the_ballast(small):
-    mount, ballast = small.mount(), small.home / "ballast"
+def test_a_program_that_is_filling_the_disk_is_not_fed_piece_after_piece(small, monkeypatch):
+    monkeypatch.setenv("PGFS_HOME", str(small.home))
+    small.mount().unmount()
+    small.run("server", "stop")
+    fill(small)
+    disk, ballast = HomeDisk(), small.home / "ballast"
     whole = ballast.stat().st_size
-    busy = "while :; do touch a; rm -f a; sync .; done 2>/dev/null & trap 'kill $!' EXIT"
-    mount.sh(f"set +e; {busy}; cat /dev/zero > {small.home.with_name('filler')}; true")
-    assert ballast.stat().st_size >= whole - 34 * MIB
+    os.utime(ballast)  # as if a piece had just been given up
+    assert (disk.make_room(may_wait=False), ballast.stat().st_size) == (False, whole)
+    assert (disk.make_room(), ballast.stat().st_size < whole) == (True, True)
 
 
 def test_all_but_writing_works_when_another_program_has_filled_the_disk(small):
@@ -144,11 +149,14 @@ def test_what_does_not_fit_is_refused_beforehand_with_the_sizes(small, machines)
     assert small.sql("select count(*) from pgfs_data.chunk") == stored
 
     # A stream cannot be measured. What it had stored is given back.
-    free = shutil.disk_usage(small.home).free + sum(file.stat().st_size for file in small.home.rglob("pg_wal/0*"))
+    def taken():
+        """Without the write-ahead log, whose segments come and go."""
+        return int(small.execute(["du", "-sB1", "--exclude=pg_wal", small.home], status=None).stdout.split()[0])
+
+    before = taken()
     for command, file in (((*into, "-"), archive), (("backup", "restore", "-"), backup)):
         assert b"needs more than" in small.run(*command, input=file.read_bytes(), text=False, status=3).stderr
-        wal = sum(file.stat().st_size for file in small.home.rglob("pg_wal/0*"))
-        assert shutil.disk_usage(small.home).free + wal > free - 6 * MIB
+        assert taken() < before + 6 * MIB
     assert [workspace["name"] for workspace in small.json("workspaces")] == ["work"]
 
     # What compresses, or is stored already, does not count.
