@@ -28,6 +28,7 @@ _SHARED_SECONDS = 60
 _BATCH_BYTES = 4 * MIB
 # On its way an operation is in the spool, in the write-ahead log and in the tables, with their indexes.
 _DISK_PER_BYTE = 3
+_ATTEMPTS_ON_A_FULL_DISK = 4
 _SPACE_CHECK_SECONDS, _SPACE_CHECK_BYTES = 0.1, 8 * MIB
 
 
@@ -98,14 +99,15 @@ class Queue:
             self._require_disk(len(operation.data), adds_data)
         operation.version = self.head + 1
         self.stamp().apply(operation)
-        try:
-            size = self._spool.append(operation)
-        except OSError as error:  # another program has filled the disk since it was measured
-            self._room = 0
-            if error.errno != errno.ENOSPC or (adds_data and not is_owed):
-                raise
-            self.disk.make_room()
-            size = self._spool.append(operation)
+        for attempts_left in reversed(range(_ATTEMPTS_ON_A_FULL_DISK)):
+            try:
+                size = self._spool.append(operation)
+                break
+            except OSError as error:  # another program has filled the disk since it was measured, and may take more
+                self._room = 0
+                if error.errno != errno.ENOSPC or (adds_data and not is_owed) or not attempts_left:
+                    raise
+                self.disk.make_room()
         if self._requested >= self.head:
             self._due = trio.current_time() + BATCH_SECONDS
         elif not operation.data:
