@@ -71,6 +71,7 @@ def _restoring(console, path):
 
 
 @pytest.mark.long
+@pytest.mark.timeout(900)
 def test_every_link_leads_somewhere_also_after_gc(mount, work, console):
     Story(mount.path).tell(work, mount.machine.scratch / "docs")
     for allowed in ({200}, {200, 400, 410}):
@@ -99,6 +100,7 @@ def test_an_empty_workspace_has_every_view(mount, console):
 
 
 @pytest.mark.long
+@pytest.mark.timeout(900)
 def test_wrong_parameters_get_a_cause_and_a_hint(mount, work, console):
     (mount / "a").write_text("one\n")
     names = "branch at from to path only page number step actor since until source name target before by skip prefer"
