@@ -6,6 +6,7 @@ By default that is pgfs's private server. docs/testing.md lists the variables th
 import contextlib
 import os
 import shutil
+import signal
 import tempfile
 import threading
 import uuid
@@ -22,6 +23,11 @@ from tests.support.harness import AGENT_HOMES, Machine  # noqa: E402
 from tests.support.pairs import Pair  # noqa: E402
 
 _NEEDS_ROOT = "needs root"
+
+# nohup and a shell's & ignore these, and so would every program that a test signals.
+for _number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+    if signal.getsignal(_number) == signal.SIG_IGN:
+        signal.signal(_number, lambda *_: None)  # unlike ignoring, a handler is not passed on
 
 programs.put_on_path()
 if version := os.environ.get("PGFS_TEST_POSTGRES"):
