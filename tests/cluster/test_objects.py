@@ -161,6 +161,7 @@ def test_every_command_reads_packed_files_and_sql_says_that_it_cannot(work, host
         file.write(merged[5000:6000])
     assert work.run("diff", "two").stdout == ""
 
+    work.run("objects", "move")  # what the merge stored again is in rows until then
     for length in ("", ", 'now', 100000, 1"):
         assert "in object storage" in host.refused("sql", f"select pgfs.read('{work.workspace}', '/big.txt'{length})")
     assert work.sql(
