@@ -29,6 +29,10 @@ def find(pid: int) -> Process | None:
     return Process(pid, int(fields[1]), int(fields[3]), (int(fields[19]), pid), name, fields[0] == b"Z")
 
 
+def birth_of(pid: int) -> Birth | None:
+    return process.birth if (process := find(pid)) else None
+
+
 def pid_of(thread: int) -> int | None:
     status = read(thread, "status")
     return int(status.partition(b"\nTgid:")[2].split(None, 1)[0]) if status else None

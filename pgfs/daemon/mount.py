@@ -353,7 +353,7 @@ class Mount:
 
     def _note_notifier(self, pid: int | None) -> None:
         self._simulation.expect(pid)
-        self._facts.save(notifier=process.birth if pid and (process := processes.find(pid)) else None)
+        self._facts.save(notifier=processes.birth_of(pid) if pid else None)
 
     def _descriptor(self) -> int:
         return self._session.descriptor()

@@ -70,7 +70,7 @@ def connection(holder: Holder, facts: MountFacts) -> int | None:
     inherited, last = holder.inherited.get(CONNECTION), facts.now.daemon
     if inherited is not None and last and procfs.has_threads(last):  # until they end, it keeps its spool locked
         resending.fail_requests_of(inherited, last[1])
-    facts.save(daemon=process.birth if (process := processes.find(os.getpid())) else None)
+    facts.save(daemon=processes.birth_of(os.getpid()))
     if inherited is None:
         return None
     if resending.is_unmounted(inherited) or resending.resend(inherited):

@@ -70,7 +70,7 @@ class Link:
         self._holder.keep(TETHER, self._tether.fileno())
         with theirs:
             pid = await self.ask("plan", plan, descriptors=[theirs.fileno()])
-        self.birth = first.birth if (first := processes.find(pid)) else (0, pid)
+        self.birth = processes.birth_of(pid) or (0, pid)
 
     def resume(self, birth: Birth) -> None:
         """In place of spawn() and start(), for the keeper that the last daemon left. Start listen() next."""
@@ -110,7 +110,7 @@ class Link:
             self._holder.drop(TETHER)
         if self._process:
             await self._process.wait()
-        while (first := processes.find(self.pid)) and first.birth == self.birth and not first.is_dead:
+        while processes.is_alive(self.birth):
             await trio.sleep(_POLL_SECONDS)
 
     async def listen(self) -> None:

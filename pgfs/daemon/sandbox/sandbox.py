@@ -135,7 +135,7 @@ class Sandbox:
                     box = await self.opened(recipe)
                     await box.forget_ended_jobs()
                     job = await box.new_job(self._adapted(recipe))
-                    job.client = asker.birth if (asker := processes.find(client.pid)) else None
+                    job.client = processes.birth_of(client.pid)
                     await box.start(job, streams)
                     self._attended[ticket := int.from_bytes(os.urandom(7))] = job
                     self._save()
