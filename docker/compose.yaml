@@ -1,4 +1,4 @@
-# PostgreSQL, a mount, and an agent that works in it. docs/containers.md explains it.
+# PostgreSQL, a mount, and an agent that works in it. docs/operating/clusters.md explains it.
 name: pgfs
 
 services:

@@ -1,4 +1,4 @@
-"""Writes docs/reference.md from the commands themselves: .venv/bin/python scripts/reference.py"""
+"""Writes docs/reference/commands.md from the commands themselves: .venv/bin/python scripts/reference.py"""
 
 import re
 import types
@@ -31,7 +31,7 @@ from pgfs.model import (
     usage,
 )
 
-PAGE = Path(__file__).parent.parent / "docs/reference.md"
+PAGE = Path(__file__).parent.parent / "docs/reference/commands.md"
 
 SHAPES = {
     "init": transfers.Move,
@@ -108,7 +108,7 @@ _PLAIN = {str: "text", int: "integer", float: "number", bool: "boolean", datetim
 _HEAD = """\
 # Command reference
 
-`scripts/reference.py` writes this page from the commands' help. [Commands](commands.md) has what they all share.
+`scripts/reference.py` writes this page from the commands' help. [Commands](../concepts.md) has what they all share.
 """
 
 

@@ -54,7 +54,7 @@ def _sandbox() -> Iterator[Finding]:
     from pgfs.daemon.sandbox import criu
 
     lack = subprocess.run(sandbox.command("probe"), capture_output=True, text=True, cwd="/").stdout.strip()
-    hint = "see docs/sandbox.md"
+    hint = "see docs/guides/sandbox.md"
     if lack.startswith(("a mount namespace", "a user namespace")):
         detail = f"run --branch needs {lack}."
         hint = "sudo sysctl user.max_user_namespaces=10000; in a container, start it with --cap-add SYS_ADMIN"

@@ -1,4 +1,4 @@
-"""The mounts' measurements in Prometheus's text format. docs/monitoring.md lists them."""
+"""The mounts' measurements in Prometheus's text format. docs/operating/monitoring.md lists them."""
 
 from collections.abc import Iterable, Iterator
 from itertools import accumulate

@@ -14,7 +14,9 @@ from pgfs.errors import PgfsError
 USUAL_PLACES = "below /home/USER, /root, /mnt, /media, /tmp and /run/user/UID"
 """Those of the profile that Ubuntu ships from 25.04. An administrator may have added others."""
 NAMESPACE_SETTING = "kernel.apparmor_restrict_unprivileged_userns"
-NAMESPACE_HINT = f"sudo sysctl {NAMESPACE_SETTING}=0 lifts that until the next boot; docs/running.md has lasting ways"
+NAMESPACE_HINT = (
+    f"sudo sysctl {NAMESPACE_SETTING}=0 lifts that until the next boot; docs/guides/sandbox.md has lasting ways"
+)
 
 _USUAL = re.compile(r"/mnt|(/home/[^/]+|/root|/mnt|/media|/tmp|/run/user/\d+)/.+", re.DOTALL)
 _PROFILES = "/etc/apparmor.d"

@@ -1,4 +1,4 @@
-"""Decides what a swap does with each open file and watched directory. docs/rollback.md has what programs see."""
+"""Decides what a swap does with each open file and watched directory. docs/guides/rollback.md has what programs see."""
 
 import contextlib
 import logging

@@ -1,4 +1,4 @@
-"""Savepoints, rollbacks and edits under a mount in use. docs/architecture.md gives the order and its reasons."""
+"""Savepoints, rollbacks and edits under a mount in use. docs/internals/architecture.md gives the order."""
 
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator

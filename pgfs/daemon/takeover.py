@@ -1,4 +1,4 @@
-"""What a daemon does about the one that served the mount before it. docs/architecture.md gives the order."""
+"""What a daemon does about the one that served the mount before it. docs/internals/architecture.md gives the order."""
 
 import fcntl
 import os

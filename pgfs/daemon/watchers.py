@@ -1,4 +1,4 @@
-"""Gives file watchers the events of each swap. docs/architecture.md has the method."""
+"""Gives file watchers the events of each swap. docs/internals/architecture.md has the method."""
 
 import contextlib
 import logging

@@ -1,4 +1,4 @@
-"""What a mount hands to the database. These are also the spool's records: see "Later formats" in docs/storage.md."""
+"""What a mount hands to the database. These are also the spool's records: see docs/internals/storage.md."""
 
 import stat
 from collections.abc import Iterable

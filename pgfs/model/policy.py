@@ -1,4 +1,4 @@
-"""A workspace's policy, as values. Durations are in seconds. docs/policy.md gives the file's form."""
+"""A workspace's policy, as values. Durations are in seconds. docs/guides/policy.md gives the file's form."""
 
 from fnmatch import fnmatchcase
 from typing import Literal, get_args

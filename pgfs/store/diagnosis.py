@@ -67,4 +67,4 @@ def _replication(row: Row, is_standby: bool) -> Finding:
     if row["awaited"]:
         return Finding("replication", True, f"synchronous: fsync waits for {row['awaited']}")
     cause = "Asynchronous, so a failover can lose what was fsynced." if row["standbys"] else "No standby is connected."
-    return Finding("replication", False, cause, "see docs/failover.md", optional=True)
+    return Finding("replication", False, cause, "see docs/operating/postgresql.md", optional=True)

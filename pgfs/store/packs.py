@@ -1,4 +1,4 @@
-"""Packs: objects that hold chunks one after another. docs/storage.md gives the format."""
+"""Packs: objects that hold chunks one after another. docs/internals/storage.md gives the format."""
 
 import asyncio
 import contextlib

@@ -1,4 +1,7 @@
-"""The queue's local copy: each operation is written here before it is acknowledged. docs/storage.md has the format."""
+"""The queue's local copy: each operation is written here before it is acknowledged.
+
+docs/internals/storage.md has the format.
+"""
 
 import contextlib
 import os

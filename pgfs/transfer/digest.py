@@ -1,4 +1,4 @@
-"""The hash of a tree, as docs/moving.md defines it."""
+"""The hash of a tree, as docs/guides/import-export.md defines it."""
 
 import hashlib
 import itertools

@@ -2,7 +2,7 @@
 
 It lies in shared memory that the mount's holder keeps, as a snapshot of some tables and the changes since. A request
 that must not be applied twice is named first. If the kernel turns out to have had no answer to it, the next daemon
-withdraws what it did, and runs it anew. docs/architecture.md has the whole takeover.
+withdraws what it did, and runs it anew. docs/internals/architecture.md has the whole takeover.
 """
 
 import math

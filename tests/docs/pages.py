@@ -3,14 +3,13 @@
 import functools
 import re
 import subprocess
-from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
 from markdown_it import MarkdownIt
 
 ROOT = Path(__file__).parents[2]
-PAGES = {path.stem: path for path in [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {path.stem: path for path in [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]}
 
 
 @dataclass(frozen=True)
@@ -22,6 +21,8 @@ class Example:
     """What a `console` block shows after the command."""
     table: tuple = ()
     """The table that follows a query, header first."""
+    headings: tuple = ()
+    """The anchors of all headings above it, in their order."""
 
 
 @functools.cache
@@ -66,22 +67,20 @@ def _looks_typed(text):
 @functools.cache
 def examples(page):
     """A block without a language is a drawing or a format, unless it looks typed."""
-    found, tokens = [], _tokens(page)
+    found, tokens, passed = [], _tokens(page), 0
     for index, block in enumerate(tokens):
+        passed += block.type == "heading_open"
         if block.type not in ("fence", "code_block"):
             continue
+        example = functools.partial(Example, headings=anchors(page)[:passed])
         if block.info == "sh":
-            found += [Example("sh", command) for command in commands(block.content)]
+            found += [example("sh", command) for command in commands(block.content)]
         elif block.info == "console":
             stray, *exchanges = re.split(r"^\$ ", block.content, flags=re.MULTILINE)
             assert not stray, f"{page.name}: a console block starts with `$ `, not with: {stray}"
-            found += [Example("sh", *exchange.split("\n", 1)) for exchange in exchanges]
+            found += [example("sh", *exchange.split("\n", 1)) for exchange in exchanges]
         elif block.info not in ("", "text") or _looks_typed(block.content):
-            found.append(Example(block.info, block.content, table=_table(tokens[index + 1 :])))
-    # Blocks of Python build on each other, so they are one program, in the place of the first.
-    if program := [example for example in found if example.language == "python"]:
-        found[found.index(program[0])] = Example("python", "\n".join(example.text for example in program))
-        found = [example for example in found if example not in program[1:]]
+            found.append(example(block.info, block.content, table=_table(tokens[index + 1 :])))
     return found
 
 
@@ -94,10 +93,12 @@ def links(page):
     return [target for target in targets if target and not re.match(r"\w+:", target)]
 
 
+@functools.cache
 def anchors(page):
-    """As GitHub makes them of the headings."""
+    """As GitHub makes them of the headings, in their order."""
     tokens = _tokens(page)
     headings = [tokens[index + 1] for index, token in enumerate(tokens) if token.type == "heading_open"]
     titles = ["".join(child.content for child in heading.children) for heading in headings]
-    names = Counter(re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles)
-    return {f"{name}-{repeat}" if repeat else name for name, count in names.items() for repeat in range(count)}
+    names = [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+    repeats = [names[:index].count(name) for index, name in enumerate(names)]
+    return tuple(f"{name}-{repeat}" if repeat else name for name, repeat in zip(names, repeats, strict=True))

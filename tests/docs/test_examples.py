@@ -8,11 +8,11 @@ import shlex
 import pytest
 
 from tests.docs import pages, remotes, scenes
+from tests.docs.scenes import SCENES
 from tests.docs.terminal import Terminal
 from tests.support.harness import AGENT_HOMES
 
 LANGUAGES = {"sh", "python", "sql", "toml"}
-SCENES = {name: scene for name in pages.PAGES if (scene := scenes.of(name))}
 VERSION = r"\bv\d{8,}"
 # What differs from run to run. Words, paths and small numbers must be as the page shows them.
 VARYING = {
@@ -86,7 +86,7 @@ def test_the_examples_run(own_machine, name):
     with remote as (names, variables), contextlib.closing(Reader(own_machine, variables)) as reader:
         try:
             reader.terminal.paste(scene.start)
-            for example, cue in scene.cued(pages.examples(pages.PAGES[name])):
+            for example, cue in scene.cued(scenes.examples()[name]):
                 reader.follow(example, scenes.replaced(example.text, scene.instead | names), cue)
             reader.terminal.paste(scene.end)
         finally:
@@ -96,14 +96,14 @@ def test_the_examples_run(own_machine, name):
 
 
 def test_each_example_is_run_or_says_why_not():
-    faults = [f"{file.name} has no page" for file in scenes.DIRECTORY.iterdir() if file.stem not in pages.PAGES]
-    for name, page in pages.PAGES.items():
-        examples = pages.examples(page)
+    found = scenes.examples()
+    faults = [f"{name}.toml has no page, no heading or no examples" for name in SCENES if name not in found]
+    for name, examples in found.items():
         if not (scene := SCENES.get(name)):
-            faults += [f"{page.name} has examples, and needs tests/docs/scenes/{name}.toml"] * bool(examples)
+            faults.append(f"{name}.md has examples, and needs tests/docs/scenes/{name}.toml")
             continue
         faults += [
-            f"{page.name}: nothing runs ```{example.language} {example.text[:40]!r}; list it under not_run"
+            f"{name}: nothing runs ```{example.language} {example.text[:40]!r}; list it under not_run"
             for example, _ in scene.cued(examples)
             if example.language not in LANGUAGES
         ]

@@ -18,12 +18,13 @@ def test_each_link_leads_somewhere():
 
 
 def test_each_page_that_the_source_names_exists():
-    files = [file for top in ("pgfs", "schema", "scripts", "docker", "bench") for file in (ROOT / top).rglob("*")]
+    """But for schema/: a migration cannot change once it is released."""
+    files = [file for top in ("pgfs", "scripts", "docker", "bench") for file in (ROOT / top).rglob("*")]
     named = [
         (file, link)
         for file in files
         if file.is_file() and file.suffix != ".pyc"
-        for link in re.findall(r"\bdocs/[\w-]+\.md(?:#[\w-]+)?", file.read_text(errors="replace"))
+        for link in re.findall(r"\bdocs/[\w/-]+\.md(?:#[\w-]+)?", file.read_text(errors="replace"))
     ]
     assert named
     assert [f"{file}: {link}" for file, link in named if not leads_somewhere(PAGES["README"], link)] == []

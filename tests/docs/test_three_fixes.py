@@ -1,11 +1,9 @@
 import sys
 
-import pytest
-
 from tests.docs.pages import ROOT
 from tests.support.harness import mounted_paths
 
-EXAMPLE = ROOT / "docs/three_fixes.py"
+EXAMPLE = ROOT / "docs/guides/three_fixes.py"
 
 
 def run(machine, script, status=0):
@@ -27,7 +25,6 @@ def test_three_fixes_are_tried_and_the_right_one_is_merged(machine):
     assert printed.endswith("return year % 4 == 0 and (year % 100 != 0 or year % 400 == 0)\n")
 
 
-@pytest.mark.long
 def test_it_cleans_up_when_no_fix_passes(machine):
     (script := machine.scratch / "hopeless.py").write_text(EXAMPLE.read_text().replace("[2000, 2024]", "[2023]"))
     assert "no fix passes the tests" in run(machine, script, status=1).stderr

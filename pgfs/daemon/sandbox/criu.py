@@ -51,7 +51,7 @@ async def run(box: Box, job: Job, command: list[str], descriptors: list[int], lo
             log.warning("CRIU said: %s", text[-_LOGGED_CHARACTERS:])
             reasons = [each for each in re.findall(r"Error \([^)]*\): (.*)", text) if not each.startswith("rlimit:")]
             reasons = reasons or text.strip().splitlines()[-1:] or ["it gave no reason"]
-            hint = _STALE_HINT if "Stale file handle" in text else "docs/sandbox.md lists what it cannot do"
+            hint = _STALE_HINT if "Stale file handle" in text else "docs/guides/sandbox.md lists what it cannot do"
             reason = reasons[0].replace(f"{plan.stage()}/root/".lstrip("/"), "/").replace("//", "/")
             raise PgfsError(f"CRIU failed: {reason.strip().rstrip('.')}.", hint)
 

@@ -1,1 +1,1 @@
-"""Three-way merges of trees. docs/merging.md gives the rules."""
+"""Three-way merges of trees. docs/guides/forks.md gives the rules."""
