@@ -1,6 +1,6 @@
 """Tests run on real mounts and a real PostgreSQL. Without them they fail; only a lack of root skips any.
 
-By default that is pgfs's private server. docs/testing.md lists the variables that choose another.
+By default that is pgfs's private server. docs/internals/contributing.md lists the variables that choose another.
 """
 
 import contextlib

@@ -37,7 +37,6 @@ def test_the_table_and_the_chart_show_the_ratios_of_medians():
     assert {"a & b", other, "untar", "geometric mean", "16.0"} <= {text.text for text in svg.findall("{*}text")}
 
 
-@pytest.mark.long
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("part", PARTS)
 def test_each_part_runs_at_a_small_scale(part):

@@ -17,7 +17,6 @@ def verdicts(workspace):
     return [(d.kind, d.verdict) for d in workspace.decisions() if d.kind != "policy"]
 
 
-@pytest.mark.long
 def test_a_risky_call_takes_a_savepoint_first_unless_one_has_that_tree(mount, agents, public):
     agent = agents()
     mount.sh("mkdir d e; echo 1 > d/f")
@@ -60,7 +59,6 @@ def test_a_critical_call_waits_for_a_person(mount, agents, public, name):
     assert [(effect.step, effect.inverse) for effect in public.effects()] == [(1, None)]
 
 
-@pytest.mark.long
 def test_a_call_that_waits_is_denied_if_the_mount_dies(mount, agents, public):
     agent = agents()
     fired = agent.fire("PreToolUse", **agent.shell_call(FORCE))
@@ -71,7 +69,6 @@ def test_a_call_that_waits_is_denied_if_the_mount_dies(mount, agents, public):
     assert (public.approvals(), public.steps()[0].status) == ([], "interrupted")
 
 
-@pytest.mark.long
 def test_a_question_goes_when_the_call_that_asked_it_is_interrupted(mount, agents, public):
     command = ["timeout", "3", "pgfs", "run", "--", "dropdb", "--host=/nonexistent", "production"]
     assert "pgfs approve" in mount.machine.execute(command, cwd=mount.path, status=124).stderr
@@ -79,7 +76,6 @@ def test_a_question_goes_when_the_call_that_asked_it_is_interrupted(mount, agent
     assert verdicts(public) == [("approval", "abandoned")]
 
 
-@pytest.mark.long
 def test_an_agent_takes_back_only_its_own_work_and_has_no_say_over_the_policy(mount, agents, public):
     agent = agents()
     mount.sh(
@@ -136,7 +132,6 @@ def test_protected_paths_and_scopes_hold_for_agents_alone(mount, agents, public)
     assert (mount / ".env").read_text() == "person\n"
 
 
-@pytest.mark.long
 def test_the_brake_saves_the_tree_from_before_the_first_deletion_and_pauses_the_agent(mount, agents, public):
     mount.sh("mkdir d cache; touch d/{1..30} cache/{1..30}")
     public.set_policy('approval_timeout = "0.2s"\n[brake]\ndeletions = 10\npause = true\nignore = "cache/"')
@@ -158,7 +153,6 @@ def test_the_brake_saves_the_tree_from_before_the_first_deletion_and_pauses_the_
     assert [verdict for kind, verdict in verdicts(public) if kind == "brake"] == ["approved", "allowed"]
 
 
-@pytest.mark.long
 def test_without_the_database_an_agent_goes_on_but_for_what_needs_approval(own_machine):
     mount = own_machine.mount()
     mount.run("hooks", "install", "claude")
@@ -177,7 +171,6 @@ def test_without_the_database_an_agent_goes_on_but_for_what_needs_approval(own_m
         own_machine.run("server", "start")
 
 
-@pytest.mark.long
 def test_a_policy_file_is_checked_before_it_is_in_force(mount, tmp_path):
     (tmp_path / "good").write_bytes(
         b'\xef\xbb\xbf# ours\r\n[[Rule]]\r\nCommand = "make deploy"\r\nrisk = "HIGH"\r\nrefuse = true\r\n'
@@ -194,8 +187,8 @@ def test_a_policy_file_is_checked_before_it_is_in_force(mount, tmp_path):
     ("value", "reason"),
     [
         pytest.param(lambda: "[" * 5000 + "]" * 5000, "nested more than 100 deep", id="deep"),
-        pytest.param(lambda: "9" * 5000, "thousands of digits", id="number", marks=pytest.mark.long),
-        pytest.param(lambda: f'"{"x" * (64 << 20)}"', "more than 64 MiB", id="large", marks=pytest.mark.long),
+        pytest.param(lambda: "9" * 5000, "thousands of digits", id="number"),
+        pytest.param(lambda: f'"{"x" * (64 << 20)}"', "more than 64 MiB", id="large"),
     ],
 )
 def test_a_call_that_is_too_much_to_judge_is_refused(mount, agents, public, value, reason):

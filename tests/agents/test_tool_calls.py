@@ -87,7 +87,6 @@ def test_where_two_calls_fit_the_step_is_unknown(agents, public):
     assert writers(public, start) == {"same": {(agent.actor, None)}, "unasked": {(agent.actor, None)}}
 
 
-@pytest.mark.long
 @each_agent
 def test_an_interrupted_call_keeps_its_writes_and_no_later_ones(mount, agents, public, name):
     agent, start = agents(name), public.version()
@@ -107,7 +106,6 @@ def test_an_interrupted_call_keeps_its_writes_and_no_later_ones(mount, agents, p
     assert [savepoint.message for savepoint in public.savepoints()] == ["after a task: first"]
 
 
-@pytest.mark.long
 @each_agent
 def test_what_a_call_leaves_running_stays_its_work(agents, public, name, tmp_path):
     agent, start = agents(name), public.version()
@@ -155,7 +153,6 @@ def test_two_agents_a_person_and_a_server_write_at_once(mount, agents, public):
     assert {path.stem for path in mount.path.glob("*.?")} == {"gemini", "server", "person"}
 
 
-@pytest.mark.long
 def test_a_subagents_calls_belong_to_the_call_that_started_it(mount, agents, public):
     agent = agents()
     outer = agent.shell_call("") | {"tool_name": "Agent", "tool_input": {"prompt": "go"}}
@@ -174,7 +171,6 @@ def test_a_subagents_calls_belong_to_the_call_that_started_it(mount, agents, pub
     assert [change.path for change in public.revert(1).changes] == ["/x"]
 
 
-@pytest.mark.long
 def test_the_journal_has_no_secret_but_the_hash_of_all(mount, agents, public):
     known, token = "correct-horse-battery", "ghp_" + "a1B2" * 9
     agent = agents(MY_API_KEY=known, TRACEPARENT=f"00-{'ab' * 16}-{'cd' * 8}-01")
@@ -195,7 +191,6 @@ def test_the_journal_has_no_secret_but_the_hash_of_all(mount, agents, public):
     assert [secret for secret in (known, token, "hunter2") if secret in stored] == []
 
 
-@pytest.mark.long
 def test_a_task_that_changed_nothing_takes_no_savepoint_and_one_that_did_has_the_transcript(agents, public):
     public.set_policy("savepoints.transcript = true")
     agent = agents()
@@ -208,7 +203,6 @@ def test_a_task_that_changed_nothing_takes_no_savepoint_and_one_that_did_has_the
     assert public.attachment(saved.name, "transcript") == transcript
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("event", ["", "[]", "{", '{"hook_event_name": "PreToolUse", "tool_input": "\\ud800\\u0000"}'])
 def test_no_event_makes_a_hook_fail(mount, agents, event):
     agent = agents()
@@ -241,7 +235,6 @@ def test_a_daemon_that_is_stuck_does_not_hold_the_agent(mount, agents):
         os.kill(mount.pid, signal.SIGCONT)
 
 
-@pytest.mark.long
 def test_a_hook_imports_nothing_that_is_slow_to_load(mount, agents):
     command = [sys.executable, "-I", "-S", "-X", "importtime", launcher.SCRIPT, "codex", "other", mount.machine.home]
     event = '{"hook_event_name": "SessionStart"}'
@@ -252,7 +245,6 @@ def test_a_hook_imports_nothing_that_is_slow_to_load(mount, agents):
     assert not {"re", "json", "socket", "os", "pgfs"} & {line.split()[-1] for line in imports.splitlines()}
 
 
-@pytest.mark.long
 def test_a_script_that_runs_another_calls_command_stays_its_own_step(mount, agents, public):
     (mount / "b.sh").write_text('sh -c "cat b.sh > out; true"')
     agent, start = agents(), public.version()
@@ -263,7 +255,6 @@ def test_a_script_that_runs_another_calls_command_stays_its_own_step(mount, agen
     assert writers(public, start) == {"out": {(agent.actor, 1)}}
 
 
-@pytest.mark.long
 def test_the_projects_policy_follows_a_tool_into_another_mount(mount, agents, public):
     public.set_policy('[[rule]]\ncommand = "launch"\nrisk = "low"\nrefuse = true')
     agent, other = agents(), mount.machine.mount("other")

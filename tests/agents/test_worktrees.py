@@ -7,7 +7,6 @@ from pgfs.errors import PgfsError
 from tests.support.harness import mounted_paths
 
 
-@pytest.mark.long
 def test_a_worktree_is_a_fork_whose_branch_outlives_it(machine, mount, workspace):
     def fire(event, directory, **fields):
         [group] = json.loads((mount / ".claude/settings.json").read_text())["hooks"][event]

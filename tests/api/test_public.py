@@ -24,13 +24,12 @@ def test_all_is_documented_and_has_an_async_twin():
     functions = {name for name in pgfs.__all__ if inspect.isfunction(getattr(pgfs, name))}
     assert set(pgfs.aio.__all__) == functions | {"Workspace"}
     assert public(pgfs.aio.Workspace) == public(pgfs.Workspace) - {"close"}
-    documented = set(re.findall(r"`(\w+)[(`]", (DOCS / "python.md").read_text()))
+    documented = set(re.findall(r"`(\w+)[(`]", (DOCS / "reference/python.md").read_text()))
     assert (functions | public(pgfs.Workspace)) - documented == set()
     methods = [getattr(pgfs.Workspace, name) for name in public(pgfs.Workspace)]
     assert [f for f in [*methods, *(getattr(pgfs, name) for name in functions)] if not f.__doc__] == []
 
 
-@pytest.mark.long
 def test_a_workspace_outlasts_its_mounts(mount, api):
     with pgfs.open(name=mount.workspace) as workspace:
         (mount / "f").write_text("one")
@@ -65,7 +64,6 @@ async def test_a_cancelled_block_is_taken_back_and_the_feed_shows_it(mount, api)
         assert (kinds[0], kinds[-1]) == ("create", "revert")
 
 
-@pytest.mark.long
 def test_a_call_that_asyncio_cancels_does_not_land_after_its_block(mount, api):
     async def attempt(workspace):
         async with workspace.atomic():

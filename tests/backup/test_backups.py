@@ -70,7 +70,6 @@ def seal_last_batch(sql, workspace):
     add_seal(sql, workspace, "gc", audit.total_of(Batch(*rows, []), ()))
 
 
-@pytest.mark.long
 def test_every_table_of_a_workspace_is_known(sql):
     keyed = sql(
         "select relname::text from pg_class c join pg_attribute a on a.attrelid = c.oid"
@@ -109,7 +108,6 @@ def test_damage_anywhere_is_refused_and_leaves_nothing(pair, sql):
     assert sql("select name from pgfs_data.workspace where name = 'damaged'") == []
 
 
-@pytest.mark.long
 def test_a_copy_has_every_row_and_a_life_of_its_own(pair, sql, restored, tmp_path):
     awkward_tree(pair.ours / "awkward")
     pair.main.set_policy("")
@@ -135,7 +133,6 @@ def test_a_copy_has_every_row_and_a_life_of_its_own(pair, sql, restored, tmp_pat
     assert copy.check().ok
 
 
-@pytest.mark.long
 def test_a_backup_is_one_snapshot_while_writers_go_on(pair, restored):
     class Meddling(io.BytesIO):
         def write(self, data):
@@ -149,7 +146,6 @@ def test_a_backup_is_one_snapshot_while_writers_go_on(pair, restored):
     assert restored(io.BytesIO(stream.getvalue())).version() == before != pair.main.version()
 
 
-@pytest.mark.long
 def test_increments_hold_only_what_is_new_and_must_come_in_order(pair, sql, restored):
     (pair.ours / "old").write_bytes(noise(2))
     pair.main.savepoint("doomed", attachments={"notes": noise(3)})
@@ -178,7 +174,6 @@ def test_increments_hold_only_what_is_new_and_must_come_in_order(pair, sql, rest
             pgfs.restore_backup(*streams(*wrong), name="gapped")
 
 
-@pytest.mark.long
 def test_thinning_is_carried_and_increments_mind_gc_and_purge(pair, sql, restored):
     (pair.ours / "f").write_text("one")
     work = restored(*streams(taken(pair.main)))
@@ -244,7 +239,6 @@ def test_a_pipe_moves_it_to_a_database_whose_owner_is_no_superuser(pair, sql):
         assert moved.drills() == []
 
 
-@pytest.mark.long
 def test_a_backup_replaces_nothing_and_avoids_terminals(pair, tmp_path):
     (tmp_path / "taken").write_text("precious")
     for place, fault in ((tmp_path / "taken", "exists"), (pair.ours / "b", "inside"), (tmp_path / "no/b", "Cannot")):
@@ -309,7 +303,6 @@ def test_a_backup_gets_past_a_page_that_the_server_cannot_read(machines):
     assert done["bytes"] > 300_000
 
 
-@pytest.mark.long
 def test_an_encrypted_workspace_is_verified_and_restored_without_its_key(machine):
     key, file, name = machine.scratch / "key", machine.scratch / "backup", f"test-{uuid.uuid4().hex[:12]}"
     machine.run("key", "create", key)

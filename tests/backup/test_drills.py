@@ -24,7 +24,6 @@ def test_a_drill_reads_the_savepoint_runs_the_command_and_leaves_only_its_record
     assert sql("select passed, ref from pgfs.drills where workspace = $1", pair.main.name) == [(True, "good")]
 
 
-@pytest.mark.long
 def test_a_drill_of_backups_erases_its_workspace_and_reports_what_fails(pair, sql, tmp_path):
     (pair.ours / "f").write_text("backed up")
     full = pair.main.backup(tmp_path / "1")
@@ -45,7 +44,6 @@ def test_a_drill_of_backups_erases_its_workspace_and_reports_what_fails(pair, sq
     assert sql(f"{left} and b.name = 'side'") == []
 
 
-@pytest.mark.long
 def test_a_damaged_chunk_fails_a_drill_and_a_backup(pair, sql, tmp_path):
     (pair.ours / "f").write_bytes(b"precious")
     pair.main.savepoint("cached")
@@ -61,7 +59,6 @@ def test_a_damaged_chunk_fails_a_drill_and_a_backup(pair, sql, tmp_path):
     assert "missing or damaged: /f" in pair.main.drill(backups=[tmp_path / "full"]).problem
 
 
-@pytest.mark.long
 def test_a_mount_that_gives_other_bytes_fails_a_drill(pair, monkeypatch):
     (pair.ours / "f").write_bytes(b"one")
     monkeypatch.setattr(mounted, "_pieces", lambda *_: iter([(0, memoryview(b"two"))]))

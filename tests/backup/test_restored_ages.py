@@ -1,11 +1,8 @@
 """Restored history ages from its restore."""
 
-import pytest
-
 from tests.support.clocks import DAY, FakeClock
 
 
-@pytest.mark.long
 def test_gc_keeps_the_history_of_an_old_backup_as_if_it_were_new(machines):
     clock = FakeClock(machines().scratch / "clock")
     clock.set(-60 * DAY)

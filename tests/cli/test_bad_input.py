@@ -10,7 +10,6 @@ from tests.support.harness import PGFS
 from tests.support.trees import snapshot
 
 
-@pytest.mark.long
 def test_an_unknown_ref(mount):
     mount.sh("echo one > a")
     before, version = snapshot(mount), mount.json("status")["version"]
@@ -49,7 +48,6 @@ def test_a_dsn_that_cannot_be_read(new_machine, dsn):
     assert os.listdir(new_machine.scratch) == []
 
 
-@pytest.mark.long
 def test_a_dsn_where_nothing_answers(new_machine):
     work = new_machine.scratch / "work"
     with socket.socket() as closed, socket.create_server(("127.0.0.1", 0)) as silent:
@@ -76,7 +74,6 @@ def test_no_fuse_device(new_machine):
     assert os.listdir(new_machine.scratch) == []
 
 
-@pytest.mark.long
 def test_a_mount_that_fails_leaves_no_workspace(new_machine):
     script = "import sys; from pgfs.api import mounting; mounting.mount(sys.argv[1], options=('no_such_option',))"
     work = new_machine.scratch / "new/work"
@@ -85,7 +82,6 @@ def test_a_mount_that_fails_leaves_no_workspace(new_machine):
     assert new_machine.json("workspaces") == []
 
 
-@pytest.mark.long
 def test_a_busy_mount_point(mount):
     machine = mount.machine
     mount.sh("echo one > a && mkdir inner")
@@ -102,7 +98,6 @@ def test_a_busy_mount_point(mount):
     assert "not a pgfs mount point" in machine.refused("unmount", mount.path)
 
 
-@pytest.mark.long
 def test_names(mount):
     mount.run("savepoint", "taken")
     assert "already" in mount.refused("savepoint", "taken")
@@ -143,7 +138,6 @@ def test_wrong_usage(new_machine):
     assert "PGFS_CACHE_MIB" in error
 
 
-@pytest.mark.long
 def test_sql(mount):
     assert "syntax error" in mount.refused("sql", "selec 1")
     assert "read-only" in mount.refused("sql", "delete from pgfs_data.operation returning 1")
@@ -154,7 +148,6 @@ def test_sql(mount):
     assert "no workspace named" in mount.refused("sql", "select * from pgfs.tree('absent', 'now')")
 
 
-@pytest.mark.long
 def test_an_empty_path_is_not_the_current_directory(mount):
     """It is what an unset variable gives."""
     for command in (

@@ -6,8 +6,6 @@ import signal
 import stat
 import subprocess
 
-import pytest
-
 from pgfs.cli import differences, output
 from pgfs.model.reports import Difference
 from tests.support import crashes
@@ -15,7 +13,6 @@ from tests.support.harness import PGFS, mounted_paths
 from tests.support.trees import snapshot
 
 
-@pytest.mark.long
 def test_a_directory_remembers_its_workspace_and_a_new_one_never_joins_it(new_machine):
     first = new_machine.mount("one/app")
     (first / "mine").write_text("first")
@@ -193,14 +190,12 @@ def on_terminal(mount, *arguments, has_keyboard=False, **environment):
     return shown
 
 
-@pytest.mark.long
 def test_a_pager_gets_the_lines_and_no_more(mount):
     mount.sh("pgfs savepoint && touch a b")
     for ref, expected in (("save-1", b"> A\ta\r\n> A\tb\r\n"), ("now", b"")):
         assert on_terminal(mount, "diff", ref, "--name-status", has_keyboard=True, PAGER="sed 's/^/> /'") == expected
 
 
-@pytest.mark.long
 def test_undo_and_redo_name_their_step_and_a_revert_can_spare_steps(mount):
     bot = {"env": {"PGFS_ACTOR": "bot"}}
     mount.sh("pgfs run -- touch in-step", **bot)
@@ -212,7 +207,6 @@ def test_undo_and_redo_name_their_step_and_a_revert_can_spare_steps(mount):
     assert sorted(os.listdir(mount)) == ["in-step", "kept"]
 
 
-@pytest.mark.long
 def test_what_users_store_cannot_steer_a_terminal(mount):
     hostile = "\x1b]0;owned\x07\nforged"
     mount.run("savepoint", "-m", hostile)
@@ -225,7 +219,6 @@ def test_what_users_store_cannot_steer_a_terminal(mount):
     assert b"\x1b[32m+" in on_terminal(mount, "diff")
 
 
-@pytest.mark.long
 def test_sql_as_json(mount):
     query = r"""select 1 n, 2 n, 5::bigint as version, '\x00ff'::bytea b, null z, '{"a": [1]}'::jsonb j"""
     assert mount.sql(query) == [{"n": 1, "n_2": 2, "version": "5", "b": "\\x00ff", "z": None, "j": {"a": [1]}}]
@@ -240,14 +233,12 @@ def test_sql_as_json(mount):
     assert mount.run("sql", "select int4range(1, 2) r, '1e999'::json j").stdout.split() == ["r", "j", "[1,2)", "1e999"]
 
 
-@pytest.mark.long
 def test_a_file_that_a_directory_replaces_is_deleted(mount):
     mount.sh("echo x > a && pgfs savepoint && rm a && mkdir a && echo z > a/z")
     assert mount.run("diff", "--name-status").stdout == "D\ta\nA\ta/z\n"
     assert "pgfs diff -- a" in mount.refused("diff", "a")
 
 
-@pytest.mark.long
 def test_a_home_that_was_moved_still_knows_its_directories(machines):
     machine = machines()
     mount = machine.mount()
@@ -258,7 +249,6 @@ def test_a_home_that_was_moved_still_knows_its_directories(machines):
     assert "was not mounted from" in machine.refused("-C", mount.path, "status")
 
 
-@pytest.mark.long
 def test_a_daemon_that_does_not_answer_can_be_listed_and_unmounted(new_machine):
     mount = new_machine.mount()
     (mount / "a").write_text("kept")

@@ -60,7 +60,6 @@ def test_in_an_interactive_bash(named):
     assert os.listdir(named) == ["notes.txt"]
 
 
-@pytest.mark.long
 def test_what_each_word_offers(named):
     named.run("token", "create", "ci", "--read")
     named.sh("mkdir old && touch 'old/a b' old/.hidden && rm -r old && sync .")
@@ -107,7 +106,6 @@ def test_what_each_word_offers(named):
         assert offered(named.machine, line) == expected, line
 
 
-@pytest.mark.long
 def test_it_neither_creates_nor_starts_a_server(new_machine, stopped_home):
     assert offered(new_machine, "pgfs -w ") == []
     assert not new_machine.home.exists()
@@ -116,7 +114,6 @@ def test_it_neither_creates_nor_starts_a_server(new_machine, stopped_home):
     assert not new_machine.json("server", "status")["running"]
 
 
-@pytest.mark.long
 def test_it_waits_neither_for_a_stuck_mount_nor_for_a_silent_server(named):
     machine = named.machine
     os.kill(named.pid, signal.SIGSTOP)

@@ -4,7 +4,6 @@ import json
 import re
 
 import msgspec
-import pytest
 
 from scripts.reference import SHAPES
 
@@ -36,7 +35,6 @@ def check_forms(value, key=None):
             assert value.startswith("/"), (key, value)
 
 
-@pytest.mark.long
 def test_each_report_has_its_shape_and_its_values_their_forms(new_machine):
     scratch, seen = new_machine.scratch, set()
     (scratch / "work/d").mkdir(parents=True)

@@ -3,8 +3,6 @@
 import os
 from pathlib import Path
 
-import pytest
-
 from pgfs import leaving
 from pgfs.model.dsn import Dsn
 from tests.support.harness import mounted_paths
@@ -23,7 +21,6 @@ def test_only_what_is_relative_changes(tmp_path, monkeypatch):
     assert leaving.absolute_dsn("sslkey='unclosed") == "sslkey='unclosed"
 
 
-@pytest.mark.long
 def test_a_project_is_adopted_unmounted_and_ejected_from_inside_with_a_relative_home(machine):
     (project := machine.scratch / "project").mkdir()
     (project / "a").write_text("kept")

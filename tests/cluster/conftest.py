@@ -3,7 +3,7 @@ import pytest
 from tests.support import clusters, programs
 
 
-@pytest.fixture(params=["installed", pytest.param("newest", marks=pytest.mark.long)])
+@pytest.fixture(params=["installed", "newest"])
 def site(request, machines):
     """With the PostgreSQL that pgfs finds, and with conda-forge's newest."""
     with clusters.Site(

@@ -92,7 +92,6 @@ def test_a_mount_follows_the_promotion_of_a_synchronous_standby(machines, site):
     scribe.require_all_in(machines(dsn=dsn))
 
 
-@pytest.mark.long
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("is_pooled", [False, True])
 def test_under_patroni_a_mount_rides_through_a_kill_a_switchover_and_silence(machines, installed, is_pooled):
@@ -124,7 +123,6 @@ def test_under_patroni_a_mount_rides_through_a_kill_a_switchover_and_silence(mac
     scribe.require_all_in(machines(dsn=dsn))
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("mishap", ["pg_terminate_backend", "pg_cancel_backend", "crash"])
 def test_fsync_does_not_take_a_commit_that_only_the_primary_has(machines, site, mishap):
     """Each of these ends a commit's wait for the standby, and leaves it visible."""
@@ -149,7 +147,6 @@ def test_fsync_does_not_take_a_commit_that_only_the_primary_has(machines, site, 
     scribe.require_all_in(machines(dsn=primary.dsn()))
 
 
-@pytest.mark.long
 def test_a_query_leaves_a_silent_primary_once_another_is_promoted(site):
     primary = site.primary()
     standby = site.standby(primary)
@@ -172,7 +169,6 @@ def test_a_query_leaves_a_silent_primary_once_another_is_promoted(site):
     asyncio.run(ask())
 
 
-@pytest.mark.long
 def test_a_slow_login_does_not_lead_back_to_a_deposed_primary(site):
     deposed = site.primary()
     promoted = site.standby(deposed)
@@ -193,7 +189,6 @@ def test_a_slow_login_does_not_lead_back_to_a_deposed_primary(site):
     asyncio.run(ask())
 
 
-@pytest.mark.long
 def test_a_savepoint_waits_for_the_standby_too(machines, site):
     primary, standby = synchronous_pair(site)
     mount = machines(dsn=primary.dsn()).mount()
@@ -211,7 +206,6 @@ def test_a_savepoint_waits_for_the_standby_too(machines, site):
     assert [savepoint["name"] for savepoint in mount.json("savepoints")] == ["save-1"]
 
 
-@pytest.mark.long
 def test_waiting_for_an_absent_standby_does_not_use_up_the_servers_sessions(site):
     primary, standby = synchronous_pair(site)
     primary.sql("create table counter as select 0 as n", "alter table counter owner to app")
@@ -228,7 +222,6 @@ def test_waiting_for_an_absent_standby_does_not_use_up_the_servers_sessions(site
     wait_until(lambda: primary.sql("select count(*) from pg_stat_activity where usename = 'app'") == "2")
 
 
-@pytest.mark.long
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("is_pooled", [False, True])
 def test_under_patroni_two_mounts_of_a_branch_append_through_a_kill_and_a_switchover(machines, installed, is_pooled):

@@ -12,8 +12,6 @@ from tests.support.harness import wait_until
 from tests.support.outcomes import errno_of
 from tests.support.trees import fsync
 
-pytestmark = pytest.mark.long
-
 
 class Lagging:
     def __init__(self, site):

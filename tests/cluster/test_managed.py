@@ -70,7 +70,6 @@ def test_a_mount_goes_through_pgbouncer_with_tls_and_a_password_file(machines, s
     assert "not valid for '127.0.0.1'" in machine.refused("--dsn", f"{dsn} host=127.0.0.1", "workspaces", **given)
 
 
-@pytest.mark.long
 def test_mistakes_in_tls_and_passwords_are_named(machines, site):
     site.certify()
     server, machine, here = site.primary(), machines(), machines.scratch
@@ -102,7 +101,6 @@ def test_mistakes_in_tls_and_passwords_are_named(machines, site):
     assert "certificate is not verified" in findings(machine, "--dsn", server.dsn())["TLS"]["detail"]
 
 
-@pytest.mark.long
 def test_a_service_file_and_a_changed_password_reach_the_daemon(machines, site):
     server, machine, here = site.primary(), machines(), machines.scratch
     password_file(here / "passwords", "127.0.0.1", server.port)
@@ -120,7 +118,6 @@ def test_a_service_file_and_a_changed_password_reach_the_daemon(machines, site):
     assert mount.run("cat", "now", "a").stdout == "one\n"
 
 
-@pytest.mark.long
 def test_every_kind_of_command_works_through_a_small_pool_and_leaves_nothing_in_it(machines, site):
     server = site.primary()
     server.sql("alter role app set default_transaction_isolation = serializable")
@@ -153,7 +150,6 @@ def test_every_kind_of_command_works_through_a_small_pool_and_leaves_nothing_in_
         assert list(left) == ["", ""]
 
 
-@pytest.mark.long
 def test_busy_mounts_share_two_sessions(machines, site):
     dsn = site.pooler(site.primary(), size=2).dsn()
     mounts = [machines(dsn=dsn).mount(f"work{number}") for number in range(4)]
@@ -169,7 +165,6 @@ def test_busy_mounts_share_two_sessions(machines, site):
         mount.check()
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("is_pooled", [False, True])
 def test_a_roles_defaults_neither_weaken_nor_end_any_kind_of_statement(site, is_pooled):
     server = site.primary()
@@ -202,7 +197,6 @@ def test_a_roles_defaults_neither_weaken_nor_end_any_kind_of_statement(site, is_
     assert server.sql("select value, count(*) from seen group by 1") == "on|11"
 
 
-@pytest.mark.long
 def test_a_proxy_that_drops_idle_connections_fails_no_request(machines, own_machine):
     own_machine.mount().sh("mkdir d; echo one >d/a")
     own_machine.unmount_all()
@@ -218,7 +212,6 @@ def test_a_proxy_that_drops_idle_connections_fails_no_request(machines, own_mach
         mount.unmount()
 
 
-@pytest.mark.long
 def test_an_idle_mount_closes_connections_that_it_does_not_use(machines, site):
     server = site.primary()
     mount = machines(dsn=server.dsn()).mount()
@@ -234,7 +227,6 @@ def test_an_idle_mount_closes_connections_that_it_does_not_use(machines, site):
     assert (mount / ".pgfs/at/now/7/f").read_text() == "7\n"
 
 
-@pytest.mark.long
 def test_several_hosts_lead_to_the_primary(machines, site):
     primary, machine = site.primary(), machines()
     standby, dead = site.standby(primary), clusters.free_port()
@@ -266,7 +258,6 @@ def test_several_hosts_lead_to_the_primary(machines, site):
     assert str(primary.port) in asked.stdout
 
 
-@pytest.mark.long
 def test_mounts_share_a_branch_through_two_sessions(machines, site):
     fleet = Fleet(machines, machines(dsn=site.pooler(site.primary(), size=2).dsn()))
     fleet.a.sh("mkdir todo a b; touch todo/{1..30}; pgfs savepoint s")
@@ -280,7 +271,6 @@ def test_mounts_share_a_branch_through_two_sessions(machines, site):
     fleet.a.check()
 
 
-@pytest.mark.long
 def test_a_server_that_refuses_lz4_stores_with_its_own_compression(machines, site):
     """Both builds have lz4, so a trigger gives the error of one that has not."""
     server = site.primary()

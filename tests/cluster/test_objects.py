@@ -10,7 +10,6 @@ from tests.support.buckets import MIB, cat, dead_end, folder, host, in_rows, noi
 from tests.support.seaweed import CREDENTIALS, KEY, READER, SECRET, Folder
 
 __all__ = ["dead_end", "folder", "host", "seaweed", "work"]
-long = pytest.mark.long
 
 
 def test_a_large_file_lives_in_the_bucket_until_gc_removes_it(work, folder):
@@ -27,7 +26,6 @@ def test_a_large_file_lives_in_the_bucket_until_gc_removes_it(work, folder):
     assert (work / "kept").read_bytes() == kept
 
 
-@long
 def test_a_new_machine_needs_only_the_dsn_and_credentials(host, machines, folder, dead_end):
     first = machines(host.home, host.dsn, **CREDENTIALS, AWS_ENDPOINT_URL=folder.relay.endpoint)
     work, data = first.mount("first", "-w", "travelling"), noise(2 * MIB)
@@ -49,7 +47,6 @@ def test_a_new_machine_needs_only_the_dsn_and_credentials(host, machines, folder
     assert SECRET not in rows
 
 
-@long
 def test_a_bucket_that_does_not_work_is_refused(host, machines, folder, dead_end, tmp_path):
     work, at = host.mount("work", "-w", "refusing"), ("--endpoint", folder.relay.endpoint)
     for words, expected in [
@@ -80,7 +77,6 @@ def test_a_bucket_that_does_not_work_is_refused(host, machines, folder, dead_end
     assert "no object storage" in work.refused("objects", "move", status=2)
 
 
-@long
 def test_a_workspace_without_a_bucket_never_loads_the_library(machines, server, tmp_path):
     (tmp_path / "botocore.py").write_text("raise SystemExit('botocore was imported')")
     work, data = machines(*server, PYTHONPATH=str(tmp_path)).mount("work", "-w", "plain"), noise(3 * MIB)
@@ -90,7 +86,6 @@ def test_a_workspace_without_a_bucket_never_loads_the_library(machines, server, 
     assert cat(work, "f") == data
 
 
-@long
 def test_a_workspace_with_a_bucket_is_not_mounted_without_the_library(work, tmp_path):
     (tmp_path / "botocore.py").write_text("raise ModuleNotFoundError(name='botocore')")
     work.unmount()
@@ -99,7 +94,6 @@ def test_a_workspace_with_a_bucket_is_not_mounted_without_the_library(work, tmp_
     work.mount()
 
 
-@long
 def test_stored_content_is_not_sent_again_and_reads_take_only_their_range(work, folder, tmp_path):
     data = noise(7 * MIB)
     (tmp_path / "f").write_bytes(data)
@@ -130,7 +124,6 @@ def test_stored_content_is_not_sent_again_and_reads_take_only_their_range(work, 
     assert cat(work, "f") == data + b"appended"
 
 
-@long
 def test_every_command_reads_packed_files_and_sql_says_that_it_cannot(work, host, folder):
     lines = [f"line {n} {noise(12, n).hex()}\n" for n in range(40_000)]
     text = "".join(lines).encode()
@@ -170,7 +163,6 @@ def test_every_command_reads_packed_files_and_sql_says_that_it_cannot(work, host
     assert work.sql("select path from pgfs.diff(:ws, 'one')") == [{"path": "/big.txt"}]
 
 
-@long
 def test_older_content_moves_out_and_all_of_it_comes_back(host, folder):
     work, old, new = host.mount("work", "-w", "moving"), noise(20 * MIB), noise(2 * MIB, 1)
     write_synced(work / "f", old)
@@ -199,7 +191,6 @@ def test_older_content_moves_out_and_all_of_it_comes_back(host, folder):
     work.check()
 
 
-@long
 def test_the_objects_can_move_to_another_bucket(work, folder, seaweed):
     write_synced(work / "f", data := noise(2 * MIB))
     other = Folder(seaweed)
@@ -215,7 +206,6 @@ def test_the_objects_can_move_to_another_bucket(work, folder, seaweed):
     assert ((work / "f").read_bytes(), folder.sizes()) == (data, {})
 
 
-@long
 def test_init_sends_only_ciphertext(host, folder, dead_end):
     (project := host.scratch / "project").mkdir()
     text = b"".join(b"a plain line %s\n" % noise(8, n).hex().encode() for n in range(100_000))
@@ -238,7 +228,6 @@ def test_init_sends_only_ciphertext(host, folder, dead_end):
         assert host.run("-w", name, "cat", "now", "more", text=False, env={"PGFS_KEY_FILE": str(key)}).stdout == data
 
 
-@long
 def test_tokens_use_the_bucket_but_cannot_change_it(work, host, machines, folder):
     def tenant(access):
         dsn = work.json("token", "create", f"--{access}")["dsn"]

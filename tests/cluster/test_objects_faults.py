@@ -14,7 +14,6 @@ from tests.support.harness import wait_until
 from tests.support.seaweed import CREDENTIALS, KEY, SECRET
 
 __all__ = ["folder", "host", "seaweed", "work"]
-pytestmark = pytest.mark.long
 
 
 def problem(mount):

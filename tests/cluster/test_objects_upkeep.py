@@ -9,7 +9,6 @@ from tests.support.buckets import MIB, cat, folder, host, in_rows, mount_with, n
 from tests.support.seaweed import CREDENTIALS, Folder
 
 __all__ = ["folder", "host", "seaweed", "work"]
-pytestmark = pytest.mark.long
 
 SECRET = b"hunter2-hunter2-hunter2"
 TRIAL_BYTES = 64

@@ -50,7 +50,6 @@ def test_a_lagging_replica_shows_whole_trees_and_refuses_what_it_has_not_reached
     assert "read-only transaction" not in standby.log()
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("is_pooled", [False, True])
 def test_commands_that_read_write_nothing_and_the_others_are_refused(machines, site, is_pooled):
     primary, here = site.primary(), machines.scratch
@@ -81,7 +80,6 @@ def test_commands_that_read_write_nothing_and_the_others_are_refused(machines, s
     assert not (here / "writable").exists()
 
 
-@pytest.mark.long
 def test_a_ref_that_stays_out_of_reach_is_refused_everywhere(machines, site):
     primary = site.primary()
     standby = site.standby(primary)
@@ -109,7 +107,6 @@ def test_a_ref_that_stays_out_of_reach_is_refused_everywhere(machines, site):
     assert (past / f".pgfs/at/{moment}/a").read_text() == "two\n"
 
 
-@pytest.mark.long
 def test_each_pause_in_the_stream_leaves_a_tree_that_the_primary_had(machines, site):
     primary, here = site.primary(), machines.scratch
     standby = site.standby(primary)
@@ -141,7 +138,6 @@ def test_each_pause_in_the_stream_leaves_a_tree_that_the_primary_had(machines, s
     assert seen == {version: mount.run("hash", version).stdout for version in seen}
 
 
-@pytest.mark.long
 def test_a_past_mount_that_moves_to_a_replica_which_lacks_its_tree_fails_instead_of_showing_another(machines, site):
     primary = site.primary()
     ahead, behind = site.standby(primary, "ahead"), site.standby(primary, "behind")
@@ -163,7 +159,6 @@ def test_a_past_mount_that_moves_to_a_replica_which_lacks_its_tree_fails_instead
     assert (past / "d/a").read_text() == "two\n"
 
 
-@pytest.mark.long
 def test_a_promoted_standby_refuses_a_tree_that_it_never_received(machines, site):
     primary = site.primary()
     standby = site.standby(primary)
@@ -184,7 +179,6 @@ def test_a_promoted_standby_refuses_a_tree_that_it_never_received(machines, site
     assert past.machine.run("-w", "work", "cat", "first", "d/a").stdout == "one\n"
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("ends_session", [False, True])
 def test_a_query_that_conflicts_with_recovery_is_repeated(machines, site, ends_session):
     primary = site.primary()
@@ -206,7 +200,6 @@ def test_a_query_that_conflicts_with_recovery_is_repeated(machines, site, ends_s
     assert f"{'terminating connection' if ends_session else 'canceling statement'} due to conflict" in standby.log()
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("is_pooled", [False, True])
 def test_a_read_only_mount_follows_a_branch_on_a_replica(machines, site, is_pooled):
     primary = site.primary()

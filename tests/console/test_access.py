@@ -50,7 +50,6 @@ def test_only_the_printed_url_opens_it_and_only_its_own_pages_change_anything(mo
         socket.create_connection(("127.0.0.2", port), 10)
 
 
-@pytest.mark.long
 def test_an_agents_console_has_an_agents_rights(mount, work):
     work.savepoint("start")
     (mount / "theirs").write_text("a person's")
@@ -60,7 +59,6 @@ def test_an_agents_console_has_an_agents_rights(mount, work):
     assert (mount / "theirs").exists()
 
 
-@pytest.mark.long
 def test_without_the_key_it_shows_the_timeline_and_no_content(own_machine):
     own_machine.run("key", "create", key := own_machine.scratch / "key")
     mount = own_machine.mount("work", "--encrypt", "--key-file", key)

@@ -5,8 +5,6 @@ import os
 import re
 from urllib.parse import parse_qsl
 
-import pytest
-
 from tests.support.fleets import contents
 
 
@@ -53,7 +51,6 @@ def test_every_action_refuses_a_stale_preview_and_can_be_undone(mount, work, con
         assert state() == before
 
 
-@pytest.mark.long
 def test_an_edit_can_be_confirmed_while_other_files_change(mount, work, console):
     mount.sh("seq 9 >a; mkdir d; echo 1 >d/1")
     with work.step("edit", actor="agent"):
@@ -72,7 +69,6 @@ def test_an_edit_can_be_confirmed_while_other_files_change(mount, work, console)
     assert (mount / "a").read_text().split() == [*"12345678", "nine", "10"]
 
 
-@pytest.mark.long
 def test_a_burst_is_shown_and_reverted_without_the_steps_within_it(mount, work, console):
     (mount / "first").touch()
     for name in ("stepped", "reverted"):
@@ -92,7 +88,6 @@ def test_a_burst_is_shown_and_reverted_without_the_steps_within_it(mount, work, 
     assert os.listdir(mount) == []
 
 
-@pytest.mark.long
 def test_conflicts_inverses_undoing_and_redoing(mount, work, console):
     witness = mount.machine.scratch / "inverted"
     (mount / "a").write_text("one\n")
@@ -150,7 +145,6 @@ def test_an_undo_takes_back_the_change_that_it_names(mount, work, console):
     assert len(re.findall(r"Restored from \S+ undone", shown)) == 2
 
 
-@pytest.mark.long
 def test_previews_hold_on_a_branch_that_is_not_mounted(mount, work, console):
     (mount / "a").write_text("one\n")
     work.savepoint("start")

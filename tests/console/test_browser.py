@@ -135,7 +135,6 @@ def test_hostile_names_contents_and_commands_stay_text(mount, work, console, pag
     assert ran == []
 
 
-@pytest.mark.long
 def test_the_slider_the_keys_and_the_theme(mount, work, console, page):
     for number, text in enumerate(("one", "two", "three")):
         (mount / "note.txt").write_text(text)
@@ -183,7 +182,6 @@ def test_the_slider_the_keys_and_the_theme(mount, work, console, page):
     assert brightness() > 200
 
 
-@pytest.mark.long
 def test_a_fork_is_made_reviewed_and_merged_and_a_step_is_approved(mount, work, console, page):
     work.set_policy(
         '[review]\nrequired = true\nchecks = { taxed = "grep 0.19 prices.py" }\n'

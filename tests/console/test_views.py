@@ -44,7 +44,6 @@ def test_a_diff_shows_one_steps_work_and_folds_what_is_generated(mount, work, co
     assert "web/node_modules/ generated 5 deletions in it" in console.get("/deleted").text
 
 
-@pytest.mark.long
 def test_a_step_covers_those_within_it_and_what_it_left_running(mount, work, console):
     go = mount.machine.scratch / "go"
     late = f"(until test -e {go}; do sleep 0.02; done; echo 1 >late; touch {go}ne) >/dev/null 2>&1 &"
@@ -70,7 +69,6 @@ def _restoring(console, path):
     }
 
 
-@pytest.mark.long
 @pytest.mark.timeout(900)
 def test_every_link_leads_somewhere_also_after_gc(mount, work, console):
     Story(mount.path).tell(work, mount.machine.scratch / "docs")
@@ -91,7 +89,6 @@ def test_every_link_leads_somewhere_also_after_gc(mount, work, console):
         work.gc(keep="0s")
 
 
-@pytest.mark.long
 def test_an_empty_workspace_has_every_view(mount, console):
     for route in ("/", "/files", "/deleted", "/diff", "/branches", "/review", "/approvals"):
         console.get(route)
@@ -99,7 +96,6 @@ def test_an_empty_workspace_has_every_view(mount, console):
         assert "All branches store" in console.get("/storage", by=by).text
 
 
-@pytest.mark.long
 @pytest.mark.timeout(900)
 def test_wrong_parameters_get_a_cause_and_a_hint(mount, work, console):
     (mount / "a").write_text("one\n")
@@ -113,7 +109,6 @@ def test_wrong_parameters_get_a_cause_and_a_hint(mount, work, console):
                 assert answer.status == 200 or (answer.status < 500 and "Hint: " in answer.text), (route, name, value)
 
 
-@pytest.mark.long
 def test_text_that_stalls_a_lexer_is_shown_plain(mount, console):
     (mount / "slow.java").write_text("a " * 100_000)
     (mount / "quick.py").write_text("import os\n")
@@ -121,7 +116,6 @@ def test_text_that_stalls_a_lexer_is_shown_plain(mount, console):
     assert b'<span class="k">import</span>' in console.get("/files", path="/quick.py").body
 
 
-@pytest.mark.long
 def test_it_outlasts_an_outage(machines, own_machine):
     own_machine.mount().sh("echo one >a; sync a")
     with Proxy(own_machine.home) as network, Console(machines(dsn=network.dsn), "-w", "work") as console:

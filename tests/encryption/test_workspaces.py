@@ -129,7 +129,6 @@ def test_every_way_in_is_encrypted_and_every_way_out_reads_it(site):
     assert [file for file in local if key in file.read_bytes()] == []
 
 
-@pytest.mark.long
 def test_sql_and_commands_without_the_key_do_what_needs_no_content(site):
     (site.path / "same").write_bytes(SECRET)
     (site.path / "other").write_bytes(SECRET)
@@ -193,7 +192,6 @@ def test_sql_and_commands_without_the_key_do_what_needs_no_content(site):
             site.sql(f"select pgfs.{call}")
 
 
-@pytest.mark.long
 def test_a_dead_mounts_spool_waits_for_the_key(site):
     crashes.freeze(committer := crashes.helper(site.pid, "committer"))
     (site.path / "queued").write_bytes(SECRET)
@@ -213,7 +211,6 @@ def test_a_dead_mounts_spool_waits_for_the_key(site):
     site.assert_nothing_is_stored_in_the_clear()
 
 
-@pytest.mark.long
 def test_bad_keys_and_damage_are_told_apart(site, monkeypatch):
     scratch, text, new = site.machine.scratch, site.key.read_text().strip(), f"{site.name}-new"
     (site.path / "file").write_bytes(SECRET)
@@ -266,7 +263,6 @@ def test_bad_keys_and_damage_are_told_apart(site, monkeypatch):
         workspace.delete()
 
 
-@pytest.mark.long
 def test_from_the_command_line_and_back_after_a_reboot(machines, server):
     machine = machines(dsn=server[1] or machines(*server).run("server", "dsn").stdout.strip())
     key, other = machine.scratch / "key", pgfs.create_key(machine.scratch / "other")
@@ -279,7 +275,6 @@ def test_from_the_command_line_and_back_after_a_reboot(machines, server):
     assert (mount / "file").read_bytes() == SECRET
 
 
-@pytest.mark.long
 def test_without_the_extra_only_what_needs_content_is_refused(machine, tmp_path):
     key = pgfs.create_key(machine.scratch / "key")
     mount = machine.mount("work", "-w", f"secret-{uuid.uuid4().hex[:12]}", "--encrypt", "--key-file", key)

@@ -51,7 +51,6 @@ def test_the_mount_at_the_time_after_each_operation_is_the_tree_of_then(mount):
             assert tree == script[index][1], f"after operation {index} of seed {SEED}"
 
 
-@pytest.mark.long
 def test_the_past_has_the_times_and_inode_numbers_of_then_also_across_rollbacks(mount):
     generator, states = Generator(SEED + 1), []
     for round_number in range(6):

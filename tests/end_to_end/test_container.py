@@ -59,7 +59,6 @@ def containers(machine):
         host.kill()
 
 
-@pytest.mark.long
 @pytest.mark.root
 def test_an_agent_in_another_container_keeps_its_writes_through_a_crash_and_a_stop(machine, containers):
     work, name = containers.share / "work", f"contained-{uuid.uuid4().hex[:12]}"

@@ -63,7 +63,6 @@ def counted(machine, api):
     return path, count
 
 
-@pytest.mark.long
 def test_requests_for_new_files_and_for_warm_ones(counted):
     path, count = counted
     (path / "new").mkdir()
@@ -80,7 +79,6 @@ def test_requests_for_new_files_and_for_warm_ones(counted):
 
 
 @pytest.mark.root
-@pytest.mark.long
 def test_the_kernel_asks_for_the_acl_of_another_users_file_only_at_first(counted):
     path, count = counted
     files = list((path / "many").iterdir())
@@ -96,7 +94,6 @@ def test_the_kernel_asks_for_the_acl_of_another_users_file_only_at_first(counted
     assert count(read_all) == {"open": len(files)}
 
 
-@pytest.mark.long
 def test_queries_for_cold_directories_and_files(counted):
     path, count = counted
     os.listdir(path)
@@ -108,7 +105,6 @@ def test_queries_for_cold_directories_and_files(counted):
     assert 1 <= count((path / "large").read_bytes)["query"] <= 24 / 2
 
 
-@pytest.mark.long
 def test_a_walk_in_an_order_of_its_own_is_read_ahead(counted):
     path, count = counted
     taken = count(lambda: [os.stat(path / f"wide/{number}/inner") for number in range(40)])
@@ -116,7 +112,6 @@ def test_a_walk_in_an_order_of_its_own_is_read_ahead(counted):
     assert not taken["types"]
 
 
-@pytest.mark.long
 def test_rows_for_each_operation(own_machine):
     mount = own_machine.mount()
     for number in range(200):

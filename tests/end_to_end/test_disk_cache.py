@@ -106,7 +106,6 @@ def test_a_new_machine_fetches_what_it_reads_and_only_once(origin, remote, netwo
     assert stat.S_IMODE((remote.home / "cache").stat().st_mode) == 0o700
 
 
-@pytest.mark.long
 def test_a_cache_that_fails_is_only_a_miss_and_hides_no_damage(origin, remote, own_machine, cost_of_reading):
     files = {name: content(name, 100 * KIB) for name in "abcde"}
     for name, data in files.items():
@@ -141,7 +140,6 @@ def test_a_cache_that_fails_is_only_a_miss_and_hides_no_damage(origin, remote, o
     assert mount.log_text().count("the disk cache failed") == complaints + 1
 
 
-@pytest.mark.long
 def test_a_purge_or_a_deletion_anywhere_drops_the_cache(origin, remote, machines, network, own_machine):
     first, second = b"the-first-secret", b"the-second-secret"
     (origin / "secrets").write_bytes(first + b" " + second)
@@ -174,7 +172,6 @@ def test_a_purge_or_a_deletion_anywhere_drops_the_cache(origin, remote, machines
     assert not cached(idle)
 
 
-@pytest.mark.long
 def test_a_mount_that_nobody_told_of_a_purge_drops_the_cache_with_its_next_read(origin, remote, own_machine):
     (origin / "secret").write_text("the-secret")
     (origin / "other").write_bytes(content(0, 2 * MIB))
@@ -188,7 +185,6 @@ def test_a_mount_that_nobody_told_of_a_purge_drops_the_cache_with_its_next_read(
     wait_until(lambda: is_cached(remote, content(0, 2 * MIB)[-100:]))
 
 
-@pytest.mark.long
 def test_an_encrypted_workspace_is_cached_as_ciphertext(remote, cost_of_reading):
     remote.run("key", "create", key := remote.scratch / "key")
     mount = remote.mount("remote", "-w", "work", "--encrypt", "--key-file", key)
@@ -208,7 +204,6 @@ def test_an_encrypted_workspace_is_cached_as_ciphertext(remote, cost_of_reading)
     assert counts(mount)["failures"] == 1
 
 
-@pytest.mark.long
 def test_mounts_that_read_at_once_stay_within_the_bound(origin, machines, network):
     for name in "abc":
         (origin / name).write_bytes(content(name, 12 * MIB))

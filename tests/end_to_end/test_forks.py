@@ -7,8 +7,6 @@ import signal
 import subprocess
 from pathlib import Path
 
-import pytest
-
 import pgfs
 from tests.support.harness import PGFS, wait_until
 from tests.support.pairs import files
@@ -42,7 +40,6 @@ def test_a_fork_copies_nothing_and_can_start_from_any_ref(mount):
     ]  # fmt: skip
 
 
-@pytest.mark.long
 def test_a_fork_that_is_refused_leaves_no_branch(mount, api):
     mount.sh("mkdir ../full; touch ../full/f; pgfs savepoint saved")
     for arguments, status, words in [
@@ -81,7 +78,6 @@ def test_deleting_never_breaks_a_descendant(mount, api):
         assert main.read(main.fork("parent", at="child@start").branch, "f") == b"1\n"
 
 
-@pytest.mark.long
 def test_deleting_a_workspace_asks_and_erases_only_that(mount, api):
     doomed = mount.machine.mount("doomed", "-w", f"{mount.workspace}-doomed")
     for each in (mount, doomed):
@@ -103,7 +99,6 @@ def test_deleting_a_workspace_asks_and_erases_only_that(mount, api):
     assert mount.run("cat", "now", "f").stdout == "same\n"
 
 
-@pytest.mark.long
 def test_a_conflict_is_listed_and_exits_with_3(pair):
     pair.diverge("echo 0 | tee a $'b\\e[2J'", "echo 1 > a; rm b*", "echo 2 | tee a b*")
     done = pair.ours.run("merge", "side", status=3)

@@ -137,7 +137,6 @@ def test_a_file_holds_what_was_done_to_it_also_after_remounts_and_in_sql(machine
 
 
 @pytest.mark.timeout(300 * LONG)
-@pytest.mark.long
 def test_a_block_that_is_patched_over_and_over_stays_right_and_cheap_to_read(mount):
     generator, content, written, moments = random.Random(SEED), bytearray(), bytearray(), {}
     rounds, patches_per_round = 3 * (MAX_DEPTH + 1), MAX_SLICES // MAX_DEPTH

@@ -20,7 +20,7 @@ from tests.support.harness import GIT_IDENTITY
 from tests.support.trees import returning, snapshot
 
 __all__ = ["dead_end"]
-pytestmark = [pytest.mark.long, pytest.mark.timeout(1800)]
+pytestmark = pytest.mark.timeout(1800)
 
 CHECKOUT = Path(__file__).parents[2]
 PYTHON = os.environ.get("PGFS_TEST_PYTHON") or os.path.realpath(sys.executable)

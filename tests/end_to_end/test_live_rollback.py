@@ -12,8 +12,6 @@ import sys
 import termios
 from concurrent.futures import ThreadPoolExecutor
 
-import pytest
-
 from tests.support import crashes
 from tests.support.harness import PGFS, is_running, wait_until
 from tests.support.outcomes import append_lines, errno_of, lines, logged
@@ -127,7 +125,6 @@ def test_a_working_directory_that_a_rollback_takes_away_is_like_a_removed_one(mo
         assert _ask(shell, "touch b; echo $(ls 2>&1)") == "a b"
 
 
-@pytest.mark.long
 def test_old_handles_see_the_restored_file_and_append_at_its_end(mount, workspace):
     mount.sh("echo short > grown && echo the long one > shrunk && touch untouched")
     workspace.savepoint()
@@ -202,7 +199,6 @@ def test_a_program_that_starts_afterwards_sees_the_whole_new_tree(mount, workspa
         assert_has_names(after, before)
 
 
-@pytest.mark.long
 def test_a_write_that_races_a_rollback_is_acknowledged_and_stays_out_of_the_restored_file(mount, workspace):
     (mount / "a").write_text("restored")
     workspace.savepoint("good")
@@ -217,7 +213,6 @@ def test_a_write_that_races_a_rollback_is_acknowledged_and_stays_out_of_the_rest
     _assert_kernel_shows_what_is_stored(mount)
 
 
-@pytest.mark.long
 def test_changes_to_names_that_the_kernel_still_has_wrong_act_on_the_new_tree(mount, workspace):
     mount.sh("for name in absent replaced source target; do echo $name > $name; done; mkdir was-directory")
     workspace.savepoint("good")
@@ -265,7 +260,6 @@ def test_an_append_that_was_being_opened_during_a_rollback_lands_at_the_restored
     assert (mount / "a").read_text() == "short\n" + lines([1])
 
 
-@pytest.mark.long
 def test_a_listing_that_a_rollback_interrupts_brings_back_no_old_name(mount, workspace):
     mount.sh("mkdir d && cd d && seq 1000 1499 | xargs touch")
     before = snapshot(mount)
@@ -290,7 +284,6 @@ def test_a_notifier_that_dies_is_replaced(mount, workspace):
     assert (mount / "a").read_text() == "one\n"
 
 
-@pytest.mark.long
 def test_sigkill_during_an_invalidation_hangs_nobody(mount, workspace):
     mount.sh("echo one > a && pgfs savepoint good && rm a")
     notifier = _stop_notifier(mount, workspace)
@@ -310,7 +303,6 @@ def test_sigkill_during_an_invalidation_hangs_nobody(mount, workspace):
     assert (mount / "a").read_text() == "one\n"
 
 
-@pytest.mark.long
 def test_rolling_back_over_and_over_under_readers_and_a_slow_database(own_machine, machines):
     own_machine.run("server", "start")
     with Proxy(own_machine.home) as network:
@@ -331,7 +323,6 @@ def test_rolling_back_over_and_over_under_readers_and_a_slow_database(own_machin
         mount.unmount()
 
 
-@pytest.mark.long
 def test_busy_readers_and_writers_leave_nothing_stale(pytestconfig):
     command = [sys.executable, "-m", "bench.rollbacks", "--count", "100", "--seed", "1"]
     done = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)

@@ -83,7 +83,6 @@ def test_the_past_is_read_only_and_stays_as_it_was(mount):
     assert past.run("cat", "now", "a").stdout == "three\n"
 
 
-@pytest.mark.long
 def test_savepoint_and_rollback_need_no_mount(mount):
     mount.sh("echo one > a")
     mount.unmount()

@@ -46,7 +46,6 @@ def without(tree, *keys):
     return {path: {key: value for key, value in entry.items() if key not in keys} for path, entry in tree.items()}
 
 
-@pytest.mark.long
 def test_a_savepoint_is_the_tree_as_it_was_to_every_program(machine, api):
     """With caches so small that all is read more than once."""
     small = {"PGFS_CACHE_MIB": "1", "PGFS_CACHE_INODES": "1"}
@@ -92,7 +91,6 @@ def test_a_savepoint_is_the_tree_as_it_was_to_every_program(machine, api):
     assert "Traceback" not in mount.log_text()
 
 
-@pytest.mark.long
 def test_nothing_in_it_can_be_changed(mount, workspace):
     mount.sh("mkdir d live; echo kept > f; cd live; touch $(seq -f %0250g 100)")  # listed in several replies
     os.setxattr(mount / "f", "user.x", b"1")
@@ -175,7 +173,6 @@ def test_every_form_of_ref_works_and_none_goes_stale(mount, workspace, machine):
     assert (saved / "é 7/f").read_text() == at("é 7") == "again"
 
 
-@pytest.mark.long
 def test_a_tree_stays_the_same_once_entered_or_being_copied(mount):
     mount.sh("mkdir d; for n in {1..60}; do echo old > d/$n; done; ln d/1 link")
     before = snapshot(mount, exact=False)
@@ -191,7 +188,6 @@ def test_a_tree_stays_the_same_once_entered_or_being_copied(mount):
         assert snapshot(Path(named).parent, exact=False) == before
 
 
-@pytest.mark.long
 def test_rollbacks_and_readers_of_the_past_leave_each_other_alone(mount, workspace):
     for name in "ab":
         mount.sh(f"rm -rf d; mkdir d; for n in {{1..10}}; do echo {name} > d/$n; done")
@@ -223,7 +219,6 @@ def test_permissions_hold_as_they_were(machine):
                 (past / path).read_text()
 
 
-@pytest.mark.long
 def test_the_kernel_is_made_to_drop_old_trees(mount, workspace):
     """A tree that is still held would come back with its inode numbers."""
     (mount / "f").write_text("kept")
@@ -243,7 +238,6 @@ def test_the_kernel_is_made_to_drop_old_trees(mount, workspace):
         assert held.read() == "kept"
 
 
-@pytest.mark.long
 def test_without_the_database_waits_are_bounded_and_the_present_goes_on(own_machine, machines):
     own_machine.run("server", "start")
     with Proxy(own_machine.home) as network:

@@ -26,7 +26,6 @@ def write_files(root, files):
         (root / name).write_text(text)
 
 
-@pytest.mark.long
 def test_git_clones_rebases_and_collects_garbage(mount):
     mount.sh(f"""
         git init -qb main origin && cd origin && cp -r {LIBRARY}/email/*.py . && ln -s parser.py link
@@ -61,7 +60,6 @@ def build_wheel(directory, version):
             wheel.writestr(name, text)
 
 
-@pytest.mark.long
 @pytest.mark.parametrize(
     ("create", "install"),
     [
@@ -87,7 +85,6 @@ def test_a_python_package_is_installed_upgraded_and_rolled_back(mount, create, i
     assert installed() == ("tiny 1\n", ["only_in_1.py"])
 
 
-@pytest.mark.long
 def test_npm_packs_installs_and_links(mount):
     dependencies = {"packed": "file:../packed/packed-1.0.0.tgz", "linked": "file:../linked"}
     files = {
@@ -133,7 +130,6 @@ for _ in range(40):
 
 
 @pytest.mark.parametrize("journal", ["wal", "delete"])
-@pytest.mark.long
 def test_sqlite_loses_no_transaction_of_concurrent_writers(mount, journal):
     with contextlib.closing(sqlite3.connect(mount / "counts.db")) as database:
         assert database.execute(f"pragma journal_mode = {journal}").fetchall() == [(journal,)]

@@ -51,13 +51,11 @@ def act_as_systemd(machine, key):
         machine.execute(["env", "-i", *environment, *shlex.split(line.lstrip("-:"))])
 
 
-@pytest.mark.long
 def test_every_mount_that_was_not_unmounted_returns_after_a_power_cut_and_through_the_unit(user, monkeypatch):
     work = cut_the_power_and_mount_all(user, monkeypatch)
     stop_and_start_the_unit(user, work)
 
 
-@pytest.mark.long
 def test_status_names_the_mounts_that_are_missing_and_they_return_as_they_were(user):
     work, follower = user.mount(), user.mount("follower", "-w", "work", "--read-only")
     user.run("unmount", "--all")
@@ -141,7 +139,6 @@ def stop_and_start_the_unit(user, first):
     assert second in mounted_paths()
 
 
-@pytest.mark.long
 def test_each_mount_returns_to_its_own_server_and_no_password_is_stored(user, monkeypatch):
     foreign, path = ForeignServer(user), user.scratch / "work"
     try:

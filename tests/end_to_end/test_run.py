@@ -59,7 +59,6 @@ def test_tests_in_a_fork_see_its_source_through_an_editable_install(mount, works
     assert beside in mounted_paths()
 
 
-@pytest.mark.long
 def test_the_command_works_in_the_same_place_and_pgfs_in_it_acts_on_the_branch(mount, workspace):
     script = """
         pwd -P; echo "${LC_CTYPE-unset}"; echo "ANSWER = 1" > answer.py; pgfs savepoint inside >&2; rm answer.py
@@ -85,7 +84,6 @@ def test_the_command_works_in_the_same_place_and_pgfs_in_it_acts_on_the_branch(m
     assert private_mounts(workspace) == []
 
 
-@pytest.mark.long
 def test_runs_share_a_private_mount_until_the_last_ends(mount, workspace):
     script = "echo $0 >> log; echo ready; read line; echo $0 >> log; cat log"
     first, second = (start(mount, "--branch", "try", "sh", "-c", script, name, stdin=subprocess.PIPE) for name in "ab")
@@ -104,7 +102,6 @@ def test_runs_share_a_private_mount_until_the_last_ends(mount, workspace):
     assert private_mounts(workspace) == []
 
 
-@pytest.mark.long
 def test_statuses_and_signals_are_passed_on(mount, workspace):
     (mount / "script").write_text("exit 7\n")
     assert "Permission denied" in mount.refused("run", "./script", status=126)
@@ -138,7 +135,6 @@ def test_statuses_and_signals_are_passed_on(mount, workspace):
     assert run.returncode == -signal.SIGINT
 
 
-@pytest.mark.long
 def test_a_plain_user_keeps_its_identity_and_gains_no_rights(machines):
     """Mounts propagate here, as under systemd: the branch must not leak out, nor the original come back in."""
     top = machines.scratch / "plain"

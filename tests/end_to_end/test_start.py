@@ -70,7 +70,6 @@ def test_it_leaves_the_link_of_another_user(start, link, tmp_path):
         link.unlink()
 
 
-@pytest.mark.long
 def test_setup_repairs_an_environment_whose_python_was_upgraded(tmp_path):
     """For a stand-in project, which has nothing to compile."""
     shutil.copytree(SCRIPT.parent, tmp_path / "scripts")

@@ -4,7 +4,6 @@ import io
 import stat
 import tarfile
 
-import pytest
 from hypothesis import strategies as st
 
 from pgfs.api.transfer import import_
@@ -92,7 +91,6 @@ def test_any_archive_is_read(content):
             assert (item.body is not None) == stat.S_ISREG(item.attributes.mode)
 
 
-@pytest.mark.long
 @fuzz(8, archives)
 def test_any_archive_is_imported_whole_or_not_at_all(mounted_pair, content):
     mounted_pair.empty()

@@ -27,7 +27,7 @@ class Sample(SimpleNamespace):
 
 
 def framed(payloads):
-    """As docs/backup.md has it, with checksums that fit."""
+    """As docs/operating/backup.md has it, with checksums that fit."""
     stream, checksum = MAGIC, hashlib.sha256(MAGIC).digest()
     for payload in payloads:
         checksum, length = hashlib.sha256(checksum + payload).digest(), len(payload).to_bytes(4)
@@ -150,7 +150,6 @@ def spliced(record, raw):
     return encode(record).replace(encode("HERE"), raw)
 
 
-@pytest.mark.long
 def test_a_few_bytes_cannot_ask_for_gigabytes(sample):
     header, *rest = sample.records[0]
     count = 8 << 20

@@ -101,7 +101,6 @@ SAVES = [
 ]
 
 
-@pytest.mark.long
 def test_lines_keep_their_writers_however_a_file_is_saved_moved_and_rolled_back(mount, workspace):
     """Each line names its writer."""
     r, moments = random.Random(SEED), []
@@ -131,7 +130,6 @@ def test_lines_keep_their_writers_however_a_file_is_saved_moved_and_rolled_back(
             assert found == [(line.split()[0], line) for line in file.read_text().splitlines()]
 
 
-@pytest.mark.long
 def test_lines_keep_their_writers_through_merges_restores_and_undos(mount, workspace):
     """Each line names its writer and its branch."""
     r, moments, merges, undoable = random.Random(SEED), [], 0, set()

@@ -49,7 +49,6 @@ def test_a_branch_shares_its_parents_past_and_nothing_after_it(mount):
     assert [entry["kind"] for entry in other.json("log")].count("close") == 3
 
 
-@pytest.mark.long
 def test_a_rollback_may_go_to_another_branchs_tree_with_its_queued_writes(mount):
     other = branch_off(mount, "try-2", "now")
     mount.sh("printf main > a")

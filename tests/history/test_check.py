@@ -75,7 +75,6 @@ def test_a_damaged_chunk_fails_its_own_file_and_no_other(stored, kind):
     assert "missing or damaged" in stored.refused("sql", f"select pgfs.read('{stored.workspace}', 'link')")
 
 
-@pytest.mark.long
 def test_damage_ahead_of_a_read_fails_only_its_own_block(stored):
     stored.mount()
     (stored / "long").write_bytes(data := os.urandom(12 << 20))
@@ -108,7 +107,6 @@ def test_a_kept_head_shows_that_history_was_cut_off(stored):
     stored.refused("check", "--head", "abc", status=2)
 
 
-@pytest.mark.long
 def test_a_directory_that_has_seen_many_names_is_listed_from_a_checkpoint(mount):
     (mount / "kept").write_text("x")
     mount.run("savepoint")

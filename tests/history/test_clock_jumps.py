@@ -93,7 +93,6 @@ def laptop(machines, own_machine):
     made.mount.check()
 
 
-@pytest.mark.long
 def test_a_year_ahead_and_back_erases_nothing_and_bends_no_time(laptop):
     mount, clock = laptop.mount, laptop.clock
     laptop.make_history()
@@ -137,7 +136,6 @@ def test_a_year_ahead_and_back_erases_nothing_and_bends_no_time(laptop):
     assert mount.run("cat", removal["ref"], "thesis").stdout == "2\n"
 
 
-@pytest.mark.long
 def test_a_year_behind_and_back_erases_nothing(laptop):
     times = {"before": laptop.write("before")}
     laptop.await_gc()
@@ -157,7 +155,6 @@ def test_a_year_behind_and_back_erases_nothing(laptop):
     assert (done["branches"], "brief" in done["savepoints"]) == (["try"], True)
 
 
-@pytest.mark.long
 def test_a_time_that_the_clock_showed_twice_is_refused_with_both_trees(laptop):
     mount, clock = laptop.mount, laptop.clock
     early = laptop.write("early")
@@ -179,7 +176,6 @@ def test_a_time_that_the_clock_showed_twice_is_refused_with_both_trees(laptop):
     assert (mount / "f").read_text() == "first\n"
 
 
-@pytest.mark.long
 def test_a_step_keeps_its_work_when_the_clock_is_set_back_under_it(laptop):
     mount, offset = laptop.mount, laptop.machine.environment["FAKETIME_TIMESTAMP_FILE"]
     laptop.clock.set(HOUR)
@@ -190,7 +186,6 @@ def test_a_step_keeps_its_work_when_the_clock_is_set_back_under_it(laptop):
     assert list(mount.path.iterdir()) == []
 
 
-@pytest.mark.long
 def test_a_wrong_clock_after_a_reboot_and_a_month_switched_off(laptop):
     laptop.make_history()
     first, before = laptop.write("first"), laptop.write("before")
@@ -214,7 +209,6 @@ def test_a_wrong_clock_after_a_reboot_and_a_month_switched_off(laptop):
     assert laptop.mount.json("undelete", "branch") == []
 
 
-@pytest.mark.long
 def test_a_mount_with_a_token_carries_on(laptop):
     laptop.mount.unmount()
     dsn = laptop.plain.run("-w", "work", "token", "create", "--write", "--expires", "7d").stdout.strip()
@@ -231,7 +225,6 @@ def test_a_mount_with_a_token_carries_on(laptop):
     assert laptop.psql("select convert_from(pgfs.read('work', '/g'), 'UTF8')") == "expired"
 
 
-@pytest.mark.long
 def test_the_timeline_pages_in_true_order_and_a_shared_branch_keeps_its_turns(laptop):
     other, names = laptop.machine.mount("other", "-w", "work"), []
     for number, offset in enumerate((0, YEAR, YEAR, 0, -HOUR, -HOUR, 0)):

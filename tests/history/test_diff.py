@@ -118,7 +118,6 @@ def test_git_applies_the_diff_of_random_trees_both_ways(mount, history, monkeypa
         assert feature in seen
 
 
-@pytest.mark.long
 def test_renames_are_found_by_inode_and_by_content(mount, history, monkeypatch):
     monkeypatch.setattr(sides, "MAX_TEXT_BYTES", 20_000)
     mount.sh("""
@@ -152,7 +151,6 @@ def test_renames_are_found_by_inode_and_by_content(mount, history, monkeypatch):
     ]
 
 
-@pytest.mark.long
 def test_what_git_cannot_apply_is_left_out_with_a_note(mount):
     mount.sh("mkdir -p .git; echo 1 > .git/out; echo 2 > in; echo 3 > private; echo 4 > pipe")
     before, copy = timestamp(), mount.machine.scratch / "copy"
@@ -167,7 +165,6 @@ def test_what_git_cannot_apply_is_left_out_with_a_note(mount):
     assert "leaves out 10 changes that git cannot apply (.git/in, .git/out, .gitmodules, ...)" in done.stderr
 
 
-@pytest.mark.long
 def test_a_huge_file_is_patched_in_bounded_memory(mount, history):
     size, before = 96 << 20, timestamp()
     with open(mount / "huge", "wb") as file:

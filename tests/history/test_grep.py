@@ -89,7 +89,6 @@ def test_grep_agrees_with_a_naive_search_of_every_version(mount, workspace, seed
         assert Counter(found(workspace, PATTERN, at=ref)) == Counter(hits)
 
 
-@pytest.mark.long
 def test_shared_content_is_fetched_and_searched_once(mount, workspace, monkeypatch):
     content = b"".join(b"line %d\n" % number for number in range(50_000))
     for number in range(5):
@@ -112,7 +111,6 @@ def test_shared_content_is_fetched_and_searched_once(mount, workspace, monkeypat
     assert 50_000 < searched.total() < 51_000
 
 
-@pytest.mark.long
 def test_matches_across_chunks_blocks_holes_and_windows(mount, workspace):
     with open(mount / "bytewise", "wb", buffering=0) as file:
         for byte in "x\nthé needle\ny".encode():
@@ -149,7 +147,6 @@ def test_what_an_open_file_held_is_found_before_it_is_lost(mount, workspace):
     assert texts == ["held: now", "held: unlinked.", "held: savepoint", "held: truncated"]
 
 
-@pytest.mark.long
 def test_edits_and_other_branches_are_searched(mount, workspace):
     mount.sh("mkdir d; echo mark 1 > d/a; echo mark gone > gone")
     workspace.savepoint("start")
@@ -175,7 +172,6 @@ def test_edits_and_other_branches_are_searched(mount, workspace):
     assert places(since=merged) == ["main:/gone"]
 
 
-@pytest.mark.long
 def test_the_command(mount, workspace):
     mount.sh(r"mkdir d; printf 'Key=1\nkeys\nkeys\n' > d/env; printf 'key\0' > bin; printf 'key\033[2J' > $'caf\xe9'")
     middle = timestamp()

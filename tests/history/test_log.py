@@ -36,7 +36,6 @@ def removed(workspace, path=None, **options):
     return [(gone.kind, gone.path, held(gone)) for gone in deleted(history, path, **options)][::-1]
 
 
-@pytest.mark.long
 def test_a_path_is_followed_through_renames_and_filters_narrow_it(mount, workspace, monkeypatch):
     mount.sh("""
         mkdir -p old/sub && echo stranger > old/sub/a && mv old/sub/a elsewhere
@@ -79,7 +78,6 @@ def test_a_path_is_followed_through_renames_and_filters_narrow_it(mount, workspa
         story(workspace, limit=-1)
 
 
-@pytest.mark.long
 def test_a_forks_log_goes_on_into_its_parents_even_when_that_is_deleted(mount, workspace):
     mount.sh("echo one > a")
     workspace.fork("child", mount=mount.machine.scratch / "child")
@@ -102,7 +100,6 @@ def test_a_forks_log_goes_on_into_its_parents_even_when_that_is_deleted(mount, w
         assert removed(grandchild) == []
 
 
-@pytest.mark.long
 def test_each_removal_comes_with_a_ref_that_still_has_it(mount, workspace):
     mount.sh("""
         mkdir -p d/sub && printf x > d/sub/x && printf y > d/y && printf early > d/early && rm d/early
@@ -125,7 +122,6 @@ def test_each_removal_comes_with_a_ref_that_still_has_it(mount, workspace):
     assert removed(workspace, actor="agent") == []
 
 
-@pytest.mark.long
 def test_log_and_deleted_miss_nothing_in_a_random_history(mount, workspace):
     generator, lost, moments, before = Generator(SEED), [], [], snapshot(mount)
     for number in range(1, 200 * LONG):
@@ -173,7 +169,6 @@ def test_log_and_deleted_miss_nothing_in_a_random_history(mount, workspace):
         assert set(versions) <= {entry.version for entry in log(history, raw(path))}, path
 
 
-@pytest.mark.long
 def test_the_feed_gives_each_entry_once_and_in_order(mount, workspace):
     mount.sh("mkdir d && touch d/early")
     workspace.savepoint()
@@ -208,7 +203,6 @@ def test_the_feed_gives_each_entry_once_and_in_order(mount, workspace):
             next(feed)
 
 
-@pytest.mark.long
 def test_the_feed_outlasts_an_outage(own_machine, monkeypatch):
     monkeypatch.setenv("PGFS_HOME", str(own_machine.scratch / "elsewhere"))
     mount = own_machine.mount()
@@ -237,7 +231,6 @@ def test_the_command_follows_until_its_reader_leaves(mount):
     assert "does not go with --until" in mount.refused("log", "--follow", "--until", "now", status=2)
 
 
-@pytest.mark.long
 def test_an_edit_is_one_entry_that_says_what_it_did_to_a_path(mount, workspace):
     mount.sh("mkdir d gone; seq 9 > d/f; seq 20 30 > p; seq 40 50 > q; printf x > gone/x; touch same")
     workspace.savepoint("start")

@@ -40,7 +40,6 @@ def parsed(machine, spelled, present):
     return machine.sql(query, env={"TZ": "Europe/Berlin"})[0]["at"]
 
 
-@pytest.mark.long
 @pytest.mark.parametrize(
     ("spelled", "present", "meant"),
     [
@@ -63,7 +62,6 @@ def test_times(machine, spelled, present, meant):
     assert parsed(machine, spelled, present) == meant
 
 
-@pytest.mark.long
 def test_a_time_outside_history_is_refused_with_the_nearest_refs(mount):
     first = mount.json("log")[-1]
     early = mount.refused("ls", "3 days ago")
@@ -79,7 +77,6 @@ def test_a_time_outside_history_is_refused_with_the_nearest_refs(mount):
         assert "is not a savepoint" in mount.refused("ls", junk)
 
 
-@pytest.mark.long
 def test_a_ref_that_could_mean_two_things_is_refused_with_both(mount):
     berlin = {"TZ": "Europe/Berlin"}
     twice = mount.refused("ls", "2026-10-25 02:30", env=berlin)
@@ -93,7 +90,6 @@ def test_a_ref_that_could_mean_two_things_is_refused_with_both(mount):
     assert [len(mount.json("ls", ref)) for ref in ("main@main", "main@now")] == [0, 1]
 
 
-@pytest.mark.long
 def test_a_time_means_what_the_branch_held_then_even_if_that_was_rolled_back(mount):
     mount.sh("printf one > a && pgfs savepoint one && printf two > a && pgfs savepoint two")
     during = f"@{time.time():.6f}"

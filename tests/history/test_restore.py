@@ -10,7 +10,6 @@ from tests.support.pairs import files
 from tests.support.trees import returning, snapshot, timestamp
 
 
-@pytest.mark.long
 def test_only_the_named_paths_go_back(pair):
     pair.ours.sh("mkdir -p d/e; echo 1 | tee d/e/f d/g d/same other; chmod 750 d/e; touch -d 2001-01-01 d/g")
     then = timestamp()
@@ -59,7 +58,6 @@ def test_another_name_of_the_file_is_not_restored_with_it(pair):
     assert (pair.ours / "b").samefile(pair.ours / "b2")
 
 
-@pytest.mark.long
 def test_a_program_keeps_the_file_that_it_has_open(pair):
     pair.ours.sh("echo old > f")
     then = timestamp()

@@ -52,7 +52,6 @@ def test_file_history_has_a_row_for_each_version_that_a_person_would_see(mount):
     assert printed.splitlines() == ["main|\\x00ff|f|", "main||t|"]
 
 
-@pytest.mark.long
 def test_a_file_that_is_still_open_has_a_version_at_a_savepoint(mount):
     with open(mount / "log", "w") as log:
         log.write("first")
@@ -62,13 +61,11 @@ def test_a_file_that_is_still_open_has_a_version_at_a_savepoint(mount):
     assert history(mount, "log") == [("created", "/log", None, "first"), ("modified", "/log", None, "first second")]
 
 
-@pytest.mark.long
 def test_a_file_that_loses_its_name_while_open_keeps_its_last_version(mount):
     mount.sh("exec 3>a 4>b; printf first >&3; printf second >&4; rm a; touch c; mv c b")
     assert [text for _, _, _, text in history(mount, "a") + history(mount, "b")] == ["first", None, "second", ""]
 
 
-@pytest.mark.long
 def test_history_follows_renames_of_the_file_and_of_its_directories(mount):
     mount.sh("""
         mkdir -p old/sub && printf stranger > old/sub/a && mv old/sub/a elsewhere
@@ -88,7 +85,6 @@ def test_history_follows_renames_of_the_file_and_of_its_directories(mount):
     assert history(mount, "absent") == []
 
 
-@pytest.mark.long
 def test_history_goes_on_through_backups_deletions_links_and_rollbacks(mount):
     mount.sh("""
         printf one > a
@@ -112,7 +108,6 @@ def test_history_goes_on_through_backups_deletions_links_and_rollbacks(mount):
     ]
 
 
-@pytest.mark.long
 def test_history_follows_a_former_name_through_its_saves(mount):
     mount.sh("printf one > f && mv f f~ && printf two > f && rm f~ && mv f g")
     mount.sh("printf other > h && mv g h")
@@ -120,14 +115,12 @@ def test_history_follows_a_former_name_through_its_saves(mount):
     assert versions == [("/f", "one"), ("/f~", "one"), ("/f", "two"), ("/g", "two"), ("/h", "other"), ("/h", "two")]
 
 
-@pytest.mark.long
 def test_one_rollback_may_be_in_a_history_under_two_names(mount):
     mount.sh("printf G > g; printf F > f; pgfs savepoint; printf x > g; printf x > f; pgfs rollback; rm f; mv g f")
     restored = [(path, text) for change, path, _, text in history(mount, "f") if change == "rolled back"]
     assert restored == [("/f", "F"), ("/g", "G")]
 
 
-@pytest.mark.long
 def test_a_rollback_across_the_move_of_a_directory_restores_a_file_under_its_old_name(mount):
     mount.sh("mkdir d; printf good > d/f; touch d/same; pgfs savepoint; mv d e; printf bad > e/f; pgfs rollback")
     query = "select path, text from pgfs.file_history where workspace = :ws and change = 'rolled back' order by 1"
@@ -135,7 +128,6 @@ def test_a_rollback_across_the_move_of_a_directory_restores_a_file_under_its_old
     assert history(mount, "d/f")[-1] == ("rolled back", "/d/f", None, "good")
 
 
-@pytest.mark.long
 def test_an_exchange_is_a_move_of_both_files(mount):
     mount.sh("printf first > a && printf second > b")
     renameat2(mount / "a", mount / "b", EXCHANGE)
@@ -144,7 +136,6 @@ def test_an_exchange_is_a_move_of_both_files(mount):
     assert history(mount, "a")[-1] == ("moved", "/a", "/b", "second")
 
 
-@pytest.mark.long
 def test_operations_and_savepoints(mount):
     mount.sh("mkdir d && pgfs savepoint named -m why", env={"PGFS_ACTOR": "agent"})
     operations = "select branch, kind, path, actor, step, process from pgfs.operations"
@@ -160,7 +151,6 @@ def ask(workspace, query):
     return [tuple(row) for row in connection.call(connection.database.fetch(query))]
 
 
-@pytest.mark.long
 @pytest.mark.usefixtures("api")
 def test_edits_and_their_undoing_are_versions_of_files(mount):
     mount.sh("printf P > p; printf Q > q; printf old > a")
@@ -204,7 +194,6 @@ def test_edits_and_their_undoing_are_versions_of_files(mount):
         ]
 
 
-@pytest.mark.long
 @pytest.mark.usefixtures("api")
 def test_a_deleted_branch_is_shown_only_as_far_as_a_living_one_descends_from_it(mount):
     mount.sh("printf main > a")
@@ -247,7 +236,6 @@ def test_a_deleted_branch_is_shown_only_as_far_as_a_living_one_descends_from_it(
         assert ask(work, "select distinct branch from pgfs.operations where workspace = :ws") == [("main",)]
 
 
-@pytest.mark.long
 def test_a_ref_may_be_a_timestamptz(mount):
     mount.sh("printf one > a")
     os.utime(mount / "a", ns=(0, 1_700_000_000_123_456_789))
@@ -286,7 +274,6 @@ def expected_diff(old, new):
     return sorted(changes)
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("seed", [1, 2])
 def test_tree_read_and_diff_agree_with_the_mount_on_random_histories(mount, seed):
     generator, states = Generator(seed), []
@@ -346,7 +333,6 @@ def test_sql_spells_paths_as_python_does(machine):
     assert [row["back"] for row in found] == ["\\x" + name.hex() for name in names]
 
 
-@pytest.mark.long
 def test_filters_on_path_and_time_use_an_index(own_machine):
     mount = own_machine.mount()
     mount.sh("pgfs savepoint")

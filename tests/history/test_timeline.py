@@ -5,8 +5,6 @@ import os
 import random
 from collections import Counter
 
-import pytest
-
 import pgfs
 from pgfs.api import timeline
 
@@ -104,7 +102,6 @@ def test_a_page_names_the_earlier_steps_that_wrote_during_it(mount, workspace):
     assert timeline.timeline(workspace.history()).earlier == []
 
 
-@pytest.mark.long
 def test_a_fate_covers_all_the_work_of_an_event_and_no_other(mount, workspace):
     def fates(kind):
         return [event.fate for event in reversed(pages(workspace, 50)) if event.kind == kind]
@@ -147,7 +144,6 @@ def test_a_fate_covers_all_the_work_of_an_event_and_no_other(mount, workspace):
         assert (fates("merge"), (mount / "merged").exists()) == (["reverted"], False)
 
 
-@pytest.mark.long
 def test_a_purge_and_gc_leave_no_tally_behind_and_a_restore_makes_them(mount, workspace):
     def tallied(name):
         where = f"workspace = (select id from pgfs_data.workspace where name = '{name}')"

@@ -1,8 +1,6 @@
 import sys
 from pathlib import Path
 
-import pytest
-
 import pgfs
 
 
@@ -16,7 +14,6 @@ def test_the_mount_may_come_and_go(connect, machine):
         assert session("ls", ref="now", path="..") == "../b  6 bytes\n./"
 
 
-@pytest.mark.long
 def test_it_does_not_keep_its_mount_busy(connect, mount):
     with connect(mount.machine, cwd=mount.path) as session:
         session("savepoint", name="kept")
@@ -24,7 +21,6 @@ def test_it_does_not_keep_its_mount_busy(connect, mount):
         assert session("savepoints").startswith("kept ")
 
 
-@pytest.mark.long
 def test_it_finds_a_key_file_that_is_named_from_where_it_started(connect, machine):
     machine.run("key", "create", key := machine.scratch / "key")
     mount = machine.mount("locked", "-w", machine.scratch.name, "--encrypt", "--key-file", key)

@@ -17,7 +17,6 @@ def step(pair, script, actor="robot", **options):
     return run.step
 
 
-@pytest.mark.long
 def test_the_tools_and_their_hints(agent):
     tools = agent.portal.call(agent.client.list_tools).tools
     kinds = {tool.name: (tool.annotations.read_only_hint, tool.annotations.destructive_hint) for tool in tools}

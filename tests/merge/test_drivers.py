@@ -24,7 +24,6 @@ def edited(r, lines):
     return lines
 
 
-@pytest.mark.long
 def test_text_merges_agree_with_git(pair, tmp_path):
     r, cases = random.Random(SEED), {}
     for number in range(150 * LONG):
@@ -56,7 +55,6 @@ def test_text_merges_agree_with_git(pair, tmp_path):
     assert {name: (pair.ours / name).read_bytes() for name in clean} == clean
 
 
-@pytest.mark.long
 def test_the_tree_chooses_built_in_drivers_and_the_caller_any(pair):
     names = "a.json CHANGES x.lock 'it $(touch hacked).gen' keep"
     pair.diverge(

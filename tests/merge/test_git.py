@@ -11,7 +11,6 @@ COMMIT = "git add -A; git commit -qm work"
 REPOSITORY = f"git init -q --template= -b main; echo a > a; {COMMIT}"
 
 
-@pytest.mark.long
 def test_ignored_paths_are_listed_and_can_be_merged_later(pair):
     pair.diverge(
         "printf '%s\n' build/ '*.log' cache > .gitignore; mkdir build cache; echo 1 > build/out; echo 1 > cache/x",
@@ -115,7 +114,6 @@ def test_what_a_merge_leaves_alone_is_explained(pair):
     assert "theirs cannot win" in raised.value.edit.conflicts[0].reason
 
 
-@pytest.mark.long
 def test_a_merge_that_deletes_a_repository_says_so(pair):
     pair.diverge(REPOSITORY, theirs="rm -rf .git")
     assert "the other side deleted .git" in pair.ours.run("merge", "side").stderr

@@ -10,7 +10,6 @@ from pgfs.model.edits import EditConflictError
 from tests.support.pairs import files
 
 
-@pytest.mark.long
 def test_a_merged_file_that_was_deleted_stays_deleted(pair):
     pair.diverge(theirs="echo new > new")
     pair.main.merge("side")

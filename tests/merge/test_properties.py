@@ -75,7 +75,6 @@ def test_any_two_trees_merge_into_a_tree_that_can_be_undone(pair, seed):
         assert plain(pair.ours) == expected
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("seed", SEEDS)
 def test_restoring_makes_a_path_as_it_was(pair, seed):
     pair.ours.sh("mkdir inside outside")

@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 
-@pytest.mark.long
 def test_writers_and_readers_of_other_files_notice_nothing(mount, work, secret):
     done = threading.Event()
 
@@ -45,7 +44,6 @@ def test_writers_and_readers_of_other_files_notice_nothing(mount, work, secret):
     assert work.read("now", "saved") == b"%d" % saved.result()
 
 
-@pytest.mark.long
 def test_a_database_that_held_it_stays_whole(mount, work, secret, is_dumped):
     with contextlib.closing(sqlite3.connect(mount / "db", isolation_level=None)) as database:
         database.execute("create table notes (text)")
@@ -58,7 +56,6 @@ def test_a_database_that_held_it_stays_whole(mount, work, secret, is_dumped):
     assert not is_dumped(secret)
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("stage", ["sealing the log", "searching the journal"])
 def test_a_purge_that_is_interrupted_changes_nothing(mount, work, secret, stage):
     (mount / "key").write_bytes(secret)

@@ -69,7 +69,6 @@ def test_a_file_leaves_all_history_and_the_rest_goes_on_working(mount, work, sec
     assert tree(work, "now") == {"app": "one\n", name: "anew", "more": "more"}
 
 
-@pytest.mark.long
 def test_only_what_was_ever_at_the_path_goes(mount, work):
     mount.sh(
         """
@@ -90,7 +89,6 @@ def test_only_what_was_ever_at_the_path_goes(mount, work):
     assert os.listdir(mount / "conf") == os.listdir(mount / ".pgfs/savepoints/all/late") == []
 
 
-@pytest.mark.long
 def test_a_file_that_it_replaced_or_swapped_with_is_not_uncovered(mount, work):
     mount.sh("echo old > target; echo other > other; echo key > key")
     start = work.version()
@@ -109,7 +107,6 @@ def test_a_file_that_it_replaced_or_swapped_with_is_not_uncovered(mount, work):
     assert tree(work, "now") == {"target": "old\n", "other": "other\n"}
 
 
-@pytest.mark.long
 def test_a_checkpoint_does_not_bring_it_back(mount, work):
     (mount / "key").write_text("key")
     for number in range(400):
@@ -123,7 +120,6 @@ def test_a_checkpoint_does_not_bring_it_back(mount, work):
     assert files(mount) == {}
 
 
-@pytest.mark.long
 def test_copies_and_git_blobs_are_reported(mount, work, secret):
     (mount / "key").write_bytes(secret)
     work.savepoint(attachments={"note": secret})
@@ -142,7 +138,6 @@ def test_copies_and_git_blobs_are_reported(mount, work, secret):
     assert (report.chunks, (mount / "copy").read_bytes()) == (0, secret)
 
 
-@pytest.mark.long
 def test_a_file_that_is_open_for_writing_is_refused(mount, work):
     with open(mount / "key", "w") as file:
         file.write("key")
@@ -152,7 +147,6 @@ def test_a_file_that_is_open_for_writing_is_refused(mount, work):
     assert files(mount) == {}
 
 
-@pytest.mark.long
 def test_after_gc_a_thinned_tree_does_not_mislead(mount, work):
     mount.sh("mkdir conf; echo 1 > conf/f")
     work.savepoint("kept")
@@ -164,7 +158,6 @@ def test_after_gc_a_thinned_tree_does_not_mislead(mount, work):
     work.gc(keep="0s")
 
 
-@pytest.mark.long
 def test_an_edit_that_a_purge_overtakes_is_drafted_again(mount, work):
     mount.sh("echo base > shared")
     work.fork("side", mount=(side := mount.machine.scratch / "side"))

@@ -31,7 +31,6 @@ def read_all(mount, version):
     return found
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("seed", SEEDS)
 def test_exactly_the_files_that_were_ever_at_a_path_go(mount, work, seed):
     generator, versions = Generator(seed), [work.version()]
@@ -70,7 +69,6 @@ def test_exactly_the_files_that_were_ever_at_a_path_go(mount, work, seed):
         (shutil.rmtree if (mount / name).is_dir() else os.unlink)(mount / name)
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_secret_that_is_written_in_pieces_goes_from_every_version(mount, work, seed):
     chance, secret, start = random.Random(seed), b"0123456789ab", MIB - 20

@@ -13,7 +13,6 @@ from tests.support.harness import PGFS, children, is_running, wait_until
 from tests.support.tenants import Landlord
 
 
-@pytest.mark.long
 def test_bad_input_changes_nothing(mount, work, secret):
     (mount / "f").write_bytes(secret)
     text = secret.decode()
@@ -38,7 +37,6 @@ def test_bad_input_changes_nothing(mount, work, secret):
     assert ((mount / "f").read_bytes(), work.check().purges) == (secret, [])
 
 
-@pytest.mark.long
 @pytest.mark.parametrize(("answer", "status"), [("n", 1), ("y", 0)])
 def test_it_asks_on_the_terminal_when_stdin_has_the_secret(mount, secret, answer, status):
     (mount / "f").write_bytes(secret)
@@ -57,7 +55,6 @@ def test_it_asks_on_the_terminal_when_stdin_has_the_secret(mount, secret, answer
     assert ((mount / "f").read_bytes() == secret) == (answer == "n")
 
 
-@pytest.mark.long
 def test_an_agent_needs_the_right(mount, work):
     (mount / "f").write_text("kept")
     for option in ("--yes", "--dry-run"):
@@ -66,7 +63,6 @@ def test_an_agent_needs_the_right(mount, work):
     assert (mount / "f").read_text() == "kept"
 
 
-@pytest.mark.long
 def test_a_tenant_needs_an_admin_token(own_machine, monkeypatch):
     monkeypatch.setenv("PGFS_HOME", str(own_machine.home))
     with contextlib.closing(Landlord(own_machine)) as house:
@@ -85,7 +81,6 @@ def test_a_tenant_needs_an_admin_token(own_machine, monkeypatch):
         assert house.contents(house.theirs) == theirs
 
 
-@pytest.mark.long
 def test_a_branch_that_another_machine_writes_is_purged_with_what_that_had_queued(mount, work, machines):
     (mount / "f").write_text("secret")
     work.fork("far")
@@ -99,7 +94,6 @@ def test_a_branch_that_another_machine_writes_is_purged_with_what_that_had_queue
     assert work.ls("far") == []
 
 
-@pytest.mark.long
 def test_what_a_dead_mount_had_queued_is_purged_too(mount, work, secret, is_dumped):
     (mount / "before").touch()
     work.savepoint()

@@ -66,7 +66,6 @@ def test_a_secret_leaves_every_version_of_every_branch_and_the_dump(mount, work,
     ]
 
 
-@pytest.mark.long
 def test_a_secret_across_chunks_blocks_and_writes(mount, work, secret, is_dumped):
     noise = random.Random(1).randbytes(3 * MIB)
     cut = len(next(CLEAR.pieces(bytes(200_000)))[1])
@@ -104,7 +103,6 @@ def test_a_secret_across_chunks_blocks_and_writes(mount, work, secret, is_dumped
     assert not is_dumped(secret[10:])
 
 
-@pytest.mark.long
 def test_names_links_and_attributes(mount, work, secret, is_dumped):
     text, masked = secret.decode(), stars(secret).decode()
     (mount / f"in-{text}").mkdir()
@@ -138,7 +136,6 @@ def test_names_links_and_attributes(mount, work, secret, is_dumped):
     assert not is_dumped(secret)
 
 
-@pytest.mark.long
 def test_the_journal_and_what_savepoints_carry(mount, work, is_dumped, secret):
     core, text = secret, f'a"é\\\n{secret.decode()}'
     secret, masked = text.encode(), "*" * len(text.encode())
@@ -168,7 +165,6 @@ def test_the_journal_and_what_savepoints_carry(mount, work, is_dumped, secret):
     assert kept.attachments[0].sha256 == hashlib.sha256(log).hexdigest()
 
 
-@pytest.mark.long
 def test_names_of_savepoints_branches_and_actors(mount, work, secret, is_dumped):
     text, masked = secret.decode(), stars(secret).decode()
     mount.sh("echo x > f", env={"PGFS_ACTOR": text})
@@ -181,7 +177,6 @@ def test_names_of_savepoints_branches_and_actors(mount, work, secret, is_dumped)
     assert work.read(masked[:-1] + "2", "f") == work.read(f"try-{masked}", "f") == b"x\n"
 
 
-@pytest.mark.long
 def test_a_rule_of_the_policy_is_not_turned_into_a_glob(mount, work, secret):
     (mount / "f").write_bytes(secret)
     work.set_policy(f'protected = ["{secret.decode()}"]\n')
@@ -190,7 +185,6 @@ def test_a_rule_of_the_policy_is_not_turned_into_a_glob(mount, work, secret):
     assert (mount / "f").read_bytes() == secret
 
 
-@pytest.mark.long
 def test_a_secret_that_several_names_spell_is_reported(mount, work, secret):
     text = secret.decode()
     (mount / text[:20] / text[20:]).mkdir(parents=True)
@@ -198,14 +192,12 @@ def test_a_secret_that_several_names_spell_is_reported(mount, work, secret):
     assert [r.path for r in report.remnants if r.kind == "name"] == [f"/{'*' * 20}/{'*' * len(text[20:])}"]
 
 
-@pytest.mark.long
 def test_a_secret_with_stars_is_not_spelled_anew(mount, work):
     (mount / "f").write_bytes(b"****abcdabcd")
     work.purge(matching="****abcd")
     assert (mount / "f").read_bytes() == b"########abcd"
 
 
-@pytest.mark.long
 def test_no_cache_or_file_on_this_machine_keeps_it(own_machine, secret):
     mount = own_machine.mount()
     (mount / "f").write_bytes(secret)
@@ -243,7 +235,6 @@ def test_no_cache_or_file_on_this_machine_keeps_it(own_machine, secret):
     mount.check()
 
 
-@pytest.mark.long
 def test_a_remembered_prompt_does_not_bring_it_back(mount, work, secret, is_dumped):
     mount.run("hooks", "install", "claude")
     with contextlib.closing(Agent(mount, "claude")) as agent:
@@ -257,7 +248,6 @@ def test_a_remembered_prompt_does_not_bring_it_back(mount, work, secret, is_dump
     assert not is_dumped(secret)
 
 
-@pytest.mark.long
 def test_a_damaged_chunk_is_reported_and_the_rest_is_purged(mount, work, secret):
     (mount / "key").write_bytes(secret)
     (mount / "broken").write_bytes(other := secret[::-1])
@@ -269,7 +259,6 @@ def test_a_damaged_chunk_is_reported_and_the_rest_is_purged(mount, work, secret)
     assert work.check().ok
 
 
-@pytest.mark.long
 def test_a_writer_goes_on_and_is_reported(mount, work, secret):
     with open(mount / "log", "ab", buffering=0) as log:
         log.write(secret)
@@ -281,7 +270,6 @@ def test_a_writer_goes_on_and_is_reported(mount, work, secret):
     assert work.read("now", "log") == (mount / "log").read_bytes() == stars(secret) + b"." * 20
 
 
-@pytest.mark.long
 def test_a_git_object_that_holds_it_is_named_and_can_be_purged(mount, work, secret):
     (mount / ".env").write_bytes(b"# the key\n" * 20 + secret)
     blob = mount.sh("git init -q; echo a > a; git add a; git commit -qm a; git add .env; git hash-object .env").strip()
@@ -302,7 +290,6 @@ def test_a_git_object_that_holds_it_is_named_and_can_be_purged(mount, work, secr
     assert mount.sh("git fsck; git log --format=%s") == "a\n"
 
 
-@pytest.mark.long
 def test_an_encrypted_workspace_needs_its_key(machine, api, secret):
     key = machine.scratch / "key"
     pgfs.create_key(key)
@@ -322,7 +309,6 @@ def test_an_encrypted_workspace_needs_its_key(machine, api, secret):
         assert (checked.ok, checked.chunks, checked.unverified) == (True, 2, None)
 
 
-@pytest.mark.long
 def test_backups_after_a_purge(mount, work, secret, is_dumped):
     (mount / "f").write_bytes(secret)
     before, after, later = (mount.machine.scratch / name for name in ("before", "after", "later"))

@@ -95,7 +95,6 @@ def test_its_database_its_spool_and_its_mount_points_open(restored, stored, note
     assert (again["already_done"], again["original"], again["entries"]) == (True, str(original), 1)
 
 
-@pytest.mark.long
 def test_its_packs_open(restored, stored, notes, folder):
     for file in stored.glob("objects/*/*/*"):
         folder.put(f"{folder.prefix}/{file.relative_to(stored / 'objects')}", file.read_bytes())
@@ -107,7 +106,6 @@ def test_its_packs_open(restored, stored, notes, folder):
         restored.run("-w", name, "check", env=CREDENTIALS)
 
 
-@pytest.mark.long
 def test_its_history_goes_on_with_true_times_if_it_is_dated_ahead(restored, machines, stored, notes):
     restored.run("server", "stop")
     clock = FakeClock(restored.scratch / "clock")

@@ -3,8 +3,6 @@
 import json
 import uuid
 
-import pytest
-
 from tests.release import homes
 from tests.support import crashes
 
@@ -13,7 +11,6 @@ def refuses(machine, *arguments, **options):
     return "upgrade pgfs" in machine.refused(*arguments, **options)
 
 
-@pytest.mark.long
 def test_a_mount_point_a_plan_and_a_backup(own_machine):
     machine = own_machine
     running, newer = machine.mount("running"), machine.mount("newer")
@@ -53,7 +50,6 @@ def test_a_spool_whatever_its_label(own_machine):
     assert file.read_bytes() == b"pgfs spool 2\notherwise"
 
 
-@pytest.mark.long
 def test_a_database_while_a_spool_waits_for_it(own_machine):
     mount = own_machine.mount()
     psql = ["psql", "-Xq", own_machine.run("server", "dsn").stdout.strip(), "-c"]

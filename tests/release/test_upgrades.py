@@ -185,14 +185,12 @@ def test_an_error_keeps_the_nearest_kind_that_every_release_knows():
         protocol.decode_reply(protocol.encode_failure(OversizedError("it is large")), str)
 
 
-@pytest.mark.long
 def test_a_request_that_is_too_long_is_not_taken_for_the_daemons_death(mount, api):
     daemon = Daemon.reach(registry.read(registry.key_of(mount.path)))
     with pytest.raises(PgfsError, match="at most 16 MiB"):
         daemon.ask(protocol.Save(None, "x" * (20 << 20), Caller()), Savepoint)
 
 
-@pytest.mark.long
 def test_the_next_mount_mends_hooks_whose_script_has_moved(own_machine):
     mount = own_machine.mount()
     mount.run("hooks", "install", "claude")

@@ -34,7 +34,6 @@ def test_the_database_and_the_credentials_are_out_of_reach(machine, mount, box):
     assert said[2:] == ["3", "0"]
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("message", [{"type": "Describe"}, {"type": "Unmount", "force": True}, {"type": "Borrow"}])
 def test_its_socket_takes_no_other_request(box, message):
     program = (
@@ -45,7 +44,6 @@ def test_its_socket_takes_no_other_request(box, message):
     assert reply["failure"]["kind"] == "RefusedError"
 
 
-@pytest.mark.long
 def test_pgfs_inside_has_an_agents_rights_and_no_way_to_the_host(machine, mount, box):
     other = machine.mount("other", "-w", f"{mount.workspace}-other")
     other.sh("echo secret > f")
@@ -87,7 +85,6 @@ def test_no_process_inside_can_shed_its_actor(machine, mount, box):
     assert touched == [{"actor": "ann", "step": 1}]
 
 
-@pytest.mark.long
 def test_a_layer_that_holds_symlinks_leads_nothing_to_the_host(machine, mount, box):
     target = machine.scratch / "target"
     target.mkdir()
@@ -100,7 +97,6 @@ def test_a_layer_that_holds_symlinks_leads_nothing_to_the_host(machine, mount, b
     assert list(target.iterdir()) == []
 
 
-@pytest.mark.long
 def test_an_agents_hooks_make_steps_inside(mount, box):
     mount.run("hooks", "install", "claude")
     hooks = installed_hooks("claude", mount.path, mount.machine.environment)

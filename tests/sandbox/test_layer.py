@@ -56,7 +56,6 @@ def test_one_rollback_takes_back_a_whole_run_and_the_host_is_never_touched(mount
     assert box.sh(look).split()[:2] == ["installed", "two"]
 
 
-@pytest.mark.long
 def test_the_layer_is_stored_and_logged_but_is_no_part_of_the_tree(mount, box, host, api):
     mount.run("savepoint", "clean")
     digest, out = mount.json("hash")["hash"], mount.machine.scratch / "out"
@@ -94,7 +93,6 @@ def test_the_layer_is_stored_and_logged_but_is_no_part_of_the_tree(mount, box, h
         assert workspace.read("now", stored[1:]) == b"one\ntwo\n"
 
 
-@pytest.mark.long
 def test_a_fork_has_the_layer_and_a_merge_leaves_it(mount, box, host):
     box.sh(f"echo main > {host}/new")
     mount.run("fork", "side")
@@ -107,7 +105,6 @@ def test_a_fork_has_the_layer_and_a_merge_leaves_it(mount, box, host):
     assert box.sh(f"cat {host}/new file").split() == ["main", "side"]
 
 
-@pytest.mark.long
 def test_revert_and_undo_reach_the_layer_under_a_running_sandbox(mount, box, host):
     box.sh(f"cd {host}; echo kept > kept; sleep 300 >/dev/null 2>&1 &")
     box.sh(f"cd {host}; echo two >> .profile; rm -r notes kept; mkdir new; touch new/f", "--actor", "ann")
@@ -138,7 +135,6 @@ def test_what_the_host_changes_shows_in_the_next_run(box, host):
     assert box.sh(f"cat {host}/late") == "there"
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("is_plain", [True, False])
 def test_it_works_for_a_plain_user_and_over_several_filesystems(machines, is_plain):
     top = machines.scratch / "plain"

@@ -16,7 +16,6 @@ def start(mount, *command, **options):
     return subprocess.Popen(words, env=mount.machine.environment, **options)
 
 
-@pytest.mark.long
 def test_a_command_has_its_streams_status_environment_and_signals(mount, box):
     script = "cat; echo $WORD >&2; umask; exit 7"
     done = mount.run(
@@ -34,7 +33,6 @@ def test_a_command_has_its_streams_status_environment_and_signals(mount, box):
         wait_until(lambda: not box.commands())
 
 
-@pytest.mark.long
 @pytest.mark.root
 def test_a_shell_has_a_terminal_with_job_control_and_its_server_outlives_it(mount, box):
     keyboard, terminal = pty.openpty()
@@ -68,7 +66,6 @@ def test_a_shell_has_a_terminal_with_job_control_and_its_server_outlives_it(moun
     assert box.count() == 2
 
 
-@pytest.mark.long
 def test_a_rollback_stops_only_what_started_after_its_target(mount, box):
     box.sh("sleep 301 >/dev/null 2>&1 &")
     mount.run("savepoint", "between")
@@ -105,7 +102,6 @@ def test_a_service_starts_again_on_the_restored_files(mount, box, api):
         assert (workspace.rollback("old").processes, workspace.processes()) == (None, [])
 
 
-@pytest.mark.long
 def test_no_network_leaves_a_loopback_that_such_runs_share(box):
     box.sh(f"{box.server} >/dev/null 2>&1 &", "--no-network")
     assert box.sh(f"until {box.client} 2>/dev/null; do sleep 0.1; done", "--no-network") == "1\n"
@@ -114,7 +110,6 @@ def test_no_network_leaves_a_loopback_that_such_runs_share(box):
     box.sh(box.client, status=1)
 
 
-@pytest.mark.long
 def test_a_mount_that_dies_takes_its_sandbox_along(mount, box):
     box.sh("echo kept > /tmp/kept; sleep 300 >/dev/null 2>&1 &")
     (process,) = mount.json("ps")

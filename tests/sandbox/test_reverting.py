@@ -27,7 +27,6 @@ def changed(mount, *refs):
     return [(each["change"], each["path"].partition("/host/")[2]) for each in mount.json("diff", "--sandbox", *refs)]
 
 
-@pytest.mark.long
 def test_one_actor_goes_from_the_layer_and_the_others_stay(mount, box, host):
     chance = random.Random(SEED)
     mount.run("savepoint", "clean")
@@ -51,7 +50,6 @@ def test_a_directory_that_stays_for_anothers_file_no_longer_hides_the_hosts(moun
     assert box.sh(f"cd {host}/a; find d -type f | sort").split() == ["d/k", "d/sub/x"]
 
 
-@pytest.mark.long
 def test_moving_the_hosts_directory_back_conflicts_with_work_in_it(mount, box, host):
     box.sh(f"cd {host}/a; mv d e", "--actor", "ann")
     box.sh(f"cd {host}/a; touch e/sub/k", "--actor", "bob")
@@ -61,7 +59,6 @@ def test_moving_the_hosts_directory_back_conflicts_with_work_in_it(mount, box, h
     assert box.sh(f"cd {host}/a; find . -type f | sort").split() == ["./d/sub/x", "./e/sub/k", "./f"]
 
 
-@pytest.mark.long
 def test_a_diff_shows_a_directory_of_the_host_that_was_made_again(mount, box, host):
     box.sh(f"cd {host}/a; touch d/k")
     mount.run("savepoint", "before")
@@ -70,7 +67,6 @@ def test_a_diff_shows_a_directory_of_the_host_that_was_made_again(mount, box, ho
     assert changed(mount, "now", "before") == [("deleted", "a/d"), ("added", "a/d"), ("deleted", "a/new")]
 
 
-@pytest.mark.long
 def test_a_rollback_to_before_the_first_sandbox_can_be_undone_after_another(mount, box, host):
     mount.run("savepoint", "clean")
     box.sh(f"echo kept > {host}/new")
@@ -80,7 +76,6 @@ def test_a_rollback_to_before_the_first_sandbox_can_be_undone_after_another(moun
     assert box.sh(f"cat {host}/new") == "kept\n"
 
 
-@pytest.mark.long
 def test_a_step_among_others_on_the_same_files_conflicts_or_goes_and_comes_back(mount, box, host):
     chance, look = random.Random(SEED), f"cd {host}/a; {LOOK}"
     mount.run("savepoint", "clean")

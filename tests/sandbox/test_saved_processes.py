@@ -35,7 +35,6 @@ def test_a_server_is_rolled_back_with_its_memory_and_a_fork_runs_beside_it(mount
     assert box.count() == 2
 
 
-@pytest.mark.long
 def test_memory_is_shared_between_savepoints(mount, box):
     program = "import os, time; held = os.urandom(30_000_000); open('ready', 'w').close(); time.sleep(300)"
     box.sh(f'{sys.executable} -c "{program}" >/dev/null 2>&1 &')
@@ -47,7 +46,6 @@ def test_memory_is_shared_between_savepoints(mount, box):
     assert (sizes[1] - sizes[0] > 30_000_000, sizes[2] - sizes[1] < 1_000_000) == (True, True)
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("output", ["pipe", "file", "socket"])
 def test_a_run_that_is_waited_for_comes_back_and_can_be_saved_again(mount, box, output):
     words = [*PGFS, "-C", str(mount.path), "run", "--sandbox", "--", "sh", "-c", f"echo hello; {box.server} 2>&1 | cat"]
@@ -66,7 +64,6 @@ def test_a_run_that_is_waited_for_comes_back_and_can_be_saved_again(mount, box, 
     assert box.count() == 3
 
 
-@pytest.mark.long
 def test_a_service_and_a_survivor_of_a_rollback_are_saved(mount, box):
     box.sh("sleep 300 >/dev/null 2>&1 &")
     mount.run("run", "--service", "--", *box.server.split())
@@ -118,7 +115,6 @@ def test_processes_are_restored_only_as_this_machine_saved_them(own_machine):
     assert mount.json("ps") == []
 
 
-@pytest.mark.long
 @pytest.mark.parametrize(
     ("script", "reason"), [(None, "there is no"), ("echo Version: 3.17.1", "version 3.17"), ("exit 1", "does not run")]
 )

@@ -122,7 +122,7 @@ def _facts(server, branch):
 
 
 @pytest.mark.timeout(600 * LONG)
-@pytest.mark.parametrize("rounds", [1, pytest.param(5 * LONG, marks=pytest.mark.long)], ids=["short", "long"])
+@pytest.mark.parametrize("rounds", [1, 5 * LONG], ids=["short", "long"])
 def test_nothing_synced_is_lost_nothing_is_applied_twice_and_all_end_equal(machines, own_machine, rounds):
     chance, faults = random.Random(SEED), list(FAULTS) * rounds
     chance.shuffle(faults)

@@ -2,12 +2,9 @@
 
 from pathlib import Path
 
-import pytest
-
 from tests.support.harness import wait_until
 
 
-@pytest.mark.long
 def test_history_keeps_the_order_in_which_things_happened(machines, own_machine):
     dsn = own_machine.run("server", "dsn").stdout.strip()
     (library,) = Path("/usr/lib").glob("*/faketime/libfaketimeMT.so.1")

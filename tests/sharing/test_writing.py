@@ -17,7 +17,6 @@ def _on_both(fleet, work, threads=2):
         return list(pool.map(work, [fleet.a, fleet.b] * threads, range(2 * threads)))
 
 
-@pytest.mark.long
 def test_each_sees_what_the_other_changes_even_where_it_had_cached_something_else(fleet):
     fleet.a.sh("mkdir d; echo one > d/f; echo gone > g")
     fleet.await_contents({"d": None, "d/f": b"one\n", "g": b"gone\n"})
@@ -76,7 +75,6 @@ def test_whoever_gets_a_lock_reads_what_its_last_owner_wrote(fleet, save):
             (mount / "draft").rename(mount / names[turn + 1])
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("mode", ["ab", "a+b"])
 def test_appends_in_turn_keep_every_line_in_order(fleet, mode):
     """Lines of a page start where a writeback could, and the kernel of the other mount has not heard of them."""
@@ -196,7 +194,6 @@ def test_a_read_only_mount_changes_nothing_and_status_shows_who_is_there(fleet):
     assert "is being written by" in fleet.unmounted.refused("delete", "workspace", fleet.name, "--yes")
 
 
-@pytest.mark.long
 def test_a_purge_elsewhere_is_forgotten_by_every_mount(fleet):
     fleet.a.sh("echo key=hunter2hunter2hunter2 > env")
     fleet.await_contents({"env": b"key=hunter2hunter2hunter2\n"})
@@ -210,7 +207,6 @@ def test_a_purge_elsewhere_is_forgotten_by_every_mount(fleet):
         ]
 
 
-@pytest.mark.long
 def test_on_one_machine_every_mount_shows_a_rollback_when_it_returns(mount):
     twin = mount.machine.mount("twin", "-w", mount.workspace)
     mount.sh("echo good > f")

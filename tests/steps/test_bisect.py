@@ -37,7 +37,6 @@ def test_work_outside_any_step_is_not_blamed_on_one(pair):
     assert [change.path for change in found.changes] == ["/f"]
 
 
-@pytest.mark.long
 def test_a_flaky_command_is_not_blamed_on_anyone(pair, tmp_path):
     pair.ours.sh("echo 0 > f")
     pair.main.savepoint()

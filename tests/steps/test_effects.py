@@ -93,7 +93,6 @@ def test_undo_and_a_failed_run_run_inverses(pair, outside, tmp_path):
     assert outside.ran() == ["undone", "failed"]
 
 
-@pytest.mark.long
 def test_a_rollback_lists_what_it_cannot_undo(mount, tmp_path):
     rules = (
         f'[[rule]]\ncommand = "touch {tmp_path}/*"\nname = "stamp"\nrisk = "medium"\ninverse = "rm {tmp_path}/stamp"'

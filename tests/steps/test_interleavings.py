@@ -8,8 +8,6 @@ import shutil
 import uuid
 from pathlib import Path
 
-import pytest
-
 from pgfs import EditConflictError
 from tests.support.effort import LONG, SEED
 from tests.support.random_operations import Generator
@@ -106,7 +104,6 @@ def test_reverting_one_actor_never_loses_anothers_lines(pair):
     assert 0.3 < sum(outcomes) / len(outcomes) < 1
 
 
-@pytest.mark.long
 def test_any_operations_are_taken_back_exactly_while_another_works_beside_them(pair, tmp_path):
     for seed in range(SEED, SEED + 4 * LONG):
         pair.empty()
@@ -126,7 +123,6 @@ def test_any_operations_are_taken_back_exactly_while_another_works_beside_them(p
         assert snapshot(pair.ours / actors[1]) == other, seed
 
 
-@pytest.mark.long
 def test_any_operations_on_the_same_files_leave_a_tree_that_the_revert_can_be_undone_from(pair):
     for seed in range(SEED, SEED + 5 * LONG):
         pair.empty()
@@ -143,7 +139,6 @@ def test_any_operations_on_the_same_files_leave_a_tree_that_the_revert_can_be_un
         assert snapshot(pair.ours, exact=False) == tree, seed
 
 
-@pytest.mark.long
 def test_steps_go_back_one_by_one_and_forward_on_another_branch(pair):
     for seed in range(SEED, SEED + 4 * LONG):
         pair.empty()

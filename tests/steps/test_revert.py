@@ -74,7 +74,6 @@ def test_a_revert_keeps_later_work(pair, case):
         assert files(pair.ours) == unreverted
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("case", CONFLICTING)
 def test_a_conflict_changes_nothing(pair, case):
     before, script, afterwards, expected = CONFLICTING[case]
@@ -249,7 +248,6 @@ def test_bad_choices_are_refused(pair, arguments, status, cause):
     assert cause in pair.ours.refused("revert", *arguments, status=status)
 
 
-@pytest.mark.long
 def test_no_append_is_lost_to_reverts_that_run_beside_it(pair):
     pair.ours.sh("mkdir d; seq 3 > d/log")
     appending = ["bash", "-c", "for i in $(seq 150); do echo line$i >> d/log; sleep 0.01; done"]

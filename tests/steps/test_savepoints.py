@@ -4,12 +4,9 @@ import random
 import time
 from datetime import UTC, datetime, timedelta
 
-import pytest
-
 from tests.support.harness import wait_until
 
 
-@pytest.mark.long
 def test_a_fork_gets_metadata_and_attachments_byte_for_byte(mount, tmp_path):
     transcript = b"\xef\xbb\xbf\r\n\0\xff" + random.Random(1).randbytes(300_000)
     (tmp_path / "chat.jsonl").write_bytes(transcript)

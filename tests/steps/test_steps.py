@@ -19,7 +19,6 @@ def steps_of_files(workspace, since):
     return {entry.path[1:]: entry.step for entry in workspace.log(since=since, kinds=["create"])}
 
 
-@pytest.mark.long
 def test_a_run_is_a_step_with_refs_and_a_row_in_sql(mount):
     mount.sh("echo 0 > f; pgfs run --actor one -- env -i sh -c 'echo 1 > f'; echo 2 > f; pgfs run -- cat f")
     mount.run("run", "--", "sh", "-c", "pgfs run --actor inner -- sh -c 'echo 3 > f'; exit 7", status=7)
@@ -47,7 +46,6 @@ def test_a_run_is_a_step_with_refs_and_a_row_in_sql(mount):
     assert "no savepoint yet" in mount.refused("rollback")
 
 
-@pytest.mark.long
 def test_a_run_that_fails_loses_only_its_own_work(pair, tmp_path):
     pair.ours.sh("seq 5 > f")
     script = f"sed -i s/1/a/ f; touch made; until test -e {tmp_path}/go; do sleep 0.01; done; exit $0"

@@ -40,7 +40,6 @@ def test_a_role_without_superuser_rights_does_the_main_job(machines, foreign):
     assert (stranger.mount("twice", "-w", "work") / "a").read_text() == "one\n"
 
 
-@pytest.mark.long
 def test_no_message_file_or_process_listing_shows_the_password(machines, foreign):
     machine, path = machines(), machines.scratch / "work"
     command = [*PGFS, "--dsn", foreign.uri(), "mount", path, "--foreground", "--json"]
@@ -72,7 +71,6 @@ def test_no_message_file_or_process_listing_shows_the_password(machines, foreign
     assert json.loads(machine.run("mount", path, "--json", env={"PGFS_DSN": foreign.uri()}).stdout)["created"] is False
 
 
-@pytest.mark.long
 def test_a_database_that_cannot_be_used_is_refused_with_the_reason(machines, foreign):
     machine, path = machines(), machines.scratch / "work"
     for dsn, reason in (

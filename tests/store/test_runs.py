@@ -3,7 +3,6 @@
 from random import Random
 
 import msgspec
-import pytest
 
 from pgfs.model.operations import Attributes
 from pgfs.model.versions import first_version
@@ -31,7 +30,6 @@ def test_states_of_any_width_and_sign_come_back():
         assert runs.unpack(run[0][0], runs.pack(run), run[-1][1]) == run[:-1]
 
 
-@pytest.mark.long
 def test_sql_finds_the_state_at_every_version(machine):
     fields = ", ".join(Attributes.__struct_fields__[:-2])
     machine.sql("select 1")  # the first use migrates

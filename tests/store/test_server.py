@@ -14,7 +14,6 @@ from tests.support.harness import is_running, wait_until
 
 
 @pytest.mark.parametrize("name", ["with a space, a comma and 'quotes'", "long-" * 40 + "é"])
-@pytest.mark.long
 def test_it_works_in_an_awkward_home_that_others_cannot_enter(machines, name):
     closed = machines.scratch / "closed"
     closed.mkdir(mode=0o700)
@@ -25,7 +24,6 @@ def test_it_works_in_an_awkward_home_that_others_cannot_enter(machines, name):
     assert stat.S_IMODE(closed.stat().st_mode) == 0o700
 
 
-@pytest.mark.long
 def test_first_mounts_may_race(new_machine):
     with ThreadPoolExecutor(4) as pool:
         mounts = list(pool.map(new_machine.mount, ["a/work", "b/work", "c/work", "d/other"]))
@@ -43,7 +41,6 @@ def test_it_listens_only_on_a_socket_that_others_cannot_reach(new_machine):
     assert Path(f"/proc/{new_machine.json('server', 'status')['pid']}").stat().st_uid != 0
 
 
-@pytest.mark.long
 def test_start_stop_and_status(new_machine):
     machine = new_machine
     assert machine.json("workspaces") == []
@@ -61,7 +58,6 @@ def test_start_stop_and_status(new_machine):
     assert [workspace["name"] for workspace in machine.json("workspaces")] == ["work"]
 
 
-@pytest.mark.long
 def test_it_starts_after_a_crash_although_its_old_pid_is_in_use(new_machine):
     new_machine.psql("create table kept as select 7 n")
     state = new_machine.json("server", "status")
@@ -108,7 +104,6 @@ def test_a_plain_user_does_the_main_job(machines):
     assert done.stdout.split() == ["refused", "unwritable", "precious", plain_user.ACCOUNT.pw_name, "pgfs"]
 
 
-@pytest.mark.long
 def test_a_restored_dump_shares_neither_mounts_nor_spools_with_the_original(new_machine):
     machine, mount = new_machine, new_machine.mount()
     mount.sh("printf one > a && pgfs savepoint && printf two > a && sync a")

@@ -12,8 +12,6 @@ from pgfs.store import binaries
 from tests.support import programs
 from tests.support.harness import is_running, wait_until
 
-pytestmark = pytest.mark.long
-
 OLD, NEW = programs.CACHE / "postgresql-15/bin", programs.CACHE / "postgresql/bin"
 KILLED = Path(__file__).parents[1] / "transfer/killed.py"
 

@@ -48,7 +48,6 @@ def plan(session, query):
     return nodes
 
 
-@pytest.mark.long
 def test_nothing_in_the_catalog_is_left_open(house):
     unprotected = house.sql.column(
         "select relname from pg_class c where oid = any($1::text[]::regclass[])"
@@ -464,7 +463,6 @@ def test_an_existing_role_gets_a_token_and_outlives_it(house):
     assert "permission denied" in session.refusal("select pgfs.read('ours', '/common')")
 
 
-@pytest.mark.long
 def test_the_commands_on_the_private_server(mount, api):
     made = mount.run("token", "create", "--read", "--expires", "7d")
     (dsn,) = made.stdout.splitlines()

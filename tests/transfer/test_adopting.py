@@ -70,7 +70,6 @@ def writing_to(path):
         process.wait()
 
 
-@pytest.mark.long
 def test_a_project_is_adopted_and_given_back(project, scratch, copies):
     before = kept(project)
     assert init(project, dry_run=True).entries == len(before) - 1
@@ -119,7 +118,6 @@ def test_what_is_written_meanwhile_is_not_lost(project):
     assert (project not in mounted_paths(), (project / "late").read_text()) == (True, "2")
 
 
-@pytest.mark.long
 def test_init_backs_out_if_it_cannot_finish(project, scratch, copies, monkeypatch):
     def grow():
         for place in scratch.iterdir():
@@ -181,7 +179,6 @@ def test_init_refuses_what_it_cannot_adopt(project, scratch, machine, new_worksp
     assert (os.listdir(scratch), copies()) == ([project.name], [])
 
 
-@pytest.mark.long
 def test_init_and_eject_can_be_killed_anywhere(project, scratch, machine, copies):
     """Each run starts from what the one before it left."""
     before, original = kept(project), project.with_name(project.name + ".pgfs-original")

@@ -15,7 +15,6 @@ from tests.transfer.samples import awkward_tree, kept
 pytestmark = pytest.mark.timeout(120)
 
 
-@pytest.mark.long
 def test_archives_go_through_pipes(machine, new_workspace, scratch):
     first, second = new_workspace().branch.workspace, new_workspace().branch.workspace
     source = awkward_tree(scratch / "source")
@@ -48,7 +47,6 @@ def test_a_terminal_shows_progress(machine, new_workspace):
     os.close(terminal)
 
 
-@pytest.mark.long
 def test_a_plain_user_adopts_and_ejects_from_inside(machines):
     home = machines.scratch / "user"
     home.mkdir()

@@ -44,7 +44,6 @@ def test_export_then_import_is_the_identity(new_workspace, scratch, seed):
         assert import_(first, scratch / name).edit.version is None
 
 
-@pytest.mark.long
 def test_a_tree_written_through_a_mount_exports_and_hashes_as_its_copy_does(mount, new_workspace, scratch):
     """Its files are layers of overwritten slices and holes, which no import makes."""
     (model := scratch / "model").mkdir()
@@ -126,7 +125,6 @@ def test_a_terabyte_of_holes_costs_nothing(new_workspace, scratch):
         assert (os.pread(file.fileno(), 7, 1 << 39), file.seek(0, os.SEEK_END)) == (b"middle\0", 1 << 40)
 
 
-@pytest.mark.long
 def test_a_large_file_is_never_held_whole(new_workspace, scratch):
     (scratch / "source").mkdir()
     block, size = random.Random(SEED).randbytes(8 * MIB), 192 * MIB

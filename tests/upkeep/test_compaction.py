@@ -3,15 +3,12 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
 
-import pytest
-
 from pgfs.api.connection import Connection
 from pgfs.store.deleting import LARGE_TABLES
 from pgfs.upkeep import compaction
 from tests.support.trees import fsync
 
 
-@pytest.mark.long
 def test_rows_move_to_the_front_unchanged_beside_a_writer(own_machine, monkeypatch):
     monkeypatch.setenv("PGFS_HOME", str(own_machine.home))
     monkeypatch.setattr(compaction, "_BYTES_PER_STEP", 16 << 10)

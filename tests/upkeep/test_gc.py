@@ -26,7 +26,6 @@ def write(ws, mount, name, content):
     return ws.version("now")
 
 
-@pytest.mark.long
 def test_a_thinned_ref_is_refused_everywhere_with_the_nearest_that_are_kept(mount, ws):
     write(ws, mount, "f", b"kept")
     before = ws.savepoint("kept").version
@@ -48,7 +47,6 @@ def test_a_thinned_ref_is_refused_everywhere_with_the_nearest_that_are_kept(moun
     assert [row["text"] for row in mount.sql("select text from pgfs.history(:ws, '/f')")] == ["kept", "present"]
 
 
-@pytest.mark.long
 def test_a_dry_run_says_what_would_go_and_removes_nothing(mount, ws):
     versions = [write(ws, mount, "f", os.urandom(100_000)) for _ in range(4)]
     ws.savepoint("brief", expires="1ms")
@@ -81,7 +79,6 @@ def test_what_is_mounted_or_open_stays_readable(mount, ws):
     assert ws.gc(keep=0).bytes >= 12 * MB
 
 
-@pytest.mark.long
 def test_a_past_mount_on_another_machine_is_kept(machine, machines, mount, ws):
     version = write(ws, mount, "f", b"then")
     write(ws, mount, "f", b"now")
@@ -97,7 +94,6 @@ def test_a_past_mount_on_another_machine_is_kept(machine, machines, mount, ws):
     assert (past / "f").read_bytes() == b"then"
 
 
-@pytest.mark.long
 def test_writers_that_bring_back_old_content_never_lose_it_to_a_sweep(mount, ws):
     pool, expected, stop = [os.urandom(20_000) for _ in range(6)], {}, threading.Event()
     source = mount.machine.scratch / "source"
@@ -135,7 +131,6 @@ def test_writers_that_bring_back_old_content_never_lose_it_to_a_sweep(mount, ws)
 @pytest.mark.parametrize(
     "statement", ["into pgfs_data.thinned", "set digest = null", "into pgfs_data.seal", "delete from pgfs_data.chunk"]
 )
-@pytest.mark.long
 def test_a_dropped_connection_loses_nothing_and_the_next_run_finishes(own_machine, statement):
     mount = own_machine.mount()
     mount.sh("for i in 1 2 3; do head -c 99999 /dev/urandom > f; done; pgfs savepoint kept; echo 1 > f; echo 2 > f")
@@ -166,7 +161,6 @@ def test_space_comes_back_and_a_steady_workload_reaches_a_steady_size(own_machin
     mount.check()
 
 
-@pytest.mark.long
 def test_gc_refuses_to_seal_rows_that_were_tampered_with(own_machine):
     mount = own_machine.mount()
     mount.sh("echo 1 > f; sync f; echo 2 > f; sync f")
@@ -180,7 +174,6 @@ def test_gc_refuses_to_seal_rows_that_were_tampered_with(own_machine):
     assert "not those that they sealed" in mount.run("check", status=1).stdout
 
 
-@pytest.mark.long
 def test_a_rule_for_a_path_takes_only_its_old_content(mount, ws):
     (mount / "build").mkdir()
     write(ws, mount, "build/out", b"saved")
@@ -223,7 +216,6 @@ def test_what_needs_thinned_operations_is_refused_and_later_work_can_still_be_ta
     assert [(each.actor, each.files) for each in ws.steps()] == [("ann", None), ("bob", None), ("cy", 1)]
 
 
-@pytest.mark.long
 def test_branches_still_merge_after_gc(mount, ws):
     mount.sh("seq 20 > f; echo 1 > doomed")
     side = mount.machine.scratch / "side"
@@ -236,7 +228,6 @@ def test_branches_still_merge_after_gc(mount, ws):
     assert (changed, sorted(os.listdir(mount))) == (["1ours", "5ours", "15theirs", "20theirs"], ["f", "new"])
 
 
-@pytest.mark.long
 def test_a_mount_runs_gc_on_schedule_unless_that_is_off(mount, ws):
     assert ws.retention().every == 86400
     old = write(ws, mount, "f", b"old")
@@ -250,7 +241,6 @@ def test_a_mount_runs_gc_on_schedule_unless_that_is_off(mount, ws):
     assert "thinned" in mount.refused("cat", old, "f")
 
 
-@pytest.mark.long
 def test_gc_frees_a_quota_and_needs_the_right_to_erase(mount, ws):
     ws.set_quota("2M")
     with pytest.raises(OSError, match="quota"):
@@ -262,7 +252,6 @@ def test_gc_frees_a_quota_and_needs_the_right_to_erase(mount, ws):
     assert (mount / "small").write_bytes(os.urandom(MB)) == MB
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("encrypted", [False, True])
 def test_a_thinned_workspace_is_backed_up_and_restored(machine, api, encrypted):
     key = pgfs.create_key(machine.scratch / "key") if encrypted else None
@@ -298,7 +287,6 @@ def test_a_merge_follows_files_through_thinned_history(mount, ws):
     assert [(mount / name).read_text()[0] for name in "fg"] == ["1", "X"]
 
 
-@pytest.mark.long
 def test_a_branch_merges_again_after_a_rollback_to_before_a_merge(mount, ws):
     side = mount.machine.scratch / "side"
     ws.fork("side", mount=side)
@@ -311,7 +299,6 @@ def test_a_branch_merges_again_after_a_rollback_to_before_a_merge(mount, ws):
         assert {"a2", "b2", "c2"} <= set(os.listdir(mount))
 
 
-@pytest.mark.long
 def test_gc_on_another_machine_frees_what_a_mount_deleted_and_spares_what_it_has_open(machine, machines, mount, ws):
     other = machines(dsn=machine.dsn or machine.run("server", "dsn").stdout.strip())
 

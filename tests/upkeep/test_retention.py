@@ -59,7 +59,6 @@ def past(machine, api, monkeypatch):
     made.ws.close()
 
 
-@pytest.mark.long
 def test_every_moment_then_hours_then_days_are_kept(past):
     expected = {
         (300, 0): False, (200, 0): True,
@@ -78,7 +77,6 @@ def test_every_moment_then_hours_then_days_are_kept(past):
     assert [moment for moment, ref in refs.items() if past.is_kept(ref)] == [(5, 1), (1, 0)]
 
 
-@pytest.mark.long
 def test_savepoints_last_by_their_risk_and_named_ones_until_deleted(past):
     lives = {"low": 14, "medium": 30, "high": 90}
     for minute, (risk, days) in enumerate((risk, lives[risk] + off) for risk in lives for off in (-1, 1)):
@@ -122,7 +120,6 @@ def test_a_deleted_file_is_recoverable_for_its_window(past):
     assert (removal.path, past.ws.read(removal.ref, removal.path).decode()) == ("/gone-10", refs[10])
 
 
-@pytest.mark.long
 def test_caches_have_shorter_rules_and_a_users_files_do_not(past):
     past.ws.set_retention(paths={"dist/": "1d", ".next/": None})
     names = ("__pycache__/a.pyc", "dist/app.js", ".next/page.js", "experiment.log", ".cache/results", "vendor.o")
@@ -132,7 +129,6 @@ def test_caches_have_shorter_rules_and_a_users_files_do_not(past):
     assert lost == [("__pycache__/a.pyc", 6), ("dist/app.js", 6), ("dist/app.js", 5)]
 
 
-@pytest.mark.long
 def test_a_deleted_branch_comes_back_until_its_window_has_passed(past):
     past.write(300)
     for name, days in (("recent", 13), ("old", 15)):
@@ -153,7 +149,6 @@ def test_a_deleted_branch_comes_back_until_its_window_has_passed(past):
     assert past.ws.check().ok
 
 
-@pytest.mark.long
 def test_a_deleted_workspace_comes_back_until_its_window_has_passed(past, mount):
     machine = past.machine
     past.write(1)
@@ -192,7 +187,6 @@ def test_old_steps_leave_the_journal_unless_their_inverse_may_be_wanted(mount, a
         assert [step.step for step in ws.steps()] == [standing]
 
 
-@pytest.mark.long
 def test_retention_is_stored_and_bad_input_changes_nothing(mount):
     mount.run("retention", "moments=36h", "deleted=90d", "--path", "a=b/=2h", "--no-path", "*.o")
     stored = mount.json("retention")
@@ -226,7 +220,6 @@ def test_a_branch_that_is_brought_back_has_its_older_trees(past):
     main.close()
 
 
-@pytest.mark.long
 def test_what_was_replaced_or_rolled_back_or_has_a_long_rule_is_recoverable(mount, api):
     with pgfs.open(mount) as ws:
         ws.set_retention(moments=0, hourly=0, daily=0, paths={"*.log": 0, "audit.log": "365d"})
@@ -319,7 +312,6 @@ def test_a_rule_spares_what_a_file_held_under_another_name(mount, api):
         assert ws.read(version, "notes.txt") == b"1\n"
 
 
-@pytest.mark.long
 def test_a_deleted_workspace_is_erased_by_its_full_name_when_the_name_is_in_use_again(past):
     past.ws.delete()
     again = past.machine.mount("again", "-w", past.name)

@@ -79,7 +79,6 @@ def test_paths_tell_shared_from_own_and_live_from_history(scene):
     assert table(workspace, depth=0) == {"/": (30, 0), "attachments": (5, 0)}
 
 
-@pytest.mark.long
 def test_a_path_narrows_the_rows_but_not_what_they_share_with(scene):
     _, workspace = scene
     assert table(workspace, "a") == {"/a": (0, 0), "/a/deep": (1, 0), "/a/common": (0, 2), "/a/link": (0, 1)}

@@ -41,7 +41,6 @@ def archive(data):
     return io.BytesIO(stream.getvalue())
 
 
-@pytest.mark.long
 def test_one_large_write_stops_at_the_quota_and_keeps_what_was_acknowledged(pair):
     limit, data = allow(pair, 2 * MIB), os.urandom(16 * MIB)
     before = os.statvfs(pair.ours)

@@ -38,7 +38,6 @@ def test_sigkill_loses_nothing_and_the_next_mount_replays_it_once(mount):
     assert sorted(row["size"] for row in writes) == list(range(8, 1608, 8))
 
 
-@pytest.mark.long
 def test_the_committer_of_a_killed_daemon_finishes_the_spool(own_machine):
     mount = own_machine.mount()
     committer = crashes.helper(mount.pid, "committer")
@@ -58,7 +57,6 @@ def test_history_includes_what_a_dead_mount_had_only_spooled(mount):
     assert mount.machine.run("-w", mount.workspace, "cat", "now", "a").stdout == "acknowledged"
 
 
-@pytest.mark.long
 def test_a_killed_committer_is_replaced(mount):
     for first in (0, 50, 100):
         append_lines(mount / "journal", range(first, first + 50))
@@ -68,7 +66,6 @@ def test_a_killed_committer_is_replaced(mount):
     assert logged(mount, "write") == 150
 
 
-@pytest.mark.long
 def test_the_mount_outlasts_a_committer_that_cannot_be_started(mount):
     append_lines(mount / "journal", range(50))
     log = Path(mount.json("status")["mounts"][0]["log"])

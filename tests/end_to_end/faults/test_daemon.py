@@ -49,7 +49,6 @@ def test_sigterm_drains_and_unmounts(mount, committer_gets):
         assert mount.machine.psql(f"select convert_from(pgfs.read('{mount.workspace}', '/{name}'), 'utf8')") == content
 
 
-@pytest.mark.long
 def test_all_of_a_large_write_is_committed_when_unmount_returns(mount):
     data = os.urandom(96 << 20)
     (mount / "large").write_bytes(data)

@@ -95,7 +95,6 @@ def test_deleting_and_rolling_back_work_within_the_reserve(mount):
     assert (mount / "a").read_text() == "one\n"
 
 
-@pytest.mark.long
 def test_a_database_without_room_refuses_new_data_and_keeps_the_queue(own_machine):
     mount = own_machine.mount()
     mount.sh("echo one > a && pgfs savepoint && echo two > a && sync a")

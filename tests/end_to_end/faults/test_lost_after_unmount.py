@@ -2,10 +2,7 @@
 
 import shutil
 
-import pytest
 
-
-@pytest.mark.long
 def test_the_next_mount_tells_of_history_that_the_server_has_lost(own_machine):
     machine, mount = own_machine, own_machine.mount()
     data, behind = machine.home / "server/cluster/data", machine.scratch / "behind"

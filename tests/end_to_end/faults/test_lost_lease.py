@@ -55,7 +55,6 @@ def test_its_queue_goes_to_a_rescue_branch_and_its_fsync_fails(cut_off, network,
     other.check()
 
 
-@pytest.mark.long
 def test_a_savepoint_does_not_pass_over_a_rescue_in_silence(cut_off, network, own_machine):
     _take_over(own_machine)
     network.heal()
@@ -66,7 +65,6 @@ def test_a_savepoint_does_not_pass_over_a_rescue_in_silence(cut_off, network, ow
     assert (cut_off / "a").read_text() == "shared\nqueued\n"
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("command", ["status", "health", "unmount ."])
 def test_a_rescue_branch_that_was_deleted_is_no_longer_named(cut_off, network, own_machine, command):
     other = _take_over(own_machine)
@@ -79,7 +77,6 @@ def test_a_rescue_branch_that_was_deleted_is_no_longer_named(cut_off, network, o
     assert rescue not in done.stdout + done.stderr
 
 
-@pytest.mark.long
 def test_the_spool_of_a_dead_mount_is_rescued_too(cut_off, network, own_machine):
     crashes.end_mount(cut_off.pid, crashes.helper(cut_off.pid, "committer"))
     _take_over(own_machine).unmount()
@@ -91,7 +88,6 @@ def test_the_spool_of_a_dead_mount_is_rescued_too(cut_off, network, own_machine)
     cut_off.check()
 
 
-@pytest.mark.long
 def test_it_takes_the_lease_back_if_the_other_writer_changed_nothing(cut_off, network, own_machine):
     own_machine.run("-w", "work", "savepoint")
     network.heal()
@@ -100,7 +96,6 @@ def test_it_takes_the_lease_back_if_the_other_writer_changed_nothing(cut_off, ne
     assert own_machine.run("-w", "work", "cat", "now", "a").stdout == "shared\nqueued\n"
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
 def test_the_lease_of_a_dead_or_frozen_holder_passes_on(mount_remotely, own_machine, fate):
     holder, other = mount_remotely(), own_machine.mount("other", "-w", "work")
@@ -120,7 +115,6 @@ def test_the_lease_of_a_dead_or_frozen_holder_passes_on(mount_remotely, own_mach
     assert other.json("status")["rescue_branches"] == []
 
 
-@pytest.mark.long
 def test_an_outage_of_the_database_costs_no_holder_its_queue(mount_remotely, network, machines, own_machine):
     holder, other = mount_remotely(), machines(dsn=network.dsn).mount("other", "-w", "work")
     holder.sh("echo first > a && sync a")
@@ -134,7 +128,6 @@ def test_an_outage_of_the_database_costs_no_holder_its_queue(mount_remotely, net
     assert other.run("cat", "now", "a").stdout == "first\nqueued\nother\n"
 
 
-@pytest.mark.long
 def test_a_follower_that_gc_has_left_behind_reads_everything_anew(machines, network, own_machine):
     writer = own_machine.mount("work")
     writer.sh("mkdir d; echo old > d/f; echo gone > g; sync g")
@@ -149,7 +142,7 @@ def test_a_follower_that_gc_has_left_behind_reads_everything_anew(machines, netw
     wait_until(lambda: not (follower / "g").exists(), 5)
 
 
-@pytest.mark.parametrize("is_overwritten", [False, pytest.param(True, marks=pytest.mark.long)])
+@pytest.mark.parametrize("is_overwritten", [False, True])
 def test_a_mount_says_when_the_database_has_lost_history(mount_remotely, network, own_machine, is_overwritten):
     mount, data = mount_remotely(), own_machine.home / "server/cluster/data"
     mount.sh("echo kept > a && sync a")

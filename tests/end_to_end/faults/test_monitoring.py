@@ -12,7 +12,6 @@ import urllib.request
 from datetime import datetime
 from pathlib import Path
 
-import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from pgfs.api import prometheus
@@ -115,7 +114,6 @@ def test_metrics_health_and_the_log_follow_an_outage(machines, network, own_mach
     assert (state(mount), metrics(mount)) == ("unmounted", {})
 
 
-@pytest.mark.long
 def test_the_exporter_tells_a_live_daemon_from_a_dead_one(machine):
     mount = machine.mount("work", "-w", f"exported-{os.getpid()}")
     command = [*PGFS, "metrics", "--listen", "0", "-w", mount.workspace]
@@ -136,7 +134,6 @@ def test_the_exporter_tells_a_live_daemon_from_a_dead_one(machine):
         assert "[HOST:]PORT" in machine.refused("metrics", "--listen", address, status=2)
 
 
-@pytest.mark.long
 def test_health_tells_what_hangs_without_hanging(mount_remotely, network, monkeypatch):
     mount = mount_remotely()
     machine, committer = mount.machine, crashes.helper(mount.pid, "committer")
@@ -175,7 +172,6 @@ def locked(machine, statement):
         yield
 
 
-@pytest.mark.long
 def test_a_mount_is_healthy_again_after_a_rescue(mount_remotely, network, own_machine):
     mount = mount_remotely()
     assert (metrics(mount)["lease_held"], metrics(mount)["rescues_total"]) == (1, 0)
@@ -198,7 +194,6 @@ def test_a_mount_is_healthy_again_after_a_rescue(mount_remotely, network, own_ma
     assert (after["rescues_total"], after["lease_held"], after["failing"], after["queue_operations"]) == (1, 1, 0, 0)
 
 
-@pytest.mark.long
 def test_health_tells_when_a_follower_is_behind_cut_off_or_without_a_branch(machines, network, own_machine):
     writer = own_machine.mount("work")
     writer.run("fork", "side")
@@ -222,7 +217,6 @@ def test_health_tells_when_a_follower_is_behind_cut_off_or_without_a_branch(mach
     assert "work/side was deleted" in of_side.machine.run("health", status=1).stdout
 
 
-@pytest.mark.long
 def test_health_names_the_holder_that_writes_wait_for(mount_remotely, own_machine):
     holder, other = mount_remotely(), own_machine.mount("other", "-w", "work")
     holder.sh("touch first && sync first")
@@ -242,7 +236,6 @@ def test_health_names_the_holder_that_writes_wait_for(mount_remotely, own_machin
     assert (waiting.returncode, state(other, "--max-lag", 5), metrics(other)["lease_wait_seconds"]) == (0, "ok", 0)
 
 
-@pytest.mark.long
 def test_the_log_can_be_text(machine):
     name = f"logged-{os.getpid()}"
     refusal = machine.refused("mount", machine.scratch / "work", "-w", name, env={"PGFS_LOG_FORMAT": "xml"}, status=2)
@@ -251,6 +244,6 @@ def test_the_log_can_be_text(machine):
 
 
 def test_each_metric_is_documented():
-    page = (Path(__file__).parents[3] / "docs/monitoring.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/operating/monitoring.md").read_text()
     for name, (kind, _) in prometheus._FAMILIES.items():
         assert f"`pgfs_{name}{'_total' * (kind == 'counter')}`" in page

@@ -14,7 +14,6 @@ from tests.support.outcomes import append_lines, backlog, errno_of, lines, logge
 from tests.support.trees import fsync
 
 
-@pytest.mark.long
 def test_a_mount_that_has_seen_many_inodes_carries_on_through_a_restart(own_machine, monkeypatch):
     monkeypatch.setenv("PGFS_HOME", str(own_machine.home))
     mount = own_machine.mount()
@@ -40,7 +39,6 @@ def test_a_mount_that_has_seen_many_inodes_carries_on_through_a_restart(own_mach
     assert mount.run("cat", "now", "journal").stdout == lines(range(100))
 
 
-@pytest.mark.long
 def test_a_mount_revives_its_crashed_private_server(own_machine):
     mount = own_machine.mount()
     append_lines(mount / "journal", range(50))
@@ -75,7 +73,6 @@ def test_a_lost_reply_applies_nothing_twice(mount_remotely, network):
     mount.check()
 
 
-@pytest.mark.long
 def test_a_transaction_whose_client_vanished_does_not_keep_the_branch_locked(mount_remotely, network):
     mount = mount_remotely()
     mount.sh("echo one > a && pgfs savepoint && echo two > a")
@@ -114,7 +111,6 @@ def test_past_the_bound_calls_fail_and_later_the_mount_resumes(mount_remotely, n
     assert logged(mount, "rollback") == 0
 
 
-@pytest.mark.long
 def test_a_rollback_in_doubt_hangs_no_command_and_ends_when_the_database_is_back(mount_remotely, network):
     mount = mount_remotely(PGFS_STALL_SECONDS="2")
     mount.sh("echo one > a && pgfs savepoint && echo two > a")
@@ -134,7 +130,6 @@ def test_a_rollback_in_doubt_hangs_no_command_and_ends_when_the_database_is_back
     mount.check()
 
 
-@pytest.mark.long
 def test_a_forced_unmount_does_not_wait_for_a_rollback_in_doubt(mount_remotely, network):
     mount = mount_remotely(PGFS_STALL_SECONDS="3600")
     mount.sh("echo one > a && pgfs savepoint && echo two > a")
@@ -150,7 +145,6 @@ def test_a_forced_unmount_does_not_wait_for_a_rollback_in_doubt(mount_remotely, 
     assert (mount / "a").read_text() == "one\n"
 
 
-@pytest.mark.long
 def test_a_forced_unmount_keeps_the_queue_for_the_next_mount(mount_remotely, network):
     mount = mount_remotely()
     os.listdir(mount)
@@ -163,7 +157,6 @@ def test_a_forced_unmount_keeps_the_queue_for_the_next_mount(mount_remotely, net
     assert (mount / "journal").read_text() == lines(range(50))
 
 
-@pytest.mark.long
 def test_status_and_a_forced_unmount_work_on_a_cold_mount_that_is_cut_off(mount_remotely, network):
     mount = mount_remotely(PGFS_STALL_SECONDS="3600")
     network.refusing = True
@@ -173,7 +166,6 @@ def test_status_and_a_forced_unmount_work_on_a_cold_mount_that_is_cut_off(mount_
     assert mount.path not in mounted_paths()
 
 
-@pytest.mark.long
 def test_a_lease_whose_grant_was_never_heard_does_not_block_the_next_mount(mount_remotely, network):
     mount = mount_remotely()
     mount.unmount()

@@ -18,7 +18,7 @@ from tests.support.harness import is_running, wait_until
 from tests.support.outcomes import errno_of
 from tests.support.trees import fsync
 
-pytestmark = [pytest.mark.root, pytest.mark.long]
+pytestmark = pytest.mark.root
 MIB = 1 << 20
 _MUCH_LOG = "select pg_logical_emit_message(true, 'x', repeat('x', 150000000))"
 

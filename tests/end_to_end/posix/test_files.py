@@ -130,7 +130,6 @@ def test_mappings_and_descriptors_see_each_others_writes(here):
     assert (here / "a").read_bytes() == b"stored\0\0\0\0written".ljust(2 * PAGE, b"\0")
 
 
-@pytest.mark.long
 def test_after_a_rollback_a_descriptor_appends_at_the_new_end_and_its_mapping_stores_in_place(mount):
     (mount / "shrunk").write_bytes(b"a" * PAGE)
     (mount / "grown").write_bytes(b"a" * 3 * PAGE)

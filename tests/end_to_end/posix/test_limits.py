@@ -5,8 +5,6 @@ import errno
 import os
 import random
 
-import pytest
-
 from pgfs.config import MIB
 from tests.support.calls import fails_with, opened
 
@@ -61,7 +59,6 @@ def test_no_more_extended_attributes_are_taken_than_can_be_listed(here):
     assert sorted(os.listxattr(here)) == sorted(names)
 
 
-@pytest.mark.long
 def test_a_file_has_at_most_one_pebibyte(mount):
     offsets = [2**31 - 2, 2**32 - 2, 2**40 - 2, LARGEST_FILE - 4]
     with opened(mount / "huge") as descriptor:
@@ -100,7 +97,6 @@ def bottom_of(top, names, create=False):
         yield directory
 
 
-@pytest.mark.long
 def test_a_path_has_at_most_16_kib_though_that_outgrows_an_index_row(mount):
     generator = random.Random(0)
     names = [b"d"] * 128 + [generator.randbytes(128).hex()[1:] for _ in range(61)] + [b"\xff" * 255]
@@ -136,7 +132,6 @@ def test_a_path_has_at_most_16_kib_though_that_outgrows_an_index_row(mount):
     assert os.listdir(mount) == ["rescued"]
 
 
-@pytest.mark.long
 def test_runaway_nesting_stops_at_1024_levels_and_can_be_rolled_back(mount):
     mount.run("savepoint")
     path = mount.path
@@ -148,7 +143,6 @@ def test_runaway_nesting_stops_at_1024_levels_and_can_be_rolled_back(mount):
     assert os.listdir(mount) == []
 
 
-@pytest.mark.long
 def test_a_full_directory_takes_no_new_name(machine):
     """With the limit lowered from a million, which would take minutes to reach."""
     lowered = machine.patching_daemons("from pgfs.vfs import namespace; namespace.MAX_ENTRIES = 3")

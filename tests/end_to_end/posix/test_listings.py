@@ -3,8 +3,6 @@
 import os
 from itertools import islice
 
-import pytest
-
 NAMES = {f"name-{number:04}-{'x' * 40}" for number in range(2000)}
 
 
@@ -35,7 +33,6 @@ def test_a_listing_that_changes_half_way_is_whole_and_leaves_nothing_stale(mount
         assert sorted(os.listdir(mount)) == sorted(NAMES)
 
 
-@pytest.mark.long
 def test_the_kernel_may_forget_inodes_at_any_time(machine):
     mount = machine.mount(env={"PGFS_CACHE_INODES": "100"})
     mount.sh("for d in $(seq 20); do mkdir $d; for f in $(seq 50); do echo $d > $d/$f; done; done")

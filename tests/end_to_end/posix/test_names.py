@@ -16,7 +16,6 @@ def links(*paths):
     return [os.lstat(path).st_nlink for path in paths]
 
 
-@pytest.mark.long
 def test_names_and_link_targets_may_hold_any_bytes(here, shared_mount):
     names = [b"a%cz" % byte for byte in range(1, 256) if byte != ord("/")]
     names += [b"caf\xe9", "café".encode(), "cafe\u0301".encode(), rb"caf\xe9", b"\xed\xa0\x80", b"...", b" ", b"-"]
@@ -134,7 +133,6 @@ def test_a_removed_directory_that_is_still_open_is_empty_and_takes_no_names(here
             os.mkdir("x", dir_fd=directory)
 
 
-@pytest.mark.long
 def test_each_entry_is_seen_once_while_all_are_being_unlinked(here):
     names = [f"entry-{number}" for number in range(5000)]
     for name in names:

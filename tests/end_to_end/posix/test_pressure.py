@@ -6,15 +6,12 @@ import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
-import pytest
-
 from pgfs.config import MIB
 from tests.support.calls import opened
 from tests.support.harness import wait_until
 from tests.support.trees import fsync, snapshot
 
 
-@pytest.mark.long
 def test_files_and_trees_may_be_larger_than_every_cache_and_are_whole_after_a_prompt_unmount(machine):
     limits = {"PGFS_CACHE_MIB": "1", "PGFS_CACHE_INODES": "1", "PGFS_QUEUE_MIB": "1"}
     mount, model = machine.mount("small", env=limits), machine.scratch / "model"
@@ -68,7 +65,6 @@ def test_a_writer_that_waits_for_room_goes_on_when_a_slow_read_ends(own_machine)
     assert "has not answered" not in mount.log_text()
 
 
-@pytest.mark.long
 def test_a_thousand_threads_may_start_writing_at_once(mount):
     paths = [mount / str(number) for number in range(1000)]
     for path in paths:
