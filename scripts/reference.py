@@ -1,4 +1,4 @@
-"""Writes docs/reference/commands.md from the commands themselves: .venv/bin/python scripts/reference.py"""
+"""Updates docs/reference/commands.md from the commands' help: .venv/bin/python scripts/reference.py"""
 
 import re
 import types
@@ -105,11 +105,7 @@ SHAPES = {
 """What --json prints. A last word that is not the command's own is the argument that changes the shape."""
 
 _PLAIN = {str: "text", int: "integer", float: "number", bool: "boolean", datetime: "time", typing.Any: "any"}
-_HEAD = """\
-# Command reference
-
-`scripts/reference.py` writes this page from the commands' help. [Commands](../concepts.md) has what they all share.
-"""
+_MARKER = "<!-- scripts/reference.py writes everything below this line from the commands' help. -->"
 
 
 def commands(parent: click.Context | None = None) -> Iterator[tuple[str, click.Context]]:
@@ -134,8 +130,10 @@ def structs(shape: object) -> dict[str, type[msgspec.Struct]]:
 
 
 def page() -> str:
+    """The page as it should be. Its head, above the marker, is written by hand."""
+    current = PAGE.read_text()
     found = dict(commands())
-    blocks = [_HEAD.rstrip()]
+    blocks = [current[: current.index(_MARKER)] + _MARKER]
     index = [(title, ", ".join(f"[`{n}`](#{n})" for n in names)) for title, names in group.COMMANDS.items()]
     blocks.append(_table(("Task", "Commands"), index))
     for title, names in group.COMMANDS.items():

@@ -39,7 +39,7 @@ def test_each_command_has_examples_of_itself_that_parse():
 def test_help_lists_each_command_once_and_whole(capsys):
     assert group.run(["--help"]) == 0
     shown = capsys.readouterr().out
-    modules = {file.stem.strip("_") for file in (reference.PAGE.parent.parent / "pgfs/cli/commands").glob("[a-z]*.py")}
+    modules = {file.stem.strip("_") for file in (reference.PAGE.parents[2] / "pgfs/cli/commands").glob("[a-z]*.py")}
     assert sorted(name for names in group.COMMANDS.values() for name in names) == sorted(modules)
     assert modules >= confinement.COMMANDS
     for name in modules:
