@@ -1,4 +1,4 @@
-"""The cipher of an encrypted workspace. docs/operating/secrets.md gives the format."""
+"""The cipher of an encrypted workspace. docs/internals/storage.md gives the format."""
 
 import hmac
 import os

@@ -27,7 +27,7 @@ class Sample(SimpleNamespace):
 
 
 def framed(payloads):
-    """As docs/operating/backup.md has it, with checksums that fit."""
+    """As docs/internals/storage.md has it, with checksums that fit."""
     stream, checksum = MAGIC, hashlib.sha256(MAGIC).digest()
     for payload in payloads:
         checksum, length = hashlib.sha256(checksum + payload).digest(), len(payload).to_bytes(4)

@@ -1,4 +1,4 @@
-"""Reads each format by docs/internals/storage.md and docs/operating/backup.md alone, so it shares no code with pgfs."""
+"""Reads each format by docs/internals/storage.md alone, so it shares no code with pgfs."""
 
 import hashlib
 import io

@@ -1,1 +1,1 @@
-"""A whole workspace as one stream, out and in. docs/operating/backup.md defines it."""
+"""A whole workspace as one stream, out and in. docs/internals/storage.md defines it."""
