@@ -15,9 +15,10 @@ from pgfs.api.identity import caller
 from pgfs.api.workspace import Workspace, find
 from pgfs.model.clock import as_microseconds, file_time
 from pgfs.model.operations import Operation
-from pgfs.store import workspaces, writers
-from pgfs.store.operation_clock import OperationClock
-from pgfs.store.spool import SpoolWriter
+from pgfs.store import workspaces
+from pgfs.store.log import writers
+from pgfs.store.log.operation_clock import OperationClock
+from pgfs.store.log.spool import SpoolWriter
 from pgfs.store.trees import Trees
 
 _NAMES = [f"file{number}" for number in range(20)]

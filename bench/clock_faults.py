@@ -5,7 +5,7 @@ import re
 import time
 
 from bench.rig import Failure
-from pgfs.api import collecting
+from pgfs.api.admin import garbage_collection
 from pgfs.errors import PgfsError
 from tests.support.clocks import DAY, HOUR, YEAR, FakeClock
 from tests.support.trees import fsync
@@ -41,7 +41,7 @@ class ClockFaults:
             fsync(rig.path)
         shown = self._shown.setdefault(rig.branch.workspace, [])
         shown.append((now, head))
-        done = collecting.on_schedule(rig.direct, rig.branch)
+        done = garbage_collection.on_schedule(rig.direct, rig.branch)
         if done.versions or done.savepoints:
             raise Failure(f"gc thinned what is minutes old: {done}")
         return sum(self._is_refused(ref, version) for ref, version in shown)

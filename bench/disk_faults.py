@@ -7,9 +7,9 @@ import shutil
 import time
 
 from bench.rig import Failure
-from pgfs.api import disk
+from pgfs.api.admin import disk
 from pgfs.daemon import registry
-from pgfs.store.disk_space import HomeDisk
+from pgfs.store.private_server.disk_space import HomeDisk
 from tests.support import crashes, disks
 from tests.support.trees import fsync
 

@@ -19,8 +19,9 @@ from bench.disk_faults import DiskFaults
 from bench.ledger import Ledger
 from bench.rig import Failure, main
 from bench.workers import Workers
-from pgfs.api import locating, server
-from pgfs.api.history import History
+from pgfs.api import discovery
+from pgfs.api.admin import server
+from pgfs.api.reading.history import History
 from pgfs.api.workspace import Workspace
 from pgfs.errors import PgfsError
 from tests.support import crashes, proxy
@@ -223,7 +224,7 @@ def _round(faults, fault, workers, ledger, versions):
     durable_before = max([commands.last_start, *synced]) if fault == faults.cut_power else math.inf
     lost = ledger.settle(calls_by_pid, commands, durable_before)
     ledger.require_shown()
-    if problems := History(rig.direct, rig.branch, locating.tree_path).check().problems:
+    if problems := History(rig.direct, rig.branch, discovery.tree_path).check().problems:
         raise Failure(f"pgfs check: {problems}")
     return {
         fault.__name__: 1,

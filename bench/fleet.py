@@ -17,8 +17,9 @@ from bench.idle import processor_seconds
 from bench.lab import Lab, expect, say, unique
 from bench.report import Table, duration, number
 from pgfs.api.connection import Connection, chosen_dsn
-from pgfs.daemon import protocol, registry
-from pgfs.daemon.client import Daemon
+from pgfs.daemon import registry
+from pgfs.daemon.control import protocol
+from pgfs.daemon.control.client import Daemon
 from pgfs.model.measurements import LAG_BOUNDS, Measurements
 from tests.support import crashes
 from tests.support.harness import Machine, children

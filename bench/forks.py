@@ -18,13 +18,14 @@ from bench import report
 from bench.lab import Lab, expect
 from bench.report import HEADER, Table, Target
 from bench.rig import Failure
-from pgfs.api import editing
 from pgfs.api.connection import Connection
+from pgfs.api.edits import atomic_edit
 from pgfs.api.identity import caller
 from pgfs.api.workspace import Workspace
 from pgfs.model.operations import Attributes
-from pgfs.store import bodies, workspaces
-from pgfs.store.ciphers import CLEAR
+from pgfs.store import workspaces
+from pgfs.store.content import file_content
+from pgfs.store.content.ciphers import CLEAR
 
 _TARGET, _QUICK_ROUNDS = Target(1.5), 7
 _FILES_PER_DIRECTORY, _FILES_PER_EDIT = 50, 5000
@@ -49,9 +50,9 @@ class Tree:
         file = replace(Attributes.new(stat.S_IFREG | 0o644, *owner), size=self.file_bytes)
         tails, chunks = [{} for _ in self._tails], {}
         for data, body in zip(self._tails, tails, strict=True):
-            bodies.cut(CLEAR, data, _LINE_BYTES, body, chunks)
+            file_content.cut(CLEAR, data, _LINE_BYTES, body, chunks)
         workspace.connection.call(
-            bodies.Bodies(workspace.connection.database, workspace.branch.workspace_id).store(chunks)
+            file_content.FileContent(workspace.connection.database, workspace.branch.workspace_id).store(chunks)
         )
         for first in range(0, self.files, _FILES_PER_EDIT):
 
@@ -60,11 +61,11 @@ class Tree:
                     path, body = f"/{self.path(number)}".encode(), {}
                     if number % _FILES_PER_DIRECTORY == 0:
                         await draft.put(os.path.dirname(path), directory)
-                    bodies.cut(CLEAR, self._line(number), 0, body, draft.chunks)
+                    file_content.cut(CLEAR, self._line(number), 0, body, draft.chunks)
                     body[0] += tails[number % _BODIES][0]  # a file fits in one block
                     await draft.put(path, file, body)
 
-            editing.apply(workspace, "import", build)
+            atomic_edit.apply(workspace, "import", build)
 
     def _line(self, number):
         return b"%0*d\n" % (_LINE_BYTES - 1, number)

@@ -13,10 +13,11 @@ import threading
 import time
 from pathlib import Path
 
-from pgfs.api import mounting, server
+from pgfs.api.admin import server
 from pgfs.api.connection import Connection
+from pgfs.api.mounts import mounting
 from pgfs.daemon import registry
-from pgfs.daemon.client import Daemon
+from pgfs.daemon.control.client import Daemon
 from pgfs.store import workspaces
 from tests.support import crashes, disks
 from tests.support.harness import mounted_paths, serving

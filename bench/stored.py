@@ -2,7 +2,7 @@
 
 import stat
 
-from pgfs.history import files
+from pgfs.history.trees import tree_reader
 from pgfs.model.operations import ROOT
 from pgfs.store.trees import Trees
 
@@ -16,7 +16,7 @@ def stored_tree(rig):
         found, unvisited = {}, [("/", ROOT, (await trees.attributes(view, [ROOT]))[ROOT])]
         while unvisited:
             path, inode, attributes = unvisited.pop()
-            content = b"".join([piece async for piece in files.content(trees, view, inode, attributes)])
+            content = b"".join([piece async for piece in tree_reader.content(trees, view, inode, attributes)])
             found[path] = (inode, attributes, content)
             if stat.S_ISDIR(attributes.mode):
                 listing = await trees.listing(view, inode)

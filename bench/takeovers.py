@@ -15,8 +15,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from bench.rig import Failure, main
-from pgfs.api import locating
-from pgfs.api.history import History
+from pgfs.api import discovery
+from pgfs.api.reading.history import History
 from tests.support import programs
 from tests.support.harness import GIT_IDENTITY
 from tests.support.trees import snapshot
@@ -122,7 +122,7 @@ def campaign(rig, count, random):
     rig.mount("takeovers")
     if wrong := [path for path, stored in snapshot(rig.path).items() if shown.pop(path, None) != stored] + list(shown):
         raise Failure(f"a new mount shows something else at {wrong[:10]}")
-    if problems := History(rig.direct, rig.branch, locating.tree_path).check().problems:
+    if problems := History(rig.direct, rig.branch, discovery.tree_path).check().problems:
         raise Failure(f"pgfs check: {problems}")
     yield totals | {"median pause in s": round(statistics.median(pauses), 2), "longest in s": round(max(pauses), 2)}
 

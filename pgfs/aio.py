@@ -16,8 +16,8 @@ import anyio.lowlevel
 import anyio.to_thread
 
 import pgfs
-from pgfs.api import steps as stepping
 from pgfs.api.public import Workspace as Blocking
+from pgfs.api.steps import step_journal
 from pgfs.model.log import LogEntry
 from pgfs.model.paths import PathLike
 from pgfs.model.steps import Step
@@ -155,20 +155,20 @@ class Workspace:
         prompt: str | None = None,
         model: str | None = None,
         trace_id: str | None = None,
-    ) -> AsyncIterator[stepping.OpenStep]:
+    ) -> AsyncIterator[step_journal.OpenStep]:
         """Of steps that are open at once in one thread, only their runs and edits can be told apart."""
         core, labels = self._blocking._core, {"session": session, "model": model, "trace_id": trace_id}
-        opened: list[stepping.OpenStep] = []
+        opened: list[step_journal.OpenStep] = []
         thread = threading.get_native_id()
 
         def begin() -> None:
             core.find_daemon()
-            opened.append(stepping.begin_here(core, tool, arguments, command, actor, prompt, labels, thread))
+            opened.append(step_journal.begin_here(core, tool, arguments, command, actor, prompt, labels, thread))
 
         failure = None
         try:
             await _in_thread(begin)
-            with stepping.entered(core, opened[0]):
+            with step_journal.entered(core, opened[0]):
                 yield opened[0]
         except BaseException as error:
             failure = error
@@ -176,7 +176,7 @@ class Workspace:
         finally:
             with anyio.CancelScope(shield=True):
                 for each in opened:
-                    await _function(stepping.end_here)(each, failure)
+                    await _function(step_journal.end_here)(each, failure)
 
     @asynccontextmanager
     async def supervise(

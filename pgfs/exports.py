@@ -1,16 +1,13 @@
 """The names that `import pgfs` offers."""
 
-from pgfs.api.adopting import init
-from pgfs.api.backups import verify as verify_backup
-from pgfs.api.ejecting import eject
-from pgfs.api.encrypting import create_key
-from pgfs.api.mounting import unmount
+from pgfs.api.admin.backups import verify as verify_backup
+from pgfs.api.admin.encryption_keys import create_key
+from pgfs.api.mounts.adoption import init
+from pgfs.api.mounts.all_mounts import mount_all, unmount_all
+from pgfs.api.mounts.ejection import eject
+from pgfs.api.mounts.mounting import unmount
 from pgfs.api.public import Workspace, deleted_workspaces, mount, open, restore_backup, undelete_workspace, workspaces
-from pgfs.api.remounting import mount_all, unmount_all
-from pgfs.api.service import install as install_service
-from pgfs.api.service import status as service_status
-from pgfs.api.service import uninstall as uninstall_service
-from pgfs.api.steps import OpenStep
+from pgfs.api.steps.step_journal import OpenStep
 from pgfs.errors import (
     ConflictError,
     DamageError,
@@ -63,6 +60,9 @@ from pgfs.model.steps import Bisection, CheckResult, Decision, PolicyText, Revie
 from pgfs.model.tokens import Revocation, Token
 from pgfs.model.transfers import Export, Import, Move, Omission, TreeHash
 from pgfs.model.usage import Quota, Usage, UsageRow
+from pgfs.systemd import install as install_service
+from pgfs.systemd import status as service_status
+from pgfs.systemd import uninstall as uninstall_service
 
 __all__ = [
     "Aftermath",

@@ -14,7 +14,6 @@ from pgfs.cli import group
 from pgfs.cli.parsers import Command
 from pgfs.model import (
     backups,
-    health,
     hooks,
     log,
     matches,
@@ -94,7 +93,7 @@ SHAPES = {
     **{f"service {name}": mounts.Service for name in ("install", "uninstall", "status")},
     "doctor": list[reports.Finding],
     "check": reports.Check,
-    "health": health.Health,
+    "health": measurements.Health,
     "metrics": list[
         msgspec.defstruct(
             "MountMetrics",

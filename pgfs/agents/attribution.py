@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from pgfs import config
 from pgfs.agents import processes, sessions
 from pgfs.agents.hosts import Call, Host
-from pgfs.agents.processes import Birth, Process
+from pgfs.agents.processes import Birth, ProcessInfo
 from pgfs.model.operations import Caller
 
 _REMEMBERED_HOSTS = 64
@@ -67,7 +67,7 @@ class Attribution:
         self.generation = 0
         """What was found out under another may be out of date."""
 
-    def host(self, lineage: list[Process], named_actor: str | None) -> Host:
+    def host(self, lineage: list[ProcessInfo], named_actor: str | None) -> Host:
         birth = lineage[0].birth
         if birth not in self.hosts:
             idle = [host for host in self.hosts.values() if not processes.is_alive(host.birth) and not host.open_calls]
@@ -148,7 +148,7 @@ def _within(caller: Caller, call: Call | None, keeps_actor: bool) -> Caller:
     return replace(caller, actor=call.actor, step=call.step, is_agent=True)
 
 
-def _of_orphan(caller: Caller, environment: dict[str, str], lineage: list[Process], hosts: list[Host]) -> Caller:
+def _of_orphan(caller: Caller, environment: dict[str, str], lineage: list[ProcessInfo], hosts: list[Host]) -> Caller:
     """What a tool leaves running has lost its ancestors, but not its agent's variables."""
     hosts = [host for host in hosts if host.agent and _MARKERS[host.agent] in environment]
     if named := sessions.named_sessions(environment):

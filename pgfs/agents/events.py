@@ -32,7 +32,7 @@ _NO_TOOL = "unknown"
 _NOTIFICATION = "<task-notification>"
 
 
-class Event(msgspec.Struct):
+class HookEvent(msgspec.Struct):
     kind: Kind
     session: str
     directory: str | None = None
@@ -70,7 +70,7 @@ class OversizedError(UnreadableError):
         super().__init__(excess, "make it smaller, or split it into several")
 
 
-def parse(raw: bytes, whole: bool = False) -> Event:
+def parse(raw: bytes, whole: bool = False) -> HookEvent:
     try:
         given = loose_json.parse(raw.decode("utf-8-sig", "replace"), whole)
     except loose_json.ExcessError as error:
@@ -80,7 +80,7 @@ def parse(raw: bytes, whole: bool = False) -> Event:
     if not isinstance(given, dict):
         raise UnreadableError("its event is not a JSON object")
     session = _text(given, "session_id") or "unnamed"
-    event = Event(
+    event = HookEvent(
         _KINDS.get(_text(given, "hook_event_name") or "", "other"), session[-_LONGEST_SESSION:],
         _text(given, "cwd"), _text(given, "model"), _text(given, "transcript_path"), _text(given, "prompt"),
         _text(given, "agent_id"), _text(given, "tool_name") or _NO_TOOL, _text(given, "tool_use_id"),
@@ -97,7 +97,7 @@ def parse(raw: bytes, whole: bool = False) -> Event:
     return event
 
 
-def require_call(event: Event) -> None:
+def require_call(event: HookEvent) -> None:
     """For what the hook before a tool has sent. Other agents run Claude Code's hooks too, with their own events."""
     if not event.name:
         raise UnreadableError("its event has no name")
@@ -116,7 +116,7 @@ def denial(agent: str, reason: str) -> str:
     return json.dumps({"hookSpecificOutput": decision})
 
 
-def _read_arguments(event: Event) -> None:
+def _read_arguments(event: HookEvent) -> None:
     arguments = event.arguments
     script = arguments.get("command", arguments.get("cmd")) if isinstance(arguments, dict) else arguments
     if isinstance(script, list):
@@ -130,7 +130,7 @@ def _read_arguments(event: Event) -> None:
         event.command = script
 
 
-def _read_outcome(event: Event, given: dict[str, Any]) -> None:
+def _read_outcome(event: HookEvent, given: dict[str, Any]) -> None:
     response, error = given.get("tool_response"), given.get("error")
     fields = response if isinstance(response, dict) else {}
     event.result = error or fields.get("error") or fields.get("llmContent") or response

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from pgfs.agents import processes
-from pgfs.agents.processes import Birth, Process
+from pgfs.agents.processes import Birth, ProcessInfo
 from pgfs.model import paths
 
 _REMEMBERED_CALLS = 2000
@@ -63,7 +63,7 @@ class Call:
 
 
 @dataclass(eq=False, slots=True)
-class Session:
+class AgentSession:
     actor: str
     prompt: str | None = None
     model: str | None = None
@@ -78,7 +78,7 @@ class Host:
     named_actor: str | None
     """In the environment that its children inherit."""
     agent: str | None = None
-    sessions: dict[str, Session] = field(default_factory=dict)
+    sessions: dict[str, AgentSession] = field(default_factory=dict)
     """The latest last."""
     calls: deque[Call] = field(default_factory=lambda: deque(maxlen=_REMEMBERED_CALLS))
     open_calls: list[Call] = field(default_factory=list)
@@ -114,7 +114,7 @@ class Host:
         return _sole([call for call in self.open_calls if call.thread == thread] or self.open_calls)
 
     def call_of_descendant(
-        self, chain: Sequence[Process], sessions: list[str], is_orphan: bool = False
+        self, chain: Sequence[ProcessInfo], sessions: list[str], is_orphan: bool = False
     ) -> tuple[Call | None, bool]:
         """The chain leads from the writer up to a child of the host. Also tells if the process bears a call's mark."""
         own, root = self.sessions.keys() & sessions, chain[-1]
@@ -141,7 +141,7 @@ def squeezed(command: str) -> str:
     return _QUOTING.sub("", command)
 
 
-def _by_command(calls: list[Call], chain: Sequence[Process]) -> Call | None:
+def _by_command(calls: list[Call], chain: Sequence[ProcessInfo]) -> Call | None:
     """A shell has the whole command in its arguments, and a program that replaced the shell has a part."""
     calls = [call for call in calls if call.command]
     for process in reversed(chain) if calls else ():  # what a script runs may be another call's command too

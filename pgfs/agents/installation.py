@@ -7,10 +7,10 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
-from pgfs.agents import files, launcher, obstacles, settings_file
-from pgfs.agents.json_text import Fault
+from pgfs.agents import blocking_settings, launcher, settings_file, user_files
+from pgfs.agents.hook_sites import HookSite, Receipt
+from pgfs.agents.jsonc import Fault
 from pgfs.agents.settings_file import Traces
-from pgfs.agents.sites import Receipt, Site
 from pgfs.agents.vendors import WORKTREE_EVENTS
 from pgfs.errors import PgfsError
 from pgfs.model import paths
@@ -21,12 +21,12 @@ SKILL = Path(__file__).with_name("SKILL.md")
 _EARLIER_SKILLS = ("12ef284d205fdecf6d1627d7d698532edbb5d77efe88d11f515b635cee2d2fab",)
 
 
-def install(site: Site, worktrees: bool | None, directory: Path | None, dry_run: bool) -> HooksChange:
+def install(site: HookSite, worktrees: bool | None, directory: Path | None, dry_run: bool) -> HooksChange:
     """`worktrees` is None to leave them as they were installed. `directory` is where the agent would start."""
     receipt = site.receipt() or Receipt()
     old, new = _settings(site, receipt, worktrees)
     changes, notes = [], []
-    if (script := files.read(launcher.path())) != launcher.content():
+    if (script := user_files.read(launcher.path())) != launcher.content():
         changes.append(_written(launcher.path(), script))
         if not dry_run:
             launcher.write()
@@ -41,18 +41,18 @@ def install(site: Site, worktrees: bool | None, directory: Path | None, dry_run:
         notes.append(f"{error.cause} For pgfs's skill, {error.hint}.")
     if not dry_run:
         site.remember(receipt)
-    if obstacle := obstacles.find(site, new, directory):
+    if obstacle := blocking_settings.find(site, new, directory):
         notes.append(f"{obstacle.cause} For the hooks to run, {obstacle.hint}.")
     return HooksChange(site.vendor.name, paths.storable(str(site.file)), changes, dry_run, notes)
 
 
-def uninstall(site: Site, dry_run: bool, kept: dict[str, object] | None = None) -> HooksChange:
+def uninstall(site: HookSite, dry_run: bool, kept: dict[str, object] | None = None) -> HooksChange:
     """The launcher stays: forks and other projects use it too. So do the `kept` entries, and with them the skill."""
     receipt, old = site.receipt() or Receipt(), settings_file.load(site.file)
     made = {Path(os.fsdecode(path)) for path in receipt.made}
     changes, notes = [], []
     if old is not None and (new := settings_file.without_hooks(old, receipt.traces, kept)) != old:
-        if not new and files.real(site.file) in made:
+        if not new and user_files.real(site.file) in made:
             changes.append(_remove(site.file, dry_run))
         else:
             changes.append(_written(site.file, old))
@@ -72,7 +72,7 @@ def uninstall(site: Site, dry_run: bool, kept: dict[str, object] | None = None) 
     return HooksChange(site.vendor.name, paths.storable(str(site.file)), changes, dry_run, notes)
 
 
-def committed(site: Site) -> dict[str, object]:
+def committed(site: HookSite) -> dict[str, object]:
     """The entries in the last commit of the project's git repository. Those for worktrees work only in a mount."""
     assert site.root
     command = ["git", "-C", str(site.root), "cat-file", "blob", f"HEAD:./{site.file.relative_to(site.root)}"]
@@ -84,7 +84,7 @@ def committed(site: Site) -> dict[str, object]:
     return {event: groups[0] for event, groups in entries.items() if event not in WORKTREE_EVENTS}
 
 
-def _settings(site: Site, receipt: Receipt, worktrees: bool | None) -> tuple[str | None, str]:
+def _settings(site: HookSite, receipt: Receipt, worktrees: bool | None) -> tuple[str | None, str]:
     """The text as it is, and as it should be."""
     old = settings_file.load(site.file, site.vendor.entries(bool(worktrees)))
     present = settings_file.ours(old)
@@ -97,12 +97,12 @@ def _settings(site: Site, receipt: Receipt, worktrees: bool | None) -> tuple[str
         )
     if not present:  # what is remembered is of a file that has since been replaced
         receipt.traces = Traces()
-        receipt.made = [path for path in receipt.made if path != bytes(files.real(site.file))]
+        receipt.made = [path for path in receipt.made if path != bytes(user_files.real(site.file))]
     receipt.worktrees = worktrees
     return old, settings_file.with_hooks(old or "", site.vendor.entries(worktrees), receipt.traces)
 
 
-def _install_skill(site: Site, receipt: Receipt, dry_run: bool) -> list[FileChange]:
+def _install_skill(site: HookSite, receipt: Receipt, dry_run: bool) -> list[FileChange]:
     old, new = _our_skill(site, receipt), SKILL.read_bytes()
     is_current = old is not None and _digest(old) == _digest(new)
     if not (is_current or dry_run):
@@ -111,10 +111,10 @@ def _install_skill(site: Site, receipt: Receipt, dry_run: bool) -> list[FileChan
     return [] if is_current else [_written(site.skill, old)]
 
 
-def _our_skill(site: Site, receipt: Receipt) -> bytes | None:
+def _our_skill(site: HookSite, receipt: Receipt) -> bytes | None:
     """None if there is no file. One that the user wrote or changed is refused."""
     with _explaining("read", site.skill):
-        found = files.read(site.skill)
+        found = user_files.read(site.skill)
     if found is not None and _digest(found) not in (receipt.skill, _digest(SKILL.read_bytes()), *_EARLIER_SKILLS):
         raise PgfsError(f"{site.skill} is not what pgfs wrote, so it stays.", "move it away and install again")
     return found
@@ -125,9 +125,9 @@ def _digest(skill: bytes) -> str:
 
 
 def _write(path: Path, content: bytes, receipt: Receipt) -> None:
-    made = files.missing(path)
+    made = user_files.missing(path)
     with _explaining("write", path):
-        files.replace(path, content)
+        user_files.replace(path, content)
     receipt.made = sorted({*receipt.made, *map(bytes, made)})
 
 
@@ -138,7 +138,7 @@ def _written(path: Path, old: str | bytes | None) -> FileChange:
 def _remove(path: Path, dry_run: bool) -> FileChange:
     if not dry_run:
         with _explaining("remove", path):
-            files.real(path).unlink()
+            user_files.real(path).unlink()
     return FileChange(paths.storable(str(path)), "deleted")
 
 
@@ -147,5 +147,5 @@ def _explaining(action: str, path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        hint = f"make {files.real(path).parent} a directory that you can write"
+        hint = f"make {user_files.real(path).parent} a directory that you can write"
         raise PgfsError(f"Cannot {action} {path}: {error.strerror}.", hint) from None

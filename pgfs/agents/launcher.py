@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 from pgfs import config
-from pgfs.agents import files
+from pgfs.agents import user_files
 from pgfs.agents.events import denial
 
 SCRIPT = Path(__file__).absolute().with_name("hook.py")
@@ -117,8 +117,8 @@ def content() -> bytes:
 def write() -> None:
     """Points the hooks of this home at this installation of pgfs."""
     config.private_directory("mounts")
-    if files.read(path()) != content():
-        files.replace(path(), content())
+    if user_files.read(path()) != content():
+        user_files.replace(path(), content())
 
 
 def mend() -> None:
@@ -131,7 +131,7 @@ def mend() -> None:
 def fault() -> str | None:
     """Why it cannot reach hook.py. It may well start another installation than this one."""
     try:
-        if (found := files.read(path())) is None:
+        if (found := user_files.read(path())) is None:
             return f"{path()} is missing."
         head, _, body = os.fsdecode(found).partition("\n\n")
         python, script, home = (word.partition("=")[2] for word in shlex.split(head, comments=True))

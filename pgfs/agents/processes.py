@@ -12,7 +12,7 @@ Birth = tuple[int, int]
 """(clock tick, pid). It names a process for good, and tells which of two began first."""
 
 
-class Process(NamedTuple):
+class ProcessInfo(NamedTuple):
     pid: int
     parent: int
     session: int
@@ -21,12 +21,12 @@ class Process(NamedTuple):
     is_dead: bool
 
 
-def find(pid: int) -> Process | None:
+def find(pid: int) -> ProcessInfo | None:
     if not (stat := read(pid, "stat")):
         return None
     name, _, rest = stat.partition(b"(")[2].rpartition(b") ")
     fields = rest.split(None, 20)
-    return Process(pid, int(fields[1]), int(fields[3]), (int(fields[19]), pid), name, fields[0] == b"Z")
+    return ProcessInfo(pid, int(fields[1]), int(fields[3]), (int(fields[19]), pid), name, fields[0] == b"Z")
 
 
 def birth_of(pid: int) -> Birth | None:
@@ -43,16 +43,16 @@ def groups(thread: int) -> list[int]:
     return list(map(int, (read(thread, "status") or b"").partition(b"\nGroups:")[2].partition(b"\n")[0].split()))
 
 
-def lineage(pid: int) -> list[Process]:
+def lineage(pid: int) -> list[ProcessInfo]:
     """The process, its parent, and so on."""
-    found: list[Process] = []
+    found: list[ProcessInfo] = []
     while pid and len(found) < _DEEPEST and (process := find(pid)):
         found.append(process)
         pid = process.parent
     return found
 
 
-def was_started_by(lineage: list[Process], birth: Birth) -> bool:
+def was_started_by(lineage: list[ProcessInfo], birth: Birth) -> bool:
     """One that was left running in the background has lost its ancestors, but not its process group."""
     with suppress(OSError):
         is_descendant = any(process.birth == birth for process in lineage)

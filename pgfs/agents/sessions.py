@@ -9,7 +9,7 @@ import msgspec
 
 from pgfs import config
 from pgfs.agents import processes
-from pgfs.agents.processes import Birth, Process
+from pgfs.agents.processes import Birth, ProcessInfo
 from pgfs.model import paths
 from pgfs.model.decoding import UNREADABLE
 from pgfs.model.operations import Caller
@@ -59,7 +59,7 @@ def recognise(
     environment: Mapping[str, str],
     uid: int,
     workspace_uuid: str | None,
-    lineage: Sequence[Process],
+    lineage: Sequence[ProcessInfo],
     agents: list[Agent],
 ) -> Caller:
     """Without its process, and without the tool call that it is a part of, which only a mount knows."""

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import msgspec
 
-from pgfs.agents import files, json_text
-from pgfs.agents.json_text import Fault, Node
+from pgfs.agents import jsonc, user_files
+from pgfs.agents.jsonc import Fault, JsonNode
 from pgfs.agents.vendors import is_ours
 from pgfs.errors import PgfsError
 
@@ -23,10 +23,10 @@ class Traces(msgspec.Struct):
 def load(path: Path, events: Iterable[str] | None = None) -> str | None:
     """None if there is no such file. With `events`, it must also be fit to take hooks for them."""
     try:
-        if (content := files.read(path)) is None:
+        if (content := user_files.read(path)) is None:
             return None
         text = _decoded(content)
-        if not json_text.is_blank(text):
+        if not jsonc.is_blank(text):
             _check(text, events)
         return text
     except OSError as error:
@@ -37,7 +37,7 @@ def load(path: Path, events: Iterable[str] | None = None) -> str | None:
 
 
 def value(text: str | None) -> object:
-    return {} if text is None or json_text.is_blank(text) else json_text.parse(text).value
+    return {} if text is None or jsonc.is_blank(text) else jsonc.parse(text).value
 
 
 def ours(text: str | None) -> dict[str, list[object]]:
@@ -52,14 +52,14 @@ def ours(text: str | None) -> dict[str, list[object]]:
 def foreign_line(text: str, wanted: str) -> int | None:
     """Of the first hook for the event that is not pgfs's."""
     starts = (each.start for event, _, _, each in _handlers(text) if event.key == wanted and not is_ours(each.value))
-    return next((json_text.line_of(text, start) for start in starts), None)
+    return next((jsonc.line_of(text, start) for start in starts), None)
 
 
 def with_hooks(text: str, entries: dict[str, object], traces: Traces) -> str:
     """Afterwards these are pgfs's only entries. It adds to `traces`."""
-    if json_text.is_blank(text):
-        newline = json_text.newline_of(text)
-        traces.root = newline * (text.removeprefix(json_text.BOM)[-1:] not in "\r\n") + "{}" + newline
+    if jsonc.is_blank(text):
+        newline = jsonc.newline_of(text)
+        traces.root = newline * (text.removeprefix(jsonc.BOM)[-1:] not in "\r\n") + "{}" + newline
         text += traces.root
     present = ours(text)
     # Adding comes first, so that a container that held only an older entry stays where it is.
@@ -83,7 +83,7 @@ def _decoded(content: bytes) -> str:
 
 
 def _check(text: str, events: Iterable[str] | None) -> None:
-    root = json_text.parse(text)
+    root = jsonc.parse(text)
     if not isinstance(root.value, dict):
         raise Fault(text, root.start, "the settings must be an object, in { }")
     if events is not None and (hooks := _checked_member(text, root, "hooks", dict)):
@@ -94,7 +94,7 @@ def _check(text: str, events: Iterable[str] | None) -> None:
                 _checked_member(text, group, "hooks", list)
 
 
-def _checked_member(text: str, parent: Node, key: str, kind: type) -> Node | None:
+def _checked_member(text: str, parent: JsonNode, key: str, kind: type) -> JsonNode | None:
     for child in parent.children:
         if child.key != key and (child.key or "").strip().lower() == key.lower():
             raise Fault(text, child.lead, f'the agent ignores "{child.key}", which must be spelled "{key}"')
@@ -103,21 +103,21 @@ def _checked_member(text: str, parent: Node, key: str, kind: type) -> Node | Non
     return member
 
 
-def _handlers(text: str) -> Iterator[tuple[Node, Node, Node, Node]]:
+def _handlers(text: str) -> Iterator[tuple[JsonNode, JsonNode, JsonNode, JsonNode]]:
     """Each with its event, its group, and the list that it is in."""
-    hooks = None if json_text.is_blank(text) else json_text.parse(text).get("hooks")
+    hooks = None if jsonc.is_blank(text) else jsonc.parse(text).get("hooks")
     for event in hooks.children if hooks else []:
         for group in event.children:
             if handlers := group.get("hooks"):
                 yield from ((event, group, handlers, handler) for handler in handlers.children)
 
 
-def _alone(group: Node, handler: Node) -> object:
+def _alone(group: JsonNode, handler: JsonNode) -> object:
     return {member.key: member.value for member in group.children} | {"hooks": [handler.value]}
 
 
 def _added(text: str, event: str, group: object, traces: Traces) -> str:
-    root = json_text.parse(text)
+    root = jsonc.parse(text)
     if not (hooks := root.get("hooks")):
         return _appended(text, "/", root, "hooks", {event: [group]}, traces)
     if not (groups := hooks.get(event)):
@@ -125,10 +125,10 @@ def _added(text: str, event: str, group: object, traces: Traces) -> str:
     return _appended(text, f"/hooks/{event}", groups, None, group, traces)
 
 
-def _appended(text: str, where: str, container: Node, key: str | None, added: object, traces: Traces) -> str:
+def _appended(text: str, where: str, container: JsonNode, key: str | None, added: object, traces: Traces) -> str:
     if not container.children:
-        traces.paddings[where] = json_text.padding(text, container)
-    return json_text.append(text, container, key, added)
+        traces.paddings[where] = jsonc.padding(text, container)
+    return jsonc.append(text, container, key, added)
 
 
 def _without_others(text: str, kept: dict[str, object], traces: Traces) -> str:
@@ -140,15 +140,15 @@ def _without_others(text: str, kept: dict[str, object], traces: Traces) -> str:
         if unseen.get(name) == _alone(group, handler):
             del unseen[name]
         elif len(handlers.children) > 1:
-            return _without_others(json_text.remove(text, handlers, handler), kept, traces)
+            return _without_others(jsonc.remove(text, handlers, handler), kept, traces)
         else:
-            return _without_others(_pruned(json_text.remove(text, event, group), ["hooks", name], traces), kept, traces)
+            return _without_others(_pruned(jsonc.remove(text, event, group), ["hooks", name], traces), kept, traces)
     return text
 
 
 def _pruned(text: str, keys: list[str], traces: Traces) -> str:
     """A container that has become empty goes too, unless the user had it so or has written a comment in it."""
-    chain = [json_text.parse(text)]
+    chain = [jsonc.parse(text)]
     for key in keys:
         chain += filter(None, [chain[-1].get(key)])
     container = chain[-1]
@@ -157,7 +157,7 @@ def _pruned(text: str, keys: list[str], traces: Traces) -> str:
     blanks = traces.paddings.pop("/" + "/".join(keys), None)
     if text[container.start + 1 : container.end - 1].strip():
         ends_in_block = text[: container.end - 1].rstrip().endswith("*/")  # a line comment needs its line's end
-        return json_text.pad(text, container, blanks) if blanks is not None and ends_in_block else text
+        return jsonc.pad(text, container, blanks) if blanks is not None and ends_in_block else text
     if blanks is not None or not keys:
-        return json_text.pad(text, container, blanks or "")
-    return _pruned(json_text.remove(text, chain[-2], container), keys[:-1], traces)
+        return jsonc.pad(text, container, blanks or "")
+    return _pruned(jsonc.remove(text, chain[-2], container), keys[:-1], traces)

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 from pgfs.model.dsn import Dsn
 
 if TYPE_CHECKING:
-    from pgfs.store.bridge import Bridge
-    from pgfs.store.database import Database
+    from pgfs.store.pg.database import Database
+    from pgfs.store.pg.trio_bridge import Bridge
 
 T = TypeVar("T")
 
@@ -49,7 +49,7 @@ class Connection:
     @property
     def is_unborn(self) -> bool:
         """Whether this is a private server that nothing has needed yet. Reading should not create it."""
-        from pgfs.store.server import PrivateServer
+        from pgfs.store.private_server.server import PrivateServer
 
         return self._dsn is None and not PrivateServer().exists()
 
@@ -62,10 +62,10 @@ class Connection:
         return self._database
 
     def _open(self) -> "Database":
-        from pgfs.store.database import Database
-        from pgfs.store.disk_space import HomeDisk
-        from pgfs.store.migrations import migrate
-        from pgfs.store.server import PrivateServer
+        from pgfs.store.pg.database import Database
+        from pgfs.store.pg.migrations import migrate
+        from pgfs.store.private_server.disk_space import HomeDisk
+        from pgfs.store.private_server.server import PrivateServer
 
         if self._dsn is None:
             PrivateServer().start()
@@ -81,7 +81,7 @@ class Connection:
 
     def call(self, work: Coroutine[Any, Any, T]) -> T:
         if self._bridge is None:
-            from pgfs.store.bridge import Bridge
+            from pgfs.store.pg.trio_bridge import Bridge
 
             with self._lock:
                 self._bridge = self._bridge or Bridge()

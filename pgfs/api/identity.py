@@ -1,20 +1,36 @@
-"""Who this process is, and which step it is a part of."""
+"""Who this process is, and which step it is a part of.
 
+For a command that runs on a sandbox's behalf: where it is, and who.
+"""
+
+import functools
 import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+import msgspec
 from msgspec.structs import replace
 
 from pgfs.agents import processes, sessions
-from pgfs.api import confinement
-from pgfs.daemon import protocol
-from pgfs.daemon.client import Daemon
-from pgfs.errors import UsageError
+from pgfs.daemon.control import protocol
+from pgfs.daemon.control.client import Daemon
+from pgfs.errors import RefusedError, UsageError
 from pgfs.model.operations import Caller
 from pgfs.model.reports import Branch
+from pgfs.model.sandboxes import CONFINED, Confinement
+
+
+@functools.cache
+def current() -> Confinement | None:
+    return msgspec.json.decode(text, type=Confinement) if (text := os.environ.get(CONFINED)) else None
+
+
+def forbid(action: str) -> None:
+    if current():
+        raise RefusedError(f"A sandbox may not {action}.", "a person does that outside it")
+
 
 _within: ContextVar[tuple[str, Caller] | None] = ContextVar("within", default=None)
 
@@ -30,7 +46,7 @@ def as_caller(branch: Branch, who: Caller) -> Iterator[None]:
 
 
 def caller(branch: Branch | None = None, daemon: Daemon | None = None) -> Caller:
-    if confined := confinement.current():
+    if confined := current():
         return replace(confined.caller, process="pgfs")
     if branch and (inside := _within.get()) and inside[0] == branch.workspace_key:
         return inside[1]

@@ -5,35 +5,24 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Concatenate, ParamSpec, Self, TypeVar
 
-from pgfs.api import (
+from pgfs.api.admin import (
     backups,
-    bisecting,
-    blame,
-    collecting,
-    deleting,
-    drilling,
-    encrypting,
-    grep,
-    guarding,
-    hashing,
-    log,
-    mounting,
+    encryption_keys,
+    garbage_collection,
     objects,
-    purging,
+    purges,
     quotas,
-    reverting,
-    reviewing,
-    running,
-    sandboxing,
-    savepoints,
-    status,
-    steps,
-    supervising,
+    restore_drills,
     tenants,
-    transfer,
     usage,
 )
-from pgfs.api.history import History
+from pgfs.api.branches import deletion, savepoint_data
+from pgfs.api.edits import import_export, revert_replay
+from pgfs.api.monitoring import status
+from pgfs.api.mounts import mounting
+from pgfs.api.reading import blame, grep, hashes, log
+from pgfs.api.reading.history import History
+from pgfs.api.steps import bisect_runner, branch_review, policy_checks, runs, sandbox_jobs, step_journal, supervision
 from pgfs.api.workspace import Workspace as Core
 from pgfs.api.workspace import closing_on_failure, server_here
 from pgfs.model.backups import RestoredBackup
@@ -131,16 +120,16 @@ class Workspace:
     delete_savepoint = _acting(Core.delete_savepoint)
     delete_branch = _acting(Core.delete_branch)
     delete = _acting(Core.delete)
-    deleted_branches = _acting(deleting.deleted_branches)
-    undelete_branch = _acting(deleting.undelete_branch)
-    gc = _acting(collecting.gc)
-    retention = _acting(collecting.retention)
-    set_retention = _acting(collecting.set_retention)
-    purge = _acting(purging.purge)
-    run = _acting(running.run)
-    processes = _acting(sandboxing.processes)
-    stop = _acting(sandboxing.stop)
-    import_ = _acting(transfer.import_)
+    deleted_branches = _acting(deletion.deleted_branches)
+    undelete_branch = _acting(deletion.undelete_branch)
+    gc = _acting(garbage_collection.gc)
+    retention = _acting(garbage_collection.retention)
+    set_retention = _acting(garbage_collection.set_retention)
+    purge = _acting(purges.purge)
+    run = _acting(runs.run)
+    processes = _acting(sandbox_jobs.processes)
+    stop = _acting(sandbox_jobs.stop)
+    import_ = _acting(import_export.import_)
     status = _acting(status.status)
     quota = _acting(quotas.quota)
     set_quota = _acting(quotas.set_quota)
@@ -149,29 +138,29 @@ class Workspace:
     stop_objects = _acting(objects.stop_objects)
     claim_objects = _acting(objects.claim_objects)
     objects = _acting(objects.objects)
-    step = _acting(steps.step)
-    add_effect = _acting(steps.add_effect)
-    revert = _acting(reverting.revert)
-    replay = _acting(reverting.replay)
-    bisect = _acting(bisecting.bisect)
-    review = _acting(reviewing.review)
-    supervise = _acting(supervising.supervise)
-    policy = _acting(guarding.policy)
-    set_policy = _acting(guarding.set_policy)
-    approvals = _acting(guarding.approvals)
-    approve = _acting(guarding.approve)
-    decisions = _acting(guarding.decisions)
+    step = _acting(step_journal.step)
+    add_effect = _acting(step_journal.add_effect)
+    revert = _acting(revert_replay.revert)
+    replay = _acting(revert_replay.replay)
+    bisect = _acting(bisect_runner.bisect)
+    review = _acting(branch_review.review)
+    supervise = _acting(supervision.supervise)
+    policy = _acting(policy_checks.policy)
+    set_policy = _acting(policy_checks.set_policy)
+    approvals = _acting(policy_checks.approvals)
+    approve = _acting(policy_checks.approve)
+    decisions = _acting(policy_checks.decisions)
     create_token = _acting(tenants.create_token)
     tokens = _acting(tenants.tokens)
     revoke_token = _acting(tenants.revoke_token)
     backup = _acting(backups.create)
-    drill = _acting(drilling.drill)
-    drills = _acting(drilling.drills)
+    drill = _acting(restore_drills.drill)
+    drills = _acting(restore_drills.drills)
 
-    effects = _reading(steps.effects)
-    _step_feed = _reading(steps.feed)
-    steps = _reading(steps.steps)
-    attachment = _reading(savepoints.attachment)
+    effects = _reading(step_journal.effects)
+    _step_feed = _reading(step_journal.feed)
+    steps = _reading(step_journal.steps)
+    attachment = _reading(savepoint_data.attachment)
     savepoints = _reading(History.savepoints)
     diff = _reading(History.diff)
     patches = _reading(History.patches)
@@ -184,8 +173,8 @@ class Workspace:
     du = _reading(usage.du)
     blame = _reading(blame.blame)
     grep = _reading(grep.grep)
-    hash = _reading(hashing.tree_hash)
-    export = _reading(transfer.export)
+    hash = _reading(hashes.tree_hash)
+    export = _reading(import_export.export)
 
 
 def open(
@@ -198,7 +187,7 @@ def open(
     core = Core.open(directory, name, dsn)
     if key_file is not None:
         with closing_on_failure(core.connection):
-            encrypting.use_key_file(core.connection, core.branch, key_file)
+            encryption_keys.use_key_file(core.connection, core.branch, key_file)
     return Workspace(core)
 
 
@@ -229,13 +218,13 @@ def workspaces(*, dsn: str | None = None) -> list[WorkspaceSummary]:
 def deleted_workspaces(*, dsn: str | None = None) -> list[Deleted]:
     """Those on the server that can still be brought back, newest first."""
     with server_here(os.curdir, dsn) as connection:
-        return deleting.deleted_workspaces(connection)
+        return deletion.deleted_workspaces(connection)
 
 
 def undelete_workspace(name: str, *, new_name: str | None = None, dsn: str | None = None) -> str:
     """Brings back the workspace of that name that was deleted last. Returns its name."""
     with server_here(os.curdir, dsn) as connection:
-        return deleting.undelete_workspace(connection, name, new_name)
+        return deletion.undelete_workspace(connection, name, new_name)
 
 
 def restore_backup(

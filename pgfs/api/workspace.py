@@ -7,10 +7,10 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from datetime import datetime
 from typing import TYPE_CHECKING, Self
 
-from pgfs.api import confinement, identity, locating
+from pgfs.api import discovery, identity
 from pgfs.api.connection import Connection, chosen_dsn
-from pgfs.daemon import protocol, siblings
-from pgfs.daemon.client import Daemon
+from pgfs.daemon.control import protocol, siblings
+from pgfs.daemon.control.client import Daemon
 from pgfs.daemon.registry import Record
 from pgfs.errors import PgfsError, UsageError
 from pgfs.model import names, paths, previews
@@ -21,19 +21,19 @@ from pgfs.model.refs import Ref
 from pgfs.model.reports import Branch, BranchSummary, Deletion, Edit, Extras, Fork, Rollback, Savepoint
 
 if TYPE_CHECKING:
-    from pgfs.api.history import History
-    from pgfs.api.reverting import ShowEffects
-    from pgfs.history.draft import Draft
+    from pgfs.api.edits.revert_replay import ShowEffects
+    from pgfs.api.reading.history import History
+    from pgfs.history.edits.draft import Draft
     from pgfs.model.edits import Driver, Inverses, Side
     from pgfs.model.tokens import Access
-    from pgfs.store.tenures import Tenure
+    from pgfs.store.log.command_lease import CommandLease
 
 
 class Workspace:
     """Changes go through the branch's daemon if it is mounted here, and else straight to the database."""
 
     def __init__(
-        self, connection: Connection, branch: Branch, daemon: Daemon | None, location: locating.Location | None
+        self, connection: Connection, branch: Branch, daemon: Daemon | None, location: discovery.Location | None
     ) -> None:
         self.connection = connection
         self.branch = branch
@@ -48,18 +48,18 @@ class Workspace:
     def open(cls, directory: PathLike = ".", name: str | None = None, dsn: str | None = None) -> Self:
         """The workspace called `name`, or else the one that the directory is in."""
         if name is not None or dsn is not None:
-            confinement.forbid("name a workspace or a server")
+            identity.forbid("name a workspace or a server")
         if name is not None:
             return cls._named(name, server_here(directory, dsn))
-        location = locating.locate(locating.absolute(directory))
+        location = discovery.locate(discovery.absolute(directory))
         if location is None:
-            raise locating.not_in_a_mount(
-                locating.absolute(directory),
+            raise discovery.not_in_a_mount(
+                discovery.absolute(directory),
                 "change into one, or name a workspace with -w; pgfs workspaces lists them",
             )
         record = location.record
         daemon = Daemon.reach(record)
-        connection = Connection(locating.dsn_of(record, daemon, dsn))
+        connection = Connection(discovery.dsn_of(record, daemon, dsn))
         if daemon and dsn:
             with Connection(chosen_dsn(dsn)) as given:
                 if find_again(given, record.branch, location.top).key != record.branch.key:
@@ -92,11 +92,11 @@ class Workspace:
 
     def path(self, path: PathLike) -> str:
         """From the tree's root, as history spells it."""
-        return self.location.inside(path) if self.location else locating.tree_path(path)
+        return self.location.inside(path) if self.location else discovery.tree_path(path)
 
     def history(self) -> "History":
         """For reading. It sees all that has been written up to this call."""
-        from pgfs.api.history import History
+        from pgfs.api.reading.history import History
 
         return History(self.connection, self.branch, self.path)
 
@@ -122,11 +122,11 @@ class Workspace:
         message = None if message is None else paths.storable(message)
         if not (metadata or expires is not None or attachments):
             return self._save(name, message, Extras(), processes)
-        from pgfs.api import savepoints as carried
+        from pgfs.api.branches import savepoint_data
 
         with self.connection.pinning(self.branch.workspace_id, None) if attachments else nullcontext():
             return self._save(
-                name, message, carried.extras(self, metadata or {}, expires, attachments or {}), processes
+                name, message, savepoint_data.extras(self, metadata or {}, expires, attachments or {}), processes
             )
 
     def savepoint_as_seen(self, expect: str, name: str | None, message: str | None) -> Savepoint:
@@ -143,7 +143,7 @@ class Workspace:
         if self._daemon:
             return self._daemon.ask(protocol.Save(name, message, caller, extras, processes, expect), Savepoint)
         from pgfs.history import savepoints
-        from pgfs.history.previews import require_current
+        from pgfs.history.edits.previews import require_current
 
         with self.writing("a savepoint") as tenure:
             database, head = self.connection.database, tenure.head.version
@@ -170,23 +170,23 @@ class Workspace:
         expect, programs = previews.checked(expect), programs_option(stop_programs, force)
         wanted = None if ref is None else Ref.here(ref)
         if dry_run:
-            from pgfs.api.programs import add_to_preview
+            from pgfs.api.edits.blocking_programs import add_to_preview
 
             self.settle()
             return add_to_preview(self, self.history().preview_rollback(ref), wanted, programs)
         if self._daemon:
-            for other in locating.daemons(self._is_other_branch) if ref else ():
+            for other in discovery.daemons(self._is_other_branch) if ref else ():
                 other.ask(protocol.Drain(), type(None))
             return self._daemon.ask(protocol.RollBack(wanted, self.caller(), expect, programs), Rollback)
-        from pgfs.api import guarding
-        from pgfs.api.history import catch_up
-        from pgfs.history import rollback
-        from pgfs.history.builds.rollbacks import stamps_for
-        from pgfs.history.previews import require_current
-        from pgfs.history.rollback_summary import summarised
+        from pgfs.api.reading.history import catch_up
+        from pgfs.api.steps import policy_checks
+        from pgfs.history.builds.rollback_times import stamps_for
+        from pgfs.history.edits import rollback
+        from pgfs.history.edits.previews import require_current
+        from pgfs.history.edits.rollback import summarised
         from pgfs.model.clock import as_microseconds
         from pgfs.model.versions import tip_of
-        from pgfs.store import operation_clock
+        from pgfs.store.log import operation_clock
 
         catch_up(self.connection, self.branch.workspace_id)
         with self.writing("a rollback") as tenure:
@@ -194,8 +194,8 @@ class Workspace:
             plan = call(rollback.plan(database, self.branch, tenure.head.version, wanted))
             call(require_current(database, self.branch.workspace_id, expect, tenure.head.version, tip_of(plan.new)))
             caller = self.caller()
-            order = rollback.Order(
-                wanted, caller, not guarding.in_force(self).policy.allows(caller, "take-back-others")
+            order = rollback.RollbackRequest(
+                wanted, caller, not policy_checks.in_force(self).policy.allows(caller, "take-back-others")
             )
             effects = call(rollback.vet(database, self.branch, plan, order))
             if not plan.distance:
@@ -212,15 +212,15 @@ class Workspace:
 
     def fork(self, name: str, *, at: str | None = None, mount: PathLike | None = None) -> Fork:
         """Starts a branch from a ref, by default from this tree as it is now. It copies nothing."""
-        from pgfs.api import branches
+        from pgfs.api.branches import forks
 
-        return branches.fork(self, name, at, mount)
+        return forks.fork(self, name, at, mount)
 
     def branches(self) -> list[BranchSummary]:
         """Oldest first."""
-        from pgfs.api import branches
+        from pgfs.api.branches import forks
 
-        return branches.summaries(self)
+        return forks.summaries(self)
 
     def merge(
         self,
@@ -239,10 +239,12 @@ class Workspace:
         A conflict raises EditConflictError and changes nothing, unless one side is preferred. `drivers` maps
         globs to built-in drivers, commands or functions. `expect` is that of a dry run.
         """
-        from pgfs.api import rewriting
+        from pgfs.api.edits import merge_restore_undo
 
         programs = programs_option(stop_programs, force)
-        return rewriting.merge(self, ref, paths, prefer, include_ignored, drivers or {}, dry_run, expect, programs)
+        return merge_restore_undo.merge(
+            self, ref, paths, prefer, include_ignored, drivers or {}, dry_run, expect, programs
+        )
 
     def restore(
         self,
@@ -258,9 +260,11 @@ class Workspace:
 
         What gc has thinned is left as it is, and named. If that is all of it, it is an error unless `skip_thinned`.
         """
-        from pgfs.api import rewriting
+        from pgfs.api.edits import merge_restore_undo
 
-        return rewriting.restore(self, ref, paths, skip_thinned, dry_run, expect, programs_option(stop_programs, force))
+        return merge_restore_undo.restore(
+            self, ref, paths, skip_thinned, dry_run, expect, programs_option(stop_programs, force)
+        )
 
     def undo(
         self,
@@ -279,10 +283,10 @@ class Workspace:
 
         Without a ref it is this actor's latest action, but if someone else's step is newer, ConflictError is raised.
         """
-        from pgfs.api import reverting, rewriting
+        from pgfs.api.edits import merge_restore_undo, revert_replay
 
-        manner = reverting.Manner(inverses, show, dry_run, expect, programs_option(stop_programs, force))
-        return rewriting.reverse(self, "undo", ref, prefer, manner, include_late)
+        manner = revert_replay.RevertOptions(inverses, show, dry_run, expect, programs_option(stop_programs, force))
+        return merge_restore_undo.reverse(self, "undo", ref, prefer, manner, include_late)
 
     def redo(
         self,
@@ -295,37 +299,39 @@ class Workspace:
         expect: str | None = None,
     ) -> Edit:
         """Takes back an undo: by default this actor's latest, or else that with this version, or of this ref."""
-        from pgfs.api import reverting, rewriting
+        from pgfs.api.edits import merge_restore_undo, revert_replay
 
-        manner = reverting.Manner(dry_run=dry_run, expect=expect, programs=programs_option(stop_programs, force))
-        return rewriting.reverse(self, "redo", ref, prefer, manner)
+        manner = revert_replay.RevertOptions(
+            dry_run=dry_run, expect=expect, programs=programs_option(stop_programs, force)
+        )
+        return merge_restore_undo.reverse(self, "redo", ref, prefer, manner)
 
     def atomic(self) -> AbstractContextManager[None]:
         """If the block raises, what this program and its processes wrote during it is taken back. Others' work stays.
 
         If another actor has changed the same lines, ConflictError is raised instead, and nothing is taken back.
         """
-        from pgfs.api import rewriting
+        from pgfs.api.edits import merge_restore_undo
 
-        return rewriting.atomic(self)
+        return merge_restore_undo.atomic(self)
 
     def delete_savepoint(self, name: str, *, dry_run: bool = False) -> Deletion:
         """The forks that could name it still can."""
-        from pgfs.api import deleting
+        from pgfs.api.branches import deletion
 
-        return deleting.delete_savepoint(self, name, dry_run)
+        return deletion.delete_savepoint(self, name, dry_run)
 
     def delete_branch(self, name: str, *, dry_run: bool = False) -> Deletion:
         """It must not be mounted. Its forks stay as they are."""
-        from pgfs.api import deleting
+        from pgfs.api.branches import deletion
 
-        return deleting.delete_branch(self, name, dry_run)
+        return deletion.delete_branch(self, name, dry_run)
 
     def delete(self, *, now: bool = False, dry_run: bool = False) -> Deletion:
         """With all its branches, none of which may be mounted. It can be brought back for a while, unless `now`."""
-        from pgfs.api import deleting
+        from pgfs.api.branches import deletion
 
-        return deleting.delete_workspace(self, now, dry_run)
+        return deletion.delete_workspace(self, now, dry_run)
 
     def find_daemon(self) -> None:
         """The branch may have been mounted or unmounted since this was opened."""
@@ -344,9 +350,9 @@ class Workspace:
 
     def settle(self) -> None:
         """Commits all that this machine has written to the workspace, through shared mappings too."""
-        from pgfs.api.history import catch_up
+        from pgfs.api.reading.history import catch_up
 
-        for daemon in locating.daemons(lambda record: record.branch.workspace_key == self.branch.workspace_key):
+        for daemon in discovery.daemons(lambda record: record.branch.workspace_key == self.branch.workspace_key):
             daemon.ask(protocol.Drain(write_back=True), type(None))
         catch_up(self.connection, self.branch.workspace_id)
 
@@ -367,15 +373,15 @@ class Workspace:
         server = self.connection.server
         if server is None or (access == "write" and self._daemon and self._daemon.record.server == server):
             return
-        from pgfs.store import tokens
+        from pgfs.store.pg import tokens
 
         self.connection.call(tokens.require(self.connection.database, self.branch.workspace_id, access))
 
     @contextmanager
-    def writing(self, purpose: str) -> Iterator["Tenure"]:
-        from pgfs.store.tenures import Tenure
+    def writing(self, purpose: str) -> Iterator["CommandLease"]:
+        from pgfs.store.log.command_lease import CommandLease
 
-        tenure = Tenure(self.connection.database, self.branch, purpose)
+        tenure = CommandLease(self.connection.database, self.branch, purpose)
         self.connection.call(tenure.begin())
         try:
             yield tenure
@@ -387,11 +393,11 @@ class Workspace:
 def server_here(directory: PathLike, dsn: str | None) -> Connection:
     """The server given, or else that of the mount that the directory is in, or else the default one."""
     try:
-        location = None if dsn else locating.locate(locating.absolute(directory))
+        location = None if dsn else discovery.locate(discovery.absolute(directory))
     except PgfsError:
         location = None
     if location:
-        return Connection(locating.dsn_of(location.record, Daemon.reach(location.record), None))
+        return Connection(discovery.dsn_of(location.record, Daemon.reach(location.record), None))
     return Connection(chosen_dsn(dsn))
 
 
@@ -420,14 +426,14 @@ def find_again(connection: Connection, remembered: Branch, directory: os.PathLik
 
 def _in_use(connection: Connection, branch: Branch) -> Branch:
     """Another machine may have purged or deleted the workspace since this one last used it."""
-    from pgfs.store import disk_cache
+    from pgfs.store.content import disk_cache
 
     connection.call(disk_cache.drop_outdated(connection.database, branch))
     return branch
 
 
 def writing_daemon(branch: Branch) -> Daemon | None:
-    found = locating.daemons(lambda record: record.writes and record.branch.key == branch.key)
+    found = discovery.daemons(lambda record: record.writes and record.branch.key == branch.key)
     return found[0] if found else None
 
 

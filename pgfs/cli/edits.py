@@ -60,7 +60,7 @@ def preferred(ours: bool, theirs: bool) -> Side | None:
 
 def perform(work: Callable[[], Edit], dry_run: bool, as_json: bool, summary: Callable[[Edit], str], idle: str) -> None:
     """`summary` says what was done, and `idle` that there was nothing to do."""
-    from pgfs.cli.differences import print_changes, print_conflicts
+    from pgfs.cli.diff_output import print_changes, print_conflicts
 
     try:
         edit = work()

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable
 
-from pgfs.cli import consent, output
+from pgfs.cli import confirmation, output
 from pgfs.errors import PgfsError
 from pgfs.model.reports import Effect
 
@@ -26,9 +26,9 @@ def show_inverses(effects: list[Effect], verb: str = "Running") -> None:
 
 def confirm_inverses(effects: list[Effect]) -> None:
     """Only on a terminal: a script that takes a step back means all of it."""
-    if (keyboard := consent.terminal()) and sys.stderr.isatty():
+    if (keyboard := confirmation.terminal()) and sys.stderr.isatty():
         show_inverses(effects, "This would run")
         refusal = PgfsError("Nothing was changed.", "answer y, or add --yes or --inverses skip")
-        consent.confirm(keyboard, "Go on?", refusal)
+        confirmation.confirm(keyboard, "Go on?", refusal)
     else:
         show_inverses(effects)

@@ -39,7 +39,7 @@ class _Commands(Group):
         name = cmd_name + "_" * keyword.iskeyword(cmd_name)
         command: click.Command = getattr(importlib.import_module(f"pgfs.cli.commands.{name}"), name)
         if CONFINED in os.environ:
-            from pgfs.cli.confinement import confined
+            from pgfs.cli.sandbox_relay import confined
 
             return confined(cmd_name, command)
         return command
@@ -81,12 +81,12 @@ def pgfs() -> None:
 
 
 def complete(request: str) -> None:
-    from pgfs.cli import shells
+    from pgfs.cli import shell_completion
 
     shell = request.removesuffix("_complete")
-    if shell not in shells.SHELLS:
+    if shell not in shell_completion.SHELLS:
         raise UsageError(f'"{request}" is not a request for completions.', "pgfs completion --help")
-    output.write(os.fsencode(shells.completer(pgfs, shell).complete()) + b"\n")
+    output.write(os.fsencode(shell_completion.completer(pgfs, shell).complete()) + b"\n")
     output.flush()
 
 

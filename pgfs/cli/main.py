@@ -14,7 +14,7 @@ if "typing_extensions" not in sys.modules:
 
     del sys.modules["typing_extensions"]
 
-from pgfs.cli import COMPLETING, disk, output, quick  # noqa: E402
+from pgfs.cli import COMPLETING, disk_warning, fast_path, output  # noqa: E402
 from pgfs.errors import PgfsError, UsageError, of_system  # noqa: E402
 from pgfs.model.dsn import SECRETS, Dsn  # noqa: E402
 from pgfs.model.sandboxes import INSIDE  # noqa: E402
@@ -34,14 +34,14 @@ def main() -> NoReturn:
             complete(request)
             os._exit(0)
         if directory := os.environ.get(INSIDE):
-            from pgfs.cli.confinement import relay
+            from pgfs.cli.sandbox_relay import relay
 
             os._exit(relay(directory, sys.argv[1:]))
         arguments = _without_visible_password(sys.argv[1:])
-        if command := quick.recognise(arguments):
+        if command := fast_path.recognise(arguments):
             command()
             sys.stdout.flush()
-            disk.warn_after(arguments)
+            disk_warning.warn_after(arguments)
             os._exit(0)  # tearing the interpreter down would take a tenth of the time
         from pgfs.cli import group
 
@@ -49,7 +49,7 @@ def main() -> NoReturn:
         gc.enable()
         status = group.run(arguments)
         sys.stdout.flush()
-        disk.warn_after(arguments)
+        disk_warning.warn_after(arguments)
     except PgfsError as error:
         output.failure(error.cause, error.hint)
         status = error.exit_status

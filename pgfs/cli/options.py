@@ -1,4 +1,7 @@
-"""The options that commands share. They work before the command's name and after it."""
+"""The options that commands share. They work before the command's name and after it.
+
+The options that `health` and `metrics` share.
+"""
 
 import signal
 import sys
@@ -8,7 +11,8 @@ from typing import TYPE_CHECKING, TypeVar
 import click
 
 from pgfs.cli import values
-from pgfs.cli.place import Place
+from pgfs.cli.place import CommandContext
+from pgfs.cli.values import Duration
 
 if TYPE_CHECKING:
     from pgfs.api.connection import Connection
@@ -47,9 +51,11 @@ def latest(items: list[T], limit: int | None) -> list[T]:
     return items if limit is None else items[max(len(items) - limit, 0) :]
 
 
-def place() -> Place:
+def place() -> CommandContext:
     meta = click.get_current_context().meta
-    return Place(**{field: meta[f"pgfs.{field}"] for field in Place._fields if f"pgfs.{field}" in meta}).checked()
+    return CommandContext(
+        **{field: meta[f"pgfs.{field}"] for field in CommandContext._fields if f"pgfs.{field}" in meta}
+    ).checked()
 
 
 def open_workspace() -> "Workspace":
@@ -70,3 +76,13 @@ def exit_on_signals() -> None:
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda number, _: sys.exit(128 + number))
+
+
+timeout_option = click.option(
+    "--timeout", type=Duration(1, 3600), default="4s",
+    help="How long a daemon, and then its database, may take to answer; by default 4s.",
+)  # fmt: skip
+lag_option = click.option(
+    "--max-lag", type=Duration(1, 86400), default="30s",
+    help="How long a mount may take to commit, to get the lease, or to catch up; by default 30s.",
+)  # fmt: skip

@@ -10,19 +10,19 @@ from pgfs.model.programs import Program
 from pgfs.model.reports import Holder
 
 
-class Place(NamedTuple):
+class CommandContext(NamedTuple):
     directory: str = "."
     workspace: str | None = None
     dsn: str | None = None
 
-    def checked(self) -> "Place":
+    def checked(self) -> "CommandContext":
         if self.directory != ".":
-            from pgfs.api import locating
-            from pgfs.daemon import mountpoints
+            from pgfs.api import discovery
+            from pgfs.daemon import mount_table
 
             # A dead mount cannot be looked at, and a deleted directory in a live one is still a place in its tree.
-            path = locating.absolute(self.directory)
-            if not mountpoints.containing(path) and not os.path.isdir(path):
+            path = discovery.absolute(self.directory)
+            if not mount_table.containing(path) and not os.path.isdir(path):
                 raise UsageError(f"{self.directory} is not a directory.", "give -C a directory in a mount")
         return self
 

@@ -28,11 +28,11 @@ def suggest(context: click.Context, kind: str, start: str) -> list[CompletionIte
         return [CompletionItem(vendor.name) for vendor in VENDORS if vendor.name.startswith(start)]
     if INSIDE in os.environ:  # a sandbox has no database
         return []
-    from pgfs.api import completing
+    from pgfs.api.reading import completion
 
     wanted = context.params.get("kind") or "" if kind == "kind" else kind
     directory, workspace, dsn = (context.meta.get(f"pgfs.{name}") for name in ("directory", "workspace", "dsn"))
-    found = _in_time(lambda: completing.names(wanted, start, os.path.expanduser(directory or "."), workspace, dsn))
+    found = _in_time(lambda: completion.names(wanted, start, os.path.expanduser(directory or "."), workspace, dsn))
     return [
         CompletionItem(name, help=about and safe(" ".join(about.split())))
         for name, about in found.items()

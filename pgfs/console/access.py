@@ -46,7 +46,7 @@ class Keys:
         return self.is_token(query["token"]) if "token" in query else _is_same(query.get("key"), self.read_key)
 
 
-class Gate:
+class AccessCheck:
     def __init__(self, app: ASGIApp, assets: ASGIApp, keys: Keys) -> None:
         """Anyone gets `assets`, so they must know nothing of the workspace, not even in an error."""
         self._app, self._assets, self._keys = app, assets, keys

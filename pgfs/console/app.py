@@ -14,10 +14,10 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
-from pgfs.console import pages
-from pgfs.console.access import NO_TOKEN, Gate, Keys
-from pgfs.console.state import State
-from pgfs.console.views import Page, actions, approvals, branches, diffs, files, raw, review, storage, timeline
+from pgfs.console import rendering
+from pgfs.console.access import NO_TOKEN, AccessCheck, Keys
+from pgfs.console.state import ConsoleState
+from pgfs.console.views import Page, actions, approvals, branches, diffs, file_browser, review, storage, timeline
 from pgfs.console.visit import Visit
 from pgfs.errors import (
     ConflictError,
@@ -51,7 +51,7 @@ class _Views(NamedTuple):
 
 
 def _pulse(visit: Visit) -> Response:
-    found = pages.pulse_of(visit)
+    found = rendering.pulse_of(visit)
     return JSONResponse({"stamp": found.stamp, "approvals": found.approvals})
 
 
@@ -59,11 +59,11 @@ ROUTES = {
     "/": _Views(timeline.timeline),
     "/step": _Views(diffs.step),
     "/diff": _Views(diffs.diff),
-    "/files": _Views(files.browse),
-    "/versions": _Views(files.versions),
-    "/blame": _Views(files.blamed),
-    "/deleted": _Views(files.deleted),
-    "/raw": _Views(raw.raw),
+    "/files": _Views(file_browser.browse),
+    "/versions": _Views(file_browser.versions),
+    "/blame": _Views(file_browser.blamed),
+    "/deleted": _Views(file_browser.deleted),
+    "/raw": _Views(file_browser.raw),
     "/branches": _Views(branches.branches),
     "/review": _Views(review.review, review.run_checks),
     "/approvals": _Views(approvals.approvals, approvals.answer),
@@ -74,7 +74,7 @@ ROUTES = {
 }
 
 
-def build(state: State, keys: Keys) -> ASGIApp:
+def build(state: ConsoleState, keys: Keys) -> ASGIApp:
     async def answer(request: Request) -> Response:
         views, form = ROUTES[request.scope["path"]], None
         if request.method == "POST":
@@ -86,13 +86,13 @@ def build(state: State, keys: Keys) -> ASGIApp:
 
     def astray(request: Request, error: Any) -> Response:
         cause = "There is no such page." if error.status_code == 404 else f"{error.detail}."
-        return pages.failure(
+        return rendering.failure(
             Visit(state, "/", {}, None), PgfsError(cause, "start from the timeline"), error.status_code
         )
 
     routes = [Route(path, answer, methods=["GET", "POST"][: 1 + bool(each.post)]) for path, each in ROUTES.items()]
     assets = Starlette(routes=[Mount("/assets", StaticFiles(packages=[("pgfs.console", "assets")]))])
-    return Gate(Starlette(routes=routes, exception_handlers={HTTPException: astray}), assets, keys)
+    return AccessCheck(Starlette(routes=routes, exception_handlers={HTTPException: astray}), assets, keys)
 
 
 async def _form(request: Request) -> dict[str, str]:
@@ -105,16 +105,18 @@ async def _form(request: Request) -> dict[str, str]:
 
 def _show(view: View, visit: Visit) -> Response:
     try:
-        pulse = None if view in (_pulse, actions.is_current, raw.raw) else pages.pulse_of(visit)
+        pulse = None if view in (_pulse, actions.is_current, file_browser.raw) else rendering.pulse_of(visit)
         shown = view(visit)
         if isinstance(shown, Response):
             return shown
-        return pages.render(visit, shown.template, pulse, shown.status, **shown.values)
+        return rendering.render(visit, shown.template, pulse, shown.status, **shown.values)
     except PgfsError as error:
         usual = 404 if type(error) is PgfsError else 500
-        return pages.failure(visit, error, next((code for kind, code in _STATUSES if isinstance(error, kind)), usual))
+        return rendering.failure(
+            visit, error, next((code for kind, code in _STATUSES if isinstance(error, kind)), usual)
+        )
     except OSError as error:
-        return pages.failure(visit, of_system(error), 500)
+        return rendering.failure(visit, of_system(error), 500)
     except Exception as error:
         log.exception("%s failed", visit.route)
-        return pages.failure(visit, PgfsError(f"pgfs has a bug: {error!r}.", "report the console's output"), 500)
+        return rendering.failure(visit, PgfsError(f"pgfs has a bug: {error!r}.", "report the console's output"), 500)

@@ -3,7 +3,8 @@
 import threading
 from dataclasses import dataclass
 
-from pgfs.api import comparing, reviewing
+from pgfs.api.reading import comparison
+from pgfs.api.steps import branch_review
 from pgfs.api.workspace import Workspace
 from pgfs.errors import PgfsError
 from pgfs.model.previews import Reviewed
@@ -13,7 +14,7 @@ from pgfs.model.versions import tip_of
 
 
 @dataclass
-class Run:
+class ReviewRun:
     seen: Reviewed
     terms: tuple[int, bool]
     """The policy's revision, and whether it takes ignored paths."""
@@ -35,25 +36,25 @@ class Run:
         if not (self.review and self.has_passed):
             return None
         seen = self.seen._replace(head=int(self.review.version))
-        return None if comparing.changed_since(workspace, seen, source) else spell(seen.head)
+        return None if comparison.changed_since(workspace, seen, source) else spell(seen.head)
 
 
 class Checks:
     def __init__(self) -> None:
-        self._runs: dict[tuple[int, str], Run] = {}
+        self._runs: dict[tuple[int, str], ReviewRun] = {}
         self._lock = threading.Lock()
         self._is_closing = False
         self.news = 0
         """It rises whenever a run has more to show."""
 
-    def latest(self, workspace: Workspace, ref: str) -> Run | None:
+    def latest(self, workspace: Workspace, ref: str) -> ReviewRun | None:
         return self._runs.get((workspace.branch.id, ref))
 
-    def start(self, workspace: Workspace, ref: str, include_ignored: bool, survey: reviewing.Survey) -> None:
-        seen = comparing.reviewed(workspace, tip_of(survey.ours), tip_of(survey.theirs))
+    def start(self, workspace: Workspace, ref: str, include_ignored: bool, survey: branch_review.ReviewBasis) -> None:
+        seen = comparison.reviewed(workspace, tip_of(survey.ours), tip_of(survey.theirs))
         with self._lock:
             if not ((earlier := self.latest(workspace, ref)) and earlier.is_running):
-                run = self._runs[workspace.branch.id, ref] = Run(seen, (survey.rules.number, include_ignored))
+                run = self._runs[workspace.branch.id, ref] = ReviewRun(seen, (survey.rules.number, include_ignored))
                 run.thread = threading.Thread(target=self._run, args=(run, workspace, ref, include_ignored))
                 run.thread.start()
 
@@ -64,7 +65,7 @@ class Checks:
             if run.thread:
                 run.thread.join()
 
-    def _run(self, run: Run, workspace: Workspace, ref: str, include_ignored: bool) -> None:
+    def _run(self, run: ReviewRun, workspace: Workspace, ref: str, include_ignored: bool) -> None:
         def progress(text: str) -> None:
             if self._is_closing:
                 raise PgfsError("The console was stopped.", "start it again, and run the checks once more")
@@ -72,7 +73,7 @@ class Checks:
             self.news += 1
 
         try:
-            run.review = reviewing.review(workspace, ref, include_ignored=include_ignored, progress=progress)
+            run.review = branch_review.review(workspace, ref, include_ignored=include_ignored, progress=progress)
         except PgfsError as error:
             run.error = error
         finally:

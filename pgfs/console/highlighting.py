@@ -8,7 +8,7 @@ import time
 import anyio
 from anyio import from_thread, to_process
 
-from pgfs.model.recent import Recent
+from pgfs.model.lru_cache import LruCache
 
 Spans = list[tuple[int, str]]
 """The length and the class of each part of a line."""
@@ -21,7 +21,7 @@ _CLASSES = {
     "Name.Builtin": "n", "Generic.Heading": "k", "Generic.Subheading": "k",
 }  # fmt: skip
 
-_known = Recent[tuple[str, bytes], list[Spans]](32 << 20)
+_known = LruCache[tuple[str, bytes], list[Spans]](32 << 20)
 _lock = threading.Lock()
 
 

@@ -10,7 +10,7 @@ from pgfs.model import text
 LONGEST_LINE = 2000
 
 
-class Listing:
+class SourceListing:
     """Colours only say where to cut a line. Its characters always come from the content."""
 
     def __init__(self, path: str, content: bytes, highlighter: Highlighter) -> None:

@@ -11,11 +11,11 @@ import trio
 from hypercorn.config import Config
 from hypercorn.trio import serve as run_server
 
-from pgfs import leaving
+from pgfs import chdir
 from pgfs.api.workspace import Workspace
 from pgfs.console import app
 from pgfs.console.access import Keys
-from pgfs.console.state import State
+from pgfs.console.state import ConsoleState
 from pgfs.errors import PgfsError
 
 USUAL_PORT = 7437
@@ -29,8 +29,8 @@ def serve(workspace: Workspace, port: int | None, announce: Callable[[str], None
     listener = _listen(port)
     chosen = listener.getsockname()[1]
     keys = Keys()
-    state = State(workspace.connection, workspace.branch, keys.read_key)
-    leaving.leave_directory()
+    state = ConsoleState(workspace.connection, workspace.branch, keys.read_key)
+    chdir.leave_directory()
     config = Config()
     config.bind, config.include_server_header = [f"fd://{listener.detach()}"], False
     config.graceful_timeout, config.h11_max_incomplete_size = 1, _LONGEST_REQUEST_LINE

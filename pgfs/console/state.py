@@ -23,7 +23,7 @@ class Outcome(NamedTuple):
     notes: list[str]
 
 
-class State:
+class ConsoleState:
     def __init__(self, connection: Connection, branch: Branch, read_key: str) -> None:
         self.connection, self.branch, self.read_key = connection, branch, read_key
         self.checks = Checks()

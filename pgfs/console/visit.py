@@ -5,16 +5,16 @@ import posixpath
 from functools import cached_property
 from urllib.parse import quote, urlencode
 
-from pgfs.api.history import History
+from pgfs.api.reading.history import History
 from pgfs.api.workspace import Workspace, find, writing_daemon
-from pgfs.console.state import State
+from pgfs.console.state import ConsoleState
 from pgfs.errors import UsageError
 from pgfs.model import paths
 from pgfs.model.reports import Branch
 
 
 class Visit:
-    def __init__(self, state: State, route: str, query: dict[str, str], form: dict[str, str] | None) -> None:
+    def __init__(self, state: ConsoleState, route: str, query: dict[str, str], form: dict[str, str] | None) -> None:
         self.state, self.route, self.form = state, route, form
         self.query = {name: value for name, value in query.items() if name not in ("token", "key")}
         self.branch_name = self.query.get("branch") or state.branch.name

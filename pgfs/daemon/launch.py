@@ -8,33 +8,34 @@ from typing import Any
 import msgspec
 
 from pgfs.config import Limits
-from pgfs.daemon import logs, protocol, registry, settings
+from pgfs.daemon import logs, registry, subprocesses
+from pgfs.daemon.control import protocol
 from pgfs.errors import PgfsError
 
 _LOG_BYTES = 4 << 20
 _MODULE = "pgfs.daemon.mount_process"
 
 
-class Settings(msgspec.Struct, frozen=True):
+class MountSettings(msgspec.Struct, frozen=True):
     record: registry.Record
-    server: settings.Server
+    server: subprocesses.Server
     limits: Limits
     is_foreground: bool = False
     hash_seed: int = msgspec.field(default_factory=lambda: int.from_bytes(os.urandom(4)) or 1)
     """A position in a listing is a name's hash, which must mean the same to each of the mount's daemons."""
 
 
-def order_for(given: Settings) -> dict[str, Any]:
+def order_for(given: MountSettings) -> dict[str, Any]:
     """What a holder needs to start a daemon."""
     return {
-        "command": settings.command(_MODULE, str(given.record.path)),
-        "environment": settings.environment() | {"PYTHONHASHSEED": str(given.hash_seed)},
+        "command": subprocesses.command(_MODULE, str(given.record.path)),
+        "environment": subprocesses.environment() | {"PYTHONHASHSEED": str(given.hash_seed)},
         "settings": msgspec.json.encode(given).decode(),
         "ending": str(given.record.ending),
     }
 
 
-def in_background(given: Settings) -> int:
+def in_background(given: MountSettings) -> int:
     """Returns the daemon's pid, when the mount is usable."""
     record, order = given.record, order_for(given)
     if record.log.exists() and record.log.stat().st_size > _LOG_BYTES:
@@ -50,11 +51,14 @@ def in_background(given: Settings) -> int:
     return protocol.decode_reply(line, int)
 
 
-def in_foreground(given: Settings, ready: Callable[[], None]) -> None:
+def in_foreground(given: MountSettings, ready: Callable[[], None]) -> None:
     """This process is the mount's holder, and passes signals on. Returns when the mount has ended."""
-    from pgfs.daemon.holder_process import Holder
+    from pgfs.daemon.takeover.holder_process import DescriptorHolder
 
-    holder, (reading, writing) = Holder(order_for(msgspec.structs.replace(given, is_foreground=True))), os.pipe()
+    holder, (reading, writing) = (
+        DescriptorHolder(order_for(msgspec.structs.replace(given, is_foreground=True))),
+        os.pipe(),
+    )
     with open(reading, "rb") as replies:
         with open(writing, "wb"):
             holder.start(writing)

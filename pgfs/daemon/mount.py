@@ -15,57 +15,62 @@ import trio
 from pgfs.agents import processes
 from pgfs.agents.attribution import Attribution
 from pgfs.config import Limits
-from pgfs.daemon import apparmor, disk_watch, holdings, mountpoints, protocol, registry, takeover, vitals
-from pgfs.daemon.attendance import Attendance
-from pgfs.daemon.control import Client, ControlSocket
-from pgfs.daemon.errands import Errands
-from pgfs.daemon.following import Following
-from pgfs.daemon.forgetting import Forgetting
-from pgfs.daemon.gc_schedule import GcSchedule
-from pgfs.daemon.handover import HandoverPlanner
-from pgfs.daemon.holder import Holder
-from pgfs.daemon.live import LiveBranch
-from pgfs.daemon.open_files import OpenFiles
-from pgfs.daemon.oversight import Oversight
-from pgfs.daemon.past import PastDirectory
-from pgfs.daemon.programs import ProgramGuard
+from pgfs.daemon import apparmor, health, mount_table, registry
+from pgfs.daemon.background_queries import BackgroundQueries
+from pgfs.daemon.commit.committer import CommitPipeline
+from pgfs.daemon.control import protocol
+from pgfs.daemon.control.server import Client, ControlSocket
+from pgfs.daemon.lease.branch_session import BranchSession
+from pgfs.daemon.lease.catch_up import CatchUp
+from pgfs.daemon.lease.rescue_rejoin import note_rescue
+from pgfs.daemon.live.kernel_invalidation import KernelInvalidation
+from pgfs.daemon.live.node_handover import HandoverPlanner
+from pgfs.daemon.live.open_files import OpenFiles
+from pgfs.daemon.live.programs import ProgramGuard
+from pgfs.daemon.live.purge_invalidation import PurgeInvalidation
+from pgfs.daemon.live.tree_changes import LiveBranch
+from pgfs.daemon.live.watchers import Watchers
+from pgfs.daemon.past_directory import PastDirectory
 from pgfs.daemon.registry import Record
-from pgfs.daemon.rejoining import note_rescue
-from pgfs.daemon.sandbox.relay import relay
-from pgfs.daemon.sandbox.rewinding import Rewinding
-from pgfs.daemon.sandbox.sandbox import Sandbox
-from pgfs.daemon.settings import Server
-from pgfs.daemon.telling import Telling
-from pgfs.daemon.upgrade import Upgrades
-from pgfs.daemon.watchers import Watchers
-from pgfs.daemon.writing import Writing
+from pgfs.daemon.sandbox.checkpoint_restore import CheckpointRestore
+from pgfs.daemon.sandbox.command_relay import relay
+from pgfs.daemon.sandbox.manager import Sandbox
+from pgfs.daemon.space import disk_watch, gc_roots
+from pgfs.daemon.space.gc_schedule import GcSchedule
+from pgfs.daemon.steps.step_service import StepService
+from pgfs.daemon.subprocesses import Server
+from pgfs.daemon.takeover import recovery as takeover
+from pgfs.daemon.takeover.holder import HolderClient
+from pgfs.daemon.takeover.upgrade import Upgrades
 from pgfs.errors import DamageError, PgfsError, RefusedError, UnavailableError, UsageError
+from pgfs.fuse.event_replies import EventReplies
 from pgfs.fuse.notifier import Notifier
-from pgfs.fuse.session import Session
-from pgfs.fuse.simulation import Simulation
-from pgfs.history import rollback
-from pgfs.history.rollback_summary import summarised
+from pgfs.fuse.session import FuseSession
+from pgfs.history.edits import rollback
+from pgfs.history.edits.rollback import summarised
 from pgfs.model.clock import as_datetime, as_microseconds
 from pgfs.model.operations import ROOT
 from pgfs.model.reports import Backlog, Rollback
 from pgfs.model.sandboxes import INSIDE, Confinement
-from pgfs.store import keyring, rescues, workspaces
-from pgfs.store.batches import AFTER_MISSING_HISTORY
-from pgfs.store.bridge import Bridge
-from pgfs.store.database import Database, persist
-from pgfs.store.disk_cache import DiskCache
-from pgfs.store.migrations import migrate, require_reachable
+from pgfs.store import workspaces
+from pgfs.store.content import keyring
+from pgfs.store.content.disk_cache import DiskCache
+from pgfs.store.log import rescues
+from pgfs.store.log.batches import AFTER_MISSING_HISTORY
+from pgfs.store.pg.database import Database, persist
+from pgfs.store.pg.migrations import migrate, require_reachable
+from pgfs.store.pg.trio_bridge import Bridge
 from pgfs.store.pins import Pin
 from pgfs.store.trees import Trees
 from pgfs.store.workspaces import Head
-from pgfs.vfs import numbers
+from pgfs.vfs import inode_numbers
 from pgfs.vfs.callers import Callers
 from pgfs.vfs.filesystem import Filesystem
+from pgfs.vfs.gate import Gate, patiently
 from pgfs.vfs.loader import Loader
 from pgfs.vfs.queue import Queue
 from pgfs.vfs.recovery_log import RecoveryLog
-from pgfs.vfs.state import State
-from pgfs.vfs.waiting import Gate, patiently
+from pgfs.vfs.state import MountState
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +83,7 @@ _INQUIRY_SECONDS = 2
 
 
 class Mount:
-    def __init__(self, record: Record, server: Server, limits: Limits, holder: Holder) -> None:
+    def __init__(self, record: Record, server: Server, limits: Limits, holder: HolderClient) -> None:
         self._record, self._server, self._limits, self._holder = record, server, limits, holder
         self._is_takeover = takeover.CONNECTION in holder.inherited
         self._bridge = Bridge()
@@ -86,11 +91,11 @@ class Mount:
         self._past_database = Database(server.dsn(), _STATEMENT_SECONDS, _PAST_CONNECTIONS, plans_once=True)
         self._database.key = self._past_database.key = server.key
         self._past_database.ciphers = self._database.ciphers
-        self._attendance: Attendance | None = None
-        self._writing: Writing | None = None
+        self._attendance: BranchSession | None = None
+        self._writing: CommitPipeline | None = None
         self._pin: Pin | None = None
         self._live: LiveBranch | None = None
-        self._oversight: Oversight | None = None
+        self._oversight: StepService | None = None
         self._attribution = Attribution(record.branch.workspace_uuid)
         self._upgrades, self._next_python = Upgrades(self._hand_over), ""
         self._pruning, self._taking_over = trio.CancelScope(), trio.CancelScope()
@@ -136,21 +141,21 @@ class Mount:
         queue = Queue(None, recovered.head, recovered.head_at, self._limits, self._request_commit)
         recovery = RecoveryLog(queue, recovered.tables, partial(holder.keep, takeover.RECOVERY_LOG))
         loader = Loader(self._bridge, self._trees, (), queue, gate)
-        inodes, callers = numbers.InodeNumbers(self._reserve_inodes), Callers(self._attribution)
-        state = self._state = State(gate, queue, loader, inodes, callers, self._limits, recovery)
+        inodes, callers = inode_numbers.InodeNumbers(self._reserve_inodes), Callers(self._attribution)
+        state = self._state = MountState(gate, queue, loader, inodes, callers, self._limits, recovery)
         self._facts = takeover.MountFacts(recovery)
         self._facts.note(is_spool_too_long=recovered.is_withdrawn or self._facts.now.is_spool_too_long)
         queue.last_rescue, state.stale.drops_absences = self._facts.now.last_rescue, self._facts.now.drops_absences
         self._filesystem = Filesystem(state)
         self._past = PastDirectory(record, state, self._bridge, self._past_database, self._limits, self._cache)
-        self._forgetting = Forgetting(
+        self._forgetting = PurgeInvalidation(
             branch, state, self._past.requests, self._attribution, self._bridge, self._database
         )
         self._notifier, self._pruner = (Notifier(self._descriptor, holder.lifeline, state.nodes.node) for _ in range(2))
         self._files = OpenFiles(self._filesystem)
         self._planner = HandoverPlanner(state, self._files, self._bridge, self._database, branch.workspace_id)
-        self._telling = Telling(record.path, state, self._notifier)
-        self._simulation, self._notifier.on_pid = Simulation(state), self._note_notifier
+        self._telling = KernelInvalidation(record.path, state, self._notifier)
+        self._simulation, self._notifier.on_pid = EventReplies(state), self._note_notifier
         self._watchers = Watchers(
             record.path, state, self._files, self._telling, self._simulation, self._bridge, self._trees
         )
@@ -174,7 +179,7 @@ class Mount:
                 attendance.abandon()
             raise
         registry.write(record)
-        if mounted := mountpoints.at(record.path):
+        if mounted := mount_table.at(record.path):
             self._files.device = mounted.device_number
         self._facts.note(device=self._files.device)
 
@@ -184,17 +189,17 @@ class Mount:
         # One that follows a branch refuses changes itself, since the kernel raises no events in a read-only mount.
         options = [*record.options, *["ro"] * (record.at is not None)]
         source, inherited = registry.source_prefix() + record.key, takeover.connection(self._holder, self._facts)
-        self._session = Session(
+        self._session = FuseSession(
             self._filesystem, self._past.requests, self._simulation, record.path, source, options, inherited
         )
         self._files.device = self._facts.now.device
 
-    def _new_attendance(self) -> Attendance | None:
+    def _new_attendance(self) -> BranchSession | None:
         if self._record.at is not None:
             return None
-        return Attendance(self._record, self._server, self._bridge, self._database, self._holder, self._facts)
+        return BranchSession(self._record, self._server, self._bridge, self._database, self._holder, self._facts)
 
-    async def _join(self, attendance: Attendance | None) -> None:
+    async def _join(self, attendance: BranchSession | None) -> None:
         """Asks the database for all that the tree needs. After an outage, call it again."""
         state, run, database, workspace = (
             self._state,
@@ -218,7 +223,7 @@ class Mount:
             if attendance:  # before a waiting fsync takes that tree for committed
                 state.queue.set_halted(not await attendance.has_history(Head(head, as_datetime(head_at))))
         view, writing = await run(self._trees.view(head)), attendance and attendance.writing
-        state.numbers.add(await self._reserve_inodes() if writing else numbers.UNSTORED)
+        state.numbers.add(await self._reserve_inodes() if writing else inode_numbers.UNSTORED)
         if self._record.at is not None:
             self._pin = Pin(database, workspace, self._record.at)
             await run(self._pin.place())
@@ -227,9 +232,9 @@ class Mount:
         state.queue.start(writing.writer.spool if writing else None, head, head_at)
         state.loader.switch(view)
 
-    async def _attach(self, attendance: Attendance | None) -> None:
+    async def _attach(self, attendance: BranchSession | None) -> None:
         if attendance:
-            following = Following(
+            following = CatchUp(
                 self._filesystem, self._telling, self._forgetting, self._planner, self._bridge, self._trees
             )
             attendance.attach(self._filesystem, following)
@@ -349,7 +354,9 @@ class Mount:
 
     async def _reserve_inodes(self) -> range:
         database, workspace = self._database, self._record.branch.workspace_id
-        return await self._bridge.run(persist(lambda: workspaces.reserve_inodes(database, workspace, numbers.BLOCK)))
+        return await self._bridge.run(
+            persist(lambda: workspaces.reserve_inodes(database, workspace, inode_numbers.BLOCK))
+        )
 
     def _note_notifier(self, pid: int | None) -> None:
         self._simulation.expect(pid)
@@ -358,14 +365,16 @@ class Mount:
     def _descriptor(self) -> int:
         return self._session.descriptor()
 
-    def _oversee(self, attendance: Attendance, writing: Writing) -> Oversight:
+    def _oversee(self, attendance: BranchSession, writing: CommitPipeline) -> StepService:
         record, bridge, database = self._record, self._bridge, self._database
         sharing, following = attendance.sharing, attendance.following
         self._live = LiveBranch(
             record, writing, sharing, self._filesystem, self._telling, self._planner, bridge, database
         )
-        self._oversight = Oversight(record, self._state, self._attribution, self._live, Errands(bridge, database))
-        self._errands = Errands(bridge, database)
+        self._oversight = StepService(
+            record, self._state, self._attribution, self._live, BackgroundQueries(bridge, database)
+        )
+        self._errands = BackgroundQueries(bridge, database)
         self._schedule = GcSchedule(record.branch, self._server, self._errands)
         guarding = self._oversight.guarding
         guarding.on_bulk_deletion = self._live.rehearse_rollback
@@ -378,7 +387,7 @@ class Mount:
             self._answer_inside,
             lambda: guarding.policy.fail_closed,
         )
-        self._rewinding = Rewinding(record, self._sandbox, self._live, Errands(bridge, database))
+        self._rewinding = CheckpointRestore(record, self._sandbox, self._live, BackgroundQueries(bridge, database))
         self._programs = ProgramGuard(
             record,
             self._state,
@@ -443,9 +452,9 @@ class Mount:
         await self._pruner.close()
         await self._past.close()
         self._session.close()
-        if (mounted := mountpoints.at(self._record.path)) and mounted.device_number == self._files.device:
+        if (mounted := mount_table.at(self._record.path)) and mounted.device_number == self._files.device:
             try:
-                mountpoints.unmount(self._record.path, lazily=True)
+                mount_table.unmount(self._record.path, lazily=True)
             except PgfsError as error:
                 log.error("%s", error.cause)
         if self._cache:
@@ -483,7 +492,7 @@ class Mount:
             await self._await_takeover(request)
         if isinstance(request, protocol.Measure | protocol.Drain | protocol.Unmount):
             workspace = self._record.branch.workspace_id
-            await vitals.forget_deleted_rescue(self._bridge, self._database, self._state.queue, workspace)
+            await health.forget_deleted_rescue(self._bridge, self._database, self._state.queue, workspace)
         match request:
             case protocol.Describe():
                 dsn = None if self._server.private else self._server.dsn().reveal()
@@ -497,9 +506,9 @@ class Mount:
                 await self._upgrades.switch_to(os.fsdecode(request.python))
                 return None
             case protocol.Measure():
-                return vitals.measure(self._state, self._attendance.sharing if self._attendance else None, self._cache)
+                return health.measure(self._state, self._attendance.sharing if self._attendance else None, self._cache)
             case protocol.Probe():
-                return await vitals.probe(self._bridge, self._database, request.seconds)
+                return await health.probe(self._bridge, self._database, request.seconds)
             case protocol.Drain():
                 if self._live:
                     excused = [DamageError] if request.seconds else []
@@ -539,7 +548,7 @@ class Mount:
             case protocol.Relay():
                 raise UsageError("Only a sandbox has commands run for it.", f"unset {INSIDE}")
             case protocol.ListHoldings():
-                return holdings.of(self._state, self._past.requests)
+                return gc_roots.of(self._state, self._past.requests)
             case _:
                 self._require_live()
                 assert self._oversight
@@ -591,7 +600,9 @@ class Mount:
         oversight = self._oversight
         assert oversight
         only_own = not oversight.guarding.policy.allows(request.caller, "take-back-others")
-        order = rollback.Order(request.ref, request.caller, only_own, oversight.running.has_effects, request.expect)
+        order = rollback.RollbackRequest(
+            request.ref, request.caller, only_own, oversight.running.has_effects, request.expect
+        )
         report = await self._programs.roll_back(order, request.programs, self._background)
         await self._spread_news()
         if report.version and not request.ref:
@@ -631,7 +642,7 @@ class Mount:
                         error.cause, "pgfs unmount --force keeps the queue for the next mount"
                     ) from None
             async with self._watchers.turn:
-                await trio.to_thread.run_sync(mountpoints.unmount, self._record.path)
+                await trio.to_thread.run_sync(mount_table.unmount, self._record.path)
             # Another mount namespace, or a bind mount, can keep the connection alive.
             with trio.move_on_after(1):
                 await self._finished.wait()

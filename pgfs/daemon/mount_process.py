@@ -13,11 +13,13 @@ import sys
 import msgspec
 import trio
 
-from pgfs import leaving
-from pgfs.daemon import logs, protocol, upgrade
-from pgfs.daemon.holder import Holder, Inheritance
-from pgfs.daemon.launch import Settings
+from pgfs import chdir
+from pgfs.daemon import logs
+from pgfs.daemon.control import protocol
+from pgfs.daemon.launch import MountSettings
 from pgfs.daemon.mount import Mount
+from pgfs.daemon.takeover import upgrade
+from pgfs.daemon.takeover.holder import HolderClient, Inheritance
 from pgfs.errors import PgfsError
 
 log = logging.getLogger("pgfs.daemon")
@@ -27,7 +29,7 @@ def _main() -> None:
     if sys.argv[1:] == ["--release"]:
         sys.stdout.buffer.write(msgspec.json.encode(upgrade.installed()))
         return
-    given = msgspec.json.decode(sys.stdin.buffer.read(), type=Settings)
+    given = msgspec.json.decode(sys.stdin.buffer.read(), type=MountSettings)
     inheritance = msgspec.json.decode(sys.argv[2], type=Inheritance) if sys.argv[2:] else None
     if not inheritance and os.fork():  # so that no program is left with a child that it never asked for
         os._exit(0)
@@ -39,7 +41,7 @@ def _main() -> None:
                 os.write(1, line)
             os.dup2(2, 1)
 
-    holder = Holder(given, inheritance)
+    holder = HolderClient(given, inheritance)
     try:
         logs.start(given.record)
         if inheritance and not is_first:
@@ -59,7 +61,7 @@ def _main() -> None:
 
 
 def _prepare() -> None:
-    leaving.leave_directory()
+    chdir.leave_directory()
     with contextlib.suppress(ValueError, OSError):
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 65536), hard))

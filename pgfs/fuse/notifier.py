@@ -17,7 +17,7 @@ from pgfs.fuse import resending
 from pgfs.fuse.event_calls import Spot
 from pgfs.model.limits import MAX_NAME_BYTES
 from pgfs.model.operations import ROOT
-from pgfs.vfs.known import Place
+from pgfs.vfs.inode_table import Place
 
 log = logging.getLogger(__name__)
 

@@ -1,9 +1,13 @@
-"""Translates each of the kernel's requests into a call of the vfs."""
+"""Translates each of the kernel's requests into a call of the vfs.
+
+How long the kernel's requests took, and how they failed. A process has only one mount.
+"""
 
 import errno
 import functools
 import logging
 import stat
+from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from time import perf_counter
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -12,21 +16,30 @@ import pyfuse3
 from pyfuse3 import EntryAttributes, FileInfo, FUSEError, ReaddirToken, RequestContext, SetattrFields, StatvfsData
 
 from pgfs.errors import PgfsError
-from pgfs.fuse import resending, timing
+from pgfs.fuse import resending
 from pgfs.fuse.entries import PAGE, absence, entry_of, past_entry_of
+from pgfs.fuse.event_replies import HANDLE, EventReplies, stand_in_attributes
 from pgfs.fuse.notifier import PROBED_NAME
 from pgfs.fuse.polling import Poller
-from pgfs.fuse.simulation import HANDLE, Simulation, stand_in_attributes
 from pgfs.model import acls
 from pgfs.model.limits import MAX_NAME_BYTES, PAST_DIRECTORY
+from pgfs.model.measurements import REQUEST_BOUNDS, Histogram
 from pgfs.model.operations import ROOT, Attributes, Kind
 from pgfs.vfs.filesystem import Filesystem
-from pgfs.vfs.metadata import Wanted, get_xattr
-from pgfs.vfs.namespace import Found
-from pgfs.vfs.numbers import FIRST_PAST, STAND_INS
+from pgfs.vfs.gate import NotYet
+from pgfs.vfs.inode_numbers import FIRST_PAST, STAND_INS
+from pgfs.vfs.metadata import AttributeChanges, get_xattr
+from pgfs.vfs.namespace import LookupResult
 from pgfs.vfs.past.requests import REF_DIRECTORIES, Past
 from pgfs.vfs.recovery_log import Request
-from pgfs.vfs.waiting import NotYet
+
+requests: dict[str, Histogram] = {}
+errors: Counter[str] = Counter()
+
+
+def histogram_of(handler: str) -> Histogram:
+    return requests.setdefault(handler.replace("_", ""), Histogram.up_to(REQUEST_BOUNDS))
+
 
 log = logging.getLogger(__name__)
 P = ParamSpec("P")
@@ -40,7 +53,7 @@ def _answering(
     handler: Callable[Concatenate["Operations", P], Awaitable[T]],
 ) -> Callable[Concatenate["Operations", P], Coroutine[Any, Any, T]]:
     """Anything but a FUSEError would end the mount."""
-    observe = timing.histogram_of(handler.__name__).observe
+    observe = histogram_of(handler.__name__).observe
 
     @functools.wraps(handler)
     async def answer(self: "Operations", /, *arguments: P.args, **keywords: P.kwargs) -> T:
@@ -60,7 +73,7 @@ def _answering(
         finally:
             self.save_changes()
             observe(perf_counter() - began)
-        timing.errors[errno.errorcode.get(number, "EIO")] += 1
+        errors[errno.errorcode.get(number, "EIO")] += 1
         raise FUSEError(number)
 
     return answer
@@ -72,7 +85,7 @@ class Operations(pyfuse3.Operations):
     supports_dot_lookup = False
     enable_acl = True  # the kernel asks for an ACL only when someone other than the owner uses a file
 
-    def __init__(self, filesystem: Filesystem, past: Past, simulation: Simulation, poller: Poller) -> None:
+    def __init__(self, filesystem: Filesystem, past: Past, simulation: EventReplies, poller: Poller) -> None:
         self._poller = poller
         self._past, self._simulation = past, simulation
         self._filesystem = filesystem
@@ -122,7 +135,7 @@ class Operations(pyfuse3.Operations):
         request, place = (opcode, parent, ctx.pid), (self._inode(parent), name)
         return entry_of(*await self._perform(self._once, request, self._namespace.make, ctx, kind, place, *details))
 
-    def _entry(self, found: Found) -> EntryAttributes:
+    def _entry(self, found: LookupResult) -> EntryAttributes:
         return entry_of(self._node(found.inode), found.attributes, found.incarnation)
 
     def _remove(self, opcode: int, ctx: RequestContext, parent: int, name: bytes) -> Awaitable[object]:
@@ -154,7 +167,7 @@ class Operations(pyfuse3.Operations):
             return await self._look_up_past(ctx, parent_inode, name)
         if name == PROBED_NAME and self._stale.is_probing:
             return absence()
-        found: Found | None = await self._perform(self._namespace.lookup, ctx, parent_inode, name)
+        found: LookupResult | None = await self._perform(self._namespace.lookup, ctx, parent_inode, name)
         # A program that has just taken a lock could see a cached absence before its notice arrives.
         return self._entry(found) if found else absence(lasts=self._stale.drops_absences and not self._lease.is_shared)
 
@@ -176,7 +189,7 @@ class Operations(pyfuse3.Operations):
     ) -> EntryAttributes:
         if ctx.pid == self._simulation.pid:
             return await self._perform(self._simulation.unchanged, inode)
-        wanted = Wanted(
+        wanted = AttributeChanges(
             attr.st_mode if fields.update_mode else None,
             attr.st_uid if fields.update_uid else None,
             attr.st_gid if fields.update_gid else None,

@@ -14,7 +14,7 @@ from types import SimpleNamespace
 import trio
 
 from pgfs.fuse.reply_flags import ReplyFlags
-from pgfs.vfs.waiting import Gate
+from pgfs.vfs.gate import Gate
 
 _SPIN_SECONDS = 0.0002
 IDLE_WORKERS = 8

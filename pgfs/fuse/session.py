@@ -10,9 +10,9 @@ import pyfuse3
 
 from pgfs.errors import PgfsError
 from pgfs.fuse import resending
+from pgfs.fuse.event_replies import EventReplies
 from pgfs.fuse.operations import Operations
 from pgfs.fuse.polling import IDLE_WORKERS, Poller
-from pgfs.fuse.simulation import Simulation
 from pgfs.model import memory_files
 from pgfs.vfs.filesystem import Filesystem
 from pgfs.vfs.past.requests import Past
@@ -20,12 +20,12 @@ from pgfs.vfs.past.requests import Past
 _MAX_WAITING_REQUESTS = 4096
 
 
-class Session:
+class FuseSession:
     def __init__(
         self,
         filesystem: Filesystem,
         past: Past,
-        simulation: Simulation,
+        simulation: EventReplies,
         path: Path,
         source: str,
         options: Iterable[str],

@@ -8,9 +8,9 @@ import msgspec
 from pgfs.errors import PgfsError, UsageError
 from pgfs.model import names
 from pgfs.model.reports import Branch
-from pgfs.store import keyring
-from pgfs.store.bodies import Bodies
-from pgfs.store.database import Database
+from pgfs.store.content import keyring
+from pgfs.store.content.file_content import FileContent
+from pgfs.store.pg.database import Database
 from pgfs.store.trees import Trees
 
 MAX_BYTES = 256 << 20
@@ -42,7 +42,7 @@ async def store(database: Database, workspace: int, files: Mapping[str, bytes]) 
         names.validate(name, "attachment")
         cipher = await keyring.cipher(database, workspace)
         chunks = list(cipher.pieces(content)) if content else []
-        await Bodies(database, workspace).store(dict(chunks))
+        await FileContent(database, workspace).store(dict(chunks))
         digest = None if cipher.is_encrypted else hashlib.sha256(content).hexdigest()  # it would confirm a guess
         stored.append(Stored(name, len(content), digest, [d.hex() for d, _ in chunks]))
     return msgspec.json.encode(stored).decode()

@@ -5,15 +5,15 @@ import uuid
 
 from pgfs.errors import PgfsError, UsageError
 from pgfs.history.clauses import SEGMENT_END
-from pgfs.history.removals import removals_for
+from pgfs.history.trees.thinned_files import removals_for
 from pgfs.model import names
 from pgfs.model.clock import as_microseconds
 from pgfs.model.operations import ROOT, Caller, Operation
 from pgfs.model.reports import Branch, BranchSummary, Fork
 from pgfs.model.timeline import Merged
 from pgfs.model.versions import first_version
-from pgfs.store import operation_clock, segments
-from pgfs.store.database import Database
+from pgfs.store.log import operation_clock, segments
+from pgfs.store.pg.database import Database
 from pgfs.store.trees import Trees
 
 _ENVIRONMENTS = (".venv", "venv")

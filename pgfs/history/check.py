@@ -14,8 +14,8 @@ from pgfs.model.progress import Show
 from pgfs.model.reports import Branch, Check, Problem, Seal, spell
 from pgfs.model.versions import View, tip_of
 from pgfs.store import workspaces
-from pgfs.store.audit import Audit
-from pgfs.store.database import Database
+from pgfs.store.log.audit import Audit
+from pgfs.store.pg.database import Database
 from pgfs.store.pins import Pin
 from pgfs.store.trees import Trees
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from pgfs.model.refs import Ref
 from pgfs.model.reports import Branch
-from pgfs.store import operation_clock
-from pgfs.store.database import Database
+from pgfs.store.log import operation_clock
+from pgfs.store.pg.database import Database
 
 
 async def resolve(database: Database, branch: Branch, ref: Ref) -> int:

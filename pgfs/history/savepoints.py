@@ -13,7 +13,7 @@ from pgfs.model import names
 from pgfs.model.policy import RISKS, Risk
 from pgfs.model.reports import Attachment, Branch, Extras, Savepoint
 from pgfs.model.versions import View, same_trees, tip_of
-from pgfs.store.database import Database, Row
+from pgfs.store.pg.database import Database, Row
 from pgfs.store.pins import Pin
 
 _COLUMNS = "name, version::text, created_at, message, actor, automatic, metadata, expires_at, attachments"
@@ -72,7 +72,7 @@ def _taken(branch: Branch, name: str) -> PgfsError:
     return PgfsError(f'{branch} has a savepoint named "{name}" already.', "choose another name, or give none")
 
 
-class Occasion(NamedTuple):
+class AutomaticReason(NamedTuple):
     """For an automatic savepoint."""
 
     message: str
@@ -82,7 +82,7 @@ class Occasion(NamedTuple):
     files: Mapping[str, bytes] = {}
 
 
-async def ensure(database: Database, branch: Branch, view: View, occasion: Occasion) -> str:
+async def ensure(database: Database, branch: Branch, view: View, occasion: AutomaticReason) -> str:
     """Takes an automatic one, unless one has this very tree: then that lasts at least as long. Returns the name."""
     workspace, now = branch.workspace_id, datetime.now(UTC)
     name: str | None = await database.value(
@@ -105,7 +105,7 @@ async def ensure(database: Database, branch: Branch, view: View, occasion: Occas
     return name or await _take(database, branch, tip_of(view), occasion, now)
 
 
-async def _take(database: Database, branch: Branch, version: int, occasion: Occasion, now: datetime) -> str:
+async def _take(database: Database, branch: Branch, version: int, occasion: AutomaticReason, now: datetime) -> str:
     workspace, name = branch.workspace_id, ""
     async with Pin(database, workspace, None) if occasion.files else nullcontext():
         attached = await attachments.store(database, workspace, occasion.files)

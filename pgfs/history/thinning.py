@@ -3,7 +3,7 @@
 from pgfs.errors import ThinnedError
 from pgfs.model.reports import spell
 from pgfs.model.versions import View, tip_of
-from pgfs.store.database import Database
+from pgfs.store.pg.database import Database
 
 
 async def last_in(database: Database, workspace: int, versions: View) -> int | None:

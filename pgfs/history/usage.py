@@ -8,7 +8,7 @@ $1 is the workspace, $2 the branch, $3 the path with a final slash, $4 the names
 
 from pgfs.model.reports import Branch
 from pgfs.model.usage import Grouping, Usage, UsageRow
-from pgfs.store.database import Database
+from pgfs.store.pg.database import Database
 
 # The planner cannot know the sizes of these intermediate results, and a nested loop over them would be quadratic.
 _SETTINGS = "set local enable_nestloop = off; set local work_mem = '64MB'"

@@ -12,11 +12,11 @@ from mcp.server.context import ServerRequestContext
 from mcp.server.lowlevel import Server
 from mcp.server.stdio import stdio_server
 
-from pgfs import __version__, leaving
-from pgfs.api import locating
+from pgfs import __version__, chdir
+from pgfs.api import discovery
 from pgfs.api.workspace import Workspace
 from pgfs.errors import PgfsError, UsageError, of_system
-from pgfs.mcp import changing, comparing, listing, pages, reading
+from pgfs.mcp import read_tools, results, write_tools
 from pgfs.mcp.tool import Tool
 
 log = logging.getLogger(__name__)
@@ -24,10 +24,21 @@ log = logging.getLogger(__name__)
 TOOLS: dict[str, type[Tool]] = {
     tool.called(): tool
     for tool in (
-        changing.Savepoint, listing.Savepoints, listing.Steps, listing.Log, comparing.Diff, reading.Read, listing.Ls,
-        changing.Restore, changing.Revert, changing.Undo, changing.Fork, listing.Branches, changing.Merge,
+        write_tools.SavepointTool,
+        read_tools.SavepointsTool,
+        read_tools.StepsTool,
+        read_tools.LogTool,
+        read_tools.DiffTool,
+        read_tools.ReadTool,
+        read_tools.LsTool,
+        write_tools.RestoreTool,
+        write_tools.RevertTool,
+        write_tools.UndoTool,
+        write_tools.ForkTool,
+        read_tools.BranchesTool,
+        write_tools.MergeTool,
     )
-}  # fmt: skip
+}
 
 _CALLS_AT_ONCE = 4
 _INSTRUCTIONS = (
@@ -39,8 +50,8 @@ _INSTRUCTIONS = (
 
 def serve(directory: str, name: str | None, dsn: str | None) -> None:
     """Until stdin closes. Each call opens the workspace anew, so the mount and the database may come and go."""
-    opener = functools.partial(Workspace.open, locating.absolute(directory), name, leaving.absolute_dsn(dsn))
-    leaving.leave_directory()
+    opener = functools.partial(Workspace.open, discovery.absolute(directory), name, chdir.absolute_dsn(dsn))
+    chdir.leave_directory()
     anyio.run(_serve, opener)
 
 
@@ -87,9 +98,11 @@ def _answer(opener: Callable[[], Workspace], name: str, arguments: Mapping[str, 
 
 
 def _failure(error: PgfsError) -> types.CallToolResult:
-    return _result(f"{pages.clipped(error.cause, pages.BODY_BYTES)}\nhint: {pages.clipped(error.hint)}", is_error=True)
+    return _result(
+        f"{results.clipped(error.cause, results.BODY_BYTES)}\nhint: {results.clipped(error.hint)}", is_error=True
+    )
 
 
 def _result(text: str, is_error: bool = False) -> types.CallToolResult:
-    content = types.TextContent(type="text", text=pages.clipped(text, pages.RESULT_BYTES))
+    content = types.TextContent(type="text", text=results.clipped(text, results.RESULT_BYTES))
     return types.CallToolResult(content=[content], is_error=is_error)

@@ -30,7 +30,7 @@ class Tool(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     @classmethod
     def called(cls) -> str:
-        return cls.__name__.lower()
+        return cls.__name__.removesuffix("Tool").lower()
 
     @classmethod
     def description(cls) -> str:

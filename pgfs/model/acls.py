@@ -24,23 +24,23 @@ _HEADER, _ENTRY = struct.pack("<I", 2), struct.Struct("<HHI")
 _WELL_FORMED = re.compile(rb"\x01(\x04|\x02*\x04\x08*\x10)\x20")  # the tags in turn; named entries need a mask
 
 
-class Entry(NamedTuple):
+class AclEntry(NamedTuple):
     tag: int
     rights: int
     id: int = NO_ID
 
 
-def decode(value: bytes) -> list[Entry]:
+def decode(value: bytes) -> list[AclEntry]:
     """Raises ValueError unless it is well formed."""
     if not value.startswith(_HEADER) or (len(value) - len(_HEADER)) % _ENTRY.size:
         raise ValueError("not an ACL")
-    entries = [Entry(*fields) for fields in _ENTRY.iter_unpack(value[len(_HEADER) :])]
+    entries = [AclEntry(*fields) for fields in _ENTRY.iter_unpack(value[len(_HEADER) :])]
     if any(e.tag > OTHER or e.rights > 7 for e in entries) or not _WELL_FORMED.fullmatch(bytes(e.tag for e in entries)):
         raise ValueError("not a valid ACL")
     return entries
 
 
-def encode(entries: Iterable[Entry]) -> bytes:
+def encode(entries: Iterable[AclEntry]) -> bytes:
     return _HEADER + b"".join(_ENTRY.pack(*entry) for entry in entries)
 
 
@@ -93,11 +93,16 @@ def mode_without(mode: int, access: bytes) -> int:
     return mode & ~0o077 | group << 3 | other
 
 
-def _permissions(entries: list[Entry]) -> int:
+def _permissions(entries: list[AclEntry]) -> int:
     """The last entry but one is the mask, or without one the group's."""
     return entries[0].rights << 6 | entries[-2].rights << 3 | entries[-1].rights
 
 
-def _showing(entries: list[Entry], mode: int) -> list[Entry]:
+def _showing(entries: list[AclEntry], mode: int) -> list[AclEntry]:
     owner, *named, mask, other = entries
-    return [Entry(owner.tag, mode >> 6 & 7), *named, Entry(mask.tag, mode >> 3 & 7), Entry(other.tag, mode & 7)]
+    return [
+        AclEntry(owner.tag, mode >> 6 & 7),
+        *named,
+        AclEntry(mask.tag, mode >> 3 & 7),
+        AclEntry(other.tag, mode & 7),
+    ]

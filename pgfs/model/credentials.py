@@ -12,7 +12,7 @@ AGENT_SOCKET = "/dev/ssh-agent"
 """Where a sandbox finds it, if it is let in."""
 
 
-class Store(NamedTuple):
+class CredentialStore(NamedTuple):
     """Each field is a list of words. A path starts with ~, with a variable that may relocate it, or with /."""
 
     paths: str = ""
@@ -23,26 +23,28 @@ class Store(NamedTuple):
 
 
 STORES = {
-    "ssh": Store("~/.ssh /etc/ssh/ssh_host_rsa_key /etc/ssh/ssh_host_ecdsa_key /etc/ssh/ssh_host_ed25519_key"),
-    SSH_AGENT: Store(variables="SSH_AUTH_SOCK SSH_AGENT_PID"),
-    "gnupg": Store("~/.gnupg $GNUPGHOME", variables="GPG_AGENT_INFO"),
-    "aws": Store(
+    "ssh": CredentialStore(
+        "~/.ssh /etc/ssh/ssh_host_rsa_key /etc/ssh/ssh_host_ecdsa_key /etc/ssh/ssh_host_ed25519_key"
+    ),
+    SSH_AGENT: CredentialStore(variables="SSH_AUTH_SOCK SSH_AGENT_PID"),
+    "gnupg": CredentialStore("~/.gnupg $GNUPGHOME", variables="GPG_AGENT_INFO"),
+    "aws": CredentialStore(
         "~/.aws ~/.boto ~/.s3cfg $AWS_SHARED_CREDENTIALS_FILE $AWS_CONFIG_FILE $BOTO_CONFIG"
         " $AWS_WEB_IDENTITY_TOKEN_FILE $AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE",
         variables="AWS_ACCESS_KEY* AWS_SECRET_* AWS_SESSION_TOKEN AWS_SECURITY_TOKEN AWS_CONTAINER_AUTHORIZATION_TOKEN",
     ),
-    "gcloud": Store(
+    "gcloud": CredentialStore(
         "$XDG_CONFIG_HOME/gcloud ~/.gsutil $CLOUDSDK_CONFIG $GOOGLE_APPLICATION_CREDENTIALS"
         " $CLOUDSDK_AUTH_CREDENTIAL_FILE_OVERRIDE $CLOUDSDK_AUTH_ACCESS_TOKEN_FILE",
         variables="CLOUDSDK_AUTH_ACCESS_TOKEN GOOGLE_CREDENTIALS GOOGLE_OAUTH_ACCESS_TOKEN",
     ),
-    "azure": Store(
+    "azure": CredentialStore(
         "~/.azure ~/.azd ~/.IdentityService $AZURE_CONFIG_DIR $AZURE_CLIENT_CERTIFICATE_PATH"
         " $AZURE_FEDERATED_TOKEN_FILE",
         variables="AZURE_CLIENT_SECRET AZURE_*PASSWORD AZURE_STORAGE_KEY AZURE_STORAGE_SAS_TOKEN"
         " AZURE_STORAGE_CONNECTION_STRING AZURE_DEVOPS_EXT_PAT ARM_CLIENT_SECRET ARM_ACCESS_KEY",
     ),
-    "hosting": Store(
+    "hosting": CredentialStore(
         "~/.oci ~/.fly/config.yml ~/.wrangler/config ~/.railway/config.json $XDG_CONFIG_HOME/doctl"
         " $XDG_CONFIG_HOME/hcloud $XDG_CONFIG_HOME/.wrangler/config $XDG_CONFIG_HOME/netlify $XDG_CONFIG_HOME/openstack"
         " $XDG_CONFIG_HOME/configstore/firebase-tools.json $XDG_DATA_HOME/com.vercel.cli $XDG_CONFIG_HOME/rclone"
@@ -50,61 +52,61 @@ STORES = {
         variables="DIGITALOCEAN_*TOKEN HCLOUD_TOKEN FLY_*TOKEN CLOUDFLARE_API_TOKEN CLOUDFLARE_API_KEY VERCEL_TOKEN"
         " NETLIFY_AUTH_TOKEN HEROKU_API_KEY RAILWAY_*TOKEN FIREBASE_TOKEN OS_PASSWORD",
     ),
-    "terraform": Store(
+    "terraform": CredentialStore(
         "~/.terraform.d/credentials.tfrc.json ~/.pulumi/credentials.json $PULUMI_HOME/credentials.json",
         "~/.terraformrc $TF_CLI_CONFIG_FILE",
         "TF_TOKEN_* PULUMI_ACCESS_TOKEN PULUMI_CONFIG_PASSPHRASE",
     ),
-    "kube": Store(
+    "kube": CredentialStore(
         "~/.kube ~/.minikube/certs ~/.minikube/profiles $KUBECONFIG $XDG_CONFIG_HOME/helm/registry"
         " /etc/rancher/k3s/k3s.yaml /etc/kubernetes/admin.conf /run/secrets/kubernetes.io",
         "$XDG_CONFIG_HOME/helm/repositories.yaml",
     ),
-    "docker": Store(
+    "docker": CredentialStore(
         "~/.docker/config.json ~/.docker/key.pem ~/.docker/contexts/tls ~/.dockercfg $DOCKER_CONFIG/config.json"
         " $DOCKER_CONFIG/contexts/tls $DOCKER_CERT_PATH/key.pem $REGISTRY_AUTH_FILE"
         " $XDG_CONFIG_HOME/containers/auth.json $XDG_RUNTIME_DIR/containers/auth.json",
         variables="DOCKER_AUTH_CONFIG",
     ),
-    "netrc": Store("~/.netrc ~/.authinfo $NETRC"),
-    "git": Store(
+    "netrc": CredentialStore("~/.netrc ~/.authinfo $NETRC"),
+    "git": CredentialStore(
         "~/.git-credentials $XDG_CONFIG_HOME/git/credentials ~/.gcm/store",
         "~/.gitconfig $XDG_CONFIG_HOME/git/config $GIT_CONFIG_GLOBAL",
     ),
-    "gh": Store(
+    "gh": CredentialStore(
         "$XDG_CONFIG_HOME/gh $GH_CONFIG_DIR $XDG_CONFIG_HOME/hub $XDG_CONFIG_HOME/glab-cli $GLAB_CONFIG_DIR",
         variables="GH_TOKEN GITHUB_TOKEN GH_ENTERPRISE_TOKEN GITHUB_ENTERPRISE_TOKEN GITLAB_TOKEN GITLAB_ACCESS_TOKEN",
     ),
-    "npm": Store(
+    "npm": CredentialStore(
         "",
         "~/.npmrc $NPM_CONFIG_USERCONFIG $npm_config_userconfig ~/.yarnrc ~/.yarnrc.yml ~/.bunfig.toml"
         " $XDG_CONFIG_HOME/pnpm/rc",
         "NPM_TOKEN NODE_AUTH_TOKEN NPM_CONFIG_*_AUTH* NPM_CONFIG_*_PASSWORD YARN_NPM_AUTH_*",
     ),
-    "pypi": Store(
+    "pypi": CredentialStore(
         "~/.pypirc $XDG_CONFIG_HOME/pypoetry/auth.toml $XDG_DATA_HOME/uv/credentials",
         "~/.pip/pip.conf $XDG_CONFIG_HOME/pip/pip.conf $PIP_CONFIG_FILE $XDG_CONFIG_HOME/uv/uv.toml",
         "TWINE_PASSWORD PYPI_*TOKEN UV_PUBLISH_TOKEN UV_*_PASSWORD POETRY_PYPI_TOKEN_* POETRY_HTTP_BASIC_*",
     ),
-    "cargo": Store(
+    "cargo": CredentialStore(
         "~/.cargo/credentials ~/.cargo/credentials.toml $CARGO_HOME/credentials $CARGO_HOME/credentials.toml",
         variables="CARGO_REGISTR*_TOKEN",
     ),
-    "gem": Store("~/.gem/credentials $XDG_DATA_HOME/gem/credentials", variables="GEM_HOST_API_KEY"),
-    "maven": Store("~/.m2/settings-security.xml", "~/.m2/settings.xml ~/.gradle/gradle.properties"),
-    "huggingface": Store(
+    "gem": CredentialStore("~/.gem/credentials $XDG_DATA_HOME/gem/credentials", variables="GEM_HOST_API_KEY"),
+    "maven": CredentialStore("~/.m2/settings-security.xml", "~/.m2/settings.xml ~/.gradle/gradle.properties"),
+    "huggingface": CredentialStore(
         "$XDG_CACHE_HOME/huggingface/token $XDG_CACHE_HOME/huggingface/stored_tokens $HF_HOME/token"
         " $HF_HOME/stored_tokens $HF_TOKEN_PATH",
         variables="HF_TOKEN HUGGING_FACE_HUB_TOKEN",
     ),
-    "keyring": Store(
+    "keyring": CredentialStore(
         "$XDG_DATA_HOME/keyrings $XDG_DATA_HOME/kwalletd $XDG_DATA_HOME/python_keyring ~/.password-store"
         " $PASSWORD_STORE_DIR ~/.vault-token $XDG_CONFIG_HOME/op $XDG_CONFIG_HOME/1Password $XDG_CONFIG_HOME/Bitwarden*"
         " $XDG_CONFIG_HOME/sops/age $SOPS_AGE_KEY_FILE ~/.pki $XDG_DATA_HOME/pki",
         variables="DBUS_SESSION_BUS_ADDRESS GNOME_KEYRING_CONTROL VAULT_TOKEN OP_SESSION_* OP_*_TOKEN BW_SESSION"
         " SOPS_AGE_KEY",
     ),
-    "browsers": Store(
+    "browsers": CredentialStore(
         "~/.mozilla ~/.thunderbird ~/.librewolf $XDG_CONFIG_HOME/mozilla $XDG_CONFIG_HOME/google-chrome*"
         " $XDG_CONFIG_HOME/chromium $XDG_CONFIG_HOME/BraveSoftware $XDG_CONFIG_HOME/microsoft-edge*"
         " $XDG_CONFIG_HOME/vivaldi $XDG_CONFIG_HOME/opera $CHROME_USER_DATA_DIR ~/snap/firefox ~/snap/chromium"

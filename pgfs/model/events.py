@@ -19,7 +19,7 @@ class Succession(NamedTuple):
     successor_holds: dict[bytes, tuple[int, Attributes]]
 
 
-class Event(NamedTuple):
+class WatcherEvent(NamedTuple):
     call: Call
     places: tuple[tuple[int, bytes], ...]
     """(directory, name), and for a move a second. Without any, it is for those who watch the inode itself."""

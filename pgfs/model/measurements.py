@@ -1,9 +1,14 @@
-"""What a mount counts about itself, from when it was mounted."""
+"""What a mount counts about itself, from when it was mounted.
+
+What `pgfs health` reports.
+"""
 
 from bisect import bisect_left
+from typing import Literal
 
 import msgspec
 
+from pgfs.model.disk import DiskWarning
 from pgfs.model.reports import Backlog
 
 REQUEST_BOUNDS = (0.00001, 0.00003, 0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
@@ -70,3 +75,28 @@ class Measurements(msgspec.Struct):
     disk_cache: DiskCacheCounts | None
     resident_bytes: int
     """Of the daemon and its children."""
+
+
+State = Literal[
+    "ok", "unmounted", "dead", "stuck", "unreachable", "failing", "rejoining", "stalled", "waiting", "behind",
+    "full",
+]  # fmt: skip
+
+
+class MountHealth(msgspec.Struct, frozen=True):
+    path: str
+    workspace: str | None
+    branch: str | None
+    state: State
+    cause: str | None = None
+    hint: str | None = None
+    rescue_branch: str | None = None
+    """Where its queue went when it was last cut off and replaced. It may be ok since."""
+
+
+class Health(msgspec.Struct, frozen=True):
+    ok: bool
+    """There is a mount, and each one is ok."""
+    mounts: list[MountHealth]
+    disk: DiskWarning | None = None
+    """Only while the disk of PGFS_HOME is nearly full."""

@@ -1,15 +1,52 @@
-"""One path's difference, in git's patch format."""
+"""One path's difference, in git's patch format.
 
+git's binary patches, made from a stream.
+"""
+
+import base64
+import hashlib
 import io
 import re
 import stat
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
 
 import msgspec
 
-from pgfs.model import binary_patches, paths, similarity
+from pgfs.model import paths, similarity
 from pgfs.model.reports import Difference
+
+_LINE_BYTES, _LINE_CHARACTERS = 52, 65
+_LENGTH_MARKS = b" ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"
+
+
+def blob_id(size: int, pieces: Iterable[bytes]) -> bytes:
+    digest = hashlib.sha1(b"blob %d\0" % size, usedforsecurity=False)
+    for piece in pieces:
+        digest.update(piece)
+    return digest.hexdigest().encode()
+
+
+def literal(size: int, pieces: Iterable[bytes]) -> Iterator[bytes]:
+    """The lines of a hunk that holds a whole file."""
+    yield b"literal %d\n" % size
+    compressor, waiting = zlib.compressobj(zlib.Z_BEST_SPEED), b""
+    for piece in pieces:
+        waiting += compressor.compress(piece)
+        whole = len(waiting) - len(waiting) % _LINE_BYTES
+        yield from _lines(waiting[:whole])
+        waiting = waiting[whole:]
+    yield from _lines(waiting + compressor.flush())
+    yield b"\n"
+
+
+def _lines(data: bytes) -> Iterator[bytes]:
+    encoded = base64.b85encode(data, pad=True)
+    for number, first in enumerate(range(0, len(encoded), _LINE_CHARACTERS)):
+        length = min(len(data) - number * _LINE_BYTES, _LINE_BYTES)
+        yield b"%c%s\n" % (_LENGTH_MARKS[length], encoded[first : first + _LINE_CHARACTERS])
+
 
 if TYPE_CHECKING:
     from pgfs.model.libgit2 import pygit2
@@ -154,12 +191,12 @@ def _contents(a: bytes, old: Side | None, b: bytes, new: Side | None, ending: by
     if is_binary and not binary:
         yield b"Binary files %s and %s differ\n" % (a, b)
         return
-    ids = [binary_patches.blob_id(side.size, side.pieces()) if side else _NO_BLOB for side in (old, new)]
+    ids = [blob_id(side.size, side.pieces()) if side else _NO_BLOB for side in (old, new)]
     yield b"index " + b"..".join(ids if is_binary else [blob[:_SHORT_ID] for blob in ids]) + ending
     if is_binary:
         yield b"GIT binary patch\n"
         for side in (after, before):
-            yield from binary_patches.literal(side.size, side.pieces())
+            yield from literal(side.size, side.pieces())
     elif before.size or after.size:
         for mark, name in ((b"---", a), (b"+++", b)):
             yield b"%s %s%s\n" % (mark, name, b"\t" * (b" " in name))

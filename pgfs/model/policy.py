@@ -54,7 +54,7 @@ class Brake(msgspec.Struct, frozen=True):
     ignore: tuple[str, ...] = ()
 
 
-class AutomaticSavepoints(msgspec.Struct, frozen=True):
+class SavepointPolicy(msgspec.Struct, frozen=True):
     after_task: bool = True
     every: float = 1800
     quiet: float = 120
@@ -80,7 +80,7 @@ class Policy(msgspec.Struct, frozen=True):
     scopes: tuple[Scope, ...] = ()
     agents: Agents = Agents()
     brake: Brake = Brake()
-    savepoints: AutomaticSavepoints = AutomaticSavepoints()
+    savepoints: SavepointPolicy = SavepointPolicy()
     review: Reviewing = Reviewing()
 
     def binds(self, caller: Caller) -> bool:

@@ -27,7 +27,7 @@ _HARMLESS_TARGETS = frozenset({"/dev/null", "/dev/stdout", "/dev/stderr", "/dev/
 _ESCAPES = {"n": "\n", "t": "\t", "r": "\r"}
 
 
-class Command(NamedTuple):
+class ShellCommand(NamedTuple):
     program: str
     """Without its directory. Empty for a bare redirection."""
     arguments: tuple[str, ...]
@@ -37,11 +37,11 @@ class Command(NamedTuple):
     """The files that it is redirected to."""
     is_wrapper: bool = False
     """What it runs is listed too."""
-    wrapper: Command | None = None
+    wrapper: ShellCommand | None = None
 
 
 class Script(NamedTuple):
-    commands: list[Command]
+    commands: list[ShellCommand]
     is_whole: bool
     """Otherwise it is too large, too deep or malformed, and may run more than is listed."""
 
@@ -56,7 +56,7 @@ class _Streams(NamedTuple):
     outputs: tuple[str, ...] = ()
     arguments: tuple[str, ...] = ()
     """The grammar counts words after a redirection to the redirection."""
-    wrapper: Command | None = None
+    wrapper: ShellCommand | None = None
 
 
 class _Output(NamedTuple):
@@ -87,7 +87,7 @@ def _bash() -> Language:
 
 class _Splitter:
     def __init__(self) -> None:
-        self.commands: list[Command] = []
+        self.commands: list[ShellCommand] = []
         self.is_whole = True
         self._nodes_left = _MOST_NODES
         self._text_left = _MOST_TEXT
@@ -254,7 +254,7 @@ class _Splitter:
         wrapped = unwrap(program, arguments)
         if wrapped and wrapped.runs_input and streams.content is None:
             wrapped = None
-        command = Command(program, tuple(arguments), text, streams.outputs, wrapped is not None, streams.wrapper)
+        command = ShellCommand(program, tuple(arguments), text, streams.outputs, wrapped is not None, streams.wrapper)
         self.commands.append(command)
         if wrapped is None:
             return _Output(text, _printed(program, arguments, streams.content))

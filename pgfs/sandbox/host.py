@@ -26,7 +26,7 @@ class _Node:
         self.lookups = 0
 
 
-class Host:
+class HostFilesystem:
     def __init__(self, secrets: list[str]) -> None:
         """Secrets are known by their inodes, since a bind mount gives them a second path."""
         self._mounts = os.open("/proc/self/mountinfo", os.O_RDONLY)

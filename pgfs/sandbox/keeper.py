@@ -13,7 +13,7 @@ from _socket import CMSG_SPACE, MSG_CMSG_CLOEXEC, MSG_WAITALL, socket
 from typing import Any
 
 from pgfs.sandbox import jobs, system, wire
-from pgfs.sandbox.host import KIND, Host
+from pgfs.sandbox.host import KIND, HostFilesystem
 from pgfs.sandbox.requests import Requests
 from pgfs.sandbox.root import Root
 
@@ -135,7 +135,7 @@ def _failure(error: OSError) -> bytes:
 
 def _flatten_host(secrets: list[str]) -> None:
     os.mkdir("host")
-    device, requests = os.open("/dev/fuse", os.O_RDWR), Requests(Host(secrets))
+    device, requests = os.open("/dev/fuse", os.O_RDWR), Requests(HostFilesystem(secrets))
     options = f"fd={device},rootmode=40000,user_id={os.geteuid()},group_id={os.getegid()},allow_other"
     system.mount("host", "host", system.READ_ONLY | system.NO_DEVICES, KIND, options)
     if not os.fork():

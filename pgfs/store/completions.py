@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pgfs.store.database import Database
+from pgfs.store.pg.database import Database
 
 Kind = Literal["savepoint", "branch", "step", "actor", "token"]
 

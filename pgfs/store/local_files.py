@@ -8,7 +8,7 @@ import msgspec
 
 from pgfs.errors import PgfsError
 from pgfs.model import paths
-from pgfs.store.disk_space import HomeDisk
+from pgfs.store.private_server.disk_space import HomeDisk
 
 T = TypeVar("T")
 

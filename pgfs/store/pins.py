@@ -5,7 +5,7 @@ import contextlib
 import uuid
 
 from pgfs.errors import PgfsError, ThinnedError
-from pgfs.store.database import Database
+from pgfs.store.pg.database import Database
 
 _SECONDS, _RENEWAL_SECONDS = 900, 60
 

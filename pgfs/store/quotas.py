@@ -4,7 +4,7 @@ from pgfs.errors import QuotaError
 from pgfs.model import sizes
 from pgfs.model.reports import Branch
 from pgfs.model.usage import Quota
-from pgfs.store.database import Database
+from pgfs.store.pg.database import Database
 
 
 async def stored_bytes(database: Database, workspace: int) -> int:

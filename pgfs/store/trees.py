@@ -14,10 +14,10 @@ from pgfs.model.blocks import Block, BlockKey
 from pgfs.model.limits import LAYER_DIRECTORY
 from pgfs.model.operations import ROOT, Attributes
 from pgfs.model.versions import View, first_version, not_in_all, reach_of, segment_of, view_within
-from pgfs.store import chunks, keyring, slices
-from pgfs.store.database import Database
-from pgfs.store.disk_cache import STAMP, DiskCache, Offer
-from pgfs.store.slices import PACKED_BYTES, Slice
+from pgfs.store.content import chunks, keyring, slices
+from pgfs.store.content.disk_cache import STAMP, DiskCache, Offer
+from pgfs.store.content.slices import PACKED_BYTES, Slice
+from pgfs.store.pg.database import Database
 
 _DIRECTORIES_PER_QUERY = 200
 _FEW_LAYERS, _FEW_SLICES = 2, 160

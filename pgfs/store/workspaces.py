@@ -11,9 +11,11 @@ from pgfs.model import names
 from pgfs.model.clock import as_datetime
 from pgfs.model.operations import ROOT, Attributes, Caller, Operation
 from pgfs.model.reports import Branch, WorkspaceSummary
-from pgfs.store import deleting, operation_clock, segments, tokens
-from pgfs.store.database import Database
-from pgfs.store.keys import Key
+from pgfs.store import soft_delete
+from pgfs.store.content.keys import Key
+from pgfs.store.log import operation_clock, segments
+from pgfs.store.pg import tokens
+from pgfs.store.pg.database import Database
 
 _INODES_SKIPPED = 1 << 26
 _BRANCHES = """
@@ -35,7 +37,7 @@ async def create(
         return None
     dated, identity, key_check = operation_clock.stamp(0), uuid.uuid4(), None
     if key:
-        from pgfs.store import encryption
+        from pgfs.store.content import encryption
 
         key_check = encryption.key_check(key, identity)
     root = Attributes.new(stat.S_IFDIR | mode, os.geteuid(), os.getegid())
@@ -131,7 +133,7 @@ async def discard_if_unused(database: Database, workspace: int) -> None:
             workspace,
         )
         if all(unused for (unused,) in branches):
-            await deleting.erase(connection, workspace)
+            await soft_delete.erase(connection, workspace)
 
 
 async def is_work_of(database: Database, workspace: int, pid: int) -> bool:

@@ -3,20 +3,20 @@
 import stat
 
 from pgfs.errors import PgfsError
-from pgfs.history import open_files
-from pgfs.history.draft import Draft, Found
-from pgfs.history.nodes import Contents, Node
-from pgfs.history.survey import Survey
+from pgfs.history.edits import affected_files
+from pgfs.history.edits.draft import Draft, DraftEntry
+from pgfs.history.trees.changed_subtrees import ChangedSubtrees
+from pgfs.history.trees.nodes import Contents, Node
 from pgfs.model import database_files, paths
-from pgfs.transfer.items import Items
+from pgfs.transfer.source_items import Items
 
 
-async def keep_whole(draft: Draft, top: bytes, items: Items, reusable: dict[bytes, Found]) -> list[bytes]:
+async def keep_whole(draft: Draft, top: bytes, items: Items, reusable: dict[bytes, DraftEntry]) -> list[bytes]:
     """Removes the side files that the source lacks, and has each database reused with all its files or with none.
 
     Returns the items to pass over.
     """
-    contents, skipped = Survey(draft.database, draft.branch.workspace_id).contents, []
+    contents, skipped = ChangedSubtrees(draft.database, draft.branch.workspace_id).contents, []
     for main, there in (await _in_the_way(draft, top, items)).items():
         if not await contents.of_databases(list(there.values())):
             continue
@@ -44,12 +44,12 @@ async def keep_whole(draft: Draft, top: bytes, items: Items, reusable: dict[byte
 
 
 async def _is_idle_lock(
-    draft: Draft, contents: Contents, top: bytes, path: bytes, reusable: dict[bytes, Found]
+    draft: Draft, contents: Contents, top: bytes, path: bytes, reusable: dict[bytes, DraftEntry]
 ) -> bool:
     """LMDB's lock file stays if its data does."""
     if database_files.guarded_by(path) not in reusable or path in reusable:
         return False
-    return await open_files.has_lmdb_lock(draft, contents, top + path)
+    return await affected_files.has_lmdb_lock(draft, contents, top + path)
 
 
 async def _in_the_way(draft: Draft, top: bytes, items: Items) -> dict[bytes, dict[bytes, Node]]:

@@ -13,10 +13,10 @@ from typing import NamedTuple
 from pgfs.errors import PgfsError
 from pgfs.model import limits
 from pgfs.model.operations import Attributes
-from pgfs.store.bodies import Body
-from pgfs.transfer.cursor import Cursor, failure, reachable
-from pgfs.transfer.intake import Intake
-from pgfs.transfer.items import Item, Items, Rights, Tally
+from pgfs.store.content.file_content import Body
+from pgfs.transfer.directory_cursor import Cursor, failure, reachable
+from pgfs.transfer.ingest import Ingest
+from pgfs.transfer.source_items import Items, Rights, SourceItem, Tally
 
 # A file may have become a fifo since it was listed, and opening that would wait.
 READING = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
@@ -26,7 +26,7 @@ _FLAGS = "a chattr flag: immutable, append-only or no-dump"
 _HINT = "make it readable, or move it elsewhere"
 
 
-class Stamp(NamedTuple):
+class FileFingerprint(NamedTuple):
     """It differs once a file has changed."""
 
     identity: tuple[int, int]
@@ -36,7 +36,7 @@ class Stamp(NamedTuple):
     ctime: int | tuple[int, int]
 
 
-Stamps = dict[bytes, Stamp]
+Stamps = dict[bytes, FileFingerprint]
 
 
 def survey(top: Path) -> Stamps:
@@ -56,11 +56,11 @@ def require_readable(top: Path, tally: Tally) -> None:
         tally.add_entry()
 
 
-def read(top: Path, intake: Intake, known: Mapping[Stamp, Body] | None = None) -> tuple[Items, Stamps]:
+def read(top: Path, intake: Ingest, known: Mapping[FileFingerprint, Body] | None = None) -> tuple[Items, Stamps]:
     """The content of a file whose stamp is `known` is not read again."""
     items: Items = {}
     stamps: Stamps = {}
-    linked: dict[Stamp, Item] = {}
+    linked: dict[FileFingerprint, SourceItem] = {}
     reader = _Reader(top, intake, known or {})
     for path, directory, name, found in _walk(top):
         stamp = _stamp(path, found)
@@ -97,13 +97,13 @@ def extents(descriptor: int, size: int, end: int = 0) -> Iterator[tuple[int, int
 
 
 class _Reader:
-    def __init__(self, top: Path, intake: Intake, known: Mapping[Stamp, Body]) -> None:
+    def __init__(self, top: Path, intake: Ingest, known: Mapping[FileFingerprint, Body]) -> None:
         self._top, self._intake, self._known = top, intake, known
         self._rights = Rights(intake.tally)
         self._without_flags: set[int] = set()
         """The devices that have none."""
 
-    def file(self, path: bytes, directory: int, name: bytes) -> tuple[Item, Stamp]:
+    def file(self, path: bytes, directory: int, name: bytes) -> tuple[SourceItem, FileFingerprint]:
         for _ in range(_ATTEMPTS):
             descriptor = os.open(name, READING, dir_fd=directory)
             try:
@@ -117,12 +117,12 @@ class _Reader:
             if body is not None and (after.st_ctime_ns, after.st_size) == (found.st_ctime_ns, found.st_size):
                 if is_flagged:
                     self._intake.tally.omit(_FLAGS, path)
-                return Item(stamp, self._attributes(path, found, None, xattrs), body), stamp
+                return SourceItem(stamp, self._attributes(path, found, None, xattrs), body), stamp
         raise PgfsError(
             f"{self._top}{os.fsdecode(path)} keeps changing while it is read.", "stop what writes to it, and try again"
         )
 
-    def other(self, path: bytes, directory: int, name: bytes, found: os.stat_result) -> Item:
+    def other(self, path: bytes, directory: int, name: bytes, found: os.stat_result) -> SourceItem:
         target = os.readlink(name, dir_fd=directory) if stat.S_ISLNK(found.st_mode) else None
         if stat.S_ISDIR(found.st_mode):
             descriptor = os.open(name, READING | os.O_DIRECTORY, dir_fd=directory)
@@ -131,7 +131,9 @@ class _Reader:
                     self._intake.tally.omit(_FLAGS, path)
             finally:
                 os.close(descriptor)
-        return Item(_stamp(path, found), self._attributes(path, found, target, xattrs_of(reachable(directory, name))))
+        return SourceItem(
+            _stamp(path, found), self._attributes(path, found, target, xattrs_of(reachable(directory, name)))
+        )
 
     def _is_flagged(self, descriptor: int, found: os.stat_result) -> bool:
         if found.st_dev not in self._without_flags:
@@ -187,10 +189,10 @@ def _walk(top: Path) -> Iterator[tuple[bytes, int, bytes, os.stat_result]]:
         raise failure("read", top, path, error, _HINT) from None
 
 
-def _stamp(path: bytes, found: os.stat_result) -> Stamp:
+def _stamp(path: bytes, found: os.stat_result) -> FileFingerprint:
     # Renaming the top changes its ctime.
     changed = found.st_ctime_ns if path else (found.st_uid, found.st_gid)
-    return Stamp((found.st_dev, found.st_ino), found.st_mode, found.st_size, found.st_mtime_ns, changed)
+    return FileFingerprint((found.st_dev, found.st_ino), found.st_mode, found.st_size, found.st_mtime_ns, changed)
 
 
 def xattrs_of(file: int | bytes) -> dict[bytes, bytes]:

@@ -10,9 +10,9 @@ from pathlib import Path
 from pgfs.model import acls
 from pgfs.model.clock import NANOSECONDS
 from pgfs.model.operations import Attributes
-from pgfs.transfer.cursor import Cursor, failure, reachable
-from pgfs.transfer.items import Tally, without_borrowed_rights, xattr_pairs
-from pgfs.transfer.stored import Entry, Pieces, StoredTree
+from pgfs.transfer.directory_cursor import Cursor, failure, reachable
+from pgfs.transfer.source_items import Tally, without_borrowed_rights, xattr_pairs
+from pgfs.transfer.stored_tree import Pieces, StoredEntry, StoredTree
 
 _CREATING = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_NOFOLLOW
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
@@ -53,7 +53,7 @@ class DirectoryWriter:
                         _remove_acls(file, inherited if name else acls.NAMES)
                     self._set_attributes(file, entry.attributes)
 
-    def _create(self, directory: int, name: bytes, entry: Entry, pieces: Pieces) -> None:
+    def _create(self, directory: int, name: bytes, entry: StoredEntry, pieces: Pieces) -> None:
         a = entry.attributes
         if stat.S_ISREG(a.mode):
             descriptor = os.open(name, _CREATING, 0o600, dir_fd=directory)
@@ -81,7 +81,7 @@ class DirectoryWriter:
         if end != size:
             os.ftruncate(descriptor, size)
 
-    def _leave_out(self, entry: Entry) -> None:
+    def _leave_out(self, entry: StoredEntry) -> None:
         self.left_out.add(entry.path)
         self._tally.omit("a special file that you may not create there", entry.path)
 

@@ -5,15 +5,15 @@ import stat
 
 from pgfs import config
 from pgfs.errors import PgfsError
-from pgfs.history.builds.stamps import mtime_of, with_mtime
-from pgfs.history.draft import Draft, Found
+from pgfs.history.builds.new_times import mtime_of, with_mtime
+from pgfs.history.edits.draft import Draft, DraftEntry
 from pgfs.model import acls, paths
 from pgfs.model.operations import ROOT, Attributes
 from pgfs.model.progress import Show
-from pgfs.store.bodies import Bodies, Body
+from pgfs.store.content.file_content import Body, FileContent
 from pgfs.store.trees import assemble
 from pgfs.transfer import databases
-from pgfs.transfer.items import Item, Items, depth_first, settable, substance
+from pgfs.transfer.source_items import Items, SourceItem, depth_first, settable, substance
 
 _FILES_PER_LOAD = 2000
 
@@ -77,21 +77,21 @@ async def _implied(draft: Draft, path: bytes) -> Attributes:
     return acls.inheriting(new, parent.attributes, config.umask())
 
 
-async def _adjust(draft: Draft, path: bytes, item: Item, keeps_time: bool) -> None:
+async def _adjust(draft: Draft, path: bytes, item: SourceItem, keeps_time: bool) -> None:
     if there := await draft.find(path):
         wanted = _wanted(draft, there, item.attributes) if keeps_time else item.attributes
         if settable(there.attributes) != settable(wanted):
             await draft.set_attributes(path, wanted)
 
 
-def _wanted(draft: Draft, there: Found, attributes: Attributes) -> Attributes:
+def _wanted(draft: Draft, there: DraftEntry, attributes: Attributes) -> Attributes:
     """What stays keeps its time, which a build may have seen. Only an init copies every time."""
     return attributes if draft.kind == "init" else with_mtime(attributes, mtime_of(there.attributes))
 
 
-async def _reusable(draft: Draft, top: bytes, items: Items, ordered: list[bytes]) -> dict[bytes, Found]:
+async def _reusable(draft: Draft, top: bytes, items: Items, ordered: list[bytes]) -> dict[bytes, DraftEntry]:
     """The files that hold what the source has for their paths."""
-    nodes: dict[bytes, Found] = {}
+    nodes: dict[bytes, DraftEntry] = {}
     absent = b"\0"
     for path in ordered:
         if path.startswith(absent):
@@ -106,7 +106,7 @@ async def _reusable(draft: Draft, top: bytes, items: Items, ordered: list[bytes]
             and (node.attributes.nlink == 1 or settable(node.attributes) == settable(_wanted(draft, node, new)))
         ):
             nodes[path] = node
-    bodies = Bodies(draft.database, draft.branch.workspace_id)
+    bodies = FileContent(draft.database, draft.branch.workspace_id)
     files = [path for path, node in nodes.items() if stat.S_ISREG(node.attributes.mode)]
     for first in range(0, len(files), _FILES_PER_LOAD):
         some = files[first : first + _FILES_PER_LOAD]

@@ -7,10 +7,10 @@ from collections.abc import Container
 from pathlib import Path
 
 from pgfs.model.blocks import BLOCK_SIZE
-from pgfs.transfer.cursor import Cursor, failure
+from pgfs.transfer.directory_cursor import Cursor, failure
 from pgfs.transfer.directory_reader import READING, Stamps, extents
-from pgfs.transfer.items import Items, Tally, settable, substance
-from pgfs.transfer.stored import Entry, Pieces, StoredTree
+from pgfs.transfer.source_items import Items, Tally, settable, substance
+from pgfs.transfer.stored_tree import Pieces, StoredEntry, StoredTree
 
 _HAS_CHANGED = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EINVAL, errno.EISDIR, errno.ESPIPE, errno.ENXIO)
 
@@ -47,7 +47,7 @@ def other_attributes(tree: StoredTree, items: Items) -> set[bytes]:
     }
 
 
-def _holds(cursor: Cursor, entry: Entry, pieces: Pieces, tally: Tally) -> bool:
+def _holds(cursor: Cursor, entry: StoredEntry, pieces: Pieces, tally: Tally) -> bool:
     a, (directory, name) = entry.attributes, cursor.beside(entry.path)
     if a.target is not None:
         return os.readlink(name, dir_fd=directory) == a.target

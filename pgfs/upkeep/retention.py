@@ -5,7 +5,7 @@ import msgspec
 from pgfs.errors import UsageError
 from pgfs.model.retention import DAY, LONGEST_DELETED, SHORTEST_DELETED, Retention
 from pgfs.policy.globs import Globs
-from pgfs.store.database import Database
+from pgfs.store.pg.database import Database
 
 _MOST_RULES = 200
 _SHORTEST_SCHEDULE = 1

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from pgfs.errors import DamageError
 from pgfs.model.reports import spell
 from pgfs.model.versions import first_version, segment_of
-from pgfs.store import audit
-from pgfs.store.database import Connection, Row
-from pgfs.store.rows import Batch
+from pgfs.store.log import audit
+from pgfs.store.log.rows import Batch
+from pgfs.store.pg.database import Connection, Row
 
 # Within an edit, a directory's state is not repeated for each entry, so it may lie in an earlier batch.
 _STAMPED = """

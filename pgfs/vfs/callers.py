@@ -12,7 +12,7 @@ from pgfs.agents import processes, sessions
 from pgfs.agents.attribution import Attribution, Identity
 from pgfs.model import paths
 from pgfs.model.operations import Caller
-from pgfs.vfs.waiting import NotYet
+from pgfs.vfs.gate import NotYet
 
 _REMEMBERED_THREADS = 400  # each holds a descriptor
 _PATIENCE_SECONDS = 1

@@ -8,9 +8,9 @@ from collections.abc import Callable
 
 from pgfs.model.limits import LAYER_DIRECTORY
 from pgfs.model.operations import ROOT, Attributes
-from pgfs.vfs.recovery_log import Table
-from pgfs.vfs.state import State
-from pgfs.vfs.tree import position_after
+from pgfs.vfs.recovery_log import RecoveryTable
+from pgfs.vfs.state import MountState
+from pgfs.vfs.tree_cache import position_after
 
 _INODES_PER_MISS = 500
 _REMEMBERED = 50_000
@@ -23,10 +23,10 @@ Emit = Callable[[bytes, int, Attributes, int, int], bool]
 
 
 class Directories:
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: MountState) -> None:
         self._state = state
         self._handles = state.directory_handles
-        self.listers: Table[bool] = state.recovery.table("listers", bool)
+        self.listers: RecoveryTable[bool] = state.recovery.table("listers", bool)
         """The threads that have opened any, as a watcher does; 0 for those of other pid namespaces."""
         self._openings: Counter[int] = Counter(inode for inode, _ in self._handles.values())
         self._opened_as: dict[int, Attributes] = {}

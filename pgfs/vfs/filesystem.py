@@ -7,29 +7,29 @@ from typing import TYPE_CHECKING
 
 from pgfs.model.operations import Kind
 from pgfs.vfs.directories import Directories
-from pgfs.vfs.files import Files
+from pgfs.vfs.file_io import FileIo
+from pgfs.vfs.gate import refusal
 from pgfs.vfs.metadata import Metadata
 from pgfs.vfs.namespace import Namespace
 from pgfs.vfs.staleness import Notices
-from pgfs.vfs.state import State
-from pgfs.vfs.waiting import refusal
+from pgfs.vfs.state import MountState
 
 if TYPE_CHECKING:
-    from pgfs.vfs.swap import Difference, Handover
+    from pgfs.vfs.swap import Handover, TreeDifference
 
 log = logging.getLogger(__name__)
 
 
 class Filesystem:
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: MountState) -> None:
         self.state = state
         self.namespace = Namespace(state)
         self.directories = Directories(state)
-        self.files = Files(state, self.namespace)
+        self.files = FileIo(state, self.namespace)
         self.metadata = Metadata(state, self.files)
         self.await_commit: Callable[[], None] = lambda: None
         """Waits a moment for progress, unless there is other work."""
-        self.on_swap: Callable[[Difference, Handover, Notices, bool], None] = lambda *_: None
+        self.on_swap: Callable[[TreeDifference, Handover, Notices, bool], None] = lambda *_: None
         """The last tells whether it is this mount's own."""
 
     async def fsync(self, number: int) -> None:

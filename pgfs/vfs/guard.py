@@ -11,7 +11,7 @@ from pgfs.model.operations import Caller, Operation
 from pgfs.model.policy import Policy
 from pgfs.policy.bounds import Bounds
 from pgfs.policy.globs import Globs
-from pgfs.vfs.waiting import refusal
+from pgfs.vfs.gate import refusal
 
 _GRACE_SECONDS = 300
 _REMEMBERED_ACTORS = 1000

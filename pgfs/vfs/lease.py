@@ -1,10 +1,10 @@
-"""Whether this mount may write just now. daemon/sharing.py decides that; requests wait for it here."""
+"""Whether this mount may write just now. daemon/lease/lease_loop.py decides that; requests wait for it here."""
 
 import time
 
 import trio
 
-from pgfs.vfs.waiting import NotYet, refusal
+from pgfs.vfs.gate import NotYet, refusal
 
 
 class Lease:

@@ -9,11 +9,11 @@ import trio
 
 from pgfs.errors import PgfsError, ThinnedError
 from pgfs.model.versions import View, advanced, tip_of
-from pgfs.store.bridge import Bridge
-from pgfs.store.database import persist
+from pgfs.store.pg.database import persist
+from pgfs.store.pg.trio_bridge import Bridge
 from pgfs.store.trees import Trees
+from pgfs.vfs.gate import Gate, Miss, NotYet, refusal
 from pgfs.vfs.queue import Queue
-from pgfs.vfs.waiting import Gate, Miss, NotYet, refusal
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

@@ -12,13 +12,13 @@ from pgfs.model.clock import NANOSECONDS, file_time
 from pgfs.model.limits import MAX_XATTR_BYTES, MAX_XATTR_LIST_BYTES, XATTR_NAMESPACES
 from pgfs.model.operations import Attributes, Kind, Operation, flat_xattrs
 from pgfs.vfs.callers import Credentials
-from pgfs.vfs.files import Files, stamped
-from pgfs.vfs.numbers import refuse_past
-from pgfs.vfs.state import State
-from pgfs.vfs.waiting import refusal
+from pgfs.vfs.file_io import FileIo, stamped
+from pgfs.vfs.gate import refusal
+from pgfs.vfs.inode_numbers import refuse_past
+from pgfs.vfs.state import MountState
 
 
-class Wanted(msgspec.Struct):
+class AttributeChanges(msgspec.Struct):
     """What a request sets. Times are in nanoseconds."""
 
     mode: int | None = None
@@ -30,12 +30,14 @@ class Wanted(msgspec.Struct):
 
 
 class Metadata:
-    def __init__(self, state: State, files: Files) -> None:
+    def __init__(self, state: MountState, files: FileIo) -> None:
         self._state = state
         self._files = files
         self._tree = state.tree
 
-    def set_attributes(self, credentials: Credentials, inode: int, wanted: Wanted, handle: int | None) -> Attributes:
+    def set_attributes(
+        self, credentials: Credentials, inode: int, wanted: AttributeChanges, handle: int | None
+    ) -> Attributes:
         refuse_past(inode)
         self._state.queue.require_writable()
         old, kind = self._tree.attributes(inode), _kind(wanted)
@@ -99,7 +101,7 @@ def _may_keep_setgid(credentials: Credentials, gid: int) -> bool:
     return credentials.uid == 0 or credentials.gid == gid or gid in processes.groups(credentials.pid)
 
 
-def _kind(wanted: Wanted) -> Kind:
+def _kind(wanted: AttributeChanges) -> Kind:
     if wanted.size is not None:
         return "truncate"
     if wanted.uid is None and wanted.gid is None:

@@ -18,10 +18,10 @@ from pgfs.model.limits import (
 )
 from pgfs.model.operations import ROOT, Attributes, Change, Kind, Operation
 from pgfs.vfs.callers import Credentials
-from pgfs.vfs.known import Place
-from pgfs.vfs.numbers import FIRST_PAST, refuse_past
-from pgfs.vfs.state import State
-from pgfs.vfs.waiting import refusal
+from pgfs.vfs.gate import refusal
+from pgfs.vfs.inode_numbers import FIRST_PAST, refuse_past
+from pgfs.vfs.inode_table import Place
+from pgfs.vfs.state import MountState
 
 MAX_LINKS = 2**31 - 1
 RENAME_NOREPLACE, RENAME_EXCHANGE, RENAME_WHITEOUT = 1, 2, 4
@@ -30,20 +30,20 @@ _PAST_PLACE = (ROOT, PAST_DIRECTORY)
 Time = tuple[int, int]
 
 
-class Found(NamedTuple):
+class LookupResult(NamedTuple):
     inode: int
     attributes: Attributes
     incarnation: int
 
 
 class Namespace:
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: MountState) -> None:
         self._state = state
         self._tree = state.tree
         self._known = state.known
         self._stale = state.stale
 
-    def lookup(self, credentials: Credentials, directory: int, name: bytes) -> Found | None:
+    def lookup(self, credentials: Credentials, directory: int, name: bytes) -> LookupResult | None:
         inode = self._child(directory, name)
         found = None if inode is None else self._found(inode, self._tree.attributes(inode), (directory, name))
         self._stale.note_lookup(credentials.pid, (directory, name), inode)
@@ -51,7 +51,7 @@ class Namespace:
 
     def make(
         self, credentials: Credentials, kind: Kind, place: Place, mode: int, rdev: int = 0, target: bytes | None = None
-    ) -> Found:
+    ) -> LookupResult:
         directory, name = place
         parent = self._require_vacant(credentials, place)
         caller = self._state.callers.identify(credentials, path := self._new_path(place))
@@ -66,7 +66,7 @@ class Namespace:
         self._state.record(Operation(kind, caller, inode, path, new, states, ((directory, name, inode),), change))
         return self._found(inode, new, place)
 
-    def link(self, credentials: Credentials, inode: int, place: Place) -> Found:
+    def link(self, credentials: Credentials, inode: int, place: Place) -> LookupResult:
         refuse_past(inode)
         directory, name = place
         parent, old = self._require_vacant(credentials, place), self._tree.attributes(inode)
@@ -184,8 +184,8 @@ class Namespace:
             raise refusal(errno.ENAMETOOLONG)
         return path
 
-    def _found(self, inode: int, attributes: Attributes, place: Place) -> Found:
-        return Found(inode, attributes, self._known.looked_up(inode, place))
+    def _found(self, inode: int, attributes: Attributes, place: Place) -> LookupResult:
+        return LookupResult(inode, attributes, self._known.looked_up(inode, place))
 
     def _require_current(self, credentials: Credentials, *places: Place, needed: Place | None = None) -> None:
         for place in places:

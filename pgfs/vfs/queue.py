@@ -16,11 +16,11 @@ from pgfs.model.measurements import LAG_BOUNDS, Histogram
 from pgfs.model.operations import Operation
 from pgfs.model.progress import Progress
 from pgfs.model.reports import Backlog
-from pgfs.store.disk_space import BYTES_PER_OPERATION, HomeDisk, Space
-from pgfs.store.operation_clock import SKEW, SKEW_WHILE_SHARED, OperationClock, Stamp
-from pgfs.store.spool import SpoolWriter
+from pgfs.store.log.operation_clock import SKEW, SKEW_WHILE_SHARED, ClockReading, OperationClock
+from pgfs.store.log.spool import SpoolWriter
+from pgfs.store.private_server.disk_space import BYTES_PER_OPERATION, HomeDisk, Space
+from pgfs.vfs.gate import NotYet, refusal
 from pgfs.vfs.lease import Lease
-from pgfs.vfs.waiting import NotYet, refusal
 
 BATCH_SECONDS = 0.08
 _SHARED_SECONDS = 60
@@ -126,7 +126,7 @@ class Queue:
             self._end_batch()
         self._filled.set()
 
-    def stamp(self) -> Stamp:
+    def stamp(self) -> ClockReading:
         """The time of the next operation."""
         is_shared = self._shared_until and time.monotonic() < self._shared_until
         return self._clock.stamp(self.head_at, SKEW_WHILE_SHARED if is_shared else SKEW)

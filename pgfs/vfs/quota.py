@@ -12,7 +12,7 @@ import trio
 
 from pgfs.model.operations import Operation
 from pgfs.model.usage import allowance
-from pgfs.vfs.waiting import NotYet, refusal
+from pgfs.vfs.gate import NotYet, refusal
 
 _ROW_BYTES = 768
 _FRESH_SECONDS, _REST_PER_MEASUREMENT = 1, 20

@@ -5,10 +5,10 @@ from collections import OrderedDict
 
 from pgfs.model.blocks import BLOCK_BITS, BLOCK_SIZE, block_count
 from pgfs.model.operations import Attributes
-from pgfs.vfs.content import Content
-from pgfs.vfs.credit import Credit
-from pgfs.vfs.known import KnownInodes
-from pgfs.vfs.tree import Tree, position_after
+from pgfs.vfs.block_cache import BlockCache
+from pgfs.vfs.inode_table import InodeTable
+from pgfs.vfs.prefetch import PrefetchBudget
+from pgfs.vfs.tree_cache import TreeCache, position_after
 
 BLOCKS_PER_LOAD = 4
 _FARTHEST_BLOCKS = 16
@@ -17,7 +17,7 @@ _LARGEST_DIRECTORY = 50_000
 
 
 class ReadAhead:
-    def __init__(self, tree: Tree, content: Content, known: KnownInodes) -> None:
+    def __init__(self, tree: TreeCache, content: BlockCache, known: InodeTable) -> None:
         self._tree = tree
         self._content = content
         self._known = known
@@ -25,7 +25,7 @@ class ReadAhead:
         """For each large file, the block that was read last, and how many in a row came before it."""
         self._unread: OrderedDict[int, list[int]] = OrderedDict()
         """For each directory, the entries that have not been considered yet, last first."""
-        self._credit = Credit()
+        self._credit = PrefetchBudget()
 
     def note(self, inode: int, attributes: Attributes, offset: int) -> None:
         """Call before each read."""

@@ -35,7 +35,7 @@ _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(tuple[int, int, dict[str, _Rows]]).decode
 
 
-class Table(dict[int, T]):
+class RecoveryTable(dict[int, T]):
     """Call touch() with the key of each row that is added, changed or removed."""
 
     __slots__ = ("touch", "touched")
@@ -53,7 +53,7 @@ class Table(dict[int, T]):
         return self.pop(key, None)
 
 
-class Head(Protocol):
+class HasHead(Protocol):
     head: int
     head_at: int
 
@@ -91,11 +91,11 @@ def recover(descriptor: int, is_unanswered: Callable[[Request], bool | None]) ->
 
 
 class RecoveryLog:
-    def __init__(self, queue: Head, inherited: dict[str, _Rows], keep: Callable[[int], None]) -> None:
+    def __init__(self, queue: HasHead, inherited: dict[str, _Rows], keep: Callable[[int], None]) -> None:
         """`keep` is given each new file's descriptor. Call rewrite() before the first request."""
         self._queue, self._head, self._keep = queue, queue.head, keep
         self._inherited = inherited
-        self._tables: dict[str, Table[Any]] = {}
+        self._tables: dict[str, RecoveryTable[Any]] = {}
         self._touched: list[set[int]] = []
         self._memory: mmap.mmap | None = None
         self._end, self._limit = 0, math.inf
@@ -104,9 +104,9 @@ class RecoveryLog:
         self.postponed: list[Callable[[], None]] = []
         """Called by end()."""
 
-    def table(self, name: str, row: Any) -> Table[Any]:
+    def table(self, name: str, row: Any) -> RecoveryTable[Any]:
         """With the rows, of this type, that the last daemon left."""
-        table = self._tables[name] = Table[Any]()
+        table = self._tables[name] = RecoveryTable[Any]()
         self._touched.append(table.touched)
         if rows := self._inherited.pop(name, None):
             decoded = msgspec.msgpack.decode(_encode(rows), type=dict[int, row | None])

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import trio
 
 from pgfs.model.operations import Attributes
-from pgfs.vfs.known import Known, KnownInodes, Place
+from pgfs.vfs.gate import NotYet, refusal
+from pgfs.vfs.inode_table import InodeTable, KnownInode, Place
 from pgfs.vfs.lease import Lease
-from pgfs.vfs.recovery_log import RecoveryLog, Table
-from pgfs.vfs.waiting import NotYet, refusal
+from pgfs.vfs.recovery_log import RecoveryLog, RecoveryTable
 
 _LATE_OPEN_SECONDS, _TELLING_SECONDS = 5, 2
 _RETRY_SECONDS, _RETRY_SECONDS_AFTER_LOOKUP = 1, 0.1
@@ -31,12 +31,12 @@ class Notices(NamedTuple):
 class Staleness:
     """Each swap is noted here until the kernel has been told. Those of a shared branch overlap."""
 
-    def __init__(self, known: KnownInodes, lease: Lease, recovery: RecoveryLog) -> None:
+    def __init__(self, known: InodeTable, lease: Lease, recovery: RecoveryLog) -> None:
         self._known, self._lease = known.by_inode, lease
         self.is_probing = self.drops_absences = False
         """Whether the kernel's notices work as they should. Until that is known, they are taken not to."""
         self.unsettled = 0
-        self._untold: Table[Notices] = recovery.table("notices", Notices)
+        self._untold: RecoveryTable[Notices] = recovery.table("notices", Notices)
         """By their identities."""
         self.inodes: Counter[int] = Counter()
         self._names: Counter[Place] = Counter()
@@ -44,7 +44,7 @@ class Staleness:
         """The threads that have seen the new tree."""
         self._being_listed: set[int] = set()
         """In these a listing from before the swap may yet land, and bring back a name that a lookup has corrected."""
-        self.handles: Table[int] = recovery.table("racing handles", int)
+        self.handles: RecoveryTable[int] = recovery.table("racing handles", int)
         """Opened before a rollback, on files that it changed. With their inodes."""
         self.written_late: set[int] = set()
         self._retries: dict[int, tuple[float, Place | None]] = {}
@@ -166,7 +166,7 @@ class Staleness:
 
     def is_unsure(self, inode: int) -> bool:
         """An open can still arrive that the kernel began before it was told, the later the longer it has waited."""
-        known: Known | None = self._known.get(inode)
+        known: KnownInode | None = self._known.get(inode)
         if inode in self.inodes or not (known and known.told_at):
             return inode in self.inodes
         now, lease = time.monotonic(), self._lease

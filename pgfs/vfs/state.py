@@ -7,27 +7,26 @@ from collections.abc import Callable
 from pgfs.config import MIB, Limits
 from pgfs.model.operations import Change, Kind, Operation
 from pgfs.model.progress import Progress
+from pgfs.vfs.block_cache import BlockCache
 from pgfs.vfs.callers import Callers
-from pgfs.vfs.content import Content
+from pgfs.vfs.fsync_errors import FsyncErrors
+from pgfs.vfs.gate import Gate, refusal
 from pgfs.vfs.guard import Guard
 from pgfs.vfs.handles import Handle
-from pgfs.vfs.known import KnownInodes
+from pgfs.vfs.inode_numbers import InodeNumbers
+from pgfs.vfs.inode_table import InodeTable, NodeNumbers
 from pgfs.vfs.loader import Loader
-from pgfs.vfs.losses import Losses
-from pgfs.vfs.nodes import Nodes
-from pgfs.vfs.numbers import InodeNumbers
 from pgfs.vfs.queue import Queue
 from pgfs.vfs.quota import Allowance
-from pgfs.vfs.recovery_log import RecoveryLog, Table
+from pgfs.vfs.recovery_log import RecoveryLog, RecoveryTable
 from pgfs.vfs.staleness import Staleness
-from pgfs.vfs.tree import Tree
-from pgfs.vfs.waiting import Gate, refusal
+from pgfs.vfs.tree_cache import TreeCache
 
 _ADDING_DATA = frozenset({"create", "mkdir", "mknod", "symlink", "link", "write", "setxattr"})
 _OUTDATED_BY_KERNEL = frozenset({"write", "truncate", "chmod", "chown", "utimes"})
 
 
-class State:
+class MountState:
     def __init__(
         self,
         gate: Gate,
@@ -43,22 +42,22 @@ class State:
         self.loader = loader
         self.numbers = numbers
         self.recovery = recovery
-        self.known = KnownInodes(loader, 2 * limits.cache_inodes, recovery)
-        self.nodes = Nodes(recovery)
-        self.tree = Tree(loader, self.known, limits.cache_inodes)
-        self.content = Content(loader, self.known, limits.cache_mib * MIB)
+        self.known = InodeTable(loader, 2 * limits.cache_inodes, recovery)
+        self.nodes = NodeNumbers(recovery)
+        self.tree = TreeCache(loader, self.known, limits.cache_inodes)
+        self.content = BlockCache(loader, self.known, limits.cache_mib * MIB)
         self.callers = callers
         self.guard = Guard()
         self.allowance: Allowance | None = None
         """Only under a quota."""
-        self.handles: Table[Handle] = recovery.table("files", Handle)
-        self.directory_handles: Table[tuple[int, int]] = recovery.table("directories", tuple[int, int])
+        self.handles: RecoveryTable[Handle] = recovery.table("files", Handle)
+        self.directory_handles: RecoveryTable[tuple[int, int]] = recovery.table("directories", tuple[int, int])
         """The directory of each, and the thread that opened it."""
         self.stale = Staleness(self.known, queue.lease, recovery)
-        self.losses = Losses(recovery)
+        self.losses = FsyncErrors(recovery)
         in_use = (0, *self.handles, *self.directory_handles, *self.stale.handles, *self.losses.handles)
         self.handle_numbers = itertools.count(max(in_use) + 1)
-        self.swapped_databases: Table[bytes] = recovery.table("swapped databases", bytes)
+        self.swapped_databases: RecoveryTable[bytes] = recovery.table("swapped databases", bytes)
         """For each handle that was left with an old copy, the path of its database."""
         self.on_displaced: Callable[[int], None] = lambda _: None
         """For a file that the kernel has cached an append of at another place than it went to."""

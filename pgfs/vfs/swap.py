@@ -12,12 +12,12 @@ from pgfs.model.events import Succession
 from pgfs.model.versions import View, segment_of, tip_of
 from pgfs.store.trees import InodeChange
 from pgfs.vfs.filesystem import Filesystem
-from pgfs.vfs.known import Known, Origin, Place
+from pgfs.vfs.inode_table import KnownInode, Origin, Place
 from pgfs.vfs.staleness import Notices
-from pgfs.vfs.state import State
+from pgfs.vfs.state import MountState
 
 
-class Difference(NamedTuple):
+class TreeDifference(NamedTuple):
     old: View
     new: View
     changes: Sequence[InodeChange]
@@ -54,7 +54,7 @@ class Handover(msgspec.Struct):
     directories: list[Succession] = []
 
 
-def swap(filesystem: Filesystem, difference: Difference, handover: Handover, head_at: int, is_own: bool) -> Notices:
+def swap(filesystem: Filesystem, difference: TreeDifference, handover: Handover, head_at: int, is_own: bool) -> Notices:
     """Call with the queue empty. `is_own` unless it was made elsewhere. Settle the notices when they are out."""
     state, (old_view, view, changes, among) = filesystem.state, difference
     known_inodes = state.known.by_inode
@@ -138,7 +138,7 @@ def _pass_on_directories(filesystem: Filesystem, successions: list[Succession]) 
     return done
 
 
-def _detach(state: State, inode: int, detached: Detached, old_view: View) -> None:
+def _detach(state: MountState, inode: int, detached: Detached, old_view: View) -> None:
     known = _exchange_nodes(state, inode, detached.inode)
     known.origins = tuple(each._replace(inode=each.inode or inode) for each in (*known.origins, Origin(old_view)))
     known.place = known.place or next(iter(detached.places), None)
@@ -148,7 +148,7 @@ def _detach(state: State, inode: int, detached: Detached, old_view: View) -> Non
             state.swapped_databases.put(handle.number, detached.database)
 
 
-def _exchange_nodes(state: State, inode: int, other: int) -> Known:
+def _exchange_nodes(state: MountState, inode: int, other: int) -> KnownInode:
     """What the kernel takes for the first becomes the other, and the reverse if it knows that too."""
     state.nodes.exchange(inode, other)
     by_inode, opposite = state.known.by_inode, {inode: other, other: inode}
@@ -163,7 +163,7 @@ def _exchange_nodes(state: State, inode: int, other: int) -> Known:
     return by_inode[other]
 
 
-def _revive(known: Known) -> None:
+def _revive(known: KnownInode) -> None:
     known.place, known.other_places, known.origins = None, (), ()
     if known.removed_by_kernel:
         known.incarnation += 1

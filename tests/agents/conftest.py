@@ -1,7 +1,7 @@
 import pytest
 
 import pgfs
-from pgfs.api import hooks
+from pgfs.api.steps import hooks
 from tests.support.agent import Agent
 
 

@@ -11,9 +11,9 @@ import msgspec
 import pytest
 
 import pgfs
-from pgfs.store import audit, seals
-from pgfs.store.deleting import TABLES
-from pgfs.store.rows import Batch
+from pgfs.store.log import audit, seals
+from pgfs.store.log.rows import Batch
+from pgfs.store.soft_delete import TABLES
 from pgfs.transfer.backup import frames, tables
 from tests.transfer.samples import awkward_tree
 
@@ -41,8 +41,8 @@ def rows_of(sql, workspace, names=tables.CARRIED):
 
 def rewritten(backup, page):
     """With other contents, and checksums that fit them."""
-    reader, stream = frames.Reader(io.BytesIO(backup), None), io.BytesIO()
-    writer = frames.Writer(stream, None, reader.header)
+    reader, stream = frames.FrameReader(io.BytesIO(backup), None), io.BytesIO()
+    writer = frames.FrameWriter(stream, None, reader.header)
     for each in reader.pages():
         writer.add(page(each))
     writer.finish()
@@ -97,10 +97,10 @@ def test_damage_anywhere_is_refused_and_leaves_nothing(pair, sql):
 
     with pytest.raises(pgfs.DamageError, match="fails its check"):
         pgfs.restore_backup(rewritten(whole, page=other_path), name="damaged")
-    original = frames.Reader(io.BytesIO(whole), None).header
+    original = frames.FrameReader(io.BytesIO(whole), None).header
     for change in ({"migrations": ["9999_later"]}, {"tables": original.tables | {"step": [("later", "text")]}}):
         header = msgspec.structs.replace(original, **change)
-        frames.Writer(newer := io.BytesIO(), None, header).finish()
+        frames.FrameWriter(newer := io.BytesIO(), None, header).finish()
         with pytest.raises(pgfs.PgfsError, match=r"later.*newer pgfs"):
             pgfs.restore_backup(io.BytesIO(newer.getvalue()), name="damaged")
     with pytest.raises(pgfs.PgfsError, match="already"):

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import pgfs
-from pgfs.transfer import mounted
+from pgfs.transfer import mounted_tree
 from tests.transfer.samples import awkward_tree
 
 
@@ -61,7 +61,7 @@ def test_a_damaged_chunk_fails_a_drill_and_a_backup(pair, sql, tmp_path):
 
 def test_a_mount_that_gives_other_bytes_fails_a_drill(pair, monkeypatch):
     (pair.ours / "f").write_bytes(b"one")
-    monkeypatch.setattr(mounted, "_pieces", lambda *_: iter([(0, memoryview(b"two"))]))
+    monkeypatch.setattr(mounted_tree, "_pieces", lambda *_: iter([(0, memoryview(b"two"))]))
     assert "but the stored one has" in pair.main.drill("now").problem
 
 

@@ -8,7 +8,7 @@ import uuid
 import pytest
 
 import pgfs
-from pgfs.history.builds.arrivals import MOST_RETURNING
+from pgfs.history.builds.moved_sources import MOST_RETURNING
 from pgfs.history.builds.recipes import Recipes
 from tests.release import reader
 from tests.support.agent import Agent

@@ -75,7 +75,9 @@ def test_no_fuse_device(new_machine):
 
 
 def test_a_mount_that_fails_leaves_no_workspace(new_machine):
-    script = "import sys; from pgfs.api import mounting; mounting.mount(sys.argv[1], options=('no_such_option',))"
+    script = (
+        "import sys; from pgfs.api.mounts import mounting; mounting.mount(sys.argv[1], options=('no_such_option',))"
+    )
     work = new_machine.scratch / "new/work"
     assert "no_such_option" in new_machine.execute([PGFS[0], "-c", script, work], status=1).stderr
     assert not work.parent.exists()

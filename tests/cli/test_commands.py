@@ -6,7 +6,7 @@ import signal
 import stat
 import subprocess
 
-from pgfs.cli import differences, output
+from pgfs.cli import diff_output, output
 from pgfs.model.reports import Difference
 from tests.support import crashes
 from tests.support.harness import PGFS, mounted_paths
@@ -267,7 +267,7 @@ def test_savepoint_and_rollback_in_a_mount_import_no_database_driver(mount):
 
 def test_a_list_of_changes_that_is_cut_short_says_so(capfd):
     changes = [Difference(f"/{name}", "added", "file") for name in "abc"]
-    differences.print_changes(changes, 3)
-    differences.print_changes(changes, 1)
+    diff_output.print_changes(changes, 3)
+    diff_output.print_changes(changes, 1)
     output.flush()
     assert capfd.readouterr().out == "A\ta\nA\tb\nA\tc\nA\ta\n... and 2 more: --json lists them all\n"

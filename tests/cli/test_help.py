@@ -8,7 +8,7 @@ import click
 import msgspec
 import pytest
 
-from pgfs.cli import confinement, group
+from pgfs.cli import group, sandbox_relay
 from scripts import reference
 
 ALL = dict(reference.commands())
@@ -41,7 +41,7 @@ def test_help_lists_each_command_once_and_whole(capsys):
     shown = capsys.readouterr().out
     modules = {file.stem.strip("_") for file in (reference.PAGE.parents[2] / "pgfs/cli/commands").glob("[a-z]*.py")}
     assert sorted(name for names in group.COMMANDS.values() for name in names) == sorted(modules)
-    assert modules >= confinement.COMMANDS
+    assert modules >= sandbox_relay.COMMANDS
     for name in modules:
         assert re.search(rf"^  {name} +{re.escape(ALL[name].command.help.split('.')[0])}\.$", shown, re.MULTILINE), name
 

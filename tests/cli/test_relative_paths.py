@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from pgfs import leaving
+from pgfs import chdir
 from pgfs.model.dsn import Dsn
 from tests.support.harness import mounted_paths
 
@@ -14,11 +14,11 @@ def test_only_what_is_relative_changes(tmp_path, monkeypatch):
     relative = {"PGFS_KEY_FILE": "../key", "AWS_CA_BUNDLE": "ca.pem", "PGFS_DSN": "host=db password=x sslkey=my.key"}
     others = {"PGFS_HOME": "~/home", "PGFS_CRIU": "criu", "PGSSLROOTCERT": "system", "PGPASSFILE": "", "PATH": "bin"}
     monkeypatch.setattr(os, "environ", relative | others)
-    leaving.leave_directory()
+    chdir.leave_directory()
     settings = Dsn.parse(os.environ.pop("PGFS_DSN")).settings
     assert (Path.cwd(), settings["sslkey"], settings["password"]) == (Path("/"), f"{tmp_path}/deep/my.key", "x")
     assert os.environ == others | {"PGFS_KEY_FILE": f"{tmp_path}/key", "AWS_CA_BUNDLE": f"{tmp_path}/deep/ca.pem"}
-    assert leaving.absolute_dsn("sslkey='unclosed") == "sslkey='unclosed"
+    assert chdir.absolute_dsn("sslkey='unclosed") == "sslkey='unclosed"
 
 
 def test_a_project_is_adopted_unmounted_and_ejected_from_inside_with_a_relative_home(machine):

@@ -12,7 +12,7 @@ import pytest
 
 from pgfs.errors import UnavailableError
 from pgfs.model.dsn import Dsn
-from pgfs.store.database import Database
+from pgfs.store.pg.database import Database
 from tests.support import clusters, patroni
 from tests.support.fleets import contents
 from tests.support.harness import children, wait_until

@@ -11,7 +11,7 @@ import pytest
 import pgfs
 from pgfs.errors import PgfsError
 from pgfs.model.dsn import Dsn
-from pgfs.store.database import Database
+from pgfs.store.pg.database import Database
 from tests.support import clusters
 from tests.support.fleets import Fleet
 from tests.support.harness import wait_until

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from pgfs.store.contents import MAX_DEPTH, MAX_SLICES
+from pgfs.store.content.batch_content import MAX_DEPTH, MAX_SLICES
 from tests.support import crashes
 from tests.support.buckets import MIB, cat, folder, host, in_rows, mount_with, noise, seaweed, work, write_synced
 from tests.support.harness import wait_until

@@ -8,7 +8,7 @@ import pytest
 
 import pgfs
 from pgfs.policy.redaction import redact
-from pgfs.store import ciphers, encryption, keys
+from pgfs.store.content import ciphers, encryption, keys
 
 KEY = keys.Key(bytes(range(32)), "a test")
 CHECK = encryption.key_check(KEY, uuid.UUID(int=1))

@@ -11,7 +11,7 @@ import pytest
 
 import pgfs
 from pgfs.api.connection import Connection, chosen_dsn
-from pgfs.store import server as servers
+from pgfs.store.private_server import server
 from tests.support import crashes
 from tests.support.harness import children
 
@@ -54,7 +54,7 @@ class Site:
 
     def assert_nothing_is_stored_in_the_clear(self):
         assert self.sql("select count(*) > 0 from pgfs_data.chunk where workspace = :id") == [(True,)]
-        dsn = self.machine.dsn or servers.PrivateServer().dsn().reveal()
+        dsn = self.machine.dsn or server.PrivateServer().dsn().reveal()
         dump = self.machine.execute(["pg_dump", "--data-only", dsn]).stdout
         assert self.name in dump
         key = self.key.read_text().strip().removeprefix("pgfs-key-")

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from pgfs.api import mounting
+from pgfs.api.mounts import mounting
 from tests.support.effort import LONG, SEED
 from tests.support.random_operations import Generator
 from tests.support.trees import returning, snapshot

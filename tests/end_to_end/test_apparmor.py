@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from pgfs.api import doctor
+from pgfs.api.monitoring import doctor
 from pgfs.daemon import apparmor
 from pgfs.errors import PgfsError
 from tests.support.harness import PGFS, mounted_paths

@@ -10,7 +10,7 @@ import pgfs
 from pgfs.api.workspace import Workspace
 from pgfs.history import refs
 from pgfs.model.refs import Ref
-from pgfs.store.database import Database
+from pgfs.store.pg.database import Database
 from pgfs.store.trees import Trees
 from tests.support.calls import NOBODY
 from tests.support.trees import fsync, timestamp
@@ -18,7 +18,7 @@ from tests.support.trees import fsync, timestamp
 _COUNTING = """
 import asyncpg, inspect, os
 from pgfs.fuse.operations import Operations
-from pgfs.store.database import Database
+from pgfs.store.pg.database import Database
 
 tally = os.open(os.environ["TALLY"], os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 
@@ -177,7 +177,7 @@ def test_a_query_goes_to_a_connection_that_knows_it_while_that_is_in_use(mount, 
             spare, latest = await inner.fetchval(known), await outer.fetchval(other)
         assert spare != latest
         assert [await database.value(query) for query in (known, other, known, other)] == [spare, latest] * 2
-        monkeypatch.setattr("pgfs.store.database._TRUSTED_SECONDS", 0)
+        monkeypatch.setattr("pgfs.store.pg.database._TRUSTED_SECONDS", 0)
         assert await database.value(known) == latest
         await database.close()
 

@@ -10,8 +10,8 @@ import random
 import pytest
 
 from pgfs.model.blocks import BLOCK_SIZE
-from pgfs.store.contents import MAX_DEPTH, MAX_SLICES
-from pgfs.store.slices import PACKED_BYTES
+from pgfs.store.content.batch_content import MAX_DEPTH, MAX_SLICES
+from pgfs.store.content.slices import PACKED_BYTES
 from tests.support.calls import opened
 from tests.support.effort import LONG, SEED
 from tests.support.trees import timestamp

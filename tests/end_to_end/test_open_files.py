@@ -10,9 +10,9 @@ import sys
 
 import pytest
 
-from pgfs.api import reverting
+from pgfs.api.edits import revert_replay
 from pgfs.errors import ConflictError
-from pgfs.store import binaries
+from pgfs.store.private_server import binaries
 from tests.support import apps
 from tests.support.apps import STORES
 from tests.support.harness import is_running, wait_until
@@ -391,8 +391,8 @@ def test_anothers_open_file_is_a_conflict_that_stopping_or_forcing_settles(mount
         mount.run("run", "--actor", "bot", "--", "sh", "-c", "echo made > notes")
         with apps.running('file = open("notes", "r+")', mount) as app:
             with pytest.raises(ConflictError, match="conflicts at 1 path"):
-                reverting.revert(workspace, actor="bot")
-            reverting.revert(workspace, actor="bot", **option)
+                revert_replay.revert(workspace, actor="bot")
+            revert_replay.revert(workspace, actor="bot", **option)
             assert not (mount / "notes").exists()
             assert app.process.poll() == status
 

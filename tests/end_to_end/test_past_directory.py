@@ -16,7 +16,7 @@ import pytest
 
 from pgfs.api.workspace import Workspace
 from pgfs.errors import UsageError
-from pgfs.vfs.numbers import FIRST_PAST
+from pgfs.vfs.inode_numbers import FIRST_PAST
 from pgfs.vfs.past.trees import MAX_NAMED
 from tests.support.calls import IS_ROOT, fails_with, opened, unprivileged
 from tests.support.harness import wait_until

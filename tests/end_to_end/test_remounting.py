@@ -12,7 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from pgfs.api import mounting, remounting, service
+from pgfs import systemd
+from pgfs.api.mounts import all_mounts, mounting
 from pgfs.api.workspace import Workspace
 from pgfs.daemon import registry
 from pgfs.errors import PgfsError
@@ -41,7 +42,7 @@ def states(outcomes):
 
 
 def unit_lines(key):
-    return re.findall(f"^{key}=(.*)", Path(service.status().file).read_text(), re.MULTILINE)
+    return re.findall(f"^{key}=(.*)", Path(systemd.status().file).read_text(), re.MULTILINE)
 
 
 def act_as_systemd(machine, key):
@@ -68,7 +69,7 @@ def test_status_names_the_mounts_that_are_missing_and_they_return_as_they_were(u
 
 
 def cut_the_power_and_mount_all(user, monkeypatch):
-    assert remounting.mount_all() == []
+    assert all_mounts.mount_all() == []
     assert not (user.home / "server").exists()
     work, past, blocked = (user.scratch / os.fsdecode(name) for name in (b"w \xe9", b"past", b"blocked"))
     with monkeypatch.context() as patch:
@@ -99,7 +100,7 @@ def cut_the_power_and_mount_all(user, monkeypatch):
     assert (record.options, record.limits.cache_mib) == (options, 77)
 
     mounting.unmount(blocked)  # gives up on it
-    again = [(outcome.state, outcome.pid) for outcome in remounting.mount_all()]
+    again = [(outcome.state, outcome.pid) for outcome in all_mounts.mount_all()]
     assert again == [("running", outcome["pid"]) for outcome in outcomes[1:]]
     mounting.unmount(past)
     return work
@@ -110,8 +111,8 @@ def stop_and_start_the_unit(user, first):
     with (first / "a").open("w") as still_open:
         still_open.write("precious")
         still_open.flush()
-        assert [outcome.state for outcome in remounting.unmount_all()] == ["failed"]
-        assert "enable-linger" in user.run("service", "install").stderr or service.status().lingering
+        assert [outcome.state for outcome in all_mounts.unmount_all()] == ["failed"]
+        assert "enable-linger" in user.run("service", "install").stderr or systemd.status().lingering
         act_as_systemd(user, "ExecStop")
         with pytest.raises(OSError, match="not connected"):
             os.write(still_open.fileno(), b"too late")
@@ -123,15 +124,15 @@ def stop_and_start_the_unit(user, first):
     assert (first / "a").read_text() == "precious"
     assert [path for path in mounted_paths() if path.is_relative_to(user.scratch)] == [first]
 
-    assert [outcome.state for outcome in remounting.unmount_all()] == ["unmounted"]
+    assert [outcome.state for outcome in all_mounts.unmount_all()] == ["unmounted"]
     mounting.mount(second, "work")
-    assert len(service.status().mounts) == 2
+    assert len(systemd.status().mounts) == 2
     mounting.unmount(first)
-    remounting.unmount_all()
+    all_mounts.unmount_all()
     mounting.mount(second, "work", at="now")
-    assert [(record.path, record.at is None) for record in remounting.wanted()] == [(second, False)]
+    assert [(record.path, record.at is None) for record in all_mounts.wanted()] == [(second, False)]
 
-    removed = service.uninstall()
+    removed = systemd.uninstall()
     assert (removed.installed, removed.enabled) == (False, False)
     assert not [path for path in (user.scratch / "config").rglob("*") if not path.is_dir()]
     calls = [call for call in (user.scratch / "bin/systemctl.calls").read_text().splitlines() if "show" not in call]
@@ -144,20 +145,20 @@ def test_each_mount_returns_to_its_own_server_and_no_password_is_stored(user, mo
     try:
         mounting.mount(path, dsn=foreign.uri())
         (path / "a").write_text("remote")
-        assert states(remounting.unmount_all()) == {"work": "unmounted"}
-        (refused,) = remounting.mount_all(dsn=foreign.uri(database="latin"))
+        assert states(all_mounts.unmount_all()) == {"work": "unmounted"}
+        (refused,) = all_mounts.mount_all(dsn=foreign.uri(database="latin"))
         assert "password" in refused.cause
         monkeypatch.setenv("PGFS_DSN", foreign.uri())
         monkeypatch.setenv("PGPASSWORD", PASSWORD)
-        installed = service.install()
+        installed = systemd.install()
         assert "s3cret" not in Path(installed.file).read_text() + repr(installed)
         monkeypatch.delenv("PGPASSWORD")
 
         foreign.stop()
-        assert states(remounting.mount_all()) == {"work": "failed"}
-        monkeypatch.setattr(remounting, "_PAUSE_SECONDS", 0.1)
+        assert states(all_mounts.mount_all()) == {"work": "failed"}
+        monkeypatch.setattr(all_mounts, "_PAUSE_SECONDS", 0.1)
         with ThreadPoolExecutor() as pool:
-            waiting = pool.submit(remounting.mount_all, wait=60)
+            waiting = pool.submit(all_mounts.mount_all, wait=60)
             time.sleep(0.2)
             foreign.start()
             assert states(waiting.result()) == {"work": "mounted"}
@@ -165,7 +166,7 @@ def test_each_mount_returns_to_its_own_server_and_no_password_is_stored(user, mo
             assert workspace.connection.server == installed.other_servers[0]
         assert (path / "a").read_text() == "remote"
     finally:
-        remounting.unmount_all(force=True)
+        all_mounts.unmount_all(force=True)
         foreign.stop()
 
 
@@ -175,21 +176,21 @@ def test_the_unit_quotes_awkward_paths(user, monkeypatch):
     python.symlink_to(sys.executable)
     monkeypatch.setattr(sys, "executable", str(python))
     monkeypatch.setenv("PGFS_HOME", f'{user.scratch}/a "b" \\n %h é')
-    installed = service.install()
-    assert installed == service.install()
+    installed = systemd.install()
+    assert installed == systemd.install()
     assert (installed.enabled, installed.current, installed.state) == (True, True, "active")
     assert unit_lines("Environment")[0] == f'"PGFS_HOME={user.scratch}/a \\"b\\" \\\\n %%h é"'
     assert unit_lines("ExecStart") == [f'-:"{user.scratch}/100%% $HOME/python" -P -m pgfs mount --all --wait 120']
 
     monkeypatch.setattr(sys, "executable", "/it's/python")
-    assert not service.status().current
+    assert not systemd.status().current
     with pytest.raises(PgfsError, match="cannot start a program"):
-        service.install()
+        systemd.install()
     monkeypatch.setattr(sys, "executable", str(python))
     monkeypatch.setenv("PGFS_HOME", f"{user.scratch}/two\nlines")
     with pytest.raises(PgfsError, match="PGFS_HOME is not printable"):
-        service.install()
-    assert not service.status().installed
+        systemd.install()
+    assert not systemd.status().installed
 
 
 def test_all_goes_with_nothing_that_describes_one_mount(user):

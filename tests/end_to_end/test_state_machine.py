@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from hypothesis.stateful import run_state_machine_as_test as run
 
-from pgfs.api import mounting
+from pgfs.api.mounts import mounting
 from pgfs.api.workspace import Workspace
 from pgfs.model.blocks import BLOCK_SIZE
 from tests.support.effort import LONG, SEED

@@ -6,13 +6,13 @@ import tarfile
 
 from hypothesis import strategies as st
 
-from pgfs.api.transfer import import_
+from pgfs.api.edits.import_export import import_
 from pgfs.api.workspace import Workspace
 from pgfs.errors import PgfsError
-from pgfs.store.ciphers import Cipher
-from pgfs.transfer import compression, tar_reader
-from pgfs.transfer.intake import Intake
-from pgfs.transfer.items import Tally
+from pgfs.store.content.ciphers import Cipher
+from pgfs.transfer.ingest import Ingest
+from pgfs.transfer.source_items import Tally
+from pgfs.transfer.tar import compression, tar_reader
 from tests.support.fuzzing import NUMBERS, SURROGATES, TEXTS, fuzz, mutated, outcome
 
 KEYS = [
@@ -70,7 +70,7 @@ def packed(kind):
 
 
 def read(content):
-    with Intake(Cipher(), lambda *_: None, Tally("Reading", lambda _: None)) as intake:
+    with Ingest(Cipher(), lambda *_: None, Tally("Reading", lambda _: None)) as intake:
         return tar_reader.read(io.BytesIO(content), intake)
 
 

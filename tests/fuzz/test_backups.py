@@ -11,11 +11,11 @@ import pytest
 from hypothesis import strategies as st
 
 import pgfs
-from pgfs.api import backups
+from pgfs.api.admin import backups
 from pgfs.api.connection import Connection, chosen_dsn
 from pgfs.api.workspace import Workspace, find
 from pgfs.model.progress import unseen
-from pgfs.store.zstandard import zstd
+from pgfs.store.content.zstandard import zstd
 from pgfs.transfer.backup.frames import MAGIC
 from tests.support.fuzzing import MSGPACK, MUCH, altered, fuzz, mutated, outcome, values
 

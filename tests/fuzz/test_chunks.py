@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from pgfs.errors import DamageError
 from pgfs.model.reports import Branch
-from pgfs.store import packs
-from pgfs.store.ciphers import Cipher
-from pgfs.store.disk_cache import DiskCache, Offer
-from pgfs.store.zstandard import zstd
+from pgfs.store.content.ciphers import Cipher
+from pgfs.store.content.disk_cache import DiskCache, Offer
+from pgfs.store.content.zstandard import zstd
+from pgfs.store.objects import packs
 from tests.support.fuzzing import MSGPACK, bounded, fuzz, mutated, outcome
 
 CHUNK = b"some text, " * 100

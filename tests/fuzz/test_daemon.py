@@ -17,8 +17,9 @@ from hypothesis import strategies as st
 
 from pgfs.agents import events as parser
 from pgfs.agents import hook
-from pgfs.daemon import protocol, registry
-from pgfs.daemon.client import socket_path
+from pgfs.daemon import registry
+from pgfs.daemon.control import protocol
+from pgfs.daemon.control.client import socket_path
 from pgfs.errors import PgfsError, UsageError
 from pgfs.model.operations import Caller
 from pgfs.model.refs import Ref

@@ -6,11 +6,11 @@ import os
 import pytest
 from hypothesis import strategies as st
 
-from pgfs.agents import json_text, settings_file, vendors
+from pgfs.agents import jsonc, settings_file, vendors
 from pgfs.errors import PgfsError
 from pgfs.model import durations, sizes
 from pgfs.model.dsn import Dsn
-from pgfs.store import passwords
+from pgfs.store.pg import password_file
 from tests.support.fuzzing import altered, bounded, fuzz, mutated, outcome, values
 
 SETTINGS = {"a": [1.5, None, "//"], "hooks": {"Stop": [{"hooks": [{"type": "command", "command": "x"}]}], "Other": []}}
@@ -24,19 +24,19 @@ edited = mutated(whole, [*'{}[],:"', "//", "/*", "*/", "/**/", "\r", "\ufeff", "
 
 
 def without_comments(text):
-    for start in reversed(list(json_text.comments(text))):
-        text = text[:start] + " " + text[json_text._skip(text, start) :]
-    return text.removeprefix(json_text.BOM)
+    for start in reversed(list(jsonc.comments(text))):
+        text = text[:start] + " " + text[jsonc._skip(text, start) :]
+    return text.removeprefix(jsonc.BOM)
 
 
 @fuzz(15, texts | edited)
 def test_json_is_read_as_python_reads_it(text):
     with bounded():
         try:
-            value = json_text.parse(text).value
-        except json_text.Fault as fault:
+            value = jsonc.parse(text).value
+        except jsonc.Fault as fault:
             value = fault
-    if not isinstance(value, json_text.Fault):
+    if not isinstance(value, jsonc.Fault):
         assert value == json.loads(without_comments(text))
     elif not any(limit in value.cause for limit in ("twice", "nested")):
         with pytest.raises((ValueError, RecursionError)):
@@ -86,10 +86,10 @@ def test_a_password_is_found_after_any_lines(tmp_path, lines, password):
     host = Dsn({"host": "mine", "dbname": "d", "user": "u", "passfile": str(file)})
     escaped = password.replace("\\", "\\\\").replace(":", "\\:")
     file.write_bytes(lines)
-    earlier = outcome(passwords.find, host)
+    earlier = outcome(password_file.find, host)
     assert earlier is None or any(line.startswith(b"*") for line in lines.splitlines())
     file.write_bytes(lines + f"\nmine:*:d:u:{escaped}\n".encode())
-    assert outcome(passwords.find, host) == (password if earlier is None else earlier)
+    assert outcome(password_file.find, host) == (password if earlier is None else earlier)
 
 
 @fuzz(

@@ -8,8 +8,8 @@ from itertools import pairwise
 import pytest
 
 from pgfs.api.workspace import Workspace
-from pgfs.cli.differences import name_status, statistics
-from pgfs.history import sides
+from pgfs.cli.diff_output import name_status, statistics
+from pgfs.history.trees import compared_files
 from pgfs.model.reports import Difference
 from tests.support.effort import LONG, SEED
 from tests.support.trees import timestamp
@@ -98,7 +98,7 @@ def change(r, root):
 
 @pytest.mark.parametrize("seed", range(SEED, SEED + LONG))
 def test_git_applies_the_diff_of_random_trees_both_ways(mount, history, monkeypatch, seed):
-    monkeypatch.setattr(sides, "MAX_TEXT_BYTES", 20_000)
+    monkeypatch.setattr(compared_files, "MAX_TEXT_BYTES", 20_000)
     r, trees, copy, seen = random.Random(seed), [], mount.machine.scratch / "copy", b""
     for _ in range(16):
         for _ in range(12):
@@ -119,7 +119,7 @@ def test_git_applies_the_diff_of_random_trees_both_ways(mount, history, monkeypa
 
 
 def test_renames_are_found_by_inode_and_by_content(mount, history, monkeypatch):
-    monkeypatch.setattr(sides, "MAX_TEXT_BYTES", 20_000)
+    monkeypatch.setattr(compared_files, "MAX_TEXT_BYTES", 20_000)
     mount.sh("""
         mkdir d hollow; seq 1 50 > d/kept; : > d/empty; seq 100 199 > d/edited; ln -s kept d/link; echo old > rewritten
         seq 200 299 > copied; seq 300 399 > alike; seq 400 499 > unlike; : > empty; seq 9000 > big; seq 9001 > grown

@@ -6,9 +6,9 @@ from collections import Counter
 
 import pytest
 
-from pgfs.api import running
-from pgfs.api.grep import grep
-from pgfs.history import scans
+from pgfs.api.reading.grep import grep
+from pgfs.api.steps import runs
+from pgfs.history.search.grep import WINDOW_BYTES
 from pgfs.model import matches
 from pgfs.store.trees import Trees
 from tests.support.effort import LONG, SEED
@@ -125,7 +125,7 @@ def test_matches_across_chunks_blocks_holes_and_windows(mount, workspace):
         ("/sparse", 5002, "far needle"), ("/blocks", (1 << 19) - 1, "a needle"), ("/bytewise", 2, "thé needle"),
     ]  # fmt: skip
 
-    (mount / "long").write_bytes(b"<" + b"ab" * scans.WINDOW_BYTES + b"pin" + b"ab" * scans.WINDOW_BYTES + b">")
+    (mount / "long").write_bytes(b"<" + b"ab" * WINDOW_BYTES + b"pin" + b"ab" * WINDOW_BYTES + b">")
     ((_, line, text),) = found(workspace, "bpina", mount / "long")
     assert (line, text[0], text[-1], "bpina" in text, len(text)) == (1, "…", "…", True, 2002)
     assert found(workspace, ["[ab]$", "^[ab]", r"[ab]\W[ab]"], mount / "long") == []
@@ -152,7 +152,7 @@ def test_edits_and_other_branches_are_searched(mount, workspace):
     workspace.savepoint("start")
     workspace.fork("try")
     script = "mv d e; echo mark 2 > e/b; rm gone"
-    assert running.run(workspace, ["sh", "-c", script], branch="try").exit_status == 0
+    assert runs.run(workspace, ["sh", "-c", script], branch="try").exit_status == 0
 
     def places(**options):
         hits = list(grep(workspace.history(), "mark", **options))

@@ -5,10 +5,10 @@ import subprocess
 
 import pytest
 
-from pgfs.api.log import deleted, follow, log
+from pgfs.api.reading.log import deleted, follow, log
 from pgfs.api.workspace import Workspace
 from pgfs.errors import PgfsError, UsageError
-from pgfs.history import log_selection
+from pgfs.history.search import log_selection
 from pgfs.model import paths
 from tests.support.effort import LONG, SEED
 from tests.support.harness import PGFS

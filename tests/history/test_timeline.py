@@ -6,7 +6,7 @@ import random
 from collections import Counter
 
 import pgfs
-from pgfs.api import timeline
+from pgfs.api.reading import timeline
 
 
 def pages(workspace, size, actor=None):

@@ -15,7 +15,7 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
-from pgfs.store import binaries
+from pgfs.store.private_server import binaries
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 _PACKAGES = """bash dash coreutils diffutils findutils grep sed tar util-linux mount procps git make fuse3 sqlite3

@@ -8,7 +8,7 @@ import pytest
 
 from pgfs.errors import PgfsError, UsageError
 from pgfs.history.merge.drivers import Drivers
-from pgfs.history.merge.json_values import merge_json
+from pgfs.history.merge.json_merge import merge_json
 from pgfs.model.edits import EditConflictError
 from tests.support.effort import LONG, SEED
 from tests.support.pairs import files

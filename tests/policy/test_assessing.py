@@ -5,8 +5,8 @@ import time
 import pytest
 
 from pgfs.model.policy import Action, Policy, Rule
-from pgfs.policy.assessing import UNREADABLE, assess, default_rules
-from pgfs.policy.parsing import parse
+from pgfs.policy.parser import parse
+from pgfs.policy.risk_rules import UNREADABLE, assess, default_rules
 
 TIERS = {
     ("critical", True): r"""

@@ -4,8 +4,8 @@ import pytest
 
 from pgfs.errors import UsageError
 from pgfs.model.durations import seconds
-from pgfs.model.policy import Agents, AutomaticSavepoints, Brake, Policy, Reviewing, Rule, Scope
-from pgfs.policy.parsing import decode, parse, template
+from pgfs.model.policy import Agents, Brake, Policy, Reviewing, Rule, SavepointPolicy, Scope
+from pgfs.policy.parser import decode, parse, template
 
 TEXT = """\
 # Café's policy
@@ -48,7 +48,7 @@ POLICY = Policy(
     scopes=(Scope(("docs-*",), ("/docs/",)),),
     agents=Agents(may=("take-back-others",)),
     brake=Brake(deletions=0),
-    savepoints=AutomaticSavepoints(every=0, quiet=45),
+    savepoints=SavepointPolicy(every=0, quiet=45),
     review=Reviewing(max_risk="high", checks={"Unit-Tests": "pytest"}),
 )
 

@@ -13,7 +13,7 @@ from urllib.parse import quote, urlencode
 import pytest
 
 import pgfs
-from pgfs.store.ciphers import CLEAR
+from pgfs.store.content.ciphers import CLEAR
 from tests.support.agent import Agent
 from tests.support.trees import fsync
 

@@ -16,7 +16,8 @@ from pathlib import Path
 from typing import get_args
 
 from pgfs.model import operations
-from pgfs.store import migrations, spool
+from pgfs.store.log import spool
+from pgfs.store.pg import migrations
 from tests.release import homes
 from tests.support import crashes
 from tests.support.harness import NO_CREDENTIALS, Machine

@@ -12,7 +12,7 @@ from datetime import datetime
 
 from msgspec import msgpack
 
-from pgfs.store.zstandard import zstd
+from pgfs.store.content.zstandard import zstd
 
 _HISTORY = {
     "operation": ["version"],

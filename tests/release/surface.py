@@ -12,9 +12,9 @@ import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 
 import pgfs
-from pgfs.api.exporter import ROUTES
 from pgfs.cli.group import pgfs as commands
 from pgfs.mcp.server import TOOLS
+from pgfs.metrics.http_server import ROUTES
 from scripts.reference import SHAPES
 from tests.support.harness import Machine
 

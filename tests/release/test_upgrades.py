@@ -16,18 +16,20 @@ import pytest
 import pgfs
 from pgfs.agents import launcher
 from pgfs.agents.events import OversizedError
-from pgfs.daemon import protocol, registry, saved_steps
-from pgfs.daemon.client import Daemon, socket_path
-from pgfs.daemon.launch import Settings
-from pgfs.daemon.sandbox.saved import SavedSandbox
-from pgfs.daemon.takeover import Facts
+from pgfs.daemon import registry
+from pgfs.daemon.control import protocol
+from pgfs.daemon.control.client import Daemon, socket_path
+from pgfs.daemon.launch import MountSettings
+from pgfs.daemon.sandbox.saved_state import SavedSandbox
+from pgfs.daemon.steps import step_recovery
+from pgfs.daemon.takeover.recovery import Facts
 from pgfs.errors import PgfsError, UsageError
 from pgfs.model.operations import Caller
 from pgfs.model.reports import Savepoint
-from pgfs.store import migrations
+from pgfs.store.pg import migrations
 from pgfs.vfs import recovery_log
 from pgfs.vfs.handles import Handle
-from pgfs.vfs.known import Known
+from pgfs.vfs.inode_table import KnownInode
 from pgfs.vfs.past.trees import PastTree
 from pgfs.vfs.staleness import Notices
 from tests.support.agent import Agent
@@ -103,7 +105,7 @@ def test_a_mount_moves_to_new_code_by_itself_but_not_to_code_that_is_broken(own_
 
 def test_a_command_of_the_next_release_has_its_own_code_take_over(own_machine):
     mount, upgraded = own_machine.mount(), Installation(own_machine, "next")
-    upgraded.change("daemon/protocol.py", "\nVERSION = ", "\nVERSION = 1 + ")
+    upgraded.change("daemon/control/protocol.py", "\nVERSION = ", "\nVERSION = 1 + ")
     mount.sh("echo first > a; pgfs savepoint; echo second > a")
     with (mount / "a").open() as held:
         upgraded.run("-C", mount.path, "rollback")
@@ -154,7 +156,17 @@ def test_what_one_daemon_leaves_to_the_next_changes_only_on_purpose():
 
     Otherwise raise FORMAT too, or an upgrade would end users' mounts.
     """
-    rows = (Known, Handle, Notices, PastTree, Facts, SavedSandbox, saved_steps._Host, saved_steps._Step, Settings)
+    rows = (
+        KnownInode,
+        Handle,
+        Notices,
+        PastTree,
+        Facts,
+        SavedSandbox,
+        step_recovery._Host,
+        step_recovery._Step,
+        MountSettings,
+    )
 
     def form(kind):
         if isinstance(kind, tuple):

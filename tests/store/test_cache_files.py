@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from pgfs.store import cache_files
+from pgfs.store.content import cache_files
 
 PAGE, DISK = 4096, 1000 * 4096
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from pgfs.store import migrations
+from pgfs.store.pg import migrations
 from tests.support.harness import PGFS, children
 from tests.support.servers import ForeignServer
 

@@ -6,7 +6,7 @@ import msgspec
 
 from pgfs.model.operations import Attributes
 from pgfs.model.versions import first_version
-from pgfs.store import runs
+from pgfs.store.log import rows
 
 BASE = first_version(1)
 _BITS = (31, 32, 32, 31, 63, 63, 63, 63, 63, 30, 63, 30, 63, 30)
@@ -27,14 +27,14 @@ def _run(seed):
 
 def test_states_of_any_width_and_sign_come_back():
     for run in map(_run, range(200)):
-        assert runs.unpack(run[0][0], runs.pack(run), run[-1][1]) == run[:-1]
+        assert rows.unpack(run[0][0], rows.pack(run), run[-1][1]) == run[:-1]
 
 
 def test_sql_finds_the_state_at_every_version(machine):
     fields = ", ".join(Attributes.__struct_fields__[:-2])
     machine.sql("select 1")  # the first use migrates
     for run in map(_run, range(20)):
-        (first, _), (last, final), packed = run[0], run[-1], runs.pack(run)
+        (first, _), (last, final), packed = run[0], run[-1], rows.pack(run)
         earlier = f"'\\x{packed.hex()}'" if packed else "null"
         tips = sorted({tip for version, _ in run for tip in (version, version + 1)})
         found = machine.psql(f"""

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from pgfs.store import binaries
+from pgfs.store.private_server import binaries
 from tests.support import programs
 from tests.support.harness import is_running, wait_until
 

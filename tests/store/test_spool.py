@@ -8,7 +8,7 @@ import pytest
 
 from pgfs.model.versions import first_version
 from pgfs.store.local_files import NewerFormatError
-from pgfs.store.spool import MAGIC, OPENING_BYTES, SpoolReader, SpoolWriter, time_before
+from pgfs.store.log.spool import MAGIC, OPENING_BYTES, SpoolReader, SpoolWriter, time_before
 from tests.support.operations import write
 
 BASE = first_version(1)

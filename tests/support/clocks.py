@@ -7,7 +7,7 @@ import shlex
 import time
 from pathlib import Path
 
-from pgfs.store import binaries
+from pgfs.store.private_server import binaries
 
 MINUTE, HOUR, DAY, YEAR = 60, 3600, 86400, 365 * 86400
 # libfaketime 0.9.10 fails a sleep until a monotonic time, which is how Python sleeps.

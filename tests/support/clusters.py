@@ -10,7 +10,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from pgfs.store import binaries
+from pgfs.store.private_server import binaries
 from tests.support import programs
 from tests.support.harness import wait_until
 

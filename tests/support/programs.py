@@ -23,7 +23,7 @@ def put_on_path():
 
 
 def find(name):
-    """`postgres` is conda-forge's newest. For the one that pgfs would use, see pgfs.store.binaries."""
+    """`postgres` is conda-forge's newest. For the one that pgfs would use, see pgfs.store.private_server.binaries."""
     places = CACHE / "postgresql/bin" if name == "postgres" else f"{BIN}:{os.environ['PATH']}:/usr/sbin"
     if not (found := shutil.which(name, path=places)):
         raise FileNotFoundError(f"This test needs {name}, which is not installed.\nhint: scripts/setup --dev")

@@ -6,7 +6,7 @@ import signal
 import socket
 import subprocess
 
-from pgfs.store import binaries
+from pgfs.store.private_server import binaries
 from tests.support.harness import wait_until
 
 PASSWORD = "s3cret/p@ss word"

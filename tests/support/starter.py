@@ -16,7 +16,14 @@ import subprocess
 import sys
 import time
 
-_LOADED = ("click", "pgfs.api.public", "pgfs.api.connection", "pgfs.api.mounting", "pgfs.api.sql", "pgfs.api.status")
+_LOADED = (
+    "click",
+    "pgfs.api.public",
+    "pgfs.api.connection",
+    "pgfs.api.mounts.mounting",
+    "pgfs.api.reading.sql",
+    "pgfs.api.monitoring.status",
+)
 _MESSAGE_BYTES = 1 << 17
 
 

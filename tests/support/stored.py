@@ -4,7 +4,7 @@ import stat
 
 from pgfs.errors import ThinnedError
 from pgfs.model.operations import ROOT
-from pgfs.store.bodies import Bodies, has_lost
+from pgfs.store.content.file_content import FileContent, has_lost
 from pgfs.store.trees import Trees
 
 LOST = "lost"
@@ -15,7 +15,7 @@ class Reader:
 
     def __init__(self, workspace):
         self._call, database = workspace.connection.call, workspace.connection.database
-        self._trees, self._bodies = (kind(database, workspace.branch.workspace_id) for kind in (Trees, Bodies))
+        self._trees, self._bodies = (kind(database, workspace.branch.workspace_id) for kind in (Trees, FileContent))
         self._contents = {}
         self.chunks = set()
         """Those that the trees read so far need."""

@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from pgfs.api import mounting
-from pgfs.api.adopting import init
-from pgfs.api.ejecting import eject
+from pgfs.api.mounts import mounting
+from pgfs.api.mounts.adoption import init
+from pgfs.api.mounts.ejection import eject
 from pgfs.api.workspace import Workspace
 from pgfs.daemon import registry
 from pgfs.errors import PgfsError
@@ -183,7 +183,7 @@ def test_init_and_eject_can_be_killed_anywhere(project, scratch, machine, copies
     """Each run starts from what the one before it left."""
     before, original = kept(project), project.with_name(project.name + ".pgfs-original")
     for point in [
-        "call Intake.take",
+        "call Ingest.take",
         "call _batches",
         "return rename_to_free",
         "call _erase_copy",

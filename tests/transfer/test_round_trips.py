@@ -8,11 +8,11 @@ import tracemalloc
 
 import pytest
 
-from pgfs.api.hashing import tree_hash
-from pgfs.api.transfer import export, import_
+from pgfs.api.edits.import_export import export, import_
+from pgfs.api.reading.hashes import tree_hash
 from pgfs.api.workspace import Workspace
 from pgfs.errors import PgfsError
-from pgfs.transfer.compression import SUFFIXES
+from pgfs.transfer.tar.compression import SUFFIXES
 from tests.support.effort import LONG, SEED
 from tests.support.random_operations import MIB, Generator
 from tests.transfer.samples import awkward_tree, kept, random_tree

@@ -9,11 +9,11 @@ import uuid
 import pytest
 from msgspec.structs import replace
 
-from pgfs.api import adopting, mounting
-from pgfs.api.adopting import init
-from pgfs.api.ejecting import eject
+from pgfs.api.mounts import adoption, mounting
+from pgfs.api.mounts.adoption import init
+from pgfs.api.mounts.ejection import eject
 from pgfs.errors import PgfsError
-from pgfs.transfer import disk
+from pgfs.transfer import durable_io
 from tests.support.harness import mounted_paths
 
 pytestmark = pytest.mark.timeout(120)
@@ -64,7 +64,7 @@ def comes_back(machine, project):
 
 
 @pytest.mark.parametrize(
-    "moment", [(disk, "rename_to_free"), (adopting, "_set_aside"), (mounting, "_clear")], ids=lambda m: m[1]
+    "moment", [(durable_io, "rename_to_free"), (adoption, "_set_aside"), (mounting, "_clear")], ids=lambda m: m[1]
 )
 def test_new_files_end_up_in_the_project(project, machine, monkeypatch, moment):
     new, before = {".vite/deps/_metadata.json": "{}", "src/new.js": "new"}, texts(project)
@@ -85,7 +85,7 @@ def test_a_stray_replaces_nothing_and_one_that_is_open_keeps_all_its_bytes(proje
             with (project / "held").open("w") as file:
                 writers.append(ending.enter_context(subprocess.Popen("cat", stdin=subprocess.PIPE, stdout=file)))
 
-        after(monkeypatch, adopting, "_set_aside", meanwhile)
+        after(monkeypatch, adoption, "_set_aside", meanwhile)
         done = init(project)
         writers[0].communicate(b"after init")
     assert str(stray(project)) in done.warnings[0]
@@ -97,7 +97,7 @@ def test_a_stray_replaces_nothing_and_one_that_is_open_keeps_all_its_bytes(proje
 
 def test_an_init_that_fails_puts_the_project_back_over_strays(project, monkeypatch):
     before, mount = texts(project), mounting.mount_record
-    after(monkeypatch, adopting, "_set_aside", lambda: write(project, {"notes": "new", "app.log": "a line"}))
+    after(monkeypatch, adoption, "_set_aside", lambda: write(project, {"notes": "new", "app.log": "a line"}))
     monkeypatch.setattr(mounting, "mount_record", lambda it, *rest: mount(replace(it, options=("no_such",)), *rest))
     with pytest.raises(PgfsError, match=f"no_such.* are in {stray(project)}"):
         init(project)

@@ -1,9 +1,9 @@
 import subprocess
 
-from pgfs.api.transfer import import_, stored_tree
+from pgfs.api.edits.import_export import import_, stored_tree
 from pgfs.model.progress import unseen
 from pgfs.transfer import directory_reader, verify
-from pgfs.transfer.items import Tally
+from pgfs.transfer.source_items import Tally
 
 BASE = "echo text > file; cp file copy; ln file twin; ln -s file link; echo a > holes; truncate -s 3M holes; mkdir d"
 CHANGES = {

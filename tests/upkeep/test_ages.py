@@ -3,7 +3,7 @@
 import pytest
 
 from pgfs.model.retention import DAY
-from pgfs.upkeep.ages import Ledger
+from pgfs.upkeep.gc.ages import Ledger
 
 HOUR = 3600
 

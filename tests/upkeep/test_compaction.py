@@ -4,14 +4,14 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 from pgfs.api.connection import Connection
-from pgfs.store.deleting import LARGE_TABLES
-from pgfs.upkeep import compaction
+from pgfs.store.soft_delete import LARGE_TABLES
+from pgfs.upkeep import vacuum
 from tests.support.trees import fsync
 
 
 def test_rows_move_to_the_front_unchanged_beside_a_writer(own_machine, monkeypatch):
     monkeypatch.setenv("PGFS_HOME", str(own_machine.home))
-    monkeypatch.setattr(compaction, "_BYTES_PER_STEP", 16 << 10)
+    monkeypatch.setattr(vacuum, "_BYTES_PER_STEP", 16 << 10)
     source = own_machine.scratch / "source"
     source.mkdir()
     for name in ("gone", "kept"):
@@ -32,9 +32,9 @@ def test_rows_move_to_the_front_unchanged_beside_a_writer(own_machine, monkeypat
         call, database, writing = connection.call, connection.database, pool.submit(write)
         for table in LARGE_TABLES:
             call(database.vacuum(table, "index_cleanup on"))
-            size = call(compaction.size_of(database, table))
-            call(compaction.shrink(database, table, size // 2))
-            assert call(compaction.size_of(database, table)) < 0.85 * size, table
+            size = call(vacuum.size_of(database, table))
+            call(vacuum.shrink(database, table, size // 2))
+            assert call(vacuum.size_of(database, table)) < 0.85 * size, table
         writing.result()
     assert mount.run("hash", "before").stdout == before
     assert int(own_machine.psql("select count(*) from pgfs_data.tally")) >= tallies

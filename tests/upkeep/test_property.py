@@ -8,12 +8,13 @@ import time
 import pytest
 
 import pgfs
-from pgfs.api import collecting, deleting, purging
-from pgfs.api.grep import grep
-from pgfs.api.log import deleted, log
+from pgfs.api.admin import garbage_collection, purges
+from pgfs.api.branches import deletion
+from pgfs.api.reading.grep import grep
+from pgfs.api.reading.log import deleted, log
 from pgfs.api.workspace import Workspace
 from pgfs.model.versions import segment_of
-from pgfs.upkeep import chunks, collector
+from pgfs.upkeep.gc import collector, unused_chunks
 from tests.support.effort import LONG, SEED
 from tests.support.random_operations import NAMES, Generator
 from tests.support.stored import LOST, Reader
@@ -117,7 +118,7 @@ class World:
         if others := sorted(self.mounted.keys() - {"main"}):
             self.note_versions()
             pgfs.unmount(self.mounted.pop(name := self.random.choice(others)))
-            deleting.delete_branch(self.main, name, False)
+            deletion.delete_branch(self.main, name, False)
             self.saved = {key: version for key, version in self.saved.items() if key[0] != name}
 
     def purge(self):
@@ -129,10 +130,10 @@ class World:
             return
         path, inode, _, content = self.random.choice(files)
         if self.random.random() < 0.5:
-            purging.purge(self.main, self.mounted["main"] / os.fsdecode(path[1:]))
+            purges.purge(self.main, self.mounted["main"] / os.fsdecode(path[1:]))
             self.forget_purged(inode)
         elif len(secret := content[-16:]) == 16 and not set(secret) & set(b"\0*"):
-            purging.purge(self.main, matching=secret)
+            purges.purge(self.main, matching=secret)
             self.star(secret)
         self.verify(time.time(), True)
 
@@ -168,7 +169,7 @@ class World:
                 raise Interrupted
 
         try:
-            collecting.gc(self.main, keep=time.time() - since, paths=globs, progress=progress)
+            garbage_collection.gc(self.main, keep=time.time() - since, paths=globs, progress=progress)
         except Interrupted:
             self.counts["interrupted"] += 1
         self.verify(since + 1, bool(globs))
@@ -231,7 +232,7 @@ def contents(tree):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_every_ref_is_exact_or_refused(mount, workspace, monkeypatch, seed):
     monkeypatch.setattr(collector, "ROWS_PER_STEP", 12)
-    monkeypatch.setattr(chunks, "_CHUNKS_PER_STEP", 5)
+    monkeypatch.setattr(unused_chunks, "_CHUNKS_PER_STEP", 5)
     world = World(mount, workspace, seed)
     weights = {
         "write": 14,
@@ -248,9 +249,9 @@ def test_every_ref_is_exact_or_refused(mount, workspace, monkeypatch, seed):
     for action in ["write"] * 3 + world.random.choices(list(weights), list(weights.values()), k=50):
         getattr(world, action)()
     world.note_versions()
-    collecting.gc(workspace, keep=0)
+    garbage_collection.gc(workspace, keep=0)
     world.verify(time.time(), False)
-    again = collecting.gc(workspace, keep=0)
+    again = garbage_collection.gc(workspace, keep=0)
     assert (again.versions, again.rows, again.chunks) == (0, 0, 0)
     for path in world.mounted.values():
         live = snapshot(path)
@@ -261,7 +262,7 @@ def test_every_ref_is_exact_or_refused(mount, workspace, monkeypatch, seed):
         world.delete()
     while world.saved:
         world.forget()
-    collecting.gc(workspace, keep=0)
+    garbage_collection.gc(workspace, keep=0)
     world.verify(time.time(), False)
     reader = Reader(workspace)
     kept = [version for version in world.trees if reader.tree(version)]  # the head, and bases for merges

@@ -4,7 +4,7 @@ import pytest
 import trio
 from trio.testing import wait_all_tasks_blocked
 
-from pgfs.vfs.waiting import Gate, NotYet
+from pgfs.vfs.gate import Gate, NotYet
 
 STALL = 60
 

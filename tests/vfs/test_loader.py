@@ -6,10 +6,10 @@ from trio.testing import wait_all_tasks_blocked
 
 from pgfs.config import Limits
 from pgfs.model.versions import first_version
-from pgfs.store.bridge import Bridge
+from pgfs.store.pg.trio_bridge import Bridge
+from pgfs.vfs.gate import Gate
 from pgfs.vfs.loader import Loader
 from pgfs.vfs.queue import Queue
-from pgfs.vfs.waiting import Gate
 
 BASE = first_version(1)
 

@@ -1,7 +1,7 @@
 import trio
 
-from pgfs.vfs.past.cache import Cache
-from pgfs.vfs.waiting import Gate
+from pgfs.vfs.gate import Gate
+from pgfs.vfs.past.source import Cache
 
 
 async def test_misses_share_a_load_and_take_over_from_one_that_gave_up(autojump_clock):

@@ -3,7 +3,7 @@ import stat
 from pgfs.model.operations import Attributes
 from pgfs.model.versions import first_version
 from pgfs.vfs.past.trees import AT, PastTrees
-from pgfs.vfs.recovery_log import Table
+from pgfs.vfs.recovery_log import RecoveryTable
 
 NOW = (AT, b"now")
 
@@ -16,7 +16,7 @@ def add(trees, place, counter):
 
 
 def test_a_tree_gets_its_lasting_name_even_if_that_was_asked_for_too_early():
-    trees = PastTrees(Table())
+    trees = PastTrees(RecoveryTable())
     entered = add(trees, NOW, 1)
     assert add(trees, entered.lasting_place, 1) is not entered
     add(trees, NOW, 2)

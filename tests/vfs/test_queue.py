@@ -9,9 +9,9 @@ from trio.testing import wait_all_tasks_blocked
 from pgfs.config import MIB, Limits
 from pgfs.model.progress import Progress
 from pgfs.model.versions import first_version
-from pgfs.store.spool import SpoolReader
+from pgfs.store.log.spool import SpoolReader
+from pgfs.vfs.gate import Gate
 from pgfs.vfs.queue import BATCH_SECONDS, Queue
-from pgfs.vfs.waiting import Gate
 from tests.support.operations import write
 from tests.support.outcomes import errno_of
 

@@ -14,9 +14,9 @@ def approvals(as_json: bool) -> None:
     Examples:
         pgfs approvals
     """
-    from pgfs.api import guarding
+    from pgfs.api.steps import policy_checks
 
-    found = guarding.approvals(open_workspace())
+    found = policy_checks.approvals(open_workspace())
     if as_json:
         output.json(found)
     elif found:

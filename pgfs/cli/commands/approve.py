@@ -17,9 +17,9 @@ def approve(number: int, deny: bool, as_json: bool) -> None:
         pgfs approve 12
         pgfs approve 12 --deny
     """
-    from pgfs.api import guarding
+    from pgfs.api.steps import policy_checks
 
-    decision = guarding.approve(open_workspace(), number, deny=deny)
+    decision = policy_checks.approve(open_workspace(), number, deny=deny)
     if as_json:
         output.json(decision)
     elif decision.kind == "brake":

@@ -15,6 +15,6 @@ def attachment(savepoint: str, name: str) -> None:
     Examples:
         pgfs attachment save-1 transcript.jsonl > transcript.jsonl
     """
-    from pgfs.api import savepoints
+    from pgfs.api.branches import savepoint_data
 
-    output.write(savepoints.attachment(open_workspace().history(), savepoint, name))
+    output.write(savepoint_data.attachment(open_workspace().history(), savepoint, name))

@@ -3,7 +3,7 @@ import sys
 
 import click
 
-from pgfs.cli import output, step_lines, values
+from pgfs.cli import output, step_output, values
 from pgfs.cli.options import exit_on_signals, json_option, open_workspace, place, place_options
 from pgfs.cli.parsers import PathsAfterDashes, paths_after_dashes
 from pgfs.errors import UsageError
@@ -28,13 +28,13 @@ def bisect(good: str, bad: str, timeout: float | None, verbose: bool, as_json: b
     Examples:
         pgfs bisect before-agent -- make test
     """
-    from pgfs.api import bisecting
-    from pgfs.cli.differences import print_changes
+    from pgfs.api.steps import bisect_runner
+    from pgfs.cli.diff_output import print_changes
 
     if not (command := paths_after_dashes()):
         raise UsageError("There is no command to try.", "pgfs bisect GOOD [BAD] -- CMD")
     exit_on_signals()
-    found = bisecting.bisect(
+    found = bisect_runner.bisect(
         open_workspace(), good, bad, command=command, output=sys.stderr if verbose else subprocess.DEVNULL,
         timeout=timeout, progress=output.note,
     )  # fmt: skip
@@ -49,7 +49,7 @@ def bisect(good: str, bad: str, timeout: float | None, verbose: bool, as_json: b
             f"It passes at {spell(found.good)} and fails at {spell(found.bad)}. The work between, by {who}, {kind}."
         )
     if found.steps:
-        output.table(map(step_lines.row, found.steps), step_lines.HEADER)
+        output.table(map(step_output.row, found.steps), step_output.HEADER)
     print_changes(found.changes, _LISTED_CHANGES)
     look = ("revert", "--step", found.step) if found.step else ("diff", spell(found.good), spell(found.bad))
     output.note(f"To {'take it back' if found.step else 'see it'}: {place().command(*look)}")

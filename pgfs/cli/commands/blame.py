@@ -24,7 +24,7 @@ def blame(path: str, at: str | None, span: str | None, as_json: bool) -> None:
     Examples:
         pgfs blame src/main.py -L 10,20
     """
-    from pgfs.api.blame import blame
+    from pgfs.api.reading.blame import blame
 
     first, last = _parse(span) if span is not None else (None, None)
     workspace = open_workspace()

@@ -1,11 +1,11 @@
 import click
 
-from pgfs.cli import output, shells
+from pgfs.cli import output, shell_completion
 from pgfs.cli.parsers import Command
 
 
 @click.command(cls=Command)
-@click.argument("shell", type=click.Choice(list(shells.SHELLS)))
+@click.argument("shell", type=click.Choice(list(shell_completion.SHELLS)))
 @click.pass_context
 def completion(context: click.Context, shell: str) -> None:
     """Print the script that makes Tab work in a shell.
@@ -18,4 +18,4 @@ def completion(context: click.Context, shell: str) -> None:
         source <(pgfs completion zsh)
         pgfs completion fish | source
     """
-    output.write(shells.completer(context.find_root().command, shell).source().encode())
+    output.write(shell_completion.completer(context.find_root().command, shell).source().encode())

@@ -18,9 +18,9 @@ def decisions(actor: str | None, limit: int | None, as_json: bool) -> None:
     Examples:
         pgfs decisions --actor bot -n 20
     """
-    from pgfs.api import guarding
+    from pgfs.api.steps import policy_checks
 
-    found = guarding.decisions(open_workspace(), actor=actor, limit=limit)
+    found = policy_checks.decisions(open_workspace(), actor=actor, limit=limit)
     if as_json:
         output.json(found)
     elif found:

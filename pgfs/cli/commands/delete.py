@@ -3,7 +3,7 @@ from functools import partial
 import click
 
 from pgfs.cli import output, values
-from pgfs.cli.consent import ask
+from pgfs.cli.confirmation import ask
 from pgfs.cli.options import json_option, open_workspace, place, place_options, yes_option
 from pgfs.cli.parsers import Command
 from pgfs.errors import UsageError

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import click
 
-from pgfs.cli import differences, output, values
+from pgfs.cli import diff_output, output, values
 from pgfs.cli.options import json_option, open_workspace, place, place_options
 from pgfs.cli.parsers import PathsAfterDashes, paths_after_dashes
 from pgfs.errors import PgfsError
@@ -52,18 +52,18 @@ def diff(
     if as_json:
         output.json_array(history.diff(*compared, renames=renames, sandbox=sandbox))
     elif name_status:
-        output.paged(map(differences.name_status, history.diff(*compared, renames=renames, sandbox=sandbox)))
+        output.paged(map(diff_output.name_status, history.diff(*compared, renames=renames, sandbox=sandbox)))
     elif stat:
-        output.paged(differences.statistics(history.patches(*compared, renames=renames, sandbox=sandbox)))
+        output.paged(diff_output.statistics(history.patches(*compared, renames=renames, sandbox=sandbox)))
     else:
         _print(history.patches(*compared, renames=renames, sandbox=sandbox), binary, sandbox)
 
 
 def _print(patches: Iterable[Patch], binary: bool | None, is_layer: bool) -> None:
-    omissions, on_terminal = differences.Omissions(), sys.stdout.isatty()
+    omissions, on_terminal = diff_output.Omissions(), sys.stdout.isatty()
     patches = omissions.watch(patches, exact_modes=on_terminal)
     if on_terminal:
-        output.paged(differences.for_terminal(patches, bool(binary)))
+        output.paged(diff_output.for_terminal(patches, bool(binary)))
     else:
         for patch in patches:
             for line in patch.lines(binary is not False):

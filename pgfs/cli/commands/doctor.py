@@ -15,7 +15,7 @@ def doctor(context: click.Context, as_json: bool) -> None:
     Examples:
         pgfs doctor
     """
-    from pgfs.api.doctor import examine
+    from pgfs.api.monitoring.doctor import examine
 
     findings = examine(place().dsn)
     if as_json:

@@ -50,18 +50,19 @@ def drill(ref: str | None, files: tuple[str, ...], timeout: float | None, as_jso
         pgfs drill -- make test
         pgfs drill --backup ~/full.pgfs ~/monday.pgfs
     """
-    from pgfs.api import drilling, locating
+    from pgfs.api import discovery
+    from pgfs.api.admin import restore_drills
 
     command = paths_after_dashes()
     given = sources(files)
     exit_on_signals()
     with transfers.bulk_work() as show:
-        if files and not place().workspace and not locating.locate(locating.absolute(place().directory)):
-            done = drilling.of_backups(
-                open_server(), None, ref, given, drilling.Trial(command, sys.stderr, timeout, show)
+        if files and not place().workspace and not discovery.locate(discovery.absolute(place().directory)):
+            done = restore_drills.of_backups(
+                open_server(), None, ref, given, restore_drills.Trial(command, sys.stderr, timeout, show)
             )
         else:
-            done = drilling.drill(
+            done = restore_drills.drill(
                 open_workspace(), ref, backups=given, command=command, output=sys.stderr, timeout=timeout, progress=show
             )
     name = f"Drill {done.id}" if done.id else "The drill"

@@ -16,9 +16,9 @@ def drills(limit: int | None, as_json: bool) -> None:
     Examples:
         pgfs drills -n 5
     """
-    from pgfs.api import drilling
+    from pgfs.api.admin import restore_drills
 
-    found = drilling.drills(open_workspace(), limit=limit)
+    found = restore_drills.drills(open_workspace(), limit=limit)
     if as_json:
         output.json(found)
     elif found:

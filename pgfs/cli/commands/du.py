@@ -3,7 +3,7 @@ from typing import get_args
 
 import click
 
-from pgfs.cli import disk, output, values
+from pgfs.cli import disk_warning, output, values
 from pgfs.cli.options import json_option, open_server, open_workspace, place_options
 from pgfs.cli.parsers import Command
 from pgfs.model import sizes
@@ -41,7 +41,7 @@ def du(path: str | None, by: Grouping, depth: int | None, limit: int, lists_all:
         pgfs du --depth 2
         pgfs du --by actor
     """
-    from pgfs.api import usage
+    from pgfs.api.admin import usage
 
     most = None if lists_all else limit
     usage.check(path, by, depth, most)
@@ -65,7 +65,7 @@ def du(path: str | None, by: Grouping, depth: int | None, limit: int, lists_all:
         lines += [(home.total, "(total)"), (home.usable, f"(room for new data, of {sizes.spell(home.free)} free)")]
         output.line()
         output.table([(sizes.spell(size).rjust(10), name) for size, name in lines], ["ON DISK".rjust(10), "PGFS_HOME"])
-    disk.note(report.disk)
+    disk_warning.note(report.disk)
 
 
 def _rows(report: Usage) -> Iterator[tuple[str, list[str]]]:

@@ -17,9 +17,9 @@ def effect(description: str, inverse: str | None, step: int | None, as_json: boo
     Examples:
         pgfs effect "started a database" --inverse "docker stop db"
     """
-    from pgfs.api import steps
+    from pgfs.api.steps import step_journal
 
-    noted = steps.add_effect(open_workspace(), description, inverse, step=step)
+    noted = step_journal.add_effect(open_workspace(), description, inverse, step=step)
     if as_json:
         output.json(noted)
     else:

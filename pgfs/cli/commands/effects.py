@@ -15,9 +15,9 @@ def effects(limit: int | None, as_json: bool) -> None:
     Examples:
         pgfs effects -n 10
     """
-    from pgfs.api import steps
+    from pgfs.api.steps import step_journal
 
-    found = latest(steps.effects(open_workspace().history()), limit)
+    found = latest(step_journal.effects(open_workspace().history()), limit)
     if as_json:
         output.json(found)
     elif found:

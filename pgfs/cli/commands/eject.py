@@ -23,13 +23,13 @@ def eject(target: str, force: bool, dry_run: bool, as_json: bool) -> None:
     Examples:
         pgfs eject ~/project
     """
-    from pgfs.api import ejecting
+    from pgfs.api.mounts import ejection
 
     path, (_, workspace, dsn) = place().path(target, "DIR"), place()
     if workspace is not None:
         raise UsageError("eject takes the workspace that DIR has.", output.command("-w", workspace, "export", "--help"))
     with transfers.bulk_work() as show:
-        done = ejecting.eject(path, dsn=dsn, force=force, dry_run=dry_run, progress=show)
+        done = ejection.eject(path, dsn=dsn, force=force, dry_run=dry_run, progress=show)
     if as_json:
         output.json(done)
         return

@@ -26,7 +26,7 @@ def export(ref: str, destination: str, path: str | None, as_json: bool) -> None:
         pgfs export now ~/copy
         pgfs export before-agent ~/src.tar.zst src
     """
-    from pgfs.api import transfer
+    from pgfs.api.edits import import_export
 
     is_piped = destination == "-"
     if is_piped and (as_json or sys.stdout.isatty()):
@@ -34,7 +34,7 @@ def export(ref: str, destination: str, path: str | None, as_json: bool) -> None:
     given = sys.stdout.buffer if is_piped else place().path(destination, "DEST")
     try:
         with transfers.bulk_work() as show:
-            done = transfer.export(open_workspace().history(), ref, given, path, progress=show)
+            done = import_export.export(open_workspace().history(), ref, given, path, progress=show)
     except BrokenPipeError:
         raise output.ClosedPipe from None
     if as_json:

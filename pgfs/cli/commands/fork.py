@@ -1,6 +1,6 @@
 import click
 
-from pgfs.cli import output, processes, values
+from pgfs.cli import output, process_output, values
 from pgfs.cli.options import json_option, open_workspace, place, place_options
 from pgfs.cli.parsers import Command
 from pgfs.model.reports import spell
@@ -30,4 +30,4 @@ def fork(name: str, at: str | None, mount: str | None, as_json: bool) -> None:
         output.say(f"Forked {made.workspace}/{made.branch} from {made.parent} at {spell(made.base)}{where}.")
     for warning in made.warnings:
         output.note(f"warning: {warning}")
-    processes.report(made.processes, as_json)
+    process_output.report(made.processes, as_json)

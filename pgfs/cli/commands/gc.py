@@ -30,14 +30,15 @@ def gc(
         pgfs gc --dry-run
         pgfs gc --keep 1d --path "*.log"
     """
-    from pgfs.api import collecting, deleting
+    from pgfs.api.admin import garbage_collection
+    from pgfs.api.branches import deletion
 
     name = place().workspace
-    if name and not globs and (deleted := deleting.only_deleted(server := open_server(), name)):
-        done = collecting.gc_deleted(server, deleted, keep, dry_run, trust_clock)
+    if name and not globs and (deleted := deletion.only_deleted(server := open_server(), name)):
+        done = garbage_collection.gc_deleted(server, deleted, keep, dry_run, trust_clock)
     else:
         with output.progress() as show:
-            done = collecting.gc(
+            done = garbage_collection.gc(
                 open_workspace(),
                 keep=keep,
                 paths=globs,

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from pgfs.cli import output, values
-from pgfs.cli.differences import shown_path
+from pgfs.cli.diff_output import shown_path
 from pgfs.cli.options import json_option, open_workspace, place_options
 from pgfs.cli.parsers import PathsAfterDashes, paths_after_dashes
 from pgfs.model.matches import Match
@@ -38,7 +38,7 @@ def grep(words: tuple[str, ...], patterns: tuple[str, ...], as_json: bool, **opt
         pgfs grep "def parse" src
         pgfs grep -il todo --at before-agent
     """
-    from pgfs.api import grep as searching
+    from pgfs.api.reading import grep
 
     if not patterns:
         if not words:
@@ -52,7 +52,7 @@ def grep(words: tuple[str, ...], patterns: tuple[str, ...], as_json: bool, **opt
             show(f"Searched {output.count(searched, 'version')}")
 
     with output.progress() as show:
-        found = searching.grep(history, patterns, [*words, *paths_after_dashes()], progress=tell, **options)
+        found = grep.grep(history, patterns, [*words, *paths_after_dashes()], progress=tell, **options)
         first += itertools.islice(found, 1)
     found = itertools.chain(first, found)
     if as_json:

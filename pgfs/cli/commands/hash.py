@@ -20,10 +20,10 @@ def hash(ref: str, path: str | None, as_json: bool) -> None:
         pgfs hash
         pgfs hash try-1 src
     """
-    from pgfs.api import hashing
+    from pgfs.api.reading import hashes
 
     with transfers.bulk_work() as show:
-        found = hashing.tree_hash(open_workspace().history(), ref, path, progress=show)
+        found = hashes.tree_hash(open_workspace().history(), ref, path, progress=show)
     if as_json:
         output.json(found)
     else:

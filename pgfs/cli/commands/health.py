@@ -1,8 +1,7 @@
 import click
 
 from pgfs.cli import output, values
-from pgfs.cli.monitoring import lag_option, timeout_option
-from pgfs.cli.options import json_option, place, place_options
+from pgfs.cli.options import json_option, lag_option, place, place_options, timeout_option
 from pgfs.cli.parsers import Command
 
 
@@ -21,13 +20,13 @@ def health(target: str | None, timeout: float, max_lag: float, as_json: bool) ->
         pgfs health
         pgfs health ~/work --max-lag 2m
     """
-    from pgfs.api import monitoring
+    from pgfs.api.monitoring import mount_health
 
     start, workspace, _ = place()
     directory = place().path(target, "DIR") if target is not None else None if start == "." else start
     if directory and workspace:
         raise click.UsageError("Give a directory or a workspace, not both.")
-    report = monitoring.health(directory, workspace, timeout, max_lag)
+    report = mount_health.health(directory, workspace, timeout, max_lag)
     if as_json:
         output.json(report)
     elif not report.mounts:

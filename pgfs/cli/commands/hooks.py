@@ -4,7 +4,7 @@ import sys
 import click
 import msgspec
 
-from pgfs import leaving
+from pgfs import chdir
 from pgfs.cli import output, values
 from pgfs.cli.options import json_option, place, place_options
 from pgfs.cli.parsers import Group
@@ -52,7 +52,7 @@ def install(agent: str, user: bool, project: bool, worktrees: bool | None, dry_r
         pgfs hooks install claude
         pgfs hooks install codex --project
     """
-    from pgfs.api import hooks
+    from pgfs.api.steps import hooks
 
     done = hooks.install(agent, _directory(), user=user, project=project, worktrees=worktrees, dry_run=dry_run)
     _show(done, as_json, f"The hooks are in {done.file} already.")
@@ -71,7 +71,7 @@ def uninstall(agent: str, user: bool, project: bool, dry_run: bool, as_json: boo
     Examples:
         pgfs hooks uninstall claude
     """
-    from pgfs.api import hooks
+    from pgfs.api.steps import hooks
 
     done = hooks.uninstall(agent, _directory(), user=user, project=project, dry_run=dry_run)
     _show(done, as_json, f"There are no hooks of pgfs's in {done.file}.")
@@ -89,7 +89,7 @@ def status(agent: str | None, user: bool, project: bool, as_json: bool) -> None:
     Examples:
         pgfs hooks status
     """
-    from pgfs.api import hooks
+    from pgfs.api.steps import hooks
 
     reports = hooks.status(agent, _directory(), user=user, project=project)
     if as_json:
@@ -106,7 +106,7 @@ def status(agent: str | None, user: bool, project: bool, as_json: bool) -> None:
 @hooks.command("worktree-create", hidden=True)
 def worktree_create() -> None:
     """Claude Code's WorktreeCreate hook. It takes what this prints as the path."""
-    from pgfs.api import worktrees
+    from pgfs.api.steps import worktrees
 
     event = _event("name")
     output.write(os.fsencode(worktrees.create(event["name"], event.get("cwd", "."))) + b"\n")
@@ -115,10 +115,11 @@ def worktree_create() -> None:
 @hooks.command("worktree-remove", hidden=True)
 def worktree_remove() -> None:
     """Claude Code's WorktreeRemove hook."""
-    from pgfs.api import locating, worktrees
+    from pgfs.api import discovery
+    from pgfs.api.steps import worktrees
 
-    path = locating.absolute(_event("worktree_path")["worktree_path"])
-    leaving.leave_directory()
+    path = discovery.absolute(_event("worktree_path")["worktree_path"])
+    chdir.leave_directory()
     branch = worktrees.remove(path)
     output.note(f"Unmounted {path}. Its work stays on {branch}: {output.command('merge', branch.name)}")
 

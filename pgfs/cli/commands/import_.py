@@ -30,14 +30,14 @@ def import_(source: str, path: str | None, stop_programs: bool, force: bool, dry
         pgfs import ~/project
         pgfs import library.tar.gz vendor/library
     """
-    from pgfs.api import transfer
-    from pgfs.cli.differences import print_changes
+    from pgfs.api.edits import import_export
+    from pgfs.cli.diff_output import print_changes
 
     if source == "-" and (sys.stdin is None or sys.stdin.isatty()):
         raise UsageError("There is nothing to import.", "name a directory or an archive, or pipe an archive to -")
     given = sys.stdin.buffer if source == "-" else place().path(source, "SRC")
     with transfers.bulk_work() as show:
-        done = transfer.import_(
+        done = import_export.import_(
             open_workspace(), given, path, stop_programs=stop_programs, force=force, dry_run=dry_run, progress=show
         )
     if as_json:

@@ -42,7 +42,7 @@ def init(
         pgfs init ~/project
         pgfs init --dry-run
     """
-    from pgfs.api import adopting
+    from pgfs.api.mounts import adoption
 
     if objects is None and (endpoint, region, threshold) != (None, None, None):
         raise click.UsageError("--endpoint, --region and --threshold need --objects.")
@@ -54,7 +54,7 @@ def init(
     path, (_, workspace, dsn) = place().path(target, "DIR"), place()
     key_file = None if key_file is None else place().path(key_file, "--key-file")
     with transfers.bulk_work() as show:
-        done = adopting.init(
+        done = adoption.init(
             path, workspace, dsn=dsn, allow_other=allow_other, force=force, dry_run=dry_run, progress=show,
             encrypt=encrypt, key_file=key_file, objects=bucket,
         )  # fmt: skip

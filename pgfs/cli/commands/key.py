@@ -27,9 +27,9 @@ def create(file: str, as_json: bool) -> None:
     Examples:
         pgfs key create ~/work.key
     """
-    from pgfs.api import encrypting
+    from pgfs.api.admin import encryption_keys
 
-    path = encrypting.create_key(place().path(file, "FILE"))
+    path = encryption_keys.create_key(place().path(file, "FILE"))
     if as_json:
         output.json({"file": path})
     else:

@@ -52,7 +52,7 @@ def log(
         pgfs log src --since "1h ago"
         pgfs log --deleted -n 10
     """
-    from pgfs.api import log as service
+    from pgfs.api.reading import log
 
     if follow and (deleted or until is not None):
         hint = "pgfs log --follow --kind unlink,rmdir" if deleted else "leave out one of them"
@@ -65,19 +65,17 @@ def log(
     if follow:
         limit = _ENTRIES_BEFORE_FEED if limit is None and since is None else limit
         output.feed(
-            service.follow(history, path, actor=actor, since=since, limit=limit, kinds=kinds, expand=expand),
+            log.follow(history, path, actor=actor, since=since, limit=limit, kinds=kinds, expand=expand),
             as_json,
             lines,
         )
     elif deleted:
-        removals = service.deleted(
+        removals = log.deleted(
             history, path, actor=actor, since=since, limit=limit, until=until, kinds=kinds, expand=expand
         )
         _show_removals(removals, as_json, history.tree_path("."), path)
     else:
-        entries = service.log(
-            history, path, actor=actor, since=since, limit=limit, until=until, kinds=kinds, expand=expand
-        )
+        entries = log.log(history, path, actor=actor, since=since, limit=limit, until=until, kinds=kinds, expand=expand)
         if not _show(entries, as_json, lines) and not as_json:
             output.note("No operation matches.")
 

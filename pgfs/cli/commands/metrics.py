@@ -1,8 +1,7 @@
 import click
 
 from pgfs.cli import output
-from pgfs.cli.monitoring import lag_option, timeout_option
-from pgfs.cli.options import exit_on_signals, json_option, place, place_options
+from pgfs.cli.options import exit_on_signals, json_option, lag_option, place, place_options, timeout_option
 from pgfs.cli.parsers import Command
 from pgfs.model import names
 
@@ -21,7 +20,8 @@ def metrics(listen: str | None, timeout: float, max_lag: float, as_json: bool) -
     Examples:
         pgfs metrics --listen 9477
     """
-    from pgfs.api import exporter, monitoring, prometheus
+    from pgfs.api.monitoring import mount_health
+    from pgfs.metrics import http_server, prometheus
 
     if workspace := place().workspace:
         names.split(workspace)
@@ -35,13 +35,13 @@ def metrics(listen: str | None, timeout: float, max_lag: float, as_json: bool) -
                 "branch": record.branch.name,
                 "measurements": measured,
             }
-            for record, measured in monitoring.measurements(workspace, timeout)
+            for record, measured in mount_health.measurements(workspace, timeout)
         )
     elif listen is None:
         output.write(prometheus.exposition(workspace, timeout))
     else:
         exit_on_signals()
-        with exporter.Exporter(listen, workspace, timeout, max_lag) as server:
+        with http_server.Exporter(listen, workspace, timeout, max_lag) as server:
             output.say(f"Serving {server.url}/metrics and {server.url}/health.")
             output.flush()
             server.serve_forever()

@@ -1,6 +1,6 @@
 import click
 
-from pgfs.cli import mount_outcomes, output, values
+from pgfs.cli import mount_output, output, values
 from pgfs.cli.options import encrypt_option, json_option, key_file_option, place, place_options
 from pgfs.cli.parsers import Command
 from pgfs.model.reports import Mounting
@@ -35,7 +35,8 @@ def mount(
         pgfs mount ~/past -w work --at "10m ago"
         pgfs mount --all
     """
-    from pgfs.api import locating, mounting, remounting
+    from pgfs.api import discovery
+    from pgfs.api.mounts import all_mounts, mounting
 
     directory, workspace, dsn = place()
     options = tuple(name for name, on in (("allow_other", allow_other), ("suid", allow_suid), ("dev", allow_dev)) if on)
@@ -48,21 +49,21 @@ def mount(
             or read_only
         ):
             raise click.UsageError("--all brings mounts back as they were, so it takes no DIR and no mount options.")
-        outcomes = remounting.mount_all(dsn=dsn, wait=wait or 0)
-        status = mount_outcomes.show(outcomes, as_json, "There is no mount to bring back.")
+        outcomes = all_mounts.mount_all(dsn=dsn, wait=wait or 0)
+        status = mount_output.show(outcomes, as_json, "There is no mount to bring back.")
         if status:
             output.note("To give up on a directory: pgfs unmount DIR")
         return status
     if target is None or wait is not None:
         raise click.UsageError("Give DIR, or --all." if target is None else "--wait goes with --all.")
-    started_inside = locating.absolute(".") == locating.absolute(place().path(target, "DIR"))
+    started_inside = discovery.absolute(".") == discovery.absolute(place().path(target, "DIR"))
 
     def report(done: Mounting) -> None:
         if as_json:
             output.json(done)
         else:
             new = f"the new {'encrypted ' * done.encrypted}workspace " * done.created
-            output.say(f"Mounted {new}{mount_outcomes.described(done)}.")
+            output.say(f"Mounted {new}{mount_output.described(done)}.")
         for warning in done.warnings:
             output.note(f"warning: {warning}")
         if started_inside:

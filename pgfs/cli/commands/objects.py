@@ -1,7 +1,7 @@
 import click
 
 from pgfs.cli import output
-from pgfs.cli.consent import ask
+from pgfs.cli.confirmation import ask
 from pgfs.cli.options import json_option, open_workspace, place_options, yes_option
 from pgfs.cli.parsers import Group
 from pgfs.model import sizes
@@ -30,7 +30,7 @@ def show(as_json: bool) -> None:
     Examples:
         pgfs objects show
     """
-    from pgfs.api import objects
+    from pgfs.api.admin import objects
 
     _print(objects.objects(open_workspace()), as_json)
 
@@ -51,7 +51,7 @@ def set_(url: str | None, endpoint: str | None, region: str | None, threshold: s
     Examples:
         pgfs objects set s3://bucket/prefix --threshold 4M
     """
-    from pgfs.api import objects
+    from pgfs.api.admin import objects
 
     found = objects.set_objects(open_workspace(), url, endpoint=endpoint, region=region, threshold=threshold)
     _print(
@@ -72,7 +72,7 @@ def move(as_json: bool) -> None:
     Examples:
         pgfs objects move
     """
-    from pgfs.api import objects
+    from pgfs.api.admin import objects
 
     with output.progress() as progress:
         found = objects.move_objects(open_workspace(), progress=progress)
@@ -92,7 +92,7 @@ def off(force: bool, dry_run: bool, as_json: bool) -> None:
     Examples:
         pgfs objects off --dry-run
     """
-    from pgfs.api import objects
+    from pgfs.api.admin import objects
 
     with output.progress() as progress:
         found = objects.stop_objects(open_workspace(), force=force, dry_run=dry_run, progress=progress)
@@ -114,7 +114,7 @@ def claim(yes: bool, as_json: bool) -> None:
     Examples:
         pgfs objects claim
     """
-    from pgfs.api import objects
+    from pgfs.api.admin import objects
 
     workspace = open_workspace()
     if not yes:

@@ -33,9 +33,9 @@ def show(rules: bool, as_json: bool) -> None:
     Examples:
         pgfs policy show > policy.toml
     """
-    from pgfs.api import guarding
+    from pgfs.api.steps import policy_checks
 
-    found = guarding.default_rules() if rules else guarding.policy(open_workspace())
+    found = policy_checks.default_rules() if rules else policy_checks.policy(open_workspace())
     if as_json:
         output.json(found)
     else:
@@ -53,7 +53,7 @@ def set_(file: str, dry_run: bool, as_json: bool) -> None:
     Examples:
         pgfs policy set policy.toml --dry-run
     """
-    from pgfs.api import guarding
+    from pgfs.api.steps import policy_checks
 
     try:
         with sys.stdin.buffer if file == "-" else open(place().path(file, "FILE"), "rb") as source:
@@ -62,9 +62,9 @@ def set_(file: str, dry_run: bool, as_json: bool) -> None:
         raise UsageError(f"Cannot read {file}: {error.strerror}.", "pgfs policy show > FILE makes one") from None
     name = "The policy" if file == "-" else file
     if dry_run:
-        stored = guarding.check_policy(content, name)
+        stored = policy_checks.check_policy(content, name)
     else:
-        stored = guarding.set_policy(open_workspace(), content, source=name)
+        stored = policy_checks.set_policy(open_workspace(), content, source=name)
     if as_json:
         output.json(stored)
     else:

@@ -16,9 +16,9 @@ def ps(as_json: bool) -> None:
     Examples:
         pgfs ps
     """
-    from pgfs.api import sandboxing
+    from pgfs.api.steps import sandbox_jobs
 
-    found = sandboxing.processes(open_workspace())
+    found = sandbox_jobs.processes(open_workspace())
     if as_json:
         output.json(found)
     elif found:

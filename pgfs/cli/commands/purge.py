@@ -7,7 +7,7 @@ from itertools import groupby
 
 import click
 
-from pgfs.cli import consent, output, values
+from pgfs.cli import confirmation, output, values
 from pgfs.cli.options import json_option, open_workspace, place_options, yes_option
 from pgfs.cli.parsers import Command
 from pgfs.errors import PgfsError, UsageError
@@ -35,7 +35,7 @@ def purge(path: str | None, matching: str | None, yes: bool, dry_run: bool, as_j
         pgfs purge .env --dry-run
         pgfs purge --matching - < secret.txt
     """
-    from pgfs.api import purging
+    from pgfs.api.admin import purges
 
     if matching not in (None, "-"):
         raise UsageError(
@@ -50,7 +50,7 @@ def purge(path: str | None, matching: str | None, yes: bool, dry_run: bool, as_j
 
     def act(is_dry: bool) -> Purge:
         with output.progress() as show:
-            return purging.purge(workspace, path, matching=secret, dry_run=is_dry, progress=show)
+            return purges.purge(workspace, path, matching=secret, dry_run=is_dry, progress=show)
 
     if not (yes or dry_run):
         _ask(_summary(act(True), bool(matching), here), bool(matching))
@@ -79,13 +79,13 @@ def _read_secret() -> bytes:
 
 def _ask(preview: list[str], has_read_stdin: bool) -> None:
     with contextlib.ExitStack() as stack:
-        keyboard = consent.terminal()
+        keyboard = confirmation.terminal()
         if not keyboard and has_read_stdin and sys.stderr and sys.stderr.isatty():
             with contextlib.suppress(OSError):
                 keyboard = stack.enter_context(open("/dev/tty"))
         for line in preview if keyboard else ():
             output.note(line)
-        consent.ask("Purging", "This cannot be undone. Purge?", "Nothing was purged.", keyboard)
+        confirmation.ask("Purging", "This cannot be undone. Purge?", "Nothing was purged.", keyboard)
 
 
 def _summary(done: Purge, is_secret: bool, here: str) -> list[str]:

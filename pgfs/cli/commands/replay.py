@@ -1,6 +1,6 @@
 import click
 
-from pgfs.cli import edits, step_lines, values
+from pgfs.cli import edits, step_output, values
 from pgfs.cli.options import open_workspace, place_options
 from pgfs.cli.parsers import Command
 
@@ -32,16 +32,16 @@ def replay(
     Examples:
         pgfs replay --step 4-9 --onto try-2
     """
-    from pgfs.api import reverting
+    from pgfs.api.edits import revert_replay
     from pgfs.api.workspace import find
 
-    numbers, prefer, workspace = step_lines.numbers(given), edits.preferred(ours, theirs), open_workspace()
+    numbers, prefer, workspace = step_output.numbers(given), edits.preferred(ours, theirs), open_workspace()
     if onto is not None:
         workspace = workspace.on(find(workspace.connection, f"{workspace.branch.workspace}/{onto}"))
         click.get_current_context().meta["pgfs.workspace"] = str(workspace.branch)  # for the commands that it suggests
-    what = step_lines.named(numbers)
+    what = step_output.named(numbers)
     edits.perform(
-        lambda: reverting.replay(
+        lambda: revert_replay.replay(
             workspace, *numbers, prefer=prefer, stop_programs=stop_programs, force=force, dry_run=dry_run, expect=expect
         ),
         dry_run,

@@ -37,7 +37,7 @@ def retention(
         pgfs retention
         pgfs retention moments=3d --path "dist/=1d"
     """
-    from pgfs.api import collecting
+    from pgfs.api.admin import garbage_collection
 
     windows = dict(map(_pair, settings))
     if unknown := sorted(windows.keys() - _MEANINGS.keys()):
@@ -45,9 +45,9 @@ def retention(
     workspace = open_workspace()
     if windows or rules or dropped or reset:
         paths = dict.fromkeys(dropped) | dict(map(_pair, rules))
-        found = collecting.set_retention(workspace, paths=paths, reset=reset, **windows)
+        found = garbage_collection.set_retention(workspace, paths=paths, reset=reset, **windows)
     else:
-        found = collecting.retention(workspace)
+        found = garbage_collection.retention(workspace)
     if as_json:
         output.json(found)
         return

@@ -1,6 +1,6 @@
 import click
 
-from pgfs.cli import edits, step_lines, values
+from pgfs.cli import edits, step_output, values
 from pgfs.cli.options import open_workspace, place_options
 from pgfs.cli.parsers import Command
 from pgfs.model.edits import Inverses
@@ -46,12 +46,12 @@ def revert(
         pgfs revert --step 42
         pgfs revert --actor bot --since "1h ago" --exclude "*.md"
     """
-    from pgfs.api import reverting
+    from pgfs.api.edits import revert_replay
 
-    numbers, prefer = step_lines.numbers(given), edits.preferred(ours, theirs)
-    what = f"the work of {actor}" + " outside any step" * outside_steps if actor else step_lines.named(numbers)
+    numbers, prefer = step_output.numbers(given), edits.preferred(ours, theirs)
+    what = f"the work of {actor}" + " outside any step" * outside_steps if actor else step_output.named(numbers)
     edits.perform(
-        lambda: reverting.revert(
+        lambda: revert_replay.revert(
             open_workspace(), *numbers, actor=actor, since=since, until=until, outside_steps=outside_steps,
             exclude=exclude, prefer=prefer, include_late=include_late,
             inverses=inverses, show=edits.showing(yes),

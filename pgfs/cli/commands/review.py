@@ -1,6 +1,6 @@
 import click
 
-from pgfs.cli import output, step_lines, values
+from pgfs.cli import output, step_output, values
 from pgfs.cli.options import exit_on_signals, json_option, open_workspace, place, place_options
 from pgfs.cli.parsers import Command
 from pgfs.errors import RefusedError
@@ -24,11 +24,11 @@ def review(ref: str, include_ignored: bool, as_json: bool) -> None:
     Examples:
         pgfs review try-1
     """
-    from pgfs.api import reviewing
+    from pgfs.api.steps import branch_review
 
     exit_on_signals()
     with output.progress() as progress:
-        found = reviewing.review(open_workspace(), ref, include_ignored=include_ignored, progress=progress)
+        found = branch_review.review(open_workspace(), ref, include_ignored=include_ignored, progress=progress)
     if as_json:
         output.json(found)
     else:
@@ -44,7 +44,7 @@ def review(ref: str, include_ignored: bool, as_json: bool) -> None:
 
 
 def _describe(found: Review) -> None:
-    from pgfs.cli.differences import print_changes, print_conflicts
+    from pgfs.cli.diff_output import print_changes, print_conflicts
 
     _heading(f"Changes: {output.count(len(found.changes), 'path')}")
     print_changes(found.changes, _LISTED_CHANGES)
@@ -54,7 +54,7 @@ def _describe(found: Review) -> None:
     _heading(f"Out of scope: {output.count(len(found.out_of_scope), 'path') if found.out_of_scope else 'nothing'}")
     output.table((t.path[1:], t.actor or "?", t.reason) for t in found.out_of_scope[:_LISTED_CHANGES])
     _heading(f"Risk: {found.risk}")
-    output.table(map(step_lines.row, found.risky_steps))
+    output.table(map(step_output.row, found.risky_steps))
     if found.effects:
         _heading("Effects outside the tree")
         output.table((f"step {e.step}", e.description, e.inverse or "no inverse") for e in found.effects)

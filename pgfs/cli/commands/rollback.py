@@ -1,6 +1,6 @@
 import click
 
-from pgfs.cli import quick, values
+from pgfs.cli import fast_path, values
 from pgfs.cli.edits import edit_options
 from pgfs.cli.options import place, place_options
 from pgfs.cli.parsers import Command
@@ -21,4 +21,4 @@ def rollback(
         pgfs rollback
         pgfs rollback "10m ago" --dry-run
     """
-    quick.rollback(place(), ref, dry_run, as_json, expect, stop_programs, force)
+    fast_path.rollback(place(), ref, dry_run, as_json, expect, stop_programs, force)

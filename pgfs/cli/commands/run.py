@@ -10,7 +10,7 @@ from pgfs.cli.parsers import Command
 from pgfs.errors import PgfsError
 
 if TYPE_CHECKING:
-    from pgfs.api.running import Attempt
+    from pgfs.api.steps.runs import Attempt
     from pgfs.api.workspace import Workspace
 
 _OWN_FAILURE = 125
@@ -84,22 +84,22 @@ def run(
         pgfs run --rollback-on-failure -- npm update
         pgfs run --branch try-1 --sandbox -- make test
     """
-    from pgfs.api import running, staging
+    from pgfs.api.steps import run_namespace, runs
     from pgfs.sandbox import plain_run
 
     plain_run.restore_locale()
     exit_on_signals()
     workspace = open_workspace()
-    boxing = running.sandboxing(sandbox, not no_network, service, rollback_on_failure, credentials)
-    caller = running.runner(workspace, actor, inverse, boxing)
-    with staging.staged(workspace, branch, None, boxing) as stage:
+    boxing = runs.sandboxing(sandbox, not no_network, service, rollback_on_failure, credentials)
+    caller = runs.runner(workspace, actor, inverse, boxing)
+    with run_namespace.staged(workspace, branch, None, boxing) as stage:
         workspace.connection.close()  # its thread would take signals, and a run can last for days
-        with running.Attempt(stage, caller, command, notify=output.note) as attempt:
+        with runs.Attempt(stage, caller, command, notify=output.note) as attempt:
             attempt.note_inverse(inverse)
             if boxing:
-                from pgfs.cli import sandboxed
+                from pgfs.cli import sandbox_terminal
 
-                returncode, interrupted = sandboxed.attend(attempt, service)
+                returncode, interrupted = sandbox_terminal.attend(attempt, service)
             else:
                 returncode, interrupted = _attend(attempt)
         if returncode and rollback_on_failure:
@@ -109,7 +109,7 @@ def run(
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
         os.kill(os.getpid(), signal.SIGINT)
-    return running.shell_status(returncode)
+    return runs.shell_status(returncode)
 
 
 def _attend(attempt: "Attempt") -> tuple[int, bool]:

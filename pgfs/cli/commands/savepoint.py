@@ -3,7 +3,7 @@ import sys
 
 import click
 
-from pgfs.cli import quick, values
+from pgfs.cli import fast_path, values
 from pgfs.cli.options import json_option, open_workspace, place, place_options
 from pgfs.cli.parsers import Command
 from pgfs.errors import UsageError
@@ -45,7 +45,7 @@ def savepoint(
     saved = open_workspace().savepoint(
         name, message, metadata=metadata, expires=expires, attachments=files, processes=processes
     )
-    quick.report_savepoint(saved, as_json)
+    fast_path.report_savepoint(saved, as_json)
 
 
 def _pair(text: str) -> tuple[str, str]:

@@ -26,7 +26,7 @@ def start(as_json: bool) -> None:
     Examples:
         pgfs server start
     """
-    from pgfs.api import server
+    from pgfs.api.admin import server
 
     _show(server.start(), as_json)
 
@@ -40,7 +40,7 @@ def stop(force: bool, as_json: bool) -> None:
     Examples:
         pgfs server stop
     """
-    from pgfs.api import server
+    from pgfs.api.admin import server
 
     server.stop(force)
     _show(server.status(), as_json)
@@ -60,7 +60,7 @@ def upgrade(force: bool, dry_run: bool, as_json: bool) -> None:
         pgfs server upgrade --dry-run
         pgfs server upgrade
     """
-    from pgfs.api import server
+    from pgfs.api.admin import server
 
     exit_on_signals()
     with output.progress() as show:
@@ -85,7 +85,7 @@ def status(as_json: bool) -> None:
     Examples:
         pgfs server status
     """
-    from pgfs.api import server
+    from pgfs.api.admin import server
 
     _show(server.status(), as_json)
 
@@ -98,7 +98,7 @@ def dsn(as_json: bool) -> None:
     Examples:
         psql "$(pgfs server dsn)"
     """
-    from pgfs.api import server
+    from pgfs.api.admin import server
 
     if as_json:
         output.json({"dsn": server.dsn()})

@@ -25,9 +25,9 @@ def install(as_json: bool) -> None:
     Examples:
         pgfs service install
     """
-    from pgfs.api import service
+    from pgfs import systemd
 
-    _show(service.install(), as_json)
+    _show(systemd.install(), as_json)
 
 
 @service.command()
@@ -38,9 +38,9 @@ def uninstall(as_json: bool) -> None:
     Examples:
         pgfs service uninstall
     """
-    from pgfs.api import service
+    from pgfs import systemd
 
-    _show(service.uninstall(), as_json)
+    _show(systemd.uninstall(), as_json)
 
 
 @service.command()
@@ -51,9 +51,9 @@ def status(as_json: bool) -> None:
     Examples:
         pgfs service status
     """
-    from pgfs.api import service
+    from pgfs import systemd
 
-    _show(service.status(), as_json)
+    _show(systemd.status(), as_json)
 
 
 def _show(state: Service, as_json: bool) -> None:

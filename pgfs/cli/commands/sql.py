@@ -24,7 +24,7 @@ def sql(query: str | None, as_json: bool) -> None:
     Examples:
         pgfs sql "select actor, count(*) from pgfs.operations group by 1"
     """
-    from pgfs.api import sql
+    from pgfs.api.reading import sql
 
     if query is None:
         if as_json:

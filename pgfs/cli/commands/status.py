@@ -20,7 +20,7 @@ def status(as_json: bool) -> None:
         pgfs status
         pgfs -w work/try-1 status --json
     """
-    from pgfs.api.status import status
+    from pgfs.api.monitoring.status import status
 
     report = status(open_workspace())
     if as_json:

@@ -3,7 +3,7 @@ from datetime import datetime
 import click
 import msgspec
 
-from pgfs.cli import output, step_lines, values
+from pgfs.cli import output, step_output, values
 from pgfs.cli.options import json_option, limit_option, open_workspace, place, place_options
 from pgfs.cli.parsers import Command
 from pgfs.errors import UsageError
@@ -26,22 +26,22 @@ def steps(numbers: tuple[str, ...], actor: str | None, limit: int | None, follow
         pgfs steps -n 20
         pgfs steps 42
     """
-    from pgfs.api import steps as service
+    from pgfs.api.steps import step_journal
 
     if numbers and (follow or actor or limit is not None):
         raise UsageError("Numbers of steps go with no other choice.", "leave out the numbers, or the options")
-    wanted, history = step_lines.numbers(numbers), open_workspace().history()
+    wanted, history = step_output.numbers(numbers), open_workspace().history()
     if follow:
-        pages = ([s for s in page if actor in (None, s.actor)] for page in service.feed(history))
+        pages = ([s for s in page if actor in (None, s.actor)] for page in step_journal.feed(history))
         return output.feed(pages, as_json, lambda page: (_line(step) for step in page))
-    found = service.steps(history, *wanted, actor=actor, limit=limit)
+    found = step_journal.steps(history, *wanted, actor=actor, limit=limit)
     if as_json:
         output.json(found)
     elif wanted:
         for step in found:
             _describe(step, is_last=step is found[-1])
     elif found:
-        output.table(map(step_lines.row, found), step_lines.HEADER)
+        output.table(map(step_output.row, found), step_output.HEADER)
     else:
         output.note(f"{history.branch} has no such steps. Each pgfs run is one, as is a tool call after hooks install.")
         output.note(f"Those of another branch, merged or not: pgfs -w {history.branch.workspace}/BRANCH steps")
@@ -49,7 +49,7 @@ def steps(numbers: tuple[str, ...], actor: str | None, limit: int | None, follow
 
 
 def _line(step: Step) -> str:
-    return output.safe("  ".join(str(cell) for cell in step_lines.row(step)))
+    return output.safe("  ".join(str(cell) for cell in step_output.row(step)))
 
 
 def _describe(step: Step, is_last: bool) -> None:

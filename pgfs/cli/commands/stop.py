@@ -1,6 +1,6 @@
 import click
 
-from pgfs.cli import output, processes
+from pgfs.cli import output, process_output
 from pgfs.cli.options import json_option, open_workspace, place_options
 from pgfs.cli.parsers import Command
 
@@ -20,11 +20,11 @@ def stop(pids: tuple[int, ...], services: tuple[int, ...], everything: bool, as_
         pgfs stop 17
         pgfs stop --all
     """
-    from pgfs.api import sandboxing
+    from pgfs.api.steps import sandbox_jobs
 
-    stopped = sandboxing.stop(open_workspace(), *pids, services=services, everything=everything)
+    stopped = sandbox_jobs.stop(open_workspace(), *pids, services=services, everything=everything)
     if as_json:
         output.json(stopped)
         return
     for process in stopped:
-        output.say(f"Stopped {processes.named(process)}.")
+        output.say(f"Stopped {process_output.named(process)}.")

@@ -38,7 +38,7 @@ def create(
     Examples:
         pgfs token create ci --read --expires 30d
     """
-    from pgfs.api import tenants
+    from pgfs.api.admin import tenants
 
     flags: dict[Access, bool] = {"read": read, "write": write, "admin": admin}
     chosen = [each for each, is_set in flags.items() if is_set]
@@ -68,7 +68,7 @@ def list_(as_json: bool) -> None:
     Examples:
         pgfs token list
     """
-    from pgfs.api import tenants
+    from pgfs.api.admin import tenants
 
     found = tenants.tokens(open_workspace())
     if as_json:
@@ -91,7 +91,7 @@ def revoke(name: str, dry_run: bool, as_json: bool) -> None:
     Examples:
         pgfs token revoke ci
     """
-    from pgfs.api import tenants
+    from pgfs.api.admin import tenants
 
     revoked = tenants.revoke_token(open_workspace(), name, dry_run=dry_run)
     if as_json:

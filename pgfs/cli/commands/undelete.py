@@ -20,17 +20,17 @@ def undelete(kind: str, name: str | None, new_name: str | None, as_json: bool) -
         pgfs undelete branch
         pgfs undelete branch try-1
     """
-    from pgfs.api import deleting
+    from pgfs.api.branches import deletion
 
     if name is not None:
         if kind == "branch":
-            name = deleting.undelete_branch(open_workspace(), name, new_name=new_name)
+            name = deletion.undelete_branch(open_workspace(), name, new_name=new_name)
         else:
-            name = deleting.undelete_workspace(open_server(), name, new_name)
+            name = deletion.undelete_workspace(open_server(), name, new_name)
         output.json({"kind": kind, "name": name}) if as_json else output.say(f"Brought back {kind} {name}.")
         return
     found = (
-        deleting.deleted_branches(open_workspace()) if kind == "branch" else deleting.deleted_workspaces(open_server())
+        deletion.deleted_branches(open_workspace()) if kind == "branch" else deletion.deleted_workspaces(open_server())
     )
     if as_json:
         output.json(found)

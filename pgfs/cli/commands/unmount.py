@@ -1,7 +1,7 @@
 import click
 
-from pgfs import leaving
-from pgfs.cli import mount_outcomes, output, values
+from pgfs import chdir
+from pgfs.cli import mount_output, output, values
 from pgfs.cli.options import json_option, place, place_options
 from pgfs.cli.parsers import Command
 
@@ -21,25 +21,26 @@ def unmount(target: str | None, everything: bool, force: bool, as_json: bool) ->
         pgfs unmount ~/work
         pgfs unmount --all
     """
-    from pgfs.api import locating, mounting, remounting
+    from pgfs.api import discovery
+    from pgfs.api.mounts import all_mounts, mounting
 
     _, workspace, dsn = place()
     if everything == (target is not None):
         raise click.UsageError("Give either DIR or --all.")
     if everything and workspace is not None:
         raise click.UsageError("--all unmounts every workspace, so it takes no -w.")
-    path = None if target is None else locating.absolute(place().path(target, "DIR"))
-    dsn = leaving.absolute_dsn(dsn)
-    leaving.leave_directory()
+    path = None if target is None else discovery.absolute(place().path(target, "DIR"))
+    dsn = chdir.absolute_dsn(dsn)
+    chdir.leave_directory()
     if path is None:
-        return mount_outcomes.show(remounting.unmount_all(force=force, dsn=dsn), as_json, "Nothing is mounted.")
+        return mount_output.show(all_mounts.unmount_all(force=force, dsn=dsn), as_json, "Nothing is mounted.")
     done = mounting.unmount(path, force=force, dsn=dsn)
     if as_json:
         output.json(done)
     else:
         output.say(f"Unmounted {done.path}.")
     if done.spooled_operations:
-        mount_outcomes.note_spooled(done.spooled_operations)
+        mount_output.note_spooled(done.spooled_operations)
     if done.rescue_branch:
         output.note(f"It was cut off once, and what it had queued then went to branch {done.rescue_branch}.")
     return 0

@@ -14,7 +14,7 @@ def workspaces(as_json: bool) -> None:
     Examples:
         pgfs workspaces
     """
-    from pgfs.api.status import summaries
+    from pgfs.api.monitoring.status import summaries
 
     found = summaries(open_server())
     if as_json:

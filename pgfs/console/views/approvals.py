@@ -2,7 +2,7 @@
 
 from starlette.responses import RedirectResponse, Response
 
-from pgfs.api import guarding, steps
+from pgfs.api.steps import policy_checks, step_journal
 from pgfs.console.state import Outcome
 from pgfs.console.views import Page
 from pgfs.console.visit import Visit
@@ -11,19 +11,19 @@ _RECENT, _SEARCHED = 20, 1000
 
 
 def approvals(visit: Visit) -> Page:
-    waiting = guarding.approvals(visit.workspace)
+    waiting = policy_checks.approvals(visit.workspace)
     numbers = [each.step for each in waiting if each.step]
-    latest = reversed(guarding.decisions(visit.workspace, limit=_SEARCHED))
+    latest = reversed(policy_checks.decisions(visit.workspace, limit=_SEARCHED))
     return Page(
         "approvals",
         waiting=waiting,
-        steps={step.step: step for step in steps.steps(visit.history, *numbers)} if numbers else {},
+        steps={step.step: step for step in step_journal.steps(visit.history, *numbers)} if numbers else {},
         recent=[each for each in latest if each.verdict not in ("allowed", "waiting")][:_RECENT],
     )
 
 
 def answer(visit: Visit) -> Response:
     visit.needed("id")
-    decision = guarding.approve(visit.workspace, visit.number("id") or 0, deny=visit.flag("deny"))
+    decision = policy_checks.approve(visit.workspace, visit.number("id") or 0, deny=visit.flag("deny"))
     summary = f"{decision.verdict.capitalize()}: {decision.action}"
     return RedirectResponse(visit.url("/approvals", done=visit.state.remember(Outcome(summary, [], []))), 303)

@@ -2,8 +2,9 @@
 
 import json
 
-from pgfs.api import comparing, steps, timeline
-from pgfs.console import changes
+from pgfs.api.reading import comparison, timeline
+from pgfs.api.steps import step_journal
+from pgfs.console import diff_layout
 from pgfs.console.views import Page
 from pgfs.console.visit import Visit
 from pgfs.errors import PgfsError, UnavailableError
@@ -21,12 +22,12 @@ def diff(visit: Visit) -> Page:
     if old:
         within, actor = [visit.os_path] * (visit.path != "/"), visit.text("actor")
         try:
-            found = comparing.between(
+            found = comparison.between(
                 history, old, new, within, actor=actor, outside_steps=visit.flag("burst"), sandbox=visit.flag("sandbox")
             )
-            page.values["shown"] = changes.lay_out(visit, found)
+            page.values["shown"] = diff_layout.lay_out(visit, found)
             if new == "now" and found.new:
-                page.values["seen"] = comparing.reviewed(visit.workspace, found.new)
+                page.values["seen"] = comparison.reviewed(visit.workspace, found.new)
         except UnavailableError:
             raise
         except PgfsError as error:  # beside the form, where it can be corrected
@@ -37,19 +38,19 @@ def diff(visit: Visit) -> Page:
 def step(visit: Visit) -> Page:
     visit.needed("number")
     history, number = visit.history, visit.number("number") or 0
-    (found,) = steps.steps(history, number)
+    (found,) = step_journal.steps(history, number)
     shown, is_outlived = None, False
     if found.files is not None:
         start, end = (history.version(f"step:{number}{mark}") for mark in ("^", ""))
         last = max(end, timeline.reach(history, number) or end)
         old, new, is_outlived = spell(start), spell(last), last > end and bool(found.ended_at)
-        shown = changes.lay_out(visit, comparing.between(history, old, new, step=number))
+        shown = diff_layout.lay_out(visit, comparison.between(history, old, new, step=number))
     return Page(
         "step",
         step=found,
         shown=shown,
         is_outlived=is_outlived,
         event=timeline.of_step(history, found),
-        effects=steps.effects_within(history, number),
+        effects=step_journal.effects_within(history, number),
         arguments=json.dumps(found.arguments, indent=2, ensure_ascii=False) if found.arguments else None,
     )

@@ -2,11 +2,12 @@
 
 from starlette.responses import RedirectResponse, Response
 
-from pgfs.api import comparing, reviewing
-from pgfs.console import changes
+from pgfs.api.reading import comparison
+from pgfs.api.steps import branch_review
+from pgfs.console import diff_layout
 from pgfs.console.views import Page
 from pgfs.console.visit import Visit
-from pgfs.history.draft import Draft
+from pgfs.history.edits.draft import Draft
 from pgfs.model.reports import spell
 from pgfs.model.versions import last_shared, tip_of
 
@@ -16,33 +17,35 @@ def review(visit: Visit) -> Page:
     if source is None:
         return Page("review_choice", branches=[b for b in workspace.branches() if b.name != visit.branch_name])
     drafts: list[Draft] = []
-    workspace.on_draft, workspace.known_logs = drafts.append, comparing.active_logs(workspace)
-    seen = reviewing.survey(workspace, source, visit.flag("ignored"))
+    workspace.on_draft, workspace.known_logs = drafts.append, comparison.active_logs(workspace)
+    seen = branch_review.survey(workspace, source, visit.flag("ignored"))
     if seen.review.conflicts:
-        found = comparing.between(visit.history, spell(last_shared(seen.ours, seen.theirs)), spell(seen.review.version))
+        found = comparison.between(
+            visit.history, spell(last_shared(seen.ours, seen.theirs)), spell(seen.review.version)
+        )
     else:
-        found = comparing.of_draft(workspace, drafts[-1])
+        found = comparison.of_draft(workspace, drafts[-1])
     run = visit.state.checks.latest(workspace, source)
     ours, theirs = tip_of(seen.ours), tip_of(seen.theirs)
-    changed = comparing.changed_since(workspace, run.seen, ours, theirs) if run and not run.is_running else []
+    changed = comparison.changed_since(workspace, run.seen, ours, theirs) if run and not run.is_running else []
     has_same_terms = bool(run and run.terms == (seen.rules.number, visit.flag("ignored")))
     has_passed_here = run and has_same_terms and run.passed_tree(workspace, theirs)
     return Page(
         "review",
         review=seen.review,
         rules=seen.rules.policy.review,
-        has_passed=has_passed_here or reviewing.has_passed(workspace, seen),
+        has_passed=has_passed_here or branch_review.has_passed(workspace, seen),
         run=run,
         changed=changed,
         is_current=has_same_terms and not changed,
         ignored=drafts[-1].ignored,
-        shown=changes.lay_out(visit, found),
+        shown=diff_layout.lay_out(visit, found),
     )
 
 
 def run_checks(visit: Visit) -> Response:
     source, with_ignored = visit.needed("source"), visit.flag("ignored")
-    visit.workspace.known_logs = comparing.active_logs(visit.workspace)
-    seen = reviewing.survey(visit.workspace, source, with_ignored)
+    visit.workspace.known_logs = comparison.active_logs(visit.workspace)
+    seen = branch_review.survey(visit.workspace, source, with_ignored)
     visit.state.checks.start(visit.workspace, source, with_ignored, seen)
     return RedirectResponse(visit.here(), 303)

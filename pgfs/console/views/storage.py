@@ -1,6 +1,6 @@
 """What takes the space."""
 
-from pgfs.api import quotas, usage
+from pgfs.api.admin import quotas, usage
 from pgfs.console.views import Page
 from pgfs.console.visit import Visit
 from pgfs.errors import UsageError

@@ -4,8 +4,8 @@ from datetime import datetime
 from itertools import groupby
 from typing import NamedTuple
 
-from pgfs.api import timeline as events
-from pgfs.console import drawing, folding
+from pgfs.api.reading import timeline as events
+from pgfs.console import folding, graph_layout
 from pgfs.console.views import Page, branches
 from pgfs.console.visit import Visit
 from pgfs.errors import UsageError
@@ -22,7 +22,7 @@ _SYMBOLS = {
 }  # fmt: skip
 
 
-class Group(NamedTuple):
+class EventGroup(NamedTuple):
     """One event, or quiet ones in a row."""
 
     events: list[Event]
@@ -38,7 +38,7 @@ def timeline(visit: Visit) -> Page:
         groups=_grouped(page.events),
         earlier=page.earlier,
         head=page.head,
-        lanes=drawing.lanes(page.events),
+        lanes=graph_layout.lanes(page.events),
         graph=branches.graph_around(visit, _RELATIVES),
         older=page.older and as_microseconds(page.older),
         era=page.era,
@@ -62,8 +62,8 @@ def _anchor(event: Event) -> str:
     return f"step-{event.step.step}" if event.step else f"{event.kind}-{event.first or as_microseconds(event.at)}"
 
 
-def _grouped(listed: list[Event]) -> list[Group]:
-    groups, last_prompts = list[Group](), dict[str | None, str]()
+def _grouped(listed: list[Event]) -> list[EventGroup]:
+    groups, last_prompts = list[EventGroup](), dict[str | None, str]()
     for (is_quiet, _), run in groupby(listed, lambda event: (event.is_quiet, event.step and event.step.prompt)):
         members = list(run)
         for some in [members] if is_quiet else [[event] for event in members]:
@@ -74,7 +74,7 @@ def _grouped(listed: list[Event]) -> list[Group]:
             elif is_quiet and groups and groups[-1].is_folded:
                 groups[-1].events.extend(some)
                 continue
-            groups.append(Group(some, is_quiet, prompt))
+            groups.append(EventGroup(some, is_quiet, prompt))
     return groups
 
 

@@ -18,13 +18,13 @@ _LARGEST_SETTINGS = 1 << 20
 _SEARCHED_ENTRIES = 500
 
 
-class Concealment(NamedTuple):
+class HiddenPaths(NamedTuple):
     hidden: set[str]
     """Also paths where nothing is yet, since the user may log in while the sandbox runs."""
     copies: dict[str, bytes]
     """What shows at some hidden paths: settings without their secrets."""
 
-    def leaves_open(self, other: "Concealment") -> str | None:
+    def leaves_open(self, other: "HiddenPaths") -> str | None:
         """A path that exists, and that only the other hides."""
         for path in sorted(other.hidden - self.hidden):
             if os.path.lexists(path) and not any(_is_within(path, top) for top in self.hidden):
@@ -34,11 +34,11 @@ class Concealment(NamedTuple):
 
 def conceal(
     allowed: Collection[str], homes: Collection[str], environments: list[Mapping[str, str]], directory: str
-) -> Concealment:
+) -> HiddenPaths:
     """`directory` is the command's, from which a variable's relative path leads."""
     others = set(glob.glob("/home/*")) - set(homes) if os.geteuid() == 0 else set()
     needed = {os.path.realpath(path) for path in (*homes, *others, directory)}
-    found = Concealment(set(), {})
+    found = HiddenPaths(set(), {})
 
     def places(words: str) -> Iterator[str]:
         for word in words.split():

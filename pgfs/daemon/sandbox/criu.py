@@ -8,8 +8,8 @@ import shutil
 import subprocess
 import tempfile
 
-from pgfs.daemon.sandbox import plan
-from pgfs.daemon.sandbox.box import Box
+from pgfs.daemon.sandbox import mount_plan
+from pgfs.daemon.sandbox.instance import SandboxInstance
 from pgfs.daemon.sandbox.jobs import Job
 from pgfs.errors import PgfsError
 
@@ -39,7 +39,7 @@ def program() -> str:
     return found
 
 
-async def run(box: Box, job: Job, command: list[str], descriptors: list[int], lowest_pid: int = 0) -> None:
+async def run(box: SandboxInstance, job: Job, command: list[str], descriptors: list[int], lowest_pid: int = 0) -> None:
     with tempfile.TemporaryFile() as said:
         words, given = (
             [os.fsencode(word) for word in (*command, *_COMMON)],
@@ -52,7 +52,7 @@ async def run(box: Box, job: Job, command: list[str], descriptors: list[int], lo
             reasons = [each for each in re.findall(r"Error \([^)]*\): (.*)", text) if not each.startswith("rlimit:")]
             reasons = reasons or text.strip().splitlines()[-1:] or ["it gave no reason"]
             hint = _STALE_HINT if "Stale file handle" in text else "docs/guides/sandbox.md lists what it cannot do"
-            reason = reasons[0].replace(f"{plan.stage()}/root/".lstrip("/"), "/").replace("//", "/")
+            reason = reasons[0].replace(f"{mount_plan.stage()}/root/".lstrip("/"), "/").replace("//", "/")
             raise PgfsError(f"CRIU failed: {reason.strip().rstrip('.')}.", hint)
 
 

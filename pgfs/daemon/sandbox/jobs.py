@@ -11,8 +11,8 @@ import trio
 
 from pgfs.agents import processes
 from pgfs.agents.processes import Birth
-from pgfs.daemon.holder import Holder
-from pgfs.daemon.sandbox.members import Member, file_name
+from pgfs.daemon.sandbox.process_table import SandboxProcess, file_name
+from pgfs.daemon.takeover.holder import HolderClient
 from pgfs.model import paths
 from pgfs.model.sandboxes import Process, Recipe
 
@@ -34,7 +34,7 @@ class Job:
     is_displaced: bool = False
     """It is offline only because its ports were taken."""
     is_starting: bool = True
-    command: Member | None = None
+    command: SandboxProcess | None = None
     """Its first process."""
     client: Birth | None = None
     """The process that waits for its end."""
@@ -42,7 +42,7 @@ class Job:
     def note_streams(self, descriptors: list[int]) -> None:
         self.streams = {name: not number for number, each in enumerate(descriptors) if (name := outside_name(each))}
 
-    def describe(self, member: Member | None) -> Process:
+    def describe(self, member: SandboxProcess | None) -> Process:
         """Call in a thread. Without a process, it stands for a service that has ended."""
         recipe = self.recipe
         words = processes.arguments(member.host_pid) if member else list(map(os.fsdecode, recipe.command))
@@ -54,12 +54,12 @@ class Job:
         )  # fmt: skip
 
 
-class Outputs:
+class OutputCopier:
     """Copies pipes and terminals' masters to logs. The holder keeps them open, or a takeover would break them."""
 
     nursery: trio.Nursery
 
-    def __init__(self, holder: Holder, directory: Path) -> None:
+    def __init__(self, holder: HolderClient, directory: Path) -> None:
         self._holder, self.directory = holder, directory
 
     def start(self, nursery: trio.Nursery) -> None:

@@ -8,19 +8,19 @@ from typing import Literal, NamedTuple
 
 from pgfs.errors import DamageError, LockedError, ThinnedError
 from pgfs.history.builds.recipes import MAKEFILES, NINJA_LOG, Recipes
-from pgfs.history.merge import repositories
-from pgfs.history.merge.ignoring import Ignoring
-from pgfs.history.merge.texts import TextMerger
-from pgfs.history.nodes import Node, Tree
-from pgfs.history.survey import Listing, Survey
+from pgfs.history.merge import git_directories
+from pgfs.history.merge.gitignore import IgnoredPaths
+from pgfs.history.merge.text_merge import TextMerger
+from pgfs.history.trees.changed_subtrees import ChangedSubtrees, Listing
+from pgfs.history.trees.nodes import Node, Tree
 from pgfs.model import paths
 from pgfs.model.limits import LAYER
 from pgfs.model.objects import USUAL_THRESHOLD
 from pgfs.model.operations import Attributes
 from pgfs.model.steps import EDIT_TOOLS
 from pgfs.model.versions import View, tip_of
-from pgfs.store.bodies import Bodies, Buffer
-from pgfs.store.database import Database
+from pgfs.store.content.file_content import Buffer, FileContent
+from pgfs.store.pg.database import Database
 
 Find = Callable[[Collection[bytes]], Awaitable[Tree]]
 """Those of the paths at which the changed tree has something."""
@@ -66,7 +66,7 @@ _OUTPUT_NAME = re.compile(
 )
 _OUTPUT_DIRECTORIES = {b"__pycache__", b"node_modules", b"site-packages", b"CMakeFiles", b".fingerprint", b".deps"}
 _OUTPUT_MARKS = (b"CACHEDIR.TAG", b".rustc_info.json")
-_LANDMARKS = (b".gitignore", repositories.NAME, NINJA_LOG, *MAKEFILES, *_OUTPUT_MARKS)
+_LANDMARKS = (b".gitignore", git_directories.NAME, NINJA_LOG, *MAKEFILES, *_OUTPUT_MARKS)
 _LARGEST_RECIPES = 4 << 20
 _SOURCE_NAME = re.compile(rb".*\.(c|cc|cpp|cxx|h|hh|hpp|rs|go|py|mk|cmake)", re.DOTALL)
 """Such a file may be ignored because it holds local settings, like config.h."""
@@ -77,7 +77,7 @@ _UNREADABLE = (LockedError, ThinnedError, DamageError)
 _ELF = b"\x7fELF"
 
 
-class Change(NamedTuple):
+class ReplacedFile(NamedTuple):
     path: bytes
     new: Node
     old: Node | None
@@ -90,7 +90,7 @@ def is_internal(path: bytes) -> bool:
 
 
 async def find_stored(database: Database, workspace: int, view: View, wanted: Collection[bytes]) -> Tree:
-    """As Survey.find, but it walks to each directory only once."""
+    """As ChangedSubtrees.find, but it walks to each directory only once."""
     if not wanted:
         return {}
     places = [paths.split(path) for path in wanted]
@@ -115,17 +115,17 @@ async def find_stored(database: Database, workspace: int, view: View, wanted: Co
     return {b"/".join(places[row[0]]): Node(row[1], Attributes(*row[2:]), view) for row in rows}
 
 
-class Outputs:
+class BuildOutputs:
     def __init__(self, database: Database, workspace: int, find: Find, unstored: Mapping[bytes, Buffer] = {}) -> None:
         self._database, self._workspace, self._find, self._unstored = database, workspace, find, unstored
-        self._survey = Survey(database, workspace)
-        self._ignoring = Ignoring(self._survey, TextMerger(), is_personal=False)
+        self._survey = ChangedSubtrees(database, workspace)
+        self._ignoring = IgnoredPaths(self._survey, TextMerger(), is_personal=False)
         self._landmarks: dict[bytes, Listing] = {}
         self._entered: set[bytes] = set()
         self._is_closed: dict[bytes, bool] = {b"": False}
         self._recipes: dict[bytes, list[tuple[bytes, Recipes]]] = {}
 
-    async def sources(self, changes: Iterable[Change]) -> list[Change]:
+    async def sources(self, changes: Iterable[ReplacedFile]) -> list[ReplacedFile]:
         """The first of these tests that has an answer decides."""
         changes = [change for change in changes if not is_internal(change.path)]
         directories = [change for change in changes if change.new.is_directory]
@@ -162,7 +162,7 @@ class Outputs:
                 parent, name = paths.split(path)
                 self._landmarks[parent][name] = node
 
-    async def _is_set_apart(self, change: Change) -> bool:
+    async def _is_set_apart(self, change: ReplacedFile) -> bool:
         """It is marked as a cache, or git ignores and does not track it, or a directory above it."""
         if not change.new.is_directory and re.fullmatch(rb"\.env(\..*)?", paths.split(change.path)[1]):
             return False
@@ -192,7 +192,7 @@ class Outputs:
             return await self._ignoring.excludes(path, is_directory)
         return False
 
-    async def _made_by_recipes(self, files: list[Change]) -> set[bytes]:
+    async def _made_by_recipes(self, files: list[ReplacedFile]) -> set[bytes]:
         made, needs = set(), list[tuple[bytes, bytes]]()
         for path, _, _ in files:
             for above, recipes in await self._recipes_above(paths.split(path)[0]):
@@ -224,7 +224,7 @@ class Outputs:
                     found.append((directory, recipes))
         return found
 
-    async def _linked(self, changes: list[Change]) -> set[bytes]:
+    async def _linked(self, changes: list[ReplacedFile]) -> set[bytes]:
         """Machine code that git does not track. In a project that `init` adopted, nothing else tells."""
         programs = [
             change
@@ -236,11 +236,11 @@ class Outputs:
             programs = [change for change in programs if change.new.attributes.size <= _LARGEST_SCRIPT]
             await self._survey.contents.load(change.new for change in programs)
             firsts = [({0: (change.new.body or {}).get(0, [])[:1]}, len(_ELF)) for change in programs]
-            starts = await Bodies(self._database, self._workspace).read(firsts, self._unstored)
+            starts = await FileContent(self._database, self._workspace).read(firsts, self._unstored)
             linked += [change.path for change, start in zip(programs, starts, strict=True) if start == _ELF]
             return {path for path in linked if not await self._ignoring.is_tracked(path)}
         return set()
 
 
-def _parent(change: Change) -> bytes:
+def _parent(change: ReplacedFile) -> bytes:
     return paths.split(change.path)[0]

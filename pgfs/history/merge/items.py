@@ -5,29 +5,29 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from pgfs.history.merge.matching import Matching
-from pgfs.history.nodes import Node, Tree
+from pgfs.history.trees.nodes import Node, Tree
 from pgfs.model import paths
 from pgfs.model.edits import Side
 from pgfs.model.operations import Attributes
 from pgfs.model.reports import Conflict
 
 
-class Place(NamedTuple):
-    parent: "Item | None"
+class ItemPlace(NamedTuple):
+    parent: "MergeItem | None"
     name: bytes
 
 
-class State(NamedTuple):
+class ItemState(NamedTuple):
     node: Node
     path: bytes
-    place: Place
+    place: ItemPlace
 
 
 @dataclass(eq=False, slots=True)
-class Item:
-    base: State | None = None
-    ours: State | None = None
-    theirs: State | None = None
+class MergeItem:
+    base: ItemState | None = None
+    ours: ItemState | None = None
+    theirs: ItemState | None = None
     pinned: Side | None = None
     """The side that says whether and where it is, after a conflict."""
     is_fixed: bool = False
@@ -43,7 +43,7 @@ class Item:
     """Like `content`, the outcome."""
 
     @property
-    def any(self) -> State:
+    def any(self) -> ItemState:
         state = self.ours or self.theirs or self.base
         assert state
         return state
@@ -58,14 +58,14 @@ class Item:
         parent, name = paths.split(self.any.path)
         return self.any.node.is_file and name.endswith(b".pyc") and parent.endswith(b"/__pycache__")
 
-    def state(self, side: Side) -> State | None:
+    def state(self, side: Side) -> ItemState | None:
         return self.ours if side == "ours" else self.theirs
 
     def is_moved(self, side: Side) -> bool:
         state = self.state(side)
         return self.base is not None and state is not None and state.place != self.base.place
 
-    def place(self) -> Place | None:
+    def place(self) -> ItemPlace | None:
         """Where it ends up, if anywhere."""
         if self.is_fixed or self.pinned:
             state = self.state(self.pinned or "ours")
@@ -81,35 +81,37 @@ class Item:
         return Conflict(paths.spelled(self.any.path), kind, reason)
 
 
-def gather(ours: Matching, theirs: Matching, bystanders: Tree) -> list[Item]:
+def gather(ours: Matching, theirs: Matching, bystanders: Tree) -> list[MergeItem]:
     """The root comes first. What both sides added in one place is one item. `bystanders` are our ignored paths."""
-    items: list[Item] = []
-    in_base: dict[bytes, Item] = {}
+    items: list[MergeItem] = []
+    in_base: dict[bytes, MergeItem] = {}
     for path in sorted(ours.base):
         place = _place(path, in_base)
-        items.append(in_base.setdefault(path, Item(base=State(ours.base[path], path, place))))
-    added: dict[tuple[Place, bool], Item] = {}
+        items.append(in_base.setdefault(path, MergeItem(base=ItemState(ours.base[path], path, place))))
+    added: dict[tuple[ItemPlace, bool], MergeItem] = {}
     for matching in (ours, theirs):
         on_side = {new: in_base[old] for old, new in matching.pairs.items()}
         for path in sorted(matching.side):
-            state = State(matching.side[path], path, _place(path, on_side))
+            state = ItemState(matching.side[path], path, _place(path, on_side))
             if path not in on_side:
                 key = (state.place, state.node.is_directory)
                 if key not in added:
-                    items.append(added.setdefault(key, Item()))
+                    items.append(added.setdefault(key, MergeItem()))
                 on_side[path] = added[key]
             if matching is ours:
                 on_side[path].ours = state
             else:
                 on_side[path].theirs = state
         if matching is ours:
-            items += [Item(ours=State(node, p, _place(p, on_side)), is_fixed=True) for p, node in bystanders.items()]
+            items += [
+                MergeItem(ours=ItemState(node, p, _place(p, on_side)), is_fixed=True) for p, node in bystanders.items()
+            ]
     return items
 
 
-def confine(items: list[Item], wanted: Collection[bytes]) -> list[bytes]:
+def confine(items: list[MergeItem], wanted: Collection[bytes]) -> list[bytes]:
     """Fixes all that these paths do not concern. Returns them with the other ends of their renames."""
-    covered, inside = set(wanted), set[Item | None]()
+    covered, inside = set(wanted), set[MergeItem | None]()
     outside, count = items, -1
     while count != len(outside):
         count = len(outside)
@@ -124,6 +126,6 @@ def confine(items: list[Item], wanted: Collection[bytes]) -> list[bytes]:
     return paths.topmost(covered)
 
 
-def _place(path: bytes, directories: dict[bytes, Item]) -> Place:
+def _place(path: bytes, directories: dict[bytes, MergeItem]) -> ItemPlace:
     parent, name = paths.split(path)
-    return Place(directories[parent] if path else None, name)
+    return ItemPlace(directories[parent] if path else None, name)

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 
-from pgfs.history.nodes import Contents, Node, Tree
+from pgfs.history.trees.nodes import Contents, Node, Tree
 from pgfs.model import paths
 from pgfs.model.similarity import pair_similar
 

@@ -5,23 +5,25 @@ from collections import defaultdict
 from collections.abc import Collection
 from typing import NamedTuple
 
-from pgfs.history.nodes import Contents, Node
+from pgfs.history.trees.nodes import Contents, Node
 from pgfs.model import database_files
 from pgfs.model.operations import Attributes
 from pgfs.model.versions import View, tip_of
-from pgfs.store.bodies import Bodies
-from pgfs.store.database import Database
+from pgfs.store.content.file_content import FileContent
+from pgfs.store.pg.database import Database
 from pgfs.store.trees import Trees
 
 
-class Found(NamedTuple):
+class FoundDatabase(NamedTuple):
     directory: int
     name: bytes
     at_start: dict[bytes, int]
     """The inodes of its files, by their suffixes. The main file's is empty."""
 
 
-async def find(database: Database, workspace: int, directories: Collection[int], start: View, now: View) -> list[Found]:
+async def find(
+    database: Database, workspace: int, directories: Collection[int], start: View, now: View
+) -> list[FoundDatabase]:
     """Those in these directories that have ever had a side file. Any other is a plain binary file."""
     rows = await database.fetch(
         """
@@ -45,10 +47,10 @@ async def find(database: Database, workspace: int, directories: Collection[int],
         """,
         workspace, *zip(*places, strict=True), database_files.files_of(b""), start, now, tip_of(start),
     )  # fmt: skip
-    trees, contents = Trees(database, workspace), Contents(Bodies(database, workspace))
+    trees, contents = Trees(database, workspace), Contents(FileContent(database, workspace))
     at_start = await trees.attributes(start, [row[3] for row in rows if row[3]])
     at_end = await trees.attributes(now, [row[4] or row[3] for row in rows if row[4] or row[3]])
-    found = {place: Found(*place, {}) for place in places}
+    found = {place: FoundDatabase(*place, {}) for place in places}
     samples: defaultdict[tuple[int, bytes], list[Node]] = defaultdict(list)
     for directory, name, suffix, first, last in rows:
         if first in at_start and stat.S_ISREG(at_start[first].mode):

@@ -5,18 +5,18 @@ from collections.abc import Container
 
 from pgfs.history.merge import items
 from pgfs.history.merge.drivers import Drivers
-from pgfs.history.merge.files import FileMerger
-from pgfs.history.merge.texts import TextMerger
-from pgfs.history.nodes import Node
-from pgfs.history.revert.lives import Life, Lives, Spot
-from pgfs.history.revert.states import State, States
-from pgfs.history.survey import Survey
+from pgfs.history.merge.file_merge import FileMerger
+from pgfs.history.merge.text_merge import TextMerger
+from pgfs.history.revert.file_lineage import FileLineage, FileLineages, Spot
+from pgfs.history.revert.file_states import FileState, FileStates
+from pgfs.history.trees.changed_subtrees import ChangedSubtrees
+from pgfs.history.trees.nodes import Node
 from pgfs.model import database_files
 from pgfs.model.edits import Side
 from pgfs.model.paths import looks_like_log, spelled
 from pgfs.model.reports import Conflict
 
-_GONE = State(frozenset(), None)
+_GONE = FileState(frozenset(), None)
 
 
 class Outcomes:
@@ -24,9 +24,9 @@ class Outcomes:
 
     def __init__(
         self,
-        survey: Survey,
-        lives: Lives,
-        states: States,
+        survey: ChangedSubtrees,
+        lives: FileLineages,
+        states: FileStates,
         texts: TextMerger,
         preferred: Side | None,
         open_logs: Container[int],
@@ -44,7 +44,7 @@ class Outcomes:
     def logs_left(self) -> list[bytes]:
         return self._files.logs_left
 
-    async def decide(self, lives: list[Life]) -> dict[Life, State]:
+    async def decide(self, lives: list[FileLineage]) -> dict[FileLineage, FileState]:
         waiting = {life: [index for index, turn in enumerate(life.turns) if turn.is_own] for life in lives}
         await self._states.load((life, len(life.turns)) for life in lives)
         outcomes = {life: self._states.now(life) for life in lives}
@@ -62,7 +62,7 @@ class Outcomes:
                 outcomes[life] = self._outcome(life, *states, merged.get(life))
         return outcomes
 
-    async def _way_back(self, life: Life, index: int) -> State:
+    async def _way_back(self, life: FileLineage, index: int) -> FileState:
         """The file before a turn. If that deleted or replaced it, with what others wrote to the old copy afterwards."""
         before, after = self._states.at(life, index), self._states.at(life, index + 1)
         if not (node := before.node) or not self._lives.has_outlived(inodes := _inodes(node)):
@@ -72,14 +72,16 @@ class Outcomes:
         log = self._lives.orphaned_logs.get(node.inode)
         last = await self._states.as_last_written(node, {database_files.DUCKDB_WAL: log} if log else {})
         if not self._lives.is_written_by_work(inodes, life.turns[index].version):
-            return State(before.spots, last)
+            return FileState(before.spots, last)
         is_log = node.inode in self._open_logs or looks_like_log(spelled(life.path))
         if is_log or await self._contents.same([(node, last)]):
             return before
         reason = "this work changed and then removed it, and someone else went on writing to the removed copy"
         return self._either(life, after, before, reason)
 
-    def _outcome(self, life: Life, after: State, now: State, before: State, item: items.Item | None) -> State:
+    def _outcome(
+        self, life: FileLineage, after: FileState, now: FileState, before: FileState, item: items.MergeItem | None
+    ) -> FileState:
         if item is None:
             is_as_left = (now.node is None) == (after.node is None)
             return before if is_as_left else now
@@ -97,10 +99,10 @@ class Outcomes:
         node = item.content
         if item.attributes != node.attributes:
             node = dataclasses.replace(node, attributes=item.attributes)
-        return State(self._spots(life, after.spots, now.spots, before.spots) if after.node else now.spots, node)
+        return FileState(self._spots(life, after.spots, now.spots, before.spots) if after.node else now.spots, node)
 
     def _spots(
-        self, life: Life, after: frozenset[Spot], now: frozenset[Spot], before: frozenset[Spot]
+        self, life: FileLineage, after: frozenset[Spot], now: frozenset[Spot], before: frozenset[Spot]
     ) -> frozenset[Spot]:
         added, removed = after - before, before - after
         spots = now - added | removed
@@ -111,7 +113,7 @@ class Outcomes:
             self._conflicts.append(Conflict(spelled(life.path), "rename", reason))
         return before if self._preferred == "theirs" else now
 
-    def _either(self, life: Life, ours: State, theirs: State, reason: str) -> State:
+    def _either(self, life: FileLineage, ours: FileState, theirs: FileState, reason: str) -> FileState:
         if self._preferred is None:
             self._conflicts.append(Conflict(spelled(life.path), "deletion", reason))
         return theirs if self._preferred == "theirs" else ours
@@ -122,11 +124,11 @@ def _inodes(node: Node) -> set[int]:
     return {node.inode, *(side.inode for suffix, side in sides if suffix != database_files.SHM)}
 
 
-def _is_contested(after: State, now: State, before: State) -> bool:
+def _is_contested(after: FileState, now: FileState, before: FileState) -> bool:
     return sum(state.node is not None for state in (after, now, before)) > 1
 
 
-def _item(life: Life, after: State, now: State, before: State) -> items.Item:
-    path, nowhere = life.path, items.Place(None, b"")
-    base, ours, theirs = (items.State(s.node, path, nowhere) if s.node else None for s in (after, now, before))
-    return items.Item(base, ours, theirs)
+def _item(life: FileLineage, after: FileState, now: FileState, before: FileState) -> items.MergeItem:
+    path, nowhere = life.path, items.ItemPlace(None, b"")
+    base, ours, theirs = (items.ItemState(s.node, path, nowhere) if s.node else None for s in (after, now, before))
+    return items.MergeItem(base, ours, theirs)

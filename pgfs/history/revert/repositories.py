@@ -5,19 +5,19 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 
-from pgfs.history.merge.repositories import NAME, index_entries
-from pgfs.history.nodes import Contents
-from pgfs.history.revert.lives import Life, Spot, Turn, path_of
-from pgfs.history.revert.states import State, States
+from pgfs.history.merge.git_directories import NAME, index_entries
+from pgfs.history.revert.file_lineage import FileLineage, Spot, Turn, path_of
+from pgfs.history.revert.file_states import FileState, FileStates
+from pgfs.history.trees.nodes import Contents
 
 
 class Repositories:
-    def __init__(self, lives: list[Life]) -> None:
+    def __init__(self, lives: list[FileLineage]) -> None:
         self._around = cache(self._find_around)
-        self.members: defaultdict[Life, list[Life]] = defaultdict(list)
-        self._straddlers: set[Life] = set()
+        self.members: defaultdict[FileLineage, list[FileLineage]] = defaultdict(list)
+        self._straddlers: set[FileLineage] = set()
         """Files with a name in one and a name elsewhere, as after a local clone. They go by name."""
-        self._untaken: set[Life] = set()
+        self._untaken: set[FileLineage] = set()
         self.left: list[bytes] = []
         """Those that keep some of the work."""
         for life in lives:
@@ -28,7 +28,7 @@ class Repositories:
             elif home := next(iter(homes), None):
                 self.members[home].append(life)
 
-    async def settle(self, states: States, contents: Contents, may_change: Callable[[Life], bool]) -> None:
+    async def settle(self, states: FileStates, contents: Contents, may_change: Callable[[FileLineage], bool]) -> None:
         """Rewrites the turns of all that lies in one."""
         for repository, members in self.members.items():
             objects = {life for life in members if life.last_spot and _is_object(life.last_spot, repository)}
@@ -53,7 +53,7 @@ class Repositories:
             for life in others:
                 _take_from(life, start if is_taken else None)
 
-    def confine(self, outcomes: dict[Life, State]) -> None:
+    def confine(self, outcomes: dict[FileLineage, FileState]) -> None:
         for life in self._straddlers & outcomes.keys():
             wanted = {spot for spot in outcomes[life].spots if self._around(spot[0]) not in self._untaken}
             for spot in life.spots:
@@ -61,13 +61,13 @@ class Repositories:
                     wanted.add(spot)
             outcomes[life] = outcomes[life]._replace(spots=frozenset(wanted))
 
-    def _is_new_with_objects(self, repository: Life, objects: set[Life]) -> bool:
+    def _is_new_with_objects(self, repository: FileLineage, objects: set[FileLineage]) -> bool:
         if not any(turn.is_own and not turn.spots for turn in repository.turns[:1]):
             return False
         spots = (spot for life in (*objects, *self._straddlers) if not life.is_directory for spot in life.spots)
         return any(self._around(spot[0]) is repository and _is_object(spot, repository) for spot in spots)
 
-    def _find_around(self, directory: Life) -> Life | None:
+    def _find_around(self, directory: FileLineage) -> FileLineage | None:
         """The outermost."""
         found = None
         while directory.last_spot:
@@ -77,7 +77,7 @@ class Repositories:
         return found
 
 
-def _take_from(life: Life, start: int | None) -> None:
+def _take_from(life: FileLineage, start: int | None) -> None:
     """Makes one own turn of all from the first own one that reaches a version."""
     for index, turn in enumerate(life.turns if start else ()):
         if start and turn.is_own and turn.latest >= start:
@@ -86,7 +86,7 @@ def _take_from(life: Life, start: int | None) -> None:
     life.turns = []
 
 
-def _undelete(members: list[Life]) -> None:
+def _undelete(members: list[FileLineage]) -> None:
     """Others had worked in it too, so it comes back just as it was when its removal began."""
     built = max(life.arrived for life in members)
     for life in members:
@@ -96,12 +96,14 @@ def _undelete(members: list[Life]) -> None:
             life.turns = [Turn(life.ended, is_own, life.inode, spots) for is_own in (False, True)]
 
 
-def _is_object(spot: Spot, repository: Life) -> bool:
+def _is_object(spot: Spot, repository: FileLineage) -> bool:
     names = path_of(spot)[len(repository.path) :].split(b"/")
     return b"objects" in names and b"refs" not in names[: names.index(b"objects")]
 
 
-async def _changes(members: list[Life], repository: Life, states: States, contents: Contents) -> list[Turn]:
+async def _changes(
+    members: list[FileLineage], repository: FileLineage, states: FileStates, contents: Contents
+) -> list[Turn]:
     """The turns that changed it. Even `git status` rewrites the index, so only what is staged in it counts."""
     files = [life for life in members if life is repository or not life.is_directory]
     found = []

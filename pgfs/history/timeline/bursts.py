@@ -4,22 +4,22 @@ from bisect import bisect_left
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
-from pgfs.history.timeline.line import LAST_IN_TALLY, Line
+from pgfs.history.timeline.branch_segments import LAST_IN_TALLY, BranchSegments
 from pgfs.model.timeline import Event, Work
 from pgfs.model.versions import View, segment_of
-from pgfs.store.database import Row
+from pgfs.store.pg.database import Row
 
 _PAUSE = timedelta(seconds=30)  # as in pgfs_data.count_runs
 _FIRST_WINDOW, _GROWTH = 1 << 13, 16
 
 
-class Found(NamedTuple):
+class FoundBursts(NamedTuple):
     bursts: list[Event]
     writers: dict[int, datetime]
     """When each step that wrote among them last did."""
 
 
-async def latest(line: Line, versions: View, cuts: set[int], actor: str | None, limit: int) -> Found:
+async def latest(line: BranchSegments, versions: View, cuts: set[int], actor: str | None, limit: int) -> FoundBursts:
     """Newest first. If there are more than `limit`, it returns more, and those may lack their beginnings."""
     ordered, runs, window = sorted(cuts), list[Row](), _FIRST_WINDOW
     waiting, bursts, writers = list(versions), list[Event](), dict[int, datetime]()
@@ -37,7 +37,7 @@ async def latest(line: Line, versions: View, cuts: set[int], actor: str | None, 
         runs += [row for row in rows if not row["step"]]
         writers = {row["step"]: row["last_at"] for row in rows if row["step"]} | writers
         bursts, window = _joined(runs, ordered), window * _GROWTH
-    return Found(bursts, writers)
+    return FoundBursts(bursts, writers)
 
 
 def _take_newest(waiting: list[tuple[int, int]], count: int) -> View:

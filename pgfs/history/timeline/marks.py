@@ -2,16 +2,18 @@
 
 from datetime import datetime
 
-from pgfs.history import steps
-from pgfs.history.timeline.line import Era, Line
+from pgfs.history.journal import steps
+from pgfs.history.timeline.branch_segments import BranchSegments, Era
 from pgfs.model.edits import Detail, name_of_reversed
 from pgfs.model.steps import Step
 from pgfs.model.timeline import Event
 from pgfs.model.versions import COUNTER_BITS
-from pgfs.store.database import Row
+from pgfs.store.pg.database import Row
 
 
-async def latest(line: Line, era: Era, before: datetime | None, top: int, actor: str | None, limit: int) -> list[Event]:
+async def latest(
+    line: BranchSegments, era: Era, before: datetime | None, top: int, actor: str | None, limit: int
+) -> list[Event]:
     """The newest `limit` of them, newest first. A step has its versions, and no work yet."""
     found = [
         *await of_steps(line, await steps.started_before(line.database, line.branch, era.steps, before, actor, limit)),
@@ -23,7 +25,7 @@ async def latest(line: Line, era: Era, before: datetime | None, top: int, actor:
     return sorted(found, key=lambda event: event.at, reverse=True)[:limit]
 
 
-async def name_sources(line: Line, events: list[Event]) -> None:
+async def name_sources(line: BranchSegments, events: list[Event]) -> None:
     taking = [event for event in events if event.source and event.kind not in ("revert", "undo", "redo")]
     if not taking:
         return
@@ -42,7 +44,7 @@ async def name_sources(line: Line, events: list[Event]) -> None:
         event.name = name
 
 
-async def name_reversed(line: Line, events: list[Event]) -> None:
+async def name_reversed(line: BranchSegments, events: list[Event]) -> None:
     """An undo or a redo may reverse another, so it follows them back to the action itself."""
     if not (reversing := [event for event in events if event.kind in ("undo", "redo")]):
         return
@@ -68,7 +70,7 @@ async def name_reversed(line: Line, events: list[Event]) -> None:
         event.name = names.get(event.first)
 
 
-async def of_steps(line: Line, found: list[Step]) -> list[Event]:
+async def of_steps(line: BranchSegments, found: list[Step]) -> list[Event]:
     rows = await line.database.fetch(
         """
         with recursive family(root, member) as (
@@ -101,7 +103,7 @@ async def of_steps(line: Line, found: list[Step]) -> list[Event]:
     return list(events.values())
 
 
-async def _savepoints(line: Line, era: Era, before: datetime | None, limit: int) -> list[Event]:
+async def _savepoints(line: BranchSegments, era: Era, before: datetime | None, limit: int) -> list[Event]:
     rows = await line.database.fetch(
         "select created_at, actor, version, name, message, automatic from pgfs_data.savepoint"
         " where workspace = $1 and branch = $2 and created_at < coalesce($3::timestamptz, 'infinity')"
@@ -114,7 +116,7 @@ async def _savepoints(line: Line, era: Era, before: datetime | None, limit: int)
     ]
 
 
-async def _edits(line: Line, era: Era, top: int, actor: str | None, limit: int) -> list[Event]:
+async def _edits(line: BranchSegments, era: Era, top: int, actor: str | None, limit: int) -> list[Event]:
     rows = await line.database.fetch(
         """
         select version, at, kind, actor, span, source, detail::text from pgfs_data.operation
@@ -127,7 +129,7 @@ async def _edits(line: Line, era: Era, top: int, actor: str | None, limit: int) 
     return [_taking(row, row["version"] + row["span"], row["version"] - 1, row["source"]) for row in rows]
 
 
-async def _forks(line: Line, era: Era, before: datetime | None, limit: int) -> list[Event]:
+async def _forks(line: BranchSegments, era: Era, before: datetime | None, limit: int) -> list[Event]:
     rows = await line.database.fetch(
         """
         select o.at, o.actor, s.base, b.name

@@ -1,14 +1,18 @@
-"""Puts a page of events together."""
+"""Puts a page of events together.
+
+Whether anything has happened since a page was made.
+"""
 
 from datetime import datetime
 
-from pgfs.history import steps
-from pgfs.history.timeline import bursts, fates, marks, work
-from pgfs.history.timeline.line import TICK, Era, Line
+from pgfs.errors import PgfsError
+from pgfs.history.journal import decisions, steps
+from pgfs.history.timeline import bursts, file_changes, in_effect, marks
+from pgfs.history.timeline.branch_segments import TICK, BranchSegments, Era
 from pgfs.model.reports import Branch
 from pgfs.model.steps import Step
-from pgfs.model.timeline import Event, Timeline
-from pgfs.store.database import Database
+from pgfs.model.timeline import Event, Pulse, Timeline
+from pgfs.store.pg.database import Database
 
 _QUIET_PER_EVENT = 6
 
@@ -20,7 +24,7 @@ async def page(
 
     Where the clock has shown `before` more than once, `era` says after how many setbacks; by default the last.
     """
-    line, events = await Line.read(database, branch), list[Event]()
+    line, events = await BranchSegments.read(database, branch), list[Event]()
     shown = [n for n, each in enumerate(line.eras) if before is None or each.first_at < before]
     number = max(shown, default=0) if era is None else min(max(era, 0), len(line.eras) - 1)
     while True:
@@ -30,15 +34,15 @@ async def page(
         if floor or number == 0:
             break
         number, before = number - 1, None
-    await work.describe(line, [*events, *earlier])
-    await fates.judge(line, [*events, *earlier])
+    await file_changes.describe(line, [*events, *earlier])
+    await in_effect.judge(line, [*events, *earlier])
     await marks.name_sources(line, events)
     await marks.name_reversed(line, events)
     return Timeline(events, floor, line.began_at, line.versions[-1][1], earlier, number if len(line.eras) > 1 else None)
 
 
 async def _latest(
-    line: Line, era: Era, before: datetime | None, actor: str | None, size: int
+    line: BranchSegments, era: Era, before: datetime | None, actor: str | None, size: int
 ) -> tuple[list[Event], datetime | None, list[Event]]:
     """Events, the time before which there are more, and the earlier steps that wrote among them."""
     top, most = await line.last_before(era, before), size * _QUIET_PER_EVENT
@@ -59,8 +63,8 @@ async def _latest(
 
 
 async def of_step(database: Database, branch: Branch, step: Step) -> Event:
-    line = await Line.read(database, branch)
-    await fates.judge(line, events := await marks.of_steps(line, [step]))
+    line = await BranchSegments.read(database, branch)
+    await in_effect.judge(line, events := await marks.of_steps(line, [step]))
     return events[0]
 
 
@@ -70,9 +74,25 @@ def _floor(events: list[Event], count: int) -> datetime | None:
 
 
 async def _bursts(
-    line: Line, era: Era, found: list[Event], floor: datetime | None, top: int, actor: str | None, limit: int
-) -> bursts.Found:
+    line: BranchSegments, era: Era, found: list[Event], floor: datetime | None, top: int, actor: str | None, limit: int
+) -> bursts.FoundBursts:
     cuts = {last for _, last in line.view[:-1]}
     cuts |= {event.after for event in found if event.after and not (event.step or event.is_automatic)}
     bottom = await line.last_before(era, floor or era.first_at)
     return await bursts.latest(line, line.between(bottom, top), cuts, actor, limit)
+
+
+async def pulse(database: Database, branch: Branch) -> Pulse:
+    query = """
+        select b.head, md5(concat_ws(' ', w.next_step, w.next_entry, w.collected_at,
+            (select array_agg(head order by id) from pgfs_data.branch where workspace = $1 and deleted_at is null),
+            (select array_agg(id || status order by id) from pgfs_data.step
+             where branch = $2 and workspace = $1 and ended_at is null),
+            (select (count(*), max(created_at)) from pgfs_data.savepoint where workspace = $1 and branch = $2),
+            (select max(id) from pgfs_data.seal where workspace = $1)))
+        from pgfs_data.workspace w join pgfs_data.branch b on b.workspace = $1 and b.id = $2 where w.id = $1
+    """
+    if not (row := await database.row(query, branch.workspace_id, branch.id)):
+        raise PgfsError(f"{branch} no longer exists.", "pgfs workspaces")
+    waiting = [each.id for each in await decisions.waiting(database, branch.workspace_id)]
+    return Pulse(row[0], f"{row[1]}-{sum(waiting)}", len(waiting))

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from pgfs.model import paths
 from pgfs.model.backups import DamagedFile
-from pgfs.store.database import Database
+from pgfs.store.pg.database import Database
 
 _FILES = """
     with used as materialized (

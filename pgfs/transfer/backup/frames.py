@@ -14,8 +14,8 @@ import msgspec
 from pgfs.errors import DamageError, PgfsError
 from pgfs.model.backups import Backup, DamagedFile
 from pgfs.model.decoding import UNREADABLE
-from pgfs.store.zstandard import zstd
-from pgfs.transfer.backup.records import End, Header, Rows, decode_header, decode_next
+from pgfs.store.content.zstandard import zstd
+from pgfs.transfer.backup.records import Header, Rows, Trailer, decode_header, decode_next
 
 T = TypeVar("T")
 
@@ -34,7 +34,7 @@ class _Stream:
         self._checksum = hashlib.sha256(MAGIC).digest()
         self._rows: Counter[str] = Counter()
         self.bytes = 0
-        self.end = End({})
+        self.end = Trailer({})
 
     def report(self) -> Backup:
         h, rows = self.header, dict(self._rows)
@@ -48,7 +48,7 @@ class _Stream:
         return self._checksum
 
 
-class Writer(_Stream):
+class FrameWriter(_Stream):
     def __init__(self, file: IO[bytes], path: str | None, header: Header) -> None:
         super().__init__(file, path)
         self.header = header
@@ -65,7 +65,7 @@ class Writer(_Stream):
             self._rows[page.table] += len(page.rows)
 
     def finish(self, lacking: Collection[bytes] = (), damaged: Sequence[DamagedFile] = ()) -> None:
-        self.end = End(dict(self._rows), sorted(lacking), list(damaged))
+        self.end = Trailer(dict(self._rows), sorted(lacking), list(damaged))
         self._frame(msgspec.msgpack.encode(self.end))
         self._file.flush()
 
@@ -82,7 +82,7 @@ class Writer(_Stream):
             data = data[self._file.write(data) :]
 
 
-class Reader(_Stream):
+class FrameReader(_Stream):
     """Gives out nothing that has not passed its checksum."""
 
     def __init__(self, file: IO[bytes], path: str | None) -> None:
@@ -138,7 +138,7 @@ class Reader(_Stream):
         return DamageError(f"{self.name} {fault}.", ANOTHER_COPY)
 
 
-def require_order(readers: Sequence[Reader]) -> None:
+def require_order(readers: Sequence[FrameReader]) -> None:
     for earlier, later in pairwise(readers):
         if (since := later.header.since) is None:
             raise PgfsError(

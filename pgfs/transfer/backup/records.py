@@ -10,7 +10,7 @@ import msgspec
 
 from pgfs.errors import DamageError
 from pgfs.model.backups import DamagedFile
-from pgfs.store import ciphers
+from pgfs.store.content import ciphers
 
 _MOST_ROWS = 10_000
 """In one frame. With the other limits here, it keeps a few compressed bytes from unfolding into gigabytes."""
@@ -52,7 +52,7 @@ class Rows(msgspec.Struct, frozen=True, tag="rows"):
     rows: list[tuple[Any, ...]]
 
 
-class End(msgspec.Struct, frozen=True, tag="end", omit_defaults=True):
+class Trailer(msgspec.Struct, frozen=True, tag="end", omit_defaults=True):
     rows: Annotated[dict[str, int], _FEW]
     lacking: list[_Hash] = []
     """The chunks that were missing or damaged, also when the backups before it were taken."""
@@ -69,7 +69,7 @@ class _PackedRows(msgspec.Struct, frozen=True, tag="rows"):
 
 
 _headers = msgspec.msgpack.Decoder(_PackedHeader)
-_others = msgspec.msgpack.Decoder(_PackedRows | End)
+_others = msgspec.msgpack.Decoder(_PackedRows | Trailer)
 
 
 def decode_header(packed: bytes) -> Header:
@@ -91,10 +91,10 @@ def decode_header(packed: bytes) -> Header:
     return Header(**fields)
 
 
-def decode_next(header: Header, packed: bytes) -> Rows | End:
+def decode_next(header: Header, packed: bytes) -> Rows | Trailer:
     """Likewise. Each value has its column's type."""
-    record: _PackedRows | End = _others.decode(packed)
-    if isinstance(record, End):
+    record: _PackedRows | Trailer = _others.decode(packed)
+    if isinstance(record, Trailer):
         return record
     if record.table == "workspace" or record.table not in header.tables:
         raise ValueError("the header has no such rows")

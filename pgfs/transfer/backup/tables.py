@@ -1,7 +1,7 @@
 """What a backup carries, going by the catalog, and the SQL that moves it."""
 
-from pgfs.store.database import Database
-from pgfs.store.deleting import TABLES
+from pgfs.store.pg.database import Database
+from pgfs.store.soft_delete import TABLES
 from pgfs.transfer.backup.records import NATIVE, Columns
 
 _LEFT_OUT = ("pin", "supervisor", "checkpoint", "tally")

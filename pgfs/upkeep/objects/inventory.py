@@ -2,6 +2,8 @@
 
 A copy of a database names the same objects as its original. So each writes below an origin of its own, and deletes
 only there. Where even the origin is the same, each sees objects that it never announced, and deletes nothing.
+
+What was left undone in object storage.
 """
 
 import re
@@ -10,9 +12,10 @@ from datetime import timedelta
 from typing import NamedTuple
 from uuid import UUID
 
-from pgfs.store import buckets
-from pgfs.store.buckets import Site
-from pgfs.store.database import Database
+from pgfs.model.text import hinted
+from pgfs.store.objects import buckets
+from pgfs.store.objects.buckets import BucketLocation
+from pgfs.store.pg.database import Database
 
 _NAME = re.compile(r"([0-9a-f]{32})/([0-9a-f]{32})")
 
@@ -29,7 +32,7 @@ class Pack(NamedTuple):
 
 class Inventory(NamedTuple):
     workspace: int
-    site: Site
+    site: BucketLocation
     origins: list[UUID]
     """The database's own, and those that it has claimed."""
     purges: int
@@ -85,4 +88,13 @@ async def load(database: Database, workspace: int) -> Inventory | None:
         """,
         workspace,
     )
-    return Inventory(workspace, Site(*row[2:]), row[0], row[1], [Pack(*pack) for pack in packs])
+    return Inventory(workspace, BucketLocation(*row[2:]), row[0], row[1], [Pack(*pack) for pack in packs])
+
+
+class Note(NamedTuple):
+    cause: str
+    hint: str
+
+
+def as_text(notes: list[Note]) -> list[str]:
+    return [hinted(*note) for note in notes]

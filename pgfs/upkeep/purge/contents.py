@@ -9,18 +9,18 @@ import msgspec
 from pgfs.history.attachments import Stored
 from pgfs.model.blocks import BLOCK_BITS
 from pgfs.model.ranges import Ranges
-from pgfs.store import slices
-from pgfs.store.database import Row
-from pgfs.upkeep.purge.erasure import Erasure
+from pgfs.store.content import slices
+from pgfs.store.pg.database import Row
+from pgfs.upkeep.purge.chunk_boundaries import Part, seams
 from pgfs.upkeep.purge.masking import Marks, Masking
-from pgfs.upkeep.purge.seams import Part, seams
 from pgfs.upkeep.purge.secret import Secret
+from pgfs.upkeep.purge.transaction import PurgeTransaction
 
 _BLOCK_ROWS = "select * from pgfs_data.block_version where workspace = $1 order by inode, generation, block, version"
 _ROWS_PER_PAGE = 200
 
 
-async def mask(erasure: Erasure, secret: Secret) -> None:
+async def mask(erasure: PurgeTransaction, secret: Secret) -> None:
     masking = Masking(erasure, secret)
     await masking.scan()
     marks = await _across_seams(erasure, masking)
@@ -30,7 +30,7 @@ async def mask(erasure: Erasure, secret: Secret) -> None:
     await masking.remove_replaced()
 
 
-async def _across_seams(erasure: Erasure, masking: Masking) -> dict[tuple[int, int], Marks]:
+async def _across_seams(erasure: PurgeTransaction, masking: Masking) -> dict[tuple[int, int], Marks]:
     """By inode and generation."""
     bases = {
         row[0]: row[1] for row in await erasure.fetch("select number, base from pgfs_data.segment where workspace = $1")
@@ -50,7 +50,7 @@ async def _across_seams(erasure: Erasure, masking: Masking) -> dict[tuple[int, i
     return marks
 
 
-async def _blocks(erasure: Erasure) -> AsyncIterator[list[Row]]:
+async def _blocks(erasure: PurgeTransaction) -> AsyncIterator[list[Row]]:
     """All the rows of one block at a time."""
     rows: list[Row] = []
     async for page in erasure.pages("searching blocks", _BLOCK_ROWS, size=_ROWS_PER_PAGE):
@@ -67,7 +67,7 @@ def _key(row: Row) -> tuple[int, int, int]:
     return row["inode"], row["generation"], row["block"]
 
 
-async def _mask_blocks(erasure: Erasure, masking: Masking, marks: dict[tuple[int, int], Marks]) -> None:
+async def _mask_blocks(erasure: PurgeTransaction, masking: Masking, marks: dict[tuple[int, int], Marks]) -> None:
     async for page in erasure.pages("rewriting blocks", _BLOCK_ROWS, size=_ROWS_PER_PAGE):
         for row in page:
             own, base = marks.get((row["inode"], row["generation"]), defaultdict()), row["block"] << BLOCK_BITS
@@ -83,7 +83,7 @@ async def _mask_blocks(erasure: Erasure, masking: Masking, marks: dict[tuple[int
                 erasure.inodes.add(row["inode"])
 
 
-async def _mask_attachments(erasure: Erasure, masking: Masking, secret: Secret) -> None:
+async def _mask_attachments(erasure: PurgeTransaction, masking: Masking, secret: Secret) -> None:
     query = "select branch, name, attachments from pgfs_data.savepoint where workspace = $1 and attachments <> '[]'"
     async for page in erasure.pages("searching attachments", query, size=20):
         for branch, savepoint, text in page:
@@ -102,7 +102,7 @@ async def _mask_attachments(erasure: Erasure, masking: Masking, secret: Secret) 
                 )  # fmt: skip
 
 
-async def _masked(erasure: Erasure, masking: Masking, secret: Secret, attachment: Stored, name: str) -> Stored:
+async def _masked(erasure: PurgeTransaction, masking: Masking, secret: Secret, attachment: Stored, name: str) -> Stored:
     parts, position, marks = [], 0, Marks(Ranges)
     for chunk in map(bytes.fromhex, attachment.chunks):
         parts.append(Part(position, end := position + await masking.length(chunk), chunk, position))

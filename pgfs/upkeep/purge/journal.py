@@ -6,9 +6,9 @@ from collections.abc import Collection
 
 from pgfs.errors import ConflictError
 from pgfs.model.purges import Remnant
-from pgfs.store.database import Row
-from pgfs.upkeep.purge.erasure import Erasure
+from pgfs.store.pg.database import Row
 from pgfs.upkeep.purge.secret import Secret
+from pgfs.upkeep.purge.transaction import PurgeTransaction
 
 BLANK = "(purged)"
 
@@ -19,7 +19,7 @@ _LEFT = ("kind", "status", "state", "verdict", "risk", "attachments")
 _ROWS_PER_PAGE = 100
 
 
-async def mask(erasure: Erasure, secret: Secret) -> None:
+async def mask(erasure: PurgeTransaction, secret: Secret) -> None:
     for table in _TABLES:
         query = f"select * from pgfs_data.{table} where workspace = $1"
         async for page in erasure.pages("searching the journal", query, size=_ROWS_PER_PAGE):
@@ -36,7 +36,7 @@ async def mask(erasure: Erasure, secret: Secret) -> None:
         erasure.report.remnants.append(Remnant("name", detail, hint))
 
 
-async def require_policy_unharmed(erasure: Erasure, secret: Secret) -> None:
+async def require_policy_unharmed(erasure: PurgeTransaction, secret: Secret) -> None:
     """In a rule, the stars that overwrite it would match anything."""
     for (text,) in await erasure.fetch(
         "select text from pgfs_data.policy where workspace = $1 order by id desc limit 1"
@@ -52,7 +52,7 @@ async def require_policy_unharmed(erasure: Erasure, secret: Secret) -> None:
             )
 
 
-async def blank_steps(erasure: Erasure, writers: Collection[int], path: str) -> None:
+async def blank_steps(erasure: PurgeTransaction, writers: Collection[int], path: str) -> None:
     """Those that wrote a purged file, and those that name its path: they may have read it."""
     mention = re.compile(rf"(?:(?<![\w.-])|(?<=\\[nt])){re.escape(path[1:])}(?![\w-]|\.\w)")
     blanked = []
@@ -79,7 +79,7 @@ def _masked(secret: Secret, row: Row) -> dict[str, str | None]:
 
 
 async def _made_safe(
-    erasure: Erasure, secret: Secret, table: str, row: Row, changed: dict[str, str | None]
+    erasure: PurgeTransaction, secret: Secret, table: str, row: Row, changed: dict[str, str | None]
 ) -> dict[str, str | None]:
     if table == "step":
         changed["arguments_hash"] = ""  # it would confirm a guess
@@ -97,7 +97,7 @@ async def _made_safe(
     return changed
 
 
-async def _update(erasure: Erasure, table: str, row: Row, columns: dict[str, str | None]) -> None:
+async def _update(erasure: PurgeTransaction, table: str, row: Row, columns: dict[str, str | None]) -> None:
     keys = ("branch", "name") if table == "savepoint" else ("id",)
     terms = [f'"{column}" = ${number}' for number, column in enumerate([*keys, *columns], 2)]
     erasure.report.journal_entries += 1

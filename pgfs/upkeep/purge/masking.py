@@ -6,13 +6,13 @@ from typing import Any
 
 from pgfs.model.purges import Remnant
 from pgfs.model.ranges import Ranges
-from pgfs.store import packs
-from pgfs.store.packs import Place
-from pgfs.store.rows import STORE_CHUNK
-from pgfs.upkeep import chunks
-from pgfs.upkeep.purge.erasure import Erasure
-from pgfs.upkeep.purge.seams import Part, Seam, around
+from pgfs.store.log.rows import STORE_CHUNK
+from pgfs.store.objects import packs
+from pgfs.store.objects.packs import PackedChunk
+from pgfs.upkeep.gc import unused_chunks
+from pgfs.upkeep.purge.chunk_boundaries import Part, Seam, around
 from pgfs.upkeep.purge.secret import Secret, Span
+from pgfs.upkeep.purge.transaction import PurgeTransaction
 
 Marks = defaultdict[tuple[bytes, int], Ranges]
 """For a chunk at one origin in one file, its bytes that were a part of the secret. Other files may share it."""
@@ -22,7 +22,7 @@ _REMEMBERED_ENDS = 200_000
 
 
 class Masking:
-    def __init__(self, erasure: Erasure, secret: Secret) -> None:
+    def __init__(self, erasure: PurgeTransaction, secret: Secret) -> None:
         self._erasure, self._secret, self._reader = erasure, secret, erasure.reader
         self.reach = secret.longest - 1
         self.holding: set[bytes] = set()
@@ -68,7 +68,7 @@ class Masking:
         erasure, replaced = self._erasure, self.holding | {chunk for chunk, _ in self._replacements}
         erasure.report.chunks = len(replaced)
         if replaced and not erasure.report.dry_run:
-            await chunks.remove_unnamed(erasure.connection, erasure.workspace, replaced)
+            await unused_chunks.remove_unnamed(erasure.connection, erasure.workspace, replaced)
 
     async def _pages(self) -> AsyncIterator[Iterable[Iterable[Any]]]:
         """Of all chunks, each as its hash and what is stored."""
@@ -76,7 +76,7 @@ class Masking:
         async for page in erasure.pages("searching chunks", query, size=_CHUNKS_PER_PAGE):
             yield page
         async for page in erasure.pages("searching objects", packs.ALL_PLACES, size=packs.PLACES_PER_READ):
-            yield (await packs.read(erasure.connection, erasure.workspace, [Place(*row) for row in page])).items()
+            yield (await packs.read(erasure.connection, erasure.workspace, [PackedChunk(*row) for row in page])).items()
 
     async def _byte(self, part: Part, position: int) -> int | None:
         offset = position - part.origin

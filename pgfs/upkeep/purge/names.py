@@ -4,20 +4,20 @@ from collections import defaultdict
 
 from pgfs.model import paths
 from pgfs.model.purges import Remnant
-from pgfs.store.database import Row
-from pgfs.upkeep.purge.erasure import Erasure
+from pgfs.store.pg.database import Row
 from pgfs.upkeep.purge.secret import Secret
+from pgfs.upkeep.purge.transaction import PurgeTransaction
 
 _IS_TAKEN = "select from pgfs_data.entry_version where workspace = $1 and directory = any($2) and name = $3 limit 1"
 
 
-async def mask(erasure: Erasure, secret: Secret) -> None:
+async def mask(erasure: PurgeTransaction, secret: Secret) -> None:
     """Call after the contents: it notes the paths of all that is affected."""
     await _mask_inodes(erasure, secret)
     await _Log(erasure, secret, await _mask_entries(erasure, secret)).mask()
 
 
-async def _mask_inodes(erasure: Erasure, secret: Secret) -> None:
+async def _mask_inodes(erasure: PurgeTransaction, secret: Secret) -> None:
     query = "select * from pgfs_data.inode_version where workspace = $1 and (target is not null or xattrs is not null)"
     async for page in erasure.pages("searching attributes", query):
         for row in page:
@@ -28,7 +28,7 @@ async def _mask_inodes(erasure: Erasure, secret: Secret) -> None:
                 erasure.inodes.add(row["inode"])
 
 
-async def _mask_entries(erasure: Erasure, secret: Secret) -> dict[bytes, bytes]:
+async def _mask_entries(erasure: PurgeTransaction, secret: Secret) -> dict[bytes, bytes]:
     """Returns what each name became: one that its directories have never had, or two files would share it."""
     found: defaultdict[bytes, list[Row]] = defaultdict(list)
     async for page in erasure.pages("searching names", "select * from pgfs_data.entry_version where workspace = $1"):
@@ -52,7 +52,7 @@ async def _mask_entries(erasure: Erasure, secret: Secret) -> dict[bytes, bytes]:
 
 
 class _Log:
-    def __init__(self, erasure: Erasure, secret: Secret, renamed: dict[bytes, bytes]) -> None:
+    def __init__(self, erasure: PurgeTransaction, secret: Secret, renamed: dict[bytes, bytes]) -> None:
         self._erasure, self._secret, self._renamed = erasure, secret, renamed
         self._spread: set[str] = set()
         """The topmost paths that spell it with several names."""

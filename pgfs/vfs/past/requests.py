@@ -13,14 +13,13 @@ from pgfs.model.operations import ROOT, Attributes
 from pgfs.model.versions import View
 from pgfs.vfs.callers import Credentials
 from pgfs.vfs.directories import DOT_ATTRIBUTES, DOTS
-from pgfs.vfs.known import Place
-from pgfs.vfs.numbers import FIRST_PAST
-from pgfs.vfs.past.resolver import Resolver
+from pgfs.vfs.gate import refusal
+from pgfs.vfs.inode_numbers import FIRST_PAST
+from pgfs.vfs.inode_table import Place
+from pgfs.vfs.past.resolver import Resolver, Walkers, walk_of
 from pgfs.vfs.past.source import Source
 from pgfs.vfs.past.trees import AT, SAVEPOINTS, TOP, PastTree, PastTrees
-from pgfs.vfs.past.walkers import Walkers, walk_of
-from pgfs.vfs.recovery_log import RecoveryLog, Table
-from pgfs.vfs.waiting import refusal
+from pgfs.vfs.recovery_log import RecoveryLog, RecoveryTable
 
 Emit = Callable[[bytes, int, Attributes, bool, int], bool]
 """Takes a name, its number and attributes, whether the name can move, and the next position. False if no room."""
@@ -43,8 +42,8 @@ class Past:
         self._walkers = Walkers()
         # With write permission, the owner is told EROFS instead of EACCES. A link count of 1 means "not counted".
         self._own_attributes = replace(Attributes.new(stat.S_IFDIR | 0o755, os.getuid(), os.getgid()), nlink=1)
-        self._open: Table[_Opened] = recovery.table("past directories", _Opened)
-        self._files: Table[int] = recovery.table("past files", int)
+        self._open: RecoveryTable[_Opened] = recovery.table("past directories", _Opened)
+        self._files: RecoveryTable[int] = recovery.table("past files", int)
         """How often each is open."""
         self._handle_numbers = itertools.count(max(self._open, default=FIRST_PAST) + 1)
 

@@ -1,6 +1,14 @@
-"""Says which version a name in .pgfs/at or .pgfs/savepoints means at this moment."""
+"""Says which version a name in .pgfs/at or .pgfs/savepoints means at this moment.
+
+Keeps a ref still for the programs that walk a tree without entering it.
+
+cp and diff spell out every path from its start. If the ref moved under them, diff would compare a mixture of trees,
+cp would skip files as "replaced", and a copy of `now` into the mount would copy itself without end. Their requests
+look like those of a program that is waiting for a change, so only their names tell them apart.
+"""
 
 import errno
+from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 
 from pgfs.errors import PgfsError
@@ -8,12 +16,12 @@ from pgfs.history import refs, savepoints
 from pgfs.model.refs import Ref
 from pgfs.model.reports import Branch
 from pgfs.model.versions import segment_of
-from pgfs.store.database import REFUSALS, Database
-from pgfs.vfs.known import Place
+from pgfs.store.pg.database import REFUSALS, Database
+from pgfs.vfs.gate import Gate, refusal
+from pgfs.vfs.inode_table import Place
 from pgfs.vfs.past.source import Source
-from pgfs.vfs.past.trees import SAVEPOINTS, without_slot
+from pgfs.vfs.past.trees import SAVEPOINTS, PastTree, without_slot
 from pgfs.vfs.queue import Queue
-from pgfs.vfs.waiting import Gate, refusal
 
 DrainOther = Callable[[int], Awaitable[None]]
 """Commits the queue of the branch with this id, if it is mounted on this machine."""
@@ -75,3 +83,34 @@ class Resolver:
             if getattr(error.__cause__, "sqlstate", None) in REFUSALS:
                 return None
             raise
+
+
+Walk = tuple[int, bytes, Place]
+"""(pid, start time, ref)."""
+
+_PROGRAMS = (b"cp", b"diff")
+_REMEMBERED = 256
+_START_TIME = 19  # among the fields after the name
+
+
+def walk_of(pid: int, place: Place) -> Walk | None:
+    try:
+        with open(f"/proc/{pid}/task/{pid}/stat", "rb", buffering=0) as file:
+            name, _, rest = file.read(1024).partition(b"(")[2].rpartition(b") ")
+    except OSError:
+        return None
+    return (pid, rest.split()[_START_TIME], place) if name in _PROGRAMS else None
+
+
+class Walkers:
+    def __init__(self) -> None:
+        self._trees: OrderedDict[Walk, PastTree] = OrderedDict()
+
+    def tree(self, walk: Walk) -> PastTree | None:
+        return self._trees.get(walk)
+
+    def note(self, walk: Walk, tree: PastTree) -> None:
+        self._trees[walk] = tree
+        self._trees.move_to_end(walk)
+        if len(self._trees) > _REMEMBERED:
+            self._trees.popitem(last=False)

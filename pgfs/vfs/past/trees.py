@@ -11,9 +11,9 @@ import trio
 
 from pgfs.model.operations import ROOT, Attributes
 from pgfs.model.versions import View, tip_of
-from pgfs.vfs.known import Place
-from pgfs.vfs.numbers import FIRST_PAST
-from pgfs.vfs.recovery_log import Table
+from pgfs.vfs.inode_numbers import FIRST_PAST
+from pgfs.vfs.inode_table import Place
+from pgfs.vfs.recovery_log import RecoveryTable
 
 TOP, AT, SAVEPOINTS = range(FIRST_PAST + 1, FIRST_PAST + 4)
 
@@ -49,7 +49,7 @@ class PastTree(msgspec.Struct, eq=False, array_like=True):
 
 
 class PastTrees:
-    def __init__(self, by_slot: Table[PastTree]) -> None:
+    def __init__(self, by_slot: RecoveryTable[PastTree]) -> None:
         self._by_slot = by_slot
         self._named = OrderedDict((tree.place, tree) for tree in by_slot.values() if tree.is_named)
         self._last_slot = max(by_slot, default=_FIRST_SLOT - 1)

@@ -14,9 +14,9 @@ from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from pgfs.api import prometheus
 from pgfs.daemon import registry
-from pgfs.daemon.client import socket_path
+from pgfs.daemon.control.client import socket_path
+from pgfs.metrics import prometheus
 from tests.support import crashes
 from tests.support.harness import PGFS, is_running, wait_until
 from tests.support.outcomes import append_lines, errno_of

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from pgfs.api import status
+from pgfs.api.monitoring import status
 from tests.support import crashes, proxy
 from tests.support.effort import LONG
 from tests.support.harness import mounted_paths, wait_until

@@ -22,9 +22,9 @@ from tests.support.trees import fsync, snapshot
 # A daemon kills itself where the name of a file in ORDERS says, and removes that file first.
 _DYING = """
 import os
-from pgfs.daemon import live, telling
+from pgfs.daemon.live import kernel_invalidation, tree_changes
 from pgfs.fuse import resending
-from pgfs.store.spool import SpoolWriter
+from pgfs.store.log.spool import SpoolWriter
 from pgfs.vfs.recovery_log import RecoveryLog
 
 def die_if_ordered(point, _os=os):
@@ -48,8 +48,8 @@ def wrap(owner, name, before=None, after=None, die=die_if_ordered):
 wrap(SpoolWriter, "append", after="spooled")
 wrap(RecoveryLog, "flush", after="before the answer")
 wrap(RecoveryLog, "end", before="after the answer")
-wrap(live.swap, "swap", before="committed")
-wrap(telling.Telling, "tell", before="swapped")
+wrap(tree_changes.swap, "swap", before="committed")
+wrap(kernel_invalidation.KernelInvalidation, "tell", before="swapped")
 if os.environ.get("OPENS"):
     def open_when_ordered(_os=os):
         while not _os.path.exists(_os.environ["ORDERS"] + "/before the answer"):
@@ -315,7 +315,7 @@ def test_a_queue_that_goes_to_a_rescue_branch_fails_the_fsync_under_the_next_dae
 
 
 def test_the_next_daemon_waits_for_a_committer_that_takes_long(machine):
-    impatient = machine.patching_daemons("from pgfs.store import writers; writers._LOCK_SECONDS = 0")
+    impatient = machine.patching_daemons("from pgfs.store.log import writers; writers._LOCK_SECONDS = 0")
     mount = machine.mount("slow", "-w", f"test-{uuid.uuid4().hex}", env=impatient)
     crashes.freeze(committer := crashes.helper(mount.pid, "committer"))
     try:

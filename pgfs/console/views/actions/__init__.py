@@ -6,23 +6,23 @@ from starlette.responses import JSONResponse, RedirectResponse, Response
 
 from pgfs.console import folding
 from pgfs.console.views import Page
-from pgfs.console.views.actions import edits, marks
-from pgfs.console.views.actions.action import Action, OutdatedError, require_same_trees
+from pgfs.console.views.actions import edits, savepoints_and_forks
+from pgfs.console.views.actions.action import ConsoleAction, OutdatedError, require_same_trees
 from pgfs.console.visit import Visit
 from pgfs.errors import ConflictError, PgfsError, StaleError, UnavailableError
 
 _MOST_WAIVED = 10
-ACTIONS: dict[str, type[Action]] = {
-    "/savepoint": marks.Save,
-    "/fork": marks.Fork,
-    "/delete-savepoint": marks.DeleteSavepoint,
-    "/delete-branch": marks.DeleteBranch,
-    "/rollback": edits.RollBack,
-    "/restore": edits.Restore,
-    "/revert": edits.Revert,
-    "/merge": edits.Merge,
-    "/undo": edits.Undo,
-    "/redo": edits.Redo,
+ACTIONS: dict[str, type[ConsoleAction]] = {
+    "/savepoint": savepoints_and_forks.SavepointAction,
+    "/fork": savepoints_and_forks.ForkAction,
+    "/delete-savepoint": savepoints_and_forks.DeleteSavepointAction,
+    "/delete-branch": savepoints_and_forks.DeleteBranchAction,
+    "/rollback": edits.RollbackAction,
+    "/restore": edits.RestoreAction,
+    "/revert": edits.RevertAction,
+    "/merge": edits.MergeAction,
+    "/undo": edits.UndoAction,
+    "/redo": edits.RedoAction,
 }
 
 
@@ -66,7 +66,7 @@ def is_current(visit: Visit) -> Response:
     return JSONResponse(True)
 
 
-def _changed(action: Action, error: StaleError) -> list[str]:
+def _changed(action: ConsoleAction, error: StaleError) -> list[str]:
     """A generated directory stands for all that is in it. So does any, if there would be too many paths."""
     if not isinstance(error, OutdatedError):  # a mount's refusal does not list them
         try:

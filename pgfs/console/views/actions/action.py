@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from pgfs.api import comparing
-from pgfs.console.changes import Shown
+from pgfs.api.reading import comparison
+from pgfs.console.diff_layout import Shown
 from pgfs.console.state import Link, Outcome
 from pgfs.console.visit import Visit
 from pgfs.errors import StaleError, UsageError
@@ -56,7 +56,7 @@ class OutdatedError(StaleError):
         """Those that are to blame, if any are."""
 
 
-class Action(ABC):
+class ConsoleAction(ABC):
     def __init__(self, visit: Visit) -> None:
         self.visit, self.workspace = visit, visit.workspace
         self.branch_afterwards = visit.branch_name
@@ -79,7 +79,7 @@ class Action(ABC):
         return ["/" + unquote(path).lstrip("/") for path in (self.visit.text("waive") or "").split(",") if path]
 
     def reviewed(self, head: int, source: int | None = None) -> Reviewed:
-        return comparing.reviewed(self.workspace, head, source, self.waived)
+        return comparison.reviewed(self.workspace, head, source, self.waived)
 
 
 def parsed(expect: str) -> Reviewed:
@@ -92,5 +92,5 @@ def require_same_trees(visit: Visit, expect: str, head: str = "now", source: str
     """For what concerns the whole tree. Both are refs."""
     visit.workspace.settle()
     versions = [visit.history.version(ref) for ref in (head, source) if ref]
-    if changed := comparing.changed_since(visit.workspace, parsed(expect), *versions):
+    if changed := comparison.changed_since(visit.workspace, parsed(expect), *versions):
         raise OutdatedError(changed)

@@ -5,15 +5,17 @@ from abc import abstractmethod
 from dataclasses import dataclass
 from typing import cast
 
-from pgfs.api import comparing, reverting, steps, timeline
-from pgfs.api.programs import list_open_files
+from pgfs.api.edits import revert_replay
+from pgfs.api.edits.blocking_programs import list_open_files
+from pgfs.api.reading import comparison, timeline
+from pgfs.api.steps import step_journal
 from pgfs.api.workspace import Workspace
-from pgfs.console import changes
+from pgfs.console import diff_layout
 from pgfs.console.state import Link, Outcome
 from pgfs.console.views.actions import programs
-from pgfs.console.views.actions.action import Action, OutdatedError, Preview, parsed, require_same_trees
-from pgfs.history.actions import Direction
-from pgfs.history.draft import Draft
+from pgfs.console.views.actions.action import ConsoleAction, OutdatedError, Preview, parsed, require_same_trees
+from pgfs.history.edits.actions import Direction
+from pgfs.history.edits.draft import Draft
 from pgfs.model import paths
 from pgfs.model.edits import EditConflictError, Inverses, Side, checked_side, name_of_reversed, taking_back
 from pgfs.model.limits import LAYER_FILES
@@ -26,10 +28,10 @@ from pgfs.model.versions import tip_of
 _LISTED = 10
 
 
-class RollBack(Action):
+class RollbackAction(ConsoleAction):
     def preview(self) -> Preview:
         plan = self._roll_back(dry_run=True)
-        found = comparing.between(self.visit.history, spell(plan.before), spell(plan.target))
+        found = comparison.between(self.visit.history, spell(plan.before), spell(plan.target))
         layer = sum(paths.is_within(paths.in_tree(each.path), [LAYER_FILES.encode()]) for each in plan.changes or ())
         sandbox = f"It also takes back {count(layer, 'change')} in the sandbox, and stops its newer programs."
         seen = self.reviewed(int(plan.before), int(plan.target))
@@ -39,7 +41,7 @@ class RollBack(Action):
             "Roll back",
             "The whole tree goes back, whoever changed it since. Nothing is lost: this can be undone.",
             f"{programs.pids(plan.programs)}/{seen.expect}" if has_work else None,
-            changes.lay_out(self.visit, found),
+            diff_layout.lay_out(self.visit, found),
             standing=plan.effects,
             notes=[sandbox] * bool(layer) + plan.warnings,
             logs=seen.logs,
@@ -82,18 +84,18 @@ class _Promise:
     def require_kept(self, draft: Draft) -> None:
         touched = {path for each in draft.changes() for path in (each.path, each.old_path)}
         touched |= {conflict.path for conflict in draft.conflicts}
-        changed = comparing.changed_since(self.workspace, self.seen, tip_of(draft.view), draft.source)
+        changed = comparison.changed_since(self.workspace, self.seen, tip_of(draft.view), draft.source)
         if overlap := [path for path in changed if path in touched]:
             raise OutdatedError(overlap)
         is_return = self.digest == _returning(draft)
-        if not (is_return or self.digest == comparing.digest(self.workspace, draft, self.seen)):
+        if not (is_return or self.digest == comparison.digest(self.workspace, draft, self.seen)):
             raise OutdatedError
         if self.exit_paths:
             self.seen, self.exit_paths = self.seen.waiving(self.exit_paths), ()
-            self.digest = self.digest if is_return else comparing.digest(self.workspace, draft, self.seen)
+            self.digest = self.digest if is_return else comparison.digest(self.workspace, draft, self.seen)
 
 
-class _Editing(Action):
+class _Editing(ConsoleAction):
     """Its preview is current for as long as it would make the very same changes, so a busy tree can be edited too."""
 
     verb: str
@@ -126,10 +128,12 @@ class _Editing(Action):
         shown.standing = [each for each in edit.effects if each.state != "undone" and each not in shown.inverses]
         shown.choices = self._choices(edit, draft)
         if not draft.conflicts:
-            shown.shown = changes.lay_out(self.visit, comparing.of_draft(self.workspace, draft))
+            shown.shown = diff_layout.lay_out(self.visit, comparison.of_draft(self.workspace, draft))
             if draft.operations or draft.is_worth_logging or shown.inverses:
                 seen = self.reviewed(tip_of(draft.view), draft.source)
-                digest = _returning(draft) if draft.returns_to_source else comparing.digest(self.workspace, draft, seen)
+                digest = (
+                    _returning(draft) if draft.returns_to_source else comparison.digest(self.workspace, draft, seen)
+                )
                 logs = ",".join(map(str, draft.open_logs))
                 shown.expect = "/".join([digest, _ids(shown.inverses), programs.pids(edit.programs), logs, seen.expect])
                 shown.logs = [each.path for each in shown.shown.changes.differences if each.path in seen.logs]
@@ -182,7 +186,7 @@ class _Editing(Action):
         self.workspace.on_draft = lambda _: None  # what they write is taken back with the rest
 
     def _due(self, edit: Edit) -> list[Effect]:
-        return [] if self.inverses() == "skip" else reverting.due_inverses(edit, self.visit.branch)
+        return [] if self.inverses() == "skip" else revert_replay.due_inverses(edit, self.visit.branch)
 
     def _choices(self, edit: Edit, draft: Draft) -> list[Link]:
         here, choices = self.visit.here, []
@@ -200,7 +204,7 @@ class _Editing(Action):
         return choices
 
 
-class Restore(_Editing):
+class RestoreAction(_Editing):
     verb, explanation = "Restore", "It becomes exactly as it was. All other paths stay as they are."
 
     def subject(self, edit: Edit) -> str:
@@ -212,7 +216,7 @@ class Restore(_Editing):
         return self.workspace.restore(self.visit.needed("at"), self.visit.os_path, dry_run=dry_run, **chosen)
 
 
-class Revert(_Editing):
+class RevertAction(_Editing):
     verb, explanation = "Revert", "Only this work is taken back. All other work stays, also in the same files."
 
     def subject(self, edit: Edit) -> str:
@@ -225,7 +229,7 @@ class Revert(_Editing):
 
     def edit(self, dry_run: bool) -> Edit:
         text, step = self.visit.text, self.visit.number("step")
-        return reverting.revert(
+        return revert_replay.revert(
             self.workspace, *([] if step is None else [step]), actor=text("actor"), since=text("since"),
             until=text("until"), outside_steps=self.visit.flag("burst"), prefer=self.side(), inverses=self.inverses(),
             include_late=self.visit.flag("late"), show=self.require_seen, dry_run=dry_run,
@@ -233,14 +237,14 @@ class Revert(_Editing):
         )  # fmt: skip
 
 
-class Merge(_Editing):
+class MergeAction(_Editing):
     verb, explanation = "Merge", "Its work is added to this branch, line by line within text files."
 
     def subject(self, edit: Edit) -> str:
         return f"{self.visit.needed('source')} into {self.visit.branch_name}"
 
     def known_logs(self) -> frozenset[int]:
-        return comparing.active_logs(self.workspace)
+        return comparison.active_logs(self.workspace)
 
     def edit(self, dry_run: bool) -> Edit:
         source, with_ignored = self.visit.needed("source"), self.visit.flag("ignored")
@@ -252,7 +256,7 @@ class Merge(_Editing):
         )
 
 
-class Undo(_Editing):
+class UndoAction(_Editing):
     """Of the change that `target` names, or else of the person's latest."""
 
     verb, explanation = "Undo", "Only this change is taken back. What was written since then stays."
@@ -279,7 +283,7 @@ class Undo(_Editing):
     def explain(self, draft: Draft) -> str:
         history, version = self.visit.history, draft.detail.reverses
         if draft.reversed_step:
-            (step,) = steps.steps(history, draft.reversed_step)
+            (step,) = step_journal.steps(history, draft.reversed_step)
             return f"{step.actor} ran it at {moment(step.started_at)}: {shortened(step.subject)}. {self.explanation}"
         at = timeline.moments(history, [version]).get(version) if version else None
         return f"It was {'made' if draft.kind == 'undo' else 'undone'} at {moment(at)}. " * bool(at) + self.explanation
@@ -291,7 +295,7 @@ class Undo(_Editing):
         )  # fmt: skip
 
 
-class Redo(Undo):
+class RedoAction(UndoAction):
     verb, explanation, direction = "Redo", "Its undo is taken back. What was written since then stays.", "redo"
 
     def edit(self, dry_run: bool) -> Edit:

@@ -9,14 +9,14 @@ from pgfs.console.visit import Visit
 from pgfs.model.programs import Program
 
 
-class Options(TypedDict):
+class ProgramOptions(TypedDict):
     """As the calls that rewrite a tree take them."""
 
     stop_programs: bool
     force: bool
 
 
-def options(visit: Visit) -> Options:
+def options(visit: Visit) -> ProgramOptions:
     return {"stop_programs": visit.text("programs") == "stop", "force": visit.text("programs") == "force"}
 
 

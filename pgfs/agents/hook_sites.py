@@ -1,0 +1,59 @@
+"""A place where hooks can be installed, and what pgfs remembers of it outside the tree that a rollback rewinds."""
+
+import shlex
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from pgfs.agents import settings_file, user_files
+from pgfs.agents.settings_file import Traces
+from pgfs.agents.vendors import Vendor
+from pgfs.errors import PgfsError
+from pgfs.model.decoding import UNREADABLE
+
+
+class Receipt(msgspec.Struct):
+    worktrees: bool = False
+    traces: Traces = msgspec.field(default_factory=Traces)
+    made: list[bytes] = []
+    """The files and directories that were not there before."""
+    skill: str | None = None
+    """The hash of the skill as it was written."""
+
+
+class HookSite(NamedTuple):
+    vendor: Vendor
+    root: Path | None
+    """The project; None for the user's own settings."""
+    receipt_file: Path
+
+    @property
+    def file(self) -> Path:
+        return self.vendor.file(self.root)
+
+    @property
+    def skill(self) -> Path:
+        return self.vendor.skill(self.root)
+
+    def command(self, action: str) -> str:
+        where, scope = (
+            (["-C", str(self.root)], ["--project"]) if self.root else ([], ["--user"] * (action != "install"))
+        )
+        return shlex.join(["pgfs", *where, "hooks", action, self.vendor.name, *scope])
+
+    def entries(self) -> dict[str, list[object]]:
+        """pgfs's hooks in the file. One that cannot be read has none."""
+        try:
+            return settings_file.ours(settings_file.load(self.file))
+        except PgfsError:
+            return {}
+
+    def receipt(self) -> Receipt | None:
+        try:
+            return msgspec.json.decode(self.receipt_file.read_bytes(), type=Receipt)
+        except (OSError, *UNREADABLE):
+            return None
+
+    def remember(self, receipt: Receipt) -> None:
+        user_files.replace(self.receipt_file, msgspec.json.encode(receipt))

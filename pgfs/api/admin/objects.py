@@ -1,0 +1,95 @@
+"""A workspace's object storage: showing it, setting it, and moving content there and back."""
+
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from pgfs.api.reading.history import catch_up
+from pgfs.api.steps import policy_checks
+from pgfs.errors import UsageError
+from pgfs.model.objects import USUAL_THRESHOLD, Bucket, Objects
+from pgfs.model.policy import Right
+from pgfs.model.progress import Show, unseen
+from pgfs.model.text import hinted
+from pgfs.store.objects import buckets
+from pgfs.upkeep.objects import configuration
+from pgfs.upkeep.objects.inventory import as_text
+from pgfs.upkeep.objects.object_gc import ObjectCollector
+
+if TYPE_CHECKING:
+    from pgfs.api.workspace import Workspace
+
+
+def objects(workspace: "Workspace") -> Objects:
+    """Where the content of large files goes, and how much is there. It does not ask the store."""
+    connection, number = workspace.connection, workspace.branch.workspace_id
+    catch_up(connection, number)
+    return connection.call(configuration.describe(connection.database, number))
+
+
+def set_objects(
+    workspace: "Workspace",
+    url: str | None = None,
+    *,
+    endpoint: str | None = None,
+    region: str | None = None,
+    threshold: int | str | None = None,
+) -> Objects:
+    """Sends the new content of large files to a bucket, once it has tried that. What is not given stays as it is."""
+    call, database, number = workspace.connection.call, workspace.connection.database, workspace.branch.workspace_id
+    _require(workspace, "set-policy", "change the object storage")
+    old = call(buckets.load(database, number))
+    if old:
+        bucket = Bucket(old.url, old.endpoint, old.region, old.threshold or USUAL_THRESHOLD)
+    elif url is None:
+        raise UsageError("The workspace has no bucket yet.", "pgfs objects set s3://BUCKET/PREFIX")
+    else:
+        bucket = Bucket(url)
+    given = {"url": url, "endpoint": endpoint, "region": region, "threshold": threshold}
+    bucket = replace(bucket, **{name: value for name, value in given.items() if value is not None})
+    call(configuration.save(database, number, call(configuration.tried(bucket, old.folder if old else None)), old))
+    found = call(configuration.describe(database, number))
+    if old and old.url != found.url and found.objects:
+        found.notes.append(hinted(f"pgfs no longer reads or purges {old.url_of(old.prefix)}.", "delete that folder"))
+    return found
+
+
+def move_objects(workspace: "Workspace", *, progress: Show = unseen) -> Objects:
+    """Moves what large files have in PostgreSQL to the bucket, and deletes unused objects. It thins no history."""
+    call, database, number = workspace.connection.call, workspace.connection.database, workspace.branch.workspace_id
+    policy_checks.require(workspace, "erase", "move content to object storage")
+    call(configuration.required(database, number))
+    catch_up(workspace.connection, number)
+    tidier = ObjectCollector(database, number, progress)
+    call(tidier.run())
+    return replace(call(configuration.describe(database, number)), moved=tidier.moved, notes=as_text(tidier.notes))
+
+
+def stop_objects(
+    workspace: "Workspace", *, force: bool = False, dry_run: bool = False, progress: Show = unseen
+) -> Objects:
+    """Brings all content back into PostgreSQL, deletes its objects, and forgets the bucket. It can be repeated.
+
+    `force` gives up the chunks whose objects are missing or damaged.
+    """
+    call, database, number = workspace.connection.call, workspace.connection.database, workspace.branch.workspace_id
+    _require(workspace, "erase" if force else "set-policy", "turn the object storage off")
+    if dry_run:
+        call(configuration.required(database, number))
+        found = objects(workspace)
+        return replace(found, moved=found.bytes - found.unused, dry_run=True)
+    moved, notes = call(configuration.turn_off(database, number, force, progress))
+    return replace(call(configuration.describe(database, number)), moved=moved, notes=as_text(notes))
+
+
+def claim_objects(workspace: "Workspace") -> Objects:
+    """Says that no other database uses the workspace's objects, as after a failover. Then gc may delete any of them."""
+    call, database, number = workspace.connection.call, workspace.connection.database, workspace.branch.workspace_id
+    _require(workspace, "erase", "claim the objects")
+    call(configuration.claim(database, number))
+    return call(configuration.describe(database, number))
+
+
+def _require(workspace: "Workspace", right: Right, action: str) -> None:
+    workspace.connection.call(configuration.require_owner(workspace.connection.database))
+    policy_checks.require(workspace, right, action)

@@ -1,0 +1,138 @@
+"""Erases a path or a secret from all of a workspace's history, and from this machine's copies of it."""
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING
+
+from pgfs.api import discovery
+from pgfs.api.edits import lease_delegation
+from pgfs.api.steps import policy_checks
+from pgfs.daemon import registry
+from pgfs.daemon.control import protocol
+from pgfs.daemon.control.client import Daemon
+from pgfs.errors import PgfsError, UsageError
+from pgfs.model.edits import Loan
+from pgfs.model.operations import Caller
+from pgfs.model.paths import PathLike
+from pgfs.model.programs import OpenFile
+from pgfs.model.progress import Show, unseen
+from pgfs.model.purges import Purge, Remnant
+from pgfs.store import workspaces
+from pgfs.store.content import cache_files, keyring
+from pgfs.store.log import writers
+from pgfs.upkeep.purge import purger
+from pgfs.upkeep.purge.secret import Secret
+
+if TYPE_CHECKING:
+    from pgfs.api.workspace import Workspace
+
+_PATIENCE_SECONDS = 300
+
+
+def purge(
+    workspace: "Workspace",
+    path: PathLike | None = None,
+    *,
+    matching: bytes | str | None = None,
+    dry_run: bool = False,
+    progress: Show = unseen,
+) -> Purge:
+    """Erases the files that were ever at a path, or overwrites a secret, in every version of every branch.
+
+    It cannot be undone, and does not ask. The result says where it may remain.
+    """
+    target = _target(workspace, path, matching)
+    policy_checks.require(workspace, "erase", "purge")
+    call, database, branch = workspace.connection.call, workspace.connection.database, workspace.branch
+    call(keyring.unlocked(database, branch.workspace_id))
+    order = purger.PurgeRequest(target, workspace.caller().actor, progress)
+    workspace.settle()
+    if dry_run:
+        order.writers = _writers(workspace)
+        return call(purger.purge(database, branch, order))[0]
+    with _holding_branches(workspace, progress) as (order.loans, order.progress):
+        order.writers = _writers(workspace)
+        report, transaction = call(purger.purge(database, branch, order))
+    report.remnants += _clear_this_machine(workspace, target)
+    report.remnants += call(purger.clear_objects(database, branch.workspace_id, progress))
+    report.complete = all(remnant.kind != "objects" for remnant in report.remnants)
+    progress("rewriting the tables")
+    report.remnants += call(purger.clear_dead_rows(database, transaction))
+    return report
+
+
+def _target(workspace: "Workspace", path: PathLike | None, matching: bytes | str | None) -> str | Secret:
+    if matching is not None and path is None:
+        return Secret(os.fsencode(matching) if isinstance(matching, str) else bytes(matching))
+    if matching is not None or not path:
+        raise UsageError("purge takes either a path or a secret.", "pgfs purge PATH, or pgfs purge --matching -")
+    if (spelled := workspace.path(path)) == "/":
+        raise UsageError("That path is the whole tree.", "pgfs delete workspace NAME removes all of it")
+    return spelled
+
+
+def _writers(workspace: "Workspace") -> list[tuple[int, Caller]]:
+    key = workspace.branch.workspace_key
+    daemons = discovery.daemons(lambda record: record.branch.workspace_key == key and record.writes)
+
+    def ask() -> list[tuple[int, Caller]]:
+        files = (daemon.ask(protocol.ListOpenFiles(only_here=True), list[OpenFile]) for daemon in daemons)
+        return [(file.inode, file.caller) for each in files for file in each if file.writes]
+
+    if not ask():
+        return []
+    time.sleep(lease_delegation.CLOSING_SECONDS)
+    return ask()
+
+
+@contextmanager
+def _holding_branches(workspace: "Workspace", progress: Show) -> Iterator[tuple[dict[int, Loan], Show]]:
+    """Makes all writers wait, for as long as there is progress. Each mount forgets its caches before they go on."""
+    call, database = workspace.connection.call, workspace.connection.database
+    lent: dict[int, Loan] = {}
+    signs_of_life: list[Callable[[], None]] = []
+    progressed = time.monotonic()
+
+    def note(text: str) -> None:
+        nonlocal progressed
+        progressed = time.monotonic()
+        progress(text)
+
+    def show_all_life() -> None:
+        for show_life in list(signs_of_life):
+            show_life()
+
+    with lease_delegation.showing_life(show_all_life, lambda: progressed + _PATIENCE_SECONDS), ExitStack() as held:
+        for branch in call(workspaces.living_branches(database, workspace.branch.workspace_id)):
+            note(f"holding {branch.name}")
+            lent[branch.id], show_life = held.enter_context(
+                lease_delegation.borrowed(workspace.on(branch), "purge", protocol.Borrow(purges=True), [])
+            )
+            signs_of_life.append(show_life)
+        yield lent, note
+
+
+def _clear_this_machine(workspace: "Workspace", target: str | Secret) -> list[Remnant]:
+    """Mounts of the past, spools that were set aside, the disk cache and daemons' logs."""
+    key, remnants = workspace.branch.workspace_key, []
+    writers.erase_kept_spools(workspace.branch)
+    try:
+        cache_files.drop(key)
+    except OSError as error:
+        remnants.append(
+            Remnant("machines", f"The disk cache keeps it: {error.strerror}.", f"remove {cache_files.top()}")
+        )
+    for record in (record for record in registry.records() if record.branch.workspace_key == key):
+        try:
+            if record.at is not None and (daemon := Daemon.reach(record)):
+                daemon.ask(protocol.Forget(), type(None))
+        except PgfsError as error:
+            remnants.append(Remnant("machines", f"The mount at {record.path} may keep it. {error.cause}", "unmount it"))
+        if isinstance(target, Secret) and record.log.exists():
+            with record.log.open("r+b") as log:  # in place, since the daemon has it open
+                if target.is_in(text := log.read()):
+                    log.seek(0)
+                    log.write(target.masked(text))
+    return remnants

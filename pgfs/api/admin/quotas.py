@@ -1,0 +1,82 @@
+"""A workspace's quota: showing it, setting it, and holding commands to it."""
+
+import threading
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
+
+from pgfs.api.reading.history import catch_up
+from pgfs.api.steps import policy_checks
+from pgfs.errors import PgfsError, UsageError
+from pgfs.model import sizes
+from pgfs.model.usage import Quota, allowance
+from pgfs.store import quotas
+from pgfs.store.content.file_content import Buffer
+
+if TYPE_CHECKING:
+    from pgfs.api.workspace import Workspace
+
+_CHUNK_ROW_BYTES = 68
+
+
+def quota(workspace: "Workspace") -> Quota:
+    """The limit, if there is one, and the stored bytes of all branches."""
+    catch_up(workspace.connection, workspace.branch.workspace_id)
+    return Quota.of(_limit(workspace), _stored(workspace))
+
+
+def set_quota(workspace: "Workspace", size: int | str | None) -> Quota:
+    """For all branches together: bytes, or a size such as "10G". None or "off" lifts it."""
+    if isinstance(size, str):
+        size = None if size.strip().lower() == "off" else sizes.parse(size)
+    if size is not None and not 0 < size <= sizes.LARGEST:
+        raise UsageError(f"A quota is at least 1 byte and at most {sizes.spell(sizes.LARGEST)}.", "pgfs quota off")
+    policy_checks.require(workspace, "set-policy", "change the quota")
+    connection, branch = workspace.connection, workspace.branch
+    if not connection.call(quotas.set_limit(connection.database, branch.workspace_id, size)):
+        raise PgfsError(f"{branch.workspace} is gone, or this role may not set its quota.", "pgfs workspaces")
+    policy_checks.announce(branch)
+    return quota(workspace)
+
+
+def in_force(workspace: "Workspace") -> Quota | None:
+    return workspace.connection.call(quotas.in_force(workspace.connection.database, workspace.branch.workspace_id))
+
+
+def require_room(workspace: "Workspace", action: str) -> Quota | None:
+    return workspace.connection.call(quotas.require_room(workspace.connection.database, workspace.branch, action))
+
+
+class Meter:
+    """Stores an import's chunks, an allowance at a time. Threads may share it."""
+
+    def __init__(self, workspace: "Workspace", store: Callable[[Mapping[bytes, Buffer], bool], None]) -> None:
+        self._workspace, self._store, self._lock = workspace, store, threading.Lock()
+        catch_up(workspace.connection, workspace.branch.workspace_id)
+        self._left = self._grant()
+
+    def store(self, chunks: Mapping[bytes, Buffer], are_large: bool) -> None:
+        if self._left is None:
+            self._store(chunks, are_large)
+            return
+        with self._lock:
+            part: dict[bytes, Buffer] = {}
+            for digest, data in chunks.items():
+                if self._left is not None and self._left <= 0:
+                    self._store(part, are_large)
+                    part, self._left = {}, self._grant()
+                part[digest] = data
+                if self._left is not None:
+                    self._left -= len(data) + _CHUNK_ROW_BYTES
+            self._store(part, are_large)
+
+    def _grant(self) -> int | None:
+        found = require_room(self._workspace, "the import")
+        return allowance(found.limit, found.stored) if found and found.limit else None
+
+
+def _limit(workspace: "Workspace") -> int | None:
+    return workspace.connection.call(quotas.limit(workspace.connection.database, workspace.branch.workspace_id))
+
+
+def _stored(workspace: "Workspace") -> int:
+    return workspace.connection.call(quotas.stored_bytes(workspace.connection.database, workspace.branch.workspace_id))

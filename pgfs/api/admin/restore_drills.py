@@ -1,0 +1,174 @@
+"""Rehearses a restore: brings a point back where it harms nothing, reads all of it, and records how that went."""
+
+import contextlib
+import os
+import shlex
+import subprocess
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from pgfs.api import identity
+from pgfs.api.admin import backups, encryption_keys
+from pgfs.api.admin.backups import Source
+from pgfs.api.branches.scratch import Scratch, scratch
+from pgfs.api.connection import Connection
+from pgfs.api.mounts import private_mounts
+from pgfs.api.reading import hashes
+from pgfs.api.steps.run_namespace import Stream, places_of_main, require_words
+from pgfs.api.steps.step_journal import checked_limit
+from pgfs.api.workspace import Workspace, find
+from pgfs.errors import DamageError, PgfsError, RefusedError, UsageError
+from pgfs.history import savepoints
+from pgfs.history.journal import drills as log
+from pgfs.model import names, paths
+from pgfs.model.backups import Drill, lacking
+from pgfs.model.progress import Show, unseen
+from pgfs.model.reports import Branch, spell
+from pgfs.model.versions import first_version
+from pgfs.policy.redaction import redact, secret_values
+from pgfs.store import soft_delete, workspaces
+from pgfs.store.log import writers
+from pgfs.transfer import tree_hash
+from pgfs.transfer.backup import locations
+from pgfs.transfer.mounted_tree import MountedTree
+from pgfs.transfer.source_items import Tally
+
+
+class Trial(NamedTuple):
+    command: Sequence[str]
+    output: Stream
+    timeout: float | None
+    progress: Show
+
+
+def drill(
+    workspace: Workspace,
+    ref: str | None = None,
+    *,
+    backups: Sequence[Source] = (),
+    command: Sequence[str] = (),
+    output: Stream = subprocess.DEVNULL,
+    timeout: float | None = None,
+    progress: Show = unseen,
+) -> Drill:
+    """Restores a point into a scratch fork, or from backups, reads it through a mount, and runs the command there.
+
+    By default the point is the latest savepoint, or else now. A drill that fails is returned, not raised.
+    """
+    trial = Trial(command, output, timeout, progress)
+    if backups:
+        return of_backups(workspace.connection, workspace.branch, ref, backups, trial)
+    workspace.settle()
+    run = _Run(workspace.connection, workspace.branch, workspace.caller().actor, trial)
+    version = run.choose(workspace, ref)
+    with run.noting_failure():
+        run.exercise(workspace, version)
+    return run.recorded(workspace.branch)
+
+
+def of_backups(
+    connection: Connection, here: Branch | None, ref: str | None, sources: Sequence[Source], trial: Trial
+) -> Drill:
+    """It is recorded in the workspace that they were taken of, or `here` if they are too damaged to tell."""
+    if isinstance(sources, str):
+        raise UsageError("The backups are a list of files.", "put the one file in a list")
+    run, owner = _Run(connection, here, identity.caller(here, None).actor, trial), here
+    with run.noting_failure(), locations.reading(sources) as readers:
+        header, name = readers[-1].header, f"drill-{uuid.uuid4().hex[:8]}"
+        known = connection.call(workspaces.branches(connection.database))
+        owner = next((each for each in known if each.workspace_uuid == str(header.uuid)), None)
+        branch = here.name if here and owner and here.workspace_id == owner.workspace_id else names.MAIN
+        run.note(backup=str(header.id), branch=branch)
+        if owner:
+            encryption_keys.recall(connection, owner)
+        restored = backups.load(connection, readers, name, trial.progress, is_scratch=True)
+        try:
+            if restored.damaged:
+                raise DamageError(f"The backup {lacking(restored.damaged)}.", "")
+            copy = Workspace(connection, find(connection, f"{name}/{branch}"), None, None)
+            # Or an absolute path in the backup would lead the command to the live tree.
+            run.exercise(copy, run.choose(copy, ref), list(places_of_main(owner)) if owner else [])
+        finally:
+            _erase(connection, find(connection, name))
+    return run.recorded(owner)
+
+
+def drills(workspace: Workspace, *, limit: int | None = None) -> list[Drill]:
+    """The latest, of any branch. Oldest first."""
+    connection = workspace.connection
+    return connection.call(log.latest(connection.database, workspace.branch.workspace_id, checked_limit(limit)))
+
+
+class _Run:
+    def __init__(self, connection: Connection, branch: Branch | None, actor: str | None, trial: Trial) -> None:
+        self._connection, self._trial, self._began = connection, trial, time.monotonic()
+        self._drill = Drill(at=datetime.now(UTC), actor=actor, branch=branch.name if branch else names.MAIN)
+        if trial.command:
+            require_words(trial.command)
+            self.note(command=paths.storable(redact(shlex.join(trial.command), secret_values(os.environ))))
+
+    def note(self, **facts: object) -> None:
+        self._drill = msgspec.structs.replace(self._drill, **facts)
+
+    @contextlib.contextmanager
+    def noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except (UsageError, RefusedError):  # these say nothing about the data
+            raise
+        except PgfsError as error:
+            self.note(problem=paths.storable(error.cause))
+        else:
+            self.note(passed=True)
+
+    def choose(self, workspace: Workspace, ref: str | None) -> int:
+        if ref is None:
+            latest = self._connection.call(savepoints.latest(self._connection.database, workspace.branch))
+            ref = latest.name if latest else "now"
+            version = workspace.history().version(spell(latest.version) if latest else ref)
+        else:
+            version = workspace.history().version(ref)
+        self.note(ref=paths.storable(ref), version=str(version))
+        return version
+
+    def exercise(self, workspace: Workspace, version: int, places: Sequence[Path] = ()) -> None:
+        progress = self._trial.progress
+        with scratch(workspace, "drill", version, places) as bench:
+            version = first_version(bench.workspace.branch.id)  # the same tree, less what gc has thinned
+            with private_mounts.borrowed(self._connection, bench.workspace.branch, ()) as top:
+                tree, tally = MountedTree(top), Tally("Reading", progress)
+                seen = tree_hash.of_tree(tree, tally).hex()
+            self.note(entries=tally.entries - 1, bytes=tally.bytes, hash=seen)
+            if seen != (stored := hashes.tree_hash(workspace.history(), spell(version), progress=progress).hash):
+                raise DamageError(f"The mount gave a tree with hash {seen}, but the stored one has {stored}.", "")
+            if self._trial.command:
+                if tree.has_changed_modes:
+                    bench.show(version)
+                self._run_command(bench)
+
+    def recorded(self, owner: Branch | None) -> Drill:
+        self.note(seconds=round(time.monotonic() - self._began, 3))
+        if owner is None:
+            return self._drill
+        return self._connection.call(log.record(self._connection.database, owner.workspace_id, self._drill))
+
+    def _run_command(self, bench: Scratch) -> None:
+        command, output, timeout, progress = self._trial
+        progress("")
+        status = bench.run(command, output, timeout)
+        self.note(exit_status=status)
+        if status != 0:
+            raise PgfsError(f"The command {f'exited with status {status}' if status else 'ran out of time'}.", "")
+
+
+def _erase(connection: Connection, branch: Branch) -> None:
+    branches = connection.call(workspaces.branches(connection.database, branch.workspace_id))
+    connection.call(soft_delete.erase_scratch(connection.database, branch.workspace_id))
+    for each in branches:
+        writers.erase_spools(each)

@@ -1,0 +1,49 @@
+"""The private server."""
+
+from pgfs.api import discovery
+from pgfs.api.connection import Connection
+from pgfs.errors import PgfsError, RefusedError
+from pgfs.model.progress import Show, unseen
+from pgfs.model.reports import ServerStatus, ServerUpgrade
+from pgfs.store.private_server.server import PrivateServer
+
+
+def start() -> ServerStatus:
+    with Connection(None) as connection:
+        _ = connection.database
+    return status()
+
+
+def stop(force: bool = False) -> bool:
+    """Returns whether it was running. Forced, mounts queue their writes until it is started again."""
+    if not force and (use := _use()):
+        raise PgfsError(use, "unmount it first, or use pgfs server stop --force")
+    return PrivateServer().stop()
+
+
+def upgrade(*, force: bool = False, dry_run: bool = False, progress: Show = unseen) -> ServerUpgrade:
+    """To the newest installed PostgreSQL. Forced, mounts work as in an outage until it is done."""
+    from pgfs.store.private_server import server_upgrade
+
+    use = None if force else _use()  # asked first: a daemon may be waiting for the lock that the upgrade takes
+
+    def require_unused() -> None:
+        if use:
+            raise RefusedError(use, "run pgfs unmount --all first and pgfs mount --all afterwards, or add --force")
+
+    return server_upgrade.upgrade(dry_run, require_unused, progress)
+
+
+def _use() -> str | None:
+    users = discovery.daemons(lambda record: record.server is None)
+    return f"The private server is in use by the mount at {users[0].record.path}." if users else None
+
+
+def status() -> ServerStatus:
+    return PrivateServer().status()
+
+
+def dsn() -> str:
+    """Starts the server, so that the DSN works."""
+    with Connection(None) as connection:
+        return str(connection.database.dsn)

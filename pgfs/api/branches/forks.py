@@ -1,0 +1,59 @@
+"""Forks and lists branches."""
+
+import contextlib
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from pgfs.api.monitoring import status
+from pgfs.api.mounts import mounting
+from pgfs.api.steps import sandbox_jobs
+from pgfs.api.workspace import find
+from pgfs.errors import PgfsError
+from pgfs.history import branches, process_images, refs
+from pgfs.model import names
+from pgfs.model.paths import PathLike
+from pgfs.model.refs import Ref
+from pgfs.model.reports import BranchSummary, Fork
+from pgfs.store import soft_delete
+
+if TYPE_CHECKING:
+    from pgfs.api.workspace import Workspace
+
+
+def fork(workspace: "Workspace", name: str, at: str | None, mount: PathLike | None) -> Fork:
+    names.validate(name, "branch")
+    connection, origin = workspace.connection, workspace.branch
+    workspace.settle()
+    base = workspace.location.record.at if workspace.location and at is None else None
+    base = base or connection.call(refs.resolve(connection.database, origin, Ref.here("now" if at is None else at)))
+    made = connection.call(branches.fork(connection.database, origin, name, base, workspace.caller()))
+    spelled = f"{origin.workspace}/{name}"
+    if mount is not None:
+        made = msgspec.structs.replace(made, mount=_mounted(workspace, spelled, mount))
+    if at is not None and connection.call(process_images.find(connection.database, origin.workspace_id, at, base)):
+        made = msgspec.structs.replace(
+            made, processes=sandbox_jobs.resume(workspace, find(connection, spelled), at, base)
+        )
+    return made
+
+
+def _mounted(workspace: "Workspace", spelled: str, mount: PathLike) -> str:
+    connection = workspace.connection
+    try:
+        mounted = mounting.mount(mount, spelled, connection=connection)
+    except BaseException:
+        with contextlib.suppress(PgfsError):
+            connection.call(soft_delete.delete_branch(connection.database, find(connection, spelled)))
+        raise
+    return mounted.path
+
+
+def summaries(workspace: "Workspace") -> list[BranchSummary]:
+    workspace.history()
+    connection, branch = workspace.connection, workspace.branch
+    mounts = status.mounts(lambda record: record.at is None and record.branch.workspace_key == branch.workspace_key)
+    return [
+        msgspec.structs.replace(summary, mounts=[m.path for m in mounts if m.pid and m.branch == summary.name])
+        for summary in connection.call(branches.summaries(connection.database, branch.workspace_id))
+    ]

@@ -1,0 +1,84 @@
+"""A branch that lasts only while commands are tried on it."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import uuid
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from pgfs.agents import sessions
+from pgfs.api import identity
+from pgfs.api.edits import atomic_edit
+from pgfs.api.mounts import private_mounts
+from pgfs.api.steps.run_namespace import Stage, Stream, staged
+from pgfs.api.steps.runs import shell_status
+from pgfs.api.workspace import find
+from pgfs.errors import PgfsError
+from pgfs.history import branches
+from pgfs.history.merge import tree_merge
+from pgfs.model.operations import Caller
+from pgfs.model.reports import spell
+from pgfs.store import soft_delete
+
+if TYPE_CHECKING:
+    from pgfs.api.workspace import Workspace
+
+
+class Scratch(NamedTuple):
+    workspace: "Workspace"
+    stage: Stage
+
+    def show(self, version: int) -> None:
+        """Also takes back what the last command wrote."""
+        with self._unbound():
+            self.workspace.rollback(spell(version))
+
+    def merge(self, version: int, include_ignored: bool) -> None:
+        with self._unbound():
+            atomic_edit.apply(
+                self.workspace,
+                "merge",
+                lambda draft: tree_merge.merge(
+                    draft, version, tree_merge.MergeOptions(includes_ignored=include_ignored)
+                ),
+                is_vetted=False,
+            )
+
+    def _unbound(self) -> contextlib.AbstractContextManager[None]:
+        """Nobody's work is at stake here, so an agent needs no rights."""
+        return identity.as_caller(self.workspace.branch, Caller("pgfs", "pgfs", os.getpid()))
+
+    def run(self, command: Sequence[str], output: Stream, seconds: float | None) -> int | None:
+        """Returns its status, or None if it ran out of time. What it leaves running is ended."""
+        process = self.stage.start(command, subprocess.DEVNULL, output, output, new_session=True)
+        try:
+            return shell_status(process.wait(seconds))
+        except subprocess.TimeoutExpired:
+            return None
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+@contextlib.contextmanager
+def scratch(workspace: "Workspace", purpose: str, version: int, places: Sequence[Path] = ()) -> Iterator[Scratch]:
+    """It shows at the workspace's own path if that is mounted, and else at the `places`."""
+    connection, name = workspace.connection, f"{purpose}-{uuid.uuid4().hex[:8]}"
+    connection.call(branches.fork(connection.database, workspace.branch, name, version, workspace.caller()))
+    branch = find(connection, f"{workspace.branch.workspace}/{name}")
+    environment = {key: value for key, value in os.environ.items() if key != sessions.STEP}
+    try:
+        if workspace.location or workspace.daemon():
+            with staged(workspace, name, environment) as stage:
+                yield Scratch(workspace.on(branch), stage)
+        else:
+            with private_mounts.borrowed(connection, branch, ()) as path:
+                top, binds = places[0] if places else path, [(path, place) for place in places]
+                yield Scratch(workspace.on(branch), Stage(branch, top, binds, environment | {"PWD": str(top)}))
+    finally:
+        with contextlib.suppress(PgfsError):
+            connection.call(soft_delete.delete_branch(connection.database, branch))

@@ -1,0 +1,183 @@
+"""Applies an edit atomically, whether or not the branch is mounted."""
+
+import asyncio
+import time
+from collections.abc import Callable, Coroutine
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from pgfs.api.admin import quotas
+from pgfs.api.edits import blocking_programs, lease_delegation
+from pgfs.api.steps import policy_checks
+from pgfs.daemon.control import protocol
+from pgfs.errors import NoRoomError, UnavailableError
+from pgfs.history.builds.edit_times import choose_times
+from pgfs.history.edits import affected_files, log_files
+from pgfs.history.edits.draft import Draft
+from pgfs.history.trees import thinned_files
+from pgfs.model import previews
+from pgfs.model.edits import EditConflictError, Loan, Programs
+from pgfs.model.operations import Kind
+from pgfs.model.programs import Program, mentioning, refusal
+from pgfs.model.reports import Conflict, Edit
+from pgfs.model.text import count
+from pgfs.model.versions import tip_of
+from pgfs.store import workspaces
+from pgfs.store.content.file_content import FileContent
+from pgfs.store.log import appender, seals
+from pgfs.store.pg.database import persist
+from pgfs.store.pins import Pin
+from pgfs.store.private_server.disk_space import on_disk
+from pgfs.store.trees import Trees
+
+if TYPE_CHECKING:
+    from pgfs.api.workspace import Workspace
+
+Build = Callable[[Draft], Coroutine[Any, Any, None]]
+
+_DOUBT_SECONDS = 20
+_REDRAFT_SECONDS = 30
+
+
+def apply(
+    workspace: "Workspace",
+    kind: Kind,
+    build: Build,
+    dry_run: bool = False,
+    expect: str | None = None,
+    is_vetted: bool = True,
+    programs: Programs = "refuse",
+) -> Edit:
+    """Writers wait only for the commit, unless they moved the tree while it was drafted: then it is drafted again."""
+    expect = previews.checked(expect)
+    workspace.require_present()
+    workspace.settle()
+    call, database, branch = workspace.connection.call, workspace.connection.database, workspace.branch
+    caller = workspace.caller()
+    open_logs = set(workspace.known_logs)  # one stays a log when its program is stopped for this edit
+
+    def vetted(draft: Draft, programs: Programs) -> tuple[protocol.FindPrograms, list[Program]]:
+        question = blocking_programs.question_about(workspace, draft, programs)
+        found = blocking_programs.find(workspace, question) + blocking_programs.mounts_in_the_way(
+            workspace, draft, programs
+        )
+        _require_applicable(draft, found, expect, dry_run)
+        return question, found
+
+    def drafted(head: int) -> tuple[Draft, protocol.FindPrograms, Edit]:
+        draft = Draft(database, branch, call(Trees(database, branch.workspace_id).view(head)), kind, caller)
+        open_logs.update(call(log_files.among(draft, files := blocking_programs.list_open_files(workspace))))
+        draft.open_logs = open_logs
+        call(build(draft))
+        if draft.returns_to_source and draft.source:
+            draft.removals = call(thinned_files.removals_for(database, branch, call(draft.trees.view(draft.source))))
+        call(affected_files.drop_stale_locks(draft, files))
+        workspace.on_draft(draft)
+        question, found = vetted(draft, programs)
+        if is_vetted and not dry_run and draft.operations:
+            call(policy_checks.vet(draft))
+        if draft.chunks and not dry_run and kind not in ("revert", "undo", "redo"):
+            quotas.require_room(workspace, f"the {kind}")
+        if database.disk and draft.operations:
+            database.disk.require_spare(on_disk(sum(map(len, draft.chunks.values())), len(draft.operations)))
+        if not dry_run:
+            call(choose_times(draft))
+        return draft, question, msgspec.structs.replace(call(_preview(draft)), programs=found)
+
+    began, purges = time.monotonic(), call(seals.purges(database, branch.workspace_id))
+    draft, question, report = drafted(call(workspaces.head(database, branch)).version)
+    seconds = time.monotonic() - began
+    if dry_run or not (draft.operations or draft.is_worth_logging):
+        return msgspec.structs.replace(report, dry_run=dry_run)
+    require_clear(report, programs)
+    returned: list[protocol.Returned] = []
+    if ending := [program for program in report.programs if program.outcome != "forced"]:
+        expect = None  # they write as they end
+    borrow = protocol.Borrow(clear=question if ending else None)
+    with lease_delegation.borrowed(workspace, kind, borrow, returned) as (loan, show_life), mentioning(ending):
+        if loan.head != tip_of(draft.view) or call(seals.purges(database, branch.workspace_id)) != purges:
+            deadline = time.monotonic() + max(_REDRAFT_SECONDS, 3 * seconds)
+            with lease_delegation.showing_life(show_life, lambda: deadline):
+                draft, _, report = drafted(loan.head)
+            late = report.programs
+        else:
+            _, late = vetted(draft, programs)
+        # It is too late to stop those that have come since: they could not end while writers wait.
+        late = [each if each.outcome == "forced" else msgspec.structs.replace(each, outcome="blocks") for each in late]
+        require_clear(msgspec.structs.replace(report, programs=late), programs)
+        report = msgspec.structs.replace(report, programs=ending + late)
+        if draft.operations or draft.is_worth_logging:
+            draft.set_times()
+            report = msgspec.structs.replace(report, version=str(call(_commit_with_certainty(draft, loan, show_life))))
+    draft.stamps.wait()
+    holders, problems = msgspec.structs.astuple(returned[0] if returned else protocol.Returned())
+    return msgspec.structs.replace(report, open_for_writing=holders, warnings=report.warnings + problems)
+
+
+def require_clear(edit: Edit, programs: Programs) -> None:
+    """Refuses an edit, or the one that a dry run shows, if a running program blocks it."""
+    if error := refusal(edit.kind, edit.programs, programs != "refuse"):
+        conflicts = [Conflict(p.path, "open", p.objection()) for p in edit.programs if p.outcome == "blocks"]
+        refused = msgspec.structs.replace(edit, changes=[], conflicts=conflicts, dry_run=False)
+        raise EditConflictError(error.cause, error.hint, refused)
+
+
+def _require_applicable(draft: Draft, found: list[Program], expect: str | None, dry_run: bool) -> None:
+    previews.require_current(expect, tip_of(draft.view), draft.source)
+    writers = [program for program in found if program.reason == "writing" and program.outcome == "blocks"]
+    conflicts = draft.conflicts + [Conflict(p.path, "open", f"{p.name()} has it open for writing") for p in writers]
+    if conflicting := {conflict.path for conflict in conflicts}:
+        raise EditConflictError(
+            f"The {draft.kind} conflicts at {count(len(conflicting), 'path')}, so nothing was changed.",
+            "settle them in the tree and try again, or let one side win with --ours or --theirs"
+            if draft.conflicts
+            else "stop the programs that have them open, or add --stop-programs; --force cuts them off",
+            msgspec.structs.replace(_report(draft), changes=[], conflicts=conflicts, dry_run=dry_run, programs=found),
+        )
+
+
+async def _commit_with_certainty(draft: Draft, loan: Loan, show_life: Callable[[], None]) -> int:
+    try:
+        return await _commit(draft, loan, show_life)
+    except NoRoomError:
+        raise
+    except UnavailableError as error:
+        try:
+            async with asyncio.timeout(_DOUBT_SECONDS):
+                await persist(lambda: workspaces.head(draft.database, draft.branch))
+            return await _commit(draft, loan, show_life)
+        except (TimeoutError, UnavailableError):
+            hint = f"when it is back, pgfs log shows whether the {draft.kind} was made: it is all there, or not at all"
+            raise UnavailableError(error.cause, hint) from None
+
+
+async def _commit(draft: Draft, loan: Loan, show_life: Callable[[], None]) -> int:
+    show_life()
+    database, branch, header = draft.database, draft.branch, await draft.header()
+    if draft.returns_to_source and draft.source:
+        return await appender.return_to(database, branch, loan, draft.source, header)
+    async with Pin(database, branch.workspace_id, None) if draft.chunks else nullcontext():
+        await FileContent(database, branch.workspace_id).store(draft.chunks)
+        return await appender.append(database, branch, loan, [header, *draft.operations], draft.bodies, show_life)
+
+
+async def _preview(draft: Draft) -> Edit:
+    if not (draft.returns_to_source and draft.source):
+        return _report(draft)
+    target = await draft.trees.view(draft.source)
+    changes = await thinned_files.changes(draft.database, draft.branch.workspace_id, draft.view, target, draft.removals)
+    return msgspec.structs.replace(_report(draft), changes=changes)
+
+
+def _report(draft: Draft) -> Edit:
+    changes = [] if draft.kind == "init" else draft.changes()
+    head = tip_of(draft.view)
+    left, fate = (draft.left_out, "left unchanged") if draft.left_out else (draft.removals.left_out, "left out")
+    return Edit(
+        draft.kind, str(head), None if draft.source is None else str(draft.source), None,
+        previews.seen(head, draft.source),
+        changes, [], draft.conflicts, draft.ignored, draft.repositories_left, draft.reversed_kind,
+        draft.reversed_step, draft.steps, [], draft.warnings + left.warnings(fate), left_out=left.spelled(),
+    )  # fmt: skip

@@ -1,0 +1,64 @@
+"""Asks a branch's mount which running programs a change would disturb."""
+
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from pgfs.daemon import mount_table
+from pgfs.daemon.control import protocol
+from pgfs.history.edits import affected_files
+from pgfs.history.edits.draft import Draft
+from pgfs.model.edits import Programs
+from pgfs.model.programs import OpenFile, Program, of_mount_points
+from pgfs.model.refs import Ref, spelled_as
+from pgfs.model.reports import Rollback
+from pgfs.store.trees import Trees
+
+if TYPE_CHECKING:
+    from pgfs.api.workspace import Workspace
+
+
+def list_open_files(workspace: "Workspace") -> list[OpenFile]:
+    """In all of this machine's mounts that write the branch."""
+    daemon = workspace.daemon()
+    return daemon.ask(protocol.ListOpenFiles(), list[OpenFile]) if daemon else []
+
+
+def question_about(workspace: "Workspace", draft: Draft, programs: Programs) -> protocol.FindPrograms:
+    files = list_open_files(workspace)
+    affected = workspace.connection.call(affected_files.affected_by(draft, files))
+    # New content gets a new inode, so what someone goes on to write to the old one would be lost.
+    gone, may_cut_off = draft.displaced() if files else {}, draft.may_cut_off
+    displaced = [f.inode for f in files if may_cut_off and f.writes and f.inode in gone and not may_cut_off(f.caller)]
+    return protocol.FindPrograms(list(affected), displaced, draft.caller, programs)
+
+
+def find(workspace: "Workspace", question: protocol.FindPrograms) -> list[Program]:
+    daemon = workspace.daemon()
+    return daemon.ask(question, list[Program]) if daemon and question.affected else []
+
+
+def mounts_in_the_way(workspace: "Workspace", draft: Draft, programs: Programs) -> list[Program]:
+    return of_mount_points(
+        workspace.connection.call(affected_files.replaced_by(draft, _mount_points(workspace))), programs == "force"
+    )
+
+
+def _mount_points(workspace: "Workspace") -> list[bytes]:
+    daemon = workspace.daemon()
+    return mount_table.inside(daemon.record.path) if daemon else []
+
+
+def add_to_preview(workspace: "Workspace", preview: Rollback, ref: Ref | None, programs: Programs) -> Rollback:
+    files, places = list_open_files(workspace), _mount_points(workspace)
+    if not (files or places):
+        return preview
+    call, database, number = workspace.connection.call, workspace.connection.database, workspace.branch.workspace_id
+    old, new = (call(Trees(database, number).view(int(version))) for version in (preview.before, preview.target))
+    affected = call(affected_files.affected_by_return(database, number, old, new, files))
+    target = spelled_as(ref, preview.ref), int(preview.target)
+    question = protocol.FindPrograms(list(affected), [], workspace.caller(), programs, target)
+    mounts = of_mount_points(
+        call(affected_files.replaced_between(Trees(database, number), old, new, places)), programs == "force"
+    )
+    return msgspec.structs.replace(preview, programs=find(workspace, question) + mounts)

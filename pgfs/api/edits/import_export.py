@@ -1,0 +1,233 @@
+"""Copies trees in and out in bulk, without a mount."""
+
+import contextlib
+import os
+import stat
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import IO
+
+from pgfs.api import discovery
+from pgfs.api.admin import quotas
+from pgfs.api.admin.disk_limit import DiskLimit, Estimate
+from pgfs.api.edits import atomic_edit
+from pgfs.api.reading.history import History
+from pgfs.api.workspace import Workspace
+from pgfs.errors import PgfsError, UsageError
+from pgfs.history.edits.draft import Draft
+from pgfs.history.trees import thinned_files, tree_reader
+from pgfs.model import paths
+from pgfs.model.edits import Programs, programs_option
+from pgfs.model.left_out import LeftOut
+from pgfs.model.operations import Kind
+from pgfs.model.paths import PathLike
+from pgfs.model.progress import Show, unseen
+from pgfs.model.reports import Edit
+from pgfs.model.transfers import Export, Import
+from pgfs.store.content import keyring
+from pgfs.store.content.file_content import Buffer, FileContent
+from pgfs.store.objects import buckets
+from pgfs.store.private_server.disk_space import on_disk
+from pgfs.store.trees import Trees
+from pgfs.transfer import directory_reader, durable_io, overlay
+from pgfs.transfer.directory_cursor import failure
+from pgfs.transfer.directory_writer import DirectoryWriter
+from pgfs.transfer.ingest import Ingest, Store
+from pgfs.transfer.source_items import Items, Tally
+from pgfs.transfer.stored_tree import StoredTree
+from pgfs.transfer.tar import compression, tar_reader, tar_writer
+
+
+def import_(
+    workspace: Workspace,
+    source: PathLike | IO[bytes],
+    path: PathLike | None = None,
+    *,
+    stop_programs: bool = False,
+    force: bool = False,
+    dry_run: bool = False,
+    progress: Show = unseen,
+) -> Import:
+    """Lays a directory, a tar file or a tar stream over the tree's root, or over the directory at `path`.
+
+    It is one edit: all of it happens or none, and what the source lacks stays.
+    """
+    programs = programs_option(stop_programs, force)
+    workspace.require_present()
+    top = b"" if path is None else paths.in_tree(workspace.path(path))
+    connection, number, tally = workspace.connection, workspace.branch.workspace_id, Tally("Reading", progress)
+    limit, estimate = DiskLimit(connection, "The import"), Estimate(connection, number)
+
+    def measure(tally: Tally) -> Items:
+        items = _read(source, _intake(workspace, tally, estimate.add if limit.applies else lambda *_: None))
+        limit.require(estimate.size(len(items)))
+        return items
+
+    if dry_run:
+        items = measure(tally)
+        edit = commit(workspace, "import", items, top, progress, dry_run, programs)
+    else:
+        limit.check([source], lambda: measure(Tally("Measuring", progress)))
+        with limit.cleaning_up(number), connection.pinning(number, None):
+            items = _read(source, intake_for(workspace, tally, limit))
+            limit.admit(on_disk(0, len(items)))
+            edit = commit(workspace, "import", items, top, progress, dry_run, programs)
+    return Import(len(items.keys() - {b""}), size_of(items), edit, tally.omissions(), dry_run)
+
+
+def _read(source: PathLike | IO[bytes], intake: Ingest) -> Items:
+    with intake:
+        if not isinstance(source, str | os.PathLike):
+            return tar_reader.read(source, intake)
+        if os.path.isdir(source):
+            return directory_reader.read(Path(source), intake)[0]
+        with _opened(Path(source)) as stream:
+            return tar_reader.read(stream, intake)
+
+
+def export(
+    history: History,
+    ref: str,
+    destination: PathLike | IO[bytes],
+    path: PathLike | None = None,
+    *,
+    progress: Show = unseen,
+) -> Export:
+    """Writes the tree at `ref`, or its directory at `path`, and replaces nothing.
+
+    The destination is a stream for a tar archive, a new file that is named like one, or a new or empty directory.
+    """
+    version, tally = history.version(ref), Tally("Writing", progress)
+    with history.connection.pinning(history.branch.workspace_id, version):
+        tree = stored_tree(history, version, top := "/" if path is None else history.tree_path(path), ref)
+        if not stat.S_ISDIR(tree.entries[0].attributes.mode):
+            raise UsageError(f"{path} is not a directory in {ref}.", "pgfs cat REF PATH prints a file")
+        left = _leave_out_thinned(history, version, tree, top)
+        if isinstance(destination, str | os.PathLike):
+            _export_to(tree, discovery.absolute(destination), tally)
+        else:
+            tar_writer.write(tree, destination, tally)
+            destination.flush()
+    return Export(str(version), len(tree.entries) - 1, tree.size, tally.omissions(), left.warnings(), left.spelled())
+
+
+def _leave_out_thinned(history: History, version: int, tree: StoredTree, path: str) -> LeftOut:
+    connection, workspace, top = history.connection, history.branch.workspace_id, paths.in_tree(path)
+    view = connection.call(Trees(connection.database, workspace).view(version))
+    left = connection.call(thinned_files.of_tree(connection.database, workspace, view, top))
+    if top in left:  # what is left of that directory was asked for
+        left = LeftOut(left.files)
+    if left:
+        tree.leave_out(lambda below: top + below in left)
+    return left
+
+
+def stored_tree(history: History, version: int, path: str = "/", ref: str = "now") -> StoredTree:
+    connection, workspace = history.connection, history.branch.workspace_id
+    connection.call(keyring.unlocked(connection.database, workspace))
+    trees = Trees(connection.database, workspace)
+    view = connection.call(trees.view(version))
+    return StoredTree(connection, workspace, view, *connection.call(tree_reader.locate(trees, view, path, ref)))
+
+
+def intake_for(workspace: Workspace, tally: Tally, limit: DiskLimit) -> Ingest:
+    bodies = FileContent(workspace.connection.database, workspace.branch.workspace_id)
+
+    def store(chunks: Mapping[bytes, Buffer], are_large: bool) -> None:
+        limit.admit(0 if are_large else on_disk(sum(map(len, chunks.values()))))
+        workspace.connection.call(bodies.store(chunks, are_large))
+
+    return _intake(workspace, tally, quotas.Meter(workspace, store).store)
+
+
+def _intake(workspace: Workspace, tally: Tally, store: Store) -> Ingest:
+    cipher = workspace.connection.call(keyring.unlocked(workspace.connection.database, workspace.branch.workspace_id))
+    site = workspace.connection.call(buckets.load(workspace.connection.database, workspace.branch.workspace_id))
+    return Ingest(cipher, store, tally, site.threshold if site else None)
+
+
+def commit(
+    workspace: Workspace,
+    kind: Kind,
+    items: Items,
+    top: bytes,
+    progress: Show,
+    dry_run: bool = False,
+    programs: Programs = "refuse",
+) -> Edit:
+    """An init also removes what the items lack."""
+
+    async def build(draft: Draft) -> None:
+        if kind == "init":
+            await overlay.remove_others(draft, items)
+        await overlay.lay_over(draft, top, items, progress)
+        progress(f"Committing {len(draft.operations):,} operations")
+
+    return atomic_edit.apply(workspace, kind, build, dry_run, programs=programs)
+
+
+def size_of(items: Items) -> int:
+    return sum({item.identity: item.attributes.size for item in items.values() if item.body is not None}.values())
+
+
+def _export_to(tree: StoredTree, place: Path, tally: Tally) -> None:
+    suffix = next((suffix for suffix in compression.SUFFIXES if place.name.endswith(suffix)), None)
+    try:
+        if place.is_dir() and durable_io.is_empty(place):
+            _fill(tree, place, tally)
+            return
+        if os.path.lexists(place):
+            raise PgfsError(
+                f"{place} {'is not empty' if place.is_dir() else 'exists'}, so nothing was exported.",
+                "give a new name, or an empty directory",
+            )
+        place.parent.mkdir(parents=True, exist_ok=True)
+        with _appearing_whole(place) as draft:
+            if suffix is None:
+                draft.mkdir(0o700)
+                _write_directory(tree, draft, tally)
+            else:
+                _write_archive(tree, draft, compression.SUFFIXES[suffix], tally)
+    except OSError as error:
+        raise failure("write", place, b"", error, "give another destination") from None
+
+
+def _fill(tree: StoredTree, place: Path, tally: Tally) -> None:
+    """A directory that exists may be a mount point, or someone's current one, so it is written in place."""
+    try:
+        _write_directory(tree, place, tally)
+    except PgfsError as error:
+        raise type(error)(error.cause, f"{place} has only a part of the tree, so empty it; {error.hint}") from None
+
+
+def _write_directory(tree: StoredTree, place: Path, tally: Tally) -> None:
+    writer = DirectoryWriter(tree, place, tally)
+    writer.write()
+    writer.finish()
+
+
+def _write_archive(tree: StoredTree, place: Path, kind: str | None, tally: Tally) -> None:
+    with (
+        place.open("xb", 1 << 20) as file,
+        contextlib.nullcontext(file) if kind is None else compression.through(kind, file, "wb") as stream,
+    ):
+        tar_writer.write(tree, stream, tally)
+
+
+@contextlib.contextmanager
+def _appearing_whole(place: Path) -> Iterator[Path]:
+    draft = durable_io.draft_of(place)
+    try:
+        yield draft
+        durable_io.rename_to_free(draft, place)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            durable_io.discard(draft) if draft.is_dir() else draft.unlink()
+        raise
+
+
+def _opened(source: Path) -> IO[bytes]:
+    try:
+        return source.open("rb")
+    except OSError as error:
+        raise failure("read", source, b"", error, "name a directory or a tar archive") from None

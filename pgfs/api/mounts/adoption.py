@@ -1,0 +1,379 @@
+"""Adopts a project where it is.
+
+The order is: copy, verify, rename the original, record the mount point, mount. Until the record is written,
+a failure or the next run takes everything back. After that, the next run only mounts.
+Running programs may write to the path between the rename and the mount: see transfer/stray_files.py.
+
+What init refuses, before it has changed anything.
+"""
+
+import contextlib
+import os
+import stat
+import sys
+import time
+from pathlib import Path
+from shlex import quote
+
+from msgspec.structs import replace
+
+from pgfs import chdir, config
+from pgfs.api import discovery
+from pgfs.api.admin import encryption_keys
+from pgfs.api.admin.disk_limit import DiskLimit, Estimate
+from pgfs.api.connection import Connection, chosen_dsn, remembered_dsn
+from pgfs.api.edits import import_export
+from pgfs.api.identity import caller
+from pgfs.api.mounts import mounting, requirements
+from pgfs.api.workspace import Workspace, find, find_again
+from pgfs.daemon import mount_table, registry
+from pgfs.daemon.control.client import Daemon
+from pgfs.daemon.registry import Record
+from pgfs.errors import PgfsError, UsageError
+from pgfs.model import limits, names, paths
+from pgfs.model.objects import Bucket
+from pgfs.model.paths import PathLike
+from pgfs.model.progress import Show, unseen
+from pgfs.model.reports import Branch
+from pgfs.model.transfers import Move
+from pgfs.store import local_files, workspaces
+from pgfs.store.content import ciphers, keyring, keys
+from pgfs.store.content.file_content import Body
+from pgfs.store.content.keys import Key
+from pgfs.store.objects.buckets import BucketLocation
+from pgfs.transfer import directory_reader, directory_users, durable_io, resume_state, stray_files, verify
+from pgfs.transfer.directory_cursor import failure
+from pgfs.transfer.directory_reader import FileFingerprint
+from pgfs.transfer.ingest import Ingest
+from pgfs.transfer.resume_state import ResumeState
+from pgfs.transfer.source_items import Tally
+from pgfs.upkeep.objects import configuration
+
+
+def require_movable(path: Path) -> None:
+    """It is a directory that can be renamed, and that a mount can stand in for."""
+    if around := mount_table.containing(path):
+        raise PgfsError(f"{path} is inside the pgfs mount at {around.path}.", "it is versioned already: pgfs status")
+    if not os.path.lexists(path):
+        raise PgfsError(f"{path} does not exist.", f"pgfs mount {quote(str(path))} starts an empty workspace there")
+    if not path.is_dir():
+        raise PgfsError(f"{path} is not a directory.", "name the project's directory")
+    if config.home().is_relative_to(path):
+        raise UsageError(f"pgfs keeps its own data in {config.home()}, inside {path}.", "adopt another directory")
+    for part in (Path(sys.prefix), Path(sys.base_prefix), Path(__file__).parents[2]):
+        if part.resolve().is_relative_to(path):
+            raise UsageError(
+                f"pgfs itself runs from {part}, and cannot serve the files that it needs to start.",
+                f"install pgfs outside {path}",
+            )
+    for mounted in mount_table.table():
+        if mounted.path.is_relative_to(path):
+            raise PgfsError(
+                f"{mounted.source} is mounted at {mounted.path}, which init would have to move.",
+                "unmount it first, or copy the files with pgfs import",
+            )
+    parent = path.parent.stat()
+    is_protected = parent.st_mode & 0o1000 and os.geteuid() not in (0, parent.st_uid, path.stat().st_uid)
+    if is_protected or not os.access(path.parent, os.W_OK | os.X_OK):
+        raise PgfsError(
+            f"You may not rename {path}, so the original cannot be kept beside it.",
+            "mount a directory of your own, and copy the files with pgfs import",
+        )
+    for name, use in ((limits.PAST_DIRECTORY, "shows its past"), (limits.LAYER_DIRECTORY, "keeps its sandbox's files")):
+        if os.path.lexists(reserved := path / os.fsdecode(name)):
+            raise PgfsError(f"{reserved} has the name under which a mount {use}.", "rename it")
+
+
+def require_no_writers(path: Path) -> None:
+    if writers := [o for o in directory_users.of(path) if o.use == "writing" and not o.is_caller]:
+        raise PgfsError(
+            f"{writers[0].holder.path} is open for writing, and {directory_users.named(writers)} would go on writing "
+            "to the original.",
+            "stop that first, or use --force",
+        )
+
+
+def require_no_workspace(path: Path) -> None:
+    """Files that land in a mount point while it is unmounted would take the place of its workspace."""
+    if record := registry.read(registry.key_of(path)):
+        raise PgfsError(
+            f"{path} belongs to {record.branch}, which is not mounted, and holds other files.",
+            f"move them out and run pgfs mount {quote(str(path))}, or adopt them as a new workspace with --force",
+        )
+
+
+SAVEPOINT = "init"
+_PASSES = 4
+_STARTING_SECONDS = 60
+
+
+def init(
+    directory: PathLike = ".",
+    name: str | None = None,
+    *,
+    dsn: str | None = None,
+    allow_other: bool = False,
+    encrypt: bool = False,
+    key_file: PathLike | None = None,
+    objects: Bucket | None = None,
+    force: bool = False,
+    dry_run: bool = False,
+    progress: Show = unseen,
+) -> Move:
+    """Imports all of a directory into a new workspace, verifies it, and mounts that at the directory's path.
+
+    The original is renamed, and never changed. `force` goes on although programs are writing to it, or another
+    workspace was mounted there. With `objects`, the content of large files goes to that bucket.
+    """
+    path = _project_at(discovery.absolute(directory))
+    options = ("allow_other",) * allow_other
+    if name is not None:
+        name, branch = names.split(name)
+        if branch != names.MAIN:
+            raise UsageError("init makes a new workspace, whose branch is main.", f"give -w {quote(name)}")
+    limits = config.Limits.from_environment()
+    requirements.require_fuse(options)
+    discovery.require_outside_run("adopt a directory")
+    if key_file is not None and not encrypt:
+        raise encryption_keys.needs_encrypt()
+    key = encryption_keys.chosen_key(path, encrypt, key_file)
+    dsn = chdir.absolute_dsn(dsn)
+    with resume_state.exclusively(path), directory_users.stepping_out(path):
+        earlier, warnings = resume_state.read(path), list[str]()
+        if found := _adopted_already(path, earlier, name, dsn, key, dry_run):
+            return replace(found, dry_run=dry_run)
+        if earlier and earlier.kind == "init" and not earlier.is_done:
+            if dry_run:
+                raise PgfsError(f"An init of {path} was interrupted.", "run it without --dry-run")
+            warnings = _back_out(earlier, dsn)
+        require_movable(path)
+        if not force:
+            require_no_workspace(path)
+            require_no_writers(path)
+        with Connection(chosen_dsn(dsn)) as connection:
+            name, aside = _free_name(connection, path, name), durable_io.free_place(path, ".pgfs-original")
+            site = connection.call(configuration.tried(objects)) if objects else None
+            directory_reader.require_readable(path, Tally("Listing", progress))
+            limit = DiskLimit(connection, f"Adopting {path}")
+            limit.check([path], lambda: limit.require(_size_in_database(connection, path, site, progress)))
+            if dry_run:
+                stamps = directory_reader.survey(path)
+                size = sum({s.identity: s.size for s in stamps.values() if stat.S_ISREG(s.mode)}.values())
+                return Move(
+                    paths.from_disk(path), name, names.MAIN, None, len(stamps) - 1, size, paths.from_disk(aside),
+                    dry_run=True,
+                )  # fmt: skip
+            plan = ResumeState("init", os.fsencode(path), os.fsencode(aside), connection.server, name)
+            plan.inode = path.stat().st_ino
+            try:
+                adopted = _adopt(connection, plan, key, site, limit, progress)
+                record = Record(paths.from_disk(path), adopted, plan.server, None, options, limits)
+            except BaseException as error:
+                _give_up(plan, dsn, error)
+                raise
+            started = _mount_first(connection, plan, replace(record, wanted=True), dsn)
+        return _finished(plan, started.strays, warnings)
+
+
+def _size_in_database(connection: Connection, path: Path, site: BucketLocation | None, progress: Show) -> int:
+    estimate = Estimate(connection)
+    with Ingest(ciphers.CLEAR, estimate.add, Tally("Measuring", progress), site.threshold if site else None) as intake:
+        items, _ = directory_reader.read(path, intake)
+    return estimate.size(len(items))
+
+
+def _project_at(path: Path) -> Path:
+    """A shell that was in the project has moved along with the original."""
+    moved = resume_state.of_original(path)
+    return moved.path if moved and (not moved.is_done or _record_of(moved)) else path
+
+
+def _record_of(plan: ResumeState) -> Record | None:
+    record = registry.read(registry.key_of(plan.path))
+    return record if record and plan.branch and record.branch.workspace_uuid == plan.branch.workspace_uuid else None
+
+
+def _adopted_already(
+    path: Path, earlier: ResumeState | None, workspace: str | None, dsn: str | None, key: Key | None, dry_run: bool
+) -> Move | None:
+    """Mounts it, if that is all that it lacks."""
+    record, mounted = registry.read(registry.key_of(path)), mount_table.at(path)
+    plan = earlier if earlier and earlier.kind == "init" and _record_of(earlier) else None
+    if record is None or (mounted and mounted.key != record.key):
+        return None
+    if earlier and earlier.kind == "init" and not (plan or earlier.is_done) and earlier.is_at(earlier.aside):
+        return None
+    if not (mounted or (plan and not plan.is_done) or (path.is_dir() and durable_io.is_empty(path))):
+        return None
+    if workspace not in (None, record.branch.workspace):
+        raise PgfsError(f"{path} is {record.branch} already.", "leave out -w")
+    if key and not keys.is_known(record.branch.workspace_uuid):
+        raise encryption_keys.not_encrypted(record.branch)
+    if key and not dry_run:
+        with Connection(discovery.dsn_of(record, Daemon.reach(record), dsn)) as connection:
+            encryption_keys.unlock(connection, find_again(connection, record.branch, path), path, key)
+    aside = None if dry_run else _mount_again(record, dsn, key)
+    if plan and not plan.is_done and not dry_run:
+        return _finished(plan, aside, [])
+    warnings = stray_files.warnings(path, aside)
+    if plan and plan.verified and plan.is_at(plan.aside):
+        left_behind = directory_users.left_behind(plan.aside)
+        return replace(plan.verified, omissions=[], left_behind=left_behind, already_done=True, warnings=warnings)
+    branch = record.branch
+    return Move(record.spelled_path, branch.workspace, branch.name, None, 0, 0, already_done=True, warnings=warnings)
+
+
+def _adopt(
+    connection: Connection,
+    plan: ResumeState,
+    key: Key | None,
+    site: BucketLocation | None,
+    limit: DiskLimit,
+    progress: Show,
+) -> Branch:
+    """Leaves the original renamed, and a workspace that is verified to hold what the original does."""
+    assert plan.workspace
+    plan.save()
+    plan.branch = connection.call(workspaces.create(connection.database, plan.workspace, caller(), key=key))
+    if plan.branch is None:
+        name = plan.workspace
+        plan.workspace = None  # it is someone else's, and must not be taken back
+        raise _taken(name)
+    plan.save()
+    encryption_keys.unlock(connection, plan.branch, plan.path, key)
+    if site:
+        connection.call(configuration.save(connection.database, plan.branch.workspace_id, site, None))
+    workspace, top = Workspace(connection, plan.branch, None, None), plan.path
+    known: dict[FileFingerprint, Body] = {}
+    for _ in range(_PASSES):
+        tally = Tally("Reading", progress)
+        with workspace.connection.pinning(workspace.branch.workspace_id, None):
+            with import_export.intake_for(workspace, tally, limit) as intake:
+                items, stamps = directory_reader.read(top, intake, known)
+            edit = import_export.commit(workspace, "init", items, b"", progress)
+        version = edit.version or edit.before
+        tree = import_export.stored_tree(workspace.history(), int(version))
+        compared = {path for path, stamp in stamps.items() if stamp in known}
+        wrong = verify.differences(tree, top, stamps, Tally("Verifying", progress), compared)
+        wrong |= verify.other_attributes(tree, items)
+        if not wrong:
+            top = _set_aside(plan)
+            # Only now can nothing reach it by its path. Whatever has changed up to here needs another pass.
+            wrong = {path for path, _ in stamps.items() ^ directory_reader.survey(top).items()}
+        if not wrong:
+            workspace.savepoint(SAVEPOINT, "As it was adopted")
+            plan.verified = Move(
+                paths.from_disk(plan.path), plan.workspace, names.MAIN, version, len(items) - 1, tree.size,
+                paths.from_disk(top), SAVEPOINT, tally.omissions(),
+            )  # fmt: skip
+            plan.save()
+            return plan.branch
+        doubted = {stamps.get(path) for path in wrong}
+        known = {
+            stamps[p]: item.body for p, item in items.items() if item.body is not None and stamps[p] not in doubted
+        }
+    raise PgfsError(
+        f"{plan.path}{os.fsdecode(max(wrong))} differed from its copy {_PASSES} times, so nothing was adopted.",
+        "stop what writes to it, and try again",
+    )
+
+
+def _set_aside(plan: ResumeState) -> Path:
+    try:
+        if not plan.is_at(plan.aside):
+            if not plan.is_at(plan.path):
+                raise PgfsError(f"{plan.path} was replaced while it was read.", "try again")
+            durable_io.rename_to_free(plan.path, plan.aside)
+            stray_files.make_bare(plan.path)
+            local_files.sync_names(plan.path.parent)
+    except OSError as error:
+        raise failure("rename", plan.path, b"", error, "copy the files into a new mount with pgfs import") from None
+    return plan.aside
+
+
+def _mount_first(connection: Connection, plan: ResumeState, record: Record, dsn: str | None) -> mounting.Started:
+    try:
+        with registry.turn_at(plan.path):
+            registry.write(record)
+            return mounting.mount_record(record, connection)
+    except (PgfsError, OSError) as error:
+        if not mount_table.at(plan.path):
+            with contextlib.suppress(PgfsError, OSError):
+                registry.forget(record.key)
+                _give_up(plan, dsn, error)
+        raise
+
+
+def _mount_again(record: Record, dsn: str | None, key: Key | None) -> Path | None:
+    """Returns where the strays are. A daemon outlives the init that started it, and may be about to mount."""
+    deadline = time.monotonic() + _STARTING_SECONDS
+    with registry.turn_at(record.path):
+        while not Daemon.reach(record):
+            if time.monotonic() > deadline or not directory_users.is_running(
+                ["pgfs.daemon.mount_process", str(record.path)]
+            ):
+                with Connection(discovery.dsn_of(record, None, dsn)) as connection:
+                    if key:
+                        keyring.use(connection.database, key)
+                    return mounting.mount_record(replace(record, wanted=True), connection).strays
+            time.sleep(0.05)
+    return None
+
+
+def _finished(plan: ResumeState, aside: Path | None, warnings: list[str]) -> Move:
+    assert plan.verified
+    left_behind = directory_users.left_behind(plan.aside)
+    if aside and not stray_files.bring_in(aside, plan.path):
+        warnings = warnings + stray_files.warnings(plan.path, aside)
+        left_behind = list({holder.pid: holder for holder in left_behind + directory_users.left_behind(aside)}.values())
+    plan.is_done = True
+    plan.save()
+    return replace(plan.verified, left_behind=left_behind, warnings=warnings)
+
+
+def _give_up(plan: ResumeState, dsn: str | None, error: BaseException) -> None:
+    with contextlib.suppress(PgfsError, OSError):  # the next run tries again
+        stray_files.add_warnings(error, _back_out(plan, dsn))
+
+
+def _back_out(plan: ResumeState, dsn: str | None) -> list[str]:
+    """Returns warnings."""
+    kept_out = []
+    if plan.is_at(plan.aside):
+        try:
+            kept_out = stray_files.replace_bare(plan.aside, plan.path)
+        except OSError as error:
+            raise PgfsError(
+                f"An interrupted init left the project at {plan.aside}, and cannot move it back: {error.strerror}.",
+                f"unmount or move what is at {plan.path} now, and run pgfs init again",
+            ) from None
+        local_files.sync_names(plan.path.parent)
+    server = remembered_dsn(plan.server, chosen_dsn(dsn))
+    with contextlib.suppress(PgfsError), Connection(server) as connection:  # at worst, a workspace is left over
+        _erase_copy(connection, plan)
+    plan.drop()
+    return stray_files.warnings(plan.path, *kept_out)
+
+
+def _erase_copy(connection: Connection, plan: ResumeState) -> None:
+    """Unless someone has used it since."""
+    if plan.branch:
+        copy = Workspace(connection, find_again(connection, plan.branch, plan.path), None, None)
+        copy.settle()
+        if connection.call(workspaces.is_work_of(connection.database, copy.branch.workspace_id, plan.pid)):
+            copy.delete(now=True)
+    elif plan.workspace:
+        empty = find(connection, plan.workspace)
+        connection.call(workspaces.discard_if_unused(connection.database, empty.workspace_id))
+
+
+def _free_name(connection: Connection, path: Path, wanted: str | None) -> str:
+    branches = [] if connection.is_unborn else connection.call(workspaces.branches(connection.database))
+    taken, stem = {branch.workspace for branch in branches}, wanted or names.derive(path.name)
+    if wanted in taken:
+        raise _taken(stem)
+    return next(name for name in names.numbered(stem) if name not in taken)
+
+
+def _taken(name: str) -> PgfsError:
+    return PgfsError(f'There is a workspace named "{name}" already.', "give -w a new name, or leave it out")

@@ -1,0 +1,316 @@
+"""Mounts and unmounts."""
+
+import contextlib
+import os
+import signal
+import stat
+from collections.abc import Callable
+from pathlib import Path
+from shlex import quote
+from typing import NamedTuple
+
+import msgspec
+
+from pgfs import config
+from pgfs.api import discovery
+from pgfs.api.admin import encryption_keys
+from pgfs.api.connection import Connection, chosen_dsn
+from pgfs.api.identity import caller
+from pgfs.api.mounts import requirements
+from pgfs.api.reading.history import History
+from pgfs.api.workspace import find, find_again, server_here
+from pgfs.daemon import launch, mount_table, registry, subprocesses
+from pgfs.daemon.commit import last_head
+from pgfs.daemon.control import protocol
+from pgfs.daemon.control.client import Daemon, Unresponsive
+from pgfs.daemon.registry import Record
+from pgfs.errors import PgfsError, UsageError
+from pgfs.model import names, paths
+from pgfs.model.paths import PathLike
+from pgfs.model.reports import Backlog, Branch, Mounting, Unmounting
+from pgfs.store import workspaces
+from pgfs.store.content.keys import Key
+from pgfs.store.log import writers
+from pgfs.store.objects import buckets, s3
+from pgfs.transfer import stray_files
+
+
+class Started(NamedTuple):
+    pid: int
+    strays: Path | None
+    """Where the files are now that programs had written into the bare mount point."""
+
+
+def mount(
+    directory: PathLike,
+    workspace: str | None = None,
+    *,
+    at: str | None = None,
+    read_only: bool = False,
+    dsn: str | None = None,
+    options: tuple[str, ...] = (),
+    foreground: Callable[[Mounting], None] | None = None,
+    start: PathLike = ".",
+    connection: Connection | None = None,
+    encrypt: bool = False,
+    key_file: PathLike | None = None,
+) -> Mounting:
+    """Returns when the mount is usable.
+
+    With `foreground`, the mount lasts only as long as this process: it calls that function when the mount is
+    usable, and returns when it is gone. `at` shows the past of `workspace`, or of the one at `start`.
+    With `read_only` it follows a branch that exists. An open `connection` stands in for `dsn`, and stays open.
+    """
+    path = discovery.absolute(Path(start, directory))
+    limits = config.Limits.from_environment()
+    if workspace is not None:
+        names.split(workspace)
+    requirements.require_fuse(options)
+    discovery.require_outside_run("mount")
+    _require_usable(path)
+    looks_only, read_only = read_only or at is not None, read_only and at is None
+    chosen = encryption_keys.chosen_key(path, encrypt, key_file, start)
+    with contextlib.ExitStack() as opened, contextlib.ExitStack() as turn:
+        connection = connection or opened.enter_context(_server_for(path, workspace, looks_only, dsn, start))
+        past = None if at is None else _past(connection, path, workspace, at, start)
+        server_dsn = connection.database.dsn
+        turn.enter_context(registry.turn_at(path))
+        _clear(path)
+        if looks_only:
+            branch, created = past[0] if past else _existing(connection, path, workspace, start, "--read-only"), False
+        else:
+            branch, created = _present(connection, path, workspace, chosen if encrypt else None)
+        spelled, version = paths.from_disk(path), past[1] if past else None
+        record = Record(spelled, branch, connection.server, version, options, limits, wanted=True, read_only=read_only)
+        shown = str(past[1]) if past else None
+        report = Mounting(record.spelled_path, branch.workspace, branch.name, shown, created, os.getpid())
+        registry.directory_of(record.key)
+
+        with contextlib.ExitStack() as undo:
+            if created:
+                undo.callback(_discard, connection, branch)
+                if chosen and not encrypt:
+                    raise encryption_keys.needs_encrypt()
+            _require_bucket_library(connection, branch)
+            key = encryption_keys.unlock(connection, branch, path, chosen)
+            order = launch.MountSettings(record, subprocesses.Server.of(server_dsn, key), limits)
+            report = msgspec.structs.replace(report, encrypted=key is not None, read_only=looks_only)
+            _make_directory(path, undo)
+            set_aside = opened.enter_context(stray_files.beneath(path))
+
+            def succeed() -> Mounting:
+                undo.pop_all()
+                turn.close()
+                _supersede(record)
+                losses = connection.call(last_head.warnings(connection.database, record)) + _stranded(branch)
+                return msgspec.structs.replace(report, warnings=losses + stray_files.warnings(path, set_aside()))
+
+            if not foreground:
+                report = msgspec.structs.replace(report, pid=launch.in_background(order))
+                return succeed()
+
+            def ready() -> None:
+                done = succeed()
+                opened.close()
+                foreground(done)
+
+            launch.in_foreground(order, ready)
+            _dismiss(record)
+            return report
+
+
+def _require_bucket_library(connection: Connection, branch: Branch) -> None:
+    """Or the mount would take large writes that it cannot commit."""
+    if connection.call(buckets.load(connection.database, branch.workspace_id)):
+        s3.require_library()
+
+
+def _stranded(branch: Branch) -> list[str]:
+    return [
+        f"Writes that follow history which the database has lost are set aside in {spool}."
+        for spool, owner in writers.stranded()
+        if owner.key == branch.key
+    ]
+
+
+def mount_record(record: Record, connection: Connection) -> Started:
+    """Mounts just what the record describes. The caller has the turn at its path."""
+    requirements.require_fuse(record.options)
+    discovery.require_outside_run(f"mount {record.branch}")
+    if (real := discovery.absolute(record.path)) != record.path:
+        raise PgfsError(f"{record.path} now leads to {real}.", f"mount it there: pgfs mount {quote(str(real))} -w ...")
+    _clear(record.path)
+    branch = find_again(connection, record.branch, record.path)
+    record = msgspec.structs.replace(record, branch=branch)
+    _require_bucket_library(connection, branch)
+    server = subprocesses.Server.of(connection.database.dsn, encryption_keys.unlock(connection, branch, record.path))
+    registry.directory_of(record.key)
+    with contextlib.ExitStack() as undo:
+        _make_directory(record.path, undo)
+        with stray_files.beneath(record.path) as set_aside:
+            pid = launch.in_background(launch.MountSettings(record, server, record.limits))
+            undo.pop_all()
+            return Started(pid, set_aside())
+
+
+def unmount(directory: PathLike, *, force: bool = False, dsn: str | None = None) -> Unmounting:
+    """Commits everything first. `force` cuts off the mount's users, and does not insist on the commit.
+
+    `mount --all` then leaves the directory alone. That also works on one that a reboot has unmounted already.
+    """
+    path = discovery.absolute(directory)
+    mounted = mount_table.at(path)
+    if mounted and mounted.key:
+        location = discovery.locate(path)
+        assert location
+        record = location.record
+        if path != record.path:
+            discovery.require_outside_run(f"unmount {path}")
+            raise PgfsError(f"{path} is a bind mount of {record.path}.", "remove it with umount")
+    elif missing := [record for record in registry.records() if record.path == path and record.wanted]:
+        record = missing[0]
+        if not Daemon.reach(record):
+            _dismiss(record)
+            return Unmounting(record.spelled_path, 0, None)
+    else:
+        around = mount_table.containing(path)
+        hint = f"pgfs unmount {quote(str(around.path))}" if around else "pgfs workspaces shows what is mounted"
+        raise PgfsError(f"{path} is not a pgfs mount point.", hint)
+    try:
+        return unmount_record(record, force, dsn)
+    finally:
+        _dismiss(record)
+
+
+def unmount_record(record: Record, force: bool, dsn: str | None) -> Unmounting:
+    """Leaves it wanted, if it was."""
+    try:
+        daemon = Daemon.reach(record)
+    except Unresponsive as stuck:
+        if not (force and stuck.pid):
+            raise
+        os.kill(stuck.pid, signal.SIGKILL)  # all that it acknowledged is in the spool
+        daemon = Daemon.reach(record)
+    if daemon:
+        left = daemon.ask(protocol.Unmount(force), Backlog)
+        return Unmounting(record.spelled_path, left.operations, left.rescue_branch)
+    if (mounted := mount_table.at(record.path)) and mounted.key == record.key:
+        mount_table.clear_stale(mounted)
+    if record.writes:
+        with Connection(discovery.dsn_of(record, None, dsn)) as connection:
+            branch = find_again(connection, record.branch, record.path)
+            connection.call(writers.free(connection.database, branch))
+    return Unmounting(record.spelled_path, 0, None)
+
+
+def _dismiss(record: Record) -> None:
+    """Keeps `mount --all` from bringing it back, unless it is still mounted, or mounted again."""
+    with registry.turn_at(record.path):
+        mounted, latest = mount_table.at(record.path), registry.read(record.key)
+        if latest and latest.wanted and not (mounted and mounted.key == record.key):
+            registry.write(msgspec.structs.replace(latest, wanted=False))
+
+
+def _supersede(record: Record) -> None:
+    """A directory shows one thing: the latest choice is the one to return."""
+    for other in registry.records():
+        if other.wanted and other.key != record.key and other.path == record.path:
+            _dismiss(other)
+
+
+def _clear(path: Path) -> None:
+    while stale := _require_usable(path):
+        mount_table.clear_stale(stale)
+
+
+def _require_usable(path: Path) -> mount_table.Mounted | None:
+    """Returns the mount that a dead daemon has left there, if any."""
+    if config.home().is_relative_to(path):
+        raise UsageError(f"pgfs keeps its own data in {config.home()}, inside {path}.", "mount another directory")
+    if (around := mount_table.containing(path)) and around.path != path:
+        raise PgfsError(f"{path} is inside the pgfs mount at {around.path}.", "mount a directory outside it")
+    if mounted := mount_table.at(path):
+        record = registry.read(mounted.key) if mounted.key else None
+        if record and Daemon.reach(record):
+            raise PgfsError(f"{path} is busy: {record.branch} is mounted there.", f"pgfs unmount {quote(str(path))}")
+        if not record and not (mounted.key and mount_table.is_dead(path)):
+            raise PgfsError(f"{path} is busy: {mounted.source} is mounted there.", "mount another directory")
+        return mounted
+    try:
+        existing = next(parent for parent in (path, *path.parents) if os.path.lexists(parent))
+        if not existing.is_dir():
+            raise PgfsError(f"{existing} is not a directory.", "mount another directory")
+        if existing == path and any(os.scandir(path)):
+            if not (earlier := registry.read(registry.key_of(path))):
+                hint = f"pgfs init {quote(str(path))} adopts them where they are"
+            else:  # init would put a new workspace in its place
+                hint = f"they are not those of {earlier.branch}, which was mounted there: move them out, and try again"
+            if not (earlier and stray_files.is_bare(path)):
+                raise PgfsError(f"{path} holds files, which a mount would hide.", hint)
+        if not os.access(existing, os.W_OK) and (existing != path or path.stat().st_uid != os.geteuid()):
+            raise PgfsError(f"You may not write to {existing}.", "mount a directory of your own")
+    except OSError as error:
+        raise PgfsError(f"Cannot use {path}: {error.strerror}.", "mount another directory") from None
+    return None
+
+
+def _server_for(path: Path, workspace: str | None, looks_only: bool, dsn: str | None, start: PathLike) -> Connection:
+    remembered = registry.read(registry.key_of(path))
+    if remembered and (workspace is None or names.split(workspace)[0] == remembered.branch.workspace):
+        return Connection(discovery.dsn_of(remembered, None, dsn))
+    return server_here(start, dsn) if looks_only else Connection(chosen_dsn(dsn))
+
+
+def _past(connection: Connection, path: Path, workspace: str | None, at: str, start: PathLike) -> tuple[Branch, int]:
+    branch = _existing(connection, path, workspace, start, "--at")
+    return branch, History(connection, branch, discovery.tree_path).version(at)
+
+
+def _existing(connection: Connection, path: Path, workspace: str | None, start: PathLike, option: str) -> Branch:
+    if workspace is not None:
+        return find(connection, workspace)
+    if remembered := registry.read(registry.key_of(path)):
+        return find_again(connection, remembered.branch, path)
+    if here := discovery.locate(discovery.absolute(start)):
+        return find_again(connection, here.record.branch, here.top)
+    raise UsageError(f"{option} needs a workspace.", "name it with -w; pgfs workspaces lists them")
+
+
+def _present(connection: Connection, path: Path, workspace: str | None, key: Key | None) -> tuple[Branch, bool]:
+    """The branch to mount, and whether its workspace is new. A new one is encrypted with the key."""
+    if workspace is not None:
+        name, branch_name = names.split(workspace)
+        if branch_name == names.MAIN and (created := _create(connection, name, path, key)):
+            return created, True
+        branch = find(connection, workspace)
+    elif remembered := registry.read(registry.key_of(path)):
+        branch = find_again(connection, remembered.branch, path)
+    else:
+        stem = names.derive(path.name)
+        return next(filter(None, (_create(connection, name, path, key) for name in names.numbered(stem)))), True
+    return branch, False
+
+
+def _create(connection: Connection, name: str, path: Path, key: Key | None) -> Branch | None:
+    """The tree's root gets the mode that the directory has, or would get."""
+    mode = stat.S_IMODE(path.stat().st_mode) | stat.S_IRWXU if path.exists() else 0o777 & ~config.umask()
+    return connection.call(workspaces.create(connection.database, name, caller(), mode, key))
+
+
+def _discard(connection: Connection, branch: Branch) -> None:
+    with contextlib.suppress(PgfsError):
+        connection.call(workspaces.discard_if_unused(connection.database, branch.workspace_id))
+
+
+def _make_directory(path: Path, undo: contextlib.ExitStack) -> None:
+    def remove(directory: Path) -> None:
+        with contextlib.suppress(OSError):
+            directory.rmdir()
+
+    for directory in reversed((path, *path.parents)):
+        if not directory.exists():
+            undo.callback(remove, directory)
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise PgfsError(f"Cannot create {path}: {error.strerror}.", "mount another directory") from None

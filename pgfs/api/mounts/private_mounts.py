@@ -1,0 +1,85 @@
+"""Lends a branch's mount to runs. A branch that has none is mounted in pgfs's home until the last of them ends."""
+
+import contextlib
+import fcntl
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from pgfs import config
+from pgfs.api import discovery
+from pgfs.api.connection import Connection
+from pgfs.api.workspace import writing_daemon
+from pgfs.daemon import mount_table, registry
+from pgfs.daemon.control.client import Daemon
+from pgfs.daemon.registry import Record
+from pgfs.errors import PgfsError
+from pgfs.model import paths
+from pgfs.model.reports import Branch
+from pgfs.store.locks import try_lock
+
+
+@contextlib.contextmanager
+def borrowed(connection: Connection, branch: Branch, options: tuple[str, ...]) -> Iterator[Path]:
+    """Gives a directory that shows the branch. `options` are for the mount, if one has to be made."""
+    place = config.private_directory("runs") / branch.key
+    with contextlib.ExitStack() as held:
+        held.callback(remove_idle)
+        with registry.turn_at(place):
+            users = os.open(_users_lock(place), os.O_RDWR | os.O_CREAT, 0o600)
+            held.callback(os.close, users)
+            fcntl.flock(users, fcntl.LOCK_SH)
+            daemon = writing_daemon(branch)
+            path = _where_visible(daemon.record if daemon else _mount(connection, branch, place, options))
+            # The kernel would not count a run's processes as users of the mount: they are in another namespace.
+            held.callback(os.close, os.open(path, os.O_PATH))
+        yield path
+
+
+def remove_idle() -> None:
+    """Not while their sandboxes have processes.
+
+    Also the mounts of runs that were killed. What cannot be committed now waits in the spool.
+    """
+    for record in registry.records():
+        if record.private:
+            with contextlib.suppress(PgfsError), registry.turn_at(record.path):
+                if (lock := try_lock(_users_lock(record.path))) is not None:
+                    os.close(lock)
+                    if not ((daemon := Daemon.reach(record)) and daemon.description.has_sandbox):
+                        _remove(record)
+
+
+def _mount(connection: Connection, branch: Branch, place: Path, options: tuple[str, ...]) -> Record:
+    from pgfs.api.mounts import mounting
+
+    limits = config.Limits.from_environment()
+    record = Record(paths.from_disk(place), branch, connection.server, None, options, limits, private=True)
+    mounting.mount_record(record, connection)
+    return record
+
+
+def _remove(record: Record) -> None:
+    from pgfs.api.mounts import mounting
+
+    discovery.require_outside_run("unmount")
+    if mount_table.at(record.path) or Daemon.reach(record):
+        mounting.unmount_record(record, force=True, dsn=None)
+    registry.forget(record.key)
+    with contextlib.suppress(OSError):
+        record.path.rmdir()
+
+
+def _where_visible(record: Record) -> Path:
+    for mounted in mount_table.uppermost():
+        if mounted.key == record.key and mounted.root == "/":
+            return mounted.path
+    discovery.require_outside_run(f"reach {record.branch}")
+    raise PgfsError(
+        f"{record.branch} is mounted at {record.path}, but not in this mount namespace.",
+        "run the command where it was mounted",
+    )
+
+
+def _users_lock(place: Path) -> Path:
+    return place.with_name(f"{place.name}.lock")

@@ -1,0 +1,34 @@
+"""Who wrote each line of a file."""
+
+from typing import TYPE_CHECKING
+
+from pgfs.errors import UsageError
+from pgfs.history.search import blame as blaming
+from pgfs.model.log import BlameLine
+from pgfs.model.paths import PathLike
+
+if TYPE_CHECKING:
+    from pgfs.api.reading.history import History
+
+
+def blame(
+    history: "History",
+    path: PathLike,
+    at: str = "now",
+    *,
+    first: int | None = None,
+    last: int | None = None,
+) -> list[BlameLine]:
+    """The lines of a text file, or those from `first` to `last` counted from 1, each with the write that made it.
+
+    A line keeps its writer through renames, saves, merges and restores. What was rolled back does not count.
+    """
+    first = 1 if first is None else first
+    if first < 1 or (last is not None and last < first):
+        raise UsageError(
+            "Lines count from 1, and the last cannot come before the first.", "ask for lines such as 10,20"
+        )
+    connection, view, workspace = history.connection, history.view(at), history.branch.workspace_id
+    return connection.call(
+        blaming.blame(connection.database, workspace, view, history.tree_path(path), at, first, last)
+    )

@@ -1,0 +1,122 @@
+"""Differences whose contents are read only for those that are shown: between two trees, or of an edit's dry run."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from pgfs.api.edits.blocking_programs import list_open_files
+from pgfs.api.reading.history import History
+from pgfs.api.workspace import Workspace
+from pgfs.history.edits import draft_patches, log_files, previews
+from pgfs.history.edits.draft import Draft
+from pgfs.history.edits.work_choice import WorkChoice
+from pgfs.history.journal import steps
+from pgfs.history.trees import authors
+from pgfs.history.trees.diff import Comparison
+from pgfs.model.limits import LAYER_FILES
+from pgfs.model.operations import Caller
+from pgfs.model.patches import Patch
+from pgfs.model.paths import PathLike, in_tree, spelled
+from pgfs.model.previews import Reviewed
+from pgfs.model.reports import Difference
+from pgfs.model.versions import not_in_all, tip_of
+from pgfs.store.trees import Trees
+
+_IN_LAYER = f"{LAYER_FILES}/".encode()
+
+
+class Changes(NamedTuple):
+    differences: list[Difference]
+    patches: Callable[[Sequence[Difference]], Iterator[Patch]]
+    old: int
+    new: int | None
+    """None for a tree that is only drafted."""
+    hidden: int = 0
+    """How many differences are left out, as the work of others."""
+    shared: frozenset[str] = frozenset()
+    """The listed paths that others changed too."""
+    in_sandbox: bool = False
+    """The chosen work also changed a sandbox's layer."""
+
+
+def between(
+    history: History,
+    old: str | None,
+    new: str,
+    within: Sequence[PathLike] = (),
+    *,
+    step: int | None = None,
+    actor: str | None = None,
+    outside_steps: bool = False,
+    sandbox: bool = False,
+) -> Changes:
+    """With a step or an actor, only the paths that it changed."""
+    connection, workspace = history.connection, history.branch.workspace_id
+    comparison = history.compare(old, new, within, True, sandbox)
+    changes = _of(history, comparison)
+    if sandbox or (step is None and actor is None):
+        return changes
+    family = connection.call(steps.family(connection.database, workspace, [step])) if step else frozenset()
+    versions = not_in_all([comparison.old, comparison.new])
+    choice = WorkChoice(family, actor, outside_steps=outside_steps)
+    who = connection.call(authors.among(connection.database, workspace, versions, choice))
+    own = [each for each in changes.differences if any(map(who.is_own, filter(None, (each.path, each.old_path))))]
+    shared = frozenset(each.path for each in own if who.is_others(each.path))
+    hidden, in_sandbox = len(changes.differences) - len(own), any(p.startswith(_IN_LAYER) for p in who.own)
+    return changes._replace(differences=own, hidden=hidden, shared=shared, in_sandbox=in_sandbox)
+
+
+def of_draft(workspace: Workspace, draft: Draft) -> Changes:
+    call = workspace.connection.call
+    if draft.returns_to_source and draft.source:
+        target = call(draft.trees.view(draft.source))
+        comparison = Comparison(draft.database, draft.branch.workspace_id, draft.view, target, renames=True)
+        return _of(workspace, comparison)
+
+    def patches(chosen: Sequence[Difference]) -> Iterator[Patch]:
+        return (call(draft_patches.patch(draft, difference)) for difference in chosen)
+
+    return Changes(draft.changes(), patches, tip_of(draft.view), None)
+
+
+def digest(workspace: Workspace, draft: Draft, seen: Reviewed) -> str:
+    """Two drafts have the same one only if they put the same things at the same paths."""
+    return workspace.connection.call(draft_patches.digest(draft, seen))
+
+
+def reviewed(workspace: Workspace, head: int, source: int | None = None, waived: Sequence[str] = ()) -> Reviewed:
+    """For a preview of these trees, with the logs that programs are writing in them."""
+    connection, held = workspace.connection, list(open_logs(workspace, head).values())
+    active = previews.active_logs(connection.database, workspace.branch.workspace_id, [head, source or head], held)
+    return Reviewed(head, source, connection.call(active), tuple(waived))
+
+
+def open_logs(workspace: Workspace, head: int) -> dict[int, str]:
+    """The inode and the path of each log that a program holds open."""
+    call, database, branch = workspace.connection.call, workspace.connection.database, workspace.branch
+    files, view = list_open_files(workspace), call(Trees(database, branch.workspace_id).view(head))
+    inodes = call(log_files.among(Draft(database, branch, view, "rollback", Caller()), files))
+    return {file.inode: spelled(file.path) for file in files if file.inode in inodes}
+
+
+def active_logs(workspace: Workspace) -> frozenset[int]:
+    """The inodes of all that are being written, also by a program that opens its log for each line."""
+    workspace.settle()
+    view, trees = workspace.history().view("now"), Trees(workspace.connection.database, workspace.branch.workspace_id)
+    wanted = [in_tree(path) for path in reviewed(workspace, tip_of(view)).logs]
+    return frozenset(inode for inode, _ in workspace.connection.call(trees.find_all(view, wanted)).values())
+
+
+def changed_since(workspace: Workspace, seen: Reviewed, head: int, source: int | None = None) -> list[str]:
+    """The paths that are no longer as they were reviewed."""
+    connection, number = workspace.connection, workspace.branch.workspace_id
+    return connection.call(previews.changed_since(connection.database, number, seen, head, source))
+
+
+def _of(owner: History | Workspace, comparison: Comparison) -> Changes:
+    connection = owner.connection
+    found = {change.difference: change for change in connection.call(comparison.changes())}
+
+    def patches(chosen: Sequence[Difference]) -> Iterator[Patch]:
+        return connection.iterate(comparison.patches(connection.iterate, [found[each] for each in chosen]))
+
+    return Changes(list(found), patches, tip_of(comparison.old), tip_of(comparison.new))

@@ -1,0 +1,89 @@
+"""Searches every version of every file."""
+
+from collections.abc import Callable, Iterator, Sequence
+from datetime import datetime
+
+from pgfs.api.reading.history import History
+from pgfs.errors import UsageError
+from pgfs.history import refs
+from pgfs.history.search import chunk_layouts, log
+from pgfs.history.search.file_versions import FileSelection, FileVersions, moment_of
+from pgfs.history.search.grep import Searcher, without_repeats
+from pgfs.model import matches
+from pgfs.model.matches import Match
+from pgfs.model.paths import PathLike, each
+from pgfs.model.refs import Ref
+from pgfs.store import workspaces
+from pgfs.store.content import keyring
+from pgfs.store.trees import Trees
+
+
+def grep(
+    history: History,
+    pattern: str | Sequence[str],
+    paths: PathLike | Sequence[PathLike] = (),
+    *,
+    ignore_case: bool = False,
+    fixed: bool = False,
+    word: bool = False,
+    since: str | None = None,
+    until: str | None = None,
+    at: str | None = None,
+    all_branches: bool = False,
+    files_only: bool = False,
+    every_version: bool = False,
+    progress: Callable[[int], None] = lambda _: None,
+) -> Iterator[Match]:
+    """The lines that match a regular expression, or any of several, newest first.
+
+    A line is given once for a path, with the newest version that holds it, unless `every_version` is set.
+    `files_only` gives one match for each file, and `at` searches one tree instead of history.
+    `progress` is told how many versions have been searched.
+    """
+    patterns = matches.compiled([pattern] if isinstance(pattern, str) else pattern, ignore_case, fixed, word)
+    if at is not None and (since is not None or until is not None or all_branches):
+        raise UsageError(
+            "--at searches one tree, and so takes no --since, --until or --all-branches.", "leave out one or the other"
+        )
+    connection, workspace = history.connection, history.branch.workspace_id
+    database = connection.database
+    connection.call(keyring.unlocked(database, workspace))
+    within = [history.tree_path(path) for path in each(paths)]
+    (after, first), (before, last) = (_bound(history, ref, all_branches) for ref in (since, until))
+    selection = FileSelection(
+        within, after, before, (first or 0, FileSelection().versions[1] if last is None else last)
+    )
+    versions = FileVersions(database, workspace, selection)
+    if at is not None:
+        pages = versions.in_tree(history.version(at))
+    else:
+        branches = connection.call(workspaces.branches(database, workspace)) if all_branches else [history.branch]
+        pages = versions.on_timelines([branch.id for branch in branches])
+
+    def batches() -> Iterator[list[chunk_layouts.Stretch]]:
+        searched = 0
+        for batch in connection.iterate(chunk_layouts.stretches(database, workspace, pages)):
+            yield batch
+            searched += sum(stretch.is_last for stretch in batch)
+            progress(searched)
+
+    # The search itself stays in the caller's thread, where Ctrl-C can stop a pattern that takes for ever.
+    searcher = Searcher(patterns, lambda hashes: connection.call(Trees(database, workspace).chunks(hashes)))
+    found = searcher.search(batches(), files_only)
+    if every_version or at is not None:
+        return (match for _, match in found)
+    return without_repeats(found, by_line=not files_only, by_branch=all_branches)
+
+
+def _bound(history: History, ref: str | None, all_branches: bool) -> tuple[datetime | None, int | None]:
+    """A version of this timeline, which no jump of the clock bends; or a time, which bounds every branch alike."""
+    if ref is None:
+        return None, None
+    call, database, wanted = history.connection.call, history.connection.database, Ref.here(ref)
+    moment = call(refs.moment(database, wanted))
+    if moment and (all_branches or moment > wanted.present):
+        return moment, None
+    shared = call(log.bound(database, history.branch, wanted))
+    if moment or ((version := history.version(ref)) == shared and not all_branches):
+        return None, shared
+    return call(moment_of(database, history.branch.workspace_id, version)), None

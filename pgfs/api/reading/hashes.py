@@ -1,0 +1,16 @@
+"""Tells whether two trees are equal, in any workspaces on any servers."""
+
+from pgfs.api.edits.import_export import stored_tree
+from pgfs.api.reading.history import History
+from pgfs.model.paths import PathLike
+from pgfs.model.progress import Show, unseen
+from pgfs.model.transfers import TreeHash
+from pgfs.transfer import tree_hash as digest
+from pgfs.transfer.source_items import Tally
+
+
+def tree_hash(history: History, ref: str = "now", path: PathLike | None = None, *, progress: Show = unseen) -> TreeHash:
+    """Of the whole tree, or of what is at `path`: names, kinds, content, modes and extended attributes."""
+    version, spelled = history.version(ref), "/" if path is None else history.tree_path(path)
+    tree = stored_tree(history, version, spelled, ref)
+    return TreeHash(digest.of_tree(tree, Tally("Hashing", progress)).hex(), str(version), spelled)

@@ -1,0 +1,141 @@
+"""Reads a branch's history."""
+
+import stat
+from collections.abc import Callable, Iterator, Sequence
+
+import msgspec
+
+from pgfs.api import discovery
+from pgfs.api.connection import Connection
+from pgfs.daemon.control import protocol
+from pgfs.errors import LockedError, PgfsError
+from pgfs.history import check, refs, savepoints
+from pgfs.history.edits import rollback
+from pgfs.history.trees import thinned_files, tree_reader
+from pgfs.history.trees.diff import Comparison
+from pgfs.model.operations import Caller
+from pgfs.model.patches import Patch
+from pgfs.model.paths import PathLike, each
+from pgfs.model.progress import Show, unseen
+from pgfs.model.refs import Ref
+from pgfs.model.reports import Branch, Check, Difference, Entry, Rollback, Savepoint
+from pgfs.model.versions import View, tip_of
+from pgfs.store import workspaces
+from pgfs.store.log import writers
+from pgfs.store.trees import Trees
+
+
+def catch_up(connection: Connection, workspace: int | None = None, seconds: float | None = None) -> None:
+    """Commits what this machine has queued, in live mounts and in the spools of dead ones.
+
+    With `seconds`, a mount that takes longer is left behind.
+    """
+    database = connection.database
+    branches = {branch.key: branch for branch in connection.call(workspaces.branches(database, workspace))}
+    for daemon in discovery.daemons(lambda record: record.writes and record.branch.key in branches):
+        daemon.ask(protocol.Drain(seconds=seconds), type(None))
+    for branch in branches.values():
+        try:
+            connection.call(writers.recover(database, branch))
+        except LockedError:
+            if workspace is not None:  # one workspace's key must not stand in the way of all others
+                raise
+
+
+class History:
+    def __init__(self, connection: Connection, branch: Branch, tree_path: Callable[[PathLike], str]) -> None:
+        self.connection = connection
+        self._call = connection.call
+        self._database = connection.database
+        self.branch = branch
+        self.tree_path = tree_path
+        self._trees = Trees(self._database, branch.workspace_id, lists_layer=False)
+        catch_up(connection, branch.workspace_id)
+
+    def version(self, ref: str) -> int:
+        return self._call(refs.resolve(self._database, self.branch, Ref.here(ref)))
+
+    def savepoints(self) -> list[Savepoint]:
+        """Those that this branch can name, oldest first."""
+        return self._call(savepoints.of(self._database, self.branch))
+
+    def diff(
+        self,
+        old: str | None = None,
+        new: str = "now",
+        paths: PathLike | Sequence[PathLike] = (),
+        *,
+        renames: bool = True,
+        sandbox: bool = False,
+    ) -> list[Difference]:
+        """By default from the ref that a rollback would take. With `sandbox`, of the layer instead of the tree."""
+        return self._call(self.compare(old, new, paths, renames, sandbox).differences())
+
+    def patches(
+        self,
+        old: str | None = None,
+        new: str = "now",
+        paths: PathLike | Sequence[PathLike] = (),
+        *,
+        renames: bool = True,
+        sandbox: bool = False,
+    ) -> Iterator[Patch]:
+        """One for each difference. Together, their `lines()` are a patch for `git apply`."""
+        return self.connection.iterate(self.compare(old, new, paths, renames, sandbox).patches(self.connection.iterate))
+
+    def ls(self, ref: str, path: PathLike = ".") -> list[Entry]:
+        """A directory's entries, or the one entry of anything else."""
+        return self._call(tree_reader.entries(self._trees, self.view(ref), self.tree_path(path), ref))
+
+    def cat(self, ref: str, path: PathLike) -> Iterator[bytes]:
+        """A file's bytes in pieces; for a symlink, its target."""
+        view, spelled = self.view(ref), self.tree_path(path)
+        inode, attributes = self._call(tree_reader.locate(self._trees, view, spelled, ref))
+        if not (stat.S_ISREG(attributes.mode) or stat.S_ISLNK(attributes.mode)):
+            raise PgfsError(
+                f"{spelled} is a {tree_reader.kind_of(attributes.mode)} in {ref}.", "pgfs ls REF PATH describes it"
+            )
+        return self.connection.iterate(tree_reader.named_content(self._trees, view, inode, attributes, spelled))
+
+    def excerpt(self, ref: str, path: PathLike, offset: int, length: int) -> tuple[int, Entry, bytes]:
+        """The ref's version, what is at the path, and that part of its content."""
+        view = self.view(ref)
+        return tip_of(view), *self._call(
+            tree_reader.excerpt(self._trees, view, self.tree_path(path), ref, offset, length)
+        )
+
+    def preview_rollback(self, ref: str | None) -> Rollback:
+        head = self._call(workspaces.head(self._database, self.branch)).version
+        plan = self._call(rollback.plan(self._database, self.branch, head, None if ref is None else Ref.here(ref)))
+        plan = self._call(rollback.with_removals(self._database, self.branch, plan))
+        workspace = self.branch.workspace_id
+        changes = self._call(thinned_files.changes(self._database, workspace, plan.old, plan.new, plan.removals))
+        effects = self._call(
+            rollback.vet(self._database, self.branch, plan, rollback.RollbackRequest(None, Caller(), False))
+        )
+        return msgspec.structs.replace(plan.report(None, effects), changes=changes, dry_run=True)
+
+    def check(self, head: str | None = None, *, progress: Show = unseen) -> Check:
+        """Verifies the whole workspace. With a head from an earlier check, also that history leads through it."""
+        return self._call(check.check(self._database, self.branch, head, progress))
+
+    def view(self, ref: str) -> View:
+        return self._call(self._trees.view(self.version(ref)))
+
+    def compare(
+        self, old: str | None, new: str, paths: PathLike | Sequence[PathLike], renames: bool, sandbox: bool
+    ) -> Comparison:
+        _, version = self._call(rollback.target(self._database, self.branch, None if old is None else Ref.here(old)))
+        old_view, spelled = (
+            self._call(self._trees.view(version)),
+            [(discovery.tree_path if sandbox else self.tree_path)(path) for path in each(paths)],
+        )
+        return Comparison(
+            self._database,
+            self.branch.workspace_id,
+            old_view,
+            self.view(new),
+            spelled,
+            renames,
+            "layer" if sandbox else "tree",
+        )

@@ -1,0 +1,143 @@
+"""What happened on a branch: its log, what was removed, and a live feed."""
+
+import itertools
+import time
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, get_args
+
+from msgspec.structs import replace
+
+from pgfs.api.steps.step_journal import checked_limit
+from pgfs.errors import UnavailableError, UsageError
+from pgfs.history.search import deleted_files
+from pgfs.history.search import log as logs
+from pgfs.history.search.log_selection import LogSelection
+from pgfs.model import paths
+from pgfs.model.log import LogEntry, Removal
+from pgfs.model.operations import Kind
+from pgfs.model.paths import PathLike
+from pgfs.model.refs import Ref
+
+if TYPE_CHECKING:
+    from pgfs.api.reading.history import History
+
+
+# Commits send no notification: NOTIFY would make those of all mounts wait for each other.
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.1, 0.5
+_OUTAGE_SECONDS = 60
+
+
+def log(
+    history: "History",
+    path: PathLike | None = None,
+    *,
+    actor: str | None = None,
+    since: str | None = None,
+    limit: int | None = None,
+    until: str | None = None,
+    kinds: Sequence[str] = (),
+    expand: bool = False,
+) -> Iterator[LogEntry]:
+    """Newest first, with what was rolled back. A path is followed back through renames, and covers all below it.
+
+    `since` is exclusive and `until` inclusive. An edit is one entry, unless `expand` lists its operations too.
+    """
+    wanted = _selection(history, path, actor, since, until, kinds, expand)
+    return itertools.islice(itertools.chain.from_iterable(_pages(history, wanted)), checked_limit(limit))
+
+
+def deleted(
+    history: "History",
+    path: PathLike | None = None,
+    *,
+    actor: str | None = None,
+    since: str | None = None,
+    limit: int | None = None,
+    until: str | None = None,
+    kinds: Sequence[str] = (),
+    expand: bool = False,
+) -> Iterator[Removal]:
+    """What was removed or renamed over, newest first, each with the ref to restore it from.
+
+    A save through a temporary file counts only with `expand`.
+    """
+    wanted = _selection(history, path, actor, since, until, kinds, expand)
+    pages = history.connection.iterate(deleted_files.removals(history.connection.database, history.branch, wanted))
+    return itertools.islice(itertools.chain.from_iterable(pages), checked_limit(limit))
+
+
+def follow(
+    history: "History",
+    path: PathLike | None = None,
+    *,
+    actor: str | None = None,
+    since: str | None = None,
+    limit: int | None = None,
+    kinds: Sequence[str] = (),
+    expand: bool = False,
+) -> Iterator[list[LogEntry]]:
+    """A feed without end, oldest first: lists of new entries, and an empty one for each quiet half second or less.
+
+    It starts after `since`, or with the latest `limit` entries, or else at this call. It outlasts a minute's outage.
+    """
+    wanted = _selection(history, path, actor, since, None, kinds, expand)
+    head = _head(history)
+    if since is not None and limit is None:
+        return _feed(history, replace(wanted, oldest_first=True))
+    earlier = itertools.chain.from_iterable(_pages(history, replace(wanted, until=head)))
+    latest = list(itertools.islice(earlier, checked_limit(limit) or 0))
+    return itertools.chain([latest[::-1]], _feed(history, replace(wanted, after=head, oldest_first=True)))
+
+
+def _feed(history: "History", wanted: LogSelection) -> Iterator[list[LogEntry]]:
+    pause, answered, shown = _SHORTEST_PAUSE, time.monotonic(), 0
+    while True:
+        try:
+            if (head := _head(history)) > wanted.after:
+                for page in _pages(history, replace(wanted, until=head)):
+                    # After a failure, the same stretch is read again.
+                    if fresh := [entry for entry in page if int(entry.version) > shown]:
+                        shown = int(fresh[-1].version)
+                        yield fresh
+                wanted, pause = replace(wanted, after=head), _SHORTEST_PAUSE
+            answered = time.monotonic()
+        except UnavailableError:
+            if time.monotonic() - answered > _OUTAGE_SECONDS:
+                raise
+        yield []
+        time.sleep(pause)
+        pause = min(pause * 1.5, _LONGEST_PAUSE)
+
+
+def _head(history: "History") -> int:
+    return history.connection.call(logs.head(history.connection.database, history.branch))
+
+
+def _pages(history: "History", wanted: LogSelection) -> Iterator[list[LogEntry]]:
+    return history.connection.iterate(logs.entries(history.connection.database, history.branch, wanted))
+
+
+def _selection(
+    history: "History",
+    path: PathLike | None,
+    actor: str | None,
+    since: str | None,
+    until: str | None,
+    kinds: Sequence[str],
+    expand: bool,
+) -> LogSelection:
+    def bound(ref: str) -> int:
+        return history.connection.call(logs.bound(history.connection.database, history.branch, Ref.here(ref)))
+
+    kinds = (kinds,) if isinstance(kinds, str) else tuple(kinds)
+    for kind in kinds:
+        if kind not in get_args(Kind):
+            raise UsageError(f'"{kind}" is not a kind of operation.', f"choose from {', '.join(get_args(Kind))}")
+    wanted = LogSelection(
+        "/" if path is None else history.tree_path(path),
+        None if actor is None else paths.storable(actor),
+        kinds,
+        0 if since is None else bound(since),
+        expand=expand,
+    )
+    return wanted if until is None else replace(wanted, until=bound(until))

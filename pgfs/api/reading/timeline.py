@@ -1,0 +1,60 @@
+"""A branch's events, and whether there is news."""
+
+from datetime import datetime
+
+from pgfs.api.connection import Connection
+from pgfs.api.reading.history import History
+from pgfs.api.workspace import Workspace
+from pgfs.history import branches, refs
+from pgfs.history.edits.actions import Actions, Direction, UndoableAction
+from pgfs.history.journal import steps
+from pgfs.history.timeline import pages
+from pgfs.model import paths
+from pgfs.model.reports import Branch
+from pgfs.model.steps import Step
+from pgfs.model.timeline import Event, Merged, Pulse, Timeline
+
+_MERGES = 200
+
+
+def timeline(
+    history: History, before: datetime | None = None, actor: str | None = None, size: int = 50, era: int | None = None
+) -> Timeline:
+    connection = history.connection
+    return connection.call(
+        pages.page(connection.database, history.branch, before, actor and paths.storable(actor), size, era)
+    )
+
+
+def of_step(history: History, step: Step) -> Event:
+    """On this branch, and without its work. One that ran on another has no versions, and counts as standing."""
+    return history.connection.call(pages.of_step(history.connection.database, history.branch, step))
+
+
+def reach(history: History, step: int) -> int | None:
+    """The last version on its own branch that a step wrote, or one within it, or what they left running."""
+    return history.connection.call(steps.reach(history.connection.database, history.branch.workspace_id, step))
+
+
+def next_to_reverse(workspace: Workspace, direction: Direction) -> tuple[UndoableAction | None, Step | None]:
+    """The caller's own action that a bare undo or redo takes, and another's step that is newer and so prevents it."""
+    workspace.settle()
+    call, database, branch = workspace.connection.call, workspace.connection.database, workspace.branch
+    actions, actor = call(Actions.load(database, branch, workspace.history().view("now"))), workspace.caller().actor
+    own = actions.next_of(actor, direction)
+    number = call(actions.newer_step(actor, own)) if direction == "undo" else None
+    newer = call(steps.numbered(database, branch.workspace_id, [number]))[0] if number else None
+    return own.action if own else None, newer
+
+
+def moments(history: History, versions: list[int]) -> dict[int, datetime]:
+    return history.connection.call(refs.moments(history.connection.database, history.branch.workspace_id, versions))
+
+
+def merges(history: History) -> list[Merged]:
+    return history.connection.call(branches.merges(history.connection.database, history.branch.workspace_id, _MERGES))
+
+
+def pulse(connection: Connection, branch: Branch) -> Pulse:
+    """It makes no mount commit, so it may be asked often."""
+    return connection.call(pages.pulse(connection.database, branch))

@@ -1,0 +1,159 @@
+"""The policy: setting it, answering its questions, and holding commands to it."""
+
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING
+
+from pgfs.api import discovery
+from pgfs.api.steps.step_journal import checked_limit
+from pgfs.daemon import registry
+from pgfs.daemon.control import protocol
+from pgfs.errors import PgfsError, RefusedError, UsageError
+from pgfs.history.edits import restore
+from pgfs.history.edits.draft import Draft
+from pgfs.history.journal import decisions as log
+from pgfs.history.journal import policies, reviews, rights
+from pgfs.history.journal.decisions import Question
+from pgfs.model import paths
+from pgfs.model.policy import Policy, Right
+from pgfs.model.reports import Branch
+from pgfs.model.steps import Decision, PolicyText
+from pgfs.model.tokens import Access
+
+if TYPE_CHECKING:
+    from pgfs.api.workspace import Workspace
+
+_TAKING_IN = ("merge", "replay", "restore")
+_TAKING_BACK = ("revert", "undo", "redo")
+
+
+def in_force(workspace: "Workspace") -> policies.InForce:
+    return workspace.connection.call(policies.in_force(workspace.connection.database, workspace.branch.workspace_id))
+
+
+def policy(workspace: "Workspace") -> PolicyText:
+    """The one in force, as it was written."""
+    from pgfs.policy.parser import template
+
+    connection = workspace.connection
+    stored = connection.call(policies.text(connection.database, workspace.branch.workspace_id))
+    return stored or PolicyText(template(), None, None)
+
+
+def default_rules() -> PolicyText:
+    from pgfs.policy.risk_rules import default_rules_text
+
+    return PolicyText(default_rules_text(), None, None)
+
+
+def check_policy(content: bytes, source: str) -> PolicyText:
+    """It needs no workspace."""
+    from pgfs.policy.parser import decode, parse
+
+    parse(content, source)
+    return PolicyText(decode(content, source), None, None, dry_run=True)
+
+
+def set_policy(
+    workspace: "Workspace", text: str | bytes, *, source: str = "The policy", dry_run: bool = False
+) -> PolicyText:
+    """For all the workspace's branches, at once. `source` is its name in an error."""
+    from pgfs.policy.parser import decode, parse
+
+    content = text.encode("utf-8", "surrogatepass") if isinstance(text, str) else text
+    if dry_run:
+        return check_policy(content, source)
+    parsed = parse(content, source)
+    require(workspace, "set-policy", "change the policy")
+    database, call, branch = workspace.connection.database, workspace.connection.call, workspace.branch
+    caller = workspace.caller()
+    stored = call(policies.put(database, branch.workspace_id, decode(content, source), caller.actor))
+    call(log.log(database, branch, caller, Question("policy", "set the policy"), "allowed"))
+    for record in registry.records():
+        if record.branch.workspace_key == branch.workspace_key and record.writes:
+            registry.note_failing_closed(record, parsed.fail_closed)
+    announce(workspace.branch)
+    return stored
+
+
+def approvals(workspace: "Workspace") -> list[Decision]:
+    """What waits for a person, on any branch."""
+    return workspace.connection.call(log.waiting(workspace.connection.database, workspace.branch.workspace_id))
+
+
+def approve(workspace: "Workspace", id: int, *, deny: bool = False) -> Decision:
+    """Lets a critical step run, or a paused actor go on. With `deny`, refuses the step."""
+    database, call, branch = workspace.connection.database, workspace.connection.call, workspace.branch
+    require(workspace, "approve", f"{'deny' if deny else 'approve'} {id}")
+    found = call(log.numbered(database, branch.workspace_id, [id])) if 0 < id < 1 << 62 else []
+    if not found or found[0].kind not in ("approval", "brake"):
+        raise PgfsError(f"There is no approval {id}.", "pgfs approvals")
+    if deny and found[0].kind == "brake":
+        hint = f"pgfs revert --actor {found[0].actor} takes its work back"
+        raise UsageError(f"{found[0].actor} stays paused until it is approved, so there is nothing to deny.", hint)
+    verdict = "refused" if deny else "approved"
+    is_answered = call(log.answer(database, branch.workspace_id, id, verdict, workspace.caller().actor))
+    (decision,) = call(log.numbered(database, branch.workspace_id, [id]))
+    if not is_answered:
+        raise PgfsError(f"Approval {id} no longer waits: it is {decision.verdict}.", "pgfs approvals")
+    if decision.kind == "brake":
+        announce(workspace.branch)
+    return decision
+
+
+def decisions(workspace: "Workspace", *, actor: str | None = None, limit: int | None = None) -> list[Decision]:
+    """The latest that the policy has made, on any branch. Oldest first."""
+    connection, wanted = workspace.connection, None if actor is None else paths.storable(actor)
+    return connection.call(log.latest(connection.database, workspace.branch.workspace_id, wanted, checked_limit(limit)))
+
+
+def require(workspace: "Workspace", right: Right, action: str, access: Access | None = None) -> None:
+    """Of an agent, the right. Of a token, the access that goes with it."""
+    workspace.require_access(access or ("write" if right == "take-back-others" else "admin"))
+    if (caller := workspace.caller()).is_agent:
+        connection, rules = workspace.connection, in_force(workspace).policy
+        connection.call(rights.require(connection.database, workspace.branch, rules, caller, right, action))
+
+
+async def vet(draft: Draft) -> None:
+    """Refuses an edit that the policy does not allow."""
+    database, branch, caller = draft.database, draft.branch, draft.caller
+    number, rules = await policies.in_force(database, branch.workspace_id)
+    if rules.binds(caller) and draft.kind not in _TAKING_BACK:
+        await _vet_agent(draft, rules)
+    is_guarded = rules.review.required and any(fnmatchcase(branch.name, name) for name in rules.review.into)
+    if is_guarded and draft.kind in _TAKING_IN and draft.source:
+        source = await reviews.unreviewed(database, branch, await draft.trees.view(draft.source), number)
+        if source is not None:
+            reason = f"{source} has not passed a review as it is now"
+            await log.log(
+                database, branch, caller, Question("review", f"{draft.kind} from {source}", reason), "refused"
+            )
+            raise RefusedError(f"The policy refuses this {draft.kind}: {reason}.", f"pgfs review {source}")
+
+
+async def _vet_agent(draft: Draft, rules: Policy) -> None:
+    from pgfs.policy.bounds import Bounds
+
+    database, branch, caller, bounds = draft.database, draft.branch, draft.caller, Bounds(rules)
+    if number := (await log.pauses(database, branch)).get(caller.actor):
+        question = Question("brake", draft.kind, "it is paused")
+        await rights.refuse(database, branch, caller, question, f"a person runs: pgfs approve {number}")
+    changes = draft.changes()
+    for change in () if bounds.is_empty else changes:
+        for path in filter(None, (change.path, change.old_path)):
+            if objection := bounds.objection(caller.actor, path, change.kind == "directory", bool(change.old_path)):
+                question = Question("path", f"{draft.kind} that", objection)
+                await rights.refuse(database, branch, caller, question, "leave that path out, or ask a person")
+    if draft.kind == "restore" and draft.source and not rules.allows(caller, "take-back-others"):
+        old = await draft.trees.view(draft.source)
+        if other := await restore.overwritten(draft, old, [change.path for change in changes]):
+            question = Question("right", "restore that", f"it would take back what {other[0]} did to {other[1]}")
+            hint = "pgfs revert --step N takes back only your own work"
+            await rights.refuse(database, branch, caller, question, hint)
+
+
+def announce(branch: Branch) -> None:
+    """Has the workspace's mounts on this machine read its settings again."""
+    key = branch.workspace_key
+    for daemon in discovery.daemons(lambda record: record.branch.workspace_key == key and record.writes):
+        daemon.ask(protocol.Reload(), type(None))

@@ -1,0 +1,242 @@
+"""Begins and ends steps, lists them, and notes what they did outside the tree."""
+
+import contextlib
+import json
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from shlex import quote
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from pgfs.api import identity
+from pgfs.daemon.control import protocol
+from pgfs.daemon.control.client import Daemon
+from pgfs.errors import PgfsError, UnavailableError, UsageError
+from pgfs.model import paths
+from pgfs.model.operations import Caller
+from pgfs.model.reports import Effect
+from pgfs.model.steps import Step
+
+if TYPE_CHECKING:
+    from pgfs.api.reading.history import History
+    from pgfs.api.workspace import Workspace
+
+Notify = Callable[[str], None]
+
+_LONGEST_EFFECT = 16 << 10
+_LONGEST_RESULT = 1 << 20
+_FEED_SECONDS, _OUTAGE_SECONDS = 0.1, 60
+_LAST = 2**63 - 1
+
+
+class OpenStep:
+    """A step that is under way."""
+
+    def __init__(self, daemon: Daemon, request: protocol.Begin, notify: Notify | None = None) -> None:
+        """Returns when it may run."""
+        self._daemon, self._directory = daemon, request.directory
+        self.number: int = daemon.ask(request, int, notify)
+        self.result: object = None
+        """For the journal."""
+        self._caller = replace(request.caller, step=self.number)
+
+    def effect(self, description: str, inverse: str | None = None) -> Effect:
+        """Notes something done outside the tree, and the shell command that undoes it."""
+        return _add_effect(self._daemon, self.number, description, inverse, self._directory)
+
+    def _end(self, status: str, exit_status: int | None = None, has_run: bool = True, ends_task: bool = False) -> None:
+        result = self.result if self.result is None or isinstance(self.result, str) else _json_text(self.result)
+        text = result and paths.storable(result[:_LONGEST_RESULT])
+        request = protocol.End(self.number, self._caller.actor, status, exit_status, text, has_run, ends_task)
+        with contextlib.suppress(PgfsError):  # the mount has gone, and the next one takes the step for interrupted
+            self._daemon.ask(request, type(None))
+
+
+def application(
+    caller: Caller,
+    tool: str,
+    command: str | None,
+    arguments: object,
+    directory: str,
+    environment: Mapping[str, str],
+) -> protocol.Begin:
+    variables = {paths.storable(name): paths.storable(value) for name, value in environment.items()}
+    script, text = command and paths.storable(command), _json_text(arguments)
+    if len(text) + len(script or "") > protocol.MAX_REQUEST_BYTES // 2:
+        raise UsageError(f"A step's arguments may have at most {protocol.MAX_REQUEST_BYTES >> 21} MiB.", "give fewer")
+    own = identity.caller()
+    namer = own.actor if own.is_agent and own.actor != caller.actor else None
+    return protocol.Begin(caller, paths.storable(tool), script, text, directory, variables, namer=namer)
+
+
+@contextlib.contextmanager
+def step(
+    workspace: "Workspace",
+    tool: str,
+    arguments: object = None,
+    *,
+    command: str | None = None,
+    actor: str | None = None,
+    session: str | None = None,
+    prompt: str | None = None,
+    model: str | None = None,
+    trace_id: str | None = None,
+) -> Iterator[OpenStep]:
+    """Makes one step of the block: what this process writes in it, and all that the processes it starts write.
+
+    Raises RefusedError if the policy or a supervisor does not let it run. `command` is for the policy to judge.
+    """
+    labels = {"session": session, "model": model, "trace_id": trace_id}
+    opened = begin_here(workspace, tool, arguments, command, actor, prompt, labels, threading.get_native_id())
+    with entered(workspace, opened):
+        try:
+            yield opened
+        except BaseException as error:
+            end_here(opened, error)
+            raise
+    end_here(opened, None)
+
+
+def begin_here(
+    workspace: "Workspace",
+    tool: str,
+    arguments: object,
+    command: str | None,
+    actor: str | None,
+    prompt: str | None,
+    labels: Mapping[str, str | None],
+    thread: int | None,
+) -> OpenStep:
+    daemon, caller = _daemon(workspace), identity.acting_as(workspace.caller(), actor)
+    request = replace(
+        application(caller, tool, command, arguments, workspace.path("."), os.environ),
+        labels={name: label and paths.storable(label) for name, label in labels.items()},
+        prompt=prompt and paths.storable(prompt), in_process=True, thread=thread,
+    )  # fmt: skip
+    return OpenStep(daemon, request)
+
+
+def entered(workspace: "Workspace", opened: OpenStep) -> contextlib.AbstractContextManager[None]:
+    return identity.as_caller(workspace.branch, opened._caller)
+
+
+def end_here(opened: OpenStep, error: BaseException | None) -> None:
+    if isinstance(error, Exception) and opened.result is None:
+        opened.result = f"{type(error).__name__}: {error}"
+    opened._end("done" if error is None else "failed" if isinstance(error, Exception) else "interrupted")
+
+
+def steps(history: "History", *numbers: int, actor: str | None = None, limit: int | None = None) -> list[Step]:
+    """Oldest first: those with these numbers, of any branch, or else the branch's latest."""
+    from pgfs.history.journal import steps
+
+    connection, branch = history.connection, history.branch
+    if numbers:
+        return connection.call(steps.numbered(connection.database, branch.workspace_id, checked(numbers)))
+    wanted = None if actor is None else paths.storable(actor)
+    return connection.call(steps.latest(connection.database, branch, wanted, checked_limit(limit)))
+
+
+def feed(history: "History", after: int | None = None, all_branches: bool = False) -> Iterator[list[Step]]:
+    """Lists of steps that are new or have a new status, and an empty one for each quiet moment."""
+    from pgfs.history.journal import steps
+
+    database, call, branch = history.connection.database, history.connection.call, history.branch
+    first = call(steps.last_number(database, branch.workspace_id)) if after is None else after
+    unfinished = call(steps.unfinished(database, branch.workspace_id))
+
+    def pages(last: int, statuses: dict[int, str]) -> Iterator[list[Step]]:
+        answered = time.monotonic()
+        while True:
+            try:
+                found, answered = call(steps.after(database, branch, last, statuses, all_branches)), time.monotonic()
+            except UnavailableError:
+                if time.monotonic() - answered > _OUTAGE_SECONDS:
+                    raise
+                found = []
+            fresh = [each for each in found if each.step > last or statuses[each.step] != each.status]
+            last = max([last, *(each.step for each in found)])
+            statuses = {each.step: each.status for each in found if not each.ended_at} if found else statuses
+            yield fresh
+            time.sleep(0 if fresh else _FEED_SECONDS)
+
+    return pages(first, unfinished)
+
+
+def add_effect(
+    workspace: "Workspace", description: str, inverse: str | None = None, *, step: int | None = None
+) -> Effect:
+    """Notes something that a step did outside the tree; by default, the step that this process is a part of."""
+    caller = workspace.caller()
+    if step is not None:
+        from pgfs.api.steps import policy_checks
+
+        (found,) = steps(workspace.history(), step)
+        if found.actor != caller.actor:
+            policy_checks.require(workspace, "take-back-others", f"add an effect to step {step} of {found.actor}")
+    elif caller.step is None:
+        raise UsageError("This process is not a part of a step.", "run it with pgfs run, or name one with --step")
+    return _add_effect(_daemon(workspace), step or caller.step or 0, description, inverse, workspace.path("."))
+
+
+def effects(history: "History") -> list[Effect]:
+    """Those of the branch's steps, oldest first."""
+    from pgfs.history.journal import effects
+
+    return history.connection.call(effects.of_branch(history.connection.database, history.branch))
+
+
+def effects_within(history: "History", step: int) -> list[Effect]:
+    """Those of a step on any branch, and of all that began within it."""
+    from pgfs.history.journal import effects
+    from pgfs.history.journal.steps import family
+
+    call, database, workspace = history.connection.call, history.connection.database, history.branch.workspace_id
+    return call(effects.of_steps(database, workspace, call(family(database, workspace, [step]))))
+
+
+def checked(numbers: tuple[int, ...]) -> tuple[int, ...]:
+    for number in numbers:
+        if not isinstance(number, int) or not 0 < number <= _LAST:
+            raise UsageError(f"{number!r} is not the number of a step.", "pgfs steps lists them")
+    return numbers
+
+
+def checked_limit(limit: int | None) -> int | None:
+    if limit is not None and limit < 0:
+        raise UsageError("A limit cannot be negative.", "leave it out to get everything")
+    return limit and min(limit, 1 << 62)
+
+
+def require_effect(description: str, inverse: str | None) -> None:
+    for text in (description, *([] if inverse is None else [inverse])):
+        if not text.strip() or len(text) > _LONGEST_EFFECT or paths.storable(text) != text:
+            raise UsageError(
+                f"An effect and its inverse are UTF-8 text of 1 to {_LONGEST_EFFECT:,} characters.",
+                "put a long command in a script",
+            )
+
+
+def _add_effect(daemon: Daemon, step: int, description: str, inverse: str | None, directory: str) -> Effect:
+    require_effect(description, inverse)
+    return daemon.ask(protocol.AddEffect(step, description, inverse, directory), Effect)
+
+
+def _daemon(workspace: "Workspace") -> Daemon:
+    workspace.require_present()
+    if not (daemon := workspace.daemon()):
+        raise PgfsError(
+            f"{workspace.branch} is not mounted, so it has no steps under way.",
+            f"pgfs mount DIR -w {quote(str(workspace.branch))}",
+        )
+    return daemon
+
+
+def _json_text(value: object) -> str:
+    try:
+        return json.dumps(value, default=repr)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise UsageError(f"That cannot go in the journal: {error}.", "give what JSON can hold") from None

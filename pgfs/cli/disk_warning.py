@@ -1,0 +1,26 @@
+"""The warning that the disk of PGFS_HOME is nearly full."""
+
+import contextlib
+
+from pgfs.cli import output
+from pgfs.errors import PgfsError
+from pgfs.model.disk import DiskWarning
+
+_SECONDS = 3
+_SILENT = frozenset({"status", "health", "du", "metrics", "mcp", "completion", "--help", "-h", "--version"})
+"""They give it themselves, or are not read by a person."""
+
+
+def note(warning: DiskWarning | None) -> None:
+    if warning:
+        output.note(f"warning: {warning.cause}")
+        output.note(f"hint: {warning.hint}")
+
+
+def warn_after(arguments: list[str]) -> None:
+    """It never makes the command fail."""
+    if arguments and _SILENT.isdisjoint(arguments):
+        from pgfs.api.admin import disk
+
+        with contextlib.suppress(PgfsError, OSError, KeyboardInterrupt, output.ClosedPipe):
+            note(disk.warning(_SECONDS, is_casual=True))

@@ -1,0 +1,43 @@
+"""pgfs in a sandbox. It has no database there, so its daemon runs each command outside, as the sandbox's actor."""
+
+import os
+from typing import TYPE_CHECKING, NoReturn
+
+from pgfs.errors import RefusedError
+
+if TYPE_CHECKING:
+    import click
+
+COMMANDS = frozenset({
+    "status", "savepoint", "savepoints", "rollback", "restore", "undo", "redo", "fork", "branches", "merge", "steps",
+    "revert", "effect", "effects", "log", "diff", "cat", "ls", "blame", "grep", "hash", "mcp", "ps", "stop",
+    "completion",
+})  # fmt: skip
+"""None of these reads or writes a file of the host, or runs a program there, but for the options below."""
+_OPTIONS = frozenset({"--attach", "--processes", "--mount", "--driver", "--inverse"})
+
+
+def relay(directory: str, arguments: list[str]) -> int:
+    from pgfs.daemon.control import protocol
+    from pgfs.daemon.control.client import Conversation
+
+    here = os.readlink(b"/proc/self/cwd").removesuffix(b" (deleted)")
+    request = protocol.Relay([os.fsencode(word) for word in arguments], here, os.environb.get(b"TZ"))
+    streams = [n if os.path.exists(f"/proc/self/fd/{n}") else os.open(os.devnull, os.O_RDWR) for n in range(3)]
+    return Conversation(directory, request, streams).answer(int)
+
+
+def confined(name: str, command: "click.Command") -> "click.Command":
+    import click
+
+    if name not in COMMANDS:
+        anything = {"allow_extra_args": True, "ignore_unknown_options": True}
+        return click.Command(name, anything, lambda: _refuse(f"pgfs {name}"), help="Not allowed in a sandbox.")
+    for option in command.params:
+        if _OPTIONS.intersection(option.opts):
+            option.callback = lambda _, given, value: _refuse(given.opts[-1]) if value else value
+    return command
+
+
+def _refuse(what: str) -> NoReturn:
+    raise RefusedError(f"{what} is not allowed in a sandbox.", "a person runs it outside")

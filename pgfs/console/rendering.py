@@ -1,0 +1,101 @@
+"""Renders templates. Whatever is not markup of pgfs's own is escaped, and its control characters made visible."""
+
+import zlib
+from datetime import UTC, datetime
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup, escape
+from starlette.responses import HTMLResponse
+
+from pgfs.api.admin import disk
+from pgfs.api.reading import timeline
+from pgfs.console.visit import Visit
+from pgfs.errors import PgfsError
+from pgfs.model import paths, sizes, text
+from pgfs.model.limits import LAYER, LAYER_FILES
+from pgfs.model.reports import spell
+from pgfs.model.timeline import Pulse
+
+_COLOURS = 8
+_ADVICE_SECONDS = 3
+
+
+def render(visit: Visit, template: str, pulse: Pulse | None, status: int = 200, **values: object) -> HTMLResponse:
+    """The pulse is from before the page's data was read, so nothing that happens meanwhile is missed."""
+    outcome = visit.state.outcomes.get(visit.query.get("done", ""))
+    warning = disk.warning(_ADVICE_SECONDS, is_casual=True)
+    page = _templates.get_template(f"{template}.html").render(
+        visit=visit, url=visit.url, here=visit.here, pulse=pulse, outcome=outcome, disk=warning, **values
+    )
+    return HTMLResponse(page, status)
+
+
+def pulse_of(visit: Visit) -> Pulse:
+    found = timeline.pulse(visit.state.connection, visit.branch)
+    return found._replace(stamp=f"{found.stamp}-{visit.state.checks.news}")
+
+
+def failure(visit: Visit, error: PgfsError, status: int) -> HTMLResponse:
+    return render(visit, "error", None, status, error=error, code=status)
+
+
+def _visible(value: object) -> object:
+    return value if isinstance(value, Markup) else text.safe("" if value is None else value)
+
+
+def _lines(value: object) -> Markup:
+    return escape(text.safe(value, keep="\n\t"))
+
+
+def _clock(at: datetime) -> str:
+    return text.moment(at)[11:]
+
+
+def _day(at: datetime) -> str:
+    return text.moment(at)[:10]
+
+
+def _short_time(at: datetime | None) -> str:
+    return _clock(at) if at and _day(at) == _day(datetime.now(UTC)) else text.moment(at)[:16]
+
+
+def _duration(start: datetime, end: datetime) -> str:
+    seconds = abs((end - start).total_seconds())
+    if seconds < 60:
+        return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+
+
+def _place(path: str) -> str:
+    if paths.is_within(paths.in_tree(path), [LAYER.encode()]):
+        return f"sandbox:{path.removeprefix(LAYER_FILES).removeprefix(LAYER) or '/'}"
+    return path.lstrip("/") or "/"
+
+
+def _branch(name: str) -> str:
+    return f"{name.partition('@')[0]} (deleted)" if "@" in name else name
+
+
+def _colour(actor: str | None) -> str:
+    return f"hue-{zlib.crc32(actor.encode()) % _COLOURS}" if actor else "hue-none"
+
+
+def _clipped(value: str, width: int) -> str:
+    value = " ".join(value.split())
+    return value if len(value) <= width else value[: width - 1] + "…"
+
+
+_templates = Environment(
+    loader=PackageLoader("pgfs.console"),
+    autoescape=True,
+    finalize=_visible,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+_templates.filters |= {
+    "lines": _lines, "clock": _clock, "day": _day, "short_time": _short_time, "moment": text.moment,
+    "duration": _duration, "place": _place, "colour": _colour, "clipped": _clipped, "counted": text.count,
+    "size": sizes.spell, "ref": spell, "branch": _branch, "number": "{:,}".format,
+}  # fmt: skip

@@ -1,0 +1,189 @@
+"""The tree at any moment: a directory or a file, its versions, its blame, and what was deleted.
+
+A file's bytes. A picture may be shown in a page; nothing that is stored is ever opened as one.
+"""
+
+import os
+import posixpath
+from collections import Counter
+from collections.abc import Iterator
+from itertools import chain, groupby, islice, pairwise
+from typing import NamedTuple, get_args
+from urllib.parse import quote
+
+from starlette.responses import Response, StreamingResponse
+
+from pgfs.api.reading import blame, log
+from pgfs.console import folding, images, slider
+from pgfs.console.highlighting import Highlighter
+from pgfs.console.listings import SourceListing
+from pgfs.console.views import Page
+from pgfs.console.visit import Visit
+from pgfs.history.trees.compared_files import MAX_TEXT_BYTES
+from pgfs.model import paths, similarity
+from pgfs.model.log import LogEntry, Removal
+from pgfs.model.operations import Kind
+from pgfs.model.reports import Entry, spell
+
+_TREE_ENTRIES, _ENTRIES, _LINES, _VERSIONS, _REMOVALS = 200, 1000, 5000, 100, 2000
+_CLOSING_KINDS = [kind for kind in get_args(Kind) if kind != "write"]
+
+
+class TreeItem(NamedTuple):
+    entry: Entry
+    children: "list[TreeItem] | None"
+    """None unless it is open."""
+    omitted: int = 0
+
+
+class _Place:
+    """What all the pages of a path share."""
+
+    def __init__(self, visit: Visit) -> None:
+        self.visit, self.history, self.path = visit, visit.history, visit.path
+        self.ref = visit.text("at") or "now"
+        self.version = self.history.version(self.ref)
+        self.pinned = spell(self.version)
+        self.entry: Entry | None = None
+        self.entries: list[Entry] = []
+        self.tree, self.omitted = self._below("/")
+        self.is_directory = self.path == "/" or bool(self.entry and self.entry.kind == "directory")
+        self.page = visit.number("page") or 1
+
+    def _below(self, directory: str) -> tuple[list[TreeItem], int]:
+        listed = self.history.ls(self.pinned, os.fsdecode(paths.as_bytes(directory)))
+        listed.sort(key=lambda entry: entry.kind != "directory")
+        if directory == self.path:
+            self.entries = listed
+        nodes = []
+        for number, entry in enumerate(listed):
+            is_on_the_way = f"{self.path}/".startswith(f"{entry.path}/")
+            if entry.path == self.path:
+                self.entry = entry
+            if is_on_the_way and entry.kind == "directory":
+                nodes.append(TreeItem(entry, *self._below(entry.path)))
+            elif is_on_the_way or number < _TREE_ENTRIES:
+                nodes.append(TreeItem(entry, None))
+        return nodes, len(listed) - len(nodes)
+
+    def versions(self, until: str | None = None) -> Iterator[LogEntry]:
+        found = log.log(self.history, self.visit.os_path, until=until, kinds=_CLOSING_KINDS)
+        return (entry for entry in found if entry.change)
+
+    def shown(self, template: str, **values: object) -> Page:
+        own = [] if self.is_directory else [each for each in islice(self.versions(), _VERSIONS) if not each.thinned]
+        names = self.path.split("/")[1:] if self.path != "/" else []
+        return Page(
+            template,
+            place=self,
+            slider=slider.slider(self.history, self.ref, self.version, own),
+            crumbs=[("/" + "/".join(names[: n + 1]), name) for n, name in enumerate(names)],
+            **values,
+        )
+
+    def part(self, count: int, size: int) -> tuple[range, int]:
+        """This page's share of so many, and the number of pages."""
+        pages = max(1, -(-count // size))
+        self.page = min(self.page, pages)
+        return range((self.page - 1) * size, min(self.page * size, count)), pages
+
+    def content(self) -> bytes:
+        """Of a file that is too large to show, only a beginning."""
+        pieces = self.history.cat(self.pinned, self.visit.os_path)
+        return next(pieces) if self.entry and self.entry.size > MAX_TEXT_BYTES else b"".join(pieces)
+
+
+def browse(visit: Visit) -> Page:
+    place = _Place(visit)
+    if place.is_directory:
+        numbers, pages = place.part(len(place.entries), _ENTRIES)
+        return place.shown("directory", entries=[place.entries[n] for n in numbers], pages=pages)
+    if not place.entry or place.entry.kind != "file":
+        return place.shown("file", listing=None, is_image=False)
+    content = place.content()
+    is_image = bool(images.media_type(place.path, content))
+    if len(content) < place.entry.size or similarity.is_binary(content):
+        return place.shown("file", listing=None, is_image=is_image)
+    listing = SourceListing(place.path, content, Highlighter())
+    numbers, pages = place.part(len(listing.lines), _LINES)
+    return place.shown("file", listing=listing, is_image=is_image, numbers=numbers, pages=pages)
+
+
+def versions(visit: Visit) -> Page:
+    place = _Place(visit)
+    found = list(islice(place.versions(visit.text("until")), _VERSIONS + 1))
+    older = found[_VERSIONS] if len(found) > _VERSIONS else None
+    return place.shown("versions", versions=found[:_VERSIONS], older=older, replaced=_replaced(found))
+
+
+def _replaced(found: list[LogEntry]) -> dict[str, dict[str, str]]:
+    """For each version, how to ask for its diff. A move shows only in a comparison that takes in both paths."""
+    return {
+        entry.version: {"from_": spell(earlier.version), "path" if earlier.path == entry.path else "only": entry.path}
+        for entry, earlier in pairwise(found)
+        if not (entry.thinned or earlier.thinned)
+    }
+
+
+def blamed(visit: Visit) -> Page:
+    place = _Place(visit)
+    if not place.entry or place.entry.kind != "file":
+        return place.shown("file", listing=None, is_image=False)
+    lines = blame.blame(place.history, visit.os_path, place.pinned)
+    numbers, pages = place.part(len(lines), _LINES)
+    runs = groupby((lines[n] for n in numbers), lambda line: (line.step or line.version, line.actor, line.older))
+    listing = SourceListing(place.path, place.content(), Highlighter())
+    return place.shown("blame", listing=listing, runs=[list(run) for _, run in runs], pages=pages)
+
+
+def deleted(visit: Visit) -> Page:
+    place = _Place(visit)
+    found = log.deleted(place.history, None if place.path == "/" else visit.os_path, until=visit.text("until"))
+    skipped = visit.number("skip") or 0
+    taken = list(islice(found, skipped, skipped + _REMOVALS + 1))
+    rest = None
+    if len(taken) > _REMOVALS:  # one rollback may remove more than a page holds
+        same = sum(removal.version == taken[-1].version for removal in taken[:-1])
+        rest = {"until": spell(taken.pop().version), "skip": same + skipped * (same == _REMOVALS)}
+    removals, folds = [], Counter[str]()
+    for removal, inside in _folded(taken, place.path):
+        if directory := folding.generated_directory(removal.path, place.path):
+            folds[directory] += 1 + inside
+        else:
+            removals.append((removal, inside))
+    return place.shown("deleted", removals=removals, folds=folds, rest=rest)
+
+
+def _folded(removals: list[Removal], within: str) -> list[tuple[Removal, int]]:
+    """Each with the number of those that went with it, as the contents of a directory."""
+    rows: list[Removal] = []
+    counts: list[int] = []
+    directories: dict[tuple[str, int | None], int] = {}
+    for removal in removals:
+        row = directories.get((posixpath.dirname(removal.path), removal.pid))
+        if row is not None and int(removal.version) > int(rows[row].ref[1:]):
+            counts[row] += 1
+        else:
+            row = len(rows)
+            rows.append(removal)
+            counts.append(0)
+        if removal.file_kind == "directory" and removal.path != within:
+            directories[removal.path, removal.pid] = row
+    return list(zip(rows, counts, strict=True))
+
+
+def raw(visit: Visit) -> Response:
+    history = visit.history
+    ref = spell(history.version(visit.text("at") or "now"))
+    pieces = history.cat(ref, visit.os_path)
+    (entry,) = history.ls(ref, visit.os_path)
+    first = next(pieces, b"")
+    return StreamingResponse(
+        chain([first], pieces),
+        media_type=images.media_type(visit.path, first) or "application/octet-stream",
+        headers={
+            "Content-Length": str(entry.size),  # so a download that breaks off is known to be short
+            "Content-Disposition": f"attachment; filename*=UTF-8''{quote(posixpath.basename(visit.path), safe='')}",
+            "Content-Security-Policy": "sandbox; default-src 'none'; style-src 'unsafe-inline'; img-src data:",
+        },
+    )

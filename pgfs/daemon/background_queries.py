@@ -1,0 +1,64 @@
+"""A daemon's work with the database that no request should wait long for."""
+
+import logging
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, TypeVar
+
+import trio
+
+from pgfs.errors import PgfsError, UnavailableError
+from pgfs.store.pg.database import Database, persist
+from pgfs.store.pg.trio_bridge import Bridge
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+PATIENCE_SECONDS = 3
+
+
+class BackgroundQueries:
+    nursery: trio.Nursery
+
+    def __init__(self, bridge: Bridge, database: Database) -> None:
+        self._bridge, self.database = bridge, database
+
+    async def query(self, work: Callable[[], Awaitable[T]], is_idempotent: bool = True) -> T:
+        async def once() -> T:
+            return await work()
+
+        with trio.move_on_after(PATIENCE_SECONDS):
+            return await self._bridge.run(persist(work) if is_idempotent else once())
+        raise UnavailableError(f"The database has not answered for {PATIENCE_SECONDS} seconds.", "pgfs status")
+
+    async def patiently(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        """Once, for work of any size. Each of its statements has the daemon's own bound."""
+        return await self._bridge.run(work())
+
+    async def insist(self, work: Callable[[], Awaitable[T]]) -> T:
+        """For as long as the mount lasts."""
+        return await self._bridge.run(persist(work))
+
+    def start(self, work: Callable[[], Awaitable[object]]) -> trio.Event:
+        """Its failure is only logged. The event is set when it is over."""
+        over = trio.Event()
+
+        async def run() -> None:
+            try:
+                await work()
+            except PgfsError as error:
+                log.warning("%s", error.cause)
+            except Exception:
+                log.exception("an errand failed")
+            finally:
+                over.set()
+
+        try:
+            self.nursery.start_soon(run)
+        except RuntimeError:  # the mount is ending
+            over.set()
+        return over
+
+    async def attempt(self, work: Callable[[], Awaitable[object]]) -> None:
+        """Waits for it a while, and then lets it go on alone."""
+        with trio.move_on_after(PATIENCE_SECONDS):
+            await self.start(work).wait()

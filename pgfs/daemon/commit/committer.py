@@ -1,0 +1,171 @@
+"""The daemon's end of committer_process. It starts that process again whenever it dies.
+
+A mount's writer and its committer. Both are replaced when their queue has gone to a rescue branch.
+"""
+
+import contextlib
+import logging
+import os
+import select
+from collections.abc import Callable
+
+import msgspec
+import trio
+
+from pgfs.daemon import subprocesses
+from pgfs.daemon.commit.committer_process import FINISH, CommitterSettings
+from pgfs.daemon.subprocesses import Server
+from pgfs.daemon.takeover.holder import HolderClient
+from pgfs.daemon.takeover.recovery import SPOOL, MountFacts
+from pgfs.model.progress import Progress
+from pgfs.store.log.writers import Writer
+
+log = logging.getLogger(__name__)
+
+_RESTART_SECONDS = 0.5
+_LAST_ATTEMPTS = 2  # a shutdown's signal kills a committer that is still starting
+_REPLY_BYTES = 1 << 16
+_decode = msgspec.json.Decoder(Progress).decode
+
+
+class Committer:
+    def __init__(self, server: subprocesses.Server, writer: Writer) -> None:
+        self._settings = CommitterSettings(server, os.fsencode(writer.spool), writer.label)
+        self._lock = writer.lock
+        self._requests: int | None = None
+        self._replies: int | None = None
+        self._partial = b""
+        self._note: Callable[[Progress], None] = lambda _: None
+        self._wanted = self._sent = 0
+        self._finishing = False
+
+    def request(self, version: int) -> None:
+        self._wanted = version
+        if self._requests is not None:
+            # A full or broken pipe loses nothing: the latest request is repeated with the next progress.
+            with contextlib.suppress(BlockingIOError, BrokenPipeError):
+                os.write(self._requests, b"%d\n" % version)
+                self._sent = version
+
+    def finish(self) -> None:
+        """Makes run() return, once the process has committed what it can."""
+        self._finishing = True
+        self._ask_to_finish()
+
+    async def run(self, note: Callable[[Progress], None]) -> None:
+        self._note = note
+        last_attempts = _LAST_ATTEMPTS
+        while last_attempts:
+            last_attempts -= self._finishing
+            try:
+                status = await self._run_once()
+            except OSError as error:  # no descriptor, process or memory is left, or an upgrade is replacing Python
+                problem = f"The committer cannot be started: {error.strerror}."
+            else:
+                if self._finishing and status == 0:
+                    return
+                problem = f"The committer ended with status {status}."
+            log.error("%s", problem)
+            note(Progress(0, problem, hint="it is tried again, and what is queued is safe in the spool"))
+            await trio.sleep(_RESTART_SECONDS)
+
+    async def _run_once(self) -> int:
+        try:
+            process = await self._start()
+            if self._finishing:
+                self._ask_to_finish()
+            while self._receive():
+                assert self._replies is not None
+                await trio.lowlevel.wait_readable(self._replies)
+        finally:
+            self._hang_up()
+            if self._replies is not None:
+                os.close(self._replies)
+            self._replies, self._partial = None, b""
+        return await process.wait()
+
+    def await_reply(self, seconds: float, unless_readable: int) -> None:
+        """Blocks the whole daemon, which is quicker than going through its scheduler. So a request ends the wait."""
+        if self._replies is not None:
+            poll = select.poll()
+            poll.register(self._replies, select.POLLIN)
+            poll.register(unless_readable, select.POLLIN)
+            poll.poll(seconds * 1000)
+            self._receive()
+
+    def _receive(self) -> bool:
+        """Takes in the progress that has been reported, without waiting. False if the process has ended."""
+        try:
+            received = b"" if self._replies is None else os.read(self._replies, _REPLY_BYTES)
+        except BlockingIOError:
+            return True
+        *lines, self._partial = (self._partial + received).split(b"\n")
+        for line in lines:
+            self._note(_decode(line))
+        if self._finishing:
+            self._ask_to_finish()
+        elif self._sent != self._wanted:
+            self.request(self._wanted)
+        return bool(received)
+
+    async def _start(self) -> trio.Process:
+        with contextlib.ExitStack() as its_ends:
+            reading, self._requests = os.pipe()
+            its_ends.callback(os.close, reading)
+            self._replies, reporting = os.pipe()
+            its_ends.callback(os.close, reporting)
+            os.write(self._requests, msgspec.json.encode(self._settings) + b"\n")
+            os.set_blocking(self._requests, False)
+            os.set_blocking(self._replies, False)
+            self._sent = -1
+            self.request(self._wanted)
+            return await trio.lowlevel.open_process(
+                subprocesses.command("pgfs.daemon.commit.committer_process"),
+                stdin=reading, stdout=reporting, pass_fds=(self._lock,),
+                cwd="/", env=subprocesses.environment(), start_new_session=True,
+            )  # fmt: skip
+
+    def _ask_to_finish(self) -> None:
+        if self._requests is not None:
+            with contextlib.suppress(BlockingIOError, BrokenPipeError):  # as for a request
+                os.write(self._requests, FINISH)
+                self._hang_up()
+
+    def _hang_up(self) -> None:
+        if self._requests is not None:
+            os.close(self._requests)
+            self._requests = None
+
+
+class CommitPipeline:
+    def __init__(self, server: Server, writer: Writer, holder: HolderClient, facts: MountFacts) -> None:
+        self._server, self._holder, self._facts = server, holder, facts
+        self._take_on(writer)
+
+    def start(self, nursery: trio.Nursery, note: Callable[[Progress], None], last_rescue: str | None) -> None:
+        async def commit(writer: Writer, committer: Committer, ended: trio.Event) -> None:
+            await committer.run(note)
+            self._holder.drop(f"{SPOOL}{writer.id}")
+            writer.let_go()
+            ended.set()
+
+        self._nursery, self._note = nursery, note
+        self._holder.keep(f"{SPOOL}{self.writer.id}", self.writer.owner)
+        self._facts.note(writer=self.writer.id, last_rescue=last_rescue)
+        nursery.start_soon(commit, self.writer, self.committer, self._ended)
+
+    def request(self, version: int) -> None:
+        self.committer.request(version)
+
+    async def finish(self) -> None:
+        """Commits what it can, and leaves the branch."""
+        self.committer.finish()
+        await self._ended.wait()
+
+    def replace(self, writer: Writer, rescue: str) -> None:
+        """Call when finish() has returned."""
+        self._take_on(writer)
+        self.start(self._nursery, self._note, rescue)
+
+    def _take_on(self, writer: Writer) -> None:
+        self.writer, self.committer, self._ended = writer, Committer(self._server, writer), trio.Event()

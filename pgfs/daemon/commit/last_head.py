@@ -1,0 +1,44 @@
+"""The last commit that a mount saw, so that the next one there can tell whether a failover has lost it."""
+
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+
+import msgspec
+
+from pgfs.daemon.registry import Record
+from pgfs.errors import PgfsError
+from pgfs.model.decoding import UNREADABLE
+from pgfs.model.reports import Branch
+from pgfs.store import local_files
+from pgfs.store.log.batches import missing_history
+from pgfs.store.pg.database import Database
+
+
+class _LastHead(msgspec.Struct, frozen=True):
+    branch: Branch
+    version: int
+    at: datetime
+
+
+def remember(record: Record, version: int, at: datetime) -> None:
+    with suppress(OSError):  # a full disk must not prevent an unmount
+        local_files.replace(_file(record), msgspec.json.encode(_LastHead(record.branch, version, at)))
+
+
+async def warnings(database: Database, record: Record) -> list[str]:
+    """Call once it is mounted: a spool may have brought that history back. A loss is told once."""
+    with suppress(OSError, PgfsError, *UNREADABLE):
+        last = local_files.read_json(_file(record), _LastHead)
+        query = "select pg_is_in_recovery() or pgfs_data.has_version($1, $2, $3)"  # a replica may only lag
+        is_lost = last.branch.key == record.branch.key and not await database.value(
+            query, record.branch.workspace_id, last.version, last.at
+        )
+        _file(record).unlink()
+        if is_lost:
+            return [f"{missing_history(last.version)} The mount shows what it has; keep the old primary's data."]
+    return []
+
+
+def _file(record: Record) -> Path:
+    return record.directory / "head.json"

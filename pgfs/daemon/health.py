@@ -1,0 +1,68 @@
+"""A daemon's answers to `pgfs metrics` and `pgfs health`."""
+
+import contextlib
+import os
+import resource
+from pathlib import Path
+
+import msgspec
+import trio
+
+from pgfs.daemon.lease.lease_loop import LeaseLoop
+from pgfs.errors import PgfsError
+from pgfs.fuse import operations
+from pgfs.model.measurements import Measurements
+from pgfs.store import workspaces
+from pgfs.store.content.disk_cache import DiskCache
+from pgfs.store.pg.database import Database
+from pgfs.store.pg.trio_bridge import Bridge
+from pgfs.vfs.queue import Queue
+from pgfs.vfs.state import MountState
+
+_PROBES, _PAUSE_SECONDS = 5, 0.05  # each idle connection may have been cut since it was last used
+_RESCUE_SECONDS = 0.5
+
+
+def measure(state: MountState, sharing: LeaseLoop | None, cache: DiskCache | None) -> Measurements:
+    queue, backlog, share = state.queue, state.queue.backlog(), sharing.share() if sharing else None
+    if sharing and sharing.is_overdue:
+        backlog = msgspec.structs.replace(backlog, problem=queue.progress.problem, hint=queue.progress.hint)
+    return Measurements(
+        backlog, share, queue.commit_lag, queue.committed_bytes, operations.requests, operations.errors,
+        state.gate.cache_counts, cache.counts if cache else None, _resident_bytes(),
+    )  # fmt: skip
+
+
+async def probe(bridge: Bridge, database: Database, seconds: float) -> str | None:
+    """Why the database does not answer this mount, if it does not."""
+    problem = f"The database did not answer within {seconds:g} seconds."
+    with trio.move_on_after(seconds):
+        for _ in range(_PROBES):
+            try:
+                await bridge.run(database.value("select 1"))
+            except PgfsError as error:
+                problem = error.cause
+                await trio.sleep(_PAUSE_SECONDS)
+            else:
+                return None
+    return problem
+
+
+async def forget_deleted_rescue(bridge: Bridge, database: Database, queue: Queue, workspace: int) -> None:
+    """Whoever deleted the branch has dealt with it. Without an answer, the mount goes on naming it."""
+    if (name := queue.last_rescue) and not queue.progress.rescue_branch:
+        with trio.move_on_after(_RESCUE_SECONDS), contextlib.suppress(PgfsError):
+            standing = await bridge.run(workspaces.rescue_branches(database, workspace))
+            if name not in standing and queue.last_rescue == name:
+                queue.last_rescue = None
+
+
+def _resident_bytes() -> int:
+    pids, pages = [str(os.getpid())], 0
+    for listing in Path("/proc/self/task").glob("*/children"):
+        with contextlib.suppress(OSError):
+            pids += listing.read_text().split()
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            pages += int(Path(f"/proc/{pid}/statm").read_text().split()[1])
+    return pages * resource.getpagesize()

@@ -1,0 +1,73 @@
+"""Returns a mount to its branch after its queue has gone to a rescue branch."""
+
+import logging
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from pgfs.daemon.commit.committer import CommitPipeline
+from pgfs.daemon.lease.catch_up import CatchUp
+from pgfs.model.reports import Branch
+from pgfs.store import workspaces
+from pgfs.store.log import rescues, writers
+from pgfs.store.log.leases import Membership
+from pgfs.store.log.rescues import Rescued
+from pgfs.store.log.writers import Writer
+from pgfs.store.pg.database import Database
+from pgfs.store.pg.trio_bridge import Bridge
+from pgfs.vfs.state import MountState
+
+log = logging.getLogger(__name__)
+
+
+class RescueRejoin:
+    def __init__(
+        self,
+        branch: Branch,
+        state: MountState,
+        writing: CommitPipeline,
+        following: CatchUp,
+        join: Callable[[], Coroutine[Any, Any, Writer]],
+        bridge: Bridge,
+        database: Database,
+    ) -> None:
+        self._branch, self._state = branch, state
+        self._writing, self._following, self._join = writing, following, join
+        self._bridge, self._database = bridge, database
+
+    async def free_dead_writers(self) -> None:
+        """What one on this machine had queued belongs before any later write."""
+        await self._bridge.run(writers.free(self._database, self._branch))
+
+    async def rejoin(self) -> Membership:
+        """After a failure, call it again."""
+        state, run, database = self._state, self._bridge.run, self._database
+        await state.queue.drain()
+        await self._writing.finish()
+        rescued = await run(rescues.of_writer(database, self._branch.workspace_id, self._writing.writer.id))
+        assert rescued
+        writer = await run(self._join())
+
+        def start_again() -> None:
+            note_rescue(state, rescued)
+            state.queue.restart(writer.spool)
+            self._writing.replace(writer, rescued.branch)
+
+        try:
+            await self._following.catch_up(
+                await run(workspaces.head(database, self._branch)), rescued.head, start_again
+            )
+        finally:
+            if self._writing.writer is not writer:
+                writer.let_go()
+        return writer.membership
+
+
+def note_rescue(state: MountState, rescued: Rescued) -> None:
+    """Those who wrote what went to the rescue branch must not take it for committed, nor write on."""
+    log.warning("what was queued is on branch %s; the mount goes on", rescued.branch)
+    state.queue.last_rescue = rescued.branch
+    for handle in state.handles.values():
+        if handle.inode in rescued.inodes and handle.can_write:
+            handle.is_cut_off, handle.written = True, False
+            state.handles.touch(handle.number)
+    state.losses.note([*state.handles, *state.directory_handles], rescued.inodes, rescued.pids)

@@ -1,0 +1,110 @@
+"""After a purge, makes a mount read everything anew. It asks the database what went, so it is never told the secret."""
+
+import contextlib
+import stat
+from collections.abc import Callable
+
+import trio
+
+from pgfs.agents.attribution import Attribution
+from pgfs.daemon.live.kernel_invalidation import KernelInvalidation
+from pgfs.errors import PgfsError, UnavailableError
+from pgfs.model.operations import ROOT
+from pgfs.model.reports import Branch
+from pgfs.store.content import disk_cache
+from pgfs.store.log import seals
+from pgfs.store.pg.database import Database, persist
+from pgfs.store.pg.trio_bridge import Bridge
+from pgfs.store.trees import Trees
+from pgfs.vfs.inode_table import Place
+from pgfs.vfs.past.requests import Past
+from pgfs.vfs.staleness import Notices
+from pgfs.vfs.state import MountState
+
+_INODES_PER_QUERY = 10_000
+_LOOKING_SECONDS = 1
+
+
+class PurgeInvalidation:
+    def __init__(
+        self,
+        branch: Branch,
+        state: MountState,
+        past: Past,
+        attribution: Attribution,
+        bridge: Bridge,
+        database: Database,
+    ) -> None:
+        self._branch, self._state, self._past = branch, state, past
+        self._bridge, self._database, self._trees = bridge, database, Trees(database, branch.workspace_id)
+        self._attribution, self._turn = attribution, trio.Lock()
+        self.on_forgotten: Callable[[], None] = lambda: None
+
+    async def follow_purges(self, telling: KernelInvalidation) -> None:
+        """For a mount of the past, which has no lease and so is not told of a purge on another machine."""
+        followed = 0
+        while True:
+            await trio.sleep(_LOOKING_SECONDS)
+            with contextlib.suppress(PgfsError, OSError):
+                if (
+                    purges := await self._bridge.run(seals.purges(self._database, self._branch.workspace_id))
+                ) != followed:
+                    await self.forget_read_only(telling)
+                    followed = purges
+
+    async def forget_read_only(self, telling: KernelInvalidation) -> None:
+        """For a mount of the past, which has no writers to hold."""
+        async with self._turn:
+            try:
+                notices = await self._state.gate.wait(self.forget)
+            except OSError as error:
+                raise UnavailableError(f"Gave up, since {error.strerror}.", "unmount, and mount again") from None
+            await telling.tell(notices)
+
+    async def forget(self) -> Notices:
+        """Call with the queue empty and held. Settle the notices when they are out."""
+        state, view = self._state, self._state.loader.view
+        await self._bridge.run(persist(lambda: disk_cache.drop_outdated(self._database, self._branch)))
+        state.gate.close()
+        try:
+            known = dict(state.known.by_inode)
+            places = {i: [*filter(None, (k.place, *k.other_places))] for i, k in known.items() if i != ROOT}
+            gone, lost = await self._bridge.run(persist(lambda: self._what_went(places)))
+            renamed = {
+                inode: await self._bridge.run(persist(lambda: self._trees.places(view, inode)))  # noqa: B023
+                for inode in lost.keys() - gone
+            }
+            found = await self._bridge.run(persist(lambda: self._trees.attributes(view, [ROOT, *renamed])))
+            state.queue.erase_spool()
+            state.loader.switch((*view,))
+            state.tree.keep_only([])
+            state.tree.replace(ROOT, found[ROOT], ())
+            state.content.keep_only([])
+            for session in (each for host in self._attribution.hosts.values() for each in host.sessions.values()):
+                session.prompt = None  # it would go into the journal again with the next step
+            for inode in lost.keys() | gone:
+                known[inode].place, known[inode].other_places = None, ()
+                known[inode].is_purged = inode in gone
+            names = {place for each in (*lost.values(), *renamed.values()) for place in each}
+            past_names, past_files = self._past.forget()
+        finally:
+            state.gate.open()
+        parents = {directory for each in places.values() for directory, _ in each}
+        moved = [inode for inode in renamed if inode in found and stat.S_ISDIR(found[inode].mode)]
+        notices = Notices([*names, *past_names], parents, [*known, *past_files], moved)
+        state.stale.begin(notices, set())
+        self.on_forgotten()
+        state.recovery.compact()  # it has the names too
+        return notices
+
+    async def _what_went(self, places: dict[int, list[Place]]) -> tuple[set[int], dict[int, list[Place]]]:
+        """The inodes that no version has any more, and the places that no version has them in."""
+        gone, lost, inodes = set[int](), {}, list(places)
+        for first in range(0, len(inodes), _INODES_PER_QUERY):
+            some = inodes[first : first + _INODES_PER_QUERY]
+            gone |= await self._trees.unknown(some)
+            stored = await self._trees.all_places(some)
+            for inode in some:
+                if missing := [place for place in places[inode] if (inode, *place) not in stored]:
+                    lost[inode] = missing
+        return gone, lost

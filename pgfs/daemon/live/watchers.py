@@ -1,0 +1,224 @@
+"""Gives file watchers the events of each swap. docs/internals/architecture.md has the method."""
+
+import contextlib
+import logging
+import os
+import stat
+import time
+from collections.abc import Collection
+from pathlib import Path
+from typing import NamedTuple
+
+import trio
+
+from pgfs.daemon.live.kernel_invalidation import KernelInvalidation
+from pgfs.daemon.live.open_files import OpenFiles
+from pgfs.errors import DamageError, PgfsError
+from pgfs.fuse.event_calls import Spot
+from pgfs.fuse.event_replies import EventReplies
+from pgfs.history.trees.watcher_events import Transition
+from pgfs.model.events import WatcherEvent
+from pgfs.model.limits import LAYER
+from pgfs.model.versions import View, distance
+from pgfs.store.pg.database import persist
+from pgfs.store.pg.trio_bridge import Bridge
+from pgfs.store.trees import Trees
+from pgfs.vfs.recovery_log import RecoveryTable
+from pgfs.vfs.staleness import Notices
+from pgfs.vfs.state import MountState
+from pgfs.vfs.swap import Handover, TreeDifference
+
+log = logging.getLogger(__name__)
+
+_FEW_INODES, _FEW_OPERATIONS = 4, 100
+"""Their events cost less than finding out whether anybody watches."""
+_LARGE_OPERATIONS, _WAITING_SECONDS = 2000, 2
+"""A command waits for the events of a smaller change, and for so long."""
+_PAUSES = (0.05, 0.1, 0.2, 0.5, 1)
+"""For watchers to enter a new directory."""
+_LONGEST_REST = 1
+
+
+class _Swap(NamedTuple):
+    difference: TreeDifference
+    handover: Handover
+
+
+class Watchers:
+    def __init__(
+        self,
+        top: Path,
+        state: MountState,
+        files: OpenFiles,
+        telling: KernelInvalidation,
+        simulation: EventReplies,
+        bridge: Bridge,
+        trees: Trees,
+    ) -> None:
+        self._top, self._state, self._files, self._telling = os.fsencode(top), state, files, telling
+        self._simulation, self._bridge, self._trees = simulation, bridge, trees
+        self._unraised: RecoveryTable[tuple[View, View]] = state.recovery.table("events", tuple[View, View])
+        """The swaps that have yet to get all their events, in order."""
+        self._waiting = [
+            _Swap(TreeDifference(*views, (), []), Handover()) for _, views in sorted(self._unraised.items())
+        ]
+        self._latest = Notices()
+        self._filled, self._hurried, self._done = trio.Event(), trio.Event(), trio.Event()
+        if self._waiting:
+            self._filled.set()
+        self._awaited: trio.Event | None = None
+        self._running = trio.CancelScope()
+        self._rest = 0.0
+        self.turn = trio.Lock()
+        """While an event is raised, the notifier is inside the mount, and would keep it from being unmounted."""
+
+    def announce(self, difference: TreeDifference, handover: Handover, notices: Notices, is_own: bool) -> None:
+        """Call as the trees are swapped. The events follow once the kernel has had the notices."""
+        self._latest = notices
+        last = self._waiting[-1] if self._waiting else None
+        moves_nodes = any(each.detached or each.directories for each in (handover, last.handover if last else handover))
+        if last and last.difference.new == difference.old and not moves_nodes:
+            difference = TreeDifference(self._waiting.pop().difference.old, difference.new, (), [])
+            self._unraised.remove(max(self._unraised))
+        self._unraised.put(max(self._unraised, default=0) + 1, (difference.old, difference.new))
+        self._waiting.append(_Swap(difference, handover))
+        self._filled.set()
+        if is_own:
+            self._hurried.set()
+            self._awaited = self._done if distance(difference.old, difference.new) < _LARGE_OPERATIONS else None
+
+    async def announced(self) -> None:
+        """For a command that has just changed the tree."""
+        if (awaited := self._awaited) is not None:
+            with trio.move_on_after(_WAITING_SECONDS):
+                await awaited.wait()
+            self._awaited = None if awaited is self._awaited else self._awaited
+
+    def stop(self) -> None:
+        self._running.cancel()
+
+    async def run(self) -> None:
+        with self._running:
+            async with trio.open_nursery() as nursery:
+                while True:
+                    await self._filled.wait()
+                    waiting, is_own, done = self._waiting, self._hurried.is_set(), self._done
+                    self._waiting, self._filled, self._hurried, self._done = [], *(trio.Event() for _ in range(3))
+                    is_awaited = done is self._awaited
+                    await self._state.stale.told_of(self._latest)
+                    if is_own and not is_awaited:
+                        await trio.sleep(_PAUSES[0])  # or the look at /proc would slow the command's answer
+                    try:
+                        await self._raise_all(waiting, is_own, nursery)
+                    except (PgfsError, OSError) as error:
+                        log.warning("file watchers may have missed a change: %s", error)
+                    except Exception:  # which must not end the mount
+                        log.exception("raising events failed")
+                    for number in sorted(self._unraised)[: len(waiting)]:
+                        self._unraised.remove(number)
+                    self._state.recovery.save()
+                    done.set()
+                    with trio.move_on_after(self._rest):  # other mounts may never stop writing
+                        await self._hurried.wait()
+
+    async def _raise_all(self, waiting: list[_Swap], is_own: bool, nursery: trio.Nursery) -> None:
+        first, known = waiting[0], self._state.known.by_inode
+        transitions: list[Transition] = []
+        watched: Collection[int] | None = None
+        if is_own and len(waiting) == 1 and distance(first.difference.old, first.difference.new) < _FEW_OPERATIONS:
+            transitions = [transition := await self._transition(first)]
+            if len(transition) <= _FEW_INODES:
+                await self._bridge.run(persist(lambda: transition.load(known)))
+                # A directory that the kernel has seen removed is dead for good to those who are inside it.
+                # And a new one becomes known as soon as anyone looks at it, which may be before it is watched.
+                watched = None if transition.removes_directory() or transition.new_directories() else known
+        if not (watched := watched or await self._watched()):
+            return
+        for detached in (each for swap in waiting for each in swap.handover.detached.values()):
+            if detached.inode in watched:
+                await self._raise(WatcherEvent("delete", (), detached.inode))
+        for transition in transitions or [await self._transition(each) for each in waiting]:
+            carried = self._carried(watched, transition.moved_directories())
+            for event in await self._bridge.run(persist(lambda: transition.events(watched, carried))):  # noqa: B023
+                await self._raise(event)
+            if directories := {each for each in transition.new_directories() if each not in watched}:
+                nursery.start_soon(self._follow_into, transition, directories)
+
+    async def _transition(self, swap: _Swap) -> Transition:
+        old, new, changes, among = swap.difference
+        if among is not None:  # a watched directory hears of files that the kernel does not know, too
+            changes = await self._bridge.run(persist(lambda: self._trees.changes(old, new, None)))
+        return Transition(self._trees, old, new, changes, swap.handover.directories)
+
+    async def _follow_into(self, transition: Transition, directories: set[int]) -> None:
+        """Some watchers enter a new directory without a look at what it holds, since git would fill it later."""
+        with contextlib.suppress(PgfsError, OSError):
+            pauses = iter(_PAUSES)
+            while directories and (pause := next(pauses, None)):
+                await trio.sleep(pause)
+                if not (watched := await self._watched()):
+                    return
+                if entered := directories & watched:
+                    directories, pauses = directories - entered, iter(_PAUSES)
+                    for event in transition.files_in(entered):
+                        await self._raise(event)
+
+    async def _watched(self) -> set[int]:
+        began, watched = time.monotonic(), await self._files.watched()
+        self._rest = min((time.monotonic() - began) * (5 if watched else 100), _LONGEST_REST)
+        return watched
+
+    def _carried(self, watched: Collection[int], moved: set[int]) -> list[int]:
+        """The files that lie below these directories, as far as is known without a query."""
+        known, cached = self._state.known.by_inode, self._state.tree.cached_attributes
+
+        def is_below(inode: int) -> bool:
+            seen = set()
+            while inode not in seen and (each := known.get(inode)) and each.place:
+                seen.add(inode)
+                if (inode := each.place[0]) in moved:
+                    return True
+            return False
+
+        files = (i for i in (watched if moved else ()) if (a := cached(i)) and a.nlink and stat.S_ISREG(a.mode))
+        return list(filter(is_below, files))
+
+    async def _raise(self, event: WatcherEvent) -> None:
+        async with self.turn:
+            try:
+                spots = await self._state.gate.perform(self._spots, event)
+            except DamageError:  # a later rollback has left nothing of its directory
+                return
+            if spots is None:
+                return
+            self._simulation.begin(event)
+            try:
+                await self._telling.notifier.simulate(event.call, self._top, spots, event.is_directory)
+            finally:
+                self._simulation.begin(None)
+            if event.changes_name and event.is_directory:
+                # getcwd fails in a directory whose name the kernel has dropped.
+                await self._telling.notifier.look_up(
+                    self._top + p + b"/" + name for p, _, name in spots if p is not None
+                )
+
+    def _spots(self, event: WatcherEvent) -> list[Spot] | None:
+        """None if the event is out of date, or would do harm."""
+        state = self._state
+        if event.in_removed_directory:
+            return [(None, *event.places[0])]
+        if not event.places:
+            return [] if event.inode in state.known.by_inode else None
+        if not all(state.tree.attributes(directory).nlink for directory, _ in event.places):
+            return None
+        directory, name = event.places[-1]
+        present = state.tree.listing(directory).get(name, 0)
+        if present != event.inode and (present or event.call != "delete"):
+            return None
+        # Once the kernel has dropped its name, a program that asks for its own path is told that it was deleted.
+        if event.changes_name and any(h.inode == present and h.is_executing for h in state.handles.values()):
+            return None
+        paths = [state.known.path(directory) for directory, _ in event.places]
+        if any(f"{LAYER}/".encode() in path + b"/" for path in paths):  # overlayfs holds on to these names
+            return None
+        return [(path, *place) for path, place in zip(paths, event.places, strict=True)]

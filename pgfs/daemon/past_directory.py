@@ -1,0 +1,81 @@
+"""What a mount's .pgfs directory needs from outside the vfs: connections, other mounts, and notices."""
+
+import logging
+import os
+from collections.abc import Callable
+
+import trio
+
+from pgfs.config import Limits
+from pgfs.daemon import registry
+from pgfs.daemon.control import protocol
+from pgfs.daemon.control.client import Daemon
+from pgfs.daemon.registry import Record
+from pgfs.errors import PgfsError
+from pgfs.fuse.notifier import Notifier
+from pgfs.model.limits import PAST_DIRECTORY
+from pgfs.store.content.disk_cache import DiskCache
+from pgfs.store.pg.database import Database
+from pgfs.store.pg.trio_bridge import Bridge
+from pgfs.store.trees import Trees
+from pgfs.vfs.past.requests import Past
+from pgfs.vfs.past.resolver import Resolver
+from pgfs.vfs.past.source import Source
+from pgfs.vfs.state import MountState
+
+log = logging.getLogger(__name__)
+
+_THREADS = 4
+_FORGETTING_SECONDS = 0.02
+
+
+class PastDirectory:
+    def __init__(
+        self,
+        record: Record,
+        state: MountState,
+        bridge: Bridge,
+        database: Database,
+        limits: Limits,
+        cache: DiskCache | None,
+    ) -> None:
+        self._record = record
+        self._threads = trio.CapacityLimiter(_THREADS)
+        self._tidying = trio.CancelScope()
+        self._notifier: Notifier | None = None
+        source = Source(bridge, Trees(database, record.branch.workspace_id, cache=cache), state.gate, limits)
+        queue = state.queue if record.writes else None
+        resolver = Resolver(source, database, record.branch, state.gate, queue, self._drain_other)
+        self.requests = Past(source, resolver, state.recovery)
+
+    async def tidy(self, connection: Callable[[], int], lifeline: int) -> None:
+        """Has the kernel drop surplus trees, and names anew those that a program is still inside, for its getcwd."""
+        # A notice here can wait for the database, so it must not be in the way of a rollback's.
+        notifier = self._notifier = Notifier(connection, lifeline)
+        at = os.path.join(os.fsencode(self._record.path), PAST_DIRECTORY, b"at")
+        with self._tidying:
+            while True:
+                surplus, nameless = await self.requests.trees.next_untidy()
+                try:
+                    await notifier.invalidate(surplus)
+                    await trio.sleep(_FORGETTING_SECONDS)
+                    await notifier.look_up([os.path.join(at, s.lasting_place[1]) for s in nameless if s.lookups])
+                except (PgfsError, OSError) as error:
+                    log.warning("could not tidy %s: %s", PAST_DIRECTORY.decode(), error)
+
+    async def close(self) -> None:
+        self._tidying.cancel()
+        await trio.lowlevel.checkpoint()
+        if self._notifier:
+            await self._notifier.close()
+
+    async def _drain_other(self, branch: int) -> None:
+        workspace = self._record.branch.workspace_key
+
+        def drain() -> None:
+            for record in registry.records():
+                is_writer = record.writes and (record.branch.workspace_key, record.branch.id) == (workspace, branch)
+                if is_writer and (daemon := Daemon.reach(record)):
+                    daemon.ask(protocol.Drain(), type(None))
+
+        await trio.to_thread.run_sync(drain, abandon_on_cancel=True, limiter=self._threads)

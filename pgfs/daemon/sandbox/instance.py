@@ -1,0 +1,169 @@
+"""One life of a sandbox: from its first process to the end of its last."""
+
+import errno
+import os
+import shlex
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import trio
+
+from pgfs.agents.attribution import Attribution
+from pgfs.daemon.sandbox import process_table
+from pgfs.daemon.sandbox.jobs import Job, OutputCopier
+from pgfs.daemon.sandbox.keeper_client import KeeperClient, KeeperError
+from pgfs.daemon.sandbox.process_table import SandboxProcess
+from pgfs.daemon.sandbox.saved_state import SavedInstance
+from pgfs.errors import CommandNotExecutableError, CommandNotFoundError, PgfsError
+from pgfs.model import paths
+from pgfs.model.sandboxes import Place, Process, Recipe
+
+
+class SandboxInstance:
+    def __init__(
+        self, link: KeeperClient, attribution: Attribution, outputs: OutputCopier, save: Callable[[], None]
+    ) -> None:
+        """`save` is called after each change that the next daemon must know of."""
+        self._attribution, self._outputs, self._save = attribution, outputs, save
+        self.is_frozen = False
+        self.link = link
+        self.jobs: dict[int, Job] = {}
+        self.places: list[Place] = []
+        self.former: list[str] = []
+        """Where the overlays from before a rollback are."""
+
+    async def open(self, plan: dict[str, object]) -> None:
+        await self.link.start(plan, self._outputs.nursery)
+        self._attribution.keeper = self.link.pid
+        self._save()
+        await self.link.ask("build")
+
+    def inherit(self, saved: SavedInstance, jobs: list[Job]) -> None:
+        """In place of open(). Call take_over() next."""
+        self.link.resume(saved.keeper)
+        self.places, self.former, self.is_frozen = saved.places, list(map(os.fsdecode, saved.former)), saved.is_frozen
+        self.jobs = {job.tag: job for job in jobs}
+        self._attribution.keeper = self.link.pid
+        self._attribution.jobs = {job.tag: job.recipe.caller for job in jobs}
+
+    async def take_over(self) -> None:
+        """Ends what the last daemon was starting, and finishes what it had stopped the processes for."""
+        self._outputs.nursery.start_soon(self.link.listen)
+        for job in self.jobs.values():
+            if job.leader:
+                self._outputs.nursery.start_soon(self._await_end, job, job.leader)
+        starting = {tag for tag, job in self.jobs.items() if job.is_starting}
+        await self.kill([member for member in await self.members() if member.tag in starting])
+        if self.is_frozen:
+            try:
+                async with self.frozen():
+                    await self.renew()
+            finally:
+                process_table.thaw(await self.members())
+
+    async def close(self) -> None:
+        await self.link.close()
+        self._attribution.keeper, self._attribution.jobs = None, {}
+
+    async def show(self, places: list[Place]) -> None:
+        spelled = [(os.fsdecode(place.path), os.fsdecode(place.part)) for place in places]
+        await self.link.ask("show", spelled, bool(self.jobs))
+        self.places = list(dict.fromkeys([*self.places, *places]))
+
+    async def new_job(self, recipe: Recipe) -> Job:
+        job = Job(recipe, await self.link.ask("open_job", recipe.is_offline))
+        self.jobs[job.tag], self._attribution.jobs[job.tag] = job, recipe.caller
+        self._save()
+        return job
+
+    async def start(self, job: Job, streams: list[int]) -> SandboxProcess | None:
+        """Returns the command's process, unless it has ended already."""
+        recipe = job.recipe
+        job.note_streams(streams)
+        arguments = job.tag, recipe.command, recipe.environment, recipe.directory, recipe.umask
+        try:
+            job.leader, pid = await self.link.ask("start", *arguments, descriptors=streams)
+        except KeeperError as error:
+            raise _failure(error, recipe) from None
+        self._outputs.nursery.start_soon(self._await_end, job, job.leader)
+        job.command = next((member for member in await self.members() if member.pid == pid), None)
+        job.is_starting = False
+        self._save()
+        return job.command
+
+    def log_from(self, job: Job, descriptor: int) -> None:
+        """Takes over the descriptor."""
+        self._outputs.add(descriptor, self.log_of(job))
+
+    def log_of(self, job: Job) -> Path:
+        self._outputs.directory.mkdir(exist_ok=True)
+        job.log = self._outputs.directory / f"{job.recipe.caller.step}.log"
+        return job.log
+
+    async def is_empty(self) -> bool:
+        """If so, each command's return code has arrived, which closing it would lose."""
+        if await self.members():
+            return False
+        for job in [job for job in self.jobs.values() if job.leader]:
+            await job.ended.wait()
+        return not await self.members()  # a process that changed parents during the first look was missed
+
+    async def members(self) -> list[SandboxProcess]:
+        if not self.link.is_open:
+            return []
+        leaders = self._leaders()
+        return [
+            each for each in await trio.to_thread.run_sync(process_table.of, self.link.pid) if each.pid not in leaders
+        ]
+
+    async def describe(self, found: Iterable[SandboxProcess]) -> list[Process]:
+        known = [(self.jobs[member.tag], member) for member in found if member.tag in self.jobs]
+        return await trio.to_thread.run_sync(lambda: [job.describe(member) for job, member in known])
+
+    async def kill(self, doomed: list[SandboxProcess]) -> None:
+        await trio.to_thread.run_sync(process_table.kill, self.link.pid, doomed)
+
+    @asynccontextmanager
+    async def frozen(self) -> AsyncIterator[list[SandboxProcess]]:
+        """Gives those that were running."""
+        self.is_frozen, stopped = True, []
+        self._save()
+        try:
+            stopped = await trio.to_thread.run_sync(process_table.freeze, self.link.pid, self._leaders())
+            yield stopped
+        finally:
+            process_table.thaw(stopped)
+            self.is_frozen = False
+            self._save()
+
+    async def renew(self) -> None:
+        """Call while it is frozen."""
+        self.former = await self.link.ask("renew")
+
+    async def forget_ended_jobs(self) -> None:
+        alive = {member.tag for member in await trio.to_thread.run_sync(process_table.of, self.link.pid)}
+        for tag in self.jobs.keys() - alive if None not in alive else ():
+            del self.jobs[tag], self._attribution.jobs[tag]
+            self._save()
+            await self.link.ask("close_job", tag)
+
+    async def _await_end(self, job: Job, leader: int) -> None:
+        job.returncode, job.leader = await self.link.ended(leader), None
+        job.ended.set()
+        self._save()
+
+    def _leaders(self) -> set[int]:
+        return {job.leader for job in self.jobs.values() if job.leader}
+
+
+def _failure(error: KeeperError, recipe: Recipe) -> PgfsError:
+    program, reason = shlex.quote(paths.as_text(recipe.command[0])), os.strerror(error.number)
+    if error.subject == "directory":
+        return PgfsError(f"Cannot enter {paths.as_text(recipe.directory)} in the sandbox: {reason}.", "start elsewhere")
+    if error.subject != "command":
+        return error
+    if error.number == errno.ENOENT:
+        cause = f"There is no command {program} in the sandbox, or no interpreter for it."
+        return CommandNotFoundError(cause, "check its name and PATH; for shell syntax, use sh -c")
+    return CommandNotExecutableError(f"Cannot run {program}: {reason}.", "check that it is executable")

@@ -1,0 +1,344 @@
+"""Opens a mount's sandbox when a command needs it, closes it after its last process, and keeps its services."""
+
+import contextlib
+import logging
+import os
+import signal
+from collections.abc import AsyncIterator, Callable
+
+import trio
+from msgspec.structs import replace
+
+from pgfs import config
+from pgfs.agents import processes, sessions
+from pgfs.agents.attribution import Attribution
+from pgfs.daemon.control import protocol
+from pgfs.daemon.control.server import INNER_SOCKET, Answer, Client, ControlSocket
+from pgfs.daemon.registry import Record
+from pgfs.daemon.sandbox import mount_plan
+from pgfs.daemon.sandbox.credentials import HiddenPaths
+from pgfs.daemon.sandbox.instance import SandboxInstance
+from pgfs.daemon.sandbox.jobs import Job, OutputCopier
+from pgfs.daemon.sandbox.keeper_client import TETHER, KeeperClient
+from pgfs.daemon.sandbox.saved_state import SavedInstance, SavedJob, SavedSandbox
+from pgfs.daemon.subprocesses import Server
+from pgfs.daemon.takeover.holder import HolderClient
+from pgfs.errors import PgfsError, RefusedError
+from pgfs.model import credentials, paths
+from pgfs.model.sandboxes import INSIDE, Process, Recipe
+from pgfs.vfs.recovery_log import RecoveryLog, RecoveryTable
+
+log = logging.getLogger(__name__)
+
+_CLIENT_CHECK_SECONDS = 0.1
+
+
+class Sandbox:
+    nursery: trio.Nursery
+
+    def __init__(
+        self,
+        record: Record,
+        server: Server,
+        holder: HolderClient,
+        recovery: RecoveryLog,
+        attribution: Attribution,
+        answer: Answer,
+        fails_closed: Callable[[], bool],
+    ) -> None:
+        """`answer` is for requests from inside."""
+        self._record, self._server, self._attribution = record, server, attribution
+        self._holder, self._answer, self._fails_closed = holder, answer, fails_closed
+        self._turn = trio.Lock()
+        self._control: ControlSocket | None = None
+        self._spare: KeeperClient | None = None
+        self._allowed: tuple[str, ...] = ()
+        self._concealed = HiddenPaths(set(), {})
+        self.box: SandboxInstance | None = None
+        self.services: dict[int | None, Job] = {}
+        """The latest job of each, by its step."""
+        self._attended: dict[int, Job] = {}
+        """The jobs whose clients have yet to hear how they ended, by the ticket that each was given."""
+        self._outputs, self._recovery = OutputCopier(holder, record.directory / "output"), recovery
+        self._saved: RecoveryTable[SavedSandbox] = recovery.table("sandbox", SavedSandbox)
+        if saved := self._saved.get(0):
+            self._restore(saved)
+
+    def start(self, nursery: trio.Nursery) -> None:
+        self.nursery = nursery
+        self._outputs.start(nursery)
+        if INNER_SOCKET in self._holder.inherited:
+            self._listen_inside()
+        if not self.box:
+            self._holder.drop(TETHER)
+        if self._saved:
+            nursery.start_soon(self._take_over)
+        for ticket, job in self._attended.items():
+            nursery.start_soon(self._end_with_client, ticket, job)
+
+    @contextlib.asynccontextmanager
+    async def taking_turn(self) -> AsyncIterator[None]:
+        async with self._turn:
+            try:
+                yield
+            finally:
+                if self.box and await self.box.is_empty():
+                    await self.close_box()
+                for job in self.box.jobs.values() if self.box else ():
+                    job.is_starting = False
+                self._save()
+
+    async def opened(self, recipe: Recipe) -> SandboxInstance:
+        """Call within a turn."""
+        concealed = await trio.to_thread.run_sync(mount_plan.concealment, recipe)
+        if self.box and not self.box.link.is_open:
+            await self.close_box()
+        if self.box and (difference := await trio.to_thread.run_sync(self._difference, recipe, concealed)):
+            if not await self.box.is_empty():
+                raise RefusedError(
+                    f"This branch's sandbox is running, and {difference}.",
+                    "its runs share their files: end it with pgfs stop --all, or use a fork with --branch",
+                )
+            await self.close_box()
+        if not self.box:
+            record, self._allowed, self._concealed = self._record, recipe.credentials, concealed
+            planned = await trio.to_thread.run_sync(mount_plan.plan, record, self._server, recipe, concealed)
+            mount_plan.furnish(record, self._fails_closed())
+            if not self._control:
+                self._listen_inside()
+            self.box = SandboxInstance(await self._take_keeper(), self._attribution, self._outputs, self._save)
+            await self.box.open(planned)
+        await self.box.show(recipe.places)
+        return self.box
+
+    def _difference(self, recipe: Recipe, concealed: HiddenPaths) -> str | None:
+        """Between the credentials that the open box shows, and those that this command is to see."""
+        if recipe.credentials != self._allowed:
+            return f"was started with {' '.join(f'--credentials {n}' for n in self._allowed) or 'no --credentials'}"
+        path = self._concealed.leaves_open(concealed)
+        return path and f"does not hide {paths.from_disk(path)}"
+
+    async def close_box(self) -> None:
+        if box := self.box:
+            await box.close()
+            self.box = None
+            self._save()
+
+    async def launch(self, recipe: Recipe, client: Client) -> Process | int:
+        given = await client.descriptors()
+        streams, masters = given[:3], given[3:]
+        try:
+            try:
+                async with self._turn:
+                    if recipe.is_service:
+                        return await self.start_service(recipe)
+                    box = await self.opened(recipe)
+                    await box.forget_ended_jobs()
+                    job = await box.new_job(self._adapted(recipe))
+                    job.client = processes.birth_of(client.pid)
+                    await box.start(job, streams)
+                    self._attended[ticket := int.from_bytes(os.urandom(7))] = job
+                    self._save()
+            except PgfsError:
+                self._on_empty()
+                raise
+            finally:
+                for descriptor in streams:
+                    os.close(descriptor)
+            return await self._attend(ticket, client, masters)
+        finally:
+            for descriptor in masters:
+                os.close(descriptor)
+
+    async def attend_again(self, ticket: int, client: Client) -> int:
+        given = await client.descriptors()
+        masters = given[3:]
+        try:
+            if ticket not in self._attended:
+                raise PgfsError("The sandbox no longer knows that command.", "pgfs ps")
+            return await self._attend(ticket, client, masters)
+        finally:
+            for descriptor in (*given[:3], *masters):
+                os.close(descriptor)
+
+    async def _attend(self, ticket: int, client: Client, masters: list[int]) -> int:
+        job = self._attended[ticket]
+        try:
+            await client.send(protocol.encode_result(ticket))
+            await _pass_on_signals(job, client)
+            async with self.taking_turn():  # so that whoever asks next finds it closed, if that was its last process
+                pass
+            await client.send(protocol.encode_result(job.returncode))
+        finally:
+            self._attended.pop(ticket, None)
+            self._save()
+        if masters:  # or whatever it has left running would fail at its next write
+            await client.more()
+            if self.box:
+                self.box.log_from(job, masters.pop())
+        return job.returncode
+
+    async def start_service(self, recipe: Recipe) -> Process:
+        """Call within a turn."""
+        box = await self.opened(recipe)
+        job = await box.new_job(self._adapted(recipe))
+        (output, writing), null = os.pipe(), os.open(os.devnull, os.O_RDONLY)
+        box.log_from(job, output)
+        try:
+            member = await box.start(job, [null, writing, writing])
+        finally:
+            os.close(null)
+            os.close(writing)
+        self.services[recipe.caller.step] = job
+        self._save()
+        return await trio.to_thread.run_sync(job.describe, member)
+
+    async def processes(self) -> list[Process]:
+        """Oldest first, and then the services that have ended."""
+        found = await self.box.describe(sorted(await self.box.members(), key=lambda m: m.ticks)) if self.box else []
+        running = {process.service for process in found}
+        return found + [job.describe(None) for step, job in self.services.items() if step not in running]
+
+    async def stop(self, request: protocol.StopProcesses, only_own: bool) -> list[Process]:
+        """With all that descends from them. A service that is named, or whose process is, does not start again."""
+        async with self.taking_turn():
+            known = await self.processes()
+            wanted = [("process", pid, [p for p in known if p.pid == pid]) for pid in request.pids]
+            wanted += [("service", step, [p for p in known if p.service == step]) for step in request.services]
+            for noun, number, _ in (each for each in wanted if not each[2]):
+                raise PgfsError(f"The sandbox has no {noun} {number}.", "pgfs ps")
+            chosen = known if request.everything else [process for _, _, found in wanted for process in found]
+            if only_own and (other := next((p for p in chosen if p.actor != request.caller.actor), None)):
+                raise RefusedError(f"{request.caller.actor} may not stop what {other.actor} started.", "ask a person")
+            for process in chosen:
+                self.services.pop(process.service, None)
+            if not (box := self.box):
+                return chosen
+            async with box.frozen():
+                doomed = {process.host_pid for process in chosen}
+                for member in (found := await box.members()):
+                    doomed.update([member.host_pid] * (member.parent in doomed))
+                stopped = await box.describe(found := [member for member in found if member.host_pid in doomed])
+                await box.kill(found)
+            return stopped + [process for process in chosen if process.pid is None]
+
+    def _listen_inside(self) -> None:
+        directory = mount_plan.socket_directory(self._record, mount_plan.inside_directory(self._record))
+        self._control = ControlSocket(self._record, self._holder, directory)
+        self.nursery.start_soon(self._control.serve, self._answer)
+
+    def _save(self) -> None:
+        box = self.box if self.box and self.box.link.pid else None
+        jobs = list(
+            dict.fromkeys([*(box.jobs.values() if box else ()), *self.services.values(), *self._attended.values()])
+        )
+        if not (box or jobs or self._saved):
+            return
+        saved = SavedSandbox(
+            list(map(SavedJob.of, jobs)), None, list(map(jobs.index, self.services.values())),
+            {ticket: jobs.index(job) for ticket, job in self._attended.items()},
+        )  # fmt: skip
+        if box:
+            former, own = list(map(os.fsencode, box.former)), list(map(jobs.index, box.jobs.values()))
+            hidden = set(map(os.fsencode, self._concealed.hidden))
+            saved.box = SavedInstance(
+                box.link.birth, list(box.places), former, box.is_frozen, own, self._allowed, hidden
+            )
+        if saved != self._saved.get(0):
+            self._saved.put(0, saved)
+            self._recovery.save()
+
+    def _restore(self, saved: SavedSandbox) -> None:
+        jobs = [job.restored() for job in saved.jobs]
+        self.services = {jobs[each].recipe.caller.step: jobs[each] for each in saved.services}
+        self._attended = {ticket: jobs[each] for ticket, each in saved.attended.items()}
+        if saved.box and TETHER in self._holder.inherited:
+            self.box = SandboxInstance(
+                KeeperClient(self._holder, self._on_empty), self._attribution, self._outputs, self._save
+            )
+            self._allowed, self._concealed = (
+                saved.box.credentials,
+                HiddenPaths(set(map(os.fsdecode, saved.box.hidden)), {}),
+            )
+            self.box.inherit(saved.box, [jobs[each] for each in saved.box.jobs])
+        for job in jobs:
+            if not (job.ended.is_set() or (self.box and job in self.box.jobs.values())):
+                job.returncode = -signal.SIGKILL
+                job.ended.set()
+
+    async def _take_over(self) -> None:
+        async with self.taking_turn():
+            try:
+                if self.box:
+                    await self.box.take_over()
+            except PgfsError as error:
+                log.warning("the sandbox may show files as they were before a rollback: %s", error.cause)
+
+    async def _end_with_client(self, ticket: int, job: Job) -> None:
+        """Its client may have died while there was no daemon to see it leave."""
+        while ticket in self._attended and job.client and processes.is_alive(job.client):
+            await trio.sleep(_CLIENT_CHECK_SECONDS)
+        if job.client and self._attended.pop(ticket, None) and job.command:
+            job.command.signal(signal.SIGKILL)
+
+    async def _take_keeper(self) -> KeeperClient:
+        """Python's start is most of a sandbox's, so the next keeper is spawned ahead."""
+        link, self._spare = self._spare, None
+        if not link or link.has_died():
+            await (link := KeeperClient(self._holder, self._on_empty)).spawn()
+        self.nursery.start_soon(self._spawn_spare)
+        return link
+
+    async def _spawn_spare(self) -> None:
+        with contextlib.suppress(OSError):
+            async with self._turn:
+                if not self._spare:
+                    await (link := KeeperClient(self._holder, self._on_empty)).spawn()
+                    self._spare = link
+
+    def _adapted(self, recipe: Recipe) -> Recipe:
+        """A command joins restored processes in the network that they had to move to."""
+        assert self.box
+        hidden = {
+            name.encode()
+            for name in (*mount_plan.SECRET_VARIABLES, sessions.ACTOR, INSIDE, "PGFS_HOME", "SSH_AUTH_SOCK")
+        }
+        names = (entry.partition(b"=")[0] for entry in recipe.environment)
+        hidden |= {name for name in names if credentials.is_hidden_variable(os.fsdecode(name), recipe.credentials)}
+        own = {
+            sessions.ACTOR: recipe.caller.actor or "",
+            INSIDE: mount_plan.socket_directory(self._record, config.home()),
+            "PGFS_HOME": config.home(),
+        } | ({"SSH_AUTH_SOCK": credentials.AGENT_SOCKET} if recipe.ssh_agent else {})
+        environment = [entry for entry in recipe.environment if entry.partition(b"=")[0] not in hidden]
+        environment += [os.fsencode(f"{name}={value}") for name, value in own.items()]
+        is_offline = recipe.is_offline or any(job.is_displaced for job in self.box.jobs.values())
+        return replace(recipe, environment=environment, is_offline=is_offline)
+
+    def _on_empty(self) -> None:
+        async def look() -> None:
+            async with self.taking_turn():
+                pass
+
+        with contextlib.suppress(RuntimeError):  # the mount is ending
+            self.nursery.start_soon(look)
+
+
+async def _pass_on_signals(job: Job, client: Client) -> None:
+    """Until the command ends. It does not outlive its client."""
+
+    async def pass_on() -> None:
+        while member := job.command:
+            for number in await client.more() or bytes([signal.SIGKILL]):
+                if number < protocol.TO_GROUP:
+                    member.signal(number)
+                else:
+                    with contextlib.suppress(OSError):
+                        os.killpg(member.host_pid, number - protocol.TO_GROUP)
+                if number == signal.SIGKILL:
+                    return
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(pass_on)
+        await job.ended.wait()
+        nursery.cancel_scope.cancel()

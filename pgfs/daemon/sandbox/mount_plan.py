@@ -1,0 +1,110 @@
+"""Decides what a sandbox is shown of this machine."""
+
+import contextlib
+import os
+import pwd
+from pathlib import Path
+
+from pgfs import config
+from pgfs.agents import launcher
+from pgfs.daemon import mount_table, registry
+from pgfs.daemon.registry import Record
+from pgfs.daemon.sandbox.credentials import HiddenPaths, conceal
+from pgfs.daemon.subprocesses import Server
+from pgfs.model.credentials import AGENT_SOCKET
+from pgfs.model.sandboxes import Recipe
+from pgfs.store.content import keys
+
+_KERNELS = tuple(map(Path, ("/proc", "/sys", "/dev")))
+_IN_HOME = (".pgpass", ".pg_service.conf", ".postgresql")
+_FILE_VARIABLES = ("PGPASSFILE", "PGSERVICEFILE", "PGSSLKEY", keys.KEY_FILE)
+SECRET_VARIABLES = ("PGFS_DSN", "PGPASSWORD", "PGSSLPASSWORD", keys.KEY, *_FILE_VARIABLES)
+
+
+def stage() -> Path:
+    """Where a keeper builds, in its own mount namespace."""
+    return config.private_directory("sandbox")
+
+
+def inside_directory(record: Record) -> Path:
+    """It stands in for pgfs's home."""
+    return record.directory / "inside"
+
+
+def socket_directory(record: Record, home: Path) -> Path:
+    return home / "mounts" / record.key
+
+
+def concealment(recipe: Recipe) -> HiddenPaths:
+    """Call in a thread."""
+    environment = _variables(recipe)
+    return conceal(recipe.credentials, _homes(environment), [environment, os.environ], os.fsdecode(recipe.directory))
+
+
+def plan(record: Record, server: Server, recipe: Recipe, concealed: HiddenPaths) -> dict[str, object]:
+    """Call in a thread: it looks at the host's mounts."""
+    home = config.home()
+    mounts = {each.path for each in mount_table.table() if each.kind == "fuse.pgfs"}
+    own = _secrets(server, _variables(recipe))
+    closed = tuple(f"{path}/" for path in (home, *mounts, *own))
+    agent = recipe.ssh_agent and os.fsdecode(recipe.ssh_agent)
+    return {
+        "stage": str(stage()),
+        "source": str(record.path),
+        "home": str(home),
+        "inside": str(inside_directory(record)),
+        "is_flattened": _needs_flattening(),
+        "emptied": [str(path) for path in mounts if not path.is_relative_to(home)],
+        "secrets": sorted(own | {path for path in concealed.hidden if not f"{path}/".startswith(closed)}),
+        "copies": {path: text for path, text in concealed.copies.items() if not f"{path}/".startswith(closed)},
+        "sockets": {AGENT_SOCKET: agent} if agent and Path(agent).is_socket() else {},
+    }
+
+
+def furnish(record: Record, fails_closed: bool) -> None:
+    """Gives an agent's hooks what they look for in pgfs's home."""
+    inside = inside_directory(record)
+    marker = socket_directory(record, inside) / "fail-closed"
+    marker.parent.mkdir(parents=True, exist_ok=True)
+    (inside / launcher.path().name).write_bytes(launcher.content())
+    marker.write_bytes(os.fsencode(record.path) + b"\n") if fails_closed else marker.unlink(missing_ok=True)
+
+
+def _variables(recipe: Recipe) -> dict[str, str]:
+    return dict(os.fsdecode(each).partition("=")[::2] for each in recipe.environment)
+
+
+def _homes(environment: dict[str, str]) -> set[str]:
+    homes = {environment.get("HOME", ""), os.environ.get("HOME", "")}
+    with contextlib.suppress(KeyError):
+        homes.add(pwd.getpwuid(os.geteuid()).pw_dir)
+    return set(filter(os.path.isabs, homes))
+
+
+def _secrets(server: Server, environment: dict[str, str]) -> set[str]:
+    named = [source.get(name) for source in (environment, os.environ) for name in _FILE_VARIABLES]
+    named += [server.settings.get("passfile"), server.settings.get("sslkey")]
+    named += [os.fsdecode(server.key.file)] if server.key and server.key.file else []
+    remembered = (keys.remembered(record.branch.workspace_uuid) for record in registry.records())
+    named += map(os.fsdecode, filter(None, remembered))
+    named += [f"{home}/{name}" for home in _homes(environment) for name in _IN_HOME]
+    named += [os.path.expanduser("~/.local/share/pgfs")] * (config.home() != Path.home() / ".local/share/pgfs")
+    return {os.path.realpath(path) for path in filter(None, named) if os.path.isabs(path) and os.path.exists(path)}
+
+
+def _needs_flattening() -> bool:
+    """One overlay covers one filesystem, and as a plain user not one that has mounts on it."""
+    return os.geteuid() != 0 or any(not _is_left_out(each) and _has_files(each) for each in mount_table.table())
+
+
+def _is_left_out(mounted: mount_table.Mounted) -> bool:
+    is_kernels = any(mounted.path.is_relative_to(top) for top in _KERNELS)
+    return is_kernels or mounted.path == Path("/") or mounted.kind == "fuse.pgfs"
+
+
+def _has_files(mounted: mount_table.Mounted) -> bool:
+    """Only a tmpfs is looked into: any other might hang."""
+    try:
+        return mounted.kind != "tmpfs" or any(mounted.path.iterdir())
+    except OSError:
+        return True

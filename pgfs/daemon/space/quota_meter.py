@@ -1,0 +1,55 @@
+"""Gives a mount the quota in force, and measures the workspace for it."""
+
+import contextlib
+import logging
+
+import trio
+
+from pgfs.daemon.background_queries import BackgroundQueries
+from pgfs.errors import PgfsError
+from pgfs.store import quotas
+from pgfs.vfs.quota import Allowance
+from pgfs.vfs.state import MountState
+
+log = logging.getLogger(__name__)
+
+_CHECK_SECONDS = 5
+_RETRY_SECONDS = 1
+
+
+class QuotaMeter:
+    def __init__(self, workspace: int, state: MountState, errands: BackgroundQueries) -> None:
+        self._workspace, self._state, self._errands, self._database = workspace, state, errands, errands.database
+        self._turn = trio.Lock()
+
+    async def load(self, afresh: bool = True) -> None:
+        """`afresh` also forgets what was measured."""
+        async with self._turn:
+            limit = await self._errands.query(lambda: quotas.limit(self._database, self._workspace))
+            if afresh or limit != (self._state.allowance and self._state.allowance.limit):
+                self._state.allowance = Allowance(limit, self._measure) if limit else None
+
+    async def watch(self) -> None:
+        """A quota that is set on this machine is announced, but not one from another. An idle mount asks nothing."""
+        seen = self._state.queue.head
+        while True:
+            await trio.sleep(_CHECK_SECONDS)
+            if not self._state.allowance and seen != (head := self._state.queue.head):
+                with contextlib.suppress(PgfsError):
+                    await self.load(afresh=False)
+                    seen = head
+
+    def _measure(self, allowance: Allowance) -> trio.Event:
+        async def stored() -> int:
+            found = await self._errands.insist(lambda: quotas.stored_bytes(self._database, self._workspace))
+            await self.load(afresh=False)
+            return found
+
+        async def work() -> None:
+            try:
+                await allowance.renew(self._state.queue.drain, stored)
+            except PgfsError as error:
+                log.warning("could not measure the workspace for its quota: %s", error.cause)
+                await trio.sleep(_RETRY_SECONDS)
+
+        return self._errands.start(work)

@@ -1,0 +1,241 @@
+"""Whether a step may run: its risk, its entry in the journal, and the wait for supervisors and for a person."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from uuid import UUID
+
+import trio
+from msgspec.structs import replace
+
+from pgfs.daemon.background_queries import BackgroundQueries
+from pgfs.daemon.control.server import Client
+from pgfs.daemon.registry import Record
+from pgfs.daemon.steps.automatic_savepoints import AutomaticSavepoints
+from pgfs.daemon.steps.guard_service import GuardService
+from pgfs.errors import RefusedError, UnavailableError
+from pgfs.history.journal import decisions, steps
+from pgfs.history.journal.decisions import Question
+from pgfs.model import paths
+from pgfs.model.operations import Caller
+from pgfs.model.policy import Action, Assessment, Policy, Rule
+from pgfs.model.steps import Decision
+from pgfs.policy.bounds import Bounds
+from pgfs.policy.redaction import digest, redact, redact_json, secret_values
+from pgfs.policy.risk_rules import assess
+
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.01, 0.2
+_LONGEST_LABEL = 256
+_TRACEPARENT = re.compile(r"[0-9a-f]{2}-([0-9a-f]{32})-")
+_AT_ONCE_CHARACTERS = 4096
+
+
+@dataclass
+class StepApplication:
+    """A step that would like to run."""
+
+    action: Action
+    caller: Caller
+    """Its step is the one within which this begins."""
+    environment: Mapping[str, str]
+    labels: dict[str, str | None] = field(default_factory=dict)
+    """More columns of the journal."""
+    prompt: str | None = None
+    is_approved: bool = False
+    size: int = 0
+    namer: str | None = None
+
+
+@dataclass
+class Admitted:
+    step: int | None
+    """None if the database is away."""
+    summary: str
+    secrets: list[str]
+    outside: list[Rule]
+
+
+class Admission:
+    def __init__(
+        self, record: Record, errands: BackgroundQueries, guarding: GuardService, automatic: AutomaticSavepoints
+    ) -> None:
+        self._branch, self._errands, self._database = record.branch, errands, errands.database
+        self._mount = record.identity
+        self._guarding, self._automatic = guarding, automatic
+
+    async def admit(self, application: StepApplication, client: Client, needs_journal: bool) -> Admitted:
+        """Raises RefusedError. Without the database, what the last policy lets through may still run."""
+        outage: UnavailableError | None = None
+        try:
+            supervisors = await self._guarding.supervisors()
+        except UnavailableError as error:
+            supervisors, outage = [], error
+        policy, caller = self._guarding.policy, application.caller
+        if application.size > _AT_ONCE_CHARACTERS:
+            assessment, columns, admitted = await trio.to_thread.run_sync(_examine, policy, application)
+        else:
+            assessment, columns, admitted = _examine(policy, application)
+        objection = _objection(policy, application, assessment)
+        if (namer := application.namer) and policy.binds(Caller(namer, is_agent=True)):
+            is_bound = namer in self._guarding.pauses or Bounds(policy).has_scope(namer)
+            objection = f"{namer} has a scope or is paused, so it may not act as another" if is_bound else objection
+        is_paused = caller.actor in self._guarding.pauses
+        must_wait = is_paused or (assessment.risk == "critical" and not application.is_approved)
+        is_plain = not (objection or must_wait or supervisors or assessment.risk in ("high", "critical"))
+        if objection or must_wait:
+            await client.notify("", holds=True)
+        columns |= {"status": "running" if is_plain else "waiting", "started_at": datetime.now(UTC)}
+        columns["mount"] = self._mount
+        try:
+            if outage:
+                raise outage
+            step = admitted.step = await self._errands.query(
+                lambda: steps.add(self._database, self._branch, columns, admitted.summary), is_idempotent=False
+            )
+        except UnavailableError as error:
+            if objection or must_wait or (policy.fail_closed and not needs_journal):
+                cause = objection or f"it cannot be logged or approved. {error.cause[:-1]}"
+                raise RefusedError(f"pgfs refuses this: {cause}.", "pgfs status") from None
+            if needs_journal:
+                raise
+            return admitted
+        if not is_plain:
+            question = Question("step", admitted.summary, _rule_name(assessment), assessment.risk)
+            await self._pass(replace(caller, step=step), question, objection, supervisors, application, client)
+        return admitted
+
+    async def _pass(
+        self,
+        caller: Caller,
+        question: Question,
+        objection: str | None,
+        supervisors: list[UUID],
+        application: StepApplication,
+        client: Client,
+    ) -> None:
+        step, database, branch = caller.step, self._database, self._branch
+        assert step
+        try:
+            if objection:
+                await self._log(caller, question._replace(reason=objection), "refused")
+                raise RefusedError(f"The policy refuses this: {objection}.", "pgfs policy show")
+            await self._await_supervisors(caller, question, supervisors, client)
+            await self._await_release(caller, client)
+            if question.risk == "critical" and not application.is_approved:
+                await self._await_approval(caller, question, client)
+        except (RefusedError, UnavailableError, ConnectionError) as error:
+            is_gone, at = isinstance(error, ConnectionError), datetime.now(UTC)
+            status, cause = "interrupted" if is_gone else "refused", None if is_gone else error.args[0]
+            await self._errands.attempt(
+                lambda: self._errands.insist(lambda: steps.finish(database, branch, step, status, None, cause, at))
+            )
+            raise (
+                error if isinstance(error, RefusedError) else RefusedError(cause or "It left.", "pgfs status")
+            ) from None
+        saved: list[str] = []
+
+        async def save() -> None:
+            saved.append(await self._automatic.take(f"before step {step}: {question.action[:200]}", "high", caller))
+
+        async def start() -> None:
+            at = datetime.now(UTC)
+            await self._errands.insist(lambda: steps.start(database, branch, step, next(iter(saved), None), at))
+            await self._errands.insist(lambda: decisions.log(database, branch, caller, question, "allowed"))
+
+        if question.risk in ("high", "critical"):
+            await self._errands.attempt(save)
+        await self._errands.attempt(start)
+
+    async def _await_supervisors(self, caller: Caller, step: Question, supervisors: list[UUID], client: Client) -> None:
+        policy = self._guarding.policy
+        question = step._replace(kind="supervision", seconds=policy.approval_timeout)
+        asked = [await self._log(caller, question._replace(supervisor=each), "waiting") for each in supervisors]
+        for answer in await self._await(asked, client):
+            if answer.verdict == "refused":
+                raise RefusedError(f"A supervisor vetoed this: {answer.reason}.", "try another way")
+            if answer.verdict == "timed out" or (answer.verdict == "abandoned" and policy.fail_closed):
+                raise RefusedError("A supervisor did not answer, so this is refused.", "try again later")
+
+    async def _await_release(self, caller: Caller, client: Client) -> None:
+        if number := self._guarding.pauses.get(caller.actor):
+            await client.notify(f"{caller.actor} deleted in bulk, and is paused until: pgfs approve {number}")
+            with trio.move_on_after(self._guarding.policy.approval_timeout):
+                while caller.actor in self._guarding.pauses:
+                    await trio.sleep(_LONGEST_PAUSE)
+                    await client.notify("")
+                return
+            question = Question("step", "begin a step", "it is paused")
+            await self._log(caller, question, "refused")
+            raise RefusedError(
+                f"{caller.actor} deleted in bulk, and is paused.", f"a person runs: pgfs approve {number}"
+            )
+
+    async def _await_approval(self, caller: Caller, step: Question, client: Client) -> None:
+        seconds = self._guarding.policy.approval_timeout
+        number = await self._log(caller, step._replace(kind="approval", seconds=seconds), "waiting")
+        await client.notify(
+            f"This is critical ({step.reason}), and waits up to {seconds:g} s for: pgfs approve {number}"
+        )
+        (answer,) = await self._await([number], client)
+        if answer.verdict == "refused":
+            raise RefusedError(f"{answer.decided_by} did not approve this ({answer.reason}).", "do not try another way")
+        if answer.verdict == "abandoned":
+            raise RefusedError("The question was dropped before anyone answered it.", "try again")
+        if answer.verdict != "approved":
+            raise RefusedError(
+                f"This is critical ({step.reason}), and nobody approved it within {seconds:g} s.",
+                "ask a person to watch pgfs approvals, and try again; do not try another way",
+            )
+
+    async def _await(self, numbers: Sequence[int], client: Client) -> list[Decision]:
+        pause, workspace = _SHORTEST_PAUSE, self._branch.workspace_id
+        while numbers:
+            await trio.sleep(pause)
+            await client.notify("")
+            answers = await self._errands.query(lambda: decisions.numbered(self._database, workspace, numbers))
+            if all(answer.verdict != "waiting" for answer in answers):
+                return answers
+            pause = min(pause * 1.5, _LONGEST_PAUSE)
+        return []
+
+    async def _log(self, caller: Caller, question: Question, verdict: str) -> int:
+        return await self._errands.query(
+            lambda: decisions.log(self._database, self._branch, caller, question, verdict), is_idempotent=False
+        )
+
+
+def _examine(policy: Policy, application: StepApplication) -> tuple[Assessment, dict[str, object], Admitted]:
+    action, environment = application.action, application.environment
+    assessment, secrets = assess(policy, action), secret_values(environment)
+    command = action.command and redact(action.command, secrets)
+    trace = _TRACEPARENT.match(environment.get("TRACEPARENT", ""))
+    labels = {
+        "tool": action.tool, "model": environment.get("PGFS_MODEL"),
+        "trace_id": environment.get("PGFS_TRACE_ID") or (trace and trace[1]),
+    } | {name: label for name, label in application.labels.items() if label}  # fmt: skip
+    columns: dict[str, object] = {name: paths.storable(text[:_LONGEST_LABEL]) for name, text in labels.items() if text}
+    columns |= {
+        "parent": application.caller.step, "actor": action.actor, "command": command,
+        "arguments": redact_json(action.arguments, secrets), "arguments_hash": digest(action.arguments),
+        "prompt": application.prompt and redact(application.prompt, secrets),
+        "risk": assessment.risk, "rule": _rule_name(assessment),
+    }  # fmt: skip
+    summary = command or redact(" ".join([action.tool, *action.paths]), secrets)
+    return assessment, columns, Admitted(None, summary, secrets, [rule for rule in assessment.rules if rule.outside])
+
+
+def _objection(policy: Policy, application: StepApplication, assessment: Assessment) -> str | None:
+    for rule in assessment.rules:
+        if rule.refuse:
+            return f'rule "{rule.name}" forbids it'
+    if policy.binds(application.caller) and application.action.paths:
+        bounds = Bounds(policy)
+        return next(
+            filter(None, (bounds.objection(application.caller.actor, p) for p in application.action.paths)), None
+        )
+    return None
+
+
+def _rule_name(assessment: Assessment) -> str | None:
+    return next((rule.name for rule in assessment.rules if rule.risk == assessment.risk), None)

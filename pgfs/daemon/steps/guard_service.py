@@ -1,0 +1,118 @@
+"""Keeps a mount's guard under the policy in force, and acts on what it reports."""
+
+import contextlib
+import logging
+from collections.abc import Awaitable, Callable
+from uuid import UUID
+
+import trio
+
+from pgfs.daemon import registry
+from pgfs.daemon.background_queries import BackgroundQueries
+from pgfs.daemon.registry import Record
+from pgfs.daemon.steps.automatic_savepoints import AutomaticSavepoints
+from pgfs.errors import PgfsError
+from pgfs.history.journal import decisions, policies
+from pgfs.history.journal.decisions import Question
+from pgfs.model.operations import Caller
+from pgfs.model.policy import Policy
+from pgfs.vfs.guard import Guard
+
+log = logging.getLogger(__name__)
+
+_PAUSE_CHECK_SECONDS = 0.25
+_REMEMBERED_REFUSALS, _REFUSALS_AT_ONCE = 1000, 100
+
+
+class GuardService:
+    def __init__(
+        self, record: Record, guard: Guard, errands: BackgroundQueries, automatic: AutomaticSavepoints
+    ) -> None:
+        self._record, self._branch, self._guard = record, record.branch, guard
+        self._errands, self._database, self._automatic = errands, errands.database, automatic
+        self._number = -1
+        self._refused: dict[tuple[Caller, str], None] = {}
+        self._unlogged = 0
+        self.pauses: dict[str | None, int] = {}
+        """For each paused actor, the decision that it waits for."""
+        self.on_bulk_deletion: Callable[[int], Awaitable[object]] = lambda _: trio.lowlevel.checkpoint()
+        """Given the version before it."""
+        guard.on_refusal, guard.on_brake = self.note_refusal, self._brake
+
+    @property
+    def policy(self) -> Policy:
+        return self._guard.policy
+
+    async def load(self) -> None:
+        """The policy, and who is paused."""
+        self._obey(await self._errands.query(lambda: policies.in_force(self._database, self._branch.workspace_id)))
+        known = dict(self.pauses)
+        waiting = await self._errands.query(lambda: decisions.pauses(self._database, self._branch))
+        for actor in known.keys() - waiting.keys():
+            if self.pauses.pop(actor, None):
+                self._guard.release(actor)
+        for actor in waiting.keys() - known.keys():
+            self.pauses[actor] = waiting[actor]
+            self._guard.pause(actor)
+
+    async def supervisors(self) -> list[UUID]:
+        """The policy is up to date afterwards, wherever it was set."""
+        number, found = await self._errands.query(lambda: policies.overseers(self._database, self._branch))
+        if number != self._number:
+            await self.load()
+        return found
+
+    async def await_releases(self) -> None:
+        """An approval on this machine is announced, but not one from another."""
+        while self.pauses:
+            await trio.sleep(_PAUSE_CHECK_SECONDS)
+            with contextlib.suppress(PgfsError):
+                await self.load()
+
+    def _obey(self, in_force: policies.InForce) -> None:
+        if in_force.number > self._number:
+            self._number = in_force.number
+            self._guard.obey(in_force.policy)
+            self._automatic.obey(in_force.policy.savepoints)
+            registry.note_failing_closed(self._record, in_force.policy.fail_closed)
+
+    def note_refusal(self, caller: Caller, action: str, reason: str, kind: str = "path") -> None:
+        """Once for each process and action, since a program may try for ever."""
+        if (caller, action) in self._refused or self._unlogged >= _REFUSALS_AT_ONCE:
+            return
+        self._refused[caller, action] = None
+        if len(self._refused) > _REMEMBERED_REFUSALS:
+            del self._refused[next(iter(self._refused))]
+        self._unlogged += 1
+
+        async def write() -> None:
+            try:
+                await self._log(caller, Question(kind, action, reason), "refused")
+            finally:
+                self._unlogged -= 1
+
+        self._errands.start(write)
+
+    def _brake(self, caller: Caller, version: int) -> None:
+        brake, is_paused = self.policy.brake, caller.actor in self._guard.paused
+        action = f"delete {brake.deletions:,} files within {brake.window:g} s"
+
+        async def act() -> None:
+            reason = None
+            try:
+                saved = await self._automatic.take(f"before {caller.actor} deleted in bulk", "high", caller, version)
+                reason = f"savepoint {saved} has them"
+            except PgfsError as error:
+                log.warning("the brake took no savepoint: %s", error.cause)
+            number = await self._log(caller, Question("brake", action, reason), "waiting" if is_paused else "allowed")
+            if is_paused:
+                self.pauses[caller.actor] = number
+                await self.await_releases()
+
+        self._errands.start(act)
+        self._errands.start(lambda: self.on_bulk_deletion(version))
+
+    async def _log(self, caller: Caller, question: Question, verdict: str) -> int:
+        return await self._errands.insist(
+            lambda: decisions.log(self._database, self._branch, caller, question, verdict)
+        )

@@ -1,0 +1,323 @@
+"""Makes steps and automatic savepoints of an agent's events."""
+
+import hashlib
+import logging
+import os
+import posixpath
+import re
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+import msgspec
+import trio
+
+from pgfs.agents import events, processes, sessions
+from pgfs.agents.attribution import Attribution
+from pgfs.agents.duplicate_events import Duplicates
+from pgfs.agents.events import HookEvent, OversizedError, UnreadableError
+from pgfs.agents.hosts import AgentSession, Call, Host, squeezed
+from pgfs.agents.processes import ProcessInfo
+from pgfs.daemon import registry
+from pgfs.daemon.background_queries import BackgroundQueries
+from pgfs.daemon.control import protocol
+from pgfs.daemon.control.server import Client
+from pgfs.daemon.registry import Record
+from pgfs.daemon.steps.admission import Admission, StepApplication
+from pgfs.daemon.steps.automatic_savepoints import AutomaticSavepoints
+from pgfs.daemon.steps.guard_service import GuardService
+from pgfs.daemon.steps.running_steps import RunningSteps
+from pgfs.daemon.steps.step_recovery import Running
+from pgfs.errors import PgfsError, RefusedError, UnavailableError
+from pgfs.history import attachments
+from pgfs.history.journal import steps
+from pgfs.model import paths
+from pgfs.model.limits import MAX_PATH_BYTES
+from pgfs.model.operations import Caller
+from pgfs.model.policy import Action
+from pgfs.model.text import hinted
+from pgfs.policy.redaction import digest, redact, secret_values
+
+log = logging.getLogger(__name__)
+
+_TRANSCRIPT_TAIL = 1 << 20
+_REMEMBERED_SESSIONS = 100
+_LONGEST_PATH = MAX_PATH_BYTES + 4096
+
+
+class _Heard(NamedTuple):
+    event: HookEvent
+    environment: dict[str, str]
+    lineage: list[ProcessInfo]
+    """From the agent upwards."""
+    directory: bytes
+    files: list[bytes | None]
+    """In the tree, or else None."""
+    size: int
+    checksum: bytes
+
+
+class HookEvents:
+    def __init__(
+        self,
+        record: Record,
+        errands: BackgroundQueries,
+        attribution: Attribution,
+        guarding: GuardService,
+        admission: Admission,
+        running: RunningSteps,
+        automatic: AutomaticSavepoints,
+    ) -> None:
+        self._branch, self._key = record.branch, record.key
+        self._errands, self._attribution, self._guarding = errands, attribution, guarding
+        self._admission, self._running, self._automatic = admission, running, automatic
+        self._remembered: sessions.Agent | None = None
+        self._duplicates = Duplicates()
+
+    async def answer(self, request: protocol.Hook, client: Client) -> str:
+        """What the hook is to print. Each wait here is bounded, so the hook is told to bear with it."""
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(client.show_life)
+            try:
+                return await self._answer(request, client)
+            except (PgfsError, ConnectionError) as error:
+                failure = error  # raised in the nursery, it would come out in a group
+            finally:
+                nursery.cancel_scope.cancel()
+        raise failure
+
+    async def _answer(self, request: protocol.Hook, client: Client) -> str:
+        raw = b""
+        try:
+            if request.size > protocol.MAX_EVENT_BYTES:
+                raise OversizedError(f"it has more than {protocol.MAX_EVENT_BYTES >> 20} MiB")
+            raw = await client.receive(request.size)
+            heard = await trio.to_thread.run_sync(_hear, request, raw, client.pid)
+        except UnreadableError as error:
+            if request.is_before and (isinstance(error, OversizedError) or await self._fails_closed()):
+                return await self._refuse_unread(request, raw, client, error)
+            raise
+        if client.is_confined:  # that path is the sandbox's, and here it could lead to a secret
+            heard = heard._replace(event=msgspec.structs.replace(heard.event, transcript=None))
+        event = heard.event
+        try:
+            if request.is_before:
+                events.require_call(event)
+        except UnreadableError as error:
+            if await self._fails_closed():
+                return await self._refuse_unread(request, raw, client, error)
+        turn = (heard.lineage[0].birth, event.session)
+        subject = (*turn, _call_id(event), event.timestamp) if event.kind in ("before", "after") else turn
+        if event.kind == "before":  # the next prompt or stop is a new one, however like the last
+            self._duplicates.forget(turn)
+        return await self._duplicates.once(subject, heard.checksum, lambda: self._act(request, heard, client))
+
+    async def _fails_closed(self) -> bool:
+        with suppress(UnavailableError):
+            await self._guarding.supervisors()  # which brings the policy up to date
+        return self._guarding.policy.fail_closed
+
+    async def _act(self, request: protocol.Hook, heard: _Heard, client: Client) -> str:
+        event, host = heard.event, self._attribution.host(heard.lineage, sessions.named_actor(heard.environment))
+        session = self._session(host, request.agent, event)
+        self._running.saved.note_host(host)
+        if event.kind == "before" and not self._is_judged_already(request):
+            try:
+                await self._begin(heard, host, session, client)
+            except RefusedError as error:
+                return events.denial(request.agent, hinted(error.cause, error.hint))
+        elif event.kind == "after":
+            await self._end(host, event)
+        elif event.kind == "batch":
+            for running, call in self._running.of_host(host):
+                if call.id in event.calls and not call.closed:
+                    await self._running.end(running, "refused", result="The agent did not run it.", has_run=False)
+        elif event.kind in ("prompt", "stop", "end"):
+            await self._end_task(heard, host, session)
+        return ""
+
+    async def _refuse_unread(self, request: protocol.Hook, raw: bytes, client: Client, error: UnreadableError) -> str:
+        """Any rule might have stopped it."""
+        lineage = await trio.to_thread.run_sync(_agent_lineage, client.pid, request.agent)
+        birth = lineage[0].birth if lineage else None
+
+        async def refuse() -> str:
+            host = self._attribution.hosts.get(birth) if birth else None
+            caller = Caller(host.actor if host else None, pid=client.pid, is_agent=True)
+            self._guarding.note_refusal(caller, "call a tool", error.flaw, "step")
+            return events.denial(request.agent, hinted(error.cause, error.hint))
+
+        return await self._duplicates.once((birth, request.size, hash(raw)), error.flaw, refuse)
+
+    def _is_judged_already(self, request: protocol.Hook) -> bool:
+        """By a mount of another branch, which has the same policy."""
+        records = filter(None, map(registry.read, request.asked.split()))
+        return any(record.branch.workspace_key == self._branch.workspace_key for record in records)
+
+    def _session(self, host: Host, agent: str, event: HookEvent) -> AgentSession:
+        if host.agent != agent:
+            host.agent = agent
+            self._attribution.generation += 1
+        if not (session := host.sessions.pop(event.session, None)):
+            with _unless_unwritable():
+                sessions.note_mount(event.session, self._key)
+        session = session or AgentSession(host.named_actor or sessions.actor_of(agent, event.session))
+        host.sessions = dict(list(host.sessions.items())[-_REMEMBERED_SESSIONS:]) | {event.session: session}
+        session.model = event.model or session.model
+        if event.kind in ("prompt", "before", "stop", "end"):
+            session.is_at_work = event.kind in ("prompt", "before")
+        known = sessions.Agent(host.birth, host.actor, {name: each.actor for name, each in host.sessions.items()})
+        if known != self._remembered:
+            with _unless_unwritable():
+                sessions.remember(known)
+                self._remembered = known
+        return session
+
+    async def _begin(self, heard: _Heard, host: Host, session: AgentSession, client: Client) -> None:
+        event, files = heard.event, tuple(filter(None, heard.files))
+        calls = self._running.of_host(host)
+        if event.call and any(call.id == event.call for _, call in calls):
+            return  # a copy that came late, after a slow hook of the user's own
+        for running, call in calls:
+            if not call.closed and _is_superseded(host, call, event, files):
+                await self._running.end(running, "interrupted")
+        outer = next((call.step for _, call in calls if event.outer_call and call.id == event.outer_call), None)
+        parent = outer or sessions.named_step(heard.environment, self._branch.workspace_uuid)
+        action = Action(
+            session.actor, event.tool, event.command, event.arguments, tuple(map(paths.as_text, files)),
+            None in heard.files,
+        )  # fmt: skip
+        labels = {
+            "agent": host.agent, "session": event.session, "delegate": event.delegate, "call": event.call,
+            "model": session.model,
+        }  # fmt: skip
+        caller = Caller(session.actor, step=parent, is_agent=True)
+        application = StepApplication(action, caller, heard.environment, labels, session.prompt, size=heard.size)
+        admitted = await self._admission.admit(application, client, needs_journal=False)
+        call = Call(
+            admitted.step, session.actor, processes.present(), None, event.command and squeezed(event.command), files,
+            parent, None, event.session, event.delegate, _call_id(event), event.tool,
+        )  # fmt: skip
+        self._running.begin(Running(admitted, host.birth, paths.spelled(heard.directory), host, call))
+
+    async def _end(self, host: Host, event: HookEvent) -> None:
+        wanted, calls = (event.session, _call_id(event)), self._running.of_host(host, interrupted_too=True)
+        if found := [running for running, call in calls if (call.session, call.id) == wanted]:
+            # An editing tool answers with the file as it was, which history has, and which may be full of secrets.
+            result = None if event.files and event.status == "done" else event.result
+            await self._running.end(found[0], event.status, event.exit_status, result)
+            delegated = [
+                c.step for c in host.calls if c.step and event.delegated_to and c.delegate == event.delegated_to
+            ]
+            if delegated and (step := found[0].admitted.step):
+                database, errands = self._errands.database, self._errands
+                await errands.attempt(
+                    lambda: errands.insist(lambda: steps.put_within(database, self._branch, delegated, step))
+                )
+
+    async def _end_task(self, heard: _Heard, host: Host, session: AgentSession) -> None:
+        """A call that was interrupted has no event of its own. A subagent may work on in the background."""
+        event, settings, last_prompt = heard.event, self._guarding.policy.savepoints, session.prompt
+        for running, call in self._running.of_host(host):
+            if call.session == event.session and not call.closed and (event.kind == "end" or not call.delegate):
+                await self._running.end(running, "interrupted")
+        session.prompt = event.prompt if event.kind == "prompt" else None
+        self._running.saved.note_host(host)
+        if settings.after_task and (last_prompt is not None or event.kind == "stop"):
+            why = "after a task" + (
+                f": {redact(last_prompt, secret_values(heard.environment), 200)}" if last_prompt else ""
+            )
+
+            async def save() -> None:
+                files = {}
+                if settings.transcript and event.transcript:
+                    files = await trio.to_thread.run_sync(_transcript, event.transcript)
+                await self._automatic.take(why, "medium", Caller(session.actor), files=files)
+
+            await self._errands.attempt(save)
+
+
+@contextmanager
+def _unless_unwritable() -> Iterator[None]:
+    """A full disk must not keep a call from being judged."""
+    try:
+        yield
+    except OSError as error:
+        log.warning("could not note an agent's session: %s", error)
+
+
+def _is_superseded(host: Host, call: Call, event: HookEvent, files: tuple[bytes, ...]) -> bool:
+    """Codex says nothing of a patch that did not apply, nor Gemini of a call that was declined."""
+    if host.agent == "codex":
+        return not set(call.paths).isdisjoint(files)
+    return call.id == _call_id(event) and processes.present()[0] - call.opened[0] > processes.TICKS_PER_SECOND
+
+
+def _call_id(event: HookEvent) -> str:
+    return event.call or digest([event.tool, event.arguments])
+
+
+def _hear(request: protocol.Hook, raw: bytes, pid: int) -> _Heard:
+    """All that may have to wait."""
+    event, lineage = events.parse(raw, whole=request.is_before), _agent_lineage(pid, request.agent)
+    if not lineage:
+        raise PgfsError("The hook's process cannot be seen from the mount.", "run the agent where the mount was made")
+    if request.agent == "codex" and event.kind == "after" and event.command and event.exit_status is None:
+        event.exit_status = _exit_status_in_transcript(event)
+        event.status = "failed" if event.exit_status else event.status
+    top, root = bytes.fromhex(request.top), bytes.fromhex(request.root)
+    directory = _normal(os.fsencode(event.directory) if event.directory else top)
+
+    def in_tree(path: bytes) -> bytes | None:
+        path = _normal(posixpath.join(directory, path))
+        if not (path + b"/").startswith(top + b"/"):
+            path = os.path.realpath(path)
+        return (root.rstrip(b"/") + path[len(top) :]) if (path + b"/").startswith(top + b"/") else None
+
+    files = [in_tree(os.fsencode(file)) for file in event.files]
+    checksum = hashlib.sha256(raw).digest()
+    return _Heard(event, processes.environment(pid) or {}, lineage, in_tree(b".") or b"", files, len(raw), checksum)
+
+
+def _agent_lineage(hook: int, agent: str) -> list[ProcessInfo]:
+    lineage = processes.lineage(hook)[1:]
+    while len(lineage) > 1 and _runs_hook(processes.arguments(lineage[0].pid), agent):
+        del lineage[0]
+    return lineage
+
+
+def _normal(path: bytes) -> bytes:
+    """No tree holds a longer one, and the work for a path grows with the square of its length."""
+    return posixpath.normpath(path)[:_LONGEST_PATH]
+
+
+def _runs_hook(arguments: list[str], agent: str) -> bool:
+    """The launcher, and the shell that the agent started it with."""
+    is_launcher = arguments[-2:-1] == [agent] and arguments[-3:-2] and arguments[-3].endswith("/hook")
+    command = arguments[-1] if len(arguments) > 2 and arguments[-2].startswith("-") else ""
+    return bool(is_launcher or re.fullmatch(rf"sh .*/hook'? {agent} \w+ 2>/dev/null \|\| true", command))
+
+
+def _exit_status_in_transcript(event: HookEvent) -> int | None:
+    with suppress(OSError), open(event.transcript or "", "rb", opener=_regular) as file:
+        file.seek(max(os.fstat(file.fileno()).st_size - _TRANSCRIPT_TAIL, 0))
+        for line in reversed(file.read(_TRANSCRIPT_TAIL).split(b"\n")):
+            if f'"id":"{event.call}"'.encode() in line and (
+                match := re.search(rb'(?<!\\)"exit_code":(\d{1,3})\b', line)
+            ):
+                return int(match[1])
+    return None
+
+
+def _transcript(path: str) -> dict[str, bytes]:
+    with suppress(OSError), open(path, "rb", opener=_regular) as file:
+        if len(content := file.read(attachments.MAX_BYTES + 1)) <= attachments.MAX_BYTES:
+            return {"transcript": content}
+    return {}
+
+
+def _regular(path: str, flags: int) -> int:
+    if not stat.S_ISREG(os.stat(path).st_mode):
+        raise FileNotFoundError(path)
+    return os.open(path, flags)

@@ -1,0 +1,117 @@
+"""The steps that are under way in a mount, until they end or their process does."""
+
+import json
+from datetime import UTC, datetime
+
+import trio
+
+from pgfs.agents import processes
+from pgfs.agents.attribution import Attribution
+from pgfs.agents.hosts import Call, Host
+from pgfs.agents.processes import Birth
+from pgfs.daemon.background_queries import BackgroundQueries
+from pgfs.daemon.steps.step_recovery import Running, SavedSteps
+from pgfs.history.journal import effects, steps
+from pgfs.model.clock import as_datetime
+from pgfs.model.operations import Caller
+from pgfs.model.reports import Branch, Effect
+from pgfs.policy.redaction import redact, redact_json
+from pgfs.vfs.queue import Queue
+from pgfs.vfs.recovery_log import RecoveryLog
+
+_DEATH_CHECK_SECONDS = 1
+_REMEMBERED = 1000
+
+
+class RunningSteps:
+    def __init__(
+        self, branch: Branch, errands: BackgroundQueries, attribution: Attribution, queue: Queue, recovery: RecoveryLog
+    ) -> None:
+        self._branch, self._errands, self._database = branch, errands, errands.database
+        self._attribution, self._queue = attribution, queue
+        self.saved = SavedSteps(recovery, attribution)
+        self._open, self._interrupted = self.saved.restore()
+        """The interrupted may yet say how they ended."""
+        self._begun = trio.Event()
+        if self._open:
+            self._begun.set()
+        self.has_effects = False
+        """Spares a rollback the question."""
+
+    def begin(self, running: Running) -> None:
+        if running.host and running.call:
+            running.host.open(running.call)
+        running.began_after = self._queue.head
+        self._open.append(running)
+        self._begun.set()
+        self.saved.note(running, "open")
+
+    def adopt(self, running: Running, root: Birth, caller: Caller) -> None:
+        running.root, self._attribution.runs[root] = root, caller
+        self.saved.note(running, "open")
+
+    def numbers(self) -> list[int]:
+        return [running.admitted.step for running in self._open if running.admitted.step]
+
+    def numbered(self, step: int) -> Running | None:
+        return next((running for running in self._open if running.admitted.step == step), None)
+
+    def of_host(self, host: Host, interrupted_too: bool = False) -> list[tuple[Running, Call]]:
+        """Oldest first, and those that were interrupted last."""
+        among = self._open + self._interrupted * interrupted_too
+        return [(running, running.call) for running in among if running.host is host and running.call]
+
+    async def end(
+        self, running: Running, status: str, exit_status: int | None = None, result: object = None, has_run: bool = True
+    ) -> None:
+        is_first = running in self._open
+        (self._open if is_first else self._interrupted).remove(running)
+        if status == "interrupted":
+            self._interrupted = [*self._interrupted[-_REMEMBERED:], running]
+        if running.host and running.call:
+            running.host.close(running.call)
+        self._attribution.runs.pop(running.root or (0, 0), None)
+        # What is dated after its end counts as the work of programs that it left running.
+        at = max(datetime.now(UTC), as_datetime(self._queue.latest_time(running.began_after)))
+        admitted = running.admitted
+        if (step := admitted.step) is None:
+            self.saved.note(running, "ended")
+            return
+        if result is not None and not isinstance(result, str):
+            result = json.dumps(redact_json(result, admitted.secrets), ensure_ascii=False)
+        text = redact(result, admitted.secrets) if isinstance(result, str) and result else None
+
+        async def write() -> None:
+            await self._queue.drain()  # so whoever sees that it has ended also sees its work
+            if self._queue.is_halted:  # its number may be another step's by now
+                self.saved.note(running, "ended")
+                return
+            await self._errands.insist(
+                lambda: steps.finish(self._database, self._branch, step, status, exit_status, text, at)
+            )
+            # Until here the next daemon would take it for open, and be told again how it ended.
+            self.saved.note(running, "interrupted" if running in self._interrupted else "ended")
+            # After a failure an inverse might undo what an earlier step did.
+            rules = [rule for rule in admitted.outside if rule.inverse and status == "done"]
+            for rule in rules or admitted.outside[: has_run and is_first]:
+                description = f"{rule.name}: {admitted.summary[:200]}"
+                await self.add_effect(step, description, rule.inverse if rules else None, running.directory)
+
+        await self._errands.attempt(write)
+
+    async def add_effect(self, step: int, description: str, inverse: str | None, directory: str) -> Effect:
+        self.has_effects = True
+        return await self._errands.query(
+            lambda: effects.add(self._database, self._branch.workspace_id, step, description, inverse, directory),
+            is_idempotent=False,
+        )
+
+    async def await_deaths(self) -> None:
+        while True:
+            await self._begun.wait()
+            await trio.sleep(_DEATH_CHECK_SECONDS)
+            for running in list(self._open):
+                if running in self._open and not processes.is_alive(running.owner):
+                    await self.end(running, "interrupted")
+            if not self._open:
+                self._begun = trio.Event()

@@ -1,0 +1,129 @@
+"""All that a writable mount does about steps and the policy, put together."""
+
+from typing import assert_never
+from uuid import UUID
+
+import trio
+from msgspec.structs import replace
+
+from pgfs.agents import launcher, processes, sessions
+from pgfs.agents.attribution import Attribution
+from pgfs.agents.hosts import Call
+from pgfs.daemon.background_queries import BackgroundQueries
+from pgfs.daemon.control import protocol
+from pgfs.daemon.control.server import Client
+from pgfs.daemon.live.tree_changes import LiveBranch
+from pgfs.daemon.registry import Record
+from pgfs.daemon.space.quota_meter import QuotaMeter
+from pgfs.daemon.steps.admission import Admission, StepApplication
+from pgfs.daemon.steps.automatic_savepoints import AutomaticSavepoints
+from pgfs.daemon.steps.guard_service import GuardService
+from pgfs.daemon.steps.hook_events import HookEvents
+from pgfs.daemon.steps.running_steps import RunningSteps
+from pgfs.daemon.steps.step_recovery import Running
+from pgfs.errors import PgfsError
+from pgfs.history.journal import effects, steps
+from pgfs.model import loose_json
+from pgfs.model.operations import Caller
+from pgfs.model.policy import Action
+from pgfs.policy.redaction import redact
+from pgfs.vfs.state import MountState
+
+
+class StepService:
+    def __init__(
+        self, record: Record, state: MountState, attribution: Attribution, live: LiveBranch, errands: BackgroundQueries
+    ) -> None:
+        self._branch, self._state, self._attribution, self._errands = record.branch, state, attribution, errands
+        self._automatic = AutomaticSavepoints(live, state.queue)
+        self.guarding = GuardService(record, state.guard, errands, self._automatic)
+        self._metering = QuotaMeter(record.branch.workspace_id, state, errands)
+        self.running = RunningSteps(record.branch, errands, attribution, state.queue, state.recovery)
+        self._admission = Admission(record, errands, self.guarding, self._automatic)
+        self._hooks = HookEvents(
+            record, errands, attribution, self.guarding, self._admission, self.running, self._automatic
+        )
+
+    async def load(self, member: UUID) -> None:
+        """Before the first request."""
+        database, branch = self._errands.database, self._branch
+        launcher.mend()
+        await self.guarding.load()
+        await self._metering.load()
+        await self._errands.query(lambda: steps.abandon(database, branch, member, self.running.numbers()))
+        self.running.has_effects = await self._errands.query(lambda: effects.exist(database, branch.workspace_id))
+
+    def start(self, nursery: trio.Nursery) -> None:
+        self._errands.nursery = nursery
+        for work in (self._automatic.keep_time, self.running.await_deaths, self.guarding.await_releases):
+            self._errands.start(work)
+        self._errands.start(self._metering.watch)
+
+    def reload_soon(self) -> None:
+        """For a policy that was set on another machine."""
+        self._errands.start(self.guarding.load)
+
+    @property
+    def tracks_steps(self) -> bool:
+        return bool(self._attribution.hosts or self._attribution.runs)
+
+    async def answer(self, request: protocol.StepRequest, client: Client) -> object:
+        match request:
+            case protocol.Hook():
+                return await self._hooks.answer(request, client)
+            case protocol.Identify():
+                identity = await self._state.callers.inspect(client.pid, client.uid, b"pgfs")
+                return identity.commanding(request.thread)
+            case protocol.ListStrangers():
+                writers = {handle.caller.pid for handle in self._state.handles.values() if handle.caller.pid}
+                return self._attribution.strangers_to(client.pid, writers)
+            case protocol.Begin():
+                return await self._begin(request, client)
+            case protocol.Adopt():
+                if (running := self.running.numbered(request.step)) and (process := processes.find(request.pid)):
+                    self.running.adopt(running, process.birth, replace(request.caller, step=request.step))
+            case protocol.End():
+                await self._end(request)
+            case protocol.AddEffect():
+                return await self.running.add_effect(
+                    request.step, redact(request.description), request.inverse, request.directory
+                )
+            case protocol.Reload():
+                await self.guarding.load()
+                await self._metering.load()
+            case _:
+                assert_never(request)
+        return None
+
+    async def _begin(self, request: protocol.Begin, client: Client) -> int | None:
+        caller, lineage = request.caller, processes.lineage(client.pid)
+        if not lineage:
+            raise PgfsError("This process cannot be seen from the mount.", "run it where the mount was made")
+        action = Action(caller.actor, request.tool, request.command, loose_json.parse(request.arguments))
+        application = StepApplication(
+            action,
+            caller,
+            request.environment,
+            request.labels,
+            request.prompt,
+            request.is_approved,
+            client.request_size,
+            request.namer,
+        )
+        admitted = await self._admission.admit(application, client, needs_journal=True)
+        running = Running(admitted, lineage[0].birth, request.directory)
+        if request.in_process:
+            environment = await trio.to_thread.run_sync(processes.environment, client.pid)
+            running.host = self._attribution.host(lineage, sessions.named_actor(environment or {}))
+            running.call = Call(
+                admitted.step, caller.actor, processes.present(), parent=caller.step, thread=request.thread
+            )
+        self.running.begin(running)
+        return admitted.step
+
+    async def _end(self, request: protocol.End) -> None:
+        if running := self.running.numbered(request.step):
+            await self.running.end(running, request.status, request.exit_status, request.result, request.has_run)
+        if request.ends_task and self.guarding.policy.savepoints.after_task:
+            why, caller = f"after step {request.step}", Caller(request.actor)
+            await self._errands.attempt(lambda: self._automatic.take(why, "medium", caller))

@@ -1,0 +1,164 @@
+"""The times of the files that an edit makes, moves or links."""
+
+import stat
+from collections.abc import Collection
+
+from pgfs.history.builds import rollback_times
+from pgfs.history.builds.moved_sources import MovedSources
+from pgfs.history.builds.new_times import NewTimes, mtime_of, with_mtime
+from pgfs.history.builds.outputs import BuildOutputs, ReplacedFile, find_stored, is_internal
+from pgfs.history.edits.draft import Draft, DraftEntry
+from pgfs.history.trees.nodes import Node, Tree
+from pgfs.model import paths
+from pgfs.model.operations import Attributes
+from pgfs.model.versions import View, count_missing, not_in_all
+from pgfs.store.content.file_content import FileContent
+
+_MOST_DIFFERING = 1000
+_NEVER = 1 << 96
+"""Later than any file's time."""
+
+
+async def choose_times(draft: Draft) -> None:
+    """Until Draft.set_times, its new files have the times that they had where they come from."""
+    if draft.kind == "init":
+        return
+    source = draft.view if draft.source is None else await draft.trees.view(draft.source)
+    if draft.returns_to_source:
+        draft.stamps = await rollback_times.stamps_for(draft.database, draft.branch, draft.view, source)
+    elif draft.operations:
+        draft.stamps = await _EditTimes(draft, source).stamps()
+
+
+class _EditTimes:
+    def __init__(self, draft: Draft, source: View) -> None:
+        self._draft, self._source = draft, source
+        self._database, self._workspace = draft.database, draft.branch.workspace_id
+        self._outputs = BuildOutputs(self._database, self._workspace, self._find, draft.chunks)
+        self._origins = {op.inode: op.origin for op in draft.operations if op.origin}
+
+    async def stamps(self) -> NewTimes:
+        draft, stamps = self._draft, NewTimes()
+        named = {path: found for path, found in draft.named().items() if not is_internal(path)}
+        used = await self._used(named) if draft.kind == "import" else named.keys()
+        made = {path for path, found in named.items() if draft.has_made(found.inode)}
+        new_files = [path for path in made if not stat.S_ISDIR(named[path].attributes.mode)]
+        olds = await find_stored(self._database, self._workspace, draft.view, [path for path in named if path in used])
+        changes = {path: ReplacedFile(path, self._node(found), olds.get(path)) for path, found in named.items()}
+
+        arrivals = MovedSources(self._database, self._workspace, draft.view, draft.view, self._outputs)
+        await arrivals.add([c for c in changes.values() if c.path not in made and not _is_as_before(c)])
+        written = await self._outputs.sources(changes[path] for path in new_files if path in used)
+        merged = await self._merged([path for path in new_files if draft.is_merged(named[path].inode)])
+        sources = list(arrivals.sources)
+        for path, _, old in written:
+            inode, attributes = named[path]
+            # A merged file is in no build yet, so it ranks after all others.
+            rank = with_mtime(attributes, _NEVER) if path in merged else attributes
+            sources.append(ReplacedFile(path, Node(inode, rank, draft.view), old))
+            if path.endswith(b".py") and (theirs := merged.get(path)):
+                stamps.avoid_second_of(sources[-1].new, theirs)
+        for change in sources:
+            stamps.freshen(change.new)
+        await stamps.outdate_bytecode(self._database, self._workspace, sources, self._source)
+
+        fresh = {change.path for change in written}
+        rest = [changes[path] for path in new_files if path not in fresh]
+        if bound := await self._bound(rest):
+            kept = {change.path for change in await self._outputs.sources(c for c in rest if c.path not in used)}
+            _backdate(stamps, [named[change.path] for change in rest if change.path not in kept], bound)
+        for path, theirs in merged.items():
+            if path not in fresh and theirs and mtime_of(theirs) < mtime_of(named[path].attributes):
+                _backdate(stamps, [named[path]], min(mtime_of(theirs) + 1, bound or _NEVER))
+        return stamps
+
+    async def _merged(self, merged: list[bytes]) -> dict[bytes, Attributes | None]:
+        """For files whose content is made of both sides', the source's attributes at their paths."""
+        theirs = await self._draft.trees.find_all(self._source, merged) if merged else {}
+        return {path: theirs[path][1] if path in theirs else None for path in merged}
+
+    async def _used(self, named: dict[bytes, DraftEntry]) -> set[bytes]:
+        """The paths at which, or above which, this branch has ever had another inode than it has now."""
+        draft, places = self._draft, {}
+        for path in {above for each in named for above in paths.upwards(each) if above}:
+            parent, name = paths.split(path)
+            directory, own = named.get(parent) or await draft.find(parent), named.get(path) or await draft.find(path)
+            if directory and own and not draft.has_made(directory.inode):
+                places[path] = (directory.inode, name, own.inode)
+        if not places:
+            return set()
+        rows = await self._database.fetch(
+            """
+            select p.n - 1
+            from unnest($4::bigint[], $5::bytea[], $6::bigint[]) with ordinality p(directory, name, own, n)
+            where exists (select from pgfs_data.entry_version e
+                          where e.workspace = $1 and e.directory = p.directory and e.name = p.name and e.inode <> p.own
+                            and e.version <@ (select pgfs_data.timeline($1, $2) + $3::int8multirange) offset 0)
+            """,
+            self._workspace, draft.branch.id, draft.view, *zip(*places.values(), strict=True),
+        )  # fmt: skip
+        listed = list(places)
+        tops = {listed[row[0]] for row in rows}
+        return {path for path in named if paths.is_within(path, tops)} if tops else set()
+
+    async def _bound(self, outputs: list[ReplacedFile]) -> int | None:
+        """Outputs that were built elsewhere must be older than this: than each source that differs there, and stays."""
+        draft = self._draft
+        if not outputs:
+            return None
+        times = [mtime_of(change.new.attributes) for change in outputs]
+        if draft.kind == "import":
+            first, last = min(times), max(times)
+            kept = ((mtime_of(own), mtime_of(theirs)) for own, theirs in draft.found_equal)
+            return min((own for own, theirs in kept if own <= last and theirs > first), default=None)
+        if not count_missing(self._source, draft.view):
+            return None
+        rows = await self._database.fetch(
+            """
+            select (select pgfs_data.paths_at($1, inode, $2) limit 1), oldest.* from (
+                select inode, a.*
+                from (select pgfs_data.stamped_inodes($1, $3) except select unnest($4::bigint[])) s(inode),
+                     pgfs_data.inode_at($1, inode, $2) a
+                where a.nlink > 0 and a.mode >> 12 = 8 and pgfs_data.readable($1, $2)
+                order by a.mtime, a.mtime_ns limit $5) oldest
+            """,
+            self._workspace, draft.view, not_in_all([draft.view, self._source]),
+            list(draft.displaced()), _MOST_DIFFERING,
+        )  # fmt: skip
+        differing = [
+            ReplacedFile(row[0], Node(row[1], Attributes(*row[2:]), draft.view), None) for row in rows if row[0]
+        ]
+        sources = await self._outputs.sources(differing)
+        unseen = differing[-1:] if len(rows) == _MOST_DIFFERING else []
+        return min((mtime_of(change.new.attributes) for change in sources + unseen), default=None)
+
+    def _node(self, found: DraftEntry) -> Node:
+        """One that the draft has made stands for its origin, whose writer the log knows."""
+        inode, attributes = found
+        if not self._draft.has_made(inode):
+            return Node(inode, attributes, self._draft.view)
+        return Node(self._origins.get(inode, inode), attributes, self._source, body=self._draft.bodies.get(inode))
+
+    async def _find(self, wanted: Collection[bytes]) -> Tree:
+        draft, tree = self._draft, {}
+        for path in wanted:
+            if not (found := await draft.find(path)):
+                continue
+            node = tree[path] = self._node(found)
+            if draft.is_merged(found.inode) and node.body is not None:
+                files = [(node.body, found.attributes.size)]
+                (node.data,) = await FileContent(self._database, self._workspace).read(files, draft.chunks)
+        return tree
+
+
+def _is_as_before(change: ReplacedFile) -> bool:
+    return change.old is not None and change.old.inode == change.new.inode
+
+
+def _backdate(stamps: NewTimes, files: list[DraftEntry], bound: int) -> None:
+    """To just before the bound, in the order that they had."""
+    times = sorted({mtime_of(attributes) for _, attributes in files}, reverse=True)
+    latest = {old: bound - rank for rank, old in enumerate(times, 1)}
+    for inode, attributes in files:
+        if latest[mtime_of(attributes)] < mtime_of(attributes):
+            stamps.fix(inode, with_mtime(attributes, latest[mtime_of(attributes)]))

@@ -1,0 +1,276 @@
+"""The times that a rollback changes. It finds them in the trees' rows, since gc thins the log."""
+
+from collections import Counter
+from functools import partial
+from posixpath import commonpath
+
+from msgspec.structs import replace
+
+from pgfs.history import thinning
+from pgfs.history.builds.moved_sources import MOST_RETURNING, MovedSources
+from pgfs.history.builds.new_times import NewTimes, mtime_of
+from pgfs.history.builds.outputs import BY_EDITOR, BuildOutputs, ReplacedFile, find_stored, is_internal
+from pgfs.history.trees.nodes import Node
+from pgfs.model import paths
+from pgfs.model.clock import file_time
+from pgfs.model.operations import Attributes
+from pgfs.model.ranges import Ranges
+from pgfs.model.reports import Branch
+from pgfs.model.versions import View, count_missing, from_on, last_shared, missing_from, view_within
+from pgfs.store.pg.database import Database
+
+_MOST_COMPARED = 1000
+"""Of files that may hold the same bytes. Beyond it they count as changed, which costs at most a needless build."""
+_FEW_OPERATIONS = 1024
+_FIELDS = len(Attributes.__struct_fields__)
+_STAYING = """
+    with staying as materialized (
+        select c.inode, n, o, (n).mode >> 12 = 4 as is_directory
+        from (select i.inode
+              from unnest($5::int8multirange) stretch,
+                   lateral (select last_version from pgfs_data.batch
+                            where workspace = $1 and last_version >= upper(stretch) - 1
+                            order by last_version limit 1) batch,
+                   lateral (select inode from pgfs_data.inode_version
+                            where workspace::bigint = $1 and last_version between lower(stretch) and batch.last_version
+                              and version < upper(stretch) and (nlink > 0 or last_version >= upper(stretch))
+                            offset 0) i
+              union
+              select o.inode from unnest($5) stretch,
+                   lateral (select inode from pgfs_data.operation
+                            where workspace = $1 and version >= lower(stretch) and version < upper(stretch)
+                              and change = 'modified' offset 0) o
+              where $5 <> $4::int8multirange) c,
+             lateral (select inode from pgfs_data.inode_version  -- much cheaper than a state that is not there
+                      where workspace = $1 and inode = c.inode and version <@ $3::int8multirange limit 1) in_new,
+             lateral (select inode from pgfs_data.inode_version
+                      where workspace = $1 and inode = in_new.inode and version <@ $2::int8multirange limit 1) shared,
+             lateral (select n from pgfs_data.inode_at($1, shared.inode, $3) n where n.nlink > 0 offset 0) new,
+             lateral (select o from pgfs_data.inode_at($1, shared.inode, $2) o where o.nlink > 0 offset 0) old
+    ), marked as materialized (
+        select s.*, case
+            when is_directory then exists (
+                select from pgfs_data.entry_version e
+                left join pgfs_data.entry_at($1, s.inode, e.name, $2) old on true
+                left join pgfs_data.entry_at($1, s.inode, e.name, $3) new on true
+                where e.workspace::bigint = $1 and e.directory = s.inode and e.version <@ $4
+                  and e.version >= lower($4) and e.version < upper($4)
+                  and old.inode is distinct from new.inode offset 0)
+            else ((n).size, (n).generation) <> ((o).size, (o).generation) or exists (
+                select from pgfs_data.block_version b
+                where b.workspace = $1 and b.inode = s.inode and b.generation = (n).generation
+                  and b.version >= (select first_version from pgfs_data.batch
+                                    where workspace = $1 and last_version >= lower($4) order by last_version limit 1)
+                offset 0)
+        end as may_differ
+        from staying s
+    ), placed as materialized (
+        select m.*, p.* from marked m
+        left join lateral (select * from pgfs_data.places_at($1, m.inode, $3) offset 0) p on true
+        where may_differ or ((n).mtime, (n).mtime_ns) < ((o).mtime, (o).mtime_ns)
+    )
+    select coalesce(parent.path || '/'::bytea || p.name, ''), p.inode, p.may_differ,
+           not p.may_differ and exists (
+               select from pgfs_data.inode_version i
+               where i.workspace = $1 and i.inode = p.inode and i.version <@ $2 and i.version <@ $4
+                 and i.version = pgfs_data.first_version(pgfs_data.segment_of(i.version)) offset 0),
+           (p.n).*, (p.o).*
+    from placed p
+    left join (select directory, (select pgfs_data.paths_at($1, directory, $3) limit 1) as path
+               from (select distinct directory from placed where directory is not null) d offset 0) parent
+        using (directory)
+    where (parent.path is not null or p.inode = 1) and pgfs_data.readable($1, $2) and pgfs_data.readable($1, $3)
+"""
+"""The inodes that both trees have, and whose content or names may differ, or whose time would go back.
+
+$4 is the versions between the trees, and $5 those of them that are worth reading.
+"""
+_ARRIVING = """
+    select d.n - 1, e.name, new.inode, old.inode, a.*, b.*
+    from unnest($5::bigint[]) with ordinality d(inode, n)
+    cross join lateral (
+        select name from (
+            select name, bool_or(inode is not null) as is_named,
+                   sum(bool_and(inode is null)::integer) over (rows unbounded preceding) as removals
+            from pgfs_data.entry_version
+            where workspace::bigint = $1::integer and directory = d.inode and version <@ $4::int8multirange
+              and version >= lower($4) and version < upper($4) and (inode is not null or version <@ $2::int8multirange)
+            group by name) stamped
+        where is_named or removals <= coalesce($6::bigint, removals) offset 0) e
+    cross join lateral (select inode from pgfs_data.entry_at($1, d.inode, e.name, $3)
+                        where inode is not null offset 0) new
+    left join pgfs_data.entry_at($1, d.inode, e.name, $2) old on true
+    cross join pgfs_data.inode_at($1, new.inode, $3) a
+    left join pgfs_data.inode_at($1, old.inode, $2) b on true
+    where new.inode is distinct from old.inode and pgfs_data.readable($1, $2) and pgfs_data.readable($1, $3)
+"""
+"""The names in these directories that come to lead to another inode. $6 bounds those that were only removed."""
+_ONLY_DELETIONS = """
+    select t.first & ~511 as low from unnest($2::int8multirange) stretch,
+         lateral (select * from pgfs_data.tally
+                  where workspace = $1 and first >= lower(stretch) and first < upper(stretch) offset 0) t
+    where t.first & ~511 >= lower(stretch) and t.first | 511 < upper(stretch) - 1
+    group by 1 having sum(t.changes) = sum(t.deletions)
+"""
+"""The first of each 512 versions in which no file was written or moved."""
+_WRITTEN_PATHS = f"""
+    select distinct o.path, o.mode >> 12 = 4
+    from unnest($2::int8multirange
+                - (select coalesce(range_agg(int8range(low, low + 512)), '{{}}') from ({_ONLY_DELETIONS}) d)) stretch,
+         lateral (select * from pgfs_data.operation
+                  where workspace = $1 and version >= lower(stretch) and version < upper(stretch) offset 0) o
+    where o.change <> 'deleted' and (not $3 or {BY_EDITOR})
+"""
+
+
+async def stamps_for(database: Database, branch: Branch, old: View, new: View) -> NewTimes:
+    """For the return from one tree to another."""
+    return await _Rollback(database, branch, old, new).stamps()
+
+
+class _Rollback:
+    def __init__(self, database: Database, branch: Branch, old: View, new: View) -> None:
+        self._database, self._branch, self._workspace = database, branch, branch.workspace_id
+        self._old, self._new = old, new
+        self._between = tuple(sorted((*missing_from(old, new), *missing_from(new, old))))
+        self._find = partial(find_stored, database, self._workspace)
+        self._outputs = BuildOutputs(database, self._workspace, partial(self._find, new))
+
+    async def stamps(self) -> NewTimes:
+        staying, may_differ, stamped = await self._staying()
+        sources = stamped + await self._outputs.sources(staying)
+        directories = [change for change in staying if change.new.is_directory and change.new in may_differ]
+        arrived = await self._arrivals(directories, {change.path for change in sources})
+        may_differ.update(change.new for change in arrived)
+        sources += arrived
+        same = await self._same([change for change in sources if change.new in may_differ])
+        changed = [change for change in sources if change.new in may_differ and change.new not in same]
+
+        stamps, second = NewTimes(), file_time()[0]
+        for change in changed:
+            stamps.freshen(change.new)
+        for _, new, old in sources:
+            # The path may have held something else in between, which its present time has told the build.
+            if old and mtime_of(old.attributes) > mtime_of(new.attributes):
+                if old.attributes.mtime > second + 2:
+                    stamps.freshen(new)
+                else:
+                    stamps.fix(new.inode, _with_times_of(new.attributes, old.attributes))
+        await stamps.outdate_bytecode(self._database, self._workspace, changed, self._new)
+        return stamps
+
+    async def _staying(self) -> tuple[list[ReplacedFile], set[Node], list[ReplacedFile]]:
+        """All that is yet to be judged, which of that may differ, and what an earlier rollback found to be sources."""
+        changes, may_differ, stamped = list[ReplacedFile](), set(), list[ReplacedFile]()
+        removals = await self._removals(self._old, self._new) + await self._removals(self._new, self._old)
+        for path, inode, differs, is_stamped, *fields in await self._database.fetch(
+            _STAYING, self._workspace, self._old, self._new, self._between, _without(self._between, removals)
+        ):
+            new, old = Attributes(*fields[:_FIELDS]), Attributes(*fields[_FIELDS:])
+            change = ReplacedFile(path, Node(inode, new, self._new), Node(inode, old, self._old))
+            (stamped if is_stamped else changes).append(change)
+            if differs:
+                may_differ.add(change.new)
+        return changes, may_differ, stamped
+
+    async def _removals(self, view: View, other: View) -> View:
+        """Stretches that only emptied a directory which is gone. Not reading them keeps the undo of `rm -rf` fast."""
+        if count_missing(view, other) < _FEW_OPERATIONS:
+            return ()
+        rows = await self._database.fetch(
+            f"select low, (select path from pgfs_data.operation where workspace = $1 and version = low),"
+            f" (select path from pgfs_data.operation where workspace = $1 and version = low + 512)"
+            f" from ({_ONLY_DELETIONS}) d",
+            self._workspace, missing_from(view, other),
+        )  # fmt: skip
+        tops = {low: paths.in_tree(commonpath([first, last])) for low, first, last in rows if first and last}
+        staying = await self._find(view, set(tops.values()) - {b""})
+        return tuple((low, low + 511) for low, top in tops.items() if top and top not in staying)
+
+    async def _arrivals(self, directories: list[ReplacedFile], sources: set[bytes]) -> list[ReplacedFile]:
+        """The sources that come to the names in these directories, and all below them."""
+        arrivals = MovedSources(self._database, self._workspace, self._old, self._new, self._outputs)
+        arrivals.closed += [change.path for change in directories if change.path not in sources]
+        directories = [change for change in directories if change.path in sources]
+        tops = await self._arriving(directories, MOST_RETURNING + 1)
+        await arrivals.add(tops)
+        cut = Counter(paths.split(change.path)[0] for change in tops if not change.old)
+        arrivals.skipped += [path for path, count in cut.items() if count > MOST_RETURNING]
+        if arrivals.skipped:
+            await self._add_contested(arrivals, directories)
+        closed = {path for path in arrivals.closed if not is_internal(path)}
+        edited = await self._changes(await self._written(self._between, closed, by_editor=True))
+        return arrivals.sources + [each for each in edited if not (each.new.is_directory or is_internal(each.path))]
+
+    async def _arriving(self, directories: list[ReplacedFile], most_removals: int | None) -> list[ReplacedFile]:
+        if not directories:
+            return []
+        rows = await self._database.fetch(
+            _ARRIVING, self._workspace, self._old, self._new, self._between,
+            [change.new.inode for change in directories], most_removals,
+        )  # fmt: skip
+        return [
+            ReplacedFile(
+                directories[index].path + b"/" + name,
+                Node(new, Attributes(*fields[:_FIELDS]), self._new),
+                None if old is None else Node(old, Attributes(*fields[_FIELDS:]), self._old),
+            )
+            for index, name, new, old, *fields in rows
+        ]
+
+    async def _add_contested(self, arrivals: MovedSources, directories: list[ReplacedFile]) -> None:
+        """Of the paths that it has skipped, those that have held other content. Without the log, any may have."""
+        old, new, base, skipped = self._old, self._new, last_shared(self._old, self._new), set(arrivals.skipped)
+        line = await self._database.value("select pgfs_data.timeline($1, $2)", self._workspace, self._branch.id)
+        since, ahead = _without(from_on(line, base + 1) + self._between, new), missing_from(new, old)
+        if await thinning.last_in(self._database, self._workspace, since + ahead):
+            await arrivals.add(await self._arriving(directories, None), is_bounded=False)
+            return
+        found = await self._written(since, skipped, by_editor=False)
+        if written := await self._written(ahead, skipped, by_editor=False):
+            found |= (await self._find(view_within(new, base) or new, written)).keys()
+        await arrivals.add(await self._changes(found), is_bounded=False)
+
+    async def _changes(self, wanted: set[bytes]) -> list[ReplacedFile]:
+        news = await self._find(self._new, wanted - {b""})
+        olds = await self._find(self._old, news)
+        return [
+            ReplacedFile(path, node, olds.get(path))
+            for path, node in news.items()
+            if path not in olds or olds[path].inode != node.inode
+        ]
+
+    async def _written(self, versions: View, tops: set[bytes], by_editor: bool) -> set[bytes]:
+        if not (versions and tops):
+            return set()
+        rows = await self._database.fetch(_WRITTEN_PATHS, self._workspace, versions, by_editor)
+        found = {paths.in_tree(path) for path, _ in rows}
+        # A directory that was moved onto a path has brought other content to all below it.
+        moved = {paths.in_tree(path) for path, is_directory in rows if is_directory}
+        return {path for path in found if paths.is_within(path, tops)} | {t for t in tops if paths.is_within(t, moved)}
+
+    async def _same(self, changes: list[ReplacedFile]) -> set[Node]:
+        """Those whose bytes stay. It needs no key."""
+        alike = [
+            (new, old)
+            for _, new, old in changes
+            if old and not new.is_directory and old.attributes.size == new.attributes.size
+        ][:_MOST_COMPARED]
+        if not alike:
+            return set()
+        rows = await self._database.fetch(
+            "select n - 1 from unnest($4::bigint[], $5::bigint[]) with ordinality f(old, new, n)"
+            " where pgfs_data.same_content($1, old, $2, new, $3)",
+            self._workspace, self._old, self._new, [old.inode for _, old in alike], [new.inode for new, _ in alike],
+        )  # fmt: skip
+        return {alike[row[0]][0] for row in rows}
+
+
+def _with_times_of(attributes: Attributes, other: Attributes) -> Attributes:
+    return replace(attributes, mtime=other.mtime, mtime_ns=other.mtime_ns, ctime=other.ctime, ctime_ns=other.ctime_ns)
+
+
+def _without(versions: View, others: View) -> View:
+    taken = Ranges((first, last + 1) for first, last in others)
+    left = Ranges(gap for first, last in versions for gap in taken.gaps(first, last + 1))
+    return tuple((start, end - 1) for start, end in left)

@@ -1,0 +1,202 @@
+"""A branch's steps, rollbacks and edits, each with the undos and redos that followed it."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Self
+
+from pgfs.errors import PgfsError, UsageError
+from pgfs.history import thinning
+from pgfs.history.clauses import CHANGES_TREE
+from pgfs.history.journal import steps
+from pgfs.model.edits import Detail, Taken, name_of_reversed
+from pgfs.model.reports import Branch, spell
+from pgfs.model.versions import View, includes, tip_of
+from pgfs.store.pg.database import Database
+
+Direction = Literal["undo", "redo"]
+
+_EDITS = """
+    select o.version, o.kind, o.actor, coalesce(o.replaced, o.version - 1), o.version + coalesce(o.span, 0),
+           o.detail::text, null::bigint
+    from pgfs_data.segment s,
+         lateral (select version, kind, actor, span, detail, s.replaced from pgfs_data.operation
+                  where workspace = $1 and version = pgfs_data.first_version(s.number) and s.replaced is not null
+                  union all
+                  select version, kind, actor, span, detail, null from pgfs_data.operation
+                  where workspace = $1 and span is not null and version > pgfs_data.first_version(s.number)
+                    and version < pgfs_data.first_version(s.number + 1)) o
+    where s.workspace = $1 and s.branch = $2 and o.version <= $3
+"""
+_STEPS = """
+    select o.version, 'step', s.actor, o.version, o.version, null, s.id
+    from pgfs_data.step s,
+         lateral (select version from pgfs_data.operation  -- its edits are actions of their own
+                  where step = s.id and workspace = $1 and process is distinct from 'pgfs'
+                    and version <@ (select pgfs_data.timeline($1, $2)) order by version limit 1) o
+    where s.workspace = $1 and s.branch = $2 and s.tool <> 'inverse' and o.version <= $3
+"""
+
+
+class ActionEntry(NamedTuple):
+    """An action as it was first made, or an undo or a redo of it."""
+
+    version: int
+    kind: str
+    actor: str | None
+    before: int
+    after: int
+
+
+@dataclass(eq=False)
+class UndoableAction:
+    entries: list[ActionEntry]
+    step: int | None = None
+    taken: Taken | None = None
+    """For a revert."""
+
+    @property
+    def kind(self) -> str:
+        return self.entries[0].kind
+
+    @property
+    def latest(self) -> ActionEntry:
+        return self.entries[-1]
+
+    @property
+    def name(self) -> str:
+        return name_of_reversed(self.kind, self.step)
+
+    @property
+    def ref(self) -> str:
+        return f"step:{self.step}" if self.step else spell(self.entries[0].after)
+
+
+class Target(NamedTuple):
+    """What an undo or a redo reverses."""
+
+    direction: Direction
+    action: UndoableAction
+    entry: ActionEntry
+
+
+class Actions:
+    def __init__(self, database: Database, branch: Branch, view: View, actions: list[UndoableAction]) -> None:
+        self._database, self._branch, self._view, self._all = database, branch, view, actions
+
+    @classmethod
+    async def load(cls, database: Database, branch: Branch, view: View) -> Self:
+        workspace = branch.workspace_id
+        rows = await database.fetch(f"{_EDITS} union all {_STEPS} order by 1", workspace, branch.id, tip_of(view))
+        line = await database.value("select pgfs_data.timeline($1, $2)", workspace, branch.id)
+        thinned = await thinning.last_in(database, workspace, line) or 0
+        actions: dict[int, UndoableAction] = {}  # by the version of each of their entries
+        for version, kind, actor, before, after, text, step in (row for row in rows if row[0] > thinned + 1):
+            entry, detail = ActionEntry(version, kind, actor, before, after), Detail.decode(text)
+            if kind not in ("init", "undo", "redo"):  # one undo too many must not empty a project that was adopted
+                actions[version] = UndoableAction([entry], step, detail.taken)
+            elif (
+                action := _of_step(actions.values(), detail.step) if detail.step else actions.get(detail.reverses or 0)
+            ):
+                actions[version] = action
+                action.entries.append(entry)
+        return cls(database, branch, view, list(dict.fromkeys(actions.values())))
+
+    def next_of(self, actor: str | None, direction: Direction) -> Target | None:
+        """As in an editor, a new action ends what could be redone."""
+        own = [action for action in self._all if action.latest.actor == actor]
+        if direction == "undo":
+            own = [action for action in own if action.latest.kind != "undo"]
+        else:
+            newest = self._newest(actor)
+            own = [action for action in own if action.latest.kind == "undo" and action.latest.version > newest]
+        action = max(own, key=lambda action: action.latest.version, default=None)
+        return Target(direction, action, action.latest) if action else None
+
+    async def named(self, ref: str, direction: Direction) -> Target:
+        """To undo an undo is to redo."""
+        action, is_an_undo = await self._find(ref.strip(), direction)
+        direction = "redo" if is_an_undo else direction
+        for entry in reversed(action.entries):
+            if (entry.kind == "undo") == (direction == "redo"):
+                return Target(direction, action, entry)
+            if includes(self._view, entry.version):  # else a rollback has taken it back
+                break
+        name = action.name.capitalize()
+        if direction == "undo":
+            raise PgfsError(f"{name} is undone already.", f"pgfs redo {action.ref} brings it back")
+        raise PgfsError(f"{name} is not undone, so there is nothing to redo.", f"pgfs undo {action.ref} takes it back")
+
+    async def newer_step(self, actor: str | None, than: Target | None) -> int | None:
+        """The latest of others' steps that has written since the actor's last action, and is still in the tree.
+
+        An undone step counts as that action. An undone rollback or edit does not: it may have hidden the other's step.
+        What a step's server writes after the step has ended does not make the step new.
+        """
+        database, workspace = self._database, self._branch.workspace_id
+        within = await steps.family(database, workspace, [than.action.step]) if than and than.action.step else ()
+        standing = [action for action in self._all if action.latest.kind != "undo"]
+        reverts = [a.taken for a in standing if a.taken and includes(self._view, a.latest.version)]
+        undone = [a.step for a in self._all if a.step and a.latest.kind == "undo"]
+        gone = {*within, *await steps.family(database, workspace, undone)}
+        own_steps = [a.entries[0].version for a in self._all if a.step and a.entries[0].actor == actor]
+        others = {a.step: a.entries[0] for a in standing if a.step and a.entries[0].actor != actor}
+        rows = await database.fetch(
+            f"""
+            select s.id from unnest($2::bigint[], $3::bigint[]) given(id, first)
+            join pgfs_data.step s on s.workspace = $1 and s.id = given.id,
+                 lateral (select version from pgfs_data.operation o
+                          where o.step = s.id and o.workspace = $1 and o.version > $4 and {CHANGES_TREE}
+                            and o.version <@ $5::int8multirange and o.process is distinct from 'pgfs'
+                            and (o.version = given.first or o.at <= coalesce(s.ended_at, 'infinity'))
+                          order by version limit 1) o
+            order by s.ended_at desc, s.id desc
+            """,
+            workspace, list(others), [entry.version for entry in others.values()],
+            max([than.entry.version, *own_steps]) if than else 0, self._view,
+        )  # fmt: skip
+        for (step,) in rows:
+            first = others[step]
+            if step not in gone and not any(
+                taken.names(step, first.actor) and taken.first <= first.version <= taken.last for taken in reverts
+            ):
+                return int(step)
+        return None
+
+    def _newest(self, actor: str | None) -> int:
+        """The version of its latest action, even if that is undone."""
+        return max((action.entries[0].version for action in self._all if action.entries[0].actor == actor), default=0)
+
+    async def _find(self, ref: str, direction: Direction) -> tuple[UndoableAction, bool]:
+        """Also whether the ref is that of an undo."""
+        if match := re.fullmatch(r"step:([0-9]{1,18})", ref):
+            number = int(match[1])
+            (found,) = await steps.numbered(self._database, self._branch.workspace_id, [number])
+            action = _of_step(self._all, number)
+            action.entries[0] = action.entries[0]._replace(actor=found.actor)
+            return action, False
+        if not (match := re.fullmatch(r"v([0-9]{1,18})|([0-9]{11,18})", ref)):
+            if ref.isdigit():
+                hint = f"for a step, write pgfs {direction} step:{ref}"
+            else:
+                hint = "give step:N, or the version that a command printed; pgfs rollback goes to a savepoint or a time"
+            raise UsageError(f'"{ref}" names no step, rollback or edit.', hint)
+        version = int(match[1] or match[2])
+        for action in self._all:
+            for entry in action.entries:
+                if entry.kind != "step" and entry.version <= version <= entry.after:
+                    return action, entry.kind == "undo"
+        query = "select step from pgfs_data.operation where workspace = $1 and version = $2"
+        step = await self._database.value(query, self._branch.workspace_id, version)
+        raise PgfsError(
+            f"{spell(version)} is no rollback or edit that can be undone on {self._branch}.",
+            f"it is a part of step {step}: pgfs {direction} step:{step}" if step else "pgfs log shows what happened",
+        )
+
+
+def _of_step(actions: Iterable[UndoableAction], step: int) -> UndoableAction:
+    """One from another branch, or one that wrote nothing itself, has no version."""
+    return next(
+        (action for action in actions if action.step == step),
+        UndoableAction([ActionEntry(0, "step", None, 0, 0)], step),
+    )

@@ -1,0 +1,365 @@
+"""A tree being edited in memory. Each change adds operations that leave it consistent; nothing is stored yet."""
+
+import stat
+from collections.abc import Callable
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from pgfs.errors import PgfsError
+from pgfs.history.builds.new_times import NewTimes
+from pgfs.history.trees.tree_reader import kind_of
+from pgfs.model import limits, paths
+from pgfs.model.clock import file_time
+from pgfs.model.edits import Detail, Side
+from pgfs.model.left_out import LeftOut, Removals
+from pgfs.model.operations import ROOT, Attributes, Caller, Change, Kind, Operation
+from pgfs.model.reports import Branch, Conflict, Difference
+from pgfs.model.versions import View
+from pgfs.store import workspaces
+from pgfs.store.content import keyring, slices
+from pgfs.store.content.ciphers import Cipher
+from pgfs.store.content.file_content import Body, Buffer, has_lost
+from pgfs.store.pg.database import Database
+from pgfs.store.trees import Trees
+
+_MAKING: dict[int, Kind] = {stat.S_IFREG: "create", stat.S_IFDIR: "mkdir", stat.S_IFLNK: "symlink"}
+_DIRECTORY_SIZE = 4096
+_FEWEST_NUMBERS = 64
+
+
+class DraftEntry(NamedTuple):
+    inode: int
+    attributes: Attributes
+
+
+class Draft:
+    """New content always gets a new inode, so programs that have the old file open or mapped are not disturbed."""
+
+    def __init__(self, database: Database, branch: Branch, view: View, kind: Kind, caller: Caller) -> None:
+        self.database, self.branch, self.view, self.kind, self.caller = database, branch, view, kind, caller
+        self.trees = Trees(database, branch.workspace_id)
+        self.now = file_time()
+        self.operations: list[Operation] = []
+        self.bodies: dict[int, Body] = {}
+        self.chunks: dict[bytes, Buffer] = {}
+        """Those that are not stored yet."""
+        self.source: int | None = None
+        self.detail = Detail()
+        self.reversed_kind: str | None = None
+        self.reversed_step: int | None = None
+        self.is_worth_logging = False
+        """Even if no file changes."""
+        self.returns_to_source = False
+        """The result is the source's very tree, so a rollback will do."""
+        self.removals = Removals()
+        """Of such a return."""
+        self.left_out = LeftOut()
+        """What stays as it is, since gc has thinned what would take its place."""
+        self.stamps = NewTimes()
+        self._opening_states: tuple[tuple[int, Attributes], ...] = ()
+        self.found_equal: list[tuple[Attributes, Attributes]] = []
+        """Of each file that an import leaves as it is: its attributes here, and in the source."""
+        self.conflicts: list[Conflict] = []
+        self.ignored: list[str] = []
+        self.repositories_left: list[str] = []
+        self.steps: list[int] = []
+        """Those that it takes back or replays."""
+        self.warnings: list[str] = []
+        self.may_cut_off: Callable[[Caller], bool] | None = None
+        """Of those who have a file open that it would replace or remove. By default anyone."""
+        self.left_late: list[bytes] = []
+        """What a revert leaves because a step's program wrote it after the step had ended."""
+        self.open_logs: set[int] = set()
+        """The inodes that some program has open only to append. It goes on in whatever file takes such a one's path."""
+        self._changes: list[tuple[bytes, str, int, bytes | None]] = []
+        self._attributes: dict[int, Attributes] = {}
+        self._listings: dict[int, dict[bytes, int]] = {}
+        self._directories = {b"": ROOT}
+        self._stamped: set[int] = set()
+        self._aside: dict[int, bytes] = {}
+        self._made: set[int] = set()
+        self._merged: set[int] = set()
+        self._numbers = iter(range(0))
+
+    async def cipher(self) -> Cipher:
+        return await keyring.cipher(self.database, self.branch.workspace_id)
+
+    async def find(self, path: bytes) -> DraftEntry | None:
+        if not path:
+            if ROOT not in self._attributes:
+                self._attributes |= await self.trees.attributes(self.view, [ROOT])
+            return DraftEntry(ROOT, self._attributes[ROOT])
+        parent, name = paths.split(path)
+        directory = await self._directory(parent)
+        inode = None if directory is None else self._listings[directory].get(name)
+        return None if inode is None else DraftEntry(inode, self._attributes[inode])
+
+    async def attributes(self, inode: int) -> Attributes | None:
+        if inode not in self._attributes:
+            self._attributes |= await self.trees.attributes(self.view, [inode])
+        return self._attributes.get(inode)
+
+    async def put(
+        self,
+        path: bytes,
+        attributes: Attributes,
+        body: Body | None = None,
+        origin: int | None = None,
+        is_merged: bool = False,
+    ) -> int:
+        """A new inode, in place of whatever is there. The content of a merged one is in no other tree."""
+        a, is_directory = attributes, stat.S_ISDIR(attributes.mode)
+        inode = next(self._numbers, None) or await self._more_numbers()
+        kind = _MAKING.get(stat.S_IFMT(a.mode), "mknod")
+        size, allocated = _DIRECTORY_SIZE if is_directory else len(a.target or b""), 0
+        if kind == "create":
+            if has_lost(body):
+                raise slices.thinned(paths.spelled(path), "leave it out, or take it from a later ref")
+            self.bodies[inode] = body or {}
+            size, allocated = a.size, sum(part.length for parts in self.bodies[inode].values() for part in parts)
+        elif is_directory:
+            self._listings[inode] = {}
+        self._made.add(inode)
+        self._merged.update([inode] * is_merged)
+        new = Attributes(
+            a.mode, a.uid, a.gid, 1 + is_directory, size, allocated, 0, a.rdev,
+            a.atime, a.atime_ns, a.mtime, a.mtime_ns, *self.now, a.target, a.xattrs,
+        )  # fmt: skip
+        (await self._name(kind, path, inode, new)).origin = origin
+        return inode
+
+    async def link(self, path: bytes, inode: int) -> None:
+        """One more name for an inode of this tree."""
+        await self.attributes(inode)
+        if not (there := await self.find(path)) or there.inode != inode:
+            await self._name("link", path, inode, None)
+
+    async def remove(self, path: bytes) -> None:
+        """With all that lies below it."""
+        top = await self.find(path)
+        doomed = [(path, top.inode)] if top else []
+        for below, inode in doomed:  # it grows as it is read
+            if stat.S_ISDIR(self._attributes[inode].mode):
+                await self._directory(below)
+                doomed += [(below + b"/" + name, child) for name, child in self._listings[inode].items()]
+        for below, inode in reversed(doomed):
+            parent, name = paths.split(below)
+            directory, new = self._directories[parent], self._unlinked(inode)
+            is_directory = stat.S_ISDIR(new.mode)
+            states = ((inode, new), *self._modified(directory, -is_directory))
+            kind: Kind = "rmdir" if is_directory else "unlink"
+            self._record(kind, below, states, ((directory, name, None),), None if is_directory else "deleted")
+            self._directories.pop(below, None)
+            self._changes.append((self._aside.get(inode, below), "deleted", new.mode, None))
+
+    async def move(self, old: bytes, new: bytes) -> None:
+        """To a path that is free."""
+        inode = await self._move(old, new)
+        self._changes.append((new, "renamed", self._attributes[inode].mode, self._aside.pop(inode, old)))
+
+    async def step_aside(self, path: bytes) -> bytes:
+        """Frees a path whose file will be moved or removed later. Returns the name that it has meanwhile."""
+        parent, name = paths.split(path)[0], f"{limits.ASIDE_PREFIX}{len(self.operations)}".encode()
+        while await self.find(parent + b"/" + name):
+            name += b"-"
+        self._aside.setdefault(await self._move(path, parent + b"/" + name), path)
+        return name
+
+    async def set_attributes(self, path: bytes, attributes: Attributes) -> None:
+        """The mode, owner, times and extended attributes."""
+        node, a = await self.find(path), attributes
+        assert node, path
+        old = node.attributes
+        new = replace(old, mode=stat.S_IFMT(old.mode) | stat.S_IMODE(a.mode), uid=a.uid, gid=a.gid, xattrs=a.xattrs)
+        kind: Kind = "chmod" if new.mode != old.mode else "setxattr" if new.xattrs != old.xattrs else "chown"
+        if new == old:
+            kind = "utimes"
+        elif node.inode not in self._made:
+            self._changes.append((path, "modified", new.mode, None))
+        new = replace(new, atime=a.atime, atime_ns=a.atime_ns, mtime=a.mtime, mtime_ns=a.mtime_ns)
+        if new != old:
+            self._record(kind, path, ((node.inode, self._changed(new)),))
+
+    def set_times(self) -> None:
+        """Those of `stamps`, without a line in the log. Call it just before the commit, as a build may be running."""
+        states, waiting = self.stamps.states(), {}
+        if self.returns_to_source:
+            self._opening_states = tuple(states.items())
+            return
+        for inode, a in states.items():
+            state = self._attributes.get(inode, a)
+            if state.nlink:
+                waiting[inode] = self._changed(replace(state, mtime=a.mtime, mtime_ns=a.mtime_ns))
+        self._attributes |= waiting
+        for op in reversed(self.operations):
+            op.states = tuple((inode, waiting.pop(inode, state)) for inode, state in op.states)
+        if waiting:
+            self.operations[-1].states += tuple(waiting.items())
+
+    def has_made(self, inode: int) -> bool:
+        return inode in self._made
+
+    def is_merged(self, inode: int) -> bool:
+        return inode in self._merged
+
+    async def is_empty(self, path: bytes) -> bool:
+        directory = await self._directory(path)
+        return directory is None or not self._listings[directory]
+
+    def named(self) -> dict[bytes, DraftEntry]:
+        """All that it has made, moved or linked, by the paths where they end up."""
+        places = {(directory, name) for op in self.operations for directory, name, _ in op.entries}
+        found, waiting = {}, [(b"", ROOT)] if places else []
+        for path, directory in waiting:  # it grows as it is read
+            for name, inode in self._listings[directory].items():
+                if (directory, name) in places:
+                    found[path + b"/" + name] = DraftEntry(inode, self._attributes[inode])
+                if inode in self._listings:
+                    waiting.append((path + b"/" + name, inode))
+        return found
+
+    def freshened(self, attributes: Attributes) -> Attributes:
+        return replace(attributes, mtime=self.now[0], mtime_ns=self.now[1])
+
+    def changes(self) -> list[Difference]:
+        """A directory that came or went is listed only if nothing in it is."""
+        implied = {paths.split(path)[0] for path, _, _, _ in self._changes}
+        return [
+            Difference(paths.spelled(path), change, kind_of(mode), None if old is None else paths.spelled(old))
+            for path, change, mode, old in sorted(self._changes, key=lambda change: change[0])
+            if not (path in implied and change in ("added", "deleted") and stat.S_ISDIR(mode))
+        ]
+
+    def spare_others(self, preferred: Side | None) -> None:
+        """Unless the incoming change is to win regardless."""
+        self.may_cut_off = None if preferred == "theirs" else lambda who: who.actor == self.caller.actor
+
+    def displaced(self) -> dict[int, bytes]:
+        """The files that it leaves without a name, each with its path."""
+        return {inode: op.path for op in self.operations for inode, state in op.states if not state.nlink}
+
+    async def header(self) -> Operation:
+        root = await self.find(b"")
+        assert root
+        span = None if self.returns_to_source else len(self.operations)
+        header = Operation(
+            self.kind, self.caller, ROOT, b"/", root.attributes, self._opening_states,
+            span=span, source=self.source, detail=self.detail.encoded(),
+        )  # fmt: skip
+        return self.removals.add_to(header)
+
+    async def _name(self, kind: Kind, path: bytes, inode: int, new: Attributes | None) -> Operation:
+        """Gives a name to a new inode, or without `new` to one that has a name already."""
+        directory, name = await self._place(path)
+        is_directory = kind == "mkdir"
+        replaced = self._listings[directory].get(name)
+        if replaced and (is_directory or stat.S_ISDIR(self._attributes[replaced].mode)):
+            await self.remove(path)
+            replaced = None
+        new = new or self._changed(replace(self._attributes[inode], nlink=self._attributes[inode].nlink + 1))
+        states = ((inode, new), *self._modified(directory, is_directory))
+        if replaced:
+            states += ((replaced, self._unlinked(replaced)),)
+        change: Change | None = None if is_directory else "modified" if replaced else "created"
+        operation = self._record(kind, path, states, ((directory, name, inode),), change)
+        operation.replaced = replaced
+        self._changes.append((path, "modified" if replaced else "added", new.mode, None))
+        return operation
+
+    async def _move(self, old: bytes, new: bytes) -> int:
+        node = await self.find(old)
+        source, destination = await self._place(old), await self._place(new)
+        assert node, old
+        assert not await self.find(new), new
+        assert not paths.is_within(new, [old]), new
+        is_directory = stat.S_ISDIR(node.attributes.mode)
+        crosses = is_directory and source[0] != destination[0]
+        states = dict(self._modified(source[0], -crosses) + self._modified(destination[0], crosses))
+        changed = ((node.inode, self._changed(node.attributes)), *states.items())
+        self._record("rename", new, changed, ((*source, None), (*destination, node.inode)), "moved").old_path = old
+        if is_directory:
+            self._directories = {b"": ROOT}
+        return node.inode
+
+    def _record(
+        self,
+        kind: Kind,
+        path: bytes,
+        states: tuple[tuple[int, Attributes], ...],
+        entries: tuple[tuple[int, bytes, int | None], ...] = (),
+        change: Change | None = None,
+    ) -> Operation:
+        """The first state is that of the operation's own inode."""
+        for inode, state in states:
+            self._attributes[inode] = state
+            self._stamped.add(inode)
+        for directory, name, target in entries:
+            if target is None:
+                del self._listings[directory][name]
+            else:
+                self._listings[directory][name] = target
+        inode, attributes = states[0]
+        self.operations.append(Operation(kind, self.caller, inode, path or b"/", attributes, states, entries, change))
+        return self.operations[-1]
+
+    def _modified(self, directory: int, subdirectories: int) -> tuple[tuple[int, Attributes], ...]:
+        """No ref leads into the middle of an edit, so a state that only repeats the last is left out."""
+        old = self._attributes[directory]
+        if not subdirectories and directory in self._stamped and (old.mtime, old.mtime_ns) == self.now:
+            return ()
+        return ((directory, self._changed(self.freshened(replace(old, nlink=old.nlink + subdirectories)))),)
+
+    def _unlinked(self, inode: int) -> Attributes:
+        old = self._attributes[inode]
+        return self._changed(replace(old, nlink=0 if stat.S_ISDIR(old.mode) else old.nlink - 1))
+
+    def _changed(self, attributes: Attributes) -> Attributes:
+        return replace(attributes, ctime=self.now[0], ctime_ns=self.now[1])
+
+    async def _place(self, path: bytes) -> tuple[int, bytes]:
+        parent, name = paths.split(path)
+        directory = await self._directory(parent)
+        if directory is None:
+            fault = f"{paths.spelled(parent)} is not a directory"
+        elif name in self._listings[directory]:
+            return directory, name
+        elif (
+            name in (b"", b".", b"..")
+            or b"\0" in name
+            or path == b"/" + limits.PAST_DIRECTORY
+            or (self.kind in ("import", "init") and path == limits.LAYER.encode())
+        ):
+            fault = "that name is reserved"
+        elif len(name) > limits.MAX_NAME_BYTES:
+            fault = f"a name may have at most {limits.MAX_NAME_BYTES} bytes"
+        elif len(path) > limits.MAX_PATH_BYTES or path.count(b"/") > limits.MAX_PATH_NAMES:
+            fault = f"a path may have at most {limits.MAX_PATH_BYTES:,} bytes and {limits.MAX_PATH_NAMES:,} names"
+        elif len(self._listings[directory]) >= limits.MAX_ENTRIES:
+            fault = f"a directory may have at most {limits.MAX_ENTRIES:,} entries"
+        else:
+            return directory, name
+        raise PgfsError(f"Cannot create {paths.spelled(path[:500])}: {fault}.", "rename it, or leave it out")
+
+    async def _directory(self, path: bytes) -> int | None:
+        """Loads its listing. None if there is no directory at the path."""
+        inode = self._directories.get(path)
+        if inode in self._listings:
+            return inode
+        await self.find(b"")
+        for above in reversed(list(paths.upwards(path))):
+            inode = self._listings[inode].get(paths.split(above)[1]) if above and inode else ROOT
+            if inode is None or not stat.S_ISDIR(self._attributes[inode].mode):
+                return None
+            self._directories[above] = inode
+            if inode not in self._listings:
+                entries = await self.trees.listing(self.view, inode)
+                self._listings[inode] = {name: child for name, child, _ in entries}
+                for _, child, attributes in entries:
+                    self._attributes.setdefault(child, attributes)
+        return inode
+
+    async def _more_numbers(self) -> int:
+        count = max(len(self._made), _FEWEST_NUMBERS)
+        self._numbers = iter(await workspaces.reserve_inodes(self.database, self.branch.workspace_id, count))
+        return next(self._numbers)

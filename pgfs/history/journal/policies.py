@@ -1,0 +1,57 @@
+"""A workspace's policy in the database. Each that was ever set is kept."""
+
+from typing import NamedTuple
+from uuid import UUID
+
+from pgfs.history.journal.decisions import IS_ATTENDING
+from pgfs.model.policy import Policy
+from pgfs.model.reports import Branch
+from pgfs.model.steps import PolicyText
+from pgfs.store.pg.database import Database
+
+
+class InForce(NamedTuple):
+    number: int = 0
+    policy: Policy = Policy()
+
+
+async def in_force(database: Database, workspace: int) -> InForce:
+    row = await database.row(
+        "select id, text from pgfs_data.policy where workspace = $1 order by id desc limit 1", workspace
+    )
+    if not row:
+        return InForce()
+    from pgfs.policy.parser import parse
+
+    return InForce(row[0], parse(row[1].encode(), "The stored policy"))
+
+
+async def overseers(database: Database, branch: Branch) -> tuple[int, list[UUID]]:
+    """The number of the policy in force, and the supervisors that are there."""
+    row = await database.row(
+        f"""
+        select (select coalesce(max(id), 0) from pgfs_data.policy where workspace = $1),
+               array(select id::text from pgfs_data.supervisor s
+                     where workspace = $1 and coalesce(branch, $2) = $2 and {IS_ATTENDING})
+        """,
+        branch.workspace_id, branch.id,
+    )  # fmt: skip
+    assert row
+    return row[0], list(map(UUID, row[1]))
+
+
+async def text(database: Database, workspace: int) -> PolicyText | None:
+    row = await database.row(
+        "select text, set_at, actor from pgfs_data.policy where workspace = $1 order by id desc limit 1", workspace
+    )
+    return PolicyText(*row) if row else None
+
+
+async def put(database: Database, workspace: int, text: str, actor: str | None) -> PolicyText:
+    row = await database.row(
+        "insert into pgfs_data.policy values ($1, pgfs_data.next_entry($1), $2, clock_timestamp(), $3)"
+        " returning text, set_at, actor",
+        workspace, text, actor,
+    )  # fmt: skip
+    assert row
+    return PolicyText(*row)

@@ -1,0 +1,47 @@
+"""What an agent may not do, unless the policy gives it the right. Each refusal is logged."""
+
+from typing import NoReturn
+
+from pgfs.errors import RefusedError
+from pgfs.history.edits.work_choice import WorkChoice, first_of_another
+from pgfs.history.journal import decisions
+from pgfs.history.journal.decisions import Question
+from pgfs.model.operations import Caller
+from pgfs.model.policy import Policy, Right
+from pgfs.model.reports import Branch
+from pgfs.model.versions import View, missing_from
+from pgfs.store.pg.database import Database
+
+
+def hint_for(right: Right) -> str:
+    return f'ask a person to do it, or to add "{right}" to agents.may in the policy'
+
+
+async def refuse(database: Database, branch: Branch, caller: Caller, question: Question, hint: str) -> NoReturn:
+    await decisions.log(database, branch, caller, question, "refused")
+    raise RefusedError(f"{caller.actor or 'An agent'} may not {question.action}: {question.reason}.", hint)
+
+
+async def require(
+    database: Database, branch: Branch, policy: Policy, caller: Caller, right: Right, action: str
+) -> None:
+    if not policy.allows(caller, right):
+        await refuse(database, branch, caller, Question("right", action, "it is an agent"), hint_for(right))
+    if policy.binds(caller):
+        await decisions.log(database, branch, caller, Question("right", action, f"agents may {right}"), "allowed")
+
+
+async def require_own_rollback(database: Database, branch: Branch, caller: Caller, old: View, new: View) -> None:
+    """Nor may it lead to another branch's tree, which would be a merge that nobody looked at."""
+    if other := await first_of_another(
+        database, branch.workspace_id, missing_from(old, new), WorkChoice(actor=caller.actor)
+    ):
+        reason = f"that would also take back what {other[0]} did to {other[1]}"
+    elif not await database.value(
+        "select $3::int8multirange <@ pgfs_data.timeline($1, $2)", branch.workspace_id, branch.id, new
+    ):
+        reason = "that is another branch's tree"
+    else:
+        return
+    hint = "pgfs revert --step N takes back only your own work, and pgfs merge takes in a branch's"
+    await refuse(database, branch, caller, Question("right", "roll back", reason), hint)

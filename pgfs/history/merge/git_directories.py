@@ -1,0 +1,46 @@
+"""A .git directory is one unit: no mixture of two is sure to be a repository."""
+
+import os
+import tempfile
+
+from pgfs.history.trees.changed_subtrees import ChangedSubtrees
+from pgfs.history.trees.nodes import Contents, Node
+
+NAME = b".git"
+
+IndexEntry = tuple[bytes, str, int]
+
+_LARGEST_INDEX = 256 << 20
+
+
+def is_repository(name: bytes, node: Node) -> bool:
+    return name == NAME and node.is_directory
+
+
+async def are_same(survey: ChangedSubtrees, one: Node, other: Node) -> bool:
+    """Even `git status` rewrites the index, so only what is staged in it counts."""
+    a, b = await survey.take([one, other])
+    if a.keys() != b.keys():
+        return False
+    same = await survey.contents.same((a[path], b[path]) for path in a)
+    for path in a:
+        if (a[path], b[path]) not in same:
+            staged = await index_entries(survey.contents, a[path]) if path.endswith(b"/index") else None
+            if staged is None or staged != await index_entries(survey.contents, b[path]):
+                return False
+    return True
+
+
+async def index_entries(contents: Contents, index: Node) -> list[IndexEntry] | None:
+    """Path, object and mode. None if it is no index that libgit2 reads."""
+    from pgfs.model.libgit2 import pygit2
+
+    if not index.is_file or index.attributes.size > _LARGEST_INDEX:
+        return None
+    with tempfile.NamedTemporaryFile(prefix="pgfs-index-") as file:
+        file.write((await contents.read([index]))[0])
+        file.flush()
+        try:
+            return [(os.fsencode(entry.path), str(entry.id), entry.mode) for entry in pygit2.Index(file.name)]
+        except (pygit2.GitError, OSError, ValueError):
+            return None

@@ -1,0 +1,128 @@
+"""Tells the paths that git would ignore once two trees are merged."""
+
+import os
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+from pgfs.history.merge import git_directories
+from pgfs.history.merge.text_merge import TextMerger
+from pgfs.history.trees.changed_subtrees import ChangedSubtrees, Listing
+from pgfs.history.trees.nodes import Node
+from pgfs.model import paths
+from pgfs.policy.globs import IgnoreRule, ignore_rules
+
+_RULES = b".gitignore"
+_LARGEST_RULES = 4 << 20
+
+
+class GitBoundary:
+    """A survey's boundary that closes each .git."""
+
+    async def enter(self, directories: dict[bytes, list[Listing | None]]) -> None:
+        pass
+
+    async def closes(self, path: bytes, node: Node) -> bool:
+        return git_directories.is_repository(paths.split(path)[1], node)
+
+
+class IgnoredPaths(GitBoundary):
+    """One that closes what is ignored too. The survey's trees must be ours, theirs, and then the bases."""
+
+    def __init__(self, survey: ChangedSubtrees, texts: TextMerger, is_personal: bool = True) -> None:
+        """`is_personal` adds the rules in the user's own git settings."""
+        self._is_personal = is_personal
+        self._survey = survey
+        self._texts = texts
+        self._rules: dict[bytes, list[IgnoreRule]] = {}
+        self._repositories: dict[bytes, list[Node]] = {}
+        self._tracked: dict[bytes, set[bytes]] = {}
+        self._ignored_but_open: set[bytes] = set()
+
+    async def enter(self, directories: dict[bytes, list[Listing | None]]) -> None:
+        for path, listings in directories.items():
+            rules: list[IgnoreRule] = []
+            if found := [
+                listing[git_directories.NAME] for listing in listings[:2] if listing and git_directories.NAME in listing
+            ]:
+                self._repositories[path] = found
+                excludes = await self._survey.find(found[0].view, [path + b"/.git/info/exclude"])
+                rules = ignore_rules(await self._text(next(iter(excludes.values()), None)))
+                rules = self._personal_rules + rules if self._is_personal else rules
+            if any(listing and _RULES in listing for listing in listings):
+                rules = rules + ignore_rules(await self._merged_rules(listings))
+            if rules:
+                self._rules[path] = rules
+
+    async def closes(self, path: bytes, node: Node) -> bool:
+        return await self.excludes(path, node.is_directory) or await super().closes(path, node)
+
+    async def excludes(self, path: bytes, is_directory: bool) -> bool:
+        """Whether git ignores it and does not track it. Ask of the directories above it first."""
+        if not self._is_ignored(path, is_directory):
+            return False
+        if not await self.is_tracked(path):
+            return True
+        if is_directory:
+            self._ignored_but_open.add(path)
+        return False
+
+    def _is_ignored(self, path: bytes, is_directory: bool) -> bool:
+        parent, name = paths.split(path)
+        if name == git_directories.NAME:
+            return False
+        if parent in self._ignored_but_open and parent not in self._repositories:
+            return True
+        for above in paths.upwards(parent):
+            if above in self._rules:
+                relative = os.fsdecode(path[len(above) + 1 :])
+                for rule in reversed(self._rules[above]):
+                    if rule.matches(relative, is_directory):
+                        return rule.ignores
+            if above in self._repositories:
+                break
+        return False
+
+    async def is_tracked(self, path: bytes) -> bool:
+        """By either side. So is a directory that holds a tracked file."""
+        top = next((above for above in paths.upwards(paths.split(path)[0]) if above in self._repositories), None)
+        if top is None:
+            return False
+        if top not in self._tracked:
+            names: set[bytes] = set()
+            for repository in self._repositories[top]:
+                for index in (await self._survey.find(repository.view, [top + b"/.git/index"])).values():
+                    names.update(
+                        entry[0] for entry in await git_directories.index_entries(self._survey.contents, index) or ()
+                    )
+            self._tracked[top] = {above for name in names for above in paths.upwards(top + b"/" + name)}
+        return path in self._tracked[top]
+
+    async def _merged_rules(self, listings: list[Listing | None]) -> bytes:
+        """A side that lacks the directory has no say."""
+        ours, theirs, base = [None if each is None else await self._text(each.get(_RULES)) for each in listings[:3]]
+        if ours is None or theirs is None:
+            return next((text for text in (ours, theirs, base) if text is not None), b"")
+        if theirs in (ours, base):
+            return ours
+        return theirs if ours == base else self._texts.merge(base or b"", ours, theirs, "union") or b""
+
+    async def _text(self, node: Node | None) -> bytes:
+        if node is None or not node.is_file or node.attributes.size > _LARGEST_RULES:
+            return b""
+        return (await self._survey.contents.read([node]))[0]
+
+    @cached_property
+    def _personal_rules(self) -> list[IgnoreRule]:
+        from pgfs.model.libgit2 import pygit2
+
+        home = Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "git")
+        chosen = os.environ.get("GIT_CONFIG_GLOBAL")
+        file = str(home / "ignore")
+        for config in [chosen] if chosen else [str(home / "config"), os.path.expanduser("~/.gitconfig")]:
+            with suppress(KeyError, OSError, ValueError, pygit2.GitError):
+                file = pygit2.Config(config)["core.excludesFile"] or file
+        try:
+            return ignore_rules(Path(os.path.expanduser(file)).read_bytes())
+        except OSError:
+            return []

@@ -1,0 +1,147 @@
+"""Decides where each item ends up, so that the outcome is a tree."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from pgfs.history.merge.items import ItemPlace, MergeItem
+from pgfs.model.edits import Side
+from pgfs.model.paths import spelled
+from pgfs.model.reports import Conflict
+
+Layout = dict[MergeItem, ItemPlace]
+"""Parents first."""
+
+
+class Placement:
+    """Each conflict pins its items to one side. That side is a tree, so the conflicts come to an end."""
+
+    def __init__(self, items: Sequence[MergeItem], preferred: Side | None) -> None:
+        self._items = items
+        self._preferred = preferred
+        self._pins = 0
+        self.conflicts: list[Conflict] = []
+
+    def settle(self) -> Layout:
+        for item in self._items:
+            if not item.is_fixed:
+                self._check(item)
+        while True:
+            pins = self._pins
+            layout, reached = self._lay_out()
+            if pins == self._pins:
+                self._check_strays([item for item in self._items if item not in reached and item.place()])
+            if pins == self._pins:
+                return layout
+
+    def _check(self, item: MergeItem) -> None:
+        base, ours, theirs = item.base, item.ours, item.theirs
+        if base and ours and theirs:
+            if item.is_moved("ours") and item.is_moved("theirs") and ours.place != theirs.place:
+                reason = f"ours renamed it to {spelled(ours.path)}, and theirs to {spelled(theirs.path)}"
+                self._resolve([item], Conflict(spelled(base.path), "rename", reason))
+        elif base and (ours or theirs):
+            keeper: Side = "ours" if ours else "theirs"
+            deleter, parent = "theirs" if ours else "ours", base.place.parent
+            if item.is_moved(keeper):
+                reason = f"{deleter} deleted it, and {keeper} renamed it to {spelled(item.any.path)}"
+                self._resolve([item], Conflict(spelled(base.path), "deletion", reason))
+            elif keeper in item.changed_by and not item.is_open_directory:
+                self._resolve([item], item.conflict("deletion", f"{deleter} deleted it, and {keeper} changed it"))
+            elif parent and parent.pinned and not (parent.ours and parent.theirs):
+                item.pinned = parent.pinned
+
+    def _lay_out(self) -> tuple[Layout, set[MergeItem]]:
+        """Directories that meet in one place become one."""
+        children: defaultdict[MergeItem | None, list[tuple[bytes, MergeItem]]] = defaultdict(list)
+        for item in self._items:
+            if place := item.place():
+                children[place.parent].append((place.name, item))
+        root = self._items[0]
+        layout, reached, waiting = {root: ItemPlace(None, b"")}, {root}, [[root]]
+        while waiting:
+            directories = waiting.pop()
+            rivals: defaultdict[bytes, list[MergeItem]] = defaultdict(list)
+            for directory in directories:
+                for name, item in children.get(directory, ()):
+                    rivals[name].append(item)
+            for name, group in rivals.items():
+                group.sort(key=lambda item: (not item.is_fixed, item.ours is None))
+                layout[group[0]] = ItemPlace(directories[0], name)
+                reached.update(group)
+                if len(group) > 1 and not all(item.is_open_directory for item in group):
+                    self._collide(group, name)
+                elif group[0].is_open_directory:
+                    waiting.append(group)
+        return layout, reached
+
+    def _collide(self, group: list[MergeItem], name: bytes) -> None:
+        states = [s for item in group for s in (item.ours, item.theirs) if s and s.place == item.place()]
+        reason = " and ".join(map(_arrival, group))
+        conflict = Conflict(spelled(states[0].path), "collision", f"{reason} would both be here")
+        self._resolve(group, conflict)
+
+    def _check_strays(self, strays: list[MergeItem]) -> None:
+        """They hang from a directory that is gone, or from a cycle."""
+        parents = {item: place.parent for item in strays if (place := item.place()) and place.parent}
+        for item, parent in parents.items():
+            if parent not in parents:
+                self._orphan(item, parent)
+        if all(parent in parents for parent in parents.values()):
+            seen: set[MergeItem] = set()
+            for item in strays:
+                trail = []
+                while item not in seen:
+                    seen.add(item)
+                    trail.append(item)
+                    item = parents[item]
+                if item in trail:
+                    cycle = trail[trail.index(item) :]
+                    reason = "each side moved a directory into the other's, so it would lie inside itself"
+                    moved = [i for i in cycle if i.base and (i.is_moved("ours") or i.is_moved("theirs"))]
+                    self._resolve(cycle, *(Conflict(spelled((i.base or i.any).path), "cycle", reason) for i in moved))
+
+    def _orphan(self, item: MergeItem, parent: MergeItem) -> None:
+        if parent.place():
+            return
+        is_cache = item.is_open_directory and item.any.place.name == b"__pycache__" and not self._preferred
+        if (item.is_fixed or is_cache) and item.ours and parent.ours:
+            self._pin(parent, "ours")  # as git keeps a directory that still holds ignored files
+            parent.is_fixed = True
+        elif item.is_bytecode and not item.ours and not self._preferred:
+            self._pin(item, "ours")  # ours has cleared the cache
+        elif (
+            parent.is_fixed and parent.theirs and not parent.pinned and (not parent.base or self._preferred == "theirs")
+        ):
+            self._pin(parent, "theirs")  # it lies above the paths that were asked for
+            parent.is_fixed = False
+        else:
+            deleter, keeper = ("theirs", "ours") if parent.ours else ("ours", "theirs")
+            path = (item.ours if parent.ours else item.theirs) or item.any
+            reason = f"{keeper} put it in {spelled(parent.any.path)}, which {deleter} deleted"
+            self._resolve([item, parent], Conflict(spelled(path.path), "orphan", reason))
+
+    def _resolve(self, items: list[MergeItem], *conflicts: Conflict) -> None:
+        """One that only follows from an earlier conflict is not reported."""
+        free = [item for item in items if not (item.pinned or item.is_fixed)]
+        if not free and self._preferred == "theirs":
+            why = "; theirs cannot win against a path that this merge leaves alone"
+            self.conflicts += [Conflict(c.path, c.kind, c.reason + why) for c in conflicts]
+        elif not free or not (self._preferred or any(item.pinned for item in items)):
+            self.conflicts += conflicts
+        for item in free:
+            self._pin(item, self._preferred or "ours")
+        if not free:  # theirs cannot win against what is no part of the merge
+            for item in items:
+                self._pin(item, "ours")
+
+    def _pin(self, item: MergeItem, side: Side) -> None:
+        self._pins += item.pinned != side
+        item.pinned = side
+
+
+def _arrival(item: MergeItem) -> str:
+    side = "ours" if item.ours and item.ours.place == item.place() else "theirs"
+    if item.base and (item.is_moved("ours") or item.is_moved("theirs")):
+        return f"{spelled(item.base.path)} (renamed by {side})"
+    kind = "a directory" if item.any.node.is_directory else "a file"
+    return f"{kind} that {side} has" if item.base or item.is_fixed else f"{kind} that {side} added"

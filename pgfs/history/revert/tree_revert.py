@@ -1,0 +1,253 @@
+"""One revert, or one replay, from the choice of work to the draft."""
+
+import dataclasses
+import shlex
+from collections.abc import Awaitable, Callable, Collection
+from contextlib import closing
+from functools import partial
+
+from pgfs.errors import PgfsError, ThinnedError
+from pgfs.history import thinning
+from pgfs.history.edits import log_files
+from pgfs.history.edits.draft import Draft
+from pgfs.history.edits.work_choice import WorkChoice
+from pgfs.history.journal import steps
+from pgfs.history.merge import tree_merge
+from pgfs.history.merge.applier import Applier
+from pgfs.history.merge.items import MergeItem
+from pgfs.history.merge.text_merge import CloseTextMerger
+from pgfs.history.revert import layout
+from pgfs.history.revert.chosen_work import ChosenWork, merges_of, rollbacks_in
+from pgfs.history.revert.file_lineage import FileLineage, FileLineages, path_of
+from pgfs.history.revert.file_states import FileState, FileStates
+from pgfs.history.revert.layout import Arrangement
+from pgfs.history.revert.outcomes import Outcomes
+from pgfs.history.revert.repositories import Repositories
+from pgfs.history.trees import thinned_files
+from pgfs.history.trees.changed_subtrees import ChangedSubtrees
+from pgfs.history.trees.nodes import Tree
+from pgfs.model import database_files, paths
+from pgfs.model.edits import Detail, Side
+from pgfs.model.reports import Conflict, spell
+from pgfs.model.versions import from_on, includes
+
+Exclusion = Callable[[str, bool], bool]
+"""Given a path, and whether it is a directory."""
+Chooser = Callable[[Draft], Awaitable[WorkChoice]]
+
+
+async def choose_steps(draft: Draft, numbers: Collection[int], includes_late: bool = False) -> WorkChoice:
+    """With all that began within them."""
+    family = await steps.family(draft.database, draft.branch.workspace_id, numbers)
+    draft.steps = sorted(family)
+    return WorkChoice(family, includes_late=includes_late)
+
+
+async def revert(draft: Draft, choice: WorkChoice, preferred: Side | None, excludes: Exclusion | None = None) -> None:
+    database, workspace = draft.database, draft.branch.workspace_id
+    draft.warnings += [
+        f"A rollback in this work stays; pgfs rollback {spell(replaced)} returns to the tree before it."
+        for replaced in await rollbacks_in(database, workspace, draft.view, choice)
+    ]
+    whole, mixed = await merges_of(draft, choice)
+    draft.warnings += [
+        f"Some of this work came with that of others in the merge at {spell(version)}, and stays."
+        f" Revert it on {branch}, and merge again."
+        for version, branch in mixed
+    ]
+    await _require_steps(draft, choice.steps if choice.actor is None else ())
+    work = await ChosenWork.find(database, workspace, draft.view, choice, whole)
+    if choice.actor and (since := await thinning.whole_since(database, workspace, from_on(draft.view, choice.after))):
+        draft.warnings.append(f"Any work before {spell(since)} stays: gc has thinned its history.")
+    if not work or work.is_taken_already:
+        return
+    draft.source, warnings = work.first - 1, len(draft.warnings)
+    draft.may_cut_off = None if preferred == "theirs" else choice.includes
+    survey = ChangedSubtrees(database, workspace)
+    if arrangement := await _without(draft, survey, work, preferred, excludes, in_repositories=True):
+        await Applier(draft, survey, arrangement.items, arrangement.layout).apply()
+    is_whole = preferred != "ours" and not (excludes or draft.left_out) and len(draft.warnings) == warnings
+    draft.detail = Detail(taken=work.taken(is_whole and not choice.spared))
+
+
+async def replay(draft: Draft, numbers: frozenset[int], preferred: Side | None) -> None:
+    """Merges the tree after the steps, with that tree less their work as the base."""
+    database, workspace = draft.database, draft.branch.workspace_id
+    await _require_steps(draft, numbers)
+    lasts = await database.fetch(
+        "select step, max(version) from pgfs_data.operation where step = any($2) and workspace = $1 group by step",
+        workspace, sorted(numbers),
+    )  # fmt: skip
+    if not lasts:
+        return
+    source = max(last for _, last in lasts)
+    view = await draft.trees.view(source)
+    work = await ChosenWork.find(database, workspace, view, WorkChoice(numbers, includes_late=True))
+    if not work:
+        return
+    if apart := [step for step, last in lasts if not includes(view, last)]:
+        raise PgfsError(f"Step {min(apart)} is not in the history of the last step.", "replay them one at a time")
+    survey = ChangedSubtrees(database, workspace)
+    if arrangement := await _without(draft, survey, work, preferred and "theirs", None, in_repositories=False):
+        left = draft.repositories_left
+        draft.spare_others(preferred)
+        options = tree_merge.MergeOptions(
+            preferred, True, reads_rules=False, reshape=partial(_reshape, arrangement), texts=CloseTextMerger
+        )
+        await tree_merge.transplant(draft, work.first - 1, source, options)
+        draft.repositories_left, draft.is_worth_logging = left, False
+
+
+async def _without(
+    draft: Draft,
+    survey: ChangedSubtrees,
+    work: ChosenWork,
+    preferred: Side | None,
+    excludes: Exclusion | None,
+    in_repositories: bool,
+) -> Arrangement | None:
+    """How the work's view would be without it. None if that conflicts."""
+    await _require_whole(draft, work)
+    lives = await FileLineages.follow(draft.database, draft.branch.workspace_id, work)
+    states = FileStates(draft.database, draft.branch.workspace_id, lives.start, work.view)
+    repositories = Repositories(lives.all)
+    for life in set(lives.all).difference(*repositories.members.values()):
+        if life.turns and (_is_excluded(life, excludes) or await _has_excluded_side(draft, life, states, excludes)):
+            life.turns = []
+    # The log does not show that a rollback or a fork has left these out, so their lives cannot be followed.
+    if left := await thinned_files.at_starts(draft.database, draft.branch.workspace_id, from_on(work.view, work.first)):
+        for life in lives.all:
+            if life.turns and _is_excluded(life, lambda path, _: paths.in_tree(path) in left):
+                life.turns = []
+                draft.left_out = left
+    await repositories.settle(states, survey.contents, lambda top: in_repositories and not _is_excluded(top, excludes))
+    outcomes, conflicts = await _decide(draft, survey, lives, states, preferred, None if excludes else work.choice)
+    repositories.confine(outcomes)
+    spots, faults = layout.settle(lives, outcomes, preferred)
+    shared = layout.uncover_host(spots, outcomes, states)
+    draft.repositories_left = [paths.spelled(path) for path in sorted(repositories.left)]
+    draft.conflicts = sorted(
+        {*conflicts, *faults, *(() if preferred else shared)}, key=lambda c: (c.path, c.kind, c.reason)
+    )
+    if draft.conflicts:
+        return None
+    arrangement = Arrangement()
+    await arrangement.build(spots, outcomes, states, survey.contents)
+    await _require_whole(draft, work)  # gc may have begun meanwhile
+    return arrangement
+
+
+async def _decide(
+    draft: Draft,
+    survey: ChangedSubtrees,
+    lives: FileLineages,
+    states: FileStates,
+    preferred: Side | None,
+    choice: WorkChoice | None,
+) -> tuple[dict[FileLineage, FileState], list[Conflict]]:
+    """A file that the work's programs have changed late never conflicts: it stays as it is, whoever is preferred."""
+    open_logs = set() if draft.kind == "replay" else draft.open_logs
+    lingering = [life for life in lives.all if not life.is_directory and any(turn.is_late for turn in life.turns)]
+    late = {life for life, turn, _, _ in await states.changes(lingering, survey.contents) if turn.is_late}
+    own = [life for life in lives.all if any(turn.is_own for turn in life.turns)]
+    with closing(CloseTextMerger()) as texts:
+        plain, yielding = (Outcomes(survey, lives, states, texts, side, open_logs) for side in (preferred, None))
+        outcomes = await plain.decide([life for life in own if life not in late])
+        contested = await yielding.decide([life for life in own if life in late])
+    conflicting = {conflict.path for conflict in yielding.conflicts}
+    kept = [life.path for life in contested if paths.spelled(life.path) in conflicting]
+    outcomes |= {life: outcome for life, outcome in contested.items() if paths.spelled(life.path) not in conflicting}
+    left = plain.logs_left + yielding.logs_left + [life.path for life in late if life.inode in open_logs]
+    log_files.note_left(draft, left)
+    draft.left_late = [
+        life.path for life in late if life.inode not in open_logs and (life.spots or life.turns[0].spots)
+    ]
+    _note_late(draft, choice, kept)
+    return outcomes, plain.conflicts
+
+
+def _note_late(draft: Draft, choice: WorkChoice | None, kept: list[bytes]) -> None:
+    """Without a choice if only a part of it is meant."""
+    if not draft.left_late:
+        return
+    words = _options_for(choice) if choice else []
+    way = shlex.join(["pgfs", "revert", *words, "--include-late"]) if words else "repeat this with --include-late"
+    also = f" So does the work's own change to {log_files.listed(kept)}." if kept else ""
+    draft.warnings.append(
+        "A program that this work started went on writing after its step had ended. That may be someone's data, so it"
+        f" stays: {log_files.listed(draft.left_late)}.{also} To take it back too: {way}"
+    )
+
+
+def _options_for(choice: WorkChoice) -> list[str]:
+    if choice.actor is None:
+        return ["--step", ",".join(map(str, sorted(choice.steps)))] if choice.steps else []
+    words = ["--actor", choice.actor, *["--outside-steps"] * choice.outside_steps]
+    words += ["--since", spell(choice.after)] if choice.after else []
+    return words + (["--until", spell(choice.until)] if choice.until != WorkChoice().until else [])
+
+
+async def _has_excluded_side(draft: Draft, life: FileLineage, states: FileStates, excludes: Exclusion | None) -> bool:
+    """A database goes back with its log or not at all."""
+    if not (excludes and life.is_database):
+        return False
+    await states.load(moments := [(life, index) for index in range(len(life.turns) + 1)])
+    suffixes = {suffix for each in moments if (node := states.at(*each).node) for suffix in node.side_files or ()}
+    for suffix in suffixes - {database_files.SHM}:
+        if excludes(side := paths.spelled(life.path + suffix), False):
+            draft.warnings.append(f"{side[1:]} is excluded, so the whole database is left as it is.")
+            return True
+    return False
+
+
+async def _require_whole(draft: Draft, work: ChosenWork) -> None:
+    hint = "--since {since} takes only later work, and pgfs restore REF PATH brings back a kept version"
+    versions = from_on(work.view, work.first - 1)
+    await thinning.require_whole(draft.database, draft.branch.workspace_id, versions, f"this {draft.kind}", hint)
+
+
+async def _require_steps(draft: Draft, numbers: Collection[int]) -> None:
+    query = "select min(id) from pgfs_data.step where workspace = $1 and id = any($2) and thinned"
+    if numbers and (step := await draft.database.value(query, draft.branch.workspace_id, list(numbers))):
+        raise ThinnedError(
+            f"gc has thinned the history of step {step}.", "pgfs restore REF PATH brings back a kept version"
+        )
+
+
+def _is_excluded(life: FileLineage, excludes: Exclusion | None) -> bool:
+    if not excludes:
+        return False
+    names = [life.path, *(path_of(spot) for turn in life.turns[:1] for spot in turn.spots)]
+    return any(excludes(paths.spelled(path), life.is_directory) for path in names)
+
+
+def _reshape(arrangement: Arrangement, ours: Tree, theirs: Tree) -> tuple[Tree, Tree]:
+    """Directories that ours lacks are left out but for the work in them, so that it brings them along."""
+    final = arrangement.paths()
+    items = {item.ours.path: item for item in arrangement.items if item.ours}
+    inodes = {node.inode for node in ours.values()}
+    lacking = {p for p, node in theirs.items() if node.is_directory and p not in ours and node.inode not in inodes}
+    lacking -= {p for p in lacking if _earlier(p, items, final) in ours}
+    theirs = {path: node for path, node in theirs.items() if path in items or not paths.is_within(path, lacking)}
+    base: Tree = {}
+    for path, node in theirs.items():
+        if path not in items and (earlier := _earlier(path, items, final)) is not None:
+            base[earlier] = node
+    for item, path in final.items():
+        if not item.ours or item.ours.path in theirs:
+            base[path] = dataclasses.replace(item.content, attributes=item.attributes)
+    holding = {above for path, node in base.items() if not node.is_directory for above in paths.upwards(path)}
+    for item, path in reversed(final.items()):
+        if item.ours and item.ours.path in lacking and path not in holding:
+            base.pop(path, None)
+        elif path in base:
+            holding.update(paths.upwards(path))
+    return dict(sorted(base.items())), theirs
+
+
+def _earlier(path: bytes, items: dict[bytes, MergeItem], final: dict[MergeItem, bytes]) -> bytes | None:
+    """Where a path would be without the work, if anywhere."""
+    top = next((above for above in paths.upwards(path) if above in items), None)
+    if top is None:
+        return path
+    return final[items[top]] + path[len(top) :] if items[top] in final else None

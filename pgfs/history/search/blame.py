@@ -1,0 +1,445 @@
+"""Who wrote each line. It replays the writes of a file and of its ancestors, and compares each version to the last.
+
+A text with the writer of each line, and how that carries over to the next text.
+
+The files whose lines a file may have taken over: those it replaced, and those it was merged or restored from.
+"""
+
+import stat
+from bisect import bisect_left, bisect_right
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator, Iterator, Sequence
+from itertools import islice
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from pgfs.errors import DamageError, PgfsError
+from pgfs.history.trees import tree_reader
+from pgfs.history.trees.line_diff import matches
+from pgfs.model import paths
+from pgfs.model.blocks import BLOCK_BITS
+from pgfs.model.clock import as_microseconds
+from pgfs.model.log import BlameLine
+from pgfs.model.similarity import is_binary
+from pgfs.model.text import count
+from pgfs.model.versions import View, segment_of, tip_of
+from pgfs.store.content import slices
+from pgfs.store.content.slices import HOLE, Slice
+from pgfs.store.pg.database import Database, Row
+from pgfs.store.trees import Trees
+
+
+class InodeVersion(NamedTuple):
+    """An inode, as it was at a version."""
+
+    inode: int
+    tip: int
+
+
+class Ancestor(NamedTuple):
+    version: int
+    """When the heir took it over."""
+    is_origin: bool
+    file: InodeVersion
+
+
+Ancestry = dict[InodeVersion, list[Ancestor]]
+
+# A file that gets a name succeeds the one that had it. If that left earlier, then only as part of one save:
+# the same actor has just removed it, or moved it to a backup such as f~.
+_HERITAGE = """
+    select named.version, false as is_origin, previous.inode, vacated.version - 1 as tip
+    from pgfs_data.entry_version named
+    cross join lateral (
+        select e.version, e.inode from pgfs_data.entry_version e
+        where e.workspace = $1 and e.directory = named.directory and e.name = named.name
+          and e.version < named.version and e.version <@ v.view order by e.version desc limit 1
+    ) last
+    cross join lateral (select case when last.inode is null then last.version else named.version end) vacated(version)
+    cross join lateral (
+        select e.inode from pgfs_data.entry_version e
+        where e.workspace = $1 and e.directory = named.directory and e.name = named.name
+          and e.version < vacated.version and e.version <@ v.view order by e.version desc limit 1
+    ) previous
+    where named.workspace = $1 and named.inode = heir.inode and named.version <@ v.view
+      and previous.inode <> heir.inode
+      and (last.inode is not null or (
+          select came.actor is not distinct from went.actor and came.at < went.at + interval '1 minute'
+                 and (went.kind = 'unlink' or went.path ^@ went.old_path)
+          from (select * from pgfs_data.operation where workspace = $1 and version = named.version limit 1) came,
+               (select * from pgfs_data.operation where workspace = $1 and version = last.version limit 1) went))
+    union all
+    select made.version, true, made.origin, (select source from pgfs_data.edit_around($1, made.version))
+    from pgfs_data.operation made
+    where made.inode = heir.inode and made.workspace = $1 and made.change is not null
+      and made.origin is not null and made.version <@ v.view
+"""
+
+
+async def ancestry(database: Database, workspace: int, file: InodeVersion) -> Ancestry:
+    """Each file comes after all those that it takes from."""
+    rows = await database.fetch(
+        f"""
+        with recursive kin(heir, heir_tip, version, is_origin, inode, tip) as (
+            select 0::bigint, 0::bigint, 0::bigint, false, $2::bigint, $3::bigint
+            union
+            select heir.inode, heir.tip, h.*
+            from kin heir, pgfs_data.view_of($1, heir.tip) v(view), lateral ({_HERITAGE} offset 0) h
+            where h.tip is not null and not pgfs_data.is_thinned($1, h.tip)
+              and h.version > (select coalesce(pgfs_data.horizon($1, heir.inode, v.view), 0))
+        )
+        select * from kin order by version, is_origin
+        """,
+        workspace, *file,
+    )  # fmt: skip
+    found: defaultdict[InodeVersion, list[Ancestor]] = defaultdict(list)
+    for heir, heir_tip, version, is_origin, inode, tip in rows:
+        found[InodeVersion(heir, heir_tip)].append(Ancestor(version, is_origin, InodeVersion(inode, tip)))
+    # Depth first, so that few texts wait for their heirs at a time.
+    ordered: Ancestry = {}
+    waiting = [file]
+    while waiting:
+        missing = next((h.file for h in found[waiting[-1]] if h.file not in ordered), None)
+        if missing:
+            waiting.append(missing)
+        else:
+            done = waiting.pop()
+            ordered[done] = found[done]
+    return ordered
+
+
+MAX_BYTES = 16 << 20
+MAX_LINES = 500_000
+
+
+class WriteId(NamedTuple):
+    """Names a write. Versions on different branches say nothing about which came first, so the time leads."""
+
+    microseconds: int
+    version: int
+
+
+class Write(NamedTuple):
+    start: int
+    end: int
+    stamp: WriteId
+
+
+class Text(NamedTuple):
+    content: bytes = b""
+    """Its last line always ends in a newline, so that adding one does not make a new line of it."""
+    stamps: list[WriteId] = []  # noqa: RUF012
+
+    def followed_by(self, content: bytes, writes: Sequence[Write], stamp: WriteId) -> "Text":
+        """A new line goes to the last of the writes that reached it, or else to `stamp`. Binary content has none."""
+        if content and not content.endswith(b"\n"):
+            content += b"\n"
+        if is_binary(content):
+            return Text()
+        head = _common_head(self.content, content)
+        kept = len(self.stamps) - self.content.count(b"\n", head)
+        lines = content[head:].split(b"\n", MAX_LINES + 1)[:-1]
+        if kept + len(lines) > MAX_LINES:
+            return Text()
+        tail: list[WriteId] = [stamp] * len(lines)
+        old = self.stamps[kept:]
+        new: list[int] = []
+        done = 0
+        for old_first, first, length in matches(self.content[head:], content[head:], len(lines)):
+            tail[first : first + length] = old[old_first : old_first + length]
+            new += range(done, first)
+            done = first + length
+        starts, ends = _spans(lines, new, head)
+        for start, end, own in writes:
+            for index in new[bisect_right(ends, start) : bisect_left(starts, end)]:
+                tail[index] = own
+        return Text(content, self.stamps[:kept] + tail)
+
+    def credited_to(self, other: "Text") -> "Text":
+        """A line that both have goes to whoever wrote it first."""
+        if not other.content or not self.content:
+            return self
+        stamps = self.stamps.copy()
+        for theirs, first, length in matches(other.content, self.content, len(stamps)):
+            stamps[first : first + length] = map(
+                min, stamps[first : first + length], other.stamps[theirs : theirs + length]
+            )
+        return Text(self.content, stamps)
+
+
+def _common_head(old: bytes, new: bytes) -> int:
+    """The length of the whole lines with which both begin."""
+    if new.startswith(old):
+        return len(old)
+    low, high, view = 0, min(len(old), len(new)), memoryview(old)
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if new.startswith(view[low:middle], low) else (low, middle - 1)
+    return new.rfind(b"\n", 0, low) + 1
+
+
+def _spans(lines: list[bytes], chosen: list[int], offset: int) -> tuple[list[int], list[int]]:
+    """Where the chosen lines start and end. A newline counts only in an empty line: the next writer may add it."""
+    starts, ends, passed = [], [], 0
+    for index in chosen:
+        offset += sum(map(len, lines[passed:index])) + index - passed
+        starts.append(offset)
+        ends.append(offset + max(len(lines[index]), 1))
+        passed = index
+    return starts, ends
+
+
+_FILES_PER_QUERY = 100
+_CHUNKS_PER_QUERY = 256
+_STAMPS_PER_QUERY = 10_000
+
+
+class _BlamePart(NamedTuple):
+    generation: int
+    offset: int
+    """Of its block."""
+    slice: Slice
+
+
+class _Version(NamedTuple):
+    stamp: WriteId
+    size: int
+
+
+class _Horizon(NamedTuple):
+    """All lines so far are of history that gc has thinned."""
+
+    version: int
+    size: int
+    generation: int
+
+
+class _End(NamedTuple):
+    file: InodeVersion
+
+
+_Step = _BlamePart | _Version | _Horizon | Ancestor | _End
+
+
+async def blame(
+    database: Database, workspace: int, view: View, path: str, ref: str, first: int, last: int | None
+) -> list[BlameLine]:
+    trees = Trees(database, workspace)
+    inode, content = await _read(trees, view, path, ref)
+    lines = content.removesuffix(b"\n").split(b"\n") if content else []
+    if first > max(len(lines), 1):
+        raise PgfsError(f"{path} has only {count(len(lines), 'line')}.", "ask for earlier ones")
+    text = await _replayed(database, workspace, InodeVersion(inode, tip_of(view)))
+    if text.content.removesuffix(b"\n") != content.removesuffix(b"\n"):
+        raise DamageError(f"The logged writes of {path} do not add up to its content.", "pgfs check")
+    versions = [stamp.version for stamp in text.stamps[first - 1 : last]]
+    distinct = list(set(versions))
+    writers: dict[int, tuple[Any, ...]] = {}
+    for start in range(0, len(distinct), _STAMPS_PER_QUERY):
+        rows = await database.fetch(
+            """
+            select wanted, o.* from unnest($2::bigint[]) wanted, lateral (
+                select version::text, at, actor, process, pid, step, pgfs_data.branch_name_of($1, version), path
+                from pgfs_data.operation where workspace = $1 and version = wanted limit 1) o
+            """,
+            workspace, distinct[start : start + _STAMPS_PER_QUERY],
+        )  # fmt: skip
+        writers |= {row[0]: row[1:] for row in rows}
+
+    def line(number: int, stamp: WriteId) -> BlameLine:
+        found = BlameLine(number, paths.as_text(lines[number - 1]), *writers[stamp.version])
+        unknown = dict.fromkeys(("actor", "process", "pid", "step"))
+        return found if stamp.microseconds else replace(found, path=path, older=True, **unknown)
+
+    return [line(*each) for each in enumerate(text.stamps[first - 1 : last], first)]
+
+
+async def _read(trees: Trees, view: View, path: str, ref: str) -> tuple[int, bytes]:
+    inode, attributes = await tree_reader.locate(trees, view, path, ref)
+    hint = "pgfs log PATH shows who changed it"
+    if not stat.S_ISREG(attributes.mode):
+        raise PgfsError(f"{path} is a {tree_reader.kind_of(attributes.mode)}, which has no lines.", hint)
+    if attributes.size > MAX_BYTES:
+        raise PgfsError(f"{path} has {attributes.size:,} bytes, and blame takes at most {MAX_BYTES >> 20} MiB.", hint)
+    content = b"".join([piece async for piece in tree_reader.named_content(trees, view, inode, attributes, path)])
+    if is_binary(content):
+        raise PgfsError(f"{path} is binary, so it has no lines.", hint)
+    if content.count(b"\n", 0, -1) >= MAX_LINES:
+        raise PgfsError(f"{path} has more than the {MAX_LINES:,} lines that blame takes.", hint)
+    return inode, content
+
+
+async def _replayed(database: Database, workspace: int, file: InodeVersion) -> Text:
+    kin = await ancestry(database, workspace, file)
+    heirs = Counter(heritage.file for heritages in kin.values() for heritage in heritages)
+    texts: dict[InodeVersion, Text] = {}
+    replay = _Replay()
+    async for steps, chunks in _with_chunks(Trees(database, workspace), _steps(database, workspace, kin)):
+        for step in steps:
+            if isinstance(step, _BlamePart):
+                replay.write(step, chunks)
+            elif isinstance(step, _Version):
+                replay.finish_version(step)
+            elif isinstance(step, _Horizon):
+                replay.begin_at(step)
+            elif isinstance(step, Ancestor):
+                heirs[step.file] -= 1
+                replay.inherit(texts[step.file] if heirs[step.file] else texts.pop(step.file), step.is_origin)
+            else:
+                texts[step.file], replay = replay.text(), _Replay()
+    return texts[file]
+
+
+class _Replay:
+    """One inode's life. A run of versions that only append is compared as one, or a log would take quadratic time."""
+
+    def __init__(self) -> None:
+        self._text = Text()
+        self._forerunner = Text()
+        """What had its name before, while it has no lines of its own to compare."""
+        self._data = bytearray()
+        self._generation = 0
+        self._latest = _Version(WriteId(0, 0), 0)
+        self._uncompared: list[Write] | None = None
+        """The writes that lead from `_text` to the latest version, if that is not compared yet."""
+        self._open: list[tuple[int, int, int]] = []
+        """(start, end, version) of each write since the latest version."""
+        self._has_only_grown = True
+
+    def write(self, part: _BlamePart, chunks: dict[bytes, bytes]) -> None:
+        version, start, length, skip, chunk = part.slice
+        start, data = start + part.offset, self._data
+        if part.generation != self._generation:
+            self._before_changing(0)
+            self._generation, self._open = part.generation, []
+            data.clear()
+        if chunk == HOLE:
+            self._before_changing(start)
+            data[start : start + length] = bytes(length) if start + length < len(data) else b""
+            return
+        written = chunks[chunk][skip : skip + length]
+        # A row that stands alone repeats the older slices under its own version.
+        if not data.startswith(written, start):
+            self._before_changing(start)
+            data += bytes(max(start - len(data), 0))
+            data[start : start + length] = written
+            self._open.append((start, start + length, version))
+
+    def finish_version(self, version: _Version) -> None:
+        self._before_changing(version.size)
+        writes = self._uncompared or []
+        writes += [Write(start, end, WriteId(version.stamp.microseconds, own)) for start, end, own in self._open]
+        self._latest, self._uncompared, self._open = version, writes, []
+        if not self._has_only_grown or not self._text.content:
+            self.text()
+        self._has_only_grown = True
+
+    def begin_at(self, horizon: _Horizon) -> None:
+        if horizon.generation != self._generation:
+            self._generation = horizon.generation
+            self._data.clear()
+        self._open = []
+        self.finish_version(_Version(WriteId(0, horizon.version), horizon.size))
+
+    def inherit(self, other: Text, is_origin: bool) -> None:
+        own = self.text()
+        if is_origin and other.content == own.content:
+            self._text = other
+        elif own.content:
+            self._text = own.credited_to(other)
+        elif not is_origin:
+            self._forerunner = other
+
+    def text(self) -> Text:
+        """Of the latest version."""
+        if self._uncompared is not None:
+            stamp, size = self._latest
+            content = bytes(self._data[:size]).ljust(size, b"\0") if size <= MAX_BYTES else b""
+            earlier = self._forerunner if self._forerunner.content else self._text
+            self._text, self._uncompared = earlier.followed_by(content, self._uncompared, stamp), None
+            if content:
+                self._forerunner = Text()
+        return self._text
+
+    def _before_changing(self, start: int) -> None:
+        if start < self._latest.size:
+            self.text()
+            self._has_only_grown = False
+
+
+async def _steps(database: Database, workspace: int, kin: Ancestry) -> AsyncIterator[_Step]:
+    waiting = iter(kin)
+    while some := list(islice(waiting, _FILES_PER_QUERY)):
+        for file, row in zip(some, await _lives(database, workspace, some), strict=True):
+            ordered: list[tuple[int, int, _Step]] = [(h.version, 2, h) for h in kin[file]]
+            if row["size"] is not None:
+                ordered += _life(row, file)
+            for _, _, step in sorted(ordered, key=lambda item: item[:2]):
+                yield step
+            yield _End(file)
+
+
+def _life(row: Row, file: InodeVersion) -> Iterator[tuple[int, int, _Step]]:
+    """(version, rank among the steps of that version, step)."""
+    reach = {segment_of(first): last for first, last in row["view"]}
+    for generation, block, version, packed in row["blocks"]:
+        for part in slices.unpack(version, packed):
+            if part.version <= reach[segment_of(version)] and not slices.is_lost(part.chunk):
+                yield part.version, 0, _BlamePart(generation, block << BLOCK_BITS, part)
+    if row["size_then"] is not None:
+        yield row["horizon"], 1, _Horizon(row["horizon"], row["size_then"], row["generation_then"])
+    for version, at, size in row["versions"]:
+        if version > (row["horizon"] or 0):
+            yield version, 1, _Version(WriteId(as_microseconds(at), version), size)
+    # It may still be open, and it may have been emptied without a write since.
+    yield file.tip, 3, _BlamePart(row["generation"], MAX_BYTES, Slice(file.tip, 0, 0, 0, HOLE))
+    yield file.tip, 4, _Version(WriteId(as_microseconds(row["at"]), row["last"]), row["size"])
+
+
+async def _lives(database: Database, workspace: int, some: list[InodeVersion]) -> list[Row]:
+    return await database.fetch(
+        """
+        select v.view, a.size, a.generation, horizon, was.size as size_then, was.generation as generation_then,
+               (select at from pgfs_data.operation where workspace = $1 and version = f.tip) as at,
+               (select least(i.last_version, f.tip) from pgfs_data.inode_version i
+                where i.workspace = $1 and i.inode = f.inode and i.version <@ v.view
+                order by i.version desc limit 1) as last,
+               array(select (b.generation, b.block, b.version, b.slices) from pgfs_data.block_version b
+                     where b.workspace = $1 and b.inode = f.inode and b.block < $4 and b.version <@ v.view
+                     order by b.version) as blocks,
+               array(select (o.version, o.at, o.size) from pgfs_data.operation o
+                     where o.inode = f.inode and o.workspace = $1 and o.change is not null
+                       and o.version <@ v.view) as versions
+        from unnest($2::bigint[], $3::bigint[]) with ordinality f(inode, tip, n)
+        cross join pgfs_data.view_of($1, f.tip) v(view)
+        left join pgfs_data.inode_at($1, f.inode, v.view) a on pgfs_data.kind_of(a.mode) = 'file'
+        cross join pgfs_data.horizon($1, f.inode, v.view) horizon
+        left join pgfs_data.inode_at($1, f.inode, pgfs_data.view_of($1, horizon)) was on true
+        where pgfs_data.readable($1, v.view)
+        order by n
+        """,
+        workspace, *zip(*some, strict=True), MAX_BYTES >> BLOCK_BITS,
+    )  # fmt: skip
+
+
+async def _with_chunks(
+    trees: Trees, steps: AsyncIterator[_Step]
+) -> AsyncIterator[tuple[list[_Step], dict[bytes, bytes]]]:
+    """Runs of steps, each with the chunks that it needs."""
+    run: list[_Step] = []
+    needed: set[bytes] = set()
+    held: dict[bytes, bytes] = {}
+
+    async def fetched() -> dict[bytes, bytes]:
+        return {h: held[h] for h in needed & held.keys()} | await trees.chunks(needed - held.keys())
+
+    async for step in steps:
+        run.append(step)
+        if isinstance(step, _BlamePart) and step.slice.chunk != HOLE:
+            needed.add(step.slice.chunk)
+        if len(needed) == _CHUNKS_PER_QUERY:
+            held = await fetched()
+            yield run, held
+            run, needed = [], set()
+    yield run, await fetched()

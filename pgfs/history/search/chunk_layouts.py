@@ -1,0 +1,124 @@
+"""Which parts of which chunks make up files, for many versions in one query and without reading any content."""
+
+import stat
+from collections.abc import AsyncIterator, Iterator
+from typing import NamedTuple
+
+from pgfs.history.search.file_versions import FileVersion, VersionPage
+from pgfs.model.blocks import BLOCK_BITS, BLOCK_SIZE, block_count
+from pgfs.model.versions import View, advanced, segment_of
+from pgfs.store.content import slices
+from pgfs.store.content.slices import HOLE, Slice
+from pgfs.store.pg.database import Database
+
+_BLOCKS_PER_QUERY = 200
+_VIEW_AT_TIP = "lateral (select $2::int8multirange * int8multirange(int8range(0, tip, '[]')) offset 0) v(view)"
+
+
+class Piece(NamedTuple):
+    chunk: bytes
+    """HOLE for zeros, and for what gc has taken."""
+    skip: int
+    length: int
+
+
+class Stretch(NamedTuple):
+    """A file's next pieces. They follow each other without a gap."""
+
+    file: FileVersion
+    pieces: list[Piece]
+    is_last: bool
+
+
+class _BlockLayout(NamedTuple):
+    file: FileVersion
+    generation: int
+    number: int
+    begins: int
+    """Where the block before it ended: holes may lie between."""
+    ends: int
+    is_last: bool
+
+
+async def stretches(
+    database: Database, workspace: int, pages: AsyncIterator[VersionPage]
+) -> AsyncIterator[list[Stretch]]:
+    """Leaves out what is empty, has no name or is no regular file."""
+    async for view, files in pages:
+        if not files:
+            continue
+        view = advanced(view, max(file.version for file in files))
+        waiting = []
+        async for block in _blocks(database, workspace, view, files):
+            waiting.append(block)
+            if len(waiting) == _BLOCKS_PER_QUERY:
+                yield await _laid_out(database, workspace, view, waiting)
+                waiting = []
+        if waiting:
+            yield await _laid_out(database, workspace, view, waiting)
+
+
+async def _blocks(
+    database: Database, workspace: int, view: View, files: list[FileVersion]
+) -> AsyncIterator[_BlockLayout]:
+    rows = await database.fetch(
+        f"""
+        select n - 1, a.mode, a.size, a.generation
+        from unnest($3::bigint[], $4::bigint[]) with ordinality wanted(inode, tip, n), {_VIEW_AT_TIP},
+             pgfs_data.inode_at($1, wanted.inode, v.view) a
+        where a.nlink > 0 and a.size > 0 order by n
+        """,
+        workspace, view, [file.inode for file in files], [file.version for file in files],
+    )  # fmt: skip
+    for index, mode, size, generation in rows:
+        if not stat.S_ISREG(mode):
+            continue
+        file, last, begins = files[index], block_count(size) - 1, 0
+        numbers = []
+        if last:
+            numbers = await database.value(
+                "select array(select n from pgfs_data.written_blocks($1, $2, $3) n where n < $4 order by n)",
+                workspace, file.inode, generation, last,
+            )  # fmt: skip
+        for number in (*numbers, last):
+            ends = min((number << BLOCK_BITS) + BLOCK_SIZE, size)
+            yield _BlockLayout(file, generation, number, begins, ends, number == last)
+            begins = ends
+
+
+async def _laid_out(database: Database, workspace: int, view: View, blocks: list[_BlockLayout]) -> list[Stretch]:
+    keys = [(block.file.inode, block.file.version, block.generation, block.number) for block in blocks]
+    rows = await database.fetch(
+        f"""
+        select n - 1, r.version, r.slices
+        from unnest($3::bigint[], $4::bigint[], $5::bigint[], $6::bigint[])
+                 with ordinality wanted(inode, tip, generation, block, n), {_VIEW_AT_TIP},
+             pgfs_data.block_rows($1, wanted.inode, wanted.generation, wanted.block, v.view) r
+        order by r.version
+        """,
+        workspace, view, *zip(*keys, strict=True),
+    )  # fmt: skip
+    reach = {segment_of(last): last for _, last in view}
+    layers: list[list[tuple[int, bytes]]] = [[] for _ in blocks]
+    for index, version, packed in rows:
+        layers[index].append((version, packed))
+    result = []
+    for block, own in zip(blocks, layers, strict=True):
+        parts: list[Slice] = []
+        for version, packed in own:
+            last = min(reach[segment_of(version)], block.file.version)
+            parts += [part for part in slices.unpack(version, packed) if part.version <= last]
+        result.append(Stretch(block.file, list(_pieces(block, slices.visible(parts))), block.is_last))
+    return result
+
+
+def _pieces(block: _BlockLayout, parts: list[Slice]) -> Iterator[Piece]:
+    position = block.begins
+    for part in parts:
+        start = (block.number << BLOCK_BITS) + part.start
+        if start > position:
+            yield Piece(HOLE, 0, start - position)
+        yield Piece(HOLE, 0, part.length) if slices.is_lost(part.chunk) else Piece(part.chunk, part.skip, part.length)
+        position = start + part.length
+    if position < block.ends:
+        yield Piece(HOLE, 0, block.ends - position)

@@ -1,0 +1,219 @@
+"""Every version of every file on some timelines, newest first."""
+
+import stat
+from collections.abc import AsyncIterator, Sequence
+from datetime import datetime
+from typing import NamedTuple
+
+import msgspec
+
+from pgfs.history.trees.content_equality import equal_after_all
+from pgfs.model import paths
+from pgfs.model.limits import LAYER
+from pgfs.model.operations import ROOT
+from pgfs.model.versions import View, advanced, first_version, segment_of
+from pgfs.store.pg.database import Database, Row
+from pgfs.store.trees import Trees
+
+_OPERATIONS_PER_QUERY = 2000
+_MOST_REMEMBERED = 200_000
+
+
+class FileVersion(NamedTuple):
+    version: int
+    at: datetime
+    branch: str
+    path: str
+    inode: int
+    saved_as: str | None = None
+    """For a temporary file, the path that it went on to replace."""
+
+
+class VersionPage(NamedTuple):
+    view: View
+    """Of the segment that all these are in."""
+    files: list[FileVersion]
+
+
+class FileSelection(msgspec.Struct, frozen=True):
+    within: Sequence[str] = ()
+    """Only these paths, and what lies below them."""
+    after: datetime | None = None
+    until: datetime | None = None
+    versions: tuple[int, int] = (0, (1 << 63) - 1)
+    """After the first, and up to the second."""
+
+    def includes(self, path: str) -> bool:
+        """The layer is searched only if it is asked for."""
+        return any(
+            paths.contains(top, path) and paths.contains(LAYER, top) == paths.contains(LAYER, path)
+            for top in self.within or "/"
+        )
+
+    def parts_of(self, directory: str) -> list[str]:
+        """The topmost of the selected paths that lie in a directory."""
+        if self.includes(directory):
+            return [directory]
+        inside = {top for top in self.within if paths.contains(directory, top)}
+        return sorted(top for top in inside if not any(top != other and paths.contains(other, top) for other in inside))
+
+
+async def moment_of(database: Database, workspace: int, version: int) -> datetime:
+    at: datetime = await database.value(
+        "select at from pgfs_data.operation where workspace = $1 and version = $2", workspace, version
+    )
+    return at
+
+
+class FileVersions:
+    """A version is what a close, a move, a link, an edit or a rollback left at a path.
+
+    A file that is still open has one too wherever its content could be lost or asked for: before it is truncated,
+    moved or removed, at a savepoint, where a segment starts from, and at the last write.
+    """
+
+    def __init__(self, database: Database, workspace: int, selection: FileSelection) -> None:
+        self._database = database
+        self._workspace = workspace
+        self._selection = selection
+        self._trees = Trees(database, workspace, lists_layer=False)
+        self._linked: set[int] = set()
+        self._landmarks: set[int] = set()
+        self._covered: set[int] = set()
+        """Inodes whose earlier writes lead to a version that was already given."""
+        self._saved_as: dict[int, str] = {}
+
+    async def in_tree(self, version: int) -> AsyncIterator[VersionPage]:
+        at = await moment_of(self._database, self._workspace, version)
+        root = FileVersion(version, at, await self._branch(version), "/", ROOT)
+        async for page in self._below(await self._trees.view(version), root):
+            yield page
+
+    async def on_timelines(self, branches: Sequence[int]) -> AsyncIterator[VersionPage]:
+        (row,) = await self._database.fetch(
+            """
+            select (select range_agg(pgfs_data.timeline($1, id)) from unnest($2::integer[]) id),
+                   array(select distinct inode from pgfs_data.operation where workspace = $1 and kind = 'link'),
+                   array(select version from pgfs_data.savepoint where workspace = $1
+                         union select base from pgfs_data.segment where workspace = $1 and base is not null)
+            """,
+            self._workspace, branches,
+        )  # fmt: skip
+        self._linked, self._landmarks = set(row[1]), set(row[2])
+        for first, last in reversed(row[0]):
+            for segment in range(segment_of(last), segment_of(first) - 1, -1):
+                async for page in self._in_segment(segment, min(last + 1, first_version(segment + 1))):
+                    yield page
+
+    async def _in_segment(self, segment: int, before: int) -> AsyncIterator[VersionPage]:
+        first = first_version(segment)
+        view, branch = await self._trees.view(first), await self._branch(first)
+        self._covered.clear()
+        tip, moment, renamed = 0, None, False
+        while operations := await self._operations(first, before):
+            before, files = operations[-1]["version"], []
+            for op in operations:
+                # The operations of an edit share one time, and only the tree after the last can be read.
+                if op["at"] != moment:
+                    tip, moment, renamed = op["version"], op["at"], False
+                if op["version"] in self._landmarks or len(self._covered) + len(self._saved_as) > _MOST_REMEMBERED:
+                    self._covered.clear()
+                    self._saved_as.clear()
+                here = FileVersion(tip, op["at"], branch, op["path"], op["inode"])
+                if op["version"] == first and not op["thinned"]:
+                    files += await self._brought_back(here, advanced(view, tip))
+                for file, is_directory in self._left_by(op, here):
+                    if is_directory and op["thinned"]:
+                        continue
+                    moved_on = (renamed or file.inode in self._linked) and not op["thinned"]
+                    for path in await self._paths(advanced(view, tip), file.inode) if moved_on else [file.path]:
+                        if is_directory:
+                            yield VersionPage(view, files)
+                            files = []
+                            async for page in self._below(advanced(view, tip), file._replace(path=path)):
+                                yield page
+                        elif self._selection.includes(path):
+                            files.append(file._replace(path=path))
+                renamed = renamed or op["old_path"] is not None or op["change"] == "deleted"
+            yield VersionPage(view, files)
+
+    def _left_by(self, op: Row, file: FileVersion) -> list[tuple[FileVersion, bool]]:
+        """Each with whether to look below it. Call it for operations from the newest back."""
+        kind, inode = op["kind"], op["inode"]
+        if kind == "exchange":
+            self._covered.difference_update((inode, op["replaced"]))
+            both = (file, file._replace(path=op["old_path"], inode=op["replaced"]))
+            return [(side, True) for side in both]
+        if stat.S_ISDIR(op["mode"]):
+            return [(file, True)] if op["old_path"] else []
+        is_version = op["change"] not in (None, "deleted")
+        is_last_write = kind in ("create", "write", "truncate") and inode not in self._covered
+        found = []
+        if stat.S_ISREG(op["mode"]) and (is_version or is_last_write):
+            found.append((file._replace(saved_as=self._saved_as.pop(inode, None)), False))
+            self._covered.add(inode)
+            if op["old_path"] and op["change"] == "modified" and self._selection.includes(file.path):
+                self._saved_as[inode] = file.path
+        if kind in ("create", "truncate", "rename", "unlink"):
+            self._covered.difference_update((inode, op["replaced"]))
+        return found
+
+    async def _operations(self, first: int, before: int) -> list[Row]:
+        return await self._database.fetch(
+            """
+            select version, at, kind, change, path, old_path, inode, replaced, mode,
+                   pgfs_data.is_thinned($1, version) as thinned
+            from pgfs_data.operation
+            where workspace = $1 and version >= $2 and version < $3
+              and ($4::timestamptz is null or at > $4) and ($5::timestamptz is null or at <= $5)
+              and version > $7 and version <= $8
+            order by version desc limit $6
+            """,
+            self._workspace, first, before, self._selection.after, self._selection.until, _OPERATIONS_PER_QUERY,
+            *self._selection.versions,
+        )  # fmt: skip
+
+    async def _brought_back(self, start: FileVersion, view: View) -> list[FileVersion]:
+        """By a rollback, which may lead to another branch's tree."""
+        rows = await self._database.fetch(
+            """
+            select pgfs_data.path_text(c.path), c.old, c.new, s.replaced
+            from pgfs_data.segment s, pgfs_data.changed_paths($1, pgfs_data.view_of($1, s.replaced), $3) c
+            where s.workspace = $1 and s.number = $2 and s.replaced is not null
+              and not pgfs_data.is_thinned($1, s.replaced)
+              and c.new is not null and pgfs_data.kind_of(c.mode) = 'file'
+            order by c.path
+            """,
+            self._workspace, segment_of(start.version), view,
+        )  # fmt: skip
+        rows = [row for row in rows if self._selection.includes(row[0])]
+        if modified := [(old, new) for _, old, new, _ in rows if old]:
+            before = await self._trees.view(rows[0]["replaced"])
+            equal = await equal_after_all(self._database, self._workspace, before, view, modified)
+            rows = [row for row in rows if (row["old"], row["new"]) not in equal]
+        return [start._replace(path=path, inode=inode) for path, _, inode, _ in rows]
+
+    async def _below(self, view: View, top: FileVersion) -> AsyncIterator[VersionPage]:
+        """The selected files at a path or below it."""
+        for path in self._selection.parts_of(top.path):
+            if (inode := await self._trees.find(view, path)) is None:
+                continue
+            if not stat.S_ISDIR((await self._trees.attributes(view, [inode]))[inode].mode):
+                yield VersionPage(view, [top._replace(path=path, inode=inode)])
+                continue
+            async for found in self._trees.walk(view, inode, paths.as_bytes(path.rstrip("/"))):
+                files = sorted((below, number) for below, number, a in found if stat.S_ISREG(a.mode))
+                yield VersionPage(
+                    view, [top._replace(path=paths.as_text(below), inode=number) for below, number in files]
+                )
+
+    async def _paths(self, view: View, inode: int) -> list[str]:
+        rows = await self._database.fetch(
+            "select pgfs_data.path_text(p) from pgfs_data.paths_at($1, $2, $3) p order by p",
+            self._workspace, inode, view,
+        )  # fmt: skip
+        return [row[0] for row in rows]
+
+    async def _branch(self, version: int) -> str:
+        name: str = await self._database.value("select pgfs_data.branch_name_of($1, $2)", self._workspace, version)
+        return name

@@ -1,0 +1,123 @@
+"""Which versions of a timeline a log is about."""
+
+from collections.abc import AsyncIterator
+from itertools import islice
+
+import msgspec
+
+from pgfs.model.reports import Branch
+from pgfs.store.pg.database import Database
+
+LAST_VERSION = (1 << 63) - 2
+PAGE = 1000
+_VERSIONS_PER_SEARCH = 200_000
+
+
+class LogSelection(msgspec.Struct, frozen=True):
+    path: str = "/"
+    """That path and all below it, also under former names."""
+    actor: str | None = None
+    kinds: tuple[str, ...] = ()
+    after: int = 0
+    until: int = LAST_VERSION
+    expand: bool = False
+    """Whether the parts of an edit are listed one by one."""
+    oldest_first: bool = False
+
+
+# $1 workspace, $2 branch, $3 and $4 the versions' bounds, $5 actor, $6 kinds, $7 how many.
+_WINDOW = "pgfs_data.timeline($1, $2) * int8multirange(int8range($3, $4, '(]'))"
+_WANTED = """
+    ($5::text is null or o.actor = $5) and o.kind <> 'descent'
+    and (cardinality($6::text[]) = 0 or o.kind = any ($6) {or_its_edit})
+"""
+_OR_ITS_EDIT = "or (select e.kind from pgfs_data.edit_around($1, o.version) e) = any ($6)"
+_EDIT_PARTS = """
+    (select coalesce(range_agg(int8range(version, version + span, '(]')), '{}') from pgfs_data.operation
+     where workspace = $1 and pgfs_data.starts_edit(span) and version <= $4)
+"""
+
+# $8 the path, $9 the bound below which former names matter.
+_AT_PATH = """
+    with trail as materialized (
+        select path collate "C", range_agg(versions) as versions
+        from pgfs_data.trails($1, $8, pgfs_data.timeline($1, $2) * int8multirange(int8range($9, null, '()')))
+        group by 1
+    ), direct as materialized (
+        select t.path, found.version, found.version <@ t.versions as counts
+        from trail t, lateral (
+            select workspace, version from pgfs_data.operation
+            where path || '' = t.path or path || '' ^@ (t.path || '/')
+               or old_path || '' = t.path or old_path || '' ^@ (t.path || '/')
+            union all
+            select o.workspace, o.version from pgfs_data.operations_around($1, t.path, '{(,)}') o
+            where o.old_path is not null and t.path not in (o.path, o.old_path)
+              and coalesce(pgfs_data.find($1, t.path, pgfs_data.kept_view($1, o.version)),
+                           pgfs_data.find($1, t.path, pgfs_data.kept_view($1, o.version - 1))) is not null
+            offset 0
+        ) found
+        where found.workspace = $1
+    ), linked as materialized (
+        -- A write is logged under one of a file's hard links only.
+        select o.version from pgfs_data.operation o
+        where o.workspace + 0 = $1 and o.change = 'modified' and o.old_path is null and o.path <> $8
+          and o.inode = any (array(select inode from pgfs_data.operation
+                                   where path || '' = $8 and workspace + 0 = $1 and change is not null))
+          and pgfs_data.find($1, $8, pgfs_data.kept_view($1, o.version)) = o.inode
+    ), crossing as (
+        select r.version
+        from (select path, range_agg(int8range(version, version, '[]')) as touched
+              from (select path, version from direct union all select $8, version from linked) d group by path) d
+        join trail t using (path)
+        join pgfs_data.rollback r on r.ws = $1 and r.version <@ t.versions
+        where exists (select from pgfs_data.stretches_between($1, r.replaced, r.base) s where s && d.touched)
+    )
+    select version from direct where counts union select version from linked union select version from crossing
+"""
+
+
+async def pages(database: Database, branch: Branch, wanted: LogSelection) -> AsyncIterator[list[int]]:
+    """In order. At the root, an edit is given by its first operation; below, by those of its parts that are there."""
+    after, until = wanted.after, wanted.until
+    count = PAGE if wanted.path == "/" else _VERSIONS_PER_SEARCH
+    while after < until:
+        arguments = (branch.workspace_id, branch.id, after, until, wanted.actor, wanted.kinds, count)
+        found: list[int] = await (
+            database.value(_everywhere(wanted), *arguments)
+            if wanted.path == "/"
+            else database.value(_at_path(wanted), *arguments, wanted.path, wanted.after)
+        )
+        rest = iter(found)
+        while page := list(islice(rest, PAGE)):
+            yield page
+        if len(found) < count:
+            return
+        after, until = (found[-1], until) if wanted.oldest_first else (after, found[-1] - 1)
+
+
+def _everywhere(wanted: LogSelection) -> str:
+    order = "asc" if wanted.oldest_first else "desc"
+    return f"""
+        select array(
+            select o.version
+            from (select * from unnest({_WINDOW} {"" if wanted.expand else "-" + _EDIT_PARTS}) stretch
+                  order by stretch {order}) stretches,
+                 lateral (select o.version from pgfs_data.operation o
+                          where o.workspace = $1 and o.version >= lower(stretch) and o.version < upper(stretch)
+                            and {_WANTED.format(or_its_edit=_OR_ITS_EDIT * wanted.expand)}
+                          order by o.version {order} limit $7) o
+            order by stretch {order}, o.version {order} limit $7)
+    """
+
+
+def _at_path(wanted: LogSelection) -> str:
+    return f"""
+        select array(
+            select o.version
+            from (select version from ({_AT_PATH}) found where version <@ (select {_WINDOW})
+                  order by version {"asc" if wanted.oldest_first else "desc"} offset 0) found,
+                 lateral (select * from pgfs_data.operation o
+                          where o.workspace = $1 and o.version = found.version limit 1) o
+            where {_WANTED.format(or_its_edit=_OR_ITS_EDIT)}
+            order by found.version {"asc" if wanted.oldest_first else "desc"} limit $7)
+    """

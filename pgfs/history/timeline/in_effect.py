@@ -1,0 +1,157 @@
+"""Which events are still in effect."""
+
+from typing import NamedTuple
+
+from pgfs.history.clauses import CHANGES_TREE
+from pgfs.history.timeline.branch_segments import BranchSegments
+from pgfs.model.edits import Detail, Taken
+from pgfs.model.ranges import Ranges
+from pgfs.model.timeline import Event, Fate
+from pgfs.model.versions import View, missing_from
+from pgfs.store.trees import Trees
+
+
+class _Stretch(NamedTuple):
+    """Versions in which all the work of one step, or of one burst, has the same fate."""
+
+    fate: Fate
+    first: int
+    last: int
+    step: int | None
+    actor: str | None
+
+
+class _Outcome(NamedTuple):
+    in_view: Ranges
+    in_effect: Ranges
+    """The view, as it would be if the rollbacks that an edit has undone had not been made."""
+    undone: set[int]
+    reverts: list[Taken]
+    """Those that stand."""
+
+
+async def judge(line: BranchSegments, events: list[Event]) -> None:
+    if not (versions := [version for event in events for version in (event.first, event.after) if version]):
+        return
+    outcome, thinned = await _outcome(line, min(versions)), await line.thinned(min(versions) - 1)
+    parts = [_parts(event, outcome) for event in events]
+    used = await _used(line, [each for event in parts for part in event if len(part) > 1 for each in part])
+    for event, its_parts in zip(events, parts, strict=True):
+        if event.first and event.last:
+            stretches = [each for part in its_parts for each in [s for s in part if s in used] or part[:1]]
+            event.fate = _summed({each.fate for each in stretches}) if stretches else _of_edit(event, outcome)
+            event.is_thinned |= event.first != event.last and bool(thinned.within(event.first, event.last + 1))
+        if event.before and event.before in thinned:
+            event.before, event.is_thinned = None, True
+        if event.after and event.after in thinned:
+            event.after, event.is_thinned = None, True
+
+
+async def _outcome(line: BranchSegments, since: int) -> _Outcome:
+    edits = await line.database.fetch(
+        """
+        select version, actor, detail::text from pgfs_data.operation
+        where workspace = $1 and pgfs_data.starts_edit(span) and version >= $2 and version <@ $3::int8multirange
+          and kind in ('revert', 'undo', 'redo')
+        """,
+        line.branch.workspace_id, since, line.versions,
+    )  # fmt: skip
+    found = _Outcome(_ranges(line.view), _ranges(line.view), set(), [])
+    replaced = {row["version"]: row["replaced"] for row in line.starts[1:]}
+    for row in sorted([*edits, *line.starts], key=lambda row: row["version"], reverse=True):
+        version = row["version"]
+        if not row["detail"] or version not in found.in_effect or version in found.undone:
+            continue
+        if version not in replaced and _reverts_of(version, row["actor"], found):
+            continue
+        detail = Detail.decode(row["detail"])
+        if detail.taken:
+            found.reverts.append(detail.taken)
+        elif detail.reverses:
+            found.undone.add(detail.reverses)
+            if detail.reverses in replaced and version not in replaced and detail.reverses >= since:
+                trees = Trees(line.database, line.branch.workspace_id)
+                was, became = await trees.view(replaced[detail.reverses]), await trees.view(detail.reverses)
+                lost = _ranges(missing_from(became, was))
+                kept = [gap for span in found.in_effect for gap in lost.gaps(*span)]
+                found = found._replace(in_effect=Ranges([*kept, *_ranges(missing_from(was, became))]))
+    return found
+
+
+def _ranges(view: View) -> Ranges:
+    return Ranges((first, last + 1) for first, last in view)
+
+
+def _reverts_of(edit: int, actor: str | None, outcome: _Outcome) -> list[Taken]:
+    return [
+        taken
+        for taken in outcome.reverts
+        if edit in taken.merges or (taken.names(None, actor) and taken.first <= edit <= taken.last)
+    ]
+
+
+def _of_edit(event: Event, outcome: _Outcome) -> Fate:
+    assert event.first
+    if event.first in outcome.undone:
+        return "undone"
+    return _at(event.first, _reverts_of(event.first, event.actor, outcome) * (event.first != event.last), outcome)
+
+
+def _at(version: int, reverts: list[Taken], outcome: _Outcome) -> Fate:
+    if version not in outcome.in_effect:
+        return "rolled back"
+    if version not in outcome.in_view:
+        return "brought back"
+    if reverts:
+        return "reverted" if any(taken.is_whole for taken in reverts) else "partly reverted"
+    return "standing"
+
+
+def _parts(event: Event, outcome: _Outcome) -> list[list[_Stretch]]:
+    """The stretches of a burst, or of each step in a family."""
+    if event.kind == "burst" and event.first and event.last:
+        return [_stretches(event.first, event.last, None, event.actor, outcome)]
+    return [_stretches(first, last, step, event.actor, outcome) for step, (first, last) in event.parts.items()]
+
+
+def _stretches(first: int, last: int, step: int | None, actor: str | None, outcome: _Outcome) -> list[_Stretch]:
+    reverts = [taken for taken in outcome.reverts if taken.names(step, actor)]
+    spans = [*outcome.in_view.within(first, last + 1), *outcome.in_effect.within(first, last + 1)]
+    spans += [(taken.first, taken.last + 1) for taken in reverts]
+    starts = sorted({first, *(edge for span in spans for edge in span if first < edge <= last)})
+    return [
+        _Stretch(_at(start, [t for t in reverts if t.first <= start <= t.last], outcome), start, end - 1, step, actor)
+        for start, end in zip(starts, [*starts[1:], last + 1], strict=True)
+    ]
+
+
+async def _used(line: BranchSegments, stretches: list[_Stretch]) -> set[_Stretch]:
+    """Those in which the work changed the tree."""
+    if not stretches:
+        return set()
+    rows = await line.database.fetch(
+        f"""
+        select n from unnest($2::bigint[], $3::bigint[], $4::bigint[], $5::text[])
+                      with ordinality wanted(first, last, step, actor, n),
+             lateral ((select from pgfs_data.operation o
+                       where o.step = wanted.step and workspace = $1 and version between first and last
+                         and version <@ $6::int8multirange and {CHANGES_TREE} order by version limit 1)
+                      union all
+                      (select from pgfs_data.operation o
+                       where wanted.step is null and workspace = $1 and version between first and last
+                         and o.step is null and o.actor is not distinct from wanted.actor and {CHANGES_TREE}
+                       order by version limit 1)) found
+        """,
+        line.branch.workspace_id, *list(zip(*stretches, strict=True))[1:], line.versions,
+    )  # fmt: skip
+    return {stretches[n - 1] for (n,) in rows}
+
+
+def _summed(fates: set[Fate]) -> Fate:
+    if len(fates) == 1:
+        return next(iter(fates))
+    if fates == {"rolled back", "reverted"}:
+        return "reverted"
+    if fates & {"reverted", "partly reverted"}:
+        return "partly reverted"
+    return "partly rolled back" if "rolled back" in fates else "standing"

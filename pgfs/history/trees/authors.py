@@ -1,0 +1,41 @@
+"""Who changed which path between two trees."""
+
+from typing import NamedTuple
+
+from pgfs.history.clauses import CHANGES_TREE, IN_VERSIONS
+from pgfs.history.edits.work_choice import IS_CHOSEN, WorkChoice
+from pgfs.model import paths
+from pgfs.model.versions import View
+from pgfs.store.pg.database import Database
+
+
+class Authorship(NamedTuple):
+    own: set[bytes]
+    others: set[bytes]
+    own_moves: set[bytes]
+    other_moves: set[bytes]
+    """These two also stand for all that lies below them."""
+
+    def is_own(self, path: str) -> bool:
+        """Unless only others explain it. A write is logged under just one of a file's names."""
+        raw = paths.in_tree(path)
+        return raw in self.own or paths.is_within(raw, self.own_moves) or not self.is_others(path)
+
+    def is_others(self, path: str) -> bool:
+        raw = paths.in_tree(path)
+        return raw in self.others or paths.is_within(raw, self.other_moves)
+
+
+async def among(database: Database, workspace: int, versions: View, choice: WorkChoice) -> Authorship:
+    rows = await database.fetch(
+        f"select distinct touched, {IS_CHOSEN}, o.old_path is not null"
+        f" from {IN_VERSIONS}, unnest(array[o.path, o.old_path]) touched"
+        f" where {CHANGES_TREE} and o.span is null and touched is not null",
+        workspace, versions, *choice.arguments,
+    )  # fmt: skip
+    found = Authorship(set(), set(), set(), set())
+    for path, is_own, is_move in rows:
+        (found.own if is_own else found.others).add(raw := paths.in_tree(path))
+        if is_move:
+            (found.own_moves if is_own else found.other_moves).add(raw)
+    return found

@@ -1,0 +1,132 @@
+"""Loads the parts in which several trees may differ, and no more."""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple, Protocol
+
+from pgfs.history.trees.nodes import Contents, Node, Tree
+from pgfs.model import database_files
+from pgfs.model.operations import ROOT, Attributes
+from pgfs.model.versions import View
+from pgfs.store.content.file_content import FileContent
+from pgfs.store.pg.database import Database
+from pgfs.store.trees import Trees
+
+Listing = dict[bytes, Node]
+
+_DIRECTORIES_AT_ONCE = 200
+
+
+class Boundary(Protocol):
+    async def enter(self, directories: dict[bytes, list[Listing | None]]) -> None:
+        """Shows it each directory whole, as each of the trees has it."""
+
+    async def closes(self, path: bytes, node: Node) -> bool: ...
+
+
+class _Position(NamedTuple):
+    path: bytes
+    nodes: Sequence[Node | None]
+    is_aligned: bool
+    """Each tree has the same inodes all the way down to here."""
+
+
+class ChangedSubtrees:
+    def __init__(self, database: Database, workspace: int, lists_layer: bool = True) -> None:
+        self.trees = Trees(database, workspace, lists_layer)
+        self.contents = Contents(FileContent(database, workspace))
+        self._touched: set[int] | None = None
+
+    async def narrow(self, views: Sequence[View]) -> None:
+        """Learns what is the same in all these trees. From then on, compare no others."""
+        self._touched = await self.trees.touched(views)
+
+    async def find(self, view: View, paths: Sequence[bytes]) -> Tree:
+        found = await self.trees.find_all(view, paths)
+        return {path: self._node(view, *found[path]) for path in found}
+
+    async def find_whole(self, views: Sequence[View], paths: Collection[bytes]) -> tuple[set[bytes], list[Tree]]:
+        """With a database in place of any of its files. Returns the paths so changed, and what each tree has there."""
+        mains = {path: database_files.main_of(path) or path for path in paths}
+        wanted = list({*paths, *(each for main in mains.values() if main for each in database_files.files_of(main))})
+        trees = [await self.find(view, wanted) if wanted else {} for view in views]
+        databases = await self._gather_databases(trees)
+        return {main if main in databases else path for path, main in mains.items()}, trees
+
+    async def roots(self, views: Sequence[View]) -> list[Node]:
+        return [self._node(view, ROOT, (await self.trees.attributes(view, [ROOT]))[ROOT]) for view in views]
+
+    async def take(self, tops: Sequence[Node | None], boundary: Boundary | None = None) -> list[Tree]:
+        """A tree for each top, whose own path is empty. What is the same at the same path in all is left out."""
+        found: list[Tree] = [{b"": top} if top else {} for top in tops]
+        waiting = [_Position(b"", tops, _is_one_inode(tops))]
+        while waiting:
+            places = [p for p in waiting[-_DIRECTORIES_AT_ONCE:] if not _is_unchanged(p)]
+            del waiting[-_DIRECTORIES_AT_ONCE:]
+            listings = await self._listings(places, tops)
+            if boundary:
+                await boundary.enter(listings)
+            for place in places:
+                for name in sorted({name for listing in listings[place.path] for name in listing or ()}):
+                    nodes = [listing.get(name) if listing else None for listing in listings[place.path]]
+                    child = _Position(place.path + b"/" + name, nodes, place.is_aligned and _is_one_inode(nodes))
+                    if _is_unchanged(child):
+                        continue
+                    for tree, node in zip(found, nodes, strict=True):
+                        if node:
+                            node.is_closed = boundary is not None and await boundary.closes(child.path, node)
+                            tree[child.path] = node
+                    if any(node and node.is_directory and not node.is_closed for node in nodes):
+                        waiting.append(child._replace(nodes=[None if n and n.is_closed else n for n in nodes]))
+        return found
+
+    async def _listings(
+        self, places: list[_Position], tops: Sequence[Node | None]
+    ) -> dict[bytes, list[Listing | None]]:
+        listings: dict[bytes, list[Listing | None]] = {place.path: [None] * len(tops) for place in places}
+        for side, top in enumerate(tops):
+            wanted = {p.path: node.inode for p in places if (node := p.nodes[side]) and node.is_directory}
+            if top and wanted:
+                stored = await self.trees.listings(top.view, list(wanted.values()))
+                for path, directory in wanted.items():
+                    listings[path][side] = {name: self._node(top.view, i, a) for name, i, a in stored[directory]}
+        for place in places:
+            await self._gather_databases([listing for listing in listings[place.path] if listing is not None])
+        return listings
+
+    async def _gather_databases(self, listings: Sequence[Listing]) -> set[bytes]:
+        """Moves the side files of each database out of one directory's listings, and into its node."""
+        found = set()
+        for main in {
+            database_files.main_of(name)
+            for listing in listings
+            for name in listing
+            if name.endswith(database_files.SUFFIXES)
+        }:
+            if main is None or not any(main in listing for listing in listings):
+                continue
+            units = [
+                {name: node for name in database_files.files_of(main) if (node := listing.get(name)) and node.is_file}
+                for listing in listings
+            ]
+            nodes = [node for unit in units for node in unit.values()]
+            if not await self.contents.of_databases(nodes):
+                continue
+            found.add(main)
+            is_alike = len({tuple(node.inode for node in unit.values()) for unit in units}) == 1
+            is_shared = is_alike and all(node.is_shared for node in nodes)
+            for listing, unit in zip(listings, units, strict=True):
+                sides = {name[len(main) :]: listing.pop(name) for name in unit if name != main}
+                if node := unit.get(main):
+                    node.side_files, node.is_shared = sides, is_shared
+        return found
+
+    def _node(self, view: View, inode: int, attributes: Attributes) -> Node:
+        return Node(inode, attributes, view, self._touched is not None and inode not in self._touched)
+
+
+def _is_one_inode(nodes: Sequence[Node | None]) -> bool:
+    return len({node and node.inode for node in nodes}) == 1
+
+
+def _is_unchanged(place: _Position) -> bool:
+    return place.is_aligned and all(node and node.is_shared for node in place.nodes)

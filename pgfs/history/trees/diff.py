@@ -1,0 +1,155 @@
+"""What differs between two trees."""
+
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from pgfs.history import sandbox_layer
+from pgfs.history.trees import renames, tree_reader
+from pgfs.history.trees.compared_files import ComparedFile, ComparedFiles, groups
+from pgfs.history.trees.content_equality import equal_after_all
+from pgfs.model import paths
+from pgfs.model.limits import LAYER_FILES
+from pgfs.model.patches import Patch, Side, fits_git
+from pgfs.model.reports import Difference
+from pgfs.model.versions import View
+from pgfs.store.pg.database import Database, Row
+from pgfs.store.trees import Trees
+
+Iterate = Callable[[AsyncIterator[bytes]], Iterator[bytes]]
+
+
+class Change(NamedTuple):
+    difference: Difference
+    old: ComparedFile | None
+    new: ComparedFile | None
+
+    def to_read(self) -> list[ComparedFile]:
+        """Moving a directory reads none of its files."""
+        is_moved = self.difference.similarity == 100
+        return [f for f in (self.old, self.new) if f and not f.is_large and not (is_moved and f.is_regular)]
+
+
+class Comparison(msgspec.Struct, frozen=True):
+    database: Database
+    workspace: int
+    old: View
+    new: View
+    within: Sequence[str] = ()
+    """Only these paths, and what lies below them."""
+    renames: bool = False
+    """Without it, a rename is a deletion and an addition."""
+    part: Literal["tree", "layer", "both"] = "both"
+    """The layer alone is shown with the paths that a sandbox sees."""
+
+    async def differences(self) -> list[Difference]:
+        if not self.renames:
+            found = [Difference(*row[:3]) for row in await self._rows()]
+        else:
+            found = [change.difference for change in await self.changes()]
+        if self.part != "layer":
+            return found
+        found = _without_whiteouts(found) + await self._replaced_directories()
+        return sorted(dict.fromkeys(found), key=lambda each: (each.path, each.change != "deleted"))
+
+    async def _replaced_directories(self) -> list[Difference]:
+        """Each shows as deleted and added."""
+        ways = (self.old, self.new), (self.new, self.old)
+        found = [await sandbox_layer.newly_hiding(self.database, self.workspace, *views) for views in ways]
+        return [
+            Difference(path, change, "directory")
+            for path in map(paths.as_text, found[0] + found[1])
+            if any(paths.contains(top, path) for top in self.within or "/")
+            for change in ("deleted", "added")
+        ]
+
+    async def patches(self, iterate: Iterate, chosen: Sequence[Change] | None = None) -> AsyncIterator[Patch]:
+        """`iterate` lets the caller's thread read a large file, if and when it wants the bytes."""
+        sides, trees = ComparedFiles(self.database, self.workspace), Trees(self.database, self.workspace)
+
+        def side(file: ComparedFile, content: bytes | None) -> Side:
+            view, path, inode, attributes = file
+
+            def stream() -> Iterator[bytes]:
+                return iterate(tree_reader.named_content(trees, view, inode, attributes, paths.spelled(path)))
+
+            return Side(attributes.mode, file.size, content, stream)
+
+        for group in groups(await self.changes() if chosen is None else chosen, Change.to_read):
+            wanted = [file for change in group for file in change.to_read()]
+            thinned = await sides.thinned(wanted)
+            wanted = [file for file in wanted if (file.view, file.inode) not in thinned]
+            contents = dict(zip([(f.view, f.inode) for f in wanted], await sides.contents(wanted), strict=True))
+            for difference, old, new in group:
+                before, after = (file and contents.get((file.view, file.inode)) for file in (old, new))
+                keeps_content = difference.similarity == 100 or (before is not None and before == after)
+                if old and new and old.is_large and difference.change == "modified":
+                    keeps_content = await sides.are_equal(old, new)
+                yield Patch(difference, old and side(old, before), new and side(new, after), keeps_content)
+
+    async def changes(self) -> list[Change]:
+        rows, trees = await self._rows(), Trees(self.database, self.workspace)
+
+        async def side(view: View, column: str) -> list[ComparedFile | None]:
+            found = await trees.attributes(view, [row[column] for row in rows if row[column]])
+            return [row[column] and ComparedFile(view, row["path"], row[column], found[row[column]]) for row in rows]
+
+        olds, news = await side(self.old, "old"), await side(self.new, "new")
+        changes = [Change(Difference(*row[:3]), old, new) for row, old, new in zip(rows, olds, news, strict=True)]
+        return await self._with_renames(changes) if self.renames else changes
+
+    async def _with_renames(self, changes: list[Change]) -> list[Change]:
+        """Each takes the place of its addition."""
+        gone = [old for _, old, new in changes if old and not new]
+        added = [new for _, old, new in changes if new and not old]
+        thinned = await ComparedFiles(self.database, self.workspace).thinned([*gone, *added])
+        gone, added = ([file for file in side if (file.view, file.inode) not in thinned] for side in (gone, added))
+        arrivals: dict[bytes, renames.Rename] = {}
+        # Apart, so that git's own files neither pair with the tree's nor use up their share of the search.
+        for fits in (True, False):
+            olds, news = ([f for f in side if fits_git(f.path, f.attributes.mode) == fits] for side in (gone, added))
+            found = await renames.find(ComparedFiles(self.database, self.workspace), olds, news)
+            arrivals |= {rename.new.path: rename for rename in found}
+        departures = {rename.old.path for rename in arrivals.values()}
+        result = []
+        for difference, old, new in changes:
+            if new and (rename := arrivals.get(new.path)):
+                old, spelled = rename.old, paths.as_text(rename.old.path)
+                difference = Difference(difference.path, "renamed", difference.kind, spelled, rename.similarity)
+            elif old and old.path in departures:
+                continue
+            result.append(Change(difference, old, new))
+        return result
+
+    async def _rows(self) -> list[Row]:
+        rows = await self.database.fetch(
+            """
+            select spelled, change, pgfs_data.kind_of(mode), path, old, new
+            from (select case when $5 = 'layer' then substring(path from length($6::bytea)) else path end as path,
+                         change, old, new, mode
+                  from pgfs_data.changed_paths($1, $2, $3)
+                  where case when pgfs_data.is_in_layer(path) then $5 <> 'tree' and substring(path for length($6)) = $6
+                             else $5 <> 'layer' end) c,
+                 pgfs_data.path_text(path) spelled
+            where pgfs_data.readable($1, $2) and pgfs_data.readable($1, $3)
+              and (cardinality($4::text[]) = 0
+                   or exists (select from unnest($4) prefix where spelled || '/' ^@ (rtrim(prefix, '/') || '/')))
+            order by path, change desc
+            """,
+            self.workspace, self.old, self.new, self.within, self.part, LAYER_FILES.encode() + b"/",
+        )  # fmt: skip
+        modified = [(row["old"], row["new"]) for row in rows if row["change"] == "modified"]
+        equal = await equal_after_all(self.database, self.workspace, self.old, self.new, modified)
+        return [row for row in rows if (row["old"], row["new"]) not in equal] if equal else rows
+
+
+def _without_whiteouts(found: list[Difference]) -> list[Difference]:
+    """A device in the layer stands for a file of the host that was deleted: a sandbox cannot make others."""
+    opposite = {"added": "deleted", "deleted": "added", "modified": "deleted"}
+    return [
+        Difference(each.path, opposite.get(each.change, each.change), "file")
+        if each.kind == "character device"
+        else each
+        for each in found
+    ]

@@ -1,0 +1,145 @@
+"""Finds the files whose content gc has thinned, and what must be left out with them.
+
+The removals with which a rollback or a fork starts, where its tree has thinned files.
+"""
+
+import stat
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from pgfs.errors import PgfsError
+from pgfs.history import thinning
+from pgfs.history.builds.outputs import find_stored
+from pgfs.history.edits.draft import Draft
+from pgfs.history.trees.changed_subtrees import ChangedSubtrees
+from pgfs.history.trees.diff import Comparison
+from pgfs.history.trees.nodes import Node
+from pgfs.history.trees.tree_reader import kind_of
+from pgfs.model import database_files, git_index, paths
+from pgfs.model.left_out import LeftOut, Removals
+from pgfs.model.operations import Caller
+from pgfs.model.reports import Branch, Difference
+from pgfs.model.versions import View, first_version, segment_of
+from pgfs.store.pg.database import Database
+from pgfs.store.trees import Trees
+
+_BY_PRODUCTS = (b".pyc", b".o", b".log")
+"""An installed package works without these."""
+_CACHES = (
+    b"/.next", b"/target/debug", b"/target/release", b"/node_modules/.cache", b"/.mypy_cache", b"/.pytest_cache"
+)  # fmt: skip
+_NODE_INSTALLERS = {
+    b"pnpm-lock.yaml": "pnpm install", b"yarn.lock": "yarn install", b"bun.lock": "bun install",
+    b"package-lock.json": "npm ci",
+}  # fmt: skip
+_PYTHON_INSTALLERS = {b"uv.lock": "uv sync", b"poetry.lock": "poetry install"}
+
+
+async def of_tree(database: Database, workspace: int, view: View, top: bytes = b"") -> LeftOut:
+    if not await thinning.is_partial(database, workspace, view):
+        return LeftOut()
+    rows = await database.fetch(
+        "select pgfs_data.paths_at($1, inode, $2) from pgfs_data.lost_files($1, $2) inode"
+        " where pgfs_data.readable($1, $2)",
+        workspace, view,
+    )  # fmt: skip
+    return await around(
+        ChangedSubtrees(database, workspace), [view], [row[0] for row in rows if paths.is_within(row[0], [top])]
+    )
+
+
+async def at_starts(database: Database, workspace: int, versions: View) -> LeftOut:
+    """What the rollbacks and forks among these versions have left out."""
+    left, trees = LeftOut(), Trees(database, workspace)
+    starts = [first for first, _ in versions if first == first_version(segment_of(first))]
+    for (base,) in await database.fetch(
+        "select s.base from unnest($2::bigint[]) start"
+        " join pgfs_data.segment s on s.workspace = $1 and s.number = pgfs_data.segment_of(start)"
+        " where exists (select from pgfs_data.inode_version"
+        "               where workspace::bigint = $1 and last_version = start and nlink = 0 offset 0)",
+        workspace, starts,
+    ) if starts else ():  # fmt: skip
+        left.add(await of_tree(database, workspace, await trees.view(base)))
+    return left
+
+
+async def around(survey: ChangedSubtrees, views: Sequence[View], lost: Collection[bytes]) -> LeftOut:
+    """These files, with all that is of no use without them. The views tell what their directories are."""
+    left = LeftOut(set(lost))
+
+    async def existing(wanted: Iterable[bytes]) -> dict[bytes, Node]:
+        asked = list(set(wanted))
+        return {path: node for view in views if asked for path, node in (await survey.find(view, asked)).items()}
+
+    mains = {database_files.main_of(path) or path for path in lost if not path.endswith(database_files.SHM)}
+    sides = await existing(each for main in mains for each in database_files.files_of(main) if each not in left.files)
+    left.files.update(sides)
+    essential = {paths.split(path)[0] for path in lost if not path.endswith(_BY_PRODUCTS)}
+    environments = await existing(above + b"/pyvenv.cfg" for each in essential for above in paths.upwards(each))
+    for directory in {paths.split(path)[0] for path in lost}:
+        way = list(paths.upwards(directory))[-2::-1]
+        top = next((above for above in way if above.endswith(_CACHES)), None)
+        if top is None and directory in essential:
+            top = next((a for a in way if a.endswith(b"/node_modules") or a + b"/pyvenv.cfg" in environments), None)
+        if top:
+            left.directories[top] = "build again"
+    left.directories = {top: left.directories[top] for top in paths.topmost(left.directories)}
+    for top in left.directories:
+        if not top.endswith(_CACHES):
+            is_node, parent = top.endswith(b"/node_modules"), paths.split(top)[0] + b"/"
+            installers = _NODE_INSTALLERS if is_node else _PYTHON_INSTALLERS
+            locks = await existing(parent + name for name in installers)
+            usual = "npm install" if is_node else "python -m venv, and then pip install"
+            left.directories[top] = next((how for name, how in installers.items() if parent + name in locks), usual)
+    repositories = await existing(above + b"/.git" for top in left.directories for above in paths.upwards(top))
+    for path, repository in repositories.items():
+        for name in await _tracked_by(survey, repository):
+            if paths.is_within(tracked := paths.split(path)[0] + b"/" + name, left.directories):
+                left.tracked.update(paths.upwards(tracked))
+    return left
+
+
+async def _tracked_by(survey: ChangedSubtrees, repository: Node) -> list[bytes]:
+    indexes = [
+        Node(inode, attributes, repository.view)
+        for name, inode, attributes in await survey.trees.listing(repository.view, repository.inode)
+        if name == git_index.NAME or name.startswith(git_index.SHARED_PREFIX)
+    ]
+    with suppress(PgfsError):  # a rollback must work without any content
+        return [name for index in await survey.contents.read(indexes) for name in git_index.names_in(index) or ()]
+    return []
+
+
+async def removals_for(database: Database, branch: Branch, view: View) -> Removals:
+    if not (left := await of_tree(database, branch.workspace_id, view)):
+        return Removals()
+    draft, doomed = Draft(database, branch, view, "rollback", Caller()), {*left.files, *left.directories}
+    for top in left.directories.keys() & left.tracked:
+        found = await draft.find(top)
+        assert found
+        async for page in draft.trees.walk(view, found.inode, top):
+            doomed.update(path for path, _, _ in page)
+    for path in paths.topmost(path for path in doomed if path in left):
+        await draft.remove(path)
+    states = {inode: state for operation in draft.operations for inode, state in operation.states}
+    for operation in draft.operations:
+        if operation.path in left.files and stat.S_ISREG((state := states[operation.inode]).mode) and not state.nlink:
+            # A program may have the file open, and must not be left with content that is gone.
+            states[operation.inode] = replace(state, size=0, allocated=0, generation=state.generation + 1)
+    entries = tuple(entry for operation in draft.operations for entry in operation.entries)
+    return Removals(left, {operation.path for operation in draft.operations}, states, entries)
+
+
+async def changes(database: Database, workspace: int, old: View, new: View, removals: Removals) -> list[Difference]:
+    """What a return from one tree to another would change."""
+    found = await Comparison(database, workspace, old, new).differences()
+    if not removals.paths:
+        return found
+    present = await find_stored(database, workspace, old, removals.paths)
+    parents = {paths.split(path)[0] for path in present}
+    found = [each for each in found if paths.in_tree(each.path) not in removals.paths]
+    for path in present.keys() - parents:
+        found.append(Difference(paths.spelled(path), "deleted", kind_of(present[path].attributes.mode)))
+    return sorted(found, key=lambda each: paths.in_tree(each.path))

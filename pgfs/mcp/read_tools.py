@@ -1,0 +1,267 @@
+"""The tools that list things.
+
+The tool that compares two trees.
+
+The tool that reads a file of the past.
+"""
+
+import codecs
+import json
+import shlex
+from collections.abc import Iterable, Iterator
+from itertools import groupby, islice
+from typing import Annotated
+
+from msgspec import Meta
+
+from pgfs.api.reading import log
+from pgfs.api.steps import step_journal
+from pgfs.api.workspace import Workspace
+from pgfs.errors import UsageError
+from pgfs.mcp import results
+from pgfs.mcp.results import change, clipped, given, paged, row, shown
+from pgfs.mcp.tool import Limit, Offset, Tool
+from pgfs.model.log import LogEntry, Removal
+from pgfs.model.patches import Patch
+from pgfs.model.reports import BranchSummary, Entry, Savepoint, spell
+from pgfs.model.steps import Step
+from pgfs.model.text import count, moment
+
+_SUBJECT_BYTES = 300
+_MOST_STEPS = 500
+"""More never fit in a result."""
+
+
+class SavepointsTool(Tool, frozen=True):
+    """List the savepoints, newest first. Each name is a ref."""
+
+    offset: Offset = 0
+    limit: Limit = 50
+
+    def run(self, workspace: Workspace) -> str:
+        found = workspace.history().savepoints()
+        return paged(map(_savepoint, reversed(found)), self.offset, self.limit, len(found))
+
+
+class StepsTool(Tool, frozen=True):
+    """List the steps, newest first, and say which actor you are. A step is one tool call or one `pgfs run`.
+    Use it to find the number to give to revert. diff from step:N^ to step:N shows what changed meanwhile.
+    """
+
+    actor: Annotated[str | None, Meta(description="Only this actor's.")] = None
+    offset: Offset = 0
+    limit: Limit = 20
+
+    def run(self, workspace: Workspace) -> str:
+        limit = min(self.limit, _MOST_STEPS)
+        found = step_journal.steps(workspace.history(), actor=self.actor, limit=self.offset + limit + 1)
+        listed = paged(map(_step, reversed(found)), self.offset, limit)
+        return f"You are {workspace.caller().actor or 'an unknown actor'}, on {workspace.branch}.\n{listed}"
+
+
+class LogTool(Tool, frozen=True):
+    """List what happened to the files and who did it, newest first. Each line starts with a ref for the tree just
+    after it; with `deleted`, one that still has the file.
+    """
+
+    teaches_refs = True
+
+    path: Annotated[str | None, Meta(description="Only this file or directory, also under former names.")] = None
+    actor: Annotated[str | None, Meta(description="Only this actor's work.")] = None
+    since: Annotated[str | None, Meta(description="Only after this ref.")] = None
+    until: Annotated[str | None, Meta(description="Only up to this ref.")] = None
+    deleted: Annotated[bool, Meta(description="List only what was removed.")] = False
+    offset: Offset = 0
+    limit: Limit = 50
+
+    def run(self, workspace: Workspace) -> str:
+        history, here, path = workspace.history(), workspace.path("."), self.path and given(self.path)
+        pinned = {} if self.until else {"until": spell(history.version("now"))}
+        until = self.until or pinned["until"]
+        if self.deleted:
+            removals = log.deleted(history, path, actor=self.actor, since=self.since, until=until)
+            lines: Iterator[str] = (_removal(gone, here) for gone in removals)
+        else:
+            lines = _operations(log.log(history, path, actor=self.actor, since=self.since, until=until), here)
+        return paged(lines, self.offset, self.limit, None, **pinned)
+
+
+class LsTool(Tool, frozen=True):
+    """List a directory as it was at a ref, or as it is on another branch."""
+
+    teaches_refs = True
+
+    ref: str
+    path: str = "."
+    offset: Offset = 0
+    limit: Limit = 500
+
+    def run(self, workspace: Workspace) -> str:
+        history, here = workspace.history(), workspace.path(".")
+        version = spell(history.version(self.ref))
+        found = history.ls(self.ref, given(self.path))
+        return paged((_entry(entry, here) for entry in found), self.offset, self.limit, len(found), ref=version)
+
+
+class BranchesTool(Tool, frozen=True):
+    """List the branches, newest first. Each name is a ref."""
+
+    offset: Offset = 0
+    limit: Limit = 50
+
+    def run(self, workspace: Workspace) -> str:
+        found = workspace.branches()
+        lines = (_branch(branch, workspace.branch.name) for branch in reversed(found))
+        return paged(lines, self.offset, self.limit, len(found))
+
+
+def _savepoint(saved: Savepoint) -> str:
+    metadata = saved.metadata and json.dumps(saved.metadata, ensure_ascii=False)
+    who = row(saved.actor, "(automatic)" * saved.automatic)
+    return row(saved.name, spell(saved.version), moment(saved.created_at), who, saved.message, metadata)
+
+
+def _step(step: Step) -> str:
+    status = f"{step.status} ({step.exit_status})" if step.exit_status else step.status
+    subject = step.command or (json.dumps(step.arguments, ensure_ascii=False) if step.arguments else "")
+    return row(
+        f"step {step.step}", moment(step.started_at), step.actor or "?", status, f"{step.risk} risk",
+        "thinned" if step.files is None else count(step.files, "file"), step.tool,
+        clipped(subject, _SUBJECT_BYTES),
+    )  # fmt: skip
+
+
+def _operations(entries: Iterable[LogEntry], here: str) -> Iterator[str]:
+    """A run of writes to one file takes one line."""
+
+    def run_of(entry: LogEntry) -> object:
+        folds = entry.kind == "write" and not entry.savepoints
+        return (entry.path, entry.pid, entry.step, entry.in_effect, entry.branch) if folds else entry.version
+
+    for _, run in groupby(entries, run_of):
+        entry = next(run)
+        origin = entry.source or entry.target
+        yield row(
+            spell(entry.version), moment(entry.at), entry.actor or "?", entry.step and f"step {entry.step}", entry.kind,
+            " -> ".join(shown(path, here) for path in (entry.old_path, entry.path) if path),
+            origin and f"from {entry.source_branch}@{spell(origin)}",
+            ", ".join(f"{number:,} {change}" for change, number in (entry.changes or {}).items()),
+            "(rolled back)" * (not entry.in_effect), *(f"[{name}]" for name in entry.savepoints),
+        )  # fmt: skip
+
+
+def _removal(gone: Removal, here: str) -> str:
+    path = shown(gone.path, here, gone.file_kind)
+    return row(gone.ref, moment(gone.at), gone.actor or "?", gone.kind, path, "(there again)" * gone.exists)
+
+
+def _entry(entry: Entry, here: str) -> str:
+    detail = {"file": count(entry.size, "byte"), "directory": "", "symlink": f"-> {entry.target}"}
+    return row(shown(entry.path, here, entry.kind), detail.get(entry.kind, entry.kind))
+
+
+def _branch(branch: BranchSummary, current: str) -> str:
+    return row(
+        branch.name, "(current)" * (branch.name == current),
+        branch.base and f"from {branch.parent} at {spell(branch.base)}", count(branch.operations, "operation"),
+        f"changed {moment(branch.changed_at)}", *(f"mounted at {path}" for path in branch.mounts),
+    )  # fmt: skip
+
+
+_LARGEST_COMPARED = 2 << 20
+"""Comparing by line takes many times a file's size in memory."""
+
+
+class DiffTool(Tool, frozen=True):
+    """Show what differs between two trees, as a patch like git's, with untracked and ignored files too.
+    If much may have changed, start with names_only.
+    """
+
+    teaches_refs = True
+
+    old: Annotated[str | None, Meta(description="A ref; by default the latest savepoint.")] = None
+    new: Annotated[str, Meta(description="A ref.")] = "now"
+    paths: Annotated[tuple[str, ...], Meta(description="Only these files and directories.")] = ()
+    names_only: Annotated[bool, Meta(description="List the paths, without their content.")] = False
+    offset: Annotated[int, Meta(ge=0, description="How many paths to skip.")] = 0
+    line: Annotated[int, Meta(ge=0, description="How many lines of the first path's patch to skip.")] = 0
+
+    def run(self, workspace: Workspace) -> str:
+        history, here, within = workspace.history(), workspace.path("."), [given(path) for path in self.paths]
+        refs = {"old": self.old, "new": self.new}
+        pinned = {side: spell(history.version(ref)) for side, ref in refs.items() if ref is not None}
+        compared = pinned.get("old"), pinned["new"], within
+        if not self.names_only:
+            return self._patches(history.patches(*compared), here, pinned)
+        if not (found := history.diff(*compared)):
+            return "No differences."
+        return results.paged((change(each, here) for each in found), self.offset, len(found), len(found), **pinned)
+
+    def _patches(self, patches: Iterator[Patch], here: str, pinned: dict[str, str]) -> str:
+        page = results.ResultPage()
+        for offset, patch in islice(enumerate(patches), self.offset, None):
+            for line, text in islice(enumerate(_lines(patch, here)), self.line * (offset == self.offset), None):
+                if not page.add(text):
+                    left_out = "the rest of the patch, whose paths names_only lists"
+                    return "\n".join([*page.lines, results.way_on(left_out, **pinned, offset=offset, line=line)])
+        return "\n".join(page.lines) or ("No more differences." if self.offset or self.line else "No differences.")
+
+
+def _lines(patch: Patch, here: str) -> Iterator[str]:
+    old, new = (side.size if side else 0 for side in (patch.old, patch.new))
+    if max(old, new) > _LARGEST_COMPARED and not patch.keeps_content:
+        yield f"# {change(patch.difference, here)}: {old:,} -> {new:,} bytes, too large to compare; read shows parts"
+        return
+    if not patch.is_complete(exact_modes=True):
+        yield f"# {change(patch.difference, here)}"
+    for raw in patch.lines(binary=False, exact_modes=True):
+        yield raw.removesuffix(b"\n").decode(errors="backslashreplace")
+
+
+_LONGEST_CHARACTER = 4
+_CONTINUATIONS = bytes(range(0x80, 0xC0))
+
+
+class ReadTool(Tool, frozen=True):
+    """Read a text file as it was at a ref, or as it is on another branch. The first line of the result says which
+    bytes follow it.
+    """
+
+    teaches_refs = True
+
+    ref: str
+    path: str
+    offset: Annotated[int, Meta(ge=0, description="The byte to start at.")] = 0
+    limit: Annotated[int, Meta(ge=_LONGEST_CHARACTER, description="At most so many bytes.")] = results.BODY_BYTES
+
+    def run(self, workspace: Workspace) -> str:
+        length = min(self.limit, results.BODY_BYTES)
+        number, entry, raw = workspace.history().excerpt(self.ref, given(self.path), self.offset, length)
+        version, size = spell(number), entry.size
+        subject = results.clipped(f"{shown(entry.path, workspace.path('.'))} at {version}")
+        if entry.target:
+            return f"{subject} is a symlink to {entry.target}"
+        if entry.kind != "file":
+            raise UsageError(f"{subject} is a {entry.kind}.", "ls describes it")
+        if self.offset > size:
+            raise UsageError(f"{subject} has only {count(size, 'byte')}.", "give a smaller offset")
+        # An offset may fall inside a character.
+        start = self.offset + (min(len(raw) - len(raw.lstrip(_CONTINUATIONS)), 3) if self.offset else 0)
+        text = _text(raw[start - self.offset :], is_last=self.offset + len(raw) == size)
+        if text is None:
+            command = shlex.join(["pgfs", "cat", version, self.path])
+            return f"{subject} is binary, or not UTF-8, and has {count(size, 'byte')}. In the shell: {command} > FILE"
+        end = start + len(text.encode())
+        more = " " + results.way_on(count(size - end, "byte"), ref=version, offset=end) if end < size else ""
+        return f"{subject}, bytes {start} to {end} of {size}.{more}\n{text}"
+
+
+def _text(raw: bytes, is_last: bool) -> str | None:
+    """Up to the end of a line, or else of a character. None if it is not text."""
+    if b"\0" in raw:
+        return None
+    whole_lines = raw if is_last else raw[: raw.rfind(b"\n") + 1]
+    try:
+        return codecs.getincrementaldecoder("utf-8")().decode(whole_lines or raw, final=is_last)
+    except UnicodeDecodeError:
+        return None

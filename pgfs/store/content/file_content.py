@@ -1,0 +1,116 @@
+"""Whole files as slices of chunks: reads them, and cuts new ones, many at a time."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import AsyncIterator, Mapping, Sequence
+
+from pgfs.model.blocks import BLOCK_BITS, BLOCK_SIZE, block_count, block_spans
+from pgfs.model.operations import Attributes
+from pgfs.model.versions import View, reach_of
+from pgfs.store.content import keyring, slices
+from pgfs.store.content.ciphers import Buffer as Buffer
+from pgfs.store.content.ciphers import Cipher
+from pgfs.store.content.slices import Slice
+from pgfs.store.log.rows import IN_NO_PACK
+from pgfs.store.objects import uploads
+from pgfs.store.pg.database import Database
+from pgfs.store.trees import Trees, assemble
+
+Body = dict[int, list[Slice]]
+"""The visible slices of each block that has any. The rest of the file is holes."""
+
+_FILES_PER_QUERY = 2000
+_BLOCKS_PER_READ = 8
+_BYTES_PER_QUERY = 16 << 20
+
+
+def cut(cipher: Cipher, data: Buffer, offset: int, body: Body, chunks: dict[bytes, Buffer]) -> None:
+    """Adds bytes at an offset to the end of a body, and their chunks to those that are to be stored."""
+    for digest, piece in cipher.pieces(data) if data else ():
+        chunks[digest], skip = piece, 0
+        for block, start, end in block_spans(offset, offset + len(piece)):
+            body.setdefault(block, []).append(Slice(0, start, end - start, skip, digest))
+            skip += end - start
+        offset += len(piece)
+
+
+def has_lost(body: Body | None) -> bool:
+    """Whether gc has taken some of its content."""
+    return any(slices.is_lost(part.chunk) for parts in (body or {}).values() for part in parts)
+
+
+class FileContent:
+    def __init__(self, database: Database, workspace: int) -> None:
+        self._database = database
+        self._workspace = workspace
+        self._trees = Trees(database, workspace)
+
+    async def load(self, view: View, files: Sequence[tuple[int, Attributes]]) -> list[Body]:
+        """Their slices have version 0, so equal bodies hold equal bytes."""
+        layers: defaultdict[tuple[int, int], list[Slice]] = defaultdict(list)
+        wanted = list({inode: (inode, a.generation, block_count(a.size)) for inode, a in files if a.allocated}.values())
+        for first in range(0, len(wanted), _FILES_PER_QUERY):
+            rows = await self._database.fetch(
+                """
+                select f.inode, n, r.version, r.slices
+                from unnest($3::bigint[], $4::bigint[], $5::bigint[]) f(inode, generation, blocks),
+                     lateral (select 0::bigint where f.blocks = 1
+                              union all
+                              select w from pgfs_data.written_blocks($1, f.inode, f.generation) w
+                              where f.blocks > 1 and w < f.blocks) written(n),
+                     pgfs_data.block_rows($1, f.inode, f.generation, n, $2) r
+                where pgfs_data.readable($1, $2)
+                order by r.version
+                """,
+                self._workspace, view, *zip(*wanted[first : first + _FILES_PER_QUERY], strict=True),
+            )  # fmt: skip
+            for inode, block, version, packed in rows:
+                last = reach_of(view, version)
+                layers[inode, block] += [s for s in slices.unpack(version, packed) if s.version <= last]
+        bodies: dict[int, Body] = {inode: {} for inode, _ in files}
+        for inode, block in sorted(layers):
+            if parts := slices.visible(layers.pop((inode, block))):
+                bodies[inode][block] = [Slice(0, *part[1:]) for part in parts]
+        return [bodies[inode] for inode, _ in files]
+
+    async def read(self, files: Sequence[tuple[Body, int]], unstored: Mapping[bytes, Buffer] = {}) -> list[bytes]:
+        """Takes each body with its file's size. All of it is held in memory at once."""
+        named = {part.chunk for body, _ in files for parts in body.values() for part in parts}
+        chunks = {digest: bytes(unstored[digest]) for digest in named if digest in unstored}
+        needed = list(named - chunks.keys())
+        for first in range(0, len(needed), _FILES_PER_QUERY):
+            chunks |= await self._trees.chunks(set(needed[first : first + _FILES_PER_QUERY]))
+        return [b"".join([_block(body, size, n, chunks) for n in range(block_count(size))]) for body, size in files]
+
+    async def stream(self, body: Body, size: int) -> AsyncIterator[bytes]:
+        """A block at a time."""
+        for first in range(0, block_count(size), _BLOCKS_PER_READ):
+            numbers = range(first, min(first + _BLOCKS_PER_READ, block_count(size)))
+            chunks = await self._trees.chunks({part.chunk for n in numbers for part in body.get(n, ())})
+            for number in numbers:
+                yield bytes(_block(body, size, number, chunks))
+
+    async def store(self, chunks: Mapping[bytes, Buffer], are_large: bool = False) -> None:
+        """A chunk that nothing refers to yet changes no tree, so this needs no lease. Large files' go to the bucket."""
+        if chunks and (cipher := await keyring.cipher(self._database, self._workspace)).is_encrypted:
+            chunks = await asyncio.to_thread(_encoded, cipher, chunks)
+        if chunks and are_large:
+            chunks = await uploads.offload(self._database, self._workspace, chunks)
+        # In order, so that two writers of the same chunks cannot deadlock.
+        waiting = sorted(chunks, reverse=True)
+        while waiting:
+            hashes: list[bytes] = []
+            size = 0
+            while waiting and size < _BYTES_PER_QUERY:
+                hashes.append(waiting.pop())
+                size += len(chunks[hashes[-1]])
+            rows = [(self._workspace, digest, chunks[digest], *IN_NO_PACK) for digest in hashes]
+            await self._database.fetch("select pgfs_data.store_chunks($1, $2)", self._workspace, rows)
+
+
+def _encoded(cipher: Cipher, chunks: Mapping[bytes, Buffer]) -> dict[bytes, Buffer]:
+    return {digest: cipher.encode(digest, data) for digest, data in chunks.items()}
+
+
+def _block(body: Body, size: int, number: int, chunks: dict[bytes, bytes]) -> Buffer:
+    return assemble(body.get(number, ()), chunks).read(0, min(size - (number << BLOCK_BITS), BLOCK_SIZE))

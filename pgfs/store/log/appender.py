@@ -1,0 +1,150 @@
+"""Appends to a branch in its writer's name, in one transaction however much that is."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from contextlib import asynccontextmanager
+from uuid import UUID
+
+from pgfs.errors import PgfsError, ThinnedError
+from pgfs.model.clock import as_microseconds
+from pgfs.model.edits import Loan
+from pgfs.model.operations import Operation
+from pgfs.model.reports import Branch
+from pgfs.store.content import chunks, slices
+from pgfs.store.content.file_content import Body
+from pgfs.store.log import operation_clock, rows, segments
+from pgfs.store.pg.database import Connection, Database
+from pgfs.store.private_server import checkpoint_pacing
+from pgfs.store.workspaces import Head
+
+_ROWS_PER_BATCH, _CHUNKS_PER_QUERY = 5000, 50_000
+
+
+async def lend(database: Database, branch: Branch, writer: UUID) -> Loan:
+    row = await database.row(
+        "update pgfs_data.branch set lease_epoch = lease_epoch + 1"
+        " where workspace = $1 and id = $2 and lease_holder = $3 returning lease_epoch, head, head_at",
+        branch.workspace_id, branch.id, writer,
+    )  # fmt: skip
+    if row is None:
+        raise PgfsError(f"Another writer has taken over {branch}, so nothing was changed.", "run the command again")
+    return Loan(writer, row[0], row[1], as_microseconds(row[2]))
+
+
+async def reclaim(database: Database, branch: Branch, loan: Loan) -> Head:
+    """Waits for a commit that is under way, shuts out any later one, and returns how far the borrower got."""
+    async with database.transaction() as connection:
+        await connection.execute(
+            "update pgfs_data.branch set lease_epoch = lease_epoch + 1"
+            " where workspace = $1 and id = $2 and lease_holder = $3",
+            branch.workspace_id, branch.id, loan.writer,
+        )  # fmt: skip
+        version = await _reached(connection, loan)
+        at = await connection.fetchval(
+            "select at from pgfs_data.operation where workspace = $1 and version = $2", branch.workspace_id, version
+        )
+    return Head(version, at)
+
+
+async def append(
+    database: Database,
+    branch: Branch,
+    loan: Loan,
+    operations: list[Operation],
+    bodies: Mapping[int, Body],
+    progress: Callable[[], None],
+) -> int:
+    """`bodies` has the content of the new inodes. Returns the new head. Safe to repeat when the reply was lost."""
+    workspace, dated = branch.workspace_id, operation_clock.stamp(loan.head_at)
+    for version, operation in enumerate(operations, loan.head + 1):
+        operation.version, operation.at = version, dated.at
+    dated.apply(operations[0])
+    async with _locked(database, branch, loan) as (connection, is_done):
+        if not is_done:
+            await _hold(connection, workspace, operations[0].source, bodies)
+        batches = iter(()) if is_done else _batches(workspace, operations, bodies)
+        following = next(batches, None)
+        while following:
+            (batch, first, last), building = following, asyncio.ensure_future(asyncio.to_thread(next, batches, None))
+            try:
+                is_accepted = await batch.commit(connection, workspace, branch.id, first - 1, loan.writer, last)
+            finally:
+                following = await building
+            if not is_accepted:
+                raise _loan_ended(branch)
+            progress()
+            await checkpoint_pacing.pace(connection, database.disk)
+    return operations[-1].version
+
+
+async def return_to(database: Database, branch: Branch, loan: Loan, version: int, operation: Operation) -> int:
+    """As a rollback does. Returns the new head. Safe to repeat when the reply was lost."""
+    operation_clock.stamp(loan.head_at).apply(operation)
+    async with _locked(database, branch, loan) as (connection, is_done):
+        if is_done:
+            return await _reached(connection, loan)
+        return await segments.continue_from(
+            connection, branch.workspace_id, branch.id, version, loan.head, operation, loan.writer
+        )
+
+
+@asynccontextmanager
+async def _locked(database: Database, branch: Branch, loan: Loan) -> AsyncIterator[tuple[Connection, bool]]:
+    """Gives a transaction, and whether an earlier attempt has committed already."""
+    async with database.transaction() as connection:
+        row = await connection.fetchrow(
+            "select head, lease_holder, lease_epoch from pgfs_data.branch where workspace = $1 and id = $2 for update",
+            branch.workspace_id, branch.id,
+        )  # fmt: skip
+        if row is None or tuple(row[1:]) != (loan.writer, loan.epoch):
+            raise _loan_ended(branch)
+        yield connection, row[0] != loan.head
+
+
+async def _hold(connection: Connection, workspace: int, source: int | None, bodies: Mapping[int, Body]) -> None:
+    """gc may have run since the edit was drafted. From here to the commit, it leaves alone what the edit needs."""
+    await connection.execute(
+        "select pgfs_data.keep_chunks($1), (select pgfs_data.hold($1, $2, false) where $2::bigint is not null)",
+        workspace, source,
+    )  # fmt: skip
+    needed = list({part.chunk for body in bodies.values() for parts in body.values() for part in parts})
+    for first in range(0, len(needed), _CHUNKS_PER_QUERY):
+        if await chunks.lacking(connection, workspace, needed[first : first + _CHUNKS_PER_QUERY]):
+            raise ThinnedError(
+                "Content that this needs is no longer stored, so nothing was changed.",
+                "if gc or purge has just run, try again; else run pgfs check",
+            )
+
+
+async def _reached(connection: Connection, loan: Loan) -> int:
+    last = await connection.fetchval(
+        "select last_version from pgfs_data.batch where writer = $1 order by position desc, last_version desc limit 1",
+        loan.writer,
+    )
+    return max(loan.head, int(last or 0))
+
+
+def _batches(
+    workspace: int, operations: list[Operation], bodies: Mapping[int, Body]
+) -> Iterator[tuple[rows.Batch, int, int]]:
+    """Each with its first and last version."""
+    part: list[Operation] = []
+    blocks: rows.Rows = []
+    for op in operations:
+        part.append(op)
+        if op.kind == "create":
+            blocks += [
+                (workspace, 0, op.inode, 0, block, op.version, slices.pack_as_one(parts))
+                for block, parts in bodies[op.inode].items()
+            ]
+        if len(part) + len(blocks) >= _ROWS_PER_BATCH or op is operations[-1]:
+            tables = (make(workspace, part) for make in (rows.operation_rows, rows.inode_rows, rows.entry_rows))
+            yield rows.Batch._make((*tables, sorted(blocks), [])), part[0].version, op.version
+            part, blocks = [], []
+
+
+def _loan_ended(branch: Branch) -> PgfsError:
+    return PgfsError(
+        f"The right to write {branch} ran out before the change was confirmed.",
+        "pgfs log shows whether it was made; if not, run the command again",
+    )

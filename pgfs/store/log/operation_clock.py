@@ -1,0 +1,118 @@
+"""Dates operations by this machine's clock, and records with one when that clock has jumped since the one before.
+
+A jump shows as a change in the clock's offset from the uptime. The offsets of this boot are kept in PGFS_HOME/clock, so
+a process also knows of jumps from before it began.
+"""
+
+import contextlib
+import os
+from typing import NamedTuple
+
+import msgspec
+
+from pgfs import config
+from pgfs.model import clock
+from pgfs.model.decoding import UNREADABLE
+from pgfs.model.edits import ClockChange, Detail
+from pgfs.model.operations import Operation
+
+SKEW, SKEW_WHILE_SHARED = 60 * clock.MICROSECONDS, 86400 * clock.MICROSECONDS
+"""Up to so far behind the last operation, a clock counts as another machine's, and times go on rising."""
+_LEAST_JUMP = clock.MICROSECONDS
+_MOST_PERIODS = 200
+
+
+class ClockReading(msgspec.Struct, frozen=True, gc=False):
+    at: int
+    change: ClockChange | None = None
+
+    def apply(self, operation: Operation) -> None:
+        operation.at = self.at
+        if self.change or operation.detail:
+            operation.detail = msgspec.structs.replace(Detail.decode(operation.detail), clock=self.change).encoded()
+
+
+class _Period(NamedTuple):
+    """A stretch of the uptime in which the clock was not set."""
+
+    start: int
+    offset: int
+
+
+class _Boot(msgspec.Struct):
+    id: str
+    periods: list[_Period]
+
+
+class OperationClock:
+    def __init__(self) -> None:
+        self._offset = 0
+        """From the precise uptime, when it last looked at the periods."""
+        self._periods: list[_Period] = []
+        self._last: int | None = None
+        """The time that it gave last, which was in the last of those."""
+
+    def stamp(self, previous: int, skew: int = SKEW) -> ClockReading:
+        """For the operation after one of that time."""
+        now, follows_own = clock.now(), previous == self._last
+        is_steady = follows_own and -_LEAST_JUMP < now - clock.precise_uptime() - self._offset < _LEAST_JUMP
+        if is_steady and now > previous:
+            self._last = now
+            return ClockReading(now)
+        earlier = self._periods[-1].offset if follows_own else None
+        if not is_steady:
+            self._periods, now = _periods(), clock.now()
+            self._offset = now - clock.precise_uptime()
+        offset, earlier = self._periods[-1].offset, earlier if follows_own else self._offset_at(previous, now)
+        if earlier is not None and abs(offset - earlier) >= _LEAST_JUMP:
+            stamp = ClockReading(now, ClockChange(previous, offset - earlier))
+        elif 0 <= previous - now <= skew:
+            stamp = ClockReading(previous + 1)
+        else:
+            stamp = ClockReading(now, ClockChange(previous) if earlier is None or now < previous else None)
+        self._last = stamp.at
+        return stamp
+
+    def _offset_at(self, moment: int, now: int) -> int | None:
+        """That of the latest period in which the clock may have shown it."""
+        end = now - self._periods[-1].offset
+        for start, offset in reversed(self._periods):
+            if start <= moment - offset <= end:
+                return offset
+            end = start
+        return None
+
+
+def stamp(previous: int) -> ClockReading:
+    """For a command."""
+    return OperationClock().stamp(previous)
+
+
+def jumps() -> str:
+    """For pgfs.clock_jumps: what the clock showed in each period, oldest first, and how far it has been set since."""
+    periods = _periods()
+    ends = [*(period.start for period in periods[1:]), clock.now() - periods[-1].offset]
+    spans = [
+        (p.start + p.offset, end + p.offset, periods[-1].offset - p.offset)
+        for p, end in zip(periods, ends, strict=True)
+    ]
+    return msgspec.json.encode(spans).decode()
+
+
+def _periods() -> list[_Period]:
+    """This boot's, up to the present one. Without the file, a jump is still recorded, but not its size."""
+    path, boot = config.home() / "clock", _Boot(clock.boot(), [])
+    with contextlib.suppress(OSError, *UNREADABLE):
+        stored = msgspec.json.decode(path.read_bytes(), type=_Boot)
+        boot = stored if stored.id == boot.id else boot
+    offset = clock.now() - (uptime := clock.uptime())
+    if not boot.periods or abs(offset - boot.periods[-1].offset) >= _LEAST_JUMP:
+        boot.periods = [*boot.periods[-_MOST_PERIODS:], _Period(uptime, offset)]
+        draft = path.with_name(f"clock.{os.getpid()}")
+        try:  # not synced, since a reboot makes it useless anyway
+            draft.write_bytes(msgspec.json.encode(boot))
+            draft.rename(path)
+        except OSError:
+            with contextlib.suppress(OSError):
+                draft.unlink()
+    return boot.periods

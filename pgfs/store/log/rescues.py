@@ -1,0 +1,42 @@
+"""What went to a rescue branch."""
+
+from datetime import datetime
+from typing import NamedTuple
+from uuid import UUID
+
+from pgfs.model.versions import first_version, segment_of
+from pgfs.store.pg.database import Database
+
+
+class Rescued(NamedTuple):
+    branch: str
+    head: int
+    head_at: datetime
+    inodes: set[int]
+    pids: set[int]
+
+
+async def of_writer(database: Database, workspace: int, writer: UUID) -> Rescued | None:
+    """Call when all of its queue is committed. None if that went to its own branch."""
+    last = await database.row(
+        """
+        select b.name, t.last_version, o.at
+        from (select * from pgfs_data.batch where writer = $1 order by position desc, last_version desc limit 1) t
+        join pgfs_data.segment s on s.workspace = t.workspace and s.number = pgfs_data.segment_of(t.last_version)
+        join pgfs_data.branch b on b.workspace = s.workspace and b.id = s.branch
+        join pgfs_data.operation o on o.workspace = t.workspace and o.version = t.last_version
+        where t.last_version <> t.position
+        """,
+        writer,
+    )
+    if not last:
+        return None
+    name, head, at = last
+    row = await database.row(
+        "select array(select * from pgfs_data.stamped_inodes($1, $2)),"
+        " array(select distinct pid from pgfs_data.operation"
+        "       where workspace = $1 and version between $3 and $4 and pid is not null)",
+        workspace, ((first := first_version(segment_of(head)) + 1, head),), first, head,
+    )  # fmt: skip
+    assert row
+    return Rescued(name, head, at, set(row[0]), set(row[1]))

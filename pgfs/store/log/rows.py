@@ -1,0 +1,150 @@
+"""Turns operations into rows of the log, of inodes and of entries. Columns are in the tables' order.
+
+Packs the states that come before the last in an inode's run. pgfs_data.earlier_state reads them in SQL.
+"""
+
+import hashlib
+import struct
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+from uuid import UUID
+
+import msgspec
+from msgspec.structs import astuple
+
+from pgfs.model import paths
+from pgfs.model.clock import as_datetime
+from pgfs.model.operations import Attributes, Operation
+from pgfs.store.pg.database import Connection, Row
+
+Run = list[tuple[int, Attributes]]
+"""States after their versions, oldest first. Target and xattrs are the same throughout."""
+
+_NUMBERS = Attributes.__struct_fields__.index("target")
+_COUNT = struct.Struct(">I")
+_FORMATS = {1: "b", 2: "h", 4: "i", 8: "q"}
+_WIDTHS = (1, 2, 4, 4, 8, 8, 8, 8)
+"""For each number of whole bytes beside the sign."""
+
+
+def pack(run: Run) -> bytes | None:
+    if not (count := len(run) - 1):
+        return None
+    versions, states = zip(*run, strict=True)
+    parts = [_COUNT.pack(count), _packed(0, [version - versions[0] for version in versions[:-1]])]
+    for field, values in zip(range(1, _NUMBERS + 1), zip(*map(astuple, states), strict=True), strict=False):
+        if values.count(last := values[-1]) <= count:
+            # Unlike a difference, this cannot overflow.
+            parts.append(_packed(field, [value ^ last for value in values[:-1]]))
+    return b"".join(parts)
+
+
+def unpack(first_version: int, packed: bytes | None, last: Attributes) -> Run:
+    """Without the last."""
+    if packed is None:
+        return []
+    (count,), position = _COUNT.unpack_from(packed), _COUNT.size
+    fields = [[value] * count for value in (first_version, *astuple(last))]
+    while position < len(packed):
+        field, width = divmod(packed[position], 16)
+        numbers, base = struct.unpack_from(f">{count}{_FORMATS[width]}", packed, position + 1), fields[field][0]
+        fields[field] = [base ^ number if field else base + number for number in numbers]
+        position += 1 + count * width
+    return [(version, Attributes(*state)) for version, *state in zip(*fields, strict=True)]
+
+
+def _packed(field: int, numbers: list[int]) -> bytes:
+    width = _WIDTHS[max(max(numbers), ~min(numbers)).bit_length() // 8]
+    return struct.pack(f">B{len(numbers)}{_FORMATS[width]}", field * 16 + width, *numbers)
+
+
+Rows = list[tuple[Any, ...]]
+
+MANY_CHUNKS = 16
+_BULKY_BYTES = 1 << 20
+IN_NO_PACK = (None,) * 4
+STORE_CHUNK = """
+    with added as (insert into pgfs_data.chunk values ($1, $2, $3) on conflict do nothing returning true)
+    select pgfs_data.repair_chunks($1, array[($1, $2, $3, null, null, null, null)::pgfs_data.chunk])
+    where not exists (select from added)
+"""
+"""As pgfs_data.store_chunks, for one workspace, hash and data. It does not copy a new chunk into an array."""
+
+
+class Batch(NamedTuple):
+    """Each list is sorted by its table's key."""
+
+    operations: Rows
+    inodes: Rows
+    entries: Rows
+    blocks: Rows
+    chunks: Rows
+
+    @property
+    def is_bulky(self) -> bool:
+        return len(self.chunks) > MANY_CHUNKS and sum(len(row[2]) for row in self.chunks) > _BULKY_BYTES
+
+    def digest(self, segment: Sequence[int | None] = ()) -> bytes:
+        """Leaves out the workspace's number, which differs from server to server. Slices name the chunks."""
+        tables = (self.operations, self.inodes, self.entries, self.blocks)
+        return hashlib.sha256(msgspec.msgpack.encode([segment, *([row[1:] for row in t] for t in tables)])).digest()
+
+    async def commit(
+        self, connection: Connection, workspace: int, branch: int, head: int, writer: UUID, position: int
+    ) -> bool:
+        """False unless the writer holds the lease and the branch is at `head`. A bulky one needs a transaction."""
+        chunks = self.chunks
+        if self.is_bulky:
+            # Row by row, the server works while the rest arrives, and on memory that is still in its cache.
+            await connection.execute("select pgfs_data.keep_chunks($1)", workspace)
+            await connection.executemany(STORE_CHUNK, self.chunks)
+            chunks = []
+        tables = self._replace(chunks=[row + IN_NO_PACK for row in chunks])
+        accepted: bool = await connection.fetchval(
+            "select pgfs_data.commit_batch($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)",
+            workspace, branch, head, writer, position, self.digest(), *tables,
+        )  # fmt: skip
+        return accepted
+
+
+def operation_rows(workspace: int, operations: list[Operation]) -> Rows:
+    return [
+        (
+            workspace, op.caller.pid, op.version, as_datetime(op.at), op.inode, op.replaced, op.caller.step,
+            op.attributes.size, op.attributes.mode, op.kind, op.change, paths.as_text(op.path),
+            None if op.old_path is None else paths.as_text(op.old_path), op.caller.actor, op.caller.process,
+            op.span, op.source, op.origin, op.detail,
+        )
+        for op in operations
+    ]  # fmt: skip
+
+
+def entry_rows(workspace: int, operations: list[Operation]) -> Rows:
+    keyed = sorted((directory, name, op.version, inode) for op in operations for directory, name, inode in op.entries)
+    return [(workspace, directory, version, inode, name) for directory, name, version, inode in keyed]
+
+
+def inode_rows(workspace: int, operations: list[Operation]) -> Rows:
+    by_inode: dict[int, list[Run]] = {}
+    for op in operations:
+        for inode, state in op.states:
+            own = by_inode.setdefault(inode, [])
+            if own and own[-1][0][1].xattrs == state.xattrs:
+                own[-1].append((op.version, state))
+            else:
+                own.append([(op.version, state)])
+    return [inode_row(workspace, inode, run) for inode in sorted(by_inode) for run in by_inode[inode]]
+
+
+def inode_row(workspace: int, inode: int, run: Run) -> tuple[Any, ...]:
+    first, (last, a) = run[0][0], run[-1]
+    return (
+        workspace, a.mode, inode, first, last, a.uid, a.gid, a.size, a.allocated, a.generation, a.rdev,
+        a.atime, a.mtime, a.ctime, a.atime_ns, a.mtime_ns, a.ctime_ns, a.nlink, a.target, a.xattrs, pack(run),
+    )  # fmt: skip
+
+
+def states_of(row: Row) -> Run:
+    """The run that inode_row() made the row of."""
+    last = Attributes(*(row[field] for field in Attributes.__struct_fields__))
+    return [*unpack(row["version"], row["earlier"], last), (row["last_version"], last)]

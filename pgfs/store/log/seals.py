@@ -1,0 +1,56 @@
+"""Seals vouch for the rows of batches that gc or purge have changed, or may change.
+
+A seal holds the sum of those rows' hashes. So a step that removes a few rows adjusts it without reading the rest, and
+a row that was tampered with leaves a wrong sum even if gc removes it.
+"""
+
+import hashlib
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from typing import Any, Literal
+
+import msgspec
+
+from pgfs.store.pg.database import Connection, Database
+
+Kind = Literal["gc", "purge"]
+
+FIRST_CHAIN = bytes(32)
+_BYTES = 256  # a sum of short hashes can be forged by a birthday search
+_MODULUS = 1 << 8 * _BYTES
+_encode = msgspec.msgpack.Encoder().encode
+
+
+def total_of(table: str, rows: Iterable[Iterable[Any]]) -> int:
+    """Of whole rows. As in a batch's digest, the workspace's number is left out."""
+    return sum(int.from_bytes(hashlib.shake_128(_encode((table, *tuple(row)[1:]))).digest(_BYTES)) for row in rows)
+
+
+def packed(total: int) -> bytes:
+    return (total % _MODULUS).to_bytes(_BYTES)
+
+
+def chained(previous: bytes, number: int, at: datetime, kind: str, actor: str | None, total: bytes) -> bytes:
+    return hashlib.sha256(previous + _encode((number, at, kind, actor, total))).digest()
+
+
+async def purges(database: Database, workspace: int) -> int:
+    """How many there have been. What was read before the last one may be gone."""
+    return int(
+        await database.value("select count(*) from pgfs_data.seal where workspace = $1 and kind = 'purge'", workspace)
+    )
+
+
+async def append(connection: Connection, workspace: int, kind: Kind, actor: str | None, change: int) -> None:
+    """Call in the transaction that makes the change, with the workspace's upkeep locked."""
+    last = await connection.fetchrow(
+        "select id, total, chain from pgfs_data.seal where workspace = $1 order by id desc limit 1", workspace
+    )
+    number, total, previous = last or (0, b"", FIRST_CHAIN)
+    columns = number + 1, datetime.now(UTC), kind, actor, packed(int.from_bytes(total) + change)
+    await connection.execute(
+        "insert into pgfs_data.seal values ($1, $2, $3, $4, $5, $6, $7)",
+        workspace,
+        *columns,
+        chained(previous, *columns),
+    )

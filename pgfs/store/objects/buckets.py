@@ -1,0 +1,82 @@
+"""A workspace's bucket, as its row describes it."""
+
+import contextlib
+import os
+import uuid
+from collections.abc import AsyncIterator
+from typing import NamedTuple
+from uuid import UUID
+
+from pgfs.errors import PgfsError
+from pgfs.store.objects import s3
+from pgfs.store.pg.database import Connection, Database
+from pgfs.store.pg.snapshots import Snapshot
+
+OBJECTS_LOCK = 1885824630
+TRIAL = "trial-"
+COLUMNS = "b.url, b.endpoint, b.region, b.threshold, b.folder, pgfs_data.is_encrypted(b.workspace)"
+
+
+class BucketLocation(NamedTuple):
+    url: str
+    endpoint: str | None
+    region: str | None
+    threshold: int | None
+    folder: UUID
+    is_encrypted: bool
+
+    @property
+    def store(self) -> s3.S3Bucket:
+        return s3.store(self.url.split("/")[2], self.endpoint, self.region)
+
+    @property
+    def prefix(self) -> str:
+        """Of all the workspace's keys."""
+        return "/".join([*self.url.split("/")[3:], self.folder.hex, ""])
+
+    def trial_key(self) -> str:
+        return f"{self.prefix}{TRIAL}{uuid.uuid4().hex}"
+
+    def key(self, origin: UUID, pack: UUID) -> str:
+        return f"{self.prefix}{origin.hex}/{pack.hex}"
+
+    def url_of(self, key: str) -> str:
+        return f"s3://{self.url.split('/')[2]}/{key}"
+
+
+async def load(source: Database | Connection, workspace: int) -> BucketLocation | None:
+    rows = await source.fetch(f"select {COLUMNS} from pgfs_data.bucket b where workspace = $1", workspace)
+    return BucketLocation(*rows[0]) if rows else None
+
+
+async def try_out(site: BucketLocation) -> None:
+    """Raises unless objects can be written, read in part, listed and deleted."""
+    store, key, data = site.store, site.trial_key(), os.urandom(64)
+    await store.put(key, data)
+    try:
+        works = await store.get(key, 8, 24) == data[8:24] and (await store.sizes(key)).get(key) == len(data)
+    except PgfsError:
+        with contextlib.suppress(PgfsError):
+            await store.delete(key)
+        raise
+    await store.delete(key)
+    if not works:
+        raise PgfsError(
+            f"{site.url} did not give back what was just written to it.",
+            "use a store that serves ranges, and lists an object as soon as it has it",
+        )
+
+
+@contextlib.asynccontextmanager
+async def keeping_objects(database: Database, workspace: int) -> AsyncIterator[None]:
+    """No object is deleted meanwhile. Enter it before taking a snapshot, which will not see chunks move."""
+    if not await load(database, workspace):
+        yield
+        return
+    holder = Snapshot(database.dsn, read_only=True)
+    try:
+        await holder.begin()
+        await holder.fetch("select pg_advisory_xact_lock_shared($1, $2)", OBJECTS_LOCK, workspace)
+        yield
+    finally:
+        await holder.close()

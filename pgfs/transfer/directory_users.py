@@ -1,0 +1,106 @@
+"""The other processes that use a directory, as far as this user may see them."""
+
+import contextlib
+import os
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from pgfs import chdir, config
+from pgfs.model import paths
+from pgfs.model.reports import Holder
+
+Use = Literal["inside", "reading", "writing"]
+
+_MOST_NAMED = 5
+
+
+class DirectoryUser(NamedTuple):
+    holder: Holder
+    use: Use
+    is_caller: bool
+    """It started this process, or is in the same pipeline."""
+
+
+def of(directory: Path) -> list[DirectoryUser]:
+    """This looks at no file in the directory, so a dead mount does no harm."""
+    top, found, ancestors = os.fspath(directory), [], {os.getpid()}
+    with contextlib.suppress(OSError):
+        pid = os.getppid()
+        while pid:
+            ancestors.add(pid)
+            pid = _status(pid)[1]
+    for pid in _others():
+        with contextlib.suppress(OSError):
+            for target, use in _uses(pid):
+                if target == top or target.startswith(top + "/"):
+                    found.append(_occupant(pid, target, use, ancestors))
+    return found
+
+
+def left_behind(directory: Path) -> list[Holder]:
+    """One for each process that is inside, or writes there."""
+    return list({o.holder.pid: o.holder for o in of(directory) if o.use != "reading"}.values())
+
+
+def is_running(arguments: list[str]) -> bool:
+    """Whether a process was started with these, whatever its program is called."""
+    ending = b"".join(b"\0" + os.fsencode(argument) for argument in arguments) + b"\0"
+    for pid in _others():
+        with contextlib.suppress(OSError):
+            if Path(f"/proc/{pid}/cmdline").read_bytes().endswith(ending):
+                return True
+    return False
+
+
+def named(occupants: list[DirectoryUser]) -> str:
+    names = list(dict.fromkeys(f"{o.holder.process} (pid {o.holder.pid})" for o in occupants))
+    return ", ".join(names[:_MOST_NAMED]) + " and others" * (len(names) > _MOST_NAMED)
+
+
+def _others() -> list[int]:
+    return [pid for pid in map(int, filter(str.isdigit, os.listdir("/proc"))) if pid != os.getpid()]
+
+
+def _uses(pid: int) -> Iterator[tuple[str, Use]]:
+    yield os.readlink(f"/proc/{pid}/cwd"), "inside"
+    for number in os.listdir(f"/proc/{pid}/fd"):
+        with contextlib.suppress(OSError):
+            link = f"/proc/{pid}/fd/{number}"
+            yield os.readlink(link), "writing" if os.lstat(link).st_mode & stat.S_IWUSR else "reading"
+    for line in Path(f"/proc/{pid}/maps").read_bytes().splitlines():
+        if len(fields := line.split(maxsplit=5)) == 6:
+            yield os.fsdecode(fields[5]), "writing" if fields[1][1::2] == b"ws" else "reading"
+
+
+def _occupant(pid: int, target: str, use: Use, ancestors: set[int]) -> DirectoryUser:
+    process, _, group = _status(pid)
+    if process.endswith("MainThread"):  # what Node.js 24 calls itself
+        with contextlib.suppress(OSError):
+            process = paths.as_text(os.path.basename(os.readlink(b"/proc/%d/exe" % pid)))
+    # Without job control, the group is that of whatever else the caller has started.
+    is_caller = pid in ancestors or group == os.getpgrp() != _status(os.getppid() or os.getpid())[2]
+    is_lost_anyway = use == "writing" and target.endswith(" (deleted)")
+    holder = Holder(pid, process, paths.from_disk(target))
+    return DirectoryUser(holder, "reading" if is_lost_anyway else use, is_caller)
+
+
+def _status(pid: int) -> tuple[str, int, int]:
+    """Its name, its parent and its group."""
+    name, _, rest = Path(f"/proc/{pid}/stat").read_bytes().partition(b" (")[2].rpartition(b") ")
+    return paths.as_text(name), int(rest.split()[1]), int(rest.split()[2])
+
+
+@contextlib.contextmanager
+def stepping_out(directory: Path) -> Iterator[None]:
+    """If this process is inside, it leaves, and afterwards enters whatever has its path then."""
+    current = Path(config.current_directory())
+    if is_inside := current.is_relative_to(directory):
+        chdir.leave_directory()
+    try:
+        yield
+    finally:
+        if is_inside:
+            with contextlib.suppress(OSError):
+                os.chdir(current)

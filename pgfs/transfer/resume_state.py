@@ -1,0 +1,89 @@
+"""How far the last init or eject of a directory got, so that the next can finish it."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from pgfs import config
+from pgfs.errors import PgfsError
+from pgfs.model.decoding import UNREADABLE
+from pgfs.model.reports import Branch
+from pgfs.model.transfers import Move
+from pgfs.store import local_files
+from pgfs.store.locks import try_lock
+
+
+class ResumeState(msgspec.Struct):
+    kind: Literal["init", "eject"]
+    raw_path: bytes
+    raw_aside: bytes
+    """Where init puts the original, or where eject writes."""
+    server: str | None
+    workspace: str | None = None
+    """The name that init is about to take."""
+    branch: Branch | None = None
+    pid: int = msgspec.field(default_factory=os.getpid)
+    inode: int | None = None
+    """Of the plain directory. It tells which name that has now."""
+    verified: Move | None = None
+    is_done: bool = False
+
+    @property
+    def path(self) -> Path:
+        return Path(os.fsdecode(self.raw_path))
+
+    @property
+    def aside(self) -> Path:
+        return Path(os.fsdecode(self.raw_aside))
+
+    def is_at(self, place: Path) -> bool:
+        """Whether the plain directory is there. Ask only of a place that has no mount."""
+        try:
+            return os.lstat(place).st_ino == self.inode
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+
+    def save(self) -> None:
+        local_files.replace(_file(self.path, ".json"), msgspec.json.encode(self))
+
+    def drop(self) -> None:
+        _file(self.path, ".json").unlink(missing_ok=True)
+
+
+def read(path: Path) -> ResumeState | None:
+    return _decode(_file(path, ".json"))
+
+
+def of_original(path: Path) -> ResumeState | None:
+    """That of the init which moved a directory to this path. A shell that was inside has moved along."""
+    found = map(_decode, config.home().glob("moves/*.json"))
+    return next((p for p in found if p and p.kind == "init" and p.aside == path and p.is_at(path)), None)
+
+
+@contextmanager
+def exclusively(path: Path) -> Iterator[None]:
+    lock = try_lock(_file(path, ".lock"))
+    if lock is None:
+        raise PgfsError(f"Another pgfs init or eject is at work on {path}.", "wait for it to end")
+    try:
+        yield
+    finally:
+        os.close(lock)
+
+
+def _decode(file: Path) -> ResumeState | None:
+    try:
+        return local_files.read_json(file, ResumeState)
+    except FileNotFoundError:
+        return None
+    except UNREADABLE:
+        raise PgfsError(f"{file} is damaged.", "delete it; it holds none of your files") from None
+
+
+def _file(path: Path, suffix: str) -> Path:
+    return config.private_directory("moves") / (hashlib.sha256(os.fsencode(path)).hexdigest()[:16] + suffix)

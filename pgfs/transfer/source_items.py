@@ -1,0 +1,146 @@
+"""What a source holds, as a tree can keep it. A path here is from the top of the transfer, whose own is empty."""
+
+import os
+import stat
+from typing import NamedTuple
+
+from pgfs.model import acls, limits, paths
+from pgfs.model.clock import NANOSECONDS
+from pgfs.model.operations import Attributes, flat_xattrs
+from pgfs.model.progress import Show
+from pgfs.model.transfers import Omission, amount
+from pgfs.store.content.file_content import Body
+
+_ENTRIES_PER_LINE = 64
+
+
+class SourceItem(NamedTuple):
+    identity: object
+    """Shared by the names of one file."""
+    attributes: Attributes
+    body: Body | None = None
+
+
+Items = dict[bytes, SourceItem]
+
+
+class Tally:
+    """Counts a transfer's work, and what it had to leave out."""
+
+    def __init__(self, verb: str, show: Show) -> None:
+        self.entries = self.bytes = 0
+        self._verb, self._show = verb, show
+        self._omitted: dict[str, tuple[int, bytes]] = {}
+
+    def add_entry(self) -> None:
+        self.entries += 1
+        if self.entries % _ENTRIES_PER_LINE == 1:
+            self.add_bytes(0)
+
+    def add_bytes(self, count: int) -> None:
+        self.bytes += count
+        if not count or self.bytes >> 20 != (self.bytes - count) >> 20:
+            self._show(f"{self._verb}: {amount(self.entries, self.bytes)}")
+
+    def omit(self, what: str, path: bytes) -> None:
+        count, first = self._omitted.get(what, (0, path))
+        self._omitted[what] = count + 1, first
+
+    def omissions(self) -> list[Omission]:
+        return [Omission(what, count, paths.spelled(first)) for what, (count, first) in self._omitted.items()]
+
+
+class Rights:
+    """What this user could give a file on a disk. A tree gets no more, or it would hold files closed to them."""
+
+    def __init__(self, tally: Tally) -> None:
+        self._tally = tally
+        self._uid, self._gid = os.geteuid(), os.getegid()
+        self._groups = {self._gid, *os.getgroups()}
+        self._namespaces = limits.XATTR_NAMESPACES if self._uid == 0 else (b"user.",)
+
+    def attributes(
+        self,
+        path: bytes,
+        mode: int,
+        owner: tuple[int, int],
+        size: int,
+        times: tuple[int, int],
+        rdev: int = 0,
+        target: bytes | None = None,
+        xattrs: dict[bytes, bytes] | None = None,
+    ) -> Attributes:
+        """`times` are those of access and of modification, in nanoseconds."""
+        uid, gid = owner
+        if self._uid and (uid != self._uid or gid not in self._groups):
+            self._tally.omit("an owner or a group that is not yours", path)
+            uid, gid = self._uid, gid if gid in self._groups else self._gid
+            mode = without_borrowed_rights(mode, owner, (uid, gid))
+        flat = None
+        if xattrs:
+            mode, kept = self._acls(path, mode, xattrs)
+            flat = self._xattrs(path, xattrs, kept)
+        return Attributes(
+            mode, uid, gid, 1, size, 0, 0, rdev, *divmod(times[0], NANOSECONDS), *divmod(times[1], NANOSECONDS), 0, 0,
+            target, flat,
+        )  # fmt: skip
+
+    def _acls(self, path: bytes, mode: int, xattrs: dict[bytes, bytes]) -> tuple[int, dict[bytes, bytes]]:
+        """The ACLs that a tree can keep, and the mode that goes with them."""
+        access, default = xattrs.get(acls.ACCESS), xattrs.get(acls.DEFAULT) if stat.S_ISDIR(mode) else None
+        if access:
+            mode, access = (mode, None) if stat.S_ISLNK(mode) else acls.split(mode, access)
+        kept = {}
+        for name, value in ((acls.ACCESS, access), (acls.DEFAULT, default)):
+            if value and acls.fits_a_mount(value):
+                kept[name] = value
+            elif value:
+                self._tally.omit("an ACL that is too long, or names someone unknown here", path)
+                mode = acls.mode_without(mode, value) if name == acls.ACCESS else mode
+        return mode, kept
+
+    def _xattrs(self, path: bytes, xattrs: dict[bytes, bytes], kept: dict[bytes, bytes]) -> list[bytes] | None:
+        """Those that are `kept` already, and as many of the others as fit."""
+        name_bytes, all_bytes = sum(len(name) + 1 for name in kept), sum(map(len, [*kept, *kept.values()]))
+        for name, value in sorted(xattrs.items()):
+            if name in acls.NAMES:
+                continue
+            if not name.startswith(self._namespaces) or name in self._namespaces or b"\0" in name:
+                self._tally.omit("an extended attribute that you could not set in a mount", path)
+            elif (
+                len(name) > limits.MAX_NAME_BYTES
+                or len(value) > limits.MAX_XATTR_VALUE_BYTES
+                or name_bytes + len(name) + 1 > limits.MAX_XATTR_LIST_BYTES
+                or all_bytes + len(name) + len(value) > limits.MAX_XATTR_BYTES
+            ):
+                self._tally.omit("an extended attribute beyond the limits", path)
+            else:
+                kept[name] = value
+                name_bytes, all_bytes = name_bytes + len(name) + 1, all_bytes + len(name) + len(value)
+        return flat_xattrs(sorted(kept.items()))
+
+
+def without_borrowed_rights(mode: int, meant: tuple[int, int], actual: tuple[int, int]) -> int:
+    """A program must not become setuid or setgid to someone that it was not meant to run as."""
+    if stat.S_ISDIR(mode):
+        return mode
+    return mode & ~(stat.S_ISUID * (meant[0] != actual[0]) | stat.S_ISGID * (meant[1] != actual[1]))
+
+
+def settable(a: Attributes) -> tuple[object, ...]:
+    """Leaves out the access time, which reading a source changes."""
+    return a.mode, a.uid, a.gid, a.mtime, a.mtime_ns, a.xattrs or None
+
+
+def substance(a: Attributes) -> tuple[object, ...]:
+    """What only a new inode can change, apart from content."""
+    return stat.S_IFMT(a.mode), a.size if stat.S_ISREG(a.mode) else 0, a.target, a.rdev
+
+
+def xattr_pairs(a: Attributes) -> list[tuple[bytes, bytes]]:
+    return sorted(a.xattrs_by_name().items())
+
+
+def depth_first(path: bytes) -> bytes:
+    """A sort key that puts all that is in a directory right after it."""
+    return path.replace(b"/", b"\0")

@@ -1,0 +1,355 @@
+"""One run of gc. Each step is a transaction that leaves every kept tree as it was, so it can stop anywhere."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import groupby
+
+from pgfs.errors import PgfsError
+from pgfs.history.clauses import IN_VERSIONS
+from pgfs.model import paths
+from pgfs.model.progress import Show, unseen
+from pgfs.model.ranges import Ranges
+from pgfs.model.retention import DAY, Collection, Holdings, Retention
+from pgfs.model.versions import first_version, segment_of
+from pgfs.store.log import leases, seals
+from pgfs.store.pg.database import Connection, Database, Row
+from pgfs.upkeep import row_rewriter, sealing
+from pgfs.upkeep.gc import ages, planner, unused_chunks
+from pgfs.upkeep.gc.inode_history import FileThinner, InodeHistory, Thinning
+from pgfs.upkeep.gc.path_rules import PathRules, Tracked
+from pgfs.upkeep.gc.planner import Planner, as_view
+from pgfs.upkeep.gc.reachability import Reachability
+from pgfs.upkeep.objects.inventory import Note, as_text
+from pgfs.upkeep.objects.object_gc import ObjectCollector
+from pgfs.upkeep.row_rewriter import RowRewriter
+
+ROWS_PER_STEP = 5000
+
+
+@dataclass
+class GcRequest:
+    retention: Retention
+    actor: str | None
+    dry_run: bool = False
+    thins_trees: bool = True
+    spares_automatic: bool = True
+    """No rule for paths applies to automatic savepoints."""
+    tracked: Tracked | None = field(default_factory=Tracked)
+    """What the rules for paths spare. With None they apply to all that they match."""
+    trust: ages.Trust = field(default_factory=ages.Trust)
+    holdings: Callable[[], Holdings] = field(default=Holdings)
+    progress: Show = field(default=unseen)
+
+
+class Collector:
+    def __init__(self, database: Database, workspace: int, order: GcRequest) -> None:
+        self._database, self._workspace, self._order = database, workspace, order
+        self.report = Collection(order.dry_run)
+        self._named: set[bytes] = set()
+        """In a dry run, the chunks that would stay."""
+
+    async def run(self) -> None:
+        await self._decide()
+        plan, dry_run = self._plan, self._order.dry_run
+        self._reach, self._horizons = Reachability(plan.bases, plan.kept), plan.horizons()
+        ranked = [rule._replace(kept=self._reach.ranks(rule.kept)) for rule in plan.rules()]
+        self._rules = PathRules(ranked, self._order.tracked)
+        await self._rules.load_moves(self._database, self._workspace)
+        if not dry_run:
+            await self._seal()
+        if self._horizons or dry_run:
+            await self._thin_files()
+            await self._thin_entries()
+            await self._thin_operations()
+        if self._order.thins_trees:
+            await self._thin_journal()
+        await self._sweep()
+        if not dry_run:
+            await self._tidy_objects()
+
+    async def _decide(self) -> None:
+        order, workspace, report = self._order, self._workspace, self.report
+        planner = Planner(self._database, workspace, order.retention, order.thins_trees, order.tracked)
+        order.progress("choosing what to keep")
+        plan = self._plan = await planner.by_time(
+            await ages.read(self._database, workspace, order.trust, order.dry_run)
+        )
+        # Asked after the plan has seen the heads: a file that is gone in those cannot be opened later.
+        holdings = await asyncio.to_thread(order.holdings)
+        async with row_rewriter.step(self._database, workspace) as connection:
+            if not order.dry_run:
+                await row_rewriter.lock(connection, row_rewriter.VERSIONS_LOCK, workspace)
+            self._held, self._unsettled = set(holdings.inodes), await self._unsettled_elsewhere(connection, holdings)
+            replaced = await connection.fetch(
+                "select replaced from pgfs_data.rollback where ws = $1 and version <@ $2::int8multirange",
+                workspace, as_view(self._unsettled),
+            )  # fmt: skip
+            await planner.complete(
+                connection, plan, [*holdings.versions, *(row[0] for row in replaced)], order.spares_automatic
+            )
+            report.thinned_until = await connection.fetchval(
+                f"select max(o.at) from {IN_VERSIONS}", workspace, as_view(plan.fresh)
+            )
+            if not order.dry_run:
+                await planner.record(connection, plan)
+        report.notes += [
+            f"No rule for paths applies in {paths.spelled(top)}: the index of its git repository cannot be read."
+            for top in sorted(order.tracked.unknown if order.tracked and plan.windows else ())
+        ]
+        if (doubted := plan.ages.doubted(max(order.retention.moments, order.retention.deleted))) > 2 * DAY:
+            report.notes.append(
+                f"The clock has gained {doubted / DAY:,.0f} days that pgfs did not see pass. They made nothing older."
+                " If the clock is right, pgfs gc --trust-clock counts them."
+            )
+        if plan.ages.is_newly_restored(order.retention.moments):
+            report.notes.append(
+                "History that came from a backup ages from its restore. pgfs gc --trust-clock thins it by its dates."
+            )
+        report.versions = sum(end - start for start, end in plan.fresh)
+        report.savepoints, report.branches = [row["name"] for row in plan.savepoints], plan.branches
+
+    async def _unsettled_elsewhere(self, connection: Connection, asked: Holdings) -> Ranges:
+        """The latest versions of each mount that cannot be asked. It may hold open what was removed in them."""
+        rows = await connection.fetch(
+            "select greatest(m.settled + 1, pgfs_data.first_version(s.number)),"
+            " pgfs_data.first_version(s.number + 1)"
+            " from pgfs_data.member m join pgfs_data.branch b on b.workspace = $1"
+            " and (b.lease_holder = m.id or b.id = m.branch and pgfs_data.is_recent(m.seen_at, $3))"
+            " join pgfs_data.segment s on s.workspace = $1 and s.branch = b.id"
+            " where m.workspace = $1 and m.id::text <> all($2)",
+            self._workspace, asked.members, leases.REMEMBERED.total_seconds(),
+        )  # fmt: skip
+        return Ranges((row[0], row[1]) for row in rows)
+
+    def _is_sealed(self, version: int) -> bool:
+        return version <= self._horizons.get(segment_of(version), 0)
+
+    async def _seal(self) -> None:
+        workspace, plan = self._workspace, self._plan
+        rows = await self._database.fetch(
+            "select base, replaced from pgfs_data.segment where workspace = $1", workspace
+        )
+        # A new branch continues the chain of the batch that holds its base.
+        needed = Ranges([*plan.kept, *((version, version + 1) for row in rows for version in row if version)])
+
+        def is_needed(batch: Row) -> bool:
+            return bool(needed.within(batch["first_version"], batch["last_version"] + 1))
+
+        for segment, horizon in sorted(self._horizons.items()):
+            while True:
+                self._order.progress("sealing the log")
+                async with row_rewriter.step(self._database, workspace) as connection:
+                    batches = await connection.fetch(
+                        "select * from pgfs_data.batch where workspace = $1 and last_version >= $2"
+                        " and last_version < $3 and digest is not null and first_version <= $4"
+                        " order by last_version limit $5",
+                        workspace, first_version(segment), first_version(segment + 1), horizon, ROWS_PER_STEP,
+                    )  # fmt: skip
+                    if not batches:
+                        break
+                    run = sealing.runs(batches, 2 * ROWS_PER_STEP)[0]
+                    change = await sealing.seal(connection, workspace, run)
+                    await seals.append(connection, workspace, "gc", self._order.actor, change)
+                    await sealing.merge(connection, workspace, run, is_needed)
+
+    async def _thin_files(self) -> None:
+        after = 0
+        while True:
+            self._order.progress(f"thinning files: {self.report.rows:,} rows removed")
+            async with row_rewriter.step(self._database, self._workspace) as connection:
+                if not (histories := await self._histories(connection, after)):
+                    return
+                thinning = self._thinned(histories, with_rules=True)
+                if thinning.partial and not await self._note_partial(connection, thinning.partial):
+                    thinning = self._thinned(histories, with_rules=False)
+                await self._apply(connection, thinning.rewrite)
+            after, self.report.files = max(histories), self.report.files + thinning.files
+            self._named.update(thinning.chunks if self._order.dry_run else ())
+
+    async def _histories(self, connection: Connection, after: int) -> dict[int, InodeHistory]:
+        """Of the next inodes, each whole."""
+        last = await connection.fetchval(
+            """
+            select least((select max(inode) from (select inode from pgfs_data.inode_version
+                                                  where workspace = $1 and inode > $2 order by inode limit $3) few),
+                         (select inode from pgfs_data.block_version
+                          where workspace = $1 and inode > $2 order by inode offset $3 limit 1))
+            """,
+            self._workspace, after, ROWS_PER_STEP,
+        )  # fmt: skip
+        found: defaultdict[int, InodeHistory] = defaultdict(lambda: InodeHistory([], [], []))
+        query = "select * from pgfs_data.{} where workspace = $1 and inode > $2 and inode <= $3 order by {}"
+        for row in await connection.fetch(
+            query.format("inode_version", "inode, version"), self._workspace, after, last
+        ):
+            found[row["inode"]].inodes.append(row)
+        ordered = query.format("block_version", "inode, generation, block, version")
+        for row in await connection.fetch(ordered, self._workspace, after, last):
+            if row["inode"] in found:
+                found[row["inode"]].blocks.append(row)
+        for row in await connection.fetch(
+            "select o.* from unnest($2::bigint[]) wanted, lateral (select * from pgfs_data.operation"
+            " where inode = wanted and workspace = $1 and change is not null offset 0) o order by o.version",
+            self._workspace, list(found),
+        ):  # fmt: skip
+            found[row["inode"]].changes.append(row)
+        return found
+
+    def _thinned(self, histories: dict[int, InodeHistory], with_rules: bool) -> Thinning:
+        thinning = Thinning()
+        thinner = FileThinner(self._reach, self._is_sealed, self._plan.before, self._retire, thinning)
+        for inode, history in histories.items():
+            is_held = inode in self._held or any(
+                not row["nlink"] and row["last_version"] in self._unsettled for row in history.inodes
+            )
+            thinner.thin(history, is_held, self._rules.kept(history.changes) if with_rules else None)
+        return thinning
+
+    def _retire(self, operation: Row, rewrite: RowRewriter) -> None:
+        """Of one that a merge may ask about, there stays only which file it made from which."""
+        descends = operation["origin"] or (operation["replaced"] and operation["kind"] != "exchange")
+        if not (descends and operation["version"] in self._plan.unmerged):
+            rewrite.remove("operation", operation)
+        elif operation["kind"] != "descent":
+            unknown = dict.fromkeys(("change", "old_path", "actor", "process", "pid", "step"))
+            rewrite.replace("operation", operation, kind="descent", path="/", **unknown)
+
+    async def _note_partial(self, connection: Connection, ranks: Ranges) -> bool:
+        """False if someone has begun to build on one of those trees since the plan."""
+        versions = self._reach.versions(ranks)
+        if self._order.dry_run:
+            return True
+        await row_rewriter.lock(connection, row_rewriter.VERSIONS_LOCK, self._workspace)
+        if await connection.fetchval(
+            "select true from (select base from pgfs_data.segment where workspace = $1 and number > $2"
+            " union all select version from pgfs_data.pin where workspace = $1"
+            " union all select version from pgfs_data.savepoint where workspace = $1 and created_at > $4) used(version)"
+            " where version <@ $3::int8multirange limit 1",
+            self._workspace, max(self._plan.bases), as_view(versions), self._plan.ages.now,
+        ):  # fmt: skip
+            return False
+        await planner.add_thinned(connection, self._workspace, True, versions)
+        return True
+
+    async def _thin_entries(self) -> None:
+        after: tuple[int, bytes] = (0, b"")
+        while True:
+            self._order.progress(f"thinning directories: {self.report.rows:,} rows removed")
+            async with row_rewriter.step(self._database, self._workspace) as connection:
+                rows = await connection.fetch(
+                    """
+                    select e.* from (select distinct directory, name from (
+                                         select * from pgfs_data.entry_version
+                                         where (workspace, directory, name) > ($1, $2, $3) and workspace = $1
+                                         order by workspace, directory, name limit $4) few) k,
+                         lateral (select * from pgfs_data.entry_version
+                                  where workspace = $1 and directory = k.directory and name = k.name offset 0) e
+                    order by e.directory, e.name, e.version
+                    """,
+                    self._workspace, *after, ROWS_PER_STEP,
+                )  # fmt: skip
+                if not rows:
+                    return
+                rewrite = RowRewriter()
+                for _, own in groupby(rows, lambda row: (row["directory"], row["name"])):
+                    self._thin_entry(list(own), rewrite)
+                await self._apply(connection, rewrite)
+            after = rows[-1]["directory"], rows[-1]["name"]
+
+    def _thin_entry(self, rows: list[Row], rewrite: RowRewriter) -> None:
+        """A removal stays only if it hides a row that does."""
+        named = Ranges()
+        for row, sight in zip(rows, self._reach.sights([row["version"] for row in rows]), strict=True):
+            is_needed = bool(sight) and (row["inode"] is not None or sight[0][0] in named)
+            if not (is_needed or self._reach.is_kept(row["version"])):
+                rewrite.remove("entry_version", row)
+            elif row["inode"] is not None:
+                named.add(*self._reach.span(row["version"]))
+
+    async def _thin_operations(self) -> None:
+        """The starts of segments and of edits stay: later merges go by them."""
+        waiting = list(self._plan.thinned)[::-1]
+        while waiting:
+            self._order.progress(f"thinning the log: {self.report.rows:,} rows removed")
+            some, room = Ranges(), 4 * ROWS_PER_STEP
+            while waiting and len(some) < ROWS_PER_STEP:
+                some.add(*waiting.pop())
+            async with row_rewriter.step(self._database, self._workspace) as connection:
+                rows = await connection.fetch(
+                    """
+                    select o.* from unnest($2::int8multirange) with ordinality s(stretch, n),
+                         lateral (select * from pgfs_data.operation
+                                  where workspace = $1 and version >= lower(stretch) and version < upper(stretch)
+                                    and change is null and span is null
+                                    and version <> pgfs_data.first_version(pgfs_data.segment_of(version))
+                                  order by version limit $3) o
+                    order by n, o.version limit $3
+                    """,
+                    self._workspace, as_view(some), room,
+                )  # fmt: skip
+                rewrite = RowRewriter()
+                for row in rows:
+                    self._retire(row, rewrite)
+                await self._apply(connection, rewrite)
+            if len(rows) == room:
+                waiting += some.within(rows[-1]["version"] + 1, 1 << 63)[::-1]
+
+    async def _thin_journal(self) -> None:
+        """A step stays while all its operations do, or its inverse may still be wanted."""
+        cutoff = self._plan.ages.recent(self._order.retention.journal).sql()
+        old = """
+            select id from pgfs_data.step s where workspace = $1 and not ended_at <@ (select pgfs_data.recent($2))
+              and (thinned or not exists (select from pgfs_data.operation where step = s.id and workspace = $1))
+              and not exists (select from pgfs_data.effect
+                              where step = s.id and workspace = $1 and inverse is not null and state <> 'undone')
+        """
+        if self._order.dry_run:
+            self.report.steps = await self._database.value(f"select count(*) from ({old}) old", self._workspace, cutoff)
+            return
+        while count := await self._database.value(
+            f"""
+            with old as materialized ({old} limit $3),
+                 effects as (delete from pgfs_data.effect where workspace = $1 and step in (select id from old)),
+                 gone as (delete from pgfs_data.step where workspace = $1 and id in (select id from old) returning 1)
+            select count(*) from gone
+            """,
+            self._workspace, cutoff, ROWS_PER_STEP,
+        ):  # fmt: skip
+            self.report.steps += count
+        await self._database.fetch(
+            "with reviews as (delete from pgfs_data.review where workspace = $1 and pgfs_data.is_thinned($1, source))"
+            " delete from pgfs_data.decision where workspace = $1 and not at <@ (select pgfs_data.recent($2))"
+            " and verdict <> 'waiting'",
+            self._workspace, cutoff,
+        )  # fmt: skip
+
+    async def _sweep(self) -> None:
+        report, database, workspace = self.report, self._database, self._workspace
+
+        def note(count: int, size: int) -> None:
+            report.chunks, report.bytes = report.chunks + count, report.bytes + size
+            self._order.progress(f"removing content: {report.chunks:,} chunks")
+
+        if self._order.dry_run:
+            gone = [(row["branch"], row["name"]) for row in self._plan.savepoints]
+            note(*await unused_chunks.measure_unnamed(database, workspace, self._named, gone))
+        elif not await unused_chunks.sweep(database, workspace, note):
+            report.notes.append("An import or a purge is under way, so some content is left for the next run.")
+
+    async def _tidy_objects(self) -> None:
+        """The rest of the run stands without it."""
+        report, tidier = self.report, ObjectCollector(self._database, self._workspace, self._order.progress)
+        try:
+            await tidier.run()
+        except PgfsError as error:
+            tidier.notes.append(Note(f"Object storage is left for the next run. {error.cause}", error.hint))
+        report.objects, report.object_bytes, report.moved = tidier.objects, tidier.bytes, tidier.moved
+        report.notes += as_text(tidier.notes)
+
+    async def _apply(self, connection: Connection, rewrite: RowRewriter) -> None:
+        if rewrite and not self._order.dry_run:
+            change = await rewrite.apply(connection, self._workspace)
+            await seals.append(connection, self._workspace, "gc", self._order.actor, change)
+        self.report.rows += rewrite.shrinkage

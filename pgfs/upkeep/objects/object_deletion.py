@@ -1,0 +1,105 @@
+"""Deletes objects. A pack's row says that it is dead first, and from then on no writer can confirm it."""
+
+from datetime import timedelta
+
+from pgfs.errors import PgfsError, RefusedError
+from pgfs.store.objects import s3
+from pgfs.store.objects.buckets import OBJECTS_LOCK, BucketLocation
+from pgfs.store.pg.database import Connection, Database
+from pgfs.upkeep.objects import inventory
+from pgfs.upkeep.objects.inventory import Inventory, Note
+
+_REPLICA_GRACE = timedelta(hours=1)
+"""A replica may still read a dead pack, or be promoted without having heard of its death."""
+_REMEMBERED = timedelta(days=1)
+"""An upload that was given up may still land, and must not be taken for a stranger's."""
+_DYING = "update pgfs_data.pack p set state = 'dead', changed_at = clock_timestamp() where workspace = $1"
+
+
+class ForeignObjectsError(PgfsError):
+    def __init__(self, known: Inventory, count: int) -> None:
+        super().__init__(
+            f"This database did not write {count:,} of the objects in {known.folder}, so it deletes nothing there:"
+            " a copy of it may use them.",
+            "if no other database does, run pgfs objects claim",
+        )
+
+
+async def give_up_uploads(source: Database | Connection, workspace: int) -> None:
+    """A writer that is still at one sends it again."""
+    await source.fetch(f"{_DYING} and state = 'announced'", workspace)
+
+
+async def sweep(database: Database, known: Inventory, spares_replicas: bool) -> tuple[int, int, int]:
+    """Returns the objects and the bytes that it deleted, and how many it left for replicas."""
+    workspace, site = known.workspace, known.site
+    await give_up_uploads(database, workspace)
+    # Apart from the statement above, which could wait for a confirmation and then not see its chunks.
+    await database.fetch(
+        f"{_DYING} and state = 'stored'"
+        " and (select true from pgfs_data.chunk c where c.pack = p.id and c.workspace + 0 = $1 limit 1) is null",
+        workspace,
+    )
+    listed = await site.store.sizes(site.prefix)
+    if not (now := await inventory.load(database, workspace)) or now.site != site:
+        return 0, 0, 0
+    await require_no_strangers(now, listed)
+    has_replicas = spares_replicas and await database.value("select exists (select from pg_stat_replication)")
+    dead = [pack for pack in now.own if pack.state in ("dead", "deleted") and not pack.used]
+    due = [pack for pack in dead if not has_replicas or pack.state == "deleted" or pack.age > _REPLICA_GRACE]
+    if keys := [key for key in map(now.key, due) if key in listed]:
+        # Whoever takes the lock after this also takes its snapshot after this, and needs none of them.
+        if not await database.value("select pg_try_advisory_xact_lock($1, $2)", OBJECTS_LOCK, workspace):
+            raise PgfsError("A backup or a check is reading the objects.", "run pgfs gc when it has ended")
+        await s3.together(map(site.store.delete, keys))
+    if site.threshold is None:
+        await s3.together(map(site.store.delete, now.trials(listed)))
+    await database.fetch(
+        "update pgfs_data.pack set state = 'deleted', changed_at = clock_timestamp()"
+        " where workspace = $1 and id = any($2) and state = 'dead'",
+        workspace, [pack.id for pack in due],
+    )  # fmt: skip
+    await database.fetch(
+        "delete from pgfs_data.pack where workspace = $1 and state = 'deleted' and changed_at < now() - $2::interval",
+        workspace, _REMEMBERED,
+    )  # fmt: skip
+    return len(keys), sum(listed[key] for key in keys), len(dead) - len(due)
+
+
+async def require_no_strangers(known: Inventory, listed: dict[str, int]) -> None:
+    # Another gc may have deleted one, and its row, since the listing.
+    if (found := known.strangers(listed)) and (
+        found := found & (await known.site.store.sizes(known.site.prefix)).keys()
+    ):
+        raise ForeignObjectsError(known, len(found))
+
+
+async def _versions(site: BucketLocation) -> list[s3.Version] | None:
+    """None unless they include an object that was just written: a store may answer with an empty list, and no error."""
+    store, key = site.store, site.trial_key()
+    await store.put(key, b"")
+    own = None
+    try:
+        versions = await store.versions(site.prefix)
+        own = next((version for version in versions if version.key == key and version.is_current), None)
+    finally:
+        await store.delete(key, own.id if own and own.id != "null" else None)
+    return versions if own else None
+
+
+async def erase_versions(known: Inventory) -> list[Note]:
+    """Of the packs that were deleted, in a bucket with versioning."""
+    store = known.site.store
+    needed = {known.key(pack) for pack in known.packs if pack.used}
+    try:
+        versions = await _versions(known.site)
+        if versions is None:
+            cause = f"The store does not list the versions in {known.folder}, so it may keep the deleted objects."
+            return [Note(cause, "if the bucket has versioning, delete their old versions with the provider's tools")]
+        needed |= {version.key for version in versions if version.is_current}
+        old = [version for version in versions if known.parse(version.key) and version.key not in needed]
+        await s3.together(store.delete(version.key, version.id) for version in old)
+    except RefusedError as error:
+        cause = f"If the bucket has versioning, it keeps the deleted objects of {known.folder}. {error.cause}"
+        return [Note(cause, "delete their old versions")]
+    return []

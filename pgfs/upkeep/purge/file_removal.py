@@ -1,0 +1,140 @@
+"""Takes files out of every version. Every other file reads as it did."""
+
+import stat
+
+import msgspec
+from msgspec.structs import replace
+
+from pgfs.history.attachments import Stored
+from pgfs.model.edits import Detail
+from pgfs.model.purges import PURGED_PATH, Remnant
+from pgfs.store.content import slices
+from pgfs.store.pg.database import Row
+from pgfs.upkeep.gc import unused_chunks
+from pgfs.upkeep.purge.transaction import PurgeTransaction
+
+_NOTHING: dict[str, object] = {
+    "kind": "purged", "inode": 0, "mode": 0, "path": PURGED_PATH,
+    "size": None, "change": None, "old_path": None, "replaced": None, "origin": None,
+}  # fmt: skip
+_OWN_ROWS = """
+    select r.* from unnest($2::bigint[]) gone,
+         lateral (select * from pgfs_data.{} where workspace = $1 and inode = gone offset 0) r
+"""
+_THEIR_NAMES = """
+    select e.* from (select distinct k.directory, k.name from unnest($2::bigint[]) gone,
+                          lateral (select * from pgfs_data.entry_version
+                                   where inode = gone and workspace + 0 = $1 offset 0) k) k,
+         lateral (select * from pgfs_data.entry_version
+                  where workspace = $1 and directory = k.directory and name = k.name offset 0) e
+    order by e.directory, e.name, e.version
+"""
+_OPERATIONS = """
+    select * from pgfs_data.operation
+    where workspace = $1 and (inode in (select unnest($2::bigint[])) or replaced in (select unnest($2::bigint[]))
+                              or origin in (select unnest($2::bigint[])))
+"""
+_LATEST_PATHS = """
+    select distinct (select path from pgfs_data.operation
+                     where inode = wanted and workspace + 0 = $1 and change is not null order by version desc limit 1)
+    from unnest($2::bigint[]) wanted
+"""
+
+
+async def remove(erasure: PurgeTransaction) -> set[int]:
+    """Those of `erasure.inodes`. Returns the steps that wrote them."""
+    steps = await _unlog(erasure)
+    await _unlog_from_merges(erasure)
+    await _unname(erasure)
+    gone, named = list(erasure.inodes), set[bytes]()
+    async for page in erasure.pages("removing blocks", _OWN_ROWS.format("block_version"), gone, size=200):
+        for row in page:
+            erasure.rewrite.remove("block_version", row)
+            named.update(part.chunk for part in slices.unpack(row["version"], row["slices"]))
+    async for page in erasure.pages("removing inodes", _OWN_ROWS.format("inode_version"), gone):
+        for row in page:
+            erasure.rewrite.remove("inode_version", row)
+    await _remove_chunks(erasure, {chunk for chunk in named if chunk != slices.HOLE and not slices.is_lost(chunk)})
+    return steps
+
+
+async def _unlog(erasure: PurgeTransaction) -> set[int]:
+    gone, steps = erasure.inodes, set()
+    async for page in erasure.pages("rewriting the log", _OPERATIONS, list(gone)):
+        for row in page:
+            if row["inode"] in gone:
+                erasure.paths.update(filter(None, (row["path"], row["old_path"])))
+                steps.add(row["step"])
+            erasure.rewrite.replace("operation", row, **await _without_them(erasure, row))
+    return steps - {None}
+
+
+async def _without_them(erasure: PurgeTransaction, op: Row) -> dict[str, object]:
+    """What the operation did to other files stays in the log."""
+    gone, other = erasure.inodes, op["replaced"]
+    if op["inode"] not in gone:
+        columns: dict[str, object] = {"origin": None} if op["origin"] in gone else {}
+        if other in gone and op["old_path"]:
+            columns |= {"replaced": None, "kind": "rename", "change": "moved"}
+        elif other in gone:
+            columns |= {"replaced": None, "change": "created"}
+        return columns
+    if other is None or other in gone:
+        return dict(_NOTHING)
+    query = "select size, mode from pgfs_data.inode_at($1, $2, pgfs_data.view_of($1, $3))"
+    size, mode = next(iter(await erasure.fetch(query, other, op["version"])), (0, stat.S_IFREG))
+    columns = _NOTHING | {"inode": other, "size": size, "mode": mode}
+    if op["kind"] == "exchange":
+        return columns | {"kind": "rename", "change": "moved", "path": op["old_path"], "old_path": op["path"]}
+    return columns | {"kind": "unlink", "change": "deleted", "path": op["path"]}
+
+
+async def _unlog_from_merges(erasure: PurgeTransaction) -> None:
+    query = "select * from pgfs_data.operation where workspace = $1 and span is not null and detail is not null"
+    async for page in erasure.pages("rewriting the log", query):
+        for row in page:
+            old = Detail.decode(row["detail"])
+            taken, left = (tuple(PURGED_PATH if p in erasure.paths else p for p in ps) for ps in (old.paths, old.left))
+            if (new := replace(old, paths=taken, left=left)) != old:
+                erasure.rewrite.replace("operation", row, detail=new.encoded())
+
+
+async def _unname(erasure: PurgeTransaction) -> None:
+    """An entry becomes a removal where it hides another file's. Else it goes, and its name with it."""
+    key, hides, directories = None, False, set()
+    async for page in erasure.pages("removing names", _THEIR_NAMES, list(erasure.inodes)):
+        for row in page:
+            if key != (key := (row["directory"], row["name"])):
+                hides = False
+                directories.add(row["directory"])
+            if row["inode"] is not None and row["inode"] not in erasure.inodes:
+                hides = True
+            elif not hides:
+                erasure.rewrite.remove("entry_version", row)
+            elif row["inode"] is not None:
+                erasure.rewrite.replace("entry_version", row, inode=None)
+    await erasure.drop_checkpoints(directories)
+
+
+async def _remove_chunks(erasure: PurgeTransaction, theirs: set[bytes]) -> None:
+    shared, copies = set[bytes](), set[int]()
+    query = "select inode, version, slices from pgfs_data.block_version where workspace = $1"
+    async for page in erasure.pages("looking for copies", query, size=200):
+        for inode, version, packed in page:
+            if inode not in erasure.inodes and (both := theirs & {p.chunk for p in slices.unpack(version, packed)}):
+                shared |= both
+                copies.add(inode)
+    for path in sorted(row[0] or "" for row in await erasure.fetch(_LATEST_PATHS, list(copies))):
+        detail = "Another file has, or had, some of the same content."
+        erasure.report.remnants.append(Remnant("copy", detail, "purge that path too", path or None))
+    query = "select name, attachments from pgfs_data.savepoint where workspace = $1 and attachments <> '[]'"
+    async for page in erasure.pages("looking for copies", query, size=20):
+        for savepoint, text in page:
+            attached = msgspec.json.decode(text, type=list[Stored])
+            if both := theirs & {bytes.fromhex(chunk) for each in attached for chunk in each.chunks}:
+                shared |= both
+                detail = f"An attachment of savepoint {savepoint} has some of the same content."
+                erasure.report.remnants.append(Remnant("copy", detail, "delete that savepoint, and run pgfs gc"))
+    erasure.report.chunks = len(theirs - shared)
+    if theirs - shared and not erasure.report.dry_run:
+        await unused_chunks.remove_unnamed(erasure.connection, erasure.workspace, theirs - shared)

@@ -1,0 +1,103 @@
+"""One purge's transaction: it seals what is about to change, and counts it. In a dry run it only counts.
+
+Reads chunks inside a purge's transaction, in bounded memory.
+"""
+
+from collections import OrderedDict
+from collections.abc import AsyncIterator, Iterable
+
+from pgfs.errors import DamageError
+from pgfs.model.progress import Show
+from pgfs.model.purges import Purge
+from pgfs.store.content import chunks
+from pgfs.store.content.ciphers import Cipher
+from pgfs.store.pg.database import Connection, Row
+from pgfs.upkeep import sealing
+from pgfs.upkeep.row_rewriter import RowRewriter
+
+_REMEMBERED = 512
+
+
+class ChunkReader:
+    def __init__(self, connection: Connection, workspace: int, cipher: Cipher) -> None:
+        self._connection, self._workspace, self._cipher = connection, workspace, cipher
+        self._recent: OrderedDict[bytes, bytes] = OrderedDict()
+
+    def decode(self, digest: bytes, stored: bytes | None) -> bytes:
+        """Empty if it is missing or damaged: that must not stand in the way of purging the rest."""
+        try:
+            return self._cipher.decode(digest, stored)
+        except DamageError:
+            return b""
+
+    async def one(self, digest: bytes) -> bytes:
+        return (await self.some([digest]))[digest]
+
+    async def some(self, digests: Iterable[bytes]) -> dict[bytes, bytes]:
+        wanted = set(digests)
+        if missing := [digest for digest in wanted if digest not in self._recent]:
+            fetched = await chunks.fetch(self._connection, self._workspace, missing)
+            self._recent.update((digest, self.decode(digest, stored)) for digest, stored in fetched.items())
+        for digest in wanted:
+            self._recent.move_to_end(digest)
+        found = {digest: self._recent[digest] for digest in wanted}
+        while len(self._recent) > _REMEMBERED:
+            self._recent.popitem(last=False)
+        return found
+
+
+_ROWS_PER_PAGE, _OPERATIONS_PER_SEALING = 1000, 10_000
+_UNSEALED = """
+    select distinct b.* from unnest($2::bigint[]) version,
+         lateral (select * from pgfs_data.batch where workspace = $1 and last_version >= version
+                  order by last_version limit 1) b
+    where b.digest is not null order by b.last_version
+"""
+
+
+class PurgeTransaction:
+    def __init__(self, connection: Connection, workspace: int, cipher: Cipher, dry_run: bool, progress: Show) -> None:
+        self.connection, self.workspace, self.cipher, self.progress = connection, workspace, cipher, progress
+        self.reader = ChunkReader(connection, workspace, cipher)
+        self.report = Purge(dry_run)
+        self.rewrite = RowRewriter()
+        self.change = 0
+        """What the seal's sum changes by."""
+        self.inodes: set[int] = set()
+        """Those that are affected."""
+        self.paths: set[str] = set()
+
+    async def fetch(self, query: str, *arguments: object) -> list[Row]:
+        """In this and the next two, $1 is the workspace."""
+        return await self.connection.fetch(query, self.workspace, *arguments)
+
+    async def execute(self, query: str, *arguments: object) -> None:
+        if not self.report.dry_run:
+            await self.connection.execute(query, self.workspace, *arguments)
+
+    async def pages(
+        self, doing: str, query: str, *arguments: object, size: int = _ROWS_PER_PAGE
+    ) -> AsyncIterator[list[Row]]:
+        """The rows as they were at the start. What is put in `rewrite` meanwhile is applied as it grows."""
+        cursor, done = await self.connection.cursor(query, self.workspace, *arguments), 0
+        while rows := await cursor.fetch(size):
+            self.progress(f"{doing}: {(done := done + len(rows)):,}")
+            yield rows
+            if len(self.rewrite) >= _ROWS_PER_PAGE:
+                await self.flush()
+        await self.flush()
+
+    async def flush(self) -> None:
+        rewrite, self.rewrite = self.rewrite, RowRewriter()
+        self.report.rows += len(rewrite)
+        if self.report.dry_run or not rewrite:
+            return
+        versions = {row["version"] for rows in rewrite.removed.values() for row in rows}
+        for run in sealing.runs(await self.fetch(_UNSEALED, list(versions)), _OPERATIONS_PER_SEALING):
+            self.progress("sealing the log")
+            self.change += await sealing.seal(self.connection, self.workspace, run)
+        self.change += await rewrite.apply(self.connection, self.workspace)
+
+    async def drop_checkpoints(self, directories: set[int]) -> None:
+        query = "delete from pgfs_data.checkpoint where workspace = $1 and directory = any($2)"
+        await self.execute(query, list(directories))
