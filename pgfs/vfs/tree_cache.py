@@ -84,17 +84,19 @@ class TreeCache:
         """Loads these inodes' attributes. The first is the one that is needed."""
         origins = self._known.origins(inodes[0])
 
-        async def fetch(trees: Trees, view: View) -> dict[int, Attributes]:
+        async def fetch(trees: Trees, view: View) -> tuple[dict[int, Attributes], bool]:
             found = await trees.attributes(view, inodes)
             for origin in reversed(origins):
                 if inodes[0] not in found:
                     gone = await trees.attributes(origin.view, [origin.inode or inodes[0]])
                     found.update((inodes[0], msgspec.structs.replace(state, nlink=0)) for state in gone.values())
-            return found
+            # A purge takes an inode's names too, which damage does not. This mount may not have heard of it yet.
+            return found, inodes[0] not in found and not await trees.all_places(inodes[:1])
 
-        def keep(found: dict[int, Attributes], _: int) -> None:
+        def keep(fetched: tuple[dict[int, Attributes], bool], _: int) -> None:
+            found, is_purged = fetched
             if inodes[0] not in found and inodes[0] not in self._attributes:
-                if (known := self._known.by_inode.get(inodes[0])) and known.is_purged:
+                if is_purged or ((known := self._known.by_inode.get(inodes[0])) and known.is_purged):
                     raise refusal(errno.ESTALE)
                 raise DamageError(f"Inode {inodes[0]} is not stored.", "pgfs check")
             self._keep(reversed(found.items()))

@@ -136,3 +136,16 @@ def test_a_mount_of_the_past_on_another_machine_forgets_too(mount, work, machine
     wait_until(lambda: (far / "f").read_bytes() == b"*" * len(secret))
     work.purge("g")
     wait_until(lambda: not (far / "g").exists())
+
+
+def test_a_purged_file_is_not_taken_for_damage_by_a_mount_that_has_yet_to_hear(mount, work, machines, secret):
+    (mount / "g").write_text("goes")
+    (mount / "link").symlink_to(secret.decode())
+    work.savepoint("then")
+    dsn = mount.machine.dsn or mount.machine.run("server", "dsn").stdout.strip()
+    far = machines(dsn=dsn).mount("far", "-w", mount.workspace, "--at", "then")
+    assert (far / "g").exists()
+    work.purge(matching=secret)  # which empties the caches, and leaves the kernel only the name
+    wait_until(lambda: str((far / "link").readlink()) == "*" * len(secret))
+    work.purge("g")
+    assert not (far / "g").exists()
