@@ -52,6 +52,8 @@ class Handover(msgspec.Struct):
     successors: dict[int, int] = {}
     """From a log that has no name afterwards, to the file at its path."""
     directories: list[Succession] = []
+    successor_places: list[Place] = []
+    """The names of those files and directories. Each leads to another node now, even if the swap leaves it alone."""
 
 
 def swap(filesystem: Filesystem, difference: TreeDifference, handover: Handover, head_at: int, is_own: bool) -> Notices:
@@ -66,7 +68,7 @@ def swap(filesystem: Filesystem, difference: TreeDifference, handover: Handover,
         state.tree.keep_only(among)
         state.content.keep_only(among)
 
-    inodes, names, parents, moved = set[int](), set[Place](), set[int](), []
+    inodes, names, parents, moved = set[int](), set(handover.successor_places), set[int](), []
     for inode, detached in handover.detached.items():
         if inode in known_inodes:
             _detach(state, inode, detached, old_view)

@@ -355,13 +355,33 @@ def test_a_failure_names_the_program_that_was_stopped_for_it(mount):
 @pytest.mark.parametrize("wreck", ["mv dev.log dev.log.1", "rm dev.log", "echo old > dev.log; chmod +x dev.log"])
 def test_a_log_that_is_also_being_read_goes_on_after_a_rollback(mount, wreck):
     mount.sh("echo first > dev.log && pgfs savepoint")
-    with (mount / "dev.log").open(), apps.started(["bash"], mount) as server:
+    with (mount / "dev.log").open() as reader, apps.started(["bash"], mount) as server:
         server.ask(f"{wreck}; exec 3>>dev.log; echo later >&3; echo")
         assert mount.run("rollback").stderr == ""
         server.ask("echo next >&3; echo")
         assert mount.sh("ls; cat dev.log") == "dev.log\nfirst\nnext\n"
+        assert reader.readline() == "first\n"
     mount.remount()
     assert mount.sh("ls; cat dev.log") == "dev.log\nfirst\nnext\n"
+
+
+def test_a_log_goes_on_in_a_file_whose_directory_moves_back(mount):
+    """That file's own name does not change, and the kernel has it cached."""
+    mount.sh("mkdir logs; echo first > logs/dev.log; pgfs savepoint; mv logs old; mkdir logs")
+    pinned = os.open(mount / "old/dev.log", os.O_PATH)
+    with apps.started(["bash"], mount) as server, os.fdopen(pinned):
+        server.ask("exec 3>>logs/dev.log; echo later >&3; echo")
+        mount.run("rollback")
+        server.ask("echo next >&3; echo")
+        assert mount.sh("cat logs/dev.log; stat -c %h logs/dev.log") == "first\nnext\n1\n"
+
+
+def test_a_rollback_does_not_join_a_deleted_log_to_a_file_that_it_leaves_alone(mount):
+    with apps.started(["bash"], mount) as server:
+        server.ask("exec 3>>dev.log; echo old >&3; rm dev.log; echo new > dev.log; echo")
+        mount.sh("pgfs savepoint; touch other; pgfs rollback")
+        server.ask("echo next >&3; echo")
+        assert mount.sh("cat dev.log; stat -c %h dev.log") == "new\n1\n"
 
 
 def test_a_program_is_named_if_its_log_is_deleted(mount):

@@ -42,7 +42,11 @@ class HandoverPlanner:
     async def plan(self, difference: TreeDifference, is_own: bool) -> Handover:
         """Call just before the swap. If there is anything to decide it closes the gate, and waits without a bound."""
         directories = await self._directories(difference)
-        return replace(await self._open_files(difference, is_own), directories=directories)
+        handover = await self._open_files(difference, is_own)
+        if successors := [*handover.successors.values(), *(each.successor for each in directories)]:
+            places = await self._ask(lambda: self._trees.places_of(difference.new, successors))
+            handover.successor_places = [(directory, name) for _, directory, name in places]
+        return replace(handover, directories=directories)
 
     async def _directories(self, difference: TreeDifference) -> list[Succession]:
         """git would keep a directory that both trees have. Many watchers never notice that one was replaced."""
@@ -105,18 +109,24 @@ class HandoverPlanner:
             for inode, a in after.items()
             if a and inode in rewritten - handover.kept.keys() - handover.logs
         }
-        for inode in cut_off.keys() | await self._running(sizes, is_undo):
-            places = await self._ask(lambda: self._trees.places(old, inode))  # noqa: B023
-            handover.detached[inode] = Detached(await patiently(state.numbers.take), places, cut_off.get(inode))
+
+        async def detach(inodes: set[int]) -> None:
+            for inode in inodes:
+                places = await self._ask(partial(self._trees.places, old, inode))
+                handover.detached[inode] = Detached(await patiently(state.numbers.take), places, cut_off.get(inode))
+
+        await detach(cut_off.keys() | await self._running(sizes, is_undo))
         logs = {file.inode: file.path for file in files if file.inode in handover.logs}
         if dead := {path: inode for inode, path in logs.items() if inode in dying or await self._is_deleted(inode)}:
-            found = await self._ask(lambda: self._trees.find_all(new, list(dead)))
+            before, found = [await self._ask(partial(self._trees.find_all, view, list(dead))) for view in (old, new)]
             taken = {*dead.values(), *handover.detached, *(file.inode for file in files if file.writes)}
+            taken |= {inode for inode, _ in before.values()}  # a file that stays at its path replaces nothing
             handover.successors = {
                 dead[path]: inode
                 for path, (inode, a) in found.items()
                 if stat.S_ISREG(a.mode) and a.nlink == 1 and inode not in taken
             }
+            await detach(handles.keys() & handover.successors.values())  # or their readers would get the dead log
         return handover
 
     async def holders(self, changed: Collection[int], handover: Handover) -> list[Holder]:
