@@ -3,7 +3,6 @@
 import errno
 import logging
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from pgfs.model.operations import Kind
 from pgfs.vfs.directories import Directories
@@ -13,9 +12,7 @@ from pgfs.vfs.metadata import Metadata
 from pgfs.vfs.namespace import Namespace
 from pgfs.vfs.staleness import Notices
 from pgfs.vfs.state import MountState
-
-if TYPE_CHECKING:
-    from pgfs.vfs.swap import Handover, TreeDifference
+from pgfs.vfs.swap_plan import Handover, TreeDifference
 
 log = logging.getLogger(__name__)
 

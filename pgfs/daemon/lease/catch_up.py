@@ -17,7 +17,7 @@ from pgfs.store.trees import InodeChange, Trees
 from pgfs.store.workspaces import Head
 from pgfs.vfs import swap
 from pgfs.vfs.filesystem import Filesystem
-from pgfs.vfs.swap import Handover, TreeDifference
+from pgfs.vfs.swap_plan import Handover, TreeDifference
 
 _FEW_OPERATIONS = 1000
 _LOADING_SECONDS, _PLANNING_SECONDS = 2, 15

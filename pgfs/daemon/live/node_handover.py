@@ -26,7 +26,7 @@ from pgfs.store.trees import Trees
 from pgfs.vfs.gate import patiently
 from pgfs.vfs.handles import Handle
 from pgfs.vfs.state import MountState
-from pgfs.vfs.swap import Detached, Handover, TreeDifference
+from pgfs.vfs.swap_plan import Detached, Handover, TreeDifference
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

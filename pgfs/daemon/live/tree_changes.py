@@ -39,7 +39,7 @@ from pgfs.vfs import swap
 from pgfs.vfs.filesystem import Filesystem
 from pgfs.vfs.gate import NotYet, patiently
 from pgfs.vfs.staleness import Notices
-from pgfs.vfs.swap import Handover, TreeDifference
+from pgfs.vfs.swap_plan import Handover, TreeDifference
 
 T = TypeVar("T")
 Vet = Callable[[rollback.RollbackPlan], Awaitable[None]]

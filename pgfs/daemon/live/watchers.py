@@ -26,7 +26,7 @@ from pgfs.store.trees import Trees
 from pgfs.vfs.recovery_log import RecoveryTable
 from pgfs.vfs.staleness import Notices
 from pgfs.vfs.state import MountState
-from pgfs.vfs.swap import Handover, TreeDifference
+from pgfs.vfs.swap_plan import Handover, TreeDifference
 
 log = logging.getLogger(__name__)
 
