@@ -3,10 +3,12 @@
 By default that is pgfs's private server. docs/internals/contributing.md lists the variables that choose another.
 """
 
+import compileall
 import contextlib
 import os
 import shutil
 import signal
+import sys
 import tempfile
 import threading
 import uuid
@@ -15,6 +17,11 @@ from pathlib import Path
 import pytest
 
 pytest.register_assert_rewrite("tests.support")
+
+# Under PYTHONDONTWRITEBYTECODE, each of the thousands of processes that the tests start would compile pgfs again.
+sys.dont_write_bytecode = False
+for _package in ("pgfs", "bench"):
+    compileall.compile_dir(Path(__file__).parents[1] / _package, quiet=1)
 
 from pgfs.api.workspace import Workspace  # noqa: E402
 from pgfs.daemon import registry  # noqa: E402
