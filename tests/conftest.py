@@ -110,6 +110,8 @@ def _machines(request):
 
     def make(home=None, dsn=None, **environment):
         made.append(Machine(home or scratch / f"home-{len(made)}", scratch, dsn, **environment))
+        if request.node.get_closest_marker("fresh_processes"):
+            made[-1].may_fork = False
         return made[-1]
 
     def abort():

@@ -16,6 +16,8 @@ import pytest
 from tests.support import apps, programs
 from tests.support.harness import Mount, wait_until
 
+pytestmark = pytest.mark.fresh_processes
+
 PATIENCE = 90
 PROJECT = {
     ".gitignore": "node_modules\ndev.db*\ndev.log\n",

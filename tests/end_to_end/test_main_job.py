@@ -10,6 +10,8 @@ import pytest
 
 from tests.support.trees import returning, snapshot
 
+pytestmark = pytest.mark.fresh_processes
+
 
 def test_a_wrecked_project_comes_back_and_stays(new_machine):
     mount = new_machine.mount("project")

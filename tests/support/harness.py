@@ -94,7 +94,7 @@ class Machine:
             self.environment["PGFS_DSN"] = dsn
         self.program, self.daemons = PGFS, []
         # Other variables may be read as Python starts, or from /proc.
-        self._may_fork = _FORKS and all(name.startswith("PGFS_") and name != "PGFS_ACTOR" for name in environment)
+        self.may_fork = _FORKS and all(name.startswith("PGFS_") and name != "PGFS_ACTOR" for name in environment)
 
     def execute(self, command, status=0, cwd="/", env=None, text=True, timeout=COMMAND_SECONDS, **options):
         done = subprocess.run(
@@ -111,7 +111,7 @@ class Machine:
 
     def run(self, *arguments, status=0, cwd="/", text=True, timeout=COMMAND_SECONDS, **options):
         words = [str(word) for word in arguments]
-        if options or not self._may_fork or sum(map(len, words)) > _FORKED_CHARACTERS:
+        if options or not self.may_fork or sum(map(len, words)) > _FORKED_CHARACTERS:
             return self.execute([*self.program, *words], status, cwd, text=text, timeout=timeout, **options)
         return _ended_with(status, starter.run(words, cwd, self.environment, timeout, text))
 

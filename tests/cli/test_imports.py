@@ -1,0 +1,25 @@
+"""Each command and each process can be the first that a new interpreter imports.
+
+Most tests fork a process that has pgfs loaded, which hides a module that works only if another was imported before it.
+"""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import pgfs
+
+_PACKAGE = Path(pgfs.__file__).parent
+_COMMANDS = sorted(_PACKAGE.glob("cli/commands/[!_]*.py"))
+_PROCESSES = sorted(file for file in _PACKAGE.rglob("*.py") if b'if __name__ == "__main__":' in file.read_bytes())
+_MODULES = [".".join(file.relative_to(_PACKAGE.parent).with_suffix("").parts) for file in (*_COMMANDS, *_PROCESSES)]
+assert _COMMANDS
+assert _PROCESSES
+
+
+@pytest.mark.parametrize("module", [*_MODULES, "pgfs.aio"])
+def test_it_imports_in_a_new_interpreter(module):
+    done = subprocess.run([sys.executable, "-P", "-c", f"import {module}"], cwd="/", capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
