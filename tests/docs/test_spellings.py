@@ -7,7 +7,7 @@ import click
 from pgfs.cli.group import pgfs
 from tests.docs import pages
 
-CONTEXT = click.Context(pgfs)
+CONTEXT = click.Context(pgfs, **pgfs.context_settings)  # click caches the help option that it first builds
 
 
 def options(command):
