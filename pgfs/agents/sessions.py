@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import msgspec
 
-from pgfs import config
+from pgfs import atomic_files, config
 from pgfs.agents import processes
 from pgfs.agents.processes import Birth, ProcessInfo
 from pgfs.model import paths
@@ -82,9 +82,8 @@ def agents() -> list[Agent]:
 
 def remember(agent: Agent) -> None:
     path = config.private_directory("agents") / "{}-{}.json".format(*agent.birth)
-    draft = path.with_suffix(f".{os.getpid()}")
-    draft.write_bytes(msgspec.json.encode(agent))
-    draft.rename(path)
+    with atomic_files.replacing(path, sync=False) as file:
+        file.write(msgspec.json.encode(agent))
     for other in path.parent.iterdir():
         with suppress(OSError, ValueError):
             if time.time() - other.stat().st_mtime > _KEPT_SECONDS:

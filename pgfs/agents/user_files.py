@@ -6,6 +6,8 @@ import os
 import stat
 from pathlib import Path
 
+from pgfs import atomic_files
+
 
 def read(path: Path) -> bytes | None:
     """None if it is not there."""
@@ -35,18 +37,10 @@ def replace(path: Path, content: bytes) -> None:
     """Atomically. A symlink stays one, and the file keeps its mode and, if that is allowed, its owner."""
     path = real(path)
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft, old = path.with_name(f".{path.name}.{os.urandom(4).hex()}"), path.stat() if path.exists() else None
-    descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if old else 0o666)
-    try:
-        with open(descriptor, "wb") as file:
-            if old:
-                with contextlib.suppress(PermissionError):
-                    os.fchown(descriptor, old.st_uid, old.st_gid)
-                os.fchmod(descriptor, stat.S_IMODE(old.st_mode))
-            file.write(content)
-            file.flush()
-            os.fsync(descriptor)
-        draft.rename(path)
-    except BaseException:
-        draft.unlink(missing_ok=True)
-        raise
+    old = path.stat() if path.exists() else None
+    with atomic_files.replacing(path, sync=True, mode=0o600 if old else 0o666) as file:
+        if old:
+            with contextlib.suppress(PermissionError):
+                os.fchown(file.fileno(), old.st_uid, old.st_gid)
+            os.fchmod(file.fileno(), stat.S_IMODE(old.st_mode))
+        file.write(content)

@@ -4,6 +4,7 @@ import gc
 import shlex
 from contextlib import AbstractContextManager
 
+from pgfs.model.text import listed
 from pgfs.cli import output
 from pgfs.model.progress import Show
 from pgfs.model.transfers import Move, Omission
@@ -27,6 +28,6 @@ def note_left_behind(done: Move, where: str) -> None:
     for warning in done.warnings:
         output.note(f"warning: {warning}")
     if done.left_behind:
-        named = ", ".join(f"{holder.process} (pid {holder.pid})" for holder in done.left_behind[:_MOST_NAMED])
-        output.note(f"Still in {where}: {named}{' and others' * (len(done.left_behind) > _MOST_NAMED)}.")
+        names = [f"{holder.process} (pid {holder.pid})" for holder in done.left_behind]
+        output.note(f"Still in {where}: {listed(names, _MOST_NAMED)}.")
         output.note(f"Restart such programs, and in a shell run: cd {shlex.quote(done.path)}")

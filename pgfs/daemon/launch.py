@@ -11,8 +11,8 @@ from pgfs.config import Limits
 from pgfs.daemon import logs, registry, subprocesses
 from pgfs.daemon.control import protocol
 from pgfs.errors import PgfsError
+from pgfs.store import local_files
 
-_LOG_BYTES = 4 << 20
 _MODULE = "pgfs.daemon.mount_process"
 
 
@@ -38,8 +38,7 @@ def order_for(given: MountSettings) -> dict[str, Any]:
 def in_background(given: MountSettings) -> int:
     """Returns the daemon's pid, when the mount is usable."""
     record, order = given.record, order_for(given)
-    if record.log.exists() and record.log.stat().st_size > _LOG_BYTES:
-        record.log.rename(record.log.with_suffix(".old"))
+    local_files.rotate_log(record.log)
     with record.log.open("ab") as log:
         line = subprocess.run(
             order["command"], input=order["settings"].encode(), stdout=subprocess.PIPE, stderr=log,

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from pgfs.daemon.registry import source_prefix
 from pgfs.errors import PgfsError
+from pgfs.model.text import listed
 
 
 class Mounted(NamedTuple):
@@ -116,7 +117,7 @@ def _users(path: Path) -> str:
             links = [f"/proc/{pid}/cwd", f"/proc/{pid}/exe", *(e.path for e in os.scandir(f"/proc/{pid}/fd"))]
             if any(_leads_into(link, path) for link in links):
                 users.append(f"{Path(f'/proc/{pid}/comm').read_text(errors='replace').strip()} (pid {pid})")
-    return f" by {', '.join(users[:5])}{' and others' * (len(users) > 5)}" if users else ""
+    return f" by {listed(users, 5)}" if users else ""
 
 
 def _leads_into(link: str, path: Path) -> bool:

@@ -6,7 +6,7 @@ import msgspec
 
 from pgfs.errors import DamageError
 from pgfs.model.reports import Check
-from pgfs.model.text import count
+from pgfs.model.text import count, listed
 
 _NAMED = 50
 
@@ -27,9 +27,9 @@ class DamagedFile(msgspec.Struct, frozen=True):
 
 
 def lacking(files: list[DamagedFile]) -> str:
-    more = f" and {len(files) - _NAMED:,} more" * (len(files) > _NAMED)
-    named = ", ".join(map(str, files[:_NAMED])) + more
-    return f"lacks content of {count(len(files), 'file')}, whose chunks were missing or damaged: {named}"
+    return (
+        f"lacks content of {count(len(files), 'file')}, whose chunks were missing or damaged: {listed(files, _NAMED)}"
+    )
 
 
 class Backup(msgspec.Struct, frozen=True):

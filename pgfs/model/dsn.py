@@ -44,7 +44,7 @@ def of_service(settings: dict[str, str]) -> dict[str, str]:
     path = settings.get("servicefile") or os.path.expanduser("~/.pg_service.conf")
     hint = "define it there, or set PGSERVICEFILE to the file that does"
     try:
-        with open(path, encoding="utf-8", errors="replace") as file:
+        with open(path, encoding="utf-8-sig", errors="replace") as file:
             lines = [line.strip() for line in file]
     except OSError as error:
         raise UsageError(f'Cannot read service "{name}" from {path}: {error.strerror}.', hint) from None

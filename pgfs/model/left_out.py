@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from pgfs.model import paths
 from pgfs.model.operations import Attributes, Operation
-from pgfs.model.text import count
+from pgfs.model.text import count, listed
 
 _NAMED = 10
 
@@ -65,5 +65,4 @@ class Removals:
 
 
 def _listed(files: list[bytes], most: int) -> str:
-    more = f" and {len(files) - most:,} more" * (len(files) > most)
-    return ", ".join(map(paths.spelled, files[:most])) + more
+    return listed([paths.spelled(file) for file in files], most)

@@ -1,6 +1,7 @@
 """Text for people. Nothing that a user stored can steer a terminal, or hide in a page."""
 
 import re
+from collections.abc import Sequence
 from datetime import datetime
 
 UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -32,6 +33,11 @@ def moment(at: datetime | None, precise: bool = False) -> str:
 def count(number: int, noun: str) -> str:
     plural = re.sub("(?<=[^aeiou])y$", "ie", noun) + "s"
     return f"{number:,} {noun if number == 1 else plural}"
+
+
+def listed(names: Sequence[object], most: int) -> str:
+    """The first few, as in "a, b and 3 more"."""
+    return ", ".join(map(str, names[:most])) + f" and {len(names) - most:,} more" * (len(names) > most)
 
 
 def age(seconds: float) -> str:

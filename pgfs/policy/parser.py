@@ -1,7 +1,7 @@
 """From a policy file to a Policy. Whatever is not understood is refused, with its line."""
 
-import codecs
 import difflib
+import json
 import re
 import tomllib
 from collections.abc import Callable, Collection, Mapping
@@ -32,7 +32,7 @@ def template() -> str:
 
 def decode(content: bytes, source: str) -> str:
     """The text as it is stored: without a byte order mark, and with \\n at the end of a line."""
-    encoding = "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    encoding = json.detect_encoding(content)  # UTF-8, 16 or 32, with or without the mark; not specific to JSON
     if len(content) > LARGEST:
         line = content[:LARGEST].decode(encoding, "replace").count("\n") + 1
         raise _refusal(source, line, f"the file grows past {LARGEST // 1024} KiB", "check that this is the policy")

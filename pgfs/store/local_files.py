@@ -1,11 +1,13 @@
 """Small files that must outlast a power cut, and that another version of pgfs may have written."""
 
+import contextlib
 import os
 from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 
+from pgfs import atomic_files
 from pgfs.errors import PgfsError
 from pgfs.model import paths
 from pgfs.store.private_server.disk_space import HomeDisk
@@ -13,6 +15,7 @@ from pgfs.store.private_server.disk_space import HomeDisk
 T = TypeVar("T")
 
 _FORMAT = 1
+_LOG_BYTES = 4 << 20
 
 
 class NewerFormatError(PgfsError):
@@ -35,12 +38,8 @@ def read_json(path: Path, kind: type[T]) -> T:
 def replace(path: Path, content: bytes) -> None:
     """Whole and on the disk, or not at all."""
     HomeDisk().make_room()
-    draft = path.with_name(f"{path.name}.{os.urandom(4).hex()}")
-    try:
-        create(draft, content)
-        draft.rename(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    with atomic_files.replacing(path, sync=True) as file:
+        file.write(content)
     sync_names(path.parent)
 
 
@@ -62,3 +61,10 @@ def sync_names(directory: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def rotate_log(log: Path) -> None:
+    """Renames a log that has grown large to NAME.old. A failure is ignored, since logging can go on in that file."""
+    with contextlib.suppress(OSError):
+        if log.stat().st_size > _LOG_BYTES:
+            log.rename(log.with_suffix(".old"))

@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 from pgfs import chdir, config
 from pgfs.model import paths
 from pgfs.model.reports import Holder
+from pgfs.model.text import listed
 
 Use = Literal["inside", "reading", "writing"]
 
@@ -56,7 +57,7 @@ def is_running(arguments: list[str]) -> bool:
 
 def named(occupants: list[DirectoryUser]) -> str:
     names = list(dict.fromkeys(f"{o.holder.process} (pid {o.holder.pid})" for o in occupants))
-    return ", ".join(names[:_MOST_NAMED]) + " and others" * (len(names) > _MOST_NAMED)
+    return listed(names, _MOST_NAMED)
 
 
 def _others() -> list[int]:

@@ -12,6 +12,7 @@ from pgfs.api.monitoring import status
 from pgfs.api.mounts import requirements
 from pgfs.daemon import apparmor, registry
 from pgfs.errors import PgfsError
+from pgfs.model import sizes
 from pgfs.model.reports import Finding
 from pgfs.store.log import writers
 from pgfs.store.pg import diagnosis
@@ -85,7 +86,7 @@ def _home() -> Iterator[Finding]:
     free = space.free // config.MIB
     if space.usable(config.Limits.from_environment().reserve_mib) <= 0:
         raise PgfsError(f"{home} has only {free} MiB free, so writes are refused.", "pgfs du --by workspace")
-    yield Finding("home", True, f"{home}, {free / 1024:.1f} GiB free")
+    yield Finding("home", True, f"{home}, {sizes.spell(space.free)} free")
 
 
 def _database(given: str | None) -> Iterator[Finding]:

@@ -1,5 +1,6 @@
 import click
 
+from pgfs.model.text import listed
 from pgfs.cli import output
 from pgfs.cli.options import json_option, open_server, open_workspace, place, place_options
 from pgfs.cli.parsers import Command
@@ -77,8 +78,7 @@ def _lines(done: Collection) -> list[str]:
         (done.workspaces, "deleted workspaces"),
     ]
     return [output.count(count, noun) + rest for count, noun, rest in counted if count] + [
-        f"{noun}: {', '.join(names[:_NAMES_SHOWN])}"
-        + f" and {len(names) - _NAMES_SHOWN:,} more" * (len(names) > _NAMES_SHOWN)
+        f"{noun}: {listed(names, _NAMES_SHOWN)}"
         for names, noun in named
         if names
     ]

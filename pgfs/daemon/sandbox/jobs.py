@@ -15,8 +15,8 @@ from pgfs.daemon.sandbox.process_table import SandboxProcess, file_name
 from pgfs.daemon.takeover.holder import HolderClient
 from pgfs.model import paths
 from pgfs.model.sandboxes import Process, Recipe
+from pgfs.store import local_files
 
-_LOG_BYTES = 4 << 20
 _OUTPUT = "output "
 
 
@@ -93,8 +93,7 @@ async def _drain(descriptor: int, log: Path) -> None:
                 return
             with contextlib.suppress(OSError), log.open("ab") as file:  # a full disk must not stop the program
                 file.write(data)
-                if file.tell() > _LOG_BYTES:
-                    log.rename(log.with_suffix(".old"))
+            local_files.rotate_log(log)
     finally:
         os.close(descriptor)
 

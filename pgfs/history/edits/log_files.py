@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from pgfs.model import text
 from pgfs.history.edits.draft import Draft
 from pgfs.history.trees.nodes import Contents, Node, Tree
 from pgfs.model import paths
@@ -71,7 +72,7 @@ def note_left(draft: Draft, left: list[bytes]) -> None:
 
 def listed(given: list[bytes]) -> str:
     names = [paths.spelled(path).lstrip("/") for path in sorted(set(given))]
-    return ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED:,} more" if len(names) > _NAMED else "")
+    return text.listed(names, _NAMED)
 
 
 async def _extends(contents: Contents, longer: Node, start: Node | None) -> bool:

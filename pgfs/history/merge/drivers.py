@@ -1,6 +1,6 @@
 """Chooses how a file is merged when both sides changed it."""
 
-import codecs
+import json
 import os
 import re
 import shlex
@@ -31,8 +31,10 @@ class Drivers:
 
     def read_rules(self, content: bytes) -> None:
         """Whoever can write the tree can write its rules, so they cannot name a command."""
-        is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = content.decode("utf-16", "replace") if is_wide else content.decode("utf-8-sig", "surrogateescape")
+        try:
+            text = content.decode(json.detect_encoding(content), "surrogateescape")
+        except UnicodeDecodeError:
+            raise PgfsError(f"{paths.spelled(RULES_FILE)} is not valid text.", "save the file as UTF-8") from None
         self._stored = []
         for number, line in enumerate(map(str.strip, text.splitlines()), 1):
             if line and not line.startswith("#"):

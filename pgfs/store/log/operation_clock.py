@@ -5,12 +5,11 @@ a process also knows of jumps from before it began.
 """
 
 import contextlib
-import os
 from typing import NamedTuple
 
 import msgspec
 
-from pgfs import config
+from pgfs import atomic_files, config
 from pgfs.model import clock
 from pgfs.model.decoding import UNREADABLE
 from pgfs.model.edits import ClockChange, Detail
@@ -108,11 +107,7 @@ def _periods() -> list[_Period]:
     offset = clock.now() - (uptime := clock.uptime())
     if not boot.periods or abs(offset - boot.periods[-1].offset) >= _LEAST_JUMP:
         boot.periods = [*boot.periods[-_MOST_PERIODS:], _Period(uptime, offset)]
-        draft = path.with_name(f"clock.{os.getpid()}")
-        try:  # not synced, since a reboot makes it useless anyway
-            draft.write_bytes(msgspec.json.encode(boot))
-            draft.rename(path)
-        except OSError:
-            with contextlib.suppress(OSError):
-                draft.unlink()
+        # Not synced, since a reboot makes the file useless anyway.
+        with contextlib.suppress(OSError), atomic_files.replacing(path, sync=False) as file:
+            file.write(msgspec.json.encode(boot))
     return boot.periods

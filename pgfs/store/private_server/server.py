@@ -36,7 +36,6 @@ _PATIENCE_SECONDS = 300  # recovery after a crash replays up to max_wal_size
 INITDB_OPTIONS = ("--no-sync", "--data-checksums", "--encoding=UTF8", "--locale=C", f"--username={_NAME}",
                   "--auth-local=trust", "--auth-host=reject")  # fmt: skip
 
-_LOG_BYTES = 4 << 20
 _STATE_IN_CONTROL_FILE, _SHUT_DOWN = slice(16, 20), 1
 
 _TUNING = f"""
@@ -185,9 +184,7 @@ class PrivateServer:
     def _spawn(self, programs: Path, running: int) -> "subprocess.Popen[bytes]":
         for leftover in (self._data / "postmaster.pid", self._cluster / "socket" / f"{_SOCKET}.lock"):
             leftover.unlink(missing_ok=True)  # after a reboot, the pid in it may be another process's
-        with contextlib.suppress(OSError):
-            if self._log.stat().st_size > _LOG_BYTES:
-                self._log.rename(self._log.with_suffix(".old"))
+        local_files.rotate_log(self._log)
         HomeDisk().maintain()
         HomeDisk().make_room()
         with self.environment(running) as (cluster, options):
