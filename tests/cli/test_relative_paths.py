@@ -13,11 +13,13 @@ def test_only_what_is_relative_changes(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path / "deep")
     relative = {"PGFS_KEY_FILE": "../key", "AWS_CA_BUNDLE": "ca.pem", "PGFS_DSN": "host=db password=x sslkey=my.key"}
     others = {"PGFS_HOME": "~/home", "PGFS_CRIU": "criu", "PGSSLROOTCERT": "system", "PGPASSFILE": "", "PATH": "bin"}
-    monkeypatch.setattr(os, "environ", relative | others)
-    chdir.leave_directory()
-    settings = Dsn.parse(os.environ.pop("PGFS_DSN")).settings
+    variables = relative | others
+    with monkeypatch.context() as patch:  # pytest's plugins need the real environment back before the test's report
+        patch.setattr(os, "environ", variables)
+        chdir.leave_directory()
+    settings = Dsn.parse(variables.pop("PGFS_DSN")).settings
     assert (Path.cwd(), settings["sslkey"], settings["password"]) == (Path("/"), f"{tmp_path}/deep/my.key", "x")
-    assert os.environ == others | {"PGFS_KEY_FILE": f"{tmp_path}/key", "AWS_CA_BUNDLE": f"{tmp_path}/deep/ca.pem"}
+    assert variables == others | {"PGFS_KEY_FILE": f"{tmp_path}/key", "AWS_CA_BUNDLE": f"{tmp_path}/deep/ca.pem"}
     assert chdir.absolute_dsn("sslkey='unclosed") == "sslkey='unclosed"
 
 
