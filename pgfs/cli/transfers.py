@@ -4,9 +4,9 @@ import gc
 import shlex
 from contextlib import AbstractContextManager
 
-from pgfs.model.text import listed
 from pgfs.cli import output
 from pgfs.model.progress import Show
+from pgfs.model.text import listed
 from pgfs.model.transfers import Move, Omission
 
 _MOST_NAMED = 5

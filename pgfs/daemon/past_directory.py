@@ -18,9 +18,9 @@ from pgfs.store.content.disk_cache import DiskCache
 from pgfs.store.pg.database import Database
 from pgfs.store.pg.trio_bridge import Bridge
 from pgfs.store.trees import Trees
+from pgfs.vfs.past.reader import PastReader
 from pgfs.vfs.past.requests import Past
-from pgfs.vfs.past.resolver import Resolver
-from pgfs.vfs.past.source import Source
+from pgfs.vfs.past.resolver import RefResolver
 from pgfs.vfs.state import MountState
 
 log = logging.getLogger(__name__)
@@ -43,9 +43,9 @@ class PastDirectory:
         self._threads = trio.CapacityLimiter(_THREADS)
         self._tidying = trio.CancelScope()
         self._notifier: Notifier | None = None
-        source = Source(bridge, Trees(database, record.branch.workspace_id, cache=cache), state.gate, limits)
+        source = PastReader(bridge, Trees(database, record.branch.workspace_id, cache=cache), state.gate, limits)
         queue = state.queue if record.writes else None
-        resolver = Resolver(source, database, record.branch, state.gate, queue, self._drain_other)
+        resolver = RefResolver(source, database, record.branch, state.gate, queue, self._drain_other)
         self.requests = Past(source, resolver, state.recovery)
 
     async def tidy(self, connection: Callable[[], int], lifeline: int) -> None:

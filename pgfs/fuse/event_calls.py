@@ -1,6 +1,6 @@
 """The system calls by which the notifier has the kernel raise events. It imports nothing of pgfs.
 
-They look as if they changed the tree. The daemon knows the notifier's pid, and only pretends: see simulation.py.
+They look as if they changed the tree. The daemon knows the notifier's pid, and only pretends: see event_replies.py.
 """
 
 import contextlib
@@ -36,7 +36,7 @@ def entered(path: bytes) -> Iterator[int]:
 
 
 def perform(call: str, top: bytes, spots: list[Spot], is_directory: bool, drop: Callable[[int, bytes], None]) -> None:
-    """`drop` has the kernel forget a name, so that it asks the daemon. Another program can have it cached again."""
+    """`drop` makes the kernel forget a name, and so ask the daemon. If a program caches it again, this retries."""
     with contextlib.ExitStack() as stack:
         places = [(stack.enter_context(_verified(top, path)), name) for path, _, name in spots]
         if not spots:
@@ -57,7 +57,7 @@ def perform(call: str, top: bytes, spots: list[Spot], is_directory: bool, drop: 
 
 @contextlib.contextmanager
 def _verified(top: bytes, path: bytes | None) -> Iterator[int]:
-    """The path may lead anywhere by now, where the calls would be real. But only the meant directory has the stage."""
+    """By now the path may lead elsewhere, where the calls would be real. Only the intended directory shows STAGE."""
     with entered(top + (b"/" + STAGE + b"/" + SUBJECT if path is None else path)) as directory:
         os.lstat(STAGE, dir_fd=directory)
         yield directory

@@ -1,8 +1,8 @@
-"""Answers the calls by which the notifier raises events for file watchers. It changes nothing, and logs nothing.
+"""Answers the pretended system calls by which the notifier raises inotify events. It changes nothing, and logs nothing.
 
 The kernel raises an event only for a call that passes through it. So the notifier deletes a name that is gone already,
-or creates one that is there, and for its sake the name looks as that call needs it. Such an answer may not be cached,
-so every other program asks anew, and is told the truth.
+or creates one that is there. To the notifier alone, the name looks the way that call needs it. The kernel may not cache
+those answers, so every other program asks again, and gets the true one.
 """
 
 import errno
@@ -23,7 +23,7 @@ from pgfs.vfs.inode_table import Place
 from pgfs.vfs.state import MountState
 
 HANDLE = 0
-"""For each file that the notifier opens."""
+"""The handle of every file that the notifier opens."""
 
 
 class EventReplies:
@@ -90,7 +90,7 @@ class EventReplies:
         return _uncached(entry_of(node, stand_in_attributes(node)))
 
     def _subject(self, event: WatcherEvent) -> EntryAttributes:
-        """With one link, so that the kernel ends the watches on it when that goes."""
+        """The real inode of the event. It shows one link, so that a pretended unlink ends the watches on it."""
         inode = event.places[0][0] if event.places else event.inode
         if not (known := self._state.known.by_inode.get(inode)) or known.removed_by_kernel:
             raise refusal(errno.ECANCELED)

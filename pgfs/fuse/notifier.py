@@ -1,4 +1,4 @@
-"""The daemon's end of notifier_process."""
+"""Starts the notifier process, and has it invalidate the kernel's caches and raise events for file watchers."""
 
 import contextlib
 import logging
@@ -13,7 +13,7 @@ from pathlib import Path
 import trio
 
 from pgfs.errors import PgfsError
-from pgfs.fuse import resending
+from pgfs.fuse import raw_requests
 from pgfs.fuse.event_calls import Spot
 from pgfs.model.limits import MAX_NAME_BYTES
 from pgfs.model.operations import ROOT
@@ -36,7 +36,7 @@ class Notifier:
         """`lifeline` ends when nobody will serve the mount again. `node` gives the kernel's number for an inode."""
         self._connection, self._lifeline, self._node = connection, lifeline, node
         self.on_pid: Callable[[int | None], None] = lambda _: None
-        """Given that of each process before it has a task, and None once another program may get the number."""
+        """Called with each new process's pid before its first task, and with None once the process has ended."""
         self._process: trio.Process | None = None
         self.turn, self._owes_reply = trio.Lock(), False
 
@@ -64,7 +64,7 @@ class Notifier:
     async def probe(self, top: bytes) -> bool:
         """Whether a notice drops a cached absence. Where it does not, it takes no lock for an uncached name either.
 
-        So it is from Linux 6.19 to early 7.1. Distributions backport, so the version does not tell.
+        Linux 6.19 to early 7.1 fail this. Distributions backport, so the version does not tell.
         """
         return not await self._send([("probe", ROOT, top + b"/" + PROBED_NAME)])
 
@@ -74,7 +74,7 @@ class Notifier:
         return not inodes or not await self._send([("prune", len(inodes), nodes)])
 
     async def simulate(self, call: str, top: bytes, spots: list[Spot], is_directory: bool) -> None:
-        """Makes one event's system call. Only with a Simulation that knows this notifier's pid, or it would be real."""
+        """Makes one event's system call. EventReplies must know this notifier's pid, or the call is real."""
         spots = [(path, self._node(directory), name) for path, directory, name in spots]
         await self._send([("event", 0, marshal.dumps((call, top, spots, is_directory)))])
 
@@ -82,7 +82,7 @@ class Notifier:
         await self._send([("path", 0, path) for path in paths])
 
     async def rest(self) -> None:
-        """Ends the process while the mount lives on."""
+        """Ends the process to save its memory. The next call starts another."""
         async with self.turn:
             await self.close()
 
@@ -127,7 +127,7 @@ class Notifier:
         script = Path(__file__).with_name("notifier_process.py")
         # With a descriptor of its own, the requests that were read from the daemon's fail as soon as that is closed.
         try:
-            connection = resending.clone(self._connection())
+            connection = raw_requests.clone(self._connection())
         except OSError:
             connection = os.dup(self._connection())
         try:

@@ -1,7 +1,4 @@
-"""Translates each of the kernel's requests into a call of the vfs.
-
-How long the kernel's requests took, and how they failed. A process has only one mount.
-"""
+"""pyfuse3's handlers. Each translates one request of the kernel into a call of the vfs."""
 
 import errno
 import functools
@@ -16,11 +13,11 @@ import pyfuse3
 from pyfuse3 import EntryAttributes, FileInfo, FUSEError, ReaddirToken, RequestContext, SetattrFields, StatvfsData
 
 from pgfs.errors import PgfsError
-from pgfs.fuse import resending
+from pgfs.fuse import raw_requests
 from pgfs.fuse.entries import PAGE, absence, entry_of, past_entry_of
 from pgfs.fuse.event_replies import HANDLE, EventReplies, stand_in_attributes
 from pgfs.fuse.notifier import PROBED_NAME
-from pgfs.fuse.polling import Poller
+from pgfs.fuse.pyfuse3_internals import Poller
 from pgfs.model import acls
 from pgfs.model.limits import MAX_NAME_BYTES, PAST_DIRECTORY
 from pgfs.model.measurements import REQUEST_BOUNDS, Histogram
@@ -34,26 +31,23 @@ from pgfs.vfs.past.requests import REF_DIRECTORIES, Past
 from pgfs.vfs.recovery_log import Request
 
 requests: dict[str, Histogram] = {}
+"""How long each kind of request took. It is global, as a process has only one mount."""
 errors: Counter[str] = Counter()
-
-
-def histogram_of(handler: str) -> Histogram:
-    return requests.setdefault(handler.replace("_", ""), Histogram.up_to(REQUEST_BOUNDS))
-
+"""How often requests failed, by the name of the error."""
 
 log = logging.getLogger(__name__)
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# The one before every write; the other for the top directory, whenever someone other than its owner passes it.
+# The kernel asks for the first before every write, and for the second whenever a non-owner enters the mount's root.
 _ASKED_OFTEN = (b"security.capability", acls.ACCESS)
 
 
 def _answering(
     handler: Callable[Concatenate["Operations", P], Awaitable[T]],
 ) -> Callable[Concatenate["Operations", P], Coroutine[Any, Any, T]]:
-    """Anything but a FUSEError would end the mount."""
-    observe = histogram_of(handler.__name__).observe
+    """Times a handler, and turns each failure into a FUSEError: any other exception would end the mount."""
+    observe = requests.setdefault(handler.__name__.replace("_", ""), Histogram.up_to(REQUEST_BOUNDS)).observe
 
     @functools.wraps(handler)
     async def answer(self: "Operations", /, *arguments: P.args, **keywords: P.kwargs) -> T:
@@ -80,14 +74,14 @@ def _answering(
 
 
 class Operations(pyfuse3.Operations):
-    """flush is left unimplemented: every write is in the spool already, and the kernel then stops asking."""
+    """flush is left out on purpose: every write is in the spool already, and after ENOSYS the kernel stops asking."""
 
     supports_dot_lookup = False
     enable_acl = True  # the kernel asks for an ACL only when someone other than the owner uses a file
 
-    def __init__(self, filesystem: Filesystem, past: Past, simulation: EventReplies, poller: Poller) -> None:
+    def __init__(self, filesystem: Filesystem, past: Past, event_replies: EventReplies, poller: Poller) -> None:
         self._poller = poller
-        self._past, self._simulation = past, simulation
+        self._past, self._event_replies = past, event_replies
         self._filesystem = filesystem
         self._perform = filesystem.state.gate.perform
         self._recovery = filesystem.state.recovery
@@ -96,7 +90,7 @@ class Operations(pyfuse3.Operations):
         self._stale = filesystem.state.stale
         self._inode, self._node = filesystem.state.nodes.inode, filesystem.state.nodes.node
         self._attributes = filesystem.state.tree.attributes
-        self._at_hand = filesystem.state.tree.cached_attributes
+        self._cached_attributes = filesystem.state.tree.cached_attributes
         self._namespace = filesystem.namespace
         self._directories = filesystem.directories
         self._files = filesystem.files
@@ -116,7 +110,7 @@ class Operations(pyfuse3.Operations):
         return request(ctx, self._inode(node), *arguments)
 
     def _once(self, request: Request, change: Callable[..., T], *arguments: object) -> T:
-        """For an attempt at a request that the next daemon must not apply again."""
+        """Names the request in the recovery log first, so that after a crash the next daemon does not repeat it."""
         self._recovery.begin(request)
         try:
             return change(*arguments)
@@ -140,9 +134,9 @@ class Operations(pyfuse3.Operations):
 
     def _remove(self, opcode: int, ctx: RequestContext, parent: int, name: bytes) -> Awaitable[object]:
         request, place = (opcode, parent, ctx.pid), (self._inode(parent), name)
-        if ctx.pid == self._simulation.pid:
-            return self._perform(self._simulation.change_names, place)
-        return self._perform(self._once, request, self._namespace.remove, ctx, place, opcode == resending.RMDIR)
+        if ctx.pid == self._event_replies.pid:
+            return self._perform(self._event_replies.change_names, place)
+        return self._perform(self._once, request, self._namespace.remove, ctx, place, opcode == raw_requests.RMDIR)
 
     async def _look_up_past(self, ctx: RequestContext, directory: int, name: bytes) -> EntryAttributes:
         can_move = directory in REF_DIRECTORIES
@@ -161,8 +155,8 @@ class Operations(pyfuse3.Operations):
     @_answering
     async def lookup(self, parent_inode: int, name: bytes, ctx: RequestContext) -> EntryAttributes:
         parent_inode = self._inode(parent_inode)
-        if ctx.pid == self._simulation.pid and self._simulation.concerns(parent_inode, name):
-            return await self._perform(self._simulation.lookup, parent_inode, name)
+        if ctx.pid == self._event_replies.pid and self._event_replies.concerns(parent_inode, name):
+            return await self._perform(self._event_replies.lookup, parent_inode, name)
         if parent_inode >= FIRST_PAST or (parent_inode == ROOT and name == PAST_DIRECTORY):
             return await self._look_up_past(ctx, parent_inode, name)
         if name == PROBED_NAME and self._stale.is_probing:
@@ -187,8 +181,8 @@ class Operations(pyfuse3.Operations):
     async def setattr(
         self, inode: int, attr: EntryAttributes, fields: SetattrFields, fh: int | None, ctx: RequestContext
     ) -> EntryAttributes:
-        if ctx.pid == self._simulation.pid:
-            return await self._perform(self._simulation.unchanged, inode)
+        if ctx.pid == self._event_replies.pid:
+            return await self._perform(self._event_replies.unchanged, inode)
         wanted = AttributeChanges(
             attr.st_mode if fields.update_mode else None,
             attr.st_uid if fields.update_uid else None,
@@ -198,7 +192,7 @@ class Operations(pyfuse3.Operations):
             attr.st_mtime_ns if fields.update_mtime else None,
         )
         return entry_of(
-            inode, await self._change_node(resending.SETATTR, self._metadata.set_attributes, ctx, inode, wanted, fh)
+            inode, await self._change_node(raw_requests.SETATTR, self._metadata.set_attributes, ctx, inode, wanted, fh)
         )
 
     @_answering
@@ -207,34 +201,36 @@ class Operations(pyfuse3.Operations):
 
     @_answering
     async def mknod(self, parent_inode: int, name: bytes, mode: int, rdev: int, ctx: RequestContext) -> EntryAttributes:
-        if ctx.pid == self._simulation.pid:
-            return self._simulation.change_names((self._inode(parent_inode), name))
-        return await self._make(resending.MKNOD, "mknod", ctx, parent_inode, name, mode, rdev)
+        if ctx.pid == self._event_replies.pid:
+            return self._event_replies.change_names((self._inode(parent_inode), name))
+        return await self._make(raw_requests.MKNOD, "mknod", ctx, parent_inode, name, mode, rdev)
 
     @_answering
     async def mkdir(self, parent_inode: int, name: bytes, mode: int, ctx: RequestContext) -> EntryAttributes:
-        if ctx.pid == self._simulation.pid:
-            return self._simulation.change_names((self._inode(parent_inode), name))
-        return await self._make(resending.MKDIR, "mkdir", ctx, parent_inode, name, mode)
+        if ctx.pid == self._event_replies.pid:
+            return self._event_replies.change_names((self._inode(parent_inode), name))
+        return await self._make(raw_requests.MKDIR, "mkdir", ctx, parent_inode, name, mode)
 
     @_answering
     async def symlink(self, parent_inode: int, name: bytes, target: bytes, ctx: RequestContext) -> EntryAttributes:
-        return await self._make(resending.SYMLINK, "symlink", ctx, parent_inode, name, stat.S_IFLNK | 0o777, 0, target)
+        return await self._make(
+            raw_requests.SYMLINK, "symlink", ctx, parent_inode, name, stat.S_IFLNK | 0o777, 0, target
+        )
 
     @_answering
     async def link(self, inode: int, new_parent_inode: int, new_name: bytes, ctx: RequestContext) -> EntryAttributes:
-        request, place = (resending.LINK, new_parent_inode, ctx.pid), (self._inode(new_parent_inode), new_name)
+        request, place = (raw_requests.LINK, new_parent_inode, ctx.pid), (self._inode(new_parent_inode), new_name)
         return self._entry(
             await self._perform(self._once, request, self._on_node, self._namespace.link, ctx, inode, place)
         )
 
     @_answering
     async def unlink(self, parent_inode: int, name: bytes, ctx: RequestContext) -> None:
-        await self._remove(resending.UNLINK, ctx, parent_inode, name)
+        await self._remove(raw_requests.UNLINK, ctx, parent_inode, name)
 
     @_answering
     async def rmdir(self, parent_inode: int, name: bytes, ctx: RequestContext) -> None:
-        await self._remove(resending.RMDIR, ctx, parent_inode, name)
+        await self._remove(raw_requests.RMDIR, ctx, parent_inode, name)
 
     @_answering
     async def rename(
@@ -242,27 +238,27 @@ class Operations(pyfuse3.Operations):
         ctx: RequestContext,
     ) -> None:  # fmt: skip
         source, destination = (self._inode(parent_inode_old), name_old), (self._inode(parent_inode_new), name_new)
-        if ctx.pid == self._simulation.pid:
-            self._simulation.change_names(source, destination)
+        if ctx.pid == self._event_replies.pid:
+            self._event_replies.change_names(source, destination)
         else:
-            request = resending.RENAME, parent_inode_old, ctx.pid
+            request = raw_requests.RENAME, parent_inode_old, ctx.pid
             await self._perform(self._once, request, self._namespace.rename, ctx, source, destination, flags)
 
     @_answering
     async def create(
         self, parent_inode: int, name: bytes, mode: int, flags: int, ctx: RequestContext
     ) -> tuple[FileInfo, EntryAttributes]:
-        request, place = (resending.CREATE, parent_inode, ctx.pid), (self._inode(parent_inode), name)
+        request, place = (raw_requests.CREATE, parent_inode, ctx.pid), (self._inode(parent_inode), name)
         handle, found = await self._perform(self._once, request, self._files.create, ctx, place, mode, flags)
         return FileInfo(handle), entry_of(*found)
 
     @_answering
     async def open(self, inode: int, flags: int, ctx: RequestContext) -> FileInfo:
         if inode >= FIRST_PAST:
-            return FileInfo(self._once((resending.OPEN, inode, ctx.pid), self._past.open, inode, flags))
-        if ctx.pid == self._simulation.pid:
+            return FileInfo(self._once((raw_requests.OPEN, inode, ctx.pid), self._past.open, inode, flags))
+        if ctx.pid == self._event_replies.pid:
             return FileInfo(HANDLE)
-        return FileInfo(await self._change_node(resending.OPEN, self._files.open, ctx, inode, flags))
+        return FileInfo(await self._change_node(raw_requests.OPEN, self._files.open, ctx, inode, flags))
 
     @_answering
     async def read(self, fh: int, off: int, size: int) -> bytes:
@@ -272,11 +268,11 @@ class Operations(pyfuse3.Operations):
 
     @_answering
     async def write(self, fh: int, off: int, buf: bytes) -> int:
-        return await self._perform(self._once, (resending.WRITE, fh, off), self._files.write, fh, off, buf)
+        return await self._perform(self._once, (raw_requests.WRITE, fh, off), self._files.write, fh, off, buf)
 
     @_answering
     async def release(self, fh: int) -> None:
-        request, state = (resending.RELEASE, fh, 0), self._filesystem.state
+        request, state = (raw_requests.RELEASE, fh, 0), self._filesystem.state
         if fh >= FIRST_PAST:
             self._once(request, self._past.release, fh)
         elif fh != HANDLE:
@@ -300,7 +296,7 @@ class Operations(pyfuse3.Operations):
 
     @_answering
     async def opendir(self, inode: int, ctx: RequestContext) -> int:
-        self._recovery.begin((resending.OPENDIR, inode, ctx.pid))
+        self._recovery.begin((raw_requests.OPENDIR, inode, ctx.pid))
         if inode >= FIRST_PAST:
             return self._past.open_directory(inode)
         handle, is_unchanged = self._directories.open(self._inode(inode), ctx.pid)
@@ -319,14 +315,14 @@ class Operations(pyfuse3.Operations):
 
     @_answering
     async def releasedir(self, fh: int) -> None:
-        self._recovery.begin((resending.RELEASEDIR, fh, 0))
+        self._recovery.begin((raw_requests.RELEASEDIR, fh, 0))
         if fh >= FIRST_PAST:
             self._past.release_directory(fh)
         else:
             self._directories.release(fh)
 
     async def getxattr(self, inode: int, name: bytes, ctx: RequestContext) -> bytes:
-        if name in _ASKED_OFTEN and (found := self._at_hand(self._inode(inode))) and not found.xattrs:
+        if name in _ASKED_OFTEN and (found := self._cached_attributes(self._inode(inode))) and not found.xattrs:
             raise FUSEError(errno.ENODATA)
         return await self._get_xattr(inode, name)
 
@@ -344,11 +340,11 @@ class Operations(pyfuse3.Operations):
 
     @_answering
     async def setxattr(self, inode: int, name: bytes, value: bytes, ctx: RequestContext) -> None:
-        await self._change_node(resending.SETXATTR, self._metadata.set_xattr, ctx, inode, name, value)
+        await self._change_node(raw_requests.SETXATTR, self._metadata.set_xattr, ctx, inode, name, value)
 
     @_answering
     async def removexattr(self, inode: int, name: bytes, ctx: RequestContext) -> None:
-        await self._change_node(resending.REMOVEXATTR, self._metadata.set_xattr, ctx, inode, name, None)
+        await self._change_node(raw_requests.REMOVEXATTR, self._metadata.set_xattr, ctx, inode, name, None)
 
     @_answering
     async def statfs(self, ctx: RequestContext) -> StatvfsData:

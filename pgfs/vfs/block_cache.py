@@ -23,7 +23,7 @@ class _Cached(Block):
     def __init__(self, whole: bool) -> None:
         super().__init__()
         self.whole = whole
-        """If not, it holds only what was written over a block that has not been loaded."""
+        """False if it has only the bytes that were written, and the stored block has not been loaded."""
         self.changed_at = 0
 
 
@@ -47,7 +47,7 @@ class BlockCache:
         return parts[0] if len(parts) == 1 else b"".join(parts)
 
     def holes_within(self, inode: int, attributes: Attributes, start: int, end: int) -> int:
-        """How many bytes a write there would add to what the file takes up."""
+        """How many bytes a write to that range would add to the file's allocated size."""
         beyond = max(end - max(start, attributes.size), 0)
         if attributes.allocated == attributes.size or start >= attributes.size:
             return beyond
@@ -58,7 +58,7 @@ class BlockCache:
         )
 
     def prepare_cut(self, inode: int, attributes: Attributes, size: int) -> int:
-        """Loads what shrinking the file needs, and returns what it would take up then."""
+        """Loads the data that truncating to `size` needs, and returns the allocated size afterwards."""
         if size % BLOCK_SIZE:
             self._block(inode, attributes, size >> BLOCK_BITS, 0, BLOCK_SIZE, whole=True)
         if size == 0 or attributes.allocated == attributes.size:

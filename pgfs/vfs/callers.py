@@ -1,4 +1,4 @@
-"""Finds out who is behind a request."""
+"""Finds the process, the actor and the step behind a request, and caches them for each thread."""
 
 import dataclasses
 import os
@@ -17,7 +17,7 @@ from pgfs.vfs.gate import NotYet
 _REMEMBERED_THREADS = 400  # each holds a descriptor
 _PATIENCE_SECONDS = 1
 _OUTSIDE_ACTOR = "PGFS_OUTSIDE_ACTOR"
-"""In the daemon's environment: the agent in other pid namespaces, of whose processes it can tell nothing."""
+"""A variable of the daemon. It names the actor of all processes in other pid namespaces, which cannot be inspected."""
 
 
 class Credentials(Protocol):
@@ -52,7 +52,7 @@ class Callers:
         self._outsider = Caller(name, is_agent=name is not None)
 
     def identify(self, credentials: Credentials, path: bytes) -> Caller:
-        """`path` is the one that it writes."""
+        """`path` is the path that the request changes."""
         tid, uid = credentials.pid, credentials.uid
         try:
             thread, stat = self._stat(tid)

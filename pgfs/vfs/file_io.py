@@ -1,4 +1,4 @@
-"""Requests on a file's content."""
+"""Requests on a file's content: create, open, read, write and truncate."""
 
 import errno
 import mmap
@@ -130,7 +130,7 @@ class FileIo:
             self._note_write(handle, target)
 
     async def _wait_for_room(self) -> None:
-        """A commit makes room, but so does the end of a load, of which the queue knows nothing."""
+        """A commit frees room in the cache. So does the end of a load, which the queue does not announce."""
         with trio.move_on_after(_ROOM_CHECK_SECONDS):
             await self._state.queue.next_progress()
 
@@ -160,7 +160,7 @@ class FileIo:
             self._state.on_displaced(handle.inode)
 
     def _destination(self, handle: Handle) -> tuple[int, Attributes]:
-        """A write that races a rollback belongs before it. It is logged, but not in the restored file."""
+        """A write that races a rollback counts as earlier. It goes to an unlinked inode, not the restored file."""
         if handle.number not in self._state.stale.handles:
             return handle.inode, self._tree.attributes(handle.inode)
         if handle.stand_in is not None:

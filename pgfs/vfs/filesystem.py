@@ -1,4 +1,4 @@
-"""The requests of one mount, put together."""
+"""Puts the handlers of one mount together, and answers the requests that concern all of it: fsync and statfs."""
 
 import errno
 import logging
@@ -25,9 +25,9 @@ class Filesystem:
         self.files = FileIo(state, self.namespace)
         self.metadata = Metadata(state, self.files)
         self.await_commit: Callable[[], None] = lambda: None
-        """Waits a moment for progress, unless there is other work."""
+        """Blocks for a moment until the committer answers, unless another request arrives."""
         self.on_swap: Callable[[TreeDifference, Handover, Notices, bool], None] = lambda *_: None
-        """The last tells whether it is this mount's own."""
+        """Called after each swap. The last argument says whether this mount made the change."""
 
     async def fsync(self, number: int) -> None:
         """Commits all earlier operations, not just one file's: the database always holds a prefix."""
@@ -44,7 +44,7 @@ class Filesystem:
             raise refusal(errno.EIO)
 
     def commit_at_once(self) -> bool:
-        """Whether all is committed after a moment's wait."""
+        """The fast path of fsync: asks for a commit, blocks for a moment, and returns whether all is committed."""
         queue = self.state.queue
         if queue.progress.committed < queue.head and not self.state.gate.waiting:
             queue.request()
@@ -52,13 +52,13 @@ class Filesystem:
         return queue.progress.committed >= queue.head
 
     def release(self, number: int) -> None:
-        """If it was written through, finish its version first."""
+        """Closes a handle. If it was written to, call MountState.finish_version() first."""
         self.state.handles.remove(number)
         if number in self.state.swapped_databases:
             self.state.swapped_databases.remove(number)
 
     def finish_versions(self, kind: Kind = "flush") -> None:
-        """Makes what is written to files that are still open show as versions of them."""
+        """Logs a version of each file that has been written to and is still open."""
         try:
             for handle in self.state.handles.values():
                 self.state.finish_version(handle, kind)

@@ -1,4 +1,4 @@
-"""After a queue has gone to a rescue branch, fails the fsync of whoever could take it for committed."""
+"""Makes fsync fail after queued writes went to a rescue branch, so that no program takes them for committed."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -7,7 +7,7 @@ from pgfs.agents import processes
 from pgfs.vfs.recovery_log import RecoveryLog, RecoveryTable
 
 _ANYONE = -1
-"""Among the handles: whoever asks first."""
+"""A key among the handles that stands for whichever fsync comes first."""
 
 
 class FsyncErrors:

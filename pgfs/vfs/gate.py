@@ -1,7 +1,7 @@
-"""How requests wait.
+"""Runs requests, and makes them wait when they cannot run yet.
 
-Every request is a plain function, so nothing can come between its checks and its effects. One that
-lacks something raises NotYet before it has changed anything, and is called again from the start.
+Every request is a plain function, so nothing can come between its checks and its effects. A request that lacks
+something raises NotYet before it has changed anything. The gate waits for that thing, and calls the request again.
 """
 
 import errno
@@ -23,12 +23,14 @@ _SECONDS_WHILE_STALLED = 1
 
 
 class NotYet(Exception):
+    """The request has changed nothing, and can be tried again after awaiting `until()`."""
+
     def __init__(self, until: Callable[[], Awaitable[object]]) -> None:
         self.until = until
 
 
 class Miss(NotYet):
-    """What it lacks has to be read from the database."""
+    """A cache miss: the request needs something from the database."""
 
 
 def refusal(number: int) -> OSError:
@@ -36,7 +38,7 @@ def refusal(number: int) -> OSError:
 
 
 async def patiently(request: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
-    """For the daemon's own questions, which pass a closed gate. The caller bounds the wait."""
+    """Runs one of the daemon's own requests, even while the gate is closed. The caller must bound the wait."""
     while True:
         try:
             return request(*arguments)
@@ -57,7 +59,7 @@ class Gate:
         self._prolonged_until = 0.0
         self._waits: set[trio.CancelScope] = set()
         self.reopened: trio.Event | None = None
-        """Only while it is closed."""
+        """None while the gate is open."""
 
     async def perform(self, request: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
         deadline, has_missed = None, False
@@ -91,13 +93,13 @@ class Gate:
         raise OSError(errno.EIO, f"the database has not answered for {self.stall_seconds} seconds")
 
     def hurry(self, seconds: float) -> None:
-        """Shortens the bound, also for those that are waiting now."""
+        """Shortens the timeout, also for the requests that are waiting now."""
         self.stall_seconds, self._prolonged_until = min(self.stall_seconds, seconds), 0.0
         for bound in self._waits:
             bound.deadline = min(bound.deadline, trio.current_time() + seconds)
 
     def prolong(self) -> None:
-        """Starts the bound again for those that are waiting now: what they wait for is getting on."""
+        """Restarts the timeout of all waiting requests, since the work that they wait for is making progress."""
         self._prolonged_until = trio.current_time() + self.stall_seconds
         for bound in self._waits:
             bound.deadline = self._prolonged_until

@@ -1,4 +1,4 @@
-"""Holds writers to the policy: protected paths, scopes, and the brake. It decides at once; the daemon logs it."""
+"""Enforces the policy on each write: protected paths, scopes, and the brake on bulk deletions. It never waits."""
 
 import errno
 import stat
@@ -28,9 +28,9 @@ class _Deletions:
 class Guard:
     def __init__(self) -> None:
         self.on_refusal: Callable[[Caller, str, str], None] = lambda *_: None
-        """Given what was tried, and why it may not be."""
+        """Called with the refused operation, and the reason."""
         self.on_brake: Callable[[Caller, int], None] = lambda *_: None
-        """Given the version before the first of the deletions."""
+        """Called at a bulk deletion, with the version before its first unlink."""
         self.paused: set[str | None] = set()
         self.obey(Policy())
 
@@ -44,14 +44,14 @@ class Guard:
         self._note_change()
 
     def release(self, actor: str | None) -> None:
-        """For a while it may delete what it likes: that is what was approved."""
+        """Ends an actor's pause. Its deletions were approved, so the brake ignores it for a while."""
         self.paused.discard(actor)
         self._deletions[actor] = _Deletions(self.policy.brake.deletions)
         self._deletions[actor].free_until = time.monotonic() + _GRACE_SECONDS
         self._note_change()
 
     def admit(self, operation: Operation) -> None:
-        """What goes through a handle was admitted when that was opened."""
+        """Writes through a handle are not checked again: the check was made when it was opened."""
         if operation.kind not in ("write", "close", "flush"):
             is_directory, moves = stat.S_ISDIR(operation.attributes.mode), operation.old_path is not None
             for path in filter(None, (operation.old_path, operation.path)):

@@ -1,4 +1,4 @@
-"""Open files."""
+"""The state of one open file. Its fields are a row of the recovery log, so add new ones last, with a default."""
 
 import os
 
@@ -22,7 +22,7 @@ class Handle(msgspec.Struct, gc=False, eq=False, array_like=True, omit_defaults=
     kernel_size_is_stale: bool = False
     """After a swap the kernel may still append at the old end of the file."""
     appending_until: float = 0.0
-    """The kernel may have cut its last append in two, and the rest is awaited for so long."""
+    """The kernel may have split the last append in two. The lease is kept until this time, for the second part."""
     stand_in: int | None = None
     """The unlinked inode that takes its writes while the kernel is told of a rollback."""
     is_cut_off: bool = False

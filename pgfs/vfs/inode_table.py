@@ -1,7 +1,4 @@
-"""The inodes that the kernel knows, and where they are.
-
-The kernel's numbers for inodes. A node has its inode's number, unless a swap gave it to another inode.
-"""
+"""The inodes that the kernel has looked up: their lookup counts, their names, and the kernel's numbers for them."""
 
 from itertools import islice
 from typing import NamedTuple
@@ -37,7 +34,7 @@ class KnownInode(msgspec.Struct, gc=False, eq=False, array_like=True, omit_defau
     """The name that its operations are logged under. An unlinked inode keeps its last."""
     other_places: tuple[Place, ...] = ()
     incarnation: int = 0
-    """The kernel never revives a directory that it removed, so one that comes back must look new."""
+    """FUSE's generation. The kernel never revives a directory that it removed, so one that comes back must look new."""
     removed_by_kernel: bool = False
     is_purged: bool = False
     origins: tuple[Origin, ...] = ()
@@ -49,13 +46,15 @@ class KnownInode(msgspec.Struct, gc=False, eq=False, array_like=True, omit_defau
     pages_end: int = 0
     """How far the kernel has read or written it since a swap dropped its pages.
 
-    That tells a writeback from an append, as a request does not: the one lies before that point, the other cannot.
+    A write request does not say whether it is a writeback or an append. Only a writeback lies before this point.
     """
     earlier_pages_end: int = 0
     """The same for the pages that it has yet to be told to drop."""
 
 
 class InodeTable:
+    """An inode stays here until the kernel has forgotten each of its lookups. Paths are built from this table."""
+
     _OTHER_PLACES = 8
 
     def __init__(self, loader: Loader, limit: int, recovery: RecoveryLog) -> None:
@@ -89,7 +88,7 @@ class InodeTable:
                 del self.by_inode[inode]
 
     async def surplus(self) -> list[int]:
-        """Waits until there are too many, and gives the oldest. Those that the kernel keeps count as new again."""
+        """Waits until there are too many, and returns the oldest. They move to the end, as the kernel may keep them."""
         await self._too_many.wait()
         self._too_many = trio.Event()
         oldest = list(islice(self.by_inode, min(max(len(self.by_inode) - self._limit * 7 // 8, 0), _SURPLUS_AT_ONCE)))
@@ -128,7 +127,7 @@ class InodeTable:
         raise self._loader.miss(("place", inode), lambda trees, view: trees.places(view, inode), keep, drain_first=True)
 
     def path(self, inode: int, name: bytes | None = None) -> bytes:
-        """Of the inode, or of a name in it."""
+        """The path of the inode, or of a name in that directory."""
         names = [] if name is None else [name]
         while inode != ROOT:
             inode, name = self.place(inode)
@@ -143,7 +142,10 @@ class InodeTable:
 
 
 class NodeNumbers:
-    """An open file and its cached pages belong to a node. So an exchange takes them along to the other inode."""
+    """A *node* is the kernel's number for an inode. It is the inode's own number until a swap exchanges two.
+
+    Open files, cached pages and inotify watches belong to a node, so an exchange takes them along to the other inode.
+    """
 
     def __init__(self, recovery: RecoveryLog) -> None:
         self._nodes: RecoveryTable[int] = recovery.table("nodes", int)

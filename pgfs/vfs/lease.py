@@ -10,11 +10,11 @@ from pgfs.vfs.gate import NotYet, refusal
 class Lease:
     def __init__(self, refused_with: int | None) -> None:
         self.is_held = False
-        """Only while the tree in memory is the branch's latest."""
+        """True only while the tree in memory is the branch's latest."""
         self.refused_with = refused_with
-        """An error number, while waiting would not help."""
+        """The errno that writes get, while waiting for the lease would not help."""
         self.is_shared = False
-        """Another mount may take it."""
+        """Whether another mount may take the lease."""
         self.waiting = 0
         self.wanted_at = self.granted_at = 0.0
         """The start and the end of the latest wait."""
@@ -26,7 +26,7 @@ class Lease:
         return refusal(self.refused_with) if self.refused_with else NotYet(self.wait)
 
     async def wait(self) -> None:
-        """Until it is held or refused."""
+        """Waits until the lease is held or refused."""
         if not (self.waiting or self.is_held):
             self.wanted_at = time.monotonic()
             self.stirred.set()

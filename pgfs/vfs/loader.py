@@ -23,6 +23,8 @@ _CATCHING_UP_SECONDS, _FOLLOWING_SECONDS = 0.02, 1
 
 
 class Loader:
+    """Runs the queries for cache misses and prefetches. The result of a load that a swap overtakes is dropped."""
+
     def __init__(self, bridge: Bridge, trees: Trees, view: View, queue: Queue, gate: Gate) -> None:
         self._bridge = bridge
         self._trees = trees
@@ -30,11 +32,11 @@ class Loader:
         self._queue = queue
         self._gate = gate
         self.follows = False
-        """The view moves on by itself."""
+        """Whether this mount follows a branch, so that its view moves on."""
         self._guessing: trio.Nursery | None = None
         self._running: dict[Hashable, tuple[int, trio.Event]] = {}
         self._useful: set[trio.Event] = set()
-        """Of the running loads, those that no swap has overtaken."""
+        """The running loads that no swap has overtaken."""
 
     @property
     def view(self) -> View:
@@ -71,7 +73,7 @@ class Loader:
         return key in self._running
 
     def can_guess(self) -> bool:
-        """Some connections are kept for what is needed now."""
+        """Prefetches leave some connections free for cache misses."""
         return self._guessing is not None and self._gate.guesses < _GUESSES_AT_ONCE and not self._queue.is_halted
 
     def guess(
@@ -138,7 +140,7 @@ class Loader:
         return self.view == view
 
     async def finish_running(self) -> None:
-        """Swaps that came faster than a load would else throw it away for ever."""
+        """Call before a swap. If swaps came faster than a load, that load would otherwise never be kept."""
         for done in list(self._useful):
             await done.wait()
 

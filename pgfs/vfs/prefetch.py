@@ -1,7 +1,4 @@
-"""How much may be loaded before anyone asks for it.
-
-Directories that have been seen but not listed, in the order in which a walk would come to them.
-"""
+"""What prefetching may load, and in which order. A *guess* is a load that no request has asked for yet."""
 
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -10,10 +7,11 @@ _PER_SUCCESS = 8
 _MAX_BUDGET = 256
 _WORTH_A_QUERY = 16
 _REMEMBERED = 4096
+_MAX_QUEUED = 10_000
 
 
 class PrefetchBudget:
-    """Each miss, and each guess that was right, pays for a few more guesses. Few are wasted, and a walk speeds up."""
+    """A cache miss, or a guess that was used, allows eight more guesses. So a walk speeds up, and little is wasted."""
 
     def __init__(self) -> None:
         self.balance = 0
@@ -36,10 +34,9 @@ class PrefetchBudget:
             self.guessed = dict.fromkeys(list(self.guessed)[_REMEMBERED // 2 :])
 
 
-_MAX_QUEUED = 10_000
-
-
 class PrefetchQueue:
+    """The directories that have been seen but not listed, in the order in which a depth-first walk reaches them."""
+
     def __init__(self) -> None:
         self._below: OrderedDict[int, list[int]] = OrderedDict()
         """For each parent, its subdirectories. In both, the next is last."""

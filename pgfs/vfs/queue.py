@@ -24,7 +24,7 @@ from pgfs.vfs.lease import Lease
 
 BATCH_SECONDS = 0.08
 _SHARED_SECONDS = 60
-"""For so long after another mount's work, times do not fall below that mount's."""
+"""For this long after another mount's write, an operation's time is not allowed to fall below that write's."""
 _BATCH_BYTES = 4 * MIB
 # On its way an operation is in the spool, in the write-ahead log and in the tables, with their indexes.
 _DISK_PER_BYTE = 3
@@ -32,8 +32,8 @@ _ATTEMPTS_ON_A_FULL_DISK = 4
 _SPACE_CHECK_SECONDS, _SPACE_CHECK_BYTES = 0.1, 8 * MIB
 
 
-class _Writing(NamedTuple):
-    """The writes at the end of the queue, if something else before them is not requested yet either."""
+class _TrailingWrites(NamedTuple):
+    """The run of writes at the end of the queue. A batch that has earlier operations may end before it."""
 
     after: int
     bytes_before: int
@@ -41,6 +41,12 @@ class _Writing(NamedTuple):
 
 
 class Queue:
+    """Numbers each operation, writes it to the spool, and asks the committer for batches.
+
+    An operation is acknowledged only once it is in the spool. Operations are committed in order, so the database always
+    holds a prefix of them.
+    """
+
     def __init__(
         self, spool: Path | None, head: int, head_at: int, limits: Limits, request_commit: Callable[[int], None]
     ) -> None:
@@ -55,12 +61,12 @@ class Queue:
         self.readable, self.readable_at = head, head_at
         """The last version at which the database holds this mount's tree."""
         self.problem: str | None = None
-        """One that is not the committer's."""
+        """Why writes cannot go on, for a cause other than the committer's, which is in `progress`."""
         self.hint: str | None = None
         self.is_halted = False
         """The database has lost this mount's tree, and may have given its versions to other work."""
         self.appended_at = self.changed_at = 0.0
-        """The second also counts rollbacks, edits and other mounts' work."""
+        """`changed_at` also counts rollbacks, edits and other mounts' writes."""
         self._setbacks: list[tuple[int, int]] = []
         """The versions after which the clock was set back, with their times."""
         self.rescues = 0
@@ -72,8 +78,8 @@ class Queue:
         self._bytes = self._unrequested_bytes = 0
         self._requested = head
         self._due = 0.0
-        """When the oldest operation that is not requested yet must be."""
-        self._writing: _Writing | None = None
+        """When a commit must be requested for the oldest operation that has none yet."""
+        self._writing: _TrailingWrites | None = None
         self._was_write = False
         self._filled = trio.Event()
         self._progressed = trio.Event()
@@ -113,7 +119,7 @@ class Queue:
         elif not operation.data:
             self._writing = None
         elif not self._was_write:
-            self._writing = _Writing(self.head, self._unrequested_bytes, trio.current_time() + BATCH_SECONDS)
+            self._writing = _TrailingWrites(self.head, self._unrequested_bytes, trio.current_time() + BATCH_SECONDS)
         self._was_write = bool(operation.data)
         if operation.at < self.head_at:
             self._setbacks.append((self.head, self.head_at))
@@ -170,7 +176,7 @@ class Queue:
             self._filled = trio.Event()
 
     def _end_batch(self) -> None:
-        """Leaves a file that is just being written to the next: cut in two, it would share fewer chunks."""
+        """Leaves a file that is being written to the next batch: split between two, it would share fewer chunks."""
         if self._writing is None:
             self.request()
         else:
@@ -201,7 +207,7 @@ class Queue:
         self._progressed = trio.Event()
 
     def restart(self, spool: Path) -> None:
-        """With a new spool, when all of the last is on a rescue branch. Call continue_at() next."""
+        """Starts a new spool, once the old one has been committed to a rescue branch. Call continue_at() next."""
         self.close()
         self._spool = SpoolWriter(spool, self.head_at)
         self.rescues += 1
@@ -212,7 +218,7 @@ class Queue:
         self.progress = Progress(0)
 
     def start(self, spool: Path | None, head: int, head_at: int) -> None:
-        """For one that was made without a spool, before its mount had joined the branch."""
+        """For a takeover: the queue was made without a spool, and its mount has now joined the branch."""
         if spool:
             self._spool = SpoolWriter(spool, head_at)
             self.lease.refused_with = None
@@ -243,7 +249,7 @@ class Queue:
         return room - promised
 
     def erase_spool(self) -> None:
-        """Its latest file also holds what is committed."""
+        """For a purge: the spool's latest file still holds operations that are committed."""
         if self._spool and not self._pending:
             self._spool.erase()
 

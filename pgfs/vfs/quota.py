@@ -1,7 +1,7 @@
 """Holds a mount to its workspace's quota.
 
-What an operation will take is known only once it is stored. So each counts at its full length against an allowance,
-and when that is used up the workspace is measured again. Only a measurement can lead to a refusal.
+The stored size of an operation is known only after it is committed. So each operation counts at its full length against
+an allowance, and when that is used up the workspace is measured again. Only a measurement can lead to a refusal.
 """
 
 import errno
@@ -20,8 +20,8 @@ _BRIEF_SECONDS = 0.5
 _EARLY_SHARE = 0.5  # of the allowance; a writer that is slow enough then never waits
 
 
-class Allowance:
-    def __init__(self, limit: int, measure: Callable[["Allowance"], trio.Event]) -> None:
+class QuotaAllowance:
+    def __init__(self, limit: int, measure: Callable[["QuotaAllowance"], trio.Event]) -> None:
         """`measure` starts a call of renew(), and gives the event of its end."""
         self.limit = limit
         self.stored: int | None = None
@@ -43,7 +43,7 @@ class Allowance:
             raise refusal(errno.EDQUOT)
 
     def is_due(self) -> bool:
-        """Whether to wait for a new figure, since other writers and gc change it. A slow one arrives unawaited."""
+        """Measures again if the figure is old, as other writers and gc change it. Returns whether to wait for it."""
         if (now := time.monotonic()) <= self._expires:
             return False
         self._start()

@@ -25,17 +25,17 @@ class ReadAhead:
         """For each large file, the block that was read last, and how many in a row came before it."""
         self._unread: OrderedDict[int, list[int]] = OrderedDict()
         """For each directory, the entries that have not been considered yet, last first."""
-        self._credit = PrefetchBudget()
+        self._budget = PrefetchBudget()
 
     def note(self, inode: int, attributes: Attributes, offset: int) -> None:
         """Call before each read."""
         if attributes.size > BLOCK_SIZE:
             self._follow_stream(inode, attributes, offset >> BLOCK_BITS)
-        elif offset == 0 and inode in self._credit.guessed:
-            if self._credit.confirm(inode):
+        elif offset == 0 and inode in self._budget.guessed:
+            if self._budget.confirm(inode):
                 self._load_neighbours(inode)
         elif offset == 0 and self._content.lacks(inode, attributes, 0):
-            self._credit.earn()
+            self._budget.earn()
             self._load_neighbours(inode)
 
     def _follow_stream(self, inode: int, attributes: Attributes, number: int) -> None:
@@ -70,12 +70,12 @@ class ReadAhead:
                 self._unread.popitem(last=False)
         wanted: dict[int, Attributes] = {}
         room = BLOCKS_PER_LOAD * BLOCK_SIZE // 2
-        while unread and len(wanted) < self._credit.balance and room > 0:
+        while unread and len(wanted) < self._budget.balance and room > 0:
             a = self._tree.cached_attributes(other := unread.pop())
             is_small = a is not None and stat.S_ISREG(a.mode) and a.size <= BLOCK_SIZE // 2
             if a and is_small and other != inode and self._content.lacks(other, a, 0):
                 wanted[other] = a
                 room -= a.size
         if wanted:
-            self._credit.spend(wanted)
+            self._budget.spend(wanted)
             self._content.guess([(other, a, 0) for other, a in wanted.items()])

@@ -1,8 +1,8 @@
-"""What the next daemon needs to serve this mount: the inodes that the kernel knows, open files, running steps.
+"""The state that the next daemon needs to take over this mount: the kernel's inodes, open files and running steps.
 
-It lies in shared memory that the mount's holder keeps, as a snapshot of some tables and the changes since. A request
-that must not be applied twice is named first. If the kernel turns out to have had no answer to it, the next daemon
-withdraws what it did, and runs it anew. docs/internals/architecture.md has the whole takeover.
+The log is in shared memory that the holder process keeps open. It has a snapshot of some tables, and then the changes
+to them. A request that must not be applied twice is named in it first. If the daemon dies and the kernel never got the
+answer, the next daemon withdraws that request's changes and runs it again. docs/internals/architecture.md has more.
 """
 
 import math
@@ -22,7 +22,7 @@ FORMAT = 1
 
 T = TypeVar("T")
 Request = tuple[int, int, int]
-"""As fuse/resending.py tells requests apart."""
+"""Identifies a request of the kernel: see fuse/raw_requests.py."""
 
 _ANSWERED, _IN_DOUBT, _WITHDRAWN = range(3)  # in the first byte; the format is in the second
 _INTENT, _INTENT_AT = struct.Struct("=4Q"), 8  # the request, and where its record would begin
@@ -68,7 +68,7 @@ class Recovered(NamedTuple):
 
 
 def recover(descriptor: int, is_unanswered: Callable[[Request], bool | None]) -> Recovered:
-    """`is_unanswered` gives None if the kernel cannot tell. What the request did then counts as news to the kernel."""
+    """`is_unanswered` gives None if the kernel cannot tell. The request then stands, and the kernel gets notices."""
     with mmap.mmap(descriptor, 0) as memory:
         if memory[1] != FORMAT:
             raise PgfsError("The last daemon was of a release that this one cannot follow.", "pgfs mount --all")
@@ -150,7 +150,7 @@ class RecoveryLog:
                 self.compact()
 
     def rewrite(self) -> None:
-        """Starts a new file, with nothing of what has been overwritten."""
+        """Starts a new file with a snapshot of the tables, which drops all older rows."""
         self.end()
         snapshot = _encode((self._queue.head, self._queue.head_at, self._inherited | self._tables))
         limit = len(snapshot) + max(len(snapshot) // 2, _FEWEST_BYTES)
@@ -180,7 +180,7 @@ class RecoveryLog:
 
 
 def _write(memory: mmap.mmap, position: int, record: bytes) -> int:
-    """Its first byte comes last, so a kill leaves all of it or none."""
+    """Writes the record's first byte last, so that after a kill the record is either whole or absent."""
     end = position + _RECORD.size + len(record)
     if end > len(memory):
         memory.resize(end + _FEWEST_BYTES)

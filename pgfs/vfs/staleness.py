@@ -1,4 +1,8 @@
-"""What the kernel may have wrong after a swap, and how requests that rest on that are sent back."""
+"""Handles the time between a swap and the kernel's hearing of it.
+
+Until the notices have arrived, the kernel builds requests on names and sizes of the old tree. Such a request gets
+ESTALE, which makes the kernel look the path up again and retry. It retries only once, so no request may get it twice.
+"""
 
 import errno
 import time
@@ -19,17 +23,17 @@ _RETRY_SECONDS, _RETRY_SECONDS_AFTER_LOOKUP = 1, 0.1
 
 
 class Notices(NamedTuple):
-    """What the kernel has to be told."""
+    """The names and inodes that the kernel must drop from its caches after a swap."""
 
     names: Collection[Place] = ()
     parents: Collection[int] = ()
-    """Of the changed inodes. A reply that describes one of those may still be on its way there."""
+    """The directories of the changed inodes. Taking their locks waits for lookup replies that are under way."""
     inodes: Collection[int] = ()
     moved_directories: Collection[int] = ()
 
 
 class Staleness:
-    """Each swap is noted here until the kernel has been told. Those of a shared branch overlap."""
+    """Holds each swap's notices from begin() to settle(). On a shared branch, several swaps can overlap."""
 
     def __init__(self, known: InodeTable, lease: Lease, recovery: RecoveryLog) -> None:
         self._known, self._lease = known.by_inode, lease
@@ -37,24 +41,24 @@ class Staleness:
         """Whether the kernel's notices work as they should. Until that is known, they are taken not to."""
         self.unsettled = 0
         self._untold: RecoveryTable[Notices] = recovery.table("notices", Notices)
-        """By their identities."""
+        """By id()."""
         self.inodes: Counter[int] = Counter()
         self._names: Counter[Place] = Counter()
         self._looked_up: dict[Place, set[int]] = {}
         """The threads that have seen the new tree."""
         self._being_listed: set[int] = set()
-        """In these a listing from before the swap may yet land, and bring back a name that a lookup has corrected."""
+        """Open directories. A listing from before the swap may still reach the kernel, and bring back an old name."""
         self.handles: RecoveryTable[int] = recovery.table("racing handles", int)
-        """Opened before a rollback, on files that it changed. With their inodes."""
+        """The handles that were opened before a rollback on files that it changed, each with its inode."""
         self.written_late: set[int] = set()
         self._retries: dict[int, tuple[float, Place | None]] = {}
-        """For each thread that was sent back: until when it is awaited, and the name that it cannot do without."""
+        """For each thread that got ESTALE: until when its retry is expected, and a name that must exist for it."""
         self._readers: dict[int, float] = {}
-        """The same for those that only open to read, for which the lease is not kept."""
+        """The same for threads that only open to read. The lease is not kept for those."""
         self._settled = trio.Event()
 
     def inherited(self, being_listed: set[int]) -> list[Notices]:
-        """Begins those that the last daemon had yet to tell the kernel. Call it before any other."""
+        """Begins the notices that the previous daemon had not sent. Call it before any other method."""
         untold = list(self._untold.values())
         for key in list(self._untold):
             self._untold.remove(key)
@@ -77,7 +81,7 @@ class Staleness:
             self._looked_up.pop(place, None)
 
     def settle(self, notices: Notices) -> list[int]:
-        """Call when the kernel has been told. Returns the inodes that it must be told of once more."""
+        """Call when the notices have been sent. Returns the inodes that were written meanwhile, and need another."""
         self.unsettled -= 1
         self._untold.remove(id(notices))
         self.inodes -= Counter(notices.inodes)
@@ -137,7 +141,7 @@ class Staleness:
             self._retries.pop(thread, None)
 
     def precedes_turn(self, inode: int) -> bool:
-        """Whether a program may have taken a lock since a swap changed the file, and the kernel has not kept up."""
+        """Whether the file was swapped before this mount got the lease, and the kernel may still have the old one."""
         known = self._known.get(inode)
         return bool(known and 0 < known.swapped_at < self._lease.granted_at and self.is_unsure(inode))
 
@@ -165,7 +169,7 @@ class Staleness:
             raise refusal(errno.ESTALE)
 
     def is_unsure(self, inode: int) -> bool:
-        """An open can still arrive that the kernel began before it was told, the later the longer it has waited."""
+        """Whether an open may still arrive that the kernel began before the notice. Waiting for the lease delays it."""
         known: KnownInode | None = self._known.get(inode)
         if inode in self.inodes or not (known and known.told_at):
             return inode in self.inodes
@@ -177,7 +181,7 @@ class Staleness:
         return refusal(errno.ESTALE if inode in self.inodes else errno.ENOENT)
 
     def awaits_retry(self) -> bool:
-        """If another mount wrote now, a request might have to be sent back twice, and so fail."""
+        """Whether a retry is due. If another mount wrote now, that retry could get ESTALE again, and so fail."""
         now = time.monotonic()
         self._retries = {thread: retry for thread, retry in self._retries.items() if retry[0] > now}
         return bool(self._retries)

@@ -1,4 +1,4 @@
-"""All that one mount holds in memory, and the single way in which it changes."""
+"""All that one mount holds in memory. Every change by a program goes through MountState.record()."""
 
 import errno
 import itertools
@@ -17,7 +17,7 @@ from pgfs.vfs.inode_numbers import InodeNumbers
 from pgfs.vfs.inode_table import InodeTable, NodeNumbers
 from pgfs.vfs.loader import Loader
 from pgfs.vfs.queue import Queue
-from pgfs.vfs.quota import Allowance
+from pgfs.vfs.quota import QuotaAllowance
 from pgfs.vfs.recovery_log import RecoveryLog, RecoveryTable
 from pgfs.vfs.staleness import Staleness
 from pgfs.vfs.tree_cache import TreeCache
@@ -27,6 +27,8 @@ _OUTDATED_BY_KERNEL = frozenset({"write", "truncate", "chmod", "chown", "utimes"
 
 
 class MountState:
+    """The caches, the queue and the open files. The caches always show the queue's head, committed or not."""
+
     def __init__(
         self,
         gate: Gate,
@@ -48,7 +50,7 @@ class MountState:
         self.content = BlockCache(loader, self.known, limits.cache_mib * MIB)
         self.callers = callers
         self.guard = Guard()
-        self.allowance: Allowance | None = None
+        self.allowance: QuotaAllowance | None = None
         """Only under a quota."""
         self.handles: RecoveryTable[Handle] = recovery.table("files", Handle)
         self.directory_handles: RecoveryTable[tuple[int, int]] = recovery.table("directories", tuple[int, int])
@@ -58,25 +60,25 @@ class MountState:
         in_use = (0, *self.handles, *self.directory_handles, *self.stale.handles, *self.losses.handles)
         self.handle_numbers = itertools.count(max(in_use) + 1)
         self.swapped_databases: RecoveryTable[bytes] = recovery.table("swapped databases", bytes)
-        """For each handle that was left with an old copy, the path of its database."""
+        """For each handle whose database was swapped under it, the path of that database."""
         self.on_displaced: Callable[[int], None] = lambda _: None
-        """For a file that the kernel has cached an append of at another place than it went to."""
+        """Called when an append went to another offset than the kernel used, so its cached pages are wrong."""
         self.outdate: Callable[[int], None] = lambda _: None
         """Makes the kernel distrust an inode's attributes, also those in replies that it has yet to read.
 
-        After some changes it forgets only what it has. A reply from before the change would then stay for good.
+        After some changes the kernel drops only the attributes that it has. An older reply could then stay cached.
         """
 
     def record(self, operation: Operation, is_owed: bool = False) -> None:
         """Queues the operation and then applies it. Nothing may fail after the first of the two.
 
-        One that is owed completes the one before it, and so is neither refused nor made to wait.
+        `is_owed` marks the second half of a request. It is never refused or made to wait, as the first half is done.
         """
         if self.guard.is_alert and not is_owed:
             self.guard.admit(operation)
         if self.swapped_databases and operation.kind not in ("close", "flush"):
             self._require_current_database(operation)
-        if operation.kind in ("unlink", "rename"):  # or what an open file holds would never count as a version
+        if operation.kind in ("unlink", "rename"):  # or an open file's writes would never become a version
             losing_name = operation.inode if operation.kind == "unlink" else operation.replaced
             for handle in self.handles.values():
                 if handle.inode == losing_name:
@@ -97,7 +99,7 @@ class MountState:
                     self.outdate(inode)
 
     def _require_current_database(self, operation: Operation) -> None:
-        """A program that still has the old one would leave a journal of that beside the restored one."""
+        """A program that still has the old database open would leave its journal beside the restored one."""
         for number, database in self.swapped_databases.items():
             handle = self.handles[number]
             is_part = operation.path == database or operation.path.startswith(

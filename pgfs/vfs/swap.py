@@ -1,4 +1,4 @@
-"""Puts another tree under a live mount, and works out what the kernel has to be told."""
+"""Swaps the tree under a running mount for another, and works out which of its caches the kernel must drop."""
 
 import os
 import stat
@@ -14,7 +14,7 @@ from pgfs.vfs.swap_plan import Detached, Handover, TreeDifference
 
 
 def swap(filesystem: Filesystem, difference: TreeDifference, handover: Handover, head_at: int, is_own: bool) -> Notices:
-    """Call with the queue empty. `is_own` unless it was made elsewhere. Settle the notices when they are out."""
+    """Call with the queue empty, and Staleness.settle() once the notices are sent. `is_own`: this mount made it."""
     state, (old_view, view, changes, among) = filesystem.state, difference
     known_inodes = state.known.by_inode
     is_rollback = difference.is_rollback
@@ -83,7 +83,7 @@ def swap(filesystem: Filesystem, difference: TreeDifference, handover: Handover,
 
 
 def _pass_on_directories(filesystem: Filesystem, successions: list[Succession]) -> list[Succession]:
-    """Returns those that the kernel still knows."""
+    """Gives each watched directory's node to its successor. Returns the pairs that the kernel still knew."""
     state, by_inode = filesystem.state, filesystem.state.known.by_inode
     done = [each for each in successions if each.removed in by_inode]
     for removed, successor, *_ in done:
@@ -108,7 +108,7 @@ def _detach(state: MountState, inode: int, detached: Detached, old_view: View) -
 
 
 def _exchange_nodes(state: MountState, inode: int, other: int) -> KnownInode:
-    """What the kernel takes for the first becomes the other, and the reverse if it knows that too."""
+    """The kernel's node for `inode`, with its handles, now stands for `other`, and the reverse."""
     state.nodes.exchange(inode, other)
     by_inode, opposite = state.known.by_inode, {inode: other, other: inode}
     by_inode.update({opposite[each]: by_inode.pop(each) for each in opposite if each in by_inode})

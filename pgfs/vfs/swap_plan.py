@@ -24,27 +24,27 @@ class TreeDifference(NamedTuple):
 
 
 class Detached(NamedTuple):
-    """Those who have the file open keep its old content, as if it had been unlinked. Its names lead to the new."""
+    """Programs that have this file open keep its old content, as after an unlink. Its names lead to the new content."""
 
     inode: int
     """An unused number, for the old content."""
     places: list[Place]
     """The file's names before the swap."""
     database: bytes | None
-    """The path of the one that it belongs to. Then nothing more may be written through the old handles."""
+    """The path of the database that the file is part of, if any. Writes through the old handles then fail."""
 
 
 class Handover(msgspec.Struct):
-    """What becomes of open files, by inode. Any other shows the new content to those who have it open."""
+    """What becomes of open files, by inode. A file that is not listed shows its new content through old handles."""
 
     rewritten: set[int] | None = None
-    """Those that stay, with other content. None if that is not known."""
+    """The open files that keep their inode and get other content. None if that is not known."""
     detached: dict[int, Detached] = {}
     kept: dict[int, bytes] = {}
-    """Shared memory, with what it holds. The kernel is not told, and the caller writes that back."""
+    """Files that serve as shared memory, with their bytes. The kernel keeps its pages; the caller writes them back."""
     logs: set[int] = set()
     successors: dict[int, int] = {}
-    """From a log that has no name afterwards, to the file at its path."""
+    """For each open log that has no name after the swap, the file at its path, which gets its further writes."""
     directories: list[Succession] = []
     successor_places: list[Place] = []
     """The names of those files and directories. Each leads to another node now, even if the swap leaves it alone."""

@@ -26,7 +26,7 @@ _GUESSED_ENTRIES = 4000
 
 
 def position_after(name: bytes) -> int:
-    """Directories are listed in this order. As on ext4, it is a hash. The positions below it are those of the dots."""
+    """A name's offset in a listing. As on ext4 it is a hash, so it survives changes. . and .. have the lowest."""
     return (hash(name) & _POSITION_BITS) + 3
 
 
@@ -39,8 +39,8 @@ class TreeCache:
         self._listings: OrderedDict[int, Listing] = OrderedDict()
         self._orders: dict[int, list[bytes]] = {}
         self._entry_count = 0
-        self._unlisted = PrefetchQueue()
-        self._credit = PrefetchBudget()
+        self._prefetch_queue = PrefetchQueue()
+        self._budget = PrefetchBudget()
         self._changed_at: OrderedDict[int, int] = OrderedDict()
 
     def attributes(self, inode: int) -> Attributes:
@@ -54,7 +54,7 @@ class TreeCache:
         return self._attributes.get(inode)
 
     def listing(self, directory: int) -> Listing:
-        if directory in self._credit.guessed and self._credit.confirm(directory):
+        if directory in self._budget.guessed and self._budget.confirm(directory):
             self._guess_around(directory)
         found = self._listings.get(directory)
         if found is None:
@@ -73,8 +73,8 @@ class TreeCache:
 
     def expect(self, directory: int) -> None:
         """Begins to load a directory that will surely be needed."""
-        self._unlisted.add(directory, [directory])
-        self._credit.earn()
+        self._prefetch_queue.add(directory, [directory])
+        self._budget.earn()
         self._guess()
 
     def cached_listing(self, directory: int) -> Listing | None:
@@ -150,7 +150,7 @@ class TreeCache:
         self._entry_count = sum(map(len, self._listings.values()))
 
     def count_all_as_stored(self) -> None:
-        """After a swap, whose versions need not be later than those before it."""
+        """Call after a swap: all is committed then, and later versions need not be higher than earlier ones."""
         self._changed_at.clear()
 
     def discard(self, inode: int) -> None:
@@ -159,7 +159,7 @@ class TreeCache:
         self._entry_count -= len(self._listings.pop(inode, ()))
 
     def replace(self, inode: int, attributes: Attributes | None, entries: Iterable[tuple[bytes, int | None]]) -> None:
-        """Brings a cached inode over to another view."""
+        """For a swap: gives a cached inode its new attributes, and applies the changes of its listing."""
         listing = self._listings.get(inode)
         self.discard(inode)
         if attributes is None:
@@ -176,7 +176,7 @@ class TreeCache:
 
     def _miss_listing(self, directory: int) -> NotYet:
         if not self._loader.is_loading(("listing", directory)):
-            self._credit.earn()
+            self._budget.earn()
             self._guess_around(directory)
         return self._loader.miss(
             ("listing", directory), lambda trees, view: trees.listings(view, [directory]), self._keep_listings
@@ -189,28 +189,28 @@ class TreeCache:
                 self._listings[directory] = {name: inode for name, inode, _ in entries}
                 self._entry_count += len(entries)
                 below = sorted((position_after(name), inode) for name, inode, a in entries if stat.S_ISDIR(a.mode))
-                self._unlisted.add(directory, [inode for _, inode in below])
+                self._prefetch_queue.add(directory, [inode for _, inode in below])
 
     def _guess_around(self, directory: int) -> None:
-        """What lies in it comes first, then what lies beside it: git, for one, walks in an order of its own."""
+        """Prefetches its subdirectories first, and then its siblings: git, for one, walks in an order of its own."""
         known = self._known.by_inode.get(directory)
         if known and known.place:
-            self._unlisted.prefer(known.place[0])
-        self._unlisted.prefer(directory)
+            self._prefetch_queue.prefer(known.place[0])
+        self._prefetch_queue.prefer(directory)
         self._guess(directory)
 
     def _guess(self, needed: int | None = None) -> None:
         """Loads the directories that a walk, depth first, would come to next."""
         wanted: dict[int, None] = {}
         room = min(self._limit // 8, _GUESSED_ENTRIES)
-        while self._unlisted and len(wanted) < self._credit.balance and self._loader.can_guess():
-            directory = self._unlisted.pop()
+        while self._prefetch_queue and len(wanted) < self._budget.balance and self._loader.can_guess():
+            directory = self._prefetch_queue.pop()
             if not (
                 directory == needed or directory in self._listings or self._loader.is_loading(("listing", directory))
             ):
                 wanted[directory] = None
         if wanted:
-            self._credit.spend(wanted)
+            self._budget.spend(wanted)
             keys = [("listing", directory) for directory in wanted]
             self._loader.guess(
                 keys, lambda trees, view: trees.some_listings(view, list(wanted), room), self._keep_listings

@@ -1,11 +1,11 @@
 import trio
 
 from pgfs.vfs.gate import Gate
-from pgfs.vfs.past.source import Cache
+from pgfs.vfs.past.reader import LoadingCache
 
 
 async def test_misses_share_a_load_and_take_over_from_one_that_gave_up(autojump_clock):
-    cache, loads, results = Cache(Gate(60), 100), [], []
+    cache, loads, results = LoadingCache(Gate(60), 100), [], []
 
     async def load():
         loads.append(trio.current_time())
@@ -24,7 +24,7 @@ async def test_misses_share_a_load_and_take_over_from_one_that_gave_up(autojump_
 
 
 def test_it_drops_the_oldest_beyond_its_weight():
-    cache = Cache(Gate(60), 100, len)
+    cache = LoadingCache(Gate(60), 100, len)
     for key in range(50):
         cache.put(key, b"12345")
     assert [key for key in range(50) if key in cache] == list(range(30, 50))

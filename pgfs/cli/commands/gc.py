@@ -1,11 +1,11 @@
 import click
 
-from pgfs.model.text import listed
 from pgfs.cli import output
 from pgfs.cli.options import json_option, open_server, open_workspace, place, place_options
 from pgfs.cli.parsers import Command
 from pgfs.model import sizes
 from pgfs.model.retention import Collection
+from pgfs.model.text import listed
 
 _NAMES_SHOWN = 10
 _WORTH_SAYING = 1 << 20
@@ -78,7 +78,5 @@ def _lines(done: Collection) -> list[str]:
         (done.workspaces, "deleted workspaces"),
     ]
     return [output.count(count, noun) + rest for count, noun, rest in counted if count] + [
-        f"{noun}: {listed(names, _NAMES_SHOWN)}"
-        for names, noun in named
-        if names
+        f"{noun}: {listed(names, _NAMES_SHOWN)}" for names, noun in named if names
     ]

@@ -8,7 +8,7 @@ import trio
 from pgfs.daemon.background_queries import BackgroundQueries
 from pgfs.errors import PgfsError
 from pgfs.store import quotas
-from pgfs.vfs.quota import Allowance
+from pgfs.vfs.quota import QuotaAllowance
 from pgfs.vfs.state import MountState
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ class QuotaMeter:
         async with self._turn:
             limit = await self._errands.query(lambda: quotas.limit(self._database, self._workspace))
             if afresh or limit != (self._state.allowance and self._state.allowance.limit):
-                self._state.allowance = Allowance(limit, self._measure) if limit else None
+                self._state.allowance = QuotaAllowance(limit, self._measure) if limit else None
 
     async def watch(self) -> None:
         """A quota that is set on this machine is announced, but not one from another. An idle mount asks nothing."""
@@ -39,7 +39,7 @@ class QuotaMeter:
                     await self.load(afresh=False)
                     seen = head
 
-    def _measure(self, allowance: Allowance) -> trio.Event:
+    def _measure(self, allowance: QuotaAllowance) -> trio.Event:
         async def stored() -> int:
             found = await self._errands.insist(lambda: quotas.stored_bytes(self._database, self._workspace))
             await self.load(afresh=False)

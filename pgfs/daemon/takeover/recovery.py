@@ -14,7 +14,7 @@ from pgfs.agents.processes import Birth
 from pgfs.daemon.live import procfs
 from pgfs.daemon.takeover.holder import HolderClient
 from pgfs.errors import PgfsError
-from pgfs.fuse import resending
+from pgfs.fuse import raw_requests
 from pgfs.fuse.notifier import Notifier
 from pgfs.model.reports import Branch
 from pgfs.store.log import writers
@@ -61,7 +61,7 @@ def recovered(holder: HolderClient) -> Recovered:
     """Empty for a mount's first daemon."""
     if CONNECTION not in holder.inherited:
         return Recovered(0, 0, {}, False)
-    is_unanswered = partial(resending.is_unanswered, holder.inherited[CONNECTION])
+    is_unanswered = partial(raw_requests.is_unanswered, holder.inherited[CONNECTION])
     return recovery_log.recover(holder.inherited[RECOVERY_LOG], is_unanswered)
 
 
@@ -69,14 +69,14 @@ def connection(holder: HolderClient, facts: MountFacts) -> int | None:
     """A descriptor on which the requests that the last daemon left open come again, or have failed."""
     inherited, last = holder.inherited.get(CONNECTION), facts.now.daemon
     if inherited is not None and last and procfs.has_threads(last):  # until they end, it keeps its spool locked
-        resending.fail_requests_of(inherited, last[1])
+        raw_requests.fail_requests_of(inherited, last[1])
     facts.save(daemon=processes.birth_of(os.getpid()))
     if inherited is None:
         return None
-    if resending.is_unmounted(inherited) or resending.resend(inherited):
+    if raw_requests.is_unmounted(inherited) or raw_requests.resend(inherited):
         return os.dup(inherited)
     try:
-        clone = resending.clone(inherited)
+        clone = raw_requests.clone(inherited)
     except OSError as error:
         raise PgfsError(f"Cannot open /dev/fuse: {error.strerror}.", "pgfs doctor") from None
     holder.keep(CONNECTION, clone)

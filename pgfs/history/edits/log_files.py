@@ -5,10 +5,9 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from pgfs.model import text
 from pgfs.history.edits.draft import Draft
 from pgfs.history.trees.nodes import Contents, Node, Tree
-from pgfs.model import paths
+from pgfs.model import paths, text
 from pgfs.model.programs import OpenFile
 from pgfs.model.similarity import is_binary
 from pgfs.store.content.file_content import FileContent

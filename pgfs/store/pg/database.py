@@ -1,4 +1,4 @@
-"""Connections to PostgreSQL, and its failures in words."""
+"""A small pool of connections to PostgreSQL. It turns each failure into a PgfsError with a cause and a hint."""
 
 import asyncio
 import math
@@ -12,7 +12,7 @@ import asyncpg
 
 from pgfs.errors import DamageError, NoRoomError, PgfsError, RefusedError, ThinnedError, UnavailableError
 from pgfs.model.dsn import Dsn
-from pgfs.store.pg.connection import Connection as Connection
+from pgfs.store.pg.asyncpg_internals import Connection as Connection
 from pgfs.store.pg.hosts import BROKEN, Hosts, describe
 from pgfs.store.private_server import checkpoint_pacing
 from pgfs.store.private_server.disk_space import HomeDisk
@@ -81,7 +81,7 @@ class Database:
         self._hosts = Hosts(dsn, self._settings | ({"plan_cache_mode": "'force_generic_plan'"} if plans_once else {}))
         self.dsn = dsn
         self.disk = HomeDisk() if dsn.private else None
-        """Only the private server's is known."""
+        """The server's disk, which is known only for the private server."""
         self._timeout = timeout
         self._idle: list[tuple[Connection, float]] = []
         """Each with the time of its last use, the latest last."""
@@ -94,7 +94,7 @@ class Database:
 
     @asynccontextmanager
     async def connection(self, is_for_commits: bool = True, query: str = "") -> AsyncIterator[Connection]:
-        """If one for commits is lost, all that follows waits until a synchronous standby has caught up."""
+        """If a connection that may have committed is lost, later work first waits for the synchronous standby."""
         async with self._slots:
             connection = await self._take(query)
             # Aborting, unlike cancelling, also ends a transaction's attempt to roll back.
@@ -194,7 +194,7 @@ class Database:
                 connection.terminate()
 
     async def _take(self, query: str) -> Connection:
-        """One that knows the query and was used lately. Else the last one used, so that spare ones expire."""
+        """Prefers a recently used connection that has prepared the query. Else the last used, so spare ones expire."""
         for index, (connection, used) in reversed(list(enumerate(self._idle))):
             if connection.knows(query) and _now() - used < _TRUSTED_SECONDS and not connection.is_closed():
                 return self._idle.pop(index)[0]
@@ -303,7 +303,7 @@ def is_from_server(error: PgfsError) -> bool:
 
 
 def _now() -> float:
-    """It goes on while the machine sleeps."""
+    """A monotonic clock that also counts the time in which the machine is suspended."""
     return time.clock_gettime(time.CLOCK_BOOTTIME)
 
 

@@ -1,6 +1,6 @@
-"""Chooses among a DSN's hosts. asyncpg would try them in turn, and a silent one would use up all the time.
+"""Connects to the right one of a DSN's hosts, and explains each failure.
 
-Connects to one host, and says in words why it could not.
+asyncpg would try the hosts one after the other, so a silent one would use up the whole timeout. Here they race.
 """
 
 import asyncio
@@ -14,11 +14,14 @@ import asyncpg
 from pgfs.errors import UnavailableError
 from pgfs.model.dsn import FILES, SYSTEM_ROOTS, Dsn
 from pgfs.store.pg import password_file
-from pgfs.store.pg.connection import Connection
+from pgfs.store.pg.asyncpg_internals import Connection
 from pgfs.store.private_server import server
 
 BROKEN = (OSError, asyncpg.InterfaceError, asyncpg.InternalClientError)
 _CONNECT_SECONDS = 10
+_HEAD_START_SECONDS = 0.25
+_PATIENCE_SECONDS = 2
+_LOOKING_SECONDS = 2
 # By libpq's names. The kernel's defaults take two hours to notice a machine that has gone.
 _TCP = {
     "keepalives": (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
@@ -116,11 +119,6 @@ def _advice(host: Dsn, error: BaseException) -> str:
     return "check PGFS_DSN or --dsn, and that the server runs"
 
 
-_HEAD_START_SECONDS = 0.25
-_PATIENCE_SECONDS = 2
-_LOOKING_SECONDS = 2
-
-
 class Hosts:
     def __init__(self, dsn: Dsn, settings: Mapping[str, str]) -> None:
         self._dsn = dsn
@@ -214,7 +212,7 @@ class Hosts:
         return not (connection.is_read_only if len(self._hosts) > 1 else connection.is_standby)
 
     def _may_be_replicas(self) -> bool:
-        """To whoever has used the primary, a standby that lags would look like history that is missing."""
+        """A standby will do only until the primary has been used: after that, its lag would look like lost history."""
         return self._wanted is None and not self._has_met_primary
 
     def _will_do_alone(self) -> bool:

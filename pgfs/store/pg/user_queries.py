@@ -1,4 +1,4 @@
-"""A user's own SQL."""
+"""Runs the query of `pgfs sql`, read-only."""
 
 import re
 from collections.abc import Sequence

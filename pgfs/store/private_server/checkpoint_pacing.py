@@ -10,7 +10,7 @@ import contextlib
 import asyncpg
 
 from pgfs.config import MIB
-from pgfs.store.pg.connection import Connection
+from pgfs.store.pg.asyncpg_internals import Connection
 from pgfs.store.private_server import wal
 from pgfs.store.private_server.disk_space import HomeDisk
 

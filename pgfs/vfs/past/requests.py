@@ -1,4 +1,4 @@
-"""Requests on .pgfs and all below it. Only a purge changes it, so unlike the present's they may wait halfway."""
+"""Requests on .pgfs and all below it. Only a purge changes the past, so unlike other requests these may await."""
 
 import errno
 import itertools
@@ -16,8 +16,8 @@ from pgfs.vfs.directories import DOT_ATTRIBUTES, DOTS
 from pgfs.vfs.gate import refusal
 from pgfs.vfs.inode_numbers import FIRST_PAST
 from pgfs.vfs.inode_table import Place
-from pgfs.vfs.past.resolver import Resolver, Walkers, walk_of
-from pgfs.vfs.past.source import Source
+from pgfs.vfs.past.reader import PastReader
+from pgfs.vfs.past.resolver import RefResolver, Walkers, walk_of
 from pgfs.vfs.past.trees import AT, SAVEPOINTS, TOP, PastTree, PastTrees
 from pgfs.vfs.recovery_log import RecoveryLog, RecoveryTable
 
@@ -35,7 +35,7 @@ _SAVEPOINTS_PER_REPLY = 24  # about as many as a page of reply holds
 
 
 class Past:
-    def __init__(self, source: Source, resolver: Resolver, recovery: RecoveryLog) -> None:
+    def __init__(self, source: PastReader, resolver: RefResolver, recovery: RecoveryLog) -> None:
         self._source = source
         self._resolver = resolver
         self.trees = PastTrees(recovery.table("past trees", PastTree))

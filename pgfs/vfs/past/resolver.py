@@ -1,11 +1,4 @@
-"""Says which version a name in .pgfs/at or .pgfs/savepoints means at this moment.
-
-Keeps a ref still for the programs that walk a tree without entering it.
-
-cp and diff spell out every path from its start. If the ref moved under them, diff would compare a mixture of trees,
-cp would skip files as "replaced", and a copy of `now` into the mount would copy itself without end. Their requests
-look like those of a program that is waiting for a change, so only their names tell them apart.
-"""
+"""Resolves a name in .pgfs/at or .pgfs/savepoints to the version that it means at this moment."""
 
 import errno
 from collections import OrderedDict
@@ -19,7 +12,7 @@ from pgfs.model.versions import segment_of
 from pgfs.store.pg.database import REFUSALS, Database
 from pgfs.vfs.gate import Gate, refusal
 from pgfs.vfs.inode_table import Place
-from pgfs.vfs.past.source import Source
+from pgfs.vfs.past.reader import PastReader
 from pgfs.vfs.past.trees import SAVEPOINTS, PastTree, without_slot
 from pgfs.vfs.queue import Queue
 
@@ -27,9 +20,9 @@ DrainOther = Callable[[int], Awaitable[None]]
 """Commits the queue of the branch with this id, if it is mounted on this machine."""
 
 
-class Resolver:
+class RefResolver:
     def __init__(
-        self, source: Source, database: Database, branch: Branch, gate: Gate, queue: Queue | None, drain: DrainOther
+        self, source: PastReader, database: Database, branch: Branch, gate: Gate, queue: Queue | None, drain: DrainOther
     ) -> None:
         """`queue` is that of the branch, if this mount writes it."""
         self._source = source
@@ -103,6 +96,13 @@ def walk_of(pid: int, place: Place) -> Walk | None:
 
 
 class Walkers:
+    """Keeps a ref at one version for the whole run of a cp or a diff.
+
+    These programs give each path from its start. If the ref moved meanwhile, diff would compare a mixture of trees, cp
+    would skip files as "replaced", and a copy of `now` into the mount would copy itself without end. Their requests
+    look like those of a program that waits for a change, so they are recognised by name.
+    """
+
     def __init__(self) -> None:
         self._trees: OrderedDict[Walk, PastTree] = OrderedDict()
 

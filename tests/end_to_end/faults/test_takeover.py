@@ -23,7 +23,7 @@ from tests.support.trees import fsync, snapshot
 _DYING = """
 import os
 from pgfs.daemon.live import kernel_invalidation, tree_changes
-from pgfs.fuse import resending
+from pgfs.fuse import raw_requests
 from pgfs.store.log.spool import SpoolWriter
 from pgfs.vfs.recovery_log import RecoveryLog
 
@@ -57,7 +57,7 @@ if os.environ.get("OPENS"):
         _os.open(_os.environ["OPENS"], _os.O_RDONLY)
     __import__("threading").Thread(target=open_when_ordered, daemon=True).start()
 if os.environ.get("OLD_KERNEL"):
-    resending._NOTIFY_RESEND = 99  # which it refuses, as one before 6.9 does the real number
+    raw_requests._NOTIFY_RESEND = 99  # which it refuses, as one before 6.9 does the real number
 """
 
 

@@ -1,4 +1,7 @@
-"""Has the kernel send again the requests that a dead daemon had read and not answered."""
+"""Reads and answers the kernel's requests without libfuse, for a takeover.
+
+A daemon that died may have read requests and not answered them. The kernel can be told to send those again.
+"""
 
 import errno
 import fcntl
@@ -8,41 +11,24 @@ import struct
 
 from pgfs.vfs.recovery_log import Request
 
-SETATTR, SYMLINK, MKNOD, MKDIR, UNLINK, RMDIR, RENAME, LINK, OPEN, WRITE, RELEASE = (
-    4,
-    6,
-    8,
-    9,
-    10,
-    11,
-    12,
-    13,
-    14,
-    16,
-    18,
-)
+SETATTR, SYMLINK, MKNOD, MKDIR, UNLINK, RMDIR = 4, 6, 8, 9, 10, 11
+RENAME, LINK, OPEN, WRITE, RELEASE = 12, 13, 14, 16, 18
 SETXATTR, REMOVEXATTR, OPENDIR, RELEASEDIR, CREATE = 21, 24, 27, 29, 35
-"""A Request is one of these with its node and its thread, or else with its handle and a write's offset."""
+"""FUSE's opcodes. A Request is (opcode, node, thread), or for a request on a handle (opcode, handle, offset)."""
 
-_FORGET, _INIT, _INTERRUPT, _BATCH_FORGET, _RENAME2 = 2, 26, 36, 42, 45
+_FORGET, _INTERRUPT, _BATCH_FORGET, _RENAME2 = 2, 36, 42, 45
 _CLONE = 0x8004E500  # FUSE_DEV_IOC_CLONE
 _NOTIFY_RESEND = 7
 _RESENT = 1 << 63
-_REQUEST = struct.Struct("=IIQQIIII")  # length, opcode, id, node, uid, gid, thread, padding
-_REPLY = struct.Struct("=IiQ")
+REQUEST_HEADER = struct.Struct("=IIQQIIII")  # length, opcode, id, node, uid, gid, thread, padding
+_REPLY_HEADER = struct.Struct("=IiQ")
 _LARGEST_REQUEST = 8 << 20
-_READDIRPLUS, _MAX_PAGES = 1 << 13, 1 << 22
-
-INIT = _REQUEST.pack(_REQUEST.size + 16, _INIT, 2, 0, 0, 0, 0, 0) + struct.pack(
-    "=4I", 7, 31, 0, _READDIRPLUS | _MAX_PAGES
-)
-"""libfuse serves nothing before this request, which the kernel sends only once. It has what libfuse depends on."""
 
 
 def resend(connection: int) -> bool:
-    """False before Linux 6.9."""
+    """Has the kernel queue its unanswered requests again. Returns False before Linux 6.9, which cannot."""
     try:
-        os.write(connection, _REPLY.pack(_REPLY.size, _NOTIFY_RESEND, 0))
+        os.write(connection, _REPLY_HEADER.pack(_REPLY_HEADER.size, _NOTIFY_RESEND, 0))
     except OSError as error:
         if error.errno != errno.EINVAL:
             raise
@@ -51,7 +37,7 @@ def resend(connection: int) -> bool:
 
 
 def clone(connection: int) -> int:
-    """When the last copy of a descriptor is closed, the requests that were read from it fail. A clone's do not."""
+    """A new descriptor for the same mount. Closing a descriptor fails only the requests that were read from it."""
     descriptor = os.open("/dev/fuse", os.O_RDWR)
     try:
         fcntl.ioctl(descriptor, _CLONE, struct.pack("=I", connection))
@@ -75,30 +61,30 @@ def is_unanswered(connection: int, wanted: Request) -> bool | None:
 
 
 def fail_requests_of(connection: int, pid: int) -> None:
-    """Those that a killed process's threads still wait for. It reads requests, so resend them afterwards."""
+    """Fails the requests that a killed process still waits for. It reads requests, so resend them afterwards."""
     if not is_unmounted(connection) and resend(connection):
         for number, thread, _ in _read_resent(connection):
             if os.path.exists(f"/proc/{pid}/task/{thread}"):
-                os.write(connection, _REPLY.pack(_REPLY.size, -errno.EIO, number))
+                os.write(connection, _REPLY_HEADER.pack(_REPLY_HEADER.size, -errno.EIO, number))
 
 
 def _read_resent(connection: int) -> list[tuple[int, int, Request]]:
-    """Each with its id and its thread.
+    """The resent requests, each with its id and its thread.
 
-    A forget that it reads is lost. The daemon then counts an inode as known for longer, which is safe.
+    A FORGET that is read here is lost. The daemon then counts an inode as known for longer, which is safe.
     """
     found: list[tuple[int, int, Request]] = []
     os.set_blocking(connection, False)  # a caller that is killed takes its request back
     try:
         while True:
             received = os.read(connection, _LARGEST_REQUEST)
-            _, opcode, number, node, _, _, thread, _ = _REQUEST.unpack_from(received)
+            _, opcode, number, node, _, _, thread, _ = REQUEST_HEADER.unpack_from(received)
             if opcode in (_FORGET, _BATCH_FORGET, _INTERRUPT):
                 continue
             if not number & _RESENT:  # those come first
                 return found
             if opcode in (WRITE, RELEASE, RELEASEDIR):
-                handle, offset = struct.unpack_from("=QQ", received, _REQUEST.size)
+                handle, offset = struct.unpack_from("=QQ", received, REQUEST_HEADER.size)
                 request = opcode, handle, offset * (opcode == WRITE)
             else:
                 request = RENAME if opcode == _RENAME2 else opcode, node, thread

@@ -1,7 +1,4 @@
-"""Reads past trees. Its caches and connections are its own, so that the present does not pay for the past.
-
-A bounded cache of what never changes.
-"""
+"""Reads past trees, with caches and connections of its own, so that this does not slow the present tree."""
 
 import stat
 from collections import OrderedDict
@@ -26,11 +23,15 @@ from pgfs.vfs.readahead import BLOCKS_PER_LOAD
 
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
+T = TypeVar("T")
 
+_SHARE = 4  # each cache may hold a quarter of what the present tree's may
 _FEWEST = 8  # a walk needs a few directories at once, however large they are
 
 
-class Cache(Generic[K, V]):
+class LoadingCache(Generic[K, V]):
+    """A bounded cache of values that never change."""
+
     def __init__(self, gate: Gate, limit: int, weigh: Callable[[V], int] = lambda _: 1) -> None:
         self._gate = gate
         self._limit = limit
@@ -72,17 +73,12 @@ class Cache(Generic[K, V]):
             self._loading.pop(key).set()
 
 
-T = TypeVar("T")
-
-_SHARE = 4  # each cache may hold a quarter of what the present's may
-
-
 class Listing(NamedTuple):
     names: list[bytes]
     entries: dict[bytes, tuple[int, Attributes]]
 
 
-class Source:
+class PastReader:
     def __init__(self, bridge: Bridge, stored: Trees, gate: Gate, limits: Limits) -> None:
         self._bridge = bridge
         self._stored = stored
@@ -94,10 +90,10 @@ class Source:
         """Loads that are still running end up in the old caches."""
         gate, limits = self._gate, self._limits
         inodes = limits.cache_inodes // _SHARE
-        self._attributes = Cache[tuple[int, int], Attributes](gate, inodes)
-        self._parents = Cache[tuple[int, int], int](gate, inodes)
-        self._listings = Cache[tuple[int, int], Listing](gate, inodes, lambda listing: len(listing.names) + 1)
-        self._blocks = Cache[tuple[int, int, int], Block](gate, limits.cache_mib * MIB // _SHARE, weight)
+        self._attributes = LoadingCache[tuple[int, int], Attributes](gate, inodes)
+        self._parents = LoadingCache[tuple[int, int], int](gate, inodes)
+        self._listings = LoadingCache[tuple[int, int], Listing](gate, inodes, lambda listing: len(listing.names) + 1)
+        self._blocks = LoadingCache[tuple[int, int, int], Block](gate, limits.cache_mib * MIB // _SHARE, weight)
 
     async def query(self, work: Callable[[], Awaitable[T]]) -> T:
         """The caller sets the bound."""

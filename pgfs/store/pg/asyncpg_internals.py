@@ -1,7 +1,10 @@
-"""A connection with pgfs's settings, straight to a server or through a pooler.
+"""pgfs's connection class, and the only code that uses asyncpg's private parts.
 
-A pooler in transaction mode lends a server's session for one transaction. So behind one, nothing may stay in the
-session: each transaction brings its own settings, and statements have no names.
+tests/libraries/test_asyncpg.py checks each of those. They are needed for two things:
+
+- Speed. asyncpg takes four round trips to look up a type, so the built-in types that queries use are registered here.
+- Poolers. PgBouncer in transaction mode lends a server's session for one transaction only. So behind a pooler, each
+  transaction brings its own settings, in the same round trip as its first statement, and statements have no names.
 """
 
 import re
@@ -14,13 +17,16 @@ import asyncpg
 
 from pgfs.errors import PgfsError
 from pgfs.model.dsn import Dsn
-from pgfs.store.pg import codecs
+from pgfs.store.pg import view_codec
 
 if TYPE_CHECKING:
     _Base = asyncpg.Connection[asyncpg.Record]
 else:
     _Base = asyncpg.Connection
 
+_INT8MULTIRANGE = 4536
+_ARRAYS = {"_bytea": (1001, 17), "_int4": (1007, 23), "_int8": (1016, 20), "_record": (2287, 2249)}
+"""The fixed OIDs of each array type and of its elements."""
 _DESCRIPTIONS = 200
 _BEGINS = re.compile(r"\s*begin\b", re.IGNORECASE)
 _OUTLASTS_TRANSACTION = re.compile(r"\s*(set|reset)\b", re.IGNORECASE)
@@ -31,7 +37,7 @@ class Connection(_Base):
     host: Dsn
     is_pooled = False
     server_started: datetime | None = None
-    """Tells the servers behind poolers apart."""
+    """Set behind a pooler, where only this tells two servers apart."""
     is_unconfirmed = False
     """A commit stopped waiting for its synchronous standby, which PostgreSQL reports as a success."""
 
@@ -40,7 +46,7 @@ class Connection(_Base):
         self.host = host
         self._described: dict[str, Any] = {}
         driver: Any = self
-        codecs.register(self)
+        _register_types(self)
         self.add_log_listener(self._note)
         # Or asyncpg would turn jit off for the session, whenever it looks a type up.
         driver._server_caps = driver._server_caps._replace(jit=False)
@@ -71,11 +77,11 @@ class Connection(_Base):
         return by_default or self.is_standby
 
     def knows(self, query: str) -> bool:
-        """Whether it has run that lately. The first time costs another round trip, and a plan."""
+        """Whether this connection has prepared the query. The first run costs another round trip, and a plan."""
         return query in self._described
 
     def extra(self, name: str) -> Any:
-        """Of asyncio's transport, such as its socket."""
+        """The get_extra_info() of asyncio's transport, such as its socket."""
         driver: Any = self
         return driver._transport.get_extra_info(name)
 
@@ -136,6 +142,18 @@ class Connection(_Base):
     def _note(self, _: object, message: asyncpg.PostgresLogMessage) -> None:
         if getattr(message, "server_source_function", None) == "SyncRepWaitForLSN":
             self.is_unconfirmed = True
+
+
+def _register_types(connection: Any) -> None:
+    """set_type_codec() ends in these same calls, but refuses arrays and multiranges, and costs a query."""
+    settings = connection.get_settings()
+    settings.add_python_codec(
+        _INT8MULTIRANGE, "int8multirange", "pg_catalog", [], "scalar", view_codec.encode, view_codec.decode, "binary"
+    )
+    common = {"ns": "pg_catalog", "elemdelim": b",", "range_subtype": None, "attrtypoids": None, "basetype": None}
+    settings.register_data_types(
+        [{"name": name, "oid": oid, "elemtype": element, **common} for name, (oid, element) in _ARRAYS.items()]
+    )
 
 
 def _unsynced(query: str) -> bytes:

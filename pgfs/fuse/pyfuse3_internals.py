@@ -1,0 +1,202 @@
+"""All that pgfs does behind pyfuse3's back. tests/libraries/test_pyfuse3.py checks each assumption made here.
+
+- The request loop. pyfuse3 passes through trio's scheduler several times for each request, and sleeps between any two.
+  `Poller` replaces the name `trio` inside pyfuse3, as pyfuse3's own asyncio support does. One worker then answers
+  request after request without yielding, and another takes over only while that one waits for something.
+- Flags that pyfuse3 cannot set in a reply. For that one reply, a pipe takes the place of the kernel's connection, and
+  the reply is then passed on with the flags added.
+- Serving a mount that another process made. libfuse serves nothing before the INIT request, which the kernel sends only
+  once. So libfuse reads a made-up INIT from a socket, and the real connection then replaces that socket.
+"""
+
+import contextlib
+import os
+import select
+import socket
+import struct
+import time
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Protocol
+
+import pyfuse3
+import trio
+
+from pgfs.fuse.raw_requests import REQUEST_HEADER
+
+_FLAGS = struct.Struct("=I")
+_IN_OPEN_REPLY, _IN_INIT_REPLY = 24, 28  # where the flags are
+_KEEP_CACHE, _CACHE_DIR = 1 << 1, 1 << 3
+_DONT_MASK = 1 << 6
+
+_INIT_OPCODE, _READDIRPLUS, _MAX_PAGES = 26, 1 << 13, 1 << 22
+_INIT_BODY = struct.pack("=4I", 7, 31, 0, _READDIRPLUS | _MAX_PAGES)  # the capabilities that libfuse depends on
+_INIT = REQUEST_HEADER.pack(REQUEST_HEADER.size + len(_INIT_BODY), _INIT_OPCODE, 2, 0, 0, 0, 0, 0) + _INIT_BODY
+
+_SPIN_SECONDS = 0.0002  # waking up from a sleep costs more than most requests do
+_IDLE_WORKERS, _MAX_WORKERS = 8, 4096
+_TURN_SECONDS, _SHORT_TURN_SECONDS = 0.008, 0.001  # then other tasks get a turn; sooner if any is waiting
+
+
+class ReplyFlags:
+    """Diverts one reply. Call a method as its handler returns; nothing else may use the descriptor until pass_on()."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self._connection = os.dup(descriptor)
+        self._reading, self._writing = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._offset = self.flags = 0
+        """Of the reply that is being diverted, if any."""
+
+    def cache_listing(self, keeps_earlier: bool) -> None:
+        """For opendir: lets the kernel cache the listing, which halves the requests of a directory walk."""
+        self._divert(_IN_OPEN_REPLY, _CACHE_DIR | _KEEP_CACHE * keeps_earlier)
+
+    def keep_modes_unmasked(self) -> None:
+        """For init: leaves the umask to pgfs. The kernel would apply it even where a default ACL overrides it."""
+        self._divert(_IN_INIT_REPLY, _DONT_MASK)
+
+    def pass_on(self) -> None:
+        os.dup2(self._connection, self._descriptor, inheritable=False)
+        reply = bytearray(os.read(self._reading, 4096))
+        _FLAGS.pack_into(reply, self._offset, _FLAGS.unpack_from(reply, self._offset)[0] | self.flags)
+        self.flags = 0
+        with contextlib.suppress(OSError):  # the caller was killed, or the mount is gone
+            os.write(self._connection, reply)
+
+    def close(self) -> None:
+        for descriptor in (self._connection, self._reading, self._writing):
+            os.close(descriptor)
+
+    def _divert(self, offset: int, flags: int) -> None:
+        self._offset, self.flags = offset, flags
+        os.dup2(self._writing, self._descriptor, inheritable=False)
+
+
+class HasWaiters(Protocol):
+    @property
+    def waiting(self) -> int:
+        """How many requests and loads need the scheduler to get on."""
+
+
+class _NoLock:
+    async def __aenter__(self) -> None:
+        pass
+
+    async def __aexit__(self, *_: object) -> None:
+        pass
+
+
+class Poller:
+    """Decides when pyfuse3's workers read a request. Only one of them watches the connection at a time."""
+
+    def __init__(self, gate: HasWaiters, on_answered: Callable[[], None], inherited: int | None) -> None:
+        """`inherited` is the connection of an existing mount. `on_answered` runs once each reply is written."""
+        self._gate, self._on_answered, self._inherited = gate, on_answered, inherited
+        self._has_offered_init = False
+        self.descriptor = inherited
+        self.connected = trio.Event()
+        self._poll = select.poll()
+        self._replies: ReplyFlags | None = None
+        self._idle_workers = 0
+        self._watched = False
+        self._closing = False
+        self._spare_workers = trio.lowlevel.ParkingLot()
+        self._spare_is_awake = False
+        self._turn_began = 0.0
+        self._spin = _SPIN_SECONDS if len(os.sched_getaffinity(0)) > 1 else 0
+
+    def init(self, operations: pyfuse3.Operations, path: str, options: set[str]) -> None:
+        """As pyfuse3.init(). With an inherited connection it mounts nothing."""
+        if self._inherited is not None:
+            self._feeder, fed = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+            self._feeder.send(_INIT)
+            path = f"/dev/fd/{fed.detach()}"
+        pyfuse3.trio = self._as_trio()  # type: ignore[attr-defined]
+        pyfuse3.init(operations, path, options)
+
+    async def main(self) -> None:
+        """As pyfuse3.main(). Each request that waits holds a worker."""
+        await pyfuse3.main(_IDLE_WORKERS, _MAX_WORKERS)
+
+    def _as_trio(self) -> SimpleNamespace:
+        lowlevel = SimpleNamespace(
+            wait_readable=self._wait_readable,
+            notify_closing=self._notify_closing,
+            current_task=trio.lowlevel.current_task,
+            current_trio_token=trio.lowlevel.current_trio_token,
+        )
+        return SimpleNamespace(
+            lowlevel=lowlevel,
+            Lock=_NoLock,
+            open_nursery=trio.open_nursery,
+            ClosedResourceError=trio.ClosedResourceError,
+        )
+
+    def cache_listing(self, keeps_earlier: bool) -> None:
+        """Call as opendir returns. Its worker replies and comes straight back here, unless too many are idle."""
+        if self._replies and self._idle_workers <= _IDLE_WORKERS and not self._closing:
+            self._replies.cache_listing(keeps_earlier)
+
+    def keep_modes_unmasked(self) -> None:
+        """Call as init returns."""
+        if self._replies:
+            self._replies.keep_modes_unmasked()
+
+    def close(self) -> None:
+        if self._replies:
+            self._replies.close()
+            self._replies = None
+
+    async def _wait_readable(self, descriptor: int) -> None:
+        """Returns only right after seeing a request, since libfuse's read that follows would block without one."""
+        if self._replies is None:
+            if self._inherited is not None:
+                if not self._has_offered_init:
+                    self._has_offered_init = True
+                    return
+                os.dup2(self._inherited, descriptor, inheritable=False)
+                os.close(self._inherited)
+            self.descriptor, self._replies = descriptor, ReplyFlags(descriptor)
+            self._poll.register(descriptor, select.POLLIN)
+            self.connected.set()
+        elif self._replies.flags:
+            self._replies.pass_on()
+        self._on_answered()
+        self._idle_workers += 1
+        try:
+            while self._watched and not self._closing:
+                await self._spare_workers.park()
+                self._spare_is_awake = False
+        except BaseException:
+            self._idle_workers -= 1
+            raise
+        self._watched = True
+        try:
+            if self._closing:
+                raise trio.ClosedResourceError
+            poll, clock = self._poll.poll, time.perf_counter
+            is_needed = self._gate.waiting
+            if (now := clock()) > self._turn_began + (_SHORT_TURN_SECONDS if is_needed else _TURN_SECONDS):
+                await trio.lowlevel.checkpoint()
+                self._turn_began, is_needed = (now := clock()), self._gate.waiting
+            spin_ends = 0 if is_needed else now + self._spin
+            while not (events := poll(0)):
+                if clock() > spin_ends:
+                    await trio.lowlevel.wait_readable(descriptor)
+                    self._turn_began = clock()
+            if events[0][1] & select.POLLERR:  # unmounted
+                self._notify_closing(descriptor)
+                raise trio.ClosedResourceError
+            self._on_answered()  # a worker that ends after its answer does not come back here
+        finally:
+            self._idle_workers -= 1
+            self._watched = False
+            if not self._spare_is_awake and self._spare_workers:
+                self._spare_is_awake = True
+                self._spare_workers.unpark()
+
+    def _notify_closing(self, descriptor: int) -> None:
+        self._closing = True
+        self._spare_workers.unpark_all()
+        trio.lowlevel.notify_closing(descriptor)
