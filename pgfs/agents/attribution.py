@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from pgfs import config
-from pgfs.agents import processes, sessions
+from pgfs import config, processes
+from pgfs.agents import sessions
 from pgfs.agents.hosts import Call, Host
-from pgfs.agents.processes import Birth, ProcessInfo
 from pgfs.model.operations import Caller
+from pgfs.processes import Birth, ProcessInfo
 
 _REMEMBERED_HOSTS = 64
 _MARKERS = {"claude": "CLAUDECODE", "codex": "CODEX_THREAD_ID", "gemini": "GEMINI_CLI"}

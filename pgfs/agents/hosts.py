@@ -8,9 +8,9 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from pgfs.agents import processes
-from pgfs.agents.processes import Birth, ProcessInfo
+from pgfs import processes
 from pgfs.model import paths
+from pgfs.processes import Birth, ProcessInfo
 
 _REMEMBERED_CALLS = 2000
 _QUOTING = re.compile(r"""[\s'"\\]+""")

@@ -7,12 +7,11 @@ from contextlib import suppress
 
 import msgspec
 
-from pgfs import atomic_files, config
-from pgfs.agents import processes
-from pgfs.agents.processes import Birth, ProcessInfo
+from pgfs import atomic_files, config, processes
 from pgfs.model import paths
 from pgfs.model.decoding import UNREADABLE
 from pgfs.model.operations import Caller
+from pgfs.processes import Birth, ProcessInfo
 
 ACTOR, STEP = "PGFS_ACTOR", "PGFS_STEP"
 LONGEST_ACTOR = 256

@@ -13,7 +13,8 @@ from contextvars import ContextVar
 import msgspec
 from msgspec.structs import replace
 
-from pgfs.agents import processes, sessions
+from pgfs import processes
+from pgfs.agents import sessions
 from pgfs.daemon.control import protocol
 from pgfs.daemon.control.client import Daemon
 from pgfs.errors import RefusedError, UsageError

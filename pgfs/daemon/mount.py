@@ -12,7 +12,7 @@ from pathlib import Path
 
 import trio
 
-from pgfs.agents import processes
+from pgfs import processes
 from pgfs.agents.attribution import Attribution
 from pgfs.config import Limits
 from pgfs.daemon import apparmor, health, mount_table, registry

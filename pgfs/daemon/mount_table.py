@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from pgfs import processes
 from pgfs.daemon.registry import source_prefix
 from pgfs.errors import PgfsError
 from pgfs.model.text import listed
@@ -112,7 +113,7 @@ def clear_stale(mounted: Mounted) -> None:
 
 def _users(path: Path) -> str:
     users = []
-    for pid in filter(str.isdigit, os.listdir("/proc")):
+    for pid in processes.pids():
         with contextlib.suppress(OSError):
             links = [f"/proc/{pid}/cwd", f"/proc/{pid}/exe", *(e.path for e in os.scandir(f"/proc/{pid}/fd"))]
             if any(_leads_into(link, path) for link in links):

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from pgfs import chdir, config
+from pgfs import chdir, config, processes
 from pgfs.model import paths
 from pgfs.model.reports import Holder
 from pgfs.model.text import listed
@@ -26,12 +26,8 @@ class DirectoryUser(NamedTuple):
 
 def of(directory: Path) -> list[DirectoryUser]:
     """This looks at no file in the directory, so a dead mount does no harm."""
-    top, found, ancestors = os.fspath(directory), [], {os.getpid()}
-    with contextlib.suppress(OSError):
-        pid = os.getppid()
-        while pid:
-            ancestors.add(pid)
-            pid = _status(pid)[1]
+    top, found = os.fspath(directory), []
+    ancestors = {process.pid for process in processes.lineage(os.getpid())}
     for pid in _others():
         with contextlib.suppress(OSError):
             for target, use in _uses(pid):
@@ -47,12 +43,7 @@ def left_behind(directory: Path) -> list[Holder]:
 
 def is_running(arguments: list[str]) -> bool:
     """Whether a process was started with these, whatever its program is called."""
-    ending = b"".join(b"\0" + os.fsencode(argument) for argument in arguments) + b"\0"
-    for pid in _others():
-        with contextlib.suppress(OSError):
-            if Path(f"/proc/{pid}/cmdline").read_bytes().endswith(ending):
-                return True
-    return False
+    return any(processes.arguments(pid)[1:][-len(arguments) :] == arguments for pid in _others())
 
 
 def named(occupants: list[DirectoryUser]) -> str:
@@ -61,7 +52,7 @@ def named(occupants: list[DirectoryUser]) -> str:
 
 
 def _others() -> list[int]:
-    return [pid for pid in map(int, filter(str.isdigit, os.listdir("/proc"))) if pid != os.getpid()]
+    return [pid for pid in processes.pids() if pid != os.getpid()]
 
 
 def _uses(pid: int) -> Iterator[tuple[str, Use]]:
@@ -76,21 +67,22 @@ def _uses(pid: int) -> Iterator[tuple[str, Use]]:
 
 
 def _occupant(pid: int, target: str, use: Use, ancestors: set[int]) -> DirectoryUser:
-    process, _, group = _status(pid)
+    info = _find(pid)
+    process = paths.as_text(info.name)
     if process.endswith("MainThread"):  # what Node.js 24 calls itself
         with contextlib.suppress(OSError):
             process = paths.as_text(os.path.basename(os.readlink(b"/proc/%d/exe" % pid)))
     # Without job control, the group is that of whatever else the caller has started.
-    is_caller = pid in ancestors or group == os.getpgrp() != _status(os.getppid() or os.getpid())[2]
+    is_caller = pid in ancestors or info.group == os.getpgrp() != _find(os.getppid() or os.getpid()).group
     is_lost_anyway = use == "writing" and target.endswith(" (deleted)")
     holder = Holder(pid, process, paths.from_disk(target))
     return DirectoryUser(holder, "reading" if is_lost_anyway else use, is_caller)
 
 
-def _status(pid: int) -> tuple[str, int, int]:
-    """Its name, its parent and its group."""
-    name, _, rest = Path(f"/proc/{pid}/stat").read_bytes().partition(b" (")[2].rpartition(b") ")
-    return paths.as_text(name), int(rest.split()[1]), int(rest.split()[2])
+def _find(pid: int) -> processes.ProcessInfo:
+    if not (process := processes.find(pid)):
+        raise ProcessLookupError(pid)
+    return process
 
 
 @contextlib.contextmanager

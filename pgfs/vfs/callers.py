@@ -8,7 +8,8 @@ from typing import Protocol
 import trio
 from msgspec.structs import replace
 
-from pgfs.agents import processes, sessions
+from pgfs import processes
+from pgfs.agents import sessions
 from pgfs.agents.attribution import Attribution, Identity
 from pgfs.model import paths
 from pgfs.model.operations import Caller

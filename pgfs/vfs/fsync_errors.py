@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from pgfs.agents import processes
+from pgfs import processes
 from pgfs.vfs.recovery_log import RecoveryLog, RecoveryTable
 
 _ANYONE = -1

@@ -6,7 +6,7 @@ import stat
 import msgspec
 from msgspec.structs import replace
 
-from pgfs.agents import processes
+from pgfs import processes
 from pgfs.model import acls
 from pgfs.model.clock import NANOSECONDS, file_time
 from pgfs.model.limits import MAX_XATTR_BYTES, MAX_XATTR_LIST_BYTES, XATTR_NAMESPACES

@@ -12,7 +12,7 @@ import pytest
 
 from pgfs.agents import launcher
 from pgfs.agents.hosts import Call, Host
-from pgfs.agents.processes import ProcessInfo
+from pgfs.processes import ProcessInfo
 from tests.support.harness import wait_until
 
 each_agent = pytest.mark.parametrize("name", ["claude", "codex", "gemini"])
@@ -118,7 +118,7 @@ def test_what_a_call_leaves_running_stays_its_work(agents, public, name, tmp_pat
 def test_an_orphan_keeps_its_step_when_pids_wrap_around(shell, step):
     host = Host((1, 32000), frozenset(), None, "claude")
     host.calls += [Call(1, "a", (10, 32600), (20, 32700)), Call(2, "a", (30, 32750), (40, 310))]
-    call, _ = host.call_of_descendant([ProcessInfo(500, 1, shell, (50, 500), b"sh", False)], [], is_orphan=True)
+    call, _ = host.call_of_descendant([ProcessInfo(500, 1, 500, shell, (50, 500), b"sh", False)], [], is_orphan=True)
     assert (call and call.step) == step
 
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from pgfs.agents import processes
+from pgfs import processes
 from pgfs.daemon.live import procfs
 from pgfs.daemon.live.open_files import LIBRARY_NAME, OpenFiles, scan
 from pgfs.errors import PgfsError

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import trio
 
-from pgfs.agents import processes
+from pgfs import processes
 from pgfs.daemon.live import procfs
 from pgfs.errors import PgfsError
 from pgfs.model import paths

@@ -6,7 +6,7 @@ import signal
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from pgfs.agents import processes
+from pgfs import processes
 
 _KERNEL_MINOR_BITS = 20
 
@@ -32,12 +32,12 @@ def locked(device: int) -> set[int]:
 
 
 def mappings(device: int, nodes: Collection[int]) -> list[Use]:
-    return [use for pid in _pids() for use in _mappings(pid, device, nodes)]
+    return [use for pid in processes.pids() for use in _mappings(pid, device, nodes)]
 
 
 def uses(device: int, nodes: Collection[int]) -> list[Use]:
     """Through descriptors and mappings, by the processes that this one may inspect."""
-    return [use for pid in _pids() for use in (*_openings(pid, device, nodes), *_mappings(pid, device, nodes))]
+    return [use for pid in processes.pids() for use in (*_openings(pid, device, nodes), *_mappings(pid, device, nodes))]
 
 
 def may_inspect(pid: int) -> bool:
@@ -52,7 +52,7 @@ def may_inspect(pid: int) -> bool:
 def watched(device: int) -> set[int]:
     """The nodes that inotify or fanotify watches."""
     ours, found = b"sdev:%x" % (os.major(device) << _KERNEL_MINOR_BITS | os.minor(device)), set()
-    for pid in _pids():
+    for pid in processes.pids():
         for info in _infos(pid, ("anon_inode:inotify", "anon_inode:[fanotify]")):
             for fields in (line.split() for line in info.splitlines() if ours in line):
                 if ours in fields:
@@ -79,10 +79,6 @@ def has_threads(birth: processes.Birth) -> bool:
     return not process.is_dead or b"\nThreads:\t1\n" not in (
         processes.read(process.pid, "status") or b"\nThreads:\t1\n"
     )
-
-
-def _pids() -> list[int]:
-    return [int(name) for name in os.listdir("/proc") if name.isdigit()]
 
 
 def _infos(pid: int, prefixes: tuple[str, ...]) -> Iterator[bytes]:

@@ -9,7 +9,7 @@ from typing import TypeVar
 import trio
 from msgspec.structs import replace
 
-from pgfs.agents import processes
+from pgfs import processes
 from pgfs.daemon import mount_table
 from pgfs.daemon.control import protocol, siblings
 from pgfs.daemon.live import procfs

@@ -12,8 +12,7 @@ import msgspec
 import trio
 from msgspec.structs import replace
 
-from pgfs import config
-from pgfs.agents import processes
+from pgfs import config, processes
 from pgfs.daemon.background_queries import BackgroundQueries
 from pgfs.daemon.control import protocol
 from pgfs.daemon.live.tree_changes import LiveBranch

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import trio
 
-from pgfs.agents import processes
-from pgfs.agents.processes import Birth
+from pgfs import processes
 from pgfs.daemon.sandbox.process_table import SandboxProcess, file_name
 from pgfs.daemon.takeover.holder import HolderClient
 from pgfs.model import paths
 from pgfs.model.sandboxes import Process, Recipe
+from pgfs.processes import Birth
 from pgfs.store import local_files
 
 _OUTPUT = "output "

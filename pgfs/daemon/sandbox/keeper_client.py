@@ -12,10 +12,10 @@ from typing import Any
 
 import trio
 
-from pgfs.agents import processes
-from pgfs.agents.processes import Birth
+from pgfs import processes
 from pgfs.daemon.takeover.holder import HolderClient
 from pgfs.errors import PgfsError
+from pgfs.processes import Birth
 from pgfs.sandbox import command, wire
 
 TETHER = "tether"

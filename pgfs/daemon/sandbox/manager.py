@@ -9,8 +9,8 @@ from collections.abc import AsyncIterator, Callable
 import trio
 from msgspec.structs import replace
 
-from pgfs import config
-from pgfs.agents import processes, sessions
+from pgfs import config, processes
+from pgfs.agents import sessions
 from pgfs.agents.attribution import Attribution
 from pgfs.daemon.control import protocol
 from pgfs.daemon.control.server import INNER_SOCKET, Answer, Client, ControlSocket

@@ -8,7 +8,7 @@ from collections.abc import Container, Iterable
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from pgfs.agents import processes
+from pgfs import processes
 from pgfs.daemon.live import procfs
 
 _PATIENCE_SECONDS, _PARENTS_SECONDS, _AGAIN_SECONDS = 3, 0.05, 0.5

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import msgspec
 
-from pgfs.agents.processes import Birth
 from pgfs.daemon.sandbox.jobs import Job
 from pgfs.daemon.sandbox.process_table import SandboxProcess
 from pgfs.model.sandboxes import Place, Recipe
+from pgfs.processes import Birth
 
 
 class SavedJob(msgspec.Struct):

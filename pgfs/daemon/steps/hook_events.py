@@ -13,12 +13,12 @@ from typing import NamedTuple
 import msgspec
 import trio
 
-from pgfs.agents import events, processes, sessions
+from pgfs import processes
+from pgfs.agents import events, sessions
 from pgfs.agents.attribution import Attribution
 from pgfs.agents.duplicate_events import Duplicates
 from pgfs.agents.events import HookEvent, OversizedError, UnreadableError
 from pgfs.agents.hosts import AgentSession, Call, Host, squeezed
-from pgfs.agents.processes import ProcessInfo
 from pgfs.daemon import registry
 from pgfs.daemon.background_queries import BackgroundQueries
 from pgfs.daemon.control import protocol
@@ -38,6 +38,7 @@ from pgfs.model.operations import Caller
 from pgfs.model.policy import Action
 from pgfs.model.text import hinted
 from pgfs.policy.redaction import digest, redact, secret_values
+from pgfs.processes import ProcessInfo
 
 log = logging.getLogger(__name__)
 

@@ -5,10 +5,9 @@ from datetime import UTC, datetime
 
 import trio
 
-from pgfs.agents import processes
+from pgfs import processes
 from pgfs.agents.attribution import Attribution
 from pgfs.agents.hosts import Call, Host
-from pgfs.agents.processes import Birth
 from pgfs.daemon.background_queries import BackgroundQueries
 from pgfs.daemon.steps.step_recovery import Running, SavedSteps
 from pgfs.history.journal import effects, steps
@@ -16,6 +15,7 @@ from pgfs.model.clock import as_datetime
 from pgfs.model.operations import Caller
 from pgfs.model.reports import Branch, Effect
 from pgfs.policy.redaction import redact, redact_json
+from pgfs.processes import Birth
 from pgfs.vfs.queue import Queue
 from pgfs.vfs.recovery_log import RecoveryLog
 

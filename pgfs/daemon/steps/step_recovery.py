@@ -9,9 +9,9 @@ import msgspec
 
 from pgfs.agents.attribution import Attribution
 from pgfs.agents.hosts import AgentSession, Call, Host
-from pgfs.agents.processes import Birth
 from pgfs.daemon.steps.admission import Admitted
 from pgfs.model.operations import Caller
+from pgfs.processes import Birth
 from pgfs.vfs.recovery_log import RecoveryLog, RecoveryTable
 
 T = TypeVar("T")

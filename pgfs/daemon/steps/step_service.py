@@ -6,7 +6,8 @@ from uuid import UUID
 import trio
 from msgspec.structs import replace
 
-from pgfs.agents import launcher, processes, sessions
+from pgfs import processes
+from pgfs.agents import launcher, sessions
 from pgfs.agents.attribution import Attribution
 from pgfs.agents.hosts import Call
 from pgfs.daemon.background_queries import BackgroundQueries

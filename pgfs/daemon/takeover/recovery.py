@@ -9,14 +9,14 @@ from uuid import UUID
 import msgspec
 import trio
 
-from pgfs.agents import processes
-from pgfs.agents.processes import Birth
+from pgfs import processes
 from pgfs.daemon.live import procfs
 from pgfs.daemon.takeover.holder import HolderClient
 from pgfs.errors import PgfsError
 from pgfs.fuse import raw_requests
 from pgfs.fuse.notifier import Notifier
 from pgfs.model.reports import Branch
+from pgfs.processes import Birth
 from pgfs.store.log import writers
 from pgfs.vfs import recovery_log
 from pgfs.vfs.recovery_log import Recovered, RecoveryLog, RecoveryTable

@@ -1,4 +1,8 @@
-"""What /proc says of a process. Its environment and arguments can wait for a mount: read those in a thread."""
+"""Reads facts about processes from /proc.
+
+Reading a process's environment or arguments can block while that process waits for a mount, so a daemon must read those
+in a thread.
+"""
 
 import os
 import time
@@ -9,16 +13,21 @@ _DEEPEST = 128
 TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 
 Birth = tuple[int, int]
-"""(clock tick, pid). It names a process for good, and tells which of two began first."""
+"""(start time in clock ticks, pid). Unlike a pid it is never reused, and it sorts processes by their start."""
 
 
 class ProcessInfo(NamedTuple):
     pid: int
     parent: int
+    group: int
     session: int
     birth: Birth
     name: bytes
     is_dead: bool
+
+
+def pids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdigit()]
 
 
 def find(pid: int) -> ProcessInfo | None:
@@ -26,7 +35,8 @@ def find(pid: int) -> ProcessInfo | None:
         return None
     name, _, rest = stat.partition(b"(")[2].rpartition(b") ")
     fields = rest.split(None, 20)
-    return ProcessInfo(pid, int(fields[1]), int(fields[3]), (int(fields[19]), pid), name, fields[0] == b"Z")
+    parent, group, session = map(int, fields[1:4])
+    return ProcessInfo(pid, parent, group, session, (int(fields[19]), pid), name, fields[0] == b"Z")
 
 
 def birth_of(pid: int) -> Birth | None:
@@ -39,7 +49,7 @@ def pid_of(thread: int) -> int | None:
 
 
 def groups(thread: int) -> list[int]:
-    """The supplementary ones."""
+    """The thread's supplementary groups."""
     return list(map(int, (read(thread, "status") or b"").partition(b"\nGroups:")[2].partition(b"\n")[0].split()))
 
 
@@ -53,7 +63,7 @@ def lineage(pid: int) -> list[ProcessInfo]:
 
 
 def was_started_by(lineage: list[ProcessInfo], birth: Birth) -> bool:
-    """One that was left running in the background has lost its ancestors, but not its process group."""
+    """A process that was left in the background has lost its ancestors, so its process group counts too."""
     with suppress(OSError):
         is_descendant = any(process.birth == birth for process in lineage)
         return is_descendant or (lineage[0].birth > birth and os.getpgid(lineage[0].pid) == os.getpgid(birth[1]))
@@ -66,21 +76,21 @@ def is_alive(birth: Birth) -> bool:
 
 
 def present() -> Birth:
-    """Later than that of every process there is, and earlier than that of the next."""
+    """A Birth later than that of every existing process, and earlier than that of the next one."""
     with open("/proc/loadavg", "rb", buffering=0) as file:
         last_pid = int(file.read().split()[-1])
     return time.clock_gettime_ns(time.CLOCK_BOOTTIME) * TICKS_PER_SECOND // 1_000_000_000, last_pid
 
 
 def environment(pid: int) -> dict[str, str] | None:
-    """As it was started with. None if that cannot be read."""
+    """The environment that the process was started with, or None if that cannot be read."""
     if (raw := read(pid, "environ")) is None:
         return None
     return dict(entry.partition("=")[::2] for entry in reversed(os.fsdecode(raw).split("\0")) if entry)
 
 
 def job_tag(pid: int) -> int | None:
-    """What a sandbox knows the process's job by."""
+    """The id of the process's UTS namespace, by which a sandbox tells its jobs apart."""
     with suppress(OSError):
         return os.stat(f"/proc/{pid}/ns/uts").st_ino
     return None
