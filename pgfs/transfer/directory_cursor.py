@@ -9,7 +9,7 @@ from pgfs.errors import PgfsError
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY
 
 
-class Cursor:
+class DirectoryCursor:
     def __init__(self, top: Path) -> None:
         self._top = os.open(top, _DIRECTORY)
         self._path, self._descriptor = b"", self._top
@@ -41,10 +41,10 @@ class Cursor:
         self._path, self._descriptor = path, descriptor
 
 
-def reachable(directory: int, name: bytes) -> bytes:
+def proc_path(directory: int, name: bytes) -> bytes:
     """For the calls that take no directory."""
     return b"/proc/self/fd/%d/%s" % (directory, name)
 
 
-def failure(verb: str, top: Path, path: bytes, error: OSError, hint: str) -> PgfsError:
+def file_error(verb: str, top: Path, path: bytes, error: OSError, hint: str) -> PgfsError:
     return PgfsError(f"Cannot {verb} {top}{os.fsdecode(path[:500])}: {error.strerror or error}.", hint)

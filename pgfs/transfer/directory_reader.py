@@ -14,12 +14,13 @@ from pgfs.errors import PgfsError
 from pgfs.model import limits
 from pgfs.model.operations import Attributes
 from pgfs.store.content.file_content import Body
-from pgfs.transfer.directory_cursor import Cursor, failure, reachable
+from pgfs.transfer.directory_cursor import DirectoryCursor, file_error, proc_path
 from pgfs.transfer.ingest import Ingest
-from pgfs.transfer.source_items import Items, Rights, SourceItem, Tally
+from pgfs.transfer.source_items import AttributeFilter, Items, SourceItem
+from pgfs.transfer.tally import Tally
 
 # A file may have become a fifo since it was listed, and opening that would wait.
-READING = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
+READ_FLAGS = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
 _ATTEMPTS = 3
 _GET_FLAGS, _PROTECTING = 0x80006601 | struct.calcsize("l") << 16, 0x70  # FS_IOC_GETFLAGS; chattr's i, a and d
 _FLAGS = "a chattr flag: immutable, append-only or no-dump"
@@ -36,10 +37,10 @@ class FileFingerprint(NamedTuple):
     ctime: int | tuple[int, int]
 
 
-Stamps = dict[bytes, FileFingerprint]
+Fingerprints = dict[bytes, FileFingerprint]
 
 
-def survey(top: Path) -> Stamps:
+def fingerprints_of(top: Path) -> Fingerprints:
     return {path: _stamp(path, found) for path, _, _, found in _walk(top)}
 
 
@@ -48,18 +49,18 @@ def require_readable(top: Path, tally: Tally) -> None:
     for path, directory, name, found in _walk(top) if os.geteuid() else ():
         if stat.S_ISREG(found.st_mode) and not os.access(name, os.R_OK, dir_fd=directory):
             try:
-                os.close(os.open(name, READING, dir_fd=directory))
+                os.close(os.open(name, READ_FLAGS, dir_fd=directory))
             except FileNotFoundError:
                 continue
             except OSError as error:
-                raise failure("read", top, path, error, _HINT) from None
+                raise file_error("read", top, path, error, _HINT) from None
         tally.add_entry()
 
 
-def read(top: Path, intake: Ingest, known: Mapping[FileFingerprint, Body] | None = None) -> tuple[Items, Stamps]:
+def read(top: Path, intake: Ingest, known: Mapping[FileFingerprint, Body] | None = None) -> tuple[Items, Fingerprints]:
     """The content of a file whose stamp is `known` is not read again."""
     items: Items = {}
-    stamps: Stamps = {}
+    stamps: Fingerprints = {}
     linked: dict[FileFingerprint, SourceItem] = {}
     reader = _Reader(top, intake, known or {})
     for path, directory, name, found in _walk(top):
@@ -74,7 +75,7 @@ def read(top: Path, intake: Ingest, known: Mapping[FileFingerprint, Body] | None
         except FileNotFoundError:
             continue
         except OSError as error:
-            raise failure("read", top, path, error, _HINT) from None
+            raise file_error("read", top, path, error, _HINT) from None
         if found.st_nlink > 1 and not stat.S_ISDIR(found.st_mode):
             linked[stamp] = item
         items[path], stamps[path] = item, stamp
@@ -99,13 +100,13 @@ def extents(descriptor: int, size: int, end: int = 0) -> Iterator[tuple[int, int
 class _Reader:
     def __init__(self, top: Path, intake: Ingest, known: Mapping[FileFingerprint, Body]) -> None:
         self._top, self._intake, self._known = top, intake, known
-        self._rights = Rights(intake.tally)
+        self._rights = AttributeFilter(intake.tally)
         self._without_flags: set[int] = set()
         """The devices that have none."""
 
     def file(self, path: bytes, directory: int, name: bytes) -> tuple[SourceItem, FileFingerprint]:
         for _ in range(_ATTEMPTS):
-            descriptor = os.open(name, READING, dir_fd=directory)
+            descriptor = os.open(name, READ_FLAGS, dir_fd=directory)
             try:
                 found = os.fstat(descriptor)
                 stamp, xattrs = _stamp(path, found), xattrs_of(descriptor)
@@ -125,14 +126,14 @@ class _Reader:
     def other(self, path: bytes, directory: int, name: bytes, found: os.stat_result) -> SourceItem:
         target = os.readlink(name, dir_fd=directory) if stat.S_ISLNK(found.st_mode) else None
         if stat.S_ISDIR(found.st_mode):
-            descriptor = os.open(name, READING | os.O_DIRECTORY, dir_fd=directory)
+            descriptor = os.open(name, READ_FLAGS | os.O_DIRECTORY, dir_fd=directory)
             try:
                 if self._is_flagged(descriptor, found):
                     self._intake.tally.omit(_FLAGS, path)
             finally:
                 os.close(descriptor)
         return SourceItem(
-            _stamp(path, found), self._attributes(path, found, target, xattrs_of(reachable(directory, name)))
+            _stamp(path, found), self._attributes(path, found, target, xattrs_of(proc_path(directory, name)))
         )
 
     def _is_flagged(self, descriptor: int, found: os.stat_result) -> bool:
@@ -165,7 +166,7 @@ def _walk(top: Path) -> Iterator[tuple[bytes, int, bytes, os.stat_result]]:
     """(path, a descriptor of its directory, name, status), parents first. What vanishes meanwhile is left out."""
     path, waiting = b"", [b""]
     try:
-        with Cursor(top) as cursor:
+        with DirectoryCursor(top) as cursor:
             yield b"", cursor.at(b""), b".", os.fstat(cursor.at(b""))
             while waiting:
                 parent = path = waiting.pop()
@@ -186,7 +187,7 @@ def _walk(top: Path) -> Iterator[tuple[bytes, int, bytes, os.stat_result]]:
                         waiting.append(path)
                     yield path, directory, name, found
     except OSError as error:
-        raise failure("read", top, path, error, _HINT) from None
+        raise file_error("read", top, path, error, _HINT) from None
 
 
 def _stamp(path: bytes, found: os.stat_result) -> FileFingerprint:

@@ -86,7 +86,7 @@ def _find(pid: int) -> processes.ProcessInfo:
 
 
 @contextlib.contextmanager
-def stepping_out(directory: Path) -> Iterator[None]:
+def outside_of(directory: Path) -> Iterator[None]:
     """If this process is inside, it leaves, and afterwards enters whatever has its path then."""
     current = Path(config.current_directory())
     if is_inside := current.is_relative_to(directory):

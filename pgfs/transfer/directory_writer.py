@@ -10,9 +10,10 @@ from pathlib import Path
 from pgfs.model import acls
 from pgfs.model.clock import NANOSECONDS
 from pgfs.model.operations import Attributes
-from pgfs.transfer.directory_cursor import Cursor, failure, reachable
-from pgfs.transfer.source_items import Tally, without_borrowed_rights, xattr_pairs
+from pgfs.transfer.directory_cursor import DirectoryCursor, file_error, proc_path
+from pgfs.transfer.source_items import without_unintended_setid, xattr_pairs
 from pgfs.transfer.stored_tree import Pieces, StoredEntry, StoredTree
+from pgfs.transfer.tally import Tally
 
 _CREATING = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_NOFOLLOW
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
@@ -28,7 +29,7 @@ class DirectoryWriter:
         self.left_out: set[bytes] = set()
 
     def write(self) -> None:
-        with self._explained(), Cursor(self._top) as cursor, Cursor(self._top) as links:
+        with self._explained(), DirectoryCursor(self._top) as cursor, DirectoryCursor(self._top) as links:
             for entry, _, pieces in self._tree.read():
                 self._path = entry.path
                 if entry.first_name in self.left_out:
@@ -42,13 +43,13 @@ class DirectoryWriter:
 
     def finish(self) -> None:
         """Sets the attributes, a directory's after all that is in it, and notes those that did not hold."""
-        with self._explained(), Cursor(self._top) as cursor:
+        with self._explained(), DirectoryCursor(self._top) as cursor:
             inherited = acls.NAMES if _has_default_acl(cursor.at(b"")) else ()
             for entry in reversed(self._tree.entries):
                 self._path = entry.path
                 if entry.first_name is None and entry.path not in self.left_out:
                     directory, name = cursor.beside(entry.path)
-                    file = reachable(directory, name) if name else directory
+                    file = proc_path(directory, name) if name else directory
                     if entry.attributes.target is None:
                         _remove_acls(file, inherited if name else acls.NAMES)
                     self._set_attributes(file, entry.attributes)
@@ -94,7 +95,7 @@ class DirectoryWriter:
                     os.chown(file, uid, a.gid, follow_symlinks=follow)
                     owner = found.st_uid if uid == -1 else uid, a.gid
                     break
-        mtime, mode = a.mtime * NANOSECONDS + a.mtime_ns, without_borrowed_rights(a.mode, (a.uid, a.gid), owner)
+        mtime, mode = a.mtime * NANOSECONDS + a.mtime_ns, without_unintended_setid(a.mode, (a.uid, a.gid), owner)
         # The ACLs come last: one may take away the right to set the others.
         for name, value in sorted(xattr_pairs(a), key=lambda pair: pair[0] in acls.NAMES):
             try:
@@ -126,7 +127,7 @@ class DirectoryWriter:
             yield
         except OSError as error:
             hint = "free some space, and try again" if error.errno in _NO_ROOM else "try again, or on another disk"
-            raise failure("write", self._top, self._path, error, hint) from None
+            raise file_error("write", self._top, self._path, error, hint) from None
 
 
 def _has_default_acl(directory: int) -> bool:

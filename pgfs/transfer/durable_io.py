@@ -8,27 +8,27 @@ import stat
 from pathlib import Path
 
 from pgfs.model import limits, names
-from pgfs.transfer.directory_cursor import Cursor
+from pgfs.transfer.directory_cursor import DirectoryCursor
 
 _HERE, _NO_REPLACE = -100, 1
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-def beside(path: Path, suffix: str, prefix: str = "") -> Path:
+def _sibling(path: Path, suffix: str, prefix: str = "") -> Path:
     stem = os.fsencode(path.name)[: limits.MAX_NAME_BYTES - len(prefix + suffix)]
     return path.with_name(prefix + os.fsdecode(stem) + suffix)
 
 
-def free_place(path: Path, suffix: str) -> Path:
-    places = (beside(path, numbered) for numbered in names.numbered(suffix))
+def unused_sibling(path: Path, suffix: str) -> Path:
+    places = (_sibling(path, numbered) for numbered in names.numbered(suffix))
     return next(place for place in places if not os.path.lexists(place))
 
 
-def draft_of(path: Path) -> Path:
-    return beside(path, f".pgfs-partial-{secrets.token_hex(4)}", ".")
+def temporary_sibling(path: Path) -> Path:
+    return _sibling(path, f".pgfs-partial-{secrets.token_hex(4)}", ".")
 
 
-def rename_to_free(old: Path, new: Path) -> None:
+def rename_no_replace(old: Path, new: Path) -> None:
     if _libc.renameat2(_HERE, os.fsencode(old), _HERE, os.fsencode(new), _NO_REPLACE):
         code = ctypes.get_errno()
         if code in (errno.EINVAL, errno.ENOSYS):  # a filesystem without that flag
@@ -50,13 +50,13 @@ def is_empty(directory: Path) -> bool:
         return not any(entries)
 
 
-def discard(draft: Path) -> None:
+def remove_tree(draft: Path) -> None:
     """Removes a directory that pgfs was writing, whatever its modes and its depth."""
     if not os.path.lexists(draft):
         return
     os.chmod(draft, 0o700)
     directories = [b""]
-    with Cursor(draft) as cursor:
+    with DirectoryCursor(draft) as cursor:
         for path in directories:  # it grows as it is read
             directory = cursor.at(path)
             for name in map(os.fsencode, os.listdir(directory)):

@@ -8,7 +8,7 @@ from typing import Self
 from pgfs.model.blocks import BLOCK_SIZE
 from pgfs.store.content.ciphers import Cipher
 from pgfs.store.content.file_content import Body, Buffer, cut
-from pgfs.transfer.source_items import Tally
+from pgfs.transfer.tally import Tally
 
 Store = Callable[[dict[bytes, Buffer], bool], None]
 """Also takes whether they are those of large files."""

@@ -11,8 +11,8 @@ from pgfs.errors import DamageError
 from pgfs.model import acls, paths
 from pgfs.model.blocks import BLOCK_SIZE
 from pgfs.model.operations import Attributes, flat_xattrs
-from pgfs.transfer.directory_cursor import Cursor, reachable
-from pgfs.transfer.directory_reader import READING, xattrs_of
+from pgfs.transfer.directory_cursor import DirectoryCursor, proc_path
+from pgfs.transfer.directory_reader import READ_FLAGS, xattrs_of
 from pgfs.transfer.stored_tree import Pieces, StoredEntry
 
 
@@ -28,7 +28,7 @@ class MountedTree:
 
     def read(self) -> Iterator[tuple[StoredEntry, None, Pieces]]:
         waiting = [b""]
-        with Cursor(self._top) as cursor:
+        with DirectoryCursor(self._top) as cursor:
             while waiting:
                 path = waiting.pop()
                 try:
@@ -50,7 +50,7 @@ class MountedTree:
             os.chmod(name, stat.S_IMODE(found.st_mode) | needed, dir_fd=directory)
             self.has_changed_modes = True
         target = os.readlink(name, dir_fd=directory) if stat.S_ISLNK(found.st_mode) else None
-        xattrs = flat_xattrs(xattrs_of(reachable(directory, name)).items())
+        xattrs = flat_xattrs(xattrs_of(proc_path(directory, name)).items())
         attributes = Attributes.new(found.st_mode, found.st_uid, found.st_gid, found.st_rdev, target)
         attributes = msgspec.structs.replace(attributes, size=found.st_size, xattrs=xattrs)
         entry = StoredEntry(
@@ -61,11 +61,11 @@ class MountedTree:
         return entry
 
 
-def _pieces(cursor: Cursor, entry: StoredEntry) -> Pieces:
+def _pieces(cursor: DirectoryCursor, entry: StoredEntry) -> Pieces:
     offset = 0
     try:
         directory, name = cursor.beside(entry.path)
-        with open(os.open(name, READING, dir_fd=directory), "rb") as file:
+        with open(os.open(name, READ_FLAGS, dir_fd=directory), "rb") as file:
             while data := file.read(BLOCK_SIZE):
                 yield offset, memoryview(data)
                 offset += len(data)

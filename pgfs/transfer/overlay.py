@@ -12,8 +12,8 @@ from pgfs.model.operations import ROOT, Attributes
 from pgfs.model.progress import Show
 from pgfs.store.content.file_content import Body, FileContent
 from pgfs.store.trees import assemble
-from pgfs.transfer import databases
-from pgfs.transfer.source_items import Items, SourceItem, depth_first, settable, substance
+from pgfs.transfer import imported_databases
+from pgfs.transfer.source_items import Items, SourceItem, depth_first, fixed_attributes, settable_attributes
 
 _FILES_PER_LOAD = 2000
 
@@ -26,7 +26,7 @@ async def lay_over(draft: Draft, top: bytes, items: Items, show: Show) -> None:
             raise PgfsError(f"{paths.spelled(above)} is not a directory in the tree.", "import into another path")
     ordered = sorted(items, key=depth_first)
     reusable = await _reusable(draft, top, items, ordered)
-    for path in await databases.keep_whole(draft, top, items, reusable) if draft.kind == "import" else ():
+    for path in await imported_databases.keep_whole(draft, top, items, reusable) if draft.kind == "import" else ():
         ordered.remove(path)
     inodes: dict[object, int] = {}
     taken: set[int] = set()
@@ -80,7 +80,7 @@ async def _implied(draft: Draft, path: bytes) -> Attributes:
 async def _adjust(draft: Draft, path: bytes, item: SourceItem, keeps_time: bool) -> None:
     if there := await draft.find(path):
         wanted = _wanted(draft, there, item.attributes) if keeps_time else item.attributes
-        if settable(there.attributes) != settable(wanted):
+        if settable_attributes(there.attributes) != settable_attributes(wanted):
             await draft.set_attributes(path, wanted)
 
 
@@ -101,9 +101,12 @@ async def _reusable(draft: Draft, top: bytes, items: Items, ordered: list[bytes]
             absent = path + b"/"
         elif (
             not stat.S_ISDIR(new.mode)
-            and substance(node.attributes) == substance(new)
+            and fixed_attributes(node.attributes) == fixed_attributes(new)
             # New attributes would also show under a file's other names.
-            and (node.attributes.nlink == 1 or settable(node.attributes) == settable(_wanted(draft, node, new)))
+            and (
+                node.attributes.nlink == 1
+                or settable_attributes(node.attributes) == settable_attributes(_wanted(draft, node, new))
+            )
         ):
             nodes[path] = node
     bodies = FileContent(draft.database, draft.branch.workspace_id)

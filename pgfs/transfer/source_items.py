@@ -4,14 +4,11 @@ import os
 import stat
 from typing import NamedTuple
 
-from pgfs.model import acls, limits, paths
+from pgfs.model import acls, limits
 from pgfs.model.clock import NANOSECONDS
 from pgfs.model.operations import Attributes, flat_xattrs
-from pgfs.model.progress import Show
-from pgfs.model.transfers import Omission, amount
 from pgfs.store.content.file_content import Body
-
-_ENTRIES_PER_LINE = 64
+from pgfs.transfer.tally import Tally
 
 
 class SourceItem(NamedTuple):
@@ -24,33 +21,7 @@ class SourceItem(NamedTuple):
 Items = dict[bytes, SourceItem]
 
 
-class Tally:
-    """Counts a transfer's work, and what it had to leave out."""
-
-    def __init__(self, verb: str, show: Show) -> None:
-        self.entries = self.bytes = 0
-        self._verb, self._show = verb, show
-        self._omitted: dict[str, tuple[int, bytes]] = {}
-
-    def add_entry(self) -> None:
-        self.entries += 1
-        if self.entries % _ENTRIES_PER_LINE == 1:
-            self.add_bytes(0)
-
-    def add_bytes(self, count: int) -> None:
-        self.bytes += count
-        if not count or self.bytes >> 20 != (self.bytes - count) >> 20:
-            self._show(f"{self._verb}: {amount(self.entries, self.bytes)}")
-
-    def omit(self, what: str, path: bytes) -> None:
-        count, first = self._omitted.get(what, (0, path))
-        self._omitted[what] = count + 1, first
-
-    def omissions(self) -> list[Omission]:
-        return [Omission(what, count, paths.spelled(first)) for what, (count, first) in self._omitted.items()]
-
-
-class Rights:
+class AttributeFilter:
     """What this user could give a file on a disk. A tree gets no more, or it would hold files closed to them."""
 
     def __init__(self, tally: Tally) -> None:
@@ -75,7 +46,7 @@ class Rights:
         if self._uid and (uid != self._uid or gid not in self._groups):
             self._tally.omit("an owner or a group that is not yours", path)
             uid, gid = self._uid, gid if gid in self._groups else self._gid
-            mode = without_borrowed_rights(mode, owner, (uid, gid))
+            mode = without_unintended_setid(mode, owner, (uid, gid))
         flat = None
         if xattrs:
             mode, kept = self._acls(path, mode, xattrs)
@@ -120,19 +91,19 @@ class Rights:
         return flat_xattrs(sorted(kept.items()))
 
 
-def without_borrowed_rights(mode: int, meant: tuple[int, int], actual: tuple[int, int]) -> int:
+def without_unintended_setid(mode: int, meant: tuple[int, int], actual: tuple[int, int]) -> int:
     """A program must not become setuid or setgid to someone that it was not meant to run as."""
     if stat.S_ISDIR(mode):
         return mode
     return mode & ~(stat.S_ISUID * (meant[0] != actual[0]) | stat.S_ISGID * (meant[1] != actual[1]))
 
 
-def settable(a: Attributes) -> tuple[object, ...]:
+def settable_attributes(a: Attributes) -> tuple[object, ...]:
     """Leaves out the access time, which reading a source changes."""
     return a.mode, a.uid, a.gid, a.mtime, a.mtime_ns, a.xattrs or None
 
 
-def substance(a: Attributes) -> tuple[object, ...]:
+def fixed_attributes(a: Attributes) -> tuple[object, ...]:
     """What only a new inode can change, apart from content."""
     return stat.S_IFMT(a.mode), a.size if stat.S_ISREG(a.mode) else 0, a.target, a.rdev
 

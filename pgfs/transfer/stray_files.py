@@ -41,7 +41,7 @@ def beneath(path: Path) -> Iterator[Callable[[], Path | None]]:
     def set_aside() -> Path | None:
         if not (names := os.listdir(directory)):
             return None
-        aside, mode = durable_io.free_place(path, _SUFFIX), stat.S_IMODE(os.fstat(directory).st_mode)
+        aside, mode = durable_io.unused_sibling(path, _SUFFIX), stat.S_IMODE(os.fstat(directory).st_mode)
         try:
             aside.mkdir(0o700)
             os.fchmod(directory, mode | stat.S_IWUSR)
@@ -73,7 +73,7 @@ def replace_bare(directory: Path, path: Path) -> list[Path]:
         except OSError as error:
             if error.errno != errno.ENOTEMPTY or len(moved) == _ATTEMPTS or not (moved or is_bare(path)):
                 raise
-            durable_io.rename_to_free(path, aside := durable_io.free_place(path, _SUFFIX))
+            durable_io.rename_no_replace(path, aside := durable_io.unused_sibling(path, _SUFFIX))
             moved.append(aside)
         else:
             for aside in moved:
@@ -117,7 +117,7 @@ def _bring_in(source: Path, target: Path, in_use: set[str]) -> None:
 
 def _move(old: Path, new: Path) -> None:
     """To another filesystem. It stays if it has changed meanwhile, or is neither a file nor a symbolic link."""
-    before, draft = old.lstat(), durable_io.draft_of(new)
+    before, draft = old.lstat(), durable_io.temporary_sibling(new)
     if not (stat.S_ISREG(before.st_mode) or stat.S_ISLNK(before.st_mode)):
         return
     try:
@@ -126,7 +126,7 @@ def _move(old: Path, new: Path) -> None:
             with draft.open("rb") as file:
                 os.fsync(file.fileno())
         if old.lstat().st_ctime_ns == before.st_ctime_ns:
-            durable_io.rename_to_free(draft, new)
+            durable_io.rename_no_replace(draft, new)
             local_files.sync_names(new.parent)
             old.unlink()
     finally:

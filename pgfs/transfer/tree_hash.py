@@ -10,8 +10,9 @@ from pgfs.model import paths
 from pgfs.model.blocks import BLOCK_BITS, BLOCK_SIZE, Block
 from pgfs.model.operations import Attributes
 from pgfs.transfer.mounted_tree import MountedTree
-from pgfs.transfer.source_items import Tally, xattr_pairs
+from pgfs.transfer.source_items import xattr_pairs
 from pgfs.transfer.stored_tree import Pieces, StoredTree
+from pgfs.transfer.tally import Tally
 
 
 def of_tree(tree: StoredTree | MountedTree, tally: Tally) -> bytes:

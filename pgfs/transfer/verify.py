@@ -7,19 +7,22 @@ from collections.abc import Container
 from pathlib import Path
 
 from pgfs.model.blocks import BLOCK_SIZE
-from pgfs.transfer.directory_cursor import Cursor, failure
-from pgfs.transfer.directory_reader import READING, Stamps, extents
-from pgfs.transfer.source_items import Items, Tally, settable, substance
+from pgfs.transfer.directory_cursor import DirectoryCursor, file_error
+from pgfs.transfer.directory_reader import READ_FLAGS, Fingerprints, extents
+from pgfs.transfer.source_items import Items, fixed_attributes, settable_attributes
 from pgfs.transfer.stored_tree import Pieces, StoredEntry, StoredTree
+from pgfs.transfer.tally import Tally
 
 _HAS_CHANGED = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EINVAL, errno.EISDIR, errno.ESPIPE, errno.ENXIO)
 
 
-def differences(tree: StoredTree, top: Path, stamps: Stamps, tally: Tally, read: Container[bytes] = ()) -> set[bytes]:
+def differences(
+    tree: StoredTree, top: Path, stamps: Fingerprints, tally: Tally, read: Container[bytes] = ()
+) -> set[bytes]:
     """The paths that differ in being there, kind, content or hard links. Content at `read` was compared before."""
     wrong = set(stamps.keys() ^ {entry.path for entry in tree.entries})
     first_names: dict[tuple[int, int], bytes] = {}
-    with Cursor(top) as cursor:
+    with DirectoryCursor(top) as cursor:
         for entry, _, pieces in tree.read(lambda entry, _: entry.path not in read):
             tally.add_entry()
             if (stamp := stamps.get(entry.path)) is None:
@@ -32,7 +35,7 @@ def differences(tree: StoredTree, top: Path, stamps: Stamps, tally: Tally, read:
                 )
             except OSError as error:
                 if error.errno not in _HAS_CHANGED:
-                    raise failure("read", top, entry.path, error, "try again") from None
+                    raise file_error("read", top, entry.path, error, "try again") from None
                 is_same = False
             if not is_same:
                 wrong.add(entry.path)
@@ -43,17 +46,19 @@ def other_attributes(tree: StoredTree, items: Items) -> set[bytes]:
     return {
         path
         for path, _, a, _ in tree.entries
-        if (item := items.get(path)) and (settable(a), substance(a)) != (settable(b := item.attributes), substance(b))
+        if (item := items.get(path))
+        and (settable_attributes(a), fixed_attributes(a))
+        != (settable_attributes(b := item.attributes), fixed_attributes(b))
     }
 
 
-def _holds(cursor: Cursor, entry: StoredEntry, pieces: Pieces, tally: Tally) -> bool:
+def _holds(cursor: DirectoryCursor, entry: StoredEntry, pieces: Pieces, tally: Tally) -> bool:
     a, (directory, name) = entry.attributes, cursor.beside(entry.path)
     if a.target is not None:
         return os.readlink(name, dir_fd=directory) == a.target
     if not stat.S_ISREG(a.mode):
         return stat.S_ISDIR(a.mode) or os.lstat(name, dir_fd=directory).st_rdev == a.rdev
-    descriptor = os.open(name, READING, dir_fd=directory)
+    descriptor = os.open(name, READ_FLAGS, dir_fd=directory)
     try:
         position = 0
         for offset, piece in pieces:

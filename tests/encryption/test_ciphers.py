@@ -12,7 +12,7 @@ from pgfs.store.content import ciphers, encryption, keys
 
 KEY = keys.Key(bytes(range(32)), "a test")
 CHECK = encryption.key_check(KEY, uuid.UUID(int=1))
-CIPHER = encryption.Keyed(KEY, CHECK)
+CIPHER = encryption.KeyedCipher(KEY, CHECK)
 NOISE = random.Random(0).randbytes(1 << 20)
 
 
@@ -42,7 +42,7 @@ def test_any_damage_is_found_with_the_key_and_without():
 
 
 def test_workspaces_with_one_key_share_neither_names_nor_boundaries():
-    other = encryption.Keyed(KEY, encryption.key_check(KEY, uuid.UUID(int=2)))
+    other = encryption.KeyedCipher(KEY, encryption.key_check(KEY, uuid.UUID(int=2)))
     assert other.hash(b"same") != CIPHER.hash(b"same")
     assert len({tuple(len(p) for _, p in c.pieces(NOISE)) for c in (ciphers.CLEAR, CIPHER, other)}) == 3
     edited = dict(CIPHER.pieces(NOISE[:500_000] + b"an insertion" + NOISE[500_000:]))

@@ -11,7 +11,7 @@ from pgfs.api.workspace import Workspace
 from pgfs.errors import PgfsError
 from pgfs.store.content.ciphers import Cipher
 from pgfs.transfer.ingest import Ingest
-from pgfs.transfer.source_items import Tally
+from pgfs.transfer.tally import Tally
 from pgfs.transfer.tar import compression, tar_reader
 from tests.support.fuzzing import NUMBERS, SURROGATES, TEXTS, fuzz, mutated, outcome
 
@@ -64,7 +64,7 @@ def with_another_header(draw):
 
 
 def packed(kind):
-    with compression.through(kind, stream := io.BytesIO(), "wb") as file:
+    with compression.wrap(kind, stream := io.BytesIO(), "wb") as file:
         file.write(archive({}))
     return stream.getvalue()
 

@@ -185,7 +185,7 @@ def test_init_and_eject_can_be_killed_anywhere(project, scratch, machine, copies
     for point in [
         "call Ingest.take",
         "call _batches",
-        "return rename_to_free",
+        "return rename_no_replace",
         "call _erase_copy",
         "call _mount_first",
     ]:

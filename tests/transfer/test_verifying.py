@@ -3,7 +3,7 @@ import subprocess
 from pgfs.api.edits.import_export import import_, stored_tree
 from pgfs.model.progress import unseen
 from pgfs.transfer import directory_reader, verify
-from pgfs.transfer.source_items import Tally
+from pgfs.transfer.tally import Tally
 
 BASE = "echo text > file; cp file copy; ln file twin; ln -s file link; echo a > holes; truncate -s 3M holes; mkdir d"
 CHANGES = {
@@ -28,5 +28,5 @@ def test_each_kind_of_difference_is_found(new_workspace, scratch):
     tree = stored_tree(workspace.history(), workspace.history().version("now"))
     for number, (change, expected) in enumerate(CHANGES.items()):
         top = scratch / str(number)
-        found = verify.differences(tree, top, directory_reader.survey(top), Tally("Verifying", unseen))
+        found = verify.differences(tree, top, directory_reader.fingerprints_of(top), Tally("Verifying", unseen))
         assert {path[1:].decode() for path in found} == expected, change

@@ -113,6 +113,6 @@ def _upper_bound(source: Source) -> int | None:
     except (OSError, AttributeError):
         return None
     if stat.S_ISDIR(found.st_mode) and isinstance(source, str | os.PathLike):
-        stamps = directory_reader.survey(Path(source)).values()
+        stamps = directory_reader.fingerprints_of(Path(source)).values()
         return on_disk(sum(stamp.size for stamp in stamps if stat.S_ISREG(stamp.mode)), len(stamps))
     return found.st_size * _MOST_EXPANSION if stat.S_ISREG(found.st_mode) else None

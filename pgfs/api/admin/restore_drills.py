@@ -37,7 +37,7 @@ from pgfs.store.log import writers
 from pgfs.transfer import tree_hash
 from pgfs.transfer.backup import locations
 from pgfs.transfer.mounted_tree import MountedTree
-from pgfs.transfer.source_items import Tally
+from pgfs.transfer.tally import Tally
 
 
 class Trial(NamedTuple):

@@ -30,11 +30,12 @@ from pgfs.store.objects import buckets
 from pgfs.store.private_server.disk_space import on_disk
 from pgfs.store.trees import Trees
 from pgfs.transfer import directory_reader, durable_io, overlay
-from pgfs.transfer.directory_cursor import failure
+from pgfs.transfer.directory_cursor import file_error
 from pgfs.transfer.directory_writer import DirectoryWriter
 from pgfs.transfer.ingest import Ingest, Store
-from pgfs.transfer.source_items import Items, Tally
+from pgfs.transfer.source_items import Items
 from pgfs.transfer.stored_tree import StoredTree
+from pgfs.transfer.tally import Tally
 from pgfs.transfer.tar import compression, tar_reader, tar_writer
 
 
@@ -189,7 +190,7 @@ def _export_to(tree: StoredTree, place: Path, tally: Tally) -> None:
             else:
                 _write_archive(tree, draft, compression.SUFFIXES[suffix], tally)
     except OSError as error:
-        raise failure("write", place, b"", error, "give another destination") from None
+        raise file_error("write", place, b"", error, "give another destination") from None
 
 
 def _fill(tree: StoredTree, place: Path, tally: Tally) -> None:
@@ -209,20 +210,20 @@ def _write_directory(tree: StoredTree, place: Path, tally: Tally) -> None:
 def _write_archive(tree: StoredTree, place: Path, kind: str | None, tally: Tally) -> None:
     with (
         place.open("xb", 1 << 20) as file,
-        contextlib.nullcontext(file) if kind is None else compression.through(kind, file, "wb") as stream,
+        contextlib.nullcontext(file) if kind is None else compression.wrap(kind, file, "wb") as stream,
     ):
         tar_writer.write(tree, stream, tally)
 
 
 @contextlib.contextmanager
 def _appearing_whole(place: Path) -> Iterator[Path]:
-    draft = durable_io.draft_of(place)
+    draft = durable_io.temporary_sibling(place)
     try:
         yield draft
-        durable_io.rename_to_free(draft, place)
+        durable_io.rename_no_replace(draft, place)
     except BaseException:
         with contextlib.suppress(OSError):
-            durable_io.discard(draft) if draft.is_dir() else draft.unlink()
+            durable_io.remove_tree(draft) if draft.is_dir() else draft.unlink()
         raise
 
 
@@ -230,4 +231,4 @@ def _opened(source: Path) -> IO[bytes]:
     try:
         return source.open("rb")
     except OSError as error:
-        raise failure("read", source, b"", error, "name a directory or a tar archive") from None
+        raise file_error("read", source, b"", error, "name a directory or a tar archive") from None

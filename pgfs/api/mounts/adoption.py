@@ -42,11 +42,11 @@ from pgfs.store.content.file_content import Body
 from pgfs.store.content.keys import Key
 from pgfs.store.objects.buckets import BucketLocation
 from pgfs.transfer import directory_reader, directory_users, durable_io, resume_state, stray_files, verify
-from pgfs.transfer.directory_cursor import failure
+from pgfs.transfer.directory_cursor import file_error
 from pgfs.transfer.directory_reader import FileFingerprint
 from pgfs.transfer.ingest import Ingest
 from pgfs.transfer.resume_state import ResumeState
-from pgfs.transfer.source_items import Tally
+from pgfs.transfer.tally import Tally
 from pgfs.upkeep.objects import configuration
 
 
@@ -138,7 +138,7 @@ def init(
         raise encryption_keys.needs_encrypt()
     key = encryption_keys.chosen_key(path, encrypt, key_file)
     dsn = chdir.absolute_dsn(dsn)
-    with resume_state.exclusively(path), directory_users.stepping_out(path):
+    with resume_state.exclusively(path), directory_users.outside_of(path):
         earlier, warnings = resume_state.read(path), list[str]()
         if found := _adopted_already(path, earlier, name, dsn, key, dry_run):
             return replace(found, dry_run=dry_run)
@@ -151,13 +151,13 @@ def init(
             require_no_workspace(path)
             require_no_writers(path)
         with Connection(chosen_dsn(dsn)) as connection:
-            name, aside = _free_name(connection, path, name), durable_io.free_place(path, ".pgfs-original")
+            name, aside = _free_name(connection, path, name), durable_io.unused_sibling(path, ".pgfs-original")
             site = connection.call(configuration.tried(objects)) if objects else None
             directory_reader.require_readable(path, Tally("Listing", progress))
             limit = DiskLimit(connection, f"Adopting {path}")
             limit.check([path], lambda: limit.require(_size_in_database(connection, path, site, progress)))
             if dry_run:
-                stamps = directory_reader.survey(path)
+                stamps = directory_reader.fingerprints_of(path)
                 size = sum({s.identity: s.size for s in stamps.values() if stat.S_ISREG(s.mode)}.values())
                 return Move(
                     paths.from_disk(path), name, names.MAIN, None, len(stamps) - 1, size, paths.from_disk(aside),
@@ -259,7 +259,7 @@ def _adopt(
         if not wrong:
             top = _set_aside(plan)
             # Only now can nothing reach it by its path. Whatever has changed up to here needs another pass.
-            wrong = {path for path, _ in stamps.items() ^ directory_reader.survey(top).items()}
+            wrong = {path for path, _ in stamps.items() ^ directory_reader.fingerprints_of(top).items()}
         if not wrong:
             workspace.savepoint(SAVEPOINT, "As it was adopted")
             plan.verified = Move(
@@ -283,11 +283,11 @@ def _set_aside(plan: ResumeState) -> Path:
         if not plan.is_at(plan.aside):
             if not plan.is_at(plan.path):
                 raise PgfsError(f"{plan.path} was replaced while it was read.", "try again")
-            durable_io.rename_to_free(plan.path, plan.aside)
+            durable_io.rename_no_replace(plan.path, plan.aside)
             stray_files.make_bare(plan.path)
             local_files.sync_names(plan.path.parent)
     except OSError as error:
-        raise failure("rename", plan.path, b"", error, "copy the files into a new mount with pgfs import") from None
+        raise file_error("rename", plan.path, b"", error, "copy the files into a new mount with pgfs import") from None
     return plan.aside
 
 

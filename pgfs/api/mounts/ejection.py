@@ -24,10 +24,10 @@ from pgfs.model.progress import Show, unseen
 from pgfs.model.transfers import Move
 from pgfs.store import local_files
 from pgfs.transfer import directory_reader, directory_users, durable_io, resume_state, stray_files, verify
-from pgfs.transfer.directory_cursor import Cursor, failure
+from pgfs.transfer.directory_cursor import DirectoryCursor, file_error
 from pgfs.transfer.directory_writer import DirectoryWriter
 from pgfs.transfer.resume_state import ResumeState
-from pgfs.transfer.source_items import Tally
+from pgfs.transfer.tally import Tally
 
 
 def eject(
@@ -42,7 +42,7 @@ def eject(
     path = discovery.absolute(directory)
     discovery.require_outside_run("eject")
     dsn = chdir.absolute_dsn(dsn)
-    with resume_state.exclusively(path), directory_users.stepping_out(path):
+    with resume_state.exclusively(path), directory_users.outside_of(path):
         earlier = resume_state.read(path)
         if earlier and earlier.kind == "eject":
             if earlier.verified and _is_in_place(earlier):
@@ -60,7 +60,9 @@ def eject(
                 tree = import_export.stored_tree(workspace.history(), version)
                 report = _report(record, None, len(tree.entries) - 1, tree.size)
                 return replace(report, dry_run=True, hooks=hooks.clean_up(record, dry_run=True))
-            plan = ResumeState("eject", os.fsencode(path), os.fsencode(durable_io.draft_of(path)), record.server)
+            plan = ResumeState(
+                "eject", os.fsencode(path), os.fsencode(durable_io.temporary_sibling(path)), record.server
+            )
             try:
                 _write(workspace, record, plan, version, progress)
                 users, kept_out = _take_place(workspace, record, plan, force, dsn, progress)
@@ -105,12 +107,14 @@ def _write(workspace: Workspace, record: Record, plan: ResumeState, version: int
     plan.save()
     tree, tally, draft = import_export.stored_tree(workspace.history(), version), Tally("Writing", progress), plan.aside
     try:
-        durable_io.discard(draft)
+        durable_io.remove_tree(draft)
         draft.mkdir(0o700)
-        with Cursor(draft) as cursor:
+        with DirectoryCursor(draft) as cursor:
             writer = DirectoryWriter(tree, draft, tally)
             writer.write()
-            wrong = verify.differences(tree, draft, directory_reader.survey(draft), Tally("Verifying", progress))
+            wrong = verify.differences(
+                tree, draft, directory_reader.fingerprints_of(draft), Tally("Verifying", progress)
+            )
             if wrong := wrong - writer.left_out:
                 raise DamageError(
                     f"{draft}{os.fsdecode(min(wrong))} did not read back as it was written, so nothing was ejected.",
@@ -121,7 +125,7 @@ def _write(workspace: Workspace, record: Record, plan: ResumeState, version: int
             durable_io.sync_filesystem(cursor.at(b""))
         plan.inode = draft.stat().st_ino
     except OSError as error:
-        raise failure("write", draft, b"", error, "pgfs export now DEST copies the tree elsewhere") from None
+        raise file_error("write", draft, b"", error, "pgfs export now DEST copies the tree elsewhere") from None
     plan.verified = replace(
         _report(record, str(version), len(tree.entries) - 1, tree.size), omissions=tally.omissions()
     )
@@ -149,7 +153,7 @@ def _take_place(
                 except OSError as error:
                     if plan.path.is_dir() and not durable_io.is_empty(plan.path):
                         raise _in_the_way(plan.path) from None
-                    raise failure("replace", plan.path, b"", error, "pgfs export now DEST copies the tree") from None
+                    raise file_error("replace", plan.path, b"", error, "pgfs export now DEST copies the tree") from None
         except BaseException as cause:
             if was_mounted and not (mount_table.at(plan.path) or _is_in_place(plan)):
                 with contextlib.suppress(PgfsError, OSError):
@@ -183,7 +187,7 @@ def _finished(plan: ResumeState) -> Move:
 def _back_out(plan: ResumeState) -> None:
     plan.verified = None
     plan.save()
-    durable_io.discard(plan.aside)
+    durable_io.remove_tree(plan.aside)
     plan.drop()
 
 

@@ -6,7 +6,7 @@ from pgfs.model.paths import PathLike
 from pgfs.model.progress import Show, unseen
 from pgfs.model.transfers import TreeHash
 from pgfs.transfer import tree_hash as digest
-from pgfs.transfer.source_items import Tally
+from pgfs.transfer.tally import Tally
 
 
 def tree_hash(history: History, ref: str = "now", path: PathLike | None = None, *, progress: Show = unseen) -> TreeHash:

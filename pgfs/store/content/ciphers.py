@@ -47,7 +47,7 @@ class Cipher:
         """For work that should fail before it has begun."""
 
 
-class Locked(Cipher):
+class LockedCipher(Cipher):
     """For an encrypted workspace whose key is not at hand. Only what needs content fails."""
 
     is_encrypted = True

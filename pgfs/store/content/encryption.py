@@ -32,7 +32,7 @@ def fits(key: Key, check: bytes) -> bool:
     return hmac.compare_digest(check[_SALT_BYTES:], _derive(key, check[:_SALT_BYTES], b"check"))
 
 
-class Keyed(Cipher):
+class KeyedCipher(Cipher):
     is_encrypted = True
 
     def __init__(self, key: Key, check: bytes) -> None:

@@ -2,7 +2,7 @@
 
 from pgfs.errors import DamageError, LockedError, PgfsError
 from pgfs.store.content import keys
-from pgfs.store.content.ciphers import CLEAR, Cipher, Locked
+from pgfs.store.content.ciphers import CLEAR, Cipher, LockedCipher
 from pgfs.store.content.keys import Key
 from pgfs.store.pg.database import Database
 
@@ -30,7 +30,7 @@ async def cipher(database: Database, workspace: int) -> Cipher:
             f"restore the database from a backup; to go on unencrypted, {keys.forgetting_command(uuid)}",
         )
     found = CLEAR if check is None else _unlock(database.key, name, uuid, check)
-    if not isinstance(found, Locked):  # the key may turn up
+    if not isinstance(found, LockedCipher):  # the key may turn up
         database.ciphers[workspace] = found
     return found
 
@@ -45,7 +45,7 @@ async def unlocked(database: Database, workspace: int) -> Cipher:
 async def if_unlocked(database: Database, workspace: int) -> Cipher | None:
     """For work that can do with less: None without a key. A wrong one is still an error."""
     found = await cipher(database, workspace)
-    if isinstance(found, Locked):
+    if isinstance(found, LockedCipher):
         return found.require_key() if found.is_mistake else None
     return found
 
@@ -54,20 +54,24 @@ def _unlock(given: Key | None, name: str, uuid: str, check: bytes) -> Cipher:
     try:
         key = given or keys.from_environment()
     except PgfsError as error:
-        return Locked(LockedError(error.cause, error.hint), is_mistake=True)
+        return LockedCipher(LockedError(error.cause, error.hint), is_mistake=True)
     try:
         if key is None and (file := keys.remembered(uuid)):
             key = keys.read(file)
     except LockedError as error:
-        return Locked(error, is_mistake=False)
+        return LockedCipher(error, is_mistake=False)
     if key is None:
-        return Locked(LockedError(f"Workspace {name} is encrypted, and no key was given.", _HOW), is_mistake=False)
+        return LockedCipher(
+            LockedError(f"Workspace {name} is encrypted, and no key was given.", _HOW), is_mistake=False
+        )
     try:
         keys.require_library()
     except PgfsError as error:
-        return Locked(LockedError(error.cause, error.hint), is_mistake=True)
+        return LockedCipher(LockedError(error.cause, error.hint), is_mistake=True)
     from pgfs.store.content import encryption
 
     if not encryption.fits(key, check):
-        return Locked(LockedError(f"The key in {key.source} is not that of workspace {name}.", _HOW), is_mistake=True)
-    return encryption.Keyed(key, check)
+        return LockedCipher(
+            LockedError(f"The key in {key.source} is not that of workspace {name}.", _HOW), is_mistake=True
+        )
+    return encryption.KeyedCipher(key, check)

@@ -49,7 +49,7 @@ async def load(source: Database | Connection, workspace: int) -> BucketLocation 
     return BucketLocation(*rows[0]) if rows else None
 
 
-async def try_out(site: BucketLocation) -> None:
+async def probe(site: BucketLocation) -> None:
     """Raises unless objects can be written, read in part, listed and deleted."""
     store, key, data = site.store, site.trial_key(), os.urandom(64)
     await store.put(key, data)

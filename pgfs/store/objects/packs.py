@@ -39,7 +39,7 @@ class PackedChunk(NamedTuple):
     length: int
 
 
-class Sent(NamedTuple):
+class UploadedPack(NamedTuple):
     """A pack that the store has, and no chunk names yet."""
 
     id: UUID
@@ -58,7 +58,7 @@ SENT = f"unnest($2::bytea[], $3::uuid[], $4::integer[], $5::integer[], $6::integ
 """Takes Sent.columns."""
 
 
-def shares(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
+def split_into_packs(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
     """In order, as many at a time as make a pack."""
     share, size = list[T](), 0
     for item in items:
@@ -70,10 +70,12 @@ def shares(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]
         yield share
 
 
-async def send(database: Database, workspace: int, site: BucketLocation, chunks: Mapping[bytes, Buffer]) -> Sent | None:
+async def send(
+    database: Database, workspace: int, site: BucketLocation, chunks: Mapping[bytes, Buffer]
+) -> UploadedPack | None:
     """Takes them as rows would hold them. None if the workspace's setting is no longer that."""
     if site in _failed:  # so that the retries of an outage do not each leave a row
-        await buckets.try_out(site)
+        await buckets.probe(site)
     sent, data = await asyncio.to_thread(_build, chunks, site.is_encrypted)
     async with database.transaction() as connection:
         await connection.execute("select pgfs_data.keep_chunks($1)", workspace)  # a change of the setting waits
@@ -92,7 +94,7 @@ async def send(database: Database, workspace: int, site: BucketLocation, chunks:
     return sent
 
 
-async def confirm(connection: Connection, workspace: int, sent: Sent) -> bool:
+async def confirm(connection: Connection, workspace: int, sent: UploadedPack) -> bool:
     """Call in the transaction that makes chunks name it. False if gc has given it up, and may have deleted it."""
     await connection.execute("select pgfs_data.keep_chunks($1)", workspace)
     query = "update pgfs_data.pack set state = 'stored' where workspace = $1 and id = $2 and state = 'announced'"
@@ -122,7 +124,7 @@ async def read(
             for digest, _, start, size, length in run:
                 found[digest] = _unpacked(data[start - first : start - first + size], size, length, site.is_encrypted)
 
-    await s3.together(map(take, _runs(place for place in places if place.pack in origins)))
+    await s3.run_concurrently(map(take, _runs(place for place in places if place.pack in origins)))
     return found
 
 
@@ -138,10 +140,10 @@ def _runs(places: Iterable[PackedChunk]) -> Iterator[list[PackedChunk]]:
         yield run
 
 
-def _build(chunks: Mapping[bytes, Buffer], is_encrypted: bool) -> tuple[Sent, bytes]:
+def _build(chunks: Mapping[bytes, Buffer], is_encrypted: bool) -> tuple[UploadedPack, bytes]:
     from pgfs.store.content.zstandard import zstd  # most workspaces do without it
 
-    sent, pieces, start = Sent(uuid.uuid4(), []), [], 0
+    sent, pieces, start = UploadedPack(uuid.uuid4(), []), [], 0
     for digest, stored in chunks.items():
         piece = stored if is_encrypted else min(stored, zstd.compress(stored, _LEVEL), key=len)
         sent.places.append(PackedChunk(digest, sent.id, start, len(piece), ciphers.length(stored, is_encrypted)))

@@ -192,7 +192,7 @@ def configured(endpoint: str | None, region: str | None) -> tuple[str | None, st
     return endpoint or (None if is_aws else meta.endpoint_url), region
 
 
-async def together(requests: Iterable[Awaitable[T]]) -> list[T]:
+async def run_concurrently(requests: Iterable[Awaitable[T]]) -> list[T]:
     """A few at a time, and no more after one has failed."""
     waiting, results = enumerate(requests), dict[int, T]()
 

@@ -34,8 +34,8 @@ async def offload(database: Database, workspace: int, chunks: Mapping[bytes, Buf
         new = {digest: data for digest, data in chunks.items() if digest in absent}
         if sum(map(len, new.values())) < _LEAST_PACK_BYTES:
             return dict(chunks)
-        shares = packs.shares(new.items(), lambda chunk: len(chunk[1]))
-        if all(await s3.together(_store(database, workspace, site, dict(share)) for share in shares)):
+        shares = packs.split_into_packs(new.items(), lambda chunk: len(chunk[1]))
+        if all(await s3.run_concurrently(_store(database, workspace, site, dict(share)) for share in shares)):
             return {digest: data for digest, data in chunks.items() if digest not in new}
     raise UnavailableError("gc gave up an upload to object storage each time that it was under way.", "try again")
 

@@ -13,7 +13,7 @@ from pgfs.model import paths
 from pgfs.store import local_files
 from pgfs.transfer import durable_io
 from pgfs.transfer.backup.frames import FrameReader, require_order
-from pgfs.transfer.directory_cursor import failure
+from pgfs.transfer.directory_cursor import file_error
 
 Source = str | os.PathLike[str] | IO[bytes]
 
@@ -54,7 +54,9 @@ def writing(destination: Source) -> Iterator[IO[bytes]]:
     except BrokenPipeError:
         raise
     except OSError as error:
-        raise failure("write", Path(path_of(destination) or "the backup"), b"", error, "choose another place") from None
+        raise file_error(
+            "write", Path(path_of(destination) or "the backup"), b"", error, "choose another place"
+        ) from None
 
 
 @contextlib.contextmanager
@@ -73,12 +75,12 @@ def _opened(path: Path) -> Iterator[IO[bytes]]:
         return
     if os.path.lexists(path):
         raise PgfsError(f"{path_of(path)} exists, and a backup replaces nothing.", "give a new file's name")
-    draft = durable_io.draft_of(path)
+    draft = durable_io.temporary_sibling(path)
     try:
         with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             yield file
             os.fsync(file.fileno())
-        durable_io.rename_to_free(draft, path)
+        durable_io.rename_no_replace(draft, path)
         local_files.sync_names(path.parent)
     finally:
         with contextlib.suppress(OSError):

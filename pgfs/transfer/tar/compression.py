@@ -8,14 +8,14 @@ from typing import IO, Literal, cast
 
 from pgfs.store.content.zstandard import zstd
 
-FAULTS = (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError)
+ERRORS = (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError)
 SIGNATURES = {b"\x1f\x8b": "gzip", b"BZh": "bzip2", b"\xfd7zXZ\0": "xz", b"\x28\xb5\x2f\xfd": "zstd"}
 SUFFIXES = {
     ".tar": None, ".tar.gz": "gzip", ".tgz": "gzip", ".tar.bz2": "bzip2", ".tar.xz": "xz", ".tar.zst": "zstd",
 }  # fmt: skip
 
 
-def through(kind: str, stream: IO[bytes], mode: Literal["rb", "wb"]) -> IO[bytes]:
+def wrap(kind: str, stream: IO[bytes], mode: Literal["rb", "wb"]) -> IO[bytes]:
     """Closing the result leaves the stream open."""
     if kind == "gzip":
         return cast(IO[bytes], gzip.GzipFile("", mode, 6, stream, mtime=0))

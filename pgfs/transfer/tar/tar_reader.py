@@ -16,7 +16,7 @@ from pgfs.model import acls, limits, paths
 from pgfs.model.clock import NANOSECONDS
 from pgfs.store.content.file_content import Body
 from pgfs.transfer.ingest import Ingest
-from pgfs.transfer.source_items import Items, Rights, SourceItem
+from pgfs.transfer.source_items import AttributeFilter, Items, SourceItem
 from pgfs.transfer.tar import compression, tar_acls
 
 XATTR = "SCHILY.xattr."
@@ -46,7 +46,7 @@ def read(stream: IO[bytes], intake: Ingest) -> Items:
                 archive.offset = source.tell() + -source.tell() % _RECORD
             source.allow_header()
         source.require_end()
-    except (tarfile.TarError, ValueError, IndexError, RecursionError, *compression.FAULTS) as error:
+    except (tarfile.TarError, ValueError, IndexError, RecursionError, *compression.ERRORS) as error:
         raise PgfsError(
             f"This is not a whole tar archive ({error}), so nothing was imported.", "tar -tf FILE tests one"
         ) from None
@@ -59,7 +59,7 @@ class _Members:
     def __init__(self, source: "_Source", intake: Ingest) -> None:
         self.items: Items = {}
         self._source, self._intake = source, intake
-        self._rights = Rights(intake.tally)
+        self._rights = AttributeFilter(intake.tally)
         self._identities = itertools.count()
         self._sound: set[bytes] = set()
 
@@ -197,7 +197,7 @@ def _decompressed(stream: IO[bytes]) -> IO[bytes]:
     except tarfile.HeaderError:
         for signature, kind in compression.SIGNATURES.items():
             if start.startswith(signature):
-                return compression.through(kind, whole, "rb")
+                return compression.wrap(kind, whole, "rb")
     return whole
 
 

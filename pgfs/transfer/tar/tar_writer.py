@@ -12,8 +12,9 @@ from pgfs.model import acls
 from pgfs.model.blocks import BLOCK_BITS
 from pgfs.model.clock import NANOSECONDS
 from pgfs.store.content.file_content import Body
-from pgfs.transfer.source_items import Tally, xattr_pairs
+from pgfs.transfer.source_items import xattr_pairs
 from pgfs.transfer.stored_tree import StoredEntry, StoredTree
+from pgfs.transfer.tally import Tally
 from pgfs.transfer.tar import tar_acls
 from pgfs.transfer.tar.tar_reader import XATTR
 

@@ -39,7 +39,7 @@ async def tried(bucket: Bucket, folder: uuid.UUID | None = None) -> BucketLocati
     site = BucketLocation(
         bucket.url, bucket.endpoint, bucket.region, int(bucket.threshold), folder or uuid.uuid4(), False
     )
-    await buckets.try_out(site)
+    await buckets.probe(site)
     return site
 
 

@@ -38,7 +38,7 @@ async def _delete_all(database: Database, known: Inventory) -> list[Note]:
     try:
         listed = await store.sizes(known.site.prefix)
         await object_deletion.require_no_strangers(known, listed)
-        await s3.together(map(store.delete, [*filter(known.parse, listed), *known.trials(listed)]))
+        await s3.run_concurrently(map(store.delete, [*filter(known.parse, listed), *known.trials(listed)]))
         notes += await object_deletion.erase_versions(known._replace(packs=[]))
     except s3.NoBucketError:
         pass

@@ -51,9 +51,9 @@ async def sweep(database: Database, known: Inventory, spares_replicas: bool) -> 
         # Whoever takes the lock after this also takes its snapshot after this, and needs none of them.
         if not await database.value("select pg_try_advisory_xact_lock($1, $2)", OBJECTS_LOCK, workspace):
             raise PgfsError("A backup or a check is reading the objects.", "run pgfs gc when it has ended")
-        await s3.together(map(site.store.delete, keys))
+        await s3.run_concurrently(map(site.store.delete, keys))
     if site.threshold is None:
-        await s3.together(map(site.store.delete, now.trials(listed)))
+        await s3.run_concurrently(map(site.store.delete, now.trials(listed)))
     await database.fetch(
         "update pgfs_data.pack set state = 'deleted', changed_at = clock_timestamp()"
         " where workspace = $1 and id = any($2) and state = 'dead'",
@@ -98,7 +98,7 @@ async def erase_versions(known: Inventory) -> list[Note]:
             return [Note(cause, "if the bucket has versioning, delete their old versions with the provider's tools")]
         needed |= {version.key for version in versions if version.is_current}
         old = [version for version in versions if known.parse(version.key) and version.key not in needed]
-        await s3.together(store.delete(version.key, version.id) for version in old)
+        await s3.run_concurrently(store.delete(version.key, version.id) for version in old)
     except RefusedError as error:
         cause = f"If the bucket has versioning, it keeps the deleted objects of {known.folder}. {error.cause}"
         return [Note(cause, "delete their old versions")]

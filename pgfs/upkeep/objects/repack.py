@@ -45,7 +45,7 @@ class Repacker:
             cursor = await connection.cursor(_IN_ROWS_OF_LARGE_FILES, self._workspace, self._site.threshold)
             while rows := await cursor.fetch(_HASHES_PER_FETCH):
                 waiting |= {row[0]: row[1] for row in rows}
-                *full, last = packs.shares(waiting.items(), lambda chunk: chunk[1])
+                *full, last = packs.split_into_packs(waiting.items(), lambda chunk: chunk[1])
                 for share in full:
                     await self._gather([digest for digest, _ in share])
                 waiting = dict(last)
@@ -53,11 +53,11 @@ class Repacker:
 
     async def repack(self, old: Sequence[Pack]) -> None:
         """Leaves those packs unused, but for damaged chunks."""
-        for share in packs.shares(old, lambda pack: pack.used):
+        for share in packs.split_into_packs(old, lambda pack: pack.used):
             await self._pack(await self._read(share))
 
     async def bring_back(self, old: Sequence[Pack]) -> None:
-        for share in packs.shares(old, lambda pack: pack.used):
+        for share in packs.split_into_packs(old, lambda pack: pack.used):
             chunks = await self._read(share)
             async with row_rewriter.step(self._database, self._workspace) as connection:
                 await connection.executemany(
