@@ -10,7 +10,7 @@ from pathlib import Path
 import pgfs
 from bench.lab import Lab, Samples, expect, unique
 from bench.report import HEADER, Table, duration, number, slowdown
-from pgfs.api.steps import hooks
+from pgfs.api.agents import hooks
 
 _QUICK_ROUNDS = 30
 _CALLS = {

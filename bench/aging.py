@@ -10,9 +10,10 @@ from msgspec.structs import replace
 import pgfs
 from bench.lab import Lab, Samples, expect
 from bench.report import HEADER, Table, slowdown
-from pgfs.api.connection import Connection, chosen_dsn
+from pgfs.api.branches.forks import fork
+from pgfs.api.connection import ServerConnection, chosen_dsn
+from pgfs.api.handle import WorkspaceHandle, find
 from pgfs.api.identity import caller
-from pgfs.api.workspace import Workspace, find
 from pgfs.model.clock import as_microseconds, file_time
 from pgfs.model.operations import Operation
 from pgfs.store import workspaces
@@ -82,20 +83,20 @@ def temporary_names(lab: Lab, count: int, database: str) -> None:
 def forks(lab: Lab, count: int, database: str, *, chained: bool) -> None:
     """Ends with a fork called `last` that changes nothing, so that it has to look past all the others."""
     fresh(lab, database)
-    with Connection(chosen_dsn(lab.dsn(database))) as connection:
-        parent = Workspace(connection, find(connection, "aged"), None, None)
+    with ServerConnection(chosen_dsn(lab.dsn(database))) as connection:
+        parent = WorkspaceHandle(connection, find(connection, "aged"))
         for edition in range(1, count + 1):
-            parent.fork(f"fork-{edition}")
-            child = Workspace(connection, find(connection, f"aged/fork-{edition}"), None, None)
+            fork(parent, f"fork-{edition}")
+            child = WorkspaceHandle(connection, find(connection, f"aged/fork-{edition}"))
             overwrite(child, [changed_by(edition)] if chained else _NAMES, edition)
             parent = child if chained else parent
-        parent.fork("last")
+        fork(parent, "last")
     expect_ranges(lab, database, "last", count + 2 if chained else 2)
     writes = lab.sql("select count(*) from pgfs_data.operation where change = 'modified'", database)
     expect("files changed by forks", int(writes), count * (1 if chained else len(_NAMES)))
 
 
-def overwrite(workspace: Workspace, names: list[str], edition: int) -> None:
+def overwrite(workspace: WorkspaceHandle, names: list[str], edition: int) -> None:
     """Spools what a mount would for a write in place, since a thousand mounts take too long."""
     call, database, branch = workspace.connection.call, workspace.connection.database, workspace.branch
     writer, trees = call(writers.join(database, branch, "a benchmark")), Trees(database, branch.workspace_id)

@@ -7,7 +7,7 @@ import shutil
 import time
 
 from bench.rig import Failure
-from pgfs.api.admin import disk
+from pgfs.api import disk
 from pgfs.daemon import registry
 from pgfs.store.private_server.disk_space import HomeDisk
 from tests.support import crashes, disks

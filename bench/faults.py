@@ -21,8 +21,9 @@ from bench.rig import Failure, main
 from bench.workers import Workers
 from pgfs.api import discovery
 from pgfs.api.admin import server
-from pgfs.api.reading.history import History
-from pgfs.api.workspace import Workspace
+from pgfs.api.branches import rollbacks, savepoints
+from pgfs.api.handle import WorkspaceHandle
+from pgfs.api.history import History
 from pgfs.errors import PgfsError
 from tests.support import crashes, proxy
 from tests.support.harness import serving, wait_until
@@ -142,9 +143,9 @@ class Commands:
             started = time.monotonic()
             try:
                 if self._random.random() < 0.5:
-                    savepoint = self._workspace.savepoint(message=uuid.uuid4().hex)
+                    savepoint = savepoints.savepoint(self._workspace, message=uuid.uuid4().hex)
                     self.saved[savepoint.message] = int(savepoint.version)
-                elif version := self._workspace.rollback(f"v{self._target()}").version:
+                elif version := rollbacks.rollback(self._workspace, f"v{self._target()}").version:
                     self.rolled_back.append(int(version))
                 self.last_start = started
             except PgfsError as error:
@@ -195,7 +196,7 @@ def _start_workspace(rig, network, name):
 
 def _round(faults, fault, workers, ledger, versions):
     rig, random = faults.rig, faults.random
-    with Workspace.open(rig.path) as workspace, ThreadPoolExecutor() as threads:
+    with WorkspaceHandle.open(rig.path) as workspace, ThreadPoolExecutor() as threads:
         commands = Commands(workspace, versions, Random(random.random()))
         workers.go()
         commanding = threads.submit(commands.run)

@@ -16,7 +16,7 @@ import pgfs
 from bench.idle import processor_seconds
 from bench.lab import Lab, expect, say, unique
 from bench.report import Table, duration, number
-from pgfs.api.connection import Connection, chosen_dsn
+from pgfs.api.connection import ServerConnection, chosen_dsn
 from pgfs.daemon import registry
 from pgfs.daemon.control import protocol
 from pgfs.daemon.control.client import Daemon
@@ -99,7 +99,7 @@ def _watching(dsn: str) -> Iterator[tuple[list[int], Counter[str]]]:
     connections, waits, done = [], Counter[str](), threading.Event()
 
     def watch() -> None:
-        with Connection(chosen_dsn(dsn)) as connection:
+        with ServerConnection(chosen_dsn(dsn)) as connection:
             while not done.wait(0.1):
                 rows = connection.call(connection.database.fetch(_BACKENDS))
                 connections.append(len(rows))
@@ -141,7 +141,7 @@ def _measure(fleet: Fleet, writers: int, work: Callable[[Path], list[float]]) ->
 def _beside_a_stuck_branch(fleet: Fleet, work: Callable[[Path], list[float]]) -> dict[str, str]:
     """The last fork's row stays locked, so its mount hangs in the middle of a commit."""
     top, _ = fleet.mounts[-1]
-    with Connection(chosen_dsn(fleet.dsn)) as holder:
+    with ServerConnection(chosen_dsn(fleet.dsn)) as holder:
         transaction = holder.database.transaction()
         connection = holder.call(transaction.__aenter__())
         holder.call(connection.execute("set local idle_in_transaction_session_timeout = 0"))

@@ -18,10 +18,11 @@ from bench import report
 from bench.lab import Lab, expect
 from bench.report import HEADER, Table, Target
 from bench.rig import Failure
-from pgfs.api.connection import Connection
+from pgfs.api.branches import forks
+from pgfs.api.connection import ServerConnection
 from pgfs.api.edits import atomic_edit
+from pgfs.api.handle import WorkspaceHandle
 from pgfs.api.identity import caller
-from pgfs.api.workspace import Workspace
 from pgfs.model.operations import Attributes
 from pgfs.store import workspaces
 from pgfs.store.content import file_content
@@ -78,26 +79,26 @@ def stored_bytes(lab: Lab) -> int:
     return sum(map(int, lab.sql(script).split()))
 
 
-def logged_bytes(connection: Connection) -> int:
+def logged_bytes(connection: ServerConnection) -> int:
     return int(connection.call(connection.database.value("select pg_current_wal_insert_lsn() - '0/0'")))
 
 
-def measure(lab: Lab, opened: dict[Tree, Workspace]) -> dict[str, list[float]]:
+def measure(lab: Lab, opened: dict[Tree, WorkspaceHandle]) -> dict[str, list[float]]:
     figures = defaultdict(lambda: defaultdict(list))
     for turn in range(lab.rounds * _QUICK_ROUNDS):
         for tree, workspace in opened.items():
             logged, started = logged_bytes(workspace.connection), time.perf_counter()
-            workspace.fork(f"timed-{turn}")
+            forks.fork(workspace, f"timed-{turn}")
             figures["fork, ms"][tree].append(1000 * (time.perf_counter() - started))
             figures["write-ahead log of a fork, bytes"][tree].append(logged_bytes(workspace.connection) - logged)
     for tree, workspace in opened.items():  # apart, since counting reads every table
         stored = stored_bytes(lab)
-        workspace.fork("weighed")
+        forks.fork(workspace, "weighed")
         figures["rows of a fork, bytes"][tree].append(stored_bytes(lab) - stored)
     for turn in range(lab.rounds):
         for tree, workspace in opened.items():
             started = time.perf_counter()
-            workspace.fork(f"mounted-{turn}")
+            forks.fork(workspace, f"mounted-{turn}")
             with lab.mounted(f"{tree.name}/mounted-{turn}") as (top, _):
                 next((top / "0").iterdir()).stat()
                 figures["fork, mount and list a directory, ms"][tree].append(1000 * (time.perf_counter() - started))
@@ -122,10 +123,10 @@ def run(lab: Lab) -> Table:
     trees = [Tree("small", 50, 1000), Tree("large", lab.sized(50_000), 10**6)]
     lab.new_database("pgfs")
     with ExitStack() as stack:
-        opened, connection = {}, stack.enter_context(Connection(None))
+        opened, connection = {}, stack.enter_context(ServerConnection(None))
         for tree in trees:
             connection.call(workspaces.create(connection.database, tree.name, caller()))
-            opened[tree] = stack.enter_context(Workspace.open("/", tree.name))
+            opened[tree] = stack.enter_context(WorkspaceHandle.open("/", tree.name))
             tree.store(opened[tree])
         medians = measure(lab, opened)
     for tree in trees:

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pgfs
 from bench.rig import Failure
-from pgfs.api.connection import Connection, chosen_dsn
+from pgfs.api.connection import ServerConnection, chosen_dsn
 from pgfs.daemon import registry
 from tests.support.harness import Machine
 from tests.support.trees import fsync
@@ -143,7 +143,7 @@ class Lab:
 
     def new_database(self, name: str) -> None:
         self.sql(f"drop database if exists {name} with (force); create database {name} template template0", "template1")
-        with Connection(chosen_dsn(self.dsn(name))) as connection:
+        with ServerConnection(chosen_dsn(self.dsn(name))) as connection:
             connection.call(connection.database.value("select 1"))  # the first use migrates
 
     def kept_database(self, prefix: str, fill: Callable[[str], None]) -> str:

@@ -7,14 +7,14 @@ from bench import inputs
 from bench.delay import delaying_proxy
 from bench.lab import Lab, Samples, expect, unique
 from bench.report import HEADER, Table, duration, slowdown
-from pgfs.api.connection import Connection, chosen_dsn
+from pgfs.api.connection import ServerConnection, chosen_dsn
 
 _DELAY_SECONDS = 0.010
 _TRIP, _UNTAR, _STATUS = "one query", "untar", "`git status` in a new mount"
 
 
 def one_round(lab: Lab, samples: Samples, place: str, dsn: str, archive: Path, files: int) -> None:
-    with Connection(chosen_dsn(dsn)) as connection:
+    with ServerConnection(chosen_dsn(dsn)) as connection:
         for _ in range(9):
             query = connection.database.value("select 1")
             with samples.timing(_TRIP, place):

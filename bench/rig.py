@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 from pgfs.api.admin import server
-from pgfs.api.connection import Connection
+from pgfs.api.connection import ServerConnection
 from pgfs.api.mounts import mounting
 from pgfs.daemon import registry
 from pgfs.daemon.control.client import Daemon
@@ -40,7 +40,7 @@ class Rig:
             self.home = self._disk.enter_context(disks.small_disk(self.scratch / "disk", disk_mib)) / "home"
         os.environ["PGFS_HOME"] = str(self.home)
         os.environ.pop("PGFS_DSN", None)
-        self.direct = Connection(None)
+        self.direct = ServerConnection(None)
         """To the server, past any proxy."""
         self.daemon = self.branch = None
         self.hung = False

@@ -11,7 +11,8 @@ from bench.busy_worker import NAMES, Error
 from bench.rig import Failure, main
 from bench.stored import stored_tree
 from bench.workers import Workers
-from pgfs.api.workspace import Workspace
+from pgfs.api.branches import rollbacks
+from pgfs.api.handle import WorkspaceHandle
 from pgfs.model.clock import NANOSECONDS
 from tests.support.trees import fsync
 
@@ -27,13 +28,13 @@ def campaign(rig, count, random):
     rig.mount("busy")
     totals, versions = Counter(), [rig.head()]
     arguments = [(rig.path, role, random.random()) for role in _ROLES]
-    with Workers("bench.busy_worker", arguments) as workers, Workspace.open(rig.path) as workspace:
+    with Workers("bench.busy_worker", arguments) as workers, WorkspaceHandle.open(rig.path) as workspace:
         while totals["rollbacks"] < count:
             with rig.watched():
                 workers.go()
                 time.sleep(random.uniform(0, 0.04))
                 started = time.monotonic()
-                report = workspace.rollback(f"v{random.choice(versions[-_RECENT_VERSIONS:])}")
+                report = rollbacks.rollback(workspace, f"v{random.choice(versions[-_RECENT_VERSIONS:])}")
                 ended = time.monotonic()
                 time.sleep(random.choice([0, 0, 0, 0.02]))  # not always: the workers may overwrite what is stale
                 reports = workers.halt()

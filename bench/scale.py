@@ -5,7 +5,7 @@ from bench import generated
 from bench.generated import EDITIONS, WORKSPACE
 from bench.lab import Lab, Samples, expect, unique
 from bench.report import HEADER, Table, slowdown
-from pgfs.api.connection import Connection, chosen_dsn
+from pgfs.api.connection import ServerConnection, chosen_dsn
 
 _SMALL, _QUICK_ROUNDS, _CALLS = 1000, 2, 3
 _EDITED, _STUDIED = "0/3/30", "0/7/70"
@@ -43,7 +43,7 @@ def changes(lab: Lab, samples: Samples, database: str) -> None:
 
 def histories(lab: Lab, samples: Samples, database: str) -> None:
     dsn = lab.dsn(database)
-    with Connection(chosen_dsn(dsn)) as connection, pgfs.open("/", name=WORKSPACE, dsn=dsn) as workspace:
+    with ServerConnection(chosen_dsn(dsn)) as connection, pgfs.open("/", name=WORKSPACE, dsn=dsn) as workspace:
         for _ in range(_CALLS):
             query = connection.database.fetch("select * from pgfs.history($1, $2)", WORKSPACE, f"/{_STUDIED}")
             with samples.timing("`pgfs.history()` of one file", database):

@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from bench.rig import Failure, main
 from pgfs.api import discovery
-from pgfs.api.reading.history import History
+from pgfs.api.history import History
 from tests.support import programs
 from tests.support.harness import GIT_IDENTITY
 from tests.support.trees import snapshot

@@ -16,7 +16,8 @@ import anyio.lowlevel
 import anyio.to_thread
 
 import pgfs
-from pgfs.api.public import Workspace as Blocking
+from pgfs.api.handle import WorkspaceHandle
+from pgfs.api.methods import Async, WorkspaceMethods
 from pgfs.api.steps import step_journal
 from pgfs.model.log import LogEntry
 from pgfs.model.paths import PathLike
@@ -75,45 +76,34 @@ def _function(function: Callable[P, R]) -> Callable[P, Coroutine[Any, Any, R]]:
 
 
 def _method(
-    function: Callable[Concatenate[Blocking, P], R],
+    function: Callable[Concatenate[WorkspaceHandle, P], R],
 ) -> Callable[Concatenate["Workspace", P], Coroutine[Any, Any, R]]:
     @functools.wraps(function)
     async def method(self: "Workspace", /, *args: P.args, **kwargs: P.kwargs) -> R:
-        return await _function(function)(self._blocking, *args, **kwargs)
+        return await _function(function)(self._handle, *args, **kwargs)
 
     return method
 
 
 def _stream(
-    function: Callable[Concatenate[Blocking, P], Iterator[R]],
+    function: Callable[Concatenate[WorkspaceHandle, P], Iterator[R]],
 ) -> Callable[Concatenate["Workspace", P], AsyncIterator[R]]:
     @functools.wraps(function)
     async def method(self: "Workspace", /, *args: P.args, **kwargs: P.kwargs) -> AsyncIterator[R]:
-        items = await _function(function)(self._blocking, *args, **kwargs)
+        items = await _function(function)(self._handle, *args, **kwargs)
         while following := await anyio.to_thread.run_sync(lambda: list(islice(items, 1))):
             yield following[0]
 
     return method
 
 
-class Workspace:
+class Workspace(WorkspaceMethods[Async], call=_method, stream=_stream):
     """As pgfs.Workspace, from pgfs.aio.open(). What gives an iterator there is for `async for` here."""
-
-    def __init__(self, blocking: Blocking) -> None:
-        self._blocking = blocking
-
-    @property
-    def name(self) -> str:
-        return self._blocking.name
-
-    @property
-    def branch(self) -> str:
-        return self._blocking.branch
 
     @asynccontextmanager
     async def atomic(self) -> AsyncIterator[None]:
         """If the block raises or is cancelled, what this actor wrote during it is taken back."""
-        block = await _function(self._blocking.atomic)()
+        block = await _function(pgfs.Workspace(self._handle).atomic)()
         await _function(block.__enter__)()
         try:
             yield
@@ -157,18 +147,18 @@ class Workspace:
         trace_id: str | None = None,
     ) -> AsyncIterator[step_journal.OpenStep]:
         """Of steps that are open at once in one thread, only their runs and edits can be told apart."""
-        core, labels = self._blocking._core, {"session": session, "model": model, "trace_id": trace_id}
+        handle, labels = self._handle, {"session": session, "model": model, "trace_id": trace_id}
         opened: list[step_journal.OpenStep] = []
         thread = threading.get_native_id()
 
         def begin() -> None:
-            core.find_daemon()
-            opened.append(step_journal.begin_here(core, tool, arguments, command, actor, prompt, labels, thread))
+            handle.find_daemon()
+            opened.append(step_journal.begin_here(handle, tool, arguments, command, actor, prompt, labels, thread))
 
         failure = None
         try:
             await _in_thread(begin)
-            with step_journal.entered(core, opened[0]):
+            with step_journal.entered(handle, opened[0]):
                 yield opened[0]
         except BaseException as error:
             failure = error
@@ -192,81 +182,13 @@ class Workspace:
         def ask(step: Step) -> str | None:
             return anyio.from_thread.run(verdict, step, token=token)
 
-        block = await _function(self._blocking.supervise)(ask, all_branches=all_branches)
+        block = await _function(pgfs.Workspace(self._handle).supervise)(ask, all_branches=all_branches)
         try:
             await _function(block.__enter__)()
             yield
         finally:
             with anyio.CancelScope(shield=True):
                 await _function(block.__exit__)(None, None, None)
-
-    savepoint = _method(Blocking.savepoint)
-    rollback = _method(Blocking.rollback)
-    restore = _method(Blocking.restore)
-    undo = _method(Blocking.undo)
-    redo = _method(Blocking.redo)
-    fork = _method(Blocking.fork)
-    merge = _method(Blocking.merge)
-    branches = _method(Blocking.branches)
-    delete_savepoint = _method(Blocking.delete_savepoint)
-    delete_branch = _method(Blocking.delete_branch)
-    delete = _method(Blocking.delete)
-    deleted_branches = _method(Blocking.deleted_branches)
-    undelete_branch = _method(Blocking.undelete_branch)
-    processes = _method(Blocking.processes)
-    stop = _method(Blocking.stop)
-    gc = _method(Blocking.gc)
-    retention = _method(Blocking.retention)
-    set_retention = _method(Blocking.set_retention)
-    purge = _method(Blocking.purge)
-    run = _method(Blocking.run)
-    import_ = _method(Blocking.import_)
-    status = _method(Blocking.status)
-    du = _method(Blocking.du)
-    quota = _method(Blocking.quota)
-    set_quota = _method(Blocking.set_quota)
-    objects = _method(Blocking.objects)
-    set_objects = _method(Blocking.set_objects)
-    move_objects = _method(Blocking.move_objects)
-    stop_objects = _method(Blocking.stop_objects)
-    claim_objects = _method(Blocking.claim_objects)
-    add_effect = _method(Blocking.add_effect)
-    revert = _method(Blocking.revert)
-    replay = _method(Blocking.replay)
-    bisect = _method(Blocking.bisect)
-    review = _method(Blocking.review)
-    policy = _method(Blocking.policy)
-    set_policy = _method(Blocking.set_policy)
-    approvals = _method(Blocking.approvals)
-    approve = _method(Blocking.approve)
-    decisions = _method(Blocking.decisions)
-    create_token = _method(Blocking.create_token)
-    tokens = _method(Blocking.tokens)
-    revoke_token = _method(Blocking.revoke_token)
-    backup = _method(Blocking.backup)
-    drill = _method(Blocking.drill)
-    drills = _method(Blocking.drills)
-
-    version = _method(Blocking.version)
-    savepoints = _method(Blocking.savepoints)
-    attachment = _method(Blocking.attachment)
-    steps = _method(Blocking.steps)
-    effects = _method(Blocking.effects)
-    diff = _method(Blocking.diff)
-    ls = _method(Blocking.ls)
-    read = _method(Blocking.read)
-    check = _method(Blocking.check)
-    blame = _method(Blocking.blame)
-    hash = _method(Blocking.hash)
-    export = _method(Blocking.export)
-
-    patches = _stream(Blocking.patches)
-    cat = _stream(Blocking.cat)
-    log = _stream(Blocking.log)
-    deleted = _stream(Blocking.deleted)
-    grep = _stream(Blocking.grep)
-    _step_feed = _stream(Blocking._step_feed)
-    _feed = _stream(Blocking._feed)
 
 
 @asynccontextmanager
@@ -276,7 +198,7 @@ async def open(
     """As pgfs.open(), for `async with`."""
     blocking = await _function(pgfs.open)(directory, name=name, dsn=dsn, key_file=key_file)
     try:
-        yield Workspace(blocking)
+        yield Workspace(blocking._handle)
     finally:
         with anyio.CancelScope(shield=True):
             await _function(blocking.close)()

@@ -1,13 +1,13 @@
 """The names that `import pgfs` offers."""
 
-from pgfs.api.admin.backups import verify as verify_backup
-from pgfs.api.admin.encryption_keys import create_key
-from pgfs.api.mounts.adoption import init
 from pgfs.api.mounts.all_mounts import mount_all, unmount_all
-from pgfs.api.mounts.ejection import eject
+from pgfs.api.mounts.encryption_keys import create_key
 from pgfs.api.mounts.mounting import unmount
 from pgfs.api.public import Workspace, deleted_workspaces, mount, open, restore_backup, undelete_workspace, workspaces
 from pgfs.api.steps.step_journal import OpenStep
+from pgfs.api.transfer.adoption import init
+from pgfs.api.transfer.backups import verify as verify_backup
+from pgfs.api.transfer.ejection import eject
 from pgfs.errors import (
     ConflictError,
     DamageError,

@@ -23,9 +23,9 @@ sys.dont_write_bytecode = False
 for _package in ("pgfs", "bench"):
     compileall.compile_dir(Path(__file__).parents[1] / _package, quiet=1)
 
-from pgfs.api.workspace import Workspace  # noqa: E402
 from pgfs.daemon import registry  # noqa: E402
 from tests.support import clusters, programs  # noqa: E402
+from tests.support.handles import Workspace  # noqa: E402
 from tests.support.harness import AGENT_HOMES, Machine  # noqa: E402
 from tests.support.pairs import Pair  # noqa: E402
 

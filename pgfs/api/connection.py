@@ -28,7 +28,7 @@ def remembered_dsn(server: str | None, given: Dsn | None) -> Dsn | None:
     return given if str(given) == server else Dsn.parse(server)
 
 
-class Connection:
+class ServerConnection:
     def __init__(self, dsn: Dsn | None) -> None:
         self._dsn = dsn
         self._lock = threading.RLock()

@@ -11,13 +11,14 @@ from pgfs import config
 from pgfs.api import identity
 from pgfs.api.connection import chosen_dsn
 from pgfs.daemon import mount_table, registry
-from pgfs.daemon.control.client import Daemon
+from pgfs.daemon.control.client import Daemon, Unresponsive
 from pgfs.daemon.registry import Record
 from pgfs.errors import PgfsError, UsageError
 from pgfs.model import paths
 from pgfs.model.dsn import Dsn
 from pgfs.model.limits import PAST_DIRECTORY
 from pgfs.model.paths import PathLike
+from pgfs.model.reports import Backlog, MountStatus
 
 
 class Location(NamedTuple):
@@ -124,3 +125,22 @@ def not_in_a_mount(path: Path, hint: str) -> UsageError:
                 f"cd {quote(str(moved.path / path.relative_to(top)))}",
             )
     return UsageError(f"{path} is not in a pgfs mount.", hint)
+
+
+def mount_statuses(wanted: Callable[[Record], bool]) -> list[MountStatus]:
+    """Those whose daemon has died too."""
+    keys = {mounted.key for mounted in mount_table.table()}
+    found = []
+    for record in filter(wanted, registry.records()):
+        pid = backlog = member = None
+        try:
+            if daemon := Daemon.reach(record):
+                pid, backlog, member = daemon.description.pid, daemon.description.backlog, daemon.description.member
+        except Unresponsive as error:
+            pid, backlog = error.pid, Backlog(0, 0, 0, error.cause, None, error.hint)
+        if pid or record.key in keys:
+            at, log = None if record.at is None else str(record.at), paths.storable(str(record.log))
+            names = record.spelled_path, record.branch.workspace, record.branch.name
+            ended = None if pid else record.why_ended()
+            found.append(MountStatus(*names, at, pid, log, backlog, not record.writes, member, ended))
+    return found

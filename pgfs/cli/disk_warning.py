@@ -20,7 +20,7 @@ def note(warning: DiskWarning | None) -> None:
 def warn_after(arguments: list[str]) -> None:
     """It never makes the command fail."""
     if arguments and _SILENT.isdisjoint(arguments):
-        from pgfs.api.admin import disk
+        from pgfs.api import disk
 
         with contextlib.suppress(PgfsError, OSError, KeyboardInterrupt, output.ClosedPipe):
             note(disk.warning(_SECONDS, is_casual=True))

@@ -42,10 +42,11 @@ def recognise(arguments: list[str]) -> Callable[[], None] | None:
 def savepoint(
     place: CommandContext, name: str | None, message: str | None, with_processes: bool, as_json: bool
 ) -> None:
-    from pgfs.api.workspace import Workspace
+    from pgfs.api.branches import savepoints
+    from pgfs.api.handle import WorkspaceHandle
 
-    with Workspace.open(*place) as workspace:
-        report_savepoint(workspace.savepoint(name, message, processes=with_processes), as_json)
+    with WorkspaceHandle.open(*place) as workspace:
+        report_savepoint(savepoints.savepoint(workspace, name, message, processes=with_processes), as_json)
 
 
 def report_savepoint(saved: Savepoint, as_json: bool) -> None:
@@ -64,10 +65,13 @@ def rollback(
     stop_programs: bool = False,
     force: bool = False,
 ) -> None:
-    from pgfs.api.workspace import Workspace
+    from pgfs.api.branches import rollbacks
+    from pgfs.api.handle import WorkspaceHandle
 
-    with Workspace.open(*place) as workspace:
-        done = workspace.rollback(ref, stop_programs=stop_programs, force=force, dry_run=dry_run, expect=expect)
+    with WorkspaceHandle.open(*place) as workspace:
+        done = rollbacks.rollback(
+            workspace, ref, stop_programs=stop_programs, force=force, dry_run=dry_run, expect=expect
+        )
     version = spell(done.target)
     target = version if done.ref in (version, done.target) else f"{done.ref} ({version})"
     if as_json:

@@ -15,8 +15,8 @@ from pgfs.cli.place import CommandContext
 from pgfs.cli.values import Duration
 
 if TYPE_CHECKING:
-    from pgfs.api.connection import Connection
-    from pgfs.api.workspace import Workspace
+    from pgfs.api.connection import ServerConnection
+    from pgfs.api.handle import WorkspaceHandle
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., object])
@@ -58,14 +58,14 @@ def place() -> CommandContext:
     ).checked()
 
 
-def open_workspace() -> "Workspace":
-    from pgfs.api.workspace import Workspace
+def open_workspace() -> "WorkspaceHandle":
+    from pgfs.api.handle import WorkspaceHandle
 
-    return click.get_current_context().with_resource(Workspace.open(*place()))
+    return click.get_current_context().with_resource(WorkspaceHandle.open(*place()))
 
 
-def open_server() -> "Connection":
-    from pgfs.api.workspace import server_here
+def open_server() -> "ServerConnection":
+    from pgfs.api.handle import server_here
 
     directory, _, dsn = place()
     return click.get_current_context().with_resource(server_here(directory, dsn))

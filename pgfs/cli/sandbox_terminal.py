@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from pgfs.cli import output
 
 if TYPE_CHECKING:
-    from pgfs.api.steps.runs import Attempt
+    from pgfs.api.steps.attempts import Attempt
     from pgfs.api.steps.sandbox_jobs import Sandboxed
 
 _KEYS = (signal.SIGINT, signal.SIGQUIT)

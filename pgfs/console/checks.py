@@ -3,9 +3,9 @@
 import threading
 from dataclasses import dataclass
 
+from pgfs.api.handle import WorkspaceHandle
 from pgfs.api.reading import comparison
-from pgfs.api.steps import branch_review
-from pgfs.api.workspace import Workspace
+from pgfs.api.runs import branch_review
 from pgfs.errors import PgfsError
 from pgfs.model.previews import Reviewed
 from pgfs.model.reports import spell
@@ -31,7 +31,7 @@ class ReviewRun:
     def has_passed(self) -> bool:
         return bool(self.review and self.review.passed)
 
-    def passed_tree(self, workspace: Workspace, source: int) -> str | None:
+    def passed_tree(self, workspace: WorkspaceHandle, source: int) -> str | None:
         """The version that passed, if only logs have grown on its branch since. A merge then takes that one."""
         if not (self.review and self.has_passed):
             return None
@@ -47,10 +47,12 @@ class Checks:
         self.news = 0
         """It rises whenever a run has more to show."""
 
-    def latest(self, workspace: Workspace, ref: str) -> ReviewRun | None:
+    def latest(self, workspace: WorkspaceHandle, ref: str) -> ReviewRun | None:
         return self._runs.get((workspace.branch.id, ref))
 
-    def start(self, workspace: Workspace, ref: str, include_ignored: bool, survey: branch_review.ReviewBasis) -> None:
+    def start(
+        self, workspace: WorkspaceHandle, ref: str, include_ignored: bool, survey: branch_review.ReviewBasis
+    ) -> None:
         seen = comparison.reviewed(workspace, tip_of(survey.ours), tip_of(survey.theirs))
         with self._lock:
             if not ((earlier := self.latest(workspace, ref)) and earlier.is_running):
@@ -65,7 +67,7 @@ class Checks:
             if run.thread:
                 run.thread.join()
 
-    def _run(self, run: ReviewRun, workspace: Workspace, ref: str, include_ignored: bool) -> None:
+    def _run(self, run: ReviewRun, workspace: WorkspaceHandle, ref: str, include_ignored: bool) -> None:
         def progress(text: str) -> None:
             if self._is_closing:
                 raise PgfsError("The console was stopped.", "start it again, and run the checks once more")

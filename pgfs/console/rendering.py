@@ -7,7 +7,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 from starlette.responses import HTMLResponse
 
-from pgfs.api.admin import disk
+from pgfs.api import disk
 from pgfs.api.reading import timeline
 from pgfs.console.visit import Visit
 from pgfs.errors import PgfsError

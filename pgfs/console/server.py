@@ -12,7 +12,7 @@ from hypercorn.config import Config
 from hypercorn.trio import serve as run_server
 
 from pgfs import chdir
-from pgfs.api.workspace import Workspace
+from pgfs.api.handle import WorkspaceHandle
 from pgfs.console import app
 from pgfs.console.access import Keys
 from pgfs.console.state import ConsoleState
@@ -23,7 +23,7 @@ _HOST = "127.0.0.1"
 _LONGEST_REQUEST_LINE = 1 << 18  # two of the longest paths, escaped
 
 
-def serve(workspace: Workspace, port: int | None, announce: Callable[[str], None]) -> None:
+def serve(workspace: WorkspaceHandle, port: int | None, announce: Callable[[str], None]) -> None:
     """Without a port it takes the usual one, or else a free one. `announce` gets the URL once it can be opened."""
     workspace.require_access("read")
     listener = _listen(port)

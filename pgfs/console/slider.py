@@ -4,8 +4,8 @@ import heapq
 from datetime import datetime
 from typing import NamedTuple
 
+from pgfs.api.history import History
 from pgfs.api.reading import timeline
-from pgfs.api.reading.history import History
 from pgfs.model import text
 from pgfs.model.clock import as_microseconds
 from pgfs.model.log import LogEntry

@@ -3,7 +3,7 @@
 import secrets
 from typing import NamedTuple
 
-from pgfs.api.connection import Connection
+from pgfs.api.connection import ServerConnection
 from pgfs.console.checks import Checks
 from pgfs.model.reports import Branch
 
@@ -24,7 +24,7 @@ class Outcome(NamedTuple):
 
 
 class ConsoleState:
-    def __init__(self, connection: Connection, branch: Branch, read_key: str) -> None:
+    def __init__(self, connection: ServerConnection, branch: Branch, read_key: str) -> None:
         self.connection, self.branch, self.read_key = connection, branch, read_key
         self.checks = Checks()
         self.outcomes: dict[str, Outcome] = {}

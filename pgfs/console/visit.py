@@ -5,8 +5,8 @@ import posixpath
 from functools import cached_property
 from urllib.parse import quote, urlencode
 
-from pgfs.api.reading.history import History
-from pgfs.api.workspace import Workspace, find, writing_daemon
+from pgfs.api.handle import WorkspaceHandle, find, writing_daemon
+from pgfs.api.history import History
 from pgfs.console.state import ConsoleState
 from pgfs.errors import UsageError
 from pgfs.model import paths
@@ -26,8 +26,8 @@ class Visit:
         return find(self.state.connection, f"{self.state.branch.workspace}/{self.branch_name}")
 
     @cached_property
-    def workspace(self) -> Workspace:
-        return Workspace(self.state.connection, self.branch, writing_daemon(self.branch), None)
+    def workspace(self) -> WorkspaceHandle:
+        return WorkspaceHandle(self.state.connection, self.branch, writing_daemon(self.branch), None)
 
     @cached_property
     def history(self) -> History:

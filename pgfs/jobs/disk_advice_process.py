@@ -16,8 +16,8 @@ from msgspec.structs import replace
 
 from pgfs.api.admin import garbage_collection
 from pgfs.api.branches import deletion
-from pgfs.api.connection import Connection
-from pgfs.api.workspace import Workspace, find
+from pgfs.api.connection import ServerConnection
+from pgfs.api.handle import WorkspaceHandle, find
 from pgfs.config import MIB
 from pgfs.errors import PgfsError, UsageError
 from pgfs.history import usage
@@ -38,7 +38,7 @@ _BYTES_PER_ROW = 300
 _WORTH_BYTES = 8 * MIB
 
 
-def advise(connection: Connection, database_bytes: int) -> Advice:
+def advise(connection: ServerConnection, database_bytes: int) -> Advice:
     call, database = connection.call, connection.database
     packed, unused = call(vacuum.in_buckets(database)), call(vacuum.unused_bytes(database))
     rows = call(usage.of_workspaces(database, None)).rows
@@ -55,7 +55,7 @@ def advise(connection: Connection, database_bytes: int) -> Advice:
     for name in living:
         if all(option.frees < sizes[name] + unused for option in options):
             with contextlib.suppress(PgfsError):
-                history = _History(Workspace(connection, find(connection, name), None, None), sizes[name], unused)
+                history = _History(WorkspaceHandle(connection, find(connection, name)), sizes[name], unused)
                 options.append(history.advice())
                 largest = history.describe() if name == names[0] else largest
     most = max([0, *(option.frees for option in options)])
@@ -69,7 +69,7 @@ def advise(connection: Connection, database_bytes: int) -> Advice:
 
 
 class _History:
-    def __init__(self, workspace: Workspace, stored: int, unused: int) -> None:
+    def __init__(self, workspace: WorkspaceHandle, stored: int, unused: int) -> None:
         """`unused` is the room in the tables that any gc gives back."""
         self._workspace, self._name, self._stored, self._unused = workspace, workspace.branch.workspace, stored, unused
         call, database = workspace.connection.call, workspace.connection.database
@@ -127,7 +127,7 @@ def _main() -> None:
     disk, began, advice = HomeDisk(), time.monotonic(), Advice(hint="pgfs doctor")
     size = disk.database_bytes()
     try:
-        with Connection(PrivateServer().dsn()) as connection:  # by its DSN, so that a stopped one stays stopped
+        with ServerConnection(PrivateServer().dsn()) as connection:  # by its DSN, so that a stopped one stays stopped
             advice = advise(connection, size)
     finally:
         advice = replace(advice, database=size, seconds=time.monotonic() - began)

@@ -7,7 +7,7 @@ import sys
 import msgspec
 
 from pgfs.api.admin import garbage_collection
-from pgfs.api.connection import Connection
+from pgfs.api.connection import ServerConnection
 from pgfs.daemon import logs
 from pgfs.daemon.space.gc_schedule import GcJob
 from pgfs.errors import PgfsError
@@ -20,7 +20,7 @@ def _main() -> None:
     os.nice(10)
     job = msgspec.json.decode(sys.stdin.buffer.read(), type=GcJob)
     try:
-        with Connection(None if job.server.private else job.server.dsn()) as connection:
+        with ServerConnection(None if job.server.private else job.server.dsn()) as connection:
             connection.database.key = job.server.key
             done = garbage_collection.on_schedule(connection, job.branch)
     except PgfsError as error:

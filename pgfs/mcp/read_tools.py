@@ -14,9 +14,10 @@ from typing import Annotated
 
 from msgspec import Meta
 
+from pgfs.api.branches import forks
+from pgfs.api.handle import WorkspaceHandle
 from pgfs.api.reading import log
 from pgfs.api.steps import step_journal
-from pgfs.api.workspace import Workspace
 from pgfs.errors import UsageError
 from pgfs.mcp import results
 from pgfs.mcp.results import change, clipped, given, paged, row, shown
@@ -38,7 +39,7 @@ class SavepointsTool(Tool, frozen=True):
     offset: Offset = 0
     limit: Limit = 50
 
-    def run(self, workspace: Workspace) -> str:
+    def run(self, workspace: WorkspaceHandle) -> str:
         found = workspace.history().savepoints()
         return paged(map(_savepoint, reversed(found)), self.offset, self.limit, len(found))
 
@@ -52,7 +53,7 @@ class StepsTool(Tool, frozen=True):
     offset: Offset = 0
     limit: Limit = 20
 
-    def run(self, workspace: Workspace) -> str:
+    def run(self, workspace: WorkspaceHandle) -> str:
         limit = min(self.limit, _MOST_STEPS)
         found = step_journal.steps(workspace.history(), actor=self.actor, limit=self.offset + limit + 1)
         listed = paged(map(_step, reversed(found)), self.offset, limit)
@@ -74,7 +75,7 @@ class LogTool(Tool, frozen=True):
     offset: Offset = 0
     limit: Limit = 50
 
-    def run(self, workspace: Workspace) -> str:
+    def run(self, workspace: WorkspaceHandle) -> str:
         history, here, path = workspace.history(), workspace.path("."), self.path and given(self.path)
         pinned = {} if self.until else {"until": spell(history.version("now"))}
         until = self.until or pinned["until"]
@@ -96,7 +97,7 @@ class LsTool(Tool, frozen=True):
     offset: Offset = 0
     limit: Limit = 500
 
-    def run(self, workspace: Workspace) -> str:
+    def run(self, workspace: WorkspaceHandle) -> str:
         history, here = workspace.history(), workspace.path(".")
         version = spell(history.version(self.ref))
         found = history.ls(self.ref, given(self.path))
@@ -109,8 +110,8 @@ class BranchesTool(Tool, frozen=True):
     offset: Offset = 0
     limit: Limit = 50
 
-    def run(self, workspace: Workspace) -> str:
-        found = workspace.branches()
+    def run(self, workspace: WorkspaceHandle) -> str:
+        found = forks.list_branches(workspace)
         lines = (_branch(branch, workspace.branch.name) for branch in reversed(found))
         return paged(lines, self.offset, self.limit, len(found))
 
@@ -186,7 +187,7 @@ class DiffTool(Tool, frozen=True):
     offset: Annotated[int, Meta(ge=0, description="How many paths to skip.")] = 0
     line: Annotated[int, Meta(ge=0, description="How many lines of the first path's patch to skip.")] = 0
 
-    def run(self, workspace: Workspace) -> str:
+    def run(self, workspace: WorkspaceHandle) -> str:
         history, here, within = workspace.history(), workspace.path("."), [given(path) for path in self.paths]
         refs = {"old": self.old, "new": self.new}
         pinned = {side: spell(history.version(ref)) for side, ref in refs.items() if ref is not None}
@@ -234,7 +235,7 @@ class ReadTool(Tool, frozen=True):
     offset: Annotated[int, Meta(ge=0, description="The byte to start at.")] = 0
     limit: Annotated[int, Meta(ge=_LONGEST_CHARACTER, description="At most so many bytes.")] = results.BODY_BYTES
 
-    def run(self, workspace: Workspace) -> str:
+    def run(self, workspace: WorkspaceHandle) -> str:
         length = min(self.limit, results.BODY_BYTES)
         number, entry, raw = workspace.history().excerpt(self.ref, given(self.path), self.offset, length)
         version, size = spell(number), entry.size

@@ -14,7 +14,7 @@ from mcp.server.stdio import stdio_server
 
 from pgfs import __version__, chdir
 from pgfs.api import discovery
-from pgfs.api.workspace import Workspace
+from pgfs.api.handle import WorkspaceHandle
 from pgfs.errors import PgfsError, UsageError, of_system
 from pgfs.mcp import read_tools, results, write_tools
 from pgfs.mcp.tool import Tool
@@ -50,12 +50,12 @@ _INSTRUCTIONS = (
 
 def serve(directory: str, name: str | None, dsn: str | None) -> None:
     """Until stdin closes. Each call opens the workspace anew, so the mount and the database may come and go."""
-    opener = functools.partial(Workspace.open, discovery.absolute(directory), name, chdir.absolute_dsn(dsn))
+    opener = functools.partial(WorkspaceHandle.open, discovery.absolute(directory), name, chdir.absolute_dsn(dsn))
     chdir.leave_directory()
     anyio.run(_serve, opener)
 
 
-async def _serve(opener: Callable[[], Workspace]) -> None:
+async def _serve(opener: Callable[[], WorkspaceHandle]) -> None:
     limiter = anyio.CapacityLimiter(_CALLS_AT_ONCE)
 
     async def list_tools(_: ServerRequestContext[Any], __: object) -> types.ListToolsResult:
@@ -81,7 +81,7 @@ def _described(tool: type[Tool]) -> types.Tool:
     return types.Tool(name=tool.called(), description=tool.description(), input_schema=tool.schema(), annotations=hints)
 
 
-def _answer(opener: Callable[[], Workspace], name: str, arguments: Mapping[str, object]) -> types.CallToolResult:
+def _answer(opener: Callable[[], WorkspaceHandle], name: str, arguments: Mapping[str, object]) -> types.CallToolResult:
     try:
         if name not in TOOLS:
             raise UsageError(f'There is no tool named "{name}".', f"choose from {', '.join(TOOLS)}")

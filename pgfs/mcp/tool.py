@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 import msgspec
 from msgspec import Meta
 
-from pgfs.api.workspace import Workspace
+from pgfs.api.handle import WorkspaceHandle
 from pgfs.errors import UsageError
 
 _REFS = (
@@ -25,7 +25,7 @@ class Tool(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     access: ClassVar[Literal["reads", "adds", "rewrites"]] = "reads"
     teaches_refs: ClassVar[bool] = False
 
-    def run(self, workspace: Workspace) -> str:
+    def run(self, workspace: WorkspaceHandle) -> str:
         raise NotImplementedError
 
     @classmethod

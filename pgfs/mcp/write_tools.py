@@ -12,9 +12,10 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from pgfs.api.edits import revert_replay
+from pgfs.api.branches import forks, savepoints
+from pgfs.api.edits import merge_restore_undo, revert_replay
+from pgfs.api.handle import WorkspaceHandle
 from pgfs.api.steps import step_journal
-from pgfs.api.workspace import Workspace
 from pgfs.errors import ConflictError, RefusedError, UsageError
 from pgfs.mcp.results import change, given, row, section, shown
 from pgfs.mcp.tool import DryRun, Tool
@@ -25,7 +26,7 @@ from pgfs.model.text import count
 _PATHS_BYTES, _EFFECTS_BYTES, _NOTES_BYTES = 12_000, 3_000, 2_500
 
 
-def report(workspace: Workspace, edit: Edit, dry_run: bool, words: Sequence[str]) -> str:
+def report(workspace: WorkspaceHandle, edit: Edit, dry_run: bool, words: Sequence[str]) -> str:
     here, changed = workspace.path("."), count(len(edit.changes), "path")
     if edit.version:
         ends = {"old": spell(edit.before), "new": spell(edit.version)}
@@ -61,7 +62,7 @@ def effects(standing: Sequence[Effect]) -> list[str]:
 
 
 @contextmanager
-def listing_conflicts(workspace: Workspace, words: Sequence[str], hint: str) -> Iterator[None]:
+def listing_conflicts(workspace: WorkspaceHandle, words: Sequence[str], hint: str) -> Iterator[None]:
     try:
         yield
     except EditConflictError as error:
@@ -88,8 +89,8 @@ class SavepointTool(Tool, frozen=True):
     message: Annotated[str | None, Meta(description="What it is for.")] = None
     metadata: Annotated[dict[str, Any] | None, Meta(description="Anything else to note, such as the task.")] = None
 
-    def run(self, workspace: Workspace) -> str:
-        saved = workspace.savepoint(self.name, self.message, metadata=self.metadata)
+    def run(self, workspace: WorkspaceHandle) -> str:
+        saved = savepoints.savepoint(workspace, self.name, self.message, metadata=self.metadata)
         return f"Saved {saved.name} at {spell(saved.version)}."
 
 
@@ -103,8 +104,8 @@ class ForkTool(Tool, frozen=True):
     name: str
     at: Annotated[str | None, Meta(description="The ref to start from; by default now.")] = None
 
-    def run(self, workspace: Workspace) -> str:
-        made = workspace.fork(self.name, at=self.at)
+    def run(self, workspace: WorkspaceHandle) -> str:
+        made = forks.fork(workspace, self.name, at=self.at)
         command = shlex.join(["pgfs", "run", "--branch", made.branch, "--", "CMD"])
         done = f"Forked {made.branch} from {made.parent} at {spell(made.base)}. To work in it, in the shell: {command}"
         return "\n".join([done, *made.warnings])
@@ -122,10 +123,10 @@ class RestoreTool(Tool, frozen=True):
     paths: Annotated[tuple[str, ...], Meta(min_length=1)]
     dry_run: DryRun = False
 
-    def run(self, workspace: Workspace) -> str:
+    def run(self, workspace: WorkspaceHandle) -> str:
         words = ["restore", self.ref, "--", *self.paths]
         with listing_conflicts(workspace, words, "leave those paths out"):
-            edit = workspace.restore(self.ref, *map(given, self.paths), dry_run=self.dry_run)
+            edit = merge_restore_undo.restore(workspace, self.ref, *map(given, self.paths), dry_run=self.dry_run)
         return report(workspace, edit, self.dry_run, words)
 
 
@@ -141,11 +142,13 @@ class MergeTool(Tool, frozen=True):
     prefer: Annotated[Side | None, Meta(description="Who wins each conflict: theirs is the branch.")] = None
     dry_run: DryRun = False
 
-    def run(self, workspace: Workspace) -> str:
+    def run(self, workspace: WorkspaceHandle) -> str:
         side = [f"--{self.prefer}"] if self.prefer else []
         words = ["merge", self.branch, *side, *(["--", *self.paths] if self.paths else [])]
         with listing_conflicts(workspace, words, "settle them in the files, or let one side win with prefer"):
-            edit = workspace.merge(self.branch, *map(given, self.paths), prefer=self.prefer, dry_run=self.dry_run)
+            edit = merge_restore_undo.merge(
+                workspace, self.branch, *map(given, self.paths), prefer=self.prefer, dry_run=self.dry_run
+            )
         return report(workspace, edit, self.dry_run, words)
 
 
@@ -168,7 +171,7 @@ class RevertTool(Tool, frozen=True):
     ] = False
     dry_run: DryRun = False
 
-    def run(self, workspace: Workspace) -> str:
+    def run(self, workspace: WorkspaceHandle) -> str:
         if bool(self.steps) == (self.actor is not None):
             raise UsageError("A revert takes either steps or an actor.", "give one of the two; the steps tool has both")
         with listing_conflicts(workspace, self._words(), "leave those paths out with exclude, and edit them"):
@@ -177,7 +180,7 @@ class RevertTool(Tool, frozen=True):
             edit = self._revert(workspace, self.dry_run)
         return report(workspace, edit, self.dry_run, self._words())
 
-    def _revert(self, workspace: Workspace, dry_run: bool) -> Edit:
+    def _revert(self, workspace: WorkspaceHandle, dry_run: bool) -> Edit:
         """An inverse is a shell command, and here it would run without the agent's own permission prompt."""
         return revert_replay.revert(
             workspace, *self.steps, actor=self.actor, since=self.since, until=self.until, exclude=self.exclude,
@@ -200,9 +203,9 @@ class UndoTool(Tool, frozen=True):
     ref: Annotated[str, Meta(description="A version such as v123, or step:42.")]
     dry_run: DryRun = False
 
-    def run(self, workspace: Workspace) -> str:
+    def run(self, workspace: WorkspaceHandle) -> str:
         def undo(dry_run: bool) -> Edit:
-            return workspace.undo(self.ref, inverses="skip", dry_run=dry_run)
+            return merge_restore_undo.undo(workspace, self.ref, inverses="skip", dry_run=dry_run)
 
         words = ["undo", self.ref]
         with listing_conflicts(workspace, words, "settle them in the files"):
@@ -211,7 +214,7 @@ class UndoTool(Tool, frozen=True):
             return report(workspace, undo(self.dry_run), self.dry_run, words)
 
 
-def _require_no_inverses(workspace: Workspace, edit: Callable[[bool], Edit], words: list[str], way: str) -> None:
+def _require_no_inverses(workspace: WorkspaceHandle, edit: Callable[[bool], Edit], words: list[str], way: str) -> None:
     """`edit` takes whether it is a dry run, and `way` is how to take back only the files."""
     # Only this branch's: a revert in a fork never runs the inverses of its origin's steps.
     open_ids = {e.id for e in step_journal.effects(workspace.history()) if e.inverse and e.state != "undone"}

@@ -1,7 +1,7 @@
 import pytest
 
 import pgfs
-from pgfs.api.steps import hooks
+from pgfs.api.agents import hooks
 from tests.support.agent import Agent
 
 

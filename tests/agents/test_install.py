@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pgfs.agents import installation, launcher, settings_file, vendors
-from pgfs.api.steps import hooks
+from pgfs.api.agents import hooks
 from pgfs.errors import PgfsError, UsageError
 from pgfs.model.policy import LONGEST_WAIT
 

@@ -3,8 +3,8 @@ import os
 import pytest
 
 from pgfs.agents import launcher
+from pgfs.api.agents import hooks
 from pgfs.api.monitoring.status import status
-from pgfs.api.steps import hooks
 from tests.support import crashes
 from tests.support.harness import is_running, wait_until
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from pgfs.agents import vendors
-from pgfs.api.steps import hooks
+from pgfs.api.agents import hooks
 from tests.support.agent import SETTINGS, Agent
 from tests.support.harness import wait_until
 

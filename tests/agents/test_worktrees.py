@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from pgfs.api.steps import hooks, worktrees
+from pgfs.api.agents import hooks, worktrees
 from pgfs.errors import PgfsError
 from tests.support.harness import mounted_paths
 

@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import inspect
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -28,6 +30,35 @@ def test_all_is_documented_and_has_an_async_twin():
     assert (functions | public(pgfs.Workspace)) - documented == set()
     methods = [getattr(pgfs.Workspace, name) for name in public(pgfs.Workspace)]
     assert [f for f in [*methods, *(getattr(pgfs, name) for name in functions)] if not f.__doc__] == []
+
+
+TYPED_PROGRAM = """
+from collections.abc import AsyncIterator, Iterator
+from typing import assert_type
+
+import pgfs
+import pgfs.aio
+
+def blocking(workspace: pgfs.Workspace) -> None:
+    assert_type(workspace.savepoint("a", processes=True), pgfs.Savepoint)
+    assert_type(pgfs.Workspace.read(workspace, "now", "a"), bytes)
+    assert_type(workspace.log(limit=1), Iterator[pgfs.LogEntry])
+    workspace.savepoint(no_such_option=1)  # type: ignore[call-arg]
+
+async def asynchronous(workspace: pgfs.aio.Workspace) -> None:
+    assert_type(await workspace.savepoint("a", processes=True), pgfs.Savepoint)
+    assert_type(await pgfs.aio.Workspace.read(workspace, "now", "a"), bytes)
+    assert_type(workspace.log(limit=1), AsyncIterator[pgfs.LogEntry])
+    await workspace.rollback(1)  # type: ignore[arg-type]
+"""
+
+
+def test_a_type_checker_sees_the_signatures_of_both_classes(tmp_path):
+    """With --strict, an ignore comment that is not needed is an error too."""
+    (program := tmp_path / "program.py").write_text(TYPED_PROGRAM)
+    command = [sys.executable, "-m", "mypy", "--strict", program]
+    done = subprocess.run(command, cwd=DOCS.parent, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
 
 
 def test_a_workspace_outlasts_its_mounts(mount, api):

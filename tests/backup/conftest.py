@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 import pgfs
-from pgfs.api.connection import Connection, chosen_dsn
+from pgfs.api.connection import ServerConnection, chosen_dsn
 
 _numbers = itertools.count()
 
@@ -11,7 +11,7 @@ _numbers = itertools.count()
 @pytest.fixture
 def sql(mounted_pair):
     """Runs a statement that may write, and gives its rows. `:ws` is the number of the pair's workspace, or of `of`."""
-    with Connection(chosen_dsn(None)) as connection:
+    with ServerConnection(chosen_dsn(None)) as connection:
 
         def run(query, *arguments, of=mounted_pair.main.name):
             query = query.replace(":ws", f"(select id from pgfs_data.workspace where name = '{of}')")

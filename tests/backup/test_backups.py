@@ -228,8 +228,8 @@ def test_a_pipe_moves_it_to_a_database_whose_owner_is_no_superuser(pair, sql):
     assert said.startswith(f"Restored {pair.main.name} ")
     with pgfs.open(name=pair.main.name, dsn=dsn) as moved:
         assert moved.check() == pair.main.check()
-        assert moved._core.branch.workspace_uuid == pair.main._core.branch.workspace_uuid
-        database = moved._core.connection
+        assert moved._handle.branch.workspace_uuid == pair.main._handle.branch.workspace_uuid
+        database = moved._handle.connection
         query = "select rolsuper from pg_roles where rolname = current_user"
         assert database.call(database.database.value(query)) is False
         assert pgfs.restore_backup(*streams(taken(moved)), name=name, dsn=dsn).check == moved.check()

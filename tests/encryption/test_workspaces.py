@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import pgfs
-from pgfs.api.connection import Connection, chosen_dsn
+from pgfs.api.connection import ServerConnection, chosen_dsn
 from pgfs.store.private_server import server
 from tests.support import crashes
 from tests.support.harness import children
@@ -26,7 +26,7 @@ class Site:
         self.machine, self.name = machine, f"secret-{uuid.uuid4().hex[:12]}"
         self.path, self.key = machine.scratch / "work", Path(pgfs.create_key(machine.scratch / "key"))
         self.wrong = Path(pgfs.create_key(machine.scratch / "wrong"))
-        self.connection = Connection(chosen_dsn(None))
+        self.connection = ServerConnection(chosen_dsn(None))
         self.mount(encrypt=True, key_file=self.key)
 
     def mount(self, **options):

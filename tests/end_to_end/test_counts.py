@@ -7,12 +7,12 @@ from collections import Counter
 import pytest
 
 import pgfs
-from pgfs.api.workspace import Workspace
 from pgfs.history import refs
 from pgfs.model.refs import Ref
 from pgfs.store.pg.database import Database
 from pgfs.store.trees import Trees
 from tests.support.calls import NOBODY
+from tests.support.handles import Workspace
 from tests.support.trees import fsync, timestamp
 
 _COUNTING = """

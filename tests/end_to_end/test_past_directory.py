@@ -14,11 +14,11 @@ from pathlib import Path
 
 import pytest
 
-from pgfs.api.workspace import Workspace
 from pgfs.errors import UsageError
 from pgfs.vfs.inode_numbers import FIRST_PAST
 from pgfs.vfs.past.trees import MAX_NAMED
 from tests.support.calls import IS_ROOT, fails_with, opened, unprivileged
+from tests.support.handles import Workspace
 from tests.support.harness import wait_until
 from tests.support.proxy import Proxy
 from tests.support.trees import snapshot, timestamp

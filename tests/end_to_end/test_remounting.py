@@ -14,10 +14,10 @@ import pytest
 
 from pgfs import systemd
 from pgfs.api.mounts import all_mounts, mounting
-from pgfs.api.workspace import Workspace
 from pgfs.daemon import registry
 from pgfs.errors import PgfsError
 from tests.support import crashes
+from tests.support.handles import Workspace
 from tests.support.harness import children, mounted_paths
 from tests.support.servers import PASSWORD, ForeignServer
 

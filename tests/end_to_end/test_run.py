@@ -10,11 +10,11 @@ from pathlib import Path
 import pytest
 
 from pgfs.api.mounts import all_mounts, mounting
-from pgfs.api.steps import runs
-from pgfs.api.workspace import Workspace
+from pgfs.api.runs import run_command
 from pgfs.daemon import registry
 from pgfs.errors import PgfsError
 from tests.support import plain_user
+from tests.support.handles import Workspace
 from tests.support.harness import PGFS, is_running, mounted_paths, wait_until
 
 
@@ -55,7 +55,7 @@ def test_tests_in_a_fork_see_its_source_through_an_editable_install(mount, works
     assert not (site / "new.py").exists()
     mount.sh(tests)
 
-    with runs.staged(workspace, "broken"), pytest.raises(PgfsError, match="is in use"):
+    with run_command.staged(workspace, "broken"), pytest.raises(PgfsError, match="is in use"):
         mounting.unmount(beside)
     assert beside in mounted_paths()
 
@@ -99,7 +99,7 @@ def test_runs_share_a_private_mount_until_the_last_ends(mount, workspace):
         command = int(killed.stdout.readline())
         killed.kill()
     wait_until(lambda: not is_running(command))
-    assert runs.run(workspace, ["sh", "-c", "exit $(wc -l < log)"], branch="try").exit_status == 5
+    assert run_command.run(workspace, ["sh", "-c", "exit $(wc -l < log)"], branch="try").exit_status == 5
     assert private_mounts(workspace) == []
 
 
@@ -110,14 +110,14 @@ def test_statuses_and_signals_are_passed_on(mount, workspace):
     assert "nowhere" in mount.refused("run", "--branch", "nowhere", "--", "true", status=125)
     assert "--bogus" in mount.refused("run", "--bogus", "--", "true", status=125)
     (mount / "script").chmod(0o755)
-    assert runs.run(workspace, ["./script"]).exit_status == 7
-    assert runs.run(workspace, ["sh", "-c", "kill -TERM $$"]).exit_status == 128 + signal.SIGTERM
+    assert run_command.run(workspace, ["./script"]).exit_status == 7
+    assert run_command.run(workspace, ["sh", "-c", "kill -TERM $$"]).exit_status == 128 + signal.SIGTERM
     for command, actor in (([], None), ("true", None), (["a\0"], None), (["true"], ""), (["true"], "x" * 257)):
         with pytest.raises(PgfsError, match=r"list of words|actor's name"):
-            runs.run(workspace, command, actor=actor)
+            run_command.run(workspace, command, actor=actor)
     (mount / "later").mkdir()
     with Workspace.open(mount / "later") as later, pytest.raises(PgfsError, match=r"Cannot enter .*/later on .*/try"):
-        runs.run(later, ["true"], branch="try")
+        run_command.run(later, ["true"], branch="try")
     assert private_mounts(workspace) == []
 
     script = "trap 'echo hup' HUP; trap 'exit 9' TERM; echo ready; while :; do sleep 0.02; done"

@@ -19,9 +19,9 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from hypothesis.stateful import run_state_machine_as_test as run
 
 from pgfs.api.mounts import mounting
-from pgfs.api.workspace import Workspace
 from pgfs.model.blocks import BLOCK_SIZE
 from tests.support.effort import LONG, SEED
+from tests.support.handles import Workspace
 from tests.support.random_operations import EXCHANGE, NAMES, NOREPLACE, renameat2
 from tests.support.trees import fsync, returning, snapshot, timestamp
 

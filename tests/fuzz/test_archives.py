@@ -6,14 +6,14 @@ import tarfile
 
 from hypothesis import strategies as st
 
-from pgfs.api.edits.import_export import import_
-from pgfs.api.workspace import Workspace
+from pgfs.api.transfer.import_export import import_
 from pgfs.errors import PgfsError
 from pgfs.store.content.ciphers import Cipher
 from pgfs.transfer.ingest import Ingest
 from pgfs.transfer.tally import Tally
 from pgfs.transfer.tar import compression, tar_reader
 from tests.support.fuzzing import NUMBERS, SURROGATES, TEXTS, fuzz, mutated, outcome
+from tests.support.handles import Workspace
 
 KEYS = [
     "path", "linkpath", "size", "uid", "mtime", "atime", "hdrcharset", "SCHILY.xattr.user.a", "GNU.sparse.map",

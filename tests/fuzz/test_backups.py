@@ -11,13 +11,14 @@ import pytest
 from hypothesis import strategies as st
 
 import pgfs
-from pgfs.api.admin import backups
-from pgfs.api.connection import Connection, chosen_dsn
-from pgfs.api.workspace import Workspace, find
+from pgfs.api.connection import ServerConnection, chosen_dsn
+from pgfs.api.handle import find
+from pgfs.api.transfer import backups
 from pgfs.model.progress import unseen
 from pgfs.store.content.zstandard import zstd
 from pgfs.transfer.backup.frames import MAGIC
 from tests.support.fuzzing import MSGPACK, MUCH, altered, fuzz, mutated, outcome, values
+from tests.support.handles import Workspace
 
 encode = msgspec.msgpack.encode
 
@@ -57,7 +58,7 @@ def recounted(records):
 
 
 def files_of(connection, name):
-    history = Workspace(connection, find(connection, name), None, None).history()
+    history = Workspace(connection, find(connection, name)).history()
     return {e.name: (e.mode, b"".join(history.cat("now", e.name))) for e in history.ls("now")}
 
 
@@ -71,7 +72,7 @@ def sample(mounted_pair):
     pair.main.backup(whole := io.BytesIO())
     pair.ours.sh("echo more >> a")
     pair.main.backup(increment := io.BytesIO(), since=io.BytesIO(whole.getvalue()))
-    with Connection(chosen_dsn(None)) as connection:
+    with ServerConnection(chosen_dsn(None)) as connection:
         streams = [whole.getvalue(), increment.getvalue()]
         yield Sample(
             connection=connection, streams=streams, records=[unframed(stream) for stream in streams],

@@ -7,12 +7,12 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import strategies as st
 
-from pgfs.api.workspace import Workspace
 from pgfs.errors import PgfsError
 from pgfs.history import refs
 from pgfs.model import durations
 from pgfs.model.refs import Ref
 from tests.support.fuzzing import MUCH, fuzz, mutated, outcome
+from tests.support.handles import Workspace
 
 PRESENT = datetime(2026, 12, 25, 14, tzinfo=UTC)
 FORMS = [

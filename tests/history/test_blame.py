@@ -5,10 +5,10 @@ from datetime import UTC, datetime
 import pytest
 
 from pgfs.api.reading.blame import blame
-from pgfs.api.workspace import Workspace
 from pgfs.errors import PgfsError
 from pgfs.history.search.blame import MAX_BYTES, MAX_LINES, Text
 from tests.support.effort import LONG, SEED
+from tests.support.handles import Workspace
 from tests.support.trees import timestamp
 
 

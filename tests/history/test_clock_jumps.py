@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from pgfs.api.connection import Connection
+from pgfs.api.connection import ServerConnection
 from pgfs.history.timeline.pages import page as timeline_page
 from pgfs.model.dsn import Dsn
 from pgfs.store import workspaces
@@ -235,7 +235,7 @@ def test_the_timeline_pages_in_true_order_and_a_shared_branch_keeps_its_turns(la
         names.insert(0, name)
     assert (other / "log").read_text().split() == sorted("0123456" * 2)
     assert laptop.psql("select count(*) from pgfs.branches") == "1"
-    with Connection(Dsn.parse(laptop.dsn)) as connection:
+    with ServerConnection(Dsn.parse(laptop.dsn)) as connection:
         call, database = connection.call, connection.database
         branch = call(workspaces.find(database, "work", "main"))
         pages = [call(timeline_page(database, branch, None, None, 2))]

@@ -7,11 +7,11 @@ from itertools import pairwise
 
 import pytest
 
-from pgfs.api.workspace import Workspace
 from pgfs.cli.diff_output import name_status, statistics
 from pgfs.history.trees import compared_files
 from pgfs.model.reports import Difference
 from tests.support.effort import LONG, SEED
+from tests.support.handles import Workspace
 from tests.support.trees import timestamp
 
 NAMES = [

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from pgfs.api.reading.grep import grep
-from pgfs.api.steps import runs
+from pgfs.api.runs import run_command
 from pgfs.history.search.grep import WINDOW_BYTES
 from pgfs.model import matches
 from pgfs.store.trees import Trees
@@ -152,7 +152,7 @@ def test_edits_and_other_branches_are_searched(mount, workspace):
     workspace.savepoint("start")
     workspace.fork("try")
     script = "mv d e; echo mark 2 > e/b; rm gone"
-    assert runs.run(workspace, ["sh", "-c", script], branch="try").exit_status == 0
+    assert run_command.run(workspace, ["sh", "-c", script], branch="try").exit_status == 0
 
     def places(**options):
         hits = list(grep(workspace.history(), "mark", **options))

@@ -6,11 +6,11 @@ import subprocess
 import pytest
 
 from pgfs.api.reading.log import deleted, follow, log
-from pgfs.api.workspace import Workspace
 from pgfs.errors import PgfsError, UsageError
 from pgfs.history.search import log_selection
 from pgfs.model import paths
 from tests.support.effort import LONG, SEED
+from tests.support.handles import Workspace
 from tests.support.harness import PGFS
 from tests.support.proxy import Proxy
 from tests.support.random_operations import Generator

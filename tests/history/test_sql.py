@@ -9,8 +9,8 @@ from datetime import UTC, datetime
 
 import pytest
 
-from pgfs.api.workspace import Workspace
 from pgfs.model import paths
+from tests.support.handles import Workspace
 from tests.support.random_operations import EXCHANGE, Generator, renameat2
 from tests.support.trees import snapshot
 

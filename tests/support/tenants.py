@@ -6,7 +6,7 @@ import contextlib
 import asyncpg
 
 import pgfs
-from pgfs.api.connection import Connection
+from pgfs.api.connection import ServerConnection
 from pgfs.model.dsn import Dsn
 from pgfs.model.operations import Caller
 from pgfs.store import workspaces
@@ -92,7 +92,7 @@ class Landlord:
             self.sql.execute(SEEDS.format(ws=ws, word=word))
 
     def workspace(self, name, word):
-        with Connection(Dsn.parse(self.dsn)) as connection:
+        with ServerConnection(Dsn.parse(self.dsn)) as connection:
             branch = connection.call(workspaces.create(connection.database, name, Caller(word)))
         source = self.machine.scratch / f"source-{name}"
         source.mkdir()

@@ -3,15 +3,15 @@ import uuid
 
 import pytest
 
-from pgfs.api.connection import Connection, chosen_dsn
+from pgfs.api.connection import ServerConnection, chosen_dsn
 from pgfs.api.identity import caller
-from pgfs.api.workspace import Workspace
 from pgfs.store import workspaces
+from tests.support.handles import Workspace
 
 
 @pytest.fixture
 def connection(api):
-    with Connection(chosen_dsn(None)) as connection:
+    with ServerConnection(chosen_dsn(None)) as connection:
         yield connection
 
 
@@ -22,7 +22,7 @@ def new_workspace(connection):
 
     def make():
         branch = connection.call(workspaces.create(connection.database, f"test-{uuid.uuid4().hex[:12]}", caller()))
-        made.append(Workspace(connection, branch, None, None))
+        made.append(Workspace(connection, branch))
         return made[-1]
 
     yield make

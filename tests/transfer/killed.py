@@ -5,7 +5,9 @@ import signal
 import sys
 import threading
 
-from pgfs.api.mounts import adoption, ejection  # noqa: F401 (importing is slow while every call is watched)
+from pgfs.api.transfer import (
+    ejection,  # noqa: F401 (importing is slow while every call is watched)
+)
 from pgfs.cli.main import main
 
 moment, function = sys.argv.pop(1), sys.argv.pop(1)

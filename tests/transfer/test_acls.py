@@ -7,7 +7,7 @@ from tarfile import REGTYPE
 
 import pytest
 
-from pgfs.api.edits.import_export import export, import_
+from pgfs.api.transfer.import_export import export, import_
 from pgfs.errors import PgfsError
 from tests.support.acls import SAMPLE, rights
 from tests.transfer.test_archives import archive

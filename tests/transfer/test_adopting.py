@@ -13,12 +13,12 @@ import pytest
 from msgspec.structs import replace
 
 from pgfs.api.mounts import mounting
-from pgfs.api.mounts.adoption import init
-from pgfs.api.mounts.ejection import eject
-from pgfs.api.workspace import Workspace
+from pgfs.api.transfer.adoption import init
+from pgfs.api.transfer.ejection import eject
 from pgfs.daemon import registry
 from pgfs.errors import PgfsError
 from pgfs.store import workspaces
+from tests.support.handles import Workspace
 from tests.support.harness import mounted_paths
 from tests.transfer.samples import awkward_tree, kept
 

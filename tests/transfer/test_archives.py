@@ -8,7 +8,7 @@ from tarfile import DIRTYPE, LNKTYPE, REGTYPE, SYMTYPE
 
 import pytest
 
-from pgfs.api.edits.import_export import export, import_
+from pgfs.api.transfer.import_export import export, import_
 from pgfs.errors import PgfsError
 from tests.transfer.samples import kept
 

@@ -8,12 +8,12 @@ import tracemalloc
 
 import pytest
 
-from pgfs.api.edits.import_export import export, import_
 from pgfs.api.reading.hashes import tree_hash
-from pgfs.api.workspace import Workspace
+from pgfs.api.transfer.import_export import export, import_
 from pgfs.errors import PgfsError
 from pgfs.transfer.tar.compression import SUFFIXES
 from tests.support.effort import LONG, SEED
+from tests.support.handles import Workspace
 from tests.support.random_operations import MIB, Generator
 from tests.transfer.samples import awkward_tree, kept, random_tree
 

@@ -9,9 +9,10 @@ import uuid
 import pytest
 from msgspec.structs import replace
 
-from pgfs.api.mounts import adoption, mounting
-from pgfs.api.mounts.adoption import init
-from pgfs.api.mounts.ejection import eject
+from pgfs.api.mounts import mounting
+from pgfs.api.transfer import adoption
+from pgfs.api.transfer.adoption import init
+from pgfs.api.transfer.ejection import eject
 from pgfs.errors import PgfsError
 from pgfs.transfer import durable_io
 from tests.support.harness import mounted_paths

@@ -1,6 +1,6 @@
 import subprocess
 
-from pgfs.api.edits.import_export import import_, stored_tree
+from pgfs.api.transfer.import_export import import_, stored_tree
 from pgfs.model.progress import unseen
 from pgfs.transfer import directory_reader, verify
 from pgfs.transfer.tally import Tally

@@ -3,7 +3,7 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
 
-from pgfs.api.connection import Connection
+from pgfs.api.connection import ServerConnection
 from pgfs.store.soft_delete import LARGE_TABLES
 from pgfs.upkeep import vacuum
 from tests.support.trees import fsync
@@ -28,7 +28,7 @@ def test_rows_move_to_the_front_unchanged_beside_a_writer(own_machine, monkeypat
             (mount / "busy").write_bytes(b"%d" % number)
             fsync(mount)
 
-    with Connection(None) as connection, ThreadPoolExecutor() as pool:
+    with ServerConnection(None) as connection, ThreadPoolExecutor() as pool:
         call, database, writing = connection.call, connection.database, pool.submit(write)
         for table in LARGE_TABLES:
             call(database.vacuum(table, "index_cleanup on"))

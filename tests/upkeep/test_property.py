@@ -12,10 +12,10 @@ from pgfs.api.admin import garbage_collection, purges
 from pgfs.api.branches import deletion
 from pgfs.api.reading.grep import grep
 from pgfs.api.reading.log import deleted, log
-from pgfs.api.workspace import Workspace
 from pgfs.model.versions import segment_of
 from pgfs.upkeep.gc import collector, unused_chunks
 from tests.support.effort import LONG, SEED
+from tests.support.handles import Workspace
 from tests.support.random_operations import NAMES, Generator
 from tests.support.stored import LOST, Reader
 from tests.support.trees import fsync, snapshot

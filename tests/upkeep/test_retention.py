@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 import pgfs
-from pgfs.api.connection import Connection, chosen_dsn
+from pgfs.api.connection import ServerConnection, chosen_dsn
 from pgfs.model import clock
 from pgfs.model.operations import Caller
 from pgfs.store import workspaces
@@ -22,7 +22,7 @@ class Past:
         self.machine, self.name = machine, f"past-{uuid.uuid4().hex[:8]}"
         self.go_to(400)
         monkeypatch.setattr(clock, "time", SimpleNamespace(time_ns=lambda: int(self.now.timestamp() * 1e9)))
-        with Connection(chosen_dsn(None)) as connection:
+        with ServerConnection(chosen_dsn(None)) as connection:
             self.id = connection.call(workspaces.create(connection.database, self.name, Caller("ann"))).workspace_id
         self.ws = pgfs.open(name=self.name)
 

@@ -2,15 +2,14 @@
 
 import contextlib
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from pgfs.api import discovery
+from pgfs.api import discovery, policy_checks
 from pgfs.api.branches import deletion
-from pgfs.api.connection import Connection
-from pgfs.api.reading.history import catch_up
-from pgfs.api.steps import policy_checks
+from pgfs.api.connection import ServerConnection
+from pgfs.api.handle import WorkspaceHandle
+from pgfs.api.history import catch_up
 from pgfs.daemon import registry
 from pgfs.daemon.control import protocol
 from pgfs.errors import PgfsError, UsageError
@@ -23,20 +22,17 @@ from pgfs.upkeep import vacuum
 from pgfs.upkeep.gc.ages import Trust
 from pgfs.upkeep.gc.collector import Collector, GcRequest
 
-if TYPE_CHECKING:
-    from pgfs.api.workspace import Workspace
-
 Duration = str | float
 """Such as "7d", or seconds."""
 
 
-def retention(workspace: "Workspace") -> Retention:
+def retention(workspace: WorkspaceHandle) -> Retention:
     """How long history is kept, in seconds."""
     return workspace.connection.call(stored.load(workspace.connection.database, workspace.branch.workspace_id))
 
 
 def set_retention(
-    workspace: "Workspace",
+    workspace: WorkspaceHandle,
     /,
     *,
     paths: Mapping[str, Duration | None] | None = None,
@@ -62,7 +58,7 @@ def set_retention(
 
 
 def gc(
-    workspace: "Workspace",
+    workspace: WorkspaceHandle,
     *,
     keep: Duration | None = None,
     paths: Sequence[str] = (),
@@ -100,7 +96,7 @@ def gc(
 
 
 def gc_deleted(
-    connection: Connection, branch: Branch, keep: Duration | None, dry_run: bool, trust_clock: bool = False
+    connection: ServerConnection, branch: Branch, keep: Duration | None, dry_run: bool, trust_clock: bool = False
 ) -> Collection:
     """For a deleted workspace, which goes whole once its window has passed."""
     window = None if keep is None else _seconds(keep)
@@ -112,12 +108,12 @@ def gc_deleted(
     return report
 
 
-def on_schedule(connection: Connection, branch: Branch) -> Collection:
+def on_schedule(connection: ServerConnection, branch: Branch) -> Collection:
     rules = connection.call(stored.load(connection.database, branch.workspace_id))
     return _collect(connection, branch, GcRequest(rules, None), compact=False)
 
 
-def _collect(connection: Connection, branch: Branch, order: GcRequest, compact: bool) -> Collection:
+def _collect(connection: ServerConnection, branch: Branch, order: GcRequest, compact: bool) -> Collection:
     catch_up(connection, branch.workspace_id)
     order.holdings = lambda: _holdings(branch)
     if order.tracked:
@@ -136,7 +132,7 @@ def _collect(connection: Connection, branch: Branch, order: GcRequest, compact: 
     return report
 
 
-def _reclaim(connection: Connection, report: Collection, compact: bool, freed: int = 0) -> None:
+def _reclaim(connection: ServerConnection, report: Collection, compact: bool, freed: int = 0) -> None:
     has_removed = report.rows or report.chunks or report.steps or report.workspaces or report.moved
     disk, is_short = connection.database.disk, vacuum.is_short_of_room(connection.database)
     if not (has_removed or compact or is_short):

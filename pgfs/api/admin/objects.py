@@ -1,11 +1,10 @@
 """A workspace's object storage: showing it, setting it, and moving content there and back."""
 
-from typing import TYPE_CHECKING
-
 from msgspec.structs import replace
 
-from pgfs.api.reading.history import catch_up
-from pgfs.api.steps import policy_checks
+from pgfs.api import policy_checks
+from pgfs.api.handle import WorkspaceHandle
+from pgfs.api.history import catch_up
 from pgfs.errors import UsageError
 from pgfs.model.objects import USUAL_THRESHOLD, Bucket, Objects
 from pgfs.model.policy import Right
@@ -16,11 +15,8 @@ from pgfs.upkeep.objects import configuration
 from pgfs.upkeep.objects.inventory import as_text
 from pgfs.upkeep.objects.object_gc import ObjectCollector
 
-if TYPE_CHECKING:
-    from pgfs.api.workspace import Workspace
 
-
-def objects(workspace: "Workspace") -> Objects:
+def objects(workspace: WorkspaceHandle) -> Objects:
     """Where the content of large files goes, and how much is there. It does not ask the store."""
     connection, number = workspace.connection, workspace.branch.workspace_id
     catch_up(connection, number)
@@ -28,7 +24,7 @@ def objects(workspace: "Workspace") -> Objects:
 
 
 def set_objects(
-    workspace: "Workspace",
+    workspace: WorkspaceHandle,
     url: str | None = None,
     *,
     endpoint: str | None = None,
@@ -54,7 +50,7 @@ def set_objects(
     return found
 
 
-def move_objects(workspace: "Workspace", *, progress: Show = unseen) -> Objects:
+def move_objects(workspace: WorkspaceHandle, *, progress: Show = unseen) -> Objects:
     """Moves what large files have in PostgreSQL to the bucket, and deletes unused objects. It thins no history."""
     call, database, number = workspace.connection.call, workspace.connection.database, workspace.branch.workspace_id
     policy_checks.require(workspace, "erase", "move content to object storage")
@@ -66,7 +62,7 @@ def move_objects(workspace: "Workspace", *, progress: Show = unseen) -> Objects:
 
 
 def stop_objects(
-    workspace: "Workspace", *, force: bool = False, dry_run: bool = False, progress: Show = unseen
+    workspace: WorkspaceHandle, *, force: bool = False, dry_run: bool = False, progress: Show = unseen
 ) -> Objects:
     """Brings all content back into PostgreSQL, deletes its objects, and forgets the bucket. It can be repeated.
 
@@ -82,7 +78,7 @@ def stop_objects(
     return replace(call(configuration.describe(database, number)), moved=moved, notes=as_text(notes))
 
 
-def claim_objects(workspace: "Workspace") -> Objects:
+def claim_objects(workspace: WorkspaceHandle) -> Objects:
     """Says that no other database uses the workspace's objects, as after a failover. Then gc may delete any of them."""
     call, database, number = workspace.connection.call, workspace.connection.database, workspace.branch.workspace_id
     _require(workspace, "erase", "claim the objects")
@@ -90,6 +86,6 @@ def claim_objects(workspace: "Workspace") -> Objects:
     return call(configuration.describe(database, number))
 
 
-def _require(workspace: "Workspace", right: Right, action: str) -> None:
+def _require(workspace: WorkspaceHandle, right: Right, action: str) -> None:
     workspace.connection.call(configuration.require_owner(workspace.connection.database))
     policy_checks.require(workspace, right, action)

@@ -4,11 +4,10 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING
 
-from pgfs.api import discovery
+from pgfs.api import discovery, policy_checks
 from pgfs.api.edits import lease_delegation
-from pgfs.api.steps import policy_checks
+from pgfs.api.handle import WorkspaceHandle
 from pgfs.daemon import registry
 from pgfs.daemon.control import protocol
 from pgfs.daemon.control.client import Daemon
@@ -25,14 +24,11 @@ from pgfs.store.log import writers
 from pgfs.upkeep.purge import purger
 from pgfs.upkeep.purge.secret import Secret
 
-if TYPE_CHECKING:
-    from pgfs.api.workspace import Workspace
-
 _PATIENCE_SECONDS = 300
 
 
 def purge(
-    workspace: "Workspace",
+    workspace: WorkspaceHandle,
     path: PathLike | None = None,
     *,
     matching: bytes | str | None = None,
@@ -63,7 +59,7 @@ def purge(
     return report
 
 
-def _target(workspace: "Workspace", path: PathLike | None, matching: bytes | str | None) -> str | Secret:
+def _target(workspace: WorkspaceHandle, path: PathLike | None, matching: bytes | str | None) -> str | Secret:
     if matching is not None and path is None:
         return Secret(os.fsencode(matching) if isinstance(matching, str) else bytes(matching))
     if matching is not None or not path:
@@ -73,7 +69,7 @@ def _target(workspace: "Workspace", path: PathLike | None, matching: bytes | str
     return spelled
 
 
-def _writers(workspace: "Workspace") -> list[tuple[int, Caller]]:
+def _writers(workspace: WorkspaceHandle) -> list[tuple[int, Caller]]:
     key = workspace.branch.workspace_key
     daemons = discovery.daemons(lambda record: record.branch.workspace_key == key and record.writes)
 
@@ -88,7 +84,7 @@ def _writers(workspace: "Workspace") -> list[tuple[int, Caller]]:
 
 
 @contextmanager
-def _holding_branches(workspace: "Workspace", progress: Show) -> Iterator[tuple[dict[int, Loan], Show]]:
+def _holding_branches(workspace: WorkspaceHandle, progress: Show) -> Iterator[tuple[dict[int, Loan], Show]]:
     """Makes all writers wait, for as long as there is progress. Each mount forgets its caches before they go on."""
     call, database = workspace.connection.call, workspace.connection.database
     lent: dict[int, Loan] = {}
@@ -114,7 +110,7 @@ def _holding_branches(workspace: "Workspace", progress: Show) -> Iterator[tuple[
         yield lent, note
 
 
-def _clear_this_machine(workspace: "Workspace", target: str | Secret) -> list[Remnant]:
+def _clear_this_machine(workspace: WorkspaceHandle, target: str | Secret) -> list[Remnant]:
     """Mounts of the past, spools that were set aside, the disk cache and daemons' logs."""
     key, remnants = workspace.branch.workspace_key, []
     writers.erase_kept_spools(workspace.branch)

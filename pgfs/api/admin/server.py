@@ -1,7 +1,7 @@
 """The private server."""
 
 from pgfs.api import discovery
-from pgfs.api.connection import Connection
+from pgfs.api.connection import ServerConnection
 from pgfs.errors import PgfsError, RefusedError
 from pgfs.model.progress import Show, unseen
 from pgfs.model.reports import ServerStatus, ServerUpgrade
@@ -9,7 +9,7 @@ from pgfs.store.private_server.server import PrivateServer
 
 
 def start() -> ServerStatus:
-    with Connection(None) as connection:
+    with ServerConnection(None) as connection:
         _ = connection.database
     return status()
 
@@ -45,5 +45,5 @@ def status() -> ServerStatus:
 
 def dsn() -> str:
     """Starts the server, so that the DSN works."""
-    with Connection(None) as connection:
+    with ServerConnection(None) as connection:
         return str(connection.database.dsn)

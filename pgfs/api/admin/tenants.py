@@ -3,28 +3,26 @@
 import itertools
 import secrets
 from datetime import datetime
-from typing import TYPE_CHECKING, get_args
+from typing import get_args
 from urllib.parse import quote
 
 import msgspec
 
+from pgfs.api import policy_checks
 from pgfs.api.branches import savepoint_data
-from pgfs.api.steps import policy_checks
+from pgfs.api.handle import WorkspaceHandle
 from pgfs.errors import PgfsError, UsageError
 from pgfs.model import dsn, names, paths
 from pgfs.model.dsn import SECRETS, Dsn
 from pgfs.model.tokens import Access, Revocation, Token
 from pgfs.store.pg import tokens as stored
 
-if TYPE_CHECKING:
-    from pgfs.api.workspace import Workspace
-
 # What says who connects, rather than where to.
 _PERSONAL = SECRETS | {"user", "passfile", "sslcert", "sslkey", "options", "application_name", "service", "servicefile"}
 
 
 def create_token(
-    workspace: "Workspace",
+    workspace: WorkspaceHandle,
     access: Access,
     name: str | None = None,
     *,
@@ -55,12 +53,12 @@ def create_token(
     return msgspec.structs.replace(token, dsn=_dsn(database.dsn, database_name, token.role, password))
 
 
-def tokens(workspace: "Workspace") -> list[Token]:
+def tokens(workspace: WorkspaceHandle) -> list[Token]:
     """Oldest first. A reader or a writer sees only its own."""
     return workspace.connection.call(stored.of(workspace.connection.database, workspace.branch.workspace_id))
 
 
-def revoke_token(workspace: "Workspace", name: str, *, dry_run: bool = False) -> Revocation:
+def revoke_token(workspace: WorkspaceHandle, name: str, *, dry_run: bool = False) -> Revocation:
     """Also ends its sessions, and drops its role if pgfs made that. What it wrote stays."""
     policy_checks.require(workspace, "set-policy", f"revoke token {name}")
     token = next((token for token in tokens(workspace) if token.name == name), None)

@@ -5,9 +5,9 @@ from typing import get_args
 
 from msgspec.structs import replace
 
-from pgfs.api.admin import disk
-from pgfs.api.connection import Connection
-from pgfs.api.reading.history import History, catch_up
+from pgfs.api import disk
+from pgfs.api.connection import ServerConnection
+from pgfs.api.history import History, catch_up
 from pgfs.errors import PgfsError, UsageError
 from pgfs.history import usage
 from pgfs.model.paths import PathLike
@@ -42,7 +42,7 @@ def du(
     return report
 
 
-def of_workspaces(connection: Connection, limit: int | None = DEFAULT_LIMIT) -> Usage:
+def of_workspaces(connection: ServerConnection, limit: int | None = DEFAULT_LIMIT) -> Usage:
     if connection.is_unborn:
         return Usage("workspace", None, [], 0)
     catch_up(connection)

@@ -8,11 +8,10 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from pgfs.api.connection import Connection
-from pgfs.api.monitoring import status
-from pgfs.api.reading.history import catch_up
-from pgfs.api.steps import policy_checks
-from pgfs.api.workspace import Workspace, find
+from pgfs.api import discovery, policy_checks
+from pgfs.api.connection import ServerConnection
+from pgfs.api.handle import WorkspaceHandle, find
+from pgfs.api.history import catch_up
 from pgfs.daemon import registry
 from pgfs.daemon.registry import Record
 from pgfs.errors import PgfsError, UsageError
@@ -30,7 +29,8 @@ from pgfs.upkeep.objects import erased_workspaces
 from pgfs.upkeep.objects.inventory import as_text
 
 
-def delete_savepoint(workspace: Workspace, name: str, dry_run: bool) -> Deletion:
+def delete_savepoint(workspace: WorkspaceHandle, name: str, *, dry_run: bool = False) -> Deletion:
+    """The forks that could name it still can."""
     names.validate(name, "savepoint")
     policy_checks.require(workspace, "erase", f"delete savepoint {name}")
     connection, branch = workspace.connection, workspace.branch
@@ -43,7 +43,8 @@ def delete_savepoint(workspace: Workspace, name: str, dry_run: bool) -> Deletion
     return Deletion("savepoint", name, str(version), dry_run)
 
 
-def delete_branch(workspace: Workspace, name: str, dry_run: bool) -> Deletion:
+def delete_branch(workspace: WorkspaceHandle, name: str, *, dry_run: bool = False) -> Deletion:
+    """It must not be mounted. Its forks stay as they are."""
     names.validate(name, "branch")
     policy_checks.require(workspace, "erase", f"delete branch {name}")
     connection = workspace.connection
@@ -64,7 +65,8 @@ def delete_branch(workspace: Workspace, name: str, dry_run: bool) -> Deletion:
     return Deletion("branch", name, str(head), dry_run, _until(connection, branch))
 
 
-def delete_workspace(workspace: Workspace, now: bool, dry_run: bool) -> Deletion:
+def delete_workspace(workspace: WorkspaceHandle, *, now: bool = False, dry_run: bool = False) -> Deletion:
+    """With all its branches, none of which may be mounted. It can be brought back for a while, unless `now`."""
     connection, branch = workspace.connection, workspace.branch
     policy_checks.require(workspace, "erase", f"delete workspace {branch.workspace}")
 
@@ -96,7 +98,7 @@ def delete_workspace(workspace: Workspace, now: bool, dry_run: bool) -> Deletion
     return Deletion("workspace", branch.workspace, None, dry_run, until, notes)
 
 
-def reclaimable(connection: Connection, branch: Branch) -> int:
+def reclaimable(connection: ServerConnection, branch: Branch) -> int:
     """The stored bytes of its workspace, if the disk is so short of room that their erasure must give them back."""
     database = connection.database
     return (
@@ -104,7 +106,7 @@ def reclaimable(connection: Connection, branch: Branch) -> int:
     )
 
 
-def deleted_branches(workspace: Workspace) -> list[Deleted]:
+def deleted_branches(workspace: WorkspaceHandle) -> list[Deleted]:
     """Those that can still be brought back, newest first."""
     connection, branch = workspace.connection, workspace.branch
     rows = connection.call(soft_delete.deleted_branches(connection.database, branch.workspace_id))
@@ -114,7 +116,7 @@ def deleted_branches(workspace: Workspace) -> list[Deleted]:
     ]
 
 
-def undelete_branch(workspace: Workspace, name: str, *, new_name: str | None = None) -> str:
+def undelete_branch(workspace: WorkspaceHandle, name: str, *, new_name: str | None = None) -> str:
     """Brings back the branch of that name that was deleted last, with its savepoints. Returns its name."""
     connection, number = workspace.connection, workspace.branch.workspace_id
     names.validate(new_name := new_name or name.partition("@")[0], "branch")
@@ -127,14 +129,14 @@ def undelete_branch(workspace: Workspace, name: str, *, new_name: str | None = N
     return new_name
 
 
-def deleted_workspaces(connection: Connection) -> list[Deleted]:
+def deleted_workspaces(connection: ServerConnection) -> list[Deleted]:
     return [
         Deleted("workspace", row["name"], row["deleted_at"], _expiry(row), row["full_name"])
         for row in _deleted(connection)
     ]
 
 
-def undelete_workspace(connection: Connection, name: str, new_name: str | None) -> str:
+def undelete_workspace(connection: ServerConnection, name: str, new_name: str | None) -> str:
     names.validate(new_name := new_name or name.partition("@")[0], "workspace")
     if not (branch := find_deleted(connection, name)):
         hint = "pgfs undelete workspace lists those that can"
@@ -144,7 +146,7 @@ def undelete_workspace(connection: Connection, name: str, new_name: str | None) 
     return new_name
 
 
-def find_deleted(connection: Connection, name: str) -> Branch | None:
+def find_deleted(connection: ServerConnection, name: str) -> Branch | None:
     """The first branch of the workspace of that name that was deleted last."""
     for row in _deleted(connection):
         if name in (row["name"], row["full_name"]):
@@ -154,7 +156,7 @@ def find_deleted(connection: Connection, name: str) -> Branch | None:
     return None
 
 
-def only_deleted(connection: Connection, name: str) -> Branch | None:
+def only_deleted(connection: ServerConnection, name: str) -> Branch | None:
     """The same, unless a living workspace has the name."""
     branch = find_deleted(connection, name)
     living = connection.call(workspaces.summaries(connection.database)) if branch else []
@@ -162,7 +164,7 @@ def only_deleted(connection: Connection, name: str) -> Branch | None:
 
 
 def erase_expired(
-    connection: Connection,
+    connection: ServerConnection,
     report: Collection,
     trust: ages.Trust,
     only: Branch | None = None,
@@ -182,7 +184,7 @@ def erase_expired(
         ):
             continue
         if only and not dry_run:
-            policy_checks.require(Workspace(connection, only, None, None), "erase", f"erase workspace {only.workspace}")
+            policy_checks.require(WorkspaceHandle(connection, only), "erase", f"erase workspace {only.workspace}")
         erase = partial(soft_delete.erase_if_deleted, connection.database, row["id"], row["deleted_at"])
         notes = (
             [] if dry_run else connection.call(erased_workspaces.with_objects(connection.database, row["id"], erase))
@@ -192,7 +194,7 @@ def erase_expired(
             report.notes += as_text(notes)
 
 
-def _deleted(connection: Connection) -> list[Row]:
+def _deleted(connection: ServerConnection) -> list[Row]:
     return [] if connection.is_unborn else connection.call(soft_delete.deleted_workspaces(connection.database))
 
 
@@ -201,13 +203,13 @@ def _expiry(workspace: Row) -> datetime:
     return until
 
 
-def _until(connection: Connection, branch: Branch, deleted_at: datetime | None = None) -> datetime:
+def _until(connection: ServerConnection, branch: Branch, deleted_at: datetime | None = None) -> datetime:
     window = connection.call(retention.load(connection.database, branch.workspace_id)).deleted
     return (deleted_at or datetime.now(UTC)) + timedelta(seconds=window)
 
 
 def _require_unmounted(wanted: Callable[[Record], bool]) -> None:
-    for mount in status.mounts(wanted):
+    for mount in discovery.mount_statuses(wanted):
         raise PgfsError(
             f"{mount.workspace}/{mount.branch} is mounted at {mount.path}.", f"pgfs unmount {shlex.quote(mount.path)}"
         )

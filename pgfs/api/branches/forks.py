@@ -1,14 +1,13 @@
 """Forks and lists branches."""
 
 import contextlib
-from typing import TYPE_CHECKING
 
 import msgspec
 
-from pgfs.api.monitoring import status
+from pgfs.api import discovery
+from pgfs.api.handle import WorkspaceHandle, find
 from pgfs.api.mounts import mounting
 from pgfs.api.steps import sandbox_jobs
-from pgfs.api.workspace import find
 from pgfs.errors import PgfsError
 from pgfs.history import branches, process_images, refs
 from pgfs.model import names
@@ -17,11 +16,9 @@ from pgfs.model.refs import Ref
 from pgfs.model.reports import BranchSummary, Fork
 from pgfs.store import soft_delete
 
-if TYPE_CHECKING:
-    from pgfs.api.workspace import Workspace
 
-
-def fork(workspace: "Workspace", name: str, at: str | None, mount: PathLike | None) -> Fork:
+def fork(workspace: WorkspaceHandle, name: str, *, at: str | None = None, mount: PathLike | None = None) -> Fork:
+    """Starts a branch from a ref, by default from this tree as it is now. It copies nothing."""
     names.validate(name, "branch")
     connection, origin = workspace.connection, workspace.branch
     workspace.settle()
@@ -38,7 +35,7 @@ def fork(workspace: "Workspace", name: str, at: str | None, mount: PathLike | No
     return made
 
 
-def _mounted(workspace: "Workspace", spelled: str, mount: PathLike) -> str:
+def _mounted(workspace: WorkspaceHandle, spelled: str, mount: PathLike) -> str:
     connection = workspace.connection
     try:
         mounted = mounting.mount(mount, spelled, connection=connection)
@@ -49,10 +46,13 @@ def _mounted(workspace: "Workspace", spelled: str, mount: PathLike) -> str:
     return mounted.path
 
 
-def summaries(workspace: "Workspace") -> list[BranchSummary]:
+def list_branches(workspace: WorkspaceHandle) -> list[BranchSummary]:
+    """Oldest first."""
     workspace.history()
     connection, branch = workspace.connection, workspace.branch
-    mounts = status.mounts(lambda record: record.at is None and record.branch.workspace_key == branch.workspace_key)
+    mounts = discovery.mount_statuses(
+        lambda record: record.at is None and record.branch.workspace_key == branch.workspace_key
+    )
     return [
         msgspec.structs.replace(summary, mounts=[m.path for m in mounts if m.pid and m.branch == summary.name])
         for summary in connection.call(branches.summaries(connection.database, branch.workspace_id))

@@ -5,25 +5,28 @@ from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING
 
+from pgfs.api.handle import WorkspaceHandle
 from pgfs.errors import UsageError
 from pgfs.history import attachments
 from pgfs.model import durations, paths
 from pgfs.model.reports import Extras
 
-if TYPE_CHECKING:
-    from pgfs.api.reading.history import History
-    from pgfs.api.workspace import Workspace
+if TYPE_CHECKING:  # it imports asyncpg, which is slow
+    from pgfs.api.history import History
 
 _LARGEST_METADATA = 64 << 10
 
 
 def extras(
-    workspace: "Workspace", metadata: Mapping[str, object], expires: datetime | str | None, files: Mapping[str, bytes]
+    workspace: WorkspaceHandle,
+    metadata: Mapping[str, object],
+    expires: datetime | str | None,
+    files: Mapping[str, bytes],
 ) -> Extras:
     text, expires_at, connection = _metadata(metadata), expiry(expires), workspace.connection
     if not files:
         return Extras(text, expires_at)
-    from pgfs.api.admin import quotas
+    from pgfs.api.limits import quotas
 
     quotas.require_room(workspace, "a savepoint with attachments")
     if disk := connection.database.disk:

@@ -4,13 +4,14 @@ import asyncio
 import time
 from collections.abc import Callable, Coroutine
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
-from pgfs.api.admin import quotas
+from pgfs.api import policy_checks
 from pgfs.api.edits import blocking_programs, lease_delegation
-from pgfs.api.steps import policy_checks
+from pgfs.api.handle import WorkspaceHandle
+from pgfs.api.limits import quotas
 from pgfs.daemon.control import protocol
 from pgfs.errors import NoRoomError, UnavailableError
 from pgfs.history.builds.edit_times import choose_times
@@ -32,9 +33,6 @@ from pgfs.store.pins import Pin
 from pgfs.store.private_server.disk_space import on_disk
 from pgfs.store.trees import Trees
 
-if TYPE_CHECKING:
-    from pgfs.api.workspace import Workspace
-
 Build = Callable[[Draft], Coroutine[Any, Any, None]]
 
 _DOUBT_SECONDS = 20
@@ -42,7 +40,7 @@ _REDRAFT_SECONDS = 30
 
 
 def apply(
-    workspace: "Workspace",
+    workspace: WorkspaceHandle,
     kind: Kind,
     build: Build,
     dry_run: bool = False,

@@ -1,9 +1,8 @@
 """Asks a branch's mount which running programs a change would disturb."""
 
-from typing import TYPE_CHECKING
-
 import msgspec
 
+from pgfs.api.handle import WorkspaceHandle
 from pgfs.daemon import mount_table
 from pgfs.daemon.control import protocol
 from pgfs.history.edits import affected_files
@@ -14,17 +13,14 @@ from pgfs.model.refs import Ref, spelled_as
 from pgfs.model.reports import Rollback
 from pgfs.store.trees import Trees
 
-if TYPE_CHECKING:
-    from pgfs.api.workspace import Workspace
 
-
-def list_open_files(workspace: "Workspace") -> list[OpenFile]:
+def list_open_files(workspace: WorkspaceHandle) -> list[OpenFile]:
     """In all of this machine's mounts that write the branch."""
     daemon = workspace.daemon()
     return daemon.ask(protocol.ListOpenFiles(), list[OpenFile]) if daemon else []
 
 
-def question_about(workspace: "Workspace", draft: Draft, programs: Programs) -> protocol.FindPrograms:
+def question_about(workspace: WorkspaceHandle, draft: Draft, programs: Programs) -> protocol.FindPrograms:
     files = list_open_files(workspace)
     affected = workspace.connection.call(affected_files.affected_by(draft, files))
     # New content gets a new inode, so what someone goes on to write to the old one would be lost.
@@ -33,23 +29,23 @@ def question_about(workspace: "Workspace", draft: Draft, programs: Programs) -> 
     return protocol.FindPrograms(list(affected), displaced, draft.caller, programs)
 
 
-def find(workspace: "Workspace", question: protocol.FindPrograms) -> list[Program]:
+def find(workspace: WorkspaceHandle, question: protocol.FindPrograms) -> list[Program]:
     daemon = workspace.daemon()
     return daemon.ask(question, list[Program]) if daemon and question.affected else []
 
 
-def mounts_in_the_way(workspace: "Workspace", draft: Draft, programs: Programs) -> list[Program]:
+def mounts_in_the_way(workspace: WorkspaceHandle, draft: Draft, programs: Programs) -> list[Program]:
     return of_mount_points(
         workspace.connection.call(affected_files.replaced_by(draft, _mount_points(workspace))), programs == "force"
     )
 
 
-def _mount_points(workspace: "Workspace") -> list[bytes]:
+def _mount_points(workspace: WorkspaceHandle) -> list[bytes]:
     daemon = workspace.daemon()
     return mount_table.inside(daemon.record.path) if daemon else []
 
 
-def add_to_preview(workspace: "Workspace", preview: Rollback, ref: Ref | None, programs: Programs) -> Rollback:
+def add_to_preview(workspace: WorkspaceHandle, preview: Rollback, ref: Ref | None, programs: Programs) -> Rollback:
     files, places = list_open_files(workspace), _mount_points(workspace)
     if not (files or places):
         return preview

@@ -4,14 +4,11 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
+from pgfs.api.handle import WorkspaceHandle
 from pgfs.daemon.control import protocol
 from pgfs.model.edits import Loan
 from pgfs.store.log import appender
-
-if TYPE_CHECKING:
-    from pgfs.api.workspace import Workspace
 
 CLOSING_SECONDS = 0.05  # a mount hears of a close a moment after it
 _PULSE_SECONDS = 0.5
@@ -19,7 +16,7 @@ _PULSE_SECONDS = 0.5
 
 @contextmanager
 def borrowed(
-    workspace: "Workspace", command: str, request: protocol.Borrow, returned: list[protocol.Returned]
+    workspace: WorkspaceHandle, command: str, request: protocol.Borrow, returned: list[protocol.Returned]
 ) -> Iterator[tuple[Loan, Callable[[], None]]]:
     """Gives the loan, and a way to show that work goes on. At the end a mount's answer is added to `returned`."""
     if daemon := workspace.daemon():

@@ -3,40 +3,45 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING
 
+from pgfs.api import policy_checks
 from pgfs.api.edits import atomic_edit, revert_replay
-from pgfs.api.steps import policy_checks
+from pgfs.api.edits.revert_replay import RevertOptions, ShowEffects
+from pgfs.api.handle import WorkspaceHandle
 from pgfs.daemon.control import protocol
 from pgfs.errors import UsageError
 from pgfs.history import refs
-from pgfs.history.edits import restore as restoring
-from pgfs.history.edits import undo
 from pgfs.history.edits.actions import Actions, Direction, Target
+from pgfs.history.edits.restore import restore as draft_restore
+from pgfs.history.edits.undo import reverse, take_back
 from pgfs.history.merge import tree_merge
 from pgfs.history.merge.drivers import Drivers
-from pgfs.model.edits import Driver, Programs, Side, checked_side
+from pgfs.model.edits import Driver, Inverses, Side, checked_side, programs_option
 from pgfs.model.paths import PathLike, in_tree, storable
 from pgfs.model.refs import Ref
 from pgfs.model.reports import Edit
 
-if TYPE_CHECKING:
-    from pgfs.api.workspace import Workspace
-
 
 def merge(
-    workspace: "Workspace",
+    workspace: WorkspaceHandle,
     ref: str,
-    paths: Sequence[PathLike],
-    prefer: Side | None,
-    include_ignored: bool,
-    drivers: Mapping[str, str | Driver],
-    dry_run: bool,
-    expect: str | None,
-    programs: Programs,
+    *paths: PathLike,
+    prefer: Side | None = None,
+    include_ignored: bool = False,
+    drivers: Mapping[str, str | Driver] | None = None,
+    stop_programs: bool = False,
+    force: bool = False,
+    dry_run: bool = False,
+    expect: str | None = None,
 ) -> Edit:
+    """Takes in the work of a branch or any other ref, or only its work on these paths.
+
+    A conflict raises EditConflictError and changes nothing, unless one side is preferred. `drivers` maps
+    globs to built-in drivers, commands or functions. `expect` is that of a dry run.
+    """
+    programs = programs_option(stop_programs, force)
     options = tree_merge.MergeOptions(
-        checked_side(prefer), include_ignored, _in_tree(workspace, paths), Drivers(drivers)
+        checked_side(prefer), include_ignored, _in_tree(workspace, paths), Drivers(drivers or {})
     )
     source = _version(workspace, ref)
     return atomic_edit.apply(
@@ -45,33 +50,75 @@ def merge(
 
 
 def restore(
-    workspace: "Workspace",
+    workspace: WorkspaceHandle,
     ref: str,
-    paths: Sequence[PathLike],
-    skip_thinned: bool,
-    dry_run: bool,
-    expect: str | None,
-    programs: Programs,
+    *paths: PathLike,
+    skip_thinned: bool = False,
+    stop_programs: bool = False,
+    force: bool = False,
+    dry_run: bool = False,
+    expect: str | None = None,
 ) -> Edit:
+    """Makes these paths as they were at a ref of any branch, and removes what they did not hold then.
+
+    What gc has thinned is left as it is, and named. If that is all of it, it is an error unless `skip_thinned`.
+    """
+    programs = programs_option(stop_programs, force)
     if not (wanted := _in_tree(workspace, paths)):
         raise UsageError("There is no path to restore.", "name one, or take the whole tree back with pgfs rollback")
     source = _version(workspace, ref)
     return atomic_edit.apply(
         workspace,
         "restore",
-        lambda d: restoring.restore(d, source, wanted, ref, skip_thinned),
+        lambda d: draft_restore(d, source, wanted, ref, skip_thinned),
         dry_run,
         expect,
         programs=programs,
     )
 
 
-def reverse(
-    workspace: "Workspace",
+def undo(
+    workspace: WorkspaceHandle,
+    ref: str | None = None,
+    *,
+    prefer: Side | None = None,
+    include_late: bool = False,
+    inverses: Inverses = "run",
+    show: ShowEffects | None = None,
+    stop_programs: bool = False,
+    force: bool = False,
+    dry_run: bool = False,
+    expect: str | None = None,
+) -> Edit:
+    """Takes back "step:N", or the rollback or edit with this version. What was written since then stays.
+
+    Without a ref it is this actor's latest action, but if someone else's step is newer, ConflictError is raised.
+    """
+    options = RevertOptions(inverses, show, dry_run, expect, programs_option(stop_programs, force))
+    return _reverse(workspace, "undo", ref, prefer, options, include_late)
+
+
+def redo(
+    workspace: WorkspaceHandle,
+    ref: str | None = None,
+    *,
+    prefer: Side | None = None,
+    stop_programs: bool = False,
+    force: bool = False,
+    dry_run: bool = False,
+    expect: str | None = None,
+) -> Edit:
+    """Takes back an undo: by default this actor's latest, or else that with this version, or of this ref."""
+    options = RevertOptions(dry_run=dry_run, expect=expect, programs=programs_option(stop_programs, force))
+    return _reverse(workspace, "redo", ref, prefer, options)
+
+
+def _reverse(
+    workspace: WorkspaceHandle,
     direction: Direction,
     ref: str | None,
     prefer: Side | None,
-    manner: revert_replay.RevertOptions,
+    options: RevertOptions,
     include_late: bool = False,
 ) -> Edit:
     preferred = checked_side(prefer)
@@ -79,12 +126,16 @@ def reverse(
         ref = storable(ref)
         direction = _permitted(workspace, ref, direction).direction
     return revert_replay.take_back(
-        workspace, direction, lambda draft: undo.reverse(draft, direction, ref, preferred, include_late), manner
+        workspace, direction, lambda draft: reverse(draft, direction, ref, preferred, include_late), options
     )
 
 
 @contextmanager
-def atomic(workspace: "Workspace") -> Iterator[None]:
+def atomic(workspace: WorkspaceHandle) -> Iterator[None]:
+    """If the block raises, what this program and its processes wrote during it is taken back. Others' work stays.
+
+    If another actor has changed the same lines, ConflictError is raised instead, and nothing is taken back.
+    """
     workspace.require_present()
     _strangers(workspace)  # the mount notes them from now on
     start = _version(workspace, "now")
@@ -92,17 +143,17 @@ def atomic(workspace: "Workspace") -> Iterator[None]:
         yield
     except BaseException:
         workspace.settle()
-        atomic_edit.apply(workspace, "revert", partial(undo.take_back, start=start, spared=_strangers(workspace)))
+        atomic_edit.apply(workspace, "revert", partial(take_back, start=start, spared=_strangers(workspace)))
         raise
 
 
-def _strangers(workspace: "Workspace") -> list[int]:
+def _strangers(workspace: WorkspaceHandle) -> list[int]:
     """A program without a name of its own shares its actor with the user's editor, whose saves must stay."""
     daemon = None if workspace.caller().is_agent else workspace.daemon()
     return daemon.ask(protocol.ListStrangers(), list[int]) if daemon else []
 
 
-def _permitted(workspace: "Workspace", ref: str, direction: Direction) -> Target:
+def _permitted(workspace: WorkspaceHandle, ref: str, direction: Direction) -> Target:
     workspace.settle()
     connection, view = workspace.connection, workspace.history().view("now")
     actions = connection.call(Actions.load(connection.database, workspace.branch, view))
@@ -113,13 +164,13 @@ def _permitted(workspace: "Workspace", ref: str, direction: Direction) -> Target
     return target
 
 
-def _version(workspace: "Workspace", ref: str) -> int:
+def _version(workspace: WorkspaceHandle, ref: str) -> int:
     wanted, connection = Ref.here(ref), workspace.connection
     workspace.settle()
     return connection.call(refs.resolve(connection.database, workspace.branch, wanted))
 
 
-def _in_tree(workspace: "Workspace", paths: Sequence[PathLike]) -> set[bytes]:
+def _in_tree(workspace: WorkspaceHandle, paths: Sequence[PathLike]) -> set[bytes]:
     if "" in paths:
         raise UsageError("A path is empty.", "write . for the whole directory")
     return {in_tree(workspace.path(path)) for path in paths}

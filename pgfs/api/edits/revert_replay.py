@@ -9,15 +9,16 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from datetime import datetime
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple, get_args
+from typing import NamedTuple, get_args
 
 from msgspec.structs import replace
 
-from pgfs.api import identity
+from pgfs.api import identity, policy_checks
+from pgfs.api.arguments import checked_steps
 from pgfs.api.edits import atomic_edit
-from pgfs.api.steps import policy_checks, runs
+from pgfs.api.handle import WorkspaceHandle
+from pgfs.api.steps import attempts
 from pgfs.api.steps.run_namespace import Stage, staged
-from pgfs.api.steps.step_journal import checked
 from pgfs.errors import PgfsError, UsageError
 from pgfs.history import refs
 from pgfs.history.edits.draft import Draft
@@ -30,9 +31,6 @@ from pgfs.model.edits import InverseError, Inverses, Programs, Side, checked_sid
 from pgfs.model.operations import Kind
 from pgfs.model.refs import Ref
 from pgfs.model.reports import Branch, Edit, Effect
-
-if TYPE_CHECKING:
-    from pgfs.api.workspace import Workspace
 
 ShowEffects = Callable[[list[Effect]], None]
 
@@ -50,7 +48,7 @@ class RevertOptions(NamedTuple):
 
 
 def revert(
-    workspace: "Workspace",
+    workspace: WorkspaceHandle,
     *numbers: int,
     actor: str | None = None,
     since: str | None = None,
@@ -98,7 +96,7 @@ def revert(
     return take_back(workspace, "revert", drafted, RevertOptions(inverses, show, dry_run, expect, programs))
 
 
-def revert_failure(workspace: "Workspace", step: int, show: ShowEffects | None, stage: Stage) -> Edit:
+def revert_failure(workspace: WorkspaceHandle, step: int, show: ShowEffects | None, stage: Stage) -> Edit:
     """Whoever began a step may take it back."""
 
     async def drafted(draft: Draft) -> None:
@@ -108,7 +106,7 @@ def revert_failure(workspace: "Workspace", step: int, show: ShowEffects | None, 
 
 
 def replay(
-    workspace: "Workspace",
+    workspace: WorkspaceHandle,
     *numbers: int,
     prefer: Side | None = None,
     stop_programs: bool = False,
@@ -120,7 +118,7 @@ def replay(
     if not numbers:
         raise UsageError("There is no step to replay.", "give --step N")
     preferred, programs, connection = checked_side(prefer), programs_option(stop_programs, force), workspace.connection
-    connection.call(steps.numbered(connection.database, workspace.branch.workspace_id, checked(numbers)))
+    connection.call(steps.numbered(connection.database, workspace.branch.workspace_id, checked_steps(numbers)))
 
     async def drafted(draft: Draft) -> None:
         await tree_revert.replay(draft, (await tree_revert.choose_steps(draft, numbers)).steps, preferred)
@@ -128,7 +126,7 @@ def replay(
     return atomic_edit.apply(workspace, "replay", drafted, dry_run, expect, programs=programs)
 
 
-def take_back(workspace: "Workspace", kind: Kind, build: atomic_edit.Build, manner: RevertOptions) -> Edit:
+def take_back(workspace: WorkspaceHandle, kind: Kind, build: atomic_edit.Build, manner: RevertOptions) -> Edit:
     """Inverses run while the tree still holds what they need, and only if the rest would not conflict."""
     if manner.inverses not in get_args(Inverses):
         raise UsageError(f"{manner.inverses!r} is not a way with inverses.", 'use "run", "retry" or "skip"')
@@ -174,7 +172,7 @@ def due_inverses(edit: Edit, branch: Branch) -> list[Effect]:
     return [e for e in reversed(edit.effects) if e.inverse and e.state != "undone" and e.branch == branch.name]
 
 
-def _run_inverse(workspace: "Workspace", effect: Effect, given: Stage | None) -> str | None:
+def _run_inverse(workspace: WorkspaceHandle, effect: Effect, given: Stage | None) -> str | None:
     """Returns how it failed, if it did."""
     from pgfs.policy.redaction import redact, secret_values
 
@@ -184,7 +182,7 @@ def _run_inverse(workspace: "Workspace", effect: Effect, given: Stage | None) ->
         stage = ready.moved_to(effect.directory)
         # A person has just been shown it. An agent's must pass the policy like any other command.
         is_approved = not policy_checks.in_force(workspace).policy.binds(caller)
-        with runs.Attempt(stage, caller, command, tool="inverse", is_approved=is_approved) as attempt:
+        with attempts.Attempt(stage, caller, command, tool="inverse", is_approved=is_approved) as attempt:
             if not call(effects.move(database, number, effect, "undoing")):
                 return "is being run by someone else"
             try:
@@ -192,7 +190,7 @@ def _run_inverse(workspace: "Workspace", effect: Effect, given: Stage | None) ->
             except PgfsError:  # it never began
                 call(effects.move(database, number, replace(effect, state="undoing"), effect.state, effect.output))
                 raise
-        text = redact(runs.tail(output, _OUTPUT_BYTES), secret_values(stage.environment))
+        text = redact(attempts.tail(output, _OUTPUT_BYTES), secret_values(stage.environment))
     call(
         effects.move(database, number, replace(effect, state="undoing"), "failed" if status else "undone", text or None)
     )
@@ -200,7 +198,7 @@ def _run_inverse(workspace: "Workspace", effect: Effect, given: Stage | None) ->
     return f"exited with {status}{f' ({last_line})' if last_line else ''}" if status else None
 
 
-def _from_root(workspace: "Workspace", glob: str) -> str:
+def _from_root(workspace: WorkspaceHandle, glob: str) -> str:
     """One with a slash inside it is a path, and so relative to the current directory."""
     if glob.startswith(("/", "!", "**/")) or "/" not in glob.rstrip("/"):
         return glob
@@ -209,16 +207,18 @@ def _from_root(workspace: "Workspace", glob: str) -> str:
     ) + "/" * glob.endswith("/")
 
 
-def _of_steps(workspace: "Workspace", numbers: tuple[int, ...]) -> tree_revert.Chooser:
+def _of_steps(workspace: WorkspaceHandle, numbers: tuple[int, ...]) -> tree_revert.Chooser:
     connection, caller = workspace.connection, workspace.caller()
-    for step in connection.call(steps.numbered(connection.database, workspace.branch.workspace_id, checked(numbers))):
+    for step in connection.call(
+        steps.numbered(connection.database, workspace.branch.workspace_id, checked_steps(numbers))
+    ):
         if step.actor != caller.actor:
             policy_checks.require(workspace, "take-back-others", f"take back step {step.step} of {step.actor}")
     return lambda draft: tree_revert.choose_steps(draft, numbers)
 
 
 def _of_actor(
-    workspace: "Workspace", actor: str, since: str | None, until: str | None, outside_steps: bool
+    workspace: WorkspaceHandle, actor: str, since: str | None, until: str | None, outside_steps: bool
 ) -> tree_revert.Chooser:
     database, call, branch = workspace.connection.database, workspace.connection.call, workspace.branch
     if actor != workspace.caller().actor:

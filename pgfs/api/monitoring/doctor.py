@@ -7,8 +7,8 @@ import subprocess
 from collections.abc import Iterator
 
 from pgfs import config, extras, sandbox
-from pgfs.api.connection import Connection, chosen_dsn
-from pgfs.api.monitoring import status
+from pgfs.api import discovery
+from pgfs.api.connection import ServerConnection, chosen_dsn
 from pgfs.api.mounts import requirements
 from pgfs.daemon import apparmor, registry
 from pgfs.errors import PgfsError
@@ -103,7 +103,7 @@ def _database(given: str | None) -> Iterator[Finding]:
         yield Finding("private server", True, f"running, pid {state.pid}" if state.running else idle)
         dsn = server.dsn() if state.running else None
     if dsn:
-        with Connection(None) as connection:
+        with ServerConnection(None) as connection:
             database = Database(dsn, timeout=10)
             try:
                 if not dsn.private:
@@ -114,7 +114,7 @@ def _database(given: str | None) -> Iterator[Finding]:
 
 
 def _mounts() -> Iterator[Finding]:
-    for mount in status.mounts(lambda _: True):
+    for mount in discovery.mount_statuses(lambda _: True):
         if mount.pid is None:
             remedy = shlex.join(["pgfs", "unmount" if mount.version else "mount", mount.path])
             yield Finding("mount", False, f"The daemon of {mount.path} has died.", remedy)

@@ -11,7 +11,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from pgfs import config
-from pgfs.api.admin import disk
+from pgfs.api import disk
 from pgfs.daemon import mount_table, registry
 from pgfs.daemon.control import protocol
 from pgfs.daemon.control.client import NotRunning, Unresponsive, ask_within

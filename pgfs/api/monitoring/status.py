@@ -1,21 +1,16 @@
 """What is mounted, and how far it has got."""
 
-from collections.abc import Callable
-
 import msgspec
 
-from pgfs.api.admin import disk
-from pgfs.api.connection import Connection
-from pgfs.api.reading.history import catch_up
-from pgfs.api.workspace import Workspace
-from pgfs.daemon import mount_table, registry
-from pgfs.daemon.control.client import Daemon, Unresponsive
-from pgfs.daemon.registry import Record
+from pgfs.api import discovery, disk
+from pgfs.api.connection import ServerConnection
+from pgfs.api.handle import WorkspaceHandle
+from pgfs.api.history import catch_up
+from pgfs.daemon import registry
 from pgfs.errors import LockedError, UnavailableError
 from pgfs.history import savepoints
 from pgfs.history.edits import rollback
-from pgfs.model import paths
-from pgfs.model.reports import Backlog, Member, MountStatus, Status, WorkspaceSummary
+from pgfs.model.reports import Member, MountStatus, Status, WorkspaceSummary
 from pgfs.store import quotas, workspaces
 from pgfs.store.content import keyring
 from pgfs.store.log import leases
@@ -23,28 +18,9 @@ from pgfs.store.log import leases
 _CATCH_UP_SECONDS, _ADVICE_SECONDS = 1, 10
 
 
-def mounts(wanted: Callable[[Record], bool]) -> list[MountStatus]:
-    """Those whose daemon has died too."""
-    keys = {mounted.key for mounted in mount_table.table()}
-    found = []
-    for record in filter(wanted, registry.records()):
-        pid = backlog = member = None
-        try:
-            if daemon := Daemon.reach(record):
-                pid, backlog, member = daemon.description.pid, daemon.description.backlog, daemon.description.member
-        except Unresponsive as error:
-            pid, backlog = error.pid, Backlog(0, 0, 0, error.cause, None, error.hint)
-        if pid or record.key in keys:
-            at, log = None if record.at is None else str(record.at), paths.storable(str(record.log))
-            names = record.spelled_path, record.branch.workspace, record.branch.name
-            ended = None if pid else record.why_ended()
-            found.append(MountStatus(*names, at, pid, log, backlog, not record.writes, member, ended))
-    return found
-
-
-def status(workspace: Workspace) -> Status:
+def status(workspace: WorkspaceHandle) -> Status:
     """Works without the database too: that is when the backlog matters."""
-    from pgfs.api.steps import hooks  # listing branches and workspaces does not need it
+    from pgfs.api.agents import hooks  # listing branches and workspaces does not need it
 
     report, key = _without_hooks(workspace), workspace.branch.key
     records = [record for record in registry.records() if record.branch.key == key and record.writes]
@@ -56,7 +32,7 @@ def status(workspace: Workspace) -> Status:
     return msgspec.structs.replace(report, disk=warning, hooks=hooks.noteworthy(records, answering, workspace.location))
 
 
-def _without_hooks(workspace: Workspace) -> Status:
+def _without_hooks(workspace: WorkspaceHandle) -> Status:
     branch, connection = workspace.branch, workspace.connection
     if (local := _of_mounts(workspace)).problem:
         return local
@@ -82,7 +58,7 @@ def _without_hooks(workspace: Workspace) -> Status:
     )  # fmt: skip
 
 
-def _elsewhere(workspace: Workspace, here: list[MountStatus]) -> list[Member]:
+def _elsewhere(workspace: WorkspaceHandle, here: list[MountStatus]) -> list[Member]:
     """Machines that were cloned share their mounts' identities, so those count only where no daemon answers."""
     branch, connection = workspace.branch, workspace.connection
     answering = {mount.path: mount.member for mount in here if mount.member}
@@ -92,9 +68,9 @@ def _elsewhere(workspace: Workspace, here: list[MountStatus]) -> list[Member]:
     return [member for mount, member in members if mount not in silent and member.id not in answering.values()]
 
 
-def _of_mounts(workspace: Workspace) -> Status:
+def _of_mounts(workspace: WorkspaceHandle) -> Status:
     branch = workspace.branch
-    own = mounts(lambda record: record.branch.key == branch.key)
+    own = discovery.mount_statuses(lambda record: record.branch.key == branch.key)
     present = {mount.path for mount in own}
     wanted = [record.spelled_path for record in registry.records() if record.wanted and record.branch.key == branch.key]
     missing = [path for path in wanted if path not in present]
@@ -105,11 +81,11 @@ def _of_mounts(workspace: Workspace) -> Status:
     return msgspec.structs.replace(report, problem=failing.problem, hint=failing.hint) if failing else report
 
 
-def summaries(connection: Connection) -> list[WorkspaceSummary]:
+def summaries(connection: ServerConnection) -> list[WorkspaceSummary]:
     if connection.is_unborn:
         return []
     keys = {branch.key for branch in connection.call(workspaces.branches(connection.database))}
-    live = [mount for mount in mounts(lambda record: record.branch.key in keys) if mount.pid]
+    live = [mount for mount in discovery.mount_statuses(lambda record: record.branch.key in keys) if mount.pid]
     return [
         msgspec.structs.replace(summary, mounts=[mount.path for mount in live if mount.workspace == summary.name])
         for summary in connection.call(workspaces.summaries(connection.database))

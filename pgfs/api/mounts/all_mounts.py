@@ -5,9 +5,8 @@ import time
 from functools import partial
 
 from pgfs.api import discovery
-from pgfs.api.admin import encryption_keys
-from pgfs.api.connection import Connection, chosen_dsn, remembered_dsn
-from pgfs.api.mounts import mounting, private_mounts
+from pgfs.api.connection import ServerConnection, chosen_dsn, remembered_dsn
+from pgfs.api.mounts import encryption_keys, mounting, private_mounts
 from pgfs.daemon import mount_table, registry
 from pgfs.daemon.commit import last_head
 from pgfs.daemon.control.client import Daemon
@@ -80,7 +79,7 @@ def _bring_back(listed: Record, given: Dsn | None) -> MountOutcome | None:
             return None
         if daemon := Daemon.reach(record):
             return _outcome(record)("running", daemon.upgraded().description.pid)
-        with Connection(remembered_dsn(record.server, given)) as connection:
+        with ServerConnection(remembered_dsn(record.server, given)) as connection:
             encryption_keys.recall(connection, record.branch)
             started = mounting.mount_record(record, connection)
             warnings = connection.call(last_head.warnings(connection.database, record))

@@ -13,12 +13,11 @@ import msgspec
 
 from pgfs import config
 from pgfs.api import discovery
-from pgfs.api.admin import encryption_keys
-from pgfs.api.connection import Connection, chosen_dsn
+from pgfs.api.connection import ServerConnection, chosen_dsn
+from pgfs.api.handle import find, find_again, server_here
+from pgfs.api.history import History
 from pgfs.api.identity import caller
-from pgfs.api.mounts import requirements
-from pgfs.api.reading.history import History
-from pgfs.api.workspace import find, find_again, server_here
+from pgfs.api.mounts import encryption_keys, requirements
 from pgfs.daemon import launch, mount_table, registry, subprocesses
 from pgfs.daemon.commit import last_head
 from pgfs.daemon.control import protocol
@@ -51,7 +50,7 @@ def mount(
     options: tuple[str, ...] = (),
     foreground: Callable[[Mounting], None] | None = None,
     start: PathLike = ".",
-    connection: Connection | None = None,
+    connection: ServerConnection | None = None,
     encrypt: bool = False,
     key_file: PathLike | None = None,
 ) -> Mounting:
@@ -119,7 +118,7 @@ def mount(
             return report
 
 
-def _require_bucket_library(connection: Connection, branch: Branch) -> None:
+def _require_bucket_library(connection: ServerConnection, branch: Branch) -> None:
     """Or the mount would take large writes that it cannot commit."""
     if connection.call(buckets.load(connection.database, branch.workspace_id)):
         s3.require_library()
@@ -133,7 +132,7 @@ def _stranded(branch: Branch) -> list[str]:
     ]
 
 
-def mount_record(record: Record, connection: Connection) -> Started:
+def mount_record(record: Record, connection: ServerConnection) -> Started:
     """Mounts just what the record describes. The caller has the turn at its path."""
     requirements.require_fuse(record.options)
     discovery.require_outside_run(f"mount {record.branch}")
@@ -197,7 +196,7 @@ def unmount_record(record: Record, force: bool, dsn: str | None) -> Unmounting:
     if (mounted := mount_table.at(record.path)) and mounted.key == record.key:
         mount_table.clear_stale(mounted)
     if record.writes:
-        with Connection(discovery.dsn_of(record, None, dsn)) as connection:
+        with ServerConnection(discovery.dsn_of(record, None, dsn)) as connection:
             branch = find_again(connection, record.branch, record.path)
             connection.call(writers.free(connection.database, branch))
     return Unmounting(record.spelled_path, 0, None)
@@ -254,19 +253,23 @@ def _require_usable(path: Path) -> mount_table.Mounted | None:
     return None
 
 
-def _server_for(path: Path, workspace: str | None, looks_only: bool, dsn: str | None, start: PathLike) -> Connection:
+def _server_for(
+    path: Path, workspace: str | None, looks_only: bool, dsn: str | None, start: PathLike
+) -> ServerConnection:
     remembered = registry.read(registry.key_of(path))
     if remembered and (workspace is None or names.split(workspace)[0] == remembered.branch.workspace):
-        return Connection(discovery.dsn_of(remembered, None, dsn))
-    return server_here(start, dsn) if looks_only else Connection(chosen_dsn(dsn))
+        return ServerConnection(discovery.dsn_of(remembered, None, dsn))
+    return server_here(start, dsn) if looks_only else ServerConnection(chosen_dsn(dsn))
 
 
-def _past(connection: Connection, path: Path, workspace: str | None, at: str, start: PathLike) -> tuple[Branch, int]:
+def _past(
+    connection: ServerConnection, path: Path, workspace: str | None, at: str, start: PathLike
+) -> tuple[Branch, int]:
     branch = _existing(connection, path, workspace, start, "--at")
     return branch, History(connection, branch, discovery.tree_path).version(at)
 
 
-def _existing(connection: Connection, path: Path, workspace: str | None, start: PathLike, option: str) -> Branch:
+def _existing(connection: ServerConnection, path: Path, workspace: str | None, start: PathLike, option: str) -> Branch:
     if workspace is not None:
         return find(connection, workspace)
     if remembered := registry.read(registry.key_of(path)):
@@ -276,7 +279,7 @@ def _existing(connection: Connection, path: Path, workspace: str | None, start: 
     raise UsageError(f"{option} needs a workspace.", "name it with -w; pgfs workspaces lists them")
 
 
-def _present(connection: Connection, path: Path, workspace: str | None, key: Key | None) -> tuple[Branch, bool]:
+def _present(connection: ServerConnection, path: Path, workspace: str | None, key: Key | None) -> tuple[Branch, bool]:
     """The branch to mount, and whether its workspace is new. A new one is encrypted with the key."""
     if workspace is not None:
         name, branch_name = names.split(workspace)
@@ -291,13 +294,13 @@ def _present(connection: Connection, path: Path, workspace: str | None, key: Key
     return branch, False
 
 
-def _create(connection: Connection, name: str, path: Path, key: Key | None) -> Branch | None:
+def _create(connection: ServerConnection, name: str, path: Path, key: Key | None) -> Branch | None:
     """The tree's root gets the mode that the directory has, or would get."""
     mode = stat.S_IMODE(path.stat().st_mode) | stat.S_IRWXU if path.exists() else 0o777 & ~config.umask()
     return connection.call(workspaces.create(connection.database, name, caller(), mode, key))
 
 
-def _discard(connection: Connection, branch: Branch) -> None:
+def _discard(connection: ServerConnection, branch: Branch) -> None:
     with contextlib.suppress(PgfsError):
         connection.call(workspaces.discard_if_unused(connection.database, branch.workspace_id))
 

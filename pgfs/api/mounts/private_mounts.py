@@ -8,8 +8,8 @@ from pathlib import Path
 
 from pgfs import config
 from pgfs.api import discovery
-from pgfs.api.connection import Connection
-from pgfs.api.workspace import writing_daemon
+from pgfs.api.connection import ServerConnection
+from pgfs.api.handle import writing_daemon
 from pgfs.daemon import mount_table, registry
 from pgfs.daemon.control.client import Daemon
 from pgfs.daemon.registry import Record
@@ -20,7 +20,7 @@ from pgfs.store.locks import try_lock
 
 
 @contextlib.contextmanager
-def borrowed(connection: Connection, branch: Branch, options: tuple[str, ...]) -> Iterator[Path]:
+def borrowed(connection: ServerConnection, branch: Branch, options: tuple[str, ...]) -> Iterator[Path]:
     """Gives a directory that shows the branch. `options` are for the mount, if one has to be made."""
     place = config.private_directory("runs") / branch.key
     with contextlib.ExitStack() as held:
@@ -50,7 +50,7 @@ def remove_idle() -> None:
                         _remove(record)
 
 
-def _mount(connection: Connection, branch: Branch, place: Path, options: tuple[str, ...]) -> Record:
+def _mount(connection: ServerConnection, branch: Branch, place: Path, options: tuple[str, ...]) -> Record:
     from pgfs.api.mounts import mounting
 
     limits = config.Limits.from_environment()

@@ -1,18 +1,14 @@
 """Who wrote each line of a file."""
 
-from typing import TYPE_CHECKING
-
+from pgfs.api.history import History
 from pgfs.errors import UsageError
 from pgfs.history.search import blame as blaming
 from pgfs.model.log import BlameLine
 from pgfs.model.paths import PathLike
 
-if TYPE_CHECKING:
-    from pgfs.api.reading.history import History
-
 
 def blame(
-    history: "History",
+    history: History,
     path: PathLike,
     at: str = "now",
     *,

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from pgfs.api.edits.blocking_programs import list_open_files
-from pgfs.api.reading.history import History
-from pgfs.api.workspace import Workspace
+from pgfs.api.handle import WorkspaceHandle
+from pgfs.api.history import History
 from pgfs.history.edits import draft_patches, log_files, previews
 from pgfs.history.edits.draft import Draft
 from pgfs.history.edits.work_choice import WorkChoice
@@ -65,7 +65,7 @@ def between(
     return changes._replace(differences=own, hidden=hidden, shared=shared, in_sandbox=in_sandbox)
 
 
-def of_draft(workspace: Workspace, draft: Draft) -> Changes:
+def of_draft(workspace: WorkspaceHandle, draft: Draft) -> Changes:
     call = workspace.connection.call
     if draft.returns_to_source and draft.source:
         target = call(draft.trees.view(draft.source))
@@ -78,19 +78,19 @@ def of_draft(workspace: Workspace, draft: Draft) -> Changes:
     return Changes(draft.changes(), patches, tip_of(draft.view), None)
 
 
-def digest(workspace: Workspace, draft: Draft, seen: Reviewed) -> str:
+def digest(workspace: WorkspaceHandle, draft: Draft, seen: Reviewed) -> str:
     """Two drafts have the same one only if they put the same things at the same paths."""
     return workspace.connection.call(draft_patches.digest(draft, seen))
 
 
-def reviewed(workspace: Workspace, head: int, source: int | None = None, waived: Sequence[str] = ()) -> Reviewed:
+def reviewed(workspace: WorkspaceHandle, head: int, source: int | None = None, waived: Sequence[str] = ()) -> Reviewed:
     """For a preview of these trees, with the logs that programs are writing in them."""
     connection, held = workspace.connection, list(open_logs(workspace, head).values())
     active = previews.active_logs(connection.database, workspace.branch.workspace_id, [head, source or head], held)
     return Reviewed(head, source, connection.call(active), tuple(waived))
 
 
-def open_logs(workspace: Workspace, head: int) -> dict[int, str]:
+def open_logs(workspace: WorkspaceHandle, head: int) -> dict[int, str]:
     """The inode and the path of each log that a program holds open."""
     call, database, branch = workspace.connection.call, workspace.connection.database, workspace.branch
     files, view = list_open_files(workspace), call(Trees(database, branch.workspace_id).view(head))
@@ -98,7 +98,7 @@ def open_logs(workspace: Workspace, head: int) -> dict[int, str]:
     return {file.inode: spelled(file.path) for file in files if file.inode in inodes}
 
 
-def active_logs(workspace: Workspace) -> frozenset[int]:
+def active_logs(workspace: WorkspaceHandle) -> frozenset[int]:
     """The inodes of all that are being written, also by a program that opens its log for each line."""
     workspace.settle()
     view, trees = workspace.history().view("now"), Trees(workspace.connection.database, workspace.branch.workspace_id)
@@ -106,13 +106,13 @@ def active_logs(workspace: Workspace) -> frozenset[int]:
     return frozenset(inode for inode, _ in workspace.connection.call(trees.find_all(view, wanted)).values())
 
 
-def changed_since(workspace: Workspace, seen: Reviewed, head: int, source: int | None = None) -> list[str]:
+def changed_since(workspace: WorkspaceHandle, seen: Reviewed, head: int, source: int | None = None) -> list[str]:
     """The paths that are no longer as they were reviewed."""
     connection, number = workspace.connection, workspace.branch.workspace_id
     return connection.call(previews.changed_since(connection.database, number, seen, head, source))
 
 
-def _of(owner: History | Workspace, comparison: Comparison) -> Changes:
+def _of(owner: History | WorkspaceHandle, comparison: Comparison) -> Changes:
     connection = owner.connection
     found = {change.difference: change for change in connection.call(comparison.changes())}
 

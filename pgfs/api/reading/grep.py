@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
 
-from pgfs.api.reading.history import History
+from pgfs.api.history import History
 from pgfs.errors import UsageError
 from pgfs.history import refs
 from pgfs.history.search import chunk_layouts, log

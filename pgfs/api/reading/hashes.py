@@ -1,7 +1,7 @@
 """Tells whether two trees are equal, in any workspaces on any servers."""
 
-from pgfs.api.edits.import_export import stored_tree
-from pgfs.api.reading.history import History
+from pgfs.api.history import History
+from pgfs.api.transfer.import_export import stored_tree
 from pgfs.model.paths import PathLike
 from pgfs.model.progress import Show, unseen
 from pgfs.model.transfers import TreeHash

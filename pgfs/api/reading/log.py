@@ -3,11 +3,12 @@
 import itertools
 import time
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, get_args
+from typing import get_args
 
 from msgspec.structs import replace
 
-from pgfs.api.steps.step_journal import checked_limit
+from pgfs.api.arguments import checked_limit
+from pgfs.api.history import History
 from pgfs.errors import UnavailableError, UsageError
 from pgfs.history.search import deleted_files
 from pgfs.history.search import log as logs
@@ -18,17 +19,13 @@ from pgfs.model.operations import Kind
 from pgfs.model.paths import PathLike
 from pgfs.model.refs import Ref
 
-if TYPE_CHECKING:
-    from pgfs.api.reading.history import History
-
-
 # Commits send no notification: NOTIFY would make those of all mounts wait for each other.
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.1, 0.5
 _OUTAGE_SECONDS = 60
 
 
 def log(
-    history: "History",
+    history: History,
     path: PathLike | None = None,
     *,
     actor: str | None = None,
@@ -47,7 +44,7 @@ def log(
 
 
 def deleted(
-    history: "History",
+    history: History,
     path: PathLike | None = None,
     *,
     actor: str | None = None,
@@ -67,7 +64,7 @@ def deleted(
 
 
 def follow(
-    history: "History",
+    history: History,
     path: PathLike | None = None,
     *,
     actor: str | None = None,
@@ -89,7 +86,7 @@ def follow(
     return itertools.chain([latest[::-1]], _feed(history, replace(wanted, after=head, oldest_first=True)))
 
 
-def _feed(history: "History", wanted: LogSelection) -> Iterator[list[LogEntry]]:
+def _feed(history: History, wanted: LogSelection) -> Iterator[list[LogEntry]]:
     pause, answered, shown = _SHORTEST_PAUSE, time.monotonic(), 0
     while True:
         try:
@@ -109,16 +106,16 @@ def _feed(history: "History", wanted: LogSelection) -> Iterator[list[LogEntry]]:
         pause = min(pause * 1.5, _LONGEST_PAUSE)
 
 
-def _head(history: "History") -> int:
+def _head(history: History) -> int:
     return history.connection.call(logs.head(history.connection.database, history.branch))
 
 
-def _pages(history: "History", wanted: LogSelection) -> Iterator[list[LogEntry]]:
+def _pages(history: History, wanted: LogSelection) -> Iterator[list[LogEntry]]:
     return history.connection.iterate(logs.entries(history.connection.database, history.branch, wanted))
 
 
 def _selection(
-    history: "History",
+    history: History,
     path: PathLike | None,
     actor: str | None,
     since: str | None,

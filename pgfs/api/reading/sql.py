@@ -3,8 +3,8 @@
 import os
 from typing import NamedTuple
 
-from pgfs.api.connection import Connection
-from pgfs.api.reading.history import catch_up
+from pgfs.api.connection import ServerConnection
+from pgfs.api.history import catch_up
 from pgfs.model import paths
 from pgfs.model.dsn import Dsn
 from pgfs.model.refs import local_zone
@@ -18,12 +18,12 @@ class Invocation(NamedTuple):
     environment: dict[str, str]
 
 
-def query(connection: Connection, text: str, as_json: bool = False) -> QueryResult:
+def query(connection: ServerConnection, text: str, as_json: bool = False) -> QueryResult:
     catch_up(connection)
     return connection.call(user_queries.run(connection.database.dsn, paths.storable(text), as_json))
 
 
-def psql(connection: Connection) -> Invocation:
+def psql(connection: ServerConnection) -> Invocation:
     """How to start psql on the same database, with no password among its arguments."""
     program = binaries.psql()
     catch_up(connection)

@@ -2,9 +2,9 @@
 
 from datetime import datetime
 
-from pgfs.api.connection import Connection
-from pgfs.api.reading.history import History
-from pgfs.api.workspace import Workspace
+from pgfs.api.connection import ServerConnection
+from pgfs.api.handle import WorkspaceHandle
+from pgfs.api.history import History
 from pgfs.history import branches, refs
 from pgfs.history.edits.actions import Actions, Direction, UndoableAction
 from pgfs.history.journal import steps
@@ -36,7 +36,7 @@ def reach(history: History, step: int) -> int | None:
     return history.connection.call(steps.reach(history.connection.database, history.branch.workspace_id, step))
 
 
-def next_to_reverse(workspace: Workspace, direction: Direction) -> tuple[UndoableAction | None, Step | None]:
+def next_to_reverse(workspace: WorkspaceHandle, direction: Direction) -> tuple[UndoableAction | None, Step | None]:
     """The caller's own action that a bare undo or redo takes, and another's step that is newer and so prevents it."""
     workspace.settle()
     call, database, branch = workspace.connection.call, workspace.connection.database, workspace.branch
@@ -55,6 +55,6 @@ def merges(history: History) -> list[Merged]:
     return history.connection.call(branches.merges(history.connection.database, history.branch.workspace_id, _MERGES))
 
 
-def pulse(connection: Connection, branch: Branch) -> Pulse:
+def pulse(connection: ServerConnection, branch: Branch) -> Pulse:
     """It makes no mount commit, so it may be asked often."""
     return connection.call(pages.pulse(connection.database, branch))

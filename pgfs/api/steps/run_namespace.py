@@ -8,20 +8,18 @@ import subprocess
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from shlex import quote
-from typing import IO, TYPE_CHECKING, Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from pgfs import sandbox
+from pgfs.api.arguments import require_words
 from pgfs.api.discovery import Location, tree_path
+from pgfs.api.handle import WorkspaceHandle, find, writing_daemon
 from pgfs.api.mounts import private_mounts
-from pgfs.api.workspace import find, writing_daemon
 from pgfs.daemon import mount_table, registry
 from pgfs.daemon.control.client import Daemon
-from pgfs.errors import CommandNotExecutableError, CommandNotFoundError, PgfsError, UsageError
+from pgfs.errors import CommandNotExecutableError, CommandNotFoundError, PgfsError
 from pgfs.model import names, paths
 from pgfs.model.reports import Branch
-
-if TYPE_CHECKING:
-    from pgfs.api.workspace import Workspace
 
 Stream = int | IO[Any] | None
 
@@ -105,7 +103,7 @@ class Stage(NamedTuple):
 
 @contextlib.contextmanager
 def staged(
-    workspace: "Workspace",
+    workspace: WorkspaceHandle,
     branch: str | None = None,
     environment: Mapping[str, str] | None = None,
     sandbox: Sandboxing | None = None,
@@ -135,12 +133,7 @@ def staged(
         yield Stage(shown, here.directory, binds, variables, writing_daemon(shown), place, places, sandbox)
 
 
-def require_words(command: Sequence[str]) -> None:
-    if isinstance(command, str) or not command or any("\0" in word for word in command):
-        raise UsageError("A command is a list of words, without NUL.", "pgfs run -- CMD [ARGUMENT...]")
-
-
-def _location(workspace: "Workspace") -> Location:
+def _location(workspace: WorkspaceHandle) -> Location:
     if workspace.location:
         return workspace.location
     if (daemon := workspace.daemon()) and not daemon.record.private:

@@ -6,11 +6,12 @@ import stat
 import subprocess
 import threading
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from pgfs import config
 from pgfs.agents import logins
+from pgfs.api.handle import WorkspaceHandle, writing_daemon
 from pgfs.api.mounts import private_mounts
+from pgfs.api.steps.run_namespace import Stage, Stream
 from pgfs.daemon.control import protocol
 from pgfs.daemon.control.client import Conversation, DaemonEnded
 from pgfs.errors import PgfsError, UsageError
@@ -19,15 +20,11 @@ from pgfs.model.operations import Caller
 from pgfs.model.reports import Branch
 from pgfs.model.sandboxes import Aftermath, Place, Process, Recipe
 
-if TYPE_CHECKING:
-    from pgfs.api.steps.run_namespace import Stage, Stream
-    from pgfs.api.workspace import Workspace
-
 
 class Sandboxed:
     """A command in a sandbox, with as much of Popen's interface as a run needs."""
 
-    def __init__(self, stage: "Stage", recipe: Recipe, streams: Sequence["Stream"], master: int | None = None) -> None:
+    def __init__(self, stage: Stage, recipe: Recipe, streams: Sequence[Stream], master: int | None = None) -> None:
         assert stage.daemon
         self.returncode: int | None = None
         self._directory, self._masters = str(stage.daemon.record.directory), [] if master is None else [master]
@@ -89,7 +86,7 @@ class Sandboxed:
         self.conversation.connection.close()
 
 
-def recipe_for(stage: "Stage", command: Sequence[str], caller: Caller) -> Recipe:
+def recipe_for(stage: Stage, command: Sequence[str], caller: Caller) -> Recipe:
     assert stage.sandbox
     environment = stage.environment | logins.own_variables(command, stage.environment)
     allowed = {*stage.sandbox.credentials, *logins.needed_stores(environment)}
@@ -103,19 +100,21 @@ def recipe_for(stage: "Stage", command: Sequence[str], caller: Caller) -> Recipe
     )  # fmt: skip
 
 
-def _ssh_agent(stage: "Stage") -> bytes:
+def _ssh_agent(stage: Stage) -> bytes:
     if not (path := stage.directory / stage.environment.get("SSH_AUTH_SOCK", "")).is_socket():
         raise PgfsError("SSH_AUTH_SOCK names no running agent.", 'eval "$(ssh-agent)" && ssh-add')
     return os.fsencode(path)
 
 
-def processes(workspace: "Workspace") -> list[Process]:
+def processes(workspace: WorkspaceHandle) -> list[Process]:
     """Those in this branch's sandbox, oldest first, and the services that have ended."""
     daemon = workspace.daemon()
     return daemon.ask(protocol.ListProcesses(), list[Process]) if daemon else []
 
 
-def stop(workspace: "Workspace", *pids: int, services: Sequence[int] = (), everything: bool = False) -> list[Process]:
+def stop(
+    workspace: WorkspaceHandle, *pids: int, services: Sequence[int] = (), everything: bool = False
+) -> list[Process]:
     """Kills processes of the sandbox, with their descendants, and returns them. Their services do not start again."""
     if not (pids or services or everything):
         raise UsageError("There is nothing to stop.", "give a pid from pgfs ps, --service N or --all")
@@ -132,10 +131,8 @@ def stop(workspace: "Workspace", *pids: int, services: Sequence[int] = (), every
     return stopped
 
 
-def resume(workspace: "Workspace", fork: Branch, savepoint: str, version: int) -> Aftermath:
+def resume(workspace: WorkspaceHandle, fork: Branch, savepoint: str, version: int) -> Aftermath:
     """A fork that is not mounted stays so in pgfs's home while its processes run."""
-    from pgfs.api.workspace import writing_daemon
-
     try:
         with private_mounts.borrowed(workspace.connection, fork, ()):
             daemon = writing_daemon(fork)
@@ -145,7 +142,7 @@ def resume(workspace: "Workspace", fork: Branch, savepoint: str, version: int) -
         return Aftermath(problems=[f"The saved processes did not come back. {error.cause}"])
 
 
-def _descriptor(stream: "Stream", number: int, held: contextlib.ExitStack) -> int:
+def _descriptor(stream: Stream, number: int, held: contextlib.ExitStack) -> int:
     if stream is None and not os.path.exists(f"/proc/self/fd/{number}"):
         stream = subprocess.DEVNULL
     if stream == subprocess.DEVNULL:

@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from pgfs.api import identity
+from pgfs.api.arguments import checked_limit, checked_steps
+from pgfs.api.handle import WorkspaceHandle
 from pgfs.daemon.control import protocol
 from pgfs.daemon.control.client import Daemon
 from pgfs.errors import PgfsError, UnavailableError, UsageError
@@ -20,16 +22,14 @@ from pgfs.model.operations import Caller
 from pgfs.model.reports import Effect
 from pgfs.model.steps import Step
 
-if TYPE_CHECKING:
-    from pgfs.api.reading.history import History
-    from pgfs.api.workspace import Workspace
+if TYPE_CHECKING:  # it imports asyncpg, which is slow
+    from pgfs.api.history import History
 
 Notify = Callable[[str], None]
 
 _LONGEST_EFFECT = 16 << 10
 _LONGEST_RESULT = 1 << 20
 _FEED_SECONDS, _OUTAGE_SECONDS = 0.1, 60
-_LAST = 2**63 - 1
 
 
 class OpenStep:
@@ -74,7 +74,7 @@ def application(
 
 @contextlib.contextmanager
 def step(
-    workspace: "Workspace",
+    workspace: WorkspaceHandle,
     tool: str,
     arguments: object = None,
     *,
@@ -101,7 +101,7 @@ def step(
 
 
 def begin_here(
-    workspace: "Workspace",
+    workspace: WorkspaceHandle,
     tool: str,
     arguments: object,
     command: str | None,
@@ -119,7 +119,7 @@ def begin_here(
     return OpenStep(daemon, request)
 
 
-def entered(workspace: "Workspace", opened: OpenStep) -> contextlib.AbstractContextManager[None]:
+def entered(workspace: WorkspaceHandle, opened: OpenStep) -> contextlib.AbstractContextManager[None]:
     return identity.as_caller(workspace.branch, opened._caller)
 
 
@@ -135,7 +135,7 @@ def steps(history: "History", *numbers: int, actor: str | None = None, limit: in
 
     connection, branch = history.connection, history.branch
     if numbers:
-        return connection.call(steps.numbered(connection.database, branch.workspace_id, checked(numbers)))
+        return connection.call(steps.numbered(connection.database, branch.workspace_id, checked_steps(numbers)))
     wanted = None if actor is None else paths.storable(actor)
     return connection.call(steps.latest(connection.database, branch, wanted, checked_limit(limit)))
 
@@ -167,12 +167,12 @@ def feed(history: "History", after: int | None = None, all_branches: bool = Fals
 
 
 def add_effect(
-    workspace: "Workspace", description: str, inverse: str | None = None, *, step: int | None = None
+    workspace: WorkspaceHandle, description: str, inverse: str | None = None, *, step: int | None = None
 ) -> Effect:
     """Notes something that a step did outside the tree; by default, the step that this process is a part of."""
     caller = workspace.caller()
     if step is not None:
-        from pgfs.api.steps import policy_checks
+        from pgfs.api import policy_checks
 
         (found,) = steps(workspace.history(), step)
         if found.actor != caller.actor:
@@ -198,19 +198,6 @@ def effects_within(history: "History", step: int) -> list[Effect]:
     return call(effects.of_steps(database, workspace, call(family(database, workspace, [step]))))
 
 
-def checked(numbers: tuple[int, ...]) -> tuple[int, ...]:
-    for number in numbers:
-        if not isinstance(number, int) or not 0 < number <= _LAST:
-            raise UsageError(f"{number!r} is not the number of a step.", "pgfs steps lists them")
-    return numbers
-
-
-def checked_limit(limit: int | None) -> int | None:
-    if limit is not None and limit < 0:
-        raise UsageError("A limit cannot be negative.", "leave it out to get everything")
-    return limit and min(limit, 1 << 62)
-
-
 def require_effect(description: str, inverse: str | None) -> None:
     for text in (description, *([] if inverse is None else [inverse])):
         if not text.strip() or len(text) > _LONGEST_EFFECT or paths.storable(text) != text:
@@ -225,7 +212,7 @@ def _add_effect(daemon: Daemon, step: int, description: str, inverse: str | None
     return daemon.ask(protocol.AddEffect(step, description, inverse, directory), Effect)
 
 
-def _daemon(workspace: "Workspace") -> Daemon:
+def _daemon(workspace: WorkspaceHandle) -> Daemon:
     workspace.require_present()
     if not (daemon := workspace.daemon()):
         raise PgfsError(

@@ -6,14 +6,11 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
 
+from pgfs.api.handle import WorkspaceHandle
 from pgfs.errors import PgfsError
 from pgfs.history.journal import decisions, steps
 from pgfs.model.steps import Step
-
-if TYPE_CHECKING:
-    from pgfs.api.workspace import Workspace
 
 log = logging.getLogger(__name__)
 Judge = Callable[[Step], str | None]
@@ -22,7 +19,7 @@ _PAUSE_SECONDS, _RENEWAL_SECONDS = 0.02, 1
 
 
 @contextlib.contextmanager
-def supervise(workspace: "Workspace", judge: Judge, *, all_branches: bool = False) -> Iterator[None]:
+def supervise(workspace: WorkspaceHandle, judge: Judge, *, all_branches: bool = False) -> Iterator[None]:
     """During the block each step waits for `judge`, which returns None to let it run, or else why it may not.
 
     Each call has a thread of its own. If it raises, the step is refused.
@@ -40,7 +37,7 @@ def supervise(workspace: "Workspace", judge: Judge, *, all_branches: bool = Fals
 
 
 class _Supervisor:
-    def __init__(self, workspace: "Workspace", judge: Judge, branch: int | None) -> None:
+    def __init__(self, workspace: WorkspaceHandle, judge: Judge, branch: int | None) -> None:
         self._database, self._call = workspace.connection.database, workspace.connection.call
         self._workspace, self._actor = workspace.branch.workspace_id, workspace.caller().actor
         self._id, self._judge, self._branch = uuid.uuid4(), judge, branch

@@ -14,7 +14,7 @@ def approvals(as_json: bool) -> None:
     Examples:
         pgfs approvals
     """
-    from pgfs.api.steps import policy_checks
+    from pgfs.api import policy_checks
 
     found = policy_checks.approvals(open_workspace())
     if as_json:

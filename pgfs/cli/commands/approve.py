@@ -17,7 +17,7 @@ def approve(number: int, deny: bool, as_json: bool) -> None:
         pgfs approve 12
         pgfs approve 12 --deny
     """
-    from pgfs.api.steps import policy_checks
+    from pgfs.api import policy_checks
 
     decision = policy_checks.approve(open_workspace(), number, deny=deny)
     if as_json:

@@ -63,7 +63,7 @@ def create(file: str, since: str | None, as_json: bool) -> None:
         pgfs backup ~/full.pgfs
         pgfs backup ~/monday.pgfs --since ~/full.pgfs
     """
-    from pgfs.api.admin import backups
+    from pgfs.api.transfer import backups
 
     is_piped = file == "-"
     if is_piped and as_json:
@@ -94,7 +94,7 @@ def verify(files: tuple[str, ...], as_json: bool) -> None:
     Examples:
         pgfs backup verify ~/full.pgfs ~/monday.pgfs
     """
-    from pgfs.api.admin import backups
+    from pgfs.api.transfer import backups
 
     with _reporting(as_json), transfers.bulk_work() as show:
         found = backups.verify(*sources(files), progress=show)
@@ -121,7 +121,7 @@ def restore(files: tuple[str, ...], name: str | None, dry_run: bool, as_json: bo
     Examples:
         pgfs backup restore ~/full.pgfs ~/monday.pgfs --as copy
     """
-    from pgfs.api.admin import backups
+    from pgfs.api.transfer import backups
 
     if place().workspace:
         raise UsageError("A restore makes a new workspace, so -w has none to name.", "use --as NAME")

@@ -28,7 +28,7 @@ def bisect(good: str, bad: str, timeout: float | None, verbose: bool, as_json: b
     Examples:
         pgfs bisect before-agent -- make test
     """
-    from pgfs.api.steps import bisect_runner
+    from pgfs.api.runs import bisect_runner
     from pgfs.cli.diff_output import print_changes
 
     if not (command := paths_after_dashes()):

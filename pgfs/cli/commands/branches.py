@@ -15,8 +15,10 @@ def branches(as_json: bool) -> None:
     Examples:
         pgfs branches
     """
+    from pgfs.api.branches import forks
+
     workspace = open_workspace()
-    found = workspace.branches()
+    found = forks.list_branches(workspace)
     if as_json:
         output.json(found)
         return

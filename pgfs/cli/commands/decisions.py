@@ -18,7 +18,7 @@ def decisions(actor: str | None, limit: int | None, as_json: bool) -> None:
     Examples:
         pgfs decisions --actor bot -n 20
     """
-    from pgfs.api.steps import policy_checks
+    from pgfs.api import policy_checks
 
     found = policy_checks.decisions(open_workspace(), actor=actor, limit=limit)
     if as_json:

@@ -29,19 +29,21 @@ def delete(kind: str, name: str, yes: bool, now: bool, dry_run: bool, as_json: b
         pgfs delete branch try-1
         pgfs delete savepoint save-1 --yes
     """
+    from pgfs.api.branches import deletion
+
     if now and kind != "workspace":
         raise UsageError("Only a workspace can be erased at once.", "delete it, and run pgfs gc --keep DURATION")
     if kind == "workspace":
-        from pgfs.api.workspace import Workspace
+        from pgfs.api.handle import WorkspaceHandle
 
         names.validate(name, "workspace")
-        named = Workspace.open(place().directory, name, place().dsn)
-        act = partial(click.get_current_context().with_resource(named).delete, now=now)
+        named = WorkspaceHandle.open(place().directory, name, place().dsn)
+        act = partial(deletion.delete_workspace, click.get_current_context().with_resource(named), now=now)
         what = f"workspace {name} and all its history" + ", for good" * now
         back = place()._replace(directory=".", workspace=None)
     else:
         workspace = open_workspace()
-        act = partial(workspace.delete_branch if kind == "branch" else workspace.delete_savepoint, name)
+        act = partial(deletion.delete_branch if kind == "branch" else deletion.delete_savepoint, workspace, name)
         what, back = f"{kind} {name}", place()._replace(workspace=place().workspace and workspace.branch.workspace)
     done = act(dry_run=True)
     if not dry_run:

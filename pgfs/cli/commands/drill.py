@@ -51,7 +51,7 @@ def drill(ref: str | None, files: tuple[str, ...], timeout: float | None, as_jso
         pgfs drill --backup ~/full.pgfs ~/monday.pgfs
     """
     from pgfs.api import discovery
-    from pgfs.api.admin import restore_drills
+    from pgfs.api.runs import restore_drills
 
     command = paths_after_dashes()
     given = sources(files)

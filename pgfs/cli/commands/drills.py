@@ -16,7 +16,7 @@ def drills(limit: int | None, as_json: bool) -> None:
     Examples:
         pgfs drills -n 5
     """
-    from pgfs.api.admin import restore_drills
+    from pgfs.api.runs import restore_drills
 
     found = restore_drills.drills(open_workspace(), limit=limit)
     if as_json:

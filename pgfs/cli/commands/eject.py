@@ -23,7 +23,7 @@ def eject(target: str, force: bool, dry_run: bool, as_json: bool) -> None:
     Examples:
         pgfs eject ~/project
     """
-    from pgfs.api.mounts import ejection
+    from pgfs.api.transfer import ejection
 
     path, (_, workspace, dsn) = place().path(target, "DIR"), place()
     if workspace is not None:

@@ -26,7 +26,7 @@ def export(ref: str, destination: str, path: str | None, as_json: bool) -> None:
         pgfs export now ~/copy
         pgfs export before-agent ~/src.tar.zst src
     """
-    from pgfs.api.edits import import_export
+    from pgfs.api.transfer import import_export
 
     is_piped = destination == "-"
     if is_piped and (as_json or sys.stdout.isatty()):

@@ -22,7 +22,9 @@ def fork(name: str, at: str | None, mount: str | None, as_json: bool) -> None:
         pgfs fork try-1
         pgfs fork try-2 --at before-agent --mount ~/try-2
     """
-    made = open_workspace().fork(name, at=at, mount=None if mount is None else place().path(mount, "--mount"))
+    from pgfs.api.branches import forks
+
+    made = forks.fork(open_workspace(), name, at=at, mount=None if mount is None else place().path(mount, "--mount"))
     if as_json:
         output.json(made)
     else:

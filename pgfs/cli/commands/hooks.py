@@ -52,7 +52,7 @@ def install(agent: str, user: bool, project: bool, worktrees: bool | None, dry_r
         pgfs hooks install claude
         pgfs hooks install codex --project
     """
-    from pgfs.api.steps import hooks
+    from pgfs.api.agents import hooks
 
     done = hooks.install(agent, _directory(), user=user, project=project, worktrees=worktrees, dry_run=dry_run)
     _show(done, as_json, f"The hooks are in {done.file} already.")
@@ -71,7 +71,7 @@ def uninstall(agent: str, user: bool, project: bool, dry_run: bool, as_json: boo
     Examples:
         pgfs hooks uninstall claude
     """
-    from pgfs.api.steps import hooks
+    from pgfs.api.agents import hooks
 
     done = hooks.uninstall(agent, _directory(), user=user, project=project, dry_run=dry_run)
     _show(done, as_json, f"There are no hooks of pgfs's in {done.file}.")
@@ -89,7 +89,7 @@ def status(agent: str | None, user: bool, project: bool, as_json: bool) -> None:
     Examples:
         pgfs hooks status
     """
-    from pgfs.api.steps import hooks
+    from pgfs.api.agents import hooks
 
     reports = hooks.status(agent, _directory(), user=user, project=project)
     if as_json:
@@ -106,7 +106,7 @@ def status(agent: str | None, user: bool, project: bool, as_json: bool) -> None:
 @hooks.command("worktree-create", hidden=True)
 def worktree_create() -> None:
     """Claude Code's WorktreeCreate hook. It takes what this prints as the path."""
-    from pgfs.api.steps import worktrees
+    from pgfs.api.agents import worktrees
 
     event = _event("name")
     output.write(os.fsencode(worktrees.create(event["name"], event.get("cwd", "."))) + b"\n")
@@ -116,7 +116,7 @@ def worktree_create() -> None:
 def worktree_remove() -> None:
     """Claude Code's WorktreeRemove hook."""
     from pgfs.api import discovery
-    from pgfs.api.steps import worktrees
+    from pgfs.api.agents import worktrees
 
     path = discovery.absolute(_event("worktree_path")["worktree_path"])
     chdir.leave_directory()

@@ -30,7 +30,7 @@ def import_(source: str, path: str | None, stop_programs: bool, force: bool, dry
         pgfs import ~/project
         pgfs import library.tar.gz vendor/library
     """
-    from pgfs.api.edits import import_export
+    from pgfs.api.transfer import import_export
     from pgfs.cli.diff_output import print_changes
 
     if source == "-" and (sys.stdin is None or sys.stdin.isatty()):

@@ -42,7 +42,7 @@ def init(
         pgfs init ~/project
         pgfs init --dry-run
     """
-    from pgfs.api.mounts import adoption
+    from pgfs.api.transfer import adoption
 
     if objects is None and (endpoint, region, threshold) != (None, None, None):
         raise click.UsageError("--endpoint, --region and --threshold need --objects.")

@@ -27,7 +27,7 @@ def create(file: str, as_json: bool) -> None:
     Examples:
         pgfs key create ~/work.key
     """
-    from pgfs.api.admin import encryption_keys
+    from pgfs.api.mounts import encryption_keys
 
     path = encryption_keys.create_key(place().path(file, "FILE"))
     if as_json:

@@ -42,13 +42,16 @@ def merge(
         pgfs merge try-1 --dry-run
         pgfs merge try-1 --theirs -- src
     """
+    from pgfs.api.edits import merge_restore_undo
+
     if stray:
         raise UsageError(
             "A merge takes one branch, and paths only after --.", output.command("merge", ref, "--", *stray)
         )
     prefer, drivers = edits.preferred(ours, theirs), dict(map(_rule, rules))
     edits.perform(
-        lambda: open_workspace().merge(
+        lambda: merge_restore_undo.merge(
+            open_workspace(),
             ref,
             *paths_after_dashes(),
             prefer=prefer,

@@ -33,7 +33,7 @@ def show(rules: bool, as_json: bool) -> None:
     Examples:
         pgfs policy show > policy.toml
     """
-    from pgfs.api.steps import policy_checks
+    from pgfs.api import policy_checks
 
     found = policy_checks.default_rules() if rules else policy_checks.policy(open_workspace())
     if as_json:
@@ -53,7 +53,7 @@ def set_(file: str, dry_run: bool, as_json: bool) -> None:
     Examples:
         pgfs policy set policy.toml --dry-run
     """
-    from pgfs.api.steps import policy_checks
+    from pgfs.api import policy_checks
 
     try:
         with sys.stdin.buffer if file == "-" else open(place().path(file, "FILE"), "rb") as source:

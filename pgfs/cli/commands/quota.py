@@ -21,7 +21,7 @@ def quota(size: str | None, as_json: bool) -> None:
         pgfs quota 10G
         pgfs quota off
     """
-    from pgfs.api.admin import quotas
+    from pgfs.api.limits import quotas
 
     workspace = open_workspace()
     found = quotas.quota(workspace) if size is None else quotas.set_quota(workspace, size)

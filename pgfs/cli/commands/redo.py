@@ -28,10 +28,18 @@ def redo(
         pgfs redo
         pgfs redo step:42
     """
+    from pgfs.api.edits import merge_restore_undo
+
     prefer = edits.preferred(ours, theirs)
     edits.perform_reversal(
-        lambda: open_workspace().redo(
-            ref, prefer=prefer, stop_programs=stop_programs, force=force, dry_run=dry_run, expect=expect
+        lambda: merge_restore_undo.redo(
+            open_workspace(),
+            ref,
+            prefer=prefer,
+            stop_programs=stop_programs,
+            force=force,
+            dry_run=dry_run,
+            expect=expect,
         ),
         dry_run,
         as_json,

@@ -33,7 +33,7 @@ def replay(
         pgfs replay --step 4-9 --onto try-2
     """
     from pgfs.api.edits import revert_replay
-    from pgfs.api.workspace import find
+    from pgfs.api.handle import find
 
     numbers, prefer, workspace = step_output.numbers(given), edits.preferred(ours, theirs), open_workspace()
     if onto is not None:

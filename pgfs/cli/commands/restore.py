@@ -32,8 +32,11 @@ def restore(
         pgfs restore before-agent src/main.py
         pgfs restore "try-1@1h ago" docs
     """
+    from pgfs.api.edits import merge_restore_undo
+
     edits.perform(
-        lambda: open_workspace().restore(
+        lambda: merge_restore_undo.restore(
+            open_workspace(),
             ref,
             *paths,
             skip_thinned=skip_thinned,

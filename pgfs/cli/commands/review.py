@@ -24,7 +24,7 @@ def review(ref: str, include_ignored: bool, as_json: bool) -> None:
     Examples:
         pgfs review try-1
     """
-    from pgfs.api.steps import branch_review
+    from pgfs.api.runs import branch_review
 
     exit_on_signals()
     with output.progress() as progress:

@@ -10,8 +10,8 @@ from pgfs.cli.parsers import Command
 from pgfs.errors import PgfsError
 
 if TYPE_CHECKING:
-    from pgfs.api.steps.runs import Attempt
-    from pgfs.api.workspace import Workspace
+    from pgfs.api.handle import WorkspaceHandle
+    from pgfs.api.steps.attempts import Attempt
 
 _OWN_FAILURE = 125
 _SENT_BY_KERNEL = 0x80
@@ -84,17 +84,18 @@ def run(
         pgfs run --rollback-on-failure -- npm update
         pgfs run --branch try-1 --sandbox -- make test
     """
-    from pgfs.api.steps import run_namespace, runs
+    from pgfs.api.runs import run_command
+    from pgfs.api.steps import attempts, run_namespace
     from pgfs.sandbox import plain_run
 
     plain_run.restore_locale()
     exit_on_signals()
     workspace = open_workspace()
-    boxing = runs.sandboxing(sandbox, not no_network, service, rollback_on_failure, credentials)
-    caller = runs.runner(workspace, actor, inverse, boxing)
+    boxing = run_command.sandboxing(sandbox, not no_network, service, rollback_on_failure, credentials)
+    caller = run_command.runner(workspace, actor, inverse, boxing)
     with run_namespace.staged(workspace, branch, None, boxing) as stage:
         workspace.connection.close()  # its thread would take signals, and a run can last for days
-        with runs.Attempt(stage, caller, command, notify=output.note) as attempt:
+        with attempts.Attempt(stage, caller, command, notify=output.note) as attempt:
             attempt.note_inverse(inverse)
             if boxing:
                 from pgfs.cli import sandbox_terminal
@@ -109,7 +110,7 @@ def run(
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
         os.kill(os.getpid(), signal.SIGINT)
-    return runs.shell_status(returncode)
+    return attempts.shell_status(returncode)
 
 
 def _attend(attempt: "Attempt") -> tuple[int, bool]:
@@ -127,13 +128,15 @@ def _attend(attempt: "Attempt") -> tuple[int, bool]:
     return process.returncode, interrupted
 
 
-def _take_back(attempt: "Attempt", workspace: "Workspace") -> None:
+def _take_back(attempt: "Attempt", workspace: "WorkspaceHandle") -> None:
+    from pgfs.api.runs.run_command import take_back
+
     """stdout is the command's."""
     from pgfs.cli import effects
     from pgfs.model.edits import EditConflictError
 
     try:
-        edit = attempt.take_back(workspace, effects.show_inverses)
+        edit = take_back(workspace, attempt, effects.show_inverses)
     except EditConflictError as error:
         for conflict in error.edit.conflicts:
             output.note(f"{conflict.kind}  {conflict.path[1:]}  {conflict.reason}")

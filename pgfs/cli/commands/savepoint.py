@@ -39,11 +39,13 @@ def savepoint(
         pgfs savepoint before-agent -m "tests pass"
         pgfs savepoint --expires 7d --attach transcript.jsonl
     """
+    from pgfs.api.branches import savepoints
+
     metadata, files = dict(map(_pair, meta)), dict(map(_attachment, attach))
     if len(metadata) < len(meta) or len(files) < len(attach):
         raise UsageError("A key or an attachment's name is given twice.", "name each once, as in --attach NAME=FILE")
-    saved = open_workspace().savepoint(
-        name, message, metadata=metadata, expires=expires, attachments=files, processes=processes
+    saved = savepoints.savepoint(
+        open_workspace(), name, message, metadata=metadata, expires=expires, attachments=files, processes=processes
     )
     fast_path.report_savepoint(saved, as_json)
 

@@ -39,9 +39,12 @@ def undo(
         pgfs undo --dry-run
         pgfs undo step:42
     """
+    from pgfs.api.edits import merge_restore_undo
+
     prefer = edits.preferred(ours, theirs)
     edits.perform_reversal(
-        lambda: open_workspace().undo(
+        lambda: merge_restore_undo.undo(
+            open_workspace(),
             ref,
             prefer=prefer,
             include_late=include_late,

@@ -2,7 +2,8 @@
 
 from starlette.responses import RedirectResponse, Response
 
-from pgfs.api.steps import policy_checks, step_journal
+from pgfs.api import policy_checks
+from pgfs.api.steps import step_journal
 from pgfs.console.state import Outcome
 from pgfs.console.views import Page
 from pgfs.console.visit import Visit

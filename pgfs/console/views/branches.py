@@ -1,5 +1,6 @@
 """The workspace's branches, and how they fork and merge."""
 
+from pgfs.api.branches import forks
 from pgfs.api.reading import timeline
 from pgfs.console import graph_layout
 from pgfs.console.views import Page
@@ -10,12 +11,12 @@ _DRAWN = 40
 
 
 def branches(visit: Visit) -> Page:
-    listed = visit.workspace.branches()
+    listed = forks.list_branches(visit.workspace)
     return Page("branches", branches=listed, graph=_graph(visit, listed, _DRAWN))
 
 
 def graph_around(visit: Visit, most: int) -> graph_layout.Graph | None:
-    return _graph(visit, visit.workspace.branches(), most)
+    return _graph(visit, forks.list_branches(visit.workspace), most)
 
 
 def _graph(visit: Visit, listed: list[BranchSummary], most: int) -> graph_layout.Graph | None:

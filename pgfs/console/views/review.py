@@ -2,8 +2,9 @@
 
 from starlette.responses import RedirectResponse, Response
 
+from pgfs.api.branches import forks
 from pgfs.api.reading import comparison
-from pgfs.api.steps import branch_review
+from pgfs.api.runs import branch_review
 from pgfs.console import diff_layout
 from pgfs.console.views import Page
 from pgfs.console.visit import Visit
@@ -15,7 +16,9 @@ from pgfs.model.versions import last_shared, tip_of
 def review(visit: Visit) -> Page:
     workspace, source = visit.workspace, visit.text("source")
     if source is None:
-        return Page("review_choice", branches=[b for b in workspace.branches() if b.name != visit.branch_name])
+        return Page(
+            "review_choice", branches=[b for b in forks.list_branches(workspace) if b.name != visit.branch_name]
+        )
     drafts: list[Draft] = []
     workspace.on_draft, workspace.known_logs = drafts.append, comparison.active_logs(workspace)
     seen = branch_review.survey(workspace, source, visit.flag("ignored"))

@@ -1,6 +1,7 @@
 """What takes the space."""
 
-from pgfs.api.admin import quotas, usage
+from pgfs.api.admin import usage
+from pgfs.api.limits import quotas
 from pgfs.console.views import Page
 from pgfs.console.visit import Visit
 from pgfs.errors import UsageError

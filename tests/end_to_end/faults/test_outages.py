@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from pgfs.api.monitoring import status
+from pgfs.api import discovery
 from tests.support import crashes, proxy
 from tests.support.effort import LONG
 from tests.support.harness import mounted_paths, wait_until
@@ -27,7 +27,7 @@ def test_a_mount_that_has_seen_many_inodes_carries_on_through_a_restart(own_mach
     assert (mount / "a").read_text() == "cached\n"
     assert len(os.listdir(mount / "7")) == 1000
     wait_until(
-        lambda: status.mounts(lambda _: True)[0].backlog.problem
+        lambda: discovery.mount_statuses(lambda _: True)[0].backlog.problem
     )  # before that, a command would start the server
     queued = backlog(mount)
     assert queued["operations"] >= 101

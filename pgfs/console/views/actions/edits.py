@@ -5,11 +5,12 @@ from abc import abstractmethod
 from dataclasses import dataclass
 from typing import cast
 
-from pgfs.api.edits import revert_replay
+from pgfs.api.branches import rollbacks
+from pgfs.api.edits import merge_restore_undo, revert_replay
 from pgfs.api.edits.blocking_programs import list_open_files
+from pgfs.api.handle import WorkspaceHandle
 from pgfs.api.reading import comparison, timeline
 from pgfs.api.steps import step_journal
-from pgfs.api.workspace import Workspace
 from pgfs.console import diff_layout
 from pgfs.console.state import Link, Outcome
 from pgfs.console.views.actions import programs
@@ -55,7 +56,7 @@ class RollbackAction(ConsoleAction):
 
     def _roll_back(self, dry_run: bool, expect: str | None = None) -> Rollback:
         chosen = programs.options(self.visit)
-        return self.workspace.rollback(self.visit.text("to"), dry_run=dry_run, expect=expect, **chosen)
+        return rollbacks.rollback(self.workspace, self.visit.text("to"), dry_run=dry_run, expect=expect, **chosen)
 
     def apply(self, expect: str) -> Outcome:
         pids, _, trees = expect.partition("/")
@@ -74,7 +75,7 @@ class RollbackAction(ConsoleAction):
 class _Promise:
     """What an edit's preview showed."""
 
-    workspace: Workspace
+    workspace: WorkspaceHandle
     seen: Reviewed
     digest: str
     pids: str
@@ -213,7 +214,9 @@ class RestoreAction(_Editing):
     def edit(self, dry_run: bool) -> Edit:
         self.visit.needed("path")
         chosen = programs.options(self.visit)
-        return self.workspace.restore(self.visit.needed("at"), self.visit.os_path, dry_run=dry_run, **chosen)
+        return merge_restore_undo.restore(
+            self.workspace, self.visit.needed("at"), self.visit.os_path, dry_run=dry_run, **chosen
+        )
 
 
 class RevertAction(_Editing):
@@ -251,8 +254,13 @@ class MergeAction(_Editing):
         if (run := self.visit.state.checks.latest(self.workspace, source)) and run.has_passed:
             self.workspace.settle()
             source = run.passed_tree(self.workspace, self.visit.history.version(source)) or source
-        return self.workspace.merge(
-            source, prefer=self.side(), include_ignored=with_ignored, dry_run=dry_run, **programs.options(self.visit)
+        return merge_restore_undo.merge(
+            self.workspace,
+            source,
+            prefer=self.side(),
+            include_ignored=with_ignored,
+            dry_run=dry_run,
+            **programs.options(self.visit),
         )
 
 
@@ -289,9 +297,10 @@ class UndoAction(_Editing):
         return f"It was {'made' if draft.kind == 'undo' else 'undone'} at {moment(at)}. " * bool(at) + self.explanation
 
     def edit(self, dry_run: bool) -> Edit:
-        return self.workspace.undo(
-            self.visit.text("target"), prefer=self.side(), inverses=self.inverses(), show=self.require_seen,
-            include_late=self.visit.flag("late"), dry_run=dry_run, **programs.options(self.visit),
+        return merge_restore_undo.undo(
+            self.workspace, self.visit.text("target"), prefer=self.side(), inverses=self.inverses(),
+            show=self.require_seen, include_late=self.visit.flag("late"), dry_run=dry_run,
+            **programs.options(self.visit),
         )  # fmt: skip
 
 
@@ -299,8 +308,12 @@ class RedoAction(UndoAction):
     verb, explanation, direction = "Redo", "Its undo is taken back. What was written since then stays.", "redo"
 
     def edit(self, dry_run: bool) -> Edit:
-        return self.workspace.redo(
-            self.visit.text("target"), prefer=self.side(), dry_run=dry_run, **programs.options(self.visit)
+        return merge_restore_undo.redo(
+            self.workspace,
+            self.visit.text("target"),
+            prefer=self.side(),
+            dry_run=dry_run,
+            **programs.options(self.visit),
         )
 
 

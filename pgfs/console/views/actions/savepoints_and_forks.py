@@ -2,6 +2,7 @@
 
 from shlex import quote
 
+from pgfs.api.branches import deletion, forks, savepoints
 from pgfs.api.reading import comparison
 from pgfs.console import diff_layout
 from pgfs.console.state import Link, Outcome
@@ -25,7 +26,9 @@ class SavepointAction(ConsoleAction):
         require_same_trees(self.visit, expect)
 
     def apply(self, expect: str) -> Outcome:
-        saved = self.workspace.savepoint_as_seen(expect, self.visit.text("name"), self.visit.text("message"))
+        saved = savepoints.savepoint_as_seen(
+            self.workspace, expect, self.visit.text("name"), self.visit.text("message")
+        )
         return Outcome(f"Saved {saved.name}.", [Link("Undo", self.visit.url("/delete-savepoint", name=saved.name))], [])
 
 
@@ -45,7 +48,7 @@ class ForkAction(ConsoleAction):
 
     def apply(self, expect: str) -> Outcome:
         require_same_trees(self.visit, expect, base := spell(self._base()))
-        made, url = self.workspace.fork(self.visit.text("name") or "", at=base), self.visit.url
+        made, url = forks.fork(self.workspace, self.visit.text("name") or "", at=base), self.visit.url
         links = [Link("Open it", url("/", branch=made.branch)), Link("Undo", url("/delete-branch", name=made.branch))]
         mounting = f"To work in it: pgfs mount DIR -w {quote(f'{made.workspace}/{made.branch}')}"
         return Outcome(f"Forked {made.branch}.", links, [mounting, *made.warnings])
@@ -69,18 +72,18 @@ class DeleteSavepointAction(ConsoleAction):
         return Outcome(f"Deleted savepoint {self._delete(False).name}.", [], [])
 
     def _delete(self, dry_run: bool) -> Deletion:
-        return self.workspace.delete_savepoint(self.visit.needed("name"), dry_run=dry_run)
+        return deletion.delete_savepoint(self.workspace, self.visit.needed("name"), dry_run=dry_run)
 
 
 class DeleteBranchAction(ConsoleAction):
     def preview(self) -> Preview:
-        found = self.workspace.delete_branch(self.visit.needed("name"), dry_run=True)
-        work = next(branch.operations for branch in self.workspace.branches() if branch.name == found.name)
+        found = deletion.delete_branch(self.workspace, self.visit.needed("name"), dry_run=True)
+        work = next(branch.operations for branch in forks.list_branches(self.workspace) if branch.name == found.name)
         explanation = f"It has {text.count(work, 'operation')} of its own. {self._way_back(found)}"
         return Preview(f"Delete branch {found.name}", "Delete", explanation, spell(found.version or ""))
 
     def require_current(self, expect: str) -> None:
-        found = self.workspace.delete_branch(self.visit.needed("name"), dry_run=True)
+        found = deletion.delete_branch(self.workspace, self.visit.needed("name"), dry_run=True)
         previews.require_current(expect, int(found.version or 0))
 
     def apply(self, expect: str) -> Outcome:
@@ -88,7 +91,7 @@ class DeleteBranchAction(ConsoleAction):
         name = self.visit.needed("name")
         if name == self.visit.branch_name:
             self.branch_afterwards = self.visit.state.branch.name
-        return Outcome(f"Deleted branch {name}.", [], [self._way_back(self.workspace.delete_branch(name))])
+        return Outcome(f"Deleted branch {name}.", [], [self._way_back(deletion.delete_branch(self.workspace, name))])
 
     def _way_back(self, deletion: Deletion) -> str:
         command = f"pgfs -w {quote(self.workspace.branch.workspace)} undelete branch {quote(deletion.name)}"

@@ -2,10 +2,11 @@
 
 import subprocess
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
-from pgfs.api.branches.scratch import Scratch, scratch
-from pgfs.api.steps.run_namespace import Stream, require_words
+from pgfs.api.arguments import require_words
+from pgfs.api.handle import WorkspaceHandle
+from pgfs.api.runs.scratch import Scratch, scratch
+from pgfs.api.steps.run_namespace import Stream
 from pgfs.errors import PgfsError
 from pgfs.history import thinning
 from pgfs.history.journal import steps
@@ -15,14 +16,11 @@ from pgfs.model.reports import spell
 from pgfs.model.steps import Bisection
 from pgfs.model.versions import View, count_missing, missing_from, tip_of, view_within
 
-if TYPE_CHECKING:
-    from pgfs.api.workspace import Workspace
-
 _CANNOT_TELL = 125
 
 
 def bisect(
-    workspace: "Workspace",
+    workspace: WorkspaceHandle,
     good: str,
     bad: str = "now",
     *,

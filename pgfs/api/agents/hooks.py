@@ -191,11 +191,11 @@ def _require_one_scope(user: bool, project: bool) -> None:
 
 def _require_right(caller: Caller, site: HookSite, path: Path) -> None:
     """Without its hooks, an agent's calls would not meet the policy. A mount's policy has a say only over its own."""
-    from pgfs.api.steps import policy_checks
-    from pgfs.api.workspace import Workspace
+    from pgfs.api import policy_checks
+    from pgfs.api.handle import WorkspaceHandle
 
     if is_in_mount := is_mounted(path):
-        with Workspace.open(path) as workspace:
+        with WorkspaceHandle.open(path) as workspace:
             policy_checks.require(workspace, "set-policy", "uninstall the hooks", "read")
     if not (site.root and is_in_mount):
         raise RefusedError(

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO
 
 from pgfs import config
-from pgfs.api.connection import Connection
+from pgfs.api.connection import ServerConnection
 from pgfs.errors import DiskLimitError, PgfsError
 from pgfs.model import sizes
 from pgfs.model.paths import PathLike
@@ -31,7 +31,7 @@ _MOST_EXPANSION = 100  # of a usual archive; admit() stops any other
 class Estimate:
     """Adds up what would be stored, without what repeats or compresses away. Threads may share it."""
 
-    def __init__(self, connection: Connection, workspace: int | None = None) -> None:
+    def __init__(self, connection: ServerConnection, workspace: int | None = None) -> None:
         self._connection, self._workspace = connection, workspace
         self._seen: set[bytes] = set()
         self._lock = threading.Lock()
@@ -53,7 +53,7 @@ class Estimate:
 class DiskLimit:
     """With another server than the private one, it allows all."""
 
-    def __init__(self, connection: Connection, action: str) -> None:
+    def __init__(self, connection: ServerConnection, action: str) -> None:
         self._connection, self._action = connection, action
         self._disk = HomeDisk() if connection.server is None else None
         self._usable = self._disk.usable_now() if self._disk else 0

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 import msgspec
 
 from pgfs.api import discovery
-from pgfs.api.admin.disk_limit import DiskLimit, Estimate
-from pgfs.api.connection import Connection
-from pgfs.api.workspace import Workspace
+from pgfs.api.connection import ServerConnection
+from pgfs.api.handle import WorkspaceHandle
+from pgfs.api.limits.disk_limit import DiskLimit, Estimate
 from pgfs.errors import DamageError, PgfsError, UsageError
 from pgfs.history import check
 from pgfs.model import backups, names, sizes
@@ -33,7 +33,7 @@ _ROWS_PER_OPERATION = 4
 
 
 def create(
-    workspace: Workspace, destination: Source, *, since: Source | None = None, progress: Show = unseen
+    workspace: WorkspaceHandle, destination: Source, *, since: Source | None = None, progress: Show = unseen
 ) -> Backup:
     """Writes all branches with their history to a new file or a stream. With `since`, only what that backup lacks.
 
@@ -76,7 +76,9 @@ def verify(*sources: Source, progress: Show = unseen) -> list[Backup]:
     return found
 
 
-def plan_restore(connection: Connection, sources: Sequence[Source], name: str | None, progress: Show) -> RestorePlan:
+def plan_restore(
+    connection: ServerConnection, sources: Sequence[Source], name: str | None, progress: Show
+) -> RestorePlan:
     """Reads the backups, and refuses what a restore would refuse before its check."""
     estimate, rows = Estimate(connection), 0
     with locations.reading(sources) as readers:
@@ -94,7 +96,9 @@ def plan_restore(connection: Connection, sources: Sequence[Source], name: str | 
     return RestorePlan(name, [reader.report() for reader in readers], size)
 
 
-def restore(connection: Connection, sources: Sequence[Source], name: str | None, progress: Show) -> RestoredBackup:
+def restore(
+    connection: ServerConnection, sources: Sequence[Source], name: str | None, progress: Show
+) -> RestoredBackup:
     DiskLimit(connection, "The restore").check(sources, lambda: plan_restore(connection, sources, name, progress))
     with locations.reading(sources) as readers:
         done = load(connection, readers, readers[-1].header.name if name is None else name, progress)
@@ -105,7 +109,7 @@ def restore(connection: Connection, sources: Sequence[Source], name: str | None,
 
 
 def load(
-    connection: Connection, readers: Sequence[FrameReader], name: str, progress: Show, is_scratch: bool = False
+    connection: ServerConnection, readers: Sequence[FrameReader], name: str, progress: Show, is_scratch: bool = False
 ) -> RestoredBackup:
     _require_restorable(readers, name)
     limit = DiskLimit(connection, "The restore")
@@ -171,7 +175,7 @@ def _read_whole(source: Source, progress: Show) -> tuple[records.Header, records
         return reader.header, reader.end
 
 
-def _require_outside(workspace: Workspace, destination: Source) -> None:
+def _require_outside(workspace: WorkspaceHandle, destination: Source) -> None:
     if isinstance(destination, str | os.PathLike):
         location = discovery.locate(discovery.absolute(destination).parent)
         if location and location.record.branch.workspace_key == workspace.branch.workspace_key:
@@ -182,7 +186,7 @@ def _require_outside(workspace: Workspace, destination: Source) -> None:
 
 
 @contextlib.contextmanager
-def _keeping_objects(workspace: Workspace) -> Iterator[None]:
+def _keeping_objects(workspace: WorkspaceHandle) -> Iterator[None]:
     connection, held = workspace.connection, contextlib.AsyncExitStack()
     connection.call(
         held.enter_async_context(buckets.keeping_objects(connection.database, workspace.branch.workspace_id))
@@ -194,7 +198,7 @@ def _keeping_objects(workspace: Workspace) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _snapshot(connection: Connection, read_only: bool) -> Iterator[Snapshot]:
+def _snapshot(connection: ServerConnection, read_only: bool) -> Iterator[Snapshot]:
     snapshot = Snapshot(connection.database.dsn, read_only)
     try:
         connection.call(snapshot.begin())

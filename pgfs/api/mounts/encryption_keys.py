@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from pgfs.api import discovery
-from pgfs.api.connection import Connection
+from pgfs.api.connection import ServerConnection
 from pgfs.daemon import mount_table
 from pgfs.errors import PgfsError, UsageError
 from pgfs.model import paths
@@ -40,7 +40,7 @@ def chosen_key(top: Path, encrypt: bool, key_file: PathLike | None, start: PathL
     return key
 
 
-def unlock(connection: Connection, branch: Branch, top: Path, chosen: Key | None = None) -> Key | None:
+def unlock(connection: ServerConnection, branch: Branch, top: Path, chosen: Key | None = None) -> Key | None:
     """The key for a mount at `top`, if the workspace is encrypted. This machine remembers where it is."""
     if chosen:
         keyring.use(connection.database, chosen)
@@ -53,13 +53,13 @@ def unlock(connection: Connection, branch: Branch, top: Path, chosen: Key | None
     return cipher.key
 
 
-def use_key_file(connection: Connection, branch: Branch, key_file: PathLike) -> None:
+def use_key_file(connection: ServerConnection, branch: Branch, key_file: PathLike) -> None:
     keyring.use(connection.database, keys.read(keys.file_named(key_file)))
     if not connection.call(keyring.unlocked(connection.database, branch.workspace_id)).is_encrypted:
         raise not_encrypted(branch)
 
 
-def recall(connection: Connection, branch: Branch) -> None:
+def recall(connection: ServerConnection, branch: Branch) -> None:
     """Prefers the key that it was mounted with: the environment can name the key of only one workspace."""
     if (file := keys.remembered(branch.workspace_uuid)) and os.path.exists(file):
         keyring.use(connection.database, keys.read(file))

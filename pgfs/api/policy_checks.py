@@ -1,10 +1,10 @@
 """The policy: setting it, answering its questions, and holding commands to it."""
 
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING
 
 from pgfs.api import discovery
-from pgfs.api.steps.step_journal import checked_limit
+from pgfs.api.arguments import checked_limit
+from pgfs.api.handle import WorkspaceHandle
 from pgfs.daemon import registry
 from pgfs.daemon.control import protocol
 from pgfs.errors import PgfsError, RefusedError, UsageError
@@ -19,18 +19,15 @@ from pgfs.model.reports import Branch
 from pgfs.model.steps import Decision, PolicyText
 from pgfs.model.tokens import Access
 
-if TYPE_CHECKING:
-    from pgfs.api.workspace import Workspace
-
 _TAKING_IN = ("merge", "replay", "restore")
 _TAKING_BACK = ("revert", "undo", "redo")
 
 
-def in_force(workspace: "Workspace") -> policies.InForce:
+def in_force(workspace: WorkspaceHandle) -> policies.InForce:
     return workspace.connection.call(policies.in_force(workspace.connection.database, workspace.branch.workspace_id))
 
 
-def policy(workspace: "Workspace") -> PolicyText:
+def policy(workspace: WorkspaceHandle) -> PolicyText:
     """The one in force, as it was written."""
     from pgfs.policy.parser import template
 
@@ -54,7 +51,7 @@ def check_policy(content: bytes, source: str) -> PolicyText:
 
 
 def set_policy(
-    workspace: "Workspace", text: str | bytes, *, source: str = "The policy", dry_run: bool = False
+    workspace: WorkspaceHandle, text: str | bytes, *, source: str = "The policy", dry_run: bool = False
 ) -> PolicyText:
     """For all the workspace's branches, at once. `source` is its name in an error."""
     from pgfs.policy.parser import decode, parse
@@ -75,12 +72,12 @@ def set_policy(
     return stored
 
 
-def approvals(workspace: "Workspace") -> list[Decision]:
+def approvals(workspace: WorkspaceHandle) -> list[Decision]:
     """What waits for a person, on any branch."""
     return workspace.connection.call(log.waiting(workspace.connection.database, workspace.branch.workspace_id))
 
 
-def approve(workspace: "Workspace", id: int, *, deny: bool = False) -> Decision:
+def approve(workspace: WorkspaceHandle, id: int, *, deny: bool = False) -> Decision:
     """Lets a critical step run, or a paused actor go on. With `deny`, refuses the step."""
     database, call, branch = workspace.connection.database, workspace.connection.call, workspace.branch
     require(workspace, "approve", f"{'deny' if deny else 'approve'} {id}")
@@ -100,13 +97,13 @@ def approve(workspace: "Workspace", id: int, *, deny: bool = False) -> Decision:
     return decision
 
 
-def decisions(workspace: "Workspace", *, actor: str | None = None, limit: int | None = None) -> list[Decision]:
+def decisions(workspace: WorkspaceHandle, *, actor: str | None = None, limit: int | None = None) -> list[Decision]:
     """The latest that the policy has made, on any branch. Oldest first."""
     connection, wanted = workspace.connection, None if actor is None else paths.storable(actor)
     return connection.call(log.latest(connection.database, workspace.branch.workspace_id, wanted, checked_limit(limit)))
 
 
-def require(workspace: "Workspace", right: Right, action: str, access: Access | None = None) -> None:
+def require(workspace: WorkspaceHandle, right: Right, action: str, access: Access | None = None) -> None:
     """Of an agent, the right. Of a token, the access that goes with it."""
     workspace.require_access(access or ("write" if right == "take-back-others" else "admin"))
     if (caller := workspace.caller()).is_agent:

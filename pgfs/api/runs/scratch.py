@@ -7,15 +7,16 @@ import subprocess
 import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from pgfs.agents import sessions
 from pgfs.api import identity
+from pgfs.api.branches import rollbacks
 from pgfs.api.edits import atomic_edit
+from pgfs.api.handle import WorkspaceHandle, find
 from pgfs.api.mounts import private_mounts
+from pgfs.api.steps.attempts import shell_status
 from pgfs.api.steps.run_namespace import Stage, Stream, staged
-from pgfs.api.steps.runs import shell_status
-from pgfs.api.workspace import find
 from pgfs.errors import PgfsError
 from pgfs.history import branches
 from pgfs.history.merge import tree_merge
@@ -23,18 +24,15 @@ from pgfs.model.operations import Caller
 from pgfs.model.reports import spell
 from pgfs.store import soft_delete
 
-if TYPE_CHECKING:
-    from pgfs.api.workspace import Workspace
-
 
 class Scratch(NamedTuple):
-    workspace: "Workspace"
+    workspace: WorkspaceHandle
     stage: Stage
 
     def show(self, version: int) -> None:
         """Also takes back what the last command wrote."""
         with self._unbound():
-            self.workspace.rollback(spell(version))
+            rollbacks.rollback(self.workspace, spell(version))
 
     def merge(self, version: int, include_ignored: bool) -> None:
         with self._unbound():
@@ -65,7 +63,7 @@ class Scratch(NamedTuple):
 
 
 @contextlib.contextmanager
-def scratch(workspace: "Workspace", purpose: str, version: int, places: Sequence[Path] = ()) -> Iterator[Scratch]:
+def scratch(workspace: WorkspaceHandle, purpose: str, version: int, places: Sequence[Path] = ()) -> Iterator[Scratch]:
     """It shows at the workspace's own path if that is mounted, and else at the `places`."""
     connection, name = workspace.connection, f"{purpose}-{uuid.uuid4().hex[:8]}"
     connection.call(branches.fork(connection.database, workspace.branch, name, version, workspace.caller()))

@@ -2,29 +2,26 @@
 
 import threading
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING
 
-from pgfs.api.reading.history import catch_up
-from pgfs.api.steps import policy_checks
+from pgfs.api import policy_checks
+from pgfs.api.handle import WorkspaceHandle
+from pgfs.api.history import catch_up
 from pgfs.errors import PgfsError, UsageError
 from pgfs.model import sizes
 from pgfs.model.usage import Quota, allowance
 from pgfs.store import quotas
 from pgfs.store.content.file_content import Buffer
 
-if TYPE_CHECKING:
-    from pgfs.api.workspace import Workspace
-
 _CHUNK_ROW_BYTES = 68
 
 
-def quota(workspace: "Workspace") -> Quota:
+def quota(workspace: WorkspaceHandle) -> Quota:
     """The limit, if there is one, and the stored bytes of all branches."""
     catch_up(workspace.connection, workspace.branch.workspace_id)
     return Quota.of(_limit(workspace), _stored(workspace))
 
 
-def set_quota(workspace: "Workspace", size: int | str | None) -> Quota:
+def set_quota(workspace: WorkspaceHandle, size: int | str | None) -> Quota:
     """For all branches together: bytes, or a size such as "10G". None or "off" lifts it."""
     if isinstance(size, str):
         size = None if size.strip().lower() == "off" else sizes.parse(size)
@@ -38,18 +35,18 @@ def set_quota(workspace: "Workspace", size: int | str | None) -> Quota:
     return quota(workspace)
 
 
-def in_force(workspace: "Workspace") -> Quota | None:
+def in_force(workspace: WorkspaceHandle) -> Quota | None:
     return workspace.connection.call(quotas.in_force(workspace.connection.database, workspace.branch.workspace_id))
 
 
-def require_room(workspace: "Workspace", action: str) -> Quota | None:
+def require_room(workspace: WorkspaceHandle, action: str) -> Quota | None:
     return workspace.connection.call(quotas.require_room(workspace.connection.database, workspace.branch, action))
 
 
 class Meter:
     """Stores an import's chunks, an allowance at a time. Threads may share it."""
 
-    def __init__(self, workspace: "Workspace", store: Callable[[Mapping[bytes, Buffer], bool], None]) -> None:
+    def __init__(self, workspace: WorkspaceHandle, store: Callable[[Mapping[bytes, Buffer], bool], None]) -> None:
         self._workspace, self._store, self._lock = workspace, store, threading.Lock()
         catch_up(workspace.connection, workspace.branch.workspace_id)
         self._left = self._grant()
@@ -74,9 +71,9 @@ class Meter:
         return allowance(found.limit, found.stored) if found and found.limit else None
 
 
-def _limit(workspace: "Workspace") -> int | None:
+def _limit(workspace: WorkspaceHandle) -> int | None:
     return workspace.connection.call(quotas.limit(workspace.connection.database, workspace.branch.workspace_id))
 
 
-def _stored(workspace: "Workspace") -> int:
+def _stored(workspace: WorkspaceHandle) -> int:
     return workspace.connection.call(quotas.stored_bytes(workspace.connection.database, workspace.branch.workspace_id))

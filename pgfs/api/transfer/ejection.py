@@ -12,10 +12,10 @@ from msgspec.structs import replace
 
 from pgfs import chdir
 from pgfs.api import discovery
-from pgfs.api.edits import import_export
+from pgfs.api.agents import hooks
+from pgfs.api.handle import WorkspaceHandle
 from pgfs.api.mounts import mounting
-from pgfs.api.steps import hooks
-from pgfs.api.workspace import Workspace
+from pgfs.api.transfer import import_export
 from pgfs.daemon import mount_table, registry
 from pgfs.daemon.registry import Record
 from pgfs.errors import DamageError, PgfsError
@@ -53,7 +53,7 @@ def eject(
                 _back_out(earlier)
         record = _record_at(path)
         _users(path, force)
-        with Workspace.open(path, None, dsn) as workspace:
+        with WorkspaceHandle.open(path, None, dsn) as workspace:
             workspace.settle()
             version = workspace.history().version("now")
             if dry_run:
@@ -102,7 +102,7 @@ def _users(path: Path, force: bool) -> list[directory_users.DirectoryUser]:
     return found
 
 
-def _write(workspace: Workspace, record: Record, plan: ResumeState, version: int, progress: Show) -> None:
+def _write(workspace: WorkspaceHandle, record: Record, plan: ResumeState, version: int, progress: Show) -> None:
     plan.inode = plan.verified = None
     plan.save()
     tree, tally, draft = import_export.stored_tree(workspace.history(), version), Tally("Writing", progress), plan.aside
@@ -133,7 +133,7 @@ def _write(workspace: Workspace, record: Record, plan: ResumeState, version: int
 
 
 def _take_place(
-    workspace: Workspace, record: Record, plan: ResumeState, force: bool, dsn: str | None, progress: Show
+    workspace: WorkspaceHandle, record: Record, plan: ResumeState, force: bool, dsn: str | None, progress: Show
 ) -> tuple[list[directory_users.DirectoryUser], list[Path]]:
     """Returns whom it cut off, and where strays are left. After a failure, what was mounted is mounted again."""
     assert plan.verified

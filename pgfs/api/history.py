@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 import msgspec
 
 from pgfs.api import discovery
-from pgfs.api.connection import Connection
+from pgfs.api.connection import ServerConnection
 from pgfs.daemon.control import protocol
 from pgfs.errors import LockedError, PgfsError
 from pgfs.history import check, refs, savepoints
@@ -25,7 +25,7 @@ from pgfs.store.log import writers
 from pgfs.store.trees import Trees
 
 
-def catch_up(connection: Connection, workspace: int | None = None, seconds: float | None = None) -> None:
+def catch_up(connection: ServerConnection, workspace: int | None = None, seconds: float | None = None) -> None:
     """Commits what this machine has queued, in live mounts and in the spools of dead ones.
 
     With `seconds`, a mount that takes longer is left behind.
@@ -43,7 +43,7 @@ def catch_up(connection: Connection, workspace: int | None = None, seconds: floa
 
 
 class History:
-    def __init__(self, connection: Connection, branch: Branch, tree_path: Callable[[PathLike], str]) -> None:
+    def __init__(self, connection: ServerConnection, branch: Branch, tree_path: Callable[[PathLike], str]) -> None:
         self.connection = connection
         self._call = connection.call
         self._database = connection.database

@@ -4,14 +4,17 @@ import os
 import tempfile
 import time
 from collections import defaultdict
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from pgfs import config
-from pgfs.api.branches.scratch import Scratch, scratch
+from pgfs.api import policy_checks
+from pgfs.api.edits import merge_restore_undo
+from pgfs.api.handle import WorkspaceHandle
 from pgfs.api.reading import comparison
-from pgfs.api.steps import policy_checks, runs
+from pgfs.api.runs.scratch import Scratch, scratch
+from pgfs.api.steps import attempts
 from pgfs.history.journal import decisions, effects, policies, reviews, steps
 from pgfs.history.journal.decisions import Question
 from pgfs.model import paths
@@ -26,9 +29,6 @@ from pgfs.model.versions import View, last_shared, missing_from, tip_of
 from pgfs.policy.bounds import Bounds
 from pgfs.policy.redaction import redact
 
-if TYPE_CHECKING:
-    from pgfs.api.workspace import Workspace
-
 _OUTPUT_BYTES = 4096
 
 
@@ -40,7 +40,7 @@ class ReviewBasis(NamedTuple):
 
 
 def review(
-    workspace: "Workspace",
+    workspace: WorkspaceHandle,
     ref: str,
     *,
     include_ignored: bool = False,
@@ -66,7 +66,7 @@ def review(
     return replace(found, passed=not reasons, reasons=reasons, checks=checks)
 
 
-def survey(workspace: "Workspace", ref: str, include_ignored: bool = False) -> ReviewBasis:
+def survey(workspace: WorkspaceHandle, ref: str, include_ignored: bool = False) -> ReviewBasis:
     """All of a review but its checks. It runs nothing, and records nothing."""
     workspace.settle()
     history, target = workspace.history(), workspace.branch
@@ -74,7 +74,7 @@ def survey(workspace: "Workspace", ref: str, include_ignored: bool = False) -> R
     ours, theirs, in_force = history.view("now"), history.view(ref), policy_checks.in_force(workspace)
     source, policy = spell(tip_of(theirs)), in_force.policy
     try:
-        merge = workspace.merge(source, include_ignored=include_ignored, dry_run=True)
+        merge = merge_restore_undo.merge(workspace, source, include_ignored=include_ignored, dry_run=True)
         changes, conflicts = merge.changes, []
     except EditConflictError as error:
         conflicts, changes = error.edit.conflicts, history.diff(spell(last_shared(ours, theirs)), source)
@@ -94,7 +94,7 @@ def survey(workspace: "Workspace", ref: str, include_ignored: bool = False) -> R
     return ReviewBasis(found, ours, theirs, in_force)
 
 
-def has_passed(workspace: "Workspace", seen: ReviewBasis) -> bool:
+def has_passed(workspace: WorkspaceHandle, seen: ReviewBasis) -> bool:
     """Whether its source passed its latest review, as it is now and under this policy."""
     connection = workspace.connection
     return not connection.call(reviews.unreviewed(connection.database, workspace.branch, seen.theirs, seen.rules[0]))
@@ -125,5 +125,5 @@ def _check(bench: Scratch, name: str, command: str, seconds: float) -> CheckResu
     with tempfile.TemporaryFile() as output:
         began, at_root = time.monotonic(), bench._replace(stage=bench.stage.moved_to("/"))
         status = at_root.run(["sh", "-c", command], output, seconds)
-        text = redact(runs.tail(output, _OUTPUT_BYTES))
+        text = redact(attempts.tail(output, _OUTPUT_BYTES))
     return CheckResult(name, command, status == 0, status, round(time.monotonic() - began, 3), text)

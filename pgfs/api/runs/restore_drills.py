@@ -14,15 +14,15 @@ from typing import NamedTuple
 import msgspec
 
 from pgfs.api import identity
-from pgfs.api.admin import backups, encryption_keys
-from pgfs.api.admin.backups import Source
-from pgfs.api.branches.scratch import Scratch, scratch
-from pgfs.api.connection import Connection
-from pgfs.api.mounts import private_mounts
+from pgfs.api.arguments import checked_limit, require_words
+from pgfs.api.connection import ServerConnection
+from pgfs.api.handle import WorkspaceHandle, find
+from pgfs.api.mounts import encryption_keys, private_mounts
 from pgfs.api.reading import hashes
-from pgfs.api.steps.run_namespace import Stream, places_of_main, require_words
-from pgfs.api.steps.step_journal import checked_limit
-from pgfs.api.workspace import Workspace, find
+from pgfs.api.runs.scratch import Scratch, scratch
+from pgfs.api.steps.run_namespace import Stream, places_of_main
+from pgfs.api.transfer import backups
+from pgfs.api.transfer.backups import Source
 from pgfs.errors import DamageError, PgfsError, RefusedError, UsageError
 from pgfs.history import savepoints
 from pgfs.history.journal import drills as log
@@ -48,7 +48,7 @@ class Trial(NamedTuple):
 
 
 def drill(
-    workspace: Workspace,
+    workspace: WorkspaceHandle,
     ref: str | None = None,
     *,
     backups: Sequence[Source] = (),
@@ -73,7 +73,7 @@ def drill(
 
 
 def of_backups(
-    connection: Connection, here: Branch | None, ref: str | None, sources: Sequence[Source], trial: Trial
+    connection: ServerConnection, here: Branch | None, ref: str | None, sources: Sequence[Source], trial: Trial
 ) -> Drill:
     """It is recorded in the workspace that they were taken of, or `here` if they are too damaged to tell."""
     if isinstance(sources, str):
@@ -91,7 +91,7 @@ def of_backups(
         try:
             if restored.damaged:
                 raise DamageError(f"The backup {lacking(restored.damaged)}.", "")
-            copy = Workspace(connection, find(connection, f"{name}/{branch}"), None, None)
+            copy = WorkspaceHandle(connection, find(connection, f"{name}/{branch}"))
             # Or an absolute path in the backup would lead the command to the live tree.
             run.exercise(copy, run.choose(copy, ref), list(places_of_main(owner)) if owner else [])
         finally:
@@ -99,14 +99,14 @@ def of_backups(
     return run.recorded(owner)
 
 
-def drills(workspace: Workspace, *, limit: int | None = None) -> list[Drill]:
+def drills(workspace: WorkspaceHandle, *, limit: int | None = None) -> list[Drill]:
     """The latest, of any branch. Oldest first."""
     connection = workspace.connection
     return connection.call(log.latest(connection.database, workspace.branch.workspace_id, checked_limit(limit)))
 
 
 class _Run:
-    def __init__(self, connection: Connection, branch: Branch | None, actor: str | None, trial: Trial) -> None:
+    def __init__(self, connection: ServerConnection, branch: Branch | None, actor: str | None, trial: Trial) -> None:
         self._connection, self._trial, self._began = connection, trial, time.monotonic()
         self._drill = Drill(at=datetime.now(UTC), actor=actor, branch=branch.name if branch else names.MAIN)
         if trial.command:
@@ -127,7 +127,7 @@ class _Run:
         else:
             self.note(passed=True)
 
-    def choose(self, workspace: Workspace, ref: str | None) -> int:
+    def choose(self, workspace: WorkspaceHandle, ref: str | None) -> int:
         if ref is None:
             latest = self._connection.call(savepoints.latest(self._connection.database, workspace.branch))
             ref = latest.name if latest else "now"
@@ -137,7 +137,7 @@ class _Run:
         self.note(ref=paths.storable(ref), version=str(version))
         return version
 
-    def exercise(self, workspace: Workspace, version: int, places: Sequence[Path] = ()) -> None:
+    def exercise(self, workspace: WorkspaceHandle, version: int, places: Sequence[Path] = ()) -> None:
         progress = self._trial.progress
         with scratch(workspace, "drill", version, places) as bench:
             version = first_version(bench.workspace.branch.id)  # the same tree, less what gc has thinned
@@ -167,7 +167,7 @@ class _Run:
             raise PgfsError(f"The command {f'exited with status {status}' if status else 'ran out of time'}.", "")
 
 
-def _erase(connection: Connection, branch: Branch) -> None:
+def _erase(connection: ServerConnection, branch: Branch) -> None:
     branches = connection.call(workspaces.branches(connection.database, branch.workspace_id))
     connection.call(soft_delete.erase_scratch(connection.database, branch.workspace_id))
     for each in branches:

@@ -8,8 +8,9 @@ import msgspec
 
 from pgfs.agents import user_files
 from pgfs.api import discovery
+from pgfs.api.branches import forks
+from pgfs.api.handle import WorkspaceHandle
 from pgfs.api.mounts import mounting
-from pgfs.api.workspace import Workspace
 from pgfs.daemon import registry
 from pgfs.daemon.control.client import Daemon
 from pgfs.daemon.registry import Record
@@ -38,15 +39,15 @@ def create(name: str, directory: PathLike = ".") -> Path:
             f"{path} is not in a pgfs mount, so it cannot be forked.",
             "pgfs hooks uninstall claude --project",
         )
-    forks = location.top.with_name(location.top.name + ".forks")
-    with registry.turn_at(forks), Workspace.open(path) as workspace:
+    folder = location.top.with_name(location.top.name + ".forks")
+    with registry.turn_at(folder), WorkspaceHandle.open(path) as workspace:
         for record in registry.records():
-            is_sibling = record.path.parent == forks and record.branch.workspace_key == workspace.branch.workspace_key
+            is_sibling = record.path.parent == folder and record.branch.workspace_key == workspace.branch.workspace_key
             if is_sibling and record.wanted and _name_of(record) == name:
                 if not Daemon.reach(record):
                     mounting.mount(record.path, connection=workspace.connection)
                 return record.path
-        place = _fork(workspace, names.derive(name[:_LONGEST_STEM]), forks)
+        place = _fork(workspace, names.derive(name[:_LONGEST_STEM]), folder)
         made = registry.read(registry.key_of(place))
         assert made
         user_files.replace(made.directory / _MARKER, msgspec.json.encode(_Marker(name, made.branch)))
@@ -71,13 +72,13 @@ def remove(directory: PathLike) -> Branch:
     return record.branch
 
 
-def _fork(workspace: Workspace, stem: str, forks: Path) -> Path:
-    taken = {branch.name for branch in workspace.branches()}
+def _fork(workspace: WorkspaceHandle, stem: str, folder: Path) -> Path:
+    taken = {branch.name for branch in forks.list_branches(workspace)}
 
     def fork_as(stem: str) -> Path:
-        name = next(name for name in names.numbered(stem) if name not in taken and not os.path.lexists(forks / name))
-        workspace.fork(name, mount=forks / name)
-        return forks / name
+        name = next(name for name in names.numbered(stem) if name not in taken and not os.path.lexists(folder / name))
+        forks.fork(workspace, name, mount=folder / name)
+        return folder / name
 
     try:
         return fork_as(stem)

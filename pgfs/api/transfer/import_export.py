@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import IO
 
 from pgfs.api import discovery
-from pgfs.api.admin import quotas
-from pgfs.api.admin.disk_limit import DiskLimit, Estimate
 from pgfs.api.edits import atomic_edit
-from pgfs.api.reading.history import History
-from pgfs.api.workspace import Workspace
+from pgfs.api.handle import WorkspaceHandle
+from pgfs.api.history import History
+from pgfs.api.limits import quotas
+from pgfs.api.limits.disk_limit import DiskLimit, Estimate
 from pgfs.errors import PgfsError, UsageError
 from pgfs.history.edits.draft import Draft
 from pgfs.history.trees import thinned_files, tree_reader
@@ -40,7 +40,7 @@ from pgfs.transfer.tar import compression, tar_reader, tar_writer
 
 
 def import_(
-    workspace: Workspace,
+    workspace: WorkspaceHandle,
     source: PathLike | IO[bytes],
     path: PathLike | None = None,
     *,
@@ -131,7 +131,7 @@ def stored_tree(history: History, version: int, path: str = "/", ref: str = "now
     return StoredTree(connection, workspace, view, *connection.call(tree_reader.locate(trees, view, path, ref)))
 
 
-def intake_for(workspace: Workspace, tally: Tally, limit: DiskLimit) -> Ingest:
+def intake_for(workspace: WorkspaceHandle, tally: Tally, limit: DiskLimit) -> Ingest:
     bodies = FileContent(workspace.connection.database, workspace.branch.workspace_id)
 
     def store(chunks: Mapping[bytes, Buffer], are_large: bool) -> None:
@@ -141,14 +141,14 @@ def intake_for(workspace: Workspace, tally: Tally, limit: DiskLimit) -> Ingest:
     return _intake(workspace, tally, quotas.Meter(workspace, store).store)
 
 
-def _intake(workspace: Workspace, tally: Tally, store: Store) -> Ingest:
+def _intake(workspace: WorkspaceHandle, tally: Tally, store: Store) -> Ingest:
     cipher = workspace.connection.call(keyring.unlocked(workspace.connection.database, workspace.branch.workspace_id))
     site = workspace.connection.call(buckets.load(workspace.connection.database, workspace.branch.workspace_id))
     return Ingest(cipher, store, tally, site.threshold if site else None)
 
 
 def commit(
-    workspace: Workspace,
+    workspace: WorkspaceHandle,
     kind: Kind,
     items: Items,
     top: bytes,

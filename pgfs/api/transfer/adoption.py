@@ -19,13 +19,13 @@ from msgspec.structs import replace
 
 from pgfs import chdir, config
 from pgfs.api import discovery
-from pgfs.api.admin import encryption_keys
-from pgfs.api.admin.disk_limit import DiskLimit, Estimate
-from pgfs.api.connection import Connection, chosen_dsn, remembered_dsn
-from pgfs.api.edits import import_export
+from pgfs.api.branches import deletion, savepoints
+from pgfs.api.connection import ServerConnection, chosen_dsn, remembered_dsn
+from pgfs.api.handle import WorkspaceHandle, find, find_again
 from pgfs.api.identity import caller
-from pgfs.api.mounts import mounting, requirements
-from pgfs.api.workspace import Workspace, find, find_again
+from pgfs.api.limits.disk_limit import DiskLimit, Estimate
+from pgfs.api.mounts import encryption_keys, mounting, requirements
+from pgfs.api.transfer import import_export
 from pgfs.daemon import mount_table, registry
 from pgfs.daemon.control.client import Daemon
 from pgfs.daemon.registry import Record
@@ -150,7 +150,7 @@ def init(
         if not force:
             require_no_workspace(path)
             require_no_writers(path)
-        with Connection(chosen_dsn(dsn)) as connection:
+        with ServerConnection(chosen_dsn(dsn)) as connection:
             name, aside = _free_name(connection, path, name), durable_io.unused_sibling(path, ".pgfs-original")
             site = connection.call(configuration.tried(objects)) if objects else None
             directory_reader.require_readable(path, Tally("Listing", progress))
@@ -175,7 +175,7 @@ def init(
         return _finished(plan, started.strays, warnings)
 
 
-def _size_in_database(connection: Connection, path: Path, site: BucketLocation | None, progress: Show) -> int:
+def _size_in_database(connection: ServerConnection, path: Path, site: BucketLocation | None, progress: Show) -> int:
     estimate = Estimate(connection)
     with Ingest(ciphers.CLEAR, estimate.add, Tally("Measuring", progress), site.threshold if site else None) as intake:
         items, _ = directory_reader.read(path, intake)
@@ -210,7 +210,7 @@ def _adopted_already(
     if key and not keys.is_known(record.branch.workspace_uuid):
         raise encryption_keys.not_encrypted(record.branch)
     if key and not dry_run:
-        with Connection(discovery.dsn_of(record, Daemon.reach(record), dsn)) as connection:
+        with ServerConnection(discovery.dsn_of(record, Daemon.reach(record), dsn)) as connection:
             encryption_keys.unlock(connection, find_again(connection, record.branch, path), path, key)
     aside = None if dry_run else _mount_again(record, dsn, key)
     if plan and not plan.is_done and not dry_run:
@@ -224,7 +224,7 @@ def _adopted_already(
 
 
 def _adopt(
-    connection: Connection,
+    connection: ServerConnection,
     plan: ResumeState,
     key: Key | None,
     site: BucketLocation | None,
@@ -243,7 +243,7 @@ def _adopt(
     encryption_keys.unlock(connection, plan.branch, plan.path, key)
     if site:
         connection.call(configuration.save(connection.database, plan.branch.workspace_id, site, None))
-    workspace, top = Workspace(connection, plan.branch, None, None), plan.path
+    workspace, top = WorkspaceHandle(connection, plan.branch), plan.path
     known: dict[FileFingerprint, Body] = {}
     for _ in range(_PASSES):
         tally = Tally("Reading", progress)
@@ -261,7 +261,7 @@ def _adopt(
             # Only now can nothing reach it by its path. Whatever has changed up to here needs another pass.
             wrong = {path for path, _ in stamps.items() ^ directory_reader.fingerprints_of(top).items()}
         if not wrong:
-            workspace.savepoint(SAVEPOINT, "As it was adopted")
+            savepoints.savepoint(workspace, SAVEPOINT, "As it was adopted")
             plan.verified = Move(
                 paths.from_disk(plan.path), plan.workspace, names.MAIN, version, len(items) - 1, tree.size,
                 paths.from_disk(top), SAVEPOINT, tally.omissions(),
@@ -291,7 +291,7 @@ def _set_aside(plan: ResumeState) -> Path:
     return plan.aside
 
 
-def _mount_first(connection: Connection, plan: ResumeState, record: Record, dsn: str | None) -> mounting.Started:
+def _mount_first(connection: ServerConnection, plan: ResumeState, record: Record, dsn: str | None) -> mounting.Started:
     try:
         with registry.turn_at(plan.path):
             registry.write(record)
@@ -312,7 +312,7 @@ def _mount_again(record: Record, dsn: str | None, key: Key | None) -> Path | Non
             if time.monotonic() > deadline or not directory_users.is_running(
                 ["pgfs.daemon.mount_process", str(record.path)]
             ):
-                with Connection(discovery.dsn_of(record, None, dsn)) as connection:
+                with ServerConnection(discovery.dsn_of(record, None, dsn)) as connection:
                     if key:
                         keyring.use(connection.database, key)
                     return mounting.mount_record(replace(record, wanted=True), connection).strays
@@ -349,25 +349,25 @@ def _back_out(plan: ResumeState, dsn: str | None) -> list[str]:
             ) from None
         local_files.sync_names(plan.path.parent)
     server = remembered_dsn(plan.server, chosen_dsn(dsn))
-    with contextlib.suppress(PgfsError), Connection(server) as connection:  # at worst, a workspace is left over
+    with contextlib.suppress(PgfsError), ServerConnection(server) as connection:  # at worst, a workspace is left over
         _erase_copy(connection, plan)
     plan.drop()
     return stray_files.warnings(plan.path, *kept_out)
 
 
-def _erase_copy(connection: Connection, plan: ResumeState) -> None:
+def _erase_copy(connection: ServerConnection, plan: ResumeState) -> None:
     """Unless someone has used it since."""
     if plan.branch:
-        copy = Workspace(connection, find_again(connection, plan.branch, plan.path), None, None)
+        copy = WorkspaceHandle(connection, find_again(connection, plan.branch, plan.path))
         copy.settle()
         if connection.call(workspaces.is_work_of(connection.database, copy.branch.workspace_id, plan.pid)):
-            copy.delete(now=True)
+            deletion.delete_workspace(copy, now=True)
     elif plan.workspace:
         empty = find(connection, plan.workspace)
         connection.call(workspaces.discard_if_unused(connection.database, empty.workspace_id))
 
 
-def _free_name(connection: Connection, path: Path, wanted: str | None) -> str:
+def _free_name(connection: ServerConnection, path: Path, wanted: str | None) -> str:
     branches = [] if connection.is_unborn else connection.call(workspaces.branches(connection.database))
     taken, stem = {branch.workspace for branch in branches}, wanted or names.derive(path.name)
     if wanted in taken:

@@ -1,0 +1,75 @@
+"""Creates savepoints. `pgfs savepoint` on a mount must start fast, so database code is imported only if needed."""
+
+from collections.abc import Mapping
+from contextlib import nullcontext
+from datetime import datetime
+
+from pgfs.api.handle import WorkspaceHandle
+from pgfs.daemon.control import protocol
+from pgfs.errors import PgfsError
+from pgfs.model import names, paths, previews
+from pgfs.model.reports import Extras, Savepoint
+
+
+def savepoint(
+    workspace: WorkspaceHandle,
+    name: str | None = None,
+    message: str | None = None,
+    *,
+    metadata: Mapping[str, object] | None = None,
+    expires: datetime | str | None = None,
+    attachments: Mapping[str, bytes] | None = None,
+    processes: bool = False,
+) -> Savepoint:
+    """Names the present. It copies nothing. `expires` is a time, or a duration such as "7d".
+
+    With `processes`, it also holds those of the sandbox, which a rollback or a fork brings back. That needs CRIU.
+    """
+    workspace.require_present()
+    if processes and not workspace.daemon():
+        raise PgfsError(f"{workspace.branch} is not mounted here, so it has no processes.", "leave out --processes")
+    if name is not None:
+        names.validate(name, "savepoint")
+    message = None if message is None else paths.storable(message)
+    if not (metadata or expires is not None or attachments):
+        return _save(workspace, name, message, Extras(), processes)
+    from pgfs.api.branches import savepoint_data
+
+    with workspace.connection.pinning(workspace.branch.workspace_id, None) if attachments else nullcontext():
+        return _save(
+            workspace,
+            name,
+            message,
+            savepoint_data.extras(workspace, metadata or {}, expires, attachments or {}),
+            processes,
+        )
+
+
+def savepoint_as_seen(workspace: WorkspaceHandle, expect: str, name: str | None, message: str | None) -> Savepoint:
+    """Only if the tree is still at the version that a person has looked at."""
+    workspace.require_present()
+    if name is not None:
+        names.validate(name, "savepoint")
+    return _save(workspace, name, message and paths.storable(message), Extras(), False, previews.checked(expect))
+
+
+def _save(
+    workspace: WorkspaceHandle,
+    name: str | None,
+    message: str | None,
+    extras: Extras,
+    processes: bool,
+    expect: str | None = None,
+) -> Savepoint:
+    caller = workspace.caller()
+    if daemon := workspace.daemon():
+        return daemon.ask(protocol.Save(name, message, caller, extras, processes, expect), Savepoint)
+    from pgfs.history import savepoints
+    from pgfs.history.edits.previews import require_current
+
+    with workspace.writing("a savepoint") as tenure:
+        database, head = workspace.connection.database, tenure.head.version
+        workspace.connection.call(require_current(database, workspace.branch.workspace_id, expect, head))
+        return workspace.connection.call(
+            savepoints.create(database, workspace.branch, head, name, message, caller.actor, extras)
+        )

@@ -1,0 +1,209 @@
+"""One branch of one workspace: what every command acts on."""
+
+import os
+import shlex
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Self
+
+from pgfs.api import discovery, identity
+from pgfs.api.connection import ServerConnection, chosen_dsn
+from pgfs.daemon.control import protocol
+from pgfs.daemon.control.client import Daemon
+from pgfs.errors import PgfsError, UsageError
+from pgfs.model import names
+from pgfs.model.operations import Caller
+from pgfs.model.paths import PathLike
+from pgfs.model.reports import Branch
+
+if TYPE_CHECKING:
+    from pgfs.api.history import History
+    from pgfs.history.edits.draft import Draft
+    from pgfs.model.tokens import Access
+    from pgfs.store.log.command_lease import CommandLease
+
+
+class WorkspaceHandle:
+    """Changes go through the branch's daemon if it is mounted here, and else straight to the database."""
+
+    def __init__(
+        self,
+        connection: ServerConnection,
+        branch: Branch,
+        daemon: Daemon | None = None,
+        location: discovery.Location | None = None,
+    ) -> None:
+        self.connection = connection
+        self.branch = branch
+        self.location = location
+        self._daemon = daemon
+        self.on_draft: Callable[[Draft], None] = lambda _: None
+        """Sees each edit once it is drafted, and may refuse it by raising."""
+        self.known_logs: frozenset[int] = frozenset()
+        """Inodes that edits treat as open logs even while no program has them open."""
+
+    @classmethod
+    def open(cls, directory: PathLike = ".", name: str | None = None, dsn: str | None = None) -> Self:
+        """The workspace called `name`, or else the one that the directory is in."""
+        if name is not None or dsn is not None:
+            identity.forbid("name a workspace or a server")
+        if name is not None:
+            return cls._named(name, server_here(directory, dsn))
+        location = discovery.locate(discovery.absolute(directory))
+        if location is None:
+            raise discovery.not_in_a_mount(
+                discovery.absolute(directory),
+                "change into one, or name a workspace with -w; pgfs workspaces lists them",
+            )
+        record = location.record
+        daemon = Daemon.reach(record)
+        connection = ServerConnection(discovery.dsn_of(record, daemon, dsn))
+        if daemon and dsn:
+            with ServerConnection(chosen_dsn(dsn)) as given:
+                if find_again(given, record.branch, location.top).key != record.branch.key:
+                    raise UsageError(
+                        f"{location.top} is mounted from another database than {given.server}.",
+                        "leave out --dsn, or name the workspace there with -w",
+                    )
+            connection = ServerConnection(chosen_dsn(dsn))
+        if daemon and record.writes:
+            return cls(connection, record.branch, daemon, location)
+        with closing_on_failure(connection):
+            branch = record.branch if daemon else find_again(connection, record.branch, location.top)
+            return cls(connection, branch, writing_daemon(branch), location)
+
+    @classmethod
+    def _named(cls, name: str, connection: ServerConnection) -> Self:
+        with closing_on_failure(connection):
+            branch = find(connection, name)
+            return cls(connection, branch, writing_daemon(branch), None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Lets go of the database. The mount stays."""
+        self.connection.close()
+
+    def path(self, path: PathLike) -> str:
+        """From the tree's root, as history spells it."""
+        return self.location.inside(path) if self.location else discovery.tree_path(path)
+
+    def history(self) -> "History":
+        """For reading. It sees all that has been written up to this call."""
+        from pgfs.api.history import History
+
+        return History(self.connection, self.branch, self.path)
+
+    def find_daemon(self) -> None:
+        """The branch may have been mounted or unmounted since this was opened."""
+        if not (self._daemon and self._daemon.is_still_there()):
+            self._daemon = writing_daemon(self.branch)
+
+    def caller(self) -> Caller:
+        return identity.caller(self.branch, self._daemon)
+
+    def on(self, branch: Branch) -> "WorkspaceHandle":
+        """Another branch, over this connection."""
+        return WorkspaceHandle(self.connection, branch, writing_daemon(branch), None)
+
+    def daemon(self) -> Daemon | None:
+        return self._daemon
+
+    def settle(self) -> None:
+        """Commits all that this machine has written to the workspace, through shared mappings too."""
+        from pgfs.api.history import catch_up
+
+        for daemon in discovery.daemons(lambda record: record.branch.workspace_key == self.branch.workspace_key):
+            daemon.ask(protocol.Drain(write_back=True), type(None))
+        catch_up(self.connection, self.branch.workspace_id)
+
+    def require_present(self) -> None:
+        if self.location and not (record := self.location.record).writes:
+            why = "is read-only" if record.read_only else "shows the past"
+            raise PgfsError(
+                f"{self.location.top} {why}, and cannot be changed.",
+                f"name the branch that you mean: pgfs -w {shlex.quote(str(self.branch))} ...",
+            )
+        self.require_access("write")
+
+    def require_access(self, access: "Access") -> None:
+        """The database enforces a token. This refuses early, and before a mount here lends its own rights."""
+        server = self.connection.server
+        if server is None or (access == "write" and self._daemon and self._daemon.record.server == server):
+            return
+        from pgfs.store.pg import tokens
+
+        self.connection.call(tokens.require(self.connection.database, self.branch.workspace_id, access))
+
+    @contextmanager
+    def writing(self, purpose: str) -> Iterator["CommandLease"]:
+        from pgfs.daemon.control import siblings
+        from pgfs.store.log.command_lease import CommandLease
+
+        tenure = CommandLease(self.connection.database, self.branch, purpose)
+        self.connection.call(tenure.begin())
+        try:
+            yield tenure
+        finally:
+            self.connection.call(tenure.end())
+        siblings.rouse(self.branch)
+
+
+def server_here(directory: PathLike, dsn: str | None) -> ServerConnection:
+    """The server given, or else that of the mount that the directory is in, or else the default one."""
+    try:
+        location = None if dsn else discovery.locate(discovery.absolute(directory))
+    except PgfsError:
+        location = None
+    if location:
+        return ServerConnection(discovery.dsn_of(location.record, Daemon.reach(location.record), None))
+    return ServerConnection(chosen_dsn(dsn))
+
+
+def find(connection: ServerConnection, spelled: str) -> Branch:
+    from pgfs.store import workspaces
+
+    workspace, branch = names.split(spelled)
+    if connection.is_unborn:
+        raise PgfsError(f'There is no workspace named "{workspace}".', "pgfs mount DIR creates one")
+    return _in_use(connection, connection.call(workspaces.find(connection.database, workspace, branch)))
+
+
+def find_again(connection: ServerConnection, remembered: Branch, directory: os.PathLike[str]) -> Branch:
+    from pgfs.store import workspaces
+
+    branch = None if connection.is_unborn else connection.call(workspaces.find_again(connection.database, remembered))
+    if branch is None:
+        if not connection.is_unborn:
+            _in_use(connection, remembered)
+        raise PgfsError(
+            f"{directory} belongs to {remembered}, which is not on {connection.server or 'the private server'}.",
+            "set PGFS_DSN to its server, or give the directory another workspace: pgfs mount DIR -w NAME",
+        )
+    return _in_use(connection, branch)
+
+
+def _in_use(connection: ServerConnection, branch: Branch) -> Branch:
+    """Another machine may have purged or deleted the workspace since this one last used it."""
+    from pgfs.store.content import disk_cache
+
+    connection.call(disk_cache.drop_outdated(connection.database, branch))
+    return branch
+
+
+def writing_daemon(branch: Branch) -> Daemon | None:
+    found = discovery.daemons(lambda record: record.writes and record.branch.key == branch.key)
+    return found[0] if found else None
+
+
+@contextmanager
+def closing_on_failure(connection: ServerConnection) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        connection.close()
+        raise

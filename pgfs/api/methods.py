@@ -1,0 +1,205 @@
+"""The one list of the methods that pgfs.Workspace and pgfs.aio.Workspace share.
+
+To add a method, write a service function whose first parameter is a WorkspaceHandle or a History, and give it a line
+in WorkspaceMethods. Both classes then have it, with that function's signature and docstring.
+"""
+
+import functools
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, Literal, ParamSpec, TypeVar, overload
+
+from pgfs.api import policy_checks
+from pgfs.api.admin import garbage_collection, objects, purges, tenants, usage
+from pgfs.api.branches import deletion, forks, rollbacks, savepoint_data, savepoints
+from pgfs.api.edits import merge_restore_undo, revert_replay
+from pgfs.api.handle import WorkspaceHandle
+from pgfs.api.history import History
+from pgfs.api.limits import quotas
+from pgfs.api.monitoring import status
+from pgfs.api.reading import blame, grep, hashes, log
+from pgfs.api.runs import bisect_runner, branch_review, restore_drills, run_command
+from pgfs.api.steps import sandbox_jobs, step_journal
+from pgfs.api.transfer import backups, import_export
+from pgfs.model.paths import PathLike
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+Blocking = Literal["blocking"]
+Async = Literal["async"]
+Mode = TypeVar("Mode", Blocking, Async)
+
+
+class Call(Generic[P, R]):
+    """A method that returns one result. In pgfs.aio it is a coroutine function."""
+
+    def __init__(self, function: Callable[Concatenate[WorkspaceHandle, P], R]) -> None:
+        self.function = function
+
+    if TYPE_CHECKING:  # the types of the functions that WorkspaceMethods.__init_subclass__ makes
+
+        @overload
+        def __get__(self, instance: "WorkspaceMethods[Blocking]", owner: Any) -> Callable[P, R]: ...
+        @overload
+        def __get__(self, instance: "WorkspaceMethods[Async]", owner: Any) -> Callable[P, Coroutine[Any, Any, R]]: ...
+        @overload
+        def __get__(
+            self, instance: None, owner: "type[WorkspaceMethods[Blocking]]"
+        ) -> Callable[Concatenate[Any, P], R]: ...
+        @overload
+        def __get__(
+            self, instance: None, owner: "type[WorkspaceMethods[Async]]"
+        ) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, R]]: ...
+        def __get__(self, instance: Any, owner: Any) -> Any: ...
+
+
+class Stream(Generic[P, R]):
+    """A method that returns an iterator. In pgfs.aio it returns an async iterator."""
+
+    def __init__(self, function: Callable[Concatenate[WorkspaceHandle, P], Iterator[R]]) -> None:
+        self.function = function
+
+    if TYPE_CHECKING:
+
+        @overload
+        def __get__(self, instance: "WorkspaceMethods[Blocking]", owner: Any) -> Callable[P, Iterator[R]]: ...
+        @overload
+        def __get__(self, instance: "WorkspaceMethods[Async]", owner: Any) -> Callable[P, AsyncIterator[R]]: ...
+        @overload
+        def __get__(
+            self, instance: None, owner: "type[WorkspaceMethods[Blocking]]"
+        ) -> Callable[Concatenate[Any, P], Iterator[R]]: ...
+        @overload
+        def __get__(
+            self, instance: None, owner: "type[WorkspaceMethods[Async]]"
+        ) -> Callable[Concatenate[Any, P], AsyncIterator[R]]: ...
+        def __get__(self, instance: Any, owner: Any) -> Any: ...
+
+
+def on_handle(function: Callable[Concatenate[WorkspaceHandle, P], R]) -> Callable[Concatenate[WorkspaceHandle, P], R]:
+    """Looks for the branch's daemon before each call, since a program may keep its workspace open across mounts."""
+
+    @functools.wraps(function)
+    def call(handle: WorkspaceHandle, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        handle.find_daemon()
+        return function(handle, *args, **kwargs)
+
+    return call
+
+
+def _on_history(function: Callable[Concatenate[History, P], R]) -> Callable[Concatenate[WorkspaceHandle, P], R]:
+    """Gives each call a new History, so that the call sees all earlier writes."""
+
+    @functools.wraps(function)
+    def call(handle: WorkspaceHandle, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return function(handle.history(), *args, **kwargs)
+
+    return call
+
+
+def _version(history: History, ref: str = "now") -> str:
+    """The version that `ref` names now. Unlike a ref such as "now", a version always names the same tree."""
+    return str(history.version(ref))
+
+
+def _read(history: History, ref: str, path: PathLike) -> bytes:
+    """The whole content of a file at `ref`, or a symlink's target."""
+    return b"".join(history.cat(ref, path))
+
+
+class WorkspaceMethods(Generic[Mode]):
+    """The base of both public classes. Each passes two functions that turn a Call and a Stream into its methods.
+
+    The context managers (atomic, step, supervise) and the endless feeds (follow, follow_steps) are not listed here,
+    because their async forms have code of their own for cancellation.
+    """
+
+    def __init__(self, handle: WorkspaceHandle) -> None:
+        self._handle = handle
+
+    def __init_subclass__(
+        cls, call: Callable[[Any], object] | None = None, stream: Callable[[Any], object] | None = None
+    ) -> None:
+        super().__init_subclass__()
+        if call and stream:  # a user's own subclass just inherits
+            for name, member in vars(WorkspaceMethods).items():
+                if isinstance(member, Call | Stream):
+                    setattr(cls, name, (call if isinstance(member, Call) else stream)(member.function))
+
+    @property
+    def name(self) -> str:
+        """The workspace's name."""
+        return self._handle.branch.workspace
+
+    @property
+    def branch(self) -> str:
+        """The branch's name."""
+        return self._handle.branch.name
+
+    savepoint = Call(on_handle(savepoints.savepoint))
+    rollback = Call(on_handle(rollbacks.rollback))
+    restore = Call(on_handle(merge_restore_undo.restore))
+    undo = Call(on_handle(merge_restore_undo.undo))
+    redo = Call(on_handle(merge_restore_undo.redo))
+    fork = Call(on_handle(forks.fork))
+    merge = Call(on_handle(merge_restore_undo.merge))
+    branches = Call(on_handle(forks.list_branches))
+    delete_savepoint = Call(on_handle(deletion.delete_savepoint))
+    delete_branch = Call(on_handle(deletion.delete_branch))
+    delete = Call(on_handle(deletion.delete_workspace))
+    deleted_branches = Call(on_handle(deletion.deleted_branches))
+    undelete_branch = Call(on_handle(deletion.undelete_branch))
+    gc = Call(on_handle(garbage_collection.gc))
+    retention = Call(on_handle(garbage_collection.retention))
+    set_retention = Call(on_handle(garbage_collection.set_retention))
+    purge = Call(on_handle(purges.purge))
+    run = Call(on_handle(run_command.run))
+    processes = Call(on_handle(sandbox_jobs.processes))
+    stop = Call(on_handle(sandbox_jobs.stop))
+    import_ = Call(on_handle(import_export.import_))
+    status = Call(on_handle(status.status))
+    quota = Call(on_handle(quotas.quota))
+    set_quota = Call(on_handle(quotas.set_quota))
+    set_objects = Call(on_handle(objects.set_objects))
+    move_objects = Call(on_handle(objects.move_objects))
+    stop_objects = Call(on_handle(objects.stop_objects))
+    claim_objects = Call(on_handle(objects.claim_objects))
+    objects = Call(on_handle(objects.objects))
+    add_effect = Call(on_handle(step_journal.add_effect))
+    revert = Call(on_handle(revert_replay.revert))
+    replay = Call(on_handle(revert_replay.replay))
+    bisect = Call(on_handle(bisect_runner.bisect))
+    review = Call(on_handle(branch_review.review))
+    policy = Call(on_handle(policy_checks.policy))
+    set_policy = Call(on_handle(policy_checks.set_policy))
+    approvals = Call(on_handle(policy_checks.approvals))
+    approve = Call(on_handle(policy_checks.approve))
+    decisions = Call(on_handle(policy_checks.decisions))
+    create_token = Call(on_handle(tenants.create_token))
+    tokens = Call(on_handle(tenants.tokens))
+    revoke_token = Call(on_handle(tenants.revoke_token))
+    backup = Call(on_handle(backups.create))
+    drill = Call(on_handle(restore_drills.drill))
+    drills = Call(on_handle(restore_drills.drills))
+
+    version = Call(_on_history(_version))
+    read = Call(_on_history(_read))
+    effects = Call(_on_history(step_journal.effects))
+    steps = Call(_on_history(step_journal.steps))
+    attachment = Call(_on_history(savepoint_data.attachment))
+    savepoints = Call(_on_history(History.savepoints))
+    diff = Call(_on_history(History.diff))
+    ls = Call(_on_history(History.ls))
+    check = Call(_on_history(History.check))
+    du = Call(_on_history(usage.du))
+    blame = Call(_on_history(blame.blame))
+    hash = Call(_on_history(hashes.tree_hash))
+    export = Call(_on_history(import_export.export))
+
+    patches = Stream(_on_history(History.patches))
+    cat = Stream(_on_history(History.cat))
+    deleted = Stream(_on_history(log.deleted))
+    _feed = Stream(_on_history(log.follow))
+    _step_feed = Stream(_on_history(step_journal.feed))
+    log = Stream(_on_history(log.log))
+    grep = Stream(_on_history(grep.grep))

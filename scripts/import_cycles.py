@@ -1,0 +1,22 @@
+"""A contract for import-linter: no module imports itself through others, even inside a function or for type checking.
+
+The built-in `acyclic_siblings` contract compares whole folders, so it cannot check a package whose folders use each
+other, such as store/.
+"""
+
+import graphlib
+
+from importlinter import Contract, ContractCheck, output
+
+
+class NoImportCycles(Contract):
+    def check(self, graph, verbose):
+        imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+        try:
+            graphlib.TopologicalSorter(imports).prepare()
+        except graphlib.CycleError as error:
+            return ContractCheck(kept=False, metadata={"cycle": error.args[1][::-1]})
+        return ContractCheck(kept=True)
+
+    def render_broken_contract(self, check):
+        output.print_error(" -> ".join(check.metadata["cycle"]))
