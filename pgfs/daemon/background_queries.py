@@ -17,10 +17,8 @@ PATIENCE_SECONDS = 3
 
 
 class BackgroundQueries:
-    nursery: trio.Nursery
-
-    def __init__(self, bridge: Bridge, database: Database) -> None:
-        self._bridge, self.database = bridge, database
+    def __init__(self, bridge: Bridge, database: Database, nursery: trio.Nursery) -> None:
+        self._bridge, self.database, self._nursery = bridge, database, nursery
 
     async def query(self, work: Callable[[], Awaitable[T]], is_idempotent: bool = True) -> T:
         async def once() -> T:
@@ -34,7 +32,7 @@ class BackgroundQueries:
         """Once, for work of any size. Each of its statements has the daemon's own bound."""
         return await self._bridge.run(work())
 
-    async def insist(self, work: Callable[[], Awaitable[T]]) -> T:
+    async def until_answered(self, work: Callable[[], Awaitable[T]]) -> T:
         """For as long as the mount lasts."""
         return await self._bridge.run(persist(work))
 
@@ -53,7 +51,7 @@ class BackgroundQueries:
                 over.set()
 
         try:
-            self.nursery.start_soon(run)
+            self._nursery.start_soon(run)
         except RuntimeError:  # the mount is ending
             over.set()
         return over

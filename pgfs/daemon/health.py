@@ -5,10 +5,8 @@ import os
 import resource
 from pathlib import Path
 
-import msgspec
 import trio
 
-from pgfs.daemon.lease.lease_loop import LeaseLoop
 from pgfs.errors import PgfsError
 from pgfs.fuse import operations
 from pgfs.model.measurements import Measurements
@@ -23,12 +21,11 @@ _PROBES, _PAUSE_SECONDS = 5, 0.05  # each idle connection may have been cut sinc
 _RESCUE_SECONDS = 0.5
 
 
-def measure(state: MountState, sharing: LeaseLoop | None, cache: DiskCache | None) -> Measurements:
-    queue, backlog, share = state.queue, state.queue.backlog(), sharing.share() if sharing else None
-    if sharing and sharing.is_overdue:
-        backlog = msgspec.structs.replace(backlog, problem=queue.progress.problem, hint=queue.progress.hint)
+def measure(state: MountState, cache: DiskCache | None) -> Measurements:
+    """Without the lease's figures, which a mount of a branch adds."""
+    queue = state.queue
     return Measurements(
-        backlog, share, queue.commit_lag, queue.committed_bytes, operations.requests, operations.errors,
+        queue.backlog(), None, queue.commit_lag, queue.committed_bytes, operations.requests, operations.errors,
         state.gate.cache_counts, cache.counts if cache else None, _resident_bytes(),
     )  # fmt: skip
 
@@ -52,8 +49,8 @@ async def forget_deleted_rescue(bridge: Bridge, database: Database, queue: Queue
     """Whoever deleted the branch has dealt with it. Without an answer, the mount goes on naming it."""
     if (name := queue.last_rescue) and not queue.progress.rescue_branch:
         with trio.move_on_after(_RESCUE_SECONDS), contextlib.suppress(PgfsError):
-            standing = await bridge.run(workspaces.rescue_branches(database, workspace))
-            if name not in standing and queue.last_rescue == name:
+            existing = await bridge.run(workspaces.rescue_branches(database, workspace))
+            if name not in existing and queue.last_rescue == name:
                 queue.last_rescue = None
 
 

@@ -9,6 +9,7 @@ import logging
 import os
 import resource
 import sys
+from typing import NoReturn
 
 import msgspec
 import trio
@@ -17,7 +18,7 @@ from pgfs import chdir
 from pgfs.daemon import logs
 from pgfs.daemon.control import protocol
 from pgfs.daemon.launch import MountSettings
-from pgfs.daemon.mount import Mount
+from pgfs.daemon.mount import lifecycle
 from pgfs.daemon.takeover import upgrade
 from pgfs.daemon.takeover.holder import HolderClient, Inheritance
 from pgfs.errors import PgfsError
@@ -41,6 +42,13 @@ def _main() -> None:
                 os.write(1, line)
             os.dup2(2, 1)
 
+    def give_up(error: PgfsError) -> NoReturn:
+        reply(protocol.encode_failure(error))
+        if not is_first:
+            log.error("cannot take over: %s", error.cause)
+        holder.dismiss("" if is_first else f"Its daemon ended, and the next could not take over. {error.cause}")
+        os._exit(1)  # a dead mount stays in place, so that nothing is written beneath it and `status` can say why
+
     holder = HolderClient(given, inheritance)
     try:
         logs.start(given.record)
@@ -48,15 +56,14 @@ def _main() -> None:
             why = f"the last daemon {inheritance.death}" if inheritance.death else "pgfs has been upgraded"
             log.warning("taking over the mount, since %s", why)
         _prepare()
-        mount = Mount(given.record, given.server, given.limits, holder)
-        trio.run(mount.run, lambda: reply(protocol.encode_result(os.getpid())))
+        trio.run(lifecycle.run, given, holder, lambda: reply(protocol.encode_result(os.getpid())), give_up)
     except PgfsError as error:
-        reply(protocol.encode_failure(error))
-        if not is_first:
-            log.error("cannot take over: %s", error.cause)
-        holder.dismiss("" if is_first else f"Its daemon ended, and the next could not take over. {error.cause}")
+        give_up(error)
     except BaseException as error:
-        log.critical("%s: %s", type(error).__name__, error, exc_info=error)
+        cause = error
+        while isinstance(cause, BaseExceptionGroup):  # each of trio's nurseries wraps it in one
+            cause = cause.exceptions[0]
+        log.critical("%s: %s", type(cause).__name__, cause, exc_info=error)
         os._exit(1)  # without waiting for any thread, so that the next daemon starts at once
 
 

@@ -2,7 +2,6 @@
 
 import logging
 import os
-from collections.abc import Callable
 
 import trio
 
@@ -34,24 +33,23 @@ class PastDirectory:
         self,
         record: Record,
         state: MountState,
+        notifier: Notifier,
         bridge: Bridge,
         database: Database,
         limits: Limits,
         cache: DiskCache | None,
     ) -> None:
-        self._record = record
+        self._record, self._notifier = record, notifier
         self._threads = trio.CapacityLimiter(_THREADS)
         self._tidying = trio.CancelScope()
-        self._notifier: Notifier | None = None
         source = PastReader(bridge, Trees(database, record.branch.workspace_id, cache=cache), state.gate, limits)
         queue = state.queue if record.writes else None
         resolver = RefResolver(source, database, record.branch, state.gate, queue, self._drain_other)
         self.requests = Past(source, resolver, state.recovery)
 
-    async def tidy(self, connection: Callable[[], int], lifeline: int) -> None:
+    async def tidy(self) -> None:
         """Has the kernel drop surplus trees, and names anew those that a program is still inside, for its getcwd."""
-        # A notice here can wait for the database, so it must not be in the way of a rollback's.
-        notifier = self._notifier = Notifier(connection, lifeline)
+        notifier = self._notifier
         at = os.path.join(os.fsencode(self._record.path), PAST_DIRECTORY, b"at")
         with self._tidying:
             while True:
@@ -66,8 +64,7 @@ class PastDirectory:
     async def close(self) -> None:
         self._tidying.cancel()
         await trio.lowlevel.checkpoint()
-        if self._notifier:
-            await self._notifier.close()
+        await self._notifier.close()
 
     async def _drain_other(self, branch: int) -> None:
         workspace = self._record.branch.workspace_key

@@ -32,10 +32,16 @@ _UNTOLD, _REMOUNT = "The kernel could not be told what changed", "unmount, and m
 class Notifier:
     """Each call returns when the kernel has acted. The mount must be served meanwhile."""
 
-    def __init__(self, connection: Callable[[], int], lifeline: int, node: Callable[[int], int] = int) -> None:
+    def __init__(
+        self,
+        connection: Callable[[], int],
+        lifeline: int,
+        node: Callable[[int], int] = int,
+        on_pid: Callable[[int | None], None] = lambda _: None,
+    ) -> None:
         """`lifeline` ends when nobody will serve the mount again. `node` gives the kernel's number for an inode."""
         self._connection, self._lifeline, self._node = connection, lifeline, node
-        self.on_pid: Callable[[int | None], None] = lambda _: None
+        self.on_pid = on_pid
         """Called with each new process's pid before its first task, and with None once the process has ended."""
         self._process: trio.Process | None = None
         self.turn, self._owes_reply = trio.Lock(), False

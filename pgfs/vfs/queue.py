@@ -217,14 +217,16 @@ class Queue:
         """Until start(), nothing counts as committed: the last daemon's spool may still be waiting."""
         self.progress = Progress(0)
 
-    def start(self, spool: Path | None, head: int, head_at: int) -> None:
-        """For a takeover: the queue was made without a spool, and its mount has now joined the branch."""
-        if spool:
-            self._spool = SpoolWriter(spool, head_at)
-            self.lease.refused_with = None
+    def start(self, head: int, head_at: int) -> None:
+        """Call once the mount has joined its workspace, and knows its version."""
         self.problem = self.hint = None
         self.continue_at(head, head_at)
         self._announce()
+
+    def make_writable(self, spool: Path, request_commit: Callable[[int], None]) -> None:
+        """For a queue that was made without a spool. Call after start()."""
+        self._spool, self._request_commit = SpoolWriter(spool, self.head_at), request_commit
+        self.lease.refused_with = None
 
     def continue_at(self, head: int, head_at: int, is_own: bool = True) -> None:
         """After a rollback, an edit or another mount's work, all of which find the queue empty."""

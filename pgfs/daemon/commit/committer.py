@@ -19,23 +19,24 @@ from pgfs.daemon.takeover.holder import HolderClient
 from pgfs.daemon.takeover.recovery import SPOOL, MountFacts
 from pgfs.model.progress import Progress
 from pgfs.store.log.writers import Writer
+from pgfs.vfs.filesystem import Filesystem
 
 log = logging.getLogger(__name__)
 
-_RESTART_SECONDS = 0.5
+_RESTART_SECONDS, _BRIEF_COMMIT_SECONDS = 0.5, 0.005
 _LAST_ATTEMPTS = 2  # a shutdown's signal kills a committer that is still starting
 _REPLY_BYTES = 1 << 16
 _decode = msgspec.json.Decoder(Progress).decode
 
 
 class Committer:
-    def __init__(self, server: subprocesses.Server, writer: Writer) -> None:
+    def __init__(self, server: Server, writer: Writer, note: Callable[[Progress], None]) -> None:
         self._settings = CommitterSettings(server, os.fsencode(writer.spool), writer.label)
         self._lock = writer.lock
         self._requests: int | None = None
         self._replies: int | None = None
         self._partial = b""
-        self._note: Callable[[Progress], None] = lambda _: None
+        self._note = note
         self._wanted = self._sent = 0
         self._finishing = False
 
@@ -52,8 +53,7 @@ class Committer:
         self._finishing = True
         self._ask_to_finish()
 
-    async def run(self, note: Callable[[Progress], None]) -> None:
-        self._note = note
+    async def run(self) -> None:
         last_attempts = _LAST_ATTEMPTS
         while last_attempts:
             last_attempts -= self._finishing
@@ -66,7 +66,7 @@ class Committer:
                     return
                 problem = f"The committer ended with status {status}."
             log.error("%s", problem)
-            note(Progress(0, problem, hint="it is tried again, and what is queued is safe in the spool"))
+            self._note(Progress(0, problem, hint="it is tried again, and what is queued is safe in the spool"))
             await trio.sleep(_RESTART_SECONDS)
 
     async def _run_once(self) -> int:
@@ -138,34 +138,54 @@ class Committer:
 
 
 class CommitPipeline:
-    def __init__(self, server: Server, writer: Writer, holder: HolderClient, facts: MountFacts) -> None:
-        self._server, self._holder, self._facts = server, holder, facts
-        self._take_on(writer)
+    """Connects a mount's queue to its writer's spool and committer. After a rescue, the mount gets a new writer."""
 
-    def start(self, nursery: trio.Nursery, note: Callable[[Progress], None], last_rescue: str | None) -> None:
+    def __init__(
+        self,
+        server: Server,
+        writer: Writer,
+        filesystem: Filesystem,
+        holder: HolderClient,
+        facts: MountFacts,
+        nursery: trio.Nursery,
+        connection: Callable[[], int],
+    ) -> None:
+        self._server, self._state, self._holder, self._facts = server, filesystem.state, holder, facts
+        self._nursery = nursery
+        self._take_on(writer)
+        self._state.queue.make_writable(writer.spool, self._request)
+        filesystem.await_commit = lambda: self._committer.await_reply(_BRIEF_COMMIT_SECONDS, connection())
+
+    def start(self) -> None:
         async def commit(writer: Writer, committer: Committer, ended: trio.Event) -> None:
-            await committer.run(note)
+            await committer.run()
             self._holder.drop(f"{SPOOL}{writer.id}")
             writer.let_go()
             ended.set()
 
-        self._nursery, self._note = nursery, note
         self._holder.keep(f"{SPOOL}{self.writer.id}", self.writer.owner)
-        self._facts.note(writer=self.writer.id, last_rescue=last_rescue)
-        nursery.start_soon(commit, self.writer, self.committer, self._ended)
-
-    def request(self, version: int) -> None:
-        self.committer.request(version)
+        self._facts.note(writer=self.writer.id, last_rescue=self._state.queue.last_rescue)
+        self._nursery.start_soon(commit, self.writer, self._committer, self._ended)
 
     async def finish(self) -> None:
         """Commits what it can, and leaves the branch."""
-        self.committer.finish()
+        self._committer.finish()
         await self._ended.wait()
 
-    def replace(self, writer: Writer, rescue: str) -> None:
+    def replace(self, writer: Writer) -> None:
         """Call when finish() has returned."""
         self._take_on(writer)
-        self.start(self._nursery, self._note, rescue)
+        self.start()
 
     def _take_on(self, writer: Writer) -> None:
-        self.writer, self.committer, self._ended = writer, Committer(self._server, writer), trio.Event()
+        self.writer, self._ended = writer, trio.Event()
+        self._committer = Committer(self._server, writer, self._state.note_progress)
+
+    def _request(self, version: int) -> None:
+        """A takeover may withdraw the operations of an unanswered request, so their commit waits for the answer."""
+        recovery = self._state.recovery
+        if recovery.is_in_doubt:
+            recovery.postponed.append(lambda: self._committer.request(version))
+            trio.lowlevel.current_trio_token().run_sync_soon(recovery.end)
+        else:
+            self._committer.request(version)

@@ -27,20 +27,21 @@ class CatchUp:
     def __init__(
         self,
         filesystem: Filesystem,
-        telling: KernelInvalidation,
-        forgetting: PurgeInvalidation,
+        invalidation: KernelInvalidation,
+        purges: PurgeInvalidation,
         planner: HandoverPlanner,
         bridge: Bridge,
         trees: Trees,
+        on_change: Callable[[int, int, bool], None] = lambda *_: None,
     ) -> None:
+        """`on_change` is given the versions before and after each change, and whether it was a purge."""
         self._filesystem, self._state = filesystem, filesystem.state
-        self.telling, self._forgetting = telling, forgetting
+        self._invalidation, self._purges = invalidation, purges
         self._planner, self._bridge, self._trees = planner, bridge, trees
-        self.on_change: Callable[[int, int, bool], None] = lambda *_: None
-        """Given the versions before and after, and whether it was a purge."""
+        self._on_change = on_change
         self._state.loader.follows = True
 
-    async def catch_up(
+    async def move_to(
         self, head: Head, shown: int | None = None, before_swap: Callable[[], None] = lambda: None
     ) -> None:
         """Call with the queue empty and without the lease. `shown` is for a tree that is on another branch."""
@@ -66,8 +67,8 @@ class CatchUp:
             notices = swap.swap(self._filesystem, difference, handover, as_microseconds(head.at), is_own=False)
         finally:
             gate.open()
-        self.telling.tell_soon(notices)
-        self.on_change(old[-1][1], head.version, False)
+        self._invalidation.tell_soon(notices)
+        self._on_change(old[-1][1], head.version, False)
 
     async def _plan(self, difference: TreeDifference) -> Handover:
         with trio.move_on_after(_PLANNING_SECONDS):
@@ -76,8 +77,8 @@ class CatchUp:
 
     async def forget(self) -> None:
         """After a purge."""
-        self.telling.tell_soon(await self._forgetting.forget())
-        self.on_change(self._state.queue.head, self._state.queue.head, True)
+        self._invalidation.tell_soon(await self._purges.forget())
+        self._on_change(self._state.queue.head, self._state.queue.head, True)
 
     async def _everything(self, old: View, new: View) -> TreeDifference:
         """gc has thinned the old tree, so all that the kernel knows counts as changed."""

@@ -24,14 +24,14 @@ class RescueRejoin:
         self,
         branch: Branch,
         state: MountState,
-        writing: CommitPipeline,
-        following: CatchUp,
+        commits: CommitPipeline,
+        catch_up: CatchUp,
         join: Callable[[], Coroutine[Any, Any, Writer]],
         bridge: Bridge,
         database: Database,
     ) -> None:
         self._branch, self._state = branch, state
-        self._writing, self._following, self._join = writing, following, join
+        self._commits, self._catch_up, self._join = commits, catch_up, join
         self._bridge, self._database = bridge, database
 
     async def free_dead_writers(self) -> None:
@@ -42,22 +42,20 @@ class RescueRejoin:
         """After a failure, call it again."""
         state, run, database = self._state, self._bridge.run, self._database
         await state.queue.drain()
-        await self._writing.finish()
-        rescued = await run(rescues.of_writer(database, self._branch.workspace_id, self._writing.writer.id))
+        await self._commits.finish()
+        rescued = await run(rescues.of_writer(database, self._branch.workspace_id, self._commits.writer.id))
         assert rescued
         writer = await run(self._join())
 
         def start_again() -> None:
             note_rescue(state, rescued)
             state.queue.restart(writer.spool)
-            self._writing.replace(writer, rescued.branch)
+            self._commits.replace(writer)
 
         try:
-            await self._following.catch_up(
-                await run(workspaces.head(database, self._branch)), rescued.head, start_again
-            )
+            await self._catch_up.move_to(await run(workspaces.head(database, self._branch)), rescued.head, start_again)
         finally:
-            if self._writing.writer is not writer:
+            if self._commits.writer is not writer:
                 writer.let_go()
         return writer.membership
 

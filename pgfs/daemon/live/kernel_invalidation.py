@@ -87,7 +87,12 @@ class KernelInvalidation:
     def stop(self) -> None:
         self._running.cancel()
 
-    async def keep_telling(self) -> None:
+    async def write_back_mapped_pages(self) -> None:
+        """Makes the kernel write what programs have stored through shared mappings."""
+        mappable = {handle.inode for handle in self._state.handles.values() if handle.can_dirty_pages}
+        await self.notifier.invalidate(inodes=mappable)
+
+    async def run(self) -> None:
         with self._running:
             await self._keep_telling()
 

@@ -38,10 +38,13 @@ Unit = dict[int, bytes]
 class OpenFiles:
     """Its calls also work while the gate is closed. They wait for the database without a bound."""
 
-    def __init__(self, filesystem: Filesystem) -> None:
-        self._state, self._directories = filesystem.state, filesystem.directories
-        self.device = 0
-        """The mount's."""
+    def __init__(self, filesystem: Filesystem, device: Callable[[], int]) -> None:
+        """`device` gives the mount's device number, which is known only once it is mounted."""
+        self._state, self._directories, self._device = filesystem.state, filesystem.directories, device
+
+    @property
+    def device(self) -> int:
+        return self._device()
 
     def by_inode(self) -> dict[int, list[Handle]]:
         found: dict[int, list[Handle]] = {}

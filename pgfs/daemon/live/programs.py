@@ -52,12 +52,17 @@ class ProgramGuard:
         files: OpenFiles,
         live: LiveBranch,
         sandbox: Sandbox,
-        rewinding: CheckpointRestore,
+        checkpoints: CheckpointRestore,
         database: Database,
         has_company: Callable[[], bool],
     ) -> None:
         self._record, self._state, self._files, self._live = record, state, files, live
-        self._sandbox, self._rewinding, self._database, self._has_company = sandbox, rewinding, database, has_company
+        self._sandbox, self._checkpoints, self._database, self._has_company = (
+            sandbox,
+            checkpoints,
+            database,
+            has_company,
+        )
 
     async def open_files(self, only_here: bool = False) -> list[OpenFile]:
         own = await self._live.bounded(self._files.listing)
@@ -79,7 +84,7 @@ class ProgramGuard:
             order = rollback.RollbackRequest(
                 request.rollback_to[0], request.caller, not self._may_stop_others(request.caller)
             )
-            doomed = await self._rewinding.would_stop(order, *request.rollback_to)
+            doomed = await self._checkpoints.would_stop(order, *request.rollback_to)
         chosen: dict[int | None, Program] = {}
         for inode, program in sorted(found, key=lambda each: (_REASONS.index(each[1].reason), each[1].path)):
             if program.pid not in chosen and program.pid not in doomed:
@@ -103,7 +108,7 @@ class ProgramGuard:
                     raise _MustStop(found)
                 forced.extend(found)
 
-            report = await self._rewinding.roll_back(order, lambda: self._live.roll_back(order, vet, owner))
+            report = await self._checkpoints.roll_back(order, lambda: self._live.roll_back(order, vet, owner))
             return replace(report, programs=forced) if forced else report
 
         try:
@@ -167,7 +172,7 @@ class ProgramGuard:
 
     def _service_of(self, program: Program) -> int | None:
         """By the tag of its job."""
-        tag = processes.job_tag(program.pid) if program.pid and self._sandbox.box else None
+        tag = processes.job_tag(program.pid) if program.pid and self._sandbox.instance else None
         return tag if any(job.tag == tag for job in self._sandbox.services.values()) else None
 
     @contextlib.asynccontextmanager
@@ -177,7 +182,7 @@ class ProgramGuard:
         services = {step: job for step, job in self._sandbox.services.items() if job.tag in tags}
         if services:
             async with self._sandbox.taking_turn():
-                members = await self._sandbox.box.members() if self._sandbox.box else []
+                members = await self._sandbox.instance.members() if self._sandbox.instance else []
                 await _end(pids | {member.host_pid for member in members if member.tag in tags})
         elif pids:
             await _end(pids)

@@ -1,18 +1,11 @@
 """After a purge, makes a mount read everything anew. It asks the database what went, so it is never told the secret."""
 
-import contextlib
 import stat
 from collections.abc import Callable
 
-import trio
-
-from pgfs.agents.attribution import Attribution
-from pgfs.daemon.live.kernel_invalidation import KernelInvalidation
-from pgfs.errors import PgfsError, UnavailableError
 from pgfs.model.operations import ROOT
 from pgfs.model.reports import Branch
 from pgfs.store.content import disk_cache
-from pgfs.store.log import seals
 from pgfs.store.pg.database import Database, persist
 from pgfs.store.pg.trio_bridge import Bridge
 from pgfs.store.trees import Trees
@@ -22,7 +15,6 @@ from pgfs.vfs.staleness import Notices
 from pgfs.vfs.state import MountState
 
 _INODES_PER_QUERY = 10_000
-_LOOKING_SECONDS = 1
 
 
 class PurgeInvalidation:
@@ -31,35 +23,13 @@ class PurgeInvalidation:
         branch: Branch,
         state: MountState,
         past: Past,
-        attribution: Attribution,
         bridge: Bridge,
         database: Database,
+        on_forgotten: Callable[[], None] = lambda: None,
     ) -> None:
         self._branch, self._state, self._past = branch, state, past
         self._bridge, self._database, self._trees = bridge, database, Trees(database, branch.workspace_id)
-        self._attribution, self._turn = attribution, trio.Lock()
-        self.on_forgotten: Callable[[], None] = lambda: None
-
-    async def follow_purges(self, telling: KernelInvalidation) -> None:
-        """For a mount of the past, which has no lease and so is not told of a purge on another machine."""
-        followed = 0
-        while True:
-            await trio.sleep(_LOOKING_SECONDS)
-            with contextlib.suppress(PgfsError, OSError):
-                if (
-                    purges := await self._bridge.run(seals.purges(self._database, self._branch.workspace_id))
-                ) != followed:
-                    await self.forget_read_only(telling)
-                    followed = purges
-
-    async def forget_read_only(self, telling: KernelInvalidation) -> None:
-        """For a mount of the past, which has no writers to hold."""
-        async with self._turn:
-            try:
-                notices = await self._state.gate.wait(self.forget)
-            except OSError as error:
-                raise UnavailableError(f"Gave up, since {error.strerror}.", "unmount, and mount again") from None
-            await telling.tell(notices)
+        self._on_forgotten = on_forgotten
 
     async def forget(self) -> Notices:
         """Call with the queue empty and held. Settle the notices when they are out."""
@@ -80,8 +50,6 @@ class PurgeInvalidation:
             state.tree.keep_only([])
             state.tree.replace(ROOT, found[ROOT], ())
             state.content.keep_only([])
-            for session in (each for host in self._attribution.hosts.values() for each in host.sessions.values()):
-                session.prompt = None  # it would go into the journal again with the next step
             for inode in lost.keys() | gone:
                 known[inode].place, known[inode].other_places = None, ()
                 known[inode].is_purged = inode in gone
@@ -93,7 +61,7 @@ class PurgeInvalidation:
         moved = [inode for inode in renamed if inode in found and stat.S_ISDIR(found[inode].mode)]
         notices = Notices([*names, *past_names], parents, [*known, *past_files], moved)
         state.stale.begin(notices, set())
-        self.on_forgotten()
+        self._on_forgotten()
         state.recovery.compact()  # it has the names too
         return notices
 

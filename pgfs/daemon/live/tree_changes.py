@@ -37,7 +37,7 @@ from pgfs.store.trees import Trees
 from pgfs.store.workspaces import Head
 from pgfs.vfs import swap
 from pgfs.vfs.filesystem import Filesystem
-from pgfs.vfs.gate import NotYet, patiently
+from pgfs.vfs.gate import patiently
 from pgfs.vfs.staleness import Notices
 from pgfs.vfs.swap_plan import Handover, TreeDifference
 
@@ -53,25 +53,24 @@ class LiveBranch:
     def __init__(
         self,
         record: Record,
-        writing: CommitPipeline,
-        sharing: LeaseLoop,
+        commits: CommitPipeline,
+        lease_loop: LeaseLoop,
         filesystem: Filesystem,
-        telling: KernelInvalidation,
+        invalidation: KernelInvalidation,
         planner: HandoverPlanner,
         bridge: Bridge,
         database: Database,
     ) -> None:
         self._record = record
         self._branch = record.branch
-        self._writing, self._sharing = writing, sharing
+        self._commits, self._lease_loop = commits, lease_loop
         self._filesystem = filesystem
         self._state = filesystem.state
-        self._telling, self._planner = telling, planner
+        self._invalidation, self._planner = invalidation, planner
         self._bridge = bridge
         self._database = database
         self._trees = Trees(database, record.branch.workspace_id)
-        self._turn = sharing.turn
-        sharing.write_back, sharing.finish_versions = self._write_back_pages, self._finish_versions
+        self._turn = lease_loop.turn
         self._doubt: object = None
 
     async def drain(self, write_back: bool = False) -> None:
@@ -84,7 +83,7 @@ class LiveBranch:
 
     def _require_history(self) -> None:
         if self._state.queue.is_halted:
-            raise DamageError(self._sharing.loss, AFTER_MISSING_HISTORY)
+            raise DamageError(self._lease_loop.loss, AFTER_MISSING_HISTORY)
 
     async def savepoint(
         self, name: str | None, message: str | None, caller: Caller, extras: Extras, expect: str | None = None
@@ -128,17 +127,9 @@ class LiveBranch:
 
     async def write_back(self) -> None:
         """Brings in what programs have stored through shared mappings."""
-        await self._write_back_pages()
+        await self._invalidation.write_back_mapped_pages()
         with contextlib.suppress(OSError):
             await self._state.gate.perform(self._filesystem.finish_versions)
-
-    async def _write_back_pages(self) -> None:
-        mappable = {handle.inode for handle in self._state.handles.values() if handle.can_dirty_pages}
-        await self._telling.notifier.invalidate(inodes=mappable)
-
-    def _finish_versions(self) -> None:
-        with contextlib.suppress(NotYet):
-            self._filesystem.finish_versions()
 
     async def roll_back(self, order: rollback.RollbackRequest, vet: Vet, owner: trio.Nursery) -> Rollback:
         """`vet` may refuse it by raising. No file can be opened or written from then on."""
@@ -146,7 +137,7 @@ class LiveBranch:
 
     async def rehearse_rollback(self, version: int) -> None:
         """For a bulk deletion that has just begun. Planning the queries takes longer than the rollback itself."""
-        await self._telling.notifier.look_up([b"/"])  # which starts it
+        await self._invalidation.notifier.look_up([b"/"])  # which starts it
         await trio.sleep(_REHEARSAL_SECONDS)
         old, database = self._state.loader.view, self._database
         if segment_of(tip_of(old)) == segment_of(version) and version < tip_of(old):
@@ -154,9 +145,9 @@ class LiveBranch:
             await self._bridge.run(stamps_for(database, self._branch, old, plan.new))
             await self._bridge.run(summarised(database, self._branch, plan.report()))
 
-    async def lend(self, client: Client, owner: trio.Nursery, forgetting: PurgeInvalidation | None) -> list[Holder]:
+    async def lend(self, client: Client, owner: trio.Nursery, purges: PurgeInvalidation | None) -> list[Holder]:
         """`forgetting` is for a purge, which changes history without moving the head."""
-        return await self._outlasting_doubt(lambda: self._lend(client, forgetting), "change", owner)
+        return await self._outlasting_doubt(lambda: self._lend(client, purges), "change", owner)
 
     async def _outlasting_doubt(self, change: Callable[[], Awaitable[T]], noun: str, owner: trio.Nursery) -> T:
         """A change whose commit is in doubt must carry on until the database says, but its caller need not."""
@@ -199,33 +190,31 @@ class LiveBranch:
         finally:
             self._doubt = None
 
-    async def _lend(self, client: Client, forgetting: PurgeInvalidation | None) -> list[Holder]:
+    async def _lend(self, client: Client, purges: PurgeInvalidation | None) -> list[Holder]:
         state = self._state
         async with self._holding():
             await self._drain_own_branch()
             await self.write_back()
-            with self._sharing.swapping(), state.queue.held():
+            with self._lease_loop.swapping(), state.queue.held():
                 await self._drain_own_branch()
-                loan = await self.query(lambda: appender.lend(self._database, self._branch, self._writing.writer.id))
+                loan = await self.query(lambda: appender.lend(self._database, self._branch, self._commits.writer.id))
                 await client.send(protocol.encode_result(loan))
                 while await client.shows_life(state.gate.stall_seconds / 2):
                     state.gate.prolong()
                 state.gate.prolong()
                 head = await self._until_certain(persist(lambda: appender.reclaim(self._database, self._branch, loan)))
-                if head.version == loan.head and not forgetting:
+                if head.version == loan.head and not purges:
                     return []
-                notices, handover = (
-                    (await self._forget(forgetting), Handover()) if forgetting else await self._catch_up(head)
-                )
+                notices, handover = (await self._forget(purges), Handover()) if purges else await self._catch_up(head)
             await self._write_again(handover.kept)
-            await self._telling.tell(notices)
-            return [] if forgetting else await self._holders(notices, handover)
+            await self._invalidation.tell(notices)
+            return [] if purges else await self._holders(notices, handover)
 
-    async def _forget(self, forgetting: PurgeInvalidation) -> Notices:
-        membership = self._writing.writer.membership
+    async def _forget(self, purges: PurgeInvalidation) -> Notices:
+        membership = self._commits.writer.membership
         number = (await self._until_certain(persist(membership.look))).last_purge
-        notices = await forgetting.forget()
-        self._sharing.note_purge(number)
+        notices = await purges.forget()
+        self._lease_loop.note_purge(number)
         return notices
 
     async def _catch_up(self, head: Head) -> tuple[Notices, Handover]:
@@ -254,10 +243,10 @@ class LiveBranch:
             text, new = await self.query(lambda: self._target(order.ref))
             removals = await self.query(lambda: removals_for(self._database, self._branch, new))
             await self.write_back()
-            with self._sharing.swapping(), state.queue.held():  # readers go on, and no write comes before the gate
+            with self._lease_loop.swapping(), state.queue.held():  # readers go on, and no write comes before the gate
                 await self._drain_own_branch()
                 stamps = await self.query(lambda: stamps_for(self._database, self._branch, state.loader.view, new))
-            with self._sharing.swapping(), state.gate.closed():
+            with self._lease_loop.swapping(), state.gate.closed():
                 await self._drain_own_branch()
                 plan = rollback.RollbackPlan(text, state.loader.view, new, removals)
                 await self._require_current(order.expect, tip_of(plan.old), tip_of(new))
@@ -270,7 +259,7 @@ class LiveBranch:
                 notices, handover = await self._swap(plan, order.caller, stamps)
                 report = plan.report(state.queue.head, effects)
                 await self._write_again(handover.kept)
-            await self._telling.tell(notices)
+            await self._invalidation.tell(notices)
             report = msgspec.structs.replace(report, open_for_writing=await self._holders(notices, handover))
         await trio.sleep(stamps.seconds_ahead())
         return report
@@ -281,7 +270,7 @@ class LiveBranch:
 
     async def _swap(self, plan: rollback.RollbackPlan, caller: Caller, stamps: NewTimes) -> tuple[Notices, Handover]:
         async def commit() -> tuple[View, int, dict[int, Attributes]]:
-            dated, states, writer = self._state.queue.stamp(), stamps.states(), self._writing.writer.id
+            dated, states, writer = self._state.queue.stamp(), stamps.states(), self._commits.writer.id
             head = await self._until_certain(
                 _settle(lambda: rollback.commit(self._database, self._branch, writer, plan, caller, dated, states))
             )

@@ -23,9 +23,9 @@ from pgfs.model.versions import View, distance
 from pgfs.store.pg.database import persist
 from pgfs.store.pg.trio_bridge import Bridge
 from pgfs.store.trees import Trees
+from pgfs.vfs.filesystem import Filesystem
 from pgfs.vfs.recovery_log import RecoveryTable
 from pgfs.vfs.staleness import Notices
-from pgfs.vfs.state import MountState
 from pgfs.vfs.swap_plan import Handover, TreeDifference
 
 log = logging.getLogger(__name__)
@@ -48,15 +48,16 @@ class Watchers:
     def __init__(
         self,
         top: Path,
-        state: MountState,
+        filesystem: Filesystem,
         files: OpenFiles,
-        telling: KernelInvalidation,
-        simulation: EventReplies,
+        invalidation: KernelInvalidation,
+        event_replies: EventReplies,
         bridge: Bridge,
         trees: Trees,
     ) -> None:
-        self._top, self._state, self._files, self._telling = os.fsencode(top), state, files, telling
-        self._simulation, self._bridge, self._trees = simulation, bridge, trees
+        state, filesystem.on_swap = filesystem.state, self._announce
+        self._top, self._state, self._files, self._invalidation = os.fsencode(top), state, files, invalidation
+        self._event_replies, self._bridge, self._trees = event_replies, bridge, trees
         self._unraised: RecoveryTable[tuple[View, View]] = state.recovery.table("events", tuple[View, View])
         """The swaps that have yet to get all their events, in order."""
         self._waiting = [
@@ -72,7 +73,7 @@ class Watchers:
         self.turn = trio.Lock()
         """While an event is raised, the notifier is inside the mount, and would keep it from being unmounted."""
 
-    def announce(self, difference: TreeDifference, handover: Handover, notices: Notices, is_own: bool) -> None:
+    def _announce(self, difference: TreeDifference, handover: Handover, notices: Notices, is_own: bool) -> None:
         """Call as the trees are swapped. The events follow once the kernel has had the notices."""
         self._latest = notices
         last = self._waiting[-1] if self._waiting else None
@@ -191,14 +192,14 @@ class Watchers:
                 return
             if spots is None:
                 return
-            self._simulation.begin(event)
+            self._event_replies.begin(event)
             try:
-                await self._telling.notifier.simulate(event.call, self._top, spots, event.is_directory)
+                await self._invalidation.notifier.simulate(event.call, self._top, spots, event.is_directory)
             finally:
-                self._simulation.begin(None)
+                self._event_replies.begin(None)
             if event.changes_name and event.is_directory:
                 # getcwd fails in a directory whose name the kernel has dropped.
-                await self._telling.notifier.look_up(
+                await self._invalidation.notifier.look_up(
                     self._top + p + b"/" + name for p, _, name in spots if p is not None
                 )
 

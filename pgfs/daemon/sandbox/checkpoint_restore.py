@@ -35,14 +35,14 @@ log = logging.getLogger(__name__)
 
 
 class CheckpointRestore:
-    def __init__(self, record: Record, sandbox: Sandbox, live: LiveBranch, errands: BackgroundQueries) -> None:
-        self._record, self._sandbox, self._live, self._errands = record, sandbox, live, errands
-        self._database, self._workspace = errands.database, record.branch.workspace_id
+    def __init__(self, record: Record, sandbox: Sandbox, live: LiveBranch, queries: BackgroundQueries) -> None:
+        self._record, self._sandbox, self._live, self._queries = record, sandbox, live, queries
+        self._database, self._workspace = queries.database, record.branch.workspace_id
 
     async def save(self, request: protocol.Save) -> Savepoint:
         """The processes stand still only until the files' version is known."""
         program = await trio.to_thread.run_sync(criu.program)
-        await self._errands.patiently(
+        await self._queries.patiently(
             lambda: quotas.require_room(self._database, self._record.branch, "a savepoint with processes")
         )
         if request.name is not None:
@@ -52,7 +52,7 @@ class CheckpointRestore:
         async with self._sandbox.taking_turn():
             with self._scratch() as directory:
                 async with self._frozen() as running:
-                    await process_dumps.dump(self._sandbox.box, running, program, directory)
+                    await process_dumps.dump(self._sandbox.instance, running, program, directory)
                     version, at = await self._live.settled_head(), datetime.now(UTC)
 
                 async def store() -> Savepoint:
@@ -63,7 +63,7 @@ class CheckpointRestore:
                         described = request.name, request.message, request.caller.actor, extras, at
                         return await savepoints.create(self._database, self._record.branch, version, *described)
 
-                return await self._errands.patiently(store)
+                return await self._queries.patiently(store)
 
     async def roll_back(self, order: RollbackRequest, perform: Callable[[], Awaitable[Rollback]]) -> Rollback:
         async with self._sandbox.taking_turn():
@@ -74,8 +74,8 @@ class CheckpointRestore:
                     image = await self._live.query(
                         lambda: process_images.find(self._database, self._workspace, report.ref, int(report.target))
                     )
-                    if box := self._sandbox.box:
-                        image = await self._prune(box, order, report, image, result)
+                    if instance := self._sandbox.instance:
+                        image = await self._prune(instance, order, report, image, result)
             if image:
                 await self._restore(image, result)
             await self._restart_services(order, result)
@@ -88,19 +88,21 @@ class CheckpointRestore:
 
     async def would_stop(self, order: RollbackRequest, ref: Ref, target: int) -> set[int]:
         """The pids that roll_back() ends by itself."""
-        if not (box := self._sandbox.box):
+        if not (instance := self._sandbox.instance):
             return set()
         image = await self._live.query(lambda: process_images.find(self._database, self._workspace, ref.text, target))
-        doomed, _ = await self._doomed(box, await box.members(), order, ref, target, image)
+        doomed, _ = await self._doomed(instance, await instance.members(), order, ref, target, image)
         return {member.host_pid for member in doomed}
 
     async def follow_edit(self, before: int, after: int, is_purge: bool) -> None:
-        if self._sandbox.box and (before != after or is_purge):
+        if self._sandbox.instance and (before != after or is_purge):
             async with self._sandbox.taking_turn():
                 try:
-                    if (box := self._sandbox.box) and (is_purge or await self._has_layer_changed(before, after)):
-                        async with box.frozen():
-                            await box.renew()
+                    if (instance := self._sandbox.instance) and (
+                        is_purge or await self._has_layer_changed(before, after)
+                    ):
+                        async with instance.frozen():
+                            await instance.renew()
                 except PgfsError as error:
                     log.warning("the sandbox may show files as they were before an edit: %s", error.cause)
 
@@ -110,31 +112,36 @@ class CheckpointRestore:
             image = await self._live.query(
                 lambda: process_images.find(self._database, self._workspace, request.savepoint, request.version)
             )
-            if image and not self._sandbox.box:
+            if image and not self._sandbox.instance:
                 await self._restore(image, result)
         return result
 
     async def _prune(
-        self, box: SandboxInstance, order: RollbackRequest, report: Rollback, image: Image | None, result: Aftermath
+        self,
+        instance: SandboxInstance,
+        order: RollbackRequest,
+        report: Rollback,
+        image: Image | None,
+        result: Aftermath,
     ) -> Image | None:
         """Stops what the rollback takes back. Returns the image, if it can be restored."""
-        found, ref = await box.members(), spelled_as(order.ref, report.ref)
-        doomed, obstacle = await self._doomed(box, found, order, ref, int(report.target), image)
+        found, ref = await instance.members(), spelled_as(order.ref, report.ref)
+        doomed, obstacle = await self._doomed(instance, found, order, ref, int(report.target), image)
         if obstacle:
             result.problems.append(f"The saved processes did not come back, since {obstacle}.")
             image = None
-        result.stopped.extend(await box.describe(doomed))
+        result.stopped.extend(await instance.describe(doomed))
         if len(doomed) == len(found):
-            await self._sandbox.close_box()
+            await self._sandbox.close_instance()
         else:
-            await box.kill(doomed)
+            await instance.kill(doomed)
             if report.version and await self._has_layer_changed(int(report.before), int(report.version)):
-                await box.renew()
+                await instance.renew()
         return image
 
     async def _doomed(
         self,
-        box: SandboxInstance,
+        instance: SandboxInstance,
         found: list[SandboxProcess],
         order: RollbackRequest,
         ref: Ref,
@@ -143,7 +150,7 @@ class CheckpointRestore:
     ) -> tuple[list[SandboxProcess], str | None]:
         """Those that a rollback stops, and what keeps it from restoring the image, if anything does."""
         asker, obstacle = {each.pid for each in processes.lineage(order.caller.pid or 0)}, None
-        spared = {each for each in found if each.host_pid in asker or not _may_stop(box, each, order)}
+        spared = {each for each in found if each.host_pid in asker or not _may_stop(instance, each, order)}
         if image and not spared:
             return found, None
         if image:
@@ -158,7 +165,7 @@ class CheckpointRestore:
             program = await trio.to_thread.run_sync(criu.program)
 
             async def unpack(names: Set[str]) -> None:
-                await self._errands.patiently(
+                await self._queries.patiently(
                     lambda: process_images.unpack(self._database, self._workspace, image, names, directory, _secret())
                 )
 
@@ -178,10 +185,10 @@ class CheckpointRestore:
 
     @contextlib.asynccontextmanager
     async def _frozen(self) -> AsyncIterator[list[SandboxProcess]]:
-        if not self._sandbox.box:
+        if not self._sandbox.instance:
             yield []
             return
-        async with self._sandbox.box.frozen() as running:
+        async with self._sandbox.instance.frozen() as running:
             yield running
 
     @contextlib.contextmanager
@@ -197,8 +204,8 @@ class CheckpointRestore:
             shutil.rmtree(directory, ignore_errors=True)
 
 
-def _may_stop(box: SandboxInstance, member: SandboxProcess, order: RollbackRequest) -> bool:
-    job = box.jobs.get(member.tag or 0)
+def _may_stop(instance: SandboxInstance, member: SandboxProcess, order: RollbackRequest) -> bool:
+    job = instance.jobs.get(member.tag or 0)
     return not order.only_own or (job is not None and job.recipe.caller.actor == order.caller.actor)
 
 

@@ -39,13 +39,17 @@ def program() -> str:
     return found
 
 
-async def run(box: SandboxInstance, job: Job, command: list[str], descriptors: list[int], lowest_pid: int = 0) -> None:
+async def run(
+    instance: SandboxInstance, job: Job, command: list[str], descriptors: list[int], lowest_pid: int = 0
+) -> None:
     with tempfile.TemporaryFile() as said:
         words, given = (
             [os.fsencode(word) for word in (*command, *_COMMON)],
             [said.fileno(), said.fileno(), *descriptors],
         )
-        if await box.link.ended(await box.link.ask("start_tool", job.tag, words, lowest_pid, descriptors=given)):
+        if await instance.link.ended(
+            await instance.link.ask("start_tool", job.tag, words, lowest_pid, descriptors=given)
+        ):
             said.seek(0)
             text = said.read(1 << 20).decode(errors="replace")
             log.warning("CRIU said: %s", text[-_LOGGED_CHARACTERS:])

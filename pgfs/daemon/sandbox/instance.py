@@ -22,10 +22,15 @@ from pgfs.model.sandboxes import Place, Process, Recipe
 
 class SandboxInstance:
     def __init__(
-        self, link: KeeperClient, attribution: Attribution, outputs: OutputCopier, save: Callable[[], None]
+        self,
+        link: KeeperClient,
+        attribution: Attribution,
+        outputs: OutputCopier,
+        nursery: trio.Nursery,
+        save: Callable[[], None],
     ) -> None:
         """`save` is called after each change that the next daemon must know of."""
-        self._attribution, self._outputs, self._save = attribution, outputs, save
+        self._attribution, self._outputs, self._nursery, self._save = attribution, outputs, nursery, save
         self.is_frozen = False
         self.link = link
         self.jobs: dict[int, Job] = {}
@@ -34,7 +39,7 @@ class SandboxInstance:
         """Where the overlays from before a rollback are."""
 
     async def open(self, plan: dict[str, object]) -> None:
-        await self.link.start(plan, self._outputs.nursery)
+        await self.link.start(plan, self._nursery)
         self._attribution.keeper = self.link.pid
         self._save()
         await self.link.ask("build")
@@ -49,10 +54,10 @@ class SandboxInstance:
 
     async def take_over(self) -> None:
         """Ends what the last daemon was starting, and finishes what it had stopped the processes for."""
-        self._outputs.nursery.start_soon(self.link.listen)
+        self._nursery.start_soon(self.link.listen)
         for job in self.jobs.values():
             if job.leader:
-                self._outputs.nursery.start_soon(self._await_end, job, job.leader)
+                self._nursery.start_soon(self._await_end, job, job.leader)
         starting = {tag for tag, job in self.jobs.items() if job.is_starting}
         await self.kill([member for member in await self.members() if member.tag in starting])
         if self.is_frozen:
@@ -86,7 +91,7 @@ class SandboxInstance:
             job.leader, pid = await self.link.ask("start", *arguments, descriptors=streams)
         except KeeperError as error:
             raise _failure(error, recipe) from None
-        self._outputs.nursery.start_soon(self._await_end, job, job.leader)
+        self._nursery.start_soon(self._await_end, job, job.leader)
         job.command = next((member for member in await self.members() if member.pid == pid), None)
         job.is_starting = False
         self._save()

@@ -57,21 +57,19 @@ class Job:
 class OutputCopier:
     """Copies pipes and terminals' masters to logs. The holder keeps them open, or a takeover would break them."""
 
-    nursery: trio.Nursery
+    def __init__(self, holder: HolderClient, directory: Path, nursery: trio.Nursery) -> None:
+        self._holder, self.directory, self._nursery = holder, directory, nursery
 
-    def __init__(self, holder: HolderClient, directory: Path) -> None:
-        self._holder, self.directory = holder, directory
-
-    def start(self, nursery: trio.Nursery) -> None:
-        self.nursery = nursery
+    def resume(self) -> None:
+        """Goes on with the copying that the last daemon left."""
         for name, descriptor in self._holder.inherited.items():
             if name.startswith(_OUTPUT):
-                nursery.start_soon(self._copy, os.dup(descriptor), name)
+                self._nursery.start_soon(self._copy, os.dup(descriptor), name)
 
     def add(self, descriptor: int, log: Path) -> None:
         """Takes over the descriptor."""
         self._holder.keep(name := f"{_OUTPUT}{os.urandom(8).hex()} {log.name}", descriptor)
-        self.nursery.start_soon(self._copy, descriptor, name)
+        self._nursery.start_soon(self._copy, descriptor, name)
 
     async def _copy(self, descriptor: int, name: str) -> None:
         await _drain(descriptor, self.directory / name.rpartition(" ")[2])

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 import signal
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 
 import trio
 from msgspec.structs import replace
@@ -13,9 +13,10 @@ from pgfs import config, processes
 from pgfs.agents import sessions
 from pgfs.agents.attribution import Attribution
 from pgfs.daemon.control import protocol
-from pgfs.daemon.control.server import INNER_SOCKET, Answer, Client, ControlSocket
+from pgfs.daemon.control.server import INNER_SOCKET, Client, ControlSocket
 from pgfs.daemon.registry import Record
 from pgfs.daemon.sandbox import mount_plan
+from pgfs.daemon.sandbox.command_relay import relay
 from pgfs.daemon.sandbox.credentials import HiddenPaths
 from pgfs.daemon.sandbox.instance import SandboxInstance
 from pgfs.daemon.sandbox.jobs import Job, OutputCopier
@@ -25,8 +26,9 @@ from pgfs.daemon.subprocesses import Server
 from pgfs.daemon.takeover.holder import HolderClient
 from pgfs.errors import PgfsError, RefusedError
 from pgfs.model import credentials, paths
-from pgfs.model.sandboxes import INSIDE, Process, Recipe
-from pgfs.vfs.recovery_log import RecoveryLog, RecoveryTable
+from pgfs.model.sandboxes import INSIDE, Confinement, Process, Recipe
+from pgfs.vfs.recovery_log import RecoveryTable
+from pgfs.vfs.state import MountState
 
 log = logging.getLogger(__name__)
 
@@ -34,47 +36,44 @@ _CLIENT_CHECK_SECONDS = 0.1
 
 
 class Sandbox:
-    nursery: trio.Nursery
-
     def __init__(
         self,
         record: Record,
         server: Server,
         holder: HolderClient,
-        recovery: RecoveryLog,
+        state: MountState,
         attribution: Attribution,
-        answer: Answer,
-        fails_closed: Callable[[], bool],
+        nursery: trio.Nursery,
+        answer_hook: Callable[[protocol.Hook, Client], Awaitable[object]],
     ) -> None:
-        """`answer` is for requests from inside."""
+        """`answer_hook` is for the events of agents that run inside."""
         self._record, self._server, self._attribution = record, server, attribution
-        self._holder, self._answer, self._fails_closed = holder, answer, fails_closed
+        self._holder, self._state, self._nursery, self._answer_hook = holder, state, nursery, answer_hook
         self._turn = trio.Lock()
         self._control: ControlSocket | None = None
         self._spare: KeeperClient | None = None
         self._allowed: tuple[str, ...] = ()
         self._concealed = HiddenPaths(set(), {})
-        self.box: SandboxInstance | None = None
+        self.instance: SandboxInstance | None = None
         self.services: dict[int | None, Job] = {}
         """The latest job of each, by its step."""
         self._attended: dict[int, Job] = {}
         """The jobs whose clients have yet to hear how they ended, by the ticket that each was given."""
-        self._outputs, self._recovery = OutputCopier(holder, record.directory / "output"), recovery
-        self._saved: RecoveryTable[SavedSandbox] = recovery.table("sandbox", SavedSandbox)
+        self._outputs = OutputCopier(holder, record.directory / "output", nursery)
+        self._saved: RecoveryTable[SavedSandbox] = state.recovery.table("sandbox", SavedSandbox)
         if saved := self._saved.get(0):
             self._restore(saved)
 
-    def start(self, nursery: trio.Nursery) -> None:
-        self.nursery = nursery
-        self._outputs.start(nursery)
+    def start(self) -> None:
+        self._outputs.resume()
         if INNER_SOCKET in self._holder.inherited:
             self._listen_inside()
-        if not self.box:
+        if not self.instance:
             self._holder.drop(TETHER)
         if self._saved:
-            nursery.start_soon(self._take_over)
+            self._nursery.start_soon(self._take_over)
         for ticket, job in self._attended.items():
-            nursery.start_soon(self._end_with_client, ticket, job)
+            self._nursery.start_soon(self._end_with_client, ticket, job)
 
     @contextlib.asynccontextmanager
     async def taking_turn(self) -> AsyncIterator[None]:
@@ -82,34 +81,34 @@ class Sandbox:
             try:
                 yield
             finally:
-                if self.box and await self.box.is_empty():
-                    await self.close_box()
-                for job in self.box.jobs.values() if self.box else ():
+                if self.instance and await self.instance.is_empty():
+                    await self.close_instance()
+                for job in self.instance.jobs.values() if self.instance else ():
                     job.is_starting = False
                 self._save()
 
     async def opened(self, recipe: Recipe) -> SandboxInstance:
         """Call within a turn."""
         concealed = await trio.to_thread.run_sync(mount_plan.concealment, recipe)
-        if self.box and not self.box.link.is_open:
-            await self.close_box()
-        if self.box and (difference := await trio.to_thread.run_sync(self._difference, recipe, concealed)):
-            if not await self.box.is_empty():
+        if self.instance and not self.instance.link.is_open:
+            await self.close_instance()
+        if self.instance and (difference := await trio.to_thread.run_sync(self._difference, recipe, concealed)):
+            if not await self.instance.is_empty():
                 raise RefusedError(
                     f"This branch's sandbox is running, and {difference}.",
                     "its runs share their files: end it with pgfs stop --all, or use a fork with --branch",
                 )
-            await self.close_box()
-        if not self.box:
+            await self.close_instance()
+        if not self.instance:
             record, self._allowed, self._concealed = self._record, recipe.credentials, concealed
             planned = await trio.to_thread.run_sync(mount_plan.plan, record, self._server, recipe, concealed)
-            mount_plan.furnish(record, self._fails_closed())
+            mount_plan.furnish(record, self._state.guard.policy.fail_closed)
             if not self._control:
                 self._listen_inside()
-            self.box = SandboxInstance(await self._take_keeper(), self._attribution, self._outputs, self._save)
-            await self.box.open(planned)
-        await self.box.show(recipe.places)
-        return self.box
+            self.instance = self._new_instance(await self._take_keeper())
+            await self.instance.open(planned)
+        await self.instance.show(recipe.places)
+        return self.instance
 
     def _difference(self, recipe: Recipe, concealed: HiddenPaths) -> str | None:
         """Between the credentials that the open box shows, and those that this command is to see."""
@@ -118,10 +117,10 @@ class Sandbox:
         path = self._concealed.leaves_open(concealed)
         return path and f"does not hide {paths.from_disk(path)}"
 
-    async def close_box(self) -> None:
-        if box := self.box:
-            await box.close()
-            self.box = None
+    async def close_instance(self) -> None:
+        if instance := self.instance:
+            await instance.close()
+            self.instance = None
             self._save()
 
     async def launch(self, recipe: Recipe, client: Client) -> Process | int:
@@ -132,11 +131,11 @@ class Sandbox:
                 async with self._turn:
                     if recipe.is_service:
                         return await self.start_service(recipe)
-                    box = await self.opened(recipe)
-                    await box.forget_ended_jobs()
-                    job = await box.new_job(self._adapted(recipe))
+                    instance = await self.opened(recipe)
+                    await instance.forget_ended_jobs()
+                    job = await instance.new_job(self._adapted(recipe))
                     job.client = processes.birth_of(client.pid)
-                    await box.start(job, streams)
+                    await instance.start(job, streams)
                     self._attended[ticket := int.from_bytes(os.urandom(7))] = job
                     self._save()
             except PgfsError:
@@ -174,18 +173,18 @@ class Sandbox:
             self._save()
         if masters:  # or whatever it has left running would fail at its next write
             await client.more()
-            if self.box:
-                self.box.log_from(job, masters.pop())
+            if self.instance:
+                self.instance.log_from(job, masters.pop())
         return job.returncode
 
     async def start_service(self, recipe: Recipe) -> Process:
         """Call within a turn."""
-        box = await self.opened(recipe)
-        job = await box.new_job(self._adapted(recipe))
+        instance = await self.opened(recipe)
+        job = await instance.new_job(self._adapted(recipe))
         (output, writing), null = os.pipe(), os.open(os.devnull, os.O_RDONLY)
-        box.log_from(job, output)
+        instance.log_from(job, output)
         try:
-            member = await box.start(job, [null, writing, writing])
+            member = await instance.start(job, [null, writing, writing])
         finally:
             os.close(null)
             os.close(writing)
@@ -195,7 +194,11 @@ class Sandbox:
 
     async def processes(self) -> list[Process]:
         """Oldest first, and then the services that have ended."""
-        found = await self.box.describe(sorted(await self.box.members(), key=lambda m: m.ticks)) if self.box else []
+        found = (
+            await self.instance.describe(sorted(await self.instance.members(), key=lambda m: m.ticks))
+            if self.instance
+            else []
+        )
         running = {process.service for process in found}
         return found + [job.describe(None) for step, job in self.services.items() if step not in running]
 
@@ -212,65 +215,83 @@ class Sandbox:
                 raise RefusedError(f"{request.caller.actor} may not stop what {other.actor} started.", "ask a person")
             for process in chosen:
                 self.services.pop(process.service, None)
-            if not (box := self.box):
+            if not (instance := self.instance):
                 return chosen
-            async with box.frozen():
+            async with instance.frozen():
                 doomed = {process.host_pid for process in chosen}
-                for member in (found := await box.members()):
+                for member in (found := await instance.members()):
                     doomed.update([member.host_pid] * (member.parent in doomed))
-                stopped = await box.describe(found := [member for member in found if member.host_pid in doomed])
-                await box.kill(found)
+                stopped = await instance.describe(found := [member for member in found if member.host_pid in doomed])
+                await instance.kill(found)
             return stopped + [process for process in chosen if process.pid is None]
 
     def _listen_inside(self) -> None:
         directory = mount_plan.socket_directory(self._record, mount_plan.inside_directory(self._record))
         self._control = ControlSocket(self._record, self._holder, directory)
-        self.nursery.start_soon(self._control.serve, self._answer)
+        self._nursery.start_soon(self._control.serve, self._answer_inside)
+
+    async def _answer_inside(self, request: protocol.Request, client: Client) -> object:
+        """A sandboxed process may only report an agent's event, or have a pgfs command run for it."""
+        if isinstance(request, protocol.Hook):
+            return await self._answer_hook(request, client)
+        instance, identity = self.instance, await self._state.callers.inspect(client.pid, client.uid, b"pgfs")
+        caller = identity.commanding(client.pid)
+        if not (
+            isinstance(request, protocol.Relay)
+            and instance
+            and processes.job_tag(client.pid) in instance.jobs
+            and caller.is_agent
+        ):
+            raise RefusedError("A sandbox may not ask for that.", "run the command outside it")
+        return await relay(request, client, Confinement(self._record.key, instance.places, request.directory, caller))
+
+    def _new_instance(self, keeper: KeeperClient) -> SandboxInstance:
+        return SandboxInstance(keeper, self._attribution, self._outputs, self._nursery, self._save)
 
     def _save(self) -> None:
-        box = self.box if self.box and self.box.link.pid else None
+        instance = self.instance if self.instance and self.instance.link.pid else None
         jobs = list(
-            dict.fromkeys([*(box.jobs.values() if box else ()), *self.services.values(), *self._attended.values()])
+            dict.fromkeys(
+                [*(instance.jobs.values() if instance else ()), *self.services.values(), *self._attended.values()]
+            )
         )
-        if not (box or jobs or self._saved):
+        if not (instance or jobs or self._saved):
             return
         saved = SavedSandbox(
             list(map(SavedJob.of, jobs)), None, list(map(jobs.index, self.services.values())),
             {ticket: jobs.index(job) for ticket, job in self._attended.items()},
         )  # fmt: skip
-        if box:
-            former, own = list(map(os.fsencode, box.former)), list(map(jobs.index, box.jobs.values()))
+        if instance:
+            former, own = list(map(os.fsencode, instance.former)), list(map(jobs.index, instance.jobs.values()))
             hidden = set(map(os.fsencode, self._concealed.hidden))
             saved.box = SavedInstance(
-                box.link.birth, list(box.places), former, box.is_frozen, own, self._allowed, hidden
+                instance.link.birth, list(instance.places), former, instance.is_frozen, own, self._allowed, hidden
             )
         if saved != self._saved.get(0):
             self._saved.put(0, saved)
-            self._recovery.save()
+            self._state.recovery.save()
 
     def _restore(self, saved: SavedSandbox) -> None:
         jobs = [job.restored() for job in saved.jobs]
         self.services = {jobs[each].recipe.caller.step: jobs[each] for each in saved.services}
         self._attended = {ticket: jobs[each] for ticket, each in saved.attended.items()}
         if saved.box and TETHER in self._holder.inherited:
-            self.box = SandboxInstance(
-                KeeperClient(self._holder, self._on_empty), self._attribution, self._outputs, self._save
-            )
+            self.instance = self._new_instance(KeeperClient(self._holder, self._on_empty))
             self._allowed, self._concealed = (
                 saved.box.credentials,
                 HiddenPaths(set(map(os.fsdecode, saved.box.hidden)), {}),
             )
-            self.box.inherit(saved.box, [jobs[each] for each in saved.box.jobs])
+            self.instance.inherit(saved.box, [jobs[each] for each in saved.box.jobs])
         for job in jobs:
-            if not (job.ended.is_set() or (self.box and job in self.box.jobs.values())):
+            if not (job.ended.is_set() or (self.instance and job in self.instance.jobs.values())):
                 job.returncode = -signal.SIGKILL
                 job.ended.set()
 
     async def _take_over(self) -> None:
         async with self.taking_turn():
             try:
-                if self.box:
-                    await self.box.take_over()
+                if self.instance:
+                    await self.instance.take_over()
             except PgfsError as error:
                 log.warning("the sandbox may show files as they were before a rollback: %s", error.cause)
 
@@ -286,7 +307,7 @@ class Sandbox:
         link, self._spare = self._spare, None
         if not link or link.has_died():
             await (link := KeeperClient(self._holder, self._on_empty)).spawn()
-        self.nursery.start_soon(self._spawn_spare)
+        self._nursery.start_soon(self._spawn_spare)
         return link
 
     async def _spawn_spare(self) -> None:
@@ -298,7 +319,7 @@ class Sandbox:
 
     def _adapted(self, recipe: Recipe) -> Recipe:
         """A command joins restored processes in the network that they had to move to."""
-        assert self.box
+        assert self.instance
         hidden = {
             name.encode()
             for name in (*mount_plan.SECRET_VARIABLES, sessions.ACTOR, INSIDE, "PGFS_HOME", "SSH_AUTH_SOCK")
@@ -312,7 +333,7 @@ class Sandbox:
         } | ({"SSH_AUTH_SOCK": credentials.AGENT_SOCKET} if recipe.ssh_agent else {})
         environment = [entry for entry in recipe.environment if entry.partition(b"=")[0] not in hidden]
         environment += [os.fsencode(f"{name}={value}") for name, value in own.items()]
-        is_offline = recipe.is_offline or any(job.is_displaced for job in self.box.jobs.values())
+        is_offline = recipe.is_offline or any(job.is_displaced for job in self.instance.jobs.values())
         return replace(recipe, environment=environment, is_offline=is_offline)
 
     def _on_empty(self) -> None:
@@ -321,7 +342,7 @@ class Sandbox:
                 pass
 
         with contextlib.suppress(RuntimeError):  # the mount is ending
-            self.nursery.start_soon(look)
+            self._nursery.start_soon(look)
 
 
 async def _pass_on_signals(job: Job, client: Client) -> None:

@@ -47,22 +47,22 @@ class _Manifest(msgspec.Struct, frozen=True):
     last_pid: int = 0
 
 
-async def dump(box: SandboxInstance | None, running: list[SandboxProcess], program: str, directory: Path) -> None:
+async def dump(instance: SandboxInstance | None, running: list[SandboxProcess], program: str, directory: Path) -> None:
     manifest = _Manifest()
-    if box:
-        trees = _trees(await box.members())
+    if instance:
+        trees = _trees(await instance.members())
         things = await trio.to_thread.run_sync(
             lambda: {root: set().union(*map(process_table.open_things, tree)) for root, tree in trees.items()}
         )
-        _require_apart(box, things)
+        _require_apart(instance, things)
         saved = []
-        for job in box.jobs.values():
+        for job in instance.jobs.values():
             if roots := [root for root in trees if root.tag == job.tag]:
-                saved.append(await _dump_job(box, job, roots, things, program, directory))
-        if strays := [root.pid for root in trees if root.tag not in box.jobs]:
+                saved.append(await _dump_job(instance, job, roots, things, program, directory))
+        if strays := [root.pid for root in trees if root.tag not in instance.jobs]:
             raise PgfsError(f"Process {strays[0]} is just starting or ending.", "try again")
         last = await trio.to_thread.run_sync(process_table.last_thread, [m for tree in trees.values() for m in tree])
-        manifest = _Manifest(saved, box.places, box.former, [member.pid for member in running], last)
+        manifest = _Manifest(saved, instance.places, instance.former, [member.pid for member in running], last)
     (directory / _MANIFEST).write_bytes(msgspec.json.encode(manifest))
 
 
@@ -75,10 +75,10 @@ async def restore(
     if not manifest.jobs:
         return result
     async with _meanwhile(lambda: unpack(files - {_MANIFEST})):
-        box = await sandbox.opened(replace(manifest.jobs[0].recipe, places=manifest.places))
+        instance = await sandbox.opened(replace(manifest.jobs[0].recipe, places=manifest.places))
         listening = await trio.to_thread.run_sync(process_table.listening_ports, "self")
-    await box.link.ask("stand_in_for", manifest.former)
-    box.former = manifest.former
+    await instance.link.ask("stand_in_for", manifest.former)
+    instance.former = manifest.former
     online = [job for job in manifest.jobs if not job.recipe.is_offline or job.is_displaced]
     taken = sorted({port for job in online for port in job.ports} & {*listening.values()})
     if taken:
@@ -87,15 +87,15 @@ async def restore(
             " sandboxed runs join."
         )
     for saved in manifest.jobs:
-        job = await box.new_job(replace(saved.recipe, is_offline=bool(taken) or saved not in online))
+        job = await instance.new_job(replace(saved.recipe, is_offline=bool(taken) or saved not in online))
         job.is_displaced = bool(taken) and saved in online
-        if problems := await _restore_job(box, job, saved, program, directory, manifest.last_pid + _SPARE_PIDS):
+        if problems := await _restore_job(instance, job, saved, program, directory, manifest.last_pid + _SPARE_PIDS):
             result.problems.extend(problems)
         elif job.recipe.is_service:
             sandbox.services[job.recipe.caller.step] = job
-    found = await box.members()
+    found = await instance.members()
     process_table.thaw([member for member in found if member.pid in manifest.running])
-    result.restored.extend(await box.describe(found))
+    result.restored.extend(await instance.describe(found))
     return result
 
 
@@ -132,9 +132,9 @@ def _trees(found: list[SandboxProcess]) -> dict[SandboxProcess, list[SandboxProc
     return trees
 
 
-def _require_apart(box: SandboxInstance, things: dict[SandboxProcess, set[str]]) -> None:
+def _require_apart(instance: SandboxInstance, things: dict[SandboxProcess, set[str]]) -> None:
     """Trees that are restored one by one would each get a pipe of their own."""
-    outside = {name for job in box.jobs.values() for name in job.streams}
+    outside = {name for job in instance.jobs.values() for name in job.streams}
     counts = Counter(name for own in things.values() for name in own - outside if name.startswith(("pipe:", "socket:")))
     for name in (name for name, count in counts.items() if count > 1):
         first, second, *_ = (root.pid for root, own in things.items() if name in own)
@@ -145,14 +145,16 @@ def _require_apart(box: SandboxInstance, things: dict[SandboxProcess, set[str]])
 
 
 async def _dump_job(
-    box: SandboxInstance,
+    instance: SandboxInstance,
     job: Job,
     roots: list[SandboxProcess],
     things: dict[SandboxProcess, set[str]],
     program: str,
     directory: Path,
 ) -> _Job:
-    trees = [_Tree(root.pid, process.command) for root, process in zip(roots, await box.describe(roots), strict=True)]
+    trees = [
+        _Tree(root.pid, process.command) for root, process in zip(roots, await instance.describe(roots), strict=True)
+    ]
     outside = [f"--external={name.replace('socket:', 'unix')}" for name in job.streams if not name.startswith("pipe:")]
     options = [*outside, "--leave-stopped", "--skip-in-flight", "--ghost-limit=256M", "--ext-unix-sk"]
 
@@ -160,14 +162,16 @@ async def _dump_job(
         for pid, command in map(astuple, trees):
             (images := directory / str(pid)).mkdir()
             try:
-                await criu.run(box, job, [program, "dump", f"--tree={pid}", f"--images-dir={images}", *options], [])
+                await criu.run(
+                    instance, job, [program, "dump", f"--tree={pid}", f"--images-dir={images}", *options], []
+                )
             except PgfsError as error:
                 raise PgfsError(f"Process {pid} ({command}) cannot be saved. {error.cause}", error.hint) from None
 
     async with _meanwhile(dump_trees):
         listening = await trio.to_thread.run_sync(process_table.listening_ports, roots[0].host_pid)
     ports = sorted({listening[name] for root in roots for name in things[root] & listening.keys()})
-    own = [member for member in await box.members() if member.tag == job.tag]
+    own = [member for member in await instance.members() if member.tag == job.tag]
     files = await trio.to_thread.run_sync(
         process_table.open_files, own, {n for n in job.streams if n.startswith("file")}
     )
@@ -175,14 +179,14 @@ async def _dump_job(
 
 
 async def _restore_job(
-    box: SandboxInstance, job: Job, saved: _Job, program: str, directory: Path, lowest_pid: int
+    instance: SandboxInstance, job: Job, saved: _Job, program: str, directory: Path, lowest_pid: int
 ) -> list[str]:
     problems = []
     with contextlib.ExitStack() as held:
         given = [
-            _file_like(*saved.files[name], number, box, job)
+            _file_like(*saved.files[name], number, instance, job)
             if name in saved.files
-            else _stream_like(name, is_input, box, job)
+            else _stream_like(name, is_input, instance, job)
             for number, (name, is_input) in enumerate(saved.streams.items())
         ]
         for descriptor in given:
@@ -194,13 +198,13 @@ async def _restore_job(
         for tree in saved.trees:
             command = [program, "restore", f"--images-dir={directory / str(tree.pid)}", *options]
             try:
-                await criu.run(box, job, command, given, lowest_pid)
+                await criu.run(instance, job, command, given, lowest_pid)
             except PgfsError as error:
                 problems.append(f"{tree.command} (pid {tree.pid}) did not come back. {error.cause}")
     return problems
 
 
-def _stream_like(name: str, is_input: bool, box: SandboxInstance, job: Job) -> int:
+def _stream_like(name: str, is_input: bool, instance: SandboxInstance, job: Job) -> int:
     """Whoever read its output is gone, so that goes to a log. Its input is at an end. CRIU needs the same kind."""
     if name.startswith("socket"):
         near, far = socket.socketpair()
@@ -211,13 +215,13 @@ def _stream_like(name: str, is_input: bool, box: SandboxInstance, job: Job) -> i
     if is_input and name.startswith("pipe"):
         os.close(theirs)
         return ours
-    box.log_from(job, ours)
+    instance.log_from(job, ours)
     return theirs
 
 
-def _file_like(size: int, mode: int, number: int, box: SandboxInstance, job: Job) -> int:
+def _file_like(size: int, mode: int, number: int, instance: SandboxInstance, job: Job) -> int:
     """A new log. It begins with a hole, since CRIU also needs the same size and mode."""
-    job.log = box.log_of(job).with_suffix(f".{number}.log")
+    job.log = instance.log_of(job).with_suffix(f".{number}.log")
     job.log.unlink(missing_ok=True)
     descriptor = os.open(job.log, os.O_RDWR | os.O_CREAT)
     os.fchmod(descriptor, mode)

@@ -25,14 +25,14 @@ class GcJob(msgspec.Struct, frozen=True):
 
 
 class GcSchedule:
-    def __init__(self, branch: Branch, server: subprocesses.Server, errands: BackgroundQueries) -> None:
-        self._job, self._errands = GcJob(branch, server), errands
+    def __init__(self, branch: Branch, server: subprocesses.Server, queries: BackgroundQueries) -> None:
+        self._job, self._queries = GcJob(branch, server), queries
         self._sleep = trio.CancelScope()
 
     def reconsider(self) -> None:
         self._sleep.cancel()
 
-    async def keep_time(self) -> None:
+    async def run(self) -> None:
         mounted, was_refused = trio.current_time(), False
         while True:
             self._sleep = trio.CancelScope()
@@ -50,12 +50,12 @@ class GcSchedule:
 
     async def _run_if_due(self, mounted_for: float) -> float:
         """Returns how long to sleep."""
-        database, workspace = self._errands.database, self._job.branch.workspace_id
-        await self._errands.query(lambda: ages.note_time(database, workspace))
-        every, age = await self._errands.query(lambda: retention.schedule(database, workspace))
+        database, workspace = self._queries.database, self._job.branch.workspace_id
+        await self._queries.query(lambda: ages.note_time(database, workspace))
+        every, age = await self._queries.query(lambda: retention.schedule(database, workspace))
         if (pause := max(every - age, min(every, _SETTLING_SECONDS) - mounted_for) if every else math.inf) > 0:
             return pause
-        if await self._errands.query(lambda: retention.claim_run(database, workspace, every)):
+        if await self._queries.query(lambda: retention.claim_run(database, workspace, every)):
             command, job = subprocesses.command("pgfs.jobs.gc_process"), msgspec.json.encode(self._job)
             try:
                 await trio.run_process(command, stdin=job, env=subprocesses.environment(), check=False)

@@ -18,14 +18,14 @@ _RETRY_SECONDS = 1
 
 
 class QuotaMeter:
-    def __init__(self, workspace: int, state: MountState, errands: BackgroundQueries) -> None:
-        self._workspace, self._state, self._errands, self._database = workspace, state, errands, errands.database
+    def __init__(self, workspace: int, state: MountState, queries: BackgroundQueries) -> None:
+        self._workspace, self._state, self._queries, self._database = workspace, state, queries, queries.database
         self._turn = trio.Lock()
 
     async def load(self, afresh: bool = True) -> None:
         """`afresh` also forgets what was measured."""
         async with self._turn:
-            limit = await self._errands.query(lambda: quotas.limit(self._database, self._workspace))
+            limit = await self._queries.query(lambda: quotas.limit(self._database, self._workspace))
             if afresh or limit != (self._state.allowance and self._state.allowance.limit):
                 self._state.allowance = QuotaAllowance(limit, self._measure) if limit else None
 
@@ -41,7 +41,7 @@ class QuotaMeter:
 
     def _measure(self, allowance: QuotaAllowance) -> trio.Event:
         async def stored() -> int:
-            found = await self._errands.insist(lambda: quotas.stored_bytes(self._database, self._workspace))
+            found = await self._queries.until_answered(lambda: quotas.stored_bytes(self._database, self._workspace))
             await self.load(afresh=False)
             return found
 
@@ -52,4 +52,4 @@ class QuotaMeter:
                 log.warning("could not measure the workspace for its quota: %s", error.cause)
                 await trio.sleep(_RETRY_SECONDS)
 
-        return self._errands.start(work)
+        return self._queries.start(work)

@@ -58,29 +58,29 @@ class Admitted:
 
 class Admission:
     def __init__(
-        self, record: Record, errands: BackgroundQueries, guarding: GuardService, automatic: AutomaticSavepoints
+        self, record: Record, queries: BackgroundQueries, guard_service: GuardService, automatic: AutomaticSavepoints
     ) -> None:
-        self._branch, self._errands, self._database = record.branch, errands, errands.database
+        self._branch, self._queries, self._database = record.branch, queries, queries.database
         self._mount = record.identity
-        self._guarding, self._automatic = guarding, automatic
+        self._guard_service, self._automatic = guard_service, automatic
 
     async def admit(self, application: StepApplication, client: Client, needs_journal: bool) -> Admitted:
         """Raises RefusedError. Without the database, what the last policy lets through may still run."""
         outage: UnavailableError | None = None
         try:
-            supervisors = await self._guarding.supervisors()
+            supervisors = await self._guard_service.supervisors()
         except UnavailableError as error:
             supervisors, outage = [], error
-        policy, caller = self._guarding.policy, application.caller
+        policy, caller = self._guard_service.policy, application.caller
         if application.size > _AT_ONCE_CHARACTERS:
             assessment, columns, admitted = await trio.to_thread.run_sync(_examine, policy, application)
         else:
             assessment, columns, admitted = _examine(policy, application)
         objection = _objection(policy, application, assessment)
         if (namer := application.namer) and policy.binds(Caller(namer, is_agent=True)):
-            is_bound = namer in self._guarding.pauses or Bounds(policy).has_scope(namer)
+            is_bound = namer in self._guard_service.pauses or Bounds(policy).has_scope(namer)
             objection = f"{namer} has a scope or is paused, so it may not act as another" if is_bound else objection
-        is_paused = caller.actor in self._guarding.pauses
+        is_paused = caller.actor in self._guard_service.pauses
         must_wait = is_paused or (assessment.risk == "critical" and not application.is_approved)
         is_plain = not (objection or must_wait or supervisors or assessment.risk in ("high", "critical"))
         if objection or must_wait:
@@ -90,7 +90,7 @@ class Admission:
         try:
             if outage:
                 raise outage
-            step = admitted.step = await self._errands.query(
+            step = admitted.step = await self._queries.query(
                 lambda: steps.add(self._database, self._branch, columns, admitted.summary), is_idempotent=False
             )
         except UnavailableError as error:
@@ -127,8 +127,10 @@ class Admission:
         except (RefusedError, UnavailableError, ConnectionError) as error:
             is_gone, at = isinstance(error, ConnectionError), datetime.now(UTC)
             status, cause = "interrupted" if is_gone else "refused", None if is_gone else error.args[0]
-            await self._errands.attempt(
-                lambda: self._errands.insist(lambda: steps.finish(database, branch, step, status, None, cause, at))
+            await self._queries.attempt(
+                lambda: self._queries.until_answered(
+                    lambda: steps.finish(database, branch, step, status, None, cause, at)
+                )
             )
             raise (
                 error if isinstance(error, RefusedError) else RefusedError(cause or "It left.", "pgfs status")
@@ -140,15 +142,15 @@ class Admission:
 
         async def start() -> None:
             at = datetime.now(UTC)
-            await self._errands.insist(lambda: steps.start(database, branch, step, next(iter(saved), None), at))
-            await self._errands.insist(lambda: decisions.log(database, branch, caller, question, "allowed"))
+            await self._queries.until_answered(lambda: steps.start(database, branch, step, next(iter(saved), None), at))
+            await self._queries.until_answered(lambda: decisions.log(database, branch, caller, question, "allowed"))
 
         if question.risk in ("high", "critical"):
-            await self._errands.attempt(save)
-        await self._errands.attempt(start)
+            await self._queries.attempt(save)
+        await self._queries.attempt(start)
 
     async def _await_supervisors(self, caller: Caller, step: Question, supervisors: list[UUID], client: Client) -> None:
-        policy = self._guarding.policy
+        policy = self._guard_service.policy
         question = step._replace(kind="supervision", seconds=policy.approval_timeout)
         asked = [await self._log(caller, question._replace(supervisor=each), "waiting") for each in supervisors]
         for answer in await self._await(asked, client):
@@ -158,10 +160,10 @@ class Admission:
                 raise RefusedError("A supervisor did not answer, so this is refused.", "try again later")
 
     async def _await_release(self, caller: Caller, client: Client) -> None:
-        if number := self._guarding.pauses.get(caller.actor):
+        if number := self._guard_service.pauses.get(caller.actor):
             await client.notify(f"{caller.actor} deleted in bulk, and is paused until: pgfs approve {number}")
-            with trio.move_on_after(self._guarding.policy.approval_timeout):
-                while caller.actor in self._guarding.pauses:
+            with trio.move_on_after(self._guard_service.policy.approval_timeout):
+                while caller.actor in self._guard_service.pauses:
                     await trio.sleep(_LONGEST_PAUSE)
                     await client.notify("")
                 return
@@ -172,7 +174,7 @@ class Admission:
             )
 
     async def _await_approval(self, caller: Caller, step: Question, client: Client) -> None:
-        seconds = self._guarding.policy.approval_timeout
+        seconds = self._guard_service.policy.approval_timeout
         number = await self._log(caller, step._replace(kind="approval", seconds=seconds), "waiting")
         await client.notify(
             f"This is critical ({step.reason}), and waits up to {seconds:g} s for: pgfs approve {number}"
@@ -193,14 +195,14 @@ class Admission:
         while numbers:
             await trio.sleep(pause)
             await client.notify("")
-            answers = await self._errands.query(lambda: decisions.numbered(self._database, workspace, numbers))
+            answers = await self._queries.query(lambda: decisions.numbered(self._database, workspace, numbers))
             if all(answer.verdict != "waiting" for answer in answers):
                 return answers
             pause = min(pause * 1.5, _LONGEST_PAUSE)
         return []
 
     async def _log(self, caller: Caller, question: Question, verdict: str) -> int:
-        return await self._errands.query(
+        return await self._queries.query(
             lambda: decisions.log(self._database, self._branch, caller, question, verdict), is_idempotent=False
         )
 

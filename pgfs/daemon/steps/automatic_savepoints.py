@@ -40,7 +40,7 @@ class AutomaticSavepoints:
         """Returns its name, or that of a savepoint which has this very tree already."""
         return await self._live.automatic_savepoint(AutomaticReason(why, risk, caller.actor, files or {}), version)
 
-    async def keep_time(self) -> None:
+    async def run(self) -> None:
         """It wakes only when one may be due, so writes cost nothing and an idle mount hardly stirs."""
         scheduled = time.monotonic()
         while True:

@@ -26,17 +26,22 @@ _REMEMBERED_REFUSALS, _REFUSALS_AT_ONCE = 1000, 100
 
 class GuardService:
     def __init__(
-        self, record: Record, guard: Guard, errands: BackgroundQueries, automatic: AutomaticSavepoints
+        self,
+        record: Record,
+        guard: Guard,
+        queries: BackgroundQueries,
+        automatic: AutomaticSavepoints,
+        on_bulk_deletion: Callable[[int], Awaitable[object]],
     ) -> None:
+        """`on_bulk_deletion` is given the version before the deletion began."""
         self._record, self._branch, self._guard = record, record.branch, guard
-        self._errands, self._database, self._automatic = errands, errands.database, automatic
+        self._queries, self._database, self._automatic = queries, queries.database, automatic
         self._number = -1
         self._refused: dict[tuple[Caller, str], None] = {}
         self._unlogged = 0
         self.pauses: dict[str | None, int] = {}
         """For each paused actor, the decision that it waits for."""
-        self.on_bulk_deletion: Callable[[int], Awaitable[object]] = lambda _: trio.lowlevel.checkpoint()
-        """Given the version before it."""
+        self._on_bulk_deletion = on_bulk_deletion
         guard.on_refusal, guard.on_brake = self.note_refusal, self._brake
 
     @property
@@ -45,9 +50,9 @@ class GuardService:
 
     async def load(self) -> None:
         """The policy, and who is paused."""
-        self._obey(await self._errands.query(lambda: policies.in_force(self._database, self._branch.workspace_id)))
+        self._obey(await self._queries.query(lambda: policies.in_force(self._database, self._branch.workspace_id)))
         known = dict(self.pauses)
-        waiting = await self._errands.query(lambda: decisions.pauses(self._database, self._branch))
+        waiting = await self._queries.query(lambda: decisions.pauses(self._database, self._branch))
         for actor in known.keys() - waiting.keys():
             if self.pauses.pop(actor, None):
                 self._guard.release(actor)
@@ -57,7 +62,7 @@ class GuardService:
 
     async def supervisors(self) -> list[UUID]:
         """The policy is up to date afterwards, wherever it was set."""
-        number, found = await self._errands.query(lambda: policies.overseers(self._database, self._branch))
+        number, found = await self._queries.query(lambda: policies.overseers(self._database, self._branch))
         if number != self._number:
             await self.load()
         return found
@@ -91,7 +96,7 @@ class GuardService:
             finally:
                 self._unlogged -= 1
 
-        self._errands.start(write)
+        self._queries.start(write)
 
     def _brake(self, caller: Caller, version: int) -> None:
         brake, is_paused = self.policy.brake, caller.actor in self._guard.paused
@@ -109,10 +114,10 @@ class GuardService:
                 self.pauses[caller.actor] = number
                 await self.await_releases()
 
-        self._errands.start(act)
-        self._errands.start(lambda: self.on_bulk_deletion(version))
+        self._queries.start(act)
+        self._queries.start(lambda: self._on_bulk_deletion(version))
 
     async def _log(self, caller: Caller, question: Question, verdict: str) -> int:
-        return await self._errands.insist(
+        return await self._queries.until_answered(
             lambda: decisions.log(self._database, self._branch, caller, question, verdict)
         )

@@ -63,15 +63,15 @@ class HookEvents:
     def __init__(
         self,
         record: Record,
-        errands: BackgroundQueries,
+        queries: BackgroundQueries,
         attribution: Attribution,
-        guarding: GuardService,
+        guard_service: GuardService,
         admission: Admission,
         running: RunningSteps,
         automatic: AutomaticSavepoints,
     ) -> None:
         self._branch, self._key = record.branch, record.key
-        self._errands, self._attribution, self._guarding = errands, attribution, guarding
+        self._queries, self._attribution, self._guard_service = queries, attribution, guard_service
         self._admission, self._running, self._automatic = admission, running, automatic
         self._remembered: sessions.Agent | None = None
         self._duplicates = Duplicates()
@@ -116,8 +116,8 @@ class HookEvents:
 
     async def _fails_closed(self) -> bool:
         with suppress(UnavailableError):
-            await self._guarding.supervisors()  # which brings the policy up to date
-        return self._guarding.policy.fail_closed
+            await self._guard_service.supervisors()  # which brings the policy up to date
+        return self._guard_service.policy.fail_closed
 
     async def _act(self, request: protocol.Hook, heard: _Heard, client: Client) -> str:
         event, host = heard.event, self._attribution.host(heard.lineage, sessions.named_actor(heard.environment))
@@ -146,7 +146,7 @@ class HookEvents:
         async def refuse() -> str:
             host = self._attribution.hosts.get(birth) if birth else None
             caller = Caller(host.actor if host else None, pid=client.pid, is_agent=True)
-            self._guarding.note_refusal(caller, "call a tool", error.flaw, "step")
+            self._guard_service.note_refusal(caller, "call a tool", error.flaw, "step")
             return events.denial(request.agent, hinted(error.cause, error.hint))
 
         return await self._duplicates.once((birth, request.size, hash(raw)), error.flaw, refuse)
@@ -212,14 +212,14 @@ class HookEvents:
                 c.step for c in host.calls if c.step and event.delegated_to and c.delegate == event.delegated_to
             ]
             if delegated and (step := found[0].admitted.step):
-                database, errands = self._errands.database, self._errands
-                await errands.attempt(
-                    lambda: errands.insist(lambda: steps.put_within(database, self._branch, delegated, step))
+                database, queries = self._queries.database, self._queries
+                await queries.attempt(
+                    lambda: queries.until_answered(lambda: steps.put_within(database, self._branch, delegated, step))
                 )
 
     async def _end_task(self, heard: _Heard, host: Host, session: AgentSession) -> None:
         """A call that was interrupted has no event of its own. A subagent may work on in the background."""
-        event, settings, last_prompt = heard.event, self._guarding.policy.savepoints, session.prompt
+        event, settings, last_prompt = heard.event, self._guard_service.policy.savepoints, session.prompt
         for running, call in self._running.of_host(host):
             if call.session == event.session and not call.closed and (event.kind == "end" or not call.delegate):
                 await self._running.end(running, "interrupted")
@@ -236,7 +236,7 @@ class HookEvents:
                     files = await trio.to_thread.run_sync(_transcript, event.transcript)
                 await self._automatic.take(why, "medium", Caller(session.actor), files=files)
 
-            await self._errands.attempt(save)
+            await self._queries.attempt(save)
 
 
 @contextmanager

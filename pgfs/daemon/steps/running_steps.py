@@ -25,9 +25,9 @@ _REMEMBERED = 1000
 
 class RunningSteps:
     def __init__(
-        self, branch: Branch, errands: BackgroundQueries, attribution: Attribution, queue: Queue, recovery: RecoveryLog
+        self, branch: Branch, queries: BackgroundQueries, attribution: Attribution, queue: Queue, recovery: RecoveryLog
     ) -> None:
-        self._branch, self._errands, self._database = branch, errands, errands.database
+        self._branch, self._queries, self._database = branch, queries, queries.database
         self._attribution, self._queue = attribution, queue
         self.saved = SavedSteps(recovery, attribution)
         self._open, self._interrupted = self.saved.restore()
@@ -37,6 +37,9 @@ class RunningSteps:
             self._begun.set()
         self.has_effects = False
         """Spares a rollback the question."""
+
+    async def load(self) -> None:
+        self.has_effects = await self._queries.query(lambda: effects.exist(self._database, self._branch.workspace_id))
 
     def begin(self, running: Running) -> None:
         if running.host and running.call:
@@ -86,7 +89,7 @@ class RunningSteps:
             if self._queue.is_halted:  # its number may be another step's by now
                 self.saved.note(running, "ended")
                 return
-            await self._errands.insist(
+            await self._queries.until_answered(
                 lambda: steps.finish(self._database, self._branch, step, status, exit_status, text, at)
             )
             # Until here the next daemon would take it for open, and be told again how it ended.
@@ -97,11 +100,11 @@ class RunningSteps:
                 description = f"{rule.name}: {admitted.summary[:200]}"
                 await self.add_effect(step, description, rule.inverse if rules else None, running.directory)
 
-        await self._errands.attempt(write)
+        await self._queries.attempt(write)
 
     async def add_effect(self, step: int, description: str, inverse: str | None, directory: str) -> Effect:
         self.has_effects = True
-        return await self._errands.query(
+        return await self._queries.query(
             lambda: effects.add(self._database, self._branch.workspace_id, step, description, inverse, directory),
             is_idempotent=False,
         )

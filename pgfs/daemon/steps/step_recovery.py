@@ -115,10 +115,6 @@ class SavedSteps:
             self._hosts.put(_key(host.birth), row)
             self._recovery.save()
 
-    def note_hosts(self) -> None:
-        for host in self._attribution.hosts.values():
-            self.note_host(host)
-
     def _note_strangers(self) -> None:
         rows = {_key(birth): (birth, set(pids)) for birth, pids in self._attribution.strangers.items()}
         if rows != self._strangers:

@@ -23,7 +23,7 @@ from pgfs.daemon.steps.hook_events import HookEvents
 from pgfs.daemon.steps.running_steps import RunningSteps
 from pgfs.daemon.steps.step_recovery import Running
 from pgfs.errors import PgfsError
-from pgfs.history.journal import effects, steps
+from pgfs.history.journal import steps
 from pgfs.model import loose_json
 from pgfs.model.operations import Caller
 from pgfs.model.policy import Action
@@ -33,36 +33,42 @@ from pgfs.vfs.state import MountState
 
 class StepService:
     def __init__(
-        self, record: Record, state: MountState, attribution: Attribution, live: LiveBranch, errands: BackgroundQueries
+        self, record: Record, state: MountState, attribution: Attribution, live: LiveBranch, queries: BackgroundQueries
     ) -> None:
-        self._branch, self._state, self._attribution, self._errands = record.branch, state, attribution, errands
+        self._branch, self._state, self._attribution, self._queries = record.branch, state, attribution, queries
         self._automatic = AutomaticSavepoints(live, state.queue)
-        self.guarding = GuardService(record, state.guard, errands, self._automatic)
-        self._metering = QuotaMeter(record.branch.workspace_id, state, errands)
-        self.running = RunningSteps(record.branch, errands, attribution, state.queue, state.recovery)
-        self._admission = Admission(record, errands, self.guarding, self._automatic)
+        self._guard_service = GuardService(record, state.guard, queries, self._automatic, live.rehearse_rollback)
+        self._quota_meter = QuotaMeter(record.branch.workspace_id, state, queries)
+        self.running = RunningSteps(record.branch, queries, attribution, state.queue, state.recovery)
+        self._admission = Admission(record, queries, self._guard_service, self._automatic)
         self._hooks = HookEvents(
-            record, errands, attribution, self.guarding, self._admission, self.running, self._automatic
+            record, queries, attribution, self._guard_service, self._admission, self.running, self._automatic
         )
 
     async def load(self, member: UUID) -> None:
         """Before the first request."""
-        database, branch = self._errands.database, self._branch
+        database, branch = self._queries.database, self._branch
         launcher.mend()
-        await self.guarding.load()
-        await self._metering.load()
-        await self._errands.query(lambda: steps.abandon(database, branch, member, self.running.numbers()))
-        self.running.has_effects = await self._errands.query(lambda: effects.exist(database, branch.workspace_id))
+        await self._guard_service.load()
+        await self._quota_meter.load()
+        await self._queries.query(lambda: steps.abandon(database, branch, member, self.running.numbers()))
+        await self.running.load()
 
-    def start(self, nursery: trio.Nursery) -> None:
-        self._errands.nursery = nursery
-        for work in (self._automatic.keep_time, self.running.await_deaths, self.guarding.await_releases):
-            self._errands.start(work)
-        self._errands.start(self._metering.watch)
+    def start(self) -> None:
+        for work in (self._automatic.run, self.running.await_deaths, self._guard_service.await_releases):
+            self._queries.start(work)
+        self._queries.start(self._quota_meter.watch)
 
     def reload_soon(self) -> None:
         """For a policy that was set on another machine."""
-        self._errands.start(self.guarding.load)
+        self._queries.start(self._guard_service.load)
+
+    def forget_prompts(self) -> None:
+        """After a purge. A prompt may hold the purged secret, and the next step would put it into the journal again."""
+        for host in self._attribution.hosts.values():
+            for session in host.sessions.values():
+                session.prompt = None
+            self.running.saved.note_host(host)
 
     @property
     def tracks_steps(self) -> bool:
@@ -90,8 +96,8 @@ class StepService:
                     request.step, redact(request.description), request.inverse, request.directory
                 )
             case protocol.Reload():
-                await self.guarding.load()
-                await self._metering.load()
+                await self._guard_service.load()
+                await self._quota_meter.load()
             case _:
                 assert_never(request)
         return None
@@ -125,6 +131,6 @@ class StepService:
     async def _end(self, request: protocol.End) -> None:
         if running := self.running.numbered(request.step):
             await self.running.end(running, request.status, request.exit_status, request.result, request.has_run)
-        if request.ends_task and self.guarding.policy.savepoints.after_task:
+        if request.ends_task and self._guard_service.policy.savepoints.after_task:
             why, caller = f"after step {request.step}", Caller(request.actor)
-            await self._errands.attempt(lambda: self._automatic.take(why, "medium", caller))
+            await self._queries.attempt(lambda: self._automatic.take(why, "medium", caller))
