@@ -1,4 +1,7 @@
-"""A process leaves its directory to let a mount go. The relative paths that it was given must keep their meaning."""
+"""Lets a process leave its working directory, so that it does not keep a mount busy.
+
+Relative paths in its environment and in its DSN are made absolute first, so that they keep their meaning.
+"""
 
 import contextlib
 import os
@@ -18,13 +21,13 @@ _PATHS = (
 
 
 def leave_directory() -> None:
-    """A DSN that came as an argument goes through absolute_dsn() first."""
+    """Changes to /. The caller must first pass any DSN that it got as an argument through absolute_dsn()."""
     os.environ.update(environment())
     os.chdir("/")
 
 
 def environment() -> dict[str, str]:
-    """This process's, for use in any directory."""
+    """This process's environment, with the paths in it made absolute."""
     variables = dict(os.environ)
     if dsn := absolute_dsn(variables.get("PGFS_DSN")):
         variables["PGFS_DSN"] = dsn
@@ -35,7 +38,7 @@ def environment() -> dict[str, str]:
 
 
 def absolute_dsn(text: str | None) -> str | None:
-    """One that is malformed stays, to be refused where it is used."""
+    """Makes the DSN's file paths absolute. A malformed DSN is returned as it is, to be refused where it is used."""
     if text and any(key in text for key in (*dsn.FILES, "service")):
         with contextlib.suppress(PgfsError):
             return Dsn.parse(text).reveal()

@@ -33,7 +33,7 @@ def private_directory(name: str) -> Path:
 
 
 def current_directory() -> str:
-    """Also one that has been deleted."""
+    """Works even if the directory has been deleted."""
     try:
         return os.getcwd()
     except OSError:
@@ -48,12 +48,12 @@ def user_name(uid: int) -> str:
 
 
 def umask() -> int:
-    """os.umask() would change it for a moment, for every thread."""
+    """Reads the umask from /proc, since os.umask() would briefly change it for every thread."""
     return int(Path("/proc/self/status").read_bytes().partition(b"\nUmask:")[2].split()[0], 8)
 
 
 class Limits(msgspec.Struct, frozen=True):
-    """The bounds of a mount. Each is set by PGFS_ and its name in capitals."""
+    """A mount's resource limits. Each is set by an environment variable: PGFS_CACHE_MIB for cache_mib, and so on."""
 
     cache_mib: int = 192
     cache_inodes: int = 250_000
@@ -62,7 +62,7 @@ class Limits(msgspec.Struct, frozen=True):
     stall_seconds: int = 60
     reserve_mib: int = 256
     disk_cache_mib: int | None = None
-    """0 turns it off. By default it depends on the server."""
+    """0 turns the disk cache off. The default depends on the server."""
 
     @classmethod
     def from_environment(cls) -> "Limits":

@@ -1,7 +1,9 @@
-"""Errors that are meant for people: one sentence with the cause, and what to do next."""
+"""The errors that users see. Each has a cause, in one sentence, and a hint that says what to do next."""
 
 
 class PgfsError(Exception):
+    """The base of all of them. A command prints `cause` and `hint`, and exits with `exit_status`."""
+
     exit_status = 1
 
     def __init__(self, cause: str, hint: str) -> None:
@@ -21,7 +23,7 @@ class ConflictError(PgfsError):
 
 
 class StaleError(ConflictError):
-    """A tree has moved since the dry run whose `expect` was given."""
+    """A tree has changed since the dry run that returned the given `expect`."""
 
 
 class RefusedError(PgfsError):
@@ -35,7 +37,7 @@ class QuotaError(RefusedError):
 
 
 class DiskLimitError(RefusedError):
-    """It would take room that the private server needs, and no file was changed."""
+    """The change would take disk space that the private server needs, and no file was changed."""
 
 
 class UnavailableError(PgfsError):
@@ -47,15 +49,15 @@ class NoRoomError(UnavailableError):
 
 
 class ThinnedError(PgfsError):
-    """gc has removed what that needs."""
+    """gc has removed the history that the call needs."""
 
 
 class LockedError(PgfsError):
-    """That needs the key of an encrypted workspace, which is missing or wrong."""
+    """The call needs the key of an encrypted workspace, and the key is missing or wrong."""
 
 
 class DamageError(PgfsError):
-    """What is stored is not what was written."""
+    """Stored data is corrupt: it differs from what was written."""
 
 
 class CommandNotExecutableError(PgfsError):
@@ -67,5 +69,5 @@ class CommandNotFoundError(PgfsError):
 
 
 def of_system(error: OSError) -> PgfsError:
-    """For one that nothing more particular has caught."""
+    """Wraps an OSError that no more specific handler has caught."""
     return PgfsError(f"{error.strerror or error}{f': {error.filename}' if error.filename else ''}.", "pgfs doctor")

@@ -1,4 +1,4 @@
-"""The parts of pgfs whose libraries are installed only when they are asked for."""
+"""Optional features, whose libraries come with an extra such as pgfs[s3], and the hint for a missing one."""
 
 import os
 import re
@@ -19,7 +19,7 @@ _REQUIREMENT = re.compile(r"(([\w.-]+)[^;]*); extra == .(\w+).")
 
 @contextmanager
 def needing(extra: str) -> Iterator[None]:
-    """For the block that imports its libraries."""
+    """Wrap the imports of an extra's libraries in this, to turn an ImportError into a message with a hint."""
     try:
         yield
     except ImportError as error:
@@ -30,13 +30,13 @@ def needing(extra: str) -> Iterator[None]:
 
 
 def is_installed(extra: str) -> bool:
-    """Without loading it."""
+    """Checks for the extra's libraries without importing them."""
     libraries = _libraries(extra)
     return bool(libraries) and all(map(_distribution, libraries))
 
 
 def remedy(extra: str) -> str:
-    """The command that adds it to this installation. It never asks an index for the name pgfs, which is not ours."""
+    """The command that installs the extra. It never asks an index for "pgfs", since that name is not ours there."""
     own, libraries = _distribution("pgfs"), _libraries(extra).values()
     if not (own and libraries):
         return f"in pgfs's checkout, run: {shlex.quote(sys.executable)} -m pip install '.[{extra}]'"
@@ -51,13 +51,13 @@ def remedy(extra: str) -> str:
 
 
 def _libraries(extra: str) -> dict[str, str]:
-    """Each one's requirement, by its name."""
+    """Maps the name of each of the extra's libraries to its requirement."""
     declared = (own.requires or []) if (own := _distribution("pgfs")) else []
     return {found[2]: found[1] for found in map(_REQUIREMENT.fullmatch, declared) if found and found[3] == extra}
 
 
 def _source(own: "Distribution") -> str | None:
-    """The wheel, directory or repository that it came from, unless that is gone."""
+    """The wheel, directory or repository that pgfs was installed from, if that still exists."""
     import json
     from urllib.parse import unquote
 

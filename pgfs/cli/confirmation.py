@@ -1,4 +1,4 @@
-"""Asks before what cannot be undone."""
+"""Asks the user to confirm an action that cannot be undone."""
 
 import sys
 from typing import TextIO

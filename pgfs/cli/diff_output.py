@@ -1,4 +1,4 @@
-"""Differences between trees, as git prints them."""
+"""Prints differences between trees, in git's formats."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -74,7 +74,7 @@ def for_terminal(patches: Iterable[Patch], binary: bool) -> Iterator[str]:
 
 
 class Omissions:
-    """What a patch cannot hold."""
+    """Collects and reports the changes that a git patch cannot express."""
 
     def __init__(self) -> None:
         self._count = 0
@@ -93,6 +93,6 @@ class Omissions:
             examples = ", ".join(self._examples + ["..."] * (self._count > _EXAMPLES))
             output.note(
                 f"The patch leaves out {output.count(self._count, 'change')} that git cannot apply ({examples}): "
-                "it takes nothing in .git, no empty directory or special file, and no permission but execute. "
+                "git skips .git, empty directories, special files, and all permissions but execute. "
                 "--name-status lists every change."
             )

@@ -8,7 +8,7 @@ from pgfs.model.disk import DiskWarning
 
 _SECONDS = 3
 _SILENT = frozenset({"status", "health", "du", "metrics", "mcp", "completion", "--help", "-h", "--version"})
-"""They give it themselves, or are not read by a person."""
+"""These commands print the warning themselves, or their output is not read by a person."""
 
 
 def note(warning: DiskWarning | None) -> None:
@@ -18,7 +18,7 @@ def note(warning: DiskWarning | None) -> None:
 
 
 def warn_after(arguments: list[str]) -> None:
-    """It never makes the command fail."""
+    """Prints the warning, if there is one, after a command has run. It never makes the command fail."""
     if arguments and _SILENT.isdisjoint(arguments):
         from pgfs.api import disk
 

@@ -1,4 +1,4 @@
-"""What the commands that rewrite a tree have in common."""
+"""The options and the output that are shared by merge, restore, revert, replay, undo and redo."""
 
 import re
 import shlex
@@ -16,17 +16,21 @@ from pgfs.model.reports import Edit, Effect, spell
 
 _LISTED_CHANGES = 40
 _LISTED_IGNORED = 20
-_EXPECT = "Only if no tree has moved since the dry run that printed these."
+_EXPECT = "Apply only if nothing has changed since the --dry-run that printed VERSIONS."
 
 
 late_option = click.option(
-    "--include-late", is_flag=True, help="Also take back what a step's server wrote after the step had ended."
+    "--include-late", is_flag=True, help="Also take back what the step's background processes wrote after it had ended."
 )
 
 
 def program_options(command: F) -> F:
-    command = click.option("--force", is_flag=True, help="Go ahead even if programs have a database open.")(command)
-    text = "First end the programs that have a database open that would change."
+    command = click.option(
+        "--force",
+        is_flag=True,
+        help="Go ahead even if a running program has a database open, or a file locked, that would change.",
+    )(command)
+    text = "First stop the programs that have a database open, or a file locked, that would change."
     return click.option("--stop-programs", is_flag=True, help=text)(command)
 
 
@@ -38,13 +42,20 @@ def edit_options(command: F) -> F:
 
 
 def side_options(command: F) -> F:
-    command = click.option("--theirs", is_flag=True, help="In each conflict, take the incoming change.")(command)
-    return click.option("--ours", is_flag=True, help="In each conflict, keep what this tree has.")(command)
+    command = click.option("--theirs", is_flag=True, help="Resolve each conflict by taking the incoming change.")(
+        command
+    )
+    return click.option("--ours", is_flag=True, help="Resolve each conflict by keeping what this tree has now.")(
+        command
+    )
 
 
 def inverse_options(command: F) -> F:
-    command = click.option("-y", "--yes", is_flag=True, help="Do not ask before running inverses.")(command)
-    text = "Run the steps' inverses, also those that failed before, or none."
+    command = click.option("-y", "--yes", is_flag=True, help="Do not ask before running the steps' inverses.")(command)
+    text = (
+        "What to do with the commands that undo the steps' effects outside the tree: run them (the default),"
+        " retry those that failed before as well, or skip them all."
+    )
     return click.option("--inverses", type=click.Choice(get_args(Inverses)), default="run", help=text)(command)
 
 
@@ -59,7 +70,7 @@ def preferred(ours: bool, theirs: bool) -> Side | None:
 
 
 def perform(work: Callable[[], Edit], dry_run: bool, as_json: bool, summary: Callable[[Edit], str], idle: str) -> None:
-    """`summary` says what was done, and `idle` that there was nothing to do."""
+    """Runs an edit and prints its result. `summary` says what was done, and `idle` is printed if nothing changed."""
     from pgfs.cli.diff_output import print_changes, print_conflicts
 
     try:
@@ -95,7 +106,7 @@ def perform(work: Callable[[], Edit], dry_run: bool, as_json: bool, summary: Cal
 
 
 def perform_reversal(work: Callable[[], Edit], dry_run: bool, as_json: bool, idle: str) -> None:
-    """An undo or a redo. The commands in its hints get the options that chose this place."""
+    """Runs an undo or a redo. The commands that its hints suggest get this command's -C, -w and --dsn."""
 
     def summary(edit: Edit) -> str:
         return (

@@ -1,4 +1,4 @@
-"""What commands say, and ask, about effects outside the tree."""
+"""Prints steps' effects outside the tree, and asks before running their inverses."""
 
 import sys
 from collections.abc import Callable
@@ -25,7 +25,7 @@ def show_inverses(effects: list[Effect], verb: str = "Running") -> None:
 
 
 def confirm_inverses(effects: list[Effect]) -> None:
-    """Only on a terminal: a script that takes a step back means all of it."""
+    """Asks only on a terminal. A script that takes a step back is assumed to want its inverses run."""
     if (keyboard := confirmation.terminal()) and sys.stderr.isatty():
         show_inverses(effects, "This would run")
         refusal = PgfsError("Nothing was changed.", "answer y, or add --yes or --inverses skip")

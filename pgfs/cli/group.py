@@ -66,11 +66,16 @@ class _Commands(Group):
 @click.version_option(__version__, message="pgfs %(version)s")
 @place_options
 def pgfs() -> None:
-    """A filesystem that logs every write to PostgreSQL, so that any of them can be taken back.
+    """A filesystem that logs every write to PostgreSQL, so that you can take any of them back.
 
-    A REF is a savepoint, a branch, a version (v68719476741), `now`, step:42 or step:42^ (just
-    before it), or a time: 14:03, "2026-12-25 14:03", "10m ago", @1798207387.5. BRANCH@REF reads
-    one on another branch. `pgfs COMMAND --help` tells more, with examples.
+    A workspace holds one project and its history. The tree is all its files at one moment. A step is one
+    `pgfs run` or one tool call of an agent. An actor is the user or agent who made a change.
+
+    A REF names a tree. It is a savepoint, a branch, `now`, a version (v68719476741), step:42 (just after that
+    step), step:42^ (just before it), or a time: 14:03, "2026-12-25 14:03", "10m ago", @1798207387.5.
+    BRANCH@REF is a REF on another branch.
+
+    `pgfs COMMAND --help` explains a command, with examples.
 
     Examples:
         pgfs init ~/project

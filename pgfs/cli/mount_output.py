@@ -32,4 +32,6 @@ def described(mount: MountOutcome | Mounting) -> str:
 
 
 def note_spooled(operations: int) -> None:
-    output.note(f"The spool keeps {output.count(operations, 'operation')} until a command next reaches the database.")
+    output.note(
+        f"The spool keeps {output.count(operations, 'operation')} until the next command that reaches the database."
+    )

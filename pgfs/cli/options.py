@@ -1,6 +1,6 @@
-"""The options that commands share. They work before the command's name and after it.
+"""The options that commands share, and the helpers that read them.
 
-The options that `health` and `metrics` share.
+-C, -w and --dsn work both before the command's name and after it.
 """
 
 import signal
@@ -29,8 +29,13 @@ def _remember(context: click.Context, option: click.Parameter, value: str | None
 
 def place_options(command: F) -> F:
     for names, kind, metavar, text in (
-        (("--dsn",), None, "DSN", "The PostgreSQL server; by default PGFS_DSN, or else a private one."),
-        (("-w", "--workspace"), values.WORKSPACE, "NAME[/BRANCH]", "The workspace; by default this directory's."),
+        (("--dsn",), None, "DSN", "The PostgreSQL server. Default: PGFS_DSN, or else the private server."),
+        (
+            ("-w", "--workspace"),
+            values.WORKSPACE,
+            "NAME[/BRANCH]",
+            "The workspace. Default: the one that this directory belongs to.",
+        ),
         (("-C", "directory"), values.DIR, "DIR", "Act as if started in DIR."),
     ):
         option = click.option(*names, type=kind, metavar=metavar, help=text, expose_value=False, callback=_remember)
@@ -39,11 +44,15 @@ def place_options(command: F) -> F:
 
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-limit_option = click.option("-n", "--limit", type=click.IntRange(0), metavar="N", help="Only the latest N.")
-yes_option = click.option("-y", "--yes", is_flag=True, help="Do not ask.")
-encrypt_option = click.option("--encrypt", is_flag=True, help="Encrypt the new workspace's content with the key.")
+limit_option = click.option("-n", "--limit", type=click.IntRange(0), metavar="N", help="Show only the latest N.")
+yes_option = click.option("-y", "--yes", is_flag=True, help="Do not ask for confirmation.")
+encrypt_option = click.option(
+    "--encrypt", is_flag=True, help="Encrypt the content of the new workspace. See pgfs key create."
+)
 key_file_option = click.option(
-    "--key-file", type=values.FILE, help="The key; by default PGFS_KEY_FILE, PGFS_KEY, or the file that was last used."
+    "--key-file",
+    type=values.FILE,
+    help="The encryption key. Default: PGFS_KEY_FILE, PGFS_KEY, or the file that was last used.",
 )
 
 
@@ -72,7 +81,7 @@ def open_server() -> "ServerConnection":
 
 
 def exit_on_signals() -> None:
-    """By an exception, so that a private mount is removed."""
+    """Turns SIGTERM and SIGHUP into SystemExit, so that cleanup runs and scratch mounts are removed."""
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda number, _: sys.exit(128 + number))
@@ -80,9 +89,10 @@ def exit_on_signals() -> None:
 
 timeout_option = click.option(
     "--timeout", type=Duration(1, 3600), default="4s",
-    help="How long a daemon, and then its database, may take to answer; by default 4s.",
+    help="How long to wait for a mount's daemon to answer, and then for its database. Default: 4s.",
 )  # fmt: skip
 lag_option = click.option(
     "--max-lag", type=Duration(1, 86400), default="30s",
-    help="How long a mount may take to commit, to get the lease, or to catch up; by default 30s.",
+    help="A mount is unhealthy if it takes longer than this to commit, to get the write lease, or to catch up with"
+    " other mounts. Default: 30s.",
 )  # fmt: skip

@@ -1,4 +1,7 @@
-"""Printing. Data goes to stdout and the rest to stderr; nothing that a user stored can steer a terminal."""
+"""Prints data to stdout, and notes and errors to stderr.
+
+Control characters in stored text are escaped, so that a file's name or content cannot control the terminal.
+"""
 
 import itertools
 import os
@@ -51,7 +54,7 @@ def say(text: str) -> None:
 
 
 def paged(lines: Iterable[str]) -> None:
-    """Through a pager, on a terminal. For a sandbox, a pager would be a shell on the host."""
+    """Uses a pager on a terminal, except for a sandbox's command, where the pager would offer a shell on the host."""
     if sys.stdout.isatty() and sys.stdin.isatty() and CONFINED not in os.environ:
         import click
 
@@ -114,7 +117,7 @@ def json(value: object) -> None:
 
 
 def json_array(items: Iterable[object]) -> None:
-    """An item to a line, as they come."""
+    """Prints a JSON array as its items arrive, one on each line."""
     separator = b"[\n"
     for item in items:
         write(separator + msgspec.json.encode(item))
@@ -123,7 +126,7 @@ def json_array(items: Iterable[object]) -> None:
 
 
 def feed(pages: Iterable[list[T]], as_json: bool, lines: Callable[[list[T]], Iterable[str]]) -> None:
-    """Without end. As JSON, an item to a line."""
+    """Prints pages as they arrive, until interrupted. As JSON, each item is one line."""
     import select
 
     reader = select.poll()

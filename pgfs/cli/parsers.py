@@ -1,4 +1,4 @@
-"""click's commands, with examples in their help."""
+"""The click classes that pgfs's commands use. They add examples to the help, and paths after --."""
 
 import inspect
 from typing import TYPE_CHECKING, Any
@@ -12,7 +12,7 @@ PLACE_OPTIONS = ("directory", "workspace", "dsn")
 
 
 class Command(click.Command):
-    """Its docstring ends with "Examples:" and a line for each."""
+    """A command whose docstring ends with "Examples:", followed by one example on each line."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
@@ -20,7 +20,7 @@ class Command(click.Command):
         self.examples = [line.strip() for line in examples.splitlines()]
 
     def own_options(self, ctx: click.Context) -> list[tuple[str, str]]:
-        """Without those that say where it acts, which only `pgfs --help` explains."""
+        """The options except -C, -w and --dsn, which only `pgfs --help` explains."""
         own = [each for each in self.params if isinstance(each, click.Option) and not self._is_shared(ctx, each)]
         return [record for option in own if (record := option.get_help_record(ctx))]
 
@@ -30,7 +30,7 @@ class Command(click.Command):
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         rows = self.own_options(ctx)
         if shared := [option.opts[0] for option in self.params if self._is_shared(ctx, option)]:
-            rows.append((", ".join(shared), "Where it acts; see pgfs --help."))
+            rows.append((", ".join(shared), "Choose the directory, workspace or server. See pgfs --help."))
         if rows:
             with formatter.section("Options"):
                 formatter.write_dl(rows)
@@ -54,7 +54,7 @@ class Group(Command, click.Group):
 
 
 class PathsAfterDashes(Command):
-    """click drops the --, which is what tells refs from paths."""
+    """Sets the arguments after -- aside as paths. click would drop the --, which separates refs from paths."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         split = args.index("--") if "--" in args else len(args)

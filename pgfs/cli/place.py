@@ -1,4 +1,4 @@
-"""Where a command acts, and what it says once it has changed the tree there."""
+"""Where a command acts (-C, -w and --dsn), and the notes that it prints after changing the tree there."""
 
 import os
 from typing import NamedTuple
@@ -27,13 +27,13 @@ class CommandContext(NamedTuple):
         return self
 
     def path(self, given: str, what: str) -> str:
-        """Of a file or a directory on this machine. An empty one, as from an unset variable, is not this directory."""
+        """Resolves a local path against -C. An empty path, as from an unset variable, is refused."""
         if not given:
             raise UsageError(f"{what} is empty.", "give a path; the current directory is .")
         return os.path.join(self.directory, given)
 
     def command(self, *words: object) -> str:
-        """With the options that chose this place."""
+        """A pgfs command line to suggest to the user, with the same -C, -w and --dsn as this one."""
         where = ("-w", self.workspace) if self.workspace else ("-C", self.directory) if self.directory != "." else ()
         return output.command(*(("--dsn", str(Dsn.parse(self.dsn))) if self.dsn else ()), *where, *words)
 

@@ -1,4 +1,4 @@
-"""Says what became of a sandbox's processes."""
+"""Prints what a rollback or a fork did to a sandbox's processes."""
 
 from pgfs.cli import output
 from pgfs.errors import PgfsError
@@ -13,7 +13,7 @@ def named(process: Process) -> str:
 
 
 def report(aftermath: Aftermath | None, as_json: bool) -> None:
-    """Raises if something did not come back."""
+    """Raises if a process could not be restored or restarted."""
     if not aftermath:
         return
     for verb, found in (
@@ -29,4 +29,4 @@ def report(aftermath: Aftermath | None, as_json: bool) -> None:
         output.note(note)
     if aftermath.problems:
         output.flush()
-        raise PgfsError(aftermath.problems[-1], "the files are all there; pgfs ps lists what runs")
+        raise PgfsError(aftermath.problems[-1], "all files are in place; pgfs ps lists the processes that are running")

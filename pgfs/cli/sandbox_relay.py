@@ -1,4 +1,7 @@
-"""pgfs in a sandbox. It has no database there, so its daemon runs each command outside, as the sandbox's actor."""
+"""Runs pgfs commands from inside a sandbox.
+
+A sandbox cannot reach the database, so the mount's daemon runs each command outside, as the sandbox's actor.
+"""
 
 import os
 from typing import TYPE_CHECKING, NoReturn
@@ -13,7 +16,7 @@ COMMANDS = frozenset({
     "revert", "effect", "effects", "log", "diff", "cat", "ls", "blame", "grep", "hash", "mcp", "ps", "stop",
     "completion",
 })  # fmt: skip
-"""None of these reads or writes a file of the host, or runs a program there, but for the options below."""
+"""The commands that a sandbox may run. None touches a host file or runs a host program, except by _OPTIONS."""
 _OPTIONS = frozenset({"--attach", "--processes", "--mount", "--driver", "--inverse"})
 
 
@@ -40,4 +43,4 @@ def confined(name: str, command: "click.Command") -> "click.Command":
 
 
 def _refuse(what: str) -> NoReturn:
-    raise RefusedError(f"{what} is not allowed in a sandbox.", "a person runs it outside")
+    raise RefusedError(f"{what} is not allowed in a sandbox.", "ask a person to run it outside the sandbox")

@@ -1,4 +1,7 @@
-"""Attends a command in a sandbox. That cannot join this terminal's session, so it gets a terminal of its own."""
+"""Connects `pgfs run --sandbox` to the user's terminal.
+
+The sandboxed command cannot join this terminal's session, so it gets a pseudo-terminal, which this module relays.
+"""
 
 import contextlib
 import fcntl
@@ -23,7 +26,7 @@ _LAST_READS = 64  # more than a terminal holds, and a bound if something that it
 
 
 def attend(attempt: "Attempt", is_service: bool) -> tuple[int, bool]:
-    """Returns its return code, and whether a key's signal was passed on."""
+    """Runs the command. Returns its return code, and whether a signal from a key such as Ctrl-C was passed on."""
     if is_service:
         started = attempt.start_sandboxed([subprocess.DEVNULL] * 3).service
         assert started
@@ -97,7 +100,7 @@ def _read(descriptor: int) -> bytes:
 
 @contextlib.contextmanager
 def _keyboard(terminals: list[int]) -> Iterator[list[int]]:
-    """Gives stdin, raw, if it is a terminal that this has in the foreground."""
+    """Yields [0], with stdin in raw mode, if stdin is a terminal and this process is in its foreground. Else []."""
     try:
         is_ours = 0 in terminals and os.tcgetpgrp(0) == os.getpgrp()
     except OSError:  # it is not this session's terminal, so nothing forbids reading it

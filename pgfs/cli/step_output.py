@@ -1,4 +1,4 @@
-"""How steps are named on the command line, and printed."""
+"""Parses step numbers from the command line, and formats steps as table rows."""
 
 import re
 from collections.abc import Iterable, Sequence

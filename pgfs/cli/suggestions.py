@@ -1,4 +1,4 @@
-"""What a shell may offer for a value. On any trouble that is nothing."""
+"""Finds the values that tab completion offers, such as refs and branches. On any error it offers none."""
 
 import glob
 import os
@@ -41,7 +41,7 @@ def suggest(context: click.Context, kind: str, start: str) -> list[CompletionIte
 
 
 def _in_time(look: Callable[[], dict[str, str | None]]) -> dict[str, str | None]:
-    """In a child that holds none of the shell's pipes: a thread that hangs in a mount would keep a process alive."""
+    """Looks up in a child process, with a timeout. A thread that hung in a mount would keep the shell waiting."""
     reading, writing = os.pipe()
     if (child := os.fork()) == 0:
         try:

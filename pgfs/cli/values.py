@@ -1,4 +1,4 @@
-"""The kinds of value that arguments and options take. Each has one name in help, and one completion."""
+"""The types of arguments and options. Each type has one name in the help, and one kind of tab completion."""
 
 from typing import TYPE_CHECKING
 
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class Completed(click.types.StringParamType):
-    """Any text. The service layer checks it."""
+    """A string with tab completion. The service layer validates it."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -28,9 +28,9 @@ REF, SAVEPOINT, BRANCH, WORKSPACE = map(Completed, ("ref", "savepoint", "branch"
 STEP, ACTOR, TOKEN, AGENT = map(Completed, ("step", "actor", "token", "agent"))
 PATH, FILE, DIR = map(Completed, ("path", "file", "dir"))
 FORMER_PATH = Completed("former")
-"""In the tree, where it may no longer be."""
+"""A path in the tree that may have been deleted."""
 OF_KIND = Completed("kind")
-"""A name of whatever the argument `kind` says."""
+"""The name of a savepoint, branch or workspace, as the argument `kind` says."""
 
 
 class Duration(click.types.FloatParamType):

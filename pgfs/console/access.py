@@ -1,7 +1,8 @@
-"""Who may ask: only a browser that was given the printed URL, and only from the console's own pages.
+"""Access control: only a browser that opened the printed URL gets in, and only from the console's own pages.
 
-There is no cookie, since a browser would send it to every port of the host, an agent's dev server too. The pages' URLs
-carry a key that only reads. The token, which a change needs, is in localStorage, which is kept apart by port.
+There is no cookie, since a browser would send it to every port of the host, including an agent's dev server. Instead,
+page URLs carry a key that allows only reading. A change needs the token, which is kept in localStorage, since browsers
+keep that separate for each port.
 """
 
 import hmac
@@ -13,7 +14,7 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, PlainTextResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-# Any port, for a tunnel. Another name would be a stranger's that was made to point here.
+# Any port, for a tunnel. Any other host name could be a DNS rebinding attack.
 _LOOPBACK = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:[0-9]{1,5})?")
 _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:;"
@@ -41,14 +42,14 @@ class Keys:
         return _is_same(given, self.token)
 
     def may_read(self, request: Request) -> bool:
-        """A page would keep a wrong token, as from an earlier console's URL, in place of the right one."""
+        """A wrong token is refused even with the right key, or the page would store it in place of the right one."""
         query = request.query_params
         return self.is_token(query["token"]) if "token" in query else _is_same(query.get("key"), self.read_key)
 
 
 class AccessCheck:
     def __init__(self, app: ASGIApp, assets: ASGIApp, keys: Keys) -> None:
-        """Anyone gets `assets`, so they must know nothing of the workspace, not even in an error."""
+        """`assets` are served without a key, so they must reveal nothing of the workspace, even in an error."""
         self._app, self._assets, self._keys = app, assets, keys
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -1,4 +1,4 @@
-"""Reviews that run in the background, since their checks may take minutes."""
+"""Runs reviews in background threads, since their checks may take minutes."""
 
 import threading
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from pgfs.model.versions import tip_of
 class ReviewRun:
     seen: Reviewed
     terms: tuple[int, bool]
-    """The policy's revision, and whether it takes ignored paths."""
+    """The policy's revision, and whether the review includes the paths that git ignores."""
     thread: threading.Thread | None = None
     progress: str = "starting"
     review: Review | None = None
@@ -32,7 +32,7 @@ class ReviewRun:
         return bool(self.review and self.review.passed)
 
     def passed_tree(self, workspace: WorkspaceHandle, source: int) -> str | None:
-        """The version that passed, if only logs have grown on its branch since. A merge then takes that one."""
+        """The version that passed, if only log files have grown on its branch since. A merge then uses that version."""
         if not (self.review and self.has_passed):
             return None
         seen = self.seen._replace(head=int(self.review.version))
@@ -80,5 +80,7 @@ class Checks:
             run.error = error
         finally:
             if run.is_running:
-                run.error = PgfsError("The review broke off.", "the console's terminal has the cause")
+                run.error = PgfsError(
+                    "The review stopped unexpectedly.", "look for the cause in the terminal that runs the console"
+                )
             self.news += 1

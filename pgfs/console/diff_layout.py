@@ -1,4 +1,4 @@
-"""Lays differences out for a page: so many files, and so many lines of each."""
+"""Lays out a diff for a page, with limits on the number of files and on the lines of each."""
 
 import base64
 import re
@@ -38,7 +38,7 @@ class DiffLine(NamedTuple):
 
 
 class DiffBlock(NamedTuple):
-    """Lines that are the same on both sides, or those that were removed and those that took their place."""
+    """Either unchanged lines, or removed lines together with the lines that replace them."""
 
     same: list[DiffLine]
     removed: list[DiffLine]
@@ -136,7 +136,7 @@ def _line(
 
 
 def _differing(old: str, new: str) -> tuple[tuple[int, int], tuple[int, int]]:
-    """The part of each line that the other lacks. None, where they have little in common."""
+    """The span of each line that differs from the other. Both are empty if the lines have little in common."""
     start = _alike(old, new)
     end = _alike(old[start:][::-1], new[start:][::-1])
     if len(old[:start].strip()) + end < min(len(old.strip()), len(new.strip())) / 4:
@@ -145,7 +145,7 @@ def _differing(old: str, new: str) -> tuple[tuple[int, int], tuple[int, int]]:
 
 
 def _alike(one: str, other: str) -> int:
-    """The length of the whole words that both begin with."""
+    """The length of the common prefix, in whole words."""
     for mine, theirs in zip(_WORD.finditer(one), _WORD.finditer(other), strict=False):
         if mine[0] != theirs[0]:
             return mine.start()

@@ -1,4 +1,4 @@
-"""Which changes a reviewer need not read one by one."""
+"""Recognises generated files, such as those in node_modules, whose changes a page shows as one line."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -19,7 +19,7 @@ class Fold(NamedTuple):
 
 
 def generated_directory(path: str, within: str = "/") -> str | None:
-    """The topmost one above the path, and below `within`."""
+    """The topmost generated directory that is above the path and below `within`."""
     names, skipped = path.split("/"), within.rstrip("/").count("/") + 1
     found = next((n for n in range(skipped, len(names) - 1) if names[n] in GENERATED_DIRECTORIES), None)
     return None if found is None else "/".join(names[: found + 1])

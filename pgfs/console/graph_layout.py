@@ -1,4 +1,4 @@
-"""Where things go in the two pictures: the actors' lanes, and the graph of branches."""
+"""Computes the positions in the two diagrams: the timeline's lane for each actor, and the graph of branches."""
 
 from collections.abc import Iterable
 from datetime import datetime

@@ -1,4 +1,4 @@
-"""Colours source text. A lexer can take for ever on hostile text, so it runs in a process that can be killed."""
+"""Syntax highlighting. A lexer can run forever on hostile text, so it runs in a process that can be killed."""
 
 import hashlib
 import posixpath
@@ -26,13 +26,13 @@ _lock = threading.Lock()
 
 
 class Highlighter:
-    """For one page, from its view's thread. What it has no time for stays plain."""
+    """Highlights the files of one page, from its view's thread. Text stays plain once the page's time is used up."""
 
     def __init__(self) -> None:
         self._seconds_left = float(_SECONDS_A_PAGE)
 
     def spans(self, path: str, text: str) -> list[Spans]:
-        """For each line; or none at all."""
+        """The spans of each line, or an empty list if the text is not highlighted."""
         if not 0 < len(text) <= _LARGEST:
             return []
         key = (name := posixpath.basename(path), hashlib.sha256(text.encode(errors="surrogateescape")).digest())

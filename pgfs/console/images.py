@@ -1,4 +1,4 @@
-"""Which files a browser may show as pictures. Only a name is not enough."""
+"""Recognises images by their first bytes, since a file's name cannot be trusted."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""Lines of text as markup."""
+"""Turns the lines of a text file into highlighted HTML."""
 
 from itertools import pairwise
 
@@ -11,7 +11,7 @@ LONGEST_LINE = 2000
 
 
 class SourceListing:
-    """Colours only say where to cut a line. Its characters always come from the content."""
+    """The highlighter only says where to split a line. The characters shown always come from the file's content."""
 
     def __init__(self, path: str, content: bytes, highlighter: Highlighter) -> None:
         decoded = content.decode(errors="surrogateescape")
@@ -20,7 +20,7 @@ class SourceListing:
         self._spans = highlighter.spans(path, decoded)
 
     def markup(self, number: int, marked: tuple[int, int] = (0, 0)) -> Markup:
-        """Lines count from 1. Of a long one it shows the part where the mark begins."""
+        """Lines count from 1. A long line is cut to the part where the marked span begins."""
         line = self.lines[number - 1]
         spans = self._spans[number - 1] if number <= len(self._spans) else []
         first = max(0, marked[0] - 100) if marked[0] > LONGEST_LINE - 100 else 0

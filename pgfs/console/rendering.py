@@ -1,4 +1,4 @@
-"""Renders templates. Whatever is not markup of pgfs's own is escaped, and its control characters made visible."""
+"""Renders templates. Every value but pgfs's own markup is escaped, and its control characters are made visible."""
 
 import zlib
 from datetime import UTC, datetime
@@ -21,7 +21,7 @@ _ADVICE_SECONDS = 3
 
 
 def render(visit: Visit, template: str, pulse: Pulse | None, status: int = 200, **values: object) -> HTMLResponse:
-    """The pulse is from before the page's data was read, so nothing that happens meanwhile is missed."""
+    """`pulse` must have been read before the page's data, so that the page notices changes made in between."""
     outcome = visit.state.outcomes.get(visit.query.get("done", ""))
     warning = disk.warning(_ADVICE_SECONDS, is_casual=True)
     page = _templates.get_template(f"{template}.html").render(

@@ -1,4 +1,4 @@
-"""Listens on loopback until it is told to stop."""
+"""Runs the console's HTTP server on the loopback interface, until a signal stops it."""
 
 import errno
 import logging

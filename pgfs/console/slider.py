@@ -1,4 +1,4 @@
-"""The moments at which the time slider stops: each recent event, and evenly through all that came before."""
+"""The stops of the time slider: one at each recent event, and evenly spaced ones through earlier history."""
 
 import heapq
 from datetime import datetime
@@ -29,7 +29,7 @@ class Slider(NamedTuple):
 
 
 def slider(history: History, ref: str, version: int, versions: list[LogEntry]) -> Slider:
-    """It also stops at `version`, which `ref` means, and at each of `versions`."""
+    """`version` is what `ref` resolves to. The slider also stops there, and at each of `versions`."""
     page = timeline.timeline(history, size=_EVENTS)
     version = page.head if ref == "now" else version  # a program may have written since it was looked up
     moments = timeline.moments(history, [version, page.head, *(event.after for event in page.events if event.after)])

@@ -1,4 +1,4 @@
-"""One request: its parameters, its branch, and the URLs that lead on from it."""
+"""One HTTP request: its parameters, its branch, and the URLs for the links on its page."""
 
 import os
 import posixpath
@@ -56,7 +56,7 @@ class Visit:
 
     @cached_property
     def path(self) -> str:
-        """As history spells it."""
+        """The path in the tree, escaped as in the log."""
         return self.path_in("path")
 
     def path_in(self, name: str) -> str:
@@ -68,14 +68,14 @@ class Visit:
         return os.fsdecode(paths.as_bytes(self.path))
 
     def url(self, route: str, **parameters: object) -> str:
-        """On this branch, unless another is given. It always names it, so it means the same to any console."""
+        """A URL on this branch, unless another is given. It names the branch, so it means the same in any console."""
         given = {"branch": self.branch_name} | {name.rstrip("_"): value for name, value in parameters.items()}
         kept = {name: 1 if value is True else value for name, value in given.items() if value not in (None, False, "")}
         kept["key"] = self.state.read_key
         return f"{route}?{urlencode(kept, safe='/:@', quote_via=quote)}"
 
     def current(self, expect: str, action: str | None = None, **parameters: str) -> str:
-        """Where this page asks whether it is out of date."""
+        """The URL that this page polls to learn whether it is out of date."""
         return self.url("/current", **(self.query | parameters | {"action": action, "expect": expect}))
 
     def here(self, **changes: object) -> str:

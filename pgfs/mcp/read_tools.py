@@ -1,9 +1,4 @@
-"""The tools that list things.
-
-The tool that compares two trees.
-
-The tool that reads a file of the past.
-"""
+"""The tools that only read: savepoints, steps, log, ls, branches, diff and read."""
 
 import codecs
 import json
@@ -30,7 +25,7 @@ from pgfs.model.text import count, moment
 
 _SUBJECT_BYTES = 300
 _MOST_STEPS = 500
-"""More never fit in a result."""
+"""A result never has room for more."""
 
 
 class SavepointsTool(Tool, frozen=True):
@@ -45,11 +40,11 @@ class SavepointsTool(Tool, frozen=True):
 
 
 class StepsTool(Tool, frozen=True):
-    """List the steps, newest first, and say which actor you are. A step is one tool call or one `pgfs run`.
-    Use it to find the number to give to revert. diff from step:N^ to step:N shows what changed meanwhile.
+    """List the steps, newest first, and say which actor you are. A step is one tool call or one `pgfs run`. Use this to
+    find the number for revert. To see a step's changes, diff from step:N^ to step:N.
     """
 
-    actor: Annotated[str | None, Meta(description="Only this actor's.")] = None
+    actor: Annotated[str | None, Meta(description="Only this actor's steps.")] = None
     offset: Offset = 0
     limit: Limit = 20
 
@@ -61,17 +56,17 @@ class StepsTool(Tool, frozen=True):
 
 
 class LogTool(Tool, frozen=True):
-    """List what happened to the files and who did it, newest first. Each line starts with a ref for the tree just
-    after it; with `deleted`, one that still has the file.
+    """List file changes and who made them, newest first. Each line starts with a ref for the tree just after the
+    change; with `deleted`, a ref that still has the file.
     """
 
-    teaches_refs = True
+    explains_refs = True
 
-    path: Annotated[str | None, Meta(description="Only this file or directory, also under former names.")] = None
+    path: Annotated[str | None, Meta(description="Only this file or directory, including under earlier names.")] = None
     actor: Annotated[str | None, Meta(description="Only this actor's work.")] = None
     since: Annotated[str | None, Meta(description="Only after this ref.")] = None
     until: Annotated[str | None, Meta(description="Only up to this ref.")] = None
-    deleted: Annotated[bool, Meta(description="List only what was removed.")] = False
+    deleted: Annotated[bool, Meta(description="List only deleted files.")] = False
     offset: Offset = 0
     limit: Limit = 50
 
@@ -90,7 +85,7 @@ class LogTool(Tool, frozen=True):
 class LsTool(Tool, frozen=True):
     """List a directory as it was at a ref, or as it is on another branch."""
 
-    teaches_refs = True
+    explains_refs = True
 
     ref: str
     path: str = "."
@@ -174,11 +169,11 @@ _LARGEST_COMPARED = 2 << 20
 
 
 class DiffTool(Tool, frozen=True):
-    """Show what differs between two trees, as a patch like git's, with untracked and ignored files too.
-    If much may have changed, start with names_only.
+    """Show the differences between two trees as a git patch, including untracked and ignored files. If many files may
+    have changed, start with names_only.
     """
 
-    teaches_refs = True
+    explains_refs = True
 
     old: Annotated[str | None, Meta(description="A ref; by default the latest savepoint.")] = None
     new: Annotated[str, Meta(description="A ref.")] = "now"
@@ -204,7 +199,7 @@ class DiffTool(Tool, frozen=True):
             for line, text in islice(enumerate(_lines(patch, here)), self.line * (offset == self.offset), None):
                 if not page.add(text):
                     left_out = "the rest of the patch, whose paths names_only lists"
-                    return "\n".join([*page.lines, results.way_on(left_out, **pinned, offset=offset, line=line)])
+                    return "\n".join([*page.lines, results.continuation(left_out, **pinned, offset=offset, line=line)])
         return "\n".join(page.lines) or ("No more differences." if self.offset or self.line else "No differences.")
 
 
@@ -228,12 +223,12 @@ class ReadTool(Tool, frozen=True):
     bytes follow it.
     """
 
-    teaches_refs = True
+    explains_refs = True
 
     ref: str
     path: str
     offset: Annotated[int, Meta(ge=0, description="The byte to start at.")] = 0
-    limit: Annotated[int, Meta(ge=_LONGEST_CHARACTER, description="At most so many bytes.")] = results.BODY_BYTES
+    limit: Annotated[int, Meta(ge=_LONGEST_CHARACTER, description="The most bytes to return.")] = results.BODY_BYTES
 
     def run(self, workspace: WorkspaceHandle) -> str:
         length = min(self.limit, results.BODY_BYTES)
@@ -253,12 +248,12 @@ class ReadTool(Tool, frozen=True):
             command = shlex.join(["pgfs", "cat", version, self.path])
             return f"{subject} is binary, or not UTF-8, and has {count(size, 'byte')}. In the shell: {command} > FILE"
         end = start + len(text.encode())
-        more = " " + results.way_on(count(size - end, "byte"), ref=version, offset=end) if end < size else ""
+        more = " " + results.continuation(count(size - end, "byte"), ref=version, offset=end) if end < size else ""
         return f"{subject}, bytes {start} to {end} of {size}.{more}\n{text}"
 
 
 def _text(raw: bytes, is_last: bool) -> str | None:
-    """Up to the end of a line, or else of a character. None if it is not text."""
+    """The text up to the last whole line, or failing that the last whole character. None if it is not UTF-8 text."""
     if b"\0" in raw:
         return None
     whole_lines = raw if is_last else raw[: raw.rfind(b"\n") + 1]

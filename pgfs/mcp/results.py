@@ -1,6 +1,5 @@
-"""Keeps a result small, and says how to get the rest.
-
-How paths and changes are written for a model. A path that a result shows can be given back.
+"""Formats results for a model: it keeps them small, says how to get the rest, and writes paths so that the model can
+pass them back as arguments.
 """
 
 import json
@@ -14,7 +13,7 @@ from pgfs.model.reports import Difference
 
 RESULT_BYTES = 20_000
 BODY_BYTES = 17_000
-"""The rest is for a heading and for the way on."""
+"""Leaves room in a result for a heading, and for the note on how to get more."""
 LINE_BYTES = 1_000
 
 _NOTE_BYTES = 50
@@ -42,7 +41,7 @@ class ResultPage:
         return self._room >= 0
 
 
-def way_on(left_out: str, **changed: object) -> str:
+def continuation(left_out: str, **changed: object) -> str:
     return f"[Left out: {left_out}. For more, repeat the call with {json.dumps(changed)}]"
 
 
@@ -53,12 +52,12 @@ def paged(lines: Iterable[str], offset: int, limit: int, total: int | None = Non
         if len(page.lines) == limit or not page.add(line):
             reached = offset + len(page.lines)
             left_out = "older entries" if total is None else f"{total - reached:,} of {total:,} entries"
-            return "\n".join([*page.lines, way_on(left_out, **pinned, offset=reached)])
+            return "\n".join([*page.lines, continuation(left_out, **pinned, offset=reached)])
     return "\n".join(page.lines) or ("No more entries." if offset else "No entries.")
 
 
 def section(title: str, lines: Iterable[str], total: int, room: int, rest: str) -> list[str]:
-    """For a call that cannot be repeated. `rest` says where all of it can be seen."""
+    """A titled list, cut to `room` bytes, for a call that cannot be repeated. `rest` says where to see all of it."""
     page = ResultPage(room)
     if all(map(page.add, lines)):
         return [title, *page.lines] if page.lines else []

@@ -42,8 +42,8 @@ TOOLS: dict[str, type[Tool]] = {
 
 _CALLS_AT_ONCE = 4
 _INSTRUCTIONS = (
-    "This project is on pgfs, which keeps every write, also those of shell commands and to ignored files. "
-    "Take a savepoint before something risky. To undo a mistake, find it with steps and revert that step: "
+    "This project is on pgfs, which logs every write, including shell commands' and those to git-ignored files. "
+    "Take a savepoint before something risky. To undo a mistake, find it with the steps tool and revert that step: "
     "the work of others stays. Paths are relative to the project's directory. Never work around a refusal."
 )
 

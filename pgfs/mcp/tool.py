@@ -11,11 +11,11 @@ from pgfs.errors import UsageError
 
 _REFS = (
     'A ref is a savepoint, a branch, "now", a version (v123), step:42 (just after it), step:42^ (just before it), '
-    'or a time ("10m ago", "14:03"). BRANCH@REF is one on another branch.'
+    'or a time ("10m ago", "14:03"). BRANCH@REF is a ref on another branch.'
 )
 
 Offset = Annotated[int, Meta(ge=0, description="How many entries to skip.")]
-Limit = Annotated[int, Meta(ge=1, description="At most so many entries.")]
+Limit = Annotated[int, Meta(ge=1, description="The most entries to return.")]
 DryRun = Annotated[bool, Meta(description="List what would change, and change nothing.")]
 
 _LARGEST_NUMBER = 1 << 60
@@ -23,7 +23,7 @@ _LARGEST_NUMBER = 1 << 60
 
 class Tool(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     access: ClassVar[Literal["reads", "adds", "rewrites"]] = "reads"
-    teaches_refs: ClassVar[bool] = False
+    explains_refs: ClassVar[bool] = False
 
     def run(self, workspace: WorkspaceHandle) -> str:
         raise NotImplementedError
@@ -34,7 +34,7 @@ class Tool(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     @classmethod
     def description(cls) -> str:
-        return " ".join([*(cls.__doc__ or "").split(), *[_REFS] * cls.teaches_refs])
+        return " ".join([*(cls.__doc__ or "").split(), *[_REFS] * cls.explains_refs])
 
     @classmethod
     def schema(cls) -> dict[str, Any]:

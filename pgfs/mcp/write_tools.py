@@ -1,7 +1,4 @@
-"""The tools that change something. All that they do can be taken back.
-
-Reports what a restore, a revert, an undo or a merge did. `words` are the same edit's on the command line.
-"""
+"""The tools that change something: savepoint, fork, restore, merge, revert and undo. All can be taken back."""
 
 import json
 import shlex
@@ -27,6 +24,7 @@ _PATHS_BYTES, _EFFECTS_BYTES, _NOTES_BYTES = 12_000, 3_000, 2_500
 
 
 def report(workspace: WorkspaceHandle, edit: Edit, dry_run: bool, words: Sequence[str]) -> str:
+    """Describes a restore, revert, undo or merge. `words` are the arguments of the equivalent pgfs command."""
     here, changed = workspace.path("."), count(len(edit.changes), "path")
     if edit.version:
         ends = {"old": spell(edit.before), "new": spell(edit.version)}
@@ -79,8 +77,8 @@ def _in_the_shell(words: Sequence[str]) -> str:
 
 
 class SavepointTool(Tool, frozen=True):
-    """Name the present state of all files, to compare with or restore from later. It copies nothing.
-    Take one before something risky.
+    """Give the current state of all files a name, to diff against or restore from later. It copies nothing. Take one
+    before anything risky.
     """
 
     access = "adds"
@@ -95,8 +93,8 @@ class SavepointTool(Tool, frozen=True):
 
 
 class ForkTool(Tool, frozen=True):
-    """Start a branch with all the files, to try something without touching these. It copies nothing.
-    You stay where you are: work in it with `pgfs run --branch NAME -- CMD` in the shell, then merge it.
+    """Start a branch with all the files, to try something without changing this one. It copies nothing. You stay on
+    this branch: work in the new one with `pgfs run --branch NAME -- CMD` in the shell, then merge it.
     """
 
     access = "adds"
@@ -112,12 +110,12 @@ class ForkTool(Tool, frozen=True):
 
 
 class RestoreTool(Tool, frozen=True):
-    """Make files or directories exactly as they were at a ref. A directory loses what it did not hold then.
-    It is refused if it would take back another actor's work: revert keeps that.
+    """Put files or directories back exactly as they were at a ref. A directory loses its newer files. Refused if that
+    would discard another actor's work: use revert then.
     """
 
     access = "rewrites"
-    teaches_refs = True
+    explains_refs = True
 
     ref: str
     paths: Annotated[tuple[str, ...], Meta(min_length=1)]
@@ -131,15 +129,15 @@ class RestoreTool(Tool, frozen=True):
 
 
 class MergeTool(Tool, frozen=True):
-    """Take in the work of a branch, by line within text files. Paths that git ignores are skipped.
-    If there are conflicts, it lists them and changes nothing.
+    """Merge a branch's changes into this one, line by line in text files. Paths that git ignores are skipped. If there
+    are conflicts, it lists them and changes nothing.
     """
 
     access = "rewrites"
 
     branch: Annotated[str, Meta(description="A branch, or any other ref.")]
-    paths: Annotated[tuple[str, ...], Meta(description="Only its work on these files and directories.")] = ()
-    prefer: Annotated[Side | None, Meta(description="Who wins each conflict: theirs is the branch.")] = None
+    paths: Annotated[tuple[str, ...], Meta(description="Merge only these files and directories.")] = ()
+    prefer: Annotated[Side | None, Meta(description="Who wins conflicts: ours (here) or theirs (branch).")] = None
     dry_run: DryRun = False
 
     def run(self, workspace: WorkspaceHandle) -> str:
@@ -153,21 +151,21 @@ class MergeTool(Tool, frozen=True):
 
 
 class RevertTool(Tool, frozen=True):
-    """Take back what some steps, or one actor, did to the files. Give either `steps` or `actor`. It goes by line,
-    so later edits by others stay. If there are conflicts, it lists them and changes nothing. You may take back only
-    your own work. It undoes nothing outside the files.
+    """Take back the file changes of some steps or of one actor. Give either `steps` or `actor`. It works line by line,
+    so others' later edits stay. If there are conflicts, it lists them and changes nothing. You may revert only your own
+    work. It undoes nothing outside the files.
     """
 
     access = "rewrites"
-    teaches_refs = True
+    explains_refs = True
 
     steps: Annotated[tuple[int, ...], Meta(description="Numbers, as the steps tool lists them.")] = ()
     actor: Annotated[str | None, Meta(description="All this actor's work, unless since or until is given.")] = None
-    since: Annotated[str | None, Meta(description="Of the actor's work, only that after this ref.")] = None
-    until: Annotated[str | None, Meta(description="Of the actor's work, only that up to this ref.")] = None
-    exclude: Annotated[tuple[str, ...], Meta(description="Leave these alone: globs as in the root's .gitignore.")] = ()
+    since: Annotated[str | None, Meta(description="With actor: only changes after this ref.")] = None
+    until: Annotated[str | None, Meta(description="With actor: only changes up to this ref.")] = None
+    exclude: Annotated[tuple[str, ...], Meta(description="Paths not to revert, as .gitignore patterns.")] = ()
     skip_inverses: Annotated[
-        bool, Meta(description="Take back the files even if the steps' effects outside them have not been undone.")
+        bool, Meta(description="Revert the files even if the steps' outside effects (a push, say) are not undone.")
     ] = False
     dry_run: DryRun = False
 
@@ -196,7 +194,7 @@ class RevertTool(Tool, frozen=True):
 
 
 class UndoTool(Tool, frozen=True):
-    """Take back one restore, revert, merge or undo of your own, by the version in its result. Later work stays."""
+    """Take back one of your own restores, reverts, merges or undos, by the version in its result. Later work stays."""
 
     access = "rewrites"
 
@@ -215,7 +213,7 @@ class UndoTool(Tool, frozen=True):
 
 
 def _require_no_inverses(workspace: WorkspaceHandle, edit: Callable[[bool], Edit], words: list[str], way: str) -> None:
-    """`edit` takes whether it is a dry run, and `way` is how to take back only the files."""
+    """`edit` is called with whether to do a dry run. `way` names the arguments that take back only the files."""
     # Only this branch's: a revert in a fork never runs the inverses of its origin's steps.
     open_ids = {e.id for e in step_journal.effects(workspace.history()) if e.inverse and e.state != "undone"}
     if open_ids and (due := [e for e in edit(True).effects if e.id in open_ids]):

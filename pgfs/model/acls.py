@@ -45,13 +45,13 @@ def encode(entries: Iterable[AclEntry]) -> bytes:
 
 
 def fits_a_mount(value: bytes) -> bool:
-    """Not if it is too long, or names someone who has no number here."""
+    """False if the ACL is too long for FUSE, or names a user or group that has no id on this machine."""
     entries = decode(value)
     return len(entries) <= MAX_ENTRIES and not any(e.id == NO_ID for e in entries if e.tag in (USER, GROUP))
 
 
 def with_mode(a: Attributes, mode: int) -> Attributes:
-    """As after chmod."""
+    """The attributes after a chmod, which also updates the access ACL."""
     mode = stat.S_IFMT(a.mode) | stat.S_IMODE(mode)
     if not a.xattrs or ACCESS not in (xattrs := a.xattrs_by_name()):
         return replace(a, mode=mode)
@@ -60,13 +60,13 @@ def with_mode(a: Attributes, mode: int) -> Attributes:
 
 
 def split(mode: int, access: bytes) -> tuple[int, bytes | None]:
-    """The mode that goes with an access ACL, and the ACL unless that mode says it all."""
+    """The mode that goes with an access ACL, and the ACL itself, or None if the mode alone expresses it."""
     entries = decode(access)
     return mode & ~0o777 | _permissions(entries), access if len(entries) > 3 else None
 
 
 def inheriting(new: Attributes, directory: Attributes, umask: int) -> Attributes:
-    """For a file that a program creates with the mode of `new`. A default ACL takes the place of the umask."""
+    """The attributes of a file created in `directory` with the mode of `new`. A default ACL replaces the umask."""
     if stat.S_ISLNK(new.mode):
         return new
     if not directory.xattrs or not (default := directory.xattrs_by_name().get(DEFAULT)):

@@ -1,4 +1,4 @@
-"""What backups and drills report."""
+"""The results of `backup` and `drill`."""
 
 from datetime import datetime
 
@@ -12,13 +12,13 @@ _NAMED = 50
 
 
 class DamagedFile(msgspec.Struct, frozen=True):
-    """One that lacks content in a backup, since a chunk of it was missing or damaged."""
+    """A file whose content is incomplete in a backup, because one of its chunks was missing or damaged."""
 
     path: str
     present: bool
-    """A branch has that content now. Otherwise only an earlier version has."""
+    """True if a branch has that content now. Otherwise only an earlier version has it."""
     savepoint: str | None = None
-    """For an attachment, whose name is `path`."""
+    """Set if this is an attachment of that savepoint. `path` is then the attachment's name."""
 
     def __str__(self) -> str:
         if self.savepoint:
@@ -44,7 +44,7 @@ class Backup(msgspec.Struct, frozen=True):
     """By table."""
     encrypted: bool
     damaged: list[DamagedFile] = []
-    """For an increment, with those of the backups before it that it could not make up for."""
+    """For an increment, this includes the damaged files of earlier backups that it could not repair."""
 
 
 class RestoredBackup(msgspec.Struct, frozen=True):
@@ -53,11 +53,11 @@ class RestoredBackup(msgspec.Struct, frozen=True):
     check: Check
     damaged: list[DamagedFile] = []
     dry_run: bool = False
-    """A dry run gives a RestorePlan."""
+    """Always False, since a dry run returns a RestorePlan."""
 
 
 class IncompleteBackupError(DamageError):
-    """The backup was written, verified or restored, but lacks some files' content. `result` is the usual one."""
+    """The backup was written, verified or restored, but lacks some content. `result` is the usual result."""
 
     def __init__(self, cause: str, hint: str, result: Backup | list[Backup] | RestoredBackup) -> None:
         super().__init__(cause, hint)
@@ -73,7 +73,7 @@ class RestorePlan(msgspec.Struct, frozen=True):
 
 
 class Drill(msgspec.Struct, frozen=True, kw_only=True):
-    """What it did not get far enough to learn is None."""
+    """The result of one drill. A field is None if the drill failed before it learnt that value."""
 
     id: int | None = None
     """None for a backup of a workspace that is not on the server, since nothing is recorded then."""
@@ -86,10 +86,10 @@ class Drill(msgspec.Struct, frozen=True, kw_only=True):
     ref: str | None = None
     version: str | None = None
     backup: str | None = None
-    """The id of the last of those that it restored."""
+    """The id of the last backup that was restored."""
     entries: int | None = None
     bytes: int | None = None
     hash: str | None = None
-    """Of what the mount gave."""
+    """The hash of the tree, as read through the mount."""
     command: str | None = None
     exit_status: int | None = None

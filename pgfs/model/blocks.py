@@ -1,4 +1,4 @@
-"""A file's content, one block at a time."""
+"""A file's content, in blocks of 1 MiB."""
 
 from collections.abc import Iterator
 
@@ -23,7 +23,7 @@ def block_spans(start: int, end: int) -> Iterator[tuple[int, int, int]]:
 
 
 class Block:
-    """Bytes, and which of them were written. The others read as zeros."""
+    """One block's bytes, and which ranges of them were written. The rest read as zeros."""
 
     __slots__ = ("data", "filled")
 

@@ -19,17 +19,17 @@ def now() -> int:
 
 
 def boot() -> str:
-    """The same for all processes whose uptimes can be compared. A container may count its own."""
+    """Identifies this boot. Processes with the same value can compare uptimes. A container may have its own."""
     return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {os.uname().nodename}"
 
 
 def uptime() -> int:
-    """To 10 ms. Nobody can set it, it counts sleep too, and no preloaded library shifts it for some processes."""
+    """Microseconds since boot, to 10 ms. It cannot be set, includes suspend, and no preloaded library can shift it."""
     return round(float(Path("/proc/uptime").read_text().split()[0]) * MICROSECONDS)
 
 
 def precise_uptime() -> int:
-    """Fast, but only to be compared within a process."""
+    """Faster and finer than uptime(), but comparable only within one process."""
     return clock_gettime_ns(CLOCK_BOOTTIME) // 1000
 
 

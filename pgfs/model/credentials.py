@@ -9,17 +9,17 @@ from pgfs.errors import UsageError
 
 SSH_AGENT = "ssh-agent"
 AGENT_SOCKET = "/dev/ssh-agent"
-"""Where a sandbox finds it, if it is let in."""
+"""Where a sandbox finds the SSH agent, if it is allowed to use it."""
 
 
 class CredentialStore(NamedTuple):
-    """Each field is a list of words. A path starts with ~, with a variable that may relocate it, or with /."""
+    """Where one tool keeps credentials. Each field is a space-separated list. A path starts with ~, $VARIABLE or /."""
 
     paths: str = ""
     settings: str = ""
     """Files that also hold what a program needs without a login, such as a registry's address."""
     variables: str = ""
-    """Patterns of those that hold a secret, or the way to one."""
+    """Patterns for the environment variables that hold a secret, or give access to one."""
 
 
 STORES = {

@@ -30,7 +30,7 @@ _WORD = 0xFFFFFFFF
 
 
 class Pending(NamedTuple):
-    """What the next program to open a database finds in place of the main file's own size and pages."""
+    """The size and pages that replace the main file's own when the next program opens the database."""
 
     size: int
     pages: dict[int, bytes]
@@ -56,7 +56,7 @@ def files_of(main: bytes) -> list[bytes]:
 
 
 def has_signature(start: bytes) -> bool:
-    """Of a main file, a log or a journal. A name alone says little: notes-journal may be anything."""
+    """Whether a file starts like a database, WAL or journal. Its name is no proof: notes-journal may be anything."""
     return start.startswith(_SIGNATURES) or (start[8:12] == b"DUCK" and b"\0" in start)
 
 
@@ -73,7 +73,7 @@ def guarded_by(path: bytes) -> bytes | None:
 
 
 def pending(size: int, wal: bytes, journal: bytes) -> Pending:
-    """SQLite discards the side files of an empty database."""
+    """Works out what the WAL and the journal change. SQLite discards both if the database is empty."""
     if not size:
         return Pending(0, {})
     return _committed(wal, _rolled_back(journal, size))

@@ -11,12 +11,12 @@ Part = Literal["database", "wal", "ballast", "spool", "cache", "logs", "other"]
 class HomeUsage(msgspec.Struct, frozen=True):
     path: str
     parts: dict[Part, int]
-    """Allocated blocks. Each file counts in one."""
+    """The allocated size of each part. Each file counts in exactly one."""
     total: int
     free: int
-    """On its disk."""
+    """The free space on the disk that holds PGFS_HOME."""
     usable: int
-    """What new data may still take of that."""
+    """How much of the free space new data may still take."""
 
 
 class DiskWarning(msgspec.Struct, frozen=True):
@@ -26,19 +26,19 @@ class DiskWarning(msgspec.Struct, frozen=True):
     cause: str
     hint: str
     command: str | None = None
-    """The one that frees most for the least loss, if there is one and it is known."""
+    """The command that frees the most space for the least loss, if one is known."""
     frees: int | None = None
 
 
 class Advice(msgspec.Struct, frozen=True):
-    """What a warning needs from the database."""
+    """The part of a warning that must be worked out from the database: how to free space."""
 
     database: int = 0
-    """The size of its files when this was worked out."""
+    """The size of the database's files when this advice was worked out."""
     seconds: float = 0
-    """How long that took."""
+    """How long it took to work out."""
     largest: str | None = None
-    """A sentence on what takes the room."""
+    """A sentence that says what takes the space."""
     command: str | None = None
     frees: int = 0
     loss: str = ""

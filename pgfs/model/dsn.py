@@ -1,6 +1,6 @@
-"""Connection strings in libpq's two forms. Nothing here shows a password unless asked to.
+"""Parses connection strings in libpq's two forms, with what PG* variables and a service file add to them.
 
-What libpq takes from outside a connection string: PG* variables, and a service file.
+str() of a Dsn never shows a password. Only reveal() and for_driver() include one.
 """
 
 import os
@@ -22,7 +22,7 @@ _VARIABLES = {
 
 
 def pinned(given: dict[str, str]) -> dict[str, str]:
-    """Settings that mean the same in a daemon or after a reboot, with another directory and environment."""
+    """Adds the PG* variables and makes paths absolute, so that the settings mean the same in any other process."""
     inherited = {key: os.environ[name] for key, name in _VARIABLES.items() if os.environ.get(name)}
     if "service" in inherited | given and os.environ.get("PGSERVICEFILE"):
         inherited["servicefile"] = os.environ["PGSERVICEFILE"]
@@ -34,7 +34,9 @@ def pinned(given: dict[str, str]) -> dict[str, str]:
             try:
                 settings[key] = os.path.join(os.getcwd(), path)
             except OSError:
-                raise UsageError(f"The DSN's {key} is relative to a directory that is gone.", "give it whole") from None
+                raise UsageError(
+                    f"The DSN's {key} is relative to a directory that is gone.", "make it absolute"
+                ) from None
     return settings
 
 
@@ -94,7 +96,7 @@ class Dsn:
 
     @classmethod
     def parse(cls, text: str) -> "Dsn":
-        """With what the PG* variables add, except the password."""
+        """Includes the settings from PG* variables, except the password."""
         text = text.strip()
         given = _parse_uri(text) if "://" in text.partition("=")[0] else _parse_pairs(text)
         settings = {key: value for key, value in given.items() if value}
@@ -124,12 +126,12 @@ class Dsn:
 
     @property
     def place(self) -> str:
-        """Of one of hosts()."""
+        """HOST:PORT. Use it only on an item of hosts()."""
         host = self.settings.get("host") or self.settings.get("hostaddr", "localhost")
         return f"{host}:{self.settings.get('port', '5432')}"
 
     def reveal(self) -> str:
-        """With its passwords: only for a pipe, a private socket or the environment."""
+        """The DSN with its passwords. Pass it only through a pipe, a private socket or the environment."""
         return _uri(self.settings)
 
     def __str__(self) -> str:
@@ -138,7 +140,7 @@ class Dsn:
     __repr__ = __str__
 
     def for_driver(self) -> str:
-        """What asyncpg understands of one of hosts(). It would send any other key to the server as a setting."""
+        """The settings that asyncpg understands, for an item of hosts(). It would send any others to the server."""
         settings = {"port": "5432"} | {key: value for key, value in self.settings.items() if key in _FOR_DRIVER}
         if host := self.settings.get("hostaddr") or settings.get("host"):
             settings["host"] = f"[{host}]" if ":" in host and host[0] != "/" else host

@@ -23,7 +23,7 @@ _TERM = rf"({_NUMBER})\s*+([a-z]++)\s*+"
 
 
 def seconds(text: str) -> float:
-    """Of "90s", "1h30m", "7 days" or a bare number. What "off" means is for the caller to say."""
+    """Parses "90s", "1h30m", "7 days" or a bare number. The caller must handle "off"."""
     spelled = text.strip().lower()
     if re.fullmatch(_NUMBER, spelled):
         spelled += "s"

@@ -1,4 +1,7 @@
-"""An edit is many operations that happen at once: a merge, restore, import, revert, replay, undo or redo."""
+"""The options, errors and stored details of edits. The result of an edit is in changes.py.
+
+An edit is many operations that are committed at once: a merge, restore, import, revert, replay, undo or redo.
+"""
 
 from collections.abc import Callable
 from typing import Literal
@@ -23,9 +26,9 @@ class Taken(msgspec.Struct, frozen=True, omit_defaults=True):
     first: int
     last: int
     actor: str | None = None
-    """If it was all one actor's."""
+    """Set if all of the work was one actor's."""
     steps: tuple[int, ...] = ()
-    """If it was all done in steps."""
+    """Set if all of the work was done in steps."""
     merges: tuple[int, ...] = ()
     is_whole: bool = False
     """Nothing was excluded, and no conflict was settled for the tree."""
@@ -33,37 +36,37 @@ class Taken(msgspec.Struct, frozen=True, omit_defaults=True):
     """None of it was done in a step."""
 
     def names(self, step: int | None, actor: str | None) -> bool:
-        """Whether it took what this step, or else this actor, did between its versions."""
+        """Whether the revert covers what this step, or else this actor, did between `first` and `last`."""
         if self.steps:
             return step in self.steps
         return actor is not None and actor == self.actor and not (step and self.outside_steps)
 
 
 class ClockChange(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Another clock may have dated this operation than the one before it. In microseconds."""
+    """Marks an operation that may be dated by a different clock than the previous one. Times are in microseconds."""
 
     after: int
-    """The time of that one."""
+    """The time of the previous operation."""
     jump: int | None = None
-    """How far the clock was set in between, if that could be measured."""
+    """How far the clock jumped in between, if that could be measured."""
 
 
 class Detail(msgspec.Struct, frozen=True, omit_defaults=True):
     """What later merges and undos need to know of an edit. It is stored with its first operation."""
 
     paths: tuple[str, ...] = ()
-    """A merge took only these."""
+    """Set if a merge was limited to these paths."""
     left: tuple[str, ...] = ()
-    """It did not take these."""
+    """The paths that the edit left out."""
     reverses: int | None = None
     """The version of what an undo or a redo takes back."""
     base: int | None = None
-    """It applied the difference from this version to its source."""
+    """The edit applied the difference between this version and its source."""
     taken: Taken | None = None
     step: int | None = None
     """In place of `reverses`, for the undo of a step that has no version of its own on this branch."""
     clock: ClockChange | None = None
-    """Any operation may have this."""
+    """Unlike the other fields, this may be set on any operation."""
 
     def encoded(self) -> str | None:
         return None if self == Detail() else msgspec.json.encode(self).decode()
@@ -83,7 +86,7 @@ class Loan(msgspec.Struct, frozen=True):
 
 
 class EditError(PgfsError):
-    """`edit` is what would have been done."""
+    """An edit failed. `edit` describes what it would have done."""
 
     def __init__(self, cause: str, hint: str, edit: Edit) -> None:
         super().__init__(cause, hint)
@@ -111,7 +114,7 @@ def programs_option(stop_programs: bool, force: bool) -> Programs:
 
 
 def taking_back(edit: Edit) -> tuple[str, str]:
-    """The words of the command that takes it back, whatever happens meanwhile."""
+    """The pgfs arguments that take this edit back, whatever other changes follow it."""
     assert edit.version
     return "redo" if edit.kind == "undo" else "undo", spell(edit.version)
 

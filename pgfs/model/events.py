@@ -1,4 +1,4 @@
-"""What a file watcher is told of a change that no program made."""
+"""The events that file watchers, such as inotify's, are sent when a rollback or an edit changes the tree."""
 
 from typing import Literal, NamedTuple
 
@@ -9,7 +9,9 @@ Call = Literal["create", "delete", "move", "modify", "write", "attributes"]
 
 
 class Succession(NamedTuple):
-    """A watched directory is removed, and another takes its path. That one gets its node, and so its watches."""
+    """A watched directory is replaced by another at the same path, which inherits its kernel node and so its
+    watches.
+    """
 
     removed: int
     successor: int
@@ -22,9 +24,9 @@ class Succession(NamedTuple):
 class WatcherEvent(NamedTuple):
     call: Call
     places: tuple[tuple[int, bytes], ...]
-    """(directory, name), and for a move a second. Without any, it is for those who watch the inode itself."""
+    """(directory, name), and for a move a second pair. Empty for an event to the watchers of the inode itself."""
     inode: int
-    """What is at the last place afterwards; 0 for nothing."""
+    """The inode at the last place after the event, or 0 if there is none."""
     is_directory: bool = False
     in_removed_directory: bool = False
 
@@ -34,5 +36,5 @@ class WatcherEvent(NamedTuple):
 
     @property
     def is_subject_needed(self) -> bool:
-        """It is about an inode that no path leads to."""
+        """Whether the event is about an inode that no path leads to."""
         return not self.places or self.in_removed_directory

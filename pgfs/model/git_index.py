@@ -1,4 +1,4 @@
-"""The names in a git index. libgit2 reads neither a split, a sparse nor a SHA-256 one."""
+"""Reads the file names in a git index. libgit2 cannot read a split, a sparse or a SHA-256 index."""
 
 from contextlib import suppress
 

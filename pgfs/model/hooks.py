@@ -1,4 +1,4 @@
-"""What is reported about the hooks in an agent's settings."""
+"""The results of `hooks install`, `uninstall` and `status`."""
 
 from typing import Literal
 
@@ -13,7 +13,7 @@ class Hooks(msgspec.Struct, frozen=True):
     """The project's root; None for the user's own settings."""
     file: str
     state: State
-    """`gone` ones were installed and never uninstalled. `stale` ones are there, but would not run as they should."""
+    """`gone`: they were installed, and something else removed them. `stale`: they are there, but would not work."""
     worktrees: bool = False
     cause: str | None = None
     hint: str | None = None

@@ -14,9 +14,9 @@ _NAMED = 10
 class LeftOut:
     files: set[bytes] = field(default_factory=set)
     directories: dict[bytes, str] = field(default_factory=dict)
-    """Each with what regenerates it. Tools would take a part of one for the whole, so all of it is left out."""
+    """Generated directories, each with how to regenerate it. Tools would mistake a partial one for a whole one."""
     tracked: set[bytes] = field(default_factory=set)
-    """What git tracks in those is not left out, nor are the directories above it."""
+    """The files in those directories that git tracks, and the directories above them. These are kept."""
 
     def __bool__(self) -> bool:
         return bool(self.files)
@@ -39,7 +39,7 @@ class LeftOut:
         found = []
         if alone := within.pop(None, None):
             verb, whose = ("was", "its") if len(alone) == 1 else ("were", "their")
-            cause = f"{count(len(alone), 'file')} {verb} {fate}, since gc has thinned {whose} content of then"
+            cause = f"{count(len(alone), 'file')} {verb} {fate}, since gc has thinned {whose} content of that time"
             found.append(f"{cause}: {_listed(alone, _NAMED)}.")
         for top, files in within.items():
             assert top
@@ -52,7 +52,7 @@ class LeftOut:
 
 @dataclass
 class Removals:
-    """Those with which a rollback or a fork starts, so that its tree lacks what is left out."""
+    """The removals that a rollback or a fork adds to its first operation, to drop the left-out paths from its tree."""
 
     left_out: LeftOut = field(default_factory=LeftOut)
     paths: set[bytes] = field(default_factory=set)

@@ -1,4 +1,4 @@
-"""Take pygit2 from here. Its import fails on a machine without CA certificates, though pgfs never has it connect."""
+"""Import pygit2 from here. A plain import fails on a machine without CA certificates, which pgfs does not need."""
 
 import os
 import ssl

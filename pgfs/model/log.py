@@ -1,4 +1,4 @@
-"""What `log` and `blame` report. As JSON, these are the output of --json."""
+"""The results of the commands that read history: `log`, `blame` and `ls`."""
 
 from datetime import datetime
 
@@ -12,7 +12,7 @@ class LogEntry(msgspec.Struct, frozen=True):
     at: datetime
     kind: str
     path: str
-    """For an edit, the one file that it changed among those asked for, or else the directory asked for."""
+    """For an edit, the changed file if only one of those asked for changed, or else the directory asked for."""
     old_path: str | None
     size: int | None
     actor: str | None
@@ -21,9 +21,9 @@ class LogEntry(msgspec.Struct, frozen=True):
     step: int | None
     in_effect: bool
     branch: str
-    """Where it happened: a fork's log goes on into its parent's."""
+    """The branch where it happened. A fork's log continues into its parent's."""
     change: str | None
-    """created, modified, moved or deleted, where a person would see a new version of `path`."""
+    """created, modified, moved or deleted. Set only if the operation completes a new version of `path`."""
     savepoints: list[str]
     target: str | None = None
     """The version whose whole tree a rollback, a fork, a rescue, an undo or a redo starts from."""
@@ -32,7 +32,7 @@ class LogEntry(msgspec.Struct, frozen=True):
     source_branch: str | None = None
     """The branch of `source` or `target`."""
     source_savepoint: str | None = None
-    """A name that `source` or `target` has."""
+    """The name of a savepoint at `source` or `target`."""
     reverses: str | None = None
     """The version of what an undo or a redo takes back."""
     changes: dict[str, int] | None = None
@@ -40,11 +40,11 @@ class LogEntry(msgspec.Struct, frozen=True):
     via: str | None = None
     """For an operation that is a part of an edit, the edit's kind."""
     thinned: bool = False
-    """Its tree can no longer be read."""
+    """gc has removed the tree at this version."""
 
 
 class Removal(msgspec.Struct, frozen=True):
-    """`pgfs restore REF PATH` brings it back."""
+    """A deleted file or directory. `pgfs restore REF PATH` brings it back."""
 
     path: str
     ref: str
@@ -77,4 +77,4 @@ class BlameLine(msgspec.Struct, frozen=True):
     path: str
     """Where the line was written, which may have been a temporary file."""
     older: bool = False
-    """It was there at `version` already, and gc has thinned the history that would tell who wrote it."""
+    """The line already existed at `version`, and gc has thinned the history that would say who wrote it."""

@@ -1,4 +1,6 @@
-"""JSON from other programs. msgspec would refuse the lone surrogates of JavaScript."""
+"""Parses JSON from other programs, which may hold lone surrogates. JavaScript writes those, and msgspec refuses
+them.
+"""
 
 import json
 from typing import Any
@@ -8,11 +10,11 @@ _TOO_DEEP = f"it is nested more than {_DEEPEST} deep"
 
 
 class ExcessError(ValueError):
-    """It may well be JSON."""
+    """The text may be valid JSON, but is nested too deeply or has a huge number."""
 
 
 def parse(text: str, whole: bool = False) -> Any:
-    """Raises ValueError. What lies very deep is left out, or with `whole` refused, so no walk runs out of stack."""
+    """Raises ValueError. Values nested very deeply are emptied, or with `whole` refused, to bound later recursion."""
     try:
         value = json.loads(text)
     except RecursionError:

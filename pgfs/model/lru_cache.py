@@ -8,7 +8,7 @@ V = TypeVar("V")
 
 
 class LruCache(Generic[K, V]):
-    """Forgets first what was used longest ago."""
+    """When full, it evicts the entry that was used longest ago."""
 
     def __init__(self, most_bytes: int) -> None:
         self._room = most_bytes

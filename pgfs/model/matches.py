@@ -1,4 +1,4 @@
-"""What a search looks for, and what it finds."""
+"""The patterns that `grep` searches for, and the matches that it finds."""
 
 import re
 import warnings
@@ -27,7 +27,7 @@ class Match(msgspec.Struct, frozen=True):
     branch: str
     path: str
     line: int | None
-    """From 1. None in a binary file, as is the text."""
+    """Counted from 1. For a binary file, this and `text` are None."""
     text: str | None
     binary: bool
 

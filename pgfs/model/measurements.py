@@ -1,7 +1,4 @@
-"""What a mount counts about itself, from when it was mounted.
-
-What `pgfs health` reports.
-"""
+"""The counters that a mount keeps for `pgfs metrics`, and the result of `pgfs health`."""
 
 from bisect import bisect_left
 from typing import Literal
@@ -19,7 +16,7 @@ class Histogram(msgspec.Struct):
     bounds: tuple[float, ...]
     """In seconds."""
     counts: list[int]
-    """Of the times up to each bound and above the one before. The last is of those above all."""
+    """For each bound, the number of times above the previous bound and up to this one. The last counts the rest."""
     seconds: float = 0.0
 
     @classmethod
@@ -46,32 +43,32 @@ class DiskCacheCounts(CacheCounts):
 
 
 class Share(msgspec.Struct):
-    """A mount's part in its branch."""
+    """How a mount stands among the writers of its branch."""
 
     holds_lease: bool
     holder: str | None
     """Whoever had the lease when the mount last looked."""
     waiting_seconds: float
-    """For how long requests have now been waiting for it."""
+    """How long requests have been waiting for the lease."""
     stale_seconds: float
-    """Since the mount last knew that it had all that others had committed."""
+    """How long ago the mount last knew that it had caught up with all other writers."""
     rejoining: bool
     rescues: int
 
 
 class Measurements(msgspec.Struct):
     backlog: Backlog
-    """Its problem is never the wait for the lease."""
+    """Waiting for the lease never counts as its `problem`."""
     share: Share | None
     """None for a mount of the past."""
     commit_lag: Histogram
-    """Of each operation, from its acknowledgement until the daemon heard of its commit."""
+    """The time from acknowledging each operation until the daemon learnt of its commit."""
     committed_bytes: int
     requests: dict[str, Histogram]
     errors: dict[str, int]
     """By the name of the errno."""
     memory_cache: CacheCounts
-    """Of requests."""
+    """Hits and misses are of requests."""
     disk_cache: DiskCacheCounts | None
     resident_bytes: int
     """Of the daemon and its children."""
@@ -91,7 +88,7 @@ class MountHealth(msgspec.Struct, frozen=True):
     cause: str | None = None
     hint: str | None = None
     rescue_branch: str | None = None
-    """Where its queue went when it was last cut off and replaced. It may be ok since."""
+    """The branch that got its queued writes when it was last cut off. The mount may be ok again now."""
 
 
 class Health(msgspec.Struct, frozen=True):

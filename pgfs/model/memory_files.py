@@ -6,7 +6,7 @@ _CLOSE_ON_EXEC = 1
 
 
 def create(name: bytes) -> int:
-    """Returns its descriptor."""
+    """Creates an anonymous file with memfd_create, and returns its descriptor."""
     import ctypes  # portable builds of Python, such as conda's, lack os.memfd_create
 
     descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name, _CLOSE_ON_EXEC)

@@ -1,4 +1,4 @@
-"""What is reported about all mounts at once, about the service that brings them back, and about a run."""
+"""The results of `mount`, `unmount`, `status`, `service` and `run`."""
 
 from typing import Literal
 
@@ -12,7 +12,7 @@ class MountOutcome(msgspec.Struct, frozen=True):
     workspace: str
     branch: str
     version: str | None
-    """What a mount of the past shows."""
+    """Set for a mount of the past: the version that it shows."""
     read_only: bool
     state: Literal["mounted", "running", "unmounted", "failed"]
     """`running` means that it was mounted already."""
@@ -35,9 +35,9 @@ class Service(msgspec.Struct, frozen=True):
     lingering: bool
     """Whether the user's services run from boot to shutdown, and not only while the user is logged in."""
     mounts: list[str]
-    """What it brings back."""
+    """The mounts that the service brings back."""
     other_servers: list[str]
-    """Those that the mounts use. Their passwords must be in ~/.pgpass."""
+    """The servers that those mounts use, besides the private one. Their passwords must be in ~/.pgpass."""
 
 
 class Run(msgspec.Struct, frozen=True):
@@ -48,4 +48,4 @@ class Run(msgspec.Struct, frozen=True):
     step: int | None
     """None in a mount of the past."""
     reverted: Edit | None = None
-    """What was taken back, since it failed."""
+    """The revert of the step, if the command failed with --rollback-on-failure."""

@@ -29,13 +29,13 @@ def derive(text: str) -> str:
 
 
 def numbered(stem: str) -> Iterator[str]:
-    """The stem, and then others for when that is taken."""
+    """Yields stem, stem-2, stem-3 and so on, for finding a name that is free."""
     yield stem
     yield from (f"{stem}-{number}" for number in itertools.count(2))
 
 
 def split(spelled: str) -> tuple[str, str]:
-    """WORKSPACE[/BRANCH]."""
+    """Parses WORKSPACE[/BRANCH]."""
     workspace, slash, branch = spelled.partition("/")
     validate(workspace, "workspace")
     if slash:

@@ -1,4 +1,4 @@
-"""Where a workspace keeps the content of its large files, and what the commands for that report."""
+"""The bucket in which a workspace keeps the content of its large files, and the results of `pgfs objects`."""
 
 import re
 from urllib.parse import urlsplit
@@ -24,7 +24,7 @@ class Bucket(msgspec.Struct, frozen=True):
     url: str
     """s3://BUCKET or s3://BUCKET/PREFIX."""
     endpoint: str | None = None
-    """Without one, that of the AWS configuration when the bucket is set, or else AWS itself. Likewise `region`."""
+    """If None, pgfs stores the one in the AWS configuration, or else uses AWS itself. Likewise for `region`."""
     region: str | None = None
     threshold: int | str = USUAL_THRESHOLD
     """The smallest file that goes there: bytes, or a size such as "4M"."""
@@ -37,15 +37,15 @@ class Objects(msgspec.Struct):
     endpoint: str | None = None
     region: str | None = None
     threshold: int | None = None
-    """None while content is being brought back."""
+    """None while `objects off` is moving content back."""
     folder: str | None = None
     """The URL below which all of the workspace's objects lie."""
     objects: int = 0
     bytes: int = 0
     unused: int = 0
-    """Of those bytes, the ones that no chunk needs."""
+    """How many of those bytes no chunk needs."""
     inherited: int = 0
-    """Objects that were written before a failover, or by the database that this is a copy of. gc leaves them."""
+    """Objects written before a failover, or by the database that this is a copy of. gc does not delete them."""
     moved: int = 0
     """The bytes that this call moved, either way."""
     notes: list[str] = []
@@ -53,7 +53,7 @@ class Objects(msgspec.Struct):
 
 
 def checked_url(url: str) -> str:
-    """The error does not repeat it, since it may hold a secret."""
+    """The error does not quote the URL, since it may hold a secret."""
     if not (_URL.fullmatch(url := url.rstrip("/")) and len(url) <= _LONGEST_URL):
         hint = "write it like s3://BUCKET/PREFIX, in letters, digits and - _ . ; give a server with --endpoint"
         raise UsageError("That is not the URL of a bucket.", _WHERE_CREDENTIALS_GO if "@" in url else hint)

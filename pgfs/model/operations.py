@@ -1,4 +1,7 @@
-"""What a mount hands to the database. These are also the spool's records: see docs/internals/storage.md."""
+"""Operations: the records of the log, which a mount hands to the database.
+
+They are also the spool's records, so the order of their fields is a stored format. See docs/internals/storage.md.
+"""
 
 import stat
 from collections.abc import Iterable
@@ -49,7 +52,7 @@ class Attributes(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
 
 def flat_xattrs(pairs: Iterable[tuple[bytes, bytes]]) -> list[bytes] | None:
-    """As Attributes holds them."""
+    """Flattens (name, value) pairs to the form of Attributes.xattrs."""
     return [part for pair in pairs for part in pair] or None
 
 
@@ -61,22 +64,22 @@ class Caller(msgspec.Struct, frozen=True, array_like=True, gc=False):
     pid: int | None = None
     step: int | None = None
     is_agent: bool = False
-    """It has an agent's session above it, or goes by another name than its user's."""
+    """The process descends from an agent's session, or its actor is not its user's name."""
 
 
 class Operation(msgspec.Struct, array_like=True, gc=False):
-    """A line of the log, with all of its effects: storing it needs no knowledge of POSIX."""
+    """One entry of the log, with all of its effects, so that storing it needs no knowledge of POSIX."""
 
     kind: Kind
     caller: Caller
     inode: int
     path: bytes
     attributes: Attributes
-    """Of `inode`, afterwards."""
+    """The attributes of `inode` after the operation."""
     states: tuple[tuple[int, Attributes], ...] = ()
     """Every inode that changes, with its new state."""
     entries: tuple[tuple[int, bytes, int | None], ...] = ()
-    """(directory, name, what it leads to now)."""
+    """The changed directory entries: (directory, name, the new inode or None if it was removed)."""
     change: Change | None = None
     old_path: bytes | None = None
     replaced: int | None = None
@@ -93,4 +96,4 @@ class Operation(msgspec.Struct, array_like=True, gc=False):
     origin: int | None = None
     """The inode in that version that this one was made from."""
     detail: str | None = None
-    """JSON, as model/edits.py has it."""
+    """An edits.Detail, as JSON."""

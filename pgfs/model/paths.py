@@ -1,4 +1,4 @@
-"""Paths as text, without losing a byte. pgfs_data.path_text spells them the same way."""
+"""Converts paths between bytes and text without losing a byte. The SQL function pgfs_data.path_text does the same."""
 
 import os
 import re
@@ -23,7 +23,7 @@ def from_disk(path: PathLike) -> str:
 
 
 def each(given: PathLike | Iterable[PathLike]) -> list[PathLike]:
-    """One path where several may be given is not a sequence of its characters."""
+    """Makes a list of one path or of several. A single string is one path, not a sequence of characters."""
     return [given] if isinstance(given, str | os.PathLike) else list(given)
 
 
@@ -32,7 +32,7 @@ def as_bytes(text: str) -> bytes:
 
 
 def storable(text: str) -> str:
-    """Text from arguments or the environment, which may hold bytes that PostgreSQL would refuse."""
+    """Escapes what PostgreSQL would refuse in text from arguments or the environment: NULs and invalid UTF-8."""
     try:
         raw = text.encode("utf-8", "surrogateescape")
     except UnicodeEncodeError:  # half a character, as JSON can spell one
@@ -69,12 +69,12 @@ def is_within(path: bytes, tops: Container[bytes]) -> bool:
 
 
 def contains(top: str, path: str) -> bool:
-    """Of paths as text: whether it is the top, or lies below it."""
+    """Whether `path` is `top` or lies below it. Both are text."""
     return f"{path}/".startswith(f"{top.rstrip('/')}/")
 
 
 def topmost(paths: Iterable[bytes]) -> list[bytes]:
-    """Those that lie below none of the others, sorted."""
+    """The paths that are not below any of the others, sorted."""
     given = set(paths)
     return sorted(path for path in given if not path or not is_within(split(path)[0], given))
 

@@ -12,11 +12,11 @@ RISKS: tuple[Risk, ...] = get_args(Risk)
 Right = Literal["take-back-others", "erase", "approve", "set-policy"]
 
 LONGEST_WAIT = 3600
-"""For an approval. An installed hook's own timeout lies above it."""
+"""The longest wait for an approval, in seconds. An installed hook's own timeout is longer."""
 
 
 class Rule(msgspec.Struct, frozen=True):
-    """It matches where each of its conditions does, and a condition where any of its patterns does."""
+    """Sets the risk of an action that meets all its conditions. A condition is met if any of its patterns matches."""
 
     name: str
     risk: Risk
@@ -26,18 +26,18 @@ class Rule(msgspec.Struct, frozen=True):
     path: tuple[str, ...] = ()
     actor: tuple[str, ...] = ()
     outside: bool = False
-    """It has an effect outside the tree, which no rollback undoes."""
+    """The action has an effect outside the tree, which no rollback undoes."""
     inverse: str | None = None
     """A shell command that undoes that effect."""
     refuse: bool = False
-    """At once, without asking anyone."""
+    """Refuse the action at once, without asking for approval."""
 
 
 class Scope(msgspec.Struct, frozen=True):
     actor: tuple[str, ...]
     paths: tuple[str, ...]
     enforce: bool = True
-    """Otherwise only a review reports what lies outside."""
+    """If False, changes outside the scope are allowed, and only reported by a review."""
 
 
 class Agents(msgspec.Struct, frozen=True):
@@ -48,7 +48,7 @@ class Agents(msgspec.Struct, frozen=True):
 
 class Brake(msgspec.Struct, frozen=True):
     deletions: int = 200
-    """0 turns it off."""
+    """How many deletions within the window trigger the brake. 0 turns it off."""
     window: float = 10
     pause: bool = False
     ignore: tuple[str, ...] = ()
@@ -84,7 +84,7 @@ class Policy(msgspec.Struct, frozen=True):
     review: Reviewing = Reviewing()
 
     def binds(self, caller: Caller) -> bool:
-        """Whether the caller counts as an agent. One that could not be known does."""
+        """Whether the caller counts as an agent. An unknown caller does."""
         if caller.actor is None:
             return True
         return caller.is_agent and not any(fnmatchcase(caller.actor, name) for name in self.agents.people)
@@ -103,7 +103,7 @@ class Action(msgspec.Struct, frozen=True):
     arguments: object = None
     """As JSON."""
     paths: tuple[str, ...] = ()
-    """Those that it says it will write, from the tree's root."""
+    """The paths that the tool says it will write, from the tree's root."""
     writes_outside: bool = False
     """It also names a file to write that is not in the tree."""
 
@@ -111,4 +111,4 @@ class Action(msgspec.Struct, frozen=True):
 class Assessment(msgspec.Struct, frozen=True):
     risk: Risk
     rules: tuple[Rule, ...] = ()
-    """Those that decided a part of the action, the highest risk first."""
+    """The rules that decided any part of the action, highest risk first."""

@@ -1,4 +1,4 @@
-"""A dry run names the trees that it saw. Given back as `expect`, it makes a change apply only to those."""
+"""The value of `expect`, which makes a change apply only if the trees are still as a preview showed them."""
 
 import re
 from typing import NamedTuple
@@ -13,7 +13,7 @@ _SHARED_INDEXES = (".db-shm", ".sqlite-shm", ".sqlite3-shm")  # they hold no dat
 
 
 class Reviewed(NamedTuple):
-    """The trees that a person was shown. A dry run's `expect` lets nothing move; this one goes by what differs."""
+    """The trees that the console showed. A dry run's `expect` allows no later write at all; this allows some."""
 
     head: int
     source: int | None = None
@@ -43,12 +43,12 @@ def seen(head: int, source: int | None = None) -> str:
 
 def checked(expect: str | None) -> str | None:
     if expect is not None and not _FORM.fullmatch(expect.strip()):
-        raise UsageError(f'"{expect}" is not what a dry run saw.', "--dry-run prints the value to give")
+        raise UsageError(f'"{expect}" is not a value that a dry run printed.', "--dry-run prints the value to give")
     return expect and expect.strip()
 
 
 def reviewed(expect: str | None) -> Reviewed | None:
-    """None for that of a dry run."""
+    """Parses the console's form of `expect`. Returns None for a dry run's."""
     match = _FORM.fullmatch(checked(expect) or "")
     if not match or match[3] is None:
         return None

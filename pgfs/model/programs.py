@@ -1,4 +1,4 @@
-"""Running programs that have files open, and what a change of the tree does about them."""
+"""Running programs that have files open, and what a rollback or an edit does about them."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -24,12 +24,12 @@ class OpenFile(msgspec.Struct, frozen=True):
     path: bytes
     """A deleted file keeps its last."""
     caller: Caller
-    """Known only if it writes."""
+    """Known only if the file is open for writing."""
     writes: bool
     is_log: bool
-    """It only appends."""
+    """The file is open only for appending."""
     is_here: bool = True
-    """Not in another mount of the branch."""
+    """False if it is open in another mount of the branch."""
 
 
 class Program(msgspec.Struct, frozen=True):
@@ -41,7 +41,7 @@ class Program(msgspec.Struct, frozen=True):
     path: str
     reason: Reason
     outcome: Outcome = "blocks"
-    """What became of it, or in a dry run what would. Only a service is restarted. One that was forced runs on."""
+    """What happened to it, or would in a dry run. Only a service is restarted. `forced` means that it keeps running."""
 
     def name(self) -> str:
         return named(self.pid, self.process, self.command)
@@ -58,7 +58,7 @@ class Program(msgspec.Struct, frozen=True):
         if self.reason == "mount":
             return f"The filesystem at {self.path.lstrip('/')} {'would be' if dry_run else 'was'} detached."
         if self.outcome == "forced":
-            cut_off = ", and can write to it no more" if self.reason == "database" and not dry_run else ""
+            cut_off = ", and can no longer write to it" if self.reason == "database" and not dry_run else ""
             return f"{self.objection()}{cut_off}. Restart it{' afterwards' * dry_run}."
         if dry_run:
             return f"{self.objection()}, and would be {self.outcome}."
@@ -68,9 +68,10 @@ class Program(msgspec.Struct, frozen=True):
 
 
 def written_on_exit(programs: Sequence[Program], files: Sequence[OpenFile]) -> tuple[str, ...]:
-    """The paths that may change while these are stopped: their databases, and what else they have open.
+    """The paths that these programs may write as they stop: their databases, and other files that they have open.
 
-    With a service it is the whole tree. That starts again, so a refusal over what it wrote would recur at each try.
+    For a service it is the whole tree. A service is restarted, so a refusal because of its writes would recur on every
+    try.
     """
     if any(program.outcome == "restarted" for program in programs):
         return ("/",)
@@ -93,7 +94,7 @@ def named(pid: int | None, process: str | None, command: str) -> str:
 
 @contextmanager
 def mentioning(programs: Sequence[Program]) -> Iterator[None]:
-    """A failure says that nothing was changed, but these have been stopped."""
+    """Adds the programs that were already stopped to any error, which would otherwise say that nothing changed."""
     try:
         yield
     except PgfsError as error:

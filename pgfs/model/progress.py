@@ -1,4 +1,4 @@
-"""How far work has got."""
+"""Progress reports: the callback that shows one to the user, and the committer's report to its daemon."""
 
 from collections.abc import Callable
 
@@ -9,11 +9,11 @@ Show = Callable[[str], None]
 
 
 def unseen(_: str) -> None:
-    """Progress that nobody watches."""
+    """The Show that discards progress."""
 
 
 class Progress(msgspec.Struct, frozen=True):
-    """The committer's word on a mount's queue."""
+    """The committer's report on how much of a mount's queue it has committed, and why it is stuck if it is."""
 
     committed: int
     problem: str | None = None

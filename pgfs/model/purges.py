@@ -1,4 +1,4 @@
-"""What purge reports."""
+"""The result of `purge`."""
 
 from typing import Literal
 
@@ -14,7 +14,7 @@ RemnantKind = Literal[
 
 
 class Remnant(msgspec.Struct, frozen=True):
-    """Where what was purged may remain."""
+    """A place where a copy of the purged data may remain."""
 
     kind: RemnantKind
     detail: str
@@ -29,11 +29,11 @@ class Purge(msgspec.Struct):
     paths: list[str] = []
     """Each path that an affected file was logged under or has now, without the secret."""
     rows: int = 0
-    """Of history."""
+    """The rows of history that were changed."""
     journal_entries: int = 0
     """Steps, decisions, effects, policies, savepoints, branches and drills."""
     attachments: int = 0
     chunks: int = 0
     remnants: list[Remnant] = []
     complete: bool = True
-    """False if object storage keeps it, or may. The database is purged all the same."""
+    """False if object storage has or may have a copy. The database is purged either way."""

@@ -1,4 +1,4 @@
-"""A set of positions, such as of bytes or of versions."""
+"""A set of integers, such as byte offsets or versions, stored as sorted half-open ranges."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator

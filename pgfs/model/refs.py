@@ -10,7 +10,7 @@ from pgfs.model import paths
 
 
 class Ref(msgspec.Struct, frozen=True):
-    """Its text, with the clock and the time zone that give "14:03" and "10m ago" their meaning."""
+    """A ref's text, with the caller's clock and time zone, which give "14:03" and "10m ago" their meaning."""
 
     text: str
     present: datetime
@@ -23,7 +23,7 @@ class Ref(msgspec.Struct, frozen=True):
 
 
 def spelled_as(given: Ref | None, text: str) -> Ref:
-    """The ref that a command used, where it may have chosen one itself."""
+    """A Ref with this text, and with the clock and zone of `given` if there is one."""
     return msgspec.structs.replace(given, text=text) if given else Ref.here(text)
 
 

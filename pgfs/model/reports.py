@@ -16,12 +16,12 @@ from pgfs.model.usage import Quota
 
 
 def spell(version: int | str) -> str:
-    """For people."""
+    """A version as it is shown to people, such as v68719476741."""
     return f"v{version}"
 
 
 class Branch(msgspec.Struct, frozen=True):
-    """Identifies a branch, to people and to the database."""
+    """Identifies a branch, by its names and by its ids in the database."""
 
     workspace: str
     name: str
@@ -29,7 +29,7 @@ class Branch(msgspec.Struct, frozen=True):
     workspace_uuid: str
     id: int
     database: str
-    """A restored dump has the same UUIDs, but its mounts and spools are its own."""
+    """Identifies the database. A restored dump has the same UUIDs, but must not share mounts and spools."""
 
     def __str__(self) -> str:
         return f"{self.workspace}/{self.name}"
@@ -63,7 +63,7 @@ class Savepoint(msgspec.Struct, frozen=True):
 
 
 class Extras(msgspec.Struct, frozen=True):
-    """What a new savepoint carries, on its way to the database. The texts are JSON."""
+    """The optional parts of a new savepoint, as they are sent to the database. The strings are JSON."""
 
     metadata: str = "{}"
     expires_at: datetime | None = None
@@ -107,23 +107,23 @@ class Holder(msgspec.Struct, frozen=True):
     path: str
     command: str = ""
     outcome: HolderOutcome = "overwrites"
-    """After a change: it may write over the new content, appends to that, or writes to a file that is gone."""
+    """What its writes do after the change: overwrite the new content, append to it, or go to a deleted file."""
 
     def warning(self) -> str | None:
         who, path = named(self.pid, self.process, self.command), self.path.lstrip("/")
         if self.outcome == "deleted":
-            return f"{who} still writes to the {path} that this has deleted. Restart it, or what it writes is lost."
+            return f"{who} still writes to {path}, which is now deleted. Restart it, or what it writes is lost."
         return None if self.outcome == "appends" else f"{who} has {path} open, and may write over it. Restart it."
 
 
 class RollbackSummary(msgspec.Struct, frozen=True):
     saved_at: datetime | None
-    """When its savepoint was taken."""
+    """When the target savepoint was taken."""
     steps: int
-    """How many it took back."""
+    """How many steps the rollback took back."""
     paths: int
     exact: bool
-    """If not, the rollback was too large to compare its trees quickly, and at least so many paths had been written."""
+    """False if the trees were too far apart to compare quickly. `paths` is then a lower bound."""
 
 
 class Rollback(msgspec.Struct, frozen=True):
@@ -136,7 +136,7 @@ class Rollback(msgspec.Struct, frozen=True):
     operations_undone: int
     operations_restored: int
     expect: str
-    """Given back, it makes the rollback apply only to the trees that this one saw."""
+    """Pass this as `expect` to apply the rollback only if the trees have not changed since."""
     open_for_writing: list[Holder] = []
     changes: list[Difference] | None = None
     """Only in a dry run."""
@@ -145,9 +145,9 @@ class Rollback(msgspec.Struct, frozen=True):
     processes: Aftermath | None = None
     dry_run: bool = False
     programs: list[Program] = []
-    """Those that were in its way."""
+    """The running programs that used files which the rollback changes."""
     summary: RollbackSummary | None = None
-    """Only of one that was given no ref, and was made."""
+    """Set only if the rollback was given no ref, and changed something."""
     warnings: list[str] = []
     left_out: list[str] = []
     """The files whose content gc has thinned, and the directories that are of no use without them."""
@@ -169,7 +169,7 @@ class Edit(msgspec.Struct, frozen=True):
     version: str | None
     """None if nothing was written: a dry run, a conflict, or there was nothing to change."""
     expect: str
-    """Given back, it makes the edit apply only to the trees that this one saw."""
+    """Pass this as `expect` to apply the edit only if the trees have not changed since."""
     changes: list[Difference]
     open_for_writing: list[Holder] = []
     conflicts: list[Conflict] = []
@@ -180,17 +180,17 @@ class Edit(msgspec.Struct, frozen=True):
     reversed_kind: str | None = None
     """For an undo or a redo, the kind of what it took back or brought back."""
     reversed_step: int | None = None
-    """Its number, if that was a step."""
+    """The step's number, if the undo or redo was of a step."""
     steps: list[int] = []
-    """Those that it took back or replayed."""
+    """The steps that the edit took back or replayed."""
     effects: list[Effect] = []
-    """What those did outside the tree, each in the state that it is in now."""
+    """What those steps did outside the tree, each in its current state."""
     warnings: list[str] = []
     dry_run: bool = False
     programs: list[Program] = []
-    """Those that were in its way."""
+    """The running programs that used files which the edit changes."""
     left_out: list[str] = []
-    """As of a rollback, but an edit leaves them as they are now."""
+    """The paths that stay as they are now, because gc has thinned the content that they should get."""
 
 
 class Fork(msgspec.Struct, frozen=True):
@@ -202,7 +202,7 @@ class Fork(msgspec.Struct, frozen=True):
     warnings: list[str] = []
     processes: Aftermath | None = None
     left_out: list[str] = []
-    """As of a rollback."""
+    """The paths that the fork lacks, because gc has thinned their content."""
 
 
 class BranchSummary(msgspec.Struct, frozen=True):
@@ -214,7 +214,7 @@ class BranchSummary(msgspec.Struct, frozen=True):
     version: str
     changed_at: datetime
     operations: int
-    """Its own, since the fork."""
+    """The number of operations on this branch since it was forked."""
     mounts: list[str] = []
 
 
@@ -245,14 +245,14 @@ class Entry(msgspec.Struct, frozen=True):
 
 
 class Backlog(msgspec.Struct, frozen=True):
-    """What a mount has acknowledged and the database has not yet committed."""
+    """A mount's queue: the operations that it has acknowledged, and the database has not yet committed."""
 
     operations: int
     bytes: int
     seconds: float
     problem: str | None
     rescue_branch: str | None
-    """Where its queue went when it was last cut off and replaced."""
+    """The branch that got the mount's queued writes when it was last cut off."""
     hint: str | None = None
     """What to do about the problem."""
 
@@ -262,14 +262,14 @@ class MountStatus(msgspec.Struct, frozen=True):
     workspace: str
     branch: str
     version: str | None
-    """What a mount of the past shows."""
+    """Set for a mount of the past: the version that it shows."""
     pid: int | None
     """None if its daemon has died."""
     log: str
     backlog: Backlog | None = None
     read_only: bool = False
     member: str | None = None
-    """Its id, as other machines list it."""
+    """The mount's id, as other machines list it."""
     ended: str | None = None
     """Why no new daemon took over, if its daemon has died and that is known."""
 
@@ -290,7 +290,7 @@ class Mounting(msgspec.Struct, frozen=True):
     workspace: str
     branch: str
     version: str | None
-    """What a mount of the past shows."""
+    """Set for a mount of the past: the version that it shows."""
     created: bool
     """Whether the workspace is new."""
     pid: int
@@ -302,7 +302,7 @@ class Mounting(msgspec.Struct, frozen=True):
 class Unmounting(msgspec.Struct, frozen=True):
     path: str
     spooled_operations: int
-    """Not committed yet. The next command on the workspace does that."""
+    """The operations that are not committed yet. The next command on the workspace commits them."""
     rescue_branch: str | None
 
 
@@ -317,15 +317,15 @@ class Status(msgspec.Struct, frozen=True):
     operations_since_savepoint: int | None = None
     rescue_branches: list[str] = []
     problem: str | None = None
-    """Why the database could not be asked for the rest."""
+    """Why the database could not be reached. The fields that come from it are then empty."""
     hint: str | None = None
     hooks: list[Hooks] = []
     encrypted: bool | None = None
     quota: Quota | None = None
     elsewhere: list[Member] = []
-    """Those that are not among `mounts`."""
+    """The mounts and writing commands of this branch that are not in `mounts`."""
     missing_mounts: list[str] = []
-    """Where it was mounted before a reboot or `unmount --all`. `mount --all` brings those back."""
+    """Where the branch was mounted before a reboot or `unmount --all`. `mount --all` brings those back."""
     disk: DiskWarning | None = None
     """Only while the disk of PGFS_HOME is nearly full."""
 
@@ -352,9 +352,9 @@ class ServerUpgrade(msgspec.Struct, frozen=True):
     after: str
     """Major versions. They are equal if no newer one is installed."""
     programs: str
-    """The directory of the later one."""
+    """The directory of the newer version's programs."""
     needed_bytes: int
-    """Free space, for as long as the upgrade runs."""
+    """The free space that the upgrade needs while it runs."""
     upgraded: bool
     dry_run: bool
 
@@ -367,7 +367,7 @@ class Finding(msgspec.Struct, frozen=True):
     detail: str
     hint: str | None = None
     optional: bool = False
-    """Only the feature that it names needs it."""
+    """Only an optional feature needs this, so `doctor` passes without it."""
 
 
 class Problem(msgspec.Struct, frozen=True):
@@ -377,7 +377,7 @@ class Problem(msgspec.Struct, frozen=True):
 
 
 class Seal(msgspec.Struct, frozen=True):
-    """The record that history was changed. It does not say what was removed."""
+    """The record that a purge changed history. It does not say what was removed."""
 
     id: int
     at: datetime

@@ -18,14 +18,16 @@ _REBUILT = (
 
 
 class Retention(msgspec.Struct, frozen=True):
+    """How long each kind of history is kept."""
+
     moments: float = 7 * DAY
-    """Every version."""
+    """How long every single version is kept."""
     hourly: float = 30 * DAY
     daily: float = 180 * DAY
     deleted: float = 14 * DAY
     """A deleted file, branch or workspace."""
     low: float = 14 * DAY
-    """Like `medium` and `high`, automatic savepoints of that risk."""
+    """This, `medium` and `high` are for automatic savepoints of that risk."""
     medium: float = 30 * DAY
     high: float = 90 * DAY
     journal: float = 90 * DAY
@@ -36,13 +38,13 @@ class Retention(msgspec.Struct, frozen=True):
 
 
 class Holdings(msgspec.Struct, frozen=True):
-    """What mounts are using, which gc must leave."""
+    """The versions and inodes that mounts are using, which gc must keep."""
 
     versions: list[int] = []
     inodes: list[int] = []
-    """Open ones, which may have no name."""
+    """The open inodes, which may have no name any more."""
     members: list[str] = []
-    """Those that it speaks for."""
+    """The mounts whose use is covered here."""
 
 
 class Collection(msgspec.Struct):
@@ -50,21 +52,21 @@ class Collection(msgspec.Struct):
 
     dry_run: bool
     versions: int = 0
-    """Those whose trees can no longer be read."""
+    """The number of versions whose trees can no longer be read."""
     thinned_until: datetime | None = None
     savepoints: list[str] = []
     branches: list[str] = []
-    """Deleted ones that can no longer be brought back; likewise `workspaces`."""
+    """The deleted branches that can no longer be brought back. Likewise for `workspaces`."""
     workspaces: list[str] = []
     files: int = 0
-    """Those that lost old content by a rule for their path."""
+    """The number of files that lost old content because of a rule for their path."""
     steps: int = 0
     rows: int = 0
     chunks: int = 0
     bytes: int = 0
-    """Of those chunks, as they were stored."""
+    """The stored size of those chunks."""
     objects: int = 0
-    """Those deleted from object storage. A dry run leaves out this and the next two."""
+    """The objects deleted from object storage. A dry run does not count this or the next two."""
     object_bytes: int = 0
     moved: int = 0
     """The bytes that went from PostgreSQL to object storage."""
@@ -81,4 +83,4 @@ class Deleted(msgspec.Struct, frozen=True):
     deleted_at: datetime
     expires_at: datetime
     full_name: str
-    """NAME@deleted-N, which stays its own when the name is used again."""
+    """NAME@deleted-N, which identifies it even when its name has been reused."""

@@ -1,4 +1,4 @@
-"""What is asked of a sandbox, and what is reported about its processes."""
+"""Requests to run a command in a sandbox, and reports on a sandbox's processes."""
 
 from datetime import datetime
 
@@ -7,16 +7,16 @@ import msgspec
 from pgfs.model.operations import Caller
 
 INSIDE = "PGFS_SANDBOX"
-"""In a sandbox, the path of its control socket."""
+"""The environment variable that, inside a sandbox, holds the path of its control socket."""
 CONFINED = "PGFS_CONFINED"
-"""For a command that runs outside on a sandbox's behalf, its Confinement as JSON."""
+"""The environment variable that holds a Confinement as JSON, for a command run outside on a sandbox's behalf."""
 DEFAULT_ACTOR = "sandbox"
 IMAGE = "pgfs/processes"
 """The attachment that holds a savepoint's processes. No name that a user gives has a slash."""
 
 
 class Place(msgspec.Struct, frozen=True):
-    """Where the tree shows."""
+    """A path at which the sandbox sees the tree, or the directory `part` of it."""
 
     path: bytes
     part: bytes = b"/"
@@ -34,14 +34,14 @@ class Recipe(msgspec.Struct, frozen=True):
     is_offline: bool = False
     is_service: bool = False
     credentials: tuple[str, ...] = ()
-    """The stores that are let in, sorted."""
+    """The names of the credential stores that the command may see, sorted."""
     ssh_agent: bytes | None = None
-    """The host's socket, if it is among them."""
+    """The host's SSH agent socket, if ssh-agent is among `credentials`."""
 
 
 class Confinement(msgspec.Struct, frozen=True):
     key: str
-    """Of the mount."""
+    """The key of the mount."""
     places: list[Place]
     directory: bytes
     caller: Caller
@@ -49,14 +49,14 @@ class Confinement(msgspec.Struct, frozen=True):
 
 class Process(msgspec.Struct, frozen=True):
     pid: int | None
-    """As it is known in the sandbox. None for a service that has ended."""
+    """The pid inside the sandbox. None for a service that has ended."""
     host_pid: int | None
     command: str
     started_at: datetime | None
     actor: str | None
     step: int | None
     service: int | None = None
-    """The number of the service that it belongs to, which is that of the step that declared it."""
+    """The service that the process belongs to. A service has the number of the step that started it."""
     network: bool = True
     log: str | None = None
     """Where its output goes, if not to whoever started it."""
@@ -67,8 +67,8 @@ class Aftermath(msgspec.Struct, frozen=True):
 
     stopped: list[Process] = []
     restarted: list[Process] = []
-    """Services."""
+    """The services that were started again."""
     restored: list[Process] = []
     problems: list[str] = []
-    """What did not come back, and why."""
+    """The processes that could not be restored or restarted, and why."""
     notes: list[str] = []

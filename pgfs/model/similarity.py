@@ -1,4 +1,4 @@
-"""Tells renamed files by their content, with git's measure of likeness."""
+"""Detects renamed files by their content, with git's measure of similarity."""
 
 import heapq
 import re
@@ -11,7 +11,7 @@ from posixpath import basename
 
 LEAST_PERCENT = 50
 SNIFFED_BYTES = 8000
-"""As in git, a zero among the first so many bytes makes a file binary."""
+"""As in git, a file is binary if it has a NUL within this many bytes of its start."""
 
 _SPAN = re.compile(rb"[^\n]{0,63}\n|[^\n]{1,64}")
 _SAMPLED_SPANS = 48
@@ -27,12 +27,12 @@ def is_binary(content: bytes) -> bool:
 
 
 def similarity(old: bytes, new: bytes) -> int:
-    """The share of the larger one that both hold, in percent. Only equal content gets 100."""
+    """The percentage of the larger content that both have in common. Only equal content gets 100."""
     return 100 if old == new else min(int(_percent(_spans(old), _spans(new), max(len(old), len(new)))), 99)
 
 
 def pair_similar(gone: Mapping[bytes, bytes], added: Mapping[bytes, bytes]) -> dict[bytes, tuple[bytes, int]]:
-    """From paths with their content: each renamed path's new path, and how alike the two are in percent."""
+    """Takes maps from path to content. Maps each renamed path to its new path, and their similarity in percent."""
     gone, added = ({path: content for path, content in side.items() if content} for side in (gone, added))
     pairs = {old: (new, 100) for old, new in pair_equal(gone, added).items()}
     for old, (new, _) in pairs.items():
@@ -86,7 +86,7 @@ def _scores(gone: Mapping[bytes, bytes], added: Mapping[bytes, bytes]) -> Iterat
 
 
 def _near(numbers: list[int], expected: int) -> list[int]:
-    """Files that share a common clue each take their own part of its holders, or all would want the same few."""
+    """A window into the files that have a common clue. Without it, every gone file would pick the same few."""
     first = max(min(bisect_left(numbers, expected) - _FILES_PER_CLUE // 2, len(numbers) - _FILES_PER_CLUE), 0)
     return numbers[first : first + _FILES_PER_CLUE]
 

@@ -1,4 +1,4 @@
-"""What is reported of steps, of the policy's decisions, and of reviews. As JSON, these are the output of --json."""
+"""The results of `steps`, `decisions`, `policy`, `bisect` and `review`."""
 
 import re
 from datetime import datetime
@@ -9,13 +9,13 @@ import msgspec
 from pgfs.model.reports import Conflict, Difference, Effect
 
 EDIT_TOOLS = {"Write", "Edit", "MultiEdit", "NotebookEdit", "write_file", "replace"}
-"""Those with which agents change one file."""
+"""The tools with which agents change one file."""
 _SUBJECTS = ("file_path", "notebook_path", "path", "pattern", "url", "description")
 _PATCHED_FILE = re.compile(r"^\*\*\* \w+ File: (.+)", re.MULTILINE)
 
 
 def without_content(tool: object, arguments: object) -> dict[str, str]:
-    """Of a tool's arguments, only those that say what it is about. The others may quote a file."""
+    """Keeps only the arguments that name a tool call's subject, such as a path. The others may quote a file."""
     given = arguments if isinstance(arguments, dict) else {}
     if tool == "apply_patch":
         return {"command": "\n".join(line[0] for line in _PATCHED_FILE.finditer(str(given.get("command"))))}
@@ -51,7 +51,7 @@ class Step(msgspec.Struct, frozen=True):
     started_at: datetime
     ended_at: datetime | None
     files: int | None
-    """At how many paths it left a new version of a file. None once gc has thinned its history."""
+    """The number of paths at which the step left a new version of a file. None once gc has thinned its history."""
 
     @property
     def subject(self) -> str:
@@ -85,7 +85,7 @@ class Decision(msgspec.Struct, frozen=True):
 class PolicyText(msgspec.Struct, frozen=True):
     text: str
     set_at: datetime | None
-    """None for the default one."""
+    """None for the default policy."""
     actor: str | None
     dry_run: bool = False
 
@@ -96,7 +96,7 @@ class Bisection(msgspec.Struct, frozen=True):
     bad: str
     """The first on which it failed."""
     step: int | None
-    """The one whose work lies between them, if it is only one's."""
+    """The step that made the changes between them, if a single step made them all."""
     steps: list[Step]
     actors: list[str | None]
     changes: list[Difference]
@@ -111,7 +111,7 @@ class CheckResult(msgspec.Struct, frozen=True):
     """None if it ran out of time."""
     seconds: float
     output: str
-    """Its end."""
+    """The end of the check's output."""
 
 
 class Trespass(msgspec.Struct, frozen=True):

@@ -1,4 +1,4 @@
-"""Text for people. Nothing that a user stored can steer a terminal, or hide in a page."""
+"""Formats text for people. safe() escapes control characters, so that stored text cannot control a terminal."""
 
 import re
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ def safe(text: object, keep: str = "") -> str:
 
 
 def moment(at: datetime | None, precise: bool = False) -> str:
-    """Local, and valid as a ref."""
+    """A time in the local zone, in a form that is also valid as a ref."""
     try:
         return (
             at.astimezone().replace(tzinfo=None).isoformat(" ", "microseconds" if precise else "seconds") if at else "-"
@@ -49,11 +49,11 @@ def age(seconds: float) -> str:
 
 
 def shortened(text: str) -> str:
-    """To a part of one line."""
+    """Collapses whitespace, and cuts the text to fit in part of a line."""
     text = " ".join(text.split())
     return text if len(text) <= _WIDTH else text[: _WIDTH - 3] + "..."
 
 
 def hinted(cause: str, hint: str | None) -> str:
-    """On one line. It is only to be shown: whoever needs the parts is given them apart."""
+    """Joins a cause and its hint into one line for display. Do not parse the result."""
     return f"{cause} Hint: {hint}" if hint else cause

@@ -1,4 +1,4 @@
-"""A branch's history as a reviewer reads it: steps, bursts of other work, and what was saved or taken back."""
+"""The console's timeline: a branch's history as steps, bursts of work outside steps, savepoints and edits."""
 
 from datetime import datetime
 from typing import Literal, NamedTuple
@@ -8,7 +8,7 @@ import msgspec
 from pgfs.model.steps import Step
 
 Fate = Literal["standing", "rolled back", "partly rolled back", "reverted", "partly reverted", "undone", "brought back"]
-"""What is brought back was rolled back, and an undo of that has written its changes anew."""
+"""`brought back` means that it was rolled back, and that undoing the rollback wrote its changes again."""
 
 
 class Work(msgspec.Struct):
@@ -19,21 +19,21 @@ class Work(msgspec.Struct):
     paths: dict[str, str] = {}
     """What became of each: added, modified, renamed or deleted. The latest comes last."""
     is_sample: bool = False
-    """`paths` may lack some."""
+    """True if `paths` may be incomplete."""
 
 
 class Event(msgspec.Struct):
     kind: str
     """step, burst, savepoint, branch (one that was forked from here), or the kind of an edit or of a segment."""
     at: datetime
-    """Its place in the order: the start of a step, and the end of a burst."""
+    """The time that it is sorted by: the start of a step, or the end of a burst."""
     actor: str | None
     first: int | None = None
     last: int | None = None
-    """Its own versions lie between these."""
+    """The event's own versions lie between `first` and `last`."""
     before: int | None = None
     after: int | None = None
-    """The trees around it. None where there is none, or gc has thinned it."""
+    """The trees before and after the event. None if there is no such tree, or gc has thinned it."""
     other_end: datetime | None = None
     """The end of a step, and the start of a burst."""
     work: Work = msgspec.field(default_factory=Work)
@@ -41,9 +41,9 @@ class Event(msgspec.Struct):
     is_thinned: bool = False
     step: Step | None = None
     nested: int = 0
-    """How many steps began within it. Its versions and its fate cover theirs, and its work does not."""
+    """How many steps began within this one. Its versions and `fate` include theirs, but its `work` does not."""
     parts: dict[int, tuple[int, int]] = {}
-    """For it and each of those, if that wrote, the first and the last version."""
+    """The first and last version of this step and of each nested one, if it wrote anything."""
     is_outlived: bool = False
     """Something that the step started has written since its end."""
     name: str | None = None
@@ -60,7 +60,7 @@ class Event(msgspec.Struct):
 
     @property
     def is_quiet(self) -> bool:
-        """A reviewer need not see it."""
+        """Whether the event is routine enough to be folded away."""
         if step := self.step:
             is_plain = step.status == "done" and step.risk in ("low", "medium")
             work = self.work  # such as the lock file of git status
@@ -73,13 +73,13 @@ class Timeline(msgspec.Struct, frozen=True):
     events: list[Event]
     """Newest first."""
     older: datetime | None
-    """Given as `before`, it leads to the next page."""
+    """Pass this as `before` to get the next page."""
     began_at: datetime
     head: int
     earlier: list[Event]
     """Steps of older pages that wrote during this one, as a server or a long run does."""
     era: int | None = None
-    """It goes with `older` on a branch whose clock was set back."""
+    """Pass this along with `older`, for a branch whose clock was set back."""
 
 
 class Merged(msgspec.Struct, frozen=True):
@@ -89,6 +89,8 @@ class Merged(msgspec.Struct, frozen=True):
 
 
 class Pulse(NamedTuple):
+    """What a page polls for, to learn that something has changed."""
+
     head: int
     stamp: str
     """It changes with anything that happens in the workspace."""

@@ -1,4 +1,4 @@
-"""What a PostgreSQL role may do in a workspace."""
+"""Tokens, which give a PostgreSQL role access to a workspace."""
 
 from datetime import datetime
 from typing import Literal
@@ -17,7 +17,7 @@ class Token(msgspec.Struct, frozen=True):
     actor: str | None
     expired: bool
     dsn: str | None = None
-    """Only from the call that made it. It holds the password, unless the role existed before."""
+    """Set only by the call that creates the token. It holds the password, unless the role existed before."""
     warnings: list[str] = []
 
     def __repr__(self) -> str:
@@ -28,4 +28,4 @@ class Revocation(msgspec.Struct, frozen=True):
     token: Token
     dry_run: bool
     sessions_left: int
-    """Those of its role that are still connected. They can no longer reach the workspace."""
+    """The sessions of the token's role that are still connected. They can no longer reach the workspace."""

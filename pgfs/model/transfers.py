@@ -1,4 +1,4 @@
-"""What import, export, init and eject report."""
+"""The results of `import`, `export`, `init`, `eject` and `hash`."""
 
 import msgspec
 
@@ -8,7 +8,7 @@ from pgfs.model.reports import Edit, Holder
 
 
 class Omission(msgspec.Struct, frozen=True):
-    """One kind of thing that the destination could not take."""
+    """One kind of thing that could not be copied, because the destination does not support it."""
 
     what: str
     count: int
@@ -17,7 +17,7 @@ class Omission(msgspec.Struct, frozen=True):
 
 class Import(msgspec.Struct, frozen=True):
     entries: int
-    """In the source, whether or not the tree had them already."""
+    """The number of entries in the source, whether or not the tree had them already."""
     bytes: int
     edit: Edit
     omissions: list[Omission]
@@ -49,7 +49,7 @@ class Move(msgspec.Struct, frozen=True):
     savepoint: str | None = None
     omissions: list[Omission] = []
     left_behind: list[Holder] = []
-    """Processes that are still inside what was at `path`, or write there."""
+    """The processes that are still in the directory that used to be at `path`, or are writing there."""
     already_done: bool = False
     """An earlier run had finished the job."""
     dry_run: bool = False

@@ -14,13 +14,13 @@ _LEAST_ALLOWANCE = 256 << 10
 class UsageRow(msgspec.Struct, frozen=True):
     kind: Grouping | Literal["attachments", "no-step", "unknown"]
     name: str | None
-    """Only for the kind that was grouped by."""
+    """None for a row of attachments, of work outside steps, or of unknown origin."""
     frees: int
     """What only this row uses."""
     shared: int
     """What it uses together with something else."""
     live: int | None = None
-    """For paths, this and the next two add up to `frees` and `shared`. Chunks that the branch's tree reads now."""
+    """Chunks that the branch's tree uses now. For paths, this and the next two add up to `frees` plus `shared`."""
     history: int | None = None
     """Chunks that only the past or other branches read."""
     metadata: int | None = None
@@ -42,11 +42,11 @@ class Usage(msgspec.Struct, frozen=True):
     elsewhere: int = 0
     """What only files outside the path use."""
     unused: int = 0
-    """Chunks that nothing names."""
+    """Chunks that nothing refers to."""
     records: int = 0
     """Savepoints, steps, the hash chain and other rows that belong to no file."""
     home: HomeUsage | None = None
-    """All of PGFS_HOME. Only the command gives this and the next, and only without a path."""
+    """All of PGFS_HOME. Only `pgfs du` without a path sets this and `disk`."""
     disk: DiskWarning | None = None
 
 
@@ -61,7 +61,7 @@ class Quota(msgspec.Struct, frozen=True):
 
 
 def allowance(limit: int, stored: int) -> int:
-    """What one writer may add before it measures again. Others may be using up the same room."""
+    """How much one writer may add before it must measure again, since others may be using up the same quota."""
     if stored >= limit:
         return 0
     return max(min(limit - stored, limit // 32), limit // 1000, _LEAST_ALLOWANCE)

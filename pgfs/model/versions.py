@@ -1,4 +1,8 @@
-"""Versions and views."""
+"""Arithmetic on versions and views.
+
+A version is a segment number in its high bits and a counter in its low bits. A fork or a rollback starts a new segment.
+A view lists the stretches of segments whose operations make up one tree.
+"""
 
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -7,7 +11,7 @@ from operator import itemgetter
 COUNTER_BITS = 36
 
 View = tuple[tuple[int, int], ...]
-"""The versions that make up a tree, as rising (first, last) pairs."""
+"""The versions that make up a tree: one (first, last) pair for each segment, in rising order."""
 
 
 def segment_of(version: int) -> int:
@@ -27,12 +31,12 @@ def includes(view: View, version: int) -> bool:
 
 
 def reach_of(view: View, version: int) -> int:
-    """The view's last version in the segment of one that it has."""
+    """The view's last version in the segment of `version`, which the view must include."""
     return view[bisect_right(view, version, key=itemgetter(0)) - 1][1]
 
 
 def view_within(view: View, version: int) -> View | None:
-    """That of any version in one of this view's segments."""
+    """The view of `version`, if that is in one of this view's segments."""
     index = bisect_right(view, version, key=itemgetter(0)) - 1
     if index < 0 or segment_of(view[index][0]) != segment_of(version):
         return None
@@ -69,7 +73,7 @@ def missing_from(view: View, other: View) -> View:
 
 
 def same_trees(view: View) -> list[int]:
-    """The last version that wrote to it, and the forks and rollbacks to that which lead to its tip."""
+    """The versions with the same tree as the tip: the last write, and the forks and rollbacks that follow it."""
     last_written = max((index for index, (first, last) in enumerate(view) if first < last), default=0)
     return [last for _, last in view[last_written:]]
 

@@ -1,1 +1,6 @@
-"""The policy: how it is written, and what it says of an action. It needs no database."""
+"""The policy: how its TOML file is parsed, and how it judges an action.
+
+parser.py reads the file into a model.policy.Policy. risk_rules.py rates a command or a tool call, bounds.py says where
+an agent may write, and redaction.py removes secrets from what the journal keeps. Nothing here uses the database or runs
+a command.
+"""

@@ -30,7 +30,7 @@ class Bounds:
         return not any(scope.matches(path, is_directory) or (is_directory and scope.leads_to(path)) for scope in scopes)
 
     def objection(self, actor: str | None, path: str, is_directory: bool = False, moves: bool = False) -> str | None:
-        """Why the actor may not change the path. A directory that `moves` takes along all that is below it."""
+        """Why the actor may not change the path, or None. With `moves`, everything below a directory counts too."""
         if path.startswith(f"{LAYER}/"):
             return None
         if self.is_protected(path, is_directory):

@@ -52,7 +52,7 @@ class Globs:
 
 
 class IgnoreRule(NamedTuple):
-    """A line of a .gitignore. As in git, and unlike in Globs, it says nothing of what lies below a directory."""
+    """A line of a .gitignore. As in git, and unlike Globs, it matches a directory but not the paths below it."""
 
     ignores: bool
     expression: re.Pattern[str]
@@ -65,7 +65,7 @@ class IgnoreRule(NamedTuple):
 
 
 def ignore_rules(content: bytes) -> list[IgnoreRule]:
-    """As in git, a line that is no pattern matches nothing."""
+    """Parses a .gitignore. As in git, a line that is not a valid pattern matches nothing."""
     rules = []
     for line in os.fsdecode(content.removeprefix(b"\xef\xbb\xbf")).replace("\r\n", "\n").split("\n"):
         needs_directory = line.rstrip(" ").endswith("/")
@@ -85,7 +85,7 @@ def _as_fnmatch(segment: str) -> str:
 
 
 def _compile(pattern: str) -> tuple[bool, re.Pattern[str]] | None:
-    """Whether the pattern includes, and its expression. None if it can match nothing."""
+    """Whether the pattern includes (it has no !), and its regular expression. None if it can match nothing."""
     try:
         compiled = next(iter(GitIgnoreSpec.from_lines([pattern]).patterns), None)
     except (ValueError, re.error):
@@ -96,7 +96,10 @@ def _compile(pattern: str) -> tuple[bool, re.Pattern[str]] | None:
 
 
 def _translate(pattern: str) -> tuple[bool, str]:
-    """The same as text, to be joined with others. Git skips a pattern that cannot match; a guard must not."""
+    """Like _compile, but returns source text to join with others, and refuses a pattern that cannot match.
+
+    git skips such a pattern, but in a policy that would silently leave a path unprotected.
+    """
     body = pattern.removeprefix("!")
     if body.startswith("~/") or not {"..", "."}.isdisjoint(body.split("/")) or "//" in body:
         raise UsageError(f"The pattern {pattern!r} is not a path in the tree.", "start at the tree's root: /src/")

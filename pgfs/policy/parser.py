@@ -1,4 +1,4 @@
-"""From a policy file to a Policy. Whatever is not understood is refused, with its line."""
+"""Parses a policy file into a Policy. Anything that it does not understand is refused, with its line number."""
 
 import difflib
 import json
@@ -35,7 +35,7 @@ def decode(content: bytes, source: str) -> str:
     encoding = json.detect_encoding(content)  # UTF-8, 16 or 32, with or without the mark; not specific to JSON
     if len(content) > LARGEST:
         line = content[:LARGEST].decode(encoding, "replace").count("\n") + 1
-        raise _refusal(source, line, f"the file grows past {LARGEST // 1024} KiB", "check that this is the policy")
+        raise _refusal(source, line, f"the file is larger than {LARGEST // 1024} KiB", "check that this is the policy")
     try:
         text = re.sub(
             r"\r+\n?", lambda ends: "\n" if "\n" in ends[0] else "\n" * len(ends[0]), content.decode(encoding)

@@ -35,7 +35,7 @@ def spellings(arguments: Sequence[str]) -> frozenset[str]:
 
 
 def searchable(text: str) -> str:
-    """With a space at each end, so that a pattern's own spaces can mark the ends of a word."""
+    """Normalises text for matching. A space at each end lets a pattern's spaces mark word boundaries."""
     return f" {' '.join(text.lower().split())} "
 
 
@@ -64,7 +64,7 @@ class CommandPattern:
         self._forbidden = [Word(_alternatives(word[1:])) for word in rest if word.startswith("!")]
 
     def matches(self, program: str, arguments: frozenset[str]) -> bool:
-        """`arguments` are their `spellings`."""
+        """`arguments` is the result of spellings()."""
         return (
             (program in self.program.literals or any(fnmatchcase(program, glob) for glob in self.program.globs))
             and all(word.is_among(arguments) for word in self.required)
@@ -84,5 +84,5 @@ class TextPattern:
         self._longest_literal = max(re.split(r"[*?]", _CLASS.sub("?", normal)), key=len)
 
     def is_in(self, text: str) -> bool:
-        """`text` is `searchable`."""
+        """`text` is the result of searchable()."""
         return self._longest_literal in text and fnmatchcase(text, self._glob)

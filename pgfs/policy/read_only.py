@@ -49,7 +49,7 @@ def is_reading_tool(tool: str) -> bool:
 
 
 def is_reading_command(command: ShellCommand) -> bool:
-    """Apart from where its output is redirected."""
+    """Whether the program changes nothing. The caller must check where its output is redirected."""
     program, arguments = command.program, command.arguments
     if program in _READING_PROGRAMS or not program:
         return True
@@ -69,7 +69,7 @@ def is_reading_command(command: ShellCommand) -> bool:
 
 
 def _subcommand_of(command: ShellCommand) -> tuple[str, tuple[str, ...]]:
-    """With the arguments after it."""
+    """The subcommand, and the arguments after it."""
     index, arguments = 0, command.arguments
     while index < len(arguments) and arguments[index].startswith("-"):
         index += 2 if arguments[index] in _VALUED_OPTIONS else 1
@@ -77,7 +77,7 @@ def _subcommand_of(command: ShellCommand) -> tuple[str, tuple[str, ...]]:
 
 
 def is_rehearsal(command: ShellCommand) -> bool:
-    """It asks for help, or for a dry run."""
+    """Whether the command only asks for help, or for a dry run."""
     for word in command.arguments:
         if word == "--":
             break

@@ -1,4 +1,4 @@
-"""What of a tool call may be kept in the journal: no secrets, a bounded size, and nothing that PostgreSQL refuses."""
+"""Prepares a tool call for the journal: removes secrets, limits its size, and escapes what PostgreSQL refuses."""
 
 import hashlib
 import json
@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Mapping
 REDACTED = "[redacted]"
 
 _LOOKAHEAD = 4096
-"""Read past the cut, to recognise a secret that lies across it."""
+"""How far to search past the point where text is cut off, to recognise a secret that spans that point."""
 _JSON_SIZE = 16 * 1024
 _JSON_DEPTH = 16
 _SHORTEST_SECRET = 8
@@ -84,7 +84,7 @@ _SECRETS = [
 
 
 def redact(text: str, known: Collection[str] = (), limit: int = 4096) -> str:
-    """At most `limit` characters, if the marker of what is left out fits in as many."""
+    """Replaces secrets, and cuts the text to `limit` characters. The result is longer only if the marker of the cut is."""
     spans = _find_secrets(text[: limit + _LOOKAHEAD + max(map(len, known), default=0)], known)
     kept, end = _fill(text, spans, limit)
     if end < len(text):
@@ -176,7 +176,7 @@ class _Copy:
 
 
 def secret_values(environment: Mapping[str, str]) -> list[str]:
-    """To give as `known`. A short value would also be found in ordinary text."""
+    """The secrets in an environment, for redact()'s `known`. Short ones would match ordinary text."""
     values = {value.strip() for name, value in environment.items() if _is_secret_name(name)}
     return sorted(value for value in values if len(value) >= _SHORTEST_SECRET)
 

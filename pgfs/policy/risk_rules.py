@@ -1,4 +1,4 @@
-"""Sorts an action into a tier of risk, by rules alone."""
+"""Rates an action's risk as low, medium, high or critical, by matching it against rules."""
 
 from collections.abc import Iterator, Sequence
 from functools import cache, cached_property, lru_cache
@@ -16,7 +16,7 @@ UNREADABLE = Rule("too large, deep or malformed to judge", "high")
 
 _MOST_VALUES = 10_000
 _NARRATION = frozenset({"description", "explanation", "justification"})
-"""Arguments in which a model tells what its call is for."""
+"""The arguments in which a model describes its call. Rules do not search these."""
 
 
 @cache
@@ -51,7 +51,7 @@ def assess(policy: Policy, action: Action) -> Assessment:
 
 
 class _Part:
-    """One simple command of an action, or all of an action that has none."""
+    """One simple command of an action, or the whole action if it has no shell command."""
 
     def __init__(self, action: Action, command: ShellCommand | None) -> None:
         self.action = action
@@ -71,7 +71,7 @@ class _Part:
 
     @property
     def is_harmless(self) -> bool:
-        """Whatever alarming words it holds."""
+        """Whether the default rules should skip it, even if it contains alarming words, as `grep "rm -rf"` does."""
         command = self.command
         if command is None or command.outputs:
             return False
@@ -113,7 +113,7 @@ class _Matcher:
         self._paths = Globs(rule.path)
 
     def accepts(self, part: _Part) -> bool:
-        """By each condition but `command`."""
+        """Checks every condition of the rule except `command`."""
         rule, action = self.rule, part.action
         return (
             (not rule.tool or matches_name(rule.tool, action.tool))
@@ -124,7 +124,7 @@ class _Matcher:
 
 
 class _Rulebook:
-    """Rules by the program that they name, so that a command meets only those that could match it."""
+    """Rules indexed by the program that they name, so that a command is tried only against those that can match."""
 
     def __init__(self, rules: Sequence[Rule]) -> None:
         matchers = [_Matcher(rule) for rule in rules]
@@ -144,7 +144,7 @@ class _Rulebook:
         return [matcher.rule for matcher in matchers if matcher.accepts(part)]
 
     def matching_through_wrappers(self, part: _Part) -> list[Rule]:
-        """A rule for `uv run pytest` decides that pytest too. One for `uv run` alone says nothing of what is run."""
+        """A rule for `uv run pytest` also decides the wrapped `pytest`. A rule for just `uv run` does not."""
         if (command := part.command) is None or not (self._by_program or self._any_program):
             return []
         rules, wrapper = [], command.wrapper

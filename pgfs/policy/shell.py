@@ -47,7 +47,7 @@ class Script(NamedTuple):
 
 
 class _Streams(NamedTuple):
-    """What surrounds a command."""
+    """A command's input and output, as the pipeline and redirections around it set them."""
 
     upstream: str = ""
     document: str = ""

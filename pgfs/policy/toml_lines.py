@@ -16,7 +16,7 @@ _TOKEN = re.compile(
 
 
 def line_of(document: str, place: Place) -> int:
-    """The document must be valid. For a place that it lacks, the line of the nearest one around it."""
+    """The document must be valid TOML. If it has no such place, this gives the line of the nearest enclosing one."""
     lines = _Walk(document).lines
     while place and place not in lines:
         place = place[:-1]

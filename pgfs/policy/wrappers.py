@@ -1,4 +1,4 @@
-"""Programs that run other commands, such as sudo, xargs and docker exec, and what their arguments make them run."""
+"""Finds the commands that are run by wrappers such as sudo, xargs and docker exec."""
 
 import re
 from collections.abc import Sequence
@@ -14,10 +14,12 @@ class Wrapped(NamedTuple):
 
 
 class _Form(NamedTuple):
+    """How to read one wrapper's arguments."""
+
     valued: str = ""
     """Its options that take the next word as their value."""
     operands: int = 0
-    """Before the command, such as a host or a duration."""
+    """How many operands come before the command, such as a host or a duration."""
     script_options: str = ""
     joins: bool = False
     """It hands the words to a shell as one script."""

@@ -67,4 +67,4 @@ def test_without_the_key_it_shows_the_timeline_and_no_content(own_machine):
     key.unlink()
     with Console(own_machine, "-w", "work") as console:
         assert "outside any step" in console.get("/").text
-        assert "That needs the key" in console.get("/files", 423, path="/a").text
+        assert "The encryption key is needed" in console.get("/files", 423, path="/a").text

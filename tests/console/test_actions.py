@@ -97,7 +97,7 @@ def test_conflicts_inverses_undoing_and_redoing(mount, work, console):
         step.effect("sent", f"echo first >>{witness}")
     (mount / "a").write_text("three\n")
     conflict = console.get("/revert", step=1)
-    assert "It conflicts" in conflict.text
+    assert "There are conflicts" in conflict.text
     assert b'name="expect"' not in conflict.body
 
     preview = console.get("/revert", step=1, prefer="theirs")

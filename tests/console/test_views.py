@@ -121,6 +121,6 @@ def test_it_outlasts_an_outage(machines, own_machine):
     with Proxy(own_machine.home) as network, Console(machines(dsn=network.dsn), "-w", "work") as console:
         network.refusing = True
         network.cut()
-        assert "The database is away" in console.get("/", 503).text
+        assert "The database is unreachable" in console.get("/", 503).text
         network.heal()
         assert "one" in console.get("/files", path="/a").text

@@ -312,7 +312,7 @@ with open("weights") as file:
 def test_a_shared_mapping_that_would_reach_beyond_the_restored_file_keeps_its_own(mount):
     mount.sh("echo short > shared && pgfs savepoint && truncate -s 1M shared")
     with apps.running('import mmap; file = open("shared", "r+b"); shared = mmap.mmap(file.fileno(), 0)', mount) as app:
-        assert f"(pid {app.pid}) still writes to the shared that this has deleted" in mount.run("rollback").stderr
+        assert f"(pid {app.pid}) still writes to shared, which is now deleted" in mount.run("rollback").stderr
         assert app.ask("shared.__setitem__(-1, 7), shared.flush(), shared[-1]") == "(None, None, 7)"
     assert (mount / "shared").read_text() == "short\n"
 
@@ -388,7 +388,7 @@ def test_a_program_is_named_if_its_log_is_deleted(mount):
     mount.run("savepoint")
     with apps.started(["bash"], mount) as server:
         server.ask("exec 3>>dev.log; echo later >&3; echo")
-        assert f"bash (pid {server.pid}) still writes to the dev.log" in mount.run("rollback").stderr
+        assert f"bash (pid {server.pid}) still writes to dev.log" in mount.run("rollback").stderr
 
 
 @pytest.mark.parametrize("redirection", [">>", ">"])

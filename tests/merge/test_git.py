@@ -118,4 +118,4 @@ def test_a_merge_that_deletes_a_repository_says_so(pair):
     pair.diverge(REPOSITORY, theirs="rm -rf .git")
     assert "the other side deleted .git" in pair.ours.run("merge", "side").stderr
     assert "pgfs merge side -- a" in pair.ours.refused("merge", "side", "a", status=2)
-    assert "not what a dry run saw" in pair.ours.refused("merge", "side", "--expect", "junk", status=2)
+    assert "not a value that a dry run printed" in pair.ours.refused("merge", "side", "--expect", "junk", status=2)

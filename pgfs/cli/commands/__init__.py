@@ -1,1 +1,4 @@
-"""One file for each command."""
+"""One file for each command. To add one, also list it in cli/group.py, and run scripts/reference.py.
+
+A command's docstring is its help: a one-line summary, any paragraphs, and then its examples.
+"""

@@ -9,7 +9,10 @@ from pgfs.cli.parsers import Command
 @json_option
 @place_options
 def approvals(as_json: bool) -> None:
-    """List the critical steps and paused actors that wait for you.
+    """List what is waiting for your approval.
+
+    That is each step that the policy rates as critical, and each actor that was paused for deleting many
+    files.
 
     Examples:
         pgfs approvals
@@ -22,6 +25,6 @@ def approvals(as_json: bool) -> None:
     elif found:
         rows = [(d.id, d.branch, d.actor, d.step, output.moment(d.expires_at), d.reason, d.action) for d in found]
         output.table(rows, ("ID", "BRANCH", "ACTOR", "STEP", "UNTIL", "WHY", "WHAT"))
-        output.note(f"To let one go on: {place().command('approve', found[0].id)}")
+        output.note(f"To approve one: {place().command('approve', found[0].id)}")
     else:
-        output.note("Nothing waits for approval.")
+        output.note("Nothing is waiting for approval.")

@@ -7,11 +7,13 @@ from pgfs.cli.parsers import Command
 
 @click.command(cls=Command)
 @click.argument("number", metavar="ID", type=int)
-@click.option("--deny", is_flag=True, help="Refuse the step now.")
+@click.option("--deny", is_flag=True, help="Refuse the step instead.")
 @json_option
 @place_options
 def approve(number: int, deny: bool, as_json: bool) -> None:
-    """Let a critical step run, or a paused actor go on.
+    """Let a critical step run, or a paused actor continue.
+
+    `pgfs approvals` gives the ID.
 
     Examples:
         pgfs approve 12

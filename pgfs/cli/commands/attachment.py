@@ -10,7 +10,9 @@ from pgfs.cli.parsers import Command
 @click.argument("name")
 @place_options
 def attachment(savepoint: str, name: str) -> None:
-    """Print what was attached to a savepoint, byte for byte.
+    """Print a file that was attached to a savepoint.
+
+    `pgfs savepoints` lists the names of the attachments.
 
     Examples:
         pgfs attachment save-1 transcript.jsonl > transcript.jsonl

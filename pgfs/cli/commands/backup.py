@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 import click
 
 from pgfs.cli import output, transfers, values
-from pgfs.cli.backups import sources
 from pgfs.cli.options import exit_on_signals, json_option, open_server, open_workspace, place, place_options
 from pgfs.cli.parsers import Group
 from pgfs.errors import UsageError
@@ -20,6 +19,8 @@ _VALUED = ("--since", "--as", "--dsn", "-w", "--workspace", "-C")
 
 
 class _CreatesByDefault(Group):
+    """Treats `pgfs backup FILE` as `pgfs backup create FILE`."""
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         first = 0
         while first < len(args) and args[first].startswith("-") and args[first] not in ("-", "--"):
@@ -51,13 +52,18 @@ def backup() -> None:
 
 @backup.command()
 @click.argument("file", type=values.FILE, default="-")
-@click.option("--since", type=values.FILE, metavar="EARLIER", help="Write only what has been added since this backup.")
+@click.option(
+    "--since",
+    type=values.FILE,
+    metavar="EARLIER",
+    help="Write an increment: only what was added since the backup EARLIER.",
+)
 @json_option
 @place_options
 def create(file: str, since: str | None, as_json: bool) -> None:
     """Write all branches and their history to a new FILE, or to stdout.
 
-    Mounts go on working meanwhile.
+    Mounts keep working during the backup.
 
     Examples:
         pgfs backup ~/full.pgfs
@@ -67,10 +73,10 @@ def create(file: str, since: str | None, as_json: bool) -> None:
 
     is_piped = file == "-"
     if is_piped and as_json:
-        raise UsageError("A backup on stdout needs it to itself.", "give a FILE, or leave out --json")
+        raise UsageError("The backup and --json cannot both go to stdout.", "give a FILE, or leave out --json")
     exit_on_signals()
     destination = sys.stdout.buffer if is_piped else place().path(file, "FILE")
-    earlier = None if since is None else sources([since])[0]
+    earlier = None if since is None else transfers.backup_sources([since])[0]
     try:
         with _reporting(as_json), transfers.bulk_work() as show:
             done = backups.create(open_workspace(), destination, since=earlier, progress=show)
@@ -87,9 +93,10 @@ def create(file: str, since: str | None, as_json: bool) -> None:
 @json_option
 @place_options
 def verify(files: tuple[str, ...], as_json: bool) -> None:
-    """Check that backups are whole, and that each follows the last.
+    """Check that backup files are intact, and form an unbroken chain.
 
-    It needs no database. `pgfs drill --backup` also restores them, and reads their files.
+    Give the full backup first, then its increments in order. This needs no database. `pgfs drill --backup`
+    goes further: it restores the backups and reads every file.
 
     Examples:
         pgfs backup verify ~/full.pgfs ~/monday.pgfs
@@ -97,26 +104,27 @@ def verify(files: tuple[str, ...], as_json: bool) -> None:
     from pgfs.api.transfer import backups
 
     with _reporting(as_json), transfers.bulk_work() as show:
-        found = backups.verify(*sources(files), progress=show)
+        found = backups.verify(*transfers.backup_sources(files), progress=show)
     if as_json:
         output.json(found)
         return
     for each in found:
         output.say(f"Verified {_described(each)}.")
     if found[0].since:
-        output.note(f"A restore also needs backup {found[0].since}, and any that it follows.")
+        output.note(f"A restore also needs backup {found[0].since}, and all backups before that one.")
 
 
 @backup.command()
 @click.argument("files", type=values.FILE, metavar="FULL [INCREMENTAL...]", nargs=-1, required=True)
-@click.option("--as", "name", metavar="NAME", help="Call the workspace this; by default what it was called.")
+@click.option("--as", "name", metavar="NAME", help="The name of the new workspace. Default: its original name.")
 @click.option("--dry-run", is_flag=True, help="Read the backups, say how much room they need, and restore nothing.")
 @json_option
 @place_options
 def restore(files: tuple[str, ...], name: str | None, dry_run: bool, as_json: bool) -> None:
-    """Make a new workspace from backups; - is stdin.
+    """Create a new workspace from a full backup and its increments.
 
-    It appears only once all of it has passed `pgfs check`, and never replaces another.
+    A FILE of - reads stdin. The workspace appears only after all of it has passed `pgfs check`, and it never
+    replaces an existing workspace.
 
     Examples:
         pgfs backup restore ~/full.pgfs ~/monday.pgfs --as copy
@@ -124,15 +132,15 @@ def restore(files: tuple[str, ...], name: str | None, dry_run: bool, as_json: bo
     from pgfs.api.transfer import backups
 
     if place().workspace:
-        raise UsageError("A restore makes a new workspace, so -w has none to name.", "use --as NAME")
+        raise UsageError("A restore creates a new workspace, so it does not take -w.", "use --as NAME")
     if dry_run:
         with transfers.bulk_work() as show:
-            plan = backups.plan_restore(open_server(), sources(files), name, show)
+            plan = backups.plan_restore(open_server(), transfers.backup_sources(files), name, show)
         would = f"Would restore {plan.workspace}, which takes about {sizes.spell(plan.bytes)}."
         output.json(plan) if as_json else output.say(would)
         return
     with _reporting(as_json), transfers.bulk_work() as show:
-        done = backups.restore(open_server(), sources(files), name, show)
+        done = backups.restore(open_server(), transfers.backup_sources(files), name, show)
     if as_json:
         output.json(done)
         return

@@ -15,15 +15,16 @@ _LISTED_CHANGES = 40
 @click.command(cls=PathsAfterDashes)
 @click.argument("good", type=values.REF)
 @click.argument("bad", type=values.REF, metavar="[BAD] -- CMD [ARGUMENT...]", default="now")
-@click.option("--timeout", type=values.Duration(), help="Count a run that takes longer as failed.")
+@click.option("--timeout", type=values.Duration(), help="Count a run of CMD as failed if it takes longer than this.")
 @click.option("-v", "--verbose", is_flag=True, help="Show the command's output, on stderr.")
 @json_option
 @place_options
 def bisect(good: str, bad: str, timeout: float | None, verbose: bool, as_json: bool) -> None:
     """Find the first step that made a command fail.
 
-    CMD passes at GOOD and fails at BAD, by default now. It runs on a scratch branch at this
-    mount's path, so the live tree is not touched. Its status 125 skips a tree.
+    CMD must pass at the ref GOOD and fail at the ref BAD, which defaults to now. pgfs runs CMD on the trees
+    in between, each on a scratch branch that appears at this mount's path, so your files are not touched. If
+    CMD exits with 125, that tree is skipped, as in `git bisect run`.
 
     Examples:
         pgfs bisect before-agent -- make test
@@ -41,12 +42,13 @@ def bisect(good: str, bad: str, timeout: float | None, verbose: bool, as_json: b
     if as_json:
         return output.json(found)
     if found.step:
-        output.say(f"Step {found.step} is the first after which it fails.")
+        output.say(f"Step {found.step} is the first after which the command fails.")
     else:
         who = ", ".join(actor or "an unknown writer" for actor in found.actors)
-        kind = "is not all one step's" if found.steps else "was done outside any step"
+        kind = "does not belong to a single step" if found.steps else "was done outside any step"
         output.say(
-            f"It passes at {spell(found.good)} and fails at {spell(found.bad)}. The work between, by {who}, {kind}."
+            f"The command passes at {spell(found.good)} and fails at {spell(found.bad)}."
+            f" The work in between, by {who}, {kind}."
         )
     if found.steps:
         output.table(map(step_output.row, found.steps), step_output.HEADER)

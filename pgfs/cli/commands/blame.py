@@ -12,14 +12,15 @@ from pgfs.model.reports import spell
 
 @click.command(cls=Command)
 @click.argument("path", type=values.FORMER_PATH)
-@click.option("--at", type=values.REF, help="The file as it was at REF.")
+@click.option("--at", type=values.REF, help="Show the file as it was at REF.")
 @click.option("-L", "--lines", "span", metavar="FIRST[,LAST]", help="Only these lines: 10,20 or 10,+5 or 10, or ,20.")
 @json_option
 @place_options
 def blame(path: str, at: str | None, span: str | None, as_json: bool) -> None:
     """Show who wrote each line of a file, and when.
 
-    A line keeps its writer through renames, saves, merges and restores. What was rolled back does not count.
+    A line keeps its author when the file is renamed, saved again, merged or restored. Changes that were
+    rolled back are ignored.
 
     Examples:
         pgfs blame src/main.py -L 10,20
@@ -61,7 +62,7 @@ def _key(line: BlameLine) -> tuple[str, bool]:
 
 
 def _parse(span: str) -> tuple[int, int | None]:
-    """As git reads it: without a last line, to the end."""
+    """Reads -L as git does: without a last line, the range goes to the end of the file."""
     match = re.fullmatch(r"([0-9]{1,18})?(?:,(\+)?([0-9]{1,18})?)?", span.strip())
     if not match or not (match[1] or match[3]) or (match[2] and not match[3]):
         raise UsageError(f'"{span}" is not a range of lines.', "write -L 10,20 or -L 10,+5")

@@ -7,14 +7,17 @@ from pgfs.errors import DamageError
 
 
 @click.command(cls=Command)
-@click.option("--head", metavar="HEAD", help="A head that an earlier check printed: history must lead through it.")
+@click.option(
+    "--head", metavar="HEAD", help="Also verify that history still contains HEAD, which an earlier check printed."
+)
 @json_option
 @place_options
 def check(head: str | None, as_json: bool) -> None:
-    """Verify the trees, the chunks and the log's hash chain.
+    """Verify that the stored files and history are undamaged.
 
-    Keep the head that it prints somewhere else. With --head, it then shows that nobody
-    has rewritten or cut off history up to there, even with full rights on the database.
+    This checks the trees, the chunks of content and the log's hash chain, and prints a head: a hash of all
+    history so far. Keep the head somewhere else. A later check with --head then proves that nobody has
+    rewritten or truncated that history, even with full rights on the database.
 
     Examples:
         pgfs check
@@ -40,5 +43,5 @@ def check(head: str | None, as_json: bool) -> None:
         output.flush()
         raise DamageError(
             f"Workspace {workspace.branch.workspace} has {output.count(found.problem_count, 'problem')}.",
-            "copy out what still reads, and restore the database from a backup",
+            "copy out the files that can still be read, and restore the database from a backup",
         )

@@ -8,9 +8,9 @@ from pgfs.cli.parsers import Command
 @click.argument("shell", type=click.Choice(list(shell_completion.SHELLS)))
 @click.pass_context
 def completion(context: click.Context, shell: str) -> None:
-    """Print the script that makes Tab work in a shell.
+    """Print the tab completion script for a shell.
 
-    It completes commands, options, refs and names. Put your shell's example into ~/.bashrc,
+    The script completes commands, options, refs and names. Add the example for your shell to ~/.bashrc,
     ~/.zshrc (after compinit) or ~/.config/fish/config.fish.
 
     Examples:

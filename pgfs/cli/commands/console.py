@@ -7,13 +7,18 @@ from pgfs.cli.parsers import Command
 
 
 @click.command(cls=Command)
-@click.option("--port", type=click.IntRange(0, 65535), metavar="N", help="By default 7437, if it is free. 0 picks one.")
+@click.option(
+    "--port",
+    type=click.IntRange(0, 65535),
+    metavar="N",
+    help="The port to listen on; 0 picks a free one. Default: 7437, if it is free.",
+)
 @place_options
 def console(port: int | None) -> None:
-    """See what happened, and undo it, in a browser.
+    """Browse history and undo changes in a web browser.
 
-    It serves on 127.0.0.1 until you stop it, and prints its URL first. Whoever has that URL can
-    read and change the workspace as you.
+    The console prints its URL, and serves on 127.0.0.1 until you stop it. Anyone who has that URL can read
+    and change the workspace as you.
 
     Examples:
         pgfs console
@@ -26,6 +31,6 @@ def console(port: int | None) -> None:
 
     def announce(url: str) -> None:
         output.say(url)
-        output.note(f"That is the console of {workspace.branch}. Ctrl-C stops it.")
+        output.note(f"This URL opens the console of {workspace.branch}. Ctrl-C stops it.")
 
     serve(workspace, port, announce)

@@ -8,7 +8,7 @@ from pgfs.model.text import shortened
 
 
 @click.command(cls=Command)
-@click.option("--actor", type=values.ACTOR, metavar="NAME", help="Only those about this actor.")
+@click.option("--actor", type=values.ACTOR, metavar="NAME", help="Only decisions about this actor.")
 @limit_option
 @json_option
 @place_options

@@ -15,15 +15,15 @@ from pgfs.model.reports import spell
 @click.argument("kind", type=click.Choice(["savepoint", "branch", "workspace"]))
 @click.argument("name", type=values.OF_KIND)
 @yes_option
-@click.option("--now", is_flag=True, help="Erase the workspace at once, and for good.")
+@click.option("--now", is_flag=True, help="Erase the workspace immediately. It cannot be brought back.")
 @click.option("--dry-run", is_flag=True, help="Say what would be deleted, and delete nothing.")
 @json_option
 @place_options
 def delete(kind: str, name: str, yes: bool, now: bool, dry_run: bool, as_json: bool) -> None:
     """Delete a savepoint, a branch, or a whole workspace.
 
-    The forks made from a savepoint or a branch stay as they are. `pgfs undelete` brings back
-    a branch or a workspace for 14 days, or as long as `pgfs retention` says; then gc erases it.
+    Forks that were made from the savepoint or branch are not affected. `pgfs undelete` can bring a branch or
+    a workspace back for 14 days, or for as long as `pgfs retention` says. After that, gc erases it.
 
     Examples:
         pgfs delete branch try-1

@@ -13,11 +13,19 @@ from pgfs.model.patches import Patch
 
 @click.command(cls=PathsAfterDashes)
 @click.argument("refs", type=values.REF, nargs=-1, metavar="[REF [REF]] [-- PATH...]")
-@click.option("--name-status", is_flag=True, help="List each path with A, D, M or R.")
+@click.option(
+    "--name-status",
+    is_flag=True,
+    help="List only the paths, each marked A (added), D (deleted), M (modified) or R (renamed).",
+)
 @click.option("--stat", is_flag=True, help="Count the changed lines of each file.")
 @click.option("--no-renames", is_flag=True, help="Show a rename as a deletion and an addition.")
-@click.option("--binary/--no-binary", default=None, help="Include binary content; by default, unless on a terminal.")
-@click.option("--sandbox", is_flag=True, help="Compare what sandboxes wrote outside the tree.")
+@click.option(
+    "--binary/--no-binary",
+    default=None,
+    help="Include the content of binary files. Default: yes, except on a terminal.",
+)
+@click.option("--sandbox", is_flag=True, help="Compare the files that sandboxed commands wrote outside the tree.")
 @json_option
 @place_options
 def diff(
@@ -29,9 +37,10 @@ def diff(
     sandbox: bool,
     as_json: bool,
 ) -> None:
-    """Show what differs between two trees.
+    """Show the differences between two trees.
 
-    By default from the latest savepoint to now. In a file or a pipe, the output is a patch for `git apply`.
+    With no REF, this compares the latest savepoint with now. With one, it compares REF with now. When written
+    to a file or a pipe, the output is a patch that `git apply` accepts.
 
     Examples:
         pgfs diff --stat
@@ -69,6 +78,8 @@ def _print(patches: Iterable[Patch], binary: bool | None, is_layer: bool) -> Non
             for line in patch.lines(binary is not False):
                 output.write(line)
     if is_layer:
-        output.note("A patch cannot show what the host's files held, or which were deleted; --name-status lists those.")
+        output.note(
+            "The patch lacks the old content of the host's files, and their deletions. --name-status lists all."
+        )
     else:
         omissions.report()

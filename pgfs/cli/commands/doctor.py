@@ -10,7 +10,9 @@ from pgfs.cli.parsers import Command
 @place_options
 @click.pass_context
 def doctor(context: click.Context, as_json: bool) -> None:
-    """Say what this machine lacks. It changes nothing.
+    """Check that this machine has what pgfs needs.
+
+    This changes nothing. Each failed check comes with a hint on how to fix it.
 
     Examples:
         pgfs doctor

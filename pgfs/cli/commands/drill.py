@@ -3,7 +3,6 @@ import sys
 import click
 
 from pgfs.cli import output, transfers, values
-from pgfs.cli.backups import sources
 from pgfs.cli.options import exit_on_signals, json_option, open_server, open_workspace, place, place_options
 from pgfs.cli.parsers import PathsAfterDashes, paths_after_dashes
 from pgfs.errors import PgfsError
@@ -34,17 +33,18 @@ class _ManyBackups(PathsAfterDashes):
     type=values.FILE,
     metavar="FILE...",
     multiple=True,
-    help="Restore a full backup and its increments.",
+    help="Restore from these files: a full backup, then its increments.",
 )
-@click.option("--timeout", type=values.Duration(), help="Fail if CMD takes longer.")
+@click.option("--timeout", type=values.Duration(), help="Fail if CMD takes longer than this.")
 @json_option
 @place_options
 def drill(ref: str | None, files: tuple[str, ...], timeout: float | None, as_json: bool) -> None:
-    """Rehearse a restore, verify it, and record the result.
+    """Test that a restore works, and record the result.
 
-    REF, by default the latest savepoint or else now, is restored into a scratch fork, or from
-    backups into a scratch workspace. Every byte is read through a mount and compared with the
-    stored tree's hash. Then CMD runs there, with its output on stderr. The live tree is not touched.
+    pgfs restores REF into a scratch fork or, with --backup, into a scratch workspace. REF defaults to the
+    latest savepoint, or to now if there is none. pgfs reads every byte through a mount and compares the
+    result with the stored tree's hash. Then it runs CMD there, with the output on stderr. Your files are not
+    touched.
 
     Examples:
         pgfs drill -- make test
@@ -54,7 +54,7 @@ def drill(ref: str | None, files: tuple[str, ...], timeout: float | None, as_jso
     from pgfs.api.runs import restore_drills
 
     command = paths_after_dashes()
-    given = sources(files)
+    given = transfers.backup_sources(files)
     exit_on_signals()
     with transfers.bulk_work() as show:
         if files and not place().workspace and not discovery.locate(discovery.absolute(place().directory)):
@@ -78,7 +78,7 @@ def drill(ref: str | None, files: tuple[str, ...], timeout: float | None, as_jso
         output.flush()
         raise PgfsError(f"{name} failed: {done.problem}", _hint(done, bool(files)))
     if not done.id:
-        output.note("It is not recorded: the workspace that was backed up is not on this server.")
+        output.note("The drill is not recorded, since the workspace that was backed up is not on this server.")
 
 
 def _hint(done: Drill, is_of_backups: bool) -> str:

@@ -11,7 +11,7 @@ from pgfs.model.backups import Drill
 @json_option
 @place_options
 def drills(limit: int | None, as_json: bool) -> None:
-    """List the drills so far, oldest first.
+    """List the results of past drills, oldest first.
 
     Examples:
         pgfs drills -n 5

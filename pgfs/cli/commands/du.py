@@ -13,7 +13,7 @@ _UNNAMED = {"attachments": "(attachments of savepoints)", "no-step": "(outside a
 _PARTS = {
     "database": "the private server: all workspaces, with indexes and unused room",
     "wal": "its write-ahead log",
-    "ballast": "ballast, which is given up when the disk is full",
+    "ballast": "ballast: a reserve that pgfs frees when the disk is full",
     "spool": "spools of mounts",
     "cache": "the disk cache",
     "logs": "logs",
@@ -23,19 +23,21 @@ _PARTS = {
 
 @click.command(cls=Command)
 @click.argument("path", type=values.PATH, required=False)
-@click.option("--by", type=click.Choice(get_args(Grouping)), default="path", help="What a row is; by default a path.")
-@click.option("--depth", type=int, metavar="N", help="Paths N levels below PATH; by default 1.")
-@click.option("-n", "--limit", type=int, default=100, metavar="N", help="The N largest rows; by default 100.")
-@click.option("--all", "lists_all", is_flag=True, help="Every row.")
+@click.option("--by", type=click.Choice(get_args(Grouping)), default="path", help="What to group by. Default: path.")
+@click.option("--depth", type=int, metavar="N", help="Show paths N levels below PATH. Default: 1.")
+@click.option("-n", "--limit", type=int, default=100, metavar="N", help="Show the N largest rows. Default: 100.")
+@click.option("--all", "lists_all", is_flag=True, help="Show every row.")
 @json_option
 @place_options
 def du(path: str | None, by: Grouping, depth: int | None, limit: int, lists_all: bool, as_json: bool) -> None:
-    """Show what takes space, and what deleting it would free.
+    """Show what takes space, and how much deleting it would free.
 
-    FREES is what only that row uses, and SHARED what it uses together with something else.
-    For paths their sum is also split into content that this branch holds now (LIVE), other
-    content (HISTORY), and METADATA. Space comes back only through gc or purge.
-    Without PATH, a second table accounts for all of PGFS_HOME.
+    FREES is the space that only this row uses. SHARED is the space that the row uses together with something
+    else. For paths, the sum of the two is also split into content that this branch has now (LIVE), content of
+    earlier versions and other branches (HISTORY), and METADATA. Only `pgfs gc` and `pgfs purge` give space
+    back.
+
+    Without PATH, a second table shows what takes the disk space in PGFS_HOME.
 
     Examples:
         pgfs du --depth 2

@@ -24,4 +24,4 @@ def effects(limit: int | None, as_json: bool) -> None:
         rows = [(e.step, output.moment(e.at), e.actor, e.state, e.description, e.inverse) for e in found]
         output.table(rows, ("STEP", "AT", "ACTOR", "STATE", "WHAT", "INVERSE"))
     elif limit != 0:
-        output.note("No step has noted an effect. Within one: pgfs effect TEXT --inverse CMD")
+        output.note("No step has recorded an effect. To record one, run within a step: pgfs effect TEXT --inverse CMD")

@@ -10,15 +10,16 @@ from pgfs.model.transfers import amount
 
 @click.command(cls=Command)
 @click.argument("target", type=values.DIR, metavar="DIR")
-@click.option("--force", is_flag=True, help="Even if it is in use. No write is lost.")
-@click.option("--dry-run", is_flag=True, help="Check that it can be ejected, and change nothing.")
+@click.option("--force", is_flag=True, help="Eject even if programs are using the mount. No write is lost.")
+@click.option("--dry-run", is_flag=True, help="Check that DIR can be ejected, and change nothing.")
 @json_option
 @place_options
 def eject(target: str, force: bool, dry_run: bool, as_json: bool) -> None:
-    """Turn a mount back into plain files.
+    """Turn a mount back into an ordinary directory.
 
-    They are verified, and take the mount's path. History stays in the database.
-    Agents' hooks that are no longer needed go too. If it is interrupted, run it again.
+    pgfs copies the files out, verifies the copy, and puts it in the place of the mount. History stays in the
+    database. Agents' hooks that are no longer needed are removed. If the command is interrupted, run it
+    again.
 
     Examples:
         pgfs eject ~/project
@@ -27,7 +28,10 @@ def eject(target: str, force: bool, dry_run: bool, as_json: bool) -> None:
 
     path, (_, workspace, dsn) = place().path(target, "DIR"), place()
     if workspace is not None:
-        raise UsageError("eject takes the workspace that DIR has.", output.command("-w", workspace, "export", "--help"))
+        raise UsageError(
+            "eject does not take -w, since it uses the workspace that is mounted at DIR.",
+            output.command("-w", workspace, "export", "--help"),
+        )
     with transfers.bulk_work() as show:
         done = ejection.eject(path, dsn=dsn, force=force, dry_run=dry_run, progress=show)
     if as_json:

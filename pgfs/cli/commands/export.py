@@ -19,8 +19,8 @@ from pgfs.model.transfers import amount
 def export(ref: str, destination: str, path: str | None, as_json: bool) -> None:
     """Copy the tree at REF to a directory or a tar archive.
 
-    DEST is a new or empty directory, a new file that ends in .tar, .tar.gz, .tgz, .tar.bz2,
-    .tar.xz or .tar.zst, or - for an archive on stdout. With PATH, only what is in that directory.
+    DEST is a new or empty directory, a new file whose name ends in .tar, .tar.gz, .tgz, .tar.bz2, .tar.xz or
+    .tar.zst, or - for an archive on stdout. With PATH, only the contents of that directory are copied.
 
     Examples:
         pgfs export now ~/copy
@@ -30,7 +30,10 @@ def export(ref: str, destination: str, path: str | None, as_json: bool) -> None:
 
     is_piped = destination == "-"
     if is_piped and (as_json or sys.stdout.isatty()):
-        raise UsageError("An archive on stdout needs a pipe or a file to itself.", "give a DEST such as tree.tar")
+        raise UsageError(
+            "An archive cannot be written to a terminal, or to stdout together with --json.",
+            "give a DEST such as tree.tar",
+        )
     given = sys.stdout.buffer if is_piped else place().path(destination, "DEST")
     try:
         with transfers.bulk_work() as show:

@@ -8,15 +8,16 @@ from pgfs.model.reports import spell
 
 @click.command(cls=Command)
 @click.argument("name")
-@click.option("--at", type=values.REF, help="Start from that tree; by default from this one, now.")
-@click.option("--mount", type=values.DIR, help="Also mount the new branch there.")
+@click.option("--at", type=values.REF, help="Start from the tree at REF. Default: now.")
+@click.option("--mount", type=values.DIR, help="Also mount the new branch at DIR.")
 @json_option
 @place_options
 def fork(name: str, at: str | None, mount: str | None, as_json: bool) -> None:
-    """Start a new branch, without copying anything.
+    """Start a new branch, without copying any file.
 
-    It has all of the tree, ignored files too, and never affects its origin. From a savepoint
-    that was taken with --processes, it also has those, running.
+    The new branch has the whole tree, including files that git ignores. Changes to it never affect the branch
+    that it came from. If you fork from a savepoint that was taken with --processes, those processes run in
+    the fork too.
 
     Examples:
         pgfs fork try-1

@@ -12,20 +12,29 @@ _WORTH_SAYING = 1 << 20
 
 
 @click.command(cls=Command)
-@click.option("--keep", metavar="DURATION", help="Keep only so much history, whatever the retention says.")
-@click.option("--path", "globs", metavar="GLOB", multiple=True, help="Thin only the old content of these files.")
-@click.option("--dry-run", is_flag=True, help="Say what would go, and remove nothing.")
-@click.option("--compact", is_flag=True, help="Also shrink large tables on disk. All who use them wait meanwhile.")
-@click.option("--trust-clock", is_flag=True, help="Thin by dates: after a leap of over 90 days, or a restore.")
+@click.option("--keep", metavar="DURATION", help="Keep only this much history, overriding the retention settings.")
+@click.option(
+    "--path", "globs", metavar="GLOB", multiple=True, help="Remove only the old content of files that match GLOB."
+)
+@click.option("--dry-run", is_flag=True, help="Say what would be removed, and remove nothing.")
+@click.option(
+    "--compact", is_flag=True, help="Also shrink large tables on disk. Every workspace in the database waits meanwhile."
+)
+@click.option(
+    "--trust-clock",
+    is_flag=True,
+    help="Judge the age of history by its dates, even after a backup was restored or the clock jumped by over 90 days.",
+)
 @json_option
 @place_options
 def gc(
     keep: str | None, globs: tuple[str, ...], dry_run: bool, compact: bool, trust_clock: bool, as_json: bool
 ) -> None:
-    """Thin old history, and free its space.
+    """Thin out old history, and free its space.
 
-    A mount does this by itself once a day, as `pgfs retention` says. Every branch's present tree,
-    named savepoints and whatever is mounted always stay. It can be interrupted at any point.
+    To thin history is to remove the versions that `pgfs retention` no longer keeps. By default a mount does
+    this once a day. gc always keeps each branch's current tree, named savepoints, and every tree that is
+    mounted. It is safe to interrupt.
 
     Examples:
         pgfs gc --dry-run

@@ -15,24 +15,34 @@ from pgfs.model.reports import spell
 
 @click.command(cls=PathsAfterDashes)
 @click.argument("words", type=values.PATH, nargs=-1, metavar="PATTERN [PATH...]")
-@click.option("-e", "--regexp", "patterns", multiple=True, metavar="PATTERN", help="Also if it starts with -.")
+@click.option(
+    "-e",
+    "--regexp",
+    "patterns",
+    multiple=True,
+    metavar="PATTERN",
+    help="A pattern to search for. Use this for several patterns, or for one that starts with -.",
+)
 @click.option("-i", "--ignore-case", is_flag=True, help="Match upper and lower case alike.")
-@click.option("-F", "--fixed-strings", "fixed", is_flag=True, help="Search for the text itself.")
+@click.option(
+    "-F", "--fixed-strings", "fixed", is_flag=True, help="Treat PATTERN as plain text, not as a regular expression."
+)
 @click.option("--word-regexp", "word", is_flag=True, help="Match whole words only.")
 @click.option("-l", "--files-with-matches", "files_only", is_flag=True, help="Print only refs and paths.")
 @click.option("-E", "-n", "-r", is_flag=True, hidden=True, expose_value=False)  # grep's habits; they always hold
 @click.option("--since", type=values.REF, help="Only versions made after REF.")
 @click.option("--until", type=values.REF, help="Only versions made up to REF.")
 @click.option("--at", type=values.REF, help="Only the tree at REF.")
-@click.option("--all-branches", is_flag=True, help="The history of every branch.")
-@click.option("--every-version", is_flag=True, help="Repeat a line for each version that holds it.")
+@click.option("--all-branches", is_flag=True, help="Search the history of every branch.")
+@click.option("--every-version", is_flag=True, help="Print a matching line once for each version that contains it.")
 @json_option
 @place_options
 def grep(words: tuple[str, ...], patterns: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Search every version of every file.
 
-    It prints REF:PATH:LINE:TEXT, newest first: each line once, with the newest version that holds it. `pgfs cat` and
-    `pgfs restore` take that REF and PATH. PATTERN is a regular expression, as in Python or `grep -E`.
+    PATTERN is a regular expression, as in Python or `grep -E`. Matches are printed as REF:PATH:LINE:TEXT,
+    newest first. Each matching line is printed once, with the newest version that contains it. You can pass
+    that REF and PATH to `pgfs cat` or `pgfs restore`.
 
     Examples:
         pgfs grep "def parse" src

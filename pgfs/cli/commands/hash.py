@@ -11,10 +11,11 @@ from pgfs.cli.parsers import Command
 @json_option
 @place_options
 def hash(ref: str, path: str | None, as_json: bool) -> None:
-    """Print a hash that is equal for equal trees.
+    """Print a hash of a tree, to compare it with another.
 
-    It covers the whole tree at REF, or only PATH: names, kinds, content, modes and extended
-    attributes. Times, owners and the way that the files were written do not count.
+    The hash covers the tree at REF, by default now, or only PATH in it. It depends on names, file types,
+    content, modes and extended attributes. It does not depend on times, owners, or how the files were
+    written.
 
     Examples:
         pgfs hash

@@ -12,9 +12,10 @@ from pgfs.cli.parsers import Command
 @json_option
 @place_options
 def health(target: str | None, timeout: float, max_lag: float, as_json: bool) -> int:
-    """Say whether a mount works, or all of this machine's.
+    """Check that a mount works, or all mounts on this machine.
 
-    The exit status is 0 if there is a mount and each is ok, and else 1. It never hangs with a mount.
+    The exit status is 0 if there is at least one mount and every mount is ok. Otherwise it is 1. The command
+    answers even when a mount hangs.
 
     Examples:
         pgfs health
@@ -40,7 +41,7 @@ def health(target: str | None, timeout: float, max_lag: float, as_json: bool) ->
                 output.say(f"{'':13}{mount.cause}")
                 output.say(f"{'':13}hint: {mount.hint}")
             if mount.rescue_branch:
-                output.say(f"{'':13}It was cut off, and what it had queued then went to branch {mount.rescue_branch}.")
+                output.say(f"{'':13}It was once cut off, and its queued writes went to branch {mount.rescue_branch}.")
     if not as_json and all(mount.state != "full" for mount in report.mounts) and report.disk:
         output.line(f"{output.styled('warning'.ljust(11), 'yellow')}  {output.safe(report.disk.cause)}")
         output.say(f"{'':13}hint: {report.disk.hint}")

@@ -18,17 +18,18 @@ _VERBS = {
     "modified": ("Edited", "Would edit"),
     "deleted": ("Removed", "Would remove"),
 }
-_user_option = click.option("--user", is_flag=True, help="Only those in your own settings.")
-_project_option = click.option("--project", is_flag=True, help="Only those in the project's settings.")
+_user_option = click.option("--user", is_flag=True, help="Only the hooks in your user settings.")
+_project_option = click.option("--project", is_flag=True, help="Only the hooks in the project's settings.")
 _dry_run_option = click.option("--dry-run", is_flag=True, help="Only list the files that would change.")
 
 
 @click.group(cls=Group)
 @place_options
 def hooks() -> None:
-    """Make each tool call of a coding agent a step.
+    """Record each tool call of a coding agent as a step.
 
-    AGENT is claude, codex or gemini. The hooks go into your own settings for it, and act only in mounts.
+    AGENT is claude, codex or gemini. By default the hooks go into your user settings for that agent. They do
+    nothing outside pgfs mounts.
 
     Examples:
         pgfs hooks install claude
@@ -37,16 +38,24 @@ def hooks() -> None:
 
 @hooks.command()
 @click.argument("agent", type=values.AGENT)
-@click.option("--user", is_flag=True, help="In your own settings, for every mount. This is the default.")
-@click.option("--project", is_flag=True, help="In the settings at the mount's root, for a team that commits them.")
+@click.option("--user", is_flag=True, help="Install in your user settings, for every mount. This is the default.")
 @click.option(
-    "--worktrees/--no-worktrees", default=None, help="Make Claude Code's worktrees of this mount forks, or stop that."
+    "--project",
+    is_flag=True,
+    help="Install in the project's settings at the mount's root, so that a team can commit them.",
+)
+@click.option(
+    "--worktrees/--no-worktrees",
+    default=None,
+    help="Have Claude Code use a pgfs fork for each worktree of this mount, or stop doing so.",
 )
 @_dry_run_option
 @json_option
 @place_options
 def install(agent: str, user: bool, project: bool, worktrees: bool | None, dry_run: bool, as_json: bool) -> None:
-    """Add the hooks and a skill. Other settings stay as they are.
+    """Add pgfs's hooks to an agent's settings.
+
+    This also installs a skill that teaches the agent to use pgfs. Your other settings are not changed.
 
     Examples:
         pgfs hooks install claude
@@ -66,7 +75,7 @@ def install(agent: str, user: bool, project: bool, worktrees: bool | None, dry_r
 @json_option
 @place_options
 def uninstall(agent: str, user: bool, project: bool, dry_run: bool, as_json: bool) -> None:
-    """Take out what install added, to your own settings and to this project's.
+    """Remove the hooks and the skill from your user settings and from this project's.
 
     Examples:
         pgfs hooks uninstall claude
@@ -74,7 +83,7 @@ def uninstall(agent: str, user: bool, project: bool, dry_run: bool, as_json: boo
     from pgfs.api.agents import hooks
 
     done = hooks.uninstall(agent, _directory(), user=user, project=project, dry_run=dry_run)
-    _show(done, as_json, f"There are no hooks of pgfs's in {done.file}.")
+    _show(done, as_json, f"There are no pgfs hooks in {done.file}.")
 
 
 @hooks.command()
@@ -84,7 +93,7 @@ def uninstall(agent: str, user: bool, project: bool, dry_run: bool, as_json: boo
 @json_option
 @place_options
 def status(agent: str | None, user: bool, project: bool, as_json: bool) -> None:
-    """Say whether an agent that starts in this directory would run the hooks.
+    """Show whether an agent started in this directory would run the hooks.
 
     Examples:
         pgfs hooks status
@@ -100,12 +109,14 @@ def status(agent: str | None, user: bool, project: bool, as_json: bool) -> None:
     for cause, hint in dict.fromkeys((each.cause, each.hint) for each in reports if each.cause):
         output.note(hinted(cause, hint))
     if any(each.state == "installed" for each in reports) and not hooks.is_mounted(_directory()):
-        output.note("This directory is not in a pgfs mount, so the hooks act only on calls that reach into one.")
+        output.note(
+            "This directory is not in a pgfs mount, so the hooks act only on tool calls that use a path in one."
+        )
 
 
 @hooks.command("worktree-create", hidden=True)
 def worktree_create() -> None:
-    """Claude Code's WorktreeCreate hook. It takes what this prints as the path."""
+    """Claude Code's WorktreeCreate hook. Claude Code uses the path that this prints as the worktree."""
     from pgfs.api.agents import worktrees
 
     event = _event("name")
@@ -132,7 +143,7 @@ def _directory() -> str:
 
 
 def _event(needed: str) -> dict[str, str]:
-    """Its fields that hold text."""
+    """The string fields of the JSON event on stdin, which must include `needed`."""
     try:
         fields = msgspec.json.decode(sys.stdin.buffer.read(), type=dict[str, object])
     except UNREADABLE:

@@ -22,9 +22,9 @@ from pgfs.model.transfers import amount
 def import_(source: str, path: str | None, stop_programs: bool, force: bool, dry_run: bool, as_json: bool) -> None:
     """Copy a directory or a tar archive into the tree.
 
-    SRC goes over what is in the tree's root, or in the directory PATH, as one change that
-    `pgfs undo` takes back. A SRC of - reads an archive from stdin. It may be compressed
-    with gzip, bzip2, xz or zstd.
+    The contents of SRC are copied into the tree's root, or into the directory PATH, and replace files of the
+    same name. The import is one change, which `pgfs undo` takes back. A SRC of - reads an archive from stdin.
+    An archive may be compressed with gzip, bzip2, xz or zstd.
 
     Examples:
         pgfs import ~/project
@@ -51,7 +51,7 @@ def import_(source: str, path: str | None, stop_programs: bool, force: bool, dry
         undo = place().command(*taking_back(done.edit))
         output.say(f"Imported {read} as {spell(done.edit.version)}, which changed {changes}. To take that back: {undo}")
     else:
-        output.say(f"The tree has these {read} already.")
+        output.say(f"Nothing changed: the tree has these {read} already.")
     transfers.note_omissions(done.omissions)
     note_programs(done.edit.programs, dry_run)
     if done.edit.version:

@@ -9,15 +9,25 @@ from pgfs.model.transfers import amount
 
 @click.command(cls=Command)
 @click.argument("target", type=values.DIR, metavar="[DIR]", default=".")
-@click.option("--force", is_flag=True, help="Even if programs are writing in it, or it was a workspace's mount point.")
+@click.option(
+    "--force",
+    is_flag=True,
+    help="Go ahead even if programs are writing in DIR, or DIR was the mount point of another workspace.",
+)
 @click.option("--allow-other", is_flag=True, help="Let other users into the mount, as the files' modes permit.")
-@click.option("--dry-run", is_flag=True, help="Check that it can be adopted, and change nothing.")
+@click.option("--dry-run", is_flag=True, help="Check that DIR can be imported, and change nothing.")
 @encrypt_option
 @key_file_option
 @click.option("--objects", metavar="s3://BUCKET/PREFIX", help="Keep the content of large files in that bucket.")
-@click.option("--endpoint", metavar="URL", help="Like --region and --threshold, as for pgfs objects set.")
-@click.option("--region", metavar="REGION", help="The bucket's.")
-@click.option("--threshold", metavar="SIZE", help="The smallest file that goes to the bucket.")
+@click.option(
+    "--endpoint", metavar="URL", help="The S3 server, for --objects. Default: the one in the AWS configuration, or AWS."
+)
+@click.option(
+    "--region", metavar="REGION", help="The bucket's region, for --objects. Default: the one in the AWS configuration."
+)
+@click.option(
+    "--threshold", metavar="SIZE", help="With --objects, files of at least this size go to the bucket. Default: 1M."
+)
 @json_option
 @place_options
 def init(
@@ -33,10 +43,11 @@ def init(
     threshold: str | None,
     as_json: bool,
 ) -> None:
-    """Adopt a project where it is.
+    """Put an existing directory on pgfs, at the same path.
 
-    Imports all of DIR into a new workspace, verifies it, keeps the original beside it, and mounts
-    the workspace at the same path. If it is interrupted, run it again.
+    pgfs imports all of DIR, by default the current directory, into a new workspace and verifies the copy. It
+    then renames the original directory, which you can delete later, and mounts the workspace in its place. If
+    the command is interrupted, run it again.
 
     Examples:
         pgfs init ~/project

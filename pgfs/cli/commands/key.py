@@ -22,7 +22,8 @@ def key() -> None:
 def create(file: str, as_json: bool) -> None:
     """Write a new key to FILE, which must not exist.
 
-    Then pgfs mount or pgfs init, with --encrypt --key-file FILE, makes an encrypted workspace.
+    To create an encrypted workspace with the key, give `--encrypt --key-file FILE` to `pgfs init` or `pgfs
+    mount`.
 
     Examples:
         pgfs key create ~/work.key

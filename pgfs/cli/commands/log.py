@@ -24,10 +24,19 @@ _ENTRIES_BEFORE_FEED = 10
 @click.option("--actor", type=values.ACTOR, metavar="NAME", help="Only this actor's operations.")
 @click.option("--since", type=values.REF, help="Only operations after REF.")
 @click.option("--until", type=values.REF, help="Only operations up to REF.")
-@click.option("--kind", multiple=True, metavar="KIND[,KIND]", help="Only these kinds, such as rename or merge.")
-@click.option("--deleted", is_flag=True, help="List what was removed, with the REF to restore it from.")
-@click.option("-f", "--follow", is_flag=True, help="Go on with what happens, oldest first; --json gives JSON lines.")
-@click.option("--expand", is_flag=True, help="Fold nothing: list each write, each part of an edit, each save.")
+@click.option(
+    "--kind", multiple=True, metavar="KIND[,KIND]", help="Only these kinds of operation, such as rename or merge."
+)
+@click.option("--deleted", is_flag=True, help="List deleted files, each with the REF to restore it from.")
+@click.option(
+    "-f",
+    "--follow",
+    is_flag=True,
+    help="Keep printing changes as they happen, oldest first. With --json, print one object per line.",
+)
+@click.option(
+    "--expand", is_flag=True, help="List every write, every part of an edit and every save on a line of its own."
+)
 @limit_option
 @json_option
 @place_options
@@ -43,10 +52,11 @@ def log(
     limit: int | None,
     as_json: bool,
 ) -> None:
-    """Show what happened, newest first.
+    """Show every change and who made it, newest first.
 
-    With PATH, only to it and below it, also under its former names. A merge, restore, import, undo or redo takes one
-    line. So does a run of writes to one file, except in JSON.
+    With PATH, this shows only changes to that file or below that directory, including those made under its
+    earlier names. A merge, restore, import, undo or redo is shown as one line. So is a series of writes to
+    one file, except in JSON.
 
     Examples:
         pgfs log src --since "1h ago"
@@ -98,7 +108,7 @@ def _show_removals(removals: Iterator[Removal], as_json: bool, here: str, path: 
     if latest:
         relative = os.fsdecode(paths.as_bytes(posixpath.relpath(latest.path, here)))
         command = place().command("restore", latest.ref, "./" * relative.startswith("-") + relative)
-        output.note(f"The first column is a ref that still has it. To bring back the latest: {command}")
+        output.note(f"The first column is a ref that still has the file. To bring back the latest: {command}")
     elif path:
         output.note(f"No removal matches. To see whether it was moved: {place().command('log', path)}")
     else:

@@ -11,9 +11,9 @@ from pgfs.cli.parsers import Command
 @place_options
 @click.pass_context
 def mcp(context: click.Context, skill: bool) -> None:
-    """Serve an agent's MCP client on stdin and stdout.
+    """Run an MCP server for an agent, on stdin and stdout.
 
-    Its tools take savepoints, read the past, restore, revert, fork and merge. None erases
+    Its tools let the agent take savepoints, read history, restore, revert, fork and merge. No tool erases
     history or runs a command.
 
     Examples:

@@ -16,7 +16,8 @@ from pgfs.errors import UsageError
     "rules",
     multiple=True,
     metavar="GLOB=DRIVER",
-    help="Merge these files with text, union, json, ours, theirs, binary, or a command with %O %A %B.",
+    help="How to merge files that match GLOB: text, union, json, ours, theirs, binary, or a command that takes %O"
+    " %A %B, as in git.",
 )
 @edits.edit_options
 @place_options
@@ -33,10 +34,11 @@ def merge(
     expect: str | None,
     as_json: bool,
 ) -> None:
-    """Take another branch's work into this tree, atomically.
+    """Merge another branch's changes into this one, atomically.
 
-    The merge is three-way, by line within text files, and follows renames. If there are
-    conflicts, it lists them all, changes nothing and exits with 3. BRANCH may be any ref.
+    The merge is three-way, works line by line in text files, and follows renames. If there are conflicts,
+    pgfs lists them all, changes nothing and exits with 3. BRANCH may be any ref. With PATH, only changes to
+    those paths are merged.
 
     Examples:
         pgfs merge try-1 --dry-run

@@ -7,7 +7,9 @@ from pgfs.model import names
 
 
 @click.command(cls=Command)
-@click.option("--listen", metavar="[HOST:]PORT", help="Serve /metrics and /health; on 127.0.0.1 without a host.")
+@click.option(
+    "--listen", metavar="[HOST:]PORT", help="Serve /metrics and /health over HTTP. HOST defaults to 127.0.0.1."
+)
 @timeout_option
 @lag_option
 @json_option
@@ -15,7 +17,8 @@ from pgfs.model import names
 def metrics(listen: str | None, timeout: float, max_lag: float, as_json: bool) -> None:
     """Print or serve this machine's Prometheus metrics.
 
-    They cover all mounts of this PGFS_HOME, or those of -w, and need no database.
+    The metrics cover all mounts of this PGFS_HOME, or with -w those of one workspace. They are available even
+    when the database is down.
 
     Examples:
         pgfs metrics --listen 9477

@@ -8,11 +8,24 @@ from pgfs.model.reports import Mounting
 
 @click.command(cls=Command)
 @click.argument("target", type=values.DIR, metavar="[DIR]", required=False)
-@click.option("--all", "everything", is_flag=True, help="Bring back every mount that was not unmounted, as it was.")
-@click.option("--wait", type=values.Duration(0, 86400), help="With --all, keep trying a server that is away.")
-@click.option("--at", type=values.REF, help="Show the tree as it was then, read-only.")
-@click.option("--read-only", is_flag=True, help="Follow the branch as others change it, and never write it.")
-@click.option("--foreground", is_flag=True, help="Stay running, and log to stderr, until it is unmounted or signalled.")
+@click.option(
+    "--all",
+    "everything",
+    is_flag=True,
+    help="Bring back all mounts, as they were before a reboot or pgfs unmount --all.",
+)
+@click.option(
+    "--wait", type=values.Duration(0, 86400), help="With --all, keep retrying an unreachable server for this long."
+)
+@click.option("--at", type=values.REF, help="Mount the tree as it was at REF, read-only.")
+@click.option(
+    "--read-only", is_flag=True, help="Refuse writes in this mount. It still shows the changes that others make."
+)
+@click.option(
+    "--foreground",
+    is_flag=True,
+    help="Stay in the foreground and log to stderr, until unmounted or stopped by a signal.",
+)
 @click.option("--allow-other", is_flag=True, help="Let other users in, as the files' modes permit.")
 @click.option("--allow-suid", is_flag=True, help="Honour setuid and setgid bits (root only).")
 @click.option("--allow-dev", is_flag=True, help="Let device nodes be opened (root only).")
@@ -24,11 +37,14 @@ def mount(
     target: str | None, everything: bool, wait: float | None, at: str | None, read_only: bool, foreground: bool,
     allow_other: bool, allow_suid: bool, allow_dev: bool, encrypt: bool, key_file: str | None, as_json: bool,
 ) -> int:  # fmt: skip
-    """Mount a workspace, or its past.
+    """Mount a workspace, or a read-only view of its past.
 
-    DIR, the workspace and the database are created as needed. A directory remembers its workspace,
-    and a new one is named after it. A branch may be mounted in several places, which all write it.
-    After a reboot, use --all.
+    pgfs remembers which workspace DIR belongs to. For a new DIR without -w, it creates a workspace named
+    after the directory. It also creates DIR and the database if they are missing. For a directory that
+    already holds files, use `pgfs init`.
+
+    You can mount a branch in several places, and write in all of them. After a reboot, run `pgfs mount
+    --all`.
 
     Examples:
         pgfs mount ~/work
@@ -67,7 +83,7 @@ def mount(
         for warning in done.warnings:
             output.note(f"warning: {warning}")
         if started_inside:
-            output.note('Your shell is still beneath the mount. Enter it with: cd "$PWD"')
+            output.note('Your shell is still in the directory underneath the mount. Enter the mount with: cd "$PWD"')
         output.flush()
 
     done = mounting.mount(

@@ -13,8 +13,8 @@ from pgfs.model.objects import Objects
 def objects() -> None:
     """Keep the content of large files in S3-compatible storage.
 
-    Names and history stay in PostgreSQL. Each machine needs pgfs[s3] and the usual AWS
-    credentials, which pgfs never stores.
+    Names and history stay in PostgreSQL. Each machine needs the extra pgfs[s3] and the usual AWS credentials,
+    which pgfs never stores.
 
     Examples:
         pgfs objects set s3://bucket/prefix
@@ -25,7 +25,7 @@ def objects() -> None:
 @json_option
 @place_options
 def show(as_json: bool) -> None:
-    """Show the setting, and how much is stored.
+    """Show the workspace's bucket, and how much is stored there.
 
     Examples:
         pgfs objects show
@@ -37,16 +37,16 @@ def show(as_json: bool) -> None:
 
 @objects.command("set")
 @click.argument("url", required=False, metavar="[s3://BUCKET/PREFIX]")
-@click.option("--endpoint", metavar="URL", help="The server; by default that of the AWS configuration, or AWS.")
-@click.option("--region", metavar="REGION", help="By default that of the AWS configuration.")
-@click.option("--threshold", metavar="SIZE", help="The smallest file that goes there; by default 1M.")
+@click.option("--endpoint", metavar="URL", help="The S3 server. Default: the one in the AWS configuration, or AWS.")
+@click.option("--region", metavar="REGION", help="The bucket's region. Default: the one in the AWS configuration.")
+@click.option("--threshold", metavar="SIZE", help="Files of at least this size go to the bucket. Default: 1M.")
 @json_option
 @place_options
 def set_(url: str | None, endpoint: str | None, region: str | None, threshold: str | None, as_json: bool) -> None:
-    """Try a bucket, and send new content there.
+    """Test a bucket, and store new content of large files there.
 
-    What large files have in PostgreSQL follows with `pgfs objects move` or the next gc.
-    SQL cannot read content that is in the bucket. What is not given stays as it is.
+    Content that is already in PostgreSQL is moved by `pgfs objects move` or the next gc. SQL cannot read
+    content that is in the bucket. Settings that you leave out keep their values.
 
     Examples:
         pgfs objects set s3://bucket/prefix --threshold 4M
@@ -57,7 +57,7 @@ def set_(url: str | None, endpoint: str | None, region: str | None, threshold: s
     _print(
         found,
         as_json,
-        "New content of large files goes to the bucket. Older content follows with pgfs objects move or gc.",
+        "New content of large files goes to the bucket. To move older content too, run pgfs objects move.",
     )
 
 
@@ -65,9 +65,9 @@ def set_(url: str | None, endpoint: str | None, region: str | None, threshold: s
 @json_option
 @place_options
 def move(as_json: bool) -> None:
-    """Move older content of large files to the bucket.
+    """Move existing content of large files from PostgreSQL to the bucket.
 
-    It also deletes unused objects, as gc does, but thins no history. It can be interrupted.
+    This also deletes unused objects, as gc does, but removes no history. It is safe to interrupt.
 
     Examples:
         pgfs objects move
@@ -80,14 +80,16 @@ def move(as_json: bool) -> None:
 
 
 @objects.command()
-@click.option("--force", is_flag=True, help="Give up content whose objects are missing or damaged.")
+@click.option(
+    "--force", is_flag=True, help="Finish even if some objects are missing or damaged. Their content is lost."
+)
 @click.option("--dry-run", is_flag=True, help="Say how much would come back, and change nothing.")
 @json_option
 @place_options
 def off(force: bool, dry_run: bool, as_json: bool) -> None:
-    """Bring all content back, and delete the objects.
+    """Move all content back into PostgreSQL, and delete the objects.
 
-    Mounts go on meanwhile. If it is interrupted, run it again.
+    Mounts keep working meanwhile. If the command is interrupted, run it again.
 
     Examples:
         pgfs objects off --dry-run
@@ -106,10 +108,11 @@ def off(force: bool, dry_run: bool, as_json: bool) -> None:
 @json_option
 @place_options
 def claim(yes: bool, as_json: bool) -> None:
-    """Let gc delete objects from before a failover.
+    """Let gc delete objects that were written before a failover.
 
-    A database deletes only the objects that it wrote itself, since a copy of it names the same
-    ones. Run this once no other database uses them: on a copy, it destroys the original's content.
+    A database normally deletes only the objects that it wrote itself, because a copy of the database refers
+    to the same objects. Run this only when no other database uses them. If you run it on a copy, gc will
+    destroy content that the original still needs.
 
     Examples:
         pgfs objects claim

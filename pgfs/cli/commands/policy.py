@@ -15,7 +15,8 @@ _READ_BYTES = 1 << 20  # more than a policy may have
 def policy() -> None:
     """Show or set what agents may do.
 
-    The policy is kept in the database, where no write to the tree and no rollback reaches it.
+    The policy is stored in the database, outside the tree, so neither a write to a file nor a rollback can
+    change it.
 
     Examples:
         pgfs policy show > policy.toml
@@ -24,11 +25,11 @@ def policy() -> None:
 
 
 @policy.command()
-@click.option("--rules", is_flag=True, help="Print the default rules instead.")
+@click.option("--rules", is_flag=True, help="Print the built-in risk rules instead.")
 @json_option
 @place_options
 def show(rules: bool, as_json: bool) -> None:
-    """Print the policy, ready to edit.
+    """Print the policy as TOML, ready to edit.
 
     Examples:
         pgfs policy show > policy.toml
@@ -48,7 +49,9 @@ def show(rules: bool, as_json: bool) -> None:
 @json_option
 @place_options
 def set_(file: str, dry_run: bool, as_json: bool) -> None:
-    """Put a TOML file in force, on all branches. - reads stdin.
+    """Replace the policy of all branches with a TOML file.
+
+    A FILE of - reads stdin.
 
     Examples:
         pgfs policy set policy.toml --dry-run

@@ -11,7 +11,7 @@ from pgfs.cli.parsers import Command
 def ps(as_json: bool) -> None:
     """List the processes in this branch's sandbox.
 
-    A pid is the one that a process has in there.
+    The PID column has each process's id inside the sandbox, which is the one that `pgfs stop` takes.
 
     Examples:
         pgfs ps

@@ -19,17 +19,23 @@ _MOST_BYTES = 1 << 20
 
 @click.command(cls=Command)
 @click.argument("path", type=values.FORMER_PATH, required=False)
-@click.option("--matching", metavar="-", help="Overwrite the secret that is read from stdin.")
+@click.option(
+    "--matching", metavar="-", help="Read a secret from stdin, and overwrite it everywhere. The value must be -."
+)
 @yes_option
 @click.option("--dry-run", is_flag=True, help="Say what would be purged, and purge nothing.")
 @json_option
 @place_options
 def purge(path: str | None, matching: str | None, yes: bool, dry_run: bool, as_json: bool) -> None:
-    """Erase a path or a secret from all history, for good.
+    """Permanently erase a path or a secret from all history.
 
-    With PATH, every file that was ever there or below it leaves every version of every branch,
-    the present too, under all its names. With --matching -, a secret of at least 8 bytes is
-    overwritten with stars in content, names and the journal. Both say where it may remain.
+    With PATH, pgfs erases every file that was ever at or below that path. It erases them under all their
+    names, from every version of every branch, including the current tree.
+
+    With `--matching -`, pgfs reads a secret of at least 8 bytes from stdin, and overwrites it with asterisks
+    in file content, in names and in the journal of steps.
+
+    Either way, pgfs then lists the places where a copy may remain, such as backups.
 
     Examples:
         pgfs purge .env --dry-run

@@ -14,8 +14,8 @@ from pgfs.model.usage import Quota
 def quota(size: str | None, as_json: bool) -> None:
     """Show or set how much the workspace may store.
 
-    SIZE is written like 10G or 500MiB, and covers all branches with their history. Once it
-    is reached, new data is refused. Deleting, rolling back and gc still work.
+    Write SIZE like 10G or 500MiB. The quota covers all branches and their history. Once it is reached, pgfs
+    refuses new data, but you can still delete files, roll back and run gc.
 
     Examples:
         pgfs quota 10G

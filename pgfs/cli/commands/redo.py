@@ -22,7 +22,11 @@ def redo(
 ) -> None:
     """Bring back what an undo took back.
 
-    REF is the version that the undo printed, or what it undid. By default it is your latest undo.
+    Use this when you regret a `pgfs undo`. If you regret a rollback, a restore or a revert, use `pgfs undo`
+    instead.
+
+    By default this reverses your latest undo. To choose another, give as REF the version that the undo
+    printed, or the step or version that it undid. Changes made since then are kept.
 
     Examples:
         pgfs redo

@@ -7,9 +7,15 @@ from pgfs.cli.parsers import Command
 
 @click.command(cls=Command)
 @click.option(
-    "--step", "given", type=values.STEP, multiple=True, required=True, metavar="N", help="This step; also 4,7 or 4-9."
+    "--step",
+    "given",
+    type=values.STEP,
+    multiple=True,
+    required=True,
+    metavar="N",
+    help="The steps to replay: a number, a list (4,7) or a range (4-9).",
 )
-@click.option("--onto", type=values.BRANCH, help="By default this one.")
+@click.option("--onto", type=values.BRANCH, help="The branch to change. Default: the current one.")
 @edits.side_options
 @edits.edit_options
 @place_options
@@ -24,10 +30,10 @@ def replay(
     expect: str | None,
     as_json: bool,
 ) -> None:
-    """Make the changes of chosen steps on another branch.
+    """Copy the changes of some steps to another branch.
 
-    It takes their changes to files, by line, and runs nothing again. If there are conflicts,
-    it lists them all, changes nothing and exits with 3.
+    This is like `git cherry-pick`: it applies the steps' changes to files, line by line, and does not run
+    their commands again. If there are conflicts, pgfs lists them all, changes nothing and exits with 3.
 
     Examples:
         pgfs replay --step 4-9 --onto try-2
@@ -47,5 +53,5 @@ def replay(
         dry_run,
         as_json,
         lambda _: f"Replayed {what} onto {workspace.branch.name}",
-        f"{workspace.branch.name} has all that {what} changed.",
+        f"{workspace.branch.name} already has all the changes of {what}.",
     )

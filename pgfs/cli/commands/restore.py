@@ -9,7 +9,9 @@ from pgfs.cli.parsers import Command
 @click.argument("ref", type=values.REF)
 @click.argument("paths", type=values.FORMER_PATH, metavar="PATH...", nargs=-1, required=True)
 @click.option(
-    "--skip-thinned", is_flag=True, help="Restore what is left of a path that gc has thinned, or else nothing."
+    "--skip-thinned",
+    is_flag=True,
+    help="If gc has removed the old content of a path, restore whatever is left of it instead of failing.",
 )
 @edits.edit_options
 @place_options
@@ -23,10 +25,14 @@ def restore(
     expect: str | None,
     as_json: bool,
 ) -> None:
-    """Make some paths as they were at REF, atomically.
+    """Put some files or directories back as they were at REF.
 
-    REF may be on any branch. What a directory did not hold then is removed from it, and the
-    rest of the tree stays as it is. `pgfs log --deleted` gives the ref for something removed.
+    Use this when you have deleted or spoiled a few paths, and want to keep the rest of the tree as it is. For
+    the whole tree, use `pgfs rollback`. To take back one step or one actor and keep other changes to the same
+    files, use `pgfs revert`.
+
+    The restore is atomic, and REF may be on any branch. A restored directory loses the files that it did not
+    have at REF. For a deleted file, `pgfs log --deleted` gives the REF.
 
     Examples:
         pgfs restore before-agent src/main.py
@@ -48,5 +54,5 @@ def restore(
         dry_run,
         as_json,
         lambda _: f"Restored from {ref}",
-        f"That is as in {ref} already.",
+        f"Those paths are already as they were at {ref}.",
     )

@@ -21,9 +21,15 @@ _MEANINGS = {
 
 @click.command(cls=Command)
 @click.argument("settings", metavar="[NAME=DURATION...]", nargs=-1)
-@click.option("--path", "rules", metavar="GLOB=DURATION", multiple=True, help="Keep these files' old content so long.")
+@click.option(
+    "--path",
+    "rules",
+    metavar="GLOB=DURATION",
+    multiple=True,
+    help="Keep the old content of files that match GLOB only for DURATION.",
+)
 @click.option("--no-path", "dropped", metavar="GLOB", multiple=True, help="Remove the rule for this glob.")
-@click.option("--reset", is_flag=True, help="Start from the defaults.")
+@click.option("--reset", is_flag=True, help="Reset all settings to their defaults, before applying any that you give.")
 @json_option
 @place_options
 def retention(
@@ -31,7 +37,8 @@ def retention(
 ) -> None:
     """Show or set how long history is kept.
 
-    A change takes effect at the next gc. Without arguments, it lists the names that can be set.
+    Without arguments, this lists each setting with its value and meaning. A change takes effect at the next
+    gc.
 
     Examples:
         pgfs retention
@@ -60,5 +67,5 @@ def retention(
 def _pair(text: str) -> tuple[str, str]:
     name, sign, duration = text.rpartition("=")
     if not (name and sign):
-        raise UsageError(f'"{text}" is not a name, = and a duration.', "write it like moments=3d, or --path '*.log=1d'")
+        raise UsageError(f'"{text}" is not NAME=DURATION.', "write it like moments=3d, or --path '*.log=1d'")
     return name, duration

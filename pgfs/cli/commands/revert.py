@@ -7,12 +7,24 @@ from pgfs.model.edits import Inverses
 
 
 @click.command(cls=Command)
-@click.option("--step", "given", type=values.STEP, multiple=True, metavar="N", help="This step; also 4,7 or 4-9.")
-@click.option("--actor", type=values.ACTOR, metavar="NAME", help="All that this actor did.")
-@click.option("--since", type=values.REF, help="Of the actor's work, only that after REF.")
-@click.option("--until", type=values.REF, help="Of the actor's work, only that up to REF.")
-@click.option("--outside-steps", is_flag=True, help="Of the actor's work, only that outside its runs and tool calls.")
-@click.option("--exclude", multiple=True, metavar="GLOB", help="Leave these paths alone; written as in .gitignore.")
+@click.option(
+    "--step",
+    "given",
+    type=values.STEP,
+    multiple=True,
+    metavar="N",
+    help="The steps to revert: a number, a list (4,7) or a range (4-9).",
+)
+@click.option("--actor", type=values.ACTOR, metavar="NAME", help="Revert everything that this actor did.")
+@click.option("--since", type=values.REF, help="With --actor, revert only the changes after REF.")
+@click.option("--until", type=values.REF, help="With --actor, revert only the changes up to REF.")
+@click.option("--outside-steps", is_flag=True, help="With --actor, revert only the changes that belong to no step.")
+@click.option(
+    "--exclude",
+    multiple=True,
+    metavar="GLOB",
+    help="Do not revert paths that match GLOB, which is written as in .gitignore.",
+)
 @edits.late_option
 @edits.inverse_options
 @edits.side_options
@@ -36,11 +48,15 @@ def revert(
     expect: str | None,
     as_json: bool,
 ) -> None:
-    """Take back a step or an actor's work, and keep all else.
+    """Take back one step's or one actor's changes, and keep the rest.
 
-    It goes by line, so others' later edits to the same file stay. If there are conflicts, it
-    lists them all, changes nothing and exits with 3. Inverses that the steps have registered
-    are shown and run first.
+    Use this when a tool call, a `pgfs run` or an agent did damage, and other work must stay. `pgfs steps`
+    gives the numbers. To return to an earlier moment instead, use `pgfs rollback` for the whole tree or `pgfs
+    restore` for some paths. To take back a pgfs command such as a merge, use `pgfs undo`.
+
+    A revert works line by line, so other changes to the same file stay. If there are conflicts, pgfs lists
+    them all, changes nothing and exits with 3. If a step has an inverse, which is a command that undoes its
+    effect outside the tree, pgfs shows and runs that first.
 
     Examples:
         pgfs revert --step 42
@@ -60,5 +76,5 @@ def revert(
         dry_run,
         as_json,
         lambda _: f"Reverted {what}",
-        f"There is nothing of {what} in the tree to take back.",
+        f"There is nothing to revert: the tree holds no changes from {what}.",
     )  # fmt: skip

@@ -12,14 +12,17 @@ _OUTPUT_LINES = 15
 
 @click.command(cls=Command)
 @click.argument("ref", type=values.BRANCH, metavar="BRANCH")
-@click.option("--include-ignored", is_flag=True, help="As for the merge that is to follow.")
+@click.option(
+    "--include-ignored", is_flag=True, help="Also review the paths that git ignores, for a merge with the same option."
+)
 @json_option
 @place_options
 def review(ref: str, include_ignored: bool, as_json: bool) -> None:
-    """Look over a branch before merging it into this one.
+    """Check a branch before merging it into this one.
 
-    It shows what would change, what is out of scope, the risk of its steps, and how the
-    policy's checks do on the merged tree. If it does not pass, the status is 3.
+    The review shows what the merge would change, which changes lie outside their actor's scope in the policy,
+    and how risky the branch's steps were. It also runs the policy's checks on the merged tree. If the branch
+    does not pass, the exit status is 3.
 
     Examples:
         pgfs review try-1
@@ -36,11 +39,11 @@ def review(ref: str, include_ignored: bool, as_json: bool) -> None:
     output.flush()
     if not found.passed:
         raise RefusedError(
-            f"{ref} did not pass: {'; '.join(found.reasons)}.", "mend that on the branch, and review again"
+            f"{ref} did not pass: {'; '.join(found.reasons)}.", "fix that on the branch, and review again"
         )
     if not as_json:
         merge = place().command("merge", ref, *["--include-ignored"] * include_ignored)
-        output.say(f"{ref} has passed. To take it in: {merge}")
+        output.say(f"{ref} has passed. To merge it: {merge}")
 
 
 def _describe(found: Review) -> None:

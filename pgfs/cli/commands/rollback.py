@@ -13,9 +13,13 @@ from pgfs.cli.parsers import Command
 def rollback(
     ref: str | None, stop_programs: bool, force: bool, dry_run: bool, expect: str | None, as_json: bool
 ) -> None:
-    """Take the whole tree back to REF, atomically.
+    """Put the whole tree back as it was at REF.
 
-    By default REF is the latest savepoint. Nothing is lost: a rollback can be rolled back.
+    Use this when you want to discard everyone's changes since some moment. To put back only some paths, use
+    `pgfs restore`. To take back only one step or one actor, use `pgfs revert`.
+
+    REF defaults to the latest savepoint. The rollback is atomic and erases nothing: the discarded changes
+    stay in history, and `pgfs undo` brings them back.
 
     Examples:
         pgfs rollback

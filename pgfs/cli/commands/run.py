@@ -20,7 +20,7 @@ _PASSED_ON = {*_KEYS, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGU
 
 
 class _Wrapper(Command):
-    """The usual exit statuses belong to the command that it runs."""
+    """Makes pgfs's own failures exit with 125 or more, since the usual statuses belong to the command being run."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         try:
@@ -44,18 +44,24 @@ def _own(error: PgfsError) -> PgfsError:
 
 @click.command(cls=_Wrapper, context_settings={"allow_interspersed_args": False})
 @click.argument("command", type=values.PATH, metavar="-- CMD [ARGUMENT...]", nargs=-1, required=True)
-@click.option("--branch", type=values.BRANCH, metavar="NAME", help="Show CMD this branch at the path of this mount.")
+@click.option("--branch", type=values.BRANCH, metavar="NAME", help="Run CMD on this branch instead of the current one.")
 @click.option("--actor", type=values.ACTOR, metavar="NAME", help="Log CMD's changes under this name.")
-@click.option("--rollback-on-failure", is_flag=True, help="If CMD fails, take back its own work.")
+@click.option("--rollback-on-failure", is_flag=True, help="If CMD fails, revert its changes. Other changes stay.")
 @click.option("--inverse", metavar="CMD", help="A shell command that undoes what CMD does outside the tree.")
-@click.option("--sandbox", is_flag=True, help="Keep all that CMD writes outside the tree in the branch, too.")
-@click.option("--no-network", is_flag=True, help="In the sandbox, leave CMD only a loopback of its own.")
+@click.option(
+    "--sandbox",
+    is_flag=True,
+    help="Run CMD in a sandbox, which also stores in the branch what CMD writes outside the tree.",
+)
+@click.option(
+    "--no-network", is_flag=True, help="Give the sandboxed CMD no network, except its own loopback interface."
+)
 @click.option("--service", is_flag=True, help="Leave CMD running in the sandbox, and start it again after a rollback.")
 @click.option(
     "--credentials",
     multiple=True,
     metavar="NAME",
-    help="Let a hidden store into the sandbox, such as ssh-agent, gh, npm or aws. May be repeated.",
+    help="Let the sandbox see these credentials, such as ssh-agent, gh, npm or aws. May be repeated.",
 )
 @place_options
 def run(
@@ -69,16 +75,17 @@ def run(
     service: bool,
     credentials: tuple[str, ...],
 ) -> int:
-    """Run a command as one step, which can be taken back alone.
+    """Run a command as one step, which you can revert by itself.
 
-    With --branch it sees that branch at this mount's own path, so absolute paths, as in a venv,
-    do not lead back to the original. The branch need not be mounted.
+    With --branch, CMD sees that branch at the path of this mount, so absolute paths, such as those in a venv,
+    do not lead back to this branch. The other branch need not be mounted.
 
-    With --sandbox the host is never changed, and a rollback also takes back what CMD installed,
-    wrote to /tmp or to your home, and left running. Credentials such as ~/.ssh are hidden there.
+    With --sandbox, CMD cannot change the host's files: what it writes outside the tree is stored in the
+    branch. A rollback then also takes back what CMD installed or wrote to /tmp or your home, and stops what
+    it left running. Credentials such as ~/.ssh are hidden in the sandbox.
 
-    The exit status is CMD's; 125 if pgfs refused or failed, 126 if CMD cannot be run, 127 if it
-    is not found.
+    The exit status is that of CMD. It is 125 if pgfs refused or failed, 126 if CMD cannot be run, and 127 if
+    CMD is not found.
 
     Examples:
         pgfs run --rollback-on-failure -- npm update
@@ -91,13 +98,13 @@ def run(
     plain_run.restore_locale()
     exit_on_signals()
     workspace = open_workspace()
-    boxing = run_command.sandboxing(sandbox, not no_network, service, rollback_on_failure, credentials)
-    caller = run_command.runner(workspace, actor, inverse, boxing)
-    with run_namespace.staged(workspace, branch, None, boxing) as stage:
+    sandboxing = run_command.sandboxing(sandbox, not no_network, service, rollback_on_failure, credentials)
+    caller = run_command.runner(workspace, actor, inverse, sandboxing)
+    with run_namespace.staged(workspace, branch, None, sandboxing) as stage:
         workspace.connection.close()  # its thread would take signals, and a run can last for days
         with attempts.Attempt(stage, caller, command, notify=output.note) as attempt:
             attempt.note_inverse(inverse)
-            if boxing:
+            if sandboxing:
                 from pgfs.cli import sandbox_terminal
 
                 returncode, interrupted = sandbox_terminal.attend(attempt, service)
@@ -114,7 +121,10 @@ def run(
 
 
 def _attend(attempt: "Attempt") -> tuple[int, bool]:
-    """Also returns whether a key sent a signal. The terminal sends those to the command itself."""
+    """Waits for the command, and passes signals on. Returns its return code, and whether a key sent a signal.
+
+    A signal from a key, such as Ctrl-C, is not passed on, since the terminal sends it to the command too.
+    """
     awaited, interrupted = {*_PASSED_ON, signal.SIGCHLD}, False
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
@@ -129,9 +139,8 @@ def _attend(attempt: "Attempt") -> tuple[int, bool]:
 
 
 def _take_back(attempt: "Attempt", workspace: "WorkspaceHandle") -> None:
+    """Reverts the failed command's step. It reports on stderr, since stdout belongs to the command."""
     from pgfs.api.runs.run_command import take_back
-
-    """stdout is the command's."""
     from pgfs.cli import effects
     from pgfs.model.edits import EditConflictError
 
@@ -142,7 +151,7 @@ def _take_back(attempt: "Attempt", workspace: "WorkspaceHandle") -> None:
             output.note(f"{conflict.kind}  {conflict.path[1:]}  {conflict.reason}")
         way = "--stop-programs" if all(conflict.kind == "open" for conflict in error.edit.conflicts) else "--ours"
         again = place().command("revert", "--step", error.edit.steps[0], way)
-        raise PgfsError(f"The command failed, and its work stays. {error.cause}", again) from None
+        raise PgfsError(f"The command failed, and its changes could not be reverted. {error.cause}", again) from None
     if edit:
         paths = output.count(len(edit.changes), "path")
         output.note(f"The command failed, so step {edit.steps[0]} was taken back, which changed {paths}.")

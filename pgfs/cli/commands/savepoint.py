@@ -11,17 +11,24 @@ from pgfs.errors import UsageError
 
 @click.command(cls=Command)
 @click.argument("name", required=False)
-@click.option("-m", "--message", metavar="TEXT", help="Say what it is for.")
-@click.option("--meta", multiple=True, metavar="KEY=VALUE", help="Note anything else, such as the task.")
-@click.option("--expires", metavar="WHEN", help="Let gc remove it then: a time, or a duration such as 7d.")
+@click.option("-m", "--message", metavar="TEXT", help="A description of the savepoint.")
+@click.option(
+    "--meta",
+    multiple=True,
+    metavar="KEY=VALUE",
+    help="Store a key and a value with the savepoint, such as task=fix-login. May be repeated.",
+)
+@click.option(
+    "--expires", metavar="WHEN", help="Let gc remove the savepoint after WHEN: a time, or a duration such as 7d."
+)
 @click.option(
     "--attach",
     multiple=True,
     type=values.FILE,
     metavar="[NAME=]FILE",
-    help="Keep a file with it, such as a transcript.",
+    help="Store a file with the savepoint, such as an agent's transcript. May be repeated.",
 )
-@click.option("--processes", is_flag=True, help="Also keep the sandbox's running processes. It needs CRIU.")
+@click.option("--processes", is_flag=True, help="Also save the sandbox's running processes. This needs CRIU.")
 @json_option
 @place_options
 def savepoint(
@@ -33,7 +40,9 @@ def savepoint(
     processes: bool,
     as_json: bool,
 ) -> None:
-    """Name the present. It copies nothing.
+    """Give the current tree a name, to go back to later.
+
+    A savepoint copies nothing. Without NAME, pgfs chooses one such as save-1.
 
     Examples:
         pgfs savepoint before-agent -m "tests pass"

@@ -11,7 +11,7 @@ from pgfs.model.reports import ServerStatus
 def server() -> None:
     """Manage the private PostgreSQL server.
 
-    pgfs uses it when it is given no DSN, and starts it when it is needed.
+    pgfs uses this server when you give it no DSN, and starts the server whenever a command needs it.
 
     Examples:
         pgfs server status
@@ -21,7 +21,7 @@ def server() -> None:
 @server.command()
 @json_option
 def start(as_json: bool) -> None:
-    """Start it, creating it if need be.
+    """Start the private server, and create it first if necessary.
 
     Examples:
         pgfs server start
@@ -32,10 +32,12 @@ def start(as_json: bool) -> None:
 
 
 @server.command()
-@click.option("--force", is_flag=True, help="Even under mounts. They queue their writes until it is back.")
+@click.option(
+    "--force", is_flag=True, help="Stop even if mounts use the server. They queue their writes until it is back."
+)
 @json_option
 def stop(force: bool, as_json: bool) -> None:
-    """Stop it.
+    """Stop the private server.
 
     Examples:
         pgfs server stop
@@ -47,14 +49,16 @@ def stop(force: bool, as_json: bool) -> None:
 
 
 @server.command()
-@click.option("--force", is_flag=True, help="Even under mounts. They work as in an outage until it is done.")
-@click.option("--dry-run", is_flag=True, help="Only name the versions, and the space that it needs.")
+@click.option(
+    "--force", is_flag=True, help="Upgrade even if mounts use the server. They treat the upgrade as an outage."
+)
+@click.option("--dry-run", is_flag=True, help="Only show the old and new versions, and the disk space needed.")
 @json_option
 def upgrade(force: bool, dry_run: bool, as_json: bool) -> None:
-    """Move it to the newest installed PostgreSQL.
+    """Upgrade the private server to the newest installed PostgreSQL.
 
-    Or to the one in PGFS_PG_BIN. It upgrades a copy of the data, and compares every table
-    before it deletes the old one. If it fails or is killed, nothing is lost.
+    Set PGFS_PG_BIN to choose another installation. pgfs upgrades a copy of the data, and compares every table
+    before it deletes the old data. If the upgrade fails or is killed, nothing is lost.
 
     Examples:
         pgfs server upgrade --dry-run
@@ -80,7 +84,7 @@ def upgrade(force: bool, dry_run: bool, as_json: bool) -> None:
 @server.command()
 @json_option
 def status(as_json: bool) -> None:
-    """Say whether it runs.
+    """Show whether the private server is running.
 
     Examples:
         pgfs server status
@@ -93,7 +97,7 @@ def status(as_json: bool) -> None:
 @server.command()
 @json_option
 def dsn(as_json: bool) -> None:
-    """Print its DSN, for psql and other clients.
+    """Print the private server's DSN, for psql and other clients.
 
     Examples:
         psql "$(pgfs server dsn)"

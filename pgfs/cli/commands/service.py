@@ -10,7 +10,8 @@ from pgfs.model.mounts import Service
 def service() -> None:
     """Bring mounts back after a reboot, through systemd.
 
-    A user unit runs `pgfs mount --all` when it starts, and commits and unmounts everything when it stops.
+    The service is a systemd user unit. When it starts, it runs `pgfs mount --all`. When it stops, it commits
+    all queued writes and unmounts everything.
 
     Examples:
         pgfs service install
@@ -20,7 +21,7 @@ def service() -> None:
 @service.command()
 @json_option
 def install(as_json: bool) -> None:
-    """Write the unit, enable it and start it.
+    """Write the systemd unit, enable it and start it.
 
     Examples:
         pgfs service install
@@ -33,7 +34,7 @@ def install(as_json: bool) -> None:
 @service.command()
 @json_option
 def uninstall(as_json: bool) -> None:
-    """Remove the unit. What is mounted stays mounted.
+    """Remove the systemd unit, and leave current mounts as they are.
 
     Examples:
         pgfs service uninstall
@@ -46,7 +47,7 @@ def uninstall(as_json: bool) -> None:
 @service.command()
 @json_option
 def status(as_json: bool) -> None:
-    """Say whether it is installed, and what it brings back.
+    """Show whether the service is installed, and which mounts it brings back.
 
     Examples:
         pgfs service status
@@ -73,11 +74,11 @@ def _show(state: Service, as_json: bool) -> None:
 
 def _advise(state: Service) -> None:
     if not state.current:
-        output.note("It starts another installation of pgfs. To start this one: pgfs service install")
+        output.note("The service runs another installation of pgfs. To use this one: pgfs service install")
     if state.state is None:
-        output.note("No systemd answers for this user. Without one, run pgfs mount --all after a reboot.")
+        output.note("systemd is not running for this user. Without it, run pgfs mount --all after a reboot.")
     if not state.lingering:
-        output.note("It mounts at your first login, and unmounts at your last logout.")
+        output.note("The service mounts at your first login, and unmounts at your last logout.")
         output.note("To keep the mounts from boot to shutdown: loginctl enable-linger")
     for server in state.other_servers:
         output.note(f"The unit holds no password. If {server} needs one, put it in ~/.pgpass.")

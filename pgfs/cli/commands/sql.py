@@ -16,10 +16,10 @@ _VERSIONS = ("version", "via_version", "base", "source")
 @json_option
 @place_options
 def sql(query: str | None, as_json: bool) -> None:
-    """Query history in SQL; without a QUERY, open psql.
+    """Query history in SQL, or open psql.
 
-    A QUERY runs read-only, and -w does not narrow it.
-    Start from pgfs.file_history, pgfs.operations and pgfs.savepoints.
+    QUERY runs read-only. It sees every workspace that you may read, even with -w. Without QUERY, this opens
+    psql. Good views to start from are pgfs.file_history, pgfs.operations and pgfs.savepoints.
 
     Examples:
         pgfs sql "select actor, count(*) from pgfs.operations group by 1"

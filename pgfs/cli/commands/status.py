@@ -14,7 +14,7 @@ from pgfs.model.text import hinted
 @json_option
 @place_options
 def status(as_json: bool) -> None:
-    """Show the workspace, its mounts and their backlog.
+    """Show the workspace, its mounts, and writes not yet committed.
 
     Examples:
         pgfs status
@@ -53,14 +53,14 @@ def _rows(report: Status) -> Iterator[tuple[str, str]]:
             waiting += f", {backlog.bytes:,} bytes, the oldest for {backlog.seconds:.1f} s"
             yield "backlog", waiting if backlog.operations else "none"
             if backlog.rescue_branch:
-                yield "cut off", f"what it had queued went to branch {backlog.rescue_branch}"
+                yield "cut off", f"its queued writes went to branch {backlog.rescue_branch}"
     for path in report.missing_mounts:
         yield "mount", f"{path} (not mounted; run pgfs mount --all)"
     if not (report.mounts or report.missing_mounts):
         yield "mount", "none"
     for member in report.elsewhere:
         role = "holds the lease" if member.holds_lease else "may write" if member.writes else "read-only"
-        silence = "" if member.alive else f", not heard of since {output.moment(member.seen_at)}"
+        silence = "" if member.alive else f", not heard from since {output.moment(member.seen_at)}"
         yield "elsewhere", f"{member.place} ({role}{silence})"
     for hooks in report.hooks:
         trouble = f". {hinted(hooks.cause, hooks.hint)}" if hooks.cause else ""
@@ -68,7 +68,7 @@ def _rows(report: Status) -> Iterator[tuple[str, str]]:
     for name in report.rescue_branches:
         yield (
             "rescued",
-            f"branch {name} holds what a cut-off mount had queued: {place().command('diff', 'now', name)}",
+            f"branch {name} holds the queued writes of a cut-off mount: {place().command('diff', 'now', name)}",
         )
     if report.disk:
         yield "disk", hinted(report.disk.cause, report.disk.hint)

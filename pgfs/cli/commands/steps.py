@@ -14,13 +14,18 @@ from pgfs.model.steps import Step
 @click.argument("numbers", type=values.STEP, metavar="[STEP...]", nargs=-1)
 @click.option("--actor", type=values.ACTOR, metavar="NAME", help="Only this actor's steps.")
 @limit_option
-@click.option("-f", "--follow", is_flag=True, help="Show each as it begins and ends; --json gives JSON lines.")
+@click.option(
+    "-f",
+    "--follow",
+    is_flag=True,
+    help="Keep printing steps as they begin and end. With --json, print one object per line.",
+)
 @json_option
 @place_options
 def steps(numbers: tuple[str, ...], actor: str | None, limit: int | None, follow: bool, as_json: bool) -> None:
-    """List the runs and tool calls, oldest first.
+    """List the steps (runs and agents' tool calls), oldest first.
 
-    With numbers, show all that the journal holds of those.
+    With STEP numbers, this shows everything that is recorded about those steps.
 
     Examples:
         pgfs steps -n 20
@@ -29,7 +34,10 @@ def steps(numbers: tuple[str, ...], actor: str | None, limit: int | None, follow
     from pgfs.api.steps import step_journal
 
     if numbers and (follow or actor or limit is not None):
-        raise UsageError("Numbers of steps go with no other choice.", "leave out the numbers, or the options")
+        raise UsageError(
+            "Step numbers cannot be combined with --actor, --limit or --follow.",
+            "leave out the numbers, or the options",
+        )
     wanted, history = step_output.numbers(numbers), open_workspace().history()
     if follow:
         pages = ([s for s in page if actor in (None, s.actor)] for page in step_journal.feed(history))
@@ -43,8 +51,10 @@ def steps(numbers: tuple[str, ...], actor: str | None, limit: int | None, follow
     elif found:
         output.table(map(step_output.row, found), step_output.HEADER)
     else:
-        output.note(f"{history.branch} has no such steps. Each pgfs run is one, as is a tool call after hooks install.")
-        output.note(f"Those of another branch, merged or not: pgfs -w {history.branch.workspace}/BRANCH steps")
+        output.note(f"{history.branch} has no such steps. A step is a pgfs run, or a tool call of an agent with hooks.")
+        output.note(
+            f"To list the steps of another branch, even a merged one: pgfs -w {history.branch.workspace}/BRANCH steps"
+        )
     return None
 
 

@@ -7,14 +7,15 @@ from pgfs.cli.parsers import Command
 
 @click.command(cls=Command)
 @click.argument("pids", metavar="[PID...]", nargs=-1, type=int)
-@click.option("--service", "services", metavar="N", multiple=True, type=int, help="All processes of that service.")
-@click.option("--all", "everything", is_flag=True, help="All processes and services.")
+@click.option("--service", "services", metavar="N", multiple=True, type=int, help="Kill all processes of service N.")
+@click.option("--all", "everything", is_flag=True, help="Kill all processes and services.")
 @json_option
 @place_options
 def stop(pids: tuple[int, ...], services: tuple[int, ...], everything: bool, as_json: bool) -> None:
     """Kill processes in the sandbox, with their descendants.
 
-    A service that they belong to is not started again.
+    `pgfs ps` gives the PIDs and the numbers of services. If a process belongs to a service, that service is
+    no longer restarted after a rollback.
 
     Examples:
         pgfs stop 17

@@ -14,7 +14,8 @@ _VERBS = {"read": "read", "write": "write to", "admin": "administer"}
 def token() -> None:
     """Let others read, write or administer a workspace.
 
-    A token is a PostgreSQL role. The database holds it to its workspace, in mounts, commands and SQL alike.
+    A token is a PostgreSQL role. The database itself restricts that role to one workspace, whether it is used
+    for a mount, a command or SQL.
 
     Examples:
         pgfs token create ci --read
@@ -23,17 +24,23 @@ def token() -> None:
 
 @token.command()
 @click.argument("name", required=False)
-@click.option("--read", is_flag=True, help="It may read all history, and mount the past.")
-@click.option("--write", is_flag=True, help="It may also add to history, but not change or delete any.")
-@click.option("--admin", is_flag=True, help="It may also erase, set retention and the policy, and manage tokens.")
-@click.option("--expires", metavar="WHEN", help="A duration such as 7d, or a time. By default never.")
+@click.option("--read", is_flag=True, help="The token may read all history, and mount the past.")
+@click.option("--write", is_flag=True, help="The token may also write files, but not change or erase history.")
+@click.option(
+    "--admin", is_flag=True, help="The token may also erase history, set retention and the policy, and manage tokens."
+)
+@click.option(
+    "--expires", metavar="WHEN", help="When the token expires: a time, or a duration such as 7d. Default: never."
+)
 @click.option("--role", metavar="ROLE", help="Use this existing role, instead of making one.")
 @json_option
 @place_options
 def create(
     name: str | None, read: bool, write: bool, admin: bool, expires: str | None, role: str | None, as_json: bool
 ) -> None:
-    """Make a token, and print its DSN this once.
+    """Create a token, and print its DSN.
+
+    The DSN contains the password, which pgfs cannot show again.
 
     Examples:
         pgfs token create ci --read --expires 30d
@@ -56,7 +63,7 @@ def create(
     for warning in made.warnings:
         output.note(f"warning: {warning}")
     if workspace.connection.server is None:
-        output.note("The private server asks for no password: there a token stops accidents, not attacks.")
+        output.note("The private server asks for no password, so a token there stops accidents, not attacks.")
 
 
 @token.command("list")
@@ -86,7 +93,9 @@ def list_(as_json: bool) -> None:
 @json_option
 @place_options
 def revoke(name: str, dry_run: bool, as_json: bool) -> None:
-    """End a token and its sessions. What it wrote stays.
+    """Revoke a token, and end its database sessions.
+
+    Everything that was written with the token stays.
 
     Examples:
         pgfs token revoke ci

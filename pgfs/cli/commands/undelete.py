@@ -8,13 +8,16 @@ from pgfs.cli.parsers import Command
 @click.command(cls=Command)
 @click.argument("kind", type=click.Choice(["branch", "workspace"]))
 @click.argument("name", required=False)
-@click.option("--as", "new_name", metavar="NAME", help="Another name for it, if its own is taken.")
+@click.option(
+    "--as", "new_name", metavar="NAME", help="Bring it back under this name, for example if its old name is in use."
+)
 @json_option
 @place_options
 def undelete(kind: str, name: str | None, new_name: str | None, as_json: bool) -> None:
     """Bring back a deleted branch or workspace.
 
-    Without a name, list those that can be. For a deleted file, see `pgfs log --deleted`.
+    Without NAME, this lists those that can still be brought back. For a deleted file, use `pgfs log
+    --deleted` and `pgfs restore`.
 
     Examples:
         pgfs undelete branch

@@ -26,14 +26,18 @@ def undo(
     expect: str | None,
     as_json: bool,
 ) -> None:
-    """Take back a step, rollback, merge or other edit.
+    """Take back your last step, rollback, merge or other edit.
 
-    REF is step:N, or the version that a command printed. By default it is your latest action,
-    and you can repeat that to go further back; but if someone else's step is newer, nothing
-    changes, both are named and the status is 3.
+    Use this when you regret a rollback, restore, revert, replay, merge, import or step. Run it again to go
+    further back, or run `pgfs redo` to reverse it. It does not take back what you did outside a step, such as
+    an `rm` in your own shell: use `pgfs restore` or `pgfs rollback` for that. To take back several steps or
+    all of an actor's work, use `pgfs revert`.
 
-    What was written since then stays; if that conflicts, the paths are listed, nothing changes
-    and the status is 3.
+    To choose what to undo, give as REF either step:N or the version that the command printed. Without REF, if
+    someone else's step is newer than your last action, pgfs names both, changes nothing and exits with 3.
+
+    Later changes are kept. If they conflict with the undo, pgfs lists the paths, changes nothing and exits
+    with 3.
 
     Examples:
         pgfs undo --dry-run

@@ -8,14 +8,19 @@ from pgfs.cli.parsers import Command
 
 @click.command(cls=Command)
 @click.argument("target", type=values.DIR, metavar="[DIR]", required=False)
-@click.option("--all", "everything", is_flag=True, help="Every mount, until the next pgfs mount --all.")
-@click.option("--force", is_flag=True, help="Even if it is in use or the database is away. No write is lost.")
+@click.option("--all", "everything", is_flag=True, help="Unmount everything, until the next pgfs mount --all.")
+@click.option(
+    "--force",
+    is_flag=True,
+    help="Unmount even if the mount is in use or the database is unreachable. No write is lost.",
+)
 @json_option
 @place_options
 def unmount(target: str | None, everything: bool, force: bool, as_json: bool) -> int:
-    """Commit everything, then unmount.
+    """Commit all queued writes, then unmount.
 
-    pgfs mount --all does not bring back a DIR that was unmounted by name.
+    After `pgfs unmount DIR`, `pgfs mount --all` no longer brings DIR back. After `pgfs unmount --all`, it
+    brings back every mount.
 
     Examples:
         pgfs unmount ~/work
@@ -42,5 +47,5 @@ def unmount(target: str | None, everything: bool, force: bool, as_json: bool) ->
     if done.spooled_operations:
         mount_output.note_spooled(done.spooled_operations)
     if done.rescue_branch:
-        output.note(f"It was cut off once, and what it had queued then went to branch {done.rescue_branch}.")
+        output.note(f"The mount was once cut off, and its queued writes went to branch {done.rescue_branch}.")
     return 0

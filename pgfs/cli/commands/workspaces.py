@@ -23,4 +23,4 @@ def workspaces(as_json: bool) -> None:
         rows = [(w.name, ", ".join(w.branches), output.moment(w.changed_at), ", ".join(w.mounts)) for w in found]
         output.table(rows, ("WORKSPACE", "BRANCHES", "CHANGED", "MOUNTED AT"))
     else:
-        output.note("There are no workspaces yet. Create one with: pgfs mount DIR")
+        output.note("There are no workspaces yet. Create one with: pgfs init DIR")

@@ -1,4 +1,4 @@
-"""What waits for a person."""
+"""The page of the steps and paused actors that are waiting for approval."""
 
 from starlette.responses import RedirectResponse, Response
 

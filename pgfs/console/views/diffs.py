@@ -1,4 +1,4 @@
-"""The difference between any two points, and one step with its own."""
+"""The pages that show a diff: between any two refs, or of one step."""
 
 import json
 

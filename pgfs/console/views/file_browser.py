@@ -1,7 +1,4 @@
-"""The tree at any moment: a directory or a file, its versions, its blame, and what was deleted.
-
-A file's bytes. A picture may be shown in a page; nothing that is stored is ever opened as one.
-"""
+"""The pages that show the tree at any moment: a directory, a file, its versions, its blame, and deleted files."""
 
 import os
 import posixpath
@@ -37,7 +34,7 @@ class TreeItem(NamedTuple):
 
 
 class _Place:
-    """What all the pages of a path share."""
+    """The data that all pages about one path share."""
 
     def __init__(self, visit: Visit) -> None:
         self.visit, self.history, self.path = visit, visit.history, visit.path
@@ -155,7 +152,7 @@ def deleted(visit: Visit) -> Page:
 
 
 def _folded(removals: list[Removal], within: str) -> list[tuple[Removal, int]]:
-    """Each with the number of those that went with it, as the contents of a directory."""
+    """Folds the contents of a deleted directory into its row. Returns each row with the number of those."""
     rows: list[Removal] = []
     counts: list[int] = []
     directories: dict[tuple[str, int | None], int] = {}
@@ -173,6 +170,7 @@ def _folded(removals: list[Removal], within: str) -> list[tuple[Removal, int]]:
 
 
 def raw(visit: Visit) -> Response:
+    """Serves a file's bytes as a download. A page may embed an image, but stored content is never opened as a page."""
     history = visit.history
     ref = spell(history.version(visit.text("at") or "now"))
     pieces = history.cat(ref, visit.os_path)

@@ -1,4 +1,4 @@
-"""What takes the space."""
+"""The page that shows what takes space, as `pgfs du` does."""
 
 from pgfs.api.admin import usage
 from pgfs.api.limits import quotas

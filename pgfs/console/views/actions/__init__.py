@@ -1,4 +1,4 @@
-"""Whatever changes something is shown first, and then done only if that preview is still current."""
+"""The actions that change something. Each is previewed first, and applied only if that preview is still current."""
 
 from urllib.parse import quote
 
@@ -52,7 +52,7 @@ def preview(visit: Visit, error: PgfsError | None = None) -> Page:
 
 
 def is_current(visit: Visit) -> Response:
-    """A page asks whether what it shows still holds: a preview that names its action, or else a whole tree."""
+    """Tells a page whether it is still current: the preview of `action` if one is named, or else the whole tree."""
     action, expect = ACTIONS.get(visit.text("action") or ""), visit.needed("expect")
     try:
         if action:
@@ -67,7 +67,9 @@ def is_current(visit: Visit) -> Response:
 
 
 def _changed(action: ConsoleAction, error: StaleError) -> list[str]:
-    """A generated directory stands for all that is in it. So does any, if there would be too many paths."""
+    """The paths that changed since the preview. Generated directories, and any others if there are too many paths, are
+    named in place of their contents.
+    """
     if not isinstance(error, OutdatedError):  # a mount's refusal does not list them
         try:
             action.require_current(action.visit.needed("expect"))

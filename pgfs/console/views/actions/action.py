@@ -1,4 +1,4 @@
-"""What all actions have in common."""
+"""The base class of the console's actions, and the preview that each one shows."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -30,23 +30,23 @@ class Preview:
     verb: str
     explanation: str
     expect: str | None
-    """None if it cannot be confirmed."""
+    """Identifies what was shown, and is sent back on confirming. None if there is nothing to confirm."""
     shown: Shown | None = None
     fields: list[Field] = field(default_factory=list)
     conflicts: list[Conflict] = field(default_factory=list)
     inverses: list[Effect] = field(default_factory=list)
-    """It would run these first, in this order."""
+    """The action would first run the inverses of these effects, in this order."""
     standing: list[Effect] = field(default_factory=list)
-    """It would leave these as they are."""
+    """The effects that the action would not undo."""
     programs: list[Program] = field(default_factory=list)
-    """Those that use what it changes."""
+    """The running programs that use what the action changes."""
     notes: list[str] = field(default_factory=list)
     choices: list[Link] = field(default_factory=list)
-    """Other ways to do it."""
+    """Links to previews of the same action with other options."""
     parameters: dict[str, str] = field(default_factory=dict)
-    """They are added to the URL on confirming, to say what it left open."""
+    """Added to the URL on confirming, to pin down what the request left to a default."""
     logs: Sequence[str] = ()
-    """It changes these logs, with whatever is appended to them until it is confirmed."""
+    """The log files that the action changes, including whatever is appended to them before it is confirmed."""
 
 
 class OutdatedError(StaleError):
@@ -75,7 +75,7 @@ class ConsoleAction(ABC):
 
     @property
     def waived(self) -> list[str]:
-        """The paths that the person has allowed to go on changing."""
+        """The paths that the user has allowed to keep changing until the confirmation."""
         return ["/" + unquote(path).lstrip("/") for path in (self.visit.text("waive") or "").split(",") if path]
 
     def reviewed(self, head: int, source: int | None = None) -> Reviewed:
@@ -89,7 +89,7 @@ def parsed(expect: str) -> Reviewed:
 
 
 def require_same_trees(visit: Visit, expect: str, head: str = "now", source: str | None = None) -> None:
-    """For what concerns the whole tree. Both are refs."""
+    """The check for actions on the whole tree. `head` and `source` are refs."""
     visit.workspace.settle()
     versions = [visit.history.version(ref) for ref in (head, source) if ref]
     if changed := comparison.changed_since(visit.workspace, parsed(expect), *versions):

@@ -73,7 +73,7 @@ class RollbackAction(ConsoleAction):
 
 @dataclass
 class _Promise:
-    """What an edit's preview showed."""
+    """What an edit's preview showed, which the edit must still match when it is applied."""
 
     workspace: WorkspaceHandle
     seen: Reviewed
@@ -97,7 +97,7 @@ class _Promise:
 
 
 class _Editing(ConsoleAction):
-    """Its preview is current for as long as it would make the very same changes, so a busy tree can be edited too."""
+    """An edit. Its preview stays current while the edit would make the same changes, so a busy tree can be edited."""
 
     verb: str
     explanation: str
@@ -112,7 +112,7 @@ class _Editing(ConsoleAction):
         return self.explanation
 
     def known_logs(self) -> frozenset[int]:
-        """Inodes to treat as open logs, beside those that are."""
+        """The inodes to treat as open log files, besides those that are open now."""
         return frozenset()
 
     def preview(self) -> Preview:
@@ -140,7 +140,7 @@ class _Editing(ConsoleAction):
                 shown.logs = [each.path for each in shown.shown.changes.differences if each.path in seen.logs]
         programs.show(self.visit, shown, edit.programs)
         if self.visit.flag("late"):
-            shown.notes.insert(0, "It also takes back what this work's programs wrote after its end.")
+            shown.notes.insert(0, "It also takes back what this work's background processes wrote later.")
         if self.side():
             shown.notes.insert(0, f"In each conflict, {'this tree' if self.side() == 'ours' else 'the change'} wins.")
         return shown
@@ -206,7 +206,7 @@ class _Editing(ConsoleAction):
 
 
 class RestoreAction(_Editing):
-    verb, explanation = "Restore", "It becomes exactly as it was. All other paths stay as they are."
+    verb, explanation = "Restore", "This path becomes exactly as it was then. All other paths stay as they are."
 
     def subject(self, edit: Edit) -> str:
         return f"{self.visit.path.lstrip('/') or 'everything'} from {self.visit.needed('at')}"
@@ -241,7 +241,7 @@ class RevertAction(_Editing):
 
 
 class MergeAction(_Editing):
-    verb, explanation = "Merge", "Its work is added to this branch, line by line within text files."
+    verb, explanation = "Merge", "That branch's changes are added to this one, line by line in text files."
 
     def subject(self, edit: Edit) -> str:
         return f"{self.visit.needed('source')} into {self.visit.branch_name}"
@@ -265,7 +265,7 @@ class MergeAction(_Editing):
 
 
 class UndoAction(_Editing):
-    """Of the change that `target` names, or else of the person's latest."""
+    """Undoes the change that `target` names, or else the user's latest."""
 
     verb, explanation = "Undo", "Only this change is taken back. What was written since then stays."
     direction: Direction = "undo"
@@ -305,7 +305,7 @@ class UndoAction(_Editing):
 
 
 class RedoAction(UndoAction):
-    verb, explanation, direction = "Redo", "Its undo is taken back. What was written since then stays.", "redo"
+    verb, explanation, direction = "Redo", "The undone change is brought back. Later changes stay.", "redo"
 
     def edit(self, dry_run: bool) -> Edit:
         return merge_restore_undo.redo(
@@ -318,7 +318,7 @@ class RedoAction(UndoAction):
 
 
 def _returning(draft: Draft) -> str:
-    """In place of a digest. After any write, the same undo or redo is drafted as a merge instead."""
+    """Stands in for the digest, which would change: after any write, the same undo or redo is drafted as a merge."""
     return f"reverses-{draft.detail.reverses}"
 
 

@@ -1,4 +1,4 @@
-"""The running programs that are in an action's way, and what the person has chosen to do about them."""
+"""The running programs that block an action, and the user's choice to stop them or to go ahead."""
 
 from collections.abc import Sequence
 from typing import TypedDict
@@ -21,7 +21,7 @@ def options(visit: Visit) -> ProgramOptions:
 
 
 def show(visit: Visit, preview: Preview, programs: list[Program]) -> None:
-    """It cannot be confirmed while one of them blocks it."""
+    """Adds the programs to the preview, which cannot be confirmed while one of them blocks it."""
     preview.programs = programs
     if blocking := [program for program in programs if program.outcome == "blocks"]:
         preview.expect = None
@@ -36,6 +36,6 @@ def pids(programs: Sequence[Program]) -> str:
 
 
 def require_seen(programs: Sequence[Program], seen_pids: str) -> None:
-    """No program is stopped or cut off that the preview did not name. A service comes back, so it may be."""
+    """Refuses to stop or cut off a program that the preview did not name. Services are exempt, since they restart."""
     if any(each.outcome != "restarted" and str(each.pid) not in seen_pids.split(",") for each in programs):
         raise OutdatedError
