@@ -84,7 +84,7 @@ _SECRETS = [
 
 
 def redact(text: str, known: Collection[str] = (), limit: int = 4096) -> str:
-    """Replaces secrets, and cuts the text to `limit` characters. The result is longer only if the marker of the cut is."""
+    """Replaces secrets, and cuts the text to `limit` characters. The marker of a cut may exceed a tiny limit."""
     spans = _find_secrets(text[: limit + _LOOKAHEAD + max(map(len, known), default=0)], known)
     kept, end = _fill(text, spans, limit)
     if end < len(text):
