@@ -1,4 +1,4 @@
-"""Reaches the directories below one, at any depth and never through a symlink."""
+"""Opens the directories below a top directory by descriptor, at any depth and without following symlinks."""
 
 import os
 from pathlib import Path
@@ -10,6 +10,12 @@ _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY
 
 
 class DirectoryCursor:
+    """Keeps one directory of a tree open, and moves from there to the next.
+
+    It opens one name at a time. So a path may be longer than PATH_MAX, and a symlink that replaces a directory during
+    the transfer cannot lead out of the tree.
+    """
+
     def __init__(self, top: Path) -> None:
         self._top = os.open(top, _DIRECTORY)
         self._path, self._descriptor = b"", self._top
@@ -22,7 +28,7 @@ class DirectoryCursor:
         os.close(self._top)
 
     def at(self, path: bytes) -> int:
-        """A descriptor that is valid until the next call."""
+        """Returns a descriptor of the directory at `path`. It is valid until the cursor's next call."""
         if path != self._path:
             if not path.startswith(self._path + b"/"):
                 self._move(b"", self._top)
@@ -30,8 +36,8 @@ class DirectoryCursor:
                 self._move(self._path + b"/" + name, os.open(name, _DIRECTORY | os.O_NOFOLLOW, dir_fd=self._descriptor))
         return self._descriptor
 
-    def beside(self, path: bytes) -> tuple[int, bytes]:
-        """The directory that the path is in, and its name there."""
+    def parent_and_name(self, path: bytes) -> tuple[int, bytes]:
+        """Returns a descriptor of the directory that contains `path`, and the last name of `path`."""
         parent, _, name = path.rpartition(b"/")
         return self.at(parent), name
 
@@ -42,9 +48,10 @@ class DirectoryCursor:
 
 
 def proc_path(directory: int, name: bytes) -> bytes:
-    """For the calls that take no directory."""
+    """A path for a name in an open directory, for system calls that take no `dir_fd`, such as setxattr."""
     return b"/proc/self/fd/%d/%s" % (directory, name)
 
 
 def file_error(verb: str, top: Path, path: bytes, error: OSError, hint: str) -> PgfsError:
+    """The error to show when an action on `path` below `top` has failed."""
     return PgfsError(f"Cannot {verb} {top}{os.fsdecode(path[:500])}: {error.strerror or error}.", hint)

@@ -1,4 +1,4 @@
-"""Reads a directory of a disk."""
+"""Reads a directory on a local filesystem, as the source of an `init` or an `import`."""
 
 import errno
 import fcntl
@@ -19,33 +19,36 @@ from pgfs.transfer.ingest import Ingest
 from pgfs.transfer.source_items import AttributeFilter, Items, SourceItem
 from pgfs.transfer.tally import Tally
 
-# A file may have become a fifo since it was listed, and opening that would wait.
+# O_NONBLOCK, because a file may have been replaced by a FIFO since it was listed, and opening a FIFO would block.
 READ_FLAGS = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
 _ATTEMPTS = 3
-_GET_FLAGS, _PROTECTING = 0x80006601 | struct.calcsize("l") << 16, 0x70  # FS_IOC_GETFLAGS; chattr's i, a and d
-_FLAGS = "a chattr flag: immutable, append-only or no-dump"
+_GET_FLAGS, _REPORTED_FLAGS = 0x80006601 | struct.calcsize("l") << 16, 0x70  # FS_IOC_GETFLAGS; chattr's i, a and d
+_FLAG_OMISSION = "a chattr flag: immutable, append-only or no-dump"
 _HINT = "make it readable, or move it elsewhere"
 
 
 class FileFingerprint(NamedTuple):
-    """It differs once a file has changed."""
+    """The parts of a file's status that change when the file is changed or replaced."""
 
     identity: tuple[int, int]
+    """The device and inode numbers."""
     mode: int
     size: int
     mtime: int
     ctime: int | tuple[int, int]
+    """The top directory has its owner and group here instead, because `init` renames it, which changes its ctime."""
 
 
 Fingerprints = dict[bytes, FileFingerprint]
 
 
 def fingerprints_of(top: Path) -> Fingerprints:
-    return {path: _stamp(path, found) for path, _, _, found in _walk(top)}
+    """The fingerprint of everything in the directory, by path. It reads no content."""
+    return {path: _fingerprint(path, found) for path, _, _, found in _walk(top)}
 
 
 def require_readable(top: Path, tally: Tally) -> None:
-    """Finds out before any content is read. Root may read everything."""
+    """Raises if any file is unreadable, so that a long transfer fails at its start. Root can read everything."""
     for path, directory, name, found in _walk(top) if os.geteuid() else ():
         if stat.S_ISREG(found.st_mode) and not os.access(name, os.R_OK, dir_fd=directory):
             try:
@@ -57,19 +60,22 @@ def require_readable(top: Path, tally: Tally) -> None:
         tally.add_entry()
 
 
-def read(top: Path, intake: Ingest, known: Mapping[FileFingerprint, Body] | None = None) -> tuple[Items, Fingerprints]:
-    """The content of a file whose stamp is `known` is not read again."""
+def read(top: Path, ingest: Ingest, known: Mapping[FileFingerprint, Body] | None = None) -> tuple[Items, Fingerprints]:
+    """Reads the whole directory, and passes the files' content to `ingest`.
+
+    `known` has the content of files that an earlier pass has read. A file with the same fingerprint is not read again.
+    """
     items: Items = {}
-    stamps: Fingerprints = {}
+    fingerprints: Fingerprints = {}
     linked: dict[FileFingerprint, SourceItem] = {}
-    reader = _Reader(top, intake, known or {})
+    reader = _Reader(top, ingest, known or {})
     for path, directory, name, found in _walk(top):
-        stamp = _stamp(path, found)
+        fingerprint = _fingerprint(path, found)
         try:
-            if stamp in linked:
-                item = linked[stamp]
+            if fingerprint in linked:
+                item = linked[fingerprint]
             elif stat.S_ISREG(found.st_mode):
-                item, stamp = reader.file(path, directory, name)
+                item, fingerprint = reader.file(path, directory, name)
             else:
                 item = reader.other(path, directory, name, found)
         except FileNotFoundError:
@@ -77,14 +83,17 @@ def read(top: Path, intake: Ingest, known: Mapping[FileFingerprint, Body] | None
         except OSError as error:
             raise file_error("read", top, path, error, _HINT) from None
         if found.st_nlink > 1 and not stat.S_ISDIR(found.st_mode):
-            linked[stamp] = item
-        items[path], stamps[path] = item, stamp
-        intake.tally.add_entry()
-    return items, stamps
+            linked[fingerprint] = item
+        items[path], fingerprints[path] = item, fingerprint
+        ingest.tally.add_entry()
+    return items, fingerprints
 
 
 def extents(descriptor: int, size: int, end: int = 0) -> Iterator[tuple[int, int]]:
-    """The stretches from `end` on that are not holes. It leaves the descriptor at the start of each."""
+    """Yields (start, end) of each range of the file from offset `end` on that is not a hole.
+
+    Before each yield, it seeks the descriptor to the start of that range.
+    """
     while end < size:
         try:
             start = os.lseek(descriptor, end, os.SEEK_DATA)
@@ -98,60 +107,63 @@ def extents(descriptor: int, size: int, end: int = 0) -> Iterator[tuple[int, int
 
 
 class _Reader:
-    def __init__(self, top: Path, intake: Ingest, known: Mapping[FileFingerprint, Body]) -> None:
-        self._top, self._intake, self._known = top, intake, known
-        self._rights = AttributeFilter(intake.tally)
+    def __init__(self, top: Path, ingest: Ingest, known: Mapping[FileFingerprint, Body]) -> None:
+        self._top, self._ingest, self._known = top, ingest, known
+        self._filter = AttributeFilter(ingest.tally)
         self._without_flags: set[int] = set()
-        """The devices that have none."""
+        """The devices whose filesystem has no chattr flags."""
 
     def file(self, path: bytes, directory: int, name: bytes) -> tuple[SourceItem, FileFingerprint]:
+        """Reads a regular file. If the file changes meanwhile, it starts again."""
         for _ in range(_ATTEMPTS):
             descriptor = os.open(name, READ_FLAGS, dir_fd=directory)
             try:
                 found = os.fstat(descriptor)
-                stamp, xattrs = _stamp(path, found), xattrs_of(descriptor)
-                body = self._known[stamp] if stamp in self._known else self._content(descriptor, found)
+                fingerprint, xattrs = _fingerprint(path, found), xattrs_of(descriptor)
+                body = self._known[fingerprint] if fingerprint in self._known else self._content(descriptor, found)
                 after = os.fstat(descriptor)
                 is_flagged = self._is_flagged(descriptor, found)
             finally:
                 os.close(descriptor)
             if body is not None and (after.st_ctime_ns, after.st_size) == (found.st_ctime_ns, found.st_size):
                 if is_flagged:
-                    self._intake.tally.omit(_FLAGS, path)
-                return SourceItem(stamp, self._attributes(path, found, None, xattrs), body), stamp
+                    self._ingest.tally.omit(_FLAG_OMISSION, path)
+                return SourceItem(fingerprint, self._attributes(path, found, None, xattrs), body), fingerprint
         raise PgfsError(
             f"{self._top}{os.fsdecode(path)} keeps changing while it is read.", "stop what writes to it, and try again"
         )
 
     def other(self, path: bytes, directory: int, name: bytes, found: os.stat_result) -> SourceItem:
+        """Reads a directory's own attributes, a symlink or a special file."""
         target = os.readlink(name, dir_fd=directory) if stat.S_ISLNK(found.st_mode) else None
         if stat.S_ISDIR(found.st_mode):
             descriptor = os.open(name, READ_FLAGS | os.O_DIRECTORY, dir_fd=directory)
             try:
                 if self._is_flagged(descriptor, found):
-                    self._intake.tally.omit(_FLAGS, path)
+                    self._ingest.tally.omit(_FLAG_OMISSION, path)
             finally:
                 os.close(descriptor)
         return SourceItem(
-            _stamp(path, found), self._attributes(path, found, target, xattrs_of(proc_path(directory, name)))
+            _fingerprint(path, found), self._attributes(path, found, target, xattrs_of(proc_path(directory, name)))
         )
 
     def _is_flagged(self, descriptor: int, found: os.stat_result) -> bool:
         if found.st_dev not in self._without_flags:
             try:
-                return bool(struct.unpack_from("i", fcntl.ioctl(descriptor, _GET_FLAGS, bytes(8)))[0] & _PROTECTING)
+                return bool(struct.unpack_from("i", fcntl.ioctl(descriptor, _GET_FLAGS, bytes(8)))[0] & _REPORTED_FLAGS)
             except OSError:
                 self._without_flags.add(found.st_dev)
         return False
 
     def _content(self, descriptor: int, found: os.stat_result) -> Body | None:
+        """None if the file has shrunk, or is no longer a regular file."""
         if not stat.S_ISREG(found.st_mode):
             return None
         body: Body = {}
-        # Some filesystems, pgfs among them, do not say where the holes are. There, blocks of zeros become holes.
+        # Some filesystems, including pgfs, do not report holes. So in a sparse file, blocks of zeros become holes too.
         is_sparse = found.st_blocks * 512 < found.st_size
         for start, end in extents(descriptor, found.st_size) if is_sparse else [(0, found.st_size)]:
-            if not self._intake.take(partial(os.read, descriptor), start, end, found.st_size, body, is_sparse):
+            if not self._ingest.add_range(partial(os.read, descriptor), start, end, found.st_size, body, is_sparse):
                 return None
         return body
 
@@ -159,11 +171,11 @@ class _Reader:
         self, path: bytes, found: os.stat_result, target: bytes | None, xattrs: dict[bytes, bytes]
     ) -> Attributes:
         owner, times = (found.st_uid, found.st_gid), (found.st_atime_ns, found.st_mtime_ns)
-        return self._rights.attributes(path, found.st_mode, owner, found.st_size, times, found.st_rdev, target, xattrs)
+        return self._filter.attributes(path, found.st_mode, owner, found.st_size, times, found.st_rdev, target, xattrs)
 
 
 def _walk(top: Path) -> Iterator[tuple[bytes, int, bytes, os.stat_result]]:
-    """(path, a descriptor of its directory, name, status), parents first. What vanishes meanwhile is left out."""
+    """Yields (path, descriptor of its directory, name, status), parents first. It skips files that vanish meanwhile."""
     path, waiting = b"", [b""]
     try:
         with DirectoryCursor(top) as cursor:
@@ -190,13 +202,13 @@ def _walk(top: Path) -> Iterator[tuple[bytes, int, bytes, os.stat_result]]:
         raise file_error("read", top, path, error, _HINT) from None
 
 
-def _stamp(path: bytes, found: os.stat_result) -> FileFingerprint:
-    # Renaming the top changes its ctime.
+def _fingerprint(path: bytes, found: os.stat_result) -> FileFingerprint:
     changed = found.st_ctime_ns if path else (found.st_uid, found.st_gid)
     return FileFingerprint((found.st_dev, found.st_ino), found.st_mode, found.st_size, found.st_mtime_ns, changed)
 
 
 def xattrs_of(file: int | bytes) -> dict[bytes, bytes]:
+    """Takes a descriptor, or a path whose last name is not followed if it is a symlink."""
     follow = isinstance(file, int)
     try:
         names = os.listxattr(file, follow_symlinks=follow)

@@ -1,4 +1,4 @@
-"""The other processes that use a directory, as far as this user may see them."""
+"""Finds the other processes that use a directory, by reading /proc. It sees only those that this user may inspect."""
 
 import contextlib
 import os
@@ -13,45 +13,49 @@ from pgfs.model.reports import Holder
 from pgfs.model.text import listed
 
 Use = Literal["inside", "reading", "writing"]
+"""A process is "inside" a directory if its working directory is in there."""
 
 _MOST_NAMED = 5
 
 
 class DirectoryUser(NamedTuple):
+    """One use of the directory by a process: its working directory, an open file or a mapped file."""
+
     holder: Holder
     use: Use
     is_caller: bool
-    """It started this process, or is in the same pipeline."""
+    """Whether the process is an ancestor of this one, such as the user's shell, or is in the same pipeline."""
 
 
 def of(directory: Path) -> list[DirectoryUser]:
-    """This looks at no file in the directory, so a dead mount does no harm."""
+    """Lists all uses of the directory. It touches no file in there, so a dead mount cannot make it hang."""
     top, found = os.fspath(directory), []
     ancestors = {process.pid for process in processes.lineage(os.getpid())}
-    for pid in _others():
+    for pid in _other_pids():
         with contextlib.suppress(OSError):
             for target, use in _uses(pid):
                 if target == top or target.startswith(top + "/"):
-                    found.append(_occupant(pid, target, use, ancestors))
+                    found.append(_user(pid, target, use, ancestors))
     return found
 
 
 def left_behind(directory: Path) -> list[Holder]:
-    """One for each process that is inside, or writes there."""
+    """The processes that go on using a directory after it has been moved: those inside it, or writing to it."""
     return list({o.holder.pid: o.holder for o in of(directory) if o.use != "reading"}.values())
 
 
 def is_running(arguments: list[str]) -> bool:
-    """Whether a process was started with these, whatever its program is called."""
-    return any(processes.arguments(pid)[1:][-len(arguments) :] == arguments for pid in _others())
+    """Whether another process has a command line that ends with these arguments."""
+    return any(processes.arguments(pid)[1:][-len(arguments) :] == arguments for pid in _other_pids())
 
 
-def named(occupants: list[DirectoryUser]) -> str:
-    names = list(dict.fromkeys(f"{o.holder.process} (pid {o.holder.pid})" for o in occupants))
+def named(users: list[DirectoryUser]) -> str:
+    """Lists the processes for a message, as in "vim (pid 123)"."""
+    names = list(dict.fromkeys(f"{o.holder.process} (pid {o.holder.pid})" for o in users))
     return listed(names, _MOST_NAMED)
 
 
-def _others() -> list[int]:
+def _other_pids() -> list[int]:
     return [pid for pid in processes.pids() if pid != os.getpid()]
 
 
@@ -66,17 +70,19 @@ def _uses(pid: int) -> Iterator[tuple[str, Use]]:
             yield os.fsdecode(fields[5]), "writing" if fields[1][1::2] == b"ws" else "reading"
 
 
-def _occupant(pid: int, target: str, use: Use, ancestors: set[int]) -> DirectoryUser:
+def _user(pid: int, target: str, use: Use, ancestors: set[int]) -> DirectoryUser:
     info = _find(pid)
     process = paths.as_text(info.name)
     if process.endswith("MainThread"):  # what Node.js 24 calls itself
         with contextlib.suppress(OSError):
             process = paths.as_text(os.path.basename(os.readlink(b"/proc/%d/exe" % pid)))
-    # Without job control, the group is that of whatever else the caller has started.
+    # A shell with job control gives each pipeline its own process group. Without job control, this process shares
+    # its parent's group with everything else that the parent has started, so the group proves nothing.
     is_caller = pid in ancestors or info.group == os.getpgrp() != _find(os.getppid() or os.getpid()).group
-    is_lost_anyway = use == "writing" and target.endswith(" (deleted)")
     holder = Holder(pid, process, paths.from_disk(target))
-    return DirectoryUser(holder, "reading" if is_lost_anyway else use, is_caller)
+    # Writes to a deleted file are lost in any case, so they need not stop an init or an eject.
+    is_deleted = use == "writing" and target.endswith(" (deleted)")
+    return DirectoryUser(holder, "reading" if is_deleted else use, is_caller)
 
 
 def _find(pid: int) -> processes.ProcessInfo:
@@ -87,7 +93,10 @@ def _find(pid: int) -> processes.ProcessInfo:
 
 @contextlib.contextmanager
 def outside_of(directory: Path) -> Iterator[None]:
-    """If this process is inside, it leaves, and afterwards enters whatever has its path then."""
+    """Moves this process out of the directory during the block, so that the directory can be replaced.
+
+    Afterwards it returns to the same path, which then leads into the replacement.
+    """
     current = Path(config.current_directory())
     if is_inside := current.is_relative_to(directory):
         chdir.leave_directory()

@@ -1,4 +1,4 @@
-"""Writes a stored tree into an empty directory. It only creates, and follows no symlink."""
+"""Writes a stored tree into an empty directory. It overwrites nothing, and follows no symlink."""
 
 import contextlib
 import errno
@@ -17,38 +17,46 @@ from pgfs.transfer.tally import Tally
 
 _CREATING = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_NOFOLLOW
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
-_BEYOND_THE_DISK = (errno.EPERM, errno.EACCES, errno.EOPNOTSUPP, errno.EINVAL, errno.E2BIG, errno.ERANGE, errno.ENOSYS)
+# The filesystem cannot store an attribute, or this user may not set it.
+_UNSUPPORTED = (errno.EPERM, errno.EACCES, errno.EOPNOTSUPP, errno.EINVAL, errno.E2BIG, errno.ERANGE, errno.ENOSYS)
 
 
 class DirectoryWriter:
-    """Until finish(), all that it writes is readable by this user and closed to others."""
+    """Works in two passes: write() creates the files, and finish() sets their attributes.
+
+    Between the two, this user can read every file and other users none, so the copy can be verified then.
+    """
 
     def __init__(self, tree: StoredTree, top: Path, tally: Tally) -> None:
         self._tree, self._top, self._tally = tree, top, tally
         self._path = b""
         self.left_out: set[bytes] = set()
+        """The paths of the special files that this user may not create."""
 
     def write(self) -> None:
-        with self._explained(), DirectoryCursor(self._top) as cursor, DirectoryCursor(self._top) as links:
+        with self._translating_errors(), DirectoryCursor(self._top) as cursor, DirectoryCursor(self._top) as links:
             for entry, _, pieces in self._tree.read():
                 self._path = entry.path
                 if entry.first_name in self.left_out:
                     self._leave_out(entry)
                 elif entry.first_name is not None:
-                    (source, old), (directory, name) = links.beside(entry.first_name), cursor.beside(entry.path)
+                    (source, old), (directory, name) = (
+                        links.parent_and_name(entry.first_name),
+                        cursor.parent_and_name(entry.path),
+                    )
                     os.link(old, name, src_dir_fd=source, dst_dir_fd=directory, follow_symlinks=False)
                 elif entry.path:
-                    self._create(*cursor.beside(entry.path), entry, pieces)
+                    self._create(*cursor.parent_and_name(entry.path), entry, pieces)
                 self._tally.add_entry()
 
     def finish(self) -> None:
-        """Sets the attributes, a directory's after all that is in it, and notes those that did not hold."""
-        with self._explained(), DirectoryCursor(self._top) as cursor:
+        """Sets the attributes, children before their directory, and reports those that could not be set."""
+        with self._translating_errors(), DirectoryCursor(self._top) as cursor:
             inherited = acls.NAMES if _has_default_acl(cursor.at(b"")) else ()
             for entry in reversed(self._tree.entries):
                 self._path = entry.path
                 if entry.first_name is None and entry.path not in self.left_out:
-                    directory, name = cursor.beside(entry.path)
+                    directory, name = cursor.parent_and_name(entry.path)
                     file = proc_path(directory, name) if name else directory
                     if entry.attributes.target is None:
                         _remove_acls(file, inherited if name else acls.NAMES)
@@ -96,12 +104,12 @@ class DirectoryWriter:
                     owner = found.st_uid if uid == -1 else uid, a.gid
                     break
         mtime, mode = a.mtime * NANOSECONDS + a.mtime_ns, without_unintended_setid(a.mode, (a.uid, a.gid), owner)
-        # The ACLs come last: one may take away the right to set the others.
+        # The ACLs come last, because an ACL may remove the write permission that setting the others needs.
         for name, value in sorted(xattr_pairs(a), key=lambda pair: pair[0] in acls.NAMES):
             try:
                 os.setxattr(file, name, value, follow_symlinks=follow)
             except OSError as error:
-                if error.errno not in (*_BEYOND_THE_DISK, errno.ENOSPC):  # ext4 holds one block of them
+                if error.errno not in (*_UNSUPPORTED, errno.ENOSPC):  # ext4 allows one block of xattrs for each file
                     raise
                 what = "an ACL" if name in acls.NAMES else "an extended attribute"
                 self._tally.omit(f"{what} that cannot be set there", self._path)
@@ -122,7 +130,7 @@ class DirectoryWriter:
                 self._tally.omit(what, self._path)
 
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
@@ -137,7 +145,7 @@ def _has_default_acl(directory: int) -> bool:
 
 
 def _remove_acls(file: int | bytes, names: Iterable[bytes]) -> None:
-    """Those that the destination handed down would let in users whom the tree keeps out."""
+    """Removes ACLs that were inherited from the destination. They could admit users whom the tree keeps out."""
     for name in names:
         with _if_possible():
             os.removexattr(file, name, follow_symlinks=isinstance(file, int))
@@ -145,8 +153,9 @@ def _remove_acls(file: int | bytes, names: Iterable[bytes]) -> None:
 
 @contextlib.contextmanager
 def _if_possible() -> Iterator[None]:
+    """Ignores the errors that mean that an attribute is unsupported, forbidden or absent."""
     try:
         yield
     except OSError as error:
-        if error.errno not in (*_BEYOND_THE_DISK, errno.ENODATA):
+        if error.errno not in (*_UNSUPPORTED, errno.ENODATA):
             raise

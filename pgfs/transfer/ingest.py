@@ -1,4 +1,4 @@
-"""Cuts a source's content into chunks, and stores them while more is read."""
+"""Cuts a source's content into chunks, and stores them in background threads while the source is still being read."""
 
 from collections import deque
 from collections.abc import Callable
@@ -11,23 +11,26 @@ from pgfs.store.content.file_content import Body, Buffer, cut
 from pgfs.transfer.tally import Tally
 
 Store = Callable[[dict[bytes, Buffer], bool], None]
-"""Also takes whether they are those of large files."""
+"""Stores chunks, given by hash. The second argument says whether they belong to large files, which go to the bucket."""
 
-_BYTES_PER_LOAD, _CHUNKS_PER_LOAD, _LOADS_UNDER_WAY = 8 << 20, 2000, 2
+_BYTES_PER_LOAD, _CHUNKS_PER_LOAD, _CONCURRENT_LOADS = 8 << 20, 2000, 2
 
 
 class Ingest:
-    """When its block ends without an error, every chunk is stored."""
+    """A context manager. Once the `with` block has ended without an error, every chunk is stored.
+
+    Storing chunks changes no tree. The files appear only when an edit that refers to those chunks is committed.
+    """
 
     def __init__(self, cipher: Cipher, store: Store, tally: Tally, threshold: int | None = None) -> None:
-        """A file of `threshold` bytes or more is large."""
+        """A file of `threshold` bytes or more counts as large. It is None for a workspace without a bucket."""
         self._threshold = threshold
         self._cipher = cipher
         self.tally = tally
         self._store = store
         self._chunks: dict[bool, dict[bytes, Buffer]] = {False: {}, True: {}}
         self._sizes = {False: 0, True: 0}
-        self._workers = ThreadPoolExecutor(_LOADS_UNDER_WAY)
+        self._workers = ThreadPoolExecutor(_CONCURRENT_LOADS)
         self._loads: deque[Future[None]] = deque()
 
     def __enter__(self) -> Self:
@@ -43,10 +46,14 @@ class Ingest:
         finally:
             self._workers.shutdown(cancel_futures=True)
 
-    def take(
+    def add_range(
         self, read: Callable[[int], bytes], start: int, end: int, size: int, body: Body, drop_zeros: bool = False
     ) -> bool:
-        """Adds a stretch to the body of a file of that size. No chunk crosses a block. False if `read` ran dry."""
+        """Reads the bytes from `start` to `end` of a file of `size` bytes, and adds their slices to `body`.
+
+        No chunk crosses the boundary of a block. With `drop_zeros`, a block of zeros becomes a hole. It returns False
+        if the data ends early.
+        """
         is_large = self._threshold is not None and size >= self._threshold
         while start < end:
             data = read(min(end - start, BLOCK_SIZE - start % BLOCK_SIZE))
@@ -62,7 +69,7 @@ class Ingest:
         return True
 
     def _send(self, are_large: bool) -> None:
-        if len(self._loads) >= _LOADS_UNDER_WAY:
+        if len(self._loads) >= _CONCURRENT_LOADS:
             self._loads.popleft().result()
         self._loads.append(self._workers.submit(self._store, self._chunks[are_large], are_large))
         self._chunks[are_large], self._sizes[are_large] = {}, 0

@@ -1,4 +1,4 @@
-"""Reads a tree through the kernel, as programs do, in the form of a stored one."""
+"""Reads a tree through a mount, as a program would. A restore drill compares the result with the stored tree."""
 
 import os
 import stat
@@ -17,12 +17,16 @@ from pgfs.transfer.stored_tree import Pieces, StoredEntry
 
 
 class MountedTree:
-    """Only for a scratch branch: it opens up what its owner could not read, and keeps the mode that it found."""
+    """Has the same `entries` and read() as StoredTree.
+
+    Use it only on a scratch branch: it changes the mode of each file that its owner cannot read. The entry still has
+    the original mode.
+    """
 
     def __init__(self, top: Path) -> None:
         self._top = top
         self.entries: list[StoredEntry] = []
-        """Depth first. Filled by read()."""
+        """In depth-first order. read() fills the list."""
         self.has_changed_modes = False
         self._first: dict[int, StoredEntry] = {}
 
@@ -32,7 +36,7 @@ class MountedTree:
             while waiting:
                 path = waiting.pop()
                 try:
-                    entry = self._entry(path, *(cursor.beside(path) if path else (cursor.at(b""), b".")))
+                    entry = self._entry(path, *(cursor.parent_and_name(path) if path else (cursor.at(b""), b".")))
                     if stat.S_ISDIR(entry.attributes.mode):
                         names = sorted(map(os.fsencode, os.listdir(cursor.at(path))), reverse=True)
                         waiting += [path + b"/" + name for name in names]
@@ -53,9 +57,8 @@ class MountedTree:
         xattrs = flat_xattrs(xattrs_of(proc_path(directory, name)).items())
         attributes = Attributes.new(found.st_mode, found.st_uid, found.st_gid, found.st_rdev, target)
         attributes = msgspec.structs.replace(attributes, size=found.st_size, xattrs=xattrs)
-        entry = StoredEntry(
-            path, found.st_ino, acls.with_mode(attributes, found.st_mode), None
-        )  # chmod changes an ACL too
+        # The chmod above has changed the file's ACL too, and with_mode() undoes that in the entry.
+        entry = StoredEntry(path, found.st_ino, acls.with_mode(attributes, found.st_mode), None)
         if found.st_nlink > 1 and not stat.S_ISDIR(found.st_mode):
             self._first[found.st_ino] = entry
         return entry
@@ -64,7 +67,7 @@ class MountedTree:
 def _pieces(cursor: DirectoryCursor, entry: StoredEntry) -> Pieces:
     offset = 0
     try:
-        directory, name = cursor.beside(entry.path)
+        directory, name = cursor.parent_and_name(entry.path)
         with open(os.open(name, READ_FLAGS, dir_fd=directory), "rb") as file:
             while data := file.read(BLOCK_SIZE):
                 yield offset, memoryview(data)

@@ -1,4 +1,4 @@
-"""Lays a source's items over a tree, and touches only what differs."""
+"""Drafts the edit that copies a source's items into a tree. Files that are already equal are left as they are."""
 
 import os
 import stat
@@ -19,9 +19,10 @@ _FILES_PER_LOAD = 2000
 
 
 async def lay_over(draft: Draft, top: bytes, items: Items, show: Show) -> None:
+    """Adds to `draft` the operations that put the items into the directory `top`, which is created if need be."""
     for above in reversed(list(paths.upwards(top))):
         if not (there := await draft.find(above)):
-            await draft.put(above, await _implied(draft, above))
+            await draft.put(above, await _implied_directory(draft, above))
         elif not stat.S_ISDIR(there.attributes.mode):
             raise PgfsError(f"{paths.spelled(above)} is not a directory in the tree.", "import into another path")
     ordered = sorted(items, key=depth_first)
@@ -29,48 +30,48 @@ async def lay_over(draft: Draft, top: bytes, items: Items, show: Show) -> None:
     for path in await imported_databases.keep_whole(draft, top, items, reusable) if draft.kind == "import" else ():
         ordered.remove(path)
     inodes: dict[object, int] = {}
-    taken: set[int] = set()
+    reused: set[int] = set()
     directories = {b""}
-    inhabited = set() if await draft.is_empty(top) else {b""}
+    had_entries = set() if await draft.is_empty(top) else {b""}
     for count, path in enumerate(ordered):
         item = items[path]
         is_directory = stat.S_ISDIR(item.attributes.mode)
         if (deepest := path if is_directory else paths.split(path)[0]) not in directories:
             for above in reversed([above for above in paths.upwards(deepest) if above not in directories]):
                 if not (there := await draft.find(top + above)) or not stat.S_ISDIR(there.attributes.mode):
-                    new = items[above].attributes if above in items else await _implied(draft, top + above)
+                    new = items[above].attributes if above in items else await _implied_directory(draft, top + above)
                     await draft.put(top + above, new)
                 elif not await draft.is_empty(top + above):
-                    inhabited.add(above)
+                    had_entries.add(above)
                 directories.add(above)
         if is_directory:
             continue
         if item.identity in inodes:
             await draft.link(top + path, inodes[item.identity])
-        elif (old := reusable.get(path)) and old.inode not in taken:
-            taken.add(inodes.setdefault(item.identity, old.inode))
+        elif (old := reusable.get(path)) and old.inode not in reused:
+            reused.add(inodes.setdefault(item.identity, old.inode))
             draft.found_equal.append((old.attributes, item.attributes))
             await _adjust(draft, top + path, item, keeps_time=True)
         else:
             inodes[item.identity] = await draft.put(top + path, item.attributes, item.body)
         if not count % _FILES_PER_LOAD:
             show(f"Comparing: {count:,} of {len(ordered):,} entries")
-    # Last, since each new name has changed its directory's time.
+    # Directories get their attributes last, because adding a name changes a directory's mtime.
     for path in ordered:
         if path in directories:
-            await _adjust(draft, top + path, items[path], keeps_time=path in inhabited)
+            await _adjust(draft, top + path, items[path], keeps_time=path in had_entries)
 
 
 async def remove_others(draft: Draft, items: Items) -> None:
-    """Whatever the whole tree has and the source lacks."""
+    """Removes everything in the tree that the source lacks."""
     async for found in draft.trees.walk(draft.view, ROOT):
         for path, _, _ in found:
             if path not in items:
                 await draft.remove(path)
 
 
-async def _implied(draft: Draft, path: bytes) -> Attributes:
-    """Of a directory that the source has no item for."""
+async def _implied_directory(draft: Draft, path: bytes) -> Attributes:
+    """The attributes of a parent directory that the source does not list, as mkdir would create it."""
     parent = await draft.find(paths.split(path)[0])
     assert parent, path
     new = Attributes.new(stat.S_IFDIR | 0o777, os.geteuid(), os.getegid())
@@ -78,6 +79,7 @@ async def _implied(draft: Draft, path: bytes) -> Attributes:
 
 
 async def _adjust(draft: Draft, path: bytes, item: SourceItem, keeps_time: bool) -> None:
+    """Gives the file at `path` the item's attributes, if they differ."""
     if there := await draft.find(path):
         wanted = _wanted(draft, there, item.attributes) if keeps_time else item.attributes
         if settable_attributes(there.attributes) != settable_attributes(wanted):
@@ -85,12 +87,15 @@ async def _adjust(draft: Draft, path: bytes, item: SourceItem, keeps_time: bool)
 
 
 def _wanted(draft: Draft, there: DraftEntry, attributes: Attributes) -> Attributes:
-    """What stays keeps its time, which a build may have seen. Only an init copies every time."""
+    """The attributes for a file that stays. It keeps its mtime, since a build tool may have recorded that.
+
+    The exception is `init`, which copies every time exactly.
+    """
     return attributes if draft.kind == "init" else with_mtime(attributes, mtime_of(there.attributes))
 
 
 async def _reusable(draft: Draft, top: bytes, items: Items, ordered: list[bytes]) -> dict[bytes, DraftEntry]:
-    """The files that hold what the source has for their paths."""
+    """Finds the files in the tree that already have the type and content of the source's item at their path."""
     nodes: dict[bytes, DraftEntry] = {}
     absent = b"\0"
     for path in ordered:
@@ -102,7 +107,7 @@ async def _reusable(draft: Draft, top: bytes, items: Items, ordered: list[bytes]
         elif (
             not stat.S_ISDIR(new.mode)
             and fixed_attributes(node.attributes) == fixed_attributes(new)
-            # New attributes would also show under a file's other names.
+            # Changing the attributes of a hard-linked file would also change them under its other names.
             and (
                 node.attributes.nlink == 1
                 or settable_attributes(node.attributes) == settable_attributes(_wanted(draft, node, new))
@@ -120,7 +125,11 @@ async def _reusable(draft: Draft, top: bytes, items: Items, ordered: list[bytes]
 
 
 async def _same_bytes(draft: Draft, old: Body, new: Body) -> bool:
-    """Each slice of `new` is a whole chunk, so its hash stands for its bytes, which a dry run has not stored."""
+    """Whether two files of equal size have equal content.
+
+    The chunks of `new` cannot be read, since a dry run does not store them. But each of its slices is a whole chunk, so
+    this hashes the same range of `old` and compares the hashes.
+    """
     cipher = await draft.cipher()
     for number in sorted(old.keys() | new.keys()):
         old_parts, new_parts = old.get(number, []), new.get(number, [])

@@ -1,4 +1,4 @@
-"""How far the last init or eject of a directory got, so that the next can finish it."""
+"""Records how far the last `init` or `eject` of a directory got, so that the next run can finish or undo it."""
 
 import hashlib
 import os
@@ -19,18 +19,24 @@ from pgfs.store.locks import try_lock
 
 
 class ResumeState(msgspec.Struct):
+    """The content of PGFS_HOME/moves/KEY.json. It is saved before each step that a later run may have to undo.
+
+    The field names are a stored format.
+    """
+
     kind: Literal["init", "eject"]
     raw_path: bytes
     raw_aside: bytes
-    """Where init puts the original, or where eject writes."""
+    """Where init moves the original directory, or where eject writes its copy."""
     server: str | None
     workspace: str | None = None
-    """The name that init is about to take."""
+    """The name of the workspace that init is about to create."""
     branch: Branch | None = None
     pid: int = msgspec.field(default_factory=os.getpid)
     inode: int | None = None
-    """Of the plain directory. It tells which name that has now."""
+    """The inode number of init's original or eject's copy. After a crash, it shows whether the rename happened."""
     verified: Move | None = None
+    """The command's report. It is set once the copy has been verified."""
     is_done: bool = False
 
     @property
@@ -42,7 +48,7 @@ class ResumeState(msgspec.Struct):
         return Path(os.fsdecode(self.raw_aside))
 
     def is_at(self, place: Path) -> bool:
-        """Whether the plain directory is there. Ask only of a place that has no mount."""
+        """Whether init's original or eject's copy is at that path now. Nothing may be mounted there."""
         try:
             return os.lstat(place).st_ino == self.inode
         except (FileNotFoundError, NotADirectoryError):
@@ -60,16 +66,20 @@ def read(path: Path) -> ResumeState | None:
 
 
 def of_original(path: Path) -> ResumeState | None:
-    """That of the init which moved a directory to this path. A shell that was inside has moved along."""
+    """The state of the init that moved its original directory to `path`, if there was one.
+
+    A shell that was inside the project is in that directory afterwards, and may run `pgfs init` again from there.
+    """
     found = map(_decode, config.home().glob("moves/*.json"))
     return next((p for p in found if p and p.kind == "init" and p.aside == path and p.is_at(path)), None)
 
 
 @contextmanager
 def exclusively(path: Path) -> Iterator[None]:
+    """Locks out any other init or eject of the directory."""
     lock = try_lock(_file(path, ".lock"))
     if lock is None:
-        raise PgfsError(f"Another pgfs init or eject is at work on {path}.", "wait for it to end")
+        raise PgfsError(f"Another pgfs init or eject of {path} is running.", "wait for it to end")
     try:
         yield
     finally:

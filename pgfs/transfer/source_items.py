@@ -1,4 +1,4 @@
-"""What a source holds, as a tree can keep it. A path here is from the top of the transfer, whose own is empty."""
+"""The files of an import's source, with their attributes reduced to those that a tree can store."""
 
 import os
 import stat
@@ -12,17 +12,24 @@ from pgfs.transfer.tally import Tally
 
 
 class SourceItem(NamedTuple):
+    """One name in a source: a file, a directory, a symlink or a special file."""
+
     identity: object
-    """Shared by the names of one file."""
+    """Equal for hard links to the same file."""
     attributes: Attributes
     body: Body | None = None
+    """The content of a regular file."""
 
 
 Items = dict[bytes, SourceItem]
+"""By path."""
 
 
 class AttributeFilter:
-    """What this user could give a file on a disk. A tree gets no more, or it would hold files closed to them."""
+    """Reduces a file's attributes to those that this user could set on a disk, and reports the rest as omissions.
+
+    Otherwise an import could create files in the tree that the importing user cannot access.
+    """
 
     def __init__(self, tally: Tally) -> None:
         self._tally = tally
@@ -41,7 +48,7 @@ class AttributeFilter:
         target: bytes | None = None,
         xattrs: dict[bytes, bytes] | None = None,
     ) -> Attributes:
-        """`times` are those of access and of modification, in nanoseconds."""
+        """`times` is (atime, mtime), in nanoseconds."""
         uid, gid = owner
         if self._uid and (uid != self._uid or gid not in self._groups):
             self._tally.omit("an owner or a group that is not yours", path)
@@ -57,7 +64,7 @@ class AttributeFilter:
         )  # fmt: skip
 
     def _acls(self, path: bytes, mode: int, xattrs: dict[bytes, bytes]) -> tuple[int, dict[bytes, bytes]]:
-        """The ACLs that a tree can keep, and the mode that goes with them."""
+        """Returns the file's mode, adjusted to its access ACL, and the ACLs that a tree can store."""
         access, default = xattrs.get(acls.ACCESS), xattrs.get(acls.DEFAULT) if stat.S_ISDIR(mode) else None
         if access:
             mode, access = (mode, None) if stat.S_ISLNK(mode) else acls.split(mode, access)
@@ -66,12 +73,12 @@ class AttributeFilter:
             if value and acls.fits_a_mount(value):
                 kept[name] = value
             elif value:
-                self._tally.omit("an ACL that is too long, or names someone unknown here", path)
+                self._tally.omit("an ACL that is too long, or names an unknown user or group", path)
                 mode = acls.mode_without(mode, value) if name == acls.ACCESS else mode
         return mode, kept
 
     def _xattrs(self, path: bytes, xattrs: dict[bytes, bytes], kept: dict[bytes, bytes]) -> list[bytes] | None:
-        """Those that are `kept` already, and as many of the others as fit."""
+        """Returns the ACLs in `kept`, and as many of the other extended attributes as the limits allow."""
         name_bytes, all_bytes = sum(len(name) + 1 for name in kept), sum(map(len, [*kept, *kept.values()]))
         for name, value in sorted(xattrs.items()):
             if name in acls.NAMES:
@@ -91,20 +98,23 @@ class AttributeFilter:
         return flat_xattrs(sorted(kept.items()))
 
 
-def without_unintended_setid(mode: int, meant: tuple[int, int], actual: tuple[int, int]) -> int:
-    """A program must not become setuid or setgid to someone that it was not meant to run as."""
+def without_unintended_setid(mode: int, intended: tuple[int, int], actual: tuple[int, int]) -> int:
+    """Clears the setuid or setgid bit of a file whose actual (uid, gid) is not the intended one.
+
+    The program would otherwise run with the rights of the wrong user or group.
+    """
     if stat.S_ISDIR(mode):
         return mode
-    return mode & ~(stat.S_ISUID * (meant[0] != actual[0]) | stat.S_ISGID * (meant[1] != actual[1]))
+    return mode & ~(stat.S_ISUID * (intended[0] != actual[0]) | stat.S_ISGID * (intended[1] != actual[1]))
 
 
 def settable_attributes(a: Attributes) -> tuple[object, ...]:
-    """Leaves out the access time, which reading a source changes."""
+    """The attributes that can be changed on an existing inode, except atime, which changes when a source is read."""
     return a.mode, a.uid, a.gid, a.mtime, a.mtime_ns, a.xattrs or None
 
 
 def fixed_attributes(a: Attributes) -> tuple[object, ...]:
-    """What only a new inode can change, apart from content."""
+    """The type, size, symlink target and device number. If any of these differs, an import creates a new inode."""
     return stat.S_IFMT(a.mode), a.size if stat.S_ISREG(a.mode) else 0, a.target, a.rdev
 
 
@@ -113,5 +123,5 @@ def xattr_pairs(a: Attributes) -> list[tuple[bytes, bytes]]:
 
 
 def depth_first(path: bytes) -> bytes:
-    """A sort key that puts all that is in a directory right after it."""
+    """A sort key that puts a directory's contents right after the directory."""
     return path.replace(b"/", b"\0")

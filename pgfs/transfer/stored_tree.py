@@ -1,4 +1,4 @@
-"""Reads a whole stored tree in bulk. The next content is fetched while the last is used."""
+"""Reads a whole tree from the database, in large queries. A thread fetches content ahead of the reader."""
 
 import itertools
 import stat
@@ -19,13 +19,13 @@ from pgfs.transfer.source_items import depth_first
 
 T = TypeVar("T")
 Pieces = Iterator[tuple[int, memoryview]]
-"""(offset, bytes), in order. What lies between them is holes."""
+"""A file's content as (offset, bytes), in order. The gaps between the pieces are holes."""
 
 _ENTRIES_PER_LOAD, _SLICES_PER_READ, _BYTES_PER_READ = 2000, 2000, 8 << 20
 
 
 class BlockingDatabase(Protocol):
-    """The database, from synchronous code."""
+    """A database for synchronous code: call() runs a coroutine, and waits for its result."""
 
     @property
     def database(self) -> Database: ...
@@ -38,18 +38,23 @@ class StoredEntry(NamedTuple):
     inode: int
     attributes: Attributes
     first_name: bytes | None
-    """The path of an earlier entry of the same file."""
+    """For a hard link to a file that is listed earlier, the path of that first entry."""
 
 
 class StoredTree:
-    def __init__(self, reach: BlockingDatabase, workspace: int, view: View, top: int, attributes: Attributes) -> None:
-        self._call, self._view = reach.call, view
-        self._trees, self._bodies = (
-            Trees(reach.database, workspace, lists_layer=False),
-            FileContent(reach.database, workspace),
-        )
+    """The tree below the inode `top`, at one version. It holds all entries in memory, and streams their content.
+
+    Every path is checked as it is listed, so a damaged database cannot make a writer leave its destination.
+    """
+
+    def __init__(
+        self, connection: BlockingDatabase, workspace: int, view: View, top: int, attributes: Attributes
+    ) -> None:
+        self._call, self._view = connection.call, view
+        self._trees = Trees(connection.database, workspace, lists_layer=False)
+        self._content = FileContent(connection.database, workspace)
         self.entries = self._call(self._list(top, attributes))
-        """Depth first, from the top."""
+        """In depth-first order, starting with the top."""
 
     @property
     def size(self) -> int:
@@ -61,8 +66,11 @@ class StoredTree:
     def read(
         self, needs_bytes: Callable[[StoredEntry, Body], bool] = lambda *_: True
     ) -> Iterator[tuple[StoredEntry, Body, Pieces]]:
-        """Only a file's first name comes with its content."""
-        stream = itertools.chain.from_iterable(_ahead(self._pages(needs_bytes)))
+        """Yields each entry with its slices and its content. The pieces must be read before the next entry.
+
+        A file with hard links has content only under its first name. If `needs_bytes` returns False, it has no pieces.
+        """
+        stream = itertools.chain.from_iterable(_prefetched(self._pages(needs_bytes)))
         for entry, body, count in stream:
             pieces = itertools.islice(stream, count)
             yield entry, body, pieces
@@ -87,14 +95,14 @@ class StoredTree:
         return _linked(found)
 
     def _pages(self, needs_bytes: Callable[[StoredEntry, Body], bool]) -> Iterator[list[Any]]:
-        """Each entry with its body and its number of pieces, and then those pieces."""
+        """Yields a flat stream in pages: for each entry, (entry, body, number of pieces), followed by those pieces."""
         page: list[Any] = []
         size = 0
         for first in range(0, len(self.entries), _ENTRIES_PER_LOAD):
             for entry, body in self._with_bodies(self.entries[first : first + _ENTRIES_PER_LOAD]):
                 blocks = body if body and needs_bytes(entry, body) else {}
                 if has_lost(blocks):
-                    raise thinned(paths.spelled(entry.path), "give a directory that does not hold it, or a later ref")
+                    raise thinned(paths.spelled(entry.path), "choose a directory without that file, or a later ref")
                 page.append((entry, body, sum(map(len, blocks.values()))))
                 for number, parts in blocks.items():
                     for part in parts:
@@ -108,15 +116,19 @@ class StoredTree:
 
     def _with_bodies(self, entries: Sequence[StoredEntry]) -> list[tuple[StoredEntry, Body]]:
         files = [(e.inode, e.attributes) for e in entries if stat.S_ISREG(e.attributes.mode) and e.first_name is None]
-        bodies = dict(zip((inode for inode, _ in files), self._call(self._bodies.load(self._view, files)), strict=True))
+        bodies = dict(
+            zip((inode for inode, _ in files), self._call(self._content.load(self._view, files)), strict=True)
+        )
         return [(entry, bodies.pop(entry.inode, {})) for entry in entries]
 
     def _filled(self, page: list[Any]) -> list[Any]:
+        """Fetches the page's chunks, and replaces each (offset, slice) by (offset, bytes)."""
         chunks = self._call(self._trees.chunks({event[1].chunk for event in page if len(event) == 2}, self._view))
         return [(event[0], _piece(event[1], chunks)) if len(event) == 2 else event for event in page]
 
 
 def _linked(found: list[tuple[bytes, int, Attributes]]) -> list[StoredEntry]:
+    """Builds the entries, and gives each further hard link of a file the path of the first."""
     entries: list[StoredEntry] = []
     first_names: dict[int, bytes] = {}
     for path, inode, a in found:
@@ -133,7 +145,8 @@ def _piece(part: Slice, chunks: dict[bytes, bytes]) -> memoryview:
     return piece
 
 
-def _ahead(pages: Iterator[list[T]]) -> Iterator[list[T]]:
+def _prefetched(pages: Iterator[list[T]]) -> Iterator[list[T]]:
+    """Yields the pages, while a thread computes the next one."""
     worker = ThreadPoolExecutor(1)
     try:
         following = worker.submit(next, pages, None)

@@ -1,7 +1,8 @@
-"""Stray files: what programs write into a mount point while nothing is mounted on it.
+"""Rescues stray files: those that programs write into a mount point while nothing is mounted on it.
 
-pgfs leaves that directory without write permission. But root ignores that, and fusermount3 needs it for a moment.
-Strays are only ever renamed while a program may have them open, so that what it writes later is kept too.
+pgfs keeps an unmounted mount point *bare*: empty, and without write permission. Strays can appear anyway, because root
+ignores permissions, and fusermount3 needs write permission for a moment. A stray that a program may have open is only
+renamed, never copied, so that the program's later writes are kept too.
 """
 
 import contextlib
@@ -21,21 +22,28 @@ from pgfs.transfer import directory_users, durable_io
 _SUFFIX = ".pgfs-stray"
 _BARE_MODE = 0o555
 _ATTEMPTS = 10
+_NOT_EMPTY = (errno.ENOTEMPTY, errno.EEXIST)  # rename(2) may give either, depending on the filesystem
 
 
 def make_bare(path: Path) -> None:
-    path.mkdir(_BARE_MODE, exist_ok=True)  # a program that misses its directory may have made it again
+    path.mkdir(_BARE_MODE, exist_ok=True)  # a running program may have recreated its missing directory
     path.chmod(_BARE_MODE)
 
 
 def is_bare(path: Path) -> bool:
-    """Whether the directory is as pgfs leaves a mount point, with room beside it. Files in any other are the user's."""
+    """Whether the directory has no write permission, as pgfs leaves a mount point, and its parent is writable.
+
+    Only then do its files count as strays. The files in any other directory are the user's own.
+    """
     return not path.stat().st_mode & 0o222 and os.access(path.parent, os.W_OK)
 
 
 @contextlib.contextmanager
 def beneath(path: Path) -> Iterator[Callable[[], Path | None]]:
-    """Enter it before mounting. What it gives moves the strays that the mount hides, and returns where to."""
+    """Enter this before mounting on `path`. It opens the directory that the mount will hide.
+
+    It yields a function to call after mounting, which moves any strays to a new sibling directory, and returns that.
+    """
     directory = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
 
     def set_aside() -> Path | None:
@@ -65,13 +73,16 @@ def beneath(path: Path) -> Iterator[Callable[[], Path | None]]:
 
 
 def replace_bare(directory: Path, path: Path) -> list[Path]:
-    """Renames a directory to the mount point's path, and brings the strays in. Returns where the rest are."""
+    """Renames `directory` to the bare mount point `path`, and moves any strays into it.
+
+    It returns the sibling directories that hold the strays which could not be moved in.
+    """
     moved: list[Path] = []
     while True:
         try:
             os.rename(directory, path)  # it replaces only an empty directory
         except OSError as error:
-            if error.errno != errno.ENOTEMPTY or len(moved) == _ATTEMPTS or not (moved or is_bare(path)):
+            if error.errno not in _NOT_EMPTY or len(moved) == _ATTEMPTS or not (moved or is_bare(path)):
                 raise
             durable_io.rename_no_replace(path, aside := durable_io.unused_sibling(path, _SUFFIX))
             moved.append(aside)
@@ -83,15 +94,17 @@ def replace_bare(directory: Path, path: Path) -> list[Path]:
 
 
 def bring_in(aside: Path, project: Path) -> bool:
-    """Moves the strays into the project, as far as that is safe. Returns whether none is left."""
-    _bring_in(aside, project, {occupant.holder.path for occupant in directory_users.of(aside)})
+    """Moves the strays from `aside` into the project, as far as that is safe. Returns whether all were moved."""
+    _bring_in(aside, project, {user.holder.path for user in directory_users.of(aside)})
     return not os.path.lexists(aside)
 
 
 def _bring_in(source: Path, target: Path, in_use: set[str]) -> None:
-    """Their writer saw an empty directory. So a stray replaces nothing: it may be a log's last line, or a new database.
+    """Moves each stray that is not in use, and whose name is free in the project.
 
-    And a name that extends one that stays out does so too: a stray dev.db-wal would corrupt the project's dev.db.
+    A stray never replaces a file. Its writer saw an empty directory, so it may be just the last line of a log, or a
+    new, empty database. If a stray stays out, so do those whose names start with its name: a stray dev.db-wal would
+    corrupt the project's dev.db.
     """
     with contextlib.suppress(OSError):
         names = os.listdir(source)
@@ -116,7 +129,7 @@ def _bring_in(source: Path, target: Path, in_use: set[str]) -> None:
 
 
 def _move(old: Path, new: Path) -> None:
-    """To another filesystem. It stays if it has changed meanwhile, or is neither a file nor a symbolic link."""
+    """Moves a file or a symlink, possibly to another filesystem. It stays where it is if it changes during the copy."""
     before, draft = old.lstat(), durable_io.temporary_sibling(new)
     if not (stat.S_ISREG(before.st_mode) or stat.S_ISLNK(before.st_mode)):
         return
@@ -144,7 +157,7 @@ def warnings(path: Path, *places: Path | None) -> list[str]:
 
 
 def add_warnings(error: BaseException, sentences: list[str]) -> None:
-    """A command that fails makes no report."""
+    """Appends the warnings to an error's message, since a command that fails has no report to put them in."""
     if isinstance(error, PgfsError):
         error.cause = " ".join([error.cause, *sentences])
         error.args = (error.cause,)

@@ -16,6 +16,7 @@ from pgfs.transfer.tally import Tally
 
 
 def of_tree(tree: StoredTree | MountedTree, tally: Tally) -> bytes:
+    """Reads all content, and hashes the tree from its leaves up."""
     contents: dict[int, bytes] = {}
     for entry, _, pieces in tree.read():
         if stat.S_ISREG(entry.attributes.mode) and entry.first_name is None:
@@ -31,6 +32,7 @@ def of_tree(tree: StoredTree | MountedTree, tally: Tally) -> bytes:
                 return payload
         parent, name = paths.split(path)
         listings[parent].append(_string(name) + _of_entry(a, payload))
+    # The top is not a directory, so the result is the hash of its entry, without the empty name.
     return listings[b""][0][len(_string(b"")) :]
 
 

@@ -13,25 +13,29 @@ from pgfs.transfer.source_items import Items, fixed_attributes, settable_attribu
 from pgfs.transfer.stored_tree import Pieces, StoredEntry, StoredTree
 from pgfs.transfer.tally import Tally
 
+# These errors mean that the file was removed or replaced after it was listed.
 _HAS_CHANGED = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EINVAL, errno.EISDIR, errno.ESPIPE, errno.ENXIO)
 
 
 def differences(
-    tree: StoredTree, top: Path, stamps: Fingerprints, tally: Tally, read: Container[bytes] = ()
+    tree: StoredTree, top: Path, fingerprints: Fingerprints, tally: Tally, read: Container[bytes] = ()
 ) -> set[bytes]:
-    """The paths that differ in being there, kind, content or hard links. Content at `read` was compared before."""
-    wrong = set(stamps.keys() ^ {entry.path for entry in tree.entries})
+    """The paths that exist on one side only, or that differ in type, content or hard links.
+
+    The content of the paths in `read` has been compared in an earlier pass, and is skipped.
+    """
+    wrong = set(fingerprints.keys() ^ {entry.path for entry in tree.entries})
     first_names: dict[tuple[int, int], bytes] = {}
     with DirectoryCursor(top) as cursor:
         for entry, _, pieces in tree.read(lambda entry, _: entry.path not in read):
             tally.add_entry()
-            if (stamp := stamps.get(entry.path)) is None:
+            if (fingerprint := fingerprints.get(entry.path)) is None:
                 continue
             try:
                 is_same = (
-                    stat.S_IFMT(stamp.mode) == stat.S_IFMT(entry.attributes.mode)
-                    and first_names.setdefault(stamp.identity, entry.path) == (entry.first_name or entry.path)
-                    and (entry.first_name is not None or entry.path in read or _holds(cursor, entry, pieces, tally))
+                    stat.S_IFMT(fingerprint.mode) == stat.S_IFMT(entry.attributes.mode)
+                    and first_names.setdefault(fingerprint.identity, entry.path) == (entry.first_name or entry.path)
+                    and (entry.first_name is not None or entry.path in read or _matches(cursor, entry, pieces, tally))
                 )
             except OSError as error:
                 if error.errno not in _HAS_CHANGED:
@@ -43,6 +47,7 @@ def differences(
 
 
 def other_attributes(tree: StoredTree, items: Items) -> set[bytes]:
+    """The paths whose stored attributes differ from those of the source's item."""
     return {
         path
         for path, _, a, _ in tree.entries
@@ -52,8 +57,9 @@ def other_attributes(tree: StoredTree, items: Items) -> set[bytes]:
     }
 
 
-def _holds(cursor: DirectoryCursor, entry: StoredEntry, pieces: Pieces, tally: Tally) -> bool:
-    a, (directory, name) = entry.attributes, cursor.beside(entry.path)
+def _matches(cursor: DirectoryCursor, entry: StoredEntry, pieces: Pieces, tally: Tally) -> bool:
+    """Whether the file on disk has the entry's content, symlink target or device number."""
+    a, (directory, name) = entry.attributes, cursor.parent_and_name(entry.path)
     if a.target is not None:
         return os.readlink(name, dir_fd=directory) == a.target
     if not stat.S_ISREG(a.mode):

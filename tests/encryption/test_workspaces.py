@@ -218,8 +218,8 @@ def test_bad_keys_and_damage_are_told_apart(site, monkeypatch):
     (scratch / "project").mkdir()
     (scratch / "link").symlink_to(inner := pgfs.create_key(scratch / "project/key"))
     for message, refused in (
-        ("is not that of workspace", lambda: pgfs.mount(scratch / "m", site.name, at="now", key_file=site.wrong)),
-        ("is not that of workspace", lambda: site.open(key_file=site.wrong)),
+        ("is the wrong key for workspace", lambda: pgfs.mount(scratch / "m", site.name, at="now", key_file=site.wrong)),
+        ("is the wrong key for workspace", lambda: site.open(key_file=site.wrong)),
         ("does not hold a pgfs key", lambda: site.open(key_file=scratch / "short")),
         ("in place of its file's name", lambda: site.open(key_file=text)),
         ("needs a key", lambda: pgfs.mount(scratch / "m", new, encrypt=True)),

@@ -183,7 +183,7 @@ def test_init_and_eject_can_be_killed_anywhere(project, scratch, machine, copies
     """Each run starts from what the one before it left."""
     before, original = kept(project), project.with_name(project.name + ".pgfs-original")
     for point in [
-        "call Ingest.take",
+        "call Ingest.add_range",
         "call _batches",
         "return rename_no_replace",
         "call _erase_copy",

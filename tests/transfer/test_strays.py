@@ -1,6 +1,7 @@
 """Programs go on writing to a project's path while init or eject puts something else there."""
 
 import contextlib
+import errno
 import os
 import subprocess
 import sys
@@ -14,7 +15,7 @@ from pgfs.api.transfer import adoption
 from pgfs.api.transfer.adoption import init
 from pgfs.api.transfer.ejection import eject
 from pgfs.errors import PgfsError
-from pgfs.transfer import durable_io
+from pgfs.transfer import durable_io, stray_files
 from tests.support.harness import mounted_paths
 
 pytestmark = pytest.mark.timeout(120)
@@ -112,6 +113,26 @@ def test_eject_takes_the_place_of_strays(project, monkeypatch):
     assert str(stray(project)) in eject(project).warnings[0]
     assert project not in mounted_paths()
     assert (texts(project), texts(stray(project))) == (before | {"notes": "new"}, {"app.log": "a line"})
+
+
+def test_strays_are_kept_where_rename_gives_eexist(tmp_path, monkeypatch):
+    """XFS gives that for a directory that is not empty, where most filesystems give ENOTEMPTY."""
+    copy, path = tmp_path / "copy", tmp_path / "project"
+    copy.mkdir()
+    stray_files.make_bare(path)
+    write(copy, {"file": "ejected"})
+    write(path, {"notes": "stray"})
+    rename = os.rename
+
+    def rename_like_xfs(*arguments):
+        try:
+            rename(*arguments)
+        except OSError as error:
+            raise OSError(errno.EEXIST if error.errno == errno.ENOTEMPTY else error.errno, error.strerror) from None
+
+    monkeypatch.setattr(os, "rename", rename_like_xfs)
+    assert stray_files.replace_bare(copy, path) == []
+    assert texts(path) == {"file": "ejected", "notes": "stray"}
 
 
 def test_a_later_mount_moves_strays_aside_and_says_so(own_machine):

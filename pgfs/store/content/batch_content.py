@@ -1,4 +1,8 @@
-"""Turns a batch's writes and truncations into chunks and rows of blocks."""
+"""Turns the writes and truncations of a batch into rows of `chunk` and `block_version`.
+
+A block's row holds only the slices that one batch wrote. Its *depth* is the number of older rows that a reader must
+also apply. A row of depth 0 *stands alone*: it describes the whole block.
+"""
 
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterator
@@ -16,21 +20,21 @@ from pgfs.store.pg.database import Database
 from pgfs.store.trees import Trees, assemble
 
 MAX_DEPTH = 15
-"""A block with more rows beneath it than this gets a row that stands alone."""
+"""A row that would be deeper than this is written to stand alone, which limits the cost of a read."""
 MAX_SLICES = 512
-"""If that row needed more slices than this, the block is cut into chunks afresh."""
+"""If such a row would need more slices than this, the block's content is cut into new chunks."""
 
 _REMEMBERED_DEPTHS = 20_000
 
 
 class ChunkedBatch:
-    """One batch's chunks and slices, as they are gathered."""
+    """The chunks and slices of one batch. ContentWriter.rows() adds those that need the database."""
 
     def __init__(self, cipher: Cipher, operations: list[Operation]) -> None:
-        """Needs no database, so it can be done while the batch before is committed."""
+        """Cuts the writes into chunks. That needs no database, so it can overlap with the previous batch's commit."""
         self._cipher = cipher
         self.chunks: dict[bytes, Buffer] = {}
-        """As their rows hold them."""
+        """By hash, and already encoded by the cipher."""
         self.slices: defaultdict[BlockKey, list[Slice]] = defaultdict(list)
         self.standing_alone: dict[BlockKey, bool] = {}
         runs: dict[tuple[int, int], list[Operation]] = {}
@@ -45,13 +49,13 @@ class ChunkedBatch:
             self._add_run(run)
 
     def cut(self, data: bytes | bytearray) -> Iterator[tuple[int, bytes]]:
-        """Stores the data as chunks, and yields each one's length and hash."""
+        """Adds the data to `chunks`, and yields the length and hash of each chunk."""
         for digest, piece in self._cipher.pieces(data):
             self.chunks[digest] = self._cipher.encode(digest, piece)
             yield len(piece), digest
 
     def _add_run(self, writes: list[Operation]) -> None:
-        """Writes that follow one another are cut as one, so that chunks do not depend on a program's buffer."""
+        """Cuts consecutive writes as one, so that chunk boundaries do not depend on the size of a program's writes."""
         chunks = self.cut(b"".join([write.data for write in writes]))
         chunk_start = chunk_end = writes[0].offset
         for write in writes:
@@ -68,7 +72,11 @@ class ChunkedBatch:
 
 
 class ContentWriter:
-    """Serves one writer. What it remembers holds only while each batch that it built was committed."""
+    """Builds the content rows of one writer's batches.
+
+    It remembers the depths of the rows that it has built. So it must be replaced if one of its batches is not
+    committed.
+    """
 
     def __init__(self, database: Database, workspace: int) -> None:
         self._database = database
@@ -76,35 +84,36 @@ class ContentWriter:
         self._trees = Trees(database, workspace)
         self._depths: OrderedDict[BlockKey, int] = OrderedDict()
 
-    async def rows(self, view: View, operations: list[Operation], cuts: ChunkedBatch) -> tuple[Rows, Rows]:
-        """The rows of blocks and of chunks, for operations that follow the view."""
+    async def rows(self, view: View, operations: list[Operation], chunked: ChunkedBatch) -> tuple[Rows, Rows]:
+        """Returns the rows of `block_version` and of `chunk`. `view` is the tree just before the operations."""
         for op in operations:
             file = (op.inode, op.attributes.generation)
             if op.data:
                 for block, _, _ in block_spans(op.offset, op.offset + len(op.data)):
-                    # Beyond the end of a file, everything is a hole already.
-                    cuts.standing_alone.setdefault((*file, block), block << BLOCK_BITS >= op.old_size)
+                    # A block beyond the old end of the file was all holes, so its older rows do not matter.
+                    chunked.standing_alone.setdefault((*file, block), block << BLOCK_BITS >= op.old_size)
             elif op.kind == "truncate" and 0 < op.attributes.size < op.old_size:
-                await self._shrink(cuts, op)
+                await self._shrink(chunked, op)
 
-        await self._recall_depths(view, [key for key, alone in cuts.standing_alone.items() if not alone])
-        blocks = [await self._row(view, cuts, key) for key in sorted(cuts.slices)]
+        await self._load_depths(view, [key for key, alone in chunked.standing_alone.items() if not alone])
+        blocks = [await self._row(view, chunked, key) for key in sorted(chunked.slices)]
         while len(self._depths) > _REMEMBERED_DEPTHS:
             self._depths.popitem(last=False)
-        return blocks, [(self._workspace, digest, cuts.chunks[digest]) for digest in sorted(cuts.chunks)]
+        return blocks, [(self._workspace, digest, chunked.chunks[digest]) for digest in sorted(chunked.chunks)]
 
-    async def _shrink(self, cuts: ChunkedBatch, op: Operation) -> None:
+    async def _shrink(self, chunked: ChunkedBatch, op: Operation) -> None:
+        """Covers the content beyond a truncated file's new size with holes."""
         file, size = (op.inode, op.attributes.generation), op.attributes.size
         first = size >> BLOCK_BITS
         written = set(await self._trees.written_blocks(*file, first))
-        written.update(key[2] for key in cuts.standing_alone if key[:2] == file)
+        written.update(key[2] for key in chunked.standing_alone if key[:2] == file)
         for block in written:
             if first <= block < block_count(op.old_size):
                 start = max(size - (block << BLOCK_BITS), 0)
-                cuts.standing_alone.setdefault((*file, block), start == 0)
-                cuts.slices[(*file, block)].append(Slice(op.version, start, BLOCK_SIZE - start, 0, HOLE))
+                chunked.standing_alone.setdefault((*file, block), start == 0)
+                chunked.slices[(*file, block)].append(Slice(op.version, start, BLOCK_SIZE - start, 0, HOLE))
 
-    async def _recall_depths(self, view: View, keys: list[BlockKey]) -> None:
+    async def _load_depths(self, view: View, keys: list[BlockKey]) -> None:
         if unknown := [key for key in keys if key not in self._depths]:
             rows = await self._database.fetch(
                 "select i, g, b, (select count(*) - 1 from pgfs_data.block_rows($1, i, g, b, $2))"
@@ -113,30 +122,31 @@ class ContentWriter:
             )  # fmt: skip
             self._depths.update(((row[0], row[1], row[2]), row[3]) for row in rows)
 
-    async def _row(self, view: View, cuts: ChunkedBatch, key: BlockKey) -> tuple[object, ...]:
-        parts = sorted(cuts.slices[key])
+    async def _row(self, view: View, chunked: ChunkedBatch, key: BlockKey) -> tuple[object, ...]:
+        parts = sorted(chunked.slices[key])
         version = parts[0].version
-        depth = 0 if cuts.standing_alone[key] else self._depths[key] + 1
+        depth = 0 if chunked.standing_alone[key] else self._depths[key] + 1
         if depth > MAX_DEPTH:
-            beneath = await self._flattened(view, cuts, key)
+            beneath = await self._flattened(view, chunked, key)
             parts, depth = [part._replace(version=version) for part in beneath] + parts, 0
         self._depths[key] = depth
         self._depths.move_to_end(key)
         return (self._workspace, depth, *key, version, slices.pack(parts))
 
-    async def _flattened(self, view: View, cuts: ChunkedBatch, key: BlockKey) -> list[Slice]:
+    async def _flattened(self, view: View, chunked: ChunkedBatch, key: BlockKey) -> list[Slice]:
+        """The slices that describe the whole block in `view`, cut into new chunks if there are too many."""
         inode, generation, number = key
         parts = (await self._trees.slices(view, inode, generation, [number]))[number]
-        stretches = 1 + sum(a.start + a.length < b.start for a, b in pairwise(parts))
-        if len(parts) <= max(MAX_SLICES, 2 * stretches):
+        extents = 1 + sum(a.start + a.length < b.start for a, b in pairwise(parts))
+        if len(parts) <= max(MAX_SLICES, 2 * extents):
             return parts
         try:
             block = assemble(parts, await self._trees.chunks({part.chunk for part in parts}))
         except PgfsError:
-            return parts  # old content that is damaged, or in a store that is away, must not hold up new writes
+            return parts  # damaged old content, or an unreachable bucket, must not block new writes
         fresh = []
         for start, end in block.filled:
-            for length, chunk in cuts.cut(block.data[start:end]):
+            for length, chunk in chunked.cut(block.data[start:end]):
                 fresh.append(Slice(0, start, length, 0, chunk))
                 start += length
         return fresh

@@ -1,4 +1,8 @@
-"""The files of this machine's chunk cache, in cache/WORKSPACE/STAMP/. Any of them may be removed at any time."""
+"""The files of the disk cache, in PGFS_HOME/cache/WORKSPACE/STAMP/. disk_cache.py explains entries and stamps.
+
+All mounts of the machine share these files, and any file may be removed at any time. The file cache/lock serializes the
+writers, and holds the number of bytes in use.
+"""
 
 import contextlib
 import os
@@ -26,16 +30,19 @@ def create(workspace_key: str, stamp: str) -> Path:
 
 
 def drop(workspace_key: str, but: str | None = None) -> None:
-    """Removes what is cached of a workspace, or all but what has one stamp. Raises OSError if some is left."""
+    """Removes a workspace's entries, except those with the stamp `but`. Raises OSError if any cannot be removed."""
     directory = top() / workspace_key
-    for doomed in [directory] if but is None else [path for path in _children(directory) if path.name != but]:
+    for outdated in [directory] if but is None else [path for path in _children(directory) if path.name != but]:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            doomed.rename(top() / f"{_TRASH}{os.urandom(8).hex()}")  # after which no mount can add to it
+            outdated.rename(top() / f"{_TRASH}{os.urandom(8).hex()}")  # now no mount can add to it
     _empty_trash()
 
 
 def add(directory: Path, entries: Mapping[str, bytes], limit: int, least_free: int) -> None:
-    """Makes room for them first. It creates no directory, so nothing comes back after drop()."""
+    """Writes the entries that fit, after evicting old ones if need be.
+
+    It never creates `directory`, so a late write cannot bring back content that drop() has removed.
+    """
     with locked(top() / "lock"):
         wanted = sum(_on_disk(len(data)) for data in entries.values())
         used, allowed = used_bytes(), limit
@@ -46,7 +53,7 @@ def add(directory: Path, entries: Mapping[str, bytes], limit: int, least_free: i
             if used + _on_disk(len(data)) <= allowed:
                 used += _on_disk(len(data))
                 fitting[name] = data
-        _note_used(used)  # first, so that a crash leaves it too high, which the next sweep corrects
+        _note_used(used)  # before writing, so a crash leaves the count too high and not too low
         for name, data in fitting.items():
             _write(f"{directory}/draft", data)
             os.rename(f"{directory}/draft", f"{directory}/{name}")
@@ -60,7 +67,7 @@ def give_way(limit: int, least_free: int) -> None:
 
 
 def _sweep(limit: int, least_free: int, wanted: int) -> tuple[int, int]:
-    """Removes what was used longest ago. Returns how much is left, and how much there may be."""
+    """Evicts the least recently used entries. Returns the bytes that remain, and the most that the cache may use."""
     _empty_trash()
     entries = sorted(_entries(), reverse=True)
     used = sum(size for _, size, _ in entries)
@@ -98,7 +105,7 @@ def _children(directory: Path) -> list[Path]:
 
 
 def used_bytes() -> int | None:
-    """At least what the entries take. It counts one that was replaced twice, and those that were dropped."""
+    """An upper bound on the cache's size, or None if unknown. Replaced and dropped entries count until a sweep."""
     try:
         return int((top() / "lock").read_bytes())
     except (OSError, ValueError):

@@ -1,4 +1,4 @@
-"""Fetches chunks as they are stored, from their rows or from their packs, and tells which are there."""
+"""Fetches chunks in their stored form, from their rows or from packs, and checks which chunks exist."""
 
 from collections.abc import Collection
 
@@ -12,7 +12,11 @@ from pgfs.store.pg.database import Connection, Database
 async def fetch(
     source: Database | Connection, workspace: int, hashes: Collection[bytes], view: View | None = None
 ) -> dict[bytes, bytes | None]:
-    """Not decoded or verified yet, and None where one is missing. A view that names them tells thinning from damage."""
+    """Returns the chunks by hash, neither decoded nor verified, with None for each that is missing.
+
+    Pass the `view` that refers to the chunks. If gc has thinned that tree meanwhile, the query then raises an error
+    that says so, and the missing chunks are not mistaken for damage.
+    """
     found: dict[bytes, bytes | None] = {}
     tried: set[PackedChunk] = set()
     wanted = list(hashes)
@@ -27,13 +31,15 @@ async def fetch(
         found |= {row[0]: row[5] for row in rows}
         places = {PackedChunk(*row[:5]) for row in rows if row[1]} - tried
         found |= await packs.read(source, workspace, list(places))
-        # gc may have moved a chunk and deleted its pack since the query. It is missing only if its row stays the same.
+        # gc may have moved a chunk and deleted its old pack since the query. So look each missing chunk up again,
+        # until its row gives a place that has been tried.
         tried |= places
         wanted = [place.hash for place in places if found[place.hash] is None]
     return found
 
 
 async def lacking(source: Database | Connection, workspace: int, hashes: Collection[bytes]) -> set[bytes]:
+    """The hashes that have no row in `chunk`."""
     rows = await source.fetch(
         "select wanted from unnest($2::bytea[]) wanted"
         " where (select true from pgfs_data.chunk where workspace = $1 and hash = wanted) is null",
@@ -45,7 +51,7 @@ async def lacking(source: Database | Connection, workspace: int, hashes: Collect
 async def intact_in_packs(
     database: Database, workspace: int, hashes: Collection[bytes], is_encrypted: bool
 ) -> set[bytes]:
-    """Downloads them: a row does not show that its object is lost or damaged."""
+    """The hashes whose chunks are in packs and undamaged. It downloads them, since their rows cannot show that."""
     rows = await database.fetch(
         f"select c.* from unnest($2::bytea[]) wanted, lateral (select {packs.PLACE} from pgfs_data.chunk"
         " where workspace = $1 and hash = wanted offset 0) c where c.pack is not null",

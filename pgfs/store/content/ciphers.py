@@ -1,4 +1,4 @@
-"""How a workspace's bytes become chunks, and come back. Whatever makes or reads a chunk goes through a Cipher."""
+"""Cuts bytes into chunks, and encodes, decodes and verifies those. Every chunk passes through a Cipher."""
 
 import hashlib
 from collections.abc import Iterator
@@ -16,7 +16,11 @@ CHECKSUM_BYTES = 8
 
 
 class Cipher:
-    """This one is for a workspace that is not encrypted."""
+    """The cipher of an unencrypted workspace, which stores content as it is, under its SHA-256.
+
+    An encrypted workspace has an `encryption.KeyedCipher`, or a LockedCipher if its key is missing. `keyring.cipher()`
+    returns the right one.
+    """
 
     is_encrypted = False
     key: Key | None = None
@@ -25,7 +29,7 @@ class Cipher:
         self._cutter = FastCDC(_USUAL_CHUNK, min_size=_SMALLEST_CHUNK, max_size=_LARGEST_CHUNK, seed=seed)
 
     def pieces(self, data: Buffer) -> Iterator[tuple[bytes, memoryview]]:
-        """The chunks that the data is cut into, each after its hash."""
+        """Cuts the data into chunks, and yields (hash, content) for each."""
         small = len(data) <= _SMALLEST_CHUNK
         for piece in [memoryview(data)] if small else (chunk.data for chunk in self._cutter.cut_buf(data)):
             yield self.hash(piece), piece
@@ -34,29 +38,29 @@ class Cipher:
         return hashlib.sha256(data).digest()
 
     def encode(self, digest: bytes, data: Buffer) -> Buffer:
-        """What the chunk's row holds."""
+        """Returns the chunk's stored form, which goes into `chunk.data`."""
         return data
 
     def decode(self, digest: bytes, stored: bytes | None) -> bytes:
-        """Verified: what comes back is what was written."""
+        """Returns the content of a stored chunk. Raises DamageError if the chunk is missing or was changed."""
         if stored is None or hashlib.sha256(stored).digest() != digest:
             raise damage(digest, stored)
         return stored
 
     def require_key(self) -> None:
-        """For work that should fail before it has begun."""
+        """Raises LockedError if the key is missing. Call it to fail before starting work that will need content."""
 
 
 class LockedCipher(Cipher):
-    """For an encrypted workspace whose key is not at hand. Only what needs content fails."""
+    """The cipher of an encrypted workspace without its key. Any use of content raises LockedError."""
 
     is_encrypted = True
 
-    def __init__(self, error: LockedError, is_mistake: bool) -> None:
+    def __init__(self, error: LockedError, has_bad_key: bool) -> None:
         super().__init__()
         self._error = error
-        self.is_mistake = is_mistake
-        """Something was given as the key, and is not."""
+        self.has_bad_key = has_bad_key
+        """True if a key was given but cannot be used, and False if there is no key."""
 
     def hash(self, data: Buffer) -> NoReturn:
         self.require_key()
@@ -79,19 +83,19 @@ def damage(digest: bytes, stored: bytes | None) -> DamageError:
 
 
 def checksum(digest: bytes, rest: Buffer) -> bytes:
-    """What an encrypted chunk starts with. It lets whoever has no key find damage, though not forgery."""
+    """The first bytes of an encrypted chunk. They reveal damage without the key, but do not prevent forgery."""
     running = hashlib.sha256(digest)
     running.update(rest)
     return running.digest()[:CHECKSUM_BYTES]
 
 
 def length(stored: Buffer, is_encrypted: bool) -> int:
-    """Of the content in a chunk's row. pgfs_data.chunk_length is the same in SQL."""
+    """The length of a stored chunk's content. pgfs_data.chunk_length computes the same in SQL."""
     return int.from_bytes(stored[CHECKSUM_BYTES + 1 : CHECKSUM_BYTES + 5]) if is_encrypted else len(stored)
 
 
 def is_intact(digest: bytes, stored: bytes, is_encrypted: bool) -> bool:
-    """Of a chunk's row, without any key. pgfs_data.is_intact is the same in SQL."""
+    """Checks a stored chunk for damage, without needing a key. pgfs_data.is_intact does the same in SQL."""
     if is_encrypted:
         return stored[:CHECKSUM_BYTES] == checksum(digest, memoryview(stored)[CHECKSUM_BYTES:])
     return hashlib.sha256(stored).digest() == digest

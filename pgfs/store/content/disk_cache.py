@@ -1,9 +1,10 @@
-"""A mount's use of the chunk cache on local disk, which all mounts of this machine share.
+"""Caches chunks on the local disk, so that a mount need not fetch them from a remote server again.
 
-An entry holds the chunks, as they are stored, that one block of one file has had. It is only an offer: the server
-still says which chunks a block consists of, and each is verified against its hash. So no entry is ever stale.
+An *entry* is a file with the chunks, in their stored form, that one block of one file has used. The server still says
+which chunks a block consists of, and each cached chunk is verified against its hash. So an entry cannot be stale.
 
-Entries are kept under a stamp, which names the workspace's latest purge.
+Entries are kept in a directory named by a *stamp*, which identifies the workspace's latest purge. When the stamp
+changes, the older directories are removed, since they may hold purged content.
 """
 
 import asyncio
@@ -43,7 +44,7 @@ _encode, _decode = msgspec.msgpack.encode, msgspec.msgpack.Decoder(Chunks).decod
 
 
 async def drop_outdated(database: Database, branch: Branch) -> None:
-    """Removes what this machine cached before the workspace's latest purge, as far as it can."""
+    """Removes the entries from before the workspace's latest purge. It ignores a failure to remove them."""
     if os.path.exists(cache_files.top() / branch.workspace_key):
         with contextlib.suppress(OSError):
             await _drop_outdated(database, branch)
@@ -51,11 +52,13 @@ async def drop_outdated(database: Database, branch: Branch) -> None:
 
 async def _drop_outdated(database: Database, branch: Branch) -> bytes | None:
     stamp = await _stamp(database, branch)
-    await asyncio.to_thread(cache_files.drop, branch.workspace_key, None if stamp is None else _spelled(stamp))
+    await asyncio.to_thread(cache_files.drop, branch.workspace_key, None if stamp is None else _directory_name(stamp))
     return stamp
 
 
 class DiskCache:
+    """One mount's access to the cache. A thread writes the entries. If the cache fails, reads go to the server."""
+
     def __init__(self, branch: Branch, limit: int, least_free: int) -> None:
         self.counts = DiskCacheCounts()
         self._branch, self._limit, self._least_free = branch, limit, least_free
@@ -63,18 +66,21 @@ class DiskCache:
         self._stamp: bytes | None = None
         self._waiting: dict[Path, dict[str, bytes]] = {}
         self._waiting_bytes = 0
-        self._turn, self._woken, self._closed = threading.Lock(), threading.Event(), threading.Event()
+        self._lock, self._woken, self._closed = threading.Lock(), threading.Event(), threading.Event()
         self._logged: set[type] = set()
         self._writer = threading.Thread(target=self._write, name="cache", daemon=True)
         self._writer.start()
 
     @classmethod
     def of(cls, database: Database, branch: Branch, limits: Limits) -> "DiskCache | None":
-        """None if it is off, as it is by default for the private server, which has the same disk. Open it next."""
+        """Returns None if the cache is off. Otherwise call open() next.
+
+        It is off by default for the private server, whose data is on the same disk anyway.
+        """
         mib = limits.disk_cache_mib
         if mib == 0 or (mib is None and database.dsn.private):
             return None
-        # Well clear of the spool's reserve, and of what a full queue is promised.
+        # Leave ample room for the disk's reserve, and for the spool of a full write queue.
         least_free = (2 * limits.reserve_mib + _QUEUE_ON_DISK * limits.queue_mib) * MIB
         return cls(branch, (mib or DEFAULT_MIB) * MIB, least_free)
 
@@ -82,13 +88,13 @@ class DiskCache:
         await self.follow(database, await _stamp(database, self._branch))
 
     async def follow(self, database: Database, stamp: bytes | None) -> None:
-        """Moves to the stamp that the server has just given, and removes what has another."""
+        """Switches to the stamp that the server has just returned, and removes the entries with other stamps."""
         if stamp is None or stamp == self._stamp:
             return
         self._stamp = self._directory = None
         try:
-            directory = cache_files.create(self._branch.workspace_key, _spelled(stamp))
-            # A purge that this second look misses will find the directory, and remove it.
+            directory = cache_files.create(self._branch.workspace_key, _directory_name(stamp))
+            # Read the stamp again now that the directory exists. Any later purge finds the directory, and removes it.
             latest = await _drop_outdated(database, self._branch)
         except (OSError, PgfsError) as error:
             self.note_failure(error)
@@ -97,11 +103,11 @@ class DiskCache:
                 self._stamp, self._directory = stamp, directory
 
     def read(self, key: BlockKey) -> Chunks:
-        """Not verified."""
+        """The chunks in a block's entry. The caller must verify them."""
         if not self._directory:
             return {}
         try:
-            with open(f"{self._directory}/{_name(key)}", "rb", buffering=0) as file:
+            with open(f"{self._directory}/{_entry_name(key)}", "rb", buffering=0) as file:
                 os.utime(file.fileno())
                 return _decode(file.readall())
         except FileNotFoundError:
@@ -111,11 +117,11 @@ class DiskCache:
             return {}
 
     def keep(self, stamp: bytes, key: BlockKey, chunks: Chunks) -> None:
-        """In the background, or not at all if the disk is behind."""
+        """Queues an entry for writing. It is dropped if too many are waiting, or if `stamp` is not the current one."""
         if stamp == self._stamp and self._directory and self._waiting_bytes < _WAITING_BYTES:
             entry = _encode(chunks)
-            with self._turn:
-                self._waiting.setdefault(self._directory, {})[_name(key)] = entry
+            with self._lock:
+                self._waiting.setdefault(self._directory, {})[_entry_name(key)] = entry
                 self._waiting_bytes += len(entry) + _WAITING_OVERHEAD
             self._woken.set()
 
@@ -133,14 +139,14 @@ class DiskCache:
         self._write_waiting()
 
     def _write_waiting(self) -> None:
-        with self._turn:
+        with self._lock:
             waiting, self._waiting, self._waiting_bytes = self._waiting, {}, 0
         try:
             if (directory := self._directory) and directory in waiting:
                 cache_files.add(directory, waiting[directory], self._limit, self._least_free)
             else:
                 cache_files.give_way(self._limit, self._least_free)
-        except FileNotFoundError:  # it was dropped
+        except FileNotFoundError:  # the directory was removed, as by a purge
             self._stamp = None
         except OSError as error:
             self.note_failure(error)
@@ -153,7 +159,7 @@ class DiskCache:
 
 
 class Offer:
-    """What the cache has for the blocks of one read."""
+    """The cached chunks for the blocks of one read."""
 
     def __init__(self, cache: DiskCache, keys: Sequence[BlockKey]) -> None:
         self._cache, self._keys = cache, keys
@@ -165,7 +171,7 @@ class Offer:
         return list(self._chunks)
 
     def take(self, needed: set[bytes], cipher: Cipher) -> Chunks:
-        """Decoded and verified."""
+        """Returns the needed chunks that are cached and intact, decoded."""
         counts, found = self._cache.counts, {}
         for digest in needed & self._chunks.keys():
             try:
@@ -179,25 +185,28 @@ class Offer:
         return found
 
     def complete(self, stamp: bytes, fetched: Mapping[bytes, bytes | None], named: Iterable[tuple[int, bytes]]) -> None:
-        """Keeps what was fetched. `named` has the chunks of each block, after the block's place among the keys."""
+        """Adds the chunks that were fetched from the server to their blocks' entries.
+
+        `named` has (index of the block in `keys`, hash) for each chunk that a block refers to.
+        """
         if not (new := {digest: data for digest, data in fetched.items() if data is not None}):
             return
         self._cache.counts.fetched_bytes += sum(map(len, new.values()))
-        at_hand, wanted = self._chunks | new, defaultdict[int, Chunks](dict)
+        available, wanted = self._chunks | new, defaultdict[int, Chunks](dict)
         for index, digest in named:
-            if digest in at_hand:
-                wanted[index][digest] = at_hand[digest]
+            if digest in available:
+                wanted[index][digest] = available[digest]
         for index, entry in wanted.items():
             earlier, size = self._entries[index], sum(map(len, entry.values()))
             if entry.keys() - earlier.keys() or entry.keys() & self._damaged:
-                for digest, data in earlier.items():  # a fork, or the past, may need them
+                for digest, data in earlier.items():  # another branch or an older version may need them
                     if digest not in entry and (size := size + len(data)) <= _ENTRY_BYTES:
                         entry[digest] = data
                 self._cache.keep(stamp, self._keys[index], entry)
 
 
 async def _stamp(database: Database, branch: Branch) -> bytes | None:
-    """None if the workspace is deleted."""
+    """The workspace's current stamp, or None if the workspace is deleted."""
     stamp: bytes | None = await database.value(
         f"select {STAMP} from pgfs_data.workspace where id = $1 and uuid = $2 and deleted_at is null",
         branch.workspace_id,
@@ -206,9 +215,9 @@ async def _stamp(database: Database, branch: Branch) -> bytes | None:
     return stamp
 
 
-def _spelled(stamp: bytes) -> str:
+def _directory_name(stamp: bytes) -> str:
     return stamp[:16].hex() or "unpurged"
 
 
-def _name(key: BlockKey) -> str:
+def _entry_name(key: BlockKey) -> str:
     return "-".join(map(str, key))

@@ -24,26 +24,32 @@ _LEAST_PADDING_STEP = 32
 
 
 def key_check(key: Key, workspace: UUID) -> bytes:
-    """It carries its salt, so that a copy of the workspace under another UUID opens with the same key."""
+    """The value of `workspace.key_check`, which tells whether a key is the right one.
+
+    It includes its salt, so a copy of the workspace under another UUID still opens with the same key.
+    """
     return workspace.bytes + _derive(key, workspace.bytes, b"check")
 
 
 def fits(key: Key, check: bytes) -> bool:
+    """Whether `check` was made with this key."""
     return hmac.compare_digest(check[_SALT_BYTES:], _derive(key, check[:_SALT_BYTES], b"check"))
 
 
 class KeyedCipher(Cipher):
+    """Names each chunk by an HMAC, and stores it compressed, padded and encrypted with AES-GCM."""
+
     is_encrypted = True
 
     def __init__(self, key: Key, check: bytes) -> None:
         salt = check[:_SALT_BYTES]
-        # With the usual boundaries, the lengths of a file's chunks would be a fingerprint that anyone can compute.
+        # Chunk boundaries depend on the key. Otherwise anyone could recognize a known file by its chunks' lengths.
         super().__init__(seed=int.from_bytes(_derive(key, salt, b"boundaries")[:8]) >> 1)
         self.key = key
-        self._naming, self._hiding = _derive(key, salt, b"hash"), _derive(key, salt, b"content")
+        self._hash_key, self._content_key = _derive(key, salt, b"hash"), _derive(key, salt, b"content")
 
     def hash(self, data: Buffer) -> bytes:
-        return hmac.digest(self._naming, data, "sha256")
+        return hmac.digest(self._hash_key, data, "sha256")
 
     def encode(self, digest: bytes, data: Buffer) -> bytes:
         packed = zstd.compress(data, _LEVEL)
@@ -66,8 +72,8 @@ class KeyedCipher(Cipher):
         return zstd.decompress(marked[:-1]) if marked.endswith(_COMPRESSED) else marked[:-1]
 
     def _aead(self, digest: bytes) -> AESGCM:
-        """A key for each chunk, so that random nonces do not collide however much a workspace holds."""
-        return AESGCM(hmac.digest(self._hiding, digest, "sha256"))
+        """Each chunk has its own key, so random nonces cannot collide, however many chunks a workspace has."""
+        return AESGCM(hmac.digest(self._content_key, digest, "sha256"))
 
 
 def _derive(key: Key, salt: bytes, purpose: bytes) -> bytes:
@@ -75,5 +81,8 @@ def _derive(key: Key, salt: bytes, purpose: bytes) -> bytes:
 
 
 def _padding(length: int) -> int:
-    """Leaves five significant bits, which blurs how well the content compressed and costs at most a sixteenth."""
+    """The number of bytes that round `length` up to five significant bits, and to a multiple of 32.
+
+    That hides exactly how well the content compressed. Beyond 512 bytes, it adds at most a sixteenth.
+    """
     return -length % max(1 << max(length.bit_length() - 5, 0), _LEAST_PADDING_STEP)

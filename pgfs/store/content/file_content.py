@@ -1,4 +1,4 @@
-"""Whole files as slices of chunks: reads them, and cuts new ones, many at a time."""
+"""Reads and stores the content of whole files, many at a time, for commands that work without a mount."""
 
 import asyncio
 from collections import defaultdict
@@ -17,7 +17,7 @@ from pgfs.store.pg.database import Database
 from pgfs.store.trees import Trees, assemble
 
 Body = dict[int, list[Slice]]
-"""The visible slices of each block that has any. The rest of the file is holes."""
+"""A file's content: the visible slices of each block, by block number. Bytes that no slice covers are holes."""
 
 _FILES_PER_QUERY = 2000
 _BLOCKS_PER_READ = 8
@@ -25,7 +25,7 @@ _BYTES_PER_QUERY = 16 << 20
 
 
 def cut(cipher: Cipher, data: Buffer, offset: int, body: Body, chunks: dict[bytes, Buffer]) -> None:
-    """Adds bytes at an offset to the end of a body, and their chunks to those that are to be stored."""
+    """Cuts `data` into chunks, appends their slices to `body` at `offset`, and adds them to `chunks` for storing."""
     for digest, piece in cipher.pieces(data) if data else ():
         chunks[digest], skip = piece, 0
         for block, start, end in block_spans(offset, offset + len(piece)):
@@ -35,7 +35,7 @@ def cut(cipher: Cipher, data: Buffer, offset: int, body: Body, chunks: dict[byte
 
 
 def has_lost(body: Body | None) -> bool:
-    """Whether gc has taken some of its content."""
+    """Whether gc has thinned some of the file's content."""
     return any(slices.is_lost(part.chunk) for parts in (body or {}).values() for part in parts)
 
 
@@ -46,7 +46,7 @@ class FileContent:
         self._trees = Trees(database, workspace)
 
     async def load(self, view: View, files: Sequence[tuple[int, Attributes]]) -> list[Body]:
-        """Their slices have version 0, so equal bodies hold equal bytes."""
+        """Returns the body of each (inode, attributes). Versions are set to 0, so bodies can be compared with ==."""
         layers: defaultdict[tuple[int, int], list[Slice]] = defaultdict(list)
         wanted = list({inode: (inode, a.generation, block_count(a.size)) for inode, a in files if a.allocated}.values())
         for first in range(0, len(wanted), _FILES_PER_QUERY):
@@ -74,7 +74,7 @@ class FileContent:
         return [bodies[inode] for inode, _ in files]
 
     async def read(self, files: Sequence[tuple[Body, int]], unstored: Mapping[bytes, Buffer] = {}) -> list[bytes]:
-        """Takes each body with its file's size. All of it is held in memory at once."""
+        """Returns the whole content of each (body, size). `unstored` has chunks that are not in the database yet."""
         named = {part.chunk for body, _ in files for parts in body.values() for part in parts}
         chunks = {digest: bytes(unstored[digest]) for digest in named if digest in unstored}
         needed = list(named - chunks.keys())
@@ -83,7 +83,7 @@ class FileContent:
         return [b"".join([_block(body, size, n, chunks) for n in range(block_count(size))]) for body, size in files]
 
     async def stream(self, body: Body, size: int) -> AsyncIterator[bytes]:
-        """A block at a time."""
+        """Yields the file's content, one block at a time."""
         for first in range(0, block_count(size), _BLOCKS_PER_READ):
             numbers = range(first, min(first + _BLOCKS_PER_READ, block_count(size)))
             chunks = await self._trees.chunks({part.chunk for n in numbers for part in body.get(n, ())})
@@ -91,12 +91,15 @@ class FileContent:
                 yield bytes(_block(body, size, number, chunks))
 
     async def store(self, chunks: Mapping[bytes, Buffer], are_large: bool = False) -> None:
-        """A chunk that nothing refers to yet changes no tree, so this needs no lease. Large files' go to the bucket."""
+        """Encodes and stores chunks. With `are_large`, they go to the workspace's bucket if it has one.
+
+        This needs no lease, because a chunk that no row refers to changes no tree.
+        """
         if chunks and (cipher := await keyring.cipher(self._database, self._workspace)).is_encrypted:
             chunks = await asyncio.to_thread(_encoded, cipher, chunks)
         if chunks and are_large:
             chunks = await uploads.offload(self._database, self._workspace, chunks)
-        # In order, so that two writers of the same chunks cannot deadlock.
+        # Insert in hash order, so that two writers of the same chunks cannot deadlock.
         waiting = sorted(chunks, reverse=True)
         while waiting:
             hashes: list[bytes] = []

@@ -1,4 +1,4 @@
-"""Keys: their text, their files, and where this machine finds them. No message here may quote a key."""
+"""Creates, parses and finds encryption keys. No message here may quote a key."""
 
 import os
 import re
@@ -18,27 +18,28 @@ _PREFIX = "pgfs-key-"
 _TEXT = re.compile(_PREFIX + "([0-9a-f]{64})")
 _SECRET_BYTES = 32
 _MOST_FILE_BYTES = 4096
-_PASSING_PLACES = ("/dev/fd/", "/dev/stdin", "/proc/")
+_TRANSIENT_PATHS = ("/dev/fd/", "/dev/stdin", "/proc/")
 
 
 class Key(msgspec.Struct, frozen=True):
     secret: bytes
     source: str
-    """Where it came from, for people."""
+    """The name of the file or variable that the key came from, for messages."""
     file: bytes | None = None
-    """Where it can be read again."""
+    """The file from which the key can be read again. None for a pipe or a variable."""
 
     def __repr__(self) -> str:
         return f"<the key in {self.source}>"
 
 
 def require_library() -> None:
-    """Call it before importing store.encryption."""
+    """Call this before importing `encryption`, which needs an optional package."""
     with extras.needing("encryption"):
         import cryptography.hazmat.primitives.ciphers.aead  # noqa: F401
 
 
 def file_named(name: str | os.PathLike[str], start: str | os.PathLike[str] = ".") -> Path:
+    """The absolute path of a key file. It refuses a name that is itself a key, so that no message shows the key."""
     if _TEXT.search(os.fspath(name)):
         raise UsageError("A key was given in place of its file's name.", f"name the file, or put the key in {KEY}")
     if not os.fspath(name) or "\0" in os.fspath(name):
@@ -47,7 +48,7 @@ def file_named(name: str | os.PathLike[str], start: str | os.PathLike[str] = "."
 
 
 def create(file: Path) -> None:
-    """On disk when this returns: nothing may be encrypted with a key that a crash can take."""
+    """Writes a new key file, and syncs it. A crash must not lose a key that content was encrypted with."""
     try:
         local_files.create(file, f"{_PREFIX}{os.urandom(_SECRET_BYTES).hex()}\n".encode())
         local_files.sync_names(file.parent)
@@ -65,8 +66,8 @@ def read(file: Path) -> Key:
     except OSError as error:
         hint = f"put the key back there, or set {KEY_FILE} to where it is"
         raise LockedError(f"Cannot read the key file {file}: {error.strerror}.", hint) from None
-    lasts = file.is_file() and not str(file).startswith(_PASSING_PLACES)
-    return _parse(text, paths.as_text(os.fsencode(file)), os.fsencode(file) if lasts else None)
+    is_lasting = file.is_file() and not str(file).startswith(_TRANSIENT_PATHS)
+    return _parse(text, paths.as_text(os.fsencode(file)), os.fsencode(file) if is_lasting else None)
 
 
 def from_environment() -> Key | None:
@@ -76,23 +77,25 @@ def from_environment() -> Key | None:
 
 
 def remember(workspace_uuid: str, key: Key) -> None:
-    """Notes that the workspace is encrypted, and the path of its key, if that has one. Never the key."""
+    """Records that the workspace is encrypted, and the path of its key file if there is one, but never the key."""
     if is_known(workspace_uuid) and key.file in (None, _note(workspace_uuid).read_bytes()):
         return
     local_files.replace(config.private_directory("keys") / workspace_uuid, key.file or b"")
 
 
 def is_known(workspace_uuid: str) -> bool:
-    """Whether it was encrypted when it was mounted here."""
+    """Whether this machine has recorded that the workspace is encrypted."""
     return os.path.exists(_note(workspace_uuid))
 
 
 def remembered(workspace_uuid: str) -> Path | None:
+    """The path of the workspace's key file, if this machine has recorded one."""
     spelled = _note(workspace_uuid).read_bytes() if is_known(workspace_uuid) else b""
     return Path(os.fsdecode(spelled)) if spelled else None
 
 
 def forgetting_command(workspace_uuid: str) -> str:
+    """The shell command that deletes this machine's record of the workspace."""
     return f"rm {quote(str(_note(workspace_uuid)))}"
 
 

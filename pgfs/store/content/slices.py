@@ -1,4 +1,4 @@
-"""Slices: which part of which chunk lies where in a block."""
+"""Slices, and their packed form in `block_version.slices`. A slice maps a range of a block to a range of a chunk."""
 
 import struct
 from collections.abc import Iterable
@@ -9,6 +9,7 @@ from pgfs.errors import ThinnedError
 from pgfs.model.ranges import Ranges
 
 HOLE = bytes(32)
+"""A slice with this in place of a chunk's hash reads as zeros."""
 _LOST = b"\xff" * 16
 _PACKED = struct.Struct(">IIII32s")
 PACKED_BYTES = _PACKED.size
@@ -17,14 +18,18 @@ PACKED_BYTES = _PACKED.size
 class Slice(NamedTuple):
     version: int
     start: int
+    """The offset in the block."""
     length: int
     skip: int
-    """Where in the chunk it begins."""
+    """The offset in the chunk."""
     chunk: bytes
 
 
 def lost(chunk: bytes) -> bytes:
-    """Stands for a chunk that gc took from a file which is still there. Equal chunks stay equal."""
+    """The marker that replaces a chunk's hash when gc thins a file's content but keeps the file.
+
+    It includes half of the hash, so thinned files can still be compared.
+    """
     return chunk if is_lost(chunk) else _LOST + chunk[: len(_LOST)]
 
 
@@ -33,6 +38,7 @@ def is_lost(chunk: bytes) -> bool:
 
 
 def thinned(path: str, hint: str = "pgfs retention shows the rules") -> ThinnedError:
+    """The error for reading a file whose content gc has thinned."""
     return ThinnedError(f"gc has thinned the content that {path} had then, by a rule for its path.", hint)
 
 
@@ -42,7 +48,7 @@ def pack(slices: list[Slice], row_version: int | None = None) -> bytes:
 
 
 def pack_as_one(slices: list[Slice]) -> bytes:
-    """All with the version of their row."""
+    """Like pack(), but gives every slice the version of its row."""
     return b"".join([_PACKED.pack(0, *part[1:]) for part in slices])
 
 
@@ -51,7 +57,7 @@ def unpack(row_version: int, packed: bytes) -> list[Slice]:
 
 
 def visible(oldest_first: list[Slice]) -> list[Slice]:
-    """The parts that nothing newer covers, by position and without holes."""
+    """The parts of the slices that no newer slice covers, in order of position and without holes."""
     if all(a.start + a.length <= b.start for a, b in pairwise(oldest_first)):
         return _joined([part for part in oldest_first if part.chunk != HOLE])
     covered, parts = Ranges(), []
@@ -64,6 +70,7 @@ def visible(oldest_first: list[Slice]) -> list[Slice]:
 
 
 def _joined(parts: Iterable[Slice]) -> list[Slice]:
+    """Merges neighbouring slices that are also neighbours in the same chunk."""
     joined: list[Slice] = []
     for part in parts:
         if (

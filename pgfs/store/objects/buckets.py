@@ -1,4 +1,4 @@
-"""A workspace's bucket, as its row describes it."""
+"""A workspace's object storage setting: where its objects are, and how they are named."""
 
 import contextlib
 import os
@@ -13,15 +13,20 @@ from pgfs.store.pg.database import Connection, Database
 from pgfs.store.pg.snapshots import Snapshot
 
 OBJECTS_LOCK = 1885824630
+"""An advisory lock for each workspace. Holding it shared keeps the workspace's objects from being deleted."""
 TRIAL = "trial-"
+"""The names of the objects that probe() writes start with this."""
 COLUMNS = "b.url, b.endpoint, b.region, b.threshold, b.folder, pgfs_data.is_encrypted(b.workspace)"
 
 
 class BucketLocation(NamedTuple):
+    """A workspace's row in `bucket`. COLUMNS selects its fields."""
+
     url: str
     endpoint: str | None
     region: str | None
     threshold: int | None
+    """Files of at least this size go to the bucket. None if no new content goes there."""
     folder: UUID
     is_encrypted: bool
 
@@ -31,7 +36,7 @@ class BucketLocation(NamedTuple):
 
     @property
     def prefix(self) -> str:
-        """Of all the workspace's keys."""
+        """The start of the keys of all the workspace's objects."""
         return "/".join([*self.url.split("/")[3:], self.folder.hex, ""])
 
     def trial_key(self) -> str:
@@ -49,9 +54,9 @@ async def load(source: Database | Connection, workspace: int) -> BucketLocation 
     return BucketLocation(*rows[0]) if rows else None
 
 
-async def probe(site: BucketLocation) -> None:
-    """Raises unless objects can be written, read in part, listed and deleted."""
-    store, key, data = site.store, site.trial_key(), os.urandom(64)
+async def probe(location: BucketLocation) -> None:
+    """Raises unless a test object can be written, read in part, listed and deleted."""
+    store, key, data = location.store, location.trial_key(), os.urandom(64)
     await store.put(key, data)
     try:
         works = await store.get(key, 8, 24) == data[8:24] and (await store.sizes(key)).get(key) == len(data)
@@ -62,14 +67,17 @@ async def probe(site: BucketLocation) -> None:
     await store.delete(key)
     if not works:
         raise PgfsError(
-            f"{site.url} did not give back what was just written to it.",
-            "use a store that serves ranges, and lists an object as soon as it has it",
+            f"{location.url} did not return a test object that was just written to it.",
+            "use object storage that supports range requests, and lists new objects at once",
         )
 
 
 @contextlib.asynccontextmanager
 async def keeping_objects(database: Database, workspace: int) -> AsyncIterator[None]:
-    """No object is deleted meanwhile. Enter it before taking a snapshot, which will not see chunks move."""
+    """Keeps the workspace's objects from being deleted during the block.
+
+    Enter it before taking a snapshot. The snapshot goes on reading the old packs, even if gc moves their chunks.
+    """
     if not await load(database, workspace):
         yield
         return

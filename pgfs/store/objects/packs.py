@@ -1,4 +1,4 @@
-"""Packs: objects that hold chunks one after another. docs/internals/storage.md gives the format."""
+"""Builds, uploads and reads packs: objects that hold many chunks. docs/internals/storage.md gives the format."""
 
 import asyncio
 import contextlib
@@ -19,28 +19,32 @@ T = TypeVar("T")
 
 PACK_BYTES = 8 << 20
 PLACE = "hash, pack, start, size, length"
-"""The columns of a chunk that make a Place."""
+"""The columns of `chunk` that make up a PackedChunk."""
 ALL_PLACES = f"select {PLACE} from pgfs_data.chunk where workspace = $1 and pack is not null order by pack, start"
 PLACES_PER_READ = 512
-"""For those who read them all: at most 32 MiB."""
+"""How many rows of ALL_PLACES to pass to read() at a time. Their chunks take at most 32 MiB."""
 _GAP_BYTES = 256 << 10
-"""Reading over this much is quicker than another request."""
+"""Downloading this many unwanted bytes between two chunks is quicker than a second request."""
 _LEVEL = 1
 
 _failed: set[BucketLocation] = set()
-"""Where the last upload failed."""
+"""The buckets whose last upload failed."""
 
 
 class PackedChunk(NamedTuple):
+    """The place of a chunk in a pack."""
+
     hash: bytes
     pack: UUID
     start: int
     size: int
+    """The bytes that it takes in the pack."""
     length: int
+    """The length of its content."""
 
 
 class UploadedPack(NamedTuple):
-    """A pack that the store has, and no chunk names yet."""
+    """A pack that has been uploaded. No chunk may refer to it before confirm() has succeeded."""
 
     id: UUID
     places: list[PackedChunk]
@@ -55,47 +59,51 @@ class UploadedPack(NamedTuple):
 
 
 SENT = f"unnest($2::bytea[], $3::uuid[], $4::integer[], $5::integer[], $6::integer[]) sent({PLACE})"
-"""Takes Sent.columns."""
+"""An SQL table of a pack's chunks. Pass UploadedPack.columns as $2 to $6."""
 
 
 def split_into_packs(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
-    """In order, as many at a time as make a pack."""
-    share, size = list[T](), 0
+    """Splits the items, in order, into groups of about PACK_BYTES."""
+    group, size = list[T](), 0
     for item in items:
-        share.append(item)
+        group.append(item)
         if (size := size + size_of(item)) >= PACK_BYTES:
-            yield share
-            share, size = [], 0
-    if share:
-        yield share
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
 
 
 async def send(
-    database: Database, workspace: int, site: BucketLocation, chunks: Mapping[bytes, Buffer]
+    database: Database, workspace: int, location: BucketLocation, chunks: Mapping[bytes, Buffer]
 ) -> UploadedPack | None:
-    """Takes them as rows would hold them. None if the workspace's setting is no longer that."""
-    if site in _failed:  # so that the retries of an outage do not each leave a row
-        await buckets.probe(site)
-    sent, data = await asyncio.to_thread(_build, chunks, site.is_encrypted)
+    """Announces a pack of these encoded chunks, and uploads it. Returns None if the bucket setting has changed."""
+    if location in _failed:  # probe first, or each retry during an outage would leave a row in `pack`
+        await buckets.probe(location)
+    sent, data = await asyncio.to_thread(_build, chunks, location.is_encrypted)
     async with database.transaction() as connection:
-        await connection.execute("select pgfs_data.keep_chunks($1)", workspace)  # a change of the setting waits
-        if await buckets.load(connection, workspace) != site:
+        # This lock also makes a change of the bucket setting wait for the transaction.
+        await connection.execute("select pgfs_data.keep_chunks($1)", workspace)
+        if await buckets.load(connection, workspace) != location:
             return None
         origin = await connection.fetchval(
             "insert into pgfs_data.pack (workspace, id, size) values ($1, $2, $3) returning origin",
             workspace, sent.id, len(data),
         )  # fmt: skip
     try:
-        await site.store.put(site.key(origin, sent.id), data)
+        await location.store.put(location.key(origin, sent.id), data)
     except PgfsError:
-        _failed.add(site)
+        _failed.add(location)
         raise
-    _failed.discard(site)
+    _failed.discard(location)
     return sent
 
 
 async def confirm(connection: Connection, workspace: int, sent: UploadedPack) -> bool:
-    """Call in the transaction that makes chunks name it. False if gc has given it up, and may have deleted it."""
+    """Marks the pack as stored. Call it in the transaction that makes chunks refer to the pack.
+
+    It returns False if gc has declared the upload abandoned. The object may be deleted then, and must not be used.
+    """
     await connection.execute("select pgfs_data.keep_chunks($1)", workspace)
     query = "update pgfs_data.pack set state = 'stored' where workspace = $1 and id = $2 and state = 'announced'"
     return bool(await connection.fetchval(f"{query} returning true", workspace, sent.id))
@@ -104,7 +112,7 @@ async def confirm(connection: Connection, workspace: int, sent: UploadedPack) ->
 async def read(
     source: Database | Connection, workspace: int, places: Sequence[PackedChunk]
 ) -> dict[bytes, bytes | None]:
-    """As rows would hold them, and not verified. None where the object is gone."""
+    """Downloads chunks, and returns them in their stored form, unverified. A chunk whose object is gone is None."""
     found: dict[bytes, bytes | None] = dict.fromkeys(place.hash for place in places)
     if not places:
         return found
@@ -116,20 +124,22 @@ async def read(
     )  # fmt: skip
     if not rows:
         return found
-    site, origins = BucketLocation(*rows[0][2:]), {row[0]: row[1] for row in rows}
+    location, origins = BucketLocation(*rows[0][2:]), {row[0]: row[1] for row in rows}
 
     async def take(run: list[PackedChunk]) -> None:
         pack, first, end = run[0].pack, run[0].start, max(place.start + place.size for place in run)
-        if (data := await site.store.get(site.key(origins[pack], pack), first, end)) is not None:
+        if (data := await location.store.get(location.key(origins[pack], pack), first, end)) is not None:
             for digest, _, start, size, length in run:
-                found[digest] = _unpacked(data[start - first : start - first + size], size, length, site.is_encrypted)
+                found[digest] = _unpacked(
+                    data[start - first : start - first + size], size, length, location.is_encrypted
+                )
 
     await s3.run_concurrently(map(take, _runs(place for place in places if place.pack in origins)))
     return found
 
 
 def _runs(places: Iterable[PackedChunk]) -> Iterator[list[PackedChunk]]:
-    """Those that one request reads."""
+    """Groups the chunks that lie close enough together in one pack to be read by one request."""
     for _, own in groupby(sorted(places, key=lambda place: place[1:]), lambda place: place.pack):
         run: list[PackedChunk] = []
         for place in own:
@@ -141,7 +151,7 @@ def _runs(places: Iterable[PackedChunk]) -> Iterator[list[PackedChunk]]:
 
 
 def _build(chunks: Mapping[bytes, Buffer], is_encrypted: bool) -> tuple[UploadedPack, bytes]:
-    from pgfs.store.content.zstandard import zstd  # most workspaces do without it
+    from pgfs.store.content.zstandard import zstd  # imported late, since most workspaces have no bucket
 
     sent, pieces, start = UploadedPack(uuid.uuid4(), []), [], 0
     for digest, stored in chunks.items():
@@ -153,7 +163,7 @@ def _build(chunks: Mapping[bytes, Buffer], is_encrypted: bool) -> tuple[Uploaded
 
 
 def _unpacked(piece: bytes, size: int, length: int, is_encrypted: bool) -> bytes:
-    """What is damaged comes back as it is, and fails its hash."""
+    """Decompresses a chunk of a pack. Damaged data is returned as it is, and fails the caller's hash check."""
     from pgfs.store.content.zstandard import zstd
 
     if not is_encrypted and size < length:

@@ -1,4 +1,4 @@
-"""Requests to S3-compatible storage, and its failures in words. The only importer of botocore, which is optional."""
+"""The S3 client, and the translation of its errors. This is the only importer of botocore, which is optional."""
 
 import asyncio
 import base64
@@ -19,44 +19,46 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _REQUESTS_AT_ONCE = 8
-_CONNECT_SECONDS, _SILENT_SECONDS, _ATTEMPTS = 3, 10, 3
-_PASSING_CODES = ("RequestTimeout", "SlowDown", "BadDigest", "IncompleteBody", "OperationAborted")
-_HOW = "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY or AWS_PROFILE, or write ~/.aws/credentials"
+_CONNECT_SECONDS, _READ_SECONDS, _ATTEMPTS = 3, 10, 3
+_TRANSIENT_CODES = ("RequestTimeout", "SlowDown", "BadDigest", "IncompleteBody", "OperationAborted")
+_CREDENTIALS_HINT = "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY or AWS_PROFILE, or write ~/.aws/credentials"
 
 
 class NoBucketError(PgfsError):
-    """The store answers, and has no such bucket."""
+    """The storage service is reachable, but the bucket does not exist."""
 
 
 class Version(NamedTuple):
+    """One version of an object, in a bucket with versioning."""
+
     key: str
     id: str
     is_current: bool
-    """False for an older one, and for the mark of a deletion."""
+    """False for an older version, and for a delete marker."""
 
 
 class S3Bucket:
-    """One bucket. Keys are whole: they include the URL's prefix."""
+    """The client of one bucket. Its methods take full keys, which include the prefix from the bucket's URL."""
 
     def __init__(self, name: str, endpoint: str | None, region: str | None) -> None:
         self._name, self._endpoint, self._region = name, endpoint, region
         self._described = f"s3://{name}" + f" at {endpoint}" * bool(endpoint)
         self._client: Any = None
-        self._making = threading.Lock()
+        self._client_lock = threading.Lock()
         self._slots = threading.Semaphore(_REQUESTS_AT_ONCE)
         self._problem: str | None = None
 
     async def put(self, key: str, data: bytes) -> None:
-        """When it returns, the store has vouched for those bytes."""
+        """Uploads an object with its MD5, so that the service rejects data that was damaged on the way."""
 
         def request(client: Any) -> None:
             digest = base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
             client.put_object(Bucket=self._name, Key=key, Body=data, ContentMD5=digest)
 
-        await self._ask("write to", request)
+        await self._request("write to", request)
 
     async def get(self, key: str, start: int, end: int) -> bytes | None:
-        """None if there is no such object, and less than was asked for if it is too short."""
+        """Reads a range of an object. It returns None if the object is missing, and fewer bytes if it is too short."""
 
         def request(client: Any) -> bytes | None:
             try:
@@ -68,19 +70,19 @@ class S3Bucket:
             with contextlib.closing(body):
                 return bytes(body.read())
 
-        return await self._ask("read from", request)
+        return await self._request("read from", request)
 
     async def sizes(self, prefix: str) -> dict[str, int]:
-        """Of all objects whose keys start so."""
+        """The size of each object whose key starts with `prefix`."""
 
         def request(client: Any) -> dict[str, int]:
             pages = client.get_paginator("list_objects_v2").paginate(Bucket=self._name, Prefix=prefix)
             return {each["Key"]: each["Size"] for page in pages for each in page.get("Contents", ())}
 
-        return await self._ask("list", request)
+        return await self._request("list", request)
 
     async def versions(self, prefix: str) -> list[Version]:
-        """A bucket with versioning keeps what was deleted. A store that cannot list versions may give none."""
+        """Lists all versions, including those of deleted objects. It is empty if the service cannot list versions."""
 
         def request(client: Any) -> list[Version]:
             try:
@@ -98,15 +100,15 @@ class S3Bucket:
                     raise
                 return []
 
-        return await self._ask("list the versions in", request)
+        return await self._request("list the versions in", request)
 
     async def delete(self, key: str, version: str | None = None) -> None:
-        """One at a time, since stores disagree on the checksum that a request for many must have."""
+        """Deletes one object. There is no bulk delete, because services disagree on the checksum that it needs."""
         which = {"VersionId": version} if version else {}
-        await self._ask("delete from", lambda client: client.delete_object(Bucket=self._name, Key=key, **which))
+        await self._request("delete from", lambda client: client.delete_object(Bucket=self._name, Key=key, **which))
 
-    async def _ask(self, verb: str, request: Callable[[Any], T]) -> T:
-        """In a thread that does not keep the process from ending, as an executor's would."""
+    async def _request(self, verb: str, request: Callable[[Any], T]) -> T:
+        """Runs a request in a daemon thread. An executor's thread would keep the process from exiting."""
         future: Future[T] = Future()
 
         def run() -> None:
@@ -122,23 +124,23 @@ class S3Bucket:
 
     def _attempt(self, verb: str, request: Callable[[Any], T]) -> T:
         try:
-            with self._making:
+            with self._client_lock:
                 client = self._client = self._client or _connect(self._endpoint, self._region)
             result = request(client)
         except Exception as error:
             if not (failure := error if isinstance(error, PgfsError) else self._translate(verb, error)):
                 raise
             if not isinstance(failure, UnavailableError):
-                self._client = None  # the next one reads the credentials again
+                self._client = None  # a new client reads the credentials again
             if self._problem != failure.cause:
-                log.info("%s", failure.cause)  # a mount's readers retry, and would not say why they wait
+                log.info("%s", failure.cause)  # a mount retries silently, so only the log shows why it waits
             self._problem = failure.cause
             raise failure from None
         self._problem = None
         return result
 
     def _translate(self, verb: str, error: Exception) -> PgfsError | None:
-        """No message of the store's or the library's is repeated, since some quote credentials."""
+        """Never repeats a message from the service or from botocore, since some of those quote credentials."""
         import urllib3
         from botocore import exceptions
 
@@ -147,14 +149,14 @@ class S3Bucket:
             code, status = _code(error), error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
             if code == "NoSuchBucket":
                 return NoBucketError(f"{start}: there is no such bucket.", "create it, or check its name and endpoint")
-            if status >= 500 or status == 429 or code in _PASSING_CODES:
+            if status >= 500 or status == 429 or code in _TRANSIENT_CODES:
                 return UnavailableError(f"{start}: it failed with {code}.", "try again when it is back")
             if status in (401, 403) or "Token" in code:
                 hint = "check the AWS credentials, and that they may list, get, put and delete objects there"
                 return RefusedError(f"{start}: it refused with {code}.", hint)
             return PgfsError(f"{start}: it answered {code}.", "check the endpoint and the region")
         if isinstance(error, exceptions.NoCredentialsError | exceptions.PartialCredentialsError):
-            return PgfsError(f"{start}: no AWS credentials were found.", _HOW)
+            return PgfsError(f"{start}: no AWS credentials were found.", _CREDENTIALS_HINT)
         if isinstance(error, exceptions.SSLError):
             return UnavailableError(f"{start}: TLS failed.", "check the endpoint; AWS_CA_BUNDLE names a private CA")
         broken = (exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError)
@@ -167,12 +169,15 @@ class S3Bucket:
 
 @functools.cache
 def store(name: str, endpoint: str | None, region: str | None) -> S3Bucket:
-    """A client is slow to make, and keeps its connections."""
+    """Returns a shared client, since a client is slow to create and keeps its connections open."""
     return S3Bucket(name, endpoint, region)
 
 
 def configured(endpoint: str | None, region: str | None) -> tuple[str | None, str | None]:
-    """Fills in what this machine's AWS configuration says, so that others need not have the same."""
+    """Fills in a missing endpoint or region from this machine's AWS configuration.
+
+    The result is saved with the workspace, so other machines need not have the same configuration.
+    """
     session = _session()
     import botocore
     from botocore.config import Config
@@ -193,7 +198,7 @@ def configured(endpoint: str | None, region: str | None) -> tuple[str | None, st
 
 
 async def run_concurrently(requests: Iterable[Awaitable[T]]) -> list[T]:
-    """A few at a time, and no more after one has failed."""
+    """Awaits a few requests at a time, and returns their results in order. The first failure cancels the rest."""
     waiting, results = enumerate(requests), dict[int, T]()
 
     async def work() -> None:
@@ -228,11 +233,11 @@ def _connect(endpoint: str | None, region: str | None) -> Any:
     session.set_config_variable("ignore_configured_endpoint_urls", True)  # every machine must reach the same store
     config = Config(
         connect_timeout=_CONNECT_SECONDS,
-        read_timeout=_SILENT_SECONDS,
+        read_timeout=_READ_SECONDS,
         retries={"mode": "standard", "total_max_attempts": _ATTEMPTS},
         max_pool_connections=_REQUESTS_AT_ONCE,
         s3={"addressing_style": "path" if endpoint else "auto"},
-        # Many stores lack the newer checksums. An upload has its MD5, and a chunk its hash.
+        # Many services lack the newer checksums. Uploads are checked by their MD5, and downloads by the chunks' hashes.
         request_checksum_calculation="when_required",
         response_checksum_validation="when_required",
     )
@@ -241,7 +246,7 @@ def _connect(endpoint: str | None, region: str | None) -> Any:
 
 
 def _ask_for_s3_format(params: dict[str, Any], **_: object) -> None:
-    """Google Cloud Storage otherwise answers in a form of its own, which reads as no versions."""
+    """Without this header, Google Cloud Storage answers in its own format, which botocore reads as an empty list."""
     params["headers"]["x-goog-interop-list-objects-format"] = "enabled"
 
 

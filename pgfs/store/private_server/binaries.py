@@ -26,9 +26,10 @@ INSTALL_HINT = (
 
 
 def find(major: int | None = None) -> tuple[Path, int]:
-    """The directory with `postgres` and `initdb` of that major version, or else of the newest.
+    """Returns the directory that has `postgres` and `initdb` of that major version, and the version.
 
-    PGFS_PG_BIN comes first. It hides the others from a search for the newest, but not from data that needs one.
+    Without `major`, it returns the newest version, and looks only in PGFS_PG_BIN if that is set. With `major`, it tries
+    PGFS_PG_BIN first and then the other places, since existing data can run on no other version.
     """
     if major is None:
         found = max(_installed(_chosen() or _usual()), key=lambda each: each[1], default=None)
@@ -42,15 +43,18 @@ def find(major: int | None = None) -> tuple[Path, int]:
 
 
 def remember(directory: Path, major: int) -> None:
-    """So that the private server finds these programs again without PGFS_PG_BIN, as after a reboot."""
+    """Records the directory, so that the server can start without PGFS_PG_BIN later, as after a reboot."""
     if _remembered(major) != [directory]:
-        with contextlib.suppress(OSError):  # a full disk must not keep it from starting
+        with contextlib.suppress(OSError):  # a full disk must not keep the server from starting
             _link(major).unlink(missing_ok=True)
             _link(major).symlink_to(directory)
 
 
 def own_place(major: int | str) -> Path:
-    """For a version that the distribution does not have. Root's server runs as an account that cannot enter /root."""
+    """Where to unpack a version that the distribution does not have.
+
+    For root that is in /opt, because root's server runs under an account that cannot enter /root.
+    """
     return Path("/opt" if os.geteuid() == 0 else os.path.expanduser("~/.local/opt"), f"postgresql-{major}")
 
 
@@ -62,6 +66,7 @@ def psql() -> str:
 
 
 def _remedy(major: int) -> str:
+    """The hint that says how to get that version."""
     other = f"set PGFS_PG_BIN to the bin directory of a build of {major} that has lz4"
     if not shutil.which("apt-get"):
         return f"install version {major} from https://www.postgresql.org/download/, or {other}"
@@ -83,7 +88,8 @@ def _remembered(major: int) -> list[Path]:
 
 def _usual() -> list[Path]:
     directories = [Path(place) for pattern in _USUAL_PLACES for place in sorted(glob(pattern), reverse=True)]
-    own = glob(f"{own_place('*').name}/bin", root_dir=own_place("*").parent)  # Path.glob() raises where it may not look
+    # Not Path.glob(), which raises if it may not read a directory.
+    own = glob(f"{own_place('*').name}/bin", root_dir=own_place("*").parent)
     directories += sorted((own_place("*").parent / place for place in own), reverse=True)
     if on_path := shutil.which("postgres"):
         directories.append(Path(on_path).resolve().parent)
@@ -91,7 +97,7 @@ def _usual() -> list[Path]:
 
 
 def _installed(directories: Iterable[Path]) -> Iterator[tuple[Path, int]]:
-    """A build whose libraries have been removed does not count."""
+    """Yields each directory whose `postgres` runs, with its major version. One that lacks a library is skipped."""
     for directory in dict.fromkeys(directories):
         if all(os.access(directory / program, os.X_OK) for program in ("postgres", "initdb")):
             printed = subprocess.run([directory / "postgres", "--version"], capture_output=True, text=True).stdout

@@ -1,7 +1,8 @@
-"""The room on the disk of PGFS_HOME: how much new data may take, and how the private server gets some when it is full.
+"""Manages the free space on the disk of PGFS_HOME, so that the private server keeps working when the disk fills up.
 
-New data leaves the reserve free, and also what the write-ahead log may still grow by. Against other programs there
-is the ballast: a file of allocated blocks, which is cut shorter when room is needed and grows back afterwards.
+New data must leave a *reserve* free, and also the space that the write-ahead log (WAL) may still grow by. Other
+programs ignore those limits. So pgfs also keeps the *ballast*: a file of allocated blocks, which it truncates when it
+needs space, and extends again afterwards.
 """
 
 import contextlib
@@ -19,13 +20,13 @@ from pgfs.store.private_server import wal
 
 BALLAST, _ADVICE = "ballast", "disk-advice.json"
 AMPLE = 16 << 30
-"""With so much free, the log has its full size."""
+"""With this much free space, the WAL has its full size."""
 ELSEWHERE = "on that disk, or set PGFS_HOME to a larger one; pgfs du --by workspace shows what pgfs takes"
 BYTES_PER_OPERATION = 2048
-"""Its rows, with their indexes."""
+"""An estimate for the rows of one operation, with their indexes."""
 
 _BALLAST_BYTES, _BALLAST_BYTES_FOR_SPOOLS = 256 * MIB, 16 * MIB
-_BYTES_TO_WORK, _BYTES_TO_SPOOL = 32 * MIB, MIB  # the first holds a segment of the log, and a batch
+_BYTES_TO_WORK, _BYTES_TO_SPOOL = 32 * MIB, MIB  # the first is enough for a WAL segment and a batch
 _SHORT = _BYTES_TO_WORK + wal.SMALLEST
 _RELEASE_SECONDS = 1
 _NEW_SERVER_BYTES = 32 * MIB
@@ -33,41 +34,47 @@ _NEARLY_NOTHING, _LITTLE, _PLENTY = 32 * MIB, 1 << 30, 10 << 30
 
 
 def on_disk(content: int, operations: int = 0) -> int:
-    """What the database's files grow by, for so many bytes of chunks as they are stored."""
+    """Estimates how much the database's files grow for `content` bytes of stored chunks, and that many operations."""
     return content + content // 11 + operations * BYTES_PER_OPERATION
 
 
 class Space(NamedTuple):
+    """One measurement of the disk, in bytes."""
+
     total: int
     used: int
     free: int
     ballast: int
     wal: int | None
-    """None without a private server."""
+    """The WAL's present size, or None without a private server."""
 
     @property
     def ballast_size(self) -> int:
+        """The size that the ballast should have."""
         most = _BALLAST_BYTES_FOR_SPOOLS if self.wal is None else _BALLAST_BYTES
         return min(most, self.total // 8 // MIB * MIB)
 
     @property
     def wal_size(self) -> int:
+        """The value that max_wal_size should have."""
         return 0 if self.wal is None else wal.size_for(self.free + self.ballast + self.wal)
 
     def kept(self, reserve_mib: int) -> int:
-        """The part of the free room that new data must leave."""
+        """The free space that new data must leave: the reserve, and room for the WAL and the ballast to grow."""
         return reserve_mib * MIB + max(self.wal_size - (self.wal or 0), 0) + max(self.ballast_size - self.ballast, 0)
 
     def usable(self, reserve_mib: int) -> int:
-        """For new data. It is below 0 beyond the limit."""
+        """The space that new data may take. It is negative once the limit has been passed."""
         return self.free - self.kept(reserve_mib)
 
     def spare(self) -> int:
-        """For deleting and rolling back. The rest is for gc, and for starting the server."""
+        """The space that deleting and rolling back may take. The rest is kept for gc and for starting the server."""
         return self.free + self.ballast - min(_BYTES_TO_WORK, self.ballast_size // 2)
 
 
 class HomeDisk:
+    """The disk of PGFS_HOME. It keeps no state in memory, so any process can create one at any time."""
+
     def __init__(self) -> None:
         self.home = config.home()
         self._ballast = self.home / BALLAST
@@ -95,7 +102,7 @@ class HomeDisk:
         return total
 
     def level(self, reserve_mib: int | None = None) -> Level:
-        """Low once the database has taken two thirds of the room that it can have, or little is left anyway."""
+        """The level is "low" once the database has taken two thirds of the space that it can get, or little is left."""
         space = self.measure()
         usable = space.usable(reserve_mib or config.Limits.from_environment().reserve_mib)
         if usable < _NEARLY_NOTHING:
@@ -109,18 +116,21 @@ class HomeDisk:
             self.advice.unlink()
 
     def fits_copy(self, size: int) -> bool:
-        """For one that replaces its original soon. It may borrow from the reserve, and goes through the log too."""
+        """Whether there is space to rewrite `size` bytes of a table.
+
+        The copy also passes through the WAL. It may use the reserve, since it soon replaces the original.
+        """
         return size < _BYTES_TO_WORK // 4 or 2 * size + _BYTES_TO_WORK < self.free()
 
     def is_full(self) -> bool:
         return self.free() < wal.SEGMENT
 
     def usable_now(self) -> int:
-        """For new data in the private server, which may have yet to be created."""
+        """The space for new data in the private server. If no server exists yet, it allows for creating one."""
         return max(self._with_server().usable(config.Limits.from_environment().reserve_mib), 0)
 
     def require(self, size: int, action: str) -> None:
-        """Refuses to add so many bytes to the private server, unless a mount would take them too."""
+        """Raises DiskLimitError unless `size` more bytes fit. A mount applies the same limit to writes."""
         space, reserve = self._with_server(), config.Limits.from_environment().reserve_mib
         if size > (usable := max(space.usable(reserve), 0)):
             raise DiskLimitError(
@@ -130,7 +140,7 @@ class HomeDisk:
             )
 
     def require_spare(self, size: int) -> None:
-        """For work that must be possible on a full disk."""
+        """Makes room for work that must succeed on a full disk. Raises NoRoomError if the ballast is too small."""
         if size > self.measure().spare():
             raise self.full_error(f"this needs {spell(size)}, so nothing was changed")
         self.make_room(size)
@@ -142,17 +152,17 @@ class HomeDisk:
         )
 
     def make_room(self, size: int = 0, may_wait: bool = True) -> bool:
-        """Gives up ballast until there is room to work, and so many bytes more. Returns whether it gave any."""
+        """Shrinks the ballast until there is space to work, plus `size` bytes. Returns whether it freed any."""
         if self.free() >= size + _BYTES_TO_WORK:
             return False
         return self._release(size, 0, may_wait)
 
     def maintain(self) -> None:
-        """Fits the write-ahead log and the ballast to the free room."""
+        """Adjusts max_wal_size and the ballast to the free space."""
         with contextlib.suppress(OSError):  # a home that is missing, read-only or full
             space = self.measure()
             if space.free < _SHORT:
-                # Half is kept until somebody needs it: a program that is still writing takes all that is freed.
+                # Keep half of the ballast until it is needed: a program that fills the disk takes all that is freed.
                 self._release(
                     0 if space.wal is None else max(wal.SMALLEST - space.wal, 0), space.ballast_size // 2, False
                 )
@@ -168,9 +178,10 @@ class HomeDisk:
         return self.measure()
 
     def _release(self, size: int, least: int, may_wait: bool) -> bool:
+        """Truncates the ballast, but not below `least` bytes. Returns whether it did."""
         with contextlib.suppress(OSError), locked(self._ballast):
             wanted = size + (_BYTES_TO_SPOOL if self.measure().wal is None else _BYTES_TO_WORK)
-            # A program that is filling the disk must reach its end, and not be fed all of the ballast.
+            # Pause between releases, so that a program that is filling the disk fails before it gets all the ballast.
             if 0 < (pause := self._ballast.stat().st_mtime + _RELEASE_SECONDS - time.time()) <= _RELEASE_SECONDS:
                 if not may_wait or self.free() >= (size + wanted) // 2:
                     return False

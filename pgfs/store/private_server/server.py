@@ -1,7 +1,7 @@
-"""The PostgreSQL server that pgfs runs itself when it is given no DSN.
+"""Creates, starts and stops the private server.
 
-Its programs reach their directory as /proc/self/fd/N. That path is short and plain however PGFS_HOME is
-spelled, and it works for the account that stands in for root, who cannot enter root's home.
+PostgreSQL's programs are given their directory as /proc/self/fd/N. That path is short and has no special characters,
+whatever PGFS_HOME is. It also works for root's server, which runs under an account that cannot enter root's home.
 """
 
 import contextlib
@@ -30,9 +30,8 @@ from pgfs.store.private_server.disk_space import HomeDisk
 from pgfs.store.private_server.upgrade_directory import UpgradeDirectory
 
 _NAME = "pgfs"  # of the role and of the database
-_SOCKET = wal.SOCKET
 _LONGEST_SOCKET_PATH = 107
-_PATIENCE_SECONDS = 300  # recovery after a crash replays up to max_wal_size
+_TIMEOUT_SECONDS = 300  # recovery after a crash replays up to max_wal_size
 INITDB_OPTIONS = ("--no-sync", "--data-checksums", "--encoding=UTF8", "--locale=C", f"--username={_NAME}",
                   "--auth-local=trust", "--auth-host=reject")  # fmt: skip
 
@@ -57,6 +56,12 @@ log_min_error_statement = panic
 
 
 class PrivateServer:
+    """The server in PGFS_HOME/server. Two lock files coordinate the processes that use it.
+
+    start.lock is held while a process starts, stops or upgrades the server. running.lock is inherited by every process
+    of the server, so it is free only when all of them have ended.
+    """
+
     def __init__(self) -> None:
         self._home = config.home() / "server"
         self._cluster = self._home / "cluster"
@@ -75,15 +80,15 @@ class PrivateServer:
         return self.major() is not None or self._data.exists()
 
     def major(self) -> int | None:
-        """Of its data, which an upgrade may be moving."""
+        """The PostgreSQL major version of the data. It looks in both places between which an upgrade moves the data."""
         for data in (self._data, self.upgrade_directory.old, self._data):
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):
                 return int((data / "PG_VERSION").read_text())
         return None
 
     @contextlib.contextmanager
-    def turn(self) -> Iterator[None]:
-        """Held to start, stop or upgrade it."""
+    def exclusively(self) -> Iterator[None]:
+        """Takes start.lock, and cleans up after an interrupted upgrade."""
         with locked(self._home / "start.lock"):
             self.upgrade_directory.clear()
             yield
@@ -98,9 +103,9 @@ class PrivateServer:
         if self.is_ready() and not self.upgrade_directory.path.exists():
             return
         if not self._home.exists():
-            binaries.find()  # without them, nothing is left behind
+            binaries.find()  # raises if PostgreSQL is not installed, before any directory is created
         config.private_directory("server")
-        with self.turn():
+        with self.exclusively():
             programs, major = binaries.find(self.major())
             if not self.exists():
                 self._create(programs)
@@ -121,17 +126,17 @@ class PrivateServer:
         """Returns whether it was running."""
         if not self.exists():
             return False
-        with self.turn():
+        with self.exclusively():
             return self.shut_down()
 
     def shut_down(self) -> bool:
-        """Call with the turn, as launch()."""
+        """Stops the server, and returns whether it was running. Call it inside exclusively()."""
         running = try_lock(self._home / "running.lock")
         was_running = running is None
         if was_running and (pid := self._pid()):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGINT)
-        for _ in self._patience("stop"):
+        for _ in self._polling("stop"):
             if running is not None:
                 os.close(running)
                 break
@@ -144,7 +149,7 @@ class PrivateServer:
         for directory in (self._cluster, self._cluster / "socket", fresh):
             directory.mkdir(mode=0o700, exist_ok=True)
             if os.geteuid() == 0:
-                account = _stand_in_for_root()
+                account = _account_for_root()
                 os.chown(directory, account.pw_uid, account.pw_gid)
         with self.environment() as (cluster, options):
 
@@ -165,8 +170,9 @@ class PrivateServer:
             local_files.sync_names(directory)
 
     def launch(self, programs: Path) -> None:
+        """Starts the server unless it is running, and waits until it is ready. Call it inside exclusively()."""
         process = None
-        for _ in self._patience("start"):
+        for _ in self._polling("start"):
             if self.is_ready():
                 return
             if process:
@@ -182,7 +188,7 @@ class PrivateServer:
                     os.close(running)
 
     def _spawn(self, programs: Path, running: int) -> "subprocess.Popen[bytes]":
-        for leftover in (self._data / "postmaster.pid", self._cluster / "socket" / f"{_SOCKET}.lock"):
+        for leftover in (self._data / "postmaster.pid", self._cluster / "socket" / f"{wal.SOCKET}.lock"):
             leftover.unlink(missing_ok=True)  # after a reboot, the pid in it may be another process's
         local_files.rotate_log(self._log)
         HomeDisk().maintain()
@@ -194,7 +200,7 @@ class PrivateServer:
 
     @contextlib.contextmanager
     def environment(self, *inherited: int) -> Iterator[tuple[str, dict[str, Any]]]:
-        """The cluster's path as PostgreSQL's programs see it, and how to start them."""
+        """Yields the cluster's path as PostgreSQL's programs see it, and the `subprocess` options for running them."""
         cluster = os.open(self._cluster, os.O_PATH)
         log = os.open(self._log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
         environment = {"PATH": os.defpath, "LC_ALL": "C"} | config.KEEP_FREED_MEMORY
@@ -215,9 +221,9 @@ class PrivateServer:
             os.close(log)
 
     def _socket_directory(self) -> Path:
-        """Where clients find the socket: through a link if its own path is too long, or has a comma."""
+        """The directory that clients connect to. It is a symlink in /tmp if the real path is too long or unusual."""
         real = self._cluster / "socket"
-        spelled = os.fsencode(real / _SOCKET)
+        spelled = os.fsencode(real / wal.SOCKET)
         if len(spelled) <= _LONGEST_SOCKET_PATH and spelled.isascii() and b"," not in spelled:
             return real
         links = Path(f"/tmp/pgfs-{os.geteuid()}")
@@ -241,7 +247,10 @@ class PrivateServer:
         return int(lines[0]) if lines else None
 
     def _was_stopped(self) -> bool:
-        """A server that gives up, as on a full disk, removes its pid file too."""
+        """Whether the server was shut down cleanly.
+
+        A missing pid file does not prove that: a server that aborts, as on a full disk, removes the file too.
+        """
         if (self._data / "postmaster.pid").exists() or self.upgrade_directory.path.exists():
             return False
         try:
@@ -251,26 +260,28 @@ class PrivateServer:
         return int.from_bytes(state, sys.byteorder) == _SHUT_DOWN
 
     def is_ready(self) -> bool:
+        """Whether the server has finished starting, which line 8 of its pid file says, and accepts connections."""
         return [line.strip() for line in self._pid_file()[7:8]] == ["ready"] and self._accepts()
 
     def _accepts(self) -> bool:
         with socket.socket(socket.AF_UNIX) as probe:
             probe.setblocking(False)
             try:
-                probe.connect(str(self._socket_directory() / _SOCKET))
+                probe.connect(str(self._socket_directory() / wal.SOCKET))
             except OSError as error:
                 return isinstance(error, BlockingIOError)
         return True
 
-    def _patience(self, verb: str) -> Iterator[None]:
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+    def _polling(self, verb: str) -> Iterator[None]:
+        """Yields every 10 ms, for a polling loop. It raises if the loop has not ended by the deadline."""
+        deadline = time.monotonic() + _TIMEOUT_SECONDS
         while time.monotonic() < deadline:
             yield
             time.sleep(0.01)
-        raise self._failure(f"{verb} within {_PATIENCE_SECONDS} seconds")
+        raise self._failure(f"{verb} within {_TIMEOUT_SECONDS} seconds")
 
     def _failure(self, verb: str) -> UnavailableError:
-        if (disk := HomeDisk()).is_full():  # then the log lacks the cause
+        if (disk := HomeDisk()).is_full():  # the server could not write the cause to its log
             return disk.full_error(f"the private server could not {verb}")
         lines = self._log.read_text(errors="replace").splitlines()[-20:]
         causes = [line.partition(mark)[2] for line in lines for mark in ("FATAL:", "PANIC:", "error:") if mark in line]
@@ -278,7 +289,7 @@ class PrivateServer:
         return UnavailableError(f"The private server could not {verb}{cause}.", f"read {self._log}")
 
 
-def _stand_in_for_root() -> pwd.struct_passwd:
+def _account_for_root() -> pwd.struct_passwd:
     for name in ("postgres", "nobody"):
         with contextlib.suppress(KeyError):
             return pwd.getpwnam(name)

@@ -1,4 +1,7 @@
-"""Moves the private server to a newer major version, by pg_upgrade on a copy."""
+"""Upgrades the private server to a newer major version.
+
+pg_upgrade makes a copy of the data. The copy replaces the original only if every table has the same contents in both.
+"""
 
 import contextlib
 import os
@@ -20,7 +23,8 @@ _PROGRAMS = ("pg_upgrade", "pg_ctl", "pg_controldata", "pg_resetwal", "pg_dump",
 _OVERHEAD = 128 * config.MIB  # the new catalogs, and the WAL that fills them
 _IDENTIFIER_BYTES = 8  # the first field of pg_control
 
-# A line for each table and sequence of a database, and for each workspace as pgfs's own functions read it.
+# A psql script that summarizes a database for comparison. It prints a line for each table (its row count and a
+# checksum) and each sequence, and for each workspace's tree as pgfs's SQL functions read it.
 _CONTENTS = r"""
     set timezone = 'UTC';
     set statement_timeout = 0;
@@ -41,7 +45,7 @@ def upgrade(dry_run: bool, require_unused: Callable[[], None], progress: Show) -
         raise RefusedError(
             "There is no private server to upgrade.", "the first mount creates one, of the newest version"
         )
-    with server.turn():
+    with server.exclusively():
         old_programs, old = binaries.find(server.major())
         new_programs, new = binaries.find()
         if new <= old:
@@ -68,7 +72,7 @@ def _size(data: Path) -> int:
 
 
 class _Upgrade:
-    """Call with the server's turn. Until the swap, nothing writes to the old data but its own server."""
+    """One upgrade, run inside the server's exclusively(). If it fails, the server starts again on the old data."""
 
     def __init__(self, server: PrivateServer, old_programs: Path, new_programs: Path, progress: Show) -> None:
         self._server, self._progress = server, progress
@@ -78,7 +82,7 @@ class _Upgrade:
 
     def run(self) -> None:
         server = self._server
-        server.launch(self._old)  # pg_upgrade takes only data that was shut down in order
+        server.launch(self._old)  # pg_upgrade needs a clean shutdown, so recover from any crash first
         try:
             self._make_directory(self._work.path)
             server.shut_down()
@@ -113,14 +117,14 @@ class _Upgrade:
                 raise self._failure(f"in database {database}, {line.partition('|')[0]} differs in the copy")
 
     def _create(self, old: str, new: str) -> None:
-        """An empty cluster with the old one's identifier and settings."""
+        """Creates an empty cluster with the system identifier and the settings of the old one."""
         printed = self._run(self._old / "pg_controldata", old)
         control = {name: value.strip() for name, _, value in (line.partition(":") for line in printed.splitlines())}
         segment = int(control["Bytes per WAL segment"]) // config.MIB
         self._make_directory(self._work.new)
         self._run(self._new / "initdb", *INITDB_OPTIONS, f"--wal-segsize={segment}", "-D", new)
-        # Mounts, spools, caches and backups know their database by this number, and no option of initdb sets it.
-        # pg_resetwal then mends the file's checksum, and writes a WAL that carries the number.
+        # Mounts, spools, caches and backups recognize their database by this number, and initdb has no option for it.
+        # So patch it into pg_control. pg_resetwal then corrects that file's checksum, and writes a matching WAL.
         with (self._server.data / "global/pg_control").open("rb") as source:
             identifier = source.read(_IDENTIFIER_BYTES)
         with (self._work.new / "global/pg_control").open("r+b") as target:
@@ -133,7 +137,7 @@ class _Upgrade:
         return {(name, line) for name in self._databases() for line in self._psql(name, _CONTENTS)}
 
     def _databases(self) -> list[str]:
-        """As a DSN spells them."""
+        """The names of the databases, escaped for a connection string."""
         return self._psql("template1", _DATABASES)
 
     def _psql(self, database: str, script: str) -> list[str]:
@@ -143,7 +147,7 @@ class _Upgrade:
 
     @contextlib.contextmanager
     def _serving(self, programs: Path, data: str) -> Iterator[None]:
-        """On a socket of the upgrade's own, so that nothing else writes meanwhile."""
+        """Runs a server on `data` during the block. It has a socket of its own, so no other client can write to it."""
         control = (programs / "pg_ctl", "--timeout=3600", "-D", data)
         settings = f"-k {self._options['env']['PGHOST']} -p 5432 -c listen_addresses="
         self._run(*control, "--options", settings, "start", is_logged=True)
@@ -164,13 +168,13 @@ class _Upgrade:
             os.close(lock)
 
     def _run(self, program: Path | str, *arguments: Path | str, stdin: str = "", is_logged: bool = False) -> str:
-        """Returns what it printed, unless that goes to the server's log."""
+        """Runs a program, and returns its output. With `is_logged`, the output goes to the server's log instead."""
         options = self._options if is_logged else self._options | {"stdout": subprocess.PIPE}
         done = subprocess.run([program, *arguments], input=os.fsencode(stdin), **options)
         printed = os.fsdecode(done.stdout or b"")
         if done.returncode:
             with open(self._options["stderr"], "ab", closefd=False) as log:
-                if Path(program).name == "pg_upgrade":  # its reports would go with the directory
+                if Path(program).name == "pg_upgrade":  # its reports are in a directory that is about to be removed
                     log.write(done.stdout)
                     for report in sorted(self._work.new.glob("pg_upgrade_output.d/**/*.*")):
                         if report.suffix in (".txt", ".log"):
@@ -185,4 +189,4 @@ class _Upgrade:
             os.chown(path, owner.st_uid, owner.st_gid)
 
     def _failure(self, cause: str) -> PgfsError:
-        return PgfsError(f"The private server keeps its old version: {cause}.", f"read {self._server.status().log}")
+        return PgfsError(f"The private server was not upgraded: {cause}.", f"read {self._server.status().log}")

@@ -1,4 +1,4 @@
-"""The size of the private server's write-ahead log, which shrinks with the room on its disk."""
+"""Sets the private server's max_wal_size, which limits its write-ahead log (WAL), to suit the free disk space."""
 
 import contextlib
 import os
@@ -18,12 +18,12 @@ _CREDENTIALS = struct.Struct("iII")
 
 
 def size_for(room: int) -> int:
-    """An eighth at most, in powers of two so that it seldom changes."""
+    """The limit for `room` available bytes: at most an eighth, and a power of two so that it seldom changes."""
     return min(max(1 << room.bit_length() >> 4, SMALLEST), _LARGEST)
 
 
 def used(cluster: Path) -> int | None:
-    """None if there is no server."""
+    """The bytes that the WAL's segments take, or None if there is no server."""
     try:
         return SEGMENT * sum(len(name) == 24 for name in os.listdir(cluster / "data/pg_wal"))
     except OSError:
@@ -31,7 +31,7 @@ def used(cluster: Path) -> int | None:
 
 
 def set_size(cluster: Path, size: int) -> None:
-    """The file is overwritten in place, which needs no room."""
+    """Writes the setting to wal.conf, and reloads the server. Overwriting in place works even on a full disk."""
     setting = b"max_wal_size = %4dMB\n" % (size // MIB)
     with open(os.open(cluster / "wal.conf", os.O_RDWR | os.O_CREAT, 0o644), "r+b", buffering=0) as file:
         if file.read() == setting:
@@ -44,7 +44,7 @@ def set_size(cluster: Path, size: int) -> None:
 
 
 def _include(settings: Path) -> None:
-    """For a server that was made with a fixed size, unless its user has chosen another."""
+    """Makes a server that the first release created read wal.conf, unless the user has changed its max_wal_size."""
     text = settings.read_text(errors="replace")
     if INCLUDE not in text and re.findall(r"^\s*max_wal_size\b.*", text, re.MULTILINE)[-1:] == ["max_wal_size = 1GB"]:
         with settings.open("a") as file:
@@ -52,8 +52,8 @@ def _include(settings: Path) -> None:
 
 
 def _reload(cluster: Path) -> None:
-    """The socket names the server's process. After a crash, its pid file may name another."""
-    import signal  # every command needs this module, and few need that
+    """Sends the server SIGHUP. The pid comes from its socket, since the pid file may be stale after a crash."""
+    import signal  # imported late, since every command imports this module and few get here
 
     directory = os.open(cluster / "socket", os.O_PATH)
     with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as probe:

@@ -1,4 +1,4 @@
-"""The compressions that a tar archive may have."""
+"""The compression formats of tar archives: their magic numbers, their file suffixes and their streams."""
 
 import bz2
 import gzip
@@ -16,7 +16,7 @@ SUFFIXES = {
 
 
 def wrap(kind: str, stream: IO[bytes], mode: Literal["rb", "wb"]) -> IO[bytes]:
-    """Closing the result leaves the stream open."""
+    """Returns a stream that compresses into `stream`, or decompresses from it. Closing it leaves `stream` open."""
     if kind == "gzip":
         return cast(IO[bytes], gzip.GzipFile("", mode, 6, stream, mtime=0))
     if kind == "bzip2":

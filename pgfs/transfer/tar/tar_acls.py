@@ -1,4 +1,4 @@
-"""ACLs in a tar archive: the text form of acl(5), in the headers that GNU tar, bsdtar and star share."""
+"""Converts ACLs to and from the text form of acl(5), which GNU tar, bsdtar and star use in their pax headers."""
 
 import functools
 import grp
@@ -22,7 +22,7 @@ _ENTRY = re.compile(rb"(u(?:ser)?|g(?:roup)?|m(?:ask)?|o(?:ther)?):(?:([^:]*):)?
 
 
 def as_text(value: bytes) -> bytes:
-    """With numbers for names, as the archive has them for owners."""
+    """Users and groups are written as numbers, like the owners in the archive."""
     lines = []
     for tag, rights, number in acls.decode(value):
         letters = bytes(letter if rights & bit else ord("-") for letter, bit in _LETTERS.items())
@@ -31,7 +31,7 @@ def as_text(value: bytes) -> bytes:
 
 
 def from_text(text: bytes) -> bytes:
-    """Raises ValueError. A name that this machine does not know gets NO_ID."""
+    """Raises ValueError if the text is not an ACL. A user or group that this machine does not know gets NO_ID."""
     entries = []
     for line in filter(None, map(bytes.strip, re.split(rb"[,\n]", re.sub(rb"\s#.*", b"", text)))):
         if not (match := _ENTRY.fullmatch(line)) or (match[2] and line[:1] not in _NAMED):

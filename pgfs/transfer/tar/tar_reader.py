@@ -1,4 +1,4 @@
-"""Reads a tar archive, front to back. tarfile only parses the headers: nothing here touches a disk."""
+"""Reads a tar archive as a stream, without seeking. tarfile is used only to parse the headers."""
 
 import io
 import itertools
@@ -33,11 +33,14 @@ _MOST_HEADER_BYTES, _MOST_FILE_BYTES, _MOST_TARGET_BYTES = 16 << 20, 1 << 50, 40
 _TIME = re.compile(r"-?\d{1,18}(\.\d{0,30})?")
 
 
-def read(stream: IO[bytes], intake: Ingest) -> Items:
-    """Refuses an archive that is cut short or damaged, which tarfile would take for one that has ended."""
+def read(stream: IO[bytes], ingest: Ingest) -> Items:
+    """Returns the archive's members, and passes their content to `ingest`.
+
+    It refuses a truncated or damaged archive. tarfile alone would treat the damage as the archive's end.
+    """
     try:
         source = _Source(_decompressed(stream))
-        members = _Members(source, intake)
+        members = _Members(source, ingest)
         archive = tarfile.TarFile(fileobj=cast(IO[bytes], source), encoding="utf-8", errors="surrogateescape")
         while member := archive.next():
             cast(Any, archive).members.clear()
@@ -48,7 +51,7 @@ def read(stream: IO[bytes], intake: Ingest) -> Items:
         source.require_end()
     except (tarfile.TarError, ValueError, IndexError, RecursionError, *compression.ERRORS) as error:
         raise PgfsError(
-            f"This is not a whole tar archive ({error}), so nothing was imported.", "tar -tf FILE tests one"
+            f"This is not a whole tar archive ({error}), so nothing was imported.", "test it with tar -tf FILE"
         ) from None
     for path in members.items:
         members.require_directories_above(path)
@@ -56,36 +59,41 @@ def read(stream: IO[bytes], intake: Ingest) -> Items:
 
 
 class _Members:
-    def __init__(self, source: "_Source", intake: Ingest) -> None:
+    """Checks the archive's members, and collects them as items."""
+
+    def __init__(self, source: "_Source", ingest: Ingest) -> None:
         self.items: Items = {}
-        self._source, self._intake = source, intake
-        self._rights = AttributeFilter(intake.tally)
+        self._source, self._ingest = source, ingest
+        self._filter = AttributeFilter(ingest.tally)
         self._identities = itertools.count()
-        self._sound: set[bytes] = set()
+        self._checked_parents: set[bytes] = set()
 
     def add(self, member: tarfile.TarInfo) -> None:
-        """A later member takes the place of an earlier one of the same name."""
+        """A later member replaces an earlier one of the same name, as it does when tar extracts them."""
         if member.type == _LABEL:
             return
         path = _confined(member.pax_headers.get("GNU.sparse.name", member.name))
         if member.islnk():
             item = self.items.get(_confined(member.linkname))
             if item is None or stat.S_ISDIR(item.attributes.mode):
-                raise _refusal(path, f"is a hard link to {member.linkname[:500]}, which is no earlier file of it")
+                raise _refusal(
+                    path, f"is a hard link to {member.linkname[:500]}, which is not an earlier file in the archive"
+                )
         else:
             item = self._item(path, member)
         if not path and not stat.S_ISDIR(item.attributes.mode):
             raise _refusal(path, "is not a directory")
         self.items[path] = item
-        self._intake.tally.add_entry()
+        self._ingest.tally.add_entry()
 
     def require_directories_above(self, path: bytes) -> None:
+        """Refuses a path that leads through a member which is not a directory, such as a symlink."""
         for above in paths.upwards(paths.split(path)[0]):
-            if above in self._sound:
+            if above in self._checked_parents:
                 return
             if above in self.items and not stat.S_ISDIR(self.items[above].attributes.mode):
                 raise _refusal(path, f"leads through {paths.spelled(above)}, which is not a directory")
-            self._sound.add(above)
+            self._checked_parents.add(above)
 
     def _item(self, path: bytes, member: tarfile.TarInfo) -> SourceItem:
         kind, headers = _KINDS.get(member.type), member.pax_headers
@@ -105,9 +113,9 @@ class _Members:
         xattrs = {_xattr_name(key): _raw(value) for key, value in headers.items() if key.startswith(XATTR)}
         xattrs |= _acls(path, headers, xattrs)
         if tar_acls.NFS4_HEADER in headers:
-            self._intake.tally.omit("an NFSv4 ACL", path)
+            self._ingest.tally.omit("an NFSv4 ACL", path)
         mode = kind | (0o777 if target else member.mode & 0o7777)
-        attributes = self._rights.attributes(
+        attributes = self._filter.attributes(
             path, mode, (member.uid, member.gid), size, (atime, mtime), os.makedev(major, minor), target, xattrs
         )
         return SourceItem(
@@ -125,13 +133,16 @@ class _Members:
                 if not reached <= start < start + length <= size:
                     raise _refusal(path, "has an impossible map of holes")
                 reached = start + length
-                if not self._intake.take(self._source.content, start, reached, size, body):
+                if not self._ingest.add_range(self._source.content, start, reached, size, body):
                     raise EOFError(f"it ends inside {paths.spelled(path[:500])}")
         return body
 
 
 class _Source:
-    """A stream that only goes forward, and bounds what one member's headers can make tarfile hold."""
+    """The stream that tarfile reads. It seeks only forward, and limits the size of each member's headers.
+
+    tarfile calls read() for headers, and keeps them in memory. The files' data is read through content().
+    """
 
     def __init__(self, stream: IO[bytes]) -> None:
         self._stream = stream
@@ -164,16 +175,19 @@ class _Source:
         return data
 
     def require_end(self) -> None:
-        """Reading on also makes a decompressor compare its checksum."""
+        """Checks that the archive has its end marker, followed by nothing but zeros.
+
+        Reading to the end also makes a decompressor verify its checksum.
+        """
         if self._last != bytes(_RECORD):
             raise ValueError("a header is damaged" if len(self._last) == _RECORD else "it is cut short")
         while rest := self.content(1 << 20):
             if any(rest):
-                raise ValueError("more follows its end")
+                raise ValueError("it has more data after its end")
 
 
 class _Rejoined(io.RawIOBase):
-    """A stream whose start was read already."""
+    """A stream that gives the bytes that were already read from `rest`, and then the remainder."""
 
     def __init__(self, start: bytes, rest: IO[bytes]) -> None:
         self._start, self._rest = io.BytesIO(start), rest
@@ -193,7 +207,7 @@ def _decompressed(stream: IO[bytes]) -> IO[bytes]:
         start += more
     whole = io.BufferedReader(_Rejoined(start, stream), 1 << 16)
     try:
-        tarfile.TarInfo.frombuf(start, "utf-8", "surrogateescape")  # a first name may look like a signature
+        tarfile.TarInfo.frombuf(start, "utf-8", "surrogateescape")  # a member's name may look like a magic number
     except tarfile.HeaderError:
         for signature, kind in compression.SIGNATURES.items():
             if start.startswith(signature):
@@ -202,7 +216,7 @@ def _decompressed(stream: IO[bytes]) -> IO[bytes]:
 
 
 def _confined(name: str) -> bytes:
-    """An absolute name counts from the target, as it does for tar."""
+    """A member's path below the target directory. A leading slash is ignored, as tar ignores it."""
     names = [part for part in _raw(name).split(b"/") if part not in (b"", b".")]
     path = b"".join(b"/" + part for part in names)
     if b".." in names:
@@ -219,7 +233,10 @@ def _nanoseconds(path: bytes, text: str) -> int:
 
 
 def _acls(path: bytes, headers: Mapping[str, str], xattrs: dict[bytes, bytes]) -> dict[bytes, bytes]:
-    """tar --xattrs stores them as they are. That form comes first, since it has numbers where the text has names."""
+    """A member's ACLs. `tar --xattrs` also stores them in binary, as extended attributes.
+
+    The binary form is preferred, because it has numeric ids where the text has names.
+    """
     found = {}
     try:
         for name, header in tar_acls.HEADERS.items():
@@ -242,5 +259,5 @@ def _raw(text: str) -> bytes:
 def _refusal(path: bytes, fault: str) -> PgfsError:
     return PgfsError(
         f"The archive's member {paths.as_text(path[1:500]) or '.'} {fault}, so nothing was imported.",
-        "make the archive again without it",
+        "create the archive again without that member",
     )

@@ -1,6 +1,6 @@
 """Writes a stored tree as a POSIX tar archive, with GNU tar's headers for holes, ACLs and extended attributes.
 
-tarfile cannot write holes, nor the name of an extended attribute that is not UTF-8.
+It does not use tarfile, which can write neither holes nor an extended attribute whose name is not UTF-8.
 """
 
 import os
@@ -34,11 +34,11 @@ def write(tree: StoredTree, stream: IO[bytes], tally: Tally) -> None:
             tally.omit("a socket, which tar cannot hold", entry.path)
             continue
         has_content = stat.S_ISREG(a.mode) and entry.first_name is None
-        stretches = _stretches(body, a.size) if has_content else []
-        size = sum(end - start for start, end in stretches)
-        holes = _map(stretches, a.size) if has_content and size < a.size else b""
+        extents = _extents(body, a.size) if has_content else []
+        size = sum(end - start for start, end in extents)
+        holes = _sparse_map(extents, a.size) if has_content and size < a.size else b""
         stream.write(_headers(entry, len(holes) + size, bool(holes)) + holes)
-        waiting, position, end = iter(stretches), 0, 0
+        waiting, position, end = iter(extents), 0, 0
         for offset, piece in pieces:
             if offset >= end:
                 stream.write(bytes(end - position))
@@ -52,8 +52,11 @@ def write(tree: StoredTree, stream: IO[bytes], tally: Tally) -> None:
     stream.write(bytes(2 * _RECORD))
 
 
-def _stretches(body: Body, size: int) -> list[tuple[int, int]]:
-    """What is not holes, widened to whole records: GNU tar reads each stretch from the start of one."""
+def _extents(body: Body, size: int) -> list[tuple[int, int]]:
+    """The (start, end) of each range that is not a hole.
+
+    They are widened to multiples of 512 bytes, because GNU tar starts reading each range at a new record.
+    """
     found: list[tuple[int, int]] = []
     for number, parts in body.items():
         for part in parts:
@@ -64,10 +67,11 @@ def _stretches(body: Body, size: int) -> list[tuple[int, int]]:
     return found
 
 
-def _map(stretches: list[tuple[int, int]], size: int) -> bytes:
-    if not stretches or stretches[-1][1] < size:
-        stretches = [*stretches, (size, size)]
-    return _padded(b"%d\n" % len(stretches) + b"".join(b"%d\n%d\n" % (start, end - start) for start, end in stretches))
+def _sparse_map(extents: list[tuple[int, int]], size: int) -> bytes:
+    """The list of extents that precedes a sparse file's data, in GNU tar's sparse format 1.0."""
+    if not extents or extents[-1][1] < size:
+        extents = [*extents, (size, size)]
+    return _padded(b"%d\n" % len(extents) + b"".join(b"%d\n%d\n" % (start, end - start) for start, end in extents))
 
 
 def _headers(entry: StoredEntry, size: int, is_sparse: bool) -> bytes:
@@ -94,7 +98,7 @@ def _headers(entry: StoredEntry, size: int, is_sparse: bool) -> bytes:
             extended[tar_acls.HEADERS[key].encode()] = tar_acls.as_text(value)
         else:
             extended[XATTR.encode() + key.replace(b"%", b"%25").replace(b"=", b"%3D")] = value
-        if key == acls.ACCESS:  # for whoever unpacks it without ACLs; setting the ACL sets the true mode
+        if key == acls.ACCESS:  # a safe mode if the ACL is not extracted; extracting it restores the real mode
             mode = acls.mode_without(mode, value)
     own = _header(name, kind, size, stat.S_IMODE(mode), (a.uid, a.gid), a.mtime * fits, link, a.rdev)
     records = b"".join(_record(key, value) for key, value in extended.items())
@@ -122,11 +126,12 @@ def _header(
 
 
 def _number(value: int, width: int) -> bytes:
+    """A numeric field: octal if the value fits, and otherwise GNU tar's binary form."""
     return b"%0*o" % (width - 1, value) if value < 8 ** (width - 1) else b"\x80" + value.to_bytes(width - 1)
 
 
 def _record(key: bytes, value: bytes) -> bytes:
-    """It starts with its own length."""
+    """A pax record. It starts with its length, which includes the digits of the length itself."""
     text = b" %s=%s\n" % (key, value)
     return b"%d%s" % (len(text) + len(str(len(text) + len(str(len(text))))), text)
 
