@@ -19,7 +19,7 @@ import pgfs
 from pgfs.api.handle import WorkspaceHandle
 from pgfs.api.methods import Async, WorkspaceMethods
 from pgfs.api.steps import step_journal
-from pgfs.model.log import LogEntry
+from pgfs.model.history import LogEntry
 from pgfs.model.paths import PathLike
 from pgfs.model.steps import Step
 

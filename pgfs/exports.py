@@ -22,44 +22,23 @@ from pgfs.errors import (
     UsageError,
 )
 from pgfs.model.backups import Backup, DamagedFile, Drill, IncompleteBackupError, RestoredBackup
+from pgfs.model.branches import BranchSummary, Deletion, Fork, WorkspaceSummary
+from pgfs.model.changes import Conflict, Difference, Edit, Effect, Rollback, RollbackSummary
+from pgfs.model.checks import Check, Problem, Seal
+from pgfs.model.disk_usage import Quota, Usage, UsageRow
 from pgfs.model.edits import Driver, EditConflictError, EditError, InverseError
-from pgfs.model.log import BlameLine, LogEntry, Removal
-from pgfs.model.matches import Match
-from pgfs.model.mounts import MountOutcome, Run, Service
+from pgfs.model.git.patches import Patch
+from pgfs.model.history import BlameLine, Entry, LogEntry, Match, Removal
+from pgfs.model.mounts import Backlog, Mounting, MountOutcome, MountStatus, Run, Service, Status, Unmounting
 from pgfs.model.objects import Bucket, Objects
-from pgfs.model.patches import Patch
-from pgfs.model.programs import Program
+from pgfs.model.programs import Holder, Program
 from pgfs.model.purges import Purge, Remnant
-from pgfs.model.reports import (
-    Attachment,
-    Backlog,
-    BranchSummary,
-    Check,
-    Conflict,
-    Deletion,
-    Difference,
-    Edit,
-    Effect,
-    Entry,
-    Fork,
-    Holder,
-    Mounting,
-    MountStatus,
-    Problem,
-    Rollback,
-    RollbackSummary,
-    Savepoint,
-    Seal,
-    Status,
-    Unmounting,
-    WorkspaceSummary,
-)
 from pgfs.model.retention import Collection, Deleted, Retention
 from pgfs.model.sandboxes import Aftermath, Process
+from pgfs.model.savepoints import Attachment, Savepoint
 from pgfs.model.steps import Bisection, CheckResult, Decision, PolicyText, Review, Step, Trespass
 from pgfs.model.tokens import Revocation, Token
 from pgfs.model.transfers import Export, Import, Move, Omission, TreeHash
-from pgfs.model.usage import Quota, Usage, UsageRow
 from pgfs.systemd import install as install_service
 from pgfs.systemd import status as service_status
 from pgfs.systemd import uninstall as uninstall_service

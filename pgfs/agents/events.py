@@ -8,8 +8,8 @@ from typing import Any, Literal
 import msgspec
 
 from pgfs.errors import UsageError
-from pgfs.model import loose_json
 from pgfs.model.steps import EDIT_TOOLS
+from pgfs.util import loose_json
 
 Kind = Literal["session", "prompt", "before", "after", "batch", "stop", "end", "other"]
 

@@ -10,7 +10,7 @@ from pgfs.agents import settings_file, user_files
 from pgfs.agents.settings_file import Traces
 from pgfs.agents.vendors import Vendor
 from pgfs.errors import PgfsError
-from pgfs.model.decoding import UNREADABLE
+from pgfs.util.decoding import UNREADABLE
 
 
 class Receipt(msgspec.Struct):

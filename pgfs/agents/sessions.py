@@ -7,11 +7,12 @@ from contextlib import suppress
 
 import msgspec
 
-from pgfs import atomic_files, config, processes
+from pgfs import config, processes
 from pgfs.model import paths
-from pgfs.model.decoding import UNREADABLE
 from pgfs.model.operations import Caller
 from pgfs.processes import Birth, ProcessInfo
+from pgfs.util import atomic_files
+from pgfs.util.decoding import UNREADABLE
 
 ACTOR, STEP = "PGFS_ACTOR", "PGFS_STEP"
 LONGEST_ACTOR = 256

@@ -6,7 +6,7 @@ import os
 import stat
 from pathlib import Path
 
-from pgfs import atomic_files
+from pgfs.util import atomic_files
 
 
 def read(path: Path) -> bytes | None:

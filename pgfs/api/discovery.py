@@ -17,8 +17,8 @@ from pgfs.errors import PgfsError, UsageError
 from pgfs.model import paths
 from pgfs.model.dsn import Dsn
 from pgfs.model.limits import PAST_DIRECTORY
+from pgfs.model.mounts import Backlog, MountStatus
 from pgfs.model.paths import PathLike
-from pgfs.model.reports import Backlog, MountStatus
 
 
 class Location(NamedTuple):

@@ -11,10 +11,10 @@ from pgfs import config
 from pgfs.daemon import mount_table
 from pgfs.daemon.space import disk_advice
 from pgfs.model import paths
-from pgfs.model.disk import Advice, DiskWarning, HomeUsage, Part
+from pgfs.model.disk_usage import Advice, DiskWarning, HomeUsage, Part
 from pgfs.model.sandboxes import CONFINED
-from pgfs.model.sizes import spell
 from pgfs.store.private_server.disk_space import BALLAST, HomeDisk
+from pgfs.util.sizes import spell
 
 _FRESH_SECONDS, _FRESH_SECONDS_IF_CASUAL = 10, 60
 _PLACES: dict[str, Part] = {

@@ -12,9 +12,9 @@ from pgfs.daemon.control import protocol
 from pgfs.daemon.control.client import Daemon
 from pgfs.errors import PgfsError, UsageError
 from pgfs.model import names
+from pgfs.model.branches import Branch
 from pgfs.model.operations import Caller
 from pgfs.model.paths import PathLike
-from pgfs.model.reports import Branch
 
 if TYPE_CHECKING:
     from pgfs.api.history import History

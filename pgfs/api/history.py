@@ -13,12 +13,16 @@ from pgfs.history import check, refs, savepoints
 from pgfs.history.edits import rollback
 from pgfs.history.trees import thinned_files, tree_reader
 from pgfs.history.trees.diff import Comparison
+from pgfs.model.branches import Branch
+from pgfs.model.changes import Difference, Rollback
+from pgfs.model.checks import Check
+from pgfs.model.git.patches import Patch
+from pgfs.model.history import Entry
 from pgfs.model.operations import Caller
-from pgfs.model.patches import Patch
 from pgfs.model.paths import PathLike, each
 from pgfs.model.progress import Show, unseen
 from pgfs.model.refs import Ref
-from pgfs.model.reports import Branch, Check, Difference, Entry, Rollback, Savepoint
+from pgfs.model.savepoints import Savepoint
 from pgfs.model.versions import View, tip_of
 from pgfs.store import workspaces
 from pgfs.store.log import writers

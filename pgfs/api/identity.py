@@ -18,8 +18,8 @@ from pgfs.agents import sessions
 from pgfs.daemon.control import protocol
 from pgfs.daemon.control.client import Daemon
 from pgfs.errors import RefusedError, UsageError
+from pgfs.model.branches import Branch
 from pgfs.model.operations import Caller
-from pgfs.model.reports import Branch
 from pgfs.model.sandboxes import CONFINED, Confinement
 
 

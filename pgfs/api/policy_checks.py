@@ -14,8 +14,8 @@ from pgfs.history.journal import decisions as log
 from pgfs.history.journal import policies, reviews, rights
 from pgfs.history.journal.decisions import Question
 from pgfs.model import paths
+from pgfs.model.branches import Branch
 from pgfs.model.policy import Policy, Right
-from pgfs.model.reports import Branch
 from pgfs.model.steps import Decision, PolicyText
 from pgfs.model.tokens import Access
 

@@ -14,10 +14,11 @@ from pgfs.api.mounts import encryption_keys, mounting
 from pgfs.api.steps import step_journal, supervision
 from pgfs.api.transfer import backups
 from pgfs.model.backups import RestoredBackup
-from pgfs.model.log import LogEntry
+from pgfs.model.branches import WorkspaceSummary
+from pgfs.model.history import LogEntry
+from pgfs.model.mounts import Mounting
 from pgfs.model.paths import PathLike
 from pgfs.model.progress import Show, unseen
-from pgfs.model.reports import Mounting, WorkspaceSummary
 from pgfs.model.retention import Deleted
 from pgfs.model.steps import Step
 

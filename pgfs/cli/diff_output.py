@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from pgfs.cli import output
 from pgfs.model import paths
-from pgfs.model.patches import Patch, quoted
-from pgfs.model.reports import Conflict, Difference
+from pgfs.model.changes import Conflict, Difference
+from pgfs.model.git.patches import Patch, quoted
 
 _BAR = 40
 _EXAMPLES = 3

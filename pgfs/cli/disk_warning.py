@@ -4,7 +4,7 @@ import contextlib
 
 from pgfs.cli import output
 from pgfs.errors import PgfsError
-from pgfs.model.disk import DiskWarning
+from pgfs.model.disk_usage import DiskWarning
 
 _SECONDS = 3
 _SILENT = frozenset({"status", "health", "du", "metrics", "mcp", "completion", "--help", "-h", "--version"})

@@ -11,8 +11,9 @@ from pgfs.cli import effects, output
 from pgfs.cli.options import F, json_option, place
 from pgfs.cli.place import note_aftermath, note_programs
 from pgfs.errors import PgfsError, UsageError
+from pgfs.model.changes import Edit, Effect
 from pgfs.model.edits import EditError, Inverses, Side, name_of_reversed, taking_back
-from pgfs.model.reports import Edit, Effect, spell
+from pgfs.model.versions import spell
 
 _LISTED_CHANGES = 40
 _LISTED_IGNORED = 20

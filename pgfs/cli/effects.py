@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from pgfs.cli import confirmation, output
 from pgfs.errors import PgfsError
-from pgfs.model.reports import Effect
+from pgfs.model.changes import Effect
 
 
 def note_standing(effects: list[Effect], command: Callable[..., str]) -> None:

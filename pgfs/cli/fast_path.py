@@ -6,9 +6,11 @@ from datetime import UTC, datetime
 
 from pgfs.cli import output
 from pgfs.cli.place import CommandContext, note_aftermath, note_programs
-from pgfs.model.reports import Rollback, Savepoint, spell
+from pgfs.model.changes import Rollback
 from pgfs.model.sandboxes import CONFINED
-from pgfs.model.text import age
+from pgfs.model.savepoints import Savepoint
+from pgfs.model.versions import spell
+from pgfs.util.text import age
 
 _OPTIONS = {"-C": "directory", "-w": "workspace", "-m": "message"}
 

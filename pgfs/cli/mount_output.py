@@ -1,8 +1,8 @@
 """Prints what `mount` and `unmount` did."""
 
 from pgfs.cli import output
-from pgfs.model.mounts import MountOutcome
-from pgfs.model.reports import Mounting, spell
+from pgfs.model.mounts import Mounting, MountOutcome
+from pgfs.model.versions import spell
 
 _VERBS = {"mounted": "Mounted", "running": "Already mounted:", "unmounted": "Unmounted"}
 

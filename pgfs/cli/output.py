@@ -15,9 +15,9 @@ from typing import TypeVar
 import msgspec
 
 from pgfs.model.sandboxes import CONFINED
-from pgfs.model.text import count as count
-from pgfs.model.text import moment as moment
-from pgfs.model.text import safe as safe
+from pgfs.util.text import count as count
+from pgfs.util.text import moment as moment
+from pgfs.util.text import safe as safe
 
 T = TypeVar("T")
 

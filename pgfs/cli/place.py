@@ -6,8 +6,7 @@ from typing import NamedTuple
 from pgfs.cli import output
 from pgfs.errors import UsageError
 from pgfs.model.dsn import Dsn
-from pgfs.model.programs import Program
-from pgfs.model.reports import Holder
+from pgfs.model.programs import Holder, Program
 
 
 class CommandContext(NamedTuple):

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from pgfs.cli import output
 from pgfs.errors import UsageError
 from pgfs.model.steps import Step
-from pgfs.model.text import shortened
+from pgfs.util.text import shortened
 
 HEADER = ("STEP", "STARTED", "ACTOR", "STATUS", "RISK", "FILES", "TOOL", "WHAT")
 

@@ -11,7 +11,7 @@ import msgspec
 from click.shell_completion import CompletionItem
 
 from pgfs.model.sandboxes import INSIDE
-from pgfs.model.text import safe
+from pgfs.util.text import safe
 
 _SECONDS = 2
 _LEFT_TO_THE_SHELL = {"path": "file", "file": "file", "dir": "dir"}

@@ -11,8 +11,8 @@ from pgfs.cli import output
 from pgfs.cli.options import place
 from pgfs.errors import UsageError
 from pgfs.model.progress import Show
-from pgfs.model.text import listed
 from pgfs.model.transfers import Move, Omission
+from pgfs.util.text import listed
 
 _MOST_NAMED = 5
 

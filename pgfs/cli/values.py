@@ -6,7 +6,7 @@ import click
 
 from pgfs.cli.parsers import has_dashes
 from pgfs.errors import UsageError
-from pgfs.model import durations
+from pgfs.util import durations
 
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem

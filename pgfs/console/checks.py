@@ -8,9 +8,8 @@ from pgfs.api.reading import comparison
 from pgfs.api.runs import branch_review
 from pgfs.errors import PgfsError
 from pgfs.model.previews import Reviewed
-from pgfs.model.reports import spell
 from pgfs.model.steps import Review
-from pgfs.model.versions import tip_of
+from pgfs.model.versions import spell, tip_of
 
 
 @dataclass

@@ -17,9 +17,11 @@ from pgfs.console.highlighting import Highlighter
 from pgfs.console.listings import SourceListing
 from pgfs.console.visit import Visit
 from pgfs.history.trees.compared_files import MAX_TEXT_BYTES
-from pgfs.model import paths, sizes
-from pgfs.model.patches import Patch, Side
-from pgfs.model.reports import Difference, spell
+from pgfs.model import paths
+from pgfs.model.changes import Difference
+from pgfs.model.git.patches import Patch, Side
+from pgfs.model.versions import spell
+from pgfs.util import sizes
 
 FILES_A_PAGE = 50
 _LINES_A_FILE, _LINES_A_PAGE, _LINES_ALONE = 500, 4000, 20_000

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from pgfs.model.reports import Difference
+from pgfs.model.changes import Difference
 
 GENERATED_DIRECTORIES = frozenset({
     ".git", ".hg", "node_modules", ".venv", "venv", "site-packages", "__pycache__", ".mypy_cache", ".pytest_cache",

@@ -5,7 +5,7 @@ from datetime import datetime
 from itertools import pairwise
 from typing import NamedTuple
 
-from pgfs.model.reports import BranchSummary
+from pgfs.model.branches import BranchSummary
 from pgfs.model.timeline import Event, Merged
 
 _TICKS = 5

@@ -8,7 +8,7 @@ import time
 import anyio
 from anyio import from_thread, to_process
 
-from pgfs.model.lru_cache import LruCache
+from pgfs.util.lru_cache import LruCache
 
 Spans = list[tuple[int, str]]
 """The length and the class of each part of a line."""

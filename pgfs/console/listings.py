@@ -5,7 +5,7 @@ from itertools import pairwise
 from markupsafe import Markup, escape
 
 from pgfs.console.highlighting import Highlighter, Spans
-from pgfs.model import text
+from pgfs.util import text
 
 LONGEST_LINE = 2000
 

@@ -11,10 +11,11 @@ from pgfs.api import disk
 from pgfs.api.reading import timeline
 from pgfs.console.visit import Visit
 from pgfs.errors import PgfsError
-from pgfs.model import paths, sizes, text
+from pgfs.model import paths
 from pgfs.model.limits import LAYER, LAYER_FILES
-from pgfs.model.reports import spell
 from pgfs.model.timeline import Pulse
+from pgfs.model.versions import spell
+from pgfs.util import sizes, text
 
 _COLOURS = 8
 _ADVICE_SECONDS = 3

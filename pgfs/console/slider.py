@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from pgfs.api.history import History
 from pgfs.api.reading import timeline
-from pgfs.model import text
 from pgfs.model.clock import as_microseconds
-from pgfs.model.log import LogEntry
-from pgfs.model.reports import spell
+from pgfs.model.history import LogEntry
 from pgfs.model.timeline import Event
+from pgfs.model.versions import spell
+from pgfs.util import text
 
 _EVENTS, _EARLIER_STOPS = 100, 40
 _LONGEST_LABEL = 80

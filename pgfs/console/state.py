@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from pgfs.api.connection import ServerConnection
 from pgfs.console.checks import Checks
-from pgfs.model.reports import Branch
+from pgfs.model.branches import Branch
 
 _REMEMBERED_OUTCOMES = 200
 

@@ -10,7 +10,7 @@ from pgfs.api.history import History
 from pgfs.console.state import ConsoleState
 from pgfs.errors import UsageError
 from pgfs.model import paths
-from pgfs.model.reports import Branch
+from pgfs.model.branches import Branch
 
 
 class Visit:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from pgfs import processes
 from pgfs.daemon.registry import source_prefix
 from pgfs.errors import PgfsError
-from pgfs.model.text import listed
+from pgfs.util.text import listed
 
 
 class Mounted(NamedTuple):

@@ -9,10 +9,10 @@ import msgspec
 
 from pgfs import config
 from pgfs.model import paths
-from pgfs.model.decoding import UNREADABLE
-from pgfs.model.reports import Branch
+from pgfs.model.branches import Branch
 from pgfs.store import local_files
 from pgfs.store.locks import locked
+from pgfs.util.decoding import UNREADABLE
 
 
 class Record(msgspec.Struct, frozen=True):

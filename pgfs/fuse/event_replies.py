@@ -15,8 +15,8 @@ from pyfuse3 import EntryAttributes
 
 from pgfs.fuse.entries import entry_of
 from pgfs.fuse.event_calls import STAGE, SUBJECT
-from pgfs.model.events import WatcherEvent
 from pgfs.model.operations import ROOT, Attributes
+from pgfs.model.watcher_events import WatcherEvent
 from pgfs.vfs.gate import refusal
 from pgfs.vfs.inode_numbers import STAND_INS
 from pgfs.vfs.inode_table import Place

@@ -11,7 +11,7 @@ from pgfs.errors import PgfsError
 from pgfs.fuse.event_replies import EventReplies
 from pgfs.fuse.operations import Operations
 from pgfs.fuse.pyfuse3_internals import Poller
-from pgfs.model import memory_files
+from pgfs.util import memory_files
 from pgfs.vfs.filesystem import Filesystem
 from pgfs.vfs.past.requests import Past
 

@@ -7,7 +7,7 @@ import msgspec
 
 from pgfs.errors import PgfsError, UsageError
 from pgfs.model import names
-from pgfs.model.reports import Branch
+from pgfs.model.branches import Branch
 from pgfs.store.content import keyring
 from pgfs.store.content.file_content import FileContent
 from pgfs.store.pg.database import Database

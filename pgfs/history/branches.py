@@ -7,9 +7,9 @@ from pgfs.errors import PgfsError, UsageError
 from pgfs.history.clauses import SEGMENT_END
 from pgfs.history.trees.thinned_files import removals_for
 from pgfs.model import names
+from pgfs.model.branches import Branch, BranchSummary, Fork
 from pgfs.model.clock import as_microseconds
 from pgfs.model.operations import ROOT, Caller, Operation
-from pgfs.model.reports import Branch, BranchSummary, Fork
 from pgfs.model.timeline import Merged
 from pgfs.model.versions import first_version
 from pgfs.store.log import operation_clock, segments

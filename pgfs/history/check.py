@@ -9,10 +9,11 @@ from contextlib import suppress
 from pgfs.errors import DamageError, ThinnedError, UsageError
 from pgfs.history import attachments
 from pgfs.model import paths
+from pgfs.model.branches import Branch
+from pgfs.model.checks import Check, Problem, Seal
 from pgfs.model.operations import ROOT
 from pgfs.model.progress import Show
-from pgfs.model.reports import Branch, Check, Problem, Seal, spell
-from pgfs.model.versions import View, tip_of
+from pgfs.model.versions import View, spell, tip_of
 from pgfs.store import workspaces
 from pgfs.store.log.audit import Audit
 from pgfs.store.pg.database import Database

@@ -3,8 +3,8 @@
 from datetime import datetime
 from typing import Any
 
+from pgfs.model.branches import Branch
 from pgfs.model.refs import Ref
-from pgfs.model.reports import Branch
 from pgfs.store.log import operation_clock
 from pgfs.store.pg.database import Database
 

@@ -10,8 +10,9 @@ import msgspec
 from pgfs.errors import PgfsError, UsageError
 from pgfs.history import attachments
 from pgfs.model import names
+from pgfs.model.branches import Branch
 from pgfs.model.policy import RISKS, Risk
-from pgfs.model.reports import Attachment, Branch, Extras, Savepoint
+from pgfs.model.savepoints import Attachment, Extras, Savepoint
 from pgfs.model.versions import View, same_trees, tip_of
 from pgfs.store.pg.database import Database, Row
 from pgfs.store.pins import Pin

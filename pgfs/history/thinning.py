@@ -1,8 +1,7 @@
 """What gc has left of history, for work that needs every operation of a stretch."""
 
 from pgfs.errors import ThinnedError
-from pgfs.model.reports import spell
-from pgfs.model.versions import View, tip_of
+from pgfs.model.versions import View, spell, tip_of
 from pgfs.store.pg.database import Database
 
 

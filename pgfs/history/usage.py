@@ -6,8 +6,8 @@ name, or the kind of a row without a name, or "elsewhere". What has one owner is
 $1 is the workspace, $2 the branch, $3 the path with a final slash, $4 the names that a row's path keeps, $5 the limit.
 """
 
-from pgfs.model.reports import Branch
-from pgfs.model.usage import Grouping, Usage, UsageRow
+from pgfs.model.branches import Branch
+from pgfs.model.disk_usage import Grouping, Usage, UsageRow
 from pgfs.store.pg.database import Database
 
 # The planner cannot know the sizes of these intermediate results, and a nested loop over them would be quadratic.

@@ -21,14 +21,14 @@ from pgfs.api.handle import WorkspaceHandle, find
 from pgfs.config import MIB
 from pgfs.errors import PgfsError, UsageError
 from pgfs.history import usage
-from pgfs.model import durations
-from pgfs.model.disk import Advice
+from pgfs.model.disk_usage import Advice
 from pgfs.model.retention import DAY
-from pgfs.model.sizes import spell
 from pgfs.store import local_files
 from pgfs.store.private_server.disk_space import HomeDisk
 from pgfs.store.private_server.server import PrivateServer
 from pgfs.upkeep import vacuum
+from pgfs.util import durations
+from pgfs.util.sizes import spell
 
 _KEEPS = ("30d", "7d", "1d", "1h")
 _NO_LOSS = "losing nothing that the retention keeps"

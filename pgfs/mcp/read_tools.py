@@ -17,11 +17,13 @@ from pgfs.errors import UsageError
 from pgfs.mcp import results
 from pgfs.mcp.results import change, clipped, given, paged, row, shown
 from pgfs.mcp.tool import Limit, Offset, Tool
-from pgfs.model.log import LogEntry, Removal
-from pgfs.model.patches import Patch
-from pgfs.model.reports import BranchSummary, Entry, Savepoint, spell
+from pgfs.model.branches import BranchSummary
+from pgfs.model.git.patches import Patch
+from pgfs.model.history import Entry, LogEntry, Removal
+from pgfs.model.savepoints import Savepoint
 from pgfs.model.steps import Step
-from pgfs.model.text import count, moment
+from pgfs.model.versions import spell
+from pgfs.util.text import count, moment
 
 _SUBJECT_BYTES = 300
 _MOST_STEPS = 500

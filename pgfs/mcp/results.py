@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from itertools import islice
 
 from pgfs.model import paths
-from pgfs.model.reports import Difference
+from pgfs.model.changes import Difference
 
 RESULT_BYTES = 20_000
 BODY_BYTES = 17_000

@@ -16,9 +16,10 @@ from pgfs.api.steps import step_journal
 from pgfs.errors import ConflictError, RefusedError, UsageError
 from pgfs.mcp.results import change, given, row, section, shown
 from pgfs.mcp.tool import DryRun, Tool
+from pgfs.model.changes import Edit, Effect
 from pgfs.model.edits import EditConflictError, Side
-from pgfs.model.reports import Edit, Effect, spell
-from pgfs.model.text import count
+from pgfs.model.versions import spell
+from pgfs.util.text import count
 
 _PATHS_BYTES, _EFFECTS_BYTES, _NOTES_BYTES = 12_000, 3_000, 2_500
 

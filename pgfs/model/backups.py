@@ -5,8 +5,8 @@ from datetime import datetime
 import msgspec
 
 from pgfs.errors import DamageError
-from pgfs.model.reports import Check
-from pgfs.model.text import count, listed
+from pgfs.model.checks import Check
+from pgfs.util.text import count, listed
 
 _NAMED = 50
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from pgfs.model.ranges import Ranges
+from pgfs.util.ranges import Ranges
 
 BLOCK_BITS = 20
 BLOCK_SIZE = 1 << BLOCK_BITS

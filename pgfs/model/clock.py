@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from time import CLOCK_BOOTTIME, clock_gettime_ns
 
-from pgfs.model import memory_files
+from pgfs.util import memory_files
 
 MICROSECONDS, NANOSECONDS = 1_000_000, 1_000_000_000
 _EPOCH = datetime.fromtimestamp(0, UTC)

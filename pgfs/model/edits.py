@@ -10,7 +10,8 @@ from uuid import UUID
 import msgspec
 
 from pgfs.errors import ConflictError, PgfsError, UsageError
-from pgfs.model.reports import Edit, spell
+from pgfs.model.changes import Edit
+from pgfs.model.versions import spell
 
 Side = Literal["ours", "theirs"]
 Inverses = Literal["run", "retry", "skip"]

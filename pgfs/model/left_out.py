@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from pgfs.model import paths
 from pgfs.model.operations import Attributes, Operation
-from pgfs.model.text import count, listed
+from pgfs.util.text import count, listed
 
 _NAMED = 10
 

@@ -5,8 +5,8 @@ from typing import Literal
 
 import msgspec
 
-from pgfs.model.disk import DiskWarning
-from pgfs.model.reports import Backlog
+from pgfs.model.disk_usage import DiskWarning
+from pgfs.model.mounts import Backlog
 
 REQUEST_BOUNDS = (0.00001, 0.00003, 0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
 LAG_BOUNDS = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.125, 0.15, 0.2, 0.25, 0.35, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0)

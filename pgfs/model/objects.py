@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 import msgspec
 
 from pgfs.errors import UsageError
-from pgfs.model import sizes
+from pgfs.util import sizes
 
 USUAL_THRESHOLD = 1 << 20
 LEAST_THRESHOLD = 64 << 10

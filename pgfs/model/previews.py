@@ -6,7 +6,7 @@ from urllib.parse import parse_qs, urlencode
 
 from pgfs.errors import StaleError, UsageError
 from pgfs.model import paths
-from pgfs.model.reports import spell
+from pgfs.model.versions import spell
 
 _FORM = re.compile(r"v(\d{1,18})(?::v(\d{1,18}))?(?:\?(\S*))?")
 _SHARED_INDEXES = (".db-shm", ".sqlite-shm", ".sqlite3-shm")  # they hold no data, and SQLite's readers write to them

@@ -122,3 +122,23 @@ def refusal(noun: str, programs: Sequence[Program], was_overruled: bool = False)
         if was_overruled
         else f"stop {it} and try again, or add --stop-programs; --force goes ahead regardless",
     )
+
+
+HolderOutcome = Literal["overwrites", "appends", "deleted"]
+
+
+class Holder(msgspec.Struct, frozen=True):
+    """A process that has a file open."""
+
+    pid: int | None
+    process: str | None
+    path: str
+    command: str = ""
+    outcome: HolderOutcome = "overwrites"
+    """What its writes do after the change: overwrite the new content, append to it, or go to a deleted file."""
+
+    def warning(self) -> str | None:
+        who, path = named(self.pid, self.process, self.command), self.path.lstrip("/")
+        if self.outcome == "deleted":
+            return f"{who} still writes to {path}, which is now deleted. Restart it, or what it writes is lost."
+        return None if self.outcome == "appends" else f"{who} has {path} open, and may write over it. Restart it."

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from pgfs.model.reports import Conflict, Difference, Effect
+from pgfs.model.changes import Conflict, Difference, Effect
 
 EDIT_TOOLS = {"Write", "Edit", "MultiEdit", "NotebookEdit", "write_file", "replace"}
 """The tools with which agents change one file."""

@@ -2,9 +2,10 @@
 
 import msgspec
 
-from pgfs.model import sizes
+from pgfs.model.changes import Edit
 from pgfs.model.hooks import HooksChange
-from pgfs.model.reports import Edit, Holder
+from pgfs.model.programs import Holder
+from pgfs.util import sizes
 
 
 class Omission(msgspec.Struct, frozen=True):

@@ -85,3 +85,8 @@ def last_shared(one: View, other: View) -> int:
 
 def from_on(view: View, first: int) -> View:
     return tuple((max(low, first), high) for low, high in view if high >= first)
+
+
+def spell(version: int | str) -> str:
+    """A version as it is shown to people, such as v68719476741."""
+    return f"v{version}"

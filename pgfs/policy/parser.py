@@ -9,11 +9,11 @@ from importlib.resources import files
 from typing import Any, get_args
 
 from pgfs.errors import UsageError
-from pgfs.model import durations
 from pgfs.model.policy import LONGEST_WAIT, RISKS, Agents, Brake, Policy, Reviewing, Right, Rule, SavepointPolicy, Scope
 from pgfs.policy.globs import Globs
 from pgfs.policy.patterns import CommandPattern, check_glob
 from pgfs.policy.toml_lines import Place, line_of
+from pgfs.util import durations
 
 LARGEST = 256 * 1024
 

@@ -7,10 +7,10 @@ from typing import TypeVar
 
 import msgspec
 
-from pgfs import atomic_files
 from pgfs.errors import PgfsError
 from pgfs.model import paths
 from pgfs.store.private_server.disk_space import HomeDisk
+from pgfs.util import atomic_files
 
 T = TypeVar("T")
 

@@ -1,10 +1,10 @@
 """A workspace's stored bytes, and its bound on them."""
 
 from pgfs.errors import QuotaError
-from pgfs.model import sizes
-from pgfs.model.reports import Branch
-from pgfs.model.usage import Quota
+from pgfs.model.branches import Branch
+from pgfs.model.disk_usage import Quota
 from pgfs.store.pg.database import Database
+from pgfs.util import sizes
 
 
 async def stored_bytes(database: Database, workspace: int) -> int:

@@ -3,7 +3,7 @@
 from datetime import datetime
 
 from pgfs.errors import PgfsError
-from pgfs.model.reports import Branch
+from pgfs.model.branches import Branch
 from pgfs.store.pg.database import Connection, Database, Row
 from pgfs.store.private_server import checkpoint_pacing
 from pgfs.store.private_server.disk_space import AMPLE, HomeDisk

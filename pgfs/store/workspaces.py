@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from pgfs.errors import PgfsError
 from pgfs.model import names
+from pgfs.model.branches import Branch, WorkspaceSummary
 from pgfs.model.clock import as_datetime
 from pgfs.model.operations import ROOT, Attributes, Caller, Operation
-from pgfs.model.reports import Branch, WorkspaceSummary
 from pgfs.store import soft_delete
 from pgfs.store.content.keys import Key
 from pgfs.store.log import operation_clock, segments

@@ -9,8 +9,8 @@ from typing import Literal, NamedTuple
 
 from pgfs import chdir, config, processes
 from pgfs.model import paths
-from pgfs.model.reports import Holder
-from pgfs.model.text import listed
+from pgfs.model.programs import Holder
+from pgfs.util.text import listed
 
 Use = Literal["inside", "reading", "writing"]
 """A process is "inside" a directory if its working directory is in there."""

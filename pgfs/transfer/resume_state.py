@@ -11,11 +11,11 @@ import msgspec
 
 from pgfs import config
 from pgfs.errors import PgfsError
-from pgfs.model.decoding import UNREADABLE
-from pgfs.model.reports import Branch
+from pgfs.model.branches import Branch
 from pgfs.model.transfers import Move
 from pgfs.store import local_files
 from pgfs.store.locks import try_lock
+from pgfs.util.decoding import UNREADABLE
 
 
 class ResumeState(msgspec.Struct):

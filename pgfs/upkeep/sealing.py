@@ -4,8 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 
 from pgfs.errors import DamageError
-from pgfs.model.reports import spell
-from pgfs.model.versions import first_version, segment_of
+from pgfs.model.versions import first_version, segment_of, spell
 from pgfs.store.log import audit
 from pgfs.store.log.rows import Batch
 from pgfs.store.pg.database import Connection, Row

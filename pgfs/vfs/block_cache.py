@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from pgfs.model.blocks import BLOCK_BITS, BLOCK_SIZE, Block, BlockKey, block_count, block_spans
 from pgfs.model.operations import Attributes, Operation
-from pgfs.model.ranges import Ranges
 from pgfs.model.versions import View
 from pgfs.store.trees import Trees
+from pgfs.util.ranges import Ranges
 from pgfs.vfs.gate import NotYet
 from pgfs.vfs.inode_table import InodeTable, Origin
 from pgfs.vfs.loader import Loader

@@ -13,9 +13,9 @@ import trio
 
 from pgfs.config import MIB, Limits
 from pgfs.model.measurements import LAG_BOUNDS, Histogram
+from pgfs.model.mounts import Backlog
 from pgfs.model.operations import Operation
 from pgfs.model.progress import Progress
-from pgfs.model.reports import Backlog
 from pgfs.store.log.operation_clock import SKEW, SKEW_WHILE_SHARED, ClockReading, OperationClock
 from pgfs.store.log.spool import SpoolWriter
 from pgfs.store.private_server.disk_space import BYTES_PER_OPERATION, HomeDisk, Space

@@ -10,8 +10,8 @@ from collections.abc import Awaitable, Callable
 
 import trio
 
+from pgfs.model.disk_usage import allowance
 from pgfs.model.operations import Operation
-from pgfs.model.usage import allowance
 from pgfs.vfs.gate import NotYet, refusal
 
 _ROW_BYTES = 768

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import msgspec
 
 from pgfs.errors import PgfsError
-from pgfs.model import memory_files
+from pgfs.util import memory_files
 
 FORMAT = 1
 """Raise it when a table or its rows change in a way that the last release's rows do not fit."""

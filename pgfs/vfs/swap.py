@@ -4,8 +4,8 @@ import os
 import stat
 from itertools import product
 
-from pgfs.model.events import Succession
 from pgfs.model.versions import View, tip_of
+from pgfs.model.watcher_events import Succession
 from pgfs.vfs.filesystem import Filesystem
 from pgfs.vfs.inode_table import KnownInode, Origin
 from pgfs.vfs.staleness import Notices

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import msgspec
 
-from pgfs.model.events import Succession
 from pgfs.model.versions import View, segment_of, tip_of
+from pgfs.model.watcher_events import Succession
 from pgfs.store.trees import InodeChange
 from pgfs.vfs.inode_table import Place
 

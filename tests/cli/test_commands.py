@@ -7,7 +7,7 @@ import stat
 import subprocess
 
 from pgfs.cli import diff_output, output
-from pgfs.model.reports import Difference
+from pgfs.model.changes import Difference
 from tests.support import crashes
 from tests.support.harness import PGFS, mounted_paths
 from tests.support.trees import snapshot

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import strategies as st
 
 from pgfs.errors import DamageError
-from pgfs.model.reports import Branch
+from pgfs.model.branches import Branch
 from pgfs.store.content.ciphers import Cipher
 from pgfs.store.content.disk_cache import DiskCache, Offer
 from pgfs.store.content.zstandard import zstd

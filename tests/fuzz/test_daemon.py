@@ -23,7 +23,7 @@ from pgfs.daemon.control.client import socket_path
 from pgfs.errors import PgfsError, UsageError
 from pgfs.model.operations import Caller
 from pgfs.model.refs import Ref
-from pgfs.model.reports import Extras
+from pgfs.model.savepoints import Extras
 from tests.support.effort import LONG
 from tests.support.fuzzing import MUCH, SURROGATES, altered, data_bytes, fuzz, mutated, outcome, require_clear, values
 from tests.support.harness import Machine, wait_until

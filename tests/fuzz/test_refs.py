@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from pgfs.errors import PgfsError
 from pgfs.history import refs
-from pgfs.model import durations
 from pgfs.model.refs import Ref
+from pgfs.util import durations
 from tests.support.fuzzing import MUCH, fuzz, mutated, outcome
 from tests.support.handles import Workspace
 

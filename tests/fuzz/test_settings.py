@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from pgfs.agents import jsonc, settings_file, vendors
 from pgfs.errors import PgfsError
-from pgfs.model import durations, sizes
 from pgfs.model.dsn import Dsn
 from pgfs.store.pg import password_file
+from pgfs.util import durations, sizes
 from tests.support.fuzzing import altered, bounded, fuzz, mutated, outcome, values
 
 SETTINGS = {"a": [1.5, None, "//"], "hooks": {"Stop": [{"hooks": [{"type": "command", "command": "x"}]}], "Other": []}}

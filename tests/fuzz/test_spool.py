@@ -9,7 +9,7 @@ import msgspec
 import pytest
 from hypothesis import strategies as st
 
-from pgfs.model.reports import Branch
+from pgfs.model.branches import Branch
 from pgfs.model.versions import first_version
 from pgfs.store.local_files import NewerFormatError
 from pgfs.store.log import writers

@@ -9,7 +9,7 @@ import pytest
 
 from pgfs.cli.diff_output import name_status, statistics
 from pgfs.history.trees import compared_files
-from pgfs.model.reports import Difference
+from pgfs.model.changes import Difference
 from tests.support.effort import LONG, SEED
 from tests.support.handles import Workspace
 from tests.support.trees import timestamp

@@ -1,7 +1,7 @@
 import subprocess
 
-from pgfs.model.patches import Patch, Side
-from pgfs.model.reports import Difference
+from pgfs.model.changes import Difference
+from pgfs.model.git.patches import Patch, Side
 
 
 def test_a_large_lock_file_gets_the_hunks_that_git_prints(tmp_path):

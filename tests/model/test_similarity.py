@@ -1,8 +1,8 @@
 import random
 import subprocess
 
-from pgfs.model import similarity
-from pgfs.model.similarity import pair_similar
+from pgfs.model.git import similarity
+from pgfs.model.git.similarity import pair_similar
 from tests.support.effort import SEED
 
 

@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from pgfs.errors import UsageError
 from pgfs.model import names, paths
 from pgfs.model.dsn import Dsn
-from pgfs.model.ranges import Ranges
-from pgfs.model.text import count
+from pgfs.util.ranges import Ranges
+from pgfs.util.text import count
 
 positions = st.integers(0, 30)
 

@@ -3,9 +3,9 @@ import re
 import pytest
 
 from pgfs.errors import UsageError
-from pgfs.model.durations import seconds
 from pgfs.model.policy import Agents, Brake, Policy, Reviewing, Rule, SavepointPolicy, Scope
 from pgfs.policy.parser import decode, parse, template
+from pgfs.util.durations import seconds
 
 TEXT = """\
 # Café's policy

@@ -25,7 +25,7 @@ from pgfs.daemon.steps import step_recovery
 from pgfs.daemon.takeover.recovery import Facts
 from pgfs.errors import PgfsError, UsageError
 from pgfs.model.operations import Caller
-from pgfs.model.reports import Savepoint
+from pgfs.model.savepoints import Savepoint
 from pgfs.store.pg import migrations
 from pgfs.vfs import recovery_log
 from pgfs.vfs.handles import Handle

@@ -8,7 +8,7 @@ import tarfile
 import pytest
 
 import pgfs
-from pgfs.model import sizes
+from pgfs.util import sizes
 from tests.support.harness import wait_until
 
 MIB = 1 << 20

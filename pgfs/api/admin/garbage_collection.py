@@ -13,14 +13,14 @@ from pgfs.api.history import catch_up
 from pgfs.daemon import registry
 from pgfs.daemon.control import protocol
 from pgfs.errors import PgfsError, UsageError
-from pgfs.model import durations
+from pgfs.model.branches import Branch
 from pgfs.model.progress import Show, unseen
-from pgfs.model.reports import Branch
 from pgfs.model.retention import WINDOWS, Collection, Holdings, Retention
 from pgfs.upkeep import retention as stored
 from pgfs.upkeep import vacuum
 from pgfs.upkeep.gc.ages import Trust
 from pgfs.upkeep.gc.collector import Collector, GcRequest
+from pgfs.util import durations
 
 Duration = str | float
 """Such as "7d", or seconds."""

@@ -9,11 +9,11 @@ from pgfs.errors import UsageError
 from pgfs.model.objects import USUAL_THRESHOLD, Bucket, Objects
 from pgfs.model.policy import Right
 from pgfs.model.progress import Show, unseen
-from pgfs.model.text import hinted
 from pgfs.store.objects import buckets
 from pgfs.upkeep.objects import configuration
 from pgfs.upkeep.objects.inventory import as_text
 from pgfs.upkeep.objects.object_gc import ObjectCollector
+from pgfs.util.text import hinted
 
 
 def objects(workspace: WorkspaceHandle) -> Objects:

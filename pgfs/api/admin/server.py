@@ -4,7 +4,7 @@ from pgfs.api import discovery
 from pgfs.api.connection import ServerConnection
 from pgfs.errors import PgfsError, RefusedError
 from pgfs.model.progress import Show, unseen
-from pgfs.model.reports import ServerStatus, ServerUpgrade
+from pgfs.model.server import ServerStatus, ServerUpgrade
 from pgfs.store.private_server.server import PrivateServer
 
 

@@ -10,8 +10,8 @@ from pgfs.api.connection import ServerConnection
 from pgfs.api.history import History, catch_up
 from pgfs.errors import PgfsError, UsageError
 from pgfs.history import usage
+from pgfs.model.disk_usage import Grouping, Usage
 from pgfs.model.paths import PathLike
-from pgfs.model.usage import Grouping, Usage
 
 DEFAULT_LIMIT = 100
 _DEEPEST, _MOST_ROWS = 1 << 16, 1 << 62

@@ -16,9 +16,9 @@ from pgfs.daemon.control.client import Daemon
 from pgfs.daemon.registry import Record
 from pgfs.errors import PgfsError, UsageError
 from pgfs.model import names
-from pgfs.model.decoding import UNREADABLE
+from pgfs.model.branches import Branch
 from pgfs.model.paths import PathLike
-from pgfs.model.reports import Branch
+from pgfs.util.decoding import UNREADABLE
 
 _LONGEST_STEM = 56  # in characters of up to four bytes, so that it fits a directory's name
 _MARKER = "worktree.json"

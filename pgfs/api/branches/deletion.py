@@ -17,7 +17,7 @@ from pgfs.daemon.registry import Record
 from pgfs.errors import PgfsError, UsageError
 from pgfs.history import savepoints
 from pgfs.model import names
-from pgfs.model.reports import Branch, Deletion
+from pgfs.model.branches import Branch, Deletion
 from pgfs.model.retention import Collection, Deleted
 from pgfs.store import quotas, soft_delete, workspaces
 from pgfs.store.content import cache_files

@@ -11,9 +11,9 @@ from pgfs.api.steps import sandbox_jobs
 from pgfs.errors import PgfsError
 from pgfs.history import branches, process_images, refs
 from pgfs.model import names
+from pgfs.model.branches import BranchSummary, Fork
 from pgfs.model.paths import PathLike
 from pgfs.model.refs import Ref
-from pgfs.model.reports import BranchSummary, Fork
 from pgfs.store import soft_delete
 
 

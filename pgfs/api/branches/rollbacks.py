@@ -8,9 +8,9 @@ from pgfs.daemon.control import protocol
 from pgfs.daemon.registry import Record
 from pgfs.errors import PgfsError
 from pgfs.model import previews
+from pgfs.model.changes import Rollback
 from pgfs.model.edits import programs_option
 from pgfs.model.refs import Ref
-from pgfs.model.reports import Rollback
 
 
 def rollback(

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 from pgfs.api.handle import WorkspaceHandle
 from pgfs.errors import UsageError
 from pgfs.history import attachments
-from pgfs.model import durations, paths
-from pgfs.model.reports import Extras
+from pgfs.model import paths
+from pgfs.model.savepoints import Extras
+from pgfs.util import durations
 
 if TYPE_CHECKING:  # it imports asyncpg, which is slow
     from pgfs.api.history import History

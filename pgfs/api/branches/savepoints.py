@@ -8,7 +8,7 @@ from pgfs.api.handle import WorkspaceHandle
 from pgfs.daemon.control import protocol
 from pgfs.errors import PgfsError
 from pgfs.model import names, paths, previews
-from pgfs.model.reports import Extras, Savepoint
+from pgfs.model.savepoints import Extras, Savepoint
 
 
 def savepoint(

@@ -19,11 +19,10 @@ from pgfs.history.edits import affected_files, log_files
 from pgfs.history.edits.draft import Draft
 from pgfs.history.trees import thinned_files
 from pgfs.model import previews
+from pgfs.model.changes import Conflict, Edit
 from pgfs.model.edits import EditConflictError, Loan, Programs
 from pgfs.model.operations import Kind
 from pgfs.model.programs import Program, mentioning, refusal
-from pgfs.model.reports import Conflict, Edit
-from pgfs.model.text import count
 from pgfs.model.versions import tip_of
 from pgfs.store import workspaces
 from pgfs.store.content.file_content import FileContent
@@ -32,6 +31,7 @@ from pgfs.store.pg.database import persist
 from pgfs.store.pins import Pin
 from pgfs.store.private_server.disk_space import on_disk
 from pgfs.store.trees import Trees
+from pgfs.util.text import count
 
 Build = Callable[[Draft], Coroutine[Any, Any, None]]
 

@@ -7,10 +7,10 @@ from pgfs.daemon import mount_table
 from pgfs.daemon.control import protocol
 from pgfs.history.edits import affected_files
 from pgfs.history.edits.draft import Draft
+from pgfs.model.changes import Rollback
 from pgfs.model.edits import Programs
 from pgfs.model.programs import OpenFile, Program, of_mount_points
 from pgfs.model.refs import Ref, spelled_as
-from pgfs.model.reports import Rollback
 from pgfs.store.trees import Trees
 
 

@@ -16,10 +16,10 @@ from pgfs.history.edits.restore import restore as draft_restore
 from pgfs.history.edits.undo import reverse, take_back
 from pgfs.history.merge import tree_merge
 from pgfs.history.merge.drivers import Drivers
+from pgfs.model.changes import Edit
 from pgfs.model.edits import Driver, Inverses, Side, checked_side, programs_option
 from pgfs.model.paths import PathLike, in_tree, storable
 from pgfs.model.refs import Ref
-from pgfs.model.reports import Edit
 
 
 def merge(

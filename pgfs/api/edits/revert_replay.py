@@ -27,10 +27,11 @@ from pgfs.history.journal import effects, steps
 from pgfs.history.revert import tree_revert
 from pgfs.history.search import log
 from pgfs.model import paths
+from pgfs.model.branches import Branch
+from pgfs.model.changes import Edit, Effect
 from pgfs.model.edits import InverseError, Inverses, Programs, Side, checked_side, programs_option
 from pgfs.model.operations import Kind
 from pgfs.model.refs import Ref
-from pgfs.model.reports import Branch, Edit, Effect
 
 ShowEffects = Callable[[list[Effect]], None]
 

@@ -11,7 +11,6 @@ from typing import IO
 from pgfs import config
 from pgfs.api.connection import ServerConnection
 from pgfs.errors import DiskLimitError, PgfsError
-from pgfs.model import sizes
 from pgfs.model.paths import PathLike
 from pgfs.store.content import chunks
 from pgfs.store.content.ciphers import Buffer
@@ -20,6 +19,7 @@ from pgfs.store.private_server.disk_space import ELSEWHERE, HomeDisk, on_disk
 from pgfs.transfer import directory_reader
 from pgfs.upkeep import vacuum
 from pgfs.upkeep.gc import unused_chunks
+from pgfs.util import sizes
 
 Source = PathLike | IO[bytes]
 

@@ -7,10 +7,10 @@ from pgfs.api import policy_checks
 from pgfs.api.handle import WorkspaceHandle
 from pgfs.api.history import catch_up
 from pgfs.errors import PgfsError, UsageError
-from pgfs.model import sizes
-from pgfs.model.usage import Quota, allowance
+from pgfs.model.disk_usage import Quota, allowance
 from pgfs.store import quotas
 from pgfs.store.content.file_content import Buffer
+from pgfs.util import sizes
 
 _CHUNK_ROW_BYTES = 68
 

@@ -12,14 +12,14 @@ from pgfs.api.connection import ServerConnection, chosen_dsn
 from pgfs.api.mounts import requirements
 from pgfs.daemon import apparmor, registry
 from pgfs.errors import PgfsError
-from pgfs.model import sizes
-from pgfs.model.reports import Finding
+from pgfs.model.checks import Finding
 from pgfs.store.log import writers
 from pgfs.store.pg import diagnosis
 from pgfs.store.pg.database import Database
 from pgfs.store.private_server import binaries
 from pgfs.store.private_server.disk_space import HomeDisk
 from pgfs.store.private_server.server import PrivateServer
+from pgfs.util import sizes
 
 
 def examine(dsn: str | None = None) -> list[Finding]:

@@ -10,7 +10,8 @@ from pgfs.daemon import registry
 from pgfs.errors import LockedError, UnavailableError
 from pgfs.history import savepoints
 from pgfs.history.edits import rollback
-from pgfs.model.reports import Member, MountStatus, Status, WorkspaceSummary
+from pgfs.model.branches import WorkspaceSummary
+from pgfs.model.mounts import Member, MountStatus, Status
 from pgfs.store import quotas, workspaces
 from pgfs.store.content import keyring
 from pgfs.store.log import leases

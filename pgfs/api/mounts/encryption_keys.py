@@ -8,8 +8,8 @@ from pgfs.api.connection import ServerConnection
 from pgfs.daemon import mount_table
 from pgfs.errors import PgfsError, UsageError
 from pgfs.model import paths
+from pgfs.model.branches import Branch
 from pgfs.model.paths import PathLike
-from pgfs.model.reports import Branch
 from pgfs.store.content import keyring, keys
 from pgfs.store.content.keys import Key
 

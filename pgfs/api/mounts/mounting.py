@@ -25,8 +25,9 @@ from pgfs.daemon.control.client import Daemon, Unresponsive
 from pgfs.daemon.registry import Record
 from pgfs.errors import PgfsError, UsageError
 from pgfs.model import names, paths
+from pgfs.model.branches import Branch
+from pgfs.model.mounts import Backlog, Mounting, Unmounting
 from pgfs.model.paths import PathLike
-from pgfs.model.reports import Backlog, Branch, Mounting, Unmounting
 from pgfs.store import workspaces
 from pgfs.store.content.keys import Key
 from pgfs.store.log import writers

@@ -15,7 +15,7 @@ from pgfs.daemon.control.client import Daemon
 from pgfs.daemon.registry import Record
 from pgfs.errors import PgfsError
 from pgfs.model import paths
-from pgfs.model.reports import Branch
+from pgfs.model.branches import Branch
 from pgfs.store.locks import try_lock
 
 

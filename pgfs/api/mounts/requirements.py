@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from pgfs.errors import PgfsError
-from pgfs.model.reports import Finding
+from pgfs.model.checks import Finding
 
 _DEVICE = "/dev/fuse"
 _FUSE_SETTINGS = Path("/etc/fuse.conf")

@@ -3,7 +3,7 @@
 from pgfs.api.history import History
 from pgfs.errors import UsageError
 from pgfs.history.search import blame as blaming
-from pgfs.model.log import BlameLine
+from pgfs.model.history import BlameLine
 from pgfs.model.paths import PathLike
 
 

@@ -12,12 +12,12 @@ from pgfs.history.edits.work_choice import WorkChoice
 from pgfs.history.journal import steps
 from pgfs.history.trees import authors
 from pgfs.history.trees.diff import Comparison
+from pgfs.model.changes import Difference
+from pgfs.model.git.patches import Patch
 from pgfs.model.limits import LAYER_FILES
 from pgfs.model.operations import Caller
-from pgfs.model.patches import Patch
 from pgfs.model.paths import PathLike, in_tree, spelled
 from pgfs.model.previews import Reviewed
-from pgfs.model.reports import Difference
 from pgfs.model.versions import not_in_all, tip_of
 from pgfs.store.trees import Trees
 

@@ -9,8 +9,8 @@ from pgfs.history import refs
 from pgfs.history.search import chunk_layouts, log
 from pgfs.history.search.file_versions import FileSelection, FileVersions, moment_of
 from pgfs.history.search.grep import Searcher, without_repeats
-from pgfs.model import matches
-from pgfs.model.matches import Match
+from pgfs.util import grep_patterns
+from pgfs.model.history import Match
 from pgfs.model.paths import PathLike, each
 from pgfs.model.refs import Ref
 from pgfs.store import workspaces
@@ -40,7 +40,7 @@ def grep(
     `files_only` gives one match for each file, and `at` searches one tree instead of history.
     `progress` is told how many versions have been searched.
     """
-    patterns = matches.compiled([pattern] if isinstance(pattern, str) else pattern, ignore_case, fixed, word)
+    patterns = grep_patterns.compiled([pattern] if isinstance(pattern, str) else pattern, ignore_case, fixed, word)
     if at is not None and (since is not None or until is not None or all_branches):
         raise UsageError(
             "--at searches one tree, and so takes no --since, --until or --all-branches.", "leave out one or the other"

@@ -14,7 +14,7 @@ from pgfs.history.search import deleted_files
 from pgfs.history.search import log as logs
 from pgfs.history.search.log_selection import LogSelection
 from pgfs.model import paths
-from pgfs.model.log import LogEntry, Removal
+from pgfs.model.history import LogEntry, Removal
 from pgfs.model.operations import Kind
 from pgfs.model.paths import PathLike
 from pgfs.model.refs import Ref

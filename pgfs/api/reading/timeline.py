@@ -10,7 +10,7 @@ from pgfs.history.edits.actions import Actions, Direction, UndoableAction
 from pgfs.history.journal import steps
 from pgfs.history.timeline import pages
 from pgfs.model import paths
-from pgfs.model.reports import Branch
+from pgfs.model.branches import Branch
 from pgfs.model.steps import Step
 from pgfs.model.timeline import Event, Merged, Pulse, Timeline
 

@@ -12,9 +12,8 @@ from pgfs.history import thinning
 from pgfs.history.journal import steps
 from pgfs.history.search import bisection
 from pgfs.model.progress import Show, unseen
-from pgfs.model.reports import spell
 from pgfs.model.steps import Bisection
-from pgfs.model.versions import View, count_missing, missing_from, tip_of, view_within
+from pgfs.model.versions import View, count_missing, missing_from, spell, tip_of, view_within
 
 _CANNOT_TELL = 125
 

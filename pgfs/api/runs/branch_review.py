@@ -18,16 +18,16 @@ from pgfs.api.steps import attempts
 from pgfs.history.journal import decisions, effects, policies, reviews, steps
 from pgfs.history.journal.decisions import Question
 from pgfs.model import paths
+from pgfs.model.changes import Difference
 from pgfs.model.edits import EditConflictError
 from pgfs.model.operations import Caller
 from pgfs.model.policy import RISKS, Policy
 from pgfs.model.progress import Show, unseen
-from pgfs.model.reports import Difference, spell
 from pgfs.model.steps import CheckResult, Review, Trespass
-from pgfs.model.text import count
-from pgfs.model.versions import View, last_shared, missing_from, tip_of
+from pgfs.model.versions import View, last_shared, missing_from, spell, tip_of
 from pgfs.policy.bounds import Bounds
 from pgfs.policy.redaction import redact
+from pgfs.util.text import count
 
 _OUTPUT_BYTES = 4096
 

@@ -28,9 +28,9 @@ from pgfs.history import savepoints
 from pgfs.history.journal import drills as log
 from pgfs.model import names, paths
 from pgfs.model.backups import Drill, lacking
+from pgfs.model.branches import Branch
 from pgfs.model.progress import Show, unseen
-from pgfs.model.reports import Branch, spell
-from pgfs.model.versions import first_version
+from pgfs.model.versions import first_version, spell
 from pgfs.policy.redaction import redact, secret_values
 from pgfs.store import soft_delete, workspaces
 from pgfs.store.log import writers

@@ -12,10 +12,10 @@ from pgfs.api.steps import step_journal
 from pgfs.api.steps.attempts import Attempt
 from pgfs.api.steps.run_namespace import Sandboxing, Stream, staged
 from pgfs.errors import UsageError
+from pgfs.model.changes import Edit, Effect
 from pgfs.model.credentials import require_known
 from pgfs.model.mounts import Run
 from pgfs.model.operations import Caller
-from pgfs.model.reports import Edit, Effect
 from pgfs.model.sandboxes import DEFAULT_ACTOR
 
 

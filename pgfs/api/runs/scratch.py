@@ -21,7 +21,7 @@ from pgfs.errors import PgfsError
 from pgfs.history import branches
 from pgfs.history.merge import tree_merge
 from pgfs.model.operations import Caller
-from pgfs.model.reports import spell
+from pgfs.model.versions import spell
 from pgfs.store import soft_delete
 
 

@@ -19,7 +19,7 @@ from pgfs.daemon import mount_table, registry
 from pgfs.daemon.control.client import Daemon
 from pgfs.errors import CommandNotExecutableError, CommandNotFoundError, PgfsError
 from pgfs.model import names, paths
-from pgfs.model.reports import Branch
+from pgfs.model.branches import Branch
 
 Stream = int | IO[Any] | None
 

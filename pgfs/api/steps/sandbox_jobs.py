@@ -15,9 +15,9 @@ from pgfs.api.steps.run_namespace import Stage, Stream
 from pgfs.daemon.control import protocol
 from pgfs.daemon.control.client import Conversation, DaemonEnded
 from pgfs.errors import PgfsError, UsageError
+from pgfs.model.branches import Branch
 from pgfs.model.credentials import SSH_AGENT
 from pgfs.model.operations import Caller
-from pgfs.model.reports import Branch
 from pgfs.model.sandboxes import Aftermath, Place, Process, Recipe
 
 

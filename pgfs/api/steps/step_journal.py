@@ -18,8 +18,8 @@ from pgfs.daemon.control import protocol
 from pgfs.daemon.control.client import Daemon
 from pgfs.errors import PgfsError, UnavailableError, UsageError
 from pgfs.model import paths
+from pgfs.model.changes import Effect
 from pgfs.model.operations import Caller
-from pgfs.model.reports import Effect
 from pgfs.model.steps import Step
 
 if TYPE_CHECKING:  # it imports asyncpg, which is slow

@@ -31,10 +31,10 @@ from pgfs.daemon.control.client import Daemon
 from pgfs.daemon.registry import Record
 from pgfs.errors import PgfsError, UsageError
 from pgfs.model import limits, names, paths
+from pgfs.model.branches import Branch
 from pgfs.model.objects import Bucket
 from pgfs.model.paths import PathLike
 from pgfs.model.progress import Show, unseen
-from pgfs.model.reports import Branch
 from pgfs.model.transfers import Move
 from pgfs.store import local_files, workspaces
 from pgfs.store.content import ciphers, keyring, keys

@@ -12,10 +12,10 @@ from pgfs.api.handle import WorkspaceHandle
 from pgfs.api.limits.disk_limit import DiskLimit, Estimate
 from pgfs.errors import DamageError, PgfsError, UsageError
 from pgfs.history import check
-from pgfs.model import backups, names, sizes
+from pgfs.model import backups, names
 from pgfs.model.backups import Backup, IncompleteBackupError, RestoredBackup, RestorePlan
+from pgfs.model.checks import Problem
 from pgfs.model.progress import Show, unseen
-from pgfs.model.reports import Problem
 from pgfs.store.content import chunks
 from pgfs.store.objects import buckets
 from pgfs.store.pg.database import is_about_values
@@ -27,6 +27,7 @@ from pgfs.transfer.backup import loader as loading
 from pgfs.transfer.backup.frames import ANOTHER_COPY, FrameReader, FrameWriter
 from pgfs.transfer.backup.locations import Source as Source
 from pgfs.upkeep.gc import ages
+from pgfs.util import sizes
 
 _REPAIR = "keep any earlier backup that has them; pgfs purge PATH gives a file up, and the next full backup is whole"
 _ROWS_PER_OPERATION = 4

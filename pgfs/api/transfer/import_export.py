@@ -17,12 +17,12 @@ from pgfs.errors import PgfsError, UsageError
 from pgfs.history.edits.draft import Draft
 from pgfs.history.trees import thinned_files, tree_reader
 from pgfs.model import paths
+from pgfs.model.changes import Edit
 from pgfs.model.edits import Programs, programs_option
 from pgfs.model.left_out import LeftOut
 from pgfs.model.operations import Kind
 from pgfs.model.paths import PathLike
 from pgfs.model.progress import Show, unseen
-from pgfs.model.reports import Edit
 from pgfs.model.transfers import Export, Import
 from pgfs.store.content import keyring
 from pgfs.store.content.file_content import Buffer, FileContent

@@ -9,8 +9,8 @@ from pgfs.cli import output, transfers, values
 from pgfs.cli.options import exit_on_signals, json_option, open_server, open_workspace, place, place_options
 from pgfs.cli.parsers import Group
 from pgfs.errors import UsageError
-from pgfs.model import sizes
 from pgfs.model.backups import Backup, IncompleteBackupError
+from pgfs.util import sizes
 
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem

@@ -7,7 +7,7 @@ from pgfs.cli import output, step_output, values
 from pgfs.cli.options import exit_on_signals, json_option, open_workspace, place, place_options
 from pgfs.cli.parsers import PathsAfterDashes, paths_after_dashes
 from pgfs.errors import UsageError
-from pgfs.model.reports import spell
+from pgfs.model.versions import spell
 
 _LISTED_CHANGES = 40
 

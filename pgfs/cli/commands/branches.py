@@ -3,7 +3,7 @@ import click
 from pgfs.cli import output
 from pgfs.cli.options import json_option, open_workspace, place_options
 from pgfs.cli.parsers import Command
-from pgfs.model.reports import spell
+from pgfs.model.versions import spell
 
 
 @click.command(cls=Command)

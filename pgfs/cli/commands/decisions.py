@@ -4,7 +4,7 @@ from pgfs.cli import output, values
 from pgfs.cli.options import json_option, limit_option, open_workspace, place_options
 from pgfs.cli.parsers import Command
 from pgfs.model.steps import Decision
-from pgfs.model.text import shortened
+from pgfs.util.text import shortened
 
 
 @click.command(cls=Command)

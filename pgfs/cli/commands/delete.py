@@ -8,7 +8,7 @@ from pgfs.cli.options import json_option, open_workspace, place, place_options, 
 from pgfs.cli.parsers import Command
 from pgfs.errors import UsageError
 from pgfs.model import names
-from pgfs.model.reports import spell
+from pgfs.model.versions import spell
 
 
 @click.command(cls=Command)

@@ -8,7 +8,7 @@ from pgfs.cli import diff_output, output, values
 from pgfs.cli.options import json_option, open_workspace, place, place_options
 from pgfs.cli.parsers import PathsAfterDashes, paths_after_dashes
 from pgfs.errors import PgfsError
-from pgfs.model.patches import Patch
+from pgfs.model.git.patches import Patch
 
 
 @click.command(cls=PathsAfterDashes)

@@ -7,8 +7,8 @@ from pgfs.cli.options import exit_on_signals, json_option, open_server, open_wor
 from pgfs.cli.parsers import PathsAfterDashes, paths_after_dashes
 from pgfs.errors import PgfsError
 from pgfs.model.backups import Drill
-from pgfs.model.reports import spell
 from pgfs.model.transfers import amount
+from pgfs.model.versions import spell
 
 
 class _ManyBackups(PathsAfterDashes):

@@ -6,8 +6,8 @@ import click
 from pgfs.cli import disk_warning, output, values
 from pgfs.cli.options import json_option, open_server, open_workspace, place_options
 from pgfs.cli.parsers import Command
-from pgfs.model import sizes
-from pgfs.model.usage import Grouping, Usage
+from pgfs.model.disk_usage import Grouping, Usage
+from pgfs.util import sizes
 
 _UNNAMED = {"attachments": "(attachments of savepoints)", "no-step": "(outside any step)", "unknown": "(unknown)"}
 _PARTS = {

@@ -6,8 +6,8 @@ from pgfs.cli import output, transfers, values
 from pgfs.cli.options import json_option, open_workspace, place, place_options
 from pgfs.cli.parsers import Command
 from pgfs.errors import UsageError
-from pgfs.model.reports import spell
 from pgfs.model.transfers import amount
+from pgfs.model.versions import spell
 
 
 @click.command(cls=Command)

@@ -3,9 +3,9 @@ import click
 from pgfs.cli import output
 from pgfs.cli.options import json_option, open_server, open_workspace, place, place_options
 from pgfs.cli.parsers import Command
-from pgfs.model import sizes
 from pgfs.model.retention import Collection
-from pgfs.model.text import listed
+from pgfs.util import sizes
+from pgfs.util.text import listed
 
 _NAMES_SHOWN = 10
 _WORTH_SAYING = 1 << 20

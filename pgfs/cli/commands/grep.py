@@ -9,8 +9,8 @@ from pgfs.cli import output, values
 from pgfs.cli.diff_output import shown_path
 from pgfs.cli.options import json_option, open_workspace, place_options
 from pgfs.cli.parsers import PathsAfterDashes, paths_after_dashes
-from pgfs.model.matches import Match
-from pgfs.model.reports import spell
+from pgfs.model.history import Match
+from pgfs.model.versions import spell
 
 
 @click.command(cls=PathsAfterDashes)

@@ -9,9 +9,9 @@ from pgfs.cli import output, values
 from pgfs.cli.options import json_option, place, place_options
 from pgfs.cli.parsers import Group
 from pgfs.errors import PgfsError, UsageError
-from pgfs.model.decoding import UNREADABLE
 from pgfs.model.hooks import HooksChange
-from pgfs.model.text import hinted
+from pgfs.util.decoding import UNREADABLE
+from pgfs.util.text import hinted
 
 _VERBS = {
     "added": ("Created", "Would create"),

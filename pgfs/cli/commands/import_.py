@@ -8,8 +8,8 @@ from pgfs.cli.parsers import Command
 from pgfs.cli.place import note_aftermath, note_programs
 from pgfs.errors import UsageError
 from pgfs.model.edits import taking_back
-from pgfs.model.reports import spell
 from pgfs.model.transfers import amount
+from pgfs.model.versions import spell
 
 
 @click.command("import", cls=Command)

@@ -11,8 +11,8 @@ from pgfs.cli.options import json_option, limit_option, open_workspace, place, p
 from pgfs.cli.parsers import Command
 from pgfs.errors import UsageError
 from pgfs.model import paths
-from pgfs.model.log import LogEntry, Removal
-from pgfs.model.reports import spell
+from pgfs.model.history import LogEntry, Removal
+from pgfs.model.versions import spell
 
 T = TypeVar("T")
 

@@ -5,7 +5,7 @@ import click
 from pgfs.cli import output, values
 from pgfs.cli.options import json_option, open_workspace, place_options
 from pgfs.cli.parsers import Command
-from pgfs.model.reports import Entry
+from pgfs.model.history import Entry
 
 
 @click.command(cls=Command)

@@ -3,7 +3,7 @@ import click
 from pgfs.cli import mount_output, output, values
 from pgfs.cli.options import encrypt_option, json_option, key_file_option, place, place_options
 from pgfs.cli.parsers import Command
-from pgfs.model.reports import Mounting
+from pgfs.model.mounts import Mounting
 
 
 @click.command(cls=Command)

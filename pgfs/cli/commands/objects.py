@@ -4,8 +4,8 @@ from pgfs.cli import output
 from pgfs.cli.confirmation import ask
 from pgfs.cli.options import json_option, open_workspace, place_options, yes_option
 from pgfs.cli.parsers import Group
-from pgfs.model import sizes
 from pgfs.model.objects import Objects
+from pgfs.util import sizes
 
 
 @click.group(cls=Group)

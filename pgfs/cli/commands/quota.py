@@ -3,8 +3,8 @@ import click
 from pgfs.cli import output
 from pgfs.cli.options import json_option, open_workspace, place_options
 from pgfs.cli.parsers import Command
-from pgfs.model import sizes
-from pgfs.model.usage import Quota
+from pgfs.model.disk_usage import Quota
+from pgfs.util import sizes
 
 
 @click.command(cls=Command)

@@ -4,7 +4,7 @@ from pgfs.cli import output
 from pgfs.cli.options import json_option, open_workspace, place_options
 from pgfs.cli.parsers import Command
 from pgfs.errors import UsageError
-from pgfs.model import durations
+from pgfs.util import durations
 
 _MEANINGS = {
     "moments": "every version",

@@ -3,7 +3,8 @@ import click
 from pgfs.cli import output
 from pgfs.cli.options import json_option, latest, limit_option, open_workspace, place_options
 from pgfs.cli.parsers import Command
-from pgfs.model.reports import Savepoint, spell
+from pgfs.model.savepoints import Savepoint
+from pgfs.model.versions import spell
 
 
 @click.command(cls=Command)

@@ -3,8 +3,8 @@ import click
 from pgfs.cli import output
 from pgfs.cli.options import exit_on_signals, json_option
 from pgfs.cli.parsers import Group
-from pgfs.model import sizes
-from pgfs.model.reports import ServerStatus
+from pgfs.model.server import ServerStatus
+from pgfs.util import sizes
 
 
 @click.group(cls=Group)

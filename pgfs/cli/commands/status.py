@@ -6,8 +6,9 @@ from pgfs.cli import output
 from pgfs.cli.commands.quota import describe
 from pgfs.cli.options import json_option, open_workspace, place, place_options
 from pgfs.cli.parsers import Command
-from pgfs.model.reports import Status, spell
-from pgfs.model.text import hinted
+from pgfs.model.mounts import Status
+from pgfs.model.versions import spell
+from pgfs.util.text import hinted
 
 
 @click.command(cls=Command)

@@ -5,7 +5,7 @@ from pgfs.api.reading import timeline
 from pgfs.console import graph_layout
 from pgfs.console.views import Page
 from pgfs.console.visit import Visit
-from pgfs.model.reports import BranchSummary
+from pgfs.model.branches import BranchSummary
 
 _DRAWN = 40
 

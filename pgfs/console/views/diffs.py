@@ -8,7 +8,7 @@ from pgfs.console import diff_layout
 from pgfs.console.views import Page
 from pgfs.console.visit import Visit
 from pgfs.errors import PgfsError, UnavailableError
-from pgfs.model.reports import spell
+from pgfs.model.versions import spell
 
 _SUGGESTED = 50
 

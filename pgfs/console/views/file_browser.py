@@ -17,10 +17,11 @@ from pgfs.console.listings import SourceListing
 from pgfs.console.views import Page
 from pgfs.console.visit import Visit
 from pgfs.history.trees.compared_files import MAX_TEXT_BYTES
-from pgfs.model import paths, similarity
-from pgfs.model.log import LogEntry, Removal
+from pgfs.model import paths
+from pgfs.model.git import similarity
+from pgfs.model.history import Entry, LogEntry, Removal
 from pgfs.model.operations import Kind
-from pgfs.model.reports import Entry, spell
+from pgfs.model.versions import spell
 
 _TREE_ENTRIES, _ENTRIES, _LINES, _VERSIONS, _REMOVALS = 200, 1000, 5000, 100, 2000
 _CLOSING_KINDS = [kind for kind in get_args(Kind) if kind != "write"]

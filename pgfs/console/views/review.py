@@ -9,8 +9,7 @@ from pgfs.console import diff_layout
 from pgfs.console.views import Page
 from pgfs.console.visit import Visit
 from pgfs.history.edits.draft import Draft
-from pgfs.model.reports import spell
-from pgfs.model.versions import last_shared, tip_of
+from pgfs.model.versions import last_shared, spell, tip_of
 
 
 def review(visit: Visit) -> Page:

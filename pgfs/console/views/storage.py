@@ -5,7 +5,7 @@ from pgfs.api.limits import quotas
 from pgfs.console.views import Page
 from pgfs.console.visit import Visit
 from pgfs.errors import UsageError
-from pgfs.model.usage import Grouping
+from pgfs.model.disk_usage import Grouping
 
 _GROUPINGS: tuple[Grouping, ...] = ("path", "actor", "branch", "step")
 

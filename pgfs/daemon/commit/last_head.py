@@ -8,11 +8,11 @@ import msgspec
 
 from pgfs.daemon.registry import Record
 from pgfs.errors import PgfsError
-from pgfs.model.decoding import UNREADABLE
-from pgfs.model.reports import Branch
+from pgfs.model.branches import Branch
 from pgfs.store import local_files
 from pgfs.store.log.batches import missing_history
 from pgfs.store.pg.database import Database
+from pgfs.util.decoding import UNREADABLE
 
 
 class _LastHead(msgspec.Struct, frozen=True):

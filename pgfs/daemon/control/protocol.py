@@ -8,10 +8,12 @@ from pgfs import errors
 from pgfs.errors import PgfsError
 from pgfs.model import paths
 from pgfs.model.edits import Programs
+from pgfs.model.mounts import Backlog
 from pgfs.model.operations import Caller
+from pgfs.model.programs import Holder
 from pgfs.model.refs import Ref
-from pgfs.model.reports import Backlog, Extras, Holder
 from pgfs.model.sandboxes import Recipe
+from pgfs.model.savepoints import Extras
 
 VERSION = 2
 """Raise it when a request or its answer changes. A command has a daemon with a lower one make way for its own pgfs,

@@ -24,9 +24,9 @@ from pgfs.daemon.registry import Record
 from pgfs.daemon.takeover.holder import HolderClient
 from pgfs.errors import PgfsError, UsageError
 from pgfs.history.attachments import Stored
-from pgfs.model import loose_json
-from pgfs.model.decoding import UNREADABLE
 from pgfs.model.operations import Caller
+from pgfs.util import loose_json
+from pgfs.util.decoding import UNREADABLE
 
 _LONGEST_NAME = LONGEST_ACTOR * len(r"\xff")
 _KEYS = re.compile(r"[0-9a-f ]{0,4096}")

@@ -7,7 +7,7 @@ from pgfs.daemon import registry
 from pgfs.daemon.control import protocol
 from pgfs.daemon.control.client import Daemon, ask_within
 from pgfs.errors import PgfsError
-from pgfs.model.reports import Branch
+from pgfs.model.branches import Branch
 
 T = TypeVar("T")
 

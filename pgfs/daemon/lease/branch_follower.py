@@ -10,9 +10,9 @@ from pgfs.daemon.lease.catch_up import CatchUp
 from pgfs.daemon.space import gc_roots
 from pgfs.daemon.takeover.recovery import MountFacts
 from pgfs.errors import PgfsError
+from pgfs.model.branches import Branch
 from pgfs.model.clock import as_datetime
 from pgfs.model.measurements import Share
-from pgfs.model.reports import Branch
 from pgfs.store.log import leases
 from pgfs.store.log.batches import AFTER_MISSING_HISTORY, missing_history
 from pgfs.store.log.leases import LeaseState, Membership

@@ -13,7 +13,7 @@ from pgfs.daemon.lease.rescue_rejoin import RescueRejoin
 from pgfs.daemon.live.kernel_invalidation import KernelInvalidation
 from pgfs.daemon.takeover.recovery import MountFacts
 from pgfs.errors import PgfsError
-from pgfs.model.reports import Branch
+from pgfs.model.branches import Branch
 from pgfs.store.log import leases
 from pgfs.store.log.leases import LeaseState, Membership
 from pgfs.store.pg.trio_bridge import Bridge

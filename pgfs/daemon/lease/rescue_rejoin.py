@@ -6,7 +6,7 @@ from typing import Any
 
 from pgfs.daemon.commit.committer import CommitPipeline
 from pgfs.daemon.lease.catch_up import CatchUp
-from pgfs.model.reports import Branch
+from pgfs.model.branches import Branch
 from pgfs.store import workspaces
 from pgfs.store.log import rescues, writers
 from pgfs.store.log.leases import Membership

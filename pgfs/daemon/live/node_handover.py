@@ -17,9 +17,8 @@ from pgfs.daemon.live.open_files import LIBRARY_NAME, OpenFiles, scan
 from pgfs.errors import PgfsError
 from pgfs.history.edits import affected_files
 from pgfs.model import paths
-from pgfs.model.events import Succession
-from pgfs.model.programs import OpenFile
-from pgfs.model.reports import Holder, HolderOutcome
+from pgfs.model.programs import Holder, HolderOutcome, OpenFile
+from pgfs.model.watcher_events import Succession
 from pgfs.store.pg.database import Database, persist
 from pgfs.store.pg.trio_bridge import Bridge
 from pgfs.store.trees import Trees

@@ -21,11 +21,11 @@ from pgfs.daemon.sandbox.manager import Sandbox
 from pgfs.errors import PgfsError
 from pgfs.history.edits import affected_files, rollback
 from pgfs.model import previews
+from pgfs.model.changes import Rollback
 from pgfs.model.edits import Programs
 from pgfs.model.operations import Caller
 from pgfs.model.programs import OpenFile, Outcome, Program, mentioning, of_mount_points, refusal, written_on_exit
 from pgfs.model.refs import spelled_as
-from pgfs.model.reports import Rollback
 from pgfs.model.versions import tip_of
 from pgfs.store.pg.database import Database
 from pgfs.store.trees import Trees

@@ -3,8 +3,8 @@
 import stat
 from collections.abc import Callable
 
+from pgfs.model.branches import Branch
 from pgfs.model.operations import ROOT
-from pgfs.model.reports import Branch
 from pgfs.store.content import disk_cache
 from pgfs.store.pg.database import Database, persist
 from pgfs.store.pg.trio_bridge import Bridge

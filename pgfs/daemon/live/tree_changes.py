@@ -24,10 +24,12 @@ from pgfs.history.builds.rollback_times import stamps_for
 from pgfs.history.edits import previews, rollback
 from pgfs.history.edits.rollback import summarised
 from pgfs.history.trees.thinned_files import removals_for
+from pgfs.model.changes import Rollback
 from pgfs.model.clock import as_microseconds
 from pgfs.model.operations import Attributes, Caller
+from pgfs.model.programs import Holder
 from pgfs.model.refs import Ref
-from pgfs.model.reports import Extras, Holder, Rollback, Savepoint
+from pgfs.model.savepoints import Extras, Savepoint
 from pgfs.model.versions import View, advanced, distance, segment_of, tip_of
 from pgfs.store.log import appender
 from pgfs.store.log.batches import AFTER_MISSING_HISTORY

@@ -17,9 +17,9 @@ from pgfs.errors import DamageError, PgfsError
 from pgfs.fuse.event_calls import Spot
 from pgfs.fuse.event_replies import EventReplies
 from pgfs.history.trees.watcher_events import Transition
-from pgfs.model.events import WatcherEvent
 from pgfs.model.limits import LAYER
 from pgfs.model.versions import View, distance
+from pgfs.model.watcher_events import WatcherEvent
 from pgfs.store.pg.database import persist
 from pgfs.store.pg.trio_bridge import Bridge
 from pgfs.store.trees import Trees

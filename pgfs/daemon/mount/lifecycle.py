@@ -31,8 +31,8 @@ from pgfs.daemon.takeover.upgrade import Upgrades
 from pgfs.errors import PgfsError, UnavailableError
 from pgfs.fuse.notifier import Notifier
 from pgfs.fuse.session import FuseSession
+from pgfs.model.mounts import Backlog
 from pgfs.model.operations import ROOT
-from pgfs.model.reports import Backlog
 from pgfs.store.log.batches import AFTER_MISSING_HISTORY
 from pgfs.store.pg.migrations import migrate, require_reachable
 from pgfs.vfs.gate import patiently

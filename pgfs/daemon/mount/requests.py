@@ -13,7 +13,7 @@ from pgfs.daemon.mount.kind import MountKind
 from pgfs.daemon.space import gc_roots
 from pgfs.daemon.takeover.upgrade import Upgrades
 from pgfs.errors import UnavailableError, UsageError
-from pgfs.model.reports import Backlog
+from pgfs.model.mounts import Backlog
 from pgfs.model.sandboxes import INSIDE
 
 _BRIEF_SECONDS, _POLL_SECONDS = 2, 0.01

@@ -19,7 +19,7 @@ from pgfs.daemon.steps.step_service import StepService
 from pgfs.errors import DamageError, PgfsError
 from pgfs.history.edits import rollback
 from pgfs.history.edits.rollback import summarised
-from pgfs.model.reports import Rollback
+from pgfs.model.changes import Rollback
 
 
 class WritableRequests:

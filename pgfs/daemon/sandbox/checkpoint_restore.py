@@ -25,9 +25,10 @@ from pgfs.errors import PgfsError
 from pgfs.history import process_images, refs, sandbox_layer, savepoints
 from pgfs.history.edits.rollback import RollbackRequest
 from pgfs.history.process_images import Image
+from pgfs.model.changes import Rollback
 from pgfs.model.refs import Ref, spelled_as
-from pgfs.model.reports import Rollback, Savepoint
 from pgfs.model.sandboxes import Aftermath
+from pgfs.model.savepoints import Savepoint
 from pgfs.store import local_files, quotas
 from pgfs.store.pins import Pin
 

@@ -7,10 +7,10 @@ import time
 
 import msgspec
 
-from pgfs.model.decoding import UNREADABLE
-from pgfs.model.disk import Advice
+from pgfs.model.disk_usage import Advice
 from pgfs.store.locks import is_locked, try_lock
 from pgfs.store.private_server.disk_space import HomeDisk
+from pgfs.util.decoding import UNREADABLE
 
 _IDLE_PER_BUSY = 10
 

@@ -9,7 +9,7 @@ import trio
 from pgfs.daemon import subprocesses
 from pgfs.daemon.background_queries import BackgroundQueries
 from pgfs.errors import PgfsError, RefusedError
-from pgfs.model.reports import Branch
+from pgfs.model.branches import Branch
 from pgfs.upkeep import retention
 from pgfs.upkeep.gc import ages
 

@@ -36,9 +36,9 @@ from pgfs.model import paths
 from pgfs.model.limits import MAX_PATH_BYTES
 from pgfs.model.operations import Caller
 from pgfs.model.policy import Action
-from pgfs.model.text import hinted
 from pgfs.policy.redaction import digest, redact, secret_values
 from pgfs.processes import ProcessInfo
+from pgfs.util.text import hinted
 
 log = logging.getLogger(__name__)
 

@@ -11,9 +11,10 @@ from pgfs.agents.hosts import Call, Host
 from pgfs.daemon.background_queries import BackgroundQueries
 from pgfs.daemon.steps.step_recovery import Running, SavedSteps
 from pgfs.history.journal import effects, steps
+from pgfs.model.branches import Branch
+from pgfs.model.changes import Effect
 from pgfs.model.clock import as_datetime
 from pgfs.model.operations import Caller
-from pgfs.model.reports import Branch, Effect
 from pgfs.policy.redaction import redact, redact_json
 from pgfs.processes import Birth
 from pgfs.vfs.queue import Queue

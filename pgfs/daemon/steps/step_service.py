@@ -24,10 +24,10 @@ from pgfs.daemon.steps.running_steps import RunningSteps
 from pgfs.daemon.steps.step_recovery import Running
 from pgfs.errors import PgfsError
 from pgfs.history.journal import steps
-from pgfs.model import loose_json
 from pgfs.model.operations import Caller
 from pgfs.model.policy import Action
 from pgfs.policy.redaction import redact
+from pgfs.util import loose_json
 from pgfs.vfs.state import MountState
 
 

@@ -15,7 +15,7 @@ from pgfs.daemon.takeover.holder import HolderClient
 from pgfs.errors import PgfsError
 from pgfs.fuse import raw_requests
 from pgfs.fuse.notifier import Notifier
-from pgfs.model.reports import Branch
+from pgfs.model.branches import Branch
 from pgfs.processes import Birth
 from pgfs.store.log import writers
 from pgfs.vfs import recovery_log

@@ -12,12 +12,12 @@ from pgfs.history.builds.new_times import NewTimes, mtime_of
 from pgfs.history.builds.outputs import BY_EDITOR, BuildOutputs, ReplacedFile, find_stored, is_internal
 from pgfs.history.trees.nodes import Node
 from pgfs.model import paths
+from pgfs.model.branches import Branch
 from pgfs.model.clock import file_time
 from pgfs.model.operations import Attributes
-from pgfs.model.ranges import Ranges
-from pgfs.model.reports import Branch
 from pgfs.model.versions import View, count_missing, from_on, last_shared, missing_from, view_within
 from pgfs.store.pg.database import Database
+from pgfs.util.ranges import Ranges
 
 _MOST_COMPARED = 1000
 """Of files that may hold the same bytes. Beyond it they count as changed, which costs at most a needless build."""

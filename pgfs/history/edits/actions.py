@@ -9,9 +9,9 @@ from pgfs.errors import PgfsError, UsageError
 from pgfs.history import thinning
 from pgfs.history.clauses import CHANGES_TREE
 from pgfs.history.journal import steps
+from pgfs.model.branches import Branch
 from pgfs.model.edits import Detail, Taken, name_of_reversed
-from pgfs.model.reports import Branch, spell
-from pgfs.model.versions import View, includes, tip_of
+from pgfs.model.versions import View, includes, spell, tip_of
 from pgfs.store.pg.database import Database
 
 Direction = Literal["undo", "redo"]

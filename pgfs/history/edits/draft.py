@@ -10,11 +10,12 @@ from pgfs.errors import PgfsError
 from pgfs.history.builds.new_times import NewTimes
 from pgfs.history.trees.tree_reader import kind_of
 from pgfs.model import limits, paths
+from pgfs.model.branches import Branch
+from pgfs.model.changes import Conflict, Difference
 from pgfs.model.clock import file_time
 from pgfs.model.edits import Detail, Side
 from pgfs.model.left_out import LeftOut, Removals
 from pgfs.model.operations import ROOT, Attributes, Caller, Change, Kind, Operation
-from pgfs.model.reports import Branch, Conflict, Difference
 from pgfs.model.versions import View
 from pgfs.store import workspaces
 from pgfs.store.content import keyring, slices

@@ -6,10 +6,10 @@ import stat
 from pgfs.history.edits.draft import Draft
 from pgfs.history.trees.compared_files import ComparedFile, ComparedFiles
 from pgfs.model import paths
+from pgfs.model.changes import Difference
+from pgfs.model.git.patches import Patch, Side
 from pgfs.model.operations import Attributes
-from pgfs.model.patches import Patch, Side
 from pgfs.model.previews import Reviewed
-from pgfs.model.reports import Difference
 from pgfs.store.content.file_content import FileContent
 
 

@@ -7,10 +7,11 @@ from msgspec.structs import replace
 
 from pgfs.history.edits.draft import Draft
 from pgfs.history.trees.nodes import Contents, Node, Tree
-from pgfs.model import paths, text
+from pgfs.model import paths
+from pgfs.model.git.similarity import is_binary
 from pgfs.model.programs import OpenFile
-from pgfs.model.similarity import is_binary
 from pgfs.store.content.file_content import FileContent
+from pgfs.util import text
 
 _LARGEST_READ = 32 << 20
 _SAMPLED_BYTES = 8000

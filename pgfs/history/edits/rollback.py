@@ -14,10 +14,11 @@ from pgfs.history import refs, savepoints
 from pgfs.history.clauses import CHANGES_TREE, IN_VERSIONS
 from pgfs.history.journal import effects, rights
 from pgfs.model import previews
+from pgfs.model.branches import Branch
+from pgfs.model.changes import Effect, Rollback, RollbackSummary
 from pgfs.model.left_out import Removals
 from pgfs.model.operations import ROOT, Attributes, Caller, Operation
 from pgfs.model.refs import Ref
-from pgfs.model.reports import Branch, Effect, Rollback, RollbackSummary
 from pgfs.model.versions import View, count_missing, distance, first_version, missing_from, not_in_all, tip_of
 from pgfs.store.log import segments
 from pgfs.store.log.operation_clock import ClockReading

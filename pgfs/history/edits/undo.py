@@ -12,8 +12,8 @@ from pgfs.history.journal import steps
 from pgfs.history.merge import tree_merge
 from pgfs.history.revert import tree_revert
 from pgfs.model.edits import Side
-from pgfs.model.text import shortened
 from pgfs.model.versions import distance, from_on
+from pgfs.util.text import shortened
 
 
 async def reverse(

@@ -5,8 +5,8 @@ from typing import NamedTuple
 from uuid import UUID
 
 from pgfs.model import paths
+from pgfs.model.branches import Branch
 from pgfs.model.operations import Caller
-from pgfs.model.reports import Branch
 from pgfs.model.steps import Decision
 from pgfs.store.pg.database import Database
 

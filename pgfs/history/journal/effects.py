@@ -3,7 +3,8 @@
 from collections.abc import Collection
 from datetime import UTC, datetime
 
-from pgfs.model.reports import Branch, Effect
+from pgfs.model.branches import Branch
+from pgfs.model.changes import Effect
 from pgfs.model.versions import View
 from pgfs.store.pg.database import Database
 

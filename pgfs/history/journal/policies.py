@@ -4,8 +4,8 @@ from typing import NamedTuple
 from uuid import UUID
 
 from pgfs.history.journal.decisions import IS_ATTENDING
+from pgfs.model.branches import Branch
 from pgfs.model.policy import Policy
-from pgfs.model.reports import Branch
 from pgfs.model.steps import PolicyText
 from pgfs.store.pg.database import Database
 

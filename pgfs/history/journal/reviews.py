@@ -1,7 +1,7 @@
 """Which trees have passed a review, and who did the work in them."""
 
 from pgfs.history.clauses import CHANGES_TREE, IN_VERSIONS
-from pgfs.model.reports import Branch
+from pgfs.model.branches import Branch
 from pgfs.model.versions import View, same_trees, tip_of
 from pgfs.store.pg.database import Database
 

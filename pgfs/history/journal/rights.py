@@ -6,9 +6,9 @@ from pgfs.errors import RefusedError
 from pgfs.history.edits.work_choice import WorkChoice, first_of_another
 from pgfs.history.journal import decisions
 from pgfs.history.journal.decisions import Question
+from pgfs.model.branches import Branch
 from pgfs.model.operations import Caller
 from pgfs.model.policy import Policy, Right
-from pgfs.model.reports import Branch
 from pgfs.model.versions import View, missing_from
 from pgfs.store.pg.database import Database
 

@@ -7,7 +7,7 @@ from uuid import UUID
 import msgspec
 
 from pgfs.errors import PgfsError
-from pgfs.model.reports import Branch
+from pgfs.model.branches import Branch
 from pgfs.model.steps import Step, without_content
 from pgfs.model.versions import View
 from pgfs.store.content import keyring

@@ -16,11 +16,11 @@ from pgfs.history.merge.text_merge import TextMerger
 from pgfs.history.trees.changed_subtrees import ChangedSubtrees
 from pgfs.history.trees.nodes import Node, have_same_attributes
 from pgfs.model import acls
+from pgfs.model.changes import Conflict
 from pgfs.model.edits import Side
+from pgfs.model.git.similarity import is_binary
 from pgfs.model.operations import Attributes
 from pgfs.model.paths import spelled
-from pgfs.model.reports import Conflict
-from pgfs.model.similarity import is_binary
 
 T = TypeVar("T", bound=Hashable)
 

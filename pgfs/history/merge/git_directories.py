@@ -33,7 +33,7 @@ async def are_same(survey: ChangedSubtrees, one: Node, other: Node) -> bool:
 
 async def index_entries(contents: Contents, index: Node) -> list[IndexEntry] | None:
     """Path, object and mode. None if it is no index that libgit2 reads."""
-    from pgfs.model.libgit2 import pygit2
+    from pgfs.model.git.libgit2 import pygit2
 
     if not index.is_file or index.attributes.size > _LARGEST_INDEX:
         return None

@@ -114,7 +114,7 @@ class IgnoredPaths(GitBoundary):
 
     @cached_property
     def _personal_rules(self) -> list[IgnoreRule]:
-        from pgfs.model.libgit2 import pygit2
+        from pgfs.model.git.libgit2 import pygit2
 
         home = Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "git")
         chosen = os.environ.get("GIT_CONFIG_GLOBAL")

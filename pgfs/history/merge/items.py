@@ -7,9 +7,9 @@ from typing import Literal, NamedTuple
 from pgfs.history.merge.matching import Matching
 from pgfs.history.trees.nodes import Node, Tree
 from pgfs.model import paths
+from pgfs.model.changes import Conflict
 from pgfs.model.edits import Side
 from pgfs.model.operations import Attributes
-from pgfs.model.reports import Conflict
 
 
 class ItemPlace(NamedTuple):

@@ -4,8 +4,8 @@ import re
 
 import msgspec
 
-from pgfs.model.decoding import UNREADABLE
 from pgfs.model.edits import Side
+from pgfs.util.decoding import UNREADABLE
 
 _DEEPEST = 100
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from pgfs.history.trees.nodes import Contents, Node, Tree
 from pgfs.model import paths
-from pgfs.model.similarity import pair_similar
+from pgfs.model.git.similarity import pair_similar
 
 _LARGEST_COMPARED = 4 << 20
 _BYTES_COMPARED = 128 << 20

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from pgfs.history.merge.items import ItemPlace, MergeItem
+from pgfs.model.changes import Conflict
 from pgfs.model.edits import Side
 from pgfs.model.paths import spelled
-from pgfs.model.reports import Conflict
 
 Layout = dict[MergeItem, ItemPlace]
 """Parents first."""

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal
 from pgfs.history.trees.line_diff import merge_closely
 
 if TYPE_CHECKING:
-    from pgfs.model.libgit2 import pygit2
+    from pgfs.model.git.libgit2 import pygit2
 
 _NAME = "file"
 
@@ -20,7 +20,7 @@ class TextMerger:
         self, base: bytes, ours: bytes, theirs: bytes, preferred: Literal["ours", "theirs", "union"] | None = None
     ) -> bytes | None:
         """None for a conflict."""
-        from pgfs.model.libgit2 import pygit2
+        from pgfs.model.git.libgit2 import pygit2
 
         repository, trees = self._repository, []
         for content in (base, ours, theirs):
@@ -43,7 +43,7 @@ class TextMerger:
     @cached_property
     def _repository(self) -> "pygit2.Repository":
         """pygit2 lets one side win only in a merge of trees, and those need a repository."""
-        from pgfs.model.libgit2 import pygit2
+        from pgfs.model.git.libgit2 import pygit2
 
         repository = pygit2.init_repository(self._directory.name, bare=True)
         attributes = Path(self._directory.name, "info", "attributes")

@@ -18,11 +18,11 @@ from pgfs.history.revert.file_lineage import FileLineage, FileLineages, Spot, pa
 from pgfs.history.revert.file_states import FileState, FileStates
 from pgfs.history.sandbox_layer import OPAQUE, REDIRECT
 from pgfs.history.trees.nodes import Contents, Node
+from pgfs.model.changes import Conflict
 from pgfs.model.edits import Side
 from pgfs.model.limits import LAYER_FILES
 from pgfs.model.operations import flat_xattrs
 from pgfs.model.paths import spelled
-from pgfs.model.reports import Conflict
 
 Spots = dict[FileLineage, frozenset[Spot]]
 

@@ -12,9 +12,9 @@ from pgfs.history.revert.file_states import FileState, FileStates
 from pgfs.history.trees.changed_subtrees import ChangedSubtrees
 from pgfs.history.trees.nodes import Node
 from pgfs.model import database_files
+from pgfs.model.changes import Conflict
 from pgfs.model.edits import Side
 from pgfs.model.paths import looks_like_log, spelled
-from pgfs.model.reports import Conflict
 
 _GONE = FileState(frozenset(), None)
 

@@ -27,9 +27,9 @@ from pgfs.history.trees import thinned_files
 from pgfs.history.trees.changed_subtrees import ChangedSubtrees
 from pgfs.history.trees.nodes import Tree
 from pgfs.model import database_files, paths
+from pgfs.model.changes import Conflict
 from pgfs.model.edits import Detail, Side
-from pgfs.model.reports import Conflict, spell
-from pgfs.model.versions import from_on, includes
+from pgfs.model.versions import from_on, includes, spell
 
 Exclusion = Callable[[str, bool], bool]
 """Given a path, and whether it is a directory."""

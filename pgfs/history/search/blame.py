@@ -20,14 +20,14 @@ from pgfs.history.trees.line_diff import matches
 from pgfs.model import paths
 from pgfs.model.blocks import BLOCK_BITS
 from pgfs.model.clock import as_microseconds
-from pgfs.model.log import BlameLine
-from pgfs.model.similarity import is_binary
-from pgfs.model.text import count
+from pgfs.model.git.similarity import is_binary
+from pgfs.model.history import BlameLine
 from pgfs.model.versions import View, segment_of, tip_of
 from pgfs.store.content import slices
 from pgfs.store.content.slices import HOLE, Slice
 from pgfs.store.pg.database import Database, Row
 from pgfs.store.trees import Trees
+from pgfs.util.text import count
 
 
 class InodeVersion(NamedTuple):

@@ -10,9 +10,9 @@ from pgfs.history.search import log_selection
 from pgfs.history.search.log_selection import LogSelection
 from pgfs.history.trees.tree_reader import kind_of
 from pgfs.model import paths
-from pgfs.model.log import Removal
-from pgfs.model.reports import Branch, spell
-from pgfs.model.versions import first_version, segment_of
+from pgfs.model.branches import Branch
+from pgfs.model.history import Removal
+from pgfs.model.versions import first_version, segment_of, spell
 from pgfs.store.pg.database import Database, Row
 
 _REMOVING_KINDS = ("unlink", "rmdir", "rename", "rollback", "undo", "redo")

@@ -13,10 +13,10 @@ from typing import NamedTuple
 from pgfs.errors import DamageError
 from pgfs.history.search.chunk_layouts import Piece, Stretch
 from pgfs.history.search.file_versions import FileVersion
-from pgfs.model.lru_cache import LruCache
-from pgfs.model.matches import Match
-from pgfs.model.similarity import SNIFFED_BYTES
+from pgfs.model.git.similarity import SNIFFED_BYTES
+from pgfs.model.history import Match
 from pgfs.store.content.slices import HOLE
+from pgfs.util.lru_cache import LruCache
 
 WINDOW_BYTES, OVERLAP_BYTES = 1 << 20, 64 << 10
 """A longer line is searched in windows that overlap."""

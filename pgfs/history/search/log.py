@@ -11,11 +11,11 @@ from pgfs.history import refs
 from pgfs.history.search import log_selection
 from pgfs.history.search.log_selection import LogSelection
 from pgfs.history.trees import content_equality
+from pgfs.model.branches import Branch
 from pgfs.model.edits import Detail
+from pgfs.model.history import LogEntry
 from pgfs.model.limits import ASIDE_PREFIX
-from pgfs.model.log import LogEntry
 from pgfs.model.refs import Ref
-from pgfs.model.reports import Branch
 from pgfs.store.pg.database import Database, Row
 
 _ATTRIBUTE_KINDS = ("chmod", "chown", "setxattr")

@@ -5,7 +5,7 @@ from itertools import islice
 
 import msgspec
 
-from pgfs.model.reports import Branch
+from pgfs.model.branches import Branch
 from pgfs.store.pg.database import Database
 
 LAST_VERSION = (1 << 63) - 2

@@ -5,11 +5,11 @@ from itertools import pairwise
 from typing import NamedTuple, Self
 
 from pgfs.errors import PgfsError
-from pgfs.model.ranges import Ranges
-from pgfs.model.reports import Branch
+from pgfs.model.branches import Branch
 from pgfs.model.versions import View
 from pgfs.store.pg.database import Database, Row
 from pgfs.store.trees import Trees
+from pgfs.util.ranges import Ranges
 
 TICK = timedelta(microseconds=1)
 _LAST_STEP = (1 << 63) - 1

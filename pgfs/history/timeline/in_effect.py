@@ -5,10 +5,10 @@ from typing import NamedTuple
 from pgfs.history.clauses import CHANGES_TREE
 from pgfs.history.timeline.branch_segments import BranchSegments
 from pgfs.model.edits import Detail, Taken
-from pgfs.model.ranges import Ranges
 from pgfs.model.timeline import Event, Fate
 from pgfs.model.versions import View, missing_from
 from pgfs.store.trees import Trees
+from pgfs.util.ranges import Ranges
 
 
 class _Stretch(NamedTuple):

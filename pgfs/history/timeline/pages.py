@@ -9,7 +9,7 @@ from pgfs.errors import PgfsError
 from pgfs.history.journal import decisions, steps
 from pgfs.history.timeline import bursts, file_changes, in_effect, marks
 from pgfs.history.timeline.branch_segments import TICK, BranchSegments, Era
-from pgfs.model.reports import Branch
+from pgfs.model.branches import Branch
 from pgfs.model.steps import Step
 from pgfs.model.timeline import Event, Pulse, Timeline
 from pgfs.store.pg.database import Database

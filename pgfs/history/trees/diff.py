@@ -10,9 +10,9 @@ from pgfs.history.trees import renames, tree_reader
 from pgfs.history.trees.compared_files import ComparedFile, ComparedFiles, groups
 from pgfs.history.trees.content_equality import equal_after_all
 from pgfs.model import paths
+from pgfs.model.changes import Difference
+from pgfs.model.git.patches import Patch, Side, fits_git
 from pgfs.model.limits import LAYER_FILES
-from pgfs.model.patches import Patch, Side, fits_git
-from pgfs.model.reports import Difference
 from pgfs.model.versions import View
 from pgfs.store.pg.database import Database, Row
 from pgfs.store.trees import Trees

@@ -17,7 +17,7 @@ def matches(old: bytes, new: bytes, new_lines: int) -> Iterator[tuple[int, int, 
     if not old or not new:
         yield 0, new_lines, 0
         return
-    from pgfs.model.libgit2 import pygit2  # slow to import, and a file that only grew needs none of it
+    from pgfs.model.git.libgit2 import pygit2  # slow to import, and a file that only grew needs none of it
 
     options = pygit2.enums.DiffOption.FORCE_TEXT | pygit2.enums.DiffOption.INDENT_HEURISTIC
     old_line = new_line = 0

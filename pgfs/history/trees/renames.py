@@ -8,7 +8,7 @@ from posixpath import basename
 from typing import NamedTuple
 
 from pgfs.history.trees.compared_files import ComparedFile, ComparedFiles, groups
-from pgfs.model import similarity
+from pgfs.model.git import similarity
 
 MAX_LIKENESS_BYTES = 32 << 20
 """Of each side, this much is compared for likeness, the smallest files first."""

@@ -17,10 +17,12 @@ from pgfs.history.trees.changed_subtrees import ChangedSubtrees
 from pgfs.history.trees.diff import Comparison
 from pgfs.history.trees.nodes import Node
 from pgfs.history.trees.tree_reader import kind_of
-from pgfs.model import database_files, git_index, paths
+from pgfs.model import database_files, paths
+from pgfs.model.branches import Branch
+from pgfs.model.changes import Difference
+from pgfs.model.git import git_index
 from pgfs.model.left_out import LeftOut, Removals
 from pgfs.model.operations import Caller
-from pgfs.model.reports import Branch, Difference
 from pgfs.model.versions import View, first_version, segment_of
 from pgfs.store.pg.database import Database
 from pgfs.store.trees import Trees

@@ -9,8 +9,8 @@ from pgfs.errors import PgfsError, ThinnedError
 from pgfs.model import paths
 from pgfs.model.blocks import BLOCK_BITS, BLOCK_SIZE, block_count, block_spans
 from pgfs.model.clock import NANOSECONDS, as_datetime
+from pgfs.model.history import Entry
 from pgfs.model.operations import Attributes
-from pgfs.model.reports import Entry
 from pgfs.model.versions import View
 from pgfs.store.content import slices
 from pgfs.store.trees import Trees

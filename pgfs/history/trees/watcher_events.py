@@ -3,10 +3,10 @@
 import stat
 from collections.abc import Collection, Iterator, Sequence
 
-from pgfs.model.events import Call, Succession, WatcherEvent
 from pgfs.model.limits import LAYER_DIRECTORY
 from pgfs.model.operations import ROOT, Attributes
 from pgfs.model.versions import View
+from pgfs.model.watcher_events import Call, Succession, WatcherEvent
 from pgfs.store.trees import InodeChange, Trees
 
 Place = tuple[int, bytes]

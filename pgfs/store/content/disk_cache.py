@@ -21,8 +21,8 @@ import msgspec
 from pgfs.config import MIB, Limits
 from pgfs.errors import DamageError, PgfsError
 from pgfs.model.blocks import BlockKey
+from pgfs.model.branches import Branch
 from pgfs.model.measurements import DiskCacheCounts
-from pgfs.model.reports import Branch
 from pgfs.store.content import cache_files
 from pgfs.store.content.ciphers import Cipher
 from pgfs.store.pg.database import Database

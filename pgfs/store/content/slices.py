@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from pgfs.errors import ThinnedError
-from pgfs.model.ranges import Ranges
+from pgfs.util.ranges import Ranges
 
 HOLE = bytes(32)
 """A slice with this in place of a chunk's hash reads as zeros."""

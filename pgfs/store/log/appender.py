@@ -6,10 +6,10 @@ from contextlib import asynccontextmanager
 from uuid import UUID
 
 from pgfs.errors import PgfsError, ThinnedError
+from pgfs.model.branches import Branch
 from pgfs.model.clock import as_microseconds
 from pgfs.model.edits import Loan
 from pgfs.model.operations import Operation
-from pgfs.model.reports import Branch
 from pgfs.store.content import chunks, slices
 from pgfs.store.content.file_content import Body
 from pgfs.store.log import operation_clock, rows, segments

@@ -6,8 +6,8 @@ from typing import Any
 from uuid import UUID
 
 from pgfs.errors import DamageError
-from pgfs.model.reports import Problem, spell
-from pgfs.model.versions import first_version, segment_of
+from pgfs.model.checks import Problem
+from pgfs.model.versions import first_version, segment_of, spell
 from pgfs.store.content import ciphers, keyring, slices
 from pgfs.store.content.ciphers import Cipher
 from pgfs.store.log import seals

@@ -12,10 +12,10 @@ from uuid import UUID
 import msgspec
 
 from pgfs.errors import DamageError
+from pgfs.model.branches import Branch
 from pgfs.model.clock import as_datetime, as_microseconds
 from pgfs.model.operations import ROOT, Operation
-from pgfs.model.reports import Branch, spell
-from pgfs.model.versions import View, advanced, segment_of, tip_of
+from pgfs.model.versions import View, advanced, segment_of, spell, tip_of
 from pgfs.store.content import keyring
 from pgfs.store.content.batch_content import ChunkedBatch, ContentWriter
 from pgfs.store.content.ciphers import Cipher

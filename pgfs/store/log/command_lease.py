@@ -5,7 +5,7 @@ import contextlib
 import time
 
 from pgfs.errors import PgfsError, UnavailableError
-from pgfs.model.reports import Branch
+from pgfs.model.branches import Branch
 from pgfs.store.log import leases, writers
 from pgfs.store.pg.database import Database
 from pgfs.store.workspaces import Head

@@ -10,7 +10,8 @@ from typing import NamedTuple
 from uuid import UUID
 
 from pgfs.errors import PgfsError
-from pgfs.model.reports import Branch, Member
+from pgfs.model.branches import Branch
+from pgfs.model.mounts import Member
 from pgfs.store.pg.database import Connection, Database
 from pgfs.store.workspaces import Head
 

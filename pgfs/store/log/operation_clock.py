@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 import msgspec
 
-from pgfs import atomic_files, config
+from pgfs import config
 from pgfs.model import clock
-from pgfs.model.decoding import UNREADABLE
 from pgfs.model.edits import ClockChange, Detail
 from pgfs.model.operations import Operation
+from pgfs.util import atomic_files
+from pgfs.util.decoding import UNREADABLE
 
 SKEW, SKEW_WHILE_SHARED = 60 * clock.MICROSECONDS, 86400 * clock.MICROSECONDS
 """Up to so far behind the last operation, a clock counts as another machine's, and times go on rising."""

@@ -14,9 +14,9 @@ from pathlib import Path
 
 import msgspec
 
-from pgfs.model.decoding import UNREADABLE
 from pgfs.model.operations import Operation
 from pgfs.store.local_files import NewerFormatError
+from pgfs.util.decoding import UNREADABLE
 
 MAGIC = b"pgfs spool 1\n"
 _FIRST_LINE = re.compile(rb"pgfs spool [1-9][0-9]{0,3}\n")

@@ -16,8 +16,7 @@ import msgspec
 from pgfs import config
 from pgfs.errors import LockedError, UnavailableError
 from pgfs.model import paths
-from pgfs.model.decoding import UNREADABLE
-from pgfs.model.reports import Branch
+from pgfs.model.branches import Branch
 from pgfs.store import workspaces
 from pgfs.store.locks import is_locked, locked, try_lock
 from pgfs.store.log import leases
@@ -26,6 +25,7 @@ from pgfs.store.log.leases import Membership
 from pgfs.store.log.spool import cut, require_known
 from pgfs.store.pg.database import Database
 from pgfs.store.private_server.disk_space import HomeDisk
+from pgfs.util.decoding import UNREADABLE
 
 log = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 import socket
 import ssl
 
-from pgfs.model.reports import Finding
+from pgfs.model.checks import Finding
 from pgfs.store.pg import migrations
 from pgfs.store.pg.database import Database, Row
 

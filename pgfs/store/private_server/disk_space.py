@@ -13,10 +13,10 @@ from typing import NamedTuple
 from pgfs import config
 from pgfs.config import MIB
 from pgfs.errors import DiskLimitError, NoRoomError
-from pgfs.model.disk import Level
-from pgfs.model.sizes import spell
+from pgfs.model.disk_usage import Level
 from pgfs.store.locks import locked
 from pgfs.store.private_server import wal
+from pgfs.util.sizes import spell
 
 BALLAST, _ADVICE = "ballast", "disk-advice.json"
 AMPLE = 16 << 30

@@ -22,7 +22,7 @@ from typing import Any
 from pgfs import config
 from pgfs.errors import PgfsError, UnavailableError
 from pgfs.model.dsn import Dsn
-from pgfs.model.reports import ServerStatus
+from pgfs.model.server import ServerStatus
 from pgfs.store import local_files
 from pgfs.store.locks import locked, try_lock
 from pgfs.store.private_server import binaries, wal

@@ -13,7 +13,7 @@ from typing import Any
 from pgfs import config
 from pgfs.errors import PgfsError, RefusedError
 from pgfs.model.progress import Show
-from pgfs.model.reports import ServerUpgrade
+from pgfs.model.server import ServerUpgrade
 from pgfs.store.locks import try_lock
 from pgfs.store.private_server import binaries
 from pgfs.store.private_server.disk_space import HomeDisk

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pgfs.errors import PgfsError
-from pgfs.model.reports import Branch
+from pgfs.model.branches import Branch
 from pgfs.model.versions import View, first_version, segment_of
 from pgfs.store.content import ciphers
 from pgfs.store.objects import packs

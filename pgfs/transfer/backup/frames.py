@@ -13,9 +13,9 @@ import msgspec
 
 from pgfs.errors import DamageError, PgfsError
 from pgfs.model.backups import Backup, DamagedFile
-from pgfs.model.decoding import UNREADABLE
 from pgfs.store.content.zstandard import zstd
 from pgfs.transfer.backup.records import Header, Rows, Trailer, decode_header, decode_next
+from pgfs.util.decoding import UNREADABLE
 
 T = TypeVar("T")
 

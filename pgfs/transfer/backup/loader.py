@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from pgfs.errors import PgfsError, RefusedError
 from pgfs.model import names
-from pgfs.model.reports import Branch
+from pgfs.model.branches import Branch
 from pgfs.store import workspaces
 from pgfs.store.pg import migrations
 from pgfs.store.pg.snapshots import Snapshot

@@ -10,7 +10,6 @@ from pgfs.errors import PgfsError
 from pgfs.history.clauses import IN_VERSIONS
 from pgfs.model import paths
 from pgfs.model.progress import Show, unseen
-from pgfs.model.ranges import Ranges
 from pgfs.model.retention import DAY, Collection, Holdings, Retention
 from pgfs.model.versions import first_version, segment_of
 from pgfs.store.log import leases, seals
@@ -24,6 +23,7 @@ from pgfs.upkeep.gc.reachability import Reachability
 from pgfs.upkeep.objects.inventory import Note, as_text
 from pgfs.upkeep.objects.object_gc import ObjectCollector
 from pgfs.upkeep.row_rewriter import RowRewriter
+from pgfs.util.ranges import Ranges
 
 ROWS_PER_STEP = 5000
 

@@ -9,7 +9,6 @@ from itertools import groupby
 from typing import NamedTuple
 
 from pgfs.model.operations import Attributes
-from pgfs.model.ranges import Ranges
 from pgfs.model.versions import segment_of
 from pgfs.store.content import slices
 from pgfs.store.content.slices import HOLE, Slice
@@ -17,6 +16,7 @@ from pgfs.store.log import rows
 from pgfs.store.pg.database import Row
 from pgfs.upkeep.gc.reachability import Reachability, Span
 from pgfs.upkeep.row_rewriter import RowRewriter
+from pgfs.util.ranges import Ranges
 
 
 class InodeHistory(NamedTuple):

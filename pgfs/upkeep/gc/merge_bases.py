@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Mapping, Sequence
 
 from pgfs.history.merge.merge_base import Ancestry, versions_in
-from pgfs.model.ranges import Ranges
 from pgfs.model.versions import View, first_version, not_in_all, segment_of
 from pgfs.store.pg.database import Database, Row
+from pgfs.util.ranges import Ranges
 
 _PAIRED_BRANCHES, _MOST_EARLIER_PAIRS = 40, 5000
 

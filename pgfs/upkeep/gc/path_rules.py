@@ -14,15 +14,16 @@ from typing import NamedTuple
 
 from pgfs.errors import PgfsError
 from pgfs.history.builds.outputs import BUILD_TOOLS
-from pgfs.model import git_index, paths
+from pgfs.model import paths
+from pgfs.model.git import git_index
 from pgfs.model.operations import ROOT
-from pgfs.model.ranges import Ranges
 from pgfs.model.retention import OBJECT_FILES
 from pgfs.policy.globs import Globs
 from pgfs.store.content.file_content import FileContent
 from pgfs.store.pg.database import Database, Row
 from pgfs.store.trees import Trees
 from pgfs.upkeep.gc.reachability import Reachability
+from pgfs.util.ranges import Ranges
 
 _GIT = b".git"
 _LARGEST_INDEX = 256 << 20

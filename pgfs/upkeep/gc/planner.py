@@ -8,7 +8,6 @@ from datetime import datetime, timedelta
 
 from pgfs.history.clauses import IN_VERSIONS, SEGMENT_END
 from pgfs.model import paths
-from pgfs.model.ranges import Ranges
 from pgfs.model.retention import OBJECT_FILES, Retention
 from pgfs.model.versions import View, first_version, segment_of
 from pgfs.policy.globs import Globs
@@ -19,6 +18,7 @@ from pgfs.upkeep.gc import merge_bases
 from pgfs.upkeep.gc.ages import Ages
 from pgfs.upkeep.gc.path_rules import PathRule, Tracked
 from pgfs.upkeep.gc.reachability import Reachability
+from pgfs.util.ranges import Ranges
 
 _STAYS = "(b.deleted_at is null or b.deleted_at <@ (select pgfs_data.recent({})) and b.name !~ {})"
 _IS_RECENT = "o.at >= (select lower(pgfs_data.recent({0}))) and o.at <@ (select pgfs_data.recent({0}))"

@@ -8,8 +8,8 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
-from pgfs.model.ranges import Ranges
 from pgfs.model.versions import first_version, segment_of
+from pgfs.util.ranges import Ranges
 
 Span = tuple[int, int]
 """From a start, up to but not including an end."""

@@ -12,10 +12,10 @@ from datetime import timedelta
 from typing import NamedTuple
 from uuid import UUID
 
-from pgfs.model.text import hinted
 from pgfs.store.objects import buckets
 from pgfs.store.objects.buckets import BucketLocation
 from pgfs.store.pg.database import Database
+from pgfs.util.text import hinted
 
 _NAME = re.compile(r"([0-9a-f]{32})/([0-9a-f]{32})")
 

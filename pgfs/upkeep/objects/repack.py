@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from pgfs.model import sizes
 from pgfs.store.content import ciphers
 from pgfs.store.content.chunks import lacking
 from pgfs.store.objects import packs
@@ -11,6 +10,7 @@ from pgfs.store.objects.packs import PackedChunk
 from pgfs.store.pg.database import Database
 from pgfs.upkeep import row_rewriter
 from pgfs.upkeep.objects.inventory import Pack
+from pgfs.util import sizes
 
 _HASHES_PER_FETCH = 2000
 _IN_ROWS_OF_LARGE_FILES = """

@@ -8,13 +8,13 @@ import msgspec
 
 from pgfs.history.attachments import Stored
 from pgfs.model.blocks import BLOCK_BITS
-from pgfs.model.ranges import Ranges
 from pgfs.store.content import slices
 from pgfs.store.pg.database import Row
 from pgfs.upkeep.purge.chunk_boundaries import Part, seams
 from pgfs.upkeep.purge.masking import Marks, Masking
 from pgfs.upkeep.purge.secret import Secret
 from pgfs.upkeep.purge.transaction import PurgeTransaction
+from pgfs.util.ranges import Ranges
 
 _BLOCK_ROWS = "select * from pgfs_data.block_version where workspace = $1 order by inode, generation, block, version"
 _ROWS_PER_PAGE = 200

@@ -5,7 +5,6 @@ from collections.abc import AsyncIterator, Iterable
 from typing import Any
 
 from pgfs.model.purges import Remnant
-from pgfs.model.ranges import Ranges
 from pgfs.store.log.rows import STORE_CHUNK
 from pgfs.store.objects import packs
 from pgfs.store.objects.packs import PackedChunk
@@ -13,6 +12,7 @@ from pgfs.upkeep.gc import unused_chunks
 from pgfs.upkeep.purge.chunk_boundaries import Part, Seam, around
 from pgfs.upkeep.purge.secret import Secret, Span
 from pgfs.upkeep.purge.transaction import PurgeTransaction
+from pgfs.util.ranges import Ranges
 
 Marks = defaultdict[tuple[bytes, int], Ranges]
 """For a chunk at one origin in one file, its bytes that were a part of the secret. Other files may share it."""

@@ -5,11 +5,11 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
 from pgfs.errors import ConflictError, PgfsError
+from pgfs.model.branches import Branch
 from pgfs.model.edits import Loan
 from pgfs.model.operations import Caller
 from pgfs.model.progress import Show
 from pgfs.model.purges import Purge, Remnant
-from pgfs.model.reports import Branch
 from pgfs.store.content import keyring
 from pgfs.store.log import seals
 from pgfs.store.objects import buckets

@@ -6,8 +6,8 @@ from collections.abc import Awaitable, Callable
 
 from pgfs.errors import PgfsError
 from pgfs.history import refs, savepoints
+from pgfs.model.branches import Branch
 from pgfs.model.refs import Ref
-from pgfs.model.reports import Branch
 from pgfs.model.versions import segment_of
 from pgfs.store.pg.database import REFUSALS, Database
 from pgfs.vfs.gate import Gate, refusal

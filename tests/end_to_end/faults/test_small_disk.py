@@ -10,8 +10,8 @@ import tarfile
 
 import pytest
 
-from pgfs.model.sizes import parse
 from pgfs.store.private_server.disk_space import HomeDisk
+from pgfs.util.sizes import parse
 from tests.support import crashes, disks
 from tests.support.consoles import Console
 from tests.support.harness import is_running, wait_until

@@ -12,9 +12,9 @@ from pgfs.console.state import Link, Outcome
 from pgfs.console.visit import Visit
 from pgfs.errors import StaleError, UsageError
 from pgfs.model import previews
+from pgfs.model.changes import Conflict, Effect
 from pgfs.model.previews import Reviewed
 from pgfs.model.programs import Program
-from pgfs.model.reports import Conflict, Effect
 
 
 class Field(NamedTuple):

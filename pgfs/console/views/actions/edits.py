@@ -18,13 +18,13 @@ from pgfs.console.views.actions.action import ConsoleAction, OutdatedError, Prev
 from pgfs.history.edits.actions import Direction
 from pgfs.history.edits.draft import Draft
 from pgfs.model import paths
+from pgfs.model.changes import Edit, Effect, Rollback
 from pgfs.model.edits import EditConflictError, Inverses, Side, checked_side, name_of_reversed, taking_back
 from pgfs.model.limits import LAYER_FILES
 from pgfs.model.previews import Reviewed
 from pgfs.model.programs import written_on_exit
-from pgfs.model.reports import Edit, Effect, Rollback, spell
-from pgfs.model.text import count, moment, shortened
-from pgfs.model.versions import tip_of
+from pgfs.model.versions import spell, tip_of
+from pgfs.util.text import count, moment, shortened
 
 _LISTED = 10
 

@@ -7,8 +7,10 @@ from pgfs.api.reading import comparison
 from pgfs.console import diff_layout
 from pgfs.console.state import Link, Outcome
 from pgfs.console.views.actions.action import ConsoleAction, Field, Preview, require_same_trees
-from pgfs.model import previews, text
-from pgfs.model.reports import Deletion, spell
+from pgfs.model import previews
+from pgfs.model.branches import Deletion
+from pgfs.model.versions import spell
+from pgfs.util import text
 
 
 class SavepointAction(ConsoleAction):

@@ -1,11 +1,8 @@
-"""The patterns that `grep` searches for, and the matches that it finds."""
+"""Compiles patterns in the syntax of `grep -E`, which Python's differs from in a few places."""
 
 import re
 import warnings
 from collections.abc import Sequence
-from datetime import datetime
-
-import msgspec
 
 from pgfs.errors import UsageError
 
@@ -20,25 +17,13 @@ _GREP_SYNTAX = re.compile(r"\\.|\[:[a-z]+:\]")
 _LEADING_FLAGS = re.compile(r"(?:\(\?[aimsux]+\))*")
 
 
-class Match(msgspec.Struct, frozen=True):
-    version: str
-    """A ref at which the path holds this content."""
-    at: datetime
-    branch: str
-    path: str
-    line: int | None
-    """Counted from 1. For a binary file, this and `text` are None."""
-    text: str | None
-    binary: bool
-
-
 def compiled(
     patterns: Sequence[str], ignore_case: bool = False, fixed: bool = False, word: bool = False
 ) -> list[re.Pattern[str]]:
     """As in grep, each line of a pattern is a pattern."""
     result = []
     for given in (line for pattern in patterns for line in pattern.split("\n")):
-        # Python would take these for something else without a word, and the search would miss what was meant.
+        # Python would silently misread [[:alpha:]] and \<, and the search would miss what was meant.
         text = re.escape(given) if fixed else _GREP_SYNTAX.sub(lambda m: _TRANSLATIONS.get(m[0], m[0]), given)
         try:
             with warnings.catch_warnings(action="ignore"):

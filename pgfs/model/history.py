@@ -1,8 +1,13 @@
-"""The results of the commands that read history: `log`, `blame` and `ls`."""
+"""The results of the commands that read history: `log`, `blame`, `ls` and `grep`."""
 
+import re
+import warnings
+from collections.abc import Sequence
 from datetime import datetime
 
 import msgspec
+
+from pgfs.errors import UsageError
 
 
 class LogEntry(msgspec.Struct, frozen=True):
@@ -78,3 +83,31 @@ class BlameLine(msgspec.Struct, frozen=True):
     """Where the line was written, which may have been a temporary file."""
     older: bool = False
     """The line already existed at `version`, and gc has thinned the history that would say who wrote it."""
+
+
+class Entry(msgspec.Struct, frozen=True):
+    name: str
+    path: str
+    kind: str
+    mode: int
+    size: int
+    mtime: datetime | None
+    mtime_ns: int
+    uid: int
+    gid: int
+    nlink: int
+    target: str | None
+
+
+class Match(msgspec.Struct, frozen=True):
+    version: str
+    """A ref at which the path holds this content."""
+    at: datetime
+    branch: str
+    path: str
+    line: int | None
+    """Counted from 1. For a binary file, this and `text` are None."""
+    text: str | None
+    binary: bool
+
+

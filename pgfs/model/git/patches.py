@@ -1,7 +1,4 @@
-"""One path's difference, in git's patch format.
-
-git's binary patches, made from a stream.
-"""
+"""One path's difference, in git's patch format. Binary patches are made from a stream, so a file may be any size."""
 
 import base64
 import hashlib
@@ -14,42 +11,12 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from pgfs.model import paths, similarity
-from pgfs.model.reports import Difference
-
-_LINE_BYTES, _LINE_CHARACTERS = 52, 65
-_LENGTH_MARKS = b" ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"
-
-
-def blob_id(size: int, pieces: Iterable[bytes]) -> bytes:
-    digest = hashlib.sha1(b"blob %d\0" % size, usedforsecurity=False)
-    for piece in pieces:
-        digest.update(piece)
-    return digest.hexdigest().encode()
-
-
-def literal(size: int, pieces: Iterable[bytes]) -> Iterator[bytes]:
-    """The lines of a hunk that holds a whole file."""
-    yield b"literal %d\n" % size
-    compressor, waiting = zlib.compressobj(zlib.Z_BEST_SPEED), b""
-    for piece in pieces:
-        waiting += compressor.compress(piece)
-        whole = len(waiting) - len(waiting) % _LINE_BYTES
-        yield from _lines(waiting[:whole])
-        waiting = waiting[whole:]
-    yield from _lines(waiting + compressor.flush())
-    yield b"\n"
-
-
-def _lines(data: bytes) -> Iterator[bytes]:
-    encoded = base64.b85encode(data, pad=True)
-    for number, first in enumerate(range(0, len(encoded), _LINE_CHARACTERS)):
-        length = min(len(data) - number * _LINE_BYTES, _LINE_BYTES)
-        yield b"%c%s\n" % (_LENGTH_MARKS[length], encoded[first : first + _LINE_CHARACTERS])
-
+from pgfs.model import paths
+from pgfs.model.changes import Difference
+from pgfs.model.git import similarity
 
 if TYPE_CHECKING:
-    from pgfs.model.libgit2 import pygit2
+    from pgfs.model.git.libgit2 import pygit2
 
 _NEEDS_QUOTES = re.compile(rb'[\x00-\x1f"\\\x7f-\xff]')
 _NAMED_ESCAPES = {b"\t": rb"\t", b"\n": rb"\n", b'"': rb"\"", b"\\": rb"\\"}
@@ -58,6 +25,8 @@ _GIT_DIRECTORY = re.compile(rb"[/\\](\.git|git~1)[. ]*(\Z|[/\\:])", re.IGNORECAS
 _GIT_MODULES = re.compile(rb"[/\\](\.gitmodules|gitmod~[1-4])[. ]*(\Z|[/:])", re.IGNORECASE)
 _NO_BLOB = b"0" * 40
 _SHORT_ID = 7
+_LINE_BYTES, _LINE_CHARACTERS = 52, 65
+_LENGTH_MARKS = b" ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"
 
 
 class Side(msgspec.Struct, frozen=True):
@@ -206,6 +175,33 @@ def _contents(a: bytes, old: Side | None, b: bytes, new: Side | None, ending: by
 
 def _compare(old: Side, new: Side) -> "pygit2.Patch":
     """By git's own algorithm. difflib takes minutes on a large lock file."""
-    from pgfs.model.libgit2 import pygit2  # slow to import, and most commands never compare
+    from pgfs.model.git.libgit2 import pygit2  # slow to import, and most commands never compare
 
     return pygit2.Patch.create_from(old.content or b"", new.content or b"", flag=pygit2.enums.DiffOption.FORCE_TEXT)
+
+
+def blob_id(size: int, pieces: Iterable[bytes]) -> bytes:
+    digest = hashlib.sha1(b"blob %d\0" % size, usedforsecurity=False)
+    for piece in pieces:
+        digest.update(piece)
+    return digest.hexdigest().encode()
+
+
+def literal(size: int, pieces: Iterable[bytes]) -> Iterator[bytes]:
+    """The lines of a hunk that holds a whole file."""
+    yield b"literal %d\n" % size
+    compressor, waiting = zlib.compressobj(zlib.Z_BEST_SPEED), b""
+    for piece in pieces:
+        waiting += compressor.compress(piece)
+        whole = len(waiting) - len(waiting) % _LINE_BYTES
+        yield from _lines(waiting[:whole])
+        waiting = waiting[whole:]
+    yield from _lines(waiting + compressor.flush())
+    yield b"\n"
+
+
+def _lines(data: bytes) -> Iterator[bytes]:
+    encoded = base64.b85encode(data, pad=True)
+    for number, first in enumerate(range(0, len(encoded), _LINE_CHARACTERS)):
+        length = min(len(data) - number * _LINE_BYTES, _LINE_BYTES)
+        yield b"%c%s\n" % (_LENGTH_MARKS[length], encoded[first : first + _LINE_CHARACTERS])
