@@ -1,13 +1,8 @@
 """The results of the commands that read history: `log`, `blame`, `ls` and `grep`."""
 
-import re
-import warnings
-from collections.abc import Sequence
 from datetime import datetime
 
 import msgspec
-
-from pgfs.errors import UsageError
 
 
 class LogEntry(msgspec.Struct, frozen=True):
@@ -109,5 +104,3 @@ class Match(msgspec.Struct, frozen=True):
     """Counted from 1. For a binary file, this and `text` are None."""
     text: str | None
     binary: bool
-
-

@@ -9,13 +9,13 @@ from pgfs.history import refs
 from pgfs.history.search import chunk_layouts, log
 from pgfs.history.search.file_versions import FileSelection, FileVersions, moment_of
 from pgfs.history.search.grep import Searcher, without_repeats
-from pgfs.util import grep_patterns
 from pgfs.model.history import Match
 from pgfs.model.paths import PathLike, each
 from pgfs.model.refs import Ref
 from pgfs.store import workspaces
 from pgfs.store.content import keyring
 from pgfs.store.trees import Trees
+from pgfs.util import grep_patterns
 
 
 def grep(
