@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from pgfs import config, processes
 from pgfs.agents import sessions
-from pgfs.agents.hosts import Call, Host
+from pgfs.agents.step_hosts import Call, StepHost
 from pgfs.model.operations import Caller
 from pgfs.processes import Birth, ProcessInfo
 
@@ -22,27 +22,31 @@ class Identity:
     """Of a process. Where it has a host, the step can differ from one write to the next."""
 
     caller: Caller
-    host: Host | None = None
+    host: StepHost | None = None
     is_host: bool = False
-    likely: Call | None = None
+    likely_call: Call | None = None
     """The call that it began in, although it bears no mark of it."""
     keeps_actor: bool = False
 
-    def commanding(self, thread: int) -> Caller:
+    def caller_of_command(self, thread: int) -> Caller:
         """For one of pgfs's own processes, such as its MCP server."""
         call = self.host and self.host.call_of_own_tool()
-        return _within(self.caller, call, self.keeps_actor) if call and not self.likely else self.writing(thread, b"")
+        return (
+            _within(self.caller, call, self.keeps_actor)
+            if call and not self.likely_call
+            else self.caller_of_write(thread, b"")
+        )
 
-    def writing(self, thread: int, path: bytes) -> Caller:
+    def caller_of_write(self, thread: int, path: bytes) -> Caller:
         if not (host := self.host):
             return self.caller
         if self.is_host:
             call = host.call_of_thread(thread, path)
         else:
             call = host.call_naming(path)
-            if not call and (likely := self.likely):
-                is_lasting = likely.command is not None or not host.agent or likely.may_follow_up(path)
-                call = likely if is_lasting or not likely.closed else None
+            if not call and (likely_call := self.likely_call):
+                is_lasting = likely_call.command is not None or not host.agent or likely_call.may_follow_up(path)
+                call = likely_call if is_lasting or not likely_call.closed else None
         if not call and self.is_host and host.agent and not self.keeps_actor:
             return replace(self.caller, actor=host.actor)
         return _within(self.caller, call, self.keeps_actor)
@@ -53,7 +57,7 @@ class Attribution:
 
     def __init__(self, workspace_uuid: str) -> None:
         self._workspace_uuid = workspace_uuid
-        self.hosts: dict[Birth, Host] = {}
+        self.hosts: dict[Birth, StepHost] = {}
         self.runs: dict[Birth, Caller] = {}
         """The first process of each, for those that clear their environment."""
         self.strangers: dict[Birth, set[int]] = {}
@@ -67,13 +71,13 @@ class Attribution:
         self.generation = 0
         """What was found out under another may be out of date."""
 
-    def host(self, lineage: list[ProcessInfo], named_actor: str | None) -> Host:
+    def host(self, lineage: list[ProcessInfo], named_actor: str | None) -> StepHost:
         birth = lineage[0].birth
         if birth not in self.hosts:
             idle = [host for host in self.hosts.values() if not processes.is_alive(host.birth) and not host.open_calls]
             for host in idle[:-_REMEMBERED_HOSTS]:
                 del self.hosts[host.birth]
-            self.hosts[birth] = Host(birth, frozenset(process.pid for process in lineage[1:]), named_actor)
+            self.hosts[birth] = StepHost(birth, frozenset(process.pid for process in lineage[1:]), named_actor)
             self.generation += 1
         return self.hosts[birth]
 
@@ -135,7 +139,7 @@ class Attribution:
                 if not found:
                     found = Identity(caller, None if is_sure else host, not index, call, keeps_actor)
         if found:
-            return Identity(caller, found.host, found.is_host, found.likely, found.keeps_actor)
+            return Identity(caller, found.host, found.is_host, found.likely_call, found.keeps_actor)
         return Identity(_of_orphan(caller, environment, lineage, list(hosts.values())))
 
 
@@ -148,7 +152,9 @@ def _within(caller: Caller, call: Call | None, keeps_actor: bool) -> Caller:
     return replace(caller, actor=call.actor, step=call.step, is_agent=True)
 
 
-def _of_orphan(caller: Caller, environment: dict[str, str], lineage: list[ProcessInfo], hosts: list[Host]) -> Caller:
+def _of_orphan(
+    caller: Caller, environment: dict[str, str], lineage: list[ProcessInfo], hosts: list[StepHost]
+) -> Caller:
     """What a tool leaves running has lost its ancestors, but not its agent's variables."""
     hosts = [host for host in hosts if host.agent and _MARKERS[host.agent] in environment]
     if named := sessions.named_sessions(environment):

@@ -18,7 +18,7 @@ class _First:
     answered_at: float = float("inf")
 
 
-class Duplicates:
+class DuplicateEvents:
     def __init__(self) -> None:
         self._latest: dict[Hashable, _First] = {}
 

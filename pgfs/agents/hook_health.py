@@ -24,7 +24,7 @@ def judge(user: HookSite, project: HookSite | None, directory: Path | None) -> l
 
 
 def examine(site: HookSite, directory: Path | None) -> Hooks:
-    receipt, mend = site.receipt(), site.command("install")
+    receipt, install = site.receipt(), site.command("install")
     try:
         text = settings_file.load(site.file)
         present = settings_file.ours(text)
@@ -34,13 +34,13 @@ def examine(site: HookSite, directory: Path | None) -> Hooks:
         return _report(site, "stale" if receipt else "absent", False, error.cause, error.hint)
     if text is None or not present:
         if receipt:
-            return _report(site, "gone", worktrees, f"The hooks are no longer in {site.file}.", mend)
+            return _report(site, "gone", worktrees, f"The hooks are no longer in {site.file}.", install)
         return _report(site, "absent", False)
     if differing := [event for event in wanted | present if wanted.get(event) != present.get(event)]:
         cause = f"The hook for {differing[0]} in {site.file} is missing, or not what this pgfs writes."
-        return _report(site, "stale", worktrees, cause, mend)
+        return _report(site, "stale", worktrees, cause, install)
     if fault := launcher.fault():
-        return _report(site, "stale", worktrees, fault, mend)
+        return _report(site, "stale", worktrees, fault, install)
     if obstacle := blocking_settings.find(site, text, directory):
         return _report(site, "stale", worktrees, *obstacle)
     return _report(site, "installed", worktrees)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import msgspec
 
 from pgfs.agents import settings_file, user_files
-from pgfs.agents.settings_file import Traces
+from pgfs.agents.settings_file import OriginalLayout
 from pgfs.agents.vendors import Vendor
 from pgfs.errors import PgfsError
 from pgfs.util.decoding import UNREADABLE
@@ -15,7 +15,7 @@ from pgfs.util.decoding import UNREADABLE
 
 class Receipt(msgspec.Struct):
     worktrees: bool = False
-    traces: Traces = msgspec.field(default_factory=Traces)
+    traces: OriginalLayout = msgspec.field(default_factory=OriginalLayout)
     made: list[bytes] = []
     """The files and directories that were not there before."""
     skill: str | None = None

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from pgfs.agents import blocking_settings, launcher, settings_file, user_files
 from pgfs.agents.hook_sites import HookSite, Receipt
-from pgfs.agents.jsonc import Fault
-from pgfs.agents.settings_file import Traces
+from pgfs.agents.jsonc import JsonError
+from pgfs.agents.settings_file import OriginalLayout
 from pgfs.agents.vendors import WORKTREE_EVENTS
 from pgfs.errors import PgfsError
 from pgfs.model import paths
@@ -79,7 +79,7 @@ def committed(site: HookSite) -> dict[str, object]:
     try:
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
         entries = settings_file.ours(done.stdout.decode())
-    except (OSError, UnicodeDecodeError, Fault):
+    except (OSError, UnicodeDecodeError, JsonError):
         return {}
     return {event: groups[0] for event, groups in entries.items() if event not in WORKTREE_EVENTS}
 
@@ -96,7 +96,7 @@ def _settings(site: HookSite, receipt: Receipt, worktrees: bool | None) -> tuple
             "remove that hook, or install with --no-worktrees",
         )
     if not present:  # what is remembered is of a file that has since been replaced
-        receipt.traces = Traces()
+        receipt.traces = OriginalLayout()
         receipt.made = [path for path in receipt.made if path != bytes(user_files.real(site.file))]
     receipt.worktrees = worktrees
     return old, settings_file.with_hooks(old or "", site.vendor.entries(worktrees), receipt.traces)

@@ -14,7 +14,7 @@ _DEEPEST = 100
 BOM = "\ufeff"
 
 
-class Fault(Exception):
+class JsonError(Exception):
     def __init__(self, text: str, position: int, cause: str) -> None:
         super().__init__(cause)
         self.line, self.cause = line_of(text, position), cause
@@ -135,12 +135,12 @@ def _value(text: str, start: int, depth: int) -> JsonNode:
         return JsonNode(json.loads(scalar[0]), start, scalar.end(), start)
     except ValueError:
         cause = "a string holds a tab or a stray backslash" if text[start] == '"' else "a number is too long"
-        raise Fault(text, start, cause) from None
+        raise JsonError(text, start, cause) from None
 
 
 def _container(text: str, start: int, depth: int) -> JsonNode:
     if depth > _DEEPEST:
-        raise Fault(text, start, f"values are nested more than {_DEEPEST} deep")
+        raise JsonError(text, start, f"values are nested more than {_DEEPEST} deep")
     closer, position = _CLOSERS[text[start]], _skip(text, start + 1)
     children: list[JsonNode] = []
     members: dict[str | None, object] = {}
@@ -150,10 +150,10 @@ def _container(text: str, start: int, depth: int) -> JsonNode:
                 raise _unexpected(text, position, f"a comma or {closer}")
             comma = children[-1].comma = position
             if text.startswith(closer, position := _skip(text, comma + 1)):
-                raise Fault(text, comma, f"JSON allows no comma before {closer}")
+                raise JsonError(text, comma, f"JSON allows no comma before {closer}")
         child = (_member if closer == "}" else _value)(text, position, depth + 1)
         if child.key is not None and child.key in members:
-            raise Fault(text, position, f"the key {json.dumps(child.key)} appears twice")
+            raise JsonError(text, position, f"the key {json.dumps(child.key)} appears twice")
         members[child.key] = child.value
         children.append(child)
         position = _skip(text, child.end)
@@ -172,11 +172,11 @@ def _member(text: str, start: int, depth: int) -> JsonNode:
     return member
 
 
-def _unexpected(text: str, position: int, wanted: str) -> Fault:
+def _unexpected(text: str, position: int, wanted: str) -> JsonError:
     if position == len(text):
-        return Fault(text, len(text.rstrip(_BLANK)), f"the file ends where {wanted} should be")
+        return JsonError(text, len(text.rstrip(_BLANK)), f"the file ends where {wanted} should be")
     if text.startswith("/*", position):
-        return Fault(text, position, "a comment is not closed")
+        return JsonError(text, position, "a comment is not closed")
     if text[position] == '"' and not _SCALAR.match(text, position):
-        return Fault(text, position, "a string is not closed")
-    return Fault(text, position, f"found {text[position]!r} where {wanted} should be")
+        return JsonError(text, position, "a string is not closed")
+    return JsonError(text, position, f"found {text[position]!r} where {wanted} should be")

@@ -121,7 +121,7 @@ def write() -> None:
         user_files.replace(path(), content())
 
 
-def mend() -> None:
+def repair() -> None:
     """An upgrade may move Python or hook.py. The hooks would then let every call pass."""
     with contextlib.suppress(OSError):
         if path().exists() and fault():

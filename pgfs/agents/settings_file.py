@@ -6,12 +6,12 @@ from pathlib import Path
 import msgspec
 
 from pgfs.agents import jsonc, user_files
-from pgfs.agents.jsonc import Fault, JsonNode
+from pgfs.agents.jsonc import JsonError, JsonNode
 from pgfs.agents.vendors import is_ours
 from pgfs.errors import PgfsError
 
 
-class Traces(msgspec.Struct):
+class OriginalLayout(msgspec.Struct):
     """What the edited text no longer tells of the original."""
 
     root: str = ""
@@ -31,7 +31,7 @@ def load(path: Path, events: Iterable[str] | None = None) -> str | None:
         return text
     except OSError as error:
         raise PgfsError(f"Cannot read {path}: {error.strerror}.", "make it a file that you can read") from None
-    except Fault as fault:
+    except JsonError as fault:
         hint = f"correct line {fault.line}, then run the command again"
         raise PgfsError(f"{path}, line {fault.line}: {fault.cause}.", hint) from None
 
@@ -55,7 +55,7 @@ def foreign_line(text: str, wanted: str) -> int | None:
     return next((jsonc.line_of(text, start) for start in starts), None)
 
 
-def with_hooks(text: str, entries: dict[str, object], traces: Traces) -> str:
+def with_hooks(text: str, entries: dict[str, object], traces: OriginalLayout) -> str:
     """Afterwards these are pgfs's only entries. It adds to `traces`."""
     if jsonc.is_blank(text):
         newline = jsonc.newline_of(text)
@@ -69,7 +69,7 @@ def with_hooks(text: str, entries: dict[str, object], traces: Traces) -> str:
     return _without_others(text, entries, traces)
 
 
-def without_hooks(text: str, traces: Traces, kept: dict[str, object] | None = None) -> str:
+def without_hooks(text: str, traces: OriginalLayout, kept: dict[str, object] | None = None) -> str:
     stripped = _without_others(text, kept or {}, traces)
     return stripped.removesuffix(traces.root) if stripped != text else text
 
@@ -79,27 +79,29 @@ def _decoded(content: bytes) -> str:
         return content.decode()
     except UnicodeDecodeError as error:
         readable = content[: error.start].decode()
-        raise Fault(readable, len(readable), "the text is not saved as UTF-8") from None
+        raise JsonError(readable, len(readable), "the text is not saved as UTF-8") from None
 
 
 def _check(text: str, events: Iterable[str] | None) -> None:
     root = jsonc.parse(text)
     if not isinstance(root.value, dict):
-        raise Fault(text, root.start, "the settings must be an object, in { }")
+        raise JsonError(text, root.start, "the settings must be an object, in { }")
     if events is not None and (hooks := _checked_member(text, root, "hooks", dict)):
         for event in events:
             for group in found.children if (found := _checked_member(text, hooks, event, list)) else []:
                 if not isinstance(group.value, dict):
-                    raise Fault(text, group.start, f'each entry of "{event}" must be an object, in {{ }}')
+                    raise JsonError(text, group.start, f'each entry of "{event}" must be an object, in {{ }}')
                 _checked_member(text, group, "hooks", list)
 
 
 def _checked_member(text: str, parent: JsonNode, key: str, kind: type) -> JsonNode | None:
     for child in parent.children:
         if child.key != key and (child.key or "").strip().lower() == key.lower():
-            raise Fault(text, child.lead, f'the agent ignores "{child.key}", which must be spelled "{key}"')
+            raise JsonError(text, child.lead, f'the agent ignores "{child.key}", which must be spelled "{key}"')
     if (member := parent.get(key)) and not isinstance(member.value, kind):
-        raise Fault(text, member.start, f'"{key}" must be {"an object, in { }" if kind is dict else "a list, in [ ]"}')
+        raise JsonError(
+            text, member.start, f'"{key}" must be {"an object, in { }" if kind is dict else "a list, in [ ]"}'
+        )
     return member
 
 
@@ -116,7 +118,7 @@ def _alone(group: JsonNode, handler: JsonNode) -> object:
     return {member.key: member.value for member in group.children} | {"hooks": [handler.value]}
 
 
-def _added(text: str, event: str, group: object, traces: Traces) -> str:
+def _added(text: str, event: str, group: object, traces: OriginalLayout) -> str:
     root = jsonc.parse(text)
     if not (hooks := root.get("hooks")):
         return _appended(text, "/", root, "hooks", {event: [group]}, traces)
@@ -125,13 +127,15 @@ def _added(text: str, event: str, group: object, traces: Traces) -> str:
     return _appended(text, f"/hooks/{event}", groups, None, group, traces)
 
 
-def _appended(text: str, where: str, container: JsonNode, key: str | None, added: object, traces: Traces) -> str:
+def _appended(
+    text: str, where: str, container: JsonNode, key: str | None, added: object, traces: OriginalLayout
+) -> str:
     if not container.children:
         traces.paddings[where] = jsonc.padding(text, container)
     return jsonc.append(text, container, key, added)
 
 
-def _without_others(text: str, kept: dict[str, object], traces: Traces) -> str:
+def _without_others(text: str, kept: dict[str, object], traces: OriginalLayout) -> str:
     unseen = dict(kept)
     for event, group, handlers, handler in _handlers(text):
         name = event.key or ""
@@ -146,7 +150,7 @@ def _without_others(text: str, kept: dict[str, object], traces: Traces) -> str:
     return text
 
 
-def _pruned(text: str, keys: list[str], traces: Traces) -> str:
+def _pruned(text: str, keys: list[str], traces: OriginalLayout) -> str:
     """A container that has become empty goes too, unless the user had it so or has written a comment in it."""
     chain = [jsonc.parse(text)]
     for key in keys:

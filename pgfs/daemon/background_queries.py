@@ -28,7 +28,7 @@ class BackgroundQueries:
             return await self._bridge.run(persist(work) if is_idempotent else once())
         raise UnavailableError(f"The database has not answered for {PATIENCE_SECONDS} seconds.", "pgfs status")
 
-    async def patiently(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    async def run_once(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         """Once, for work of any size. Each of its statements has the daemon's own bound."""
         return await self._bridge.run(work())
 
@@ -46,7 +46,7 @@ class BackgroundQueries:
             except PgfsError as error:
                 log.warning("%s", error.cause)
             except Exception:
-                log.exception("an errand failed")
+                log.exception("a background task failed")
             finally:
                 over.set()
 
@@ -56,7 +56,7 @@ class BackgroundQueries:
             over.set()
         return over
 
-    async def attempt(self, work: Callable[[], Awaitable[object]]) -> None:
+    async def start_and_wait(self, work: Callable[[], Awaitable[object]]) -> None:
         """Waits for it a while, and then lets it go on alone."""
         with trio.move_on_after(PATIENCE_SECONDS):
             await self.start(work).wait()

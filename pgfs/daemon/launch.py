@@ -25,19 +25,19 @@ class MountSettings(msgspec.Struct, frozen=True):
     """A position in a listing is a name's hash, which must mean the same to each of the mount's daemons."""
 
 
-def order_for(given: MountSettings) -> dict[str, Any]:
+def order_for(settings: MountSettings) -> dict[str, Any]:
     """What a holder needs to start a daemon."""
     return {
-        "command": subprocesses.command(_MODULE, str(given.record.path)),
-        "environment": subprocesses.environment() | {"PYTHONHASHSEED": str(given.hash_seed)},
-        "settings": msgspec.json.encode(given).decode(),
-        "ending": str(given.record.ending),
+        "command": subprocesses.command(_MODULE, str(settings.record.path)),
+        "environment": subprocesses.environment() | {"PYTHONHASHSEED": str(settings.hash_seed)},
+        "settings": msgspec.json.encode(settings).decode(),
+        "ending": str(settings.record.ending),
     }
 
 
-def in_background(given: MountSettings) -> int:
+def in_background(settings: MountSettings) -> int:
     """Returns the daemon's pid, when the mount is usable."""
-    record, order = given.record, order_for(given)
+    record, order = settings.record, order_for(settings)
     local_files.rotate_log(record.log)
     with record.log.open("ab") as log:
         line = subprocess.run(
@@ -50,12 +50,12 @@ def in_background(given: MountSettings) -> int:
     return protocol.decode_reply(line, int)
 
 
-def in_foreground(given: MountSettings, ready: Callable[[], None]) -> None:
+def in_foreground(settings: MountSettings, ready: Callable[[], None]) -> None:
     """This process is the mount's holder, and passes signals on. Returns when the mount has ended."""
     from pgfs.daemon.takeover.holder_process import DescriptorHolder
 
     holder, (reading, writing) = (
-        DescriptorHolder(order_for(msgspec.structs.replace(given, is_foreground=True))),
+        DescriptorHolder(order_for(msgspec.structs.replace(settings, is_foreground=True))),
         os.pipe(),
     )
     with open(reading, "rb") as replies:
@@ -73,4 +73,4 @@ def in_foreground(given: MountSettings, ready: Callable[[], None]) -> None:
         finally:
             holder.await_daemon()
     if reason:
-        raise PgfsError(f"The mount at {given.record.path} has ended. {reason}", "its log is above; mount it again")
+        raise PgfsError(f"The mount at {settings.record.path} has ended. {reason}", "its log is above; mount it again")

@@ -30,7 +30,7 @@ def _main() -> None:
     if sys.argv[1:] == ["--release"]:
         sys.stdout.buffer.write(msgspec.json.encode(upgrade.installed()))
         return
-    given = msgspec.json.decode(sys.stdin.buffer.read(), type=MountSettings)
+    settings = msgspec.json.decode(sys.stdin.buffer.read(), type=MountSettings)
     inheritance = msgspec.json.decode(sys.argv[2], type=Inheritance) if sys.argv[2:] else None
     if not inheritance and os.fork():  # so that no program is left with a child that it never asked for
         os._exit(0)
@@ -49,14 +49,14 @@ def _main() -> None:
         holder.dismiss("" if is_first else f"Its daemon ended, and the next could not take over. {error.cause}")
         os._exit(1)  # a dead mount stays in place, so that nothing is written beneath it and `status` can say why
 
-    holder = HolderClient(given, inheritance)
+    holder = HolderClient(settings, inheritance)
     try:
-        logs.start(given.record)
+        logs.start(settings.record)
         if inheritance and not is_first:
             why = f"the last daemon {inheritance.death}" if inheritance.death else "pgfs has been upgraded"
             log.warning("taking over the mount, since %s", why)
         _prepare()
-        trio.run(lifecycle.run, given, holder, lambda: reply(protocol.encode_result(os.getpid())), give_up)
+        trio.run(lifecycle.run, settings, holder, lambda: reply(protocol.encode_result(os.getpid())), give_up)
     except PgfsError as error:
         give_up(error)
     except BaseException as error:

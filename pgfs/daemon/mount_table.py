@@ -72,7 +72,7 @@ def unmount(path: Path, lazily: bool = False) -> None:
     import subprocess
 
     from pgfs.daemon import apparmor
-    from pgfs.sandbox import system
+    from pgfs.sandbox import syscalls
 
     mounted = at(path)
     program = shutil.which("fusermount3") or "fusermount3"
@@ -83,7 +83,7 @@ def unmount(path: Path, lazily: bool = False) -> None:
     reason = done.stderr.strip().partition(": ")[2]
     if os.geteuid() == 0 and "Permission denied" in reason:  # AppArmor confines fusermount3 even for root
         try:
-            return system.unmount(str(path), lazily)
+            return syscalls.unmount(str(path), lazily)
         except OSError as error:
             reason = os.strerror(error.errno or errno.EIO)
     if "busy" in reason:

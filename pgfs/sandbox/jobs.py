@@ -7,7 +7,7 @@ import struct
 import termios
 from _socket import socket
 
-from pgfs.sandbox import system
+from pgfs.sandbox import syscalls
 
 # chown, dac_override, fowner, fsetid, kill, setgid, setuid, net_bind_service, audit_write and setfcap:
 # enough for a package manager, and none reaches beyond the sandbox's own files and processes.
@@ -20,8 +20,8 @@ def new_namespace(kind: int, name: str) -> int:
     (made, making), (ended, ending) = os.pipe(), os.pipe()
     if not (child := os.fork()):
         try:
-            system.unshare(kind)
-            if kind == system.NEWNET:
+            syscalls.unshare(kind)
+            if kind == syscalls.NEWNET:
                 probe = socket()
                 fcntl.ioctl(probe.fileno(), _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _UP))
             os.write(making, b"\0")
@@ -74,7 +74,7 @@ def start_tool(namespaces: list[int], command: list[bytes], descriptors: list[in
     if not (child := os.fork()):
         try:
             for namespace in namespaces:
-                system.enter(namespace)
+                syscalls.enter(namespace)
             os.setpgid(0, 0)  # in a session of its own, its end would hang up on what it has restored
             _take([os.open("/dev/null", os.O_RDONLY), *descriptors])
             _reset_signals()
@@ -89,7 +89,7 @@ def _lead(namespaces: list[int], streams: list[int], reports: int) -> None:
     try:
         signal.set_wakeup_fd(-1)
         for namespace in namespaces:
-            system.enter(namespace)
+            syscalls.enter(namespace)
         os.setsid()
         os.chroot("root")
         os.chdir("/")
@@ -127,7 +127,7 @@ def _lead(namespaces: list[int], streams: list[int], reports: int) -> None:
 def _become(command: list[bytes], environment: list[bytes], directory: bytes, umask: int, reports: int) -> None:
     stage = b"sandbox"
     try:
-        system.keep_only(_ROOTS_CAPABILITIES if os.geteuid() == 0 else set())
+        syscalls.keep_only(_ROOTS_CAPABILITIES if os.geteuid() == 0 else set())
         stage = b"directory"
         os.chdir(directory)
         stage = b"command"
@@ -135,7 +135,7 @@ def _become(command: list[bytes], environment: list[bytes], directory: bytes, um
         os.environb.clear()
         os.environb.update(entry.partition(b"=")[::2] for entry in environment)
         _reset_signals()
-        system.execute(command)
+        syscalls.execute(command)
     except OSError as error:
         os.write(reports, b"%s %d\n" % (stage, error.errno or 1))
 

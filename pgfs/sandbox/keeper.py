@@ -12,16 +12,16 @@ import signal
 from _socket import CMSG_SPACE, MSG_CMSG_CLOEXEC, MSG_WAITALL, socket
 from typing import Any
 
-from pgfs.sandbox import jobs, system, wire
-from pgfs.sandbox.host import KIND, HostFilesystem
-from pgfs.sandbox.requests import Requests
-from pgfs.sandbox.root import Root
+from pgfs.sandbox import jobs, messages, syscalls
+from pgfs.sandbox.host_filesystem import KIND, HostFilesystem
+from pgfs.sandbox.host_fuse_server import HostFuseServer
+from pgfs.sandbox.root_filesystem import RootFilesystem
 
 
 class Keeper:
     """Each public method but serve() is a request. It gets the descriptors that came with that."""
 
-    def __init__(self, link: socket, tether: socket, root: Root) -> None:
+    def __init__(self, link: socket, tether: socket, root: RootFilesystem) -> None:
         self._link: socket | None = link
         self._tether, self._root = tether, root
         self._ends: list[bytes] = []
@@ -48,8 +48,8 @@ class Keeper:
     def open_job(self, _: list[int], is_offline: bool) -> int:
         """A job is known by a UTS namespace of its own, which none of its processes can leave."""
         if is_offline and self._network is None:
-            self._network = jobs.new_namespace(system.NEWNET, "net")
-        tag = os.fstat(own := jobs.new_namespace(system.NEWUTS, "uts")).st_ino
+            self._network = jobs.new_namespace(syscalls.NEWNET, "net")
+        tag = os.fstat(own := jobs.new_namespace(syscalls.NEWUTS, "uts")).st_ino
         self._jobs[tag] = [own, self._network] if is_offline and self._network else [own]
         return tag
 
@@ -82,7 +82,7 @@ class Keeper:
             return
         (request, *arguments), descriptors = received
         try:
-            reply = wire.packed("done", getattr(self, request)(descriptors, *arguments))
+            reply = messages.packed("done", getattr(self, request)(descriptors, *arguments))
         except OSError as error:
             reply = _failure(error)
         for descriptor in descriptors:
@@ -98,10 +98,10 @@ class Keeper:
     def _reap(self) -> None:
         try:
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                self._send(report := wire.packed("ended", ended[0], os.waitstatus_to_exitcode(ended[1])))
-                self._ends = [*self._ends[-wire.REMEMBERED_ENDS :], report]
+                self._send(report := messages.packed("ended", ended[0], os.waitstatus_to_exitcode(ended[1])))
+                self._ends = [*self._ends[-messages.REMEMBERED_ENDS :], report]
         except ChildProcessError:
-            self._send(wire.packed("empty"))
+            self._send(messages.packed("empty"))
 
     def _send(self, message: bytes) -> None:
         try:
@@ -115,8 +115,8 @@ def _receive(link: socket) -> tuple[Any, list[int]] | None:
     """None if the other end is gone."""
     descriptors = []
     try:
-        room = CMSG_SPACE(4 * wire.MOST_DESCRIPTORS)
-        header, extras, _, _ = link.recvmsg(wire.HEADER_BYTES, room, MSG_CMSG_CLOEXEC)
+        room = CMSG_SPACE(4 * messages.MOST_DESCRIPTORS)
+        header, extras, _, _ = link.recvmsg(messages.HEADER_BYTES, room, MSG_CMSG_CLOEXEC)
         descriptors = [number for _, _, data in extras for number in memoryview(data).cast("i")]
         return marshal.loads(link.recv(int.from_bytes(header), MSG_WAITALL) if header else b""), descriptors
     except (ConnectionError, EOFError):
@@ -130,20 +130,20 @@ def _receive_or_end(link: socket) -> tuple[Any, list[int]]:
 
 
 def _failure(error: OSError) -> bytes:
-    return wire.packed("failed", error.errno, error.filename and os.fsdecode(error.filename))
+    return messages.packed("failed", error.errno, error.filename and os.fsdecode(error.filename))
 
 
 def _flatten_host(secrets: list[str]) -> None:
     os.mkdir("host")
-    device, requests = os.open("/dev/fuse", os.O_RDWR), Requests(HostFilesystem(secrets))
+    device, server = os.open("/dev/fuse", os.O_RDWR), HostFuseServer(HostFilesystem(secrets))
     options = f"fd={device},rootmode=40000,user_id={os.geteuid()},group_id={os.getegid()},allow_other"
-    system.mount("host", "host", system.READ_ONLY | system.NO_DEVICES, KIND, options)
+    syscalls.mount("host", "host", syscalls.READ_ONLY | syscalls.NO_DEVICES, KIND, options)
     if not os.fork():
         try:
-            system.die_with_parent()
+            syscalls.die_with_parent()
             os.close(0)
             resource.setrlimit(resource.RLIMIT_NOFILE, (most := resource.getrlimit(resource.RLIMIT_NOFILE)[1], most))
-            requests.serve(device)
+            server.serve(device)
         finally:
             os._exit(0)
     os.close(device)
@@ -156,22 +156,22 @@ def main() -> None:
     is_root = os.geteuid() == 0
     try:
         os.umask(0o022)
-        system.become_mounter()
-        system.mount("tmpfs", plan["stage"], 0, "tmpfs", "mode=700")
+        syscalls.become_mounter()
+        syscalls.mount("tmpfs", plan["stage"], 0, "tmpfs", "mode=700")
         os.chdir(plan["stage"])
         if plan["is_flattened"]:
             _flatten_host([plan["home"], *plan["secrets"]])
-        system.unshare(system.NEWPID | system.NEWIPC)
+        syscalls.unshare(syscalls.NEWPID | syscalls.NEWIPC)
         if first := os.fork():
-            link.sendall(wire.packed("began", first))
+            link.sendall(messages.packed("began", first))
             link.close()
             os.waitpid(first, 0)
             os._exit(0)
-        system.die_with_parent()
+        syscalls.die_with_parent()
         os.setsid()
         _receive_or_end(link)  # the daemon has to know this process before it writes to the layer
-        system.mount("proc", "/proc", system.NO_SETUID | system.NO_DEVICES | system.NO_EXEC, "proc")
-        root = Root(plan["source"], plan["home"], is_root)
+        syscalls.mount("proc", "/proc", syscalls.NO_SETUID | syscalls.NO_DEVICES | syscalls.NO_EXEC, "proc")
+        root = RootFilesystem(plan["source"], plan["home"], is_root)
         lower = "host" if plan["is_flattened"] else "/"
         root.build(lower, plan["emptied"], plan["secrets"], plan.get("copies", {}), plan["inside"])
         root.let_in(plan.get("sockets", {}))
@@ -179,7 +179,7 @@ def main() -> None:
         link.sendall(_failure(error))
         os._exit(1)
     try:
-        link.sendall(wire.packed("done", None))
+        link.sendall(messages.packed("done", None))
     except ConnectionError:
         os._exit(0)
     (tethered := socket(fileno=tether)).setblocking(True)

@@ -9,7 +9,7 @@ import os
 import signal
 import sys
 
-from pgfs.sandbox import system
+from pgfs.sandbox import syscalls
 
 
 def restore_locale() -> None:
@@ -23,7 +23,7 @@ def restore_locale() -> None:
 
 def _execute(command: list[str], parent: int) -> None:
     # SIGKILL cannot be passed on, and the command must not outlive what keeps its mount.
-    system.die_with_parent()
+    syscalls.die_with_parent()
     if os.getppid() != parent:
         os._exit(1)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these
@@ -31,7 +31,7 @@ def _execute(command: list[str], parent: int) -> None:
     if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
-    system.execute([os.fsencode(word) for word in command])
+    syscalls.execute([os.fsencode(word) for word in command])
 
 
 def main() -> None:
@@ -42,10 +42,10 @@ def main() -> None:
     try:
         restore_locale()
         if binds:
-            system.become_mounter()
+            syscalls.become_mounter()
         stage = "bind"
         for source, target in zip(binds[::2], binds[1::2], strict=True):
-            system.mount(source, target, system.BIND)
+            syscalls.mount(source, target, syscalls.BIND)
         stage = "directory"
         os.chdir(directory)
         stage = "command"

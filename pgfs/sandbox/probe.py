@@ -3,21 +3,21 @@
 import os
 import tempfile
 
-from pgfs.sandbox import system
+from pgfs.sandbox import syscalls
 
 
 def main() -> None:
     need = "a mount namespace" if os.geteuid() == 0 else "a user namespace"
     try:
-        system.become_mounter()
+        syscalls.become_mounter()
         need = "namespaces for processes and the network"
-        system.unshare(system.NEWPID | system.NEWIPC | system.NEWUTS | system.NEWNET)
+        syscalls.unshare(syscalls.NEWPID | syscalls.NEWIPC | syscalls.NEWUTS | syscalls.NEWNET)
         need = "overlayfs, and Linux 5.12 or later"
-        system.mount("tmpfs", top := tempfile.gettempdir(), 0, "tmpfs")
+        syscalls.mount("tmpfs", top := tempfile.gettempdir(), 0, "tmpfs")
         os.chdir(top)
         for name in "abc":
             os.mkdir(name)
-        system.mount("overlay", "c", 0, "overlay", "lowerdir=a:b")
-        system.make_read_only("c")
+        syscalls.mount("overlay", "c", 0, "overlay", "lowerdir=a:b")
+        syscalls.make_read_only("c")
     except OSError as error:
         print(f"{need}: {error.strerror}")

@@ -63,7 +63,7 @@ class Callers:
         name = stat[stat.index(b"(") + 1 : stat.rindex(b")")]
         program = (name, uid, stat.rsplit(b" ", 5)[1:5], self._attribution.generation)
         if thread.program == program:
-            return thread.identity.writing(tid, path)
+            return thread.identity.caller_of_write(tid, path)
 
         async def inspect() -> None:
             thread.identity, thread.program = await self.inspect(tid, uid, name), program

@@ -110,7 +110,7 @@ def layouts(draw):
 @settings(max_examples=100, deadline=None)
 @given(layouts())
 def test_any_layout_comes_back(original):
-    entries, traces = vendors.named("codex").entries(False), settings_file.Traces()
+    entries, traces = vendors.named("codex").entries(False), settings_file.OriginalLayout()
     text = settings_file.with_hooks(original, entries, traces)
     assert settings_file.ours(text) == {event: [group] for event, group in entries.items()}
     assert settings_file.without_hooks(text, traces) == original

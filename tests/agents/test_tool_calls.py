@@ -11,7 +11,7 @@ import sys
 import pytest
 
 from pgfs.agents import launcher
-from pgfs.agents.hosts import Call, Host
+from pgfs.agents.step_hosts import Call, StepHost
 from pgfs.processes import ProcessInfo
 from tests.support.harness import wait_until
 
@@ -116,7 +116,7 @@ def test_what_a_call_leaves_running_stays_its_work(agents, public, name, tmp_pat
 
 @pytest.mark.parametrize(("shell", "step"), [(32650, 1), (32760, 2), (305, 2), (400, None)])
 def test_an_orphan_keeps_its_step_when_pids_wrap_around(shell, step):
-    host = Host((1, 32000), frozenset(), None, "claude")
+    host = StepHost((1, 32000), frozenset(), None, "claude")
     host.calls += [Call(1, "a", (10, 32600), (20, 32700)), Call(2, "a", (30, 32750), (40, 310))]
     call, _ = host.call_of_descendant([ProcessInfo(500, 1, 500, shell, (50, 500), b"sh", False)], [], is_orphan=True)
     assert (call and call.step) == step

@@ -34,9 +34,9 @@ def test_json_is_read_as_python_reads_it(text):
     with bounded():
         try:
             value = jsonc.parse(text).value
-        except jsonc.Fault as fault:
+        except jsonc.JsonError as fault:
             value = fault
-    if not isinstance(value, jsonc.Fault):
+    if not isinstance(value, jsonc.JsonError):
         assert value == json.loads(without_comments(text))
     elif not any(limit in value.cause for limit in ("twice", "nested")):
         with pytest.raises((ValueError, RecursionError)):
@@ -45,7 +45,7 @@ def test_json_is_read_as_python_reads_it(text):
 
 @fuzz(10, texts | edited)
 def test_settings_that_are_accepted_take_hooks_and_come_back(tmp_path, text):
-    entries, traces = vendors.named("codex").entries(False), settings_file.Traces()
+    entries, traces = vendors.named("codex").entries(False), settings_file.OriginalLayout()
     (file := tmp_path / "settings.json").write_bytes(text.encode("utf-8", "surrogatepass"))
     if not isinstance(outcome(settings_file.load, file, entries), PgfsError):
         with bounded():

@@ -41,12 +41,12 @@ class CommitterSettings(msgspec.Struct, frozen=True):
 
 
 class CommitLoop:
-    def __init__(self, given: CommitterSettings) -> None:
-        self._label = given.label
-        self._spool = Path(os.fsdecode(given.spool))
-        self._database = Database(given.server.dsn(), _STATEMENT_SECONDS, size=1, plans_once=True)
-        self._database.key = given.server.key
-        self._batches = BatchWriter(self._database, self._spool, given.label)
+    def __init__(self, settings: CommitterSettings) -> None:
+        self._label = settings.label
+        self._spool = Path(os.fsdecode(settings.spool))
+        self._database = Database(settings.server.dsn(), _STATEMENT_SECONDS, size=1, plans_once=True)
+        self._database.key = settings.server.key
+        self._batches = BatchWriter(self._database, self._spool, settings.label)
         self._wanted = 0
         self._daemon_is_gone = self._has_successor = False
         self._woken = asyncio.Event()

@@ -6,7 +6,7 @@ import time
 
 import trio
 
-from pgfs.daemon.lease.catch_up import CatchUp
+from pgfs.daemon.lease.catch_up import TreeUpdater
 from pgfs.daemon.space import gc_roots
 from pgfs.daemon.takeover.recovery import MountFacts
 from pgfs.errors import PgfsError
@@ -42,7 +42,7 @@ class BranchFollower:
         bridge: Bridge,
         membership: Membership,
         seen: LeaseState,
-        catch_up: CatchUp,
+        catch_up: TreeUpdater,
         facts: MountFacts,
     ) -> None:
         self._branch, self._state, self._queue, self._lease = branch, state, state.queue, state.queue.lease

@@ -23,7 +23,7 @@ _FEW_OPERATIONS = 1000
 _LOADING_SECONDS, _PLANNING_SECONDS = 2, 15
 
 
-class CatchUp:
+class TreeUpdater:
     def __init__(
         self,
         filesystem: Filesystem,

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 import trio
 
 from pgfs.daemon.lease.branch_follower import ALONE, CONTENDED, FOLLOWING, LONGEST_PAUSE, BranchFollower
-from pgfs.daemon.lease.catch_up import CatchUp
+from pgfs.daemon.lease.catch_up import TreeUpdater
 from pgfs.daemon.lease.rescue_rejoin import RescueRejoin
 from pgfs.daemon.live.kernel_invalidation import KernelInvalidation
 from pgfs.daemon.takeover.recovery import MountFacts
@@ -38,7 +38,7 @@ class LeaseLoop(BranchFollower):
         bridge: Bridge,
         membership: Membership,
         seen: LeaseState,
-        catch_up: CatchUp,
+        catch_up: TreeUpdater,
         facts: MountFacts,
         invalidation: KernelInvalidation,
         rescue: RescueRejoin,

@@ -5,7 +5,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 from pgfs.daemon.commit.committer import CommitPipeline
-from pgfs.daemon.lease.catch_up import CatchUp
+from pgfs.daemon.lease.catch_up import TreeUpdater
 from pgfs.model.branches import Branch
 from pgfs.store import workspaces
 from pgfs.store.log import rescues, writers
@@ -25,7 +25,7 @@ class RescueRejoin:
         branch: Branch,
         state: MountState,
         commits: CommitPipeline,
-        catch_up: CatchUp,
+        catch_up: TreeUpdater,
         join: Callable[[], Coroutine[Any, Any, Writer]],
         bridge: Bridge,
         database: Database,

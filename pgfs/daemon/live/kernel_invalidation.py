@@ -94,9 +94,9 @@ class KernelInvalidation:
 
     async def run(self) -> None:
         with self._running:
-            await self._keep_telling()
+            await self._tell_in_batches()
 
-    async def _keep_telling(self) -> None:
+    async def _tell_in_batches(self) -> None:
         while True:
             await self._filled.wait()
             waiting, displaced, done = self._waiting, self._displaced, self._done

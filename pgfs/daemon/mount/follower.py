@@ -7,7 +7,7 @@ from typing import Self
 import trio
 
 from pgfs.daemon.lease.branch_follower import BranchFollower
-from pgfs.daemon.lease.catch_up import CatchUp
+from pgfs.daemon.lease.catch_up import TreeUpdater
 from pgfs.daemon.live.purge_invalidation import PurgeInvalidation
 from pgfs.daemon.mount.branch import BranchMount, StartingPoint, find_starting_point, lease_connection, place_of
 from pgfs.daemon.mount.core import MountCore
@@ -39,7 +39,7 @@ class FollowerMount(BranchMount):
         state.numbers.add(inode_numbers.UNSTORED)
         start.show(core)
         purges = PurgeInvalidation(record.branch, state, core.past.requests, bridge, core.database)
-        catch_up = CatchUp(core.filesystem, core.invalidation, purges, core.planner, bridge, core.trees)
+        catch_up = TreeUpdater(core.filesystem, core.invalidation, purges, core.planner, bridge, core.trees)
         follower = BranchFollower(record.branch, state, bridge, membership, start.lease, catch_up, core.facts)
         return cls(core, lease_database, follower)
 

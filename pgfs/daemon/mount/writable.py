@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from pgfs.daemon.commit.committer import CommitPipeline
 from pgfs.daemon.control import protocol
 from pgfs.daemon.control.server import Client
-from pgfs.daemon.lease.catch_up import CatchUp
+from pgfs.daemon.lease.catch_up import TreeUpdater
 from pgfs.daemon.lease.lease_loop import LeaseLoop
 from pgfs.daemon.lease.rescue_rejoin import RescueRejoin
 from pgfs.daemon.live.programs import ProgramGuard
@@ -45,7 +45,9 @@ class WritableMount(BranchMount):
             core.server, writer, filesystem, core.holder, core.facts, core.background, core.connection
         )
         purges = PurgeInvalidation(branch, state, core.past.requests, bridge, database, self._forget_prompts)
-        catch_up = CatchUp(filesystem, invalidation, purges, core.planner, bridge, core.trees, self._refresh_sandbox)
+        catch_up = TreeUpdater(
+            filesystem, invalidation, purges, core.planner, bridge, core.trees, self._refresh_sandbox
+        )
         new_writer = partial(_new_writer, core, lease_database)
         rescue = RescueRejoin(branch, state, self._commits, catch_up, new_writer, bridge, database)
         self._lease_loop = LeaseLoop(

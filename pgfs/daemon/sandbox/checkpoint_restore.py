@@ -43,7 +43,7 @@ class CheckpointRestore:
     async def save(self, request: protocol.Save) -> Savepoint:
         """The processes stand still only until the files' version is known."""
         program = await trio.to_thread.run_sync(criu.program)
-        await self._queries.patiently(
+        await self._queries.run_once(
             lambda: quotas.require_room(self._database, self._record.branch, "a savepoint with processes")
         )
         if request.name is not None:
@@ -64,7 +64,7 @@ class CheckpointRestore:
                         described = request.name, request.message, request.caller.actor, extras, at
                         return await savepoints.create(self._database, self._record.branch, version, *described)
 
-                return await self._queries.patiently(store)
+                return await self._queries.run_once(store)
 
     async def roll_back(self, order: RollbackRequest, perform: Callable[[], Awaitable[Rollback]]) -> Rollback:
         async with self._sandbox.taking_turn():
@@ -166,7 +166,7 @@ class CheckpointRestore:
             program = await trio.to_thread.run_sync(criu.program)
 
             async def unpack(names: Set[str]) -> None:
-                await self._queries.patiently(
+                await self._queries.run_once(
                     lambda: process_images.unpack(self._database, self._workspace, image, names, directory, _secret())
                 )
 

@@ -32,7 +32,7 @@ class HiddenPaths(NamedTuple):
         return None
 
 
-def conceal(
+def find_hidden_paths(
     allowed: Collection[str], homes: Collection[str], environments: list[Mapping[str, str]], directory: str
 ) -> HiddenPaths:
     """`directory` is the command's, from which a variable's relative path leads."""

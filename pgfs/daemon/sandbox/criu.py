@@ -47,8 +47,8 @@ async def run(
             [os.fsencode(word) for word in (*command, *_COMMON)],
             [said.fileno(), said.fileno(), *descriptors],
         )
-        if await instance.link.ended(
-            await instance.link.ask("start_tool", job.tag, words, lowest_pid, descriptors=given)
+        if await instance.keeper.ended(
+            await instance.keeper.ask("start_tool", job.tag, words, lowest_pid, descriptors=given)
         ):
             said.seek(0)
             text = said.read(1 << 20).decode(errors="replace")

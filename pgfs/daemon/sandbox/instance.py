@@ -23,7 +23,7 @@ from pgfs.model.sandboxes import Place, Process, Recipe
 class SandboxInstance:
     def __init__(
         self,
-        link: KeeperClient,
+        keeper: KeeperClient,
         attribution: Attribution,
         outputs: OutputCopier,
         nursery: trio.Nursery,
@@ -32,29 +32,29 @@ class SandboxInstance:
         """`save` is called after each change that the next daemon must know of."""
         self._attribution, self._outputs, self._nursery, self._save = attribution, outputs, nursery, save
         self.is_frozen = False
-        self.link = link
+        self.keeper = keeper
         self.jobs: dict[int, Job] = {}
         self.places: list[Place] = []
         self.former: list[str] = []
         """Where the overlays from before a rollback are."""
 
     async def open(self, plan: dict[str, object]) -> None:
-        await self.link.start(plan, self._nursery)
-        self._attribution.keeper = self.link.pid
+        await self.keeper.start(plan, self._nursery)
+        self._attribution.keeper = self.keeper.pid
         self._save()
-        await self.link.ask("build")
+        await self.keeper.ask("build")
 
     def inherit(self, saved: SavedInstance, jobs: list[Job]) -> None:
         """In place of open(). Call take_over() next."""
-        self.link.resume(saved.keeper)
+        self.keeper.resume(saved.keeper)
         self.places, self.former, self.is_frozen = saved.places, list(map(os.fsdecode, saved.former)), saved.is_frozen
         self.jobs = {job.tag: job for job in jobs}
-        self._attribution.keeper = self.link.pid
+        self._attribution.keeper = self.keeper.pid
         self._attribution.jobs = {job.tag: job.recipe.caller for job in jobs}
 
     async def take_over(self) -> None:
         """Ends what the last daemon was starting, and finishes what it had stopped the processes for."""
-        self._nursery.start_soon(self.link.listen)
+        self._nursery.start_soon(self.keeper.listen)
         for job in self.jobs.values():
             if job.leader:
                 self._nursery.start_soon(self._await_end, job, job.leader)
@@ -68,16 +68,16 @@ class SandboxInstance:
                 process_table.thaw(await self.members())
 
     async def close(self) -> None:
-        await self.link.close()
+        await self.keeper.close()
         self._attribution.keeper, self._attribution.jobs = None, {}
 
     async def show(self, places: list[Place]) -> None:
         spelled = [(os.fsdecode(place.path), os.fsdecode(place.part)) for place in places]
-        await self.link.ask("show", spelled, bool(self.jobs))
+        await self.keeper.ask("show", spelled, bool(self.jobs))
         self.places = list(dict.fromkeys([*self.places, *places]))
 
     async def new_job(self, recipe: Recipe) -> Job:
-        job = Job(recipe, await self.link.ask("open_job", recipe.is_offline))
+        job = Job(recipe, await self.keeper.ask("open_job", recipe.is_offline))
         self.jobs[job.tag], self._attribution.jobs[job.tag] = job, recipe.caller
         self._save()
         return job
@@ -88,7 +88,7 @@ class SandboxInstance:
         job.note_streams(streams)
         arguments = job.tag, recipe.command, recipe.environment, recipe.directory, recipe.umask
         try:
-            job.leader, pid = await self.link.ask("start", *arguments, descriptors=streams)
+            job.leader, pid = await self.keeper.ask("start", *arguments, descriptors=streams)
         except KeeperError as error:
             raise _failure(error, recipe) from None
         self._nursery.start_soon(self._await_end, job, job.leader)
@@ -115,11 +115,11 @@ class SandboxInstance:
         return not await self.members()  # a process that changed parents during the first look was missed
 
     async def members(self) -> list[SandboxProcess]:
-        if not self.link.is_open:
+        if not self.keeper.is_open:
             return []
         leaders = self._leaders()
         return [
-            each for each in await trio.to_thread.run_sync(process_table.of, self.link.pid) if each.pid not in leaders
+            each for each in await trio.to_thread.run_sync(process_table.of, self.keeper.pid) if each.pid not in leaders
         ]
 
     async def describe(self, found: Iterable[SandboxProcess]) -> list[Process]:
@@ -127,7 +127,7 @@ class SandboxInstance:
         return await trio.to_thread.run_sync(lambda: [job.describe(member) for job, member in known])
 
     async def kill(self, doomed: list[SandboxProcess]) -> None:
-        await trio.to_thread.run_sync(process_table.kill, self.link.pid, doomed)
+        await trio.to_thread.run_sync(process_table.kill, self.keeper.pid, doomed)
 
     @asynccontextmanager
     async def frozen(self) -> AsyncIterator[list[SandboxProcess]]:
@@ -135,7 +135,7 @@ class SandboxInstance:
         self.is_frozen, stopped = True, []
         self._save()
         try:
-            stopped = await trio.to_thread.run_sync(process_table.freeze, self.link.pid, self._leaders())
+            stopped = await trio.to_thread.run_sync(process_table.freeze, self.keeper.pid, self._leaders())
             yield stopped
         finally:
             process_table.thaw(stopped)
@@ -144,17 +144,17 @@ class SandboxInstance:
 
     async def renew(self) -> None:
         """Call while it is frozen."""
-        self.former = await self.link.ask("renew")
+        self.former = await self.keeper.ask("renew")
 
     async def forget_ended_jobs(self) -> None:
-        alive = {member.tag for member in await trio.to_thread.run_sync(process_table.of, self.link.pid)}
+        alive = {member.tag for member in await trio.to_thread.run_sync(process_table.of, self.keeper.pid)}
         for tag in self.jobs.keys() - alive if None not in alive else ():
             del self.jobs[tag], self._attribution.jobs[tag]
             self._save()
-            await self.link.ask("close_job", tag)
+            await self.keeper.ask("close_job", tag)
 
     async def _await_end(self, job: Job, leader: int) -> None:
-        job.returncode, job.leader = await self.link.ended(leader), None
+        job.returncode, job.leader = await self.keeper.ended(leader), None
         job.ended.set()
         self._save()
 

@@ -16,7 +16,7 @@ from pgfs import processes
 from pgfs.daemon.takeover.holder import HolderClient
 from pgfs.errors import PgfsError
 from pgfs.processes import Birth
-from pgfs.sandbox import command, wire
+from pgfs.sandbox import command, messages
 
 TETHER = "tether"
 """Its name with the holder."""
@@ -77,10 +77,13 @@ class KeeperClient:
         self.birth, self._tether = birth, socket.socket(fileno=os.dup(self._holder.inherited[TETHER]))
         self._socket, theirs = trio.socket.socketpair()
         with theirs, contextlib.suppress(ConnectionError):  # then listen() finds it closed
-            socket.send_fds(self._tether, [wire.packed("link")], [theirs.fileno()])
+            socket.send_fds(self._tether, [messages.packed("link")], [theirs.fileno()])
 
     async def ask(self, *request: object, descriptors: Sequence[int] = ()) -> Any:
-        message, extras = wire.packed(*request), [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", descriptors))]
+        message, extras = (
+            messages.packed(*request),
+            [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", descriptors))],
+        )
         try:
             async with self._turn:
                 sent = await self._socket.sendmsg([message], extras * bool(descriptors))
@@ -118,8 +121,10 @@ class KeeperClient:
         with self._socket, self._replies, contextlib.suppress(OSError):
             while more := await self._socket.recv(1 << 16):
                 received += more
-                while len(received) >= (end := wire.HEADER_BYTES + int.from_bytes(received[: wire.HEADER_BYTES])):
-                    message, received = marshal.loads(received[wire.HEADER_BYTES : end]), received[end:]
+                while len(received) >= (
+                    end := messages.HEADER_BYTES + int.from_bytes(received[: messages.HEADER_BYTES])
+                ):
+                    message, received = marshal.loads(received[messages.HEADER_BYTES : end]), received[end:]
                     await self._hear(message)
         self.is_open = False
         self._news.set()
@@ -127,7 +132,7 @@ class KeeperClient:
 
     async def _hear(self, message: Any) -> None:
         if message[0] == "ended":
-            self._codes = dict(list(self._codes.items())[-wire.REMEMBERED_ENDS :]) | {message[1]: message[2]}
+            self._codes = dict(list(self._codes.items())[-messages.REMEMBERED_ENDS :]) | {message[1]: message[2]}
             self._news.set()
             self._news = trio.Event()
         elif message[0] == "empty":

@@ -53,7 +53,7 @@ class Sandbox:
         self._control: ControlSocket | None = None
         self._spare: KeeperClient | None = None
         self._allowed: tuple[str, ...] = ()
-        self._concealed = HiddenPaths(set(), {})
+        self._hidden_paths = HiddenPaths(set(), {})
         self.instance: SandboxInstance | None = None
         self.services: dict[int | None, Job] = {}
         """The latest job of each, by its step."""
@@ -87,12 +87,12 @@ class Sandbox:
                     job.is_starting = False
                 self._save()
 
-    async def opened(self, recipe: Recipe) -> SandboxInstance:
+    async def open_for(self, recipe: Recipe) -> SandboxInstance:
         """Call within a turn."""
-        concealed = await trio.to_thread.run_sync(mount_plan.concealment, recipe)
-        if self.instance and not self.instance.link.is_open:
+        hidden_paths = await trio.to_thread.run_sync(mount_plan.hidden_paths, recipe)
+        if self.instance and not self.instance.keeper.is_open:
             await self.close_instance()
-        if self.instance and (difference := await trio.to_thread.run_sync(self._difference, recipe, concealed)):
+        if self.instance and (difference := await trio.to_thread.run_sync(self._difference, recipe, hidden_paths)):
             if not await self.instance.is_empty():
                 raise RefusedError(
                     f"This branch's sandbox is running, and {difference}.",
@@ -100,9 +100,9 @@ class Sandbox:
                 )
             await self.close_instance()
         if not self.instance:
-            record, self._allowed, self._concealed = self._record, recipe.credentials, concealed
-            planned = await trio.to_thread.run_sync(mount_plan.plan, record, self._server, recipe, concealed)
-            mount_plan.furnish(record, self._state.guard.policy.fail_closed)
+            record, self._allowed, self._hidden_paths = self._record, recipe.credentials, hidden_paths
+            planned = await trio.to_thread.run_sync(mount_plan.plan, record, self._server, recipe, hidden_paths)
+            mount_plan.prepare_inner_home(record, self._state.guard.policy.fail_closed)
             if not self._control:
                 self._listen_inside()
             self.instance = self._new_instance(await self._take_keeper())
@@ -110,11 +110,11 @@ class Sandbox:
         await self.instance.show(recipe.places)
         return self.instance
 
-    def _difference(self, recipe: Recipe, concealed: HiddenPaths) -> str | None:
+    def _difference(self, recipe: Recipe, hidden_paths: HiddenPaths) -> str | None:
         """Between the credentials that the open box shows, and those that this command is to see."""
         if recipe.credentials != self._allowed:
             return f"was started with {' '.join(f'--credentials {n}' for n in self._allowed) or 'no --credentials'}"
-        path = self._concealed.leaves_open(concealed)
+        path = self._hidden_paths.leaves_open(hidden_paths)
         return path and f"does not hide {paths.from_disk(path)}"
 
     async def close_instance(self) -> None:
@@ -131,7 +131,7 @@ class Sandbox:
                 async with self._turn:
                     if recipe.is_service:
                         return await self.start_service(recipe)
-                    instance = await self.opened(recipe)
+                    instance = await self.open_for(recipe)
                     await instance.forget_ended_jobs()
                     job = await instance.new_job(self._adapted(recipe))
                     job.client = processes.birth_of(client.pid)
@@ -179,7 +179,7 @@ class Sandbox:
 
     async def start_service(self, recipe: Recipe) -> Process:
         """Call within a turn."""
-        instance = await self.opened(recipe)
+        instance = await self.open_for(recipe)
         job = await instance.new_job(self._adapted(recipe))
         (output, writing), null = os.pipe(), os.open(os.devnull, os.O_RDONLY)
         instance.log_from(job, output)
@@ -235,7 +235,7 @@ class Sandbox:
         if isinstance(request, protocol.Hook):
             return await self._answer_hook(request, client)
         instance, identity = self.instance, await self._state.callers.inspect(client.pid, client.uid, b"pgfs")
-        caller = identity.commanding(client.pid)
+        caller = identity.caller_of_command(client.pid)
         if not (
             isinstance(request, protocol.Relay)
             and instance
@@ -249,7 +249,7 @@ class Sandbox:
         return SandboxInstance(keeper, self._attribution, self._outputs, self._nursery, self._save)
 
     def _save(self) -> None:
-        instance = self.instance if self.instance and self.instance.link.pid else None
+        instance = self.instance if self.instance and self.instance.keeper.pid else None
         jobs = list(
             dict.fromkeys(
                 [*(instance.jobs.values() if instance else ()), *self.services.values(), *self._attended.values()]
@@ -263,9 +263,9 @@ class Sandbox:
         )  # fmt: skip
         if instance:
             former, own = list(map(os.fsencode, instance.former)), list(map(jobs.index, instance.jobs.values()))
-            hidden = set(map(os.fsencode, self._concealed.hidden))
+            hidden = set(map(os.fsencode, self._hidden_paths.hidden))
             saved.box = SavedInstance(
-                instance.link.birth, list(instance.places), former, instance.is_frozen, own, self._allowed, hidden
+                instance.keeper.birth, list(instance.places), former, instance.is_frozen, own, self._allowed, hidden
             )
         if saved != self._saved.get(0):
             self._saved.put(0, saved)
@@ -277,7 +277,7 @@ class Sandbox:
         self._attended = {ticket: jobs[each] for ticket, each in saved.attended.items()}
         if saved.box and TETHER in self._holder.inherited:
             self.instance = self._new_instance(KeeperClient(self._holder, self._on_empty))
-            self._allowed, self._concealed = (
+            self._allowed, self._hidden_paths = (
                 saved.box.credentials,
                 HiddenPaths(set(map(os.fsdecode, saved.box.hidden)), {}),
             )
@@ -304,18 +304,18 @@ class Sandbox:
 
     async def _take_keeper(self) -> KeeperClient:
         """Python's start is most of a sandbox's, so the next keeper is spawned ahead."""
-        link, self._spare = self._spare, None
-        if not link or link.has_died():
-            await (link := KeeperClient(self._holder, self._on_empty)).spawn()
+        keeper, self._spare = self._spare, None
+        if not keeper or keeper.has_died():
+            await (keeper := KeeperClient(self._holder, self._on_empty)).spawn()
         self._nursery.start_soon(self._spawn_spare)
-        return link
+        return keeper
 
     async def _spawn_spare(self) -> None:
         with contextlib.suppress(OSError):
             async with self._turn:
                 if not self._spare:
-                    await (link := KeeperClient(self._holder, self._on_empty)).spawn()
-                    self._spare = link
+                    await (keeper := KeeperClient(self._holder, self._on_empty)).spawn()
+                    self._spare = keeper
 
     def _adapted(self, recipe: Recipe) -> Recipe:
         """A command joins restored processes in the network that they had to move to."""

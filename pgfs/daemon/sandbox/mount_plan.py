@@ -9,7 +9,7 @@ from pgfs import config
 from pgfs.agents import launcher
 from pgfs.daemon import mount_table, registry
 from pgfs.daemon.registry import Record
-from pgfs.daemon.sandbox.credentials import HiddenPaths, conceal
+from pgfs.daemon.sandbox.credentials import HiddenPaths, find_hidden_paths
 from pgfs.daemon.subprocesses import Server
 from pgfs.model.credentials import AGENT_SOCKET
 from pgfs.model.sandboxes import Recipe
@@ -35,13 +35,15 @@ def socket_directory(record: Record, home: Path) -> Path:
     return home / "mounts" / record.key
 
 
-def concealment(recipe: Recipe) -> HiddenPaths:
+def hidden_paths(recipe: Recipe) -> HiddenPaths:
     """Call in a thread."""
     environment = _variables(recipe)
-    return conceal(recipe.credentials, _homes(environment), [environment, os.environ], os.fsdecode(recipe.directory))
+    return find_hidden_paths(
+        recipe.credentials, _homes(environment), [environment, os.environ], os.fsdecode(recipe.directory)
+    )
 
 
-def plan(record: Record, server: Server, recipe: Recipe, concealed: HiddenPaths) -> dict[str, object]:
+def plan(record: Record, server: Server, recipe: Recipe, hidden: HiddenPaths) -> dict[str, object]:
     """Call in a thread: it looks at the host's mounts."""
     home = config.home()
     mounts = {each.path for each in mount_table.table() if each.kind == "fuse.pgfs"}
@@ -55,13 +57,13 @@ def plan(record: Record, server: Server, recipe: Recipe, concealed: HiddenPaths)
         "inside": str(inside_directory(record)),
         "is_flattened": _needs_flattening(),
         "emptied": [str(path) for path in mounts if not path.is_relative_to(home)],
-        "secrets": sorted(own | {path for path in concealed.hidden if not f"{path}/".startswith(closed)}),
-        "copies": {path: text for path, text in concealed.copies.items() if not f"{path}/".startswith(closed)},
+        "secrets": sorted(own | {path for path in hidden.hidden if not f"{path}/".startswith(closed)}),
+        "copies": {path: text for path, text in hidden.copies.items() if not f"{path}/".startswith(closed)},
         "sockets": {AGENT_SOCKET: agent} if agent and Path(agent).is_socket() else {},
     }
 
 
-def furnish(record: Record, fails_closed: bool) -> None:
+def prepare_inner_home(record: Record, fails_closed: bool) -> None:
     """Gives an agent's hooks what they look for in pgfs's home."""
     inside = inside_directory(record)
     marker = socket_directory(record, inside) / "fail-closed"

@@ -51,14 +51,14 @@ async def dump(instance: SandboxInstance | None, running: list[SandboxProcess], 
     manifest = _Manifest()
     if instance:
         trees = _trees(await instance.members())
-        things = await trio.to_thread.run_sync(
-            lambda: {root: set().union(*map(process_table.open_things, tree)) for root, tree in trees.items()}
+        targets = await trio.to_thread.run_sync(
+            lambda: {root: set().union(*map(process_table.descriptor_targets, tree)) for root, tree in trees.items()}
         )
-        _require_apart(instance, things)
+        _require_apart(instance, targets)
         saved = []
         for job in instance.jobs.values():
             if roots := [root for root in trees if root.tag == job.tag]:
-                saved.append(await _dump_job(instance, job, roots, things, program, directory))
+                saved.append(await _dump_job(instance, job, roots, targets, program, directory))
         if strays := [root.pid for root in trees if root.tag not in instance.jobs]:
             raise PgfsError(f"Process {strays[0]} is just starting or ending.", "try again")
         last = await trio.to_thread.run_sync(process_table.last_thread, [m for tree in trees.values() for m in tree])
@@ -75,9 +75,9 @@ async def restore(
     if not manifest.jobs:
         return result
     async with _meanwhile(lambda: unpack(files - {_MANIFEST})):
-        instance = await sandbox.opened(replace(manifest.jobs[0].recipe, places=manifest.places))
+        instance = await sandbox.open_for(replace(manifest.jobs[0].recipe, places=manifest.places))
         listening = await trio.to_thread.run_sync(process_table.listening_ports, "self")
-    await instance.link.ask("stand_in_for", manifest.former)
+    await instance.keeper.ask("stand_in_for", manifest.former)
     instance.former = manifest.former
     online = [job for job in manifest.jobs if not job.recipe.is_offline or job.is_displaced]
     taken = sorted({port for job in online for port in job.ports} & {*listening.values()})
@@ -132,12 +132,14 @@ def _trees(found: list[SandboxProcess]) -> dict[SandboxProcess, list[SandboxProc
     return trees
 
 
-def _require_apart(instance: SandboxInstance, things: dict[SandboxProcess, set[str]]) -> None:
+def _require_apart(instance: SandboxInstance, targets: dict[SandboxProcess, set[str]]) -> None:
     """Trees that are restored one by one would each get a pipe of their own."""
     outside = {name for job in instance.jobs.values() for name in job.streams}
-    counts = Counter(name for own in things.values() for name in own - outside if name.startswith(("pipe:", "socket:")))
+    counts = Counter(
+        name for own in targets.values() for name in own - outside if name.startswith(("pipe:", "socket:"))
+    )
     for name in (name for name, count in counts.items() if count > 1):
-        first, second, *_ = (root.pid for root, own in things.items() if name in own)
+        first, second, *_ = (root.pid for root, own in targets.items() if name in own)
         raise PgfsError(
             f"Processes {first} and {second} share a {name.partition(':')[0]} but no parent, so they cannot be saved.",
             "start them under one shell that stays, as with pgfs run --service -- sh -c 'a | b'",
@@ -148,7 +150,7 @@ async def _dump_job(
     instance: SandboxInstance,
     job: Job,
     roots: list[SandboxProcess],
-    things: dict[SandboxProcess, set[str]],
+    targets: dict[SandboxProcess, set[str]],
     program: str,
     directory: Path,
 ) -> _Job:
@@ -170,7 +172,7 @@ async def _dump_job(
 
     async with _meanwhile(dump_trees):
         listening = await trio.to_thread.run_sync(process_table.listening_ports, roots[0].host_pid)
-    ports = sorted({listening[name] for root in roots for name in things[root] & listening.keys()})
+    ports = sorted({listening[name] for root in roots for name in targets[root] & listening.keys()})
     own = [member for member in await instance.members() if member.tag == job.tag]
     files = await trio.to_thread.run_sync(
         process_table.open_files, own, {n for n in job.streams if n.startswith("file")}

@@ -80,7 +80,7 @@ def kill(keeper: int, doomed: Iterable[SandboxProcess]) -> None:
         time.sleep(0.001)
 
 
-def open_things(member: SandboxProcess) -> set[str]:
+def descriptor_targets(member: SandboxProcess) -> set[str]:
     """Such as pipe:[1234]."""
     found = set()
     with contextlib.suppress(OSError):

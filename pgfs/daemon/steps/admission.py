@@ -32,7 +32,7 @@ _AT_ONCE_CHARACTERS = 4096
 
 
 @dataclass
-class StepApplication:
+class ProposedStep:
     """A step that would like to run."""
 
     action: Action
@@ -48,7 +48,7 @@ class StepApplication:
 
 
 @dataclass
-class Admitted:
+class AdmittedStep:
     step: int | None
     """None if the database is away."""
     summary: str
@@ -64,24 +64,24 @@ class Admission:
         self._mount = record.identity
         self._guard_service, self._automatic = guard_service, automatic
 
-    async def admit(self, application: StepApplication, client: Client, needs_journal: bool) -> Admitted:
+    async def admit(self, proposed: ProposedStep, client: Client, needs_journal: bool) -> AdmittedStep:
         """Raises RefusedError. Without the database, what the last policy lets through may still run."""
         outage: UnavailableError | None = None
         try:
             supervisors = await self._guard_service.supervisors()
         except UnavailableError as error:
             supervisors, outage = [], error
-        policy, caller = self._guard_service.policy, application.caller
-        if application.size > _AT_ONCE_CHARACTERS:
-            assessment, columns, admitted = await trio.to_thread.run_sync(_examine, policy, application)
+        policy, caller = self._guard_service.policy, proposed.caller
+        if proposed.size > _AT_ONCE_CHARACTERS:
+            assessment, columns, admitted = await trio.to_thread.run_sync(_examine, policy, proposed)
         else:
-            assessment, columns, admitted = _examine(policy, application)
-        objection = _objection(policy, application, assessment)
-        if (namer := application.namer) and policy.binds(Caller(namer, is_agent=True)):
+            assessment, columns, admitted = _examine(policy, proposed)
+        objection = _objection(policy, proposed, assessment)
+        if (namer := proposed.namer) and policy.binds(Caller(namer, is_agent=True)):
             is_bound = namer in self._guard_service.pauses or Bounds(policy).has_scope(namer)
             objection = f"{namer} has a scope or is paused, so it may not act as another" if is_bound else objection
         is_paused = caller.actor in self._guard_service.pauses
-        must_wait = is_paused or (assessment.risk == "critical" and not application.is_approved)
+        must_wait = is_paused or (assessment.risk == "critical" and not proposed.is_approved)
         is_plain = not (objection or must_wait or supervisors or assessment.risk in ("high", "critical"))
         if objection or must_wait:
             await client.notify("", holds=True)
@@ -102,7 +102,7 @@ class Admission:
             return admitted
         if not is_plain:
             question = Question("step", admitted.summary, _rule_name(assessment), assessment.risk)
-            await self._pass(replace(caller, step=step), question, objection, supervisors, application, client)
+            await self._pass(replace(caller, step=step), question, objection, supervisors, proposed, client)
         return admitted
 
     async def _pass(
@@ -111,7 +111,7 @@ class Admission:
         question: Question,
         objection: str | None,
         supervisors: list[UUID],
-        application: StepApplication,
+        proposed: ProposedStep,
         client: Client,
     ) -> None:
         step, database, branch = caller.step, self._database, self._branch
@@ -122,12 +122,12 @@ class Admission:
                 raise RefusedError(f"The policy refuses this: {objection}.", "pgfs policy show")
             await self._await_supervisors(caller, question, supervisors, client)
             await self._await_release(caller, client)
-            if question.risk == "critical" and not application.is_approved:
+            if question.risk == "critical" and not proposed.is_approved:
                 await self._await_approval(caller, question, client)
         except (RefusedError, UnavailableError, ConnectionError) as error:
             is_gone, at = isinstance(error, ConnectionError), datetime.now(UTC)
             status, cause = "interrupted" if is_gone else "refused", None if is_gone else error.args[0]
-            await self._queries.attempt(
+            await self._queries.start_and_wait(
                 lambda: self._queries.until_answered(
                     lambda: steps.finish(database, branch, step, status, None, cause, at)
                 )
@@ -146,8 +146,8 @@ class Admission:
             await self._queries.until_answered(lambda: decisions.log(database, branch, caller, question, "allowed"))
 
         if question.risk in ("high", "critical"):
-            await self._queries.attempt(save)
-        await self._queries.attempt(start)
+            await self._queries.start_and_wait(save)
+        await self._queries.start_and_wait(start)
 
     async def _await_supervisors(self, caller: Caller, step: Question, supervisors: list[UUID], client: Client) -> None:
         policy = self._guard_service.policy
@@ -207,35 +207,37 @@ class Admission:
         )
 
 
-def _examine(policy: Policy, application: StepApplication) -> tuple[Assessment, dict[str, object], Admitted]:
-    action, environment = application.action, application.environment
+def _examine(policy: Policy, proposed: ProposedStep) -> tuple[Assessment, dict[str, object], AdmittedStep]:
+    action, environment = proposed.action, proposed.environment
     assessment, secrets = assess(policy, action), secret_values(environment)
     command = action.command and redact(action.command, secrets)
     trace = _TRACEPARENT.match(environment.get("TRACEPARENT", ""))
     labels = {
         "tool": action.tool, "model": environment.get("PGFS_MODEL"),
         "trace_id": environment.get("PGFS_TRACE_ID") or (trace and trace[1]),
-    } | {name: label for name, label in application.labels.items() if label}  # fmt: skip
+    } | {name: label for name, label in proposed.labels.items() if label}  # fmt: skip
     columns: dict[str, object] = {name: paths.storable(text[:_LONGEST_LABEL]) for name, text in labels.items() if text}
     columns |= {
-        "parent": application.caller.step, "actor": action.actor, "command": command,
+        "parent": proposed.caller.step, "actor": action.actor, "command": command,
         "arguments": redact_json(action.arguments, secrets), "arguments_hash": digest(action.arguments),
-        "prompt": application.prompt and redact(application.prompt, secrets),
+        "prompt": proposed.prompt and redact(proposed.prompt, secrets),
         "risk": assessment.risk, "rule": _rule_name(assessment),
     }  # fmt: skip
     summary = command or redact(" ".join([action.tool, *action.paths]), secrets)
-    return assessment, columns, Admitted(None, summary, secrets, [rule for rule in assessment.rules if rule.outside])
+    return (
+        assessment,
+        columns,
+        AdmittedStep(None, summary, secrets, [rule for rule in assessment.rules if rule.outside]),
+    )
 
 
-def _objection(policy: Policy, application: StepApplication, assessment: Assessment) -> str | None:
+def _objection(policy: Policy, proposed: ProposedStep, assessment: Assessment) -> str | None:
     for rule in assessment.rules:
         if rule.refuse:
             return f'rule "{rule.name}" forbids it'
-    if policy.binds(application.caller) and application.action.paths:
+    if policy.binds(proposed.caller) and proposed.action.paths:
         bounds = Bounds(policy)
-        return next(
-            filter(None, (bounds.objection(application.caller.actor, p) for p in application.action.paths)), None
-        )
+        return next(filter(None, (bounds.objection(proposed.caller.actor, p) for p in proposed.action.paths)), None)
     return None
 
 

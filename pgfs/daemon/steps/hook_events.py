@@ -16,19 +16,19 @@ import trio
 from pgfs import processes
 from pgfs.agents import events, sessions
 from pgfs.agents.attribution import Attribution
-from pgfs.agents.duplicate_events import Duplicates
+from pgfs.agents.duplicate_events import DuplicateEvents
 from pgfs.agents.events import HookEvent, OversizedError, UnreadableError
-from pgfs.agents.hosts import AgentSession, Call, Host, squeezed
+from pgfs.agents.step_hosts import AgentSession, Call, StepHost, squeezed
 from pgfs.daemon import registry
 from pgfs.daemon.background_queries import BackgroundQueries
 from pgfs.daemon.control import protocol
 from pgfs.daemon.control.server import Client
 from pgfs.daemon.registry import Record
-from pgfs.daemon.steps.admission import Admission, StepApplication
+from pgfs.daemon.steps.admission import Admission, ProposedStep
 from pgfs.daemon.steps.automatic_savepoints import AutomaticSavepoints
 from pgfs.daemon.steps.guard_service import GuardService
 from pgfs.daemon.steps.running_steps import RunningSteps
-from pgfs.daemon.steps.step_recovery import Running
+from pgfs.daemon.steps.step_recovery import RunningStep
 from pgfs.errors import PgfsError, RefusedError, UnavailableError
 from pgfs.history import attachments
 from pgfs.history.journal import steps
@@ -47,7 +47,7 @@ _REMEMBERED_SESSIONS = 100
 _LONGEST_PATH = MAX_PATH_BYTES + 4096
 
 
-class _Heard(NamedTuple):
+class _ReceivedEvent(NamedTuple):
     event: HookEvent
     environment: dict[str, str]
     lineage: list[ProcessInfo]
@@ -74,7 +74,7 @@ class HookEvents:
         self._queries, self._attribution, self._guard_service = queries, attribution, guard_service
         self._admission, self._running, self._automatic = admission, running, automatic
         self._remembered: sessions.Agent | None = None
-        self._duplicates = Duplicates()
+        self._duplicates = DuplicateEvents()
 
     async def answer(self, request: protocol.Hook, client: Client) -> str:
         """What the hook is to print. Each wait here is bounded, so the hook is told to bear with it."""
@@ -94,38 +94,41 @@ class HookEvents:
             if request.size > protocol.MAX_EVENT_BYTES:
                 raise OversizedError(f"it has more than {protocol.MAX_EVENT_BYTES >> 20} MiB")
             raw = await client.receive(request.size)
-            heard = await trio.to_thread.run_sync(_hear, request, raw, client.pid)
+            received = await trio.to_thread.run_sync(_interpret, request, raw, client.pid)
         except UnreadableError as error:
             if request.is_before and (isinstance(error, OversizedError) or await self._fails_closed()):
                 return await self._refuse_unread(request, raw, client, error)
             raise
         if client.is_confined:  # that path is the sandbox's, and here it could lead to a secret
-            heard = heard._replace(event=msgspec.structs.replace(heard.event, transcript=None))
-        event = heard.event
+            received = received._replace(event=msgspec.structs.replace(received.event, transcript=None))
+        event = received.event
         try:
             if request.is_before:
                 events.require_call(event)
         except UnreadableError as error:
             if await self._fails_closed():
                 return await self._refuse_unread(request, raw, client, error)
-        turn = (heard.lineage[0].birth, event.session)
+        turn = (received.lineage[0].birth, event.session)
         subject = (*turn, _call_id(event), event.timestamp) if event.kind in ("before", "after") else turn
         if event.kind == "before":  # the next prompt or stop is a new one, however like the last
             self._duplicates.forget(turn)
-        return await self._duplicates.once(subject, heard.checksum, lambda: self._act(request, heard, client))
+        return await self._duplicates.once(subject, received.checksum, lambda: self._act(request, received, client))
 
     async def _fails_closed(self) -> bool:
         with suppress(UnavailableError):
             await self._guard_service.supervisors()  # which brings the policy up to date
         return self._guard_service.policy.fail_closed
 
-    async def _act(self, request: protocol.Hook, heard: _Heard, client: Client) -> str:
-        event, host = heard.event, self._attribution.host(heard.lineage, sessions.named_actor(heard.environment))
+    async def _act(self, request: protocol.Hook, received: _ReceivedEvent, client: Client) -> str:
+        event, host = (
+            received.event,
+            self._attribution.host(received.lineage, sessions.named_actor(received.environment)),
+        )
         session = self._session(host, request.agent, event)
         self._running.saved.note_host(host)
         if event.kind == "before" and not self._is_judged_already(request):
             try:
-                await self._begin(heard, host, session, client)
+                await self._begin(received, host, session, client)
             except RefusedError as error:
                 return events.denial(request.agent, hinted(error.cause, error.hint))
         elif event.kind == "after":
@@ -135,7 +138,7 @@ class HookEvents:
                 if call.id in event.calls and not call.closed:
                     await self._running.end(running, "refused", result="The agent did not run it.", has_run=False)
         elif event.kind in ("prompt", "stop", "end"):
-            await self._end_task(heard, host, session)
+            await self._end_task(received, host, session)
         return ""
 
     async def _refuse_unread(self, request: protocol.Hook, raw: bytes, client: Client, error: UnreadableError) -> str:
@@ -156,7 +159,7 @@ class HookEvents:
         records = filter(None, map(registry.read, request.asked.split()))
         return any(record.branch.workspace_key == self._branch.workspace_key for record in records)
 
-    def _session(self, host: Host, agent: str, event: HookEvent) -> AgentSession:
+    def _session(self, host: StepHost, agent: str, event: HookEvent) -> AgentSession:
         if host.agent != agent:
             host.agent = agent
             self._attribution.generation += 1
@@ -175,8 +178,8 @@ class HookEvents:
                 self._remembered = known
         return session
 
-    async def _begin(self, heard: _Heard, host: Host, session: AgentSession, client: Client) -> None:
-        event, files = heard.event, tuple(filter(None, heard.files))
+    async def _begin(self, received: _ReceivedEvent, host: StepHost, session: AgentSession, client: Client) -> None:
+        event, files = received.event, tuple(filter(None, received.files))
         calls = self._running.of_host(host)
         if event.call and any(call.id == event.call for _, call in calls):
             return  # a copy that came late, after a slow hook of the user's own
@@ -184,25 +187,25 @@ class HookEvents:
             if not call.closed and _is_superseded(host, call, event, files):
                 await self._running.end(running, "interrupted")
         outer = next((call.step for _, call in calls if event.outer_call and call.id == event.outer_call), None)
-        parent = outer or sessions.named_step(heard.environment, self._branch.workspace_uuid)
+        parent = outer or sessions.named_step(received.environment, self._branch.workspace_uuid)
         action = Action(
             session.actor, event.tool, event.command, event.arguments, tuple(map(paths.as_text, files)),
-            None in heard.files,
+            None in received.files,
         )  # fmt: skip
         labels = {
             "agent": host.agent, "session": event.session, "delegate": event.delegate, "call": event.call,
             "model": session.model,
         }  # fmt: skip
         caller = Caller(session.actor, step=parent, is_agent=True)
-        application = StepApplication(action, caller, heard.environment, labels, session.prompt, size=heard.size)
+        application = ProposedStep(action, caller, received.environment, labels, session.prompt, size=received.size)
         admitted = await self._admission.admit(application, client, needs_journal=False)
         call = Call(
             admitted.step, session.actor, processes.present(), None, event.command and squeezed(event.command), files,
             parent, None, event.session, event.delegate, _call_id(event), event.tool,
         )  # fmt: skip
-        self._running.begin(Running(admitted, host.birth, paths.spelled(heard.directory), host, call))
+        self._running.begin(RunningStep(admitted, host.birth, paths.spelled(received.directory), host, call))
 
-    async def _end(self, host: Host, event: HookEvent) -> None:
+    async def _end(self, host: StepHost, event: HookEvent) -> None:
         wanted, calls = (event.session, _call_id(event)), self._running.of_host(host, interrupted_too=True)
         if found := [running for running, call in calls if (call.session, call.id) == wanted]:
             # An editing tool answers with the file as it was, which history has, and which may be full of secrets.
@@ -213,13 +216,13 @@ class HookEvents:
             ]
             if delegated and (step := found[0].admitted.step):
                 database, queries = self._queries.database, self._queries
-                await queries.attempt(
+                await queries.start_and_wait(
                     lambda: queries.until_answered(lambda: steps.put_within(database, self._branch, delegated, step))
                 )
 
-    async def _end_task(self, heard: _Heard, host: Host, session: AgentSession) -> None:
+    async def _end_task(self, received: _ReceivedEvent, host: StepHost, session: AgentSession) -> None:
         """A call that was interrupted has no event of its own. A subagent may work on in the background."""
-        event, settings, last_prompt = heard.event, self._guard_service.policy.savepoints, session.prompt
+        event, settings, last_prompt = received.event, self._guard_service.policy.savepoints, session.prompt
         for running, call in self._running.of_host(host):
             if call.session == event.session and not call.closed and (event.kind == "end" or not call.delegate):
                 await self._running.end(running, "interrupted")
@@ -227,7 +230,7 @@ class HookEvents:
         self._running.saved.note_host(host)
         if settings.after_task and (last_prompt is not None or event.kind == "stop"):
             why = "after a task" + (
-                f": {redact(last_prompt, secret_values(heard.environment), 200)}" if last_prompt else ""
+                f": {redact(last_prompt, secret_values(received.environment), 200)}" if last_prompt else ""
             )
 
             async def save() -> None:
@@ -236,7 +239,7 @@ class HookEvents:
                     files = await trio.to_thread.run_sync(_transcript, event.transcript)
                 await self._automatic.take(why, "medium", Caller(session.actor), files=files)
 
-            await self._queries.attempt(save)
+            await self._queries.start_and_wait(save)
 
 
 @contextmanager
@@ -248,7 +251,7 @@ def _unless_unwritable() -> Iterator[None]:
         log.warning("could not note an agent's session: %s", error)
 
 
-def _is_superseded(host: Host, call: Call, event: HookEvent, files: tuple[bytes, ...]) -> bool:
+def _is_superseded(host: StepHost, call: Call, event: HookEvent, files: tuple[bytes, ...]) -> bool:
     """Codex says nothing of a patch that did not apply, nor Gemini of a call that was declined."""
     if host.agent == "codex":
         return not set(call.paths).isdisjoint(files)
@@ -259,7 +262,7 @@ def _call_id(event: HookEvent) -> str:
     return event.call or digest([event.tool, event.arguments])
 
 
-def _hear(request: protocol.Hook, raw: bytes, pid: int) -> _Heard:
+def _interpret(request: protocol.Hook, raw: bytes, pid: int) -> _ReceivedEvent:
     """All that may have to wait."""
     event, lineage = events.parse(raw, whole=request.is_before), _agent_lineage(pid, request.agent)
     if not lineage:
@@ -278,7 +281,9 @@ def _hear(request: protocol.Hook, raw: bytes, pid: int) -> _Heard:
 
     files = [in_tree(os.fsencode(file)) for file in event.files]
     checksum = hashlib.sha256(raw).digest()
-    return _Heard(event, processes.environment(pid) or {}, lineage, in_tree(b".") or b"", files, len(raw), checksum)
+    return _ReceivedEvent(
+        event, processes.environment(pid) or {}, lineage, in_tree(b".") or b"", files, len(raw), checksum
+    )
 
 
 def _agent_lineage(hook: int, agent: str) -> list[ProcessInfo]:

@@ -7,9 +7,9 @@ import trio
 
 from pgfs import processes
 from pgfs.agents.attribution import Attribution
-from pgfs.agents.hosts import Call, Host
+from pgfs.agents.step_hosts import Call, StepHost
 from pgfs.daemon.background_queries import BackgroundQueries
-from pgfs.daemon.steps.step_recovery import Running, SavedSteps
+from pgfs.daemon.steps.step_recovery import RunningStep, SavedSteps
 from pgfs.history.journal import effects, steps
 from pgfs.model.branches import Branch
 from pgfs.model.changes import Effect
@@ -42,7 +42,7 @@ class RunningSteps:
     async def load(self) -> None:
         self.has_effects = await self._queries.query(lambda: effects.exist(self._database, self._branch.workspace_id))
 
-    def begin(self, running: Running) -> None:
+    def begin(self, running: RunningStep) -> None:
         if running.host and running.call:
             running.host.open(running.call)
         running.began_after = self._queue.head
@@ -50,23 +50,28 @@ class RunningSteps:
         self._begun.set()
         self.saved.note(running, "open")
 
-    def adopt(self, running: Running, root: Birth, caller: Caller) -> None:
+    def adopt(self, running: RunningStep, root: Birth, caller: Caller) -> None:
         running.root, self._attribution.runs[root] = root, caller
         self.saved.note(running, "open")
 
     def numbers(self) -> list[int]:
         return [running.admitted.step for running in self._open if running.admitted.step]
 
-    def numbered(self, step: int) -> Running | None:
+    def numbered(self, step: int) -> RunningStep | None:
         return next((running for running in self._open if running.admitted.step == step), None)
 
-    def of_host(self, host: Host, interrupted_too: bool = False) -> list[tuple[Running, Call]]:
+    def of_host(self, host: StepHost, interrupted_too: bool = False) -> list[tuple[RunningStep, Call]]:
         """Oldest first, and those that were interrupted last."""
         among = self._open + self._interrupted * interrupted_too
         return [(running, running.call) for running in among if running.host is host and running.call]
 
     async def end(
-        self, running: Running, status: str, exit_status: int | None = None, result: object = None, has_run: bool = True
+        self,
+        running: RunningStep,
+        status: str,
+        exit_status: int | None = None,
+        result: object = None,
+        has_run: bool = True,
     ) -> None:
         is_first = running in self._open
         (self._open if is_first else self._interrupted).remove(running)
@@ -101,7 +106,7 @@ class RunningSteps:
                 description = f"{rule.name}: {admitted.summary[:200]}"
                 await self.add_effect(step, description, rule.inverse if rules else None, running.directory)
 
-        await self._queries.attempt(write)
+        await self._queries.start_and_wait(write)
 
     async def add_effect(self, step: int, description: str, inverse: str | None, directory: str) -> Effect:
         self.has_effects = True

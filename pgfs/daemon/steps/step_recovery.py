@@ -8,8 +8,8 @@ from typing import Literal, TypeVar
 import msgspec
 
 from pgfs.agents.attribution import Attribution
-from pgfs.agents.hosts import AgentSession, Call, Host
-from pgfs.daemon.steps.admission import Admitted
+from pgfs.agents.step_hosts import AgentSession, Call, StepHost
+from pgfs.daemon.steps.admission import AdmittedStep
 from pgfs.model.operations import Caller
 from pgfs.processes import Birth
 from pgfs.vfs.recovery_log import RecoveryLog, RecoveryTable
@@ -22,11 +22,11 @@ _REMEMBERED_STEPS = 2000
 
 
 @dataclass(eq=False)
-class Running:
-    admitted: Admitted
+class RunningStep:
+    admitted: AdmittedStep
     owner: Birth
     directory: str
-    host: Host | None = None
+    host: StepHost | None = None
     call: Call | None = None
     root: Birth | None = None
     """The first process of a run."""
@@ -45,7 +45,7 @@ class _Host(msgspec.Struct):
 
 class _Step(msgspec.Struct):
     phase: Phase
-    admitted: Admitted | None
+    admitted: AdmittedStep | None
     owner: Birth
     directory: str
     host: Birth | None
@@ -66,11 +66,11 @@ class SavedSteps:
         self._keys = itertools.count(max(self._steps, default=0) + 1)
         self._over: dict[int, None] = {}
 
-    def restore(self) -> tuple[list[Running], list[Running]]:
+    def restore(self) -> tuple[list[RunningStep], list[RunningStep]]:
         """Returns the open steps and the interrupted ones, and gives the attribution all that it had."""
-        hosts, found = self._attribution.hosts, dict[Phase, list[Running]](open=[], interrupted=[])
+        hosts, found = self._attribution.hosts, dict[Phase, list[RunningStep]](open=[], interrupted=[])
         for host in (_decode(row, _Host) for row in self._hosts.values()):
-            hosts[host.birth] = Host(*msgspec.structs.astuple(host))
+            hosts[host.birth] = StepHost(*msgspec.structs.astuple(host))
         for key, step in ((key, _decode(row, _Step)) for key, row in sorted(self._steps.items())):
             if (maker := hosts.get(step.host or (0, 0))) and step.call:
                 maker.calls.append(step.call)
@@ -78,7 +78,7 @@ class SavedSteps:
             if step.root and step.root_caller:
                 self._attribution.runs[step.root] = step.root_caller
             if step.admitted:
-                running = Running(
+                running = RunningStep(
                     step.admitted, step.owner, step.directory, maker, step.call, step.root, step.began_after, key
                 )
                 found[step.phase].append(running)
@@ -87,7 +87,7 @@ class SavedSteps:
         self._attribution.generation += 1
         return found["open"], found["interrupted"]
 
-    def note(self, running: Running, phase: Phase) -> None:
+    def note(self, running: RunningStep, phase: Phase) -> None:
         if running.key is None:
             running.key = next(self._keys)
         host, root = running.host, running.root
@@ -106,7 +106,7 @@ class SavedSteps:
             self.note_host(host)
         self._recovery.save()
 
-    def note_host(self, host: Host) -> None:
+    def note_host(self, host: StepHost) -> None:
         row = _encode(_Host(host.birth, host.above, host.named_actor, host.agent, host.sessions))
         if (earlier := self._hosts.get(_key(host.birth))) is None:
             for key in self._hosts.keys() - map(_key, self._attribution.hosts):

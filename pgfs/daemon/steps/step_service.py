@@ -9,19 +9,19 @@ from msgspec.structs import replace
 from pgfs import processes
 from pgfs.agents import launcher, sessions
 from pgfs.agents.attribution import Attribution
-from pgfs.agents.hosts import Call
+from pgfs.agents.step_hosts import Call
 from pgfs.daemon.background_queries import BackgroundQueries
 from pgfs.daemon.control import protocol
 from pgfs.daemon.control.server import Client
 from pgfs.daemon.live.tree_changes import LiveBranch
 from pgfs.daemon.registry import Record
 from pgfs.daemon.space.quota_meter import QuotaMeter
-from pgfs.daemon.steps.admission import Admission, StepApplication
+from pgfs.daemon.steps.admission import Admission, ProposedStep
 from pgfs.daemon.steps.automatic_savepoints import AutomaticSavepoints
 from pgfs.daemon.steps.guard_service import GuardService
 from pgfs.daemon.steps.hook_events import HookEvents
 from pgfs.daemon.steps.running_steps import RunningSteps
-from pgfs.daemon.steps.step_recovery import Running
+from pgfs.daemon.steps.step_recovery import RunningStep
 from pgfs.errors import PgfsError
 from pgfs.history.journal import steps
 from pgfs.model.operations import Caller
@@ -48,7 +48,7 @@ class StepService:
     async def load(self, member: UUID) -> None:
         """Before the first request."""
         database, branch = self._queries.database, self._branch
-        launcher.mend()
+        launcher.repair()
         await self._guard_service.load()
         await self._quota_meter.load()
         await self._queries.query(lambda: steps.abandon(database, branch, member, self.running.numbers()))
@@ -80,7 +80,7 @@ class StepService:
                 return await self._hooks.answer(request, client)
             case protocol.Identify():
                 identity = await self._state.callers.inspect(client.pid, client.uid, b"pgfs")
-                return identity.commanding(request.thread)
+                return identity.caller_of_command(request.thread)
             case protocol.ListStrangers():
                 writers = {handle.caller.pid for handle in self._state.handles.values() if handle.caller.pid}
                 return self._attribution.strangers_to(client.pid, writers)
@@ -107,7 +107,7 @@ class StepService:
         if not lineage:
             raise PgfsError("This process cannot be seen from the mount.", "run it where the mount was made")
         action = Action(caller.actor, request.tool, request.command, loose_json.parse(request.arguments))
-        application = StepApplication(
+        proposed = ProposedStep(
             action,
             caller,
             request.environment,
@@ -117,8 +117,8 @@ class StepService:
             client.request_size,
             request.namer,
         )
-        admitted = await self._admission.admit(application, client, needs_journal=True)
-        running = Running(admitted, lineage[0].birth, request.directory)
+        admitted = await self._admission.admit(proposed, client, needs_journal=True)
+        running = RunningStep(admitted, lineage[0].birth, request.directory)
         if request.in_process:
             environment = await trio.to_thread.run_sync(processes.environment, client.pid)
             running.host = self._attribution.host(lineage, sessions.named_actor(environment or {}))
@@ -133,4 +133,4 @@ class StepService:
             await self.running.end(running, request.status, request.exit_status, request.result, request.has_run)
         if request.ends_task and self._guard_service.policy.savepoints.after_task:
             why, caller = f"after step {request.step}", Caller(request.actor)
-            await self._queries.attempt(lambda: self._automatic.take(why, "medium", caller))
+            await self._queries.start_and_wait(lambda: self._automatic.take(why, "medium", caller))

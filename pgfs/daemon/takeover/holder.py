@@ -30,8 +30,8 @@ class Inheritance(msgspec.Struct):
 
 
 class HolderClient:
-    def __init__(self, given: MountSettings, inheritance: Inheritance | None) -> None:
-        self._given, self._inheritance = given, inheritance
+    def __init__(self, settings: MountSettings, inheritance: Inheritance | None) -> None:
+        self._settings, self._inheritance = settings, inheritance
         self._link = socket.socket(fileno=inheritance.link) if inheritance else None
         self._kept = dict(inheritance.descriptors) if inheritance else {}
         self.inherited = dict(self._kept)
@@ -59,7 +59,7 @@ class HolderClient:
     def note_serving(self) -> None:
         """From here on, the mount outlives this process. After an upgrade, the holder runs the new code too."""
         is_upgraded = self._inheritance and self._inheritance.descriptors and self._inheritance.death is None
-        if not self._link or (is_upgraded and not self._given.is_foreground):
+        if not self._link or (is_upgraded and not self._settings.is_foreground):
             self._replace()
         self._say("serving")
 
@@ -77,7 +77,7 @@ class HolderClient:
             while True:
                 if self._link:
                     await trio.lowlevel.wait_readable(self._link)
-                    if self._given.is_foreground:
+                    if self._settings.is_foreground:
                         on_orphaned()
                         return
                     log.warning("the mount's holder has died")
@@ -100,7 +100,7 @@ class HolderClient:
         try:
             link, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
             with theirs:
-                arguments = map(str, (self._given.record.path, theirs.fileno(), os.getpid()))
+                arguments = map(str, (self._settings.record.path, theirs.fileno(), os.getpid()))
                 process = subprocess.Popen(
                     [sys.executable, "-I", "-S", holder_process.__file__, *arguments],
                     stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, pass_fds=[theirs.fileno()],
@@ -111,7 +111,7 @@ class HolderClient:
             return
         self._say("leave")
         earlier, self._link, self._process = self._link, link, process
-        self._say(f"order {json.dumps(order_for(self._given))}")
+        self._say(f"order {json.dumps(order_for(self._settings))}")
         for name, descriptor in self._kept.items():
             self._say(f"keep {name}", descriptor)
         if earlier:

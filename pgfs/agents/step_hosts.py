@@ -71,7 +71,7 @@ class AgentSession:
 
 
 @dataclass(eq=False)
-class Host:
+class StepHost:
     birth: Birth
     above: frozenset[int]
     """Its ancestors, of which one adopts its orphans."""

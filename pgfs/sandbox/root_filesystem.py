@@ -9,8 +9,8 @@ import os
 import stat
 
 from pgfs.model.limits import LAYER_DIRECTORY, LAYER_FILES
-from pgfs.sandbox import system
-from pgfs.sandbox.system import BIND, MOVE, NO_DEVICES, NO_EXEC, NO_SETUID, RECURSIVE
+from pgfs.sandbox import syscalls
+from pgfs.sandbox.syscalls import BIND, MOVE, NO_DEVICES, NO_EXEC, NO_SETUID, RECURSIVE
 
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
 _DEVICE_LINKS = {"fd": "/proc/self/fd", "ptmx": "pts/ptmx"} | {
@@ -19,7 +19,7 @@ _DEVICE_LINKS = {"fd": "/proc/self/fd", "ptmx": "pts/ptmx"} | {
 _KERNEL_SETTINGS = ("sys", "sysrq-trigger", "irq", "bus", "fs", "acpi", "scsi")
 
 
-class Root:
+class RootFilesystem:
     def __init__(self, source: str, home: str, is_root: bool) -> None:
         """`source` is where the branch is mounted, and `home` is pgfs's."""
         self._source, self._home, self._is_root = source, home, is_root
@@ -46,8 +46,8 @@ class Root:
         for path in (f"{proc}/{name}" for name in _KERNEL_SETTINGS):
             if os.path.exists(path):
                 _bind_read_only(path, path)
-        system.make_read_only(self._mount("/sys", "/sys", BIND | RECURSIVE))
-        system.make_read_only(self._mount(self._home, inside, BIND))
+        syscalls.make_read_only(self._mount("/sys", "/sys", BIND | RECURSIVE))
+        syscalls.make_read_only(self._mount(self._home, inside, BIND))
 
     def let_in(self, sockets: dict[str, str]) -> None:
         """The host's sockets, by their paths in /dev. Through the overlay they would be dead."""
@@ -74,19 +74,19 @@ class Root:
             try:
                 os.chroot("root")
                 os.chdir("/dev/.root")
-                system.pivot_here()
+                syscalls.pivot_here()
             except OSError as error:
                 os._exit(error.errno or 1)
             os._exit(0)
         if number := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]):
             raise OSError(number, os.strerror(number), "pivot_root")
         os.mkdir(former := f"former/{os.urandom(8).hex()}")
-        system.mount("root", former, MOVE)
+        syscalls.mount("root", former, MOVE)
         self._former.append(former)
         os.rmdir(meeting)
         for path, mounted in sorted(self._mounted.items()):
             target = _opened("root", path)
-            system.mount(_link(mounted), _link(target), MOVE)
+            syscalls.mount(_link(mounted), _link(target), MOVE)
             os.close(target)
 
     def stand_in_for(self, former: list[str]) -> None:
@@ -99,7 +99,7 @@ class Root:
 
     def forget_host(self) -> None:
         """A remount drops the names that are cached and not in use, so that what the host has changed shows."""
-        system.mount("", "root", system.REMOUNT | NO_DEVICES)
+        syscalls.mount("", "root", syscalls.REMOUNT | NO_DEVICES)
 
     def _mount_overlay(self, target: str) -> None:
         files, work = (_opened(self._source, path) for path in (LAYER_FILES, f"/{LAYER_DIRECTORY.decode()}/work"))
@@ -108,16 +108,16 @@ class Root:
         layers = f"lowerdir=shown:hidden:{self._lower},upperdir={_link(files)},workdir={_link(work)}"
         options = f"{layers},index=off,metacopy=off,{own}"
         try:  # a random mark on the layer would make any two of its histories conflict
-            system.mount("overlay", target, NO_DEVICES, "overlay", f"{options},uuid=null")
+            syscalls.mount("overlay", target, NO_DEVICES, "overlay", f"{options},uuid=null")
         except OSError:  # before Linux 6.6 there is neither the option nor the mark
-            system.mount("overlay", target, NO_DEVICES, "overlay", options)
+            syscalls.mount("overlay", target, NO_DEVICES, "overlay", options)
         os.close(files)
         os.close(work)
 
     def _mount(self, path: str, source: str, flags: int, kind: str = "", options: str = "") -> str:
         """Returns a path that leads to the new mount."""
         target = _opened("root", path)
-        system.mount(source, _link(target), flags, kind, options)
+        syscalls.mount(source, _link(target), flags, kind, options)
         os.close(target)
         self._mounted[path] = _opened("root", path)
         return _link(self._mounted[path])
@@ -131,7 +131,7 @@ class Root:
         os.mkdir(f"{top}/shm")
         os.chmod(f"{top}/shm", 0o1777)
         os.mkdir(f"{top}/pts")
-        system.mount("devpts", f"{top}/pts", NO_SETUID | NO_EXEC, "devpts", "newinstance,ptmxmode=666,mode=620")
+        syscalls.mount("devpts", f"{top}/pts", NO_SETUID | NO_EXEC, "devpts", "newinstance,ptmxmode=666,mode=620")
 
 
 def _opened(top: str, path: str, creating: bool = True) -> int:
@@ -155,8 +155,8 @@ def _link(descriptor: int) -> str:
 
 
 def _bind_read_only(source: str, target: str) -> None:
-    system.mount(source, target, BIND | RECURSIVE)
-    system.make_read_only(target)
+    syscalls.mount(source, target, BIND | RECURSIVE)
+    syscalls.make_read_only(target)
 
 
 def _imitate(top: str, directory: str) -> str:

@@ -8,7 +8,7 @@ import itertools
 import os
 import struct
 
-from pgfs.sandbox.host import Entry, HostFilesystem
+from pgfs.sandbox.host_filesystem import Entry, HostFilesystem
 
 _REQUEST, _REPLY = struct.Struct("IIQQ16x"), struct.Struct("IiQ")
 _ATTRIBUTES, _DIRECTORY_ENTRY = struct.Struct("QQQqqqIIIIIIIII4x"), struct.Struct("QQII")
@@ -18,7 +18,7 @@ _KEEP_CACHE = 2
 _CACHED_SECONDS = 1
 
 
-class Requests:
+class HostFuseServer:
     def __init__(self, host: HostFilesystem) -> None:
         self._host = host
         self._listings: dict[int, list[tuple[bytes, int, int]]] = {}
