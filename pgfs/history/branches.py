@@ -32,10 +32,9 @@ async def fork(database: Database, origin: Branch, name: str, base: int, caller:
             select b.name, o.at, pgfs_data.is_reserved_name($3),
                    exists (select from pgfs_data.branch where workspace = $1 and name = $3),
                    exists (select from pgfs_data.savepoints_of($1, $4) where name = $3)
-            from pgfs_data.operation o
+            from pgfs_data.log_at($1, $2) o
             join pgfs_data.segment s on s.workspace = $1 and s.number = pgfs_data.segment_of(o.version)
             join pgfs_data.branch b on b.workspace = $1 and b.id = s.branch
-            where o.workspace = $1 and o.version = $2
             """,
             workspace, base, name, origin.id,
         )  # fmt: skip
@@ -60,7 +59,7 @@ async def summaries(database: Database, workspace: int) -> list[BranchSummary]:
     rows = await database.fetch(
         f"""
         select b.name, parent.name, fork.base::text,
-               (select at from pgfs_data.operation where workspace = $1 and version = pgfs_data.first_version(b.id)),
+               (select at from pgfs_data.log_at($1, pgfs_data.first_version(b.id))),
                b.head::text, b.head_at,
                (select sum({SEGMENT_END} - pgfs_data.first_version(s.number) + 1)::bigint - 1
                 from pgfs_data.segment s where s.workspace = $1 and s.branch = b.id)
@@ -79,8 +78,8 @@ async def merges(database: Database, workspace: int, limit: int) -> list[Merged]
     """The latest between two branches."""
     rows = await database.fetch(
         """
-        select pgfs_data.branch_name_of($1, source), pgfs_data.branch_name_of($1, version), at from pgfs_data.operation
-        where workspace = $1 and pgfs_data.starts_edit(span) and kind = 'merge' order by at desc limit $2
+        select pgfs_data.branch_name_of($1, source), pgfs_data.branch_name_of($1, version), at
+        from pgfs_data.log_edits($1) where kind = 'merge' order by at desc limit $2
         """,
         workspace, limit,
     )  # fmt: skip

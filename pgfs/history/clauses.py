@@ -3,12 +3,6 @@
 from pgfs.model.limits import LAYER
 from pgfs.model.versions import COUNTER_BITS
 
-IN_VERSIONS = """
-    unnest($2::int8multirange) stretch,
-    lateral (select * from pgfs_data.operation
-             where workspace = $1 and version >= lower(stretch) and version < upper(stretch) offset 0) o
-"""
-"""The operations of the versions in $2."""
 SETS_UP_SANDBOX = f"(o.actor = 'pgfs' and o.path ^@ '{LAYER}') is true"
 CHANGES_TREE = (
     f"o.kind not in ('close', 'flush') and o.version & {(1 << COUNTER_BITS) - 1} <> 0 and not {SETS_UP_SANDBOX}"

@@ -35,17 +35,11 @@ async def instant(database: Database, branch: Branch, ref: Ref, version: int) ->
             (select created_at from pgfs_data.savepoints_of($1, $2) where name = $3),
             (select case when $3 like '%^' then started_at - interval '1 microsecond' else started_at end
              from pgfs_data.step where workspace = $1 and id = substring($3 from '^step:([0-9]{1,18})')::bigint),
-            (select at from pgfs_data.operation where workspace = $1 and version = $4))
+            (select at from pgfs_data.log_at($1, $4)))
         """,
         branch.workspace_id, branch.id, ref.text.strip(), version,
     )  # fmt: skip
     return found
-
-
-async def moments(database: Database, workspace: int, versions: list[int]) -> dict[int, datetime]:
-    """When each was made."""
-    query = "select version, at from pgfs_data.operation where workspace = $1 and version = any($2)"
-    return {row[0]: row[1] for row in await database.fetch(query, workspace, versions)}
 
 
 async def branch_named(database: Database, branch: Branch, ref: Ref) -> int | None:

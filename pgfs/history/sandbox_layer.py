@@ -3,7 +3,6 @@
 import asyncio
 import os
 
-from pgfs.history.clauses import IN_VERSIONS
 from pgfs.model.limits import LAYER, LAYER_FILES
 from pgfs.model.versions import View, missing_from
 from pgfs.store.pg.database import Database
@@ -21,7 +20,7 @@ async def may_differ(database: Database, workspace: int, one: int, other: int) -
     return bool(
         await database.value(
             "select pgfs_data.last_thinned($1, $2) is not null"
-            f" or exists (select from {IN_VERSIONS} where o.path ^@ $3 or o.old_path ^@ $3)",
+            " or exists (select from pgfs_data.log_in($1, $2) o where o.path ^@ $3 or o.old_path ^@ $3)",
             workspace, versions, LAYER,
         )
     )  # fmt: skip

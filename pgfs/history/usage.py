@@ -66,8 +66,8 @@ _PLACES = """
                                 else '=/' || array_to_string((string_to_array(path, '/'))[2:$4 + 1], '/') end) as keys
         from (select inode, path from tree
               union all
-              (select distinct on (inode) inode, path from pgfs_data.operation o
-               where workspace = $1 and not exists (select from tree where tree.inode = o.inode)
+              (select distinct on (inode) inode, path from pgfs_data.log_all($1) o
+               where not exists (select from tree where tree.inode = o.inode)
                order by inode, change is null, version desc)) named
         group by inode
     ),
@@ -84,10 +84,10 @@ _BY_PATH = """
 _BY_AUTHOR = """
     finished as (
         select inode, version >> 36 as segment, array_agg(version order by version) as versions
-        from pgfs_data.operation where workspace = $1 and change in ('created', 'modified') group by 1, 2
+        from pgfs_data.log_all($1) where change in ('created', 'modified') group by 1, 2
     ),
     author as materialized (
-        select version, {key} collate "C" as key from pgfs_data.operation where workspace = $1
+        select version, {key} collate "C" as key from pgfs_data.log_all($1)
     ),
     labelled as (
         select i.*, array[case when i.inode is null then {attached}
@@ -109,8 +109,7 @@ _BY_BRANCH = """
         select version, pgfs_data.view_of($1, source) as view
         from (select pgfs_data.first_version(number), base from pgfs_data.segment where workspace = $1
               union all
-              select version, source from pgfs_data.operation
-              where workspace = $1 and span is not null and kind = 'merge') taken(version, source)
+              select version, source from pgfs_data.log_edits($1) where kind = 'merge') taken(version, source)
     ),
     need as materialized (
         select name,

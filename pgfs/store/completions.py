@@ -2,11 +2,12 @@
 
 from typing import Literal
 
+from pgfs.store.log import operations
 from pgfs.store.pg.database import Database
 
 Kind = Literal["savepoint", "branch", "step", "actor", "token"]
 
-_MOST, _OPERATIONS = 1000, 100_000
+_MOST = 1000
 _QUERIES: dict[Kind, str] = {
     "savepoint": """
         select s.name, s.message from pgfs_data.find_branch($1) b, pgfs_data.savepoints_of(b.workspace, b.id) s
@@ -44,10 +45,4 @@ async def workspaces(database: Database, start: str) -> dict[str, str | None]:
 
 async def paths(database: Database, branch: str, start: str) -> list[str]:
     """What follows `start` in the paths that any branch has had, up to the next slash."""
-    query = f"""
-        select distinct substring(substr(path, length($2) + 1) from '^[^/]*/?') from (
-            select path from (select workspace, path from pgfs_data.operation where path || '' ^@ $2 offset 0) o
-            where workspace = (select workspace from pgfs_data.find_branch($1)) and path <> '/' limit {_OPERATIONS}
-        ) searched order by 1 limit {_MOST}
-    """
-    return [row[0] for row in await database.fetch(query, branch, start)]
+    return await operations.complete_path(database, branch, start, _MOST)

@@ -220,10 +220,8 @@ class Trees:
         """(inode, the one that an edit made it from, the one whose place it took), for what only some trees have."""
         rows = await self._database.fetch(
             """
-            select o.* from unnest($2::int8multirange) stretch,
-                 lateral (select inode, origin, case when kind <> 'exchange' then replaced end from pgfs_data.operation
-                          where workspace = $1 and version >= lower(stretch) and version < upper(stretch)
-                            and coalesce(origin, replaced) is not null offset 0) o
+            select inode, origin, case when kind <> 'exchange' then replaced end from pgfs_data.log_in($1, $2)
+            where coalesce(origin, replaced) is not null
             """,
             self._workspace, not_in_all(views),
         )  # fmt: skip

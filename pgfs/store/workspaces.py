@@ -106,8 +106,7 @@ async def head(database: Database, branch: Branch) -> Head:
 async def rescue_branches(database: Database, workspace: int) -> list[str]:
     rows = await database.fetch(
         "select b.name from pgfs_data.branch b where b.workspace = $1 and b.deleted_at is null"
-        " and 'rescue' = (select o.kind"
-        " from pgfs_data.operation o where o.workspace = $1 and o.version = pgfs_data.first_version(b.id))",
+        " and 'rescue' = (select kind from pgfs_data.log_at($1, pgfs_data.first_version(b.id)))",
         workspace,
     )
     return [row[0] for row in rows]
@@ -139,6 +138,6 @@ async def discard_if_unused(database: Database, workspace: int) -> None:
 async def is_work_of(database: Database, workspace: int, pid: int) -> bool:
     """Whether one process made all of its operations."""
     return not await database.value(
-        "select exists (select from pgfs_data.operation where workspace = $1 and pid is distinct from $2)",
+        "select exists (select from pgfs_data.log_all($1) where pid is distinct from $2)",
         workspace, pid,
     )  # fmt: skip

@@ -153,7 +153,7 @@ async def in_buckets(database: Database) -> dict[str, int]:
 
 async def age_of_history(database: Database, workspace: int) -> float:
     """In seconds."""
-    first = "select at from pgfs_data.operation where workspace = $1 order by version limit 1"
+    first = "select at from pgfs_data.log_forwards($1, 0) limit 1"
     return float(await database.value(f"select extract(epoch from now() - ({first}))", workspace) or 0)
 
 

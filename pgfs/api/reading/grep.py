@@ -7,13 +7,14 @@ from pgfs.api.history import History
 from pgfs.errors import UsageError
 from pgfs.history import refs
 from pgfs.history.search import chunk_layouts, log
-from pgfs.history.search.file_versions import FileSelection, FileVersions, moment_of
+from pgfs.history.search.file_versions import FileSelection, FileVersions
 from pgfs.history.search.grep import Searcher, without_repeats
 from pgfs.model.history import Match
 from pgfs.model.paths import PathLike, each
 from pgfs.model.refs import Ref
 from pgfs.store import workspaces
 from pgfs.store.content import keyring
+from pgfs.store.log import operations
 from pgfs.store.trees import Trees
 from pgfs.util import grep_patterns
 
@@ -86,4 +87,4 @@ def _bound(history: History, ref: str | None, all_branches: bool) -> tuple[datet
     shared = call(log.bound(database, history.branch, wanted))
     if moment or ((version := history.version(ref)) == shared and not all_branches):
         return None, shared
-    return call(moment_of(database, history.branch.workspace_id, version)), None
+    return call(operations.time_of(database, history.branch.workspace_id, version)), None

@@ -5,7 +5,7 @@ from datetime import datetime
 from pgfs.api.connection import ServerConnection
 from pgfs.api.handle import WorkspaceHandle
 from pgfs.api.history import History
-from pgfs.history import branches, refs
+from pgfs.history import branches
 from pgfs.history.edits.actions import Actions, Direction, UndoableAction
 from pgfs.history.journal import steps
 from pgfs.history.timeline import pages
@@ -13,6 +13,7 @@ from pgfs.model import paths
 from pgfs.model.branches import Branch
 from pgfs.model.steps import Step
 from pgfs.model.timeline import Event, Merged, Pulse, Timeline
+from pgfs.store.log import operations
 
 _MERGES = 200
 
@@ -48,7 +49,9 @@ def next_to_reverse(workspace: WorkspaceHandle, direction: Direction) -> tuple[U
 
 
 def moments(history: History, versions: list[int]) -> dict[int, datetime]:
-    return history.connection.call(refs.moments(history.connection.database, history.branch.workspace_id, versions))
+    return history.connection.call(
+        operations.times_of(history.connection.database, history.branch.workspace_id, versions)
+    )
 
 
 def merges(history: History) -> list[Merged]:

@@ -62,8 +62,8 @@ class NewTimes:
                     doubtful[paths.as_text(path)] = new
         if doubtful:
             for path, size in await database.fetch(
-                "select distinct path, size from pgfs_data.operation where at >= $2 and workspace + 0 = $1"
-                " and change <> 'deleted' and path ~ '[.]py$' and not version <@ $3::int8multirange",
+                "select distinct path, size from pgfs_data.log_since($1, $2)"
+                " where change <> 'deleted' and path ~ '[.]py$' and not version <@ $3::int8multirange",
                 workspace, as_datetime(second * 1_000_000), view,
             ):  # fmt: skip
                 if node := doubtful.get(path):

@@ -53,9 +53,8 @@ _WRITERS = f"""
         union all
         select w.n, o.origin, null, o.at, {BY_EDITOR}, o.process
         from written w,
-             lateral (select * from pgfs_data.operation
-                      where inode = w.inode and workspace = $1 and change in ('created', 'modified')
-                        and kind not in ('rename', 'link') and at < w.at
+             lateral (select * from pgfs_data.log_changes_of($1, w.inode)
+                      where change in ('created', 'modified') and kind not in ('rename', 'link') and at < w.at
                       order by version <@ w.view desc, at desc limit 1) o
     )
     select n - 1, is_editor is true from written where inode is null and (is_editor or process ~ '{BUILD_TOOLS}')

@@ -36,11 +36,8 @@ _STAYING = """
                               and version < upper(stretch) and (nlink > 0 or last_version >= upper(stretch))
                             offset 0) i
               union
-              select o.inode from unnest($5) stretch,
-                   lateral (select inode from pgfs_data.operation
-                            where workspace = $1 and version >= lower(stretch) and version < upper(stretch)
-                              and change = 'modified' offset 0) o
-              where $5 <> $4::int8multirange) c,
+              select o.inode from pgfs_data.log_in($1, $5) o
+              where o.change = 'modified' and $5 <> $4::int8multirange) c,
              lateral (select inode from pgfs_data.inode_version  -- much cheaper than a state that is not there
                       where workspace = $1 and inode = c.inode and version <@ $3::int8multirange limit 1) in_new,
              lateral (select inode from pgfs_data.inode_version
@@ -115,10 +112,8 @@ _ONLY_DELETIONS = """
 """The first of each 512 versions in which no file was written or moved."""
 _WRITTEN_PATHS = f"""
     select distinct o.path, o.mode >> 12 = 4
-    from unnest($2::int8multirange
-                - (select coalesce(range_agg(int8range(low, low + 512)), '{{}}') from ({_ONLY_DELETIONS}) d)) stretch,
-         lateral (select * from pgfs_data.operation
-                  where workspace = $1 and version >= lower(stretch) and version < upper(stretch) offset 0) o
+    from (select coalesce(range_agg(int8range(low, low + 512)), '{{}}') from ({_ONLY_DELETIONS}) d) skipped(versions),
+         pgfs_data.log_in($1, $2::int8multirange - skipped.versions) o
     where o.change <> 'deleted' and (not $3 or {BY_EDITOR})
 """
 
@@ -178,8 +173,8 @@ class _Rollback:
         if count_missing(view, other) < _FEW_OPERATIONS:
             return ()
         rows = await self._database.fetch(
-            f"select low, (select path from pgfs_data.operation where workspace = $1 and version = low),"
-            f" (select path from pgfs_data.operation where workspace = $1 and version = low + 512)"
+            "select low, (select path from pgfs_data.log_at($1, low)),"
+            " (select path from pgfs_data.log_at($1, low + 512))"
             f" from ({_ONLY_DELETIONS}) d",
             self._workspace, missing_from(view, other),
         )  # fmt: skip

@@ -12,6 +12,7 @@ from pgfs.history.journal import steps
 from pgfs.model.branches import Branch
 from pgfs.model.edits import Detail, Taken, name_of_reversed
 from pgfs.model.versions import View, includes, spell, tip_of
+from pgfs.store.log import operations
 from pgfs.store.pg.database import Database
 
 Direction = Literal["undo", "redo"]
@@ -20,20 +21,20 @@ _EDITS = """
     select o.version, o.kind, o.actor, coalesce(o.replaced, o.version - 1), o.version + coalesce(o.span, 0),
            o.detail::text, null::bigint
     from pgfs_data.segment s,
-         lateral (select version, kind, actor, span, detail, s.replaced from pgfs_data.operation
-                  where workspace = $1 and version = pgfs_data.first_version(s.number) and s.replaced is not null
+         lateral (select version, kind, actor, span, detail, s.replaced
+                  from pgfs_data.log_at($1, pgfs_data.first_version(s.number)) where s.replaced is not null
                   union all
-                  select version, kind, actor, span, detail, null from pgfs_data.operation
-                  where workspace = $1 and span is not null and version > pgfs_data.first_version(s.number)
+                  select version, kind, actor, span, detail, null from pgfs_data.log_edits($1)
+                  where version > pgfs_data.first_version(s.number)
                     and version < pgfs_data.first_version(s.number + 1)) o
     where s.workspace = $1 and s.branch = $2 and o.version <= $3
 """
 _STEPS = """
     select o.version, 'step', s.actor, o.version, o.version, null, s.id
     from pgfs_data.step s,
-         lateral (select version from pgfs_data.operation  -- its edits are actions of their own
-                  where step = s.id and workspace = $1 and process is distinct from 'pgfs'
-                    and version <@ (select pgfs_data.timeline($1, $2)) order by version limit 1) o
+         lateral (select version from pgfs_data.log_of_step_forwards($1, s.id)
+                  where process is distinct from 'pgfs'  -- its edits are actions of their own
+                    and version <@ (select pgfs_data.timeline($1, $2)) limit 1) o
     where s.workspace = $1 and s.branch = $2 and s.tool <> 'inverse' and o.version <= $3
 """
 
@@ -145,11 +146,11 @@ class Actions:
             f"""
             select s.id from unnest($2::bigint[], $3::bigint[]) given(id, first)
             join pgfs_data.step s on s.workspace = $1 and s.id = given.id,
-                 lateral (select version from pgfs_data.operation o
-                          where o.step = s.id and o.workspace = $1 and o.version > $4 and {CHANGES_TREE}
+                 lateral (select version from pgfs_data.log_of_step_forwards($1, s.id) o
+                          where o.version > $4 and {CHANGES_TREE}
                             and o.version <@ $5::int8multirange and o.process is distinct from 'pgfs'
                             and (o.version = given.first or o.at <= coalesce(s.ended_at, 'infinity'))
-                          order by version limit 1) o
+                          limit 1) o
             order by s.ended_at desc, s.id desc
             """,
             workspace, list(others), [entry.version for entry in others.values()],
@@ -186,8 +187,7 @@ class Actions:
             for entry in action.entries:
                 if entry.kind != "step" and entry.version <= version <= entry.after:
                     return action, entry.kind == "undo"
-        query = "select step from pgfs_data.operation where workspace = $1 and version = $2"
-        step = await self._database.value(query, self._branch.workspace_id, version)
+        step = await operations.step_of(self._database, self._branch.workspace_id, version)
         raise PgfsError(
             f"{spell(version)} is no rollback or edit that can be undone on {self._branch}.",
             f"it is a part of step {step}: pgfs {direction} step:{step}" if step else "pgfs log shows what happened",

@@ -4,7 +4,6 @@ from collections.abc import Collection
 from datetime import UTC, datetime, timedelta
 
 from pgfs.errors import StaleError
-from pgfs.history.clauses import IN_VERSIONS
 from pgfs.history.trees.diff import Change, Comparison
 from pgfs.model import paths, previews
 from pgfs.model.blocks import block_count
@@ -23,8 +22,8 @@ async def active_logs(
     """Those that are held open, and files named like one that were written lately on these versions' branches."""
     rows = await database.fetch(
         """
-        select path from (select * from pgfs_data.operation
-                          where at > $3 and at < $3 + interval '1 day' and workspace = $1 and kind = 'write'
+        select path from (select * from pgfs_data.log_since($1, $3)
+                          where at < $3 + interval '1 day' and kind = 'write'
                           order by at desc limit $4) recent
         where pgfs_data.segment_of(version) in (
             select s.number from pgfs_data.segment s join pgfs_data.segment given using (workspace, branch)
@@ -67,10 +66,10 @@ async def _has_only_grown(comparison: Comparison, change: Change) -> bool:
     if old.inode != new.inode or missing_from(old.view, new.view):
         return False
     each_write_extends = await database.value(
-        f"""
+        """
         select bool_and(kind in ('close', 'flush') or kind = 'write' and size > earlier)
         from (select kind, size, lag(size, 1, $4::bigint) over (order by version) as earlier
-              from {IN_VERSIONS} where inode = $3 and kind <> 'utimes') own
+              from pgfs_data.log_in($1, $2) o where inode = $3 and kind <> 'utimes') own
         """,
         workspace, missing_from(new.view, old.view), new.inode, old.size,
     )  # fmt: skip

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from pgfs.errors import PgfsError
 from pgfs.history import refs, savepoints
-from pgfs.history.clauses import CHANGES_TREE, IN_VERSIONS
+from pgfs.history.clauses import CHANGES_TREE
 from pgfs.history.journal import effects, rights
 from pgfs.model import previews
 from pgfs.model.branches import Branch
@@ -143,16 +143,14 @@ async def summarised(database: Database, branch: Branch, report: Rollback) -> Ro
                (select count(*) from pgfs_data.step s
                 where s.workspace = $1 and not isempty($2::int8multirange)
                   and coalesce(s.ended_at, 'infinity') >= (select least(
-                      (select at from pgfs_data.operation
-                       where workspace = $1 and version >= lower($2::int8multirange) order by version limit 1),
+                      (select at from pgfs_data.log_forwards($1, lower($2::int8multirange)) limit 1),
                       (select min(at) from pgfs_data.clock_change
                        where workspace = $1 and version >= lower($2::int8multirange))))
-                  and exists (select from pgfs_data.operation o
-                              where o.step = s.id and o.workspace = $1 and o.version >= lower($2::int8multirange)
+                  and exists (select from pgfs_data.log_of_step($1, s.id) o
+                              where o.version >= lower($2::int8multirange)
                                 and o.version <@ $2::int8multirange and {CHANGES_TREE} offset 0)),
-               exists (select from unnest($5::int8multirange) stretch, pgfs_data.operation
-                       where workspace = $1 and version >= lower(stretch) and version < upper(stretch)
-                         and old_path is not null and mode >> 12 = 4)
+               exists (select from unnest($5::int8multirange) stretch, pgfs_data.log_directory_moves($1)
+                       where version >= lower(stretch) and version < upper(stretch))
         """,
         workspace, missing_from(old, new), branch.id, report.ref, not_in_all([old, new]),
     )  # fmt: skip
@@ -170,8 +168,8 @@ async def _differing(database: Database, workspace: int, old: View, new: View) -
 async def _written(database: Database, workspace: int, old: View, new: View) -> int:
     """By the log alone, and only its first part. A directory counts only if it was moved, and then as one path."""
     count: int = await database.value(
-        f"""
-        select count(*) from (select distinct path from (select o.path, o.change from {IN_VERSIONS} limit $3) first
+        """
+        select count(*) from (select distinct path from (select path, change from pgfs_data.log_in($1, $2) limit $3) o
                               where change is not null) written
         """,
         workspace, not_in_all([old, new]), _MOST_READ,

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from pgfs.history import thinning
-from pgfs.history.clauses import CHANGES_TREE, IN_VERSIONS
+from pgfs.history.clauses import CHANGES_TREE
 from pgfs.model.edits import Taken
 from pgfs.model.operations import Caller
 from pgfs.model.versions import View
@@ -72,7 +72,7 @@ async def first_of_another(
 ) -> tuple[str, str] | None:
     """The actor and the path of an operation that is not chosen, if there is one."""
     row = await database.row(
-        f"select coalesce(o.actor, 'an unknown writer'), o.path from {IN_VERSIONS}"
+        f"select coalesce(o.actor, 'an unknown writer'), o.path from pgfs_data.log_in($1, $2) o"
         f" where not {IS_CHOSEN} and {CHANGES_TREE} and o.span is null and {condition}"
         " order by o.change is null, o.version desc limit 1",
         workspace, versions, *choice.arguments, *arguments,
@@ -85,8 +85,8 @@ async def first_of_another(
 async def any_of_another(database: Database, workspace: int, versions: View, choice: WorkChoice) -> bool:
     """Whether an operation is not chosen, or is late. Here a rollback counts too."""
     query = (
-        f"select true from {IN_VERSIONS} where (not {IS_CHOSEN} or {IS_LATE}) and o.kind not in ('close', 'flush')"
-        " limit 1"
+        f"select true from pgfs_data.log_in($1, $2) o where (not {IS_CHOSEN} or {IS_LATE})"
+        " and o.kind not in ('close', 'flush') limit 1"
     )
     found = await database.value(query, workspace, versions, *choice.arguments)
     return bool(found or await thinning.last_in(database, workspace, versions))

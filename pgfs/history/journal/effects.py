@@ -46,10 +46,9 @@ async def since(database: Database, branch: Branch, version: int, ref: str, undo
         """
         e.state <> 'undone' and (
             s.branch = $2 and coalesce(pgfs_data.is_step_after($1, $2, s.id, $3), s.started_at > (select greatest(
-                (select at from pgfs_data.operation where workspace = $1 and version = $3),
+                (select at from pgfs_data.log_at($1, $3)),
                 (select created_at from pgfs_data.savepoints_of($1, $2) where name = $4 and version = $3))))
-            or exists (select from pgfs_data.operation
-                       where step = s.id and workspace = $1 and version <@ $5::int8multirange))
+            or exists (select from pgfs_data.log_of_step($1, s.id) where version <@ $5::int8multirange))
         """,
         branch.id, version, ref, undone,
     )  # fmt: skip

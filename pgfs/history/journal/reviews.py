@@ -1,6 +1,6 @@
 """Which trees have passed a review, and who did the work in them."""
 
-from pgfs.history.clauses import CHANGES_TREE, IN_VERSIONS
+from pgfs.history.clauses import CHANGES_TREE
 from pgfs.model.branches import Branch
 from pgfs.model.versions import View, same_trees, tip_of
 from pgfs.store.pg.database import Database
@@ -30,7 +30,8 @@ async def unreviewed(database: Database, target: Branch, source: View, policy: i
 async def authors(database: Database, workspace: int, versions: View) -> list[tuple[str, str | None, int | None]]:
     """Each path with an actor and a step that changed it."""
     rows = await database.fetch(
-        f"select distinct touched, o.actor, o.step from {IN_VERSIONS}, unnest(array[o.path, o.old_path]) touched"
+        "select distinct touched, o.actor, o.step"
+        " from pgfs_data.log_in($1, $2) o, unnest(array[o.path, o.old_path]) touched"
         f" where {CHANGES_TREE} and o.span is null and touched is not null",
         workspace, versions,
     )  # fmt: skip

@@ -22,8 +22,7 @@ _WITH_FILES = """
     where s.workspace = $1
 """
 _LISTED = _WITH_FILES.format("""
-    with own as (select path, old_path from pgfs_data.operation
-                 where step = s.id and workspace = $1 and change is not null)
+    with own as (select path, old_path from pgfs_data.log_of_step($1, s.id) where change is not null)
     select count(*) from (select path from own except select old_path from own) kept having not s.thinned
 """)
 _UNCOUNTED = _WITH_FILES.format("select 0 where not s.thinned")
@@ -98,7 +97,7 @@ async def abandon(database: Database, branch: Branch, newcomer: UUID, running: C
         """
         with ended as (
             update pgfs_data.step s set status = 'interrupted', ended_at = greatest(
-                s.started_at, (select max(at) from pgfs_data.operation where step = s.id and workspace = $1))
+                s.started_at, (select max(at) from pgfs_data.log_of_step($1, s.id)))
             where branch = $2 and workspace = $1 and ended_at is null and id <> all($4) and not exists (
                 select from pgfs_data.member m
                 where m.workspace = $1 and m.branch = $2 and m.mount = s.mount and m.id <> $3
@@ -125,8 +124,7 @@ async def latest(database: Database, branch: Branch, actor: str | None, limit: i
         f"""
         {_LISTED} and s.actor is not distinct from coalesce($3, s.actor)
         and (s.branch = $2 or s.branch < $2 and exists (
-            select from pgfs_data.operation where step = s.id and workspace = $1
-                                              and version <@ (select pgfs_data.timeline($1, $2))))
+            select from pgfs_data.log_of_step($1, s.id) where version <@ (select pgfs_data.timeline($1, $2))))
         order by s.id desc limit $4
         """,
         branch.workspace_id, branch.id, actor, limit,
@@ -198,10 +196,10 @@ async def reach(database: Database, workspace: int, step: int) -> int | None:
     query = """
         select max(o.version + coalesce(o.span, 0))
         from unnest(pgfs_data.step_family($1, array[$2::bigint])) member,
-             lateral (select version, span from pgfs_data.operation
-                      where step = member and workspace = $1 and version <@ (
+             lateral (select version, span from pgfs_data.log_of_step_backwards($1, member)
+                      where version <@ (
                           select pgfs_data.timeline($1, branch) from pgfs_data.step where workspace = $1 and id = $2)
-                      order by version desc limit 1) o
+                      limit 1) o
     """
     last: int | None = await database.value(query, workspace, step)
     return last
@@ -243,7 +241,7 @@ async def unfinished(database: Database, workspace: int) -> dict[int, str]:
 async def knows_actor(database: Database, workspace: int, actor: str) -> bool:
     known: bool = await database.value(
         "select exists (select from pgfs_data.step where actor = $2 and workspace = $1)"
-        " or exists (select from pgfs_data.operation where workspace = $1 and actor = $2)",
+        " or exists (select from pgfs_data.log_all($1) where actor = $2)",
         workspace, actor,
     )  # fmt: skip
     return known

@@ -64,8 +64,7 @@ class Ancestry:
     async def load(cls, database: Database, workspace: int) -> Self:
         segments = await database.fetch("select number, base from pgfs_data.segment where workspace = $1", workspace)
         rows = await database.fetch(
-            "select version, kind, source, detail::text from pgfs_data.operation"
-            " where workspace = $1 and span is not null and source is not null",
+            "select version, kind, source, detail::text from pgfs_data.log_edits($1) where source is not null",
             workspace,
         )
         edits = {}

@@ -5,12 +5,17 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 from pgfs.history import thinning
-from pgfs.history.clauses import CHANGES_TREE, IN_VERSIONS
+from pgfs.history.clauses import CHANGES_TREE
 from pgfs.history.edits.draft import Draft
 from pgfs.history.edits.work_choice import IS_CHOSEN, WorkChoice
 from pgfs.model.edits import Detail, Taken
 from pgfs.model.versions import View, from_on, missing_from
 from pgfs.store.pg.database import Database
+
+_OF_STEPS = """
+    unnest($3::bigint[]) chosen,
+    lateral (select * from pgfs_data.log_of_step($1, chosen) where version <@ $2::int8multirange offset 0) o
+"""
 
 
 class MergeSpan(NamedTuple):
@@ -41,17 +46,11 @@ class ChosenWork:
     ) -> Self | None:
         """`merges` count as a part of it."""
         adopted = await database.value(  # nobody means to empty a project that they adopted
-            "select max(version + span) from pgfs_data.operation"
-            " where workspace = $1 and span is not null and kind = 'init'",
-            workspace,
+            "select max(version + span) from pgfs_data.log_edits($1) where kind = 'init'", workspace
         )
         versions = from_on(view, max(choice.after, adopted or 0) + 1)
-        among = IN_VERSIONS
-        if choice.actor is None and choice.pid is None:
-            among = (
-                "(select * from pgfs_data.operation where step = any($3) and workspace = $1"
-                " and version <@ $2::int8multirange offset 0) o"
-            )
+        is_by_step = choice.actor is None and choice.pid is None
+        among = _OF_STEPS if is_by_step else "pgfs_data.log_in($1, $2) o"
         row = await database.row(
             "select min(o.version), max(o.version), array_agg(distinct o.actor), array_agg(distinct o.step)"
             f" from {among} where {IS_CHOSEN} and {CHANGES_TREE}",
@@ -84,8 +83,8 @@ class ChosenWork:
 
     async def _find_edits(self, database: Database, workspace: int, merged: set[int]) -> None:
         rows = await database.fetch(
-            f"select o.version, o.span, o.kind, o.detail::text, {IS_CHOSEN} from pgfs_data.operation o"
-            " where workspace = $1 and span is not null and version <@ $2::int8multirange order by version",
+            f"select o.version, o.span, o.kind, o.detail::text, {IS_CHOSEN} from pgfs_data.log_edits($1) o"
+            " where version <@ $2::int8multirange order by version",
             workspace, self.versions, *self.choice.arguments,
         )  # fmt: skip
         own, finishing = set(merged), set[int]()
@@ -115,9 +114,8 @@ async def merges_of(draft: Draft, choice: WorkChoice) -> tuple[list[MergeSpan], 
         return [], []
     database, workspace = draft.database, draft.branch.workspace_id
     rows = await database.fetch(
-        "select version, version + span, source, pgfs_data.branch_name_of($1, source) from pgfs_data.operation"
-        " where workspace = $1 and span is not null and kind = 'merge' and version <@ $2::int8multirange"
-        " and version > $3 and version <= $4",
+        "select version, version + span, source, pgfs_data.branch_name_of($1, source) from pgfs_data.log_edits($1)"
+        " where kind = 'merge' and version <@ $2::int8multirange and version > $3 and version <= $4",
         workspace, draft.view, choice.after, choice.until,
     )  # fmt: skip
     whole, mixed, anywhen = [], [], WorkChoice(choice.steps, choice.actor)
@@ -126,7 +124,7 @@ async def merges_of(draft: Draft, choice: WorkChoice) -> tuple[list[MergeSpan], 
         row = await database.row(
             f"select bool_or({IS_CHOSEN}), bool_and({IS_CHOSEN}),"
             " array_agg(distinct o.actor), array_agg(distinct o.step)"
-            f" from {IN_VERSIONS} where {CHANGES_TREE} and o.path !~ '/\\.git/index(\\.lock)?$'",
+            f" from pgfs_data.log_in($1, $2) o where {CHANGES_TREE} and o.path !~ '/\\.git/index(\\.lock)?$'",
             workspace, brought, *anywhen.arguments,
         )  # fmt: skip
         if row and row[1] and not await thinning.last_in(database, workspace, brought):
@@ -139,9 +137,8 @@ async def merges_of(draft: Draft, choice: WorkChoice) -> tuple[list[MergeSpan], 
 async def rollbacks_in(database: Database, workspace: int, view: View, choice: WorkChoice) -> list[int]:
     """The head that each of the chosen rollbacks replaced."""
     rows = await database.fetch(
-        "select s.replaced from pgfs_data.segment s, pgfs_data.operation o"
-        " where s.workspace = $1 and s.replaced is not null and o.workspace = $1"
-        f" and o.version = pgfs_data.first_version(s.number) and o.version <@ $2::int8multirange and {IS_CHOSEN}"
+        "select s.replaced from pgfs_data.segment s, pgfs_data.log_at($1, pgfs_data.first_version(s.number)) o"
+        f" where s.workspace = $1 and s.replaced is not null and o.version <@ $2::int8multirange and {IS_CHOSEN}"
         " order by o.version",
         workspace, view, *choice.arguments,
     )  # fmt: skip

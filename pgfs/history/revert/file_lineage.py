@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
-from pgfs.history.clauses import CHANGES_TREE, IN_VERSIONS, SETS_UP_SANDBOX
+from pgfs.history.clauses import CHANGES_TREE, SETS_UP_SANDBOX
 from pgfs.history.edits.work_choice import IS_CHOSEN, IS_LATE
 from pgfs.history.revert import databases
 from pgfs.history.revert.chosen_work import ChosenWork
@@ -284,7 +284,7 @@ async def _events(database: Database, workspace: int, work: ChosenWork) -> list[
                    coalesce(o.step = any(array(select id from pgfs_data.step
                                                where workspace = $1 and id = any($3) and tool = 'inverse')), false)
                    as is_inverse
-            from {IN_VERSIONS}
+            from pgfs_data.log_in($1, $2) o
             where ({CHANGES_TREE} or {SETS_UP_SANDBOX} and o.kind = any($11)) and o.kind <> 'utimes' and o.span is null
         ), touches as (
             select version, side || (kind = 'chown')::text as side, inode from sided

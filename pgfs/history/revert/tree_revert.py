@@ -75,7 +75,8 @@ async def replay(draft: Draft, numbers: frozenset[int], preferred: Side | None) 
     database, workspace = draft.database, draft.branch.workspace_id
     await _require_steps(draft, numbers)
     lasts = await database.fetch(
-        "select step, max(version) from pgfs_data.operation where step = any($2) and workspace = $1 group by step",
+        "select step, o.version from unnest($2::bigint[]) step,"
+        " lateral (select version from pgfs_data.log_of_step_backwards($1, step) limit 1) o",
         workspace, sorted(numbers),
     )  # fmt: skip
     if not lasts:

@@ -1,6 +1,6 @@
 """The trees that are worth trying between two versions."""
 
-from pgfs.history.clauses import CHANGES_TREE, IN_VERSIONS
+from pgfs.history.clauses import CHANGES_TREE
 from pgfs.model.versions import View
 from pgfs.store.pg.database import Database
 
@@ -11,7 +11,7 @@ async def between_steps(database: Database, workspace: int, versions: View) -> l
         f"""
         with spans as (
             select o.step, min(o.version) as first, max(o.version) as last
-            from {IN_VERSIONS} join pgfs_data.step s on s.workspace = $1 and s.id = o.step
+            from pgfs_data.log_in($1, $2) o join pgfs_data.step s on s.workspace = $1 and s.id = o.step
             where {CHANGES_TREE} and o.at <= coalesce(s.ended_at, 'infinity')
               and not exists (select from pgfs_data.step where parent = s.id and workspace = $1)
             group by o.step
@@ -27,10 +27,10 @@ async def between_steps(database: Database, workspace: int, versions: View) -> l
 async def between_writers(database: Database, workspace: int, versions: View) -> list[int]:
     """After each finished version of a file, where the next comes from another step or process."""
     rows = await database.fetch(
-        f"""
+        """
         select version from (
             select o.version, o.step, o.pid, lead(o.step) over w as next_step, lead(o.pid) over w as next_pid
-            from {IN_VERSIONS} where o.change is not null window w as (order by o.version)) changes
+            from pgfs_data.log_in($1, $2) o where o.change is not null window w as (order by o.version)) changes
         where coalesce(step, -pid) is distinct from coalesce(next_step, -next_pid) order by 1
         """,
         workspace, versions,
@@ -40,5 +40,5 @@ async def between_writers(database: Database, workspace: int, versions: View) ->
 
 async def writers(database: Database, workspace: int, versions: View) -> list[tuple[str | None, int | None]]:
     """Each actor and step."""
-    query = f"select distinct o.actor, o.step from {IN_VERSIONS} where {CHANGES_TREE} order by 2, 1"
+    query = f"select distinct o.actor, o.step from pgfs_data.log_in($1, $2) o where {CHANGES_TREE} order by 2, 1"
     return [(row[0], row[1]) for row in await database.fetch(query, workspace, versions)]

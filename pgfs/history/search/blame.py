@@ -67,13 +67,11 @@ _HERITAGE = """
       and (last.inode is not null or (
           select came.actor is not distinct from went.actor and came.at < went.at + interval '1 minute'
                  and (went.kind = 'unlink' or went.path ^@ went.old_path)
-          from (select * from pgfs_data.operation where workspace = $1 and version = named.version limit 1) came,
-               (select * from pgfs_data.operation where workspace = $1 and version = last.version limit 1) went))
+          from pgfs_data.log_at($1, named.version) came, pgfs_data.log_at($1, last.version) went))
     union all
     select made.version, true, made.origin, (select source from pgfs_data.edit_around($1, made.version))
-    from pgfs_data.operation made
-    where made.inode = heir.inode and made.workspace = $1 and made.change is not null
-      and made.origin is not null and made.version <@ v.view
+    from pgfs_data.log_changes_of($1, heir.inode) made
+    where made.origin is not null and made.version <@ v.view
 """
 
 
@@ -239,9 +237,8 @@ async def blame(
     for start in range(0, len(distinct), _STAMPS_PER_QUERY):
         rows = await database.fetch(
             """
-            select wanted, o.* from unnest($2::bigint[]) wanted, lateral (
-                select version::text, at, actor, process, pid, step, pgfs_data.branch_name_of($1, version), path
-                from pgfs_data.operation where workspace = $1 and version = wanted limit 1) o
+            select wanted, version::text, at, actor, process, pid, step, pgfs_data.branch_name_of($1, version), path
+            from unnest($2::bigint[]) wanted, pgfs_data.log_at($1, wanted)
             """,
             workspace, distinct[start : start + _STAMPS_PER_QUERY],
         )  # fmt: skip
@@ -401,16 +398,15 @@ async def _lives(database: Database, workspace: int, some: list[InodeVersion]) -
     return await database.fetch(
         """
         select v.view, a.size, a.generation, horizon, was.size as size_then, was.generation as generation_then,
-               (select at from pgfs_data.operation where workspace = $1 and version = f.tip) as at,
+               (select at from pgfs_data.log_at($1, f.tip)) as at,
                (select least(i.last_version, f.tip) from pgfs_data.inode_version i
                 where i.workspace = $1 and i.inode = f.inode and i.version <@ v.view
                 order by i.version desc limit 1) as last,
                array(select (b.generation, b.block, b.version, b.slices) from pgfs_data.block_version b
                      where b.workspace = $1 and b.inode = f.inode and b.block < $4 and b.version <@ v.view
                      order by b.version) as blocks,
-               array(select (o.version, o.at, o.size) from pgfs_data.operation o
-                     where o.inode = f.inode and o.workspace = $1 and o.change is not null
-                       and o.version <@ v.view) as versions
+               array(select (o.version, o.at, o.size) from pgfs_data.log_changes_of($1, f.inode) o
+                     where o.version <@ v.view) as versions
         from unnest($2::bigint[], $3::bigint[]) with ordinality f(inode, tip, n)
         cross join pgfs_data.view_of($1, f.tip) v(view)
         left join pgfs_data.inode_at($1, f.inode, v.view) a on pgfs_data.kind_of(a.mode) = 'file'

@@ -33,10 +33,8 @@ _PRESENT = """
 _BEFORE_EMPTYING = """
     with inside as (
         select version, kind in ('unlink', 'rmdir') and pid = o.pid and path <> o.path as is_emptying
-        from (select * from pgfs_data.operation
-              where path || '' = o.path or path || '' ^@ (o.path || '/') or old_path || '' ^@ (o.path || '/')
-              offset 0) below
-        where workspace = $1 and version < o.version and kind <> 'flush'
+        from pgfs_data.log_under($1, o.path)
+        where version < o.version and kind <> 'flush' and old_path is distinct from o.path
           and pgfs_data.segment_of(version) = pgfs_data.segment_of(o.version)
     )
     select min(version) - 1 from inside
@@ -47,14 +45,11 @@ _BY_OPERATIONS = f"""
     {_PRESENT}
     select {_COLUMNS}, coalesce(e.kind, o.kind) as kind, o.old_path,
            o.kind = 'rename' and not exists (
-               select from pgfs_data.operation v
-               where v.inode = o.inode and v.workspace + 0 = $1 and v.change is not null
-                 and v.version < o.version offset 1
+               select from pgfs_data.log_changes_of($1, o.inode) v where v.version < o.version offset 1
            ) as is_by_new_file
     from unnest($3::bigint[]) wanted(version)
-    cross join lateral (select * from pgfs_data.operation o
-                        where o.workspace = $1 and o.version = wanted.version
-                          and (o.kind in ('unlink', 'rmdir') or o.kind = 'rename' and o.replaced is not null)
+    cross join lateral (select * from pgfs_data.log_at($1, wanted.version) o
+                        where o.kind in ('unlink', 'rmdir') or o.kind = 'rename' and o.replaced is not null
                         limit 1) o
     left join pgfs_data.edit_around($1, o.version) e on true
     cross join lateral (
@@ -76,7 +71,7 @@ _BY_OPERATIONS = f"""
 _BY_ROLLBACK = f"""
     {_PRESENT}
     select {_COLUMNS}, o.kind
-    from pgfs_data.operation o, lateral (
+    from pgfs_data.log_at($1, $3) o, lateral (
         select named.path, s.replaced as ref, was.mode, was.size
         from pgfs_data.segment s, pgfs_data.view_of($1, s.replaced) before, pgfs_data.view_of($1, $3) after,
              pgfs_data.suspect_paths($1, before, after) suspect,
@@ -90,7 +85,7 @@ _BY_ROLLBACK = f"""
                                       pgfs_data.inode_at($1, other, after) a where a.mode >> 12 = was.mode >> 12)
         offset 0
     ) gone
-    where o.workspace = $1 and o.version = $3 and ($5::text[] is null or o.kind = any ($5))
+    where $5::text[] is null or o.kind = any ($5)
     order by gone.path collate "C"
 """
 

@@ -12,6 +12,7 @@ from pgfs.model import paths
 from pgfs.model.limits import LAYER
 from pgfs.model.operations import ROOT
 from pgfs.model.versions import View, advanced, first_version, segment_of
+from pgfs.store.log.operations import time_of
 from pgfs.store.pg.database import Database, Row
 from pgfs.store.trees import Trees
 
@@ -58,13 +59,6 @@ class FileSelection(msgspec.Struct, frozen=True):
         return sorted(top for top in inside if not any(top != other and paths.contains(other, top) for other in inside))
 
 
-async def moment_of(database: Database, workspace: int, version: int) -> datetime:
-    at: datetime = await database.value(
-        "select at from pgfs_data.operation where workspace = $1 and version = $2", workspace, version
-    )
-    return at
-
-
 class FileVersions:
     """A version is what a close, a move, a link, an edit or a rollback left at a path.
 
@@ -84,7 +78,7 @@ class FileVersions:
         self._saved_as: dict[int, str] = {}
 
     async def in_tree(self, version: int) -> AsyncIterator[VersionPage]:
-        at = await moment_of(self._database, self._workspace, version)
+        at = await time_of(self._database, self._workspace, version)
         root = FileVersion(version, at, await self._branch(version), "/", ROOT)
         async for page in self._below(await self._trees.view(version), root):
             yield page
@@ -93,7 +87,7 @@ class FileVersions:
         (row,) = await self._database.fetch(
             """
             select (select range_agg(pgfs_data.timeline($1, id)) from unnest($2::integer[]) id),
-                   array(select distinct inode from pgfs_data.operation where workspace = $1 and kind = 'link'),
+                   array(select distinct inode from pgfs_data.log_all($1) where kind = 'link'),
                    array(select version from pgfs_data.savepoint where workspace = $1
                          union select base from pgfs_data.segment where workspace = $1 and base is not null)
             """,
@@ -163,11 +157,10 @@ class FileVersions:
             """
             select version, at, kind, change, path, old_path, inode, replaced, mode,
                    pgfs_data.is_thinned($1, version) as thinned
-            from pgfs_data.operation
-            where workspace = $1 and version >= $2 and version < $3
-              and ($4::timestamptz is null or at > $4) and ($5::timestamptz is null or at <= $5)
+            from pgfs_data.log_backwards($1, $2, $3::bigint - 1)
+            where ($4::timestamptz is null or at > $4) and ($5::timestamptz is null or at <= $5)
               and version > $7 and version <= $8
-            order by version desc limit $6
+            limit $6
             """,
             self._workspace, first, before, self._selection.after, self._selection.until, _OPERATIONS_PER_QUERY,
             *self._selection.versions,

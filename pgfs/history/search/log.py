@@ -26,7 +26,7 @@ async def bound(database: Database, branch: Branch, ref: Ref) -> int:
     """The last version on the timeline that a ref covers. For another branch, that is the last which both share."""
     if (moment := await refs.moment(database, ref)) and await database.value(
         "select $3 < at and not exists (select from pgfs_data.versions_at($1, $2, $3, $4, false))"
-        " from pgfs_data.operation where workspace = $1 order by version limit 1",
+        " from pgfs_data.log_forwards($1, 0) limit 1",
         branch.workspace_id, branch.id, moment, ref.present,
     ):  # fmt: skip
         return 0
@@ -154,9 +154,8 @@ async def _rows(database: Database, branch: Branch, versions: list[int], wanted:
                case when o.span is not null and $4 = '/' and not pgfs_data.is_thinned($1, o.version) then array(
                    select (change, count(*)) from (
                        select case when p.kind = any ($6) then 'modified' else p.change end as change
-                       from pgfs_data.operation p
-                       where p.workspace = $1 and p.version > o.version and p.version <= o.version + o.span
-                         and (p.kind <> 'rename' or strpos(p.path, $7) = 0)
+                       from pgfs_data.log_forwards($1, o.version + 1, o.version + o.span) p
+                       where p.kind <> 'rename' or strpos(p.path, $7) = 0
                    ) parts where change is not null group by change
                ) end as changes,
                case when s.replaced is not null and $4 <> '/' then (
@@ -166,8 +165,7 @@ async def _rows(database: Database, branch: Branch, versions: list[int], wanted:
                         pgfs_data.rollback_effect($1, $4, before, pgfs_data.view_of($1, o.version), true) r
                ) end as effect, s.replaced
         from unnest($3::bigint[]) with ordinality wanted(version, n)
-        cross join lateral (select * from pgfs_data.operation o
-                            where o.workspace = $1 and o.version = wanted.version limit 1) o
+        cross join pgfs_data.log_at($1, wanted.version) o
         left join pgfs_data.edit_around($1, o.version) e on true
         left join pgfs_data.segment s on s.workspace = $1 and s.number = pgfs_data.segment_of(o.version)
                                      and o.version = pgfs_data.first_version(s.number)

@@ -33,8 +33,8 @@ _WANTED = """
 """
 _OR_ITS_EDIT = "or (select e.kind from pgfs_data.edit_around($1, o.version) e) = any ($6)"
 _EDIT_PARTS = """
-    (select coalesce(range_agg(int8range(version, version + span, '(]')), '{}') from pgfs_data.operation
-     where workspace = $1 and pgfs_data.starts_edit(span) and version <= $4)
+    (select coalesce(range_agg(int8range(version, version + span, '(]')), '{}') from pgfs_data.log_edits($1)
+     where version <= $4)
 """
 
 # $8 the path, $9 the bound below which former names matter.
@@ -46,23 +46,20 @@ _AT_PATH = """
     ), direct as materialized (
         select t.path, found.version, found.version <@ t.versions as counts
         from trail t, lateral (
-            select workspace, version from pgfs_data.operation
-            where path || '' = t.path or path || '' ^@ (t.path || '/')
-               or old_path || '' = t.path or old_path || '' ^@ (t.path || '/')
+            select version from pgfs_data.log_under($1, t.path)
             union all
-            select o.workspace, o.version from pgfs_data.operations_around($1, t.path, '{(,)}') o
+            select o.version from pgfs_data.operations_around($1, t.path, '{(,)}') o
             where o.old_path is not null and t.path not in (o.path, o.old_path)
               and coalesce(pgfs_data.find($1, t.path, pgfs_data.kept_view($1, o.version)),
                            pgfs_data.find($1, t.path, pgfs_data.kept_view($1, o.version - 1))) is not null
             offset 0
         ) found
-        where found.workspace = $1
     ), linked as materialized (
         -- A write is logged under one of a file's hard links only.
-        select o.version from pgfs_data.operation o
-        where o.workspace + 0 = $1 and o.change = 'modified' and o.old_path is null and o.path <> $8
-          and o.inode = any (array(select inode from pgfs_data.operation
-                                   where path || '' = $8 and workspace + 0 = $1 and change is not null))
+        select o.version
+        from (select distinct inode from pgfs_data.log_changes_at($1, $8)) named,
+             pgfs_data.log_changes_of($1, named.inode) o
+        where o.change = 'modified' and o.old_path is null and o.path <> $8
           and pgfs_data.find($1, $8, pgfs_data.kept_view($1, o.version)) = o.inode
     ), crossing as (
         select r.version
@@ -96,16 +93,14 @@ async def pages(database: Database, branch: Branch, wanted: LogSelection) -> Asy
 
 
 def _everywhere(wanted: LogSelection) -> str:
-    order = "asc" if wanted.oldest_first else "desc"
+    order, direction = ("asc", "forwards") if wanted.oldest_first else ("desc", "backwards")
     return f"""
         select array(
             select o.version
             from (select * from unnest({_WINDOW} {"" if wanted.expand else "-" + _EDIT_PARTS}) stretch
                   order by stretch {order}) stretches,
-                 lateral (select o.version from pgfs_data.operation o
-                          where o.workspace = $1 and o.version >= lower(stretch) and o.version < upper(stretch)
-                            and {_WANTED.format(or_its_edit=_OR_ITS_EDIT * wanted.expand)}
-                          order by o.version {order} limit $7) o
+                 lateral (select o.version from pgfs_data.log_{direction}($1, lower(stretch), upper(stretch) - 1) o
+                          where {_WANTED.format(or_its_edit=_OR_ITS_EDIT * wanted.expand)} limit $7) o
             order by stretch {order}, o.version {order} limit $7)
     """
 
@@ -116,8 +111,7 @@ def _at_path(wanted: LogSelection) -> str:
             select o.version
             from (select version from ({_AT_PATH}) found where version <@ (select {_WINDOW})
                   order by version {"asc" if wanted.oldest_first else "desc"} offset 0) found,
-                 lateral (select * from pgfs_data.operation o
-                          where o.workspace = $1 and o.version = found.version limit 1) o
+                 pgfs_data.log_at($1, found.version) o
             where {_WANTED.format(or_its_edit=_OR_ITS_EDIT)}
             order by found.version {"asc" if wanted.oldest_first else "desc"} limit $7)
     """

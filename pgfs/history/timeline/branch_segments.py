@@ -43,8 +43,7 @@ class BranchSegments(NamedTuple):
             select o.version, o.at, o.kind, o.actor, o.detail::text, s.base, s.replaced, b.head
             from pgfs_data.branch b
             join pgfs_data.segment s on s.workspace = $1 and s.branch = b.id
-            cross join lateral (select * from pgfs_data.operation
-                                where workspace = $1 and version = pgfs_data.first_version(s.number) limit 1) o
+            cross join pgfs_data.log_at($1, pgfs_data.first_version(s.number)) o
             where b.workspace = $1 and b.id = $2 and b.deleted_at is null order by s.number
             """,
             branch.workspace_id, branch.id,

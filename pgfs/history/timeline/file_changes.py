@@ -17,13 +17,11 @@ _SAMPLES = f"""
     select n, o.kind, o.change, o.path, o.old_path, o.mode, o.version
     from unnest($2::bigint[], $3::bigint[], $4::bigint[], $5::text[], $6::boolean[])
          with ordinality wanted(first, last, step, actor, is_burst, n),
-         lateral ((select * from pgfs_data.operation
-                   where step = wanted.step and workspace = $1 and version <@ $7::int8multirange
-                   order by version desc limit {_SAMPLE + 1})
+         lateral ((select * from pgfs_data.log_of_step_backwards($1, wanted.step)
+                   where version <@ $7::int8multirange limit {_SAMPLE + 1})
                   union all
-                  select * from (select * from pgfs_data.operation
-                                 where wanted.step is null and workspace = $1 and version between first and last
-                                 order by version desc limit {_SAMPLE + 1}) recent
+                  select * from (select * from pgfs_data.log_backwards($1, first, last)
+                                 where wanted.step is null limit {_SAMPLE + 1}) recent
                   where not is_burst or recent.step is null and recent.actor is not distinct from wanted.actor) o
     order by n, o.version
 """
@@ -37,8 +35,9 @@ _WIDE_SAMPLES = f"""
                    or (select bool_or(t.changes > 0) from pgfs_data.tally t
                        where t.workspace = $1 and t.first between block << 9 and (block << 9) | 511) is not false
                 order by 1 desc limit $5) wanted,
-               lateral (select kind, change, path, old_path, mode, version from pgfs_data.operation
-                        where workspace = $1 and version between low and low | 511 and version <@ $2 and kind <> 'write'
+               lateral (select kind, change, path, old_path, mode, version
+                        from pgfs_data.log_forwards($1, low, low | 511)
+                        where version <@ $2 and kind <> 'write'
                           and (step = $3 or $3 is null and step is null and actor is not distinct from $4)
                         offset 0) own) o
     where age = 1 or kind not in ('close', 'flush', 'truncate', 'utimes')

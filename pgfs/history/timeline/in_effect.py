@@ -50,9 +50,8 @@ async def judge(line: BranchSegments, events: list[Event]) -> None:
 async def _outcome(line: BranchSegments, since: int) -> _Outcome:
     edits = await line.database.fetch(
         """
-        select version, actor, detail::text from pgfs_data.operation
-        where workspace = $1 and pgfs_data.starts_edit(span) and version >= $2 and version <@ $3::int8multirange
-          and kind in ('revert', 'undo', 'redo')
+        select version, actor, detail::text from pgfs_data.log_edits($1)
+        where version >= $2 and version <@ $3::int8multirange and kind in ('revert', 'undo', 'redo')
         """,
         line.branch.workspace_id, since, line.versions,
     )  # fmt: skip
@@ -133,14 +132,13 @@ async def _used(line: BranchSegments, stretches: list[_Stretch]) -> set[_Stretch
         f"""
         select n from unnest($2::bigint[], $3::bigint[], $4::bigint[], $5::text[])
                       with ordinality wanted(first, last, step, actor, n),
-             lateral ((select from pgfs_data.operation o
-                       where o.step = wanted.step and workspace = $1 and version between first and last
-                         and version <@ $6::int8multirange and {CHANGES_TREE} order by version limit 1)
+             lateral ((select from pgfs_data.log_of_step_forwards($1, wanted.step) o
+                       where version between first and last and version <@ $6::int8multirange and {CHANGES_TREE}
+                       limit 1)
                       union all
-                      (select from pgfs_data.operation o
-                       where wanted.step is null and workspace = $1 and version between first and last
-                         and o.step is null and o.actor is not distinct from wanted.actor and {CHANGES_TREE}
-                       order by version limit 1)) found
+                      (select from pgfs_data.log_forwards($1, first, last) o
+                       where wanted.step is null and o.step is null and o.actor is not distinct from wanted.actor
+                         and {CHANGES_TREE} limit 1)) found
         """,
         line.branch.workspace_id, *list(zip(*stretches, strict=True))[1:], line.versions,
     )  # fmt: skip

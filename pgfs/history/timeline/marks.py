@@ -51,14 +51,13 @@ async def name_reversed(line: BranchSegments, events: list[Event]) -> None:
     rows = await line.database.fetch(
         """
         with recursive chain(start, kind, step, detail) as (
-            select version, kind, null::bigint, detail from pgfs_data.operation
-            where workspace = $1 and version = any($2)
+            select version, kind, null::bigint, detail
+            from unnest($2::bigint[]) wanted, pgfs_data.log_at($1, wanted)
             union all
             select start, o.kind, case when o.span is null and o.version & ((1::bigint << $3) - 1) <> 0 then o.step end,
                    o.detail
-            from chain, pgfs_data.operation o
+            from chain, pgfs_data.log_at($1, (chain.detail ->> 'reverses')::bigint) o
             where chain.kind in ('undo', 'redo')
-              and o.workspace = $1 and o.version = (chain.detail ->> 'reverses')::bigint
         )
         select start, kind, coalesce(step, (detail ->> 'step')::bigint) from chain
         where kind not in ('undo', 'redo') or detail ->> 'step' is not null
@@ -80,10 +79,9 @@ async def of_steps(line: BranchSegments, found: list[Step]) -> list[Event]:
                                                     where parent = member and workspace = $1 offset 0) s
         )
         select root, member, latest.version, latest.at,
-               (select min(version) from pgfs_data.operation where step = member and workspace = $1 and version <@ $3)
-        from family left join lateral (select version, at from pgfs_data.operation
-                                       where step = member and workspace = $1 and version <@ $3::int8multirange
-                                       order by version desc limit 1) latest on true
+               (select version from pgfs_data.log_of_step_forwards($1, member) where version <@ $3 limit 1)
+        from family left join lateral (select version, at from pgfs_data.log_of_step_backwards($1, member)
+                                       where version <@ $3::int8multirange limit 1) latest on true
         """,
         line.branch.workspace_id, [step.step for step in found], line.versions,
     )  # fmt: skip
@@ -119,9 +117,8 @@ async def _savepoints(line: BranchSegments, era: Era, before: datetime | None, l
 async def _edits(line: BranchSegments, era: Era, top: int, actor: str | None, limit: int) -> list[Event]:
     rows = await line.database.fetch(
         """
-        select version, at, kind, actor, span, source, detail::text from pgfs_data.operation
-        where workspace = $1 and pgfs_data.starts_edit(span) and version between $2 and $3
-          and version <@ $4::int8multirange and ($5::text is null or actor = $5)
+        select version, at, kind, actor, span, source, detail::text from pgfs_data.log_edits($1)
+        where version between $2 and $3 and version <@ $4::int8multirange and ($5::text is null or actor = $5)
         order by version desc limit $6
         """,
         line.branch.workspace_id, max(line.versions[0][0], era.versions.start), top, line.versions, actor, limit,
@@ -135,8 +132,7 @@ async def _forks(line: BranchSegments, era: Era, before: datetime | None, limit:
         select o.at, o.actor, s.base, b.name
         from pgfs_data.branch b
         join pgfs_data.segment s on s.workspace = $1 and s.number = b.id
-        cross join lateral (select * from pgfs_data.operation
-                            where workspace = $1 and version = pgfs_data.first_version(b.id) limit 1) o
+        cross join pgfs_data.log_at($1, pgfs_data.first_version(b.id)) o
         where b.workspace = $1 and b.deleted_at is null and s.base <@ $2::int8multirange
           and o.at < coalesce($3::timestamptz, 'infinity')
         order by o.at desc limit $4

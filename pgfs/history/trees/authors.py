@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from pgfs.history.clauses import CHANGES_TREE, IN_VERSIONS
+from pgfs.history.clauses import CHANGES_TREE
 from pgfs.history.edits.work_choice import IS_CHOSEN, WorkChoice
 from pgfs.model import paths
 from pgfs.model.versions import View
@@ -29,7 +29,7 @@ class Authorship(NamedTuple):
 async def among(database: Database, workspace: int, versions: View, choice: WorkChoice) -> Authorship:
     rows = await database.fetch(
         f"select distinct touched, {IS_CHOSEN}, o.old_path is not null"
-        f" from {IN_VERSIONS}, unnest(array[o.path, o.old_path]) touched"
+        f" from pgfs_data.log_in($1, $2) o, unnest(array[o.path, o.old_path]) touched"
         f" where {CHANGES_TREE} and o.span is null and touched is not null",
         workspace, versions, *choice.arguments,
     )  # fmt: skip

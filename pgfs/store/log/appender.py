@@ -40,9 +40,7 @@ async def reclaim(database: Database, branch: Branch, loan: Loan) -> Head:
             branch.workspace_id, branch.id, loan.writer,
         )  # fmt: skip
         version = await _reached(connection, loan)
-        at = await connection.fetchval(
-            "select at from pgfs_data.operation where workspace = $1 and version = $2", branch.workspace_id, version
-        )
+        at = await connection.fetchval("select at from pgfs_data.log_at($1, $2)", branch.workspace_id, version)
     return Head(version, at)
 
 

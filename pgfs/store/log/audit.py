@@ -11,6 +11,7 @@ from pgfs.model.versions import first_version, segment_of, spell
 from pgfs.store.content import ciphers, keyring, slices
 from pgfs.store.content.ciphers import Cipher
 from pgfs.store.log import seals
+from pgfs.store.log.operations import last_path
 from pgfs.store.log.rows import Batch, Rows
 from pgfs.store.log.segments import FIRST_CHAIN
 from pgfs.store.objects import buckets, packs
@@ -252,11 +253,6 @@ class Audit:
                 continue
             if length is None or length < least or digest in self._damaged:
                 self._damaged.discard(digest)
-                path = await connection.fetchval(
-                    "select path from pgfs_data.operation where workspace = $1 and inode = $2 and change is not null"
-                    " order by version desc limit 1",
-                    self._workspace,
-                    inode,
-                )
+                path = await connection.fetchval(f"select {last_path('$2')}", self._workspace, inode)
                 state = "missing" if length is None or digest in self._gone else "damaged"
                 self._report(Problem("chunk", f"Chunk {digest.hex()} is {state}; {path or f'inode {inode}'} used it."))

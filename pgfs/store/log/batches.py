@@ -20,6 +20,7 @@ from pgfs.store.content import keyring
 from pgfs.store.content.batch_content import ChunkedBatch, ContentWriter
 from pgfs.store.content.ciphers import Cipher
 from pgfs.store.log import leases, rows, segments
+from pgfs.store.log.operations import exists, has_committed
 from pgfs.store.log.spool import SpoolReader, last_discarded, time_before
 from pgfs.store.objects.uploads import Uploader
 from pgfs.store.pg.database import Database
@@ -175,10 +176,7 @@ class BatchWriter:
         return accepted
 
     async def _require_continuity(self, head: int) -> None:
-        found = await self._database.value(
-            "select true from pgfs_data.operation where workspace = $1 and version = $2", self._workspace, head
-        )
-        if not found:
+        if not await exists(self._database, self._workspace, head):
             raise self._history_is_missing(head)
 
     async def _checkpoint(self, operations: list[Operation]) -> None:
@@ -194,8 +192,7 @@ class BatchWriter:
         """The swap failed. Continue on a new branch, unless we won it earlier or the other writer changed nothing."""
         base, position, writer = first.version - 1, first.version - 1 - self._shift, self._label.writer
         base_at = as_datetime(time_before(self._spool, position + 1))
-        query = "select pgfs_data.has_version($1, $2, $3)"
-        if not self._shift and not await self._database.value(query, self._workspace, base, base_at):
+        if not self._shift and not await has_committed(self._database, self._workspace, base, base_at):
             raise self._history_is_missing(base)
         root = (await self._trees.attributes(self._view, [ROOT]))[ROOT]
         async with self._database.transaction() as connection:

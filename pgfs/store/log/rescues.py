@@ -24,7 +24,7 @@ async def of_writer(database: Database, workspace: int, writer: UUID) -> Rescued
         from (select * from pgfs_data.batch where writer = $1 order by position desc, last_version desc limit 1) t
         join pgfs_data.segment s on s.workspace = t.workspace and s.number = pgfs_data.segment_of(t.last_version)
         join pgfs_data.branch b on b.workspace = s.workspace and b.id = s.branch
-        join pgfs_data.operation o on o.workspace = t.workspace and o.version = t.last_version
+        cross join pgfs_data.log_at(t.workspace, t.last_version) o
         where t.last_version <> t.position
         """,
         writer,
@@ -34,9 +34,8 @@ async def of_writer(database: Database, workspace: int, writer: UUID) -> Rescued
     name, head, at = last
     row = await database.row(
         "select array(select * from pgfs_data.stamped_inodes($1, $2)),"
-        " array(select distinct pid from pgfs_data.operation"
-        "       where workspace = $1 and version between $3 and $4 and pid is not null)",
-        workspace, ((first := first_version(segment_of(head)) + 1, head),), first, head,
+        " array(select distinct pid from pgfs_data.log_in($1, $2) where pid is not null)",
+        workspace, ((first_version(segment_of(head)) + 1, head),),
     )  # fmt: skip
     assert row
     return Rescued(name, head, at, set(row[0]), set(row[1]))

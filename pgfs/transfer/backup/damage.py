@@ -4,9 +4,10 @@ from collections.abc import Collection
 
 from pgfs.model import paths
 from pgfs.model.backups import DamagedFile
+from pgfs.store.log import operations
 from pgfs.store.pg.database import Database
 
-_FILES = """
+_FILES = f"""
     with used as materialized (
         select b.inode, b.generation, b.block, array_agg(distinct s.chunk) as chunks
         from pgfs_data.block_version b, pgfs_data.slices(b.slices) s
@@ -20,8 +21,7 @@ _FILES = """
                  where a.generation = u.generation and exists (
                      select from pgfs_data.visible_slices($1, u.inode, u.generation, u.block, h.view) s
                      where s.chunk = any (u.chunks))),
-           (select path from pgfs_data.operation where workspace = $1 and inode = u.inode and change is not null
-            order by version desc limit 1)
+           {operations.last_path("u.inode")}
     from used u
 """
 _ATTACHMENTS = """

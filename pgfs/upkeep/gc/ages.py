@@ -29,7 +29,7 @@ _NOTE_AHEAD = """
 """
 _HOURS_AFTER = """
     select distinct pgfs_data.hour_of(at) from (
-        select at from pgfs_data.operation where at > $2 and workspace + 0 = $1
+        select at from pgfs_data.log_since($1, $2)
         union all select unnest(array[created_at, needed_at]) from pgfs_data.savepoint where workspace = $1
         union all select ended_at from pgfs_data.step where workspace = $1
         union all select at from pgfs_data.decision where workspace = $1

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from itertools import groupby
 
 from pgfs.errors import PgfsError
-from pgfs.history.clauses import IN_VERSIONS
 from pgfs.model import paths
 from pgfs.model.progress import Show, unseen
 from pgfs.model.retention import DAY, Collection, Holdings, Retention
@@ -90,7 +89,7 @@ class Collector:
                 connection, plan, [*holdings.versions, *(row[0] for row in replaced)], order.spares_automatic
             )
             report.thinned_until = await connection.fetchval(
-                f"select max(o.at) from {IN_VERSIONS}", workspace, as_view(plan.fresh)
+                "select max(o.at) from pgfs_data.log_in($1, $2) o", workspace, as_view(plan.fresh)
             )
             if not order.dry_run:
                 await planner.record(connection, plan)
@@ -190,8 +189,7 @@ class Collector:
             if row["inode"] in found:
                 found[row["inode"]].blocks.append(row)
         for row in await connection.fetch(
-            "select o.* from unnest($2::bigint[]) wanted, lateral (select * from pgfs_data.operation"
-            " where inode = wanted and workspace = $1 and change is not null offset 0) o order by o.version",
+            "select o.* from unnest($2::bigint[]) wanted, pgfs_data.log_changes_of($1, wanted) o order by o.version",
             self._workspace, list(found),
         ):  # fmt: skip
             found[row["inode"]].changes.append(row)
@@ -280,11 +278,10 @@ class Collector:
                 rows = await connection.fetch(
                     """
                     select o.* from unnest($2::int8multirange) with ordinality s(stretch, n),
-                         lateral (select * from pgfs_data.operation
-                                  where workspace = $1 and version >= lower(stretch) and version < upper(stretch)
-                                    and change is null and span is null
+                         lateral (select * from pgfs_data.log_forwards($1, lower(stretch), upper(stretch) - 1)
+                                  where change is null and span is null
                                     and version <> pgfs_data.first_version(pgfs_data.segment_of(version))
-                                  order by version limit $3) o
+                                  limit $3) o
                     order by n, o.version limit $3
                     """,
                     self._workspace, as_view(some), room,
@@ -301,7 +298,7 @@ class Collector:
         cutoff = self._plan.ages.recent(self._order.retention.journal).sql()
         old = """
             select id from pgfs_data.step s where workspace = $1 and not ended_at <@ (select pgfs_data.recent($2))
-              and (thinned or not exists (select from pgfs_data.operation where step = s.id and workspace = $1))
+              and (thinned or not exists (select from pgfs_data.log_of_step($1, s.id)))
               and not exists (select from pgfs_data.effect
                               where step = s.id and workspace = $1 and inverse is not null and state <> 'undone')
         """

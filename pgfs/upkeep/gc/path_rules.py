@@ -106,9 +106,7 @@ class PathRules:
 
     async def load_moves(self, database: Database, workspace: int) -> None:
         for version, kind, *names in await database.fetch(
-            "select version, kind, old_path, path from pgfs_data.operation"
-            " where workspace = $1 and old_path is not null and mode >> 12 = 4 order by version",
-            workspace,
+            "select version, kind, old_path, path from pgfs_data.log_directory_moves($1) order by version", workspace
         ):
             old, new = map(paths.in_tree, names)
             self._moves[old][new] = version

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
-from pgfs.history.clauses import IN_VERSIONS, SEGMENT_END
+from pgfs.history.clauses import SEGMENT_END
 from pgfs.model import paths
 from pgfs.model.retention import OBJECT_FILES, Retention
 from pgfs.model.versions import View, first_version, segment_of
@@ -22,7 +22,7 @@ from pgfs.util.ranges import Ranges
 
 _STAYS = "(b.deleted_at is null or b.deleted_at <@ (select pgfs_data.recent({})) and b.name !~ {})"
 _IS_RECENT = "o.at >= (select lower(pgfs_data.recent({0}))) and o.at <@ (select pgfs_data.recent({0}))"
-"""The first half is for the index."""
+"""The first half is redundant, but an index on the time can serve it."""
 _PIN_GRACE = 900
 """For so long after the clock has leapt, a pin does not expire by that: its holder has yet to renew it."""
 _FLEETING = Globs([".git/", "*-journal", "*-wal", "*-shm", "*.tmp", "*.swp", "*~"])
@@ -172,7 +172,7 @@ class Planner:
             """
             update pgfs_data.step s set thinned = true
             where workspace = $1 and not thinned and exists (
-                select from pgfs_data.operation where step = s.id and workspace = $1 and version <@ $2::int8multirange)
+                select from pgfs_data.log_of_step($1, s.id) where version <@ $2::int8multirange)
             """,
             workspace, fresh,
         )  # fmt: skip
@@ -190,7 +190,7 @@ class Planner:
             f"select number, base, {SEGMENT_END} from pgfs_data.segment s where workspace = $1", self._workspace
         ):
             plan.bases[number], plan.lasts[number] = base, last
-        query = "select version, version + span from pgfs_data.operation where workspace = $1 and span is not null"
+        query = "select version, version + span from pgfs_data.log_edits($1)"
         plan.edits = sorted((row[0], row[1]) for row in await connection.fetch(query, self._workspace))
         query = "select first, last + 1 from pgfs_data.thinned where workspace = $1 and not partly order by first"
         plan.thinned = Ranges((row[0], row[1]) for row in await connection.fetch(query, self._workspace))
@@ -201,10 +201,10 @@ class Planner:
         for number, replaced, first in await connection.fetch(
             f"""
             select s.number, s.replaced, min(o.version)
-            from pgfs_data.operation o
+            from pgfs_data.log_all($1) o
             join pgfs_data.segment s on s.workspace = $1 and s.number = pgfs_data.segment_of(o.version)
             join pgfs_data.branch b on b.workspace = $1 and b.id = s.branch
-            where o.workspace = $1 and {_IS_RECENT.format("$2")}
+            where {_IS_RECENT.format("$2")}
               and (b.deleted_at is null or b.deleted_at <@ (select pgfs_data.recent($2)))  -- its work is older still
             group by 1, 2
             """,
@@ -227,7 +227,7 @@ class Planner:
         rows = await connection.fetch(
             f"""
             with staying as (select id from pgfs_data.branch b where workspace = $1 and {_STAYS.format("$5", "$6")})
-            select max(o.version) from {IN_VERSIONS}
+            select max(o.version) from pgfs_data.log_in($1, $2) o
             join pgfs_data.segment s on s.workspace = $1 and s.number = pgfs_data.segment_of(o.version)
             where (o.at <@ (select pgfs_data.recent($3) + pgfs_data.recent($4))
                    or s.branch in (select id from staying))
@@ -250,8 +250,8 @@ class Planner:
         ]
         found = []
         for version, at, path, old_path in await connection.fetch(
-            "select version, at, path, old_path from pgfs_data.operation o"
-            f" where workspace = $1 and {_IS_RECENT.format('$2')} and not at <@ (select pgfs_data.recent($3))"
+            "select version, at, path, old_path from pgfs_data.log_all($1) o"
+            f" where {_IS_RECENT.format('$2')} and not at <@ (select pgfs_data.recent($3))"
             " and (change = 'deleted' or kind = 'rename' and replaced is not null)",
             self._workspace, since.sql(), _recent(plan, retention.moments),
         ):  # fmt: skip
@@ -304,7 +304,7 @@ async def add_thinned(connection: Connection, workspace: int, partly: bool, vers
             )
             insert into pgfs_data.thinned
             select $1, $2, j.first, j.last,
-                   coalesce(t.began_at, (select at from pgfs_data.operation where workspace = $1 and version = j.first))
+                   coalesce(t.began_at, (select at from pgfs_data.log_at($1, j.first)))
             from joined j left join touched t on t.first = j.first
             """,
             workspace, partly, as_view(versions),

@@ -9,6 +9,7 @@ from pgfs.history.attachments import Stored
 from pgfs.model.edits import Detail
 from pgfs.model.purges import PURGED_PATH, Remnant
 from pgfs.store.content import slices
+from pgfs.store.log import operations
 from pgfs.store.pg.database import Row
 from pgfs.upkeep.gc import unused_chunks
 from pgfs.upkeep.purge.transaction import PurgeTransaction
@@ -30,15 +31,11 @@ _THEIR_NAMES = """
     order by e.directory, e.name, e.version
 """
 _OPERATIONS = """
-    select * from pgfs_data.operation
-    where workspace = $1 and (inode in (select unnest($2::bigint[])) or replaced in (select unnest($2::bigint[]))
-                              or origin in (select unnest($2::bigint[])))
+    select * from pgfs_data.log_all($1)
+    where inode in (select unnest($2::bigint[])) or replaced in (select unnest($2::bigint[]))
+       or origin in (select unnest($2::bigint[]))
 """
-_LATEST_PATHS = """
-    select distinct (select path from pgfs_data.operation
-                     where inode = wanted and workspace + 0 = $1 and change is not null order by version desc limit 1)
-    from unnest($2::bigint[]) wanted
-"""
+_LATEST_PATHS = f"select distinct {operations.last_path('wanted')} from unnest($2::bigint[]) wanted"
 
 
 async def remove(erasure: PurgeTransaction) -> set[int]:
@@ -90,7 +87,7 @@ async def _without_them(erasure: PurgeTransaction, op: Row) -> dict[str, object]
 
 
 async def _unlog_from_merges(erasure: PurgeTransaction) -> None:
-    query = "select * from pgfs_data.operation where workspace = $1 and span is not null and detail is not null"
+    query = "select * from pgfs_data.log_edits($1) where detail is not null"
     async for page in erasure.pages("rewriting the log", query):
         for row in page:
             old = Detail.decode(row["detail"])

@@ -17,16 +17,14 @@ _LOOSE = re.compile(r"/objects/([0-9a-f]{2})/([0-9a-f]{38}|[0-9a-f]{62})\Z")
 _INDEX_HEADER = 8 + 256 * 4
 
 _GIT_FILES = r"""
-    select distinct on (inode) inode, version, path from pgfs_data.operation
-    where workspace = $1 and change <> 'deleted' and mode >> 12 = 8
+    select distinct on (inode) inode, version, path from pgfs_data.log_all($1)
+    where change <> 'deleted' and mode >> 12 = 8
       and path ~ '/objects/([0-9a-f]{2}/([0-9a-f]{38,62}|tmp_obj_\w+)|pack/([^/]+\.(pack|idx)|tmp_pack_\w+))$'
     order by inode, version desc
 """
 _VERSIONS = """
-    select o.* from unnest($2::bigint[]) gone,
-         lateral (select inode, version, path from pgfs_data.operation
-                  where inode = gone and workspace + 0 = $1 and change is not null and change <> 'deleted'
-                    and mode >> 12 = 8 and size between 1 and $3 offset 0) o
+    select inode, version, path from unnest($2::bigint[]) gone, pgfs_data.log_changes_of($1, gone)
+    where change <> 'deleted' and mode >> 12 = 8 and size between 1 and $3
 """
 _SLICES = """
     select f.n - 1, a.size, block, s.start, s.length, s.skip, s.chunk

@@ -21,11 +21,7 @@ Arrival = tuple[int, int]
 _VERSIONS_PER_QUERY = 500
 
 # It also knows of writes that never had a name, and of trees that gc has thinned.
-_LOGGED = """
-    select distinct inode from pgfs_data.operation
-    where workspace = $1 and mode >> 12 not in (0, 4)
-      and (path || '' = $2 or path || '' ^@ ($2 || '/') or old_path || '' = $2 or old_path || '' ^@ ($2 || '/'))
-"""
+_LOGGED = "select distinct inode from pgfs_data.log_under($1, $2) where mode >> 12 not in (0, 4)"
 _ARRIVALS = """
     select e.version, e.inode from unnest($2::bigint[]) wanted,
          lateral (select * from pgfs_data.entry_version

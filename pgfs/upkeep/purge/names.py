@@ -59,7 +59,7 @@ class _Log:
 
     async def mask(self) -> None:
         erasure, secret = self._erasure, self._secret
-        async for page in erasure.pages("searching the log", "select * from pgfs_data.operation where workspace = $1"):
+        async for page in erasure.pages("searching the log", "select * from pgfs_data.log_all($1)"):
             for row in page:
                 texts = row["path"], row["old_path"], row["actor"], row["process"]
                 if row["detail"] or secret.is_in("\0".join(filter(None, texts)).encode()):
