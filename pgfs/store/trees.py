@@ -15,7 +15,7 @@ from pgfs.model.limits import LAYER_DIRECTORY
 from pgfs.model.operations import ROOT, Attributes
 from pgfs.model.versions import View, first_version, not_in_all, reach_of, segment_of, view_within
 from pgfs.store.content import chunks, keyring, slices
-from pgfs.store.content.disk_cache import STAMP, DiskCache, Offer
+from pgfs.store.content.disk_cache import STAMP, CacheLookup, DiskCache
 from pgfs.store.content.slices import PACKED_BYTES, Slice
 from pgfs.store.pg.database import Database
 
@@ -252,26 +252,26 @@ class Trees:
     async def blocks_of(self, view: View, keys: Sequence[BlockKey]) -> dict[BlockKey, Block]:
         """In one query, unless a block has been overwritten in parts: then most of its chunks may be covered."""
         cache = self._cache
-        offer = Offer(cache, keys) if cache else None
+        cached = CacheLookup(cache, keys) if cache else None
         rows = await self._database.fetch(
-            _BLOCKS_AND_STAMP if offer else _BLOCKS,
+            _BLOCKS_AND_STAMP if cached else _BLOCKS,
             self._workspace, view, *zip(*keys, strict=True), _FEW_LAYERS, _FEW_SLICES * PACKED_BYTES,
-            offer.hashes() if offer else [],
+            cached.hashes() if cached else [],
         )  # fmt: skip
         layers = sorted((tuple(row[:3]) for row in rows if row[1] is not None), key=lambda row: row[1])
         visible = _visible(view, range(len(keys)), layers)
         needed = {part.chunk for parts in visible.values() for part in parts}
         cipher = await keyring.cipher(self._database, self._workspace)
-        found = offer.take(needed, cipher) if offer else {}
+        found = cached.take(needed, cipher) if cached else {}
         stored: dict[bytes, bytes | None] = {row[2]: row[3] for row in rows if row[3] is not None}
         stored |= await self._stored(needed - found.keys() - stored.keys(), view)
         found |= {digest: cipher.decode(digest, stored[digest]) for digest in needed - found.keys()}
-        if cache and offer:
+        if cache and cached:
             stamp = next(row[2] for row in rows if row[0] == _STAMP_ROW)
             await cache.follow(self._database, stamp)
             # Covered chunks too, or the query would send them again.
             named = ((n, part.chunk) for n, version, packed in layers for part in slices.unpack(version, packed))
-            offer.complete(stamp, stored, named)
+            cached.complete(stamp, stored, named)
         return {keys[index]: assemble(parts, found) for index, parts in visible.items()}
 
     async def chunks(self, hashes: set[bytes], view: View | None = None) -> dict[bytes, bytes]:

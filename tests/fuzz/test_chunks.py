@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from pgfs.errors import DamageError
 from pgfs.model.branches import Branch
 from pgfs.store.content.ciphers import Cipher
-from pgfs.store.content.disk_cache import DiskCache, Offer
+from pgfs.store.content.disk_cache import CacheLookup, DiskCache
 from pgfs.store.content.zstandard import zstd
 from pgfs.store.objects import packs
 from tests.support.fuzzing import MSGPACK, bounded, fuzz, mutated, outcome
@@ -31,7 +31,7 @@ def cache(tmp_path, monkeypatch):
 def test_any_entry_of_the_cache(cache, tmp_path, content):
     (tmp_path / "1-2-3").write_bytes(content)
     with bounded(50):
-        found = Offer(cache, [(1, 2, 3)]).take(set(CHUNKS), Cipher())
+        found = CacheLookup(cache, [(1, 2, 3)]).take(set(CHUNKS), Cipher())
     assert found.items() <= CHUNKS.items()
     assert found == CHUNKS or content != whole
 

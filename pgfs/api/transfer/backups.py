@@ -23,8 +23,8 @@ from pgfs.store.pg.hosts import describe
 from pgfs.store.pg.snapshots import Snapshot
 from pgfs.store.private_server.disk_space import on_disk
 from pgfs.transfer.backup import damage, dumper, locations, records
-from pgfs.transfer.backup import loader as loading
 from pgfs.transfer.backup.frames import ANOTHER_COPY, FrameReader, FrameWriter
+from pgfs.transfer.backup.loader import BackupLoader, require_known
 from pgfs.transfer.backup.locations import Source as Source
 from pgfs.upkeep.gc import ages
 from pgfs.util import sizes
@@ -87,8 +87,8 @@ def plan_restore(
         _require_restorable(readers, name)
         if not connection.is_unborn:
             with _blaming_backup(), _snapshot(connection, read_only=False) as snapshot:  # which is not committed
-                connection.call(loading.require_known(snapshot, readers))
-                connection.call(loading.BackupLoader(snapshot).create(readers[-1].header, name, is_scratch=False))
+                connection.call(require_known(snapshot, readers))
+                connection.call(BackupLoader(snapshot).create(readers[-1].header, name, is_scratch=False))
         for reader in readers:
             for page in _pages(reader, "Measuring", progress):
                 estimate.add(content := records.chunks_in(reader.header, page))
@@ -115,16 +115,16 @@ def load(
     _require_restorable(readers, name)
     limit = DiskLimit(connection, "The restore")
     with limit.cleaning_up(), _blaming_backup(), _snapshot(connection, read_only=False) as snapshot:
-        call, loader = connection.call, loading.BackupLoader(snapshot)
-        call(loading.require_known(snapshot, readers))
+        call, loader = connection.call, BackupLoader(snapshot)
+        call(require_known(snapshot, readers))
         call(loader.create(readers[-1].header, name, is_scratch))
         for reader in readers:
             if reader.header.since:
-                call(loader.make_room(reader.header))
+                call(loader.start_increment(reader.header))
             for page in _pages(reader, "Restoring", progress):
                 limit.admit(on_disk(sum(map(len, records.chunks_in(reader.header, page).values()))))
                 call(loader.add(reader.header, page))
-        branch, lacking = call(loader.finish(name)), set(readers[-1].end.lacking)
+        branch, lacking = call(loader.finish(name)), set(readers[-1].trailer.lacking)
         found = call(check.check(snapshot, branch, None, progress, lacking))
         if not found.ok:
             raise DamageError(
@@ -146,8 +146,8 @@ def _require_restorable(readers: Sequence[FrameReader], name: str) -> None:
     names.validate(name, "workspace")
     if since := readers[0].header.since:
         raise PgfsError(
-            f"{readers[0].name} is an increment, and backup {since}, which it follows, is missing.",
-            "give the full backup and every increment, oldest first",
+            f"{readers[0].name} is incremental, and backup {since}, which it follows, is missing.",
+            "give the full backup and every incremental backup, oldest first",
         )
 
 
@@ -173,7 +173,7 @@ def _read_whole(source: Source, progress: Show) -> tuple[records.Header, records
     with locations.reading([source]) as (reader,):
         for _ in _pages(reader, "Verifying the earlier backup", progress):
             continue
-        return reader.header, reader.end
+        return reader.header, reader.trailer
 
 
 def _require_outside(workspace: WorkspaceHandle, destination: Source) -> None:

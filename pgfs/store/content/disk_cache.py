@@ -158,7 +158,7 @@ class DiskCache:
             log.warning("the disk cache failed, so a read went to the server: %s", error)
 
 
-class Offer:
+class CacheLookup:
     """The cached chunks for the blocks of one read."""
 
     def __init__(self, cache: DiskCache, keys: Sequence[BlockKey]) -> None:

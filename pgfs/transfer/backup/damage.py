@@ -1,4 +1,4 @@
-"""Names the files that lack content because chunks are missing or damaged."""
+"""Finds the files that are affected by missing or damaged chunks."""
 
 from collections.abc import Collection
 
@@ -32,7 +32,7 @@ _ATTACHMENTS = """
 
 
 async def users_of(database: Database, workspace: int, chunks: Collection[bytes]) -> dict[DamagedFile, set[bytes]]:
-    """Each with those of the chunks that it needs."""
+    """The files and savepoint attachments that refer to any of the chunks, each with the chunks that it needs."""
     found: dict[DamagedFile, set[bytes]] = {}
     if not chunks:
         return found
@@ -46,7 +46,7 @@ async def users_of(database: Database, workspace: int, chunks: Collection[bytes]
 
 
 def in_order(files: Collection[DamagedFile]) -> list[DamagedFile]:
-    """Present files come first, and stand for their earlier versions too."""
+    """Sorts the files for a report, those in a branch's present tree first. Their old versions are not listed again."""
     present = {file.path for file in files if file.present}
     listed = {file for file in files if file.present or file.savepoint or file.path not in present}
     return sorted(listed, key=lambda file: (not file.present, file.savepoint or "", file.path))

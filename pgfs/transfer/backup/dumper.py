@@ -1,4 +1,4 @@
-"""Reads a workspace out of one snapshot, a page at a time."""
+"""Reads a workspace's rows from one snapshot, a page at a time. For an increment, `earlier` is the previous header."""
 
 import shlex
 import uuid
@@ -24,7 +24,7 @@ _ATTACHMENTS = """
     select sha256(convert_to((a -> 'chunks')::text, 'UTF8')) as id, a -> 'chunks' as chunks
     from pgfs_data.savepoint s, jsonb_array_elements(s.attachments) a where s.workspace = $1
 """
-# What an older row names is in the earlier backups, whatever gc has done since.
+# The chunks that only new rows refer to. A chunk that an older row refers to is in an earlier backup already.
 _NEW_CHUNKS = f"""
     select hash from (
         select s.chunk, b.version <@ $2::int8multirange
@@ -38,6 +38,7 @@ _NEW_CHUNKS = f"""
 
 
 async def describe(snapshot: Snapshot, branch: Branch, earlier: Header | None) -> Header:
+    """Builds the backup's header. Raises if an increment cannot follow `earlier`."""
     number, columns = branch.workspace_id, await tables.catalog(snapshot)
     own = await snapshot.row(f"{tables.selecting('workspace', columns['workspace'])} where id = $1", number)
     facts = await snapshot.row(
@@ -60,30 +61,34 @@ async def describe(snapshot: Snapshot, branch: Branch, earlier: Header | None) -
         [(head, chain) for head, chain in heads], next_segment, purge, attachments,
     )  # fmt: skip
     if earlier and (obstacle := await _obstacle(snapshot, number, header, earlier)):
-        hint = f"take a full one: pgfs -w {shlex.quote(name)} backup FILE"
-        raise PgfsError(f"No increment can follow that backup: {obstacle}.", hint)
+        hint = f"take a full backup: pgfs -w {shlex.quote(name)} backup FILE"
+        raise PgfsError(f"No incremental backup can follow that backup: {obstacle}.", hint)
     return header
 
 
 async def missing_chunks(snapshot: Snapshot, workspace: int, earlier: Header | None) -> set[bytes]:
-    """Those that are named and not stored."""
+    """The chunks that this backup's rows refer to, and that the database does not have."""
     rows = await snapshot.fetch(
         f"select hash from ({_NEW_CHUNKS}) named where not pgfs_data.is_lost(hash)"
         " and (select true from pgfs_data.chunk c where c.workspace = $1 and c.hash = named.hash) is null",
-        workspace, *_news(earlier),
+        workspace, *_new_chunks_arguments(earlier),
     )  # fmt: skip
     return {row[0] for row in rows}
 
 
 def pages(
-    reach: BlockingDatabase,
+    database: BlockingDatabase,
     snapshot: Snapshot,
     workspace: int,
     header: Header,
     earlier: Header | None,
     lacking: set[bytes],
 ) -> Iterator[Rows]:
-    """Chunks in `lacking` are tried even if they are not new. It loses those that are sound, and gains the others."""
+    """Yields the rows of every table in the header. Damaged chunks are left out.
+
+    `lacking` is both input and output. The chunks in it are read even if they are not new, since they may have been
+    repaired. Each chunk that is read is then removed from the set if it is intact, and added if it is not.
+    """
 
     async def start(query: str, *arguments: object) -> Any:
         async with snapshot.connection() as connection:
@@ -95,17 +100,19 @@ def pages(
 
     def chunks() -> Iterator[Mapping[bytes, bytes | None]]:
         which = f"hash in (({_NEW_CHUNKS}) union select unnest($4::bytea[]))" if earlier else "true"
-        arguments = (workspace, *_news(earlier), list(lacking)) if earlier else (workspace,)
+        arguments = (workspace, *_new_chunks_arguments(earlier), list(lacking)) if earlier else (workspace,)
         packed = f"select * from ({packs.ALL_PLACES}) c where {which} order by pack, start"
-        cursor = reach.call(start(packed, *arguments))
-        while rows := reach.call(fetch(cursor, packs.PLACES_PER_READ)):
-            yield reach.call(packs.read(snapshot, workspace, [PackedChunk(*row) for row in rows]))
+        cursor = database.call(start(packed, *arguments))
+        while rows := database.call(fetch(cursor, packs.PLACES_PER_READ)):
+            yield database.call(packs.read(snapshot, workspace, [PackedChunk(*row) for row in rows]))
         unpacked = f"select hash from pgfs_data.chunk where workspace = $1 and pack is null and {which}"
-        cursor = reach.call(start(unpacked, *arguments))
-        reach.call(snapshot.fetch("savepoint chunks"))
-        while rows := reach.call(fetch(cursor, _HASHES_PER_FETCH)):
+        cursor = database.call(start(unpacked, *arguments))
+        database.call(snapshot.fetch("savepoint chunks"))
+        while rows := database.call(fetch(cursor, _HASHES_PER_FETCH)):
             for first in range(0, len(rows), _PAGE_CHUNKS):
-                yield reach.call(_stored(snapshot, workspace, [row[0] for row in rows[first : first + _PAGE_CHUNKS]]))
+                yield database.call(
+                    _stored(snapshot, workspace, [row[0] for row in rows[first : first + _PAGE_CHUNKS]])
+                )
 
     for table in filter(header.tables.__contains__, tables.CARRIED):
         if table == "chunk":
@@ -121,13 +128,13 @@ def pages(
             opening = start(f"{query} and {tables.HISTORY[table]} <@ $2::int8multirange", workspace, _after(earlier))
         else:
             opening = start(query, workspace)
-        cursor = reach.call(opening)
-        while rows := reach.call(fetch(cursor, _HISTORY_PAGE_ROWS if table in tables.HISTORY else _OTHER_PAGE_ROWS)):
+        cursor = database.call(opening)
+        while rows := database.call(fetch(cursor, _HISTORY_PAGE_ROWS if table in tables.HISTORY else _OTHER_PAGE_ROWS)):
             yield Rows(table, rows)
 
 
 async def _stored(snapshot: Snapshot, workspace: int, hashes: list[bytes]) -> dict[bytes, bytes | None]:
-    """None for each that the server cannot read from its disk."""
+    """Reads chunks from their rows. It gives None for each that PostgreSQL finds corrupt, and reads the others."""
     try:
         rows = await snapshot.fetch(
             "select c.* from unnest($2::bytea[]) wanted,"
@@ -149,31 +156,36 @@ def _is_sound(digest: bytes, stored: bytes | None, header: Header) -> bool:
     return stored is not None and ciphers.is_intact(digest, stored, header.is_encrypted)
 
 
-def _news(earlier: Header | None) -> tuple[View, list[bytes]]:
-    """The arguments of _NEW_CHUNKS."""
+def _new_chunks_arguments(earlier: Header | None) -> tuple[View, list[bytes]]:
+    """The values of $2 and $3 in _NEW_CHUNKS."""
     return (_after(earlier), earlier.attachments) if earlier else (((0, _LAST_VERSION),), [])
 
 
 def _after(earlier: Header) -> View:
-    """Only the segment of a branch's head can grow, and segments commit in the order of their numbers."""
+    """The versions that may have been added since the earlier backup.
+
+    Those are the rest of each segment that held a branch's head, and all later segments. No other segment can grow, and
+    segments are committed in the order of their numbers.
+    """
     grown = [(head + 1, first_version(segment_of(head) + 1) - 1) for head, _ in earlier.heads]
     return (*grown, (first_version(earlier.next_segment), _LAST_VERSION))
 
 
 async def _obstacle(snapshot: Snapshot, workspace: int, header: Header, earlier: Header) -> str | None:
+    """The reason why no increment can follow the earlier backup, or None if one can."""
     if (earlier.uuid, earlier.database) != (header.uuid, header.database):
-        return f'it was taken of "{earlier.name}", which is another workspace or in another database'
+        return f'it is a backup of "{earlier.name}", which is another workspace or in another database'
     if earlier.migrations != header.migrations:
         return "the schema has been upgraded since"
     if earlier.purge != header.purge:
-        return "it holds what has been purged since"
+        return "it contains data that has been purged since"
     if await snapshot.value(
         "select true from pgfs_data.batch"
         " where workspace = $1 and digest is null and last_version <@ $2::int8multirange limit 1",
         workspace, _after(earlier),
     ):  # fmt: skip
-        return "gc has thinned history that is newer than it"
-    # A head whose segment is gone was on a deleted branch that gc has erased.
+        return "gc has thinned history that is newer than that backup"
+    # The join skips a head whose segment is gone: that head was on a deleted branch, which gc has erased.
     if header.next_segment < earlier.next_segment or await snapshot.value(
         """
         select true from unnest($2::bigint[], $3::bytea[]) old(head, chain)
@@ -184,5 +196,5 @@ async def _obstacle(snapshot: Snapshot, workspace: int, header: Header, earlier:
         """,
         workspace, *zip(*earlier.heads, strict=True),
     ):  # fmt: skip
-        return "the workspace's history no longer leads through it"
+        return "the workspace's history no longer leads through that backup's last versions"
     return None

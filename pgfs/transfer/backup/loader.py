@@ -14,11 +14,14 @@ from pgfs.transfer.backup.frames import FrameReader
 from pgfs.transfer.backup.records import Header, Rows
 
 _KEYS = {"branch": "id", "segment": "number"}
-"""History rests on these, so a row that gc erased between two backups stays."""
+"""An increment updates the rows of these tables by key. It deletes none, since the restored history refers to them."""
 
 
 async def require_known(snapshot: Snapshot, readers: Sequence[FrameReader]) -> None:
-    """After this, a header's names and types are the catalog's own, and can stand in SQL."""
+    """Raises unless this database has every migration, table and column that the backups name.
+
+    Call it before loading anything. It also makes those names and types safe to put into SQL.
+    """
     known, catalog = {path.stem for path in migrations.available()}, await tables.catalog(snapshot)
     for reader in readers:
         unknown = [f"migration {name}" for name in reader.header.migrations if name not in known]
@@ -30,15 +33,23 @@ async def require_known(snapshot: Snapshot, readers: Sequence[FrameReader]) -> N
 
 
 class BackupLoader:
+    """Restores into one transaction, which the caller commits.
+
+    Call create(), then add() for each page, with start_increment() before each increment, and finally finish().
+    """
+
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
         self._workspace = 0
-        # A mount finds its last batch by the writer alone, and must not find the copy's.
+        # A mount looks its last batch up by its writer's UUID alone, so the restored batches must have another UUID.
         self._writer = uuid.uuid4()
         self._thinned: list[tuple[Header, Rows]] = []
 
     async def create(self, header: Header, name: str, is_scratch: bool) -> None:
-        """Spools and mount points go by the UUID, so only a workspace that moves to another database keeps it."""
+        """Creates the workspace's row. It keeps the original's UUID only when it moves to another database.
+
+        Spools and mount points identify a workspace by its UUID, and must not mistake a copy for the original.
+        """
         if not await self._snapshot.value("select has_table_privilege('pgfs_data.workspace', 'insert')"):
             raise RefusedError(
                 "This role may not make a workspace, as a restore does.", "connect as the database's owner"
@@ -48,7 +59,8 @@ class BackupLoader:
             " and not exists (select from pgfs_data.workspace where uuid = $2)",
             header.database, header.uuid,
         )  # fmt: skip
-        await self._snapshot.fetch("select set_config('pgfs.restoring', 'on', true)")  # its old times are no mistake
+        # Otherwise the backup's old times would be taken for a wrong clock.
+        await self._snapshot.fetch("select set_config('pgfs.restoring', 'on', true)")
         identity = header.uuid if has_moved and not is_scratch else uuid.uuid4()
         columns = header.tables["workspace"]
         self._workspace = await self._snapshot.value(
@@ -58,11 +70,15 @@ class BackupLoader:
         if self._workspace is None:
             raise PgfsError(
                 f'There is a workspace named "{name}" already, so nothing was restored.',
-                f"restore beside it, with --as {names.derive(name)}-restored",
+                f"restore it under another name, with --as {names.derive(name)}-restored",
             )
 
-    async def make_room(self, increment: Header) -> None:
-        """It has the small tables whole. A branch that it lacks was deleted, and another may have its name."""
+    async def start_increment(self, increment: Header) -> None:
+        """Empties the tables that an increment contains in full, and marks all branches as deleted.
+
+        The increment's rows then bring back the branches that still exist. A branch that it lacks was deleted, and
+        another branch may have taken its name.
+        """
         for table in reversed(tables.CARRIED):
             if table in increment.tables and table not in (*tables.HISTORY, *_KEYS, "chunk"):
                 await self._snapshot.fetch(f"delete from pgfs_data.{table} where workspace = $1", self._workspace)
@@ -74,11 +90,13 @@ class BackupLoader:
 
     async def add(self, header: Header, page: Rows) -> None:
         if page.table == "thinned":
-            self._thinned.append((header, page))  # or the triggers would refuse segments that start from those
+            # Inserted last, because the triggers refuse a segment whose base is already marked as thinned.
+            self._thinned.append((header, page))
         else:
             await self._insert(header, page)
 
     async def finish(self, name: str) -> Branch:
+        """Inserts the postponed rows, and rebuilds the checkpoints and tallies, which a backup leaves out."""
         for header, page in self._thinned:
             await self._insert(header, page)
         await self._snapshot.fetch(

@@ -1,4 +1,4 @@
-"""Where backups are written and read."""
+"""Opens the files and streams that backups are written to and read from."""
 
 import contextlib
 import io
@@ -24,9 +24,9 @@ def path_of(source: Source) -> str | None:
 
 @contextlib.contextmanager
 def reading(sources: Sequence[Source]) -> Iterator[list[FrameReader]]:
-    """Reads their headers, and refuses them unless each follows the one before it."""
+    """Opens the backups and reads their headers. Raises unless each follows the one before it."""
     if not sources:
-        raise UsageError("No backup was named.", "give a full backup, and then its increments")
+        raise UsageError("No backup was named.", "give a full backup, and then any incremental backups")
     with contextlib.ExitStack() as held:
         readers = []
         for source in sources:
@@ -45,7 +45,7 @@ def reading(sources: Sequence[Source]) -> Iterator[list[FrameReader]]:
 
 @contextlib.contextmanager
 def writing(destination: Source) -> Iterator[IO[bytes]]:
-    """A file appears whole and on the disk, or not at all."""
+    """Yields the stream to write a backup to. A new file gets its name only once it is complete and synced."""
     try:
         with _opened(Path(destination)) if isinstance(destination, str | os.PathLike) else _given(destination) as file:
             if file.isatty():
@@ -74,7 +74,7 @@ def _opened(path: Path) -> Iterator[IO[bytes]]:
             yield file
         return
     if os.path.lexists(path):
-        raise PgfsError(f"{path_of(path)} exists, and a backup replaces nothing.", "give a new file's name")
+        raise PgfsError(f"{path_of(path)} exists, and a backup never overwrites a file.", "give a new name")
     draft = durable_io.temporary_sibling(path)
     try:
         with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:

@@ -1,4 +1,4 @@
-"""What a backup's frames hold."""
+"""The records in a backup's frames, and their decoding. The fields and tags are a stored format."""
 
 import functools
 from datetime import datetime
@@ -13,34 +13,37 @@ from pgfs.model.backups import DamagedFile
 from pgfs.store.content import ciphers
 
 _MOST_ROWS = 10_000
-"""In one frame. With the other limits here, it keeps a few compressed bytes from unfolding into gigabytes."""
+"""The limit for one frame. Like the other limits here, it keeps a small malicious backup from using gigabytes."""
 _FEW = msgspec.Meta(max_length=500)
 _Hash = Annotated[bytes, msgspec.Meta(min_length=32)]
 NATIVE: dict[str, type] = {"integer": int, "bigint": int, "text": str, "bytea": bytes}
-"""Other types travel as text, which keeps json exactly as it was written."""
+"""The types that MessagePack holds directly. All others are stored as text, which preserves json exactly."""
 
 Columns = Annotated[list[tuple[str, str]], _FEW]
 """Names and PostgreSQL types, in the order of a row's values."""
 
 
 class Header(msgspec.Struct, frozen=True, tag="header"):
+    """The first record. It describes the workspace, and the columns of each table that follows."""
+
     id: UUID
     since: UUID | None
+    """For an increment, the id of the backup that it follows."""
     taken_at: datetime
     migrations: Annotated[list[str], _FEW]
     database: str
     uuid: UUID
     name: str
     workspace: dict[str, Any]
-    """The rest of its row."""
+    """The other columns of the workspace's row."""
     tables: Annotated[dict[str, Columns], _FEW]
     heads: list[tuple[int, _Hash]]
-    """Each branch's version and chain. This and what follows tell the next increment what it can leave out."""
+    """Each branch's version and chain. From this field and the next three, an increment works out what is new."""
     next_segment: int
     purge: bytes | None
     """The chain of the latest seal of a purge."""
     attachments: list[_Hash]
-    """A hash of the list of chunks of each."""
+    """For each attachment of a savepoint, a hash of its list of chunks."""
 
     @property
     def is_encrypted(self) -> bool:
@@ -48,14 +51,18 @@ class Header(msgspec.Struct, frozen=True, tag="header"):
 
 
 class Rows(msgspec.Struct, frozen=True, tag="rows"):
+    """One page of one table's rows."""
+
     table: str
     rows: list[tuple[Any, ...]]
 
 
 class Trailer(msgspec.Struct, frozen=True, tag="end", omit_defaults=True):
+    """The last record. `rows` has the number of rows of each table."""
+
     rows: Annotated[dict[str, int], _FEW]
     lacking: list[_Hash] = []
-    """The chunks that were missing or damaged, also when the backups before it were taken."""
+    """The chunks that were missing or damaged, including those that the earlier backups of the series still lack."""
     damaged: list[DamagedFile] = []
 
 
@@ -73,7 +80,7 @@ _others = msgspec.msgpack.Decoder(_PackedRows | Trailer)
 
 
 def decode_header(packed: bytes) -> Header:
-    """Raises ValueError, or as msgspec does."""
+    """Raises ValueError or one of msgspec's errors if the record is not a valid header."""
     header = _headers.decode(packed)
     kinds = {table: dict(columns) for table, columns in header.tables.items()}
     if (
@@ -92,7 +99,7 @@ def decode_header(packed: bytes) -> Header:
 
 
 def decode_next(header: Header, packed: bytes) -> Rows | Trailer:
-    """Likewise. Each value has its column's type."""
+    """Decodes a record after the header, and checks each value against its column's type. Raises as decode_header()."""
     record: _PackedRows | Trailer = _others.decode(packed)
     if isinstance(record, Trailer):
         return record
@@ -114,6 +121,7 @@ def _value(kind: str) -> Any:
 
 
 def chunks_in(header: Header, page: Rows) -> dict[bytes, bytes]:
+    """The chunks in a page, by hash. It is empty for a page of any other table."""
     if page.table != "chunk":
         return {}
     names = [name for name, _ in header.tables["chunk"]]
@@ -122,7 +130,7 @@ def chunks_in(header: Header, page: Rows) -> dict[bytes, bytes]:
 
 
 def require_sound_chunks(header: Header, page: Rows, where: str, hint: str) -> None:
-    """A backup leaves out one that is damaged, so a restore refuses a whole backup that has one."""
+    """Raises DamageError if a chunk in the page fails its hash. pgfs never writes such a chunk to a backup."""
     if page.table == "chunk":
         names = [name for name, _ in header.tables["chunk"]]
         digest, data = names.index("hash"), names.index("data")

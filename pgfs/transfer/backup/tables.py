@@ -1,4 +1,4 @@
-"""What a backup carries, going by the catalog, and the SQL that moves it."""
+"""Which tables and columns a backup contains, according to the database's catalog, and the SQL to copy their rows."""
 
 from pgfs.store.pg.database import Database
 from pgfs.store.soft_delete import TABLES
@@ -6,24 +6,26 @@ from pgfs.transfer.backup.records import NATIVE, Columns
 
 _LEFT_OUT = ("pin", "supervisor", "checkpoint", "tally")
 CARRIED = tuple(table for table in reversed(TABLES) if table not in _LEFT_OUT)
-"""Each after those that it refers to."""
+"""The tables in a backup. Each comes after the tables that it refers to."""
 HISTORY = {
     "batch": "last_version", "operation": "version", "inode_version": "version", "entry_version": "version",
     "block_version": "version",
 }  # fmt: skip
-"""Those that batches write, and the column that tells which one did."""
+"""The tables that batches append to, each with its version column. An increment has only their new rows."""
 THINNING = ("thinned", "seal")
-"""An increment leaves these out: it adds only to history as the full backup had it."""
+"""The records of gc's thinning. An increment leaves them out, since the earlier backups still have that history."""
 
+# The columns that mean nothing in another database, or that a restore sets itself.
 _LOCAL = {
     "workspace": ("id", "uuid", "name", "wal_timeline"),
     "branch": ("lease_epoch", "lease_holder"),
     "batch": ("writer",),
-    "chunk": ("pack", "start", "size", "length"),  # a backup has the bytes, and no bucket
+    "chunk": ("pack", "start", "size", "length"),  # a backup has each chunk's bytes, and needs no bucket
 }
 
 
 async def catalog(database: Database) -> dict[str, Columns]:
+    """The columns that a backup has of each table."""
     rows = await database.fetch(
         """
         select c.relname::text, a.attname::text, format_type(a.atttypid, null)
@@ -45,7 +47,7 @@ def selecting(table: str, columns: Columns) -> str:
 
 
 def inserting(table: str, columns: Columns, constants: list[str]) -> str:
-    """Takes a value for each constant, and then an array for each column."""
+    """An INSERT whose arguments are a value for each of `constants`, and then an array for each of `columns`."""
     names = [f'"{name}"' for name, _ in columns]
     values = [f"${number}" for number, _ in enumerate(constants, 1)]
     values += [f'"{name}"::{kind}' for name, kind in columns]
@@ -57,4 +59,5 @@ def inserting(table: str, columns: Columns, constants: list[str]) -> str:
 
 
 def _carrier(kind: str) -> str:
+    """The type in which a column's values are sent and stored."""
     return kind if kind in NATIVE else "text"
