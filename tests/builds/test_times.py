@@ -320,3 +320,17 @@ def test_a_rollback_reads_the_index_on_a_machine_without_certificates(machines, 
     saved = (mount / "tracked.txt").stat().st_mtime_ns
     mount.sh("echo other > tracked.txt && pgfs rollback")
     assert (mount / "tracked.txt").stat().st_mtime_ns > saved
+
+
+def test_a_file_that_a_rollback_renewed_as_a_source_keeps_that_time_once_it_counts_as_an_output(pair):
+    """An executable of 1 MiB or more is an output."""
+    pair.ours.sh(f"head -c 2M /dev/zero >program; chmod +x program; {AGE}")
+    as_output = pair.main.savepoint().name
+    pair.ours.sh("chmod -x program")
+    as_source = pair.main.savepoint().name
+    pair.ours.sh("rm program")
+    pair.main.rollback(as_source)
+    renewed_at = times(pair.ours)["program"]
+    pair.ours.sh("mv program away")
+    pair.main.rollback(as_output)
+    assert times(pair.ours)["program"] == renewed_at > LONG_AGO * 10**9

@@ -88,6 +88,7 @@ class MountAndDisk(RuleBasedStateMachine):
         self.ours, self.plain = self.scratch / "mount", self.scratch / "plain"
         self.plain.mkdir(parents=True)
         self.held, self.moments, self.numbers = [], [], itertools.count()
+        self.mounts_left = 2  # mounting is by far the slowest step
         self.inodes = set()
         """Those that were opened in the history that is in effect, whether they still have a name or not."""
         self._mount()
@@ -248,8 +249,10 @@ class MountAndDisk(RuleBasedStateMachine):
             elif os.path.isdir(copied):
                 assert len(history.ls(moment.ref, spelled)) == len(os.listdir(copied)), name
 
+    @precondition(lambda self: self.mounts_left)
     @rule(pick=picks, of_the_past=st.booleans())
     def mount_again(self, pick, of_the_past):
+        self.mounts_left -= 1
         if of_the_past:
             moment, past = self.moments[pick % len(self.moments)], self.scratch / "past"
             self.machine.daemons.append(mounting.mount(past, self.name, at=moment.ref).pid)
@@ -306,11 +309,11 @@ class MountAndDisk(RuleBasedStateMachine):
         self._on_both_descriptors(held, call)
 
 
-@pytest.mark.timeout(300 * LONG)
+@pytest.mark.timeout(900 * LONG)
 @pytest.mark.usefixtures("api")
 def test_a_mount_behaves_like_a_directory_that_is_copied_and_put_back(machine):
     settings = hypothesis.settings(
-        max_examples=4 * LONG,
+        max_examples=60 * LONG,
         stateful_step_count=60,
         deadline=None,
         database=None,

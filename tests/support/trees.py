@@ -53,10 +53,18 @@ def returning(root, then, outputs=(), changed=()):
         entry, is_kept = now[path], path in outputs or "/.git/" in f"{path}/"
         if entry["inode"] in inodes and not is_kept:
             names = [name for name in left if now.get(name, {}).get("inode") == entry["inode"]]
+            if entry.get("size", 0) >= 1 << 20 and int(entry["mode"], 8) & 0o111:
+                # Such a program counts as a build output, and so gets no new time when it moves back. But it keeps the
+                # time that an earlier rollback gave it while it was a source.
+                names += [name for name in left if left[name]["inode"] == entry["inode"]]
             stays = any(left[name]["mtime"] == entry["mtime"] > then[path]["mtime"] for name in names)
             if stays or entry["mtime"] >= entry["ctime"] >= second * NANOSECONDS + rest:
                 now[path] = entry | {"mtime": then[path]["mtime"], "ctime": then[path]["ctime"]}
-    assert now == then
+    wrong = [path for path in sorted(now.keys() | then.keys()) if now.get(path) != then.get(path)]
+    assert not wrong, "".join(
+        f"\n{path}\n  wanted {then.get(path)}\n  before {left.get(path)}\n  after  {now.get(path)}"
+        for path in wrong[:5]
+    )
 
 
 def fsync(path):
