@@ -235,7 +235,7 @@ def test_bad_keys_and_damage_are_told_apart(site, monkeypatch):
     assert new not in [workspace.name for workspace in pgfs.workspaces()]
     assert not (scratch / "m").exists()
     wrong = {"PGFS_KEY": site.wrong.read_text()}
-    assert "The key in PGFS_KEY is not that" in site.machine.refused("-C", site.path, "check", env=wrong)
+    assert "The key in PGFS_KEY is the wrong key" in site.machine.refused("-C", site.path, "check", env=wrong)
 
     with monkeypatch.context() as patch, site.without_key() as workspace:
         patch.setenv("PGFS_KEY", text)
