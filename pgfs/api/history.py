@@ -18,7 +18,6 @@ from pgfs.model.changes import Difference, Rollback
 from pgfs.model.checks import Check
 from pgfs.model.git.patches import Patch
 from pgfs.model.history import Entry
-from pgfs.model.operations import Caller
 from pgfs.model.paths import PathLike, each
 from pgfs.model.progress import Show, unseen
 from pgfs.model.refs import Ref
@@ -111,12 +110,11 @@ class History:
     def preview_rollback(self, ref: str | None) -> Rollback:
         head = self._call(workspaces.head(self._database, self.branch)).version
         plan = self._call(rollback.plan(self._database, self.branch, head, None if ref is None else Ref.here(ref)))
-        plan = self._call(rollback.with_removals(self._database, self.branch, plan))
+        removals = self._call(thinned_files.removals_for(self._database, self.branch, plan.new))
+        plan = msgspec.structs.replace(plan, removals=removals)
         workspace = self.branch.workspace_id
         changes = self._call(thinned_files.changes(self._database, workspace, plan.old, plan.new, plan.removals))
-        effects = self._call(
-            rollback.vet(self._database, self.branch, plan, rollback.RollbackRequest(None, Caller(), False))
-        )
+        effects = self._call(rollback.lasting_effects(self._database, self.branch, plan))
         return msgspec.structs.replace(plan.report(None, effects), changes=changes, dry_run=True)
 
     def check(self, head: str | None = None, *, progress: Show = unseen) -> Check:

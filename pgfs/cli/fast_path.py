@@ -1,4 +1,8 @@
-"""`savepoint` and `rollback`. Their usual forms run without click, which takes longer to import than they take."""
+"""`pgfs savepoint` and `pgfs rollback`. Their usual forms are parsed here, without click.
+
+Importing click takes longer than these commands do. For their other forms, the click commands call the same
+functions below.
+"""
 
 import os
 from collections.abc import Callable
@@ -16,7 +20,7 @@ _OPTIONS = {"-C": "directory", "-w": "workspace", "-m": "message"}
 
 
 def recognise(arguments: list[str]) -> Callable[[], None] | None:
-    """None for all that is not plainly right, which is left to click."""
+    """The command to run, or None if the arguments are anything but a usual form. Then click parses them."""
     values: dict[str, str] = {}
     words: list[str] = []
     as_json = with_processes = False
@@ -87,7 +91,7 @@ def rollback(
     elif done.version is None:
         output.say(f"The tree is at {target} already.")
     else:
-        output.say(f"Rolled back to {target}{_account(done)}.")
+        output.say(f"Rolled back to {target}{_summary_text(done)}.")
         output.say(f"To undo that: {place.command('undo', spell(done.version))}")
     for warning in done.warnings:
         output.note(f"warning: {warning}")
@@ -104,7 +108,7 @@ def rollback(
         process_output.report(done.processes, as_json)
 
 
-def _account(done: Rollback) -> str:
+def _summary_text(done: Rollback) -> str:
     if not (summary := done.summary):
         return ""
     saved = f", saved {age((datetime.now(UTC) - summary.saved_at).total_seconds())} ago" if summary.saved_at else ""

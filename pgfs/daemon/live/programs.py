@@ -81,8 +81,8 @@ class ProgramGuard:
         found += await self._ask_siblings(asked, list[tuple[int, Program]])
         doomed = set[int]()
         if found and request.rollback_to:
-            order = rollback.RollbackRequest(
-                request.rollback_to[0], request.caller, not self._may_stop_others(request.caller)
+            order = rollback.RollbackRequest.under_policy(
+                self._state.guard.policy, request.caller, request.rollback_to[0]
             )
             doomed = await self._checkpoints.would_stop(order, *request.rollback_to)
         chosen: dict[int | None, Program] = {}

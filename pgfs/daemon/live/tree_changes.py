@@ -1,10 +1,11 @@
-"""Savepoints, rollbacks and edits under a mount in use. docs/internals/architecture.md gives the order."""
+"""Savepoints, rollbacks and edits on a mount that is in use. docs/internals/architecture.md gives the order."""
 
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any, TypeVar
+from uuid import UUID
 
 import msgspec
 import trio
@@ -19,20 +20,19 @@ from pgfs.daemon.live.purge_invalidation import PurgeInvalidation
 from pgfs.daemon.registry import Record
 from pgfs.errors import DamageError, NoRoomError, PgfsError, UnavailableError
 from pgfs.history import savepoints
-from pgfs.history.builds.new_times import NewTimes
 from pgfs.history.builds.rollback_times import stamps_for
 from pgfs.history.edits import previews, rollback
-from pgfs.history.edits.rollback import summarised
-from pgfs.history.trees.thinned_files import removals_for
+from pgfs.history.edits.rollback import RollbackPlan, RollbackRequest, summarised
+from pgfs.history.edits.rollback_sequence import RollbackSequence
 from pgfs.model.changes import Rollback
 from pgfs.model.clock import as_microseconds
-from pgfs.model.operations import Attributes, Caller
+from pgfs.model.operations import Caller
 from pgfs.model.programs import Holder
-from pgfs.model.refs import Ref
 from pgfs.model.savepoints import Extras, Savepoint
 from pgfs.model.versions import View, advanced, distance, segment_of, tip_of
 from pgfs.store.log import appender
 from pgfs.store.log.batches import AFTER_MISSING_HISTORY
+from pgfs.store.log.operation_clock import ClockReading
 from pgfs.store.pg.database import Database, persist
 from pgfs.store.pg.trio_bridge import Bridge
 from pgfs.store.trees import Trees
@@ -44,14 +44,20 @@ from pgfs.vfs.staleness import Notices
 from pgfs.vfs.swap_plan import Handover, TreeDifference
 
 T = TypeVar("T")
-Vet = Callable[[rollback.RollbackPlan], Awaitable[None]]
+Vet = Callable[[RollbackPlan], Awaitable[None]]
 
 _REHEARSAL_SECONDS = 0.5
-"""By then it is large enough to need the queries of a large one, and small enough to cost little."""
+"""After this long, a bulk deletion is large enough to need a large rollback's queries, but still cheap to examine."""
 _NOTHING_LOST = "pgfs status shows what is queued; none of it is lost"
 
 
 class LiveBranch:
+    """The branch of a writable mount, for the commands that name or replace its whole tree.
+
+    They run one at a time, with the lease. Once the database has committed a change, the caches and the kernel must
+    follow it, even if the command that asked for it has gone.
+    """
+
     def __init__(
         self,
         record: Record,
@@ -96,7 +102,9 @@ class LiveBranch:
             await self.write_back()
             version = self._state.queue.head
             await self._drain_own_branch()
-            await self._require_current(expect, version)
+            if expect is not None:
+                workspace = self._branch.workspace_id
+                await self.query(lambda: previews.require_current(self._database, workspace, expect, version))
             at = datetime.now(UTC)
             return await self.query(
                 lambda: savepoints.create(
@@ -105,54 +113,58 @@ class LiveBranch:
                 "pgfs savepoints shows whether it was made, when the database is back",
             )
 
-    async def _require_current(self, expect: str | None, head: int, source: int | None = None) -> None:
-        if expect is not None:
-            workspace = self._branch.workspace_id
-            await self.query(lambda: previews.require_current(self._database, workspace, expect, head, source))
-
     async def settled_head(self) -> int:
-        """With all that programs have stored, and committed."""
+        """The head, after everything that programs have written is committed, including writes to shared mappings."""
         async with self._holding():
             await self.write_back()
             version = self._state.queue.head
             await self._drain_own_branch()
             return version
 
-    async def automatic_savepoint(self, occasion: savepoints.AutomaticReason, version: int | None) -> str:
-        """Of a version, or of the present."""
+    async def automatic_savepoint(self, reason: savepoints.AutomaticReason, version: int | None) -> str:
+        """Makes sure that the version, by default the head, has a savepoint. Returns its name."""
         async with self._holding():
             await self.write_back()
             tip = version or self._state.queue.head
             await self._drain_own_branch()
             view = await self.query(lambda: self._trees.view(tip))
-            return await self.query(lambda: savepoints.ensure(self._database, self._branch, view, occasion))
+            return await self.query(lambda: savepoints.ensure(self._database, self._branch, view, reason))
 
     async def write_back(self) -> None:
-        """Brings in what programs have stored through shared mappings."""
+        """Queues the writes that programs have made through shared mappings."""
         await self._invalidation.write_back_mapped_pages()
         with contextlib.suppress(OSError):
             await self._state.gate.perform(self._filesystem.finish_versions)
 
-    async def roll_back(self, order: rollback.RollbackRequest, vet: Vet, owner: trio.Nursery) -> Rollback:
-        """`vet` may refuse it by raising. No file can be opened or written from then on."""
-        return await self._outlasting_doubt(lambda: self._roll_back(order, vet), "rollback", owner)
+    async def roll_back(self, request: RollbackRequest, vet: Vet, owner: trio.Nursery) -> Rollback:
+        """`vet` may refuse the plan by raising. It runs with the gate closed, so programs cannot interfere."""
+        return await self._detached_if_in_doubt(lambda: self._roll_back(request, vet), "rollback", owner)
 
     async def rehearse_rollback(self, version: int) -> None:
-        """For a bulk deletion that has just begun. Planning the queries takes longer than the rollback itself."""
-        await self._invalidation.notifier.look_up([b"/"])  # which starts it
+        """Runs a rollback's read-only queries when a bulk deletion begins, since a rollback is likely to follow.
+
+        PostgreSQL takes longer to plan them for the first time than the rollback itself takes.
+        """
+        await self._invalidation.notifier.look_up([b"/"])  # starts the notifier process
         await trio.sleep(_REHEARSAL_SECONDS)
         old, database = self._state.loader.view, self._database
         if segment_of(tip_of(old)) == segment_of(version) and version < tip_of(old):
-            plan = rollback.RollbackPlan("", old, advanced(old, version))
+            plan = RollbackPlan("", old, advanced(old, version))
             await self._bridge.run(stamps_for(database, self._branch, old, plan.new))
             await self._bridge.run(summarised(database, self._branch, plan.report()))
 
     async def lend(self, client: Client, owner: trio.Nursery, purges: PurgeInvalidation | None) -> list[Holder]:
-        """`forgetting` is for a purge, which changes history without moving the head."""
-        return await self._outlasting_doubt(lambda: self._lend(client, purges), "change", owner)
+        """Lets the client append to the branch while writes wait, then shows what it appended.
 
-    async def _outlasting_doubt(self, change: Callable[[], Awaitable[T]], noun: str, owner: trio.Nursery) -> T:
-        """A change whose commit is in doubt must carry on until the database says, but its caller need not."""
+        `purges` is given for a purge, which changes history without moving the head.
+        """
+        return await self._detached_if_in_doubt(lambda: self._lend(client, purges), "change", owner)
+
+    async def _detached_if_in_doubt(self, change: Callable[[], Awaitable[T]], noun: str, owner: trio.Nursery) -> T:
+        """Runs the change in `owner`, and stops waiting for it if the database does not answer its commit.
+
+        The change itself goes on until the database tells whether it was committed.
+        """
         answered = trio.Event()
         outcome: list[T | Exception] = []
 
@@ -234,63 +246,27 @@ class LiveBranch:
         return swap.swap(self._filesystem, difference, handover, at, True), handover
 
     def _known_if_fewer(self, operations: int) -> list[int] | None:
+        """The inodes that the kernel knows, if comparing those is less work than reading the operations."""
         known = self._state.known.by_inode
         return list(known) if len(known) < operations else None
 
-    async def _roll_back(self, order: rollback.RollbackRequest, vet: Vet) -> Rollback:
-        state = self._state
+    async def _roll_back(self, request: RollbackRequest, vet: Vet) -> Rollback:
+        sequence = _LiveRollback(self, request, vet)
         async with self._holding():
-            # All that can fail is tried before any request is held up.
             await self._drain_own_branch()
-            text, new = await self.query(lambda: self._target(order.ref))
-            removals = await self.query(lambda: removals_for(self._database, self._branch, new))
-            await self.write_back()
-            with self._lease_loop.swapping(), state.queue.held():  # readers go on, and no write comes before the gate
-                await self._drain_own_branch()
-                stamps = await self.query(lambda: stamps_for(self._database, self._branch, state.loader.view, new))
-            with self._lease_loop.swapping(), state.gate.closed():
-                await self._drain_own_branch()
-                plan = rollback.RollbackPlan(text, state.loader.view, new, removals)
-                await self._require_current(order.expect, tip_of(plan.old), tip_of(new))
-                effects = []
-                if order.only_own or order.may_have_effects:
-                    effects = await self.query(lambda: rollback.vet(self._database, self._branch, plan, order))
-                if not plan.distance:
-                    return plan.report(None, effects)
-                await vet(plan)
-                notices, handover = await self._swap(plan, order.caller, stamps)
-                report = plan.report(state.queue.head, effects)
-                await self._write_again(handover.kept)
-            await self._invalidation.tell(notices)
-            report = msgspec.structs.replace(report, open_for_writing=await self._holders(notices, handover))
-        await trio.sleep(stamps.seconds_ahead())
+            report = await sequence.run()
+            if sequence.swapped:
+                notices, handover = sequence.swapped
+                await self._invalidation.tell(notices)
+                report = msgspec.structs.replace(report, open_for_writing=await self._holders(notices, handover))
+        await trio.sleep(sequence.seconds_to_wait())
         return report
 
-    async def _target(self, ref: Ref | None) -> tuple[str, View]:
-        text, version = await rollback.target(self._database, self._branch, ref)
-        return text, await self._trees.view(version)
-
-    async def _swap(self, plan: rollback.RollbackPlan, caller: Caller, stamps: NewTimes) -> tuple[Notices, Handover]:
-        async def commit() -> tuple[View, int, dict[int, Attributes]]:
-            dated, states, writer = self._state.queue.stamp(), stamps.states(), self._commits.writer.id
-            head = await self._until_certain(
-                _settle(lambda: rollback.commit(self._database, self._branch, writer, plan, caller, dated, states))
-            )
-            return (*plan.new, (head, head)), dated.at, states
-
-        if plan.removals.entries:  # its tree is not the target's, and cannot be read before it is stored
-            new, at, _ = await commit()
-            return await self._swap_to_committed(new, at)
-        among = self._known_if_fewer(plan.distance)
-        changes = await self.query(lambda: self._trees.changes(plan.old, plan.new, among))
-        difference = TreeDifference(plan.old, plan.new, changes, among)
-        handover = await self.bounded(lambda: self._planner.plan(difference, is_own=True))
-        new, at, states = await commit()
-        difference = difference._replace(new=new, changes=rollback.with_states(changes, states))
-        return swap.swap(self._filesystem, difference, handover, at, True), handover
-
     async def _write_again(self, kept: dict[int, bytes]) -> None:
-        """Call before any request can come between. The swap has happened, so a failure here is not its own."""
+        """Writes the content in Handover.kept back into its open files. Call this before any other request can run.
+
+        A failure is ignored, since the swap has happened and must not be reported as failed.
+        """
         files, numbers = self._filesystem.files, {h.inode: n for n, h in self._state.handles.items() if h.can_write}
         for inode in kept.keys() & numbers.keys():
             with contextlib.suppress(UnavailableError):
@@ -304,7 +280,7 @@ class LiveBranch:
 
     @contextlib.asynccontextmanager
     async def _holding(self) -> AsyncIterator[None]:
-        """With the lease, and so with all that other mounts had queued."""
+        """Takes the turn and the lease. Once this mount has the lease, other mounts have committed their queues."""
         queue = self._state.queue
         async with self.taking_turn():
             await self.bounded(queue.lease.wait)
@@ -315,7 +291,7 @@ class LiveBranch:
 
     @contextlib.asynccontextmanager
     async def taking_turn(self) -> AsyncIterator[None]:
-        """A rollback that is in doubt keeps its turn for as long as the database is away."""
+        """The wait is bounded, since a rollback whose commit is in doubt keeps the turn while the database is down."""
         await self.bounded(self._turn.acquire)
         try:
             yield
@@ -348,8 +324,65 @@ class LiveBranch:
             raise UnavailableError(cause, hint) from None
 
 
-async def _settle(commit: Callable[[], Awaitable[T]]) -> T:
-    """Repeats a commit until its outcome is certain, as that of a first attempt that found no room is."""
+class _LiveRollback(RollbackSequence):
+    """The stages that a mount adds to a rollback. It belongs to LiveBranch, and uses its private members."""
+
+    def __init__(self, live: LiveBranch, request: RollbackRequest, vet: Vet) -> None:
+        super().__init__(live._database, live._branch, request)
+        self._live, self._state, self._vet = live, live._state, vet
+        self.swapped: tuple[Notices, Handover] | None = None
+        """Set once the caches show the new tree. The kernel must then get the notices, with the gate open."""
+
+    async def present(self) -> View:
+        await self._live._drain_own_branch()
+        return self._state.loader.view
+
+    def writer(self) -> UUID:
+        return self._live._commits.writer.id
+
+    def read_clock(self) -> ClockReading:
+        return self._state.queue.stamp()
+
+    @contextlib.asynccontextmanager
+    async def holding_writes(self) -> AsyncIterator[None]:
+        await self._live.write_back()  # first, since the kernel's write-back would itself be held
+        with self._live._lease_loop.swapping(), self._state.queue.held():
+            yield
+
+    @contextlib.asynccontextmanager
+    async def holding_all_requests(self) -> AsyncIterator[None]:
+        with self._live._lease_loop.swapping(), self._state.gate.closed():
+            yield
+
+    async def apply(self, plan: RollbackPlan) -> int:
+        await self._vet(plan)
+        self.swapped = _, handover = await self._commit_and_swap(plan)
+        head = self._state.queue.head
+        await self._live._write_again(handover.kept)
+        return head
+
+    async def _commit_and_swap(self, plan: RollbackPlan) -> tuple[Notices, Handover]:
+        live = self._live
+        if plan.removals.entries:  # the new tree then differs from the target, and can be read only after the commit
+            head, at, _ = await self.commit(plan)
+            return await live._swap_to_committed((*plan.new, (head, head)), at)
+        among = live._known_if_fewer(plan.distance)
+        changes = await self.query(lambda: live._trees.changes(plan.old, plan.new, among))
+        difference = TreeDifference(plan.old, plan.new, changes, among)
+        handover = await live.bounded(lambda: live._planner.plan(difference, is_own=True))
+        head, at, states = await self.commit(plan)
+        difference = difference._replace(new=(*plan.new, (head, head)), changes=rollback.with_states(changes, states))
+        return swap.swap(live._filesystem, difference, handover, at, True), handover
+
+    async def query(self, work: Callable[[], Awaitable[T]]) -> T:
+        return await self._live.query(work)
+
+    async def write(self, work: Callable[[], Awaitable[T]]) -> T:
+        return await self._live._until_certain(_commit_for_certain(work))
+
+
+async def _commit_for_certain(commit: Callable[[], Awaitable[T]]) -> T:
+    """Repeats a commit until the database answers. A first attempt that finds the disk full has surely failed."""
     try:
         return await commit()
     except NoRoomError:

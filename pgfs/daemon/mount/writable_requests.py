@@ -16,7 +16,7 @@ from pgfs.daemon.sandbox.checkpoint_restore import CheckpointRestore
 from pgfs.daemon.sandbox.manager import Sandbox
 from pgfs.daemon.space.gc_schedule import GcSchedule
 from pgfs.daemon.steps.step_service import StepService
-from pgfs.errors import DamageError, PgfsError
+from pgfs.errors import DamageError
 from pgfs.history.edits import rollback
 from pgfs.history.edits.rollback import summarised
 from pgfs.model.changes import Rollback
@@ -96,16 +96,14 @@ class WritableRequests:
 
     async def _roll_back(self, request: protocol.RollBack) -> Rollback:
         core = self._core
-        only_own = not core.state.guard.policy.allows(request.caller, "take-back-others")
-        order = rollback.RollbackRequest(
-            request.ref, request.caller, only_own, self._steps.running.has_effects, request.expect
+        order = rollback.RollbackRequest.under_policy(
+            core.state.guard.policy, request.caller, request.ref, request.expect, self._steps.running.has_effects
         )
         report = await self._programs.roll_back(order, request.programs, core.background)
         await self._announce_change()
-        if report.version and not request.ref:
-            with contextlib.suppress(PgfsError):  # the rollback has happened, even if its changes cannot be counted
-                return await core.queries.query(lambda: summarised(core.database, core.record.branch, report))
-        return report
+        return await rollback.add_summary(
+            order, report, lambda: core.queries.query(lambda: summarised(core.database, core.record.branch, report))
+        )
 
     async def _announce_change(self) -> None:
         """When the command returns, file watchers have their events and this machine's other mounts show the change."""

@@ -1,9 +1,11 @@
-"""Rollback in the database: one segment, however much it takes back.
+"""The parts of a rollback: its request, its plan, its commit and its summary. rollback_sequence.py runs them in order.
 
-Says what a bare rollback took back, for someone who may not know which savepoint was the latest.
+The commit adds one segment that continues from the target, so its cost does not grow with how much it takes back.
 """
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Self
 from uuid import UUID
 
 import msgspec
@@ -12,12 +14,13 @@ from msgspec.structs import replace
 from pgfs.errors import PgfsError
 from pgfs.history import refs, savepoints
 from pgfs.history.clauses import CHANGES_TREE
-from pgfs.history.journal import effects, rights
+from pgfs.history.journal import effects
 from pgfs.model import previews
 from pgfs.model.branches import Branch
 from pgfs.model.changes import Effect, Rollback, RollbackSummary
 from pgfs.model.left_out import Removals
 from pgfs.model.operations import ROOT, Attributes, Caller, Operation
+from pgfs.model.policy import Policy
 from pgfs.model.refs import Ref
 from pgfs.model.versions import View, count_missing, distance, first_version, missing_from, not_in_all, tip_of
 from pgfs.store.log import segments
@@ -27,15 +30,28 @@ from pgfs.store.trees import InodeChange, Trees
 
 
 class RollbackRequest(msgspec.Struct, frozen=True):
+    """Who asks for a rollback to which ref. Build it with under_policy()."""
+
     ref: Ref | None
     caller: Caller
     only_own: bool
-    """It may take back nobody's work but its caller's."""
-    may_have_effects: bool = True
-    expect: str | None = None
+    """The caller may take back only its own work, and stop only its own processes."""
+    expect: str | None
+    """The token of a dry run. The rollback is refused if the trees have changed since."""
+    may_have_effects: bool
+    """False if the workspace is known to have no effects, which saves a query."""
+
+    @classmethod
+    def under_policy(
+        cls, policy: Policy, caller: Caller, ref: Ref | None, expect: str | None = None, may_have_effects: bool = True
+    ) -> Self:
+        """The one place that decides whose work a caller may roll back."""
+        return cls(ref, caller, not policy.allows(caller, "take-back-others"), expect, may_have_effects)
 
 
 class RollbackPlan(msgspec.Struct, frozen=True):
+    """The present tree (`old`), the target (`new`), and the target's files that gc has thinned and that must go."""
+
     ref: str
     old: View
     new: View
@@ -57,7 +73,7 @@ class RollbackPlan(msgspec.Struct, frozen=True):
 
 
 async def target(database: Database, branch: Branch, ref: Ref | None) -> tuple[str, int]:
-    """A ref's text and version. Without one, the latest savepoint's."""
+    """The ref's text and version. Without a ref, the latest savepoint's name and version."""
     if ref:
         return ref.text, await refs.resolve(database, branch, ref)
     if savepoint := await savepoints.latest(database, branch):
@@ -71,23 +87,13 @@ async def plan(database: Database, branch: Branch, head: int, ref: Ref | None) -
     return RollbackPlan(text, await trees.view(head), await trees.view(version))
 
 
-async def with_removals(database: Database, branch: Branch, plan: RollbackPlan) -> RollbackPlan:
-    from pgfs.history.trees.thinned_files import removals_for  # status needs this module, and not that
-
-    return msgspec.structs.replace(plan, removals=await removals_for(database, branch, plan.new))
-
-
-async def vet(database: Database, branch: Branch, plan: RollbackPlan, order: RollbackRequest) -> list[Effect]:
-    """Refuses what the caller may not do. Returns what the rollback will leave standing outside the tree."""
-    if order.only_own:
-        await rights.require_own_rollback(database, branch, order.caller, plan.old, plan.new)
-    if not order.may_have_effects:
-        return []
+async def lasting_effects(database: Database, branch: Branch, plan: RollbackPlan) -> list[Effect]:
+    """The effects outside the tree, such as a push, of the steps that the rollback takes back. It cannot undo them."""
     return await effects.since(database, branch, tip_of(plan.new), plan.ref, missing_from(plan.old, plan.new))
 
 
 def with_states(changes: Sequence[InodeChange], states: Mapping[int, Attributes]) -> list[InodeChange]:
-    """What differs from a rollback's own tree, given what differs from its target's."""
+    """Adds the inodes that got new times to the changes between the old tree and the target."""
     entries = {change.inode: change.entries for change in changes}
     stamped = [InodeChange(inode, state, entries.get(inode, [])) for inode, state in states.items()]
     return [change for change in changes if change.inode not in states] + stamped
@@ -99,10 +105,10 @@ async def commit(
     writer: UUID,
     plan: RollbackPlan,
     caller: Caller,
-    dated: ClockReading,
+    clock: ClockReading,
     states: Mapping[int, Attributes],
 ) -> int:
-    """`states` are those whose times change. Returns the new head. Safe to repeat when the reply was lost."""
+    """Returns the new head. `states` holds the inodes that get new times. Safe to repeat if the reply was lost."""
     workspace, head = branch.workspace_id, tip_of(plan.old)
     async with database.transaction() as connection:
         ours, *root = await connection.fetchrow(
@@ -112,7 +118,7 @@ async def commit(
         ) or [False]  # fmt: skip
         if ours:
             operation = Operation("rollback", caller, ROOT, b"/", Attributes(*root), tuple(states.items()))
-            dated.apply(operation)
+            clock.apply(operation)
             return await segments.continue_from(
                 connection, workspace, branch.id, tip_of(plan.new), head, plan.removals.add_to(operation), writer
             )
@@ -130,11 +136,24 @@ async def commit(
 
 
 _MOST_COMPARED, _MOST_READ = 500, 5_000
-"""In operations. They bound its cost, as a rollback's own does not grow with what it takes back."""
+"""Numbers of operations. They bound the summary's cost, so that a large rollback stays as fast as a small one."""
+
+
+async def add_summary(
+    request: RollbackRequest, report: Rollback, summarise: Callable[[], Awaitable[Rollback]]
+) -> Rollback:
+    """Only a rollback without a ref gets a summary, since its user may not know which savepoint was the latest.
+
+    `summarise` runs summarised(). Call this after releasing the lease, so that no writer waits for it.
+    """
+    if report.version and not request.ref:
+        with contextlib.suppress(PgfsError):  # the rollback has happened, even if its changes cannot be counted
+            return await summarise()
+    return report
 
 
 async def summarised(database: Database, branch: Branch, report: Rollback) -> Rollback:
-    """Call after the rollback, so that nothing waits for this but its caller."""
+    """The report, with the numbers of steps and paths that the rollback took back."""
     workspace, trees = branch.workspace_id, Trees(database, branch.workspace_id)
     old, new = await trees.view(int(report.before)), await trees.view(int(report.target))
     row = await database.row(
@@ -166,7 +185,7 @@ async def _differing(database: Database, workspace: int, old: View, new: View) -
 
 
 async def _written(database: Database, workspace: int, old: View, new: View) -> int:
-    """By the log alone, and only its first part. A directory counts only if it was moved, and then as one path."""
+    """A lower bound, from the first part of the log. A directory counts only if it was moved, and as one path."""
     count: int = await database.value(
         """
         select count(*) from (select distinct path from (select path, change from pgfs_data.log_in($1, $2) limit $3) o
