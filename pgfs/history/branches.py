@@ -4,7 +4,6 @@ import stat
 import uuid
 
 from pgfs.errors import PgfsError, UsageError
-from pgfs.history.clauses import SEGMENT_END
 from pgfs.history.trees.thinned_files import removals_for
 from pgfs.model import names
 from pgfs.model.branches import Branch, BranchSummary, Fork
@@ -13,6 +12,7 @@ from pgfs.model.operations import ROOT, Caller, Operation
 from pgfs.model.timeline import Merged
 from pgfs.model.versions import first_version
 from pgfs.store.log import operation_clock, segments
+from pgfs.store.log.segments import SEGMENT_END
 from pgfs.store.pg.database import Database
 from pgfs.store.trees import Trees
 

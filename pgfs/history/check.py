@@ -15,7 +15,7 @@ from pgfs.model.operations import ROOT
 from pgfs.model.progress import Show
 from pgfs.model.versions import View, spell, tip_of
 from pgfs.store import workspaces
-from pgfs.store.log.audit import Audit
+from pgfs.store.log.audit import Audit, has_chain
 from pgfs.store.pg.database import Database
 from pgfs.store.pins import Pin
 from pgfs.store.trees import Trees
@@ -56,7 +56,7 @@ async def check(
         with suppress(ThinnedError):  # a branch that was deleted long ago
             async with Pin(database, workspace, tip_of(view)):
                 inodes += await _check_tree(database, other, view, report)
-    if kept and not await _has_passed(database, branch, *kept):
+    if kept and not await has_chain(database, branch, *kept):
         is_thinned = await database.value("select pgfs_data.is_thinned($1, $2)", workspace, kept[0])
         fault = "was thinned by gc, and no longer shows whether it led" if is_thinned else "does not lead"
         report(Problem("log", f"The history of {branch} {fault} through {kept_head}."))
@@ -73,17 +73,6 @@ def _parse_head(text: str) -> tuple[int, bytes]:
             "That is not a head as pgfs check prints it.", "give all of it: the version, a colon and the hash"
         )
     return int(match[1]), bytes.fromhex(match[2])
-
-
-async def _has_passed(database: Database, branch: Branch, version: int, chain: bytes) -> bool:
-    found = await database.value(
-        "select chain from pgfs_data.batch"
-        " where workspace = $1 and last_version = $3 and first_version <@ pgfs_data.timeline($1, $2)",
-        branch.workspace_id,
-        branch.id,
-        version,
-    )
-    return bool(found == chain)
 
 
 async def _check_tree(database: Database, branch: Branch, view: View, report: Callable[[Problem], None]) -> int:
@@ -107,7 +96,7 @@ async def _check_tree(database: Database, branch: Branch, view: View, report: Ca
         except DamageError:
             complain(path, "names an inode that is not stored")
             continue
-        if not await _checkpoint_is_right(database, branch, view, directory):
+        if not await trees.has_true_checkpoint(view, directory):
             complain(path, "has a checkpoint that differs from its entries")
         if nlink != (expected := 2 + sum(stat.S_ISDIR(attributes.mode) for _, _, attributes in entries)):
             complain(path, f"has a link count of {nlink}, not {expected}")
@@ -123,32 +112,6 @@ async def _check_tree(database: Database, branch: Branch, view: View, report: Ca
     for inode, (path, nlink) in linked.items():
         if nlink != names[inode]:
             complain(path, f"has a link count of {nlink}, not {names[inode]}")
-    alive = await database.value(
-        "select array_agg(inode) from (select distinct inode from pgfs_data.inode_version where workspace = $1) stored,"
-        " pgfs_data.inode_at($1, inode, $2) a where a.nlink > 0",
-        branch.workspace_id,
-        view,
-    )
-    for inode in set(alive or ()) - names.keys():
+    for inode in await trees.linked_inodes(view) - names.keys():
         complain(b"Inode %d" % inode, "has links, but no path leads to it")
     return len(names)
-
-
-async def _checkpoint_is_right(database: Database, branch: Branch, view: View, directory: int) -> bool:
-    """Checkpoints are derived, so no digest covers them."""
-    wrong = await database.value(
-        """
-        select array(select (name, inode) from unnest(c.names, c.inodes) kept(name, inode) order by name)
-            <> array(select (name, inode)
-                     from (select distinct on (name) name, inode from pgfs_data.entry_version
-                           where workspace = $1 and directory = $2
-                             and version <= c.version and version <@ $3::int8multirange
-                           order by name, version desc) newest
-                     where inode is not null order by name)
-        from pgfs_data.checkpoint_at($1, $2, $3) c
-        """,
-        branch.workspace_id,
-        directory,
-        view,
-    )
-    return not wrong

@@ -8,8 +8,3 @@ CHANGES_TREE = (
     f"o.kind not in ('close', 'flush') and o.version & {(1 << COUNTER_BITS) - 1} <> 0 and not {SETS_UP_SANDBOX}"
 )
 """So it is no mere mark in the log, nor the start of a segment, nor the setting up of a sandbox."""
-SEGMENT_END = """
-    (select max(last_version) from pgfs_data.batch
-     where workspace = $1 and last_version < pgfs_data.first_version(s.number + 1))
-"""
-"""The last version of segment `s`."""

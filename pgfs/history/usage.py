@@ -8,49 +8,11 @@ $1 is the workspace, $2 the branch, $3 the path with a final slash, $4 the names
 
 from pgfs.model.branches import Branch
 from pgfs.model.disk_usage import Grouping, Usage, UsageRow
+from pgfs.store.log.usage_items import CHUNK_USES, HISTORY_ROWS, LIVE_CHUNK_USES
 from pgfs.store.pg.database import Database
 
 # The planner cannot know the sizes of these intermediate results, and a nested loop over them would be quadratic.
 _SETTINGS = "set local enable_nestloop = off; set local work_mem = '64MB'"
-
-_ROWS = " union all ".join(
-    f"select {inode}, version, null::bytea, pg_column_size(t.*), false, null::text"
-    f" from pgfs_data.{table} t where workspace = $1"
-    for table, inode in (
-        ("operation", "inode"),
-        ("inode_version", "inode"),
-        ("block_version", "inode"),
-        ("entry_version", "coalesce(inode, directory)"),
-    )
-)
-
-# Holes and lost slices match no chunk. An attachment has no inode.
-_USES = """
-    select inode, version + pgfs_data.uint32(plain, at), substring(plain from at + 17 for 32), 0, false, null
-    from (select inode, version, slices || ''::bytea as plain from pgfs_data.block_version where workspace = $1
-          offset 0) b,
-         generate_series(0, octet_length(plain) - 48, 48) at
-    union all
-    select null, s.version, decode(chunk, 'hex'), 0, false, s.actor
-    from pgfs_data.savepoint s, jsonb_array_elements(s.attachments) a, jsonb_array_elements_text(a -> 'chunks') chunk
-    where s.workspace = $1
-"""
-
-# Most files are one slice, which nothing can cover.
-_LIVE_USES = """
-    select b.inode, null, visible.chunk, 0, true, null
-    from (select b.inode, b.generation, b.block,
-                 case when count(*) = 1 and max(octet_length(b.slices)) = 48
-                      then (array_agg(substring(b.slices from 17 for 32)))[1] end as only_chunk
-          from pgfs_data.block_version b
-          join (select distinct inode, generation from tree) t using (inode, generation)
-          where b.workspace = $1 and b.version <@ (select view from head) group by 1, 2, 3) b,
-         lateral (select b.only_chunk where b.only_chunk is not null
-                  union all
-                  select chunk
-                  from pgfs_data.visible_slices($1, b.inode, b.generation, b.block, (select view from head))
-                  where b.only_chunk is null) visible(chunk)
-"""
 
 # An inode is at its paths in the branch's tree, or else where the log last saw it.
 _PLACES = """
@@ -205,7 +167,7 @@ async def within(database: Database, branch: Branch, by: Grouping, path: str, de
     is_scoped, top = path != "/", path.rstrip("/") + "/"
     query = _QUERY.format(
         places=_PLACES if is_scoped or by == "path" else "",
-        items=" union all ".join([_ROWS, _USES, *[_LIVE_USES] * (by == "path")]),
+        items=" union all ".join([HISTORY_ROWS, CHUNK_USES, *[LIVE_CHUNK_USES] * (by == "path")]),
         labelled=_LABELS[by],
         scoped=_WITHIN_PLACES if is_scoped else "table labelled",
         owners=_BRANCH_OWNERS if by == "branch" else "table lot",

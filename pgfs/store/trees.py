@@ -5,7 +5,7 @@ Each query asks `readable` itself, so that gc cannot thin the tree between the q
 
 import stat
 from collections import deque
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from pgfs.errors import DamageError
@@ -142,6 +142,31 @@ class Trees:
         )  # fmt: skip
         return {paths.as_bytes(row[0]): (row[1], Attributes(*row[2:])) for row in rows}
 
+    async def find_siblings(self, view: View, wanted: Collection[bytes]) -> dict[bytes, tuple[int, Attributes]]:
+        """As find_all, but faster for many paths in few directories: it walks to each directory only once."""
+        if not wanted:
+            return {}
+        places = [paths.split(path) for path in wanted]
+        parents = {parent: number for number, parent in enumerate({parent for parent, _ in places}, 1)}
+        rows = await self._database.fetch(
+            """
+            with parents as materialized (
+                select array(select pgfs_data.find($1, path, $2) from unnest($3::text[]) path) as inodes
+            )
+            select w.n - 1, e.inode, a.*
+            from parents, unnest($4::integer[], $5::bytea[]) with ordinality w(parent, name, n),
+                 lateral (select directory from pgfs_data.entry_version  -- most names were never there
+                          where workspace = $1 and directory = inodes[w.parent] and name = w.name limit 1) ever,
+                 lateral (select inode from pgfs_data.entry_at($1, ever.directory, w.name, $2)
+                          where inode is not null offset 0) e,
+                 pgfs_data.inode_at($1, e.inode, $2) a
+            where pgfs_data.readable($1, $2)
+            """,
+            self._workspace, view, [paths.as_text(parent) for parent in parents],
+            [parents[parent] for parent, _ in places], [name for _, name in places],
+        )  # fmt: skip
+        return {b"/".join(places[row[0]]): (row[1], Attributes(*row[2:])) for row in rows}
+
     async def find(self, view: View, path: str) -> int | None:
         query = "select pgfs_data.find($1, $2, $3) where pgfs_data.readable($1, $3)"
         found: int | None = await self._database.value(query, self._workspace, path, view)
@@ -177,6 +202,31 @@ class Trees:
             self._workspace, inodes,
         )  # fmt: skip
         return {row[0] for row in rows}
+
+    async def linked_inodes(self, view: View) -> set[int]:
+        """Every inode with a link count above 0, whether or not a path leads to it."""
+        linked = await self._database.value(
+            "select array_agg(inode) from (select distinct inode from pgfs_data.inode_version where workspace = $1) i,"
+            " pgfs_data.inode_at($1, inode, $2) a where a.nlink > 0",
+            self._workspace, view,
+        )  # fmt: skip
+        return set(linked or ())
+
+    async def has_true_checkpoint(self, view: View, directory: int) -> bool:
+        """Whether the directory's checkpoint, if it has one, matches its entries. No digest covers checkpoints."""
+        return not await self._database.value(
+            """
+            select array(select (name, inode) from unnest(c.names, c.inodes) kept(name, inode) order by name)
+                <> array(select (name, inode)
+                         from (select distinct on (name) name, inode from pgfs_data.entry_version
+                               where workspace = $1 and directory = $2
+                                 and version <= c.version and version <@ $3::int8multirange
+                               order by name, version desc) newest
+                         where inode is not null order by name)
+            from pgfs_data.checkpoint_at($1, $2, $3) c
+            """,
+            self._workspace, directory, view,
+        )  # fmt: skip
 
     async def changes(self, old: View, new: View, among: Sequence[int] | None) -> list[InodeChange]:
         """The inodes that may differ between two views. Give `among` where that is the shorter list."""

@@ -12,6 +12,7 @@ from pgfs.history.trees.nodes import Node, Tree
 from pgfs.model import paths
 from pgfs.model.operations import Attributes
 from pgfs.model.versions import View, count_missing, not_in_all
+from pgfs.store import name_history
 from pgfs.store.content.file_content import FileContent
 
 _MOST_DIFFERING = 1000
@@ -87,18 +88,8 @@ class _EditTimes:
                 places[path] = (directory.inode, name, own.inode)
         if not places:
             return set()
-        rows = await self._database.fetch(
-            """
-            select p.n - 1
-            from unnest($4::bigint[], $5::bytea[], $6::bigint[]) with ordinality p(directory, name, own, n)
-            where exists (select from pgfs_data.entry_version e
-                          where e.workspace = $1 and e.directory = p.directory and e.name = p.name and e.inode <> p.own
-                            and e.version <@ (select pgfs_data.timeline($1, $2) + $3::int8multirange) offset 0)
-            """,
-            self._workspace, draft.branch.id, draft.view, *zip(*places.values(), strict=True),
-        )  # fmt: skip
-        listed = list(places)
-        tops = {listed[row[0]] for row in rows}
+        reused = await name_history.reused(self._database, draft.branch, draft.view, list(places.values()))
+        tops = {path for index, path in enumerate(places) if index in reused}
         return {path for path in named if paths.is_within(path, tops)} if tops else set()
 
     async def _bound(self, outputs: list[ReplacedFile]) -> int | None:

@@ -16,11 +16,11 @@ from pgfs.history.trees.nodes import Node, Tree
 from pgfs.model import paths
 from pgfs.model.limits import LAYER
 from pgfs.model.objects import USUAL_THRESHOLD
-from pgfs.model.operations import Attributes
 from pgfs.model.steps import EDIT_TOOLS
 from pgfs.model.versions import View, tip_of
 from pgfs.store.content.file_content import Buffer, FileContent
 from pgfs.store.pg.database import Database
+from pgfs.store.trees import Trees
 
 Find = Callable[[Collection[bytes]], Awaitable[Tree]]
 """Those of the paths at which the changed tree has something."""
@@ -90,28 +90,8 @@ def is_internal(path: bytes) -> bool:
 
 async def find_stored(database: Database, workspace: int, view: View, wanted: Collection[bytes]) -> Tree:
     """As ChangedSubtrees.find, but it walks to each directory only once."""
-    if not wanted:
-        return {}
-    places = [paths.split(path) for path in wanted]
-    parents = {parent: number for number, parent in enumerate({parent for parent, _ in places}, 1)}
-    rows = await database.fetch(
-        """
-        with parents as materialized (
-            select array(select pgfs_data.find($1, path, $2) from unnest($3::text[]) path) as inodes
-        )
-        select w.n - 1, e.inode, a.*
-        from parents, unnest($4::integer[], $5::bytea[]) with ordinality w(parent, name, n),
-             lateral (select directory from pgfs_data.entry_version  -- most names were never there
-                      where workspace = $1 and directory = inodes[w.parent] and name = w.name limit 1) ever,
-             lateral (select inode from pgfs_data.entry_at($1, ever.directory, w.name, $2)
-                      where inode is not null offset 0) e,
-             pgfs_data.inode_at($1, e.inode, $2) a
-        where pgfs_data.readable($1, $2)
-        """,
-        workspace, view, [paths.as_text(parent) for parent in parents],
-        [parents[parent] for parent, _ in places], [name for _, name in places],
-    )  # fmt: skip
-    return {b"/".join(places[row[0]]): Node(row[1], Attributes(*row[2:]), view) for row in rows}
+    found = await Trees(database, workspace).find_siblings(view, wanted)
+    return {path: Node(inode, attributes, view) for path, (inode, attributes) in found.items()}
 
 
 class BuildOutputs:

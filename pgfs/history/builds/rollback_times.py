@@ -16,92 +16,13 @@ from pgfs.model.branches import Branch
 from pgfs.model.clock import file_time
 from pgfs.model.operations import Attributes
 from pgfs.model.versions import View, count_missing, from_on, last_shared, missing_from, view_within
+from pgfs.store import tree_differences
 from pgfs.store.pg.database import Database
 from pgfs.util.ranges import Ranges
 
 _MOST_COMPARED = 1000
 """Of files that may hold the same bytes. Beyond it they count as changed, which costs at most a needless build."""
 _FEW_OPERATIONS = 1024
-_FIELDS = len(Attributes.__struct_fields__)
-_STAYING = """
-    with staying as materialized (
-        select c.inode, n, o, (n).mode >> 12 = 4 as is_directory
-        from (select i.inode
-              from unnest($5::int8multirange) stretch,
-                   lateral (select last_version from pgfs_data.batch
-                            where workspace = $1 and last_version >= upper(stretch) - 1
-                            order by last_version limit 1) batch,
-                   lateral (select inode from pgfs_data.inode_version
-                            where workspace::bigint = $1 and last_version between lower(stretch) and batch.last_version
-                              and version < upper(stretch) and (nlink > 0 or last_version >= upper(stretch))
-                            offset 0) i
-              union
-              select o.inode from pgfs_data.log_in($1, $5) o
-              where o.change = 'modified' and $5 <> $4::int8multirange) c,
-             lateral (select inode from pgfs_data.inode_version  -- much cheaper than a state that is not there
-                      where workspace = $1 and inode = c.inode and version <@ $3::int8multirange limit 1) in_new,
-             lateral (select inode from pgfs_data.inode_version
-                      where workspace = $1 and inode = in_new.inode and version <@ $2::int8multirange limit 1) shared,
-             lateral (select n from pgfs_data.inode_at($1, shared.inode, $3) n where n.nlink > 0 offset 0) new,
-             lateral (select o from pgfs_data.inode_at($1, shared.inode, $2) o where o.nlink > 0 offset 0) old
-    ), marked as materialized (
-        select s.*, case
-            when is_directory then exists (
-                select from pgfs_data.entry_version e
-                left join pgfs_data.entry_at($1, s.inode, e.name, $2) old on true
-                left join pgfs_data.entry_at($1, s.inode, e.name, $3) new on true
-                where e.workspace::bigint = $1 and e.directory = s.inode and e.version <@ $4
-                  and e.version >= lower($4) and e.version < upper($4)
-                  and old.inode is distinct from new.inode offset 0)
-            else ((n).size, (n).generation) <> ((o).size, (o).generation) or exists (
-                select from pgfs_data.block_version b
-                where b.workspace = $1 and b.inode = s.inode and b.generation = (n).generation
-                  and b.version >= (select first_version from pgfs_data.batch
-                                    where workspace = $1 and last_version >= lower($4) order by last_version limit 1)
-                offset 0)
-        end as may_differ
-        from staying s
-    ), placed as materialized (
-        select m.*, p.* from marked m
-        left join lateral (select * from pgfs_data.places_at($1, m.inode, $3) offset 0) p on true
-        where may_differ or ((n).mtime, (n).mtime_ns) < ((o).mtime, (o).mtime_ns)
-    )
-    select coalesce(parent.path || '/'::bytea || p.name, ''), p.inode, p.may_differ,
-           not p.may_differ and exists (
-               select from pgfs_data.inode_version i
-               where i.workspace = $1 and i.inode = p.inode and i.version <@ $2 and i.version <@ $4
-                 and i.version = pgfs_data.first_version(pgfs_data.segment_of(i.version)) offset 0),
-           (p.n).*, (p.o).*
-    from placed p
-    left join (select directory, (select pgfs_data.paths_at($1, directory, $3) limit 1) as path
-               from (select distinct directory from placed where directory is not null) d offset 0) parent
-        using (directory)
-    where (parent.path is not null or p.inode = 1) and pgfs_data.readable($1, $2) and pgfs_data.readable($1, $3)
-"""
-"""The inodes that both trees have, and whose content or names may differ, or whose time would go back.
-
-$4 is the versions between the trees, and $5 those of them that are worth reading.
-"""
-_ARRIVING = """
-    select d.n - 1, e.name, new.inode, old.inode, a.*, b.*
-    from unnest($5::bigint[]) with ordinality d(inode, n)
-    cross join lateral (
-        select name from (
-            select name, bool_or(inode is not null) as is_named,
-                   sum(bool_and(inode is null)::integer) over (rows unbounded preceding) as removals
-            from pgfs_data.entry_version
-            where workspace::bigint = $1::integer and directory = d.inode and version <@ $4::int8multirange
-              and version >= lower($4) and version < upper($4) and (inode is not null or version <@ $2::int8multirange)
-            group by name) stamped
-        where is_named or removals <= coalesce($6::bigint, removals) offset 0) e
-    cross join lateral (select inode from pgfs_data.entry_at($1, d.inode, e.name, $3)
-                        where inode is not null offset 0) new
-    left join pgfs_data.entry_at($1, d.inode, e.name, $2) old on true
-    cross join pgfs_data.inode_at($1, new.inode, $3) a
-    left join pgfs_data.inode_at($1, old.inode, $2) b on true
-    where new.inode is distinct from old.inode and pgfs_data.readable($1, $2) and pgfs_data.readable($1, $3)
-"""
-"""The names in these directories that come to lead to another inode. $6 bounds those that were only removed."""
 _ONLY_DELETIONS = """
     select t.first & ~511 as low from unnest($2::int8multirange) stretch,
          lateral (select * from pgfs_data.tally
@@ -158,10 +79,9 @@ class _Rollback:
         """All that is yet to be judged, which of that may differ, and what an earlier rollback found to be sources."""
         changes, may_differ, stamped = list[ReplacedFile](), set(), list[ReplacedFile]()
         removals = await self._removals(self._old, self._new) + await self._removals(self._new, self._old)
-        for path, inode, differs, is_stamped, *fields in await self._database.fetch(
-            _STAYING, self._workspace, self._old, self._new, self._between, _without(self._between, removals)
+        for path, inode, differs, is_stamped, new, old in await tree_differences.staying(
+            self._database, self._workspace, self._old, self._new, self._between, _without(self._between, removals)
         ):
-            new, old = Attributes(*fields[:_FIELDS]), Attributes(*fields[_FIELDS:])
             change = ReplacedFile(path, Node(inode, new, self._new), Node(inode, old, self._old))
             (stamped if is_stamped else changes).append(change)
             if differs:
@@ -200,17 +120,13 @@ class _Rollback:
     async def _arriving(self, directories: list[ReplacedFile], most_removals: int | None) -> list[ReplacedFile]:
         if not directories:
             return []
-        rows = await self._database.fetch(
-            _ARRIVING, self._workspace, self._old, self._new, self._between,
+        entries = await tree_differences.arriving(
+            self._database, self._workspace, self._old, self._new, self._between,
             [change.new.inode for change in directories], most_removals,
         )  # fmt: skip
         return [
-            ReplacedFile(
-                directories[index].path + b"/" + name,
-                Node(new, Attributes(*fields[:_FIELDS]), self._new),
-                None if old is None else Node(old, Attributes(*fields[_FIELDS:]), self._old),
-            )
-            for index, name, new, old, *fields in rows
+            ReplacedFile(directories[index].path + b"/" + name, Node(*new, self._new), old and Node(*old, self._old))
+            for index, name, new, old in entries
         ]
 
     async def _add_contested(self, arrivals: MovedSources, directories: list[ReplacedFile]) -> None:

@@ -22,7 +22,7 @@ from pgfs.model.left_out import Removals
 from pgfs.model.operations import ROOT, Attributes, Caller, Operation
 from pgfs.model.policy import Policy
 from pgfs.model.refs import Ref
-from pgfs.model.versions import View, count_missing, distance, first_version, missing_from, not_in_all, tip_of
+from pgfs.model.versions import View, count_missing, distance, missing_from, not_in_all, tip_of
 from pgfs.store.log import segments
 from pgfs.store.log.operation_clock import ClockReading
 from pgfs.store.pg.database import Database
@@ -122,17 +122,10 @@ async def commit(
             return await segments.continue_from(
                 connection, workspace, branch.id, tip_of(plan.new), head, plan.removals.add_to(operation), writer
             )
-        done = await connection.fetchval(
-            """
-            select s.number from pgfs_data.segment s
-            join pgfs_data.batch b on b.workspace = $1 and b.last_version = pgfs_data.first_version(s.number)
-            where s.workspace = $1 and s.branch = $2 and s.replaced = $3 and b.writer = $4
-            """,
-            workspace, branch.id, head, writer,
-        )  # fmt: skip
+        done = await segments.continued_by(connection, workspace, branch.id, head, writer)
     if done is None:
         raise PgfsError(f"Another writer has taken over {branch}, so nothing was rolled back.", "pgfs status")
-    return first_version(done)
+    return done
 
 
 _MOST_COMPARED, _MOST_READ = 500, 5_000

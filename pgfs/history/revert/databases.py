@@ -8,7 +8,8 @@ from typing import NamedTuple
 from pgfs.history.trees.nodes import Contents, Node
 from pgfs.model import database_files
 from pgfs.model.operations import Attributes
-from pgfs.model.versions import View, tip_of
+from pgfs.model.versions import View
+from pgfs.store import name_history
 from pgfs.store.content.file_content import FileContent
 from pgfs.store.pg.database import Database
 from pgfs.store.trees import Trees
@@ -25,28 +26,10 @@ async def find(
     database: Database, workspace: int, directories: Collection[int], start: View, now: View
 ) -> list[FoundDatabase]:
     """Those in these directories that have ever had a side file. Any other is a plain binary file."""
-    rows = await database.fetch(
-        """
-        select distinct d, e.name from unnest($2::bigint[]) d,
-             lateral (select name from pgfs_data.entry_version where workspace = $1 and directory = d
-                        and name like any($3::bytea[]) offset 0) e
-        """,
-        workspace, list(directories), [b"%" + suffix for suffix in database_files.SUFFIXES],
-    )  # fmt: skip
-    if not (places := {(directory, main) for directory, name in rows if (main := database_files.main_of(name))}):
+    names = await name_history.ending_with(database, workspace, directories, database_files.SUFFIXES)
+    if not (places := {(directory, main) for directory, name in names if (main := database_files.main_of(name))}):
         return []
-    rows = await database.fetch(
-        """
-        select p.directory, p.name, suffix, first.inode, last.inode
-        from unnest($2::bigint[], $3::bytea[]) p(directory, name) cross join unnest($4::bytea[]) suffix
-        left join pgfs_data.entry_at($1, p.directory, p.name || suffix, $5) first on true
-        left join lateral (select inode from pgfs_data.entry_version
-                           where workspace = $1 and directory = p.directory and name = p.name || suffix
-                             and inode is not null and version > $7 and version <@ $6::int8multirange
-                           order by version desc limit 1) last on true
-        """,
-        workspace, *zip(*places, strict=True), database_files.files_of(b""), start, now, tip_of(start),
-    )  # fmt: skip
+    rows = await name_history.first_and_last(database, workspace, places, database_files.files_of(b""), start, now)
     trees, contents = Trees(database, workspace), Contents(FileContent(database, workspace))
     at_start = await trees.attributes(start, [row[3] for row in rows if row[3]])
     at_end = await trees.attributes(now, [row[4] or row[3] for row in rows if row[4] or row[3]])

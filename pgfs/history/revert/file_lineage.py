@@ -1,7 +1,6 @@
 """Follows each file and directory through a stretch of the log: through renames, and saves that give it a new inode."""
 
 import stat
-from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
@@ -12,6 +11,7 @@ from pgfs.history.revert.chosen_work import ChosenWork
 from pgfs.model import database_files
 from pgfs.model.operations import ROOT
 from pgfs.model.versions import View, view_within
+from pgfs.store import name_history
 from pgfs.store.pg.database import Database
 
 _NAMING = ["create", "mkdir", "mknod", "symlink", "link", "unlink", "rmdir", "rename", "exchange"]
@@ -110,7 +110,7 @@ class FileLineages:
         start = view_within(work.view, work.first - 1)
         assert start
         lives, events = cls(start), await _events(database, workspace, work)
-        entries = await _entries(database, workspace, work.versions)
+        entries = await name_history.changes_in(database, workspace, work.versions)
         made = {e.inode for e in events if e.kind in _NAMING[:4]}
         named = {e.inode for e in events} | {e.replaced for e in events if e.replaced}
         named |= {directory for changed in entries.values() for directory, _, _ in changed}
@@ -309,21 +309,3 @@ async def _events(database: Database, workspace: int, work: ChosenWork) -> list[
         workspace, work.versions, *work.choice.arguments, tuple(work.reversals), _NAMING, work.choice.includes_late,
     )  # fmt: skip
     return [_Event(*row) for row in rows]
-
-
-async def _entries(
-    database: Database, workspace: int, versions: View
-) -> dict[int, list[tuple[int, bytes, int | None]]]:
-    rows = await database.fetch(
-        """
-        select e.* from pgfs_data.stamped_inodes($1, $2) stamped,
-             lateral (select version, directory, name, inode from pgfs_data.entry_version
-                      where workspace::bigint = $1 and directory = stamped
-                        and version >= lower($2::int8multirange) and version <@ $2::int8multirange offset 0) e
-        """,
-        workspace, versions,
-    )  # fmt: skip
-    found: defaultdict[int, list[tuple[int, bytes, int | None]]] = defaultdict(list)
-    for version, directory, name, inode in rows:
-        found[version].append((directory, name, inode))
-    return found

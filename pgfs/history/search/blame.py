@@ -23,6 +23,7 @@ from pgfs.model.clock import as_microseconds
 from pgfs.model.git.similarity import is_binary
 from pgfs.model.history import BlameLine
 from pgfs.model.versions import View, segment_of, tip_of
+from pgfs.store import file_history
 from pgfs.store.content import slices
 from pgfs.store.content.slices import HOLE, Slice
 from pgfs.store.pg.database import Database, Row
@@ -46,51 +47,10 @@ class Ancestor(NamedTuple):
 
 Ancestry = dict[InodeVersion, list[Ancestor]]
 
-# A file that gets a name succeeds the one that had it. If that left earlier, then only as part of one save:
-# the same actor has just removed it, or moved it to a backup such as f~.
-_HERITAGE = """
-    select named.version, false as is_origin, previous.inode, vacated.version - 1 as tip
-    from pgfs_data.entry_version named
-    cross join lateral (
-        select e.version, e.inode from pgfs_data.entry_version e
-        where e.workspace = $1 and e.directory = named.directory and e.name = named.name
-          and e.version < named.version and e.version <@ v.view order by e.version desc limit 1
-    ) last
-    cross join lateral (select case when last.inode is null then last.version else named.version end) vacated(version)
-    cross join lateral (
-        select e.inode from pgfs_data.entry_version e
-        where e.workspace = $1 and e.directory = named.directory and e.name = named.name
-          and e.version < vacated.version and e.version <@ v.view order by e.version desc limit 1
-    ) previous
-    where named.workspace = $1 and named.inode = heir.inode and named.version <@ v.view
-      and previous.inode <> heir.inode
-      and (last.inode is not null or (
-          select came.actor is not distinct from went.actor and came.at < went.at + interval '1 minute'
-                 and (went.kind = 'unlink' or went.path ^@ went.old_path)
-          from pgfs_data.log_at($1, named.version) came, pgfs_data.log_at($1, last.version) went))
-    union all
-    select made.version, true, made.origin, (select source from pgfs_data.edit_around($1, made.version))
-    from pgfs_data.log_changes_of($1, heir.inode) made
-    where made.origin is not null and made.version <@ v.view
-"""
-
 
 async def ancestry(database: Database, workspace: int, file: InodeVersion) -> Ancestry:
     """Each file comes after all those that it takes from."""
-    rows = await database.fetch(
-        f"""
-        with recursive kin(heir, heir_tip, version, is_origin, inode, tip) as (
-            select 0::bigint, 0::bigint, 0::bigint, false, $2::bigint, $3::bigint
-            union
-            select heir.inode, heir.tip, h.*
-            from kin heir, pgfs_data.view_of($1, heir.tip) v(view), lateral ({_HERITAGE} offset 0) h
-            where h.tip is not null and not pgfs_data.is_thinned($1, h.tip)
-              and h.version > (select coalesce(pgfs_data.horizon($1, heir.inode, v.view), 0))
-        )
-        select * from kin order by version, is_origin
-        """,
-        workspace, *file,
-    )  # fmt: skip
+    rows = await file_history.ancestors(database, workspace, *file)
     found: defaultdict[InodeVersion, list[Ancestor]] = defaultdict(list)
     for heir, heir_tip, version, is_origin, inode, tip in rows:
         found[InodeVersion(heir, heir_tip)].append(Ancestor(version, is_origin, InodeVersion(inode, tip)))
@@ -368,7 +328,7 @@ class _Replay:
 async def _steps(database: Database, workspace: int, kin: Ancestry) -> AsyncIterator[_Step]:
     waiting = iter(kin)
     while some := list(islice(waiting, _FILES_PER_QUERY)):
-        for file, row in zip(some, await _lives(database, workspace, some), strict=True):
+        for file, row in zip(some, await file_history.writes(database, workspace, some, MAX_BYTES), strict=True):
             ordered: list[tuple[int, int, _Step]] = [(h.version, 2, h) for h in kin[file]]
             if row["size"] is not None:
                 ordered += _life(row, file)
@@ -392,31 +352,6 @@ def _life(row: Row, file: InodeVersion) -> Iterator[tuple[int, int, _Step]]:
     # It may still be open, and it may have been emptied without a write since.
     yield file.tip, 3, _BlamePart(row["generation"], MAX_BYTES, Slice(file.tip, 0, 0, 0, HOLE))
     yield file.tip, 4, _Version(WriteId(as_microseconds(row["at"]), row["last"]), row["size"])
-
-
-async def _lives(database: Database, workspace: int, some: list[InodeVersion]) -> list[Row]:
-    return await database.fetch(
-        """
-        select v.view, a.size, a.generation, horizon, was.size as size_then, was.generation as generation_then,
-               (select at from pgfs_data.log_at($1, f.tip)) as at,
-               (select least(i.last_version, f.tip) from pgfs_data.inode_version i
-                where i.workspace = $1 and i.inode = f.inode and i.version <@ v.view
-                order by i.version desc limit 1) as last,
-               array(select (b.generation, b.block, b.version, b.slices) from pgfs_data.block_version b
-                     where b.workspace = $1 and b.inode = f.inode and b.block < $4 and b.version <@ v.view
-                     order by b.version) as blocks,
-               array(select (o.version, o.at, o.size) from pgfs_data.log_changes_of($1, f.inode) o
-                     where o.version <@ v.view) as versions
-        from unnest($2::bigint[], $3::bigint[]) with ordinality f(inode, tip, n)
-        cross join pgfs_data.view_of($1, f.tip) v(view)
-        left join pgfs_data.inode_at($1, f.inode, v.view) a on pgfs_data.kind_of(a.mode) = 'file'
-        cross join pgfs_data.horizon($1, f.inode, v.view) horizon
-        left join pgfs_data.inode_at($1, f.inode, pgfs_data.view_of($1, horizon)) was on true
-        where pgfs_data.readable($1, v.view)
-        order by n
-        """,
-        workspace, *zip(*some, strict=True), MAX_BYTES >> BLOCK_BITS,
-    )  # fmt: skip
 
 
 async def _with_chunks(

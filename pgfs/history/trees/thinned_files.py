@@ -24,6 +24,7 @@ from pgfs.model.git import git_index
 from pgfs.model.left_out import LeftOut, Removals
 from pgfs.model.operations import Caller
 from pgfs.model.versions import View, first_version, segment_of
+from pgfs.store.log import segments
 from pgfs.store.pg.database import Database
 from pgfs.store.trees import Trees
 
@@ -56,13 +57,7 @@ async def at_starts(database: Database, workspace: int, versions: View) -> LeftO
     """What the rollbacks and forks among these versions have left out."""
     left, trees = LeftOut(), Trees(database, workspace)
     starts = [first for first, _ in versions if first == first_version(segment_of(first))]
-    for (base,) in await database.fetch(
-        "select s.base from unnest($2::bigint[]) start"
-        " join pgfs_data.segment s on s.workspace = $1 and s.number = pgfs_data.segment_of(start)"
-        " where exists (select from pgfs_data.inode_version"
-        "               where workspace::bigint = $1 and last_version = start and nlink = 0 offset 0)",
-        workspace, starts,
-    ) if starts else ():  # fmt: skip
+    for base in await segments.bases_with_removals(database, workspace, starts) if starts else ():
         left.add(await of_tree(database, workspace, await trees.view(base)))
     return left
 

@@ -6,6 +6,7 @@ from typing import Any
 from uuid import UUID
 
 from pgfs.errors import DamageError
+from pgfs.model.branches import Branch
 from pgfs.model.checks import Problem
 from pgfs.model.versions import first_version, segment_of, spell
 from pgfs.store.content import ciphers, keyring, slices
@@ -33,6 +34,16 @@ def total_of(rows: Batch, segment: Sequence[int | None]) -> int:
     """What sealing a batch adds to the seal's sum."""
     tables = zip(KEYS, rows, strict=False)
     return sum(seals.total_of(*table) for table in [*tables, ("segment", [(None, *segment)] * bool(segment))])
+
+
+async def has_chain(database: Database, branch: Branch, version: int, chain: bytes) -> bool:
+    """Whether a batch on the branch's timeline ends at this version, with this value of the hash chain."""
+    found = await database.value(
+        "select chain from pgfs_data.batch"
+        " where workspace = $1 and last_version = $3 and first_version <@ pgfs_data.timeline($1, $2)",
+        branch.workspace_id, branch.id, version,
+    )  # fmt: skip
+    return bool(found == chain)
 
 
 def _decrypts(cipher: Cipher, digest: bytes, stored: bytes | None) -> bool:

@@ -5,9 +5,14 @@ from uuid import UUID
 from pgfs.model.operations import Operation
 from pgfs.model.versions import first_version
 from pgfs.store.log import rows
-from pgfs.store.pg.database import Connection
+from pgfs.store.pg.database import Connection, Database
 
 FIRST_CHAIN = bytes(32)
+SEGMENT_END = """
+    (select max(last_version) from pgfs_data.batch
+     where workspace = $1 and last_version < pgfs_data.first_version(s.number + 1))
+"""
+"""An SQL expression for the last version of segment `s` in workspace $1."""
 
 
 async def start_branch(
@@ -32,6 +37,31 @@ async def continue_from(
     number = await _next_number(connection, workspace)
     await _open(connection, workspace, (number, branch, base, head), None, operation, writer, None)
     return first_version(number)
+
+
+async def continued_by(connection: Connection, workspace: int, branch: int, head: int, writer: UUID) -> int | None:
+    """What continue_from() returned, if this writer has committed it for that head. For when the reply was lost."""
+    first: int | None = await connection.fetchval(
+        """
+        select b.last_version from pgfs_data.segment s
+        join pgfs_data.batch b on b.workspace = $1 and b.last_version = pgfs_data.first_version(s.number)
+        where s.workspace = $1 and s.branch = $2 and s.replaced = $3 and b.writer = $4
+        """,
+        workspace, branch, head, writer,
+    )  # fmt: skip
+    return first
+
+
+async def bases_with_removals(database: Database, workspace: int, starts: list[int]) -> list[int]:
+    """Given the first versions of segments, the bases of those that begin by removing thinned files."""
+    rows = await database.fetch(
+        "select s.base from unnest($2::bigint[]) start"
+        " join pgfs_data.segment s on s.workspace = $1 and s.number = pgfs_data.segment_of(start)"
+        " where exists (select from pgfs_data.inode_version"
+        "               where workspace::bigint = $1 and last_version = start and nlink = 0 offset 0)",
+        workspace, starts,
+    )  # fmt: skip
+    return [row[0] for row in rows]
 
 
 async def _next_number(connection: Connection, workspace: int) -> int:

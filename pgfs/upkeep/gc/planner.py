@@ -6,12 +6,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
-from pgfs.history.clauses import SEGMENT_END
 from pgfs.model import paths
 from pgfs.model.retention import OBJECT_FILES, Retention
 from pgfs.model.versions import View, first_version, segment_of
 from pgfs.policy.globs import Globs
 from pgfs.store.log.leases import RESCUE_WINDOW
+from pgfs.store.log.segments import SEGMENT_END
 from pgfs.store.pg.database import Connection, Database, Row
 from pgfs.store.soft_delete import SCRATCH
 from pgfs.upkeep.gc import merge_bases

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection
 
-from pgfs.history.clauses import SEGMENT_END
+from pgfs.store.log.segments import SEGMENT_END
 from pgfs.store.pg.database import Connection, Database
 from pgfs.upkeep import row_rewriter
 

@@ -7,10 +7,10 @@ import stat
 from bisect import bisect_right
 from typing import TypeVar
 
-from pgfs.history.clauses import SEGMENT_END
 from pgfs.model import paths
 from pgfs.model.operations import ROOT
 from pgfs.model.versions import first_version, segment_of
+from pgfs.store.log.segments import SEGMENT_END
 from pgfs.store.pg.database import Row
 from pgfs.upkeep.purge.transaction import PurgeTransaction
 

@@ -1,0 +1,86 @@
+"""The stored history of single files, for blame: which files each came from, and everything that was written to it."""
+
+from collections.abc import Sequence
+
+from pgfs.model.blocks import BLOCK_BITS
+from pgfs.store.pg.database import Database, Row
+
+# A file that gets a name succeeds the one that had it. If that left earlier, then only as part of one save:
+# the same actor has just removed it, or moved it to a backup such as f~.
+_HERITAGE = """
+    select named.version, false as is_origin, previous.inode, vacated.version - 1 as tip
+    from pgfs_data.entry_version named
+    cross join lateral (
+        select e.version, e.inode from pgfs_data.entry_version e
+        where e.workspace = $1 and e.directory = named.directory and e.name = named.name
+          and e.version < named.version and e.version <@ v.view order by e.version desc limit 1
+    ) last
+    cross join lateral (select case when last.inode is null then last.version else named.version end) vacated(version)
+    cross join lateral (
+        select e.inode from pgfs_data.entry_version e
+        where e.workspace = $1 and e.directory = named.directory and e.name = named.name
+          and e.version < vacated.version and e.version <@ v.view order by e.version desc limit 1
+    ) previous
+    where named.workspace = $1 and named.inode = heir.inode and named.version <@ v.view
+      and previous.inode <> heir.inode
+      and (last.inode is not null or (
+          select came.actor is not distinct from went.actor and came.at < went.at + interval '1 minute'
+                 and (went.kind = 'unlink' or went.path ^@ went.old_path)
+          from pgfs_data.log_at($1, named.version) came, pgfs_data.log_at($1, last.version) went))
+    union all
+    select made.version, true, made.origin, (select source from pgfs_data.edit_around($1, made.version))
+    from pgfs_data.log_changes_of($1, heir.inode) made
+    where made.origin is not null and made.version <@ v.view
+"""
+
+
+async def ancestors(database: Database, workspace: int, inode: int, tip: int) -> list[Row]:
+    """The files that an inode replaced, or was merged or restored from, up to version `tip`; and theirs in turn.
+
+    A row has the heir's inode and tip, the version at which it took over, whether an edit made it from the ancestor,
+    and the ancestor's inode and tip. The first row is the given file, with 0 for its heir. Rows are in version order.
+    """
+    return await database.fetch(
+        f"""
+        with recursive kin(heir, heir_tip, version, is_origin, inode, tip) as (
+            select 0::bigint, 0::bigint, 0::bigint, false, $2::bigint, $3::bigint
+            union
+            select heir.inode, heir.tip, h.*
+            from kin heir, pgfs_data.view_of($1, heir.tip) v(view), lateral ({_HERITAGE} offset 0) h
+            where h.tip is not null and not pgfs_data.is_thinned($1, h.tip)
+              and h.version > (select coalesce(pgfs_data.horizon($1, heir.inode, v.view), 0))
+        )
+        select * from kin order by version, is_origin
+        """,
+        workspace, inode, tip,
+    )  # fmt: skip
+
+
+async def writes(database: Database, workspace: int, files: Sequence[tuple[int, int]], most_bytes: int) -> list[Row]:
+    """A row for each (inode, tip), in the same order. `size` is None unless the inode is a regular file at its tip.
+
+    `blocks` has what was written to its first `most_bytes`, and `versions` the operations that finished a version.
+    `horizon` is set if gc has thinned its early history. The columns that end in `_then` describe the file there.
+    """
+    return await database.fetch(
+        """
+        select v.view, a.size, a.generation, horizon, was.size as size_then, was.generation as generation_then,
+               (select at from pgfs_data.log_at($1, f.tip)) as at,
+               (select least(i.last_version, f.tip) from pgfs_data.inode_version i
+                where i.workspace = $1 and i.inode = f.inode and i.version <@ v.view
+                order by i.version desc limit 1) as last,
+               array(select (b.generation, b.block, b.version, b.slices) from pgfs_data.block_version b
+                     where b.workspace = $1 and b.inode = f.inode and b.block < $4 and b.version <@ v.view
+                     order by b.version) as blocks,
+               array(select (o.version, o.at, o.size) from pgfs_data.log_changes_of($1, f.inode) o
+                     where o.version <@ v.view) as versions
+        from unnest($2::bigint[], $3::bigint[]) with ordinality f(inode, tip, n)
+        cross join pgfs_data.view_of($1, f.tip) v(view)
+        left join pgfs_data.inode_at($1, f.inode, v.view) a on pgfs_data.kind_of(a.mode) = 'file'
+        cross join pgfs_data.horizon($1, f.inode, v.view) horizon
+        left join pgfs_data.inode_at($1, f.inode, pgfs_data.view_of($1, horizon)) was on true
+        where pgfs_data.readable($1, v.view)
+        order by n
+        """,
+        workspace, *zip(*files, strict=True), most_bytes >> BLOCK_BITS,
+    )  # fmt: skip
