@@ -42,6 +42,28 @@ if version := os.environ.get("PGFS_TEST_POSTGRES"):
     os.environ["PGFS_PG_BIN"] = str(programs.find("postgres").parent)
 
 
+@pytest.hookimpl(trylast=True)  # after -k and -m have chosen
+def pytest_collection_modifyitems(config, items):
+    """Starts the slow tests first, so that none of them is left to run alone at the end.
+
+    A test counts as slow if it has raised its timeout. xdist gives each worker an equal part of this list, and an
+    idle worker takes over the end of another's part. So each part begins with its share of the slow tests.
+    """
+    if workers := getattr(config, "workerinput", {}).get("workercount"):
+        usual = float(config.getini("timeout"))
+        slow, quick = ([item for item in items if (_timeout(item) > usual) == wanted] for wanted in (True, False))
+        items.clear()
+        for left in range(workers, 0, -1):
+            size, share = (len(slow) + len(quick)) // left, len(slow) // left
+            items += slow[:share] + quick[: size - share]
+            slow, quick = slow[share:], quick[size - share :]
+
+
+def _timeout(node):
+    marker = node.get_closest_marker("timeout")
+    return marker.args[0] if marker else float(node.config.getini("timeout"))
+
+
 def pytest_runtest_setup(item):
     if os.geteuid() and item.get_closest_marker("root"):
         pytest.skip(_NEEDS_ROOT)
@@ -119,8 +141,7 @@ def _machines(request):
             machine.abort()
 
     # A call that hangs in a mount cannot be interrupted, so the test's timeout alone would not end it.
-    marker = request.node.get_closest_marker("timeout")
-    watchdog = threading.Timer((marker.args[0] if marker else float(request.config.getini("timeout"))) - 10, abort)
+    watchdog = threading.Timer(_timeout(request.node) - 10, abort)
     watchdog.start()
     make.scratch = scratch
     yield make
@@ -155,6 +176,7 @@ def stopped_home():
     machine = Machine(scratch / "home", scratch)
     machine.run("server", "start")
     machine.close()
+    (machine.home / "ballast").unlink()  # each copy would write its 256 MiB, whereas pgfs only allocates a new one
     yield machine.home
     shutil.rmtree(scratch)
 

@@ -54,6 +54,7 @@ def user(machines):
     machine = machines(
         PATH=f"{place}/bin:{place}/venv/bin:{os.defpath}", PYTHONPATH="", XDG_CONFIG_HOME=str(place / "config"),
         UV_TOOL_DIR=str(place / "tools"), UV_TOOL_BIN_DIR=str(place / "bin"), UV_PYTHON_DOWNLOADS="never",
+        PYTHONDONTWRITEBYTECODE="",  # uv installs no bytecode, so each command would compile every library again
     )  # fmt: skip
     machine.program, machine.place = ["pgfs"], place
     return machine

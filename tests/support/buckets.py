@@ -1,6 +1,7 @@
 """Fixtures for workspaces with object storage."""
 
-import contextlib
+import atexit
+import functools
 import os
 import random
 import shutil
@@ -46,19 +47,25 @@ def mount_with(machine, folder, *arguments, name="work"):
     return mount
 
 
+@functools.cache
+def _shared_seaweed():
+    """One for all modules, since a new server needs 15 seconds before it accepts writes."""
+    directory = Path(tempfile.mkdtemp(prefix="pgfs-s3-"))
+    atexit.register(shutil.rmtree, directory)
+    atexit.register((server := Seaweed(directory)).close)
+    return server
+
+
 @pytest.fixture(scope="module")
 def seaweed():
-    """Meanwhile no client finds this machine's own AWS settings."""
-    directory = Path(tempfile.mkdtemp(prefix="pgfs-s3-"))
+    """While a module uses it, no client finds this machine's own AWS settings."""
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith("AWS_")]:
             patch.delenv(name)
         for name, value in NO_CREDENTIALS.items():
             patch.setenv(name, value)
         patch.setenv("no_proxy", "127.0.0.1")
-        with contextlib.closing(Seaweed(directory)) as server:
-            yield server
-    shutil.rmtree(directory)
+        yield _shared_seaweed()
 
 
 @pytest.fixture

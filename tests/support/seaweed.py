@@ -22,7 +22,6 @@ from tests.support.harness import wait_until
 KEY, SECRET, READER = "pgfs-test-key", "pgfs-test-secret-0123456789", "pgfs-test-reader"
 CREDENTIALS = {"AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET}
 _PARTS = ("master", "volume", "filer", "s3")
-_LONGEST_LIFE_SECONDS = 3600
 
 
 def _free_ports(count):
@@ -44,7 +43,7 @@ class Seaweed:
         self._sockets = [Path(f"/tmp/seaweedfs-{part}-grpc-{ports[f'{part}.port.grpc']}.sock") for part in _PARTS]
         self.endpoint = f"http://127.0.0.1:{self.port}"
         command = [
-            "timeout", str(_LONGEST_LIFE_SECONDS), programs.find("weed"), "server", f"-dir={directory}",
+            "setpriv", "--pdeathsig=KILL", programs.find("weed"), "server", f"-dir={directory}",
             "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false", "-master.peers=none",
             "-master.volumeSizeLimitMB=4096", "-volume.max=1000", "-volume.preStopSeconds=0", "-volume.minFreeSpace=0",
             "-s3", "-s3.config=s3.json", "-s3.port.iceberg=0",
