@@ -2,7 +2,6 @@
 
 import html
 import re
-import time
 from contextlib import nullcontext
 
 import pytest
@@ -65,6 +64,7 @@ def test_a_step_that_started_the_writer_is_reverted(mount, work, console, redire
     (mount / "a").write_text("one\n")
     stop = mount.machine.scratch / "stop"
     loop = f"for _ in $(seq 999); do sleep 0.1; test -e {stop} && break; date {redirection}"
+    loop += f"; rm {stop}"
     script = f"echo two >a; ({loop}) </dev/null >/dev/null 2>&1 & until test -s dev.log; do sleep 0.1; done"
     mount.run("run", "--actor", "agent", "--", "sh", "-c", script)
     try:
@@ -74,7 +74,7 @@ def test_a_step_that_started_the_writer_is_reverted(mount, work, console, redire
         await_growth(mount / "dev.log")
     finally:
         stop.touch()
-        time.sleep(0.3)
+    wait_until(lambda: not stop.exists())
 
 
 def test_nothing_but_the_growth_of_a_log_is_taken_back_unseen(mount, work, console):

@@ -228,11 +228,12 @@ def test_the_kernel_is_made_to_drop_old_trees(mount, workspace):
     def is_held(number):
         return os.stat(mount / f".pgfs/at/v{version}@{number // FIRST_PAST}/f").st_ino == number
 
-    with paths[0].open() as held:
+    with paths[0].open() as held, paths[2].open() as later:
         numbers = [path.stat().st_ino for path in paths]
         assert len(set(numbers)) == len(paths)
         assert paths[-1].stat().st_ino == numbers[-1]
-        time.sleep(0.5)  # looking earlier would name the tree again
+        # Looking at a tree would keep it. So watch the next one, which is renamed since it cannot be dropped.
+        wait_until(lambda: f"/v{version}@" in os.readlink(f"/proc/self/fd/{later.fileno()}"))
         assert not is_held(numbers[1])
         assert is_held(numbers[0])
         assert held.read() == "kept"

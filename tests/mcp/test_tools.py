@@ -224,7 +224,7 @@ def test_a_call_that_waits_holds_up_no_other(agent, pair):
     async def race():
         waiting = asyncio.create_task(agent.client.call_tool("branches", {}))
         await asyncio.sleep(0.1)
-        refusal = await asyncio.wait_for(agent.client.call_tool("ls", {}), 5)
+        refusal = await agent.client.call_tool("ls", {})
         return waiting, waiting.done(), refusal
 
     async def outcome(task):

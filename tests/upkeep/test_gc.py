@@ -54,7 +54,9 @@ def test_a_dry_run_says_what_would_go_and_removes_nothing(mount, ws):
     assert [len(ws.read(version, "f")) for version in versions] == [100_000] * 4
     assert (foreseen["savepoints"], 300_000 <= foreseen["bytes"] < 301_000) == (["brief"], True)
     done = mount.json("gc", "--keep", "0s")
-    assert done == foreseen | {"dry_run": False, "returned": done["returned"]}  # other workspaces share the tables
+    # `returned` is measured on the database's files, before and after a vacuum. A dry run has no such figure.
+    assert foreseen == done | {"dry_run": True, "returned": 0}
+    assert not done["dry_run"]
     assert mount.run("gc", "--keep", "0s").stdout == "There is nothing to remove.\n"
 
 
