@@ -14,22 +14,23 @@ from pgfs.processes import Birth, ProcessInfo
 
 _REMEMBERED_HOSTS = 64
 _MARKERS = {"claude": "CLAUDECODE", "codex": "CODEX_THREAD_ID", "gemini": "GEMINI_CLI"}
-"""A variable that the agent gives to its tools."""
+"""For each agent, a variable that it sets in the environment of its tools."""
 
 
 @dataclass(frozen=True, slots=True)
 class Identity:
-    """Of a process. Where it has a host, the step can differ from one write to the next."""
+    """Who a process is. If it has a `host`, its step can differ from one write to the next."""
 
     caller: Caller
     host: StepHost | None = None
     is_host: bool = False
     likely_call: Call | None = None
-    """The call that it began in, although it bears no mark of it."""
+    """The call that was open when the process started, if nothing else ties the process to a call."""
     keeps_actor: bool = False
+    """Its actor was set explicitly, so a call gives it only a step."""
 
     def caller_of_command(self, thread: int) -> Caller:
-        """For one of pgfs's own processes, such as its MCP server."""
+        """The caller of a command that one of pgfs's own processes sends, such as its MCP server."""
         call = self.host and self.host.call_of_own_tool()
         return (
             _within(self.caller, call, self.keeps_actor)
@@ -53,23 +54,26 @@ class Identity:
 
 
 class Attribution:
-    """The mount's loop changes it, while threads read it."""
+    """What one mount knows about running agents and steps.
+
+    Only the trio thread changes it, while other threads read it.
+    """
 
     def __init__(self, workspace_uuid: str) -> None:
         self._workspace_uuid = workspace_uuid
         self.hosts: dict[Birth, StepHost] = {}
         self.runs: dict[Birth, Caller] = {}
-        """The first process of each, for those that clear their environment."""
+        """The first process of each `pgfs run`, which identifies descendants that clear their environment."""
         self.strangers: dict[Birth, set[int]] = {}
-        """For each process that has asked, the writers that it did not start."""
+        """For each process that has sent ListStrangers, the pids of the writers that it did not start."""
         self.save_strangers: Callable[[], None] = lambda: None
-        """For the mount's loop to call, after it has identified a process."""
+        """Saves `strangers` in the recovery log. The trio thread calls it after a process has been identified."""
         self.keeper: int | None = None
         """The first process of the sandbox."""
         self.jobs: dict[int, Caller] = {}
-        """By their tags, those of the sandbox."""
+        """The caller of each job in the sandbox, by the job's tag."""
         self.generation = 0
-        """What was found out under another may be out of date."""
+        """Raised whenever identities that were found earlier may be out of date."""
 
     def host(self, lineage: list[ProcessInfo], named_actor: str | None) -> StepHost:
         birth = lineage[0].birth
@@ -82,7 +86,10 @@ class Attribution:
         return self.hosts[birth]
 
     def strangers_to(self, pid: int, writers: Iterable[int]) -> list[int]:
-        """`writers` have files open, and so may write without being identified again."""
+        """The writers that a process did not start.
+
+        `writers` are the pids with open files, which may write without being identified again.
+        """
         if not (process := processes.find(pid)):
             return []
         if process.birth not in self.strangers:
@@ -100,7 +107,7 @@ class Attribution:
             (strangers.discard if processes.was_started_by(lineage, birth) else strangers.add)(pid)
 
     def identify(self, pid: int, uid: int, environment: dict[str, str]) -> Identity:
-        """Call in a thread. In the sandbox, nothing that a process can change has a say in its actor."""
+        """Call in a thread. A sandboxed process gets the actor of its job, whatever it does to its environment."""
         if pid == self.keeper:
             return Identity(Caller("pgfs"))
         if self.strangers:
@@ -144,7 +151,10 @@ class Attribution:
 
 
 def _within(caller: Caller, call: Call | None, keeps_actor: bool) -> Caller:
-    """Of two steps around a process, the inner one began later."""
+    """The caller as part of the call.
+
+    If it is in a step already, the later of the two steps is the inner one, and wins.
+    """
     if not call or (call.step or 0) < (caller.step or 0):
         return caller
     if keeps_actor or call.actor == caller.actor:
@@ -155,7 +165,7 @@ def _within(caller: Caller, call: Call | None, keeps_actor: bool) -> Caller:
 def _of_orphan(
     caller: Caller, environment: dict[str, str], lineage: list[ProcessInfo], hosts: list[StepHost]
 ) -> Caller:
-    """What a tool leaves running has lost its ancestors, but not its agent's variables."""
+    """Attributes a process that a tool left running. It has lost its ancestors, but still has its agent's variables."""
     hosts = [host for host in hosts if host.agent and _MARKERS[host.agent] in environment]
     if named := sessions.named_sessions(environment):
         hosts = [host for host in hosts if not host.sessions.keys().isdisjoint(named)]

@@ -1,4 +1,4 @@
-"""What in an agent's own settings keeps it from running hooks that are installed."""
+"""Finds settings that keep an agent from running pgfs's hooks, although they are installed."""
 
 import tomllib
 from pathlib import Path
@@ -23,7 +23,7 @@ class Obstacle(NamedTuple):
 
 
 def find(site: HookSite, text: str, directory: Path | None) -> Obstacle | None:
-    """For an agent that starts in the directory. `text` is that of the file with the hooks."""
+    """Checks the settings of an agent that starts in `directory`. `text` is the content of the file with the hooks."""
     layers = [(path, _read(path)) for path in _layers(site.vendor, directory)]
     for keys, off in _SWITCHES[site.vendor.name]:
         chosen = [(path, value) for path, settings in layers if (value := _dig(settings, keys)) is not None]
@@ -36,7 +36,7 @@ def find(site: HookSite, text: str, directory: Path | None) -> Obstacle | None:
 
 
 def _rejection(site: HookSite, text: str) -> Obstacle | None:
-    """The agents' parsers are stricter than pgfs's, and drop the whole file."""
+    """Finds what makes the agent ignore the whole file. The agents' parsers are stricter than pgfs's."""
 
     def at(position: int, what: str, hint: str) -> Obstacle:
         line = jsonc.line_of(text, position)
@@ -54,7 +54,7 @@ def _rejection(site: HookSite, text: str) -> Obstacle | None:
 
 
 def _layers(vendor: Vendor, directory: Path | None) -> list[Path]:
-    """The last one wins."""
+    """The settings files that the agent reads. A later one overrides an earlier one."""
     name = "config.toml" if vendor.name == "codex" else vendor.file_name
     layers = [vendor.directory(None) / name]
     if directory:

@@ -23,7 +23,10 @@ class DuplicateEvents:
         self._latest: dict[Hashable, _First] = {}
 
     async def once(self, subject: Hashable, content: object, answer: Callable[[], Awaitable[str]]) -> str:
-        """A copy of the latest event about a subject waits for the answer to that, and gets the same."""
+        """Calls `answer`, unless the latest event about `subject` had the same content.
+
+        Then it shares that event's answer.
+        """
         oldest = time.monotonic() - _REMEMBERED_SECONDS
         self._latest = {each: first for each, first in self._latest.items() if first.answered_at > oldest}
         if (first := self._latest.get(subject)) and first.content == content:

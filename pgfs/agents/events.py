@@ -1,4 +1,4 @@
-"""The events that Claude Code, Codex and Gemini CLI give their hooks, in one form, and the answers that they take."""
+"""Parses the hook events of Claude Code, Codex and Gemini CLI into one form, and writes each agent's denial."""
 
 import json
 import re
@@ -40,22 +40,22 @@ class HookEvent(msgspec.Struct):
     transcript: str | None = None
     prompt: str | None = None
     delegate: str | None = None
-    """The subagent that it comes from."""
+    """The subagent that the event comes from."""
     tool: str = ""
     call: str | None = None
     outer_call: str | None = None
     arguments: object = None
     command: str | None = None
     files: tuple[str, ...] = ()
-    """Those that the tool says it will write."""
+    """The files that the tool says it will write."""
     status: str = "done"
     exit_status: int | None = None
     result: object = None
     delegated_to: str | None = None
     calls: tuple[str, ...] = ()
-    """Of a batch: all that are over, also those that were denied."""
+    """For a batch, the ids of all calls that are over, including those that were denied."""
     timestamp: str | None = None
-    """Gemini gives no call an id, but this tells two equal calls apart."""
+    """Gemini gives its calls no id, so this tells two equal calls apart."""
     name: str | None = None
 
 
@@ -98,7 +98,10 @@ def parse(raw: bytes, whole: bool = False) -> HookEvent:
 
 
 def require_call(event: HookEvent) -> None:
-    """For what the hook before a tool has sent. Other agents run Claude Code's hooks too, with their own events."""
+    """Raises unless the event announces a tool call.
+
+    Other agents run Claude Code's hooks too, with their own events.
+    """
     if not event.name:
         raise UnreadableError("its event has no name")
     if event.kind != "before":

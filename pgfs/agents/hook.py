@@ -1,7 +1,7 @@
-"""Hands an agent's event to the mount's daemon, and prints the answer. Arguments: the agent, the phase, PGFS_HOME.
+"""Sends an agent's event to the mount's daemon, and prints the answer. Arguments: the agent, the phase, PGFS_HOME.
 
-It runs twice for each tool call, so it is a script that imports next to nothing: json and socket would double its time.
-It exits with 0 after an answer. Otherwise the launcher decides, and 3 tells it to deny.
+It runs twice for each tool call, so it imports almost nothing: json and socket would double its time. It exits with 0
+after an answer. With 3 the launcher denies the call, and with any other status the launcher decides itself.
 """
 
 import _json
@@ -30,7 +30,10 @@ def _decode(raw: bytes) -> dict[str, object]:
 
 
 def _places(fields: dict[str, object], agent: str) -> list[bytes]:
-    """The file that the tool names, where it runs, and the project, whose policy holds wherever it goes."""
+    """The paths that decide which mounts get the event: the tool's file, its directory, and the project.
+
+    The project's policy applies even to a tool that works outside the project.
+    """
     arguments = fields.get("tool_input")
     named = [arguments.get("file_path") if isinstance(arguments, dict) else None, fields.get("cwd")]
     found = [path.encode("utf-8", "replace") for path in named if isinstance(path, str)]
@@ -38,7 +41,7 @@ def _places(fields: dict[str, object], agent: str) -> list[bytes]:
 
 
 def _mentions(fields: dict[str, object]) -> bytes:
-    """The tool's command and paths, without their quoting. An agent outside a mount reaches into it by those."""
+    """The tool's command and paths, without their quoting. They show when an agent outside a mount reaches into it."""
     arguments = fields.get("tool_input")
     given = arguments if isinstance(arguments, dict) else {"command": arguments}
     script = given.get("command") or given.get("cmd") or given.get("input")
@@ -53,7 +56,7 @@ def _unquoted(text: bytes) -> bytes:
 
 
 def _spellings(top: bytes, directory: bytes) -> list[bytes]:
-    """How a word that leads into the mount begins: at the root, at the home, or at the directory."""
+    """The ways in which a word can name the mount point: absolute, below the home directory, or relative."""
     own, here = top.split(b"/"), directory.rstrip(b"/").split(b"/")
     shared = next((n for n in range(len(here), 0, -1) if own[:n] == here[:n]), 0)
     relative = b"/".join([b".."] * (len(here) - shared) + own[shared:])
@@ -74,7 +77,10 @@ def _used(fields: dict[str, object], home: str) -> list[str]:
 
 
 def _mounts(fields: dict[str, object], agent: str, keys: list[str]) -> dict[str, tuple[bytes, bytes]]:
-    """Those that the event concerns. For the key of each: where it is, and what part of its tree shows there."""
+    """The mounts that the event concerns.
+
+    For each key: the mount point, and the directory of the tree that shows there.
+    """
     table: list[tuple[int, int, bytes, bytes, str]] = []
     found: dict[str, tuple[bytes, bytes]] = {}
     with open("/proc/self/mountinfo", "rb", buffering=0) as file:
@@ -86,7 +92,7 @@ def _mounts(fields: dict[str, object], agent: str, keys: list[str]) -> dict[str,
     places, mentions, others = _places(fields, agent), b" " + _mentions(fields) + b" ", []
     directory = str(fields.get("cwd") or "").encode("utf-8", "replace")
     around = [[mount for mount in table if (place + b"/").startswith(mount[2] + b"/")] for place in places]
-    for mount in sorted(table, reverse=True):  # a path counts only for the innermost and uppermost
+    for mount in sorted(table, reverse=True):  # a path counts only for the innermost mount, and the one on top
         for spelling in _spellings(mount[2], directory):
             if spelling in mentions:
                 mentions = mentions.replace(spelling, b" \0" + spelling[-1:])

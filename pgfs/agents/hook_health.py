@@ -1,4 +1,4 @@
-"""Whether the hooks in one place are there, and would run."""
+"""Checks whether an agent's hooks are installed, and whether they would run."""
 
 from pathlib import Path
 
@@ -10,7 +10,9 @@ from pgfs.model.hooks import Hooks, State
 
 
 def judge(user: HookSite, project: HookSite | None, directory: Path | None) -> list[Hooks]:
-    """The project's hooks, if there is a project, and the user's, for an agent that starts in the directory."""
+    """Reports on the project's hooks, if there is a project, and on the user's, for an agent that starts in
+    `directory`.
+    """
     own = examine(user, directory)
     if not project:
         return [own]
@@ -52,7 +54,7 @@ def unmounted_worktrees(site: HookSite) -> Hooks:
 
 
 def unseen(site: HookSite, cause: str, hint: str) -> Hooks:
-    """For a mount that must not be touched."""
+    """The report for hooks inside a mount that cannot be read now."""
     receipt = site.receipt()
     return _report(site, "unknown", bool(receipt and receipt.worktrees), cause, hint)
 

@@ -1,4 +1,4 @@
-"""A place where hooks can be installed, and what pgfs remembers of it outside the tree that a rollback rewinds."""
+"""A settings file in which hooks can be installed, and the receipt of an installation there."""
 
 import shlex
 from pathlib import Path
@@ -14,10 +14,12 @@ from pgfs.util.decoding import UNREADABLE
 
 
 class Receipt(msgspec.Struct):
+    """What pgfs needs to uninstall cleanly. It is kept in PGFS_HOME, where a rollback cannot change it."""
+
     worktrees: bool = False
     traces: OriginalLayout = msgspec.field(default_factory=OriginalLayout)
     made: list[bytes] = []
-    """The files and directories that were not there before."""
+    """The files and directories that the installation created."""
     skill: str | None = None
     """The hash of the skill as it was written."""
 
@@ -37,13 +39,14 @@ class HookSite(NamedTuple):
         return self.vendor.skill(self.root)
 
     def command(self, action: str) -> str:
+        """The `pgfs hooks` command that does this action for this site."""
         where, scope = (
             (["-C", str(self.root)], ["--project"]) if self.root else ([], ["--user"] * (action != "install"))
         )
         return shlex.join(["pgfs", *where, "hooks", action, self.vendor.name, *scope])
 
     def entries(self) -> dict[str, list[object]]:
-        """pgfs's hooks in the file. One that cannot be read has none."""
+        """pgfs's hooks in the file, or none if the file cannot be read."""
         try:
             return settings_file.ours(settings_file.load(self.file))
         except PgfsError:

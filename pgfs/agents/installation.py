@@ -17,12 +17,12 @@ from pgfs.model import paths
 from pgfs.model.hooks import FileChange, HooksChange
 
 SKILL = Path(__file__).with_name("SKILL.md")
-# A project can hold one without a receipt: it was ejected, forked or cloned.
+# Digests of earlier releases' skills. A project that was ejected, forked or cloned has one without a receipt.
 _EARLIER_SKILLS = ("12ef284d205fdecf6d1627d7d698532edbb5d77efe88d11f515b635cee2d2fab",)
 
 
 def install(site: HookSite, worktrees: bool | None, directory: Path | None, dry_run: bool) -> HooksChange:
-    """`worktrees` is None to leave them as they were installed. `directory` is where the agent would start."""
+    """`worktrees` is None to leave the worktree hooks as they are. `directory` is where the agent would start."""
     receipt = site.receipt() or Receipt()
     old, new = _settings(site, receipt, worktrees)
     changes, notes = [], []
@@ -47,7 +47,7 @@ def install(site: HookSite, worktrees: bool | None, directory: Path | None, dry_
 
 
 def uninstall(site: HookSite, dry_run: bool, kept: dict[str, object] | None = None) -> HooksChange:
-    """The launcher stays: forks and other projects use it too. So do the `kept` entries, and with them the skill."""
+    """Leaves the launcher, which other projects use too. The `kept` entries stay, and with them the skill."""
     receipt, old = site.receipt() or Receipt(), settings_file.load(site.file)
     made = {Path(os.fsdecode(path)) for path in receipt.made}
     changes, notes = [], []
@@ -73,7 +73,7 @@ def uninstall(site: HookSite, dry_run: bool, kept: dict[str, object] | None = No
 
 
 def committed(site: HookSite) -> dict[str, object]:
-    """The entries in the last commit of the project's git repository. Those for worktrees work only in a mount."""
+    """pgfs's entries in the last commit of the project's git repository, without those that work only in a mount."""
     assert site.root
     command = ["git", "-C", str(site.root), "cat-file", "blob", f"HEAD:./{site.file.relative_to(site.root)}"]
     try:
@@ -85,7 +85,7 @@ def committed(site: HookSite) -> dict[str, object]:
 
 
 def _settings(site: HookSite, receipt: Receipt, worktrees: bool | None) -> tuple[str | None, str]:
-    """The text as it is, and as it should be."""
+    """The settings file's text as it is, and as it should be."""
     old = settings_file.load(site.file, site.vendor.entries(bool(worktrees)))
     present = settings_file.ours(old)
     if worktrees is None and (worktrees := "WorktreeCreate" in present or receipt.worktrees):
@@ -95,7 +95,7 @@ def _settings(site: HookSite, receipt: Receipt, worktrees: bool | None) -> tuple
             f"{site.file}, line {line}: another hook makes the worktrees already.",
             "remove that hook, or install with --no-worktrees",
         )
-    if not present:  # what is remembered is of a file that has since been replaced
+    if not present:  # the receipt is of a file that has since been replaced
         receipt.traces = OriginalLayout()
         receipt.made = [path for path in receipt.made if path != bytes(user_files.real(site.file))]
     receipt.worktrees = worktrees
@@ -112,7 +112,7 @@ def _install_skill(site: HookSite, receipt: Receipt, dry_run: bool) -> list[File
 
 
 def _our_skill(site: HookSite, receipt: Receipt) -> bytes | None:
-    """None if there is no file. One that the user wrote or changed is refused."""
+    """The installed skill, or None if there is no file. Raises if the user wrote or changed it."""
     with _explaining("read", site.skill):
         found = user_files.read(site.skill)
     if found is not None and _digest(found) not in (receipt.skill, _digest(SKILL.read_bytes()), *_EARLIER_SKILLS):

@@ -1,4 +1,4 @@
-"""JSON with comments, edited by spans: what an edit does not concern keeps its bytes."""
+"""Parses and edits JSON with comments. An edit changes one span, and keeps every other byte of the text."""
 
 import json
 import re
@@ -26,7 +26,7 @@ class JsonNode:
     start: int
     end: int
     lead: int
-    """Where its key starts, or else where it does."""
+    """Where its key starts, or `start` if it has no key."""
     key: str | None = None
     comma: int | None = None
     children: list["JsonNode"] = field(default_factory=list)
@@ -55,7 +55,7 @@ def parse(text: str) -> JsonNode:
 
 
 def comments(text: str) -> Iterator[int]:
-    """Where they start, in text that parses."""
+    """The position of each comment, in text that parses."""
     position = 0
     while position < len(text):
         if text[position] == "/":
@@ -66,7 +66,7 @@ def comments(text: str) -> Iterator[int]:
 
 
 def padding(text: str, container: JsonNode) -> str:
-    """The blanks before its closing bracket."""
+    """The blanks before the container's closing bracket."""
     before = text[: container.end - 1]
     return before[len(before.rstrip(_BLANK)) :]
 
@@ -77,7 +77,10 @@ def pad(text: str, container: JsonNode, blanks: str) -> str:
 
 
 def append(text: str, container: JsonNode, key: str | None, value: object) -> str:
-    """In the file's own layout. `remove` is its exact inverse, but for the padding of an empty container."""
+    """Adds a member in the file's own layout.
+
+    `remove` undoes it exactly, except for the padding of an empty container.
+    """
     newline, unit, blanks = newline_of(text), _unit(text), padding(text, container)
     label, point = "" if key is None else f"{json.dumps(key)}: ", container.end - 1 - len(blanks)
     last, is_open = container.children[-1] if container.children else None, bool(_NEWLINE.search(blanks))
@@ -96,7 +99,7 @@ def append(text: str, container: JsonNode, key: str | None, value: object) -> st
 
 
 def remove(text: str, container: JsonNode, child: JsonNode) -> str:
-    """Comments around it stay."""
+    """Removes a member, and keeps the comments around it."""
     before = text[: child.lead].rstrip(" \t")
     if opened := re.search(r"(\r\n|\r|\n)\Z", before):
         after = text[child.end if child.comma is None else child.comma + 1 :]

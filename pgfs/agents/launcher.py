@@ -1,7 +1,8 @@
-"""The shell script between an agent and hook.py.
+"""Writes PGFS_HOME/hook, the shell script that an agent's hooks run and that starts hook.py.
 
 It runs in all of the user's projects, so it starts Python only for an event that may concern a mount. It still answers
-when Python or pgfs is gone.
+when Python or pgfs is gone. Any change to its text makes `hooks status` call installed hooks stale, until the next
+mount rewrites it.
 """
 
 import contextlib
@@ -122,14 +123,17 @@ def write() -> None:
 
 
 def repair() -> None:
-    """An upgrade may move Python or hook.py. The hooks would then let every call pass."""
+    """Rewrites a broken launcher.
+
+    An upgrade may move Python or hook.py, and the hooks would then let every call pass.
+    """
     with contextlib.suppress(OSError):
         if path().exists() and fault():
             write()
 
 
 def fault() -> str | None:
-    """Why it cannot reach hook.py. It may well start another installation than this one."""
+    """Why the launcher cannot start hook.py, or None. It is fine if it starts another installation's."""
     try:
         if (found := user_files.read(path())) is None:
             return f"{path()} is missing."

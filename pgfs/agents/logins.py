@@ -1,4 +1,7 @@
-"""Agents that log in to their model with another program's credentials. Their own files are never hidden."""
+"""Finds the credentials that an agent needs to reach its model, such as AWS's for Bedrock, so a sandbox can show them.
+
+An agent's own login files are never hidden.
+"""
 
 import contextlib
 import os
@@ -13,11 +16,11 @@ _SWITCHES = {
     "CLAUDE_CODE_USE_FOUNDRY": ("azure", "ANTHROPIC_FOUNDRY_API_KEY"),
     "GOOGLE_GENAI_USE_VERTEXAI": ("gcloud", "GOOGLE_API_KEY"),
 }
-"""The store that each makes an agent use, unless it has that key of its own."""
+"""For each switch, the credential store that it makes the agent use, and the variable that makes the store needless."""
 
 
 def needed_stores(environment: Mapping[str, str]) -> set[str]:
-    """By the user's own settings. A project's do not count, since an agent can write those."""
+    """Goes by the environment and the user's own settings. A project's do not count, since an agent can write those."""
     settings = dict(environment)
     for vendor in map(vendors.named, ("claude", "gemini")):
         with contextlib.suppress(OSError):
@@ -33,7 +36,10 @@ def needed_stores(environment: Mapping[str, str]) -> set[str]:
 
 
 def own_variables(command: Sequence[str], environment: Mapping[str, str]) -> dict[str, str]:
-    """Copilot logs in with gh's token too. Under the name that only it reads, it keeps that."""
+    """Copilot can log in with gh's token, which a sandbox hides.
+
+    So it gets the token under the name that only it reads.
+    """
     names = ("COPILOT_GITHUB_TOKEN", "GH_TOKEN", "GITHUB_TOKEN")
     token = next(filter(None, map(environment.get, names)), None)
     return {names[0]: token} if token and os.path.basename(command[0]) == "copilot" else {}

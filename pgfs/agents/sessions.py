@@ -1,4 +1,4 @@
-"""The agents that hooks have shown to run on this machine. They are kept in files, for every mount and command."""
+"""Records the agents that run on this machine in PGFS_HOME/agents, so that every mount and command recognises them."""
 
 import os
 import time
@@ -18,7 +18,7 @@ ACTOR, STEP = "PGFS_ACTOR", "PGFS_STEP"
 LONGEST_ACTOR = 256
 
 _SESSION_VARIABLES = ("CLAUDE_CODE_SESSION_ID", "CODEX_SESSION_ID", "CODEX_THREAD_ID", "GEMINI_SESSION_ID")
-_KEPT_SECONDS = 24 * 3600  # what an agent left running is still its work
+_KEPT_SECONDS = 24 * 3600  # a process that an agent left running is still attributed to it
 _UUID_LENGTH = 36
 
 
@@ -29,11 +29,11 @@ class Agent(msgspec.Struct, frozen=True):
     actor: str | None
     """None while several of its sessions are at work."""
     sessions: dict[str, str]
-    """The actor of each."""
+    """The actor of each session."""
 
 
 def actor_of(agent: str, session: str) -> str:
-    """The end of a UUID, since its start may be a time."""
+    """Names a session's actor. It takes the end of a UUID, since the start may be a timestamp that sessions share."""
     return paths.storable(f"{agent}-{session[-8 if len(session) == _UUID_LENGTH else -32 :]}")
 
 
@@ -62,7 +62,7 @@ def recognise(
     lineage: Sequence[ProcessInfo],
     agents: list[Agent],
 ) -> Caller:
-    """Without its process, and without the tool call that it is a part of, which only a mount knows."""
+    """The actor and step that a process's environment and ancestors give it. Only a mount knows its tool call."""
     user, named, step = config.user_name(uid), named_actor(environment), named_step(environment, workspace_uuid)
     sessions, by_birth = named_sessions(environment), {agent.birth: agent for agent in agents}
     nearest = next((by_birth[process.birth] for process in lineage if process.birth in by_birth), None)
@@ -93,7 +93,9 @@ def remember(agent: Agent) -> None:
 
 
 def note_mount(session: str, key: str) -> None:
-    """A tool may leave the mount that its call began in. So hook.py tells each that the session has used."""
+    """Records that the session has used a mount. hook.py then sends it a call's end, even if the tool has left the
+    mount.
+    """
     with (config.private_directory("agents") / f"{session.encode()[-64:].hex()}.mounts").open("a") as file:
         print(key, file=file)
 

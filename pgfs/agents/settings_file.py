@@ -12,16 +12,16 @@ from pgfs.errors import PgfsError
 
 
 class OriginalLayout(msgspec.Struct):
-    """What the edited text no longer tells of the original."""
+    """What an uninstall needs to give back the original text byte for byte."""
 
     root: str = ""
-    """What was appended to a file that held no value."""
+    """The text that was appended to a file that held no value."""
     paddings: dict[str, str] = {}
     """The blanks in each container that was empty, by its path."""
 
 
 def load(path: Path, events: Iterable[str] | None = None) -> str | None:
-    """None if there is no such file. With `events`, it must also be fit to take hooks for them."""
+    """The file's text, or None if there is no file. With `events`, it also checks that hooks for them can be added."""
     try:
         if (content := user_files.read(path)) is None:
             return None
@@ -50,13 +50,13 @@ def ours(text: str | None) -> dict[str, list[object]]:
 
 
 def foreign_line(text: str, wanted: str) -> int | None:
-    """Of the first hook for the event that is not pgfs's."""
+    """The line of the first hook for the event that is not pgfs's."""
     starts = (each.start for event, _, _, each in _handlers(text) if event.key == wanted and not is_ours(each.value))
     return next((jsonc.line_of(text, start) for start in starts), None)
 
 
 def with_hooks(text: str, entries: dict[str, object], traces: OriginalLayout) -> str:
-    """Afterwards these are pgfs's only entries. It adds to `traces`."""
+    """Makes these entries pgfs's only ones in the text. It records in `traces` what an uninstall will need."""
     if jsonc.is_blank(text):
         newline = jsonc.newline_of(text)
         traces.root = newline * (text.removeprefix(jsonc.BOM)[-1:] not in "\r\n") + "{}" + newline
@@ -106,7 +106,7 @@ def _checked_member(text: str, parent: JsonNode, key: str, kind: type) -> JsonNo
 
 
 def _handlers(text: str) -> Iterator[tuple[JsonNode, JsonNode, JsonNode, JsonNode]]:
-    """Each with its event, its group, and the list that it is in."""
+    """Yields each hook as (event, group, the group's list of hooks, hook)."""
     hooks = None if jsonc.is_blank(text) else jsonc.parse(text).get("hooks")
     for event in hooks.children if hooks else []:
         for group in event.children:
@@ -151,7 +151,7 @@ def _without_others(text: str, kept: dict[str, object], traces: OriginalLayout) 
 
 
 def _pruned(text: str, keys: list[str], traces: OriginalLayout) -> str:
-    """A container that has become empty goes too, unless the user had it so or has written a comment in it."""
+    """Removes a container that has become empty, unless it was empty in the user's file or holds a comment."""
     chain = [jsonc.parse(text)]
     for key in keys:
         chain += filter(None, [chain[-1].get(key)])

@@ -1,6 +1,7 @@
-"""A host is a process that makes steps: an agent, or a program that uses the API. Which is a write's step?
+"""Decides which step a write belongs to, among the steps of one host.
 
-Each answer rests on evidence that leaves one step. Where it leaves several, the answer is None.
+A host is a process that makes steps: an agent, or a program that uses the API. Its steps may overlap. A write gets a
+step only if the evidence leaves exactly one, and otherwise None.
 """
 
 import re
@@ -19,10 +20,10 @@ _CALL_VARIABLE = "CODEX_TOOL_CALL_ID"
 
 @dataclass(eq=False, slots=True)
 class Call:
-    """A step, as far as it tells processes apart."""
+    """A step, with the evidence that can tie a process or a write to it."""
 
     step: int | None
-    """None if it could not be logged."""
+    """None if the step could not be journaled."""
     actor: str | None
     opened: Birth
     closed: Birth | None = None
@@ -33,14 +34,14 @@ class Call:
     session: str | None = None
     delegate: str | None = None
     id: str | None = None
-    """The agent's, or else a digest of the tool and its arguments."""
+    """The agent's id for the call, or else a digest of the tool and its arguments."""
     tool: str = ""
 
     def saw_start(self, birth: Birth) -> bool:
         return self.opened < birth and (self.closed is None or birth <= self.closed)
 
     def saw_pid(self, pid: int) -> bool:
-        """Whether it was given out during the call. The kernel starts again from the bottom at pid_max."""
+        """Whether the kernel gave out this pid during the call. Pids wrap around at pid_max."""
         first, last = self.opened[1], (self.closed or processes.present())[1]
         return first < pid <= last if first <= last else not last < pid <= first
 
@@ -48,11 +49,14 @@ class Call:
         return path in self.paths
 
     def may_follow_up(self, path: bytes) -> bool:
-        """A formatter that the agent starts for an edit may write after the call has ended."""
+        """Whether the path is beside one of its files.
+
+        A formatter that the agent starts for an edit may write there later.
+        """
         return any(paths.split(own)[0] == paths.split(path)[0] for own in self.paths)
 
     def may_name(self, path: bytes) -> bool:
-        """As a directory above one of its files, or as a temporary file beside it."""
+        """Whether the path is a directory above one of the call's files, or a temporary file beside one."""
         if not path:
             return False
         directory, name = paths.split(path)
@@ -72,14 +76,16 @@ class AgentSession:
 
 @dataclass(eq=False)
 class StepHost:
+    """A process that makes steps, with its recent calls."""
+
     birth: Birth
     above: frozenset[int]
-    """Its ancestors, of which one adopts its orphans."""
+    """The pids of its ancestors, one of which adopts its orphans."""
     named_actor: str | None
-    """In the environment that its children inherit."""
+    """PGFS_ACTOR in the environment that its children inherit."""
     agent: str | None = None
     sessions: dict[str, AgentSession] = field(default_factory=dict)
-    """The latest last."""
+    """The most recently active session is last."""
     calls: deque[Call] = field(default_factory=lambda: deque(maxlen=_REMEMBERED_CALLS))
     open_calls: list[Call] = field(default_factory=list)
 
@@ -106,7 +112,7 @@ class StepHost:
         return _sole(call for call in self.open_calls if call.tool.startswith("mcp") and "pgfs" in call.tool)
 
     def call_of_thread(self, thread: int, path: bytes) -> Call | None:
-        """For a write by the host itself. An agent also keeps its own settings in the tree, whatever tool runs."""
+        """For a write by the host itself. An agent's writes to its own settings directory belong to no call."""
         if call := self.call_naming(path):
             return call
         if self.agent and (self.actor is None or paths.is_within(path, [b"/." + self.agent.encode()])):
@@ -116,14 +122,17 @@ class StepHost:
     def call_of_descendant(
         self, chain: Sequence[ProcessInfo], sessions: list[str], is_orphan: bool = False
     ) -> tuple[Call | None, bool]:
-        """The chain leads from the writer up to a child of the host. Also tells if the process bears a call's mark."""
+        """For a write by a descendant. `chain` leads from the writer up to a child of the host.
+
+        Also returns whether the answer is certain, since the process has the call's id or command.
+        """
         own, root = self.sessions.keys() & sessions, chain[-1]
         calls = [call for call in list(self.calls) if not own or call.session in own]
         for process in (chain[0], root) if self.agent == "codex" else ():
             if wanted := (processes.environment(process.pid) or {}).get(_CALL_VARIABLE):
                 return next((call for call in reversed(calls) if call.id == wanted), None), True
         possible = [call for call in calls if call.saw_start(root.birth)]
-        if is_orphan and root.session != root.pid:  # the shell that it had is gone, but gave the session its number
+        if is_orphan and root.session != root.pid:  # its shell is gone, but the shell's pid lives on as the session id
             possible = [c for c in calls if c.opened < root.birth and c.saw_pid(root.session)]
         elif not possible:  # such as a shell that serves many calls
             possible = [c for c in calls if any(c.saw_start(process.birth) for process in chain)]
@@ -137,14 +146,17 @@ class StepHost:
 
 
 def squeezed(command: str) -> str:
-    """The same however a shell's arguments quote it."""
+    """The command without blanks and quotes, so that it compares equal however a shell has quoted it."""
     return _QUOTING.sub("", command)
 
 
 def _by_command(calls: list[Call], chain: Sequence[ProcessInfo]) -> Call | None:
-    """A shell has the whole command in its arguments, and a program that replaced the shell has a part."""
+    """Matches by command line.
+
+    A shell has the whole command in its arguments, and a program that it exec'd has a part.
+    """
     calls = [call for call in calls if call.command]
-    for process in reversed(chain) if calls else ():  # what a script runs may be another call's command too
+    for process in reversed(chain) if calls else ():  # outermost first, since a script may run another call's command
         line = squeezed(" ".join(processes.arguments(process.pid)))
         whole = [call for call in calls if str(call.command) in line]
         longest = max((len(str(call.command)) for call in whole), default=0)
@@ -155,7 +167,7 @@ def _by_command(calls: list[Call], chain: Sequence[ProcessInfo]) -> Call | None:
 
 
 def _sole(calls: Iterable[Call]) -> Call | None:
-    """Of one within another, the inner one."""
+    """The only call, or None. A call that has another nested in it does not count."""
     calls = list(calls)
     outer = {call.parent for call in calls} - {None}
     inner = [call for call in calls if call.step not in outer]

@@ -21,6 +21,8 @@ _OURS = re.compile(
 
 
 class Vendor(NamedTuple):
+    """One kind of agent. `before`, `after` and `others` are its names for the events that pgfs hooks into."""
+
     name: str
     title: str
     file_name: str
@@ -29,10 +31,10 @@ class Vendor(NamedTuple):
     others: tuple[str, ...]
     ticks_per_second: int
     consent: str
-    """What its user must do before it runs new hooks."""
+    """What the user must do before the agent runs new hooks."""
 
     def directory(self, root: Path | None) -> Path:
-        """Of the project at `root`, or else of the user."""
+        """The settings directory of the project at `root`, or else of the user."""
         if root:
             return root / f".{self.name}"
         variable = {"claude": "CLAUDE_CONFIG_DIR", "codex": "CODEX_HOME", "gemini": "GEMINI_CLI_HOME"}[self.name]
@@ -42,7 +44,10 @@ class Vendor(NamedTuple):
         return path / ".gemini" if self.name == "gemini" else path  # Gemini's variable stands in for the home
 
     def projects(self, directory: Path) -> list[Path]:
-        """The directories whose settings it reads when it starts in this one. The last one wins."""
+        """The directories whose settings the agent reads when it starts in this one.
+
+        A later one overrides an earlier one.
+        """
         return repository_path(directory) if self.name == "codex" else [directory]
 
     def file(self, root: Path | None) -> Path:
@@ -99,14 +104,14 @@ def named(name: str) -> Vendor:
 
 
 def repository_path(directory: Path) -> list[Path]:
-    """From the root of its git repository down to the directory. Only the directory, if it is in none."""
+    """Each directory from the root of the git repository down to this one. Only this one, if it is in no repository."""
     upwards = [directory, *directory.parents]
     depth = next((depth for depth, each in enumerate(upwards) if os.path.lexists(each / ".git")), 0)
     return upwards[depth::-1]
 
 
 def is_ours(handler: object) -> bool:
-    """Whichever home or installation of pgfs wrote it."""
+    """Whether pgfs wrote this hook, with whichever PGFS_HOME or installation."""
     return isinstance(handler, dict) and bool(_OURS.fullmatch(str(handler.get("command"))))
 
 
@@ -120,5 +125,5 @@ def _for_shell(path: Path) -> str:
 
 
 def _quoted(path: Path) -> str:
-    """Gemini expands $NAME in its settings whatever the quotes, so a $ is parted from what follows."""
+    """Gemini expands $NAME in its settings whatever the quotes, so empty quotes separate a $ from what follows."""
     return shlex.quote(str(path)).replace("$", "$''")

@@ -12,7 +12,7 @@ from shlex import quote
 from pgfs.errors import PgfsError
 
 USUAL_PLACES = "below /home/USER, /root, /mnt, /media, /tmp and /run/user/UID"
-"""Those of the profile that Ubuntu ships from 25.04. An administrator may have added others."""
+"""Where the profile that Ubuntu ships from 25.04 allows mounts. An administrator may have added other places."""
 NAMESPACE_SETTING = "kernel.apparmor_restrict_unprivileged_userns"
 NAMESPACE_HINT = (
     f"sudo sysctl {NAMESPACE_SETTING}=0 lifts that until the next boot; docs/guides/sandbox.md has lasting ways"
@@ -23,7 +23,10 @@ _PROFILES = "/etc/apparmor.d"
 
 
 def confines_fusermount() -> bool:
-    """Only root may list the loaded profiles, but anyone may ask which one a process has."""
+    """Whether AppArmor enforces a profile on fusermount3.
+
+    Only root may list the loaded profiles, so this runs the program and reads the profile of its process.
+    """
     program = shutil.which("fusermount3")
     if not program or _read("/sys/module/apparmor/parameters/enabled") != "Y":
         return False
@@ -37,7 +40,7 @@ def is_usual(mount_point: Path) -> bool:
 
 
 def allowing(directory: str) -> str:
-    """The commands that let fusermount3 mount there, and below."""
+    """The shell commands that let fusermount3 mount in the directory and below it."""
     pattern = '"' + re.sub(r'[][{}*?^@"\\,]', r"\\\g<0>", directory) + '/{,**/}"'
     rules = f"mount fstype=fuse.pgfs -> {pattern}, umount {pattern},"
     return (
@@ -48,7 +51,7 @@ def allowing(directory: str) -> str:
 
 @contextlib.contextmanager
 def explaining(mount_point: Path) -> Iterator[None]:
-    """Names the profile in a refusal to mount or unmount, if it is the likely cause."""
+    """Adds AppArmor's rule to an error from mounting or unmounting, if AppArmor is the likely cause."""
     try:
         yield
     except PgfsError as error:

@@ -1,4 +1,4 @@
-"""A daemon's work with the database that no request should wait long for."""
+"""Runs the daemon's own database work, such as journal entries, without making a request wait long for it."""
 
 import logging
 from collections.abc import Awaitable, Callable, Coroutine
@@ -21,6 +21,11 @@ class BackgroundQueries:
         self._bridge, self.database, self._nursery = bridge, database, nursery
 
     async def query(self, work: Callable[[], Awaitable[T]], is_idempotent: bool = True) -> T:
+        """Raises UnavailableError after a few seconds.
+
+        Until then, it repeats idempotent work that an outage cuts off.
+        """
+
         async def once() -> T:
             return await work()
 
@@ -29,15 +34,15 @@ class BackgroundQueries:
         raise UnavailableError(f"The database has not answered for {PATIENCE_SECONDS} seconds.", "pgfs status")
 
     async def run_once(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        """Once, for work of any size. Each of its statements has the daemon's own bound."""
+        """For work of any size. Only the daemon's timeout for each statement bounds it."""
         return await self._bridge.run(work())
 
     async def until_answered(self, work: Callable[[], Awaitable[T]]) -> T:
-        """For as long as the mount lasts."""
+        """Repeats the work through an outage, for as long as the mount lasts."""
         return await self._bridge.run(persist(work))
 
     def start(self, work: Callable[[], Awaitable[object]]) -> trio.Event:
-        """Its failure is only logged. The event is set when it is over."""
+        """Runs the work as a task, and only logs a failure. The event is set when the work has ended."""
         over = trio.Event()
 
         async def run() -> None:
@@ -57,6 +62,6 @@ class BackgroundQueries:
         return over
 
     async def start_and_wait(self, work: Callable[[], Awaitable[object]]) -> None:
-        """Waits for it a while, and then lets it go on alone."""
+        """Waits a few seconds for the work, and then lets it go on in the background."""
         with trio.move_on_after(PATIENCE_SECONDS):
             await self.start(work).wait()

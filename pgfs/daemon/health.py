@@ -17,7 +17,7 @@ from pgfs.store.pg.trio_bridge import Bridge
 from pgfs.vfs.queue import Queue
 from pgfs.vfs.state import MountState
 
-_PROBES, _PAUSE_SECONDS = 5, 0.05  # each idle connection may have been cut since it was last used
+_PROBES, _PAUSE_SECONDS = 5, 0.05  # several tries, since each idle connection may have been cut
 _RESCUE_SECONDS = 0.5
 
 
@@ -31,7 +31,7 @@ def measure(state: MountState, cache: DiskCache | None) -> Measurements:
 
 
 async def probe(bridge: Bridge, database: Database, seconds: float) -> str | None:
-    """Why the database does not answer this mount, if it does not."""
+    """Why this mount cannot reach its database, or None if it can."""
     problem = f"The database did not answer within {seconds:g} seconds."
     with trio.move_on_after(seconds):
         for _ in range(_PROBES):
@@ -46,7 +46,7 @@ async def probe(bridge: Bridge, database: Database, seconds: float) -> str | Non
 
 
 async def forget_deleted_rescue(bridge: Bridge, database: Database, queue: Queue, workspace: int) -> None:
-    """Whoever deleted the branch has dealt with it. Without an answer, the mount goes on naming it."""
+    """Stops reporting a rescue branch that the user has deleted. If the database does not answer, the report stays."""
     if (name := queue.last_rescue) and not queue.progress.rescue_branch:
         with trio.move_on_after(_RESCUE_SECONDS), contextlib.suppress(PgfsError):
             existing = await bridge.run(workspaces.rescue_branches(database, workspace))
@@ -55,6 +55,7 @@ async def forget_deleted_rescue(bridge: Bridge, database: Database, queue: Queue
 
 
 def _resident_bytes() -> int:
+    """Of the daemon and its child processes."""
     pids, pages = [str(os.getpid())], 0
     for listing in Path("/proc/self/task").glob("*/children"):
         with contextlib.suppress(OSError):

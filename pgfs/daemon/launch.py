@@ -17,16 +17,18 @@ _MODULE = "pgfs.daemon.mount_process"
 
 
 class MountSettings(msgspec.Struct, frozen=True):
+    """What each daemon of a mount is started with. A newer release's daemon must be able to read it."""
+
     record: registry.Record
     server: subprocesses.Server
     limits: Limits
     is_foreground: bool = False
     hash_seed: int = msgspec.field(default_factory=lambda: int.from_bytes(os.urandom(4)) or 1)
-    """A position in a listing is a name's hash, which must mean the same to each of the mount's daemons."""
+    """A name's position in a listing is its hash, so all daemons of the mount must hash alike."""
 
 
 def order_for(settings: MountSettings) -> dict[str, Any]:
-    """What a holder needs to start a daemon."""
+    """What the holder needs to start a daemon."""
     return {
         "command": subprocesses.command(_MODULE, str(settings.record.path)),
         "environment": subprocesses.environment() | {"PYTHONHASHSEED": str(settings.hash_seed)},
@@ -36,7 +38,7 @@ def order_for(settings: MountSettings) -> dict[str, Any]:
 
 
 def in_background(settings: MountSettings) -> int:
-    """Returns the daemon's pid, when the mount is usable."""
+    """Returns the daemon's pid once the mount is usable."""
     record, order = settings.record, order_for(settings)
     local_files.rotate_log(record.log)
     with record.log.open("ab") as log:
@@ -51,7 +53,10 @@ def in_background(settings: MountSettings) -> int:
 
 
 def in_foreground(settings: MountSettings, ready: Callable[[], None]) -> None:
-    """This process is the mount's holder, and passes signals on. Returns when the mount has ended."""
+    """Makes this process the mount's holder, which passes signals on to the daemon.
+
+    Returns when the mount has ended.
+    """
     from pgfs.daemon.takeover.holder_process import DescriptorHolder
 
     holder, (reading, writing) = (

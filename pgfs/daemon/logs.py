@@ -30,7 +30,7 @@ class _JsonLines(logging.Formatter):
 
 
 def start(mount: Record | None = None) -> None:
-    """Without a mount, it logs for the one whose daemon started this process."""
+    """Sets up logging. A child of the daemon gives no `mount`, and inherits the daemon's fields instead."""
     chosen = os.environ.get(_FORMAT) or ("text" if os.isatty(2) else "json")
     if chosen not in ("json", "text"):
         raise UsageError(f'{_FORMAT} is "{chosen}", not json or text.', f"unset {_FORMAT}")
@@ -47,12 +47,15 @@ def start(mount: Record | None = None) -> None:
 
 
 def inheritance() -> dict[str, str]:
-    """For the environment of a child."""
+    """The variables that give a child process this one's log fields."""
     return {_FIELDS: json.dumps(_fields)}
 
 
 def last_message(log: str) -> str:
-    """What is written before logging starts, or by a library in C, is not JSON."""
+    """The message in a log's last line.
+
+    That line is not JSON if it came before logging started, or from a C library.
+    """
     line = log.strip().rpartition("\n")[2]
     try:
         return str(json.loads(line)["message"])

@@ -1,6 +1,8 @@
-"""A mount's daemon. stdin: its settings. stdout: one reply, when it is mounted or cannot be.
+"""The entry point of a mount's daemon.
 
-Arguments: the mount point, for `ps`, and an Inheritance if a holder starts it. Or else --release.
+It reads its MountSettings from stdin. The first daemon writes one reply to stdout, once it has mounted or has failed
+to. The arguments are the mount point, which is only there for `ps`, and an Inheritance if a holder starts it. With
+`--release` it only describes the installed pgfs, for an upgrade.
 """
 
 import contextlib
@@ -32,7 +34,7 @@ def _main() -> None:
         return
     settings = msgspec.json.decode(sys.stdin.buffer.read(), type=MountSettings)
     inheritance = msgspec.json.decode(sys.argv[2], type=Inheritance) if sys.argv[2:] else None
-    if not inheritance and os.fork():  # so that no program is left with a child that it never asked for
+    if not inheritance and os.fork():  # so that the daemon is not a child of the program that mounted
         os._exit(0)
     is_first = not (inheritance and inheritance.descriptors)
 

@@ -16,7 +16,7 @@ from pgfs.util.text import listed
 class Mounted(NamedTuple):
     path: Path
     root: str
-    """What part of the filesystem shows there: not / for a bind mount of a directory."""
+    """The directory of the filesystem that shows at `path`. It is / except for a bind mount."""
     device: str
     kind: str
     source: str
@@ -29,7 +29,10 @@ class Mounted(NamedTuple):
 
     @property
     def key(self) -> str | None:
-        """None unless it is one of pgfs's. Another home's key is not in the registry."""
+        """Its key in the registry, or None if it is not a pgfs mount.
+
+        The key of another PGFS_HOME's mount is not found there.
+        """
         return self.source.removeprefix(source_prefix()) if self.kind == "fuse.pgfs" else None
 
 
@@ -44,7 +47,10 @@ def table() -> list[Mounted]:
 
 
 def uppermost() -> list[Mounted]:
-    """Newest first. The newest at a path need not be on top: one from another namespace is tucked beneath."""
+    """The mounts that no other mount at the same path covers, newest first.
+
+    The newest need not be on top: a mount that propagates from another namespace goes beneath the existing one.
+    """
     mounts = table()
     covered = {(mounted.parent, mounted.path) for mounted in mounts if mounted.parent != mounted.number}
     return [mounted for mounted in reversed(mounts) if (mounted.number, mounted.path) not in covered]
@@ -61,7 +67,7 @@ def containing(path: Path) -> Mounted | None:
 
 
 def inside(path: Path) -> list[bytes]:
-    """Where other filesystems are mounted in the one at the path, from its top."""
+    """The mount points of other filesystems inside the mount at `path`, as paths from its root."""
     mounts = table()
     own = {mounted.number for mounted in mounts if mounted.path == path}
     return [os.fsencode(m.path)[len(os.fsencode(path)) :] for m in mounts if m.parent in own and m.path != path]
@@ -96,7 +102,7 @@ def unmount(path: Path, lazily: bool = False) -> None:
 
 
 def is_dead(path: Path) -> bool:
-    """For a mount whose daemon cannot be asked. This does touch it."""
+    """Whether the mount has lost its daemon. Unlike the rest of this module, this touches the mount."""
     try:
         os.statvfs(path)
     except OSError as error:
@@ -105,7 +111,7 @@ def is_dead(path: Path) -> bool:
 
 
 def clear_stale(mounted: Mounted) -> None:
-    """Removes the mount of a daemon that has died, and wakes whatever hangs in it."""
+    """Removes the mount of a daemon that has died, and fails the calls that hang in it."""
     with contextlib.suppress(OSError):
         Path(f"/sys/fs/fuse/connections/{mounted.device.partition(':')[2]}/abort").write_text("1")
     unmount(mounted.path, lazily=True)

@@ -1,4 +1,4 @@
-"""What a mount's .pgfs directory needs from outside the vfs: connections, other mounts, and notices."""
+"""Builds a mount's .pgfs directory, and gives it what the vfs lacks: the database, other mounts and a notifier."""
 
 import logging
 import os
@@ -48,7 +48,10 @@ class PastDirectory:
         self.requests = Past(source, resolver, state.recovery)
 
     async def tidy(self) -> None:
-        """Has the kernel drop surplus trees, and names anew those that a program is still inside, for its getcwd."""
+        """Makes the kernel forget surplus past trees.
+
+        A tree that a program is still inside is looked up again, so that getcwd works there.
+        """
         notifier = self._notifier
         at = os.path.join(os.fsencode(self._record.path), PAST_DIRECTORY, b"at")
         with self._tidying:
@@ -67,6 +70,7 @@ class PastDirectory:
         await self._notifier.close()
 
     async def _drain_other(self, branch: int) -> None:
+        """Has this machine's mounts of another branch commit, so that a ref to it shows their latest writes."""
         workspace = self._record.branch.workspace_key
 
         def drain() -> None:

@@ -1,4 +1,4 @@
-"""What this user has mounted, now or before. Each mount point has a directory in pgfs's home."""
+"""The registry of this user's mount points, mounted now or earlier. Each has a directory in PGFS_HOME/mounts."""
 
 import hashlib
 import os
@@ -16,6 +16,8 @@ from pgfs.util.decoding import UNREADABLE
 
 
 class Record(msgspec.Struct, frozen=True):
+    """What is mounted at a path, and how. It is stored as mount.json, so other releases read it too."""
+
     spelled_path: str
     branch: Branch
     server: str | None
@@ -25,9 +27,9 @@ class Record(msgspec.Struct, frozen=True):
     options: tuple[str, ...] = ()
     limits: config.Limits = msgspec.field(default_factory=config.Limits)
     wanted: bool = False
-    """Nobody has unmounted it, so `mount --all` brings it back."""
+    """Set until the user unmounts it, so that `mount --all` mounts it again."""
     private: bool = False
-    """Made by `run` for as long as it needs it."""
+    """A temporary mount that `pgfs run` has made for itself."""
     read_only: bool = False
     """It follows the branch, and never writes it."""
 
@@ -37,7 +39,7 @@ class Record(msgspec.Struct, frozen=True):
 
     @property
     def identity(self) -> str:
-        """Among the mounts of all machines."""
+        """Names the mount uniquely among those of all machines."""
         return _digest(Path(os.uname().nodename, str(config.home())[1:], self.key))
 
     @property
@@ -58,7 +60,7 @@ class Record(msgspec.Struct, frozen=True):
 
     @property
     def ending(self) -> Path:
-        """Where the holder says why it has given the mount up."""
+        """The file in which the holder says why it has given up on the mount."""
         return self.directory / "ended"
 
     def why_ended(self) -> str | None:
@@ -68,12 +70,12 @@ class Record(msgspec.Struct, frozen=True):
 
 
 def key_of(path: Path, past: bool = False) -> str:
-    """A look at the past has its own, so that the directory does not forget its workspace."""
+    """A mount of the past has its own key, so that it does not overwrite the record of the directory's workspace."""
     return _digest(path) + "-past" * past
 
 
 def source_prefix() -> str:
-    """With a record's key, the name of a mount in the kernel's table. It tells this home's mounts from others'."""
+    """The kernel's table names a mount by this prefix and its key. The prefix differs for each PGFS_HOME."""
     return f"pgfs:{_digest(config.home())[:8]}:"
 
 
@@ -88,14 +90,14 @@ def directory_of(key: str) -> Path:
 
 
 def turn_at(path: Path) -> AbstractContextManager[None]:
-    """Held to mount at a path, or to change its records."""
+    """The lock to hold while mounting at a path, or changing its records."""
     return locked(config.private_directory("mounts") / f"{key_of(path)}.lock")
 
 
 def read(key: str) -> Record | None:
     try:
         return local_files.read_json(config.home() / "mounts" / key / "mount.json", Record)
-    except (FileNotFoundError, NotADirectoryError, *UNREADABLE):  # at worst, a directory forgets
+    except (FileNotFoundError, NotADirectoryError, *UNREADABLE):  # the mount point then counts as new
         return None
 
 
@@ -104,9 +106,9 @@ def write(record: Record) -> None:
     local_files.sync_names(record.directory.parent)
 
 
-def note_failing_closed(record: Record, fails_closed: bool) -> None:
-    """For the hooks, which must know when the daemon is gone."""
-    marker = record.directory / "fail-closed"
+def note_failing_closed(record: Record, fails_closed: bool, directory: Path | None = None) -> None:
+    """Keeps the policy's `fail_closed` in a file, since the hooks need it when the daemon is gone."""
+    marker = (directory or record.directory) / "fail-closed"
     if fails_closed:
         content = os.fsencode(record.path) + b"\n"
         if not marker.exists() or marker.read_bytes() != content:  # a takeover may find the disk full
@@ -116,7 +118,7 @@ def note_failing_closed(record: Record, fails_closed: bool) -> None:
 
 
 def forget(key: str) -> None:
-    """The directory no longer belongs to a workspace. It must not be mounted."""
+    """Removes a mount point's record and logs. It must not be mounted."""
     import shutil  # every command needs this module, and few need that
 
     directory = config.home() / "mounts" / key
@@ -125,7 +127,10 @@ def forget(key: str) -> None:
 
 
 def records() -> list[Record]:
-    """Without those of a newer pgfs, which count as another machine's: two installations may share a home."""
+    """Leaves out those that a newer pgfs wrote, as if they were another machine's.
+
+    Two installations may share a home.
+    """
     found = []
     for key in _keys():
         with suppress(local_files.NewerFormatError):
@@ -134,7 +139,7 @@ def records() -> list[Record]:
 
 
 def require_known() -> None:
-    """For work that speaks of all mounts, and so must not leave one out."""
+    """Raises if a newer pgfs wrote one of the records. For commands that must not leave out any mount."""
     for key in _keys():
         read(key)
 

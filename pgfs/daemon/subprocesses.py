@@ -12,6 +12,8 @@ from pgfs.store.content.keys import KEY, Key
 
 
 class Server(msgspec.Struct, frozen=True):
+    """How to connect to the database, with the password and the workspace's encryption key."""
+
     settings: dict[str, str]
     private: bool
     key: Key | None = None
@@ -30,5 +32,6 @@ def command(module: str, *arguments: str) -> list[str]:
 
 
 def environment() -> dict[str, str]:
+    """The environment for a child process, without the password and the key."""
     kept = {name: value for name, value in chdir.environment().items() if name not in ("PGFS_DSN", "PGPASSWORD", KEY)}
     return config.KEEP_FREED_MEMORY | kept | logs.inheritance() | {"PGFS_HOME": str(config.home())}

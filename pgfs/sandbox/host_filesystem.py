@@ -1,8 +1,8 @@
-"""The host's mounts as one read-only filesystem, for the bottom of the overlay.
+"""Shows all the host's mounts as one read-only filesystem, for the lowest layer of the overlay.
 
-overlayfs sees no further than one mount, and cannot copy a file whose owner has no id in its namespace. So a plain user
-is shown all files as that user's. fuse-overlayfs and bindfs could do that, but pass on the O_NOATIME with which
-overlayfs opens its owner's files, and the host refuses it.
+overlayfs does not cross mount points, and cannot copy up a file whose owner has no id in its user namespace. So a plain
+user sees all files as their own here. fuse-overlayfs and bindfs can do that too, but they pass on the O_NOATIME with
+which overlayfs opens its owner's files, and the host refuses that flag.
 """
 
 import errno
@@ -11,7 +11,7 @@ import os
 import stat
 
 Entry = tuple[os.stat_result, int, tuple[int, int]]
-"""With the inode number and the owner to show."""
+"""A file's status, with the inode number and the owner to show for it."""
 
 KIND = "fuse.host-of-pgfs"
 
@@ -21,6 +21,8 @@ _DEVICE_SHIFT = 48
 
 
 class _Node:
+    """A file that the kernel has looked up. A closed one cannot be read: it is a secret, or a pgfs mount, or /proc."""
+
     def __init__(self, key: tuple[bytes, int], status: os.stat_result, is_closed: bool) -> None:
         self.key, self.path, self.status, self.is_closed = key, key[0], status, is_closed
         self.lookups = 0
@@ -28,7 +30,7 @@ class _Node:
 
 class HostFilesystem:
     def __init__(self, secrets: list[str]) -> None:
-        """Secrets are known by their inodes, since a bind mount gives them a second path."""
+        """Secrets are recognised by their inodes, since a bind mount gives them a second path."""
         self._mounts = os.open("/proc/self/mountinfo", os.O_RDONLY)
         self._secrets = {(found.st_dev, found.st_ino) for found in map(os.lstat, filter(os.path.lexists, secrets))}
         self._owner = None if os.geteuid() == 0 else (os.geteuid(), os.getegid())
@@ -59,7 +61,7 @@ class HostFilesystem:
             del self._nodes[number], self._numbers[node.key]
 
     def attributes(self, number: int) -> Entry:
-        """A file that the host has replaced stays as it was, for those who have it open."""
+        """A file that the host has replaced keeps its old attributes, for the programs that have it open."""
         node = self._nodes[number]
         try:
             if _key(node.path, found := os.lstat(node.path or b"/")) == node.key:
@@ -97,7 +99,7 @@ class HostFilesystem:
         return inode ^ (self._devices.setdefault(device, len(self._devices)) << _DEVICE_SHIFT)
 
     def _is_closed(self, device: int) -> bool:
-        """Also another workspace that is mounted later."""
+        """Reads the mount table each time, so that a workspace that is mounted later is hidden too."""
         wanted = b"%d:%d" % (os.major(device), os.minor(device))
         os.lseek(self._mounts, 0, os.SEEK_SET)
         with open(self._mounts, "rb", closefd=False) as table:
@@ -106,7 +108,9 @@ class HostFilesystem:
 
 
 def _key(path: bytes, found: os.stat_result) -> tuple[bytes, int]:
-    """A directory keeps its node when the host replaces it, or the kernel would drop the mounts below it."""
+    """Identifies a node. A directory keeps its node when the host replaces it, or the kernel would drop the mounts
+    below it.
+    """
     return path, 0 if stat.S_ISDIR(found.st_mode) else found.st_ino << 4 | stat.S_IFMT(found.st_mode) >> 12
 
 

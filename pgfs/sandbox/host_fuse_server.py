@@ -1,4 +1,4 @@
-"""Answers the kernel's requests for the read-only Host, as fuse(4) lays them out.
+"""A minimal FUSE server for the read-only HostFilesystem, with the structures of fuse(4).
 
 Importing pyfuse3 and trio would take longer than all the rest of a sandbox's start.
 """
@@ -63,7 +63,7 @@ class HostFuseServer:
             self._host.forget(node, lookups)
 
     def _interrupt(self, _node: int, _body: bytes) -> None:
-        """That request has been answered by now."""
+        """Nothing to do: requests are answered in order, so the interrupted one has its answer already."""
 
     def _getattr(self, node: int, _body: bytes) -> bytes:
         return struct.pack("Q8x", _CACHED_SECONDS) + _packed(self._host.attributes(node))

@@ -16,7 +16,7 @@ _SET_INTERFACE_FLAGS, _UP = 0x8914, 1
 
 
 def new_namespace(kind: int, name: str) -> int:
-    """A descriptor of it. The keeper could not come back from one, so a child makes it."""
+    """Returns a descriptor of a new namespace. A child makes it, since the keeper could not leave it again."""
     (made, making), (ended, ending) = os.pipe(), os.pipe()
     if not (child := os.fork()):
         try:
@@ -48,7 +48,7 @@ def start(
     umask: int,
     streams: list[int],
 ) -> tuple[int, int]:
-    """Returns the pids of the session's leader, which ends as the command does, and of the command."""
+    """Returns the pids of the session's leader, which exits as the command does, and of the command."""
     reading, reports = os.pipe()
     if not (leader := os.fork()):
         try:
@@ -67,7 +67,7 @@ def start(
 
 
 def start_tool(namespaces: list[int], command: list[bytes], descriptors: list[int], lowest_pid: int) -> int:
-    """With all the keeper's rights, and on the host's files. The descriptors become 1, 2, 3 and so on."""
+    """Runs CRIU with all the keeper's privileges, on the host's files. The descriptors become 1, 2, 3 and so on."""
     with open("/proc/sys/kernel/ns_last_pid", "r+b", buffering=0) as file:
         last = max(int(file.read()), lowest_pid)
         os.pwrite(file.fileno(), b"%d" % last, 0)
@@ -75,7 +75,7 @@ def start_tool(namespaces: list[int], command: list[bytes], descriptors: list[in
         try:
             for namespace in namespaces:
                 syscalls.enter(namespace)
-            os.setpgid(0, 0)  # in a session of its own, its end would hang up on what it has restored
+            os.setpgid(0, 0)  # not a session, whose end would send SIGHUP to the restored processes
             _take([os.open("/dev/null", os.O_RDONLY), *descriptors])
             _reset_signals()
             os.execve(command[0], command, {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin"})
@@ -85,7 +85,10 @@ def start_tool(namespaces: list[int], command: list[bytes], descriptors: list[in
 
 
 def _lead(namespaces: list[int], streams: list[int], reports: int) -> None:
-    """Returns only in the command's process. As the leader, its end would hang up on all that it left running."""
+    """Becomes the session's leader and forks. Returns only in the child, which is to run the command.
+
+    If the command itself were the leader, its exit would send SIGHUP to the processes that it left running.
+    """
     try:
         signal.set_wakeup_fd(-1)
         for namespace in namespaces:
@@ -141,7 +144,7 @@ def _become(command: list[bytes], environment: list[bytes], directory: bytes, um
 
 
 def _take(descriptors: list[int]) -> None:
-    """As 0, 1, 2 and so on. All others close at the exec."""
+    """Makes the descriptors 0, 1, 2 and so on. All others close at the exec."""
     high = [fcntl.fcntl(each, fcntl.F_DUPFD_CLOEXEC, 500) for each in descriptors]
     for number, each in enumerate(high):
         os.dup2(each, number)

@@ -1,7 +1,8 @@
-"""Holds a sandbox's namespaces, and does in them what its daemon asks. stdin is a socket to that daemon.
+"""The first process of a sandbox. It holds the namespaces, and carries out the daemon's requests inside them.
 
-With the plan comes a second socket, the tether, which outlives the daemon: the next one sends its own link through it.
-When the tether closes this ends, and the kernel then kills all that is in the sandbox.
+stdin is the link, a socket to the daemon. With the plan comes a second socket, the tether, which the holder keeps open:
+after a takeover, the new daemon sends its own link through it. When the tether closes, the keeper exits, and the kernel
+kills every process in the sandbox.
 """
 
 import marshal
@@ -19,15 +20,18 @@ from pgfs.sandbox.root_filesystem import RootFilesystem
 
 
 class Keeper:
-    """Each public method but serve() is a request. It gets the descriptors that came with that."""
+    """Each public method except serve() is a request.
+
+    Its first argument is the descriptors that came with the request.
+    """
 
     def __init__(self, link: socket, tether: socket, root: RootFilesystem) -> None:
         self._link: socket | None = link
         self._tether, self._root = tether, root
         self._ends: list[bytes] = []
-        """The latest reports. A daemon may have died before it had read them."""
+        """The latest reports of ended processes. They are sent again to a new daemon, which may have missed them."""
         self._jobs: dict[int, list[int]] = {}
-        """The namespaces of each, by the inode of its own."""
+        """The namespaces of each job, by its tag."""
         self._network: int | None = None
 
     def serve(self) -> None:
@@ -46,7 +50,7 @@ class Keeper:
                 self._answer(self._link)
 
     def open_job(self, _: list[int], is_offline: bool) -> int:
-        """A job is known by a UTS namespace of its own, which none of its processes can leave."""
+        """Returns a new job's tag: the inode number of its own UTS namespace, which none of its processes can leave."""
         if is_offline and self._network is None:
             self._network = jobs.new_namespace(syscalls.NEWNET, "net")
         tag = os.fstat(own := jobs.new_namespace(syscalls.NEWUTS, "uts")).st_ino
@@ -69,7 +73,7 @@ class Keeper:
         self._root.show(places)
 
     def renew(self, _: list[int]) -> list[str]:
-        """Returns where the former overlays are."""
+        """Replaces the overlay. Returns the paths of all former overlays."""
         self._root.renew()
         return self._root.former()
 
@@ -134,6 +138,7 @@ def _failure(error: OSError) -> bytes:
 
 
 def _flatten_host(secrets: list[str]) -> None:
+    """Mounts a HostFilesystem at ./host, and forks its server."""
     os.mkdir("host")
     device, server = os.open("/dev/fuse", os.O_RDWR), HostFuseServer(HostFilesystem(secrets))
     options = f"fd={device},rootmode=40000,user_id={os.geteuid()},group_id={os.getegid()},allow_other"
@@ -173,8 +178,8 @@ def main() -> None:
         syscalls.mount("proc", "/proc", syscalls.NO_SETUID | syscalls.NO_DEVICES | syscalls.NO_EXEC, "proc")
         root = RootFilesystem(plan["source"], plan["home"], is_root)
         lower = "host" if plan["is_flattened"] else "/"
-        root.build(lower, plan["emptied"], plan["secrets"], plan.get("copies", {}), plan["inside"])
-        root.let_in(plan.get("sockets", {}))
+        root.build(lower, plan["emptied"], plan["secrets"], plan["copies"], plan["inside"])
+        root.let_in(plan["sockets"])
     except OSError as error:
         link.sendall(_failure(error))
         os._exit(1)

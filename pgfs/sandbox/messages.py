@@ -1,4 +1,7 @@
-"""Messages between a daemon and its keeper: a length, and a tuple of plain values. Nothing inside can send one."""
+"""Messages between a daemon and its keeper: a length, and a marshalled tuple.
+
+marshal is safe here, since no sandboxed process can reach the socket.
+"""
 
 import marshal
 

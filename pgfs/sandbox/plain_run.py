@@ -1,8 +1,8 @@
-"""Becomes the command of a run without --sandbox.
+"""Sets up and executes the command of a run without --sandbox.
 
-Arguments: a socket to the parent, the parent's pid, the working directory, a count of bind mounts, a source and
-a target for each, and the command. A failure is written as `STAGE ERRNO`; a successful exec closes the socket.
-It waits for a byte from the parent, which first tells the mount whose process this is.
+The arguments are a socket to the parent, the parent's pid, the working directory, a count of bind mounts, a source and
+a target for each, and the command. Before the exec it waits for a byte from the parent, which first tells the mount
+whose process this is. It reports a failure on the socket as `STAGE ERRNO`; a successful exec closes the socket.
 """
 
 import os
@@ -13,7 +13,7 @@ from pgfs.sandbox import syscalls
 
 
 def restore_locale() -> None:
-    """Python replaces the C locale in its own environment, which would change what the command does."""
+    """Undoes Python's replacement of the C locale in its own environment, which would change what the command does."""
     with open("/proc/self/environ", "rb") as file:
         given = dict(entry.partition(b"=")[::2] for entry in file.read().split(b"\0"))
     os.environb.pop(b"LC_CTYPE", None)
@@ -22,7 +22,7 @@ def restore_locale() -> None:
 
 
 def _execute(command: list[str], parent: int) -> None:
-    # SIGKILL cannot be passed on, and the command must not outlive what keeps its mount.
+    # The parent cannot pass on a SIGKILL, and the command must not outlive the parent, which keeps its mount.
     syscalls.die_with_parent()
     if os.getppid() != parent:
         os._exit(1)

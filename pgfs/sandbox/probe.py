@@ -1,4 +1,4 @@
-"""Tries, in namespaces that end with it, what a keeper needs of the kernel. It prints what fails."""
+"""Tries the kernel features that a keeper needs, in temporary namespaces, and prints the first one that fails."""
 
 import os
 import tempfile

@@ -1,8 +1,8 @@
-"""Builds what a sandbox sees, in the keeper's mount namespace, with the keeper in its stage directory.
+"""Builds a sandbox's root filesystem, in the keeper's mount namespace. Relative paths start at its stage directory.
 
-The overlay's layers, from the top: the branch's layer; `shown`, with empty directories to mount on, and settings
-without their secrets; `hidden`, with whiteouts for secrets; and the host. A sandbox may have put symlinks anywhere in
-its layer, so none is followed here.
+The root is an overlay. Its layers, from the top, are the branch's layer; `shown`, with empty directories to mount on
+and settings files without their secrets; `hidden`, with whiteouts for secrets; and the host. A sandboxed program may
+have put symlinks anywhere in the branch's layer, so none is ever followed here.
 """
 
 import os
@@ -21,14 +21,14 @@ _KERNEL_SETTINGS = ("sys", "sysrq-trigger", "irq", "bus", "fs", "acpi", "scsi")
 
 class RootFilesystem:
     def __init__(self, source: str, home: str, is_root: bool) -> None:
-        """`source` is where the branch is mounted, and `home` is pgfs's."""
+        """`source` is where the branch is mounted, and `home` is PGFS_HOME."""
         self._source, self._home, self._is_root = source, home, is_root
         self._mounted: dict[str, int] = {}
         """What is mounted on the overlay, by path."""
         self._former: list[str] = []
 
     def build(self, lower: str, emptied: list[str], secrets: list[str], copies: dict[str, bytes], inside: str) -> None:
-        """`copies` show in place of some secrets. `inside` is the directory that stands in for pgfs's home."""
+        """`copies` show in place of some secrets. `inside` is the directory that shows in place of PGFS_HOME."""
         self._lower = lower
         for name in ("root", "former", "shown", "hidden"):
             os.mkdir(name)
@@ -50,13 +50,13 @@ class RootFilesystem:
         syscalls.make_read_only(self._mount(self._home, inside, BIND))
 
     def let_in(self, sockets: dict[str, str]) -> None:
-        """The host's sockets, by their paths in /dev. Through the overlay they would be dead."""
+        """Bind-mounts sockets of the host at paths in /dev. A socket does not work through an overlay."""
         for path, source in sockets.items():
             os.mknod(target := _link(self._mounted["/dev"]) + path.removeprefix("/dev"))
             _bind_read_only(source, target)
 
     def show(self, places: list[tuple[str, str]]) -> None:
-        """Shows a part of the tree at each path, unless one is there already."""
+        """Bind-mounts a part of the branch at each path, unless one is there already."""
         for path, part in places:
             if path not in self._mounted:
                 source = _opened(self._source, part, creating=False)
@@ -64,9 +64,9 @@ class RootFilesystem:
                 os.close(source)
 
     def renew(self) -> None:
-        """overlayfs cannot bear a change of its layer. This puts a new one in its place, also under running programs.
+        """Replaces the overlay with a new one, even under running programs. overlayfs allows no change to its layers.
 
-        The old one stays attached, since CRIU needs a path for each file that they have mapped.
+        The old overlay stays mounted elsewhere, since CRIU needs a path for each file that a program has mapped.
         """
         os.mkdir(meeting := f"{_link(self._mounted['/dev'])}/.root")
         self._mount_overlay(meeting)
@@ -90,7 +90,7 @@ class RootFilesystem:
             os.close(target)
 
     def stand_in_for(self, former: list[str]) -> None:
-        """For restored processes, which may have mapped files through overlays that are gone."""
+        """Links the paths of former overlays to the root, for restored processes that had mapped files through them."""
         for name in former:
             os.symlink("../root", name)
 
@@ -98,18 +98,18 @@ class RootFilesystem:
         return self._former
 
     def forget_host(self) -> None:
-        """A remount drops the names that are cached and not in use, so that what the host has changed shows."""
+        """Remounts, which drops the unused cached names, so that changes on the host show."""
         syscalls.mount("", "root", syscalls.REMOUNT | NO_DEVICES)
 
     def _mount_overlay(self, target: str) -> None:
         files, work = (_opened(self._source, path) for path in (LAYER_FILES, f"/{LAYER_DIRECTORY.decode()}/work"))
-        # Only root can write the attribute with which a directory of the host is moved without being copied.
+        # Only root can write the attribute that lets a directory of the host be renamed without a copy.
         own = "redirect_dir=on" if self._is_root else "userxattr"
         layers = f"lowerdir=shown:hidden:{self._lower},upperdir={_link(files)},workdir={_link(work)}"
         options = f"{layers},index=off,metacopy=off,{own}"
-        try:  # a random mark on the layer would make any two of its histories conflict
+        try:  # without uuid=null, a random attribute on the layer would make any two branches conflict
             syscalls.mount("overlay", target, NO_DEVICES, "overlay", f"{options},uuid=null")
-        except OSError:  # before Linux 6.6 there is neither the option nor the mark
+        except OSError:  # before Linux 6.6 there is neither the option nor the attribute
             syscalls.mount("overlay", target, NO_DEVICES, "overlay", options)
         os.close(files)
         os.close(work)
@@ -160,7 +160,9 @@ def _bind_read_only(source: str, target: str) -> None:
 
 
 def _imitate(top: str, directory: str) -> str:
-    """Makes the host's directory below `top`. The overlay will show this one's mode and owner for it."""
+    """Makes a directory below `top` with the mode and owner that it has on the host, since the overlay shows this
+    copy's.
+    """
     made = top + directory.rstrip("/")
     if not os.path.isdir(made):
         _imitate(top, os.path.dirname(directory))

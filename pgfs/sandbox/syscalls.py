@@ -32,7 +32,7 @@ def enter(namespace: int) -> None:
 
 
 def become_mounter() -> None:
-    """In a mount namespace of its own. A plain user needs a user namespace for that, until its next exec."""
+    """Enters a new mount namespace. A plain user also enters a user namespace, and may mount until the next exec."""
     uid, gid = os.geteuid(), os.getegid()
     if _libc.unshare(NEWNS):
         unshare(NEWUSER | NEWNS)
@@ -52,14 +52,17 @@ def unmount(target: str, lazily: bool) -> None:
 
 
 def make_read_only(target: str) -> None:
-    """With all the mounts below it."""
+    """Includes all the mounts below the target."""
     change = (ctypes.c_uint64 * 4)(READ_ONLY)
     arguments = ctypes.c_long(_AT_CWD), os.fsencode(target), ctypes.c_long(_AT_RECURSIVE), change, ctypes.c_long(32)
     _checked(_libc.syscall(ctypes.c_long(_MOUNT_SETATTR), *arguments), target)
 
 
 def pivot_here() -> None:
-    """Whoever had the caller's root gets its directory instead. The old root ends up mounted over that."""
+    """Makes the current directory the root of every process that had the caller's root.
+
+    The old root is mounted over it.
+    """
     _checked(_libc.pivot_root(b".", b"."))
 
 
@@ -68,7 +71,7 @@ def die_with_parent() -> None:
 
 
 def keep_only(capabilities: set[int]) -> None:
-    """For good: no exec brings back others, nor does a setuid bit count."""
+    """Drops all other capabilities for good: neither an exec nor a setuid bit brings them back."""
     with open("/proc/sys/kernel/cap_last_cap", "rb", buffering=0) as file:
         for number in set(range(int(file.read()) + 1)) - capabilities:
             _control(_DROP_BOUND, number)

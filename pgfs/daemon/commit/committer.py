@@ -1,7 +1,4 @@
-"""The daemon's end of committer_process. It starts that process again whenever it dies.
-
-A mount's writer and its committer. Both are replaced when their queue has gone to a rescue branch.
-"""
+"""The daemon's end of committer_process."""
 
 import contextlib
 import logging
@@ -30,6 +27,8 @@ _decode = msgspec.json.Decoder(Progress).decode
 
 
 class Committer:
+    """Sends the committer process the versions to commit, reads its progress, and restarts it whenever it dies."""
+
     def __init__(self, server: Server, writer: Writer, note: Callable[[Progress], None]) -> None:
         self._settings = CommitterSettings(server, os.fsencode(writer.spool), writer.label)
         self._lock = writer.lock
@@ -85,7 +84,10 @@ class Committer:
         return await process.wait()
 
     def await_reply(self, seconds: float, unless_readable: int) -> None:
-        """Blocks the whole daemon, which is quicker than going through its scheduler. So a request ends the wait."""
+        """Waits for progress by blocking the whole daemon, which is quicker than trio's scheduler.
+
+        The wait ends early when `unless_readable`, the kernel's connection, has a request.
+        """
         if self._replies is not None:
             poll = select.poll()
             poll.register(self._replies, select.POLLIN)
@@ -94,7 +96,7 @@ class Committer:
             self._receive()
 
     def _receive(self) -> bool:
-        """Takes in the progress that has been reported, without waiting. False if the process has ended."""
+        """Reads the progress that has been reported, without waiting. False if the process has ended."""
         try:
             received = b"" if self._replies is None else os.read(self._replies, _REPLY_BYTES)
         except BlockingIOError:

@@ -1,8 +1,8 @@
 """The process that moves a mount's spool into the database, so that no request waits for that work.
 
-stdin: its settings, then versions to commit up to, a line each. stdout: its progress, a line each.
-After the line `finish`, or when stdin ends, this commits the rest of the spool and gives up the lease. But where the
-mount has outlived its daemon, it leaves what was not asked for to the next daemon.
+It reads its settings from stdin, and then versions to commit up to, one on each line. It reports its progress on
+stdout. After the line `finish`, or when stdin ends, it commits the rest of the spool and gives up the lease. But if the
+daemon has died and its holder lives, it commits only what was requested: the next daemon may withdraw the rest.
 """
 
 import asyncio
@@ -51,7 +51,7 @@ class CommitLoop:
         self._daemon_is_gone = self._has_successor = False
         self._woken = asyncio.Event()
         self._renew_at = 0.0
-        """While the daemon lives, it shows life itself."""
+        """When to renew the lease next. That matters once the daemon, which sends the heartbeats, is gone."""
         self._problem: str | None = None
 
     async def run(self, requests: asyncio.StreamReader) -> None:
@@ -143,7 +143,7 @@ async def _main() -> None:
 
 
 if __name__ == "__main__":
-    # A shutdown signals every process, and this one must outlast the daemon's draining.
+    # A system shutdown signals every process, and this one must go on until the daemon's queue is committed.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     logs.start()

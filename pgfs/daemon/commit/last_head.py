@@ -1,4 +1,4 @@
-"""The last commit that a mount saw, so that the next one there can tell whether a failover has lost it."""
+"""Remembers the last commit that a mount saw, so that the next mount at its path can tell if a failover lost it."""
 
 from contextlib import suppress
 from datetime import datetime
@@ -27,7 +27,7 @@ def remember(record: Record, version: int, at: datetime) -> None:
 
 
 async def warnings(database: Database, record: Record) -> list[str]:
-    """Call once it is mounted: a spool may have brought that history back. A loss is told once."""
+    """Reports a lost commit, once. Call after mounting, since a replayed spool may have brought the commit back."""
     with suppress(OSError, PgfsError, *UNREADABLE):
         last = local_files.read_json(_file(record), _LastHead)
         query = "select pg_is_in_recovery() or pgfs_data.has_version($1, $2, $3)"  # a replica may only lag
@@ -36,7 +36,7 @@ async def warnings(database: Database, record: Record) -> list[str]:
         )
         _file(record).unlink()
         if is_lost:
-            return [f"{missing_history(last.version)} The mount shows what it has; keep the old primary's data."]
+            return [f"{missing_history(last.version)} The mount shows what is left; keep the old primary's data."]
     return []
 
 

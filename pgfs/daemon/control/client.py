@@ -1,7 +1,4 @@
-"""Reaches a mount's daemon. Kept light: `savepoint` and `rollback` import little else.
-
-A request that hands descriptors to a daemon, and may go on after its first answer.
-"""
+"""Sends requests to a mount's daemon. Keep its imports light: `savepoint` and `rollback` load little else."""
 
 import math
 import os
@@ -25,7 +22,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 PID_LOCK = "daemon.lock"
-"""The daemon locks this file, so that the kernel can tell its pid in the asker's namespace."""
+"""The daemon locks this file. When it accepts no connection, the lock still gives its pid in the asker's namespace."""
 _FLOCK = struct.Struct("hhqqi4x")
 _DESCRIBE_SECONDS = 10
 _ATTEMPTS = 5
@@ -46,7 +43,7 @@ class NotRunning(PgfsError):
 
 @contextmanager
 def socket_path(directory: str | os.PathLike[str]) -> Iterator[str]:
-    """Short enough for a socket however long PGFS_HOME is."""
+    """A path to the control socket in a directory, short enough for a socket address however long PGFS_HOME is."""
     descriptor = os.open(directory, os.O_PATH)
     try:
         yield f"/proc/self/fd/{descriptor}/control.sock"
@@ -55,6 +52,8 @@ def socket_path(directory: str | os.PathLike[str]) -> Iterator[str]:
 
 
 class Daemon:
+    """A running daemon, as a command sees it. Each request makes a connection of its own."""
+
     def __init__(self, record: Record, description: protocol.Description, socket_identity: object) -> None:
         self.record = record
         self.description = description
@@ -62,15 +61,15 @@ class Daemon:
         self._socket = socket_identity
 
     def is_still_there(self) -> bool:
-        """Asks it nothing."""
+        """Whether the same process still serves the same socket. It sends no request."""
         return _identity(self._directory) == self._socket and os.path.exists(f"/proc/{self.description.pid}/fd/0")
 
     @classmethod
     def reach(cls, record: Record) -> "Daemon | None":
-        """None if it is not running."""
+        """None if the daemon is not running. A daemon of an older release is first asked to hand over to this pgfs."""
         daemon = cls._described(record)
         if daemon and daemon.description.protocol < protocol.VERSION:
-            with suppress(PgfsError):  # then it is only read, or unmounted
+            with suppress(PgfsError):  # the old daemon can still be read from, and unmounted
                 return daemon.upgraded()
         return daemon
 
@@ -82,7 +81,7 @@ class Daemon:
         return cls(record, protocol.decode_reply(line, protocol.Description), identity)
 
     def upgraded(self) -> "Daemon":
-        """The one that runs this very pgfs."""
+        """Has this installation of pgfs take over the mount, and returns its daemon."""
         self.ask(protocol.Upgrade(os.fsencode(sys.executable)), type(None))
         if not (daemon := self._described(self.record)):
             raise NotRunning(self.record)
@@ -97,7 +96,10 @@ class Daemon:
     def borrow(
         self, request: protocol.Borrow, returned: list[protocol.Returned]
     ) -> Iterator[tuple["Loan", Callable[[], None]]]:
-        """Gives the loan, and a way to show that work goes on. At the end it adds the mount's answer to `returned`."""
+        """Borrows the mount's lease for an edit. Yields the loan, and a function that sends a keep-alive.
+
+        When the block ends, the mount's final answer is appended to `returned`.
+        """
         from pgfs.model.edits import Loan
 
         self._require_same_release()
@@ -124,7 +126,7 @@ class Daemon:
                     connection.shutdown(socket.SHUT_WR)
             if (line := reply()).endswith(b"\n"):
                 returned.append(self._decode(line, protocol.Returned))
-            else:  # its next daemon, or else the next mount, shows the change
+            else:  # the daemon died; its successor, or else the next mount, shows the change
                 _exchange(self.record, protocol.CatchUp(), None)
 
     def _require_same_release(self) -> None:
@@ -162,7 +164,10 @@ def _identity(directory: str | os.PathLike[str]) -> object:
 def _exchange(
     record: Record, request: protocol.Request, seconds: float | None, notify: Callable[[str], None] | None = None
 ) -> bytes:
-    """Empty without an answer."""
+    """Returns the reply's line, or nothing if no daemon answered.
+
+    A repeatable request is sent again after a takeover.
+    """
     for _ in range(_ATTEMPTS if isinstance(request, protocol.Repeatable) else 1):
         if line := _attempt(record, request, seconds, notify):
             return line
@@ -185,7 +190,7 @@ def _attempt(
         except TimeoutError:
             pid, _, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
             raise Unresponsive(record, pid) from None
-        except BlockingIOError:  # so many have asked in vain that the socket takes no more
+        except BlockingIOError:  # the socket's backlog is full of unanswered connections
             raise Unresponsive(record, _lock_holder(record)) from None
 
 
@@ -208,15 +213,17 @@ def _send(connection: socket.socket, record: Record, request: protocol.Request, 
             hint = "a sandbox may forbid sockets: run the command outside it, or use pgfs mcp"
             raise PgfsError(f"Cannot reach the daemon of {record.path}: {error.strerror}.", hint) from None
     connection.settimeout(seconds)
-    with suppress(ConnectionError):  # it answers without reading all of one that is too long
+    with suppress(ConnectionError):  # the daemon refuses an overlong request without reading all of it
         connection.sendall(msgspec.json.encode(request) + b"\n")
 
 
 class DaemonEnded(PgfsError):
-    pass
+    """The daemon died in the middle of a Conversation."""
 
 
 class Conversation:
+    """A request that hands descriptors to the daemon, and whose connection stays open after the first answer."""
+
     def __init__(self, directory: str, request: protocol.Request, descriptors: Sequence[int]) -> None:
         self.connection, self._received = socket.socket(socket.AF_UNIX), b""
         try:
@@ -240,13 +247,13 @@ class Conversation:
         return protocol.decode_reply(self._line(), kind)
 
     def tell(self, byte: int) -> bool:
-        """False if the daemon is gone."""
+        """Sends one byte. False if the daemon is gone."""
         with suppress(OSError):
             return bool(self.connection.send(bytes([byte])))
         return False
 
     def listen(self) -> None:
-        """Waits until the daemon says more."""
+        """Waits until the daemon sends more."""
         more = b""
         with suppress(ConnectionError):
             more = self.connection.recv(1 << 16)

@@ -1,4 +1,7 @@
-"""What commands ask a mount: one line of JSON each way, on its control socket. Notices may come before a reply."""
+"""The requests of the control socket, and their answers.
+
+Each is one line of JSON. Notices, which show that the daemon is still working, may come before an answer.
+"""
 
 from typing import Annotated, Literal, TypeVar
 
@@ -16,8 +19,11 @@ from pgfs.model.sandboxes import Recipe
 from pgfs.model.savepoints import Extras
 
 VERSION = 2
-"""Raise it when a request or its answer changes. A command has a daemon with a lower one make way for its own pgfs,
-so Describe, Upgrade and Unmount keep their form."""
+"""Raise it when a request or its answer changes.
+
+A command makes a daemon with a lower version hand over to the command's own pgfs. So every release must understand
+Describe, Upgrade and Unmount, and their form never changes.
+"""
 MAX_REQUEST_BYTES = 16 << 20
 MAX_EVENT_BYTES = 64 << 20
 AFTER_UPGRADE = "after an upgrade, run pgfs unmount --all and pgfs mount --all; that loses nothing"
@@ -37,7 +43,7 @@ class _Request(msgspec.Struct, tag=True):
 
 
 class Repeatable(_Request):
-    """If the daemon dies before it answers, the client asks the next one."""
+    """A request that is safe to send twice. If the daemon dies before it answers, the client asks the next one."""
 
 
 class Describe(Repeatable):
@@ -45,7 +51,7 @@ class Describe(Repeatable):
 
 
 class Upgrade(Repeatable):
-    """Has the pgfs of this interpreter take the mount over, unless it runs already. That one answers."""
+    """Has the pgfs of this interpreter take over the mount, unless it serves it already. The new daemon answers."""
 
     python: bytes
 
@@ -55,7 +61,7 @@ class Measure(Repeatable):
 
 
 class Probe(Repeatable):
-    """Answered within these seconds: by nothing if the database answers the mount, or else by the reason."""
+    """Answered within these seconds: by null if the mount can reach its database, or else by the reason."""
 
     seconds: Seconds
 
@@ -64,9 +70,9 @@ class Drain(Repeatable):
     """Commits all that has been written so far."""
 
     write_back: bool = False
-    """Also what programs have stored through shared mappings."""
+    """Also commit what programs have stored through shared mappings."""
     seconds: Seconds | None = None
-    """After these it returns anyway."""
+    """After this time it answers, even if the commit is not finished."""
 
 
 class CatchUp(Repeatable):
@@ -74,48 +80,50 @@ class CatchUp(Repeatable):
 
 
 class ListOpenFiles(Repeatable):
-    """Answered by an OpenFile for each, also in this machine's other mounts that write the branch."""
+    """Answered by the OpenFiles of this mount, and of this machine's other mounts that write the branch."""
 
     only_here: bool = False
 
 
 class ListUsers(Repeatable):
-    """From another mount of the branch. Answered by each Program that uses one of the inodes, with that inode."""
+    """Sent by another mount of the branch. Answered by each Program that uses one of the inodes, with that inode."""
 
     inodes: list[Number]
     with_writers: bool
 
 
 class FindPrograms(Repeatable):
-    """Answered by each Program that is in the way of a change, with what would become of it."""
+    """Answered by each Program that is in the way of a change, with what the change would do about it."""
 
     affected: list[Number]
-    """The open inodes that it changes."""
+    """The open inodes that the change touches."""
     displaced: list[Number]
-    """Those of them for which any writer counts, and not only a database or a lock."""
+    """Those of them for which every writer is in the way, and not only a database or a lock."""
     caller: Caller
     programs: Programs
     rollback_to: tuple[Ref, Number] | None = None
 
 
 class Borrow(_Request):
-    """Asks for the lease, and is answered by a Loan. Writers then wait until the borrower stops sending.
+    """Asks for the mount's lease, and is answered by a Loan. Programs' writes wait until the borrower is done.
 
-    Each byte that it sends is a sign of life. After the last, the mount shows whatever was committed
-    under the loan, and answers again, with a Returned.
+    Each byte that the borrower then sends is a keep-alive. When it stops, the mount shows whatever was committed under
+    the loan, and answers again, with a Returned.
     """
 
     purges: bool = False
-    """Then the mount forgets all that it has cached, before writers go on."""
+    """The loan is for a purge, so the mount drops all its caches before writes go on."""
     clear: FindPrograms | None = None
-    """It first stops the programs that this would. Services start again after the loan."""
+    """First stop the programs that this request finds. Services start again after the loan."""
 
 
 class Forget(Repeatable):
-    """Makes a mount of the past forget all that it has cached."""
+    """Makes a mount of the past drop all its caches, after a purge."""
 
 
 class Save(_Request):
+    """Takes a savepoint, and is answered by it."""
+
     name: str | None
     message: Text | None
     caller: Caller
@@ -132,25 +140,31 @@ class RollBack(_Request):
 
 
 class Unmount(Repeatable):
+    """Answered by the Backlog that could not be committed."""
+
     force: bool
 
 
 class ListHoldings(Repeatable):
-    """Answered by Holdings."""
+    """Answered by Holdings: the versions and inodes that gc must keep for this mount."""
 
 
 class Hook(Repeatable):
-    """Followed by the agent's event, and answered by the text to print. agents/hook.py spells this itself."""
+    """Followed by `size` bytes of an agent's event, and answered by the text for the hook to print.
+
+    agents/hook.py writes this request's JSON by hand, so change both together.
+    """
 
     agent: Literal["claude", "codex", "gemini"]
     top: str
-    """Where the hook sees the mount; like `root`, in hex."""
+    """The mount point as the hook sees it, in hex."""
     root: str
+    """The directory of the tree that shows at `top`, in hex."""
     asked: str
     """The keys of the mounts that have had this event already."""
     size: Number
     is_before: bool = False
-    """A tool call waits for the answer. That is known even of an event that cannot be read."""
+    """Whether a tool call waits for the answer. The hook knows that even if the event cannot be read."""
 
 
 class Identify(Repeatable):
@@ -160,11 +174,11 @@ class Identify(Repeatable):
 
 
 class ListStrangers(Repeatable):
-    """Answered by the pids of the writers that are not the asker's own processes, since it first asked."""
+    """Answered by the pids that have written since the asker first asked, except those that the asker started."""
 
 
 class Begin(Repeatable):
-    """Answered by the step's number, once it may run."""
+    """Begins a step. Answered by the step's number, once the step may run."""
 
     caller: Caller
     tool: str
@@ -176,20 +190,24 @@ class Begin(Repeatable):
     labels: dict[Label, str | None] = {}
     prompt: str | None = None
     in_process: bool = False
-    """It is the work of the asking process, and of those that it starts meanwhile."""
+    """The step covers the writes of the asking process, and of the processes that it starts meanwhile."""
     thread: Pid | None = None
     is_approved: bool = False
     namer: str | None = None
-    """The agent that gave the step another actor than itself."""
+    """The agent that asks, if it has given the step an actor other than itself."""
 
 
 class Adopt(Repeatable):
+    """Attributes a process and its descendants to a running step."""
+
     step: Number
     pid: Pid
     caller: Caller
 
 
 class End(Repeatable):
+    """Ends a step."""
+
     step: Number
     actor: Text | None
     status: Ending
@@ -200,6 +218,8 @@ class End(Repeatable):
 
 
 class AddEffect(_Request):
+    """Records something that a step did outside the workspace. Answered by the Effect."""
+
     step: Number
     description: str
     inverse: Text | None
@@ -214,27 +234,28 @@ TO_GROUP = 128
 
 
 class Launch(_Request):
-    """Starts a command in the sandbox. Once told to, the client sends its three streams and any terminal's master.
+    """Starts a command in the sandbox.
 
-    It is answered by a ticket. Then each byte from the client is a signal for the command, plus TO_GROUP if it is for
-    its whole group, and the last answer is its return code. A service has only one answer, its Process.
+    After the first notice, the client sends its three standard streams, and its terminal's master if it has one. The
+    answer is a ticket. Then each byte from the client is a signal for the command, plus TO_GROUP if it is for its whole
+    group, and the last answer is the return code. A service has only one answer, its Process.
     """
 
     recipe: Recipe
 
 
 class Attend(_Request):
-    """Goes on with a Launch whose daemon has died. The rest is as there, but the streams count for nothing."""
+    """Resumes a Launch after a takeover. It goes on as a Launch does, but the streams that it sends are ignored."""
 
     ticket: Number
 
 
 class ListProcesses(Repeatable):
-    pass
+    """Answered by a Process for each process in the sandbox, and for each service that has ended."""
 
 
 class StopProcesses(_Request):
-    """Answered by those that it stopped."""
+    """Stops processes in the sandbox. Answered by a Process for each."""
 
     pids: list[int]
     services: list[int]
@@ -243,14 +264,17 @@ class StopProcesses(_Request):
 
 
 class Resume(_Request):
-    """Brings back a savepoint's processes in a new fork. Answered by an Aftermath."""
+    """Restores a savepoint's processes in a new fork. Answered by an Aftermath."""
 
     savepoint: Text
     version: Number
 
 
 class Relay(_Request):
-    """From inside a sandbox: runs pgfs on its behalf. The streams follow as for Launch. Answered by its status."""
+    """Sent from inside a sandbox, to run a pgfs command outside. Answered by its exit status.
+
+    The streams follow as for Launch.
+    """
 
     arguments: list[bytes]
     directory: bytes
@@ -268,20 +292,21 @@ Request = (
 class Description(msgspec.Struct):
     pid: int
     dsn: str | None
-    """With its password: only the mount's owner can ask."""
+    """Includes the password, which is safe since only the mount's owner can connect. None for the private server."""
     backlog: Backlog
     tracks_steps: bool = False
     has_sandbox: bool = False
-    """Processes are running in it."""
+    """Whether processes are running in its sandbox."""
     member: str | None = None
     protocol: int = 1
+    """The first release does not send this field."""
 
 
 class Returned(msgspec.Struct):
-    """What followed from a loan."""
+    """The mount's answer at the end of a loan."""
 
     holders: list[Holder] = []
-    """Of changed files, for writing."""
+    """The programs that have changed files open for writing."""
     problems: list[str] = []
 
 
@@ -300,7 +325,7 @@ NOTICE = b'{"notice":'
 
 
 def encode_notice(text: str, holds: bool) -> bytes:
-    """`holds` says that the step may not run without a reply."""
+    """`holds` tells a hook to deny the tool call if the daemon dies before it answers."""
     return msgspec.json.encode({"notice": paths.storable(text), "holds": holds}) + b"\n"
 
 

@@ -1,7 +1,4 @@
-"""Serves a mount's control socket.
-
-Reads a request. What the database would refuse later, with writes queued behind it, is refused here.
-"""
+"""Listens on a mount's control socket, and reads and validates each request."""
 
 import contextlib
 import errno
@@ -28,50 +25,15 @@ from pgfs.model.operations import Caller
 from pgfs.util import loose_json
 from pgfs.util.decoding import UNREADABLE
 
+log = logging.getLogger(__name__)
+
 _LONGEST_NAME = LONGEST_ACTOR * len(r"\xff")
 _KEYS = re.compile(r"[0-9a-f ]{0,4096}")
 _decode = msgspec.json.Decoder(protocol.Request).decode
 
 
-def decode(line: bytes | bytearray) -> protocol.Request:
-    if len(line) > protocol.MAX_REQUEST_BYTES:
-        raise UsageError(f"A request to a mount may have at most {protocol.MAX_REQUEST_BYTES >> 20} MiB.", "send less")
-    try:
-        request: protocol.Request = _decode(line)
-        _check(request)
-    except (*UNREADABLE, ValueError) as error:
-        raise UsageError(f"The mount cannot read the request: {error}.", protocol.AFTER_UPGRADE) from None
-    return request
-
-
-def _check(request: protocol.Request) -> None:
-    caller = request.recipe.caller if isinstance(request, protocol.Launch) else getattr(request, "caller", None)
-    if caller and not _is_storable(caller):
-        raise ValueError("its caller has an impossible name, pid or step")
-    if isinstance(request, protocol.Begin):
-        loose_json.parse(request.arguments)
-    elif isinstance(request, protocol.Hook):
-        if 0 in bytes.fromhex(request.top) + bytes.fromhex(request.root) or not _KEYS.fullmatch(request.asked):
-            raise ValueError("it names an impossible mount")
-    elif isinstance(request, protocol.Save):
-        msgspec.json.decode(request.extras.metadata, type=dict)
-        for attachment in msgspec.json.decode(request.extras.attachments, type=list[Stored]):
-            bytes.fromhex("".join(attachment.chunks))
-
-
-def _is_storable(caller: Caller) -> bool:
-    names = (caller.actor or "", caller.process or "")
-    return (
-        all(len(name.encode()) <= _LONGEST_NAME and "\0" not in name for name in names)
-        and 0 <= (caller.pid or 0) < 2**31
-        and 0 <= (caller.step or 0) < 2**63
-    )
-
-
-log = logging.getLogger(__name__)
-
 INNER_SOCKET = "sandbox socket"
-"""Its name with the holder."""
+"""The name under which the holder keeps the sandbox's control socket."""
 
 _REQUEST_SECONDS, _PULSE_SECONDS = 10, 1
 _CROWDED_SECONDS = 0.1
@@ -79,6 +41,8 @@ _CROWDED = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS)
 
 
 class Client:
+    """One connection to the control socket. `is_confined` means that it comes from inside a sandbox."""
+
     def __init__(self, stream: trio.SocketStream, is_confined: bool) -> None:
         self._stream, self.is_confined = stream, is_confined
         self._received = bytearray()
@@ -98,7 +62,7 @@ class Client:
         return decode(line)
 
     async def receive(self, size: int) -> bytes:
-        """What follows the request."""
+        """Reads the bytes that follow the request's line."""
         with contextlib.suppress(trio.BrokenResourceError), trio.move_on_after(_REQUEST_SECONDS):
             while len(self._received) < size and await self._receive_more():
                 pass
@@ -107,7 +71,7 @@ class Client:
         return bytes(self._received)
 
     async def descriptors(self) -> list[int]:
-        """Asks for them. At least the three streams."""
+        """Asks the client for its descriptors, which are at least its three standard streams."""
         await self.notify("")
         with trio.move_on_after(_REQUEST_SECONDS), contextlib.suppress(OSError):
             _, extras, _, _ = await self._stream.socket.recvmsg(1, socket.CMSG_SPACE(16), socket.MSG_CMSG_CLOEXEC)
@@ -121,19 +85,23 @@ class Client:
         raise ConnectionError
 
     async def more(self) -> bytes:
-        """Empty once it has left."""
+        """The next bytes from the client, or none once it has left."""
         with contextlib.suppress(trio.BrokenResourceError):
             return bytes(await self._stream.receive_some())
         return b""
 
     async def notify(self, text: str, holds: bool = False) -> None:
-        """An empty text is only a sign of life. Raises ConnectionError if the client has left."""
+        """Sends a notice, which is only a keep-alive if its text is empty.
+
+        Raises ConnectionError if the client has left.
+        """
         with contextlib.suppress(trio.BrokenResourceError), trio.move_on_after(_REQUEST_SECONDS):
             async with self._sending:
                 return await self._stream.send_all(protocol.encode_notice(text, holds))
         raise ConnectionError
 
     async def show_life(self) -> None:
+        """Sends a keep-alive every second, until it is cancelled."""
         with contextlib.suppress(ConnectionError):
             while True:
                 await trio.sleep(_PULSE_SECONDS)
@@ -150,6 +118,7 @@ class Client:
             await self._stream.send_all(reply)
 
     async def shows_life(self, seconds: float) -> bool:
+        """Whether the client sends a keep-alive in time."""
         with contextlib.suppress(trio.BrokenResourceError), trio.move_on_after(seconds):
             return bool(await self._stream.receive_some())
         return False
@@ -159,8 +128,10 @@ Answer = Callable[[protocol.Request, Client], Awaitable[object]]
 
 
 class ControlSocket:
+    """The holder keeps the socket open, so clients that connect during a takeover wait instead of failing."""
+
     def __init__(self, record: Record, holder: HolderClient, inside: Path | None = None) -> None:
-        """With `inside`, it is the socket in that directory, for a sandbox. Its clients wait through a takeover."""
+        """With `inside`, it is a sandbox's socket, in that directory."""
         self._record, self._directory, self._is_confined = record, inside or record.directory, inside is not None
         if inside is None:
             with contextlib.suppress(OSError):  # it only serves to find a daemon that is stuck
@@ -177,7 +148,7 @@ class ControlSocket:
                 listener.bind(path)
                 os.chmod(path, 0o600)
             holder.keep(name, listener.fileno())
-        listener.listen(128)  # which also makes this the process that clients see behind it
+        listener.listen(128)  # after a takeover, this also makes SO_PEERCRED give clients this pid
         self._listener = trio.SocketListener(trio.socket.from_stdlib_socket(listener))
 
     async def serve(self, answer: Answer) -> None:
@@ -192,7 +163,7 @@ class ControlSocket:
         await self._listener.aclose()
 
     async def _accept(self) -> trio.SocketStream:
-        """A client for which there is no descriptor waits until another has left."""
+        """If the daemon is out of descriptors, the next client waits until another has left."""
         while True:
             try:
                 return await self._listener.accept()
@@ -216,3 +187,39 @@ class ControlSocket:
                 log.exception("a command failed")
                 reply = protocol.encode_failure(PgfsError(f"The daemon failed: {error!r}.", f"read {self._record.log}"))
             await client.send(reply)
+
+
+def decode(line: bytes | bytearray) -> protocol.Request:
+    if len(line) > protocol.MAX_REQUEST_BYTES:
+        raise UsageError(f"A request to a mount may have at most {protocol.MAX_REQUEST_BYTES >> 20} MiB.", "send less")
+    try:
+        request: protocol.Request = _decode(line)
+        _check(request)
+    except (*UNREADABLE, ValueError) as error:
+        raise UsageError(f"The mount cannot read the request: {error}.", protocol.AFTER_UPGRADE) from None
+    return request
+
+
+def _check(request: protocol.Request) -> None:
+    """Refuses values that the database would refuse. There they would block all the writes queued behind them."""
+    caller = request.recipe.caller if isinstance(request, protocol.Launch) else getattr(request, "caller", None)
+    if caller and not _is_storable(caller):
+        raise ValueError("its caller has an impossible name, pid or step")
+    if isinstance(request, protocol.Begin):
+        loose_json.parse(request.arguments)
+    elif isinstance(request, protocol.Hook):
+        if 0 in bytes.fromhex(request.top) + bytes.fromhex(request.root) or not _KEYS.fullmatch(request.asked):
+            raise ValueError("it names an impossible mount")
+    elif isinstance(request, protocol.Save):
+        msgspec.json.decode(request.extras.metadata, type=dict)
+        for attachment in msgspec.json.decode(request.extras.attachments, type=list[Stored]):
+            bytes.fromhex("".join(attachment.chunks))
+
+
+def _is_storable(caller: Caller) -> bool:
+    names = (caller.actor or "", caller.process or "")
+    return (
+        all(len(name.encode()) <= _LONGEST_NAME and "\0" not in name for name in names)
+        and 0 <= (caller.pid or 0) < 2**31
+        and 0 <= (caller.step or 0) < 2**63
+    )

@@ -1,4 +1,4 @@
-"""The mounts of one branch on this machine."""
+"""Sends a request to all of this machine's mounts of one branch."""
 
 import contextlib
 from typing import TypeVar
@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 def rouse(branch: Branch, but: str | None = None) -> None:
-    """Returns when they show all that is committed. One that fails to will look by itself."""
+    """Makes the mounts catch up with the branch's head. A failure is ignored, since each also polls the branch."""
     for record in registry.records():
         if record.branch.key == branch.key and record.at is None and record.key != but:
             with contextlib.suppress(PgfsError):
@@ -22,7 +22,7 @@ def rouse(branch: Branch, but: str | None = None) -> None:
 
 
 def gather(branch: Branch, but: str, request: protocol.Request, answer: type[list[T]], seconds: float) -> list[T]:
-    """The answers of the others that write it, joined. One that does not answer adds nothing."""
+    """Asks the other writable mounts, and joins their answers. A mount that does not answer is left out."""
     found: list[T] = []
     for record in registry.records():
         if record.branch.key == branch.key and record.writes and record.key != but:

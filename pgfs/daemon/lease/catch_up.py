@@ -44,7 +44,10 @@ class TreeUpdater:
     async def move_to(
         self, head: Head, shown: int | None = None, before_swap: Callable[[], None] = lambda: None
     ) -> None:
-        """Call with the queue empty and without the lease. `shown` is for a tree that is on another branch."""
+        """Swaps the tree to `head`. Call with the queue empty and without the lease.
+
+        Give `shown` if the tree in memory is that version of a rescue branch.
+        """
         state, gate = self._state, self._state.gate
         old = await self._bridge.run(self._trees.view(shown)) if shown else state.loader.view
         new = await self._bridge.run(self._trees.view(head.version))
@@ -53,7 +56,7 @@ class TreeUpdater:
         try:
             among = None
             if distance(old, new) > max(len(state.known.by_inode), _FEW_OPERATIONS):
-                gate.close()  # or the kernel would come to know more
+                gate.close()  # or the kernel would look up inodes that `among` lacks
                 among = list(state.known.by_inode)
             try:
                 difference = TreeDifference(
@@ -76,12 +79,12 @@ class TreeUpdater:
         raise UnavailableError("The database did not answer.", "pgfs doctor")
 
     async def forget(self) -> None:
-        """After a purge."""
+        """Drops the caches after a purge."""
         self._invalidation.tell_soon(await self._purges.forget())
         self._on_change(self._state.queue.head, self._state.queue.head, True)
 
     async def _everything(self, old: View, new: View) -> TreeDifference:
-        """gc has thinned the old tree, so all that the kernel knows counts as changed."""
+        """The difference when gc has thinned the old tree: every inode that the kernel knows counts as changed."""
         known = dict(self._state.known.by_inode)
         found = await self._bridge.run(self._trees.attributes(new, list(known)))
         directories = [inode for inode, attributes in found.items() if stat.S_ISDIR(attributes.mode)]

@@ -60,9 +60,12 @@ class LeaseLoop(BranchFollower):
 
     @contextlib.contextmanager
     def swapping(self) -> Iterator[None]:
-        """For this mount's own rollback or edit. Nothing within it may wait for the lease."""
+        """For this mount's own rollback or edit, which needs the lease.
+
+        Nothing inside the block may wait for the lease.
+        """
         if not self._lease.is_held:
-            raise PgfsError(f"This mount lost its turn at {self._branch}, so nothing was changed.", "pgfs status")
+            raise PgfsError(f"This mount lost the lease of {self._branch}, so nothing was changed.", "pgfs status")
         self._is_swapping = True
         try:
             yield
@@ -108,6 +111,7 @@ class LeaseLoop(BranchFollower):
         self.is_overdue = False
 
     async def _hold(self, seen: LeaseState) -> float:
+        """One step while this mount has the lease: hands it over if another member wants it."""
         self._has_claimed = False
         if seen.holder != self.membership.id:
             self._lease.drop()
@@ -125,7 +129,8 @@ class LeaseLoop(BranchFollower):
         if waiting.cancelled_caught:
             return
         try:
-            # As for a savepoint, which is what the next may want. Writeback needs the lease, so the wait is bounded.
+            # The next holder may take a savepoint, which must have mapped pages. Writeback needs the lease, so the wait
+            # is bounded.
             with trio.move_on_after(_LONGEST_TURN_SECONDS):
                 await self._invalidation.write_back_mapped_pages()
             while self._is_amid_a_call() and time.monotonic() < deadline:
@@ -135,13 +140,13 @@ class LeaseLoop(BranchFollower):
             self._lease.drop()
         finally:
             self.turn.release()
-        with trio.move_on_after(LONGEST_PAUSE):  # else the next steps see to the rest
+        with trio.move_on_after(LONGEST_PAUSE):  # after that, later polls finish the handover
             await self._queue.drain()
             if not self._queue.progress.rescue_branch:
                 await self._give_up(seen)
 
     async def _let_work_end(self, deadline: float) -> None:
-        """A busy mount gets its whole turn, and a longer one if its first request is still loading what it needs."""
+        """Lets a busy mount use its whole turn, and longer if its first request is still loading what it needs."""
         queue, gate, lease = self._queue, self._state.gate, self._lease
         while (now := time.monotonic()) < deadline:
             is_starting = queue.appended_at < lease.granted_at and (gate.waiting or lease.waiting)
@@ -151,7 +156,7 @@ class LeaseLoop(BranchFollower):
             await trio.sleep(_IDLE_SECONDS)
 
     def _is_amid_a_call(self) -> bool:
-        """Of one that takes several requests."""
+        """Whether a system call that takes several FUSE requests, such as a long append, is half done."""
         now, state = time.monotonic(), self._state
         return state.stale.awaits_retry() or any(handle.appending_until > now for handle in state.handles.values())
 
@@ -160,13 +165,14 @@ class LeaseLoop(BranchFollower):
         await self._bridge.run(self.membership.give_up(seen.epoch))
 
     async def _seek(self, seen: LeaseState) -> float:
+        """One step while this mount lacks the lease: claims it, or lines up for it, if a write is waiting."""
         membership, lease, run = self.membership, self._lease, self._bridge.run
         is_ours = seen.holder == membership.id
         if is_ours and self._has_claimed:
             self._has_claimed = False
             lease.grant()
             return CONTENDED if seen.is_shared else ALONE
-        # A mount that is alone keeps the lease, so that it can go on when the database is away.
+        # A mount that is alone keeps the lease, so that it can go on writing while the database is away.
         wants = bool(lease.waiting) or (not seen.is_shared and (is_ours or not seen.holder))
         if is_ours and (seen.is_wanted or not wants):
             await self._give_up(seen)

@@ -35,11 +35,11 @@ class RescueRejoin:
         self._bridge, self._database = bridge, database
 
     async def free_dead_writers(self) -> None:
-        """What one on this machine had queued belongs before any later write."""
+        """Commits the spools of dead writers on this machine, whose operations belong before any later write."""
         await self._bridge.run(writers.free(self._database, self._branch))
 
     async def rejoin(self) -> Membership:
-        """After a failure, call it again."""
+        """Joins the branch as a new writer, and swaps to its head. After a failure, call it again."""
         state, run, database = self._state, self._bridge.run, self._database
         await state.queue.drain()
         await self._commits.finish()
@@ -61,8 +61,8 @@ class RescueRejoin:
 
 
 def note_rescue(state: MountState, rescued: Rescued) -> None:
-    """Those who wrote what went to the rescue branch must not take it for committed, nor write on."""
-    log.warning("what was queued is on branch %s; the mount goes on", rescued.branch)
+    """Makes fsync fail for programs whose writes went to the rescue branch, and their next writes to those files."""
+    log.warning("the queued writes went to rescue branch %s; the mount goes on", rescued.branch)
     state.queue.last_rescue = rescued.branch
     for handle in state.handles.values():
         if handle.inode in rescued.inodes and handle.can_write:

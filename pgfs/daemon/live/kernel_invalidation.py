@@ -1,4 +1,4 @@
-"""Tells the kernel what swaps have changed."""
+"""Makes the kernel drop the names, attributes and pages that a swap has made stale."""
 
 import contextlib
 import logging
@@ -26,11 +26,11 @@ class KernelInvalidation:
         self._last_done: trio.Event | None = None
         self._running = trio.CancelScope()
         self._unordered: list[Place] = []
-        """Names in removed directories, whose notices a late reply may have overtaken. They are sent once more."""
+        """Names in removed directories. A late reply may have overtaken their notices, so they are sent once more."""
         state.on_displaced = self._note_displaced
 
     async def probe(self) -> None:
-        """Call once the mount is served."""
+        """Finds out whether this kernel drops a cached absence when told to. Call once the mount is served."""
         stale = self._state.stale
         stale.is_probing = True
         with contextlib.suppress(PgfsError):
@@ -38,9 +38,10 @@ class KernelInvalidation:
         stale.is_probing = False
         await self.notifier.rest()  # most mounts never need it again
         if not stale.drops_absences:
-            log.info("this kernel does not drop cached absences when told to, so it gets none to cache")
+            log.info("this kernel cannot be told to forget that a name is missing, so failed lookups are not cached")
 
     async def tell(self, *all_notices: Notices) -> None:
+        """Returns when the kernel has acted on the notices."""
         names, parents, inodes, moved = ({*chain(*part)} for part in zip(*all_notices, strict=True))
         try:
             if not self._state.stale.drops_absences:
@@ -55,7 +56,10 @@ class KernelInvalidation:
         await self.notifier.look_up([self._top + await self._path(inode) for inode in known])
 
     async def _tell_reachable(self, names: set[Place], parents: set[int]) -> set[Place]:
-        """Where a notice takes no lock, the notifier takes it by the directory's path. Returns the other names."""
+        """For a kernel whose notices take no directory lock: the notifier takes the lock by the directory's path.
+
+        Returns the names whose directories have no path any more.
+        """
         by_directory: dict[int, list[Place]] = {directory: [] for directory in parents}
         for place in names:
             by_directory.setdefault(place[0], []).append(place)
@@ -75,12 +79,16 @@ class KernelInvalidation:
         return self._state.known.path(directory)
 
     def tell_soon(self, notices: Notices) -> None:
-        """A notice waits for the locks of requests, and those may be waiting for the lease."""
+        """Leaves the notices to run().
+
+        The lease loop cannot wait for them: they wait for requests that wait for the lease.
+        """
         self._waiting.append(notices)
         self._last_done = self._done
         self._filled.set()
 
     async def told(self) -> None:
+        """Waits until the kernel has had all the notices given to tell_soon() so far."""
         if self._last_done is not None:
             await self._last_done.wait()
 
@@ -117,5 +125,6 @@ class KernelInvalidation:
             return b"/"
 
     def _note_displaced(self, inode: int) -> None:
+        """An append went to another offset than the kernel assumed, so the file's cached pages are wrong."""
         self._displaced.add(inode)
         self._filled.set()

@@ -1,4 +1,8 @@
-"""Decides what a swap does with each open file and watched directory. docs/guides/rollback.md has what programs see."""
+"""Decides what a swap does with each open file and watched directory.
+
+Open files and watches belong to a node, the kernel's number for an inode. A swap may give a node to another inode, for
+example so that a log's writer goes on in the restored file. docs/guides/rollback.md says what programs see.
+"""
 
 import contextlib
 import logging
@@ -39,7 +43,10 @@ class HandoverPlanner:
         self._database, self._workspace, self._trees = database, workspace, Trees(database, workspace)
 
     async def plan(self, difference: TreeDifference, is_own: bool) -> Handover:
-        """Call just before the swap. If there is anything to decide it closes the gate, and waits without a bound."""
+        """Call just before the swap.
+
+        If there is anything to decide, it closes the gate and queries without a timeout.
+        """
         directories = await self._directories(difference)
         handover = await self._open_files(difference, is_own)
         if successors := [*handover.successors.values(), *(each.successor for each in directories)]:
@@ -48,7 +55,10 @@ class HandoverPlanner:
         return replace(handover, directories=directories)
 
     async def _directories(self, difference: TreeDifference) -> list[Succession]:
-        """git would keep a directory that both trees have. Many watchers never notice that one was replaced."""
+        """Moves the watches of a replaced directory to the directory that takes its path.
+
+        `git checkout` would have kept the directory, and many watchers never notice that one was replaced.
+        """
         state, (old, new, changes, _) = self._state, difference
 
         def may_be_directory(inode: int) -> bool:
@@ -83,7 +93,7 @@ class HandoverPlanner:
         handles, handover = self._files.by_inode(), Handover()
         after = {inode: attributes for inode, attributes, _ in changes if inode in handles}
         dying = {inode for inode, attributes in after.items() if not (attributes and attributes.nlink)}
-        # What another mount's programs write is shared as it would be on one disk, unless this one runs it.
+        # Another mount's ordinary writes show in open files, as on a shared disk, unless this mount runs the file.
         is_undo = is_own or difference.is_rollback
         if not (
             handles if is_undo else dying or any(self._is_program(h, False) for inode in after for h in handles[inode])
@@ -129,7 +139,7 @@ class HandoverPlanner:
         return handover
 
     async def holders(self, changed: Collection[int], handover: Handover) -> list[Holder]:
-        """Call after the swap. Who has a file open for writing that it has rewritten or deleted."""
+        """Call after the swap. The programs that have a file open for writing which the swap rewrote or deleted."""
         files, outcomes = await self._files.listing(), dict[int, HolderOutcome]()
         for file in (each for each in files if each.writes and each.inode in changed):
             if await self._is_deleted(file.inode):
@@ -142,17 +152,23 @@ class HandoverPlanner:
         return sorted(set(holders), key=lambda holder: (holder.path, holder.pid or 0))
 
     async def _databases(self, files: list[OpenFile], affected: set[int], is_own: bool) -> dict[int, bytes]:
-        """The files of those that change under a program, whose next write would harm them, each with its database."""
+        """The open files of databases that the swap changes, each with its database's path.
+
+        They are cut off from the new tree, since their program's next write would corrupt the restored database.
+        """
         writable, found = {file.inode for file in files if file.writes}, dict[int, bytes]()
         for path, unit, reason in await self._files.guarded(files, affected):
-            # Nobody tells those who only read what another mount rolls back, so they had better see the result.
+            # When another mount rolls back, nobody warns this mount's readers, so they get the restored database.
             if reason == "database" and (is_own or writable & unit.keys()):
                 found |= dict.fromkeys(unit, path)
-                log.warning("%s changes under a program, whose writes now fail", paths.spelled(path))
+                log.warning("the open database %s has changed, so its program's writes now fail", paths.spelled(path))
         return found
 
     async def _running(self, sizes: dict[int, int], is_undo: bool) -> set[int]:
-        """Of rewritten files with their new sizes, those that would crash a program that runs or maps them."""
+        """The rewritten files whose change would crash a program that runs or maps them.
+
+        `sizes` has their new sizes.
+        """
         state, handles, running, doubtful = self._state, self._files.by_inode(), set(), {}
         for inode in sizes.keys() & handles.keys():
             if any(self._is_program(handle, is_undo) for handle in handles[inode]):
@@ -161,14 +177,15 @@ class HandoverPlanner:
                 if not any(handle.can_write for handle in handles[inode]):
                     doubtful[state.nodes.node(inode)] = inode, 0
                 elif sizes[inode] < (await patiently(state.tree.attributes, inode)).size:
-                    # Those who share it go on sharing it, unless a page that they map would be beyond its end.
+                    # Programs that map it for writing keep sharing it, unless a mapped page would lie beyond its new
+                    # end.
                     doubtful[state.nodes.node(inode)] = inode, sizes[inode] + mmap.PAGESIZE - 1
         found = await scan(lambda: procfs.mappings(self._files.device, doubtful)) if doubtful else []
         nodes = doubtful if found is None else [use.node for use in found if use.end > doubtful[use.node][1]]
         return running | {doubtful[node][0] for node in nodes}
 
     def _is_program(self, handle: Handle, with_scripts: bool) -> bool:
-        """A shell reads its script as it goes."""
+        """Whether the handle runs the file. A script can count too, since a shell reads it while it runs."""
         if handle.can_write or handle.is_executing:
             return handle.is_executing
         known = self._state.known.by_inode.get(handle.inode)

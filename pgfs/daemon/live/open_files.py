@@ -25,18 +25,18 @@ LIBRARY_NAME = re.compile(rb"\.(so(\.\d+)*|node|jar)$")
 _HEADER_BYTES = 20
 _DATABASE_HEADER = re.compile(rb"SQLite format 3\0|.{8}DUCK|.{16}\xde\xc0\xef\xbe", re.DOTALL)  # the last is LMDB's
 _DATABASE_NAME = re.compile(rb"\.(db3?|sqlite3?|duckdb)$")
-"""For one that is still empty, or has been overwritten."""
+"""Recognises a database that has no header, since it is still empty or has been overwritten."""
 _SIDE_FILE = re.compile(rb"(-wal|-shm|-journal|-lock|\.wal)$")
 _DIRECTORY_LOCKS = (b"/LOCK", b"/lock.mdb", b"/WiredTiger.lock")  # LevelDB and RocksDB, LMDB, MongoDB
 _POSTGRESQL = (b"PG_VERSION", b"postmaster.pid")
 _SCAN_SECONDS = 5
 
 Unit = dict[int, bytes]
-"""The open files of one database, or else one file. By inode, with their paths."""
+"""The open files of one database, or else a single file: each inode with its path."""
 
 
 class OpenFiles:
-    """Its calls also work while the gate is closed. They wait for the database without a bound."""
+    """Its methods also work while the gate is closed. They wait for the database without a timeout."""
 
     def __init__(self, filesystem: Filesystem, device: Callable[[], int]) -> None:
         """`device` gives the mount's device number, which is known only once it is mounted."""
@@ -53,7 +53,7 @@ class OpenFiles:
         return found
 
     async def listing(self) -> list[OpenFile]:
-        """Without running programs and their libraries, which are many, and in nobody's way."""
+        """Leaves out running programs and their libraries, which are many and never block a change."""
         found = []
         for handle in [each for each in self._state.handles.values() if not (each.is_cut_off or each.is_executing)]:
             path = await patiently(self._state.known.path, handle.inode)
@@ -62,7 +62,7 @@ class OpenFiles:
         return found
 
     async def guarded(self, files: list[OpenFile], affected: Collection[int]) -> list[tuple[bytes, Unit, Reason]]:
-        """The databases and the locked files that some of the affected inodes belong to, each with its path."""
+        """The databases and locked files that the affected inodes belong to, each with its path."""
         if not any(file.inode in affected for file in files):
             return []
         locked, handles = await self.locked(), self.by_inode()
@@ -90,7 +90,10 @@ class OpenFiles:
         return found
 
     async def users(self, affected: Collection[int], with_writers: bool) -> list[tuple[int, Program]]:
-        """Who has the databases and the locks among these inodes, and if asked who writes the others but logs."""
+        """The programs that use a database or a lock among these inodes.
+
+        `with_writers` adds the programs that write any of the other inodes, except logs.
+        """
         files = await self.listing()
         wanted = {
             inode: (min(unit.values(), key=len), reason)
@@ -103,14 +106,17 @@ class OpenFiles:
         return await self.programs_with(wanted)
 
     async def programs_with(self, wanted: dict[int, tuple[bytes, Reason]]) -> list[tuple[int, Program]]:
-        """Those that have these inodes open, each with a path and the reason to give. For "writing", only writers."""
+        """The programs that have these inodes open. `wanted` has the path and the reason to report for each inode.
+
+        For the reason "writing", readers are left out.
+        """
         if not wanted:
             return []
         by_node = {self._state.nodes.node(inode): inode for inode in wanted}
         uses = await scan(lambda: procfs.uses(self.device, by_node))
         holders: list[tuple[int, int | None, bool]] = [(by_node[use.node], use.pid, use.writes) for use in uses or ()]
         for handle in (each for each in self._state.handles.values() if each.inode in wanted):
-            # A file stays open here for a moment after its close, so its opener counts only where /proc is blind.
+            # A handle outlives its close for a moment, so its opener counts only if /proc cannot be asked.
             pid = processes.pid_of(handle.thread) if handle.thread else None
             is_hidden = uses is None or wanted[handle.inode][0].startswith(LAYER.encode() + b"/")
             if not handle.thread or (pid and (is_hidden or not procfs.may_inspect(pid))):
@@ -126,7 +132,7 @@ class OpenFiles:
         return {self._state.nodes.inode(node) for node in await scan(lambda: procfs.locked(self.device)) or ()}
 
     async def watched(self) -> set[int]:
-        """All that the kernel knows, if there may be watchers that /proc does not show."""
+        """The inodes that a file watcher watches. If /proc may hide a watcher, all inodes that the kernel knows."""
         listers = list(self._directories.listers)
 
         def look() -> set[int] | None:
@@ -142,7 +148,7 @@ class OpenFiles:
         return bytes(self._state.content.read(inode, attributes, 0, end)) if end else b""
 
     async def _cluster(self, file: OpenFile) -> bytes | None:
-        """The directory of the running PostgreSQL that the file belongs to. That takes no locks."""
+        """The data directory of the running PostgreSQL that the file belongs to. PostgreSQL takes no file locks."""
         directory = file.inode
         with contextlib.suppress(OSError, PgfsError):
             for path in list(paths.upwards(file.path))[1:-1]:
@@ -161,7 +167,7 @@ class OpenFiles:
 
 
 async def scan(work: Callable[[], T]) -> T | None:
-    """Of /proc. None if it takes too long: a process's memory may be waiting for this very mount."""
+    """Reads /proc in a thread. None if that takes too long: reading a process's memory can wait for this very mount."""
     with trio.move_on_after(_SCAN_SECONDS):
         return await trio.to_thread.run_sync(work, abandon_on_cancel=True)
     return None

@@ -1,4 +1,7 @@
-"""What /proc says of the use of one filesystem. Call these in a thread: they may be slow, but touch no file of it."""
+"""Finds in /proc which processes open, map, lock or watch the files of one filesystem.
+
+Call these in a thread, since they may be slow. They never touch the filesystem itself.
+"""
 
 import contextlib
 import os
@@ -16,11 +19,11 @@ class Use(NamedTuple):
     node: int
     writes: bool
     end: int = 0
-    """Of a mapping, in the file."""
+    """For a mapping, the offset in the file at which it ends."""
 
 
 def locked(device: int) -> set[int]:
-    """The nodes that some process holds a lock on, of any kind. A lease is none."""
+    """The nodes that some process holds a lock on, of any kind. The kernel's file leases do not count."""
     prefix = b"%02x:%02x:" % (os.major(device), os.minor(device))
     with open("/proc/locks", "rb") as file:
         rows = [line.split() for line in file]
@@ -36,12 +39,12 @@ def mappings(device: int, nodes: Collection[int]) -> list[Use]:
 
 
 def uses(device: int, nodes: Collection[int]) -> list[Use]:
-    """Through descriptors and mappings, by the processes that this one may inspect."""
+    """The open descriptors and the mappings of these nodes, in the processes that this one may inspect."""
     return [use for pid in processes.pids() for use in (*_openings(pid, device, nodes), *_mappings(pid, device, nodes))]
 
 
 def may_inspect(pid: int) -> bool:
-    """Or else it is another user's, or has privileges. Of one that has ended, there is nothing to hide."""
+    """False for another user's process, or a privileged one. True for one that has ended, since it hides nothing."""
     try:
         os.close(os.open(f"/proc/{pid}/maps", os.O_RDONLY))
     except OSError as error:
@@ -61,7 +64,7 @@ def watched(device: int) -> set[int]:
 
 
 def send_signal(pid: int, ticks: int, number: signal.Signals | int) -> None:
-    """Only if it began at that clock tick, and so never to another process that has got its number."""
+    """Signals the process only if it started at that clock tick, and so never a later one with the same pid."""
     with contextlib.suppress(OSError):
         handle = os.pidfd_open(pid)
         try:
@@ -82,7 +85,7 @@ def has_threads(birth: processes.Birth) -> bool:
 
 
 def _infos(pid: int, prefixes: tuple[str, ...]) -> Iterator[bytes]:
-    """Of the descriptors whose links begin so. Unlike a stat, neither asks the filesystem."""
+    """The fdinfo of the descriptors whose link starts with a prefix. Unlike stat, this never calls the filesystem."""
     with contextlib.suppress(OSError):
         for name in os.listdir(f"/proc/{pid}/fd"):
             with contextlib.suppress(OSError):

@@ -1,4 +1,4 @@
-"""After a purge, makes a mount read everything anew. It asks the database what went, so it is never told the secret."""
+"""Drops a mount's caches after a purge. It asks the database what is gone, so the mount is never told the secret."""
 
 import stat
 from collections.abc import Callable
@@ -32,7 +32,7 @@ class PurgeInvalidation:
         self._on_forgotten = on_forgotten
 
     async def forget(self) -> Notices:
-        """Call with the queue empty and held. Settle the notices when they are out."""
+        """Call while the queue is empty and writers are held back. The caller sends the notices to the kernel."""
         state, view = self._state, self._state.loader.view
         await self._bridge.run(persist(lambda: disk_cache.drop_outdated(self._database, self._branch)))
         state.gate.close()
@@ -62,11 +62,11 @@ class PurgeInvalidation:
         notices = Notices([*names, *past_names], parents, [*known, *past_files], moved)
         state.stale.begin(notices, set())
         self._on_forgotten()
-        state.recovery.compact()  # it has the names too
+        state.recovery.compact()  # the recovery log has the purged names too
         return notices
 
     async def _what_went(self, places: dict[int, list[Place]]) -> tuple[set[int], dict[int, list[Place]]]:
-        """The inodes that no version has any more, and the places that no version has them in."""
+        """The inodes that are no longer in any version, and for each inode the names that it no longer has in any."""
         gone, lost, inodes = set[int](), {}, list(places)
         for first in range(0, len(inodes), _INODES_PER_QUERY):
             some = inodes[first : first + _INODES_PER_QUERY]

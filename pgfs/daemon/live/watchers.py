@@ -1,4 +1,8 @@
-"""Gives file watchers the events of each swap. docs/internals/architecture.md has the method."""
+"""Gives file watchers the events of each swap.
+
+The kernel raises events only for calls that pass through it. So the notifier repeats each change as a system call,
+which the daemon acknowledges without applying it.
+"""
 
 import contextlib
 import logging
@@ -31,11 +35,11 @@ from pgfs.vfs.swap_plan import Handover, TreeDifference
 log = logging.getLogger(__name__)
 
 _FEW_INODES, _FEW_OPERATIONS = 4, 100
-"""Their events cost less than finding out whether anybody watches."""
+"""For so small a change, raising all events costs less than finding out whether anybody watches."""
 _LARGE_OPERATIONS, _WAITING_SECONDS = 2000, 2
-"""A command waits for the events of a smaller change, and for so long."""
+"""A command waits for its events up to these seconds, unless its change has at least this many operations."""
 _PAUSES = (0.05, 0.1, 0.2, 0.5, 1)
-"""For watchers to enter a new directory."""
+"""Between checks whether a watcher has begun to watch a new directory."""
 _LONGEST_REST = 1
 
 
@@ -71,10 +75,10 @@ class Watchers:
         self._running = trio.CancelScope()
         self._rest = 0.0
         self.turn = trio.Lock()
-        """While an event is raised, the notifier is inside the mount, and would keep it from being unmounted."""
+        """Held while an event is raised. The notifier is then inside the mount, and would make an unmount fail."""
 
     def _announce(self, difference: TreeDifference, handover: Handover, notices: Notices, is_own: bool) -> None:
-        """Call as the trees are swapped. The events follow once the kernel has had the notices."""
+        """Called as the trees are swapped. The events follow once the kernel has had the notices."""
         self._latest = notices
         last = self._waiting[-1] if self._waiting else None
         moves_nodes = any(each.detached or each.directories for each in (handover, last.handover if last else handover))
@@ -89,7 +93,7 @@ class Watchers:
             self._awaited = self._done if distance(difference.old, difference.new) < _LARGE_OPERATIONS else None
 
     async def announced(self) -> None:
-        """For a command that has just changed the tree."""
+        """Waits briefly for the events of the change that a command has just made."""
         if (awaited := self._awaited) is not None:
             with trio.move_on_after(_WAITING_SECONDS):
                 await awaited.wait()
@@ -130,8 +134,8 @@ class Watchers:
             transitions = [transition := await self._transition(first)]
             if len(transition) <= _FEW_INODES:
                 await self._bridge.run(persist(lambda: transition.load(known)))
-                # A directory that the kernel has seen removed is dead for good to those who are inside it.
-                # And a new one becomes known as soon as anyone looks at it, which may be before it is watched.
+                # Two events need real watches. A removed directory stays dead for programs that are inside it.
+                # And the kernel knows a new directory as soon as anyone looks at it, which may be before it is watched.
                 watched = None if transition.removes_directory() or transition.new_directories() else known
         if not (watched := watched or await self._watched()):
             return
@@ -152,7 +156,10 @@ class Watchers:
         return Transition(self._trees, old, new, changes, swap.handover.directories)
 
     async def _follow_into(self, transition: Transition, directories: set[int]) -> None:
-        """Some watchers enter a new directory without a look at what it holds, since git would fill it later."""
+        """Raises events for the files of a new directory once it is watched.
+
+        Some watchers do not list a new directory, since they expect events for its files, as when git fills it.
+        """
         with contextlib.suppress(PgfsError, OSError):
             pauses = iter(_PAUSES)
             while directories and (pause := next(pauses, None)):
@@ -170,7 +177,7 @@ class Watchers:
         return watched
 
     def _carried(self, watched: Collection[int], moved: set[int]) -> list[int]:
-        """The files that lie below these directories, as far as is known without a query."""
+        """The watched files below these moved directories, as far as the caches know."""
         known, cached = self._state.known.by_inode, self._state.tree.cached_attributes
 
         def is_below(inode: int) -> bool:
@@ -204,7 +211,7 @@ class Watchers:
                 )
 
     def _spots(self, event: WatcherEvent) -> list[Spot] | None:
-        """None if the event is out of date, or would do harm."""
+        """The names on which to make the event's call. None if the event is out of date, or would do harm."""
         state = self._state
         if event.in_removed_directory:
             return [(None, *event.places[0])]

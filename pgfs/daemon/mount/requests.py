@@ -51,7 +51,9 @@ class MountRequests:
             case protocol.Unmount():
                 return await self._unmount(request.force)
             case protocol.Relay():
-                raise UsageError("Only a sandbox has commands run for it.", f"unset {INSIDE}")
+                raise UsageError(
+                    "This command was sent as if from a sandbox, but it is not running in one.", f"unset {INSIDE}"
+                )
         return await self._kind().answer(request, client)
 
     def _describe(self) -> protocol.Description:

@@ -1,1 +1,6 @@
-"""A mount's sandbox, as its daemon runs it. docs/guides/sandbox.md describes it, and pgfs/sandbox is its keeper."""
+"""The daemon's side of a mount's sandbox. pgfs/sandbox has the keeper process, which holds the namespaces.
+
+A branch has one `Sandbox`, and at most one `SandboxInstance` at a time, which all its sandboxed commands share. Each
+command and its descendants are a `Job`. A sandboxed process must never see the database's credentials or PGFS_HOME.
+docs/guides/sandbox.md describes the feature.
+"""

@@ -1,4 +1,4 @@
-"""Runs pgfs outside a sandbox for a process inside it. cli/sandbox_relay.py has what such a command may do."""
+"""Runs a pgfs command outside the sandbox, for a process inside it. cli/sandbox_relay.py limits what it may do."""
 
 import os
 

@@ -20,12 +20,12 @@ _SEARCHED_ENTRIES = 500
 
 class HiddenPaths(NamedTuple):
     hidden: set[str]
-    """Also paths where nothing is yet, since the user may log in while the sandbox runs."""
+    """Includes paths that do not exist yet, since the user may log in while the sandbox runs."""
     copies: dict[str, bytes]
-    """What shows at some hidden paths: settings without their secrets."""
+    """What the sandbox sees at some hidden paths: settings files without their secrets."""
 
     def leaves_open(self, other: "HiddenPaths") -> str | None:
-        """A path that exists, and that only the other hides."""
+        """An existing path that `other` hides and this does not, if there is one."""
         for path in sorted(other.hidden - self.hidden):
             if os.path.lexists(path) and not any(_is_within(path, top) for top in self.hidden):
                 return path
@@ -35,7 +35,7 @@ class HiddenPaths(NamedTuple):
 def find_hidden_paths(
     allowed: Collection[str], homes: Collection[str], environments: list[Mapping[str, str]], directory: str
 ) -> HiddenPaths:
-    """`directory` is the command's, from which a variable's relative path leads."""
+    """`directory` is the command's working directory, against which a variable's relative path is resolved."""
     others = set(glob.glob("/home/*")) - set(homes) if os.geteuid() == 0 else set()
     needed = {os.path.realpath(path) for path in (*homes, *others, directory)}
     found = HiddenPaths(set(), {})
@@ -46,7 +46,7 @@ def find_hidden_paths(
             yield from filter(os.path.lexists, _expanded(word, others, [], directory))
 
     def hide(path: str) -> list[str]:
-        """As a link and as its target."""
+        """Hides the path, and its target if it is a symlink. Returns those of the two that may be hidden."""
         both = {_named(path), os.path.realpath(path)}
         safe = [p for p in both if not (_NEVER_HIDDEN.fullmatch(p) or any(_is_within(each, p) for each in needed))]
         found.hidden.update(filter(None, map(_first_missing, safe)))
@@ -92,20 +92,23 @@ def _expanded(word: str, homes: Iterable[str], environments: list[Mapping[str, s
 
 
 def _named(path: str) -> str:
-    """Without symlinks, but for its last name."""
+    """Resolves the symlinks in the path, except in its last component."""
     directory, name = os.path.split(path)
     return os.path.normpath(os.path.join(os.path.realpath(directory), name))
 
 
 def _first_missing(path: str) -> str | None:
-    """Hiding that makes up no directories. None if nothing can come to be there."""
+    """The path, or else its topmost missing ancestor, which can be hidden without making up directories.
+
+    None if a file is in the way, so that the path can never exist.
+    """
     while not os.path.lexists(parent := os.path.dirname(path)):
         path = parent
     return path if os.path.isdir(parent) else None
 
 
 def _links_in(top: str) -> Iterator[str]:
-    """As a manager of dotfiles makes them. A link to a program, as in a tool's own venv, is no secret."""
+    """The symlinks below a store, as dotfile managers make them. A link to a program, as in a venv, is no secret."""
     paths = (f"{directory}/{name}" for directory, inner, names in os.walk(top) for name in (*names, *inner))
     for path in itertools.islice(paths, _SEARCHED_ENTRIES):
         if os.path.islink(path) and os.path.exists(path) and (os.path.isdir(path) or not os.access(path, os.X_OK)):

@@ -1,4 +1,4 @@
-"""Finds CRIU, and runs it in a sandbox's namespaces. To CRIU, that makes them plain processes with another root."""
+"""Finds CRIU, and runs it inside a sandbox's namespaces, where it sees plain processes that have another root."""
 
 import functools
 import logging
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 LEAST_VERSION = (4, 2)
 FIRST_DESCRIPTOR = 3
-"""Of those that run() passes on."""
+"""The number that the first of run()'s descriptors has in CRIU."""
 
 _LOGGED_CHARACTERS = 4000
 _HINT = "on Debian or Ubuntu, run pgfs's scripts/install-criu"
@@ -26,7 +26,7 @@ _COMMON = ("--no-default-config", "--shell-job", "--tcp-close", "--file-locks", 
 
 
 def program() -> str:
-    """Call in a thread."""
+    """The path of a usable CRIU. Call in a thread."""
     search = os.environ.get("PATH", "") + ":/usr/local/sbin:/usr/sbin"
     if not (found := shutil.which(name := os.environ.get("PGFS_CRIU") or "criu", path=search)):
         raise PgfsError(f"Saving and restoring processes needs CRIU, and there is no {name}.", _HINT)

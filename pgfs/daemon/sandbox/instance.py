@@ -1,4 +1,4 @@
-"""One life of a sandbox: from its first process to the end of its last."""
+"""A running sandbox, from its first process to the end of its last."""
 
 import errno
 import os
@@ -21,6 +21,8 @@ from pgfs.model.sandboxes import Place, Process, Recipe
 
 
 class SandboxInstance:
+    """One keeper and its jobs. Call open() on a new one, or inherit() on one that the last daemon left."""
+
     def __init__(
         self,
         keeper: KeeperClient,
@@ -36,7 +38,7 @@ class SandboxInstance:
         self.jobs: dict[int, Job] = {}
         self.places: list[Place] = []
         self.former: list[str] = []
-        """Where the overlays from before a rollback are."""
+        """Where the keeper has moved the overlays that a rollback replaced."""
 
     async def open(self, plan: dict[str, object]) -> None:
         await self.keeper.start(plan, self._nursery)
@@ -45,15 +47,14 @@ class SandboxInstance:
         await self.keeper.ask("build")
 
     def inherit(self, saved: SavedInstance, jobs: list[Job]) -> None:
-        """In place of open(). Call take_over() next."""
-        self.keeper.resume(saved.keeper)
+        """Call take_over() next."""
         self.places, self.former, self.is_frozen = saved.places, list(map(os.fsdecode, saved.former)), saved.is_frozen
         self.jobs = {job.tag: job for job in jobs}
         self._attribution.keeper = self.keeper.pid
         self._attribution.jobs = {job.tag: job.recipe.caller for job in jobs}
 
     async def take_over(self) -> None:
-        """Ends what the last daemon was starting, and finishes what it had stopped the processes for."""
+        """Kills the jobs that the last daemon had half started. If it had frozen the processes, renews the overlay."""
         self._nursery.start_soon(self.keeper.listen)
         for job in self.jobs.values():
             if job.leader:
@@ -72,6 +73,7 @@ class SandboxInstance:
         self._attribution.keeper, self._attribution.jobs = None, {}
 
     async def show(self, places: list[Place]) -> None:
+        """Bind-mounts parts of the branch at these paths of the sandbox."""
         spelled = [(os.fsdecode(place.path), os.fsdecode(place.part)) for place in places]
         await self.keeper.ask("show", spelled, bool(self.jobs))
         self.places = list(dict.fromkeys([*self.places, *places]))
@@ -98,7 +100,7 @@ class SandboxInstance:
         return job.command
 
     def log_from(self, job: Job, descriptor: int) -> None:
-        """Takes over the descriptor."""
+        """Copies the descriptor's output to the job's log, and closes the descriptor at its end."""
         self._outputs.add(descriptor, self.log_of(job))
 
     def log_of(self, job: Job) -> Path:
@@ -107,7 +109,7 @@ class SandboxInstance:
         return job.log
 
     async def is_empty(self) -> bool:
-        """If so, each command's return code has arrived, which closing it would lose."""
+        """Whether no process is left. It waits for the commands' return codes, which closing the sandbox would lose."""
         if await self.members():
             return False
         for job in [job for job in self.jobs.values() if job.leader]:
@@ -115,6 +117,7 @@ class SandboxInstance:
         return not await self.members()  # a process that changed parents during the first look was missed
 
     async def members(self) -> list[SandboxProcess]:
+        """Its processes, without pgfs's own."""
         if not self.keeper.is_open:
             return []
         leaders = self._leaders()
@@ -131,7 +134,7 @@ class SandboxInstance:
 
     @asynccontextmanager
     async def frozen(self) -> AsyncIterator[list[SandboxProcess]]:
-        """Gives those that were running."""
+        """Stops all processes with SIGSTOP during the block. Yields those that were running."""
         self.is_frozen, stopped = True, []
         self._save()
         try:
@@ -143,8 +146,13 @@ class SandboxInstance:
             self._save()
 
     async def renew(self) -> None:
-        """Call while it is frozen."""
+        """Moves the processes to a new overlay, after its layer has changed. Call while they are frozen."""
         self.former = await self.keeper.ask("renew")
+
+    async def stand_in_for(self, former: list[str]) -> None:
+        """Before a restore, provides the former overlays' paths that the saved processes refer to."""
+        await self.keeper.ask("stand_in_for", former)
+        self.former = former
 
     async def forget_ended_jobs(self) -> None:
         alive = {member.tag for member in await trio.to_thread.run_sync(process_table.of, self.keeper.pid)}

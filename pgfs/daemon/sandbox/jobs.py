@@ -24,15 +24,16 @@ _OUTPUT = "output "
 class Job:
     recipe: Recipe
     tag: int
+    """The inode number of the job's UTS namespace, which identifies its processes."""
     leader: int | None = None
-    """Its pid inside. It is pgfs's own, and ends with the command."""
+    """The pid, inside the sandbox, of pgfs's own session leader, which ends with the command."""
     ended: trio.Event = field(default_factory=trio.Event)
     returncode: int = 0
     streams: dict[str, bool] = field(default_factory=dict)
-    """What it was given from outside, as CRIU names that, and whether it is only its input."""
+    """CRIU's name for each stream that came from outside, and whether the stream is only standard input."""
     log: Path | None = None
     is_displaced: bool = False
-    """It is offline only because its ports were taken."""
+    """It was restored into a network of its own, only because its ports were taken."""
     is_starting: bool = True
     command: SandboxProcess | None = None
     """Its first process."""
@@ -43,7 +44,7 @@ class Job:
         self.streams = {name: not number for number, each in enumerate(descriptors) if (name := outside_name(each))}
 
     def describe(self, member: SandboxProcess | None) -> Process:
-        """Call in a thread. Without a process, it stands for a service that has ended."""
+        """Call in a thread. Without `member`, it describes a service that has ended."""
         recipe = self.recipe
         words = processes.arguments(member.host_pid) if member else list(map(os.fsdecode, recipe.command))
         return Process(
@@ -55,7 +56,7 @@ class Job:
 
 
 class OutputCopier:
-    """Copies pipes and terminals' masters to logs. The holder keeps them open, or a takeover would break them."""
+    """Copies output from pipes and terminals to log files. The holder keeps them open across a takeover."""
 
     def __init__(self, holder: HolderClient, directory: Path, nursery: trio.Nursery) -> None:
         self._holder, self.directory, self._nursery = holder, directory, nursery
@@ -67,7 +68,7 @@ class OutputCopier:
                 self._nursery.start_soon(self._copy, os.dup(descriptor), name)
 
     def add(self, descriptor: int, log: Path) -> None:
-        """Takes over the descriptor."""
+        """Closes the descriptor when its output ends."""
         self._holder.keep(name := f"{_OUTPUT}{os.urandom(8).hex()} {log.name}", descriptor)
         self._nursery.start_soon(self._copy, descriptor, name)
 
@@ -77,7 +78,7 @@ class OutputCopier:
 
 
 async def _drain(descriptor: int, log: Path) -> None:
-    """Until nobody has its other end. It closes the descriptor."""
+    """Copies until the other end is closed, and then closes the descriptor."""
     try:
         os.set_blocking(descriptor, False)
         while True:
@@ -97,6 +98,7 @@ async def _drain(descriptor: int, log: Path) -> None:
 
 
 def outside_name(descriptor: int) -> str | None:
+    """CRIU's name for a stream that leads out of the sandbox. None for a device that is not a terminal."""
     found = os.fstat(descriptor)
     if stat.S_ISCHR(found.st_mode):
         return f"tty[{found.st_rdev:x}:{found.st_dev:x}]" if os.isatty(descriptor) else None

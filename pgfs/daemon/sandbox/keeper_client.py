@@ -1,4 +1,4 @@
-"""Starts a keeper, asks it, and hears of the processes that end."""
+"""The daemon's end of its socket to a sandbox's keeper."""
 
 import array
 import contextlib
@@ -8,7 +8,7 @@ import os
 import socket
 import subprocess
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import trio
 
@@ -19,7 +19,7 @@ from pgfs.processes import Birth
 from pgfs.sandbox import command, messages
 
 TETHER = "tether"
-"""Its name with the holder."""
+"""The name under which the holder keeps the tether: a second socket, whose closing ends the keeper."""
 
 _POLL_SECONDS = 0.005
 
@@ -30,54 +30,67 @@ class KeeperError(PgfsError):
         about = f" ({subject})" if subject else ""
         hint = "pgfs doctor"
         if number == errno.ENOTDIR and subject:
-            hint = "the layer has something else where a directory must be: roll back to before that"
+            hint = "the sandbox's layer has a file or link where a directory must be: roll back to before it was made"
         super().__init__(f"Cannot set up the sandbox: {os.strerror(self.number)}{about}.", hint)
 
 
 class KeeperClient:
-    def __init__(self, holder: HolderClient, on_empty: Callable[[], None]) -> None:
+    """Made by spawn() or resume(). `on_empty` is called whenever the sandbox may have lost its last process."""
+
+    def __init__(
+        self,
+        holder: HolderClient,
+        on_empty: Callable[[], None],
+        link: trio.socket.SocketType,
+        process: trio.Process | None = None,
+        tether: socket.socket | None = None,
+        birth: Birth = (0, 0),
+    ) -> None:
         self._holder, self._on_empty = holder, on_empty
-        self._process: trio.Process | None = None
-        self._tether: socket.socket | None = None
+        self._socket, self._process, self._tether = link, process, tether
         self._replies, self._awaited = trio.open_memory_channel[Any](1)
         self._turn = trio.Lock()
         self._codes: dict[int, int] = {}
         self._news = trio.Event()
         self.is_open = True
-        self.birth: Birth = (0, 0)
-        """Of the sandbox's first process, as the host knows it."""
+        self.birth = birth
+        """Of the sandbox's first process, with its pid on the host."""
+
+    @classmethod
+    async def spawn(cls, holder: HolderClient, on_empty: Callable[[], None]) -> Self:
+        """Starts a keeper process, which only waits until start() is called."""
+        link, theirs = trio.socket.socketpair()
+        with theirs:
+            process = await trio.lowlevel.open_process(
+                command("keeper"),
+                stdin=theirs.fileno(), stdout=subprocess.DEVNULL, cwd="/", env={"LC_ALL": "C.UTF-8"},
+            )  # fmt: skip
+        return cls(holder, on_empty, link, process)
+
+    @classmethod
+    def resume(cls, holder: HolderClient, on_empty: Callable[[], None], birth: Birth) -> Self:
+        """Connects to the keeper that the last daemon left. Start listen() next, in place of start()."""
+        tether = socket.socket(fileno=os.dup(holder.inherited[TETHER]))
+        link, theirs = trio.socket.socketpair()
+        with theirs, contextlib.suppress(ConnectionError):  # then listen() finds the link closed
+            socket.send_fds(tether, [messages.packed("link")], [theirs.fileno()])
+        return cls(holder, on_empty, link, tether=tether, birth=birth)
 
     @property
     def pid(self) -> int:
         return self.birth[1]
 
-    async def spawn(self) -> None:
-        """Until it is started, it only waits, and holds nothing."""
-        self._socket, theirs = trio.socket.socketpair()
-        with theirs:
-            self._process = await trio.lowlevel.open_process(
-                command("keeper"),
-                stdin=theirs.fileno(), stdout=subprocess.DEVNULL, cwd="/", env={"LC_ALL": "C.UTF-8"},
-            )  # fmt: skip
-
     def has_died(self) -> bool:
         return not self._process or self._process.poll() is not None
 
     async def start(self, plan: dict[str, object], nursery: trio.Nursery) -> None:
-        """It waits for one more request before it builds the sandbox."""
+        """Sends the plan. The keeper then waits for one more request before it builds the sandbox."""
         nursery.start_soon(self.listen)
         self._tether, theirs = socket.socketpair()
         self._holder.keep(TETHER, self._tether.fileno())
         with theirs:
             pid = await self.ask("plan", plan, descriptors=[theirs.fileno()])
         self.birth = processes.birth_of(pid) or (0, pid)
-
-    def resume(self, birth: Birth) -> None:
-        """In place of spawn() and start(), for the keeper that the last daemon left. Start listen() next."""
-        self.birth, self._tether = birth, socket.socket(fileno=os.dup(self._holder.inherited[TETHER]))
-        self._socket, theirs = trio.socket.socketpair()
-        with theirs, contextlib.suppress(ConnectionError):  # then listen() finds it closed
-            socket.send_fds(self._tether, [messages.packed("link")], [theirs.fileno()])
 
     async def ask(self, *request: object, descriptors: Sequence[int] = ()) -> Any:
         message, extras = (
@@ -97,13 +110,13 @@ class KeeperClient:
         return values[0]
 
     async def ended(self, pid: int) -> int:
-        """The return code of a child of the keeper."""
+        """Waits for a child of the keeper to end, and gives its return code."""
         while pid not in self._codes and self.is_open:
             await self._news.wait()
         return self._codes.pop(pid, -9)
 
     async def close(self) -> None:
-        """Returns when all its processes are gone."""
+        """Ends the keeper, and returns when all the sandbox's processes are gone."""
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
         if self._tether:

@@ -36,6 +36,8 @@ _CLIENT_CHECK_SECONDS = 0.1
 
 
 class Sandbox:
+    """Outlives each of its instances. Whatever starts, stops or freezes processes does so inside taking_turn()."""
+
     def __init__(
         self,
         record: Record,
@@ -56,9 +58,9 @@ class Sandbox:
         self._hidden_paths = HiddenPaths(set(), {})
         self.instance: SandboxInstance | None = None
         self.services: dict[int | None, Job] = {}
-        """The latest job of each, by its step."""
+        """The latest job of each service, by its step."""
         self._attended: dict[int, Job] = {}
-        """The jobs whose clients have yet to hear how they ended, by the ticket that each was given."""
+        """The jobs whose clients still wait for the return code, by the ticket that each client was given."""
         self._outputs = OutputCopier(holder, record.directory / "output", nursery)
         self._saved: RecoveryTable[SavedSandbox] = state.recovery.table("sandbox", SavedSandbox)
         if saved := self._saved.get(0):
@@ -77,6 +79,7 @@ class Sandbox:
 
     @contextlib.asynccontextmanager
     async def taking_turn(self) -> AsyncIterator[None]:
+        """Holds the sandbox's lock. Afterwards it closes the instance if no process is left in it."""
         async with self._turn:
             try:
                 yield
@@ -88,7 +91,7 @@ class Sandbox:
                 self._save()
 
     async def open_for(self, recipe: Recipe) -> SandboxInstance:
-        """Call within a turn."""
+        """The running instance, or a new one, set up for this command. Call inside taking_turn()."""
         hidden_paths = await trio.to_thread.run_sync(mount_plan.hidden_paths, recipe)
         if self.instance and not self.instance.keeper.is_open:
             await self.close_instance()
@@ -111,7 +114,7 @@ class Sandbox:
         return self.instance
 
     def _difference(self, recipe: Recipe, hidden_paths: HiddenPaths) -> str | None:
-        """Between the credentials that the open box shows, and those that this command is to see."""
+        """How the credentials that the running instance shows differ from those that this command is to see."""
         if recipe.credentials != self._allowed:
             return f"was started with {' '.join(f'--credentials {n}' for n in self._allowed) or 'no --credentials'}"
         path = self._hidden_paths.leaves_open(hidden_paths)
@@ -161,24 +164,25 @@ class Sandbox:
                 os.close(descriptor)
 
     async def _attend(self, ticket: int, client: Client, masters: list[int]) -> int:
+        """Passes the client's signals to the command until it ends, and sends its return code."""
         job = self._attended[ticket]
         try:
             await client.send(protocol.encode_result(ticket))
             await _pass_on_signals(job, client)
-            async with self.taking_turn():  # so that whoever asks next finds it closed, if that was its last process
+            async with self.taking_turn():  # closes the instance now, if that was its last process
                 pass
             await client.send(protocol.encode_result(job.returncode))
         finally:
             self._attended.pop(ticket, None)
             self._save()
-        if masters:  # or whatever it has left running would fail at its next write
+        if masters:  # keep reading its terminal, or a process that it left running would fail at its next write
             await client.more()
             if self.instance:
                 self.instance.log_from(job, masters.pop())
         return job.returncode
 
     async def start_service(self, recipe: Recipe) -> Process:
-        """Call within a turn."""
+        """Call inside taking_turn()."""
         instance = await self.open_for(recipe)
         job = await instance.new_job(self._adapted(recipe))
         (output, writing), null = os.pipe(), os.open(os.devnull, os.O_RDONLY)
@@ -203,7 +207,7 @@ class Sandbox:
         return found + [job.describe(None) for step, job in self.services.items() if step not in running]
 
     async def stop(self, request: protocol.StopProcesses, only_own: bool) -> list[Process]:
-        """With all that descends from them. A service that is named, or whose process is, does not start again."""
+        """Stops processes with their descendants. A service that is stopped this way does not start again."""
         async with self.taking_turn():
             known = await self.processes()
             wanted = [("process", pid, [p for p in known if p.pid == pid]) for pid in request.pids]
@@ -276,7 +280,7 @@ class Sandbox:
         self.services = {jobs[each].recipe.caller.step: jobs[each] for each in saved.services}
         self._attended = {ticket: jobs[each] for ticket, each in saved.attended.items()}
         if saved.box and TETHER in self._holder.inherited:
-            self.instance = self._new_instance(KeeperClient(self._holder, self._on_empty))
+            self.instance = self._new_instance(KeeperClient.resume(self._holder, self._on_empty, saved.box.keeper))
             self._allowed, self._hidden_paths = (
                 saved.box.credentials,
                 HiddenPaths(set(map(os.fsdecode, saved.box.hidden)), {}),
@@ -296,17 +300,17 @@ class Sandbox:
                 log.warning("the sandbox may show files as they were before a rollback: %s", error.cause)
 
     async def _end_with_client(self, ticket: int, job: Job) -> None:
-        """Its client may have died while there was no daemon to see it leave."""
+        """Kills a command whose client has died during the takeover, when no daemon saw its connection close."""
         while ticket in self._attended and job.client and processes.is_alive(job.client):
             await trio.sleep(_CLIENT_CHECK_SECONDS)
         if job.client and self._attended.pop(ticket, None) and job.command:
             job.command.signal(signal.SIGKILL)
 
     async def _take_keeper(self) -> KeeperClient:
-        """Python's start is most of a sandbox's, so the next keeper is spawned ahead."""
+        """Starting Python is most of the time that a sandbox needs to start, so the next keeper is spawned ahead."""
         keeper, self._spare = self._spare, None
         if not keeper or keeper.has_died():
-            await (keeper := KeeperClient(self._holder, self._on_empty)).spawn()
+            keeper = await KeeperClient.spawn(self._holder, self._on_empty)
         self._nursery.start_soon(self._spawn_spare)
         return keeper
 
@@ -314,11 +318,13 @@ class Sandbox:
         with contextlib.suppress(OSError):
             async with self._turn:
                 if not self._spare:
-                    await (keeper := KeeperClient(self._holder, self._on_empty)).spawn()
-                    self._spare = keeper
+                    self._spare = await KeeperClient.spawn(self._holder, self._on_empty)
 
     def _adapted(self, recipe: Recipe) -> Recipe:
-        """A command joins restored processes in the network that they had to move to."""
+        """Removes secrets from the command's environment, and adds pgfs's variables.
+
+        If restored processes had to move to a network of their own, the command joins them there.
+        """
         assert self.instance
         hidden = {
             name.encode()
@@ -346,7 +352,7 @@ class Sandbox:
 
 
 async def _pass_on_signals(job: Job, client: Client) -> None:
-    """Until the command ends. It does not outlive its client."""
+    """Returns when the command ends. If the client leaves first, the command is killed."""
 
     async def pass_on() -> None:
         while member := job.command:

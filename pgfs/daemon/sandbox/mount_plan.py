@@ -1,4 +1,4 @@
-"""Decides what a sandbox is shown of this machine."""
+"""Decides which of this machine's files a sandbox sees, and which are hidden from it."""
 
 import contextlib
 import os
@@ -22,12 +22,12 @@ SECRET_VARIABLES = ("PGFS_DSN", "PGPASSWORD", "PGSSLPASSWORD", keys.KEY, *_FILE_
 
 
 def stage() -> Path:
-    """Where a keeper builds, in its own mount namespace."""
+    """The directory in which a keeper builds the root, in its own mount namespace."""
     return config.private_directory("sandbox")
 
 
 def inside_directory(record: Record) -> Path:
-    """It stands in for pgfs's home."""
+    """The directory that a sandbox sees in place of PGFS_HOME."""
     return record.directory / "inside"
 
 
@@ -44,7 +44,7 @@ def hidden_paths(recipe: Recipe) -> HiddenPaths:
 
 
 def plan(record: Record, server: Server, recipe: Recipe, hidden: HiddenPaths) -> dict[str, object]:
-    """Call in a thread: it looks at the host's mounts."""
+    """What the keeper needs to build the sandbox. Call in a thread, since it looks at the host's mounts."""
     home = config.home()
     mounts = {each.path for each in mount_table.table() if each.kind == "fuse.pgfs"}
     own = _secrets(server, _variables(recipe))
@@ -64,12 +64,11 @@ def plan(record: Record, server: Server, recipe: Recipe, hidden: HiddenPaths) ->
 
 
 def prepare_inner_home(record: Record, fails_closed: bool) -> None:
-    """Gives an agent's hooks what they look for in pgfs's home."""
+    """Writes the files that an agent's hooks look for in PGFS_HOME."""
     inside = inside_directory(record)
-    marker = socket_directory(record, inside) / "fail-closed"
-    marker.parent.mkdir(parents=True, exist_ok=True)
+    (directory := socket_directory(record, inside)).mkdir(parents=True, exist_ok=True)
     (inside / launcher.path().name).write_bytes(launcher.content())
-    marker.write_bytes(os.fsencode(record.path) + b"\n") if fails_closed else marker.unlink(missing_ok=True)
+    registry.note_failing_closed(record, fails_closed, directory)
 
 
 def _variables(recipe: Recipe) -> dict[str, str]:
@@ -95,7 +94,10 @@ def _secrets(server: Server, environment: dict[str, str]) -> set[str]:
 
 
 def _needs_flattening() -> bool:
-    """One overlay covers one filesystem, and as a plain user not one that has mounts on it."""
+    """Whether the host must be shown as one FUSE filesystem.
+
+    An overlay covers only one filesystem, and a plain user may not overlay one that has mounts on it.
+    """
     return os.geteuid() != 0 or any(not _is_left_out(each) and _has_files(each) for each in mount_table.table())
 
 
@@ -105,7 +107,7 @@ def _is_left_out(mounted: mount_table.Mounted) -> bool:
 
 
 def _has_files(mounted: mount_table.Mounted) -> bool:
-    """Only a tmpfs is looked into: any other might hang."""
+    """Only a tmpfs is checked, since listing any other filesystem might hang."""
     try:
         return mounted.kind != "tmpfs" or any(mounted.path.iterdir())
     except OSError:

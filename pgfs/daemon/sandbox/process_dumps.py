@@ -1,4 +1,4 @@
-"""Dumps a frozen sandbox's processes into a directory, and restores them from one. Each tree is one run of CRIU."""
+"""Dumps a frozen sandbox's processes into a directory, and restores them. CRIU runs once for each process tree."""
 
 import contextlib
 import os
@@ -43,7 +43,7 @@ class _Manifest(msgspec.Struct, frozen=True):
     places: list[Place] = []
     former: list[str] = []
     running: list[int] = []
-    """The others had been stopped by someone."""
+    """The pids to continue after a restore. The others were stopped already before the savepoint."""
     last_pid: int = 0
 
 
@@ -69,7 +69,7 @@ async def dump(instance: SandboxInstance | None, running: list[SandboxProcess], 
 async def restore(
     sandbox: Sandbox, program: str, directory: Path, files: Set[str], unpack: Callable[[Set[str]], Awaitable[None]]
 ) -> Aftermath:
-    """Into a sandbox that is closed. What fails is reported, and the rest goes on."""
+    """The sandbox must be closed. If a job cannot be restored, that is reported and the other jobs go on."""
     await unpack({_MANIFEST})
     manifest, result = msgspec.json.decode((directory / _MANIFEST).read_bytes(), type=_Manifest), Aftermath()
     if not manifest.jobs:
@@ -77,8 +77,7 @@ async def restore(
     async with _meanwhile(lambda: unpack(files - {_MANIFEST})):
         instance = await sandbox.open_for(replace(manifest.jobs[0].recipe, places=manifest.places))
         listening = await trio.to_thread.run_sync(process_table.listening_ports, "self")
-    await instance.keeper.ask("stand_in_for", manifest.former)
-    instance.former = manifest.former
+    await instance.stand_in_for(manifest.former)
     online = [job for job in manifest.jobs if not job.recipe.is_offline or job.is_displaced]
     taken = sorted({port for job in online for port in job.ports} & {*listening.values()})
     if taken:
@@ -101,7 +100,7 @@ async def restore(
 
 @contextlib.asynccontextmanager
 async def _meanwhile(work: Callable[[], Awaitable[None]]) -> AsyncIterator[None]:
-    """Runs it beside the block. A failure of either lets the other finish."""
+    """Runs the work concurrently with the block. If either fails, the other still finishes."""
     failures = []
 
     @contextlib.contextmanager
@@ -133,7 +132,7 @@ def _trees(found: list[SandboxProcess]) -> dict[SandboxProcess, list[SandboxProc
 
 
 def _require_apart(instance: SandboxInstance, targets: dict[SandboxProcess, set[str]]) -> None:
-    """Trees that are restored one by one would each get a pipe of their own."""
+    """Refuses trees that share a pipe or a socket. They are restored one by one, so each would get its own."""
     outside = {name for job in instance.jobs.values() for name in job.streams}
     counts = Counter(
         name for own in targets.values() for name in own - outside if name.startswith(("pipe:", "socket:"))
@@ -207,7 +206,10 @@ async def _restore_job(
 
 
 def _stream_like(name: str, is_input: bool, instance: SandboxInstance, job: Job) -> int:
-    """Whoever read its output is gone, so that goes to a log. Its input is at an end. CRIU needs the same kind."""
+    """A new stream of the same kind, as CRIU requires.
+
+    Its old reader is gone, so output goes to a log. Input is empty.
+    """
     if name.startswith("socket"):
         near, far = socket.socketpair()
         near.shutdown(socket.SHUT_WR)
@@ -222,7 +224,7 @@ def _stream_like(name: str, is_input: bool, instance: SandboxInstance, job: Job)
 
 
 def _file_like(size: int, mode: int, number: int, instance: SandboxInstance, job: Job) -> int:
-    """A new log. It begins with a hole, since CRIU also needs the same size and mode."""
+    """A new log in place of an output file. It begins with a hole, since CRIU requires the same size and mode."""
     job.log = instance.log_of(job).with_suffix(f".{number}.log")
     job.log.unlink(missing_ok=True)
     descriptor = os.open(job.log, os.O_RDWR | os.O_CREAT)

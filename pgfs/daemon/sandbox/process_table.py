@@ -18,8 +18,9 @@ class SandboxProcess(NamedTuple):
     host_pid: int
     parent: int
     pid: int
+    """Inside the sandbox."""
     tag: int | None
-    """Its job's."""
+    """The tag of its job."""
     ticks: int
     state: bytes
 
@@ -34,7 +35,7 @@ class SandboxProcess(NamedTuple):
 
 
 def of(keeper: int) -> list[SandboxProcess]:
-    """Parents first, and without the dead."""
+    """The keeper's living descendants, parents first."""
     found, waiting = [], [keeper]
     for parent in waiting:  # it grows as it is read
         for pid in _children(parent):
@@ -45,7 +46,10 @@ def of(keeper: int) -> list[SandboxProcess]:
 
 
 def freeze(keeper: int, leaders: set[int]) -> list[SandboxProcess]:
-    """Stops all but the leaders, and returns those that were running. Parents go first, or a shell would report it."""
+    """Stops all processes but the leaders, and returns those that were running.
+
+    Parents go first, or a shell would report that its job was stopped.
+    """
     stopped: dict[int, SandboxProcess] = {}
     sent: dict[int, float] = {}
     began = time.monotonic()
@@ -55,7 +59,7 @@ def freeze(keeper: int, leaders: set[int]) -> list[SandboxProcess]:
             break
         for member in running.values():
             now = time.monotonic()
-            # A second signal would stay pending, which CRIU cannot bear.
+            # A second signal would stay pending, and CRIU fails on that.
             is_due = now > sent.get(member.host_pid, 0) + _AGAIN_SECONDS
             if is_due and (member.parent not in running or now > began + _PARENTS_SECONDS):
                 sent[member.host_pid] = now
@@ -70,7 +74,7 @@ def thaw(frozen: list[SandboxProcess]) -> None:
 
 
 def kill(keeper: int, doomed: Iterable[SandboxProcess]) -> None:
-    """Returns when they are gone, or after a while."""
+    """Returns when the processes are gone, or after a timeout."""
     births = set()
     for member in doomed:
         member.signal(signal.SIGKILL)
@@ -81,7 +85,7 @@ def kill(keeper: int, doomed: Iterable[SandboxProcess]) -> None:
 
 
 def descriptor_targets(member: SandboxProcess) -> set[str]:
-    """Such as pipe:[1234]."""
+    """What the process's descriptors link to, such as pipe:[1234]."""
     found = set()
     with contextlib.suppress(OSError):
         for name in os.listdir(directory := f"/proc/{member.host_pid}/fd"):
@@ -91,7 +95,7 @@ def descriptor_targets(member: SandboxProcess) -> set[str]:
 
 
 def open_files(found: Iterable[SandboxProcess], names: Container[str]) -> dict[str, tuple[int, int]]:
-    """The size and mode of each of those files that one of them has open."""
+    """The size and mode of each named file that one of the processes has open."""
     files = {}
     for member in found:
         with contextlib.suppress(OSError):
@@ -103,14 +107,14 @@ def open_files(found: Iterable[SandboxProcess], names: Container[str]) -> dict[s
 
 
 def file_name(pid: int, descriptor: int) -> str:
-    """What CRIU calls it."""
+    """CRIU's name for an open file."""
     lines = (processes.read(pid, f"fdinfo/{descriptor}") or b"").splitlines()
     fields = dict(line.partition(b":")[::2] for line in lines)
     return f"file[{int(fields.get(b'mnt_id', 0)):x}:{int(fields.get(b'ino', 0)):x}]"
 
 
 def last_thread(found: Iterable[SandboxProcess]) -> int:
-    """The highest number that any of their threads has inside."""
+    """The highest thread id, inside the sandbox, of any of the processes."""
     numbers = [0]
     for member in found:
         with contextlib.suppress(OSError):
@@ -120,7 +124,7 @@ def last_thread(found: Iterable[SandboxProcess]) -> int:
 
 
 def listening_ports(pid: int | str) -> dict[str, int]:
-    """In its network, by what a descriptor of the socket is called."""
+    """The listening ports in the process's network namespace, by the socket's name, such as socket:[1234]."""
     found: dict[str, int] = {}
     for table, state in (("tcp", "0A"), ("tcp6", "0A"), ("udp", "07"), ("udp6", "07")):
         with contextlib.suppress(OSError), open(f"/proc/{pid}/net/{table}") as file:

@@ -1,4 +1,4 @@
-"""A sandbox as the recovery log has it, for the mount's next daemon."""
+"""A sandbox's state in the recovery log, for the mount's next daemon."""
 
 import os
 from pathlib import Path
@@ -52,7 +52,7 @@ class SavedInstance(msgspec.Struct):
 
 class SavedSandbox(msgspec.Struct):
     jobs: list[SavedJob]
-    """The other fields name them by their positions here."""
+    """The other fields refer to jobs by their index in this list."""
     box: SavedInstance | None
     services: list[int]
     attended: dict[int, int]

@@ -1,4 +1,7 @@
-"""The advice for a disk that is nearly full. A process of its own works it out, and leaves it in PGFS_HOME."""
+"""Advice on what to free when the disk is nearly full.
+
+A warning must not wait for the database, so a separate process works out the advice and leaves it in PGFS_HOME.
+"""
 
 import contextlib
 import math
@@ -16,7 +19,10 @@ _IDLE_PER_BUSY = 10
 
 
 def latest(disk: HomeDisk) -> Advice | None:
-    """Unless the database has shrunk since, or doubled. While it grows, earlier advice frees no less than it says."""
+    """The stored advice, unless the database has since shrunk or doubled.
+
+    While the database only grows, following old advice frees at least as much as it says.
+    """
     try:
         advice = msgspec.json.decode(disk.advice.read_bytes(), type=Advice)
     except (OSError, *UNREADABLE):
@@ -45,7 +51,7 @@ def wait(disk: HomeDisk, deadline: float) -> None:
 
 
 def _start(lock: int) -> None:
-    """It holds the lock until it ends, and may outlive this process."""
+    """The process inherits the lock and holds it until it ends. It may outlive this one."""
     import subprocess  # every command needs this module, and few need these
     import threading
 

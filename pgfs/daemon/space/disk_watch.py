@@ -1,4 +1,4 @@
-"""While a mount runs, keeps the write-ahead log and the ballast fitted to the disk, and advice ready for a warning."""
+"""While a mount runs, fits the write-ahead log and the ballast file to the free space, and keeps disk advice fresh."""
 
 import itertools
 
@@ -21,6 +21,6 @@ async def run() -> None:
 
 def _tend(disk: HomeDisk, with_advice: bool) -> None:
     disk.maintain()
-    # On a disk that another program has filled, the ballast is kept for the user's own commands.
+    # Working out advice needs room. On a full disk, the ballast is kept for the user's own commands.
     if with_advice and disk.free() >= checkpoint_pacing.TIGHT and disk.level() != "ok":
         disk_advice.refresh(disk)

@@ -1,4 +1,4 @@
-"""Tells gc what a mount still needs of history."""
+"""Tells gc which versions and inodes a mount still needs."""
 
 from pgfs.model.retention import Holdings
 from pgfs.model.versions import tip_of
@@ -7,14 +7,14 @@ from pgfs.vfs.state import MountState
 
 
 def of(state: MountState, past: Past) -> Holdings:
-    """For a gc on this machine, which can ask."""
+    """For a gc on this machine, which asks through the control socket."""
     inodes = {handle.inode for handle in state.handles.values()}
     views = [state.loader.view, *(origin.view for inode in inodes for origin in state.known.origins(inode))]
     return Holdings([*map(tip_of, views), *past.open_versions()], list(inodes))
 
 
 def settled(state: MountState) -> int | None:
-    """For one elsewhere: a version up to which no file was removed that is still open."""
+    """For a gc on another machine: the committed version, or None while a file that is not in its tree is open."""
     return state.queue.readable if all(_is_in_tree(state, h.inode) for h in state.handles.values()) else None
 
 

@@ -1,4 +1,4 @@
-"""Runs gc when it is due, in a process of its own, so that the mount pays neither its time nor its memory."""
+"""Runs gc when it is due. It runs in a process of its own, so that it takes neither time nor memory from the daemon."""
 
 import logging
 import math
@@ -30,6 +30,7 @@ class GcSchedule:
         self._sleep = trio.CancelScope()
 
     def reconsider(self) -> None:
+        """Reads the schedule again now."""
         self._sleep.cancel()
 
     async def run(self) -> None:

@@ -1,4 +1,4 @@
-"""Gives a mount the quota in force, and measures the workspace for it."""
+"""Loads a workspace's quota into its mount, and measures how much of it is used."""
 
 import contextlib
 import logging
@@ -23,14 +23,14 @@ class QuotaMeter:
         self._turn = trio.Lock()
 
     async def load(self, afresh: bool = True) -> None:
-        """`afresh` also forgets what was measured."""
+        """Reads the quota. With `afresh`, the usage is measured again even if the quota is unchanged."""
         async with self._turn:
             limit = await self._queries.query(lambda: quotas.limit(self._database, self._workspace))
             if afresh or limit != (self._state.allowance and self._state.allowance.limit):
                 self._state.allowance = QuotaAllowance(limit, self._measure) if limit else None
 
     async def watch(self) -> None:
-        """A quota that is set on this machine is announced, but not one from another. An idle mount asks nothing."""
+        """Polls for a quota that another machine has set, but only after the tree has changed."""
         seen = self._state.queue.head
         while True:
             await trio.sleep(_CHECK_SECONDS)

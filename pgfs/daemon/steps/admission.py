@@ -1,4 +1,4 @@
-"""Whether a step may run: its risk, its entry in the journal, and the wait for supervisors and for a person."""
+"""Decides whether a step may run: assesses its risk, journals it, and waits for supervisors and for approval."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -33,18 +33,20 @@ _AT_ONCE_CHARACTERS = 4096
 
 @dataclass
 class ProposedStep:
-    """A step that would like to run."""
+    """A step that has not been admitted yet."""
 
     action: Action
     caller: Caller
-    """Its step is the one within which this begins."""
+    """Its `step` is the step that this one is nested in."""
     environment: Mapping[str, str]
     labels: dict[str, str | None] = field(default_factory=dict)
     """More columns of the journal."""
     prompt: str | None = None
     is_approved: bool = False
     size: int = 0
+    """Of the request, in bytes. A large one is assessed in a thread."""
     namer: str | None = None
+    """The agent that asks, if it has given the step an actor other than itself."""
 
 
 @dataclass
@@ -65,7 +67,11 @@ class Admission:
         self._guard_service, self._automatic = guard_service, automatic
 
     async def admit(self, proposed: ProposedStep, client: Client, needs_journal: bool) -> AdmittedStep:
-        """Raises RefusedError. Without the database, what the last policy lets through may still run."""
+        """Returns once the step may run, or raises RefusedError.
+
+        During an outage the last known policy decides, and the step runs without a journal entry. With `needs_journal`
+        it fails instead.
+        """
         outage: UnavailableError | None = None
         try:
             supervisors = await self._guard_service.supervisors()
@@ -79,7 +85,9 @@ class Admission:
         objection = _objection(policy, proposed, assessment)
         if (namer := proposed.namer) and policy.binds(Caller(namer, is_agent=True)):
             is_bound = namer in self._guard_service.pauses or Bounds(policy).has_scope(namer)
-            objection = f"{namer} has a scope or is paused, so it may not act as another" if is_bound else objection
+            objection = (
+                f"{namer} has a scope or is paused, so it may not act as another actor" if is_bound else objection
+            )
         is_paused = caller.actor in self._guard_service.pauses
         must_wait = is_paused or (assessment.risk == "critical" and not proposed.is_approved)
         is_plain = not (objection or must_wait or supervisors or assessment.risk in ("high", "critical"))
@@ -114,6 +122,7 @@ class Admission:
         proposed: ProposedStep,
         client: Client,
     ) -> None:
+        """Refuses the step, or waits for each decision that it needs. Then takes a savepoint if the step is risky."""
         step, database, branch = caller.step, self._database, self._branch
         assert step
         try:
@@ -133,7 +142,9 @@ class Admission:
                 )
             )
             raise (
-                error if isinstance(error, RefusedError) else RefusedError(cause or "It left.", "pgfs status")
+                error
+                if isinstance(error, RefusedError)
+                else RefusedError(cause or "The client has disconnected.", "pgfs status")
             ) from None
         saved: list[str] = []
 
@@ -183,7 +194,7 @@ class Admission:
         if answer.verdict == "refused":
             raise RefusedError(f"{answer.decided_by} did not approve this ({answer.reason}).", "do not try another way")
         if answer.verdict == "abandoned":
-            raise RefusedError("The question was dropped before anyone answered it.", "try again")
+            raise RefusedError("The request for approval was dropped before anyone answered it.", "try again")
         if answer.verdict != "approved":
             raise RefusedError(
                 f"This is critical ({step.reason}), and nobody approved it within {seconds:g} s.",

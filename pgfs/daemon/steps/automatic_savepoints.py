@@ -1,4 +1,4 @@
-"""The savepoints that nobody asks for."""
+"""Takes the savepoints that the policy asks for: on a schedule, after a quiet spell, and around steps."""
 
 import logging
 import math
@@ -23,7 +23,7 @@ class AutomaticSavepoints:
         self._settings = policy.SavepointPolicy()
         self._sleep = trio.CancelScope()
         self._seen = queue.head
-        """The head when the last was due."""
+        """The head when the last timed savepoint was due."""
 
     def obey(self, settings: policy.SavepointPolicy) -> None:
         self._settings = settings
@@ -37,11 +37,11 @@ class AutomaticSavepoints:
         version: int | None = None,
         files: Mapping[str, bytes] | None = None,
     ) -> str:
-        """Returns its name, or that of a savepoint which has this very tree already."""
+        """Returns the savepoint's name. If an existing savepoint has the same tree, no new one is made."""
         return await self._live.automatic_savepoint(AutomaticReason(why, risk, caller.actor, files or {}), version)
 
     async def run(self) -> None:
-        """It wakes only when one may be due, so writes cost nothing and an idle mount hardly stirs."""
+        """Takes the timed savepoints. It wakes only when one may be due, so writes cost nothing extra."""
         scheduled = time.monotonic()
         while True:
             every, quiet = self._settings.every or math.inf, self._settings.quiet or math.inf
@@ -52,7 +52,7 @@ class AutomaticSavepoints:
                     await trio.sleep_forever()
                 continue
             scheduled = now if scheduled + every <= now else scheduled
-            if is_changed and not self._queue.lease.is_held:  # it is for the mount that wrote last to take one
+            if is_changed and not self._queue.lease.is_held:  # the mount that wrote last takes the savepoint
                 self._seen = self._queue.head
             elif is_changed:
                 head = self._queue.head

@@ -1,4 +1,4 @@
-"""Keeps a mount's guard under the policy in force, and acts on what it reports."""
+"""Loads the policy into the vfs's guard, and acts on the refusals and bulk deletions that the guard reports."""
 
 import contextlib
 import logging
@@ -49,7 +49,7 @@ class GuardService:
         return self._guard.policy
 
     async def load(self) -> None:
-        """The policy, and who is paused."""
+        """Reads the policy, and which actors are paused."""
         self._obey(await self._queries.query(lambda: policies.in_force(self._database, self._branch.workspace_id)))
         known = dict(self.pauses)
         waiting = await self._queries.query(lambda: decisions.pauses(self._database, self._branch))
@@ -61,14 +61,14 @@ class GuardService:
             self._guard.pause(actor)
 
     async def supervisors(self) -> list[UUID]:
-        """The policy is up to date afterwards, wherever it was set."""
+        """The active supervisors. The same query also notices a new policy, which is then loaded."""
         number, found = await self._queries.query(lambda: policies.overseers(self._database, self._branch))
         if number != self._number:
             await self.load()
         return found
 
     async def await_releases(self) -> None:
-        """An approval on this machine is announced, but not one from another."""
+        """Polls while an actor is paused, since an approval on another machine sends no Reload."""
         while self.pauses:
             await trio.sleep(_PAUSE_CHECK_SECONDS)
             with contextlib.suppress(PgfsError):
@@ -82,7 +82,7 @@ class GuardService:
             registry.note_failing_closed(self._record, in_force.policy.fail_closed)
 
     def note_refusal(self, caller: Caller, action: str, reason: str, kind: str = "path") -> None:
-        """Once for each process and action, since a program may try for ever."""
+        """Logs a refusal, but only once for each process and action, since a program may retry for ever."""
         if (caller, action) in self._refused or self._unlogged >= _REFUSALS_AT_ONCE:
             return
         self._refused[caller, action] = None
@@ -99,6 +99,7 @@ class GuardService:
         self._queries.start(write)
 
     def _brake(self, caller: Caller, version: int) -> None:
+        """After a bulk deletion, makes a savepoint of the version before it, and logs the decision."""
         brake, is_paused = self.policy.brake, caller.actor in self._guard.paused
         action = f"delete {brake.deletions:,} files within {brake.window:g} s"
 

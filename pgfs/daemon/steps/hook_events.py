@@ -1,4 +1,4 @@
-"""Makes steps and automatic savepoints of an agent's events."""
+"""Turns the events that an agent's hooks send into steps and automatic savepoints."""
 
 import hashlib
 import logging
@@ -51,10 +51,10 @@ class _ReceivedEvent(NamedTuple):
     event: HookEvent
     environment: dict[str, str]
     lineage: list[ProcessInfo]
-    """From the agent upwards."""
+    """The agent's process and its ancestors."""
     directory: bytes
     files: list[bytes | None]
-    """In the tree, or else None."""
+    """The paths in the tree that the tool will write. None stands for a path outside the mount."""
     size: int
     checksum: bytes
 
@@ -77,13 +77,13 @@ class HookEvents:
         self._duplicates = DuplicateEvents()
 
     async def answer(self, request: protocol.Hook, client: Client) -> str:
-        """What the hook is to print. Each wait here is bounded, so the hook is told to bear with it."""
+        """Returns what the hook is to print. Keep-alives make the hook wait meanwhile; each wait here has a timeout."""
         async with trio.open_nursery() as nursery:
             nursery.start_soon(client.show_life)
             try:
                 return await self._answer(request, client)
             except (PgfsError, ConnectionError) as error:
-                failure = error  # raised in the nursery, it would come out in a group
+                failure = error  # raised inside the nursery, it would become an ExceptionGroup
             finally:
                 nursery.cancel_scope.cancel()
         raise failure
@@ -99,7 +99,7 @@ class HookEvents:
             if request.is_before and (isinstance(error, OversizedError) or await self._fails_closed()):
                 return await self._refuse_unread(request, raw, client, error)
             raise
-        if client.is_confined:  # that path is the sandbox's, and here it could lead to a secret
+        if client.is_confined:  # the transcript's path is one in the sandbox, and on the host it could lead to a secret
             received = received._replace(event=msgspec.structs.replace(received.event, transcript=None))
         event = received.event
         try:
@@ -110,7 +110,7 @@ class HookEvents:
                 return await self._refuse_unread(request, raw, client, error)
         turn = (received.lineage[0].birth, event.session)
         subject = (*turn, _call_id(event), event.timestamp) if event.kind in ("before", "after") else turn
-        if event.kind == "before":  # the next prompt or stop is a new one, however like the last
+        if event.kind == "before":  # after a tool call, an identical prompt or stop is a new event
             self._duplicates.forget(turn)
         return await self._duplicates.once(subject, received.checksum, lambda: self._act(request, received, client))
 
@@ -142,7 +142,7 @@ class HookEvents:
         return ""
 
     async def _refuse_unread(self, request: protocol.Hook, raw: bytes, client: Client, error: UnreadableError) -> str:
-        """Any rule might have stopped it."""
+        """Denies a call whose event cannot be read, since any rule of the policy might have forbidden it."""
         lineage = await trio.to_thread.run_sync(_agent_lineage, client.pid, request.agent)
         birth = lineage[0].birth if lineage else None
 
@@ -155,7 +155,7 @@ class HookEvents:
         return await self._duplicates.once((birth, request.size, hash(raw)), error.flaw, refuse)
 
     def _is_judged_already(self, request: protocol.Hook) -> bool:
-        """By a mount of another branch, which has the same policy."""
+        """Whether a mount of another branch of this workspace, and so with the same policy, has had the event."""
         records = filter(None, map(registry.read, request.asked.split()))
         return any(record.branch.workspace_key == self._branch.workspace_key for record in records)
 
@@ -182,7 +182,7 @@ class HookEvents:
         event, files = received.event, tuple(filter(None, received.files))
         calls = self._running.of_host(host)
         if event.call and any(call.id == event.call for _, call in calls):
-            return  # a copy that came late, after a slow hook of the user's own
+            return  # a duplicate that a slow hook of the user's own has delayed
         for running, call in calls:
             if not call.closed and _is_superseded(host, call, event, files):
                 await self._running.end(running, "interrupted")
@@ -208,7 +208,7 @@ class HookEvents:
     async def _end(self, host: StepHost, event: HookEvent) -> None:
         wanted, calls = (event.session, _call_id(event)), self._running.of_host(host, interrupted_too=True)
         if found := [running for running, call in calls if (call.session, call.id) == wanted]:
-            # An editing tool answers with the file as it was, which history has, and which may be full of secrets.
+            # An editing tool's result is the file's old content. History has that already, and it may hold secrets.
             result = None if event.files and event.status == "done" else event.result
             await self._running.end(found[0], event.status, event.exit_status, result)
             delegated = [
@@ -221,7 +221,10 @@ class HookEvents:
                 )
 
     async def _end_task(self, received: _ReceivedEvent, host: StepHost, session: AgentSession) -> None:
-        """A call that was interrupted has no event of its own. A subagent may work on in the background."""
+        """Ends the session's open calls, since agents send no event for an interrupted one, and takes a savepoint.
+
+        A subagent's calls stay open until the session ends, since it may work on in the background.
+        """
         event, settings, last_prompt = received.event, self._guard_service.policy.savepoints, session.prompt
         for running, call in self._running.of_host(host):
             if call.session == event.session and not call.closed and (event.kind == "end" or not call.delegate):
@@ -244,7 +247,7 @@ class HookEvents:
 
 @contextmanager
 def _unless_unwritable() -> Iterator[None]:
-    """A full disk must not keep a call from being judged."""
+    """Only logs a failure to write: a full disk must not keep the policy from judging a call."""
     try:
         yield
     except OSError as error:
@@ -252,7 +255,10 @@ def _unless_unwritable() -> Iterator[None]:
 
 
 def _is_superseded(host: StepHost, call: Call, event: HookEvent, files: tuple[bytes, ...]) -> bool:
-    """Codex says nothing of a patch that did not apply, nor Gemini of a call that was declined."""
+    """Whether a new call shows that an open one is over.
+
+    Codex sends no event for a patch that did not apply, and Gemini none for a call that the user declined.
+    """
     if host.agent == "codex":
         return not set(call.paths).isdisjoint(files)
     return call.id == _call_id(event) and processes.present()[0] - call.opened[0] > processes.TICKS_PER_SECOND
@@ -263,7 +269,7 @@ def _call_id(event: HookEvent) -> str:
 
 
 def _interpret(request: protocol.Hook, raw: bytes, pid: int) -> _ReceivedEvent:
-    """All that may have to wait."""
+    """Parses the event and inspects its process. Call in a thread, since it may block."""
     event, lineage = events.parse(raw, whole=request.is_before), _agent_lineage(pid, request.agent)
     if not lineage:
         raise PgfsError("The hook's process cannot be seen from the mount.", "run the agent where the mount was made")
@@ -294,12 +300,12 @@ def _agent_lineage(hook: int, agent: str) -> list[ProcessInfo]:
 
 
 def _normal(path: bytes) -> bytes:
-    """No tree holds a longer one, and the work for a path grows with the square of its length."""
+    """Cuts off overlong paths: no tree holds one, and the work for a path grows with the square of its length."""
     return posixpath.normpath(path)[:_LONGEST_PATH]
 
 
 def _runs_hook(arguments: list[str], agent: str) -> bool:
-    """The launcher, and the shell that the agent started it with."""
+    """Whether a process is the launcher, or the shell that the agent started the launcher with."""
     is_launcher = arguments[-2:-1] == [agent] and arguments[-3:-2] and arguments[-3].endswith("/hook")
     command = arguments[-1] if len(arguments) > 2 and arguments[-2].startswith("-") else ""
     return bool(is_launcher or re.fullmatch(rf"sh .*/hook'? {agent} \w+ 2>/dev/null \|\| true", command))

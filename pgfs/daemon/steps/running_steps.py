@@ -32,12 +32,12 @@ class RunningSteps:
         self._attribution, self._queue = attribution, queue
         self.saved = SavedSteps(recovery, attribution)
         self._open, self._interrupted = self.saved.restore()
-        """The interrupted may yet say how they ended."""
+        """Interrupted steps are remembered, since a late event may still say how they ended."""
         self._begun = trio.Event()
         if self._open:
             self._begun.set()
         self.has_effects = False
-        """Spares a rollback the question."""
+        """Whether any step has an outside effect. If none has, a rollback skips the query for them."""
 
     async def load(self) -> None:
         self.has_effects = await self._queries.query(lambda: effects.exist(self._database, self._branch.workspace_id))
@@ -61,7 +61,7 @@ class RunningSteps:
         return next((running for running in self._open if running.admitted.step == step), None)
 
     def of_host(self, host: StepHost, interrupted_too: bool = False) -> list[tuple[RunningStep, Call]]:
-        """Oldest first, and those that were interrupted last."""
+        """Oldest first. With `interrupted_too`, the interrupted steps follow the open ones."""
         among = self._open + self._interrupted * interrupted_too
         return [(running, running.call) for running in among if running.host is host and running.call]
 
@@ -80,7 +80,7 @@ class RunningSteps:
         if running.host and running.call:
             running.host.close(running.call)
         self._attribution.runs.pop(running.root or (0, 0), None)
-        # What is dated after its end counts as the work of programs that it left running.
+        # A write that is dated after the step's end counts as late, so the end must not be earlier than its writes.
         at = max(datetime.now(UTC), as_datetime(self._queue.latest_time(running.began_after)))
         admitted = running.admitted
         if (step := admitted.step) is None:
@@ -92,13 +92,13 @@ class RunningSteps:
 
         async def write() -> None:
             await self._queue.drain()  # so whoever sees that it has ended also sees its work
-            if self._queue.is_halted:  # its number may be another step's by now
+            if self._queue.is_halted:  # history was lost, so the number may be another step's by now
                 self.saved.note(running, "ended")
                 return
             await self._queries.until_answered(
                 lambda: steps.finish(self._database, self._branch, step, status, exit_status, text, at)
             )
-            # Until here the next daemon would take it for open, and be told again how it ended.
+            # Until this is saved, a new daemon would take the step for open, and the client would repeat its End.
             self.saved.note(running, "interrupted" if running in self._interrupted else "ended")
             # After a failure an inverse might undo what an earlier step did.
             rules = [rule for rule in admitted.outside if rule.inverse and status == "done"]
@@ -116,6 +116,7 @@ class RunningSteps:
         )
 
     async def await_deaths(self) -> None:
+        """Ends each open step as interrupted when its process dies."""
         while True:
             await self._begun.wait()
             await trio.sleep(_DEATH_CHECK_SECONDS)

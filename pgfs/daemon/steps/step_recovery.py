@@ -1,4 +1,4 @@
-"""Keeps steps and the processes that make them in the recovery log, so that writes keep their step in a takeover."""
+"""Keeps steps and their processes in the recovery log, so that writes keep their step across a takeover."""
 
 import itertools
 import json
@@ -18,11 +18,13 @@ T = TypeVar("T")
 Phase = Literal["open", "interrupted", "ended"]
 
 _REMEMBERED_STEPS = 2000
-"""What an ended step has left running still writes under it."""
+"""Ended steps are kept too, since a process that one left running still writes under it."""
 
 
 @dataclass(eq=False)
 class RunningStep:
+    """A step that has been admitted. It counts as interrupted when the process `owner` dies."""
+
     admitted: AdmittedStep
     owner: Birth
     directory: str
@@ -31,8 +33,9 @@ class RunningStep:
     root: Birth | None = None
     """The first process of a run."""
     began_after: int = 0
-    """The head then."""
+    """The head when the step began."""
     key: int | None = None
+    """Its row in the recovery log."""
 
 
 class _Host(msgspec.Struct):
@@ -67,7 +70,7 @@ class SavedSteps:
         self._over: dict[int, None] = {}
 
     def restore(self) -> tuple[list[RunningStep], list[RunningStep]]:
-        """Returns the open steps and the interrupted ones, and gives the attribution all that it had."""
+        """Returns the open steps and the interrupted ones, and restores the attribution's hosts and runs."""
         hosts, found = self._attribution.hosts, dict[Phase, list[RunningStep]](open=[], interrupted=[])
         for host in (_decode(row, _Host) for row in self._hosts.values()):
             hosts[host.birth] = StepHost(*msgspec.structs.astuple(host))
@@ -125,7 +128,7 @@ class SavedSteps:
 
 
 def _key(birth: Birth) -> int:
-    return birth[0] << 22 | birth[1]  # no pid is longer
+    return birth[0] << 22 | birth[1]  # a pid has at most 22 bits
 
 
 def _encode(row: object) -> str:

@@ -1,4 +1,4 @@
-"""All that a writable mount does about steps and the policy, put together."""
+"""Builds the parts that handle steps, the policy and the quota, and answers the control requests for them."""
 
 from typing import assert_never
 from uuid import UUID
@@ -46,7 +46,7 @@ class StepService:
         )
 
     async def load(self, member: UUID) -> None:
-        """Before the first request."""
+        """Call before the first request."""
         database, branch = self._queries.database, self._branch
         launcher.repair()
         await self._guard_service.load()
@@ -60,7 +60,7 @@ class StepService:
         self._queries.start(self._quota_meter.watch)
 
     def reload_soon(self) -> None:
-        """For a policy that was set on another machine."""
+        """Loads a policy that was set on another machine."""
         self._queries.start(self._guard_service.load)
 
     def forget_prompts(self) -> None:

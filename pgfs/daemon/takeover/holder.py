@@ -1,4 +1,4 @@
-"""The daemon's end of holder_process. It starts another holder if that one dies."""
+"""The daemon's end of its socket to holder_process. It starts another holder if the holder dies."""
 
 import contextlib
 import json
@@ -21,7 +21,7 @@ _LEAVING_SECONDS, _RESTART_SECONDS = 5, 0.5
 
 
 class Inheritance(msgspec.Struct):
-    """From the holder that started this daemon."""
+    """What a holder passes to the daemon that it starts."""
 
     link: int
     descriptors: dict[str, int]
@@ -35,7 +35,7 @@ class HolderClient:
         self._link = socket.socket(fileno=inheritance.link) if inheritance else None
         self._kept = dict(inheritance.descriptors) if inheritance else {}
         self.inherited = dict(self._kept)
-        """They stay open until they are dropped or replaced."""
+        """The descriptors that the last daemon left, by name. Each stays open until it is dropped or replaced."""
         self._process: subprocess.Popen[bytes] | None = None
         self._watching = trio.CancelScope()
         if "lifeline" not in self._kept:
@@ -43,10 +43,10 @@ class HolderClient:
                 self.keep(name, end)
                 os.close(end)
         self.lifeline = os.dup(self._kept["lifeline"])
-        """It reaches its end when neither a daemon nor a holder is left."""
+        """The reading end of a pipe that closes when neither a daemon nor a holder is left."""
 
     def keep(self, name: str, descriptor: int) -> None:
-        """A copy of it goes to the next daemon."""
+        """Gives the holder a copy of the descriptor, for the next daemon."""
         copy = os.dup(descriptor)
         self._say(f"keep {name}", copy)
         self._close(name)
@@ -57,14 +57,17 @@ class HolderClient:
         self._close(name)
 
     def note_serving(self) -> None:
-        """From here on, the mount outlives this process. After an upgrade, the holder runs the new code too."""
+        """From here on, the mount outlives this process.
+
+        After an upgrade, this also replaces the holder with a new one.
+        """
         is_upgraded = self._inheritance and self._inheritance.descriptors and self._inheritance.death is None
         if not self._link or (is_upgraded and not self._settings.is_foreground):
             self._replace()
         self._say("serving")
 
     def note_steady(self) -> None:
-        """It has answered what was waiting, so a crash from here on is not a failed start."""
+        """The daemon has answered the requests that were waiting, so a crash no longer counts as a failed start."""
         self._say("steady")
 
     def hand_over(self, python: str) -> None:
@@ -72,7 +75,10 @@ class HolderClient:
         self._say(f"upgrade {python}")
 
     async def watch(self, on_orphaned: Callable[[], object]) -> None:
-        """Call after note_serving(). In the foreground the holder is the command, whose end calls `on_orphaned`."""
+        """Replaces a holder that dies. Call after note_serving().
+
+        With --foreground the holder is the user's command, so its death calls `on_orphaned` instead.
+        """
         with self._watching:
             while True:
                 if self._link:
@@ -85,7 +91,7 @@ class HolderClient:
                 self._replace()
 
     def dismiss(self, reason: str = "") -> None:
-        """Returns when the holder has closed its copies. `reason` is for a mount that cannot go on."""
+        """Ends the holder, and waits until it has closed its copies. Give a `reason` if the mount has failed."""
         self._watching.cancel()
         self._say(f"leave {reason}")
         if link := self._link:
@@ -119,7 +125,7 @@ class HolderClient:
 
     def _say(self, message: str, *descriptors: int) -> None:
         if self._link:
-            with contextlib.suppress(ConnectionError):  # watch() gives everything to the next
+            with contextlib.suppress(ConnectionError):  # watch() starts another holder, and sends it every descriptor
                 socket.send_fds(self._link, [os.fsencode(message)], descriptors)
 
     def _close(self, name: str) -> None:

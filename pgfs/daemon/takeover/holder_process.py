@@ -1,7 +1,8 @@
 """Keeps a mount's descriptors open, so that the mount outlives its daemon, and starts the next daemon with them.
 
-Run as a script; it imports nothing of pgfs. Arguments: the mount point, for `ps`, a socket to the daemon, and its pid.
-Each message is a verb and a text. `keep` comes with a descriptor, and the daemon's death is the socket's end.
+It runs as a script, and imports nothing of pgfs. Its arguments are the mount point, which is only there for `ps`, a
+socket to the daemon, and the daemon's pid. Each message on the socket is a verb and a text, and `keep` comes with a
+descriptor. When the socket closes, the daemon has died.
 """
 
 import contextlib
@@ -25,7 +26,10 @@ _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 class DescriptorHolder:
     def __init__(self, order: dict[str, Any]) -> None:
-        """The order has the daemon's `command`, `environment` and `settings`, and a file for the `ending`."""
+        """`order` has the daemon's `command`, `environment` and `settings`.
+
+        Its `ending` is a file for why the mount ended.
+        """
         self._order = order
         self._kept: dict[str, int] = {}
         self._child: subprocess.Popen[bytes] | None = None
@@ -34,6 +38,7 @@ class DescriptorHolder:
         self._is_ending = False
 
     def adopt(self, link: socket.socket, pid: int) -> None:
+        """For a daemon that is running already, in place of start()."""
         self._link, self._pid = link, pid
 
     def start(self, stdout: int = 2, death: str | None = None) -> None:
@@ -51,7 +56,7 @@ class DescriptorHolder:
             stdin.write(self._order["settings"].encode())
 
     def run(self, ready: Callable[[], None] = lambda: None) -> str | None:
-        """Returns when the mount has ended: with the reason, unless it was unmounted."""
+        """Returns when the mount has ended: with None if it was unmounted, and otherwise with the reason."""
         for number in _SIGNALS:
             signal.signal(number, self._pass_on)
         try:
@@ -66,7 +71,7 @@ class DescriptorHolder:
             self._link.close()
 
     def await_daemon(self) -> None:
-        """After run(), it may still be committing."""
+        """The daemon may still be committing when run() returns."""
         if self._child:
             self._child.wait()
 
@@ -92,7 +97,7 @@ class DescriptorHolder:
                 return f"Its daemon {death}, and {self._order['command'][0]} cannot be started: {error.strerror}."
 
     def _listen(self) -> tuple[str, str]:
-        """Until the daemon dies, or says that it will end."""
+        """Handles messages until the daemon dies, or announces its end. Returns that last message, or empty strings."""
         self._link.settimeout(1)
         while True:
             try:
@@ -100,7 +105,7 @@ class DescriptorHolder:
             except ConnectionError:
                 return "", ""
             except TimeoutError:
-                if _is_zombie(self._pid):  # one of its threads waits for the mount, and so keeps the socket open
+                if _is_zombie(self._pid):  # a thread that hangs in the mount keeps the socket open
                     self._child = None
                     return "", ""
                 if time.monotonic() > self._deadline:
@@ -125,7 +130,7 @@ class DescriptorHolder:
         status, self._child = self._child.wait() if self._child else None, None
         if status is None or is_planned:
             return "died"
-        if status != -signal.SIGKILL:  # a kill comes from outside, and counts only if it leaves no time to serve
+        if status != -signal.SIGKILL:  # SIGKILL is no crash; it counts only as a failed start
             now = time.monotonic()
             self._crashes = [at for at in self._crashes if at > now - _CRASH_SECONDS] + [now]
         return f"died of signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exited with {status}"

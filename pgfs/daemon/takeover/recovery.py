@@ -1,4 +1,4 @@
-"""What a daemon does about the one that served the mount before it. docs/internals/architecture.md gives the order."""
+"""The steps by which a daemon takes over from the last one. mount/lifecycle.py calls them in order."""
 
 import fcntl
 import os
@@ -22,11 +22,14 @@ from pgfs.vfs import recovery_log
 from pgfs.vfs.recovery_log import Recovered, RecoveryLog, RecoveryTable
 
 CONNECTION, RECOVERY_LOG, SPOOL = "connection", "recovery log", "spool "
-"""Names of descriptors that the holder keeps. A spool's is its owner's lock, with its writer's id in the name."""
+"""Names of descriptors that the holder keeps.
+
+For a spool it keeps the owner's lock, with the writer's id in the name.
+"""
 
 
 class Facts(msgspec.Struct):
-    """Of the mount as a whole, for its next daemon."""
+    """What the next daemon must know about the mount as a whole. It is a row of the recovery log."""
 
     device: int = 0
     drops_absences: bool = False
@@ -34,7 +37,7 @@ class Facts(msgspec.Struct):
     notifier: Birth | None = None
     writer: UUID | None = None
     is_spool_too_long: bool = False
-    """What follows the recovery log's head in that writer's spool was never acknowledged."""
+    """The writer's spool has operations after the recovery log's head, which were never acknowledged."""
     last_purge: int | None = None
     last_rescue: str | None = None
     settled: int | None = None
@@ -47,7 +50,7 @@ class MountFacts:
         self.now = self._table.setdefault(0, Facts())
 
     def note(self, **facts: object) -> None:
-        """They are saved with the next change, or by save()."""
+        """Changes facts in memory. The recovery log gets them with its next record, or at save()."""
         if (changed := msgspec.structs.replace(self.now, **facts)) != self.now:
             self.now = changed
             self._table.put(0, changed)
@@ -58,7 +61,7 @@ class MountFacts:
 
 
 def recovered(holder: HolderClient) -> Recovered:
-    """Empty for a mount's first daemon."""
+    """Reads the last daemon's recovery log. For a mount's first daemon the result is empty."""
     if CONNECTION not in holder.inherited:
         return Recovered(0, 0, {}, False)
     is_unanswered = partial(raw_requests.is_unanswered, holder.inherited[CONNECTION])
@@ -66,9 +69,13 @@ def recovered(holder: HolderClient) -> Recovered:
 
 
 def connection(holder: HolderClient, facts: MountFacts) -> int | None:
-    """A descriptor on which the requests that the last daemon left open come again, or have failed."""
+    """The inherited connection to the kernel, or None for a first daemon.
+
+    The kernel resends the requests that the last daemon left unanswered. If it is too old for that, they fail.
+    """
     inherited, last = holder.inherited.get(CONNECTION), facts.now.daemon
-    if inherited is not None and last and procfs.has_threads(last):  # until they end, it keeps its spool locked
+    # While a thread hangs in the mount, the dead daemon keeps its spool locked.
+    if inherited is not None and last and procfs.has_threads(last):
         raw_requests.fail_requests_of(inherited, last[1])
     facts.save(daemon=processes.birth_of(os.getpid()))
     if inherited is None:
@@ -84,7 +91,7 @@ def connection(holder: HolderClient, facts: MountFacts) -> int | None:
 
 
 async def release_spools(holder: HolderClient, branch: Branch, facts: MountFacts, head: int) -> None:
-    """Makes them a dead writer's, which anyone may commit."""
+    """Unlocks the last daemon's spools, so that they count as a dead writer's, which anyone may commit."""
     if (writer := facts.now.writer) and facts.now.is_spool_too_long:
         await trio.to_thread.run_sync(writers.withdraw, branch, writer, head, abandon_on_cancel=True)
         facts.save(is_spool_too_long=False)
@@ -95,7 +102,11 @@ async def release_spools(holder: HolderClient, branch: Branch, facts: MountFacts
 
 
 async def end_notifier(birth: Birth, notifier: Notifier, task_status: trio.TaskStatus[None]) -> None:
-    """Its calls are only pretended, so they must be known as its own until it is gone. Start this before serving."""
+    """Kills the last daemon's notifier. Start this before serving the kernel.
+
+    A notifier makes calls such as `unlink` only to raise events. They must not be applied, so its pid stays registered
+    until it is gone.
+    """
     async with notifier.turn:
         if processes.is_alive(birth):
             notifier.on_pid(birth[1])

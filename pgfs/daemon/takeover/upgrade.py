@@ -28,10 +28,10 @@ _in_thread = partial(trio.to_thread.run_sync, abandon_on_cancel=True)
 
 
 class Release(msgspec.Struct):
-    """`mount_process --release` prints it."""
+    """Describes an installed pgfs. `mount_process --release` prints it."""
 
     files: str
-    """A digest of their names, sizes and times."""
+    """A digest of the names, sizes and times of its source files."""
     recovery_format: int
     protocol: int
     migrations: int
@@ -47,13 +47,16 @@ def installed() -> Release:
 
 class Upgrades:
     def __init__(self, hand_over: Callable[[str, int | None], Awaitable[None]]) -> None:
-        """`hand_over` is given the interpreter of the new code, and its number of migrations if it has more."""
+        """`hand_over` is given the new pgfs's interpreter, and its number of migrations if that is higher."""
         self._hand_over = hand_over
         self._running: Release | None = None
         self._started = trio.Event()
 
     async def watch(self) -> None:
-        """Installers and git replace files, which shows in the times of their directories. pgfs may lie in a mount."""
+        """Polls the times of pgfs's directories, which change when an installer or git replaces a file.
+
+        It looks in a thread, since pgfs may be installed inside this mount.
+        """
         directories = await _in_thread(_directories)
         judged = last = await _in_thread(_stamps, directories)
         self._running = await _in_thread(installed)
@@ -61,7 +64,7 @@ class Upgrades:
         while True:
             await trio.sleep(_LOOK_SECONDS)
             earlier, last = last, await _in_thread(_stamps, directories)
-            if last == earlier != judged:  # and the installer seems to be done
+            if last == earlier != judged:  # changed, and then unchanged for a second
                 try:
                     await self.switch_to(sys.executable)
                 except PgfsError as error:
@@ -72,7 +75,10 @@ class Upgrades:
                 judged = last
 
     async def switch_to(self, python: str) -> None:
-        """Returns only if this daemon runs that interpreter's pgfs already. Raises if that cannot take over."""
+        """Hands the mount to that interpreter's pgfs, or raises.
+
+        It returns only if this daemon is that pgfs already.
+        """
         await self._started.wait()
         running = self._running
         assert running
@@ -87,7 +93,7 @@ class Upgrades:
 
 
 async def _release_of(python: str) -> Release:
-    """Asked of the daemon's own module, so that code which does not even load never gets the mount."""
+    """Runs the new daemon's own entry point, so that code which cannot even be imported never gets the mount."""
     command, said = [python, *subprocesses.command("pgfs.daemon.mount_process", "--release")[1:]], "it did not answer"
     with trio.move_on_after(_ANSWER_SECONDS):
         try:
