@@ -12,7 +12,7 @@ from pgfs.history import attachments
 from pgfs.model import names
 from pgfs.model.branches import Branch
 from pgfs.model.policy import RISKS, Risk
-from pgfs.model.savepoints import Attachment, Extras, Savepoint
+from pgfs.model.savepoints import Attachment, Savepoint, SavepointExtras
 from pgfs.model.versions import View, same_trees, tip_of
 from pgfs.store.pg.database import Database, Row
 from pgfs.store.pins import Pin
@@ -27,7 +27,7 @@ async def create(
     name: str | None,
     message: str | None,
     actor: str | None,
-    extras: Extras,
+    extras: SavepointExtras,
     at: datetime | None = None,
 ) -> Savepoint:
     """With the same `at`, it is safe to repeat when the reply was lost."""

@@ -21,7 +21,7 @@ Driver = Callable[[str, bytes, bytes, bytes], bytes | None]
 """From a path and the contents in base, ours and theirs, to the merged content; None for a conflict."""
 
 
-class Taken(msgspec.Struct, frozen=True, omit_defaults=True):
+class RevertedWork(msgspec.Struct, frozen=True, omit_defaults=True):
     """The work that a revert took back."""
 
     first: int
@@ -63,7 +63,7 @@ class Detail(msgspec.Struct, frozen=True, omit_defaults=True):
     """The version of what an undo or a redo takes back."""
     base: int | None = None
     """The edit applied the difference between this version and its source."""
-    taken: Taken | None = None
+    taken: RevertedWork | None = None
     step: int | None = None
     """In place of `reverses`, for the undo of a step that has no version of its own on this branch."""
     clock: ClockChange | None = None
@@ -78,7 +78,7 @@ class Detail(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Loan(msgspec.Struct, frozen=True):
-    """The right to append to a branch in a writer's name, until the lease's epoch moves on."""
+    """A delegated lease: the right to append to a branch in its holder's name, until the lease's epoch changes."""
 
     writer: UUID
     epoch: int

@@ -63,7 +63,7 @@ class SavepointPolicy(msgspec.Struct, frozen=True):
     """Attach the agent's transcript to the savepoint after a task."""
 
 
-class Reviewing(msgspec.Struct, frozen=True):
+class ReviewPolicy(msgspec.Struct, frozen=True):
     required: bool = False
     into: tuple[str, ...] = ("main",)
     max_risk: Risk = "critical"
@@ -81,7 +81,7 @@ class Policy(msgspec.Struct, frozen=True):
     agents: Agents = Agents()
     brake: Brake = Brake()
     savepoints: SavepointPolicy = SavepointPolicy()
-    review: Reviewing = Reviewing()
+    review: ReviewPolicy = ReviewPolicy()
 
     def binds(self, caller: Caller) -> bool:
         """Whether the caller counts as an agent. An unknown caller does."""

@@ -37,7 +37,7 @@ class Retention(msgspec.Struct, frozen=True):
     """For each glob, how long the content of its files' earlier versions is kept."""
 
 
-class Holdings(msgspec.Struct, frozen=True):
+class InUse(msgspec.Struct, frozen=True):
     """The versions and inodes that mounts are using, which gc must keep."""
 
     versions: list[int] = []

@@ -22,7 +22,7 @@ class Place(msgspec.Struct, frozen=True):
     part: bytes = b"/"
 
 
-class Recipe(msgspec.Struct, frozen=True):
+class CommandSpec(msgspec.Struct, frozen=True):
     """How to start a command."""
 
     command: list[bytes]

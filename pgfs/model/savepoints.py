@@ -25,7 +25,7 @@ class Savepoint(msgspec.Struct, frozen=True):
     attachments: list[Attachment] = []
 
 
-class Extras(msgspec.Struct, frozen=True):
+class SavepointExtras(msgspec.Struct, frozen=True):
     """The optional parts of a new savepoint, as they are sent to the database. The strings are JSON."""
 
     metadata: str = "{}"

@@ -8,7 +8,7 @@ Call = Literal["create", "delete", "move", "modify", "write", "attributes"]
 """A write is a modification, followed by a close."""
 
 
-class Succession(NamedTuple):
+class DirectoryReplacement(NamedTuple):
     """A watched directory is replaced by another at the same path, which inherits its kernel node and so its
     watches.
     """

@@ -9,7 +9,18 @@ from importlib.resources import files
 from typing import Any, get_args
 
 from pgfs.errors import UsageError
-from pgfs.model.policy import LONGEST_WAIT, RISKS, Agents, Brake, Policy, Reviewing, Right, Rule, SavepointPolicy, Scope
+from pgfs.model.policy import (
+    LONGEST_WAIT,
+    RISKS,
+    Agents,
+    Brake,
+    Policy,
+    ReviewPolicy,
+    Right,
+    Rule,
+    SavepointPolicy,
+    Scope,
+)
 from pgfs.policy.globs import Globs
 from pgfs.policy.patterns import CommandPattern, check_glob
 from pgfs.policy.toml_lines import Place, line_of
@@ -297,7 +308,7 @@ _TOP: dict[str, _Reader] = {
     "agents": _section(Agents, _AGENTS),
     "brake": _section(Brake, _BRAKE),
     "savepoints": _section(SavepointPolicy, _SAVEPOINTS),
-    "review": _section(Reviewing, _REVIEW),
+    "review": _section(ReviewPolicy, _REVIEW),
 }
 _HOMES = {
     "to the top of the file, above the first [table]": _TOP,

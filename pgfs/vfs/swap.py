@@ -5,7 +5,7 @@ import stat
 from itertools import product
 
 from pgfs.model.versions import View, tip_of
-from pgfs.model.watcher_events import Succession
+from pgfs.model.watcher_events import DirectoryReplacement
 from pgfs.vfs.filesystem import Filesystem
 from pgfs.vfs.inode_table import KnownInode, Origin
 from pgfs.vfs.staleness import Notices
@@ -82,7 +82,7 @@ def swap(filesystem: Filesystem, difference: TreeDifference, handover: Handover,
     return notices
 
 
-def _pass_on_directories(filesystem: Filesystem, successions: list[Succession]) -> list[Succession]:
+def _pass_on_directories(filesystem: Filesystem, successions: list[DirectoryReplacement]) -> list[DirectoryReplacement]:
     """Gives each watched directory's node to its successor. Returns the pairs that the kernel still knew."""
     state, by_inode = filesystem.state, filesystem.state.known.by_inode
     done = [each for each in successions if each.removed in by_inode]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import msgspec
 
 from pgfs.model.versions import View, segment_of, tip_of
-from pgfs.model.watcher_events import Succession
+from pgfs.model.watcher_events import DirectoryReplacement
 from pgfs.store.trees import InodeChange
 from pgfs.vfs.inode_table import Place
 
@@ -45,6 +45,6 @@ class Handover(msgspec.Struct):
     logs: set[int] = set()
     successors: dict[int, int] = {}
     """For each open log that has no name after the swap, the file at its path, which gets its further writes."""
-    directories: list[Succession] = []
+    directories: list[DirectoryReplacement] = []
     successor_places: list[Place] = []
     """The names of those files and directories. Each leads to another node now, even if the swap leaves it alone."""

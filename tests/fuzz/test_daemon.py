@@ -23,7 +23,7 @@ from pgfs.daemon.control.client import socket_path
 from pgfs.errors import PgfsError, UsageError
 from pgfs.model.operations import Caller
 from pgfs.model.refs import Ref
-from pgfs.model.savepoints import Extras
+from pgfs.model.savepoints import SavepointExtras
 from tests.support.effort import LONG
 from tests.support.fuzzing import MUCH, SURROGATES, altered, data_bytes, fuzz, mutated, outcome, require_clear, values
 from tests.support.harness import Machine, wait_until
@@ -46,7 +46,7 @@ REQUESTS = [
     protocol.Reload(), protocol.Identify(1), protocol.Resume("saved", 1), protocol.Relay([b"log"], b"/", None),
     protocol.Hook("claude", "2f", "2f", "", 0), protocol.AddEffect(1, "sent", "true", "/"),
     *[BEGIN, protocol.Adopt(1, os.getpid(), CALLER), protocol.End(1, "someone", "done", 0, "fine", True, True)] * 3,
-    *[protocol.Save(None, "why", CALLER, Extras('{"k": 1}', datetime(2999, 1, 1, tzinfo=UTC)))] * 3,
+    *[protocol.Save(None, "why", CALLER, SavepointExtras('{"k": 1}', datetime(2999, 1, 1, tzinfo=UTC)))] * 3,
     *[protocol.RollBack(Ref("saved", datetime(2026, 1, 1, tzinfo=UTC), "UTC", 0), CALLER)] * 2,
 ]  # fmt: skip
 CALL = {"tool_name": "Bash", "tool_input": {"command": "echo hi | cat"}, "tool_use_id": "c1", "agent_id": "a"}
@@ -162,7 +162,8 @@ def test_any_request(target, line, is_in_step):
         *(msgspec.structs.replace(BEGIN, arguments=text) for text in ("{", "[" * MUCH, "9" * 5000)),
         *(msgspec.structs.replace(BEGIN, caller=c) for c in (Caller("a\0"), Caller(pid=2**31), Caller(step=2**63))),
         msgspec.structs.replace(BEGIN, labels={"ended_at": "2020-01-01"}),
-        *(protocol.Save(None, None, CALLER, extras) for extras in (Extras("[]"), Extras(attachments="[1]"))),
+        protocol.Save(None, None, CALLER, SavepointExtras("[]")),
+        protocol.Save(None, None, CALLER, SavepointExtras(attachments="[1]")),
         protocol.Save("a/b", None, CALLER), protocol.End(1, None, "running", None, None, True, False),
     ],
 )  # fmt: skip

@@ -3,7 +3,7 @@ import re
 import pytest
 
 from pgfs.errors import UsageError
-from pgfs.model.policy import Agents, Brake, Policy, Reviewing, Rule, SavepointPolicy, Scope
+from pgfs.model.policy import Agents, Brake, Policy, ReviewPolicy, Rule, SavepointPolicy, Scope
 from pgfs.policy.parser import decode, parse, template
 from pgfs.util.durations import seconds
 
@@ -49,7 +49,7 @@ POLICY = Policy(
     agents=Agents(may=("take-back-others",)),
     brake=Brake(deletions=0),
     savepoints=SavepointPolicy(every=0, quiet=45),
-    review=Reviewing(max_risk="high", checks={"Unit-Tests": "pytest"}),
+    review=ReviewPolicy(max_risk="high", checks={"Unit-Tests": "pytest"}),
 )
 
 

@@ -15,7 +15,7 @@ from pgfs.daemon.control import protocol
 from pgfs.errors import PgfsError, UsageError
 from pgfs.model.branches import Branch
 from pgfs.model.progress import Show, unseen
-from pgfs.model.retention import WINDOWS, Collection, Holdings, Retention
+from pgfs.model.retention import WINDOWS, Collection, InUse, Retention
 from pgfs.upkeep import retention as stored
 from pgfs.upkeep import vacuum
 from pgfs.upkeep.gc.ages import Trust
@@ -150,10 +150,10 @@ def _reclaim(connection: ServerConnection, report: Collection, compact: bool, fr
         )
 
 
-def _holdings(branch: Branch) -> Holdings:
-    found = Holdings()
+def _holdings(branch: Branch) -> InUse:
+    found = InUse()
     for daemon in discovery.daemons(lambda record: record.branch.workspace_key == branch.workspace_key):
-        own = daemon.ask(protocol.ListHoldings(), Holdings)
+        own = daemon.ask(protocol.ListHoldings(), InUse)
         found.versions.extend(own.versions)
         found.inodes.extend(own.inodes)
         found.members.extend(filter(None, [daemon.description.member]))

@@ -9,7 +9,7 @@ from pgfs.api.handle import WorkspaceHandle
 from pgfs.errors import UsageError
 from pgfs.history import attachments
 from pgfs.model import paths
-from pgfs.model.savepoints import Extras
+from pgfs.model.savepoints import SavepointExtras
 from pgfs.util import durations
 
 if TYPE_CHECKING:  # it imports asyncpg, which is slow
@@ -23,17 +23,17 @@ def extras(
     metadata: Mapping[str, object],
     expires: datetime | str | None,
     files: Mapping[str, bytes],
-) -> Extras:
+) -> SavepointExtras:
     text, expires_at, connection = _metadata(metadata), expiry(expires), workspace.connection
     if not files:
-        return Extras(text, expires_at)
+        return SavepointExtras(text, expires_at)
     from pgfs.api.limits import quotas
 
     quotas.require_room(workspace, "a savepoint with attachments")
     if disk := connection.database.disk:
         disk.require(sum(map(len, files.values())), "A savepoint with these attachments")
     stored = connection.call(attachments.store(connection.database, workspace.branch.workspace_id, files))
-    return Extras(text, expires_at, stored)
+    return SavepointExtras(text, expires_at, stored)
 
 
 def attachment(history: "History", savepoint: str, name: str) -> bytes:

@@ -8,7 +8,7 @@ from pgfs.api.handle import WorkspaceHandle
 from pgfs.daemon.control import protocol
 from pgfs.errors import PgfsError
 from pgfs.model import names, paths, previews
-from pgfs.model.savepoints import Extras, Savepoint
+from pgfs.model.savepoints import Savepoint, SavepointExtras
 
 
 def savepoint(
@@ -32,7 +32,7 @@ def savepoint(
         names.validate(name, "savepoint")
     message = None if message is None else paths.storable(message)
     if not (metadata or expires is not None or attachments):
-        return _save(workspace, name, message, Extras(), processes)
+        return _save(workspace, name, message, SavepointExtras(), processes)
     from pgfs.api.branches import savepoint_data
 
     with workspace.connection.pinning(workspace.branch.workspace_id, None) if attachments else nullcontext():
@@ -50,14 +50,16 @@ def savepoint_as_seen(workspace: WorkspaceHandle, expect: str, name: str | None,
     workspace.require_present()
     if name is not None:
         names.validate(name, "savepoint")
-    return _save(workspace, name, message and paths.storable(message), Extras(), False, previews.checked(expect))
+    return _save(
+        workspace, name, message and paths.storable(message), SavepointExtras(), False, previews.checked(expect)
+    )
 
 
 def _save(
     workspace: WorkspaceHandle,
     name: str | None,
     message: str | None,
-    extras: Extras,
+    extras: SavepointExtras,
     processes: bool,
     expect: str | None = None,
 ) -> Savepoint:

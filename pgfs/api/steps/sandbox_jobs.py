@@ -18,13 +18,13 @@ from pgfs.errors import PgfsError, UsageError
 from pgfs.model.branches import Branch
 from pgfs.model.credentials import SSH_AGENT
 from pgfs.model.operations import Caller
-from pgfs.model.sandboxes import Aftermath, Place, Process, Recipe
+from pgfs.model.sandboxes import Aftermath, CommandSpec, Place, Process
 
 
 class Sandboxed:
     """A command in a sandbox, with as much of Popen's interface as a run needs."""
 
-    def __init__(self, stage: Stage, recipe: Recipe, streams: Sequence[Stream], master: int | None = None) -> None:
+    def __init__(self, stage: Stage, recipe: CommandSpec, streams: Sequence[Stream], master: int | None = None) -> None:
         assert stage.daemon
         self.returncode: int | None = None
         self._directory, self._masters = str(stage.daemon.record.directory), [] if master is None else [master]
@@ -86,11 +86,11 @@ class Sandboxed:
         self.conversation.connection.close()
 
 
-def recipe_for(stage: Stage, command: Sequence[str], caller: Caller) -> Recipe:
+def recipe_for(stage: Stage, command: Sequence[str], caller: Caller) -> CommandSpec:
     assert stage.sandbox
     environment = stage.environment | logins.own_variables(command, stage.environment)
     allowed = {*stage.sandbox.credentials, *logins.needed_stores(environment)}
-    return Recipe(
+    return CommandSpec(
         [os.fsencode(word) for word in command],
         [os.fsencode(f"{name}={value}") for name, value in environment.items()],
         os.fsencode(stage.directory), config.umask(),

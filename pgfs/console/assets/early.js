@@ -1,4 +1,4 @@
-// Runs before the first paint: it sets the theme, and puts the key that only reads in the address bar in place of the token.
+// Runs before the first paint: sets the theme, and replaces the token in the address bar with the read-only key.
 {
   const address = new URL(location);
   const { readKey } = document.documentElement.dataset;

@@ -1,4 +1,4 @@
-// Loads this address again with the key that the browser has from the console's latest URL. False if that is no news.
+// Reloads this address with the key that the browser stored from the console's latest URL. False if it has no newer key.
 export function renewKey() {
   const address = new URL(location);
   const key = localStorage.getItem("key");

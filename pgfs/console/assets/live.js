@@ -1,4 +1,5 @@
-// Asks for news. A main with data-updates="live" is then updated, and one with data-current asks there if it is old.
+// Polls for changes. After one, a <main> with data-updates="live" is updated in place, and one with data-current asks
+// that URL whether the page is out of date.
 import { renewKey } from "./key.js";
 import { load, swap } from "./swap.js";
 

@@ -57,7 +57,7 @@ function update(old, fresh) {
   while (next) pass().remove();
 }
 
-// Maps each fresh node to the old one that shows the same thing, if any does. The surest signs go first.
+// Maps each fresh node to the old one that shows the same thing, if any does. The most reliable matches go first.
 function paired(olds, freshes) {
   const pairs = new Map(freshes.map((node) => [node, null]));
   const free = new Set(olds);

@@ -15,8 +15,8 @@ from pgfs.model.mounts import Backlog
 from pgfs.model.operations import Caller
 from pgfs.model.programs import Holder
 from pgfs.model.refs import Ref
-from pgfs.model.sandboxes import Recipe
-from pgfs.model.savepoints import Extras
+from pgfs.model.sandboxes import CommandSpec
+from pgfs.model.savepoints import SavepointExtras
 
 VERSION = 2
 """Raise it when a request or its answer changes.
@@ -127,7 +127,7 @@ class Save(_Request):
     name: str | None
     message: Text | None
     caller: Caller
-    extras: Extras = Extras()
+    extras: SavepointExtras = SavepointExtras()
     with_processes: bool = False
     expect: str | None = None
 
@@ -146,7 +146,7 @@ class Unmount(Repeatable):
 
 
 class ListHoldings(Repeatable):
-    """Answered by Holdings: the versions and inodes that gc must keep for this mount."""
+    """Answered by InUse: the versions and inodes that gc must keep for this mount."""
 
 
 class Hook(Repeatable):
@@ -241,7 +241,7 @@ class Launch(_Request):
     group, and the last answer is the return code. A service has only one answer, its Process.
     """
 
-    recipe: Recipe
+    recipe: CommandSpec
 
 
 class Attend(_Request):

@@ -22,7 +22,7 @@ from pgfs.errors import PgfsError
 from pgfs.history.edits import affected_files
 from pgfs.model import paths
 from pgfs.model.programs import Holder, HolderOutcome, OpenFile
-from pgfs.model.watcher_events import Succession
+from pgfs.model.watcher_events import DirectoryReplacement
 from pgfs.store.pg.database import Database, persist
 from pgfs.store.pg.trio_bridge import Bridge
 from pgfs.store.trees import Trees
@@ -54,7 +54,7 @@ class HandoverPlanner:
             handover.successor_places = [(directory, name) for _, directory, name in places]
         return replace(handover, directories=directories)
 
-    async def _directories(self, difference: TreeDifference) -> list[Succession]:
+    async def _directories(self, difference: TreeDifference) -> list[DirectoryReplacement]:
         """Moves the watches of a replaced directory to the directory that takes its path.
 
         `git checkout` would have kept the directory, and many watchers never notice that one was replaced.
@@ -84,7 +84,9 @@ class HandoverPlanner:
         holds = await self._ask(lambda: self._trees.listings(new, [successor for _, successor in pairs]))
         names = {directory: {name: inode for name, inode, _ in entries} for directory, entries in held.items()}
         return [
-            Succession(one, other, names[one], names[other], {name: (inode, a) for name, inode, a in holds[other]})
+            DirectoryReplacement(
+                one, other, names[one], names[other], {name: (inode, a) for name, inode, a in holds[other]}
+            )
             for one, other in pairs
         ]
 

@@ -28,7 +28,7 @@ from pgfs.model.changes import Rollback
 from pgfs.model.clock import as_microseconds
 from pgfs.model.operations import Caller
 from pgfs.model.programs import Holder
-from pgfs.model.savepoints import Extras, Savepoint
+from pgfs.model.savepoints import Savepoint, SavepointExtras
 from pgfs.model.versions import View, advanced, distance, segment_of, tip_of
 from pgfs.store.log import appender
 from pgfs.store.log.batches import AFTER_MISSING_HISTORY
@@ -94,7 +94,7 @@ class LiveBranch:
             raise DamageError(self._lease_loop.loss, AFTER_MISSING_HISTORY)
 
     async def savepoint(
-        self, name: str | None, message: str | None, caller: Caller, extras: Extras, expect: str | None = None
+        self, name: str | None, message: str | None, caller: Caller, extras: SavepointExtras, expect: str | None = None
     ) -> Savepoint:
         async with self._holding():
             if self._state.losses.take_unreported():

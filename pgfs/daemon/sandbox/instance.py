@@ -17,7 +17,7 @@ from pgfs.daemon.sandbox.process_table import SandboxProcess
 from pgfs.daemon.sandbox.saved_state import SavedInstance
 from pgfs.errors import CommandNotExecutableError, CommandNotFoundError, PgfsError
 from pgfs.model import paths
-from pgfs.model.sandboxes import Place, Process, Recipe
+from pgfs.model.sandboxes import CommandSpec, Place, Process
 
 
 class SandboxInstance:
@@ -78,7 +78,7 @@ class SandboxInstance:
         await self.keeper.ask("show", spelled, bool(self.jobs))
         self.places = list(dict.fromkeys([*self.places, *places]))
 
-    async def new_job(self, recipe: Recipe) -> Job:
+    async def new_job(self, recipe: CommandSpec) -> Job:
         job = Job(recipe, await self.keeper.ask("open_job", recipe.is_offline))
         self.jobs[job.tag], self._attribution.jobs[job.tag] = job, recipe.caller
         self._save()
@@ -170,7 +170,7 @@ class SandboxInstance:
         return {job.leader for job in self.jobs.values() if job.leader}
 
 
-def _failure(error: KeeperError, recipe: Recipe) -> PgfsError:
+def _failure(error: KeeperError, recipe: CommandSpec) -> PgfsError:
     program, reason = shlex.quote(paths.as_text(recipe.command[0])), os.strerror(error.number)
     if error.subject == "directory":
         return PgfsError(f"Cannot enter {paths.as_text(recipe.directory)} in the sandbox: {reason}.", "start elsewhere")

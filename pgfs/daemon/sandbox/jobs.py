@@ -13,7 +13,7 @@ from pgfs import processes
 from pgfs.daemon.sandbox.process_table import SandboxProcess, file_name
 from pgfs.daemon.takeover.holder import HolderClient
 from pgfs.model import paths
-from pgfs.model.sandboxes import Process, Recipe
+from pgfs.model.sandboxes import CommandSpec, Process
 from pgfs.processes import Birth
 from pgfs.store import local_files
 
@@ -22,7 +22,7 @@ _OUTPUT = "output "
 
 @dataclass(eq=False)
 class Job:
-    recipe: Recipe
+    recipe: CommandSpec
     tag: int
     """The inode number of the job's UTS namespace, which identifies its processes."""
     leader: int | None = None

@@ -26,7 +26,7 @@ from pgfs.daemon.subprocesses import Server
 from pgfs.daemon.takeover.holder import HolderClient
 from pgfs.errors import PgfsError, RefusedError
 from pgfs.model import credentials, paths
-from pgfs.model.sandboxes import INSIDE, Confinement, Process, Recipe
+from pgfs.model.sandboxes import INSIDE, CommandSpec, Confinement, Process
 from pgfs.vfs.recovery_log import RecoveryTable
 from pgfs.vfs.state import MountState
 
@@ -90,7 +90,7 @@ class Sandbox:
                     job.is_starting = False
                 self._save()
 
-    async def open_for(self, recipe: Recipe) -> SandboxInstance:
+    async def open_for(self, recipe: CommandSpec) -> SandboxInstance:
         """The running instance, or a new one, set up for this command. Call inside taking_turn()."""
         hidden_paths = await trio.to_thread.run_sync(mount_plan.hidden_paths, recipe)
         if self.instance and not self.instance.keeper.is_open:
@@ -113,7 +113,7 @@ class Sandbox:
         await self.instance.show(recipe.places)
         return self.instance
 
-    def _difference(self, recipe: Recipe, hidden_paths: HiddenPaths) -> str | None:
+    def _difference(self, recipe: CommandSpec, hidden_paths: HiddenPaths) -> str | None:
         """How the credentials that the running instance shows differ from those that this command is to see."""
         if recipe.credentials != self._allowed:
             return f"was started with {' '.join(f'--credentials {n}' for n in self._allowed) or 'no --credentials'}"
@@ -126,7 +126,7 @@ class Sandbox:
             self.instance = None
             self._save()
 
-    async def launch(self, recipe: Recipe, client: Client) -> Process | int:
+    async def launch(self, recipe: CommandSpec, client: Client) -> Process | int:
         given = await client.descriptors()
         streams, masters = given[:3], given[3:]
         try:
@@ -181,7 +181,7 @@ class Sandbox:
                 self.instance.log_from(job, masters.pop())
         return job.returncode
 
-    async def start_service(self, recipe: Recipe) -> Process:
+    async def start_service(self, recipe: CommandSpec) -> Process:
         """Call inside taking_turn()."""
         instance = await self.open_for(recipe)
         job = await instance.new_job(self._adapted(recipe))
@@ -320,7 +320,7 @@ class Sandbox:
                 if not self._spare:
                     self._spare = await KeeperClient.spawn(self._holder, self._on_empty)
 
-    def _adapted(self, recipe: Recipe) -> Recipe:
+    def _adapted(self, recipe: CommandSpec) -> CommandSpec:
         """Removes secrets from the command's environment, and adds pgfs's variables.
 
         If restored processes had to move to a network of their own, the command joins them there.

@@ -12,7 +12,7 @@ from pgfs.daemon.registry import Record
 from pgfs.daemon.sandbox.credentials import HiddenPaths, find_hidden_paths
 from pgfs.daemon.subprocesses import Server
 from pgfs.model.credentials import AGENT_SOCKET
-from pgfs.model.sandboxes import Recipe
+from pgfs.model.sandboxes import CommandSpec
 from pgfs.store.content import keys
 
 _KERNELS = tuple(map(Path, ("/proc", "/sys", "/dev")))
@@ -35,7 +35,7 @@ def socket_directory(record: Record, home: Path) -> Path:
     return home / "mounts" / record.key
 
 
-def hidden_paths(recipe: Recipe) -> HiddenPaths:
+def hidden_paths(recipe: CommandSpec) -> HiddenPaths:
     """Call in a thread."""
     environment = _variables(recipe)
     return find_hidden_paths(
@@ -43,7 +43,7 @@ def hidden_paths(recipe: Recipe) -> HiddenPaths:
     )
 
 
-def plan(record: Record, server: Server, recipe: Recipe, hidden: HiddenPaths) -> dict[str, object]:
+def plan(record: Record, server: Server, recipe: CommandSpec, hidden: HiddenPaths) -> dict[str, object]:
     """What the keeper needs to build the sandbox. Call in a thread, since it looks at the host's mounts."""
     home = config.home()
     mounts = {each.path for each in mount_table.table() if each.kind == "fuse.pgfs"}
@@ -71,7 +71,7 @@ def prepare_inner_home(record: Record, fails_closed: bool) -> None:
     registry.note_failing_closed(record, fails_closed, directory)
 
 
-def _variables(recipe: Recipe) -> dict[str, str]:
+def _variables(recipe: CommandSpec) -> dict[str, str]:
     return dict(os.fsdecode(each).partition("=")[::2] for each in recipe.environment)
 
 

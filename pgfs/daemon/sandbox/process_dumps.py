@@ -17,7 +17,7 @@ from pgfs.daemon.sandbox.jobs import Job
 from pgfs.daemon.sandbox.manager import Sandbox
 from pgfs.daemon.sandbox.process_table import SandboxProcess
 from pgfs.errors import PgfsError
-from pgfs.model.sandboxes import Aftermath, Place, Recipe
+from pgfs.model.sandboxes import Aftermath, CommandSpec, Place
 
 _MANIFEST = "manifest.json"
 _SPARE_PIDS = 1000
@@ -29,7 +29,7 @@ class _Tree(msgspec.Struct, frozen=True):
 
 
 class _Job(msgspec.Struct, frozen=True):
-    recipe: Recipe
+    recipe: CommandSpec
     is_displaced: bool
     streams: dict[str, bool]
     files: dict[str, tuple[int, int]]

@@ -7,12 +7,12 @@ import msgspec
 
 from pgfs.daemon.sandbox.jobs import Job
 from pgfs.daemon.sandbox.process_table import SandboxProcess
-from pgfs.model.sandboxes import Place, Recipe
+from pgfs.model.sandboxes import CommandSpec, Place
 from pgfs.processes import Birth
 
 
 class SavedJob(msgspec.Struct):
-    recipe: Recipe
+    recipe: CommandSpec
     tag: int
     leader: int | None
     command: SandboxProcess | None

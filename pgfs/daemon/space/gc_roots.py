@@ -1,16 +1,16 @@
 """Tells gc which versions and inodes a mount still needs."""
 
-from pgfs.model.retention import Holdings
+from pgfs.model.retention import InUse
 from pgfs.model.versions import tip_of
 from pgfs.vfs.past.requests import Past
 from pgfs.vfs.state import MountState
 
 
-def of(state: MountState, past: Past) -> Holdings:
+def of(state: MountState, past: Past) -> InUse:
     """For a gc on this machine, which asks through the control socket."""
     inodes = {handle.inode for handle in state.handles.values()}
     views = [state.loader.view, *(origin.view for inode in inodes for origin in state.known.origins(inode))]
-    return Holdings([*map(tip_of, views), *past.open_versions()], list(inodes))
+    return InUse([*map(tip_of, views), *past.open_versions()], list(inodes))
 
 
 def settled(state: MountState) -> int | None:

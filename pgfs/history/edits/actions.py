@@ -10,7 +10,7 @@ from pgfs.history import thinning
 from pgfs.history.clauses import CHANGES_TREE
 from pgfs.history.journal import steps
 from pgfs.model.branches import Branch
-from pgfs.model.edits import Detail, Taken, name_of_reversed
+from pgfs.model.edits import Detail, RevertedWork, name_of_reversed
 from pgfs.model.versions import View, includes, spell, tip_of
 from pgfs.store.log import operations
 from pgfs.store.pg.database import Database
@@ -53,7 +53,7 @@ class ActionEntry(NamedTuple):
 class UndoableAction:
     entries: list[ActionEntry]
     step: int | None = None
-    taken: Taken | None = None
+    taken: RevertedWork | None = None
     """For a revert."""
 
     @property

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from pgfs.history import thinning
 from pgfs.history.clauses import CHANGES_TREE
-from pgfs.model.edits import Taken
+from pgfs.model.edits import RevertedWork
 from pgfs.model.operations import Caller
 from pgfs.model.versions import View
 from pgfs.store.pg.database import Database
@@ -59,7 +59,7 @@ class WorkChoice:
         by_actor = caller.actor is not None and caller.actor == self.actor and caller.pid not in self.spared
         return by_actor or caller.step in self.steps or (caller.pid is not None and caller.pid == self.pid)
 
-    def covers(self, taken: Taken) -> bool:
+    def covers(self, taken: RevertedWork) -> bool:
         if self.outside_steps and not taken.outside_steps:
             return False
         by_actor = self.actor is not None and taken.actor == self.actor

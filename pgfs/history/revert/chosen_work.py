@@ -8,7 +8,7 @@ from pgfs.history import thinning
 from pgfs.history.clauses import CHANGES_TREE
 from pgfs.history.edits.draft import Draft
 from pgfs.history.edits.work_choice import IS_CHOSEN, WorkChoice
-from pgfs.model.edits import Detail, Taken
+from pgfs.model.edits import Detail, RevertedWork
 from pgfs.model.versions import View, from_on, missing_from
 from pgfs.store.pg.database import Database
 
@@ -76,10 +76,10 @@ class ChosenWork:
     def versions(self) -> View:
         return from_on(self.view, self.first)
 
-    def taken(self, is_whole: bool) -> Taken:
+    def taken(self, is_whole: bool) -> RevertedWork:
         steps = () if None in self.steps else tuple(sorted(step for step in self.steps if step))
         actor = next(iter(self.actors)) if len(self.actors) == 1 else None
-        return Taken(self.first, self.last, actor, steps, tuple(self.merges), is_whole, self.steps == {None})
+        return RevertedWork(self.first, self.last, actor, steps, tuple(self.merges), is_whole, self.steps == {None})
 
     async def _find_edits(self, database: Database, workspace: int, merged: set[int]) -> None:
         rows = await database.fetch(
@@ -102,7 +102,7 @@ class ChosenWork:
                 self.reversals += [(version, version + span)] * (not is_chosen)
                 self.merges += [version] * (kind == "merge")
 
-    def _lies_within(self, taken: Taken) -> bool:
+    def _lies_within(self, taken: RevertedWork) -> bool:
         is_named = self.steps <= set(taken.steps) if taken.steps else self.actors == {taken.actor} != {None}
         is_named &= self.steps == {None} or not taken.outside_steps
         return taken.is_whole and is_named and taken.first <= self.first and self.last <= taken.last

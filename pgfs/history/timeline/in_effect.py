@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from pgfs.history.clauses import CHANGES_TREE
 from pgfs.history.timeline.branch_segments import BranchSegments
-from pgfs.model.edits import Detail, Taken
+from pgfs.model.edits import Detail, RevertedWork
 from pgfs.model.timeline import Event, Fate
 from pgfs.model.versions import View, missing_from
 from pgfs.store.trees import Trees
@@ -26,7 +26,7 @@ class _Outcome(NamedTuple):
     in_effect: Ranges
     """The view, as it would be if the rollbacks that an edit has undone had not been made."""
     undone: set[int]
-    reverts: list[Taken]
+    reverts: list[RevertedWork]
     """Those that stand."""
 
 
@@ -81,7 +81,7 @@ def _ranges(view: View) -> Ranges:
     return Ranges((first, last + 1) for first, last in view)
 
 
-def _reverts_of(edit: int, actor: str | None, outcome: _Outcome) -> list[Taken]:
+def _reverts_of(edit: int, actor: str | None, outcome: _Outcome) -> list[RevertedWork]:
     return [
         taken
         for taken in outcome.reverts
@@ -96,7 +96,7 @@ def _of_edit(event: Event, outcome: _Outcome) -> Fate:
     return _at(event.first, _reverts_of(event.first, event.actor, outcome) * (event.first != event.last), outcome)
 
 
-def _at(version: int, reverts: list[Taken], outcome: _Outcome) -> Fate:
+def _at(version: int, reverts: list[RevertedWork], outcome: _Outcome) -> Fate:
     if version not in outcome.in_effect:
         return "rolled back"
     if version not in outcome.in_view:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from pgfs.model.limits import LAYER_DIRECTORY
 from pgfs.model.operations import ROOT, Attributes
 from pgfs.model.versions import View
-from pgfs.model.watcher_events import Call, Succession, WatcherEvent
+from pgfs.model.watcher_events import Call, DirectoryReplacement, WatcherEvent
 from pgfs.store.trees import InodeChange, Trees
 
 Place = tuple[int, bytes]
@@ -14,7 +14,12 @@ Place = tuple[int, bytes]
 
 class Transition:
     def __init__(
-        self, trees: Trees, old: View, new: View, changes: Sequence[InodeChange], successions: Sequence[Succession]
+        self,
+        trees: Trees,
+        old: View,
+        new: View,
+        changes: Sequence[InodeChange],
+        successions: Sequence[DirectoryReplacement],
     ) -> None:
         """`changes` must be complete. A directory and its successor count as one that stays."""
         self._trees, self._old_view, self._new_view = trees, old, new
@@ -86,7 +91,7 @@ class Transition:
             for event in self._arrival(place, after, "modify" if a.mode & 0o111 else "write")
         ]
 
-    def _join(self, successions: Sequence[Succession]) -> None:
+    def _join(self, successions: Sequence[DirectoryReplacement]) -> None:
         """In the old tree, each of the two takes the other's number."""
         entries = {place: pair for place, pair in self._entries.items() if place[0] not in self._formerly}
         for removed, successor, removed_held, successor_held, holds in successions:

@@ -9,7 +9,7 @@ from itertools import groupby
 from pgfs.errors import PgfsError
 from pgfs.model import paths
 from pgfs.model.progress import Show, unseen
-from pgfs.model.retention import DAY, Collection, Holdings, Retention
+from pgfs.model.retention import DAY, Collection, InUse, Retention
 from pgfs.model.versions import first_version, segment_of
 from pgfs.store.log import leases, seals
 from pgfs.store.pg.database import Connection, Database, Row
@@ -38,7 +38,7 @@ class GcRequest:
     tracked: Tracked | None = field(default_factory=Tracked)
     """What the rules for paths spare. With None they apply to all that they match."""
     trust: ages.Trust = field(default_factory=ages.Trust)
-    holdings: Callable[[], Holdings] = field(default=Holdings)
+    holdings: Callable[[], InUse] = field(default=InUse)
     progress: Show = field(default=unseen)
 
 
@@ -109,7 +109,7 @@ class Collector:
         report.versions = sum(end - start for start, end in plan.fresh)
         report.savepoints, report.branches = [row["name"] for row in plan.savepoints], plan.branches
 
-    async def _unsettled_elsewhere(self, connection: Connection, asked: Holdings) -> Ranges:
+    async def _unsettled_elsewhere(self, connection: Connection, asked: InUse) -> Ranges:
         """The latest versions of each mount that cannot be asked. It may hold open what was removed in them."""
         rows = await connection.fetch(
             "select greatest(m.settled + 1, pgfs_data.first_version(s.number)),"
