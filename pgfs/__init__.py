@@ -6,7 +6,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from pgfs.exports import *  # noqa: F403
 else:
-    # Loaded on first use, since every command imports this package and most need little of it.
+    # The public names load on first use, since every command imports this package and most need few of them.
 
     def __getattr__(name: str) -> object:
         import importlib.util

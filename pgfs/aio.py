@@ -1,4 +1,7 @@
-"""The Python API for asyncio and trio. Each call runs in a thread; one that has begun finishes even if cancelled."""
+"""The Python API for asyncio and trio.
+
+Each call runs in a thread. A call that has begun runs to its end even if its task is cancelled.
+"""
 
 import asyncio
 import functools
@@ -48,7 +51,7 @@ R = TypeVar("R")
 
 
 async def _in_thread(work: Callable[[], R]) -> R:
-    """A cancellation waits for the work, which would otherwise land after an atomic block was taken back."""
+    """A cancellation waits for the work. Otherwise the work could take effect after an atomic block was taken back."""
     try:
         asyncio.get_running_loop()
     except RuntimeError:
@@ -98,11 +101,11 @@ def _stream(
 
 
 class Workspace(WorkspaceMethods[Async], call=_method, stream=_stream):
-    """As pgfs.Workspace, from pgfs.aio.open(). What gives an iterator there is for `async for` here."""
+    """The async form of pgfs.Workspace, from pgfs.aio.open(). Its iterators are for `async for`."""
 
     @asynccontextmanager
     async def atomic(self) -> AsyncIterator[None]:
-        """If the block raises or is cancelled, what this actor wrote during it is taken back."""
+        """If the block raises or is cancelled, this actor's writes during the block are taken back."""
         block = await _function(pgfs.Workspace(self._handle).atomic)()
         await _function(block.__enter__)()
         try:
@@ -122,13 +125,13 @@ class Workspace(WorkspaceMethods[Async], call=_method, stream=_stream):
         kinds: Sequence[str] = (),
         expand: bool = False,
     ) -> AsyncIterator[LogEntry]:
-        """The log as it grows, without end: from the first iteration on, or from `since`."""
+        """Yields each new log entry, without end. It starts at the first iteration, or after `since`."""
         async for batch in self._feed(path, actor=actor, since=since, kinds=kinds, expand=expand):
             for entry in batch:
                 yield entry
 
     async def follow_steps(self, *, after: int | None = None, all_branches: bool = False) -> AsyncIterator[Step]:
-        """Each step when it is first seen and whenever its status changes, from the first iteration on."""
+        """Yields each step when it begins and whenever its status changes. It starts at the first iteration."""
         async for batch in self._step_feed(after, all_branches):
             for step in batch:
                 yield step
@@ -146,7 +149,10 @@ class Workspace(WorkspaceMethods[Async], call=_method, stream=_stream):
         model: str | None = None,
         trace_id: str | None = None,
     ) -> AsyncIterator[step_journal.OpenStep]:
-        """Of steps that are open at once in one thread, only their runs and edits can be told apart."""
+        """Records the block as one step, as pgfs.Workspace.step() does.
+
+        If several steps are open in one thread, pgfs can tell their runs and edits apart, but not their plain writes.
+        """
         handle, labels = self._handle, {"session": session, "model": model, "trace_id": trace_id}
         opened: list[step_journal.OpenStep] = []
         thread = threading.get_native_id()
@@ -158,7 +164,7 @@ class Workspace(WorkspaceMethods[Async], call=_method, stream=_stream):
         failure = None
         try:
             await _in_thread(begin)
-            with step_journal.entered(handle, opened[0]):
+            with step_journal.inside(handle, opened[0]):
                 yield opened[0]
         except BaseException as error:
             failure = error
@@ -172,7 +178,7 @@ class Workspace(WorkspaceMethods[Async], call=_method, stream=_stream):
     async def supervise(
         self, judge: Callable[[Step], Awaitable[str | None] | str | None], *, all_branches: bool = False
     ) -> AsyncIterator[None]:
-        """`judge` runs in this event loop, and may be async."""
+        """As pgfs.Workspace.supervise(). `judge` runs in this event loop, and may be async."""
         token = anyio.lowlevel.current_token()
 
         async def verdict(step: Step) -> str | None:

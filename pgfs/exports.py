@@ -1,4 +1,4 @@
-"""The names that `import pgfs` offers."""
+"""The public names of `import pgfs`. pgfs/__init__.py imports this module when one of them is first used."""
 
 from pgfs.api.mounts.all_mounts import mount_all, unmount_all
 from pgfs.api.mounts.encryption_keys import create_key

@@ -1,4 +1,4 @@
-"""The systemd user unit that runs `pgfs mount --all`."""
+"""Installs the systemd user unit that runs `pgfs mount --all`."""
 
 import os
 import subprocess
@@ -15,7 +15,7 @@ from pgfs.store import local_files
 
 _SYSTEMCTL_SECONDS = 30
 _LINGERERS = Path("/var/lib/systemd/linger")
-# What finds programs and servers. None of these can hold a password.
+# The variables that locate programs and servers. None of them can hold a password.
 _CARRIED_OVER = (
     "PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "PGFS_PG_BIN", "PGHOST", "PGPORT", "PGUSER", "PGDATABASE",
     "PGPASSFILE", "PGSERVICEFILE", "PGSSLMODE", "PGSSLROOTCERT", "PGSSLCERT", "PGSSLKEY",
@@ -41,12 +41,12 @@ WantedBy=default.target
 
 
 def install() -> Service:
-    """Writes and enables the unit, and starts it if systemd runs. It can be repeated."""
+    """Writes and enables the unit, and starts it if systemd is running. It can be repeated."""
     file, text = _file(), _unit()
     _link().parent.mkdir(parents=True, exist_ok=True)
     local_files.replace(file, text.encode())
     file.chmod(0o644)  # systemd warns of a unit that only its owner can read
-    # What `systemctl enable` does, but that needs a running systemd.
+    # `systemctl enable` makes the same link, but needs a running systemd.
     _link().unlink(missing_ok=True)
     _link().symlink_to(file)
     if _systemctl("daemon-reload") is not None and _systemctl("start", "--no-block", file.name) is None:
@@ -66,7 +66,7 @@ def uninstall() -> Service:
 
 
 def status() -> Service:
-    """Of the unit for this PGFS_HOME. Each home has its own."""
+    """The state of the unit for this PGFS_HOME. Each PGFS_HOME has its own unit."""
     file, wanted = _file(), all_mounts.wanted()
     text = file.read_text("utf-8", "replace") if file.exists() else ""
     return Service(
@@ -121,7 +121,7 @@ def _link() -> Path:
 
 
 def _systemctl(*arguments: str) -> str | None:
-    """None if it fails, as where systemd does not run."""
+    """The command's output, or None if it fails, as it does where systemd is not running."""
     try:
         done = subprocess.run(
             ["systemctl", "--user", *arguments],

@@ -21,5 +21,6 @@ def checked_limit(limit: int | None) -> int | None:
 
 
 def require_words(command: Sequence[str]) -> None:
+    """Checks a command line, which must be a list of words and not one string."""
     if isinstance(command, str) or not command or any("\0" in word for word in command):
         raise UsageError("A command is a list of words, without NUL.", "pgfs run -- CMD [ARGUMENT...]")

@@ -1,4 +1,4 @@
-"""The way to the database, opened only when it is needed: asyncpg is slow to import."""
+"""The connection to the database. It opens only when it is first needed, since asyncpg is slow to import."""
 
 import os
 import threading
@@ -16,19 +16,25 @@ T = TypeVar("T")
 
 
 def chosen_dsn(given: str | None) -> Dsn | None:
-    """None stands for the private server."""
+    """The DSN that was given, or else PGFS_DSN. None stands for the private server."""
     text = given or os.environ.get("PGFS_DSN", "")
     return Dsn.parse(text) if text.strip() else None
 
 
 def remembered_dsn(server: str | None, given: Dsn | None) -> Dsn | None:
-    """Of a server as Connection.server spells it. The given DSN supplies its password, if it names that server."""
+    """The DSN of a server that was stored without its password. `given` supplies that, if it names the same server."""
     if server is None:
         return None
     return given if str(given) == server else Dsn.parse(server)
 
 
 class ServerConnection:
+    """Lets blocking code use a PostgreSQL server. Threads may share it.
+
+    The store's functions are coroutines. call() runs them on an event loop in a thread of its own. The first use of
+    `database` starts the private server if needed, and migrates the schema.
+    """
+
     def __init__(self, dsn: Dsn | None) -> None:
         self._dsn = dsn
         self._lock = threading.RLock()
@@ -47,15 +53,17 @@ class ServerConnection:
         return None if self._dsn is None else str(self._dsn)
 
     @property
-    def is_unborn(self) -> bool:
-        """Whether this is a private server that nothing has needed yet. Reading should not create it."""
+    def is_uncreated(self) -> bool:
+        """Whether this is the private server, and that does not exist yet. A command that only reads must not create
+        it.
+        """
         from pgfs.store.private_server.server import PrivateServer
 
         return self._dsn is None and not PrivateServer().exists()
 
     @property
     def database(self) -> "Database":
-        """Started and migrated."""
+        """The database, started and migrated."""
         if self._database is None:
             with self._lock:
                 self._database = self._database or self._open()
@@ -98,7 +106,7 @@ class ServerConnection:
 
     @contextmanager
     def pinning(self, workspace: int, version: int | None) -> Iterator[None]:
-        """Keeps gc off a tree, or without one off chunks that are stored ahead of their rows."""
+        """Keeps gc from thinning this version or, without a version, from deleting chunks that no row names yet."""
         from pgfs.store.pins import Pin
 
         pin = Pin(self.database, workspace, version)

@@ -1,4 +1,4 @@
-"""Finds the workspace that a directory belongs to, and the daemons that serve it."""
+"""Finds the workspace that a directory belongs to, and the mounts and daemons on this machine."""
 
 import os
 import posixpath
@@ -29,24 +29,24 @@ class Location(NamedTuple):
     top: Path
     """Where the mount is."""
     root: str = "/"
-    """What shows at `top`: not / under a bind mount."""
+    """The tree's directory that appears at `top`. It differs from / only under a bind mount."""
 
     def inside(self, path: PathLike) -> str:
-        """A path as the user gave it, spelled from the tree's root."""
+        """Converts a path that the user gave, relative to this directory, to a path from the tree's root."""
         absolute = Path(os.path.normpath(self.directory / path))
-        # The way to the mount may lead through symlinks. Inside it they are files, with histories of their own.
+        # Symlinks on the way to the mount are followed. Those inside it are not: each has a history of its own.
         for prefix in [absolute] if absolute.is_relative_to(self.top) else [*reversed(absolute.parents), absolute]:
             real = prefix if prefix.is_relative_to(self.top) else Path(os.path.realpath(prefix))
             if real.is_relative_to(self.top):
                 relative = real.relative_to(self.top) / absolute.relative_to(prefix)
-                return _of_the_present(tree_path(posixpath.join(self.root, relative)))
+                return _outside_past_directory(tree_path(posixpath.join(self.root, relative)))
         raise UsageError(
             f"{os.fspath(path)} is outside the workspace at {self.top}.",
             "give it relative to the current directory, or from the root with -w",
         )
 
 
-def _of_the_present(path: str) -> str:
+def _outside_past_directory(path: str) -> str:
     if path.split("/")[1] == PAST_DIRECTORY.decode():
         raise UsageError(
             f"{path} only shows the past, and has no history of its own.",
@@ -56,17 +56,18 @@ def _of_the_present(path: str) -> str:
 
 
 def tree_path(path: PathLike) -> str:
+    """Normalises a path that is given from the tree's root."""
     if "\0" in os.fspath(path):
-        raise UsageError("A path holds a zero byte.", "leave it out: no name has one")
+        raise UsageError("A path holds a zero byte.", "remove it: a file name cannot contain one")
     return paths.from_disk(posixpath.normpath("/" + os.fspath(path).lstrip("/")))
 
 
 def absolute(path: PathLike) -> Path:
-    """Also from a directory that has been deleted: that is just when a rollback is wanted."""
-    if confined := identity.current():  # a symlink in the tree must not lead it to another workspace
+    """The absolute path, with symlinks resolved. It works in a deleted directory too, where a rollback is likely."""
+    if confined := identity.confinement():  # a symlink in the tree must not lead to another workspace
         return Path(os.path.normpath(Path("/", os.fsdecode(confined.directory), path)))
     current = config.current_directory()
-    # Looking at a mount waits for its daemon, which may be stuck. So only what is not known already is resolved.
+    # Resolving a path in a mount waits for its daemon, which may be stuck. So resolve as little as possible.
     joined = Path(current, path)
     if joined == Path(current):
         return joined
@@ -75,11 +76,12 @@ def absolute(path: PathLike) -> Path:
 
 
 def locate(directory: Path) -> Location | None:
-    if (confined := identity.current()) and (record := registry.read(confined.key)):
+    """The mount that the directory is in, or else the one that was last mounted exactly there."""
+    if (confined := identity.confinement()) and (record := registry.read(confined.key)):
         places = [(Path(os.fsdecode(place.path)), os.fsdecode(place.part)) for place in confined.places]
         top, part = next((place for place in places if directory.is_relative_to(place[0])), places[-1])
         return Location(record, directory if directory.is_relative_to(top) else top, top, part)
-    identity.forbid("look for a mount")
+    identity.forbid_in_sandbox("look for a mount")
     if (mounted := mount_table.containing(directory)) and mounted.key:
         if record := registry.read(mounted.key):
             return Location(record, directory, mounted.path, mounted.root)
@@ -92,7 +94,7 @@ def locate(directory: Path) -> Location | None:
 
 
 def require_outside_run(action: str) -> None:
-    """Under `run --branch` the table of mounts is a private copy, in which one mount stands in for another."""
+    """Refuses inside `pgfs run --branch`. That has a private mount table, in which one mount covers another."""
     records = registry.records()
     homes, places = {record.key: record.path for record in records}, {record.path for record in records}
     for mounted in mount_table.uppermost():
@@ -101,11 +103,12 @@ def require_outside_run(action: str) -> None:
 
 
 def daemons(wanted: Callable[[Record], bool]) -> list[Daemon]:
+    """The running daemons of the mounts that `wanted` selects."""
     return [daemon for record in registry.records() if wanted(record) and (daemon := Daemon.reach(record))]
 
 
 def dsn_of(record: Record, daemon: Daemon | None, given: str | None) -> Dsn | None:
-    """A directory's own server. Its password is never stored, so it comes from the daemon or the user."""
+    """The server of a mount. Its password is never stored, so it comes from the running daemon or from the user."""
     if daemon:
         return None if daemon.description.dsn is None else Dsn.parse(daemon.description.dsn)
     chosen = chosen_dsn(given)
@@ -115,7 +118,11 @@ def dsn_of(record: Record, daemon: Daemon | None, given: str | None) -> Dsn | No
 
 
 def not_in_a_mount(path: Path, hint: str) -> UsageError:
-    """A shell that was in a project when init adopted it is in the original, and its prompt does not show that."""
+    """The error for a path outside every mount.
+
+    A shell that was in a project during `pgfs init` is now in the renamed original, though its prompt shows the old
+    path. That case gets a message of its own.
+    """
     from pgfs.transfer import resume_state
 
     for top in (path, *path.parents):
@@ -128,7 +135,7 @@ def not_in_a_mount(path: Path, hint: str) -> UsageError:
 
 
 def mount_statuses(wanted: Callable[[Record], bool]) -> list[MountStatus]:
-    """Those whose daemon has died too."""
+    """The mounts that `wanted` selects, including those whose daemon has died."""
     keys = {mounted.key for mounted in mount_table.table()}
     found = []
     for record in filter(wanted, registry.records()):

@@ -1,4 +1,7 @@
-"""The disk of PGFS_HOME: what pgfs takes of it, and the warning when it is nearly full. It needs no database."""
+"""Reports on the disk that holds PGFS_HOME: how much pgfs uses, and a warning when it is nearly full.
+
+It needs no database, which may have stopped on a full disk. Every command imports this module, so keep it light.
+"""
 
 import contextlib
 import math
@@ -16,23 +19,23 @@ from pgfs.model.sandboxes import CONFINED
 from pgfs.store.private_server.disk_space import BALLAST, HomeDisk
 from pgfs.util.sizes import spell
 
-_FRESH_SECONDS, _FRESH_SECONDS_IF_CASUAL = 10, 60
+_FRESH_SECONDS, _FRESH_SECONDS_IF_STALE_IS_ACCEPTED = 10, 60
 _PLACES: dict[str, Part] = {
     "server/cluster/data/pg_wal": "wal", "server/cluster": "database", BALLAST: "ballast", "spool": "spool",
     "cache": "cache",
 }  # fmt: skip
 
 
-def warning(seconds: float = 0, reserve_mib: int | None = None, is_casual: bool = False) -> DiskWarning | None:
-    """None while there is room.
+def warning(seconds: float = 0, reserve_mib: int | None = None, accepts_stale: bool = False) -> DiskWarning | None:
+    """None while the disk has room.
 
-    Another process works out the advice, and this waits so long for it. A casual caller makes do with earlier advice,
-    and one that waits for ever gets the latest.
+    Another process works out how to free space, and this waits up to `seconds` for that advice. `accepts_stale` settles
+    for older advice instead of waiting. With infinite `seconds`, the advice is always new.
     """
     disk, reserve = HomeDisk(), reserve_mib or config.Limits.from_environment().reserve_mib
     if (level := disk.level(reserve)) == "ok" or not disk.home.is_dir():
         return None
-    advice = None if CONFINED in os.environ else _advice(disk, seconds, is_casual)  # it names other workspaces
+    advice = None if CONFINED in os.environ else _advice(disk, seconds, accepts_stale)  # advice names other workspaces
     space, database = disk.measure(), disk.database_bytes()
     usable, own = max(space.usable(reserve), 0), database + (space.wal or 0) + space.ballast
     state = f"is {'full' if level == 'full' else 'filling up'}: it has room for {spell(usable)} of new data"
@@ -64,19 +67,19 @@ def home_usage() -> HomeUsage | None:
 
 def _files(path: str, part: Part, places: dict[str, Part], mounts: set[str]) -> Iterator[tuple[Part, int]]:
     part = "logs" if path.endswith((".log", "daemon.old", "server.old")) else places.get(path, part)
-    with contextlib.suppress(OSError):  # it has gone meanwhile
+    with contextlib.suppress(OSError):  # the file was deleted meanwhile
         yield part, os.lstat(path).st_blocks * 512
         for entry in [] if os.path.islink(path) else list(os.scandir(path)):
             if entry.path not in mounts:
                 yield from _files(entry.path, part, places, mounts)
 
 
-def _advice(disk: HomeDisk, seconds: float, is_casual: bool) -> Advice | None:
+def _advice(disk: HomeDisk, seconds: float, accepts_stale: bool) -> Advice | None:
     deadline = time.monotonic() + seconds
     if seconds == math.inf:
-        disk_advice.wait(disk, deadline)  # one that is under way may have missed the latest change
-    max_age = 0 if seconds == math.inf else _FRESH_SECONDS_IF_CASUAL if is_casual else _FRESH_SECONDS
+        disk_advice.wait(disk, deadline)  # advice that is being worked out may miss the latest change
+    max_age = 0 if seconds == math.inf else _FRESH_SECONDS_IF_STALE_IS_ACCEPTED if accepts_stale else _FRESH_SECONDS
     is_started = disk_advice.refresh(disk, max_age)
-    if not is_casual or (is_started and not disk_advice.latest(disk)):
+    if not accepts_stale or (is_started and not disk_advice.latest(disk)):
         disk_advice.wait(disk, deadline)
     return disk_advice.latest(disk)

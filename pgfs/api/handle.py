@@ -1,4 +1,4 @@
-"""One branch of one workspace: what every command acts on."""
+"""WorkspaceHandle, which the service functions take, and the functions that find a branch and its server."""
 
 import os
 import shlex
@@ -24,7 +24,12 @@ if TYPE_CHECKING:
 
 
 class WorkspaceHandle:
-    """Changes go through the branch's daemon if it is mounted here, and else straight to the database."""
+    """One branch of one workspace, with the connection to its database and its daemon, if it is mounted here.
+
+    The service functions take a handle as their first argument. A handle knows none of them, so they can all import it.
+    A change must go through the daemon if there is one, and otherwise takes the lease and writes to the database.
+    Opening a handle inside a mount does not connect to the database.
+    """
 
     def __init__(
         self,
@@ -38,7 +43,7 @@ class WorkspaceHandle:
         self.location = location
         self._daemon = daemon
         self.on_draft: Callable[[Draft], None] = lambda _: None
-        """Sees each edit once it is drafted, and may refuse it by raising."""
+        """Called with each edit once it is drafted. It may refuse the edit by raising."""
         self.known_logs: frozenset[int] = frozenset()
         """Inodes that edits treat as open logs even while no program has them open."""
 
@@ -46,7 +51,7 @@ class WorkspaceHandle:
     def open(cls, directory: PathLike = ".", name: str | None = None, dsn: str | None = None) -> Self:
         """The workspace called `name`, or else the one that the directory is in."""
         if name is not None or dsn is not None:
-            identity.forbid("name a workspace or a server")
+            identity.forbid_in_sandbox("name a workspace or a server")
         if name is not None:
             return cls._named(name, server_here(directory, dsn))
         location = discovery.locate(discovery.absolute(directory))
@@ -85,43 +90,44 @@ class WorkspaceHandle:
         self.close()
 
     def close(self) -> None:
-        """Lets go of the database. The mount stays."""
+        """Closes the connection to the database. The mount keeps running."""
         self.connection.close()
 
     def path(self, path: PathLike) -> str:
-        """From the tree's root, as history spells it."""
+        """Converts a path that the user gave to the form that history stores, which starts at the tree's root."""
         return self.location.inside(path) if self.location else discovery.tree_path(path)
 
     def history(self) -> "History":
-        """For reading. It sees all that has been written up to this call."""
+        """A reader that sees everything that this machine has written up to this call."""
         from pgfs.api.history import History
 
         return History(self.connection, self.branch, self.path)
 
     def find_daemon(self) -> None:
-        """The branch may have been mounted or unmounted since this was opened."""
+        """Looks for the daemon again, since the branch may have been mounted or unmounted in the meantime."""
         if not (self._daemon and self._daemon.is_still_there()):
             self._daemon = writing_daemon(self.branch)
 
     def caller(self) -> Caller:
         return identity.caller(self.branch, self._daemon)
 
-    def on(self, branch: Branch) -> "WorkspaceHandle":
-        """Another branch, over this connection."""
+    def for_branch(self, branch: Branch) -> "WorkspaceHandle":
+        """A handle on another branch, which shares this connection."""
         return WorkspaceHandle(self.connection, branch, writing_daemon(branch), None)
 
     def daemon(self) -> Daemon | None:
         return self._daemon
 
-    def settle(self) -> None:
-        """Commits all that this machine has written to the workspace, through shared mappings too."""
+    def flush(self) -> None:
+        """Commits everything that this machine has written to the workspace, including writes to shared mappings."""
         from pgfs.api.history import catch_up
 
         for daemon in discovery.daemons(lambda record: record.branch.workspace_key == self.branch.workspace_key):
             daemon.ask(protocol.Drain(write_back=True), type(None))
         catch_up(self.connection, self.branch.workspace_id)
 
-    def require_present(self) -> None:
+    def require_writable(self) -> None:
+        """Refuses if the handle was opened in a read-only mount or a mount of the past, or its token cannot write."""
         if self.location and not (record := self.location.record).writes:
             why = "is read-only" if record.read_only else "shows the past"
             raise PgfsError(
@@ -131,7 +137,10 @@ class WorkspaceHandle:
         self.require_access("write")
 
     def require_access(self, access: "Access") -> None:
-        """The database enforces a token. This refuses early, and before a mount here lends its own rights."""
+        """Refuses if the connection's token lacks this access.
+
+        The database checks the token too. But a daemon on this machine might otherwise do the work with its own rights.
+        """
         server = self.connection.server
         if server is None or (access == "write" and self._daemon and self._daemon.record.server == server):
             return
@@ -140,21 +149,22 @@ class WorkspaceHandle:
         self.connection.call(tokens.require(self.connection.database, self.branch.workspace_id, access))
 
     @contextmanager
-    def writing(self, purpose: str) -> Iterator["CommandLease"]:
+    def holding_lease(self, purpose: str) -> Iterator["CommandLease"]:
+        """Holds the branch's lease, so that this process can write to the database. Other writers wait meanwhile."""
         from pgfs.daemon.control import siblings
         from pgfs.store.log.command_lease import CommandLease
 
-        tenure = CommandLease(self.connection.database, self.branch, purpose)
-        self.connection.call(tenure.begin())
+        lease = CommandLease(self.connection.database, self.branch, purpose)
+        self.connection.call(lease.begin())
         try:
-            yield tenure
+            yield lease
         finally:
-            self.connection.call(tenure.end())
+            self.connection.call(lease.end())
         siblings.rouse(self.branch)
 
 
 def server_here(directory: PathLike, dsn: str | None) -> ServerConnection:
-    """The server given, or else that of the mount that the directory is in, or else the default one."""
+    """The server that `dsn` names, or else that of the mount that the directory is in, or else the default one."""
     try:
         location = None if dsn else discovery.locate(discovery.absolute(directory))
     except PgfsError:
@@ -165,30 +175,34 @@ def server_here(directory: PathLike, dsn: str | None) -> ServerConnection:
 
 
 def find(connection: ServerConnection, spelled: str) -> Branch:
+    """The branch that is named as WORKSPACE or WORKSPACE/BRANCH."""
     from pgfs.store import workspaces
 
     workspace, branch = names.split(spelled)
-    if connection.is_unborn:
+    if connection.is_uncreated:
         raise PgfsError(f'There is no workspace named "{workspace}".', "pgfs mount DIR creates one")
-    return _in_use(connection, connection.call(workspaces.find(connection.database, workspace, branch)))
+    return _drop_outdated_cache(connection, connection.call(workspaces.find(connection.database, workspace, branch)))
 
 
 def find_again(connection: ServerConnection, remembered: Branch, directory: os.PathLike[str]) -> Branch:
+    """The branch that the directory was last mounted with, as the database has it now."""
     from pgfs.store import workspaces
 
-    branch = None if connection.is_unborn else connection.call(workspaces.find_again(connection.database, remembered))
+    branch = (
+        None if connection.is_uncreated else connection.call(workspaces.find_again(connection.database, remembered))
+    )
     if branch is None:
-        if not connection.is_unborn:
-            _in_use(connection, remembered)
+        if not connection.is_uncreated:
+            _drop_outdated_cache(connection, remembered)
         raise PgfsError(
             f"{directory} belongs to {remembered}, which is not on {connection.server or 'the private server'}.",
             "set PGFS_DSN to its server, or give the directory another workspace: pgfs mount DIR -w NAME",
         )
-    return _in_use(connection, branch)
+    return _drop_outdated_cache(connection, branch)
 
 
-def _in_use(connection: ServerConnection, branch: Branch) -> Branch:
-    """Another machine may have purged or deleted the workspace since this one last used it."""
+def _drop_outdated_cache(connection: ServerConnection, branch: Branch) -> Branch:
+    """Drops an outdated disk cache: another machine may have purged or deleted the workspace in the meantime."""
     from pgfs.store.content import disk_cache
 
     connection.call(disk_cache.drop_outdated(connection.database, branch))
@@ -196,6 +210,7 @@ def _in_use(connection: ServerConnection, branch: Branch) -> Branch:
 
 
 def writing_daemon(branch: Branch) -> Daemon | None:
+    """The daemon of a writable mount of the branch on this machine, if there is one."""
     found = discovery.daemons(lambda record: record.writes and record.branch.key == branch.key)
     return found[0] if found else None
 

@@ -1,4 +1,4 @@
-"""Reads a branch's history."""
+"""History, which the services that only read take."""
 
 import stat
 from collections.abc import Callable, Iterator, Sequence
@@ -29,9 +29,9 @@ from pgfs.store.trees import Trees
 
 
 def catch_up(connection: ServerConnection, workspace: int | None = None, seconds: float | None = None) -> None:
-    """Commits what this machine has queued, in live mounts and in the spools of dead ones.
+    """Commits the writes that this machine has queued, in running mounts and in the spools of dead ones.
 
-    With `seconds`, a mount that takes longer is left behind.
+    With `seconds`, it waits only that long for each mount.
     """
     database = connection.database
     branches = {branch.key: branch for branch in connection.call(workspaces.branches(database, workspace))}
@@ -41,11 +41,13 @@ def catch_up(connection: ServerConnection, workspace: int | None = None, seconds
         try:
             connection.call(writers.recover(database, branch))
         except LockedError:
-            if workspace is not None:  # one workspace's key must not stand in the way of all others
+            if workspace is not None:  # one workspace's missing key must not block all the others
                 raise
 
 
 class History:
+    """Reads a branch's history. It sees everything that this machine had written when the object was created."""
+
     def __init__(self, connection: ServerConnection, branch: Branch, tree_path: Callable[[PathLike], str]) -> None:
         self.connection = connection
         self._call = connection.call
@@ -59,7 +61,7 @@ class History:
         return self._call(refs.resolve(self._database, self.branch, Ref.here(ref)))
 
     def savepoints(self) -> list[Savepoint]:
-        """Those that this branch can name, oldest first."""
+        """The savepoints that this branch can name, oldest first."""
         return self._call(savepoints.of(self._database, self.branch))
 
     def diff(
@@ -71,7 +73,10 @@ class History:
         renames: bool = True,
         sandbox: bool = False,
     ) -> list[Difference]:
-        """By default from the ref that a rollback would take. With `sandbox`, of the layer instead of the tree."""
+        """The paths that differ between two trees. `old` defaults to the savepoint that a rollback would return to.
+
+        With `sandbox`, it compares the sandbox's layer instead of the tree.
+        """
         return self._call(self.compare(old, new, paths, renames, sandbox).differences())
 
     def patches(
@@ -83,15 +88,15 @@ class History:
         renames: bool = True,
         sandbox: bool = False,
     ) -> Iterator[Patch]:
-        """One for each difference. Together, their `lines()` are a patch for `git apply`."""
+        """A patch for each path that diff() lists. Together, their `lines()` are a patch for `git apply`."""
         return self.connection.iterate(self.compare(old, new, paths, renames, sandbox).patches(self.connection.iterate))
 
     def ls(self, ref: str, path: PathLike = ".") -> list[Entry]:
-        """A directory's entries, or the one entry of anything else."""
+        """The entries of a directory at `ref`. For any other kind of file, that file's own entry."""
         return self._call(tree_reader.entries(self._trees, self.view(ref), self.tree_path(path), ref))
 
     def cat(self, ref: str, path: PathLike) -> Iterator[bytes]:
-        """A file's bytes in pieces; for a symlink, its target."""
+        """The content of a file at `ref`, in pieces. For a symlink, its target."""
         view, spelled = self.view(ref), self.tree_path(path)
         inode, attributes = self._call(tree_reader.locate(self._trees, view, spelled, ref))
         if not (stat.S_ISREG(attributes.mode) or stat.S_ISLNK(attributes.mode)):
@@ -101,7 +106,7 @@ class History:
         return self.connection.iterate(tree_reader.named_content(self._trees, view, inode, attributes, spelled))
 
     def excerpt(self, ref: str, path: PathLike, offset: int, length: int) -> tuple[int, Entry, bytes]:
-        """The ref's version, what is at the path, and that part of its content."""
+        """The ref's version, the entry at the path, and `length` bytes of its content from `offset`."""
         view = self.view(ref)
         return tip_of(view), *self._call(
             tree_reader.excerpt(self._trees, view, self.tree_path(path), ref, offset, length)
@@ -118,7 +123,9 @@ class History:
         return msgspec.structs.replace(plan.report(None, effects), changes=changes, dry_run=True)
 
     def check(self, head: str | None = None, *, progress: Show = unseen) -> Check:
-        """Verifies the whole workspace. With a head from an earlier check, also that history leads through it."""
+        """Verifies the whole workspace. Given the `head` of an earlier check, also verifies that history still contains
+        it.
+        """
         return self._call(check.check(self._database, self.branch, head, progress))
 
     def view(self, ref: str) -> View:

@@ -1,7 +1,4 @@
-"""Who this process is, and which step it is a part of.
-
-For a command that runs on a sandbox's behalf: where it is, and who.
-"""
+"""Works out who the caller is: its actor, its step, and whether it acts for a process in a sandbox."""
 
 import functools
 import os
@@ -24,12 +21,13 @@ from pgfs.model.sandboxes import CONFINED, Confinement
 
 
 @functools.cache
-def current() -> Confinement | None:
+def confinement() -> Confinement | None:
+    """If this command runs on behalf of a process in a sandbox: who that process is, and where it is."""
     return msgspec.json.decode(text, type=Confinement) if (text := os.environ.get(CONFINED)) else None
 
 
-def forbid(action: str) -> None:
-    if current():
+def forbid_in_sandbox(action: str) -> None:
+    if confinement():
         raise RefusedError(f"A sandbox may not {action}.", "a person does that outside it")
 
 
@@ -38,7 +36,7 @@ _within: ContextVar[tuple[str, Caller] | None] = ContextVar("within", default=No
 
 @contextmanager
 def as_caller(branch: Branch, who: Caller) -> Iterator[None]:
-    """For this very code, in the branch's workspace."""
+    """Within the block, in this thread or task, caller() returns `who` for the branch's workspace."""
     token = _within.set((branch.workspace_key, who))
     try:
         yield
@@ -47,7 +45,8 @@ def as_caller(branch: Branch, who: Caller) -> Iterator[None]:
 
 
 def caller(branch: Branch | None = None, daemon: Daemon | None = None) -> Caller:
-    if confined := current():
+    """The actor and the step under which this process's changes are logged."""
+    if confined := confinement():
         return replace(confined.caller, process="pgfs")
     if branch and (inside := _within.get()) and inside[0] == branch.workspace_key:
         return inside[1]
@@ -63,6 +62,7 @@ def caller(branch: Branch | None = None, daemon: Daemon | None = None) -> Caller
 
 
 def acting_as(who: Caller, actor: str | None) -> Caller:
+    """The caller under the actor's name that was given, which makes it an agent."""
     if actor is None or actor == who.actor:
         return who
     if not actor.strip() or not actor.isprintable() or len(actor.encode()) > sessions.LONGEST_ACTOR:

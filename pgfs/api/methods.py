@@ -30,7 +30,7 @@ Async = Literal["async"]
 Mode = TypeVar("Mode", Blocking, Async)
 
 
-class Call(Generic[P, R]):
+class Method(Generic[P, R]):
     """A method that returns one result. In pgfs.aio it is a coroutine function."""
 
     def __init__(self, function: Callable[Concatenate[WorkspaceHandle, P], R]) -> None:
@@ -53,7 +53,7 @@ class Call(Generic[P, R]):
         def __get__(self, instance: Any, owner: Any) -> Any: ...
 
 
-class Stream(Generic[P, R]):
+class IteratorMethod(Generic[P, R]):
     """A method that returns an iterator. In pgfs.aio it returns an async iterator."""
 
     def __init__(self, function: Callable[Concatenate[WorkspaceHandle, P], Iterator[R]]) -> None:
@@ -108,10 +108,10 @@ def _read(history: History, ref: str, path: PathLike) -> bytes:
 
 
 class WorkspaceMethods(Generic[Mode]):
-    """The base of both public classes. Each passes two functions that turn a Call and a Stream into its methods.
+    """The base of both public classes. Each passes two functions that turn the entries below into real methods.
 
     The context managers (atomic, step, supervise) and the endless feeds (follow, follow_steps) are not listed here,
-    because their async forms have code of their own for cancellation.
+    because their async forms need code of their own.
     """
 
     def __init__(self, handle: WorkspaceHandle) -> None:
@@ -123,8 +123,8 @@ class WorkspaceMethods(Generic[Mode]):
         super().__init_subclass__()
         if call and stream:  # a user's own subclass just inherits
             for name, member in vars(WorkspaceMethods).items():
-                if isinstance(member, Call | Stream):
-                    setattr(cls, name, (call if isinstance(member, Call) else stream)(member.function))
+                if isinstance(member, Method | IteratorMethod):
+                    setattr(cls, name, (call if isinstance(member, Method) else stream)(member.function))
 
     @property
     def name(self) -> str:
@@ -136,70 +136,70 @@ class WorkspaceMethods(Generic[Mode]):
         """The branch's name."""
         return self._handle.branch.name
 
-    savepoint = Call(on_handle(savepoints.savepoint))
-    rollback = Call(on_handle(rollbacks.rollback))
-    restore = Call(on_handle(merge_restore_undo.restore))
-    undo = Call(on_handle(merge_restore_undo.undo))
-    redo = Call(on_handle(merge_restore_undo.redo))
-    fork = Call(on_handle(forks.fork))
-    merge = Call(on_handle(merge_restore_undo.merge))
-    branches = Call(on_handle(forks.list_branches))
-    delete_savepoint = Call(on_handle(deletion.delete_savepoint))
-    delete_branch = Call(on_handle(deletion.delete_branch))
-    delete = Call(on_handle(deletion.delete_workspace))
-    deleted_branches = Call(on_handle(deletion.deleted_branches))
-    undelete_branch = Call(on_handle(deletion.undelete_branch))
-    gc = Call(on_handle(garbage_collection.gc))
-    retention = Call(on_handle(garbage_collection.retention))
-    set_retention = Call(on_handle(garbage_collection.set_retention))
-    purge = Call(on_handle(purges.purge))
-    run = Call(on_handle(run_command.run))
-    processes = Call(on_handle(sandbox_jobs.processes))
-    stop = Call(on_handle(sandbox_jobs.stop))
-    import_ = Call(on_handle(import_export.import_))
-    status = Call(on_handle(status.status))
-    quota = Call(on_handle(quotas.quota))
-    set_quota = Call(on_handle(quotas.set_quota))
-    set_objects = Call(on_handle(objects.set_objects))
-    move_objects = Call(on_handle(objects.move_objects))
-    stop_objects = Call(on_handle(objects.stop_objects))
-    claim_objects = Call(on_handle(objects.claim_objects))
-    objects = Call(on_handle(objects.objects))
-    add_effect = Call(on_handle(step_journal.add_effect))
-    revert = Call(on_handle(revert_replay.revert))
-    replay = Call(on_handle(revert_replay.replay))
-    bisect = Call(on_handle(bisect_runner.bisect))
-    review = Call(on_handle(branch_review.review))
-    policy = Call(on_handle(policy_checks.policy))
-    set_policy = Call(on_handle(policy_checks.set_policy))
-    approvals = Call(on_handle(policy_checks.approvals))
-    approve = Call(on_handle(policy_checks.approve))
-    decisions = Call(on_handle(policy_checks.decisions))
-    create_token = Call(on_handle(tenants.create_token))
-    tokens = Call(on_handle(tenants.tokens))
-    revoke_token = Call(on_handle(tenants.revoke_token))
-    backup = Call(on_handle(backups.create))
-    drill = Call(on_handle(restore_drills.drill))
-    drills = Call(on_handle(restore_drills.drills))
+    savepoint = Method(on_handle(savepoints.savepoint))
+    rollback = Method(on_handle(rollbacks.rollback))
+    restore = Method(on_handle(merge_restore_undo.restore))
+    undo = Method(on_handle(merge_restore_undo.undo))
+    redo = Method(on_handle(merge_restore_undo.redo))
+    fork = Method(on_handle(forks.fork))
+    merge = Method(on_handle(merge_restore_undo.merge))
+    branches = Method(on_handle(forks.list_branches))
+    delete_savepoint = Method(on_handle(deletion.delete_savepoint))
+    delete_branch = Method(on_handle(deletion.delete_branch))
+    delete = Method(on_handle(deletion.delete_workspace))
+    deleted_branches = Method(on_handle(deletion.deleted_branches))
+    undelete_branch = Method(on_handle(deletion.undelete_branch))
+    gc = Method(on_handle(garbage_collection.gc))
+    retention = Method(on_handle(garbage_collection.retention))
+    set_retention = Method(on_handle(garbage_collection.set_retention))
+    purge = Method(on_handle(purges.purge))
+    run = Method(on_handle(run_command.run))
+    processes = Method(on_handle(sandbox_jobs.processes))
+    stop = Method(on_handle(sandbox_jobs.stop))
+    import_ = Method(on_handle(import_export.import_))
+    status = Method(on_handle(status.status))
+    quota = Method(on_handle(quotas.quota))
+    set_quota = Method(on_handle(quotas.set_quota))
+    set_objects = Method(on_handle(objects.set_objects))
+    move_objects = Method(on_handle(objects.move_objects))
+    stop_objects = Method(on_handle(objects.stop_objects))
+    claim_objects = Method(on_handle(objects.claim_objects))
+    objects = Method(on_handle(objects.objects))
+    add_effect = Method(on_handle(step_journal.add_effect))
+    revert = Method(on_handle(revert_replay.revert))
+    replay = Method(on_handle(revert_replay.replay))
+    bisect = Method(on_handle(bisect_runner.bisect))
+    review = Method(on_handle(branch_review.review))
+    policy = Method(on_handle(policy_checks.policy))
+    set_policy = Method(on_handle(policy_checks.set_policy))
+    approvals = Method(on_handle(policy_checks.approvals))
+    approve = Method(on_handle(policy_checks.approve))
+    decisions = Method(on_handle(policy_checks.decisions))
+    create_token = Method(on_handle(tenants.create_token))
+    tokens = Method(on_handle(tenants.tokens))
+    revoke_token = Method(on_handle(tenants.revoke_token))
+    backup = Method(on_handle(backups.create))
+    drill = Method(on_handle(restore_drills.drill))
+    drills = Method(on_handle(restore_drills.drills))
 
-    version = Call(_on_history(_version))
-    read = Call(_on_history(_read))
-    effects = Call(_on_history(step_journal.effects))
-    steps = Call(_on_history(step_journal.steps))
-    attachment = Call(_on_history(savepoint_data.attachment))
-    savepoints = Call(_on_history(History.savepoints))
-    diff = Call(_on_history(History.diff))
-    ls = Call(_on_history(History.ls))
-    check = Call(_on_history(History.check))
-    du = Call(_on_history(usage.du))
-    blame = Call(_on_history(blame.blame))
-    hash = Call(_on_history(hashes.tree_hash))
-    export = Call(_on_history(import_export.export))
+    version = Method(_on_history(_version))
+    read = Method(_on_history(_read))
+    effects = Method(_on_history(step_journal.effects))
+    steps = Method(_on_history(step_journal.steps))
+    attachment = Method(_on_history(savepoint_data.attachment))
+    savepoints = Method(_on_history(History.savepoints))
+    diff = Method(_on_history(History.diff))
+    ls = Method(_on_history(History.ls))
+    check = Method(_on_history(History.check))
+    du = Method(_on_history(usage.du))
+    blame = Method(_on_history(blame.blame))
+    hash = Method(_on_history(hashes.tree_hash))
+    export = Method(_on_history(import_export.export))
 
-    patches = Stream(_on_history(History.patches))
-    cat = Stream(_on_history(History.cat))
-    deleted = Stream(_on_history(log.deleted))
-    _feed = Stream(_on_history(log.follow))
-    _step_feed = Stream(_on_history(step_journal.feed))
-    log = Stream(_on_history(log.log))
-    grep = Stream(_on_history(grep.grep))
+    patches = IteratorMethod(_on_history(History.patches))
+    cat = IteratorMethod(_on_history(History.cat))
+    deleted = IteratorMethod(_on_history(log.deleted))
+    _feed = IteratorMethod(_on_history(log.follow))
+    _step_feed = IteratorMethod(_on_history(step_journal.feed))
+    log = IteratorMethod(_on_history(log.log))
+    grep = IteratorMethod(_on_history(grep.grep))

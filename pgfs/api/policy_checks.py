@@ -1,4 +1,4 @@
-"""The policy: setting it, answering its questions, and holding commands to it."""
+"""Shows and sets the policy, answers approvals, and checks commands and edits against the policy."""
 
 from fnmatch import fnmatchcase
 
@@ -28,7 +28,7 @@ def in_force(workspace: WorkspaceHandle) -> policies.InForce:
 
 
 def policy(workspace: WorkspaceHandle) -> PolicyText:
-    """The one in force, as it was written."""
+    """The policy in force, as it was written."""
     from pgfs.policy.parser import template
 
     connection = workspace.connection
@@ -43,7 +43,7 @@ def default_rules() -> PolicyText:
 
 
 def check_policy(content: bytes, source: str) -> PolicyText:
-    """It needs no workspace."""
+    """Parses a policy without storing it, so it needs no workspace."""
     from pgfs.policy.parser import decode, parse
 
     parse(content, source)
@@ -53,7 +53,7 @@ def check_policy(content: bytes, source: str) -> PolicyText:
 def set_policy(
     workspace: WorkspaceHandle, text: str | bytes, *, source: str = "The policy", dry_run: bool = False
 ) -> PolicyText:
-    """For all the workspace's branches, at once. `source` is its name in an error."""
+    """Replaces the policy of all the workspace's branches, with immediate effect. Errors call the text `source`."""
     from pgfs.policy.parser import decode, parse
 
     content = text.encode("utf-8", "surrogatepass") if isinstance(text, str) else text
@@ -68,17 +68,17 @@ def set_policy(
     for record in registry.records():
         if record.branch.workspace_key == branch.workspace_key and record.writes:
             registry.note_failing_closed(record, parsed.fail_closed)
-    announce(workspace.branch)
+    reload_mounts(workspace.branch)
     return stored
 
 
 def approvals(workspace: WorkspaceHandle) -> list[Decision]:
-    """What waits for a person, on any branch."""
+    """The steps and the paused actors that wait for a person's approval, on any branch."""
     return workspace.connection.call(log.waiting(workspace.connection.database, workspace.branch.workspace_id))
 
 
 def approve(workspace: WorkspaceHandle, id: int, *, deny: bool = False) -> Decision:
-    """Lets a critical step run, or a paused actor go on. With `deny`, refuses the step."""
+    """Lets a critical step run, or a paused actor continue. With `deny`, refuses the step."""
     database, call, branch = workspace.connection.database, workspace.connection.call, workspace.branch
     require(workspace, "approve", f"{'deny' if deny else 'approve'} {id}")
     found = call(log.numbered(database, branch.workspace_id, [id])) if 0 < id < 1 << 62 else []
@@ -93,30 +93,30 @@ def approve(workspace: WorkspaceHandle, id: int, *, deny: bool = False) -> Decis
     if not is_answered:
         raise PgfsError(f"Approval {id} no longer waits: it is {decision.verdict}.", "pgfs approvals")
     if decision.kind == "brake":
-        announce(workspace.branch)
+        reload_mounts(workspace.branch)
     return decision
 
 
 def decisions(workspace: WorkspaceHandle, *, actor: str | None = None, limit: int | None = None) -> list[Decision]:
-    """The latest that the policy has made, on any branch. Oldest first."""
+    """The policy's latest decisions, on any branch, oldest first."""
     connection, wanted = workspace.connection, None if actor is None else paths.storable(actor)
     return connection.call(log.latest(connection.database, workspace.branch.workspace_id, wanted, checked_limit(limit)))
 
 
 def require(workspace: WorkspaceHandle, right: Right, action: str, access: Access | None = None) -> None:
-    """Of an agent, the right. Of a token, the access that goes with it."""
+    """Refuses an agent that lacks the right, and a token that lacks the matching access."""
     workspace.require_access(access or ("write" if right == "take-back-others" else "admin"))
     if (caller := workspace.caller()).is_agent:
         connection, rules = workspace.connection, in_force(workspace).policy
         connection.call(rights.require(connection.database, workspace.branch, rules, caller, right, action))
 
 
-async def vet(draft: Draft) -> None:
+async def check_edit(draft: Draft) -> None:
     """Refuses an edit that the policy does not allow."""
     database, branch, caller = draft.database, draft.branch, draft.caller
     number, rules = await policies.in_force(database, branch.workspace_id)
     if rules.binds(caller) and draft.kind not in _TAKING_BACK:
-        await _vet_agent(draft, rules)
+        await _check_agents_edit(draft, rules)
     is_guarded = rules.review.required and any(fnmatchcase(branch.name, name) for name in rules.review.into)
     if is_guarded and draft.kind in _TAKING_IN and draft.source:
         source = await reviews.unreviewed(database, branch, await draft.trees.view(draft.source), number)
@@ -128,7 +128,7 @@ async def vet(draft: Draft) -> None:
             raise RefusedError(f"The policy refuses this {draft.kind}: {reason}.", f"pgfs review {source}")
 
 
-async def _vet_agent(draft: Draft, rules: Policy) -> None:
+async def _check_agents_edit(draft: Draft, rules: Policy) -> None:
     from pgfs.policy.bounds import Bounds
 
     database, branch, caller, bounds = draft.database, draft.branch, draft.caller, Bounds(rules)
@@ -149,8 +149,8 @@ async def _vet_agent(draft: Draft, rules: Policy) -> None:
             await rights.refuse(database, branch, caller, question, hint)
 
 
-def announce(branch: Branch) -> None:
-    """Has the workspace's mounts on this machine read its settings again."""
+def reload_mounts(branch: Branch) -> None:
+    """Makes the workspace's mounts on this machine read its settings again."""
     key = branch.workspace_key
     for daemon in discovery.daemons(lambda record: record.branch.workspace_key == key and record.writes):
         daemon.ask(protocol.Reload(), type(None))

@@ -59,12 +59,12 @@ class Workspace(WorkspaceMethods[Blocking], call=_method, stream=_method):
         kinds: Sequence[str] = (),
         expand: bool = False,
     ) -> Iterator[LogEntry]:
-        """The log as it grows, without end: from this call on, or from `since`."""
+        """Yields each new log entry, without end. It starts at this call, or after `since`."""
         batches = self._feed(path, actor=actor, since=since, kinds=kinds, expand=expand)
         return (entry for batch in batches for entry in batch)
 
     def follow_steps(self, *, after: int | None = None, all_branches: bool = False) -> Iterator[Step]:
-        """Each step when it is first seen and whenever its status changes, without end: from this call on."""
+        """Yields each step when it begins and whenever its status changes, without end. It starts at this call."""
         return (step for batch in self._step_feed(after, all_branches) for step in batch)
 
     atomic = _method(on_handle(merge_restore_undo.atomic))
@@ -75,9 +75,9 @@ class Workspace(WorkspaceMethods[Blocking], call=_method, stream=_method):
 def open(
     directory: PathLike = ".", *, name: str | None = None, dsn: str | None = None, key_file: PathLike | None = None
 ) -> Workspace:
-    """The branch that is mounted at or above the directory, or else `name`, as WORKSPACE or WORKSPACE/BRANCH.
+    """Opens the branch that is mounted at or above the directory, or else `name`, as WORKSPACE or WORKSPACE/BRANCH.
 
-    Paths are then relative to the directory, or with `name` to the tree's root.
+    Paths are then relative to the directory. With `name`, they are relative to the tree's root.
     """
     handle = WorkspaceHandle.open(directory, name, dsn)
     if key_file is not None:
@@ -97,7 +97,7 @@ def mount(
     encrypt: bool = False,
     key_file: PathLike | None = None,
 ) -> Mounting:
-    """Creates the directory and the workspace as needed, and returns when the mount is usable."""
+    """Mounts a branch, and returns when the mount is usable. Creates the directory and the workspace if needed."""
     options = ("allow_other",) * allow_other
     return mounting.mount(
         directory, name, at=at, read_only=read_only, dsn=dsn, options=options, encrypt=encrypt, key_file=key_file
@@ -105,13 +105,13 @@ def mount(
 
 
 def workspaces(*, dsn: str | None = None) -> list[WorkspaceSummary]:
-    """Those on the server."""
+    """The workspaces on the server."""
     with server_here(os.curdir, dsn) as connection:
         return status.summaries(connection)
 
 
 def deleted_workspaces(*, dsn: str | None = None) -> list[Deleted]:
-    """Those on the server that can still be brought back, newest first."""
+    """The deleted workspaces that can still be brought back, newest first."""
     with server_here(os.curdir, dsn) as connection:
         return deletion.deleted_workspaces(connection)
 
@@ -125,6 +125,9 @@ def undelete_workspace(name: str, *, new_name: str | None = None, dsn: str | Non
 def restore_backup(
     *sources: backups.Source, name: str | None = None, dsn: str | None = None, progress: Show = unseen
 ) -> RestoredBackup:
-    """Makes a new workspace from a full backup and its increments, in order. It appears whole and checked, or not."""
+    """Makes a new workspace from a full backup and its incremental backups, oldest first.
+
+    The workspace appears only once it is complete and has been checked.
+    """
     with server_here(os.curdir, dsn) as connection:
         return backups.restore(connection, sources, name, progress)

@@ -23,4 +23,4 @@ def warn_after(arguments: list[str]) -> None:
         from pgfs.api import disk
 
         with contextlib.suppress(PgfsError, OSError, KeyboardInterrupt, output.ClosedPipe):
-            note(disk.warning(_SECONDS, is_casual=True))
+            note(disk.warning(_SECONDS, accepts_stale=True))

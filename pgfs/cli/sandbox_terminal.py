@@ -17,15 +17,15 @@ from typing import TYPE_CHECKING
 from pgfs.cli import output
 
 if TYPE_CHECKING:
-    from pgfs.api.steps.attempts import Attempt
-    from pgfs.api.steps.sandbox_jobs import Sandboxed
+    from pgfs.api.steps.command_step import CommandStep
+    from pgfs.api.steps.sandbox_jobs import SandboxedCommand
 
 _KEYS = (signal.SIGINT, signal.SIGQUIT)
 _PASSED_ON = (*_KEYS, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM)
 _LAST_READS = 64  # more than a terminal holds, and a bound if something that it left running goes on writing
 
 
-def attend(attempt: "Attempt", is_service: bool) -> tuple[int, bool]:
+def attend(attempt: "CommandStep", is_service: bool) -> tuple[int, bool]:
     """Runs the command. Returns its return code, and whether a signal from a key such as Ctrl-C was passed on."""
     if is_service:
         started = attempt.start_sandboxed([subprocess.DEVNULL] * 3).service
@@ -61,7 +61,7 @@ def attend(attempt: "Attempt", is_service: bool) -> tuple[int, bool]:
     return command.wait(), bool(keys)
 
 
-def _relay(command: "Sandboxed", master: int, terminals: list[int]) -> None:
+def _relay(command: "SandboxedCommand", master: int, terminals: list[int]) -> None:
     screen, typed = terminals[-1], b""
     os.set_blocking(master, False)
     with _keyboard(terminals) as sources:

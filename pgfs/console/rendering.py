@@ -24,7 +24,7 @@ _ADVICE_SECONDS = 3
 def render(visit: Visit, template: str, pulse: Pulse | None, status: int = 200, **values: object) -> HTMLResponse:
     """`pulse` must have been read before the page's data, so that the page notices changes made in between."""
     outcome = visit.state.outcomes.get(visit.query.get("done", ""))
-    warning = disk.warning(_ADVICE_SECONDS, is_casual=True)
+    warning = disk.warning(_ADVICE_SECONDS, accepts_stale=True)
     page = _templates.get_template(f"{template}.html").render(
         visit=visit, url=visit.url, here=visit.here, pulse=pulse, outcome=outcome, disk=warning, **values
     )

@@ -1,6 +1,6 @@
-"""The process that finds the command which frees most of the private server's disk for the least loss.
+"""Finds the command that frees the most space on the private server's disk for the least loss of history.
 
-It goes by dry runs of gc. The advice is the mildest command that frees at least half of what the harshest would.
+It tries dry runs of gc. The advice is the mildest command that frees at least half of what the harshest would.
 """
 
 import contextlib
@@ -55,7 +55,7 @@ def advise(connection: ServerConnection, database_bytes: int) -> Advice:
     for name in living:
         if all(option.frees < sizes[name] + unused for option in options):
             with contextlib.suppress(PgfsError):
-                history = _History(WorkspaceHandle(connection, find(connection, name)), sizes[name], unused)
+                history = _WorkspaceAdviser(WorkspaceHandle(connection, find(connection, name)), sizes[name], unused)
                 options.append(history.advice())
                 largest = history.describe() if name == names[0] else largest
     most = max([0, *(option.frees for option in options)])
@@ -68,9 +68,9 @@ def advise(connection: ServerConnection, database_bytes: int) -> Advice:
     return Advice(largest=largest, hint=hint + _gc(living[0], "0s"))
 
 
-class _History:
+class _WorkspaceAdviser:
     def __init__(self, workspace: WorkspaceHandle, stored: int, unused: int) -> None:
-        """`unused` is the room in the tables that any gc gives back."""
+        """`unused` is the free space inside the tables, which any gc returns to the disk."""
         self._workspace, self._name, self._stored, self._unused = workspace, workspace.branch.workspace, stored, unused
         call, database = workspace.connection.call, workspace.connection.database
         report = call(usage.within(database, workspace.branch, "path", "/", _DEPTH, _PATHS))
@@ -91,7 +91,7 @@ class _History:
         return f"Workspace {self._name} has {spell(self._stored)}, and {spell(history)} of that is history{detail}."
 
     def advice(self) -> Advice:
-        """Savepoints and branches may keep much of the history, and then the first goal is out of reach."""
+        """Aims to free half of the history or, if savepoints and branches keep too much, half of what gc can free."""
         goal = (self._size + self._unnamed + self._unused) // 2
         return self._mildest(goal) or self._mildest(self._frees("0s") // 2) or self._option("0s")
 
@@ -127,7 +127,7 @@ def _main() -> None:
     disk, began, advice = HomeDisk(), time.monotonic(), Advice(hint="pgfs doctor")
     size = disk.database_bytes()
     try:
-        with ServerConnection(PrivateServer().dsn()) as connection:  # by its DSN, so that a stopped one stays stopped
+        with ServerConnection(PrivateServer().dsn()) as connection:  # by DSN, so a stopped server stays stopped
             advice = advise(connection, size)
     finally:
         advice = replace(advice, database=size, seconds=time.monotonic() - began)

@@ -1,4 +1,4 @@
-"""A mount's scheduled gc. stdin: its job. It logs to the mount's log."""
+"""A mount's scheduled gc. It reads a GcJob as JSON from stdin, and writes to the mount's log."""
 
 import logging
 import os

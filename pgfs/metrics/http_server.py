@@ -27,7 +27,7 @@ class Exporter(socketserver.ThreadingTCPServer):
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:
             super().__init__((host, port), _Handler)
-        except (OSError, TypeError) as error:  # the latter for a name that DNS could not hold
+        except (OSError, TypeError) as error:  # TypeError: the host is not a valid DNS name
             reason = getattr(error, "strerror", None) or error
             raise PgfsError(f"Cannot listen on {address}: {reason}.", "choose another address or port") from None
 

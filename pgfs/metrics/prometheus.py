@@ -16,8 +16,8 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _FAMILIES = {
     "up": ("gauge", "1 if the mount's daemon answers, 0 if it is dead or stuck."),
     "queue_operations": ("gauge", "Operations that are acknowledged and not yet committed."),
-    "queue_bytes": ("gauge", "Their size in the spool."),
-    "queue_age_seconds": ("gauge", "How long the oldest of them has waited."),
+    "queue_bytes": ("gauge", "Size of the queued operations in the spool."),
+    "queue_age_seconds": ("gauge", "How long the oldest queued operation has waited."),
     "failing": ("gauge", "1 while the mount cannot reach its database, commit to it or use its branch."),
     "lease_held": ("gauge", "1 while the mount holds its branch's lease."),
     "lease_wait_seconds": ("gauge", "How long requests have now been waiting for the lease."),
@@ -25,7 +25,7 @@ _FAMILIES = {
     "rescues": ("counter", "Times that the mount rejoined after its queue went to a rescue branch."),
     "commit_lag_seconds": ("histogram", "From each operation's acknowledgement to its commit."),
     "committed_operations": ("counter", "Operations that were committed."),
-    "committed_bytes": ("counter", "Their size in the spool."),
+    "committed_bytes": ("counter", "Size that the committed operations had in the spool."),
     "request_duration_seconds": ("histogram", "How long the daemon took over each request of the kernel."),
     "request_errors": ("counter", "Requests that failed."),
     "cache_hits": ("counter", "Requests that memory could answer, and chunks that the disk cache had."),
@@ -36,7 +36,7 @@ _FAMILIES = {
     "disk_cache_size_bytes": ("gauge", "The most that the disk cache of all mounts takes up now."),
     "resident_memory_bytes": ("gauge", "Resident memory of the daemon and its child processes."),
 }
-_ALWAYS_COUNTED = ("EIO", "ENOSPC", "EDQUOT")  # increase() would miss the first of a series that starts at 1
+_ALWAYS_COUNTED = ("EIO", "ENOSPC", "EDQUOT")  # increase() misses the first error unless the series starts at 0
 
 _Sample = tuple[str, dict[str, str], float | Histogram]
 

@@ -11,6 +11,7 @@ import pytest
 
 from pgfs.api.mounts import all_mounts, mounting
 from pgfs.api.runs import run_command
+from pgfs.api.steps import run_namespace
 from pgfs.daemon import registry
 from pgfs.errors import PgfsError
 from tests.support import plain_user
@@ -55,7 +56,7 @@ def test_tests_in_a_fork_see_its_source_through_an_editable_install(mount, works
     assert not (site / "new.py").exists()
     mount.sh(tests)
 
-    with run_command.staged(workspace, "broken"), pytest.raises(PgfsError, match="is in use"):
+    with run_namespace.run_context(workspace, "broken"), pytest.raises(PgfsError, match="is in use"):
         mounting.unmount(beside)
     assert beside in mounted_paths()
 

@@ -45,7 +45,7 @@ class World:
             yield workspace
 
     def query(self, text):
-        self.main.settle()
+        self.main.flush()
         return self.main.connection.call(self.main.connection.database.fetch(text, self.main.branch.workspace_id))
 
     def note_versions(self):
@@ -202,7 +202,7 @@ class World:
     def verify_history(self):
         """What is still listed is true."""
         history, name = self.main.history(), self.main.branch.workspace
-        self.main.settle()
+        self.main.flush()
         rows = self.main.connection.call(self.main.connection.database.fetch(
             "select version, pgfs_data.path_names(path), content from pgfs.file_history"
             " where workspace = $1 and content is not null and via is null", name,

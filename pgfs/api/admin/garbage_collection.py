@@ -1,4 +1,4 @@
-"""gc, and the retention that it goes by."""
+"""Runs gc, and shows and sets the retention that decides what gc keeps."""
 
 import contextlib
 from collections.abc import Mapping, Sequence
@@ -39,7 +39,7 @@ def set_retention(
     reset: bool = False,
     **windows: Duration,
 ) -> Retention:
-    """Changes the named fields of Retention. `paths` sets the rule for each glob, or with None removes it."""
+    """Changes the fields of Retention that are named. `paths` sets the rule for each glob, or removes it with None."""
     if unknown := sorted(windows.keys() - {*WINDOWS, "journal", "every"}):
         raise UsageError(f'A retention has no "{unknown[0]}".', f"it has {', '.join(WINDOWS)}, journal and every")
     old = Retention() if reset else retention(workspace)
@@ -53,7 +53,7 @@ def set_retention(
     stored.validate(new)
     policy_checks.require(workspace, "set-policy", "change the retention")
     workspace.connection.call(stored.save(workspace.connection.database, workspace.branch.workspace_id, new))
-    policy_checks.announce(workspace.branch)
+    policy_checks.reload_mounts(workspace.branch)
     return new
 
 
@@ -67,14 +67,15 @@ def gc(
     trust_clock: bool = False,
     progress: Show = unseen,
 ) -> Collection:
-    """Thins the history of all branches. Heads, named savepoints and whatever is mounted always stay.
+    """Thins the history of all branches. Heads, named savepoints and mounted trees always stay.
 
-    `keep` stands in for every window. With `paths`, it thins only the old content of files that match those globs.
-    `compact` rewrites large tables too, to give their room back to the disk; all who use them wait meanwhile.
-    `trust_clock` lets history age by a leap of the clock of over 90 days too, and restored history by its dates.
+    `keep` replaces every period of the retention. With `paths`, only the old content of files that match those globs is
+    thinned. `compact` also rewrites large tables to return their space to the disk; everything that uses them waits
+    meanwhile. `trust_clock` lets history age across a jump of the clock of over 90 days, and lets restored history age
+    by its original dates.
     """
-    order = GcRequest(retention(workspace), workspace.caller().actor, dry_run, progress=progress)
-    order.trust = Trust(is_asked=True, is_told=trust_clock)
+    request = GcRequest(retention(workspace), workspace.caller().actor, dry_run, progress=progress)
+    request.trust = Trust(is_asked=True, is_told=trust_clock)
     seconds = None if keep is None else _seconds(keep)
     globs = [paths] if isinstance(paths, str) else paths
     for glob in globs:
@@ -82,53 +83,54 @@ def gc(
     if globs and seconds is None:
         raise UsageError("--path needs --keep.", "say how much to keep of those files, as in --keep 1d")
     if seconds is not None and globs:
-        order.retention = replace(order.retention, paths=dict.fromkeys(globs, seconds))
-        order.thins_trees = order.spares_automatic = False
-        order.tracked = None
+        request.retention = replace(request.retention, paths=dict.fromkeys(globs, seconds))
+        request.thins_trees = request.spares_automatic = False
+        request.tracked = None
     elif seconds is not None:
-        order.retention = replace(order.retention, paths={}, **dict.fromkeys(WINDOWS, seconds))
+        request.retention = replace(request.retention, paths={}, **dict.fromkeys(WINDOWS, seconds))
     if not dry_run:
         policy_checks.require(workspace, "erase", "run gc")
     connection, branch = workspace.connection, workspace.branch
-    if order.thins_trees and not dry_run:
+    if request.thins_trees and not dry_run:
         connection.call(stored.claim_run(connection.database, branch.workspace_id))
-    return _collect(connection, branch, order, compact)
+    return _collect(connection, branch, request, compact)
 
 
 def gc_deleted(
     connection: ServerConnection, branch: Branch, keep: Duration | None, dry_run: bool, trust_clock: bool = False
 ) -> Collection:
-    """For a deleted workspace, which goes whole once its window has passed."""
+    """gc for a deleted workspace, which is erased whole once its retention has run out."""
     window = None if keep is None else _seconds(keep)
     report, freed = Collection(dry_run), deletion.reclaimable(connection, branch)
     deletion.erase_expired(connection, report, Trust(is_asked=True, is_told=trust_clock), branch, window)
     if report.workspaces and not dry_run:
-        with contextlib.suppress(PgfsError):  # an admin's token has gone with it
+        with contextlib.suppress(PgfsError):  # an admin's token was erased with the workspace
             _reclaim(connection, report, compact=False, freed=freed)
     return report
 
 
 def on_schedule(connection: ServerConnection, branch: Branch) -> Collection:
+    """The gc that a mount starts by itself."""
     rules = connection.call(stored.load(connection.database, branch.workspace_id))
     return _collect(connection, branch, GcRequest(rules, None), compact=False)
 
 
-def _collect(connection: ServerConnection, branch: Branch, order: GcRequest, compact: bool) -> Collection:
+def _collect(connection: ServerConnection, branch: Branch, request: GcRequest, compact: bool) -> Collection:
     catch_up(connection, branch.workspace_id)
-    order.holdings = lambda: _holdings(branch)
-    if order.tracked:
+    request.holdings = lambda: _in_use(branch)
+    if request.tracked:
         records = [record for record in registry.records() if record.branch.workspace_key == branch.workspace_key]
-        order.tracked.add_enclosing(record.path for record in records)
-    collector = Collector(connection.database, branch.workspace_id, order)
+        request.tracked.add_enclosing(record.path for record in records)
+    collector = Collector(connection.database, branch.workspace_id, request)
     connection.call(collector.run())
     report = collector.report
-    if order.thins_trees:
-        deletion.erase_expired(connection, report, order.trust._replace(is_told=False))
-    if not order.dry_run:
-        order.progress("giving the room back")
+    if request.thins_trees:
+        deletion.erase_expired(connection, report, request.trust._replace(is_told=False))
+    if not request.dry_run:
+        request.progress("returning free space to the disk")
         _reclaim(connection, report, compact)
         with contextlib.suppress(PgfsError):
-            policy_checks.announce(branch)  # a quota may no longer be reached
+            policy_checks.reload_mounts(branch)  # the workspace may be below its quota again
     return report
 
 
@@ -150,7 +152,8 @@ def _reclaim(connection: ServerConnection, report: Collection, compact: bool, fr
         )
 
 
-def _holdings(branch: Branch) -> InUse:
+def _in_use(branch: Branch) -> InUse:
+    """The versions and the inodes that this machine's mounts still use, which gc must keep."""
     found = InUse()
     for daemon in discovery.daemons(lambda record: record.branch.workspace_key == branch.workspace_key):
         own = daemon.ask(protocol.ListHoldings(), InUse)

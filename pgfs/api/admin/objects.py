@@ -1,4 +1,4 @@
-"""A workspace's object storage: showing it, setting it, and moving content there and back."""
+"""Shows and sets a workspace's object storage, and moves content to the bucket and back."""
 
 from msgspec.structs import replace
 
@@ -17,7 +17,7 @@ from pgfs.util.text import hinted
 
 
 def objects(workspace: WorkspaceHandle) -> Objects:
-    """Where the content of large files goes, and how much is there. It does not ask the store."""
+    """Where the content of large files goes, and how much is there. It does not contact the bucket."""
     connection, number = workspace.connection, workspace.branch.workspace_id
     catch_up(connection, number)
     return connection.call(configuration.describe(connection.database, number))
@@ -31,7 +31,7 @@ def set_objects(
     region: str | None = None,
     threshold: int | str | None = None,
 ) -> Objects:
-    """Sends the new content of large files to a bucket, once it has tried that. What is not given stays as it is."""
+    """Tests a bucket, then sends the new content of large files there. Settings that are not given stay as they are."""
     call, database, number = workspace.connection.call, workspace.connection.database, workspace.branch.workspace_id
     _require(workspace, "set-policy", "change the object storage")
     old = call(buckets.load(database, number))
@@ -51,14 +51,16 @@ def set_objects(
 
 
 def move_objects(workspace: WorkspaceHandle, *, progress: Show = unseen) -> Objects:
-    """Moves what large files have in PostgreSQL to the bucket, and deletes unused objects. It thins no history."""
+    """Moves large files' content from PostgreSQL to the bucket, and deletes unused objects. It thins no history."""
     call, database, number = workspace.connection.call, workspace.connection.database, workspace.branch.workspace_id
     policy_checks.require(workspace, "erase", "move content to object storage")
     call(configuration.required(database, number))
     catch_up(workspace.connection, number)
-    tidier = ObjectCollector(database, number, progress)
-    call(tidier.run())
-    return replace(call(configuration.describe(database, number)), moved=tidier.moved, notes=as_text(tidier.notes))
+    collector = ObjectCollector(database, number, progress)
+    call(collector.run())
+    return replace(
+        call(configuration.describe(database, number)), moved=collector.moved, notes=as_text(collector.notes)
+    )
 
 
 def stop_objects(
@@ -79,7 +81,7 @@ def stop_objects(
 
 
 def claim_objects(workspace: WorkspaceHandle) -> Objects:
-    """Says that no other database uses the workspace's objects, as after a failover. Then gc may delete any of them."""
+    """Declares that no other database uses the workspace's objects, as after a failover. gc may then delete them."""
     call, database, number = workspace.connection.call, workspace.connection.database, workspace.branch.workspace_id
     _require(workspace, "erase", "claim the objects")
     call(configuration.claim(database, number))

@@ -35,22 +35,22 @@ def purge(
     dry_run: bool = False,
     progress: Show = unseen,
 ) -> Purge:
-    """Erases the files that were ever at a path, or overwrites a secret, in every version of every branch.
+    """Erases every file that was ever at a path, or overwrites a secret, in every version of every branch.
 
-    It cannot be undone, and does not ask. The result says where it may remain.
+    It cannot be undone, and does not ask for confirmation. The result lists where copies may remain.
     """
     target = _target(workspace, path, matching)
     policy_checks.require(workspace, "erase", "purge")
     call, database, branch = workspace.connection.call, workspace.connection.database, workspace.branch
     call(keyring.unlocked(database, branch.workspace_id))
-    order = purger.PurgeRequest(target, workspace.caller().actor, progress)
-    workspace.settle()
+    request = purger.PurgeRequest(target, workspace.caller().actor, progress)
+    workspace.flush()
     if dry_run:
-        order.writers = _writers(workspace)
-        return call(purger.purge(database, branch, order))[0]
-    with _holding_branches(workspace, progress) as (order.loans, order.progress):
-        order.writers = _writers(workspace)
-        report, transaction = call(purger.purge(database, branch, order))
+        request.writers = _writers(workspace)
+        return call(purger.purge(database, branch, request))[0]
+    with _holding_branches(workspace, progress) as (request.loans, request.progress):
+        request.writers = _writers(workspace)
+        report, transaction = call(purger.purge(database, branch, request))
     report.remnants += _clear_this_machine(workspace, target)
     report.remnants += call(purger.clear_objects(database, branch.workspace_id, progress))
     report.complete = all(remnant.kind != "objects" for remnant in report.remnants)
@@ -70,6 +70,7 @@ def _target(workspace: WorkspaceHandle, path: PathLike | None, matching: bytes |
 
 
 def _writers(workspace: WorkspaceHandle) -> list[tuple[int, Caller]]:
+    """The inode and the writer of each file that is open for writing on this machine."""
     key = workspace.branch.workspace_key
     daemons = discovery.daemons(lambda record: record.branch.workspace_key == key and record.writes)
 
@@ -85,10 +86,10 @@ def _writers(workspace: WorkspaceHandle) -> list[tuple[int, Caller]]:
 
 @contextmanager
 def _holding_branches(workspace: WorkspaceHandle, progress: Show) -> Iterator[tuple[dict[int, Loan], Show]]:
-    """Makes all writers wait, for as long as there is progress. Each mount forgets its caches before they go on."""
+    """Makes all writers wait for as long as the purge makes progress. Each mount drops its caches before they go on."""
     call, database = workspace.connection.call, workspace.connection.database
     lent: dict[int, Loan] = {}
-    signs_of_life: list[Callable[[], None]] = []
+    heartbeats: list[Callable[[], None]] = []
     progressed = time.monotonic()
 
     def note(text: str) -> None:
@@ -96,36 +97,43 @@ def _holding_branches(workspace: WorkspaceHandle, progress: Show) -> Iterator[tu
         progressed = time.monotonic()
         progress(text)
 
-    def show_all_life() -> None:
-        for show_life in list(signs_of_life):
-            show_life()
+    def send_heartbeats() -> None:
+        for heartbeat in list(heartbeats):
+            heartbeat()
 
-    with lease_delegation.showing_life(show_all_life, lambda: progressed + _PATIENCE_SECONDS), ExitStack() as held:
+    with (
+        lease_delegation.sending_heartbeats(send_heartbeats, lambda: progressed + _PATIENCE_SECONDS),
+        ExitStack() as held,
+    ):
         for branch in call(workspaces.living_branches(database, workspace.branch.workspace_id)):
             note(f"holding {branch.name}")
-            lent[branch.id], show_life = held.enter_context(
-                lease_delegation.borrowed(workspace.on(branch), "purge", protocol.Borrow(purges=True), [])
+            lent[branch.id], heartbeat = held.enter_context(
+                lease_delegation.borrowed(workspace.for_branch(branch), "purge", protocol.Borrow(purges=True), [])
             )
-            signs_of_life.append(show_life)
+            heartbeats.append(heartbeat)
         yield lent, note
 
 
 def _clear_this_machine(workspace: WorkspaceHandle, target: str | Secret) -> list[Remnant]:
-    """Mounts of the past, spools that were set aside, the disk cache and daemons' logs."""
+    """Purges mounts of the past, spools that were set aside, the disk cache and the daemons' logs."""
     key, remnants = workspace.branch.workspace_key, []
     writers.erase_kept_spools(workspace.branch)
     try:
         cache_files.drop(key)
     except OSError as error:
         remnants.append(
-            Remnant("machines", f"The disk cache keeps it: {error.strerror}.", f"remove {cache_files.top()}")
+            Remnant(
+                "machines", f"The disk cache could not be cleared: {error.strerror}.", f"remove {cache_files.top()}"
+            )
         )
     for record in (record for record in registry.records() if record.branch.workspace_key == key):
         try:
             if record.at is not None and (daemon := Daemon.reach(record)):
                 daemon.ask(protocol.Forget(), type(None))
         except PgfsError as error:
-            remnants.append(Remnant("machines", f"The mount at {record.path} may keep it. {error.cause}", "unmount it"))
+            remnants.append(
+                Remnant("machines", f"The mount at {record.path} may still have it cached. {error.cause}", "unmount it")
+            )
         if isinstance(target, Secret) and record.log.exists():
             with record.log.open("r+b") as log:  # in place, since the daemon has it open
                 if target.is_in(text := log.read()):

@@ -1,4 +1,4 @@
-"""The private server."""
+"""Starts, stops and upgrades the private PostgreSQL server."""
 
 from pgfs.api import discovery
 from pgfs.api.connection import ServerConnection
@@ -15,17 +15,19 @@ def start() -> ServerStatus:
 
 
 def stop(force: bool = False) -> bool:
-    """Returns whether it was running. Forced, mounts queue their writes until it is started again."""
-    if not force and (use := _use()):
+    """Returns whether the server was running. With `force`, mounts queue their writes until it is started again."""
+    if not force and (use := _reason_in_use()):
         raise PgfsError(use, "unmount it first, or use pgfs server stop --force")
     return PrivateServer().stop()
 
 
 def upgrade(*, force: bool = False, dry_run: bool = False, progress: Show = unseen) -> ServerUpgrade:
-    """To the newest installed PostgreSQL. Forced, mounts work as in an outage until it is done."""
+    """Upgrades to the newest installed PostgreSQL. With `force`, mounts work as in an outage until it is done."""
     from pgfs.store.private_server import server_upgrade
 
-    use = None if force else _use()  # asked first: a daemon may be waiting for the lock that the upgrade takes
+    use = (
+        None if force else _reason_in_use()
+    )  # asked first: a daemon may be waiting for the lock that the upgrade takes
 
     def require_unused() -> None:
         if use:
@@ -34,7 +36,7 @@ def upgrade(*, force: bool = False, dry_run: bool = False, progress: Show = unse
     return server_upgrade.upgrade(dry_run, require_unused, progress)
 
 
-def _use() -> str | None:
+def _reason_in_use() -> str | None:
     users = discovery.daemons(lambda record: record.server is None)
     return f"The private server is in use by the mount at {users[0].record.path}." if users else None
 

@@ -1,4 +1,4 @@
-"""Gives PostgreSQL roles a workspace, and takes it back."""
+"""Creates, lists and revokes tokens, which give a PostgreSQL role access to one workspace."""
 
 import itertools
 import secrets
@@ -17,7 +17,7 @@ from pgfs.model.dsn import SECRETS, Dsn
 from pgfs.model.tokens import Access, Revocation, Token
 from pgfs.store.pg import tokens as stored
 
-# What says who connects, rather than where to.
+# Settings that describe the client rather than the server.
 _PERSONAL = SECRETS | {"user", "passfile", "sslcert", "sslkey", "options", "application_name", "service", "servicefile"}
 
 
@@ -29,7 +29,7 @@ def create_token(
     expires: datetime | str | None = None,
     role: str | None = None,
 ) -> Token:
-    """Lets a new role, or the given one, into all the workspace's branches. Only this call tells its `dsn`.
+    """Gives a new role, or `role`, access to all the workspace's branches. Only this call returns the token's `dsn`.
 
     `expires` is a time, or a duration such as "7d".
     """
@@ -54,12 +54,12 @@ def create_token(
 
 
 def tokens(workspace: WorkspaceHandle) -> list[Token]:
-    """Oldest first. A reader or a writer sees only its own."""
+    """The workspace's tokens, oldest first. The holder of a read or write token sees only its own."""
     return workspace.connection.call(stored.of(workspace.connection.database, workspace.branch.workspace_id))
 
 
 def revoke_token(workspace: WorkspaceHandle, name: str, *, dry_run: bool = False) -> Revocation:
-    """Also ends its sessions, and drops its role if pgfs made that. What it wrote stays."""
+    """Revokes a token, ends its sessions, and drops its role if pgfs created that. Its holder's writes stay."""
     policy_checks.require(workspace, "set-policy", f"revoke token {name}")
     token = next((token for token in tokens(workspace) if token.name == name), None)
     if token is None:
@@ -73,7 +73,7 @@ def revoke_token(workspace: WorkspaceHandle, name: str, *, dry_run: bool = False
 
 
 def _dsn(own: Dsn, database: str, role: str, password: str | None) -> str:
-    """With the settings of its service spelled out, since whoever gets it lacks that file."""
+    """The DSN for a token. Settings from a service file are written out, since the token's holder lacks that file."""
     settings = dsn.of_service(own.settings) | own.settings
     place = {key: value for key, value in settings.items() if key not in _PERSONAL}
     spelled = str(Dsn(place | {"dbname": database, "user": role}))

@@ -1,4 +1,4 @@
-"""What takes the space."""
+"""`pgfs du`: what takes up the stored space."""
 
 import math
 from typing import get_args
@@ -25,10 +25,10 @@ def du(
     depth: int | None = None,
     limit: int | None = DEFAULT_LIMIT,
 ) -> Usage:
-    """Stored bytes, with what each row shares and what deleting it would free. All branches count.
+    """The stored bytes of all branches, in rows. Each row says how much it shares, and how much deleting it would free.
 
-    By path, the rows lie `depth` levels below `path`: by default one, below the current directory. Otherwise
-    `path` narrows the count to the files there. Only the `limit` largest rows are listed; None lists all.
+    By path, the rows are `depth` levels below `path`: by default one level below the current directory. With another
+    grouping, `path` limits the count to the files below it. Only the `limit` largest rows are listed; None lists all.
     """
     check(path, by, depth, limit)
     connection = history.connection
@@ -43,7 +43,7 @@ def du(
 
 
 def of_workspaces(connection: ServerConnection, limit: int | None = DEFAULT_LIMIT) -> Usage:
-    if connection.is_unborn:
+    if connection.is_uncreated:
         return Usage("workspace", None, [], 0)
     catch_up(connection)
     return connection.call(usage.of_workspaces(connection.database, limit))
@@ -57,8 +57,10 @@ def check(path: PathLike | None, by: Grouping, depth: int | None, limit: int | N
     if by not in get_args(Grouping):
         raise UsageError(f"Space cannot be grouped by {by!r}.", f"choose from {', '.join(get_args(Grouping))}")
     if by == "workspace" and path is not None:
-        raise UsageError("A path lies in one workspace.", "leave it out, or group by something else")
+        raise UsageError(
+            "A path cannot be combined with grouping by workspace.", "leave it out, or group by something else"
+        )
     if depth is not None and (by != "path" or depth < 0):
-        raise UsageError("A depth is 0 or more, and only paths have one.", "pgfs du --by path --depth 2")
+        raise UsageError("A depth must be 0 or more, and needs grouping by path.", "pgfs du --by path --depth 2")
     if limit is not None and limit < 1:
         raise UsageError("The limit is at least 1.", "--all lists every row")

@@ -33,10 +33,10 @@ def install(
     worktrees: bool | None = None,
     dry_run: bool = False,
 ) -> HooksChange:
-    """In the user's own settings, or with `project` in those of the mount that the directory is in. It can be repeated.
+    """Installs the hooks in the user's own settings, or with `project` in those of the mount that the directory is in.
 
-    `worktrees` makes Claude Code's worktrees forks. Its hooks always go into the project, since they would replace the
-    worktrees of every repository. By default that stays as it was installed.
+    It can be repeated. `worktrees` makes Claude Code use forks as its worktrees; by default that choice stays as it
+    was. Those hooks always go into the project, since in the user's settings they would affect every repository.
     """
     vendor, path = vendors.named(agent), discovery.absolute(directory)
     _require_one_scope(user, project)
@@ -51,7 +51,7 @@ def install(
     drops_worktrees = worktrees is False and not user and found and not problem and _has_worktrees(found)
     shared = _writable_site(vendor, path) if project or worktrees or drops_worktrees else None
     done = []
-    with _turn(dry_run):
+    with _hooks_lock(dry_run):
         if shared:
             done.append(installation.install(shared, worktrees, shared.root, dry_run))
         if not project:
@@ -70,9 +70,9 @@ def install(
 def uninstall(
     agent: str, directory: PathLike = ".", *, user: bool = False, project: bool = False, dry_run: bool = False
 ) -> HooksChange:
-    """From the user's settings and from the directory's project, unless one of them is chosen.
+    """Removes the hooks from the user's settings and from the directory's project, or from only one of them.
 
-    It leaves the settings as they were before, but for what the user has changed since.
+    The settings become as they were before the install, except for the user's own changes since.
     """
     vendor, path = vendors.named(agent), discovery.absolute(directory)
     _require_one_scope(user, project)
@@ -87,7 +87,7 @@ def uninstall(
     if not dry_run and (caller := identity.caller()).is_agent:
         for site in filter(_is_installed, sites):
             _require_right(caller, site, path)
-    with _turn(dry_run):
+    with _hooks_lock(dry_run):
         done = [installation.uninstall(site, dry_run) for site in sites]
     return _joined(done, [])
 
@@ -95,7 +95,7 @@ def uninstall(
 def status(
     agent: str | None = None, directory: PathLike = ".", *, user: bool = False, project: bool = False
 ) -> list[Hooks]:
-    """What an agent that starts in the directory would run: the project's hooks, if it has any, and the user's own."""
+    """The hooks that an agent would run in the directory: the project's, if it has any, and the user's own."""
     _require_one_scope(user, project)
     path, reports = discovery.absolute(directory), []
     for vendor in VENDORS if agent is None else (vendors.named(agent),):
@@ -115,8 +115,8 @@ def is_mounted(directory: PathLike) -> bool:
     return mount_table.containing(discovery.absolute(directory)) is not None
 
 
-def noteworthy(records: list[Record], answering: list[Record], location: Location | None) -> list[Hooks]:
-    """All that are or were installed for these mounts or the user. Only mounts that are `answering` are touched."""
+def for_status(records: list[Record], answering: list[Record], location: Location | None) -> list[Hooks]:
+    """The hooks that are or were installed for these mounts or for the user. Only `answering` mounts are read."""
     here = location.directory if location and location.record.key in {record.key for record in answering} else None
     reports = []
     for vendor in VENDORS:
@@ -133,13 +133,13 @@ def noteworthy(records: list[Record], answering: list[Record], location: Locatio
 
 
 def clean_up(record: Record, dry_run: bool) -> list[HooksChange]:
-    """For an eject: the project's hooks go unless they are committed, and the user's with the last mount."""
+    """For an eject: removes the project's hooks unless they are committed, and the user's with the last mount."""
     done = []
     for vendor in VENDORS:
         for site in (_mount_site(vendor, record, record.path), _user_site(vendor)):
             try:
                 if _is_installed(site):
-                    with _turn(dry_run):
+                    with _hooks_lock(dry_run):
                         done.append(
                             _clean_up_project(site, dry_run) if site.root else _clean_up_user(site, record, dry_run)
                         )
@@ -190,7 +190,10 @@ def _require_one_scope(user: bool, project: bool) -> None:
 
 
 def _require_right(caller: Caller, site: HookSite, path: Path) -> None:
-    """Without its hooks, an agent's calls would not meet the policy. A mount's policy has a say only over its own."""
+    """Refuses an agent that may not uninstall these hooks, since without them its calls would escape the policy.
+
+    A mount's policy can allow that only for the mount's own hooks, never for the user's.
+    """
     from pgfs.api import policy_checks
     from pgfs.api.handle import WorkspaceHandle
 
@@ -216,7 +219,10 @@ def _has_worktrees(site: HookSite) -> bool:
 
 
 def _project_site(vendor: Vendor, path: Path) -> tuple[HookSite | None, PgfsError | None]:
-    """That of the mount, or else the nearest with hooks, such as in an ejected project. And why it cannot be read."""
+    """The mount's settings, or else the nearest that have hooks, as in an ejected project.
+
+    The second result is the error that keeps them from being read, if any.
+    """
     site = None
     try:
         if location := discovery.locate(path):
@@ -231,7 +237,7 @@ def _project_site(vendor: Vendor, path: Path) -> tuple[HookSite | None, PgfsErro
 
 
 def _mount_site(vendor: Vendor, record: Record, top: Path) -> HookSite:
-    """The directory may show another workspace later, which never had these hooks."""
+    """The receipt names the workspace, since the directory may later show another that never had these hooks."""
     return HookSite(vendor, top, record.directory / f"hooks-{vendor.name}-{record.branch.workspace_uuid}.json")
 
 
@@ -259,7 +265,7 @@ def _require_answering(location: Location) -> None:
         raise PgfsError(backlog.problem, backlog.hint or "pgfs status")
 
 
-def _turn(dry_run: bool) -> contextlib.AbstractContextManager[None]:
+def _hooks_lock(dry_run: bool) -> contextlib.AbstractContextManager[None]:
     return contextlib.nullcontext() if dry_run else locked(config.private_directory("hooks") / "lock")
 
 

@@ -1,4 +1,4 @@
-"""Forks that stand in for Claude Code's git worktrees."""
+"""Forks that take the place of Claude Code's git worktrees."""
 
 import contextlib
 import os
@@ -20,7 +20,7 @@ from pgfs.model.branches import Branch
 from pgfs.model.paths import PathLike
 from pgfs.util.decoding import UNREADABLE
 
-_LONGEST_STEM = 56  # in characters of up to four bytes, so that it fits a directory's name
+_LONGEST_STEM = 56  # in characters of up to four bytes, so that it fits in a directory's name
 _MARKER = "worktree.json"
 
 
@@ -32,7 +32,7 @@ class _Marker(msgspec.Struct, frozen=True):
 
 
 def create(name: str, directory: PathLike = ".") -> Path:
-    """Forks the mount that the directory is in, and mounts the fork beside it. A name in use gives the same one."""
+    """Forks the mount that the directory is in, and mounts the fork beside it. Repeating a name gives the same fork."""
     path = discovery.absolute(directory)
     if not (location := discovery.locate(path)):
         raise PgfsError(
@@ -61,9 +61,9 @@ def remove(directory: PathLike) -> Branch:
         record = registry.read(registry.key_of(path))
         if not record or _name_of(record) is None:
             raise PgfsError(f"pgfs did not make {path} as a worktree, so it stays.", "remove it yourself")
-        # The agent itself may still stand in it. Forcing loses no write.
+        # The agent's current directory may still be in the mount. Forcing loses no write.
         left = mounting.unmount(path, force=True).spooled_operations if record.wanted else 0
-        if not left:  # otherwise the record is how the next mount finds them
+        if not left:  # otherwise the next mount needs the record to find the queued writes
             with registry.turn_at(path):
                 registry.forget(record.key)
             with contextlib.suppress(OSError):

@@ -1,4 +1,4 @@
-"""Deletes a savepoint, a branch or a workspace, and brings back the last two."""
+"""Deletes savepoints, branches and workspaces, and brings back deleted branches and workspaces."""
 
 import contextlib
 import shlex
@@ -30,7 +30,7 @@ from pgfs.upkeep.objects.inventory import as_text
 
 
 def delete_savepoint(workspace: WorkspaceHandle, name: str, *, dry_run: bool = False) -> Deletion:
-    """The forks that could name it still can."""
+    """Deletes a savepoint of this branch. Existing forks that inherited it can still name it."""
     names.validate(name, "savepoint")
     policy_checks.require(workspace, "erase", f"delete savepoint {name}")
     connection, branch = workspace.connection, workspace.branch
@@ -44,36 +44,41 @@ def delete_savepoint(workspace: WorkspaceHandle, name: str, *, dry_run: bool = F
 
 
 def delete_branch(workspace: WorkspaceHandle, name: str, *, dry_run: bool = False) -> Deletion:
-    """It must not be mounted. Its forks stay as they are."""
+    """Deletes a branch, which must not be mounted. Its forks are not affected."""
     names.validate(name, "branch")
     policy_checks.require(workspace, "erase", f"delete branch {name}")
     connection = workspace.connection
     branch = find(connection, f"{workspace.branch.workspace}/{name}")
     if name == names.MAIN:
-        raise UsageError("A workspace keeps its first branch.", "pgfs delete workspace NAME deletes all of it")
+        raise UsageError(
+            "A workspace's first branch cannot be deleted.", "pgfs delete workspace NAME deletes all of it"
+        )
 
-    def is_its(record: Record) -> bool:
+    def shows_it(record: Record) -> bool:
         return record.branch.key == branch.key
 
-    _require_unmounted(is_its)
+    _require_unmounted(shows_it)
     catch_up(connection, branch.workspace_id)
     head = connection.call(workspaces.head(connection.database, branch)).version
     if not dry_run:
         connection.call(writers.free(connection.database, branch))
         connection.call(soft_delete.delete_branch(connection.database, branch))
-        _forget(is_its)
+        _forget(shows_it)
     return Deletion("branch", name, str(head), dry_run, _until(connection, branch))
 
 
 def delete_workspace(workspace: WorkspaceHandle, *, now: bool = False, dry_run: bool = False) -> Deletion:
-    """With all its branches, none of which may be mounted. It can be brought back for a while, unless `now`."""
+    """Deletes the workspace with all its branches, none of which may be mounted.
+
+    It can be brought back until its retention runs out. `now` erases it at once instead.
+    """
     connection, branch = workspace.connection, workspace.branch
     policy_checks.require(workspace, "erase", f"delete workspace {branch.workspace}")
 
-    def is_its(record: Record) -> bool:
+    def shows_it(record: Record) -> bool:
         return record.branch.workspace_key == branch.workspace_key
 
-    _require_unmounted(is_its)
+    _require_unmounted(shows_it)
     until, notes = None if now else _until(connection, branch), list[str]()
     if not dry_run:
         branches = connection.call(workspaces.branches(connection.database, branch.workspace_id))
@@ -92,14 +97,14 @@ def delete_workspace(workspace: WorkspaceHandle, *, now: bool = False, dry_run: 
             writers.erase_spools(each)
         with contextlib.suppress(OSError):
             cache_files.drop(branch.workspace_key)
-        _forget(is_its)
+        _forget(shows_it)
         if disk := connection.database.disk:
             disk.forget_advice()
     return Deletion("workspace", branch.workspace, None, dry_run, until, notes)
 
 
 def reclaimable(connection: ServerConnection, branch: Branch) -> int:
-    """The stored bytes of its workspace, if the disk is so short of room that their erasure must give them back."""
+    """The workspace's stored bytes if the disk is so full that erasing it must shrink the tables, or else 0."""
     database = connection.database
     return (
         connection.call(quotas.stored_bytes(database, branch.workspace_id)) if vacuum.is_short_of_room(database) else 0
@@ -107,7 +112,7 @@ def reclaimable(connection: ServerConnection, branch: Branch) -> int:
 
 
 def deleted_branches(workspace: WorkspaceHandle) -> list[Deleted]:
-    """Those that can still be brought back, newest first."""
+    """The deleted branches that can still be brought back, newest first."""
     connection, branch = workspace.connection, workspace.branch
     rows = connection.call(soft_delete.deleted_branches(connection.database, branch.workspace_id))
     return [
@@ -125,7 +130,7 @@ def undelete_branch(workspace: WorkspaceHandle, name: str, *, new_name: str | No
     if not (row := next((row for row in rows if name in (row["name"], row["full_name"])), None)):
         raise PgfsError(f'No branch named "{name}" can be brought back.', "pgfs undelete branch lists those that can")
     if not connection.call(soft_delete.undelete_branch(connection.database, number, row["id"], new_name)):
-        raise PgfsError(f'"{new_name}" names something else now.', "give it another name with --as")
+        raise PgfsError(f'The name "{new_name}" is in use now.', "give it another name with --as")
     return new_name
 
 
@@ -147,7 +152,7 @@ def undelete_workspace(connection: ServerConnection, name: str, new_name: str | 
 
 
 def find_deleted(connection: ServerConnection, name: str) -> Branch | None:
-    """The first branch of the workspace of that name that was deleted last."""
+    """The first branch of the most recently deleted workspace with that name."""
     for row in _deleted(connection):
         if name in (row["name"], row["full_name"]):
             return replace(
@@ -157,7 +162,7 @@ def find_deleted(connection: ServerConnection, name: str) -> Branch | None:
 
 
 def only_deleted(connection: ServerConnection, name: str) -> Branch | None:
-    """The same, unless a living workspace has the name."""
+    """As find_deleted(), but None if a workspace that is not deleted has the name."""
     branch = find_deleted(connection, name)
     living = connection.call(workspaces.summaries(connection.database)) if branch else []
     return None if any(each.name == name for each in living) else branch
@@ -170,7 +175,7 @@ def erase_expired(
     only: Branch | None = None,
     window: float | None = None,
 ) -> None:
-    """The deleted workspaces whose own window has passed, or this one."""
+    """Erases the deleted workspaces whose retention has run out. `only` limits that to one workspace."""
     if not (dry_run := report.dry_run):
         report.notes += as_text(connection.call(erased_workspaces.finish(connection.database)))
     for row in _deleted(connection):
@@ -195,7 +200,7 @@ def erase_expired(
 
 
 def _deleted(connection: ServerConnection) -> list[Row]:
-    return [] if connection.is_unborn else connection.call(soft_delete.deleted_workspaces(connection.database))
+    return [] if connection.is_uncreated else connection.call(soft_delete.deleted_workspaces(connection.database))
 
 
 def _expiry(workspace: Row) -> datetime:

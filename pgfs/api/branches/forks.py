@@ -6,6 +6,7 @@ import msgspec
 
 from pgfs.api import discovery
 from pgfs.api.handle import WorkspaceHandle, find
+from pgfs.api.history import catch_up
 from pgfs.api.mounts import mounting
 from pgfs.api.steps import sandbox_jobs
 from pgfs.errors import PgfsError
@@ -18,10 +19,10 @@ from pgfs.store import soft_delete
 
 
 def fork(workspace: WorkspaceHandle, name: str, *, at: str | None = None, mount: PathLike | None = None) -> Fork:
-    """Starts a branch from a ref, by default from this tree as it is now. It copies nothing."""
+    """Starts a new branch from the ref `at`, by default from the present tree. It copies nothing."""
     names.validate(name, "branch")
     connection, origin = workspace.connection, workspace.branch
-    workspace.settle()
+    workspace.flush()
     base = workspace.location.record.at if workspace.location and at is None else None
     base = base or connection.call(refs.resolve(connection.database, origin, Ref.here("now" if at is None else at)))
     made = connection.call(branches.fork(connection.database, origin, name, base, workspace.caller()))
@@ -36,6 +37,7 @@ def fork(workspace: WorkspaceHandle, name: str, *, at: str | None = None, mount:
 
 
 def _mounted(workspace: WorkspaceHandle, spelled: str, mount: PathLike) -> str:
+    """Mounts the new fork, and deletes the fork if that fails."""
     connection = workspace.connection
     try:
         mounted = mounting.mount(mount, spelled, connection=connection)
@@ -47,9 +49,9 @@ def _mounted(workspace: WorkspaceHandle, spelled: str, mount: PathLike) -> str:
 
 
 def list_branches(workspace: WorkspaceHandle) -> list[BranchSummary]:
-    """Oldest first."""
-    workspace.history()
+    """The workspace's branches, oldest first."""
     connection, branch = workspace.connection, workspace.branch
+    catch_up(connection, branch.workspace_id)
     mounts = discovery.mount_statuses(
         lambda record: record.at is None and record.branch.workspace_key == branch.workspace_key
     )

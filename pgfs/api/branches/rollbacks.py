@@ -27,13 +27,13 @@ def rollback(
     If a running program has a database open that would change, it raises ConflictError and changes nothing.
     `stop_programs` ends such programs first, and `force` goes ahead anyway. Every call that rewrites the tree has both.
     """
-    workspace.require_present()
+    workspace.require_writable()
     expect, programs = previews.checked(expect), programs_option(stop_programs, force)
     wanted = None if ref is None else Ref.here(ref)
     if dry_run:
         from pgfs.api.edits.blocking_programs import add_to_preview
 
-        workspace.settle()
+        workspace.flush()
         return add_to_preview(workspace, workspace.history().preview_rollback(ref), wanted, programs)
     if daemon := workspace.daemon():
         if ref:
@@ -50,7 +50,7 @@ def _roll_back_unmounted(workspace: WorkspaceHandle, ref: Ref | None, expect: st
 
     call, database, branch = workspace.connection.call, workspace.connection.database, workspace.branch
     catch_up(workspace.connection, branch.workspace_id)
-    with workspace.writing("a rollback") as lease:
+    with workspace.holding_lease("a rollback") as lease:
         request = RollbackRequest.under_policy(
             policy_checks.in_force(workspace).policy, workspace.caller(), ref, expect
         )

@@ -1,4 +1,4 @@
-"""What a savepoint carries beside its tree."""
+"""The data that a savepoint can carry besides its tree: metadata, an expiry time and attachments."""
 
 import json
 from collections.abc import Mapping
@@ -24,6 +24,7 @@ def extras(
     expires: datetime | str | None,
     files: Mapping[str, bytes],
 ) -> SavepointExtras:
+    """Checks the data, and stores the attachments' content."""
     text, expires_at, connection = _metadata(metadata), expiry(expires), workspace.connection
     if not files:
         return SavepointExtras(text, expires_at)
@@ -37,7 +38,7 @@ def extras(
 
 
 def attachment(history: "History", savepoint: str, name: str) -> bytes:
-    """Byte for byte. A fork has those of the savepoints before it."""
+    """The content of a savepoint's attachment. A fork can read the attachments of the savepoints that it inherited."""
     pieces = attachments.read(
         history.connection.database, history.branch, paths.storable(savepoint), paths.storable(name)
     )

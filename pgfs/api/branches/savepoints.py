@@ -21,11 +21,11 @@ def savepoint(
     attachments: Mapping[str, bytes] | None = None,
     processes: bool = False,
 ) -> Savepoint:
-    """Names the present. It copies nothing. `expires` is a time, or a duration such as "7d".
+    """Gives the present tree a name. It copies nothing. `expires` is a time, or a duration such as "7d".
 
-    With `processes`, it also holds those of the sandbox, which a rollback or a fork brings back. That needs CRIU.
+    With `processes`, it also saves the sandbox's processes, which a rollback or a fork then resumes. That needs CRIU.
     """
-    workspace.require_present()
+    workspace.require_writable()
     if processes and not workspace.daemon():
         raise PgfsError(f"{workspace.branch} is not mounted here, so it has no processes.", "leave out --processes")
     if name is not None:
@@ -46,8 +46,8 @@ def savepoint(
 
 
 def savepoint_as_seen(workspace: WorkspaceHandle, expect: str, name: str | None, message: str | None) -> Savepoint:
-    """Only if the tree is still at the version that a person has looked at."""
-    workspace.require_present()
+    """Creates a savepoint only if the tree is still at the version that a person has looked at."""
+    workspace.require_writable()
     if name is not None:
         names.validate(name, "savepoint")
     return _save(
@@ -69,8 +69,8 @@ def _save(
     from pgfs.history import savepoints
     from pgfs.history.edits.previews import require_current
 
-    with workspace.writing("a savepoint") as tenure:
-        database, head = workspace.connection.database, tenure.head.version
+    with workspace.holding_lease("a savepoint") as lease:
+        database, head = workspace.connection.database, lease.head.version
         workspace.connection.call(require_current(database, workspace.branch.workspace_id, expect, head))
         return workspace.connection.call(
             savepoints.create(database, workspace.branch, head, name, message, caller.actor, extras)

@@ -1,0 +1,5 @@
+"""Edits: merge, restore, undo, redo, revert and replay.
+
+Every edit goes through atomic_edit.apply(), which drafts it in memory and commits all of it or none, whether or not the
+branch is mounted.
+"""

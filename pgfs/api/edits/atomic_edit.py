@@ -45,18 +45,22 @@ def apply(
     build: Build,
     dry_run: bool = False,
     expect: str | None = None,
-    is_vetted: bool = True,
+    checks_policy: bool = True,
     programs: Programs = "refuse",
 ) -> Edit:
-    """Writers wait only for the commit, unless they moved the tree while it was drafted: then it is drafted again."""
+    """Drafts an edit with `build`, checks it, and commits it in one transaction.
+
+    Writers wait only during the commit. If they changed the tree while the edit was drafted, it is drafted again, and
+    this time they wait for that too.
+    """
     expect = previews.checked(expect)
-    workspace.require_present()
-    workspace.settle()
+    workspace.require_writable()
+    workspace.flush()
     call, database, branch = workspace.connection.call, workspace.connection.database, workspace.branch
     caller = workspace.caller()
-    open_logs = set(workspace.known_logs)  # one stays a log when its program is stopped for this edit
+    open_logs = set(workspace.known_logs)  # a file still counts as a log after this edit stops its program
 
-    def vetted(draft: Draft, programs: Programs) -> tuple[protocol.FindPrograms, list[Program]]:
+    def checked(draft: Draft, programs: Programs) -> tuple[protocol.FindPrograms, list[Program]]:
         question = blocking_programs.question_about(workspace, draft, programs)
         found = blocking_programs.find(workspace, question) + blocking_programs.mounts_in_the_way(
             workspace, draft, programs
@@ -73,9 +77,9 @@ def apply(
             draft.removals = call(thinned_files.removals_for(database, branch, call(draft.trees.view(draft.source))))
         call(affected_files.drop_stale_locks(draft, files))
         workspace.on_draft(draft)
-        question, found = vetted(draft, programs)
-        if is_vetted and not dry_run and draft.operations:
-            call(policy_checks.vet(draft))
+        question, found = checked(draft, programs)
+        if checks_policy and not dry_run and draft.operations:
+            call(policy_checks.check_edit(draft))
         if draft.chunks and not dry_run and kind not in ("revert", "undo", "redo"):
             quotas.require_room(workspace, f"the {kind}")
         if database.disk and draft.operations:
@@ -92,30 +96,30 @@ def apply(
     require_clear(report, programs)
     returned: list[protocol.Returned] = []
     if ending := [program for program in report.programs if program.outcome != "forced"]:
-        expect = None  # they write as they end
+        expect = None  # the programs write as they exit, so the preview no longer matches
     borrow = protocol.Borrow(clear=question if ending else None)
-    with lease_delegation.borrowed(workspace, kind, borrow, returned) as (loan, show_life), mentioning(ending):
+    with lease_delegation.borrowed(workspace, kind, borrow, returned) as (loan, heartbeat), mentioning(ending):
         if loan.head != tip_of(draft.view) or call(seals.purges(database, branch.workspace_id)) != purges:
             deadline = time.monotonic() + max(_REDRAFT_SECONDS, 3 * seconds)
-            with lease_delegation.showing_life(show_life, lambda: deadline):
+            with lease_delegation.sending_heartbeats(heartbeat, lambda: deadline):
                 draft, _, report = drafted(loan.head)
             late = report.programs
         else:
-            _, late = vetted(draft, programs)
-        # It is too late to stop those that have come since: they could not end while writers wait.
+            _, late = checked(draft, programs)
+        # Programs that have appeared since cannot be stopped now: they could not exit while their writes wait.
         late = [each if each.outcome == "forced" else msgspec.structs.replace(each, outcome="blocks") for each in late]
         require_clear(msgspec.structs.replace(report, programs=late), programs)
         report = msgspec.structs.replace(report, programs=ending + late)
         if draft.operations or draft.is_worth_logging:
             draft.set_times()
-            report = msgspec.structs.replace(report, version=str(call(_commit_with_certainty(draft, loan, show_life))))
+            report = msgspec.structs.replace(report, version=str(call(_commit_with_certainty(draft, loan, heartbeat))))
     draft.stamps.wait()
     holders, problems = msgspec.structs.astuple(returned[0] if returned else protocol.Returned())
     return msgspec.structs.replace(report, open_for_writing=holders, warnings=report.warnings + problems)
 
 
 def require_clear(edit: Edit, programs: Programs) -> None:
-    """Refuses an edit, or the one that a dry run shows, if a running program blocks it."""
+    """Raises EditConflictError if a running program blocks the edit. `edit` may be the report of a dry run."""
     if error := refusal(edit.kind, edit.programs, programs != "refuse"):
         conflicts = [Conflict(p.path, "open", p.objection()) for p in edit.programs if p.outcome == "blocks"]
         refused = msgspec.structs.replace(edit, changes=[], conflicts=conflicts, dry_run=False)
@@ -129,36 +133,37 @@ def _require_applicable(draft: Draft, found: list[Program], expect: str | None, 
     if conflicting := {conflict.path for conflict in conflicts}:
         raise EditConflictError(
             f"The {draft.kind} conflicts at {count(len(conflicting), 'path')}, so nothing was changed.",
-            "settle them in the tree and try again, or let one side win with --ours or --theirs"
+            "resolve them in the tree and try again, or let one side win with --ours or --theirs"
             if draft.conflicts
             else "stop the programs that have them open, or add --stop-programs; --force cuts them off",
             msgspec.structs.replace(_report(draft), changes=[], conflicts=conflicts, dry_run=dry_run, programs=found),
         )
 
 
-async def _commit_with_certainty(draft: Draft, loan: Loan, show_life: Callable[[], None]) -> int:
+async def _commit_with_certainty(draft: Draft, loan: Loan, heartbeat: Callable[[], None]) -> int:
+    """If the connection fails during the commit, waits for the database and repeats the commit, which is safe."""
     try:
-        return await _commit(draft, loan, show_life)
+        return await _commit(draft, loan, heartbeat)
     except NoRoomError:
         raise
     except UnavailableError as error:
         try:
             async with asyncio.timeout(_DOUBT_SECONDS):
                 await persist(lambda: workspaces.head(draft.database, draft.branch))
-            return await _commit(draft, loan, show_life)
+            return await _commit(draft, loan, heartbeat)
         except (TimeoutError, UnavailableError):
             hint = f"when it is back, pgfs log shows whether the {draft.kind} was made: it is all there, or not at all"
             raise UnavailableError(error.cause, hint) from None
 
 
-async def _commit(draft: Draft, loan: Loan, show_life: Callable[[], None]) -> int:
-    show_life()
+async def _commit(draft: Draft, loan: Loan, heartbeat: Callable[[], None]) -> int:
+    heartbeat()
     database, branch, header = draft.database, draft.branch, await draft.header()
     if draft.returns_to_source and draft.source:
         return await appender.return_to(database, branch, loan, draft.source, header)
     async with Pin(database, branch.workspace_id, None) if draft.chunks else nullcontext():
         await FileContent(database, branch.workspace_id).store(draft.chunks)
-        return await appender.append(database, branch, loan, [header, *draft.operations], draft.bodies, show_life)
+        return await appender.append(database, branch, loan, [header, *draft.operations], draft.bodies, heartbeat)
 
 
 async def _preview(draft: Draft) -> Edit:

@@ -1,4 +1,4 @@
-"""Asks a branch's mount which running programs a change would disturb."""
+"""Asks a branch's mount which running programs an edit or a rollback would disturb."""
 
 import msgspec
 
@@ -15,15 +15,16 @@ from pgfs.store.trees import Trees
 
 
 def list_open_files(workspace: WorkspaceHandle) -> list[OpenFile]:
-    """In all of this machine's mounts that write the branch."""
+    """The open files in all of this machine's writable mounts of the branch."""
     daemon = workspace.daemon()
     return daemon.ask(protocol.ListOpenFiles(), list[OpenFile]) if daemon else []
 
 
 def question_about(workspace: WorkspaceHandle, draft: Draft, programs: Programs) -> protocol.FindPrograms:
+    """The request that asks the daemon which programs use the files that the draft changes."""
     files = list_open_files(workspace)
     affected = workspace.connection.call(affected_files.affected_by(draft, files))
-    # New content gets a new inode, so what someone goes on to write to the old one would be lost.
+    # New content gets a new inode, so a program's later writes to the old inode would be lost.
     gone, may_cut_off = draft.displaced() if files else {}, draft.may_cut_off
     displaced = [f.inode for f in files if may_cut_off and f.writes and f.inode in gone and not may_cut_off(f.caller)]
     return protocol.FindPrograms(list(affected), displaced, draft.caller, programs)
@@ -35,6 +36,7 @@ def find(workspace: WorkspaceHandle, question: protocol.FindPrograms) -> list[Pr
 
 
 def mounts_in_the_way(workspace: WorkspaceHandle, draft: Draft, programs: Programs) -> list[Program]:
+    """The other filesystems that are mounted on directories which the draft would replace."""
     return of_mount_points(
         workspace.connection.call(affected_files.replaced_by(draft, _mount_points(workspace))), programs == "force"
     )
@@ -46,6 +48,7 @@ def _mount_points(workspace: WorkspaceHandle) -> list[bytes]:
 
 
 def add_to_preview(workspace: WorkspaceHandle, preview: Rollback, ref: Ref | None, programs: Programs) -> Rollback:
+    """Adds the programs and the mounts that are in the way to a rollback's dry run."""
     files, places = list_open_files(workspace), _mount_points(workspace)
     if not (files or places):
         return preview

@@ -1,4 +1,4 @@
-"""Borrows the right to append to a branch, whether or not it is mounted. Its writers wait meanwhile."""
+"""Borrows the right to append to a branch, whether or not it is mounted. The branch's writers wait meanwhile."""
 
 import threading
 import time
@@ -10,32 +10,35 @@ from pgfs.daemon.control import protocol
 from pgfs.model.edits import Loan
 from pgfs.store.log import appender
 
-CLOSING_SECONDS = 0.05  # a mount hears of a close a moment after it
-_PULSE_SECONDS = 0.5
+CLOSING_SECONDS = 0.05  # the kernel tells a mount of a close() a moment after the call returns
+_HEARTBEAT_SECONDS = 0.5
 
 
 @contextmanager
 def borrowed(
     workspace: WorkspaceHandle, command: str, request: protocol.Borrow, returned: list[protocol.Returned]
 ) -> Iterator[tuple[Loan, Callable[[], None]]]:
-    """Gives the loan, and a way to show that work goes on. At the end a mount's answer is added to `returned`."""
+    """Yields the loan and a heartbeat function. A mount takes the loan back when the heartbeats stop.
+
+    After the block, the mount's answer is appended to `returned`.
+    """
     if daemon := workspace.daemon():
         with daemon.borrow(request, returned) as lent:
             yield lent
     else:
-        with workspace.writing(f"pgfs {command}") as tenure:
+        with workspace.holding_lease(f"pgfs {command}") as lease:
             connection = workspace.connection
-            yield connection.call(appender.lend(connection.database, workspace.branch, tenure.writer)), lambda: None
+            yield connection.call(appender.lend(connection.database, workspace.branch, lease.writer)), lambda: None
 
 
 @contextmanager
-def showing_life(show_life: Callable[[], None], deadline: Callable[[], float]) -> Iterator[None]:
-    """Only up to the deadline, by the monotonic clock: work that hangs must not keep writers waiting."""
+def sending_heartbeats(heartbeat: Callable[[], None], deadline: Callable[[], float]) -> Iterator[None]:
+    """Sends heartbeats until `deadline()`, a monotonic time. Work that hangs must not keep writers waiting for ever."""
     done = threading.Event()
 
     def pulse() -> None:
-        while not done.wait(_PULSE_SECONDS) and time.monotonic() < deadline():
-            show_life()
+        while not done.wait(_HEARTBEAT_SECONDS) and time.monotonic() < deadline():
+            heartbeat()
 
     thread = threading.Thread(target=pulse, daemon=True)
     thread.start()

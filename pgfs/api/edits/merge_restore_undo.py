@@ -1,4 +1,4 @@
-"""Merges, restores, undoes and redoes."""
+"""Merge, restore, undo, redo and atomic blocks. pgfs.history drafts each edit, and atomic_edit commits it."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -34,10 +34,10 @@ def merge(
     dry_run: bool = False,
     expect: str | None = None,
 ) -> Edit:
-    """Takes in the work of a branch or any other ref, or only its work on these paths.
+    """Merges the changes of a branch or any other ref into this tree, or only its changes to these paths.
 
-    A conflict raises EditConflictError and changes nothing, unless one side is preferred. `drivers` maps
-    globs to built-in drivers, commands or functions. `expect` is that of a dry run.
+    A conflict raises EditConflictError and changes nothing, unless `prefer` picks a side. `drivers` maps globs to
+    built-in drivers, commands or functions. `expect` comes from a dry run, as for rollback().
     """
     programs = programs_option(stop_programs, force)
     options = tree_merge.MergeOptions(
@@ -59,9 +59,10 @@ def restore(
     dry_run: bool = False,
     expect: str | None = None,
 ) -> Edit:
-    """Makes these paths as they were at a ref of any branch, and removes what they did not hold then.
+    """Makes these paths as they were at a ref of any branch, and removes the files that they did not contain then.
 
-    What gc has thinned is left as it is, and named. If that is all of it, it is an error unless `skip_thinned`.
+    Files whose old content gc has thinned stay as they are, and the result names them. If that leaves nothing to
+    restore, it raises an error, unless `skip_thinned` is set.
     """
     programs = programs_option(stop_programs, force)
     if not (wanted := _in_tree(workspace, paths)):
@@ -90,9 +91,9 @@ def undo(
     dry_run: bool = False,
     expect: str | None = None,
 ) -> Edit:
-    """Takes back "step:N", or the rollback or edit with this version. What was written since then stays.
+    """Takes back "step:N", or the rollback or edit that has this version. Later writes stay.
 
-    Without a ref it is this actor's latest action, but if someone else's step is newer, ConflictError is raised.
+    Without a ref, it takes back this actor's latest action, but raises ConflictError if another actor's step is newer.
     """
     options = RevertOptions(inverses, show, dry_run, expect, programs_option(stop_programs, force))
     return _reverse(workspace, "undo", ref, prefer, options, include_late)
@@ -108,7 +109,7 @@ def redo(
     dry_run: bool = False,
     expect: str | None = None,
 ) -> Edit:
-    """Takes back an undo: by default this actor's latest, or else that with this version, or of this ref."""
+    """Takes back an undo: by default this actor's latest. `ref` is the undo's version, or the ref that it took back."""
     options = RevertOptions(dry_run=dry_run, expect=expect, programs=programs_option(stop_programs, force))
     return _reverse(workspace, "redo", ref, prefer, options)
 
@@ -132,29 +133,34 @@ def _reverse(
 
 @contextmanager
 def atomic(workspace: WorkspaceHandle) -> Iterator[None]:
-    """If the block raises, what this program and its processes wrote during it is taken back. Others' work stays.
+    """If the block raises, the writes of this program and its child processes during the block are taken back.
 
-    If another actor has changed the same lines, ConflictError is raised instead, and nothing is taken back.
+    Other actors' work stays. If one of them has changed the same lines, ConflictError is raised instead, and nothing is
+    taken back.
     """
-    workspace.require_present()
-    _strangers(workspace)  # the mount notes them from now on
+    workspace.require_writable()
+    _unrelated_writers(workspace)  # the first request makes the mount start recording them
     start = _version(workspace, "now")
     try:
         yield
     except BaseException:
-        workspace.settle()
-        atomic_edit.apply(workspace, "revert", partial(take_back, start=start, spared=_strangers(workspace)))
+        workspace.flush()
+        atomic_edit.apply(workspace, "revert", partial(take_back, start=start, spared=_unrelated_writers(workspace)))
         raise
 
 
-def _strangers(workspace: WorkspaceHandle) -> list[int]:
-    """A program without a name of its own shares its actor with the user's editor, whose saves must stay."""
+def _unrelated_writers(workspace: WorkspaceHandle) -> list[int]:
+    """The processes that write under the caller's actor, but that it did not start.
+
+    A program that is not an agent shares its actor with the user's editor, whose saves must not be taken back.
+    """
     daemon = None if workspace.caller().is_agent else workspace.daemon()
     return daemon.ask(protocol.ListStrangers(), list[int]) if daemon else []
 
 
 def _permitted(workspace: WorkspaceHandle, ref: str, direction: Direction) -> Target:
-    workspace.settle()
+    """The action that the ref names. Refuses if that is another actor's, and the caller may not take it back."""
+    workspace.flush()
     connection, view = workspace.connection, workspace.history().view("now")
     actions = connection.call(Actions.load(connection.database, workspace.branch, view))
     target = connection.call(actions.named(ref, direction))
@@ -166,7 +172,7 @@ def _permitted(workspace: WorkspaceHandle, ref: str, direction: Direction) -> Ta
 
 def _version(workspace: WorkspaceHandle, ref: str) -> int:
     wanted, connection = Ref.here(ref), workspace.connection
-    workspace.settle()
+    workspace.flush()
     return connection.call(refs.resolve(connection.database, workspace.branch, wanted))
 
 

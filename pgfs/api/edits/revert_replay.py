@@ -1,4 +1,4 @@
-"""Takes back steps and actors, with what they did outside the tree, and replays steps."""
+"""Reverts steps or an actor's work, runs the inverses of their effects outside the tree, and replays steps."""
 
 import dataclasses
 import posixpath
@@ -17,8 +17,8 @@ from pgfs.api import identity, policy_checks
 from pgfs.api.arguments import checked_steps
 from pgfs.api.edits import atomic_edit
 from pgfs.api.handle import WorkspaceHandle
-from pgfs.api.steps import attempts
-from pgfs.api.steps.run_namespace import Stage, staged
+from pgfs.api.steps import command_step
+from pgfs.api.steps.run_namespace import RunContext, run_context
 from pgfs.errors import PgfsError, UsageError
 from pgfs.history import refs
 from pgfs.history.edits.draft import Draft
@@ -39,13 +39,15 @@ _OUTPUT_BYTES = 4096
 
 
 class RevertOptions(NamedTuple):
+    """The options that revert, undo and redo share."""
+
     inverses: Inverses = "run"
     show: ShowEffects | None = None
     dry_run: bool = False
     expect: str | None = None
     programs: Programs = "refuse"
-    stage: Stage | None = None
-    """For the inverses; by default the branch's own mount."""
+    context: RunContext | None = None
+    """Where the inverses run; by default in the branch's own mount."""
 
 
 def revert(
@@ -67,9 +69,9 @@ def revert(
 ) -> Edit:
     """Takes back these steps, or an actor's work, and keeps everyone else's. A conflict raises EditConflictError.
 
-    First it calls `show` with the effects whose inverses it will run, and runs those. `exclude` holds globs.
-    With `outside_steps`, the actor's steps stay. What a step's programs wrote after it had ended stays, unless
-    `include_late`.
+    If the steps have effects with inverses, it first calls `show` with those, and runs the inverses. `exclude` holds
+    globs of paths to leave alone. With `outside_steps`, only the actor's writes outside any step are taken back. Writes
+    that a step's programs made after the step had ended stay, unless `include_late` is set.
     """
     from pgfs.policy.globs import Globs
 
@@ -83,7 +85,7 @@ def revert(
         Globs([_from_root(workspace, glob) for glob in ([exclude] if isinstance(exclude, str) else exclude)]),
     )
     excludes = globs.matches if exclude else None
-    workspace.settle()
+    workspace.flush()
     build = (
         _of_steps(workspace, numbers)
         if actor is None
@@ -97,13 +99,13 @@ def revert(
     return take_back(workspace, "revert", drafted, RevertOptions(inverses, show, dry_run, expect, programs))
 
 
-def revert_failure(workspace: WorkspaceHandle, step: int, show: ShowEffects | None, stage: Stage) -> Edit:
-    """Whoever began a step may take it back."""
+def revert_failure(workspace: WorkspaceHandle, step: int, show: ShowEffects | None, context: RunContext) -> Edit:
+    """Reverts the step of a command that failed. It needs no right, since the caller began that step."""
 
     async def drafted(draft: Draft) -> None:
         await tree_revert.revert(draft, await tree_revert.choose_steps(draft, [step]), None)
 
-    return take_back(workspace, "revert", drafted, RevertOptions(show=show, stage=stage))
+    return take_back(workspace, "revert", drafted, RevertOptions(show=show, context=context))
 
 
 def replay(
@@ -115,7 +117,7 @@ def replay(
     dry_run: bool = False,
     expect: str | None = None,
 ) -> Edit:
-    """Makes the changes that these steps made, on any branch, in this tree. Nothing is run again."""
+    """Applies the changes of these steps, from any branch, to this tree. No command is run again."""
     if not numbers:
         raise UsageError("There is no step to replay.", "give --step N")
     preferred, programs, connection = checked_side(prefer), programs_option(stop_programs, force), workspace.connection
@@ -127,71 +129,78 @@ def replay(
     return atomic_edit.apply(workspace, "replay", drafted, dry_run, expect, programs=programs)
 
 
-def take_back(workspace: WorkspaceHandle, kind: Kind, build: atomic_edit.Build, manner: RevertOptions) -> Edit:
-    """Inverses run while the tree still holds what they need, and only if the rest would not conflict."""
-    if manner.inverses not in get_args(Inverses):
-        raise UsageError(f"{manner.inverses!r} is not a way with inverses.", 'use "run", "retry" or "skip"')
+def take_back(workspace: WorkspaceHandle, kind: Kind, build: atomic_edit.Build, options: RevertOptions) -> Edit:
+    """Runs the inverses that are due, then applies the edit.
+
+    The inverses run first, while the tree still holds the files that they need, and only if a dry run shows no
+    conflict.
+    """
+    if options.inverses not in get_args(Inverses):
+        raise UsageError(f"{options.inverses!r} is not a valid choice for inverses.", 'use "run", "retry" or "skip"')
     database, call, branch = workspace.connection.database, workspace.connection.call, workspace.branch
-    apply = partial(atomic_edit.apply, workspace, kind, build, programs=manner.programs)
+    apply = partial(atomic_edit.apply, workspace, kind, build, programs=options.programs)
     if not call(effects.exist(database, branch.workspace_id)):
-        return apply(manner.dry_run, manner.expect)
+        return apply(options.dry_run, options.expect)
 
     def with_effects(edit: Edit) -> Edit:
         return replace(edit, effects=call(effects.of_steps(database, branch.workspace_id, edit.steps)))
 
-    preview = with_effects(apply(True, manner.expect))
+    preview = with_effects(apply(True, options.expect))
     due = due_inverses(preview, branch)
-    if manner.dry_run:
+    if options.dry_run:
         return preview
-    preview = replace(preview, dry_run=False)  # from here on it tells of a failure
-    if not due or manner.inverses == "skip":
-        return with_effects(apply(False, manner.expect))
-    atomic_edit.require_clear(preview, manner.programs)
-    identity.forbid("run an inverse, which acts on the host")
+    preview = replace(preview, dry_run=False)  # from here on, only errors carry this report
+    if not due or options.inverses == "skip":
+        return with_effects(apply(False, options.expect))
+    atomic_edit.require_clear(preview, options.programs)
+    identity.forbid_in_sandbox("run an inverse, which acts on the host")
     for effect in due:
-        if effect.state != "standing" and manner.inverses != "retry":
+        if effect.state != "standing" and options.inverses != "retry":
             state = "has failed before" if effect.state == "failed" else "was started before, and may have run"
             raise InverseError(
                 f"The inverse of step {effect.step} {state}, so nothing was changed: {effect.inverse}.",
                 "run it again with --inverses retry, or undo it yourself and add --inverses skip",
                 replace(preview, changes=[]),
             )
-    if manner.show:
-        manner.show(due)
+    if options.show:
+        options.show(due)
     for effect in due:
-        if failure := _run_inverse(workspace, effect, manner.stage):
+        if failure := _run_inverse(workspace, effect, options.context):
             raise InverseError(
                 f"The inverse of step {effect.step} {failure}, so no earlier one was run and no file was changed.",
-                "mend it and add --inverses retry, or undo it yourself and add --inverses skip",
+                "fix it and add --inverses retry, or undo it yourself and add --inverses skip",
                 with_effects(replace(preview, changes=[])),
             )
     return with_effects(apply())
 
 
 def due_inverses(edit: Edit, branch: Branch) -> list[Effect]:
-    """A fork shares the world with the branch that it came from, which still needs what its own steps did there."""
+    """The effects whose inverses must run, newest first.
+
+    Effects that a fork inherited are left out, since the branch that it came from still relies on them.
+    """
     return [e for e in reversed(edit.effects) if e.inverse and e.state != "undone" and e.branch == branch.name]
 
 
-def _run_inverse(workspace: WorkspaceHandle, effect: Effect, given: Stage | None) -> str | None:
-    """Returns how it failed, if it did."""
+def _run_inverse(workspace: WorkspaceHandle, effect: Effect, given: RunContext | None) -> str | None:
+    """Returns None if the inverse succeeded, and otherwise the words for how it failed."""
     from pgfs.policy.redaction import redact, secret_values
 
     database, call, number = workspace.connection.database, workspace.connection.call, workspace.branch.workspace_id
     caller, command = replace(workspace.caller(), step=effect.step), ["sh", "-c", effect.inverse or ""]
-    with nullcontext(given) if given else staged(workspace) as ready, tempfile.TemporaryFile() as output:
-        stage = ready.moved_to(effect.directory)
-        # A person has just been shown it. An agent's must pass the policy like any other command.
+    with nullcontext(given) if given else run_context(workspace) as ready, tempfile.TemporaryFile() as output:
+        context = ready.moved_to(effect.directory)
+        # A person has just been shown the inverse. For an agent, it must pass the policy like any other command.
         is_approved = not policy_checks.in_force(workspace).policy.binds(caller)
-        with attempts.Attempt(stage, caller, command, tool="inverse", is_approved=is_approved) as attempt:
+        with command_step.CommandStep(context, caller, command, tool="inverse", is_approved=is_approved) as running:
             if not call(effects.move(database, number, effect, "undoing")):
                 return "is being run by someone else"
             try:
-                status = attempt.wait(subprocess.DEVNULL, output, output)
-            except PgfsError:  # it never began
+                status = running.wait(subprocess.DEVNULL, output, output)
+            except PgfsError:  # the inverse never started
                 call(effects.move(database, number, replace(effect, state="undoing"), effect.state, effect.output))
                 raise
-        text = redact(attempts.tail(output, _OUTPUT_BYTES), secret_values(stage.environment))
+        text = redact(command_step.tail(output, _OUTPUT_BYTES), secret_values(context.environment))
     call(
         effects.move(database, number, replace(effect, state="undoing"), "failed" if status else "undone", text or None)
     )
@@ -200,7 +209,7 @@ def _run_inverse(workspace: WorkspaceHandle, effect: Effect, given: Stage | None
 
 
 def _from_root(workspace: WorkspaceHandle, glob: str) -> str:
-    """One with a slash inside it is a path, and so relative to the current directory."""
+    """A glob with a slash inside is a path, relative to the current directory. This makes it start at the root."""
     if glob.startswith(("/", "!", "**/")) or "/" not in glob.rstrip("/"):
         return glob
     return posixpath.normpath(

@@ -1,4 +1,4 @@
-"""Holds init, import and backup restore to the limit that a mount has on the private server's disk."""
+"""Keeps init, import and backup restore from filling the private server's disk, by the same limit as a mount."""
 
 import contextlib
 import os
@@ -24,12 +24,12 @@ from pgfs.util import sizes
 Source = PathLike | IO[bytes]
 
 _CHUNK_ROW_BYTES, _LEAST_COMPRESSED = 200, 2000
-_LIKE_LZ4 = -1  # a level of zstd
-_MOST_EXPANSION = 100  # of a usual archive; admit() stops any other
+_LIKE_LZ4 = -1  # the zstd level that compresses about as well as PostgreSQL's lz4
+_MOST_EXPANSION = 100  # for a usual compressed archive; admit() stops one that expands more
 
 
-class Estimate:
-    """Adds up what would be stored, without what repeats or compresses away. Threads may share it."""
+class SizeEstimate:
+    """Estimates the disk space that content will take, after deduplication and compression. Threads may share it."""
 
     def __init__(self, connection: ServerConnection, workspace: int | None = None) -> None:
         self._connection, self._workspace = connection, workspace
@@ -51,7 +51,7 @@ class Estimate:
 
 
 class DiskLimit:
-    """With another server than the private one, it allows all."""
+    """The limit for one command. It allows everything on a server other than the private one."""
 
     def __init__(self, connection: ServerConnection, action: str) -> None:
         self._connection, self._action = connection, action
@@ -67,7 +67,7 @@ class DiskLimit:
             self._disk.require(size, self._action)
 
     def check(self, sources: Sequence[Source], measure: Callable[[], object]) -> None:
-        """`measure` reads the sources and calls require(). That is left out if they surely fit, or are streams."""
+        """Unless the sources surely fit or are streams, calls `measure`, which reads them and calls require()."""
         bounds = [_upper_bound(source) for source in sources] if self._disk else [None]
         if None not in bounds and sum(filter(None, bounds)) > self._usable:
             starts = [(source, source.tell()) for source in sources if not isinstance(source, str | os.PathLike)]
@@ -76,10 +76,10 @@ class DiskLimit:
                 stream.seek(start)
 
     def admit(self, size: int) -> None:
-        """Call before each part is stored: an estimate may be short, and others use the disk too."""
+        """Call this before storing each part: an estimate may be too low, and other programs use the disk too."""
         if not self._disk or size <= self._disk.usable_now():
             return
-        self._connection.call(self._connection.database.fetch("checkpoint"))  # the log may be above its size
+        self._connection.call(self._connection.database.fetch("checkpoint"))  # this may shrink the write-ahead log
         if size > self._disk.usable_now():
             raise DiskLimitError(
                 f"{self._action} needs more than the {sizes.spell(self._usable)} that can be used in {config.home()}.",
@@ -88,7 +88,7 @@ class DiskLimit:
 
     @contextlib.contextmanager
     def cleaning_up(self, workspace: int | None = None) -> Iterator[None]:
-        """After a refusal, gives back the room of what was stored until then."""
+        """If the block reaches the limit, frees the space of the content that it had stored until then."""
         try:
             yield
         except DiskLimitError:
@@ -107,7 +107,7 @@ def _compressed(data: Buffer) -> int:
 
 
 def _upper_bound(source: Source) -> int | None:
-    """None for what cannot be read twice."""
+    """The most space that the source can need. None for a stream that cannot be read twice."""
     try:
         found = os.stat(source) if isinstance(source, str | os.PathLike) else os.fstat(source.fileno())
     except (OSError, AttributeError):

@@ -1,4 +1,4 @@
-"""A workspace's quota: showing it, setting it, and holding commands to it."""
+"""Shows and sets a workspace's quota, and enforces it for commands that store content."""
 
 import threading
 from collections.abc import Callable, Mapping
@@ -16,13 +16,13 @@ _CHUNK_ROW_BYTES = 68
 
 
 def quota(workspace: WorkspaceHandle) -> Quota:
-    """The limit, if there is one, and the stored bytes of all branches."""
+    """The quota, if there is one, and the stored bytes of all branches."""
     catch_up(workspace.connection, workspace.branch.workspace_id)
     return Quota.of(_limit(workspace), _stored(workspace))
 
 
 def set_quota(workspace: WorkspaceHandle, size: int | str | None) -> Quota:
-    """For all branches together: bytes, or a size such as "10G". None or "off" lifts it."""
+    """Sets the quota for all branches together: bytes, or a size such as "10G". None or "off" removes it."""
     if isinstance(size, str):
         size = None if size.strip().lower() == "off" else sizes.parse(size)
     if size is not None and not 0 < size <= sizes.LARGEST:
@@ -31,7 +31,7 @@ def set_quota(workspace: WorkspaceHandle, size: int | str | None) -> Quota:
     connection, branch = workspace.connection, workspace.branch
     if not connection.call(quotas.set_limit(connection.database, branch.workspace_id, size)):
         raise PgfsError(f"{branch.workspace} is gone, or this role may not set its quota.", "pgfs workspaces")
-    policy_checks.announce(branch)
+    policy_checks.reload_mounts(branch)
     return quota(workspace)
 
 
@@ -43,8 +43,8 @@ def require_room(workspace: WorkspaceHandle, action: str) -> Quota | None:
     return workspace.connection.call(quotas.require_room(workspace.connection.database, workspace.branch, action))
 
 
-class Meter:
-    """Stores an import's chunks, an allowance at a time. Threads may share it."""
+class QuotaWriter:
+    """Stores an import's chunks, and checks the quota again after each allowance of bytes. Threads may share it."""
 
     def __init__(self, workspace: WorkspaceHandle, store: Callable[[Mapping[bytes, Buffer], bool], None]) -> None:
         self._workspace, self._store, self._lock = workspace, store, threading.Lock()

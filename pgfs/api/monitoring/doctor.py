@@ -1,4 +1,4 @@
-"""What this machine lacks. Looking changes nothing."""
+"""`pgfs doctor`: checks that this machine has what pgfs needs. It changes nothing."""
 
 import contextlib
 import os
@@ -34,7 +34,7 @@ def examine(dsn: str | None = None) -> list[Finding]:
 
 
 def _mount_points() -> Iterator[Finding]:
-    """Root needs no fusermount3."""
+    """AppArmor may restrict where fusermount3 can mount. Root does not use fusermount3."""
     if os.geteuid() == 0 or not apparmor.confines_fusermount():
         return
     detail = f"FUSE mounts are allowed only {apparmor.USUAL_PLACES}, and where you have allowed them."
@@ -132,6 +132,9 @@ def _mounts() -> Iterator[Finding]:
     for spool, branch in writers.stranded():
         cause = f"{spool} holds writes to {branch} that follow history which its database has lost."
         yield Finding(
-            "spool", False, cause, f"delete it; or, on a server that has that history, drop its {spool.suffix}"
+            "spool",
+            False,
+            cause,
+            f"delete it; or, on a server that has that history, remove {spool.suffix} from its name",
         )
     registry.require_known()

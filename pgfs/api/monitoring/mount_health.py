@@ -1,4 +1,7 @@
-"""Asks this machine's daemons how they are. It never touches a mount or the database, so it cannot hang with them."""
+"""Asks this machine's daemons for their health and metrics.
+
+It never touches a mount or the database, so it cannot hang when they do.
+"""
 
 import os
 import shlex
@@ -22,16 +25,16 @@ from pgfs.model.measurements import Health, Measurements, MountHealth, State
 
 T = TypeVar("T")
 _Verdict = tuple[State, str | None, str | None]
-"""With its cause and hint."""
+"""A state, its cause and a hint."""
 
 _AT_ONCE = 256
 _REPLY_SECONDS = 1
-_LOOK_SECONDS = 1  # the longest that a sound mount goes without a look at its branch
+_LOOK_SECONDS = 1  # a healthy mount polls its branch at least this often
 _SYMLINKS = 40
 
 
 def measurements(workspace: str | None, seconds: float) -> list[tuple[Record, Measurements | None]]:
-    """None where the daemon is dead or stuck."""
+    """Each mount with its measurements, or with None if its daemon is dead or stuck."""
 
     def measure(record: Record) -> tuple[Record, Measurements | None]:
         try:
@@ -43,7 +46,7 @@ def measurements(workspace: str | None, seconds: float) -> list[tuple[Record, Me
 
 
 def health(directory: str | None, workspace: str | None, seconds: float, most_lag: float) -> Health:
-    """Of the mount that the directory is in, or else of all. It takes about twice these seconds at most."""
+    """Checks the mount that the directory is in, or else all mounts. It takes at most about twice `seconds`."""
 
     deadline, reserves = time.monotonic() + seconds, list[int]()
 
@@ -88,21 +91,25 @@ def _examine(record: Record, seconds: float, most_lag: float) -> MountHealth:
 
 
 def _judge(record: Record, measured: Measurements, most_lag: float) -> _Verdict:
-    """Of a mount whose database answers."""
+    """The verdict on a mount whose database answers."""
     backlog, share = measured.backlog, measured.share
     log, load = f"read {record.log}", "look for locks and load in pg_stat_activity"
     if backlog.problem:
         return "failing", backlog.problem, backlog.hint or log
     if share and share.rejoining:
-        return "rejoining", f"Another writer took over {record.branch}, and this mount has yet to return to it.", log
+        return "rejoining", f"Another writer took over {record.branch}, and this mount has not rejoined it yet.", log
     if backlog.seconds > most_lag:
         cause = f"The oldest of {backlog.operations:,} queued operations has waited for {backlog.seconds:.1f} seconds."
         return "stalled", cause, load
     if share and share.stale_seconds > most_lag + _LOOK_SECONDS:
-        return "behind", f"It has not caught up with {record.branch} for {share.stale_seconds:.1f} seconds.", load
+        return (
+            "behind",
+            f"The mount has not caught up with {record.branch} for {share.stale_seconds:.1f} seconds.",
+            load,
+        )
     if share and share.waiting_seconds > most_lag:
         holder = share.holder or "another writer"
-        cause = f"Writes have waited for {share.waiting_seconds:.1f} seconds for {holder} to let go of the branch."
+        cause = f"Writes have waited for {share.waiting_seconds:.1f} seconds for {holder} to release the branch."
         return "waiting", cause, "run pgfs health on the machine of that writer"
     return "ok", None, None
 
@@ -119,7 +126,7 @@ def _unmounted(path: Path, is_foreign: bool) -> MountHealth:
 
 
 def _expected(workspace: str | None) -> list[Record]:
-    """Those that are mounted, and those that nobody has unmounted. One for each path."""
+    """The mounts that exist, and those that are missing although nobody has unmounted them. One for each path."""
     name, branch = names.split(workspace) if workspace else (None, None)
     keys, by_path = {mounted.key for mounted in mount_table.table()}, dict[str, Record]()
     for record in registry.records():
@@ -139,7 +146,7 @@ def _of_each(ask: Callable[[Record], T], records: list[Record]) -> list[T]:
 
 
 def _resolved(path: Path) -> Path:
-    """As realpath(), but it does not look at a pgfs mount or into one."""
+    """Like realpath(), but it never accesses a pgfs mount, which might hang."""
     tops = {mounted.path for mounted in mount_table.table() if mounted.key}
     reached, parts, links = Path("/"), list(path.parts), 0
     while parts:

@@ -1,4 +1,4 @@
-"""What is mounted, and how far it has got."""
+"""`pgfs status` and `pgfs workspaces`: what is mounted, and what is still queued."""
 
 import msgspec
 
@@ -20,8 +20,8 @@ _CATCH_UP_SECONDS, _ADVICE_SECONDS = 1, 10
 
 
 def status(workspace: WorkspaceHandle) -> Status:
-    """Works without the database too: that is when the backlog matters."""
-    from pgfs.api.agents import hooks  # listing branches and workspaces does not need it
+    """The branch's head, its mounts and their queues. It works without the database too, when queues matter most."""
+    from pgfs.api.agents import hooks  # `pgfs workspaces` does not need it
 
     report, key = _without_hooks(workspace), workspace.branch.key
     records = [record for record in registry.records() if record.branch.key == key and record.writes]
@@ -30,7 +30,7 @@ def status(workspace: WorkspaceHandle) -> Status:
     live = set() if report.problem else {mount.path for mount in report.mounts if mount.pid}
     answering = [record for record in records if record.spelled_path in live]
     warning = disk.warning(_ADVICE_SECONDS, max((record.limits.reserve_mib for record in records), default=None))
-    return msgspec.structs.replace(report, disk=warning, hooks=hooks.noteworthy(records, answering, workspace.location))
+    return msgspec.structs.replace(report, disk=warning, hooks=hooks.for_status(records, answering, workspace.location))
 
 
 def _without_hooks(workspace: WorkspaceHandle) -> Status:
@@ -60,7 +60,11 @@ def _without_hooks(workspace: WorkspaceHandle) -> Status:
 
 
 def _elsewhere(workspace: WorkspaceHandle, here: list[MountStatus]) -> list[Member]:
-    """Machines that were cloned share their mounts' identities, so those count only where no daemon answers."""
+    """The branch's mounts and writing commands on other machines.
+
+    Cloned machines share their mounts' identities, so an identity is used only for a mount whose daemon does not
+    answer.
+    """
     branch, connection = workspace.branch, workspace.connection
     answering = {mount.path: mount.member for mount in here if mount.member}
     records = [record for record in registry.records() if record.branch.key == branch.key]
@@ -83,7 +87,7 @@ def _of_mounts(workspace: WorkspaceHandle) -> Status:
 
 
 def summaries(connection: ServerConnection) -> list[WorkspaceSummary]:
-    if connection.is_unborn:
+    if connection.is_uncreated:
         return []
     keys = {branch.key for branch in connection.call(workspaces.branches(connection.database))}
     live = [mount for mount in discovery.mount_statuses(lambda record: record.branch.key in keys) if mount.pid]

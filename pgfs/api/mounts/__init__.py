@@ -1,0 +1,1 @@
+"""Mounts and unmounts. Whoever changes a mount point first takes its lock, with registry.turn_at()."""

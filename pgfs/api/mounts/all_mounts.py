@@ -1,4 +1,4 @@
-"""All of this user's mounts at once: back after a reboot, and away before one."""
+"""Mounts or unmounts all of this user's mounts at once, as after a reboot and before one."""
 
 import contextlib
 import time
@@ -22,10 +22,10 @@ _PAUSE_SECONDS = 1
 
 
 def mount_all(*, dsn: str | None = None, wait: float = 0) -> list[MountOutcome]:
-    """Brings back every mount that was not unmounted, as it was. A failure is reported, and the rest go on.
+    """Mounts again every directory that the user has not unmounted. If one fails, that is reported and the rest go on.
 
-    Each mount uses its own server: `dsn` only supplies the password for the one that it names. A server
-    that does not answer is tried again for `wait` seconds, after the other mounts are back.
+    Each mount uses its own server: `dsn` only supplies the password for the server that it names. A server that does
+    not answer is tried again for `wait` seconds, after the other mounts are back.
     """
     discovery.require_outside_run("mount")
     registry.require_known()
@@ -50,7 +50,7 @@ def mount_all(*, dsn: str | None = None, wait: float = 0) -> list[MountOutcome]:
 
 
 def unmount_all(*, force: bool = False, dsn: str | None = None) -> list[MountOutcome]:
-    """Commits and unmounts everything, but so that mount_all() brings it back. A failure does not stop the rest."""
+    """Commits and unmounts every mount, so that mount_all() brings it back. One failure does not stop the rest."""
     discovery.require_outside_run("unmount everything")
     registry.require_known()
     given, outcomes = chosen_dsn(dsn), []
@@ -67,12 +67,12 @@ def unmount_all(*, force: bool = False, dsn: str | None = None) -> list[MountOut
 
 
 def wanted() -> list[Record]:
-    """What mount_all() brings back."""
+    """The mounts that mount_all() brings back."""
     return [record for record in registry.records() if record.wanted]
 
 
 def _bring_back(listed: Record, given: Dsn | None) -> MountOutcome | None:
-    """None if it has been unmounted since it was listed."""
+    """None if the user has unmounted the directory since it was listed."""
     with registry.turn_at(listed.path):
         record = registry.read(listed.key)
         if not (record and record.wanted):
@@ -80,7 +80,7 @@ def _bring_back(listed: Record, given: Dsn | None) -> MountOutcome | None:
         if daemon := Daemon.reach(record):
             return _outcome(record)("running", daemon.upgraded().description.pid)
         with ServerConnection(remembered_dsn(record.server, given)) as connection:
-            encryption_keys.recall(connection, record.branch)
+            encryption_keys.use_remembered_key(connection, record.branch)
             started = mounting.mount_record(record, connection)
             warnings = connection.call(last_head.warnings(connection.database, record))
             warnings += stray_files.warnings(record.path, started.strays)

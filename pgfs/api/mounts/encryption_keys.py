@@ -1,4 +1,4 @@
-"""Makes keys, and gives a mount the one that it needs."""
+"""Creates encryption keys, and finds the key that a mount needs."""
 
 import os
 from pathlib import Path
@@ -26,7 +26,7 @@ def create_key(file: PathLike) -> str:
 
 
 def chosen_key(top: Path, encrypt: bool, key_file: PathLike | None, start: PathLike = ".") -> Key | None:
-    """The key that was asked for, for a mount at `top`. None leaves it to the workspace."""
+    """The key that the options ask for, for a mount at `top`. None if they ask for none."""
     if encrypt or key_file is not None:
         keys.require_library()
     if key_file is not None:
@@ -41,7 +41,7 @@ def chosen_key(top: Path, encrypt: bool, key_file: PathLike | None, start: PathL
 
 
 def unlock(connection: ServerConnection, branch: Branch, top: Path, chosen: Key | None = None) -> Key | None:
-    """The key for a mount at `top`, if the workspace is encrypted. This machine remembers where it is."""
+    """The key for a mount at `top`, or None if the workspace is not encrypted. The key's file is remembered."""
     if chosen:
         keyring.use(connection.database, chosen)
     cipher = connection.call(keyring.unlocked(connection.database, branch.workspace_id))
@@ -59,8 +59,8 @@ def use_key_file(connection: ServerConnection, branch: Branch, key_file: PathLik
         raise not_encrypted(branch)
 
 
-def recall(connection: ServerConnection, branch: Branch) -> None:
-    """Prefers the key that it was mounted with: the environment can name the key of only one workspace."""
+def use_remembered_key(connection: ServerConnection, branch: Branch) -> None:
+    """Uses the key file of the workspace's last mount, since the environment can name only one workspace's key."""
     if (file := keys.remembered(branch.workspace_uuid)) and os.path.exists(file):
         keyring.use(connection.database, keys.read(file))
 
@@ -82,7 +82,7 @@ def _require_key_outside(key: Key, top: Path) -> None:
 
 
 def _require_outside(file: Path, top: Path | None) -> None:
-    """In any workspace it would reach the database, and in its own it could not be read before it was needed."""
+    """A key inside any mount would reach the database. Inside its own workspace, it could not even be read."""
     for place in (discovery.absolute(file.parent) / file.name, discovery.absolute(file)):
         mounted = mount_table.containing(place)
         if around := top if top and place.is_relative_to(top) else mounted and mounted.path:

@@ -1,4 +1,4 @@
-"""Mounts and unmounts."""
+"""Mounts and unmounts one directory."""
 
 import contextlib
 import os
@@ -35,10 +35,10 @@ from pgfs.store.objects import buckets, s3
 from pgfs.transfer import stray_files
 
 
-class Started(NamedTuple):
+class StartedMount(NamedTuple):
     pid: int
     strays: Path | None
-    """Where the files are now that programs had written into the bare mount point."""
+    """If programs wrote files into the directory while it was not mounted: where those files were moved."""
 
 
 def mount(
@@ -55,11 +55,11 @@ def mount(
     encrypt: bool = False,
     key_file: PathLike | None = None,
 ) -> Mounting:
-    """Returns when the mount is usable.
+    """Mounts a branch, and returns when the mount is usable.
 
-    With `foreground`, the mount lasts only as long as this process: it calls that function when the mount is
-    usable, and returns when it is gone. `at` shows the past of `workspace`, or of the one at `start`.
-    With `read_only` it follows a branch that exists. An open `connection` stands in for `dsn`, and stays open.
+    With `foreground`, the mount lasts only as long as this process: mount() calls that function when the mount is
+    usable, and returns when the mount is gone. `at` mounts a past tree of `workspace`, or of the workspace at `start`.
+    `read_only` mounts an existing branch and follows its changes. An open `connection` replaces `dsn`, and stays open.
     """
     path = discovery.absolute(Path(start, directory))
     limits = config.Limits.from_environment()
@@ -75,11 +75,11 @@ def mount(
         past = None if at is None else _past(connection, path, workspace, at, start)
         server_dsn = connection.database.dsn
         turn.enter_context(registry.turn_at(path))
-        _clear(path)
+        _clear_dead_mounts(path)
         if looks_only:
             branch, created = past[0] if past else _existing(connection, path, workspace, start, "--read-only"), False
         else:
-            branch, created = _present(connection, path, workspace, chosen if encrypt else None)
+            branch, created = _find_or_create(connection, path, workspace, chosen if encrypt else None)
         spelled, version = paths.from_disk(path), past[1] if past else None
         record = Record(spelled, branch, connection.server, version, options, limits, wanted=True, read_only=read_only)
         shown = str(past[1]) if past else None
@@ -93,7 +93,7 @@ def mount(
                     raise encryption_keys.needs_encrypt()
             _require_bucket_library(connection, branch)
             key = encryption_keys.unlock(connection, branch, path, chosen)
-            order = launch.MountSettings(record, subprocesses.Server.of(server_dsn, key), limits)
+            settings = launch.MountSettings(record, subprocesses.Server.of(server_dsn, key), limits)
             report = msgspec.structs.replace(report, encrypted=key is not None, read_only=looks_only)
             _make_directory(path, undo)
             set_aside = opened.enter_context(stray_files.beneath(path))
@@ -101,12 +101,12 @@ def mount(
             def succeed() -> Mounting:
                 undo.pop_all()
                 turn.close()
-                _supersede(record)
+                _mark_others_unwanted(record)
                 losses = connection.call(last_head.warnings(connection.database, record)) + _stranded(branch)
                 return msgspec.structs.replace(report, warnings=losses + stray_files.warnings(path, set_aside()))
 
             if not foreground:
-                report = msgspec.structs.replace(report, pid=launch.in_background(order))
+                report = msgspec.structs.replace(report, pid=launch.in_background(settings))
                 return succeed()
 
             def ready() -> None:
@@ -114,18 +114,19 @@ def mount(
                 opened.close()
                 foreground(done)
 
-            launch.in_foreground(order, ready)
-            _dismiss(record)
+            launch.in_foreground(settings, ready)
+            _mark_unwanted(record)
             return report
 
 
 def _require_bucket_library(connection: ServerConnection, branch: Branch) -> None:
-    """Or the mount would take large writes that it cannot commit."""
+    """Without the library, the mount would accept large writes that it could not commit."""
     if connection.call(buckets.load(connection.database, branch.workspace_id)):
         s3.require_library()
 
 
 def _stranded(branch: Branch) -> list[str]:
+    """Warnings about the branch's spools that cannot be committed, because the database has lost earlier history."""
     return [
         f"Writes that follow history which the database has lost are set aside in {spool}."
         for spool, owner in writers.stranded()
@@ -133,13 +134,13 @@ def _stranded(branch: Branch) -> list[str]:
     ]
 
 
-def mount_record(record: Record, connection: ServerConnection) -> Started:
-    """Mounts just what the record describes. The caller has the turn at its path."""
+def mount_record(record: Record, connection: ServerConnection) -> StartedMount:
+    """Mounts exactly what the record describes. The caller must hold registry.turn_at() for its path."""
     requirements.require_fuse(record.options)
     discovery.require_outside_run(f"mount {record.branch}")
     if (real := discovery.absolute(record.path)) != record.path:
         raise PgfsError(f"{record.path} now leads to {real}.", f"mount it there: pgfs mount {quote(str(real))} -w ...")
-    _clear(record.path)
+    _clear_dead_mounts(record.path)
     branch = find_again(connection, record.branch, record.path)
     record = msgspec.structs.replace(record, branch=branch)
     _require_bucket_library(connection, branch)
@@ -150,13 +151,15 @@ def mount_record(record: Record, connection: ServerConnection) -> Started:
         with stray_files.beneath(record.path) as set_aside:
             pid = launch.in_background(launch.MountSettings(record, server, record.limits))
             undo.pop_all()
-            return Started(pid, set_aside())
+            return StartedMount(pid, set_aside())
 
 
 def unmount(directory: PathLike, *, force: bool = False, dsn: str | None = None) -> Unmounting:
-    """Commits everything first. `force` cuts off the mount's users, and does not insist on the commit.
+    """Commits all queued writes, then unmounts. `force` cuts off programs that use the mount, and does not require the
+    commit.
 
-    `mount --all` then leaves the directory alone. That also works on one that a reboot has unmounted already.
+    `pgfs mount --all` then leaves the directory alone. For that, this also accepts a directory that a reboot has
+    unmounted.
     """
     path = discovery.absolute(directory)
     mounted = mount_table.at(path)
@@ -170,7 +173,7 @@ def unmount(directory: PathLike, *, force: bool = False, dsn: str | None = None)
     elif missing := [record for record in registry.records() if record.path == path and record.wanted]:
         record = missing[0]
         if not Daemon.reach(record):
-            _dismiss(record)
+            _mark_unwanted(record)
             return Unmounting(record.spelled_path, 0, None)
     else:
         around = mount_table.containing(path)
@@ -179,17 +182,17 @@ def unmount(directory: PathLike, *, force: bool = False, dsn: str | None = None)
     try:
         return unmount_record(record, force, dsn)
     finally:
-        _dismiss(record)
+        _mark_unwanted(record)
 
 
 def unmount_record(record: Record, force: bool, dsn: str | None) -> Unmounting:
-    """Leaves it wanted, if it was."""
+    """Unmounts, but leaves the record as it is, so that `mount --all` may bring the mount back."""
     try:
         daemon = Daemon.reach(record)
     except Unresponsive as stuck:
         if not (force and stuck.pid):
             raise
-        os.kill(stuck.pid, signal.SIGKILL)  # all that it acknowledged is in the spool
+        os.kill(stuck.pid, signal.SIGKILL)  # safe, since every acknowledged write is in the spool
         daemon = Daemon.reach(record)
     if daemon:
         left = daemon.ask(protocol.Unmount(force), Backlog)
@@ -203,28 +206,28 @@ def unmount_record(record: Record, force: bool, dsn: str | None) -> Unmounting:
     return Unmounting(record.spelled_path, 0, None)
 
 
-def _dismiss(record: Record) -> None:
-    """Keeps `mount --all` from bringing it back, unless it is still mounted, or mounted again."""
+def _mark_unwanted(record: Record) -> None:
+    """Keeps `mount --all` from bringing the mount back, unless it is mounted at this moment."""
     with registry.turn_at(record.path):
         mounted, latest = mount_table.at(record.path), registry.read(record.key)
         if latest and latest.wanted and not (mounted and mounted.key == record.key):
             registry.write(msgspec.structs.replace(latest, wanted=False))
 
 
-def _supersede(record: Record) -> None:
-    """A directory shows one thing: the latest choice is the one to return."""
+def _mark_others_unwanted(record: Record) -> None:
+    """A directory can show only one mount, so `mount --all` must bring back only the latest."""
     for other in registry.records():
         if other.wanted and other.key != record.key and other.path == record.path:
-            _dismiss(other)
+            _mark_unwanted(other)
 
 
-def _clear(path: Path) -> None:
+def _clear_dead_mounts(path: Path) -> None:
     while stale := _require_usable(path):
         mount_table.clear_stale(stale)
 
 
 def _require_usable(path: Path) -> mount_table.Mounted | None:
-    """Returns the mount that a dead daemon has left there, if any."""
+    """Refuses a path that cannot be a mount point. Returns the mount that a dead daemon has left there, if any."""
     if config.home().is_relative_to(path):
         raise UsageError(f"pgfs keeps its own data in {config.home()}, inside {path}.", "mount another directory")
     if (around := mount_table.containing(path)) and around.path != path:
@@ -243,7 +246,7 @@ def _require_usable(path: Path) -> mount_table.Mounted | None:
         if existing == path and any(os.scandir(path)):
             if not (earlier := registry.read(registry.key_of(path))):
                 hint = f"pgfs init {quote(str(path))} adopts them where they are"
-            else:  # init would put a new workspace in its place
+            else:  # do not suggest init, which would replace that workspace with a new one
                 hint = f"they are not those of {earlier.branch}, which was mounted there: move them out, and try again"
             if not (earlier and stray_files.is_bare(path)):
                 raise PgfsError(f"{path} holds files, which a mount would hide.", hint)
@@ -280,8 +283,10 @@ def _existing(connection: ServerConnection, path: Path, workspace: str | None, s
     raise UsageError(f"{option} needs a workspace.", "name it with -w; pgfs workspaces lists them")
 
 
-def _present(connection: ServerConnection, path: Path, workspace: str | None, key: Key | None) -> tuple[Branch, bool]:
-    """The branch to mount, and whether its workspace is new. A new one is encrypted with the key."""
+def _find_or_create(
+    connection: ServerConnection, path: Path, workspace: str | None, key: Key | None
+) -> tuple[Branch, bool]:
+    """The branch to mount, and whether its workspace is new. A new workspace is encrypted if there is a key."""
     if workspace is not None:
         name, branch_name = names.split(workspace)
         if branch_name == names.MAIN and (created := _create(connection, name, path, key)):

@@ -1,4 +1,7 @@
-"""Lends a branch's mount to runs. A branch that has none is mounted in pgfs's home until the last of them ends."""
+"""Provides a mount of a branch for a run.
+
+A branch that is not mounted gets a private mount under PGFS_HOME, which lasts until its last run ends.
+"""
 
 import contextlib
 import fcntl
@@ -21,7 +24,7 @@ from pgfs.store.locks import try_lock
 
 @contextlib.contextmanager
 def borrowed(connection: ServerConnection, branch: Branch, options: tuple[str, ...]) -> Iterator[Path]:
-    """Gives a directory that shows the branch. `options` are for the mount, if one has to be made."""
+    """Yields a directory that shows the branch. `options` apply only if a mount has to be made."""
     place = config.private_directory("runs") / branch.key
     with contextlib.ExitStack() as held:
         held.callback(remove_idle)
@@ -31,15 +34,15 @@ def borrowed(connection: ServerConnection, branch: Branch, options: tuple[str, .
             fcntl.flock(users, fcntl.LOCK_SH)
             daemon = writing_daemon(branch)
             path = _where_visible(daemon.record if daemon else _mount(connection, branch, place, options))
-            # The kernel would not count a run's processes as users of the mount: they are in another namespace.
+            # Keeps the mount busy. The run's own processes would not, since they are in another mount namespace.
             held.callback(os.close, os.open(path, os.O_PATH))
         yield path
 
 
 def remove_idle() -> None:
-    """Not while their sandboxes have processes.
+    """Removes the private mounts that no run uses and whose sandboxes have no processes.
 
-    Also the mounts of runs that were killed. What cannot be committed now waits in the spool.
+    That includes the mounts of runs that were killed. Writes that cannot be committed now wait in the spool.
     """
     for record in registry.records():
         if record.private:

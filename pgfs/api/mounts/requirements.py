@@ -1,4 +1,4 @@
-"""What mounting needs from this machine."""
+"""Checks that this machine can mount FUSE filesystems."""
 
 import importlib.util
 import os
@@ -46,7 +46,7 @@ def require_fuse(options: Collection[str]) -> None:
             raise PgfsError(finding.detail, finding.hint or "pgfs doctor")
     if os.geteuid() != 0 and ("suid" in options or "dev" in options):
         raise PgfsError(
-            "Only root can give effect to setuid bits or devices.", "leave out --allow-suid and --allow-dev"
+            "Only root can enable setuid bits or devices on a mount.", "leave out --allow-suid and --allow-dev"
         )
     if os.geteuid() != 0 and "allow_other" in options:
         lines = _FUSE_SETTINGS.read_text().splitlines() if os.access(_FUSE_SETTINGS, os.R_OK) else []

@@ -17,7 +17,7 @@ def blame(
 ) -> list[BlameLine]:
     """The lines of a text file, or those from `first` to `last` counted from 1, each with the write that made it.
 
-    A line keeps its writer through renames, saves, merges and restores. What was rolled back does not count.
+    A line keeps its writer through renames, saves, merges and restores. Rolled-back writes do not count.
     """
     first = 1 if first is None else first
     if first < 1 or (last is not None and last < first):

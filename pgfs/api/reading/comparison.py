@@ -1,4 +1,4 @@
-"""Differences whose contents are read only for those that are shown: between two trees, or of an edit's dry run."""
+"""Compares two trees, or a tree and a draft. File content is read only for the differences that are shown."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -25,13 +25,15 @@ _IN_LAYER = f"{LAYER_FILES}/".encode()
 
 
 class Changes(NamedTuple):
+    """A list of differences, and a function that makes the patches for some of them."""
+
     differences: list[Difference]
     patches: Callable[[Sequence[Difference]], Iterator[Patch]]
     old: int
     new: int | None
     """None for a tree that is only drafted."""
     hidden: int = 0
-    """How many differences are left out, as the work of others."""
+    """How many differences are left out because other actors made them."""
     shared: frozenset[str] = frozenset()
     """The listed paths that others changed too."""
     in_sandbox: bool = False
@@ -49,7 +51,7 @@ def between(
     outside_steps: bool = False,
     sandbox: bool = False,
 ) -> Changes:
-    """With a step or an actor, only the paths that it changed."""
+    """Compares two refs. With a step or an actor, lists only the paths that this step or actor changed."""
     connection, workspace = history.connection, history.branch.workspace_id
     comparison = history.compare(old, new, within, True, sandbox)
     changes = _of(history, comparison)
@@ -79,12 +81,12 @@ def of_draft(workspace: WorkspaceHandle, draft: Draft) -> Changes:
 
 
 def digest(workspace: WorkspaceHandle, draft: Draft, seen: Reviewed) -> str:
-    """Two drafts have the same one only if they put the same things at the same paths."""
+    """Two drafts have the same digest only if they put the same content at the same paths."""
     return workspace.connection.call(draft_patches.digest(draft, seen))
 
 
 def reviewed(workspace: WorkspaceHandle, head: int, source: int | None = None, waived: Sequence[str] = ()) -> Reviewed:
-    """For a preview of these trees, with the logs that programs are writing in them."""
+    """Records which trees a preview shows, and which log files programs are appending to in them."""
     connection, held = workspace.connection, list(open_logs(workspace, head).values())
     active = previews.active_logs(connection.database, workspace.branch.workspace_id, [head, source or head], held)
     return Reviewed(head, source, connection.call(active), tuple(waived))
@@ -99,8 +101,8 @@ def open_logs(workspace: WorkspaceHandle, head: int) -> dict[int, str]:
 
 
 def active_logs(workspace: WorkspaceHandle) -> frozenset[int]:
-    """The inodes of all that are being written, also by a program that opens its log for each line."""
-    workspace.settle()
+    """The inodes of the log files that are being written, even by a program that reopens its log for each line."""
+    workspace.flush()
     view, trees = workspace.history().view("now"), Trees(workspace.connection.database, workspace.branch.workspace_id)
     wanted = [in_tree(path) for path in reviewed(workspace, tip_of(view)).logs]
     return frozenset(inode for inode, _ in workspace.connection.call(trees.find_all(view, wanted)).values())

@@ -1,4 +1,4 @@
-"""Finishes a name or a ref that is being typed. It only reads: no server is started, and none is migrated."""
+"""Completes a name or a ref for the shell. It only reads, so it neither starts nor migrates a server."""
 
 import asyncio
 from typing import get_args
@@ -12,17 +12,17 @@ from pgfs.store.pg.database import Database
 from pgfs.store.private_server.server import PrivateServer
 
 Names = dict[str, str | None]
-"""Each with a few words about it."""
+"""Each completion, with a short description."""
 
 _STEP = "step:"
 
 
 def names(kind: str, start: str, directory: str = ".", workspace: str | None = None, dsn: str | None = None) -> Names:
-    """`kind` is ref, workspace, former (a path in history), or a completions.Kind. The caller bounds the time."""
+    """`kind` is ref, workspace, former (a path in history), or a completions.Kind. The caller must set a time limit."""
     location = None if dsn and workspace else discovery.locate(discovery.absolute(directory))
     if location and not dsn:
         record = location.record
-        daemon = Daemon.reach(record) if record.server else None  # only for its password, since it may be stuck
+        daemon = Daemon.reach(record) if record.server else None  # only if a password is needed: it may be stuck
         server = discovery.dsn_of(record, daemon, None)
     else:
         server = chosen_dsn(dsn)
@@ -58,7 +58,7 @@ async def _names(database: Database, branch: str, kind: str, start: str) -> Name
 
 
 async def _paths(database: Database, branch: str, start: str, location: discovery.Location | None) -> Names:
-    """Up to the next slash, as a shell offers them. One with escaped bytes could not be typed as it is spelled."""
+    """Completes up to the next slash, as a shell does. It skips names with escaped bytes, which cannot be typed."""
     folder, slash, begun = start.rpartition("/")
     above = (location.inside if location else discovery.tree_path)(folder + slash).rstrip("/")
     found = await completions.paths(database, branch, f"{above}/{begun}")
@@ -67,7 +67,7 @@ async def _paths(database: Database, branch: str, start: str, location: discover
 
 
 async def _points(database: Database, branch: str, start: str) -> Names:
-    """Steps are many, so they wait until "st" has been typed."""
+    """Savepoints, "now" and steps. There are many steps, so they are offered only after "st" has been typed."""
     found = await completions.in_branch(database, branch, "savepoint", start)
     if "now".startswith(start):
         found["now"] = None

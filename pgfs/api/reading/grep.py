@@ -39,7 +39,7 @@ def grep(
 
     A line is given once for a path, with the newest version that holds it, unless `every_version` is set.
     `files_only` gives one match for each file, and `at` searches one tree instead of history.
-    `progress` is told how many versions have been searched.
+    `progress` is called with how many versions have been searched.
     """
     patterns = grep_patterns.compiled([pattern] if isinstance(pattern, str) else pattern, ignore_case, fixed, word)
     if at is not None and (since is not None or until is not None or all_branches):
@@ -77,7 +77,10 @@ def grep(
 
 
 def _bound(history: History, ref: str | None, all_branches: bool) -> tuple[datetime | None, int | None]:
-    """A version of this timeline, which no jump of the clock bends; or a time, which bounds every branch alike."""
+    """Converts --since or --until to a time or a version.
+
+    A version is preferred, since jumps of the clock do not affect it. But only a time applies to all branches.
+    """
     if ref is None:
         return None, None
     call, database, wanted = history.connection.call, history.connection.database, Ref.here(ref)

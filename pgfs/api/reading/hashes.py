@@ -1,4 +1,4 @@
-"""Tells whether two trees are equal, in any workspaces on any servers."""
+"""Hashes a tree, so that trees in any workspaces on any servers can be compared."""
 
 from pgfs.api.history import History
 from pgfs.api.transfer.import_export import stored_tree
@@ -10,7 +10,7 @@ from pgfs.transfer.tally import Tally
 
 
 def tree_hash(history: History, ref: str = "now", path: PathLike | None = None, *, progress: Show = unseen) -> TreeHash:
-    """Of the whole tree, or of what is at `path`: names, kinds, content, modes and extended attributes."""
+    """The hash of the whole tree, or of `path`. It covers names, kinds, content, modes and extended attributes."""
     version, spelled = history.version(ref), "/" if path is None else history.tree_path(path)
     tree = stored_tree(history, version, spelled, ref)
     return TreeHash(digest.of_tree(tree, Tally("Hashing", progress)).hex(), str(version), spelled)

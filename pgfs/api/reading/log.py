@@ -1,4 +1,4 @@
-"""What happened on a branch: its log, what was removed, and a live feed."""
+"""Reads a branch's log: its entries, its deleted files, and a live feed."""
 
 import itertools
 import time
@@ -19,7 +19,7 @@ from pgfs.model.operations import Kind
 from pgfs.model.paths import PathLike
 from pgfs.model.refs import Ref
 
-# Commits send no notification: NOTIFY would make those of all mounts wait for each other.
+# The feed polls, since NOTIFY would make the commits of all mounts wait for each other.
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.1, 0.5
 _OUTAGE_SECONDS = 60
 
@@ -35,9 +35,10 @@ def log(
     kinds: Sequence[str] = (),
     expand: bool = False,
 ) -> Iterator[LogEntry]:
-    """Newest first, with what was rolled back. A path is followed back through renames, and covers all below it.
+    """The log, newest first, including operations that were rolled back.
 
-    `since` is exclusive and `until` inclusive. An edit is one entry, unless `expand` lists its operations too.
+    A path is followed back through renames, and covers everything below it. `since` is exclusive and `until` inclusive.
+    An edit is one entry, unless `expand` lists its operations too.
     """
     wanted = _selection(history, path, actor, since, until, kinds, expand)
     return itertools.islice(itertools.chain.from_iterable(_pages(history, wanted)), checked_limit(limit))
@@ -54,9 +55,9 @@ def deleted(
     kinds: Sequence[str] = (),
     expand: bool = False,
 ) -> Iterator[Removal]:
-    """What was removed or renamed over, newest first, each with the ref to restore it from.
+    """The files that were removed or replaced by a rename, newest first, each with the ref to restore it from.
 
-    A save through a temporary file counts only with `expand`.
+    A file that was replaced by a save through a temporary file is listed only with `expand`.
     """
     wanted = _selection(history, path, actor, since, until, kinds, expand)
     pages = history.connection.iterate(deleted_files.removals(history.connection.database, history.branch, wanted))
@@ -73,9 +74,11 @@ def follow(
     kinds: Sequence[str] = (),
     expand: bool = False,
 ) -> Iterator[list[LogEntry]]:
-    """A feed without end, oldest first: lists of new entries, and an empty one for each quiet half second or less.
+    """Yields lists of new entries, oldest first, without end. While nothing happens, an empty list comes every half
+    second.
 
-    It starts after `since`, or with the latest `limit` entries, or else at this call. It outlasts a minute's outage.
+    It starts after `since`, or with the latest `limit` entries, or else at this call. It survives a database outage of
+    up to a minute.
     """
     wanted = _selection(history, path, actor, since, None, kinds, expand)
     head = _head(history)
@@ -92,7 +95,7 @@ def _feed(history: History, wanted: LogSelection) -> Iterator[list[LogEntry]]:
         try:
             if (head := _head(history)) > wanted.after:
                 for page in _pages(history, replace(wanted, until=head)):
-                    # After a failure, the same stretch is read again.
+                    # After a failure, the same versions are read again.
                     if fresh := [entry for entry in page if int(entry.version) > shown]:
                         shown = int(fresh[-1].version)
                         yield fresh

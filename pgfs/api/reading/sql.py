@@ -1,4 +1,4 @@
-"""Plain SQL on history."""
+"""Runs a user's SQL on history, directly or in psql."""
 
 import os
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""A branch's events, and whether there is news."""
+"""The queries behind the console's timeline: a branch's events, and whether anything has changed."""
 
 from datetime import datetime
 
@@ -28,18 +28,24 @@ def timeline(
 
 
 def of_step(history: History, step: Step) -> Event:
-    """On this branch, and without its work. One that ran on another has no versions, and counts as standing."""
+    """The step's event on this branch, without its file changes. A step of another branch has no versions, and counts
+    as in effect.
+    """
     return history.connection.call(pages.of_step(history.connection.database, history.branch, step))
 
 
 def reach(history: History, step: int) -> int | None:
-    """The last version on its own branch that a step wrote, or one within it, or what they left running."""
+    """The last version on the step's own branch that it wrote, counting nested steps and programs that they left
+    running.
+    """
     return history.connection.call(steps.reach(history.connection.database, history.branch.workspace_id, step))
 
 
 def next_to_reverse(workspace: WorkspaceHandle, direction: Direction) -> tuple[UndoableAction | None, Step | None]:
-    """The caller's own action that a bare undo or redo takes, and another's step that is newer and so prevents it."""
-    workspace.settle()
+    """The caller's action that an undo or redo without a ref would take back, and any newer step of another actor that
+    prevents that.
+    """
+    workspace.flush()
     call, database, branch = workspace.connection.call, workspace.connection.database, workspace.branch
     actions, actor = call(Actions.load(database, branch, workspace.history().view("now"))), workspace.caller().actor
     own = actions.next_of(actor, direction)
@@ -59,5 +65,5 @@ def merges(history: History) -> list[Merged]:
 
 
 def pulse(connection: ServerConnection, branch: Branch) -> Pulse:
-    """It makes no mount commit, so it may be asked often."""
+    """Tells whether the branch has changed. It makes no mount commit its queue, so it is cheap to call often."""
     return connection.call(pages.pulse(connection.database, branch))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from pgfs.api.arguments import require_words
 from pgfs.api.handle import WorkspaceHandle
-from pgfs.api.runs.scratch import Scratch, scratch
+from pgfs.api.runs.scratch import ScratchBranch, scratch_branch
 from pgfs.api.steps.run_namespace import Stream
 from pgfs.errors import PgfsError
 from pgfs.history import thinning
@@ -28,9 +28,12 @@ def bisect(
     timeout: float | None = None,
     progress: Show = unseen,
 ) -> Bisection:
-    """Tries the command on trees between two refs, in a scratch branch. Its status 125 skips a tree."""
+    """Finds the first step after which the command fails, by trying it on trees between two refs in a scratch branch.
+
+    Exit status 125 skips a tree.
+    """
     require_words(command)
-    workspace.settle()
+    workspace.flush()
     history, connection, number = workspace.history(), workspace.connection, workspace.branch.workspace_id
     database, call, old, new = connection.database, connection.call, history.view(good), history.view(bad)
     if count_missing(old, new) or not count_missing(new, old):
@@ -48,8 +51,8 @@ def bisect(
             "give a command whose result depends only on the tree",
         )
 
-    with scratch(workspace, "bisect", tip_of(new)) as bench:
-        search = _Search(bench, command, output, timeout, progress)
+    with scratch_branch(workspace, "bisect", tip_of(new)) as scratch:
+        search = _Search(scratch, command, output, timeout, progress)
         if search.passes(tip_of(new)) is not False:
             raise PgfsError(f"The command does not fail at {bad}.", "name a ref at which it does")
         if not search.passes(tip_of(old)):
@@ -71,22 +74,22 @@ def bisect(
 class _Search:
     def __init__(
         self,
-        bench: Scratch,
+        scratch: ScratchBranch,
         command: Sequence[str],
         output: Stream,
         timeout: float | None,
         progress: Show,
     ) -> None:
-        self._bench, self._command, self._output, self._timeout = bench, command, output, timeout
+        self._scratch, self._command, self._output, self._timeout = scratch, command, output, timeout
         self._progress = progress
         self.runs = 0
 
     def passes(self, version: int) -> bool | None:
-        """None if it cannot tell. A command that is missing, or runs out of time, has failed."""
-        self._bench.show(version)
+        """None if the command skips this tree. A command that is missing or runs out of time has failed."""
+        self._scratch.show(version)
         self.runs += 1
         try:
-            status = self._bench.run(self._command, self._output, self._timeout)
+            status = self._scratch.run(self._command, self._output, self._timeout)
         except PgfsError as error:
             if self.runs == 1 and error.exit_status == 1:
                 raise

@@ -1,4 +1,4 @@
-"""Looks over a branch before it is merged."""
+"""Reviews a branch before it is merged."""
 
 import os
 import tempfile
@@ -13,8 +13,8 @@ from pgfs.api import policy_checks
 from pgfs.api.edits import merge_restore_undo
 from pgfs.api.handle import WorkspaceHandle
 from pgfs.api.reading import comparison
-from pgfs.api.runs.scratch import Scratch, scratch
-from pgfs.api.steps import attempts
+from pgfs.api.runs.scratch import ScratchBranch, scratch_branch
+from pgfs.api.steps import command_step
 from pgfs.history.journal import decisions, effects, policies, reviews, steps
 from pgfs.history.journal.decisions import Question
 from pgfs.model import paths
@@ -33,6 +33,8 @@ _OUTPUT_BYTES = 4096
 
 
 class ReviewBasis(NamedTuple):
+    """A review without its checks, and the trees and the policy that it is based on."""
+
     review: Review
     ours: View
     theirs: View
@@ -46,19 +48,22 @@ def review(
     include_ignored: bool = False,
     progress: Show = unseen,
 ) -> Review:
-    """What a merge of the ref would change, who did that at what risk, and how the policy's checks do on the result."""
-    found, ours, theirs, (revision, policy) = survey(workspace, ref, include_ignored)
+    """Reports what a merge of the ref would change, who made those changes, and how risky their steps were.
+
+    It also runs the policy's checks on the merged tree, in a scratch branch.
+    """
+    found, ours, theirs, (revision, policy) = assess(workspace, ref, include_ignored)
     database, call, target = workspace.connection.database, workspace.connection.call, workspace.branch
     checks = []
     if policy.review.checks and not found.conflicts:
-        with scratch(workspace, "review", tip_of(ours)) as bench:
-            bench.workspace.known_logs = workspace.known_logs.union(comparison.open_logs(workspace, tip_of(ours)))
-            bench.merge(tip_of(theirs), include_ignored)
-            merged = bench.workspace.history().version("now")
+        with scratch_branch(workspace, "review", tip_of(ours)) as scratch:
+            scratch.workspace.known_logs = workspace.known_logs.union(comparison.open_logs(workspace, tip_of(ours)))
+            scratch.merge(tip_of(theirs), include_ignored)
+            merged = scratch.workspace.history().version("now")
             for name, command in policy.review.checks.items():
                 progress(f"running {name}")
-                bench.show(merged)
-                checks.append(_check(bench, name, command, policy.review.timeout))
+                scratch.show(merged)
+                checks.append(_check(scratch, name, command, policy.review.timeout))
     reasons = found.reasons + [f"check {check.name} failed" for check in checks if not check.passed]
     call(reviews.record(database, target, theirs, revision, not reasons))
     question = Question("review", f"review {ref} ({spell(found.version)})", "; ".join(reasons) or None, found.risk)
@@ -66,9 +71,9 @@ def review(
     return replace(found, passed=not reasons, reasons=reasons, checks=checks)
 
 
-def survey(workspace: WorkspaceHandle, ref: str, include_ignored: bool = False) -> ReviewBasis:
-    """All of a review but its checks. It runs nothing, and records nothing."""
-    workspace.settle()
+def assess(workspace: WorkspaceHandle, ref: str, include_ignored: bool = False) -> ReviewBasis:
+    """A review without its checks. It runs no command and records nothing."""
+    workspace.flush()
     history, target = workspace.history(), workspace.branch
     database, call, number = workspace.connection.database, workspace.connection.call, target.workspace_id
     ours, theirs, in_force = history.view("now"), history.view(ref), policy_checks.in_force(workspace)
@@ -95,7 +100,7 @@ def survey(workspace: WorkspaceHandle, ref: str, include_ignored: bool = False) 
 
 
 def has_passed(workspace: WorkspaceHandle, seen: ReviewBasis) -> bool:
-    """Whether its source passed its latest review, as it is now and under this policy."""
+    """Whether the source, at its present version and under the present policy, passed its latest review."""
     connection = workspace.connection
     return not connection.call(reviews.unreviewed(connection.database, workspace.branch, seen.theirs, seen.rules[0]))
 
@@ -103,7 +108,11 @@ def has_passed(workspace: WorkspaceHandle, seen: ReviewBasis) -> bool:
 def _trespasses(
     policy: Policy, changes: list[Difference], authors: list[tuple[str, str | None, int | None]]
 ) -> list[Trespass]:
-    """The log does not say who was an agent, so all count as one but this user and the policy's people."""
+    """The changes to paths that are protected, or outside their author's scope.
+
+    The log does not record who was an agent. So every actor counts as one, except this user and the people that the
+    policy names.
+    """
     bounds, by_path = Bounds(policy), defaultdict(set)
     for path, actor, _ in authors:
         by_path[path].add(actor)
@@ -121,9 +130,9 @@ def _trespasses(
     return found
 
 
-def _check(bench: Scratch, name: str, command: str, seconds: float) -> CheckResult:
+def _check(scratch: ScratchBranch, name: str, command: str, seconds: float) -> CheckResult:
     with tempfile.TemporaryFile() as output:
-        began, at_root = time.monotonic(), bench._replace(stage=bench.stage.moved_to("/"))
+        began, at_root = time.monotonic(), scratch._replace(context=scratch.context.moved_to("/"))
         status = at_root.run(["sh", "-c", command], output, seconds)
-        text = redact(attempts.tail(output, _OUTPUT_BYTES))
+        text = redact(command_step.tail(output, _OUTPUT_BYTES))
     return CheckResult(name, command, status == 0, status, round(time.monotonic() - began, 3), text)

@@ -1,4 +1,4 @@
-"""Rehearses a restore: brings a point back where it harms nothing, reads all of it, and records how that went."""
+"""Rehearses a restore: restores a tree where it harms nothing, reads all of it, and records the outcome."""
 
 import contextlib
 import os
@@ -19,7 +19,7 @@ from pgfs.api.connection import ServerConnection
 from pgfs.api.handle import WorkspaceHandle, find
 from pgfs.api.mounts import encryption_keys, private_mounts
 from pgfs.api.reading import hashes
-from pgfs.api.runs.scratch import Scratch, scratch
+from pgfs.api.runs.scratch import ScratchBranch, scratch_branch
 from pgfs.api.steps.run_namespace import Stream, places_of_main
 from pgfs.api.transfer import backups
 from pgfs.api.transfer.backups import Source
@@ -40,7 +40,7 @@ from pgfs.transfer.mounted_tree import MountedTree
 from pgfs.transfer.tally import Tally
 
 
-class Trial(NamedTuple):
+class DrillOptions(NamedTuple):
     command: Sequence[str]
     output: Stream
     timeout: float | None
@@ -57,15 +57,15 @@ def drill(
     timeout: float | None = None,
     progress: Show = unseen,
 ) -> Drill:
-    """Restores a point into a scratch fork, or from backups, reads it through a mount, and runs the command there.
+    """Restores a ref into a scratch fork, or from backups, reads all of it through a mount, and runs the command there.
 
-    By default the point is the latest savepoint, or else now. A drill that fails is returned, not raised.
+    The ref defaults to the latest savepoint, or else to now. A drill that fails is returned, not raised.
     """
-    trial = Trial(command, output, timeout, progress)
+    options = DrillOptions(command, output, timeout, progress)
     if backups:
-        return of_backups(workspace.connection, workspace.branch, ref, backups, trial)
-    workspace.settle()
-    run = _Run(workspace.connection, workspace.branch, workspace.caller().actor, trial)
+        return of_backups(workspace.connection, workspace.branch, ref, backups, options)
+    workspace.flush()
+    run = _DrillRun(workspace.connection, workspace.branch, workspace.caller().actor, options)
     version = run.choose(workspace, ref)
     with run.noting_failure():
         run.exercise(workspace, version)
@@ -73,12 +73,12 @@ def drill(
 
 
 def of_backups(
-    connection: ServerConnection, here: Branch | None, ref: str | None, sources: Sequence[Source], trial: Trial
+    connection: ServerConnection, here: Branch | None, ref: str | None, sources: Sequence[Source], options: DrillOptions
 ) -> Drill:
-    """It is recorded in the workspace that they were taken of, or `here` if they are too damaged to tell."""
+    """The drill is recorded in the backups' own workspace, or in `here` if they are too damaged to name it."""
     if isinstance(sources, str):
-        raise UsageError("The backups are a list of files.", "put the one file in a list")
-    run, owner = _Run(connection, here, identity.caller(here, None).actor, trial), here
+        raise UsageError("`backups` must be a list of files.", "put the one file in a list")
+    run, owner = _DrillRun(connection, here, identity.caller(here, None).actor, options), here
     with run.noting_failure(), locations.reading(sources) as readers:
         header, name = readers[-1].header, f"drill-{uuid.uuid4().hex[:8]}"
         known = connection.call(workspaces.branches(connection.database))
@@ -86,13 +86,13 @@ def of_backups(
         branch = here.name if here and owner and here.workspace_id == owner.workspace_id else names.MAIN
         run.note(backup=str(header.id), branch=branch)
         if owner:
-            encryption_keys.recall(connection, owner)
-        restored = backups.load(connection, readers, name, trial.progress, is_scratch=True)
+            encryption_keys.use_remembered_key(connection, owner)
+        restored = backups.load(connection, readers, name, options.progress, is_scratch=True)
         try:
             if restored.damaged:
                 raise DamageError(f"The backup {lacking(restored.damaged)}.", "")
             copy = WorkspaceHandle(connection, find(connection, f"{name}/{branch}"))
-            # Or an absolute path in the backup would lead the command to the live tree.
+            # The copy must cover main's mounts, or an absolute path would lead the command to the live tree.
             run.exercise(copy, run.choose(copy, ref), list(places_of_main(owner)) if owner else [])
         finally:
             _erase(connection, find(connection, name))
@@ -100,18 +100,20 @@ def of_backups(
 
 
 def drills(workspace: WorkspaceHandle, *, limit: int | None = None) -> list[Drill]:
-    """The latest, of any branch. Oldest first."""
+    """The latest drills, of any branch, oldest first."""
     connection = workspace.connection
     return connection.call(log.latest(connection.database, workspace.branch.workspace_id, checked_limit(limit)))
 
 
-class _Run:
-    def __init__(self, connection: ServerConnection, branch: Branch | None, actor: str | None, trial: Trial) -> None:
-        self._connection, self._trial, self._began = connection, trial, time.monotonic()
+class _DrillRun:
+    def __init__(
+        self, connection: ServerConnection, branch: Branch | None, actor: str | None, options: DrillOptions
+    ) -> None:
+        self._connection, self._options, self._began = connection, options, time.monotonic()
         self._drill = Drill(at=datetime.now(UTC), actor=actor, branch=branch.name if branch else names.MAIN)
-        if trial.command:
-            require_words(trial.command)
-            self.note(command=paths.storable(redact(shlex.join(trial.command), secret_values(os.environ))))
+        if options.command:
+            require_words(options.command)
+            self.note(command=paths.storable(redact(shlex.join(options.command), secret_values(os.environ))))
 
     def note(self, **facts: object) -> None:
         self._drill = msgspec.structs.replace(self._drill, **facts)
@@ -138,19 +140,19 @@ class _Run:
         return version
 
     def exercise(self, workspace: WorkspaceHandle, version: int, places: Sequence[Path] = ()) -> None:
-        progress = self._trial.progress
-        with scratch(workspace, "drill", version, places) as bench:
-            version = first_version(bench.workspace.branch.id)  # the same tree, less what gc has thinned
-            with private_mounts.borrowed(self._connection, bench.workspace.branch, ()) as top:
+        progress = self._options.progress
+        with scratch_branch(workspace, "drill", version, places) as scratch:
+            version = first_version(scratch.workspace.branch.id)  # the same tree, without the files that gc has thinned
+            with private_mounts.borrowed(self._connection, scratch.workspace.branch, ()) as top:
                 tree, tally = MountedTree(top), Tally("Reading", progress)
                 seen = tree_hash.of_tree(tree, tally).hex()
             self.note(entries=tally.entries - 1, bytes=tally.bytes, hash=seen)
             if seen != (stored := hashes.tree_hash(workspace.history(), spell(version), progress=progress).hash):
                 raise DamageError(f"The mount gave a tree with hash {seen}, but the stored one has {stored}.", "")
-            if self._trial.command:
+            if self._options.command:
                 if tree.has_changed_modes:
-                    bench.show(version)
-                self._run_command(bench)
+                    scratch.show(version)
+                self._run_command(scratch)
 
     def recorded(self, owner: Branch | None) -> Drill:
         self.note(seconds=round(time.monotonic() - self._began, 3))
@@ -158,10 +160,10 @@ class _Run:
             return self._drill
         return self._connection.call(log.record(self._connection.database, owner.workspace_id, self._drill))
 
-    def _run_command(self, bench: Scratch) -> None:
-        command, output, timeout, progress = self._trial
+    def _run_command(self, scratch: ScratchBranch) -> None:
+        command, output, timeout, progress = self._options
         progress("")
-        status = bench.run(command, output, timeout)
+        status = scratch.run(command, output, timeout)
         self.note(exit_status=status)
         if status != 0:
             raise PgfsError(f"The command {f'exited with status {status}' if status else 'ran out of time'}.", "")

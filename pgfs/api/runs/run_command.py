@@ -1,4 +1,4 @@
-"""Runs a command as one step."""
+"""`pgfs run`: runs a command as one step, optionally on another branch or in a sandbox."""
 
 import subprocess
 from collections.abc import Callable, Mapping, Sequence
@@ -9,8 +9,8 @@ from pgfs.agents import sessions
 from pgfs.api import identity
 from pgfs.api.handle import WorkspaceHandle
 from pgfs.api.steps import step_journal
-from pgfs.api.steps.attempts import Attempt
-from pgfs.api.steps.run_namespace import Sandboxing, Stream, staged
+from pgfs.api.steps.command_step import CommandStep
+from pgfs.api.steps.run_namespace import SandboxOptions, Stream, run_context
 from pgfs.errors import UsageError
 from pgfs.model.changes import Edit, Effect
 from pgfs.model.credentials import require_known
@@ -38,43 +38,47 @@ def run(
 ) -> Run:
     """Runs a command as one step, in the directory where the workspace was opened, and waits for it.
 
-    With `branch`, the command sees that branch in place of the workspace's mount. `inverse` is a shell command
-    that undoes what it does outside the tree. The streams are open files.
+    With `branch`, the command sees that branch in place of the workspace's mount. `inverse` is a shell command that
+    undoes the command's effects outside the tree. The streams must be open files, not pipes.
 
-    With `sandbox`, all that it writes outside the tree lands in the branch's layer. A `service` runs there too, but
-    this returns once it has started, and a rollback starts it again. `credentials` names the stores, such as "ssh",
-    that the sandbox is not to hide.
+    With `sandbox`, everything that the command writes outside the tree goes to the branch's layer. A `service` runs in
+    the sandbox too, but this call returns once it has started, and a rollback starts it again. `credentials` names the
+    credential stores, such as "ssh", that the sandbox must not hide.
     """
     if subprocess.PIPE in (stdin, stdout, stderr):
-        raise UsageError("Nothing would serve a pipe while the command runs.", "give an open file")
-    boxing = sandboxing(sandbox, network, service, rollback_on_failure, credentials)
-    caller = runner(workspace, sessions.named_actor(environment or {}) if actor is None else actor, inverse, boxing)
-    with staged(workspace, branch, environment, boxing) as stage:
-        with Attempt(stage, caller, command) as attempt:
-            attempt.note_inverse(inverse)
-            status = attempt.wait(stdin, stdout, stderr)
-        reverted = take_back(workspace, attempt) if status and rollback_on_failure else None
+        raise UsageError("A stream cannot be a pipe, since run() would not read or write it.", "give an open file")
+    options = sandbox_options(sandbox, network, service, rollback_on_failure, credentials)
+    caller = caller_for(
+        workspace, sessions.named_actor(environment or {}) if actor is None else actor, inverse, options
+    )
+    with run_context(workspace, branch, environment, options) as context:
+        with CommandStep(context, caller, command) as running:
+            running.note_inverse(inverse)
+            status = running.wait(stdin, stdout, stderr)
+        reverted = take_back(workspace, running) if status and rollback_on_failure else None
     return Run(
-        stage.branch.workspace, stage.branch.name, status, attempt.step.number if attempt.step else None, reverted
+        context.branch.workspace, context.branch.name, status, running.step.number if running.step else None, reverted
     )
 
 
 def take_back(
-    workspace: WorkspaceHandle, attempt: Attempt, show: Callable[[list[Effect]], None] | None = None
+    workspace: WorkspaceHandle, running: CommandStep, show: Callable[[list[Effect]], None] | None = None
 ) -> Edit | None:
-    """Reverts a failed command's step. Call this after the attempt's block, but while its branch is still mounted."""
+    """Reverts a failed command's step. Call this after the step's block, but while its branch is still mounted."""
     from pgfs.api.edits import revert_replay
 
-    if not attempt.step:
+    if not running.step:
         return None
     # With --branch, the inverses must see that branch where the command saw it.
-    stage = attempt.stage
-    shown = workspace if stage.branch == workspace.branch else workspace.on(stage.branch)
-    return revert_replay.revert_failure(shown, attempt.step.number, show, stage)
+    context = running.context
+    shown = workspace if context.branch == workspace.branch else workspace.for_branch(context.branch)
+    return revert_replay.revert_failure(shown, running.step.number, show, context)
 
 
-def runner(workspace: WorkspaceHandle, actor: str | None, inverse: str | None, sandbox: Sandboxing | None) -> Caller:
-    """Refuses bad options before anything is mounted. What runs in a sandbox is always an agent."""
+def caller_for(
+    workspace: WorkspaceHandle, actor: str | None, inverse: str | None, sandbox: SandboxOptions | None
+) -> Caller:
+    """Who the command runs as; in a sandbox, always an agent. Refuses a bad inverse before anything is mounted."""
     if inverse is not None:
         step_journal.require_effect(inverse, inverse)
     caller = workspace.caller()
@@ -83,9 +87,10 @@ def runner(workspace: WorkspaceHandle, actor: str | None, inverse: str | None, s
     return identity.acting_as(caller, actor)
 
 
-def sandboxing(
+def sandbox_options(
     sandbox: bool, network: bool, service: bool, rollback_on_failure: bool, credentials: Sequence[str]
-) -> Sandboxing | None:
+) -> SandboxOptions | None:
+    """Checks the options that concern the sandbox. None for a run without one."""
     names = (credentials,) if isinstance(credentials, str) else tuple(credentials)
     require_known(names)
     if names and not (sandbox or service):
@@ -93,5 +98,7 @@ def sandboxing(
     if not (network or sandbox or service):
         raise UsageError("Only a sandbox can be cut off from the network.", "add --sandbox")
     if service and rollback_on_failure:
-        raise UsageError("Nothing waits for a service to fail.", "leave out --rollback-on-failure")
-    return Sandboxing(network, service, names) if sandbox or service else None
+        raise UsageError(
+            "pgfs does not wait for a service, so it cannot revert one that fails.", "leave out --rollback-on-failure"
+        )
+    return SandboxOptions(network, service, names) if sandbox or service else None

@@ -1,4 +1,4 @@
-"""A branch that lasts only while commands are tried on it."""
+"""A temporary branch on which commands are tried, and which is deleted afterwards."""
 
 import contextlib
 import os
@@ -15,8 +15,8 @@ from pgfs.api.branches import rollbacks
 from pgfs.api.edits import atomic_edit
 from pgfs.api.handle import WorkspaceHandle, find
 from pgfs.api.mounts import private_mounts
-from pgfs.api.steps.attempts import shell_status
-from pgfs.api.steps.run_namespace import Stage, Stream, staged
+from pgfs.api.steps.command_step import shell_status
+from pgfs.api.steps.run_namespace import RunContext, Stream, run_context
 from pgfs.errors import PgfsError
 from pgfs.history import branches
 from pgfs.history.merge import tree_merge
@@ -25,33 +25,33 @@ from pgfs.model.versions import spell
 from pgfs.store import soft_delete
 
 
-class Scratch(NamedTuple):
+class ScratchBranch(NamedTuple):
     workspace: WorkspaceHandle
-    stage: Stage
+    context: RunContext
 
     def show(self, version: int) -> None:
-        """Also takes back what the last command wrote."""
-        with self._unbound():
+        """Rolls the branch back to this version, which also discards the last command's writes."""
+        with self._without_policy():
             rollbacks.rollback(self.workspace, spell(version))
 
     def merge(self, version: int, include_ignored: bool) -> None:
-        with self._unbound():
+        with self._without_policy():
             atomic_edit.apply(
                 self.workspace,
                 "merge",
                 lambda draft: tree_merge.merge(
                     draft, version, tree_merge.MergeOptions(includes_ignored=include_ignored)
                 ),
-                is_vetted=False,
+                checks_policy=False,
             )
 
-    def _unbound(self) -> contextlib.AbstractContextManager[None]:
-        """Nobody's work is at stake here, so an agent needs no rights."""
+    def _without_policy(self) -> contextlib.AbstractContextManager[None]:
+        """Nobody's work is at stake on a scratch branch, so an agent needs no rights to change it."""
         return identity.as_caller(self.workspace.branch, Caller("pgfs", "pgfs", os.getpid()))
 
     def run(self, command: Sequence[str], output: Stream, seconds: float | None) -> int | None:
-        """Returns its status, or None if it ran out of time. What it leaves running is ended."""
-        process = self.stage.start(command, subprocess.DEVNULL, output, output, new_session=True)
+        """Returns the exit status, or None after a timeout. Processes that the command leaves running are killed."""
+        process = self.context.start(command, subprocess.DEVNULL, output, output, new_session=True)
         try:
             return shell_status(process.wait(seconds))
         except subprocess.TimeoutExpired:
@@ -63,20 +63,26 @@ class Scratch(NamedTuple):
 
 
 @contextlib.contextmanager
-def scratch(workspace: WorkspaceHandle, purpose: str, version: int, places: Sequence[Path] = ()) -> Iterator[Scratch]:
-    """It shows at the workspace's own path if that is mounted, and else at the `places`."""
+def scratch_branch(
+    workspace: WorkspaceHandle, purpose: str, version: int, places: Sequence[Path] = ()
+) -> Iterator[ScratchBranch]:
+    """Forks at `version`. Commands see the fork at the workspace's own path if that is mounted, and otherwise at
+    `places`.
+    """
     connection, name = workspace.connection, f"{purpose}-{uuid.uuid4().hex[:8]}"
     connection.call(branches.fork(connection.database, workspace.branch, name, version, workspace.caller()))
     branch = find(connection, f"{workspace.branch.workspace}/{name}")
     environment = {key: value for key, value in os.environ.items() if key != sessions.STEP}
     try:
         if workspace.location or workspace.daemon():
-            with staged(workspace, name, environment) as stage:
-                yield Scratch(workspace.on(branch), stage)
+            with run_context(workspace, name, environment) as context:
+                yield ScratchBranch(workspace.for_branch(branch), context)
         else:
             with private_mounts.borrowed(connection, branch, ()) as path:
                 top, binds = places[0] if places else path, [(path, place) for place in places]
-                yield Scratch(workspace.on(branch), Stage(branch, top, binds, environment | {"PWD": str(top)}))
+                yield ScratchBranch(
+                    workspace.for_branch(branch), RunContext(branch, top, binds, environment | {"PWD": str(top)})
+                )
     finally:
         with contextlib.suppress(PgfsError):
             connection.call(soft_delete.delete_branch(connection.database, branch))

@@ -1,4 +1,4 @@
-"""Starts a command on a branch that it sees at the original's path."""
+"""Starts a command in a mount namespace of its own, where another branch can appear at the workspace's usual path."""
 
 import contextlib
 import errno
@@ -24,29 +24,30 @@ from pgfs.model.branches import Branch
 Stream = int | IO[Any] | None
 
 
-class Sandboxing(NamedTuple):
+class SandboxOptions(NamedTuple):
     network: bool = True
     is_service: bool = False
     credentials: tuple[str, ...] = ()
 
 
-class Stage(NamedTuple):
-    """Where a command can start, and what it will see."""
+class RunContext(NamedTuple):
+    """Where a command starts: its branch, its directory, its environment, and the bind mounts of its namespace."""
 
     branch: Branch
     directory: Path
     binds: list[tuple[Path, Path]]
-    """What shows, and where."""
+    """The source and the target of each bind mount."""
     environment: dict[str, str]
     daemon: Daemon | None = None
-    """None where it shows the past."""
+    """None for a read-only mount, such as a mount of the past."""
     place: str = "/"
     """The directory, from the tree's root."""
     places: Mapping[Path, str] = {}
-    """Wherever the branch is to show, and which part of it."""
-    sandbox: Sandboxing | None = None
+    """Each path where the branch must appear, with the tree's directory that appears there."""
+    sandbox: SandboxOptions | None = None
 
-    def moved_to(self, place: str) -> "Stage":
+    def moved_to(self, place: str) -> "RunContext":
+        """The same context in another directory, which is given from the tree's root."""
         way = os.path.relpath(paths.as_bytes(place), paths.as_bytes(self.place))
         directory = os.path.normpath(self.directory / os.fsdecode(way))
         return self._replace(directory=Path(directory), place=place, environment=self.environment | {"PWD": directory})
@@ -60,16 +61,19 @@ class Stage(NamedTuple):
         prepare: Callable[[int], None] = lambda _: None,
         new_session: bool = False,
     ) -> "subprocess.Popen[bytes]":
-        """Returns when the command runs. It is killed if the calling thread ends first. `prepare` gets its pid."""
+        """Returns once the command runs. The command is killed if the calling thread ends first.
+
+        `prepare` is called with the pid before the command may begin.
+        """
         require_words(command)
         ours, theirs = socket.socketpair()
         with ours, ours.makefile("rb") as failures:
             with theirs:
                 writing = theirs.fileno()
                 binds = [str(path) for bind in self.binds for path in bind]
-                orders = [str(writing), str(os.getpid()), str(self.directory), str(len(self.binds)), *binds]
+                arguments = [str(writing), str(os.getpid()), str(self.directory), str(len(self.binds)), *binds]
                 process = subprocess.Popen(
-                    [*sandbox.command("plain_run"), *orders, *command],
+                    [*sandbox.command("plain_run"), *arguments, *command],
                     stdin=stdin, stdout=stdout, stderr=stderr, env=self.environment, cwd="/",
                     pass_fds=[writing, *_inheritable_descriptors()], start_new_session=new_session,
                 )  # fmt: skip
@@ -79,20 +83,20 @@ class Stage(NamedTuple):
             failure = failures.read1().decode()
         if failure:
             process.communicate()
-            stage, number = failure.split()
-            raise self._failure(stage, int(number), command[0])
+            phase, number = failure.split()
+            raise self._failure(phase, int(number), command[0])
         return process
 
-    def _failure(self, stage: str, number: int, program: str) -> PgfsError:
+    def _failure(self, phase: str, number: int, program: str) -> PgfsError:
         reason = os.strerror(number)
-        if stage == "namespace":
+        if phase == "namespace":
             return PgfsError(
                 f"This machine does not let you make a mount namespace: {reason}.",
                 "pgfs doctor says how to allow it; or mount the branch, and work there",
             )
-        if stage == "bind":
+        if phase == "bind":
             return PgfsError(f"Cannot show {self.branch} at {self.binds[0][1]}: {reason}.", "pgfs status")
-        if stage == "directory":
+        if phase == "directory":
             cause = f"Cannot enter {self.directory} on {self.branch}: {reason}."
             return PgfsError(cause, "start in a directory that the branch has")
         if number == errno.ENOENT:
@@ -102,18 +106,18 @@ class Stage(NamedTuple):
 
 
 @contextlib.contextmanager
-def staged(
+def run_context(
     workspace: WorkspaceHandle,
     branch: str | None = None,
     environment: Mapping[str, str] | None = None,
-    sandbox: Sandboxing | None = None,
-) -> Iterator[Stage]:
-    """Keeps the branch mounted, for commands that start and end within the block."""
+    sandbox: SandboxOptions | None = None,
+) -> Iterator[RunContext]:
+    """Yields a context on `branch`, by default the workspace's own. The branch stays mounted during the block."""
     here = _location(workspace)
     if branch is not None or here.record.writes:
         workspace.require_access("write")
     elif sandbox:
-        workspace.require_present()
+        workspace.require_writable()
     variables = dict(os.environ if environment is None else environment)
     place = tree_path(f"{here.root}/{here.directory.relative_to(here.top)}")
     if os.path.realpath(variables.get("PWD", "/")) != str(here.directory):
@@ -123,14 +127,14 @@ def staged(
             raise PgfsError(f"{here.top} is not mounted.", f"pgfs mount {quote(str(here.top))}")
         places = dict.fromkeys(places_of_main(workspace.branch) if sandbox else (), "/") | {here.top: here.root}
         daemon = daemon if here.record.writes else None
-        yield Stage(workspace.branch, here.directory, [], variables, daemon, place, places, sandbox)
+        yield RunContext(workspace.branch, here.directory, [], variables, daemon, place, places, sandbox)
         return
     names.validate(branch, "branch")
     shown = find(workspace.connection, f"{workspace.branch.workspace}/{branch}")
     with private_mounts.borrowed(workspace.connection, shown, here.record.options) as source:
         places = dict.fromkeys(places_of_main(shown), "/") | {here.top: here.root}
         binds = [(source / root[1:], top) for top, root in places.items() if not _shows(top, shown)]
-        yield Stage(shown, here.directory, binds, variables, writing_daemon(shown), place, places, sandbox)
+        yield RunContext(shown, here.directory, binds, variables, writing_daemon(shown), place, places, sandbox)
 
 
 def _location(workspace: WorkspaceHandle) -> Location:
@@ -145,7 +149,10 @@ def _location(workspace: WorkspaceHandle) -> Location:
 
 
 def places_of_main(branch: Branch) -> Iterator[Path]:
-    """Absolute paths in a fork lead there, even if the run starts in another fork's mount."""
+    """The mount points of the workspace's main branch.
+
+    Absolute paths in a fork's files lead there, so a run must show the fork there too, wherever the run starts.
+    """
     for record in registry.records():
         is_main = record.branch.workspace_key == branch.workspace_key and record.branch.name == names.MAIN
         if is_main and record.at is None and not record.private:
@@ -168,7 +175,7 @@ def _shows(path: Path, branch: Branch) -> bool:
 
 
 def _inheritable_descriptors() -> list[int]:
-    """Such as those of a shell's `3<file`, or of make's job server."""
+    """Descriptors that the command must inherit, such as a shell's `3<file`, or those of make's job server."""
     found = []
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         with contextlib.suppress(OSError):

@@ -11,7 +11,7 @@ from pgfs import config
 from pgfs.agents import logins
 from pgfs.api.handle import WorkspaceHandle, writing_daemon
 from pgfs.api.mounts import private_mounts
-from pgfs.api.steps.run_namespace import Stage, Stream
+from pgfs.api.steps.run_namespace import RunContext, Stream
 from pgfs.daemon.control import protocol
 from pgfs.daemon.control.client import Conversation, DaemonEnded
 from pgfs.errors import PgfsError, UsageError
@@ -21,22 +21,24 @@ from pgfs.model.operations import Caller
 from pgfs.model.sandboxes import Aftermath, CommandSpec, Place, Process
 
 
-class Sandboxed:
-    """A command in a sandbox, with as much of Popen's interface as a run needs."""
+class SandboxedCommand:
+    """A command in a sandbox. It has the part of subprocess.Popen's interface that a run needs."""
 
-    def __init__(self, stage: Stage, recipe: CommandSpec, streams: Sequence[Stream], master: int | None = None) -> None:
-        assert stage.daemon
+    def __init__(
+        self, context: RunContext, spec: CommandSpec, streams: Sequence[Stream], master: int | None = None
+    ) -> None:
+        assert context.daemon
         self.returncode: int | None = None
-        self._directory, self._masters = str(stage.daemon.record.directory), [] if master is None else [master]
+        self._directory, self._masters = str(context.daemon.record.directory), [] if master is None else [master]
         self._unsent: list[int] = []
         with contextlib.ExitStack() as held:
             given: list[int] = []
             for number, stream in enumerate(streams):
                 given.append(given[1] if stream == subprocess.STDOUT else _descriptor(stream, number, held))
             given[0] = _as_input(given[0], held)
-            self.conversation = Conversation(self._directory, protocol.Launch(recipe), given + self._masters)
+            self.conversation = Conversation(self._directory, protocol.Launch(spec), given + self._masters)
         try:
-            self.service = self.conversation.answer(Process) if recipe.is_service else None
+            self.service = self.conversation.answer(Process) if spec.is_service else None
             self._ticket = 0 if self.service else self.conversation.answer(int)
         except BaseException:
             self.conversation.connection.close()
@@ -48,16 +50,16 @@ class Sandboxed:
             self._unsent.append(byte)
 
     def listen(self) -> None:
-        """Waits until the daemon says more. After a takeover, it goes on with the next."""
+        """Waits for the daemon's next message. If the daemon has ended, connects to the daemon that takes over."""
         try:
             self.conversation.listen()
         except DaemonEnded:
             self.conversation.connection.close()
-            self.returncode = -9  # unless the mount goes on
-            self._attend_again()
+            self.returncode = -9  # stays if no daemon takes over
+            self._reconnect()
             self.returncode = None
 
-    def _attend_again(self) -> None:
+    def _reconnect(self) -> None:
         with open(os.devnull, "rb") as null:
             while True:
                 with contextlib.suppress(DaemonEnded):
@@ -73,12 +75,12 @@ class Sandboxed:
         if self.returncode is None:
             while not self.conversation.has_answer:
                 self.listen()
-            self.returncode = -9  # if that is an error
+            self.returncode = -9  # stays if the answer is an error
             self.returncode = self.conversation.answer(int)
         return self.returncode
 
     def kill(self) -> None:
-        """Also lets go of the daemon."""
+        """Kills the command if it still runs, and closes the connection to the daemon."""
         if self.returncode is None:
             self.send_signal(9)
             with contextlib.suppress(PgfsError):
@@ -86,28 +88,28 @@ class Sandboxed:
         self.conversation.connection.close()
 
 
-def recipe_for(stage: Stage, command: Sequence[str], caller: Caller) -> CommandSpec:
-    assert stage.sandbox
-    environment = stage.environment | logins.own_variables(command, stage.environment)
-    allowed = {*stage.sandbox.credentials, *logins.needed_stores(environment)}
+def command_spec(context: RunContext, command: Sequence[str], caller: Caller) -> CommandSpec:
+    assert context.sandbox
+    environment = context.environment | logins.own_variables(command, context.environment)
+    allowed = {*context.sandbox.credentials, *logins.needed_stores(environment)}
     return CommandSpec(
         [os.fsencode(word) for word in command],
         [os.fsencode(f"{name}={value}") for name, value in environment.items()],
-        os.fsencode(stage.directory), config.umask(),
-        [Place(os.fsencode(top), os.fsencode(part)) for top, part in stage.places.items()],
-        caller, not stage.sandbox.network, stage.sandbox.is_service,
-        tuple(sorted(allowed)), _ssh_agent(stage) if SSH_AGENT in allowed else None,
+        os.fsencode(context.directory), config.umask(),
+        [Place(os.fsencode(top), os.fsencode(part)) for top, part in context.places.items()],
+        caller, not context.sandbox.network, context.sandbox.is_service,
+        tuple(sorted(allowed)), _ssh_agent(context) if SSH_AGENT in allowed else None,
     )  # fmt: skip
 
 
-def _ssh_agent(stage: Stage) -> bytes:
-    if not (path := stage.directory / stage.environment.get("SSH_AUTH_SOCK", "")).is_socket():
+def _ssh_agent(context: RunContext) -> bytes:
+    if not (path := context.directory / context.environment.get("SSH_AUTH_SOCK", "")).is_socket():
         raise PgfsError("SSH_AUTH_SOCK names no running agent.", 'eval "$(ssh-agent)" && ssh-add')
     return os.fsencode(path)
 
 
 def processes(workspace: WorkspaceHandle) -> list[Process]:
-    """Those in this branch's sandbox, oldest first, and the services that have ended."""
+    """The processes in this branch's sandbox, oldest first, and the services that have ended."""
     daemon = workspace.daemon()
     return daemon.ask(protocol.ListProcesses(), list[Process]) if daemon else []
 
@@ -115,11 +117,11 @@ def processes(workspace: WorkspaceHandle) -> list[Process]:
 def stop(
     workspace: WorkspaceHandle, *pids: int, services: Sequence[int] = (), everything: bool = False
 ) -> list[Process]:
-    """Kills processes of the sandbox, with their descendants, and returns them. Their services do not start again."""
+    """Kills processes of the sandbox and their descendants, and returns them. Their services do not start again."""
     if not (pids or services or everything):
         raise UsageError("There is nothing to stop.", "give a pid from pgfs ps, --service N or --all")
     if any(not 0 < number < 1 << 62 for number in (*pids, *services)):
-        raise UsageError("That is no number of a process or a service.", "pgfs ps")
+        raise UsageError("A pid or a service's number is out of range.", "pgfs ps")
     if not (daemon := workspace.daemon()):
         if everything:
             return []
@@ -132,7 +134,7 @@ def stop(
 
 
 def resume(workspace: WorkspaceHandle, fork: Branch, savepoint: str, version: int) -> Aftermath:
-    """A fork that is not mounted stays so in pgfs's home while its processes run."""
+    """Resumes a savepoint's processes in a new fork. An unmounted fork gets a private mount while they run."""
     try:
         with private_mounts.borrowed(workspace.connection, fork, ()):
             daemon = writing_daemon(fork)
@@ -152,7 +154,7 @@ def _descriptor(stream: Stream, number: int, held: contextlib.ExitStack) -> int:
 
 
 def _as_input(descriptor: int, held: contextlib.ExitStack) -> int:
-    """Through /dev/stdin the command could open the host's file again, for writing. So it gets a pipe."""
+    """Replaces a file by a pipe, since the command could reopen the host's file for writing through /dev/stdin."""
     if stat.S_IFMT(os.fstat(descriptor).st_mode) not in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFBLK):
         return descriptor
     (reading, writing), source = os.pipe(), os.dup(descriptor)

@@ -1,4 +1,4 @@
-"""Begins and ends steps, lists them, and notes what they did outside the tree."""
+"""Begins, ends and lists steps, and records their effects outside the tree."""
 
 import contextlib
 import json
@@ -33,29 +33,29 @@ _FEED_SECONDS, _OUTAGE_SECONDS = 0.1, 60
 
 
 class OpenStep:
-    """A step that is under way."""
+    """A step that is running. Set `result` to record its outcome in the journal."""
 
     def __init__(self, daemon: Daemon, request: protocol.Begin, notify: Notify | None = None) -> None:
-        """Returns when it may run."""
+        """Returns when the policy and any supervisors let the step run."""
         self._daemon, self._directory = daemon, request.directory
         self.number: int = daemon.ask(request, int, notify)
         self.result: object = None
-        """For the journal."""
+        """Stored in the journal when the step ends: text, or a value that JSON can hold."""
         self._caller = replace(request.caller, step=self.number)
 
     def effect(self, description: str, inverse: str | None = None) -> Effect:
-        """Notes something done outside the tree, and the shell command that undoes it."""
+        """Records something that the step did outside the tree, and the shell command that undoes it."""
         return _add_effect(self._daemon, self.number, description, inverse, self._directory)
 
     def _end(self, status: str, exit_status: int | None = None, has_run: bool = True, ends_task: bool = False) -> None:
         result = self.result if self.result is None or isinstance(self.result, str) else _json_text(self.result)
         text = result and paths.storable(result[:_LONGEST_RESULT])
         request = protocol.End(self.number, self._caller.actor, status, exit_status, text, has_run, ends_task)
-        with contextlib.suppress(PgfsError):  # the mount has gone, and the next one takes the step for interrupted
+        with contextlib.suppress(PgfsError):  # the mount is gone; the next one marks the step as interrupted
             self._daemon.ask(request, type(None))
 
 
-def application(
+def begin_request(
     caller: Caller,
     tool: str,
     command: str | None,
@@ -85,13 +85,14 @@ def step(
     model: str | None = None,
     trace_id: str | None = None,
 ) -> Iterator[OpenStep]:
-    """Makes one step of the block: what this process writes in it, and all that the processes it starts write.
+    """Records the block as one step, with the writes of this process and of all the processes that it starts.
 
-    Raises RefusedError if the policy or a supervisor does not let it run. `command` is for the policy to judge.
+    Raises RefusedError if the policy or a supervisor does not let the step run. The policy judges `command`, if it is
+    given.
     """
     labels = {"session": session, "model": model, "trace_id": trace_id}
     opened = begin_here(workspace, tool, arguments, command, actor, prompt, labels, threading.get_native_id())
-    with entered(workspace, opened):
+    with inside(workspace, opened):
         try:
             yield opened
         except BaseException as error:
@@ -112,14 +113,15 @@ def begin_here(
 ) -> OpenStep:
     daemon, caller = _daemon(workspace), identity.acting_as(workspace.caller(), actor)
     request = replace(
-        application(caller, tool, command, arguments, workspace.path("."), os.environ),
+        begin_request(caller, tool, command, arguments, workspace.path("."), os.environ),
         labels={name: label and paths.storable(label) for name, label in labels.items()},
         prompt=prompt and paths.storable(prompt), in_process=True, thread=thread,
     )  # fmt: skip
     return OpenStep(daemon, request)
 
 
-def entered(workspace: WorkspaceHandle, opened: OpenStep) -> contextlib.AbstractContextManager[None]:
+def inside(workspace: WorkspaceHandle, opened: OpenStep) -> contextlib.AbstractContextManager[None]:
+    """Within the block, this thread's or task's calls of pgfs belong to the step."""
     return identity.as_caller(workspace.branch, opened._caller)
 
 
@@ -130,7 +132,7 @@ def end_here(opened: OpenStep, error: BaseException | None) -> None:
 
 
 def steps(history: "History", *numbers: int, actor: str | None = None, limit: int | None = None) -> list[Step]:
-    """Oldest first: those with these numbers, of any branch, or else the branch's latest."""
+    """The steps with these numbers, from any branch, or else this branch's latest. Oldest first."""
     from pgfs.history.journal import steps
 
     connection, branch = history.connection, history.branch
@@ -141,7 +143,9 @@ def steps(history: "History", *numbers: int, actor: str | None = None, limit: in
 
 
 def feed(history: "History", after: int | None = None, all_branches: bool = False) -> Iterator[list[Step]]:
-    """Lists of steps that are new or have a new status, and an empty one for each quiet moment."""
+    """Yields lists of steps that are new or have a new status, without end. After a poll without news, the list is
+    empty.
+    """
     from pgfs.history.journal import steps
 
     database, call, branch = history.connection.database, history.connection.call, history.branch
@@ -169,7 +173,7 @@ def feed(history: "History", after: int | None = None, all_branches: bool = Fals
 def add_effect(
     workspace: WorkspaceHandle, description: str, inverse: str | None = None, *, step: int | None = None
 ) -> Effect:
-    """Notes something that a step did outside the tree; by default, the step that this process is a part of."""
+    """Records something that a step did outside the tree. By default, that is the step that this process belongs to."""
     caller = workspace.caller()
     if step is not None:
         from pgfs.api import policy_checks
@@ -183,14 +187,14 @@ def add_effect(
 
 
 def effects(history: "History") -> list[Effect]:
-    """Those of the branch's steps, oldest first."""
+    """The effects of this branch's steps, oldest first."""
     from pgfs.history.journal import effects
 
     return history.connection.call(effects.of_branch(history.connection.database, history.branch))
 
 
 def effects_within(history: "History", step: int) -> list[Effect]:
-    """Those of a step on any branch, and of all that began within it."""
+    """The effects of a step on any branch, and of all the steps that began inside it."""
     from pgfs.history.journal import effects
     from pgfs.history.journal.steps import family
 
@@ -213,7 +217,7 @@ def _add_effect(daemon: Daemon, step: int, description: str, inverse: str | None
 
 
 def _daemon(workspace: WorkspaceHandle) -> Daemon:
-    workspace.require_present()
+    workspace.require_writable()
     if not (daemon := workspace.daemon()):
         raise PgfsError(
             f"{workspace.branch} is not mounted, so it has no steps under way.",
@@ -226,4 +230,4 @@ def _json_text(value: object) -> str:
     try:
         return json.dumps(value, default=repr)
     except (TypeError, ValueError, RecursionError) as error:
-        raise UsageError(f"That cannot go in the journal: {error}.", "give what JSON can hold") from None
+        raise UsageError(f"A step's arguments and result must be JSON: {error}.", "give simpler values") from None

@@ -20,12 +20,12 @@ _PAUSE_SECONDS, _RENEWAL_SECONDS = 0.02, 1
 
 @contextlib.contextmanager
 def supervise(workspace: WorkspaceHandle, judge: Judge, *, all_branches: bool = False) -> Iterator[None]:
-    """During the block each step waits for `judge`, which returns None to let it run, or else why it may not.
+    """During the block, each step waits for `judge`, which returns None to let it run, or the reason to refuse it.
 
-    Each call has a thread of its own. If it raises, the step is refused.
+    Each call of `judge` has a thread of its own. If the call raises, the step is refused.
     """
     supervisor = _Supervisor(workspace, judge, None if all_branches else workspace.branch.id)
-    supervisor.attend()
+    supervisor.register()
     thread = threading.Thread(target=supervisor.listen, name="supervisor", daemon=True)
     thread.start()
     try:
@@ -44,29 +44,29 @@ class _Supervisor:
         self._judging: dict[int, threading.Thread] = {}
         self.is_over = threading.Event()
 
-    def attend(self) -> None:
+    def register(self) -> None:
         self._call(decisions.attend(self._database, self._workspace, self._id, self._branch))
         self._renewed = time.monotonic()
 
     def listen(self) -> None:
-        """A veto that is being decided still counts when the block ends."""
+        """After the block ends, this still waits for the judges that are running, so that their vetoes count."""
         while not self.is_over.is_set() or self._judging:
             time.sleep(_PAUSE_SECONDS)
             self._judging = {number: thread for number, thread in self._judging.items() if thread.is_alive()}
             with contextlib.suppress(PgfsError):
                 if time.monotonic() - self._renewed > _RENEWAL_SECONDS:
-                    self.attend()
+                    self.register()
                 for number, step in self._call(decisions.asked_of(self._database, self._workspace, self._id)).items():
                     if number not in self._judging and not self.is_over.is_set():
                         self._judging[number] = threading.Thread(target=self._answer, args=(number, step), daemon=True)
                         self._judging[number].start()
 
     def leave(self) -> None:
-        with contextlib.suppress(PgfsError):  # it counts as gone soon anyway
+        with contextlib.suppress(PgfsError):  # the registration expires soon anyway
             self._call(decisions.leave(self._database, self._workspace, self._id))
 
     def _answer(self, number: int, step: int) -> None:
-        with contextlib.suppress(PgfsError):  # it is asked again
+        with contextlib.suppress(PgfsError):  # the next poll finds the step again
             (waiting,) = self._call(steps.numbered(self._database, self._workspace, [step]))
             try:
                 veto = self._judge(waiting)

@@ -1,10 +1,8 @@
-"""Adopts a project where it is.
+"""`pgfs init`: replaces a project's directory with a mount of a new workspace that holds the same files.
 
-The order is: copy, verify, rename the original, record the mount point, mount. Until the record is written,
-a failure or the next run takes everything back. After that, the next run only mounts.
-Running programs may write to the path between the rename and the mount: see transfer/stray_files.py.
-
-What init refuses, before it has changed anything.
+The order is: copy, verify, rename the original, record the mount point, mount. Until the mount point is recorded, a
+failure or the next run takes everything back. After that, the next run only mounts. Running programs may write to the
+path between the rename and the mount: see pgfs/transfer/stray_files.py.
 """
 
 import contextlib
@@ -23,7 +21,7 @@ from pgfs.api.branches import deletion, savepoints
 from pgfs.api.connection import ServerConnection, chosen_dsn, remembered_dsn
 from pgfs.api.handle import WorkspaceHandle, find, find_again
 from pgfs.api.identity import caller
-from pgfs.api.limits.disk_limit import DiskLimit, Estimate
+from pgfs.api.limits.disk_limit import DiskLimit, SizeEstimate
 from pgfs.api.mounts import encryption_keys, mounting, requirements
 from pgfs.api.transfer import import_export
 from pgfs.daemon import mount_table, registry
@@ -49,59 +47,6 @@ from pgfs.transfer.resume_state import ResumeState
 from pgfs.transfer.tally import Tally
 from pgfs.upkeep.objects import configuration
 
-
-def require_movable(path: Path) -> None:
-    """It is a directory that can be renamed, and that a mount can stand in for."""
-    if around := mount_table.containing(path):
-        raise PgfsError(f"{path} is inside the pgfs mount at {around.path}.", "it is versioned already: pgfs status")
-    if not os.path.lexists(path):
-        raise PgfsError(f"{path} does not exist.", f"pgfs mount {quote(str(path))} starts an empty workspace there")
-    if not path.is_dir():
-        raise PgfsError(f"{path} is not a directory.", "name the project's directory")
-    if config.home().is_relative_to(path):
-        raise UsageError(f"pgfs keeps its own data in {config.home()}, inside {path}.", "adopt another directory")
-    for part in (Path(sys.prefix), Path(sys.base_prefix), Path(__file__).parents[2]):
-        if part.resolve().is_relative_to(path):
-            raise UsageError(
-                f"pgfs itself runs from {part}, and cannot serve the files that it needs to start.",
-                f"install pgfs outside {path}",
-            )
-    for mounted in mount_table.table():
-        if mounted.path.is_relative_to(path):
-            raise PgfsError(
-                f"{mounted.source} is mounted at {mounted.path}, which init would have to move.",
-                "unmount it first, or copy the files with pgfs import",
-            )
-    parent = path.parent.stat()
-    is_protected = parent.st_mode & 0o1000 and os.geteuid() not in (0, parent.st_uid, path.stat().st_uid)
-    if is_protected or not os.access(path.parent, os.W_OK | os.X_OK):
-        raise PgfsError(
-            f"You may not rename {path}, so the original cannot be kept beside it.",
-            "mount a directory of your own, and copy the files with pgfs import",
-        )
-    for name, use in ((limits.PAST_DIRECTORY, "shows its past"), (limits.LAYER_DIRECTORY, "keeps its sandbox's files")):
-        if os.path.lexists(reserved := path / os.fsdecode(name)):
-            raise PgfsError(f"{reserved} has the name under which a mount {use}.", "rename it")
-
-
-def require_no_writers(path: Path) -> None:
-    if writers := [o for o in directory_users.of(path) if o.use == "writing" and not o.is_caller]:
-        raise PgfsError(
-            f"{writers[0].holder.path} is open for writing, and {directory_users.named(writers)} would go on writing "
-            "to the original.",
-            "stop that first, or use --force",
-        )
-
-
-def require_no_workspace(path: Path) -> None:
-    """Files that land in a mount point while it is unmounted would take the place of its workspace."""
-    if record := registry.read(registry.key_of(path)):
-        raise PgfsError(
-            f"{path} belongs to {record.branch}, which is not mounted, and holds other files.",
-            f"move them out and run pgfs mount {quote(str(path))}, or adopt them as a new workspace with --force",
-        )
-
-
 SAVEPOINT = "init"
 _PASSES = 4
 _STARTING_SECONDS = 60
@@ -120,10 +65,10 @@ def init(
     dry_run: bool = False,
     progress: Show = unseen,
 ) -> Move:
-    """Imports all of a directory into a new workspace, verifies it, and mounts that at the directory's path.
+    """Imports a whole directory into a new workspace, verifies the copy, and mounts it at the directory's path.
 
-    The original is renamed, and never changed. `force` goes on although programs are writing to it, or another
-    workspace was mounted there. With `objects`, the content of large files goes to that bucket.
+    The original is renamed, and never changed. `force` goes ahead even if programs are writing to the directory, or
+    another workspace was mounted there. With `objects`, the content of large files goes to that bucket.
     """
     path = _project_at(discovery.absolute(directory))
     options = ("allow_other",) * allow_other
@@ -146,10 +91,10 @@ def init(
             if dry_run:
                 raise PgfsError(f"An init of {path} was interrupted.", "run it without --dry-run")
             warnings = _back_out(earlier, dsn)
-        require_movable(path)
+        _require_movable(path)
         if not force:
-            require_no_workspace(path)
-            require_no_writers(path)
+            _require_no_workspace(path)
+            _require_no_writers(path)
         with ServerConnection(chosen_dsn(dsn)) as connection:
             name, aside = _free_name(connection, path, name), durable_io.unused_sibling(path, ".pgfs-original")
             site = connection.call(configuration.tried(objects)) if objects else None
@@ -176,14 +121,14 @@ def init(
 
 
 def _size_in_database(connection: ServerConnection, path: Path, site: BucketLocation | None, progress: Show) -> int:
-    estimate = Estimate(connection)
-    with Ingest(ciphers.CLEAR, estimate.add, Tally("Measuring", progress), site.threshold if site else None) as intake:
-        items, _ = directory_reader.read(path, intake)
+    estimate = SizeEstimate(connection)
+    with Ingest(ciphers.CLEAR, estimate.add, Tally("Measuring", progress), site.threshold if site else None) as ingest:
+        items, _ = directory_reader.read(path, ingest)
     return estimate.size(len(items))
 
 
 def _project_at(path: Path) -> Path:
-    """A shell that was in the project has moved along with the original."""
+    """The project's path, given the renamed original. A shell that was in the project has moved with the original."""
     moved = resume_state.of_original(path)
     return moved.path if moved and (not moved.is_done or _record_of(moved)) else path
 
@@ -196,7 +141,7 @@ def _record_of(plan: ResumeState) -> Record | None:
 def _adopted_already(
     path: Path, earlier: ResumeState | None, workspace: str | None, dsn: str | None, key: Key | None, dry_run: bool
 ) -> Move | None:
-    """Mounts it, if that is all that it lacks."""
+    """The report for a directory that is adopted already, which is mounted if needed. Otherwise None."""
     record, mounted = registry.read(registry.key_of(path)), mount_table.at(path)
     plan = earlier if earlier and earlier.kind == "init" and _record_of(earlier) else None
     if record is None or (mounted and mounted.key != record.key):
@@ -231,13 +176,13 @@ def _adopt(
     limit: DiskLimit,
     progress: Show,
 ) -> Branch:
-    """Leaves the original renamed, and a workspace that is verified to hold what the original does."""
+    """Copies and verifies until the workspace matches the original, and renames the original."""
     assert plan.workspace
     plan.save()
     plan.branch = connection.call(workspaces.create(connection.database, plan.workspace, caller(), key=key))
     if plan.branch is None:
         name = plan.workspace
-        plan.workspace = None  # it is someone else's, and must not be taken back
+        plan.workspace = None  # that workspace is someone else's, so _back_out() must not erase it
         raise _taken(name)
     plan.save()
     encryption_keys.unlock(connection, plan.branch, plan.path, key)
@@ -248,8 +193,8 @@ def _adopt(
     for _ in range(_PASSES):
         tally = Tally("Reading", progress)
         with workspace.connection.pinning(workspace.branch.workspace_id, None):
-            with import_export.intake_for(workspace, tally, limit) as intake:
-                items, stamps = directory_reader.read(top, intake, known)
+            with import_export.ingest_for(workspace, tally, limit) as ingest:
+                items, stamps = directory_reader.read(top, ingest, known)
             edit = import_export.commit(workspace, "init", items, b"", progress)
         version = edit.version or edit.before
         tree = import_export.stored_tree(workspace.history(), int(version))
@@ -258,7 +203,7 @@ def _adopt(
         wrong |= verify.other_attributes(tree, items)
         if not wrong:
             top = _set_aside(plan)
-            # Only now can nothing reach it by its path. Whatever has changed up to here needs another pass.
+            # From now on no program can reach the original by its path. Any change until now needs another pass.
             wrong = {path for path, _ in stamps.items() ^ directory_reader.fingerprints_of(top).items()}
         if not wrong:
             savepoints.savepoint(workspace, SAVEPOINT, "As it was adopted")
@@ -291,7 +236,9 @@ def _set_aside(plan: ResumeState) -> Path:
     return plan.aside
 
 
-def _mount_first(connection: ServerConnection, plan: ResumeState, record: Record, dsn: str | None) -> mounting.Started:
+def _mount_first(
+    connection: ServerConnection, plan: ResumeState, record: Record, dsn: str | None
+) -> mounting.StartedMount:
     try:
         with registry.turn_at(plan.path):
             registry.write(record)
@@ -305,7 +252,7 @@ def _mount_first(connection: ServerConnection, plan: ResumeState, record: Record
 
 
 def _mount_again(record: Record, dsn: str | None, key: Key | None) -> Path | None:
-    """Returns where the strays are. A daemon outlives the init that started it, and may be about to mount."""
+    """Returns where stray files were moved. It waits for any daemon that an interrupted init has started."""
     deadline = time.monotonic() + _STARTING_SECONDS
     with registry.turn_at(record.path):
         while not Daemon.reach(record):
@@ -337,7 +284,7 @@ def _give_up(plan: ResumeState, dsn: str | None, error: BaseException) -> None:
 
 
 def _back_out(plan: ResumeState, dsn: str | None) -> list[str]:
-    """Returns warnings."""
+    """Takes back an unfinished init, and returns warnings."""
     kept_out = []
     if plan.is_at(plan.aside):
         try:
@@ -356,10 +303,10 @@ def _back_out(plan: ResumeState, dsn: str | None) -> list[str]:
 
 
 def _erase_copy(connection: ServerConnection, plan: ResumeState) -> None:
-    """Unless someone has used it since."""
+    """Erases the unfinished init's workspace, unless someone has used it since."""
     if plan.branch:
         copy = WorkspaceHandle(connection, find_again(connection, plan.branch, plan.path))
-        copy.settle()
+        copy.flush()
         if connection.call(workspaces.is_work_of(connection.database, copy.branch.workspace_id, plan.pid)):
             deletion.delete_workspace(copy, now=True)
     elif plan.workspace:
@@ -368,7 +315,7 @@ def _erase_copy(connection: ServerConnection, plan: ResumeState) -> None:
 
 
 def _free_name(connection: ServerConnection, path: Path, wanted: str | None) -> str:
-    branches = [] if connection.is_unborn else connection.call(workspaces.branches(connection.database))
+    branches = [] if connection.is_uncreated else connection.call(workspaces.branches(connection.database))
     taken, stem = {branch.workspace for branch in branches}, wanted or names.derive(path.name)
     if wanted in taken:
         raise _taken(stem)
@@ -377,3 +324,55 @@ def _free_name(connection: ServerConnection, path: Path, wanted: str | None) -> 
 
 def _taken(name: str) -> PgfsError:
     return PgfsError(f'There is a workspace named "{name}" already.', "give -w a new name, or leave it out")
+
+
+def _require_movable(path: Path) -> None:
+    """Refuses a path unless it is a directory that can be renamed and replaced by a mount."""
+    if around := mount_table.containing(path):
+        raise PgfsError(f"{path} is inside the pgfs mount at {around.path}.", "it is versioned already: pgfs status")
+    if not os.path.lexists(path):
+        raise PgfsError(f"{path} does not exist.", f"pgfs mount {quote(str(path))} starts an empty workspace there")
+    if not path.is_dir():
+        raise PgfsError(f"{path} is not a directory.", "name the project's directory")
+    if config.home().is_relative_to(path):
+        raise UsageError(f"pgfs keeps its own data in {config.home()}, inside {path}.", "adopt another directory")
+    for part in (Path(sys.prefix), Path(sys.base_prefix), Path(__file__).parents[2]):
+        if part.resolve().is_relative_to(path):
+            raise UsageError(
+                f"pgfs itself runs from {part}, and cannot serve the files that it needs to start.",
+                f"install pgfs outside {path}",
+            )
+    for mounted in mount_table.table():
+        if mounted.path.is_relative_to(path):
+            raise PgfsError(
+                f"{mounted.source} is mounted at {mounted.path}, which init would have to move.",
+                "unmount it first, or copy the files with pgfs import",
+            )
+    parent = path.parent.stat()
+    is_protected = parent.st_mode & 0o1000 and os.geteuid() not in (0, parent.st_uid, path.stat().st_uid)
+    if is_protected or not os.access(path.parent, os.W_OK | os.X_OK):
+        raise PgfsError(
+            f"You may not rename {path}, so the original cannot be kept beside it.",
+            "mount a directory of your own, and copy the files with pgfs import",
+        )
+    for name, use in ((limits.PAST_DIRECTORY, "shows its past"), (limits.LAYER_DIRECTORY, "keeps its sandbox's files")):
+        if os.path.lexists(reserved := path / os.fsdecode(name)):
+            raise PgfsError(f"{reserved} has the name under which a mount {use}.", "rename it")
+
+
+def _require_no_writers(path: Path) -> None:
+    if writers := [o for o in directory_users.of(path) if o.use == "writing" and not o.is_caller]:
+        raise PgfsError(
+            f"{writers[0].holder.path} is open for writing, and {directory_users.named(writers)} would go on writing "
+            "to the original.",
+            "stop that first, or use --force",
+        )
+
+
+def _require_no_workspace(path: Path) -> None:
+    """Refuses to let files that were written to an unmounted mount point displace its workspace."""
+    if record := registry.read(registry.key_of(path)):
+        raise PgfsError(
+            f"{path} belongs to {record.branch}, which is not mounted, and holds other files.",
+            f"move them out and run pgfs mount {quote(str(path))}, or adopt them as a new workspace with --force",
+        )

@@ -1,4 +1,4 @@
-"""Backs a whole workspace up, verifies backups, and restores them."""
+"""Creates, verifies and restores backups of a whole workspace."""
 
 import contextlib
 import os
@@ -9,7 +9,7 @@ import msgspec
 from pgfs.api import discovery
 from pgfs.api.connection import ServerConnection
 from pgfs.api.handle import WorkspaceHandle
-from pgfs.api.limits.disk_limit import DiskLimit, Estimate
+from pgfs.api.limits.disk_limit import DiskLimit, SizeEstimate
 from pgfs.errors import DamageError, PgfsError, UsageError
 from pgfs.history import check
 from pgfs.model import backups, names
@@ -36,15 +36,16 @@ _ROWS_PER_OPERATION = 4
 def create(
     workspace: WorkspaceHandle, destination: Source, *, since: Source | None = None, progress: Show = unseen
 ) -> Backup:
-    """Writes all branches with their history to a new file or a stream. With `since`, only what that backup lacks.
+    """Writes all branches with their history to a new file or a stream. With `since`, writes only what that backup
+    lacks.
 
-    If chunks are missing or damaged, it writes all the rest, and then raises IncompleteBackupError.
+    If chunks are missing or damaged, it writes everything else, and then raises IncompleteBackupError.
     """
     connection, branch = workspace.connection, workspace.branch
     _require_outside(workspace, destination)
     with locations.writing(destination) as file:
         earlier, end = (None, records.Trailer({})) if since is None else _read_whole(since, progress)
-        workspace.settle()
+        workspace.flush()
         with _keeping_objects(workspace), _snapshot(connection, read_only=True) as snapshot:
             header = connection.call(dumper.describe(snapshot, branch, earlier))
             lacking = {*end.lacking, *connection.call(dumper.missing_chunks(snapshot, branch.workspace_id, earlier))}
@@ -53,7 +54,7 @@ def create(
                 writer.add(page)
                 progress(f"Writing: {sizes.spell(writer.bytes)}")
             users = connection.call(damage.users_of(snapshot, branch.workspace_id, lacking))
-        # What gc has removed since the earlier backup comes back with a restore, and still lacks its chunks then.
+        # A restore brings back files that gc has removed since the earlier backup, and their chunks are still missing.
         needed = set[bytes]().union(*users.values())
         inherited = lacking.intersection(end.lacking) - needed
         former = [msgspec.structs.replace(each, present=False) for each in end.damaged if inherited]
@@ -64,7 +65,7 @@ def create(
 
 
 def verify(*sources: Source, progress: Show = unseen) -> list[Backup]:
-    """Reads backups to their ends, without a database. Each must follow the one before it."""
+    """Reads and checks whole backups, without a database. Each must follow the one before it."""
     with locations.reading(sources) as readers:
         for reader in readers:
             for page in _pages(reader, "Verifying", progress):
@@ -80,12 +81,12 @@ def verify(*sources: Source, progress: Show = unseen) -> list[Backup]:
 def plan_restore(
     connection: ServerConnection, sources: Sequence[Source], name: str | None, progress: Show
 ) -> RestorePlan:
-    """Reads the backups, and refuses what a restore would refuse before its check."""
-    estimate, rows = Estimate(connection), 0
+    """A restore's dry run. It refuses everything that a restore would, except for failing the final check."""
+    estimate, rows = SizeEstimate(connection), 0
     with locations.reading(sources) as readers:
         name = readers[-1].header.name if name is None else name
         _require_restorable(readers, name)
-        if not connection.is_unborn:
+        if not connection.is_uncreated:
             with _blaming_backup(), _snapshot(connection, read_only=False) as snapshot:  # which is not committed
                 connection.call(require_known(snapshot, readers))
                 connection.call(BackupLoader(snapshot).create(readers[-1].header, name, is_scratch=False))
@@ -153,6 +154,7 @@ def _require_restorable(readers: Sequence[FrameReader], name: str) -> None:
 
 @contextlib.contextmanager
 def _blaming_backup() -> Iterator[None]:
+    """Reports rows that the database rejects as damage to the backup."""
     try:
         yield
     except PgfsError as error:
@@ -169,7 +171,7 @@ def _pages(reader: FrameReader, verb: str, progress: Show) -> Iterator[records.R
 
 
 def _read_whole(source: Source, progress: Show) -> tuple[records.Header, records.Trailer]:
-    """An increment to a damaged backup could never be restored."""
+    """Verifies the earlier backup, since an incremental backup on top of a damaged one could never be restored."""
     with locations.reading([source]) as (reader,):
         for _ in _pages(reader, "Verifying the earlier backup", progress):
             continue

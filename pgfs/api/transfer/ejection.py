@@ -1,6 +1,6 @@
-"""Turns a mount back into plain files.
+"""`pgfs eject`: turns a mount back into plain files.
 
-They are written and verified beside the mount, which is only then unmounted. One rename puts them in its place.
+The files are written and verified beside the mount, which is only then unmounted. One rename puts them in its place.
 """
 
 import contextlib
@@ -33,11 +33,11 @@ from pgfs.transfer.tally import Tally
 def eject(
     directory: PathLike, *, dsn: str | None = None, force: bool = False, dry_run: bool = False, progress: Show = unseen
 ) -> Move:
-    """Puts verified plain files where a branch is mounted, or was. Its history stays in the database.
+    """Replaces a branch's mount, or its unmounted directory, with verified plain files. The history stays in the
+    database.
 
-    Hooks that no mount needs any more are uninstalled, unless the project has committed them.
-
-    `force` cuts off the programs that use the mount. All that they have written is in the files.
+    Hooks that no mount needs any more are uninstalled, unless the project has committed them. `force` cuts off the
+    programs that use the mount. Everything that they have written until then is in the files.
     """
     path = discovery.absolute(directory)
     discovery.require_outside_run("eject")
@@ -54,7 +54,7 @@ def eject(
         record = _record_at(path)
         _users(path, force)
         with WorkspaceHandle.open(path, None, dsn) as workspace:
-            workspace.settle()
+            workspace.flush()
             version = workspace.history().version("now")
             if dry_run:
                 tree = import_export.stored_tree(workspace.history(), version)
@@ -81,7 +81,7 @@ def _record_at(path: Path) -> Record:
         raise PgfsError(f"{path} is not a pgfs mount point.", "pgfs workspaces shows what is mounted")
     record = location.record
     if not record.writes or record.private:
-        raise PgfsError(f"{location.top} is not a branch's own mount.", "pgfs export REF DEST copies any tree")
+        raise PgfsError(f"{location.top} is a read-only or a private mount.", "pgfs export REF DEST copies any tree")
     if record.path != path:
         raise PgfsError(f"{path} is only a part or a view of {record.path}.", f"pgfs eject {quote(str(record.path))}")
     if not os.access(path.parent, os.W_OK | os.X_OK):
@@ -95,7 +95,7 @@ def _record_at(path: Path) -> Record:
 
 
 def _users(path: Path, force: bool) -> list[directory_users.DirectoryUser]:
-    """The shell that gives the command is often inside, and is no obstacle."""
+    """The programs that use the mount. The shell that runs this command is often one of them, and does not block it."""
     found = directory_users.of(path) if mount_table.at(path) else []
     if not force and (others := [o for o in found if not o.is_caller or o.use == "writing"]):
         raise PgfsError(f"{path} is in use by {directory_users.named(others)}.", "end that, or cut it off with --force")
@@ -135,7 +135,10 @@ def _write(workspace: WorkspaceHandle, record: Record, plan: ResumeState, versio
 def _take_place(
     workspace: WorkspaceHandle, record: Record, plan: ResumeState, force: bool, dsn: str | None, progress: Show
 ) -> tuple[list[directory_users.DirectoryUser], list[Path]]:
-    """Returns whom it cut off, and where strays are left. After a failure, what was mounted is mounted again."""
+    """Unmounts, and renames the files into place. After a failure, it mounts the branch again.
+
+    Returns the programs that were cut off, and the places of any files that were written to the unmounted directory.
+    """
     assert plan.verified
     with registry.turn_at(plan.path):
         users, was_mounted = _users(plan.path, force), mount_table.at(plan.path)
@@ -145,9 +148,9 @@ def _take_place(
                     f"This mount was cut off from {record.branch}, and what it had queued is on branch {rescue}.",
                     f"pgfs merge {rescue}, and eject again",
                 )
-            with workspace.writing("an eject") as tenure:
-                if str(tenure.head.version) != plan.verified.version:
-                    _write(workspace, record, plan, tenure.head.version, progress)
+            with workspace.holding_lease("an eject") as lease:
+                if str(lease.head.version) != plan.verified.version:
+                    _write(workspace, record, plan, lease.head.version, progress)
                 try:
                     kept_out = stray_files.replace_bare(plan.aside, plan.path)
                 except OSError as error:
@@ -168,7 +171,7 @@ def _is_in_place(plan: ResumeState) -> bool:
         return False
     if plan.is_done:
         return registry.read(registry.key_of(plan.path)) is None
-    # A new, bare directory can get the inode number of a draft that was deleted.
+    # A new, empty directory can reuse the inode number of a deleted draft.
     return not (plan.verified.entries and durable_io.is_empty(plan.path))
 
 

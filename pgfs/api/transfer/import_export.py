@@ -1,4 +1,4 @@
-"""Copies trees in and out in bulk, without a mount."""
+"""Imports and exports whole trees, without going through a mount."""
 
 import contextlib
 import os
@@ -12,7 +12,7 @@ from pgfs.api.edits import atomic_edit
 from pgfs.api.handle import WorkspaceHandle
 from pgfs.api.history import History
 from pgfs.api.limits import quotas
-from pgfs.api.limits.disk_limit import DiskLimit, Estimate
+from pgfs.api.limits.disk_limit import DiskLimit, SizeEstimate
 from pgfs.errors import PgfsError, UsageError
 from pgfs.history.edits.draft import Draft
 from pgfs.history.trees import thinned_files, tree_reader
@@ -49,18 +49,18 @@ def import_(
     dry_run: bool = False,
     progress: Show = unseen,
 ) -> Import:
-    """Lays a directory, a tar file or a tar stream over the tree's root, or over the directory at `path`.
+    """Copies a directory, a tar file or a tar stream into the tree's root, or into the directory at `path`.
 
-    It is one edit: all of it happens or none, and what the source lacks stays.
+    The import is one edit, so all of it happens or none. Files that the source lacks stay.
     """
     programs = programs_option(stop_programs, force)
-    workspace.require_present()
+    workspace.require_writable()
     top = b"" if path is None else paths.in_tree(workspace.path(path))
     connection, number, tally = workspace.connection, workspace.branch.workspace_id, Tally("Reading", progress)
-    limit, estimate = DiskLimit(connection, "The import"), Estimate(connection, number)
+    limit, estimate = DiskLimit(connection, "The import"), SizeEstimate(connection, number)
 
     def measure(tally: Tally) -> Items:
-        items = _read(source, _intake(workspace, tally, estimate.add if limit.applies else lambda *_: None))
+        items = _read(source, _ingest(workspace, tally, estimate.add if limit.applies else lambda *_: None))
         limit.require(estimate.size(len(items)))
         return items
 
@@ -70,20 +70,20 @@ def import_(
     else:
         limit.check([source], lambda: measure(Tally("Measuring", progress)))
         with limit.cleaning_up(number), connection.pinning(number, None):
-            items = _read(source, intake_for(workspace, tally, limit))
+            items = _read(source, ingest_for(workspace, tally, limit))
             limit.admit(on_disk(0, len(items)))
             edit = commit(workspace, "import", items, top, progress, dry_run, programs)
     return Import(len(items.keys() - {b""}), size_of(items), edit, tally.omissions(), dry_run)
 
 
-def _read(source: PathLike | IO[bytes], intake: Ingest) -> Items:
-    with intake:
+def _read(source: PathLike | IO[bytes], ingest: Ingest) -> Items:
+    with ingest:
         if not isinstance(source, str | os.PathLike):
-            return tar_reader.read(source, intake)
+            return tar_reader.read(source, ingest)
         if os.path.isdir(source):
-            return directory_reader.read(Path(source), intake)[0]
+            return directory_reader.read(Path(source), ingest)[0]
         with _opened(Path(source)) as stream:
-            return tar_reader.read(stream, intake)
+            return tar_reader.read(stream, ingest)
 
 
 def export(
@@ -94,9 +94,9 @@ def export(
     *,
     progress: Show = unseen,
 ) -> Export:
-    """Writes the tree at `ref`, or its directory at `path`, and replaces nothing.
+    """Writes the tree at `ref`, or its directory at `path`. It never overwrites a file.
 
-    The destination is a stream for a tar archive, a new file that is named like one, or a new or empty directory.
+    The destination is a stream for a tar archive, a new file with a tar archive's suffix, or a new or empty directory.
     """
     version, tally = history.version(ref), Tally("Writing", progress)
     with history.connection.pinning(history.branch.workspace_id, version):
@@ -116,7 +116,7 @@ def _leave_out_thinned(history: History, version: int, tree: StoredTree, path: s
     connection, workspace, top = history.connection, history.branch.workspace_id, paths.in_tree(path)
     view = connection.call(Trees(connection.database, workspace).view(version))
     left = connection.call(thinned_files.of_tree(connection.database, workspace, view, top))
-    if top in left:  # what is left of that directory was asked for
+    if top in left:  # the user asked for this directory, so export whatever is left of it
         left = LeftOut(left.files)
     if left:
         tree.leave_out(lambda below: top + below in left)
@@ -131,17 +131,17 @@ def stored_tree(history: History, version: int, path: str = "/", ref: str = "now
     return StoredTree(connection, workspace, view, *connection.call(tree_reader.locate(trees, view, path, ref)))
 
 
-def intake_for(workspace: WorkspaceHandle, tally: Tally, limit: DiskLimit) -> Ingest:
+def ingest_for(workspace: WorkspaceHandle, tally: Tally, limit: DiskLimit) -> Ingest:
     bodies = FileContent(workspace.connection.database, workspace.branch.workspace_id)
 
     def store(chunks: Mapping[bytes, Buffer], are_large: bool) -> None:
         limit.admit(0 if are_large else on_disk(sum(map(len, chunks.values()))))
         workspace.connection.call(bodies.store(chunks, are_large))
 
-    return _intake(workspace, tally, quotas.Meter(workspace, store).store)
+    return _ingest(workspace, tally, quotas.QuotaWriter(workspace, store).store)
 
 
-def _intake(workspace: WorkspaceHandle, tally: Tally, store: Store) -> Ingest:
+def _ingest(workspace: WorkspaceHandle, tally: Tally, store: Store) -> Ingest:
     cipher = workspace.connection.call(keyring.unlocked(workspace.connection.database, workspace.branch.workspace_id))
     site = workspace.connection.call(buckets.load(workspace.connection.database, workspace.branch.workspace_id))
     return Ingest(cipher, store, tally, site.threshold if site else None)
@@ -156,7 +156,7 @@ def commit(
     dry_run: bool = False,
     programs: Programs = "refuse",
 ) -> Edit:
-    """An init also removes what the items lack."""
+    """Commits the items as one edit. An init also removes the files that are not among them."""
 
     async def build(draft: Draft) -> None:
         if kind == "init":
@@ -194,7 +194,7 @@ def _export_to(tree: StoredTree, place: Path, tally: Tally) -> None:
 
 
 def _fill(tree: StoredTree, place: Path, tally: Tally) -> None:
-    """A directory that exists may be a mount point, or someone's current one, so it is written in place."""
+    """An existing directory may be a mount point or a program's current directory, so it is filled in place."""
     try:
         _write_directory(tree, place, tally)
     except PgfsError as error:
@@ -217,6 +217,7 @@ def _write_archive(tree: StoredTree, place: Path, kind: str | None, tally: Tally
 
 @contextlib.contextmanager
 def _appearing_whole(place: Path) -> Iterator[Path]:
+    """Yields a temporary path, which is renamed to `place` when the block succeeds."""
     draft = durable_io.temporary_sibling(place)
     try:
         yield draft

@@ -59,7 +59,7 @@ def drill(ref: str | None, files: tuple[str, ...], timeout: float | None, as_jso
     with transfers.bulk_work() as show:
         if files and not place().workspace and not discovery.locate(discovery.absolute(place().directory)):
             done = restore_drills.of_backups(
-                open_server(), None, ref, given, restore_drills.Trial(command, sys.stderr, timeout, show)
+                open_server(), None, ref, given, restore_drills.DrillOptions(command, sys.stderr, timeout, show)
             )
         else:
             done = restore_drills.drill(

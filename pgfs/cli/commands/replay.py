@@ -43,7 +43,7 @@ def replay(
 
     numbers, prefer, workspace = step_output.numbers(given), edits.preferred(ours, theirs), open_workspace()
     if onto is not None:
-        workspace = workspace.on(find(workspace.connection, f"{workspace.branch.workspace}/{onto}"))
+        workspace = workspace.for_branch(find(workspace.connection, f"{workspace.branch.workspace}/{onto}"))
         click.get_current_context().meta["pgfs.workspace"] = str(workspace.branch)  # for the commands that it suggests
     what = step_output.named(numbers)
     edits.perform(

@@ -11,7 +11,7 @@ from pgfs.errors import PgfsError
 
 if TYPE_CHECKING:
     from pgfs.api.handle import WorkspaceHandle
-    from pgfs.api.steps.attempts import Attempt
+    from pgfs.api.steps.command_step import CommandStep
 
 _OWN_FAILURE = 125
 _SENT_BY_KERNEL = 0x80
@@ -92,17 +92,17 @@ def run(
         pgfs run --branch try-1 --sandbox -- make test
     """
     from pgfs.api.runs import run_command
-    from pgfs.api.steps import attempts, run_namespace
+    from pgfs.api.steps import command_step, run_namespace
     from pgfs.sandbox import plain_run
 
     plain_run.restore_locale()
     exit_on_signals()
     workspace = open_workspace()
-    sandboxing = run_command.sandboxing(sandbox, not no_network, service, rollback_on_failure, credentials)
-    caller = run_command.runner(workspace, actor, inverse, sandboxing)
-    with run_namespace.staged(workspace, branch, None, sandboxing) as stage:
+    sandboxing = run_command.sandbox_options(sandbox, not no_network, service, rollback_on_failure, credentials)
+    caller = run_command.caller_for(workspace, actor, inverse, sandboxing)
+    with run_namespace.run_context(workspace, branch, None, sandboxing) as stage:
         workspace.connection.close()  # its thread would take signals, and a run can last for days
-        with attempts.Attempt(stage, caller, command, notify=output.note) as attempt:
+        with command_step.CommandStep(stage, caller, command, notify=output.note) as attempt:
             attempt.note_inverse(inverse)
             if sandboxing:
                 from pgfs.cli import sandbox_terminal
@@ -117,10 +117,10 @@ def run(
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
         os.kill(os.getpid(), signal.SIGINT)
-    return attempts.shell_status(returncode)
+    return command_step.shell_status(returncode)
 
 
-def _attend(attempt: "Attempt") -> tuple[int, bool]:
+def _attend(attempt: "CommandStep") -> tuple[int, bool]:
     """Waits for the command, and passes signals on. Returns its return code, and whether a key sent a signal.
 
     A signal from a key, such as Ctrl-C, is not passed on, since the terminal sends it to the command too.
@@ -138,7 +138,7 @@ def _attend(attempt: "Attempt") -> tuple[int, bool]:
     return process.returncode, interrupted
 
 
-def _take_back(attempt: "Attempt", workspace: "WorkspaceHandle") -> None:
+def _take_back(attempt: "CommandStep", workspace: "WorkspaceHandle") -> None:
     """Reverts the failed command's step. It reports on stderr, since stdout belongs to the command."""
     from pgfs.api.runs.run_command import take_back
     from pgfs.cli import effects

@@ -20,7 +20,7 @@ def review(visit: Visit) -> Page:
         )
     drafts: list[Draft] = []
     workspace.on_draft, workspace.known_logs = drafts.append, comparison.active_logs(workspace)
-    seen = branch_review.survey(workspace, source, visit.flag("ignored"))
+    seen = branch_review.assess(workspace, source, visit.flag("ignored"))
     if seen.review.conflicts:
         found = comparison.between(
             visit.history, spell(last_shared(seen.ours, seen.theirs)), spell(seen.review.version)
@@ -48,6 +48,6 @@ def review(visit: Visit) -> Page:
 def run_checks(visit: Visit) -> Response:
     source, with_ignored = visit.needed("source"), visit.flag("ignored")
     visit.workspace.known_logs = comparison.active_logs(visit.workspace)
-    seen = branch_review.survey(visit.workspace, source, with_ignored)
+    seen = branch_review.assess(visit.workspace, source, with_ignored)
     visit.state.checks.start(visit.workspace, source, with_ignored, seen)
     return RedirectResponse(visit.here(), 303)

@@ -90,7 +90,7 @@ def parsed(expect: str) -> Reviewed:
 
 def require_same_trees(visit: Visit, expect: str, head: str = "now", source: str | None = None) -> None:
     """The check for actions on the whole tree. `head` and `source` are refs."""
-    visit.workspace.settle()
+    visit.workspace.flush()
     versions = [visit.history.version(ref) for ref in (head, source) if ref]
     if changed := comparison.changed_since(visit.workspace, parsed(expect), *versions):
         raise OutdatedError(changed)

@@ -252,7 +252,7 @@ class MergeAction(_Editing):
     def edit(self, dry_run: bool) -> Edit:
         source, with_ignored = self.visit.needed("source"), self.visit.flag("ignored")
         if (run := self.visit.state.checks.latest(self.workspace, source)) and run.has_passed:
-            self.workspace.settle()
+            self.workspace.flush()
             source = run.passed_tree(self.workspace, self.visit.history.version(source)) or source
         return merge_restore_undo.merge(
             self.workspace,

@@ -15,7 +15,7 @@ from pgfs.util import text
 
 class SavepointAction(ConsoleAction):
     def preview(self) -> Preview:
-        self.workspace.settle()
+        self.workspace.flush()
         history = self.visit.history
         head, explanation, shown = history.version("now"), "It names the tree as it is now, and copies nothing.", None
         if latest := next((saved for saved in reversed(history.savepoints()) if not saved.automatic), None):
@@ -56,7 +56,7 @@ class ForkAction(ConsoleAction):
         return Outcome(f"Forked {made.branch}.", links, [mounting, *made.warnings])
 
     def _base(self) -> int:
-        self.workspace.settle()
+        self.workspace.flush()
         return self.visit.history.version(self.visit.text("at") or "now")
 
 

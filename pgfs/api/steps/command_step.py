@@ -12,19 +12,21 @@ from msgspec.structs import replace
 from pgfs.agents import sessions
 from pgfs.api.arguments import require_words
 from pgfs.api.steps import step_journal
-from pgfs.api.steps.run_namespace import Stage, Stream
-from pgfs.api.steps.sandbox_jobs import Sandboxed, recipe_for
+from pgfs.api.steps.run_namespace import RunContext, Stream
+from pgfs.api.steps.sandbox_jobs import SandboxedCommand, command_spec
 from pgfs.daemon.control import protocol
 from pgfs.errors import PgfsError
 from pgfs.model.operations import Caller
 
 
-class Attempt:
-    """One command on a stage. Making it waits until the policy lets it run, and leaving its block ends the step."""
+class CommandStep:
+    """One command, run as one step. Creating it waits until the policy allows the command. Leaving its block ends the
+    step.
+    """
 
     def __init__(
         self,
-        stage: Stage,
+        context: RunContext,
         caller: Caller,
         command: Sequence[str],
         tool: str = "run",
@@ -32,17 +34,17 @@ class Attempt:
         notify: step_journal.Notify | None = None,
     ) -> None:
         require_words(command)
-        self.stage, self._command, self._is_task = stage, command, tool == "run" and caller.step is None
-        self._process: subprocess.Popen[bytes] | Sandboxed | None = None
+        self.context, self._command, self._is_task = context, command, tool == "run" and caller.step is None
+        self._process: subprocess.Popen[bytes] | SandboxedCommand | None = None
         self.step: step_journal.OpenStep | None = None
-        """None where the stage shows the past."""
+        """None in a read-only mount, which has no steps."""
         self._variables = {sessions.ACTOR: caller.actor} if caller.is_agent and caller.actor else {}
-        if stage.daemon:
-            request = step_journal.application(
-                caller, tool, shlex.join(command), list(command), stage.place, stage.environment
+        if context.daemon:
+            request = step_journal.begin_request(
+                caller, tool, shlex.join(command), list(command), context.place, context.environment
             )
-            self.step = step_journal.OpenStep(stage.daemon, replace(request, is_approved=is_approved), notify)
-            self._variables[sessions.STEP] = sessions.step_variable(stage.branch.workspace_uuid, self.step.number)
+            self.step = step_journal.OpenStep(context.daemon, replace(request, is_approved=is_approved), notify)
+            self._variables[sessions.STEP] = sessions.step_variable(context.branch.workspace_uuid, self.step.number)
 
     def __enter__(self) -> Self:
         return self
@@ -62,23 +64,25 @@ class Attempt:
 
     def start(self, stdin: Stream = None, stdout: Stream = None, stderr: Stream = None) -> "subprocess.Popen[bytes]":
         def adopt(pid: int) -> None:
-            if self.stage.daemon and self.step:
-                self.stage.daemon.ask(protocol.Adopt(self.step.number, pid, self.step._caller), type(None))
+            if self.context.daemon and self.step:
+                self.context.daemon.ask(protocol.Adopt(self.step.number, pid, self.step._caller), type(None))
 
-        stage = self.stage._replace(environment=self.stage.environment | self._variables)
-        self._process = stage.start(self._command, stdin, stdout, stderr, adopt)
+        context = self.context._replace(environment=self.context.environment | self._variables)
+        self._process = context.start(self._command, stdin, stdout, stderr, adopt)
         return self._process
 
-    def start_sandboxed(self, streams: Sequence[Stream], master: int | None = None) -> Sandboxed:
-        """`master` is that of a terminal among the streams."""
+    def start_sandboxed(self, streams: Sequence[Stream], master: int | None = None) -> SandboxedCommand:
+        """If one of the streams is a terminal, `master` is that terminal's master side."""
         assert self.step
-        stage = self.stage._replace(environment=self.stage.environment | self._variables)
-        self._process = Sandboxed(stage, recipe_for(stage, self._command, self.step._caller), streams, master)
+        context = self.context._replace(environment=self.context.environment | self._variables)
+        self._process = SandboxedCommand(
+            context, command_spec(context, self._command, self.step._caller), streams, master
+        )
         return self._process
 
     def wait(self, stdin: Stream = None, stdout: Stream = None, stderr: Stream = None) -> int:
-        """Starts it, and returns its status."""
-        if self.stage.sandbox:
+        """Starts the command, waits for it, and returns its exit status as a shell would report it."""
+        if self.context.sandbox:
             return shell_status(self.start_sandboxed((stdin, stdout, stderr)).wait())
         return shell_status(self.start(stdin, stdout, stderr).wait())
 
