@@ -1,5 +1,6 @@
 """PGFS_HOME is on a small ext4 disk, with default settings."""
 
+import contextlib
 import errno
 import json
 import os
@@ -10,11 +11,12 @@ import tarfile
 
 import pytest
 
+from pgfs.store.locks import is_locked
 from pgfs.store.private_server.disk_space import HomeDisk
 from pgfs.util.sizes import parse
 from tests.support import crashes, disks
 from tests.support.consoles import Console
-from tests.support.harness import is_running, wait_until
+from tests.support.harness import children, is_running, wait_until
 from tests.support.outcomes import errno_of
 from tests.support.trees import fsync
 
@@ -37,6 +39,21 @@ def fill(machine):
     return machine.home.with_name("filler")
 
 
+def held_by_server(machine):
+    """The bytes of removed log segments that PostgreSQL's processes still have open, so that they are not yet free.
+
+    An idle session keeps the last segment that it wrote to. How many do so depends on timing.
+    """
+    held = {}
+    for pid in children(crashes.postmaster(machine.home)):
+        with contextlib.suppress(OSError):
+            for descriptor in os.listdir(f"/proc/{pid}/fd"):
+                file = os.stat(f"/proc/{pid}/fd/{descriptor}")
+                if file.st_nlink == 0 and file.st_dev == machine.home.stat().st_dev:
+                    held[file.st_ino] = file.st_blocks * 512
+    return sum(held.values())
+
+
 def test_history_is_announced_before_it_fills_the_disk_and_the_named_command_frees_it(small):
     mount, kept = small.mount(), os.urandom(5 * MIB)
     server = crashes.postmaster(small.home)
@@ -52,6 +69,9 @@ def test_history_is_announced_before_it_fills_the_disk_and_the_named_command_fre
     assert mount.run("savepoints").stderr.count("warning") == 0
     rewrite(10)
     fsync(mount)
+    # "low" spans less than three segments of the log. So drop the surplus ones, and the sessions that hold them open.
+    small.psql("checkpoint")
+    mount.remount()
     warning = wait_until(lambda: (found := mount.json("status")["disk"])["command"] and found)
     assert (warning["level"], "/out [1]/big" in warning["cause"]) == ("low", True)
     health = small.json("health")
@@ -69,7 +89,7 @@ def test_history_is_announced_before_it_fills_the_disk_and_the_named_command_fre
 
     warning = mount.json("status")["disk"]
     small.run(*shlex.split(warning["command"])[1:])
-    assert shutil.disk_usage(mount).free > 0.8 * warning["frees"] > 60 * MIB
+    assert held_by_server(small) + shutil.disk_usage(mount).free > 0.8 * warning["frees"] > 60 * MIB
     (mount / "new").write_bytes(kept)
     assert mount.json("status")["disk"] is None
     assert mount.run("cat", f"v{first}", "notes").stdout == "first"
@@ -107,7 +127,10 @@ def test_all_but_writing_works_when_another_program_has_filled_the_disk(small):
         return not is_running(server)
 
     dsn, server = small.run("server", "dsn").stdout.strip(), crashes.postmaster(small.home)
-    os.kill(mount.pid, signal.SIGSTOP)
+    # The ballast suffices for one more start of the server. So nothing may give it up while this test fills the disk:
+    # neither the daemon, nor the process that works out the advice for the rollback's warning.
+    wait_until(lambda: not is_locked(small.home / "disk-advice.lock"))
+    crashes.freeze(mount.pid)
     wait_until(has_given_up)
     fill(small)
     os.kill(mount.pid, signal.SIGCONT)
