@@ -160,7 +160,7 @@ class WorkspaceHandle:
             yield lease
         finally:
             self.connection.call(lease.end())
-        siblings.rouse(self.branch)
+        siblings.catch_up(self.branch)
 
 
 def server_here(directory: PathLike, dsn: str | None) -> ServerConnection:

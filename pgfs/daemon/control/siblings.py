@@ -12,7 +12,7 @@ from pgfs.model.branches import Branch
 T = TypeVar("T")
 
 
-def rouse(branch: Branch, but: str | None = None) -> None:
+def catch_up(branch: Branch, but: str | None = None) -> None:
     """Makes the mounts catch up with the branch's head. A failure is ignored, since each also polls the branch."""
     for record in registry.records():
         if record.branch.key == branch.key and record.at is None and record.key != but:

@@ -1,4 +1,4 @@
-"""The programs that are in the way of a rollback or an edit: finds them in this machine's mounts, and stops them."""
+"""Finds the programs that are in the way of a rollback or an edit, in all this machine's mounts, and stops them."""
 
 import contextlib
 import os
@@ -38,7 +38,10 @@ _REASONS = ("database", "lock", "writing")
 
 
 class _MustStop(Exception):
-    """Programs cannot end while the mount is held, so the rollback starts again."""
+    """Aborts a rollback so that programs can be stopped, which cannot exit while the gate is closed.
+
+    It is then tried again.
+    """
 
     def __init__(self, programs: list[Program]) -> None:
         self.programs = programs
@@ -73,7 +76,7 @@ class ProgramGuard:
         return await self._live.bounded(lambda: self._files.users(inodes, with_writers))
 
     async def find(self, request: protocol.FindPrograms) -> list[Program]:
-        """One entry for each, with what the request would do about it."""
+        """One entry for each program, with what the request would do about it."""
         if not request.affected:
             return []
         asked = protocol.ListUsers(request.affected, bool(request.displaced or self._sandbox.services))
@@ -99,7 +102,7 @@ class ProgramGuard:
 
             async def vet(plan: rollback.RollbackPlan) -> None:
                 found = await self._in_the_way_of(plan, order, programs)
-                if not may_stop:  # whatever is there now has been started again
+                if not may_stop:  # programs were stopped once already, so these have been started again
                     found = [replace(each, outcome="blocks") for each in found]
                 found += await self._mounts_in_the_way_of(plan, programs)
                 if error := refusal("rollback", found, programs != "refuse"):
@@ -115,7 +118,7 @@ class ProgramGuard:
             return await attempt(order, programs, True)
         except _MustStop as must:
             stopped = must.programs
-        # As they end they write, so the tree is no longer the one that was previewed.
+        # Programs write as they exit, so the tree is no longer the one that was previewed.
         seen = previews.reviewed(order.expect)
         expect = seen.waiving(written_on_exit(stopped, await self.open_files())).expect if seen else None
         async with self._stopped(stopped, []):
@@ -124,7 +127,10 @@ class ProgramGuard:
 
     @contextlib.asynccontextmanager
     async def cleared(self, request: protocol.FindPrograms | None) -> AsyncIterator[list[str]]:
-        """Stops those that the request would. Gives a list that afterwards names the services that did not restart."""
+        """Stops the programs that the request finds.
+
+        Yields a list that afterwards names each service that did not restart.
+        """
         problems: list[str] = []
         async with self._stopped(await self.find(request) if request else [], problems):
             yield problems
@@ -171,7 +177,7 @@ class ProgramGuard:
         return None
 
     def _service_of(self, program: Program) -> int | None:
-        """By the tag of its job."""
+        """The tag of the service's job, if the program belongs to a service."""
         tag = processes.job_tag(program.pid) if program.pid and self._sandbox.instance else None
         return tag if any(job.tag == tag for job in self._sandbox.services.values()) else None
 
@@ -213,7 +219,7 @@ def _may_signal(pid: int | None) -> bool:
 
 
 async def _end(pids: set[int]) -> None:
-    """Asks first, so that each can close its database."""
+    """Sends SIGTERM first, so that each program can close its database, and SIGKILL after a grace period."""
     births = [process.birth for pid in pids if (process := processes.find(pid))]
     for numbers, seconds in (((signal.SIGTERM, signal.SIGCONT), _GRACE_SECONDS), ((signal.SIGKILL,), _KILL_SECONDS)):
         for ticks, pid in births:

@@ -101,7 +101,7 @@ class BranchMount(MountKind, ABC):
     def start(self) -> None:
         self._core.background.start_soon(self._follower.run)
         # A mount that was alone on the branch would take up to a second to notice this one.
-        self._core.background.start_soon(self._rouse_siblings)
+        self._core.background.start_soon(self._update_siblings)
 
     async def catch_up_after_takeover(self) -> None:
         await self._follower.look()
@@ -121,9 +121,9 @@ class BranchMount(MountKind, ABC):
     @abstractmethod
     async def _end_membership(self) -> None: ...
 
-    async def _rouse_siblings(self) -> None:
+    async def _update_siblings(self) -> None:
         """Makes this machine's other mounts of the branch catch up now."""
         if self._follower.seen.has_company:
             record = self._core.record
             with trio.move_on_after(_SIBLING_SECONDS):
-                await trio.to_thread.run_sync(siblings.rouse, record.branch, record.key, abandon_on_cancel=True)
+                await trio.to_thread.run_sync(siblings.catch_up, record.branch, record.key, abandon_on_cancel=True)

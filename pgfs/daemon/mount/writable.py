@@ -69,7 +69,7 @@ class WritableMount(BranchMount):
             record, state, core.files, live, sandbox, checkpoints, database, lambda: self._lease_loop.seen.has_company
         )
         self._requests = WritableRequests(
-            core, live, steps, sandbox, checkpoints, programs, purges, self._gc_schedule, self._rouse_siblings,
+            core, live, steps, sandbox, checkpoints, programs, purges, self._gc_schedule, self._update_siblings,
             super().answer,
         )  # fmt: skip
 

@@ -33,13 +33,13 @@ class WritableRequests:
         programs: ProgramGuard,
         purges: PurgeInvalidation,
         gc_schedule: GcSchedule,
-        rouse_siblings: Callable[[], Awaitable[None]],
+        update_siblings: Callable[[], Awaitable[None]],
         answer_others: Answer,
     ) -> None:
         self._core, self._live, self._steps = core, live, steps
         self._sandbox, self._checkpoints, self._programs = sandbox, checkpoints, programs
         self._purges, self._gc_schedule = purges, gc_schedule
-        self._rouse_siblings, self._answer_others = rouse_siblings, answer_others
+        self._update_siblings, self._answer_others = update_siblings, answer_others
 
     async def answer(self, request: protocol.Request, client: Client) -> object:
         match request:
@@ -108,4 +108,4 @@ class WritableRequests:
     async def _announce_change(self) -> None:
         """When the command returns, file watchers have their events and this machine's other mounts show the change."""
         await self._core.watchers.announced()
-        await self._rouse_siblings()
+        await self._update_siblings()

@@ -1,4 +1,4 @@
-"""What savepoints, rollbacks, edits and forks do about a sandbox's processes."""
+"""Keeps a sandbox's processes in step with its files across savepoints, rollbacks, edits and forks."""
 
 import contextlib
 import logging
@@ -41,7 +41,7 @@ class CheckpointRestore:
         self._database, self._workspace = queries.database, record.branch.workspace_id
 
     async def save(self, request: protocol.Save) -> Savepoint:
-        """The processes stand still only until the files' version is known."""
+        """Takes a savepoint with processes. They stay frozen only until they are dumped and the files are committed."""
         program = await trio.to_thread.run_sync(criu.program)
         await self._queries.run_once(
             lambda: quotas.require_room(self._database, self._record.branch, "a savepoint with processes")
@@ -58,7 +58,7 @@ class CheckpointRestore:
 
                 async def store() -> Savepoint:
                     async with Pin(self._database, self._workspace, None):
-                        image = await process_images.store(self._database, self._workspace, directory, _secret())
+                        image = await process_images.store(self._database, self._workspace, directory, _signing_key())
                         attached = [*msgspec.json.decode(request.extras.attachments), image]
                         extras = replace(request.extras, attachments=msgspec.json.encode(attached).decode())
                         described = request.name, request.message, request.caller.actor, extras, at
@@ -88,7 +88,7 @@ class CheckpointRestore:
         )
 
     async def would_stop(self, order: RollbackRequest, ref: Ref, target: int) -> set[int]:
-        """The pids that roll_back() ends by itself."""
+        """The pids of the sandboxed processes that the rollback would end anyway."""
         if not (instance := self._sandbox.instance):
             return set()
         image = await self._live.query(lambda: process_images.find(self._database, self._workspace, ref.text, target))
@@ -96,6 +96,7 @@ class CheckpointRestore:
         return {member.host_pid for member in doomed}
 
     async def follow_edit(self, before: int, after: int, is_purge: bool) -> None:
+        """Renews the sandbox's overlay if a change of the tree has touched its layer."""
         if self._sandbox.instance and (before != after or is_purge):
             async with self._sandbox.taking_turn():
                 try:
@@ -125,7 +126,7 @@ class CheckpointRestore:
         image: Image | None,
         result: Aftermath,
     ) -> Image | None:
-        """Stops what the rollback takes back. Returns the image, if it can be restored."""
+        """Kills the processes that the rollback takes back. Returns the image, if it can be restored."""
         found, ref = await instance.members(), spelled_as(order.ref, report.ref)
         doomed, obstacle = await self._doomed(instance, found, order, ref, int(report.target), image)
         if obstacle:
@@ -149,14 +150,14 @@ class CheckpointRestore:
         target: int,
         image: Image | None,
     ) -> tuple[list[SandboxProcess], str | None]:
-        """Those that a rollback stops, and what keeps it from restoring the image, if anything does."""
+        """The processes that a rollback kills, and the reason why it cannot restore the image, if there is one."""
         asker, obstacle = {each.pid for each in processes.lineage(order.caller.pid or 0)}, None
         spared = {each for each in found if each.host_pid in asker or not _may_stop(instance, each, order)}
         if image and not spared:
             return found, None
         if image:
             is_inside = asker & {each.host_pid for each in spared}
-            obstacle = "the rollback was asked from inside" if is_inside else "others' are running"
+            obstacle = "the rollback was asked from inside" if is_inside else "other actors' processes are running"
         since = await self._live.query(lambda: refs.instant(self._database, self._record.branch, ref, target))
         services = {job.tag for job in self._sandbox.services.values()}
         return [m for m in found if m not in spared and (m.started_at > since or m.tag in services)], obstacle
@@ -167,7 +168,9 @@ class CheckpointRestore:
 
             async def unpack(names: Set[str]) -> None:
                 await self._queries.run_once(
-                    lambda: process_images.unpack(self._database, self._workspace, image, names, directory, _secret())
+                    lambda: process_images.unpack(
+                        self._database, self._workspace, image, names, directory, _signing_key()
+                    )
                 )
 
             restored = await process_dumps.restore(self._sandbox, program, directory, image.files.keys(), unpack)
@@ -212,14 +215,18 @@ def _may_stop(instance: SandboxInstance, member: SandboxProcess, order: Rollback
 
 @contextlib.contextmanager
 def _noting(result: Aftermath, outcome: str) -> Iterator[None]:
-    """The files have been rolled back, and that must not be reported as a failure."""
+    """Reports an error as a problem in `result`. The files are rolled back already, so the rollback must not fail."""
     try:
         yield
     except PgfsError as error:
         result.problems.append(f"{outcome} {error.cause}")
 
 
-def _secret() -> bytes:
+def _signing_key() -> bytes:
+    """This machine's key for process images, made on first use.
+
+    CRIU runs as root, so it restores only images signed here.
+    """
     path = config.private_directory("keys") / "processes"
     if not path.exists():
         local_files.create(draft := path.with_suffix(f".{os.urandom(4).hex()}"), os.urandom(32))
