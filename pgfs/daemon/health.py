@@ -10,7 +10,7 @@ import trio
 from pgfs.errors import PgfsError
 from pgfs.fuse import operations
 from pgfs.model.measurements import Measurements
-from pgfs.store import workspaces
+from pgfs.store import server_info, workspaces
 from pgfs.store.content.disk_cache import DiskCache
 from pgfs.store.pg.database import Database
 from pgfs.store.pg.trio_bridge import Bridge
@@ -36,7 +36,7 @@ async def probe(bridge: Bridge, database: Database, seconds: float) -> str | Non
     with trio.move_on_after(seconds):
         for _ in range(_PROBES):
             try:
-                await bridge.run(database.value("select 1"))
+                await bridge.run(server_info.ping(database))
             except PgfsError as error:
                 problem = error.cause
                 await trio.sleep(_PAUSE_SECONDS)

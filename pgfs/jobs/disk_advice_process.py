@@ -23,10 +23,10 @@ from pgfs.errors import PgfsError, UsageError
 from pgfs.history import usage
 from pgfs.model.disk_usage import Advice
 from pgfs.model.retention import DAY
-from pgfs.store import local_files
+from pgfs.store import local_files, vacuum
+from pgfs.store.log import operations
 from pgfs.store.private_server.disk_space import HomeDisk
 from pgfs.store.private_server.server import PrivateServer
-from pgfs.upkeep import vacuum
 from pgfs.util import durations
 from pgfs.util.sizes import spell
 
@@ -82,7 +82,7 @@ class _WorkspaceAdviser:
         self._size = self._below["/"] + report.omitted
         most = [path for path, size in self._below.items() if size and 3 * size >= 2 * self._size]
         self._path = max(most, key=len, default="/")
-        self._age = call(vacuum.age_of_history(database, workspace.branch.workspace_id))
+        self._age = call(operations.age_of_log(database, workspace.branch.workspace_id))
         self._tried: dict[tuple[str | None, ...], int] = {}
 
     def describe(self) -> str:

@@ -4,17 +4,11 @@ from datetime import datetime
 
 from pgfs.errors import PgfsError
 from pgfs.model.branches import Branch
+from pgfs.store.log.tables import LARGE_TABLES, TABLES
 from pgfs.store.pg.database import Connection, Database, Row
 from pgfs.store.private_server import checkpoint_pacing
 from pgfs.store.private_server.disk_space import AMPLE, HomeDisk
 
-TABLES = (
-    "seal", "thinned", "pin", "chunk", "block_version", "checkpoint", "tally", "entry_version", "inode_version",
-    "operation", "batch", "review", "effect", "decision", "supervisor", "policy", "step", "savepoint", "segment",
-    "branch", "drill", "clock_change", "misdated_hour",
-)  # fmt: skip
-"""Its tokens and members go with a workspace's row. Its bucket and packs stay until the objects are deleted too."""
-LARGE_TABLES = ("chunk", "block_version", "entry_version", "inode_version", "operation")
 _PAGES_PER_STEP, _PAGES_OF_CHUNKS_PER_STEP = 1024, 3
 SCRATCH = "^(bisect|review|drill)-[0-9a-f]{8}@deleted-"
 """The name of a branch that a command made for itself, and deleted."""

@@ -11,10 +11,10 @@ import msgspec
 import pytest
 
 import pgfs
-from pgfs.store.log import audit, seals
+from pgfs.store.log import audit, backup_tables, seals
 from pgfs.store.log.rows import Batch
-from pgfs.store.soft_delete import TABLES
-from pgfs.transfer.backup import frames, tables
+from pgfs.store.log.tables import TABLES
+from pgfs.transfer.backup import frames
 from tests.transfer.samples import awkward_tree
 
 LOCAL = "'{workspace,writer,lease_epoch,lease_holder}'::text[]"
@@ -33,7 +33,7 @@ def noise(seed, size=300_000):
     return random.Random(seed).randbytes(size)
 
 
-def rows_of(sql, workspace, names=tables.CARRIED):
+def rows_of(sql, workspace, names=backup_tables.CARRIED):
     names = [name for name in names if name != "misdated_hour"]  # a restore adds its own
     query = "select md5((to_jsonb(t) - {})::text) from pgfs_data.{} t where workspace = :ws order by 1"
     return {table: sql(query.format(LOCAL, table), of=workspace.name) for table in names}
@@ -66,7 +66,7 @@ def seal_last_batch(sql, workspace):
         int(workspace.version()), of=workspace.name,
     )  # fmt: skip
     query = "select * from pgfs_data.{} where workspace = :ws and version between $1 and $2"
-    rows = [sql(query.format(table), first, last, of=workspace.name) for table in list(tables.HISTORY)[1:]]
+    rows = [sql(query.format(table), first, last, of=workspace.name) for table in list(backup_tables.HISTORY)[1:]]
     add_seal(sql, workspace, "gc", audit.total_of(Batch(*rows, []), ()))
 
 
@@ -164,7 +164,7 @@ def test_increments_hold_only_what_is_new_and_must_come_in_order(pair, sql, rest
     third = taken(pair.main, since=second)
 
     assert 100_000 < len(first) < 250_000
-    assert pgfs.verify_backup(*streams(third))[0].rows.keys() & {"chunk", *tables.HISTORY} == set()
+    assert pgfs.verify_backup(*streams(third))[0].rows.keys() & {"chunk", *backup_tables.HISTORY} == set()
     assert rows_of(sql, restored(*streams(full, first, second, third))) == rows_of(sql, pair.main)
     for wrong in ((full, second), (full, second, first), (first, full), (full, full), (full, first, first)):
         with pytest.raises(pgfs.PgfsError, match="follow"):

@@ -4,8 +4,8 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 from pgfs.api.connection import ServerConnection
-from pgfs.store.soft_delete import LARGE_TABLES
-from pgfs.upkeep import vacuum
+from pgfs.store import vacuum
+from pgfs.store.log.tables import LARGE_TABLES
 from tests.support.trees import fsync
 
 

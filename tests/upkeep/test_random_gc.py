@@ -13,7 +13,8 @@ from pgfs.api.branches import deletion
 from pgfs.api.reading.grep import grep
 from pgfs.api.reading.log import deleted, log
 from pgfs.model.versions import segment_of
-from pgfs.upkeep.gc import collector, unused_chunks
+from pgfs.store import unused_chunks
+from pgfs.upkeep.gc import collector
 from tests.support.effort import LONG, SEED
 from tests.support.handles import Workspace
 from tests.support.random_operations import NAMES, Generator

@@ -16,8 +16,8 @@ from pgfs.errors import PgfsError, UsageError
 from pgfs.model.branches import Branch
 from pgfs.model.progress import Show, unseen
 from pgfs.model.retention import WINDOWS, Collection, InUse, Retention
+from pgfs.store import vacuum
 from pgfs.upkeep import retention as stored
-from pgfs.upkeep import vacuum
 from pgfs.upkeep.gc.ages import Trust
 from pgfs.upkeep.gc.collector import Collector, GcRequest
 from pgfs.util import durations

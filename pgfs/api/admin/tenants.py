@@ -15,6 +15,7 @@ from pgfs.errors import PgfsError, UsageError
 from pgfs.model import dsn, names, paths
 from pgfs.model.dsn import SECRETS, Dsn
 from pgfs.model.tokens import Access, Revocation, Token
+from pgfs.store import server_info
 from pgfs.store.pg import tokens as stored
 
 # Settings that describe the client rather than the server.
@@ -46,7 +47,7 @@ def create_token(
         name = next(free for number in itertools.count(1) if (free := f"{access}-{number}") not in taken)
     database, call = workspace.connection.database, workspace.connection.call
     role, password = (None, secrets.token_hex(24)) if role is None else (paths.storable(role), None)
-    actor, database_name = workspace.caller().actor, call(database.value("select current_database()"))
+    actor, database_name = workspace.caller().actor, call(server_info.database_name(database))
     token = call(
         stored.create(database, workspace.branch.workspace_id, name, access, expires_at, actor, role, password)
     )

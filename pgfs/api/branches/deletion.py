@@ -19,11 +19,11 @@ from pgfs.history import savepoints
 from pgfs.model import names
 from pgfs.model.branches import Branch, Deletion
 from pgfs.model.retention import Collection, Deleted
-from pgfs.store import quotas, soft_delete, workspaces
+from pgfs.store import quotas, soft_delete, vacuum, workspaces
 from pgfs.store.content import cache_files
 from pgfs.store.log import writers
 from pgfs.store.pg.database import Row
-from pgfs.upkeep import retention, vacuum
+from pgfs.upkeep import retention
 from pgfs.upkeep.gc import ages
 from pgfs.upkeep.objects import erased_workspaces
 from pgfs.upkeep.objects.inventory import as_text

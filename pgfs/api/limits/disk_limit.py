@@ -12,13 +12,12 @@ from pgfs import config
 from pgfs.api.connection import ServerConnection
 from pgfs.errors import DiskLimitError, PgfsError
 from pgfs.model.paths import PathLike
+from pgfs.store import unused_chunks, vacuum
 from pgfs.store.content import chunks
 from pgfs.store.content.ciphers import Buffer
 from pgfs.store.content.zstandard import zstd
 from pgfs.store.private_server.disk_space import ELSEWHERE, HomeDisk, on_disk
 from pgfs.transfer import directory_reader
-from pgfs.upkeep import vacuum
-from pgfs.upkeep.gc import unused_chunks
 from pgfs.util import sizes
 
 Source = PathLike | IO[bytes]

@@ -8,6 +8,7 @@ from pgfs.api.history import catch_up
 from pgfs.model import paths
 from pgfs.model.dsn import Dsn
 from pgfs.model.refs import local_zone
+from pgfs.store import server_info
 from pgfs.store.pg import user_queries
 from pgfs.store.pg.user_queries import QueryResult
 from pgfs.store.private_server import binaries
@@ -37,6 +38,6 @@ def psql(connection: ServerConnection) -> Invocation:
     if service_file := settings.pop("servicefile", None):
         environment["PGSERVICEFILE"] = service_file
     if len(hosts := dsn.hosts()) > 1 and "target_session_attrs" not in hosts[0].settings:
-        is_standby = connection.call(connection.database.value("select pg_is_in_recovery()"))
+        is_standby = connection.call(server_info.is_standby(connection.database))
         settings["target_session_attrs"] = "any" if is_standby else "primary"
     return Invocation([program, str(Dsn(settings))], environment)

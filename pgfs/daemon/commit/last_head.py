@@ -10,6 +10,7 @@ from pgfs.daemon.registry import Record
 from pgfs.errors import PgfsError
 from pgfs.model.branches import Branch
 from pgfs.store import local_files
+from pgfs.store.log import operations
 from pgfs.store.log.batches import missing_history
 from pgfs.store.pg.database import Database
 from pgfs.util.decoding import UNREADABLE
@@ -30,9 +31,8 @@ async def warnings(database: Database, record: Record) -> list[str]:
     """Reports a lost commit, once. Call after mounting, since a replayed spool may have brought the commit back."""
     with suppress(OSError, PgfsError, *UNREADABLE):
         last = local_files.read_json(_file(record), _LastHead)
-        query = "select pg_is_in_recovery() or pgfs_data.has_version($1, $2, $3)"  # a replica may only lag
-        is_lost = last.branch.key == record.branch.key and not await database.value(
-            query, record.branch.workspace_id, last.version, last.at
+        is_lost = last.branch.key == record.branch.key and await operations.is_missing(
+            database, record.branch.workspace_id, last.version, last.at
         )
         _file(record).unlink()
         if is_lost:

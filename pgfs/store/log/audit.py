@@ -15,16 +15,11 @@ from pgfs.store.log import seals
 from pgfs.store.log.operations import last_path
 from pgfs.store.log.rows import Batch, Rows
 from pgfs.store.log.segments import FIRST_CHAIN
+from pgfs.store.log.tables import KEYS
 from pgfs.store.objects import buckets, packs
 from pgfs.store.objects.packs import PackedChunk
 from pgfs.store.pg.database import Connection, Database, Row
 
-KEYS = {
-    "operation": ("version",),
-    "inode_version": ("inode", "version"),
-    "entry_version": ("directory", "name", "version"),
-    "block_version": ("inode", "generation", "block", "version"),
-}
 _PREFETCH = 2000
 _CHUNKS_PER_QUERY = 2000
 _CHUNKS_PER_FETCH = 200

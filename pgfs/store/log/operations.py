@@ -34,6 +34,18 @@ async def has_committed(database: Database, workspace: int, version: int, at: da
     return bool(await database.value("select pgfs_data.has_version($1, $2, $3)", workspace, version, at))
 
 
+async def is_missing(database: Database, workspace: int, version: int, at: datetime) -> bool:
+    """The opposite of has_committed(), but always false on a replica, which may only lag."""
+    query = "select pg_is_in_recovery() or pgfs_data.has_version($1, $2, $3)"
+    return not await database.value(query, workspace, version, at)
+
+
+async def age_of_log(database: Database, workspace: int) -> float:
+    """The seconds since the workspace's first operation."""
+    query = "select extract(epoch from now() - at) from pgfs_data.log_forwards($1, 0) limit 1"
+    return float(await database.value(query, workspace) or 0)
+
+
 def last_path(inode: str) -> str:
     """An SQL expression for the last path at which workspace $1 logged a change to an inode, itself given as SQL."""
     return f"(select path from pgfs_data.log_changes_of($1, {inode}) order by version desc limit 1)"

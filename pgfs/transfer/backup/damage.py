@@ -4,26 +4,9 @@ from collections.abc import Collection
 
 from pgfs.model import paths
 from pgfs.model.backups import DamagedFile
-from pgfs.store.log import operations
+from pgfs.store.log import scans
 from pgfs.store.pg.database import Database
 
-_FILES = f"""
-    with used as materialized (
-        select b.inode, b.generation, b.block, array_agg(distinct s.chunk) as chunks
-        from pgfs_data.block_version b, pgfs_data.slices(b.slices) s
-        where b.workspace = $1 and s.chunk in (select unnest($2::bytea[])) group by 1, 2, 3
-    ), heads as materialized (
-        select pgfs_data.view_of($1, head) as view from pgfs_data.branch where workspace = $1 and deleted_at is null
-    )
-    select u.inode, u.chunks,
-           array(select path from heads h, pgfs_data.inode_at($1, u.inode, h.view) a,
-                                  pgfs_data.paths_at($1, u.inode, h.view) path
-                 where a.generation = u.generation and exists (
-                     select from pgfs_data.visible_slices($1, u.inode, u.generation, u.block, h.view) s
-                     where s.chunk = any (u.chunks))),
-           {operations.last_path("u.inode")}
-    from used u
-"""
 _ATTACHMENTS = """
     select decode(named, 'hex'), a ->> 'name', s.name
     from pgfs_data.savepoint s, jsonb_array_elements(s.attachments) a, jsonb_array_elements_text(a -> 'chunks') named
@@ -36,7 +19,7 @@ async def users_of(database: Database, workspace: int, chunks: Collection[bytes]
     found: dict[DamagedFile, set[bytes]] = {}
     if not chunks:
         return found
-    for inode, needed, present, last_path in await database.fetch(_FILES, workspace, list(chunks)):
+    for inode, needed, present, last_path in await database.fetch(scans.FILES_USING_CHUNKS, workspace, list(chunks)):
         files = [DamagedFile(paths.spelled(path), True) for path in present]
         for file in files or [DamagedFile(last_path or f"inode {inode}", False)]:
             found.setdefault(file, set()).update(needed)

@@ -9,11 +9,11 @@ from pgfs.errors import PgfsError
 from pgfs.model.branches import Branch
 from pgfs.model.versions import View, first_version, segment_of
 from pgfs.store.content import ciphers
+from pgfs.store.log import backup_tables
 from pgfs.store.objects import packs
 from pgfs.store.objects.packs import PackedChunk
 from pgfs.store.pg.database import is_about_corruption
 from pgfs.store.pg.snapshots import Snapshot
-from pgfs.transfer.backup import tables
 from pgfs.transfer.backup.records import Header, Rows
 from pgfs.transfer.stored_tree import BlockingDatabase
 
@@ -27,8 +27,7 @@ _ATTACHMENTS = """
 # The chunks that only new rows refer to. A chunk that an older row refers to is in an earlier backup already.
 _NEW_CHUNKS = f"""
     select hash from (
-        select s.chunk, b.version <@ $2::int8multirange
-        from pgfs_data.block_version b, pgfs_data.slices(b.slices) s where b.workspace = $1
+        select chunk, version <@ $2::int8multirange from ({backup_tables.CHUNK_USES}) in_files
         union all
         select decode(named, 'hex'), a.id not in (select unnest($3::bytea[]))
         from ({_ATTACHMENTS}) a, jsonb_array_elements_text(a.chunks) named
@@ -39,8 +38,8 @@ _NEW_CHUNKS = f"""
 
 async def describe(snapshot: Snapshot, branch: Branch, earlier: Header | None) -> Header:
     """Builds the backup's header. Raises if an increment cannot follow `earlier`."""
-    number, columns = branch.workspace_id, await tables.catalog(snapshot)
-    own = await snapshot.row(f"{tables.selecting('workspace', columns['workspace'])} where id = $1", number)
+    number, columns = branch.workspace_id, await backup_tables.catalog(snapshot)
+    own = await snapshot.row(f"{backup_tables.selecting('workspace', columns['workspace'])} where id = $1", number)
     facts = await snapshot.row(
         f"""
         select name, uuid::text, next_segment, now(), array(select name from pgfs_data.migration order by name),
@@ -57,7 +56,7 @@ async def describe(snapshot: Snapshot, branch: Branch, earlier: Header | None) -
     header = Header(
         uuid.uuid4(), earlier.id if earlier else None, now, migrations, branch.database,
         uuid.UUID(identity), name, dict(own.items()),
-        {table: listed for table, listed in columns.items() if not (earlier and table in tables.THINNING)},
+        {table: listed for table, listed in columns.items() if not (earlier and table in backup_tables.THINNING)},
         [(head, chain) for head, chain in heads], next_segment, purge, attachments,
     )  # fmt: skip
     if earlier and (obstacle := await _obstacle(snapshot, number, header, earlier)):
@@ -114,7 +113,7 @@ def pages(
                     _stored(snapshot, workspace, [row[0] for row in rows[first : first + _PAGE_CHUNKS]])
                 )
 
-    for table in filter(header.tables.__contains__, tables.CARRIED):
+    for table in filter(header.tables.__contains__, backup_tables.CARRIED):
         if table == "chunk":
             for found in chunks():
                 sound = [row for row in found.items() if _is_sound(*row, header)]
@@ -123,13 +122,17 @@ def pages(
                 for first in range(0, len(sound), _PAGE_CHUNKS):
                     yield Rows(table, list(sound[first : first + _PAGE_CHUNKS]))
             continue
-        query = f"{tables.selecting(table, header.tables[table])} where workspace = $1"
-        if earlier and table in tables.HISTORY:
-            opening = start(f"{query} and {tables.HISTORY[table]} <@ $2::int8multirange", workspace, _after(earlier))
+        query = f"{backup_tables.selecting(table, header.tables[table])} where workspace = $1"
+        if earlier and table in backup_tables.HISTORY:
+            opening = start(
+                f"{query} and {backup_tables.HISTORY[table]} <@ $2::int8multirange", workspace, _after(earlier)
+            )
         else:
             opening = start(query, workspace)
         cursor = database.call(opening)
-        while rows := database.call(fetch(cursor, _HISTORY_PAGE_ROWS if table in tables.HISTORY else _OTHER_PAGE_ROWS)):
+        while rows := database.call(
+            fetch(cursor, _HISTORY_PAGE_ROWS if table in backup_tables.HISTORY else _OTHER_PAGE_ROWS)
+        ):
             yield Rows(table, rows)
 
 
@@ -179,22 +182,10 @@ async def _obstacle(snapshot: Snapshot, workspace: int, header: Header, earlier:
         return "the schema has been upgraded since"
     if earlier.purge != header.purge:
         return "it contains data that has been purged since"
-    if await snapshot.value(
-        "select true from pgfs_data.batch"
-        " where workspace = $1 and digest is null and last_version <@ $2::int8multirange limit 1",
-        workspace, _after(earlier),
-    ):  # fmt: skip
+    if await backup_tables.is_any_sealed(snapshot, workspace, _after(earlier)):
         return "gc has thinned history that is newer than that backup"
-    # The join skips a head whose segment is gone: that head was on a deleted branch, which gc has erased.
-    if header.next_segment < earlier.next_segment or await snapshot.value(
-        """
-        select true from unnest($2::bigint[], $3::bytea[]) old(head, chain)
-        join pgfs_data.segment s on s.workspace = $1 and s.number = pgfs_data.segment_of(old.head)
-        where old.chain is distinct from (
-            select chain from pgfs_data.batch where workspace = $1 and last_version = old.head)
-        limit 1
-        """,
-        workspace, *zip(*earlier.heads, strict=True),
-    ):  # fmt: skip
+    if header.next_segment < earlier.next_segment or not await backup_tables.has_heads(
+        snapshot, workspace, earlier.heads
+    ):
         return "the workspace's history no longer leads through that backup's last versions"
     return None

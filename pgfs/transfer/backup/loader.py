@@ -7,9 +7,9 @@ from pgfs.errors import PgfsError, RefusedError
 from pgfs.model import names
 from pgfs.model.branches import Branch
 from pgfs.store import workspaces
+from pgfs.store.log import backup_tables
 from pgfs.store.pg import migrations
 from pgfs.store.pg.snapshots import Snapshot
-from pgfs.transfer.backup import tables
 from pgfs.transfer.backup.frames import FrameReader
 from pgfs.transfer.backup.records import Header, Rows
 
@@ -22,7 +22,7 @@ async def require_known(snapshot: Snapshot, readers: Sequence[FrameReader]) -> N
 
     Call it before loading anything. It also makes those names and types safe to put into SQL.
     """
-    known, catalog = {path.stem for path in migrations.available()}, await tables.catalog(snapshot)
+    known, catalog = {path.stem for path in migrations.available()}, await backup_tables.catalog(snapshot)
     for reader in readers:
         unknown = [f"migration {name}" for name in reader.header.migrations if name not in known]
         for table, columns in reader.header.tables.items():
@@ -63,8 +63,9 @@ class BackupLoader:
         await self._snapshot.fetch("select set_config('pgfs.restoring', 'on', true)")
         identity = header.uuid if has_moved and not is_scratch else uuid.uuid4()
         columns = header.tables["workspace"]
+        insert = backup_tables.inserting("workspace", columns, ["uuid", "name"])
         self._workspace = await self._snapshot.value(
-            f"{tables.inserting('workspace', columns, ['uuid', 'name'])} on conflict (name) do nothing returning id",
+            f"{insert} on conflict (name) do nothing returning id",
             identity, name, *([header.workspace.get(column)] for column, _ in columns),
         )  # fmt: skip
         if self._workspace is None:
@@ -79,9 +80,9 @@ class BackupLoader:
         The increment's rows then bring back the branches that still exist. A branch that it lacks was deleted, and
         another branch may have taken its name.
         """
-        for table in reversed(tables.CARRIED):
-            if table in increment.tables and table not in (*tables.HISTORY, *_KEYS, "chunk"):
-                await self._snapshot.fetch(f"delete from pgfs_data.{table} where workspace = $1", self._workspace)
+        for table in reversed(backup_tables.CARRIED):
+            if table in increment.tables and table not in (*backup_tables.HISTORY, *_KEYS, "chunk"):
+                await self._snapshot.fetch(backup_tables.deleting(table), self._workspace)
         await self._snapshot.fetch(
             "update pgfs_data.branch set name = name || '@deleted-' || id, deleted_at = $2"
             " where workspace = $1 and deleted_at is null",
@@ -99,26 +100,13 @@ class BackupLoader:
         """Inserts the postponed rows, and rebuilds the checkpoints and tallies, which a backup leaves out."""
         for header, page in self._thinned:
             await self._insert(header, page)
-        await self._snapshot.fetch(
-            """
-            select pgfs_data.checkpoint_if_wasteful($1, busy.directory, b.head)
-            from (select directory from pgfs_data.entry_version where workspace = $1 and inode is null
-                  group by directory having count(*) > 100) busy, pgfs_data.branch b
-            where b.workspace = $1 and b.deleted_at is null
-            """,
-            self._workspace,
-        )
-        await self._snapshot.fetch(
-            "select pgfs_data.fill_tally($1, min(first_version), max(last_version)) from pgfs_data.batch"
-            " where workspace = $1 group by pgfs_data.segment_of(last_version)",
-            self._workspace,
-        )
+        await backup_tables.rebuild_derived(self._snapshot, self._workspace)
         return await workspaces.find(self._snapshot, name, names.MAIN)
 
     async def _insert(self, header: Header, page: Rows) -> None:
         columns = header.tables[page.table]
         constants = {"workspace": self._workspace} | ({"writer": self._writer} if page.table == "batch" else {})
-        query = tables.inserting(page.table, columns, list(constants))
+        query = backup_tables.inserting(page.table, columns, list(constants))
         if page.table == "chunk":
             query += " on conflict do nothing"
         elif key := _KEYS.get(page.table):

@@ -11,13 +11,12 @@ import msgspec
 from pgfs.errors import DamageError
 from pgfs.model.backups import DamagedFile
 from pgfs.store.content import ciphers
+from pgfs.store.log.backup_tables import NATIVE
 
 _MOST_ROWS = 10_000
 """The limit for one frame. Like the other limits here, it keeps a small malicious backup from using gigabytes."""
 _FEW = msgspec.Meta(max_length=500)
 _Hash = Annotated[bytes, msgspec.Meta(min_length=32)]
-NATIVE: dict[str, type] = {"integer": int, "bigint": int, "text": str, "bytea": bytes}
-"""The types that MessagePack holds directly. All others are stored as text, which preserves json exactly."""
 
 Columns = Annotated[list[tuple[str, str]], _FEW]
 """Names and PostgreSQL types, in the order of a row's values."""

@@ -10,18 +10,18 @@ from pgfs.errors import PgfsError
 from pgfs.model import paths
 from pgfs.model.progress import Show, unseen
 from pgfs.model.retention import DAY, Collection, InUse, Retention
-from pgfs.model.versions import first_version, segment_of
-from pgfs.store.log import leases, seals
+from pgfs.model.versions import segment_of
+from pgfs.store import unused_chunks, upkeep_locks
+from pgfs.store.log import leases, scans, sealing, seals
+from pgfs.store.log.row_rewriter import RowRewriter
 from pgfs.store.pg.database import Connection, Database, Row
-from pgfs.upkeep import row_rewriter, sealing
-from pgfs.upkeep.gc import ages, planner, unused_chunks
+from pgfs.upkeep.gc import ages, planner
 from pgfs.upkeep.gc.inode_history import FileThinner, InodeHistory, Thinning
 from pgfs.upkeep.gc.path_rules import PathRules, Tracked
 from pgfs.upkeep.gc.planner import Planner, as_view
 from pgfs.upkeep.gc.reachability import Reachability
 from pgfs.upkeep.objects.inventory import Note, as_text
 from pgfs.upkeep.objects.object_gc import ObjectCollector
-from pgfs.upkeep.row_rewriter import RowRewriter
 from pgfs.util.ranges import Ranges
 
 ROWS_PER_STEP = 5000
@@ -77,9 +77,9 @@ class Collector:
         )
         # Asked after the plan has seen the heads: a file that is gone in those cannot be opened later.
         holdings = await asyncio.to_thread(order.holdings)
-        async with row_rewriter.step(self._database, workspace) as connection:
+        async with upkeep_locks.transaction(self._database, workspace) as connection:
             if not order.dry_run:
-                await row_rewriter.lock(connection, row_rewriter.VERSIONS_LOCK, workspace)
+                await upkeep_locks.take(connection, upkeep_locks.VERSIONS, workspace)
             self._held, self._unsettled = set(holdings.inodes), await self._unsettled_elsewhere(connection, holdings)
             replaced = await connection.fetch(
                 "select replaced from pgfs_data.rollback where ws = $1 and version <@ $2::int8multirange",
@@ -136,16 +136,11 @@ class Collector:
         def is_needed(batch: Row) -> bool:
             return bool(needed.within(batch["first_version"], batch["last_version"] + 1))
 
-        for segment, horizon in sorted(self._horizons.items()):
+        for horizon in sorted(self._horizons.values()):
             while True:
                 self._order.progress("sealing the log")
-                async with row_rewriter.step(self._database, workspace) as connection:
-                    batches = await connection.fetch(
-                        "select * from pgfs_data.batch where workspace = $1 and last_version >= $2"
-                        " and last_version < $3 and digest is not null and first_version <= $4"
-                        " order by last_version limit $5",
-                        workspace, first_version(segment), first_version(segment + 1), horizon, ROWS_PER_STEP,
-                    )  # fmt: skip
+                async with upkeep_locks.transaction(self._database, workspace) as connection:
+                    batches = await sealing.unsealed_until(connection, workspace, horizon, ROWS_PER_STEP)
                     if not batches:
                         break
                     run = sealing.runs(batches, 2 * ROWS_PER_STEP)[0]
@@ -157,7 +152,7 @@ class Collector:
         after = 0
         while True:
             self._order.progress(f"thinning files: {self.report.rows:,} rows removed")
-            async with row_rewriter.step(self._database, self._workspace) as connection:
+            async with upkeep_locks.transaction(self._database, self._workspace) as connection:
                 if not (histories := await self._histories(connection, after)):
                     return
                 thinning = self._thinned(histories, with_rules=True)
@@ -169,23 +164,11 @@ class Collector:
 
     async def _histories(self, connection: Connection, after: int) -> dict[int, InodeHistory]:
         """Of the next inodes, each whole."""
-        last = await connection.fetchval(
-            """
-            select least((select max(inode) from (select inode from pgfs_data.inode_version
-                                                  where workspace = $1 and inode > $2 order by inode limit $3) few),
-                         (select inode from pgfs_data.block_version
-                          where workspace = $1 and inode > $2 order by inode offset $3 limit 1))
-            """,
-            self._workspace, after, ROWS_PER_STEP,
-        )  # fmt: skip
+        last = await connection.fetchval(scans.END_OF_NEXT_INODES, self._workspace, after, ROWS_PER_STEP)
         found: defaultdict[int, InodeHistory] = defaultdict(lambda: InodeHistory([], [], []))
-        query = "select * from pgfs_data.{} where workspace = $1 and inode > $2 and inode <= $3 order by {}"
-        for row in await connection.fetch(
-            query.format("inode_version", "inode, version"), self._workspace, after, last
-        ):
+        for row in await connection.fetch(scans.INODE_ROWS_BETWEEN, self._workspace, after, last):
             found[row["inode"]].inodes.append(row)
-        ordered = query.format("block_version", "inode, generation, block, version")
-        for row in await connection.fetch(ordered, self._workspace, after, last):
+        for row in await connection.fetch(scans.BLOCK_ROWS_BETWEEN, self._workspace, after, last):
             if row["inode"] in found:
                 found[row["inode"]].blocks.append(row)
         for row in await connection.fetch(
@@ -219,7 +202,7 @@ class Collector:
         versions = self._reach.versions(ranks)
         if self._order.dry_run:
             return True
-        await row_rewriter.lock(connection, row_rewriter.VERSIONS_LOCK, self._workspace)
+        await upkeep_locks.take(connection, upkeep_locks.VERSIONS, self._workspace)
         if await connection.fetchval(
             "select true from (select base from pgfs_data.segment where workspace = $1 and number > $2"
             " union all select version from pgfs_data.pin where workspace = $1"
@@ -235,19 +218,8 @@ class Collector:
         after: tuple[int, bytes] = (0, b"")
         while True:
             self._order.progress(f"thinning directories: {self.report.rows:,} rows removed")
-            async with row_rewriter.step(self._database, self._workspace) as connection:
-                rows = await connection.fetch(
-                    """
-                    select e.* from (select distinct directory, name from (
-                                         select * from pgfs_data.entry_version
-                                         where (workspace, directory, name) > ($1, $2, $3) and workspace = $1
-                                         order by workspace, directory, name limit $4) few) k,
-                         lateral (select * from pgfs_data.entry_version
-                                  where workspace = $1 and directory = k.directory and name = k.name offset 0) e
-                    order by e.directory, e.name, e.version
-                    """,
-                    self._workspace, *after, ROWS_PER_STEP,
-                )  # fmt: skip
+            async with upkeep_locks.transaction(self._database, self._workspace) as connection:
+                rows = await connection.fetch(scans.ENTRY_ROWS_OF_NEXT_NAMES, self._workspace, *after, ROWS_PER_STEP)
                 if not rows:
                     return
                 rewrite = RowRewriter()
@@ -274,7 +246,7 @@ class Collector:
             some, room = Ranges(), 4 * ROWS_PER_STEP
             while waiting and len(some) < ROWS_PER_STEP:
                 some.add(*waiting.pop())
-            async with row_rewriter.step(self._database, self._workspace) as connection:
+            async with upkeep_locks.transaction(self._database, self._workspace) as connection:
                 rows = await connection.fetch(
                     """
                     select o.* from unnest($2::int8multirange) with ordinality s(stretch, n),

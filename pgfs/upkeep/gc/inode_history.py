@@ -13,9 +13,9 @@ from pgfs.model.versions import segment_of
 from pgfs.store.content import slices
 from pgfs.store.content.slices import HOLE, Slice
 from pgfs.store.log import rows
+from pgfs.store.log.row_rewriter import RowRewriter
 from pgfs.store.pg.database import Row
 from pgfs.upkeep.gc.reachability import Reachability, Span
-from pgfs.upkeep.row_rewriter import RowRewriter
 from pgfs.util.ranges import Ranges
 
 

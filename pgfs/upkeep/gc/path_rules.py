@@ -20,6 +20,7 @@ from pgfs.model.operations import ROOT
 from pgfs.model.retention import OBJECT_FILES
 from pgfs.policy.globs import Globs
 from pgfs.store.content.file_content import FileContent
+from pgfs.store.log import scans
 from pgfs.store.pg.database import Database, Row
 from pgfs.store.trees import Trees
 from pgfs.upkeep.gc.reachability import Reachability
@@ -55,10 +56,8 @@ class Tracked:
 
     async def add_stored(self, database: Database, workspace: int, reach: Reachability) -> None:
         rows = await database.fetch(
-            "select directory, name, version, inode from pgfs_data.entry_version where workspace = $1"
-            " and (name = $2 or position($3 in name) = 1 or (directory, name) = ($4, $5)) order by 1, 2, 3",
-            workspace, git_index.NAME, git_index.SHARED_PREFIX, ROOT, _GIT,
-        )  # fmt: skip
+            scans.ENTRY_ROWS_BY_NAME, workspace, git_index.NAME, git_index.SHARED_PREFIX, ROOT, _GIT
+        )
         lasts = {}
         for _, run in groupby(rows, lambda row: (row["directory"], row["name"])):
             own = list(run)

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from pgfs.errors import DamageError, PgfsError, RefusedError, UsageError
 from pgfs.model import objects
 from pgfs.model.objects import Bucket, Objects
+from pgfs.store import upkeep_locks
 from pgfs.store.objects import buckets, s3
 from pgfs.store.objects.buckets import BucketLocation
 from pgfs.store.pg.database import Database
 from pgfs.store.private_server.disk_space import on_disk
-from pgfs.upkeep import row_rewriter
 from pgfs.upkeep.objects import inventory, object_deletion, object_gc
 from pgfs.upkeep.objects.inventory import Inventory, Note
 from pgfs.upkeep.objects.repack import Repacker
@@ -48,7 +48,7 @@ async def save(database: Database, workspace: int, site: BucketLocation, old: Bu
     has_moved = old is not None and (old.url, old.endpoint) != (site.url, site.endpoint)
     listed = await site.store.sizes(site.prefix) if has_moved else {}
     async with database.transaction() as connection:
-        await row_rewriter.lock(connection, row_rewriter.CHUNKS_LOCK, workspace)
+        await upkeep_locks.take(connection, upkeep_locks.CHUNKS, workspace)
         if await buckets.load(connection, workspace) != old:
             raise PgfsError("The workspace's object storage was changed meanwhile.", "try again")
         if has_moved:
@@ -71,7 +71,7 @@ async def turn_off(
 ) -> tuple[int, list[Note]]:
     """Returns the bytes that it brought back, and notes. `gives_up` on chunks that are missing or damaged."""
     async with database.transaction() as connection:
-        await row_rewriter.lock(connection, row_rewriter.CHUNKS_LOCK, workspace)
+        await upkeep_locks.take(connection, upkeep_locks.CHUNKS, workspace)
         await connection.execute("update pgfs_data.bucket set threshold = null where workspace = $1", workspace)
         await object_deletion.give_up_uploads(connection, workspace)
     if not (known := await inventory.load(database, workspace)):
@@ -85,7 +85,7 @@ async def turn_off(
             f"{len(mover.damaged):,} chunks in {known.folder} are missing or damaged. The rest is back in PostgreSQL.",
             "pgfs check names their objects and files; put those objects back, or give them up with --force",
         )
-    async with row_rewriter.step(database, workspace) as connection:
+    async with upkeep_locks.transaction(database, workspace) as connection:
         await connection.execute(
             "delete from pgfs_data.chunk where workspace = $1 and hash = any($2) and pack is not null",
             workspace, mover.damaged,

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 from pgfs.errors import PgfsError
+from pgfs.store import upkeep_locks
 from pgfs.store.pg.database import Connection, Database
-from pgfs.upkeep import row_rewriter
 from pgfs.upkeep.objects import inventory, object_deletion
 from pgfs.upkeep.objects.inventory import Inventory, Note, Pack
 from pgfs.upkeep.objects.repack import Repacker
@@ -77,7 +77,7 @@ class ObjectCollector:
 async def forget(database: Database, known: Inventory) -> list[Note]:
     """Drops a setting that was turned off, unless a chunk still needs it."""
     async with database.transaction() as connection:
-        await row_rewriter.lock(connection, row_rewriter.CHUNKS_LOCK, known.workspace)
+        await upkeep_locks.take(connection, upkeep_locks.CHUNKS, known.workspace)
         is_dropped = await connection.fetchval(
             "delete from pgfs_data.bucket where workspace = $1 and threshold is null"
             " and not exists (select from pgfs_data.chunk where workspace = $1 and pack is not null) returning true",

@@ -2,28 +2,18 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
+from pgfs.store import upkeep_locks
 from pgfs.store.content import ciphers
 from pgfs.store.content.chunks import lacking
+from pgfs.store.log import scans
 from pgfs.store.objects import packs
 from pgfs.store.objects.buckets import BucketLocation
 from pgfs.store.objects.packs import PackedChunk
 from pgfs.store.pg.database import Database
-from pgfs.upkeep import row_rewriter
 from pgfs.upkeep.objects.inventory import Pack
 from pgfs.util import sizes
 
 _HASHES_PER_FETCH = 2000
-_IN_ROWS_OF_LARGE_FILES = """
-    select named.hash, c.length
-    from (select distinct inode, generation from pgfs_data.inode_version where workspace = $1 and size >= $2) f,
-         lateral (select block, version, slices || ''::bytea as packed from pgfs_data.block_version
-                  where workspace = $1 and inode = f.inode and generation = f.generation offset 0) b,
-         generate_series(0, octet_length(packed) - 48, 48) at,
-         substring(packed from at + 17 for 32) named(hash),
-         lateral (select octet_length(data) as length from pgfs_data.chunk
-                  where workspace = $1 and hash = named.hash and pack is null offset 0) c
-    order by f.inode, f.generation, b.block, b.version, at
-"""
 
 
 class Repacker:
@@ -42,7 +32,9 @@ class Repacker:
         """Packs what large files have in rows: older content, and small writes."""
         waiting: dict[bytes, int] = {}
         async with self._database.connection() as connection, connection.transaction(readonly=True):
-            cursor = await connection.cursor(_IN_ROWS_OF_LARGE_FILES, self._workspace, self._site.threshold)
+            cursor = await connection.cursor(
+                scans.UNPACKED_CHUNKS_OF_LARGE_FILES, self._workspace, self._site.threshold
+            )
             while rows := await cursor.fetch(_HASHES_PER_FETCH):
                 waiting |= {row[0]: row[1] for row in rows}
                 *full, last = packs.split_into_packs(waiting.items(), lambda chunk: chunk[1])
@@ -59,7 +51,7 @@ class Repacker:
     async def bring_back(self, old: Sequence[Pack]) -> None:
         for share in packs.split_into_packs(old, lambda pack: pack.used):
             chunks = await self._read(share)
-            async with row_rewriter.step(self._database, self._workspace) as connection:
+            async with upkeep_locks.transaction(self._database, self._workspace) as connection:
                 await connection.executemany(
                     "update pgfs_data.chunk set (data, pack, start, size, length) = ($3, null, null, null, null)"
                     " where workspace = $1 and hash = $2",
@@ -102,7 +94,7 @@ class Repacker:
             return
         database, workspace = self._database, self._workspace
         sent = await packs.send(database, workspace, self._site, chunks)
-        async with row_rewriter.step(database, workspace) as connection:
+        async with upkeep_locks.transaction(database, workspace) as connection:
             # One that has gone since it was read may have been purged, and must not live on in this pack.
             if (
                 not sent

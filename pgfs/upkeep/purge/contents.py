@@ -9,6 +9,7 @@ import msgspec
 from pgfs.history.attachments import Stored
 from pgfs.model.blocks import BLOCK_BITS
 from pgfs.store.content import slices
+from pgfs.store.log import scans
 from pgfs.store.pg.database import Row
 from pgfs.upkeep.purge.chunk_boundaries import Part, seams
 from pgfs.upkeep.purge.masking import Marks, Masking
@@ -16,7 +17,6 @@ from pgfs.upkeep.purge.secret import Secret
 from pgfs.upkeep.purge.transaction import PurgeTransaction
 from pgfs.util.ranges import Ranges
 
-_BLOCK_ROWS = "select * from pgfs_data.block_version where workspace = $1 order by inode, generation, block, version"
 _ROWS_PER_PAGE = 200
 
 
@@ -53,7 +53,7 @@ async def _across_seams(erasure: PurgeTransaction, masking: Masking) -> dict[tup
 async def _blocks(erasure: PurgeTransaction) -> AsyncIterator[list[Row]]:
     """All the rows of one block at a time."""
     rows: list[Row] = []
-    async for page in erasure.pages("searching blocks", _BLOCK_ROWS, size=_ROWS_PER_PAGE):
+    async for page in erasure.pages("searching blocks", scans.ALL_BLOCK_ROWS, size=_ROWS_PER_PAGE):
         for row in page:
             if rows and _key(row) != _key(rows[0]):
                 yield rows
@@ -68,7 +68,7 @@ def _key(row: Row) -> tuple[int, int, int]:
 
 
 async def _mask_blocks(erasure: PurgeTransaction, masking: Masking, marks: dict[tuple[int, int], Marks]) -> None:
-    async for page in erasure.pages("rewriting blocks", _BLOCK_ROWS, size=_ROWS_PER_PAGE):
+    async for page in erasure.pages("rewriting blocks", scans.ALL_BLOCK_ROWS, size=_ROWS_PER_PAGE):
         for row in page:
             own, base = marks.get((row["inode"], row["generation"]), defaultdict()), row["block"] << BLOCK_BITS
             old = slices.unpack(row["version"], row["slices"])

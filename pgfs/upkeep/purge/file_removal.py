@@ -8,28 +8,16 @@ from msgspec.structs import replace
 from pgfs.history.attachments import Stored
 from pgfs.model.edits import Detail
 from pgfs.model.purges import PURGED_PATH, Remnant
+from pgfs.store import unused_chunks
 from pgfs.store.content import slices
-from pgfs.store.log import operations
+from pgfs.store.log import operations, scans
 from pgfs.store.pg.database import Row
-from pgfs.upkeep.gc import unused_chunks
 from pgfs.upkeep.purge.transaction import PurgeTransaction
 
 _NOTHING: dict[str, object] = {
     "kind": "purged", "inode": 0, "mode": 0, "path": PURGED_PATH,
     "size": None, "change": None, "old_path": None, "replaced": None, "origin": None,
 }  # fmt: skip
-_OWN_ROWS = """
-    select r.* from unnest($2::bigint[]) gone,
-         lateral (select * from pgfs_data.{} where workspace = $1 and inode = gone offset 0) r
-"""
-_THEIR_NAMES = """
-    select e.* from (select distinct k.directory, k.name from unnest($2::bigint[]) gone,
-                          lateral (select * from pgfs_data.entry_version
-                                   where inode = gone and workspace + 0 = $1 offset 0) k) k,
-         lateral (select * from pgfs_data.entry_version
-                  where workspace = $1 and directory = k.directory and name = k.name offset 0) e
-    order by e.directory, e.name, e.version
-"""
 _OPERATIONS = """
     select * from pgfs_data.log_all($1)
     where inode in (select unnest($2::bigint[])) or replaced in (select unnest($2::bigint[]))
@@ -44,11 +32,11 @@ async def remove(erasure: PurgeTransaction) -> set[int]:
     await _unlog_from_merges(erasure)
     await _unname(erasure)
     gone, named = list(erasure.inodes), set[bytes]()
-    async for page in erasure.pages("removing blocks", _OWN_ROWS.format("block_version"), gone, size=200):
+    async for page in erasure.pages("removing blocks", scans.BLOCK_ROWS_OF_INODES, gone, size=200):
         for row in page:
             erasure.rewrite.remove("block_version", row)
             named.update(part.chunk for part in slices.unpack(row["version"], row["slices"]))
-    async for page in erasure.pages("removing inodes", _OWN_ROWS.format("inode_version"), gone):
+    async for page in erasure.pages("removing inodes", scans.INODE_ROWS_OF_INODES, gone):
         for row in page:
             erasure.rewrite.remove("inode_version", row)
     await _remove_chunks(erasure, {chunk for chunk in named if chunk != slices.HOLE and not slices.is_lost(chunk)})
@@ -99,7 +87,7 @@ async def _unlog_from_merges(erasure: PurgeTransaction) -> None:
 async def _unname(erasure: PurgeTransaction) -> None:
     """An entry becomes a removal where it hides another file's. Else it goes, and its name with it."""
     key, hides, directories = None, False, set()
-    async for page in erasure.pages("removing names", _THEIR_NAMES, list(erasure.inodes)):
+    async for page in erasure.pages("removing names", scans.ENTRY_ROWS_OF_INODES_NAMES, list(erasure.inodes)):
         for row in page:
             if key != (key := (row["directory"], row["name"])):
                 hides = False
@@ -115,8 +103,7 @@ async def _unname(erasure: PurgeTransaction) -> None:
 
 async def _remove_chunks(erasure: PurgeTransaction, theirs: set[bytes]) -> None:
     shared, copies = set[bytes](), set[int]()
-    query = "select inode, version, slices from pgfs_data.block_version where workspace = $1"
-    async for page in erasure.pages("looking for copies", query, size=200):
+    async for page in erasure.pages("looking for copies", scans.ALL_SLICES, size=200):
         for inode, version, packed in page:
             if inode not in erasure.inodes and (both := theirs & {p.chunk for p in slices.unpack(version, packed)}):
                 shared |= both

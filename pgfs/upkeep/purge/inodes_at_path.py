@@ -10,6 +10,7 @@ from typing import TypeVar
 from pgfs.model import paths
 from pgfs.model.operations import ROOT
 from pgfs.model.versions import first_version, segment_of
+from pgfs.store.log import scans
 from pgfs.store.log.segments import SEGMENT_END
 from pgfs.store.pg.database import Row
 from pgfs.upkeep.purge.transaction import PurgeTransaction
@@ -22,11 +23,6 @@ _VERSIONS_PER_QUERY = 500
 
 # It also knows of writes that never had a name, and of trees that gc has thinned.
 _LOGGED = "select distinct inode from pgfs_data.log_under($1, $2) where mode >> 12 not in (0, 4)"
-_ARRIVALS = """
-    select e.version, e.inode from unnest($2::bigint[]) wanted,
-         lateral (select * from pgfs_data.entry_version
-                  where workspace = $1 and directory = wanted and inode is not null {} offset 0) e
-"""
 _AT_PATH = """
     select tip, ino from unnest($2::bigint[]) tip, pgfs_data.find($1, $3, pgfs_data.view_of($1, tip)) ino
     where ino is not null
@@ -56,7 +52,7 @@ class InodesAtPath:
         searched: set[int] = set()
         while fresh := self.directories - searched:
             searched |= fresh
-            rows = await self._erasure.fetch(_ARRIVALS.format(""), list(fresh))
+            rows = await self._erasure.fetch(scans.LINKS_IN_DIRECTORIES, list(fresh))
             for some in _portions(self._arrivals(rows)):
                 within = await self._erasure.fetch(_WITHIN, *zip(*some, strict=True), paths.as_bytes(self._path) + b"/")
                 await self._take([(row[0], row[1]) for row in within])
@@ -65,7 +61,7 @@ class InodesAtPath:
         found, tips, prefix = [(0, ROOT)], set[int](), b""
         for name in paths.as_bytes(self._path).split(b"/")[1:]:
             prefix += b"/" + name
-            rows = await self._erasure.fetch(_ARRIVALS.format("and name = $3"), list({i for _, i in found}), name)
+            rows = await self._erasure.fetch(scans.LINKS_WITH_NAME, list({i for _, i in found}), name)
             tips.update(tip for tip, _ in self._arrivals(rows))
             found = []
             for some in _portions(list(tips)):

@@ -5,10 +5,10 @@ from collections.abc import AsyncIterator, Iterable
 from typing import Any
 
 from pgfs.model.purges import Remnant
+from pgfs.store import unused_chunks
 from pgfs.store.log.rows import STORE_CHUNK
 from pgfs.store.objects import packs
 from pgfs.store.objects.packs import PackedChunk
-from pgfs.upkeep.gc import unused_chunks
 from pgfs.upkeep.purge.chunk_boundaries import Part, Seam, around
 from pgfs.upkeep.purge.secret import Secret, Span
 from pgfs.upkeep.purge.transaction import PurgeTransaction

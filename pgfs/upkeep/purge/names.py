@@ -4,11 +4,10 @@ from collections import defaultdict
 
 from pgfs.model import paths
 from pgfs.model.purges import Remnant
+from pgfs.store.log import scans
 from pgfs.store.pg.database import Row
 from pgfs.upkeep.purge.secret import Secret
 from pgfs.upkeep.purge.transaction import PurgeTransaction
-
-_IS_TAKEN = "select from pgfs_data.entry_version where workspace = $1 and directory = any($2) and name = $3 limit 1"
 
 
 async def mask(erasure: PurgeTransaction, secret: Secret) -> None:
@@ -18,8 +17,7 @@ async def mask(erasure: PurgeTransaction, secret: Secret) -> None:
 
 
 async def _mask_inodes(erasure: PurgeTransaction, secret: Secret) -> None:
-    query = "select * from pgfs_data.inode_version where workspace = $1 and (target is not null or xattrs is not null)"
-    async for page in erasure.pages("searching attributes", query):
+    async for page in erasure.pages("searching attributes", scans.INODE_ROWS_WITH_TEXT):
         for row in page:
             target, xattrs = row["target"], row["xattrs"]
             if any(map(secret.is_in, [target or b"", *(xattrs or ())])):
@@ -31,7 +29,7 @@ async def _mask_inodes(erasure: PurgeTransaction, secret: Secret) -> None:
 async def _mask_entries(erasure: PurgeTransaction, secret: Secret) -> dict[bytes, bytes]:
     """Returns what each name became: one that its directories have never had, or two files would share it."""
     found: defaultdict[bytes, list[Row]] = defaultdict(list)
-    async for page in erasure.pages("searching names", "select * from pgfs_data.entry_version where workspace = $1"):
+    async for page in erasure.pages("searching names", scans.ALL_ENTRY_ROWS):
         for row in page:
             if secret.is_in(row["name"]):
                 found[row["name"]].append(row)
@@ -40,7 +38,7 @@ async def _mask_entries(erasure: PurgeTransaction, secret: Secret) -> dict[bytes
     for name, rows in found.items():
         directories = {row["directory"] for row in rows}
         for other in secret.stand_ins(name):
-            if other not in given and not await erasure.fetch(_IS_TAKEN, list(directories), other):
+            if other not in given and not await erasure.fetch(scans.NAME_WAS_USED, list(directories), other):
                 break
         renamed[name] = other
         given.add(other)

@@ -10,11 +10,11 @@ from pgfs.model.edits import Loan
 from pgfs.model.operations import Caller
 from pgfs.model.progress import Show
 from pgfs.model.purges import Purge, Remnant
+from pgfs.store import upkeep_locks, vacuum
 from pgfs.store.content import keyring
 from pgfs.store.log import seals
 from pgfs.store.objects import buckets
 from pgfs.store.pg.database import Connection, Database
-from pgfs.upkeep import row_rewriter, vacuum
 from pgfs.upkeep.objects import object_gc
 from pgfs.upkeep.purge import contents, file_removal, git_objects, journal, names
 from pgfs.upkeep.purge.inodes_at_path import InodesAtPath
@@ -123,9 +123,9 @@ async def _transaction(database: Database, workspace: int, dry_run: bool) -> Asy
         ):
             yield connection
         return
-    async with row_rewriter.step(database, workspace) as connection:
-        await row_rewriter.lock(connection, row_rewriter.CHUNKS_LOCK, workspace)
-        await row_rewriter.lock(connection, row_rewriter.VERSIONS_LOCK, workspace)  # no fork, and no savepoint
+    async with upkeep_locks.transaction(database, workspace) as connection:
+        await upkeep_locks.take(connection, upkeep_locks.CHUNKS, workspace)
+        await upkeep_locks.take(connection, upkeep_locks.VERSIONS, workspace)  # no fork, and no savepoint
         yield connection
 
 

@@ -11,9 +11,9 @@ from pgfs.model.progress import Show
 from pgfs.model.purges import Purge
 from pgfs.store.content import chunks
 from pgfs.store.content.ciphers import Cipher
+from pgfs.store.log import sealing
+from pgfs.store.log.row_rewriter import RowRewriter
 from pgfs.store.pg.database import Connection, Row
-from pgfs.upkeep import sealing
-from pgfs.upkeep.row_rewriter import RowRewriter
 
 _REMEMBERED = 512
 
@@ -47,12 +47,6 @@ class ChunkReader:
 
 
 _ROWS_PER_PAGE, _OPERATIONS_PER_SEALING = 1000, 10_000
-_UNSEALED = """
-    select distinct b.* from unnest($2::bigint[]) version,
-         lateral (select * from pgfs_data.batch where workspace = $1 and last_version >= version
-                  order by last_version limit 1) b
-    where b.digest is not null order by b.last_version
-"""
 
 
 class PurgeTransaction:
@@ -93,7 +87,8 @@ class PurgeTransaction:
         if self.report.dry_run or not rewrite:
             return
         versions = {row["version"] for rows in rewrite.removed.values() for row in rows}
-        for run in sealing.runs(await self.fetch(_UNSEALED, list(versions)), _OPERATIONS_PER_SEALING):
+        unsealed = await sealing.unsealed_holding(self.connection, self.workspace, versions)
+        for run in sealing.runs(unsealed, _OPERATIONS_PER_SEALING):
             self.progress("sealing the log")
             self.change += await sealing.seal(self.connection, self.workspace, run)
         self.change += await rewrite.apply(self.connection, self.workspace)

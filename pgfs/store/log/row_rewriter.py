@@ -1,32 +1,15 @@
 """Changes rows of history: only those of sealed batches, and only together with a new seal."""
 
 from collections import defaultdict
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Sequence
 from typing import Any
 
 from pgfs.store.log import seals
-from pgfs.store.log.audit import KEYS
-from pgfs.store.pg.database import Connection, Database, Row
+from pgfs.store.log.tables import KEYS
+from pgfs.store.pg.database import Connection, Row
 from pgfs.store.private_server import checkpoint_pacing
 
-CHUNKS_LOCK, VERSIONS_LOCK, _UPKEEP_LOCK = 1885824627, 1885824628, 1885824629
-"""The first two are those that pgfs_data.keep_chunks and pgfs_data.hold share."""
-
 _ROWS_PER_STATEMENT = 10_000
-
-
-@asynccontextmanager
-async def step(database: Database, workspace: int) -> AsyncIterator[Connection]:
-    """A transaction in which nothing else removes from the workspace. It holds up no reader and no writer."""
-    async with database.transaction() as connection:
-        await connection.execute("set local idle_in_transaction_session_timeout = '10min'")
-        await lock(connection, _UPKEEP_LOCK, workspace)
-        yield connection
-
-
-async def lock(connection: Connection, which: int, workspace: int) -> None:
-    await connection.execute("select pg_advisory_xact_lock($1, $2)", which, workspace)
 
 
 class RowRewriter:

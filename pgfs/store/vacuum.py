@@ -11,9 +11,9 @@ import contextlib
 
 from pgfs.config import MIB
 from pgfs.errors import PgfsError
+from pgfs.store import upkeep_locks
+from pgfs.store.log.tables import LARGE_TABLES, TABLES
 from pgfs.store.pg.database import Database
-from pgfs.store.soft_delete import LARGE_TABLES, TABLES
-from pgfs.upkeep import row_rewriter
 
 _BYTES_PER_STEP = 4 * MIB
 _PAGES_PER_LOOK = 64
@@ -72,7 +72,7 @@ async def _rows(database: Database, table: str, first: int, end: int) -> list[tu
 
 
 async def _move(database: Database, table: str, workspace: int, places: list[tuple[int, int]]) -> None:
-    async with row_rewriter.step(database, workspace) as connection:
+    async with upkeep_locks.transaction(database, workspace) as connection:
         await connection.execute("set local session_replication_role = replica")  # to triggers, nothing is deleted
         # Or an erasure of the workspace could miss the new rows.
         await connection.execute("select from pgfs_data.workspace where id = $1 for key share", workspace)
@@ -149,12 +149,6 @@ async def in_buckets(database: Database) -> dict[str, int]:
         " where c.pack is not null group by 1"
     )
     return {row[0]: row[1] for row in rows}
-
-
-async def age_of_history(database: Database, workspace: int) -> float:
-    """In seconds."""
-    first = "select at from pgfs_data.log_forwards($1, 0) limit 1"
-    return float(await database.value(f"select extract(epoch from now() - ({first}))", workspace) or 0)
 
 
 async def _compact(database: Database, table: str, unused: int, live: int) -> bool:

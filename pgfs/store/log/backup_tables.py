@@ -1,8 +1,15 @@
 """Which tables and columns a backup contains, according to the database's catalog, and the SQL to copy their rows."""
 
+from collections.abc import Sequence
+
+from pgfs.model.versions import View
+from pgfs.store.log.tables import TABLES
 from pgfs.store.pg.database import Database
-from pgfs.store.soft_delete import TABLES
-from pgfs.transfer.backup.records import NATIVE, Columns
+
+Columns = list[tuple[str, str]]
+"""Names and PostgreSQL types."""
+NATIVE: dict[str, type] = {"integer": int, "bigint": int, "text": str, "bytea": bytes}
+"""The types that MessagePack holds directly. All others are stored as text, which preserves json exactly."""
 
 _LEFT_OUT = ("pin", "supervisor", "checkpoint", "tally")
 CARRIED = tuple(table for table in reversed(TABLES) if table not in _LEFT_OUT)
@@ -14,6 +21,10 @@ HISTORY = {
 """The tables that batches append to, each with its version column. An increment has only their new rows."""
 THINNING = ("thinned", "seal")
 """The records of gc's thinning. An increment leaves them out, since the earlier backups still have that history."""
+CHUNK_USES = """
+    select s.chunk, b.version from pgfs_data.block_version b, pgfs_data.slices(b.slices) s where b.workspace = $1
+"""
+"""A query for each use of a chunk by a file, with the version of the row that uses it."""
 
 # The columns that mean nothing in another database, or that a restore sets itself.
 _LOCAL = {
@@ -46,6 +57,10 @@ def selecting(table: str, columns: Columns) -> str:
     return f"select {listed} from pgfs_data.{table}"
 
 
+def deleting(table: str) -> str:
+    return f"delete from pgfs_data.{table} where workspace = $1"
+
+
 def inserting(table: str, columns: Columns, constants: list[str]) -> str:
     """An INSERT whose arguments are a value for each of `constants`, and then an array for each of `columns`."""
     names = [f'"{name}"' for name, _ in columns]
@@ -55,6 +70,48 @@ def inserting(table: str, columns: Columns, constants: list[str]) -> str:
     return (
         f"insert into pgfs_data.{table} ({', '.join(constants + names)})"
         f" select {', '.join(values)} from unnest({', '.join(arrays)}) given({', '.join(names)})"
+    )
+
+
+async def is_any_sealed(database: Database, workspace: int, versions: View) -> bool:
+    """Whether gc or purge has sealed a batch that ends at one of these versions."""
+    found = await database.value(
+        "select true from pgfs_data.batch"
+        " where workspace = $1 and digest is null and last_version <@ $2::int8multirange limit 1",
+        workspace, versions,
+    )  # fmt: skip
+    return bool(found)
+
+
+async def has_heads(database: Database, workspace: int, heads: Sequence[tuple[int, bytes]]) -> bool:
+    """Whether a batch ends at each (version, chain). A head on a deleted branch that gc has erased is ignored."""
+    return not await database.value(
+        """
+        select true from unnest($2::bigint[], $3::bytea[]) old(head, chain)
+        join pgfs_data.segment s on s.workspace = $1 and s.number = pgfs_data.segment_of(old.head)
+        where old.chain is distinct from (
+            select chain from pgfs_data.batch where workspace = $1 and last_version = old.head)
+        limit 1
+        """,
+        workspace, *zip(*heads, strict=True),
+    )  # fmt: skip
+
+
+async def rebuild_derived(database: Database, workspace: int) -> None:
+    """Makes checkpoints and tallies for a restored workspace, since a backup has none."""
+    await database.fetch(
+        """
+        select pgfs_data.checkpoint_if_wasteful($1, busy.directory, b.head)
+        from (select directory from pgfs_data.entry_version where workspace = $1 and inode is null
+              group by directory having count(*) > 100) busy, pgfs_data.branch b
+        where b.workspace = $1 and b.deleted_at is null
+        """,
+        workspace,
+    )
+    await database.fetch(
+        "select pgfs_data.fill_tally($1, min(first_version), max(last_version)) from pgfs_data.batch"
+        " where workspace = $1 group by pgfs_data.segment_of(last_version)",
+        workspace,
     )
 
 

@@ -1,12 +1,13 @@
 """Hands batches over from their digests to the seals. A batch that fails its digest is never sealed."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from pgfs.errors import DamageError
 from pgfs.model.versions import first_version, segment_of, spell
 from pgfs.store.log import audit
 from pgfs.store.log.rows import Batch
+from pgfs.store.log.tables import KEYS
 from pgfs.store.pg.database import Connection, Row
 
 # Within an edit, a directory's state is not repeated for each entry, so it may lie in an earlier batch.
@@ -36,13 +37,37 @@ _ROWS = {
 }
 
 
+async def unsealed_until(connection: Connection, workspace: int, version: int, limit: int) -> list[Row]:
+    """The first unsealed batches of a version's segment, up to the batch that holds the version."""
+    segment = segment_of(version)
+    return await connection.fetch(
+        "select * from pgfs_data.batch where workspace = $1 and last_version >= $2"
+        " and last_version < $3 and digest is not null and first_version <= $4"
+        " order by last_version limit $5",
+        workspace, first_version(segment), first_version(segment + 1), version, limit,
+    )  # fmt: skip
+
+
+async def unsealed_holding(connection: Connection, workspace: int, versions: Collection[int]) -> list[Row]:
+    """The unsealed batches that hold any of these versions, in order."""
+    return await connection.fetch(
+        """
+        select distinct b.* from unnest($2::bigint[]) version,
+             lateral (select * from pgfs_data.batch where workspace = $1 and last_version >= version
+                      order by last_version limit 1) b
+        where b.digest is not null order by b.last_version
+        """,
+        workspace, list(versions),
+    )  # fmt: skip
+
+
 async def seal(connection: Connection, workspace: int, batches: Sequence[Row]) -> int:
     """Of batches that follow each other in one segment. Returns what the seal's sum changes by."""
     first, ends = batches[0]["first_version"], [batch["last_version"] for batch in batches]
     parts = [Batch([], [], [], [], []) for _ in batches]
     for index, (table, query) in enumerate(_ROWS.items()):
         rows = await connection.fetch(query, workspace, first, ends[-1])
-        for row in sorted(rows, key=lambda row: [row[key] for key in audit.KEYS[table]]):
+        for row in sorted(rows, key=lambda row: [row[key] for key in KEYS[table]]):
             parts[bisect_left(ends, row["version"])][index].append(tuple(row))
     change = 0
     for batch, rows_of_batch in zip(batches, parts, strict=True):

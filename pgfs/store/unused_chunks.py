@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Collection
 
+from pgfs.store import upkeep_locks
 from pgfs.store.log.segments import SEGMENT_END
 from pgfs.store.pg.database import Connection, Database
-from pgfs.upkeep import row_rewriter
 
 _CHUNKS_PER_STEP = 400  # their pages go through the write-ahead log, which may have little room
 
@@ -44,8 +44,8 @@ async def sweep(database: Database, workspace: int, note: Callable[[int, int], N
         query = f"select hash from pgfs_data.chunk where workspace = $1 except ({_NAMED})"
         unnamed, revived = await connection.cursor(query, workspace), set[bytes]()
         while rows := await unnamed.fetch(_CHUNKS_PER_STEP):
-            async with row_rewriter.step(database, workspace) as step:
-                await row_rewriter.lock(step, row_rewriter.CHUNKS_LOCK, workspace)
+            async with upkeep_locks.transaction(database, workspace) as step:
+                await upkeep_locks.take(step, upkeep_locks.CHUNKS, workspace)
                 # A purge names chunks in old rows, and an import stores some ahead of their rows.
                 if await step.fetchval(_STAGING, workspace) or await step.fetchval(_PURGED, workspace) != purged:
                     return False
