@@ -50,7 +50,7 @@ async def fork(database: Database, origin: Branch, name: str, base: int, caller:
         branch = await segments.start_branch(
             connection, workspace, name, base, removals.add_to(operation), uuid.uuid4()
         )
-    warnings = removals.left_out.warnings() + await _ties_to_the_original(trees, first_version(branch))
+    warnings = removals.left_out.warnings() + await _warnings_about_original(trees, first_version(branch))
     return Fork(origin.workspace, name, parent, str(base), warnings=warnings, left_out=removals.left_out.spelled())
 
 
@@ -86,7 +86,7 @@ async def merges(database: Database, workspace: int, limit: int) -> list[Merged]
     return [Merged(*row) for row in rows if row[0] != row[1]]
 
 
-async def _ties_to_the_original(trees: Trees, base: int) -> list[str]:
+async def _warnings_about_original(trees: Trees, base: int) -> list[str]:
     """Absolute paths in a tree lead from a fork back to where the original is mounted."""
     environments = {f"/{name}/pyvenv.cfg".encode(): name for name in _ENVIRONMENTS}
     found = await trees.find_all(await trees.view(base), [b"/.git", b"/.git/worktrees", *environments])

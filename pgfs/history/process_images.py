@@ -58,7 +58,7 @@ async def store(database: Database, workspace: int, directory: Path, secret: byt
                 hashes.extend(digest for digest, _ in group)
             await _store_missing(database, workspace, dict(group))
 
-    await _side_by_side(store_groups() for _ in range(_QUERIES_AT_ONCE))
+    await _concurrently(store_groups() for _ in range(_QUERIES_AT_ONCE))
     chunks = [digest.hex() for digest in hashes]
     return Image(IMAGE, size, None, chunks, files, _signature(secret, files, chunks))
 
@@ -93,7 +93,7 @@ async def unpack(
     for first in range(0, len(wanted), step := _CHUNKS_PER_QUERY * _QUERIES_AT_ONCE):
         some = wanted[first : first + step]
         shares = ({digest for _, digest in some[n::_QUERIES_AT_ONCE]} for n in range(_QUERIES_AT_ONCE))
-        chunks = ChainMap(*await _side_by_side(map(trees.chunks, shares)))
+        chunks = ChainMap(*await _concurrently(map(trees.chunks, shares)))
         for name, run in itertools.groupby(some, lambda each: each[0]):
             with (directory / name).open("ab") as file:
                 file.writelines(chunks[digest] for _, digest in run)
@@ -108,7 +108,7 @@ async def _store_missing(database: Database, workspace: int, chunks: dict[bytes,
     await FileContent(database, workspace).store({digest: chunks[digest] for digest in missing})
 
 
-async def _side_by_side(work: Iterable[Awaitable[T]]) -> list[T]:
+async def _concurrently(work: Iterable[Awaitable[T]]) -> list[T]:
     """A failure is raised only when all have ended."""
     results = await asyncio.gather(*work, return_exceptions=True)
     for error in (each for each in results if isinstance(each, BaseException)):

@@ -83,7 +83,7 @@ class AutomaticReason(NamedTuple):
     files: Mapping[str, bytes] = {}
 
 
-async def ensure(database: Database, branch: Branch, view: View, occasion: AutomaticReason) -> str:
+async def ensure(database: Database, branch: Branch, view: View, reason: AutomaticReason) -> str:
     """Takes an automatic one, unless one has this very tree: then that lasts at least as long. Returns the name."""
     workspace, now = branch.workspace_id, datetime.now(UTC)
     name: str | None = await database.value(
@@ -101,20 +101,20 @@ async def ensure(database: Database, branch: Branch, view: View, occasion: Autom
         )
         select name from found
         """,
-        workspace, branch.id, same_trees(view), now, occasion.risk, RISKS,
+        workspace, branch.id, same_trees(view), now, reason.risk, RISKS,
     )  # fmt: skip
-    return name or await _take(database, branch, tip_of(view), occasion, now)
+    return name or await _take(database, branch, tip_of(view), reason, now)
 
 
-async def _take(database: Database, branch: Branch, version: int, occasion: AutomaticReason, now: datetime) -> str:
+async def _take(database: Database, branch: Branch, version: int, reason: AutomaticReason, now: datetime) -> str:
     workspace, name = branch.workspace_id, ""
-    async with Pin(database, workspace, None) if occasion.files else nullcontext():
-        attached = await attachments.store(database, workspace, occasion.files)
+    async with Pin(database, workspace, None) if reason.files else nullcontext():
+        attached = await attachments.store(database, workspace, reason.files)
         while not name:
             name = await database.value(
                 "insert into pgfs_data.savepoint values ($1, $2, 'auto-' || pgfs_data.next_entry($1), $3, $4, $5, $6,"
                 " true, default, null, $7, $8) on conflict do nothing returning name",
-                workspace, branch.id, version, now, occasion.message, occasion.actor, attached, occasion.risk,
+                workspace, branch.id, version, now, reason.message, reason.actor, attached, reason.risk,
             )  # fmt: skip
     return name
 

@@ -113,7 +113,7 @@ def apply(
         if draft.operations or draft.is_worth_logging:
             draft.set_times()
             report = msgspec.structs.replace(report, version=str(call(_commit_with_certainty(draft, loan, heartbeat))))
-    draft.stamps.wait()
+    draft.new_times.wait()
     holders, problems = msgspec.structs.astuple(returned[0] if returned else protocol.Returned())
     return msgspec.structs.replace(report, open_for_writing=holders, warnings=report.warnings + problems)
 

@@ -61,9 +61,9 @@ def grep(
         branches = connection.call(workspaces.branches(database, workspace)) if all_branches else [history.branch]
         pages = versions.on_timelines([branch.id for branch in branches])
 
-    def batches() -> Iterator[list[chunk_layouts.Stretch]]:
+    def batches() -> Iterator[list[chunk_layouts.FilePieces]]:
         searched = 0
-        for batch in connection.iterate(chunk_layouts.stretches(database, workspace, pages)):
+        for batch in connection.iterate(chunk_layouts.file_pieces(database, workspace, pages)):
             yield batch
             searched += sum(stretch.is_last for stretch in batch)
             progress(searched)

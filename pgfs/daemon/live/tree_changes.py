@@ -20,7 +20,7 @@ from pgfs.daemon.live.purge_invalidation import PurgeInvalidation
 from pgfs.daemon.registry import Record
 from pgfs.errors import DamageError, NoRoomError, PgfsError, UnavailableError
 from pgfs.history import savepoints
-from pgfs.history.builds.rollback_times import stamps_for
+from pgfs.history.builds.rollback_times import times_for_rollback
 from pgfs.history.edits import previews, rollback
 from pgfs.history.edits.rollback import RollbackPlan, RollbackRequest, summarised
 from pgfs.history.edits.rollback_sequence import RollbackSequence
@@ -150,7 +150,7 @@ class LiveBranch:
         old, database = self._state.loader.view, self._database
         if segment_of(tip_of(old)) == segment_of(version) and version < tip_of(old):
             plan = RollbackPlan("", old, advanced(old, version))
-            await self._bridge.run(stamps_for(database, self._branch, old, plan.new))
+            await self._bridge.run(times_for_rollback(database, self._branch, old, plan.new))
             await self._bridge.run(summarised(database, self._branch, plan.report()))
 
     async def lend(self, client: Client, owner: trio.Nursery, purges: PurgeInvalidation | None) -> list[Holder]:

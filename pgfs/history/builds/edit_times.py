@@ -26,9 +26,9 @@ async def choose_times(draft: Draft) -> None:
         return
     source = draft.view if draft.source is None else await draft.trees.view(draft.source)
     if draft.returns_to_source:
-        draft.stamps = await rollback_times.stamps_for(draft.database, draft.branch, draft.view, source)
+        draft.new_times = await rollback_times.times_for_rollback(draft.database, draft.branch, draft.view, source)
     elif draft.operations:
-        draft.stamps = await _EditTimes(draft, source).stamps()
+        draft.new_times = await _EditTimes(draft, source).new_times()
 
 
 class _EditTimes:
@@ -38,8 +38,8 @@ class _EditTimes:
         self._outputs = BuildOutputs(self._database, self._workspace, self._find, draft.chunks)
         self._origins = {op.inode: op.origin for op in draft.operations if op.origin}
 
-    async def stamps(self) -> NewTimes:
-        draft, stamps = self._draft, NewTimes()
+    async def new_times(self) -> NewTimes:
+        draft, new_times = self._draft, NewTimes()
         named = {path: found for path, found in draft.named().items() if not is_internal(path)}
         used = await self._used(named) if draft.kind == "import" else named.keys()
         made = {path for path, found in named.items() if draft.has_made(found.inode)}
@@ -47,31 +47,31 @@ class _EditTimes:
         olds = await find_stored(self._database, self._workspace, draft.view, [path for path in named if path in used])
         changes = {path: ReplacedFile(path, self._node(found), olds.get(path)) for path, found in named.items()}
 
-        arrivals = MovedSources(self._database, self._workspace, draft.view, draft.view, self._outputs)
-        await arrivals.add([c for c in changes.values() if c.path not in made and not _is_as_before(c)])
+        moved_sources = MovedSources(self._database, self._workspace, draft.view, draft.view, self._outputs)
+        await moved_sources.add([c for c in changes.values() if c.path not in made and not _is_as_before(c)])
         written = await self._outputs.sources(changes[path] for path in new_files if path in used)
         merged = await self._merged([path for path in new_files if draft.is_merged(named[path].inode)])
-        sources = list(arrivals.sources)
+        sources = list(moved_sources.sources)
         for path, _, old in written:
             inode, attributes = named[path]
             # A merged file is in no build yet, so it ranks after all others.
             rank = with_mtime(attributes, _NEVER) if path in merged else attributes
             sources.append(ReplacedFile(path, Node(inode, rank, draft.view), old))
             if path.endswith(b".py") and (theirs := merged.get(path)):
-                stamps.avoid_second_of(sources[-1].new, theirs)
+                new_times.avoid_second_of(sources[-1].new, theirs)
         for change in sources:
-            stamps.freshen(change.new)
-        await stamps.outdate_bytecode(self._database, self._workspace, sources, self._source)
+            new_times.set_to_now(change.new)
+        await new_times.outdate_bytecode(self._database, self._workspace, sources, self._source)
 
         fresh = {change.path for change in written}
         rest = [changes[path] for path in new_files if path not in fresh]
-        if bound := await self._bound(rest):
+        if bound := await self._output_time_limit(rest):
             kept = {change.path for change in await self._outputs.sources(c for c in rest if c.path not in used)}
-            _backdate(stamps, [named[change.path] for change in rest if change.path not in kept], bound)
+            _backdate(new_times, [named[change.path] for change in rest if change.path not in kept], bound)
         for path, theirs in merged.items():
             if path not in fresh and theirs and mtime_of(theirs) < mtime_of(named[path].attributes):
-                _backdate(stamps, [named[path]], min(mtime_of(theirs) + 1, bound or _NEVER))
-        return stamps
+                _backdate(new_times, [named[path]], min(mtime_of(theirs) + 1, bound or _NEVER))
+        return new_times
 
     async def _merged(self, merged: list[bytes]) -> dict[bytes, Attributes | None]:
         """For files whose content is made of both sides', the source's attributes at their paths."""
@@ -92,7 +92,7 @@ class _EditTimes:
         tops = {path for index, path in enumerate(places) if index in reused}
         return {path for path in named if paths.is_within(path, tops)} if tops else set()
 
-    async def _bound(self, outputs: list[ReplacedFile]) -> int | None:
+    async def _output_time_limit(self, outputs: list[ReplacedFile]) -> int | None:
         """Outputs that were built elsewhere must be older than this: than each source that differs there, and stays."""
         draft = self._draft
         if not outputs:
@@ -146,10 +146,10 @@ def _is_as_before(change: ReplacedFile) -> bool:
     return change.old is not None and change.old.inode == change.new.inode
 
 
-def _backdate(stamps: NewTimes, files: list[DraftEntry], bound: int) -> None:
+def _backdate(new_times: NewTimes, files: list[DraftEntry], bound: int) -> None:
     """To just before the bound, in the order that they had."""
     times = sorted({mtime_of(attributes) for _, attributes in files}, reverse=True)
     latest = {old: bound - rank for rank, old in enumerate(times, 1)}
     for inode, attributes in files:
         if latest[mtime_of(attributes)] < mtime_of(attributes):
-            stamps.fix(inode, with_mtime(attributes, latest[mtime_of(attributes)]))
+            new_times.set_to(inode, with_mtime(attributes, latest[mtime_of(attributes)]))

@@ -19,7 +19,7 @@ class MovedSources:
         self._database, self._workspace, self._old, self._new = database, workspace, old, new
         self._trees, self._outputs = Trees(database, workspace), outputs
         self.sources: list[ReplacedFile] = []
-        self.closed: list[bytes] = []
+        self.output_directories: list[bytes] = []
         """Directories of outputs, which were not entered."""
         self.skipped: list[bytes] = []
         """Paths at and below which there were too many."""
@@ -45,7 +45,9 @@ class MovedSources:
     async def _sources(self, changes: Sequence[ReplacedFile]) -> list[ReplacedFile]:
         sources = await self._outputs.sources(changes)
         entered = {change.path for change in sources}
-        self.closed += [change.path for change in changes if change.new.is_directory and change.path not in entered]
+        self.output_directories += [
+            change.path for change in changes if change.new.is_directory and change.path not in entered
+        ]
         return sources
 
     async def _exceeds(self, level: list[ReplacedFile], room: int) -> bool:

@@ -35,13 +35,13 @@ class NewTimes:
         self._used_seconds: dict[int, int] = {}
         self._due = 0.0
 
-    def freshen(self, node: Node) -> None:
+    def set_to_now(self, node: Node) -> None:
         """It gets the present time, whatever else is said of it."""
         self._fresh[node.inode] = node.attributes
         if node.is_directory:
             self._directories.add(node.inode)
 
-    def fix(self, inode: int, attributes: Attributes) -> None:
+    def set_to(self, inode: int, attributes: Attributes) -> None:
         self._fixed[inode] = attributes
 
     def avoid_second_of(self, node: Node, other: Attributes) -> None:

@@ -65,7 +65,7 @@ _OUTPUT_NAME = re.compile(
 )
 _OUTPUT_DIRECTORIES = {b"__pycache__", b"node_modules", b"site-packages", b"CMakeFiles", b".fingerprint", b".deps"}
 _OUTPUT_MARKS = (b"CACHEDIR.TAG", b".rustc_info.json")
-_LANDMARKS = (b".gitignore", git_directories.NAME, NINJA_LOG, *MAKEFILES, *_OUTPUT_MARKS)
+_HINT_FILES = (b".gitignore", git_directories.NAME, NINJA_LOG, *MAKEFILES, *_OUTPUT_MARKS)
 _LARGEST_RECIPES = 4 << 20
 _SOURCE_NAME = re.compile(rb".*\.(c|cc|cpp|cxx|h|hh|hpp|rs|go|py|mk|cmake)", re.DOTALL)
 """Such a file may be ignored because it holds local settings, like config.h."""
@@ -97,11 +97,11 @@ async def find_stored(database: Database, workspace: int, view: View, wanted: Co
 class BuildOutputs:
     def __init__(self, database: Database, workspace: int, find: Find, unstored: Mapping[bytes, Buffer] = {}) -> None:
         self._database, self._workspace, self._find, self._unstored = database, workspace, find, unstored
-        self._survey = ChangedSubtrees(database, workspace)
-        self._ignoring = IgnoredPaths(self._survey, TextMerger(), is_personal=False)
-        self._landmarks: dict[bytes, Listing] = {}
+        self._subtrees = ChangedSubtrees(database, workspace)
+        self._ignored_paths = IgnoredPaths(self._subtrees, TextMerger(), is_personal=False)
+        self._hint_files: dict[bytes, Listing] = {}
         self._entered: set[bytes] = set()
-        self._is_closed: dict[bytes, bool] = {b"": False}
+        self._is_output: dict[bytes, bool] = {b"": False}
         self._recipes: dict[bytes, list[tuple[bytes, Recipes]]] = {}
 
     async def sources(self, changes: Iterable[ReplacedFile]) -> list[ReplacedFile]:
@@ -118,10 +118,10 @@ class BuildOutputs:
             elif not (new or old or _OUTPUT_NAME.fullmatch(paths.split(change.path)[1])):
                 undecided.append(change)
         rest = [each for each in directories + undecided if _OUTPUT_DIRECTORIES.isdisjoint(each.path.split(b"/"))]
-        await self._look_around(change.path if change.new.is_directory else _parent(change) for change in rest)
-        rest = [change for change in rest if not await self._is_set_apart(change)]
+        await self._load_hint_files(change.path if change.new.is_directory else _parent(change) for change in rest)
+        rest = [change for change in rest if not await self._is_cached_or_ignored(change)]
         made = await self._made_by_recipes([change for change in rest if not change.new.is_directory])
-        made |= await self._linked([change for change in rest if change.path not in made])
+        made |= await self._executables([change for change in rest if change.path not in made])
         return found + [change for change in rest if change.path not in made]
 
     async def _writers(self, nodes: Sequence[Node]) -> dict[Node, Writer]:
@@ -132,43 +132,43 @@ class BuildOutputs:
         rows = await self._database.fetch(_WRITERS, self._workspace, tips, inodes)
         return {files[index]: "editor" if is_editor else "tool" for index, is_editor in rows}
 
-    async def _look_around(self, directories: Iterable[bytes]) -> None:
+    async def _load_hint_files(self, directories: Iterable[bytes]) -> None:
         """Finds the files in and above these directories that say something of the others."""
-        new = {above for path in set(directories) for above in paths.upwards(path)} - self._landmarks.keys()
-        self._landmarks |= {path: {} for path in new}
+        new = {above for path in set(directories) for above in paths.upwards(path)} - self._hint_files.keys()
+        self._hint_files |= {path: {} for path in new}
         if new:
-            for path, node in (await self._find([path + b"/" + name for path in new for name in _LANDMARKS])).items():
+            for path, node in (await self._find([path + b"/" + name for path in new for name in _HINT_FILES])).items():
                 parent, name = paths.split(path)
-                self._landmarks[parent][name] = node
+                self._hint_files[parent][name] = node
 
-    async def _is_set_apart(self, change: ReplacedFile) -> bool:
+    async def _is_cached_or_ignored(self, change: ReplacedFile) -> bool:
         """It is marked as a cache, or git ignores and does not track it, or a directory above it."""
         if not change.new.is_directory and re.fullmatch(rb"\.env(\..*)?", paths.split(change.path)[1]):
             return False
         if change.new.is_directory:
-            return await self._is_closed_directory(change.path)
-        if await self._is_closed_directory(_parent(change)):
+            return await self._is_output_directory(change.path)
+        if await self._is_output_directory(_parent(change)):
             return True
         return await self._is_ignored(change.path, False) and not _SOURCE_NAME.fullmatch(change.path)
 
-    async def _is_closed_directory(self, path: bytes) -> bool:
-        if path not in self._is_closed:
+    async def _is_output_directory(self, path: bytes) -> bool:
+        if path not in self._is_output:
             for each in reversed(list(paths.upwards(path))):
-                if each not in self._is_closed:
-                    self._is_closed[each] = (
-                        self._is_closed[paths.split(each)[0]]
-                        or any(mark in self._landmarks[each] for mark in _OUTPUT_MARKS)
+                if each not in self._is_output:
+                    self._is_output[each] = (
+                        self._is_output[paths.split(each)[0]]
+                        or any(mark in self._hint_files[each] for mark in _OUTPUT_MARKS)
                         or await self._is_ignored(each, True)
                     )
-        return self._is_closed[path]
+        return self._is_output[path]
 
     async def _is_ignored(self, path: bytes, is_directory: bool) -> bool:
         parent = paths.split(path)[0]
         with suppress(*_UNREADABLE):
             if parent not in self._entered:
                 self._entered.add(parent)
-                await self._ignoring.enter({parent: [self._landmarks[parent], None, None]})
-            return await self._ignoring.excludes(path, is_directory)
+                await self._ignored_paths.enter({parent: [self._hint_files[parent], None, None]})
+            return await self._ignored_paths.excludes(path, is_directory)
         return False
 
     async def _made_by_recipes(self, files: list[ReplacedFile]) -> set[bytes]:
@@ -194,16 +194,16 @@ class BuildOutputs:
 
     async def _read_recipes(self, directory: bytes) -> list[tuple[bytes, Recipes]]:
         found = []
-        for name, node in self._landmarks[directory].items():
+        for name, node in self._hint_files[directory].items():
             if name in (NINJA_LOG, *MAKEFILES) and node.is_file and node.attributes.size <= _LARGEST_RECIPES:
                 with suppress(*_UNREADABLE):
-                    (text,) = await self._survey.contents.read([node])
+                    (text,) = await self._subtrees.contents.read([node])
                     recipes = Recipes()
                     (recipes.read_ninja_log if name == NINJA_LOG else recipes.read_makefile)(text)
                     found.append((directory, recipes))
         return found
 
-    async def _linked(self, changes: list[ReplacedFile]) -> set[bytes]:
+    async def _executables(self, changes: list[ReplacedFile]) -> set[bytes]:
         """Machine code that git does not track. In a project that `init` adopted, nothing else tells."""
         programs = [
             change
@@ -213,11 +213,11 @@ class BuildOutputs:
         with suppress(*_UNREADABLE):
             linked = [change.path for change in programs if change.new.attributes.size > _LARGEST_SCRIPT]
             programs = [change for change in programs if change.new.attributes.size <= _LARGEST_SCRIPT]
-            await self._survey.contents.load(change.new for change in programs)
+            await self._subtrees.contents.load(change.new for change in programs)
             firsts = [({0: (change.new.body or {}).get(0, [])[:1]}, len(_ELF)) for change in programs]
             starts = await FileContent(self._database, self._workspace).read(firsts, self._unstored)
             linked += [change.path for change, start in zip(programs, starts, strict=True) if start == _ELF]
-            return {path for path in linked if not await self._ignoring.is_tracked(path)}
+            return {path for path in linked if not await self._ignored_paths.is_tracked(path)}
         return set()
 
 

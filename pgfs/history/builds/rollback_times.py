@@ -39,9 +39,9 @@ _WRITTEN_PATHS = f"""
 """
 
 
-async def stamps_for(database: Database, branch: Branch, old: View, new: View) -> NewTimes:
+async def times_for_rollback(database: Database, branch: Branch, old: View, new: View) -> NewTimes:
     """For the return from one tree to another."""
-    return await _Rollback(database, branch, old, new).stamps()
+    return await _Rollback(database, branch, old, new).new_times()
 
 
 class _Rollback:
@@ -52,28 +52,28 @@ class _Rollback:
         self._find = partial(find_stored, database, self._workspace)
         self._outputs = BuildOutputs(database, self._workspace, partial(self._find, new))
 
-    async def stamps(self) -> NewTimes:
+    async def new_times(self) -> NewTimes:
         staying, may_differ, stamped = await self._staying()
         sources = stamped + await self._outputs.sources(staying)
         directories = [change for change in staying if change.new.is_directory and change.new in may_differ]
-        arrived = await self._arrivals(directories, {change.path for change in sources})
+        arrived = await self._moved_sources(directories, {change.path for change in sources})
         may_differ.update(change.new for change in arrived)
         sources += arrived
         same = await self._same([change for change in sources if change.new in may_differ])
         changed = [change for change in sources if change.new in may_differ and change.new not in same]
 
-        stamps, second = NewTimes(), file_time()[0]
+        new_times, second = NewTimes(), file_time()[0]
         for change in changed:
-            stamps.freshen(change.new)
+            new_times.set_to_now(change.new)
         for _, new, old in sources:
             # The path may have held something else in between, which its present time has told the build.
             if old and mtime_of(old.attributes) > mtime_of(new.attributes):
                 if old.attributes.mtime > second + 2:
-                    stamps.freshen(new)
+                    new_times.set_to_now(new)
                 else:
-                    stamps.fix(new.inode, _with_times_of(new.attributes, old.attributes))
-        await stamps.outdate_bytecode(self._database, self._workspace, changed, self._new)
-        return stamps
+                    new_times.set_to(new.inode, _with_times_of(new.attributes, old.attributes))
+        await new_times.outdate_bytecode(self._database, self._workspace, changed, self._new)
+        return new_times
 
     async def _staying(self) -> tuple[list[ReplacedFile], set[Node], list[ReplacedFile]]:
         """All that is yet to be judged, which of that may differ, and what an earlier rollback found to be sources."""
@@ -102,20 +102,22 @@ class _Rollback:
         staying = await self._find(view, set(tops.values()) - {b""})
         return tuple((low, low + 511) for low, top in tops.items() if top and top not in staying)
 
-    async def _arrivals(self, directories: list[ReplacedFile], sources: set[bytes]) -> list[ReplacedFile]:
+    async def _moved_sources(self, directories: list[ReplacedFile], sources: set[bytes]) -> list[ReplacedFile]:
         """The sources that come to the names in these directories, and all below them."""
-        arrivals = MovedSources(self._database, self._workspace, self._old, self._new, self._outputs)
-        arrivals.closed += [change.path for change in directories if change.path not in sources]
+        moved_sources = MovedSources(self._database, self._workspace, self._old, self._new, self._outputs)
+        moved_sources.output_directories += [change.path for change in directories if change.path not in sources]
         directories = [change for change in directories if change.path in sources]
         tops = await self._arriving(directories, MOST_RETURNING + 1)
-        await arrivals.add(tops)
+        await moved_sources.add(tops)
         cut = Counter(paths.split(change.path)[0] for change in tops if not change.old)
-        arrivals.skipped += [path for path, count in cut.items() if count > MOST_RETURNING]
-        if arrivals.skipped:
-            await self._add_contested(arrivals, directories)
-        closed = {path for path in arrivals.closed if not is_internal(path)}
+        moved_sources.skipped += [path for path, count in cut.items() if count > MOST_RETURNING]
+        if moved_sources.skipped:
+            await self._add_reused_paths(moved_sources, directories)
+        closed = {path for path in moved_sources.output_directories if not is_internal(path)}
         edited = await self._changes(await self._written(self._between, closed, by_editor=True))
-        return arrivals.sources + [each for each in edited if not (each.new.is_directory or is_internal(each.path))]
+        return moved_sources.sources + [
+            each for each in edited if not (each.new.is_directory or is_internal(each.path))
+        ]
 
     async def _arriving(self, directories: list[ReplacedFile], most_removals: int | None) -> list[ReplacedFile]:
         if not directories:
@@ -129,18 +131,18 @@ class _Rollback:
             for index, name, new, old in entries
         ]
 
-    async def _add_contested(self, arrivals: MovedSources, directories: list[ReplacedFile]) -> None:
+    async def _add_reused_paths(self, moved_sources: MovedSources, directories: list[ReplacedFile]) -> None:
         """Of the paths that it has skipped, those that have held other content. Without the log, any may have."""
-        old, new, base, skipped = self._old, self._new, last_shared(self._old, self._new), set(arrivals.skipped)
+        old, new, base, skipped = self._old, self._new, last_shared(self._old, self._new), set(moved_sources.skipped)
         line = await self._database.value("select pgfs_data.timeline($1, $2)", self._workspace, self._branch.id)
         since, ahead = _without(from_on(line, base + 1) + self._between, new), missing_from(new, old)
         if await thinning.last_in(self._database, self._workspace, since + ahead):
-            await arrivals.add(await self._arriving(directories, None), is_bounded=False)
+            await moved_sources.add(await self._arriving(directories, None), is_bounded=False)
             return
         found = await self._written(since, skipped, by_editor=False)
         if written := await self._written(ahead, skipped, by_editor=False):
             found |= (await self._find(view_within(new, base) or new, written)).keys()
-        await arrivals.add(await self._changes(found), is_bounded=False)
+        await moved_sources.add(await self._changes(found), is_bounded=False)
 
     async def _changes(self, wanted: set[bytes]) -> list[ReplacedFile]:
         news = await self._find(self._new, wanted - {b""})

@@ -57,7 +57,7 @@ class Draft:
         """Of such a return."""
         self.left_out = LeftOut()
         """What stays as it is, since gc has thinned what would take its place."""
-        self.stamps = NewTimes()
+        self.new_times = NewTimes()
         self._opening_states: tuple[tuple[int, Attributes], ...] = ()
         self.found_equal: list[tuple[Attributes, Attributes]] = []
         """Of each file that an import leaves as it is: its attributes here, and in the source."""
@@ -184,7 +184,7 @@ class Draft:
 
     def set_times(self) -> None:
         """Those of `stamps`, without a line in the log. Call it just before the commit, as a build may be running."""
-        states, waiting = self.stamps.states(), {}
+        states, waiting = self.new_times.states(), {}
         if self.returns_to_source:
             self._opening_states = tuple(states.items())
             return
@@ -220,7 +220,7 @@ class Draft:
                     waiting.append((path + b"/" + name, inode))
         return found
 
-    def freshened(self, attributes: Attributes) -> Attributes:
+    def with_current_mtime(self, attributes: Attributes) -> Attributes:
         return replace(attributes, mtime=self.now[0], mtime_ns=self.now[1])
 
     def changes(self) -> list[Difference]:
@@ -309,7 +309,7 @@ class Draft:
         old = self._attributes[directory]
         if not subdirectories and directory in self._stamped and (old.mtime, old.mtime_ns) == self.now:
             return ()
-        return ((directory, self._changed(self.freshened(replace(old, nlink=old.nlink + subdirectories)))),)
+        return ((directory, self._changed(self.with_current_mtime(replace(old, nlink=old.nlink + subdirectories)))),)
 
     def _unlinked(self, inode: int) -> Attributes:
         old = self._attributes[inode]

@@ -18,21 +18,21 @@ from pgfs.store.content.file_content import Body, cut, has_lost
 
 
 class Copier:
-    def __init__(self, draft: Draft, survey: ChangedSubtrees, skips_thinned: bool = False) -> None:
+    def __init__(self, draft: Draft, subtrees: ChangedSubtrees, skips_thinned: bool = False) -> None:
         self._skips_thinned = skips_thinned
         self._draft = draft
-        self._survey = survey
+        self._subtrees = subtrees
         self._copies: dict[tuple[int, int], int] = {}
         """From a source's inode and tree, to the inode that stands for it in the draft."""
 
     async def put(self, path: bytes, node: Node, attributes: Attributes, origin: int) -> int:
         """A new inode with the node's content. A file keeps its time, until history/builds has judged it."""
-        await self._survey.contents.load([node])
+        await self._subtrees.contents.load([node])
         body: Body = node.body or {}
         if node.data is not None:
             cut(await self._draft.cipher(), node.data, 0, body := {}, self._draft.chunks)
         if node.is_directory:
-            attributes = self._draft.freshened(attributes)
+            attributes = self._draft.with_current_mtime(attributes)
         else:
             attributes = replace(attributes, mtime=node.attributes.mtime, mtime_ns=node.attributes.mtime_ns)
         return await self._draft.put(path, attributes, body, origin, is_merged=node.data is not None)
@@ -46,12 +46,12 @@ class Copier:
 
     async def mirror(self, top: bytes, present: Node | None, wanted: Node | None) -> None:
         """Makes all at and below a path, where the draft has `present`, like `wanted`."""
-        old, new = await self._survey.take([present, wanted])
+        old, new = await self._subtrees.load([present, wanted])
         if wanted and await thinning.is_partial(self._draft.database, self._draft.branch.workspace_id, wanted.view):
             old, new = await self._without_thinned(top, wanted.view, old, new)
-        await log_files.spare(self._draft, self._survey.contents, top, old, new)
-        same = await self._survey.contents.same((old[path], new[path]) for path in new if path in old)
-        await self._survey.contents.load(node for path, node in new.items() if (old.get(path), node) not in same)
+        await log_files.spare(self._draft, self._subtrees.contents, top, old, new)
+        same = await self._subtrees.contents.same((old[path], new[path]) for path in new if path in old)
+        await self._subtrees.contents.load(node for path, node in new.items() if (old.get(path), node) not in same)
         kept: dict[int, int] = {}
         waiting = []
         for path, node in new.items():
@@ -75,7 +75,7 @@ class Copier:
         for suffix in database_files.SUFFIXES:
             side = node.side_files.get(suffix) if node and node.side_files else None
             if side and suffix == database_files.SHM:
-                await self._survey.contents.load([side])
+                await self._subtrees.contents.load([side])
                 side = None if has_lost(side.body) else side
             if side:
                 await self.put(path + suffix, side, side.attributes, side.inode)
@@ -83,12 +83,12 @@ class Copier:
                 await self._draft.remove(path + suffix)
 
     async def _without_thinned(self, top: bytes, view: View, old: Tree, new: Tree) -> tuple[Tree, Tree]:
-        thinned = await self._survey.contents.thinned(new.values())
+        thinned = await self._subtrees.contents.thinned(new.values())
         lost = {path for path, node in new.items() if node in thinned}
         if not lost:
             return old, new
         files = {top + path for path in lost}
-        left = await thinned_files.around(self._survey, [self._draft.view, view], files)
+        left = await thinned_files.around(self._subtrees, [self._draft.view, view], files)
         if self._skips_thinned and paths.is_within(top, left.directories):  # what is left of one was asked for
             left = LeftOut(files)
         self._draft.left_out.add(left)
@@ -123,7 +123,7 @@ class Copier:
         now = await self._draft.attributes(node.inode)
         if now is None or not now.nlink or not have_same_attributes(now, node.attributes):
             return None
-        same = await self._survey.contents.same([(Node(node.inode, now, self._draft.view, node.is_shared), node)])
+        same = await self._subtrees.contents.same([(Node(node.inode, now, self._draft.view, node.is_shared), node)])
         return node.inode if same else None
 
 

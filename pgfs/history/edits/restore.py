@@ -21,13 +21,14 @@ async def restore(
 ) -> None:
     """With the source's `ref`, a path that neither tree has is an error."""
     draft.source, view = source, await draft.trees.view(source)
-    survey = ChangedSubtrees(draft.database, draft.branch.workspace_id, lists_layer=False)
+    subtrees = ChangedSubtrees(draft.database, draft.branch.workspace_id, lists_layer=False)
     if b"" in wanted or distance(draft.view, view) < _OPERATIONS_WORTH_READING:
-        await survey.narrow([draft.view, view])
-    wanted, (then, now) = await survey.find_whole([view, draft.view], wanted)
+        await subtrees.narrow([draft.view, view])
+    wanted, (then, now) = await subtrees.find_with_databases([view, draft.view], wanted)
     tops = paths.topmost(wanted)
     then = (
-        await survey.find(view, list({above for path in wanted for above in paths.upwards(path)} - then.keys())) | then
+        await subtrees.find(view, list({above for path in wanted for above in paths.upwards(path)} - then.keys()))
+        | then
     )
     for path in wanted:
         if ref is not None and path not in then and path not in now:
@@ -35,7 +36,7 @@ async def restore(
                 f"There is nothing at {paths.spelled(path)}, neither in {ref} nor now.",
                 "pgfs log --deleted lists what was removed, and pgfs ls REF what was there",
             )
-    copier = Copier(draft, survey, skips_thinned)
+    copier = Copier(draft, subtrees, skips_thinned)
     for top in tops:
         if top in then:
             await _make_parents(draft, copier, top, then)

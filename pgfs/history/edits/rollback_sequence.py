@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 from uuid import UUID
 
 from pgfs.history.builds.new_times import NewTimes
-from pgfs.history.builds.rollback_times import stamps_for
+from pgfs.history.builds.rollback_times import times_for_rollback
 from pgfs.history.edits import previews, rollback
 from pgfs.history.edits.rollback import RollbackPlan, RollbackRequest
 from pgfs.history.journal import rights
@@ -54,7 +54,7 @@ class RollbackSequence(ABC):
         removals = await self.query(lambda: removals_for(self.database, self.branch, target))
         async with self.holding_writes():
             present = await self.present()
-            self._times = await self.query(lambda: stamps_for(self.database, self.branch, present, target))
+            self._times = await self.query(lambda: times_for_rollback(self.database, self.branch, present, target))
         async with self.holding_all_requests():  # nothing may be awaited between the two blocks, or a write gets in
             plan = RollbackPlan(ref, await self.present(), target, removals)
             effects = await self._check(plan)

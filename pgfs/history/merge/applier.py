@@ -9,48 +9,23 @@ from collections.abc import Iterable, Sequence
 from pgfs.history.edits.draft import Draft
 from pgfs.history.edits.file_copier import Copier
 from pgfs.history.merge.items import ItemPlace, ItemState, MergeItem
-from pgfs.history.merge.placement import Layout
+from pgfs.history.merge.placement import Layout, paths_in
 from pgfs.history.trees import thinned_files
 from pgfs.history.trees.changed_subtrees import ChangedSubtrees
 from pgfs.history.trees.nodes import Node, have_same_attributes
 
 
-def hard_links(items: Iterable[MergeItem]) -> list[list[MergeItem]]:
-    """Of items that theirs has, none a directory. The first of each group says what the file holds."""
-    groups: defaultdict[tuple[int | None, int], list[MergeItem]] = defaultdict(list)
-    in_place: dict[int, list[MergeItem]] = {}
-    for item in sorted(items, key=lambda item: not is_same_inode_for_theirs(item)):
-        assert item.theirs
-        ours, theirs = item.ours and item.ours.node.inode, item.theirs.node.inode
-        if is_same_inode_for_theirs(item):
-            group = groups[ours, theirs]
-            in_place.setdefault(theirs, group)
-        elif not item.is_as_theirs:
-            group = groups[ours, theirs]
-        elif theirs in in_place and ("ours" not in item.changed_by or in_place[theirs][0].is_as_theirs):
-            group = in_place[theirs]
-        else:
-            group = groups[None, theirs]
-        group.append(item)
-    return list(groups.values())
-
-
-def is_same_inode_for_theirs(item: MergeItem) -> bool:
-    """So whatever theirs did to it, it did under all its names."""
-    return item.base is not None and item.theirs is not None and item.base.node.inode == item.theirs.node.inode
-
-
 class Applier:
-    def __init__(self, draft: Draft, survey: ChangedSubtrees, items: Sequence[MergeItem], layout: Layout) -> None:
-        self._draft, self._survey, self._layout = draft, survey, layout
-        self._copier = Copier(draft, survey)
+    def __init__(self, draft: Draft, subtrees: ChangedSubtrees, items: Sequence[MergeItem], layout: Layout) -> None:
+        self._draft, self._subtrees, self._layout = draft, subtrees, layout
+        self._copier = Copier(draft, subtrees)
         self._places = {item: item.ours.place for item in items if item.ours}
         self._occupants = {place: item for item, place in self._places.items()}
         self._kept: set[tuple[int, int]] = set()
         """Our inodes that stay, each with the base's that it stands for."""
 
     async def apply(self) -> None:
-        if thinned := await self._survey.contents.thinned(i.content for i in self._layout if _is_new(i)):
+        if thinned := await self._subtrees.contents.thinned(i.content for i in self._layout if _is_new(i)):
             await self._leave_out(thinned)
         databases = [item for item in {*self._places, *self._layout} if self._is_changed_database(item)]
         for item in databases:
@@ -64,9 +39,9 @@ class Applier:
         await self._remove([item for item in self._places if item not in holding])
         for item, place in self._layout.items():
             if self._places.get(item) != place:
-                await self._arrive(item, place)
+                await self._move_into_place(item, place)
         await self._remove([item for item in self._places if item not in self._layout])
-        await self._fill([item for item in self._layout if not item.is_fixed])
+        await self._fill([item for item in self._layout if not item.stays_ours])
         for item in databases:
             if item in self._layout:
                 await self._copier.put_side_files(self._path(item), _as_database(item), item.content)
@@ -76,7 +51,7 @@ class Applier:
         final = paths_in(layout := self._layout)
         lost = {item: final[item] for item in layout if item.content in thinned}
         views = [self._draft.view, next(iter(thinned)).view]
-        self._draft.left_out.add(left := await thinned_files.around(self._survey, views, set(lost.values())))
+        self._draft.left_out.add(left := await thinned_files.around(self._subtrees, views, set(lost.values())))
         parents: set[MergeItem | None] = set()
         for item, place in reversed(list(layout.items())):
             if final[item] not in left or (item in parents and not item.ours):
@@ -98,17 +73,17 @@ class Applier:
 
     async def _fill(self, items: list[MergeItem]) -> None:
         for item in items:
-            if item.is_open_directory:
+            if item.is_listed_directory:
                 await self._copier.adjust(self._path(item), item.attributes)
-            elif item.content.is_closed and _is_new(item):
+            elif item.content.is_pruned and _is_new(item):
                 await self._copier.mirror(self._path(item), item.ours and item.ours.node, item.content)
         edited: dict[int, int] = {}
-        for group in hard_links(item for item in items if item.theirs and not item.content.is_directory):
+        for group in _hard_link_groups(item for item in items if item.theirs and not item.content.is_directory):
             first = group[0]
             inode = await self._keep(first) or await self._put(first)
             for item in group[1:]:
                 await self._draft.link(self._path(item), inode)
-            if first.ours and is_same_inode_for_theirs(first) and _is_new(first):
+            if first.ours and _is_same_inode_for_theirs(first) and _is_new(first):
                 edited[first.ours.node.inode] = inode
         for item in items:
             if item.ours and not item.base and not item.theirs and item.ours.node.inode in edited:
@@ -122,15 +97,15 @@ class Applier:
         for item in doomed:
             del self._occupants[self._places.pop(item)]
 
-    async def _arrive(self, item: MergeItem, place: ItemPlace) -> None:
+    async def _move_into_place(self, item: MergeItem, place: ItemPlace) -> None:
         """Its parent has arrived already. A new file only reserves its place."""
         if occupant := self._occupants.get(place):
-            self._settle(occupant, ItemPlace(place.parent, await self._draft.step_aside(self._path(occupant))))
+            self._record_place(occupant, ItemPlace(place.parent, await self._draft.step_aside(self._path(occupant))))
         old = self._path(item) if item.ours else None
-        self._settle(item, place)
+        self._record_place(item, place)
         if old is not None:
             await self._draft.move(old, self._path(item))
-        elif item.is_open_directory:
+        elif item.is_listed_directory:
             await self._put(item)
 
     async def _keep(self, item: MergeItem) -> int | None:
@@ -138,7 +113,7 @@ class Applier:
         if item.ours is None or _is_new(item):
             return None
         ours = item.ours.node
-        is_alone = ours.attributes.nlink == 1 or is_same_inode_for_theirs(item)
+        is_alone = ours.attributes.nlink == 1 or _is_same_inode_for_theirs(item)
         if not (is_alone or have_same_attributes(ours.attributes, item.attributes)):
             return None
         if item.base:
@@ -152,7 +127,7 @@ class Applier:
     async def _put(self, item: MergeItem) -> int:
         return await self._copier.put(self._path(item), item.content, item.attributes, item.content.inode)
 
-    def _settle(self, item: MergeItem, place: ItemPlace) -> None:
+    def _record_place(self, item: MergeItem, place: ItemPlace) -> None:
         if item in self._places:
             del self._occupants[self._places[item]]
         self._places[item], self._occupants[place] = place, item
@@ -165,15 +140,33 @@ class Applier:
         return b"".join(reversed(names))
 
 
-def paths_in(layout: Layout) -> dict[MergeItem, bytes]:
-    found: dict[MergeItem, bytes] = {}
-    for item, (parent, name) in layout.items():
-        found[item] = found[parent] + b"/" + name if parent else b""
-    return found
+def _hard_link_groups(items: Iterable[MergeItem]) -> list[list[MergeItem]]:
+    """Of items that theirs has, none a directory. The first of each group says what the file holds."""
+    groups: defaultdict[tuple[int | None, int], list[MergeItem]] = defaultdict(list)
+    in_place: dict[int, list[MergeItem]] = {}
+    for item in sorted(items, key=lambda item: not _is_same_inode_for_theirs(item)):
+        assert item.theirs
+        ours, theirs = item.ours and item.ours.node.inode, item.theirs.node.inode
+        if _is_same_inode_for_theirs(item):
+            group = groups[ours, theirs]
+            in_place.setdefault(theirs, group)
+        elif not item.is_as_theirs:
+            group = groups[ours, theirs]
+        elif theirs in in_place and ("ours" not in item.changed_by or in_place[theirs][0].is_as_theirs):
+            group = in_place[theirs]
+        else:
+            group = groups[None, theirs]
+        group.append(item)
+    return list(groups.values())
+
+
+def _is_same_inode_for_theirs(item: MergeItem) -> bool:
+    """So whatever theirs did to it, it did under all its names."""
+    return item.base is not None and item.theirs is not None and item.base.node.inode == item.theirs.node.inode
 
 
 def _keep_ours(item: MergeItem, ours: ItemState) -> None:
-    item.content, item.attributes, item.is_fixed = ours.node, ours.node.attributes, True
+    item.content, item.attributes, item.stays_ours = ours.node, ours.node.attributes, True
 
 
 def _as_database(item: MergeItem) -> Node | None:

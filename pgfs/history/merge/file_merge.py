@@ -32,17 +32,17 @@ _SIDES: tuple[Side, Side] = ("ours", "theirs")
 class FileMerger:
     def __init__(
         self,
-        survey: ChangedSubtrees,
+        subtrees: ChangedSubtrees,
         texts: TextMerger,
         drivers: Drivers,
         preferred: Side | None,
-        is_blend: bool = False,
+        is_virtual_base: bool = False,
     ) -> None:
-        self._survey = survey
+        self._subtrees = subtrees
         self._texts = texts
         self._drivers = drivers
         self._preferred = preferred
-        self._is_blend = is_blend
+        self._is_virtual_base = is_virtual_base
         self._same: set[tuple[Node, Node]] = set()
         self.conflicts: list[Conflict] = []
         self.repositories_left: list[MergeItem] = []
@@ -53,38 +53,40 @@ class FileMerger:
             (one.node, other.node)
             for item in items
             for one, other in ((item.base, item.ours), (item.base, item.theirs), (item.ours, item.theirs))
-            if one and other and not item.is_fixed
+            if one and other and not item.stays_ours
         ]
-        self._same = await self._survey.contents.same(pairs)
+        self._same = await self._subtrees.contents.same(pairs)
         for one, other in pairs:
-            if one.is_closed and not await git_directories.are_same(self._survey, one, other):
+            if one.is_pruned and not await git_directories.are_same(self._subtrees, one, other):
                 self._same.discard((one, other))
         for item in items:
-            item.content, item.attributes = item.any.node, item.any.node.attributes
-            if not item.is_fixed:
+            item.content, item.attributes = item.any_state.node, item.any_state.node.attributes
+            if not item.stays_ours:
                 item.changed_by = tuple(side for side in _SIDES if self._has_changed(item, item.state(side)))
-                if item.any.node.is_closed:
+                if item.any_state.node.is_pruned:
                     self._decide_repository(item)
                 elif item.is_bytecode and not self._preferred and (not item.ours or "ours" in item.changed_by):
                     _decide_bytecode(item)
                 elif item.log and item.ours and item.base and not item.theirs:
-                    item.is_fixed = True
+                    item.stays_ours = True
                     self.logs_left.append(item.ours.path)
                 elif item.ours and item.theirs and "theirs" in item.changed_by:
                     item.content = await self._content(item, item.ours, item.theirs)
                     item.attributes = self._attributes(item, item.content, item.ours.node, item.theirs.node)
                 if item.log and item.is_moved("ours") and item.is_moved("theirs"):
-                    item.is_fixed = True
+                    item.stays_ours = True
                 if item.theirs and (item.content is item.theirs.node or self._is_same(item.ours, item.theirs)):
                     item.is_as_theirs = have_same_attributes(item.attributes, item.theirs.node.attributes)
 
     async def mark_logs(self, items: Iterable[MergeItem], is_open: Callable[[MergeItem], bool], by_name: bool) -> None:
         for item in items:
-            if item.ours and item.ours.node.is_file and not item.is_fixed:
+            if item.ours and item.ours.node.is_file and not item.stays_ours:
                 base = item.base and item.base.node
                 if is_open(item):
                     item.log = "open"
-                elif by_name and await log_files.has_grown(self._survey.contents, item.ours.path, base, item.ours.node):
+                elif by_name and await log_files.has_grown(
+                    self._subtrees.contents, item.ours.path, base, item.ours.node
+                ):
                     item.log = "closed"
 
     def _is_same(self, one: ItemState | None, other: ItemState | None) -> bool:
@@ -95,12 +97,12 @@ class FileMerger:
             return state is not None
         if not self._is_same(item.base, state):
             return True
-        return not (state.node.is_closed or have_same_attributes(item.base.node.attributes, state.node.attributes))
+        return not (state.node.is_pruned or have_same_attributes(item.base.node.attributes, state.node.attributes))
 
     def _decide_repository(self, item: MergeItem) -> None:
         is_changed = [side in item.changed_by or bool(item.base and not item.state(side)) for side in _SIDES]
         if all(is_changed) and item.changed_by and not self._is_same(item.ours, item.theirs):
-            item.is_fixed = True
+            item.stays_ours = True
             self.repositories_left.append(item)
         elif item.theirs and not is_changed[0] and is_changed[1]:
             item.content, item.attributes = item.theirs.node, item.theirs.node.attributes
@@ -109,7 +111,7 @@ class FileMerger:
         if self._is_same(ours, theirs) or self._is_same(item.base, theirs):
             return ours.node
         if item.log:
-            base, contents = item.base and item.base.node, self._survey.contents
+            base, contents = item.base and item.base.node, self._subtrees.contents
             node = await log_files.merged(contents, base, ours.node, theirs.node, item.log == "open")
             self.logs_left += [ours.path] * (node is ours.node)
             return node
@@ -117,7 +119,7 @@ class FileMerger:
             return theirs.node
         outcome = await self._merged(item, ours, theirs)
         if isinstance(outcome, str):
-            if self._is_blend:
+            if self._is_virtual_base:
                 return _with_data(ours.node, b"\0conflict of %d and %d" % (ours.node.inode, theirs.node.inode))
             self._conflict(item, "content", f"{'changed' if item.base else 'added'} on both sides, {outcome}")
             return theirs.node if self._preferred == "theirs" else ours.node
@@ -131,7 +133,7 @@ class FileMerger:
         nodes = [ours.node, theirs.node, *([item.base.node] if item.base and item.base.node.is_file else [])]
         if not (ours.node.is_file and theirs.node.is_file):
             return "and on at least one it is not a regular file"
-        if thinned := await self._survey.contents.thinned(nodes):
+        if thinned := await self._subtrees.contents.thinned(nodes):
             # The applier leaves out what it cannot put.
             return theirs.node if theirs.node in thinned else "and gc has thinned the content that it had before"
         if any(node.has_opaque_log for node in nodes):
@@ -140,7 +142,7 @@ class FileMerger:
             return "and its driver is binary"
         if any(node.attributes.size > LARGEST_MERGED for node in nodes):
             return f"and larger than the {LARGEST_MERGED >> 20} MiB that can be merged"
-        mine, other, base, *_ = *await self._survey.contents.read(nodes), b""
+        mine, other, base, *_ = *await self._subtrees.contents.read(nodes), b""
         if not isinstance(driver, str):
             # Not on the database's loop, which every other use of the workspace needs meanwhile.
             merged = await asyncio.to_thread(driver, spelled(ours.path), base, mine, other)
@@ -151,9 +153,9 @@ class FileMerger:
             merged, fault = None, "and is binary"
         else:
             merged = self._texts.merge(base, mine, other, "union" if driver == "union" else self._preferred)
-            fault = self._texts.clash if item.base else "with different content"
+            fault = self._texts.conflict_reason if item.base else "with different content"
             if merged is None and item.base:
-                contents, start = self._survey.contents, item.base.node
+                contents, start = self._subtrees.contents, item.base.node
                 if all([await log_files.has_grown(contents, side.path, start, side.node) for side in (ours, theirs)]):
                     return await log_files.merged(contents, start, ours.node, theirs.node, is_open=False)
         if merged is None:
@@ -197,7 +199,7 @@ def _decide_bytecode(item: MergeItem) -> None:
     if item.base and not item.theirs:
         item.changed_by = ()
     elif item.base or item.ours:
-        item.is_fixed = True
+        item.stays_ours = True
 
 
 def _with_data(node: Node, data: bytes) -> Node:

@@ -17,16 +17,16 @@ def is_repository(name: bytes, node: Node) -> bool:
     return name == NAME and node.is_directory
 
 
-async def are_same(survey: ChangedSubtrees, one: Node, other: Node) -> bool:
+async def are_same(subtrees: ChangedSubtrees, one: Node, other: Node) -> bool:
     """Even `git status` rewrites the index, so only what is staged in it counts."""
-    a, b = await survey.take([one, other])
+    a, b = await subtrees.load([one, other])
     if a.keys() != b.keys():
         return False
-    same = await survey.contents.same((a[path], b[path]) for path in a)
+    same = await subtrees.contents.same((a[path], b[path]) for path in a)
     for path in a:
         if (a[path], b[path]) not in same:
-            staged = await index_entries(survey.contents, a[path]) if path.endswith(b"/index") else None
-            if staged is None or staged != await index_entries(survey.contents, b[path]):
+            staged = await index_entries(subtrees.contents, a[path]) if path.endswith(b"/index") else None
+            if staged is None or staged != await index_entries(subtrees.contents, b[path]):
                 return False
     return True
 

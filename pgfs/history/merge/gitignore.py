@@ -16,28 +16,28 @@ _RULES = b".gitignore"
 _LARGEST_RULES = 4 << 20
 
 
-class GitBoundary:
+class GitPruner:
     """A survey's boundary that closes each .git."""
 
     async def enter(self, directories: dict[bytes, list[Listing | None]]) -> None:
         pass
 
-    async def closes(self, path: bytes, node: Node) -> bool:
+    async def prunes(self, path: bytes, node: Node) -> bool:
         return git_directories.is_repository(paths.split(path)[1], node)
 
 
-class IgnoredPaths(GitBoundary):
+class IgnoredPaths(GitPruner):
     """One that closes what is ignored too. The survey's trees must be ours, theirs, and then the bases."""
 
-    def __init__(self, survey: ChangedSubtrees, texts: TextMerger, is_personal: bool = True) -> None:
+    def __init__(self, subtrees: ChangedSubtrees, texts: TextMerger, is_personal: bool = True) -> None:
         """`is_personal` adds the rules in the user's own git settings."""
         self._is_personal = is_personal
-        self._survey = survey
+        self._subtrees = subtrees
         self._texts = texts
         self._rules: dict[bytes, list[IgnoreRule]] = {}
         self._repositories: dict[bytes, list[Node]] = {}
         self._tracked: dict[bytes, set[bytes]] = {}
-        self._ignored_but_open: set[bytes] = set()
+        self._ignored_but_listed: set[bytes] = set()
 
     async def enter(self, directories: dict[bytes, list[Listing | None]]) -> None:
         for path, listings in directories.items():
@@ -46,7 +46,7 @@ class IgnoredPaths(GitBoundary):
                 listing[git_directories.NAME] for listing in listings[:2] if listing and git_directories.NAME in listing
             ]:
                 self._repositories[path] = found
-                excludes = await self._survey.find(found[0].view, [path + b"/.git/info/exclude"])
+                excludes = await self._subtrees.find(found[0].view, [path + b"/.git/info/exclude"])
                 rules = ignore_rules(await self._text(next(iter(excludes.values()), None)))
                 rules = self._personal_rules + rules if self._is_personal else rules
             if any(listing and _RULES in listing for listing in listings):
@@ -54,8 +54,8 @@ class IgnoredPaths(GitBoundary):
             if rules:
                 self._rules[path] = rules
 
-    async def closes(self, path: bytes, node: Node) -> bool:
-        return await self.excludes(path, node.is_directory) or await super().closes(path, node)
+    async def prunes(self, path: bytes, node: Node) -> bool:
+        return await self.excludes(path, node.is_directory) or await super().prunes(path, node)
 
     async def excludes(self, path: bytes, is_directory: bool) -> bool:
         """Whether git ignores it and does not track it. Ask of the directories above it first."""
@@ -64,14 +64,14 @@ class IgnoredPaths(GitBoundary):
         if not await self.is_tracked(path):
             return True
         if is_directory:
-            self._ignored_but_open.add(path)
+            self._ignored_but_listed.add(path)
         return False
 
     def _is_ignored(self, path: bytes, is_directory: bool) -> bool:
         parent, name = paths.split(path)
         if name == git_directories.NAME:
             return False
-        if parent in self._ignored_but_open and parent not in self._repositories:
+        if parent in self._ignored_but_listed and parent not in self._repositories:
             return True
         for above in paths.upwards(parent):
             if above in self._rules:
@@ -91,9 +91,9 @@ class IgnoredPaths(GitBoundary):
         if top not in self._tracked:
             names: set[bytes] = set()
             for repository in self._repositories[top]:
-                for index in (await self._survey.find(repository.view, [top + b"/.git/index"])).values():
+                for index in (await self._subtrees.find(repository.view, [top + b"/.git/index"])).values():
                     names.update(
-                        entry[0] for entry in await git_directories.index_entries(self._survey.contents, index) or ()
+                        entry[0] for entry in await git_directories.index_entries(self._subtrees.contents, index) or ()
                     )
             self._tracked[top] = {above for name in names for above in paths.upwards(top + b"/" + name)}
         return path in self._tracked[top]
@@ -110,7 +110,7 @@ class IgnoredPaths(GitBoundary):
     async def _text(self, node: Node | None) -> bytes:
         if node is None or not node.is_file or node.attributes.size > _LARGEST_RULES:
             return b""
-        return (await self._survey.contents.read([node]))[0]
+        return (await self._subtrees.contents.read([node]))[0]
 
     @cached_property
     def _personal_rules(self) -> list[IgnoreRule]:

@@ -30,7 +30,7 @@ class MergeItem:
     theirs: ItemState | None = None
     pinned: Side | None = None
     """The side that says whether and where it is, after a conflict."""
-    is_fixed: bool = False
+    stays_ours: bool = False
     """It is no part of this merge, and stays as ours has it."""
     changed_by: tuple[Side, ...] = ()
     """In content or attributes."""
@@ -43,20 +43,20 @@ class MergeItem:
     """Like `content`, the outcome."""
 
     @property
-    def any(self) -> ItemState:
+    def any_state(self) -> ItemState:
         state = self.ours or self.theirs or self.base
         assert state
         return state
 
     @property
-    def is_open_directory(self) -> bool:
-        return self.any.node.is_directory and not self.any.node.is_closed
+    def is_listed_directory(self) -> bool:
+        return self.any_state.node.is_directory and not self.any_state.node.is_pruned
 
     @property
     def is_bytecode(self) -> bool:
         """Python's cache of a module. Python checks it against the source, so any version of it will do, or none."""
-        parent, name = paths.split(self.any.path)
-        return self.any.node.is_file and name.endswith(b".pyc") and parent.endswith(b"/__pycache__")
+        parent, name = paths.split(self.any_state.path)
+        return self.any_state.node.is_file and name.endswith(b".pyc") and parent.endswith(b"/__pycache__")
 
     def state(self, side: Side) -> ItemState | None:
         return self.ours if side == "ours" else self.theirs
@@ -67,7 +67,7 @@ class MergeItem:
 
     def place(self) -> ItemPlace | None:
         """Where it ends up, if anywhere."""
-        if self.is_fixed or self.pinned:
+        if self.stays_ours or self.pinned:
             state = self.state(self.pinned or "ours")
         elif self.base is None:
             state = self.ours or self.theirs
@@ -78,10 +78,10 @@ class MergeItem:
         return state and state.place
 
     def conflict(self, kind: str, reason: str) -> Conflict:
-        return Conflict(paths.spelled(self.any.path), kind, reason)
+        return Conflict(paths.spelled(self.any_state.path), kind, reason)
 
 
-def gather(ours: Matching, theirs: Matching, bystanders: Tree) -> list[MergeItem]:
+def gather(ours: Matching, theirs: Matching, ignored: Tree) -> list[MergeItem]:
     """The root comes first. What both sides added in one place is one item. `bystanders` are our ignored paths."""
     items: list[MergeItem] = []
     in_base: dict[bytes, MergeItem] = {}
@@ -104,7 +104,7 @@ def gather(ours: Matching, theirs: Matching, bystanders: Tree) -> list[MergeItem
                 on_side[path].theirs = state
         if matching is ours:
             items += [
-                MergeItem(ours=ItemState(node, p, _place(p, on_side)), is_fixed=True) for p, node in bystanders.items()
+                MergeItem(ours=ItemState(node, p, _place(p, on_side)), stays_ours=True) for p, node in ignored.items()
             ]
     return items
 
@@ -122,7 +122,7 @@ def confine(items: list[MergeItem], wanted: Collection[bytes]) -> list[bytes]:
                 covered.update(state.path for state in (item.base, item.theirs) if state)
         outside = [item for item in outside if item not in inside]
     for item in outside:
-        item.is_fixed = True
+        item.stays_ours = True
     return paths.topmost(covered)
 
 

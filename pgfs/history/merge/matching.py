@@ -11,17 +11,17 @@ _LARGEST_COMPARED = 4 << 20
 _BYTES_COMPARED = 128 << 20
 
 
-class Lineage:
+class InodeIdentities:
     """Which inodes are one file, as far as the log says."""
 
     def __init__(self, descents: Iterable[tuple[int, int | None, int | None]]) -> None:
         self._origins: dict[int, int] = {}
-        self._heirs: defaultdict[int, list[int]] = defaultdict(list)
+        self._successors: defaultdict[int, list[int]] = defaultdict(list)
         for inode, origin, replaced in descents:
             if origin:
                 self._origins[inode] = origin
             if replaced:
-                self._heirs[replaced].append(inode)
+                self._successors[replaced].append(inode)
 
     def identity(self, node: Node) -> int:
         """A copy that a merge or a restore made is the file that it was made from."""
@@ -30,24 +30,24 @@ class Lineage:
             inode = self._origins[inode]
         return inode
 
-    def heirs(self, node: Node) -> list[int]:
+    def successors(self, node: Node) -> list[int]:
         """What was saved over it, and over that in turn."""
         found, seen = [node.inode], {node.inode}
         for inode in found:  # it grows as it is read
-            found += [heir for heir in self._heirs.get(inode, ()) if heir not in seen]
-            seen.update(self._heirs.get(inode, ()))
+            found += [successor for successor in self._successors.get(inode, ()) if successor not in seen]
+            seen.update(self._successors.get(inode, ()))
         return found[1:]
 
 
 class Matching:
     """A new inode in a file's place is that file saved anew. Otherwise it is followed by inode, or else by content."""
 
-    def __init__(self, base: Tree, side: Tree, lineage: Lineage) -> None:
+    def __init__(self, base: Tree, side: Tree, identities: InodeIdentities) -> None:
         self.base, self.side = base, side
         self.pairs = {b"": b""}
         """From a path in the base to a path on the side."""
-        self._lineage = lineage
-        self._identity = lineage.identity
+        self._identities = identities
+        self._identity = identities.identity
         self._taken = {b""}
         self._old = {self._identity(node) for node in base.values()}
         self._holders: defaultdict[int, list[bytes]] = defaultdict(list)
@@ -63,7 +63,7 @@ class Matching:
 
     async def follow_copies(self, other: "Matching", contents: Contents) -> None:
         """Finds files that were moved by copying and deleting, where the other side's work depends on that."""
-        if wanted := _within_budget(self.base, self._of_concern(other)):
+        if wanted := _within_budget(self.base, self._worth_following(other)):
             sizes = [self.base[path].attributes.size for path in wanted]
             least, most = min(sizes) / 2, max(sizes) * 2
             names = {paths.split(path)[1] for path in wanted}
@@ -80,7 +80,7 @@ class Matching:
         if self._infer_directories():
             self._match()
 
-    def _of_concern(self, other: "Matching") -> list[bytes]:
+    def _worth_following(self, other: "Matching") -> list[bytes]:
         gone = self.gone()
         before = {new: old for old, new in other.pairs.items()}
         filled = {before.get(paths.split(path)[0]) for path in other.side if other._is_new_there(path, before)}
@@ -91,7 +91,7 @@ class Matching:
             if paths.is_within(path, emptied)
             or (
                 path in other.pairs
-                and (other.pairs[path] != path or not self.base[path].is_surely(other.side[other.pairs[path]]))
+                and (other.pairs[path] != path or not self.base[path].is_known_same(other.side[other.pairs[path]]))
             )
         ]
 
@@ -111,8 +111,8 @@ class Matching:
             self._by_place(path, any_occupant=True)
         added = {self.side[path].inode: path for path in self.added()}
         for path in sorted(self.gone()):
-            for heir in self._lineage.heirs(self.base[path]):
-                if heir in added and self._pair(path, added[heir]):
+            for successor in self._identities.successors(self.base[path]):
+                if successor in added and self._pair(path, added[successor]):
                     break
 
     def _place(self, path: bytes) -> bytes | None:
@@ -146,15 +146,15 @@ class Matching:
         return len(self.pairs) > count
 
     def _pair(self, old: bytes, new: bytes) -> bool:
-        if new in self._taken or _sort(self.base[old]) != _sort(self.side[new]):
+        if new in self._taken or _kind(self.base[old]) != _kind(self.side[new]):
             return False
         self.pairs[old] = new
         self._taken.add(new)
         return True
 
 
-def _sort(node: Node) -> tuple[bool, bool]:
-    return node.is_directory, node.is_closed
+def _kind(node: Node) -> tuple[bool, bool]:
+    return node.is_directory, node.is_pruned
 
 
 def _within_budget(tree: Tree, candidates: Iterable[bytes]) -> list[bytes]:

@@ -15,7 +15,7 @@ from pgfs.model.edits import Detail
 from pgfs.model.versions import first_version, segment_of
 from pgfs.store.pg.database import Database
 
-Knowledge = dict[int, int]
+VersionVector = dict[int, int]
 """For each segment, the last version whose work a tree has taken in."""
 
 
@@ -79,7 +79,7 @@ class Ancestry:
     def bases(self, ours: int, theirs: int) -> dict[bytes, Base]:
         """Each holds from its path down. The root's is not the only one after a merge that took only a part."""
         self._seen = set()
-        self._knowledge([ours, theirs], frozenset())
+        self._vector([ours, theirs], frozenset())
         partial = [merge for merge in self._seen if merge.paths or merge.left]
         by_omission: dict[frozenset[_Edit], Base] = {}
         found: dict[bytes, Base] = {}
@@ -92,14 +92,14 @@ class Ancestry:
         return found
 
     def _base(self, ours: list[int], theirs: int, omitted: frozenset[_Edit]) -> Base:
-        mine, other = self._knowledge(ours, omitted), self._knowledge([theirs], omitted)
+        mine, other = self._vector(ours, omitted), self._vector([theirs], omitted)
         common = {min(last, other[segment]) for segment, last in mine.items() if segment in other}
         common -= {self._segment_bases[segment_of(version)] for version in common}
         in_view = {segment_of(version) for version in self._tips(ours[0])}
-        latest: dict[int, Knowledge] = {}
+        latest: dict[int, VersionVector] = {}
         for version in sorted(common, key=lambda v: (segment_of(v) in in_view, v), reverse=True):
             if not any(_has(known, version) for known in latest.values()):
-                known = self._knowledge([version], omitted)
+                known = self._vector([version], omitted)
                 latest = {v: k for v, k in latest.items() if not _has(known, v)} | {version: known}
         versions = sorted(latest)
         base: Base = versions[0]
@@ -107,8 +107,8 @@ class Ancestry:
             base = VirtualBase(base, version, self._base(versions[:count], version, omitted))
         return base
 
-    def _knowledge(self, versions: list[int], omitted: frozenset[_Edit]) -> Knowledge:
-        known: Knowledge = {}
+    def _vector(self, versions: list[int], omitted: frozenset[_Edit]) -> VersionVector:
+        known: VersionVector = {}
         waiting = list(versions)
         while waiting:
             if not _has(known, version := waiting.pop()):
@@ -154,7 +154,7 @@ class Ancestry:
             version = self._segment_bases[segment_of(version)]
 
 
-def _has(known: Knowledge, version: int) -> bool:
+def _has(known: VersionVector, version: int) -> bool:
     return known.get(segment_of(version), 0) >= version
 
 

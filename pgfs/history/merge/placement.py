@@ -12,6 +12,13 @@ Layout = dict[MergeItem, ItemPlace]
 """Parents first."""
 
 
+def paths_in(layout: Layout) -> dict[MergeItem, bytes]:
+    found: dict[MergeItem, bytes] = {}
+    for item, (parent, name) in layout.items():
+        found[item] = found[parent] + b"/" + name if parent else b""
+    return found
+
+
 class Placement:
     """Each conflict pins its items to one side. That side is a tree, so the conflicts come to an end."""
 
@@ -23,13 +30,13 @@ class Placement:
 
     def settle(self) -> Layout:
         for item in self._items:
-            if not item.is_fixed:
+            if not item.stays_ours:
                 self._check(item)
         while True:
             pins = self._pins
             layout, reached = self._lay_out()
             if pins == self._pins:
-                self._check_strays([item for item in self._items if item not in reached and item.place()])
+                self._check_unreachable([item for item in self._items if item not in reached and item.place()])
             if pins == self._pins:
                 return layout
 
@@ -43,9 +50,9 @@ class Placement:
             keeper: Side = "ours" if ours else "theirs"
             deleter, parent = "theirs" if ours else "ours", base.place.parent
             if item.is_moved(keeper):
-                reason = f"{deleter} deleted it, and {keeper} renamed it to {spelled(item.any.path)}"
+                reason = f"{deleter} deleted it, and {keeper} renamed it to {spelled(item.any_state.path)}"
                 self._resolve([item], Conflict(spelled(base.path), "deletion", reason))
-            elif keeper in item.changed_by and not item.is_open_directory:
+            elif keeper in item.changed_by and not item.is_listed_directory:
                 self._resolve([item], item.conflict("deletion", f"{deleter} deleted it, and {keeper} changed it"))
             elif parent and parent.pinned and not (parent.ours and parent.theirs):
                 item.pinned = parent.pinned
@@ -65,30 +72,30 @@ class Placement:
                 for name, item in children.get(directory, ()):
                     rivals[name].append(item)
             for name, group in rivals.items():
-                group.sort(key=lambda item: (not item.is_fixed, item.ours is None))
+                group.sort(key=lambda item: (not item.stays_ours, item.ours is None))
                 layout[group[0]] = ItemPlace(directories[0], name)
                 reached.update(group)
-                if len(group) > 1 and not all(item.is_open_directory for item in group):
+                if len(group) > 1 and not all(item.is_listed_directory for item in group):
                     self._collide(group, name)
-                elif group[0].is_open_directory:
+                elif group[0].is_listed_directory:
                     waiting.append(group)
         return layout, reached
 
     def _collide(self, group: list[MergeItem], name: bytes) -> None:
         states = [s for item in group for s in (item.ours, item.theirs) if s and s.place == item.place()]
-        reason = " and ".join(map(_arrival, group))
+        reason = " and ".join(map(_description, group))
         conflict = Conflict(spelled(states[0].path), "collision", f"{reason} would both be here")
         self._resolve(group, conflict)
 
-    def _check_strays(self, strays: list[MergeItem]) -> None:
+    def _check_unreachable(self, unreachable: list[MergeItem]) -> None:
         """They hang from a directory that is gone, or from a cycle."""
-        parents = {item: place.parent for item in strays if (place := item.place()) and place.parent}
+        parents = {item: place.parent for item in unreachable if (place := item.place()) and place.parent}
         for item, parent in parents.items():
             if parent not in parents:
                 self._orphan(item, parent)
         if all(parent in parents for parent in parents.values()):
             seen: set[MergeItem] = set()
-            for item in strays:
+            for item in unreachable:
                 trail = []
                 while item not in seen:
                     seen.add(item)
@@ -98,31 +105,36 @@ class Placement:
                     cycle = trail[trail.index(item) :]
                     reason = "each side moved a directory into the other's, so it would lie inside itself"
                     moved = [i for i in cycle if i.base and (i.is_moved("ours") or i.is_moved("theirs"))]
-                    self._resolve(cycle, *(Conflict(spelled((i.base or i.any).path), "cycle", reason) for i in moved))
+                    self._resolve(
+                        cycle, *(Conflict(spelled((i.base or i.any_state).path), "cycle", reason) for i in moved)
+                    )
 
     def _orphan(self, item: MergeItem, parent: MergeItem) -> None:
         if parent.place():
             return
-        is_cache = item.is_open_directory and item.any.place.name == b"__pycache__" and not self._preferred
-        if (item.is_fixed or is_cache) and item.ours and parent.ours:
+        is_cache = item.is_listed_directory and item.any_state.place.name == b"__pycache__" and not self._preferred
+        if (item.stays_ours or is_cache) and item.ours and parent.ours:
             self._pin(parent, "ours")  # as git keeps a directory that still holds ignored files
-            parent.is_fixed = True
+            parent.stays_ours = True
         elif item.is_bytecode and not item.ours and not self._preferred:
             self._pin(item, "ours")  # ours has cleared the cache
         elif (
-            parent.is_fixed and parent.theirs and not parent.pinned and (not parent.base or self._preferred == "theirs")
+            parent.stays_ours
+            and parent.theirs
+            and not parent.pinned
+            and (not parent.base or self._preferred == "theirs")
         ):
             self._pin(parent, "theirs")  # it lies above the paths that were asked for
-            parent.is_fixed = False
+            parent.stays_ours = False
         else:
             deleter, keeper = ("theirs", "ours") if parent.ours else ("ours", "theirs")
-            path = (item.ours if parent.ours else item.theirs) or item.any
-            reason = f"{keeper} put it in {spelled(parent.any.path)}, which {deleter} deleted"
+            path = (item.ours if parent.ours else item.theirs) or item.any_state
+            reason = f"{keeper} put it in {spelled(parent.any_state.path)}, which {deleter} deleted"
             self._resolve([item, parent], Conflict(spelled(path.path), "orphan", reason))
 
     def _resolve(self, items: list[MergeItem], *conflicts: Conflict) -> None:
         """One that only follows from an earlier conflict is not reported."""
-        free = [item for item in items if not (item.pinned or item.is_fixed)]
+        free = [item for item in items if not (item.pinned or item.stays_ours)]
         if not free and self._preferred == "theirs":
             why = "; theirs cannot win against a path that this merge leaves alone"
             self.conflicts += [Conflict(c.path, c.kind, c.reason + why) for c in conflicts]
@@ -139,9 +151,9 @@ class Placement:
         item.pinned = side
 
 
-def _arrival(item: MergeItem) -> str:
+def _description(item: MergeItem) -> str:
     side = "ours" if item.ours and item.ours.place == item.place() else "theirs"
     if item.base and (item.is_moved("ours") or item.is_moved("theirs")):
         return f"{spelled(item.base.path)} (renamed by {side})"
-    kind = "a directory" if item.any.node.is_directory else "a file"
-    return f"{kind} that {side} has" if item.base or item.is_fixed else f"{kind} that {side} added"
+    kind = "a directory" if item.any_state.node.is_directory else "a file"
+    return f"{kind} that {side} has" if item.base or item.stays_ours else f"{kind} that {side} added"

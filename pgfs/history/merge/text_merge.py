@@ -5,7 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from pgfs.history.trees.line_diff import merge_closely
+from pgfs.history.trees.line_diff import merge_adjacent
 
 if TYPE_CHECKING:
     from pgfs.model.git.libgit2 import pygit2
@@ -14,7 +14,7 @@ _NAME = "file"
 
 
 class TextMerger:
-    clash = "in the same or adjacent lines"
+    conflict_reason = "in the same or adjacent lines"
 
     def merge(
         self, base: bytes, ours: bytes, theirs: bytes, preferred: Literal["ours", "theirs", "union"] | None = None
@@ -52,13 +52,13 @@ class TextMerger:
         return repository
 
 
-class CloseTextMerger(TextMerger):
+class AdjacentLineMerger(TextMerger):
     """For taking work back: whoever writes next often writes on the very next line."""
 
-    clash = "in the same lines"
+    conflict_reason = "in the same lines"
 
     def merge(
         self, base: bytes, ours: bytes, theirs: bytes, preferred: Literal["ours", "theirs", "union"] | None = None
     ) -> bytes | None:
-        merged = merge_closely(base, ours, theirs)
+        merged = merge_adjacent(base, ours, theirs)
         return super().merge(base, ours, theirs, preferred) if merged is None else merged

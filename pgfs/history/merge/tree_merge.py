@@ -14,12 +14,12 @@ from pgfs.history.merge import git_directories
 from pgfs.history.merge.applier import Applier
 from pgfs.history.merge.drivers import RULES_FILE, Drivers
 from pgfs.history.merge.file_merge import LARGEST_MERGED, FileMerger
-from pgfs.history.merge.gitignore import GitBoundary, IgnoredPaths
+from pgfs.history.merge.gitignore import GitPruner, IgnoredPaths
 from pgfs.history.merge.items import MergeItem, confine, gather
-from pgfs.history.merge.matching import Lineage, Matching
+from pgfs.history.merge.matching import InodeIdentities, Matching
 from pgfs.history.merge.merge_base import Ancestry, Base, VirtualBase, graft, versions_in
-from pgfs.history.merge.placement import Placement
-from pgfs.history.merge.text_merge import CloseTextMerger, TextMerger
+from pgfs.history.merge.placement import Placement, paths_in
+from pgfs.history.merge.text_merge import AdjacentLineMerger, TextMerger
 from pgfs.history.trees.changed_subtrees import ChangedSubtrees
 from pgfs.history.trees.nodes import Node, Tree, have_same_attributes
 from pgfs.model import paths
@@ -60,11 +60,13 @@ async def replay(draft: Draft, before: int, after: int, preferred: Side | None) 
 
     The tree's drivers have no say: one that takes a side would drop later work, or the change, without a conflict.
     """
-    await _draft(draft, after, {b"": before}, MergeOptions(preferred, True, reads_rules=False, texts=CloseTextMerger))
+    await _draft(
+        draft, after, {b"": before}, MergeOptions(preferred, True, reads_rules=False, texts=AdjacentLineMerger)
+    )
     draft.detail = Detail(base=before)
 
 
-async def transplant(draft: Draft, start: int, source: int, options: MergeOptions) -> None:
+async def merge_reshaped(draft: Draft, start: int, source: int, options: MergeOptions) -> None:
     """Merges with the base that `options.reshape` makes, which differs from the source only where `start` may."""
     await _draft(draft, source, {b"": start}, options)
     draft.detail = Detail()
@@ -81,11 +83,11 @@ class _Merge:
         self, draft: Draft, source: int, bases: Mapping[bytes, Base], options: MergeOptions, texts: TextMerger
     ) -> None:
         self._draft, self._source, self._bases, self._options, self._texts = draft, source, bases, options, texts
-        self._survey = ChangedSubtrees(draft.database, draft.branch.workspace_id, lists_layer=draft.kind != "merge")
+        self._subtrees = ChangedSubtrees(draft.database, draft.branch.workspace_id, lists_layer=draft.kind != "merge")
         self._views: dict[int, View] = {}
         self._trees: dict[Base, Tree] = {}
         self._ignored: dict[int, Tree] = {}
-        self._lineage = Lineage(())
+        self._identities = InodeIdentities(())
 
     async def run(self) -> None:
         draft, options, ours = self._draft, self._options, tip_of(self._draft.view)
@@ -95,32 +97,32 @@ class _Merge:
         if options.reshape:
             base, theirs = options.reshape(self._trees[ours], theirs)
         items = await self._items(base, self._trees[ours], theirs, self._ignored[ours])
-        wanted, _ = await self._survey.find_whole(list(self._views.values()), options.paths)
+        wanted, _ = await self._subtrees.find_with_databases(list(self._views.values()), options.paths)
         covered = confine(items, wanted) if wanted and b"" not in wanted else []
-        files = FileMerger(self._survey, self._texts, options.drivers, options.preferred)
+        files = FileMerger(self._subtrees, self._texts, options.drivers, options.preferred)
         is_taking_back = draft.kind in ("undo", "redo")
-        await files.mark_logs(items, lambda item: item.any.node.inode in draft.open_logs, is_taking_back)
+        await files.mark_logs(items, lambda item: item.any_state.node.inode in draft.open_logs, is_taking_back)
         await files.decide(items)
         log_files.note_left(draft, files.logs_left)
-        draft.is_worth_logging = any(map(_brings_news, items))
-        structure = Placement(items, options.preferred)
-        layout = structure.settle()
+        draft.is_worth_logging = any(map(_is_changed_by_theirs, items))
+        placement = Placement(items, options.preferred)
+        layout = placement.settle()
 
         ignored = [path for path in await self._skipped() if not covered or _overlaps(path, covered)]
         left = {state.path for item in files.repositories_left for state in (item.base, item.theirs) if state}
-        draft.conflicts = sorted({*structure.conflicts, *files.conflicts}, key=lambda c: (c.path, c.kind, c.reason))
+        draft.conflicts = sorted({*placement.conflicts, *files.conflicts}, key=lambda c: (c.path, c.kind, c.reason))
         draft.ignored = [paths.spelled(path) for path in ignored]
-        draft.repositories_left = sorted(paths.spelled((i.theirs or i.any).path) for i in files.repositories_left)
+        draft.repositories_left = sorted(paths.spelled((i.theirs or i.any_state).path) for i in files.repositories_left)
         draft.detail = Detail(tuple(map(paths.spelled, covered)), tuple(map(paths.spelled, sorted({*left, *ignored}))))
         if not draft.conflicts:
-            await Applier(draft, self._survey, items, layout).apply()
+            await Applier(draft, self._subtrees, items, layout).apply()
 
     async def _load(self, versions: list[int]) -> None:
         """Ours, theirs, and then the bases."""
-        survey, options = self._survey, self._options
-        self._views = {version: await survey.trees.view(version) for version in dict.fromkeys(versions)}
+        subtrees, options = self._subtrees, self._options
+        self._views = {version: await subtrees.trees.view(version) for version in dict.fromkeys(versions)}
         views = [self._views[version] for version in [*versions[:3], *(set(versions) - set(versions[:3]))]]
-        found = {path for view in self._views.values() for path in await survey.find(view, list(options.paths))}
+        found = {path for view in self._views.values() for path in await subtrees.find(view, list(options.paths))}
         if missing := sorted(set(options.paths) - found):
             raise PgfsError(f"Neither side has {paths.spelled(missing[0])}.", "pgfs ls REF shows what is there")
         for path in sorted(options.paths):
@@ -130,13 +132,13 @@ class _Merge:
                         f"{paths.spelled(path)} is part of {paths.spelled(above)}, which is merged only as a whole.",
                         "name that directory, or copy the part with pgfs restore REF PATH",
                     )
-        for rules in (await survey.find(views[0], [RULES_FILE])).values():
+        for rules in (await subtrees.find(views[0], [RULES_FILE])).values():
             if options.reads_rules and rules.is_file and rules.attributes.size <= LARGEST_MERGED:
-                options.drivers.read_rules((await survey.contents.read([rules]))[0])
-        await survey.narrow(views)
-        self._lineage = Lineage(await survey.trees.descents(views))
-        boundary = GitBoundary() if options.includes_ignored else IgnoredPaths(survey, self._texts)
-        for view, tree in zip(views, await survey.take(await survey.roots(views), boundary), strict=True):
+                options.drivers.read_rules((await subtrees.contents.read([rules]))[0])
+        await subtrees.narrow(views)
+        self._identities = InodeIdentities(await subtrees.trees.descents(views))
+        pruner = GitPruner() if options.includes_ignored else IgnoredPaths(subtrees, self._texts)
+        for view, tree in zip(views, await subtrees.load(await subtrees.roots(views), pruner), strict=True):
             ignored = {path: node for path, node in tree.items() if _is_ignored(path, node)}
             self._ignored[tip_of(view)] = ignored
             self._trees[tip_of(view)] = {path: node for path, node in tree.items() if path not in ignored}
@@ -147,18 +149,20 @@ class _Merge:
             items = await self._items(
                 await self._tree(base.base), await self._tree(base.one), self._trees[base.other], {}
             )
-            await FileMerger(self._survey, self._texts, self._options.drivers, None, is_blend=True).decide(items)
-            tree, at = self._trees.setdefault(base, {}), dict[MergeItem | None, bytes]()
-            for item, (parent, name) in Placement(items, None).settle().items():
-                at[item] = at[parent] + b"/" + name if parent else b""
-                tree[at[item]] = dataclasses.replace(item.content, attributes=item.attributes)
+            await FileMerger(self._subtrees, self._texts, self._options.drivers, None, is_virtual_base=True).decide(
+                items
+            )
+            self._trees[base] = {
+                path: dataclasses.replace(item.content, attributes=item.attributes)
+                for item, path in paths_in(Placement(items, None).settle()).items()
+            }
         return self._trees[base]
 
-    async def _items(self, base: Tree, ours: Tree, theirs: Tree, bystanders: Tree) -> list[MergeItem]:
-        mine, other = Matching(base, ours, self._lineage), Matching(base, theirs, self._lineage)
-        await mine.follow_copies(other, self._survey.contents)
-        await other.follow_copies(mine, self._survey.contents)
-        return gather(mine, other, bystanders)
+    async def _items(self, base: Tree, ours: Tree, theirs: Tree, ignored: Tree) -> list[MergeItem]:
+        mine, other = Matching(base, ours, self._identities), Matching(base, theirs, self._identities)
+        await mine.follow_copies(other, self._subtrees.contents)
+        await other.follow_copies(mine, self._subtrees.contents)
+        return gather(mine, other, ignored)
 
     async def _skipped(self) -> list[bytes]:
         """The ignored paths that theirs may have changed."""
@@ -169,9 +173,9 @@ class _Merge:
             pairs = {path: (base[path], theirs[path]) for path in ruled if path in base and path in theirs}
             skipped.update(path for path in ruled if path not in pairs)
             if pairs:
-                touched = await self._survey.trees.touched([self._views[version], self._views[self._source]])
+                touched = await self._subtrees.trees.touched([self._views[version], self._views[self._source]])
                 pairs = {path: (a, b) for path, (a, b) in pairs.items() if _may_differ(a, b, touched)}
-                same = await self._survey.contents.same(pair for pair in pairs.values() if not pair[0].is_directory)
+                same = await self._subtrees.contents.same(pair for pair in pairs.values() if not pair[0].is_directory)
                 skipped.update(
                     path
                     for path, (a, b) in pairs.items()
@@ -184,16 +188,16 @@ class _Merge:
 
 
 def _is_ignored(path: bytes, node: Node) -> bool:
-    return node.is_closed and not git_directories.is_repository(paths.split(path)[1], node)
+    return node.is_pruned and not git_directories.is_repository(paths.split(path)[1], node)
 
 
 def _may_differ(a: Node, b: Node, touched: set[int]) -> bool:
     return a.inode != b.inode or a.inode in touched or bool(a.side_files or b.side_files)
 
 
-def _brings_news(item: MergeItem) -> bool:
+def _is_changed_by_theirs(item: MergeItem) -> bool:
     is_deleted = item.base is not None and item.theirs is None
-    return not item.is_fixed and ("theirs" in item.changed_by or item.is_moved("theirs") or is_deleted)
+    return not item.stays_ours and ("theirs" in item.changed_by or item.is_moved("theirs") or is_deleted)
 
 
 def _overlaps(path: bytes, tops: list[bytes]) -> bool:

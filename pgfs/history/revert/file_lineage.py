@@ -16,18 +16,18 @@ from pgfs.store.pg.database import Database
 
 _NAMING = ["create", "mkdir", "mknod", "symlink", "link", "unlink", "rmdir", "rename", "exchange"]
 
-Spot = tuple["FileLineage", bytes]
+Link = tuple["FileLineage", bytes]
 """(directory, name)."""
 
 
 @dataclass(slots=True)
-class Turn:
+class Run:
     """From this version on, one side had the file to itself. Its inode and spots are how it found it."""
 
     version: int
-    is_own: bool
+    is_chosen: bool
     inode: int
-    spots: frozenset[Spot]
+    links: frozenset[Link]
     latest: int = 0
     """The last change of a name in it, or else its start."""
     is_late: bool = False
@@ -38,10 +38,10 @@ class Turn:
 class FileLineage:
     inode: int
     is_directory: bool
-    spots: frozenset[Spot] = frozenset()
+    links: frozenset[Link] = frozenset()
     """Its names now. Without any, it is gone."""
-    last_spot: Spot | None = None
-    turns: list[Turn] = field(default_factory=list)
+    last_link: Link | None = None
+    runs: list[Run] = field(default_factory=list)
     ended: int = 0
     """The version at which it last lost a name."""
     arrived: int = 0
@@ -50,30 +50,30 @@ class FileLineage:
 
     @property
     def is_gone(self) -> bool:
-        return not self.spots and self.last_spot is not None
+        return not self.links and self.last_link is not None
 
     @property
     def is_fresh(self) -> bool:
         """One side made it, and the other has not touched it: it may be a temporary file."""
-        return bool(self.turns) and not self.turns[-1].spots
+        return bool(self.runs) and not self.runs[-1].links
 
     @property
     def path(self) -> bytes:
         """Its latest."""
-        return path_of(self.last_spot) if self.last_spot else b""
+        return path_of(self.last_link) if self.last_link else b""
 
 
-def path_of(spot: Spot) -> bytes:
-    names = [spot[1]]
-    while spot[0].last_spot:
-        spot = spot[0].last_spot
-        names.append(spot[1])
+def path_of(link: Link) -> bytes:
+    names = [link[1]]
+    while link[0].last_link:
+        link = link[0].last_link
+        names.append(link[1])
     return b"/" + b"/".join(reversed(names))
 
 
 class _Event(NamedTuple):
     version: int
-    is_own: bool
+    is_chosen: bool
     is_late: bool
     inode: int
     mode: int
@@ -90,17 +90,17 @@ class FileLineages:
         self.root = FileLineage(ROOT, True)
         self.all = [self.root]
         self._by_inode = {ROOT: self.root}
-        self._occupants: dict[Spot, FileLineage] = {}
-        self._leavers: dict[Spot, FileLineage] = {}
+        self._occupants: dict[Link, FileLineage] = {}
+        self._former_occupants: dict[Link, FileLineage] = {}
         self._relinked: set[tuple[int, int | None]] = set()
         """An edit gives a file new content under one name, and then links that under the others."""
         self._databases: set[tuple[int, bytes]] = set()
-        self._side_files: dict[int, tuple[Spot, int]] = {}
+        self._side_files: dict[int, tuple[Link, int]] = {}
         """For each log and journal, the spot of its database, and the version at which it came there."""
         self._unlinked: set[int] = set()
         self._written_by_work: dict[int, int] = {}
         """With the version at which it last began to."""
-        self._written_astray: set[int] = set()
+        self._written_while_unlinked: set[int] = set()
         """By others, when they were no longer a part of any file that has a name."""
         self.orphaned_logs: dict[int, int] = {}
         """DuckDB makes its log when it first needs one, even beside a deleted database. By the inode of that."""
@@ -109,26 +109,26 @@ class FileLineages:
     async def follow(cls, database: Database, workspace: int, work: ChosenWork) -> Self:
         start = view_within(work.view, work.first - 1)
         assert start
-        lives, events = cls(start), await _events(database, workspace, work)
+        lineages, events = cls(start), await _events(database, workspace, work)
         entries = await name_history.changes_in(database, workspace, work.versions)
         made = {e.inode for e in events if e.kind in _NAMING[:4]}
         named = {e.inode for e in events} | {e.replaced for e in events if e.replaced}
         named |= {directory for changed in entries.values() for directory, _, _ in changed}
-        lives._relinked = {(e.inode, e.replaced) for e in events if e.kind == "link" and e.replaced}
-        await lives._begin(database, workspace, named - made)
-        directories = {inode for inode, life in lives._by_inode.items() if life.is_directory}
+        lineages._relinked = {(e.inode, e.replaced) for e in events if e.kind == "link" and e.replaced}
+        await lineages._begin(database, workspace, named - made)
+        directories = {inode for inode, lineage in lineages._by_inode.items() if lineage.is_directory}
         directories |= {e.inode for e in events if e.kind == "mkdir"}
         if found := await databases.find(database, workspace, directories, start, work.view):
-            await lives._begin(database, workspace, {inode for each in found for inode in each.at_start.values()})
+            await lineages._begin(database, workspace, {inode for each in found for inode in each.at_start.values()})
             for each in found:
-                lives._begin_database(each)
+                lineages._begin_database(each)
         for event in events:
-            lives._apply(event, entries.get(event.version, []))
-        return lives
+            lineages._apply(event, entries.get(event.version, []))
+        return lineages
 
-    def has_outlived(self, inodes: set[int]) -> bool:
+    def is_written_while_unlinked(self, inodes: set[int]) -> bool:
         """Whether someone went on writing to one of these after their file was deleted or replaced."""
-        return not (self._written_astray.isdisjoint(inodes) and self.orphaned_logs.keys().isdisjoint(inodes))
+        return not (self._written_while_unlinked.isdisjoint(inodes) and self.orphaned_logs.keys().isdisjoint(inodes))
 
     def is_written_by_work(self, inodes: set[int], since: int) -> bool:
         return any(self._written_by_work.get(inode, 0) >= since for inode in inodes)
@@ -147,21 +147,21 @@ class FileLineages:
         )  # fmt: skip
         for inode, _, _, mode in rows:
             if inode not in self._by_inode:
-                self._born(inode, stat.S_ISDIR(mode))
+                self._add_lineage(inode, stat.S_ISDIR(mode))
         for inode, directory, name, _ in rows:
-            self._enter(self._by_inode[inode], (self._by_inode[directory], name))
+            self._add_link(self._by_inode[inode], (self._by_inode[directory], name))
 
     def _begin_database(self, found: databases.FoundDatabase) -> None:
         self._databases.add((found.directory, found.name))
         for suffix, inode in found.at_start.items():
-            life, directory = self._by_inode[inode], self._by_inode[found.directory]
+            lineage, directory = self._by_inode[inode], self._by_inode[found.directory]
             if not suffix:
-                life.is_database = True
+                lineage.is_database = True
                 continue
-            del self._occupants[spot := (directory, found.name + suffix)]
-            life.spots -= {spot}
-            life.last_spot = next(iter(life.spots), None)
-            if not life.spots:
+            del self._occupants[link := (directory, found.name + suffix)]
+            lineage.links -= {link}
+            lineage.last_link = next(iter(lineage.links), None)
+            if not lineage.links:
                 self.all.remove(self._by_inode.pop(inode))
             if suffix != database_files.SHM:
                 self._side_files[inode] = (directory, found.name), 0
@@ -173,9 +173,9 @@ class FileLineages:
             self._note_write(event)
             if event.inode in self._side_files:
                 self._touch_database(self._side_files[event.inode][0], event)
-            life = self._by_inode.get(event.inode)
-            if life and life.inode == event.inode and not life.is_gone:
-                _take_turn(life, event)
+            lineage = self._by_inode.get(event.inode)
+            if lineage and lineage.inode == event.inode and not lineage.is_gone:
+                _add_to_run(lineage, event)
             return
         changes = []
         for directory, name, inode in entries:
@@ -183,94 +183,94 @@ class FileLineages:
             if main is None or (directory, main) not in self._databases:
                 changes.append(((self._by_inode[directory], name), inode))
             elif not name.endswith(database_files.SHM):
-                self._touch_database(spot := (self._by_inode[directory], main), event)
-                self._side_files |= {inode: (spot, event.version)} if inode else {}
-                if name.endswith(database_files.DUCKDB_WAL) and not event.is_own:
-                    self._note_orphaned_log(spot, inode)
-        for spot, _ in changes:
-            if life := self._occupants.pop(spot, None):
-                _take_turn(life, event)
-                life.spots, life.ended = life.spots - {spot}, event.version
-                life.last_spot = next(iter(life.spots), spot)
-                self._leavers[spot] = life
-        for spot, inode in changes:
+                self._touch_database(link := (self._by_inode[directory], main), event)
+                self._side_files |= {inode: (link, event.version)} if inode else {}
+                if name.endswith(database_files.DUCKDB_WAL) and not event.is_chosen:
+                    self._note_orphaned_log(link, inode)
+        for link, _ in changes:
+            if lineage := self._occupants.pop(link, None):
+                _add_to_run(lineage, event)
+                lineage.links, lineage.ended = lineage.links - {link}, event.version
+                lineage.last_link = next(iter(lineage.links), link)
+                self._former_occupants[link] = lineage
+        for link, inode in changes:
             if inode is not None:
-                self._arrive(event, spot, inode)
+                self._link_inode(event, link, inode)
 
     def _note_write(self, event: _Event) -> None:
         if event.kind == "chown" and event.inode in self._side_files:
             return  # SQLite does that when root merely reads
-        if event.is_own:
+        if event.is_chosen:
             self._written_by_work[event.inode] = event.version
-        elif self._is_astray(event.inode):
-            self._written_astray.add(event.inode)
+        elif self._is_unlinked(event.inode):
+            self._written_while_unlinked.add(event.inode)
 
-    def _is_astray(self, inode: int) -> bool:
+    def _is_unlinked(self, inode: int) -> bool:
         if inode in self._side_files:
-            spot, since = self._side_files[inode]
-            main = self._occupants.get(spot)
+            link, since = self._side_files[inode]
+            main = self._occupants.get(link)
             return inode in self._unlinked or not main or main.arrived > since
-        life = self._by_inode.get(inode)
-        return life is not None and (life.is_gone or life.inode != inode)
+        lineage = self._by_inode.get(inode)
+        return lineage is not None and (lineage.is_gone or lineage.inode != inode)
 
-    def _note_orphaned_log(self, spot: Spot, inode: int | None) -> None:
-        if spot not in self._occupants and (main := self._leavers.get(spot)):
+    def _note_orphaned_log(self, link: Link, inode: int | None) -> None:
+        if link not in self._occupants and (main := self._former_occupants.get(link)):
             self.orphaned_logs.pop(main.inode, None)
             self.orphaned_logs |= {main.inode: inode} if inode else {}
 
-    def _touch_database(self, spot: Spot, event: _Event) -> None:
-        if life := self._occupants.get(spot):
-            _take_turn(life, event)
+    def _touch_database(self, link: Link, event: _Event) -> None:
+        if lineage := self._occupants.get(link):
+            _add_to_run(lineage, event)
 
-    def _arrive(self, event: _Event, spot: Spot, inode: int) -> None:
-        is_directory, life = stat.S_ISDIR(event.mode), self._by_inode.get(inode)
-        if not life or (event.kind == "rename" and life.is_fresh and not life.spots and not is_directory):
-            life = self._forerunner(event, spot, life) or life or self._born(inode, is_directory)
-        self._by_inode[inode] = life
-        _take_turn(life, event)
-        life.inode, life.arrived = inode, event.version
-        life.is_database |= (spot[0].inode, spot[1]) in self._databases
-        self._enter(life, spot)
+    def _link_inode(self, event: _Event, link: Link, inode: int) -> None:
+        is_directory, lineage = stat.S_ISDIR(event.mode), self._by_inode.get(inode)
+        if not lineage or (event.kind == "rename" and lineage.is_fresh and not lineage.links and not is_directory):
+            lineage = self._predecessor(event, link, lineage) or lineage or self._add_lineage(inode, is_directory)
+        self._by_inode[inode] = lineage
+        _add_to_run(lineage, event)
+        lineage.inode, lineage.arrived = inode, event.version
+        lineage.is_database |= (link[0].inode, link[1]) in self._databases
+        self._add_link(lineage, link)
 
-    def _forerunner(self, event: _Event, spot: Spot, temporary: FileLineage | None) -> FileLineage | None:
+    def _predecessor(self, event: _Event, link: Link, temporary: FileLineage | None) -> FileLineage | None:
         """The file that a new inode is a new version of."""
-        original, former = self._by_inode.get(event.origin or 0), self._leavers.get(spot)
+        original, former = self._by_inode.get(event.origin or 0), self._former_occupants.get(link)
         if original and original.is_gone:
             return original  # an edit has brought it back
         if not former or former is temporary or former.is_directory != stat.S_ISDIR(event.mode):
             return None
-        if not former.is_directory and self._has_become_a_backup(former, spot, event):
-            self._part_from_backup(former, event)
-        return former if not former.spots or (event.inode, event.replaced) in self._relinked else None
+        if not former.is_directory and self._has_become_a_backup(former, link, event):
+            self._split_off_backup(former, event)
+        return former if not former.links or (event.inode, event.replaced) in self._relinked else None
 
-    def _has_become_a_backup(self, life: FileLineage, spot: Spot, event: _Event) -> bool:
+    def _has_become_a_backup(self, lineage: FileLineage, link: Link, event: _Event) -> bool:
         """As when an editor renames f to f~, and then writes f, or an edit takes back a rename over f."""
-        is_put_back = self._by_inode.get(event.origin or 0) is life and life.inode != event.origin
-        is_beside = [is_put_back or (parent is spot[0] and spot[1] in name) for parent, name in life.spots] == [True]
-        return is_beside and life.turns[-1].is_own == event.is_own and life.turns[-1].version <= life.ended
+        is_put_back = self._by_inode.get(event.origin or 0) is lineage and lineage.inode != event.origin
+        is_beside = [is_put_back or (parent is link[0] and link[1] in name) for parent, name in lineage.links] == [True]
+        return is_beside and lineage.runs[-1].is_chosen == event.is_chosen and lineage.runs[-1].version <= lineage.ended
 
-    def _part_from_backup(self, life: FileLineage, event: _Event) -> None:
-        backup = self._born(life.inode, False)
-        backup.turns.append(Turn(life.ended, event.is_own, life.inode, frozenset()))
-        self._enter(backup, *life.spots)
-        life.spots = frozenset()
+    def _split_off_backup(self, lineage: FileLineage, event: _Event) -> None:
+        backup = self._add_lineage(lineage.inode, False)
+        backup.runs.append(Run(lineage.ended, event.is_chosen, lineage.inode, frozenset()))
+        self._add_link(backup, *lineage.links)
+        lineage.links = frozenset()
 
-    def _born(self, inode: int, is_directory: bool) -> FileLineage:
-        life = self._by_inode[inode] = FileLineage(inode, is_directory)
-        self.all.append(life)
-        return life
+    def _add_lineage(self, inode: int, is_directory: bool) -> FileLineage:
+        lineage = self._by_inode[inode] = FileLineage(inode, is_directory)
+        self.all.append(lineage)
+        return lineage
 
-    def _enter(self, life: FileLineage, spot: Spot) -> None:
-        life.spots, life.last_spot = life.spots | {spot}, spot
-        self._occupants[spot] = life
+    def _add_link(self, lineage: FileLineage, link: Link) -> None:
+        lineage.links, lineage.last_link = lineage.links | {link}, link
+        self._occupants[link] = lineage
 
 
-def _take_turn(life: FileLineage, event: _Event) -> None:
+def _add_to_run(lineage: FileLineage, event: _Event) -> None:
     """An inverse's writes stay, unless they merely go on from the work that it undoes."""
-    is_own = event.is_own and (not event.is_inverse or (bool(life.turns) and life.turns[-1].is_own))
-    if not life.turns or (life.turns[-1].is_own, life.turns[-1].is_late) != (is_own, event.is_late):
-        life.turns.append(Turn(event.version, is_own, life.inode, life.spots, is_late=event.is_late))
-    life.turns[-1].latest = event.version
+    is_chosen = event.is_chosen and (not event.is_inverse or (bool(lineage.runs) and lineage.runs[-1].is_chosen))
+    if not lineage.runs or (lineage.runs[-1].is_chosen, lineage.runs[-1].is_late) != (is_chosen, event.is_late):
+        lineage.runs.append(Run(event.version, is_chosen, lineage.inode, lineage.links, is_late=event.is_late))
+    lineage.runs[-1].latest = event.version
 
 
 async def _events(database: Database, workspace: int, work: ChosenWork) -> list[_Event]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from pgfs.history.revert import databases
-from pgfs.history.revert.file_lineage import FileLineage, Spot, Turn
+from pgfs.history.revert.file_lineage import FileLineage, Link, Run
 from pgfs.history.trees.nodes import Contents, Node
 from pgfs.model.versions import View, tip_of, view_within
 from pgfs.store.pg.database import Database
@@ -16,7 +16,7 @@ Moment = tuple[FileLineage, int]
 
 
 class FileState(NamedTuple):
-    spots: frozenset[Spot]
+    links: frozenset[Link]
     node: Node | None
     """None if it is gone."""
 
@@ -30,31 +30,36 @@ class FileStates:
     async def load(self, moments: Iterable[Moment]) -> None:
         await self._load((moment[0], key) for moment in moments if (key := self._key(*moment)))
 
-    def at(self, life: FileLineage, index: int) -> FileState:
-        key = self._key(life, index)
-        return FileState(life.turns[index].spots if index < len(life.turns) else life.spots, key and self._nodes[key])
+    def at(self, lineage: FileLineage, index: int) -> FileState:
+        key = self._key(lineage, index)
+        return FileState(
+            lineage.runs[index].links if index < len(lineage.runs) else lineage.links, key and self._nodes[key]
+        )
 
-    def now(self, life: FileLineage) -> FileState:
-        return self.at(life, len(life.turns))
+    def now(self, lineage: FileLineage) -> FileState:
+        return self.at(lineage, len(lineage.runs))
 
     async def changes(
-        self, lives: list[FileLineage], contents: Contents
-    ) -> list[tuple[FileLineage, Turn, FileState, FileState]]:
+        self, lineages: list[FileLineage], contents: Contents
+    ) -> list[tuple[FileLineage, Run, FileState, FileState]]:
         """The turns that left other names or other content than they found, with the states before and after."""
-        turns = [(life, index) for life in lives for index in range(len(life.turns))]
-        await self.load((life, index + step) for life, index in turns for step in (0, 1))
-        found = [(life, life.turns[index], self.at(life, index), self.at(life, index + 1)) for life, index in turns]
+        runs = [(lineage, index) for lineage in lineages for index in range(len(lineage.runs))]
+        await self.load((lineage, index + step) for lineage, index in runs for step in (0, 1))
+        found = [
+            (lineage, lineage.runs[index], self.at(lineage, index), self.at(lineage, index + 1))
+            for lineage, index in runs
+        ]
         same = await contents.same((a.node, b.node) for _, _, a, b in found if a.node and b.node)
         return [
-            (life, turn, a, b)
-            for life, turn, a, b in found
-            if a.spots != b.spots or (a.node and (a.node, b.node) not in same)
+            (lineage, run, a, b)
+            for lineage, run, a, b in found
+            if a.links != b.links or (a.node and (a.node, b.node) not in same)
         ]
 
-    async def latest(self, lives: list[FileLineage]) -> list[Node]:
+    async def latest(self, lineages: list[FileLineage]) -> list[Node]:
         """Also of those that are gone."""
-        keys = [self._key(life, len(life.turns)) or (life.inode, life.ended - 1) for life in lives]
-        await self._load(zip(lives, keys, strict=True))
+        keys = [self._key(lineage, len(lineage.runs)) or (lineage.inode, lineage.ended - 1) for lineage in lineages]
+        await self._load(zip(lineages, keys, strict=True))
         return [self._nodes[key] for key in keys]
 
     async def as_last_written(self, node: Node, later_sides: dict[bytes, int]) -> Node:
@@ -64,19 +69,19 @@ class FileStates:
         renewed = {suffix: Node(inode, found[inode], self._now) for suffix, inode in sides.items()}
         return Node(node.inode, found[node.inode], self._now, side_files=None if node.side_files is None else renewed)
 
-    def _key(self, life: FileLineage, index: int) -> tuple[int, int] | None:
-        is_root = life.last_spot is None
-        if index == len(life.turns):
-            return (life.inode, tip_of(self._now)) if life.spots or is_root else None
-        turn = life.turns[index]
+    def _key(self, lineage: FileLineage, index: int) -> tuple[int, int] | None:
+        is_root = lineage.last_link is None
+        if index == len(lineage.runs):
+            return (lineage.inode, tip_of(self._now)) if lineage.links or is_root else None
+        run = lineage.runs[index]
         # All first turns find the same tree, which spares a query for each.
-        return (turn.inode, turn.version - 1 if index else tip_of(self._start)) if turn.spots or is_root else None
+        return (run.inode, run.version - 1 if index else tip_of(self._start)) if run.links or is_root else None
 
     async def _load(self, keys: Iterable[tuple[FileLineage, tuple[int, int]]]) -> None:
         wanted: defaultdict[int, dict[int, FileLineage]] = defaultdict(dict)
-        for life, (inode, version) in keys:
+        for lineage, (inode, version) in keys:
             if (inode, version) not in self._nodes:
-                wanted[version][inode] = life
+                wanted[version][inode] = lineage
         for version, inodes in wanted.items():
             view = view_within(self._now, version)
             assert view

@@ -6,111 +6,121 @@ from dataclasses import replace
 from functools import cache
 
 from pgfs.history.merge.git_directories import NAME, index_entries
-from pgfs.history.revert.file_lineage import FileLineage, Spot, Turn, path_of
+from pgfs.history.revert.file_lineage import FileLineage, Link, Run, path_of
 from pgfs.history.revert.file_states import FileState, FileStates
 from pgfs.history.trees.nodes import Contents
 
 
 class Repositories:
-    def __init__(self, lives: list[FileLineage]) -> None:
-        self._around = cache(self._find_around)
+    def __init__(self, lineages: list[FileLineage]) -> None:
+        self._repository_of = cache(self._find_repository)
         self.members: defaultdict[FileLineage, list[FileLineage]] = defaultdict(list)
-        self._straddlers: set[FileLineage] = set()
+        self._linked_outside: set[FileLineage] = set()
         """Files with a name in one and a name elsewhere, as after a local clone. They go by name."""
-        self._untaken: set[FileLineage] = set()
+        self._unreverted: set[FileLineage] = set()
         self.left: list[bytes] = []
         """Those that keep some of the work."""
-        for life in lives:
-            spots = {*life.spots, *(spot for turn in life.turns for spot in turn.spots)}
-            parents = [life] if life.is_directory else [parent for parent, _ in filter(None, spots or [life.last_spot])]
-            if len(homes := set(map(self._around, parents))) > 1:
-                self._straddlers.add(life)
+        for lineage in lineages:
+            links = {*lineage.links, *(link for run in lineage.runs for link in run.links)}
+            parents = (
+                [lineage]
+                if lineage.is_directory
+                else [parent for parent, _ in filter(None, links or [lineage.last_link])]
+            )
+            if len(homes := set(map(self._repository_of, parents))) > 1:
+                self._linked_outside.add(lineage)
             elif home := next(iter(homes), None):
-                self.members[home].append(life)
+                self.members[home].append(lineage)
 
     async def settle(self, states: FileStates, contents: Contents, may_change: Callable[[FileLineage], bool]) -> None:
         """Rewrites the turns of all that lies in one."""
         for repository, members in self.members.items():
-            objects = {life for life in members if life.last_spot and _is_object(life.last_spot, repository)}
-            others, changes = [life for life in members if life not in objects], []
-            if is_touched := any(turn.is_own for life in members for turn in life.turns):
+            objects = {
+                lineage for lineage in members if lineage.last_link and _is_object(lineage.last_link, repository)
+            }
+            others, changes = [lineage for lineage in members if lineage not in objects], []
+            if is_touched := any(run.is_chosen for lineage in members for run in lineage.runs):
                 changes = await _changes(others, repository, states, contents)
-            start = min((turn.version for turn in changes if turn.is_own), default=None)
-            is_shared = start is not None and any(not turn.is_own and turn.latest > start for turn in changes)
+            start = min((run.version for run in changes if run.is_chosen), default=None)
+            is_shared = start is not None and any(not run.is_chosen and run.latest > start for run in changes)
             may = is_touched and may_change(repository)
-            if may and repository.is_gone and repository.turns[-1].is_own and is_shared:
+            if may and repository.is_gone and repository.runs[-1].is_chosen and is_shared:
                 _undelete(members)
                 self.left.append(repository.path)
                 continue
-            is_taken = may and not is_shared and not self._is_new_with_objects(repository, objects)
-            if not is_taken:
-                self._untaken.add(repository)
+            is_reverted = may and not is_shared and not self._is_new_with_objects(repository, objects)
+            if not is_reverted:
+                self._unreverted.add(repository)
                 self.left += [repository.path] * (start is not None)
-            occupied = {spot for life in (*objects, *self._straddlers) for spot in life.spots}
-            for life in objects:  # those that the work removed come back in any case, and harm nothing
-                is_lost = life.is_gone and life.turns[-1].is_own and occupied.isdisjoint(life.turns[-1].spots)
-                _take_from(life, life.turns[-1].version if is_lost and may and (is_taken or repository.spots) else None)
-            for life in others:
-                _take_from(life, start if is_taken else None)
+            occupied = {link for lineage in (*objects, *self._linked_outside) for link in lineage.links}
+            for lineage in objects:  # those that the work removed come back in any case, and harm nothing
+                is_lost = lineage.is_gone and lineage.runs[-1].is_chosen and occupied.isdisjoint(lineage.runs[-1].links)
+                _revert_from(
+                    lineage, lineage.runs[-1].version if is_lost and may and (is_reverted or repository.links) else None
+                )
+            for lineage in others:
+                _revert_from(lineage, start if is_reverted else None)
 
     def confine(self, outcomes: dict[FileLineage, FileState]) -> None:
-        for life in self._straddlers & outcomes.keys():
-            wanted = {spot for spot in outcomes[life].spots if self._around(spot[0]) not in self._untaken}
-            for spot in life.spots:
-                if (home := self._around(spot[0])) and (home in self._untaken or _is_object(spot, home)):
-                    wanted.add(spot)
-            outcomes[life] = outcomes[life]._replace(spots=frozenset(wanted))
+        for lineage in self._linked_outside & outcomes.keys():
+            wanted = {link for link in outcomes[lineage].links if self._repository_of(link[0]) not in self._unreverted}
+            for link in lineage.links:
+                if (home := self._repository_of(link[0])) and (home in self._unreverted or _is_object(link, home)):
+                    wanted.add(link)
+            outcomes[lineage] = outcomes[lineage]._replace(links=frozenset(wanted))
 
     def _is_new_with_objects(self, repository: FileLineage, objects: set[FileLineage]) -> bool:
-        if not any(turn.is_own and not turn.spots for turn in repository.turns[:1]):
+        if not any(run.is_chosen and not run.links for run in repository.runs[:1]):
             return False
-        spots = (spot for life in (*objects, *self._straddlers) if not life.is_directory for spot in life.spots)
-        return any(self._around(spot[0]) is repository and _is_object(spot, repository) for spot in spots)
+        links = (
+            link for lineage in (*objects, *self._linked_outside) if not lineage.is_directory for link in lineage.links
+        )
+        return any(self._repository_of(link[0]) is repository and _is_object(link, repository) for link in links)
 
-    def _find_around(self, directory: FileLineage) -> FileLineage | None:
+    def _find_repository(self, directory: FileLineage) -> FileLineage | None:
         """The outermost."""
         found = None
-        while directory.last_spot:
-            spots = [directory.last_spot, *(directory.turns[0].spots if directory.turns else ())]
-            found = directory if any(name == NAME for _, name in spots) else found
-            directory = directory.last_spot[0]
+        while directory.last_link:
+            links = [directory.last_link, *(directory.runs[0].links if directory.runs else ())]
+            found = directory if any(name == NAME for _, name in links) else found
+            directory = directory.last_link[0]
         return found
 
 
-def _take_from(life: FileLineage, start: int | None) -> None:
+def _revert_from(lineage: FileLineage, start: int | None) -> None:
     """Makes one own turn of all from the first own one that reaches a version."""
-    for index, turn in enumerate(life.turns if start else ()):
-        if start and turn.is_own and turn.latest >= start:
-            life.turns = [*(replace(earlier, is_own=False) for earlier in life.turns[:index]), turn]
+    for index, run in enumerate(lineage.runs if start else ()):
+        if start and run.is_chosen and run.latest >= start:
+            lineage.runs = [*(replace(earlier, is_chosen=False) for earlier in lineage.runs[:index]), run]
             return
-    life.turns = []
+    lineage.runs = []
 
 
 def _undelete(members: list[FileLineage]) -> None:
     """Others had worked in it too, so it comes back just as it was when its removal began."""
-    built = max(life.arrived for life in members)
-    for life in members:
-        life.turns = []
-        if life.is_gone and life.last_spot and life.ended > built:
-            spots = frozenset([life.last_spot])
-            life.turns = [Turn(life.ended, is_own, life.inode, spots) for is_own in (False, True)]
+    built = max(lineage.arrived for lineage in members)
+    for lineage in members:
+        lineage.runs = []
+        if lineage.is_gone and lineage.last_link and lineage.ended > built:
+            links = frozenset([lineage.last_link])
+            lineage.runs = [Run(lineage.ended, is_chosen, lineage.inode, links) for is_chosen in (False, True)]
 
 
-def _is_object(spot: Spot, repository: FileLineage) -> bool:
-    names = path_of(spot)[len(repository.path) :].split(b"/")
+def _is_object(link: Link, repository: FileLineage) -> bool:
+    names = path_of(link)[len(repository.path) :].split(b"/")
     return b"objects" in names and b"refs" not in names[: names.index(b"objects")]
 
 
 async def _changes(
     members: list[FileLineage], repository: FileLineage, states: FileStates, contents: Contents
-) -> list[Turn]:
+) -> list[Run]:
     """The turns that changed it. Even `git status` rewrites the index, so only what is staged in it counts."""
-    files = [life for life in members if life is repository or not life.is_directory]
+    files = [lineage for lineage in members if lineage is repository or not lineage.is_directory]
     found = []
-    for life, turn, before, after in await states.changes(files, contents):
+    for lineage, run, before, after in await states.changes(files, contents):
         staged = None
-        if before.node and after.node and life.path.endswith(b"/index"):
+        if before.node and after.node and lineage.path.endswith(b"/index"):
             staged = await index_entries(contents, before.node)
         if staged is None or (after.node and staged != await index_entries(contents, after.node)):
-            found.append(turn)
+            found.append(run)
     return found

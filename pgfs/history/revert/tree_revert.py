@@ -15,7 +15,7 @@ from pgfs.history.journal import steps
 from pgfs.history.merge import tree_merge
 from pgfs.history.merge.applier import Applier
 from pgfs.history.merge.items import MergeItem
-from pgfs.history.merge.text_merge import CloseTextMerger
+from pgfs.history.merge.text_merge import AdjacentLineMerger
 from pgfs.history.revert import layout
 from pgfs.history.revert.chosen_work import ChosenWork, merges_of, rollbacks_in
 from pgfs.history.revert.file_lineage import FileLineage, FileLineages, path_of
@@ -63,9 +63,9 @@ async def revert(draft: Draft, choice: WorkChoice, preferred: Side | None, exclu
         return
     draft.source, warnings = work.first - 1, len(draft.warnings)
     draft.may_cut_off = None if preferred == "theirs" else choice.includes
-    survey = ChangedSubtrees(database, workspace)
-    if arrangement := await _without(draft, survey, work, preferred, excludes, in_repositories=True):
-        await Applier(draft, survey, arrangement.items, arrangement.layout).apply()
+    subtrees = ChangedSubtrees(database, workspace)
+    if arrangement := await _without_work(draft, subtrees, work, preferred, excludes, in_repositories=True):
+        await Applier(draft, subtrees, arrangement.items, arrangement.layout).apply()
     is_whole = preferred != "ours" and not (excludes or draft.left_out) and len(draft.warnings) == warnings
     draft.detail = Detail(taken=work.taken(is_whole and not choice.spared))
 
@@ -88,20 +88,20 @@ async def replay(draft: Draft, numbers: frozenset[int], preferred: Side | None) 
         return
     if apart := [step for step, last in lasts if not includes(view, last)]:
         raise PgfsError(f"Step {min(apart)} is not in the history of the last step.", "replay them one at a time")
-    survey = ChangedSubtrees(database, workspace)
-    if arrangement := await _without(draft, survey, work, preferred and "theirs", None, in_repositories=False):
+    subtrees = ChangedSubtrees(database, workspace)
+    if arrangement := await _without_work(draft, subtrees, work, preferred and "theirs", None, in_repositories=False):
         left = draft.repositories_left
         draft.spare_others(preferred)
         options = tree_merge.MergeOptions(
-            preferred, True, reads_rules=False, reshape=partial(_reshape, arrangement), texts=CloseTextMerger
+            preferred, True, reads_rules=False, reshape=partial(_reshape, arrangement), texts=AdjacentLineMerger
         )
-        await tree_merge.transplant(draft, work.first - 1, source, options)
+        await tree_merge.merge_reshaped(draft, work.first - 1, source, options)
         draft.repositories_left, draft.is_worth_logging = left, False
 
 
-async def _without(
+async def _without_work(
     draft: Draft,
-    survey: ChangedSubtrees,
+    subtrees: ChangedSubtrees,
     work: ChosenWork,
     preferred: Side | None,
     excludes: Exclusion | None,
@@ -109,23 +109,27 @@ async def _without(
 ) -> Arrangement | None:
     """How the work's view would be without it. None if that conflicts."""
     await _require_whole(draft, work)
-    lives = await FileLineages.follow(draft.database, draft.branch.workspace_id, work)
-    states = FileStates(draft.database, draft.branch.workspace_id, lives.start, work.view)
-    repositories = Repositories(lives.all)
-    for life in set(lives.all).difference(*repositories.members.values()):
-        if life.turns and (_is_excluded(life, excludes) or await _has_excluded_side(draft, life, states, excludes)):
-            life.turns = []
+    lineages = await FileLineages.follow(draft.database, draft.branch.workspace_id, work)
+    states = FileStates(draft.database, draft.branch.workspace_id, lineages.start, work.view)
+    repositories = Repositories(lineages.all)
+    for lineage in set(lineages.all).difference(*repositories.members.values()):
+        if lineage.runs and (
+            _is_excluded(lineage, excludes) or await _has_excluded_side(draft, lineage, states, excludes)
+        ):
+            lineage.runs = []
     # The log does not show that a rollback or a fork has left these out, so their lives cannot be followed.
     if left := await thinned_files.at_starts(draft.database, draft.branch.workspace_id, from_on(work.view, work.first)):
-        for life in lives.all:
-            if life.turns and _is_excluded(life, lambda path, _: paths.in_tree(path) in left):
-                life.turns = []
+        for lineage in lineages.all:
+            if lineage.runs and _is_excluded(lineage, lambda path, _: paths.in_tree(path) in left):
+                lineage.runs = []
                 draft.left_out = left
-    await repositories.settle(states, survey.contents, lambda top: in_repositories and not _is_excluded(top, excludes))
-    outcomes, conflicts = await _decide(draft, survey, lives, states, preferred, None if excludes else work.choice)
+    await repositories.settle(
+        states, subtrees.contents, lambda top: in_repositories and not _is_excluded(top, excludes)
+    )
+    outcomes, conflicts = await _decide(draft, subtrees, lineages, states, preferred, None if excludes else work.choice)
     repositories.confine(outcomes)
-    spots, faults = layout.settle(lives, outcomes, preferred)
-    shared = layout.uncover_host(spots, outcomes, states)
+    links, faults = layout.settle(lineages, outcomes, preferred)
+    shared = layout.uncover_host(links, outcomes, states)
     draft.repositories_left = [paths.spelled(path) for path in sorted(repositories.left)]
     draft.conflicts = sorted(
         {*conflicts, *faults, *(() if preferred else shared)}, key=lambda c: (c.path, c.kind, c.reason)
@@ -133,35 +137,39 @@ async def _without(
     if draft.conflicts:
         return None
     arrangement = Arrangement()
-    await arrangement.build(spots, outcomes, states, survey.contents)
+    await arrangement.build(links, outcomes, states, subtrees.contents)
     await _require_whole(draft, work)  # gc may have begun meanwhile
     return arrangement
 
 
 async def _decide(
     draft: Draft,
-    survey: ChangedSubtrees,
-    lives: FileLineages,
+    subtrees: ChangedSubtrees,
+    lineages: FileLineages,
     states: FileStates,
     preferred: Side | None,
     choice: WorkChoice | None,
 ) -> tuple[dict[FileLineage, FileState], list[Conflict]]:
     """A file that the work's programs have changed late never conflicts: it stays as it is, whoever is preferred."""
     open_logs = set() if draft.kind == "replay" else draft.open_logs
-    lingering = [life for life in lives.all if not life.is_directory and any(turn.is_late for turn in life.turns)]
-    late = {life for life, turn, _, _ in await states.changes(lingering, survey.contents) if turn.is_late}
-    own = [life for life in lives.all if any(turn.is_own for turn in life.turns)]
-    with closing(CloseTextMerger()) as texts:
-        plain, yielding = (Outcomes(survey, lives, states, texts, side, open_logs) for side in (preferred, None))
-        outcomes = await plain.decide([life for life in own if life not in late])
-        contested = await yielding.decide([life for life in own if life in late])
+    lingering = [
+        lineage for lineage in lineages.all if not lineage.is_directory and any(run.is_late for run in lineage.runs)
+    ]
+    late = {lineage for lineage, run, _, _ in await states.changes(lingering, subtrees.contents) if run.is_late}
+    chosen = [lineage for lineage in lineages.all if any(run.is_chosen for run in lineage.runs)]
+    with closing(AdjacentLineMerger()) as texts:
+        plain, yielding = (Outcomes(subtrees, lineages, states, texts, side, open_logs) for side in (preferred, None))
+        outcomes = await plain.decide([lineage for lineage in chosen if lineage not in late])
+        contested = await yielding.decide([lineage for lineage in chosen if lineage in late])
     conflicting = {conflict.path for conflict in yielding.conflicts}
-    kept = [life.path for life in contested if paths.spelled(life.path) in conflicting]
-    outcomes |= {life: outcome for life, outcome in contested.items() if paths.spelled(life.path) not in conflicting}
-    left = plain.logs_left + yielding.logs_left + [life.path for life in late if life.inode in open_logs]
+    kept = [lineage.path for lineage in contested if paths.spelled(lineage.path) in conflicting]
+    outcomes |= {
+        lineage: outcome for lineage, outcome in contested.items() if paths.spelled(lineage.path) not in conflicting
+    }
+    left = plain.logs_left + yielding.logs_left + [lineage.path for lineage in late if lineage.inode in open_logs]
     log_files.note_left(draft, left)
     draft.left_late = [
-        life.path for life in late if life.inode not in open_logs and (life.spots or life.turns[0].spots)
+        lineage.path for lineage in late if lineage.inode not in open_logs and (lineage.links or lineage.runs[0].links)
     ]
     _note_late(draft, choice, kept)
     return outcomes, plain.conflicts
@@ -188,14 +196,16 @@ def _options_for(choice: WorkChoice) -> list[str]:
     return words + (["--until", spell(choice.until)] if choice.until != WorkChoice().until else [])
 
 
-async def _has_excluded_side(draft: Draft, life: FileLineage, states: FileStates, excludes: Exclusion | None) -> bool:
+async def _has_excluded_side(
+    draft: Draft, lineage: FileLineage, states: FileStates, excludes: Exclusion | None
+) -> bool:
     """A database goes back with its log or not at all."""
-    if not (excludes and life.is_database):
+    if not (excludes and lineage.is_database):
         return False
-    await states.load(moments := [(life, index) for index in range(len(life.turns) + 1)])
+    await states.load(moments := [(lineage, index) for index in range(len(lineage.runs) + 1)])
     suffixes = {suffix for each in moments if (node := states.at(*each).node) for suffix in node.side_files or ()}
     for suffix in suffixes - {database_files.SHM}:
-        if excludes(side := paths.spelled(life.path + suffix), False):
+        if excludes(side := paths.spelled(lineage.path + suffix), False):
             draft.warnings.append(f"{side[1:]} is excluded, so the whole database is left as it is.")
             return True
     return False
@@ -215,11 +225,11 @@ async def _require_steps(draft: Draft, numbers: Collection[int]) -> None:
         )
 
 
-def _is_excluded(life: FileLineage, excludes: Exclusion | None) -> bool:
+def _is_excluded(lineage: FileLineage, excludes: Exclusion | None) -> bool:
     if not excludes:
         return False
-    names = [life.path, *(path_of(spot) for turn in life.turns[:1] for spot in turn.spots)]
-    return any(excludes(paths.spelled(path), life.is_directory) for path in names)
+    names = [lineage.path, *(path_of(link) for run in lineage.runs[:1] for link in run.links)]
+    return any(excludes(paths.spelled(path), lineage.is_directory) for path in names)
 
 
 def _reshape(arrangement: Arrangement, ours: Tree, theirs: Tree) -> tuple[Tree, Tree]:

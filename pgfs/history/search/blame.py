@@ -30,6 +30,67 @@ from pgfs.store.pg.database import Database, Row
 from pgfs.store.trees import Trees
 from pgfs.util.text import count
 
+MAX_BYTES = 16 << 20
+MAX_LINES = 500_000
+_FILES_PER_QUERY = 100
+_CHUNKS_PER_QUERY = 256
+_WRITES_PER_QUERY = 10_000
+
+
+class WriteId(NamedTuple):
+    """Names a write. Versions on different branches say nothing about which came first, so the time leads."""
+
+    microseconds: int
+    version: int
+
+
+class Write(NamedTuple):
+    start: int
+    end: int
+    write_id: WriteId
+
+
+class Text(NamedTuple):
+    content: bytes = b""
+    """Its last line always ends in a newline, so that adding one does not make a new line of it."""
+    write_ids: list[WriteId] = []  # noqa: RUF012
+
+    def followed_by(self, content: bytes, writes: Sequence[Write], write_id: WriteId) -> "Text":
+        """A new line goes to the last of the writes that reached it, or else to `stamp`. Binary content has none."""
+        if content and not content.endswith(b"\n"):
+            content += b"\n"
+        if is_binary(content):
+            return Text()
+        head = _common_head(self.content, content)
+        kept = len(self.write_ids) - self.content.count(b"\n", head)
+        lines = content[head:].split(b"\n", MAX_LINES + 1)[:-1]
+        if kept + len(lines) > MAX_LINES:
+            return Text()
+        tail: list[WriteId] = [write_id] * len(lines)
+        old = self.write_ids[kept:]
+        new: list[int] = []
+        done = 0
+        for old_first, first, length in matches(self.content[head:], content[head:], len(lines)):
+            tail[first : first + length] = old[old_first : old_first + length]
+            new += range(done, first)
+            done = first + length
+        starts, ends = _spans(lines, new, head)
+        for start, end, own in writes:
+            for index in new[bisect_right(ends, start) : bisect_left(starts, end)]:
+                tail[index] = own
+        return Text(content, self.write_ids[:kept] + tail)
+
+    def credited_to(self, other: "Text") -> "Text":
+        """A line that both have goes to whoever wrote it first."""
+        if not other.content or not self.content:
+            return self
+        write_ids = self.write_ids.copy()
+        for theirs, first, length in matches(other.content, self.content, len(write_ids)):
+            write_ids[first : first + length] = map(
+                min, write_ids[first : first + length], other.write_ids[theirs : theirs + length]
+            )
+        return Text(self.content, write_ids)
+
 
 class InodeVersion(NamedTuple):
     """An inode, as it was at a version."""
@@ -45,112 +106,7 @@ class Ancestor(NamedTuple):
     file: InodeVersion
 
 
-Ancestry = dict[InodeVersion, list[Ancestor]]
-
-
-async def ancestry(database: Database, workspace: int, file: InodeVersion) -> Ancestry:
-    """Each file comes after all those that it takes from."""
-    rows = await file_history.ancestors(database, workspace, *file)
-    found: defaultdict[InodeVersion, list[Ancestor]] = defaultdict(list)
-    for heir, heir_tip, version, is_origin, inode, tip in rows:
-        found[InodeVersion(heir, heir_tip)].append(Ancestor(version, is_origin, InodeVersion(inode, tip)))
-    # Depth first, so that few texts wait for their heirs at a time.
-    ordered: Ancestry = {}
-    waiting = [file]
-    while waiting:
-        missing = next((h.file for h in found[waiting[-1]] if h.file not in ordered), None)
-        if missing:
-            waiting.append(missing)
-        else:
-            done = waiting.pop()
-            ordered[done] = found[done]
-    return ordered
-
-
-MAX_BYTES = 16 << 20
-MAX_LINES = 500_000
-
-
-class WriteId(NamedTuple):
-    """Names a write. Versions on different branches say nothing about which came first, so the time leads."""
-
-    microseconds: int
-    version: int
-
-
-class Write(NamedTuple):
-    start: int
-    end: int
-    stamp: WriteId
-
-
-class Text(NamedTuple):
-    content: bytes = b""
-    """Its last line always ends in a newline, so that adding one does not make a new line of it."""
-    stamps: list[WriteId] = []  # noqa: RUF012
-
-    def followed_by(self, content: bytes, writes: Sequence[Write], stamp: WriteId) -> "Text":
-        """A new line goes to the last of the writes that reached it, or else to `stamp`. Binary content has none."""
-        if content and not content.endswith(b"\n"):
-            content += b"\n"
-        if is_binary(content):
-            return Text()
-        head = _common_head(self.content, content)
-        kept = len(self.stamps) - self.content.count(b"\n", head)
-        lines = content[head:].split(b"\n", MAX_LINES + 1)[:-1]
-        if kept + len(lines) > MAX_LINES:
-            return Text()
-        tail: list[WriteId] = [stamp] * len(lines)
-        old = self.stamps[kept:]
-        new: list[int] = []
-        done = 0
-        for old_first, first, length in matches(self.content[head:], content[head:], len(lines)):
-            tail[first : first + length] = old[old_first : old_first + length]
-            new += range(done, first)
-            done = first + length
-        starts, ends = _spans(lines, new, head)
-        for start, end, own in writes:
-            for index in new[bisect_right(ends, start) : bisect_left(starts, end)]:
-                tail[index] = own
-        return Text(content, self.stamps[:kept] + tail)
-
-    def credited_to(self, other: "Text") -> "Text":
-        """A line that both have goes to whoever wrote it first."""
-        if not other.content or not self.content:
-            return self
-        stamps = self.stamps.copy()
-        for theirs, first, length in matches(other.content, self.content, len(stamps)):
-            stamps[first : first + length] = map(
-                min, stamps[first : first + length], other.stamps[theirs : theirs + length]
-            )
-        return Text(self.content, stamps)
-
-
-def _common_head(old: bytes, new: bytes) -> int:
-    """The length of the whole lines with which both begin."""
-    if new.startswith(old):
-        return len(old)
-    low, high, view = 0, min(len(old), len(new)), memoryview(old)
-    while low < high:
-        middle = (low + high + 1) // 2
-        low, high = (middle, high) if new.startswith(view[low:middle], low) else (low, middle - 1)
-    return new.rfind(b"\n", 0, low) + 1
-
-
-def _spans(lines: list[bytes], chosen: list[int], offset: int) -> tuple[list[int], list[int]]:
-    """Where the chosen lines start and end. A newline counts only in an empty line: the next writer may add it."""
-    starts, ends, passed = [], [], 0
-    for index in chosen:
-        offset += sum(map(len, lines[passed:index])) + index - passed
-        starts.append(offset)
-        ends.append(offset + max(len(lines[index]), 1))
-        passed = index
-    return starts, ends
-
-
-_FILES_PER_QUERY = 100
-_CHUNKS_PER_QUERY = 256
-_STAMPS_PER_QUERY = 10_000
+Ancestors = dict[InodeVersion, list[Ancestor]]
 
 
 class _BlamePart(NamedTuple):
@@ -161,7 +117,7 @@ class _BlamePart(NamedTuple):
 
 
 class _Version(NamedTuple):
-    stamp: WriteId
+    write_id: WriteId
     size: int
 
 
@@ -177,7 +133,7 @@ class _End(NamedTuple):
     file: InodeVersion
 
 
-_Step = _BlamePart | _Version | _Horizon | Ancestor | _End
+_Event = _BlamePart | _Version | _Horizon | Ancestor | _End
 
 
 async def blame(
@@ -191,25 +147,25 @@ async def blame(
     text = await _replayed(database, workspace, InodeVersion(inode, tip_of(view)))
     if text.content.removesuffix(b"\n") != content.removesuffix(b"\n"):
         raise DamageError(f"The logged writes of {path} do not add up to its content.", "pgfs check")
-    versions = [stamp.version for stamp in text.stamps[first - 1 : last]]
+    versions = [write_id.version for write_id in text.write_ids[first - 1 : last]]
     distinct = list(set(versions))
     writers: dict[int, tuple[Any, ...]] = {}
-    for start in range(0, len(distinct), _STAMPS_PER_QUERY):
+    for start in range(0, len(distinct), _WRITES_PER_QUERY):
         rows = await database.fetch(
             """
             select wanted, version::text, at, actor, process, pid, step, pgfs_data.branch_name_of($1, version), path
             from unnest($2::bigint[]) wanted, pgfs_data.log_at($1, wanted)
             """,
-            workspace, distinct[start : start + _STAMPS_PER_QUERY],
+            workspace, distinct[start : start + _WRITES_PER_QUERY],
         )  # fmt: skip
         writers |= {row[0]: row[1:] for row in rows}
 
-    def line(number: int, stamp: WriteId) -> BlameLine:
-        found = BlameLine(number, paths.as_text(lines[number - 1]), *writers[stamp.version])
+    def line(number: int, write_id: WriteId) -> BlameLine:
+        found = BlameLine(number, paths.as_text(lines[number - 1]), *writers[write_id.version])
         unknown = dict.fromkeys(("actor", "process", "pid", "step"))
-        return found if stamp.microseconds else replace(found, path=path, older=True, **unknown)
+        return found if write_id.microseconds else replace(found, path=path, older=True, **unknown)
 
-    return [line(*each) for each in enumerate(text.stamps[first - 1 : last], first)]
+    return [line(*each) for each in enumerate(text.write_ids[first - 1 : last], first)]
 
 
 async def _read(trees: Trees, view: View, path: str, ref: str) -> tuple[int, bytes]:
@@ -228,24 +184,94 @@ async def _read(trees: Trees, view: View, path: str, ref: str) -> tuple[int, byt
 
 
 async def _replayed(database: Database, workspace: int, file: InodeVersion) -> Text:
-    kin = await ancestry(database, workspace, file)
-    heirs = Counter(heritage.file for heritages in kin.values() for heritage in heritages)
+    ancestors = await _ancestors(database, workspace, file)
+    uses_left = Counter(ancestor.file for own_ancestors in ancestors.values() for ancestor in own_ancestors)
     texts: dict[InodeVersion, Text] = {}
     replay = _Replay()
-    async for steps, chunks in _with_chunks(Trees(database, workspace), _steps(database, workspace, kin)):
-        for step in steps:
-            if isinstance(step, _BlamePart):
-                replay.write(step, chunks)
-            elif isinstance(step, _Version):
-                replay.finish_version(step)
-            elif isinstance(step, _Horizon):
-                replay.begin_at(step)
-            elif isinstance(step, Ancestor):
-                heirs[step.file] -= 1
-                replay.inherit(texts[step.file] if heirs[step.file] else texts.pop(step.file), step.is_origin)
+    async for events, chunks in _with_chunks(Trees(database, workspace), _events(database, workspace, ancestors)):
+        for event in events:
+            if isinstance(event, _BlamePart):
+                replay.write(event, chunks)
+            elif isinstance(event, _Version):
+                replay.finish_version(event)
+            elif isinstance(event, _Horizon):
+                replay.begin_at(event)
+            elif isinstance(event, Ancestor):
+                uses_left[event.file] -= 1
+                replay.inherit(texts[event.file] if uses_left[event.file] else texts.pop(event.file), event.is_origin)
             else:
-                texts[step.file], replay = replay.text(), _Replay()
+                texts[event.file], replay = replay.text(), _Replay()
     return texts[file]
+
+
+async def _ancestors(database: Database, workspace: int, file: InodeVersion) -> Ancestors:
+    """Each file comes after all those that it takes from."""
+    rows = await file_history.ancestors(database, workspace, *file)
+    found: defaultdict[InodeVersion, list[Ancestor]] = defaultdict(list)
+    for descendant, descendant_tip, version, is_origin, inode, tip in rows:
+        found[InodeVersion(descendant, descendant_tip)].append(Ancestor(version, is_origin, InodeVersion(inode, tip)))
+    # Depth first, so that few texts wait for their heirs at a time.
+    ordered: Ancestors = {}
+    waiting = [file]
+    while waiting:
+        missing = next((h.file for h in found[waiting[-1]] if h.file not in ordered), None)
+        if missing:
+            waiting.append(missing)
+        else:
+            done = waiting.pop()
+            ordered[done] = found[done]
+    return ordered
+
+
+async def _events(database: Database, workspace: int, ancestors: Ancestors) -> AsyncIterator[_Event]:
+    waiting = iter(ancestors)
+    while some := list(islice(waiting, _FILES_PER_QUERY)):
+        for file, row in zip(some, await file_history.writes(database, workspace, some, MAX_BYTES), strict=True):
+            ordered: list[tuple[int, int, _Event]] = [(h.version, 2, h) for h in ancestors[file]]
+            if row["size"] is not None:
+                ordered += _events_of_inode(row, file)
+            for _, _, event in sorted(ordered, key=lambda item: item[:2]):
+                yield event
+            yield _End(file)
+
+
+def _events_of_inode(row: Row, file: InodeVersion) -> Iterator[tuple[int, int, _Event]]:
+    """(version, rank among the steps of that version, step)."""
+    reach = {segment_of(first): last for first, last in row["view"]}
+    for generation, block, version, packed in row["blocks"]:
+        for part in slices.unpack(version, packed):
+            if part.version <= reach[segment_of(version)] and not slices.is_lost(part.chunk):
+                yield part.version, 0, _BlamePart(generation, block << BLOCK_BITS, part)
+    if row["size_then"] is not None:
+        yield row["horizon"], 1, _Horizon(row["horizon"], row["size_then"], row["generation_then"])
+    for version, at, size in row["versions"]:
+        if version > (row["horizon"] or 0):
+            yield version, 1, _Version(WriteId(as_microseconds(at), version), size)
+    # It may still be open, and it may have been emptied without a write since.
+    yield file.tip, 3, _BlamePart(row["generation"], MAX_BYTES, Slice(file.tip, 0, 0, 0, HOLE))
+    yield file.tip, 4, _Version(WriteId(as_microseconds(row["at"]), row["last"]), row["size"])
+
+
+async def _with_chunks(
+    trees: Trees, events: AsyncIterator[_Event]
+) -> AsyncIterator[tuple[list[_Event], dict[bytes, bytes]]]:
+    """Runs of steps, each with the chunks that it needs."""
+    run: list[_Event] = []
+    needed: set[bytes] = set()
+    held: dict[bytes, bytes] = {}
+
+    async def fetched() -> dict[bytes, bytes]:
+        return {h: held[h] for h in needed & held.keys()} | await trees.chunks(needed - held.keys())
+
+    async for event in events:
+        run.append(event)
+        if isinstance(event, _BlamePart) and event.slice.chunk != HOLE:
+            needed.add(event.slice.chunk)
+        if len(needed) == _CHUNKS_PER_QUERY:
+            held = await fetched()
+            yield run, held
+            run, needed = [], set()
+    yield run, await fetched()
 
 
 class _Replay:
@@ -253,7 +279,7 @@ class _Replay:
 
     def __init__(self) -> None:
         self._text = Text()
-        self._forerunner = Text()
+        self._predecessor = Text()
         """What had its name before, while it has no lines of its own to compare."""
         self._data = bytearray()
         self._generation = 0
@@ -286,7 +312,7 @@ class _Replay:
     def finish_version(self, version: _Version) -> None:
         self._before_changing(version.size)
         writes = self._uncompared or []
-        writes += [Write(start, end, WriteId(version.stamp.microseconds, own)) for start, end, own in self._open]
+        writes += [Write(start, end, WriteId(version.write_id.microseconds, own)) for start, end, own in self._open]
         self._latest, self._uncompared, self._open = version, writes, []
         if not self._has_only_grown or not self._text.content:
             self.text()
@@ -306,17 +332,17 @@ class _Replay:
         elif own.content:
             self._text = own.credited_to(other)
         elif not is_origin:
-            self._forerunner = other
+            self._predecessor = other
 
     def text(self) -> Text:
         """Of the latest version."""
         if self._uncompared is not None:
-            stamp, size = self._latest
+            write_id, size = self._latest
             content = bytes(self._data[:size]).ljust(size, b"\0") if size <= MAX_BYTES else b""
-            earlier = self._forerunner if self._forerunner.content else self._text
-            self._text, self._uncompared = earlier.followed_by(content, self._uncompared, stamp), None
+            earlier = self._predecessor if self._predecessor.content else self._text
+            self._text, self._uncompared = earlier.followed_by(content, self._uncompared, write_id), None
             if content:
-                self._forerunner = Text()
+                self._predecessor = Text()
         return self._text
 
     def _before_changing(self, start: int) -> None:
@@ -325,52 +351,23 @@ class _Replay:
             self._has_only_grown = False
 
 
-async def _steps(database: Database, workspace: int, kin: Ancestry) -> AsyncIterator[_Step]:
-    waiting = iter(kin)
-    while some := list(islice(waiting, _FILES_PER_QUERY)):
-        for file, row in zip(some, await file_history.writes(database, workspace, some, MAX_BYTES), strict=True):
-            ordered: list[tuple[int, int, _Step]] = [(h.version, 2, h) for h in kin[file]]
-            if row["size"] is not None:
-                ordered += _life(row, file)
-            for _, _, step in sorted(ordered, key=lambda item: item[:2]):
-                yield step
-            yield _End(file)
+def _common_head(old: bytes, new: bytes) -> int:
+    """The length of the whole lines with which both begin."""
+    if new.startswith(old):
+        return len(old)
+    low, high, view = 0, min(len(old), len(new)), memoryview(old)
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if new.startswith(view[low:middle], low) else (low, middle - 1)
+    return new.rfind(b"\n", 0, low) + 1
 
 
-def _life(row: Row, file: InodeVersion) -> Iterator[tuple[int, int, _Step]]:
-    """(version, rank among the steps of that version, step)."""
-    reach = {segment_of(first): last for first, last in row["view"]}
-    for generation, block, version, packed in row["blocks"]:
-        for part in slices.unpack(version, packed):
-            if part.version <= reach[segment_of(version)] and not slices.is_lost(part.chunk):
-                yield part.version, 0, _BlamePart(generation, block << BLOCK_BITS, part)
-    if row["size_then"] is not None:
-        yield row["horizon"], 1, _Horizon(row["horizon"], row["size_then"], row["generation_then"])
-    for version, at, size in row["versions"]:
-        if version > (row["horizon"] or 0):
-            yield version, 1, _Version(WriteId(as_microseconds(at), version), size)
-    # It may still be open, and it may have been emptied without a write since.
-    yield file.tip, 3, _BlamePart(row["generation"], MAX_BYTES, Slice(file.tip, 0, 0, 0, HOLE))
-    yield file.tip, 4, _Version(WriteId(as_microseconds(row["at"]), row["last"]), row["size"])
-
-
-async def _with_chunks(
-    trees: Trees, steps: AsyncIterator[_Step]
-) -> AsyncIterator[tuple[list[_Step], dict[bytes, bytes]]]:
-    """Runs of steps, each with the chunks that it needs."""
-    run: list[_Step] = []
-    needed: set[bytes] = set()
-    held: dict[bytes, bytes] = {}
-
-    async def fetched() -> dict[bytes, bytes]:
-        return {h: held[h] for h in needed & held.keys()} | await trees.chunks(needed - held.keys())
-
-    async for step in steps:
-        run.append(step)
-        if isinstance(step, _BlamePart) and step.slice.chunk != HOLE:
-            needed.add(step.slice.chunk)
-        if len(needed) == _CHUNKS_PER_QUERY:
-            held = await fetched()
-            yield run, held
-            run, needed = [], set()
-    yield run, await fetched()
+def _spans(lines: list[bytes], chosen: list[int], offset: int) -> tuple[list[int], list[int]]:
+    """Where the chosen lines start and end. A newline counts only in an empty line: the next writer may add it."""
+    starts, ends, passed = [], [], 0
+    for index in chosen:
+        offset += sum(map(len, lines[passed:index])) + index - passed
+        starts.append(offset)
+        ends.append(offset + max(len(lines[index]), 1))
+        passed = index
+    return starts, ends

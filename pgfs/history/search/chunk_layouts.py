@@ -22,7 +22,7 @@ class Piece(NamedTuple):
     length: int
 
 
-class Stretch(NamedTuple):
+class FilePieces(NamedTuple):
     """A file's next pieces. They follow each other without a gap."""
 
     file: FileVersion
@@ -40,9 +40,9 @@ class _BlockLayout(NamedTuple):
     is_last: bool
 
 
-async def stretches(
+async def file_pieces(
     database: Database, workspace: int, pages: AsyncIterator[VersionPage]
-) -> AsyncIterator[list[Stretch]]:
+) -> AsyncIterator[list[FilePieces]]:
     """Leaves out what is empty, has no name or is no regular file."""
     async for view, files in pages:
         if not files:
@@ -86,7 +86,7 @@ async def _blocks(
             begins = ends
 
 
-async def _laid_out(database: Database, workspace: int, view: View, blocks: list[_BlockLayout]) -> list[Stretch]:
+async def _laid_out(database: Database, workspace: int, view: View, blocks: list[_BlockLayout]) -> list[FilePieces]:
     keys = [(block.file.inode, block.file.version, block.generation, block.number) for block in blocks]
     rows = await database.fetch(
         f"""
@@ -108,7 +108,7 @@ async def _laid_out(database: Database, workspace: int, view: View, blocks: list
         for version, packed in own:
             last = min(reach[segment_of(version)], block.file.version)
             parts += [part for part in slices.unpack(version, packed) if part.version <= last]
-        result.append(Stretch(block.file, list(_pieces(block, slices.visible(parts))), block.is_last))
+        result.append(FilePieces(block.file, list(_pieces(block, slices.visible(parts))), block.is_last))
     return result
 
 

@@ -72,7 +72,7 @@ class FileVersions:
         self._selection = selection
         self._trees = Trees(database, workspace, lists_layer=False)
         self._linked: set[int] = set()
-        self._landmarks: set[int] = set()
+        self._saved_versions: set[int] = set()
         self._covered: set[int] = set()
         """Inodes whose earlier writes lead to a version that was already given."""
         self._saved_as: dict[int, str] = {}
@@ -93,7 +93,7 @@ class FileVersions:
             """,
             self._workspace, branches,
         )  # fmt: skip
-        self._linked, self._landmarks = set(row[1]), set(row[2])
+        self._linked, self._saved_versions = set(row[1]), set(row[2])
         for first, last in reversed(row[0]):
             for segment in range(segment_of(last), segment_of(first) - 1, -1):
                 async for page in self._in_segment(segment, min(last + 1, first_version(segment + 1))):
@@ -110,7 +110,7 @@ class FileVersions:
                 # The operations of an edit share one time, and only the tree after the last can be read.
                 if op["at"] != moment:
                     tip, moment, renamed = op["version"], op["at"], False
-                if op["version"] in self._landmarks or len(self._covered) + len(self._saved_as) > _MOST_REMEMBERED:
+                if op["version"] in self._saved_versions or len(self._covered) + len(self._saved_as) > _MOST_REMEMBERED:
                     self._covered.clear()
                     self._saved_as.clear()
                 here = FileVersion(tip, op["at"], branch, op["path"], op["inode"])

@@ -19,12 +19,14 @@ class FoundBursts(NamedTuple):
     """When each step that wrote among them last did."""
 
 
-async def latest(line: BranchSegments, versions: View, cuts: set[int], actor: str | None, limit: int) -> FoundBursts:
+async def latest(
+    segments: BranchSegments, versions: View, breaks: set[int], actor: str | None, limit: int
+) -> FoundBursts:
     """Newest first. If there are more than `limit`, it returns more, and those may lack their beginnings."""
-    ordered, runs, window = sorted(cuts), list[Row](), _FIRST_WINDOW
+    ordered, runs, window = sorted(breaks), list[Row](), _FIRST_WINDOW
     waiting, bursts, writers = list(versions), list[Event](), dict[int, datetime]()
     while waiting and len(bursts) <= limit:
-        rows = await line.database.fetch(
+        rows = await segments.database.fetch(
             """
             select min(r.first), max(r.last), min(r.first_at), max(r.last_at) as last_at, min(r.actor),
                    sum(r.operations), sum(r.changes), sum(r.deletions), r.step
@@ -32,7 +34,7 @@ async def latest(line: BranchSegments, versions: View, cuts: set[int], actor: st
             where r.edit is null and ($4::text is null or r.actor = $4)
             group by r.step, case when r.step is null then r.first end order by 2 desc
             """,
-            line.branch.workspace_id, _take_newest(waiting, window), tuple((cut, cut) for cut in ordered), actor,
+            segments.branch.workspace_id, _take_newest(waiting, window), tuple((cut, cut) for cut in ordered), actor,
         )  # fmt: skip
         runs += [row for row in rows if not row["step"]]
         writers = {row["step"]: row["last_at"] for row in rows if row["step"]} | writers
@@ -51,11 +53,11 @@ def _take_newest(waiting: list[tuple[int, int]], count: int) -> View:
     return tuple(reversed(taken))
 
 
-def _joined(runs: list[Row], cuts: list[int]) -> list[Event]:
+def _joined(runs: list[Row], breaks: list[int]) -> list[Event]:
     bursts: list[Event] = []
     growing: dict[tuple[str | None, int, int], Event] = {}
     for first, last, first_at, last_at, actor, operations, changes, deletions, _ in runs:
-        burst = growing.get(key := (actor, segment_of(first), bisect_left(cuts, first)))
+        burst = growing.get(key := (actor, segment_of(first), bisect_left(breaks, first)))
         if not (burst and burst.other_end and burst.other_end - last_at <= _PAUSE):
             bursts.append(burst := Event("burst", last_at, actor, last=last, after=last, work=Work()))
             growing[key] = burst

@@ -46,13 +46,15 @@ _WIDE_SAMPLES = f"""
 """Without repeated writes to a file. It skips the stretches in which, by their tallies, no file got a new version."""
 
 
-async def describe(line: BranchSegments, events: list[Event]) -> None:
+async def describe(segments: BranchSegments, events: list[Event]) -> None:
     working = [event for event in events if event.first and event.last and (event.step or _has_parts(event))]
     if not working:
         return
     wanted = [(e.first, e.last, e.step and e.step.step, e.actor, e.kind == "burst") for e in working]
     samples = defaultdict(list)
-    for row in await line.database.fetch(_SAMPLES, line.branch.workspace_id, *zip(*wanted, strict=True), line.versions):
+    for row in await segments.database.fetch(
+        _SAMPLES, segments.branch.workspace_id, *zip(*wanted, strict=True), segments.versions
+    ):
         samples[row["n"]].append(row)
     budget = _BLOCKS_A_PAGE
     for number, event in enumerate(working, 1):
@@ -61,13 +63,13 @@ async def describe(line: BranchSegments, events: list[Event]) -> None:
             changes = [row["change"] for row in rows if row["change"]]
             is_whole = len(rows) <= _SAMPLE
             event.work = (
-                Work(len(rows), len(changes), changes.count("deleted")) if is_whole else await _sum(line, event)
+                Work(len(rows), len(changes), changes.count("deleted")) if is_whole else await _sum(segments, event)
             )
         event.work.is_sample = len(rows) < event.work.operations
         if event.work.is_sample and budget > 0 and (event.kind == "burst" or (event.step and _is_crowded(rows))):
-            rows, blocks = await _widened(line, event, rows, min(budget, _BLOCKS_AN_EVENT))
+            rows, blocks = await _widened(segments, event, rows, min(budget, _BLOCKS_AN_EVENT))
             budget -= blocks
-        event.work.paths = _outcomes(rows)
+        event.work.paths = _net_changes(rows)
 
 
 def _is_crowded(rows: list[Row]) -> bool:
@@ -75,13 +77,13 @@ def _is_crowded(rows: list[Row]) -> bool:
     return 4 * len({row["path"] for row in rows}) < len(rows)
 
 
-async def _widened(line: BranchSegments, event: Event, rows: list[Row], most_blocks: int) -> tuple[list[Row], int]:
+async def _widened(segments: BranchSegments, event: Event, rows: list[Row], most_blocks: int) -> tuple[list[Row], int]:
     """The sample with what lies before it, and at most how many blocks that took. It may turn out to be whole."""
     assert event.first
     assert event.last
-    versions = line.between(event.first - 1, event.last)
-    wide = await line.database.fetch(
-        _WIDE_SAMPLES, line.branch.workspace_id, versions, event.step and event.step.step, event.actor, most_blocks
+    versions = segments.between(event.first - 1, event.last)
+    wide = await segments.database.fetch(
+        _WIDE_SAMPLES, segments.branch.workspace_id, versions, event.step and event.step.step, event.actor, most_blocks
     )
     span = sum(last - first + 1 for first, last in versions)
     event.work.is_sample = span >= min(_SEARCHED_WHOLLY, (most_blocks - 1) << 9) or len(wide) == _WIDE_SAMPLE
@@ -93,23 +95,23 @@ def _has_parts(event: Event) -> bool:
     return event.kind == "burst" or event.first != event.last
 
 
-async def _sum(line: BranchSegments, event: Event) -> Work:
+async def _sum(segments: BranchSegments, event: Event) -> Work:
     assert event.first
     assert event.last
-    row = await line.database.row(
+    row = await segments.database.row(
         """
         select coalesce(sum(operations), 0), coalesce(sum(changes), 0), coalesce(sum(deletions), 0)
         from unnest($2::int8multirange) stretch, pgfs_data.runs($1, lower(stretch), upper(stretch) - 1, '{}')
         where step = $3 or $3 is null and edit = $4
         """,
-        line.branch.workspace_id, line.between((event.first & ~LAST_IN_TALLY) - 1, event.last | LAST_IN_TALLY),
+        segments.branch.workspace_id, segments.between((event.first & ~LAST_IN_TALLY) - 1, event.last | LAST_IN_TALLY),
         event.step and event.step.step, event.first,
     )  # fmt: skip
     assert row
     return Work(*row)
 
 
-def _outcomes(rows: list[Row]) -> dict[str, str]:
+def _net_changes(rows: list[Row]) -> dict[str, str]:
     """In the order of their last changes. A deleted directory, spelled with a slash, stands for all that it held.
 
     A file that came and went, as a temporary one does, is left out. So is the directory of a listed one.

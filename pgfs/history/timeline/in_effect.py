@@ -11,7 +11,7 @@ from pgfs.store.trees import Trees
 from pgfs.util.ranges import Ranges
 
 
-class _Stretch(NamedTuple):
+class _FateRange(NamedTuple):
     """Versions in which all the work of one step, or of one burst, has the same fate."""
 
     fate: Fate
@@ -21,7 +21,7 @@ class _Stretch(NamedTuple):
     actor: str | None
 
 
-class _Outcome(NamedTuple):
+class _Reversals(NamedTuple):
     in_view: Ranges
     in_effect: Ranges
     """The view, as it would be if the rollbacks that an edit has undone had not been made."""
@@ -30,16 +30,16 @@ class _Outcome(NamedTuple):
     """Those that stand."""
 
 
-async def judge(line: BranchSegments, events: list[Event]) -> None:
+async def set_fates(segments: BranchSegments, events: list[Event]) -> None:
     if not (versions := [version for event in events for version in (event.first, event.after) if version]):
         return
-    outcome, thinned = await _outcome(line, min(versions)), await line.thinned(min(versions) - 1)
-    parts = [_parts(event, outcome) for event in events]
-    used = await _used(line, [each for event in parts for part in event if len(part) > 1 for each in part])
+    reversals, thinned = await _reversals(segments, min(versions)), await segments.thinned(min(versions) - 1)
+    parts = [_parts(event, reversals) for event in events]
+    used = await _with_changes(segments, [each for event in parts for part in event if len(part) > 1 for each in part])
     for event, its_parts in zip(events, parts, strict=True):
         if event.first and event.last:
-            stretches = [each for part in its_parts for each in [s for s in part if s in used] or part[:1]]
-            event.fate = _summed({each.fate for each in stretches}) if stretches else _of_edit(event, outcome)
+            ranges = [each for part in its_parts for each in [s for s in part if s in used] or part[:1]]
+            event.fate = _combined({each.fate for each in ranges}) if ranges else _of_edit(event, reversals)
             event.is_thinned |= event.first != event.last and bool(thinned.within(event.first, event.last + 1))
         if event.before and event.before in thinned:
             event.before, event.is_thinned = None, True
@@ -47,17 +47,17 @@ async def judge(line: BranchSegments, events: list[Event]) -> None:
             event.after, event.is_thinned = None, True
 
 
-async def _outcome(line: BranchSegments, since: int) -> _Outcome:
-    edits = await line.database.fetch(
+async def _reversals(segments: BranchSegments, since: int) -> _Reversals:
+    edits = await segments.database.fetch(
         """
         select version, actor, detail::text from pgfs_data.log_edits($1)
         where version >= $2 and version <@ $3::int8multirange and kind in ('revert', 'undo', 'redo')
         """,
-        line.branch.workspace_id, since, line.versions,
+        segments.branch.workspace_id, since, segments.versions,
     )  # fmt: skip
-    found = _Outcome(_ranges(line.view), _ranges(line.view), set(), [])
-    replaced = {row["version"]: row["replaced"] for row in line.starts[1:]}
-    for row in sorted([*edits, *line.starts], key=lambda row: row["version"], reverse=True):
+    found = _Reversals(_ranges(segments.view), _ranges(segments.view), set(), [])
+    replaced = {row["version"]: row["replaced"] for row in segments.starts[1:]}
+    for row in sorted([*edits, *segments.starts], key=lambda row: row["version"], reverse=True):
         version = row["version"]
         if not row["detail"] or version not in found.in_effect or version in found.undone:
             continue
@@ -69,7 +69,7 @@ async def _outcome(line: BranchSegments, since: int) -> _Outcome:
         elif detail.reverses:
             found.undone.add(detail.reverses)
             if detail.reverses in replaced and version not in replaced and detail.reverses >= since:
-                trees = Trees(line.database, line.branch.workspace_id)
+                trees = Trees(segments.database, segments.branch.workspace_id)
                 was, became = await trees.view(replaced[detail.reverses]), await trees.view(detail.reverses)
                 lost = _ranges(missing_from(became, was))
                 kept = [gap for span in found.in_effect for gap in lost.gaps(*span)]
@@ -81,54 +81,56 @@ def _ranges(view: View) -> Ranges:
     return Ranges((first, last + 1) for first, last in view)
 
 
-def _reverts_of(edit: int, actor: str | None, outcome: _Outcome) -> list[RevertedWork]:
+def _reverts_of(edit: int, actor: str | None, reversals: _Reversals) -> list[RevertedWork]:
     return [
         taken
-        for taken in outcome.reverts
+        for taken in reversals.reverts
         if edit in taken.merges or (taken.names(None, actor) and taken.first <= edit <= taken.last)
     ]
 
 
-def _of_edit(event: Event, outcome: _Outcome) -> Fate:
+def _of_edit(event: Event, reversals: _Reversals) -> Fate:
     assert event.first
-    if event.first in outcome.undone:
+    if event.first in reversals.undone:
         return "undone"
-    return _at(event.first, _reverts_of(event.first, event.actor, outcome) * (event.first != event.last), outcome)
+    return _at(event.first, _reverts_of(event.first, event.actor, reversals) * (event.first != event.last), reversals)
 
 
-def _at(version: int, reverts: list[RevertedWork], outcome: _Outcome) -> Fate:
-    if version not in outcome.in_effect:
+def _at(version: int, reverts: list[RevertedWork], reversals: _Reversals) -> Fate:
+    if version not in reversals.in_effect:
         return "rolled back"
-    if version not in outcome.in_view:
+    if version not in reversals.in_view:
         return "brought back"
     if reverts:
         return "reverted" if any(taken.is_whole for taken in reverts) else "partly reverted"
     return "standing"
 
 
-def _parts(event: Event, outcome: _Outcome) -> list[list[_Stretch]]:
+def _parts(event: Event, reversals: _Reversals) -> list[list[_FateRange]]:
     """The stretches of a burst, or of each step in a family."""
     if event.kind == "burst" and event.first and event.last:
-        return [_stretches(event.first, event.last, None, event.actor, outcome)]
-    return [_stretches(first, last, step, event.actor, outcome) for step, (first, last) in event.parts.items()]
+        return [_fate_ranges(event.first, event.last, None, event.actor, reversals)]
+    return [_fate_ranges(first, last, step, event.actor, reversals) for step, (first, last) in event.parts.items()]
 
 
-def _stretches(first: int, last: int, step: int | None, actor: str | None, outcome: _Outcome) -> list[_Stretch]:
-    reverts = [taken for taken in outcome.reverts if taken.names(step, actor)]
-    spans = [*outcome.in_view.within(first, last + 1), *outcome.in_effect.within(first, last + 1)]
+def _fate_ranges(first: int, last: int, step: int | None, actor: str | None, reversals: _Reversals) -> list[_FateRange]:
+    reverts = [taken for taken in reversals.reverts if taken.names(step, actor)]
+    spans = [*reversals.in_view.within(first, last + 1), *reversals.in_effect.within(first, last + 1)]
     spans += [(taken.first, taken.last + 1) for taken in reverts]
     starts = sorted({first, *(edge for span in spans for edge in span if first < edge <= last)})
     return [
-        _Stretch(_at(start, [t for t in reverts if t.first <= start <= t.last], outcome), start, end - 1, step, actor)
+        _FateRange(
+            _at(start, [t for t in reverts if t.first <= start <= t.last], reversals), start, end - 1, step, actor
+        )
         for start, end in zip(starts, [*starts[1:], last + 1], strict=True)
     ]
 
 
-async def _used(line: BranchSegments, stretches: list[_Stretch]) -> set[_Stretch]:
+async def _with_changes(segments: BranchSegments, ranges: list[_FateRange]) -> set[_FateRange]:
     """Those in which the work changed the tree."""
-    if not stretches:
+    if not ranges:
         return set()
-    rows = await line.database.fetch(
+    rows = await segments.database.fetch(
         f"""
         select n from unnest($2::bigint[], $3::bigint[], $4::bigint[], $5::text[])
                       with ordinality wanted(first, last, step, actor, n),
@@ -140,12 +142,12 @@ async def _used(line: BranchSegments, stretches: list[_Stretch]) -> set[_Stretch
                        where wanted.step is null and o.step is null and o.actor is not distinct from wanted.actor
                          and {CHANGES_TREE} limit 1)) found
         """,
-        line.branch.workspace_id, *list(zip(*stretches, strict=True))[1:], line.versions,
+        segments.branch.workspace_id, *list(zip(*ranges, strict=True))[1:], segments.versions,
     )  # fmt: skip
-    return {stretches[n - 1] for (n,) in rows}
+    return {ranges[n - 1] for (n,) in rows}
 
 
-def _summed(fates: set[Fate]) -> Fate:
+def _combined(fates: set[Fate]) -> Fate:
     if len(fates) == 1:
         return next(iter(fates))
     if fates == {"rolled back", "reverted"}:

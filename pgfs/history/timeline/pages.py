@@ -7,7 +7,7 @@ from datetime import datetime
 
 from pgfs.errors import PgfsError
 from pgfs.history.journal import decisions, steps
-from pgfs.history.timeline import bursts, file_changes, in_effect, marks
+from pgfs.history.timeline import bursts, file_changes, in_effect, recorded_events
 from pgfs.history.timeline.branch_segments import TICK, BranchSegments, Era
 from pgfs.model.branches import Branch
 from pgfs.model.steps import Step
@@ -24,62 +24,29 @@ async def page(
 
     Where the clock has shown `before` more than once, `era` says after how many setbacks; by default the last.
     """
-    line, events = await BranchSegments.read(database, branch), list[Event]()
-    shown = [n for n, each in enumerate(line.eras) if before is None or each.first_at < before]
-    number = max(shown, default=0) if era is None else min(max(era, 0), len(line.eras) - 1)
+    segments, events = await BranchSegments.read(database, branch), list[Event]()
+    shown = [n for n, each in enumerate(segments.eras) if before is None or each.first_at < before]
+    number = max(shown, default=0) if era is None else min(max(era, 0), len(segments.eras) - 1)
     while True:
         room = max(size - sum(not event.is_quiet for event in events), 1)
-        found, floor, earlier = await _latest(line, line.eras[number], before, actor, room)
+        found, cutoff, earlier = await _latest(segments, segments.eras[number], before, actor, room)
         events += found
-        if floor or number == 0:
+        if cutoff or number == 0:
             break
         number, before = number - 1, None
-    await file_changes.describe(line, [*events, *earlier])
-    await in_effect.judge(line, [*events, *earlier])
-    await marks.name_sources(line, events)
-    await marks.name_reversed(line, events)
-    return Timeline(events, floor, line.began_at, line.versions[-1][1], earlier, number if len(line.eras) > 1 else None)
-
-
-async def _latest(
-    line: BranchSegments, era: Era, before: datetime | None, actor: str | None, size: int
-) -> tuple[list[Event], datetime | None, list[Event]]:
-    """Events, the time before which there are more, and the earlier steps that wrote among them."""
-    top, most = await line.last_before(era, before), size * _QUIET_PER_EVENT
-    found = await marks.latest(line, era, before, top, actor, most + 1)
-    loud = [event for event in found if not event.is_quiet]
-    floor = max(filter(None, (_floor(found, most), _floor(loud, size))), default=None)
-    others, writers = await _bursts(line, era, found, floor, top, actor, size)
-    if higher := _floor(sorted([*loud, *others], key=lambda event: event.at, reverse=True), size):
-        if higher != floor and any((burst.other_end or burst.at) < higher for burst in others):
-            others, writers = await _bursts(line, era, found, higher, top, actor, size + 1)
-        floor = max(higher, floor or higher)
-    events = [event for event in (*found, *others) if floor is None or event.at >= floor]
-    events.sort(key=lambda event: event.at, reverse=True)
-    shown, earlier = {event.step.step for event in events if event.step}, []
-    if floor and events and (rest := [n for n, at in writers.items() if at >= events[-1].at and n not in shown]):
-        earlier = await marks.of_steps(line, await steps.among(line.database, line.branch, rest, floor, size))
-    return events, floor, earlier
+    await file_changes.describe(segments, [*events, *earlier])
+    await in_effect.set_fates(segments, [*events, *earlier])
+    await recorded_events.name_sources(segments, events)
+    await recorded_events.name_reversed(segments, events)
+    return Timeline(
+        events, cutoff, segments.began_at, segments.versions[-1][1], earlier, number if len(segments.eras) > 1 else None
+    )
 
 
 async def of_step(database: Database, branch: Branch, step: Step) -> Event:
-    line = await BranchSegments.read(database, branch)
-    await in_effect.judge(line, events := await marks.of_steps(line, [step]))
+    segments = await BranchSegments.read(database, branch)
+    await in_effect.set_fates(segments, events := await recorded_events.of_steps(segments, [step]))
     return events[0]
-
-
-def _floor(events: list[Event], count: int) -> datetime | None:
-    """The earliest time of a page that ends after so many. Those of one instant stay together."""
-    return min(events[count].at + TICK, events[0].at) if len(events) > count else None
-
-
-async def _bursts(
-    line: BranchSegments, era: Era, found: list[Event], floor: datetime | None, top: int, actor: str | None, limit: int
-) -> bursts.FoundBursts:
-    cuts = {last for _, last in line.view[:-1]}
-    cuts |= {event.after for event in found if event.after and not (event.step or event.is_automatic)}
-    bottom = await line.last_before(era, floor or era.first_at)
-    return await bursts.latest(line, line.between(bottom, top), cuts, actor, limit)
 
 
 async def pulse(database: Database, branch: Branch) -> Pulse:
@@ -96,3 +63,46 @@ async def pulse(database: Database, branch: Branch) -> Pulse:
         raise PgfsError(f"{branch} no longer exists.", "pgfs workspaces")
     waiting = [each.id for each in await decisions.waiting(database, branch.workspace_id)]
     return Pulse(row[0], f"{row[1]}-{sum(waiting)}", len(waiting))
+
+
+async def _latest(
+    segments: BranchSegments, era: Era, before: datetime | None, actor: str | None, size: int
+) -> tuple[list[Event], datetime | None, list[Event]]:
+    """Events, the time before which there are more, and the earlier steps that wrote among them."""
+    top, most = await segments.last_before(era, before), size * _QUIET_PER_EVENT
+    found = await recorded_events.latest(segments, era, before, top, actor, most + 1)
+    loud = [event for event in found if not event.is_quiet]
+    cutoff = max(filter(None, (_cutoff(found, most), _cutoff(loud, size))), default=None)
+    others, writers = await _bursts(segments, era, found, cutoff, top, actor, size)
+    if higher := _cutoff(sorted([*loud, *others], key=lambda event: event.at, reverse=True), size):
+        if higher != cutoff and any((burst.other_end or burst.at) < higher for burst in others):
+            others, writers = await _bursts(segments, era, found, higher, top, actor, size + 1)
+        cutoff = max(higher, cutoff or higher)
+    events = [event for event in (*found, *others) if cutoff is None or event.at >= cutoff]
+    events.sort(key=lambda event: event.at, reverse=True)
+    shown, earlier = {event.step.step for event in events if event.step}, []
+    if cutoff and events and (rest := [n for n, at in writers.items() if at >= events[-1].at and n not in shown]):
+        earlier = await recorded_events.of_steps(
+            segments, await steps.among(segments.database, segments.branch, rest, cutoff, size)
+        )
+    return events, cutoff, earlier
+
+
+def _cutoff(events: list[Event], count: int) -> datetime | None:
+    """The earliest time of a page that ends after so many. Those of one instant stay together."""
+    return min(events[count].at + TICK, events[0].at) if len(events) > count else None
+
+
+async def _bursts(
+    segments: BranchSegments,
+    era: Era,
+    found: list[Event],
+    cutoff: datetime | None,
+    top: int,
+    actor: str | None,
+    limit: int,
+) -> bursts.FoundBursts:
+    breaks = {last for _, last in segments.view[:-1]}
+    breaks |= {event.after for event in found if event.after and not (event.step or event.is_automatic)}
+    bottom = await segments.last_before(era, cutoff or era.first_at)
+    return await bursts.latest(segments, segments.between(bottom, top), breaks, actor, limit)

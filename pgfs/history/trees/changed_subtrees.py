@@ -16,11 +16,11 @@ Listing = dict[bytes, Node]
 _DIRECTORIES_AT_ONCE = 200
 
 
-class Boundary(Protocol):
+class Pruner(Protocol):
     async def enter(self, directories: dict[bytes, list[Listing | None]]) -> None:
         """Shows it each directory whole, as each of the trees has it."""
 
-    async def closes(self, path: bytes, node: Node) -> bool: ...
+    async def prunes(self, path: bytes, node: Node) -> bool: ...
 
 
 class _Position(NamedTuple):
@@ -44,7 +44,9 @@ class ChangedSubtrees:
         found = await self.trees.find_all(view, paths)
         return {path: self._node(view, *found[path]) for path in found}
 
-    async def find_whole(self, views: Sequence[View], paths: Collection[bytes]) -> tuple[set[bytes], list[Tree]]:
+    async def find_with_databases(
+        self, views: Sequence[View], paths: Collection[bytes]
+    ) -> tuple[set[bytes], list[Tree]]:
         """With a database in place of any of its files. Returns the paths so changed, and what each tree has there."""
         mains = {path: database_files.main_of(path) or path for path in paths}
         wanted = list({*paths, *(each for main in mains.values() if main for each in database_files.files_of(main))})
@@ -55,7 +57,7 @@ class ChangedSubtrees:
     async def roots(self, views: Sequence[View]) -> list[Node]:
         return [self._node(view, ROOT, (await self.trees.attributes(view, [ROOT]))[ROOT]) for view in views]
 
-    async def take(self, tops: Sequence[Node | None], boundary: Boundary | None = None) -> list[Tree]:
+    async def load(self, tops: Sequence[Node | None], pruner: Pruner | None = None) -> list[Tree]:
         """A tree for each top, whose own path is empty. What is the same at the same path in all is left out."""
         found: list[Tree] = [{b"": top} if top else {} for top in tops]
         waiting = [_Position(b"", tops, _is_one_inode(tops))]
@@ -63,8 +65,8 @@ class ChangedSubtrees:
             places = [p for p in waiting[-_DIRECTORIES_AT_ONCE:] if not _is_unchanged(p)]
             del waiting[-_DIRECTORIES_AT_ONCE:]
             listings = await self._listings(places, tops)
-            if boundary:
-                await boundary.enter(listings)
+            if pruner:
+                await pruner.enter(listings)
             for place in places:
                 for name in sorted({name for listing in listings[place.path] for name in listing or ()}):
                     nodes = [listing.get(name) if listing else None for listing in listings[place.path]]
@@ -73,10 +75,10 @@ class ChangedSubtrees:
                         continue
                     for tree, node in zip(found, nodes, strict=True):
                         if node:
-                            node.is_closed = boundary is not None and await boundary.closes(child.path, node)
+                            node.is_pruned = pruner is not None and await pruner.prunes(child.path, node)
                             tree[child.path] = node
-                    if any(node and node.is_directory and not node.is_closed for node in nodes):
-                        waiting.append(child._replace(nodes=[None if n and n.is_closed else n for n in nodes]))
+                    if any(node and node.is_directory and not node.is_pruned for node in nodes):
+                        waiting.append(child._replace(nodes=[None if n and n.is_pruned else n for n in nodes]))
         return found
 
     async def _listings(

@@ -29,7 +29,7 @@ def matches(old: bytes, new: bytes, new_lines: int) -> Iterator[tuple[int, int, 
     yield old_line, new_line, new_lines - new_line
 
 
-def merge_closely(base: bytes, ours: bytes, theirs: bytes) -> bytes | None:
+def merge_adjacent(base: bytes, ours: bytes, theirs: bytes) -> bytes | None:
     """None if both changed one line, or added lines in one place or among those that the other changed."""
     old, merged, last = _lines(base), list[bytes](), None
     for hunk in sorted([*_hunks(base, ours), *_hunks(base, theirs)]):

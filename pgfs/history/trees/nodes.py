@@ -26,7 +26,7 @@ class Node:
     view: View
     is_shared: bool = False
     """It, and all below it, is the same in each of the surveyed trees that has it."""
-    is_closed: bool = False
+    is_pruned: bool = False
     """The survey did not look inside."""
     body: Body | None = None
     data: bytes | None = None
@@ -53,7 +53,7 @@ class Node:
         """One that only its database's own program can apply."""
         return (self.side_files or {}).get(database_files.DUCKDB_WAL) in self.parts
 
-    def is_surely(self, other: "Node") -> bool:
+    def is_known_same(self, other: "Node") -> bool:
         is_stored = self.data is None and other.data is None
         return is_stored and self.inode == other.inode and (self.is_shared or tip_of(self.view) == tip_of(other.view))
 
@@ -184,7 +184,7 @@ class Contents:
 
     async def _same_bytes(self, pairs: Iterable[tuple[Node, Node]]) -> set[tuple[Node, Node]]:
         alike = [(a, b) for a, b in pairs if _outline(a) == _outline(b)]
-        doubtful = [(a, b) for a, b in alike if a.is_file and not a.is_surely(b)]
+        doubtful = [(a, b) for a, b in alike if a.is_file and not a.is_known_same(b)]
         await self.load(node for pair in doubtful for node in pair)
         same = set(alike)
         unreadable = {pair for pair in doubtful if has_lost(pair[0].body) or has_lost(pair[1].body)}

@@ -62,13 +62,13 @@ async def at_starts(database: Database, workspace: int, versions: View) -> LeftO
     return left
 
 
-async def around(survey: ChangedSubtrees, views: Sequence[View], lost: Collection[bytes]) -> LeftOut:
+async def around(subtrees: ChangedSubtrees, views: Sequence[View], lost: Collection[bytes]) -> LeftOut:
     """These files, with all that is of no use without them. The views tell what their directories are."""
     left = LeftOut(set(lost))
 
     async def existing(wanted: Iterable[bytes]) -> dict[bytes, Node]:
         asked = list(set(wanted))
-        return {path: node for view in views if asked for path, node in (await survey.find(view, asked)).items()}
+        return {path: node for view in views if asked for path, node in (await subtrees.find(view, asked)).items()}
 
     mains = {database_files.main_of(path) or path for path in lost if not path.endswith(database_files.SHM)}
     sides = await existing(each for main in mains for each in database_files.files_of(main) if each not in left.files)
@@ -92,21 +92,10 @@ async def around(survey: ChangedSubtrees, views: Sequence[View], lost: Collectio
             left.directories[top] = next((how for name, how in installers.items() if parent + name in locks), usual)
     repositories = await existing(above + b"/.git" for top in left.directories for above in paths.upwards(top))
     for path, repository in repositories.items():
-        for name in await _tracked_by(survey, repository):
+        for name in await _tracked_by(subtrees, repository):
             if paths.is_within(tracked := paths.split(path)[0] + b"/" + name, left.directories):
                 left.tracked.update(paths.upwards(tracked))
     return left
-
-
-async def _tracked_by(survey: ChangedSubtrees, repository: Node) -> list[bytes]:
-    indexes = [
-        Node(inode, attributes, repository.view)
-        for name, inode, attributes in await survey.trees.listing(repository.view, repository.inode)
-        if name == git_index.NAME or name.startswith(git_index.SHARED_PREFIX)
-    ]
-    with suppress(PgfsError):  # a rollback must work without any content
-        return [name for index in await survey.contents.read(indexes) for name in git_index.names_in(index) or ()]
-    return []
 
 
 async def removals_for(database: Database, branch: Branch, view: View) -> Removals:
@@ -140,3 +129,14 @@ async def changes(database: Database, workspace: int, old: View, new: View, remo
     for path in present.keys() - parents:
         found.append(Difference(paths.spelled(path), "deleted", kind_of(present[path].attributes.mode)))
     return sorted(found, key=lambda each: paths.in_tree(each.path))
+
+
+async def _tracked_by(subtrees: ChangedSubtrees, repository: Node) -> list[bytes]:
+    indexes = [
+        Node(inode, attributes, repository.view)
+        for name, inode, attributes in await subtrees.trees.listing(repository.view, repository.inode)
+        if name == git_index.NAME or name.startswith(git_index.SHARED_PREFIX)
+    ]
+    with suppress(PgfsError):  # a rollback must work without any content
+        return [name for index in await subtrees.contents.read(indexes) for name in git_index.names_in(index) or ()]
+    return []

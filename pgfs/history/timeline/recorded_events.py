@@ -12,24 +12,26 @@ from pgfs.store.pg.database import Row
 
 
 async def latest(
-    line: BranchSegments, era: Era, before: datetime | None, top: int, actor: str | None, limit: int
+    segments: BranchSegments, era: Era, before: datetime | None, top: int, actor: str | None, limit: int
 ) -> list[Event]:
     """The newest `limit` of them, newest first. A step has its versions, and no work yet."""
     found = [
-        *await of_steps(line, await steps.started_before(line.database, line.branch, era.steps, before, actor, limit)),
-        *await _savepoints(line, era, before, limit),
-        *await _edits(line, era, top, actor, limit),
-        *await _forks(line, era, before, limit),
-        *[_start(row) for row in line.starts if era.versions.start <= row["version"] <= top][-limit:],
+        *await of_steps(
+            segments, await steps.started_before(segments.database, segments.branch, era.steps, before, actor, limit)
+        ),
+        *await _savepoints(segments, era, before, limit),
+        *await _edits(segments, era, top, actor, limit),
+        *await _forks(segments, era, before, limit),
+        *[_start(row) for row in segments.starts if era.versions.start <= row["version"] <= top][-limit:],
     ]
     return sorted(found, key=lambda event: event.at, reverse=True)[:limit]
 
 
-async def name_sources(line: BranchSegments, events: list[Event]) -> None:
+async def name_sources(segments: BranchSegments, events: list[Event]) -> None:
     taking = [event for event in events if event.source and event.kind not in ("revert", "undo", "redo")]
     if not taking:
         return
-    rows = await line.database.fetch(
+    rows = await segments.database.fetch(
         """
         select coalesce((select name from pgfs_data.savepoint
                          where workspace = $1 and branch = $2 and version = source and s.branch = $2
@@ -38,17 +40,17 @@ async def name_sources(line: BranchSegments, events: list[Event]) -> None:
         from unnest($3::bigint[]) with ordinality wanted(source, n)
         left join pgfs_data.segment s on s.workspace = $1 and s.number = pgfs_data.segment_of(source) order by n
         """,
-        line.branch.workspace_id, line.branch.id, [event.source for event in taking],
+        segments.branch.workspace_id, segments.branch.id, [event.source for event in taking],
     )  # fmt: skip
     for event, (name,) in zip(taking, rows, strict=True):
         event.name = name
 
 
-async def name_reversed(line: BranchSegments, events: list[Event]) -> None:
+async def name_reversed(segments: BranchSegments, events: list[Event]) -> None:
     """An undo or a redo may reverse another, so it follows them back to the action itself."""
     if not (reversing := [event for event in events if event.kind in ("undo", "redo")]):
         return
-    rows = await line.database.fetch(
+    rows = await segments.database.fetch(
         """
         with recursive chain(start, kind, step, detail) as (
             select version, kind, null::bigint, detail
@@ -62,15 +64,15 @@ async def name_reversed(line: BranchSegments, events: list[Event]) -> None:
         select start, kind, coalesce(step, (detail ->> 'step')::bigint) from chain
         where kind not in ('undo', 'redo') or detail ->> 'step' is not null
         """,
-        line.branch.workspace_id, [event.first for event in reversing], COUNTER_BITS,
+        segments.branch.workspace_id, [event.first for event in reversing], COUNTER_BITS,
     )  # fmt: skip
     names = {start: name_of_reversed(kind, step) for start, kind, step in rows}
     for event in reversing:
         event.name = names.get(event.first)
 
 
-async def of_steps(line: BranchSegments, found: list[Step]) -> list[Event]:
-    rows = await line.database.fetch(
+async def of_steps(segments: BranchSegments, found: list[Step]) -> list[Event]:
+    rows = await segments.database.fetch(
         """
         with recursive family(root, member) as (
             select id, id from unnest($2::bigint[]) id
@@ -83,13 +85,13 @@ async def of_steps(line: BranchSegments, found: list[Step]) -> list[Event]:
         from family left join lateral (select version, at from pgfs_data.log_of_step_backwards($1, member)
                                        where version <@ $3::int8multirange limit 1) latest on true
         """,
-        line.branch.workspace_id, [step.step for step in found], line.versions,
+        segments.branch.workspace_id, [step.step for step in found], segments.versions,
     )  # fmt: skip
     events = {
         s.step: Event("step", s.started_at, s.actor, other_end=s.ended_at, is_thinned=s.files is None, step=s)
         for s in found
     }
-    replaced = {row["version"]: row["replaced"] for row in line.starts}
+    replaced = {row["version"]: row["replaced"] for row in segments.starts}
     for root, member, last, last_at, first in rows:
         event = events[root]
         event.nested += member != root
@@ -101,12 +103,12 @@ async def of_steps(line: BranchSegments, found: list[Step]) -> list[Event]:
     return list(events.values())
 
 
-async def _savepoints(line: BranchSegments, era: Era, before: datetime | None, limit: int) -> list[Event]:
-    rows = await line.database.fetch(
+async def _savepoints(segments: BranchSegments, era: Era, before: datetime | None, limit: int) -> list[Event]:
+    rows = await segments.database.fetch(
         "select created_at, actor, version, name, message, automatic from pgfs_data.savepoint"
         " where workspace = $1 and branch = $2 and created_at < coalesce($3::timestamptz, 'infinity')"
         " and version >= $5 and version < $6 order by created_at desc limit $4",
-        line.branch.workspace_id, line.branch.id, before, limit, era.versions.start, era.versions.stop,
+        segments.branch.workspace_id, segments.branch.id, before, limit, era.versions.start, era.versions.stop,
     )  # fmt: skip
     return [
         Event("savepoint", at, actor, after=version, name=name, message=message, is_automatic=is_automatic)
@@ -114,20 +116,21 @@ async def _savepoints(line: BranchSegments, era: Era, before: datetime | None, l
     ]
 
 
-async def _edits(line: BranchSegments, era: Era, top: int, actor: str | None, limit: int) -> list[Event]:
-    rows = await line.database.fetch(
+async def _edits(segments: BranchSegments, era: Era, top: int, actor: str | None, limit: int) -> list[Event]:
+    rows = await segments.database.fetch(
         """
         select version, at, kind, actor, span, source, detail::text from pgfs_data.log_edits($1)
         where version between $2 and $3 and version <@ $4::int8multirange and ($5::text is null or actor = $5)
         order by version desc limit $6
         """,
-        line.branch.workspace_id, max(line.versions[0][0], era.versions.start), top, line.versions, actor, limit,
+        segments.branch.workspace_id, max(segments.versions[0][0], era.versions.start), top, segments.versions,
+        actor, limit,
     )  # fmt: skip
-    return [_taking(row, row["version"] + row["span"], row["version"] - 1, row["source"]) for row in rows]
+    return [_event_of(row, row["version"] + row["span"], row["version"] - 1, row["source"]) for row in rows]
 
 
-async def _forks(line: BranchSegments, era: Era, before: datetime | None, limit: int) -> list[Event]:
-    rows = await line.database.fetch(
+async def _forks(segments: BranchSegments, era: Era, before: datetime | None, limit: int) -> list[Event]:
+    rows = await segments.database.fetch(
         """
         select o.at, o.actor, s.base, b.name
         from pgfs_data.branch b
@@ -137,16 +140,16 @@ async def _forks(line: BranchSegments, era: Era, before: datetime | None, limit:
           and o.at < coalesce($3::timestamptz, 'infinity')
         order by o.at desc limit $4
         """,
-        line.branch.workspace_id, line.between(era.versions.start - 1, era.versions.stop - 1), before, limit,
+        segments.branch.workspace_id, segments.between(era.versions.start - 1, era.versions.stop - 1), before, limit,
     )  # fmt: skip
     return [Event("branch", at, actor, after=base, name=name) for at, actor, base, name in rows]
 
 
 def _start(row: Row) -> Event:
-    return _taking(row, row["version"], row["replaced"], row["base"])
+    return _event_of(row, row["version"], row["replaced"], row["base"])
 
 
-def _taking(row: Row, last: int, before: int | None, source: int | None) -> Event:
+def _event_of(row: Row, last: int, before: int | None, source: int | None) -> Event:
     event = Event(row["kind"], row["at"], row["actor"], row["version"], last, before, last, source=source)
     if taken := Detail.decode(row["detail"]).taken:
         event.taken_steps, event.taken_actor = taken.steps, taken.actor
