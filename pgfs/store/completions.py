@@ -1,4 +1,4 @@
-"""The names that begin with some text, each with a few words about it."""
+"""Names for shell completion: those that start with some text, each with a short description."""
 
 from typing import Literal
 
@@ -44,5 +44,5 @@ async def workspaces(database: Database, start: str) -> dict[str, str | None]:
 
 
 async def paths(database: Database, branch: str, start: str) -> list[str]:
-    """What follows `start` in the paths that any branch has had, up to the next slash."""
+    """What follows `start`, up to the next slash, in the paths that any branch has had."""
     return await operations.complete_path(database, branch, start, _MOST)

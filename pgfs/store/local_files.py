@@ -1,4 +1,4 @@
-"""Small files that must outlast a power cut, and that another version of pgfs may have written."""
+"""Small local files that must survive a power cut, and that a newer pgfs may have written."""
 
 import contextlib
 import os
@@ -28,7 +28,7 @@ class _Versioned(msgspec.Struct):
 
 
 def read_json(path: Path, kind: type[T]) -> T:
-    """Raises OSError, what UNREADABLE lists, or NewerFormatError."""
+    """Raises OSError, NewerFormatError, or one of the decoding errors in UNREADABLE."""
     content = path.read_bytes()
     if msgspec.json.decode(content, type=_Versioned).format > _FORMAT:
         raise NewerFormatError(path)
@@ -36,7 +36,7 @@ def read_json(path: Path, kind: type[T]) -> T:
 
 
 def replace(path: Path, content: bytes) -> None:
-    """Whole and on the disk, or not at all."""
+    """Replaces the file atomically, and syncs it to disk."""
     HomeDisk().make_room()
     with atomic_files.replacing(path, sync=True) as file:
         file.write(content)
@@ -44,7 +44,7 @@ def replace(path: Path, content: bytes) -> None:
 
 
 def create(path: Path, content: bytes) -> None:
-    """It replaces nothing. The content is on the disk when this returns, and the name after sync_names()."""
+    """Fails if the file exists. The content is synced when this returns, but the name only after sync_names()."""
     with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
         try:
             file.write(content)

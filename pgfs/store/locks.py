@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 def try_lock(path: Path) -> int | None:
-    """A descriptor that holds the lock, also in the children that inherit it."""
+    """Returns a descriptor that holds the lock, or None if it is taken. Children that inherit it hold it too."""
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -19,7 +19,7 @@ def try_lock(path: Path) -> int | None:
 
 
 def is_locked(path: Path) -> bool:
-    """Two that ask at once do not take each other for the holder."""
+    """Probes with a shared lock, so two callers at once do not mistake each other for the holder."""
     try:
         with path.open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)

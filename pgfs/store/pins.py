@@ -1,4 +1,4 @@
-"""Keeps gc off what someone is using, for as long as they go on saying so."""
+"""Pins keep gc from removing something that a process is using."""
 
 import asyncio
 import contextlib
@@ -11,8 +11,10 @@ _SECONDS, _RENEWAL_SECONDS = 900, 60
 
 
 class Pin:
+    """A row of `pin` that is renewed in the background. If its process dies, the pin expires by itself."""
+
     def __init__(self, database: Database, workspace: int, version: int | None) -> None:
-        """Without a version it is for chunks that are stored ahead of their rows."""
+        """A pin without a version protects chunks that are stored before the rows that refer to them."""
         self._database, self._key, self._version = database, (workspace, uuid.uuid4()), version
         self._renewing: asyncio.Task[None] | None = None
 
@@ -23,7 +25,7 @@ class Pin:
         await self.remove()
 
     async def place(self) -> None:
-        """Where the database takes no writes there is no pin, and a read that gc overtakes is refused."""
+        """A read-only database gets no pin. There, a read fails with an error if gc thins its version meanwhile."""
         try:
             async with self._database.connection(is_for_commits=False) as connection:
                 if connection.is_read_only:

@@ -1,4 +1,4 @@
-"""A workspace's stored bytes, and its bound on them."""
+"""A workspace's stored bytes, and its quota."""
 
 from pgfs.errors import QuotaError
 from pgfs.model.branches import Branch
@@ -24,7 +24,7 @@ async def set_limit(database: Database, workspace: int, size: int | None) -> boo
 
 
 async def in_force(database: Database, workspace: int) -> Quota | None:
-    """Without a quota, nothing is measured."""
+    """None if the workspace has no quota. Then its size, which is slow to measure, is not measured."""
     size = await limit(database, workspace)
     return Quota.of(size, await stored_bytes(database, workspace)) if size else None
 

@@ -1,4 +1,8 @@
-"""Deletes savepoints, branches and workspaces, and brings them back. Descendants stay as they are."""
+"""Deletes savepoints, branches and workspaces.
+
+A deleted branch or workspace is only renamed and marked, so it can be undeleted until gc erases it. Deleting a branch
+does not affect its forks.
+"""
 
 from datetime import datetime
 
@@ -11,11 +15,11 @@ from pgfs.store.private_server.disk_space import AMPLE, HomeDisk
 
 _PAGES_PER_STEP, _PAGES_OF_CHUNKS_PER_STEP = 1024, 3
 SCRATCH = "^(bisect|review|drill)-[0-9a-f]{8}@deleted-"
-"""The name of a branch that a command made for itself, and deleted."""
+"""Matches the name of a temporary branch that a command made for itself, and has deleted."""
 
 
 async def delete_savepoint(database: Database, branch: Branch, name: str) -> None:
-    """The forks that could name it get one of their own."""
+    """Each fork that could use the savepoint gets its own copy of it."""
     await database.fetch(
         """
         with gone as (
@@ -36,7 +40,7 @@ async def delete_savepoint(database: Database, branch: Branch, name: str) -> Non
 
 
 async def delete_branch(database: Database, branch: Branch) -> None:
-    """Its rows stay: forks and merges build on them. A writer that was cut off ends up on a rescue branch."""
+    """Its rows stay, as forks and merges build on them. A disconnected writer later commits to a rescue branch."""
     async with database.transaction() as connection:
         await _lock_unwritten(connection, branch, branch.id)
         await connection.execute(
@@ -50,7 +54,7 @@ async def delete_branch(database: Database, branch: Branch) -> None:
 
 
 async def delete_workspace(database: Database, branch: Branch) -> None:
-    """Only its name goes, until it is erased."""
+    """Frees the workspace's name. Its rows stay until it is erased."""
     async with database.transaction() as connection:
         await _lock_unwritten(connection, branch, None)
         await connection.execute(
@@ -69,7 +73,7 @@ async def deleted_workspaces(database: Database) -> list[Row]:
 
 
 async def deleted_branches(database: Database, workspace: int) -> list[Row]:
-    """Those that gc has left whole, newest first."""
+    """The deleted branches whose last tree gc has not thinned, newest first."""
     return await database.fetch(
         "select id, split_part(name, '@', 1) as name, name as full_name, deleted_at from pgfs_data.branch"
         " where workspace = $1 and deleted_at is not null and name !~ $2"
@@ -107,7 +111,7 @@ async def undelete_workspace(database: Database, workspace: int, name: str) -> b
 
 
 async def erase_if_deleted(database: Database, workspace: int, at: datetime) -> bool:
-    """Unless it was brought back since that deletion."""
+    """Erases the workspace, unless it was undeleted after its deletion at that time."""
     async with database.transaction() as connection:
         await _lock_branches(connection, workspace)
         query = "select true from pgfs_data.workspace where id = $1 and deleted_at = $2 for update"
@@ -117,7 +121,7 @@ async def erase_if_deleted(database: Database, workspace: int, at: datetime) -> 
 
 
 async def erase_workspace(database: Database, branch: Branch) -> bool:
-    """Like erase_if_deleted, but it never declines."""
+    """Erases the workspace at once. Returns True, so that it can stand in for erase_if_deleted()."""
     async with database.transaction() as connection:
         await _lock_unwritten(connection, branch, None)
         await erase(connection, branch.workspace_id)
@@ -125,14 +129,14 @@ async def erase_workspace(database: Database, branch: Branch) -> bool:
 
 
 async def erase_scratch(database: Database, workspace: int) -> None:
-    """One that a command made for itself, so a writer that still counts as alive is no obstacle."""
+    """Erases a command's temporary workspace, even if one of its writers still counts as alive."""
     async with database.transaction() as connection:
         await _lock_branches(connection, workspace)
         await erase(connection, workspace)
 
 
 async def erase(connection: Connection, workspace: int) -> None:
-    """Call in a transaction that has locked its branches."""
+    """Deletes all of a workspace's rows. Call it in a transaction that has locked the workspace's branches."""
     await connection.execute("select from pgfs_data.workspace where id = $1 for update", workspace)
     for table in TABLES:
         if table in LARGE_TABLES and (disk := checkpoint_pacing.disk_of(connection)) and disk.free() < AMPLE:
@@ -143,7 +147,7 @@ async def erase(connection: Connection, workspace: int) -> None:
 
 
 async def _erase_in_steps(connection: Connection, disk: HomeDisk, table: str, workspace: int) -> None:
-    """One statement could fill the disk with its write-ahead log."""
+    """Deletes a few pages at a time, since one statement could fill the disk with write-ahead log."""
     name, step = f"pgfs_data.{table}", _PAGES_OF_CHUNKS_PER_STEP if table == "chunk" else _PAGES_PER_STEP
     for first in range(0, await connection.fetchval("select pg_relation_size($1::text::regclass) / 8192", name), step):
         await checkpoint_pacing.pace(connection, disk)
@@ -158,6 +162,7 @@ async def _lock_branches(connection: Connection, workspace: int) -> None:
 
 
 async def _lock_unwritten(connection: Connection, branch: Branch, only: int | None) -> None:
+    """Locks the branch `only`, or all of the workspace's. Raises if one of them has a live writer."""
     for name, place in await connection.fetch(
         "select name, (select min(m.place) from pgfs_data.member m where m.workspace = $1 and m.branch = b.id"
         "              and m.writes and pgfs_data.is_alive(m.seen_at))"

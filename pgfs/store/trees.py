@@ -1,6 +1,6 @@
-"""Reads the tree that a view describes.
+"""Reads the tree of a version: its attributes, listings and content.
 
-Each query asks `readable` itself, so that gc cannot thin the tree between the question and the answer.
+Each query calls `pgfs_data.readable` itself, so that gc cannot thin the tree between the check and the read.
 """
 
 import stat
@@ -46,18 +46,18 @@ Entries = list[tuple[bytes, int, Attributes]]
 class InodeChange(NamedTuple):
     inode: int
     attributes: Attributes | None
-    """In the new view, if it is there at all."""
+    """In the new view. None if the inode is not in that view."""
     entries: list[tuple[bytes, int | None, int | None]]
     """(name, old inode, new inode)."""
 
 
 class Trees:
-    """The trees of one workspace."""
+    """Reads the trees of one workspace. Most methods take a view, which view() makes from a version."""
 
     def __init__(
         self, database: Database, workspace: int, lists_layer: bool = True, cache: DiskCache | None = None
     ) -> None:
-        """Only mounts have a cache: whatever vouches for the stored bytes must read them."""
+        """Only mounts pass a cache. Code that verifies the stored bytes must read them from the database."""
         self._cache = cache
         self._hidden = None if lists_layer else (ROOT, LAYER_DIRECTORY)
         self._database = database
@@ -65,7 +65,7 @@ class Trees:
         self._latest: View = ()
 
     async def view(self, version: int) -> View:
-        """A segment's base never changes, so the latest view spares most of the work for the next."""
+        """A segment's base never changes, so most of a view can be reused from the previous call."""
         latest = self._latest
         if view := view_within(latest, version):
             return view
@@ -99,7 +99,7 @@ class Trees:
         return found
 
     async def some_listings(self, view: View, directories: Sequence[int], most: int | None) -> dict[int, Entries]:
-        """Those of the first directories that have no more than so many entries together."""
+        """Lists the leading directories, as many as fit completely in `most` entries."""
         directories = list(dict.fromkeys(directories))
         rows = await self._database.fetch(
             """
@@ -124,7 +124,7 @@ class Trees:
         return found
 
     async def walk(self, view: View, top: int, path: bytes = b"") -> AsyncIterator[list[tuple[bytes, int, Attributes]]]:
-        """All that lies below a directory, parents first."""
+        """Yields (path, inode, attributes) for everything below a directory, parents first."""
         waiting = deque([(path, top)])
         while waiting:
             taken = [waiting.popleft() for _ in range(min(len(waiting), _DIRECTORIES_PER_QUERY))]
@@ -134,7 +134,7 @@ class Trees:
             yield found
 
     async def find_all(self, view: View, wanted: Sequence[bytes]) -> dict[bytes, tuple[int, Attributes]]:
-        """Those of the paths at which there is something."""
+        """The inode and attributes of each path that exists."""
         rows = await self._database.fetch(
             "select path, inode, a.* from unnest($2::text[]) path, pgfs_data.find($1, path, $3) inode,"
             " pgfs_data.inode_at($1, inode, $3) a where pgfs_data.readable($1, $3)",
@@ -195,7 +195,7 @@ class Trees:
         return {(row[0], row[1], row[2]) for row in rows}
 
     async def unknown(self, inodes: Sequence[int]) -> set[int]:
-        """Those that no view has."""
+        """The inodes that are stored in no version."""
         rows = await self._database.fetch(
             "select wanted from unnest($2::bigint[]) wanted"
             " where (select true from pgfs_data.inode_version where workspace = $1 and inode = wanted limit 1) is null",
@@ -229,7 +229,7 @@ class Trees:
         )  # fmt: skip
 
     async def changes(self, old: View, new: View, among: Sequence[int] | None) -> list[InodeChange]:
-        """The inodes that may differ between two views. Give `among` where that is the shorter list."""
+        """The inodes that may differ between two views. `among` limits the search, which is faster if it is short."""
         candidates = (
             "pgfs_data.stamped_inodes($1, d.versions) inode where $4::bigint[] is null"
             if among is None
@@ -267,7 +267,7 @@ class Trees:
         return {row[0] for row in rows}
 
     async def descents(self, views: Sequence[View]) -> list[tuple[int, int | None, int | None]]:
-        """(inode, the one that an edit made it from, the one whose place it took), for what only some trees have."""
+        """(inode, origin, replaced inode) for the copies and replacements that only some of the trees have."""
         rows = await self._database.fetch(
             """
             select inode, origin, case when kind <> 'exchange' then replaced end from pgfs_data.log_in($1, $2)
@@ -278,7 +278,7 @@ class Trees:
         return [(row[0], row[1], row[2]) for row in rows]
 
     async def written_blocks(self, inode: int, generation: int, first: int = 0) -> list[int]:
-        """Those that any view has data in. All others are holes."""
+        """The numbers of the blocks that have data in any version. All other blocks are holes."""
         rows = await self._database.fetch(
             "select n from pgfs_data.written_blocks($1, $2, $3) n where n >= $4 order by n",
             self._workspace, inode, generation, first,
@@ -300,7 +300,7 @@ class Trees:
         return {key[2]: block for key, block in found.items()}
 
     async def blocks_of(self, view: View, keys: Sequence[BlockKey]) -> dict[BlockKey, Block]:
-        """In one query, unless a block has been overwritten in parts: then most of its chunks may be covered."""
+        """Takes one query. A block with many overwrites takes two, to avoid fetching chunks that are not visible."""
         cache = self._cache
         cached = CacheLookup(cache, keys) if cache else None
         rows = await self._database.fetch(
@@ -319,13 +319,15 @@ class Trees:
         if cache and cached:
             stamp = next(row[2] for row in rows if row[0] == _STAMP_ROW)
             await cache.follow(self._database, stamp)
-            # Covered chunks too, or the query would send them again.
+            # The cache also gets overwritten chunks, or the next query would send them again.
             named = ((n, part.chunk) for n, version, packed in layers for part in slices.unpack(version, packed))
             cached.complete(stamp, stored, named)
         return {keys[index]: assemble(parts, found) for index, parts in visible.items()}
 
     async def chunks(self, hashes: set[bytes], view: View | None = None) -> dict[bytes, bytes]:
-        """Verified: what comes back is what was written. The view that names them tells thinning from damage."""
+        """The chunks' content, verified by hash. With the view that uses them, a missing one is reported as either
+        thinned or damaged.
+        """
         if not (stored := await self._stored(hashes, view)):
             return {}
         cipher = await keyring.cipher(self._database, self._workspace)
@@ -338,7 +340,7 @@ class Trees:
 
 
 def _visible(view: View, blocks: Iterable[int], oldest_first: Iterable[Iterable[Any]]) -> dict[int, list[Slice]]:
-    """From rows of (block, version, slices)."""
+    """Each block's visible slices, from rows of (block, version, slices)."""
     layers: dict[int, list[Slice]] = {block: [] for block in blocks}
     for block, version, packed in oldest_first:
         last = reach_of(view, version)

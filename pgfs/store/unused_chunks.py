@@ -1,4 +1,4 @@
-"""Removes the chunks that nothing names."""
+"""Removes the chunks that no file and no attachment refers to."""
 
 from collections.abc import Callable, Collection
 
@@ -26,7 +26,7 @@ _NAMED_SINCE = _IN_SLICES.format(
 )
 _PURGED = "select count(*) from pgfs_data.seal where workspace = $1 and kind = 'purge'"
 _STAGING = "select true from pgfs_data.pin where workspace = $1 and version is null limit 1"
-"""Planning has removed those that have expired."""
+"""Finds a writer that stores chunks before their rows. gc's planner has removed the expired pins."""
 _WRITTEN = f"""
     (select range_agg(int8range(pgfs_data.first_version(number), {SEGMENT_END}, '[]'))
      from pgfs_data.segment s where workspace = $1)
@@ -34,9 +34,9 @@ _WRITTEN = f"""
 
 
 async def sweep(database: Database, workspace: int, note: Callable[[int, int], None]) -> bool:
-    """Writers wait only for each short step, which spares what they have come to name meanwhile.
+    """Removes unused chunks in short transactions, each of which spares chunks that writers have reused meanwhile.
 
-    Returns False if it had to stop early.
+    Writers wait only for one such transaction. Returns False if an import or a purge made it stop early.
     """
     async with database.connection() as connection, connection.transaction(isolation="repeatable_read", readonly=True):
         seen = await connection.fetchval(f"select {_WRITTEN}", workspace)
@@ -46,7 +46,7 @@ async def sweep(database: Database, workspace: int, note: Callable[[int, int], N
         while rows := await unnamed.fetch(_CHUNKS_PER_STEP):
             async with upkeep_locks.transaction(database, workspace) as step:
                 await upkeep_locks.take(step, upkeep_locks.CHUNKS, workspace)
-                # A purge names chunks in old rows, and an import stores some ahead of their rows.
+                # A purge puts new chunks into old rows, and an import stores chunks before their rows.
                 if await step.fetchval(_STAGING, workspace) or await step.fetchval(_PURGED, workspace) != purged:
                     return False
                 query = f"select w, w - $2::int8multirange from {_WRITTEN} g(w)"
@@ -61,7 +61,7 @@ async def sweep(database: Database, workspace: int, note: Callable[[int, int], N
 
 
 async def remove_unnamed(connection: Connection, workspace: int, hashes: Collection[bytes]) -> None:
-    """Call with the chunks locked."""
+    """Removes those of the chunks that nothing refers to. The caller must hold upkeep_locks.CHUNKS."""
     rows = await connection.fetch(f"select unnest($2::bytea[]) intersect ({_NAMED})", workspace, list(hashes))
     await _remove(connection, workspace, set(hashes) - {row[0] for row in rows})
 
@@ -69,7 +69,7 @@ async def remove_unnamed(connection: Connection, workspace: int, hashes: Collect
 async def measure_unnamed(
     database: Database, workspace: int, named: set[bytes], savepoints: Collection[tuple[int, str]]
 ) -> tuple[int, int]:
-    """For a dry run, in which block rows name only these, and those savepoints are gone."""
+    """For a dry run: how many chunks and bytes would go, if files use only `named` and `savepoints` are gone."""
     count = size = 0
     async with database.connection() as connection, connection.transaction(readonly=True):
         query = f"{_IN_ATTACHMENTS} and (s.branch, s.name) not in (select * from unnest($2::integer[], $3::text[]))"

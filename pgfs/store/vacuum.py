@@ -1,10 +1,7 @@
-"""Makes the room that removed rows took usable again, and gives it back to the disk where that is quick or needed.
+"""Reclaims the space of deleted rows, and returns it to the disk if that is quick or the disk is nearly full.
 
-Shrinks a table of the private server without a second copy of it, and without holding up readers or writers.
-
-Rows are deleted and inserted again, the last first. After a vacuum, PostgreSQL fills the earliest free pages, and
-each vacuum cuts off the empty end. So when all rows have moved, at most one round's worth of pages is unused.
-That is safe for deleting.LARGE_TABLES, whose rows change only within rewriting.step(), or go with their workspace.
+A small table is rewritten with VACUUM FULL. A large table of the private server is shrunk in place, which needs no room
+for a copy and blocks neither readers nor writers.
 """
 
 import contextlib
@@ -21,12 +18,12 @@ _LEAST_ROUNDS = 8
 
 
 def _row_bytes(table: str) -> str:
-    """An expression for row `t`. The size of a chunk's whole row would fetch its data."""
+    """SQL for the size of row `t`. A chunk is special, since measuring its whole row would fetch its data."""
     return "coalesce(pg_column_size(t.data), 0) + 72" if table == "chunk" else "pg_column_size(t.*) + 8"
 
 
 async def size_of(database: Database, table: str) -> int:
-    """Without its indexes."""
+    """A table's size on disk, without its indexes."""
     return int(await database.value("select pg_table_size($1::text::regclass)", f"pgfs_data.{table}"))
 
 
@@ -35,7 +32,13 @@ async def size_of_rows(database: Database, table: str) -> int:
 
 
 async def shrink(database: Database, table: str, goal: int) -> bool:
-    """Returns whether it came near that size."""
+    """Shrinks a table in place. Returns whether it came near `goal` bytes.
+
+    It deletes rows and inserts them again, the last ones first. After a vacuum, PostgreSQL fills the earliest free
+    pages, and each vacuum cuts off the empty end of the file. So once all rows have moved, at most one round's worth of
+    pages is unused. This is safe only for LARGE_TABLES, whose rows change only within upkeep_locks.transaction() or are
+    deleted with their workspace.
+    """
     start = size = await size_of(database, table)
     per_round = max(min(start - goal, goal) // _LEAST_ROUNDS, _BYTES_PER_STEP)
     end = await database.value("select pg_relation_size($1::text::regclass) / 8192", f"pgfs_data.{table}")
@@ -73,8 +76,8 @@ async def _rows(database: Database, table: str, first: int, end: int) -> list[tu
 
 async def _move(database: Database, table: str, workspace: int, places: list[tuple[int, int]]) -> None:
     async with upkeep_locks.transaction(database, workspace) as connection:
-        await connection.execute("set local session_replication_role = replica")  # to triggers, nothing is deleted
-        # Or an erasure of the workspace could miss the new rows.
+        await connection.execute("set local session_replication_role = replica")  # so that triggers do not fire
+        # Without this lock, erasing the workspace at the same time could miss the new rows.
         await connection.execute("select from pgfs_data.workspace where id = $1 for key share", workspace)
         await connection.execute(
             f"with gone as (delete from pgfs_data.{table} where ctid = any($2::tid[]) and workspace + 0 = $1"
@@ -84,7 +87,7 @@ async def _move(database: Database, table: str, workspace: int, places: list[tup
 
 
 QUICK_BYTES = 256 * MIB
-"""A table with no more than this in it is rewritten in a second or two, while all that use it wait."""
+"""A table with at most this much live data is rewritten in a second or two, during which its users wait."""
 _WORTH_BYTES, _WORTH_MOVING_BYTES = 256 << 10, 4 * MIB
 _BYTES_PER_ROW = 120  # its header, and its share of the indexes
 _PACKED, _WASTEFUL = 1.09, 1.15  # the size of a table's files, as a multiple of its rows'
@@ -95,9 +98,10 @@ def is_short_of_room(database: Database) -> bool:
 
 
 async def reclaim(database: Database, is_forced: bool, is_secret: bool = False, freed: int = 0) -> list[str]:
-    """Returns the tables that it would have liked to rewrite. After a purge that is all, to be rid of dead rows.
+    """Vacuums all tables. Returns those that should have been rewritten, but could not be.
 
-    `freed` is the size of the chunks that have just been removed.
+    With `is_secret`, as after a purge, every table should be rewritten to destroy its dead rows. `freed` is the size of
+    the chunks that have just been removed.
     """
     disk, left = database.disk, []
     is_short = is_short_of_room(database)
@@ -134,7 +138,7 @@ async def reclaim(database: Database, is_forced: bool, is_secret: bool = False, 
 
 
 async def unused_bytes(database: Database) -> int:
-    """At least about so much would reclaim() give back on a disk that is short of room."""
+    """A low estimate of the bytes that reclaim() would free on a nearly full disk."""
     total = 0
     for table in LARGE_TABLES:
         size = await size_of(database, table)
@@ -174,7 +178,10 @@ async def _live_bytes(database: Database, table: str) -> int:
 
 
 async def _rewrite(database: Database, statement: str, size: int, is_patient: bool) -> bool:
-    """It needs room for a copy of that size. While it waits for its lock, all others wait behind it."""
+    """Runs a statement that copies `size` bytes, if there is room. False if there is none, or if it fails.
+
+    It waits only briefly for its lock unless `is_patient`, since all other queries queue behind it.
+    """
     if database.disk and not database.disk.fits_copy(int(size * _WASTEFUL)):
         return False
     with contextlib.suppress(PgfsError):

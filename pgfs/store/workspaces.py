@@ -1,4 +1,4 @@
-"""Workspaces and their branches."""
+"""Creates and finds workspaces and their branches."""
 
 import os
 import stat
@@ -32,7 +32,7 @@ class Head(NamedTuple):
 async def create(
     database: Database, name: str, caller: Caller, mode: int = 0o755, key: Key | None = None
 ) -> Branch | None:
-    """None if the name is taken. With a key, it is encrypted."""
+    """Returns the main branch, or None if the name is taken. With a key, the workspace is encrypted."""
     if await tokens.stands_in_for_creating(database, name):
         return None
     dated, identity, key_check = operation_clock.stamp(0), uuid.uuid4(), None
@@ -65,7 +65,7 @@ async def find(database: Database, workspace: str, branch: str) -> Branch:
 
 
 async def find_again(database: Database, remembered: Branch) -> Branch | None:
-    """The same branch, whatever it is called now, and also if its database was moved."""
+    """Finds a remembered branch, even if it was renamed or its database was moved."""
     row = await database.row(
         f"{_BRANCHES} where w.uuid = $1 and b.id = $2 and b.deleted_at is null and w.deleted_at is null",
         remembered.workspace_uuid,
@@ -75,7 +75,7 @@ async def find_again(database: Database, remembered: Branch) -> Branch | None:
 
 
 async def branches(database: Database, workspace: int | None = None) -> list[Branch]:
-    """Deleted ones too: a spool may still hold their operations."""
+    """Includes deleted branches, since a spool may still hold their operations."""
     rows = await database.fetch(f"{_BRANCHES} where w.id = coalesce($1, w.id) order by w.name, b.id", workspace)
     return [Branch(*row) for row in rows]
 
@@ -113,7 +113,7 @@ async def rescue_branches(database: Database, workspace: int) -> list[str]:
 
 
 async def reserve_inodes(database: Database, workspace: int, count: int) -> range:
-    """A promoted standby may not know of the last reservations, which mounts still use. So it skips ahead."""
+    """After a failover it skips many numbers, since mounts may hold reservations that the standby never got."""
     end = await database.value(
         "update pgfs_data.workspace"
         " set next_inode = next_inode + $2 + least(abs(present - wal_timeline), 8) * $3::bigint, wal_timeline = present"

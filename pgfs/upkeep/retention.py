@@ -1,4 +1,4 @@
-"""A workspace's retention in the database. Only what differs from the defaults is stored."""
+"""Loads, checks and saves a workspace's retention settings. Only those that differ from the defaults are stored."""
 
 import msgspec
 
@@ -10,10 +10,10 @@ from pgfs.store.pg.database import Database
 _MOST_RULES = 200
 _SHORTEST_SCHEDULE = 1
 _FORMER_DEFAULTS = (["*.log", 3 * DAY], [".cache/", 3 * DAY])
-"""Format 1 stored these with any rule of the user's. Rules that are stored now have the key below beside them."""
+"""Format 1 stored these default rules along with the user's. They are ignored, unless the key below is present."""
 _AS_CHOSEN = "paths_as_chosen"
 _AGE = "abs(extract(epoch from clock_timestamp() - coalesce(collected_at, created_at)))::float"
-"""A last run in the future must not put off the next."""
+"""The seconds since gc last ran. abs() keeps a run that is dated in the future from postponing the next."""
 
 
 async def load(database: Database, workspace: int) -> Retention:
@@ -55,19 +55,20 @@ def validate(retention: Retention) -> None:
 def require_glob(glob: str) -> None:
     if glob.startswith("!") or not glob.isprintable():
         raise UsageError(
-            f"{glob!r} cannot be a rule for paths.", "give printable text; a later rule overrides an earlier"
+            f"{glob!r} cannot be a rule for paths.",
+            "give printable text without a leading !; to make an exception, add a later rule",
         )
     Globs([glob])
 
 
 async def schedule(database: Database, workspace: int) -> tuple[float, float]:
-    """How often gc is to run, and how long ago it last did."""
+    """The interval between runs of gc, and the time since the last run, in seconds."""
     row = await database.row(f"select retention, {_AGE} from pgfs_data.workspace where id = $1", workspace)
     return (decode(row[0]).every, row[1]) if row else (0, 0)
 
 
 async def claim_run(database: Database, workspace: int, every: float = 0) -> bool:
-    """Notes a run, unless one is more recent than that. Of several mounts, one gets it."""
+    """Records the start of a run, unless one began within `every` seconds. Of several mounts, only one succeeds."""
     return bool(
         await database.value(
             "update pgfs_data.workspace set collected_at = clock_timestamp()"

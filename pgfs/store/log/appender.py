@@ -1,4 +1,4 @@
-"""Appends to a branch in its writer's name, in one transaction however much that is."""
+"""Appends an edit to a branch in one transaction, under a lease that was borrowed from the branch's writer."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
@@ -21,6 +21,7 @@ _ROWS_PER_BATCH, _CHUNKS_PER_QUERY = 5000, 50_000
 
 
 async def lend(database: Database, branch: Branch, writer: UUID) -> Loan:
+    """Lends the writer's lease. The new epoch invalidates all earlier loans."""
     row = await database.row(
         "update pgfs_data.branch set lease_epoch = lease_epoch + 1"
         " where workspace = $1 and id = $2 and lease_holder = $3 returning lease_epoch, head, head_at",
@@ -32,7 +33,7 @@ async def lend(database: Database, branch: Branch, writer: UUID) -> Loan:
 
 
 async def reclaim(database: Database, branch: Branch, loan: Loan) -> Head:
-    """Waits for a commit that is under way, shuts out any later one, and returns how far the borrower got."""
+    """Ends a loan, after waiting for any commit in progress. Returns the head that the borrower reached."""
     async with database.transaction() as connection:
         await connection.execute(
             "update pgfs_data.branch set lease_epoch = lease_epoch + 1"
@@ -76,7 +77,7 @@ async def append(
 
 
 async def return_to(database: Database, branch: Branch, loan: Loan, version: int, operation: Operation) -> int:
-    """As a rollback does. Returns the new head. Safe to repeat when the reply was lost."""
+    """Starts a segment from an earlier version, as a rollback does. Returns the new head. Safe to repeat."""
     operation_clock.stamp(loan.head_at).apply(operation)
     async with _locked(database, branch, loan) as (connection, is_done):
         if is_done:
@@ -88,7 +89,7 @@ async def return_to(database: Database, branch: Branch, loan: Loan, version: int
 
 @asynccontextmanager
 async def _locked(database: Database, branch: Branch, loan: Loan) -> AsyncIterator[tuple[Connection, bool]]:
-    """Gives a transaction, and whether an earlier attempt has committed already."""
+    """Yields a transaction that has locked the branch, and whether an earlier attempt has already committed."""
     async with database.transaction() as connection:
         row = await connection.fetchrow(
             "select head, lease_holder, lease_epoch from pgfs_data.branch where workspace = $1 and id = $2 for update",
@@ -100,7 +101,7 @@ async def _locked(database: Database, branch: Branch, loan: Loan) -> AsyncIterat
 
 
 async def _hold(connection: Connection, workspace: int, source: int | None, bodies: Mapping[int, Body]) -> None:
-    """gc may have run since the edit was drafted. From here to the commit, it leaves alone what the edit needs."""
+    """Checks that gc has not removed what the edit needs since it was drafted, and keeps gc off until the commit."""
     await connection.execute(
         "select pgfs_data.keep_chunks($1), (select pgfs_data.hold($1, $2, false) where $2::bigint is not null)",
         workspace, source,
@@ -125,7 +126,7 @@ async def _reached(connection: Connection, loan: Loan) -> int:
 def _batches(
     workspace: int, operations: list[Operation], bodies: Mapping[int, Body]
 ) -> Iterator[tuple[rows.Batch, int, int]]:
-    """Each with its first and last version."""
+    """Yields each batch with its first and last version."""
     part: list[Operation] = []
     blocks: rows.Rows = []
     for op in operations:
@@ -143,6 +144,6 @@ def _batches(
 
 def _loan_ended(branch: Branch) -> PgfsError:
     return PgfsError(
-        f"The right to write {branch} ran out before the change was confirmed.",
+        f"The lease on {branch} ended before the change was confirmed.",
         "pgfs log shows whether it was made; if not, run the command again",
     )

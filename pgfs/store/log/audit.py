@@ -26,7 +26,7 @@ _CHUNKS_PER_FETCH = 200
 
 
 def total_of(rows: Batch, segment: Sequence[int | None]) -> int:
-    """What sealing a batch adds to the seal's sum."""
+    """The amount that sealing a batch adds to the seal's sum."""
     tables = zip(KEYS, rows, strict=False)
     return sum(seals.total_of(*table) for table in [*tables, ("segment", [(None, *segment)] * bool(segment))])
 
@@ -71,6 +71,8 @@ class _Table:
 
 
 class Audit:
+    """One verification of a workspace, in one snapshot. It reports each problem, and goes on."""
+
     def __init__(
         self,
         database: Database,
@@ -86,14 +88,14 @@ class Audit:
         self.operations = self.batches = self.chunks = 0
         self.seals: list[Row] = []
         self.lacks_key = False
-        """Then chunks are held only against their checksums."""
+        """Without the key, encrypted chunks are checked only against their checksums."""
         self._is_encrypted = False
         self._sealed = 0
         self._damaged: set[bytes] = set()
         self._gone: set[bytes] = set()
-        """Those of the damaged ones whose object is missing."""
+        """The damaged chunks whose object is missing."""
         self._needed: dict[bytes, tuple[int, int]] = {}
-        """For the chunks that slices name: how long each must be, and an inode that needs it."""
+        """For each chunk that a slice refers to: its least valid length, and an inode that uses it."""
 
     async def run(self) -> None:
         cipher = await keyring.if_unlocked(self._database, self._workspace)

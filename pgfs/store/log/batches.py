@@ -1,4 +1,4 @@
-"""Moves a spool into the database, in order and exactly once."""
+"""Commits a spool's operations to the database in batches, in order and exactly once."""
 
 import asyncio
 import logging
@@ -41,24 +41,24 @@ def missing_history(version: int) -> str:
 
 
 class StrandedError(DamageError):
-    """A spool follows a version that the database does not have."""
+    """A spool continues from a version that the database does not have."""
 
 
 class SpoolLabel(msgspec.Struct, frozen=True):
-    """Whose spool it is. Stored beside it."""
+    """Identifies a spool's branch and writer. It is stored in the spool's label.json."""
 
     branch: Branch
     writer: UUID
     head: int
-    """When the writer took the lease."""
+    """The branch's head when the writer took the lease."""
 
 
 class _Read(NamedTuple):
     operations: list[Operation]
-    """With the database's versions."""
+    """Their versions are those that they get in the database."""
     position: int
-    """The spool's version of the last."""
-    cuts: ChunkedBatch
+    """The last operation's version in the spool."""
+    chunked: ChunkedBatch
 
 
 def _read(cipher: Cipher, reader: SpoolReader, most: int, through: int, shift: int) -> _Read | None:
@@ -72,31 +72,36 @@ def _read(cipher: Cipher, reader: SpoolReader, most: int, through: int, shift: i
 def _read_ahead(
     cipher: Cipher, reader: SpoolReader, most: int, through: int, shift: int
 ) -> "asyncio.Future[_Read | None]":
-    """Cuts and hashes the next batch while the server works on this one."""
+    """Reads, chunks and hashes the next batch in a thread, while the server commits the current one."""
     future = asyncio.get_running_loop().run_in_executor(None, _read, cipher, reader, most, through, shift)
-    future.add_done_callback(lambda _: future.cancelled() or future.exception())  # after a failure, nobody asks
+    future.add_done_callback(lambda _: future.cancelled() or future.exception())  # it may never be awaited
     return future
 
 
 class BatchWriter:
+    """Commits one spool. After any failure it asks the database how far it got, so no batch is lost or repeated.
+
+    If another writer has changed the branch meanwhile, the rest of the spool goes to a new rescue branch.
+    """
+
     def __init__(self, database: Database, spool: Path, label: SpoolLabel) -> None:
         self._database = database
         self._spool = spool
         self._label = label
         self._workspace = label.branch.workspace_id
         self._trees = Trees(database, self._workspace)
-        self._offloader = Uploader(database, self._workspace)
+        self._uploader = Uploader(database, self._workspace)
         self._reader: SpoolReader | None = None
         self._ahead: asyncio.Future[_Read | None] | None = None
         self._view: View = ()
         self._most = _MOST_OPERATIONS
         self._branch = label.branch.id
         self._shift = 0
-        """From the spool's versions to the database's. They differ only on a rescue branch."""
+        """Added to a version in the spool to get the version in the database. It is 0 except on a rescue branch."""
         self.committed = label.head
         """The last of the spool's own versions that is in the database."""
         self.rescue_branch: str | None = None
-        """Set once the lease was lost, and the operations go there instead."""
+        """The branch that the operations go to, once the lease has been lost."""
 
     async def commit_next(self, through: int = sys.maxsize) -> bool:
         """Commits one batch up to a version, or returns False if none is waiting. After a failure, call it again."""
@@ -109,9 +114,9 @@ class BatchWriter:
             reader = await self._resume()
             batch = _read(cipher, reader, self._most, through, self._shift)
         if batch:
-            # A batch that is too much for a slow link must not be tried at the same size for ever.
+            # Halved until the commit succeeds, so that a batch too large for a slow link is not retried for ever.
             most, self._most = self._most, max(len(batch.operations) // 2, 1)
-            is_large = len(batch.cuts.chunks) > rows.MANY_CHUNKS
+            is_large = len(batch.chunked.chunks) > rows.MANY_CHUNKS
             ahead = _read_ahead(cipher, reader, most, through, self._shift) if is_large else None
             if not await self._commit(batch):
                 await self._rescue(batch.operations[0])
@@ -151,7 +156,7 @@ class BatchWriter:
         return SpoolReader(self._spool, position)
 
     async def _commit(self, read: _Read) -> bool:
-        operations, position, cuts = read
+        operations, position, chunked = read
         head = operations[0].version - 1
         if self._view and segment_of(head) == segment_of(tip_of(self._view)):
             self._view = advanced(self._view, head)
@@ -164,12 +169,12 @@ class BatchWriter:
             rows.operation_rows(self._workspace, operations),
             rows.inode_rows(self._workspace, operations),
             rows.entry_rows(self._workspace, operations),
-            *await self._contents.rows(self._view, operations, cuts),
+            *await self._contents.rows(self._view, operations, chunked),
         )
-        is_sent = await self._offloader.send(batch, operations)
+        is_sent = await self._uploader.send(batch, operations)
         opening = self._database.transaction if is_sent or batch.is_bulky else self._database.connection
         async with opening() as connection:
-            batch = await self._offloader.rest(connection, batch) if is_sent else batch
+            batch = await self._uploader.rest(connection, batch) if is_sent else batch
             accepted = await batch.commit(connection, self._workspace, self._branch, head, self._label.writer, position)
         if accepted:
             await self._checkpoint(operations)
@@ -181,7 +186,7 @@ class BatchWriter:
 
     async def _checkpoint(self, operations: list[Operation]) -> None:
         removals = Counter(directory for op in operations for directory, _, inode in op.entries if inode is None)
-        # By chance and not by a count, which a new mount would not know.
+        # Chosen at random, since a count of removals would be lost at each new mount.
         if due := [d for d, count in removals.items() if random.randrange(_REMOVALS_PER_CHECKPOINT) < count]:
             await self._database.fetch(
                 "select pgfs_data.checkpoint_if_wasteful($1, directory, $3) from unnest($2::bigint[]) directory",
@@ -189,7 +194,10 @@ class BatchWriter:
             )  # fmt: skip
 
     async def _rescue(self, first: Operation) -> None:
-        """The swap failed. Continue on a new branch, unless we won it earlier or the other writer changed nothing."""
+        """Handles a refused commit by starting a rescue branch.
+
+        It starts none if an earlier attempt did commit, or if the other writer changed nothing and the lease is free.
+        """
         base, position, writer = first.version - 1, first.version - 1 - self._shift, self._label.writer
         base_at = as_datetime(time_before(self._spool, position + 1))
         if not self._shift and not await has_committed(self._database, self._workspace, base, base_at):

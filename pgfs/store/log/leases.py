@@ -1,6 +1,7 @@
-"""One writer at a time holds a branch's lease. The others that want it wait in line, and all look for themselves.
+"""Each branch has a lease, and only its holder may commit. Other writers wait in line for it.
 
-Nothing is notified: LISTEN does not work through a pooler, and NOTIFY would make all commits wait for each other.
+Each member of a branch polls for changes: LISTEN does not work through a pooler, and NOTIFY would make all commits wait
+for each other.
 """
 
 import asyncio
@@ -16,12 +17,12 @@ from pgfs.store.pg.database import Connection, Database
 from pgfs.store.workspaces import Head
 
 SECONDS = 5
-"""A member that has shown no life for so long counts as dead. pgfs_data.is_alive says the same."""
+"""A member without a heartbeat for this long counts as dead. pgfs_data.is_alive has the same number."""
 BEAT_SECONDS, _BEAT_SECONDS_IN_LINE = 1, 0.3
 # After an outage every member looks dead, so one that wants the lease first gives the holder time to come back.
 _GRACE_SECONDS, _GRACE_SECONDS_AFTER_OUTAGE = 2, 10
 REMEMBERED = timedelta(hours=1)
-"""How long a member that is silent, and does not hold the lease, counts for gc."""
+"""How long gc still respects a silent member that does not hold the lease."""
 RESCUE_WINDOW = timedelta(days=30)
 
 
@@ -39,10 +40,10 @@ class LeaseState(NamedTuple):
     holder_place: str | None
     is_holder_alive: bool
     is_shared: bool
-    """Another member may write it."""
+    """Another live member may write to the branch."""
     has_company: bool
     is_wanted: bool
-    """By another member."""
+    """Another member is waiting for the lease."""
     is_next: bool
     """No other member has waited longer."""
     is_deleted: bool
@@ -54,7 +55,7 @@ class LeaseState(NamedTuple):
 
 
 class Membership:
-    """One mount's or one command's part in a branch."""
+    """A mount's or a command's row in `member`: its heartbeat, and its place in the line for the lease."""
 
     def __init__(
         self, database: Database, branch: Branch, id: UUID, place: str, mount: str | None, writes: bool
@@ -63,12 +64,12 @@ class Membership:
         self._branch, self._place, self._mount, self._writes = branch, place, mount, writes
         self._key = (branch.workspace_id, branch.id, id)
         self.settled: int | None = None
-        """Tells a gc on another machine that no file which was removed up to this version is still open."""
+        """Tells a gc on another machine that no file deleted up to this version is still open."""
         self.beat_at = 0.0
-        """When the last sign of life that arrived was sent."""
+        """When the last successful heartbeat was sent."""
         self._is_in_line = False
-        self._in_order = asyncio.Lock()
-        self._patient_until: float | None = None
+        self._lock = asyncio.Lock()
+        self._grace_until: float | None = None
         self._has_failed = False
         self._holder_seen_at: datetime | None = None
 
@@ -84,7 +85,7 @@ class Membership:
         return self.beat_at + (_BEAT_SECONDS_IN_LINE if self._is_in_line else BEAT_SECONDS) - time.monotonic()
 
     async def beat(self) -> None:
-        async with self._in_order:
+        async with self._lock:
             await self._beat()
 
     async def _beat(self) -> None:
@@ -109,7 +110,7 @@ class Membership:
             await self.beat()
 
     async def look(self, known: Head | None = None) -> LeaseState:
-        """`known` is a version that the member has seen committed."""
+        """Polls the branch. `known` is a version that this member has seen committed, for `has_history`."""
         try:
             row = await self.database.row(
                 """
@@ -137,41 +138,41 @@ class Membership:
                 *self._key, *(known or (None, None)),
             )  # fmt: skip
         except PgfsError:
-            self._patient_until, self._has_failed = None, True
+            self._grace_until, self._has_failed = None, True
             raise
         if row is None:
             raise GoneError(f"{self._branch} no longer exists.", "pgfs workspaces")
-        if self._patient_until is None:
+        if self._grace_until is None:
             grace = _GRACE_SECONDS_AFTER_OUTAGE if self._has_failed else _GRACE_SECONDS
-            self._patient_until = time.monotonic() + grace
-        standing = LeaseState(*row[:9], *row[10:])
-        if standing.holder_seen_at != self._holder_seen_at:  # when the clock jumps, all look dead until their next beat
-            self._holder_seen_at = standing.holder_seen_at
-            self._patient_until = max(self._patient_until, time.monotonic() + _GRACE_SECONDS)
-        return standing
+            self._grace_until = time.monotonic() + grace
+        state = LeaseState(*row[:9], *row[10:])
+        if state.holder_seen_at != self._holder_seen_at:  # when the clock jumps, all look dead until their next beat
+            self._holder_seen_at = state.holder_seen_at
+            self._grace_until = max(self._grace_until, time.monotonic() + _GRACE_SECONDS)
+        return state
 
-    def may_claim(self, standing: LeaseState) -> bool:
-        if standing.is_deleted or not self._writes:
+    def may_claim(self, state: LeaseState) -> bool:
+        if state.is_deleted or not self._writes:
             return False
-        return standing.holder == self.id or (standing.is_next and (not standing.holder or self.is_deserted(standing)))
+        return state.holder == self.id or (state.is_next and (not state.holder or self.is_deserted(state)))
 
-    def is_deserted(self, standing: LeaseState) -> bool:
-        """Whether the lease is held by a writer that is dead, or cut off."""
-        has_waited = standing.holder_place is None or time.monotonic() > (self._patient_until or float("inf"))
-        return standing.holder not in (None, self.id) and not standing.is_holder_alive and has_waited
+    def is_deserted(self, state: LeaseState) -> bool:
+        """Whether the lease's holder is dead or disconnected, and its grace period is over."""
+        has_waited = state.holder_place is None or time.monotonic() > (self._grace_until or float("inf"))
+        return state.holder not in (None, self.id) and not state.is_holder_alive and has_waited
 
-    async def claim(self, standing: LeaseState) -> bool:
-        """Call when may_claim() allows it. Then look again: the head may have moved."""
-        async with self._in_order:
+    async def claim(self, state: LeaseState) -> bool:
+        """Takes the lease, if may_claim() allowed it. Call look() again afterwards, since the head may have moved."""
+        async with self._lock:
             if self.beat_due_in() < 0:
                 await self._beat()
             async with self.database.connection(is_for_commits=False) as connection:
-                is_ours = await _take(connection, *self._key, standing.holder)
+                is_ours = await _take(connection, *self._key, state.holder)
             self._is_in_line = self._is_in_line and not is_ours
         return is_ours
 
     async def give_up(self, epoch: int) -> None:
-        """The epoch keeps an attempt that arrives late from ending a later turn."""
+        """Releases the lease. The epoch keeps a delayed request from releasing a lease that was taken again since."""
         await self.database.fetch(
             "update pgfs_data.branch set lease_holder = null"
             " where workspace = $1 and id = $2 and lease_holder = $3 and lease_epoch = $4",
@@ -180,7 +181,7 @@ class Membership:
 
 
 async def try_acquire(connection: Connection, workspace: int, branch: int, writer: UUID) -> bool:
-    """For a queue that has lost the lease: without waiting in line, and only if nobody holds it."""
+    """For a spool whose writer lost the lease: takes it if it is free, without waiting in line."""
     return await _take(connection, workspace, branch, writer, None)
 
 
@@ -210,7 +211,7 @@ async def _take(connection: Connection, workspace: int, branch: int, writer: UUI
 
 
 async def renew(database: Database, workspace: int, writer: UUID) -> None:
-    """Unlike a beat it is durable, so a synchronous standby has all that was visible before it."""
+    """A heartbeat that waits for its commit, so a synchronous standby then has all that was visible before it."""
     await database.fetch(
         "insert into pgfs_data.member as m"
         " select $1, $2, id, 'a mount that is committing its queue', null, true, clock_timestamp(), null, head"
@@ -230,7 +231,7 @@ async def leave(database: Database, workspace: int, member: UUID, writes: bool =
 
 
 async def members(database: Database, branch: Branch) -> list[tuple[str | None, Member]]:
-    """Those that are alive or hold the lease, each with its mount's key."""
+    """The members that are alive or hold the lease, each with its mount's key."""
     rows = await database.fetch(
         "select m.mount, m.id::text, m.place, m.writes, m.id is not distinct from b.lease_holder, m.seen_at,"
         " pgfs_data.is_alive(m.seen_at)"

@@ -1,7 +1,7 @@
-"""Dates operations by this machine's clock, and records with one when that clock has jumped since the one before.
+"""Gives operations their times, and records in an operation if the clock has jumped since the previous one.
 
-A jump shows as a change in the clock's offset from the uptime. The offsets of this boot are kept in PGFS_HOME/clock, so
-a process also knows of jumps from before it began.
+A jump shows as a change in the clock's offset from the uptime. The offsets since this boot are kept in PGFS_HOME/clock,
+so a process also knows of jumps from before it started.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ from pgfs.util import atomic_files
 from pgfs.util.decoding import UNREADABLE
 
 SKEW, SKEW_WHILE_SHARED = 60 * clock.MICROSECONDS, 86400 * clock.MICROSECONDS
-"""Up to so far behind the last operation, a clock counts as another machine's, and times go on rising."""
+"""A clock that is at most this far behind the last operation counts as skewed, not as set back: times keep rising."""
 _LEAST_JUMP = clock.MICROSECONDS
 _MOST_PERIODS = 200
 
@@ -45,15 +45,17 @@ class _Boot(msgspec.Struct):
 
 
 class OperationClock:
+    """The clock of one writer. Its times rise, unless a reading records a change of the clock."""
+
     def __init__(self) -> None:
         self._offset = 0
-        """From the precise uptime, when it last looked at the periods."""
+        """The clock's offset from the precise uptime, when the periods were last read."""
         self._periods: list[_Period] = []
         self._last: int | None = None
-        """The time that it gave last, which was in the last of those."""
+        """The last time that stamp() returned. It lies in the last period."""
 
     def stamp(self, previous: int, skew: int = SKEW) -> ClockReading:
-        """For the operation after one of that time."""
+        """The time for the next operation, given the time of the previous one."""
         now, follows_own = clock.now(), previous == self._last
         is_steady = follows_own and -_LEAST_JUMP < now - clock.precise_uptime() - self._offset < _LEAST_JUMP
         if is_steady and now > previous:
@@ -74,7 +76,7 @@ class OperationClock:
         return stamp
 
     def _offset_at(self, moment: int, now: int) -> int | None:
-        """That of the latest period in which the clock may have shown it."""
+        """The offset of the latest period in which the clock may have shown that moment."""
         end = now - self._periods[-1].offset
         for start, offset in reversed(self._periods):
             if start <= moment - offset <= end:
@@ -84,7 +86,7 @@ class OperationClock:
 
 
 def stamp(previous: int) -> ClockReading:
-    """For a command."""
+    """As OperationClock.stamp(), for a command that needs only one time."""
     return OperationClock().stamp(previous)
 
 
@@ -100,7 +102,7 @@ def jumps() -> str:
 
 
 def _periods() -> list[_Period]:
-    """This boot's, up to the present one. Without the file, a jump is still recorded, but not its size."""
+    """The periods since this boot. If the file is lost, a jump is still recorded, but without its size."""
     path, boot = config.home() / "clock", _Boot(clock.boot(), [])
     with contextlib.suppress(OSError, *UNREADABLE):
         stored = msgspec.json.decode(path.read_bytes(), type=_Boot)

@@ -1,4 +1,4 @@
-"""What went to a rescue branch."""
+"""Finds out what a writer committed to a rescue branch after it lost the lease."""
 
 from datetime import datetime
 from typing import NamedTuple
@@ -17,7 +17,7 @@ class Rescued(NamedTuple):
 
 
 async def of_writer(database: Database, workspace: int, writer: UUID) -> Rescued | None:
-    """Call when all of its queue is committed. None if that went to its own branch."""
+    """Call it when the writer's whole queue is committed. None if no rescue branch was needed."""
     last = await database.row(
         """
         select b.name, t.last_version, o.at

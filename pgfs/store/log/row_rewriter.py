@@ -1,4 +1,4 @@
-"""Changes rows of history: only those of sealed batches, and only together with a new seal."""
+"""Changes and removes rows of history, for gc and purge."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -13,6 +13,12 @@ _ROWS_PER_STATEMENT = 10_000
 
 
 class RowRewriter:
+    """Collects changes to the history tables, and applies them together.
+
+    The rows must be in sealed batches, and the transaction must also append a seal. A row of "operation" is a
+    `pgfs_data.log_row`, and any other is a whole row of its table.
+    """
+
     def __init__(self) -> None:
         self.removed: defaultdict[str, list[Row]] = defaultdict(list)
         self.added: defaultdict[str, list[Sequence[Any]]] = defaultdict(list)

@@ -1,6 +1,7 @@
-"""Turns operations into rows of the log, of inodes and of entries. Columns are in the tables' order.
+"""Turns operations into rows of the history tables, and commits them as a batch. Columns are in the tables' order.
 
-Packs the states that come before the last in an inode's run. pgfs_data.earlier_state reads them in SQL.
+One inode row holds a run of states. This module packs all but the last into the column `earlier`, which
+pgfs_data.earlier_state reads in SQL.
 """
 
 import hashlib
@@ -18,13 +19,13 @@ from pgfs.model.operations import Attributes, Operation
 from pgfs.store.pg.database import Connection, Row
 
 Run = list[tuple[int, Attributes]]
-"""States after their versions, oldest first. Target and xattrs are the same throughout."""
+"""(version, state) pairs, oldest first. All have the same target and xattrs."""
 
 _NUMBERS = Attributes.__struct_fields__.index("target")
 _COUNT = struct.Struct(">I")
 _FORMATS = {1: "b", 2: "h", 4: "i", 8: "q"}
 _WIDTHS = (1, 2, 4, 4, 8, 8, 8, 8)
-"""For each number of whole bytes beside the sign."""
+"""The width to store a number in, indexed by its bit length divided by 8."""
 
 
 def pack(run: Run) -> bytes | None:
@@ -34,13 +35,13 @@ def pack(run: Run) -> bytes | None:
     parts = [_COUNT.pack(count), _packed(0, [version - versions[0] for version in versions[:-1]])]
     for field, values in zip(range(1, _NUMBERS + 1), zip(*map(astuple, states), strict=True), strict=False):
         if values.count(last := values[-1]) <= count:
-            # Unlike a difference, this cannot overflow.
+            # Unlike a difference, an XOR cannot overflow.
             parts.append(_packed(field, [value ^ last for value in values[:-1]]))
     return b"".join(parts)
 
 
 def unpack(first_version: int, packed: bytes | None, last: Attributes) -> Run:
-    """Without the last."""
+    """The states that pack() stored, which are all but the last."""
     if packed is None:
         return []
     (count,), position = _COUNT.unpack_from(packed), _COUNT.size
@@ -68,11 +69,12 @@ STORE_CHUNK = """
     select pgfs_data.repair_chunks($1, array[($1, $2, $3, null, null, null, null)::pgfs_data.chunk])
     where not exists (select from added)
 """
-"""As pgfs_data.store_chunks, for one workspace, hash and data. It does not copy a new chunk into an array."""
+"""As pgfs_data.store_chunks, for one chunk given as workspace, hash and data. It avoids copying the data into an array.
+"""
 
 
 class Batch(NamedTuple):
-    """Each list is sorted by its table's key."""
+    """The rows that one transaction appends. Each list is sorted by its table's key."""
 
     operations: Rows
     inodes: Rows
@@ -85,14 +87,16 @@ class Batch(NamedTuple):
         return len(self.chunks) > MANY_CHUNKS and sum(len(row[2]) for row in self.chunks) > _BULKY_BYTES
 
     def digest(self, segment: Sequence[int | None] = ()) -> bytes:
-        """Leaves out the workspace's number, which differs from server to server. Slices name the chunks."""
+        """Leaves out the workspace's number, which differs between servers, and the chunks, whose hashes are in the
+        slices.
+        """
         tables = (self.operations, self.inodes, self.entries, self.blocks)
         return hashlib.sha256(msgspec.msgpack.encode([segment, *([row[1:] for row in t] for t in tables)])).digest()
 
     async def commit(
         self, connection: Connection, workspace: int, branch: int, head: int, writer: UUID, position: int
     ) -> bool:
-        """False unless the writer holds the lease and the branch is at `head`. A bulky one needs a transaction."""
+        """False unless the writer holds the lease and the branch is at `head`. A bulky batch needs a transaction."""
         chunks = self.chunks
         if self.is_bulky:
             # Row by row, the server works while the rest arrives, and on memory that is still in its cache.

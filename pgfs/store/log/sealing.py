@@ -1,4 +1,8 @@
-"""Hands batches over from their digests to the seals. A batch that fails its digest is never sealed."""
+"""Seals batches, so that gc and purge may change their rows.
+
+Sealing verifies a batch's digest, adds its rows to the seal's sum, and drops the digest. A batch that does not match
+its digest is never sealed.
+"""
 
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Sequence
@@ -62,7 +66,7 @@ async def unsealed_holding(connection: Connection, workspace: int, versions: Col
 
 
 async def seal(connection: Connection, workspace: int, batches: Sequence[Row]) -> int:
-    """Of batches that follow each other in one segment. Returns what the seal's sum changes by."""
+    """Seals consecutive batches of one segment. Returns the amount to add to the seal's sum."""
     first, ends = batches[0]["first_version"], [batch["last_version"] for batch in batches]
     parts = [Batch([], [], [], [], []) for _ in batches]
     for index, (table, query) in enumerate(_ROWS.items()):
@@ -88,7 +92,7 @@ async def seal(connection: Connection, workspace: int, batches: Sequence[Row]) -
 async def merge(
     connection: Connection, workspace: int, batches: Sequence[Row], is_needed: Callable[[Row], bool]
 ) -> None:
-    """Joins each sealed batch that is not needed to the next of its writer."""
+    """Joins each sealed batch that is not needed with the next batch, if that has the same writer."""
     gone, grown, start = [], [], None
     for batch, following in zip(batches, [*batches[1:], None], strict=True):
         is_start = batch["first_version"] == first_version(segment_of(batch["first_version"]))
@@ -108,7 +112,7 @@ async def merge(
 
 
 def runs(batches: Sequence[Row], most_operations: int) -> list[list[Row]]:
-    """Splits batches, which must be in order, into those that seal() takes."""
+    """Splits sorted batches into runs that seal() accepts."""
     found: list[list[Row]] = []
     for batch in batches:
         is_next = bool(found) and batch["first_version"] == found[-1][-1]["last_version"] + 1

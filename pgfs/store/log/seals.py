@@ -1,7 +1,7 @@
-"""Seals vouch for the rows of batches that gc or purge have changed, or may change.
+"""A seal is the checksum of all batches that gc or purge have changed, or may change.
 
-A seal holds the sum of those rows' hashes. So a step that removes a few rows adjusts it without reading the rest, and
-a row that was tampered with leaves a wrong sum even if gc removes it.
+It holds the sum of their rows' hashes. So a transaction that removes a few rows can adjust it without reading the rest,
+and a row that was tampered with leaves a wrong sum even after gc has removed it.
 """
 
 import hashlib
@@ -22,7 +22,7 @@ _encode = msgspec.msgpack.Encoder().encode
 
 
 def total_of(table: str, rows: Iterable[Iterable[Any]]) -> int:
-    """Of whole rows. As in a batch's digest, the workspace's number is left out."""
+    """The sum of the hashes of whole rows. As in a batch's digest, the workspace's number is left out."""
     return sum(int.from_bytes(hashlib.shake_128(_encode((table, *tuple(row)[1:]))).digest(_BYTES)) for row in rows)
 
 
@@ -35,14 +35,14 @@ def chained(previous: bytes, number: int, at: datetime, kind: str, actor: str | 
 
 
 async def purges(database: Database, workspace: int) -> int:
-    """How many there have been. What was read before the last one may be gone."""
+    """The number of purges so far. Data that was read before the latest one may have been purged."""
     return int(
         await database.value("select count(*) from pgfs_data.seal where workspace = $1 and kind = 'purge'", workspace)
     )
 
 
 async def append(connection: Connection, workspace: int, kind: Kind, actor: str | None, change: int) -> None:
-    """Call in the transaction that makes the change, with the workspace's upkeep locked."""
+    """Adds `change` to the sum. Call it in the upkeep_locks.transaction() that changes the rows."""
     last = await connection.fetchrow(
         "select id, total, chain from pgfs_data.seal where workspace = $1 order by id desc limit 1", workspace
     )

@@ -1,4 +1,4 @@
-"""Starts segments. Counter 0 of each is an operation, in a batch of its own."""
+"""Starts segments, and answers questions about them. A segment's first operation is a batch of its own."""
 
 from uuid import UUID
 

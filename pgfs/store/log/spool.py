@@ -1,4 +1,4 @@
-"""The queue's local copy: each operation is written here before it is acknowledged.
+"""The spool: a local file log to which a mount writes each operation before it acknowledges the operation.
 
 docs/internals/storage.md has the format.
 """
@@ -24,7 +24,7 @@ _OPENING = struct.Struct(">q?")
 OPENING_BYTES = len(MAGIC) + _OPENING.size + 4
 _NAME = re.compile("[0-9]{20}")
 _HEADER = struct.Struct(">III")
-# A batch ends with its file, and one that ends between a program's writes costs chunks.
+# A batch ends where its file does. Ending it between two writes makes extra chunks, so a file may grow more then.
 _FILE_BYTES, _FILE_BYTES_WHILE_WRITING = 6 << 20, 8 << 20
 
 _encode = msgspec.msgpack.Encoder().encode
@@ -39,7 +39,7 @@ class SpoolWriter:
         self._length = 0
 
     def append(self, operation: Operation) -> int:
-        """All of it or, with an OSError, none of it. Returns the bytes that it takes."""
+        """Writes the whole record, or raises OSError and writes nothing. Returns the record's size."""
         data = operation.data
         body = _encode(msgspec.structs.replace(operation, data=b"") if data else operation)
         header = _HEADER.pack(len(body), len(data), zlib.crc32(data, zlib.crc32(body)))
@@ -63,12 +63,12 @@ class SpoolWriter:
         return size
 
     def resume(self, head_at: int) -> None:
-        """Call when all of it is committed, and the next operation follows one that is not in it."""
+        """Call it when the whole spool is committed, and the next operation follows a version from elsewhere."""
         self.close()
         self._head_at, self._resumes = head_at, True
 
     def erase(self) -> None:
-        """Call when all of it is committed."""
+        """Deletes the spool's files. Call it when the whole spool is committed."""
         self.close()
         for file in self._directory.glob("[0-9]*"):
             file.unlink(missing_ok=True)
@@ -92,7 +92,7 @@ class SpoolReader:
         self._is_new = True
 
     def read(self, most: int = sys.maxsize, through: int = sys.maxsize) -> list[Operation]:
-        """The next operations up to a version, from one file. Only a new reader goes on after another's versions."""
+        """The next operations up to a version, from one file. Only a new reader skips another writer's versions."""
         if self._last >= through:
             return []
         try:
@@ -116,7 +116,7 @@ class SpoolReader:
             self._file, self._offset = later[0], 0
 
     def discard(self, committed: int) -> None:
-        """Deletes the files that hold nothing later, but for the present one."""
+        """Deletes the files whose operations are all committed, except the file that is being read."""
         present = self._file
         for first, following in pairwise(self._files() if self._oldest != present else ()):
             if first >= present or following > committed + 1:
@@ -126,7 +126,7 @@ class SpoolReader:
         self._oldest = present
 
     def unread_bytes(self) -> int:
-        """After the last read of a dead writer's spool, this is what was torn or damaged."""
+        """After the last read of a dead writer's spool, this is the size of its torn or damaged end."""
         sizes = (os.stat(self._path(first)).st_size for first in self._files() if first >= self._file)
         return sum(sizes) - self._offset
 
@@ -164,7 +164,7 @@ class SpoolReader:
         return os.stat(self._path(self._file)).st_size == self._offset
 
     def _files(self) -> list[int]:
-        return _firsts(self._directory)
+        return _first_versions(self._directory)
 
     def _path(self, first: int) -> str:
         return f"{self._directory}/{first:020}"
@@ -172,7 +172,7 @@ class SpoolReader:
 
 def cut(directory: Path, last: int) -> None:
     """Removes the operations after a version. Nobody may be reading or writing the spool."""
-    for first in reversed(_firsts(directory)):
+    for first in reversed(_first_versions(directory)):
         path = directory / f"{first:020}"
         if first > last:
             path.unlink()
@@ -185,16 +185,18 @@ def cut(directory: Path, last: int) -> None:
 
 
 def require_known(directory: Path) -> None:
-    """Ask before anything else of a spool is believed: a newer one may differ in all but its files' first lines."""
-    for first in _firsts(directory):
+    """Raises if a newer pgfs wrote the spool. Call it first: in a newer spool, only the files' first lines are
+    readable.
+    """
+    for first in _first_versions(directory):
         with contextlib.suppress(FileNotFoundError), open(f"{directory}/{first:020}", "rb") as file:
             _require_known(directory, file.read(OPENING_BYTES))
 
 
 def last_discarded(directory: Path) -> int:
-    """The version before its oldest, if that was in it too, and so was committed. Else 0."""
+    """The last version in the files that were discarded after their commit, or 0 if there is none."""
     with contextlib.suppress(FileNotFoundError):  # a purge erases them
-        for oldest in _firsts(directory)[:1]:
+        for oldest in _first_versions(directory)[:1]:
             with open(f"{directory}/{oldest:020}", "rb") as file:
                 opening = _opened(file.read(OPENING_BYTES))
             if opening and not opening[1]:
@@ -203,8 +205,8 @@ def last_discarded(directory: Path) -> int:
 
 
 def time_before(directory: Path, version: int) -> int:
-    """That of the version before one that is in the spool, as its writer knew it."""
-    first = max(first for first in _firsts(directory) if first <= version)
+    """For a version in the spool, the time of the previous version, as the spool's writer knew it."""
+    first = max(first for first in _first_versions(directory) if first <= version)
     content = (directory / f"{first:020}").read_bytes()
     opening, position = _opened(content), OPENING_BYTES
     assert opening
@@ -214,7 +216,7 @@ def time_before(directory: Path, version: int) -> int:
     return at
 
 
-def _firsts(directory: Path) -> list[int]:
+def _first_versions(directory: Path) -> list[int]:
     return sorted(map(int, filter(_NAME.fullmatch, os.listdir(directory))))
 
 

@@ -1,4 +1,4 @@
-"""The writers of a branch on this machine: each has a spool, which outlives it until all of it is committed."""
+"""The writers of a branch on this machine. Each has a spool, which stays after its death until it is committed."""
 
 import asyncio
 import contextlib
@@ -31,12 +31,16 @@ log = logging.getLogger(__name__)
 
 _LABEL, _STRANDED = "label.json", ".stranded"
 _LOCK, _OWNER = "lock", "owner"
-"""The first is held by whoever commits the spool, the second for as long as its writer or that one's mount lives."""
+"""Lock files. Whoever commits the spool holds the first. The second is held while the writer or its mount lives."""
 _LOCK_SECONDS = 30  # a dead mount's committer may still be draining
 
 
 class Writer:
-    """Its spool comes before the lease, so that the spool's name frees the lease if this process dies."""
+    """A member of a branch that has a spool.
+
+    The spool is made before the lease is taken. If this process dies, the next one finds the writer's id in the spool's
+    name, and frees the lease.
+    """
 
     def __init__(self, membership: Membership, branch: Branch, head: int) -> None:
         self.membership, self.id = membership, membership.id
@@ -58,7 +62,7 @@ class Writer:
             undoing.pop_all()
 
     def let_go(self) -> None:
-        """What is left in the spool is then for anyone on this machine to commit."""
+        """Releases the spool's locks, so that any process on this machine may commit the rest of it."""
         os.close(self.lock)
         os.close(self.owner)
 
@@ -66,7 +70,7 @@ class Writer:
 async def join(
     database: Database, branch: Branch, place: str, mount: str | None = None, settled: int | None = None
 ) -> Writer:
-    """First commits whatever dead writers on this machine left behind. The new one does not hold the lease yet."""
+    """Makes a writer, which does not hold the lease yet. First commits the spools of dead writers on this machine."""
     await free(database, branch)
     membership = Membership(database, branch, uuid.uuid4(), on_this_machine(place), mount, writes=True)
     membership.settled = settled
@@ -101,7 +105,7 @@ def is_owned(spool: Path) -> bool:
 
 
 def withdraw(branch: Branch, writer: uuid.UUID, last: int) -> None:
-    """For the next daemon of a mount: removes what a dead one spooled after a version, and never acknowledged."""
+    """For a mount's next daemon: removes the operations after a version, which the dead one never acknowledged."""
     spool = _directory(branch) / writer.hex
     with contextlib.suppress(FileNotFoundError), locked(spool / _LOCK):
         cut(spool, last)
@@ -118,7 +122,7 @@ async def recover(database: Database, branch: Branch) -> None:
 
 
 async def free(database: Database, branch: Branch) -> None:
-    """Also gives up the lease of a dead mount that had nothing queued."""
+    """As recover(), but also frees the lease of a dead mount that had nothing queued."""
     for spool in _spools(branch):
         await _replay_if_dead(database, branch, spool)
 
@@ -128,14 +132,14 @@ def erase_spools(branch: Branch) -> None:
 
 
 def erase_kept_spools(branch: Branch) -> None:
-    """The torn and the stranded ones of all its workspace's branches."""
+    """Deletes the torn and the stranded spools of all branches of the workspace."""
     for name in ("torn", f"*{_STRANDED}"):
         for kept in config.home().glob(f"spool/{branch.workspace_key}-*/{name}"):
             shutil.rmtree(kept, ignore_errors=True)
 
 
 def stranded() -> list[tuple[Path, Branch]]:
-    """The spools that were set aside, because their database had lost what they follow."""
+    """The spools that were set aside, because their database had lost the version that they continue from."""
     spools = sorted(config.home().glob(f"spool/*/*{_STRANDED}"))
     return [(spool, label.branch) for spool in spools if (label := read_label(spool))]
 
@@ -151,7 +155,7 @@ def waiting() -> list[tuple[Path, Branch]]:
 
 
 def read_label(spool: Path) -> SpoolLabel | None:
-    """None if it never reached the disk."""
+    """None if the label never reached the disk."""
     try:
         return msgspec.json.decode((spool / _LABEL).read_bytes(), type=SpoolLabel)
     except (FileNotFoundError, *UNREADABLE):
@@ -168,7 +172,7 @@ async def retire(database: Database, workspace: int, spool: Path, unread_bytes: 
         shutil.rmtree(kept, ignore_errors=True)
         spool.rename(kept)
     else:
-        shutil.rmtree(spool.rename(spool.with_suffix(".done")))  # or one who waits for it would make its lock anew
+        shutil.rmtree(spool.rename(spool.with_suffix(".done")))  # renamed, or a waiter would recreate its lock
 
 
 async def _replay_if_dead(database: Database, branch: Branch, spool: Path) -> None:

@@ -1,7 +1,7 @@
-"""How old rows are, although the clock that dated them, or the one that is asked now, may have been wrong.
+"""Tells how old rows are, even if the clock was wrong when they were written or is wrong now.
 
-Each reading compares the server's clock with this machine's uptime. What the clock gained or lost beside it is a leap.
-A leap makes nothing older: what came before it ages only by the time that is seen to pass afterwards.
+Each reading compares the server's clock with this machine's uptime. Time that the clock gained or lost against the
+uptime is a leap. A leap makes nothing older: earlier rows age only by the time that is seen to pass.
 """
 
 from datetime import UTC, datetime, timedelta
@@ -15,11 +15,11 @@ from pgfs.store.pg.database import Database
 
 _LEAST_LEAP = 5
 _NIGHT = DAY
-"""A machine may have been off for so long, and its clock is believed a day later."""
+"""A machine may have been off overnight. So a leap of up to this size is believed once as much time has passed."""
 _LONGEST_ABSENCE = 31 * DAY
 """A longer gap between two boots counts for no time at all, and a shorter one for up to a night."""
 _BEHIND_SECONDS = 14 * DAY
-"""For so long after the clock was set back, the earlier clock may be the right one."""
+"""For this long after the clock was set back, its earlier setting may still be the right one."""
 _REMEMBERED, _MOST_BOOTS = 400 * DAY, 16
 _FOR_EVER = 1e10
 _HOUR, _SLACK = timedelta(hours=1), timedelta(minutes=1)
@@ -47,17 +47,17 @@ _NOTE_RESTORED = f"""
 class ClockJump(NamedTuple):
     seconds: float
     noted: float
-    """The ledger's `elapsed` just after it."""
+    """The ledger's `elapsed` just after the jump."""
 
 
 class Ledger(msgspec.Struct, frozen=True):
-    """A workspace's `clock`, in seconds."""
+    """What gc has measured of the passing of time, in seconds. It is stored in the column `workspace.clock`."""
 
     read_at: float | None = None
     elapsed: float = 0
-    """Since the first reading. Unlike the clock, it never jumps."""
+    """The time since the first reading. Unlike the clock, it never jumps."""
     boots: list[tuple[str, float]] = []
-    """The latest that took a reading, each with `elapsed` minus its uptime."""
+    """The latest boots that took a reading, each with `elapsed` minus its uptime."""
     leaps: list[ClockJump] = []
 
     def advanced(self, now: float, boot: str, uptime: float) -> "Ledger":
@@ -79,7 +79,7 @@ class Ledger(msgspec.Struct, frozen=True):
         )
 
     def gained(self, within: float) -> float:
-        """By the leaps of so many past seconds."""
+        """How much the clock gained by leaps in the last `within` seconds."""
         return sum(leap.seconds for leap in self.leaps if self.elapsed - leap.noted < within)
 
 
@@ -90,21 +90,23 @@ class _Hour(NamedTuple):
 
 
 class Ages:
+    """Decides which times count as recent during one run of gc."""
+
     def __init__(self, now: datetime, ledger: Ledger, hours: list[_Hour]) -> None:
         self.now, self._ledger, self._hours = now, ledger, hours
 
     def doubted(self, seconds: float | None) -> float:
-        """How much of what the clock has gained within so long does not count."""
+        """The time that the clock gained by leaps within that many seconds, which does not count as age."""
         return max(self._ledger.gained(_FOR_EVER if seconds is None else seconds), 0)
 
     def is_newly_restored(self, seconds: float) -> bool:
-        """Whether older rows count as younger than that, because a backup has brought them."""
+        """Whether rows dated earlier than that count as recent, because they were restored from a backup."""
         return any(
             h.kind == "restored" and h.age < seconds < (self.now - h.start - _HOUR).total_seconds() for h in self._hours
         )
 
     def recent(self, seconds: float | None) -> "RecentTimes":
-        """The times of the rows that may be younger than that. None is for ever."""
+        """The times of the rows that may be younger than that many seconds. None means any age."""
         seconds = _FOR_EVER if seconds is None else seconds
         start = self.now - timedelta(seconds=min(seconds + self.doubted(seconds), _FOR_EVER))
         hours, future = self._hours, self.now + _SLACK
@@ -133,20 +135,20 @@ class RecentTimes(NamedTuple):
 
 
 async def note_time(database: Database, workspace: int) -> None:
-    """The more often, the less of the time before a shutdown goes unmeasured."""
+    """Takes a reading. The more often that happens, the less time before a shutdown goes unmeasured."""
     await _read_clock(database, workspace, is_stored=True, is_trusted=False)
 
 
 async def note_restore(database: Database, workspace: int) -> None:
-    """All that a backup has brought ages from now on. Else gc would erase what it was restored for."""
+    """Makes restored history age from now on. Otherwise gc would at once erase what was just restored."""
     await database.fetch(_NOTE_RESTORED, workspace, datetime.min.replace(year=2, tzinfo=UTC))
 
 
 class Trust(NamedTuple):
     is_asked: bool = False
-    """Someone runs this gc by hand, and so vouches for any clock that is not far out."""
+    """A person started this gc, and so vouches for the clock unless it has leapt very far."""
     is_told: bool = False
-    """That the clock is right, however far it has leapt, and that restored history is as old as its dates."""
+    """With --trust-clock: the clock is right however far it has leapt, and restored history is as old as its dates."""
 
 
 async def read(database: Database, workspace: int, trust: Trust, dry_run: bool) -> Ages:

@@ -1,4 +1,4 @@
-"""One run of gc. Each step is a transaction that leaves every kept tree as it was, so it can stop anywhere."""
+"""One run of gc. Each transaction leaves every kept tree as it was, so the run can stop at any point."""
 
 import asyncio
 from collections import defaultdict
@@ -36,25 +36,25 @@ class GcRequest:
     spares_automatic: bool = True
     """No rule for paths applies to automatic savepoints."""
     tracked: Tracked | None = field(default_factory=Tracked)
-    """What the rules for paths spare. With None they apply to all that they match."""
+    """The paths that git tracks, which rules for paths do not thin. With None, the rules thin all that they match."""
     trust: ages.Trust = field(default_factory=ages.Trust)
     holdings: Callable[[], InUse] = field(default=InUse)
     progress: Show = field(default=unseen)
 
 
 class Collector:
-    def __init__(self, database: Database, workspace: int, order: GcRequest) -> None:
-        self._database, self._workspace, self._order = database, workspace, order
-        self.report = Collection(order.dry_run)
+    def __init__(self, database: Database, workspace: int, request: GcRequest) -> None:
+        self._database, self._workspace, self._request = database, workspace, request
+        self.report = Collection(request.dry_run)
         self._named: set[bytes] = set()
         """In a dry run, the chunks that would stay."""
 
     async def run(self) -> None:
         await self._decide()
-        plan, dry_run = self._plan, self._order.dry_run
+        plan, dry_run = self._plan, self._request.dry_run
         self._reach, self._horizons = Reachability(plan.bases, plan.kept), plan.horizons()
         ranked = [rule._replace(kept=self._reach.ranks(rule.kept)) for rule in plan.rules()]
-        self._rules = PathRules(ranked, self._order.tracked)
+        self._rules = PathRules(ranked, self._request.tracked)
         await self._rules.load_moves(self._database, self._workspace)
         if not dry_run:
             await self._seal()
@@ -62,23 +62,23 @@ class Collector:
             await self._thin_files()
             await self._thin_entries()
             await self._thin_operations()
-        if self._order.thins_trees:
+        if self._request.thins_trees:
             await self._thin_journal()
         await self._sweep()
         if not dry_run:
-            await self._tidy_objects()
+            await self._collect_objects()
 
     async def _decide(self) -> None:
-        order, workspace, report = self._order, self._workspace, self.report
-        planner = Planner(self._database, workspace, order.retention, order.thins_trees, order.tracked)
-        order.progress("choosing what to keep")
+        request, workspace, report = self._request, self._workspace, self.report
+        planner = Planner(self._database, workspace, request.retention, request.thins_trees, request.tracked)
+        request.progress("choosing what to keep")
         plan = self._plan = await planner.by_time(
-            await ages.read(self._database, workspace, order.trust, order.dry_run)
+            await ages.read(self._database, workspace, request.trust, request.dry_run)
         )
-        # Asked after the plan has seen the heads: a file that is gone in those cannot be opened later.
-        holdings = await asyncio.to_thread(order.holdings)
+        # Mounts are asked after the plan has read the heads, since a file deleted by then cannot be opened later.
+        holdings = await asyncio.to_thread(request.holdings)
         async with upkeep_locks.transaction(self._database, workspace) as connection:
-            if not order.dry_run:
+            if not request.dry_run:
                 await upkeep_locks.take(connection, upkeep_locks.VERSIONS, workspace)
             self._held, self._unsettled = set(holdings.inodes), await self._unsettled_elsewhere(connection, holdings)
             replaced = await connection.fetch(
@@ -86,23 +86,23 @@ class Collector:
                 workspace, as_view(self._unsettled),
             )  # fmt: skip
             await planner.complete(
-                connection, plan, [*holdings.versions, *(row[0] for row in replaced)], order.spares_automatic
+                connection, plan, [*holdings.versions, *(row[0] for row in replaced)], request.spares_automatic
             )
             report.thinned_until = await connection.fetchval(
                 "select max(o.at) from pgfs_data.log_in($1, $2) o", workspace, as_view(plan.fresh)
             )
-            if not order.dry_run:
+            if not request.dry_run:
                 await planner.record(connection, plan)
         report.notes += [
             f"No rule for paths applies in {paths.spelled(top)}: the index of its git repository cannot be read."
-            for top in sorted(order.tracked.unknown if order.tracked and plan.windows else ())
+            for top in sorted(request.tracked.unknown if request.tracked and plan.windows else ())
         ]
-        if (doubted := plan.ages.doubted(max(order.retention.moments, order.retention.deleted))) > 2 * DAY:
+        if (doubted := plan.ages.doubted(max(request.retention.moments, request.retention.deleted))) > 2 * DAY:
             report.notes.append(
                 f"The clock has gained {doubted / DAY:,.0f} days that pgfs did not see pass. They made nothing older."
                 " If the clock is right, pgfs gc --trust-clock counts them."
             )
-        if plan.ages.is_newly_restored(order.retention.moments):
+        if plan.ages.is_newly_restored(request.retention.moments):
             report.notes.append(
                 "History that came from a backup ages from its restore. pgfs gc --trust-clock thins it by its dates."
             )
@@ -110,7 +110,7 @@ class Collector:
         report.savepoints, report.branches = [row["name"] for row in plan.savepoints], plan.branches
 
     async def _unsettled_elsewhere(self, connection: Connection, asked: InUse) -> Ranges:
-        """The latest versions of each mount that cannot be asked. It may hold open what was removed in them."""
+        """The latest versions of each mount that gc cannot ask. Such a mount may hold open files deleted in them."""
         rows = await connection.fetch(
             "select greatest(m.settled + 1, pgfs_data.first_version(s.number)),"
             " pgfs_data.first_version(s.number + 1)"
@@ -138,20 +138,20 @@ class Collector:
 
         for horizon in sorted(self._horizons.values()):
             while True:
-                self._order.progress("sealing the log")
+                self._request.progress("sealing the log")
                 async with upkeep_locks.transaction(self._database, workspace) as connection:
                     batches = await sealing.unsealed_until(connection, workspace, horizon, ROWS_PER_STEP)
                     if not batches:
                         break
                     run = sealing.runs(batches, 2 * ROWS_PER_STEP)[0]
                     change = await sealing.seal(connection, workspace, run)
-                    await seals.append(connection, workspace, "gc", self._order.actor, change)
+                    await seals.append(connection, workspace, "gc", self._request.actor, change)
                     await sealing.merge(connection, workspace, run, is_needed)
 
     async def _thin_files(self) -> None:
         after = 0
         while True:
-            self._order.progress(f"thinning files: {self.report.rows:,} rows removed")
+            self._request.progress(f"thinning files: {self.report.rows:,} rows removed")
             async with upkeep_locks.transaction(self._database, self._workspace) as connection:
                 if not (histories := await self._histories(connection, after)):
                     return
@@ -160,10 +160,10 @@ class Collector:
                     thinning = self._thinned(histories, with_rules=False)
                 await self._apply(connection, thinning.rewrite)
             after, self.report.files = max(histories), self.report.files + thinning.files
-            self._named.update(thinning.chunks if self._order.dry_run else ())
+            self._named.update(thinning.chunks if self._request.dry_run else ())
 
     async def _histories(self, connection: Connection, after: int) -> dict[int, InodeHistory]:
-        """Of the next inodes, each whole."""
+        """The complete history of each of the next few inodes."""
         last = await connection.fetchval(scans.END_OF_NEXT_INODES, self._workspace, after, ROWS_PER_STEP)
         found: defaultdict[int, InodeHistory] = defaultdict(lambda: InodeHistory([], [], []))
         for row in await connection.fetch(scans.INODE_ROWS_BETWEEN, self._workspace, after, last):
@@ -189,7 +189,7 @@ class Collector:
         return thinning
 
     def _retire(self, operation: Row, rewrite: RowRewriter) -> None:
-        """Of one that a merge may ask about, there stays only which file it made from which."""
+        """Removes an operation. If a merge may need to know which file it made from which, only that fact stays."""
         descends = operation["origin"] or (operation["replaced"] and operation["kind"] != "exchange")
         if not (descends and operation["version"] in self._plan.unmerged):
             rewrite.remove("operation", operation)
@@ -198,9 +198,9 @@ class Collector:
             rewrite.replace("operation", operation, kind="descent", path="/", **unknown)
 
     async def _note_partial(self, connection: Connection, ranks: Ranges) -> bool:
-        """False if someone has begun to build on one of those trees since the plan."""
+        """Records these trees as partly thinned. False if someone has begun to build on one of them since the plan."""
         versions = self._reach.versions(ranks)
-        if self._order.dry_run:
+        if self._request.dry_run:
             return True
         await upkeep_locks.take(connection, upkeep_locks.VERSIONS, self._workspace)
         if await connection.fetchval(
@@ -217,7 +217,7 @@ class Collector:
     async def _thin_entries(self) -> None:
         after: tuple[int, bytes] = (0, b"")
         while True:
-            self._order.progress(f"thinning directories: {self.report.rows:,} rows removed")
+            self._request.progress(f"thinning directories: {self.report.rows:,} rows removed")
             async with upkeep_locks.transaction(self._database, self._workspace) as connection:
                 rows = await connection.fetch(scans.ENTRY_ROWS_OF_NEXT_NAMES, self._workspace, *after, ROWS_PER_STEP)
                 if not rows:
@@ -229,20 +229,20 @@ class Collector:
             after = rows[-1]["directory"], rows[-1]["name"]
 
     def _thin_entry(self, rows: list[Row], rewrite: RowRewriter) -> None:
-        """A removal stays only if it hides a row that does."""
+        """Thins the rows of one name. A removal stays only if it hides a row that stays."""
         named = Ranges()
-        for row, sight in zip(rows, self._reach.sights([row["version"] for row in rows]), strict=True):
-            is_needed = bool(sight) and (row["inode"] is not None or sight[0][0] in named)
+        for row, ranks in zip(rows, self._reach.newest_in([row["version"] for row in rows]), strict=True):
+            is_needed = bool(ranks) and (row["inode"] is not None or ranks[0][0] in named)
             if not (is_needed or self._reach.is_kept(row["version"])):
                 rewrite.remove("entry_version", row)
             elif row["inode"] is not None:
                 named.add(*self._reach.span(row["version"]))
 
     async def _thin_operations(self) -> None:
-        """The starts of segments and of edits stay: later merges go by them."""
+        """Keeps the first operation of each segment and edit, since later merges need them."""
         waiting = list(self._plan.thinned)[::-1]
         while waiting:
-            self._order.progress(f"thinning the log: {self.report.rows:,} rows removed")
+            self._request.progress(f"thinning the log: {self.report.rows:,} rows removed")
             some, room = Ranges(), 4 * ROWS_PER_STEP
             while waiting and len(some) < ROWS_PER_STEP:
                 some.add(*waiting.pop())
@@ -266,15 +266,15 @@ class Collector:
                 waiting += some.within(rows[-1]["version"] + 1, 1 << 63)[::-1]
 
     async def _thin_journal(self) -> None:
-        """A step stays while all its operations do, or its inverse may still be wanted."""
-        cutoff = self._plan.ages.recent(self._order.retention.journal).sql()
+        """Removes old records. A step stays while all its operations do, or while its inverse may still be run."""
+        cutoff = self._plan.ages.recent(self._request.retention.journal).sql()
         old = """
             select id from pgfs_data.step s where workspace = $1 and not ended_at <@ (select pgfs_data.recent($2))
               and (thinned or not exists (select from pgfs_data.log_of_step($1, s.id)))
               and not exists (select from pgfs_data.effect
                               where step = s.id and workspace = $1 and inverse is not null and state <> 'undone')
         """
-        if self._order.dry_run:
+        if self._request.dry_run:
             self.report.steps = await self._database.value(f"select count(*) from ({old}) old", self._workspace, cutoff)
             return
         while count := await self._database.value(
@@ -299,26 +299,26 @@ class Collector:
 
         def note(count: int, size: int) -> None:
             report.chunks, report.bytes = report.chunks + count, report.bytes + size
-            self._order.progress(f"removing content: {report.chunks:,} chunks")
+            self._request.progress(f"removing content: {report.chunks:,} chunks")
 
-        if self._order.dry_run:
+        if self._request.dry_run:
             gone = [(row["branch"], row["name"]) for row in self._plan.savepoints]
             note(*await unused_chunks.measure_unnamed(database, workspace, self._named, gone))
         elif not await unused_chunks.sweep(database, workspace, note):
             report.notes.append("An import or a purge is under way, so some content is left for the next run.")
 
-    async def _tidy_objects(self) -> None:
-        """The rest of the run stands without it."""
-        report, tidier = self.report, ObjectCollector(self._database, self._workspace, self._order.progress)
+    async def _collect_objects(self) -> None:
+        """A failure here becomes a note, since the rest of the run does not depend on it."""
+        report, objects = self.report, ObjectCollector(self._database, self._workspace, self._request.progress)
         try:
-            await tidier.run()
+            await objects.run()
         except PgfsError as error:
-            tidier.notes.append(Note(f"Object storage is left for the next run. {error.cause}", error.hint))
-        report.objects, report.object_bytes, report.moved = tidier.objects, tidier.bytes, tidier.moved
-        report.notes += as_text(tidier.notes)
+            objects.notes.append(Note(f"Object storage is left for the next run. {error.cause}", error.hint))
+        report.objects, report.object_bytes, report.moved = objects.objects, objects.bytes, objects.moved
+        report.notes += as_text(objects.notes)
 
     async def _apply(self, connection: Connection, rewrite: RowRewriter) -> None:
-        if rewrite and not self._order.dry_run:
+        if rewrite and not self._request.dry_run:
             change = await rewrite.apply(connection, self._workspace)
-            await seals.append(connection, self._workspace, "gc", self._order.actor, change)
+            await seals.append(connection, self._workspace, "gc", self._request.actor, change)
         self.report.rows += rewrite.shrinkage

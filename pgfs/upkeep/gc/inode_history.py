@@ -1,4 +1,4 @@
-"""Decides what of one inode's states, slices and versions the kept trees need."""
+"""Decides which of an inode's states, slices and logged changes the kept trees need."""
 
 import stat
 from bisect import bisect_left, bisect_right
@@ -25,19 +25,19 @@ class InodeHistory(NamedTuple):
     inodes: list[Row]
     blocks: list[Row]
     changes: list[Row]
-    """The operations that left a new version of it."""
+    """The operations that have a `change`, oldest first."""
 
 
 @dataclass
 class Thinning:
-    """What a step of gc is to do."""
+    """What one transaction of gc will change."""
 
     rewrite: RowRewriter = field(default_factory=RowRewriter)
     partial: Ranges = field(default_factory=Ranges)
     """The ranks of trees in which a file loses its content."""
     files: int = 0
     chunks: set[bytes] = field(default_factory=set)
-    """Those that the remaining rows name."""
+    """The chunks that the remaining rows refer to."""
 
 
 class _State(NamedTuple):
@@ -58,20 +58,23 @@ class FileThinner:
         self._retire = retire
 
     def thin(self, history: InodeHistory, is_held: bool, ruled: Ranges | None) -> None:
-        """A held inode counts as there even without a name. `ruled` has the ranks that its content is confined to."""
+        """`is_held` says that the inode may be open, and so stays even without a name.
+
+        If a rule for paths applies, `ruled` has the ranks of the only trees in which the file keeps its content.
+        """
         runs = [[_State(*state) for state in rows.states_of(row)] for row in history.inodes]
         states = [state for run in runs for state in run]
         alive: defaultdict[int, Ranges] = defaultdict(Ranges)
         seen, living = set(), []
-        for state, sight in zip(states, self._reach.sights([state.version for state in states]), strict=True):
-            seen.update([state.version] * bool(sight))
-            if sight and (state.attributes.nlink or is_held):
+        for state, ranks in zip(states, self._reach.newest_in([state.version for state in states]), strict=True):
+            seen.update([state.version] * bool(ranks))
+            if ranks and (state.attributes.nlink or is_held):
                 living.append(state)
-                for span in sight:
+                for span in ranks:
                     alive[state.attributes.generation].add(*span)
         written = [[*slices.unpack(row["version"], row["slices"])] for row in history.blocks]
-        stamps = sorted({part.version for parts in written for part in parts})
-        needed = (seen if living else set()) | self._thin_changes(history.changes, states, living, stamps)
+        write_versions = sorted({part.version for parts in written for part in parts})
+        needed = (seen if living else set()) | self._thin_changes(history.changes, states, living, write_versions)
         for row, run in zip(history.inodes, runs, strict=True):
             kept = [(s.version, s.attributes) for s in run if s.version in needed or self._reach.is_kept(s.version)]
             if len(kept) < len(run):
@@ -88,9 +91,9 @@ class FileThinner:
         self._result.files += has_lost
 
     def _thin_changes(
-        self, changes: list[Row], states: list[_State], living: list[_State], stamps: list[int]
+        self, changes: list[Row], states: list[_State], living: list[_State], write_versions: list[int]
     ) -> set[int]:
-        """A thinned version of a file stays listed while a kept tree has its content. Returns the states for those."""
+        """Keeps a logged change while a kept tree has its content. Returns the versions of the states those need."""
         needed = set()
         # A rollback gives a file a new time in a new segment, and so a new state with the old content.
         firsts = [next(run) for _, run in groupby(living, lambda state: segment_of(state.version))]
@@ -107,8 +110,8 @@ class FileThinner:
                     index >= 0
                     and change["kind"] != "exchange"
                     and (
-                        any(_is_intact(own, version, s, stamps) for s in later)
-                        or any(self._inherits(own, version, s, stamps) for s in firsts)
+                        any(_is_intact(own, version, s, write_versions) for s in later)
+                        or any(self._inherits(own, version, s, write_versions) for s in firsts)
                     )
                 )
                 needed.update([own.version] * stays)
@@ -116,7 +119,7 @@ class FileThinner:
                 self._retire(change, self._result.rewrite)
         return needed
 
-    def _inherits(self, own: _State, version: int, later: _State, stamps: list[int]) -> bool:
+    def _inherits(self, own: _State, version: int, later: _State, write_versions: list[int]) -> bool:
         """As _is_intact, for a state in a later segment."""
         rank = self._reach.span(later.version)[0]
 
@@ -126,8 +129,8 @@ class FileThinner:
 
         if not (segment_of(own.version) == segment_of(version) < segment_of(later.version) and _may_match(own, later)):
             return False
-        between = range(bisect_right(stamps, own.version), bisect_right(stamps, later.version))
-        return is_seen(version) and not any(is_seen(stamps[index]) for index in between)
+        between = range(bisect_right(write_versions, own.version), bisect_right(write_versions, later.version))
+        return is_seen(version) and not any(is_seen(write_versions[index]) for index in between)
 
     def _thin_block(self, block: "_Block", alive: Ranges, ruled: Ranges | None) -> bool:
         """Returns whether the rule took any of its content."""
@@ -163,8 +166,8 @@ class FileThinner:
         by_row: defaultdict[int, Ranges] = defaultdict(Ranges)
         for index, version in lost:
             by_row[index].add(*self._reach.span(version))
-        for sight, chain in chains:
-            for part in (part for index in chain for span in sight for part in by_row[index].within(*span)):
+        for ranks, chain in chains:
+            for part in (part for index in chain for span in ranks for part in by_row[index].within(*span)):
                 for gap in ruled.gaps(*part):
                     self._result.partial.add(*gap)
 
@@ -173,24 +176,24 @@ class _Block:
     def __init__(self, reach: Reachability, rows: Sequence[tuple[Row, list[Slice]]]) -> None:
         self._reach, self.rows = reach, rows
         self._spans = [reach.span(row["version"]) for row, _ in rows]
-        self._sights = reach.sights([row["version"] for row, _ in rows])
+        self._newest_in = reach.newest_in([row["version"] for row, _ in rows])
 
     def chains(self, trees: Ranges) -> list[tuple[list[Span], list[int]]]:
-        """For each row that is the newest in some of these trees: those, and the rows that are read, newest first."""
+        """For each row that is the newest in some of these trees: their ranks, and the rows to read, newest first."""
         found = []
-        for top, whole_sight in enumerate(self._sights):
-            if sight := [part for span in whole_sight for part in trees.within(*span)]:
-                chain, index, rank = [top], top, sight[0][0]
+        for top, all_ranks in enumerate(self._newest_in):
+            if ranks := [part for span in all_ranks for part in trees.within(*span)]:
+                chain, index, rank = [top], top, ranks[0][0]
                 while len(chain) <= self.rows[top][0]["depth"] and (index := index - 1) >= 0:
                     chain += [index] * (self._spans[index][0] <= rank < self._spans[index][1])
-                found.append((sight, chain))
+                found.append((ranks, chain))
         return found
 
     def visible(self, chains: Iterable[tuple[list[Span], list[int]]], trees: Ranges) -> set[tuple[int, int]]:
         """(row, position) of each slice that shows in one of the trees."""
         reach, found = self._reach, set[tuple[int, int]]()
         spans: dict[int, list[Span]] = {}
-        for sight, chain in chains:
+        for ranks, chain in chains:
             for index in set(chain) - spans.keys():
                 spans[index] = [reach.span(part.version) for part in self.rows[index][1]]
                 own = zip(self.rows[index][1], spans[index], strict=True)
@@ -200,9 +203,9 @@ class _Block:
             layers = [(i, n, spans[i][n]) for i in chain for n in reversed(range(len(spans[i])))]
             if not (doubtful := [span for i, n, span in layers if (i, n) not in found]):
                 continue
-            # What is covered shows again only where the walk leaves the branch that covered it.
+            # An overwritten slice can become visible again only at a rank where the overwriting slice ends.
             edges = {span[0] for span in doubtful} | {span[1] for _, _, span in layers}
-            for rank in {rank for start, end in sight for rank in (start, *edges) if start <= rank < end}:
+            for rank in {rank for start, end in ranks for rank in (start, *edges) if start <= rank < end}:
                 covered = Ranges()
                 for index, position, (start, end) in layers:
                     if start <= rank < end:
@@ -212,10 +215,10 @@ class _Block:
         return found
 
 
-def _is_intact(own: _State, version: int, later: _State, stamps: list[int]) -> bool:
+def _is_intact(own: _State, version: int, later: _State, write_versions: list[int]) -> bool:
     """Whether the content at a version, whose state is `own`, is that of a later state."""
     is_straight = segment_of(own.version) == segment_of(version) == segment_of(later.version)
-    is_unwritten = bisect_right(stamps, own.version) == bisect_right(stamps, later.version)
+    is_unwritten = bisect_right(write_versions, own.version) == bisect_right(write_versions, later.version)
     return is_straight and is_unwritten and _may_match(own, later)
 
 

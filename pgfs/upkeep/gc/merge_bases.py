@@ -1,4 +1,4 @@
-"""What gc must keep so that the branches that stay merge as they would have."""
+"""Finds the versions that gc must keep, so that the remaining branches merge as they would have without gc."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -40,7 +40,7 @@ async def needs(
     if len(heads) == 1:
         return bases, Ranges()
     unmerged = Ranges((first, last + 1) for first, last in not_in_all([*map(view_of, {*heads.values(), *bases})]))
-    # A branch may be rolled back to any kept tree. All those between two edits know the same of the other branches.
+    # A branch may be rolled back to any kept tree. All trees between two edits have the same merge bases.
     edges = sorted({*map(first_version, [*segment_bases, max(segment_bases) + 1]), *(last for _, last in edits)})
     earlier = [found[0][0] for stretch in itertools.pairwise(edges) if (found := kept.within(*stretch))]
     more = [(version, head) for version in earlier for head in heads.values()][-_MOST_EARLIER_PAIRS:]

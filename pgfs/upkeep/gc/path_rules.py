@@ -1,6 +1,6 @@
-"""Decides whether rules for paths apply to a file.
+"""Decides whether a retention rule for paths thins a file's old content.
 
-Which paths git tracks, in any tree that can still be read. The retention's rules for paths spare those.
+The rules spare each path that git tracks in any tree that can still be read.
 """
 
 import os
@@ -31,17 +31,19 @@ _LARGEST_INDEX = 256 << 20
 
 
 class Tracked:
+    """The paths that any git index in the workspace's readable history lists."""
+
     def __init__(self) -> None:
         self._names: set[bytes] = set()
         self.unknown: set[bytes] = set()
-        """The tops of repositories whose index cannot be read. All in them counts as tracked."""
+        """The roots of repositories whose index cannot be read. Everything below them counts as tracked."""
 
     def __contains__(self, path: bytes) -> bool:
-        """Any index may name it, from any directory above it. So submodules and moved repositories count too."""
+        """A name in any index counts, relative to any directory above the path. That covers moved repositories too."""
         return any(path[len(top) + 1 :] in self._names or top in self.unknown for top in paths.upwards(path))
 
     def add_enclosing(self, mount_points: Iterable[Path]) -> None:
-        """A tree may be a part of a repository that lies around its mount."""
+        """Adds the indexes of repositories that contain a mount point."""
         for mount_point, top in ((each, top) for each in mount_points for top in each.parents):
             if not os.path.exists(git := top / ".git"):
                 continue
@@ -61,9 +63,9 @@ class Tracked:
         lasts = {}
         for _, run in groupby(rows, lambda row: (row["directory"], row["name"])):
             own = list(run)
-            for row, sight in zip(own, reach.sights([row["version"] for row in own]), strict=True):
-                if row["inode"] and sight:  # in the last tree that has it, it is written to its end
-                    ((lasts[row["inode"]], _),) = reach.versions([(sight[-1][1] - 1, sight[-1][1])])
+            for row, ranks in zip(own, reach.newest_in([row["version"] for row in own]), strict=True):
+                if row["inode"] and ranks:  # in the last tree that has it, it is written to its end
+                    ((lasts[row["inode"]], _),) = reach.versions([(ranks[-1][1] - 1, ranks[-1][1])])
         trees = Trees(database, workspace)
         for inode, version in lasts.items():
             top, view = b"", await trees.view(version)
@@ -97,11 +99,11 @@ class PathRule(NamedTuple):
 
 class PathRules:
     def __init__(self, rules: Iterable[PathRule], tracked: Tracked | None) -> None:
-        """Without `tracked`, they apply to all that they match."""
+        """Without `tracked`, the rules apply to everything that they match."""
         self._latest_first = [(Globs([rule.glob]), rule) for rule in rules][::-1]
         self._tracked = tracked
         self._moves: defaultdict[bytes, dict[bytes, int]] = defaultdict(dict)
-        """From a directory's path to each that it was moved to, with the last version that did so."""
+        """For a directory's path, each path that it was moved to, with the last version that moved it there."""
 
     async def load_moves(self, database: Database, workspace: int) -> None:
         for version, kind, *names in await database.fetch(
@@ -113,7 +115,10 @@ class PathRules:
                 self._moves[new][old] = version
 
     def kept(self, changes: list[Row]) -> Ranges | None:
-        """The most that a rule keeps, if each of the file's names has one. A temporary name does not count."""
+        """The trees in which a file keeps its content, or None unless a rule matches every name that it has had.
+
+        The temporary name of an atomic save does not count.
+        """
         is_moved = len(changes) > 1 and changes[1]["old_path"] == changes[0]["path"]
         is_saved = is_moved and paths.looks_temporary(changes[0]["path"], changes[1]["path"])
         names = {paths.in_tree(change["path"]): change["version"] for change in reversed(changes[is_saved:])}
@@ -141,6 +146,6 @@ class PathRules:
 
 
 def _is_compiled(changes: list[Row]) -> bool:
-    """An object file that was copied here may have no source."""
+    """Whether only build tools wrote the file. An object file that was copied here may have no source."""
     writers = [change["process"] or "" for change in changes if change["change"] in ("created", "modified")]
     return bool(writers) and all(re.match(BUILD_TOOLS, writer) for writer in writers)

@@ -24,31 +24,33 @@ _STAYS = "(b.deleted_at is null or b.deleted_at <@ (select pgfs_data.recent({}))
 _IS_RECENT = "o.at >= (select lower(pgfs_data.recent({0}))) and o.at <@ (select pgfs_data.recent({0}))"
 """The first half is redundant, but an index on the time can serve it."""
 _PIN_GRACE = 900
-"""For so long after the clock has leapt, a pin does not expire by that: its holder has yet to renew it."""
-_FLEETING = Globs([".git/", "*-journal", "*-wal", "*-shm", "*.tmp", "*.swp", "*~"])
-"""Their deletion is routine, and keeping the tree before each would keep nearly every version."""
+"""For this many seconds after the clock leaps, the leap does not expire pins, so their holders can renew them."""
+_ROUTINELY_DELETED = Globs([".git/", "*-journal", "*-wal", "*-shm", "*.tmp", "*.swp", "*~"])
+"""Files that are deleted routinely. Keeping the tree before each deletion would keep nearly every version."""
 
 
 @dataclass
 class GcPlan:
+    """Which versions one run of gc keeps, and which it thins."""
+
     ages: Ages
     bases: dict[int, int | None] = field(default_factory=dict)
     lasts: dict[int, int] = field(default_factory=dict)
     """Each segment's last version."""
     edits: list[tuple[int, int]] = field(default_factory=list)
     kept: Ranges = field(default_factory=Ranges)
-    """With all that is yet to be written."""
+    """The versions whose trees stay readable, including those that are not written yet."""
     fresh: Ranges = field(default_factory=Ranges)
-    """Thinned by this plan."""
+    """The versions that this plan thins."""
     thinned: Ranges = field(default_factory=Ranges)
-    """By any."""
-    firm: Ranges = field(default_factory=Ranges)
-    """No rule for paths applies to these."""
+    """The versions that this plan or an earlier one thins."""
+    exempt: Ranges = field(default_factory=Ranges)
+    """The versions to which no rule for paths applies."""
     unmerged: Ranges = field(default_factory=Ranges)
-    """A merge may ask which file came from which in these."""
+    """The versions for which a merge may need to know which file came from which."""
     windows: dict[str, Ranges] = field(default_factory=dict)
     savepoints: list[Row] = field(default_factory=list)
-    """Those that go."""
+    """The savepoints to delete."""
     branches: list[str] = field(default_factory=list)
 
     def before(self, version: int) -> int:
@@ -64,10 +66,10 @@ class GcPlan:
         return (first, last) if first <= version <= last else (version, version)
 
     def rules(self) -> list[PathRule]:
-        return [PathRule(glob, Ranges([*self.firm, *window])) for glob, window in self.windows.items()]
+        return [PathRule(glob, Ranges([*self.exempt, *window])) for glob, window in self.windows.items()]
 
     def readable(self) -> Ranges:
-        """Before this plan is recorded."""
+        """The versions that are readable before this plan is recorded."""
         stretches = [(first_version(segment), last + 1) for segment, last in self.lasts.items()]
         return Ranges(part for stretch in stretches for part in self.thinned.gaps(*stretch))
 
@@ -87,13 +89,13 @@ class Planner:
     def __init__(
         self, database: Database, workspace: int, retention: Retention, thins_trees: bool, tracked: Tracked | None
     ) -> None:
-        """It fills `tracked`, if a rule for paths may apply to anything."""
+        """The planner fills `tracked`, if a rule for paths may apply to anything."""
         self._tracked = tracked
         self._database, self._workspace = database, workspace
         self._retention, self._thins_trees = retention, thins_trees
 
     async def by_time(self, ages: Ages) -> GcPlan:
-        """The slow part, which needs no lock. What is written meanwhile is kept."""
+        """Chooses versions by their age. This is slow, but needs no lock: whatever is written meanwhile is kept."""
         retention, plan = self._retention, GcPlan(ages)
         async with self._database.connection() as connection:
             await self._read_extents(connection, plan)
@@ -112,7 +114,7 @@ class Planner:
     async def complete(
         self, connection: Connection, plan: GcPlan, pinned: Iterable[int], spares_automatic: bool
     ) -> None:
-        """Adds what must be kept whatever its age. Call it with the versions locked, unless for a dry run."""
+        """Adds what must be kept whatever its age. Except in a dry run, the caller must hold upkeep_locks.VERSIONS."""
         known = dict(plan.lasts)
         await self._read_extents(connection, plan)
         branches = await connection.fetch(
@@ -127,24 +129,24 @@ class Planner:
         growing = {segment_of(branch["head"]) for branch in staying}
         for segment, last in plan.lasts.items():
             start = known.get(segment, first_version(segment) - 1) + 1
-            plan.firm.add(start, first_version(segment + 1) - 1 if segment in growing else last + 1)
+            plan.exempt.add(start, first_version(segment + 1) - 1 if segment in growing else last + 1)
         saved = await self._savepoints(connection, plan, [branch["id"] for branch in staying])
         pins = await connection.fetch(
             "select version from pgfs_data.pin where workspace = $1 and version is not null and expires_at > $2",
             self._workspace, _pins_end(plan),
         )  # fmt: skip
         named = [row for row in saved if not row["automatic"]]
-        firm = [*pinned, *(row["head"] for row in staying), *(row["version"] for row in pins)]
-        firm += [row["version"] for row in (saved if spares_automatic else named)]
-        plan.firm = Ranges([*plan.firm, *((version, version + 1) for version in firm)])
-        plan.kept = Ranges([*plan.kept, *plan.firm, *((row["version"], row["version"] + 1) for row in saved)])
+        exempt = [*pinned, *(row["head"] for row in staying), *(row["version"] for row in pins)]
+        exempt += [row["version"] for row in (saved if spares_automatic else named)]
+        plan.exempt = Ranges([*plan.exempt, *((version, version + 1) for version in exempt)])
+        plan.kept = Ranges([*plan.kept, *plan.exempt, *((row["version"], row["version"] + 1) for row in saved)])
         bases, plan.unmerged = await merge_bases.needs(
             self._database, self._workspace, staying, plan.kept, plan.bases, plan.edits
         )
         for version in bases:
-            plan.firm.add(version, version + 1)
+            plan.exempt.add(version, version + 1)
             plan.kept.add(version, version + 1)
-        for versions in (plan.kept, plan.firm):
+        for versions in (plan.kept, plan.exempt):
             _add_same_trees(plan, versions)
         for segment, last in plan.lasts.items():
             for gap in plan.kept.gaps(first_version(segment), last + 1):
@@ -196,7 +198,7 @@ class Planner:
         plan.thinned = Ranges((row[0], row[1]) for row in await connection.fetch(query, self._workspace))
 
     async def _window(self, connection: Connection, plan: GcPlan, seconds: float | None) -> Ranges:
-        """All that was the present at some time within so long."""
+        """Each version that was a branch's head at some time in the last `seconds`."""
         found = Ranges()
         for number, replaced, first in await connection.fetch(
             f"""
@@ -216,7 +218,7 @@ class Planner:
         return found
 
     async def _last_of_periods(self, connection: Connection, plan: GcPlan) -> list[int]:
-        """Of each hour and day, and the last before them all: that was still the present when the oldest day began."""
+        """The last version of each hour and day, and the one that was the head when the oldest day began."""
         retention = self._retention
         older = Ranges(
             (start, end + (end in plan.kept))
@@ -255,7 +257,7 @@ class Planner:
             " and (change = 'deleted' or kind = 'rename' and replaced is not null)",
             self._workspace, since.sql(), _recent(plan, retention.moments),
         ):  # fmt: skip
-            is_routine = _FLEETING.matches(path) or (old_path and paths.looks_temporary(old_path, path))
+            is_routine = _ROUTINELY_DELETED.matches(path) or (old_path and paths.looks_temporary(old_path, path))
             is_expired = not next((recent for globs, recent in rules if globs.matches(path)), since).includes(at)
             if not is_routine and (not is_expired or (self._tracked and paths.in_tree(path) in self._tracked)):
                 found += [plan.before(version), *[plan.edit_end(version)] * bool(old_path)]
@@ -265,7 +267,7 @@ class Planner:
         ]
 
     async def _savepoints(self, connection: Connection, plan: GcPlan, branches: list[int]) -> list[Row]:
-        """Returns those that stay."""
+        """Returns the savepoints that stay, and adds the others to the plan."""
         retention = self._retention
         rows = await connection.fetch(
             """
@@ -291,7 +293,7 @@ class Planner:
 
 
 async def add_thinned(connection: Connection, workspace: int, partly: bool, versions: Ranges) -> None:
-    """Joins them with the ranges that they touch."""
+    """Records versions as thinned, and merges their ranges with adjacent ones."""
     if versions:
         await connection.execute(
             """

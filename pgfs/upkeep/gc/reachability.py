@@ -1,7 +1,7 @@
-"""Which of the kept trees a version is in.
+"""Tells which of the kept trees contain a version.
 
-Versions form a tree, through the bases of segments. Walking it depth first numbers the kept ones so that those which
-descend from any version have consecutive numbers, their *ranks*.
+Versions form a tree, through the bases of segments. A depth-first walk numbers the kept versions, and those numbers are
+their *ranks*. The kept descendants of any version then have consecutive ranks.
 """
 
 from bisect import bisect_right
@@ -17,7 +17,7 @@ Span = tuple[int, int]
 
 class Reachability:
     def __init__(self, bases: Mapping[int, int | None], kept: Ranges) -> None:
-        """`bases` has each segment's."""
+        """`bases` maps each segment to its base."""
         self._kept = kept
         children: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
         for segment, base in bases.items():
@@ -56,21 +56,21 @@ class Reachability:
         yield "end", segment, 0
 
     def knows(self, version: int) -> bool:
-        """False for a segment that began later."""
+        """False if the version's segment began after the plan was made."""
         return segment_of(version) in self._ends
 
     def is_kept(self, version: int) -> bool:
         return version in self._kept or not self.knows(version)
 
     def span(self, version: int) -> Span:
-        """The ranks of the kept trees that have it in their views."""
+        """The ranks of the kept trees that have the version in their views."""
         if not self.knows(version):
             return 0, 0
         first, count, rank = self._pieces[bisect_right(self._starts, version) - 1]
         return rank + min(version - first, count), self._ends[segment_of(version)]
 
-    def sights(self, versions: list[int]) -> list[list[Span]]:
-        """For the rising versions of one key's rows: the ranks of the trees in which each is the newest."""
+    def newest_in(self, versions: list[int]) -> list[list[Span]]:
+        """Given the sorted versions of one key's rows, the ranks of the trees in which each row is the newest."""
         covered, found = Ranges(), []
         for version in reversed(versions):
             span = self.span(version)

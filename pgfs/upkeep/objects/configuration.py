@@ -20,7 +20,7 @@ _STORED = "select origin, id, size from pgfs_data.pack where workspace = $1 and 
 
 
 async def describe(database: Database, workspace: int) -> Objects:
-    """From the database alone."""
+    """Asks only the database, not the bucket."""
     if not (known := await inventory.load(database, workspace)):
         return Objects()
     site, packs = known.site, [pack for pack in known.packs if pack.state in ("stored", "dead")]
@@ -32,7 +32,7 @@ async def describe(database: Database, workspace: int) -> Objects:
 
 
 async def tried(bucket: Bucket, folder: uuid.UUID | None = None) -> BucketLocation:
-    """Raises unless it works from here."""
+    """Resolves a bucket's settings, and raises unless this machine can use the bucket."""
     bucket = objects.checked(bucket)
     endpoint, region = await asyncio.to_thread(s3.configured, bucket.endpoint, bucket.region)
     bucket = objects.checked(Bucket(bucket.url, endpoint, region, bucket.threshold))
@@ -44,7 +44,7 @@ async def tried(bucket: Bucket, folder: uuid.UUID | None = None) -> BucketLocati
 
 
 async def save(database: Database, workspace: int, site: BucketLocation, old: BucketLocation | None) -> None:
-    """Another place is accepted only if it has every object."""
+    """A new location is accepted only if it has every object of the old one."""
     has_moved = old is not None and (old.url, old.endpoint) != (site.url, site.endpoint)
     listed = await site.store.sizes(site.prefix) if has_moved else {}
     async with database.transaction() as connection:
@@ -69,40 +69,46 @@ async def save(database: Database, workspace: int, site: BucketLocation, old: Bu
 async def turn_off(
     database: Database, workspace: int, gives_up: bool, progress: Callable[[str], None]
 ) -> tuple[int, list[Note]]:
-    """Returns the bytes that it brought back, and notes. `gives_up` on chunks that are missing or damaged."""
+    """Moves all content back into PostgreSQL. Returns its size, and notes.
+
+    With `gives_up`, chunks that are missing or damaged are dropped instead of causing an error.
+    """
     async with database.transaction() as connection:
         await upkeep_locks.take(connection, upkeep_locks.CHUNKS, workspace)
         await connection.execute("update pgfs_data.bucket set threshold = null where workspace = $1", workspace)
         await object_deletion.give_up_uploads(connection, workspace)
     if not (known := await inventory.load(database, workspace)):
         return 0, []
-    mover = Repacker(database, workspace, known.site, progress)
+    repacker = Repacker(database, workspace, known.site, progress)
     if database.disk and (size := sum(pack.used for pack in known.packs)):
         database.disk.require(on_disk(size), "Bringing the content back")
-    await mover.bring_back([pack for pack in known.packs if pack.used])
-    if mover.damaged and not gives_up:
+    await repacker.bring_back([pack for pack in known.packs if pack.used])
+    if repacker.damaged and not gives_up:
         raise DamageError(
-            f"{len(mover.damaged):,} chunks in {known.folder} are missing or damaged. The rest is back in PostgreSQL.",
+            f"{len(repacker.damaged):,} chunks in {known.folder} are missing or damaged."
+            " The rest is back in PostgreSQL.",
             "pgfs check names their objects and files; put those objects back, or give them up with --force",
         )
     async with upkeep_locks.transaction(database, workspace) as connection:
         await connection.execute(
             "delete from pgfs_data.chunk where workspace = $1 and hash = any($2) and pack is not null",
-            workspace, mover.damaged,
+            workspace, repacker.damaged,
         )  # fmt: skip
-    tidier = object_gc.ObjectCollector(database, workspace, progress)
+    collector = object_gc.ObjectCollector(database, workspace, progress)
     try:
-        await tidier.run()
+        await collector.run()
     except object_deletion.ForeignObjectsError as error:
         await object_gc.forget(database, known)
-        tidier.notes.append(Note(error.cause, "if no other database does, delete that folder"))
+        collector.notes.append(Note(error.cause, "if no other database does, delete that folder"))
     except PgfsError as error:
-        tidier.notes.append(Note(f"All content is back in PostgreSQL, but its objects stay. {error.cause}", error.hint))
-    return mover.moved, tidier.notes
+        collector.notes.append(
+            Note(f"All content is back in PostgreSQL, but its objects stay. {error.cause}", error.hint)
+        )
+    return repacker.moved, collector.notes
 
 
 async def claim(database: Database, workspace: int) -> None:
-    """Makes all the objects that it names its own, and those beside them that it does not know count as unused."""
+    """Lets this database delete all objects that it refers to. Unknown objects beside those count as unused."""
     await database.fetch(
         """
         update pgfs_data.bucket b
@@ -114,7 +120,7 @@ async def claim(database: Database, workspace: int) -> None:
     )
     known = await required(database, workspace)
     listed = await known.site.store.sizes(known.site.prefix)
-    for key in known.strangers(listed):
+    for key in known.foreign_objects(listed):
         await database.fetch(
             "insert into pgfs_data.pack (workspace, size, origin, id, state) values ($1, $2, $3, $4, 'dead')"
             " on conflict do nothing",

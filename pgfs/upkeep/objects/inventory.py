@@ -1,9 +1,7 @@
-"""What a database knows of a workspace's objects, and which of them are its own to delete.
+"""What a database knows of a workspace's objects, and which of them it may delete.
 
-A copy of a database names the same objects as its original. So each writes below an origin of its own, and deletes
-only there. Where even the origin is the same, each sees objects that it never announced, and deletes nothing.
-
-What was left undone in object storage.
+A copy of a database refers to the same objects as its original. So each database writes below an origin of its own, and
+deletes only there. If two have the same origin, each sees objects that it never announced, and deletes nothing.
 """
 
 import re
@@ -26,7 +24,7 @@ class Pack(NamedTuple):
     state: str
     size: int
     used: int
-    """The bytes that chunks name."""
+    """How many of its bytes chunks still refer to."""
     age: timedelta
 
 
@@ -34,7 +32,7 @@ class Inventory(NamedTuple):
     workspace: int
     site: BucketLocation
     origins: list[UUID]
-    """The database's own, and those that it has claimed."""
+    """The database's own origin, and those that it has claimed."""
     purges: int
     packs: list[Pack]
     """Oldest first."""
@@ -59,12 +57,15 @@ class Inventory(NamedTuple):
         match = _NAME.fullmatch(key.removeprefix(self.site.prefix))
         return (UUID(match[1]), UUID(match[2])) if match and UUID(match[1]) in self.origins else None
 
-    def trials(self, keys: Iterable[str]) -> list[str]:
-        """What is left of attempts to try the bucket out."""
+    def probe_objects(self, keys: Iterable[str]) -> list[str]:
+        """The keys of leftover objects from tests of the bucket."""
         return [key for key in keys if key.startswith(self.site.prefix + buckets.TRIAL)]
 
-    def strangers(self, keys: Iterable[str]) -> set[str]:
-        """List them before loading this, since a pack is announced before it is sent."""
+    def foreign_objects(self, keys: Iterable[str]) -> set[str]:
+        """The keys below its origins that it never announced.
+
+        List the keys before loading the inventory, since a pack is announced before it is uploaded.
+        """
         return {key for key in keys if self.parse(key)} - set(map(self.key, self.packs))
 
 
@@ -92,6 +93,8 @@ async def load(database: Database, workspace: int) -> Inventory | None:
 
 
 class Note(NamedTuple):
+    """Tells the user of something that was left undone in object storage."""
+
     cause: str
     hint: str
 

@@ -1,4 +1,4 @@
-"""Deletes objects. A pack's row says that it is dead first, and from then on no writer can confirm it."""
+"""Deletes objects. A pack is first marked as dead in the database, after which no writer can confirm its upload."""
 
 from datetime import timedelta
 
@@ -10,10 +10,10 @@ from pgfs.upkeep.objects import inventory
 from pgfs.upkeep.objects.inventory import Inventory, Note
 
 _REPLICA_GRACE = timedelta(hours=1)
-"""A replica may still read a dead pack, or be promoted without having heard of its death."""
+"""A replica may still read a dead pack, or be promoted before it learns that the pack is dead."""
 _REMEMBERED = timedelta(days=1)
-"""An upload that was given up may still land, and must not be taken for a stranger's."""
-_DYING = "update pgfs_data.pack p set state = 'dead', changed_at = clock_timestamp() where workspace = $1"
+"""How long a deleted pack's row stays: its abandoned upload may still arrive, and must not look foreign."""
+_MARK_DEAD = "update pgfs_data.pack p set state = 'dead', changed_at = clock_timestamp() where workspace = $1"
 
 
 class ForeignObjectsError(PgfsError):
@@ -26,24 +26,24 @@ class ForeignObjectsError(PgfsError):
 
 
 async def give_up_uploads(source: Database | Connection, workspace: int) -> None:
-    """A writer that is still at one sends it again."""
-    await source.fetch(f"{_DYING} and state = 'announced'", workspace)
+    """Marks unfinished uploads as dead. A writer that is still uploading one starts again."""
+    await source.fetch(f"{_MARK_DEAD} and state = 'announced'", workspace)
 
 
 async def sweep(database: Database, known: Inventory, spares_replicas: bool) -> tuple[int, int, int]:
-    """Returns the objects and the bytes that it deleted, and how many it left for replicas."""
+    """Deletes unused packs. Returns their number, their size, and how many others it left for replicas."""
     workspace, site = known.workspace, known.site
     await give_up_uploads(database, workspace)
-    # Apart from the statement above, which could wait for a confirmation and then not see its chunks.
+    # A separate statement: the one above could wait for a writer's confirmation, and then not see that writer's chunks.
     await database.fetch(
-        f"{_DYING} and state = 'stored'"
+        f"{_MARK_DEAD} and state = 'stored'"
         " and (select true from pgfs_data.chunk c where c.pack = p.id and c.workspace + 0 = $1 limit 1) is null",
         workspace,
     )
     listed = await site.store.sizes(site.prefix)
     if not (now := await inventory.load(database, workspace)) or now.site != site:
         return 0, 0, 0
-    await require_no_strangers(now, listed)
+    await require_no_foreign_objects(now, listed)
     has_replicas = spares_replicas and await database.value("select exists (select from pg_stat_replication)")
     dead = [pack for pack in now.own if pack.state in ("dead", "deleted") and not pack.used]
     due = [pack for pack in dead if not has_replicas or pack.state == "deleted" or pack.age > _REPLICA_GRACE]
@@ -53,7 +53,7 @@ async def sweep(database: Database, known: Inventory, spares_replicas: bool) -> 
             raise PgfsError("A backup or a check is reading the objects.", "run pgfs gc when it has ended")
         await s3.run_concurrently(map(site.store.delete, keys))
     if site.threshold is None:
-        await s3.run_concurrently(map(site.store.delete, now.trials(listed)))
+        await s3.run_concurrently(map(site.store.delete, now.probe_objects(listed)))
     await database.fetch(
         "update pgfs_data.pack set state = 'deleted', changed_at = clock_timestamp()"
         " where workspace = $1 and id = any($2) and state = 'dead'",
@@ -66,16 +66,19 @@ async def sweep(database: Database, known: Inventory, spares_replicas: bool) -> 
     return len(keys), sum(listed[key] for key in keys), len(dead) - len(due)
 
 
-async def require_no_strangers(known: Inventory, listed: dict[str, int]) -> None:
+async def require_no_foreign_objects(known: Inventory, listed: dict[str, int]) -> None:
     # Another gc may have deleted one, and its row, since the listing.
-    if (found := known.strangers(listed)) and (
+    if (found := known.foreign_objects(listed)) and (
         found := found & (await known.site.store.sizes(known.site.prefix)).keys()
     ):
         raise ForeignObjectsError(known, len(found))
 
 
 async def _versions(site: BucketLocation) -> list[s3.Version] | None:
-    """None unless they include an object that was just written: a store may answer with an empty list, and no error."""
+    """The objects' versions, or None if the store cannot list them.
+
+    Some stores answer with an empty list and no error, so the list must include an object that was just written.
+    """
     store, key = site.store, site.trial_key()
     await store.put(key, b"")
     own = None
@@ -88,7 +91,7 @@ async def _versions(site: BucketLocation) -> list[s3.Version] | None:
 
 
 async def erase_versions(known: Inventory) -> list[Note]:
-    """Of the packs that were deleted, in a bucket with versioning."""
+    """Deletes the old versions of deleted packs, in a bucket with versioning."""
     store = known.site.store
     needed = {known.key(pack) for pack in known.packs if pack.used}
     try:

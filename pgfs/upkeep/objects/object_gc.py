@@ -1,4 +1,4 @@
-"""What gc and purge do in object storage. It can stop anywhere, and the next run goes on."""
+"""The part of gc and purge that works on object storage. It can stop at any point, and the next run continues."""
 
 from collections.abc import Callable
 
@@ -14,7 +14,7 @@ _INHERITED = "objects that were written before a failover, or by the database th
 
 
 async def note_purge(connection: Connection, workspace: int) -> None:
-    """Call in the purge's transaction. Until a run has finished it, each one rewrites every pack with unused bytes."""
+    """Call it in the purge's transaction. Each run then rewrites every pack with unused bytes, until one succeeds."""
     await connection.execute("update pgfs_data.bucket set purges = purges + 1 where workspace = $1", workspace)
 
 
@@ -22,7 +22,7 @@ class ObjectCollector:
     def __init__(self, database: Database, workspace: int, progress: Callable[[str], None]) -> None:
         self._database, self._workspace, self._progress = database, workspace, progress
         self.objects = self.bytes = 0
-        """What it deleted."""
+        """The number and the size of the objects that it deleted."""
         self.moved = 0
         """The bytes that went from rows into packs."""
         self.notes: list[Note] = []
@@ -33,15 +33,15 @@ class ObjectCollector:
         # What a purge removed may also lie in a pack whose chunk gc removed long ago.
         purges = known.purges
         spared = await self._sweep(known, purges)
-        mover = Repacker(self._database, self._workspace, known.site, self._progress)
+        repacker = Repacker(self._database, self._workspace, known.site, self._progress)
         if gathers and known.site.threshold:
-            await mover.gather()
-            self.moved = mover.moved
-        await mover.repack(_wasteful(await self._again(known), is_strict=bool(purges)))
-        if mover.moved or mover.was_overtaken:
+            await repacker.gather()
+            self.moved = repacker.moved
+        await repacker.repack(_wasteful(await self._reload(known), is_strict=bool(purges)))
+        if repacker.moved or repacker.was_overtaken:
             spared = await self._sweep(known, purges)
-        known = await self._again(known)
-        if mover.damaged:
+        known = await self._reload(known)
+        if repacker.damaged:
             self.notes.append(Note("Some chunks are missing or damaged, and stay where they are.", "pgfs check"))
         if spared:
             self.notes.append(
@@ -68,14 +68,14 @@ class ObjectCollector:
         self.objects, self.bytes = self.objects + count, self.bytes + size
         return spared
 
-    async def _again(self, known: Inventory) -> Inventory:
+    async def _reload(self, known: Inventory) -> Inventory:
         if not (now := await inventory.load(self._database, self._workspace)) or now.site != known.site:
             raise PgfsError("The workspace's object storage was changed meanwhile.", "try again")
         return now
 
 
 async def forget(database: Database, known: Inventory) -> list[Note]:
-    """Drops a setting that was turned off, unless a chunk still needs it."""
+    """Deletes the settings of object storage that was turned off, unless a chunk is still in a pack."""
     async with database.transaction() as connection:
         await upkeep_locks.take(connection, upkeep_locks.CHUNKS, known.workspace)
         is_dropped = await connection.fetchval(

@@ -1,4 +1,4 @@
-"""Moves chunks from rows into packs, from packs into fuller ones, and back into rows. Each step stands alone."""
+"""Moves chunks from rows into packs, from packs into fuller packs, and back into rows. Each move commits by itself."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -22,14 +22,14 @@ class Repacker:
     ) -> None:
         self._database, self._workspace, self._site, self._progress = database, workspace, site, progress
         self.moved = 0
-        """In bytes."""
+        """The number of bytes moved."""
         self.damaged: list[bytes] = []
         """The chunks that stay where they are, since they could not be read."""
         self.was_overtaken = False
-        """Another gc or a purge came between, so a step was left out."""
+        """Whether a move was skipped, because another gc or a purge interfered."""
 
     async def gather(self) -> None:
-        """Packs what large files have in rows: older content, and small writes."""
+        """Packs the chunks of large files that are still in rows, such as older content and small writes."""
         waiting: dict[bytes, int] = {}
         async with self._database.connection() as connection, connection.transaction(readonly=True):
             cursor = await connection.cursor(
@@ -44,7 +44,7 @@ class Repacker:
         await self._gather(list(waiting))
 
     async def repack(self, old: Sequence[Pack]) -> None:
-        """Leaves those packs unused, but for damaged chunks."""
+        """Copies the chunks of these packs into new ones. Afterwards only damaged chunks refer to the old packs."""
         for share in packs.split_into_packs(old, lambda pack: pack.used):
             await self._pack(await self._read(share))
 
@@ -83,7 +83,7 @@ class Repacker:
         return [PackedChunk(*row) for row in rows]
 
     def _intact(self, chunks: Mapping[bytes, bytes | None]) -> dict[bytes, bytes]:
-        """The store may have erred only this once, so a bad copy must never take the place of what it has."""
+        """Drops damaged chunks. The read may have failed just once, so a bad copy must not replace the original."""
         is_encrypted = self._site.is_encrypted
         sound = {key: data for key, data in chunks.items() if data and ciphers.is_intact(key, data, is_encrypted)}
         self.damaged += chunks.keys() - sound.keys()
@@ -95,7 +95,7 @@ class Repacker:
         database, workspace = self._database, self._workspace
         sent = await packs.send(database, workspace, self._site, chunks)
         async with upkeep_locks.transaction(database, workspace) as connection:
-            # One that has gone since it was read may have been purged, and must not live on in this pack.
+            # A chunk that was removed since it was read may have been purged, and must not survive in this pack.
             if (
                 not sent
                 or await lacking(connection, workspace, chunks)

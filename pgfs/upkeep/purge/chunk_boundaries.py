@@ -1,4 +1,4 @@
-"""Replays a block's slices, to find each place where two chunks came to lie side by side in some version."""
+"""Finds each place where two chunks were adjacent in some version of a block, since a secret may span both."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,7 +16,7 @@ _START, _END, _FIRST = itemgetter(0), itemgetter(1), itemgetter(0)
 
 
 class Part(NamedTuple):
-    """Of a chunk. Positions are in the file."""
+    """A part of a chunk. Its positions are offsets in the file."""
 
     start: int
     end: int
@@ -25,12 +25,14 @@ class Part(NamedTuple):
     """Where the chunk's first byte would lie."""
 
 
-Seam = tuple[list[Part], int]
-"""What is visible, in order, and the index of a part that touches the one before it. Good until the next."""
+Boundary = tuple[list[Part], int]
+"""The visible parts in order, and the index of one that touches the previous one. Valid until the next is yielded."""
 
 
-def seams(rows: Sequence[Row], before: Sequence[Row], reach: int, bases: Mapping[int, int | None]) -> Iterator[Seam]:
-    """Those within `reach` of each write. `rows` are one block's, and `before` those of the block that ends there."""
+def boundaries(
+    rows: Sequence[Row], before: Sequence[Row], reach: int, bases: Mapping[int, int | None]
+) -> Iterator[Boundary]:
+    """The boundaries within `reach` bytes of each write. `rows` are one block's, and `before` the previous block's."""
     low = (rows[0]["block"] << BLOCK_BITS) - reach
     writes = sorted([*_writes(before, low), *_writes(rows, low)], key=_FIRST)
     versions = list(dict.fromkeys(map(_FIRST, writes)))
@@ -42,7 +44,7 @@ def seams(rows: Sequence[Row], before: Sequence[Row], reach: int, bases: Mapping
         if segment_of(version) != segment:
             segment = segment_of(version)
             visible = list(forks[parents[segment]])
-        for edge in {edge for _, part in group for edge in _lay(visible, part, reach)}:
+        for edge in {edge for _, part in group for edge in _overlay(visible, part, reach)}:
             index = bisect_left(visible, edge, key=_START)
             if 0 < index < len(visible) and visible[index - 1].end == edge == visible[index].start:
                 yield visible, index
@@ -50,9 +52,9 @@ def seams(rows: Sequence[Row], before: Sequence[Row], reach: int, bases: Mapping
             forks[version] = list(visible)
 
 
-def around(seam: Seam, reach: int) -> list[Part]:
-    """The unbroken stretch within `reach` of it."""
-    visible, first = seam
+def around(boundary: Boundary, reach: int) -> list[Part]:
+    """The adjacent parts within `reach` bytes of a boundary."""
+    visible, first = boundary
     last, edge = first, visible[first].start
     while first and visible[first - 1].end == visible[first].start > edge - reach:
         first -= 1
@@ -63,7 +65,7 @@ def around(seam: Seam, reach: int) -> list[Part]:
 
 
 def _writes(rows: Sequence[Row], low: int) -> Iterator[tuple[int, Part]]:
-    """Each with its version, and without what lies below `low`."""
+    """Yields (version, part) for each write, without the bytes before offset `low`."""
     for row in rows:
         base = row["block"] << BLOCK_BITS
         if row["depth"] == 0:
@@ -83,8 +85,8 @@ def _last_beneath(segment: int, versions: list[int], bases: Mapping[int, int | N
     return None
 
 
-def _lay(visible: list[Part], new: Part, reach: int) -> list[int]:
-    """Joins it to its neighbours from the same chunk. Returns the result's edges that are within reach of it."""
+def _overlay(visible: list[Part], new: Part, reach: int) -> list[int]:
+    """Overlays a write on `visible`, joining parts of one chunk. Returns the result's edges within `reach` of it."""
     start, end, chunk, origin = new
     first, last = bisect_left(visible, start, key=_END), bisect_right(visible, end, key=_START)
     left, right = [], []

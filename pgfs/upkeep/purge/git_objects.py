@@ -1,4 +1,4 @@
-"""Finds the git objects, present or past, that hold what is purged. They are compressed, so masking misses them."""
+"""Finds the git objects, present or past, that contain the purged data. They are compressed, so masking misses them."""
 
 import hashlib
 import re
@@ -51,40 +51,40 @@ class _Sink(Protocol):
 S = TypeVar("S", bound=_Sink)
 
 
-async def holding_secret(erasure: PurgeTransaction, secret: Secret) -> list[Remnant]:
+async def holding_secret(txn: PurgeTransaction, secret: Secret) -> list[Remnant]:
     """Call before the contents are masked."""
-    files = await _git_files(erasure)
+    files = await _git_files(txn)
     loose, found = [file for file in files if "/objects/pack/" not in file.path], []
-    async for file, search in _read(erasure, loose, lambda _: _ObjectSearch(secret)):
+    async for file, search in _read(txn, loose, lambda _: _ObjectSearch(secret)):
         if search.is_found:
             found.append(Remnant("git-object", "This git object holds it, compressed.", _OBJECT_HINT, file.path))
     detail = "This git pack may hold it, compressed; it was not searched."
     return found + [Remnant("git-pack", detail, _PACK_HINT, path) for path in sorted(_packs(files))]
 
 
-async def holding_files(erasure: PurgeTransaction) -> list[Remnant]:
-    """The blobs of the versions of `erasure.inodes`. Call before those are removed."""
-    if not (files := await _git_files(erasure)):
+async def holding_files(txn: PurgeTransaction) -> list[Remnant]:
+    """Finds the blobs of any version of `txn.inodes`. Call it before those files are removed."""
+    if not (files := await _git_files(txn)):
         return []
-    versions = [_File(*row) for row in await erasure.fetch(_VERSIONS, list(erasure.inodes), _LARGEST_BLOB)]
-    blobs = {each.digest() async for _, blob in _read(erasure, versions, _Blob) for each in blob.hashes}
+    versions = [_File(*row) for row in await txn.fetch(_VERSIONS, list(txn.inodes), _LARGEST_BLOB)]
+    blobs = {each.digest() async for _, blob in _read(txn, versions, _Blob) for each in blob.hashes}
     found = [
         Remnant("git-object", "This git object is a version of it.", _OBJECT_HINT, file.path)
         for file in files
         if (name := _LOOSE.search(file.path)) and bytes.fromhex(name[1] + name[2]) in blobs
     ]
     unsure = _packs(files)
-    async for file, index in _read(erasure, [file for file in files if file.path.endswith(".idx")], _Index):
+    async for file, index in _read(txn, [file for file in files if file.path.endswith(".idx")], _Index):
         if (pack := file.path.removesuffix("idx") + "pack") in unsure and (listed := index.lists(blobs)) is not None:
             unsure.remove(pack)
             found += [Remnant("git-pack", "This git pack has a version of it.", _PACK_HINT, pack)] * listed
-    detail = "This git pack may have a version of it; it has no index to tell."
+    detail = "This git pack may have a version of it, but has no readable index to check."
     return found + [Remnant("git-pack", detail, _PACK_HINT, path) for path in sorted(unsure)]
 
 
-async def _git_files(erasure: PurgeTransaction) -> list[_File]:
-    files = [_File(*row) for row in await erasure.fetch(_GIT_FILES)]
-    return sorted((file for file in files if file.inode not in erasure.inodes), key=lambda file: file.path)
+async def _git_files(txn: PurgeTransaction) -> list[_File]:
+    files = [_File(*row) for row in await txn.fetch(_GIT_FILES)]
+    return sorted((file for file in files if file.inode not in txn.inodes), key=lambda file: file.path)
 
 
 def _packs(files: Sequence[_File]) -> set[str]:
@@ -92,15 +92,15 @@ def _packs(files: Sequence[_File]) -> set[str]:
 
 
 async def _read(
-    erasure: PurgeTransaction, files: Sequence[_File], begin: Callable[[int], S]
+    txn: PurgeTransaction, files: Sequence[_File], begin: Callable[[int], S]
 ) -> AsyncIterator[tuple[_File, S]]:
-    """Feeds each that has content to a sink, which `begin` makes from its size."""
+    """Feeds the content of each non-empty file to a sink, which `begin` makes from the file's size."""
     for first in range(0, len(files), _FILES_PER_QUERY):
         some = files[first : first + _FILES_PER_QUERY]
         sinks: dict[int, tuple[S, int, int]] = {}
         arguments = [file.inode for file in some], [file.version for file in some]
-        async for page in erasure.pages("looking in git", _SLICES, *arguments, size=_SLICES_PER_FETCH):
-            chunks = await erasure.reader.some(row["chunk"] for row in page)
+        async for page in txn.pages("looking in git", _SLICES, *arguments, size=_SLICES_PER_FETCH):
+            chunks = await txn.reader.some(row["chunk"] for row in page)
             for number, size, block, start, length, skip, chunk in page:
                 if number not in sinks and sinks:
                     yield _finished(some, sinks)
@@ -124,7 +124,7 @@ def _feed_hole(sink: _Sink, length: int) -> None:
 
 
 class _ObjectSearch:
-    """Of a loose object."""
+    """Searches a loose object for the secret while decompressing it."""
 
     def __init__(self, secret: Secret) -> None:
         self._secret, self._inflater, self._tail = secret, zlib.decompressobj(), b""
@@ -142,7 +142,7 @@ class _ObjectSearch:
 
 
 class _Blob:
-    """Its ids, in both of git's formats."""
+    """Computes a blob's SHA-1 and SHA-256 ids."""
 
     def __init__(self, size: int) -> None:
         self.hashes = [hashlib.new(name, b"blob %d\0" % size, usedforsecurity=False) for name in ("sha1", "sha256")]
@@ -160,7 +160,7 @@ class _Index:
         self._data += data
 
     def lists(self, blobs: set[bytes]) -> bool | None:
-        """None unless it is of version 2."""
+        """Whether this pack index lists any of the blobs. None unless its format is version 2."""
         data = bytes(self._data)
         if not data.startswith(b"\xfftOc\0\0\0\2"):
             return None

@@ -1,6 +1,6 @@
 """Finds every file that was ever at a path or below it, in any version of any branch.
 
-What a path leads to changes only with an entry along it, so only the trees at those versions are looked at.
+The file at a path changes only when an entry along the path does, so only the trees at those versions are searched.
 """
 
 import stat
@@ -17,11 +17,11 @@ from pgfs.upkeep.purge.transaction import PurgeTransaction
 
 T = TypeVar("T")
 Arrival = tuple[int, int]
-"""A version, and an inode that came to a place with it."""
+"""A version, and an inode that got a name in that version."""
 
 _VERSIONS_PER_QUERY = 500
 
-# It also knows of writes that never had a name, and of trees that gc has thinned.
+# The log also has files that never had a name, and files of trees that gc has thinned.
 _LOGGED = "select distinct inode from pgfs_data.log_under($1, $2) where mode >> 12 not in (0, 4)"
 _AT_PATH = """
     select tip, ino from unnest($2::bigint[]) tip, pgfs_data.find($1, $3, pgfs_data.view_of($1, tip)) ino
@@ -39,34 +39,34 @@ _BELOW = """
 
 
 class InodesAtPath:
-    def __init__(self, erasure: PurgeTransaction, path: str) -> None:
-        self._erasure, self._path = erasure, path
+    def __init__(self, txn: PurgeTransaction, path: str) -> None:
+        self._txn, self._path = txn, path
         self.files: set[int] = set()
-        """All that are not directories."""
+        """Every inode found that is not a directory."""
         self.directories: set[int] = set()
 
     async def find(self) -> None:
-        self._readable = await _Readable.load(self._erasure)
-        self.files = {row[0] for row in await self._erasure.fetch(_LOGGED, self._path)}
+        self._readable = await _Readable.load(self._txn)
+        self.files = {row[0] for row in await self._txn.fetch(_LOGGED, self._path)}
         await self._take(await self._at_path())
         searched: set[int] = set()
         while fresh := self.directories - searched:
             searched |= fresh
-            rows = await self._erasure.fetch(scans.LINKS_IN_DIRECTORIES, list(fresh))
+            rows = await self._txn.fetch(scans.LINKS_IN_DIRECTORIES, list(fresh))
             for some in _portions(self._arrivals(rows)):
-                within = await self._erasure.fetch(_WITHIN, *zip(*some, strict=True), paths.as_bytes(self._path) + b"/")
+                within = await self._txn.fetch(_WITHIN, *zip(*some, strict=True), paths.as_bytes(self._path) + b"/")
                 await self._take([(row[0], row[1]) for row in within])
 
     async def _at_path(self) -> list[Arrival]:
         found, tips, prefix = [(0, ROOT)], set[int](), b""
         for name in paths.as_bytes(self._path).split(b"/")[1:]:
             prefix += b"/" + name
-            rows = await self._erasure.fetch(scans.LINKS_WITH_NAME, list({i for _, i in found}), name)
+            rows = await self._txn.fetch(scans.LINKS_WITH_NAME, list({i for _, i in found}), name)
             tips.update(tip for tip, _ in self._arrivals(rows))
             found = []
             for some in _portions(list(tips)):
-                self._erasure.progress("following the path")
-                found += [(r[0], r[1]) for r in await self._erasure.fetch(_AT_PATH, some, paths.as_text(prefix))]
+                self._txn.progress("following the path")
+                found += [(r[0], r[1]) for r in await self._txn.fetch(_AT_PATH, some, paths.as_text(prefix))]
             tips = {tip for tip, _ in found}
         return found
 
@@ -76,28 +76,26 @@ class InodesAtPath:
 
     async def _take(self, tops: list[Arrival]) -> None:
         for some in _portions(tops):
-            self._erasure.progress(f"finding files: {len(self.files):,}")
-            for inode, mode in await self._erasure.fetch(_BELOW, *zip(*some, strict=True)):
+            self._txn.progress(f"finding files: {len(self.files):,}")
+            for inode, mode in await self._txn.fetch(_BELOW, *zip(*some, strict=True)):
                 (self.directories if stat.S_ISDIR(mode) else self.files).add(inode)
 
 
 class _Readable:
-    """A thinned tree lacks rows, and could seem to have a file at a path where it never was."""
+    """Finds the trees that are not thinned. A thinned one lacks rows, and could show a file where it never was."""
 
     def __init__(self, gaps: list[tuple[int, int]], forks: list[tuple[int, int]], ends: dict[int, int]) -> None:
         self._gaps, self._forks, self._ends = gaps, forks, ends
 
     @classmethod
-    async def load(cls, erasure: PurgeTransaction) -> "_Readable":
-        gaps = await erasure.fetch("select first, last from pgfs_data.thinned where workspace = $1 and not partly")
-        segments = await erasure.fetch(
-            f"select number, base, {SEGMENT_END} from pgfs_data.segment s where workspace = $1"
-        )
+    async def load(cls, txn: PurgeTransaction) -> "_Readable":
+        gaps = await txn.fetch("select first, last from pgfs_data.thinned where workspace = $1 and not partly")
+        segments = await txn.fetch(f"select number, base, {SEGMENT_END} from pgfs_data.segment s where workspace = $1")
         forks = sorted((base, number) for number, base, _ in segments if base)
         return cls(sorted((first, last) for first, last in gaps), forks, {row[0]: row[2] for row in segments})
 
     def after(self, version: int) -> list[int]:
-        """The nearest trees that have it and can be read."""
+        """The nearest readable trees that contain the version."""
         found, waiting = [], [version]
         for tip in waiting:  # it grows as it is read
             index = bisect_right(self._gaps, tip, key=lambda gap: gap[0])

@@ -1,4 +1,4 @@
-"""Purges what is not versioned: steps, the guard's records, savepoints, branches and drills."""
+"""Purges the records that are not versioned: steps, the guard's records, savepoints, branches and drills."""
 
 import re
 import tomllib
@@ -14,33 +14,31 @@ BLANK = "(purged)"
 
 _TABLES = ("step", "decision", "effect", "policy", "savepoint", "branch", "drill")
 _JSON = ("arguments", "metadata")
-# Words of pgfs's own, and what contents.py sees to.
+# These columns hold only pgfs's own keywords, or are masked by contents.py.
 _LEFT = ("kind", "status", "state", "verdict", "risk", "attachments")
 _ROWS_PER_PAGE = 100
 
 
-async def mask(erasure: PurgeTransaction, secret: Secret) -> None:
+async def mask(txn: PurgeTransaction, secret: Secret) -> None:
     for table in _TABLES:
         query = f"select * from pgfs_data.{table} where workspace = $1"
-        async for page in erasure.pages("searching the journal", query, size=_ROWS_PER_PAGE):
+        async for page in txn.pages("searching the journal", query, size=_ROWS_PER_PAGE):
             for row in page:
                 if changed := _masked(secret, row):
-                    await _update(erasure, table, row, await _made_safe(erasure, secret, table, row, changed))
+                    await _update(txn, table, row, await _made_safe(txn, secret, table, row, changed))
     query = """
         select concat_ws(' ', name, retention) from pgfs_data.workspace where id = $1
         union all select name from pgfs_data.token where workspace = $1
     """
-    if any(secret.is_in(row[0].encode()) for row in await erasure.fetch(query)):
+    if any(secret.is_in(row[0].encode()) for row in await txn.fetch(query)):
         detail = "The workspace's name, a rule of its retention or a token's name holds it."
         hint = "change the rule, revoke the token, or restore a new backup --as another name"
-        erasure.report.remnants.append(Remnant("name", detail, hint))
+        txn.report.remnants.append(Remnant("name", detail, hint))
 
 
-async def require_policy_unharmed(erasure: PurgeTransaction, secret: Secret) -> None:
-    """In a rule, the stars that overwrite it would match anything."""
-    for (text,) in await erasure.fetch(
-        "select text from pgfs_data.policy where workspace = $1 order by id desc limit 1"
-    ):
+async def require_policy_unharmed(txn: PurgeTransaction, secret: Secret) -> None:
+    """Refuses a secret that is in a rule of the policy, since the asterisks that overwrite it would match anything."""
+    for (text,) in await txn.fetch("select text from pgfs_data.policy where workspace = $1 order by id desc limit 1"):
         try:
             is_unharmed = tomllib.loads(text) == tomllib.loads(secret.masked_text(text))
         except tomllib.TOMLDecodeError:
@@ -52,14 +50,14 @@ async def require_policy_unharmed(erasure: PurgeTransaction, secret: Secret) -> 
             )
 
 
-async def blank_steps(erasure: PurgeTransaction, writers: Collection[int], path: str) -> None:
-    """Those that wrote a purged file, and those that name its path: they may have read it."""
+async def blank_steps(txn: PurgeTransaction, writers: Collection[int], path: str) -> None:
+    """Blanks the steps that wrote a purged file, and those that mention its path and so may have read it."""
     mention = re.compile(rf"(?:(?<![\w.-])|(?<=\\[nt])){re.escape(path[1:])}(?![\w-]|\.\w)")
     blanked = []
     query = "select id, command, arguments from pgfs_data.step where workspace = $1"
-    async for page in erasure.pages("searching the journal", query, size=_ROWS_PER_PAGE):
+    async for page in txn.pages("searching the journal", query, size=_ROWS_PER_PAGE):
         blanked += [step for step, *texts in page if step in writers or mention.search(" ".join(filter(None, texts)))]
-    erasure.report.journal_entries += len(blanked)
+    txn.report.journal_entries += len(blanked)
     for statement in (
         "update pgfs_data.step set command = $3, arguments = '{}', arguments_hash = '', result = null"
         " where workspace = $1 and id = any($2)",
@@ -69,7 +67,7 @@ async def blank_steps(erasure: PurgeTransaction, writers: Collection[int], path:
         " where workspace = $1 and automatic"
         " and substring(message from '^before step ([0-9]{1,18}):')::bigint = any($2)",
     ):
-        await erasure.execute(statement, blanked, BLANK)
+        await txn.execute(statement, blanked, BLANK)
 
 
 def _masked(secret: Secret, row: Row) -> dict[str, str | None]:
@@ -79,16 +77,16 @@ def _masked(secret: Secret, row: Row) -> dict[str, str | None]:
 
 
 async def _made_safe(
-    erasure: PurgeTransaction, secret: Secret, table: str, row: Row, changed: dict[str, str | None]
+    txn: PurgeTransaction, secret: Secret, table: str, row: Row, changed: dict[str, str | None]
 ) -> dict[str, str | None]:
     if table == "step":
-        changed["arguments_hash"] = ""  # it would confirm a guess
+        changed["arguments_hash"] = ""  # the hash would let someone confirm a guess of the secret
     if "inverse" in changed:
         changed["inverse"] = None  # a shell would take the stars for a glob
     if "name" in changed:
-        for name in secret.stand_ins(row["name"].encode()):
+        for name in secret.replacement_names(row["name"].encode()):
             changed["name"] = name.decode(errors="replace")
-            if not await erasure.fetch(
+            if not await txn.fetch(
                 "select from pgfs_data.branch where workspace = $1 and name = $2"
                 " union all select from pgfs_data.savepoint where workspace = $1 and name = $2",
                 changed["name"],
@@ -97,11 +95,11 @@ async def _made_safe(
     return changed
 
 
-async def _update(erasure: PurgeTransaction, table: str, row: Row, columns: dict[str, str | None]) -> None:
+async def _update(txn: PurgeTransaction, table: str, row: Row, columns: dict[str, str | None]) -> None:
     keys = ("branch", "name") if table == "savepoint" else ("id",)
     terms = [f'"{column}" = ${number}' for number, column in enumerate([*keys, *columns], 2)]
-    erasure.report.journal_entries += 1
-    await erasure.execute(
+    txn.report.journal_entries += 1
+    await txn.execute(
         f"update pgfs_data.{table} set {', '.join(terms[len(keys) :])}"
         f" where workspace = $1 and {' and '.join(terms[: len(keys)])}",
         *(row[key] for key in keys), *columns.values(),

@@ -1,4 +1,4 @@
-"""Finds a secret in chunks and across their seams, and makes the chunks that take their place."""
+"""Finds a secret in chunks and across their boundaries, and makes the masked chunks that replace them."""
 
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterable
@@ -9,26 +9,26 @@ from pgfs.store import unused_chunks
 from pgfs.store.log.rows import STORE_CHUNK
 from pgfs.store.objects import packs
 from pgfs.store.objects.packs import PackedChunk
-from pgfs.upkeep.purge.chunk_boundaries import Part, Seam, around
+from pgfs.upkeep.purge.chunk_boundaries import Boundary, Part, around
 from pgfs.upkeep.purge.secret import Secret, Span
 from pgfs.upkeep.purge.transaction import PurgeTransaction
 from pgfs.util.ranges import Ranges
 
 Marks = defaultdict[tuple[bytes, int], Ranges]
-"""For a chunk at one origin in one file, its bytes that were a part of the secret. Other files may share it."""
+"""The secret's bytes in a chunk, keyed by the chunk and its offset in one file. Other files may share the chunk."""
 
 _CHUNKS_PER_PAGE = 200
 _REMEMBERED_ENDS = 200_000
 
 
 class Masking:
-    def __init__(self, erasure: PurgeTransaction, secret: Secret) -> None:
-        self._erasure, self._secret, self._reader = erasure, secret, erasure.reader
+    def __init__(self, txn: PurgeTransaction, secret: Secret) -> None:
+        self._txn, self._secret, self._reader = txn, secret, txn.reader
         self.reach = secret.longest - 1
         self.holding: set[bytes] = set()
-        """The chunks that have all of it."""
+        """The chunks that contain the whole secret."""
         self._ends: dict[bytes, tuple[int, int, int]] = {}
-        """Length, first byte and last byte. They rule out most seams without a second reading."""
+        """Each chunk's length, first byte and last byte. They rule out most boundaries without reading it again."""
         self._replacements: dict[tuple[bytes, tuple[Span, ...]], bytes] = {}
 
     async def scan(self) -> None:
@@ -36,7 +36,7 @@ class Masking:
             for digest, stored in page:
                 if not (data := self._reader.decode(digest, stored)):
                     detail = f"Chunk {digest.hex()} is damaged, and was not searched."
-                    self._erasure.report.remnants.append(Remnant("damaged", detail, "pgfs check names its file"))
+                    self._txn.report.remnants.append(Remnant("damaged", detail, "pgfs check names its file"))
                     continue
                 if self._secret.is_in(data):
                     self.holding.add(digest)
@@ -46,37 +46,37 @@ class Masking:
     async def length(self, chunk: bytes) -> int:
         return ends[0] if (ends := self._ends.get(chunk)) else len(await self._reader.one(chunk))
 
-    async def marks(self, seams: Iterable[Seam], found: Marks) -> None:
-        for visible, index in seams:
+    async def marks(self, boundaries: Iterable[Boundary], found: Marks) -> None:
+        for visible, index in boundaries:
             edge = visible[index].start
             pair = await self._byte(visible[index - 1], edge - 1), await self._byte(visible[index], edge)
             if pair in self._secret.pairs:
                 await self._mark(around((visible, index), self.reach), edge, found)
 
     async def replacement(self, chunk: bytes, marked: Ranges | None) -> bytes:
-        """The chunk itself, if it holds none of the secret."""
+        """The hash of the masked chunk, which is the given hash if the chunk has no part of the secret."""
         if not marked and chunk not in self.holding:
             return chunk
         key = chunk, tuple(marked or ())
         if key not in self._replacements:
-            cipher, data = self._erasure.cipher, self._secret.masked(await self._reader.one(chunk), key[1])
+            cipher, data = self._txn.cipher, self._secret.masked(await self._reader.one(chunk), key[1])
             digest = self._replacements[key] = cipher.hash(data)
-            await self._erasure.execute(STORE_CHUNK, digest, cipher.encode(digest, data))
+            await self._txn.execute(STORE_CHUNK, digest, cipher.encode(digest, data))
         return self._replacements[key]
 
     async def remove_replaced(self) -> None:
-        erasure, replaced = self._erasure, self.holding | {chunk for chunk, _ in self._replacements}
-        erasure.report.chunks = len(replaced)
-        if replaced and not erasure.report.dry_run:
-            await unused_chunks.remove_unnamed(erasure.connection, erasure.workspace, replaced)
+        txn, replaced = self._txn, self.holding | {chunk for chunk, _ in self._replacements}
+        txn.report.chunks = len(replaced)
+        if replaced and not txn.report.dry_run:
+            await unused_chunks.remove_unnamed(txn.connection, txn.workspace, replaced)
 
     async def _pages(self) -> AsyncIterator[Iterable[Iterable[Any]]]:
-        """Of all chunks, each as its hash and what is stored."""
-        erasure, query = self._erasure, "select hash, data from pgfs_data.chunk where workspace = $1 and pack is null"
-        async for page in erasure.pages("searching chunks", query, size=_CHUNKS_PER_PAGE):
+        """Yields pages of (hash, stored bytes) for all chunks."""
+        txn, query = self._txn, "select hash, data from pgfs_data.chunk where workspace = $1 and pack is null"
+        async for page in txn.pages("searching chunks", query, size=_CHUNKS_PER_PAGE):
             yield page
-        async for page in erasure.pages("searching objects", packs.ALL_PLACES, size=packs.PLACES_PER_READ):
-            yield (await packs.read(erasure.connection, erasure.workspace, [PackedChunk(*row) for row in page])).items()
+        async for page in txn.pages("searching objects", packs.ALL_PLACES, size=packs.PLACES_PER_READ):
+            yield (await packs.read(txn.connection, txn.workspace, [PackedChunk(*row) for row in page])).items()
 
     async def _byte(self, part: Part, position: int) -> int | None:
         offset = position - part.origin

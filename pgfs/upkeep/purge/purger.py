@@ -60,50 +60,48 @@ class PurgeRequest:
     actor: str | None
     progress: Show
     loans: Mapping[int, Loan] | None = None
-    """Of each living branch. Without them it is a dry run."""
+    """The borrowed lease of each branch that is not deleted. None means a dry run."""
     writers: list[tuple[int, Caller]] = field(default_factory=list)
     """The inodes that are open for writing."""
 
 
-async def purge(database: Database, branch: Branch, order: PurgeRequest) -> tuple[Purge, str | None]:
-    """Also returns the id of its transaction."""
-    workspace, target, actor = branch.workspace_id, order.target, order.actor
+async def purge(database: Database, branch: Branch, request: PurgeRequest) -> tuple[Purge, str | None]:
+    """Returns the report, and the id of the transaction unless this is a dry run."""
+    workspace, target, actor = branch.workspace_id, request.target, request.actor
     cipher = await keyring.unlocked(database, workspace)
-    async with _transaction(database, workspace, order.loans is None) as connection:
-        erasure, transaction = (
-            PurgeTransaction(connection, workspace, cipher, order.loans is None, order.progress),
-            None,
-        )
+    async with _transaction(database, workspace, request.loans is None) as connection:
+        txn = PurgeTransaction(connection, workspace, cipher, request.loans is None, request.progress)
+        transaction_id = None
         if isinstance(target, Secret):
-            await _purge_secret(erasure, branch, target, order)
+            await _purge_secret(txn, branch, target, request)
             actor = actor and target.masked_text(actor)
         else:
-            await _purge_path(erasure, branch, target, order)
-        if order.loans is not None:
-            await _require_loans(erasure, order.loans)
+            await _purge_path(txn, branch, target, request)
+        if request.loans is not None:
+            await _require_loans(txn, request.loans)
             await object_gc.note_purge(connection, workspace)
-            await seals.append(connection, workspace, "purge", actor, erasure.change)
-            transaction = await connection.fetchval("select pg_current_xact_id()::xid::text")
-    erasure.report.paths = sorted(erasure.paths)
-    erasure.report.remnants += _BEYOND_REACH
-    return erasure.report, transaction
+            await seals.append(connection, workspace, "purge", actor, txn.change)
+            transaction_id = await connection.fetchval("select pg_current_xact_id()::xid::text")
+    txn.report.paths = sorted(txn.paths)
+    txn.report.remnants += _BEYOND_REACH
+    return txn.report, transaction_id
 
 
 async def clear_objects(database: Database, workspace: int, progress: Show) -> list[Remnant]:
     """The purge has happened, so a failure here is only reported. The next gc finishes it."""
-    tidier = object_gc.ObjectCollector(database, workspace, progress)
+    collector = object_gc.ObjectCollector(database, workspace, progress)
     try:
-        await tidier.run(gathers=False)
+        await collector.run(gathers=False)
     except PgfsError as error:
-        return [Remnant("objects", f"Object storage keeps it until a gc gets through. {error.cause}", error.hint)]
-    return [Remnant("objects", note.cause, note.hint) for note in tidier.notes]
+        return [Remnant("objects", f"Object storage keeps it until a later gc succeeds. {error.cause}", error.hint)]
+    return [Remnant("objects", note.cause, note.hint) for note in collector.notes]
 
 
-async def clear_dead_rows(database: Database, transaction: str | None) -> list[Remnant]:
+async def clear_dead_rows(database: Database, transaction_id: str | None) -> list[Remnant]:
     """The purge has happened, so a failure here is only reported."""
     hint = "when the database is quiet, have its owner run: vacuumdb --full"
     try:
-        is_seen = await database.value(_OLDER_SNAPSHOTS, transaction)
+        is_seen = await database.value(_OLDER_SNAPSHOTS, transaction_id)
         left = await vacuum.reclaim(database, is_forced=False, is_secret=True)
     except PgfsError as error:
         return [Remnant("database", f"The tables' files keep the old rows. {error.cause}", hint)]
@@ -129,52 +127,52 @@ async def _transaction(database: Database, workspace: int, dry_run: bool) -> Asy
         yield connection
 
 
-async def _purge_secret(erasure: PurgeTransaction, branch: Branch, secret: Secret, order: PurgeRequest) -> None:
-    await journal.require_policy_unharmed(erasure, secret)
-    remnants = erasure.report.remnants
-    remnants += await git_objects.holding_secret(erasure, secret)
-    await contents.mask(erasure, secret)
-    erasure.paths |= {secret.masked_text(path) for path in await _present_paths(erasure, branch, erasure.inodes)}
-    for inode, who in order.writers:
-        for path in await _present_paths(erasure, branch, {inode} & erasure.inodes):
+async def _purge_secret(txn: PurgeTransaction, branch: Branch, secret: Secret, request: PurgeRequest) -> None:
+    await journal.require_policy_unharmed(txn, secret)
+    remnants = txn.report.remnants
+    remnants += await git_objects.holding_secret(txn, secret)
+    await contents.mask(txn, secret)
+    txn.paths |= {secret.masked_text(path) for path in await _present_paths(txn, branch, txn.inodes)}
+    for inode, who in request.writers:
+        for path in await _present_paths(txn, branch, {inode} & txn.inodes):
             detail = f"{who.process} (pid {who.pid}) has this file open, and may write it again."
             remnants.append(Remnant("open", detail, "restart that program, and purge again", path))
-    await names.mask(erasure, secret)
-    await journal.mask(erasure, secret)
+    await names.mask(txn, secret)
+    await journal.mask(txn, secret)
     remnants[:] = [
         Remnant(each.kind, secret.masked_text(each.detail), each.hint, each.path and secret.masked_text(each.path))
         for each in dict.fromkeys(remnants)
     ]
 
 
-async def _purge_path(erasure: PurgeTransaction, branch: Branch, path: str, order: PurgeRequest) -> None:
-    occupants = InodesAtPath(erasure, path)
-    await occupants.find()
-    if not occupants.files:
+async def _purge_path(txn: PurgeTransaction, branch: Branch, path: str, request: PurgeRequest) -> None:
+    found = InodesAtPath(txn, path)
+    await found.find()
+    if not found.files:
         raise PgfsError(
-            f"No file was ever {'below' if occupants.directories else 'at'} {path}, so nothing was purged.",
+            f"No file was ever {'below' if found.directories else 'at'} {path}, so nothing was purged.",
             "pgfs log --deleted lists files that are gone; pgfs purge --matching - overwrites a name",
         )
-    erasure.inodes = occupants.files
-    for inode, who in order.writers:
-        if inode in erasure.inodes:
+    txn.inodes = found.files
+    for inode, who in request.writers:
+        if inode in txn.inodes:
             raise ConflictError(
                 f"{who.process} (pid {who.pid}) has a file of {path} open for writing, so nothing was purged.",
                 "stop that program, and try again",
             )
-    erasure.paths |= await _present_paths(erasure, branch, erasure.inodes)
-    erasure.report.remnants += dict.fromkeys(await git_objects.holding_files(erasure))
-    await journal.blank_steps(erasure, await file_removal.remove(erasure), path)
-    erasure.report.remnants.append(_QUOTED)
+    txn.paths |= await _present_paths(txn, branch, txn.inodes)
+    txn.report.remnants += dict.fromkeys(await git_objects.holding_files(txn))
+    await journal.blank_steps(txn, await file_removal.remove(txn), path)
+    txn.report.remnants.append(_QUOTED)
 
 
-async def _present_paths(erasure: PurgeTransaction, branch: Branch, inodes: set[int]) -> set[str]:
-    return {row[0] for row in await erasure.fetch(_PRESENT_PATHS, list(inodes), branch.id)}
+async def _present_paths(txn: PurgeTransaction, branch: Branch, inodes: set[int]) -> set[str]:
+    return {row[0] for row in await txn.fetch(_PRESENT_PATHS, list(inodes), branch.id)}
 
 
-async def _require_loans(erasure: PurgeTransaction, loans: Mapping[int, Loan]) -> None:
-    """A writer that was not held, or has gone on, could build on rows that are about to go."""
-    rows = await erasure.fetch(
+async def _require_loans(txn: PurgeTransaction, loans: Mapping[int, Loan]) -> None:
+    """Checks that every lease is still borrowed. Otherwise a writer could build on rows that are being removed."""
+    rows = await txn.fetch(
         "select id, lease_holder, lease_epoch from pgfs_data.branch where workspace = $1 and deleted_at is null"
         " order by id for update"
     )

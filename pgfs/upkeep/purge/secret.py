@@ -1,4 +1,4 @@
-"""Finds a secret in bytes, text and JSON, and overwrites it. It is only ever looked for here, never by the server."""
+"""Finds a secret in bytes, text and JSON, and overwrites it. The secret is never sent to the server."""
 
 import base64
 import contextlib
@@ -48,6 +48,8 @@ class _Wrapped:
 
 
 class Secret:
+    """A secret in all the encodings that purge looks for. Masking keeps the length of the data."""
+
     def __init__(self, given: bytes) -> None:
         if not SHORTEST <= len(given) <= LONGEST:
             raise UsageError(
@@ -58,7 +60,7 @@ class Secret:
         widest = [*self._forms, *(each.widest for each in self._wrapped)]
         self.longest = max(map(len, widest))
         self.pairs = {pair for form in self._forms for pair in pairwise(form)}.union(*(w.pairs for w in self._wrapped))
-        """The bytes that stand side by side in it."""
+        """Each pair of adjacent bytes in any encoding of the secret."""
         # With a filler that is a part of the secret, overwriting could spell it anew.
         self._filler = bytes([next((c for c in _FILLERS if not any(c in form for form in widest)), _FILLERS[0])])
 
@@ -68,7 +70,7 @@ class Secret:
         )
 
     def spans(self, data: bytes) -> Iterator[Span]:
-        """Also those that overlap."""
+        """Each occurrence of the secret, including overlapping ones."""
         for each in self._wrapped:
             yield from each.spans(data)
         for form in self._forms:
@@ -86,7 +88,7 @@ class Secret:
         return self.masked(raw).decode(errors="replace") if self.is_in(raw := text.encode()) else text
 
     def masked_json(self, text: str) -> str:
-        """Value by value, so that it stays JSON however it was escaped."""
+        """Masks each value by itself, so that the result is valid JSON however the secret was escaped."""
 
         def mask(match: re.Match[str]) -> str:
             value = json.loads(match[0]) if match[0][0] == '"' else match[0]
@@ -96,7 +98,7 @@ class Secret:
         result = _JSON_VALUE.sub(mask, text)
         return "{}" if self.is_in(result.encode()) else result  # it spans several values
 
-    def stand_ins(self, name: bytes) -> Iterator[bytes]:
+    def replacement_names(self, name: bytes) -> Iterator[bytes]:
         """The masked name, and then others like it for when that is taken."""
         masked, end = self.masked(name), max(end for _, end in self.spans(name))
         yield masked
@@ -106,7 +108,7 @@ class Secret:
 
 
 def _forms(raw: bytes) -> list[bytes]:
-    """As it is, as history spells it in text, and in the encodings in which programs commonly store one."""
+    """The secret as given, as history escapes it, and in the encodings in which programs commonly store one."""
     texts = {paths.as_text(raw), paths.storable(raw.decode(errors="surrogateescape"))}
     for _ in range(2):
         texts |= {json.dumps(text, ensure_ascii=is_ascii)[1:-1] for text in texts for is_ascii in (True, False)}

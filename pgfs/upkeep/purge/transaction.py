@@ -1,7 +1,4 @@
-"""One purge's transaction: it seals what is about to change, and counts it. In a dry run it only counts.
-
-Reads chunks inside a purge's transaction, in bounded memory.
-"""
+"""The state that all parts of one purge share: its transaction, its report, and a cache of chunks."""
 
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Iterable
@@ -19,12 +16,14 @@ _REMEMBERED = 512
 
 
 class ChunkReader:
+    """Reads chunks inside the purge's transaction, and caches a bounded number of them."""
+
     def __init__(self, connection: Connection, workspace: int, cipher: Cipher) -> None:
         self._connection, self._workspace, self._cipher = connection, workspace, cipher
         self._recent: OrderedDict[bytes, bytes] = OrderedDict()
 
     def decode(self, digest: bytes, stored: bytes | None) -> bytes:
-        """Empty if it is missing or damaged: that must not stand in the way of purging the rest."""
+        """Empty if the chunk is missing or damaged, which must not prevent purging the rest."""
         try:
             return self._cipher.decode(digest, stored)
         except DamageError:
@@ -50,19 +49,21 @@ _ROWS_PER_PAGE, _OPERATIONS_PER_SEALING = 1000, 10_000
 
 
 class PurgeTransaction:
+    """Seals batches before their rows change, and counts the changes. In a dry run it only counts."""
+
     def __init__(self, connection: Connection, workspace: int, cipher: Cipher, dry_run: bool, progress: Show) -> None:
         self.connection, self.workspace, self.cipher, self.progress = connection, workspace, cipher, progress
         self.reader = ChunkReader(connection, workspace, cipher)
         self.report = Purge(dry_run)
         self.rewrite = RowRewriter()
         self.change = 0
-        """What the seal's sum changes by."""
+        """The amount to add to the seal's sum."""
         self.inodes: set[int] = set()
-        """Those that are affected."""
+        """The inodes that the purge affects."""
         self.paths: set[str] = set()
 
     async def fetch(self, query: str, *arguments: object) -> list[Row]:
-        """In this and the next two, $1 is the workspace."""
+        """Here, as in execute() and pages(), $1 is the workspace and `arguments` start at $2."""
         return await self.connection.fetch(query, self.workspace, *arguments)
 
     async def execute(self, query: str, *arguments: object) -> None:
@@ -72,7 +73,7 @@ class PurgeTransaction:
     async def pages(
         self, doing: str, query: str, *arguments: object, size: int = _ROWS_PER_PAGE
     ) -> AsyncIterator[list[Row]]:
-        """The rows as they were at the start. What is put in `rewrite` meanwhile is applied as it grows."""
+        """Yields the rows as they were at the start. Changes added to `rewrite` meanwhile are applied between pages."""
         cursor, done = await self.connection.cursor(query, self.workspace, *arguments), 0
         while rows := await cursor.fetch(size):
             self.progress(f"{doing}: {(done := done + len(rows)):,}")
