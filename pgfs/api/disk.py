@@ -12,7 +12,6 @@ from typing import get_args
 
 from pgfs import config
 from pgfs.daemon import mount_table
-from pgfs.daemon.space import disk_advice
 from pgfs.model import paths
 from pgfs.model.disk_usage import Advice, DiskWarning, HomeUsage, Part
 from pgfs.model.sandboxes import CONFINED
@@ -75,6 +74,8 @@ def _files(path: str, part: Part, places: dict[str, Part], mounts: set[str]) -> 
 
 
 def _advice(disk: HomeDisk, seconds: float, accepts_stale: bool) -> Advice | None:
+    from pgfs.daemon.space import disk_advice
+
     deadline = time.monotonic() + seconds
     if seconds == math.inf:
         disk_advice.wait(disk, deadline)  # advice that is being worked out may miss the latest change

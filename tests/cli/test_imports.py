@@ -23,3 +23,21 @@ assert _PROCESSES
 def test_it_imports_in_a_new_interpreter(module):
     done = subprocess.run([sys.executable, "-P", "-c", f"import {module}"], cwd="/", capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "slow"),
+    [
+        (["savepoint"], {"click", "asyncpg", "trio"}),
+        (["rollback"], {"click", "asyncpg", "trio"}),
+        (["run", "--", "true"], {"asyncpg", "trio"}),
+    ],
+)
+def test_the_frequent_commands_import_no_slow_library_on_a_mount(mount, arguments, slow):
+    mount.machine.run("-C", mount.path, "savepoint")
+    mount.sh("echo one >a")
+    done = mount.machine.execute([sys.executable, "-P", "-X", "importtime", "-m", "pgfs", "-C", mount.path, *arguments])
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert done.returncode == 0
+    assert "pgfs.api.handle" in imported
+    assert imported & slow == set()
