@@ -1,4 +1,4 @@
-"""Files that go with a savepoint. They are kept as chunks, so a transcript that grows costs only its growth."""
+"""Files that are attached to a savepoint. They are stored as chunks, so a growing transcript costs only its growth."""
 
 import hashlib
 from collections.abc import AsyncIterator, Collection, Iterable, Mapping
@@ -35,7 +35,7 @@ def require_room(sizes: Iterable[int]) -> None:
 
 
 async def store(database: Database, workspace: int, files: Mapping[str, bytes]) -> str:
-    """Returns what the savepoint's row says of them, as JSON."""
+    """Stores the files' chunks, and returns the JSON for the savepoint's row."""
     require_room(map(len, files.values()))
     stored = []
     for name, content in files.items():
@@ -43,7 +43,7 @@ async def store(database: Database, workspace: int, files: Mapping[str, bytes]) 
         cipher = await keyring.cipher(database, workspace)
         chunks = list(cipher.pieces(content)) if content else []
         await FileContent(database, workspace).store(dict(chunks))
-        digest = None if cipher.is_encrypted else hashlib.sha256(content).hexdigest()  # it would confirm a guess
+        digest = None if cipher.is_encrypted else hashlib.sha256(content).hexdigest()  # it could verify a guess
         stored.append(Stored(name, len(content), digest, [d.hex() for d, _ in chunks]))
     return msgspec.json.encode(stored).decode()
 
@@ -57,7 +57,7 @@ async def read(database: Database, branch: Branch, savepoint: str, name: str) ->
         raise PgfsError(f'{branch} has no savepoint named "{savepoint}".', "pgfs savepoints")
     stored = {each.name: each for each in msgspec.json.decode(text, type=list[Stored])}
     if name not in stored:
-        hint = f"it has: {', '.join(stored)}" if stored else "pgfs savepoint --attach FILE makes one that has"
+        hint = f"it has: {', '.join(stored)}" if stored else "pgfs savepoint --attach FILE makes a savepoint with one"
         raise PgfsError(f'Savepoint {savepoint} has no attachment named "{name}".', hint)
     digests = [bytes.fromhex(chunk) for chunk in stored[name].chunks]
     for first in range(0, len(digests), _CHUNKS_PER_QUERY):
@@ -67,7 +67,7 @@ async def read(database: Database, branch: Branch, savepoint: str, name: str) ->
 
 
 async def missing(database: Database, workspace: int, excused: Collection[bytes]) -> list[tuple[str, str]]:
-    """The savepoint and the name of each that lacks a chunk."""
+    """The savepoint and the name of each attachment that lacks a chunk."""
     rows = await database.fetch(
         """
         select s.name, a ->> 'name' from pgfs_data.savepoint s, jsonb_array_elements(s.attachments) a

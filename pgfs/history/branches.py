@@ -25,7 +25,7 @@ async def fork(database: Database, origin: Branch, name: str, base: int, caller:
     root = (await trees.attributes(view, [ROOT]))[ROOT]
     removals = await removals_for(database, origin, view)
     async with database.transaction() as connection:
-        # Two forks of one name take turns here.
+        # This lock keeps two forks from taking the same name.
         await connection.execute("select from pgfs_data.workspace where id = $1 for no key update", workspace)
         row = await connection.fetchrow(
             """
@@ -75,7 +75,7 @@ async def summaries(database: Database, workspace: int) -> list[BranchSummary]:
 
 
 async def merges(database: Database, workspace: int, limit: int) -> list[Merged]:
-    """The latest between two branches."""
+    """The latest merges from one branch into another."""
     rows = await database.fetch(
         """
         select pgfs_data.branch_name_of($1, source), pgfs_data.branch_name_of($1, version), at
@@ -87,7 +87,7 @@ async def merges(database: Database, workspace: int, limit: int) -> list[Merged]
 
 
 async def _warnings_about_original(trees: Trees, base: int) -> list[str]:
-    """Absolute paths in a tree lead from a fork back to where the original is mounted."""
+    """Warns of absolute paths in the tree, which lead from a fork back to the original's directory."""
     environments = {f"/{name}/pyvenv.cfg".encode(): name for name in _ENVIRONMENTS}
     found = await trees.find_all(await trees.view(base), [b"/.git", b"/.git/worktrees", *environments])
     warnings = [

@@ -21,8 +21,8 @@ from pgfs.store.pins import Pin
 from pgfs.store.trees import Trees
 
 MAX_PROBLEMS = 1000
-"""More are counted, but not listed."""
-_WITHOUT_KEY = "Without the key, chunks were held against their checksums, but not decrypted: a forged one would pass."
+"""Further problems are counted, but not listed."""
+_WITHOUT_KEY = "Without the key, chunks' checksums were verified, but they were not decrypted: a forged one would pass."
 
 
 async def check(
@@ -76,7 +76,7 @@ def _parse_head(text: str) -> tuple[int, bytes]:
 
 
 async def _check_tree(database: Database, branch: Branch, view: View, report: Callable[[Problem], None]) -> int:
-    """Returns how many inodes it has."""
+    """Checks names and link counts. Returns the number of inodes in the tree."""
 
     def complain(path: bytes, fault: str) -> None:
         report(Problem("tree", f"{paths.spelled(path)} on branch {branch.name} {fault}."))

@@ -7,4 +7,4 @@ SETS_UP_SANDBOX = f"(o.actor = 'pgfs' and o.path ^@ '{LAYER}') is true"
 CHANGES_TREE = (
     f"o.kind not in ('close', 'flush') and o.version & {(1 << COUNTER_BITS) - 1} <> 0 and not {SETS_UP_SANDBOX}"
 )
-"""So it is no mere mark in the log, nor the start of a segment, nor the setting up of a sandbox."""
+"""SQL condition: `o` changes the tree. A close, a flush, a segment's start and a sandbox's setup do not."""

@@ -1,4 +1,4 @@
-"""The processes of a savepoint: CRIU's files as one attachment, whose chunks are shared like any others."""
+"""Stores a sandbox's processes with a savepoint. CRIU's files form one attachment, in ordinary shared chunks."""
 
 import asyncio
 import hashlib
@@ -34,13 +34,13 @@ class Image(msgspec.Struct, frozen=True):
     sha256: None
     chunks: list[str]
     files: dict[str, int]
-    """How many of the chunks each has, in the order of their names."""
+    """The number of chunks of each file. `chunks` lists them in the order of the files' names."""
     signature: str
-    """Whoever writes an image chooses what root will run. So only the machine that made one takes it."""
+    """Whoever writes an image chooses what root will run. So a machine restores only images that it has signed."""
 
 
 async def store(database: Database, workspace: int, directory: Path, secret: bytes) -> Image:
-    """Call under a pin for chunks."""
+    """The caller must hold a Pin for chunks, or gc could remove them before the savepoint refers to them."""
     found = [path for path in directory.rglob("*") if path.is_file()]
     files = dict.fromkeys(sorted(str(path.relative_to(directory)) for path in found), 0)
     if (size := sum(path.stat().st_size for path in found)) > MAX_BYTES:
@@ -64,7 +64,7 @@ async def store(database: Database, workspace: int, directory: Path, secret: byt
 
 
 async def find(database: Database, workspace: int, ref: str, version: int) -> Image | None:
-    """That of the savepoint which the ref names, if it does."""
+    """The image of the savepoint that the ref names. None if the ref names no savepoint with an image."""
     text = await database.value(
         "select a from pgfs_data.savepoint s, jsonb_array_elements(s.attachments) a"
         " where s.workspace = $1 and s.version = $3 and s.name = $2 and a ->> 'name' = $4"
@@ -80,7 +80,7 @@ async def find(database: Database, workspace: int, ref: str, version: int) -> Im
 async def unpack(
     database: Database, workspace: int, image: Image, names: Container[str], directory: Path, secret: bytes
 ) -> None:
-    """Those of its files."""
+    """Checks the signature, and writes the image's files that are in `names` into the directory."""
     files = dict(sorted(image.files.items()))  # jsonb has its own order
     if not hmac.compare_digest(image.signature.encode(), _signature(secret, files, image.chunks).encode()):
         raise PgfsError("They were saved on another machine, or have been changed since.", "start them again")
@@ -109,7 +109,7 @@ async def _store_missing(database: Database, workspace: int, chunks: dict[bytes,
 
 
 async def _concurrently(work: Iterable[Awaitable[T]]) -> list[T]:
-    """A failure is raised only when all have ended."""
+    """Raises a failure only after all the work has ended."""
     results = await asyncio.gather(*work, return_exceptions=True)
     for error in (each for each in results if isinstance(each, BaseException)):
         raise error
@@ -117,7 +117,7 @@ async def _concurrently(work: Iterable[Awaitable[T]]) -> list[T]:
 
 
 def _cut(cipher: Cipher, directory: Path, files: dict[str, int]) -> Iterator[list[tuple[bytes, Buffer]]]:
-    """Counts each file's chunks in `files`."""
+    """Yields the files' chunks in groups, and counts each file's chunks in `files`."""
     group: list[tuple[bytes, Buffer]] = []
     for name in files:
         with open(os.path.join(directory, name), "rb") as file:

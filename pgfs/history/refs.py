@@ -1,4 +1,4 @@
-"""Resolves refs, in the time zone and by the clock of whoever asks."""
+"""Resolves refs to versions, using the caller's time zone and clock."""
 
 from datetime import datetime
 from typing import Any
@@ -15,7 +15,7 @@ async def resolve(database: Database, branch: Branch, ref: Ref) -> int:
 
 
 async def locate(database: Database, branch: Branch, ref: Ref) -> int:
-    """The same, for a bound: its tree may be thinned."""
+    """Like resolve(), but the version's tree may be thinned. Use it for the bound of a range."""
     version: int = await _ask(database, ref, "pgfs_data.locate($3, $4, $1, $2)", branch.workspace_id, branch.id)
     return version
 
@@ -27,7 +27,7 @@ async def moment(database: Database, ref: Ref) -> datetime | None:
 
 
 async def instant(database: Database, branch: Branch, ref: Ref, version: int) -> datetime:
-    """When the ref stands in time, which may be well after the last operation before it."""
+    """The time that the ref stands for, which may be well after the last operation before it."""
     found: datetime = await moment(database, ref) or await database.value(
         """
         select coalesce(

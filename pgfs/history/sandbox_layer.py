@@ -1,4 +1,4 @@
-"""The layer: what sandboxes wrote outside the tree."""
+"""Queries on the sandbox layer: a hidden directory of the tree that holds what sandboxes wrote outside the project."""
 
 import asyncio
 import os
@@ -8,12 +8,13 @@ from pgfs.model.versions import View, missing_from
 from pgfs.store.pg.database import Database
 
 OPAQUE = (b"trusted.overlay.opaque", b"user.overlay.opaque")
-"""overlayfs's mark on a directory that hides all of the host's at its path."""
+"""overlayfs's attributes on a directory that hides the host's directory at the same path."""
 REDIRECT = (b"trusted.overlay.redirect", b"user.overlay.redirect")
+"""overlayfs's attributes on a directory that stands for a moved directory of the host."""
 
 
 async def may_differ(database: Database, workspace: int, one: int, other: int) -> bool:
-    """Between the trees of two versions."""
+    """Whether the layer may differ between the trees of two versions."""
     versions = await database.value(
         "select coalesce(range_agg(s), '{}') from pgfs_data.stretches_between($1, $2, $3) s", workspace, one, other
     )

@@ -1,4 +1,4 @@
-"""Names for versions."""
+"""Creates and looks up savepoints, which are names for versions."""
 
 from collections.abc import Mapping
 from contextlib import nullcontext
@@ -62,7 +62,7 @@ async def create(
 
 
 async def require_free(database: Database, branch: Branch, name: str) -> None:
-    """Ahead of work that would be in vain."""
+    """Checks the name early, before work that would be wasted if it were taken."""
     await _validate(database, branch, name)
     query = "select true from pgfs_data.savepoint where workspace = $1 and branch = $2 and name = $3"
     if await database.value(query, branch.workspace_id, branch.id, name):
@@ -74,17 +74,20 @@ def _taken(branch: Branch, name: str) -> PgfsError:
 
 
 class AutomaticReason(NamedTuple):
-    """For an automatic savepoint."""
+    """Why an automatic savepoint is taken, and what to attach to it."""
 
     message: str
     risk: Risk
-    """It says how long that is kept."""
+    """The risk decides how long gc keeps the savepoint."""
     actor: str | None = None
     files: Mapping[str, bytes] = {}
 
 
 async def ensure(database: Database, branch: Branch, view: View, reason: AutomaticReason) -> str:
-    """Takes an automatic one, unless one has this very tree: then that lasts at least as long. Returns the name."""
+    """Returns the name of a savepoint of this tree. It takes an automatic one if none exists.
+
+    An existing automatic savepoint is renewed, so that it lasts at least as long as a new one would.
+    """
     workspace, now = branch.workspace_id, datetime.now(UTC)
     name: str | None = await database.value(
         """
@@ -136,7 +139,7 @@ async def version_of(database: Database, branch: Branch, name: str) -> int | Non
 
 
 async def latest(database: Database, branch: Branch) -> Savepoint | None:
-    """The one that `rollback` and `diff` take by default."""
+    """The savepoint that `rollback` and `diff` use by default."""
     own = "(select * from pgfs_data.savepoint where workspace = $1 and branch = $2 and version >> 36 >= $2)"
     for among in (own, "pgfs_data.savepoints_of($1, $2)"):
         if row := await database.row(
@@ -148,7 +151,7 @@ async def latest(database: Database, branch: Branch) -> Savepoint | None:
 
 
 async def owner_of(database: Database, branch: Branch, name: str) -> tuple[str | None, int]:
-    """The branch that it was taken on, unless that was deleted, and its version."""
+    """The name of the savepoint's branch, or None if that was deleted, and the savepoint's version."""
     row = await database.row(
         "select case when b.deleted_at is null then b.name end, s.version from pgfs_data.savepoints_of($1, $2) s"
         " join pgfs_data.branch b on b.workspace = $1 and b.id = s.branch where s.name = $3",

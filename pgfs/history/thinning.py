@@ -1,4 +1,4 @@
-"""What gc has left of history, for work that needs every operation of a stretch."""
+"""Tells which versions gc has thinned, for work that needs every operation in a range."""
 
 from pgfs.errors import ThinnedError
 from pgfs.model.versions import View, spell, tip_of
@@ -6,13 +6,13 @@ from pgfs.store.pg.database import Database
 
 
 async def last_in(database: Database, workspace: int, versions: View) -> int | None:
-    """The newest of them that is thinned."""
+    """The newest of these versions that is thinned."""
     found: int | None = await database.value("select pgfs_data.last_thinned($1, $2)", workspace, versions)
     return found
 
 
 async def whole_since(database: Database, workspace: int, versions: View) -> int | None:
-    """The first of them that follows all that are thinned. None if none is thinned, or none follows."""
+    """The first of these versions after the last thinned one. None if none is thinned, or none follows."""
     last = await last_in(database, workspace, versions)
     return last and next((max(first, last + 1) for first, end in versions if end > last), None)
 
@@ -23,7 +23,7 @@ async def is_partial(database: Database, workspace: int, view: View) -> bool:
 
 
 async def require_whole(database: Database, workspace: int, versions: View, purpose: str, hint: str) -> None:
-    """The hint may name {since}."""
+    """Raises if any of the versions is thinned. The hint may contain {since}."""
     if await last_in(database, workspace, versions):
         since = spell(await whole_since(database, workspace, versions) or tip_of(versions))
         raise ThinnedError(f"gc has thinned history before {since}, which {purpose} needs.", hint.format(since=since))

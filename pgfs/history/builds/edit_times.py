@@ -1,4 +1,4 @@
-"""The times of the files that an edit makes, moves or links."""
+"""Chooses the times of the files that an edit creates, moves or links."""
 
 import stat
 from collections.abc import Collection
@@ -21,7 +21,7 @@ _NEVER = 1 << 96
 
 
 async def choose_times(draft: Draft) -> None:
-    """Until Draft.set_times, its new files have the times that they had where they come from."""
+    """Sets `draft.new_times`. Until Draft.set_times() applies them, copied files have their original times."""
     if draft.kind == "init":
         return
     source = draft.view if draft.source is None else await draft.trees.view(draft.source)
@@ -74,12 +74,14 @@ class _EditTimes:
         return new_times
 
     async def _merged(self, merged: list[bytes]) -> dict[bytes, Attributes | None]:
-        """For files whose content is made of both sides', the source's attributes at their paths."""
+        """For each file whose content was merged from both sides, its attributes in the source tree."""
         theirs = await self._draft.trees.find_all(self._source, merged) if merged else {}
         return {path: theirs[path][1] if path in theirs else None for path in merged}
 
     async def _used(self, named: dict[bytes, DraftEntry]) -> set[bytes]:
-        """The paths at which, or above which, this branch has ever had another inode than it has now."""
+        """The paths that this branch has used before: another inode has been at the path, or at a
+        directory above it.
+        """
         draft, places = self._draft, {}
         for path in {above for each in named for above in paths.upwards(each) if above}:
             parent, name = paths.split(path)
@@ -93,7 +95,11 @@ class _EditTimes:
         return {path for path in named if paths.is_within(path, tops)} if tops else set()
 
     async def _output_time_limit(self, outputs: list[ReplacedFile]) -> int | None:
-        """Outputs that were built elsewhere must be older than this: than each source that differs there, and stays."""
+        """The time before which outputs that were built in another tree must be dated, if there is one.
+
+        It is the time of the oldest source that differs between the trees and stays, so that a build sees those outputs
+        as out of date.
+        """
         draft = self._draft
         if not outputs:
             return None
@@ -124,7 +130,7 @@ class _EditTimes:
         return min((mtime_of(change.new.attributes) for change in sources + unseen), default=None)
 
     def _node(self, found: DraftEntry) -> Node:
-        """One that the draft has made stands for its origin, whose writer the log knows."""
+        """A file that the draft has created gets its origin's inode, since the log knows only who wrote the origin."""
         inode, attributes = found
         if not self._draft.has_made(inode):
             return Node(inode, attributes, self._draft.view)
@@ -147,7 +153,7 @@ def _is_as_before(change: ReplacedFile) -> bool:
 
 
 def _backdate(new_times: NewTimes, files: list[DraftEntry], bound: int) -> None:
-    """To just before the bound, in the order that they had."""
+    """Dates the files just before the bound, in their existing order. A file that is old enough keeps its time."""
     times = sorted({mtime_of(attributes) for _, attributes in files}, reverse=True)
     latest = {old: bound - rank for rank, old in enumerate(times, 1)}
     for inode, attributes in files:

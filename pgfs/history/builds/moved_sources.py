@@ -1,4 +1,4 @@
-"""Finds the sources at and below the paths that a rollback or an edit gives another file or directory."""
+"""Finds the sources at and below the paths where a rollback or an edit puts a different file or directory."""
 
 from collections.abc import Sequence
 
@@ -9,11 +9,11 @@ from pgfs.store.pg.database import Database
 from pgfs.store.trees import Trees
 
 MOST_RETURNING = 1000
-"""If more than so many come to paths that are empty, they keep their times. Each costs a row, and a walk to find it."""
+"""If more sources than this return to empty paths, they keep their times. Each would cost a row and a walk."""
 
 
 class MovedSources:
-    """`new` is the tree that has what lies below the directories, and `old` the one whose paths they come to."""
+    """Collects `sources`. It lists the arriving directories in the tree `new`, and those that they replace in `old`."""
 
     def __init__(self, database: Database, workspace: int, old: View, new: View, outputs: BuildOutputs) -> None:
         self._database, self._workspace, self._old, self._new = database, workspace, old, new
@@ -22,10 +22,10 @@ class MovedSources:
         self.output_directories: list[bytes] = []
         """Directories of outputs, which were not entered."""
         self.skipped: list[bytes] = []
-        """Paths at and below which there were too many."""
+        """Paths that were not searched, because more than MOST_RETURNING sources return there."""
 
     async def add(self, tops: Sequence[ReplacedFile], is_bounded: bool = True) -> None:
-        """What takes the place of something is always found."""
+        """Searches at and below these paths. A source that replaces something is found even beyond MOST_RETURNING."""
         returning: list[ReplacedFile] = []
         waiting = await self._sources(tops)
         while waiting:
@@ -51,7 +51,7 @@ class MovedSources:
         return sources
 
     async def _exceeds(self, level: list[ReplacedFile], room: int) -> bool:
-        """Whether these hold more than so many entries. Counting is much cheaper than listing."""
+        """Whether these directories hold more than `room` entries. Counting is much cheaper than listing."""
         directories = [change.new for change in level if change.new.is_directory]
         if sum(node.attributes.nlink - 2 for node in directories) > room:
             return True

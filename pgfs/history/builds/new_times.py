@@ -1,4 +1,4 @@
-"""The new times of one rollback or edit. They are chosen early, and read from the clock just before the commit."""
+"""The new modification times of one rollback or edit."""
 
 import time
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from pgfs.model.versions import View
 from pgfs.store.pg.database import Database
 
 _CLOCK_LAG_SECONDS = 0.02
-"""By which the clock of files may trail the precise one."""
+"""How far the kernel's coarse clock, which dates files, may lag behind the precise one."""
 
 
 def mtime_of(attributes: Attributes) -> int:
@@ -28,6 +28,11 @@ def with_mtime(attributes: Attributes, nanoseconds: int) -> Attributes:
 
 
 class NewTimes:
+    """Collects which files get which time. states() reads the clock later, just before the commit.
+
+    So a file that gets the present time is newer than anything that a running build wrote in the meantime.
+    """
+
     def __init__(self) -> None:
         self._fresh: dict[int, Attributes] = {}
         self._fixed: dict[int, Attributes] = {}
@@ -36,7 +41,7 @@ class NewTimes:
         self._due = 0.0
 
     def set_to_now(self, node: Node) -> None:
-        """It gets the present time, whatever else is said of it."""
+        """Gives the node the present time. This overrides set_to()."""
         self._fresh[node.inode] = node.attributes
         if node.is_directory:
             self._directories.add(node.inode)
@@ -45,14 +50,20 @@ class NewTimes:
         self._fixed[inode] = attributes
 
     def avoid_second_of(self, node: Node, other: Attributes) -> None:
-        """Python takes bytecode for current if its source has the same size, and a time in the same second."""
+        """Keeps the node's time out of the same second as `other`'s, if both have the same size.
+
+        Otherwise Python would go on using the bytecode of `other`.
+        """
         if other.size == node.attributes.size and other.mtime <= time.time() + 1:
             self._used_seconds[node.inode] = max(other.mtime, self._used_seconds.get(node.inode, 0))
 
     async def outdate_bytecode(
         self, database: Database, workspace: int, changes: Sequence[ReplacedFile], view: View
     ) -> None:
-        """Of what these paths hold now, and of what else they have held in this second. `view` has the new content."""
+        """Calls avoid_second_of() for each .py file, with its old content and any other that its path had this second.
+
+        `view` is the tree with the new content.
+        """
         second, doubtful = file_time()[0], {}
         for path, new, old in changes:
             if path.endswith(b".py") and new.is_file:
@@ -70,7 +81,10 @@ class NewTimes:
                     self.avoid_second_of(node, replace(node.attributes, size=size, mtime=second))
 
     def states(self) -> dict[int, Attributes]:
-        """Files keep their order, a nanosecond apart: an output that was taken for a source still looks out of date."""
+        """The new attributes, by inode.
+
+        Files keep their order, a nanosecond apart, so an output that was mistaken for a source still looks out of date.
+        """
         second, rest = file_time()
         now = second * NANOSECONDS + rest
         ranks = {old: rank for rank, old in enumerate(sorted({mtime_of(a) for a in self._fresh.values()}), 1)}

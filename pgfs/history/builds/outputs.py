@@ -1,4 +1,4 @@
-"""Tells build outputs from sources, for every command that changes a tree."""
+"""Tells build outputs from sources. "Source or output" in docs/guides/rollback.md lists the tests in their order."""
 
 import re
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
@@ -23,7 +23,7 @@ from pgfs.store.pg.database import Database
 from pgfs.store.trees import Trees
 
 Find = Callable[[Collection[bytes]], Awaitable[Tree]]
-"""Those of the paths at which the changed tree has something."""
+"""Looks up paths in the changed tree, and leaves out those that do not exist."""
 Writer = Literal["editor", "tool"]
 
 # The kernel cuts a program's name to 15 bytes, so `x86_64-linux-gnu-ld` is logged without its end.
@@ -33,7 +33,7 @@ BUILD_TOOLS = (
     r"|rustc|javac|kotlinc|ghc|ocamlc|ocamlopt|swiftc|tsc|tsgo|esbuild|protoc|bison|flex"
     r"|g?make|ninja|cmake|meson|ccache|sccache)$"
 )
-"""Not cargo or go, which also write manifests. Their outputs are known by their places."""
+"""Leaves out cargo and go, which also write manifests. Their outputs are recognised by their directories."""
 _EDITORS = (
     r"^(n?vim?(\.\w+)?|gvim|nano|pico|micro|hx|kak|joe|ed|emacs.*|gedit|kate|code(-\w+)?|codium|cursor|zed(-editor)?"
     r"|sublime_text|sed|patch|apply_patch|git)$"
@@ -43,7 +43,7 @@ BY_EDITOR = f"""(
     o.process ~ '{_EDITORS}' or o.step is not null and o.process <> 'pgfs'
     and (select tool from pgfs_data.step where workspace = $1 and id = o.step) in ({_EDIT_TOOLS})
 )"""
-"""Of an operation `o`."""
+"""SQL condition: operation `o` was made by an editor, or by an agent's edit tool."""
 _WRITERS = f"""
     with recursive views as materialized (
         select tip, pgfs_data.view_of($1, tip) as view from (select distinct unnest($2::bigint[])) t(tip)
@@ -72,15 +72,17 @@ _SOURCE_NAME = re.compile(rb".*\.(c|cc|cpp|cxx|h|hh|hpp|rs|go|py|mk|cmake)", re.
 _LARGEST_SCRIPT = USUAL_THRESHOLD - 1
 """A larger executable is not read, since its content may be in object storage."""
 _UNREADABLE = (LockedError, ThinnedError, DamageError)
-"""A rollback needs no content, so it must work without any."""
+"""These errors are ignored, since a rollback must work even if no content can be read."""
 _ELF = b"\x7fELF"
 
 
 class ReplacedFile(NamedTuple):
+    """A file or directory that a rollback or an edit puts at a path."""
+
     path: bytes
     new: Node
     old: Node | None
-    """What it takes the place of."""
+    """What the path held before, if anything."""
 
 
 def is_internal(path: bytes) -> bool:
@@ -89,12 +91,14 @@ def is_internal(path: bytes) -> bool:
 
 
 async def find_stored(database: Database, workspace: int, view: View, wanted: Collection[bytes]) -> Tree:
-    """As ChangedSubtrees.find, but it walks to each directory only once."""
+    """Like ChangedSubtrees.find(), but walks to each directory only once."""
     found = await Trees(database, workspace).find_siblings(view, wanted)
     return {path: Node(inode, attributes, view) for path, (inode, attributes) in found.items()}
 
 
 class BuildOutputs:
+    """Classifies the files of one changed tree. `unstored` holds the chunks that only a draft has so far."""
+
     def __init__(self, database: Database, workspace: int, find: Find, unstored: Mapping[bytes, Buffer] = {}) -> None:
         self._database, self._workspace, self._find, self._unstored = database, workspace, find, unstored
         self._subtrees = ChangedSubtrees(database, workspace)
@@ -105,7 +109,7 @@ class BuildOutputs:
         self._recipes: dict[bytes, list[tuple[bytes, Recipes]]] = {}
 
     async def sources(self, changes: Iterable[ReplacedFile]) -> list[ReplacedFile]:
-        """The first of these tests that has an answer decides."""
+        """The changes that are sources. For each one, the first test that gives an answer decides."""
         changes = [change for change in changes if not is_internal(change.path)]
         directories = [change for change in changes if change.new.is_directory]
         files = [change for change in changes if not change.new.is_directory]
@@ -125,7 +129,9 @@ class BuildOutputs:
         return found + [change for change in rest if change.path not in made]
 
     async def _writers(self, nodes: Sequence[Node]) -> dict[Node, Writer]:
-        """Who last wrote each file's content, through any edits that copied it. Most programs say nothing."""
+        """The kind of program that last wrote each file, looking through edits that copied it. Omits
+        unknown programs.
+        """
         if not (files := [node for node in nodes if node.is_file]):
             return {}
         tips, inodes = [tip_of(node.view) for node in files], [node.inode for node in files]
@@ -133,7 +139,9 @@ class BuildOutputs:
         return {files[index]: "editor" if is_editor else "tool" for index, is_editor in rows}
 
     async def _load_hint_files(self, directories: Iterable[bytes]) -> None:
-        """Finds the files in and above these directories that say something of the others."""
+        """Finds the files that help to classify others, such as .gitignore and Makefile, in and above these
+        directories.
+        """
         new = {above for path in set(directories) for above in paths.upwards(path)} - self._hint_files.keys()
         self._hint_files |= {path: {} for path in new}
         if new:
@@ -142,7 +150,7 @@ class BuildOutputs:
                 self._hint_files[parent][name] = node
 
     async def _is_cached_or_ignored(self, change: ReplacedFile) -> bool:
-        """It is marked as a cache, or git ignores and does not track it, or a directory above it."""
+        """Whether the path, or a directory above it, is marked as a cache, or is ignored and not tracked by git."""
         if not change.new.is_directory and re.fullmatch(rb"\.env(\..*)?", paths.split(change.path)[1]):
             return False
         if change.new.is_directory:
@@ -183,7 +191,7 @@ class BuildOutputs:
         return made | {path for path, needed in needs if needed in existing and needed != path}
 
     async def _recipes_above(self, directory: bytes) -> list[tuple[bytes, Recipes]]:
-        """Each with its own directory."""
+        """The recipes in this directory and above it, each with the directory that its names are relative to."""
         if directory not in self._recipes:
             found: list[tuple[bytes, Recipes]] = []
             for above in reversed(list(paths.upwards(directory))):
@@ -204,7 +212,7 @@ class BuildOutputs:
         return found
 
     async def _executables(self, changes: list[ReplacedFile]) -> set[bytes]:
-        """Machine code that git does not track. In a project that `init` adopted, nothing else tells."""
+        """The compiled programs that git does not track. After `pgfs init`, the log does not know who wrote them."""
         programs = [
             change
             for change in changes

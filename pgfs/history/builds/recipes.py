@@ -9,21 +9,21 @@ NINJA_LOG = b".ninja_log"
 
 _ASSIGNMENT = re.compile(rb"^([\w.-]+)[ \t]*(\+|[:?]*)=([^#\n]*)", re.MULTILINE)
 _RULE = re.compile(rb"^([^\t#:=\n][^#:=\n]*)::?([^#=;\n]*)(?:;|(?:#.*)?\n(?:#.*\n|\n)*\t)", re.MULTILINE)
-"""Only one with a recipe: `main.c: config.h` alone does not make main.c."""
+"""Matches only a rule with a recipe: `main.c: config.h` alone does not make main.c."""
 _REFERENCE = re.compile(rb"\$[({]([\w.-]+)[)}]")
 _MOST_EXPANDED_BYTES = 4 << 20
 
 
 class Recipes:
-    """Names are relative to the directory of the file that was read."""
+    """The targets of one Makefile or ninja log. Names are relative to that file's directory."""
 
     def __init__(self) -> None:
         self._targets: set[bytes] = set()
         self._patterns: list[tuple[bytes, bytes, bytes]] = []
-        """What comes before and after a target's %, and its first prerequisite."""
+        """For each pattern rule: the target's text before and after its %, and the first prerequisite with a %."""
 
     def read_makefile(self, text: bytes) -> None:
-        """Follows plain variables. It runs nothing, so it misses what functions and included files name."""
+        """Expands plain variables. It runs nothing, so it misses targets that come from functions or included files."""
         text = text.replace(b"\r\n", b"\n").replace(b"\\\n", b" ").replace(b"\0", b"")
         values, room = dict[bytes, bytes](), _MOST_EXPANDED_BYTES
 

@@ -1,4 +1,4 @@
-"""The times that a rollback changes. It finds them in the trees' rows, since gc thins the log."""
+"""Chooses the times of the files that a rollback changes. It compares the trees' rows, since gc thins the log."""
 
 from collections import Counter
 from functools import partial
@@ -21,7 +21,7 @@ from pgfs.store.pg.database import Database
 from pgfs.util.ranges import Ranges
 
 _MOST_COMPARED = 1000
-"""Of files that may hold the same bytes. Beyond it they count as changed, which costs at most a needless build."""
+"""How many files are compared by content. The others count as changed, which costs at most a needless build."""
 _FEW_OPERATIONS = 1024
 _ONLY_DELETIONS = """
     select t.first & ~511 as low from unnest($2::int8multirange) stretch,
@@ -30,7 +30,7 @@ _ONLY_DELETIONS = """
     where t.first & ~511 >= lower(stretch) and t.first | 511 < upper(stretch) - 1
     group by 1 having sum(t.changes) = sum(t.deletions)
 """
-"""The first of each 512 versions in which no file was written or moved."""
+"""The first version of each block of 512 in which, by its tally, no file was written or moved."""
 _WRITTEN_PATHS = f"""
     select distinct o.path, o.mode >> 12 = 4
     from (select coalesce(range_agg(int8range(low, low + 512)), '{{}}') from ({_ONLY_DELETIONS}) d) skipped(versions),
@@ -40,7 +40,7 @@ _WRITTEN_PATHS = f"""
 
 
 async def times_for_rollback(database: Database, branch: Branch, old: View, new: View) -> NewTimes:
-    """For the return from one tree to another."""
+    """The new times for a return from the tree `old` to the tree `new`."""
     return await _Rollback(database, branch, old, new).new_times()
 
 
@@ -49,6 +49,7 @@ class _Rollback:
         self._database, self._branch, self._workspace = database, branch, branch.workspace_id
         self._old, self._new = old, new
         self._between = tuple(sorted((*missing_from(old, new), *missing_from(new, old))))
+        """The versions that only one of the two trees has."""
         self._find = partial(find_stored, database, self._workspace)
         self._outputs = BuildOutputs(database, self._workspace, partial(self._find, new))
 
@@ -66,7 +67,7 @@ class _Rollback:
         for change in changed:
             new_times.set_to_now(change.new)
         for _, new, old in sources:
-            # The path may have held something else in between, which its present time has told the build.
+            # A source's time must not go back: the path may have held other content since the last build.
             if old and mtime_of(old.attributes) > mtime_of(new.attributes):
                 if old.attributes.mtime > second + 2:
                     new_times.set_to_now(new)
@@ -76,7 +77,11 @@ class _Rollback:
         return new_times
 
     async def _staying(self) -> tuple[list[ReplacedFile], set[Node], list[ReplacedFile]]:
-        """All that is yet to be judged, which of that may differ, and what an earlier rollback found to be sources."""
+        """Sorts the inodes that both trees have.
+
+        Returns those that are not classified yet, the nodes whose content may differ, and those that an earlier
+        rollback gave a new time, and which are therefore known to be sources.
+        """
         changes, may_differ, stamped = list[ReplacedFile](), set(), list[ReplacedFile]()
         removals = await self._removals(self._old, self._new) + await self._removals(self._new, self._old)
         for path, inode, differs, is_stamped, new, old in await tree_differences.staying(
@@ -89,7 +94,7 @@ class _Rollback:
         return changes, may_differ, stamped
 
     async def _removals(self, view: View, other: View) -> View:
-        """Stretches that only emptied a directory which is gone. Not reading them keeps the undo of `rm -rf` fast."""
+        """Version ranges that only emptied a directory which is gone. Skipping them keeps undoing `rm -rf` fast."""
         if count_missing(view, other) < _FEW_OPERATIONS:
             return ()
         rows = await self._database.fetch(
@@ -103,7 +108,9 @@ class _Rollback:
         return tuple((low, low + 511) for low, top in tops.items() if top and top not in staying)
 
     async def _moved_sources(self, directories: list[ReplacedFile], sources: set[bytes]) -> list[ReplacedFile]:
-        """The sources that come to the names in these directories, and all below them."""
+        """The sources that arrive in these directories or below them, and edited files within
+        directories of outputs.
+        """
         moved_sources = MovedSources(self._database, self._workspace, self._old, self._new, self._outputs)
         moved_sources.output_directories += [change.path for change in directories if change.path not in sources]
         directories = [change for change in directories if change.path in sources]
@@ -132,7 +139,7 @@ class _Rollback:
         ]
 
     async def _add_reused_paths(self, moved_sources: MovedSources, directories: list[ReplacedFile]) -> None:
-        """Of the paths that it has skipped, those that have held other content. Without the log, any may have."""
+        """Adds the skipped paths that have held other content. If gc has thinned the log, any of them may have."""
         old, new, base, skipped = self._old, self._new, last_shared(self._old, self._new), set(moved_sources.skipped)
         line = await self._database.value("select pgfs_data.timeline($1, $2)", self._workspace, self._branch.id)
         since, ahead = _without(from_on(line, base + 1) + self._between, new), missing_from(new, old)
@@ -154,6 +161,7 @@ class _Rollback:
         ]
 
     async def _written(self, versions: View, tops: set[bytes], by_editor: bool) -> set[bytes]:
+        """The paths at or below `tops` that these versions wrote."""
         if not (versions and tops):
             return set()
         rows = await self._database.fetch(_WRITTEN_PATHS, self._workspace, versions, by_editor)
@@ -163,7 +171,7 @@ class _Rollback:
         return {path for path in found if paths.is_within(path, tops)} | {t for t in tops if paths.is_within(t, moved)}
 
     async def _same(self, changes: list[ReplacedFile]) -> set[Node]:
-        """Those whose bytes stay. It needs no key."""
+        """The nodes whose bytes do not change. The comparison needs no encryption key."""
         alike = [
             (new, old)
             for _, new, old in changes

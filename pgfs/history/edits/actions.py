@@ -1,4 +1,4 @@
-"""A branch's steps, rollbacks and edits, each with the undos and redos that followed it."""
+"""Finds what an undo or a redo reverses. An *action* is a step, a rollback or an edit."""
 
 import re
 from collections.abc import Iterable
@@ -51,10 +51,12 @@ class ActionEntry(NamedTuple):
 
 @dataclass(eq=False)
 class UndoableAction:
+    """An action, followed by each undo and redo of it, oldest first."""
+
     entries: list[ActionEntry]
     step: int | None = None
     taken: RevertedWork | None = None
-    """For a revert."""
+    """For a revert, the work that it took back."""
 
     @property
     def kind(self) -> str:
@@ -82,6 +84,8 @@ class Target(NamedTuple):
 
 
 class Actions:
+    """The actions of one branch, as far back as gc has kept every operation."""
+
     def __init__(self, database: Database, branch: Branch, view: View, actions: list[UndoableAction]) -> None:
         self._database, self._branch, self._view, self._all = database, branch, view, actions
 
@@ -94,7 +98,7 @@ class Actions:
         actions: dict[int, UndoableAction] = {}  # by the version of each of their entries
         for version, kind, actor, before, after, text, step in (row for row in rows if row[0] > thinned + 1):
             entry, detail = ActionEntry(version, kind, actor, before, after), Detail.decode(text)
-            if kind not in ("init", "undo", "redo"):  # one undo too many must not empty a project that was adopted
+            if kind not in ("init", "undo", "redo"):  # undoing `pgfs init` would empty the project
                 actions[version] = UndoableAction([entry], step, detail.taken)
             elif (
                 action := _of_step(actions.values(), detail.step) if detail.step else actions.get(detail.reverses or 0)
@@ -104,7 +108,9 @@ class Actions:
         return cls(database, branch, view, list(dict.fromkeys(actions.values())))
 
     def next_of(self, actor: str | None, direction: Direction) -> Target | None:
-        """As in an editor, a new action ends what could be redone."""
+        """What the actor's undo or redo without a ref reverses. As in an editor, a new action leaves
+        nothing to redo.
+        """
         own = [action for action in self._all if action.latest.actor == actor]
         if direction == "undo":
             own = [action for action in own if action.latest.kind != "undo"]
@@ -115,7 +121,7 @@ class Actions:
         return Target(direction, action, action.latest) if action else None
 
     async def named(self, ref: str, direction: Direction) -> Target:
-        """To undo an undo is to redo."""
+        """What an undo or a redo with this ref reverses. Undoing an undo is a redo."""
         action, is_an_undo = await self._find(ref.strip(), direction)
         direction = "redo" if is_an_undo else direction
         for entry in reversed(action.entries):
@@ -129,10 +135,10 @@ class Actions:
         raise PgfsError(f"{name} is not undone, so there is nothing to redo.", f"pgfs undo {action.ref} takes it back")
 
     async def newer_step(self, actor: str | None, than: Target | None) -> int | None:
-        """The latest of others' steps that has written since the actor's last action, and is still in the tree.
+        """The latest step of another actor that has written since this actor's last action, and is still in the tree.
 
-        An undone step counts as that action. An undone rollback or edit does not: it may have hidden the other's step.
-        What a step's server writes after the step has ended does not make the step new.
+        The actor's undone steps count as its last action. Its undone rollbacks and edits do not, since they may have
+        hidden the other actor's step. Writes after a step has ended do not make the step newer.
         """
         database, workspace = self._database, self._branch.workspace_id
         within = await steps.family(database, workspace, [than.action.step]) if than and than.action.step else ()
@@ -165,11 +171,11 @@ class Actions:
         return None
 
     def _newest(self, actor: str | None) -> int:
-        """The version of its latest action, even if that is undone."""
+        """The version of the actor's latest action, even if that is undone."""
         return max((action.entries[0].version for action in self._all if action.entries[0].actor == actor), default=0)
 
     async def _find(self, ref: str, direction: Direction) -> tuple[UndoableAction, bool]:
-        """Also whether the ref is that of an undo."""
+        """The action that the ref names, and whether the ref is that of an undo of it."""
         if match := re.fullmatch(r"step:([0-9]{1,18})", ref):
             number = int(match[1])
             (found,) = await steps.numbered(self._database, self._branch.workspace_id, [number])
@@ -189,13 +195,13 @@ class Actions:
                     return action, entry.kind == "undo"
         step = await operations.step_of(self._database, self._branch.workspace_id, version)
         raise PgfsError(
-            f"{spell(version)} is no rollback or edit that can be undone on {self._branch}.",
+            f"{spell(version)} is not a rollback or an edit that can be undone on {self._branch}.",
             f"it is a part of step {step}: pgfs {direction} step:{step}" if step else "pgfs log shows what happened",
         )
 
 
 def _of_step(actions: Iterable[UndoableAction], step: int) -> UndoableAction:
-    """One from another branch, or one that wrote nothing itself, has no version."""
+    """The step's action. A step from another branch, or one that wrote nothing itself, gets one with version 0."""
     return next(
         (action for action in actions if action.step == step),
         UndoableAction([ActionEntry(0, "step", None, 0, 0)], step),

@@ -1,4 +1,4 @@
-"""Which open files a change of the tree bears on."""
+"""Finds the open files and the directories in use that a rollback or an edit would change."""
 
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
@@ -21,12 +21,12 @@ _KEEPING_CONTENT = frozenset({"chmod", "chown", "utimes", "setxattr", "removexat
 
 
 def is_shared_memory(path: bytes) -> bool:
-    """SQLite and LMDB note their readers in these. They hold no data, and change with each query."""
+    """SQLite and LMDB track their readers in these files. They hold no data, and change with each query."""
     return path.endswith(_SHARED_MEMORY)
 
 
 async def drop_stale_locks(draft: "Draft", files: Sequence[OpenFile]) -> None:
-    """Removes the open lock file of each LMDB database that is replaced. While held, it names the old transaction."""
+    """Removes the open lock file of each LMDB database that is replaced, since it names the old data's transaction."""
     if not (locks := {file.path: data for file in files if (data := database_files.guarded_by(file.path))}):
         return
     touched = {op.path for op in draft.operations if op.kind not in _KEEPING_CONTENT}
@@ -43,7 +43,7 @@ async def has_lmdb_lock(draft: "Draft", contents: Contents, path: bytes) -> bool
 
 
 async def rewritten(database: Database, workspace: int, old: View, new: View, inodes: Collection[int]) -> set[int]:
-    """Those that the new tree has, with other content than in the old."""
+    """The inodes that exist in the new tree with other content than in the old."""
     rows = await database.fetch(
         "select inode from unnest($4::bigint[]) inode, pgfs_data.inode_at($1, inode, $3) a"
         " where a.nlink > 0 and not pgfs_data.same_content($1, inode, $2, inode, $3)",
@@ -55,7 +55,9 @@ async def rewritten(database: Database, workspace: int, old: View, new: View, in
 async def affected_between(
     database: Database, workspace: int, old: View, new: View, files: Sequence[OpenFile], spared: Collection[int] = ()
 ) -> set[int]:
-    """The inodes of those that change, move, go or come back. New content alone does not count for the `spared`."""
+    """The inodes of the files that change, move, vanish or return. For the `spared`, new content alone
+    does not count.
+    """
     if not (wanted := {(file.inode, paths.as_text(file.path)) for file in files}):
         return set()
     rows = await database.fetch(
@@ -76,13 +78,15 @@ async def affected_between(
 async def affected_by_return(
     database: Database, workspace: int, old: View, new: View, files: Sequence[OpenFile]
 ) -> set[int]:
-    """By a rollback. The mount that makes it keeps the shared memory of its databases as it is."""
+    """The inodes of the files that a rollback affects. The mount that makes it keeps its shared memory files as they
+    are.
+    """
     spared = [file.inode for file in files if is_shared_memory(file.path) and file.is_here]
     return await affected_between(database, workspace, old, new, files, spared)
 
 
 async def replaced_between(trees: Trees, old: View, new: View, places: Sequence[bytes]) -> list[bytes]:
-    """Those of the paths along which some name comes to lead elsewhere."""
+    """The paths that lead to another inode in the new tree, or that lie below a directory which does."""
     if not places:
         return []
     ways = list({above for place in places for above in paths.upwards(place) if above})
@@ -91,6 +95,7 @@ async def replaced_between(trees: Trees, old: View, new: View, places: Sequence[
 
 
 async def replaced_by(draft: "Draft", places: Sequence[bytes]) -> list[bytes]:
+    """The paths that the draft replaces, moves or removes, directly or through a directory above them."""
     if places and draft.returns_to_source and draft.source:
         return await replaced_between(draft.trees, draft.view, await draft.trees.view(draft.source), places)
     renamed = {path for op in draft.operations if places and op.entries for path in (op.path, op.old_path) if path}
@@ -98,6 +103,7 @@ async def replaced_by(draft: "Draft", places: Sequence[bytes]) -> list[bytes]:
 
 
 async def affected_by(draft: "Draft", files: Sequence[OpenFile]) -> set[int]:
+    """The inodes of the open files that the draft affects."""
     if draft.returns_to_source and draft.source:
         new = await draft.trees.view(draft.source)
         return await affected_by_return(draft.database, draft.branch.workspace_id, draft.view, new, files)

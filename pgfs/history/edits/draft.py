@@ -1,4 +1,4 @@
-"""A tree being edited in memory. Each change adds operations that leave it consistent; nothing is stored yet."""
+"""A tree being edited in memory."""
 
 import stat
 from collections.abc import Callable
@@ -35,7 +35,11 @@ class DraftEntry(NamedTuple):
 
 
 class Draft:
-    """New content always gets a new inode, so programs that have the old file open or mapped are not disturbed."""
+    """The operations of one edit, and the facts to report about it. They are not in the log until the edit commits.
+
+    The tree is consistent after each operation. New content always gets a new inode, so programs that have the old file
+    open or mapped are not disturbed.
+    """
 
     def __init__(self, database: Database, branch: Branch, view: View, kind: Kind, caller: Caller) -> None:
         self.database, self.branch, self.view, self.kind, self.caller = database, branch, view, kind, caller
@@ -43,36 +47,40 @@ class Draft:
         self.now = file_time()
         self.operations: list[Operation] = []
         self.bodies: dict[int, Body] = {}
+        """The slices of each file that the draft creates."""
         self.chunks: dict[bytes, Buffer] = {}
-        """Those that are not stored yet."""
+        """The chunks that are not stored yet."""
         self.source: int | None = None
+        """The version that the edit takes its files from."""
         self.detail = Detail()
         self.reversed_kind: str | None = None
         self.reversed_step: int | None = None
         self.is_worth_logging = False
-        """Even if no file changes."""
+        """Commit the edit even if no file changes."""
         self.returns_to_source = False
-        """The result is the source's very tree, so a rollback will do."""
+        """The result is exactly the source's tree, so it is committed like a rollback, without operations."""
         self.removals = Removals()
-        """Of such a return."""
+        """With `returns_to_source`, the thinned files to remove from that tree."""
         self.left_out = LeftOut()
-        """What stays as it is, since gc has thinned what would take its place."""
+        """The paths that stay as they are, because gc has thinned the content that would replace them."""
         self.new_times = NewTimes()
         self._opening_states: tuple[tuple[int, Attributes], ...] = ()
         self.found_equal: list[tuple[Attributes, Attributes]] = []
-        """Of each file that an import leaves as it is: its attributes here, and in the source."""
+        """For each file that an import leaves unchanged, its attributes here and in the source."""
         self.conflicts: list[Conflict] = []
         self.ignored: list[str] = []
         self.repositories_left: list[str] = []
         self.steps: list[int] = []
-        """Those that it takes back or replays."""
+        """The steps that the edit takes back or replays."""
         self.warnings: list[str] = []
         self.may_cut_off: Callable[[Caller], bool] | None = None
-        """Of those who have a file open that it would replace or remove. By default anyone."""
+        """Says whether the edit may replace or remove a file that this caller has open for writing. None allows all."""
         self.left_late: list[bytes] = []
-        """What a revert leaves because a step's program wrote it after the step had ended."""
+        """The paths that a revert keeps, because a step's program wrote them after the step had ended."""
         self.open_logs: set[int] = set()
-        """The inodes that some program has open only to append. It goes on in whatever file takes such a one's path."""
+        """The inodes that a program has open only to append. If one is replaced, the program appends to
+        the new file.
+        """
         self._changes: list[tuple[bytes, str, int, bytes | None]] = []
         self._attributes: dict[int, Attributes] = {}
         self._listings: dict[int, dict[bytes, int]] = {}
@@ -109,7 +117,9 @@ class Draft:
         origin: int | None = None,
         is_merged: bool = False,
     ) -> int:
-        """A new inode, in place of whatever is there. The content of a merged one is in no other tree."""
+        """Creates an inode at the path, replacing whatever is there. `is_merged` says that no other tree has its
+        content.
+        """
         a, is_directory = attributes, stat.S_ISDIR(attributes.mode)
         inode = next(self._numbers, None) or await self._more_numbers()
         kind = _MAKING.get(stat.S_IFMT(a.mode), "mknod")
@@ -131,13 +141,13 @@ class Draft:
         return inode
 
     async def link(self, path: bytes, inode: int) -> None:
-        """One more name for an inode of this tree."""
+        """Adds a hard link to an inode of this tree."""
         await self.attributes(inode)
         if not (there := await self.find(path)) or there.inode != inode:
             await self._name("link", path, inode, None)
 
     async def remove(self, path: bytes) -> None:
-        """With all that lies below it."""
+        """Removes the path and everything below it."""
         top = await self.find(path)
         doomed = [(path, top.inode)] if top else []
         for below, inode in doomed:  # it grows as it is read
@@ -155,12 +165,12 @@ class Draft:
             self._changes.append((self._aside.get(inode, below), "deleted", new.mode, None))
 
     async def move(self, old: bytes, new: bytes) -> None:
-        """To a path that is free."""
+        """Nothing may exist at the new path."""
         inode = await self._move(old, new)
         self._changes.append((new, "renamed", self._attributes[inode].mode, self._aside.pop(inode, old)))
 
     async def step_aside(self, path: bytes) -> bytes:
-        """Frees a path whose file will be moved or removed later. Returns the name that it has meanwhile."""
+        """Frees a path by renaming its file, which must be moved or removed later. Returns the temporary name."""
         parent, name = paths.split(path)[0], f"{limits.ASIDE_PREFIX}{len(self.operations)}".encode()
         while await self.find(parent + b"/" + name):
             name += b"-"
@@ -168,7 +178,7 @@ class Draft:
         return name
 
     async def set_attributes(self, path: bytes, attributes: Attributes) -> None:
-        """The mode, owner, times and extended attributes."""
+        """Sets the mode, owner, times and extended attributes."""
         node, a = await self.find(path), attributes
         assert node, path
         old = node.attributes
@@ -183,7 +193,9 @@ class Draft:
             self._record(kind, path, ((node.inode, self._changed(new)),))
 
     def set_times(self) -> None:
-        """Those of `stamps`, without a line in the log. Call it just before the commit, as a build may be running."""
+        """Applies `new_times` without adding operations. Call it just before the commit, since a build
+        may be running.
+        """
         states, waiting = self.new_times.states(), {}
         if self.returns_to_source:
             self._opening_states = tuple(states.items())
@@ -209,7 +221,7 @@ class Draft:
         return directory is None or not self._listings[directory]
 
     def named(self) -> dict[bytes, DraftEntry]:
-        """All that it has made, moved or linked, by the paths where they end up."""
+        """Everything that the draft has created, moved or linked, by its final path."""
         places = {(directory, name) for op in self.operations for directory, name, _ in op.entries}
         found, waiting = {}, [(b"", ROOT)] if places else []
         for path, directory in waiting:  # it grows as it is read
@@ -224,7 +236,7 @@ class Draft:
         return replace(attributes, mtime=self.now[0], mtime_ns=self.now[1])
 
     def changes(self) -> list[Difference]:
-        """A directory that came or went is listed only if nothing in it is."""
+        """The differences to report. An added or deleted directory is listed only if none of its entries is."""
         implied = {paths.split(path)[0] for path, _, _, _ in self._changes}
         return [
             Difference(paths.spelled(path), change, kind_of(mode), None if old is None else paths.spelled(old))
@@ -233,14 +245,15 @@ class Draft:
         ]
 
     def spare_others(self, preferred: Side | None) -> None:
-        """Unless the incoming change is to win regardless."""
+        """Forbids replacing files that other actors have open for writing, unless theirs is preferred."""
         self.may_cut_off = None if preferred == "theirs" else lambda who: who.actor == self.caller.actor
 
     def displaced(self) -> dict[int, bytes]:
-        """The files that it leaves without a name, each with its path."""
+        """Maps each inode that loses its last name to its path."""
         return {inode: op.path for op in self.operations for inode, state in op.states if not state.nlink}
 
     async def header(self) -> Operation:
+        """The edit's first operation, which has its kind, its source and the number of operations that follow."""
         root = await self.find(b"")
         assert root
         span = None if self.returns_to_source else len(self.operations)
@@ -305,7 +318,10 @@ class Draft:
         return self.operations[-1]
 
     def _modified(self, directory: int, subdirectories: int) -> tuple[tuple[int, Attributes], ...]:
-        """No ref leads into the middle of an edit, so a state that only repeats the last is left out."""
+        """The directory's state after a change to its entries.
+
+        A state that repeats the last one is left out, since no ref can name the middle of an edit.
+        """
         old = self._attributes[directory]
         if not subdirectories and directory in self._stamped and (old.mtime, old.mtime_ns) == self.now:
             return ()
@@ -319,6 +335,7 @@ class Draft:
         return replace(attributes, ctime=self.now[0], ctime_ns=self.now[1])
 
     async def _place(self, path: bytes) -> tuple[int, bytes]:
+        """The directory's inode and the name for a path. Raises if the path cannot be created."""
         parent, name = paths.split(path)
         directory = await self._directory(parent)
         if directory is None:

@@ -1,4 +1,4 @@
-"""What an edit would do to the content of files, read from its draft."""
+"""Shows a draft before it is committed: as patches, and as a digest that tells whether a preview still holds."""
 
 import hashlib
 import stat
@@ -25,7 +25,7 @@ async def patch(draft: Draft, difference: Difference) -> Patch:
 
 
 async def digest(draft: Draft, seen: Reviewed) -> str:
-    """Of the paths that it changes and what it puts there, but for those that may go on changing."""
+    """A hash of the paths that the draft changes and of their new content. It skips paths that `seen` lets change."""
     changes = [c for c in draft.changes() if not (seen.may_change(c.path) or seen.may_change(c.old_path or c.path))]
     total = hashlib.sha256(repr((draft.kind, draft.detail.reverses, draft.detail.step)).encode())
     formers = [paths.in_tree(each.old_path or each.path) for each in changes]

@@ -1,4 +1,4 @@
-"""Puts files of other trees into a draft, by their slices and with their hard links."""
+"""Copies files from other trees into a draft. A copy shares its chunks with the original, and keeps its hard links."""
 
 import stat
 
@@ -23,10 +23,10 @@ class Copier:
         self._draft = draft
         self._subtrees = subtrees
         self._copies: dict[tuple[int, int], int] = {}
-        """From a source's inode and tree, to the inode that stands for it in the draft."""
+        """Maps an original's inode and tree to its inode in the draft."""
 
     async def put(self, path: bytes, node: Node, attributes: Attributes, origin: int) -> int:
-        """A new inode with the node's content. A file keeps its time, until history/builds has judged it."""
+        """Creates an inode with the node's content. A file keeps its time until history/builds chooses a new one."""
         await self._subtrees.contents.load([node])
         body: Body = node.body or {}
         if node.data is not None:
@@ -45,7 +45,7 @@ class Copier:
             await self._draft.set_attributes(path, new)
 
     async def mirror(self, top: bytes, present: Node | None, wanted: Node | None) -> None:
-        """Makes all at and below a path, where the draft has `present`, like `wanted`."""
+        """Makes the path and everything below it equal to `wanted`. `present` is the node that the draft has there."""
         old, new = await self._subtrees.load([present, wanted])
         if wanted and await thinning.is_partial(self._draft.database, self._draft.branch.workspace_id, wanted.view):
             old, new = await self._without_thinned(top, wanted.view, old, new)
@@ -69,7 +69,7 @@ class Copier:
                 await self.put_side_files(top + path, old[path], None)
 
     async def put_side_files(self, path: bytes, former: Node | None, node: Node | None) -> None:
-        """If either is a database, leaves only the node's side files there. Any others would corrupt it."""
+        """If either is a database, replaces the side files at the path by `node`'s. Stale ones would corrupt it."""
         if all(each is None or each.side_files is None for each in (former, node)):
             return
         for suffix in database_files.SUFFIXES:
@@ -89,14 +89,16 @@ class Copier:
             return old, new
         files = {top + path for path in lost}
         left = await thinned_files.around(self._subtrees, [self._draft.view, view], files)
-        if self._skips_thinned and paths.is_within(top, left.directories):  # what is left of one was asked for
+        if self._skips_thinned and paths.is_within(top, left.directories):  # the user asked for what remains
             left = LeftOut(files)
         self._draft.left_out.add(left)
         kept = {path: node for path, node in old.items() if top + path not in left and not paths.is_within(path, lost)}
         return kept, {path: node for path, node in new.items() if top + path not in left}
 
     def _can_keep(self, there: Node, wanted: Node, kept: dict[int, int]) -> bool:
-        """Not if that would join two files, part one, or change a name that was not asked for."""
+        """Whether the existing inode can stay. It cannot if that would join or split hard links, or change another
+        path.
+        """
         if wanted.is_directory or there.attributes.nlink == wanted.attributes.nlink == 1:
             return True
         is_safe = there.inode == wanted.inode or there.attributes.nlink == 1
@@ -119,7 +121,7 @@ class Copier:
             self._copies[_key(node)] = await self.put(path, node, node.attributes, node.inode)
 
     async def _survivor(self, node: Node) -> int | None:
-        """The very inode, if it lives on unchanged under another name."""
+        """The node's own inode, if the draft still has it unchanged under another name."""
         now = await self._draft.attributes(node.inode)
         if now is None or not now.nlink or not have_same_attributes(now, node.attributes):
             return None

@@ -1,4 +1,4 @@
-"""A log that a program appends to never conflicts, and keeps the lines that others have added."""
+"""How edits treat log files that programs append to. Such a file never conflicts, and keeps its appended lines."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ _NAMED = 5
 
 
 async def among(draft: Draft, files: Sequence[OpenFile]) -> set[int]:
-    """The inodes of the logs. Databases append to their journals too, but those are not text."""
+    """The inodes of the open files that are logs. Databases append to their journals too, but those are not text."""
     appended = {file.inode: file.path for file in files if file.is_log}
     named = {inode for inode, path in appended.items() if paths.looks_like_log(paths.spelled(path))}
     if not (others := list(appended.keys() - named)):
@@ -30,14 +30,17 @@ async def among(draft: Draft, files: Sequence[OpenFile]) -> set[int]:
 
 
 async def has_grown(contents: Contents, path: bytes, base: Node | None, now: Node) -> bool:
-    """Whether it is a log by its name, and has only been added to. `date >> dev.log` has it open for an instant."""
+    """Whether the file is named like a log, and has only been appended to.
+
+    This finds logs that are not open at the moment: `date >> dev.log` has its file open only for an instant.
+    """
     if not (path.endswith((b".log", b"/nohup.out")) and paths.looks_like_log(paths.spelled(path))):
         return False
     return not (base and await contents.same([(base, now)])) and await _extends(contents, now, base)
 
 
 async def merged(contents: Contents, base: Node | None, ours: Node, theirs: Node, is_open: bool) -> Node:
-    """Theirs, with the lines that ours has added. An open log is not rewritten merely to take lines out of it."""
+    """Theirs, followed by the lines that ours has appended. An open log is not rewritten merely to remove lines."""
     if not theirs.is_file or (is_open and base and await _extends(contents, base, theirs)):
         return ours
     if base and await contents.same([(base, ours)]):
@@ -54,7 +57,7 @@ async def merged(contents: Contents, base: Node | None, ours: Node, theirs: Node
 
 
 async def spare(draft: Draft, contents: Contents, top: bytes, old: Tree, new: Tree) -> None:
-    """Keeps in `new` each open log below the top that has only grown since then, or did not exist."""
+    """Changes `new` so that it keeps each open log that has only grown since `new`, or that `new` lacks."""
     spared = []
     for path, node in old.items() if draft.open_logs else ():
         if path and node.inode in draft.open_logs and await _extends(contents, node, then := new.get(path)):

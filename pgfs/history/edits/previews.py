@@ -1,4 +1,4 @@
-"""Whether the trees are still as a person reviewed them, though programs have gone on writing their logs."""
+"""Checks that the trees are still as a person previewed them. Log files may have grown in the meantime."""
 
 from collections.abc import Collection
 from datetime import UTC, datetime, timedelta
@@ -19,7 +19,7 @@ _LATELY, _MOST_WRITES, _MOST_LOGS = timedelta(minutes=1), 50_000, 50
 async def active_logs(
     database: Database, workspace: int, versions: Collection[int], held_open: Collection[str]
 ) -> tuple[str, ...]:
-    """Those that are held open, and files named like one that were written lately on these versions' branches."""
+    """The logs that are held open, and files named like logs that were written lately on these versions' branches."""
     rows = await database.fetch(
         """
         select path from (select * from pgfs_data.log_since($1, $3)
@@ -37,7 +37,7 @@ async def active_logs(
 
 
 async def changed_since(database: Database, workspace: int, seen: Reviewed, head: int, source: int | None) -> list[str]:
-    """The paths that differ from what was reviewed, in the tree or in the one that the change takes from."""
+    """The paths that have changed since the preview, in the branch's tree or in the source's."""
     trees, found = Trees(database, workspace), set[str]()
     for old, new in ((seen.head, head), (seen.source, source)):
         if old and new and old != new:
@@ -52,7 +52,7 @@ async def changed_since(database: Database, workspace: int, seen: Reviewed, head
 async def require_current(
     database: Database, workspace: int, expect: str | None, head: int, source: int | None = None
 ) -> None:
-    """For a change that concerns the whole tree. Both versions must be committed."""
+    """Raises if any path has changed since the preview. Both versions must be committed."""
     if not (seen := previews.reviewed(expect)):
         previews.require_current(expect, head, source)
     elif changed := await changed_since(database, workspace, seen, head, source):
@@ -75,7 +75,7 @@ async def _has_only_grown(comparison: Comparison, change: Change) -> bool:
     )  # fmt: skip
     if not (each_write_extends and old.size and await keyring.if_unlocked(database, workspace)):
         return bool(each_write_extends)
-    # Offsets are not recorded, so such a write may have begun before the end. It is at most a block long.
+    # The log has no offsets, so a write that grew the file may also have overwritten up to a block before its end.
     numbers, trees = range(block_count(old.size))[-2:], Trees(database, workspace)
     before, after = [await trees.blocks(f.view, f.inode, f.attributes.generation, list(numbers)) for f in (old, new)]
     return all(after[n].data.startswith(before[n].data) for n in numbers)

@@ -1,4 +1,4 @@
-"""Makes chosen paths as they were in another tree."""
+"""`pgfs restore`: makes chosen paths as they are in another tree."""
 
 import stat
 from collections.abc import Collection
@@ -19,7 +19,7 @@ _OPERATIONS_WORTH_READING = 20_000
 async def restore(
     draft: Draft, source: int, wanted: Collection[bytes], ref: str | None, skips_thinned: bool = False
 ) -> None:
-    """With the source's `ref`, a path that neither tree has is an error."""
+    """If `ref`, the source's name, is given, a path that neither tree has is an error."""
     draft.source, view = source, await draft.trees.view(source)
     subtrees = ChangedSubtrees(draft.database, draft.branch.workspace_id, lists_layer=False)
     if b"" in wanted or distance(draft.view, view) < _OPERATIONS_WORTH_READING:
@@ -60,7 +60,9 @@ async def _make_parents(draft: Draft, copier: Copier, path: bytes, then: Tree) -
 
 
 async def overwritten(draft: Draft, source: View, changed: list[str]) -> tuple[str, str] | None:
-    """The actor and the path of someone else's operation since the source that bears on these paths, if any."""
+    """The actor and the path of an operation by someone else, since the source, that restoring these
+    paths would undo.
+    """
     above = {paths.spelled(each) for path in changed for each in paths.upwards(paths.in_tree(path))}
     return await first_of_another(
         draft.database, draft.branch.workspace_id, missing_from(draft.view, source),

@@ -19,7 +19,7 @@ from pgfs.util.text import shortened
 async def reverse(
     draft: Draft, direction: Direction, ref: str | None, preferred: Side | None, includes_late: bool
 ) -> None:
-    """By default of the caller's latest action. Whatever has been written since then stays."""
+    """Drafts an undo or a redo, by default of the caller's latest action. All later work stays."""
     actions = await Actions.load(draft.database, draft.branch, draft.view)
     _, action, entry = await _next(draft, actions, direction) if ref is None else await actions.named(ref, direction)
     if action.step and entry.kind == "step":
@@ -36,7 +36,10 @@ async def reverse(
 
 
 async def _next(draft: Draft, actions: Actions, direction: Direction) -> Target:
-    """Whoever types a bare undo may mean the latest change of anyone, so it acts only if that is their own."""
+    """The target of an undo or a redo without a ref.
+
+    The user may mean the latest change by anyone, so an undo is refused if another actor has a newer step.
+    """
     actor = draft.caller.actor
     own, nothing = actions.next_of(actor, direction), f"{actor} has nothing to {direction} on {draft.branch}"
     if direction == "undo" and (number := await actions.newer_step(actor, own)):
@@ -56,9 +59,9 @@ async def _next(draft: Draft, actions: Actions, direction: Direction) -> Target:
 
 
 async def take_back(draft: Draft, start: int, spared: Collection[int]) -> None:
-    """All that the caller's actor has done on the branch since a version, but in the processes that are `spared`.
+    """Takes back all that the caller's actor has done on the branch since a version, except in the `spared` processes.
 
-    Its process counts too: a mount does not see a PGFS_ACTOR that was set after the process began.
+    The caller's own process counts too, since a mount does not see a PGFS_ACTOR that was set after the process began.
     """
     database, workspace = draft.database, draft.branch.workspace_id
     choice = WorkChoice(actor=draft.caller.actor, pid=draft.caller.pid, after=start, spared=frozenset(spared))

@@ -1,4 +1,4 @@
-"""Whose work is meant, and whether anyone else's lies among it."""
+"""Describes whose work a command means, and finds others' work in a range of versions."""
 
 from dataclasses import dataclass
 
@@ -15,7 +15,7 @@ IS_CHOSEN = """
     coalesce((o.step = any($3::bigint[]) or o.actor = $4 and (o.pid = any($9::integer[])) is not true or o.pid = $5)
              and o.version > $6 and o.version <= $7 and (o.step is null or not $8), false)
 """
-"""Of operation `o`, given WorkChoice.arguments from $3 on."""
+"""SQL condition: operation `o` is part of the chosen work. Pass WorkChoice.arguments as $3 to $9."""
 IS_LATE = """
     coalesce(o.process is distinct from 'pgfs' and (o.process = 'git' and o.path like '%/.git/%') is not true and case
         when o.step is not null then o.at > (select ended_at from pgfs_data.step where workspace = $1 and id = o.step
@@ -26,10 +26,10 @@ IS_LATE = """
             from pgfs_data.step where actor = $4 and workspace = $1 having bool_or(agent is not null))
     end, false)
 """
-"""Of a chosen operation: a program that a step left running made it after the step had ended.
+"""SQL condition: the chosen operation `o` is *late*: a program that a step left running made it after the step ended.
 
-One that has detached itself has no step, but an agent with hooks does nothing between its steps. git's own upkeep in
-the background does not count, and nor does a formatter that follows an agent's edit.
+A program that has detached itself has no step. But an agent with hooks does nothing between its steps, so its writes at
+such times are late too. git's background upkeep is not late, nor is a formatter that follows an agent's edit.
 """
 
 
@@ -43,11 +43,11 @@ class WorkChoice:
     after: int = 0
     until: int = _LAST
     outside_steps: bool = False
-    """Only what is part of no step."""
+    """Only operations that belong to no step."""
     includes_late: bool = False
     """Also what a step's programs wrote after it had ended."""
     spared: frozenset[int] = frozenset()
-    """The pids of the actor's processes whose work is not meant."""
+    """The pids of the actor's processes whose work is not chosen."""
 
     @property
     def arguments(self) -> tuple[object, ...]:
@@ -60,6 +60,7 @@ class WorkChoice:
         return by_actor or caller.step in self.steps or (caller.pid is not None and caller.pid == self.pid)
 
     def covers(self, taken: RevertedWork) -> bool:
+        """Whether all the work that an earlier revert took back lies within this choice."""
         if self.outside_steps and not taken.outside_steps:
             return False
         by_actor = self.actor is not None and taken.actor == self.actor
@@ -83,7 +84,7 @@ async def first_of_another(
 
 
 async def any_of_another(database: Database, workspace: int, versions: View, choice: WorkChoice) -> bool:
-    """Whether an operation is not chosen, or is late. Here a rollback counts too."""
+    """Whether any operation is late or not chosen. Unlike in first_of_another(), a rollback counts too."""
     query = (
         f"select true from pgfs_data.log_in($1, $2) o where (not {IS_CHOSEN} or {IS_LATE})"
         " and o.kind not in ('close', 'flush') limit 1"

@@ -1,4 +1,4 @@
-"""The log of what the policy decided, the questions that wait for an answer, and who is there to give one."""
+"""Stores the policy's decisions, the questions that wait for an answer, and the supervisors that can answer them."""
 
 from collections.abc import Collection
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from pgfs.model.steps import Decision
 from pgfs.store.pg.database import Database
 
 SUPERVISOR_SECONDS = 5
-"""How long one counts as there after its last sign of life."""
+"""How long a supervisor counts as present after its last heartbeat."""
 
 _LISTED = """
     select d.id, b.name, d.at, d.kind, d.actor, d.step, d.action, d.risk, d.reason, d.verdict, d.expires_at,
@@ -21,9 +21,9 @@ _LISTED = """
 """
 _IS_OPEN = "verdict = 'waiting' and coalesce(d.expires_at > clock_timestamp(), true)"
 IS_ATTENDING = f"s.expires_at - clock_timestamp() between '0' and interval '{SUPERVISOR_SECONDS + 60} s'"
-"""Of supervisor `s`. A clock that was set back must not keep one that has died."""
+"""SQL condition: supervisor `s` is present. The upper bound drops a dead one after the clock was set back."""
 _IS_OUTDATED = "expires_at is not null and at > clock_timestamp() + interval '1 minute'"
-"""The clock was set back, so its timeout would come too late."""
+"""The clock was set back, so the question's timeout would come too late."""
 
 
 class Question(NamedTuple):
@@ -32,7 +32,7 @@ class Question(NamedTuple):
     reason: str | None = None
     risk: str | None = None
     seconds: float | None = None
-    """How long it waits, if not for ever."""
+    """How long to wait for an answer. None waits for ever."""
     supervisor: UUID | None = None
 
 
@@ -48,7 +48,7 @@ async def log(database: Database, branch: Branch, caller: Caller, question: Ques
 
 
 async def numbered(database: Database, workspace: int, numbers: Collection[int]) -> list[Decision]:
-    """First it ends the wait of those that nobody can answer any more."""
+    """The decisions with these numbers. First it closes the questions that have timed out or lost their supervisor."""
     await database.fetch(
         f"""
         update pgfs_data.decision d
@@ -68,7 +68,7 @@ async def numbered(database: Database, workspace: int, numbers: Collection[int])
 async def answer(
     database: Database, workspace: int, number: int, verdict: str, actor: str | None, reason: str | None = None
 ) -> bool:
-    """False if it no longer waits."""
+    """False if the question is no longer waiting."""
     return bool(
         await database.value(
             "update pgfs_data.decision d set verdict = $3, decided_by = $4, decided_at = clock_timestamp(),"
@@ -79,12 +79,13 @@ async def answer(
 
 
 async def waiting(database: Database, workspace: int) -> list[Decision]:
-    """For a person."""
+    """The questions that wait for a person's answer."""
     query = f"{_LISTED} and d.kind in ('approval', 'brake') and {_IS_OPEN} order by d.id"
     return [Decision(*row) for row in await database.fetch(query, workspace)]
 
 
 async def pauses(database: Database, branch: Branch) -> dict[str | None, int]:
+    """Maps each actor that the brake has paused to its decision's number."""
     rows = await database.fetch(
         "select actor, id from pgfs_data.decision"
         " where kind = 'brake' and workspace = $1 and verdict = 'waiting' and branch = $2",
@@ -94,12 +95,13 @@ async def pauses(database: Database, branch: Branch) -> dict[str | None, int]:
 
 
 async def latest(database: Database, workspace: int, actor: str | None, limit: int | None) -> list[Decision]:
-    """Of all branches, oldest first."""
+    """The latest decisions of all branches, oldest first."""
     query = f"{_LISTED} and d.actor is not distinct from coalesce($2, d.actor) order by d.id desc limit $3"
     return [Decision(*row) for row in reversed(await database.fetch(query, workspace, actor, limit))]
 
 
 async def attend(database: Database, workspace: int, supervisor: UUID, branch: int | None) -> None:
+    """A supervisor's heartbeat. `branch` is None if it supervises all branches."""
     await database.fetch(
         """
         with gone as (
@@ -117,7 +119,7 @@ async def leave(database: Database, workspace: int, supervisor: UUID) -> None:
 
 
 async def asked_of(database: Database, workspace: int, supervisor: UUID) -> dict[int, int]:
-    """The step of each question."""
+    """Maps each question that waits for this supervisor to its step."""
     rows = await database.fetch(
         "select id, step from pgfs_data.decision d"
         f" where kind = 'supervision' and workspace = $1 and {_IS_OPEN} and supervisor = $2",

@@ -1,4 +1,4 @@
-"""The record of drills."""
+"""Stores the results of `pgfs drill`, which rehearses a restore."""
 
 import msgspec
 

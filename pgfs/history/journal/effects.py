@@ -1,4 +1,4 @@
-"""What steps did outside the tree, and how far that has been undone."""
+"""Stores effects: what steps did outside the tree, such as a push, and whether each has been undone."""
 
 from collections.abc import Collection
 from datetime import UTC, datetime
@@ -40,7 +40,7 @@ async def of_branch(database: Database, branch: Branch) -> list[Effect]:
 
 
 async def since(database: Database, branch: Branch, version: int, ref: str, undone: View) -> list[Effect]:
-    """Those that still stand, of steps that began after a ref or whose operations are being undone."""
+    """The effects that are not undone, of steps that began after a ref or that wrote one of the `undone` versions."""
     return await _where(
         database, branch.workspace_id,
         """
@@ -55,7 +55,10 @@ async def since(database: Database, branch: Branch, version: int, ref: str, undo
 
 
 async def move(database: Database, workspace: int, effect: Effect, state: str, output: str | None = None) -> bool:
-    """False if someone else has moved it on. Only who moves it to `undoing` may run its inverse."""
+    """Changes an effect's state. False if someone else changed it first.
+
+    Only the caller that moves an effect to `undoing` may run its inverse.
+    """
     return bool(
         await database.value(
             "update pgfs_data.effect set state = $4, output = $5 where workspace = $1 and id = $2 and state = $3"

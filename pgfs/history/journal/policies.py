@@ -1,4 +1,4 @@
-"""A workspace's policy in the database. Each that was ever set is kept."""
+"""Stores a workspace's policy. Every earlier policy is kept too."""
 
 from typing import NamedTuple
 from uuid import UUID
@@ -27,7 +27,7 @@ async def in_force(database: Database, workspace: int) -> InForce:
 
 
 async def overseers(database: Database, branch: Branch) -> tuple[int, list[UUID]]:
-    """The number of the policy in force, and the supervisors that are there."""
+    """The number of the policy in force, and the supervisors that are present."""
     row = await database.row(
         f"""
         select (select coalesce(max(id), 0) from pgfs_data.policy where workspace = $1),

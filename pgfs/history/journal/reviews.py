@@ -1,4 +1,4 @@
-"""Which trees have passed a review, and who did the work in them."""
+"""Stores which trees have passed `pgfs review`, and finds who did the work in them."""
 
 from pgfs.history.clauses import CHANGES_TREE
 from pgfs.model.branches import Branch
@@ -14,7 +14,10 @@ async def record(database: Database, target: Branch, source: View, policy: int, 
 
 
 async def unreviewed(database: Database, target: Branch, source: View, policy: int) -> str | None:
-    """The name of its branch, unless it is the target's own past or its latest review under this policy passed."""
+    """The source's branch name if it still needs a review.
+
+    None if the source lies in the target's own past, or if its latest review under this policy passed.
+    """
     name: str | None = await database.value(
         """
         select pgfs_data.branch_name_of($1, $5)

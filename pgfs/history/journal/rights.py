@@ -1,4 +1,4 @@
-"""What an agent may not do, unless the policy gives it the right. Each refusal is logged."""
+"""Refuses what an agent may not do unless the policy gives it the right. Each refusal is logged."""
 
 from typing import NoReturn
 
@@ -32,7 +32,7 @@ async def require(
 
 
 async def require_own_rollback(database: Database, branch: Branch, caller: Caller, old: View, new: View) -> None:
-    """Nor may it lead to another branch's tree, which would be a merge that nobody looked at."""
+    """Refuses a rollback that takes back others' work, or that goes to another branch's tree: an unreviewed merge."""
     if other := await first_of_another(
         database, branch.workspace_id, missing_from(old, new), WorkChoice(actor=caller.actor)
     ):

@@ -1,4 +1,4 @@
-"""The journal of steps."""
+"""Stores and lists steps. A step's *family* is the step and all the steps nested in it."""
 
 from collections.abc import Collection, Mapping
 from datetime import datetime
@@ -30,7 +30,7 @@ _ARGUMENTS = Step.__struct_fields__.index("arguments")
 
 
 async def add(database: Database, branch: Branch, columns: Mapping[str, object], action: str) -> int:
-    """One that need not wait is logged as allowed, in the same commit."""
+    """Returns the step's number. A step that starts as running is logged as allowed, in the same transaction."""
     if await _is_encrypted(database, branch):
         arguments = without_content(columns.get("tool"), columns.get("arguments"))
         columns = {**columns, "arguments": arguments, "arguments_hash": ""}
@@ -58,7 +58,7 @@ async def add(database: Database, branch: Branch, columns: Mapping[str, object],
 
 
 async def _is_encrypted(database: Database, branch: Branch) -> bool:
-    """The journal is not, so it must not hold what tools read and write."""
+    """The journal is never encrypted, so in an encrypted workspace it must not hold what tools read and write."""
     return await keyring.cipher(database, branch.workspace_id) is not CLEAR
 
 
@@ -79,7 +79,7 @@ async def finish(
     result: str | None,
     at: datetime,
 ) -> None:
-    """One that was taken for interrupted may yet say how it ended."""
+    """Records how a step ended. A real result may still replace the status `interrupted`."""
     if result and await _is_encrypted(database, branch):
         result = None
     await database.fetch(
@@ -92,7 +92,10 @@ async def finish(
 
 
 async def abandon(database: Database, branch: Branch, newcomer: UUID, running: Collection[int]) -> None:
-    """Those whose mount is gone, as the newcomer's forerunner at the same directory is. It has taken over `running`."""
+    """Marks as interrupted the unfinished steps whose mount is gone, except `running`, which were taken over.
+
+    `newcomer` is the mount that is starting. It does not keep alive the steps of an earlier mount at its directory.
+    """
     await database.fetch(
         """
         with ended as (
@@ -119,7 +122,7 @@ async def put_within(database: Database, branch: Branch, children: Collection[in
 
 
 async def latest(database: Database, branch: Branch, actor: str | None, limit: int | None) -> list[Step]:
-    """The branch's own, and those before its fork. Oldest first."""
+    """The branch's latest steps, including those from before it was forked. Oldest first."""
     rows = await database.fetch(
         f"""
         {_LISTED} and s.actor is not distinct from coalesce($3, s.actor)
@@ -135,7 +138,9 @@ async def latest(database: Database, branch: Branch, actor: str | None, limit: i
 async def started_before(
     database: Database, branch: Branch, numbers: range, moment: datetime | None, actor: str | None, limit: int
 ) -> list[Step]:
-    """The branch's own, newest first. Their files are not counted: each has 0, or None if it is thinned."""
+    """The branch's own steps, newest first. Their files are not counted: `files` is 0, or None if the
+    step is thinned.
+    """
     rows = await database.fetch(
         f"{_UNCOUNTED} and s.branch = $2"
         " and s.started_at < coalesce($3::timestamptz, 'infinity') and ($4::text is null or s.actor = $4)"
@@ -146,7 +151,7 @@ async def started_before(
 
 
 async def among(database: Database, branch: Branch, numbers: list[int], before: datetime, limit: int) -> list[Step]:
-    """As started_before, of only these."""
+    """Like started_before(), but only among these steps."""
     rows = await database.fetch(
         f"{_UNCOUNTED} and s.id = any($2) and s.started_at < $3 order by s.started_at desc limit $4",
         branch.workspace_id, numbers, before, limit,
@@ -155,7 +160,7 @@ async def among(database: Database, branch: Branch, numbers: list[int], before: 
 
 
 async def numbered(database: Database, workspace: int, numbers: Collection[int]) -> list[Step]:
-    """Of any branch, oldest first."""
+    """These steps, of any branch, oldest first."""
     rows = await database.fetch(f"{_LISTED} and s.id = any($2) order by s.id", workspace, list(numbers))
     if missing := set(numbers) - {row[0] for row in rows}:
         raise PgfsError(f"There is no step {min(missing)}.", "pgfs steps")
@@ -163,7 +168,9 @@ async def numbered(database: Database, workspace: int, numbers: Collection[int])
 
 
 async def behind(database: Database, workspace: int, versions: View, writers: Collection[int]) -> list[Step]:
-    """Those that wrote these versions, and all others that ran on the branches which begin among them."""
+    """The steps in `writers`, and all others that ran on branches which begin in these versions. Omits
+    refused steps.
+    """
     rows = await database.fetch(
         f"{_LISTED} and s.status <> 'refused'"
         " and (s.id = any($3) or pgfs_data.first_version(s.branch) <@ $2::int8multirange) order by s.id",
@@ -173,6 +180,7 @@ async def behind(database: Database, workspace: int, versions: View, writers: Co
 
 
 async def after(database: Database, branch: Branch, last: int, also: Collection[int], any_branch: bool) -> list[Step]:
+    """The steps with a number above `last`, and those in `also`, oldest first."""
     rows = await database.fetch(
         f"{_LISTED} and (s.id > $3 or s.id = any($4)) and (s.branch = $2 or $5)"
         " order by s.id limit 1000 + cardinality($4)",
@@ -187,12 +195,12 @@ async def last_number(database: Database, workspace: int) -> int:
 
 
 async def family(database: Database, workspace: int, numbers: Collection[int]) -> frozenset[int]:
-    """With all that began within them."""
+    """These steps and all the steps nested in them."""
     return frozenset(await database.value("select pgfs_data.step_family($1, $2)", workspace, list(numbers)))
 
 
 async def reach(database: Database, workspace: int, step: int) -> int | None:
-    """The last version that its family wrote on its own branch."""
+    """The last version that the step's family wrote on the step's own branch."""
     query = """
         select max(o.version + coalesce(o.span, 0))
         from unnest(pgfs_data.step_family($1, array[$2::bigint])) member,
@@ -212,7 +220,7 @@ async def of_actor(
     since: tuple[int, datetime] | None,
     until: tuple[int, datetime] | None,
 ) -> list[int]:
-    """Those that began between two refs, each given as a version and a time."""
+    """The actor's steps that began between two refs. Each ref is given as a version and a time."""
     rows = await database.fetch(
         "select id from pgfs_data.step where actor = $3 and workspace = $1 and branch = $2"
         " and coalesce(pgfs_data.is_step_after($1, $2, id, $4), started_at > $5, true)"
@@ -223,7 +231,7 @@ async def of_actor(
 
 
 async def inverses_of(database: Database, workspace: int, numbers: Collection[int]) -> frozenset[int]:
-    """The steps that ran them."""
+    """The steps that ran the inverses of these steps' effects."""
     rows = await database.fetch(
         "select id from pgfs_data.step where parent = any($2) and workspace = $1 and tool = 'inverse'",
         workspace, list(numbers),

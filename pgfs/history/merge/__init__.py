@@ -1,1 +1,15 @@
-"""Three-way merges of trees. docs/guides/forks.md gives the rules."""
+"""Three-way merges of trees. docs/guides/forks.md gives the rules. Undo, redo, replay and revert use this code too.
+
+*Ours* is the branch's present tree, *theirs* the tree that is merged into it, and the *base* their common ancestor. An
+*item* is one file or directory, followed through all three. tree_merge.py runs the stages:
+
+1. Find the base (merge_base.py).
+2. Load the subtrees that may differ (trees/changed_subtrees.py), but not `.git` or ignored paths (gitignore.py).
+3. Match each side's paths with the base's, which finds renames (matching.py), and build the items (items.py).
+4. Decide each item's content and attributes (file_merge.py). It uses drivers.py, text_merge.py, json_merge.py and
+   git_directories.py.
+5. Decide each item's directory and name (placement.py).
+6. Add the operations to the draft (applier.py).
+
+Stage 6 runs only if there is no conflict. It is the only stage that adds operations, so a conflict changes no file.
+"""

@@ -1,7 +1,4 @@
-"""Turns our tree into the merged one, moving what can be moved.
-
-Decides which of the merged names are one file.
-"""
+"""The last stage of a merge or a revert: adds the operations that turn our tree into the merged one."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -16,15 +13,19 @@ from pgfs.history.trees.nodes import Node, have_same_attributes
 
 
 class Applier:
+    """Applies a layout to a draft. A file that only moves is renamed, so it keeps its inode."""
+
     def __init__(self, draft: Draft, subtrees: ChangedSubtrees, items: Sequence[MergeItem], layout: Layout) -> None:
         self._draft, self._subtrees, self._layout = draft, subtrees, layout
         self._copier = Copier(draft, subtrees)
         self._places = {item: item.ours.place for item in items if item.ours}
+        """Where each item is in the draft at this point. `_occupants` is the inverse."""
         self._occupants = {place: item for item, place in self._places.items()}
         self._kept: set[tuple[int, int]] = set()
-        """Our inodes that stay, each with the base's that it stands for."""
+        """Each of our inodes that stays, paired with the base's inode that it corresponds to."""
 
     async def apply(self) -> None:
+        """Removes what it can, moves and creates directories from the top down, and then writes the content."""
         if thinned := await self._subtrees.contents.thinned(i.content for i in self._layout if _is_new(i)):
             await self._leave_out(thinned)
         databases = [item for item in {*self._places, *self._layout} if self._is_changed_database(item)]
@@ -47,7 +48,7 @@ class Applier:
                 await self._copier.put_side_files(self._path(item), _as_database(item), item.content)
 
     async def _leave_out(self, thinned: set[Node]) -> None:
-        """Changes the layout so that these files stay as ours has them, with all that is of no use without them."""
+        """Changes the layout so that files with thinned content, and those that depend on them, stay as in ours."""
         final = paths_in(layout := self._layout)
         lost = {item: final[item] for item in layout if item.content in thinned}
         views = [self._draft.view, next(iter(thinned)).view]
@@ -72,6 +73,7 @@ class Applier:
         return bool(_as_database(item)) and (_is_new(item) or self._layout.get(item) != self._places.get(item))
 
     async def _fill(self, items: list[MergeItem]) -> None:
+        """Gives the items, which are in their final places, their content, attributes and hard links."""
         for item in items:
             if item.is_listed_directory:
                 await self._copier.adjust(self._path(item), item.attributes)
@@ -98,7 +100,7 @@ class Applier:
             del self._occupants[self._places.pop(item)]
 
     async def _move_into_place(self, item: MergeItem, place: ItemPlace) -> None:
-        """Its parent has arrived already. A new file only reserves its place."""
+        """The item's parent must be in place already. A new file only reserves its place; _fill() creates it."""
         if occupant := self._occupants.get(place):
             self._record_place(occupant, ItemPlace(place.parent, await self._draft.step_aside(self._path(occupant))))
         old = self._path(item) if item.ours else None
@@ -109,7 +111,11 @@ class Applier:
             await self._put(item)
 
     async def _keep(self, item: MergeItem) -> int | None:
-        """Our inode, unless its content changes, theirs parted its names, or its other names would change too."""
+        """Our inode, if it can be reused.
+
+        It cannot if the content changes, if theirs split its hard links, or if new attributes would reach its other
+        names.
+        """
         if item.ours is None or _is_new(item):
             return None
         ours = item.ours.node
@@ -141,7 +147,10 @@ class Applier:
 
 
 def _hard_link_groups(items: Iterable[MergeItem]) -> list[list[MergeItem]]:
-    """Of items that theirs has, none a directory. The first of each group says what the file holds."""
+    """Groups the items that must end up as one inode. The first of each group supplies the content.
+
+    Each item must exist in theirs, and must not be a directory.
+    """
     groups: defaultdict[tuple[int | None, int], list[MergeItem]] = defaultdict(list)
     in_place: dict[int, list[MergeItem]] = {}
     for item in sorted(items, key=lambda item: not _is_same_inode_for_theirs(item)):
@@ -161,7 +170,7 @@ def _hard_link_groups(items: Iterable[MergeItem]) -> list[list[MergeItem]]:
 
 
 def _is_same_inode_for_theirs(item: MergeItem) -> bool:
-    """So whatever theirs did to it, it did under all its names."""
+    """Whether theirs still has the base's inode. Then its changes apply to all of the file's hard links."""
     return item.base is not None and item.theirs is not None and item.base.node.inode == item.theirs.node.inode
 
 
@@ -170,10 +179,11 @@ def _keep_ours(item: MergeItem, ours: ItemState) -> None:
 
 
 def _as_database(item: MergeItem) -> Node | None:
-    """Any state of it that is known to be a database."""
+    """Any of the item's nodes that is known to be a database."""
     nodes = (item.content, *(state.node for state in (item.ours, item.theirs) if state))
     return next((node for node in nodes if node.side_files is not None), None)
 
 
 def _is_new(item: MergeItem) -> bool:
+    """Whether the item needs content that ours does not have."""
     return item.ours is None or item.content is not item.ours.node

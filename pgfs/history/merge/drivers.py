@@ -1,4 +1,4 @@
-"""Chooses how a file is merged when both sides changed it."""
+"""Merge drivers, which say how to merge a file that both sides changed. They come from .pgfsmerge and --driver."""
 
 import json
 import os
@@ -23,14 +23,16 @@ _PLACEHOLDER = re.compile("%[OABP%]")
 
 
 class Drivers:
-    """The last rule that matches a path decides, and the caller's come after the tree's."""
+    """Maps paths to drivers. The last matching rule wins, and the caller's rules come after those of .pgfsmerge."""
 
     def __init__(self, given: Mapping[str, str | Driver]) -> None:
         self._stored: list[tuple[Globs, str | Driver]] = []
         self._given = [(_glob(glob), _checked(driver)) for glob, driver in given.items()]
 
     def read_rules(self, content: bytes) -> None:
-        """Whoever can write the tree can write its rules, so they cannot name a command."""
+        """Parses .pgfsmerge. It may name only built-in drivers, or anyone who can write the tree could
+        run a command.
+        """
         try:
             text = content.decode(json.detect_encoding(content), "surrogateescape")
         except UnicodeDecodeError:
@@ -73,7 +75,7 @@ def _checked(driver: str | Driver) -> str | Driver:
 
 
 def _remembering(driver: Driver) -> Driver:
-    """A merge is drafted again if the tree moves meanwhile, and writers wait for that second draft."""
+    """Caches a driver's results. If the branch changes during a merge, the merge is redone while writers wait."""
     results: dict[tuple[str, bytes, bytes, bytes], bytes | None] = {}
 
     def merge(path: str, base: bytes, ours: bytes, theirs: bytes) -> bytes | None:
@@ -103,7 +105,7 @@ def _command(template: str) -> Driver:
                 words[mark] = shlex.quote(str(file))
             line = _PLACEHOLDER.sub(lambda match: words[match[0]], template)
             try:
-                # Its output is no data of ours, so it goes to stderr.
+                # The driver's output goes to stderr, so that it cannot mix with pgfs's own output.
                 done = subprocess.run(line, shell=True, stdin=subprocess.DEVNULL, stdout=2, timeout=_COMMAND_SECONDS)
             except subprocess.TimeoutExpired:
                 fault = f"took more than {_COMMAND_SECONDS} seconds"

@@ -1,4 +1,4 @@
-"""Decides what each item holds, and its attributes."""
+"""Decides the merged content and attributes of each item."""
 
 import asyncio
 import stat
@@ -30,6 +30,11 @@ _SIDES: tuple[Side, Side] = ("ours", "theirs")
 
 
 class FileMerger:
+    """Sets `content`, `attributes` and `changed_by` on items, and collects their conflicts.
+
+    With `is_virtual_base`, a conflict in content yields a placeholder that equals neither side, instead of an error.
+    """
+
     def __init__(
         self,
         subtrees: ChangedSubtrees,
@@ -46,7 +51,9 @@ class FileMerger:
         self._same: set[tuple[Node, Node]] = set()
         self.conflicts: list[Conflict] = []
         self.repositories_left: list[MergeItem] = []
+        """The .git directories that both sides changed. They stay as in ours."""
         self.logs_left: list[bytes] = []
+        """The log files that stay as in ours, although theirs changed them."""
 
     async def decide(self, items: Sequence[MergeItem]) -> None:
         pairs = [
@@ -79,6 +86,9 @@ class FileMerger:
                     item.is_as_theirs = have_same_attributes(item.attributes, item.theirs.node.attributes)
 
     async def mark_logs(self, items: Iterable[MergeItem], is_open: Callable[[MergeItem], bool], by_name: bool) -> None:
+        """Sets `log` on the items that are open for appending and, with `by_name`, on those that are
+        named like a log.
+        """
         for item in items:
             if item.ours and item.ours.node.is_file and not item.stays_ours:
                 base = item.base and item.base.node
@@ -126,7 +136,7 @@ class FileMerger:
         return outcome
 
     async def _merged(self, item: MergeItem, ours: ItemState, theirs: ItemState) -> Node | str:
-        """Or why it cannot be."""
+        """Merges a file that both sides changed. Returns the result, or the reason for the conflict."""
         driver = self._drivers.of(ours.path)
         if driver in _SIDES:
             return ours.node if driver == "ours" else theirs.node
@@ -134,7 +144,7 @@ class FileMerger:
         if not (ours.node.is_file and theirs.node.is_file):
             return "and on at least one it is not a regular file"
         if thinned := await self._subtrees.contents.thinned(nodes):
-            # The applier leaves out what it cannot put.
+            # If theirs is thinned, the applier leaves the file out.
             return theirs.node if theirs.node in thinned else "and gc has thinned the content that it had before"
         if any(node.has_opaque_log for node in nodes):
             return "and is a database with a log"
@@ -144,7 +154,7 @@ class FileMerger:
             return f"and larger than the {LARGEST_MERGED >> 20} MiB that can be merged"
         mine, other, base, *_ = *await self._subtrees.contents.read(nodes), b""
         if not isinstance(driver, str):
-            # Not on the database's loop, which every other use of the workspace needs meanwhile.
+            # In a thread, since a slow driver would block the event loop that all queries share.
             merged = await asyncio.to_thread(driver, spelled(ours.path), base, mine, other)
             fault = "and its driver reports a conflict"
         elif driver == "json":
@@ -166,7 +176,7 @@ class FileMerger:
         o, t = ours.attributes, theirs.attributes
         if stat.S_IFMT(o.mode) != stat.S_IFMT(t.mode):
             return content.attributes
-        # Of what both sides added, only a file's mode is worth a conflict.
+        # If both sides added it, this made-up base lets our owner, and a directory's mode, win without a conflict.
         b = item.base.node.attributes if item.base else replace(t, xattrs=None, mode=t.mode if ours.is_directory else 0)
         old, mine, other = (a.xattrs_by_name() for a in (b, o, t))
         # One side's mode with the other's ACL could give rights that neither gave.
@@ -182,6 +192,7 @@ class FileMerger:
         return replace(content.attributes, mode=mode, uid=uid, gid=gid, xattrs=xattrs or None)
 
     def _value(self, item: MergeItem, name: str, base: T, ours: T, theirs: T) -> T:
+        """Merges one attribute, and records a conflict if both sides changed it differently."""
         if theirs in (base, ours):
             return ours
         if ours == base:
@@ -195,7 +206,7 @@ class FileMerger:
 
 
 def _decide_bytecode(item: MergeItem) -> None:
-    """Of one that ours has compiled or lacks. It goes if theirs deleted it, and else stays as ours has it."""
+    """For a .pyc file that ours has recompiled or lacks. It is deleted if theirs deleted it, and never conflicts."""
     if item.base and not item.theirs:
         item.changed_by = ()
     elif item.base or item.ours:

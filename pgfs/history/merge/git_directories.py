@@ -1,4 +1,4 @@
-"""A .git directory is one unit: no mixture of two is sure to be a repository."""
+"""Compares .git directories. Each is merged as one unit, since a mixture of two may not be a valid repository."""
 
 import os
 import tempfile
@@ -18,7 +18,7 @@ def is_repository(name: bytes, node: Node) -> bool:
 
 
 async def are_same(subtrees: ChangedSubtrees, one: Node, other: Node) -> bool:
-    """Even `git status` rewrites the index, so only what is staged in it counts."""
+    """Whether two repositories are equal. Even `git status` rewrites the index, so only its staged entries count."""
     a, b = await subtrees.load([one, other])
     if a.keys() != b.keys():
         return False
@@ -32,7 +32,7 @@ async def are_same(subtrees: ChangedSubtrees, one: Node, other: Node) -> bool:
 
 
 async def index_entries(contents: Contents, index: Node) -> list[IndexEntry] | None:
-    """Path, object and mode. None if it is no index that libgit2 reads."""
+    """The path, object id and mode of each staged file. None if libgit2 cannot read the file as an index."""
     from pgfs.model.git.libgit2 import pygit2
 
     if not index.is_file or index.attributes.size > _LARGEST_INDEX:

@@ -1,4 +1,4 @@
-"""Tells the paths that git would ignore once two trees are merged."""
+"""Finds the paths that a merge must not enter: .git directories, and paths that git would ignore after the merge."""
 
 import os
 from contextlib import suppress
@@ -17,7 +17,7 @@ _LARGEST_RULES = 4 << 20
 
 
 class GitPruner:
-    """A survey's boundary that closes each .git."""
+    """A Pruner that stops at each .git directory."""
 
     async def enter(self, directories: dict[bytes, list[Listing | None]]) -> None:
         pass
@@ -27,7 +27,7 @@ class GitPruner:
 
 
 class IgnoredPaths(GitPruner):
-    """One that closes what is ignored too. The survey's trees must be ours, theirs, and then the bases."""
+    """A Pruner that also stops at ignored paths. The trees must be loaded in the order ours, theirs, bases."""
 
     def __init__(self, subtrees: ChangedSubtrees, texts: TextMerger, is_personal: bool = True) -> None:
         """`is_personal` adds the rules in the user's own git settings."""
@@ -38,6 +38,7 @@ class IgnoredPaths(GitPruner):
         self._repositories: dict[bytes, list[Node]] = {}
         self._tracked: dict[bytes, set[bytes]] = {}
         self._ignored_but_listed: set[bytes] = set()
+        """Ignored directories that hold a tracked file, and so must be entered."""
 
     async def enter(self, directories: dict[bytes, list[Listing | None]]) -> None:
         for path, listings in directories.items():
@@ -58,7 +59,7 @@ class IgnoredPaths(GitPruner):
         return await self.excludes(path, node.is_directory) or await super().prunes(path, node)
 
     async def excludes(self, path: bytes, is_directory: bool) -> bool:
-        """Whether git ignores it and does not track it. Ask of the directories above it first."""
+        """Whether git ignores the path and does not track it. Call this for the directories above the path first."""
         if not self._is_ignored(path, is_directory):
             return False
         if not await self.is_tracked(path):
@@ -84,7 +85,7 @@ class IgnoredPaths(GitPruner):
         return False
 
     async def is_tracked(self, path: bytes) -> bool:
-        """By either side. So is a directory that holds a tracked file."""
+        """Whether either side's index lists the path, or a file below it."""
         top = next((above for above in paths.upwards(paths.split(path)[0]) if above in self._repositories), None)
         if top is None:
             return False
@@ -99,7 +100,7 @@ class IgnoredPaths(GitPruner):
         return path in self._tracked[top]
 
     async def _merged_rules(self, listings: list[Listing | None]) -> bytes:
-        """A side that lacks the directory has no say."""
+        """The directory's .gitignore after the merge. A side that lacks the directory does not count."""
         ours, theirs, base = [None if each is None else await self._text(each.get(_RULES)) for each in listings[:3]]
         if ours is None or theirs is None:
             return next((text for text in (ours, theirs, base) if text is not None), b"")

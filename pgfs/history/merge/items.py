@@ -1,4 +1,4 @@
-"""An item is one file or directory, followed through the base and both sides."""
+"""The items of a merge, and how they are built from the two sides' matchings."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -13,11 +13,15 @@ from pgfs.model.operations import Attributes
 
 
 class ItemPlace(NamedTuple):
+    """A parent item and a name. Unlike a path, it stays the same when a directory above it is renamed."""
+
     parent: "MergeItem | None"
     name: bytes
 
 
 class ItemState(NamedTuple):
+    """An item as one of the three trees has it."""
+
     node: Node
     path: bytes
     place: ItemPlace
@@ -25,22 +29,27 @@ class ItemState(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class MergeItem:
+    """One file or directory, followed through the base and both sides. A state is None where the tree lacks it.
+
+    The merge's stages fill in the other fields. A file with several hard links has one item for each.
+    """
+
     base: ItemState | None = None
     ours: ItemState | None = None
     theirs: ItemState | None = None
     pinned: Side | None = None
-    """The side that says whether and where it is, after a conflict."""
+    """After a conflict, the side that decides whether the item exists, and where."""
     stays_ours: bool = False
-    """It is no part of this merge, and stays as ours has it."""
+    """The merge leaves the item alone, for example because it is ignored or outside the requested paths."""
     changed_by: tuple[Side, ...] = ()
-    """In content or attributes."""
+    """The sides that changed its content or attributes."""
     is_as_theirs: bool = False
-    """Ours adds nothing to its content or attributes."""
+    """The merged content and attributes equal theirs."""
     log: Literal["open", "closed"] | None = None
-    """Ours is a log, which never conflicts."""
+    """Set if ours is a log file, which never conflicts. "open" means that a program has it open for appending."""
     content: Node = field(init=False)
     attributes: Attributes = field(init=False)
-    """Like `content`, the outcome."""
+    """`content` and `attributes` are the result of the merge. FileMerger sets them."""
 
     @property
     def any_state(self) -> ItemState:
@@ -50,6 +59,7 @@ class MergeItem:
 
     @property
     def is_listed_directory(self) -> bool:
+        """A directory whose entries are items of their own, unlike .git."""
         return self.any_state.node.is_directory and not self.any_state.node.is_pruned
 
     @property
@@ -66,7 +76,7 @@ class MergeItem:
         return self.base is not None and state is not None and state.place != self.base.place
 
     def place(self) -> ItemPlace | None:
-        """Where it ends up, if anywhere."""
+        """Where the item ends up. None if it is deleted."""
         if self.stays_ours or self.pinned:
             state = self.state(self.pinned or "ours")
         elif self.base is None:
@@ -82,7 +92,10 @@ class MergeItem:
 
 
 def gather(ours: Matching, theirs: Matching, ignored: Tree) -> list[MergeItem]:
-    """The root comes first. What both sides added in one place is one item. `bystanders` are our ignored paths."""
+    """Builds the items, the root first. Entries that both sides added in the same place become one item.
+
+    `ignored` holds our ignored paths. They become items too, since they occupy their names.
+    """
     items: list[MergeItem] = []
     in_base: dict[bytes, MergeItem] = {}
     for path in sorted(ours.base):
@@ -110,7 +123,10 @@ def gather(ours: Matching, theirs: Matching, ignored: Tree) -> list[MergeItem]:
 
 
 def confine(items: list[MergeItem], wanted: Collection[bytes]) -> list[bytes]:
-    """Fixes all that these paths do not concern. Returns them with the other ends of their renames."""
+    """Limits a merge to the wanted paths, by setting `stays_ours` on all other items.
+
+    Returns the paths that the merge covers, which include the old and new names of anything renamed.
+    """
     covered, inside = set(wanted), set[MergeItem | None]()
     outside, count = items, -1
     while count != len(outside):

@@ -1,4 +1,4 @@
-"""Merges JSON by keys, and keeps its layout."""
+"""The json driver: merges objects key by key, and keeps the file's formatting."""
 
 import re
 
@@ -15,7 +15,7 @@ class _Conflict(Exception):
 
 
 def merge_json(base: bytes, ours: bytes, theirs: bytes, preferred: Side | None) -> bytes | None:
-    """None if both sides changed one value, or one is not JSON."""
+    """None if both sides changed the same value differently, or if a file is not valid JSON."""
     try:
         merged = _value(base.strip() or None, ours.strip(), theirs.strip(), preferred, 0)
     except (_Conflict, *UNREADABLE):
@@ -57,7 +57,7 @@ def _members(text: bytes) -> dict[str, bytes]:
 
 
 def _order(ours: list[str], theirs: list[str]) -> list[str]:
-    """Sorted keys stay sorted. Otherwise each of theirs follows the key that it followed there."""
+    """Sorted keys stay sorted. Otherwise each key that theirs added follows the key that it follows in theirs."""
     if ours == sorted(ours) and theirs == sorted(theirs):
         return sorted({*ours, *theirs})
     following: dict[str | None, list[str]] = {key: [] for key in (None, *ours)}

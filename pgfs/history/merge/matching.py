@@ -1,4 +1,4 @@
-"""Finds what became of each of the base's files and directories on one side."""
+"""Rename detection for merges: finds where each of the base's files and directories is on one side."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
@@ -12,7 +12,7 @@ _BYTES_COMPARED = 128 << 20
 
 
 class InodeIdentities:
-    """Which inodes are one file, as far as the log says."""
+    """Which inodes are versions of the same file, according to the log."""
 
     def __init__(self, descents: Iterable[tuple[int, int | None, int | None]]) -> None:
         self._origins: dict[int, int] = {}
@@ -24,14 +24,14 @@ class InodeIdentities:
                 self._successors[replaced].append(inode)
 
     def identity(self, node: Node) -> int:
-        """A copy that a merge or a restore made is the file that it was made from."""
+        """The original inode, if this one is a copy that a merge or a restore made."""
         inode = node.inode
         while inode in self._origins:
             inode = self._origins[inode]
         return inode
 
     def successors(self, node: Node) -> list[int]:
-        """What was saved over it, and over that in turn."""
+        """The inodes that replaced this one, as an editor's save does, and those that replaced them in turn."""
         found, seen = [node.inode], {node.inode}
         for inode in found:  # it grows as it is read
             found += [successor for successor in self._successors.get(inode, ()) if successor not in seen]
@@ -40,12 +40,16 @@ class InodeIdentities:
 
 
 class Matching:
-    """A new inode in a file's place is that file saved anew. Otherwise it is followed by inode, or else by content."""
+    """Pairs the base's paths with one side's paths.
+
+    A new inode in a file's place counts as a new version of that file. Other files are followed by inode, and
+    follow_copies() then follows the remaining ones by content.
+    """
 
     def __init__(self, base: Tree, side: Tree, identities: InodeIdentities) -> None:
         self.base, self.side = base, side
         self.pairs = {b"": b""}
-        """From a path in the base to a path on the side."""
+        """Maps a path in the base to its path on the side."""
         self._identities = identities
         self._identity = identities.identity
         self._taken = {b""}
@@ -62,7 +66,9 @@ class Matching:
         return [path for path in self.side if path not in self._taken]
 
     async def follow_copies(self, other: "Matching", contents: Contents) -> None:
-        """Finds files that were moved by copying and deleting, where the other side's work depends on that."""
+        """Finds files that were moved by copying and deleting. That reads content, so it tries only the files that
+        matter.
+        """
         if wanted := _within_budget(self.base, self._worth_following(other)):
             sizes = [self.base[path].attributes.size for path in wanted]
             least, most = min(sizes) / 2, max(sizes) * 2
@@ -81,6 +87,7 @@ class Matching:
             self._match()
 
     def _worth_following(self, other: "Matching") -> list[bytes]:
+        """Paths that are gone here, and that the other side changed or moved, or whose directory it added to."""
         gone = self.gone()
         before = {new: old for old, new in other.pairs.items()}
         filled = {before.get(paths.split(path)[0]) for path in other.side if other._is_new_there(path, before)}
@@ -99,6 +106,9 @@ class Matching:
         return path not in before or (bool(path) and self._place(before[path]) != path)
 
     def _match(self) -> None:
+        """Tries the strongest evidence first. Directories go before files, since a file's place depends
+        on its parent.
+        """
         gone = sorted(self.gone())
         for path in gone:
             if self.base[path].is_directory and not self._by_place(path, any_occupant=False):
@@ -116,6 +126,7 @@ class Matching:
                     break
 
     def _place(self, path: bytes) -> bytes | None:
+        """The path on the side, if only the directories above it have moved."""
         parent, name = paths.split(path)
         return self.pairs[parent] + b"/" + name if parent in self.pairs else None
 
@@ -133,7 +144,9 @@ class Matching:
             pass
 
     def _infer_directories(self) -> bool:
-        """One that is gone became the new one that holds most of what it held."""
+        """Pairs a directory that is gone with the new one that holds most of its entries. Returns
+        whether it found any.
+        """
         children: defaultdict[bytes, list[bytes]] = defaultdict(list)
         for path in self.base:
             children[paths.split(path)[0]].append(path)

@@ -1,6 +1,6 @@
-"""What two trees have in common, by their views and by the merges in them.
+"""Finds the merge base of two trees, from their views and from the merges in those views.
 
-Makes one base of several, each of which holds for some paths.
+After a merge that took only some paths, different paths have different bases. graft() joins those into one tree.
 """
 
 from bisect import bisect_left, bisect_right
@@ -16,12 +16,15 @@ from pgfs.model.versions import first_version, segment_of
 from pgfs.store.pg.database import Database
 
 VersionVector = dict[int, int]
-"""For each segment, the last version whose work a tree has taken in."""
+"""For each segment, the last version whose changes a tree contains, directly or through merges."""
 
 
 @dataclass(frozen=True)
 class VirtualBase:
-    """Stands in where two trees have several latest ancestors: the merge of those."""
+    """The base of two trees that have several latest common ancestors: the merge of those, as in git.
+
+    It stands for the merge of `one` and `other` over `base`.
+    """
 
     one: "Base"
     other: int
@@ -40,11 +43,14 @@ def versions_in(base: Base) -> Iterator[int]:
 
 @dataclass(frozen=True, eq=False)
 class _Edit:
+    """A merge, or an edit that changes which merges count."""
+
     source: int
     base: int | None
-    """Only for one that takes something back."""
+    """Set only for an undo or a redo, which applied the difference from `base` to `source`."""
     paths: frozenset[bytes]
     left: frozenset[bytes]
+    """`paths` limits a merge to some paths, and `left` holds the paths that it left out."""
     drops: tuple[int, ...]
     """The merges that a revert took back."""
 
@@ -53,6 +59,8 @@ class _Edit:
 
 
 class Ancestry:
+    """A workspace's graph of segments and merges."""
+
     def __init__(self, segment_bases: dict[int, int | None], edits: dict[int, _Edit]) -> None:
         self._segment_bases = segment_bases
         self._edits = edits
@@ -77,7 +85,7 @@ class Ancestry:
         return cls({row[0]: row[1] for row in segments}, edits)
 
     def bases(self, ours: int, theirs: int) -> dict[bytes, Base]:
-        """Each holds from its path down. The root's is not the only one after a merge that took only a part."""
+        """Maps a path to the base for everything at and below it. Without partial merges, the only key is the root."""
         self._seen = set()
         self._vector([ours, theirs], frozenset())
         partial = [merge for merge in self._seen if merge.paths or merge.left]
@@ -92,6 +100,7 @@ class Ancestry:
         return found
 
     def _base(self, ours: list[int], theirs: int, omitted: frozenset[_Edit]) -> Base:
+        """The latest common ancestor, as if the `omitted` merges had not happened."""
         mine, other = self._vector(ours, omitted), self._vector([theirs], omitted)
         common = {min(last, other[segment]) for segment, last in mine.items() if segment in other}
         common -= {self._segment_bases[segment_of(version)] for version in common}
@@ -122,7 +131,7 @@ class Ancestry:
         return known
 
     def _merges(self, version: int) -> frozenset[_Edit]:
-        """Those in a version's view that have not been undone."""
+        """The merges in a version's view that have not been undone or reverted."""
         unseen: list[int] = []
         merges: frozenset[_Edit] = frozenset()
         for at in self._edits_in_view(version):
@@ -149,6 +158,7 @@ class Ancestry:
             yield from reversed(self._versions[first : bisect_right(self._versions, tip)])
 
     def _tips(self, version: int | None) -> Iterator[int]:
+        """The last version of each segment in the version's view, newest first."""
         while version is not None:
             yield version
             version = self._segment_bases[segment_of(version)]
@@ -159,7 +169,7 @@ def _has(known: VersionVector, version: int) -> bool:
 
 
 def graft(bases: Mapping[bytes, Tree]) -> Tree:
-    """Each tree gives what lies at and below its path, except where a deeper path has a tree of its own."""
+    """Builds one tree from several. Each supplies its path and all below it, except where a deeper path has its own."""
     parts: defaultdict[bytes, Tree] = defaultdict(dict)
     for tree in {id(tree): tree for tree in bases.values()}.values():
         for path, node in tree.items():
@@ -169,7 +179,7 @@ def graft(bases: Mapping[bytes, Tree]) -> Tree:
     whole = parts.pop(b"")
     directories = {node.inode: path for path, node in whole.items() if node.is_directory}
     for top in sorted(parts):
-        # The directory that a part hangs from may have another name in the rest.
+        # The part's parent directory may have another name in the rest of the tree.
         parent = paths.split(top)[0]
         home = directories.get(bases[top][parent].inode)
         if home is None:

@@ -1,4 +1,4 @@
-"""Decides where each item ends up, so that the outcome is a tree."""
+"""Decides the directory and name of each item, so that the result is a valid tree."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from pgfs.model.edits import Side
 from pgfs.model.paths import spelled
 
 Layout = dict[MergeItem, ItemPlace]
-"""Parents first."""
+"""The final place of each item that exists after the merge. Parents come before their children."""
 
 
 def paths_in(layout: Layout) -> dict[MergeItem, bytes]:
@@ -20,7 +20,11 @@ def paths_in(layout: Layout) -> dict[MergeItem, bytes]:
 
 
 class Placement:
-    """Each conflict pins its items to one side. That side is a tree, so the conflicts come to an end."""
+    """Finds conflicts of structure: renames, deletions, name collisions, orphans and cycles.
+
+    Each conflict pins its items to one side, and then the layout is tried again. That ends, since each side alone is a
+    valid tree.
+    """
 
     def __init__(self, items: Sequence[MergeItem], preferred: Side | None) -> None:
         self._items = items
@@ -41,6 +45,7 @@ class Placement:
                 return layout
 
     def _check(self, item: MergeItem) -> None:
+        """Looks for a conflict within one item: two renames, or a deletion and a change."""
         base, ours, theirs = item.base, item.ours, item.theirs
         if base and ours and theirs:
             if item.is_moved("ours") and item.is_moved("theirs") and ours.place != theirs.place:
@@ -58,7 +63,7 @@ class Placement:
                 item.pinned = parent.pinned
 
     def _lay_out(self) -> tuple[Layout, set[MergeItem]]:
-        """Directories that meet in one place become one."""
+        """Returns the layout, and the items that the root leads to. Directories with the same place are joined."""
         children: defaultdict[MergeItem | None, list[tuple[bytes, MergeItem]]] = defaultdict(list)
         for item in self._items:
             if place := item.place():
@@ -88,7 +93,7 @@ class Placement:
         self._resolve(group, conflict)
 
     def _check_unreachable(self, unreachable: list[MergeItem]) -> None:
-        """They hang from a directory that is gone, or from a cycle."""
+        """The root does not lead to these items, because a directory above them is deleted or part of a cycle."""
         parents = {item: place.parent for item in unreachable if (place := item.place()) and place.parent}
         for item, parent in parents.items():
             if parent not in parents:
@@ -133,7 +138,7 @@ class Placement:
             self._resolve([item, parent], Conflict(spelled(path.path), "orphan", reason))
 
     def _resolve(self, items: list[MergeItem], *conflicts: Conflict) -> None:
-        """One that only follows from an earlier conflict is not reported."""
+        """Pins the items to the preferred side. A conflict that only follows from an earlier one is not reported."""
         free = [item for item in items if not (item.pinned or item.stays_ours)]
         if not free and self._preferred == "theirs":
             why = "; theirs cannot win against a path that this merge leaves alone"
@@ -142,7 +147,7 @@ class Placement:
             self.conflicts += conflicts
         for item in free:
             self._pin(item, self._preferred or "ours")
-        if not free:  # theirs cannot win against what is no part of the merge
+        if not free:  # theirs cannot win against an item that the merge leaves alone
             for item in items:
                 self._pin(item, "ours")
 

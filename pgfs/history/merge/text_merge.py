@@ -1,4 +1,4 @@
-"""Merges text by lines, with git's own algorithm as libgit2 has it."""
+"""Merges text line by line, with git's algorithm from libgit2."""
 
 import tempfile
 from functools import cached_property
@@ -42,18 +42,21 @@ class TextMerger:
 
     @cached_property
     def _repository(self) -> "pygit2.Repository":
-        """pygit2 lets one side win only in a merge of trees, and those need a repository."""
+        """A temporary repository. pygit2 can prefer one side only when it merges trees, which needs one."""
         from pgfs.model.git.libgit2 import pygit2
 
         repository = pygit2.init_repository(self._directory.name, bare=True)
         attributes = Path(self._directory.name, "info", "attributes")
         attributes.parent.mkdir(exist_ok=True)
-        attributes.write_text("* merge\n")  # whatever the user's own attributes say
+        attributes.write_text("* merge\n")  # overrides the user's global git attributes
         return repository
 
 
 class AdjacentLineMerger(TextMerger):
-    """For taking work back: whoever writes next often writes on the very next line."""
+    """Also merges changes to adjacent lines, which git refuses.
+
+    Revert, undo and replay use it, since later work often touches the line next to the change that they take back.
+    """
 
     conflict_reason = "in the same lines"
 

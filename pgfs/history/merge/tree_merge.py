@@ -1,4 +1,4 @@
-"""One merge, from finding its bases to drafting its operations."""
+"""Runs the stages of a merge, from finding its bases to drafting its operations."""
 
 import dataclasses
 from collections.abc import Callable, Collection, Mapping
@@ -34,8 +34,9 @@ class MergeOptions:
     paths: Collection[bytes] = ()
     drivers: Drivers = field(default_factory=lambda: Drivers({}))
     reads_rules: bool = True
+    """Whether the drivers in the tree's .pgfsmerge apply."""
     reshape: Callable[[Tree, Tree], tuple[Tree, Tree]] | None = None
-    """From ours and theirs, to the base and theirs to merge with."""
+    """Given ours and theirs, returns the base and the theirs to merge instead. `pgfs replay` uses it."""
     texts: type[TextMerger] = TextMerger
 
 
@@ -46,7 +47,11 @@ async def merge(draft: Draft, source: int, options: MergeOptions) -> None:
 
 
 async def _as_taken(draft: Draft, source: int, base: Base) -> Base:
-    """A side that started from a tree with thinned files has left those out. That is no deletion of its own."""
+    """The base as a side really got it.
+
+    A fork or a rollback to a tree with thinned files starts by removing them. The merge must not treat those removals
+    as that side's deletions, so the base becomes the version after them.
+    """
     if isinstance(base, int) and await thinning.is_partial(draft.database, draft.branch.workspace_id, ((base, base),)):
         for view in (await draft.trees.view(source), draft.view):
             for (_, last), (first, _) in pairwise(view):
@@ -56,9 +61,9 @@ async def _as_taken(draft: Draft, source: int, base: Base) -> Base:
 
 
 async def replay(draft: Draft, before: int, after: int, preferred: Side | None) -> None:
-    """Applies what changed from one version to another, which may be the earlier one.
+    """Applies the difference between two versions. For an undo, `after` is the earlier of the two.
 
-    The tree's drivers have no say: one that takes a side would drop later work, or the change, without a conflict.
+    The tree's drivers do not apply: one that picks a side would drop later work, or this change, without a conflict.
     """
     await _draft(
         draft, after, {b"": before}, MergeOptions(preferred, True, reads_rules=False, texts=AdjacentLineMerger)
@@ -67,7 +72,7 @@ async def replay(draft: Draft, before: int, after: int, preferred: Side | None) 
 
 
 async def merge_reshaped(draft: Draft, start: int, source: int, options: MergeOptions) -> None:
-    """Merges with the base that `options.reshape` makes, which differs from the source only where `start` may."""
+    """Merges with the base that `options.reshape` builds. It may differ from the source only where `start` does."""
     await _draft(draft, source, {b"": start}, options)
     draft.detail = Detail()
 
@@ -118,7 +123,7 @@ class _Merge:
             await Applier(draft, self._subtrees, items, layout).apply()
 
     async def _load(self, versions: list[int]) -> None:
-        """Ours, theirs, and then the bases."""
+        """Loads the trees. `versions` holds ours, theirs, and then the bases."""
         subtrees, options = self._subtrees, self._options
         self._views = {version: await subtrees.trees.view(version) for version in dict.fromkeys(versions)}
         views = [self._views[version] for version in [*versions[:3], *(set(versions) - set(versions[:3]))]]
@@ -144,6 +149,7 @@ class _Merge:
             self._trees[tip_of(view)] = {path: node for path, node in tree.items() if path not in ignored}
 
     async def _tree(self, base: Base) -> Tree:
+        """The tree of a base. A virtual base is merged in memory."""
         if base not in self._trees:
             assert isinstance(base, VirtualBase)
             items = await self._items(

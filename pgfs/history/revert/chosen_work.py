@@ -1,4 +1,4 @@
-"""Which operations are to be taken back."""
+"""Finds the operations that a revert takes back."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -19,6 +19,8 @@ _OF_STEPS = """
 
 
 class MergeSpan(NamedTuple):
+    """The versions of a merge, with the actors and steps whose work it brought in."""
+
     first: int
     last: int
     actors: set[str | None]
@@ -27,7 +29,7 @@ class MergeSpan(NamedTuple):
 
 @dataclass
 class ChosenWork:
-    """The chosen operations that are in a view."""
+    """The range of the chosen operations within a view, and who made them."""
 
     choice: WorkChoice
     view: View
@@ -36,16 +38,21 @@ class ChosenWork:
     actors: set[str | None]
     steps: set[int | None]
     reversals: list[tuple[int, int]] = field(default_factory=list)
-    """Edits that have dealt with a part of it already. They count as a part of it, or they would be in its way."""
+    """The version ranges of earlier edits that count as chosen, such as a revert of a part of this work.
+
+    Otherwise they would look like someone else's later changes, and conflict.
+    """
     merges: list[int] = field(default_factory=list)
+    """The first version of each merge that is reverted with the work."""
     is_taken_already: bool = False
+    """An earlier revert took back all of the work, and has not been undone."""
 
     @classmethod
     async def find(
         cls, database: Database, workspace: int, view: View, choice: WorkChoice, merges: Sequence[MergeSpan] = ()
     ) -> Self | None:
-        """`merges` count as a part of it."""
-        adopted = await database.value(  # nobody means to empty a project that they adopted
+        """None if no chosen operation changed the tree. The `merges` count as chosen."""
+        adopted = await database.value(  # never revert `pgfs init`: that would empty the project
             "select max(version + span) from pgfs_data.log_edits($1) where kind = 'init'", workspace
         )
         versions = from_on(view, max(choice.after, adopted or 0) + 1)
@@ -77,6 +84,7 @@ class ChosenWork:
         return from_on(self.view, self.first)
 
     def taken(self, is_whole: bool) -> RevertedWork:
+        """The record that the revert stores in the log."""
         steps = () if None in self.steps else tuple(sorted(step for step in self.steps if step))
         actor = next(iter(self.actors)) if len(self.actors) == 1 else None
         return RevertedWork(self.first, self.last, actor, steps, tuple(self.merges), is_whole, self.steps == {None})
@@ -103,13 +111,14 @@ class ChosenWork:
                 self.merges += [version] * (kind == "merge")
 
     def _lies_within(self, taken: RevertedWork) -> bool:
+        """Whether that earlier revert covered all of this work."""
         is_named = self.steps <= set(taken.steps) if taken.steps else self.actors == {taken.actor} != {None}
         is_named &= self.steps == {None} or not taken.outside_steps
         return taken.is_whole and is_named and taken.first <= self.first and self.last <= taken.last
 
 
 async def merges_of(draft: Draft, choice: WorkChoice) -> tuple[list[MergeSpan], list[tuple[int, str]]]:
-    """Those that brought in only chosen work, and the version and source branch of those that brought in more."""
+    """The merges that brought in only chosen work, and the version and source branch of those that brought in more."""
     if choice.outside_steps:
         return [], []
     database, workspace = draft.database, draft.branch.workspace_id

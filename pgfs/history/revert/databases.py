@@ -1,4 +1,4 @@
-"""Finds the databases among which a stretch of the log plays. Each is followed as one file."""
+"""Finds the SQLite and DuckDB databases that a revert may touch. Each is reverted as one with its side files."""
 
 import stat
 from collections import defaultdict
@@ -19,13 +19,13 @@ class FoundDatabase(NamedTuple):
     directory: int
     name: bytes
     at_start: dict[bytes, int]
-    """The inodes of its files, by their suffixes. The main file's is empty."""
+    """The inodes of its files before the work, by suffix. The main file's suffix is empty."""
 
 
 async def find(
     database: Database, workspace: int, directories: Collection[int], start: View, now: View
 ) -> list[FoundDatabase]:
-    """Those in these directories that have ever had a side file. Any other is a plain binary file."""
+    """The databases in these directories that have ever had a side file. Any other counts as a plain binary file."""
     names = await name_history.ending_with(database, workspace, directories, database_files.SUFFIXES)
     if not (places := {(directory, main) for directory, name in names if (main := database_files.main_of(name))}):
         return []
@@ -46,6 +46,7 @@ async def find(
 
 
 async def side_files(database: Database, workspace: int, view: View, inode: int) -> dict[bytes, Node]:
+    """The side files of the database with this inode, by suffix."""
     rows = await database.fetch(
         "select suffix, e.inode, a.* from pgfs_data.places_at($1, $2, $3) p(directory, name),"
         " unnest($4::bytea[]) suffix, pgfs_data.entry_at($1, p.directory, p.name || suffix, $3) e,"

@@ -1,4 +1,4 @@
-"""Follows each file and directory through a stretch of the log: through renames, and saves that give it a new inode."""
+"""Follows each file and directory through a range of the log, across renames and saves that give it a new inode."""
 
 import stat
 from dataclasses import dataclass, field
@@ -17,36 +17,43 @@ from pgfs.store.pg.database import Database
 _NAMING = ["create", "mkdir", "mknod", "symlink", "link", "unlink", "rmdir", "rename", "exchange"]
 
 Link = tuple["FileLineage", bytes]
-"""(directory, name)."""
+"""One name of a file: its directory, and its name there."""
 
 
 @dataclass(slots=True)
-class Run:
-    """From this version on, one side had the file to itself. Its inode and spots are how it found it."""
+class ChangeRun:
+    """Consecutive changes to one file that are all chosen, all late, or all someone else's.
+
+    The run starts at `version`. `inode` and `links` describe the file just before that.
+    """
 
     version: int
     is_chosen: bool
     inode: int
     links: frozenset[Link]
     latest: int = 0
-    """The last change of a name in it, or else its start."""
+    """The version of the run's last change of a name, or else of its start."""
     is_late: bool = False
-    """It is that of a program which the work left running."""
+    """A program that the chosen work left running made these changes, after its step had ended."""
 
 
 @dataclass(eq=False, slots=True)
 class FileLineage:
+    """One file or directory as a user thinks of it, whichever inodes and names it has had. `inode` is the latest."""
+
     inode: int
     is_directory: bool
     links: frozenset[Link] = frozenset()
-    """Its names now. Without any, it is gone."""
+    """Its present names. Empty if it is deleted, and for the root."""
     last_link: Link | None = None
-    runs: list[Run] = field(default_factory=list)
+    """A present name, or else the last one that it had. None for the root."""
+    runs: list[ChangeRun] = field(default_factory=list)
     ended: int = 0
     """The version at which it last lost a name."""
     arrived: int = 0
+    """The version at which it last got a name."""
     is_database: bool = False
-    """What happens to its side files counts as happening to it. They have no lives of their own."""
+    """Changes to its side files count as changes to it. The side files have no lineages of their own."""
 
     @property
     def is_gone(self) -> bool:
@@ -54,12 +61,12 @@ class FileLineage:
 
     @property
     def is_fresh(self) -> bool:
-        """One side made it, and the other has not touched it: it may be a temporary file."""
+        """Its latest run created it, so it may be a temporary file."""
         return bool(self.runs) and not self.runs[-1].links
 
     @property
     def path(self) -> bytes:
-        """Its latest."""
+        """The path of its last link."""
         return path_of(self.last_link) if self.last_link else b""
 
 
@@ -84,6 +91,8 @@ class _Event(NamedTuple):
 
 
 class FileLineages:
+    """All the lineages that the log touches from the first chosen operation on, and the directories above them."""
+
     def __init__(self, start: View) -> None:
         self.start = start
         """The tree before the first operation."""
@@ -92,21 +101,25 @@ class FileLineages:
         self._by_inode = {ROOT: self.root}
         self._occupants: dict[Link, FileLineage] = {}
         self._former_occupants: dict[Link, FileLineage] = {}
+        """For each name, the lineage that last lost it."""
         self._relinked: set[tuple[int, int | None]] = set()
-        """An edit gives a file new content under one name, and then links that under the others."""
+        """(new inode, replaced inode). An edit writes a hard-linked file under one name, and then
+        relinks the others.
+        """
         self._databases: set[tuple[int, bytes]] = set()
         self._side_files: dict[int, tuple[Link, int]] = {}
-        """For each log and journal, the spot of its database, and the version at which it came there."""
+        """Maps the inode of a WAL or a journal to its database's link, and to the version at which it appeared."""
         self._unlinked: set[int] = set()
         self._written_by_work: dict[int, int] = {}
-        """With the version at which it last began to."""
+        """Maps an inode to the version at which the chosen work last began to write to it."""
         self._written_while_unlinked: set[int] = set()
-        """By others, when they were no longer a part of any file that has a name."""
+        """The inodes that others wrote to after their file was deleted or replaced."""
         self.orphaned_logs: dict[int, int] = {}
-        """DuckDB makes its log when it first needs one, even beside a deleted database. By the inode of that."""
+        """Maps a deleted database's inode to a WAL that DuckDB created for it after the deletion."""
 
     @classmethod
     async def follow(cls, database: Database, workspace: int, work: ChosenWork) -> Self:
+        """Builds the lineages by replaying the log's events in order."""
         start = view_within(work.view, work.first - 1)
         assert start
         lineages, events = cls(start), await _events(database, workspace, work)
@@ -127,13 +140,14 @@ class FileLineages:
         return lineages
 
     def is_written_while_unlinked(self, inodes: set[int]) -> bool:
-        """Whether someone went on writing to one of these after their file was deleted or replaced."""
+        """Whether someone went on writing to one of these inodes after its file was deleted or replaced."""
         return not (self._written_while_unlinked.isdisjoint(inodes) and self.orphaned_logs.keys().isdisjoint(inodes))
 
     def is_written_by_work(self, inodes: set[int], since: int) -> bool:
         return any(self._written_by_work.get(inode, 0) >= since for inode in inodes)
 
     async def _begin(self, database: Database, workspace: int, inodes: set[int]) -> None:
+        """Adds lineages for these inodes and the directories above them, as they were before the work."""
         rows = await database.fetch(
             """
             with recursive up(inode, directory, name) as (
@@ -199,7 +213,7 @@ class FileLineages:
 
     def _note_write(self, event: _Event) -> None:
         if event.kind == "chown" and event.inode in self._side_files:
-            return  # SQLite does that when root merely reads
+            return  # SQLite chowns its side files when root only reads the database
         if event.is_chosen:
             self._written_by_work[event.inode] = event.version
         elif self._is_unlinked(event.inode):
@@ -233,7 +247,7 @@ class FileLineages:
         self._add_link(lineage, link)
 
     def _predecessor(self, event: _Event, link: Link, temporary: FileLineage | None) -> FileLineage | None:
-        """The file that a new inode is a new version of."""
+        """The file, if any, of which the event's inode is a new version."""
         original, former = self._by_inode.get(event.origin or 0), self._former_occupants.get(link)
         if original and original.is_gone:
             return original  # an edit has brought it back
@@ -244,14 +258,14 @@ class FileLineages:
         return former if not former.links or (event.inode, event.replaced) in self._relinked else None
 
     def _has_become_a_backup(self, lineage: FileLineage, link: Link, event: _Event) -> bool:
-        """As when an editor renames f to f~, and then writes f, or an edit takes back a rename over f."""
+        """As when an editor renames f to f~ and then writes a new f, or when an edit takes back a rename over f."""
         is_put_back = self._by_inode.get(event.origin or 0) is lineage and lineage.inode != event.origin
         is_beside = [is_put_back or (parent is link[0] and link[1] in name) for parent, name in lineage.links] == [True]
         return is_beside and lineage.runs[-1].is_chosen == event.is_chosen and lineage.runs[-1].version <= lineage.ended
 
     def _split_off_backup(self, lineage: FileLineage, event: _Event) -> None:
         backup = self._add_lineage(lineage.inode, False)
-        backup.runs.append(Run(lineage.ended, event.is_chosen, lineage.inode, frozenset()))
+        backup.runs.append(ChangeRun(lineage.ended, event.is_chosen, lineage.inode, frozenset()))
         self._add_link(backup, *lineage.links)
         lineage.links = frozenset()
 
@@ -266,15 +280,21 @@ class FileLineages:
 
 
 def _add_to_run(lineage: FileLineage, event: _Event) -> None:
-    """An inverse's writes stay, unless they merely go on from the work that it undoes."""
+    """Extends the file's last run, or starts a new one if the event belongs to the other party.
+
+    Writes by an effect's inverse command are kept, unless they directly follow a chosen run on the same file.
+    """
     is_chosen = event.is_chosen and (not event.is_inverse or (bool(lineage.runs) and lineage.runs[-1].is_chosen))
     if not lineage.runs or (lineage.runs[-1].is_chosen, lineage.runs[-1].is_late) != (is_chosen, event.is_late):
-        lineage.runs.append(Run(event.version, is_chosen, lineage.inode, lineage.links, is_late=event.is_late))
+        lineage.runs.append(ChangeRun(event.version, is_chosen, lineage.inode, lineage.links, is_late=event.is_late))
     lineage.runs[-1].latest = event.version
 
 
 async def _events(database: Database, workspace: int, work: ChosenWork) -> list[_Event]:
-    """Of a run of one side's writes to an inode, or to the files of a database, only the first. A chown parts runs."""
+    """The operations that a lineage needs: each change of a name, and the first write of each run.
+
+    The files of a database share their runs. A chown starts a new run here, since _note_write() may ignore it.
+    """
     rows = await database.fetch(
         f"""
         with sided as (

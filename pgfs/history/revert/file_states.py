@@ -1,27 +1,29 @@
-"""Loads a file as it was between two turns."""
+"""Loads a file as it was before or after one of its runs."""
 
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from pgfs.history.revert import databases
-from pgfs.history.revert.file_lineage import FileLineage, Link, Run
+from pgfs.history.revert.file_lineage import ChangeRun, FileLineage, Link
 from pgfs.history.trees.nodes import Contents, Node
 from pgfs.model.versions import View, tip_of, view_within
 from pgfs.store.pg.database import Database
 from pgfs.store.trees import Trees
 
 Moment = tuple[FileLineage, int]
-"""Just before the turn with this index, or now if there is none."""
+"""A file just before the run with this index. The index after the last run means the present."""
 
 
 class FileState(NamedTuple):
     links: frozenset[Link]
     node: Node | None
-    """None if it is gone."""
+    """None if the file does not exist."""
 
 
 class FileStates:
+    """A cache of file states. Call load() for a moment before asking at() or now() for it."""
+
     def __init__(self, database: Database, workspace: int, start: View, now: View) -> None:
         self._database, self._workspace, self._start, self._now = database, workspace, start, now
         self._trees = Trees(database, workspace)
@@ -41,8 +43,8 @@ class FileStates:
 
     async def changes(
         self, lineages: list[FileLineage], contents: Contents
-    ) -> list[tuple[FileLineage, Run, FileState, FileState]]:
-        """The turns that left other names or other content than they found, with the states before and after."""
+    ) -> list[tuple[FileLineage, ChangeRun, FileState, FileState]]:
+        """The runs that changed a file's names or content, each with the states before and after it."""
         runs = [(lineage, index) for lineage in lineages for index in range(len(lineage.runs))]
         await self.load((lineage, index + step) for lineage, index in runs for step in (0, 1))
         found = [
@@ -57,24 +59,25 @@ class FileStates:
         ]
 
     async def latest(self, lineages: list[FileLineage]) -> list[Node]:
-        """Also of those that are gone."""
+        """Each file as it is now or, if it is deleted, as it was just before that."""
         keys = [self._key(lineage, len(lineage.runs)) or (lineage.inode, lineage.ended - 1) for lineage in lineages]
         await self._load(zip(lineages, keys, strict=True))
         return [self._nodes[key] for key in keys]
 
     async def as_last_written(self, node: Node, later_sides: dict[bytes, int]) -> Node:
-        """The same inodes as they are now, though they may have no name."""
+        """The node's inodes as they are now, even if they have been unlinked."""
         sides = {suffix: each.inode for suffix, each in (node.side_files or {}).items()} | later_sides
         found = await self._trees.attributes(self._now, [node.inode, *sides.values()])
         renewed = {suffix: Node(inode, found[inode], self._now) for suffix, inode in sides.items()}
         return Node(node.inode, found[node.inode], self._now, side_files=None if node.side_files is None else renewed)
 
     def _key(self, lineage: FileLineage, index: int) -> tuple[int, int] | None:
+        """The inode and the version at which to read it. None if the file does not exist at that moment."""
         is_root = lineage.last_link is None
         if index == len(lineage.runs):
             return (lineage.inode, tip_of(self._now)) if lineage.links or is_root else None
         run = lineage.runs[index]
-        # All first turns find the same tree, which spares a query for each.
+        # Before its first run, every file is as in the starting tree. So one query loads them all.
         return (run.inode, run.version - 1 if index else tip_of(self._start)) if run.links or is_root else None
 
     async def _load(self, keys: Iterable[tuple[FileLineage, tuple[int, int]]]) -> None:

@@ -1,8 +1,4 @@
-"""Makes a tree of the outcomes, in the form that a merge's applier takes.
-
-A directory of the layer may hide the host's, or stand for one that was moved. If its making is taken back while
-it stays for others' files, that has to end.
-"""
+"""Turns the reverted files into a valid tree, in the form that merge/applier.py takes."""
 
 import dataclasses
 from collections import defaultdict
@@ -30,7 +26,10 @@ _MOVED = "this work moved a directory of the host here, and someone else has wri
 def settle(
     lineages: FileLineages, outcomes: dict[FileLineage, FileState], preferred: Side | None
 ) -> tuple[Links, list[Conflict]]:
-    """The names of all. Only ours can win here: for the other side to, someone else's file would have to go."""
+    """The final links of every lineage, and the name collisions and cycles among them.
+
+    Only preferring ours resolves such a conflict. Preferring theirs would remove someone else's file.
+    """
     wanted = {lineage: outcome.links for lineage, outcome in outcomes.items()}
     while True:
         links = _with_parents({lineage: wanted.get(lineage, lineage.links) for lineage in lineages.all})
@@ -45,7 +44,11 @@ def settle(
 
 
 def uncover_host(links: Links, outcomes: dict[FileLineage, FileState], states: FileStates) -> list[Conflict]:
-    """Changes the outcomes. The conflicts are for when no side is preferred."""
+    """Removes overlayfs's marks from directories of the sandbox layer whose creation is reverted.
+
+    Such a directory stays if it holds others' files, but must no longer hide or redirect a directory of the host. This
+    changes `outcomes`. The returned conflicts count only if no side is preferred.
+    """
     conflicts = []
     for lineage, outcome in outcomes.items():
         stays = lineage.is_directory and not outcome.node and links[lineage]
@@ -60,7 +63,7 @@ def uncover_host(links: Links, outcomes: dict[FileLineage, FileState], states: F
 
 
 class Arrangement:
-    """An item for each name of what changes, and for each directory above one."""
+    """The applier's input: an item for each link that changes and for each directory above one, and their layout."""
 
     def __init__(self) -> None:
         self.items: list[MergeItem] = []
@@ -84,7 +87,7 @@ class Arrangement:
         directories = {lineage: MergeItem() for lineage in involved if lineage.is_directory}
         children: defaultdict[MergeItem | None, list[tuple[MergeItem, ItemPlace]]] = defaultdict(list)
         for number, lineage in enumerate(involved, 1):
-            # The applier tells which names are one file by this inode.
+            # A made-up inode number, by which the applier recognises the hard links of one file.
             identity = items.ItemState(Node(-number, wanted[lineage].attributes, ()), b"", ItemPlace(None, b""))
             for old, new in _pairs(lineage.links, links[lineage]) if lineage.last_link else [(None, None)]:
                 item = directories.get(lineage) or MergeItem()
@@ -106,12 +109,12 @@ class Arrangement:
             waiting += sorted(children.get(item, ()), key=lambda child: child[1].name)
 
     def paths(self) -> dict[MergeItem, bytes]:
-        """Where each ends up."""
+        """The final path of each item."""
         return paths_in(self.layout)
 
 
 def _with_parents(links: Links) -> Links:
-    """A directory stays, or comes back, for what is in it."""
+    """Keeps, or brings back, each directory that will have something in it."""
     waiting = list(links)
     while waiting:
         for parent, _ in links[waiting.pop()]:
@@ -127,7 +130,7 @@ def _collisions(links: Links) -> dict[FileLineage, Conflict]:
         for link in own:
             rivals[link].append(lineage)
     return {
-        lineage: Conflict(spelled(path_of(link)), "collision", "what was here would come back, and another is here now")
+        lineage: Conflict(spelled(path_of(link)), "collision", "the earlier file would return, but another is here now")
         for link, group in rivals.items()
         if len(group) > 1
         for lineage in group
@@ -136,7 +139,7 @@ def _collisions(links: Links) -> dict[FileLineage, Conflict]:
 
 
 def _cycles(links: Links) -> dict[FileLineage, Conflict]:
-    reason = "moved back, it would lie inside itself"
+    reason = "moving it back would put it inside itself"
     moved = [
         lineage for lineage in links if lineage.is_directory and links[lineage] and links[lineage] != lineage.links
     ]
@@ -161,5 +164,6 @@ def _is_within(lineage: FileLineage, faults: dict[FileLineage, Conflict], links:
 
 
 def _pairs(old: frozenset[Link], new: frozenset[Link]) -> list[tuple[Link | None, Link | None]]:
+    """Pairs each old link with a new one, so that a file is renamed where possible."""
     leaving, arriving = sorted(old - new, key=path_of), sorted(new - old, key=path_of)
     return [*((link, link) for link in old & new), *zip_longest(leaving, arriving)]

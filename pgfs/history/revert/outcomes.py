@@ -1,4 +1,4 @@
-"""Decides what each file holds, and what it is called, once its own turns are taken back, the latest first."""
+"""Decides each file's content and names, by taking back its chosen runs one at a time, latest first."""
 
 import dataclasses
 from collections.abc import Container
@@ -20,7 +20,10 @@ _GONE = FileState(frozenset(), None)
 
 
 class Outcomes:
-    """As in a merge, ours is the tree as it is, and theirs the change that comes in: here, the way back."""
+    """Takes back a run with a three-way merge of one file.
+
+    The base is the file `after` the run, ours is the file `now`, and theirs is the file `before` the run.
+    """
 
     def __init__(
         self,
@@ -64,7 +67,9 @@ class Outcomes:
         return outcomes
 
     async def _state_before(self, lineage: FileLineage, index: int) -> FileState:
-        """The file before a turn. If that deleted or replaced it, with what others wrote to the old copy afterwards."""
+        """The file before a run. If the run deleted or replaced it, this includes others' later writes to the old
+        inode.
+        """
         before, after = self._states.at(lineage, index), self._states.at(lineage, index + 1)
         if not (node := before.node) or not self._lineages.is_written_while_unlinked(inodes := _inodes(node)):
             return before
@@ -115,6 +120,7 @@ class Outcomes:
         return before if self._preferred == "theirs" else now
 
     def _either(self, lineage: FileLineage, ours: FileState, theirs: FileState, reason: str) -> FileState:
+        """Records a conflict unless a side is preferred, and returns that side's state."""
         if self._preferred is None:
             self._conflicts.append(Conflict(spelled(lineage.path), "deletion", reason))
         return theirs if self._preferred == "theirs" else ours
@@ -126,6 +132,7 @@ def _inodes(node: Node) -> set[int]:
 
 
 def _is_contested(after: FileState, now: FileState, before: FileState) -> bool:
+    """Whether there is anything to merge: the file exists in at least two of the three states."""
     return sum(state.node is not None for state in (after, now, before)) > 1
 
 

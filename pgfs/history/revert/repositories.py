@@ -1,4 +1,7 @@
-"""Makes each .git one unit: taken back whole, but for its objects, or else left alone."""
+"""Treats each .git directory as one unit, since a partly reverted repository may be corrupt.
+
+A repository is either reverted whole or left alone. git's objects are never removed.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -6,7 +9,7 @@ from dataclasses import replace
 from functools import cache
 
 from pgfs.history.merge.git_directories import NAME, index_entries
-from pgfs.history.revert.file_lineage import FileLineage, Link, Run, path_of
+from pgfs.history.revert.file_lineage import ChangeRun, FileLineage, Link, path_of
 from pgfs.history.revert.file_states import FileState, FileStates
 from pgfs.history.trees.nodes import Contents
 
@@ -15,11 +18,14 @@ class Repositories:
     def __init__(self, lineages: list[FileLineage]) -> None:
         self._repository_of = cache(self._find_repository)
         self.members: defaultdict[FileLineage, list[FileLineage]] = defaultdict(list)
+        """Maps each .git directory to the lineages in it, including itself."""
         self._linked_outside: set[FileLineage] = set()
-        """Files with a name in one and a name elsewhere, as after a local clone. They go by name."""
+        """Files with hard links both inside and outside a repository, as after a local clone. confine()
+        handles them.
+        """
         self._unreverted: set[FileLineage] = set()
         self.left: list[bytes] = []
-        """Those that keep some of the work."""
+        """The paths of the repositories that keep some of the chosen work."""
         for lineage in lineages:
             links = {*lineage.links, *(link for run in lineage.runs for link in run.links)}
             parents = (
@@ -33,7 +39,10 @@ class Repositories:
                 self.members[home].append(lineage)
 
     async def settle(self, states: FileStates, contents: Contents, may_change: Callable[[FileLineage], bool]) -> None:
-        """Rewrites the turns of all that lies in one."""
+        """Rewrites the runs of each repository's members, so that Outcomes reverts all of them or none.
+
+        A repository is left alone if someone else has changed it since the chosen work first did.
+        """
         for repository, members in self.members.items():
             objects = {
                 lineage for lineage in members if lineage.last_link and _is_object(lineage.last_link, repository)
@@ -53,7 +62,7 @@ class Repositories:
                 self._unreverted.add(repository)
                 self.left += [repository.path] * (start is not None)
             occupied = {link for lineage in (*objects, *self._linked_outside) for link in lineage.links}
-            for lineage in objects:  # those that the work removed come back in any case, and harm nothing
+            for lineage in objects:  # objects that the work removed come back, since extra objects are harmless
                 is_lost = lineage.is_gone and lineage.runs[-1].is_chosen and occupied.isdisjoint(lineage.runs[-1].links)
                 _revert_from(
                     lineage, lineage.runs[-1].version if is_lost and may and (is_reverted or repository.links) else None
@@ -62,6 +71,7 @@ class Repositories:
                 _revert_from(lineage, start if is_reverted else None)
 
     def confine(self, outcomes: dict[FileLineage, FileState]) -> None:
+        """Keeps each hard link that lies in a repository which is left alone, or among a repository's objects."""
         for lineage in self._linked_outside & outcomes.keys():
             wanted = {link for link in outcomes[lineage].links if self._repository_of(link[0]) not in self._unreverted}
             for link in lineage.links:
@@ -70,6 +80,7 @@ class Repositories:
             outcomes[lineage] = outcomes[lineage]._replace(links=frozenset(wanted))
 
     def _is_new_with_objects(self, repository: FileLineage, objects: set[FileLineage]) -> bool:
+        """Whether the work created the repository, and it holds objects that a revert would lose."""
         if not any(run.is_chosen and not run.links for run in repository.runs[:1]):
             return False
         links = (
@@ -78,7 +89,7 @@ class Repositories:
         return any(self._repository_of(link[0]) is repository and _is_object(link, repository) for link in links)
 
     def _find_repository(self, directory: FileLineage) -> FileLineage | None:
-        """The outermost."""
+        """The outermost .git directory at or above this one."""
         found = None
         while directory.last_link:
             links = [directory.last_link, *(directory.runs[0].links if directory.runs else ())]
@@ -88,7 +99,10 @@ class Repositories:
 
 
 def _revert_from(lineage: FileLineage, start: int | None) -> None:
-    """Makes one own turn of all from the first own one that reaches a version."""
+    """Makes the revert return the file to its state before the first chosen run that reaches `start`.
+
+    Without such a run, or without `start`, the file is left alone.
+    """
     for index, run in enumerate(lineage.runs if start else ()):
         if start and run.is_chosen and run.latest >= start:
             lineage.runs = [*(replace(earlier, is_chosen=False) for earlier in lineage.runs[:index]), run]
@@ -97,13 +111,13 @@ def _revert_from(lineage: FileLineage, start: int | None) -> None:
 
 
 def _undelete(members: list[FileLineage]) -> None:
-    """Others had worked in it too, so it comes back just as it was when its removal began."""
+    """For a deleted repository in which others had worked too: brings it back as it was when its deletion began."""
     built = max(lineage.arrived for lineage in members)
     for lineage in members:
         lineage.runs = []
         if lineage.is_gone and lineage.last_link and lineage.ended > built:
             links = frozenset([lineage.last_link])
-            lineage.runs = [Run(lineage.ended, is_chosen, lineage.inode, links) for is_chosen in (False, True)]
+            lineage.runs = [ChangeRun(lineage.ended, is_chosen, lineage.inode, links) for is_chosen in (False, True)]
 
 
 def _is_object(link: Link, repository: FileLineage) -> bool:
@@ -113,8 +127,8 @@ def _is_object(link: Link, repository: FileLineage) -> bool:
 
 async def _changes(
     members: list[FileLineage], repository: FileLineage, states: FileStates, contents: Contents
-) -> list[Run]:
-    """The turns that changed it. Even `git status` rewrites the index, so only what is staged in it counts."""
+) -> list[ChangeRun]:
+    """The runs that changed the repository. Even `git status` rewrites the index, so only its staged entries count."""
     files = [lineage for lineage in members if lineage is repository or not lineage.is_directory]
     found = []
     for lineage, run, before, after in await states.changes(files, contents):

@@ -1,4 +1,4 @@
-"""One revert, or one replay, from the choice of work to the draft."""
+"""Runs the stages of a revert or a replay, from the choice of work to the draft."""
 
 import dataclasses
 import shlex
@@ -32,12 +32,12 @@ from pgfs.model.edits import Detail, Side
 from pgfs.model.versions import from_on, includes, spell
 
 Exclusion = Callable[[str, bool], bool]
-"""Given a path, and whether it is a directory."""
+"""Given a path and whether it is a directory, says whether the revert must leave it alone."""
 Chooser = Callable[[Draft], Awaitable[WorkChoice]]
 
 
 async def choose_steps(draft: Draft, numbers: Collection[int], includes_late: bool = False) -> WorkChoice:
-    """With all that began within them."""
+    """Chooses these steps and all the steps nested in them."""
     family = await steps.family(draft.database, draft.branch.workspace_id, numbers)
     draft.steps = sorted(family)
     return WorkChoice(family, includes_late=includes_late)
@@ -46,12 +46,13 @@ async def choose_steps(draft: Draft, numbers: Collection[int], includes_late: bo
 async def revert(draft: Draft, choice: WorkChoice, preferred: Side | None, excludes: Exclusion | None = None) -> None:
     database, workspace = draft.database, draft.branch.workspace_id
     draft.warnings += [
-        f"A rollback in this work stays; pgfs rollback {spell(replaced)} returns to the tree before it."
+        f"This work includes a rollback, which is not reverted;"
+        f" pgfs rollback {spell(replaced)} returns to the tree before it."
         for replaced in await rollbacks_in(database, workspace, draft.view, choice)
     ]
     whole, mixed = await merges_of(draft, choice)
     draft.warnings += [
-        f"Some of this work came with that of others in the merge at {spell(version)}, and stays."
+        f"Some of this work stays, since the merge at {spell(version)} brought it in together with others' work."
         f" Revert it on {branch}, and merge again."
         for version, branch in mixed
     ]
@@ -71,7 +72,7 @@ async def revert(draft: Draft, choice: WorkChoice, preferred: Side | None, exclu
 
 
 async def replay(draft: Draft, numbers: frozenset[int], preferred: Side | None) -> None:
-    """Merges the tree after the steps, with that tree less their work as the base."""
+    """Applies the steps' work to the draft. It merges the tree after the steps, with their revert as the base."""
     database, workspace = draft.database, draft.branch.workspace_id
     await _require_steps(draft, numbers)
     lasts = await database.fetch(
@@ -107,7 +108,7 @@ async def _without_work(
     excludes: Exclusion | None,
     in_repositories: bool,
 ) -> Arrangement | None:
-    """How the work's view would be without it. None if that conflicts."""
+    """The work's tree as it would be without the work. None if there are conflicts, which it records in the draft."""
     await _require_whole(draft, work)
     lineages = await FileLineages.follow(draft.database, draft.branch.workspace_id, work)
     states = FileStates(draft.database, draft.branch.workspace_id, lineages.start, work.view)
@@ -117,7 +118,7 @@ async def _without_work(
             _is_excluded(lineage, excludes) or await _has_excluded_side(draft, lineage, states, excludes)
         ):
             lineage.runs = []
-    # The log does not show that a rollback or a fork has left these out, so their lives cannot be followed.
+    # A rollback or a fork removes thinned files without logging that, so their lineages cannot be followed.
     if left := await thinned_files.at_starts(draft.database, draft.branch.workspace_id, from_on(work.view, work.first)):
         for lineage in lineages.all:
             if lineage.runs and _is_excluded(lineage, lambda path, _: paths.in_tree(path) in left):
@@ -150,7 +151,10 @@ async def _decide(
     preferred: Side | None,
     choice: WorkChoice | None,
 ) -> tuple[dict[FileLineage, FileState], list[Conflict]]:
-    """A file that the work's programs have changed late never conflicts: it stays as it is, whoever is preferred."""
+    """Each file's reverted state, and the conflicts.
+
+    A file with late writes never conflicts. If it cannot be merged it stays as it is, whichever side is preferred.
+    """
     open_logs = set() if draft.kind == "replay" else draft.open_logs
     lingering = [
         lineage for lineage in lineages.all if not lineage.is_directory and any(run.is_late for run in lineage.runs)
@@ -176,7 +180,9 @@ async def _decide(
 
 
 def _note_late(draft: Draft, choice: WorkChoice | None, kept: list[bytes]) -> None:
-    """Without a choice if only a part of it is meant."""
+    """Warns of the late writes that stay. `choice` is None if paths are excluded, so that no exact
+    command is offered.
+    """
     if not draft.left_late:
         return
     words = _options_for(choice) if choice else []
@@ -199,7 +205,7 @@ def _options_for(choice: WorkChoice) -> list[str]:
 async def _has_excluded_side(
     draft: Draft, lineage: FileLineage, states: FileStates, excludes: Exclusion | None
 ) -> bool:
-    """A database goes back with its log or not at all."""
+    """Whether one of a database's side files is excluded. The database is then left alone, or it would be corrupt."""
     if not (excludes and lineage.is_database):
         return False
     await states.load(moments := [(lineage, index) for index in range(len(lineage.runs) + 1)])
@@ -233,7 +239,10 @@ def _is_excluded(lineage: FileLineage, excludes: Exclusion | None) -> bool:
 
 
 def _reshape(arrangement: Arrangement, ours: Tree, theirs: Tree) -> tuple[Tree, Tree]:
-    """Directories that ours lacks are left out but for the work in them, so that it brings them along."""
+    """The base and theirs for a replay. The base is theirs without the steps' work.
+
+    A directory that ours lacks is cut down to the steps' work and left out of the base, so that the merge creates it.
+    """
     final = arrangement.paths()
     items = {item.ours.path: item for item in arrangement.items if item.ours}
     inodes = {node.inode for node in ours.values()}
@@ -257,7 +266,7 @@ def _reshape(arrangement: Arrangement, ours: Tree, theirs: Tree) -> tuple[Tree, 
 
 
 def _earlier(path: bytes, items: dict[bytes, MergeItem], final: dict[MergeItem, bytes]) -> bytes | None:
-    """Where a path would be without the work, if anywhere."""
+    """Where a path would be without the work. None if it would not exist."""
     top = next((above for above in paths.upwards(path) if above in items), None)
     if top is None:
         return path

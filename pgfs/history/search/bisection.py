@@ -1,4 +1,4 @@
-"""The trees that are worth trying between two versions."""
+"""Finds the versions that `pgfs bisect` should test."""
 
 from pgfs.history.clauses import CHANGES_TREE
 from pgfs.model.versions import View
@@ -6,7 +6,7 @@ from pgfs.store.pg.database import Database
 
 
 async def between_steps(database: Database, workspace: int, versions: View) -> list[int]:
-    """Just before and just after each step, unless that is in the middle of another."""
+    """The versions just before and just after each step, except those in the middle of another step."""
     rows = await database.fetch(
         f"""
         with spans as (
@@ -25,7 +25,7 @@ async def between_steps(database: Database, workspace: int, versions: View) -> l
 
 
 async def between_writers(database: Database, workspace: int, versions: View) -> list[int]:
-    """After each finished version of a file, where the next comes from another step or process."""
+    """The versions that finish a change to a file, and whose next change comes from another step or process."""
     rows = await database.fetch(
         """
         select version from (
@@ -39,6 +39,6 @@ async def between_writers(database: Database, workspace: int, versions: View) ->
 
 
 async def writers(database: Database, workspace: int, versions: View) -> list[tuple[str | None, int | None]]:
-    """Each actor and step."""
+    """Each pair of actor and step that changed the tree in these versions."""
     query = f"select distinct o.actor, o.step from pgfs_data.log_in($1, $2) o where {CHANGES_TREE} order by 2, 1"
     return [(row[0], row[1]) for row in await database.fetch(query, workspace, versions)]

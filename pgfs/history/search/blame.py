@@ -1,8 +1,7 @@
-"""Who wrote each line. It replays the writes of a file and of its ancestors, and compares each version to the last.
+"""Finds who wrote each line of a file.
 
-A text with the writer of each line, and how that carries over to the next text.
-
-The files whose lines a file may have taken over: those it replaced, and those it was merged or restored from.
+It replays the file's writes, and diffs each version against the one before. A file may have taken over lines from its
+*ancestors*: the files that it replaced, or was merged or restored from. Those are replayed first.
 """
 
 import stat
@@ -38,7 +37,7 @@ _WRITES_PER_QUERY = 10_000
 
 
 class WriteId(NamedTuple):
-    """Names a write. Versions on different branches say nothing about which came first, so the time leads."""
+    """Identifies a write. It sorts by time, since version numbers on different branches do not give an order."""
 
     microseconds: int
     version: int
@@ -51,12 +50,17 @@ class Write(NamedTuple):
 
 
 class Text(NamedTuple):
+    """A version of a file, with the write that produced each of its lines."""
+
     content: bytes = b""
     """Its last line always ends in a newline, so that adding one does not make a new line of it."""
     write_ids: list[WriteId] = []  # noqa: RUF012
 
     def followed_by(self, content: bytes, writes: Sequence[Write], write_id: WriteId) -> "Text":
-        """A new line goes to the last of the writes that reached it, or else to `stamp`. Binary content has none."""
+        """The next version. Each new line is credited to the last write that touched it, or else to `write_id`.
+
+        Binary or overlong content gives an empty Text.
+        """
         if content and not content.endswith(b"\n"):
             content += b"\n"
         if is_binary(content):
@@ -81,7 +85,7 @@ class Text(NamedTuple):
         return Text(content, self.write_ids[:kept] + tail)
 
     def credited_to(self, other: "Text") -> "Text":
-        """A line that both have goes to whoever wrote it first."""
+        """This text, with each line that `other` has too credited to whoever wrote it first."""
         if not other.content or not self.content:
             return self
         write_ids = self.write_ids.copy()
@@ -101,8 +105,9 @@ class InodeVersion(NamedTuple):
 
 class Ancestor(NamedTuple):
     version: int
-    """When the heir took it over."""
+    """When the descendant took it over."""
     is_origin: bool
+    """True if an edit made the descendant from it, and false if the descendant only replaced it."""
     file: InodeVersion
 
 
@@ -110,19 +115,23 @@ Ancestors = dict[InodeVersion, list[Ancestor]]
 
 
 class _BlamePart(NamedTuple):
+    """One slice that was written to the file."""
+
     generation: int
     offset: int
-    """Of its block."""
+    """Where its block starts in the file."""
     slice: Slice
 
 
 class _Version(NamedTuple):
+    """Marks a finished version of the file, such as a close."""
+
     write_id: WriteId
     size: int
 
 
 class _Horizon(NamedTuple):
-    """All lines so far are of history that gc has thinned."""
+    """Marks the end of thinned history. The writers of all lines before it are unknown."""
 
     version: int
     size: int
@@ -205,12 +214,12 @@ async def _replayed(database: Database, workspace: int, file: InodeVersion) -> T
 
 
 async def _ancestors(database: Database, workspace: int, file: InodeVersion) -> Ancestors:
-    """Each file comes after all those that it takes from."""
+    """The file and all its ancestors, each with its direct ones. A file comes after all of its own ancestors."""
     rows = await file_history.ancestors(database, workspace, *file)
     found: defaultdict[InodeVersion, list[Ancestor]] = defaultdict(list)
     for descendant, descendant_tip, version, is_origin, inode, tip in rows:
         found[InodeVersion(descendant, descendant_tip)].append(Ancestor(version, is_origin, InodeVersion(inode, tip)))
-    # Depth first, so that few texts wait for their heirs at a time.
+    # Depth first, so that few texts have to stay in memory for their descendants.
     ordered: Ancestors = {}
     waiting = [file]
     while waiting:
@@ -224,6 +233,7 @@ async def _ancestors(database: Database, workspace: int, file: InodeVersion) -> 
 
 
 async def _events(database: Database, workspace: int, ancestors: Ancestors) -> AsyncIterator[_Event]:
+    """The events to replay, file by file, in the order of their versions."""
     waiting = iter(ancestors)
     while some := list(islice(waiting, _FILES_PER_QUERY)):
         for file, row in zip(some, await file_history.writes(database, workspace, some, MAX_BYTES), strict=True):
@@ -236,7 +246,7 @@ async def _events(database: Database, workspace: int, ancestors: Ancestors) -> A
 
 
 def _events_of_inode(row: Row, file: InodeVersion) -> Iterator[tuple[int, int, _Event]]:
-    """(version, rank among the steps of that version, step)."""
+    """Yields (version, rank among the events of that version, event)."""
     reach = {segment_of(first): last for first, last in row["view"]}
     for generation, block, version, packed in row["blocks"]:
         for part in slices.unpack(version, packed):
@@ -255,7 +265,7 @@ def _events_of_inode(row: Row, file: InodeVersion) -> Iterator[tuple[int, int, _
 async def _with_chunks(
     trees: Trees, events: AsyncIterator[_Event]
 ) -> AsyncIterator[tuple[list[_Event], dict[bytes, bytes]]]:
-    """Runs of steps, each with the chunks that it needs."""
+    """Groups the events into batches, each with the chunks that it needs."""
     run: list[_Event] = []
     needed: set[bytes] = set()
     held: dict[bytes, bytes] = {}
@@ -275,12 +285,14 @@ async def _with_chunks(
 
 
 class _Replay:
-    """One inode's life. A run of versions that only append is compared as one, or a log would take quadratic time."""
+    """Replays one inode. Consecutive versions that only append are diffed as one, or a log file would take quadratic
+    time.
+    """
 
     def __init__(self) -> None:
         self._text = Text()
         self._predecessor = Text()
-        """What had its name before, while it has no lines of its own to compare."""
+        """The text of the file that this one replaced. It is used until this one has lines of its own."""
         self._data = bytearray()
         self._generation = 0
         self._latest = _Version(WriteId(0, 0), 0)
@@ -302,7 +314,7 @@ class _Replay:
             data[start : start + length] = bytes(length) if start + length < len(data) else b""
             return
         written = chunks[chunk][skip : skip + length]
-        # A row that stands alone repeats the older slices under its own version.
+        # A block's row may repeat older slices under its own version. Those are not new writes.
         if not data.startswith(written, start):
             self._before_changing(start)
             data += bytes(max(start - len(data), 0))
@@ -335,7 +347,7 @@ class _Replay:
             self._predecessor = other
 
     def text(self) -> Text:
-        """Of the latest version."""
+        """The text of the latest version."""
         if self._uncompared is not None:
             write_id, size = self._latest
             content = bytes(self._data[:size]).ljust(size, b"\0") if size <= MAX_BYTES else b""
@@ -363,7 +375,7 @@ def _common_head(old: bytes, new: bytes) -> int:
 
 
 def _spans(lines: list[bytes], chosen: list[int], offset: int) -> tuple[list[int], list[int]]:
-    """Where the chosen lines start and end. A newline counts only in an empty line: the next writer may add it."""
+    """The byte ranges of the chosen lines. A newline counts only in an empty line, since the next writer may add it."""
     starts, ends, passed = [], [], 0
     for index in chosen:
         offset += sum(map(len, lines[passed:index])) + index - passed

@@ -1,4 +1,4 @@
-"""Which parts of which chunks make up files, for many versions in one query and without reading any content."""
+"""Finds the pieces of chunks that make up each version of a file, for many in one query. It reads no content."""
 
 import stat
 from collections.abc import AsyncIterator, Iterator
@@ -17,13 +17,13 @@ _VIEW_AT_TIP = "lateral (select $2::int8multirange * int8multirange(int8range(0,
 
 class Piece(NamedTuple):
     chunk: bytes
-    """HOLE for zeros, and for what gc has taken."""
+    """HOLE for zeros, and for content that gc has removed."""
     skip: int
     length: int
 
 
 class FilePieces(NamedTuple):
-    """A file's next pieces. They follow each other without a gap."""
+    """The next pieces of a file, in order and without gaps. A large file comes as several of these."""
 
     file: FileVersion
     pieces: list[Piece]
@@ -43,7 +43,7 @@ class _BlockLayout(NamedTuple):
 async def file_pieces(
     database: Database, workspace: int, pages: AsyncIterator[VersionPage]
 ) -> AsyncIterator[list[FilePieces]]:
-    """Leaves out what is empty, has no name or is no regular file."""
+    """Yields the files' pieces in batches. Skips files that are empty, unlinked or not regular."""
     async for view, files in pages:
         if not files:
             continue

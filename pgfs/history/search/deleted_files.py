@@ -1,4 +1,4 @@
-"""What was removed from a tree, each with a version that still has it."""
+"""`pgfs log --deleted`: lists removed files and directories, each with a version that still has it."""
 
 import stat
 from collections.abc import AsyncIterator
@@ -29,7 +29,7 @@ _PRESENT = """
         select pgfs_data.view_of($1, head) as view from pgfs_data.branch where workspace = $1 and id = $2
     )
 """
-# rm -r empties a directory before it removes it, so go back to where that process began to.
+# rm -r empties a directory before it removes it, so find the version before that process began emptying it.
 _BEFORE_EMPTYING = """
     with inside as (
         select version, kind in ('unlink', 'rmdir') and pid = o.pid and path <> o.path as is_emptying
@@ -67,7 +67,7 @@ _BY_OPERATIONS = f"""
     where gone.path || '/' ^@ any ($4) and ($5::text[] is null or array[e.kind, o.kind] && $5)
     order by o.version desc
 """
-# What only moved back under a former name is not gone.
+# A file that the rollback only moved back to a former name is not deleted.
 _BY_ROLLBACK = f"""
     {_PRESENT}
     select {_COLUMNS}, o.kind
@@ -91,14 +91,16 @@ _BY_ROLLBACK = f"""
 
 
 async def removals(database: Database, branch: Branch, wanted: LogSelection) -> AsyncIterator[list[Removal]]:
-    """Newest first, a page at a time. With `expand`, also what each save through a temporary file replaced."""
+    """Newest first, a page at a time. With `expand`, it also lists files that a save through a temporary
+    file replaced.
+    """
     place = branch.workspace_id, branch.id
     tops: list[str] = await database.value(
         "select array(select path || '/' from pgfs_data.trails($1, $3, pgfs_data.timeline($1, $2)) where $3 <> '/')",
         *place, wanted.path,
     ) or ["/"]  # fmt: skip
     async for versions in log_selection.pages(database, branch, replace(wanted, kinds=_REMOVING_KINDS, expand=True)):
-        # A rollback compares two trees, so it waits until the reader has come that far.
+        # A rollback's removals need a slow comparison of trees, so query them only when the caller gets there.
         for is_rollback, run in groupby(versions, lambda version: version == first_version(segment_of(version))):
             for argument in run if is_rollback else [list(run)]:
                 query = _BY_ROLLBACK if is_rollback else _BY_OPERATIONS
@@ -110,7 +112,7 @@ async def removals(database: Database, branch: Branch, wanted: LogSelection) -> 
 
 
 def _is_save(row: Row) -> bool:
-    """By its name, since `mv new old` looks the same otherwise, and hiding that would hide a loss."""
+    """Whether a rename is an editor's save. The name must look temporary, or `mv new old` would hide a real loss."""
     return bool(row["is_by_new_file"]) and paths.looks_temporary(row["old_path"], row["path"])
 
 

@@ -1,4 +1,4 @@
-"""Every version of every file on some timelines, newest first."""
+"""Lists every version of every file on some branches, newest first, for grep to search."""
 
 import stat
 from collections.abc import AsyncIterator, Sequence
@@ -32,7 +32,7 @@ class FileVersion(NamedTuple):
 
 class VersionPage(NamedTuple):
     view: View
-    """Of the segment that all these are in."""
+    """The view of the segment that holds all these versions."""
     files: list[FileVersion]
 
 
@@ -45,7 +45,7 @@ class FileSelection(msgspec.Struct, frozen=True):
     """After the first, and up to the second."""
 
     def includes(self, path: str) -> bool:
-        """The layer is searched only if it is asked for."""
+        """The sandbox layer is included only if a path in it is asked for."""
         return any(
             paths.contains(top, path) and paths.contains(LAYER, top) == paths.contains(LAYER, path)
             for top in self.within or "/"
@@ -60,10 +60,10 @@ class FileSelection(msgspec.Struct, frozen=True):
 
 
 class FileVersions:
-    """A version is what a close, a move, a link, an edit or a rollback left at a path.
+    """Lists file versions. A file gets one at each close, move, link, edit or rollback.
 
-    A file that is still open has one too wherever its content could be lost or asked for: before it is truncated,
-    moved or removed, at a savepoint, where a segment starts from, and at the last write.
+    A file that is still open also gets one wherever its content could be lost or asked for: before it is truncated,
+    moved or removed, at a savepoint, at a segment's base, and at its last write.
     """
 
     def __init__(self, database: Database, workspace: int, selection: FileSelection) -> None:
@@ -73,8 +73,9 @@ class FileVersions:
         self._trees = Trees(database, workspace, lists_layer=False)
         self._linked: set[int] = set()
         self._saved_versions: set[int] = set()
+        """The versions that a savepoint names, or that a segment starts from."""
         self._covered: set[int] = set()
-        """Inodes whose earlier writes lead to a version that was already given."""
+        """Inodes whose earlier writes only lead up to a version that has been yielded already."""
         self._saved_as: dict[int, str] = {}
 
     async def in_tree(self, version: int) -> AsyncIterator[VersionPage]:
@@ -132,7 +133,10 @@ class FileVersions:
             yield VersionPage(view, files)
 
     def _left_by(self, op: Row, file: FileVersion) -> list[tuple[FileVersion, bool]]:
-        """Each with whether to look below it. Call it for operations from the newest back."""
+        """The file versions that an operation leaves, each with whether it may be a directory to search.
+
+        Call it for the operations from the newest to the oldest.
+        """
         kind, inode = op["kind"], op["inode"]
         if kind == "exchange":
             self._covered.difference_update((inode, op["replaced"]))
@@ -167,7 +171,7 @@ class FileVersions:
         )  # fmt: skip
 
     async def _brought_back(self, start: FileVersion, view: View) -> list[FileVersion]:
-        """By a rollback, which may lead to another branch's tree."""
+        """The files that a rollback brought back. They may come from another branch's tree."""
         rows = await self._database.fetch(
             """
             select pgfs_data.path_text(c.path), c.old, c.new, s.replaced

@@ -1,9 +1,7 @@
-"""Finds lines in files that are given as pieces of chunks.
+"""Searches versions of files for lines that match patterns.
 
-A chunk is fetched once and a piece of it searched once, whatever holds it. Only the lines at the edges of a piece are
-put together and searched for each version.
-
-Joins what was found in the pieces of one file into its matching lines.
+Versions share most of their chunks. So each chunk is fetched once, and each piece of it is searched once, however many
+versions hold it. Only the lines that cross from one piece to the next are searched for each version.
 """
 
 import re
@@ -19,9 +17,9 @@ from pgfs.store.content.slices import HOLE
 from pgfs.util.lru_cache import LruCache
 
 WINDOW_BYTES, OVERLAP_BYTES = 1 << 20, 64 << 10
-"""A longer line is searched in windows that overlap."""
+"""A line that is longer than a window is searched in overlapping windows."""
 MAX_SHOWN = 2000
-"""Characters of a line."""
+"""How many characters of a line are shown."""
 _CHUNKS_PER_QUERY = 200
 _CACHE_BYTES = 64 << 20
 _ENTRY_BYTES, _LINE_BYTES = 500, 150
@@ -31,20 +29,23 @@ Lines = list[tuple[int, str]]
 
 
 class Findings(NamedTuple):
-    """All that a search needs of a piece, whatever comes before and after it."""
+    """The result of searching one piece. It does not depend on the neighbouring pieces, so it can be cached."""
 
     length: int
     head: bytes
     """Up to the first newline."""
     tail: bytes
-    """After the last."""
+    """After the last newline."""
     newlines: int
     lines: Lines
-    """Among those between the head and the tail. The head's number is 0."""
+    """The matches between the head and the tail. The head's line number is 0."""
     first_zero: int
+    """The offset of the first zero byte, or -1. It tells whether the file is binary."""
 
 
 class Searcher:
+    """Searches files, with caches of chunks and of each piece's findings."""
+
     def __init__(self, patterns: Sequence[re.Pattern[str]], fetch: Callable[[set[bytes]], dict[bytes, bytes]]) -> None:
         self._patterns = patterns
         self._fetch = fetch
@@ -97,7 +98,9 @@ class Searcher:
         return fetched[digest]
 
     def _shown(self, line: str, earliest: int, latest: int) -> str | None:
-        """A line with a match that starts in that range, or as much of it around the match as is shown."""
+        """The text to show if a match starts in that range of the line, or else None. A long line is cut around the
+        match.
+        """
         for pattern in self._patterns:
             if (found := pattern.search(line, earliest)) and found.start() <= latest:
                 if len(line) > MAX_SHOWN:
@@ -109,7 +112,7 @@ class Searcher:
 
 
 class Scan:
-    """The way through one version of a file."""
+    """Joins the findings of one file's pieces into its matching lines."""
 
     def __init__(self, shown: Callable[[str, int, int], str | None], first_only: bool) -> None:
         self._shown = shown
@@ -119,7 +122,7 @@ class Scan:
         self._is_binary = False
         self._has_ended = False
         self.is_over = False
-        """Whether all that is wanted of it has been given."""
+        """No more matches are wanted from this file."""
         self._number = 1
         self._begin_line()
 
@@ -140,7 +143,7 @@ class Scan:
         self._has_ended = True
 
     def matches(self, file: FileVersion) -> Iterator[tuple[FileVersion, Match]]:
-        """Those since the last call. They wait until it is known whether the file is binary."""
+        """The matches since the last call. They are held back until it is known whether the file is binary."""
         if self._found and (self._has_ended or self._position >= SNIFFED_BYTES):
             found, self._found = self._found, []
             self.is_over = self._is_binary or self._first_only
@@ -156,7 +159,7 @@ class Scan:
     def _extend(self, data: bytes) -> None:
         self._line += data
         if len(self._line) > WINDOW_BYTES:
-            # A match at a window's edge may be none in the whole line, so each leaves its edges to its neighbours.
+            # A match at a window's edge may be false, as for `$`. So the neighbouring window searches the edge.
             self._search(margin=OVERLAP_BYTES // 2)
             del self._line[:-OVERLAP_BYTES]
             self._start = OVERLAP_BYTES // 16
@@ -173,7 +176,7 @@ class Scan:
 
 
 def without_repeats(found: Iterable[tuple[FileVersion, Match]], by_line: bool, by_branch: bool) -> Iterator[Match]:
-    """Leaves out what a newer version at the same path has shown. A line that a file holds twice is shown twice."""
+    """Leaves out matches that a newer version at the same path has shown. A line that occurs twice is shown twice."""
     shown: LruCache[int, tuple[int, int, int]] = LruCache(_CACHE_BYTES)
     serial, current = 0, None
     for file, match in found:

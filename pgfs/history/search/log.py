@@ -1,4 +1,4 @@
-"""The operations on a branch's timeline, with each edit as one entry."""
+"""`pgfs log`: the operations on a branch's timeline, with each edit folded into one entry."""
 
 import stat
 from collections import Counter
@@ -72,13 +72,13 @@ async def entries(database: Database, branch: Branch, wanted: LogSelection) -> A
 
 
 class _EditSummary:
-    """Sums up those parts of an edit that a path's log has found."""
+    """Sums up the operations of one edit that concern the log's path."""
 
     def __init__(self, header: Row, path: str) -> None:
         self.header, self._path = header, path
         self._changes: Counter[str] = Counter()
         self._own: list[Row] = []
-        """The parts that concern the path itself, or else up to two files below it: one alone is named."""
+        """The operations on the path itself. Without any, up to two below it, since a single changed file is named."""
         self._has_own = False
 
     def add(self, row: Row) -> None:
@@ -110,7 +110,7 @@ class _EditSummary:
 
 
 def _counted_change(row: Row) -> str | None:
-    """A name that an edit uses only in passing does not count. _rows() counts the same way."""
+    """Ignores a rename to a temporary name from Draft.step_aside(). _rows() counts the same way."""
     if row["kind"] == "rename" and _ASIDE in row["path"]:
         return None
     return "modified" if row["kind"] in _ATTRIBUTE_KINDS else row["change"]

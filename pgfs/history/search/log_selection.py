@@ -1,4 +1,4 @@
-"""Which versions of a timeline a log is about."""
+"""Finds the versions that `pgfs log` lists, for a path, an actor and kinds of operation."""
 
 from collections.abc import AsyncIterator
 from itertools import islice
@@ -74,7 +74,9 @@ _AT_PATH = """
 
 
 async def pages(database: Database, branch: Branch, wanted: LogSelection) -> AsyncIterator[list[int]]:
-    """In order. At the root, an edit is given by its first operation; below, by those of its parts that are there."""
+    """Yields versions in order. An edit is given by its first operation or, in a path's log, by its
+    operations there.
+    """
     after, until = wanted.after, wanted.until
     count = PAGE if wanted.path == "/" else _VERSIONS_PER_SEARCH
     while after < until:

@@ -1,4 +1,4 @@
-"""A branch's own segments, and where a moment falls among them."""
+"""A branch's own segments and eras, and the conversion of a time into a version among them."""
 
 from datetime import datetime, timedelta
 from itertools import pairwise
@@ -18,7 +18,7 @@ LAST_IN_TALLY = 511
 
 
 class Era(NamedTuple):
-    """A stretch of a branch in which the clock was not set back, so that times give the order of its events."""
+    """A part of a branch's history in which the clock was not set back, so that times give the order of its events."""
 
     versions: range
     steps: range
@@ -26,13 +26,16 @@ class Era(NamedTuple):
 
 
 class BranchSegments(NamedTuple):
+    """What every stage of a page needs to know about the branch. It is read once for each page."""
+
     database: Database
     branch: Branch
     starts: list[Row]
     """The first operation of each segment, oldest first."""
     versions: View
-    """Also those that were rolled back."""
+    """All of the branch's own versions, including those that were rolled back."""
     view: View
+    """The view of the branch's head."""
     eras: list[Era]
     """Oldest first."""
 
@@ -68,7 +71,7 @@ class BranchSegments(NamedTuple):
         return began
 
     async def last_before(self, era: Era, moment: datetime | None) -> int:
-        """If the era has no such version of the branch's own, a number below all of them."""
+        """The era's last version before a time, or its very last. If there is none, a number below all its versions."""
         own = self.between(era.versions.start - 1, era.versions.stop - 1)
         if moment is None:
             return own[-1][1]
@@ -80,6 +83,7 @@ class BranchSegments(NamedTuple):
         return version
 
     def between(self, after: int, until: int) -> View:
+        """The branch's own versions after `after`, up to and including `until`."""
         clipped = ((max(first, after + 1), min(last, until)) for first, last in self.versions)
         return tuple((first, last) for first, last in clipped if first <= last)
 

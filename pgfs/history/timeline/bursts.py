@@ -1,4 +1,4 @@
-"""Work outside steps and edits. A burst is one actor's, and ends at a pause or at a mark."""
+"""Groups operations outside steps and edits into bursts. A burst is one actor's work, up to a pause or a break."""
 
 from bisect import bisect_left
 from datetime import datetime, timedelta
@@ -16,13 +16,16 @@ _FIRST_WINDOW, _GROWTH = 1 << 13, 16
 class FoundBursts(NamedTuple):
     bursts: list[Event]
     writers: dict[int, datetime]
-    """When each step that wrote among them last did."""
+    """For each step that wrote in the same versions, the time of its last write there."""
 
 
 async def latest(
     segments: BranchSegments, versions: View, breaks: set[int], actor: str | None, limit: int
 ) -> FoundBursts:
-    """Newest first. If there are more than `limit`, it returns more, and those may lack their beginnings."""
+    """The newest bursts, newest first. No burst continues past a version in `breaks`, such as a savepoint.
+
+    It reads ever larger windows until it has more than `limit`. The oldest of those may lack their beginnings.
+    """
     ordered, runs, window = sorted(breaks), list[Row](), _FIRST_WINDOW
     waiting, bursts, writers = list(versions), list[Event](), dict[int, datetime]()
     while waiting and len(bursts) <= limit:
@@ -43,6 +46,7 @@ async def latest(
 
 
 def _take_newest(waiting: list[tuple[int, int]], count: int) -> View:
+    """Removes about `count` of the newest versions from `waiting`, in whole tallies, and returns them."""
     taken = []
     while waiting and count > 0:
         first, last = waiting.pop()

@@ -1,4 +1,4 @@
-"""What an event did to files. Of a large one, only a bounded part is read."""
+"""Summarises what each event did to files. For a large event, only a sample of its operations is read."""
 
 import stat
 from collections import defaultdict
@@ -11,7 +11,7 @@ from pgfs.store.pg.database import Row
 _SAMPLE = 100
 _WIDE_SAMPLE, _SEARCHED_WHOLLY = 500, 2048
 _BLOCKS_AN_EVENT, _BLOCKS_A_PAGE = 200, 400
-"""How many tallies' worth of operations are searched for wide samples."""
+"""How many blocks of 512 versions may be searched for wide samples, for one event and for one page."""
 _MAKING = ("create", "mkdir", "mknod", "symlink", "link")
 _SAMPLES = f"""
     select n, o.kind, o.change, o.path, o.old_path, o.mode, o.version
@@ -43,10 +43,11 @@ _WIDE_SAMPLES = f"""
     where age = 1 or kind not in ('close', 'flush', 'truncate', 'utimes')
     order by version desc limit {_WIDE_SAMPLE}
 """
-"""Without repeated writes to a file. It skips the stretches in which, by their tallies, no file got a new version."""
+"""A larger sample, without repeated writes to one file. It skips blocks in which the tallies show no change."""
 
 
 async def describe(segments: BranchSegments, events: list[Event]) -> None:
+    """Fills in the `work` of each event."""
     working = [event for event in events if event.first and event.last and (event.step or _has_parts(event))]
     if not working:
         return
@@ -73,12 +74,12 @@ async def describe(segments: BranchSegments, events: list[Event]) -> None:
 
 
 def _is_crowded(rows: list[Row]) -> bool:
-    """By a few files that are written again and again, as a log is."""
+    """Whether the sample is taken up by a few files that are written again and again, such as a log file."""
     return 4 * len({row["path"] for row in rows}) < len(rows)
 
 
 async def _widened(segments: BranchSegments, event: Event, rows: list[Row], most_blocks: int) -> tuple[list[Row], int]:
-    """The sample with what lies before it, and at most how many blocks that took. It may turn out to be whole."""
+    """Extends a sample with earlier operations, and updates `is_sample`. Also returns a bound on the blocks read."""
     assert event.first
     assert event.last
     versions = segments.between(event.first - 1, event.last)
@@ -96,6 +97,7 @@ def _has_parts(event: Event) -> bool:
 
 
 async def _sum(segments: BranchSegments, event: Event) -> Work:
+    """The totals of a step or an edit, from the tallies."""
     assert event.first
     assert event.last
     row = await segments.database.row(
@@ -112,9 +114,10 @@ async def _sum(segments: BranchSegments, event: Event) -> Work:
 
 
 def _net_changes(rows: list[Row]) -> dict[str, str]:
-    """In the order of their last changes. A deleted directory, spelled with a slash, stands for all that it held.
+    """Maps each path to its net change, in the order of their last changes.
 
-    A file that came and went, as a temporary one does, is left out. So is the directory of a listed one.
+    A deleted directory ends in a slash, and stands for all that it held. Temporary files are left out, and so is the
+    directory of a listed file.
     """
     found: dict[str, str] = {}
     removed: set[bytes] = set()

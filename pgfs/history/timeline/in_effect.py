@@ -1,4 +1,4 @@
-"""Which events are still in effect."""
+"""Works out each event's fate: whether it is still in effect, or was rolled back, reverted or undone."""
 
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from pgfs.util.ranges import Ranges
 
 
 class _FateRange(NamedTuple):
-    """Versions in which all the work of one step, or of one burst, has the same fate."""
+    """A range of versions in which all the work of one step, or of one burst, has the same fate."""
 
     fate: Fate
     first: int
@@ -22,15 +22,19 @@ class _FateRange(NamedTuple):
 
 
 class _Reversals(NamedTuple):
+    """The net result of the branch's rollbacks, reverts, undos and redos."""
+
     in_view: Ranges
     in_effect: Ranges
     """The view, as it would be if the rollbacks that an edit has undone had not been made."""
     undone: set[int]
+    """The first version of each action that is undone."""
     reverts: list[RevertedWork]
-    """Those that stand."""
+    """The reverts that are still in effect."""
 
 
 async def set_fates(segments: BranchSegments, events: list[Event]) -> None:
+    """Sets each event's `fate`, and clears its `before` and `after` where gc has thinned those trees."""
     if not (versions := [version for event in events for version in (event.first, event.after) if version]):
         return
     reversals, thinned = await _reversals(segments, min(versions)), await segments.thinned(min(versions) - 1)
@@ -48,6 +52,7 @@ async def set_fates(segments: BranchSegments, events: list[Event]) -> None:
 
 
 async def _reversals(segments: BranchSegments, since: int) -> _Reversals:
+    """Goes from the newest back, since a reversal counts only if no later one has cancelled it."""
     edits = await segments.database.fetch(
         """
         select version, actor, detail::text from pgfs_data.log_edits($1)
@@ -107,7 +112,7 @@ def _at(version: int, reverts: list[RevertedWork], reversals: _Reversals) -> Fat
 
 
 def _parts(event: Event, reversals: _Reversals) -> list[list[_FateRange]]:
-    """The stretches of a burst, or of each step in a family."""
+    """The ranges of a burst, or of a step and of each step nested in it."""
     if event.kind == "burst" and event.first and event.last:
         return [_fate_ranges(event.first, event.last, None, event.actor, reversals)]
     return [_fate_ranges(first, last, step, event.actor, reversals) for step, (first, last) in event.parts.items()]
@@ -127,7 +132,7 @@ def _fate_ranges(first: int, last: int, step: int | None, actor: str | None, rev
 
 
 async def _with_changes(segments: BranchSegments, ranges: list[_FateRange]) -> set[_FateRange]:
-    """Those in which the work changed the tree."""
+    """The ranges in which the step or the burst changed the tree."""
     if not ranges:
         return set()
     rows = await segments.database.fetch(

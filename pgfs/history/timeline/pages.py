@@ -1,7 +1,4 @@
-"""Puts a page of events together.
-
-Whether anything has happened since a page was made.
-"""
+"""Builds a page of the timeline, and tells when a page is out of date."""
 
 from datetime import datetime
 
@@ -15,14 +12,15 @@ from pgfs.model.timeline import Event, Pulse, Timeline
 from pgfs.store.pg.database import Database
 
 _QUIET_PER_EVENT = 6
+"""Quiet events are shown folded, so a page may hold this many times its size in events."""
 
 
 async def page(
     database: Database, branch: Branch, before: datetime | None, actor: str | None, size: int, era: int | None = None
 ) -> Timeline:
-    """About `size` events that are not quiet. A burst that spans two pages is shown as a part on each.
+    """A page with about `size` events that are not quiet. A burst that spans two pages is shown in part on each.
 
-    Where the clock has shown `before` more than once, `era` says after how many setbacks; by default the last.
+    If the clock was set back, `before` may be a time in several eras. `era` chooses one; the default is the last.
     """
     segments, events = await BranchSegments.read(database, branch), list[Event]()
     shown = [n for n, each in enumerate(segments.eras) if before is None or each.first_at < before]
@@ -50,6 +48,7 @@ async def of_step(database: Database, branch: Branch, step: Step) -> Event:
 
 
 async def pulse(database: Database, branch: Branch) -> Pulse:
+    """The branch's head, a fingerprint that changes when a page may have changed, and how many questions wait."""
     query = """
         select b.head, md5(concat_ws(' ', w.next_step, w.next_entry, w.collected_at,
             (select array_agg(head order by id) from pgfs_data.branch where workspace = $1 and deleted_at is null),
@@ -68,7 +67,7 @@ async def pulse(database: Database, branch: Branch) -> Pulse:
 async def _latest(
     segments: BranchSegments, era: Era, before: datetime | None, actor: str | None, size: int
 ) -> tuple[list[Event], datetime | None, list[Event]]:
-    """Events, the time before which there are more, and the earlier steps that wrote among them."""
+    """An era's newest events, the time before which there are more, and the earlier steps that wrote among them."""
     top, most = await segments.last_before(era, before), size * _QUIET_PER_EVENT
     found = await recorded_events.latest(segments, era, before, top, actor, most + 1)
     loud = [event for event in found if not event.is_quiet]
@@ -89,7 +88,9 @@ async def _latest(
 
 
 def _cutoff(events: list[Event], count: int) -> datetime | None:
-    """The earliest time of a page that ends after so many. Those of one instant stay together."""
+    """The earliest time on a page that ends after `count` events, or None if all fit. Simultaneous events stay
+    together.
+    """
     return min(events[count].at + TICK, events[0].at) if len(events) > count else None
 
 

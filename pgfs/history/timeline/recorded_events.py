@@ -1,4 +1,4 @@
-"""The events that have rows of their own: steps, savepoints, edits, rollbacks and forks."""
+"""Reads the events that have rows of their own: steps, savepoints, edits, rollbacks and forks."""
 
 from datetime import datetime
 
@@ -14,7 +14,7 @@ from pgfs.store.pg.database import Row
 async def latest(
     segments: BranchSegments, era: Era, before: datetime | None, top: int, actor: str | None, limit: int
 ) -> list[Event]:
-    """The newest `limit` of them, newest first. A step has its versions, and no work yet."""
+    """The newest `limit` events, newest first. Their `work` and `fate` are not filled in yet."""
     found = [
         *await of_steps(
             segments, await steps.started_before(segments.database, segments.branch, era.steps, before, actor, limit)
@@ -28,6 +28,7 @@ async def latest(
 
 
 async def name_sources(segments: BranchSegments, events: list[Event]) -> None:
+    """Names each event after the savepoint or the other branch that it took its files from."""
     taking = [event for event in events if event.source and event.kind not in ("revert", "undo", "redo")]
     if not taking:
         return
@@ -47,7 +48,7 @@ async def name_sources(segments: BranchSegments, events: list[Event]) -> None:
 
 
 async def name_reversed(segments: BranchSegments, events: list[Event]) -> None:
-    """An undo or a redo may reverse another, so it follows them back to the action itself."""
+    """Names each undo and redo after the original action, following any chain of undos and redos back to it."""
     if not (reversing := [event for event in events if event.kind in ("undo", "redo")]):
         return
     rows = await segments.database.fetch(
@@ -72,6 +73,7 @@ async def name_reversed(segments: BranchSegments, events: list[Event]) -> None:
 
 
 async def of_steps(segments: BranchSegments, found: list[Step]) -> list[Event]:
+    """An event for each step, which includes the steps nested in it."""
     rows = await segments.database.fetch(
         """
         with recursive family(root, member) as (

@@ -1,4 +1,4 @@
-"""Who changed which path between two trees."""
+"""Tells which paths the chosen work changed between two trees, and which paths others changed."""
 
 from typing import NamedTuple
 
@@ -14,10 +14,10 @@ class Authorship(NamedTuple):
     others: set[bytes]
     own_moves: set[bytes]
     other_moves: set[bytes]
-    """These two also stand for all that lies below them."""
+    """The old and new paths of renames. Each also stands for everything below it."""
 
     def is_own(self, path: str) -> bool:
-        """Unless only others explain it. A write is logged under just one of a file's names."""
+        """True unless only others' operations explain the change. A write is logged under only one hard link."""
         raw = paths.in_tree(path)
         return raw in self.own or paths.is_within(raw, self.own_moves) or not self.is_others(path)
 

@@ -1,4 +1,4 @@
-"""Loads the parts in which several trees may differ, and no more."""
+"""Loads several trees side by side, skipping the subtrees that are the same in all of them."""
 
 from collections.abc import Collection, Sequence
 from typing import NamedTuple, Protocol
@@ -17,8 +17,10 @@ _DIRECTORIES_AT_ONCE = 200
 
 
 class Pruner(Protocol):
+    """Tells ChangedSubtrees.load() where not to descend."""
+
     async def enter(self, directories: dict[bytes, list[Listing | None]]) -> None:
-        """Shows it each directory whole, as each of the trees has it."""
+        """Receives each directory's full listing in every tree, before prunes() is asked about its entries."""
 
     async def prunes(self, path: bytes, node: Node) -> bool: ...
 
@@ -27,17 +29,22 @@ class _Position(NamedTuple):
     path: bytes
     nodes: Sequence[Node | None]
     is_aligned: bool
-    """Each tree has the same inodes all the way down to here."""
+    """All trees have the same inodes from the top down to here."""
 
 
 class ChangedSubtrees:
+    """Loads nodes for an edit. After narrow(), load() costs about as much as the trees differ.
+
+    A database's side files are left out of the trees, and attached to the database's node instead.
+    """
+
     def __init__(self, database: Database, workspace: int, lists_layer: bool = True) -> None:
         self.trees = Trees(database, workspace, lists_layer)
         self.contents = Contents(FileContent(database, workspace))
         self._touched: set[int] | None = None
 
     async def narrow(self, views: Sequence[View]) -> None:
-        """Learns what is the same in all these trees. From then on, compare no others."""
+        """Finds the inodes that may differ among these trees. Afterwards this object must not compare other trees."""
         self._touched = await self.trees.touched(views)
 
     async def find(self, view: View, paths: Sequence[bytes]) -> Tree:
@@ -47,7 +54,7 @@ class ChangedSubtrees:
     async def find_with_databases(
         self, views: Sequence[View], paths: Collection[bytes]
     ) -> tuple[set[bytes], list[Tree]]:
-        """With a database in place of any of its files. Returns the paths so changed, and what each tree has there."""
+        """Replaces the path of a database's side file by the database's. Returns those paths, and each tree's nodes."""
         mains = {path: database_files.main_of(path) or path for path in paths}
         wanted = list({*paths, *(each for main in mains.values() if main for each in database_files.files_of(main))})
         trees = [await self.find(view, wanted) if wanted else {} for view in views]
@@ -58,7 +65,7 @@ class ChangedSubtrees:
         return [self._node(view, ROOT, (await self.trees.attributes(view, [ROOT]))[ROOT]) for view in views]
 
     async def load(self, tops: Sequence[Node | None], pruner: Pruner | None = None) -> list[Tree]:
-        """A tree for each top, whose own path is empty. What is the same at the same path in all is left out."""
+        """A tree for each top, with paths relative to it. A subtree that is the same in all trees is left out."""
         found: list[Tree] = [{b"": top} if top else {} for top in tops]
         waiting = [_Position(b"", tops, _is_one_inode(tops))]
         while waiting:
@@ -96,7 +103,7 @@ class ChangedSubtrees:
         return listings
 
     async def _gather_databases(self, listings: Sequence[Listing]) -> set[bytes]:
-        """Moves the side files of each database out of one directory's listings, and into its node."""
+        """Moves each database's side files from the listings into its node. Returns the databases' names."""
         found = set()
         for main in {
             database_files.main_of(name)

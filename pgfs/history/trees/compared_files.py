@@ -1,4 +1,4 @@
-"""The files on the two sides of a comparison, read many at a time."""
+"""Reads the files on the two sides of a diff, many in one query."""
 
 import stat
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +19,7 @@ _GROUP_FILES, _GROUP_BYTES = 1000, 16 << 20
 
 
 class ComparedFile(NamedTuple):
-    """Of any kind."""
+    """A file of any kind, including a directory or a symlink, in one of the two trees."""
 
     view: View
     path: bytes
@@ -40,7 +40,7 @@ class ComparedFile(NamedTuple):
 
 
 def groups(items: Sequence[T], files_of: Callable[[T], Sequence[ComparedFile]]) -> Iterator[list[T]]:
-    """Each small enough to read at once, but for its large files."""
+    """Splits the items into groups that are small enough to read at once. Large files are not counted."""
     group: list[T] = []
     size = 0
     for item in items:
@@ -67,7 +67,7 @@ class ComparedFiles:
         return [found.get((file.view, file.inode), {}) for file in files]
 
     async def thinned(self, files: Sequence[ComparedFile]) -> set[tuple[View, int]]:
-        """The view and the inode of each that has lost its content to gc."""
+        """The view and the inode of each file whose content gc has removed."""
         views = [
             view for view in {f.view for f in files} if await thinning.is_partial(self._database, self._workspace, view)
         ]
@@ -75,13 +75,13 @@ class ComparedFiles:
         return {(f.view, f.inode) for f, body in zip(files, await self.bodies(files), strict=True) if has_lost(body)}
 
     async def contents(self, files: Sequence[ComparedFile]) -> list[bytes]:
-        """A symlink's is its target."""
+        """The bytes of each file. For a symlink, its target."""
         sizes = [file.size * file.is_regular for file in files]
         read = await self._bodies.read(list(zip(await self.bodies(files), sizes, strict=True)))
         return [file.attributes.target or content for file, content in zip(files, read, strict=True)]
 
     async def are_equal(self, old: ComparedFile, new: ComparedFile) -> bool:
-        """In content, at any size."""
+        """Whether two files of any size have the same content."""
         if old.size != new.size:
             return False
         pairs = [(old.inode, new.inode)]

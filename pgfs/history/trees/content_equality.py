@@ -1,4 +1,8 @@
-"""SQL compares encrypted and packed files by their slices alone. This finds those that differ in no byte."""
+"""Compares by content the files that SQL reports as different.
+
+SQL cannot read chunks that are encrypted or in object storage, so it compares only their lists of slices. Equal bytes
+that were cut into other chunks then look different.
+"""
 
 from collections.abc import Sequence
 
@@ -17,7 +21,7 @@ Pair = tuple[int, int]
 async def equal_after_all(
     database: Database, workspace: int, old: View, new: View, pairs: Sequence[Pair], in_mode_too: bool = True
 ) -> set[Pair]:
-    """Those of the regular files that SQL took to differ and that do not. Without the key, none."""
+    """The pairs of regular files whose bytes are equal. Empty if the workspace is encrypted and the key is missing."""
     if not (pairs and await _can_tell_more(database, workspace)):
         return set()
     trees = Trees(database, workspace)
@@ -29,7 +33,7 @@ async def equal_after_all(
 
 
 async def was_kept(database: Database, workspace: int, path: str, replaced: int, base: int) -> bool:
-    """Whether a rollback left a file as it was, although SQL says that it modified it."""
+    """Whether a rollback left a file's content unchanged, although SQL reports the file as modified."""
     if not await _can_tell_more(database, workspace):
         return False
     trees = Trees(database, workspace)

@@ -1,4 +1,4 @@
-"""What differs between two trees."""
+"""Lists the differences between two trees, and produces their patches."""
 
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from typing import Literal, NamedTuple
@@ -26,7 +26,7 @@ class Change(NamedTuple):
     new: ComparedFile | None
 
     def to_read(self) -> list[ComparedFile]:
-        """Moving a directory reads none of its files."""
+        """The files whose content the patch needs. A file that was only renamed is not read."""
         is_moved = self.difference.similarity == 100
         return [f for f in (self.old, self.new) if f and not f.is_large and not (is_moved and f.is_regular)]
 
@@ -41,7 +41,7 @@ class Comparison(msgspec.Struct, frozen=True):
     renames: bool = False
     """Without it, a rename is a deletion and an addition."""
     part: Literal["tree", "layer", "both"] = "both"
-    """The layer alone is shown with the paths that a sandbox sees."""
+    """The project's files, the sandbox layer, or both. "layer" shows the paths as a sandbox sees them."""
 
     async def differences(self) -> list[Difference]:
         if not self.renames:
@@ -54,7 +54,7 @@ class Comparison(msgspec.Struct, frozen=True):
         return sorted(dict.fromkeys(found), key=lambda each: (each.path, each.change != "deleted"))
 
     async def _replaced_directories(self) -> list[Difference]:
-        """Each shows as deleted and added."""
+        """The host's directories that a sandbox removed and made again. Each is listed as deleted and as added."""
         ways = (self.old, self.new), (self.new, self.old)
         found = [await sandbox_layer.newly_hiding(self.database, self.workspace, *views) for views in ways]
         return [
@@ -100,13 +100,13 @@ class Comparison(msgspec.Struct, frozen=True):
         return await self._with_renames(changes) if self.renames else changes
 
     async def _with_renames(self, changes: list[Change]) -> list[Change]:
-        """Each takes the place of its addition."""
+        """Replaces a deletion and an addition by a rename, at the addition's position in the list."""
         gone = [old for _, old, new in changes if old and not new]
         added = [new for _, old, new in changes if new and not old]
         thinned = await ComparedFiles(self.database, self.workspace).thinned([*gone, *added])
         gone, added = ([file for file in side if (file.view, file.inode) not in thinned] for side in (gone, added))
         arrivals: dict[bytes, renames.Rename] = {}
-        # Apart, so that git's own files neither pair with the tree's nor use up their share of the search.
+        # Two searches, so that files in .git neither pair with the project's files nor use up their budget.
         for fits in (True, False):
             olds, news = ([f for f in side if fits_git(f.path, f.attributes.mode) == fits] for side in (gone, added))
             found = await renames.find(ComparedFiles(self.database, self.workspace), olds, news)
@@ -145,7 +145,7 @@ class Comparison(msgspec.Struct, frozen=True):
 
 
 def _without_whiteouts(found: list[Difference]) -> list[Difference]:
-    """A device in the layer stands for a file of the host that was deleted: a sandbox cannot make others."""
+    """Shows overlayfs's whiteouts as deleted files. Each device in the layer is one: a sandbox can make no others."""
     opposite = {"added": "deleted", "deleted": "added", "modified": "deleted"}
     return [
         Difference(each.path, opposite.get(each.change, each.change), "file")

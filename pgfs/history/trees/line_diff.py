@@ -1,4 +1,4 @@
-"""Which lines two texts share, and a merge that takes changes which touch but do not overlap."""
+"""Compares texts line by line, and merges changes that are adjacent but do not overlap."""
 
 import io
 from collections.abc import Iterator
@@ -9,11 +9,14 @@ class _Hunk(NamedTuple):
     start: int
     end: int
     lines: list[bytes]
-    """In place of the base's, from start to end."""
+    """They replace the base's lines from `start` to `end`."""
 
 
 def matches(old: bytes, new: bytes, new_lines: int) -> Iterator[tuple[int, int, int]]:
-    """(first line in old, first line in new, count), by git's algorithm. The last reaches the end, even if empty."""
+    """Yields each run of equal lines as (first line in old, first line in new, count), by git's algorithm.
+
+    The last run always ends at the end of `new`, and may be empty.
+    """
     if not old or not new:
         yield 0, new_lines, 0
         return
@@ -30,7 +33,9 @@ def matches(old: bytes, new: bytes, new_lines: int) -> Iterator[tuple[int, int, 
 
 
 def merge_adjacent(base: bytes, ours: bytes, theirs: bytes) -> bytes | None:
-    """None if both changed one line, or added lines in one place or among those that the other changed."""
+    """None if both sides changed the same line, inserted at the same place, or one inserted within the
+    other's change.
+    """
     old, merged, last = _lines(base), list[bytes](), None
     for hunk in sorted([*_hunks(base, ours), *_hunks(base, theirs)]):
         if hunk == last:

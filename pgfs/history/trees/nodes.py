@@ -1,4 +1,4 @@
-"""Files and directories of several trees at once, and what they hold."""
+"""Node, a file or directory of some tree, and Contents, which reads and compares the content of nodes."""
 
 import asyncio
 import stat
@@ -21,18 +21,24 @@ _LARGEST_SIDE_FILE = 128 << 20
 
 @dataclass(eq=False, slots=True)
 class Node:
+    """An inode as one tree has it. Nodes are compared by identity, so use Contents.same() to compare their content."""
+
     inode: int
     attributes: Attributes
     view: View
     is_shared: bool = False
-    """It, and all below it, is the same in each of the surveyed trees that has it."""
+    """The node and everything below it are the same in all the compared trees that have it."""
     is_pruned: bool = False
-    """The survey did not look inside."""
+    """A Pruner stopped here, so nothing below the node was loaded."""
     body: Body | None = None
+    """The slices of its content, once Contents.load() has fetched them."""
     data: bytes | None = None
-    """Content that is not stored anywhere yet."""
+    """Content that is not stored yet, such as the result of a merge."""
     side_files: "dict[bytes, Node] | None" = None
-    """Of a database, by their suffixes. They count as a part of its content, and are in no tree themselves."""
+    """For a database, its WAL, journal and shared memory files, by suffix. None for any other file.
+
+    They count as a part of the database's content, and have no entries of their own in a Tree.
+    """
 
     @property
     def is_directory(self) -> bool:
@@ -44,22 +50,23 @@ class Node:
 
     @property
     def parts(self) -> "list[Node]":
-        """Itself, and those of its side files that hold data."""
+        """The node itself, and those of its side files that hold data."""
         sides = (self.side_files or {}).items()
         return [self, *(node for suffix, node in sides if suffix != database_files.SHM and node.attributes.size)]
 
     @property
     def has_opaque_log(self) -> bool:
-        """One that only its database's own program can apply."""
+        """Whether it has a DuckDB WAL, which only DuckDB can apply."""
         return (self.side_files or {}).get(database_files.DUCKDB_WAL) in self.parts
 
     def is_known_same(self, other: "Node") -> bool:
+        """Whether the two are known to have the same content without reading it."""
         is_stored = self.data is None and other.data is None
         return is_stored and self.inode == other.inode and (self.is_shared or tip_of(self.view) == tip_of(other.view))
 
 
 Tree = dict[bytes, Node]
-"""By path, parents first."""
+"""Nodes by path, parents first. The top's path is empty."""
 
 
 def have_same_attributes(a: Attributes, b: Attributes) -> bool:
@@ -68,6 +75,8 @@ def have_same_attributes(a: Attributes, b: Attributes) -> bool:
 
 
 class Contents:
+    """Reads and compares nodes, many in one query. An SQLite database counts with its WAL or journal applied."""
+
     def __init__(self, bodies: FileContent) -> None:
         self._bodies = bodies
         self._pendings: dict[Node, database_files.Pending] = {}
@@ -84,13 +93,13 @@ class Contents:
                 node.body = body
 
     async def thinned(self, nodes: Iterable[Node]) -> set[Node]:
-        """Those whose content gc has taken, in whole or in part."""
+        """The nodes whose content gc has removed, wholly or in part."""
         parts = {part: node for node in nodes for part in node.parts}
         await self.load(parts)
         return {node for part, node in parts.items() if has_lost(part.body)}
 
     async def read(self, files: Sequence[Node]) -> list[bytes]:
-        """Of a database, the one file that would stand for it and its side files."""
+        """Each file's bytes. For a database, the bytes that it would have with its WAL or journal applied."""
         found = await self._read(files)
         for index, node in enumerate(files):
             if len(node.parts) > 1:
@@ -99,12 +108,12 @@ class Contents:
         return found
 
     async def of_databases(self, nodes: Sequence[Node]) -> set[Node]:
-        """Those that begin as one of a database's files does."""
+        """The nodes that start with the signature of a database, or of one of its side files."""
         starts = await self.starts(nodes, database_files.SIGNATURE_BYTES)
         return {node for node, start in starts.items() if database_files.has_signature(start)}
 
     async def starts(self, nodes: Sequence[Node], size: int) -> dict[Node, bytes]:
-        """The first bytes of those that are files, unless gc has thinned them."""
+        """The first bytes of each regular file. Leaves out the files that gc has thinned."""
         starts = {node: _cut_to(node, size) for node in nodes if node.is_file}
         await self.load(starts.values())
         kept = {node: start for node, start in starts.items() if not has_lost(start.body)}
@@ -124,7 +133,7 @@ class Contents:
         return [next(stored) if node.data is None else node.data for node in files]
 
     async def same(self, pairs: Iterable[tuple[Node, Node]]) -> set[tuple[Node, Node]]:
-        """Those pairs that are of one kind and hold the same bytes. What is in a directory is not its content."""
+        """The pairs that have the same kind and the same bytes. Any two directories count as the same."""
         plain, databases = list[tuple[Node, Node]](), list[tuple[Node, Node]]()
         for a, b in pairs:
             has_sides = (a.side_files or b.side_files) and a.is_file and b.is_file
@@ -134,7 +143,10 @@ class Contents:
         return same | {pair for pair in databases if await self._is_same_database(*pair)}
 
     async def _of_lmdb_locks(self, pairs: list[tuple[Node, Node]]) -> set[tuple[Node, Node]]:
-        """Those hold no data, so any two are alike. One is all zeros until its mapping is first written back."""
+        """The pairs of LMDB lock files. They hold no data, so any two count as the same.
+
+        A lock file is all zeros until its memory mapping is first written back.
+        """
         pairs = [
             (a, b)
             for a, b in pairs
@@ -183,6 +195,7 @@ class Contents:
         return self._pendings[node]
 
     async def _same_bytes(self, pairs: Iterable[tuple[Node, Node]]) -> set[tuple[Node, Node]]:
+        """Reads only the blocks whose slices differ, since equal slices mean equal bytes."""
         alike = [(a, b) for a, b in pairs if _outline(a) == _outline(b)]
         doubtful = [(a, b) for a, b in alike if a.is_file and not a.is_known_same(b)]
         await self.load(node for pair in doubtful for node in pair)
@@ -212,7 +225,7 @@ class Contents:
 
 
 def _as_lost(node: Node) -> Body:
-    """Thinned content can be compared only by how it was cut."""
+    """The node's slices with every chunk marked as lost. Thinned content can be compared only in this form."""
     return {n: [s._replace(chunk=slices.lost(s.chunk)) for s in parts] for n, parts in (node.body or {}).items()}
 
 

@@ -1,4 +1,4 @@
-"""Finds which of the files that went are among those that came: by inode, then by equal content, then by likeness."""
+"""Rename detection for diffs: pairs deleted files with added ones by inode, then equal content, then similarity."""
 
 import hashlib
 import stat
@@ -11,7 +11,7 @@ from pgfs.history.trees.compared_files import ComparedFile, ComparedFiles, group
 from pgfs.model.git import similarity
 
 MAX_LIKENESS_BYTES = 32 << 20
-"""Of each side, this much is compared for likeness, the smallest files first."""
+"""How many bytes of each side are compared for similarity. The smallest files go first."""
 _LARGE_CANDIDATES = 8
 
 
@@ -19,7 +19,7 @@ class Rename(NamedTuple):
     old: ComparedFile
     new: ComparedFile
     similarity: int | None
-    """None for what has no content, and for a large file that changed."""
+    """In percent. None for a directory or a special file, and for a large file that changed."""
 
 
 async def find(sides: ComparedFiles, gone: Sequence[ComparedFile], added: Sequence[ComparedFile]) -> list[Rename]:
@@ -29,7 +29,7 @@ async def find(sides: ComparedFiles, gone: Sequence[ComparedFile], added: Sequen
             break
         found = await search(sides, gone, added)
         olds, news = {rename.old.path for rename in found}, {rename.new.path for rename in found}
-        # One empty file is as like another as can be, so only an inode can tell that it moved.
+        # All empty files are equal, so only the first search, by inode, may pair them.
         gone = [file for file in gone if file.size and file.path not in olds]
         added = [file for file in added if file.size and file.path not in news]
         renames += found

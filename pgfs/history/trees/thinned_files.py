@@ -1,6 +1,6 @@
-"""Finds the files whose content gc has thinned, and what must be left out with them.
+"""Finds the files whose content gc has removed, and the files that are useless without them.
 
-The removals with which a rollback or a fork starts, where its tree has thinned files.
+An edit or an export leaves these files out. A rollback or a fork removes them in its segment's first operation.
 """
 
 import stat
@@ -41,6 +41,7 @@ _PYTHON_INSTALLERS = {b"uv.lock": "uv sync", b"poetry.lock": "poetry install"}
 
 
 async def of_tree(database: Database, workspace: int, view: View, top: bytes = b"") -> LeftOut:
+    """What must be left out of a tree, at or below `top`."""
     if not await thinning.is_partial(database, workspace, view):
         return LeftOut()
     rows = await database.fetch(
@@ -63,7 +64,10 @@ async def at_starts(database: Database, workspace: int, versions: View) -> LeftO
 
 
 async def around(subtrees: ChangedSubtrees, views: Sequence[View], lost: Collection[bytes]) -> LeftOut:
-    """These files, with all that is of no use without them. The views tell what their directories are."""
+    """The lost files with all that is useless without them: a database's other files, or a whole cache or environment.
+
+    It looks in `views` to recognise such directories, and to find the command that rebuilds each.
+    """
     left = LeftOut(set(lost))
 
     async def existing(wanted: Iterable[bytes]) -> dict[bytes, Node]:
@@ -99,6 +103,7 @@ async def around(subtrees: ChangedSubtrees, views: Sequence[View], lost: Collect
 
 
 async def removals_for(database: Database, branch: Branch, view: View) -> Removals:
+    """The removals with which a rollback or a fork to this tree must start."""
     if not (left := await of_tree(database, branch.workspace_id, view)):
         return Removals()
     draft, doomed = Draft(database, branch, view, "rollback", Caller()), {*left.files, *left.directories}
@@ -119,7 +124,7 @@ async def removals_for(database: Database, branch: Branch, view: View) -> Remova
 
 
 async def changes(database: Database, workspace: int, old: View, new: View, removals: Removals) -> list[Difference]:
-    """What a return from one tree to another would change."""
+    """What a rollback from `old` to `new` would change, including its removals."""
     found = await Comparison(database, workspace, old, new).differences()
     if not removals.paths:
         return found
@@ -132,6 +137,7 @@ async def changes(database: Database, workspace: int, old: View, new: View, remo
 
 
 async def _tracked_by(subtrees: ChangedSubtrees, repository: Node) -> list[bytes]:
+    """The paths in a git repository's index."""
     indexes = [
         Node(inode, attributes, repository.view)
         for name, inode, attributes in await subtrees.trees.listing(repository.view, repository.inode)

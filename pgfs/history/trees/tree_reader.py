@@ -26,13 +26,14 @@ async def locate(trees: Trees, view: View, path: str, ref: str) -> tuple[int, At
     inode = await trees.find(view, path)
     if inode is None:
         raise PgfsError(
-            f"There is nothing at {path} in {ref}.", "pgfs ls REF shows what is there, and pgfs log PATH when"
+            f"There is nothing at {path} in {ref}.",
+            "pgfs ls REF shows what is there, and pgfs log PATH shows when the path existed",
         )
     return inode, (await trees.attributes(view, [inode]))[inode]
 
 
 async def entries(trees: Trees, view: View, path: str, ref: str) -> list[Entry]:
-    """A directory's entries, or the one entry of anything else."""
+    """A directory's entries. For any other path, the one entry of that path."""
     inode, attributes = await locate(trees, view, path, ref)
     if not stat.S_ISDIR(attributes.mode):
         return [_entry(path, attributes)]
@@ -55,17 +56,17 @@ async def content(trees: Trees, view: View, inode: int, attributes: Attributes) 
 async def named_content(
     trees: Trees, view: View, inode: int, attributes: Attributes, path: str
 ) -> AsyncIterator[bytes]:
-    """As content(), with the path in the error if gc has thinned it."""
+    """Like content(), but the error names the path if gc has thinned the file."""
     try:
         async for piece in content(trees, view, inode, attributes):
             yield piece
     except ThinnedError:
-        await trees.attributes(view, [inode])  # raises if that is the whole tree's fate
+        await trees.attributes(view, [inode])  # raises another error if the whole tree is thinned
         raise slices.thinned(path) from None
 
 
 async def excerpt(trees: Trees, view: View, path: str, ref: str, offset: int, length: int) -> tuple[Entry, bytes]:
-    """Fetches only the blocks that the bytes lie in. What is not a regular file has none."""
+    """A range of a file's bytes, fetching only the blocks that it needs. Empty for anything but a regular file."""
     inode, attributes = await locate(trees, view, path, ref)
     end = min(offset + length, attributes.size)
     if end <= offset or not stat.S_ISREG(attributes.mode):

@@ -13,6 +13,8 @@ Place = tuple[int, bytes]
 
 
 class Transition:
+    """The change from one tree to another, from which events() derives what each watcher must be told."""
+
     def __init__(
         self,
         trees: Trees,
@@ -21,7 +23,7 @@ class Transition:
         changes: Sequence[InodeChange],
         successions: Sequence[DirectoryReplacement],
     ) -> None:
-        """`changes` must be complete. A directory and its successor count as one that stays."""
+        """`changes` must be complete. A directory and the one that replaces it count as one directory that stays."""
         self._trees, self._old_view, self._new_view = trees, old, new
         self._new = {inode: attributes for inode, attributes, _ in changes}
         self._old: dict[int, Attributes] = {}
@@ -42,7 +44,7 @@ class Transition:
         return len(self._new)
 
     def removes_directory(self) -> bool:
-        """Of those that load() was given."""
+        """Whether a directory is removed, among the inodes that load() has fetched."""
         return any(self._is_removed(inode) and stat.S_ISDIR(a.mode) for inode, a in self._old.items())
 
     def moved_directories(self) -> set[int]:
@@ -52,7 +54,7 @@ class Transition:
         return {inode for inode in self._arrived if inode not in self._left and self._is_directory(inode)}
 
     async def load(self, watched: Collection[int]) -> None:
-        """What events() needs to know of the old tree."""
+        """Fetches the attributes in the old tree that events() needs."""
         leaving = {before for (directory, _), (before, _) in self._entries.items() if before and directory in watched}
         wanted = leaving | {inode for inode in self._new if inode in watched} | set(self._staying())
         if missing := list(wanted - self._asked):
@@ -61,7 +63,7 @@ class Transition:
             self._old |= {self._formerly.get(inode, inode): attributes for inode, attributes in found.items()}
 
     async def events(self, watched: Collection[int], carried: Collection[int]) -> list[WatcherEvent]:
-        """For the watched inodes, in order. `carried` are those that lie below a moved directory."""
+        """The events for the watched inodes, in order. `carried` holds the inodes that lie below a moved directory."""
         await self.load(watched)
         moves = self._moves()
         inner, outer, arrivals = list[WatcherEvent](), list[WatcherEvent](), list[WatcherEvent]()
@@ -83,7 +85,9 @@ class Transition:
         return [*inner, *own, *outer, *moving, *arrivals, *await self._rewrites(watched)]
 
     def files_in(self, directories: Collection[int]) -> list[WatcherEvent]:
-        """For new directories that have come to be watched. By then programs may be running those files."""
+        """The events for the files in new directories that have just got a watch. Programs may be
+        running them by now.
+        """
         return [
             event
             for place, (_, after) in self._entries.items()
@@ -92,7 +96,7 @@ class Transition:
         ]
 
     def _join(self, successions: Sequence[DirectoryReplacement]) -> None:
-        """In the old tree, each of the two takes the other's number."""
+        """Swaps the inode numbers of each replaced directory and its successor in the old tree."""
         entries = {place: pair for place, pair in self._entries.items() if place[0] not in self._formerly}
         for removed, successor, removed_held, successor_held, holds in successions:
             self._new |= dict(holds.values())
@@ -108,7 +112,10 @@ class Transition:
             yield WatcherEvent(filling, (place,), inode)
 
     def _moves(self) -> dict[int, tuple[Place, Place]]:
-        """A moved directory keeps its watches, so watchers must learn its new name. A chain of moves would mislead."""
+        """The directory moves to report as moves: a moved directory keeps its watches, so watchers need its new name.
+
+        A move from or to the path of another move would mislead them, and is reported as a deletion and a creation.
+        """
         moved = {i: (self._left[i], self._arrived[i]) for i in self.moved_directories() if i in self._arrived}
         sources, destinations = ({both[side] for both in moved.values()} for side in (0, 1))
         return {
@@ -118,7 +125,9 @@ class Transition:
         }
 
     def _own_events(self, watched: Collection[int]) -> Iterator[WatcherEvent]:
-        """A watch is on an inode. Whoever means its path must hear that the two have parted."""
+        """Events on the watched inodes themselves. A watcher must learn when its inode leaves the path
+        that it watches.
+        """
         was_there = [i for i in self._new if i in watched and i in self._old and self._old[i].nlink]
         for inode in sorted(was_there, key=lambda inode: stat.S_ISDIR(self._old[inode].mode)):
             is_directory = stat.S_ISDIR(self._old[inode].mode)
@@ -141,7 +150,7 @@ class Transition:
         ]
 
     def _staying(self) -> Iterator[int]:
-        """Those that may have a name which leads to them in both trees."""
+        """The inodes that may have the same name in both trees."""
         for inode, a in self._new.items():
             if a and a.nlink and (inode not in self._arrived or (a.nlink > 1 and not stat.S_ISDIR(a.mode))):
                 yield inode
@@ -155,7 +164,7 @@ class Transition:
 
 
 def _calls(old: Attributes, new: Attributes) -> Iterator[Call]:
-    """Content is not compared: a change of it that was hidden by setting the time back still shows in the ctime."""
+    """Content is not compared. A write still shows in the ctime, even if the mtime was set back afterwards."""
     has_other_attributes = (old.mode, old.uid, old.gid, old.xattrs) != (new.mode, new.uid, new.gid, new.xattrs)
     is_explained = has_other_attributes or old.nlink != new.nlink
     is_written = (old.size, old.generation, old.mtime, old.mtime_ns) != (
