@@ -97,3 +97,13 @@ def test_only_the_owner_can_use_the_control_socket_or_read_the_spool(new_machine
         control.parent.chmod(0o777)
         control.chmod(0o777)
         assert ask(other) == "hung up"
+
+
+def test_a_mount_that_the_kernel_refuses_says_why_and_leaves_its_branch(own_machine):
+    own_machine.mount().unmount()
+    refusing = own_machine.patching_daemons("import pyfuse3\ndef refuse(*_): raise RuntimeError\npyfuse3.init = refuse")
+    failed = own_machine.run("mount", own_machine.scratch / "work", env=refusing, status=1)
+    assert "Cannot mount" in failed.stderr
+    assert own_machine.psql("select count(*) from pgfs_data.branch") == "1"
+    assert own_machine.psql("select count(*) from pgfs_data.member") == "0"
+    assert own_machine.mount().sh("echo mounted > a; cat a") == "mounted\n"
