@@ -119,7 +119,7 @@ class World:
         if others := sorted(self.mounted.keys() - {"main"}):
             self.note_versions()
             pgfs.unmount(self.mounted.pop(name := self.random.choice(others)))
-            deletion.delete_branch(self.main, name, False)
+            deletion.delete_branch(self.main, name)
             self.saved = {key: version for key, version in self.saved.items() if key[0] != name}
 
     def purge(self):
