@@ -195,7 +195,7 @@ def test_a_rule_for_a_path_takes_only_its_old_content(mount, ws):
     assert [match.path for match in ws.grep("old")] == ["/src"]
     history = mount.sql("select text from pgfs.history(:ws, '/build/out')")
     assert [row["text"] for row in history] == ["saved", None, "new"]
-    assert "of then: /build/out." in mount.run("restore", old, ".", "--skip-thinned").stderr
+    assert "of that time: /build/out." in mount.run("restore", old, ".", "--skip-thinned").stderr
     assert [(mount / name).read_bytes() for name in ("src", "build/out")] == [b"old source", b"new"]
 
 
