@@ -33,6 +33,12 @@ class Container:
         entering = ["nsenter", f"--target={self._init}", "--mount", "--pid"]
         return self._machine.execute([*entering, *command], env=self._environment, **options)
 
+    def crash(self):
+        """The kernel kills init's children a moment after init. A daemon that ran in between would unmount cleanly."""
+        for pid in children(self._init):
+            crashes.freeze(pid)
+        self.end(signal.SIGKILL)
+
     def end(self, number):
         if self._process.poll() is None:
             os.kill(self._init, number)
@@ -86,7 +92,7 @@ def test_an_agent_in_another_container_keeps_its_writes_through_a_crash_and_a_st
     pgfs = start_pgfs()
     assert pgfs.run("sh", "-c", "stat -c %a /dev/shm/pgpass; cat /dev/shm/pgpass").stdout == "600\n*:*:*:*:a\\:b\\\\c\n"
     work_as_agent("seq 100 > first")
-    pgfs.end(signal.SIGKILL)
+    pgfs.crash()
     assert "not connected" in agent.run(*AGENT, "touch", work / "lost", status=1).stderr
 
     pgfs = start_pgfs()
