@@ -9,8 +9,8 @@ import pytest
 from pgfs.api.reading.grep import grep
 from pgfs.api.runs import run_command
 from pgfs.history.search.grep import WINDOW_BYTES
-from pgfs.model import history
 from pgfs.store.trees import Trees
+from pgfs.util import grep_patterns
 from tests.support.effort import LONG, SEED
 from tests.support.random_operations import EXCHANGE, renameat2
 from tests.support.trees import fsync, timestamp
@@ -105,7 +105,7 @@ def test_shared_content_is_fetched_and_searched_once(mount, workspace, monkeypat
             return re.search("^line 25000$", line)
 
     monkeypatch.setattr(Trees, "chunks", lambda self, hashes: fetched.update(hashes) or chunks(self, hashes))
-    monkeypatch.setattr(history, "compiled", lambda *_: [Counting()])
+    monkeypatch.setattr(grep_patterns, "compiled", lambda *_: [Counting()])
     assert [hit[1:] for hit in found(workspace, "", every_version=True)] == [(25_001, "line 25000")] * 20
     assert set(fetched.values()) == {1}
     assert 50_000 < searched.total() < 51_000
