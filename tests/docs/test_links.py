@@ -36,3 +36,11 @@ def test_each_page_can_be_reached_from_the_readme():
         targets = {(page.parent / link.partition("#")[0]).resolve() for link in pages.links(page)}
         reached += targets.intersection(PAGES.values()).difference(reached)
     assert set(PAGES.values()) - set(reached) == set()
+
+
+def test_each_source_file_that_the_manual_names_exists():
+    spans = {span for page in PAGES.values() for span in pages.code_spans(page)}
+    packages = "|".join(path.parent.name for path in ROOT.glob("pgfs/*/__init__.py"))
+    named = [span for span in spans if re.fullmatch(rf"(pgfs/)?({packages}|tests|bench)/[a-z_/]*(/|\.py|\.toml)", span)]
+    assert len(named) > 50
+    assert [name for name in named if not ((ROOT / name).exists() or (ROOT / "pgfs" / name).exists())] == []
