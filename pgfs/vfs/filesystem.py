@@ -37,7 +37,7 @@ class Filesystem:
             await state.gate.wait(queue.drain)
         if queue.progress.rescue_branch:  # by then it is known who else has to be told
             await state.gate.wait(queue.restarted)
-        is_lost = state.losses.concern(
+        is_lost = state.fsync_errors.concern(
             number, *((handle.inode, handle.thread) if handle else state.directory_handles[number])
         )
         if is_lost or queue.rescues != rescues or queue.is_halted or (handle and handle.is_cut_off):

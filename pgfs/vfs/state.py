@@ -56,8 +56,8 @@ class MountState:
         self.directory_handles: RecoveryTable[tuple[int, int]] = recovery.table("directories", tuple[int, int])
         """The directory of each, and the thread that opened it."""
         self.stale = Staleness(self.known, queue.lease, recovery)
-        self.losses = FsyncErrors(recovery)
-        in_use = (0, *self.handles, *self.directory_handles, *self.stale.handles, *self.losses.handles)
+        self.fsync_errors = FsyncErrors(recovery)
+        in_use = (0, *self.handles, *self.directory_handles, *self.stale.handles, *self.fsync_errors.handles)
         self.handle_numbers = itertools.count(max(in_use) + 1)
         self.swapped_databases: RecoveryTable[bytes] = recovery.table("swapped databases", bytes)
         """For each handle whose database was swapped under it, the path of that database."""

@@ -68,4 +68,4 @@ def note_rescue(state: MountState, rescued: Rescued) -> None:
         if handle.inode in rescued.inodes and handle.can_write:
             handle.is_cut_off, handle.written = True, False
             state.handles.touch(handle.number)
-    state.losses.note([*state.handles, *state.directory_handles], rescued.inodes, rescued.pids)
+    state.fsync_errors.note([*state.handles, *state.directory_handles], rescued.inodes, rescued.pids)

@@ -97,7 +97,7 @@ class LiveBranch:
         self, name: str | None, message: str | None, caller: Caller, extras: SavepointExtras, expect: str | None = None
     ) -> Savepoint:
         async with self._holding():
-            if self._state.losses.take_unreported():
+            if self._state.fsync_errors.take_unreported():
                 raise self._rescued()
             await self.write_back()
             version = self._state.queue.head

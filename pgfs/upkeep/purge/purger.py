@@ -17,7 +17,7 @@ from pgfs.store.objects import buckets
 from pgfs.store.pg.database import Connection, Database
 from pgfs.upkeep.objects import object_gc
 from pgfs.upkeep.purge import contents, file_removal, git_objects, journal, names
-from pgfs.upkeep.purge.inodes_at_path import InodesAtPath
+from pgfs.upkeep.purge.file_removal import InodesAtPath
 from pgfs.upkeep.purge.secret import Secret
 from pgfs.upkeep.purge.transaction import PurgeTransaction
 
