@@ -115,4 +115,5 @@ def _summary_text(done: Rollback) -> str:
     paths = output.count(summary.paths, "path")
     if not summary.exact:
         paths = f"at least {paths}, in {output.count(done.operations_undone + done.operations_restored, 'operation')}"
-    return f"{saved}. That took back {output.count(summary.steps, 'step')}, and the changes to {paths}"
+    steps = f"{output.count(summary.steps, 'step')}, and " if summary.steps else ""
+    return f"{saved}. That took back {steps}the changes to {paths}"

@@ -144,7 +144,7 @@ class MergeTool(Tool, frozen=True):
     def run(self, workspace: WorkspaceHandle) -> str:
         side = [f"--{self.prefer}"] if self.prefer else []
         words = ["merge", self.branch, *side, *(["--", *self.paths] if self.paths else [])]
-        with listing_conflicts(workspace, words, "settle them in the files, or let one side win with prefer"):
+        with listing_conflicts(workspace, words, "let one side win with prefer, or merge by hand and prefer ours"):
             edit = merge_restore_undo.merge(
                 workspace, self.branch, *map(given, self.paths), prefer=self.prefer, dry_run=self.dry_run
             )

@@ -196,3 +196,10 @@ def test_the_unit_quotes_awkward_paths(user, monkeypatch):
 def test_all_goes_with_nothing_that_describes_one_mount(user):
     for arguments in (["mount"], ["mount", "--all", "--allow-other"], ["unmount", "--all", "dir"]):
         assert "--all" in user.refused(*arguments, status=2)
+
+
+def test_a_shell_that_is_left_underneath_a_mount_is_told(own_machine):
+    mount = own_machine.mount()
+    for directory, is_told in ((mount.path, True), ("/", False)):
+        own_machine.run("unmount", "--all")
+        assert ('cd "$PWD"' in own_machine.run("mount", "--all", cwd=directory).stderr) == is_told

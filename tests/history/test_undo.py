@@ -331,3 +331,12 @@ with pgfs.open(".") as workspace, workspace.atomic():
         block.communicate("\n")
     assert block.returncode == 7
     assert files(pair.ours) == {"notes": "final", "saved": "saved", "open": "kept"}
+
+
+def test_the_hint_of_a_conflict_leads_to_both_sides(mount):
+    mount.sh("echo start > f; pgfs savepoint; echo work >> f")
+    assert "That took back the changes to 1 path." in mount.run("rollback").stdout
+    mount.sh("echo by hand >> f")
+    assert "merge those files by hand and then add --ours" in mount.run("undo", status=3).stderr
+    mount.sh("sed -i '1a work' f; pgfs undo --ours")
+    assert (mount / "f").read_text() == "start\nwork\nby hand\n"

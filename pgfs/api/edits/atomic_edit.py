@@ -133,7 +133,7 @@ def _require_applicable(draft: Draft, found: list[Program], expect: str | None, 
     if conflicting := {conflict.path for conflict in conflicts}:
         raise EditConflictError(
             f"The {draft.kind} conflicts at {count(len(conflicting), 'path')}, so nothing was changed.",
-            "resolve them in the tree and try again, or let one side win with --ours or --theirs"
+            "let one side win with --ours or --theirs, or merge those files by hand and then add --ours"
             if draft.conflicts
             else "stop the programs that have them open, or add --stop-programs; --force cuts them off",
             msgspec.structs.replace(_report(draft), changes=[], conflicts=conflicts, dry_run=dry_run, programs=found),

@@ -1,9 +1,15 @@
+import contextlib
+from pathlib import Path
+
 import click
 
 from pgfs.cli import mount_output, output, values
 from pgfs.cli.options import encrypt_option, json_option, key_file_option, place, place_options
 from pgfs.cli.parsers import Command
+from pgfs.model import paths
 from pgfs.model.mounts import Mounting
+
+_UNDERNEATH = 'Your shell is still in the directory underneath the mount. Enter the mount with: cd "$PWD"'
 
 
 @click.command(cls=Command)
@@ -67,6 +73,9 @@ def mount(
             raise click.UsageError("--all brings mounts back as they were, so it takes no DIR and no mount options.")
         outcomes = all_mounts.mount_all(dsn=dsn, wait=wait or 0)
         status = mount_output.show(outcomes, as_json, "There is no mount to bring back.")
+        with contextlib.suppress(FileNotFoundError):  # the current directory has been deleted
+            if any(each.state == "mounted" and each.path == paths.from_disk(Path.cwd()) for each in outcomes):
+                output.note(_UNDERNEATH)
         if status:
             output.note("To give up on a directory: pgfs unmount DIR")
         return status
@@ -83,7 +92,7 @@ def mount(
         for warning in done.warnings:
             output.note(f"warning: {warning}")
         if started_inside:
-            output.note('Your shell is still in the directory underneath the mount. Enter the mount with: cd "$PWD"')
+            output.note(_UNDERNEATH)
         output.flush()
 
     done = mounting.mount(

@@ -16,6 +16,7 @@ from pgfs.policy.globs import Globs
 
 RULES_FILE = b"/.pgfsmerge"
 BUILT_IN = ("text", "union", "json", "ours", "theirs", "binary")
+"""file_merge.py runs each of these, and the help of `pgfs merge` lists them."""
 
 _NAMES = ", ".join(BUILT_IN)
 _COMMAND_SECONDS = 600
