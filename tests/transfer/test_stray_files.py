@@ -66,7 +66,9 @@ def comes_back(machine, project):
 
 
 @pytest.mark.parametrize(
-    "moment", [(durable_io, "rename_no_replace"), (adoption, "_set_aside"), (mounting, "_clear")], ids=lambda m: m[1]
+    "moment",
+    [(durable_io, "rename_no_replace"), (adoption, "_set_aside"), (mounting, "_clear_dead_mounts")],
+    ids=lambda m: m[1],
 )
 def test_new_files_end_up_in_the_project(project, machine, monkeypatch, moment):
     new, before = {".vite/deps/_metadata.json": "{}", "src/new.js": "new"}, texts(project)
