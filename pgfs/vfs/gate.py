@@ -58,6 +58,7 @@ class Gate:
         self._stalled = False
         self._prolonged_until = 0.0
         self._waits: set[trio.CancelScope] = set()
+        self._awaiting_idle = trio.lowlevel.ParkingLot()
         self.reopened: trio.Event | None = None
         """None while the gate is open."""
 
@@ -87,10 +88,17 @@ class Gate:
                 return await until()
         finally:
             self._waits.remove(bound)
+            if not self._waits:
+                self._awaiting_idle.unpark_all()
         if not self._stalled:
             log.error("the database has not answered for %s seconds; calls that need it fail", self.stall_seconds)
         self._stalled = True
         raise OSError(errno.EIO, f"the database has not answered for {self.stall_seconds} seconds")
+
+    async def idle(self) -> None:
+        """Returns once no request is waiting."""
+        while self._waits:
+            await self._awaiting_idle.park()
 
     def hurry(self, seconds: float) -> None:
         """Shortens the timeout, also for the requests that are waiting now."""

@@ -42,7 +42,7 @@ log = logging.getLogger(__package__)
 GiveUp = Callable[[PgfsError], NoReturn]
 
 _STOPPING_SECONDS, _UNMOUNTING_SECONDS = 5, 1
-_PRUNING_SECONDS, _POLL_SECONDS = 0.1, 0.01
+_PRUNING_SECONDS = 0.1
 
 
 async def run(settings: MountSettings, holder: HolderClient, ready: Callable[[], None], give_up: GiveUp) -> None:
@@ -182,9 +182,6 @@ class Mount:
             log.info("mounted %s at %s", self._record.branch, self._record.path)
         ready()
         self._background.start_soon(self._upgrades.watch)
-        while self._state.gate.waiting:
-            await trio.sleep(_POLL_SECONDS)
-        holder.note_steady()
 
     async def _take_over(self) -> None:
         core, state = self.core, self._state
@@ -203,7 +200,12 @@ class Mount:
         state.gate.open()
         core.is_up.set()
         log.info("took over %s", self._record.path)
+        self._background.start_soon(self._note_steady)
         await core.invalidation.told()
+
+    async def _note_steady(self) -> None:
+        await self._state.gate.idle()  # one of the requests that waited may be what killed the last daemon
+        self._holder.note_steady()
 
     # Upgrading
 

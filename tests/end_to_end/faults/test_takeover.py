@@ -56,6 +56,8 @@ if os.environ.get("OPENS"):
             __import__("time").sleep(0.01)
         _os.open(_os.environ["OPENS"], _os.O_RDONLY)
     __import__("threading").Thread(target=open_when_ordered, daemon=True).start()
+if os.environ.get("SLOW_INVALIDATION"):
+    kernel_invalidation.KernelInvalidation.told = lambda _: __import__("trio").sleep_forever()
 if os.environ.get("OLD_KERNEL"):
     raw_requests._NOTIFY_RESEND = 99  # which it refuses, as one before 6.9 does the real number
 """
@@ -360,6 +362,14 @@ def test_mounts_that_only_read_are_taken_over_too(mount):
     wait_until(lambda: (follower / "a").read_text() == "since\n")
     assert (past / "a").read_text() == "then\n"
     assert errno_of(os.mkdir, past / "d") == errno_of(os.mkdir, follower / "d") == errno.EROFS
+
+
+def test_a_daemon_that_has_answered_is_no_failed_start_while_it_still_invalidates_caches(machine):
+    doomed = Doomed(machine, SLOW_INVALIDATION="1")
+    with (doomed.mount / "log").open("ab", buffering=0) as file:
+        for _ in range(12):
+            doomed.during("after the answer", lambda: file.write(b"."))
+    assert (doomed.mount / "log").read_text() == "." * 12
 
 
 @pytest.mark.parametrize("how", ["os.abort()", "os.kill(os.getpid(), 9)"])
