@@ -28,6 +28,14 @@ def uptime() -> int:
     return round(float(Path("/proc/uptime").read_text().split()[0]) * MICROSECONDS)
 
 
+def now_and_uptime() -> tuple[int, int]:
+    """Both at one instant. A pause between two readings would look like a jump of the clock."""
+    while True:
+        before, moment = uptime(), now()
+        if uptime() == before:
+            return moment, before
+
+
 def precise_uptime() -> int:
     """Faster and finer than uptime(), but comparable only within one process."""
     return clock_gettime_ns(CLOCK_BOOTTIME) // 1000

@@ -107,7 +107,8 @@ def _periods() -> list[_Period]:
     with contextlib.suppress(OSError, *UNREADABLE):
         stored = msgspec.json.decode(path.read_bytes(), type=_Boot)
         boot = stored if stored.id == boot.id else boot
-    offset = clock.now() - (uptime := clock.uptime())
+    now, uptime = clock.now_and_uptime()
+    offset = now - uptime
     if not boot.periods or abs(offset - boot.periods[-1].offset) >= _LEAST_JUMP:
         boot.periods = [*boot.periods[-_MOST_PERIODS:], _Period(uptime, offset)]
         # Not synced, since a reboot makes the file useless anyway.
