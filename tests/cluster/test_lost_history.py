@@ -126,8 +126,8 @@ def test_inode_numbers_whose_reservation_was_lost_are_not_given_out_again(machin
     servers.fall_behind()
     early = machines(dsn=servers.dsn).mount("early", "-w", "work")
     servers.take_over()
+    early.sh("echo early >a; sync a")  # its lease was lost too, so a mount that came first could cut this write off
     late = machines(dsn=servers.dsn).mount("late", "-w", "work")
-    early.sh("echo early >a; sync a")
     late.sh("echo late >b; sync b")
     assert (late / "a").stat().st_ino != (late / "b").stat().st_ino
     wait_until(lambda: contents(early) == contents(late) == {"a": b"early\n", "b": b"late\n"})

@@ -100,7 +100,8 @@ def test_queries_for_cold_directories_and_files(counted):
     listed = count(lambda: [entry.stat() for entry in os.scandir(path / "many")])
     assert 1 <= listed["query"] <= 2
     assert listed["lookup"] + listed["getattr"] <= 2
-    assert 1 <= count(lambda: list(os.walk(path / "tree")))["query"] <= 111 / 3
+    # 111 directories. On a busy machine the walk overtakes the prefetches, and each of ten subtrees takes up to four.
+    assert 1 <= count(lambda: list(os.walk(path / "tree")))["query"] <= 1 + 10 * 4
     assert 1 <= count(lambda: [entry.read_text() for entry in (path / "many").iterdir()])["query"] <= 100 / 5
     assert 1 <= count((path / "large").read_bytes)["query"] <= 24 / 2
 
