@@ -123,7 +123,7 @@ class WorkspaceHandle:
         from pgfs.api.history import catch_up
 
         for daemon in discovery.daemons(lambda record: record.branch.workspace_key == self.branch.workspace_key):
-            daemon.ask(protocol.Drain(write_back=True), type(None))
+            daemon.ask_if_running(protocol.Drain(write_back=True), type(None))
         catch_up(self.connection, self.branch.workspace_id)
 
     def require_writable(self) -> None:

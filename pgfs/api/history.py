@@ -36,7 +36,7 @@ def catch_up(connection: ServerConnection, workspace: int | None = None, seconds
     database = connection.database
     branches = {branch.key: branch for branch in connection.call(workspaces.branches(database, workspace))}
     for daemon in discovery.daemons(lambda record: record.writes and record.branch.key in branches):
-        daemon.ask(protocol.Drain(seconds=seconds), type(None))
+        daemon.ask_if_running(protocol.Drain(seconds=seconds), type(None))
     for branch in branches.values():
         try:
             connection.call(writers.recover(database, branch))

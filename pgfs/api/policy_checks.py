@@ -153,4 +153,4 @@ def reload_mounts(branch: Branch) -> None:
     """Makes the workspace's mounts on this machine read its settings again."""
     key = branch.workspace_key
     for daemon in discovery.daemons(lambda record: record.branch.workspace_key == key and record.writes):
-        daemon.ask(protocol.Reload(), type(None))
+        daemon.ask_if_running(protocol.Reload(), type(None))

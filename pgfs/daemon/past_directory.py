@@ -77,6 +77,6 @@ class PastDirectory:
             for record in registry.records():
                 is_writer = record.writes and (record.branch.workspace_key, record.branch.id) == (workspace, branch)
                 if is_writer and (daemon := Daemon.reach(record)):
-                    daemon.ask(protocol.Drain(), type(None))
+                    daemon.ask_if_running(protocol.Drain(), type(None))
 
         await trio.to_thread.run_sync(drain, abandon_on_cancel=True, limiter=self._threads)

@@ -156,7 +156,9 @@ def _in_use(branch: Branch) -> InUse:
     """The versions and the inodes that this machine's mounts still use, which gc must keep."""
     found = InUse()
     for daemon in discovery.daemons(lambda record: record.branch.workspace_key == branch.workspace_key):
-        own = daemon.ask(protocol.ListHoldings(), InUse)
+        own = daemon.ask_if_running(protocol.ListHoldings(), InUse)
+        if own is None:
+            continue
         found.versions.extend(own.versions)
         found.inodes.extend(own.inodes)
         found.members.extend(filter(None, [daemon.description.member]))

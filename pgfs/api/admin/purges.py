@@ -75,8 +75,8 @@ def _writers(workspace: WorkspaceHandle) -> list[tuple[int, Caller]]:
     daemons = discovery.daemons(lambda record: record.branch.workspace_key == key and record.writes)
 
     def ask() -> list[tuple[int, Caller]]:
-        files = (daemon.ask(protocol.ListOpenFiles(only_here=True), list[OpenFile]) for daemon in daemons)
-        return [(file.inode, file.caller) for each in files for file in each if file.writes]
+        files = (daemon.ask_if_running(protocol.ListOpenFiles(only_here=True), list[OpenFile]) for daemon in daemons)
+        return [(file.inode, file.caller) for each in files for file in each or () if file.writes]
 
     if not ask():
         return []
@@ -129,7 +129,7 @@ def _clear_this_machine(workspace: WorkspaceHandle, target: str | Secret) -> lis
     for record in (record for record in registry.records() if record.branch.workspace_key == key):
         try:
             if record.at is not None and (daemon := Daemon.reach(record)):
-                daemon.ask(protocol.Forget(), type(None))
+                daemon.ask_if_running(protocol.Forget(), type(None))
         except PgfsError as error:
             remnants.append(
                 Remnant("machines", f"The mount at {record.path} may still have it cached. {error.cause}", "unmount it")

@@ -68,4 +68,4 @@ def _drain_other_branches(workspace: WorkspaceHandle) -> None:
         return record.branch.workspace_key == branch.workspace_key and record.branch.id != branch.id
 
     for daemon in discovery.daemons(is_other):
-        daemon.ask(protocol.Drain(), type(None))
+        daemon.ask_if_running(protocol.Drain(), type(None))

@@ -92,6 +92,11 @@ class Daemon:
             self._require_same_release()
         return self._decode(_exchange(self.record, request, None, notify), answer)  # the daemon bounds its own waits
 
+    def ask_if_running(self, request: protocol.Request, answer: type[T]) -> T | None:
+        """For a command that needs no mount. None if this one has ended since reach(), which would now give None."""
+        line = _exchange(self.record, request, None)
+        return self._decode(line, answer) if line or self._described(self.record) else None
+
     @contextmanager
     def borrow(
         self, request: protocol.Borrow, returned: list[protocol.Returned]

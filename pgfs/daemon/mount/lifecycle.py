@@ -73,6 +73,7 @@ class Mount:
         self._state, self._kind = self.core.state, MountKind(self.core)
         self._pruner = Notifier(self._descriptor, holder.lifeline, self._state.nodes.node)
         self._upgrades, self._next_python = Upgrades(self._hand_over), ""
+        self._requests = MountRequests(self.core, lambda: self._kind, self._upgrades, self._unmount)
         self._pruning, self._taking_over, self._finished = trio.CancelScope(), trio.CancelScope(), trio.Event()
 
     async def connect(self) -> None:
@@ -85,7 +86,7 @@ class Mount:
             await self._mount()
 
     async def answer_commands(self) -> None:
-        await self._control.serve(MountRequests(self.core, lambda: self._kind, self._upgrades, self._unmount).answer)
+        await self._control.serve(self._requests.answer)
 
     async def serve(self, signals: AsyncIterator[int], ready: Callable[[], None]) -> None:
         """Answers the kernel until the mount ends, and then commits what is queued."""
@@ -105,6 +106,7 @@ class Mount:
 
     async def stop_answering(self) -> None:
         await self._control.close()
+        self._requests.hang_up()
         self._finished.set()
 
     # Starting

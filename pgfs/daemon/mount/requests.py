@@ -29,8 +29,28 @@ class MountRequests:
     ) -> None:
         """`kind` is a function, since a daemon that takes over accepts requests before its kind is built."""
         self._core, self._kind, self._upgrades, self._unmount = core, kind, upgrades, unmount
+        self._repeatable: set[trio.CancelScope] = set()
+        self._has_ended = False
 
     async def answer(self, request: protocol.Request, client: Client) -> object:
+        if isinstance(request, protocol.Unmount | protocol.Upgrade) or not isinstance(request, protocol.Repeatable):
+            return await self._answer(request, client)
+        if not self._has_ended:
+            self._repeatable.add(scope := trio.CancelScope())
+            try:
+                with scope:
+                    return await self._answer(request, client)
+            finally:
+                self._repeatable.remove(scope)
+        raise ConnectionError
+
+    def hang_up(self) -> None:
+        """Call when the mount has ended, and its gate stays closed. Clients then ask again, and find no daemon."""
+        self._has_ended = True
+        for scope in self._repeatable:
+            scope.cancel()
+
+    async def _answer(self, request: protocol.Request, client: Client) -> object:
         core = self._core
         await await_takeover(core, request)
         if isinstance(request, protocol.Measure | protocol.Drain | protocol.Unmount):
