@@ -1,10 +1,12 @@
 """File watchers get the events of each change that no program made, and go on working. These use inotifywait."""
 
 import contextlib
+import ctypes
 import os
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -130,6 +132,30 @@ def test_a_directory_that_comes_back_is_watched_again(mount):
             assert (found["./src"], found["./src/deep/a"]) == (["CREATE,ISDIR"], ["CREATE", *WRITTEN])
             mount.sh("echo two >> src/deep/a")
             assert watcher.so_far(mount) == {"./src/deep/a": WRITTEN}
+
+
+def test_a_file_in_a_new_directory_gets_events_unless_all_its_watchers_have_found_it(mount):
+    mount.sh("mkdir src && touch src/by-all src/by-one src/by-none && pgfs savepoint && rm -r src")
+    libc, in_create, seen = ctypes.CDLL(None), 0x100, bytearray()
+    with contextlib.ExitStack() as stack:
+        one, other = (stack.enter_context(open(libc.inotify_init1(os.O_NONBLOCK), "rb", 0)) for _ in range(2))
+
+        def watch(watcher, *names):
+            assert all(libc.inotify_add_watch(watcher.fileno(), bytes(mount / name), in_create) > 0 for name in names)
+
+        def await_event(watcher, name):
+            wait_until(lambda: seen.extend(watcher.read(4096) or b"") or name in seen)
+
+        watch(one, ".")
+        stack.enter_context(ThreadPoolExecutor()).submit(mount.run, "rollback")
+        await_event(one, b"src")
+        watch(one, "src/by-all", "src/by-one")
+        watch(other, "src/by-all")
+        watch(other, "src")  # first, so that "by-one" gets events even if pgfs looks between these two
+        watch(one, "src")
+        await_event(other, b"by-one")
+        await_event(other, b"by-none")
+    assert b"by-all" not in seen
 
 
 def test_a_directory_that_moves_back_is_watched_under_its_name(mount):

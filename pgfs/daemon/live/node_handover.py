@@ -68,7 +68,7 @@ class HandoverPlanner:
         dying = {inode for inode, a, _ in changes if not (a and a.nlink) and may_be_directory(inode)}
         if not (dying and any(was in dying and now for _, _, entries in changes for _, was, now in entries)):
             return []
-        dying &= await self._files.watched()
+        dying &= (await self._files.watches()).inodes
         if not dying:
             return []
         state.gate.close()

@@ -5,7 +5,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import trio
 
@@ -33,6 +33,17 @@ _SCAN_SECONDS = 5
 
 Unit = dict[int, bytes]
 """The open files of one database, or else a single file: each inode with its path."""
+
+
+class Watches(NamedTuple):
+    inodes: set[int]
+    """Those that a file watcher watches. If /proc may hide a watcher, all that the kernel knows."""
+    by_watcher: list[set[int]]
+    """Empty if /proc may hide one."""
+
+    def have_found(self, directory: int, file: int) -> list[bool]:
+        """For each known watcher of the directory, whether it watches that file too."""
+        return [file in each for each in self.by_watcher if directory in each]
 
 
 class OpenFiles:
@@ -131,16 +142,17 @@ class OpenFiles:
     async def locked(self) -> set[int]:
         return {self._state.nodes.inode(node) for node in await scan(lambda: procfs.locked(self.device)) or ()}
 
-    async def watched(self) -> set[int]:
-        """The inodes that a file watcher watches. If /proc may hide a watcher, all inodes that the kernel knows."""
+    async def watches(self) -> Watches:
         listers = list(self._directories.listers)
 
-        def look() -> set[int] | None:
+        def look() -> list[set[int]] | None:
             is_blind = 0 in listers or (os.geteuid() and not all(map(procfs.may_inspect, listers)))
-            return None if is_blind else procfs.watched(self.device)
+            return None if is_blind else procfs.watches(self.device)
 
-        nodes = await scan(look)
-        return set(self._state.known.by_inode if nodes is None else map(self._state.nodes.inode, nodes))
+        if (found := await scan(look)) is None:
+            return Watches(set(self._state.known.by_inode), [])
+        by_watcher = [set(map(self._state.nodes.inode, nodes)) for nodes in found]
+        return Watches(set().union(*by_watcher), by_watcher)
 
     def read(self, inode: int, most: int | None = None) -> bytes:
         attributes = self._state.tree.attributes(inode)

@@ -52,14 +52,13 @@ def may_inspect(pid: int) -> bool:
     return True
 
 
-def watched(device: int) -> set[int]:
-    """The nodes that inotify or fanotify watches."""
-    ours, found = b"sdev:%x" % (os.major(device) << _KERNEL_MINOR_BITS | os.minor(device)), set()
+def watches(device: int) -> list[set[int]]:
+    """For each inotify or fanotify instance, the nodes that it watches."""
+    ours, found = b"sdev:%x" % (os.major(device) << _KERNEL_MINOR_BITS | os.minor(device)), []
     for pid in processes.pids():
         for info in _infos(pid, ("anon_inode:inotify", "anon_inode:[fanotify]")):
-            for fields in (line.split() for line in info.splitlines() if ours in line):
-                if ours in fields:
-                    found |= {int(field[4:], 16) for field in fields if field.startswith(b"ino:")}
+            rows = (fields for line in info.splitlines() if ours in line and ours in (fields := line.split()))
+            found.append({int(field[4:], 16) for fields in rows for field in fields if field.startswith(b"ino:")})
     return found
 
 

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import trio
 
 from pgfs.daemon.live.kernel_invalidation import KernelInvalidation
-from pgfs.daemon.live.open_files import OpenFiles
+from pgfs.daemon.live.open_files import OpenFiles, Watches
 from pgfs.errors import DamageError, PgfsError
 from pgfs.fuse.event_calls import Spot
 from pgfs.fuse.event_replies import EventReplies
@@ -40,7 +40,7 @@ _LARGE_OPERATIONS, _WAITING_SECONDS = 2000, 2
 """A command waits for its events up to these seconds, unless its change has at least this many operations."""
 _PAUSES = (0.05, 0.1, 0.2, 0.5, 1)
 """Between checks whether a watcher has begun to watch a new directory."""
-_LONGEST_REST = 1
+_SETTLING_SECONDS = _LONGEST_REST = 1
 
 
 class _Swap(NamedTuple):
@@ -137,7 +137,7 @@ class Watchers:
                 # Two events need real watches. A removed directory stays dead for programs that are inside it.
                 # And the kernel knows a new directory as soon as anyone looks at it, which may be before it is watched.
                 watched = None if transition.removes_directory() or transition.new_directories() else known
-        if not (watched := watched or await self._watched()):
+        if not (watched := watched or (await self._watches()).inodes):
             return
         for detached in (each for swap in waiting for each in swap.handover.detached.values()):
             if detached.inode in watched:
@@ -159,22 +159,31 @@ class Watchers:
         """Raises events for the files of a new directory once it is watched.
 
         Some watchers do not list a new directory, since they expect events for its files, as when git fills it.
+        Others find the files themselves, and events that straddle the start of their reaction harm them: vitest then
+        ignores a source until its next run. So if both kinds watch, the events wait until that reaction is under way.
         """
         with contextlib.suppress(PgfsError, OSError):
-            pauses = iter(_PAUSES)
+            pauses, deferred = iter(_PAUSES), list[WatcherEvent]()
             while directories and (pause := next(pauses, None)):
                 await trio.sleep(pause)
-                if not (watched := await self._watched()):
+                if not (watches := await self._watches()).inodes:
                     return
-                if entered := directories & watched:
+                if entered := directories & watches.inodes:
                     directories, pauses = directories - entered, iter(_PAUSES)
                     for event in transition.files_in(entered):
-                        await self._raise(event)
+                        found = watches.have_found(event.places[0][0], event.inode)
+                        if not any(found):
+                            await self._raise(event)
+                        elif not all(found):
+                            deferred.append(event)
+            await trio.sleep(_SETTLING_SECONDS)
+            for event in deferred:
+                await self._raise(event)
 
-    async def _watched(self) -> set[int]:
-        began, watched = time.monotonic(), await self._files.watched()
-        self._rest = min((time.monotonic() - began) * (5 if watched else 100), _LONGEST_REST)
-        return watched
+    async def _watches(self) -> Watches:
+        began, watches = time.monotonic(), await self._files.watches()
+        self._rest = min((time.monotonic() - began) * (5 if watches.inodes else 100), _LONGEST_REST)
+        return watches
 
     def _carried(self, watched: Collection[int], moved: set[int]) -> list[int]:
         """The watched files below these moved directories, as far as the caches know."""
