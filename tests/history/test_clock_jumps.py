@@ -1,6 +1,7 @@
 """A clock that jumps, for the commands, the daemon and the private server at once."""
 
 import re
+import time
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -26,9 +27,11 @@ class Laptop:
         self.dsn = machine.run("server", "dsn").stdout.strip()
 
     def write(self, word):
-        """Returns what the clock shows afterwards."""
+        """Returns what the clock shows afterwards, well clear of any write: a jump is measured only to 10 ms."""
         self.mount.sh(f"echo {word} > f; sync f .; sleep 0.03")
-        return self.clock.ref()
+        shown = self.clock.ref()
+        time.sleep(0.03)
+        return shown
 
     def psql(self, query, status=0):
         done = self.plain.execute(["psql", "-XAtq", "-v", "ON_ERROR_STOP=1", self.dsn, "-c", query], status)
