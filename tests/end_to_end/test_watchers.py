@@ -158,6 +158,14 @@ def test_a_file_in_a_new_directory_gets_events_unless_all_its_watchers_have_foun
     assert b"by-all" not in seen
 
 
+def test_a_change_below_a_moved_directory_is_told_again(mount):
+    mount.sh("mkdir -p src/deep && echo one > src/deep/a && pgfs savepoint && echo two > src/deep/a && mv src old")
+    with watching(mount) as watcher:
+        mount.run("rollback")
+        for _ in range(2):
+            assert watcher.take("./src/deep/a CLOSE_WRITE,CLOSE")["./src/deep/a"] == WRITTEN
+
+
 def test_a_directory_that_moves_back_is_watched_under_its_name(mount):
     mount.sh("mkdir -p src/deep && echo one > src/deep/a && pgfs savepoint && mv src old && touch src")
     shell = subprocess.Popen("read _; /bin/pwd", shell=True, cwd=mount / "old/deep", stdin=-1, stdout=-1, text=True)

@@ -143,9 +143,12 @@ class Watchers:
             if detached.inode in watched:
                 await self._raise(WatcherEvent("delete", (), detached.inode))
         for transition in transitions or [await self._transition(each) for each in waiting]:
-            carried = self._carried(watched, transition.moved_directories())
-            for event in await self._bridge.run(persist(lambda: transition.events(watched, carried))):  # noqa: B023
+            carried = self._carried(watched, moved := transition.moved_directories())
+            events = await self._bridge.run(persist(lambda: transition.events(watched, carried)))  # noqa: B023
+            for event in events:
                 await self._raise(event)
+            if moved and (repeated := [each for each in events if self._may_be_missed(each, moved)]):
+                nursery.start_soon(self._raise_later, repeated)
             if directories := {each for each in transition.new_directories() if each not in watched}:
                 nursery.start_soon(self._follow_into, transition, directories)
 
@@ -176,8 +179,17 @@ class Watchers:
                             await self._raise(event)
                         elif not all(found):
                             deferred.append(event)
-            await trio.sleep(_SETTLING_SECONDS)
-            for event in deferred:
+            await self._raise_later(deferred)
+
+    def _may_be_missed(self, event: WatcherEvent, moved: set[int]) -> bool:
+        """Some watchers set up their watches anew when a directory moves. Meanwhile they lose or misplace events."""
+        is_about_file = event.call in ("write", "delete") and not event.is_directory
+        return is_about_file and any(self._is_within(directory, moved) for directory, _ in event.places)
+
+    async def _raise_later(self, events: list[WatcherEvent]) -> None:
+        await trio.sleep(_SETTLING_SECONDS)
+        with contextlib.suppress(PgfsError, OSError):
+            for event in events:
                 await self._raise(event)
 
     async def _watches(self) -> Watches:
@@ -187,18 +199,16 @@ class Watchers:
 
     def _carried(self, watched: Collection[int], moved: set[int]) -> list[int]:
         """The watched files below these moved directories, as far as the caches know."""
-        known, cached = self._state.known.by_inode, self._state.tree.cached_attributes
-
-        def is_below(inode: int) -> bool:
-            seen = set()
-            while inode not in seen and (each := known.get(inode)) and each.place:
-                seen.add(inode)
-                if (inode := each.place[0]) in moved:
-                    return True
-            return False
-
+        cached = self._state.tree.cached_attributes
         files = (i for i in (watched if moved else ()) if (a := cached(i)) and a.nlink and stat.S_ISREG(a.mode))
-        return list(filter(is_below, files))
+        return [inode for inode in files if self._is_within(inode, moved)]
+
+    def _is_within(self, inode: int, directories: set[int]) -> bool:
+        known, seen = self._state.known.by_inode, set()
+        while inode not in directories and inode not in seen and (each := known.get(inode)) and each.place:
+            seen.add(inode)
+            inode = each.place[0]
+        return inode in directories
 
     async def _raise(self, event: WatcherEvent) -> None:
         async with self.turn:
