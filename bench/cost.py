@@ -56,9 +56,9 @@ def sha256(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-def saves(lab: Lab, growth: Growth, count: int, buffer: int = 1 << 30) -> Digests:
+def saves(lab: Lab, growth: Growth, count: int, buffer: int = 1 << 30, in_place: bool = False) -> Digests:
     chance, lines, wanted = random.Random(0), library_text()[: 10**6].splitlines(keepends=True), {}
-    file, temporary = growth.top / "module.py", growth.top / ".module.py.tmp"
+    file, temporary = growth.top / "module.py", growth.top / ("module.py" if in_place else ".module.py.tmp")
     file.write_bytes(b"".join(lines))
     with growth.measuring():
         for number in range(count):
@@ -67,7 +67,8 @@ def saves(lab: Lab, growth: Growth, count: int, buffer: int = 1 << 30) -> Digest
             with temporary.open("wb", buffering=0) as output:
                 for start in range(0, len(text), buffer):
                     output.write(text[start : start + buffer])
-            temporary.rename(file)
+            if not in_place:
+                temporary.rename(file)
             if number in (count // 2, count - 1):
                 wanted[growth.version()] = {file.name: sha256(text)}
     return wanted
@@ -135,8 +136,10 @@ def second_copy(lab: Lab, growth: Growth, count: int, option: str = "-r") -> Dig
 def run(lab: Lab) -> Table:
     table = Table("Cost of history", ["Work", "Batches", *HEADER])
     for work, title, full, megabytes in (
-        (saves, "{:,} one-line saves of a 1 MB text file, by temporary file and rename", 1000, 40),
-        (partial(saves, buffer=8192), "the same {:,}, each written in pieces of 8 KiB", 1000, 40),
+        (saves, "{:,} one-line saves of a 1 MB text file, by temporary file and rename", 1000, 10),
+        (partial(saves, buffer=8192), "the same {:,}, each written in pieces of 8 KiB", 1000, 10),
+        (partial(saves, in_place=True), "the same {:,}, by truncating the file and writing it at once", 1000, 10),
+        (partial(saves, buffer=8192, in_place=True), "the same {:,}, truncating and in pieces of 8 KiB", 1000, 10),
         (overwrites, f"{{:,}} fsynced 4 KiB overwrites in a file of {lab.sized(1024):,} MiB", 1000, 12),
         (appends, "{:,} appends of 80 bytes through one descriptor", 100_000, 50),
         (second_copy, "a second copy of a `node_modules` of {:,} files, by `cp -r`", 20_000, None),

@@ -119,7 +119,10 @@ _QUERY = """
               where workspace = $1 offset 0) c
         left join (select hash, array_agg(key order by key) as keys, array_agg(is_live order by key) as lives
                    from (select hash, key, bool_or(is_live) as is_live
-                         from (select hash, is_live, unnest(keys) as key from grouped where hash is not null) uses
+                         from (select hash, is_live, unnest(keys) as key from grouped where hash is not null
+                               union all
+                               select c.base, is_live, unnest(keys) from grouped join pgfs_data.chunk c using (hash)
+                               where c.workspace = $1 and c.base is not null) uses
                          group by hash, key) once
                    group by hash) u using (hash)
         group by 1, 2

@@ -35,7 +35,8 @@ _BLOCKS = """
           from (select slices || '' from layers where count <= $6 and octet_length(slices) <= $7 offset 0) l(packed),
                generate_series(0, octet_length(packed) - 48, 48) at
           except select unnest($8::bytea[])) named(hash),
-         lateral (select data from pgfs_data.chunk where workspace = $1 and hash = named.hash offset 0) c
+         lateral (select pgfs_data.data_of(c) from pgfs_data.chunk c
+                  where workspace = $1 and hash = named.hash offset 0) c(data)
 """
 _STAMP_ROW = -1
 _BLOCKS_AND_STAMP = f"{_BLOCKS} union all select {_STAMP_ROW}, null, {STAMP}, null"

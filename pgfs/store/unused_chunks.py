@@ -1,4 +1,4 @@
-"""Removes the chunks that no file and no attachment refers to."""
+"""Removes the chunks that no file and no attachment refers to. gc keeps one while it is the base of a patch."""
 
 from collections.abc import Callable, Collection
 
@@ -41,7 +41,12 @@ async def sweep(database: Database, workspace: int, note: Callable[[int, int], N
     async with database.connection() as connection, connection.transaction(isolation="repeatable_read", readonly=True):
         seen = await connection.fetchval(f"select {_WRITTEN}", workspace)
         purged = await connection.fetchval(_PURGED, workspace)
-        query = f"select hash from pgfs_data.chunk where workspace = $1 except ({_NAMED})"
+        query = f"""
+            with unnamed as materialized (select hash from pgfs_data.chunk where workspace = $1 except ({_NAMED}))
+            select hash from unnamed
+            order by (select true from pgfs_data.chunk c where c.base = unnamed.hash and c.workspace + 0 = $1 limit 1)
+                     nulls first
+        """  # a base comes after its patches
         unnamed, revived = await connection.cursor(query, workspace), set[bytes]()
         while rows := await unnamed.fetch(_CHUNKS_PER_STEP):
             async with upkeep_locks.transaction(database, workspace) as step:
@@ -61,9 +66,13 @@ async def sweep(database: Database, workspace: int, note: Callable[[int, int], N
 
 
 async def remove_unnamed(connection: Connection, workspace: int, hashes: Collection[bytes]) -> None:
-    """Removes those of the chunks that nothing refers to. The caller must hold upkeep_locks.CHUNKS."""
+    """Removes those of the chunks that nothing refers to, bases too. The caller must hold upkeep_locks.CHUNKS."""
     rows = await connection.fetch(f"select unnest($2::bytea[]) intersect ({_NAMED})", workspace, list(hashes))
-    await _remove(connection, workspace, set(hashes) - {row[0] for row in rows})
+    unnamed = set(hashes) - {row[0] for row in rows}
+    await _remove(connection, workspace, unnamed)
+    await connection.execute("select pgfs_data.unpatch($1, $2)", workspace, list(unnamed))
+    # Only patches that are damaged can be left, and they must not keep a purged base.
+    await connection.execute("delete from pgfs_data.chunk where workspace = $1 and hash = any($2)", workspace, unnamed)
 
 
 async def measure_unnamed(
@@ -77,6 +86,10 @@ async def measure_unnamed(
             query, workspace, [each[0] for each in savepoints], [each[1] for each in savepoints]
         )
         named.update(row[0] for row in attached)
+        query = "select hash, base from pgfs_data.chunk where workspace = $1 and base is not null"
+        async for digest, base in connection.cursor(query, workspace, prefetch=10_000):
+            if digest in named:
+                named.add(base)
         query = "select hash, coalesce(pg_column_size(data), size) from pgfs_data.chunk where workspace = $1"
         async for digest, stored in connection.cursor(query, workspace, prefetch=10_000):
             if digest not in named:
@@ -85,8 +98,12 @@ async def measure_unnamed(
 
 
 async def _remove(connection: Connection, workspace: int, hashes: set[bytes]) -> tuple[int, int]:
+    """Spares the bases of the patches that stay."""
     row = await connection.fetchrow(
-        "with gone as (delete from pgfs_data.chunk where workspace = $1 and hash = any($2)"
+        "with needed as materialized (select base from pgfs_data.chunk"
+        " where base = any($2) and workspace + 0 = $1 and hash not in (select unnest($2::bytea[]))),"
+        " gone as (delete from pgfs_data.chunk"
+        " where workspace = $1 and hash = any($2) and hash not in (select base from needed)"
         " returning coalesce(pg_column_size(data), size) as bytes)"
         " select count(*), coalesce(sum(bytes), 0) from gone",
         workspace, list(hashes),

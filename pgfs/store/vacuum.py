@@ -166,7 +166,8 @@ async def _compact(database: Database, table: str, unused: int, live: int) -> bo
 
 async def _live_bytes(database: Database, table: str) -> int:
     if table == "chunk":  # its rows are mostly out of line, where the statistics do not look
-        query = f"select coalesce(sum(coalesce(pg_column_size(data), 0) + {_BYTES_PER_ROW}), 0) from pgfs_data.chunk"
+        stored = "coalesce(pg_column_size(data), pg_column_size(patch), 0)"
+        query = f"select coalesce(sum({stored} + {_BYTES_PER_ROW}), 0) from pgfs_data.chunk"
         return int(await database.value(query))
     estimate = await database.value(
         f"select greatest(reltuples, 0) * ({_BYTES_PER_ROW} + coalesce((select 2 * sum(avg_width) from pg_stats"

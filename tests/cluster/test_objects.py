@@ -250,3 +250,21 @@ def test_tokens_use_the_bucket_but_cannot_change_it(work, host, machines, folder
     admin.run("-w", name, "gc", "--keep", "0s")
     assert folder.total() == 2 * MIB
     work.mount()
+
+
+def test_gc_packs_patches_and_the_bases_of_patches_that_stay(work, folder):
+    data = noise(6000)
+    for name, content in (("large", data), ("small", data + b"small"), ("large", data + b"large")):
+        write_synced(work / name, content)
+        work.run("savepoint")
+    assert in_rows(work) == 6000
+    os.truncate(work / "large", 2 * MIB)
+    work.run("gc")
+    assert (in_rows(work), folder.total()) == (6000, 6005)
+    write_synced(work / "other", data + b"other")
+    os.truncate(work / "other", 2 * MIB)
+    write_synced(work / "base", data)
+    os.truncate(work / "base", 2 * MIB)
+    work.run("gc")
+    assert (in_rows(work), cat(work, "small")) == (6005, data + b"small")
+    assert cat(work, "large").startswith(data + b"large")

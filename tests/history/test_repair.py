@@ -58,7 +58,7 @@ def test_a_token_repairs_a_chunk_and_cannot_spoil_one(machine, is_encrypted):
     dsns = {each: mount.json("token", "create", each, f"--{each}")["dsn"] for each in ("read", "write")}
 
     def repair(access, value, status=0):
-        row = f"({number}, '{digest}', {value}, null, null, null, null)::pgfs_data.chunk"
+        row = f"({number}, '{digest}', {value}, null, null, null, null, null, null)::pgfs_data.chunk"
         query = f"select pgfs_data.repair_chunks({number}, array[{row}])"
         machine.execute(["psql", "-Xq", dsns[access], "-c", query], status=status)
         return machine.psql(f"select data from pgfs_data.chunk where {own(mount)}")

@@ -154,6 +154,12 @@ def chunk_in(pack, start, size, length):
     return zstd.decompress(piece) if size < length else piece
 
 
+def patched(base, patch):
+    source, count = base + patch, int.from_bytes(patch[:3])
+    numbers = [int.from_bytes(patch[at : at + 3]) for at in range(3, 3 + 6 * count, 3)]
+    return b"".join(source[start : start + length] for start, length in zip(numbers[::2], numbers[1::2], strict=True))
+
+
 def spooled(content):
     """(operation, data) for each record of a spool's file."""
     stream = io.BytesIO(content)

@@ -244,7 +244,7 @@ def test_a_writer_cannot_forge_the_past(house):
         commit(inodes=rows("inode_version", last_version=head + 1), entries=rows("entry_version")),
         commit(
             blocks=rows("block_version"),
-            chunks=f"array[({ws}, sha256('a'), 'a', null, null, null, null)::pgfs_data.chunk]",
+            chunks=f"array[({ws}, sha256('a'), 'a', null, null, null, null, null, null)::pgfs_data.chunk]",
         ),
         start(f"{number}, 1, {head - 1}, {head}"),
         start(f"{number}, {number}, {head}, null", "'bisect-0123abcd'")
@@ -266,8 +266,10 @@ def test_a_writer_cannot_forge_the_past(house):
         commit(entries=rows("entry_version", version=2 << 36)),
         commit(entries=rows("entry_version", workspace=house.theirs)),
         commit(blocks=rows("block_version", version=head)),
-        commit(chunks=f"array[({ws}, sha256('a'), 'b', null, null, null, null)::pgfs_data.chunk]"),
-        commit(chunks=f"array[({house.theirs}, sha256('a'), 'a', null, null, null, null)::pgfs_data.chunk]"),
+        commit(chunks=f"array[({ws}, sha256('a'), 'b', null, null, null, null, null, null)::pgfs_data.chunk]"),
+        commit(
+            chunks=f"array[({house.theirs}, sha256('a'), 'a', null, null, null, null, null, null)::pgfs_data.chunk]"
+        ),
         f"insert into pgfs_data.chunk values ({ws}, sha256('a'), 'b')",
         f"insert into pgfs_data.chunk values ({ws}, sha256('a'), null, gen_random_uuid(), 0, 1, 1)",
         f"insert into pgfs_data.pack values ({ws}, 1, gen_random_uuid(), pgfs_data.origin(), 'stored')",

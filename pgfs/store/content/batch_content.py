@@ -14,8 +14,9 @@ from pgfs.model.operations import Operation
 from pgfs.model.versions import View
 from pgfs.store.content import slices
 from pgfs.store.content.ciphers import Buffer, Cipher
+from pgfs.store.content.patches import Patcher
 from pgfs.store.content.slices import HOLE, Slice
-from pgfs.store.log.rows import Rows
+from pgfs.store.log.rows import Rows, chunk_row
 from pgfs.store.pg.database import Database
 from pgfs.store.trees import Trees, assemble
 
@@ -25,6 +26,8 @@ MAX_SLICES = 512
 """If such a row would need more slices than this, the block's content is cut into new chunks."""
 
 _REMEMBERED_DEPTHS = 20_000
+_LONGEST_RECORD = 16 << 10
+"""A write of up to this size in the middle of a file is a page or a line of a log, and not a part of a save."""
 
 
 class ChunkedBatch:
@@ -35,6 +38,8 @@ class ChunkedBatch:
         self._cipher = cipher
         self.chunks: dict[bytes, Buffer] = {}
         """By hash, and already encoded by the cipher."""
+        self.saved: dict[bytes, Buffer] = {}
+        """The chunks that may be edits of earlier ones. None is if encrypted, since SQL must apply the patches."""
         self.slices: defaultdict[BlockKey, list[Slice]] = defaultdict(list)
         self.standing_alone: dict[BlockKey, bool] = {}
         runs: dict[tuple[int, int], list[Operation]] = {}
@@ -56,7 +61,9 @@ class ChunkedBatch:
 
     def _add_run(self, writes: list[Operation]) -> None:
         """Cuts consecutive writes as one, so that chunk boundaries do not depend on the size of a program's writes."""
-        chunks = self.cut(b"".join([write.data for write in writes]))
+        data = b"".join([write.data for write in writes])
+        chunks = self.cut(data)
+        is_save = not self._cipher.is_encrypted and (writes[0].offset == 0 or len(data) > _LONGEST_RECORD)
         chunk_start = chunk_end = writes[0].offset
         for write in writes:
             position, end = write.offset, write.offset + len(write.data)
@@ -64,6 +71,8 @@ class ChunkedBatch:
                 if position == chunk_end:
                     length, chunk = next(chunks)
                     chunk_start, chunk_end = chunk_end, chunk_end + length
+                    if is_save:
+                        self.saved[chunk] = self.chunks[chunk]
                 block, start = divmod(position, BLOCK_SIZE)
                 length = min(end - position, chunk_end - position, BLOCK_SIZE - start)
                 part = Slice(write.version, start, length, position - chunk_start, chunk)
@@ -78,7 +87,8 @@ class ContentWriter:
     committed.
     """
 
-    def __init__(self, database: Database, workspace: int) -> None:
+    def __init__(self, database: Database, workspace: int, patcher: Patcher) -> None:
+        self._patcher = patcher
         self._database = database
         self._workspace = workspace
         self._trees = Trees(database, workspace)
@@ -99,7 +109,8 @@ class ContentWriter:
         blocks = [await self._row(view, chunked, key) for key in sorted(chunked.slices)]
         while len(self._depths) > _REMEMBERED_DEPTHS:
             self._depths.popitem(last=False)
-        return blocks, [(self._workspace, digest, chunked.chunks[digest]) for digest in sorted(chunked.chunks)]
+        patches, data = await self._patcher.patches(chunked.saved), chunked.chunks
+        return blocks, [chunk_row(self._workspace, key, data[key], *patches.get(key, ())) for key in sorted(data)]
 
     async def _shrink(self, chunked: ChunkedBatch, op: Operation) -> None:
         """Covers the content beyond a truncated file's new size with holes."""

@@ -23,7 +23,7 @@ async def fetch(
     while wanted:
         rows = await source.fetch(
             "select wanted, c.* from unnest($2::bytea[]) wanted left join lateral"
-            " (select pack, start, size, length, data from pgfs_data.chunk"
+            " (select pack, start, size, length, pgfs_data.data_of(c) from pgfs_data.chunk c"
             "  where workspace = $1 and hash = wanted offset 0) c on true"
             " where $3::int8multirange is null or pgfs_data.readable($1, $3)",
             workspace, wanted, view,

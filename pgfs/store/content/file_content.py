@@ -11,7 +11,7 @@ from pgfs.store.content import keyring, slices
 from pgfs.store.content.ciphers import Buffer as Buffer
 from pgfs.store.content.ciphers import Cipher
 from pgfs.store.content.slices import Slice
-from pgfs.store.log.rows import IN_NO_PACK
+from pgfs.store.log.rows import chunk_row
 from pgfs.store.objects import uploads
 from pgfs.store.pg.database import Database
 from pgfs.store.trees import Trees, assemble
@@ -107,7 +107,7 @@ class FileContent:
             while waiting and size < _BYTES_PER_QUERY:
                 hashes.append(waiting.pop())
                 size += len(chunks[hashes[-1]])
-            rows = [(self._workspace, digest, chunks[digest], *IN_NO_PACK) for digest in hashes]
+            rows = [chunk_row(self._workspace, digest, chunks[digest]) for digest in hashes]
             await self._database.fetch("select pgfs_data.store_chunks($1, $2)", self._workspace, rows)
 
 

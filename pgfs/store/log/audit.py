@@ -122,7 +122,7 @@ class Audit:
         row = await connection.fetchrow(
             "select count(*),"
             " array_agg(hash) filter (where pack is null and pgfs_data.is_intact(hash, data, $2) is not true)"
-            " from pgfs_data.chunk where workspace = $1",
+            " from (select hash, pack, pgfs_data.data_of(c) as data from pgfs_data.chunk c where workspace = $1) c",
             self._workspace,
             self._is_encrypted,
         )

@@ -31,7 +31,7 @@ _LOCAL = {
     "workspace": ("id", "uuid", "name", "wal_timeline"),
     "branch": ("lease_epoch", "lease_holder"),
     "batch": ("writer",),
-    "chunk": ("pack", "start", "size", "length"),  # a backup has each chunk's bytes, and needs no bucket
+    "chunk": ("pack", "start", "size", "length", "base", "patch"),  # a backup has each chunk's whole bytes
 }
 
 

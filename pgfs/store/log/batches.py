@@ -19,6 +19,7 @@ from pgfs.model.versions import View, advanced, segment_of, spell, tip_of
 from pgfs.store.content import keyring
 from pgfs.store.content.batch_content import ChunkedBatch, ContentWriter
 from pgfs.store.content.ciphers import Cipher
+from pgfs.store.content.patches import Patcher
 from pgfs.store.log import leases, rows, segments
 from pgfs.store.log.operations import exists, has_committed
 from pgfs.store.log.spool import SpoolReader, last_discarded, time_before
@@ -91,6 +92,7 @@ class BatchWriter:
         self._workspace = label.branch.workspace_id
         self._trees = Trees(database, self._workspace)
         self._uploader = Uploader(database, self._workspace)
+        self._patcher = Patcher(database, self._workspace)
         self._reader: SpoolReader | None = None
         self._ahead: asyncio.Future[_Read | None] | None = None
         self._view: View = ()
@@ -164,7 +166,7 @@ class BatchWriter:
             if not self._view:
                 await self._require_continuity(head)
             self._view = await self._trees.view(head)
-            self._contents = ContentWriter(self._database, self._workspace)
+            self._contents = ContentWriter(self._database, self._workspace, self._patcher)
         batch = rows.Batch(
             rows.operation_rows(self._workspace, operations),
             rows.inode_rows(self._workspace, operations),

@@ -63,14 +63,20 @@ Rows = list[tuple[Any, ...]]
 
 MANY_CHUNKS = 16
 _BULKY_BYTES = 1 << 20
-IN_NO_PACK = (None,) * 4
 STORE_CHUNK = """
     with added as (insert into pgfs_data.chunk values ($1, $2, $3) on conflict do nothing returning true)
-    select pgfs_data.repair_chunks($1, array[($1, $2, $3, null, null, null, null)::pgfs_data.chunk])
+    select pgfs_data.repair_chunks($1, array[($1, $2, $3, null, null, null, null, null, null)::pgfs_data.chunk])
     where not exists (select from added)
 """
 """As pgfs_data.store_chunks, for one chunk given as workspace, hash and data. It avoids copying the data into an array.
 """
+
+
+def chunk_row(
+    workspace: int, digest: bytes, data: object, base: bytes | None = None, patch: bytes | None = None
+) -> tuple[Any, ...]:
+    """For pgfs_data.store_chunks, which stores the patch in place of the data."""
+    return workspace, digest, data, None, None, None, None, base, patch
 
 
 class Batch(NamedTuple):
@@ -101,9 +107,9 @@ class Batch(NamedTuple):
         if self.is_bulky:
             # Row by row, the server works while the rest arrives, and on memory that is still in its cache.
             await connection.execute("select pgfs_data.keep_chunks($1)", workspace)
-            await connection.executemany(STORE_CHUNK, self.chunks)
-            chunks = []
-        tables = self._replace(chunks=[row + IN_NO_PACK for row in chunks])
+            await connection.executemany(STORE_CHUNK, [row[:3] for row in chunks if not row[-1]])
+            chunks = [row for row in chunks if row[-1]]
+        tables = self._replace(chunks=chunks)
         accepted: bool = await connection.fetchval(
             "select pgfs_data.commit_batch($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)",
             workspace, branch, head, writer, position, self.digest(), *tables,

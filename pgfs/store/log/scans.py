@@ -83,7 +83,7 @@ UNPACKED_CHUNKS_OF_LARGE_FILES = """
                   where workspace = $1 and inode = f.inode and generation = f.generation offset 0) b,
          generate_series(0, octet_length(packed) - 48, 48) at,
          substring(packed from at + 17 for 32) named(hash),
-         lateral (select octet_length(data) as length from pgfs_data.chunk
+         lateral (select coalesce(length, octet_length(data)) as length from pgfs_data.chunk
                   where workspace = $1 and hash = named.hash and pack is null offset 0) c
     order by f.inode, f.generation, b.block, b.version, at
 """

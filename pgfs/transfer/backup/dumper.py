@@ -141,7 +141,8 @@ async def _stored(snapshot: Snapshot, workspace: int, hashes: list[bytes]) -> di
     try:
         rows = await snapshot.fetch(
             "select c.* from unnest($2::bytea[]) wanted,"
-            " lateral (select hash, data from pgfs_data.chunk where workspace = $1 and hash = wanted offset 0) c",
+            " lateral (select hash, pgfs_data.data_of(c) from pgfs_data.chunk c"
+            "          where workspace = $1 and hash = wanted offset 0) c",
             workspace, hashes,
         )  # fmt: skip
     except PgfsError as error:

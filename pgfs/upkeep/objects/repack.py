@@ -61,7 +61,7 @@ class Repacker:
 
     async def _gather(self, hashes: list[bytes]) -> None:
         rows = await self._database.fetch(
-            "select wanted, (select data from pgfs_data.chunk where workspace = $1 and hash = wanted)"
+            "select wanted, (select pgfs_data.data_of(c) from pgfs_data.chunk c where workspace = $1 and hash = wanted)"
             " from unnest($2::bytea[]) wanted",
             self._workspace, hashes,
         )  # fmt: skip
@@ -95,6 +95,7 @@ class Repacker:
         database, workspace = self._database, self._workspace
         sent = await packs.send(database, workspace, self._site, chunks)
         async with upkeep_locks.transaction(database, workspace) as connection:
+            await upkeep_locks.take(connection, upkeep_locks.CHUNKS, workspace)  # no writer may add a patch on these
             # A chunk that was removed since it was read may have been purged, and must not survive in this pack.
             if (
                 not sent
@@ -103,8 +104,10 @@ class Repacker:
             ):
                 self.was_overtaken = True
                 return
+            await connection.execute("select pgfs_data.unpatch($1, $2)", workspace, list(chunks))
             await connection.executemany(
-                "update pgfs_data.chunk set (data, pack, start, size, length) = (null, $3, $4, $5, $6)"
+                "update pgfs_data.chunk"
+                " set (data, base, patch, pack, start, size, length) = (null, null, null, $3, $4, $5, $6)"
                 " where workspace = $1 and hash = $2",
                 [(workspace, *place) for place in sent.places],
             )

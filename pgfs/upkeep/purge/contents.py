@@ -83,7 +83,8 @@ class Masking:
 
     async def _pages(self) -> AsyncIterator[Iterable[Iterable[Any]]]:
         """Yields pages of (hash, stored bytes) for all chunks."""
-        txn, query = self._txn, "select hash, data from pgfs_data.chunk where workspace = $1 and pack is null"
+        txn = self._txn
+        query = "select hash, pgfs_data.data_of(c) from pgfs_data.chunk c where workspace = $1 and pack is null"
         async for page in txn.pages("searching chunks", query, size=_CHUNKS_PER_PAGE):
             yield page
         async for page in txn.pages("searching objects", packs.ALL_PLACES, size=packs.PLACES_PER_READ):

@@ -129,8 +129,11 @@ async def _remove_chunks(txn: PurgeTransaction, theirs: set[bytes]) -> None:
                 detail = f"An attachment of savepoint {savepoint} has some of the same content."
                 txn.report.remnants.append(Remnant("copy", detail, "delete that savepoint, and run pgfs gc"))
     txn.report.chunks = len(theirs - shared)
-    if theirs - shared and not txn.report.dry_run:
-        await unused_chunks.remove_unnamed(txn.connection, txn.workspace, theirs - shared)
+    if not txn.report.dry_run:
+        # A base that outlived its version may be of this file too, and nothing records whose it was.
+        bases = await txn.fetch("select distinct base from pgfs_data.chunk where workspace = $1 and base is not null")
+        if hashes := (theirs - shared) | {row[0] for row in bases}:
+            await unused_chunks.remove_unnamed(txn.connection, txn.workspace, hashes)
 
 
 T = TypeVar("T")

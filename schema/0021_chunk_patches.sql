@@ -1,0 +1,115 @@
+-- An edited chunk is stored as a patch: ranges of a similar chunk, its base, and the bytes that are new.
+
+-- Such a row has no `data`. Its `size` is that of the patch, and its `length` that of its content.
+alter table pgfs_data.chunk
+    add base  bytea,  -- the hash of a chunk that has its `data`, so that no read follows a chain
+    add patch bytea;  -- see pgfs_data.patched
+create index chunk_by_base on pgfs_data.chunk (base, workspace) where base is not null;
+
+-- A tenant's patches come only through commit_batch, which verifies them.
+create policy unpatched on pgfs_data.chunk as restrictive using (true)
+with check (pgfs_data.insist(base is null and patch is null, 'a patch comes with a batch'));
+
+create function pgfs_data.uint24(bytes bytea, at integer) returns integer language sql immutable
+return get_byte(bytes, at) << 16 | (get_byte(bytes, at + 1) << 8) | get_byte(bytes, at + 2);
+
+-- A patch is a count, that many ranges (start and length) of `base's data || patch`, and the new bytes.
+-- Damage gives null or wrong bytes, which the reader's check of the hash finds.
+create function pgfs_data.patched(ws integer, base bytea, patch bytea) returns bytea
+language plpgsql stable strict as $$
+declare
+    plain bytea := patch || ''::bytea;
+    source bytea := (select c.data || plain from pgfs_data.chunk c where c.workspace = ws and c.hash = patched.base);
+begin
+    if octet_length(plain) not between 9 and 2048 then
+        return null;
+    end if;
+    return (select string_agg(substring(source from pgfs_data.uint24(plain, at) + 1
+                                               for pgfs_data.uint24(plain, at + 3)), '' order by at)
+            from generate_series(3, least(6 * pgfs_data.uint24(plain, 0), octet_length(plain) - 6), 6) at);
+end $$;
+
+-- What `data` would hold if no chunk were a patch. Null for a chunk in a pack.
+create function pgfs_data.data_of(c pgfs_data.chunk) returns bytea language sql stable
+return coalesce((c).data, pgfs_data.patched((c).workspace, (c).base, (c).patch));
+
+-- Stores whole the chunks that are patches on these. Call it before these lose their data, with writers locked out.
+create function pgfs_data.unpatch(ws integer, bases bytea[]) returns void language plpgsql as $$
+begin
+    update pgfs_data.chunk c set (data, size, length, base, patch) = (pgfs_data.data_of(c), null, null, null, null)
+    where c.base = any (bases) and c.workspace + 0 = ws and sha256(pgfs_data.data_of(c)) = c.hash;
+end $$;
+
+-- As in 0003, but for patches.
+create or replace function pgfs_data.chunk_data(ws integer, wanted bytea) returns bytea language plpgsql stable as $$
+declare
+    bytes bytea := (select pgfs_data.data_of(c) || ''::bytea from pgfs_data.chunk c
+                    where c.workspace = ws and c.hash = wanted);
+begin
+    if pgfs_data.is_lost(wanted) then
+        perform pgfs_data.refuse_thinned('gc has thinned that content, by a rule for its path.', 'pgfs retention');
+    elsif sha256(bytes) is distinct from wanted then
+        perform pgfs_data.require_clear(ws);
+        if pgfs_data.is_packed(ws, wanted) then
+            perform pgfs_data.refuse('That content is in object storage, which SQL cannot reach.',
+                                     'pgfs cat, pgfs grep and pgfs attachment read it');
+        end if;
+        perform pgfs_data.refuse(format('Chunk %s is missing or damaged.', encode(wanted, 'hex')), 'pgfs check');
+    end if;
+    return bytes;
+end $$;
+
+-- As in 0018, but for patches.
+create or replace function pgfs_data.repair_chunks(ws integer, chunks pgfs_data.chunk[]) returns void
+language plpgsql strict security definer set search_path = pg_catalog, pg_temp as $$
+declare
+    encrypted boolean;
+    may_unpack boolean;
+    is_sound boolean;
+    given record;
+begin
+    perform pgfs_data.require(ws, 'write');
+    encrypted := (select w.key_check is not null from pgfs_data.workspace w where w.id = ws);
+    -- The server can verify neither a pack nor an encrypted chunk's id, so that swap rests on the caller's word.
+    may_unpack := case when not encrypted or pgfs_data.is_owner(pgfs_data.caller()) then true
+                       else ws = any (pgfs_data.granted('admin')) end;
+    for given in select c.hash, c.data from unnest(chunks) c loop
+        begin
+            select case when c.pack is not null then not may_unpack
+                        when encrypted then pgfs_data.is_intact(c.hash, c.data, true)
+                        else pgfs_data.data_of(c) = given.data end
+            into is_sound from pgfs_data.chunk c where c.workspace = ws and c.hash = given.hash;
+        exception when data_corrupted or internal_error then
+            is_sound := false;
+        end;
+        continue when is_sound;
+        if pgfs_data.is_true_chunk(ws, given.hash, given.data) and pgfs_data.is_intact(given.hash, given.data, encrypted) then
+            update pgfs_data.chunk c
+            set (data, pack, start, size, length, base, patch) = (given.data, null, null, null, null, null, null)
+            where c.workspace = ws and c.hash = given.hash;
+        end if;
+    end loop;
+end $$;
+
+-- They come sorted by hash, so that two branches that add the same ones cannot deadlock. Each has its `data`, also if it
+-- has a patch. A patch that does not give that data, as when gc has just removed its base, is repaired like any damage.
+create or replace function pgfs_data.store_chunks(ws integer, chunks pgfs_data.chunk[]) returns void
+language plpgsql set search_path = pg_catalog, pg_temp as $$
+declare
+    added bytea[];
+begin
+    with inserted as (
+        insert into pgfs_data.chunk
+        select (c).workspace, (c).hash, case when (c).base is null then (c).data end, null, null,
+               case when (c).base is not null then octet_length((c).patch) end,
+               case when (c).base is not null then octet_length((c).data) end,
+               (c).base, case when (c).base is not null then (c).patch end
+        from (select unnest(chunks) c) given
+        on conflict do nothing returning hash, base
+    )
+    select coalesce(array_agg(hash), '{}') into added from inserted where base is null;
+    if cardinality(added) < cardinality(chunks) then
+        perform pgfs_data.repair_chunks(ws, array(select c from (select unnest(chunks) c) given
+                                                  where (c).hash not in (select unnest(added))));
+    end if;
+end $$;
