@@ -8,7 +8,7 @@ from bench.rig import Failure
 from pgfs.api.admin import garbage_collection
 from pgfs.errors import PgfsError
 from tests.support.clocks import DAY, HOUR, YEAR, FakeClock
-from tests.support.trees import fsync
+from tests.support.trees import commit
 
 _OFFSETS = [0, *(sign * size for sign in (1, -1) for size in (3, HOUR, 20 * DAY, YEAR))]
 
@@ -38,7 +38,7 @@ class ClockFaults:
         os.utime(rig.path)  # the writers may have done nothing by this clock
         while head != (head := rig.head()):  # a close reaches the daemon late
             now = self._clock.ref()
-            fsync(rig.path)
+            commit(rig.path)
         shown = self._shown.setdefault(rig.branch.workspace, [])
         shown.append((now, head))
         done = garbage_collection.on_schedule(rig.direct, rig.branch)

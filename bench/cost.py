@@ -16,7 +16,7 @@ from pathlib import Path
 import pgfs
 from bench.lab import Lab, digest_of, expect, write_random
 from bench.report import HEADER, Table, Target
-from tests.support.trees import fsync
+from tests.support.trees import commit
 
 _NAME = "cost"
 _PAGE, _LINE_BYTES = 4096, 80
@@ -43,7 +43,7 @@ class Growth:
             return workspace.version()
 
     def _totals(self) -> list[int]:
-        fsync(self.top)
+        commit(self.top)
         script = "checkpoint; select pg_database_size(current_database()); select count(*) from pgfs_data.batch"
         return list(map(int, self._lab.sql(script).split()))
 
@@ -84,7 +84,7 @@ def overwrites(lab: Lab, growth: Growth, count: int) -> Digests:
             offset, page = _PAGE * chance.randrange((mebibytes << 20) // _PAGE), os.urandom(_PAGE)
             os.pwrite(copy.fileno(), page, offset)
             os.pwrite(output.fileno(), page, offset)
-            os.fsync(output.fileno())
+            commit(output.name)
             if number in (count // 2, count - 1):
                 wanted[growth.version()] = {file.name: digest_of(model)}
     model.unlink()

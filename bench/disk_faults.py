@@ -1,4 +1,4 @@
-"""Faults for bench.faults in which another program fills the disk of PGFS_HOME. They need root."""
+"""Faults for bench.faults on the disk of PGFS_HOME: another program fills it, or it loses power. They need root."""
 
 import contextlib
 import errno
@@ -8,18 +8,27 @@ import time
 
 from bench.rig import Failure
 from pgfs.api import disk
+from pgfs.api.admin import server
 from pgfs.daemon import registry
 from pgfs.store.private_server.disk_space import HomeDisk
 from tests.support import crashes, disks
-from tests.support.trees import fsync
+from tests.support.trees import commit
 
 
 class DiskFaults:
-    """No command helps the mount. Each returns when its queue is committed, before the other program frees anything."""
+    """No command helps a mount on a full disk. It commits its queue before the other program frees anything."""
 
     def __init__(self, rig, random):
         self._rig, self._random, self._filler = rig, random, rig.home.with_name("filler")
-        self.all = [self.fill_disk, self.fill_disk_and_kill_server, self.reach_reserve] if rig.has_own_disk else []
+        self.filling = [self.fill_disk, self.fill_disk_and_kill_server, self.reach_reserve] * rig.has_own_disk
+        self.fatal = [self.cut_power_of_disk] * rig.has_own_disk
+        self.all = self.filling + self.fatal
+
+    def cut_power_of_disk(self):
+        """Takes what the kernel had not written yet, of the spool and of the server."""
+        crashes.cut_power(self._rig.home, self._rig.daemon)
+        disks.cut_power(self._rig.home.parent)
+        server.start()
 
     def fill_disk(self):
         disks.fill(self._filler)
@@ -44,7 +53,7 @@ class DiskFaults:
         if (fault in self.all) != (registry.read(registry.key_of(self._rig.path)).server is None):
             self._remount(None if fault in self.all else dsn)
         yield
-        if fault not in self.all:
+        if fault not in self.filling:
             return
         self._filler.unlink()
         HomeDisk().maintain()
@@ -53,13 +62,13 @@ class DiskFaults:
 
     def require_right_refusals(self, fault, calls):
         refused = [call for call in calls if call.error == errno.ENOSPC]
-        if wrong := [call for call in refused if fault not in self.all or call.kind not in ("create", "write")]:
+        if wrong := [call for call in refused if fault not in self.filling or call.kind not in ("create", "write")]:
             raise Failure(f"calls were refused for lack of room: {wrong}")
         return len(refused)
 
     def _carry_on(self):
         time.sleep(self._random.uniform(0.1, 0.4))
-        fsync(self._rig.path)
+        commit(self._rig.path)
 
     def _remount(self, dsn):
         self._rig.unmount()

@@ -100,7 +100,7 @@ class Round:
 
     def build(self) -> None:
         self.lab.sh(f"cp -r {self.source}/c c", self.directory)
-        self.lab.make_durable(self.directory)
+        self.lab.settle(self.directory)
         self.writing(_BUILD, "make -s -C c -j $((2 * $(nproc)))")
         expect("the program's answer", self.lab.sh("c/program", self.directory), str(self.materials.units))
 
@@ -116,6 +116,7 @@ class Round:
         with self.samples.timing(step, self.place):
             work() if callable(work) else self.lab.sh(work, self.directory)
             self.lab.make_durable(self.directory)
+        self.lab.settle(self.directory)
 
     def warm(self, step: str, script: str) -> str:
         self.lab.sh(script, self.directory)
@@ -176,7 +177,7 @@ def run(lab: Lab) -> Table:
                     Round(lab, materials, samples, place, directory).run()
                 finally:
                     shutil.rmtree(directory, ignore_errors=True)
-                lab.make_durable(top)
+                lab.settle(top)
     table, ratios = tabulate(samples, list(places))
     table.note = (
         f"The tree has {materials.files:,} files. Each install is of {materials.packages} packages of"

@@ -1,7 +1,7 @@
 """Kills the daemon, the committer or the server, breaks the connection, sets the clock or fills the disk.
 
 Writers and rollbacks run meanwhile. After each fault: nothing acknowledged is lost, the log is a prefix, nothing is
-there twice, and `check` is clean. Only root can fill the disk.
+there twice, and `check` is clean. Only root can fill the disk, or cut its power.
 """
 
 import math
@@ -27,7 +27,7 @@ from pgfs.api.history import History
 from pgfs.errors import PgfsError
 from tests.support import crashes, proxy
 from tests.support.harness import serving, wait_until
-from tests.support.trees import fsync
+from tests.support.trees import commit
 
 _WRITERS = ["one", "two", "three"]
 _ROUNDS_PER_WORKSPACE = 20  # `check` reads all of a workspace's history, each time
@@ -45,7 +45,8 @@ class Faults:
             self.lose_batch_reply, self.lose_rollback_reply, self.lose_savepoint_reply,
         ]  # fmt: skip
         self.disk = DiskFaults(rig, random)
-        self.survivable += self.disk.all
+        self.survivable += self.disk.filling
+        self.fatal += self.disk.fatal
 
     def kill_daemon(self):
         self.rig.kill_daemon()
@@ -78,6 +79,7 @@ class Faults:
         self._linger()
 
     def cut_power(self):
+        """Behind the proxy the server counts as another machine's, so the spool is never synced."""
         crashes.cut_power(self.rig.home, self.rig.daemon)
         for file in crashes.spool_files(self.rig.home):
             if self.random.random() < 0.3:
@@ -190,7 +192,7 @@ def _start_workspace(rig, network, name):
         (rig.path / writer).mkdir()
         (rig.path / writer / "journal").touch()
     (rig.path / "settled").mkdir()  # after the last close, which reaches the daemon late
-    fsync(rig.path)
+    commit(rig.path)
     return Ledger(rig)
 
 
@@ -215,14 +217,15 @@ def _round(faults, fault, workers, ledger, versions):
     # A command whose daemon dies under it says so. No program's call may fail.
     errors = [error for error in commands.errors if not (fault in faults.takeovers and "ended before" in error)]
     if fault in faults.fatal:
-        rig.mount(rig.branch.workspace, faults.network.dsn)
+        rig.mount(rig.branch.workspace, None if fault in faults.disk.all else faults.network.dsn)
     elif errors := errors + [call for call in calls if call.error and not was_refused(call)]:
         raise Failure(f"the mount did not carry on: {errors}")
-    fsync(rig.path)
+    commit(rig.path)
     rig.find_daemon()
 
     synced = [call.started for call in calls if call.kind == "fsync" and not call.error]
-    durable_before = max([commands.last_start, *synced]) if fault == faults.cut_power else math.inf
+    is_power_cut = fault in (faults.cut_power, *faults.disk.fatal)
+    durable_before = max([commands.last_start, *synced]) if is_power_cut else math.inf
     lost = ledger.settle(calls_by_pid, commands, durable_before)
     ledger.require_shown()
     if problems := History(rig.direct, rig.branch, discovery.tree_path).check().problems:

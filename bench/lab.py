@@ -17,8 +17,8 @@ import pgfs
 from bench.rig import Failure
 from pgfs.api.connection import ServerConnection, chosen_dsn
 from pgfs.daemon import registry
-from tests.support.harness import Machine
-from tests.support.trees import fsync
+from tests.support.harness import Machine, mounted_paths
+from tests.support.trees import commit, fsync
 
 PROGRAM = Path(sys.executable).with_name("pgfs")
 COMMAND_SECONDS = 1800
@@ -121,6 +121,12 @@ class Lab:
         """syncfs reaches a disk but not a FUSE daemon, and fsync of a directory does the reverse."""
         subprocess.run(["sync", "--file-system", directory], check=True, timeout=COMMAND_SECONDS)
         fsync(directory)
+
+    def settle(self, directory: Path) -> None:
+        """Also waits for what a mount has yet to commit, so that it slows no other work."""
+        self.make_durable(directory)
+        if any(directory.is_relative_to(top) for top in mounted_paths()):
+            commit(directory)
 
     @contextlib.contextmanager
     def mounted(self, name: str, dsn: str | None = None, at: str | None = None) -> Iterator[tuple[Path, int]]:

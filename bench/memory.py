@@ -25,7 +25,7 @@ def run(lab: Lab) -> Table:
     def watching(work: str, name: str, dsn: str | None = None) -> Iterator[Path]:
         with lab.mounted(name, dsn) as (top, daemon):
             yield top
-            lab.make_durable(top)
+            lab.settle(top)
             (committer,) = (
                 pid for pid in children(daemon) if b"committer" in Path(f"/proc/{pid}/cmdline").read_bytes()
             )

@@ -14,7 +14,7 @@ from bench.workers import Workers
 from pgfs.api.branches import rollbacks
 from pgfs.api.handle import WorkspaceHandle
 from pgfs.model.clock import NANOSECONDS
-from tests.support.trees import fsync
+from tests.support.trees import commit
 
 _ROLES = ["reader"] * 3 + ["writer"] * 3
 _RECENT_VERSIONS = 30
@@ -38,7 +38,7 @@ def campaign(rig, count, random):
                 ended = time.monotonic()
                 time.sleep(random.choice([0, 0, 0, 0.02]))  # not always: the workers may overwrite what is stale
                 reports = workers.halt()
-                fsync(rig.path)
+                commit(rig.path)
                 tree = stored_tree(rig)
                 problems = list(_differences(rig.path, tree))
             errors = [Error(*error) for _, errors in reports for error in errors]

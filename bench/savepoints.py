@@ -105,7 +105,7 @@ class Contest:
         for top in (self.git, self.mount):
             saved = (top / _EDITED).read_text()
             self.lab.sh("rm -rf src", top)
-            self.lab.make_durable(top)
+            self.lab.settle(top)
             if top == self.git:
                 self.with_git(_REMOVAL, "git reset -q --hard")
             else:

@@ -13,7 +13,7 @@ from bench.cost import node_modules
 from bench.lab import PROGRAM, Lab, expect
 from bench.memory import peak_mebibytes
 from bench.report import Table, duration, number
-from tests.support.trees import fsync
+from tests.support.trees import commit
 
 _INSTALLS, _PAUSE_SECONDS = 4, 0.02
 _SIZE = "select pg_database_size(current_database())"
@@ -62,7 +62,7 @@ def run(lab: Lab) -> Table:
         def install() -> tuple[float, float]:
             started = time.perf_counter()
             lab.sh(f"for i in $(seq {_INSTALLS}); do rm -rf node_modules; cp -r {source} node_modules; done", top)
-            fsync(top)
+            commit(top)
             return time.perf_counter() - started, 0
 
         first = pool.submit(install)

@@ -32,7 +32,7 @@ class ServerConnection:
     """Lets blocking code use a PostgreSQL server. Threads may share it.
 
     The store's functions are coroutines. call() runs them on an event loop in a thread of its own. The first use of
-    `database` starts the private server if needed, and migrates the schema.
+    `database` starts the private server if needed, migrates the schema, and commits the spools of dead mounts.
     """
 
     def __init__(self, dsn: Dsn | None) -> None:
@@ -70,6 +70,7 @@ class ServerConnection:
         return self._database
 
     def _open(self) -> "Database":
+        from pgfs.store.log import writers
         from pgfs.store.pg.database import Database
         from pgfs.store.pg.migrations import migrate
         from pgfs.store.private_server.disk_space import HomeDisk
@@ -82,6 +83,8 @@ class ServerConnection:
         database = Database(self._dsn or PrivateServer().dsn())
         try:
             self.call(migrate(database))
+            if self._dsn is None:  # after a power cut, synced writes may be only in a spool
+                self.call(writers.recover_all(database))
         except BaseException:
             self.call(database.close())
             raise

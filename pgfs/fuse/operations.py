@@ -291,8 +291,7 @@ class Operations(pyfuse3.Operations):
 
     @_answering
     async def fsyncdir(self, fh: int, datasync: bool) -> None:
-        if fh < FIRST_PAST:
-            await self._filesystem.fsync(fh)
+        await self._filesystem.fsync(fh)
 
     @_answering
     async def opendir(self, inode: int, ctx: RequestContext) -> int:

@@ -8,8 +8,10 @@ from pgfs.model.operations import Kind
 from pgfs.vfs.directories import Directories
 from pgfs.vfs.file_io import FileIo
 from pgfs.vfs.gate import refusal
+from pgfs.vfs.inode_numbers import FIRST_PAST
 from pgfs.vfs.metadata import Metadata
 from pgfs.vfs.namespace import Namespace
+from pgfs.vfs.spool_sync import SpoolSync
 from pgfs.vfs.staleness import Notices
 from pgfs.vfs.state import MountState
 from pgfs.vfs.swap_plan import Handover, TreeDifference
@@ -26,25 +28,31 @@ class Filesystem:
         self.metadata = Metadata(state, self.files)
         self.await_commit: Callable[[], None] = lambda: None
         """Blocks for a moment until the committer answers, unless another request arrives."""
+        self.spool_sync: SpoolSync | None = None
+        """Only if the spool is as safe a place as the database."""
         self.on_swap: Callable[[TreeDifference, Handover, Notices, bool], None] = lambda *_: None
         """Called after each swap. The last argument says whether this mount made the change."""
 
     async def fsync(self, number: int) -> None:
-        """Commits all earlier operations, not just one file's: the database always holds a prefix."""
+        """Makes all earlier operations durable, not just one file's: the database always holds a prefix.
+
+        In .pgfs it always waits for their commit. That is how a script waits for the database.
+        """
         state, queue = self.state, self.state.queue
         rescues, handle = queue.rescues, state.handles.get(number)
-        if not (queue.is_halted or self.commit_at_once()):
+        is_spooled = number < FIRST_PAST and self.spool_sync is not None and await self.spool_sync.attempt()
+        if not (is_spooled or queue.is_halted or self.commit_at_once()):
             await state.gate.wait(queue.drain)
         if queue.progress.rescue_branch:  # by then it is known who else has to be told
             await state.gate.wait(queue.restarted)
         is_lost = state.fsync_errors.concern(
-            number, *((handle.inode, handle.thread) if handle else state.directory_handles[number])
+            number, *((handle.inode, handle.thread) if handle else state.directory_handles.get(number, (0, 0)))
         )
         if is_lost or queue.rescues != rescues or queue.is_halted or (handle and handle.is_cut_off):
             raise refusal(errno.EIO)
 
     def commit_at_once(self) -> bool:
-        """The fast path of fsync: asks for a commit, blocks for a moment, and returns whether all is committed."""
+        """Asks for a commit, blocks for a moment, and returns whether all is committed."""
         queue = self.state.queue
         if queue.progress.committed < queue.head and not self.state.gate.waiting:
             queue.request()

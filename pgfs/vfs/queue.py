@@ -52,7 +52,7 @@ class Queue:
     ) -> None:
         """Without a spool it is read-only."""
         self.disk = HomeDisk()
-        self._spool = SpoolWriter(spool, head_at) if spool else None
+        self.spool = SpoolWriter(spool, head_at) if spool else None
         self.lease = Lease(None if spool else errno.EROFS)
         self._limits = limits
         self._request_commit = request_commit
@@ -97,7 +97,7 @@ class Queue:
     def append(self, operation: Operation, adds_data: bool, is_owed: bool = False) -> None:
         """Gives the operation its version and time. If this raises, the operation did not happen."""
         self.require_writable()
-        assert self._spool
+        assert self.spool
         self.require_released()
         if not is_owed:
             if self._bytes >= self._limits.queue_mib * MIB or len(self._pending) >= self._limits.queue_operations:
@@ -107,7 +107,7 @@ class Queue:
         self.stamp().apply(operation)
         for attempts_left in reversed(range(_ATTEMPTS_ON_A_FULL_DISK)):
             try:
-                size = self._spool.append(operation)
+                size = self.spool.append(operation)
                 break
             except OSError as error:  # another program has filled the disk since it was measured, and may take more
                 self._room = 0
@@ -200,6 +200,8 @@ class Queue:
             self._bytes -= size
             self.committed_bytes += size
             self.commit_lag.observe(now - acknowledged)
+        if self.spool:
+            self.spool.note_durable(committed)
         self._announce()
 
     def _announce(self) -> None:
@@ -209,7 +211,7 @@ class Queue:
     def restart(self, spool: Path) -> None:
         """Starts a new spool, once the old one has been committed to a rescue branch. Call continue_at() next."""
         self.close()
-        self._spool = SpoolWriter(spool, self.head_at)
+        self.spool = SpoolWriter(spool, self.head_at)
         self.rescues += 1
         self._announce()
 
@@ -225,7 +227,7 @@ class Queue:
 
     def make_writable(self, spool: Path, request_commit: Callable[[int], None]) -> None:
         """For a queue that was made without a spool. Call after start()."""
-        self._spool, self._request_commit = SpoolWriter(spool, self.head_at), request_commit
+        self.spool, self._request_commit = SpoolWriter(spool, self.head_at), request_commit
         self.lease.refused_with = None
 
     def continue_at(self, head: int, head_at: int, is_own: bool = True) -> None:
@@ -236,8 +238,12 @@ class Queue:
         if not is_own:
             self._shared_until = time.monotonic() + _SHARED_SECONDS
         self._writing, self.progress = None, Progress(head)
-        if self._spool:
-            self._spool.resume(head_at)
+        if self.spool:
+            self.spool.resume(head_at)
+
+    @property
+    def appended_bytes(self) -> int:
+        return self.committed_bytes + self._bytes
 
     def backlog(self) -> Backlog:
         seconds = time.monotonic() - self._pending[0][3] if self._pending else 0
@@ -252,12 +258,12 @@ class Queue:
 
     def erase_spool(self) -> None:
         """For a purge: the spool's latest file still holds operations that are committed."""
-        if self._spool and not self._pending:
-            self._spool.erase()
+        if self.spool and not self._pending:
+            self.spool.erase()
 
     def close(self) -> None:
-        if self._spool:
-            self._spool.close()
+        if self.spool:
+            self.spool.close()
 
     def _require_disk(self, length: int, adds_data: bool) -> None:
         needed = length * _DISK_PER_BYTE + BYTES_PER_OPERATION

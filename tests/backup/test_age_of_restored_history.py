@@ -8,9 +8,9 @@ def test_gc_keeps_the_history_of_an_old_backup_as_if_it_were_new(machines):
     clock.set(-60 * DAY)
     machine = machines(**clock.environment)
     mount = machine.mount()
-    mount.sh("echo one > a; sync a")
+    mount.sh("echo one > a; sync .pgfs")
     first = "v" + mount.json("log", "a")[0]["version"]
-    mount.sh("echo two > a; sync a")
+    mount.sh("echo two > a; sync .pgfs")
     mount.run("backup", backup := machine.scratch / "backup")
     mount.unmount()
     clock.set(0)

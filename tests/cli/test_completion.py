@@ -62,7 +62,7 @@ def test_in_an_interactive_bash(named):
 
 def test_what_each_word_offers(named):
     named.run("token", "create", "ci", "--read")
-    named.sh("mkdir old && touch 'old/a b' old/.hidden && rm -r old && sync .")
+    named.sh("mkdir old && touch 'old/a b' old/.hidden && rm -r old && sync .pgfs")
     saved, workspace = "it's $(touch x), *", named.workspace
     for line, expected in {
         "pgfs save": ["savepoint", "savepoints"],

@@ -6,7 +6,7 @@ import tarfile
 
 import pytest
 
-from tests.support.buckets import MIB, cat, dead_end, folder, host, in_rows, noise, seaweed, work, write_synced
+from tests.support.buckets import MIB, cat, dead_end, folder, host, in_rows, noise, seaweed, work, write_committed
 from tests.support.seaweed import CREDENTIALS, KEY, READER, SECRET, Folder
 
 __all__ = ["dead_end", "folder", "host", "seaweed", "work"]
@@ -14,12 +14,12 @@ __all__ = ["dead_end", "folder", "host", "seaweed", "work"]
 
 def test_a_large_file_lives_in_the_bucket_until_gc_removes_it(work, folder):
     kept, gone = noise(3 * MIB), noise(2 * MIB, 1)
-    write_synced(work / "small", b"small")
-    write_synced(work / "kept", kept)
-    write_synced(work / "gone", gone)
+    write_committed(work / "small", b"small")
+    write_committed(work / "kept", kept)
+    write_committed(work / "gone", gone)
     assert in_rows(work) < 2 * MIB
     assert folder.total() + in_rows(work) == 5 * MIB + 5
-    write_synced(work / "gone", b"")
+    write_committed(work / "gone", b"")
     assert work.json("gc", "--keep", "0s")["objects"] > 0
     assert (folder.total(), in_rows(work)) == (3 * MIB, 5)
     work.remount()
@@ -31,7 +31,7 @@ def test_a_new_machine_needs_only_the_dsn_and_credentials(host, machines, folder
     work, data = first.mount("first", "-w", "travelling"), noise(2 * MIB)
     shown = work.json("objects", "set", folder.url + "/", "--threshold", "64K")
     assert (shown["url"], shown["endpoint"], shown["threshold"]) == (folder.url, folder.relay.endpoint, 64 << 10)
-    write_synced(work / "f", data)
+    write_committed(work / "f", data)
     assert work.json("objects", "show")["bytes"] == folder.total() == 2 * MIB
     work.unmount()
     dsn = host.dsn or host.run("server", "dsn").stdout.strip()
@@ -80,7 +80,7 @@ def test_a_bucket_that_does_not_work_is_refused(host, machines, folder, dead_end
 def test_a_workspace_without_a_bucket_never_loads_the_library(machines, server, tmp_path):
     (tmp_path / "botocore.py").write_text("raise SystemExit('botocore was imported')")
     work, data = machines(*server, PYTHONPATH=str(tmp_path)).mount("work", "-w", "plain"), noise(3 * MIB)
-    write_synced(work / "f", data)
+    write_committed(work / "f", data)
     for words in (["objects", "show"], ["gc"], ["check"], ["backup", tmp_path / "backup"], ["objects", "off"]):
         work.run(*words)
     assert cat(work, "f") == data
@@ -105,7 +105,7 @@ def test_stored_content_is_not_sent_again_and_reads_take_only_their_range(work, 
     sent = len(folder.relay.sizes("PUT"))
     work.run("import", tmp_path, "again")
     assert len(folder.relay.sizes("PUT")) == sent
-    write_synced(work / "edited", data[: 3 * MIB] + b"inserted" + data[3 * MIB :])
+    write_committed(work / "edited", data[: 3 * MIB] + b"inserted" + data[3 * MIB :])
     assert sum(folder.relay.sizes("PUT")[sent:]) < 2 * MIB
     folder.relay.requests.clear()  # both have verified the chunks that they share
 
@@ -117,8 +117,8 @@ def test_stored_content_is_not_sent_again_and_reads_take_only_their_range(work, 
     assert 0 < len(folder.relay.sizes("GET")) <= 2
     assert cat(work, "text") == (tmp_path / "text").read_bytes()
 
-    # A small write and its fsync need no upload.
-    write_synced(work / "f", b"appended", "ab")
+    # A small write needs no upload.
+    write_committed(work / "f", b"appended", "ab")
     assert folder.relay.sizes("PUT") == []
     assert work.json("gc")["moved"] >= 8
     assert cat(work, "f") == data + b"appended"
@@ -127,16 +127,16 @@ def test_stored_content_is_not_sent_again_and_reads_take_only_their_range(work, 
 def test_every_command_reads_packed_files_and_sql_says_that_it_cannot(work, host, folder):
     lines = [f"line {n} {noise(12, n).hex()}\n" for n in range(40_000)]
     text = "".join(lines).encode()
-    write_synced(work / "big.txt", text)
-    write_synced(work / "small.txt", b"small")
+    write_committed(work / "big.txt", text)
+    write_committed(work / "small.txt", b"small")
     work.run("savepoint", "one")
     work.run("objects", "move")
     assert in_rows(work) == 5
 
     work.run("fork", "other")
     other = host.mount("other", "-w", f"{work.workspace}/other")
-    write_synced(other / "big.txt", text.replace(b"line 10 ", b"theirs "))
-    write_synced(work / "big.txt", text.replace(b"line 39000 ", b"ours "))
+    write_committed(other / "big.txt", text.replace(b"line 10 ", b"theirs "))
+    write_committed(work / "big.txt", text.replace(b"line 39000 ", b"ours "))
     assert f"+{lines[39000].replace('line 39000', 'ours')}" in work.run("diff", "one").stdout
     assert lines[123].strip() in work.run("grep", "line 123 ").stdout
     work.run("merge", "other")
@@ -165,7 +165,7 @@ def test_every_command_reads_packed_files_and_sql_says_that_it_cannot(work, host
 
 def test_older_content_moves_out_and_all_of_it_comes_back(host, folder):
     work, old, new = host.mount("work", "-w", "moving"), noise(20 * MIB), noise(2 * MIB, 1)
-    write_synced(work / "f", old)
+    write_committed(work / "f", old)
     work.run("savepoint", "old")
     work.run("objects", "set", folder.url, "--endpoint", folder.relay.endpoint)
     assert (in_rows(work), folder.total()) == (20 * MIB, 0)
@@ -173,11 +173,11 @@ def test_older_content_moves_out_and_all_of_it_comes_back(host, folder):
     assert work.json("objects", "move")["moved"] == folder.total() == 20 * MIB
     assert (in_rows(work), len(folder.sizes())) == (0, 3)
     assert stored <= work.json("du")["stored"] == work.json("quota")["stored"] < stored * 1.01
-    write_synced(work / "f", new)
+    write_committed(work / "f", new)
 
     work.run("quota", "10M")
     with pytest.raises(OSError, match="quota"):
-        write_synced(work / "more", b"more")
+        write_committed(work / "more", b"more")
     work.run("quota", "off")
 
     held = folder.total()
@@ -185,14 +185,14 @@ def test_older_content_moves_out_and_all_of_it_comes_back(host, folder):
     done = work.json("objects", "off")
     assert (done["url"], done["notes"], folder.sizes(), in_rows(work)) == (None, [], {}, 22 * MIB)
     folder.relay.cut_off()
-    write_synced(work / "g", noise(2 * MIB, 2))
+    write_committed(work / "g", noise(2 * MIB, 2))
     assert (cat(work, "f", "old"), cat(work, "f")) == (old, new)
     assert work.sql("select length(pgfs.read(:ws, '/f')) as n") == [{"n": 2 * MIB}]
     work.check()
 
 
 def test_the_objects_can_move_to_another_bucket(work, folder, seaweed):
-    write_synced(work / "f", data := noise(2 * MIB))
+    write_committed(work / "f", data := noise(2 * MIB))
     other = Folder(seaweed)
     other.relay.close()
     assert "lacks" in work.refused("objects", "set", other.url)
@@ -201,7 +201,7 @@ def test_the_objects_can_move_to_another_bucket(work, folder, seaweed):
     assert "delete that folder" in work.run("objects", "set", other.url).stderr
     for key in folder.sizes():
         folder.delete(key)
-    write_synced(work / "g", noise(2 * MIB, 1))
+    write_committed(work / "g", noise(2 * MIB, 1))
     work.remount()
     assert ((work / "f").read_bytes(), folder.sizes()) == (data, {})
 
@@ -214,7 +214,7 @@ def test_init_sends_only_ciphertext(host, folder, dead_end):
     words = ("init", project, "-w", "adopted", "--encrypt", "--key-file", key, "--objects", folder.url)
     assert "does not answer" in host.refused(*words, "--endpoint", dead_end)
     host.run(*words, "--endpoint", folder.relay.endpoint)
-    write_synced(project / "more", data := noise(2 * MIB))
+    write_committed(project / "more", data := noise(2 * MIB))
     assert host.json("-C", project, "objects", "show")["bytes"] == folder.total() > 2 * MIB + 500_000
     everything = folder.everything()
     assert data[MIB : MIB + 16] not in everything
@@ -236,8 +236,8 @@ def test_tokens_use_the_bucket_but_cannot_change_it(work, host, machines, folder
     reader, writer, admin, name = tenant("read"), tenant("write"), tenant("admin"), work.workspace
     work.unmount()
     theirs, data = writer.mount("theirs", "-w", name), noise(2 * MIB)
-    write_synced(theirs / "f", data)
-    write_synced(theirs / "g", noise(2 * MIB, 1))
+    write_committed(theirs / "f", data)
+    write_committed(theirs / "g", noise(2 * MIB, 1))
     (theirs / "g").unlink()
     theirs.unmount()
     assert folder.total() > 3 * MIB
@@ -255,15 +255,15 @@ def test_tokens_use_the_bucket_but_cannot_change_it(work, host, machines, folder
 def test_gc_packs_patches_and_the_bases_of_patches_that_stay(work, folder):
     data = noise(6000)
     for name, content in (("large", data), ("small", data + b"small"), ("large", data + b"large")):
-        write_synced(work / name, content)
+        write_committed(work / name, content)
         work.run("savepoint")
     assert in_rows(work) == 6000
     os.truncate(work / "large", 2 * MIB)
     work.run("gc")
     assert (in_rows(work), folder.total()) == (6000, 6005)
-    write_synced(work / "other", data + b"other")
+    write_committed(work / "other", data + b"other")
     os.truncate(work / "other", 2 * MIB)
-    write_synced(work / "base", data)
+    write_committed(work / "base", data)
     os.truncate(work / "base", 2 * MIB)
     work.run("gc")
     assert (in_rows(work), cat(work, "small")) == (6005, data + b"small")

@@ -9,20 +9,16 @@ import pytest
 
 from pgfs.store.content.batch_content import MAX_DEPTH, MAX_SLICES
 from tests.support import crashes
-from tests.support.buckets import MIB, cat, folder, host, in_rows, mount_with, noise, seaweed, work, write_synced
+from tests.support.buckets import MIB, cat, folder, host, in_rows, mount_with, noise, seaweed, work, write_committed
 from tests.support.harness import wait_until
 from tests.support.seaweed import CREDENTIALS, KEY, SECRET
+from tests.support.trees import commit
 
 __all__ = ["folder", "host", "seaweed", "work"]
 
 
 def problem(mount):
     return mount.json("status", status=None)["problem"] or ""
-
-
-def sync(path):
-    with open(path, "rb") as file:
-        os.fsync(file.fileno())
 
 
 def test_in_an_outage_writes_stay_queued_and_reads_fail(machines, server, folder, tmp_path):
@@ -40,12 +36,12 @@ def test_in_an_outage_writes_stay_queued_and_reads_fail(machines, server, folder
 
     (work / "new").write_bytes(new)
     with pytest.raises(OSError, match="Input/output"):
-        sync(work / "new")
+        commit(work / "new")
     wait_until(lambda: "Cannot write to object storage" in problem(work))
     assert (work / "new").read_bytes() == new
     folder.relay.heal()
     wait_until(lambda: not problem(work))
-    sync(work / "new")
+    commit(work / "new")
     assert (cat(work, "new"), (work / "old").read_bytes()) == (new, old)
     assert in_rows(work) < MIB + 6
     assert int(host.psql("select count(*) from pgfs_data.pack where state = 'announced'")) <= 2
@@ -54,14 +50,14 @@ def test_in_an_outage_writes_stay_queued_and_reads_fail(machines, server, folder
 
 def test_small_overwrites_of_a_packed_file_commit_while_the_store_is_away(machines, server, folder):
     work = mount_with(machines(*server, **CREDENTIALS, PGFS_STALL_SECONDS="15"), folder)
-    write_synced(work / "f", expected := bytearray(noise(2 * MIB)))
+    write_committed(work / "f", expected := bytearray(noise(2 * MIB)))
     folder.relay.cut_off()
     with open(work / "f", "r+b", buffering=0) as file:
         for batch in range(MAX_DEPTH + 2):  # so that the block is due to be cut afresh
             for offset in range(batch * 2, MIB, MIB * MAX_DEPTH // MAX_SLICES):
                 os.pwrite(file.fileno(), b"x", offset)
                 expected[offset] = ord("x")
-            os.fsync(file.fileno())
+            commit(file.name)
     folder.relay.heal()
     assert cat(work, "f") == expected
     work.check()
@@ -75,7 +71,7 @@ def test_a_mount_without_credentials_goes_on_once_it_has_them(work, host, machin
     (mount / "f").write_bytes(data)
     wait_until(lambda: "no AWS credentials" in problem(mount))
     file.write_text(f"[default]\naws_access_key_id = {KEY}\naws_secret_access_key = {SECRET}\n")
-    sync(mount / "f")
+    commit(mount / "f")
     assert SECRET not in mount.log_text()
     mount.unmount()
     work.mount()
@@ -87,7 +83,7 @@ def test_turning_it_off_frees_a_queue_that_waits_for_the_store(work, folder):
     (work / "f").write_bytes(data := noise(2 * MIB))
     wait_until(lambda: "object storage" in problem(work))
     assert "its objects stay" in work.run("objects", "off").stderr
-    sync(work / "f")
+    commit(work / "f")
     assert cat(work, "f") == data
     folder.relay.heal()
     work.run("gc")
@@ -100,7 +96,7 @@ def test_lost_replies_leave_only_orphans(work, folder):
     wait_until(lambda: "object storage" in problem(work))
     assert work.machine.json("-w", work.workspace, "status", status=None)["problem"]
     folder.relay.heal()
-    sync(work / "f")
+    commit(work / "f")
     assert folder.total() + in_rows(work) > 2 * MIB
     assert work.json("gc")["objects"] > 0
     assert (folder.total(), cat(work, "f")) == (2 * MIB, data)
@@ -124,7 +120,7 @@ def test_a_writer_whose_pack_gc_gave_up_sends_it_again(work, host, machines, fol
     elsewhere = machines(None, host.dsn or host.run("server", "dsn").stdout.strip(), **CREDENTIALS)
     with ThreadPoolExecutor() as pool:
         trap = folder.relay.hold("PUT", is_delivered)
-        writing = pool.submit(write_synced, work / "f", data := noise(2 * MIB))
+        writing = pool.submit(write_committed, work / "f", data := noise(2 * MIB))
         assert trap.sprung.wait(30)
         assert elsewhere.json("-w", work.workspace, "gc")["objects"] == is_delivered
         assert not writing.done()
@@ -145,7 +141,7 @@ def test_writers_and_readers_go_on_under_constant_upkeep(work, host, machines, f
     def write(mount, seed):
         chance = random.Random(seed)
         for _ in range(8):
-            write_synced(mount / "f", data := b"".join(chance.sample(parts, 3)))
+            write_committed(mount / "f", data := b"".join(chance.sample(parts, 3)))
             assert cat(mount, "f") == data
 
     def repeat(*commands):

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.buckets import MIB, cat, folder, host, in_rows, mount_with, noise, seaweed, work, write_synced
+from tests.support.buckets import MIB, cat, folder, host, in_rows, mount_with, noise, seaweed, work, write_committed
 from tests.support.seaweed import CREDENTIALS, Folder
 
 __all__ = ["folder", "host", "seaweed", "work"]
@@ -48,7 +48,7 @@ def test_gc_rewrites_a_mostly_dead_pack_under_a_reader(work, folder, tmp_path):
 def test_gc_joins_small_packs_and_never_copies_wrong_bytes(work, folder):
     work.run("objects", "set", "--threshold", "64K")
     for n in range(10):
-        write_synced(work / f"f{n}", noise(100_000, n))
+        write_committed(work / f"f{n}", noise(100_000, n))
     before = folder.sizes()
     assert len(before) == 10
     folder.relay.garbles = True
@@ -61,8 +61,8 @@ def test_gc_joins_small_packs_and_never_copies_wrong_bytes(work, folder):
 
 @pytest.mark.parametrize("command", ["backup", "check"])
 def test_gc_waits_for_a_snapshot_to_end_before_it_deletes(work, folder, tmp_path, command):
-    write_synced(work / "f", noise(2 * MIB))
-    write_synced(work / "f", b"")
+    write_committed(work / "f", noise(2 * MIB))
+    write_committed(work / "f", b"")
     with ThreadPoolExecutor() as pool:
         trap = folder.relay.hold("GET", is_delivered=False)
         running = pool.submit(work.run, command, *[tmp_path / "backup"] * (command == "backup"))
@@ -84,7 +84,7 @@ def test_purge_removes_a_secret_from_every_object_and_its_old_versions(host, sea
     data = noise(5000) + SECRET + noise(MIB - 5010 - len(SECRET), 1) + SECRET + noise(4 * MIB, 2)
     import_files(work, tmp_path, f=data)
     # In a pack that gc deletes, and in one that it leaves for the sake of its neighbour.
-    write_synced(work / "gone", noise(MIB, 3) + SECRET + noise(MIB, 4))
+    write_committed(work / "gone", noise(MIB, 3) + SECRET + noise(MIB, 4))
     (tmp_path / "f").unlink()
     import_files(work, tmp_path, a=noise(5000, 5) + SECRET + noise(MIB, 6), neighbour=noise(4 * MIB, 7))
     work.sh("rm gone a")
@@ -131,8 +131,8 @@ def test_a_purge_fails_where_old_versions_cannot_be_listed_and_gc_finishes_it(wo
 
 def test_a_move_that_a_purge_overtakes_does_not_keep_the_secret(host, folder):
     work = host.mount("work", "-w", "overtaken")
-    write_synced(work / "f", noise(5000) + SECRET + noise(MIB))
-    write_synced(work / "g", noise(4 * MIB, 1))
+    write_committed(work / "f", noise(5000) + SECRET + noise(MIB))
+    write_committed(work / "g", noise(4 * MIB, 1))
     work.run("objects", "set", folder.url, "--endpoint", folder.relay.endpoint)
     with ThreadPoolExecutor() as pool:
         trap = folder.relay.hold("PUT", is_delivered=False)
@@ -149,16 +149,16 @@ def test_writing_the_bytes_of_a_lost_object_again_repairs_it(work, folder, tmp_p
     files = {name: noise(2 * MIB, n) for n, name in enumerate(["imported", "written", "damaged"])}
     (source := tmp_path / "source").mkdir()
     import_files(work, source, imported=files["imported"])
-    write_synced(work / "written", files["written"])
+    write_committed(work / "written", files["written"])
     for key in (lost := folder.sizes()):
         folder.delete(key)
-    write_synced(work / "damaged", files["damaged"])
+    write_committed(work / "damaged", files["damaged"])
     for key in folder.sizes().keys() - lost.keys():
         folder.put(key, folder.get(key)[::-1])
     assert "pgfs check" in work.refused("cat", "now", "written")
 
     for name in ("written", "damaged"):
-        write_synced(work / f"{name}-again", files[name])
+        write_committed(work / f"{name}-again", files[name])
         assert cat(work, f"{name}-again") == files[name]
     work.run("import", source)
     assert cat(work, "imported") == files["imported"]
@@ -199,9 +199,9 @@ def test_check_names_missing_and_damaged_objects_and_nothing_reads_wrong_bytes(h
 
 def test_a_backup_restores_without_the_bucket_and_leaves_its_objects_alone(work, host, folder, tmp_path):
     first, second = noise(20 * MIB), b"text that repeats " * 100_000 + noise(MIB, 1)
-    write_synced(work / "first", first)
+    write_committed(work / "first", first)
     work.run("backup", full := tmp_path / "full")
-    write_synced(work / "second", second)
+    write_committed(work / "second", second)
     folder.relay.requests.clear()
     work.run("backup", increment := tmp_path / "increment", "--since", full)
     assert sum(folder.relay.sizes("GET")) < 2 * MIB
@@ -218,12 +218,12 @@ def test_a_backup_restores_without_the_bucket_and_leaves_its_objects_alone(work,
 
 
 def test_erasing_a_workspace_deletes_its_objects(work, host, machines, folder):
-    write_synced(work / "f", noise(2 * MIB))
+    write_committed(work / "f", noise(2 * MIB))
     before = folder.sizes()
 
     def doomed(name):
         mount = mount_with(host, folder, name=name)
-        write_synced(mount / "f", noise(2 * MIB))
+        write_committed(mount / "f", noise(2 * MIB))
         dsn = mount.json("token", "create", "--admin")["dsn"]
         mount.unmount()
         assert folder.sizes() != before
@@ -255,7 +255,7 @@ def original(machines, stopped_home, folder):
     machine = machines(**CREDENTIALS)
     machine.execute(["cp", "-a", stopped_home, machine.home])
     work = mount_with(machine, folder)
-    write_synced(work / "f", noise(2 * MIB))
+    write_committed(work / "f", noise(2 * MIB))
     work.unmount()
     return work
 
@@ -281,7 +281,7 @@ def test_a_copy_of_the_database_deletes_only_what_it_wrote(original, machines, f
         machine.execute(["cp", "-a", machine.home / "server", other.home])
     copy = other.mount("copy", "-w", original.workspace)
     assert (copy / "f").read_bytes() == noise(2 * MIB)
-    write_synced(copy / "own", noise(2 * MIB, 1))
+    write_committed(copy / "own", noise(2 * MIB, 1))
     original.mount()
     assert (original.json("gc")["notes"], original.json("objects", "show")["inherited"]) == ([], 0)
     assert cat(copy, "own") == noise(2 * MIB, 1)
@@ -300,7 +300,7 @@ def test_a_server_that_was_put_back_deletes_nothing_until_it_claims_the_objects(
     machine.run("server", "stop")
     machine.execute(["cp", "-a", machine.home / "server", kept])
     original.mount()
-    write_synced(original / "later", noise(2 * MIB, 1))
+    write_committed(original / "later", noise(2 * MIB, 1))
     original.unmount()
     machine.run("server", "stop")
     # As from a snapshot of the disk, which leaves the origin as it was.

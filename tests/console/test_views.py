@@ -117,7 +117,7 @@ def test_text_that_stalls_a_lexer_is_shown_plain(mount, console):
 
 
 def test_it_outlasts_an_outage(machines, own_machine):
-    own_machine.mount().sh("echo one >a; sync a")
+    own_machine.mount().sh("echo one >a; sync .pgfs")
     with Proxy(own_machine.home) as network, Console(machines(dsn=network.dsn), "-w", "work") as console:
         network.refusing = True
         network.cut()

@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.harness import wait_until
 from tests.support.proxy import Proxy
-from tests.support.trees import fsync
+from tests.support.trees import commit
 
 KIB, MIB = 1 << 10, 1 << 20
 NO_CONTENT = 24 * KIB
@@ -76,7 +76,7 @@ def test_a_new_machine_fetches_what_it_reads_and_only_once(origin, remote, netwo
     files = {"large": content(1, 3 * MIB), "patched": content(2, 200 * KIB)}
     for name, data in files.items():
         (origin / name).write_bytes(data)
-    fsync(origin)
+    commit(origin)
     with (origin / "patched").open("r+b") as file:
         file.write(content(3, 100 * KIB))
     files["patched"] = content(3, 100 * KIB) + files["patched"][100 * KIB :]

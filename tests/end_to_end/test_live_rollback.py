@@ -248,7 +248,7 @@ def test_renaming_a_stale_name_onto_itself_does_not_bury_the_restored_directory(
 
 
 def test_an_append_that_was_being_opened_during_a_rollback_lands_at_the_restored_end(mount, workspace):
-    mount.sh("echo short > a && pgfs savepoint && echo and much longer >> a && sync a")
+    mount.sh("echo short > a && pgfs savepoint && echo and much longer >> a && sync .pgfs")
     with ThreadPoolExecutor() as threads, (mount / "a").open() as leased:
         # A lease holds up an open just after the kernel has checked the file's attributes.
         fcntl.fcntl(leased, fcntl.F_SETSIG, signal.SIGURG)

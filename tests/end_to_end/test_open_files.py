@@ -92,7 +92,7 @@ def test_shared_memory_outlasts_a_rollback_to_a_moment_when_it_was_not_written_b
         assert app.add()
         mount.run("savepoint")
         assert app.add()
-        mount.sh("echo one > source && sync source")
+        mount.sh("echo one > source && sync .pgfs")
         moment = mount.sql("select max(version)::text v from pgfs.operations where workspace = :ws")[0]["v"]
         mount.sh("echo two > source")
         mount.run("rollback", f"v{moment}")

@@ -23,7 +23,7 @@ from pgfs.model.blocks import BLOCK_SIZE
 from tests.support.effort import LONG, SEED
 from tests.support.handles import Workspace
 from tests.support.random_operations import EXCHANGE, NAMES, NOREPLACE, renameat2
-from tests.support.trees import fsync, returning, snapshot, timestamp
+from tests.support.trees import commit, returning, snapshot, timestamp
 
 LONG_AGO = 10**18
 """Times that were set lie before it, and times from the clock after it."""
@@ -204,7 +204,7 @@ class MountAndDisk(RuleBasedStateMachine):
 
     @rule()
     def commit_and_forget_pages(self):
-        fsync(self.ours)
+        commit(self.ours)
         for held in self.held:
             os.posix_fadvise(held.ours, 0, 0, os.POSIX_FADV_DONTNEED)
 

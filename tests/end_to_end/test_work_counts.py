@@ -13,7 +13,7 @@ from pgfs.store.pg.database import Database
 from pgfs.store.trees import Trees
 from tests.support.calls import NOBODY
 from tests.support.handles import Workspace
-from tests.support.trees import fsync, timestamp
+from tests.support.trees import commit, timestamp
 
 _COUNTING = """
 import asyncpg, inspect, os
@@ -120,7 +120,7 @@ def test_rows_for_each_operation(own_machine):
     with open(mount / "log", "ab", buffering=0) as log:
         for _ in range(2000):
             log.write(b"x" * 64)
-    fsync(mount)
+    commit(mount)
     tables = ("batch", "operation", "inode_version", "entry_version", "block_version", "chunk")
     counts = own_machine.psql("select " + ", ".join(f"(select count(*) from pgfs_data.{name})" for name in tables))
     batches, operations, inodes, entries, blocks, chunks = map(int, counts.split("|"))

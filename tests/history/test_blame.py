@@ -1,4 +1,3 @@
-import os
 import random
 from datetime import UTC, datetime
 
@@ -9,7 +8,7 @@ from pgfs.errors import PgfsError
 from pgfs.history.search.blame import MAX_BYTES, MAX_LINES, Text
 from tests.support.effort import LONG, SEED
 from tests.support.handles import Workspace
-from tests.support.trees import timestamp
+from tests.support.trees import commit, timestamp
 
 
 def act(mount, actor, script, **options):
@@ -54,7 +53,7 @@ def test_writers_that_share_an_open_file_keep_their_own_lines(mount, workspace, 
     with open(mount / "log", "ab", buffering=0) as log:
         for number in range(40):
             log.write(b"mine %d\n" % number)
-            os.fsync(log.fileno())
+            commit(log.name)
             if number % 10 == 0:
                 act(mount, "other", "echo theirs >> log")
         lines = blame(workspace.history(), "log")

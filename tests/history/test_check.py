@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from tests.support.trees import fsync
+from tests.support.trees import commit
 
 VICTIM_CHUNK = "hash = sha256('victim')"
 VICTIM = "inode = (select inode from pgfs.tree(:ws) where path = '/d/victim')"
@@ -14,7 +14,7 @@ VICTIM = "inode = (select inode from pgfs.tree(:ws) where path = '/d/victim')"
 @pytest.fixture
 def stored(machine):
     mount = machine.mount("work", "-w", f"check-{os.urandom(6).hex()}")
-    mount.sh("mkdir d && printf victim > d/victim && ln d/victim link && sync d && printf fine > fine")
+    mount.sh("mkdir d && printf victim > d/victim && ln d/victim link && sync .pgfs && printf fine > fine")
     mount.sh("pgfs savepoint && touch undone && pgfs rollback && mkdir last")
     mount.unmount()
     return mount
@@ -114,7 +114,7 @@ def test_a_directory_that_has_seen_many_names_is_listed_from_a_checkpoint(mount)
         (mount / f"temporary-{number}").mkdir()
         (mount / f"temporary-{number}").rmdir()
     (mount / "late").touch()
-    fsync(mount)
+    commit(mount)
     unread = "select count(*) n from pgfs_data.find_branch(:ws) b, pgfs_data.view_of(b.workspace, b.head) v,"
     assert mount.sql(f"{unread} pgfs_data.entries_since_checkpoint(b.workspace, 1, v)")[0]["n"] < 6000
     mount.remount()

@@ -28,7 +28,7 @@ class Laptop:
 
     def write(self, word):
         """Returns what the clock shows afterwards, well clear of any write: a jump is measured only to 10 ms."""
-        self.mount.sh(f"echo {word} > f; sync f .; sleep 0.03")
+        self.mount.sh(f"echo {word} > f; sync .pgfs; sleep 0.03")
         shown = self.clock.ref()
         time.sleep(0.03)
         return shown
@@ -233,7 +233,7 @@ def test_the_timeline_pages_in_true_order_and_a_shared_branch_keeps_its_turns(la
     for number, offset in enumerate((0, YEAR, YEAR, 0, -HOUR, -HOUR, 0)):
         laptop.clock.set(offset)
         laptop.mount.sh(f"echo {number} >> log")
-        other.sh(f"echo {number} >> log; sync log")
+        other.sh(f"echo {number} >> log; sync .pgfs")
         laptop.plain.run("-C", other.path, "savepoint", name := f"s{number}")
         names.insert(0, name)
     assert (other / "log").read_text().split() == sorted("0123456" * 2)

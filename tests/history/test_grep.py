@@ -13,7 +13,7 @@ from pgfs.store.trees import Trees
 from pgfs.util import grep_patterns
 from tests.support.effort import LONG, SEED
 from tests.support.random_operations import EXCHANGE, renameat2
-from tests.support.trees import fsync, timestamp
+from tests.support.trees import commit, timestamp
 
 PATTERN = r"^né.*[0-4]$|dle \d+7 "
 
@@ -56,7 +56,7 @@ def change(r, root):
             lambda: write(r.randrange(size + 1), data), lambda: os.truncate(file, r.randrange(size + 1)),
             lambda: fresh.write_bytes(file.read_bytes()), lambda: os.link(file, fresh), fresh.mkdir, fresh.mkdir,
             file.unlink, lambda: anything.rename(fresh), lambda: anything.rename(fresh),
-            lambda: renameat2(anything, file, EXCHANGE), lambda: fsync(root),
+            lambda: renameat2(anything, file, EXCHANGE), lambda: commit(root),
         ])()  # fmt: skip
 
 
@@ -93,7 +93,7 @@ def test_shared_content_is_fetched_and_searched_once(mount, workspace, monkeypat
     content = b"".join(b"line %d\n" % number for number in range(50_000))
     for number in range(5):
         (mount / f"copy-{number}").write_bytes(content)
-        fsync(mount)  # or the appends may be cut into chunks along with it
+        commit(mount)  # or the appends may be cut into chunks along with it
         for _ in range(3):
             with open(mount / f"copy-{number}", "ab") as file:
                 file.write(b"more\n")
@@ -115,7 +115,7 @@ def test_matches_across_chunks_blocks_holes_and_windows(mount, workspace):
     with open(mount / "bytewise", "wb", buffering=0) as file:
         for byte in "x\nthé needle\ny".encode():
             file.write(bytes([byte]))
-            os.fsync(file.fileno())
+            commit(file.name)
     (mount / "blocks").write_bytes(b"-\n" * ((1 << 19) - 2) + b"a needle")
     with open(mount / "sparse", "wb") as file:
         file.write(b"-\n" * 5000 + b"nee")

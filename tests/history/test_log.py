@@ -210,7 +210,7 @@ def test_the_feed_outlasts_an_outage(own_machine, monkeypatch):
         feed = follow(workspace.history())
         network.refusing = True
         network.cut()
-        mount.sh("mkdir unseen && sync .")
+        mount.sh("mkdir unseen && sync .pgfs")
         assert [next(feed) for _ in range(3)] == [[], [], []]
         network.heal()
         assert [entry.path for entry in next(filter(None, feed))] == ["/unseen"]

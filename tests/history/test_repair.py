@@ -4,7 +4,7 @@ import uuid
 
 import pytest
 
-from tests.support.buckets import cat, noise, write_synced
+from tests.support.buckets import cat, noise, write_committed
 
 
 def own(mount):
@@ -18,7 +18,7 @@ def test_writing_damaged_content_again_repairs_it(machine, tmp_path, is_encrypte
     mount = machine.mount("work", "-w", f"test-{uuid.uuid4().hex[:12]}", *options)
     files = {"small": b"small", "bulky": noise(3 << 20), "imported": noise(100_000, 1)}
     for name in ("small", "bulky"):
-        write_synced(mount / name, files[name])
+        write_committed(mount / name, files[name])
     (source := tmp_path / "source").mkdir()
     (source / "imported").write_bytes(files["imported"])
     mount.run("import", source)
@@ -26,7 +26,7 @@ def test_writing_damaged_content_again_repairs_it(machine, tmp_path, is_encrypte
     assert "damaged" in mount.refused("cat", "now", "small")
 
     for name in ("small", "bulky"):
-        write_synced(mount / f"{name}-again", files[name])
+        write_committed(mount / f"{name}-again", files[name])
         assert cat(mount, f"{name}-again") == files[name]
     mount.run("import", source)
     assert (cat(mount, "small"), cat(mount, "imported")) == (files["small"], files["imported"])
@@ -34,7 +34,7 @@ def test_writing_damaged_content_again_repairs_it(machine, tmp_path, is_encrypte
 
 def test_a_chunk_that_the_server_cannot_read_is_replaced(own_machine):
     mount = own_machine.mount()
-    write_synced(mount / "old", data := noise(8000))
+    write_committed(mount / "old", data := noise(8000))
     toast = own_machine.psql("select reltoastrelid::regclass from pg_class where oid = 'pgfs_data.chunk'::regclass")
     mount.unmount()
     path = own_machine.home / "server/cluster/data" / own_machine.psql(f"select pg_relation_filepath('{toast}')")
@@ -42,7 +42,7 @@ def test_a_chunk_that_the_server_cannot_read_is_replaced(own_machine):
     path.write_bytes(bytes(path.stat().st_size))
     mount.mount()
     mount.run("cat", "now", "old", status=1)
-    write_synced(mount / "new", data)
+    write_committed(mount / "new", data)
     assert cat(mount, "new") == cat(mount, "old") == data
 
 
@@ -51,7 +51,7 @@ def test_a_token_repairs_a_chunk_and_cannot_spoil_one(machine, is_encrypted):
     machine.run("key", "create", key := machine.scratch / "key")
     options = ("--encrypt", "--key-file", key) * is_encrypted
     mount = machine.mount("work", "-w", f"test-{uuid.uuid4().hex[:12]}", *options)
-    write_synced(mount / "a", b"content")
+    write_committed(mount / "a", b"content")
     number, digest, data = machine.psql(f"select workspace, hash, data from pgfs_data.chunk where {own(mount)}").split(
         "|"
     )

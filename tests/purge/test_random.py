@@ -9,7 +9,7 @@ import pytest
 from pgfs.model.paths import as_text
 from tests.support.effort import LONG, SEED
 from tests.support.random_operations import Generator
-from tests.support.trees import fsync
+from tests.support.trees import commit
 
 MIB = 1 << 20
 SEEDS = range(SEED, SEED + LONG)
@@ -86,7 +86,7 @@ def test_a_secret_that_is_written_in_pieces_goes_from_every_version(mount, work,
             with open(mount / "f", "r+b", buffering=0) as file:
                 os.pwrite(file.fileno(), piece, place + first)
         if chance.random() < 0.6:
-            fsync(mount / "f")
+            commit(mount / "f")
             versions.append(work.version())
     before = [work.read(version, "f")[start:] for version in versions]
     assert any(secret in content for content in before)

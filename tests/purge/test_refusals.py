@@ -90,7 +90,7 @@ def test_a_branch_that_another_machine_writes_is_purged_with_what_that_had_queue
     work.purge("f")
     (far / "g").write_text("writers go on")
     wait_until(lambda: not (far / "f").exists())
-    far.sh("rm g; sync .")
+    far.sh("rm g; sync .pgfs")
     assert work.ls("far") == []
 
 

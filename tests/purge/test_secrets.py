@@ -15,7 +15,7 @@ import pytest
 import pgfs
 from pgfs.store.content.ciphers import CLEAR
 from tests.support.agent import Agent
-from tests.support.trees import fsync
+from tests.support.trees import commit
 
 MIB = 1 << 20
 
@@ -82,12 +82,12 @@ def test_a_secret_across_chunks_blocks_and_writes(mount, work, secret, is_dumped
             slow.write(secret[index : index + 1])
             last = len(secret) - 1 - index
             os.pwrite(backwards.fileno(), secret[last : last + 1], MIB - 9 + last)
-            os.fsync(slow.fileno())
+            commit(slow.name)
             if index == 9:
                 begun = work.version()
         os.pwrite(slow.fileno(), b"!", 3)  # so only one version has it
     (mount / "patched").write_bytes(secret[:5] + b"?" + secret[6:])
-    fsync(mount / "patched")
+    commit(mount / "patched")
     with open(mount / "patched", "r+b") as patched:
         os.pwrite(patched.fileno(), secret[5:6], 5)
 
@@ -265,7 +265,7 @@ def test_a_writer_goes_on_and_is_reported(mount, work, secret):
         report = work.purge(matching=secret)
         for _ in range(20):  # deep enough for the block to be flattened
             log.write(b".")
-            os.fsync(log.fileno())
+            commit(log.name)
     assert [remnant.path for remnant in report.remnants if remnant.kind == "open"] == ["/log"]
     assert work.read("now", "log") == (mount / "log").read_bytes() == stars(secret) + b"." * 20
 
@@ -297,7 +297,7 @@ def test_an_encrypted_workspace_needs_its_key(machine, api, secret):
     with open(mount / "f", "wb", buffering=0) as file:
         for piece in (secret + secret[:9], secret[9:]):
             file.write(piece)
-            os.fsync(file.fileno())
+            commit(file.name)
     mount.unmount()
     away = key.rename(key.with_name("away"))
     assert "key" in machine.refused("-w", mount.workspace, "purge", "--matching", "-", "-y", input=secret.decode())
@@ -344,7 +344,8 @@ def test_a_secret_in_another_encoding(mount, work, secret):
         (mount / name).write_bytes(content)
     with open(mount / "appended", "wb", buffering=0) as file:  # a chunk ends with each line
         for line in stored["wrapped"].splitlines(keepends=True):
-            file.write(line), os.fsync(file)
+            file.write(line)
+            commit(mount)
     stored["appended"] = stored["wrapped"]
     (mount / "other").write_bytes(other := base64.b64encode(raw[:20] + b"!" + raw[21:]))
     assert work.purge(matching=raw).paths == sorted(f"/{name}" for name in stored)

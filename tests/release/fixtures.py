@@ -30,7 +30,7 @@ MOUNT_POINTS = ("kept", "encrypted", "project", "packed", "encrypted-packs")
 _FOR_GOOD = ("moments=36500d", "journal=36500d", "high=36500d", "every=off")
 STAGES = {
     "thinned": """
-        echo early >a; echo later >a; echo hunter2hunter2 >secret; echo private >purged; sync a
+        echo early >a; echo later >a; echo hunter2hunter2 >secret; echo private >purged; sync .pgfs
         pgfs purge purged --yes; echo hunter2hunter2 | pgfs purge --matching - --yes; pgfs gc --keep 0s
     """,
     "kinds": r"""
@@ -39,7 +39,7 @@ STAGES = {
         python -c 'import os; os.setxattr("old", "user.note", bytes(range(256)))'
         yes 'three blocks' | head -c 2500K >large || true; printf patch | dd of=large bs=1 seek=1048574 conv=notrunc
         truncate -s 5M sparse; echo end >>sparse
-        for n in $(seq 600); do echo $n; done >log; for n in $(seq 20); do echo $n >>log; sync log; done
+        for n in $(seq 600); do echo $n; done >log; for n in $(seq 20); do echo $n >>log; sync .pgfs; done
         for n in $(seq 130); do : >d/e/$n; done; rm d/e/*
     """,
     "undone": "rm -r d; truncate -s 5 large",
@@ -54,7 +54,7 @@ STAGES = {
 _QUEUED = "echo queued >>d/text; mv large d/large; rm symlink; mkdir new; ln -s ../a new/link; chmod 640 a; chmod 644 a"
 # Chunks that compress, and a last one that does not.
 _PACKED = """
-    for n in $(seq 20); do yes "line $n" | head -c 7K || true; done >large; sync large
+    for n in $(seq 20); do yes "line $n" | head -c 7K || true; done >large; sync .pgfs
     head -c 100 /dev/urandom >>large; echo small >small; pgfs gc
 """
 

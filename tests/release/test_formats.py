@@ -113,7 +113,7 @@ def test_its_history_goes_on_with_true_times_if_it_is_dated_ahead(restored, mach
     kept = machines(restored.home, **clock.environment).mount("again", "-w", "kept")
     times = {}
     for word in ("one", "two"):
-        kept.sh(f"echo {word} > word; sync word")
+        kept.sh(f"echo {word} > word; sync .pgfs")
         times[word] = clock.ref()
     assert {word: kept.run("cat", ref, "word").stdout.strip() for word, ref in times.items()} == {
         "one": "one",

@@ -53,7 +53,7 @@ def test_a_spool_whatever_its_label(own_machine):
 def test_a_database_while_a_spool_waits_for_it(own_machine):
     mount = own_machine.mount()
     psql = ["psql", "-Xq", own_machine.run("server", "dsn").stdout.strip(), "-c"]
-    mount.sh("echo committed >a; sync a")
+    mount.sh("echo committed >a; sync .pgfs")
     own_machine.run("server", "stop", "--force")
     mount.sh("echo queued >>a")
     crashes.kill(*crashes.freeze(mount.pid))

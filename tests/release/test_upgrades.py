@@ -134,17 +134,17 @@ def test_a_mount_that_may_not_migrate_waits_for_the_owner_to_do_so(own_machine, 
     for each in (upgraded, owners):
         (each.package / "schema/9999_later.sql").write_text("create table pgfs_data.later ()")
     assert "as the database's owner" in upgraded.run("mount", "--all", status=1).stderr
-    mount.sh("echo old > a; sync a")
+    mount.sh("echo old > a; sync .pgfs")
     owners.run("workspaces")
     upgraded.run("mount", "--all")
-    assert mount.sh("echo new >> a; sync a; cat a") == "old\nnew\n"
+    assert mount.sh("echo new >> a; sync .pgfs; cat a") == "old\nnew\n"
     assert not is_running(mount.pid)
     upgraded.run("unmount", mount.path)
 
 
 def test_a_mount_whose_branch_is_deleted_stays_with_the_old_code(own_machine):
     mount, upgraded = own_machine.mount(), Installation(own_machine, "next")
-    mount.sh("echo kept > a; sync a")
+    mount.sh("echo kept > a; sync .pgfs")
     own_machine.psql("update pgfs_data.branch set deleted_at = now()")
     wait_until(lambda: "was deleted" in mount.log_text())
     assert "goes on with the old pgfs" in upgraded.run("mount", "--all", status=1).stderr

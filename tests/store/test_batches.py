@@ -1,4 +1,4 @@
-from tests.support.trees import fsync
+from tests.support.trees import commit
 
 
 def test_a_batch_that_keeps_failing_is_cut_down_until_it_passes(own_machine):
@@ -12,6 +12,6 @@ def test_a_batch_that_keeps_failing_is_cut_down_until_it_passes(own_machine):
     """)
     for number in range(100):
         (mount / str(number)).mkdir()
-    fsync(mount)
+    commit(mount)
     assert len(mount.json("ls", "now")) == 100
     mount.check()

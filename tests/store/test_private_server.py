@@ -106,7 +106,7 @@ def test_a_plain_user_does_the_main_job(machines):
 
 def test_a_restored_dump_shares_neither_mounts_nor_spools_with_the_original(new_machine):
     machine, mount = new_machine, new_machine.mount()
-    mount.sh("printf one > a && pgfs savepoint && printf two > a && sync a")
+    mount.sh("printf one > a && pgfs savepoint && printf two > a && sync .pgfs")
     dsn = machine.run("server", "dsn").stdout.strip()
     copy = ("--dsn", f"{dsn}&dbname=copy")
     machine.psql("create database copy")

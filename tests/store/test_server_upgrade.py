@@ -61,7 +61,7 @@ def test_everything_comes_along_and_mounts_go_on(old):
     assert old.json("server", "upgrade", "--force")["upgraded"]
     assert running_version(old) == int(planned["after"]) > 15
 
-    live.sh("echo three > a && sync a && pgfs rollback first")
+    live.sh("echo three > a && sync .pgfs && pgfs rollback first")
     assert (live / "a").read_text() == "one\n"
     live.run("backup", "create", "--since", old.scratch / "full", old.scratch / "increment")
     live.check()
@@ -90,7 +90,7 @@ def test_a_kill_at_any_point_leaves_one_whole_server(old):
     with subprocess.Popen([*old.program, "server", "upgrade", "--force"], env=old.environment) as upgrade:
         orphan = wait_until(binary_upgrade_server, 120)
         upgrade.kill()
-    mount.sh("echo precious > a && sync a")  # the mount brings the server back by itself
+    mount.sh("echo precious > a && sync .pgfs")  # the mount brings the server back by itself
     assert not is_running(orphan)
     assert running_version(old) == 15
     mount.unmount()

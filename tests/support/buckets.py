@@ -14,6 +14,7 @@ import pytest
 
 from tests.support.harness import NO_CREDENTIALS
 from tests.support.seaweed import CREDENTIALS, Folder, Seaweed
+from tests.support.trees import commit
 
 MIB = 1 << 20
 
@@ -22,11 +23,11 @@ def noise(size, seed=0):
     return random.Random(seed).randbytes(size)
 
 
-def write_synced(path, data, mode="wb"):
+def write_committed(path, data, mode="wb"):
     with open(path, mode) as file:
         file.write(data)
         file.flush()
-        os.fsync(file.fileno())
+        commit(file.name)
 
 
 def in_rows(mount):

@@ -62,7 +62,7 @@ def kill_server(home):
 
 
 def cut_power(home, daemon):
-    """What is on the disk stays. A real cut may also take any part of the spool, which is never synced."""
+    """What is on the disk stays. A real cut also takes what is not synced."""
     server, committer = freeze(postmaster(home)), helper(daemon, "committer")
     end_mount(daemon, *server, committer)
 

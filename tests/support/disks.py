@@ -1,9 +1,15 @@
-"""Small disks for root, and another program that fills them."""
+"""Small disks for root, another program that fills them, and power cuts."""
 
 import contextlib
 import errno
+import fcntl
 import os
+import struct
 import subprocess
+
+from tests.support.harness import wait_until
+
+_SHUTDOWN, _WITHOUT_FLUSHING = 0x8004587D, 2  # EXT4_IOC_SHUTDOWN
 
 
 @contextlib.contextmanager
@@ -15,12 +21,25 @@ def small_disk(path, mib):
         file.truncate(mib << 20)
     options = "lazy_itable_init=1,lazy_journal_init=1,nodiscard"
     subprocess.run(["mkfs.ext4", "-q", "-b", "4096", "-m", "0", "-J", "size=16", "-E", options, image], check=True)
-    subprocess.run(["mount", "-o", "loop,noinit_itable,nobarrier", image, path], check=True)
+    _mount(path)
     try:
         yield path
     finally:
         subprocess.run(["umount", "--lazy", path], check=True)
         image.unlink()
+
+
+def _mount(path):
+    subprocess.run(["mount", "-o", "loop,noinit_itable,nobarrier", path.with_suffix(".image"), path], check=True)
+
+
+def cut_power(path):
+    """The disk loses all that is not synced yet. End its users first."""
+    descriptor = os.open(path, os.O_RDONLY)
+    fcntl.ioctl(descriptor, _SHUTDOWN, struct.pack("I", _WITHOUT_FLUSHING))
+    os.close(descriptor)
+    wait_until(lambda: not subprocess.run(["umount", path], capture_output=True).returncode)
+    _mount(path)
 
 
 def fill(file):

@@ -5,6 +5,7 @@ import hashlib
 import os
 import stat
 import time
+from pathlib import Path
 
 from pgfs.model.clock import NANOSECONDS, file_time
 
@@ -73,6 +74,12 @@ def fsync(path):
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def commit(path):
+    """Waits until the database has all writes to the mount that holds the path."""
+    path = Path(path)
+    fsync(next(top for top in (path, *path.parents) if top.is_mount()) / ".pgfs")
 
 
 def timestamp():

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pgfs.api.connection import ServerConnection
 from pgfs.store import vacuum
 from pgfs.store.log.tables import LARGE_TABLES
-from tests.support.trees import fsync
+from tests.support.trees import commit
 
 
 def test_rows_move_to_the_front_unchanged_beside_a_writer(own_machine, monkeypatch):
@@ -26,7 +26,7 @@ def test_rows_move_to_the_front_unchanged_beside_a_writer(own_machine, monkeypat
     def write():
         for number in range(20):
             (mount / "busy").write_bytes(b"%d" % number)
-            fsync(mount)
+            commit(mount)
 
     with ServerConnection(None) as connection, ThreadPoolExecutor() as pool:
         call, database, writing = connection.call, connection.database, pool.submit(write)

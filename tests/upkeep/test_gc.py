@@ -9,7 +9,7 @@ import pgfs
 from tests.support.harness import wait_until
 from tests.support.proxy import Proxy
 from tests.support.stored import database_bytes
-from tests.support.trees import fsync, timestamp
+from tests.support.trees import commit, timestamp
 
 MB = 1_000_000
 
@@ -89,7 +89,7 @@ def test_a_past_mount_on_another_machine_is_kept(machine, machines, mount, ws):
     with (mount / "open").open("w+b", buffering=0) as file:
         file.write(b"nameless")
         (mount / "open").unlink()
-        os.fsync(file.fileno())
+        commit(file.name)
         other.run("-w", mount.workspace, "gc", "--keep", "0s")
         assert mount.sql("select count(*) from pgfs_data.chunk where data = 'nameless'") == [{"count": 1}]
     ws.gc(keep=0)
@@ -116,7 +116,7 @@ def test_writers_that_bring_back_old_content_never_lose_it_to_a_sweep(mount, ws)
             expected[name] = content
             if turn % 7:
                 (mount / name).write_bytes(content)
-                fsync(mount / name)
+                commit(mount / name)
             else:
                 (source / name).write_bytes(content)
                 ws.import_(source)
@@ -154,7 +154,7 @@ def test_space_comes_back_and_a_steady_workload_reaches_a_steady_size(own_machin
         mount.sh("rm -rf d; mkdir d; for i in $(seq 300); do echo $RANDOM$i > d/$RANDOM; done")
         for _ in range(10):
             (mount / "big").write_bytes(os.urandom(MB))
-        fsync(mount / "big")
+        commit(mount / "big")
         full = database_bytes(own_machine)
         mount.run("gc", "--keep", "0s")
         sizes.append(database_bytes(own_machine))
@@ -165,7 +165,7 @@ def test_space_comes_back_and_a_steady_workload_reaches_a_steady_size(own_machin
 
 def test_gc_refuses_to_seal_rows_that_were_tampered_with(own_machine):
     mount = own_machine.mount()
-    mount.sh("echo 1 > f; sync f; echo 2 > f; sync f")
+    mount.sh("echo 1 > f; sync .pgfs; echo 2 > f; sync .pgfs")
     own_machine.psql("update pgfs_data.operation set actor = 'other' where kind = 'create'")
     assert "not those that were written" in mount.refused("gc", "--keep", "0s")
     actor = "(select max(actor) from pgfs_data.operation where kind = 'close')"

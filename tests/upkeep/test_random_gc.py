@@ -19,7 +19,7 @@ from tests.support.effort import LONG, SEED
 from tests.support.handles import Workspace
 from tests.support.random_operations import NAMES, Generator
 from tests.support.stored import LOST, Reader
-from tests.support.trees import fsync, snapshot
+from tests.support.trees import commit, snapshot
 
 SEEDS = range(SEED, SEED + LONG)
 
@@ -70,7 +70,7 @@ class World:
         for _ in range(self.random.randrange(1, 12)):
             self.operations.next(path)(path)
             if self.random.random() < 0.3:
-                fsync(path)
+                commit(path)
 
     def save(self):
         with self.branch() as workspace:

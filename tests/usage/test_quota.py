@@ -84,7 +84,7 @@ def test_a_full_workspace_can_still_be_tidied_and_taken_back(pair):
             refused()
     assert failure(os.setxattr, pair.ours / "a", "user.note", b"new") == errno.EDQUOT
     pair.main.savepoint("full")
-    pair.ours.sh("rm a; mv b moved; truncate -s 0 c; sync c")
+    pair.ours.sh("rm a; mv b moved; truncate -s 0 c; sync .pgfs")
     assert (sorted(os.listdir(pair.ours)), (pair.ours / "c").read_text()) == (["c", "moved", "text"], "")
     pair.main.restore("full", "a")
     pair.main.rollback("full")

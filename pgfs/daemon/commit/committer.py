@@ -10,13 +10,15 @@ import msgspec
 import trio
 
 from pgfs.daemon import subprocesses
-from pgfs.daemon.commit.committer_process import FINISH, CommitterSettings
+from pgfs.daemon.commit.committer_process import FINISH, SOON, CommitterSettings
 from pgfs.daemon.subprocesses import Server
 from pgfs.daemon.takeover.holder import HolderClient
 from pgfs.daemon.takeover.recovery import SPOOL, MountFacts
 from pgfs.model.progress import Progress
 from pgfs.store.log.writers import Writer
+from pgfs.store.private_server.server import PrivateServer
 from pgfs.vfs.filesystem import Filesystem
+from pgfs.vfs.spool_sync import SpoolSync
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +48,12 @@ class Committer:
             with contextlib.suppress(BlockingIOError, BrokenPipeError):
                 os.write(self._requests, b"%d\n" % version)
                 self._sent = version
+
+    def promise(self, version: int) -> None:
+        """Has the version committed soon even if no request follows, which would mean that the daemon is frozen."""
+        if self._requests is not None:
+            with contextlib.suppress(BlockingIOError, BrokenPipeError):
+                os.write(self._requests, b"%s%d\n" % (SOON, version))
 
     def finish(self) -> None:
         """Makes run() return, once the process has committed what it can."""
@@ -157,6 +165,9 @@ class CommitPipeline:
         self._take_on(writer)
         self._state.queue.make_writable(writer.spool, self._request)
         filesystem.await_commit = lambda: self._committer.await_reply(_BRIEF_COMMIT_SECONDS, connection())
+        if server.private and PrivateServer().shares_disk_with(writer.spool):
+            state = filesystem.state
+            filesystem.spool_sync = SpoolSync(state.queue, state.gate, lambda version: self._committer.promise(version))
 
     def start(self) -> None:
         async def commit(writer: Writer, committer: Committer, ended: trio.Event) -> None:

@@ -1,8 +1,10 @@
 """The process that moves a mount's spool into the database, so that no request waits for that work.
 
-It reads its settings from stdin, and then versions to commit up to, one on each line. It reports its progress on
-stdout. After the line `finish`, or when stdin ends, it commits the rest of the spool and gives up the lease. But if the
-daemon has died and its holder lives, it commits only what was requested: the next daemon may withdraw the rest.
+It reads its settings from stdin, and then versions to commit up to, one on each line. A version after the word
+`soon` may wait for a second. It reports its progress on stdout.
+
+After the line `finish`, or when stdin ends, it commits the rest of the spool and gives up the lease. But if the daemon
+has died and its holder lives, it commits only what was requested: the next daemon may withdraw the rest.
 """
 
 import asyncio
@@ -26,10 +28,11 @@ from pgfs.store.pg.database import Database
 
 log = logging.getLogger("pgfs.committer")
 
-FINISH = b"finish\n"
+FINISH, SOON = b"finish\n", b"soon "
 
 _STATEMENT_SECONDS = 30
 _FINAL_SECONDS = 5
+_SOON_SECONDS = 1  # well before the lease of a frozen daemon can pass on
 _LONGEST_PAUSE = 1
 _DYING_SECONDS = 0.05  # a process closes its descriptors one by one
 
@@ -47,7 +50,7 @@ class CommitLoop:
         self._database = Database(settings.server.dsn(), _STATEMENT_SECONDS, size=1, plans_once=True)
         self._database.key = settings.server.key
         self._batches = BatchWriter(self._database, self._spool, settings.label)
-        self._wanted = 0
+        self._wanted = self._promised = 0
         self._daemon_is_gone = self._has_successor = False
         self._woken = asyncio.Event()
         self._renew_at = 0.0
@@ -70,13 +73,25 @@ class CommitLoop:
         async for line in requests:
             if line == FINISH:
                 break
-            self._wanted = max(self._wanted, int(line))
-            self._woken.set()
+            if not line.startswith(SOON):
+                self._want(int(line))
+                continue
+            if not self._promised:
+                asyncio.get_running_loop().call_later(_SOON_SECONDS, self._keep_promise)
+            self._promised = int(line.removeprefix(SOON))
         else:
             await asyncio.sleep(_DYING_SECONDS)
             self._has_successor = writers.is_owned(self._spool)
         self._daemon_is_gone = True
         self._woken.set()
+
+    def _want(self, version: int) -> None:
+        self._wanted = max(self._wanted, version)
+        self._woken.set()
+
+    def _keep_promise(self) -> None:
+        self._want(self._promised)
+        self._promised = 0
 
     async def _work(self) -> None:
         pause = 0.02

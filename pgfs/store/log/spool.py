@@ -9,6 +9,7 @@ import re
 import struct
 import sys
 import zlib
+from collections.abc import Callable
 from itertools import pairwise
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from pgfs.model.operations import Operation
 from pgfs.store.local_files import NewerFormatError
 from pgfs.util.decoding import UNREADABLE
 
+LABEL = "label.json"
 MAGIC = b"pgfs spool 1\n"
 _FIRST_LINE = re.compile(rb"pgfs spool [1-9][0-9]{0,3}\n")
 _OPENING = struct.Struct(">q?")
@@ -37,6 +39,10 @@ class SpoolWriter:
         self._head_at, self._resumes = head_at, True
         self._descriptor: int | None = None
         self._length = 0
+        self._files: tuple[int, ...] = ()
+        """The first versions of the files that may hold uncommitted operations."""
+        self._made = self._named = 0
+        """How many files it has made, and how many of their names are on the disk."""
 
     def append(self, operation: Operation) -> int:
         """Writes the whole record, or raises OSError and writes nothing. Returns the record's size."""
@@ -47,6 +53,7 @@ class SpoolWriter:
             self.close()
             path = self._directory / f"{operation.version:020}"
             self._descriptor, self._length = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), 0
+            self._files, self._made = (*self._files, operation.version), self._made + 1
         if self._length == 0:
             header = _opening(self._head_at, self._resumes) + header
         size = len(header) + len(body) + len(data)
@@ -62,9 +69,28 @@ class SpoolWriter:
         self._head_at, self._resumes = operation.at, False
         return size
 
+    def note_durable(self, version: int) -> None:
+        """Spares sync() the files that end at this version or earlier."""
+        while len(self._files) > 1 and self._files[1] <= version + 1:
+            self._files = self._files[1:]
+
+    def sync(self) -> None:
+        """Puts the operations on the disk, with all that a replay needs to find them. One other thread may call it."""
+        made = self._made
+        for first in self._files:
+            with contextlib.suppress(FileNotFoundError):  # it has been committed
+                _sync(f"{self._directory}/{first:020}", os.fdatasync)
+        if not self._named:
+            for path in (self._directory / LABEL, *self._directory.parents[:3]):  # up to PGFS_HOME
+                _sync(path, os.fsync)
+        if made != self._named:
+            _sync(self._directory, os.fsync)
+            self._named = made
+
     def resume(self, head_at: int) -> None:
         """Call it when the whole spool is committed, and the next operation follows a version from elsewhere."""
         self.close()
+        self._files = ()
         self._head_at, self._resumes = head_at, True
 
     def erase(self) -> None:
@@ -214,6 +240,14 @@ def time_before(directory: Path, version: int) -> int:
     while (record := _parse(content, position)) and record[0].version < version:
         at, position = record[0].at, record[1]
     return at
+
+
+def _sync(path: Path | str, call: Callable[[int], None]) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        call(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def _first_versions(directory: Path) -> list[int]:

@@ -14,7 +14,7 @@ from pathlib import Path
 import msgspec
 
 from pgfs import config
-from pgfs.errors import LockedError, UnavailableError
+from pgfs.errors import LockedError, PgfsError, UnavailableError
 from pgfs.model import paths
 from pgfs.model.branches import Branch
 from pgfs.store import workspaces
@@ -22,14 +22,14 @@ from pgfs.store.locks import is_locked, locked, try_lock
 from pgfs.store.log import leases
 from pgfs.store.log.batches import BatchWriter, SpoolLabel, StrandedError
 from pgfs.store.log.leases import Membership
-from pgfs.store.log.spool import cut, require_known
+from pgfs.store.log.spool import LABEL, cut, require_known
 from pgfs.store.pg.database import Database
 from pgfs.store.private_server.disk_space import HomeDisk
 from pgfs.util.decoding import UNREADABLE
 
 log = logging.getLogger(__name__)
 
-_LABEL, _STRANDED = "label.json", ".stranded"
+_STRANDED = ".stranded"
 _LOCK, _OWNER = "lock", "owner"
 """Lock files. Whoever commits the spool holds the first. The second is held while the writer or its mount lives."""
 _LOCK_SECONDS = 30  # a dead mount's committer may still be draining
@@ -52,7 +52,7 @@ class Writer:
         with contextlib.ExitStack() as undoing:
             draft.mkdir(mode=0o700)
             undoing.callback(shutil.rmtree, draft, ignore_errors=True)
-            (draft / _LABEL).write_bytes(msgspec.json.encode(self.label))
+            (draft / LABEL).write_bytes(msgspec.json.encode(self.label))
             lock, owner = try_lock(draft / _LOCK), try_lock(draft / _OWNER)
             assert lock is not None
             assert owner is not None
@@ -121,6 +121,15 @@ async def recover(database: Database, branch: Branch) -> None:
         await _replay_if_dead(database, branch, spool)
 
 
+async def recover_all(database: Database) -> None:
+    """As recover(), for each branch of the database. What cannot be committed yet stays, and `doctor` names it."""
+    if left := {branch.key for _, branch in waiting()}:
+        for branch in await workspaces.branches(database):
+            if branch.key in left:
+                with contextlib.suppress(PgfsError):
+                    await recover(database, branch)
+
+
 async def free(database: Database, branch: Branch) -> None:
     """As recover(), but also frees the lease of a dead mount that had nothing queued."""
     for spool in _spools(branch):
@@ -147,7 +156,7 @@ def stranded() -> list[tuple[Path, Branch]]:
 def waiting() -> list[tuple[Path, Branch]]:
     """The spools of all databases that hold operations and that no process is committing."""
     found = []
-    for label in config.home().glob(f"spool/*/*/{_LABEL}"):
+    for label in config.home().glob(f"spool/*/*/{LABEL}"):
         spool = label.parent
         if len(spool.name) == 32 and _holds_operations(spool) and not is_locked(spool / _LOCK):
             found += [(spool, owner.branch)] if (owner := read_label(spool)) else []
@@ -157,7 +166,7 @@ def waiting() -> list[tuple[Path, Branch]]:
 def read_label(spool: Path) -> SpoolLabel | None:
     """None if the label never reached the disk."""
     try:
-        return msgspec.json.decode((spool / _LABEL).read_bytes(), type=SpoolLabel)
+        return msgspec.json.decode((spool / LABEL).read_bytes(), type=SpoolLabel)
     except (FileNotFoundError, *UNREADABLE):
         return None
 

@@ -14,7 +14,7 @@ from pgfs.store.objects import buckets, packs, s3
 from pgfs.store.pg.database import Connection, Database
 
 _LEAST_PACK_BYTES = 64 << 10
-"""Less than this is stored in rows until gc packs it, so that the fsync of a small write needs no upload."""
+"""Less than this is stored in rows until gc packs it, so that the commit of a small write needs no upload."""
 _ATTEMPTS = 5
 _RECHECK_SECONDS = 1
 

@@ -79,6 +79,9 @@ class PrivateServer:
     def exists(self) -> bool:
         return self.major() is not None or self._data.exists()
 
+    def shares_disk_with(self, path: Path) -> bool:
+        return self._cluster.stat().st_dev == path.stat().st_dev
+
     def major(self) -> int | None:
         """The PostgreSQL major version of the data. It looks in both places between which an upgrade moves the data."""
         for data in (self._data, self.upgrade_directory.old, self._data):

@@ -3,7 +3,7 @@ import sys
 
 
 def test_one_fault_of_each_kind_under_writers_and_rollbacks(pytestconfig):
-    command = [sys.executable, "-m", "bench.faults", "--count", "20", "--seed", "1"]
+    command = [sys.executable, "-m", "bench.faults", "--count", "21", "--seed", "1"]
     done = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
 

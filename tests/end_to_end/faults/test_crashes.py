@@ -14,12 +14,12 @@ from pgfs.fuse.notifier import Notifier
 from tests.support import crashes
 from tests.support.harness import wait_until
 from tests.support.outcomes import append_lines, errno_of, lines, logged
-from tests.support.trees import fsync, snapshot
+from tests.support.trees import commit, snapshot
 
 
 def test_sigkill_loses_nothing_and_the_next_mount_replays_it_once(mount):
     append_lines(mount / "journal", range(100))
-    fsync(mount)
+    commit(mount)
     crashes.freeze(crashes.helper(mount.pid, "committer"))
     append_lines(mount / "journal", range(100, 200))
     mount.sh("mkdir d && head -c 20000000 /dev/urandom > d/large && ln d/large hard && mv d moved")
@@ -61,7 +61,7 @@ def test_a_killed_committer_is_replaced(mount):
     for first in (0, 50, 100):
         append_lines(mount / "journal", range(first, first + 50))
         crashes.kill(crashes.helper(mount.pid, "committer"))
-        fsync(mount)
+        commit(mount)
     assert mount.run("cat", "now", "journal").stdout == lines(range(150))
     assert logged(mount, "write") == 150
 
@@ -77,7 +77,7 @@ def test_the_mount_outlasts_a_committer_that_cannot_be_started(mount):
     finally:
         resource.prlimit(mount.pid, resource.RLIMIT_NOFILE, limits)
     append_lines(mount / "journal", range(50, 100))
-    fsync(mount)
+    commit(mount)
     assert mount.run("cat", "now", "journal").stdout == lines(range(100))
 
 
@@ -94,10 +94,10 @@ def test_a_notifier_that_cannot_be_started_is_an_error_for_its_caller_and_leaves
 
 
 @pytest.mark.parametrize("spool", ["deleted", "torn", "zeroed", "unlabelled"])
-def test_a_power_cut_keeps_all_that_was_synced_and_a_prefix_of_the_rest(own_machine, spool):
+def test_a_damaged_spool_leaves_all_that_was_committed_and_a_prefix_of_the_rest(own_machine, spool):
     mount = own_machine.mount()
     append_lines(mount / "journal", range(100))
-    fsync(mount / "journal")
+    commit(mount / "journal")
     crashes.freeze(crashes.helper(mount.pid, "committer"))
     append_lines(mount / "journal", range(100, 200))
     crashes.cut_power(own_machine.home, mount.pid)

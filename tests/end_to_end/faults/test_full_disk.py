@@ -11,7 +11,7 @@ import pytest
 from tests.support import crashes, disks
 from tests.support.harness import wait_until
 from tests.support.outcomes import backlog, errno_of, logged
-from tests.support.trees import fsync
+from tests.support.trees import commit
 
 MIB = 1 << 20
 _DISK_FULL = """
@@ -51,7 +51,7 @@ def test_writing_fails_early_and_nothing_acknowledged_is_dropped(cramped):
                 acknowledged.update(data[: file.write(data)])
 
     assert errno_of(fill) == errno.ENOSPC
-    fsync(mount)
+    commit(mount)
     assert backlog(mount)["problem"] is None
     stored = mount.run("cat", "now", "large", text=False).stdout
     assert hashlib.sha256(stored).digest() == acknowledged.digest()
@@ -68,7 +68,7 @@ def test_the_next_daemon_waits_for_room_on_a_disk_that_stays_full(own_machine, m
     machine = machines(disk / "home", dsn=own_machine.run("server", "dsn").stdout.strip(), PGFS_RESERVE_MIB="1")
     try:
         mount = machine.mount("remote", "-w", "work")
-        mount.sh("echo kept > a; sync a")
+        mount.sh("echo kept > a; sync .pgfs")
         crashes.freeze(mount.pid)
         for number, file in enumerate(file for file in machine.home.glob("spool/*/*/*") if file.is_file()):
             os.link(file, disk / f"link{number}")  # as if the other program took all that is freed
@@ -97,7 +97,7 @@ def test_deleting_and_rolling_back_work_within_the_reserve(mount):
 
 def test_a_database_without_room_refuses_new_data_and_keeps_the_queue(own_machine):
     mount = own_machine.mount()
-    mount.sh("echo one > a && pgfs savepoint && echo two > a && sync a")
+    mount.sh("echo one > a && pgfs savepoint && echo two > a && sync .pgfs")
     own_machine.psql(_DISK_FULL)
     assert "disk is full" in mount.refused("rollback")
     assert (mount / "a").read_text() == "two\n"
@@ -107,7 +107,7 @@ def test_a_database_without_room_refuses_new_data_and_keeps_the_queue(own_machin
     assert errno_of((mount / "refused").touch) == errno.ENOSPC
     (mount / "a").unlink()
     own_machine.psql("drop trigger full_disk on pgfs_data.operation")
-    fsync(mount)
+    commit(mount)
     (mount / "accepted").touch()
     mount.remount()
     assert sorted(os.listdir(mount)) == ["accepted", "queued"]

@@ -32,7 +32,7 @@ def cut_off(mount_remotely, network, own_machine):
 
 def _take_over(machine):
     mount = machine.mount("other", "-w", "work")
-    mount.sh("echo other >> a && sync a")
+    mount.sh("echo other >> a && sync .pgfs")
     return mount
 
 
@@ -130,12 +130,12 @@ def test_an_outage_of_the_database_costs_no_holder_its_queue(mount_remotely, net
 
 def test_a_follower_that_gc_has_left_behind_reads_everything_anew(machines, network, own_machine):
     writer = own_machine.mount("work")
-    writer.sh("mkdir d; echo old > d/f; echo gone > g; sync g")
+    writer.sh("mkdir d; echo old > d/f; echo gone > g; sync .pgfs")
     follower = machines(dsn=network.dsn).mount("follower", "-w", "work", "--read-only")
     assert contents(follower) == {"d": None, "d/f": b"old\n", "g": b"gone\n"}
     assert not (follower / "new").exists()
     _cut_off(network, own_machine)
-    writer.sh("echo newer > d/f; mv d e; rm g; touch new; sync new")
+    writer.sh("echo newer > d/f; mv d e; rm g; touch new; sync .pgfs")
     assert writer.json("gc", "--keep", "0s")["versions"]
     network.heal()
     wait_until(lambda: contents(follower) == {"e": None, "e/f": b"newer\n", "new": b""})
@@ -157,7 +157,7 @@ def test_a_mount_says_when_the_database_has_lost_history(mount_remotely, network
     data.with_name("earlier").rename(data)
     own_machine.psql("delete from pgfs_data.member")
     if is_overwritten:
-        own_machine.mount("other", "-w", "work").sh("touch {1..20} && sync .")
+        own_machine.mount("other", "-w", "work").sh("touch {1..20} && sync .pgfs")
     network.heal()
     wait_until(lambda: "History is missing" in (mount.json("status")["problem"] or ""))
     assert "pgfs unmount --force" in mount.json("status")["hint"]

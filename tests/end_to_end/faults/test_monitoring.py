@@ -20,7 +20,7 @@ from pgfs.metrics import prometheus
 from tests.support import crashes
 from tests.support.harness import PGFS, is_running, wait_until
 from tests.support.outcomes import append_lines, errno_of
-from tests.support.trees import fsync
+from tests.support.trees import commit, fsync
 
 _REFUSE_COMMITS = """
     create function refuse() returns trigger language plpgsql as $$ begin raise disk_full; end $$;
@@ -68,7 +68,7 @@ def test_metrics_health_and_the_log_follow_an_outage(machines, network, own_mach
     mount = machine.mount('a "b" \u00e9', "-w", "work")
     append_lines(mount / "journal", range(100))
     assert errno_of((mount / ("x" * 300)).touch) == errno.ENAMETOOLONG
-    wait_until(lambda: fsync(mount) or metrics(mount)["committed_operations_total"] == 102)
+    wait_until(lambda: commit(mount) or metrics(mount)["committed_operations_total"] == 102)
     before = metrics(mount)
     assert (before["up"], before["queue_operations"], before["failing"]) == (1, 0, 0)
     assert before["commit_lag_seconds_count"] == before["commit_lag_seconds_bucket +Inf"] == 102
@@ -88,7 +88,7 @@ def test_metrics_health_and_the_log_follow_an_outage(machines, network, own_mach
     wait_until(lambda: metrics(mount)["failing"] and metrics(mount)["queue_operations"] == 11)
     waited = metrics(mount)["queue_age_seconds"]
     network.heal()
-    fsync(mount)
+    commit(mount)
     after = metrics(mount)
     assert after["commit_lag_seconds_sum"] - before["commit_lag_seconds_sum"] > waited > 0 == after["queue_age_seconds"]
     wait_until(lambda: state(mount) == "ok")  # at its next look at the branch
@@ -137,7 +137,7 @@ def test_the_exporter_tells_a_live_daemon_from_a_dead_one(machine):
 def test_health_tells_what_hangs_without_hanging(mount_remotely, network, monkeypatch):
     mount = mount_remotely()
     machine, committer = mount.machine, crashes.helper(mount.pid, "committer")
-    mount.sh("mkdir a && sync a")
+    mount.sh("mkdir a && sync .pgfs")
     network.flowing.clear()
     assert state(mount, "--timeout", 1) == "unreachable"
     network.heal()
@@ -146,7 +146,7 @@ def test_health_tells_what_hangs_without_hanging(mount_remotely, network, monkey
     (mount / "queued").mkdir()
     wait_until(lambda: state(mount, "--max-lag", 1) == "stalled")
     os.kill(committer, signal.SIGCONT)
-    fsync(mount)
+    commit(mount)
 
     (machine.scratch / "link").symlink_to(mount / "a/unknown")
     os.kill(mount.pid, signal.SIGSTOP)
@@ -180,7 +180,7 @@ def test_a_mount_is_healthy_again_after_a_rescue(mount_remotely, network, own_ma
     own_machine.psql("delete from pgfs_data.member")
     mount.sh("echo queued > a")
     other = own_machine.mount("other", "-w", "work")
-    other.sh("echo other > a && sync a")
+    other.sh("echo other > a && sync .pgfs")
     assert (state(mount), state(other)) == ("unreachable", "ok")
     network.heal()
     wait_until(lambda: metrics(mount)["rescues_total"] == 1)
@@ -189,7 +189,7 @@ def test_a_mount_is_healthy_again_after_a_rescue(mount_remotely, network, own_ma
     assert mount.json("health")["mounts"][0]["rescue_branch"] == rescue
     assert rescue in mount.run("health").stdout
     assert errno_of(fsync, mount / "a") == errno.EIO
-    mount.sh("echo again >> a && sync a")
+    mount.sh("echo again >> a && sync .pgfs")
     after = metrics(mount)
     assert (after["rescues_total"], after["lease_held"], after["failing"], after["queue_operations"]) == (1, 1, 0, 0)
 
@@ -205,7 +205,7 @@ def test_health_tells_when_a_follower_is_behind_cut_off_or_without_a_branch(mach
     network.cut()
     assert state(follower) == "unreachable"
     wait_until(lambda: metrics(follower)["failing"] and metrics(follower)["staleness_seconds"] > 2)
-    writer.sh("touch new && sync new")
+    writer.sh("touch new && sync .pgfs")
     with locked(own_machine, "lock pgfs_data.entry_version"):
         network.heal()
         wait_until(lambda: state(follower, "--max-lag", 1) == "behind")
@@ -219,7 +219,7 @@ def test_health_tells_when_a_follower_is_behind_cut_off_or_without_a_branch(mach
 
 def test_health_names_the_holder_that_writes_wait_for(mount_remotely, own_machine):
     holder, other = mount_remotely(), own_machine.mount("other", "-w", "work")
-    holder.sh("touch first && sync first")
+    holder.sh("touch first && sync .pgfs")
     assert (state(other), metrics(other)["lease_held"], metrics(holder)["lease_held"]) == ("ok", 0, 1)
     os.kill(committer := crashes.helper(holder.pid, "committer"), signal.SIGSTOP)
     (holder / "queued").mkdir()

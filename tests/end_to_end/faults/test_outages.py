@@ -11,7 +11,7 @@ from tests.support import crashes, proxy
 from tests.support.effort import LONG
 from tests.support.harness import mounted_paths, wait_until
 from tests.support.outcomes import append_lines, backlog, errno_of, lines, logged
-from tests.support.trees import fsync
+from tests.support.trees import commit, fsync
 
 
 def test_a_mount_that_has_seen_many_inodes_carries_on_through_a_restart(own_machine, monkeypatch):
@@ -21,7 +21,7 @@ def test_a_mount_that_has_seen_many_inodes_carries_on_through_a_restart(own_mach
         (mount / f"{directory}").mkdir()
         for name in range(1000):
             os.mknod(mount / f"{directory}/{name}")
-    mount.sh("echo cached > a && sync a")
+    mount.sh("echo cached > a && sync .pgfs")
     own_machine.run("server", "stop", "--force")
     append_lines(mount / "journal", range(100))
     assert (mount / "a").read_text() == "cached\n"
@@ -44,7 +44,7 @@ def test_a_mount_revives_its_crashed_private_server(own_machine):
     append_lines(mount / "journal", range(50))
     crashes.kill_server(own_machine.home)
     append_lines(mount / "journal", range(50, 100))
-    fsync(mount)
+    commit(mount)
     assert mount.run("cat", "now", "journal").stdout == lines(range(100))
     assert logged(mount, "write") == 100
     mount.check()
@@ -54,7 +54,7 @@ def test_a_lost_reply_applies_nothing_twice(mount_remotely, network):
     mount = mount_remotely()
     lost = network.lose_reply(proxy.BATCH)
     append_lines(mount / "journal", range(50))
-    fsync(mount)
+    commit(mount)
     assert lost.is_set()
 
     for name in ([], ["named"]):
@@ -124,7 +124,7 @@ def test_a_rollback_in_doubt_hangs_no_command_and_ends_when_the_database_is_back
 
     network.heal()
     wait_until(lambda: errno_of((mount / "a").read_text) == 0 and (mount / "a").read_text() == "one\n")
-    mount.sh("touch b && sync b")
+    mount.sh("touch b && sync .pgfs")
     assert logged(mount, "rollback") == 1
     assert len(mount.sql("select name from pgfs.savepoints")) == 1
     mount.check()

@@ -18,7 +18,7 @@ from tests.support import crashes, disks
 from tests.support.consoles import Console
 from tests.support.harness import children, is_running, wait_until
 from tests.support.outcomes import errno_of
-from tests.support.trees import fsync
+from tests.support.trees import commit
 
 pytestmark = pytest.mark.root
 MIB = 1 << 20
@@ -68,7 +68,7 @@ def test_history_is_announced_before_it_fills_the_disk_and_the_named_command_fre
 
     assert mount.run("savepoints").stderr.count("warning") == 0
     rewrite(10)
-    fsync(mount)
+    commit(mount)
     # "low" spans less than three segments of the log. So drop the surplus ones, and the sessions that hold them open.
     small.psql("checkpoint")
     mount.remount()
@@ -135,7 +135,7 @@ def test_all_but_writing_works_when_another_program_has_filled_the_disk(small):
     fill(small)
     os.kill(mount.pid, signal.SIGCONT)
     (mount / "a").unlink()
-    fsync(mount)
+    commit(mount)
 
     mount.remount()
     assert (mount / "data").read_bytes() == kept
@@ -162,7 +162,7 @@ def test_what_does_not_fit_is_refused_beforehand_with_the_sizes(small, machines)
     with small.home.with_name("filler").open("wb") as filler:
         os.posix_fallocate(filler.fileno(), 0, shutil.disk_usage(mount).free - 40 * MIB)
     (mount / "other").write_bytes(os.urandom(20 * MIB))
-    fsync(mount)
+    commit(mount)
     stored = small.sql("select count(*) from pgfs_data.chunk")
     into = ("-C", mount.path, "import")
     for command in (("init", project), (*into, project), (*into, archive), ("backup", "restore", backup)):

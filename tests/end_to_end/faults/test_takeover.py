@@ -17,7 +17,7 @@ from tests.support import crashes
 from tests.support.agent import Agent
 from tests.support.harness import PGFS, is_running, mounted_paths, serving, wait_until
 from tests.support.outcomes import backlog, errno_of
-from tests.support.trees import fsync, snapshot
+from tests.support.trees import commit, snapshot
 
 # A daemon kills itself where the name of a file in ORDERS says, and removes that file first.
 _DYING = """
@@ -301,14 +301,14 @@ def test_a_queue_that_goes_to_a_rescue_branch_fails_the_fsync_under_the_next_dae
     mount_remotely, network, own_machine
 ):
     mount = mount_remotely()
-    mount.sh("echo shared > a; sync a")
+    mount.sh("echo shared > a; sync .pgfs")
     with open(mount / "a", "ab", buffering=0) as log:
         network.refusing = True
         network.cut()
         own_machine.psql("delete from pgfs_data.member")
         log.write(b"queued\n")
         crashes.kill(mount.pid, crashes.helper(mount.pid, "committer"))
-        own_machine.mount("other", "-w", "work").sh("echo other >> a; sync a")
+        own_machine.mount("other", "-w", "work").sh("echo other >> a; sync .pgfs")
         network.heal()
         assert errno_of(os.fsync, log.fileno()) == errno_of(log.write, b"more") == errno.EIO
     rescue = backlog(mount)["rescue_branch"]
@@ -333,7 +333,7 @@ def test_the_next_daemon_waits_for_a_committer_that_takes_long(machine):
 def test_a_dead_daemon_s_thread_that_waits_for_the_mount_does_not_hold_up_the_next(machine):
     doomed = Doomed(machine, OPENS=str(machine.scratch / "doomed"))
     kill_daemon(mount := doomed.mount)  # the first daemon forks, and so would lose the thread
-    mount.sh("echo kept > a; sync a")
+    mount.sh("echo kept > a; sync .pgfs")
     doomed.during("before the answer", lambda: None)
     assert mount.sh("echo more >> a; pgfs cat now a") == "kept\nmore\n"
     assert "has not answered" not in mount.log_text()
@@ -352,12 +352,12 @@ def test_an_fsync_fails_if_the_last_daemon_s_queue_is_not_in_the_database(own_ma
 
 
 def test_mounts_that_only_read_are_taken_over_too(mount):
-    mount.sh("echo then > a; sync a")
+    mount.sh("echo then > a; sync .pgfs")
     past = mount.machine.mount("past", "-w", mount.workspace, "--at", "now")
     follower = mount.machine.mount("follower", "-w", mount.workspace, "--read-only")
     assert (follower / "a").read_text() == "then\n"
     crashes.freeze(follower.pid)
-    mount.sh("echo since > a; sync a")
+    mount.sh("echo since > a; sync .pgfs")
     crashes.kill(past.pid, follower.pid)
     wait_until(lambda: (follower / "a").read_text() == "since\n")
     assert (past / "a").read_text() == "then\n"
@@ -395,7 +395,7 @@ def test_a_daemon_that_keeps_crashing_ends_the_mount_and_says_so(own_machine, ho
 def test_a_holder_that_dies_is_replaced_and_none_is_left_after_the_unmount(mount):
     crashes.kill(first := crashes.holder(mount.pid))
     assert crashes.holder(mount.pid) != first
-    fsync(mount)
+    commit(mount)
     kill_daemon(mount)
     mount.sh("echo kept > a")
     os.kill(daemon := mount.find_daemon(), signal.SIGTERM)

@@ -13,7 +13,7 @@ import pytest
 
 from pgfs.config import MIB
 from tests.support.calls import fails_with, mapped_and_closed, opened, unprivileged
-from tests.support.trees import fsync
+from tests.support.trees import commit
 
 PAGE = 4096
 
@@ -55,7 +55,7 @@ def test_truncated_bytes_never_come_back(here, shared_mount):
             path = here / f"{committed}-{cut}"
             path.write_bytes(b"x" * 3_000_000)
             if committed:
-                fsync(path)
+                commit(path)
             if cut:
                 os.truncate(path, cut)
             with opened(path, os.O_WRONLY | (0 if cut else os.O_TRUNC)) as descriptor:
@@ -198,17 +198,6 @@ def test_a_lock_keeps_other_processes_out(here, shared_mount, lock):
         lock(descriptor, fcntl.LOCK_EX)
         assert "BlockingIOError" in attempt().stderr
     assert attempt().returncode == 0
-
-
-def test_fsync_of_a_file_or_a_directory_commits_all_earlier_operations(here, shared_mount):
-    machine = shared_mount.machine
-    dsn = machine.dsn or machine.run("server", "dsn").stdout.strip()
-    query = f"select convert_from(pgfs.read('{shared_mount.workspace}', '/{here.name}/a'), 'UTF8')"
-    (here / "other").touch()
-    for synced in (here / "a", here / "other", here):
-        (here / "a").write_text(synced.name)
-        fsync(synced)
-        assert machine.execute(["psql", "-XAtc", query, dsn]).stdout.strip() == synced.name
 
 
 def test_statfs_describes_the_disk_that_takes_the_writes(here, shared_mount):

@@ -26,7 +26,7 @@ def test_files_and_trees_may_be_larger_than_every_cache_and_are_whole_after_a_pr
                 directory.mkdir(exist_ok=True)
                 (directory / str(number)).write_text(str(number))
             (root / "first").write_bytes(content)
-            fsync(root)
+            fsync(root / ".pgfs" if root.is_mount() else root)
             for number in range(1, 600, 6):
                 os.rename(root / "1" / str(number), root / str((number - 1) % 40) / f"moved-{number}")
             os.posix_fadvise(unlinked, 0, 0, os.POSIX_FADV_DONTNEED)
