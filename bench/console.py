@@ -29,7 +29,7 @@ def _history(lab: Lab, operations: int, pieces: int) -> str:
                     _write(top, piece, operations // pieces)
                 if not piece % 5:
                     workspace.savepoint()
-        stored = int(lab.sql("select count(*) from pgfs_data.operation", name))
+        stored = int(lab.sql("select count(*) from pgfs_data.log", name))
         expect("whether it has that many operations", operations <= stored < 1.25 * operations, True)
 
     return lab.kept_database(f"console_{operations}_{pieces}", fill)

@@ -9,7 +9,7 @@ from bench.stored import stored_tree
 
 _LOG = """
     select o.version, o.kind, o.pid, coalesce(o.old_path, o.path) as subject, o.path, o.inode, o.size, s.base
-    from pgfs_data.operation o
+    from pgfs_data.log o
     join pgfs_data.segment s on s.workspace = o.workspace and s.number = pgfs_data.segment_of(o.version)
     where o.workspace = $1 and o.version > $2 order by o.version
 """

@@ -48,11 +48,11 @@ begin
                                           where c.workspace = new.workspace and c.version = new.version) then
         insert into pgfs_data.clock_change
         values (new.workspace, new.version, new.at,
-                coalesce((select o.at from pgfs_data.segment s, pgfs_data.operation o
-                          where s.workspace = new.workspace and s.number = pgfs_data.segment_of(new.version)
-                            and o.workspace = new.workspace
-                            and o.version = case when new.version > pgfs_data.first_version(s.number) then new.version - 1
-                                                 else coalesce(s.replaced, s.base) end), new.at),
+                coalesce((select o.at from pgfs_data.segment s,
+                               pgfs_data.log_at(new.workspace, case
+                                   when new.version > pgfs_data.first_version(s.number) then new.version - 1
+                                   else coalesce(s.replaced, s.base) end) o
+                          where s.workspace = new.workspace and s.number = pgfs_data.segment_of(new.version)), new.at),
                 (change ->> 'jump')::bigint,
                 coalesce((select s.id from pgfs_data.step s  -- this very operation's may have begun on either side
                           where s.workspace = new.workspace and s.id = new.step
@@ -123,39 +123,6 @@ for each row execute function pgfs_data.note_misdated('at');
 
 revoke execute on function pgfs_data.note_clock_change, pgfs_data.note_misdated from public;
 
--- As in 0014, but an operation that records a change of clock may have any time.
-create or replace function pgfs_data.vet_rows(
-    ws integer, first bigint, since timestamptz, operations pgfs_data.operation[], inodes pgfs_data.inode_version[],
-    entries pgfs_data.entry_version[], blocks pgfs_data.block_version[]
-) returns void language plpgsql set search_path = pg_catalog, pg_temp as $$
-declare
-    last bigint := first + cardinality(operations) - 1;
-begin
-    perform pgfs_data.insist(
-        array_ndims(operations) = 1 and array_lower(operations, 1) = 1
-        and pgfs_data.segment_of(last) = pgfs_data.segment_of(first)
-        and not exists (select from unnest(operations) with ordinality o
-                        where (o.workspace = ws and o.version = first + o.ordinality - 1) is not true),
-        'operations take the versions that follow the head');
-    perform pgfs_data.insist(
-        not exists (select from (select o.at, o.detail, lag(o.at, 1, since) over (order by o.version) as previous
-                                 from unnest(operations) o) o
-                    where o.at not between o.previous and greatest(o.previous, clock_timestamp()) + interval '1 day'
-                          and (o.detail -> 'clock' ->> 'after')::bigint
-                              is distinct from extract(epoch from o.previous) * 1000000
-                       or o.at not between '1900-01-01Z' and '9000-01-01Z'
-                       or abs((o.detail -> 'clock' ->> 'jump')::bigint) > 1e16),
-        'an operation''s time is not before the last one''s, nor more than a day ahead of the server''s clock,'
-        ' unless it records that its clock has changed');
-    perform pgfs_data.insist(
-        not exists (select from (select i.workspace, i.version, i.last_version from unnest(inodes) i
-                                 union all select e.workspace, e.version, e.version from unnest(entries) e
-                                 union all select b.workspace, b.version, b.version from unnest(blocks) b) r
-                    where (r.workspace = ws and r.version >= first and r.last_version between r.version and last)
-                          is not true),
-        'a batch''s rows have its own workspace and versions');
-end $$;
-
 -- The last of these versions up to a moment, or else the first. One clock dated them all, so their times rise.
 create function pgfs_data.last_version_by(ws integer, versions int8multirange, moment timestamptz) returns bigint
 language plpgsql stable strict as $$
@@ -166,18 +133,15 @@ declare
 begin
     select first.version, last.version into low, high
     from unnest(versions) stretch,
-         lateral (select o.version, o.at from pgfs_data.operation o
-                  where o.workspace = ws and o.version >= lower(stretch) order by o.version limit 1) first,
-         lateral (select o.version from pgfs_data.operation o
-                  where o.workspace = ws and o.version < upper(stretch) order by o.version desc limit 1) last
+         lateral (select o.version, o.at from pgfs_data.log_forwards(ws, lower(stretch)) o limit 1) first,
+         lateral (select o.version from pgfs_data.log_backwards(ws, 0, upper(stretch) - 1) o limit 1) last
     where first.at <= moment and first.version <= last.version order by first.version desc limit 1;
     if not found then
         return lower(versions);
     end if;
     -- Branches interleave: bisect instead of using the time index.
     while low < high loop
-        select o.version, o.at into probe from pgfs_data.operation o
-        where o.workspace = ws and o.version > low + (high - low) / 2 order by o.version limit 1;
+        select o.version, o.at into probe from pgfs_data.log_forwards(ws, low + (high - low) / 2 + 1) o limit 1;
         if probe.at <= moment then
             low := probe.version;
         else
@@ -225,9 +189,8 @@ begin
           from pgfs_data.clock_change k where k.workspace = ws and k.version <@ line
           union all
           -- Format 1 has no such records.
-          select o.version, o.at, null, null, false from pgfs_data.operation o
-          where o.workspace = ws and o.version = lower(line)
-            and not exists (select from pgfs_data.clock_change k where k.workspace = ws and k.version = lower(line))) c
+          select o.version, o.at, null, null, false from pgfs_data.log_at(ws, lower(line)) o
+          where not exists (select from pgfs_data.clock_change k where k.workspace = ws and k.version = lower(line))) c
     window later as (order by c.version);
 end $$;
 
@@ -248,11 +211,10 @@ begin
         cross join lateral (select pgfs_data.last_version_by(ws, p.versions, moment) offset 0) found(version)
         left join lateral (
             select tstzrange(before.at, after.at)
-            from (select o.at from pgfs_data.operation o where o.workspace = ws and o.version <= found.version
-                  order by o.version desc limit 1) before,
-                 (select o.at from pgfs_data.operation o
-                  where o.workspace = ws and o.version >= lower(p.versions - int8multirange(int8range(0, found.version, '[]')))
-                  order by o.version limit 1) after
+            from (select o.at from pgfs_data.log_backwards(ws, 0, found.version) o limit 1) before,
+                 (select o.at
+                  from pgfs_data.log_forwards(ws, lower(p.versions - int8multirange(int8range(0, found.version, '[]')))) o
+                  limit 1) after
             where (not p.is_recorded or p.is_last and after.at > present + interval '1 minute')
               and before.at < moment and moment < after.at
         ) unseen(gap) on true
@@ -312,8 +274,7 @@ begin
         where not pgfs_data.has_replayed(ws, branch_id, here.head, moment);
     end if;
     if versions is null then
-        select o.version, o.at into first from pgfs_data.operation o
-        where o.workspace = ws order by o.version limit 1;
+        select o.version, o.at into first from pgfs_data.log_forwards(ws, 0) o limit 1;
         perform pgfs_data.refuse(format('%s is before the workspace began.', pgfs_data.moment_text(moment)),
                                  format('the earliest refs are %s and v%s',
                                         pgfs_data.moment_text(first.at), first.version));
@@ -323,7 +284,7 @@ begin
                    case when cardinality(versions) = 2 then 'two' else cardinality(versions)::text end),
             (select 'use ' || string_agg('v' || v || coalesce(' (dated ' || pgfs_data.moment_text(o.at) || ')', ''),
                                          ' or ' order by v) || '; pgfs log lists them in their true order'
-             from unnest(versions) v left join pgfs_data.operation o on o.workspace = ws and o.version = v));
+             from unnest(versions) v left join pgfs_data.log_at(ws, v) o on true));
     end if;
     return versions[1];
 end $$;
@@ -381,8 +342,7 @@ begin
         return coalesce(saved, other);
     elsif spelled ~ '^(v[0-9]+|[0-9]{11,})$' then
         other := substring(spelled from '^v?([0-9]{1,18})$')::bigint;
-        if not (exists (select from pgfs_data.operation o where o.workspace = ws and o.version = other)
-                or pgfs_data.is_thinned(ws, other)) then
+        if not (exists (select from pgfs_data.log_at(ws, other)) or pgfs_data.is_thinned(ws, other)) then
             perform pgfs_data.refuse_ahead(spelled) where pg_is_in_recovery();
             perform pgfs_data.refuse(format('There is no version or savepoint "%s".', spelled), 'pgfs log');
         end if;

@@ -59,7 +59,7 @@ begin
     end if;
 end $$;
 
--- As in 0004, but for how it stores chunks.
+-- As in 0004, but for runs of operations, and for how it stores chunks.
 create or replace function pgfs_data.commit_batch(
     ws integer, branch_id integer, expected_head bigint, batch_writer uuid, batch_position bigint,
     batch_digest bytea, operations pgfs_data.operation[], inodes pgfs_data.inode_version[],
@@ -86,11 +86,11 @@ begin
         return false;
     end if;
     insert into pgfs_data.batch
-    values (ws, (operations[1]).version, last.version, batch_writer, batch_position, batch_digest, new_chain);
+    values (ws, expected_head + 1, last.version, batch_writer, batch_position, batch_digest, new_chain);
     insert into pgfs_data.operation select * from unnest(operations);
     insert into pgfs_data.inode_version select * from unnest(inodes);
-    if (operations[1]).version >> 9 < (last.version + 1) >> 9 then
-        perform pgfs_data.fill_tally(ws, (operations[1]).version, last.version);
+    if (expected_head + 1) >> 9 < (last.version + 1) >> 9 then
+        perform pgfs_data.fill_tally(ws, expected_head + 1, last.version);
     end if;
     if cardinality(entries) > 0 then
         insert into pgfs_data.entry_version select * from unnest(entries);

@@ -121,11 +121,12 @@ def test_rows_for_each_operation(own_machine):
         for _ in range(2000):
             log.write(b"x" * 64)
     commit(mount)
-    tables = ("batch", "operation", "inode_version", "entry_version", "block_version", "chunk")
+    tables = ("batch", "log", "operation", "inode_version", "entry_version", "block_version", "chunk")
     counts = own_machine.psql("select " + ", ".join(f"(select count(*) from pgfs_data.{name})" for name in tables))
-    batches, operations, inodes, entries, blocks, chunks = map(int, counts.split("|"))
+    batches, operations, runs, inodes, entries, blocks, chunks = map(int, counts.split("|"))
     assert (operations, entries) == (1 + 200 * 3 + 2002, 201)
     assert batches < 100
+    assert runs <= 1 + 200 + 11 + batches
     assert 202 <= inodes <= 202 + 2 * batches
     assert 201 <= blocks <= 201 + batches
     assert chunks <= 10 + batches

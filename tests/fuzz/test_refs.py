@@ -32,7 +32,7 @@ def ask(mounted_pair):
     mounted_pair.main.savepoint("saved")
     with Workspace.open(mounted_pair.ours) as workspace:
         call, database, branch = workspace.connection.call, workspace.connection.database, workspace.branch
-        query = "select array_agg(version) from pgfs_data.operation where workspace = $1"
+        query = "select array_agg(version) from pgfs_data.log where workspace = $1"
         yield SimpleNamespace(
             versions=call(database.value(query, branch.workspace_id)),
             version=lambda text: outcome(lambda: call(refs.resolve(database, branch, Ref.here(text)))),

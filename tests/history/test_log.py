@@ -154,7 +154,7 @@ def test_log_and_deleted_miss_nothing_in_a_random_history(mount, workspace):
     expected = workspace.connection.call(
         workspace.connection.database.fetch(
             """
-            with logged as (select * from pgfs_data.operation o where workspace = $1 and version in (
+            with logged as (select * from pgfs_data.log o where workspace = $1 and version in (
                                 select version from pgfs.operations where workspace = $2 and in_effect))
             select t.path, array_agg(o.version::text) from pgfs.tree($2) t join logged o using (inode)
             where not exists (select from logged l where l.inode = t.inode and (

@@ -340,13 +340,28 @@ def test_filters_on_path_and_time_use_an_index(own_machine):
         (mount / str(number)).write_text("x")
     mount.sh("mv 1 moved && pgfs savepoint full && pgfs rollback save-1 && pgfs rollback full")
     own_machine.psql("analyze")
-    at = mount.sql("select at from pgfs.operations order by version offset 500 limit 1")[0]["at"]
+    at, version = mount.sql("select at, version from pgfs.operations order by version offset 500 limit 1")[0].values()
 
     def rows_read(plan):
         own = (plan["Actual Rows"] + plan.get("Rows Removed by Filter", 0)) * plan["Actual Loops"]
         return own * (plan.get("Relation Name") == "operation") + sum(map(rows_read, plan.get("Plans", ())))
 
-    for view, column in (("file_history", "changed_at"), ("operations", "at")):
-        for condition in ("path = '/77'", "path ^@ '/277'", "path like '/277%'", f"{column} = '{at}'"):
-            query = f"explain (analyze, format json) select * from pgfs.{view} where {condition}"
-            assert 0 < rows_read(json.loads(own_machine.psql(query))[0]["Plan"]) < 300, query
+    conditions = ("path = '/77'", "path ^@ '/277'", "path like '/277%'")
+    for source in (
+        *(f"{view} where {condition}" for view in ("file_history", "operations") for condition in conditions),
+        f"file_history where changed_at = '{at}'",
+        f"operations_between('{mount.workspace}', '{at}', 'v{int(version) + 5}')",
+    ):
+        query = f"explain (analyze, format json) select * from pgfs.{source}"
+        assert 0 < rows_read(json.loads(own_machine.psql(query))[0]["Plan"]) < 300, query
+
+
+def test_operations_between_two_refs_are_those_of_the_view(mount):
+    mount.sh("seq 3 | while read n; do echo $n; done >f; pgfs savepoint one; rm f; pgfs rollback one; pgfs fork side")
+    mount.sh("pgfs run --branch side -- touch elsewhere; chmod 600 f; pgfs savepoint two")
+    everything = mount.sql("select * from pgfs.operations where workspace = :ws and branch = 'main' order by version")
+    for first, last in ((0, len(everything) - 1), (1, 3), (2, 2), (3, 1), (2, len(everything) - 2)):
+        old, new = everything[first], everything[last]
+        for refs in (f"'v{old['version']}', 'v{new['version']}'", f"timestamptz '{old['at']}', '{new['at']}'"):
+            found = mount.sql(f"select * from pgfs.operations_between(:ws, {refs}) order by version")
+            assert found == everything[first + 1 : last + 1], refs

@@ -8,7 +8,7 @@ import stat
 import struct
 import zlib
 from collections import defaultdict
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from msgspec import msgpack
 
@@ -24,9 +24,14 @@ _FIELDS = (
     "mode", "uid", "gid", "nlink", "size", "allocated", "generation", "rdev",
     "atime", "atime_ns", "mtime", "mtime_ns", "ctime", "ctime_ns",
 )  # fmt: skip
+_KINDS = (
+    "create", "mkdir", "mknod", "symlink", "link", "unlink", "write", "truncate", "close", "flush",
+    "chmod", "chown", "utimes", "setxattr", "removexattr",
+)  # fmt: skip
 _FROM_TEXT = {
     "boolean": "true".__eq__,
     "timestamp with time zone": datetime.fromisoformat,
+    "bigint[]": lambda text: list(map(int, text[1:-1].split(","))),
     "bytea[]": lambda text: list(map(bytes.fromhex, re.findall("x([0-9a-f]*)", text))),
 }
 
@@ -76,6 +81,7 @@ def verify(tables):
             name: sorted((r for r in tables[name] if first <= r["version"] <= last), key=lambda r: [r[k] for k in key])
             for name, key in _HISTORY.items()
         }
+        rows["operation"] = [{k: v for k, v in r.items() if (k, v) != ("earlier", None)} for r in rows["operation"]]
         if batch["digest"] is None:
             hashed = [
                 [name, *row.values()] for name, own in (rows | {"segment": [segment]}).items() for row in own if row
@@ -94,6 +100,21 @@ def verify(tables):
     assert seals[-1]["total"] == (total % 2**2048).to_bytes(256)
     sealed = sum(batch["digest"] is None for batch in batches)
     return len(batches) - sealed, sealed
+
+
+def operations(tables):
+    """One row for each."""
+    for row in tables["operation"]:
+        yield row
+        for back, bits in enumerate(row.get("earlier") or (), 1):
+            yield row | {
+                "version": row["version"] - back,
+                "kind": _KINDS[bits % 16 - 1],
+                "mode": row["mode"] ^ (bits >> 4) % 2**12,
+                "at": row["at"] - timedelta(microseconds=(bits >> 16) % 2**22),
+                "size": row["size"] ^ bits >> 38,
+                "change": None,
+            }
 
 
 class Tree:

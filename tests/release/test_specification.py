@@ -4,6 +4,7 @@ import gzip
 import json
 import os
 import re
+from datetime import datetime
 
 import pytest
 
@@ -61,6 +62,13 @@ def test_a_tree_inside_a_batch_is_as_sql_showed_it(tables, notes):
     for write in writes[5::41]:
         contents = {path: content for path, _, _, content in reader.Tree(tables, int(write["version"])).walk()}
         assert contents["/log"] == whole[: write["size"]]
+
+
+def test_the_log_is_as_sql_showed_it(tables, notes):
+    names = ("kind", "path", "old_path", "size", "actor", "process", "pid", "step")
+    read = {row["version"]: (row["at"], *map(row.get, names)) for row in reader.operations(tables)}
+    shown = notes["rows"]["operations"]
+    assert read == {int(row["version"]): (datetime.fromisoformat(row["at"]), *map(row.get, names)) for row in shown}
 
 
 def test_digests_chains_and_seals_hold(tables):

@@ -16,7 +16,8 @@ def files_naming(pattern):
 
 
 @pytest.mark.parametrize(
-    ("tables", "package"), [("operation", "store/log/"), ("batch|inode_version|entry_version|block_version", "store/")]
+    ("tables", "package"),
+    [("operation|log", "store/log/"), ("batch|inode_version|entry_version|block_version", "store/")],
 )
 def test_only_the_store_names_the_history_tables(tables, package):
     naming = files_naming(rf"pgfs_data\.({tables})\b")
@@ -57,13 +58,15 @@ def test_each_function_of_the_log_is_inlined_and_reads_little_more_than_it_retur
         "log_since": f"(1, '{moment}')",
         "log_all": "(1)",
     }
-    functions = own_machine.psql("select proname from pg_proc where prorettype = 'pgfs_data.log_row'::regtype")
+    functions = own_machine.psql(
+        "select proname from pg_proc where prorettype = 'pgfs_data.log_row'::regtype and proname ^@ 'log_'"
+    )
     assert set(functions.split()) == calls.keys()
     for name, arguments in calls.items():
         query = f"set enable_seqscan = off; explain (analyze, format json) select * from pgfs_data.{name}{arguments}"
         nodes = [json.loads(own_machine.psql(query).removeprefix("SET"))[0]["Plan"]]
         for node in nodes:
             nodes += node.get("Plans", [])
-        assert not [node for node in nodes if node.get("Function Name", "").startswith("log_")], name
+        assert not [node for node in nodes if node.get("Function Name", "unnest") != "unnest"], name
         read = max(node["Actual Rows"] + node.get("Rows Removed by Filter", 0) for node in nodes)
         assert 0 < read <= nodes[0]["Actual Rows"] + 5, name

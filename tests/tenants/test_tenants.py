@@ -217,7 +217,8 @@ def test_a_writer_cannot_forge_the_past(house):
         return f"array[jsonb_populate_record((select t from pgfs_data.{table} t limit 1), '{given}')]"
 
     def operation(**changes):
-        return rows("operation", **{"at": writer.value("select now()").isoformat()} | changes)
+        lone = dict.fromkeys(("earlier", "span", "source", "detail"))
+        return rows("operation", **lone | {"at": writer.value("select now()").isoformat()} | changes)
 
     def commit(at=head, operations=None, inodes="'{}'", entries="'{}'", blocks="'{}'", chunks="'{}'"):
         return (
@@ -246,6 +247,7 @@ def test_a_writer_cannot_forge_the_past(house):
             blocks=rows("block_version"),
             chunks=f"array[({ws}, sha256('a'), 'a', null, null, null, null, null, null)::pgfs_data.chunk]",
         ),
+        commit(operations=operation(version=head + 3, earlier=[7, 1])),
         start(f"{number}, 1, {head - 1}, {head}"),
         start(f"{number}, {number}, {head}, null", "'bisect-0123abcd'")
         + f"; update pgfs_data.branch set name = name || '@deleted-' || id, deleted_at = now() where id = {number}",
@@ -259,6 +261,8 @@ def test_a_writer_cannot_forge_the_past(house):
         commit(operations=operation(workspace=house.theirs)),
         commit(operations=operation(at="2001-01-01")),
         commit(operations=operation(at="infinity")),
+        commit(operations=operation(earlier=[7])),
+        commit(operations=operation(version=head + 3, earlier=[7 | 1 << 16, 1])),
         commit(operations="'{}'"),
         commit(inodes=rows("inode_version", version=head, last_version=head + 1)),
         commit(inodes=rows("inode_version", last_version=head + 2)),

@@ -166,10 +166,9 @@ def test_space_comes_back_and_a_steady_workload_reaches_a_steady_size(own_machin
 def test_gc_refuses_to_seal_rows_that_were_tampered_with(own_machine):
     mount = own_machine.mount()
     mount.sh("echo 1 > f; sync .pgfs; echo 2 > f; sync .pgfs")
-    own_machine.psql("update pgfs_data.operation set actor = 'other' where kind = 'create'")
+    own_machine.psql("update pgfs_data.operation set actor = actor || '!' where path = '/f'")
     assert "not those that were written" in mount.refused("gc", "--keep", "0s")
-    actor = "(select max(actor) from pgfs_data.operation where kind = 'close')"
-    own_machine.psql(f"update pgfs_data.operation set actor = {actor} where kind = 'create'")
+    own_machine.psql("update pgfs_data.operation set actor = rtrim(actor, '!')")
     mount.run("gc", "--keep", "0s")
     mount.check()
     own_machine.psql("update pgfs_data.inode_version set uid = uid + 1")

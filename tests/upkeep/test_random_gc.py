@@ -52,7 +52,7 @@ class World:
     def note_versions(self):
         reader = Reader(self.main)
         for version, at in self.query(
-            "select version, at from pgfs_data.operation o where workspace = $1 and not exists ("
+            "select version, at from pgfs_data.log o where workspace = $1 and not exists ("
             " select from pgfs_data.operation e where e.workspace = $1 and o.version >= e.version"
             " and o.version < e.version + e.span)"
         ):

@@ -116,6 +116,7 @@ def test_authors_outlast_their_writes_and_a_lost_slice_names_no_chunk(scene):
     steps = table(workspace, by="step")
     assert steps == {"1": (2, 2), "2": (4, 2), "no-step": (22, 0), "attachments": (5, 0)}
     mount.machine.psql(f"delete from pgfs_data.operation where {own} and kind = 'write'")
+    mount.machine.psql(f"update pgfs_data.operation set earlier = null where {own}")
     actors = table(workspace, by="actor")
     assert (actors["ann"], actors["bob"]) == (steps["1"], steps["2"])
     mount.machine.psql(

@@ -163,6 +163,6 @@ def _reporting(as_json: bool) -> Iterator[None]:
 def _described(b: Backup) -> str:
     return (
         f"{b.path or 'the stream'}: {'increment' if b.since else 'full backup'} {b.id} of {b.workspace} at"
-        f" {output.moment(b.taken_at)}, {output.count(b.rows.get('operation', 0), 'operation')}"
+        f" {output.moment(b.taken_at)}, {output.count(sum(b.rows.values()), 'row')}"
         f" in {sizes.spell(b.bytes)}"
     )

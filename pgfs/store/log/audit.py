@@ -11,7 +11,7 @@ from pgfs.model.checks import Problem
 from pgfs.model.versions import first_version, segment_of, spell
 from pgfs.store.content import ciphers, keyring, slices
 from pgfs.store.content.ciphers import Cipher
-from pgfs.store.log import seals
+from pgfs.store.log import runs, seals
 from pgfs.store.log.operations import last_path
 from pgfs.store.log.rows import Batch, Rows
 from pgfs.store.log.segments import FIRST_CHAIN
@@ -223,7 +223,7 @@ class Audit:
             await self._report_strays(tables, batch["first_version"] - 1)
             found = [await table.through(batch["last_version"]) for table in tables]
             self.batches += 1
-            self.operations += len(found[0])
+            self.operations += runs.count(found[0])
             self._progress(f"{self.operations:,} operations verified")
             self._note_slices(found[-1])
             if len(self._needed) > _CHUNKS_PER_QUERY:

@@ -1,15 +1,26 @@
 """Changes and removes rows of history, for gc and purge."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import Any, TypeVar
 
-from pgfs.store.log import seals
+from pgfs.model.clock import as_microseconds
+from pgfs.store.log import runs, seals
 from pgfs.store.log.tables import KEYS
 from pgfs.store.pg.database import Connection, Row
 from pgfs.store.private_server import checkpoint_pacing
 
+T = TypeVar("T")
+
 _ROWS_PER_STATEMENT = 10_000
+_RUNS_HOLDING = """
+    select o.*, r.version as run
+    from (select distinct pgfs_data.run_end($1, wanted) from unnest($2::bigint[]) wanted where wanted > $3) found(last),
+         lateral (select * from pgfs_data.operation where workspace = $1 and version = last offset 0) r,
+         generate_series(0, coalesce(cardinality(r.earlier), 0)) back, pgfs_data.one_of_run(r, back) o
+    order by r.version, back
+"""
 
 
 class RowRewriter:
@@ -39,25 +50,58 @@ class RowRewriter:
 
     async def apply(self, connection: Connection, workspace: int) -> int:
         """Returns what the seal's sum changes by."""
-        change, disk = 0, checkpoint_pacing.disk_of(connection)
-        for table, rows in self.removed.items():
-            keys = KEYS[table]
-            arrays = ", ".join(f"${n}::{'bytea' if key == 'name' else 'bigint'}[]" for n, key in enumerate(keys, 2))
-            same = " and ".join(f"{key} = gone.{key}" for key in keys)
-            query = (
-                f"delete from pgfs_data.{table} where ctid = any(array("
-                f"select (select ctid from pgfs_data.{table} where workspace = $1 and {same})"
-                f" from unnest({arrays}) gone({', '.join(keys)}))) returning *"
-            )
-            for first in range(0, len(rows), _ROWS_PER_STATEMENT):
-                await checkpoint_pacing.pace(connection, disk)
-                columns = [[row[key] for row in rows[first : first + _ROWS_PER_STATEMENT]] for key in keys]
-                change -= seals.total_of(table, await connection.fetch(query, workspace, *columns))
-        for table, added in self.added.items():
-            query = f"insert into pgfs_data.{table} select * from unnest($1::pgfs_data.{table}[]) returning *"
-            for first in range(0, len(added), _ROWS_PER_STATEMENT):
-                await checkpoint_pacing.pace(connection, disk)
-                change += seals.total_of(
-                    table, await connection.fetch(query, added[first : first + _ROWS_PER_STATEMENT])
-                )
+        change = 0
+        for table, removed in self.removed.items():
+            added = self.added[table]
+            if table == "operation":
+                removed, added = await _whole_runs(connection, workspace, removed, added)
+            change -= await _delete(connection, workspace, table, removed)
+            change += await _insert(connection, table, added)
         return change
+
+
+async def _whole_runs(
+    connection: Connection, workspace: int, removed: list[Row], added: list[Sequence[Any]]
+) -> tuple[list[Row], list[Sequence[Any]]]:
+    """Turns changes to single operations into changes to the rows that hold them."""
+    gone = {row["version"] for row in removed}
+    replacements = {row[runs.VERSION]: row for row in added}
+    ends: list[Row] = []
+    rows: list[Sequence[Any]] = []
+    for versions in _pages(sorted(gone)):
+        found = await connection.fetch(_RUNS_HOLDING, workspace, versions, ends[-1]["version"] if ends else 0)
+        # Run by run: a new run must not reach into another batch.
+        for _, run in groupby(found, lambda row: row["run"]):
+            stored = list(run)
+            ends.append(stored[0])
+            kept = (replacements.get(row["version"]) if row["version"] in gone else tuple(row)[:-1] for row in stored)
+            rows += runs.joined((*r[: runs.AT], as_microseconds(r[runs.AT]), *r[runs.AT + 1 :]) for r in kept if r)
+    return ends, rows
+
+
+async def _delete(connection: Connection, workspace: int, table: str, rows: list[Row]) -> int:
+    keys, total = KEYS[table], 0
+    arrays = ", ".join(f"${n}::{'bytea' if key == 'name' else 'bigint'}[]" for n, key in enumerate(keys, 2))
+    same = " and ".join(f"{key} = gone.{key}" for key in keys)
+    query = (
+        f"delete from pgfs_data.{table} where ctid = any(array("
+        f"select (select ctid from pgfs_data.{table} where workspace = $1 and {same})"
+        f" from unnest({arrays}) gone({', '.join(keys)}))) returning *"
+    )
+    for page in _pages(rows):
+        await checkpoint_pacing.pace(connection, checkpoint_pacing.disk_of(connection))
+        columns = [[row[key] for row in page] for key in keys]
+        total += seals.total_of(table, await connection.fetch(query, workspace, *columns))
+    return total
+
+
+async def _insert(connection: Connection, table: str, rows: list[Sequence[Any]]) -> int:
+    query, total = f"insert into pgfs_data.{table} select * from unnest($1::pgfs_data.{table}[]) returning *", 0
+    for page in _pages(rows):
+        await checkpoint_pacing.pace(connection, checkpoint_pacing.disk_of(connection))
+        total += seals.total_of(table, await connection.fetch(query, page))
+    return total
+
+
+def _pages(rows: list[T]) -> Iterator[list[T]]:
+    return (rows[first : first + _ROWS_PER_STATEMENT] for first in range(0, len(rows), _ROWS_PER_STATEMENT))

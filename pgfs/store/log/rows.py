@@ -14,8 +14,8 @@ import msgspec
 from msgspec.structs import astuple
 
 from pgfs.model import paths
-from pgfs.model.clock import as_datetime
 from pgfs.model.operations import Attributes, Operation
+from pgfs.store.log import runs
 from pgfs.store.pg.database import Connection, Row
 
 Run = list[tuple[int, Attributes]]
@@ -96,8 +96,9 @@ class Batch(NamedTuple):
         """Leaves out the workspace's number, which differs between servers, and the chunks, whose hashes are in the
         slices.
         """
-        tables = (self.operations, self.inodes, self.entries, self.blocks)
-        return hashlib.sha256(msgspec.msgpack.encode([segment, *([row[1:] for row in t] for t in tables)])).digest()
+        others = ([row[1:] for row in table] for table in (self.inodes, self.entries, self.blocks))
+        operations = list(map(runs.hashed, self.operations))
+        return hashlib.sha256(msgspec.msgpack.encode([segment, operations, *others])).digest()
 
     async def commit(
         self, connection: Connection, workspace: int, branch: int, head: int, writer: UUID, position: int
@@ -118,15 +119,15 @@ class Batch(NamedTuple):
 
 
 def operation_rows(workspace: int, operations: list[Operation]) -> Rows:
-    return [
+    return runs.joined(
         (
-            workspace, op.caller.pid, op.version, as_datetime(op.at), op.inode, op.replaced, op.caller.step,
+            workspace, op.caller.pid, op.version, op.at, op.inode, op.replaced, op.caller.step,
             op.attributes.size, op.attributes.mode, op.kind, op.change, paths.as_text(op.path),
             None if op.old_path is None else paths.as_text(op.old_path), op.caller.actor, op.caller.process,
             op.span, op.source, op.origin, op.detail,
         )
-        for op in operations
-    ]  # fmt: skip
+        for op in reversed(operations)
+    )  # fmt: skip
 
 
 def entry_rows(workspace: int, operations: list[Operation]) -> Rows:

@@ -23,7 +23,7 @@ _STAMPED = """
       and last_version >= (select least($2, (select version from pgfs_data.edit_around($1, $2))))
 """
 _ROWS = {
-    "operation": "select * from pgfs_data.log_forwards($1, $2, $3)",
+    "operation": "select * from pgfs_data.operation where workspace = $1 and version between $2 and $3",
     "inode_version": """
         select * from pgfs_data.inode_version where workspace::bigint = $1::integer and last_version between $2 and $3
     """,

@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from pgfs.store.log import runs
 from pgfs.store.pg.database import Connection, Database
 
 Kind = Literal["gc", "purge"]
@@ -23,7 +24,8 @@ _encode = msgspec.msgpack.Encoder().encode
 
 def total_of(table: str, rows: Iterable[Iterable[Any]]) -> int:
     """The sum of the hashes of whole rows. As in a batch's digest, the workspace's number is left out."""
-    return sum(int.from_bytes(hashlib.shake_128(_encode((table, *tuple(row)[1:]))).digest(_BYTES)) for row in rows)
+    hashed = (runs.hashed(tuple(row)) if table == "operation" else tuple(row)[1:] for row in rows)
+    return sum(int.from_bytes(hashlib.shake_128(_encode((table, *row))).digest(_BYTES)) for row in hashed)
 
 
 def packed(total: int) -> bytes:

@@ -1,0 +1,114 @@
+"""However operations are joined into rows, each function of the log gives them back as they were."""
+
+from random import Random
+from typing import get_args
+
+import pytest
+
+from pgfs.api.connection import ServerConnection, chosen_dsn
+from pgfs.model.clock import as_datetime
+from pgfs.model.operations import Kind
+from pgfs.model.versions import first_version
+from pgfs.store.log import runs, seals
+from pgfs.store.log.row_rewriter import RowRewriter
+
+COLUMNS = "workspace pid version at inode replaced step size mode kind change path old_path actor process"
+FIRST = dict.fromkeys([*COLUMNS.split(), "span", "source", "origin", "detail"]) | {
+    "workspace": 0, "version": first_version(1), "at": 1_800_000_000_000_000, "inode": 2, "size": 0, "mode": 0o100644,
+    "kind": "create", "path": "/d/a",
+}  # fmt: skip
+RARE = {"replaced": 7, "old_path": "/d/a", "span": 0, "source": 1, "origin": 9, "detail": "{}", "change": "modified"}
+SHARED = {"pid": (None, 5), "inode": (2, 3), "step": (None, 1), "path": ("/d/a", "/b"), "actor": (None, "ann")}
+SHARED |= {"process": (None, "cp"), "mode": (0o40755, 0o107777, 0o100000), "size": (0, 2**25 - 1, 2**25, 2**62)}
+
+
+def random_log(seed):
+    chance, row, log = Random(seed), dict(FIRST), []
+    for _ in range(900):
+        is_calm = 300 < len(log) < 750
+        row["version"] += 1 if is_calm else chance.choice((1,) * 30 + (2,))
+        row["at"] += 1 if is_calm else chance.choice((0, 1, 999) * 10 + (2**22 - 1, 2**22))
+        row["kind"] = "write" if is_calm else chance.choice(get_args(Kind)[10:])
+        if not is_calm and chance.random() < 0.3:
+            name = chance.choice(list(SHARED))
+            row[name] = chance.choice(SHARED[name])
+        rare = {name: value for name, value in RARE.items() if not is_calm and chance.random() < 0.02}
+        log.append(row | rare)
+    return log
+
+
+@pytest.fixture
+def with_log(machine):
+    """Runs a check on a log of its own, in a transaction that is rolled back."""
+
+    async def run(database, log, check):
+        async with database.connection() as connection:
+            await connection.execute("begin")
+            rows = runs.joined(tuple(row.values()) for row in reversed(log))
+            query = "insert into pgfs_data.operation select * from unnest($1::pgfs_data.operation[])"
+            await connection.execute(query, rows)
+            await check(connection, [row | {"at": as_datetime(row["at"])} for row in log])
+            await connection.execute("rollback")
+
+    with ServerConnection(chosen_dsn(machine.run("server", "dsn").stdout.strip())) as server:
+        yield lambda log, check: server.call(run(server.database, log, check))
+
+
+async def read(connection, call, *arguments):
+    return [dict(row) for row in await connection.fetch(f"select * from pgfs_data.{call}", *arguments)]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_each_function_gives_the_operations_back(with_log, seed):
+    chance = Random(seed)
+
+    async def check(connection, log):
+        async def expect(call, is_wanted, *arguments):
+            assert await read(connection, f"{call} order by version", *arguments) == list(filter(is_wanted, log)), call
+
+        assert (
+            await connection.fetchval("select max(cardinality(earlier)) from pgfs_data.operation where workspace = 0")
+            == 200
+        )
+        await expect("log_all(0)", bool)
+        await expect("log_of_step(0, 1)", lambda o: o["step"])
+        await expect("log_under(0, '/d')", lambda o: "/d/a" in (o["path"], o["old_path"]))
+        await expect("log_changes_of(0, 2)", lambda o: o["change"] and o["inode"] == 2)
+        await expect("log_changes_at(0, '/b')", lambda o: o["change"] and o["path"] == "/b")
+        await expect("log_edits(0)", lambda o: o["span"] is not None)
+        await expect("log_since(0, $1)", lambda o: o["at"] >= log[400]["at"], log[400]["at"])
+        of_step = [o for o in log if o["step"]]
+        assert await read(connection, "log_of_step_forwards(0, 1)") == of_step
+        assert await read(connection, "log_of_step_backwards(0, 1)") == of_step[::-1]
+        for first in range(FIRST["version"], log[-1]["version"] + 2, 3):
+            last = first + chance.choice((0, 1, 5, 250))
+            between = [o for o in log if first <= o["version"] <= last]
+            assert await read(connection, "log_at(0, $1)", first) == [o for o in between if o["version"] == first]
+            assert await read(connection, "log_forwards(0, $1, $2)", first, last) == between
+            assert await read(connection, "log_backwards(0, $1, $2)", first, last) == between[::-1]
+            found = await read(connection, "log_in(0, $1) order by version", ((first, first), (first + 2, last + 2)))
+            assert found == [o for o in log if first <= o["version"] <= last + 2 and o["version"] != first + 1]
+
+    with_log(random_log(seed), check)
+
+
+def test_changing_some_operations_of_a_run_keeps_the_others(with_log, monkeypatch):
+    chance = Random(0)
+    monkeypatch.setattr("pgfs.store.log.row_rewriter._ROWS_PER_STATEMENT", 7)
+
+    async def check(connection, log):
+        async def total():
+            return seals.total_of("operation", await connection.fetch(f"{everything} pgfs_data.operation {own}"))
+
+        everything, own, rewrite, wanted = "select * from", "where workspace = 0", RowRewriter(), []
+        for row in await connection.fetch(f"{everything} pgfs_data.log {own} order by version"):
+            if (fate := chance.randrange(10)) == 0:
+                rewrite.remove("operation", row)
+            elif fate == 1:
+                rewrite.replace("operation", row, path="/other")
+            wanted += [dict(row) | ({"path": "/other"} if fate == 1 else {})] * bool(fate)
+        before = await total()
+        assert before + await rewrite.apply(connection, 0) == await total()
+        assert await read(connection, "log_forwards(0, 0)") == wanted
+
+    with_log(random_log(0), check)
