@@ -107,6 +107,22 @@ class ServerConnection:
         while following := self.call(step()):
             yield following[0]
 
+    def iterate_pages(self, pages: AsyncIterator[list[T]]) -> Iterator[T]:
+        """Yields the items of the pages. The next page is fetched while the caller works on this one."""
+        import asyncio
+
+        async def ahead() -> AsyncIterator[list[T]]:
+            following = asyncio.ensure_future(anext(pages, None))
+            try:
+                while (page := await following) is not None:
+                    following = asyncio.ensure_future(anext(pages, None))
+                    yield page
+            finally:
+                following.cancel()
+
+        for page in self.iterate(ahead()):
+            yield from page
+
     @contextmanager
     def pinning(self, workspace: int, version: int | None) -> Iterator[None]:
         """Keeps gc from thinning this version or, without a version, from deleting chunks that no row names yet."""
@@ -122,7 +138,8 @@ class ServerConnection:
     def close(self) -> None:
         with self._lock:
             database, self._database = self._database, None
-            if database:
+            if database and self._bridge:
+                self._bridge.cancel_all()  # or a page that is fetched ahead could open another connection
                 self.call(database.close())
             bridge, self._bridge = self._bridge, None
             if bridge:

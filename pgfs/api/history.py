@@ -89,7 +89,8 @@ class History:
         sandbox: bool = False,
     ) -> Iterator[Patch]:
         """A patch for each path that diff() lists. Together, their `lines()` are a patch for `git apply`."""
-        return self.connection.iterate(self.compare(old, new, paths, renames, sandbox).patches(self.connection.iterate))
+        comparison = self.compare(old, new, paths, renames, sandbox)
+        return self.connection.iterate_pages(comparison.patches(self.connection.iterate))
 
     def ls(self, ref: str, path: PathLike = ".") -> list[Entry]:
         """The entries of a directory at `ref`. For any other kind of file, that file's own entry."""

@@ -90,6 +90,20 @@ class Trees:
         )  # fmt: skip
         return {row[0]: Attributes(*row[1:]) for row in rows}
 
+    async def states(self, view: View, wanted: Collection[tuple[int, int]]) -> dict[tuple[int, int], Attributes]:
+        """The attributes of each (inode, version). The view must include those versions."""
+        if not wanted:
+            return {}
+        rows = await self._database.fetch(
+            "select wanted, t.tip, a.*"
+            " from (select tip, array_agg(inode) as inodes from unnest($3::bigint[], $4::bigint[]) w(inode, tip)"
+            "       group by tip) t,"
+            " pgfs_data.readable_up_to($1, $2, t.tip) view, unnest(t.inodes) wanted,"
+            " pgfs_data.inode_at($1, wanted, view) a",
+            self._workspace, view, *zip(*wanted, strict=True),
+        )  # fmt: skip
+        return {(row[0], row[1]): Attributes(*row[2:]) for row in rows}
+
     async def listing(self, view: View, directory: int) -> list[tuple[bytes, int, Attributes]]:
         return (await self.listings(view, [directory]))[directory]
 
@@ -267,14 +281,22 @@ class Trees:
         )  # fmt: skip
         return {row[0] for row in rows}
 
-    async def descents(self, views: Sequence[View]) -> list[tuple[int, int | None, int | None]]:
-        """(inode, origin, replaced inode) for the copies and replacements that only some of the trees have."""
+    async def stamped(self, views: Sequence[View], among: Collection[int]) -> set[int]:
+        """Those of the inodes that may differ among these trees."""
+        rows = await self._database.fetch(
+            "select inode from unnest($3::bigint[]) inode where pgfs_data.is_stamped($1, inode, $2)",
+            self._workspace, not_in_all(views), list(among),
+        )  # fmt: skip
+        return {row[0] for row in rows}
+
+    async def descents(self, versions: View) -> list[tuple[int, int | None, int | None]]:
+        """(inode, origin, replaced inode) for the copies and replacements among these versions."""
         rows = await self._database.fetch(
             """
             select inode, origin, case when kind <> 'exchange' then replaced end from pgfs_data.log_in($1, $2)
             where coalesce(origin, replaced) is not null
             """,
-            self._workspace, not_in_all(views),
+            self._workspace, versions,
         )  # fmt: skip
         return [(row[0], row[1], row[2]) for row in rows]
 

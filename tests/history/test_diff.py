@@ -9,10 +9,13 @@ import pytest
 
 from pgfs.cli.diff_output import name_status, statistics
 from pgfs.history.trees import compared_files
+from pgfs.model import paths
 from pgfs.model.changes import Difference
+from pgfs.model.git.patches import Patch, Side
 from tests.support.effort import LONG, SEED
 from tests.support.handles import Workspace
-from tests.support.trees import timestamp
+from tests.support.random_operations import Generator
+from tests.support.trees import snapshot, timestamp
 
 NAMES = [
     "a", "b", "c", "x y", " lead", "trail ", "caf\udce9", "é", 'q"\\', "new\nline", "tab\t", "cr\r", "-dash", "\\xe9",
@@ -179,3 +182,51 @@ def test_a_huge_file_is_patched_in_bounded_memory(mount, history):
         tracemalloc.stop()
     mount.machine.execute(["git", "apply"], cwd=mount.machine.scratch, input=patch, text=False)
     assert (mount.machine.scratch / "huge").read_bytes() == bytes(size - 3) + b"end"
+
+
+@pytest.mark.parametrize("seed", range(SEED, SEED + 2 * LONG))
+def test_a_diff_of_any_paths_lists_what_differs_between_snapshots(mount, workspace, seed):
+    def entries():
+        found = snapshot(mount.path, exact=False)
+        parents = {os.path.dirname(path) for path in found}
+        return {
+            (paths.from_disk(path), "size" not in each): (
+                [each.get(key) for key in ("mode", "content", "target")], path in parents,
+            )
+            for path, each in found.items()
+        }  # fmt: skip
+
+    def expected(old, new):
+        for key in old.keys() | new.keys():
+            if key in old and key in new:
+                yield from [(key[0], "modified")] * (old[key][0] != new[key][0])
+            elif not (old.get(key) or new[key])[1]:  # a directory is implied by what it holds
+                yield key[0], "deleted" if key in old else "added"
+
+    mount.sh("mkdir -p a/crowd; cd a/crowd; touch $(seq 60)")  # too many to list, beside few changes
+    generator, r, trees = Generator(seed), random.Random(seed), []
+    for _ in range(12):
+        if trees and r.random() < 0.2:
+            workspace.rollback(r.choice(trees)[0])
+        for _ in range(r.choice([2, 20])):
+            generator.next(mount.path)(mount.path)
+        trees.append((workspace.savepoint().version, entries()))
+    for (old_ref, old), (new_ref, new) in [*pairwise(trees), *(r.sample(trees, 2) for _ in range(12))]:
+        everything = sorted(expected(old, new))
+        known = sorted({path for path, _ in [*old, *new] if "/crowd/" not in path})
+        for tops in (["/"], ["/a"], ["/absent"], r.choices(known), r.choices(known, k=3)):
+            within = [mount / os.fsdecode(paths.as_bytes(top[1:])) for top in tops]
+            found = workspace.diff(old_ref, new_ref, within, renames=False)
+            wanted = [each for each in everything if any(paths.contains(top, each[0]) for top in tops)]
+            assert sorted((each.path, each.change) for each in found) == wanted
+
+
+def test_the_counts_of_lines_are_those_of_the_patch():
+    r = random.Random(SEED)
+    for _ in range(5000):
+        old = bytes(r.choices(b"ab\n\n", k=r.randrange(14)))
+        cut = r.randrange(len(old) + 1)
+        new = old[:cut] + bytes(r.choices(b"ab\n", k=r.randrange(4))) + old[cut + r.randrange(4) :]
+        patch = Patch(Difference("/f", "modified", "file"), *(Side(0o100644, len(text), text) for text in (old, new)))
+        lines = [line for hunk in patch.hunks() for line in hunk]
+        assert patch.counts() == (sum(a is None for a, _ in lines), sum(b is None for _, b in lines)), (old, new)

@@ -6,6 +6,7 @@ import random
 
 import pytest
 
+from pgfs.history.merge import tree_merge
 from pgfs.model.edits import EditConflictError
 from tests.support.effort import LONG, SEED
 from tests.support.random_operations import Generator
@@ -87,3 +88,38 @@ def test_restoring_makes_a_path_as_it_was(pair, seed):
     assert plain(pair.ours / "inside") == expected
     assert snapshot(pair.ours / "outside") == outside
     assert pair.main.restore(then, "inside").version is None
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_loading_only_what_theirs_changed_gives_the_same_merge(pair, monkeypatch, seed):
+    load, shortcuts, r = tree_merge._Merge._load_where_theirs_changed, [], random.Random(seed)
+
+    async def noting(merge, views):
+        shortcuts.append(base := await load(merge, views))
+        return base
+
+    def outcome(small_side, prefer):
+        monkeypatch.setattr(tree_merge, "_SMALL_SIDE", small_side)
+        try:
+            edit = pair.main.merge("side", prefer=prefer)
+        except EditConflictError as error:
+            return error.edit.conflicts
+        return edit.changes, edit.warnings, edit.version is None, plain(pair.ours)
+
+    monkeypatch.setattr(tree_merge._Merge, "_load_where_theirs_changed", noting)
+    scramble(seed, 80, pair.ours.path)
+    pair.diverge()
+    for turn in range(12):  # later turns meet the copies that earlier merges made
+        scramble(f"{seed}ours{turn}", r.choice([1, 3, 8]), pair.ours.path)
+        scramble(f"{seed}theirs{turn}", r.choice([1, 2, 4]), pair.theirs.path)
+        pair.theirs.sh(f"touch turn{turn}")
+        before = pair.main.version()
+        for prefer in (None, r.choice(["ours", "theirs"])):
+            outcomes = []
+            for small_side in (0, 1 << 62):
+                pair.main.rollback(before)
+                outcomes.append(outcome(small_side, prefer))
+            assert outcomes[0] == outcomes[1]
+        if r.random() < 0.5:
+            pair.side.rollback("main")
+    assert any(shortcuts)

@@ -119,6 +119,6 @@ def _of(owner: History | WorkspaceHandle, comparison: Comparison) -> Changes:
     found = {change.difference: change for change in connection.call(comparison.changes())}
 
     def patches(chosen: Sequence[Difference]) -> Iterator[Patch]:
-        return connection.iterate(comparison.patches(connection.iterate, [found[each] for each in chosen]))
+        return connection.iterate_pages(comparison.patches(connection.iterate, [found[each] for each in chosen]))
 
     return Changes(list(found), patches, tip_of(comparison.old), tip_of(comparison.new))

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from pgfs.history.builds import rollback_times
 from pgfs.history.builds.moved_sources import MovedSources
 from pgfs.history.builds.new_times import NewTimes, mtime_of, with_mtime
-from pgfs.history.builds.outputs import BuildOutputs, ReplacedFile, find_stored, is_internal
+from pgfs.history.builds.outputs import BuildOutputs, ReplacedFile, is_internal
 from pgfs.history.edits.draft import Draft, DraftEntry
 from pgfs.history.trees.nodes import Node, Tree
 from pgfs.model import paths
@@ -44,7 +44,8 @@ class _EditTimes:
         used = await self._used(named) if draft.kind == "import" else named.keys()
         made = {path for path, found in named.items() if draft.has_made(found.inode)}
         new_files = [path for path in made if not stat.S_ISDIR(named[path].attributes.mode)]
-        olds = await find_stored(self._database, self._workspace, draft.view, [path for path in named if path in used])
+        stored = await draft.find_stored(path for path in named if path in used)
+        olds = {path: Node(*entry, draft.view) for path, entry in stored.items()}
         changes = {path: ReplacedFile(path, self._node(found), olds.get(path)) for path, found in named.items()}
 
         moved_sources = MovedSources(self._database, self._workspace, draft.view, draft.view, self._outputs)

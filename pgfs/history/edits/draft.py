@@ -1,7 +1,7 @@
 """A tree being edited in memory."""
 
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -22,7 +22,7 @@ from pgfs.store.content import keyring, slices
 from pgfs.store.content.ciphers import Cipher
 from pgfs.store.content.file_content import Body, Buffer, has_lost
 from pgfs.store.pg.database import Database
-from pgfs.store.trees import Trees
+from pgfs.store.trees import Entries, Trees
 
 _MAKING: dict[int, Kind] = {stat.S_IFREG: "create", stat.S_IFDIR: "mkdir", stat.S_IFLNK: "symlink"}
 _DIRECTORY_SIZE = 4096
@@ -84,6 +84,8 @@ class Draft:
         self._changes: list[tuple[bytes, str, int, bytes | None]] = []
         self._attributes: dict[int, Attributes] = {}
         self._listings: dict[int, dict[bytes, int]] = {}
+        self._stored: dict[int, dict[bytes, DraftEntry]] = {}
+        """Listings as they are in `view`, without the draft's changes."""
         self._directories = {b"": ROOT}
         self._stamped: set[int] = set()
         self._aside: dict[int, bytes] = {}
@@ -103,6 +105,35 @@ class Draft:
         directory = await self._directory(parent)
         inode = None if directory is None else self._listings[directory].get(name)
         return None if inode is None else DraftEntry(inode, self._attributes[inode])
+
+    async def find_stored(self, wanted: Iterable[bytes]) -> dict[bytes, DraftEntry]:
+        """What was at these paths before the draft. Leaves out the paths that did not exist."""
+        directories: dict[bytes, dict[bytes, DraftEntry]] = {}
+
+        async def listing(path: bytes) -> dict[bytes, DraftEntry]:
+            for above in () if path in directories else reversed(list(paths.upwards(path))):
+                if above not in directories:
+                    parent, name = paths.split(above)
+                    entry = directories[parent].get(name) if above else await self.find(b"")
+                    directories[above] = {}
+                    if entry and stat.S_ISDIR(entry.attributes.mode):
+                        await self.prefetch([entry.inode])
+                        directories[above] = self._stored[entry.inode]
+            return directories[path]
+
+        places = {path: paths.split(path) for path in wanted}
+        return {path: entry for path, (parent, name) in places.items() if (entry := (await listing(parent)).get(name))}
+
+    async def prefetch(self, directories: Iterable[int]) -> None:
+        """Lists many stored directories in few queries. Otherwise each takes a query when it is first used."""
+        if missing := [inode for inode in directories if inode not in self._stored]:
+            self.remember(self.view, await self.trees.listings(self.view, missing))
+
+    def remember(self, view: View, listings: Mapping[int, Entries]) -> None:
+        """Takes complete listings that someone else has read, and keeps those of its own tree."""
+        if view == self.view:
+            for directory, entries in listings.items():
+                self._stored[directory] = {name: DraftEntry(inode, a) for name, inode, a in entries}
 
     async def attributes(self, inode: int) -> Attributes | None:
         if inode not in self._attributes:
@@ -371,9 +402,9 @@ class Draft:
                 return None
             self._directories[above] = inode
             if inode not in self._listings:
-                entries = await self.trees.listing(self.view, inode)
-                self._listings[inode] = {name: child for name, child, _ in entries}
-                for _, child, attributes in entries:
+                await self.prefetch([inode])
+                self._listings[inode] = {name: entry.inode for name, entry in self._stored[inode].items()}
+                for child, attributes in self._stored[inode].values():
                     self._attributes.setdefault(child, attributes)
         return inode
 

@@ -21,7 +21,7 @@ async def restore(
 ) -> None:
     """If `ref`, the source's name, is given, a path that neither tree has is an error."""
     draft.source, view = source, await draft.trees.view(source)
-    subtrees = ChangedSubtrees(draft.database, draft.branch.workspace_id, lists_layer=False)
+    subtrees = ChangedSubtrees(draft.database, draft.branch.workspace_id, lists_layer=False, on_listed=draft.remember)
     if b"" in wanted or distance(draft.view, view) < _OPERATIONS_WORTH_READING:
         await subtrees.narrow([draft.view, view])
     wanted, (then, now) = await subtrees.find_with_databases([view, draft.view], wanted)

@@ -28,6 +28,7 @@ class Applier:
         """Removes what it can, moves and creates directories from the top down, and then writes the content."""
         if thinned := await self._subtrees.contents.thinned(i.content for i in self._layout if _is_new(i)):
             await self._leave_out(thinned)
+        await self._draft.prefetch(self._changing_directories())
         databases = [item for item in {*self._places, *self._layout} if self._is_changed_database(item)]
         for item in databases:
             if item.ours and self._layout.get(item) != item.ours.place:
@@ -68,6 +69,17 @@ class Applier:
             if ours.path in left and ours.place.parent in layout and ours.place not in taken:
                 layout[item] = ours.place
                 _keep_ours(item, ours)
+
+    def _changing_directories(self) -> set[int]:
+        """Our directories in or below which a name changes."""
+        found: dict[MergeItem, int] = {}
+        for item in {*self._places, *self._layout}:
+            places = self._places.get(item), self._layout.get(item)
+            if places[0] != places[1] or _is_new(item):
+                for parent in [place.parent for place in places if place]:
+                    while parent and parent.ours and parent not in found:
+                        found[parent], parent = parent.ours.node.inode, parent.ours.place.parent
+        return set(found.values())
 
     def _is_changed_database(self, item: MergeItem) -> bool:
         return bool(_as_database(item)) and (_is_new(item) or self._layout.get(item) != self._places.get(item))

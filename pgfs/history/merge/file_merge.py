@@ -66,6 +66,14 @@ class FileMerger:
         for one, other in pairs:
             if one.is_pruned and not await git_directories.are_same(self._subtrees, one, other):
                 self._same.discard((one, other))
+        await self._subtrees.contents.load(
+            state.node
+            for item in items
+            if item.ours and item.theirs and not item.stays_ours
+            if self._has_changed(item, item.ours) and self._has_changed(item, item.theirs)
+            for state in (item.base, item.ours, item.theirs)
+            if state
+        )  # in a few queries, and not in one for each file that has to be merged
         for item in items:
             item.content, item.attributes = item.any_state.node, item.any_state.node.attributes
             if not item.stays_ours:

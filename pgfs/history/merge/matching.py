@@ -22,6 +22,7 @@ class InodeIdentities:
                 self._origins[inode] = origin
             if replaced:
                 self._successors[replaced].append(inode)
+        self._originals = set(self._origins.values())
 
     def identity(self, node: Node) -> int:
         """The original inode, if this one is a copy that a merge or a restore made."""
@@ -29,6 +30,10 @@ class InodeIdentities:
         while inode in self._origins:
             inode = self._origins[inode]
         return inode
+
+    def is_copied(self, node: Node) -> bool:
+        """Whether it is a copy, or has one."""
+        return node.inode in self._origins or node.inode in self._originals
 
     def successors(self, node: Node) -> list[int]:
         """The inodes that replaced this one, as an editor's save does, and those that replaced them in turn."""
@@ -164,6 +169,30 @@ class Matching:
         self.pairs[old] = new
         self._taken.add(new)
         return True
+
+
+def saved_in_place(base: Tree, side: Tree, identities: InodeIdentities) -> list[Node] | None:
+    """The side's files that have a new inode, if that is all by which its names differ from the base's. Otherwise None.
+
+    If no part of the base has those inodes, a Matching pairs each path with itself, whatever lies outside these trees.
+    A hard link or a database's side file may lie outside, so either gives None.
+    """
+    if base.keys() != side.keys():
+        return None
+    saved = []
+    for path, node in side.items():
+        old = base[path]
+        if _kind(old) != _kind(node) or not (_stands_alone(old) and _stands_alone(node)):
+            return None
+        if identities.identity(old) != identities.identity(node):
+            if node.is_directory or identities.is_copied(node):
+                return None
+            saved.append(node)
+    return saved
+
+
+def _stands_alone(node: Node) -> bool:
+    return node.is_directory or (node.attributes.nlink == 1 and node.side_files is None)
 
 
 def _kind(node: Node) -> tuple[bool, bool]:

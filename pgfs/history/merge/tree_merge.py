@@ -16,7 +16,7 @@ from pgfs.history.merge.drivers import RULES_FILE, Drivers
 from pgfs.history.merge.file_merge import LARGEST_MERGED, FileMerger
 from pgfs.history.merge.gitignore import GitPruner, IgnoredPaths
 from pgfs.history.merge.items import MergeItem, confine, gather
-from pgfs.history.merge.matching import InodeIdentities, Matching
+from pgfs.history.merge.matching import InodeIdentities, Matching, saved_in_place
 from pgfs.history.merge.merge_base import Ancestry, Base, VirtualBase, graft, versions_in
 from pgfs.history.merge.placement import Placement, paths_in
 from pgfs.history.merge.text_merge import AdjacentLineMerger, TextMerger
@@ -24,7 +24,10 @@ from pgfs.history.trees.changed_subtrees import ChangedSubtrees
 from pgfs.history.trees.nodes import Node, Tree, have_same_attributes
 from pgfs.model import paths
 from pgfs.model.edits import Detail, Side
-from pgfs.model.versions import View, tip_of
+from pgfs.model.versions import View, not_in_all, segment_of, tip_of
+
+_SMALL_SIDE = 4
+"""Theirs is tried alone if it has made less than one in so many of the operations, so a failed try costs little."""
 
 
 @dataclass(frozen=True)
@@ -88,7 +91,9 @@ class _Merge:
         self, draft: Draft, source: int, bases: Mapping[bytes, Base], options: MergeOptions, texts: TextMerger
     ) -> None:
         self._draft, self._source, self._bases, self._options, self._texts = draft, source, bases, options, texts
-        self._subtrees = ChangedSubtrees(draft.database, draft.branch.workspace_id, lists_layer=draft.kind != "merge")
+        self._subtrees = ChangedSubtrees(
+            draft.database, draft.branch.workspace_id, draft.kind != "merge", draft.remember
+        )
         self._views: dict[int, View] = {}
         self._trees: dict[Base, Tree] = {}
         self._ignored: dict[int, Tree] = {}
@@ -96,8 +101,8 @@ class _Merge:
 
     async def run(self) -> None:
         draft, options, ours = self._draft, self._options, tip_of(self._draft.view)
-        await self._load([ours, self._source, *(v for base in self._bases.values() for v in versions_in(base))])
-        base = graft({path: await self._tree(base) for path, base in self._bases.items()})
+        views = await self._prepare([ours, self._source, *(v for b in self._bases.values() for v in versions_in(b))])
+        base = await self._load_where_theirs_changed(views) or await self._load(views, 0)
         theirs = self._trees[self._source]
         if options.reshape:
             base, theirs = options.reshape(self._trees[ours], theirs)
@@ -122,8 +127,8 @@ class _Merge:
         if not draft.conflicts:
             await Applier(draft, self._subtrees, items, layout).apply()
 
-    async def _load(self, versions: list[int]) -> None:
-        """Loads the trees. `versions` holds ours, theirs, and then the bases."""
+    async def _prepare(self, versions: list[int]) -> list[View]:
+        """Checks the paths, reads the rules, and returns the views of `versions`: ours, theirs, and then the bases."""
         subtrees, options = self._subtrees, self._options
         self._views = {version: await subtrees.trees.view(version) for version in dict.fromkeys(versions)}
         views = [self._views[version] for version in [*versions[:3], *(set(versions) - set(versions[:3]))]]
@@ -140,13 +145,40 @@ class _Merge:
         for rules in (await subtrees.find(views[0], [RULES_FILE])).values():
             if options.reads_rules and rules.is_file and rules.attributes.size <= LARGEST_MERGED:
                 options.drivers.read_rules((await subtrees.contents.read([rules]))[0])
-        await subtrees.narrow(views)
-        self._identities = InodeIdentities(await subtrees.trees.descents(views))
-        pruner = GitPruner() if options.includes_ignored else IgnoredPaths(subtrees, self._texts)
-        for view, tree in zip(views, await subtrees.load(await subtrees.roots(views), pruner), strict=True):
+        return views
+
+    async def _load_where_theirs_changed(self, views: list[View]) -> Tree | None:
+        """Loads the trees only where theirs differs from a base, and returns the base. Elsewhere ours stays as it is.
+
+        None if ours has added, removed or moved anything there. Only the whole trees can tell what became of it.
+        """
+        theirs, both = (sum(last - first + 1 for first, last in not_in_all(each)) for each in (views[1:], views))
+        if self._options.reshape or theirs * _SMALL_SIDE >= both:
+            return None
+        base = await self._load(views, 1)
+        ours = self._trees[tip_of(views[0])]
+        if any(path in base and base[path].inode != node.inode for path, node in ours.items()):
+            self._identities = InodeIdentities(await self._subtrees.trees.descents(not_in_all(views)))
+        saved = saved_in_place(base, ours, self._identities)
+        if saved is None:
+            return None
+        for view in views[2:] if saved else ():
+            if await self._subtrees.trees.attributes(view, [node.inode for node in saved]):
+                return None
+        await self._subtrees.widen(views, [node for tree in self._trees.values() for node in tree.values()])
+        return base
+
+    async def _load(self, views: list[View], first: int) -> Tree:
+        """Loads the trees where those from the `first` on differ, and returns the base."""
+        subtrees, self._trees = self._subtrees, {}
+        await subtrees.narrow(views[first:])
+        self._identities = InodeIdentities(await subtrees.trees.descents(_in_some(not_in_all(views), views[first:])))
+        pruner = GitPruner() if self._options.includes_ignored else IgnoredPaths(subtrees, self._texts)
+        for view, tree in zip(views, await subtrees.load(await subtrees.roots(views), pruner, first), strict=True):
             ignored = {path: node for path, node in tree.items() if _is_ignored(path, node)}
             self._ignored[tip_of(view)] = ignored
             self._trees[tip_of(view)] = {path: node for path, node in tree.items() if path not in ignored}
+        return graft({path: await self._tree(base) for path, base in self._bases.items()})
 
     async def _tree(self, base: Base) -> Tree:
         """The tree of a base. A virtual base is merged in memory."""
@@ -191,6 +223,12 @@ class _Merge:
 
     def _base_of(self, path: bytes) -> Base:
         return next(self._bases[above] for above in paths.upwards(path) if above in self._bases)
+
+
+def _in_some(versions: View, views: list[View]) -> View:
+    """Those of the versions that any of the views has. Each of their stretches must lie within one segment."""
+    reach = {segment_of(last): last for last in sorted(last for view in views for _, last in view)}
+    return tuple((low, min(high, end)) for low, high in versions if (end := reach.get(segment_of(low), 0)) >= low)
 
 
 def _is_ignored(path: bytes, node: Node) -> bool:

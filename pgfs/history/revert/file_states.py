@@ -1,6 +1,5 @@
 """Loads a file as it was before or after one of its runs."""
 
-from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -77,18 +76,14 @@ class FileStates:
         if index == len(lineage.runs):
             return (lineage.inode, tip_of(self._now)) if lineage.links or is_root else None
         run = lineage.runs[index]
-        # Before its first run, every file is as in the starting tree. So one query loads them all.
+        # Before its first run, every file is as in the starting tree.
         return (run.inode, run.version - 1 if index else tip_of(self._start)) if run.links or is_root else None
 
     async def _load(self, keys: Iterable[tuple[FileLineage, tuple[int, int]]]) -> None:
-        wanted: defaultdict[int, dict[int, FileLineage]] = defaultdict(dict)
-        for lineage, (inode, version) in keys:
-            if (inode, version) not in self._nodes:
-                wanted[version][inode] = lineage
-        for version, inodes in wanted.items():
+        wanted = {key: lineage for lineage, key in keys if key not in self._nodes}
+        for (inode, version), attributes in (await self._trees.states(self._now, wanted)).items():
             view = view_within(self._now, version)
             assert view
-            for inode, attributes in (await self._trees.attributes(view, list(inodes))).items():
-                node = self._nodes[inode, version] = Node(inode, attributes, view)
-                if inodes[inode].is_database and node.is_file:
-                    node.side_files = await databases.side_files(self._database, self._workspace, view, inode)
+            node = self._nodes[inode, version] = Node(inode, attributes, view)
+            if wanted[inode, version].is_database and node.is_file:
+                node.side_files = await databases.side_files(self._database, self._workspace, view, inode)

@@ -73,16 +73,16 @@ _BY_ROLLBACK = f"""
     select {_COLUMNS}, o.kind
     from pgfs_data.log_at($1, $3) o, lateral (
         select named.path, s.replaced as ref, was.mode, was.size
-        from pgfs_data.segment s, pgfs_data.view_of($1, s.replaced) before, pgfs_data.view_of($1, $3) after,
-             pgfs_data.suspect_paths($1, before, after) suspect,
+        from pgfs_data.segment s, pgfs_data.view_of($1, s.replaced) old_view, pgfs_data.view_of($1, $3) new_view,
+             pgfs_data.suspect_paths($1, old_view, new_view, null) suspect,
              lateral (select pgfs_data.path_text(suspect.path)) named(path),
-             pgfs_data.inode_at($1, suspect.inode, before) was
+             lateral (select (suspect.before).*) was
         where s.workspace = $1 and s.number = pgfs_data.segment_of($3) and s.replaced is not null
           and not (pgfs_data.is_thinned($1, s.replaced) or pgfs_data.is_thinned($1, $3))
-          and named.path || '/' ^@ any ($4)
-          and not exists (select from pgfs_data.inode_at($1, suspect.inode, after) a where a.nlink > 0)
-          and not exists (select from pgfs_data.find($1, named.path, after) other,
-                                      pgfs_data.inode_at($1, other, after) a where a.mode >> 12 = was.mode >> 12)
+          and suspect.old is not null and named.path || '/' ^@ any ($4)
+          and not exists (select from pgfs_data.inode_at($1, suspect.old, new_view) a where a.nlink > 0)
+          and not exists (select from pgfs_data.find($1, named.path, new_view) other,
+                                      pgfs_data.inode_at($1, other, new_view) a where a.mode >> 12 = was.mode >> 12)
         offset 0
     ) gone
     where $5::text[] is null or o.kind = any ($5)

@@ -1,6 +1,6 @@
 """Loads several trees side by side, skipping the subtrees that are the same in all of them."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple, Protocol
 
 from pgfs.history.trees.nodes import Contents, Node, Tree
@@ -9,7 +9,7 @@ from pgfs.model.operations import ROOT, Attributes
 from pgfs.model.versions import View
 from pgfs.store.content.file_content import FileContent
 from pgfs.store.pg.database import Database
-from pgfs.store.trees import Trees
+from pgfs.store.trees import Entries, Trees
 
 Listing = dict[bytes, Node]
 
@@ -29,7 +29,7 @@ class _Position(NamedTuple):
     path: bytes
     nodes: Sequence[Node | None]
     is_aligned: bool
-    """All trees have the same inodes from the top down to here."""
+    """The compared trees have the same inodes from the top down to here."""
 
 
 class ChangedSubtrees:
@@ -38,7 +38,15 @@ class ChangedSubtrees:
     A database's side files are left out of the trees, and attached to the database's node instead.
     """
 
-    def __init__(self, database: Database, workspace: int, lists_layer: bool = True) -> None:
+    def __init__(
+        self,
+        database: Database,
+        workspace: int,
+        lists_layer: bool = True,
+        on_listed: Callable[[View, dict[int, Entries]], None] = lambda *_: None,
+    ) -> None:
+        """`on_listed` receives the listings that load() reads, except the root's, which may lack the layer."""
+        self._on_listed = on_listed
         self.trees = Trees(database, workspace, lists_layer)
         self.contents = Contents(FileContent(database, workspace))
         self._touched: set[int] | None = None
@@ -46,6 +54,17 @@ class ChangedSubtrees:
     async def narrow(self, views: Sequence[View]) -> None:
         """Finds the inodes that may differ among these trees. Afterwards this object must not compare other trees."""
         self._touched = await self.trees.touched(views)
+
+    async def widen(self, views: Sequence[View], nodes: Collection[Node]) -> None:
+        """Makes `is_shared` of these nodes hold for more trees than narrow() was given."""
+        if any(node.is_pruned for node in nodes):  # what lies below it may be compared later
+            self._touched = touched = await self.trees.touched(views)
+        else:
+            self._touched = None
+            touched = await self.trees.stamped(views, {node.inode for node in nodes if not node.is_directory})
+            touched.update(node.inode for node in nodes if node.is_directory)
+        for node in nodes:
+            node.is_shared &= node.inode not in touched
 
     async def find(self, view: View, paths: Sequence[bytes]) -> Tree:
         found = await self.trees.find_all(view, paths)
@@ -64,22 +83,27 @@ class ChangedSubtrees:
     async def roots(self, views: Sequence[View]) -> list[Node]:
         return [self._node(view, ROOT, (await self.trees.attributes(view, [ROOT]))[ROOT]) for view in views]
 
-    async def load(self, tops: Sequence[Node | None], pruner: Pruner | None = None) -> list[Tree]:
-        """A tree for each top, with paths relative to it. A subtree that is the same in all trees is left out."""
+    async def load(self, tops: Sequence[Node | None], pruner: Pruner | None = None, first: int = 0) -> list[Tree]:
+        """A tree for each top, with paths relative to it.
+
+        A subtree is left out if it is the same in all trees from the `first` on, whatever the others have there.
+        """
         found: list[Tree] = [{b"": top} if top else {} for top in tops]
-        waiting = [_Position(b"", tops, _is_one_inode(tops))]
+        waiting = [_Position(b"", tops, _is_one_inode(tops[first:]))]
         while waiting:
-            places = [p for p in waiting[-_DIRECTORIES_AT_ONCE:] if not _is_unchanged(p)]
+            places = [p for p in waiting[-_DIRECTORIES_AT_ONCE:] if not _is_unchanged(p.is_aligned, p.nodes[first:])]
             del waiting[-_DIRECTORIES_AT_ONCE:]
             listings = await self._listings(places, tops)
             if pruner:
                 await pruner.enter(listings)
             for place in places:
-                for name in sorted({name for listing in listings[place.path] for name in listing or ()}):
-                    nodes = [listing.get(name) if listing else None for listing in listings[place.path]]
-                    child = _Position(place.path + b"/" + name, nodes, place.is_aligned and _is_one_inode(nodes))
-                    if _is_unchanged(child):
+                sides = [listing or {} for listing in listings[place.path]]
+                for name in sorted(set().union(*sides)):
+                    nodes = [side.get(name) for side in sides]
+                    is_aligned = place.is_aligned and _is_one_inode(nodes[first:])
+                    if _is_unchanged(is_aligned, nodes[first:]):
                         continue
+                    child = _Position(place.path + b"/" + name, nodes, is_aligned)
                     for tree, node in zip(found, nodes, strict=True):
                         if node:
                             node.is_pruned = pruner is not None and await pruner.prunes(child.path, node)
@@ -96,6 +120,7 @@ class ChangedSubtrees:
             wanted = {p.path: node.inode for p in places if (node := p.nodes[side]) and node.is_directory}
             if top and wanted:
                 stored = await self.trees.listings(top.view, list(wanted.values()))
+                self._on_listed(top.view, {inode: entries for inode, entries in stored.items() if inode != ROOT})
                 for path, directory in wanted.items():
                     listings[path][side] = {name: self._node(top.view, i, a) for name, i, a in stored[directory]}
         for place in places:
@@ -137,5 +162,5 @@ def _is_one_inode(nodes: Sequence[Node | None]) -> bool:
     return len({node and node.inode for node in nodes}) == 1
 
 
-def _is_unchanged(place: _Position) -> bool:
-    return place.is_aligned and all(node and node.is_shared for node in place.nodes)
+def _is_unchanged(is_aligned: bool, nodes: Sequence[Node | None]) -> bool:
+    return is_aligned and all(node is None or node.is_shared for node in nodes)

@@ -36,7 +36,7 @@ class ComparedFile(NamedTuple):
 
     @property
     def is_large(self) -> bool:
-        return self.size > MAX_TEXT_BYTES
+        return self.attributes.size > MAX_TEXT_BYTES
 
 
 def groups(items: Sequence[T], files_of: Callable[[T], Sequence[ComparedFile]]) -> Iterator[list[T]]:
@@ -45,7 +45,7 @@ def groups(items: Sequence[T], files_of: Callable[[T], Sequence[ComparedFile]]) 
     size = 0
     for item in items:
         group.append(item)
-        size += sum(file.size for file in files_of(item) if not file.is_large)
+        size += sum([file.attributes.size for file in files_of(item) if not file.is_large])
         if len(group) == _GROUP_FILES or size >= _GROUP_BYTES:
             yield group
             group, size = [], 0

@@ -8,7 +8,7 @@ import stat
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Hashable, Iterator, Sequence
 from posixpath import basename
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
@@ -21,13 +21,15 @@ from pgfs.model.changes import Difference
 from pgfs.model.git import similarity
 from pgfs.model.git.patches import Patch, Side, fits_git
 from pgfs.model.limits import LAYER_FILES
+from pgfs.model.operations import Attributes
 from pgfs.model.versions import View
-from pgfs.store.pg.database import Database, Row
+from pgfs.store.pg.database import Database
 from pgfs.store.trees import Trees
 
 MAX_LIKENESS_BYTES = 32 << 20
 """How many bytes of each side are compared for similarity. The smallest files go first."""
 _LARGE_CANDIDATES = 8
+_FIELDS = len(Attributes.__struct_fields__)
 
 
 class Rename(NamedTuple):
@@ -160,7 +162,7 @@ class Comparison(msgspec.Struct, frozen=True):
 
     async def differences(self) -> list[Difference]:
         if not self.renames:
-            found = [Difference(*row[:3]) for row in await self._rows()]
+            found = [difference for _, difference, _ in await self._rows()]
         else:
             found = [change.difference for change in await self.changes()]
         if self.part != "layer":
@@ -179,8 +181,8 @@ class Comparison(msgspec.Struct, frozen=True):
             for change in ("deleted", "added")
         ]
 
-    async def patches(self, iterate: Iterate, chosen: Sequence[Change] | None = None) -> AsyncIterator[Patch]:
-        """`iterate` lets the caller's thread read a large file, if and when it wants the bytes."""
+    async def patches(self, iterate: Iterate, chosen: Sequence[Change] | None = None) -> AsyncIterator[list[Patch]]:
+        """Yields pages. `iterate` lets the caller's thread read a large file, if and when it wants the bytes."""
         sides, trees = ComparedFiles(self.database, self.workspace), Trees(self.database, self.workspace)
 
         def side(file: ComparedFile, content: bytes | None) -> Side:
@@ -196,22 +198,24 @@ class Comparison(msgspec.Struct, frozen=True):
             thinned = await sides.thinned(wanted)
             wanted = [file for file in wanted if (file.view, file.inode) not in thinned]
             contents = dict(zip([(f.view, f.inode) for f in wanted], await sides.contents(wanted), strict=True))
+            page = []
             for difference, old, new in group:
-                before, after = (file and contents.get((file.view, file.inode)) for file in (old, new))
+                before, after = old and contents.get((old.view, old.inode)), new and contents.get((new.view, new.inode))
                 keeps_content = difference.similarity == 100 or (before is not None and before == after)
                 if old and new and old.is_large and difference.change == "modified":
                     keeps_content = await sides.are_equal(old, new)
-                yield Patch(difference, old and side(old, before), new and side(new, after), keeps_content)
+                page.append(Patch(difference, old and side(old, before), new and side(new, after), keeps_content))
+            yield page
 
     async def changes(self) -> list[Change]:
-        rows, trees = await self._rows(), Trees(self.database, self.workspace)
-
-        async def side(view: View, column: str) -> list[ComparedFile | None]:
-            found = await trees.attributes(view, [row[column] for row in rows if row[column]])
-            return [row[column] and ComparedFile(view, row["path"], row[column], found[row[column]]) for row in rows]
-
-        olds, news = await side(self.old, "old"), await side(self.new, "new")
-        changes = [Change(Difference(*row[:3]), old, new) for row, old, new in zip(rows, olds, news, strict=True)]
+        changes = [
+            Change(
+                difference,
+                row[0] and ComparedFile(self.old, path, row[0], Attributes(*row[2 : 2 + _FIELDS])),
+                row[1] and ComparedFile(self.new, path, row[1], Attributes(*row[2 + _FIELDS :])),
+            )
+            for path, difference, row in await self._rows(", (before).*, (after).*")
+        ]
         return await self._with_renames(changes) if self.renames else changes
 
     async def _with_renames(self, changes: list[Change]) -> list[Change]:
@@ -237,26 +241,27 @@ class Comparison(msgspec.Struct, frozen=True):
             result.append(Change(difference, old, new))
         return result
 
-    async def _rows(self) -> list[Row]:
+    async def _rows(self, columns: str = "") -> list[tuple[bytes, Difference, list[Any]]]:
+        """Each path that differs, in order. Its row has the old inode, the new one, and then the `columns`."""
+        start = LAYER_FILES.encode() if self.part == "layer" else b""
+        tops = paths.topmost(start + paths.in_tree(path) for path in self.within or "/")
         rows = await self.database.fetch(
-            """
-            select spelled, change, pgfs_data.kind_of(mode), path, old, new
-            from (select case when $5 = 'layer' then substring(path from length($6::bytea)) else path end as path,
-                         change, old, new, mode
-                  from pgfs_data.changed_paths($1, $2, $3)
-                  where case when pgfs_data.is_in_layer(path) then $5 <> 'tree' and substring(path for length($6)) = $6
-                             else $5 <> 'layer' end) c,
-                 pgfs_data.path_text(path) spelled
-            where pgfs_data.readable($1, $2) and pgfs_data.readable($1, $3)
-              and (cardinality($4::text[]) = 0
-                   or exists (select from unnest($4) prefix where spelled || '/' ^@ (rtrim(prefix, '/') || '/')))
+            f"""
+            select path, change, mode, old, new {columns} from pgfs_data.changed_paths($1, $2, $3, $4)
+            where case when pgfs_data.is_in_layer(path) then $5 <> 'tree' and substring(path for length($6::bytea)) = $6
+                       else $5 <> 'layer' end
+              and pgfs_data.readable($1, $2) and pgfs_data.readable($1, $3)
             order by path, change desc
             """,
-            self.workspace, self.old, self.new, self.within, self.part, LAYER_FILES.encode() + b"/",
+            self.workspace, self.old, self.new, None if tops == [b""] else tops, self.part, LAYER_FILES.encode() + b"/",
         )  # fmt: skip
-        modified = [(row["old"], row["new"]) for row in rows if row["change"] == "modified"]
+        modified = [(row[3], row[4]) for row in rows if row[1] == "modified"]
         equal = await equal_after_all(self.database, self.workspace, self.old, self.new, modified)
-        return [row for row in rows if (row["old"], row["new"]) not in equal] if equal else rows
+        return [
+            (path[len(start) :], Difference(paths.spelled(path[len(start) :]), change, tree_reader.kind_of(mode)), rest)
+            for path, change, mode, *rest in rows
+            if not equal or (rest[0], rest[1]) not in equal
+        ]
 
 
 def _without_whiteouts(found: list[Difference]) -> list[Difference]:

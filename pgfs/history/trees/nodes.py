@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from pgfs.model import database_files
 from pgfs.model.blocks import BLOCK_BITS, BLOCK_SIZE, block_count
 from pgfs.model.operations import Attributes
-from pgfs.model.versions import View, tip_of
+from pgfs.model.versions import View, advanced, segment_of, tip_of
 from pgfs.store.content import slices
 from pgfs.store.content.file_content import Body, FileContent, has_lost
 
@@ -83,12 +83,14 @@ class Contents:
 
     async def load(self, nodes: Iterable[Node]) -> None:
         """Gives each stored file its body."""
-        by_tip: defaultdict[int, list[Node]] = defaultdict(list)
+        by_segment: defaultdict[int, list[Node]] = defaultdict(list)
         for node in nodes:
-            if node.is_file and node.body is None and node.data is None:
-                by_tip[tip_of(node.view)].append(node)
-        for files in by_tip.values():
-            bodies = await self._bodies.load(files[0].view, [(node.inode, node.attributes) for node in files])
+            if node.body is None and node.data is None and node.is_file:
+                by_segment[segment_of(tip_of(node.view))].append(node)
+        for files in by_segment.values():
+            tips = [tip_of(node.view) for node in files]
+            longest = advanced(files[0].view, max(tips))
+            bodies = await self._bodies.load(longest, [(node.inode, node.attributes) for node in files], tips)
             for node, body in zip(files, bodies, strict=True):
                 node.body = body
 

@@ -6,6 +6,7 @@ import io
 import re
 import stat
 import zlib
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
 
@@ -64,7 +65,7 @@ class Patch(msgspec.Struct, frozen=True):
 
     @property
     def is_binary(self) -> bool:
-        return not self.keeps_content and any(side.is_binary for side in (self.old, self.new) if side)
+        return not self.keeps_content and ((self.old or _NOTHING).is_binary or (self.new or _NOTHING).is_binary)
 
     def is_complete(self, exact_modes: bool = False) -> bool:
         """Whether `lines` holds the whole change."""
@@ -94,7 +95,10 @@ class Patch(msgspec.Struct, frozen=True):
         """Lines added and removed."""
         if self.is_binary or self.keeps_content:
             return 0, 0
-        _, added, removed = _compare(self.old or _NOTHING, self.new or _NOTHING).line_stats
+        old, new = self.old or _NOTHING, self.new or _NOTHING
+        added, removed = _lines_between_equal_ends(old.content or b"", new.content or b"")
+        if added and removed and added + removed > 2:  # some of these lines may be in both
+            _, added, removed = _compare(old, new, context_lines=0).line_stats
         return added, removed
 
     def hunks(self) -> Iterator[list[tuple[int | None, int | None]]]:
@@ -173,11 +177,24 @@ def _contents(a: bytes, old: Side | None, b: bytes, new: Side | None, ending: by
         yield from io.BytesIO(patch[patch.index(b"\n@@ ") + 1 :])
 
 
-def _compare(old: Side, new: Side) -> "pygit2.Patch":
+def _lines_between_equal_ends(old: bytes, new: bytes) -> tuple[int, int]:
+    """How many lines of the new text, and of the old, lie between the lines that both begin with and end with."""
+    shorter, view = min(len(old), len(new)), memoryview(old)
+    start = bisect_left(range(1, shorter + 1), True, key=lambda size: not new.startswith(view[:size]))
+    start = old.rfind(b"\n", 0, start) + 1
+    tail = bisect_left(range(1, shorter - start + 1), True, key=lambda size: not new.endswith(view[-size:]))
+    if any(len(text) - tail > start and text[-tail - 1 : len(text) - tail] != b"\n" for text in (old, new)):
+        tail = len(old) - (old.find(b"\n", len(old) - tail) + 1 or len(old))
+    added, removed = new[start : len(new) - tail], old[start : len(old) - tail]
+    return added.count(b"\n", 0, -1) + bool(added), removed.count(b"\n", 0, -1) + bool(removed)
+
+
+def _compare(old: Side, new: Side, context_lines: int = 3) -> "pygit2.Patch":
     """By git's own algorithm. difflib takes minutes on a large lock file."""
     from pgfs.model.git.libgit2 import pygit2  # slow to import, and most commands never compare
 
-    return pygit2.Patch.create_from(old.content or b"", new.content or b"", flag=pygit2.enums.DiffOption.FORCE_TEXT)
+    as_text = pygit2.enums.DiffOption.FORCE_TEXT
+    return pygit2.Patch.create_from(old.content or b"", new.content or b"", flag=as_text, context_lines=context_lines)
 
 
 def blob_id(size: int, pieces: Iterable[bytes]) -> bytes:

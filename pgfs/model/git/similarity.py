@@ -23,7 +23,7 @@ Spans = dict[bytes, int]
 
 
 def is_binary(content: bytes) -> bool:
-    return b"\0" in content[:SNIFFED_BYTES]
+    return content.find(0, 0, SNIFFED_BYTES) >= 0
 
 
 def similarity(old: bytes, new: bytes) -> int:

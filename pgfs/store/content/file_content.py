@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 
 from pgfs.model.blocks import BLOCK_BITS, BLOCK_SIZE, block_count, block_spans
 from pgfs.model.operations import Attributes
-from pgfs.model.versions import View, reach_of
+from pgfs.model.versions import View, reach_of, tip_of
 from pgfs.store.content import keyring, slices
 from pgfs.store.content.ciphers import Buffer as Buffer
 from pgfs.store.content.ciphers import Cipher
@@ -45,33 +45,42 @@ class FileContent:
         self._workspace = workspace
         self._trees = Trees(database, workspace)
 
-    async def load(self, view: View, files: Sequence[tuple[int, Attributes]]) -> list[Body]:
-        """Returns the body of each (inode, attributes). Versions are set to 0, so bodies can be compared with ==."""
-        layers: defaultdict[tuple[int, int], list[Slice]] = defaultdict(list)
-        wanted = list({inode: (inode, a.generation, block_count(a.size)) for inode, a in files if a.allocated}.values())
+    async def load(self, view: View, files: Sequence[tuple[int, Attributes]], tips: Sequence[int] = ()) -> list[Body]:
+        """Returns the body of each (inode, attributes). Versions are set to 0, so bodies can be compared with ==.
+
+        With `tips`, each file is read as of its own version, which the view must include.
+        """
+        keys = list(zip([inode for inode, _ in files], tips or [tip_of(view)] * len(files), strict=True))
+        sizes = {key: a for key, (_, a) in zip(keys, files, strict=True) if a.allocated}
+        wanted = [(*key, a.generation, block_count(a.size)) for key, a in sizes.items()]
+        layers: defaultdict[tuple[int, int, int], list[Slice]] = defaultdict(list)
         for first in range(0, len(wanted), _FILES_PER_QUERY):
             rows = await self._database.fetch(
                 """
-                select f.inode, n, r.version, r.slices
-                from unnest($3::bigint[], $4::bigint[], $5::bigint[]) f(inode, generation, blocks),
+                select f.inode, t.tip, n, r.version, r.slices
+                from (select tip, array_agg(inode), array_agg(generation), array_agg(blocks)
+                      from unnest($3::bigint[], $4::bigint[], $5::bigint[], $6::bigint[])
+                           f(inode, tip, generation, blocks)
+                      group by tip) t(tip, inodes, generations, sizes),
+                     pgfs_data.readable_up_to($1, $2, t.tip) view,
+                     unnest(t.inodes, t.generations, t.sizes) f(inode, generation, blocks),
                      lateral (select 0::bigint where f.blocks = 1
                               union all
                               select w from pgfs_data.written_blocks($1, f.inode, f.generation) w
                               where f.blocks > 1 and w < f.blocks) written(n),
-                     pgfs_data.block_rows($1, f.inode, f.generation, n, $2) r
-                where pgfs_data.readable($1, $2)
+                     pgfs_data.block_rows($1, f.inode, f.generation, n, view) r
                 order by r.version
                 """,
                 self._workspace, view, *zip(*wanted[first : first + _FILES_PER_QUERY], strict=True),
             )  # fmt: skip
-            for inode, block, version, packed in rows:
-                last = reach_of(view, version)
-                layers[inode, block] += [s for s in slices.unpack(version, packed) if s.version <= last]
-        bodies: dict[int, Body] = {inode: {} for inode, _ in files}
-        for inode, block in sorted(layers):
-            if parts := slices.visible(layers.pop((inode, block))):
-                bodies[inode][block] = [Slice(0, *part[1:]) for part in parts]
-        return [bodies[inode] for inode, _ in files]
+            for inode, tip, block, version, packed in rows:
+                last = min(reach_of(view, version), tip)
+                layers[inode, tip, block] += [s for s in slices.unpack(version, packed) if s.version <= last]
+        bodies: dict[tuple[int, int], Body] = {key: {} for key in keys}
+        for inode, tip, block in sorted(layers):
+            if parts := slices.visible(layers.pop((inode, tip, block))):
+                bodies[inode, tip][block] = [Slice(0, *part[1:]) for part in parts]
+        return [bodies[key] for key in keys]
 
     async def read(self, files: Sequence[tuple[Body, int]], unstored: Mapping[bytes, Buffer] = {}) -> list[bytes]:
         """Returns the whole content of each (body, size). `unstored` has chunks that are not in the database yet."""

@@ -43,7 +43,7 @@ class Bridge:
         finally:
             future.cancel()
 
-    def close(self) -> None:
+    def cancel_all(self) -> None:
         async def finish() -> None:
             others = asyncio.all_tasks() - {asyncio.current_task()}
             for task in others:
@@ -52,6 +52,9 @@ class Bridge:
                 await asyncio.wait(others, timeout=2)
 
         self.call(finish())
+
+    def close(self) -> None:
+        self.cancel_all()
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()

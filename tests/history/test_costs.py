@@ -1,0 +1,93 @@
+"""What questions and edits on history cost, in queries and in the rows that those read."""
+
+import uuid
+
+import pytest
+
+import pgfs
+from pgfs.store.pg.database import Database
+from tests.support.handles import Workspace
+
+_ROWS_READ = """
+    select sum(pg_stat_get_xact_tuples_returned(oid)) from pg_class where relnamespace = 'pgfs_data'::regnamespace
+"""
+
+
+@pytest.fixture
+def cost(monkeypatch):
+    """Runs some work, and gives the number of its queries, and of the rows that they read from tables and indexes."""
+
+    def measure(work):
+        rows = []
+
+        async def fetch(database, query, *arguments):
+            async with database.transaction() as connection:  # within which the server's counters are not reset
+                before = await connection.fetchval(_ROWS_READ)
+                found = await connection.fetch(query, *arguments)
+                rows.append(await connection.fetchval(_ROWS_READ) - before)
+            return found
+
+        with monkeypatch.context() as patch:
+            patch.setattr(Database, "fetch", fetch)
+            work()
+        return len(rows), sum(rows)
+
+    return measure
+
+
+@pytest.fixture
+def project(machine, api):
+    """Makes a workspace in which one file has changed since "start", and so many others, in directories of five."""
+    opened, small = [], f"small-{uuid.uuid4().hex}"  # the index of paths covers all workspaces
+
+    def make(others):
+        name, source = f"test-{uuid.uuid4().hex[:12]}", machine.scratch / f"source-{others}"
+        pgfs.mount(machine.scratch / name, name)
+        pgfs.unmount(machine.scratch / name)
+        opened.append(workspace := Workspace.open(name=name))
+        for savepoint in ("start", "end"):
+            for path in (f"{small}/file", *(f"others/{number // 5}/{number}.txt" for number in range(others))):
+                (source / path).parent.mkdir(parents=True, exist_ok=True)
+                (source / path).write_text(f"{path} at the {savepoint}\n")
+            workspace.import_(source)
+            workspace.savepoint(savepoint)
+        return workspace
+
+    make.small = small
+    yield make
+    for workspace in opened:
+        workspace.close()
+
+
+def test_a_question_about_one_path_reads_no_more_beside_a_hundred_times_as_many_changes(project, cost, machine):
+    (machine.scratch / "new").mkdir()
+    (machine.scratch / "new/new.txt").write_text("new\n")
+    costs = []
+    for others in (10, 1000):
+        workspace, file = project(others), f"{project.small}/file"
+        workspace.fork("old", at="start")
+        with Workspace.open(name=f"{workspace.branch.workspace}/old") as fork:
+            fork.import_(machine.scratch / "new", project.small)
+        questions = {
+            "diff of a file": lambda: workspace.diff("start", paths=file),  # noqa: B023
+            "diff of a directory": lambda: workspace.diff("start", paths=project.small),  # noqa: B023
+            "log of a file": lambda: list(workspace.log(file, limit=1)),  # noqa: B023
+            "merge": lambda: workspace.merge("old", dry_run=True).changes,  # noqa: B023
+        }
+        assert [len(ask()) for ask in questions.values()] == [1] * len(questions)
+        costs.append({question: cost(ask) for question, ask in questions.items()})
+    few, many = costs
+    for question, (queries, rows) in many.items():
+        assert queries == few[question][0], question
+        assert 0 < rows <= 2 * few[question][1], question
+
+
+def test_edits_of_many_files_take_few_queries(project, cost):
+    workspace = project(1000)
+    assert cost(lambda: list(workspace.patches("start")))[0] < 30
+    assert cost(lambda: workspace.restore("start", "."))[0] < 70
+    undo = cost(workspace.undo)
+    assert workspace.diff("end") == []
+    workspace.restore("start", ".")
+    rollback = cost(lambda: workspace.rollback("end"))
+    assert undo[1] <= 2 * rollback[1]
