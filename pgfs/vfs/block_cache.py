@@ -108,7 +108,7 @@ class BlockCache:
     def trim(self) -> None:
         settled = self._loader.settled
         self._cuts = {inode: cuts for inode, cuts in self._cuts.items() if cuts[-1][0] > settled}
-        excess, victims = self._bytes - self.limit * 7 // 8, []
+        excess, victims = self._bytes - self.limit * 31 // 32, []
         if self._bytes > self.limit:
             for key, block in self._by_age.items():
                 if block.changed_at <= settled:
@@ -137,6 +137,9 @@ class BlockCache:
             self._bytes += len(block.data)
             block.changed_at = operation.version
             self._by_age.move_to_end(key)
+            if low == 0 and operation.old_size <= number << BLOCK_BITS > self.limit * 5 // 8:
+                # The file outgrows the cache. Keep its start: a reader begins there, and the rest can load meanwhile.
+                self.drop_first(operation.inode, number - 1)
             position += high - low
 
     def _cut(self, inode: int, size: int, version: int) -> None:
