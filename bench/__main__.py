@@ -21,7 +21,7 @@ from pgfs.store.locks import try_lock
 
 PARTS = (
     "everyday", "savepoints", "aging", "latency", "memory", "idle", "fairness", "scale", "forks", "cost", "thinning",
-    "agents", "sandbox", "sharing", "fleet", "console",
+    "search", "agents", "sandbox", "sharing", "fleet", "console",
 )  # fmt: skip
 _PART_SECONDS = 3600
 _MARK = "pgfs-bench"

@@ -1,4 +1,5 @@
 -- An edited chunk is stored as a patch: ranges of a similar chunk, its base, and the bytes that are new.
+-- Reading a block also takes fewer steps.
 
 -- Such a row has no `data`. Its `size` is that of the patch, and its `length` that of its content.
 alter table pgfs_data.chunk
@@ -112,4 +113,63 @@ begin
         perform pgfs_data.repair_chunks(ws, array(select c from (select unnest(chunks) c) given
                                                   where (c).hash not in (select unnest(added))));
     end if;
+end $$;
+
+-- As in 0003, but it joins the slices that continue each other in one chunk, as appends do. Callers then fetch and
+-- verify that chunk once.
+create or replace function pgfs_data.visible_slices(ws integer, ino bigint, gen bigint, number bigint, view int8multirange)
+returns table (start integer, length integer, skip integer, chunk bytea) language plpgsql stable as $$
+declare
+    hole bytea := pgfs_data.zeros(32);
+    uncovered int4multirange := '{[0,1048576)}';
+    span int4multirange;
+    version bigint;
+    plain bytea;
+    at integer;
+    low integer;
+    high integer;
+    origin integer;  -- where the chunk's first byte would lie
+begin
+    for version, plain in
+        select r.version, r.slices || ''::bytea from pgfs_data.block_rows(ws, ino, gen, number, view) r order by 1 desc
+    loop
+        -- A row lies in one segment, of which a view holds a beginning.
+        low := 0;
+        high := octet_length(plain) / 48;
+        while low < high loop
+            at := (low + high) / 2;
+            if version + pgfs_data.uint32(plain, at * 48) <@ view then
+                low := at + 1;
+            else
+                high := at;
+            end if;
+        end loop;
+        at := low * 48 - 48;
+        while at >= 0 loop
+            low := pgfs_data.uint32(plain, at + 4);
+            high := low + pgfs_data.uint32(plain, at + 8);
+            origin := low - pgfs_data.uint32(plain, at + 12);
+            chunk := substring(plain from at + 17 for 32);
+            loop
+                at := at - 48;
+                exit when at < 0 or substring(plain from at + 17 for 32) <> chunk
+                    or pgfs_data.uint32(plain, at + 4) <> origin + pgfs_data.uint32(plain, at + 12)
+                    or pgfs_data.uint32(plain, at + 4) + pgfs_data.uint32(plain, at + 8) <> low;
+                low := pgfs_data.uint32(plain, at + 4);
+            end loop;
+            span := multirange(int4range(low, high));
+            if chunk <> hole and uncovered @> span then
+                start := low;
+                length := high - low;
+                skip := low - origin;
+                return next;
+            elsif chunk <> hole and uncovered && span then
+                return query select lower(p), upper(p) - lower(p), lower(p) - origin, chunk from unnest(uncovered * span) p;
+            end if;
+            uncovered := uncovered - span;
+            if isempty(uncovered) then
+                return;
+            end if;
+        end loop;
+    end loop;
 end $$;

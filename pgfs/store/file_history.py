@@ -1,6 +1,8 @@
-"""The stored history of single files, for blame: which files each came from, and everything that was written to it."""
+"""The stored history of single files, for blame and grep: which files each came from, and what was written to it."""
 
+import sys
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from pgfs.model.blocks import BLOCK_BITS
 from pgfs.store.pg.database import Database, Row
@@ -84,3 +86,55 @@ async def writes(database: Database, workspace: int, files: Sequence[tuple[int, 
         """,
         workspace, *zip(*files, strict=True), most_bytes >> BLOCK_BITS,
     )  # fmt: skip
+
+
+class Interval(NamedTuple):
+    """The time between two versions of a file, in one segment."""
+
+    inode: int
+    generation: int
+    after: int
+    until: int
+
+
+# A row that stands alone begins with a copy of the block's older slices, under the row's version. Those ascend, so in a
+# file without holes a slice among them is a write to existing bytes only if it starts before the end of the last one.
+_FIRST_CHANGES = """
+    select f.inode, f.generation, f.tips[c.n], c.first
+    from (select inode, generation, array_agg(after order by after) as tips, min(after) as after, max(until) as until
+          from unnest($2::bigint[], $3::bigint[], $4::bigint[], $5::bigint[]) given(inode, generation, after, until)
+          group by inode, generation) f,
+         lateral (
+             select width_bucket(version - 1, f.tips), min(first) from (
+                 select b.version + s.after, (b.block << 20) + s.start,
+                        b.depth > 0 or s.after > 0 or s.chunk is null
+                            or s.start < lag(s.start + s.length) over (partition by b.block, b.version order by s.n)
+                 from pgfs_data.block_version b, pgfs_data.slices(b.slices) s
+                 where b.workspace = $1 and b.inode = f.inode and b.generation = f.generation and b.version <= f.until
+                   and b.version >= (select first_version from pgfs_data.batch
+                                     where workspace = $1 and last_version >= f.after order by last_version limit 1)
+             ) written(version, first, is_new)
+             where is_new and version > f.after and version <= f.until group by 1
+         ) c(n, first)
+    union all
+    select inode, generation, after, 0
+    from unnest($2::bigint[], $3::bigint[], $4::bigint[], $5::bigint[]) given(inode, generation, after, until)
+    where after < (select max(last_version) from pgfs_data.batch
+                   where workspace = $1 and digest is null and last_version > $7
+                     and last_version <= (select min(last_version) from pgfs_data.batch
+                                          where workspace = $1 and last_version >= $6))
+"""
+
+
+async def first_changes(database: Database, workspace: int, intervals: Sequence[Interval]) -> dict[Interval, int]:
+    """For each interval, an offset below which the file did not change. A file's intervals must not overlap.
+
+    That holds for files that had no holes. It is 0 where gc or purge may have changed the record of the writes.
+    """
+    lasting = [each for each in intervals if each.after < each.until]
+    found: dict[tuple[int, ...], int] = {}
+    if lasting:
+        columns = list(zip(*lasting, strict=True))
+        for *key, offset in await database.fetch(_FIRST_CHANGES, workspace, *columns, max(columns[3]), min(columns[2])):
+            found[tuple(key)] = min(offset, found.get(tuple(key), offset))
+    return {each: found.get(each[:3], sys.maxsize) for each in intervals}

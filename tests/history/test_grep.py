@@ -8,6 +8,8 @@ import pytest
 
 from pgfs.api.reading.grep import grep
 from pgfs.api.runs import run_command
+from pgfs.history.search import chunk_layouts, path_operations
+from pgfs.history.search import grep as searching
 from pgfs.history.search.grep import WINDOW_BYTES
 from pgfs.store.trees import Trees
 from pgfs.util import grep_patterns
@@ -35,7 +37,7 @@ def naive_in_tree(root):
     return {(f"/{path.relative_to(root)}", *hit) for path in files for hit in naive(path.read_bytes())}
 
 
-def change(r, root):
+def change(r, root, link=os.link):
     everything = sorted(root.rglob("*"))
     fresh = r.choice([root, *filter(os.path.isdir, everything)]) / r.choice("abcd")
     file, anything = r.choice([*filter(os.path.isfile, everything)] or [fresh]), r.choice(everything or [fresh])
@@ -54,20 +56,21 @@ def change(r, root):
             lambda: fresh.write_bytes(data), lambda: fresh.write_bytes(data), lambda: fresh.write_bytes(b"\0" + data),
             lambda: write(size, data), lambda: write(size, data), lambda: write(r.randrange(size + 1), data[:30]),
             lambda: write(r.randrange(size + 1), data), lambda: os.truncate(file, r.randrange(size + 1)),
-            lambda: fresh.write_bytes(file.read_bytes()), lambda: os.link(file, fresh), fresh.mkdir, fresh.mkdir,
+            lambda: fresh.write_bytes(file.read_bytes()), lambda: link(file, fresh), fresh.mkdir, fresh.mkdir,
             file.unlink, lambda: anything.rename(fresh), lambda: anything.rename(fresh),
             lambda: renameat2(anything, file, EXCHANGE), lambda: commit(root),
         ])()  # fmt: skip
 
 
 @pytest.mark.parametrize("seed", range(SEED, SEED + LONG))
-def test_grep_agrees_with_a_naive_search_of_every_version(mount, workspace, seed):
+@pytest.mark.parametrize("link", [os.link, os.rename])  # without hard links, a path's search reads only its own log
+def test_grep_agrees_with_a_naive_search_of_every_version(mount, workspace, seed, link):
     r, states = random.Random(seed), []
     for number in range(120):
         if number % 40 == 25:
             workspace.rollback(r.choice(states)[0])
         else:
-            change(r, mount.path)
+            change(r, mount.path, link)
         states.append((timestamp(), naive_in_tree(mount.path)))
     expected, history = set().union(*(hits for _, hits in states)), workspace.history()
     assert len(expected) > 100
@@ -82,11 +85,93 @@ def test_grep_agrees_with_a_naive_search_of_every_version(mount, workspace, seed
     once = found(workspace, PATTERN)
     assert set(once) <= expected
     assert {text for _, _, text in once} == {text for _, _, text in expected}
-    for name in "ab":
+    for name in (*"abcd", "a/a", "b/c", "c/d", "d/b"):
         below = {hit for hit in expected if hit[0].startswith(f"/{name}")}
         assert set(found(workspace, PATTERN, mount / name, every_version=True)) == below
     for ref, hits in r.sample(states, 3):
         assert Counter(found(workspace, PATTERN, at=ref)) == Counter(hits)
+
+
+@pytest.mark.parametrize("seed", range(SEED, SEED + LONG))
+def test_versions_of_a_growing_file_match_as_if_each_were_searched_whole(mount, workspace, monkeypatch, seed):
+    r, names = random.Random(seed), {"f": mount / "f", "g": mount / "g"}
+    for number in range(400):
+        file = names[key := r.choice("fffg")]
+        with open(file, "ab") as opened:
+            opened.write(r.choice([b"a", b"b", b"ab\n", b"\n", b"\nab", b"c" * r.choice([1, 20, 300]), b"%d" % number]))
+        size, chance = file.stat().st_size, r.randrange(100)
+        if chance < 4:
+            with open(file, "r+b") as opened:
+                opened.seek(r.choice([size - 1, r.randrange(size)]))
+                opened.write(b"ab\nab")
+        elif chance == 4:
+            os.truncate(file, r.choice([size + 3, size - 1, size // 2]) if key == "g" else size - 1)
+        elif chance == 5:
+            names[key] = file.rename(file.with_name(key * r.randint(1, 2)))
+        elif chance == 6 and key == "g":
+            with open(file, "ab") as opened:
+                opened.write(b"\0")
+        if chance % 2:
+            commit(mount)
+
+    def results():
+        options = [{"files_only": first, "every_version": every} for first in (False, True) for every in (False, True)]
+        return [list(grep(workspace.history(), text, **each)) for text in ("ab$", r"^c*\d+$") for each in options]
+
+    async def no_prefixes(*_):
+        return set()
+
+    by_prefix = results()
+    monkeypatch.setattr(searching, "_PREFIX_BYTES", 3000)
+    with_little_memory = results()
+    monkeypatch.setattr(chunk_layouts, "_prefixes", no_prefixes)
+    assert all(by_prefix)
+    assert by_prefix == with_little_memory == results()
+
+
+def test_an_overwrite_is_seen_in_a_row_that_repeats_older_slices(mount, workspace):
+    (mount / "f").write_bytes(b"")
+    for number in range(20):
+        with open(mount / "f", "r+b") as file:
+            file.write(b"%02d" % number)
+        commit(mount)
+    assert [text for _, _, text in found(workspace, ".")] == [f"{number:02}" for number in reversed(range(20))]
+
+
+def test_work_for_a_growing_file_is_linear(mount, workspace, monkeypatch):
+    for number in range(300):
+        with open(mount / "log", "ab") as file:
+            file.write(b"line %d\n" % number)
+        if number % 8 == 0:
+            commit(mount)
+    counts = Counter()
+
+    def counted(function):
+        return lambda *arguments: counts.update([function.__name__]) or function(*arguments)
+
+    monkeypatch.setattr(searching, "Match", counted(searching.Match))
+    monkeypatch.setattr(chunk_layouts, "_pieces", counted(chunk_layouts._pieces))
+    assert len(found(workspace, "line")) == 300
+    assert counts == {"Match": 300, "_pieces": 1}
+    # SQL fetches and verifies a chunk for each of these.
+    [row] = mount.sql(
+        f"""select count(*) as slices, count(distinct chunk) as chunks from pgfs_data.workspace w,
+                pgfs_data.visible_slices(w.id, {(mount / "log").stat().st_ino}, 0, 0, '{{[0,{1 << 62}]}}')
+            where w.name = :ws"""
+    )
+    assert 38 <= row["slices"] == row["chunks"]
+
+
+def test_a_search_of_one_path_reads_only_its_operations(mount, workspace):
+    mount.sh("mkdir d; echo one > d/f; for n in $(seq 50); do echo $n > d/other-$n; done; mv d e; echo two >> e/f")
+    commit(mount)
+    database, number = workspace.connection.database, workspace.branch.workspace_id
+    assert len(workspace.connection.call(path_operations.versions(database, number, ["/e/f"]))) == 3
+    assert found(workspace, "o", mount / "e/f", every_version=True) == [
+        ("/e/f", 1, "one"), ("/e/f", 2, "two"), ("/e/f", 1, "one"),
+    ]  # fmt: skip
+    mount.sh("mv e d; ln d/other-1 link; mv d e; echo through the link > link")
+    assert found(workspace, "link", mount / "e/other-1") == [("/e/other-1", 1, "through the link")]
 
 
 def test_shared_content_is_fetched_and_searched_once(mount, workspace, monkeypatch):

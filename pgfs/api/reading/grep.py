@@ -7,7 +7,8 @@ from pgfs.api.history import History
 from pgfs.errors import UsageError
 from pgfs.history import refs
 from pgfs.history.search import chunk_layouts, log
-from pgfs.history.search.file_versions import FileSelection, FileVersions
+from pgfs.history.search.chunk_layouts import FilePieces, Prefix
+from pgfs.history.search.file_versions import FileSelection, FileVersions, VersionPage
 from pgfs.history.search.grep import Searcher, without_repeats
 from pgfs.model.history import Match
 from pgfs.model.paths import PathLike, each
@@ -61,17 +62,25 @@ def grep(
         branches = connection.call(workspaces.branches(database, workspace)) if all_branches else [history.branch]
         pages = versions.on_timelines([branch.id for branch in branches])
 
-    def batches() -> Iterator[list[chunk_layouts.FilePieces]]:
+    def batches() -> Iterator[list[FilePieces | Prefix]]:
         searched = 0
         for batch in connection.iterate(chunk_layouts.file_pieces(database, workspace, pages)):
             yield batch
-            searched += sum(stretch.is_last for stretch in batch)
+            searched += sum(isinstance(part, Prefix) or part.is_last for part in batch)
             progress(searched)
 
+    def lay_out(prefix: Prefix) -> Iterator[list[FilePieces | Prefix]]:
+        return connection.iterate(
+            chunk_layouts.page_pieces(database, workspace, VersionPage(prefix.view, [prefix.file]))
+        )
+
+    def fetch(hashes: set[bytes]) -> dict[bytes, bytes]:
+        return connection.call(Trees(database, workspace).chunks(hashes))
+
     # The search itself stays in the caller's thread, where Ctrl-C can stop a pattern that takes for ever.
-    searcher = Searcher(patterns, lambda hashes: connection.call(Trees(database, workspace).chunks(hashes)))
-    found = searcher.search(batches(), files_only)
-    if every_version or at is not None:
+    repeats = every_version or at is not None
+    found = Searcher(patterns, fetch, lay_out, files_only, repeats).search(batches())
+    if repeats:
         return (match for _, match in found)
     return without_repeats(found, by_line=not files_only, by_branch=all_branches)
 

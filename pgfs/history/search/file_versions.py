@@ -1,12 +1,14 @@
 """Lists every version of every file on some branches, newest first, for grep to search."""
 
 import stat
+from bisect import bisect_left
 from collections.abc import AsyncIterator, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
 import msgspec
 
+from pgfs.history.search import path_operations
 from pgfs.history.trees.content_equality import equal_after_all
 from pgfs.model import paths
 from pgfs.model.limits import LAYER
@@ -72,8 +74,10 @@ class FileVersions:
         self._selection = selection
         self._trees = Trees(database, workspace, lists_layer=False)
         self._linked: set[int] = set()
-        self._saved_versions: set[int] = set()
-        """The versions that a savepoint names, or that a segment starts from."""
+        self._wanted: list[int] | None = None
+        """The only operations that matter to the selected paths, if those are known."""
+        self._saved_versions: list[int] = []
+        """The versions that a savepoint names, or that a segment starts from, in order. Passed ones are removed."""
         self._covered: set[int] = set()
         """Inodes whose earlier writes only lead up to a version that has been yielded already."""
         self._saved_as: dict[int, str] = {}
@@ -85,16 +89,18 @@ class FileVersions:
             yield page
 
     async def on_timelines(self, branches: Sequence[int]) -> AsyncIterator[VersionPage]:
+        self._wanted = await path_operations.versions(self._database, self._workspace, self._selection.within)
         (row,) = await self._database.fetch(
             """
             select (select range_agg(pgfs_data.timeline($1, id)) from unnest($2::integer[]) id),
-                   array(select distinct inode from pgfs_data.log_all($1) where kind = 'link'),
+                   array(select distinct inode from pgfs_data.log_all($1) where $3 and kind = 'link'),
                    array(select version from pgfs_data.savepoint where workspace = $1
-                         union select base from pgfs_data.segment where workspace = $1 and base is not null)
+                         union select base from pgfs_data.segment where workspace = $1 and base is not null
+                         order by 1)
             """,
-            self._workspace, branches,
+            self._workspace, branches, self._wanted is None,
         )  # fmt: skip
-        self._linked, self._saved_versions = set(row[1]), set(row[2])
+        self._linked, self._saved_versions = set(row[1]), row[2]
         for first, last in reversed(row[0]):
             for segment in range(segment_of(last), segment_of(first) - 1, -1):
                 async for page in self._in_segment(segment, min(last + 1, first_version(segment + 1))):
@@ -102,16 +108,18 @@ class FileVersions:
 
     async def _in_segment(self, segment: int, before: int) -> AsyncIterator[VersionPage]:
         first = first_version(segment)
+        if not self._next_page(first, before):
+            return
         view, branch = await self._trees.view(first), await self._branch(first)
         self._covered.clear()
         tip, moment, renamed = 0, None, False
-        while operations := await self._operations(first, before):
-            before, files = operations[-1]["version"], []
+        async for operations in self._operations(first, before):
+            files = []
             for op in operations:
                 # The operations of an edit share one time, and only the tree after the last can be read.
                 if op["at"] != moment:
                     tip, moment, renamed = op["version"], op["at"], False
-                if op["version"] in self._saved_versions or len(self._covered) + len(self._saved_as) > _MOST_REMEMBERED:
+                if self._passes_saved(op["version"]) or len(self._covered) + len(self._saved_as) > _MOST_REMEMBERED:
                     self._covered.clear()
                     self._saved_as.clear()
                 here = FileVersion(tip, op["at"], branch, op["path"], op["inode"])
@@ -156,19 +164,42 @@ class FileVersions:
             self._covered.difference_update((inode, op["replaced"]))
         return found
 
-    async def _operations(self, first: int, before: int) -> list[Row]:
-        return await self._database.fetch(
-            """
-            select version, at, kind, change, path, old_path, inode, replaced, mode,
-                   pgfs_data.is_thinned($1, version) as thinned
-            from pgfs_data.log_backwards($1, $2, $3::bigint - 1)
-            where ($4::timestamptz is null or at > $4) and ($5::timestamptz is null or at <= $5)
-              and version > $7 and version <= $8
-            limit $6
-            """,
-            self._workspace, first, before, self._selection.after, self._selection.until, _OPERATIONS_PER_QUERY,
-            *self._selection.versions,
-        )  # fmt: skip
+    def _passes_saved(self, version: int) -> bool:
+        """Whether a saved version lies between this operation, inclusive, and the newer one that was asked about."""
+        count = len(self._saved_versions)
+        del self._saved_versions[bisect_left(self._saved_versions, version) :]
+        return len(self._saved_versions) < count
+
+    def _next_page(self, first: int, before: int) -> list[tuple[int, int]]:
+        """The ranges of versions to read next, in order."""
+        after, until = self._selection.versions
+        first, before = max(first, after + 1), min(before, until + 1)
+        if self._wanted is None:
+            return [(first, before - 1)] if first < before else []
+        low, high = bisect_left(self._wanted, first), bisect_left(self._wanted, before)
+        ranges: list[tuple[int, int]] = []
+        for version in self._wanted[max(low, high - _OPERATIONS_PER_QUERY) : high]:
+            ranges.append((ranges.pop()[0] if ranges and ranges[-1][1] == version - 1 else version, version))
+        return ranges
+
+    async def _operations(self, first: int, before: int) -> AsyncIterator[list[Row]]:
+        """Yields the selected operations in pages, newest first."""
+        while ranges := self._next_page(first, before):
+            rows = await self._database.fetch(
+                """
+                select o.*, pgfs_data.is_thinned($1, version) as thinned
+                from unnest($2::bigint[], $3::bigint[]) stretch(first, last),
+                     lateral (select version, at, kind, change, path, old_path, inode, replaced, mode
+                              from pgfs_data.log_backwards($1, stretch.first, stretch.last)
+                              where ($4::timestamptz is null or at > $4) and ($5::timestamptz is null or at <= $5)
+                              limit $6) o
+                order by version desc
+                """,
+                self._workspace, *zip(*ranges, strict=True), self._selection.after, self._selection.until,
+                _OPERATIONS_PER_QUERY,
+            )  # fmt: skip
+            yield rows
+            before = rows[-1]["version"] if len(rows) == _OPERATIONS_PER_QUERY else ranges[0][0]
 
     async def _brought_back(self, start: FileVersion, view: View) -> list[FileVersion]:
         """The files that a rollback brought back. They may come from another branch's tree."""
