@@ -7,6 +7,7 @@ from pathlib import Path
 import msgspec
 
 from pgfs.errors import PgfsError, UsageError
+from pgfs.util.home import home_path
 
 MIB = 1 << 20
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(16 * MIB), "MALLOC_TRIM_THRESHOLD_": str(32 * MIB)}
@@ -14,9 +15,7 @@ KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(16 * MIB), "MALLOC_TRIM_THRES
 
 
 def home() -> Path:
-    if chosen := os.environ.get("PGFS_HOME"):
-        return Path(chosen).expanduser().resolve()
-    return (Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "pgfs").resolve()
+    return Path(home_path()).resolve()
 
 
 def private_directory(name: str) -> Path:
@@ -45,11 +44,6 @@ def user_name(uid: int) -> str:
         return pwd.getpwuid(uid).pw_name
     except KeyError:
         return str(uid)
-
-
-def umask() -> int:
-    """Reads the umask from /proc, since os.umask() would briefly change it for every thread."""
-    return int(Path("/proc/self/status").read_bytes().partition(b"\nUmask:")[2].split()[0], 8)
 
 
 class Limits(msgspec.Struct, frozen=True):

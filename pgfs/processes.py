@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 _DEEPEST = 128
+_RIGHTS = (b"Uid:", b"Gid:", b"Groups:", b"Cap", b"NoNewPrivs:", b"Seccomp")
 TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 
 Birth = tuple[int, int]
@@ -51,6 +52,34 @@ def pid_of(thread: int) -> int | None:
 def groups(thread: int) -> list[int]:
     """The thread's supplementary groups."""
     return list(map(int, (read(thread, "status") or b"").partition(b"\nGroups:")[2].partition(b"\n")[0].split()))
+
+
+def umask(pid: int | str = "self") -> int:
+    """Unlike os.umask(), this does not briefly change it for every thread."""
+    return int((read(pid, "status") or b"").partition(b"\nUmask:")[2].split()[0], 8)
+
+
+def has_same_rights(pid: int) -> bool:
+    """Whether a process sees the same files as this one, and has the same user, privileges and restrictions."""
+    with suppress(OSError):
+        return _rights(pid) == _rights("self")
+    return False
+
+
+def has_same_resources(pid: int) -> bool:
+    """Whether a process has the same control groups, limits, processors and priorities as this one."""
+    own = os.getpid()
+    files = all(read(pid, name) == read(own, name) for name in ("cgroup", "limits", "oom_score_adj"))
+    nice = os.getpriority(os.PRIO_PROCESS, pid) == os.getpriority(os.PRIO_PROCESS, own)
+    return files and nice and os.sched_getaffinity(pid) == os.sched_getaffinity(own)
+
+
+def _rights(pid: int | str) -> list[object]:
+    status = [line for line in (read(pid, "status") or b"").splitlines() if line.startswith(_RIGHTS)]
+    places = [
+        os.readlink(f"/proc/{pid}/{name}") for name in ("root", "ns/mnt", "ns/user", "ns/pid", "ns/net", "ns/uts")
+    ]
+    return [status, places, read(pid, "attr/current")]
 
 
 def lineage(pid: int) -> list[ProcessInfo]:
@@ -100,7 +129,7 @@ def arguments(pid: int) -> list[str]:
     return os.fsdecode(read(pid, "cmdline") or b"").split("\0")[:-1]
 
 
-def read(pid: int, name: str) -> bytes | None:
+def read(pid: int | str, name: str) -> bytes | None:
     with suppress(OSError), open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
         return file.readall()
     return None

@@ -31,6 +31,19 @@ def forbid_in_sandbox(action: str) -> None:
         raise RefusedError(f"A sandbox may not {action}.", "a person does that outside it")
 
 
+_client: int | None = None
+
+
+def act_for(pid: int) -> None:
+    """For a worker of the command server: what this process does counts as done by that one."""
+    global _client
+    _client = pid
+
+
+def is_stand_in() -> bool:
+    return _client is not None
+
+
 _within: ContextVar[tuple[str, Caller] | None] = ContextVar("within", default=None)
 
 
@@ -50,11 +63,11 @@ def caller(branch: Branch | None = None, daemon: Daemon | None = None) -> Caller
         return replace(confined.caller, process="pgfs")
     if branch and (inside := _within.get()) and inside[0] == branch.workspace_key:
         return inside[1]
-    agents, pid = sessions.agents(), os.getpid()
+    agents, pid = sessions.agents(), _client or os.getpid()
     lineage = processes.lineage(pid) if agents else []
     found = sessions.recognise(os.environ, os.geteuid(), branch.workspace_uuid if branch else None, lineage, agents)
     if daemon and (daemon.description.tracks_steps or (agents and found.is_agent)):
-        seen = daemon.ask(protocol.Identify(threading.get_native_id()), Caller)
+        seen = daemon.ask(protocol.Identify(_client or threading.get_native_id(), _client), Caller)
         found = replace(found, step=max(found.step or 0, seen.step or 0) or None)
         if seen.is_agent and seen.actor and not sessions.named_actor(os.environ):
             found = replace(found, actor=seen.actor, is_agent=True)

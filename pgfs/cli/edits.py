@@ -61,7 +61,14 @@ def inverse_options(command: F) -> F:
 
 
 def showing(yes: bool) -> Callable[[list[Effect]], None]:
-    return effects.show_inverses if yes else effects.confirm_inverses
+    def show(inverses: list[Effect]) -> None:
+        from pgfs.api import identity
+
+        if identity.is_stand_in():  # inverses must be children of the user's command, and have its terminal
+            raise output.NeedsOwnProcess
+        (effects.show_inverses if yes else effects.confirm_inverses)(inverses)
+
+    return show
 
 
 def preferred(ours: bool, theirs: bool) -> Side | None:

@@ -1,95 +1,107 @@
-"""The `pgfs` program."""
+"""The `pgfs` program. It hands an everyday command to the command server, and runs any other itself.
 
+Importing pgfs takes several times as long as such a command, so this module imports almost nothing: socket, signal or
+typing would each add a tenth. command_server.py describes the exchange.
+"""
+
+import _socket
 import gc
+import marshal
 import os
-import re
 import sys
-from typing import NoReturn
+import zlib
 
-gc.disable()  # imports make many objects and no garbage
-if "typing_extensions" not in sys.modules:
-    # msgspec does as well without it, and importing it would take an eighth of a savepoint's time.
-    sys.modules["typing_extensions"] = None  # type: ignore[assignment]
-    import msgspec  # noqa: F401
+from pgfs.cli import COMPLETING, ENDED, OWN_PROCESS, STARTUP_VARIABLES
+from pgfs.util.home import home_path
 
-    del sys.modules["typing_extensions"]
-
-from pgfs.cli import COMPLETING, disk_warning, fast_path, output  # noqa: E402
-from pgfs.errors import PgfsError, UsageError, of_system  # noqa: E402
-from pgfs.model.dsn import SECRETS, Dsn  # noqa: E402
-from pgfs.model.sandboxes import INSIDE  # noqa: E402
-
-_PIPE_CLOSED = 141
-_LOOKS_LIKE_DSN = re.compile(r"(-\w|--[\w-]+=)?(postgres(ql)?://|(\w+\s*=.*\s)?password\s*=)", re.DOTALL)
-_DSN_HANDOVER = "PGFS_DSN_ARGUMENT"
+_PAGED = {"log", "diff", "blame", "grep"}
+_SERVED = _PAGED | {
+    "status", "workspaces", "savepoint", "savepoints", "rollback", "restore", "undo", "redo", "cat", "ls", "hash",
+    "fork", "branches", "merge", "steps", "revert", "effects", "du",
+}  # fmt: skip
+_UNSERVED_OPTIONS = {"--dsn", "--driver", "--follow", "-f"}
+"""They hide a password, start programs, or wait for long."""
+_ANSWER_SECONDS = 1
+_SIGINT = 2
 
 
-def main() -> NoReturn:
-    if sys.stdout is None:
-        sys.stdout = open(os.devnull, "w")  # noqa: SIM115
+def main() -> None:
+    arguments, absent_server = sys.argv[1:], None
+    if _may_be_served(arguments):
+        address = _address()
+        try:
+            if (status := _served(address, arguments)) is not None:
+                os._exit(status)
+        except (FileNotFoundError, ConnectionRefusedError):
+            absent_server = address
+    gc.disable()  # imports make many objects and no garbage
+    from pgfs.cli import program
+
+    program.main(absent_server)
+
+
+def _may_be_served(words: list[str]) -> bool:
+    while words[:1] in (["-C"], ["-w"]):
+        words = words[2:]
+    if not words or words[0] not in _SERVED or any(word.partition("=")[0] in _UNSERVED_OPTIONS for word in words):
+        return False
+    if not (sys.stdin and sys.stdout and sys.stderr) or COMPLETING in os.environ:
+        return False
+    return not (words[0] in _PAGED and os.isatty(0) and os.isatty(1))  # a pager needs the terminal's job control
+
+
+def _address() -> str:
+    """Each installation of pgfs has a server of its own, and so has each setting of what Python reads as it starts."""
+    variables = sorted(item for item in os.environ.items() if item[0] in STARTUP_VARIABLES)
+    traits = ascii((sys.executable, __file__, sys.getfilesystemencoding(), variables))
+    return f"{home_path()}/commands/{zlib.crc32(traits.encode()):08x}.sock"
+
+
+def _served(address: str, arguments: list[str]) -> int | None:
+    """The exit status, or None if the server has left the command to this process."""
+    link = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
     try:
-        if request := os.environ.get(COMPLETING):
-            from pgfs.cli.group import complete
-
-            complete(request)
-            os._exit(0)
-        if directory := os.environ.get(INSIDE):
-            from pgfs.cli.sandbox_relay import relay
-
-            os._exit(relay(directory, sys.argv[1:]))
-        arguments = _without_visible_password(sys.argv[1:])
-        if command := fast_path.recognise(arguments):
-            command()
-            sys.stdout.flush()
-            disk_warning.warn_after(arguments)
-            os._exit(0)  # tearing the interpreter down would take a tenth of the time
-        from pgfs.cli import group
-
-        gc.set_threshold(20_000)
-        gc.enable()
-        status = group.run(arguments)
-        sys.stdout.flush()
-        disk_warning.warn_after(arguments)
-    except PgfsError as error:
-        output.failure(error.cause, error.hint)
-        status = error.exit_status
-    except KeyboardInterrupt:
-        status = output.INTERRUPTED
-    except (BrokenPipeError, output.ClosedPipe):
-        os._exit(_PIPE_CLOSED)
-    except OSError as error:
-        failure = of_system(error)
-        output.failure(failure.cause, failure.hint)
-        os._exit(1)
-    except Exception as error:
-        if os.environ.get("PGFS_DEBUG"):
-            raise
-        output.failure(f"pgfs has a bug: {error!r}.", "run the command again with PGFS_DEBUG=1, and report its output")
-        status = 1
-    gc.freeze()  # or the exit would scan everything once more
-    sys.exit(status)
+        if not (worker := _offer(link, address, arguments)):
+            return None
+        while True:
+            try:
+                answer = link.recv(16)
+                break
+            except KeyboardInterrupt:
+                os.kill(worker, _SIGINT)
+            except ConnectionError:
+                answer = b""
+                break
+    finally:
+        link.close()
+    if not answer:
+        os.write(2, ENDED)
+    return None if answer == OWN_PROCESS else int(answer or 1)
 
 
-def _without_visible_password(arguments: list[str]) -> list[str]:
-    """Anyone can list a process's arguments. If --dsn holds a password, start again with it out of sight."""
-    handed_over = os.environ.pop(_DSN_HANDOVER, None)
-    for index, argument in enumerate(arguments):
-        if argument == "--":
-            break
-        prefix = "--dsn=" if argument.startswith("--dsn=") else ""
-        if not prefix and arguments[index - 1 : index] != ["--dsn"]:
-            is_text = (
-                arguments[index - 1 : index] in (["-m"], ["--message"], ["--meta"], ["--inverse"])
-                or "grep" in arguments[:index]
-            )
-            if _LOOKS_LIKE_DSN.match(argument) and not is_text:
-                raise UsageError(f"Argument {index + 1} looks like a DSN.", "give it after --dsn, or in PGFS_DSN")
-        else:
-            text = argument.removeprefix(prefix)
-            if handed_over and text == str(Dsn.parse(handed_over)):
-                return [*arguments[:index], prefix + handed_over, *arguments[index + 1 :]]
-            if not handed_over and SECRETS & (dsn := Dsn.parse(text)).settings.keys():
-                start = sys.orig_argv[: len(sys.orig_argv) - len(arguments)]
-                masked = [*start, *arguments[:index], prefix + str(dsn), *arguments[index + 1 :]]
-                os.execve(sys.executable, masked, os.environ | {_DSN_HANDOVER: text})
-    return arguments
+def _offer(link: _socket.socket, address: str, arguments: list[str]) -> int | None:
+    """The pid of the worker that runs the command. It does nothing until it is told to, so giving up is safe."""
+    directory, name = os.path.split(address)
+    streams = b"".join(number.to_bytes(4, sys.byteorder) for number in range(3))
+    request = marshal.dumps((arguments, dict(os.environb), sys.stdout.encoding, sys.stdout.errors))
+    try:
+        link.settimeout(_ANSWER_SECONDS)
+        opened = os.open(directory, os.O_PATH)  # a socket's path may be too long for its address
+        try:
+            link.connect(f"/proc/self/fd/{opened}/{name}")
+        finally:
+            os.close(opened)
+        peer = link.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)
+        if int.from_bytes(peer[4:8], sys.byteorder) != os.geteuid():
+            return None
+        link.send(request)
+        if not (worker := link.recv(16)):
+            return None
+        link.settimeout(None)
+        # Only now: in the queue of a stuck server, the streams would stay open after this process has ended.
+        link.sendmsg([b"."], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, streams)])
+    except (FileNotFoundError, ConnectionRefusedError):
+        raise
+    except OSError:
+        return None
+    return int(worker)

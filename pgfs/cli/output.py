@@ -29,6 +29,10 @@ class ClosedPipe(Exception):
     """Not an OSError, which click would turn into a failure."""
 
 
+class NeedsOwnProcess(BaseException):
+    """Raised in a worker of the command server, before the command has changed or printed anything."""
+
+
 def styled(text: str, colour: str | None = None, bold: bool = False, dim: bool = False) -> str:
     if not sys.stdout.isatty() or os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb":
         return text

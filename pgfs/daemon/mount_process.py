@@ -5,8 +5,12 @@ to. The arguments are the mount point, which is only there for `ps`, and an Inhe
 `--release` it only describes the installed pgfs, for an upgrade.
 """
 
-import contextlib
+# ruff: noqa: E402
 import gc
+
+gc.disable()  # imports make many objects and no garbage
+
+import contextlib
 import logging
 import os
 import resource
@@ -32,10 +36,15 @@ def _main() -> None:
     if sys.argv[1:] == ["--release"]:
         sys.stdout.buffer.write(msgspec.json.encode(upgrade.installed()))
         return
-    settings = msgspec.json.decode(sys.stdin.buffer.read(), type=MountSettings)
+    if not (given := sys.stdin.buffer.read()):  # it was started early, by a command that has died since
+        return
+    settings = msgspec.json.decode(given, type=MountSettings)
     inheritance = msgspec.json.decode(sys.argv[2], type=Inheritance) if sys.argv[2:] else None
-    if not inheritance and os.fork():  # so that the daemon is not a child of the program that mounted
-        os._exit(0)
+    if not inheritance:
+        with settings.record.log.open("ab") as file:
+            os.dup2(file.fileno(), 2)
+        if os.fork():  # so that the daemon is not a child of the program that mounted
+            os._exit(0)
     is_first = not (inheritance and inheritance.descriptors)
 
     def reply(line: bytes) -> None:
@@ -77,6 +86,7 @@ def _prepare() -> None:
     # The caches are large and hold no cycles, so scanning them often would only add pauses.
     gc.freeze()
     gc.set_threshold(50_000, 20, 100)
+    gc.enable()
     sys.setswitchinterval(0.001)
 
 

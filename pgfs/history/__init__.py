@@ -10,5 +10,5 @@
 A `View` is a set of versions, as ranges. The view of a version holds the versions that make up its tree; see
 docs/internals/storage.md. In the SQL here, $1 is nearly always the workspace.
 
-Keep this file and those of the subpackages empty of code: `pgfs savepoint` and `pgfs rollback` must start fast.
+Keep this file and those of the subpackages empty of code: commands must start fast.
 """

@@ -62,7 +62,11 @@ async def _serve(opener: Callable[[], WorkspaceHandle]) -> None:
         return types.ListToolsResult(tools=[_described(tool) for tool in TOOLS.values()])
 
     async def call_tool(_: ServerRequestContext[Any], call: types.CallToolRequestParams) -> types.CallToolResult:
-        return await anyio.to_thread.run_sync(_answer, opener, call.name, call.arguments or {}, limiter=limiter)
+        # When the agent dies, a change is finished, but a read must not keep this process and its query running.
+        only_reads = call.name in TOOLS and TOOLS[call.name].access == "reads"
+        return await anyio.to_thread.run_sync(
+            _answer, opener, call.name, call.arguments or {}, abandon_on_cancel=only_reads, limiter=limiter
+        )
 
     server = Server(
         "pgfs", version=__version__, instructions=_INSTRUCTIONS, on_list_tools=list_tools, on_call_tool=call_tool

@@ -8,8 +8,6 @@ from functools import lru_cache
 from itertools import groupby
 from typing import NamedTuple
 
-from pathspec import GitIgnoreSpec
-
 from pgfs.errors import UsageError
 
 
@@ -86,6 +84,8 @@ def _as_fnmatch(segment: str) -> str:
 
 def _compile(pattern: str) -> tuple[bool, re.Pattern[str]] | None:
     """Whether the pattern includes (it has no !), and its regular expression. None if it can match nothing."""
+    from pathspec import GitIgnoreSpec  # slow to import, and most mounts and commands have no pattern
+
     try:
         compiled = next(iter(GitIgnoreSpec.from_lines([pattern]).patterns), None)
     except (ValueError, re.error):

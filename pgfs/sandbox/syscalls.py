@@ -10,6 +10,7 @@ BIND, MOVE, RECURSIVE, SLAVE = 0x1000, 0x2000, 0x4000, 0x80000
 _AT_CWD, _AT_RECURSIVE, _MOUNT_SETATTR = -100, 0x8000, 442
 _SET_DEATH_SIGNAL, _DROP_BOUND, _NO_NEW_PRIVILEGES = 1, 24, 38
 _DETACH, _NO_FOLLOW = 2, 8
+_ANY_CHANGE = 0xFC2  # IN_MODIFY, and the creation, deletion and renaming of entries and of the directory
 _CAPABILITIES_VERSION = 0x20080522
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -21,6 +22,14 @@ def _checked(result: int, subject: str | None = None) -> None:
 
 def _control(option: int, value: int) -> None:
     _checked(_libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))))
+
+
+def watch_for_changes(directories: list[str]) -> int:
+    """Returns an inotify descriptor, which becomes readable once a directory or a file in one has changed."""
+    _checked(descriptor := int(_libc.inotify_init1(os.O_CLOEXEC)))
+    for directory in directories:
+        _checked(_libc.inotify_add_watch(descriptor, os.fsencode(directory), _ANY_CHANGE), directory)
+    return descriptor
 
 
 def unshare(namespaces: int) -> None:

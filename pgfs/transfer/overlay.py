@@ -7,7 +7,7 @@ those were left over from another copy, it would corrupt the database.
 import os
 import stat
 
-from pgfs import config
+from pgfs import processes
 from pgfs.errors import PgfsError
 from pgfs.history.builds.new_times import mtime_of, with_mtime
 from pgfs.history.edits import affected_files
@@ -150,7 +150,7 @@ async def _implied_directory(draft: Draft, path: bytes) -> Attributes:
     parent = await draft.find(paths.split(path)[0])
     assert parent, path
     new = Attributes.new(stat.S_IFDIR | 0o777, os.geteuid(), os.getegid())
-    return acls.inheriting(new, parent.attributes, config.umask())
+    return acls.inheriting(new, parent.attributes, processes.umask())
 
 
 async def _adjust(draft: Draft, path: bytes, item: SourceItem, keeps_time: bool) -> None:

@@ -258,13 +258,6 @@ def test_a_daemon_that_does_not_answer_can_be_listed_and_unmounted(new_machine):
     assert mount.run("cat", "now", "a").stdout == "kept"
 
 
-def test_savepoint_and_rollback_in_a_mount_import_no_database_driver(mount):
-    for command in ("savepoint", "rollback"):
-        imports = mount.run(command, env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr.split()
-        assert "msgspec" in imports
-        assert not {"click", "asyncpg", "asyncio", "trio", "pyfuse3", "inspect"} & set(imports)
-
-
 def test_a_list_of_changes_that_is_cut_short_says_so(capfd):
     changes = [Difference(f"/{name}", "added", "file") for name in "abc"]
     diff_output.print_changes(changes, 3)

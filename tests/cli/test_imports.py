@@ -28,8 +28,8 @@ def test_it_imports_in_a_new_interpreter(module):
 @pytest.mark.parametrize(
     ("arguments", "slow"),
     [
-        (["savepoint"], {"click", "asyncpg", "trio"}),
-        (["rollback"], {"click", "asyncpg", "trio"}),
+        (["savepoint"], {"asyncpg", "trio"}),
+        (["rollback"], {"asyncpg", "trio"}),
         (["run", "--", "true"], {"asyncpg", "trio"}),
     ],
 )

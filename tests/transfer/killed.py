@@ -8,7 +8,7 @@ import threading
 from pgfs.api.transfer import (
     ejection,  # noqa: F401 (importing is slow while every call is watched)
 )
-from pgfs.cli.main import main
+from pgfs.cli.program import main
 
 moment, function = sys.argv.pop(1), sys.argv.pop(1)
 

@@ -1,4 +1,4 @@
-"""Rolls a branch back. `pgfs rollback` on a mount must start fast, so database code is imported only if needed."""
+"""Rolls a branch back."""
 
 import time
 

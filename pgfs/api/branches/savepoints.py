@@ -1,4 +1,4 @@
-"""Creates savepoints. `pgfs savepoint` on a mount must start fast, so database code is imported only if needed."""
+"""Creates savepoints."""
 
 from collections.abc import Mapping
 from contextlib import nullcontext

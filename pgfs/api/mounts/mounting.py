@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from pgfs import config
+from pgfs import config, processes
 from pgfs.api import discovery
 from pgfs.api.connection import ServerConnection, chosen_dsn
 from pgfs.api.handle import find, find_again, server_here
@@ -302,7 +302,7 @@ def _find_or_create(
 
 def _create(connection: ServerConnection, name: str, path: Path, key: Key | None) -> Branch | None:
     """The tree's root gets the mode that the directory has, or would get."""
-    mode = stat.S_IMODE(path.stat().st_mode) | stat.S_IRWXU if path.exists() else 0o777 & ~config.umask()
+    mode = stat.S_IMODE(path.stat().st_mode) | stat.S_IRWXU if path.exists() else 0o777 & ~processes.umask()
     return connection.call(workspaces.create(connection.database, name, caller(), mode, key))
 
 

@@ -14,7 +14,7 @@ from pgfs.api import discovery
 from pgfs.api.connection import ServerConnection
 from pgfs.api.handle import writing_daemon
 from pgfs.daemon import mount_table, registry
-from pgfs.daemon.control.client import Daemon
+from pgfs.daemon.control.client import Daemon, lock_holder
 from pgfs.daemon.registry import Record
 from pgfs.errors import PgfsError
 from pgfs.model import paths
@@ -37,6 +37,17 @@ def borrowed(connection: ServerConnection, branch: Branch, options: tuple[str, .
             # Keeps the mount busy. The run's own processes would not, since they are in another mount namespace.
             held.callback(os.close, os.open(path, os.O_PATH))
         yield path
+
+
+def expecting(sibling: Branch, name: str) -> contextlib.AbstractContextManager[None]:
+    """Starts a daemon early, unless the workspace's branch of this name seems to be mounted."""
+    from pgfs.api.mounts import early_start
+
+    is_mounted = any(
+        (record.branch.workspace_key, record.branch.name) == (sibling.workspace_key, name) and lock_holder(record)
+        for record in registry.records()
+    )
+    return early_start.daemon_for(None if is_mounted else config.home() / "runs")
 
 
 def remove_idle() -> None:

@@ -130,8 +130,10 @@ def run_context(
         yield RunContext(workspace.branch, here.directory, [], variables, daemon, place, places, sandbox)
         return
     names.validate(branch, "branch")
-    shown = find(workspace.connection, f"{workspace.branch.workspace}/{branch}")
-    with private_mounts.borrowed(workspace.connection, shown, here.record.options) as source:
+    with contextlib.ExitStack() as held:
+        with private_mounts.expecting(workspace.branch, branch):
+            shown = find(workspace.connection, f"{workspace.branch.workspace}/{branch}")
+            source = held.enter_context(private_mounts.borrowed(workspace.connection, shown, here.record.options))
         places = dict.fromkeys(places_of_main(shown), "/") | {here.top: here.root}
         binds = [(source / root[1:], top) for top, root in places.items() if not _shows(top, shown)]
         yield RunContext(shown, here.directory, binds, variables, writing_daemon(shown), place, places, sandbox)

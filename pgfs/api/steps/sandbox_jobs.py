@@ -7,7 +7,6 @@ import subprocess
 import threading
 from collections.abc import Sequence
 
-from pgfs import config
 from pgfs.agents import logins
 from pgfs.api.handle import WorkspaceHandle, writing_daemon
 from pgfs.api.mounts import private_mounts
@@ -19,6 +18,7 @@ from pgfs.model.branches import Branch
 from pgfs.model.credentials import SSH_AGENT
 from pgfs.model.operations import Caller
 from pgfs.model.sandboxes import Aftermath, CommandSpec, Place, Process
+from pgfs.processes import umask
 
 
 class SandboxedCommand:
@@ -95,7 +95,7 @@ def command_spec(context: RunContext, command: Sequence[str], caller: Caller) ->
     return CommandSpec(
         [os.fsencode(word) for word in command],
         [os.fsencode(f"{name}={value}") for name, value in environment.items()],
-        os.fsencode(context.directory), config.umask(),
+        os.fsencode(context.directory), umask(),
         [Place(os.fsencode(top), os.fsencode(part)) for top, part in context.places.items()],
         caller, not context.sandbox.network, context.sandbox.is_service,
         tuple(sorted(allowed)), _ssh_agent(context) if SSH_AGENT in allowed else None,

@@ -23,9 +23,13 @@ def fork(name: str, at: str | None, mount: str | None, as_json: bool) -> None:
         pgfs fork try-1
         pgfs fork try-2 --at before-agent --mount ~/try-2
     """
-    from pgfs.api.branches import forks
+    from pgfs.api.mounts import early_start
 
-    made = forks.fork(open_workspace(), name, at=at, mount=None if mount is None else place().path(mount, "--mount"))
+    directory = None if mount is None else place().path(mount, "--mount")
+    with early_start.daemon_for(directory):
+        from pgfs.api.branches import forks
+
+        made = forks.fork(open_workspace(), name, at=at, mount=directory)
     if as_json:
         output.json(made)
     else:

@@ -1,9 +1,16 @@
+from datetime import UTC, datetime
+
 import click
 
-from pgfs.cli import fast_path, values
+from pgfs.cli import output, process_output, values
 from pgfs.cli.edits import edit_options
-from pgfs.cli.options import place, place_options
+from pgfs.cli.effects import note_standing
+from pgfs.cli.options import open_workspace, place, place_options
 from pgfs.cli.parsers import Command
+from pgfs.cli.place import note_aftermath, note_programs
+from pgfs.model.changes import Rollback
+from pgfs.model.versions import spell
+from pgfs.util.text import age
 
 
 @click.command(cls=Command)
@@ -25,4 +32,43 @@ def rollback(
         pgfs rollback
         pgfs rollback "10m ago" --dry-run
     """
-    fast_path.rollback(place(), ref, dry_run, as_json, expect, stop_programs, force)
+    from pgfs.api.branches import rollbacks
+
+    command = place().command
+    done = rollbacks.rollback(
+        open_workspace(), ref, stop_programs=stop_programs, force=force, dry_run=dry_run, expect=expect
+    )
+    version = spell(done.target)
+    target = version if done.ref in (version, done.target) else f"{done.ref} ({version})"
+    if as_json:
+        output.json(done)
+    elif done.changes is not None:
+        from pgfs.cli.diff_output import print_changes
+
+        print_changes(done.changes)
+        count = output.count(len(done.changes), "path")
+        output.note(f"Rolling back to {target} would change {count}. To apply just this, add: --expect {done.expect}")
+    elif done.version is None:
+        output.say(f"The tree is at {target} already.")
+    else:
+        output.say(f"Rolled back to {target}{_summary_text(done)}.")
+        output.say(f"To undo that: {command('undo', spell(done.version))}")
+    for warning in done.warnings:
+        output.note(f"warning: {warning}")
+    note_standing(done.effects, command)
+    note_programs(done.programs, dry_run)
+    if done.version:
+        note_aftermath(done.open_for_writing)
+    if done.processes:
+        process_output.report(done.processes, as_json)
+
+
+def _summary_text(done: Rollback) -> str:
+    if not (summary := done.summary):
+        return ""
+    saved = f", saved {age((datetime.now(UTC) - summary.saved_at).total_seconds())} ago" if summary.saved_at else ""
+    paths = output.count(summary.paths, "path")
+    if not summary.exact:
+        paths = f"at least {paths}, in {output.count(done.operations_undone + done.operations_restored, 'operation')}"
+    steps = f"{output.count(summary.steps, 'step')}, and " if summary.steps else ""
+    return f"{saved}. That took back {steps}the changes to {paths}"

@@ -3,10 +3,11 @@ import sys
 
 import click
 
-from pgfs.cli import fast_path, values
+from pgfs.cli import output, values
 from pgfs.cli.options import json_option, open_workspace, place, place_options
 from pgfs.cli.parsers import Command
 from pgfs.errors import UsageError
+from pgfs.model.versions import spell
 
 
 @click.command(cls=Command)
@@ -56,7 +57,10 @@ def savepoint(
     saved = savepoints.savepoint(
         open_workspace(), name, message, metadata=metadata, expires=expires, attachments=files, processes=processes
     )
-    fast_path.report_savepoint(saved, as_json)
+    if as_json:
+        output.json(saved)
+    else:
+        output.say(f"Saved {saved.name} at {spell(saved.version)}.")
 
 
 def _pair(text: str) -> tuple[str, str]:

@@ -1,4 +1,4 @@
-"""Sends requests to a mount's daemon. Keep its imports light: `savepoint` and `rollback` load little else."""
+"""Sends requests to a mount's daemon. Keep its imports light: `pgfs run` loads little else."""
 
 import math
 import os
@@ -196,10 +196,11 @@ def _attempt(
             pid, _, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
             raise Unresponsive(record, pid) from None
         except BlockingIOError:  # the socket's backlog is full of unanswered connections
-            raise Unresponsive(record, _lock_holder(record)) from None
+            raise Unresponsive(record, lock_holder(record)) from None
 
 
-def _lock_holder(record: Record) -> int:
+def lock_holder(record: Record) -> int:
+    """The pid of the mount's daemon, or 0. It sends no request."""
     import fcntl
 
     with suppress(OSError), open(record.directory / PID_LOCK, "rb") as file:

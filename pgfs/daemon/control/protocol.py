@@ -171,6 +171,8 @@ class Identify(Repeatable):
     """Answered by the Caller that a write by the asking process would have."""
 
     thread: Pid
+    pid: Pid | None = None
+    """The process that the asker stands in for, if any."""
 
 
 class ListStrangers(Repeatable):

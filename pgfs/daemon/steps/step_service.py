@@ -79,7 +79,7 @@ class StepService:
             case protocol.Hook():
                 return await self._hooks.answer(request, client)
             case protocol.Identify():
-                identity = await self._state.callers.inspect(client.pid, client.uid, b"pgfs")
+                identity = await self._state.callers.inspect(request.pid or client.pid, client.uid, b"pgfs")
                 return identity.caller_of_command(request.thread)
             case protocol.ListStrangers():
                 writers = {handle.caller.pid for handle in self._state.handles.values() if handle.caller.pid}

@@ -33,7 +33,11 @@ _CONFLICTS = ("40001", "40P01")
 _PASSING_STATES = ("08", "40", "53", "57", "58", "25P03")
 # A server that is not told of a broken connection would hold the transaction's locks for hours.
 _BEGIN = "begin isolation level read committed; set local idle_in_transaction_session_timeout = '10s'"
-_SETTINGS = {
+ENDS_WITH_CLIENT = {
+    "client_connection_check_interval": "case when version() like '%linux%' then '2s' else '0' end",
+}
+"""Or a query would run on after its client has died or given up. Not all systems have this setting."""
+_SETTINGS = ENDS_WITH_CLIENT | {
     "jit": "'off'",
     "enable_seqscan": "'off'",  # plans made while a table was still tiny must not scan it once it has grown
     "default_transaction_isolation": "'read committed'",
@@ -45,8 +49,6 @@ _SETTINGS = {
     "transaction_timeout": "'0'",
     "idle_in_transaction_session_timeout": "'0'",
     "idle_session_timeout": "'0'",
-    # Or each attempt that gave up waiting for a lock would leave its session behind. Not all systems have it.
-    "client_connection_check_interval": "case when version() like '%linux%' then '2s' else '0' end",
 }
 # PostgreSQL never ends a wait for the standby because its client has gone. The lock keeps that to one session.
 _SETTLE = """

@@ -9,7 +9,7 @@ import asyncpg
 from pgfs.errors import PgfsError
 from pgfs.model.dsn import Dsn
 from pgfs.model.refs import Ref
-from pgfs.store.pg.database import Connection, Database
+from pgfs.store.pg.database import ENDS_WITH_CLIENT, Connection, Database
 from pgfs.store.pg.hosts import describe
 
 _PSQL = "pgfs sql without a query opens psql"
@@ -26,7 +26,7 @@ class QueryResult(NamedTuple):
 class _AsConfigured(Database):
     """The role's own timeouts and planner settings hold for a user's query."""
 
-    _settings: ClassVar[dict[str, str]] = {"jit": "'off'"}
+    _settings: ClassVar[dict[str, str]] = ENDS_WITH_CLIENT | {"jit": "'off'"}
 
 
 async def run(dsn: Dsn, query: str, as_json: bool) -> QueryResult:
