@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 _DEEPEST = 128
 _RIGHTS = (b"Uid:", b"Gid:", b"Groups:", b"Cap", b"NoNewPrivs:", b"Seccomp")
+_CAP_FSETID = 1 << 4
 TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 
 Birth = tuple[int, int]
@@ -80,6 +81,12 @@ def _rights(pid: int | str) -> list[object]:
         os.readlink(f"/proc/{pid}/{name}") for name in ("root", "ns/mnt", "ns/user", "ns/pid", "ns/net", "ns/uts")
     ]
     return [status, places, read(pid, "attr/current")]
+
+
+def lacks_fsetid(thread: int) -> bool:
+    """Whether the thread is known to lack CAP_FSETID, which keeps a file's setuid bit through a change."""
+    effective = (read(thread, "status") or b"").partition(b"\nCapEff:")[2].partition(b"\n")[0]
+    return bool(effective) and not int(effective, 16) & _CAP_FSETID
 
 
 def lineage(pid: int) -> list[ProcessInfo]:

@@ -28,6 +28,7 @@ from pgfs.vfs.inode_numbers import FIRST_PAST, STAND_INS
 from pgfs.vfs.metadata import AttributeChanges, get_xattr
 from pgfs.vfs.namespace import LookupResult
 from pgfs.vfs.past.requests import REF_DIRECTORIES, Past
+from pgfs.vfs.privileges import CAPABILITIES
 from pgfs.vfs.recovery_log import Request
 
 requests: dict[str, Histogram] = {}
@@ -39,8 +40,8 @@ log = logging.getLogger(__name__)
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# The kernel asks for the first before every write, and for the second whenever a non-owner enters the mount's root.
-_ASKED_OFTEN = (b"security.capability", acls.ACCESS)
+# The kernel asks for the first before a file's first write, and for the second whenever a non-owner enters the root.
+_ASKED_OFTEN = (CAPABILITIES, acls.ACCESS)
 
 
 def _answering(
@@ -97,7 +98,7 @@ class Operations(pyfuse3.Operations):
         self._metadata = filesystem.metadata
 
     def init(self) -> None:
-        self._poller.keep_modes_unmasked()
+        self._poller.ask_for_features()
 
     def _any_attributes(self, node: int) -> Awaitable[Attributes]:
         return self._past.attributes(node) if node >= FIRST_PAST else self._perform(self._node_attributes, node)

@@ -27,7 +27,7 @@ from pgfs.fuse.raw_requests import REQUEST_HEADER
 _FLAGS = struct.Struct("=I")
 _IN_OPEN_REPLY, _IN_INIT_REPLY = 24, 28  # where the flags are
 _KEEP_CACHE, _CACHE_DIR = 1 << 1, 1 << 3
-_DONT_MASK = 1 << 6
+_DONT_MASK, _CACHE_SYMLINKS, _HANDLE_KILLPRIV_V2 = 1 << 6, 1 << 23, 1 << 28
 
 _INIT_OPCODE, _READDIRPLUS, _MAX_PAGES = 26, 1 << 13, 1 << 22
 _INIT_BODY = struct.pack("=4I", 7, 31, 0, _READDIRPLUS | _MAX_PAGES)  # the capabilities that libfuse depends on
@@ -52,9 +52,14 @@ class ReplyFlags:
         """For opendir: lets the kernel cache the listing, which halves the requests of a directory walk."""
         self._divert(_IN_OPEN_REPLY, _CACHE_DIR | _KEEP_CACHE * keeps_earlier)
 
-    def keep_modes_unmasked(self) -> None:
-        """For init: leaves the umask to pgfs. The kernel would apply it even where a default ACL overrides it."""
-        self._divert(_IN_INIT_REPLY, _DONT_MASK)
+    def ask_for_features(self) -> None:
+        """For init. A kernel ignores the flags that it does not know.
+
+        - The umask is left to pgfs. The kernel would apply it even where a default ACL overrides it.
+        - The kernel caches the targets of symlinks.
+        - Dropping privileges is left to pgfs, so the kernel need not ask for a file's capabilities before each write.
+        """
+        self._divert(_IN_INIT_REPLY, _DONT_MASK | _CACHE_SYMLINKS | _HANDLE_KILLPRIV_V2)
 
     def pass_on(self) -> None:
         os.dup2(self._connection, self._descriptor, inheritable=False)
@@ -138,10 +143,10 @@ class Poller:
         if self._replies and self._idle_workers <= _IDLE_WORKERS and not self._closing:
             self._replies.cache_listing(keeps_earlier)
 
-    def keep_modes_unmasked(self) -> None:
+    def ask_for_features(self) -> None:
         """Call as init returns."""
         if self._replies:
-            self._replies.keep_modes_unmasked()
+            self._replies.ask_for_features()
 
     def close(self) -> None:
         if self._replies:

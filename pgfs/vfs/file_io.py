@@ -3,7 +3,6 @@
 import errno
 import mmap
 import os
-import stat
 import time
 
 import trio
@@ -11,6 +10,7 @@ from msgspec.structs import replace
 
 from pgfs.model.clock import file_time
 from pgfs.model.operations import Attributes, Caller, Change, Operation
+from pgfs.vfs import privileges
 from pgfs.vfs.callers import Credentials
 from pgfs.vfs.gate import NotYet, refusal
 from pgfs.vfs.handles import Handle
@@ -57,9 +57,8 @@ class FileIo:
             stale.require_unswapped(credentials.pid, inode, old)
             handle.kernel_size_is_stale = stale.is_unsure(inode)
             if flags & os.O_TRUNC:
-                # The kernel leaves all of this kind of truncation to the filesystem.
-                mode = _without_privileges(old.mode) if credentials.uid else old.mode
-                self.truncate(handle.caller, inode, replace(stamped(old), size=0, mode=mode), handle)
+                new = privileges.after_truncation(replace(stamped(old), size=0), credentials)
+                self.truncate(handle.caller, inode, new, handle)
         return self._register(handle)
 
     def read(self, number: int, offset: int, length: int) -> bytes | bytearray | memoryview:
@@ -95,6 +94,8 @@ class FileIo:
             old, size=max(old.size, end), allocated=allocated,
             mtime=seconds, mtime_ns=nanoseconds, ctime=seconds, ctime_ns=nanoseconds,
         )  # fmt: skip
+        if new.mode & privileges.SET_ID or new.xattrs:
+            new = privileges.after_write(new, handle.thread)
         operation = Operation("write", handle.caller, inode, self._state.known.path(handle.inode), new, ((inode, new),))
         operation.old_size, operation.offset, operation.data = old.size, offset, data
         self._state.record(operation)
@@ -102,7 +103,7 @@ class FileIo:
         self._note_pages(inode, kernel_offset + len(data))
         if handle.flags & os.O_APPEND:
             self._note_append(handle, kernel_offset, len(data), offset != kernel_offset)
-        if handle.can_dirty_pages:  # it may be the writeback of a mapped page
+        if handle.can_dirty_pages or new.mode != old.mode:  # the kernel expects no new times from a mapped page
             self._state.outdate(handle.inode)
         return len(data)
 
@@ -181,7 +182,3 @@ class FileIo:
 def stamped(attributes: Attributes) -> Attributes:
     seconds, nanoseconds = file_time()
     return replace(attributes, mtime=seconds, mtime_ns=nanoseconds, ctime=seconds, ctime_ns=nanoseconds)
-
-
-def _without_privileges(mode: int) -> int:
-    return mode & ~stat.S_ISUID & ~(stat.S_ISGID if mode & stat.S_IXGRP else 0)

@@ -6,11 +6,11 @@ import stat
 import msgspec
 from msgspec.structs import replace
 
-from pgfs import processes
 from pgfs.model import acls
 from pgfs.model.clock import NANOSECONDS, file_time
 from pgfs.model.limits import MAX_XATTR_BYTES, MAX_XATTR_LIST_BYTES, XATTR_NAMESPACES
 from pgfs.model.operations import Attributes, Kind, Operation, flat_xattrs
+from pgfs.vfs import privileges
 from pgfs.vfs.callers import Credentials
 from pgfs.vfs.file_io import FileIo, stamped
 from pgfs.vfs.gate import refusal
@@ -44,6 +44,11 @@ class Metadata:
         if wanted.size is not None and handle is None:
             self._state.stale.require_unswapped(credentials.pid, inode, old)
         new = _changed(old) if wanted.size is None else replace(stamped(old), size=wanted.size)
+        if kind == "truncate":
+            new = privileges.after_truncation(new, credentials)
+        elif kind == "chown":  # or an empty request, which the kernel sends before a write that must drop them
+            new = privileges.after_chown(new, credentials)
+            kind = "chmod" if new.mode != old.mode and wanted.uid is None and wanted.gid is None else kind
         if wanted.mode is not None:
             new = acls.with_mode(new, wanted.mode)
         if wanted.uid is not None:
@@ -71,7 +76,8 @@ class Metadata:
         kind: Kind = "removexattr" if value is None else "setxattr"
         if name == acls.ACCESS and value is not None:
             mode, value = acls.split(mode, value)
-            if mode & stat.S_ISGID and not _may_keep_setgid(credentials, old.gid):
+            # The kernel decides this for chmod, but for an ACL it has no way to tell libfuse.
+            if mode & stat.S_ISGID and not privileges.may_keep_setgid(credentials, old.gid):
                 mode &= ~stat.S_ISGID
             if value is None:  # this is how cp and install set a plain mode
                 kind = "chmod"
@@ -94,11 +100,6 @@ class Metadata:
 def get_xattr(attributes: Attributes, name: bytes) -> bytes | None:
     _require_namespace(name)
     return attributes.xattrs_by_name().get(name)
-
-
-def _may_keep_setgid(credentials: Credentials, gid: int) -> bool:
-    """The kernel decides this for chmod, but for an ACL it has no way to tell libfuse."""
-    return credentials.uid == 0 or credentials.gid == gid or gid in processes.groups(credentials.pid)
 
 
 def _kind(wanted: AttributeChanges) -> Kind:

@@ -17,7 +17,7 @@ from pgfs.fuse.pyfuse3_internals import Poller
 
 class Tiny(pyfuse3.Operations):
     def init(self):
-        poller.keep_modes_unmasked()
+        poller.ask_for_features()
 
     async def getattr(self, inode, ctx):
         entry = pyfuse3.EntryAttributes()
