@@ -20,8 +20,8 @@ from bench.lab import Lab, say
 from pgfs.store.locks import try_lock
 
 PARTS = (
-    "everyday", "savepoints", "aging", "latency", "memory", "idle", "fairness", "scale", "forks", "cost", "thinning",
-    "search", "agents", "sandbox", "sharing", "fleet", "console",
+    "everyday", "programs", "savepoints", "aging", "latency", "memory", "idle", "fairness", "scale", "forks",
+    "cost", "thinning", "search", "agents", "sandbox", "sharing", "fleet", "console",
 )  # fmt: skip
 _PART_SECONDS = 3600
 _MARK = "pgfs-bench"

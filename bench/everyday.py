@@ -19,7 +19,7 @@ from bench.lab import Lab, Samples, digest_of, drop_kernel_caches, expect, uniqu
 from bench.report import Table, Target, duration, number
 
 MEAN = "geometric mean"
-_STEP_TARGET, _MEAN_TARGET = Target(10), Target(3)
+_STEP_TARGET, _MEAN_TARGET = Target(6), Target(2)
 _NPM, _PIP, _BUILD = "npm install", "pip install", "parallel C build"
 _NEEDS = {_NPM: ["npm"], _PIP: [], _BUILD: ["make", "cc"]}
 """The steps outside the mean, and their programs."""

@@ -129,10 +129,12 @@ class Lab:
             commit(directory)
 
     @contextlib.contextmanager
-    def mounted(self, name: str, dsn: str | None = None, at: str | None = None) -> Iterator[tuple[Path, int]]:
+    def mounted(
+        self, name: str, dsn: str | None = None, at: str | None = None, allow_other: bool = False
+    ) -> Iterator[tuple[Path, int]]:
         """Gives the mount point and its daemon's pid."""
         path = self.path("mount")
-        pid = pgfs.mount(path, name, dsn=dsn, at=at).pid
+        pid = pgfs.mount(path, name, dsn=dsn, at=at, allow_other=allow_other).pid
         self.machine.daemons.append(pid)
         yield path, pid
         pgfs.unmount(path)  # after a failure, close() does it by force

@@ -23,9 +23,9 @@ def test_the_table_and_the_chart_show_the_ratios_of_medians():
     assert table.markdown().splitlines()[2:] == [
         r"| Step | disk | pgfs | <a\|b> | Target for pgfs | Met |",
         "|---|--:|--:|--:|--:|--:|",
-        "| untar | 1.00 s | 16.0 s, 16.0x | 2.00 s, 2.00x | at most 10x | **no** |",
-        "| rm | 500 ms | 125 ms, 0.25x | 1.00 s, 2.00x | at most 10x | yes |",
-        "| **geometric mean of the above** |  | **2.00x** | **2.00x** | at most 3x | yes |",
+        "| untar | 1.00 s | 16.0 s, 16.0x | 2.00 s, 2.00x | at most 6x | **no** |",
+        "| rm | 500 ms | 125 ms, 0.25x | 1.00 s, 2.00x | at most 6x | yes |",
+        "| **geometric mean of the above** |  | **2.00x** | **2.00x** | at most 2x | yes |",
         "| pip install | 1.00 s | 32.0 s, 32.0x | 1.00 s, 1.00x |  |  |",
     ]
     assert [Target(50, at_least=True).judge(figure)[2] for figure in (49, 51)] == ["**no**", "yes"]
