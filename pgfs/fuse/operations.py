@@ -5,9 +5,10 @@ import functools
 import logging
 import stat
 from collections import Counter
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from time import perf_counter
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from types import CoroutineType
+from typing import Any, TypeVar, TypeVarTuple, overload
 
 import pyfuse3
 from pyfuse3 import EntryAttributes, FileInfo, FUSEError, ReaddirToken, RequestContext, SetattrFields, StatvfsData
@@ -24,6 +25,7 @@ from pgfs.model.measurements import REQUEST_BOUNDS, Histogram
 from pgfs.model.operations import ROOT, Attributes, Kind
 from pgfs.vfs.filesystem import Filesystem
 from pgfs.vfs.gate import NotYet
+from pgfs.vfs.handles import Handle
 from pgfs.vfs.inode_numbers import FIRST_PAST, STAND_INS
 from pgfs.vfs.metadata import AttributeChanges, get_xattr
 from pgfs.vfs.namespace import LookupResult
@@ -37,24 +39,43 @@ errors: Counter[str] = Counter()
 """How often requests failed, by the name of the error."""
 
 log = logging.getLogger(__name__)
-P = ParamSpec("P")
+Arguments = TypeVarTuple("Arguments")
 T = TypeVar("T")
+Later = Coroutine[Any, Any, T]
 
 # The kernel asks for the first before a file's first write, and for the second whenever a non-owner enters the root.
 _ASKED_OFTEN = (CAPABILITIES, acls.ACCESS)
 
 
+@overload
 def _answering(
-    handler: Callable[Concatenate["Operations", P], Awaitable[T]],
-) -> Callable[Concatenate["Operations", P], Coroutine[Any, Any, T]]:
-    """Times a handler, and turns each failure into a FUSEError: any other exception would end the mount."""
+    handler: Callable[["Operations", *Arguments], Later[T]],
+) -> Callable[["Operations", *Arguments], Later[T]]: ...
+@overload
+def _answering(
+    handler: Callable[["Operations", *Arguments], T | Later[T]],
+) -> Callable[["Operations", *Arguments], Later[T]]: ...
+def _answering(
+    handler: Callable[["Operations", *Arguments], T | Later[T]],
+) -> Callable[["Operations", *Arguments], Later[T]]:
+    """Times a handler, and turns each failure into a FUSEError: any other exception would end the mount.
+
+    A handler that raises NotYet is called again. One that must await, as for the past, returns a coroutine instead.
+    """
     observe = requests.setdefault(handler.__name__.replace("_", ""), Histogram.up_to(REQUEST_BOUNDS)).observe
 
     @functools.wraps(handler)
-    async def answer(self: "Operations", /, *arguments: P.args, **keywords: P.kwargs) -> T:
+    async def answer(self: "Operations", /, *arguments: *Arguments) -> T:
         began = perf_counter()
         try:
-            return await handler(self, *arguments, **keywords)
+            try:
+                result: Any = handler(self, *arguments)
+            except NotYet as lack:
+                result = self.retry(lack, handler, self, *arguments)
+            if type(result) is CoroutineType:
+                return await result  # type: ignore[no-any-return]
+            self.cache_counts.hits += 1
+            return result  # type: ignore[no-any-return]
         except FUSEError:
             raise
         except OSError as error:
@@ -75,7 +96,10 @@ def _answering(
 
 
 class Operations(pyfuse3.Operations):
-    """flush is left out on purpose: every write is in the spool already, and after ENOSYS the kernel stops asking."""
+    """Each attempt of a request translates its nodes anew: a swap can give them to other inodes while it waits.
+
+    flush is left out on purpose: every write is in the spool already, and after ENOSYS the kernel stops asking.
+    """
 
     supports_dot_lookup = False
     enable_acl = True  # the kernel asks for an ACL only when someone other than the owner uses a file
@@ -83,15 +107,13 @@ class Operations(pyfuse3.Operations):
     def __init__(self, filesystem: Filesystem, past: Past, event_replies: EventReplies, poller: Poller) -> None:
         self._poller = poller
         self._past, self._event_replies = past, event_replies
-        self._filesystem = filesystem
-        self._perform = filesystem.state.gate.perform
-        self._recovery = filesystem.state.recovery
-        self.save_changes = self._recovery.flush
+        self._filesystem, self._state = filesystem, filesystem.state
+        self._gate, self._recovery = filesystem.state.gate, filesystem.state.recovery
+        self.cache_counts, self.save_changes = self._gate.cache_counts, self._recovery.flush
         self._lease = filesystem.state.queue.lease
         self._stale = filesystem.state.stale
         self._inode, self._node = filesystem.state.nodes.inode, filesystem.state.nodes.node
-        self._attributes = filesystem.state.tree.attributes
-        self._cached_attributes = filesystem.state.tree.cached_attributes
+        self._tree = filesystem.state.tree
         self._namespace = filesystem.namespace
         self._directories = filesystem.directories
         self._files = filesystem.files
@@ -100,44 +122,50 @@ class Operations(pyfuse3.Operations):
     def init(self) -> None:
         self._poller.ask_for_features()
 
-    def _any_attributes(self, node: int) -> Awaitable[Attributes]:
-        return self._past.attributes(node) if node >= FIRST_PAST else self._perform(self._node_attributes, node)
+    async def retry(self, lack: NotYet, handler: Callable[[*Arguments], Any], *arguments: *Arguments) -> Any:
+        def attempt() -> Any:
+            try:
+                return handler(*arguments)
+            except NotYet:
+                self._recovery.end()
+                raise
 
-    def _node_attributes(self, node: int) -> Attributes:
-        return stand_in_attributes(node) if node in STAND_INS else self._attributes(self._inode(node))
+        self._recovery.end()
+        result = await self._gate.retry(attempt, lack)
+        return await result if type(result) is CoroutineType else result
 
-    def _on_node(self, request: Callable[..., T], ctx: RequestContext, node: int, *arguments: object) -> T:
-        """A swap can give the node to another inode while its request waits, so each attempt translates anew."""
-        return request(ctx, self._inode(node), *arguments)
-
-    def _once(self, request: Request, change: Callable[..., T], *arguments: object) -> T:
-        """Names the request in the recovery log first, so that after a crash the next daemon does not repeat it."""
+    def _begin(self, request: Request) -> None:
+        """Names a change in the recovery log first, so that after a crash the next daemon does not repeat it."""
+        self._gate.require_open()
         self._recovery.begin(request)
-        try:
-            return change(*arguments)
-        except NotYet:
-            self._recovery.end()
-            raise
 
-    def _change_node(
-        self, opcode: int, change: Callable[..., T], ctx: RequestContext, node: int, *arguments: object
-    ) -> Awaitable[T]:
-        return self._perform(self._once, (opcode, node, ctx.pid), self._on_node, change, ctx, node, *arguments)
+    def _with_attributes(self, node: int, use: Callable[[Attributes], T]) -> T | Later[T]:
+        if node >= FIRST_PAST:
+            return self._with_past_attributes(node, use)
+        self._gate.require_open()
+        return use(stand_in_attributes(node) if node in STAND_INS else self._tree.attributes(self._inode(node)))
 
-    async def _make(
-        self, opcode: int, kind: Kind, ctx: RequestContext, parent: int, name: bytes, *details: object
-    ) -> EntryAttributes:
-        request, place = (opcode, parent, ctx.pid), (self._inode(parent), name)
-        return entry_of(*await self._perform(self._once, request, self._namespace.make, ctx, kind, place, *details))
+    async def _with_past_attributes(self, node: int, use: Callable[[Attributes], T]) -> T:
+        return use(await self._past.attributes(node))
+
+    def _make(
+        self, opcode: int, kind: Kind, ctx: RequestContext, parent: int, name: bytes, mode: int, rdev: int = 0,
+        target: bytes | None = None,
+    ) -> EntryAttributes:  # fmt: skip
+        self._begin((opcode, parent, ctx.pid))
+        return entry_of(*self._namespace.make(ctx, kind, (self._inode(parent), name), mode, rdev, target)[0])
 
     def _entry(self, found: LookupResult) -> EntryAttributes:
-        return entry_of(self._node(found.inode), found.attributes, found.incarnation)
+        inode, attributes, incarnation = found
+        return entry_of(self._node(inode), attributes, incarnation)
 
-    def _remove(self, opcode: int, ctx: RequestContext, parent: int, name: bytes) -> Awaitable[object]:
-        request, place = (opcode, parent, ctx.pid), (self._inode(parent), name)
+    def _remove(self, opcode: int, ctx: RequestContext, parent: int, name: bytes) -> None:
         if ctx.pid == self._event_replies.pid:
-            return self._perform(self._event_replies.change_names, place)
-        return self._perform(self._once, request, self._namespace.remove, ctx, place, opcode == raw_requests.RMDIR)
+            self._gate.require_open()
+            self._event_replies.change_names((self._inode(parent), name))
+        else:
+            self._begin((opcode, parent, ctx.pid))
+            self._namespace.remove(ctx, (self._inode(parent), name), opcode == raw_requests.RMDIR)
 
     async def _look_up_past(self, ctx: RequestContext, directory: int, name: bytes) -> EntryAttributes:
         can_move = directory in REF_DIRECTORIES
@@ -154,36 +182,39 @@ class Operations(pyfuse3.Operations):
         await self._past.read_directory(handle, start, emit)
 
     @_answering
-    async def lookup(self, parent_inode: int, name: bytes, ctx: RequestContext) -> EntryAttributes:
+    def lookup(self, parent_inode: int, name: bytes, ctx: RequestContext) -> EntryAttributes | Later[EntryAttributes]:
         parent_inode = self._inode(parent_inode)
         if ctx.pid == self._event_replies.pid and self._event_replies.concerns(parent_inode, name):
-            return await self._perform(self._event_replies.lookup, parent_inode, name)
+            self._gate.require_open()
+            return self._event_replies.lookup(parent_inode, name)
         if parent_inode >= FIRST_PAST or (parent_inode == ROOT and name == PAST_DIRECTORY):
-            return await self._look_up_past(ctx, parent_inode, name)
+            return self._look_up_past(ctx, parent_inode, name)
         if name == PROBED_NAME and self._stale.is_probing:
             return absence()
-        found: LookupResult | None = await self._perform(self._namespace.lookup, ctx, parent_inode, name)
+        self._gate.require_open()
+        found = self._namespace.lookup(ctx, parent_inode, name)
         # A program that has just taken a lock could see a cached absence before its notice arrives.
-        return self._entry(found) if found else absence(lasts=self._stale.drops_absences and not self._lease.is_shared)
+        return self._entry(found) if found else absence(self._stale.drops_absences and not self._lease.is_shared)
 
     async def forget(self, inode_list: Sequence[tuple[int, int]]) -> None:
         for inode, lookups in inode_list:
             if inode >= FIRST_PAST:
                 self._past.trees.forget(inode, lookups)
             else:
-                self._filesystem.state.known.forget(self._inode(inode), lookups)
+                self._state.known.forget(self._inode(inode), lookups)
         self.save_changes()
 
     @_answering
-    async def getattr(self, inode: int, ctx: RequestContext) -> EntryAttributes:
-        return entry_of(inode, await self._any_attributes(inode))
+    def getattr(self, inode: int, ctx: RequestContext) -> EntryAttributes | Later[EntryAttributes]:
+        return self._with_attributes(inode, functools.partial(entry_of, inode))
 
     @_answering
-    async def setattr(
+    def setattr(
         self, inode: int, attr: EntryAttributes, fields: SetattrFields, fh: int | None, ctx: RequestContext
     ) -> EntryAttributes:
         if ctx.pid == self._event_replies.pid:
-            return await self._perform(self._event_replies.unchanged, inode)
+            self._gate.require_open()
+            return self._event_replies.unchanged(inode)
         wanted = AttributeChanges(
             attr.st_mode if fields.update_mode else None,
             attr.st_uid if fields.update_uid else None,
@@ -192,49 +223,44 @@ class Operations(pyfuse3.Operations):
             attr.st_atime_ns if fields.update_atime else None,
             attr.st_mtime_ns if fields.update_mtime else None,
         )
-        return entry_of(
-            inode, await self._change_node(raw_requests.SETATTR, self._metadata.set_attributes, ctx, inode, wanted, fh)
-        )
+        self._begin((raw_requests.SETATTR, inode, ctx.pid))
+        return entry_of(inode, self._metadata.set_attributes(ctx, self._inode(inode), wanted, fh))
 
     @_answering
-    async def readlink(self, inode: int, ctx: RequestContext) -> bytes:
-        return (await self._any_attributes(inode)).target or b""
+    def readlink(self, inode: int, ctx: RequestContext) -> bytes | Later[bytes]:
+        return self._with_attributes(inode, lambda attributes: attributes.target or b"")
 
     @_answering
-    async def mknod(self, parent_inode: int, name: bytes, mode: int, rdev: int, ctx: RequestContext) -> EntryAttributes:
+    def mknod(self, parent_inode: int, name: bytes, mode: int, rdev: int, ctx: RequestContext) -> EntryAttributes:
         if ctx.pid == self._event_replies.pid:
             return self._event_replies.change_names((self._inode(parent_inode), name))
-        return await self._make(raw_requests.MKNOD, "mknod", ctx, parent_inode, name, mode, rdev)
+        return self._make(raw_requests.MKNOD, "mknod", ctx, parent_inode, name, mode, rdev)
 
     @_answering
-    async def mkdir(self, parent_inode: int, name: bytes, mode: int, ctx: RequestContext) -> EntryAttributes:
+    def mkdir(self, parent_inode: int, name: bytes, mode: int, ctx: RequestContext) -> EntryAttributes:
         if ctx.pid == self._event_replies.pid:
             return self._event_replies.change_names((self._inode(parent_inode), name))
-        return await self._make(raw_requests.MKDIR, "mkdir", ctx, parent_inode, name, mode)
+        return self._make(raw_requests.MKDIR, "mkdir", ctx, parent_inode, name, mode)
 
     @_answering
-    async def symlink(self, parent_inode: int, name: bytes, target: bytes, ctx: RequestContext) -> EntryAttributes:
-        return await self._make(
-            raw_requests.SYMLINK, "symlink", ctx, parent_inode, name, stat.S_IFLNK | 0o777, 0, target
-        )
+    def symlink(self, parent_inode: int, name: bytes, target: bytes, ctx: RequestContext) -> EntryAttributes:
+        return self._make(raw_requests.SYMLINK, "symlink", ctx, parent_inode, name, stat.S_IFLNK | 0o777, 0, target)
 
     @_answering
-    async def link(self, inode: int, new_parent_inode: int, new_name: bytes, ctx: RequestContext) -> EntryAttributes:
-        request, place = (raw_requests.LINK, new_parent_inode, ctx.pid), (self._inode(new_parent_inode), new_name)
-        return self._entry(
-            await self._perform(self._once, request, self._on_node, self._namespace.link, ctx, inode, place)
-        )
+    def link(self, inode: int, new_parent_inode: int, new_name: bytes, ctx: RequestContext) -> EntryAttributes:
+        self._begin((raw_requests.LINK, new_parent_inode, ctx.pid))
+        return self._entry(self._namespace.link(ctx, self._inode(inode), (self._inode(new_parent_inode), new_name)))
 
     @_answering
-    async def unlink(self, parent_inode: int, name: bytes, ctx: RequestContext) -> None:
-        await self._remove(raw_requests.UNLINK, ctx, parent_inode, name)
+    def unlink(self, parent_inode: int, name: bytes, ctx: RequestContext) -> None:
+        self._remove(raw_requests.UNLINK, ctx, parent_inode, name)
 
     @_answering
-    async def rmdir(self, parent_inode: int, name: bytes, ctx: RequestContext) -> None:
-        await self._remove(raw_requests.RMDIR, ctx, parent_inode, name)
+    def rmdir(self, parent_inode: int, name: bytes, ctx: RequestContext) -> None:
+        self._remove(raw_requests.RMDIR, ctx, parent_inode, name)
 
     @_answering
-    async def rename(
+    def rename(
         self, parent_inode_old: int, name_old: bytes, parent_inode_new: int, name_new: bytes, flags: int,
         ctx: RequestContext,
     ) -> None:  # fmt: skip
@@ -242,60 +268,86 @@ class Operations(pyfuse3.Operations):
         if ctx.pid == self._event_replies.pid:
             self._event_replies.change_names(source, destination)
         else:
-            request = raw_requests.RENAME, parent_inode_old, ctx.pid
-            await self._perform(self._once, request, self._namespace.rename, ctx, source, destination, flags)
+            self._begin((raw_requests.RENAME, parent_inode_old, ctx.pid))
+            self._namespace.rename(ctx, source, destination, flags)
 
     @_answering
-    async def create(
+    def create(
         self, parent_inode: int, name: bytes, mode: int, flags: int, ctx: RequestContext
     ) -> tuple[FileInfo, EntryAttributes]:
-        request, place = (raw_requests.CREATE, parent_inode, ctx.pid), (self._inode(parent_inode), name)
-        handle, found = await self._perform(self._once, request, self._files.create, ctx, place, mode, flags)
+        self._begin((raw_requests.CREATE, parent_inode, ctx.pid))
+        handle, found = self._files.create(ctx, (self._inode(parent_inode), name), mode, flags)
         return FileInfo(handle), entry_of(*found)
 
     @_answering
-    async def open(self, inode: int, flags: int, ctx: RequestContext) -> FileInfo:
+    def open(self, inode: int, flags: int, ctx: RequestContext) -> FileInfo:
         if inode >= FIRST_PAST:
-            return FileInfo(self._once((raw_requests.OPEN, inode, ctx.pid), self._past.open, inode, flags))
+            self._recovery.begin((raw_requests.OPEN, inode, ctx.pid))
+            return FileInfo(self._past.open(inode, flags))
         if ctx.pid == self._event_replies.pid:
             return FileInfo(HANDLE)
-        return FileInfo(await self._change_node(raw_requests.OPEN, self._files.open, ctx, inode, flags))
+        self._begin((raw_requests.OPEN, inode, ctx.pid))
+        return FileInfo(self._files.open(ctx, self._inode(inode), flags))
 
     @_answering
-    async def read(self, fh: int, off: int, size: int) -> bytes:
+    def read(self, fh: int, off: int, size: int) -> bytes | Later[bytes]:
         if fh >= FIRST_PAST:
-            return await self._past.read(fh, off, size)
-        return await self._perform(self._files.read, fh, off, size)  # type: ignore[arg-type]  # any buffer will do
+            return self._past.read(fh, off, size)
+        self._gate.require_open()
+        return self._files.read(fh, off, size)  # type: ignore[return-value]  # any buffer will do
 
     @_answering
-    async def write(self, fh: int, off: int, buf: bytes) -> int:
-        return await self._perform(self._once, (raw_requests.WRITE, fh, off), self._files.write, fh, off, buf)
+    def write(self, fh: int, off: int, buf: bytes) -> int:
+        self._begin((raw_requests.WRITE, fh, off))
+        return self._files.write(fh, off, buf)
 
     @_answering
-    async def release(self, fh: int) -> None:
-        request, state = (raw_requests.RELEASE, fh, 0), self._filesystem.state
+    def release(self, fh: int) -> Later[None] | None:
+        self._recovery.begin((raw_requests.RELEASE, fh, 0))
         if fh >= FIRST_PAST:
-            self._once(request, self._past.release, fh)
+            self._past.release(fh)
         elif fh != HANDLE:
-            handle = state.handles[fh]
+            handle = self._state.handles[fh]
             handle.appending_until = 0
-            try:
-                if handle.written:
-                    await self._perform(self._once, request, state.finish_version, handle, "close")
-            finally:
-                self._once(request, self._filesystem.release, fh)
+            if handle.written:
+                try:
+                    self._finish_version(handle)
+                except NotYet as lack:
+                    return self._release_later(handle, lack)
+                except Exception:
+                    self._filesystem.release(fh)
+                    raise
+            self._filesystem.release(fh)
+        return None
+
+    def _finish_version(self, handle: Handle) -> None:
+        self._gate.require_open()
+        self._state.finish_version(handle, "close")
+
+    async def _release_later(self, handle: Handle, lack: NotYet) -> None:
+        """The kernel has closed the file, so its handle goes even if the wait fails."""
+
+        def attempt() -> None:
+            self._recovery.begin(request)
+            self._finish_version(handle)
+
+        request = raw_requests.RELEASE, handle.number, 0
+        try:
+            await self.retry(lack, attempt)
+        finally:
+            self._recovery.begin(request)
+            self._filesystem.release(handle.number)
 
     @_answering
-    async def fsync(self, fh: int, datasync: bool) -> None:
-        if fh < FIRST_PAST:
-            await self._filesystem.fsync(fh)
+    def fsync(self, fh: int, datasync: bool) -> Later[None] | None:
+        return self._filesystem.fsync(fh) if fh < FIRST_PAST else None
 
     @_answering
-    async def fsyncdir(self, fh: int, datasync: bool) -> None:
-        await self._filesystem.fsync(fh)
+    def fsyncdir(self, fh: int, datasync: bool) -> Later[None]:
+        return self._filesystem.fsync(fh)
 
     @_answering
-    async def opendir(self, inode: int, ctx: RequestContext) -> int:
+    def opendir(self, inode: int, ctx: RequestContext) -> int:
         self._recovery.begin((raw_requests.OPENDIR, inode, ctx.pid))
         if inode >= FIRST_PAST:
             return self._past.open_directory(inode)
@@ -304,17 +356,19 @@ class Operations(pyfuse3.Operations):
         return handle
 
     @_answering
-    async def readdir(self, fh: int, start_id: int, token: ReaddirToken) -> None:
+    def readdir(self, fh: int, start_id: int, token: ReaddirToken) -> Later[None] | None:
         if fh >= FIRST_PAST:
-            return await self._read_past_directory(fh, start_id, token)
+            return self._read_past_directory(fh, start_id, token)
 
         def emit(name: bytes, inode: int, attributes: Attributes, incarnation: int, position: int) -> bool:
             return pyfuse3.readdir_reply(token, name, entry_of(self._node(inode), attributes, incarnation), position)
 
-        return await self._perform(self._directories.read, fh, start_id, emit)
+        self._gate.require_open()
+        self._directories.read(fh, start_id, emit)
+        return None
 
     @_answering
-    async def releasedir(self, fh: int) -> None:
+    def releasedir(self, fh: int) -> None:
         self._recovery.begin((raw_requests.RELEASEDIR, fh, 0))
         if fh >= FIRST_PAST:
             self._past.release_directory(fh)
@@ -322,29 +376,35 @@ class Operations(pyfuse3.Operations):
             self._directories.release(fh)
 
     async def getxattr(self, inode: int, name: bytes, ctx: RequestContext) -> bytes:
-        if name in _ASKED_OFTEN and (found := self._cached_attributes(self._inode(inode))) and not found.xattrs:
+        if name in _ASKED_OFTEN and (found := self._tree.cached_attributes(self._inode(inode))) and not found.xattrs:
             raise FUSEError(errno.ENODATA)
         return await self._get_xattr(inode, name)
 
     @_answering
-    async def _get_xattr(self, inode: int, name: bytes) -> bytes:
-        value = get_xattr(await self._any_attributes(inode), name)
-        if value is None:
-            raise FUSEError(errno.ENODATA)
-        return value
+    def _get_xattr(self, inode: int, name: bytes) -> bytes | Later[bytes]:
+        def value_in(attributes: Attributes) -> bytes:
+            if (value := get_xattr(attributes, name)) is None:
+                raise FUSEError(errno.ENODATA)
+            return value
+
+        return self._with_attributes(inode, value_in)
 
     @_answering
-    async def listxattr(self, inode: int, ctx: RequestContext) -> Sequence[bytes]:
-        names = (await self._any_attributes(inode)).xattrs_by_name()
-        return [name for name in names if ctx.uid == 0 or not name.startswith(b"trusted.")]
+    def listxattr(self, inode: int, ctx: RequestContext) -> Sequence[bytes] | Later[Sequence[bytes]]:
+        def names_in(attributes: Attributes) -> Sequence[bytes]:
+            return [name for name in attributes.xattrs_by_name() if ctx.uid == 0 or not name.startswith(b"trusted.")]
+
+        return self._with_attributes(inode, names_in)
 
     @_answering
-    async def setxattr(self, inode: int, name: bytes, value: bytes, ctx: RequestContext) -> None:
-        await self._change_node(raw_requests.SETXATTR, self._metadata.set_xattr, ctx, inode, name, value)
+    def setxattr(self, inode: int, name: bytes, value: bytes, ctx: RequestContext) -> None:
+        self._begin((raw_requests.SETXATTR, inode, ctx.pid))
+        self._metadata.set_xattr(ctx, self._inode(inode), name, value)
 
     @_answering
-    async def removexattr(self, inode: int, name: bytes, ctx: RequestContext) -> None:
-        await self._change_node(raw_requests.REMOVEXATTR, self._metadata.set_xattr, ctx, inode, name, None)
+    def removexattr(self, inode: int, name: bytes, ctx: RequestContext) -> None:
+        self._begin((raw_requests.REMOVEXATTR, inode, ctx.pid))
+        self._metadata.set_xattr(ctx, self._inode(inode), name, None)
 
     @_answering
     async def statfs(self, ctx: RequestContext) -> StatvfsData:

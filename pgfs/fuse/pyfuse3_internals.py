@@ -34,6 +34,8 @@ _INIT_BODY = struct.pack("=4I", 7, 31, 0, _READDIRPLUS | _MAX_PAGES)  # the capa
 _INIT = REQUEST_HEADER.pack(REQUEST_HEADER.size + len(_INIT_BODY), _INIT_OPCODE, 2, 0, 0, 0, 0, 0) + _INIT_BODY
 
 _SPIN_SECONDS = 0.0002  # waking up from a sleep costs more than most requests do
+_BLOCKING_MILLISECONDS = 1  # and so does a pass through trio's scheduler
+_LOAD_SECONDS = 0.001
 _IDLE_WORKERS, _MAX_WORKERS = 8, 4096
 _TURN_SECONDS, _SHORT_TURN_SECONDS = 0.008, 0.001  # then other tasks get a turn; sooner if any is waiting
 
@@ -84,6 +86,20 @@ class HasWaiters(Protocol):
         """How many requests and loads need the scheduler to get on."""
 
 
+class _Processors:
+    """Tells whether the daemon can spin without taking a processor from the program that it waits for."""
+
+    def __init__(self) -> None:
+        self._load = os.open("/proc/loadavg", os.O_RDONLY)
+        self._count = (os.cpu_count() or 1) if len(os.sched_getaffinity(0)) > 1 else 1
+        self.has_spare, self.expires = False, 0.0
+
+    def look(self, now: float) -> None:
+        """Call when a request has arrived, so that its program is asleep."""
+        running = int(os.pread(self._load, 128, 0).split()[3].partition(b"/")[0])
+        self.has_spare, self.expires = running < self._count, now + _LOAD_SECONDS
+
+
 class _NoLock:
     async def __aenter__(self) -> None:
         pass
@@ -109,7 +125,7 @@ class Poller:
         self._spare_workers = trio.lowlevel.ParkingLot()
         self._spare_is_awake = False
         self._turn_began = 0.0
-        self._spin = _SPIN_SECONDS if len(os.sched_getaffinity(0)) > 1 else 0
+        self._processors = _Processors()
 
     def init(self, operations: pyfuse3.Operations, path: str, options: set[str]) -> None:
         """As pyfuse3.init(). With an inherited connection it mounts nothing."""
@@ -185,11 +201,18 @@ class Poller:
             if (now := clock()) > self._turn_began + (_SHORT_TURN_SECONDS if is_needed else _TURN_SECONDS):
                 await trio.lowlevel.checkpoint()
                 self._turn_began, is_needed = (now := clock()), self._gate.waiting
-            spin_ends = 0 if is_needed else now + self._spin
-            while not (events := poll(0)):
-                if clock() > spin_ends:
-                    await trio.lowlevel.wait_readable(descriptor)
-                    self._turn_began = clock()
+            processors = self._processors
+            if is_needed or processors.has_spare:
+                spin_ends = 0 if is_needed else now + _SPIN_SECONDS
+                while not (events := poll(0)) and clock() < spin_ends:
+                    pass
+            else:
+                events = poll(_BLOCKING_MILLISECONDS)
+            while not events:
+                await trio.lowlevel.wait_readable(descriptor)
+                self._turn_began, events = clock(), poll(0)
+            if now > processors.expires:
+                processors.look(now)
             if events[0][1] & select.POLLERR:  # unmounted
                 self._notify_closing(descriptor)
                 raise trio.ClosedResourceError

@@ -35,9 +35,8 @@ class FileIo:
         self._known = state.known.by_inode
 
     def create(self, credentials: Credentials, place: Place, mode: int, flags: int) -> tuple[int, LookupResult]:
-        caller = self._state.callers.identify(credentials, self._state.known.path(*place))
-        found = self._namespace.make(credentials, "create", place, mode)
-        handle = Handle(next(self._state.handle_numbers), found.inode, flags, caller, credentials.pid, True, True)
+        found, caller = self._namespace.make(credentials, "create", place, mode)
+        handle = Handle(next(self._state.handle_numbers), found[0], flags, caller, credentials.pid, True, True)
         return self._register(handle), found
 
     def open(self, credentials: Credentials, inode: int, flags: int) -> int:

@@ -59,21 +59,36 @@ class Gate:
         self._prolonged_until = 0.0
         self._waits: set[trio.CancelScope] = set()
         self._awaiting_idle = trio.lowlevel.ParkingLot()
+        self._idlers = 0
         self.reopened: trio.Event | None = None
         """None while the gate is open."""
 
+    def require_open(self) -> None:
+        if self.reopened is not None:
+            raise NotYet(self.reopened.wait)
+
     async def perform(self, request: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
-        deadline, has_missed = None, False
+        def attempt() -> T:
+            self.require_open()
+            return request(*arguments)
+
+        try:
+            return attempt()
+        except NotYet as lack:
+            retrying = self.retry(attempt, lack)
+        return await retrying
+
+    async def retry(self, attempt: Callable[[], T], lack: NotYet) -> T:
+        """Waits for what an attempt lacked, and makes further attempts."""
+        deadline, has_missed = trio.current_time() + self._patience(), False
         try:
             while True:
+                has_missed = has_missed or isinstance(lack, Miss)
+                await self.wait(lack.with_traceback(None).until, deadline)
                 try:
-                    if self.reopened is not None:
-                        raise NotYet(self.reopened.wait)
-                    return request(*arguments)
-                except NotYet as lack:
-                    until, has_missed = lack.until, has_missed or isinstance(lack, Miss)
-                deadline = deadline or trio.current_time() + self._patience()
-                await self.wait(until, deadline)
+                    return attempt()
+                except NotYet as again:
+                    lack = again
         finally:
             if has_missed:
                 self.cache_counts.misses += 1
@@ -97,8 +112,12 @@ class Gate:
 
     async def idle(self) -> None:
         """Returns once no request is waiting."""
-        while self._waits:
-            await self._awaiting_idle.park()
+        self._idlers += 1
+        try:
+            while self._waits:
+                await self._awaiting_idle.park()
+        finally:
+            self._idlers -= 1
 
     def hurry(self, seconds: float) -> None:
         """Shortens the timeout, also for the requests that are waiting now."""
@@ -117,7 +136,7 @@ class Gate:
 
     @property
     def waiting(self) -> int:
-        return len(self._waits) + self.guesses
+        return len(self._waits) + self.guesses + self._idlers
 
     @contextmanager
     def closed(self) -> Iterator[None]:

@@ -128,9 +128,9 @@ class InodeTable:
 
     def path(self, inode: int, name: bytes | None = None) -> bytes:
         """The path of the inode, or of a name in that directory."""
-        names = [] if name is None else [name]
+        names, find = [] if name is None else [name], self.by_inode.get
         while inode != ROOT:
-            inode, name = self.place(inode)
+            inode, name = ((known := find(inode)) and known.place) or self.place(inode)
             names.append(name)
         names.reverse()
         return b"/" + b"/".join(names)

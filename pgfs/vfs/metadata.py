@@ -46,7 +46,7 @@ class Metadata:
         new = _changed(old) if wanted.size is None else replace(stamped(old), size=wanted.size)
         if kind == "truncate":
             new = privileges.after_truncation(new, credentials)
-        elif kind == "chown":  # or an empty request, which the kernel sends before a write that must drop them
+        elif kind == "chown":  # or an empty request, which the kernel sends before a write that must drop privileges
             new = privileges.after_chown(new, credentials)
             kind = "chmod" if new.mode != old.mode and wanted.uid is None and wanted.gid is None else kind
         if wanted.mode is not None:

@@ -2,7 +2,6 @@
 
 import errno
 import stat
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -16,7 +15,7 @@ from pgfs.model.limits import (
     MAX_PATH_NAMES,
     PAST_DIRECTORY,
 )
-from pgfs.model.operations import ROOT, Attributes, Change, Kind, Operation
+from pgfs.model.operations import ROOT, Attributes, Caller, Change, Kind, Operation
 from pgfs.vfs.callers import Credentials
 from pgfs.vfs.gate import refusal
 from pgfs.vfs.inode_numbers import FIRST_PAST, refuse_past
@@ -28,12 +27,8 @@ RENAME_NOREPLACE, RENAME_EXCHANGE, RENAME_WHITEOUT = 1, 2, 4
 _PAST_PLACE = (ROOT, PAST_DIRECTORY)
 
 Time = tuple[int, int]
-
-
-class LookupResult(NamedTuple):
-    inode: int
-    attributes: Attributes
-    incarnation: int
+LookupResult = tuple[int, Attributes, int]
+"""An inode, its attributes and its incarnation."""
 
 
 class Namespace:
@@ -51,7 +46,7 @@ class Namespace:
 
     def make(
         self, credentials: Credentials, kind: Kind, place: Place, mode: int, rdev: int = 0, target: bytes | None = None
-    ) -> LookupResult:
+    ) -> tuple[LookupResult, Caller]:
         directory, name = place
         parent = self._require_vacant(credentials, place)
         caller = self._state.callers.identify(credentials, path := self._new_path(place))
@@ -64,7 +59,7 @@ class Namespace:
         # A file that is created open becomes a version when it is closed.
         change: Change | None = None if kind in ("create", "mkdir") else "created"
         self._state.record(Operation(kind, caller, inode, path, new, states, ((directory, name, inode),), change))
-        return self._found(inode, new, place)
+        return self._found(inode, new, place), caller
 
     def link(self, credentials: Credentials, inode: int, place: Place) -> LookupResult:
         refuse_past(inode)
@@ -185,7 +180,7 @@ class Namespace:
         return path
 
     def _found(self, inode: int, attributes: Attributes, place: Place) -> LookupResult:
-        return LookupResult(inode, attributes, self._known.looked_up(inode, place))
+        return inode, attributes, self._known.looked_up(inode, place)
 
     def _require_current(self, credentials: Credentials, *places: Place, needed: Place | None = None) -> None:
         for place in places:

@@ -28,7 +28,7 @@ _SHARED_SECONDS = 60
 _BATCH_BYTES = 4 * MIB
 # On its way an operation is in the spool, in the write-ahead log and in the tables, with their indexes.
 _DISK_PER_BYTE = 3
-_ATTEMPTS_ON_A_FULL_DISK = 4
+_ATTEMPTS_ON_A_FULL_DISK = 3
 _SPACE_CHECK_SECONDS, _SPACE_CHECK_BYTES = 0.1, 8 * MIB
 
 
@@ -55,6 +55,7 @@ class Queue:
         self.spool = SpoolWriter(spool, head_at) if spool else None
         self.lease = Lease(None if spool else errno.EROFS)
         self._limits = limits
+        self._most_bytes, self._most_operations = limits.queue_mib * MIB, limits.queue_operations
         self._request_commit = request_commit
         self.head, self.head_at = head, head_at
         self._clock, self._shared_until = OperationClock(), 0.0
@@ -96,26 +97,32 @@ class Queue:
 
     def append(self, operation: Operation, adds_data: bool, is_owed: bool = False) -> None:
         """Gives the operation its version and time. If this raises, the operation did not happen."""
-        self.require_writable()
+        if not self.lease.is_held or self._released is not None:
+            self.require_writable()
+            self.require_released()
         assert self.spool
-        self.require_released()
+        now = time.monotonic()
         if not is_owed:
-            if self._bytes >= self._limits.queue_mib * MIB or len(self._pending) >= self._limits.queue_operations:
+            if self._bytes >= self._most_bytes or len(self._pending) >= self._most_operations:
                 raise refusal(errno.ENOSPC) if self.progress.no_room else NotYet(self.next_progress)
-            self._require_disk(len(operation.data), adds_data)
+            if adds_data and self.progress.no_room:
+                raise refusal(errno.ENOSPC)
+            needed = len(operation.data) * _DISK_PER_BYTE + BYTES_PER_OPERATION
+            self._room -= needed
+            if self._room < 0 or now > self._room_expires:
+                self._require_disk(needed, adds_data)
         operation.version = self.head + 1
-        self.stamp().apply(operation)
-        for attempts_left in reversed(range(_ATTEMPTS_ON_A_FULL_DISK)):
-            try:
-                size = self.spool.append(operation)
-                break
-            except OSError as error:  # another program has filled the disk since it was measured, and may take more
-                self._room = 0
-                if error.errno != errno.ENOSPC or (adds_data and not is_owed) or not attempts_left:
-                    raise
-                self.disk.make_room()
+        if at := self._clock.plain_time(self.head_at):
+            operation.at = at
+        else:
+            self.stamp().apply(operation)
+        try:
+            size = self.spool.append(operation)
+        except OSError as error:
+            size = self._append_to_full_disk(self.spool, operation, error, may_make_room=is_owed or not adds_data)
         if self._requested >= self.head:
             self._due = trio.current_time() + BATCH_SECONDS
+            self._filled.set()
         elif not operation.data:
             self._writing = None
         elif not self._was_write:
@@ -124,13 +131,27 @@ class Queue:
         if operation.at < self.head_at:
             self._setbacks.append((self.head, self.head_at))
         self.head, self.head_at = operation.version, operation.at
-        self.appended_at = self.changed_at = time.monotonic()
-        self._pending.append((self.head, self.head_at, size, self.appended_at))
+        self.appended_at = self.changed_at = now
+        self._pending.append((self.head, self.head_at, size, now))
         self._bytes += size
         self._unrequested_bytes += size
         if self._unrequested_bytes >= _BATCH_BYTES:
             self._end_batch()
-        self._filled.set()
+
+    def _append_to_full_disk(
+        self, spool: SpoolWriter, operation: Operation, error: OSError, may_make_room: bool
+    ) -> int:
+        """Another program may have filled the disk since it was measured, and may take more."""
+        self._room = 0
+        for _ in range(_ATTEMPTS_ON_A_FULL_DISK * may_make_room):
+            if error.errno != errno.ENOSPC:
+                break
+            self.disk.make_room()
+            try:
+                return spool.append(operation)
+            except OSError as again:
+                error = again
+        raise error
 
     def stamp(self) -> ClockReading:
         """The time of the next operation."""
@@ -265,17 +286,12 @@ class Queue:
         if self.spool:
             self.spool.close()
 
-    def _require_disk(self, length: int, adds_data: bool) -> None:
-        needed = length * _DISK_PER_BYTE + BYTES_PER_OPERATION
-        if adds_data and self.progress.no_room:
-            raise refusal(errno.ENOSPC)
-        self._room -= needed
-        if self._room < 0 or time.monotonic() > self._room_expires:
-            space = self.disk.measure()
-            self._room = min(self.usable_bytes(space) - needed, _SPACE_CHECK_BYTES)
-            self._room_expires = time.monotonic() + _SPACE_CHECK_SECONDS
-            if self.usable_bytes(space, adds_data) < needed:
-                raise (NotYet(self.drain) if self._pending and not self.progress.problem else refusal(errno.ENOSPC))
+    def _require_disk(self, needed: int, adds_data: bool) -> None:
+        space = self.disk.measure()
+        self._room = min(self.usable_bytes(space) - needed, _SPACE_CHECK_BYTES)
+        self._room_expires = time.monotonic() + _SPACE_CHECK_SECONDS
+        if self.usable_bytes(space, adds_data) < needed:
+            raise (NotYet(self.drain) if self._pending and not self.progress.problem else refusal(errno.ENOSPC))
 
     async def next_progress(self) -> None:
         self.request()

@@ -10,6 +10,7 @@ import mmap
 import os
 import struct
 from collections.abc import Callable
+from itertools import compress
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import msgspec
@@ -115,7 +116,8 @@ class RecoveryLog:
 
     def begin(self, request: Request) -> None:
         """Nothing else may run until it is answered, or until end()."""
-        self.save()
+        if self.is_in_doubt or any(self._touched) or self._queue.head != self._head:
+            self.save()
         if self._end > self._limit:
             self.compact()
         assert self._memory
@@ -138,11 +140,12 @@ class RecoveryLog:
     def flush(self) -> None:
         """Call before each answer."""
         if any(self._touched) or self._queue.head != self._head:
-            changes = {}
-            for name, table in self._tables.items():
-                if touched := table.touched:
-                    changes[name] = {key: table.get(key) for key in touched}
-                    touched.clear()
+            changes: dict[str, dict[int, object]] = {}
+            for name, table in compress(self._tables.items(), self._touched):
+                rows = changes[name] = {}
+                while table.touched:
+                    key = table.touched.pop()
+                    rows[key] = table.get(key)
             assert self._memory
             self._head = self._queue.head
             self._end = _write(self._memory, self._end, _encode((self._head, self._queue.head_at, changes)))

@@ -74,26 +74,27 @@ class MountState:
 
         `is_owed` marks the second half of a request. It is never refused or made to wait, as the first half is done.
         """
+        kind = operation.kind
         if self.guard.is_alert and not is_owed:
             self.guard.admit(operation)
-        if self.swapped_databases and operation.kind not in ("close", "flush"):
+        if self.swapped_databases and kind not in ("close", "flush"):
             self._require_current_database(operation)
-        if operation.kind in ("unlink", "rename"):  # or an open file's writes would never become a version
-            losing_name = operation.inode if operation.kind == "unlink" else operation.replaced
+        if kind in ("unlink", "rename"):  # or an open file's writes would never become a version
+            losing_name = operation.inode if kind == "unlink" else operation.replaced
             for handle in self.handles.values():
                 if handle.inode == losing_name:
                     self.finish_version(handle, "flush")
-        if self.allowance and operation.kind in _ADDING_DATA and not is_owed:
+        if self.allowance and kind in _ADDING_DATA and not is_owed:
             self.queue.require_writable()
             self.allowance.require()
-        self.queue.append(operation, operation.kind in _ADDING_DATA, is_owed)
+        self.queue.append(operation, kind in _ADDING_DATA, is_owed)
         if self.allowance:
             self.allowance.spend(operation)
         self.tree.apply(operation)
         self.content.apply(operation)
-        if operation.kind == "unlink":
+        if kind == "unlink":
             self.guard.count_deletion(operation)
-        if operation.kind not in _OUTDATED_BY_KERNEL:
+        if kind not in _OUTDATED_BY_KERNEL:
             for inode, _ in operation.states:
                 if inode in self.known.by_inode:
                     self.outdate(inode)

@@ -16,22 +16,28 @@ from tests.support.handles import Workspace
 from tests.support.trees import commit, timestamp
 
 _COUNTING = """
-import asyncpg, inspect, os
+import asyncpg, inspect, os, traceback
 from pgfs.fuse.operations import Operations
 from pgfs.store.pg.database import Database
 
 tally = os.open(os.environ["TALLY"], os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 
-def counted(function, name):
+def is_load():
+    # Unlike heartbeats and polls, which come at any time.
+    modules = (frame.f_globals["__name__"] for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return any(module.startswith(("pgfs.vfs", "pgfs.store.trees", "pgfs.store.content")) for module in modules)
+
+def counted(function, name, counts=lambda: True):
     def call(*arguments):
-        os.write(tally, name.encode() + b"\\n")
+        if counts():
+            os.write(tally, name.encode() + b"\\n")
         return function(*arguments)
     return call
 
 for name, function in list(vars(Operations).items()):
     if inspect.iscoroutinefunction(function) and name[0] != "_" and name != "forget":
         setattr(Operations, name, counted(function, name))
-Database.fetch = counted(Database.fetch, "query")
+Database.fetch = counted(Database.fetch, "query", is_load)
 asyncpg.Connection._introspect_types = counted(asyncpg.Connection._introspect_types, "types")
 """
 
@@ -76,6 +82,16 @@ def test_requests_for_new_files_and_for_warm_ones(counted):
     read_all()
     read_all()
     assert count(read_all) == {"opendir": 1, "open": 50}
+
+
+def test_a_write_and_a_known_symlink_take_no_further_requests(counted):
+    path, count = counted
+    (path / "link").symlink_to("log")
+    os.readlink(path / "link")
+    assert count(lambda: [os.readlink(path / "link") for _ in range(50)])["readlink"] == 0
+    with open(path / "log", "wb", buffering=0) as log:
+        log.write(b"first")
+        assert count(lambda: [log.write(b"more") for _ in range(50)]) == {"write": 50}
 
 
 @pytest.mark.root

@@ -202,12 +202,9 @@ class Mount:
         state.gate.open()
         core.is_up.set()
         log.info("took over %s", self._record.path)
-        self._background.start_soon(self._note_steady)
-        await core.invalidation.told()
-
-    async def _note_steady(self) -> None:
-        await self._state.gate.idle()  # one of the requests that waited may be what killed the last daemon
+        await state.gate.idle()  # one of the requests that waited may be what killed the last daemon
         self._holder.note_steady()
+        await core.invalidation.told()
 
     # Upgrading
 

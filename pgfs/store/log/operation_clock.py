@@ -54,15 +54,22 @@ class OperationClock:
         self._last: int | None = None
         """The last time that stamp() returned. It lies in the last period."""
 
+    def plain_time(self, previous: int) -> int | None:
+        """A shortcut for stamp(), if the clock has simply run on since this writer's last operation."""
+        now = clock.now()
+        if previous == self._last and now > previous and self._is_steady(now):
+            self._last = now
+            return now
+        return None
+
+    def _is_steady(self, now: int) -> bool:
+        return -_LEAST_JUMP < now - clock.precise_uptime() - self._offset < _LEAST_JUMP
+
     def stamp(self, previous: int, skew: int = SKEW) -> ClockReading:
         """The time for the next operation, given the time of the previous one."""
         now, follows_own = clock.now(), previous == self._last
-        is_steady = follows_own and -_LEAST_JUMP < now - clock.precise_uptime() - self._offset < _LEAST_JUMP
-        if is_steady and now > previous:
-            self._last = now
-            return ClockReading(now)
         earlier = self._periods[-1].offset if follows_own else None
-        if not is_steady:
+        if not (follows_own and self._is_steady(now)):
             self._periods, now = _periods(), clock.now()
             self._offset = now - clock.precise_uptime()
         offset, earlier = self._periods[-1].offset, earlier if follows_own else self._offset_at(previous, now)

@@ -367,7 +367,8 @@ def test_mounts_that_only_read_are_taken_over_too(mount):
 def test_a_daemon_that_has_answered_is_no_failed_start_while_it_still_invalidates_caches(machine):
     doomed = Doomed(machine, SLOW_INVALIDATION="1")
     with (doomed.mount / "log").open("ab", buffering=0) as file:
-        for _ in range(12):
+        for number in range(12):
+            assert not (doomed.mount / str(number)).exists()  # waits for the takeover
             doomed.during("after the answer", lambda: file.write(b"."))
     assert (doomed.mount / "log").read_text() == "." * 12
 

@@ -1,9 +1,13 @@
 """Modes, owners, times and extended attributes."""
 
+import contextlib
 import errno
+import itertools
 import os
 import shutil
 import stat
+import struct
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -13,6 +17,7 @@ from tests.support.calls import IS_ROOT, NOBODY, fails_with, mapped_and_closed, 
 from tests.support.harness import wait_until
 
 NULL_DEVICE = os.makedev(1, 3)
+RAW_SOCKETS = struct.pack("<5I", 0x02000001, 1 << 13, 0, 0, 0)  # cap_net_raw=ep
 
 
 def mode_of(path):
@@ -104,7 +109,7 @@ def test_a_setgid_directory_hands_down_its_group(here):
     assert inherited == [(group, stat.S_ISGID), (group, 0)]
 
 
-@pytest.mark.parametrize(
+_each_change = pytest.mark.parametrize(
     "change",
     [
         pytest.param(lambda path, descriptor: os.write(descriptor, b"y"), id="write"),
@@ -112,8 +117,12 @@ def test_a_setgid_directory_hands_down_its_group(here):
         pytest.param(lambda path, descriptor: os.truncate(path, 5), id="truncate"),
         pytest.param(lambda path, descriptor: path.write_bytes(b""), id="O_TRUNC"),
         pytest.param(lambda path, descriptor: os.chown(path, -1, os.getegid()), id="chown"),
+        pytest.param(lambda path, descriptor: os.chown(path, -1, -1), id="empty chown"),
     ],
 )
+
+
+@_each_change
 def test_changing_a_program_takes_its_setuid_and_setgid_bits(here, change):
     with unprivileged(), opened(here / "program") as descriptor:
         os.write(descriptor, b"x")
@@ -121,6 +130,35 @@ def test_changing_a_program_takes_its_setuid_and_setgid_bits(here, change):
         assert mode_of(here / "program") == 0o6755
         change(here / "program", descriptor)
     assert mode_of(here / "program") == 0o755
+
+
+@pytest.mark.root
+@_each_change
+def test_a_change_takes_the_same_privileges_as_on_a_disk(here, shared_mount, change, request):
+    """Root opens each file, so an unprivileged writer has fewer rights than the opener."""
+    is_write = request.node.callspec.id == "write"
+
+    def left_in(directory):
+        found = []
+        for mode, has_capabilities, writer in itertools.product(
+            (0o6777, 0o4666, 0o2777, 0o777), (False, True), (contextlib.nullcontext, unprivileged)
+        ):
+            if is_write and has_capabilities and mode != 0o777 and writer != unprivileged:
+                continue  # a listed difference: the kernel's requests are those of an empty chown
+            with opened(path := directory / str(len(found))) as descriptor:
+                os.write(descriptor, b"x")
+                os.fchown(descriptor, NOBODY, NOBODY)
+                os.fchmod(descriptor, mode)
+                if has_capabilities:
+                    os.setxattr(path, "security.capability", RAW_SOCKETS)
+                with writer():
+                    change(path, descriptor)
+            found.append((oct(mode), has_capabilities, writer.__name__, oct(mode_of(path)), os.listxattr(path)))
+        return found
+
+    with tempfile.TemporaryDirectory(dir=shared_mount.machine.scratch) as disk:
+        os.chmod(disk, 0o755)
+        assert left_in(here) == left_in(Path(disk))
 
 
 def test_setuid_bits_and_devices_have_no_effect_by_default(here, shared_mount):
