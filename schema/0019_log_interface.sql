@@ -48,6 +48,9 @@ alter table pgfs_data.operation alter earlier set statistics 0;
 create function pgfs_data.run_start(version bigint, earlier bigint[]) returns bigint language sql immutable
 return version - coalesce(cardinality(earlier), 0);
 
+create function pgfs_data.earlier_time(at timestamptz, bits bigint) returns timestamptz language sql stable
+return at - ((bits >> 16) & 4194303) * interval '1 microsecond';
+
 -- The last version of the run that holds this one, or else of the next run.
 create function pgfs_data.run_end(ws integer, wanted bigint) returns bigint language plpgsql stable strict as $$
 begin
@@ -63,7 +66,7 @@ $$;
 -- The operation that is `back` versions before the last. `bits` is earlier[back], or 0 for the last itself.
 create function pgfs_data.unpacked(r pgfs_data.operation, back bigint, bits bigint)
 returns setof pgfs_data.log_row language sql stable as $$
-    select r.workspace, r.pid, r.version - back, r.at - ((bits >> 16) & 4194303) * interval '1 microsecond', r.inode,
+    select r.workspace, r.pid, r.version - back, pgfs_data.earlier_time(r.at, bits), r.inode,
            r.replaced, r.step, r.size # (bits >> 38), r.mode # ((bits >> 4) & 4095)::integer,
            coalesce(('{create,mkdir,mknod,symlink,link,unlink,write,truncate,close,flush,chmod,chown,utimes,'
                      'setxattr,removexattr}'::text[])[bits & 15], r.kind),

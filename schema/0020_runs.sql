@@ -1,4 +1,4 @@
--- The functions and views of format 1 that need every operation of a run, and not only its last.
+-- The functions and views of format 1 that must unpack a run: of operations, or of an inode's states.
 
 create or replace function pgfs_data.refuse_version(ws integer, version bigint, spelled text) returns void
 language plpgsql stable set search_path = pg_catalog, pg_temp as $$
@@ -155,20 +155,33 @@ begin
     end if;
 end $$;
 
+-- A row of the log counts as one piece, unless a bound, a cut or the end of 512 versions lies inside it.
 create or replace function pgfs_data.count_runs(ws integer, low bigint, high bigint, cuts int8multirange)
 returns setof pgfs_data.tally language sql stable as $$
-    select ws, count(*)::integer, min(version), max(version), min(at), max(at), step, edit, count(change)::integer,
-           count(*) filter (where change = 'deleted')::integer, actor
+    select ws, sum(version - first + 1)::integer, min(first), max(version), min(first_at), max(at), step, edit,
+           count(change)::integer, count(*) filter (where change = 'deleted')::integer, actor
     from (
         select *, count(*) filter (where is_break) over (order by version) as part from (
-            select o.version, o.at, o.actor, o.step, o.change,
-                   o.version - 1 <@ cuts or o.at - lag(o.at) over earlier > '30 s' as is_break,
+            select o.first, o.version, o.first_at, o.at, o.actor, o.step, o.change,
+                   o.first - 1 <@ cuts or o.first_at - lag(o.at) over earlier > '30 s' as is_break,
                    case when o.version <= greatest(max(o.version + o.span) over earlier,
                                                    (select version + span from pgfs_data.edit_around(ws, low)))
                         then greatest(max(o.version) filter (where o.span is not null) over earlier,
                                       (select version from pgfs_data.edit_around(ws, low))) end as edit
-            from pgfs_data.log_in(ws, multirange(int8range(low, greatest(low, high + 1)))) o
-            where o.version <> pgfs_data.first_version(pgfs_data.segment_of(o.version))
+            from (select r.version - greatest(back, whole) as first, r.version - back as version,
+                         pgfs_data.earlier_time(r.at, coalesce(r.earlier[greatest(back, whole)], 0)) as first_at,
+                         pgfs_data.earlier_time(r.at, coalesce(r.earlier[back], 0)) as at,
+                         r.actor, r.step, case when back = 0 then r.change end as change, r.span
+                  from (select r.version, r.at, r.earlier, r.actor, r.step, r.change, r.span, whole,
+                               generate_series(0, r.version - start - whole) as back
+                        from pgfs_data.operation r,
+                             lateral (select pgfs_data.run_start(r.version, r.earlier)) s(start),
+                             lateral (select case when start >= low and r.version <= high and start >> 9 = r.version >> 9
+                                                       and (isempty(cuts) or not int8range(start, r.version) && cuts)
+                                                  then r.version - start else 0 end) w(whole)
+                        where r.workspace = ws and r.version between low and pgfs_data.run_end(ws, high)) r) o
+            where o.version between low and high
+              and o.version <> pgfs_data.first_version(pgfs_data.segment_of(o.version))
             window earlier as (order by o.version rows unbounded preceding)
         ) marked
     ) parted
@@ -294,4 +307,56 @@ begin
         perform pgfs_data.insist(new.decided_by is null and new.verdict <> 'approved', 'an approval is asked for first');
     end if;
     return new;
+end $$;
+
+-- As in 0002, with the shorter forms of a field that docs/internals/storage.md describes.
+create or replace function pgfs_data.earlier_state(earlier bytea, first bigint, view int8multirange) returns bigint[]
+language plpgsql immutable strict as $$
+declare
+    plain bytea := earlier || ''::bytea;  -- decompressed once, not for each field
+    states integer := pgfs_data.number_at(plain, 0, 4);
+    at integer := 4;
+    form integer := get_byte(plain, at) & 15;
+    field integer;
+    width integer;
+    low integer := 0;
+    high integer := states;
+    middle integer;
+    passed integer;
+    bits bigint[] := array_fill(0, array[14]);
+begin
+    -- A run lies in one segment, of which a view holds a beginning.
+    while high - low > 1 loop
+        middle := (low + high) / 2;
+        if first + (case form when 0 then middle else pgfs_data.number_at(plain, at + 1 + middle * form, form) end)
+           <@ view then
+            low := middle;
+        else
+            high := middle;
+        end if;
+    end loop;
+    at := at + 1 + states * form;
+    while at < length(plain) and states > 0 loop
+        field := get_byte(plain, at) >> 4;
+        form := get_byte(plain, at) & 15;
+        if form = 0 then
+            bits[field] := bits[get_byte(plain, at + 1)];
+            at := at + 2;
+        elsif form <= 8 then
+            bits[field] := pgfs_data.number_at(plain, at + 1 + low * form, form);
+            at := at + 1 + states * form;
+        else
+            width := 1 << (form - 9);
+            passed := 0;
+            for repeat in 0 .. get_byte(plain, at + 1) - 1 loop
+                passed := passed + get_byte(plain, at + 2 + repeat * (1 + width));
+                if passed > low then
+                    bits[field] := pgfs_data.number_at(plain, at + 3 + repeat * (1 + width), width);
+                    exit;
+                end if;
+            end loop;
+            at := at + 2 + get_byte(plain, at + 1) * (1 + width);
+        end if;
+    end loop;
+    return bits;
 end $$;

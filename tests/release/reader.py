@@ -149,8 +149,16 @@ class Tree:
         stream, fields = io.BytesIO(row["earlier"]), {}
         count = int.from_bytes(stream.read(4))
         while head := stream.read(1):
-            number, width = divmod(head[0], 16)
-            fields[number] = [int.from_bytes(stream.read(width), signed=True) for _ in range(count)]
+            number, form = divmod(head[0], 16)
+            if form == 0:
+                fields[number] = fields[stream.read(1)[0]] if number else range(count)
+            elif form <= 8:
+                fields[number] = [int.from_bytes(stream.read(form), signed=True) for _ in range(count)]
+            else:
+                fields[number] = []
+                for _ in range(stream.read(1)[0]):
+                    fields[number] += stream.read(1)[0] * [int.from_bytes(stream.read(2 ** (form - 9)), signed=True)]
+                fields[number] += [0] * count
         last = max(index for index, after in enumerate(fields.pop(0)) if self._has(row["version"] + after))
         return row | {_FIELDS[n - 1]: row[_FIELDS[n - 1]] ^ values[last] for n, values in fields.items()}
 

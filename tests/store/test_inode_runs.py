@@ -6,7 +6,7 @@ import msgspec
 
 from pgfs.model.operations import Attributes
 from pgfs.model.versions import first_version
-from pgfs.store.log import rows
+from pgfs.store.log import inode_states
 
 BASE = first_version(1)
 _BITS = (31, 32, 32, 31, 63, 63, 63, 63, 63, 30, 63, 30, 63, 30)
@@ -15,26 +15,28 @@ _SECONDS = (8, 10, 12)
 
 def _run(seed):
     chance, values, version, run = Random(seed), [0] * len(_BITS), BASE, []
-    for _ in range(chance.choice((1, 2, 3, 9, 200))):
-        for field in chance.sample(range(len(_BITS)), chance.choice((0, 1, 1, 14))):
+    changes, gaps = chance.choice(((0, 1, 1, 14), (0,) * 50 + (3,), (0, 0, 2))), chance.choice(((1,), (1, 1, 2, 400)))
+    for _ in range(chance.choice((1, 2, 3, 4, 9, 200, 700))):
+        for field in chance.sample(range(len(_BITS)), chance.choice(changes)):
             bits = chance.choice([bits for bits in (0, 7, 8, 15, 16, 31, 32, 63) if bits <= _BITS[field]])
             value = chance.choice(((1 << bits) - 1, chance.getrandbits(bits)))
             values[field] = ~value if field in _SECONDS and chance.random() < 0.5 else value
-        version += chance.choice((1, 1, 2, 400))
+        values[5] = values[4] if seed % 2 else values[5]
+        version += chance.choice(gaps)
         run.append((version, Attributes(*values)))
     return run
 
 
 def test_states_of_any_width_and_sign_come_back():
-    for run in map(_run, range(200)):
-        assert rows.unpack(run[0][0], rows.pack(run), run[-1][1]) == run[:-1]
+    for run in map(_run, range(400)):
+        assert inode_states.unpack(run[0][0], inode_states.pack(run), run[-1][1]) == run[:-1]
 
 
 def test_sql_finds_the_state_at_every_version(machine):
     fields = ", ".join(Attributes.__struct_fields__[:-2])
     machine.sql("select 1")  # the first use migrates
-    for run in map(_run, range(20)):
-        (first, _), (last, final), packed = run[0], run[-1], rows.pack(run)
+    for run in map(_run, range(40)):
+        (first, _), (last, final), packed = run[0], run[-1], inode_states.pack(run)
         earlier = f"'\\x{packed.hex()}'" if packed else "null"
         tips = sorted({tip for version, _ in run for tip in (version, version + 1)})
         found = machine.psql(f"""

@@ -7,9 +7,9 @@ import pytest
 
 from pgfs.api.connection import ServerConnection, chosen_dsn
 from pgfs.model.clock import as_datetime
-from pgfs.model.operations import Kind
+from pgfs.model.operations import Attributes, Caller, Kind, Operation
 from pgfs.model.versions import first_version
-from pgfs.store.log import runs, seals
+from pgfs.store.log import rows, seals
 from pgfs.store.log.row_rewriter import RowRewriter
 
 COLUMNS = "workspace pid version at inode replaced step size mode kind change path old_path actor process"
@@ -37,6 +37,15 @@ def random_log(seed):
     return log
 
 
+def as_operation(row):
+    same = "change replaced version at span source origin detail"
+    return Operation(
+        row["kind"], Caller(row["actor"], row["process"], row["pid"], row["step"]), row["inode"], row["path"].encode(),
+        Attributes(row["mode"], 0, 0, 0, row["size"], *[0] * 9), old_path=row["old_path"] and row["old_path"].encode(),
+        **{name: row[name] for name in same.split()},
+    )  # fmt: skip
+
+
 @pytest.fixture
 def with_log(machine):
     """Runs a check on a log of its own, in a transaction that is rolled back."""
@@ -44,9 +53,9 @@ def with_log(machine):
     async def run(database, log, check):
         async with database.connection() as connection:
             await connection.execute("begin")
-            rows = runs.joined(tuple(row.values()) for row in reversed(log))
+            stored = rows.operation_rows(0, list(map(as_operation, log)))
             query = "insert into pgfs_data.operation select * from unnest($1::pgfs_data.operation[])"
-            await connection.execute(query, rows)
+            await connection.execute(query, stored)
             await check(connection, [row | {"at": as_datetime(row["at"])} for row in log])
             await connection.execute("rollback")
 
@@ -90,6 +99,26 @@ def test_each_function_gives_the_operations_back(with_log, seed):
             assert found == [o for o in log if first <= o["version"] <= last + 2 and o["version"] != first + 1]
 
     with_log(random_log(seed), check)
+
+
+def test_tallies_do_not_depend_on_how_operations_are_joined(with_log):
+    async def check(connection, log):
+        async def tallies():
+            calls = [(start + low, start + high, cuts) for low, high in ((0, 2000), (333, 600)) for cuts in all_cuts]
+            return [await read(connection, "count_runs(0, $1, $2, $3) order by first", *call) for call in calls]
+
+        start = FIRST["version"]
+        all_cuts = ((), tuple((start + n, start + n) for n in range(5, 900, 67)))
+        joined = await tallies()
+        assert sum(row["operations"] for row in joined[0]) == len(log)
+        await connection.execute(
+            "with gone as (delete from pgfs_data.operation where workspace = 0 returning true as ok)"
+            " insert into pgfs_data.operation select * from pgfs_data.log_all(0)"
+            " where (select bool_and(ok) from gone)"
+        )
+        assert await tallies() == joined
+
+    with_log([row | {"span": None} for row in random_log(0)], check)
 
 
 def test_changing_some_operations_of_a_run_keeps_the_others(with_log, monkeypatch):

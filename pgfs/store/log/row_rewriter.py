@@ -5,7 +5,10 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any, TypeVar
 
+from msgspec.structs import replace
+
 from pgfs.model.clock import as_microseconds
+from pgfs.model.operations import Attributes, Caller, Operation
 from pgfs.store.log import runs, seals
 from pgfs.store.log.tables import KEYS
 from pgfs.store.pg.database import Connection, Row
@@ -14,12 +17,14 @@ from pgfs.store.private_server import checkpoint_pacing
 T = TypeVar("T")
 
 _ROWS_PER_STATEMENT = 10_000
+_VERSION = 2
+_BLANK = Attributes(0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0)
 _RUNS_HOLDING = """
     select o.*, r.version as run
     from (select distinct pgfs_data.run_end($1, wanted) from unnest($2::bigint[]) wanted where wanted > $3) found(last),
          lateral (select * from pgfs_data.operation where workspace = $1 and version = last offset 0) r,
          generate_series(0, coalesce(cardinality(r.earlier), 0)) back, pgfs_data.one_of_run(r, back) o
-    order by r.version, back
+    order by o.version
 """
 
 
@@ -65,7 +70,7 @@ async def _whole_runs(
 ) -> tuple[list[Row], list[Sequence[Any]]]:
     """Turns changes to single operations into changes to the rows that hold them."""
     gone = {row["version"] for row in removed}
-    replacements = {row[runs.VERSION]: row for row in added}
+    replacements = {row[_VERSION]: row for row in added}
     ends: list[Row] = []
     rows: list[Sequence[Any]] = []
     for versions in _pages(sorted(gone)):
@@ -73,10 +78,23 @@ async def _whole_runs(
         # Run by run: a new run must not reach into another batch.
         for _, run in groupby(found, lambda row: row["run"]):
             stored = list(run)
-            ends.append(stored[0])
-            kept = (replacements.get(row["version"]) if row["version"] in gone else tuple(row)[:-1] for row in stored)
-            rows += runs.joined((*r[: runs.AT], as_microseconds(r[runs.AT]), *r[runs.AT + 1 :]) for r in kept if r)
+            ends.append(stored[-1])
+            present = {row["version"]: tuple(row)[:-1] for row in stored}
+            kept = {v: replacements.get(v, row) for v, row in present.items() if v in replacements or v not in gone}
+            joined = runs.joined(list(map(_as_operation, kept.values())))
+            rows += [(*kept[last.version], earlier) for last, earlier in joined]
     return ends, rows
+
+
+def _as_operation(row: Sequence[Any]) -> Operation:
+    """As much of a `log_row` as decides whether it fits into a run."""
+    _, pid, version, at, inode, replaced, step, size, mode, kind, change, path, old_path, actor, process, *edit = row
+    span, source, origin, detail = edit
+    return Operation(
+        kind, Caller(actor, process, pid, step), inode, path, replace(_BLANK, mode=mode, size=size),
+        change=change, old_path=old_path, replaced=replaced, version=version, at=as_microseconds(at),
+        span=span, source=source, origin=origin, detail=detail,
+    )  # fmt: skip
 
 
 async def _delete(connection: Connection, workspace: int, table: str, rows: list[Row]) -> int:

@@ -1,63 +1,18 @@
-"""Turns operations into rows of the history tables, and commits them as a batch. Columns are in the tables' order.
-
-One inode row holds a run of states. This module packs all but the last into the column `earlier`, which
-pgfs_data.earlier_state reads in SQL.
-"""
+"""Turns operations into rows of the history tables, and commits them as a batch. Columns are in the tables' order."""
 
 import hashlib
-import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 from uuid import UUID
 
 import msgspec
-from msgspec.structs import astuple
 
 from pgfs.model import paths
+from pgfs.model.clock import as_datetime
 from pgfs.model.operations import Attributes, Operation
-from pgfs.store.log import runs
+from pgfs.store.log import inode_states, runs
+from pgfs.store.log.inode_states import Run
 from pgfs.store.pg.database import Connection, Row
-
-Run = list[tuple[int, Attributes]]
-"""(version, state) pairs, oldest first. All have the same target and xattrs."""
-
-_NUMBERS = Attributes.__struct_fields__.index("target")
-_COUNT = struct.Struct(">I")
-_FORMATS = {1: "b", 2: "h", 4: "i", 8: "q"}
-_WIDTHS = (1, 2, 4, 4, 8, 8, 8, 8)
-"""The width to store a number in, indexed by its bit length divided by 8."""
-
-
-def pack(run: Run) -> bytes | None:
-    if not (count := len(run) - 1):
-        return None
-    versions, states = zip(*run, strict=True)
-    parts = [_COUNT.pack(count), _packed(0, [version - versions[0] for version in versions[:-1]])]
-    for field, values in zip(range(1, _NUMBERS + 1), zip(*map(astuple, states), strict=True), strict=False):
-        if values.count(last := values[-1]) <= count:
-            # Unlike a difference, an XOR cannot overflow.
-            parts.append(_packed(field, [value ^ last for value in values[:-1]]))
-    return b"".join(parts)
-
-
-def unpack(first_version: int, packed: bytes | None, last: Attributes) -> Run:
-    """The states that pack() stored, which are all but the last."""
-    if packed is None:
-        return []
-    (count,), position = _COUNT.unpack_from(packed), _COUNT.size
-    fields = [[value] * count for value in (first_version, *astuple(last))]
-    while position < len(packed):
-        field, width = divmod(packed[position], 16)
-        numbers, base = struct.unpack_from(f">{count}{_FORMATS[width]}", packed, position + 1), fields[field][0]
-        fields[field] = [base ^ number if field else base + number for number in numbers]
-        position += 1 + count * width
-    return [(version, Attributes(*state)) for version, *state in zip(*fields, strict=True)]
-
-
-def _packed(field: int, numbers: list[int]) -> bytes:
-    width = _WIDTHS[max(max(numbers), ~min(numbers)).bit_length() // 8]
-    return struct.pack(f">B{len(numbers)}{_FORMATS[width]}", field * 16 + width, *numbers)
-
 
 Rows = list[tuple[Any, ...]]
 
@@ -119,15 +74,15 @@ class Batch(NamedTuple):
 
 
 def operation_rows(workspace: int, operations: list[Operation]) -> Rows:
-    return runs.joined(
+    return [
         (
-            workspace, op.caller.pid, op.version, op.at, op.inode, op.replaced, op.caller.step,
+            workspace, op.caller.pid, op.version, as_datetime(op.at), op.inode, op.replaced, op.caller.step,
             op.attributes.size, op.attributes.mode, op.kind, op.change, paths.as_text(op.path),
             None if op.old_path is None else paths.as_text(op.old_path), op.caller.actor, op.caller.process,
-            op.span, op.source, op.origin, op.detail,
+            op.span, op.source, op.origin, op.detail, earlier,
         )
-        for op in reversed(operations)
-    )  # fmt: skip
+        for op, earlier in runs.joined(operations)
+    ]  # fmt: skip
 
 
 def entry_rows(workspace: int, operations: list[Operation]) -> Rows:
@@ -139,8 +94,9 @@ def inode_rows(workspace: int, operations: list[Operation]) -> Rows:
     by_inode: dict[int, list[Run]] = {}
     for op in operations:
         for inode, state in op.states:
-            own = by_inode.setdefault(inode, [])
-            if own and own[-1][0][1].xattrs == state.xattrs:
+            if (own := by_inode.get(inode)) is None:
+                by_inode[inode] = [[(op.version, state)]]
+            elif own[-1][0][1].xattrs == state.xattrs:
                 own[-1].append((op.version, state))
             else:
                 own.append([(op.version, state)])
@@ -151,11 +107,12 @@ def inode_row(workspace: int, inode: int, run: Run) -> tuple[Any, ...]:
     first, (last, a) = run[0][0], run[-1]
     return (
         workspace, a.mode, inode, first, last, a.uid, a.gid, a.size, a.allocated, a.generation, a.rdev,
-        a.atime, a.mtime, a.ctime, a.atime_ns, a.mtime_ns, a.ctime_ns, a.nlink, a.target, a.xattrs, pack(run),
+        a.atime, a.mtime, a.ctime, a.atime_ns, a.mtime_ns, a.ctime_ns, a.nlink, a.target, a.xattrs,
+        inode_states.pack(run),
     )  # fmt: skip
 
 
 def states_of(row: Row) -> Run:
     """The run that inode_row() made the row of."""
     last = Attributes(*(row[field] for field in Attributes.__struct_fields__))
-    return [*unpack(row["version"], row["earlier"], last), (row["last_version"], last)]
+    return [*inode_states.unpack(row["version"], row["earlier"], last), (row["last_version"], last)]

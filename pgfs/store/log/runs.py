@@ -3,53 +3,52 @@
 schema/0019_log_interface.sql describes a run's column `earlier`, and has the only code that unpacks it.
 """
 
-from collections.abc import Iterable
-from operator import itemgetter
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from pgfs.model.clock import as_datetime
+from pgfs.model.operations import Operation
 
-VERSION, AT = 2, 3
-_SIZE, _MODE, _KIND, _CHANGE = 7, 8, 9, 10
-_shared = itemgetter(1, 4, 5, 6, 11, 12, 13, 14, 15, 16, 17, 18)
-_rare = itemgetter(5, 12, 15, 16, 17, 18)
-_NOTHING_RARE = (None,) * 6
 _KINDS = (
     "create", "mkdir", "mknod", "symlink", "link", "unlink", "write", "truncate", "close", "flush", "chmod", "chown",
     "utimes", "setxattr", "removexattr",
 )  # fmt: skip
 _CODES = {kind: code for code, kind in enumerate(_KINDS, 1)}
+_NOTHING_RARE = (None,) * 6
 _MOST_EARLIER = 200  # so that a row stays below the 2 kB at which PostgreSQL compresses it
 
-Row = tuple[Any, ...]
+
+def joined(operations: Sequence[Operation]) -> list[tuple[Operation, list[int] | None]]:
+    """The last operation and the `earlier` of each run. Operations and runs are in the order of their versions."""
+    runs: list[tuple[Operation, list[int] | None]] = []
+    end = len(operations)
+    while end:
+        earlier = _earlier(operations, end - 1)
+        runs.append((operations[end - 1], earlier or None))
+        end -= 1 + len(earlier)
+    return runs[::-1]
 
 
-def joined(newest_first: Iterable[Row]) -> list[Row]:
-    """Takes a `pgfs_data.log_row` for each operation, with its time in µs. Returns the table's rows, oldest first."""
-    runs: list[tuple[Row, list[int]]] = []
-    last: Row = ()
-    shared: Row | None = None
+def _earlier(operations: Sequence[Operation], index: int) -> list[int]:
+    """Packs as many of the operations before this one as fit into its row."""
+    last = operations[index]
     earlier: list[int] = []
-    for row in newest_first:
-        if _shared(row) == shared and (bits := _packed(row, last, len(earlier) + 1)):
-            earlier.append(bits)
-        else:
-            last, earlier = row, []
-            shared = _shared(row) if _rare(row) == _NOTHING_RARE else None
-            runs.append((last, earlier))
-    return [(*row[:AT], as_datetime(row[AT]), *row[AT + 1 :], packed or None) for row, packed in reversed(runs)]
+    if not _is_plain(last):
+        return earlier
+    inode, path, caller, final = last.inode, last.path, last.caller, last.attributes
+    for back in range(1, min(index, _MOST_EARLIER) + 1):
+        op = operations[index - back]
+        code = _CODES.get(op.kind)
+        if op.inode != inode or not code or op.change or op.path != path or op.caller != caller or not _is_plain(op):
+            break
+        mode, time, size = op.attributes.mode ^ final.mode, last.at - op.at, op.attributes.size ^ final.size
+        if op.version + back != last.version or mode >> 12 or time >> 22 or size >> 25:
+            break
+        earlier.append(code | mode << 4 | time << 16 | size << 38)
+    return earlier
 
 
-def _packed(row: Row, last: Row, back: int) -> int | None:
-    """None if the operation cannot be that many places before the last of a run."""
-    code = _CODES.get(row[_KIND])
-    if not code or row[_CHANGE] or back > _MOST_EARLIER or row[VERSION] + back != last[VERSION]:
-        return None
-    mode, time, size = row[_MODE] ^ last[_MODE], last[AT] - row[AT], row[_SIZE] ^ last[_SIZE]
-    if mode >> 12 or time >> 22 or size >> 25:
-        return None
-    bits: int = code | mode << 4 | time << 16 | size << 38
-    return bits
+def _is_plain(op: Operation) -> bool:
+    return (op.replaced, op.old_path, op.span, op.source, op.origin, op.detail) == _NOTHING_RARE
 
 
 def count(rows: Iterable[Any]) -> int:
@@ -57,6 +56,6 @@ def count(rows: Iterable[Any]) -> int:
     return sum(1 + len(row[-1] or ()) for row in rows)
 
 
-def hashed(row: Row) -> Row:
+def hashed(row: tuple[Any, ...]) -> tuple[Any, ...]:
     """What digests and seals cover of a row. A run of one has no `earlier`, so format 1's hashes hold."""
     return row[1:] if row[-1] is not None else row[1:-1]
