@@ -1,3 +1,9 @@
+-- Format 2 starts here. A mount of the first release could neither commit to it nor read all of it.
+select pgfs_data.refuse(
+    'This pgfs must upgrade the database, which the first release is still using, so nothing was changed.',
+    'run pgfs unmount --all on each machine that has a mount, and then pgfs mount --all')
+where exists (select from pgfs_data.member where pgfs_data.is_alive(seen_at));
+
 -- A rollback or a fork may start from a tree in which gc has thinned some files, if it leaves those out.
 
 -- The files of a tree whose content gc has taken, in whole or in part.

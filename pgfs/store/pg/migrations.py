@@ -1,5 +1,7 @@
 """Brings a database's schema up to this program's, on first use."""
 
+import asyncio
+import logging
 from pathlib import Path
 
 import asyncpg
@@ -8,7 +10,12 @@ from pgfs.errors import PgfsError, RefusedError, UnavailableError
 from pgfs.model.limits import OLDEST_SERVER
 from pgfs.store.pg.database import Connection, Database
 
+log = logging.getLogger(__name__)
+
 _LOCK = 0x7067_6673_0000_0001
+_LOCK_SECONDS = 2  # longer than deadlock_timeout, after which autovacuum gives way
+_BYTES_TO_UPGRADE = 8 << 20
+"""For the catalog and its write-ahead log. No migration so far rewrites history."""
 
 
 def available() -> list[Path]:
@@ -19,25 +26,43 @@ def available() -> list[Path]:
 
 
 async def migrate(database: Database) -> None:
-    if not await pending(database):
+    """One transaction applies all that is missing, so a migration that is killed has changed nothing."""
+    if not (missing := await pending(database)):
         return
-    async with database.transaction() as connection:
-        await connection.execute("select pg_advisory_xact_lock($1)", _LOCK)
-        missing = await _pending(connection)
-        try:
-            if len(missing) == len(available()):
-                await connection.execute(
-                    "create schema pgfs_data;"
-                    "create table pgfs_data.migration (name text primary key, applied_at timestamptz not null)"
-                )
-            for migration in missing:
-                await connection.execute(migration.read_text(encoding="utf-8"))
-                await connection.execute("insert into pgfs_data.migration values ($1, now())", migration.stem)
-        except asyncpg.InsufficientPrivilegeError as error:
-            raise PgfsError(
-                f"This role cannot set up pgfs's schemas: {error.message}.",
-                "connect as the database's owner, or have the owner run GRANT CREATE ON DATABASE for this role",
-            ) from None
+    if database.disk and len(missing) < len(available()):
+        database.disk.require_spare(_BYTES_TO_UPGRADE, "upgrading the database")
+    while True:
+        async with database.transaction() as connection:
+            await connection.execute("select pg_advisory_xact_lock($1)", _LOCK)
+            # Everyone else queues behind a lock that is waited for, so let them through now and then.
+            await connection.execute(f"set local lock_timeout = '{_LOCK_SECONDS}s'; savepoint start")
+            try:
+                await _apply(connection, await _pending(connection))
+                return
+            except (asyncpg.LockNotAvailableError, asyncpg.DeadlockDetectedError):
+                await connection.execute("rollback to savepoint start")
+        log.warning("The upgrade is waiting for other sessions to end their queries.")
+        await asyncio.sleep(_LOCK_SECONDS)
+
+
+async def _apply(connection: Connection, missing: list[Path]) -> None:
+    is_new = len(missing) == len(available())
+    try:
+        if is_new:
+            await connection.execute(
+                "create schema pgfs_data;"
+                "create table pgfs_data.migration (name text primary key, applied_at timestamptz not null)"
+            )
+        for number, migration in enumerate(missing, 1):
+            await connection.execute(migration.read_text(encoding="utf-8"))
+            await connection.execute("insert into pgfs_data.migration values ($1, now())", migration.stem)
+            if not is_new:
+                log.warning("Upgrading the database: %d of %d steps done.", number, len(missing))
+    except asyncpg.InsufficientPrivilegeError as error:
+        raise PgfsError(
+            f"This role cannot set up pgfs's schemas: {error.message}.",
+            "connect as the database's owner, or have the owner run GRANT CREATE ON DATABASE for this role",
+        ) from None
 
 
 async def require_reachable(database: Database, count: int) -> None:

@@ -139,10 +139,10 @@ class HomeDisk:
                 f"free {spell(size - space.usable(reserve))} {ELSEWHERE}",
             )
 
-    def require_spare(self, size: int) -> None:
+    def require_spare(self, size: int, action: str = "this") -> None:
         """Makes room for work that must succeed on a full disk. Raises NoRoomError if the ballast is too small."""
         if size > self.measure().spare():
-            raise self.full_error(f"this needs {spell(size)}, so nothing was changed")
+            raise self.full_error(f"{action} needs {spell(size)}, so nothing was changed")
         self.make_room(size)
 
     def full_error(self, consequence: str) -> NoRoomError:
