@@ -8,6 +8,7 @@ import contextlib
 import hashlib
 import os
 import random
+import shutil
 import sysconfig
 from collections.abc import Iterator
 from functools import partial
@@ -122,8 +123,9 @@ def node_modules(top: Path, count: int) -> None:
             made += 1
 
 
-def second_copy(lab: Lab, growth: Growth, count: int, option: str = "-r") -> Digests:
-    node_modules(source := lab.path("modules"), count)
+def second_copy(lab: Lab, growth: Growth, count: int, option: str = "-r", source: Path | None = None) -> Digests:
+    if not source:
+        node_modules(source := lab.path("modules"), count)
     files = {str(file.relative_to(source)): digest_of(file) for file in source.rglob("*") if file.is_file()}
     expect("files in node_modules", len(files), count)
     lab.sh(f"mkdir web admin && cp {option} {source} web/node_modules", growth.top)
@@ -135,6 +137,9 @@ def second_copy(lab: Lab, growth: Growth, count: int, option: str = "-r") -> Dig
 
 def run(lab: Lab) -> Table:
     table = Table("Cost of history", ["Work", "Batches", *HEADER])
+    real = Path(shutil.which("npm") or "npm").resolve().parent.parent / "node_modules"
+    real_count = sum(file.is_file() for file in real.rglob("*"))
+    expect(f"whether {real} has files", real_count > 0, True)
     for work, title, full, megabytes in (
         (saves, "{:,} one-line saves of a 1 MB text file, by temporary file and rename", 1000, 10),
         (partial(saves, buffer=8192), "the same {:,}, each written in pieces of 8 KiB", 1000, 10),
@@ -144,16 +149,17 @@ def run(lab: Lab) -> Table:
         (appends, "{:,} appends of 80 bytes through one descriptor", 100_000, 50),
         (second_copy, "a second copy of a `node_modules` of {:,} files, by `cp -r`", 20_000, None),
         (partial(second_copy, option="-a"), "the same {:,}, by `cp -a`", 20_000, None),
+        (partial(second_copy, option="-a", source=real), "npm's own `node_modules` of {:,}, by `cp -a`", None, None),
     ):
         lab.new_database("pgfs")
-        count = lab.sized(full)
+        count = lab.sized(full) if full else real_count
         with lab.mounted(_NAME) as (top, _):
             wanted = work(lab, growth := Growth(lab, top), count)
         for version, digests in wanted.items():
             with lab.mounted(_NAME, at=version) as (top, _):
                 for path, digest in digests.items():
                     expect(f"{path} at v{version}", digest_of(top / path), digest)
-        target, unit = (Target(megabytes, " MB"), 10**6) if megabytes else (Target(2, " kB a file"), 1000 * count)
+        target, unit = (Target(megabytes, " MB"), 10**6) if megabytes else (Target(1.2, " kB a file"), 1000 * count)
         table.add(title.format(count), f"{growth.batches:,}", *target.judge(growth.bytes / unit))
     table.note = "Batches are cut by time, so a slower or busier machine makes more of them, and stores a little more."
     return table
