@@ -203,16 +203,17 @@ class FileVersions:
 
     async def _brought_back(self, start: FileVersion, view: View) -> list[FileVersion]:
         """The files that a rollback brought back. They may come from another branch's tree."""
+        tops = self._selection.parts_of("/")
         rows = await self._database.fetch(
             """
             select pgfs_data.path_text(c.path), c.old, c.new, s.replaced
-            from pgfs_data.segment s, pgfs_data.changed_paths($1, pgfs_data.view_of($1, s.replaced), $3) c
+            from pgfs_data.segment s, pgfs_data.changed_paths($1, pgfs_data.view_of($1, s.replaced), $3, $4) c
             where s.workspace = $1 and s.number = $2 and s.replaced is not null
               and not pgfs_data.is_thinned($1, s.replaced)
               and c.new is not null and pgfs_data.kind_of(c.mode) = 'file'
             order by c.path
             """,
-            self._workspace, segment_of(start.version), view,
+            self._workspace, segment_of(start.version), view, None if "/" in tops else list(map(paths.as_bytes, tops)),
         )  # fmt: skip
         rows = [row for row in rows if self._selection.includes(row[0])]
         if modified := [(old, new) for _, old, new, _ in rows if old]:
