@@ -21,13 +21,16 @@ language plpgsql stable strict as $$
 declare
     plain bytea := patch || ''::bytea;
     source bytea := (select c.data || plain from pgfs_data.chunk c where c.workspace = ws and c.hash = patched.base);
+    whole bytea := '';
 begin
     if octet_length(plain) not between 9 and 2048 then
         return null;
     end if;
-    return (select string_agg(substring(source from pgfs_data.uint24(plain, at) + 1
-                                               for pgfs_data.uint24(plain, at + 3)), '' order by at)
-            from generate_series(3, least(6 * pgfs_data.uint24(plain, 0), octet_length(plain) - 6), 6) at);
+    for at in 3..least(6 * pgfs_data.uint24(plain, 0), octet_length(plain) - 6) by 6 loop
+        whole := whole || substring(source from pgfs_data.uint24(plain, at) + 1 for pgfs_data.uint24(plain, at + 3));
+        exit when octet_length(whole) > 65536;
+    end loop;
+    return whole;
 end $$;
 
 -- What `data` would hold if no chunk were a patch. Null for a chunk in a pack.

@@ -14,24 +14,80 @@ from pgfs.store.pg.database import Database
 # The planner cannot know the sizes of these intermediate results, and a nested loop over them would be quadratic.
 _SETTINGS = "set local enable_nestloop = off; set local work_mem = '64MB'"
 
-# An inode is at its paths in the branch's tree, or else where the log last saw it.
+# An inode is at its paths in the branch's tree, or else where the log last saw it. Those elsewhere are left out.
 _PLACES = """
     head as materialized (
         select pgfs_data.view_of($1, head) as view from pgfs_data.branch where workspace = $1 and id = $2
     ),
     tree as materialized (
-        select inode, (attributes).generation, pgfs_data.path_text(path) collate "C" as path
-        from pgfs_data.subtree($1, 1, (select view from head))
+        select inode, (attributes).generation, (attributes).nlink, (attributes).mode,
+               rtrim($3, '/') || rtrim(pgfs_data.path_text(path), '/') collate "C" as path
+        from pgfs_data.subtree($1, (select pgfs_data.find($1, $3, view) from head), (select view from head))
     ),
+    gone as materialized ({gone}),
     place as materialized (
-        select inode, array_agg(distinct case when not starts_with(rtrim(path, '/') || '/', $3) then 'elsewhere'
+        select inode, array_agg(distinct case when path is null then 'elsewhere'
                                 else '=/' || array_to_string((string_to_array(path, '/'))[2:$4 + 1], '/') end) as keys
         from (select inode, path from tree
               union all
-              (select distinct on (inode) inode, path from pgfs_data.log_all($1) o
-               where not exists (select from tree where tree.inode = o.inode)
-               order by inode, change is null, version desc)) named
+              select inode, null from tree where mode >> 12 <> 4 group by inode having count(*) < max(nlink)
+              union all
+              select * from gone where starts_with(rtrim(path, '/') || '/', $3)) named
         group by inode
+    ),
+"""
+_LAST_SEEN = """
+    select distinct on (inode) inode, path from pgfs_data.log_all($1) o
+    where {condition} order by inode, change is null, version desc
+"""
+_GONE = _LAST_SEEN.format(condition="not exists (select from tree where tree.inode = o.inode)")
+_GONE_WITHIN = """
+    with seen as materialized (
+        select inode from (select distinct inode from pgfs_data.log_under($1, rtrim($3, '/'))) seen
+        where (select nlink > 0 from head, pgfs_data.inode_at($1, inode, view)) is not true
+    )
+""" + _LAST_SEEN.format(condition="exists (table seen) and inode in (table seen)")
+
+_CHUNKS = """
+    select hash, base, pgfs_data.chunk_bytes(data, size) as bytes from pgfs_data.chunk where workspace = $1 offset 0
+"""
+_EVERYTHING = f"""
+    near as materialized ({_CHUNKS}),
+    far(keys, bytes) as (select null::text[], 0 where false),
+    item(inode, version, hash, bytes, is_live, actor) as ({HISTORY_ROWS} union all {CHUNK_USES} {{live}}),
+"""
+# Only the chunks that are `near` need their owners: those below the path, their bases, and all patches on these.
+# The other chunks, and the rows of other inodes, are only added up.
+_WITHIN = f"""
+    chunk as materialized ({_CHUNKS}),
+    use(inode, version, hash, bytes, is_live, actor) as materialized ({CHUNK_USES}),
+    own as materialized (
+        select coalesce(base, hash) as root from chunk
+        where hash in (select hash from use where inode in (select inode from place))
+    ),
+    near as materialized (select * from chunk where coalesce(base, hash) in (table own)),
+    idle as materialized (
+        select * from chunk where not exists (select from (select distinct hash from use) u where u.hash = chunk.hash)
+    ),
+    unused as materialized (
+        select coalesce(sum(bytes), 0) as bytes from idle
+        where not exists (select from near where near.hash = idle.hash)
+          and not exists (select from chunk patch where patch.base = idle.hash
+                                                    and not exists (select from idle where idle.hash = patch.hash))
+    ),
+    far(keys, bytes) as (
+        select null, bytes from unused
+        union all
+        select array['elsewhere'],
+               (select coalesce(sum(bytes), 0) from chunk) - (select coalesce(sum(bytes), 0) from near) - bytes
+        from unused
+    ),
+    item(inode, version, hash, bytes, is_live, actor) as (
+        select coalesce(p.inode, 0), case when p.inode is not null then version end, null::bytea, sum(bytes),
+               false, null
+        from ({HISTORY_ROWS}) r(inode, version, hash, bytes) left join place p using (inode) group by 1, 2
+        union all
+        select * from use where hash in (select hash from near) {{live}}
     ),
 """
 
@@ -107,25 +163,25 @@ _WITHIN_PLACES = """
 """
 
 _QUERY = """
-    with {places}
-    item(inode, version, hash, bytes, is_live, actor) as ({items}),
+    with {places} {items}
     {labelled},
     grouped as materialized (
         select hash, keys, bool_or(is_live) as is_live, sum(bytes) as bytes from ({scoped}) scoped group by hash, keys
     ),
     chunk_lot as materialized (
         select u.keys, u.lives, sum(c.bytes) as bytes
-        from (select hash, pgfs_data.chunk_bytes(data, size) as bytes from pgfs_data.chunk
-              where workspace = $1 offset 0) c
+        from near c
         left join (select hash, array_agg(key order by key) as keys, array_agg(is_live order by key) as lives
                    from (select hash, key, bool_or(is_live) as is_live
                          from (select hash, is_live, unnest(keys) as key from grouped where hash is not null
                                union all
-                               select c.base, is_live, unnest(keys) from grouped join pgfs_data.chunk c using (hash)
-                               where c.workspace = $1 and c.base is not null) uses
+                               select c.base, is_live, unnest(keys) from grouped join near c using (hash)
+                               where c.base is not null) uses
                          group by hash, key) once
                    group by hash) u using (hash)
         group by 1, 2
+        union all
+        select keys, null, bytes from far
     ),
     lot(keys, lives, is_rows, bytes) as (
         select keys, lives, false, bytes from chunk_lot where keys is not null
@@ -169,8 +225,8 @@ async def within(database: Database, branch: Branch, by: Grouping, path: str, de
     """All branches count. The given one says where files are now, and what is live."""
     is_scoped, top = path != "/", path.rstrip("/") + "/"
     query = _QUERY.format(
-        places=_PLACES if is_scoped or by == "path" else "",
-        items=" union all ".join([HISTORY_ROWS, CHUNK_USES, *[LIVE_CHUNK_USES] * (by == "path")]),
+        places=_PLACES.format(gone=_GONE_WITHIN if is_scoped else _GONE) if is_scoped or by == "path" else "",
+        items=(_WITHIN if is_scoped else _EVERYTHING).format(live=f"union all {LIVE_CHUNK_USES}" * (by == "path")),
         labelled=_LABELS[by],
         scoped=_WITHIN_PLACES if is_scoped else "table labelled",
         owners=_BRANCH_OWNERS if by == "branch" else "table lot",

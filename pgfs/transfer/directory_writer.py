@@ -52,15 +52,14 @@ class DirectoryWriter:
     def finish(self) -> None:
         """Sets the attributes, children before their directory, and reports those that could not be set."""
         with self._translating_errors(), DirectoryCursor(self._top) as cursor:
-            inherited = acls.NAMES if _has_default_acl(cursor.at(b"")) else ()
+            inherited = _has_default_acl(cursor.at(b""))
             for entry in reversed(self._tree.entries):
                 self._path = entry.path
                 if entry.first_name is None and entry.path not in self.left_out:
                     directory, name = cursor.parent_and_name(entry.path)
-                    file = proc_path(directory, name) if name else directory
-                    if entry.attributes.target is None:
-                        _remove_acls(file, inherited if name else acls.NAMES)
-                    self._set_attributes(file, entry.attributes)
+                    if entry.attributes.target is None and (inherited or not name):
+                        _remove_acls(proc_path(directory, name) if name else directory, acls.NAMES)
+                    self._set_attributes(directory, name, entry.attributes)
 
     def _create(self, directory: int, name: bytes, entry: StoredEntry, pieces: Pieces) -> None:
         a = entry.attributes
@@ -94,33 +93,35 @@ class DirectoryWriter:
         self.left_out.add(entry.path)
         self._tally.omit("a special file that you may not create there", entry.path)
 
-    def _set_attributes(self, file: int | bytes, a: Attributes) -> None:
-        follow, found = isinstance(file, int), os.stat(file, follow_symlinks=isinstance(file, int))
+    def _set_attributes(self, directory: int, name: bytes, a: Attributes) -> None:
+        """Without a name, those of the directory itself."""
+        file, parent, follow = name or directory, directory if name else None, not name
+        found = os.stat(file, dir_fd=parent, follow_symlinks=follow)
         owner = found.st_uid, found.st_gid
         if owner != (a.uid, a.gid):
             for uid in (a.uid, -1):
                 with _if_possible():
-                    os.chown(file, uid, a.gid, follow_symlinks=follow)
+                    os.chown(file, uid, a.gid, dir_fd=parent, follow_symlinks=follow)
                     owner = found.st_uid if uid == -1 else uid, a.gid
                     break
         mtime, mode = a.mtime * NANOSECONDS + a.mtime_ns, without_unintended_setid(a.mode, (a.uid, a.gid), owner)
         # The ACLs come last, because an ACL may remove the write permission that setting the others needs.
-        for name, value in sorted(xattr_pairs(a), key=lambda pair: pair[0] in acls.NAMES):
+        for key, value in sorted(xattr_pairs(a), key=lambda pair: pair[0] in acls.NAMES):
             try:
-                os.setxattr(file, name, value, follow_symlinks=follow)
+                os.setxattr(proc_path(directory, name) if name else directory, key, value, follow_symlinks=follow)
             except OSError as error:
                 if error.errno not in (*_UNSUPPORTED, errno.ENOSPC):  # ext4 allows one block of xattrs for each file
                     raise
-                what = "an ACL" if name in acls.NAMES else "an extended attribute"
+                what = "an ACL" if key in acls.NAMES else "an extended attribute"
                 self._tally.omit(f"{what} that cannot be set there", self._path)
-                if name == acls.ACCESS:
+                if key == acls.ACCESS:
                     mode = acls.mode_without(mode, value)
         with _if_possible():
-            os.utime(file, ns=(a.atime * NANOSECONDS + a.atime_ns, mtime), follow_symlinks=follow)
+            os.utime(file, ns=(a.atime * NANOSECONDS + a.atime_ns, mtime), dir_fd=parent, follow_symlinks=follow)
         if a.target is None:
             with _if_possible():
-                os.chmod(file, stat.S_IMODE(mode))
-        found = os.stat(file, follow_symlinks=follow)
+                os.chmod(file, stat.S_IMODE(mode), dir_fd=parent)
+        found = os.stat(file, dir_fd=parent, follow_symlinks=follow)
         for what, holds in (
             ("an owner or a group that you may not give", (found.st_uid, found.st_gid) == (a.uid, a.gid)),
             ("a mode that cannot be set there", found.st_mode == a.mode or a.target is not None),

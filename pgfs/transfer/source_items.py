@@ -119,7 +119,7 @@ def fixed_attributes(a: Attributes) -> tuple[object, ...]:
 
 
 def xattr_pairs(a: Attributes) -> list[tuple[bytes, bytes]]:
-    return sorted(a.xattrs_by_name().items())
+    return sorted(a.xattrs_by_name().items()) if a.xattrs else []
 
 
 def depth_first(path: bytes) -> bytes:

@@ -66,12 +66,15 @@ def test_a_question_about_one_path_reads_no_more_beside_a_hundred_times_as_many_
     for others in (10, 1000):
         workspace, file = project(others), f"{project.small}/file"
         workspace.fork("old", at="start")
+        workspace.restore("start", file)
+        workspace.restore("end", file)
         with Workspace.open(name=f"{workspace.branch.workspace}/old") as fork:
             fork.import_(machine.scratch / "new", project.small)
         questions = {
             "diff of a file": lambda: workspace.diff("start", paths=file),  # noqa: B023
             "diff of a directory": lambda: workspace.diff("start", paths=project.small),  # noqa: B023
             "log of a file": lambda: list(workspace.log(file, limit=1)),  # noqa: B023
+            "log's latest entry": lambda: list(workspace.log(limit=1)),  # noqa: B023
             "merge": lambda: workspace.merge("old", dry_run=True).changes,  # noqa: B023
         }
         assert [len(ask()) for ask in questions.values()] == [1] * len(questions)

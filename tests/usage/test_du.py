@@ -90,6 +90,24 @@ def test_a_path_narrows_the_rows_but_not_what_they_share_with(scene):
     assert workspace.du(limit=1).omitted_rows == 8
 
 
+def test_a_path_has_the_figures_that_the_whole_tree_gives_it(mount, workspace):
+    text = os.urandom(6000)
+    mount.sh("mkdir -p a/inner a/leaving b c")
+    for path, ending in (("a/base", b""), ("b/patch", b"1"), ("c/patch", b"2"), ("c/removed", b"3")):
+        (mount / path).write_bytes(text[:3000] + ending + text[3000:])
+        workspace.savepoint()
+    mount.sh("""
+        seq 900 > a/leaving/file; seq 800 > c/arriving; seq 700 > a/linked; ln a/linked b/link; ln a/linked a/inner/link
+        mv a/leaving b/left; rm -r b/left c/removed; mv c/arriving a/arrived; mkdir a/brief; rmdir a/brief
+    """)
+    whole = workspace.du(depth=9, limit=None)
+    assert {row.name for row in whole.rows if row.shared > 6000} == {"/a/base", "/b/patch", "/c/patch", "/c/removed"}
+    for top in ("a", "b", "c", "a/inner", "b/left", "b/patch"):
+        part = workspace.du(top, depth=9, limit=None)
+        assert part.rows == [row for row in whole.rows if f"{row.name}/".startswith(f"/{top}/")]
+        assert (part.stored, part.unused) == (whole.stored, whole.unused)
+
+
 def test_a_branch_frees_only_what_no_fork_or_merge_needs(scene):
     _, workspace = scene
     assert table(workspace, by="branch") == {"main": (8, 20), "merged": (0, 20), "apart": (7, 14)}
@@ -127,4 +145,4 @@ def test_authors_outlast_their_writes_and_a_lost_slice_names_no_chunk(scene):
         """
     )
     assert table(workspace, by="actor")["unknown"] == table(workspace)["unknown"] == (3, 0)
-    assert round(workspace.du().unused / K) == 8
+    assert round(workspace.du().unused / K) == round(workspace.du("a").unused / K) == 8

@@ -41,7 +41,9 @@ def log(
     An edit is one entry, unless `expand` lists its operations too.
     """
     wanted = _selection(history, path, actor, since, until, kinds, expand)
-    return itertools.islice(itertools.chain.from_iterable(_pages(history, wanted)), checked_limit(limit))
+    if (needed := checked_limit(limit)) is None:
+        return history.connection.iterate_pages(logs.entries(history.connection.database, history.branch, wanted))
+    return itertools.islice(itertools.chain.from_iterable(_pages(history, replace(wanted, needed=needed))), needed)
 
 
 def deleted(

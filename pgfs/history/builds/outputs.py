@@ -47,17 +47,21 @@ BY_EDITOR = f"""(
 _WRITERS = f"""
     with recursive views as materialized (
         select tip, pgfs_data.view_of($1, tip) as view from (select distinct unnest($2::bigint[])) t(tip)
-    ), written(n, inode, view, at, is_editor, process) as (
-        select n, inode, view, 'infinity'::timestamptz, false, null::text
+    ), written(n, inode, view, at, process, step) as (
+        select n, inode, view, 'infinity'::timestamptz, null::text, null::bigint
         from unnest($2, $3::bigint[]) with ordinality f(tip, inode, n) join views using (tip)
         union all
-        select w.n, o.origin, null, o.at, {BY_EDITOR}, o.process
+        select w.n, o.origin, null, o.at, o.process, o.step
         from written w,
-             lateral (select * from pgfs_data.log_changes_of($1, w.inode)
+             lateral (select origin, at, process, step from pgfs_data.log_changes_of($1, w.inode)
                       where change in ('created', 'modified') and kind not in ('rename', 'link') and at < w.at
                       order by version <@ w.view desc, at desc limit 1) o
+        where w.inode is not null
+    ), writers as materialized (  -- the patterns are slow, so they are tried once for each writer
+        select process, step, array_agg(n - 1) as files from written where inode is null group by process, step
     )
-    select n - 1, is_editor is true from written where inode is null and (is_editor or process ~ '{BUILD_TOOLS}')
+    select unnest(files), is_editor from writers o, lateral (select {BY_EDITOR} is true offset 0) e(is_editor)
+    where is_editor or process ~ '{BUILD_TOOLS}'
 """
 
 _OUTPUT_NAME = re.compile(

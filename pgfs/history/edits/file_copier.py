@@ -27,7 +27,8 @@ class Copier:
 
     async def put(self, path: bytes, node: Node, attributes: Attributes, origin: int) -> int:
         """Creates an inode with the node's content. A file keeps its time until history/builds chooses a new one."""
-        await self._subtrees.contents.load([node])
+        if node.body is None:
+            await self._subtrees.contents.load([node])
         body: Body = node.body or {}
         if node.data is not None:
             cut(await self._draft.cipher(), node.data, 0, body := {}, self._draft.chunks)

@@ -3,6 +3,7 @@
 import stat
 from collections import Counter
 from collections.abc import AsyncIterator
+from operator import itemgetter
 
 from msgspec.structs import replace
 
@@ -17,6 +18,7 @@ from pgfs.model.history import LogEntry
 from pgfs.model.limits import ASIDE_PREFIX
 from pgfs.model.refs import Ref
 from pgfs.store.pg.database import Database, Row
+from pgfs.util.ranges import Ranges
 
 _ATTRIBUTE_KINDS = ("chmod", "chown", "setxattr")
 _ASIDE = "/" + ASIDE_PREFIX
@@ -136,25 +138,38 @@ def _entry(row: Row, path: str) -> LogEntry:
 
 
 async def _rows(database: Database, branch: Branch, versions: list[int], wanted: LogSelection) -> list[Row]:
-    return await database.fetch(
+    """Most operations are plain writes, so each look-up is guarded by a test that needs none."""
+    stretches = tuple((first, end - 1) for first, end in Ranges((version, version + 1) for version in sorted(versions)))
+    rows = await database.fetch(
         f"""
         with saved as materialized (
             select version, array_agg(name order by created_at) as names
             from pgfs_data.savepoints_of($1, $2) group by version
+        ), page as materialized (
+            select (select pgfs_data.view_of($1, head) from pgfs_data.branch where workspace = $1 and id = $2) as view,
+                   (select range_agg(int8range(version, version, '[]')) from saved) as saved,
+                   (select range_agg(int8range(version, version + span, '(]')) from pgfs_data.log_edits($1)
+                    where version < upper($3::int8multirange) and version + span >= lower($3)) as edits,
+                   pgfs_data.last_thinned($1, $3) is not null as has_thinned
         )
         select o.version, o.at, o.kind, o.path, o.old_path, o.actor, o.process, o.pid, o.step, o.change, o.detail,
                case when o.mode >> 12 <> {stat.S_IFDIR >> 12} then o.size end as size,
-               o.version <@ (select pgfs_data.view_of($1, head) from pgfs_data.branch
-                             where workspace = $1 and id = $2) as in_effect,
-               pgfs_data.branch_name_of($1, o.version) as branch, own.names as savepoints,
+               o.version <@ page.view as in_effect, o.branch,
+               case when o.version + case when $5 then 0 else coalesce(o.span, 0) end <@ page.saved then (
+                   select names from saved where version = o.version + case when $5 then 0 else coalesce(o.span, 0) end
+               ) end as savepoints,
                e.version as edit, e.kind as via, s.number is not null as starts_segment,
-               coalesce(s.base, o.source) as source, theirs.names[1] as source_savepoint,
+               coalesce(s.base, o.source) as source,
+               case when coalesce(s.base, o.source) <@ page.saved then (
+                   select names[1] from saved where version = coalesce(s.base, o.source)
+               ) end as source_savepoint,
                pgfs_data.branch_name_of($1, coalesce(s.base, o.source)) as source_branch,
-               pgfs_data.is_thinned_at($1, o.version) as thinned,
+               case when page.has_thinned or coalesce(e.version, o.span) is not null
+                    then pgfs_data.is_thinned_at($1, o.version) else false end as thinned,
                case when o.span is not null and $4 = '/' and not pgfs_data.is_thinned($1, o.version) then array(
                    select (change, count(*)) from (
                        select case when p.kind = any ($6) then 'modified' else p.change end as change
-                       from pgfs_data.log_forwards($1, o.version + 1, o.version + o.span) p
+                       from pgfs_data.log_in($1, multirange(int8range(o.version, o.version + o.span, '(]'))) p
                        where p.kind <> 'rename' or strpos(p.path, $7) = 0
                    ) parts where change is not null group by change
                ) end as changes,
@@ -164,14 +179,15 @@ async def _rows(database: Database, branch: Branch, versions: list[int], wanted:
                    from pgfs_data.view_of($1, s.replaced) before,
                         pgfs_data.rollback_effect($1, $4, before, pgfs_data.view_of($1, o.version), true) r
                ) end as effect, s.replaced
-        from unnest($3::bigint[]) with ordinality wanted(version, n)
-        cross join pgfs_data.log_at($1, wanted.version) o
-        left join pgfs_data.edit_around($1, o.version) e on true
-        left join pgfs_data.segment s on s.workspace = $1 and s.number = pgfs_data.segment_of(o.version)
-                                     and o.version = pgfs_data.first_version(s.number)
-        left join saved own on own.version = o.version + case when $5 then 0 else coalesce(o.span, 0) end
-        left join saved theirs on theirs.version = coalesce(s.base, o.source)
-        order by n
+        from page cross join unnest($3) stretch
+        cross join lateral (select o.*, branch from pgfs_data.branch_name_of($1, lower(stretch)) branch,
+                                                    pgfs_data.log_in($1, multirange(stretch)) o offset 0) o
+        left join lateral (select * from pgfs_data.edit_around($1, o.version)
+                           where o.version <@ page.edits offset 0) e on true
+        left join lateral (select * from pgfs_data.segment
+                           where o.version = pgfs_data.first_version(pgfs_data.segment_of(o.version))
+                             and workspace = $1 and number = pgfs_data.segment_of(o.version) offset 0) s on true
         """,
-        branch.workspace_id, branch.id, versions, wanted.path, wanted.expand, _ATTRIBUTE_KINDS, _ASIDE,
+        branch.workspace_id, branch.id, stretches, wanted.path, wanted.expand, _ATTRIBUTE_KINDS, _ASIDE,
     )  # fmt: skip
+    return sorted(rows, key=itemgetter(0), reverse=not wanted.oldest_first)

@@ -23,6 +23,8 @@ class LogSelection(msgspec.Struct, frozen=True):
     expand: bool = False
     """Whether the parts of an edit are listed one by one."""
     oldest_first: bool = False
+    needed: int | None = None
+    """How many entries the caller will take, if it knows."""
 
 
 # $1 workspace, $2 branch, $3 and $4 the versions' bounds, $5 actor, $6 kinds, $7 how many.
@@ -78,7 +80,7 @@ async def pages(database: Database, branch: Branch, wanted: LogSelection) -> Asy
     operations there.
     """
     after, until = wanted.after, wanted.until
-    count = PAGE if wanted.path == "/" else _VERSIONS_PER_SEARCH
+    count = min(wanted.needed or PAGE, PAGE) if wanted.path == "/" else _VERSIONS_PER_SEARCH
     while after < until:
         arguments = (branch.workspace_id, branch.id, after, until, wanted.actor, wanted.kinds, count)
         found: list[int] = await (

@@ -1,5 +1,6 @@
 """Loads several trees side by side, skipping the subtrees that are the same in all of them."""
 
+import asyncio
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple, Protocol
 
@@ -116,13 +117,20 @@ class ChangedSubtrees:
         self, places: list[_Position], tops: Sequence[Node | None]
     ) -> dict[bytes, list[Listing | None]]:
         listings: dict[bytes, list[Listing | None]] = {place.path: [None] * len(tops) for place in places}
-        for side, top in enumerate(tops):
+
+        async def fill(side: int, view: View) -> None:
             wanted = {p.path: node.inode for p in places if (node := p.nodes[side]) and node.is_directory}
-            if top and wanted:
-                stored = await self.trees.listings(top.view, list(wanted.values()))
-                self._on_listed(top.view, {inode: entries for inode, entries in stored.items() if inode != ROOT})
-                for path, directory in wanted.items():
-                    listings[path][side] = {name: self._node(top.view, i, a) for name, i, a in stored[directory]}
+            stored = await self.trees.listings(view, list(wanted.values()))
+            self._on_listed(view, {inode: entries for inode, entries in stored.items() if inode != ROOT})
+            for path, directory in wanted.items():
+                listings[path][side] = {name: self._node(view, i, a) for name, i, a in stored[directory]}
+
+        sides = [(side, top.view) for side, top in enumerate(tops) if top]
+        if len(places) == _DIRECTORIES_AT_ONCE:  # fewer are not worth more connections
+            await asyncio.gather(*(fill(*side) for side in sides))
+        else:
+            for side in sides:
+                await fill(*side)
         for place in places:
             await self._gather_databases([listing for listing in listings[place.path] if listing is not None])
         return listings

@@ -58,6 +58,8 @@ def unpack(row_version: int, packed: bytes) -> list[Slice]:
 
 def visible(oldest_first: list[Slice]) -> list[Slice]:
     """The parts of the slices that no newer slice covers, in order of position and without holes."""
+    if len(oldest_first) == 1:
+        return oldest_first * (oldest_first[0].chunk != HOLE)
     if all(a.start + a.length <= b.start for a, b in pairwise(oldest_first)):
         return _joined([part for part in oldest_first if part.chunk != HOLE])
     covered, parts = Ranges(), []

@@ -6,6 +6,8 @@ It does not use tarfile, which can write neither holes nor an extended attribute
 import os
 import stat
 import struct
+import zlib
+from functools import lru_cache
 from typing import IO
 
 from pgfs.model import acls
@@ -43,7 +45,8 @@ def write(tree: StoredTree, stream: IO[bytes], tally: Tally) -> None:
             if offset >= end:
                 stream.write(bytes(end - position))
                 position, end = next(waiting)
-            stream.write(bytes(offset - position))
+            if offset > position:
+                stream.write(bytes(offset - position))
             stream.write(piece)
             position = offset + len(piece)
             tally.add_bytes(len(piece))
@@ -101,8 +104,13 @@ def _headers(entry: StoredEntry, size: int, is_sparse: bool) -> bytes:
         if key == acls.ACCESS:  # a safe mode if the ACL is not extracted; extracting it restores the real mode
             mode = acls.mode_without(mode, value)
     own = _header(name, kind, size, stat.S_IMODE(mode), (a.uid, a.gid), a.mtime * fits, link, a.rdev)
-    records = b"".join(_record(key, value) for key, value in extended.items())
-    return _header(b"./PaxHeaders/0", b"x", len(records)) + _padded(records) + own if records else own
+    records = b"".join([_record(key, value) for key, value in extended.items()])
+    return _extension_header(len(records)) + _padded(records) + own if records else own
+
+
+@lru_cache(1024)
+def _extension_header(size: int) -> bytes:
+    return _header(b"./PaxHeaders/0", b"x", size)
 
 
 def _header(
@@ -121,10 +129,13 @@ def _header(
             b" " * 8, kind, link, b"ustar\x0000", _number(os.major(rdev), 8), _number(os.minor(rdev), 8),
         )
     )  # fmt: skip
-    header[_CHECKSUM] = b"%06o\0 " % sum(header)
+    # The low 16 bits of an Adler-32 from 0 are the sum of up to 256 bytes, at a tenth of the cost of sum().
+    total = (zlib.adler32(header[:256], 0) & 0xFFFF) + (zlib.adler32(header[256:], 0) & 0xFFFF)
+    header[_CHECKSUM] = b"%06o\0 " % total
     return bytes(header)
 
 
+@lru_cache(1024)
 def _number(value: int, width: int) -> bytes:
     """A numeric field: octal if the value fits, and otherwise GNU tar's binary form."""
     return b"%0*o" % (width - 1, value) if value < 8 ** (width - 1) else b"\x80" + value.to_bytes(width - 1)
