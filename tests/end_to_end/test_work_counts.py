@@ -122,6 +122,22 @@ def test_queries_for_cold_directories_and_files(counted):
     assert 1 <= count((path / "large").read_bytes)["query"] <= 24 / 2
 
 
+def test_the_start_of_a_file_that_outgrew_the_cache_is_read_without_a_query(machine):
+    tally = machine.scratch / "tally"
+    environment = machine.patching_daemons(_COUNTING) | {"TALLY": str(tally), "PGFS_CACHE_MIB": "16"}
+    mount, data = machine.mount("work", "-w", f"test-{uuid.uuid4().hex[:12]}", env=environment), os.urandom(1 << 20)
+    with open(mount / "large", "w+b", buffering=0) as file:
+        for _ in range(24):
+            file.write(data)
+            commit(mount)
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        tally.write_bytes(b"")
+        assert os.pread(file.fileno(), 3 << 20, 0) == data * 3
+        taken = Counter(tally.read_text().split())
+    assert taken["read"] >= 3
+    assert taken["query"] == 0
+
+
 def test_a_walk_in_an_order_of_its_own_is_read_ahead(counted):
     path, count = counted
     taken = count(lambda: [os.stat(path / f"wide/{number}/inner") for number in range(40)])

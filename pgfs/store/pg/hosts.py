@@ -22,6 +22,8 @@ _CONNECT_SECONDS = 10
 _HEAD_START_SECONDS = 0.25
 _PATIENCE_SECONDS = 2
 _LOOKING_SECONDS = 2
+_SEND_BUFFER = 4 << 20
+"""With room for most of a batch, the client and the server seldom wake each other. The kernel may grant less."""
 # By libpq's names. The kernel's defaults take two hours to notice a machine that has gone.
 _TCP = {
     "keepalives": (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
@@ -53,7 +55,7 @@ async def connect(host: Dsn, settings: Mapping[str, str]) -> Connection:
                 connection_class=Connection,
             )
             assert isinstance(connection, Connection)
-            _keep_alive(connection, host)
+            _tune_socket(connection, host)
             await connection.set_up(host, settings)
         return connection
     except BaseException as error:
@@ -93,13 +95,15 @@ def _with_certificates(host: Dsn) -> Dsn:
     return Dsn(settings)
 
 
-def _keep_alive(connection: Connection, host: Dsn) -> None:
+def _tune_socket(connection: Connection, host: Dsn) -> None:
     if (link := connection.extra("socket")).family != socket.AF_UNIX:
         for name, (level, option, default) in _TCP.items():
             value = int(host.settings.get(name, default))
             if name.startswith("keepalives_"):
                 value = min(value or default, _MOST_KEEPALIVES if name == "keepalives_count" else _LONGEST_KEEPALIVE)
             link.setsockopt(level, option, value)
+    else:  # TCP sizes its buffer by itself, and a fixed size would stop that
+        link.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER)
 
 
 def _advice(host: Dsn, error: BaseException) -> str:
