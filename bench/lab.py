@@ -17,7 +17,7 @@ import pgfs
 from bench.rig import Failure
 from pgfs.api.connection import ServerConnection, chosen_dsn
 from pgfs.daemon import registry
-from tests.support.harness import Machine, mounted_paths
+from tests.support.harness import Machine, mounted_paths, wait_until
 from tests.support.trees import commit, fsync
 
 PROGRAM = Path(sys.executable).with_name("pgfs")
@@ -112,6 +112,11 @@ class Lab:
     def command(self, directory: Path, *arguments: object) -> str:
         """The installed `pgfs`, as a user runs it."""
         return self.machine.execute([PROGRAM, *arguments], cwd=directory, timeout=COMMAND_SECONDS).stdout
+
+    def start_command_server(self, mount: Path) -> None:
+        """The first everyday command starts it, and is slower than those that follow."""
+        self.command(mount, "status")
+        wait_until(lambda: list(self.home.glob("commands/*.sock")))
 
     def count_files(self, directory: Path) -> int:
         """Looks at each one's attributes too."""

@@ -3,11 +3,13 @@
 import os
 import random
 import shutil
+import time
 from pathlib import Path
 
 import pgfs
 from bench.lab import Lab, Samples, expect, unique
-from bench.report import HEADER, Table, Target, duration
+from bench.report import HEADER, Table, Target, duration, number
+from tests.support.harness import PGFS
 
 _FILES_PER_DIRECTORY, _DIRECTORIES_PER_PACKAGE = 20, 50
 _EDITED = "src/0/0/0.txt"
@@ -15,6 +17,7 @@ _QUICK_ROUNDS = 3
 """For each round of slow work."""
 _COMMIT, _RESET = "git add -A && git commit -qm saved", "git reset -q --hard && git clean -qfd"
 _SAVE, _UNDO = "savepoint after one edit", "rollback of one edit"
+_RUN = "`run --branch` on an unmounted fork, until its program starts"
 _REMOVAL, _FORK, _INIT = "rollback of `rm -rf`", "`fork --mount`; `git worktree add`", "`init`; git's first commit"
 
 
@@ -44,6 +47,7 @@ class Contest:
 
     def run(self) -> None:
         self.adopt()
+        self.lab.start_command_server(self.mount)
         with pgfs.open(self.mount) as workspace:
             for _ in range(_QUICK_ROUNDS):
                 self.one_edit(workspace)
@@ -89,6 +93,11 @@ class Contest:
                 lambda: self.lab.command(self.mount, "savepoint"),
                 lambda: self.lab.command(self.mount, "rollback"),
             ),
+            "own process": (
+                self.mount,
+                lambda: self.lab.machine.execute([*PGFS, "savepoint"], cwd=self.mount),
+                lambda: self.lab.machine.execute([*PGFS, "rollback"], cwd=self.mount),
+            ),
             "API": (self.mount, workspace.savepoint, workspace.rollback),
         }
         for way, (top, save, undo) in ways.items():
@@ -121,6 +130,10 @@ class Contest:
         self.walk(fork)
         expect("a file in the fork", (fork / _EDITED).read_text(), (self.mount / _EDITED).read_text())
         pgfs.unmount(fork)
+        started = time.time()
+        reached = self.lab.command(self.mount, "run", "--branch", "attempt", "--", "date", "+%s.%N")
+        self.samples.taken[_RUN]["command"].append(float(reached) - started)
+        self.samples.taken[_RUN]["git"] = self.samples.taken[_FORK]["git"]
 
 
 def run(lab: Lab) -> Table:
@@ -130,9 +143,14 @@ def run(lab: Lab) -> Table:
         Contest(lab, samples, files).run()
     table = Table(f"Savepoints of {files:,} files", ["Work", "git", "pgfs", *HEADER])
     table.note = "The figure is how many times faster pgfs is. Both trees were walked just before."
-    targets = [(_SAVE, "command", 2.5), (_UNDO, "command", 2.5), (_SAVE, "API", 50), (_UNDO, "API", 50)]
-    for what, way, least in [*targets, (_REMOVAL, "command", 20), (_FORK, "command", 6), (_INIT, "command", 1)]:
+    targets = [
+        (_SAVE, "command", 6), (_UNDO, "command", 6), (_SAVE, "own process", None), (_UNDO, "own process", None),
+        (_SAVE, "API", 50), (_UNDO, "API", 50), (_REMOVAL, "command", 40), (_FORK, "command", 12),
+        (_RUN, "command", 12), (_INIT, "command", 1.5),
+    ]  # fmt: skip
+    for what, way, least in targets:
         git, ours = samples.median(what, "git"), samples.median(what, way)
-        label = f"{what}, Python API" if way == "API" else what
-        table.add(label, duration(git), duration(ours), *Target(least, at_least=True).judge(git / ours))
+        label = what + {"API": ", Python API", "own process": ", without the command server"}.get(way, "")
+        judged = Target(least, at_least=True).judge(git / ours) if least else [f"{number(git / ours)}x"]
+        table.add(label, duration(git), duration(ours), *judged)
     return table
