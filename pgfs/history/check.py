@@ -18,10 +18,11 @@ from pgfs.store import workspaces
 from pgfs.store.log.audit import Audit, has_chain
 from pgfs.store.pg.database import Database
 from pgfs.store.pins import Pin
-from pgfs.store.trees import Trees
+from pgfs.store.trees import Entries, Trees
 
 MAX_PROBLEMS = 1000
 """Further problems are counted, but not listed."""
+_DIRECTORIES_AT_ONCE = 200
 _WITHOUT_KEY = "Without the key, chunks' checksums were verified, but they were not decrypted: a forged one would pass."
 
 
@@ -90,28 +91,40 @@ async def _check_tree(database: Database, branch: Branch, view: View, report: Ca
     linked: dict[int, tuple[bytes, int]] = {}
     directories = [(b"", ROOT, root.nlink)]
     while directories:
-        path, directory, nlink = directories.pop()
-        try:
-            entries = await trees.listing(view, directory)
-        except DamageError:
-            complain(path, "names an inode that is not stored")
-            continue
-        if not await trees.has_true_checkpoint(view, directory):
-            complain(path, "has a checkpoint that differs from its entries")
-        if nlink != (expected := 2 + sum(stat.S_ISDIR(attributes.mode) for _, _, attributes in entries)):
-            complain(path, f"has a link count of {nlink}, not {expected}")
-        for name, inode, attributes in entries:
-            names[inode] += 1
-            if not stat.S_ISDIR(attributes.mode):
-                if attributes.nlink != 1 or names[inode] > 1:
-                    linked[inode] = (path + b"/" + name, attributes.nlink)
-            elif names[inode] > 1:
-                complain(path + b"/" + name, "is a directory with more than one name")
-            else:
-                directories.append((path + b"/" + name, inode, attributes.nlink))
+        some, directories[-_DIRECTORIES_AT_ONCE:] = directories[-_DIRECTORIES_AT_ONCE:], []
+        listings = await _intact_listings(trees, view, [directory for _, directory, _ in some])
+        false_checkpoints = await trees.false_checkpoints(view, list(listings))
+        for path, directory, nlink in some:
+            if (entries := listings.get(directory)) is None:
+                complain(path, "names an inode that is not stored")
+                continue
+            if directory in false_checkpoints:
+                complain(path, "has a checkpoint that differs from its entries")
+            if nlink != (expected := 2 + sum(stat.S_ISDIR(attributes.mode) for _, _, attributes in entries)):
+                complain(path, f"has a link count of {nlink}, not {expected}")
+            for name, inode, attributes in entries:
+                names[inode] += 1
+                if not stat.S_ISDIR(attributes.mode):
+                    if attributes.nlink != 1 or names[inode] > 1:
+                        linked[inode] = (path + b"/" + name, attributes.nlink)
+                elif names[inode] > 1:
+                    complain(path + b"/" + name, "is a directory with more than one name")
+                else:
+                    directories.append((path + b"/" + name, inode, attributes.nlink))
     for inode, (path, nlink) in linked.items():
         if nlink != names[inode]:
             complain(path, f"has a link count of {nlink}, not {names[inode]}")
     for inode in await trees.linked_inodes(view) - names.keys():
         complain(b"Inode %d" % inode, "has links, but no path leads to it")
     return len(names)
+
+
+async def _intact_listings(trees: Trees, view: View, directories: list[int]) -> dict[int, Entries]:
+    """Leaves out each directory that names a missing inode."""
+    with suppress(DamageError):
+        return await trees.listings(view, directories)
+    found = {}
+    for directory in directories:
+        with suppress(DamageError):
+            found[directory] = await trees.listing(view, directory)
+    return found

@@ -227,21 +227,22 @@ class Trees:
         )  # fmt: skip
         return set(linked or ())
 
-    async def has_true_checkpoint(self, view: View, directory: int) -> bool:
-        """Whether the directory's checkpoint, if it has one, matches its entries. No digest covers checkpoints."""
-        return not await self._database.value(
+    async def false_checkpoints(self, view: View, directories: Sequence[int]) -> set[int]:
+        """The directories whose checkpoint does not match their entries. No digest covers checkpoints."""
+        rows = await self._database.fetch(
             """
-            select array(select (name, inode) from unnest(c.names, c.inodes) kept(name, inode) order by name)
-                <> array(select (name, inode)
-                         from (select distinct on (name) name, inode from pgfs_data.entry_version
-                               where workspace = $1 and directory = $2
-                                 and version <= c.version and version <@ $3::int8multirange
-                               order by name, version desc) newest
-                         where inode is not null order by name)
-            from pgfs_data.checkpoint_at($1, $2, $3) c
+            select d.inode from unnest($2::bigint[]) d(inode), pgfs_data.checkpoint_at($1, d.inode, $3) c
+            where array(select (name, inode) from unnest(c.names, c.inodes) kept(name, inode) order by name)
+               <> array(select (name, inode)
+                        from (select distinct on (name) name, inode from pgfs_data.entry_version
+                              where workspace = $1 and directory = d.inode
+                                and version <= c.version and version <@ $3::int8multirange
+                              order by name, version desc) newest
+                        where inode is not null order by name)
             """,
-            self._workspace, directory, view,
+            self._workspace, directories, view,
         )  # fmt: skip
+        return {row[0] for row in rows}
 
     async def changes(self, old: View, new: View, among: Sequence[int] | None) -> list[InodeChange]:
         """The inodes that may differ between two views. `among` limits the search, which is faster if it is short."""

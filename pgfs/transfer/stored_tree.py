@@ -3,7 +3,6 @@
 import itertools
 import stat
 from collections.abc import Callable, Coroutine, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from pgfs.errors import DamageError
@@ -16,6 +15,7 @@ from pgfs.store.content.slices import Slice, thinned
 from pgfs.store.pg.database import Database
 from pgfs.store.trees import Trees
 from pgfs.transfer.source_items import depth_first
+from pgfs.util.prefetch import prefetched
 
 T = TypeVar("T")
 Pieces = Iterator[tuple[int, memoryview]]
@@ -70,7 +70,7 @@ class StoredTree:
 
         A file with hard links has content only under its first name. If `needs_bytes` returns False, it has no pieces.
         """
-        stream = itertools.chain.from_iterable(_prefetched(self._pages(needs_bytes)))
+        stream = itertools.chain.from_iterable(prefetched(self._pages(needs_bytes)))
         for entry, body, count in stream:
             pieces = itertools.islice(stream, count)
             yield entry, body, pieces
@@ -143,15 +143,3 @@ def _piece(part: Slice, chunks: dict[bytes, bytes]) -> memoryview:
     if len(piece) != part.length:
         raise DamageError(f"A slice reaches beyond chunk {part.chunk.hex()}.", "pgfs check")
     return piece
-
-
-def _prefetched(pages: Iterator[list[T]]) -> Iterator[list[T]]:
-    """Yields the pages, while a thread computes the next one."""
-    worker = ThreadPoolExecutor(1)
-    try:
-        following = worker.submit(next, pages, None)
-        while (page := following.result()) is not None:
-            following = worker.submit(next, pages, None)
-            yield page
-    finally:
-        worker.shutdown(wait=False)

@@ -22,9 +22,12 @@ HISTORY = {
 THINNING = ("thinned", "seal")
 """The records of gc's thinning. An increment leaves them out, since the earlier backups still have that history."""
 CHUNK_USES = """
-    select s.chunk, b.version from pgfs_data.block_version b, pgfs_data.slices(b.slices) s where b.workspace = $1
+    select chunk, version
+    from (select slices || ''::bytea, version from pgfs_data.block_version where workspace = $1 offset 0) b(packed),
+         generate_series(0, octet_length(packed) - 48, 48) at,
+         nullif(substring(packed from at + 17 for 32), decode(repeat('00', 32), 'hex')) chunk
 """
-"""A query for each use of a chunk by a file, with the version of the row that uses it."""
+"""A query for each use of a chunk by a file, with the version of the row. pgfs_data.slices is far slower."""
 
 # The columns that mean nothing in another database, or that a restore sets itself.
 _LOCAL = {
