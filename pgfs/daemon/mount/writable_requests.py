@@ -100,10 +100,11 @@ class WritableRequests:
             core.state.guard.policy, request.caller, request.ref, request.expect, self._steps.running.has_effects
         )
         report = await self._programs.roll_back(order, request.programs, core.background)
-        await self._announce_change()
-        return await rollback.add_summary(
+        report = await rollback.add_summary(  # while the watchers' events are being raised
             order, report, lambda: core.queries.query(lambda: summarised(core.database, core.record.branch, report))
         )
+        await self._announce_change()
+        return report
 
     async def _announce_change(self) -> None:
         """When the command returns, file watchers have their events and this machine's other mounts show the change."""
