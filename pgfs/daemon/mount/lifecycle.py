@@ -170,6 +170,9 @@ class Mount:
         """The part of starting that needs the kernel to be served meanwhile."""
         core, holder = self.core, self._holder
         await self._session.connected.wait()
+        if not core.is_takeover:  # before the holder starts, which would slow it down
+            await core.invalidation.probe()
+            core.facts.save(drops_absences=self._state.stale.drops_absences)
         holder.keep(recovery.CONNECTION, self._descriptor())
         self._state.recovery.save()
         holder.note_serving()
@@ -178,8 +181,6 @@ class Mount:
             with self._taking_over:
                 await self._take_over()
         else:
-            await core.invalidation.probe()
-            core.facts.save(drops_absences=self._state.stale.drops_absences)
             core.is_up.set()
             log.info("mounted %s at %s", self._record.branch, self._record.path)
         ready()
