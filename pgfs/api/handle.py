@@ -4,7 +4,7 @@ import os
 import shlex
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Self, TypeVar
 
 from pgfs.api import discovery, identity
 from pgfs.api.connection import ServerConnection, chosen_dsn
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from pgfs.history.edits.draft import Draft
     from pgfs.model.tokens import Access
     from pgfs.store.log.command_lease import CommandLease
+
+T = TypeVar("T")
 
 
 class WorkspaceHandle:
@@ -117,6 +119,14 @@ class WorkspaceHandle:
 
     def daemon(self) -> Daemon | None:
         return self._daemon
+
+    def ask(self, request: protocol.Request, answer: type[T]) -> T | None:
+        """Asks the branch's daemon. None if it has none, as when its mount has ended since the handle was opened."""
+        while self._daemon:
+            if (answered := self._daemon.ask_if_running(request, answer)) is not None:
+                return answered
+            self._daemon = writing_daemon(self.branch)
+        return None
 
     def flush(self) -> None:
         """Commits everything that this machine has written to the workspace, including writes to shared mappings."""

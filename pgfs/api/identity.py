@@ -67,7 +67,7 @@ def caller(branch: Branch | None = None, daemon: Daemon | None = None) -> Caller
     lineage = processes.lineage(pid) if agents else []
     found = sessions.recognise(os.environ, os.geteuid(), branch.workspace_uuid if branch else None, lineage, agents)
     if daemon and (daemon.description.tracks_steps or (agents and found.is_agent)):
-        seen = daemon.ask(protocol.Identify(_client or threading.get_native_id(), _client), Caller)
+        seen = daemon.ask_if_running(protocol.Identify(_client or threading.get_native_id(), _client), Caller) or found
         found = replace(found, step=max(found.step or 0, seen.step or 0) or None)
         if seen.is_agent and seen.actor and not sessions.named_actor(os.environ):
             found = replace(found, actor=seen.actor, is_agent=True)

@@ -1,4 +1,4 @@
-"""A command asks all of a workspace's mounts, and one of them is unmounted meanwhile."""
+"""A command asks a workspace's mounts, and one of them is unmounted meanwhile."""
 
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -46,6 +46,30 @@ def test_a_command_goes_on_without_a_mount_that_has_just_ended(machine, mount, a
         command(work)
     assert unmounted
     assert mount.run("cat", "side", "a").stdout == "last write"
+
+
+@pytest.mark.parametrize(
+    ("kind", "command", "left"),
+    [
+        ("Save", lambda work: work.rollback(work.savepoint().name), "new"),
+        ("RollBack", lambda work: work.rollback(), "old"),
+        ("ListOpenFiles", lambda work: work.restore("first", "a"), "old"),
+        ("Borrow", lambda work: work.restore("first", "a"), "old"),
+    ],
+)
+def test_a_command_goes_on_when_its_own_mount_has_just_ended(mount, api, monkeypatch, kind, command, left):
+    mount.sh("printf old >a; pgfs savepoint first; printf new >a")
+    send, unmounted = client._send, []
+
+    def unmount_first(connection, record, request, seconds):
+        if isinstance(request, getattr(protocol, kind)) and not unmounted:
+            unmounted.append(mount.unmount())
+        return send(connection, record, request, seconds)
+
+    monkeypatch.setattr(client, "_send", unmount_first)
+    with pgfs.open(mount.path) as work:
+        command(work)
+    assert (len(unmounted), mount.run("cat", "now", "a").stdout) == (1, left)
 
 
 def test_a_command_does_not_wait_out_a_mount_that_is_ending(machine, mount, api):

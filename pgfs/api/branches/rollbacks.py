@@ -35,10 +35,10 @@ def rollback(
 
         workspace.flush()
         return add_to_preview(workspace, workspace.history().preview_rollback(ref), wanted, programs)
-    if daemon := workspace.daemon():
-        if ref:
-            _drain_other_branches(workspace)
-        return daemon.ask(protocol.RollBack(wanted, workspace.caller(), expect, programs), Rollback)
+    if ref and workspace.daemon():
+        _drain_other_branches(workspace)
+    if done := workspace.ask(protocol.RollBack(wanted, workspace.caller(), expect, programs), Rollback):
+        return done
     return _roll_back_unmounted(workspace, wanted, expect)
 
 

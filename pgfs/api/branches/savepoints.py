@@ -26,8 +26,6 @@ def savepoint(
     With `processes`, it also saves the sandbox's processes, which a rollback or a fork then resumes. That needs CRIU.
     """
     workspace.require_writable()
-    if processes and not workspace.daemon():
-        raise PgfsError(f"{workspace.branch} is not mounted here, so it has no processes.", "leave out --processes")
     if name is not None:
         names.validate(name, "savepoint")
     message = None if message is None else paths.storable(message)
@@ -64,8 +62,10 @@ def _save(
     expect: str | None = None,
 ) -> Savepoint:
     caller = workspace.caller()
-    if daemon := workspace.daemon():
-        return daemon.ask(protocol.Save(name, message, caller, extras, processes, expect), Savepoint)
+    if saved := workspace.ask(protocol.Save(name, message, caller, extras, processes, expect), Savepoint):
+        return saved
+    if processes:
+        raise PgfsError(f"{workspace.branch} is not mounted here, so it has no processes.", "leave out --processes")
     from pgfs.history import savepoints
     from pgfs.history.edits.previews import require_current
 

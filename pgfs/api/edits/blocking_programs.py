@@ -16,8 +16,7 @@ from pgfs.store.trees import Trees
 
 def list_open_files(workspace: WorkspaceHandle) -> list[OpenFile]:
     """The open files in all of this machine's writable mounts of the branch."""
-    daemon = workspace.daemon()
-    return daemon.ask(protocol.ListOpenFiles(), list[OpenFile]) if daemon else []
+    return workspace.ask(protocol.ListOpenFiles(), list[OpenFile]) or []
 
 
 def question_about(workspace: WorkspaceHandle, draft: Draft, programs: Programs) -> protocol.FindPrograms:
@@ -31,8 +30,7 @@ def question_about(workspace: WorkspaceHandle, draft: Draft, programs: Programs)
 
 
 def find(workspace: WorkspaceHandle, question: protocol.FindPrograms) -> list[Program]:
-    daemon = workspace.daemon()
-    return daemon.ask(question, list[Program]) if daemon and question.affected else []
+    return (workspace.ask(question, list[Program]) or []) if question.affected else []
 
 
 def mounts_in_the_way(workspace: WorkspaceHandle, draft: Draft, programs: Programs) -> list[Program]:

@@ -3,10 +3,11 @@
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from pgfs.api.handle import WorkspaceHandle
 from pgfs.daemon.control import protocol
+from pgfs.daemon.control.client import NotRunning
 from pgfs.model.edits import Loan
 from pgfs.store.log import appender
 
@@ -22,13 +23,17 @@ def borrowed(
 
     After the block, the mount's answer is appended to `returned`.
     """
-    if daemon := workspace.daemon():
-        with daemon.borrow(request, returned) as lent:
-            yield lent
-    else:
-        with workspace.holding_lease(f"pgfs {command}") as lease:
-            connection = workspace.connection
-            yield connection.call(appender.lend(connection.database, workspace.branch, lease.writer)), lambda: None
+    with ExitStack() as held:
+        if daemon := workspace.daemon():
+            try:
+                lent = held.enter_context(daemon.borrow(request, returned))
+            except NotRunning:  # it has been unmounted since the edit was drafted, so the lease is free
+                pass
+            else:
+                yield lent
+                return
+        lease, connection = held.enter_context(workspace.holding_lease(f"pgfs {command}")), workspace.connection
+        yield connection.call(appender.lend(connection.database, workspace.branch, lease.writer)), lambda: None
 
 
 @contextmanager

@@ -110,8 +110,7 @@ def _ssh_agent(context: RunContext) -> bytes:
 
 def processes(workspace: WorkspaceHandle) -> list[Process]:
     """The processes in this branch's sandbox, oldest first, and the services that have ended."""
-    daemon = workspace.daemon()
-    return daemon.ask(protocol.ListProcesses(), list[Process]) if daemon else []
+    return workspace.ask(protocol.ListProcesses(), list[Process]) or []
 
 
 def stop(

@@ -93,9 +93,13 @@ class Daemon:
         return self._decode(_exchange(self.record, request, None, notify), answer)  # the daemon bounds its own waits
 
     def ask_if_running(self, request: protocol.Request, answer: type[T]) -> T | None:
-        """For a command that needs no mount. None if this one has ended since reach(), which would now give None."""
+        """For a command that needs no mount. None if this one has ended since reach(), and the request did nothing."""
+        if not (is_repeatable := isinstance(request, protocol.Repeatable)):
+            self._require_same_release()
         line = _exchange(self.record, request, None)
-        return self._decode(line, answer) if line or self._described(self.record) else None
+        if not line and (is_repeatable or line is None) and not self._described(self.record):
+            return None
+        return self._decode(line, answer)
 
     @contextmanager
     def borrow(
@@ -122,7 +126,7 @@ class Daemon:
             try:
                 _send(connection, self.record, request, None)
             except (FileNotFoundError, ConnectionError):
-                raise self._ended() from None
+                raise NotRunning(self.record) from None
             loan = self._decode(reply(), Loan)
             try:
                 yield loan, show_life
@@ -140,8 +144,8 @@ class Daemon:
                 "The mount's daemon is of another release of pgfs, and did nothing.", protocol.AFTER_UPGRADE
             )
 
-    def _decode(self, line: bytes, answer: type[T]) -> T:
-        if not line.endswith(b"\n"):
+    def _decode(self, line: bytes | None, answer: type[T]) -> T:
+        if not (line and line.endswith(b"\n")):
             raise self._ended()
         return protocol.decode_reply(line, answer)
 
@@ -168,20 +172,20 @@ def _identity(directory: str | os.PathLike[str]) -> object:
 
 def _exchange(
     record: Record, request: protocol.Request, seconds: float | None, notify: Callable[[str], None] | None = None
-) -> bytes:
-    """Returns the reply's line, or nothing if no daemon answered.
+) -> bytes | None:
+    """Returns the reply's line. That is empty if no daemon answered, and None if none was listening.
 
     A repeatable request is sent again after a takeover.
     """
     for _ in range(_ATTEMPTS if isinstance(request, protocol.Repeatable) else 1):
         if line := _attempt(record, request, seconds, notify):
-            return line
-    return b""
+            break
+    return line
 
 
 def _attempt(
     record: Record, request: protocol.Request, seconds: float | None, notify: Callable[[str], None] | None
-) -> bytes:
+) -> bytes | None:
     with socket.socket(socket.AF_UNIX) as connection:
         try:
             _send(connection, record, request, seconds)
@@ -190,7 +194,9 @@ def _attempt(
                     if notify and (text := msgspec.json.decode(line)["notice"]):
                         notify(text)
             return line if line.endswith(b"\n") else b""
-        except (FileNotFoundError, ConnectionError):
+        except (FileNotFoundError, ConnectionRefusedError):
+            return None
+        except ConnectionError:
             return b""
         except TimeoutError:
             pid, _, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
