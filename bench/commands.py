@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import random
+import re
 import shlex
 import shutil
 import sysconfig
@@ -42,7 +43,7 @@ class Work:
     sql: str | None = None
     console: tuple[str, dict[str, Any]] | None = None
     shows: str = ""
-    """A text that each answer must have."""
+    """A pattern that each answer must match."""
     before: Callable[["Project"], object] | None = None
     leaves: Callable[["Project"], bool] | None = None
     """What must be true afterwards."""
@@ -114,7 +115,7 @@ WORK = [
          ("diff", {"old": "init", "paths": [_FILE]}), None, ("/diff", {"from": "init", "path": _FILE}), _STEM),
     Work("all changed paths", "diff --name-status init", lambda w, n: w.diff("init"),
          ("diff", {"old": "init", "names_only": True}), "select * from pgfs.diff('{name}', 'init', 'now')",
-         ("/diff", {"from": "init"}), ".py"),
+         ("/diff", {"from": "init"}), r"\.(py|h)\b"),
     Work("diff of everything", "diff init", lambda w, n: list(w.patches("init")), shows=_STEM),
     Work("ls", f"ls init {_DIRECTORY}", lambda w, n: w.ls("init", _DIRECTORY),
          ("ls", {"ref": "init", "path": _DIRECTORY}),
@@ -251,7 +252,7 @@ def _measure(lab: Lab, samples: Samples, size: str, files: int, steps: int) -> i
                 work.before(project)
             with samples.timing(work.label, f"{way} {size}"):
                 answer = ask(work, way)
-            expect(f"whether {work.label} by {way} shows {work.shows}", work.shows in str(answer), True)
+            expect(f"whether {work.label} by {way} shows {work.shows}", bool(re.search(work.shows, str(answer))), True)
             expect(f"whether {work.label} by {way} had its effect", not work.leaves or work.leaves(project), True)
             return samples.taken[work.label][f"{way} {size}"][-1]
 

@@ -2,11 +2,12 @@
 
 import ctypes
 import time
+from pathlib import Path
 
 import pgfs
 from bench.lab import Lab, expect, unique
 from bench.report import HEADER, Table, Target
-from tests.support.harness import children
+from tests.support.harness import children, command_servers
 
 
 def processor_seconds(pid: int) -> float:
@@ -14,6 +15,11 @@ def processor_seconds(pid: int) -> float:
     clock = ctypes.c_int()
     expect(f"the clock of process {pid}", ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)), 0)
     return time.clock_gettime(clock.value)
+
+
+def _own_share_of_memory(pid: int) -> int:
+    """In MiB. A page that several processes use is divided among them."""
+    return int(Path(f"/proc/{pid}/smaps_rollup").read_text().partition("Pss:")[2].split()[0]) >> 10
 
 
 def run(lab: Lab) -> Table:
@@ -24,12 +30,16 @@ def run(lab: Lab) -> Table:
             workspace.savepoint()
             (top / "file").write_text("a mistake")
             workspace.rollback()
+        lab.start_command_server(top)
         time.sleep(1)
-        processes = [daemon, *children(daemon)]
+        server = command_servers(lab.home)
+        processes = [daemon, *children(daemon), *server]
         before, started = sum(map(processor_seconds, processes)), time.monotonic()
         time.sleep(seconds)
         share = (sum(map(processor_seconds, processes)) - before) / (time.monotonic() - started)
+        memory = sum(map(_own_share_of_memory, server))
         expect("the file after the pause", (top / "file").read_text(), "saved")
     table = Table("An idle mount", ["Share of a core", *HEADER])
     table.add(f"its {len(processes)} processes, over {seconds} s", *Target(1, "%").judge(100 * share))
+    table.note = f"They include the command server and its worker, which all mounts share and which take {memory} MiB."
     return table

@@ -115,8 +115,8 @@ class Lab:
 
     def start_command_server(self, mount: Path) -> None:
         """The first everyday command starts it, and is slower than those that follow."""
-        self.command(mount, "status")
-        wait_until(lambda: list(self.home.glob("commands/*.sock")))
+        traced = [sys.executable, "-X", "importtime", PROGRAM, "savepoints"]
+        wait_until(lambda: " click\n" not in self.machine.execute(traced, cwd=mount).stderr)
 
     def count_files(self, directory: Path) -> int:
         """Looks at each one's attributes too."""

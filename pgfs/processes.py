@@ -77,9 +77,8 @@ def has_same_resources(pid: int) -> bool:
 
 def _rights(pid: int | str) -> list[object]:
     status = [line for line in (read(pid, "status") or b"").splitlines() if line.startswith(_RIGHTS)]
-    places = [
-        os.readlink(f"/proc/{pid}/{name}") for name in ("root", "ns/mnt", "ns/user", "ns/pid", "ns/net", "ns/uts")
-    ]
+    links = ["root", *(f"ns/{name}" for name in os.listdir("/proc/self/ns"))]
+    places = [os.readlink(f"/proc/{pid}/{link}") for link in links]
     return [status, places, read(pid, "attr/current")]
 
 

@@ -10,7 +10,7 @@ COMPLETING = "_PGFS_COMPLETE"
 """Set when a shell asks for completions."""
 
 STARTUP_VARIABLES = (
-    "PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE", "PYTHONNOUSERSITE", "PYTHONWARNINGS", "LD_PRELOAD", "LD_LIBRARY_PATH",
+    "PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE", "PYTHONNOUSERSITE", "PYTHONWARNINGS", "LD_LIBRARY_PATH",
     "OPENSSL_CONF",
 )  # fmt: skip
 """These take effect only as a process starts, so a command and its server must agree on them."""

@@ -56,10 +56,11 @@ def _serve(address: Path, lock: int) -> None:
     gc.freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener, open("/proc/self/mountinfo") as mounts:
+        if not (is_wanted := command_server.is_needed()):
+            return
         address.unlink(missing_ok=True)
         listener.bind(f"/proc/self/fd/{os.open(address.parent, os.O_PATH)}/{address.name}")
         listener.listen(128)
-        is_wanted = command_server.is_needed()
         while is_wanted:
             ours, theirs = socket.socketpair()
             if not os.fork():
@@ -69,7 +70,6 @@ def _serve(address: Path, lock: int) -> None:
             theirs.close()
             with ours:
                 is_wanted = _await_command(ours, changes, mounts)
-        address.unlink(missing_ok=True)
 
 
 def _await_command(worker: socket.socket, changes: int, mounts: TextIO) -> bool:

@@ -47,6 +47,8 @@ def _may_be_served(words: list[str]) -> bool:
         return False
     if not (sys.stdin and sys.stdout and sys.stderr) or COMPLETING in os.environ:
         return False
+    if os.environ.get("LD_PRELOAD"):  # a worker would lack what it changes, such as the clock
+        return False
     return not (words[0] in _PAGED and os.isatty(0) and os.isatty(1))  # a pager needs the terminal's job control
 
 

@@ -11,7 +11,7 @@ import pytest
 
 from pgfs import processes
 from tests.support.agent import Agent
-from tests.support.harness import PGFS, is_running, wait_until
+from tests.support.harness import PGFS, command_servers, is_running, wait_until
 
 # It names on stderr each module that it imports, and only a command that runs in its own process imports click.
 TRACED = [sys.executable, "-X", "importtime", str(Path(sys.executable).with_name("pgfs"))]
@@ -25,12 +25,6 @@ def run(mount, *arguments, program=PATIENT, **options):
     done = mount.machine.execute([*program, *arguments], **{"status": None, "cwd": mount.path} | options)
     said = [line for line in done.stderr.splitlines() if not line.startswith("import time:")]
     return " click\n" not in done.stderr, done.returncode, done.stdout, said
-
-
-def servers(machine):
-    """Each server's processes."""
-    wanted = f"{machine.home}/commands/"
-    return [pid for pid in processes.pids() if any(word.startswith(wanted) for word in processes.arguments(pid))]
 
 
 @pytest.fixture
@@ -104,6 +98,7 @@ def test_changes_are_logged_under_the_clients_actor_step_and_pid(served):
         '"$@" savepoint >in-the-mount',
         '"$@" savepoint --attach notes=<(echo notes)',
         '"$@" savepoint <&-',
+        'LD_PRELOAD=libm.so.6 "$@" savepoint',
         'nice "$@" fork side --mount ../side',
     ],
 )
@@ -130,7 +125,11 @@ def test_a_client_and_its_worker_end_together(served, victim, number, status):
     with subprocess.Popen(command, env=served.machine.environment, **pipes) as client:
         assert client.stdout.read(1)  # the rest does not fit in the pipe
         output = os.readlink(f"/proc/{client.pid}/fd/1")
-        (worker,) = [pid for pid in servers(served.machine) if os.path.realpath(f"/proc/{pid}/fd/1").endswith(output)]
+        (worker,) = [
+            pid
+            for pid in command_servers(served.machine.home)
+            if os.path.realpath(f"/proc/{pid}/fd/1").endswith(output)
+        ]
         os.kill(client.pid if victim == "client" else worker, number)
         wait_until(lambda: not is_running(worker))
         said = client.communicate()[1]
@@ -138,7 +137,7 @@ def test_a_client_and_its_worker_end_together(served, victim, number, status):
 
 
 def test_a_stuck_server_is_passed_over(served):
-    stopped = servers(served.machine)
+    stopped = command_servers(served.machine.home)
     try:
         for pid in stopped:
             os.kill(pid, signal.SIGSTOP)
@@ -156,11 +155,11 @@ def test_the_server_ends_when_code_changes_and_with_the_last_mount(own_machine):
     (code / "module.py").touch()
     assert run(mount, "status", **changed)[:2] == (False, 0)
     wait_until(lambda: run(mount, "status", **changed)[0])
-    assert servers(own_machine)
+    assert command_servers(own_machine.home)
     mount.unmount()
-    wait_until(lambda: not servers(own_machine))
+    wait_until(lambda: not command_servers(own_machine.home))
     assert run(mount, "workspaces", cwd="/")[:2] == (False, 0)
-    assert not servers(own_machine)
+    assert not command_servers(own_machine.home)
 
 
 def test_a_daemon_that_was_started_early_in_vain_does_not_stay(mount):

@@ -11,6 +11,7 @@ import sys
 import time
 from pathlib import Path
 
+from pgfs import processes
 from tests.support import starter
 
 COMMAND_SECONDS = 120
@@ -66,6 +67,12 @@ def serving(is_wanted, role=b"(holder|mount)"):
             if match and is_wanted(Path(os.fsdecode(match["path"]))):
                 found.append(int(pid))
     return found
+
+
+def command_servers(home):
+    """The processes of its command servers, with their workers."""
+    wanted = f"{home}/commands/"
+    return [pid for pid in processes.pids() if any(word.startswith(wanted) for word in processes.arguments(pid))]
 
 
 def mounted_paths():
