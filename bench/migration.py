@@ -109,7 +109,7 @@ def frozen(mount: Mount, direct: Machine) -> Iterator[None]:
 def campaign(old: Machine, new: Machine, operations: int) -> None:
     node_modules(modules := old.scratch / "modules", min(_FILES_PER_ROUND, operations // 25))
     work, busy, rounds = old.mount("work"), old.mount("busy"), 0
-    direct = Machine(old.home, old.scratch, old.run("server", "dsn").stdout.strip())
+    direct = Machine(old.scratch / "elsewhere", old.scratch, old.run("server", "dsn").stdout.strip())
     work.run("retention", "every=off")
     while (count := int(direct.psql("select count(*) from pgfs_data.operation"))) < operations:
         say(f"{count:,} operations")
@@ -126,7 +126,7 @@ def campaign(old: Machine, new: Machine, operations: int) -> None:
         try:
             with frozen(busy, direct):
                 kill_before_commit(direct)
-                seconds = migrate(new)
+                seconds = migrate(direct)
             time.sleep(1)
         finally:
             (old.scratch / "stop").touch()

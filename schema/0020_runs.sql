@@ -342,6 +342,15 @@ begin
         if form = 0 then
             bits[field] := bits[get_byte(plain, at + 1)];
             at := at + 2;
+        elsif form = 13 then
+            bits[field] := bits[get_byte(plain, at + 1)] # pgfs_data.number_at(plain, at + 2, 8);
+            at := at + 10;
+        elsif form = 14 then
+            if low < pgfs_data.number_at(plain, at + 1, 4) then
+                bits[field] := (pgfs_data.number_at(plain, at + 9, 8) + low * pgfs_data.number_at(plain, at + 5, 4))
+                               # pgfs_data.number_at(plain, at + 17, 8);
+            end if;
+            at := at + 25;
         elsif form <= 8 then
             bits[field] := pgfs_data.number_at(plain, at + 1 + low * form, form);
             at := at + 1 + states * form;

@@ -152,6 +152,12 @@ class Tree:
             number, form = divmod(head[0], 16)
             if form == 0:
                 fields[number] = fields[stream.read(1)[0]] if number else range(count)
+            elif form == 13:
+                same, other = struct.unpack(">Bq", stream.read(9))
+                fields[number] = [value ^ other for value in fields[same]]
+            elif form == 14:
+                rising, step, start, own = struct.unpack(">iiqq", stream.read(24))
+                fields[number] = [(start + n * step) ^ own for n in range(rising)] + [0] * count
             elif form <= 8:
                 fields[number] = [int.from_bytes(stream.read(form), signed=True) for _ in range(count)]
             else:

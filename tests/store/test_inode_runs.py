@@ -22,14 +22,26 @@ def _run(seed):
             value = chance.choice(((1 << bits) - 1, chance.getrandbits(bits)))
             values[field] = ~value if field in _SECONDS and chance.random() < 0.5 else value
         values[5] = values[4] if seed % 2 else values[5]
+        if seed % 3 == 0:  # a size that rises evenly for a while, and a ctime that is the mtime until the end
+            values[4], values[13] = seed + 8192 * min(len(run), seed), values[11]
         version += chance.choice(gaps)
         run.append((version, Attributes(*values)))
-    return run
+    return [*run[:-1], (version, msgspec.structs.replace(run[-1][1], ctime_ns=seed))]
 
 
 def test_states_of_any_width_and_sign_come_back():
     for run in map(_run, range(400)):
         assert inode_states.unpack(run[0][0], inode_states.pack(run), run[-1][1]) == run[:-1]
+
+
+def test_a_file_that_is_written_through_a_buffer_and_renamed_stores_little_but_its_times():
+    def state(size, mtime, ctime):
+        return Attributes(0o100644, 0, 0, 1, size, size, 0, 0, 5, 0, 5, mtime, 5, ctime)
+
+    states = [state(min(8192 * n, 10**6), 40_001 * n * n, 40_001 * n * n) for n in range(124)]
+    run = list(enumerate([*states, state(10**6, states[-1].mtime_ns, 999_999_999)], BASE))
+    assert len(inode_states.pack(run)) < 4 * len(run) + 50
+    assert inode_states.unpack(BASE, inode_states.pack(run), run[-1][1]) == run[:-1]
 
 
 def test_sql_finds_the_state_at_every_version(machine):

@@ -24,24 +24,33 @@ _REPEATED = {1: 9, 2: 10, 4: 11, 8: 12}
 _REPEATED_WIDTHS = {form: width for width, form in _REPEATED.items()}
 _ONE_REPEAT = {width: struct.Struct(f">3B{code}").pack for width, code in _FORMATS.items()}
 _MOST_REPEATS = 255
+_COPY, _COPY_XOR, _EVEN_STEPS = 0, 13, 14
+_STEPS = struct.Struct(">iiqq")
+"""How many states rise evenly, by how much, from which value, and the row's own value."""
 
 
 def pack(run: Run) -> bytes | None:
     if not (count := len(run) - 1):
         return None
     versions, states = zip(*run, strict=True)
-    first, seen = versions[0], dict[tuple[int, ...], int]()
+    first, seen = versions[0], dict[tuple[int, ...], tuple[int, int]]()
     is_unbroken = versions[:-1] == tuple(range(first, first + count))
     parts = [count.to_bytes(4), b"\0" if is_unbroken else _listed(0, [version - first for version in versions[:-1]])]
     for field, values in zip(_FIELDS, zip(*map(astuple, states), strict=True), strict=False):
         if (unchanged := values.count(last := values[-1])) > count:
             continue
-        if (same := seen.setdefault(values, field)) != field:
-            parts.append(bytes((field, same >> 4)))
-        elif (lead := values.index(last)) <= _MOST_REPEATS and lead == values.count(values[0]) == count + 1 - unchanged:
+        same, its_last = seen.setdefault(values[:-1], (field, last))
+        lead, changed = values.index(last), count + 1 - unchanged
+        if same != field and its_last == last:
+            parts.append(bytes((field + _COPY, same >> 4)))
+        elif lead == changed == values.count(values[0]) <= _MOST_REPEATS:
             # Most fields change once. Unlike a difference, an XOR cannot overflow.
             width = _WIDTHS[max(bits := values[0] ^ last, ~bits).bit_length() >> 3]
             parts.append(_ONE_REPEAT[width](field + _REPEATED[width], 1, lead, bits))
+        elif same != field and count > 2:
+            parts.append(struct.pack(">2Bq", field + _COPY_XOR, same >> 4, last ^ its_last))
+        elif lead == changed > 8 and _rises_evenly(values[:lead]):
+            parts.append(bytes([field + _EVEN_STEPS]) + _STEPS.pack(lead, values[1] - values[0], values[0], last))
         else:
             parts.append(_shortest(field, [value ^ last for value in values[:-1]]))
     return b"".join(parts)
@@ -58,7 +67,13 @@ def unpack(first_version: int, packed: bytes | None, last: Attributes) -> Run:
         if form in _FORMATS:
             fields[field] = list(struct.unpack_from(f">{count}{_FORMATS[form]}", packed, position))
             position += count * form
-        elif form:
+        elif form == _COPY_XOR:
+            same, other = struct.unpack_from(">Bq", packed, position)
+            fields[field], position = [bits ^ other for bits in fields[same]], position + 9
+        elif form == _EVEN_STEPS:
+            (lead, step, start, own), position = _STEPS.unpack_from(packed, position), position + _STEPS.size
+            fields[field] = [(start + n * step) ^ own if n < lead else 0 for n in range(count)]
+        elif form != _COPY:
             width = _REPEATED_WIDTHS[form]
             start, position = position + 1, position + 1 + packed[position] * (1 + width)
             repeats = struct.iter_unpack(f">B{_FORMATS[width]}", packed[start:position])
@@ -73,6 +88,12 @@ def unpack(first_version: int, packed: bytes | None, last: Attributes) -> Run:
         for field, value in enumerate(astuple(last), 1)
     ]
     return [(first_version + after, Attributes(*state)) for after, *state in zip(fields[0], *columns, strict=True)]
+
+
+def _rises_evenly(values: tuple[int, ...]) -> bool:
+    """As the size of a file does that is written through a buffer."""
+    step = values[1] - values[0]
+    return 0 < step < 1 << 31 and values == tuple(range(values[0], values[0] + len(values) * step, step))
 
 
 def _shortest(field: int, numbers: list[int]) -> bytes:
