@@ -38,7 +38,7 @@ STAGES = {
         echo odd >$'odd\n\xff name'; touch -d '1969-07-20 20:17:40.123456789' old; touch empty
         python -c 'import os; os.setxattr("old", "user.note", bytes(range(256)))'
         yes 'three blocks' | head -c 2500K >large || true; printf patch | dd of=large bs=1 seek=1048574 conv=notrunc
-        truncate -s 5M sparse; echo end >>sparse
+        truncate -s 5M sparse; echo end >>sparse; seq 1500 >saved; sed -i 's/^700$/edited/' saved
         for n in $(seq 600); do echo $n; done >log; for n in $(seq 20); do echo $n >>log; sync .pgfs; done
         for n in $(seq 130); do : >d/e/$n; done; rm d/e/*
     """,
