@@ -67,12 +67,9 @@ def has_same_rights(pid: int) -> bool:
     return False
 
 
-def has_same_resources(pid: int) -> bool:
-    """Whether a process has the same control groups, limits, processors and priorities as this one."""
-    own = os.getpid()
-    files = all(read(pid, name) == read(own, name) for name in ("cgroup", "limits", "oom_score_adj"))
-    nice = os.getpriority(os.PRIO_PROCESS, pid) == os.getpriority(os.PRIO_PROCESS, own)
-    return files and nice and os.sched_getaffinity(pid) == os.sched_getaffinity(own)
+def has_same_limits(pid: int) -> bool:
+    """Whether a process has the same control groups and resource limits as this one."""
+    return all(read(pid, name) == read("self", name) for name in ("cgroup", "limits", "oom_score_adj"))
 
 
 def _rights(pid: int | str) -> list[object]:

@@ -1,8 +1,8 @@
 """The command server: a process that has pgfs imported, and keeps a forked worker ready for the next command.
 
 1. The client, main.py, sends its arguments and its environment.
-2. The worker takes these on, with the client's directory and umask, and answers with its pid. If it cannot stand in for
-   the client, it hangs up, and the client runs the command itself.
+2. The worker takes these on, with the client's directory, umask and priority, and answers with its pid. If it cannot
+   stand in for the client, it hangs up, and the client runs the command itself.
 3. The client sends its three standard streams, and the worker runs program.py. From here on it dies with the client.
 4. The worker answers with the exit status.
 
@@ -136,12 +136,14 @@ def _stand_in(link: socket.socket) -> tuple[str, str] | None:
     arguments, environment, encoding, errors = marshal.loads(request := link.recv(_REQUEST_BYTES))
     if any(path in request for path in _OWN_DESCRIPTORS):
         return None
-    if any(word.startswith("--mount") for word in arguments) and not processes.has_same_resources(client):
+    if any(word.startswith("--mount") for word in arguments) and not processes.has_same_limits(client):
         return None  # the new mount would inherit them
     _die_with_client(link, True)  # entering the directory may wait for a stuck daemon
     os.chdir(f"/proc/{client}/cwd")
     _die_with_client(link, False)
     os.umask(processes.umask(client))
+    os.setpriority(os.PRIO_PROCESS, 0, os.getpriority(os.PRIO_PROCESS, client))
+    os.sched_setaffinity(0, os.sched_getaffinity(client))
     os.environb.clear()
     os.environb.update(environment)
     time.tzset()

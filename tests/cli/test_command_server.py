@@ -49,11 +49,13 @@ def test_a_command_prints_and_exits_as_in_its_own_process(served):
         assert run(served, *words, **options) == (True, *run(served, *words, program=PGFS, **options)[1:]), words
 
 
-def test_a_worker_has_the_clients_input_directory_and_umask(served):
-    script = 'umask 027; cd ..; echo notes | "$@" -C work savepoint kept --attach notes=- && "$@" "${FORK[@]}"'
+def test_a_worker_has_the_clients_input_directory_umask_and_priority(served):
+    script = 'umask 027; cd ..; echo notes | "$@" -C work savepoint kept --attach notes=- && nice "$@" "${FORK[@]}"'
     fork = "FORK=(-C work fork side --mount ../deep/side)"
     assert run(served, program=["bash", "-c", f"{fork}; {script}", "-", *PATIENT])[:2] == (True, 0)
     assert served.run("attachment", "kept", "notes").stdout == "notes\n"
+    (daemon,) = [each["pid"] for each in served.json("status")["mounts"] if each["branch"] == "side"]
+    assert os.getpriority(os.PRIO_PROCESS, daemon) == min(os.nice(0) + 10, 19)
     assert (served.machine.scratch / "deep").stat().st_mode & 0o777 == 0o750
 
 
@@ -99,7 +101,7 @@ def test_changes_are_logged_under_the_clients_actor_step_and_pid(served):
         '"$@" savepoint --attach notes=<(echo notes)',
         '"$@" savepoint <&-',
         'LD_PRELOAD=libm.so.6 "$@" savepoint',
-        'nice "$@" fork side --mount ../side',
+        'ulimit -S -n 999; "$@" fork side --mount ../side',
     ],
 )
 def test_a_client_that_a_worker_cannot_stand_in_for_runs_the_command_itself(served, script):
