@@ -100,15 +100,22 @@ def _fill(shown: ShownFile, patch: Patch, most: int, highlighter: Highlighter) -
     if not (shown.added or shown.removed) or most <= 0:
         shown.is_cut = bool(shown.added or shown.removed)
         return 0
-    path, count = patch.difference.path, 0
-    old, new = (SourceListing(path, (side and side.content) or b"", highlighter) for side in (patch.old, patch.new))
+    hunks, count = [], 0
     for hunk in patch.hunks():
         if taken := hunk[: most - count]:
-            shown.hunks.append(list(_blocks(taken, old, new)))
+            hunks.append(taken)
         count += len(taken)
         if len(taken) < len(hunk):
             shown.is_cut = True
             break
+    # An unchanged line is shown from the new side.
+    last_old = max((old or 0 for hunk in hunks for old, new in hunk if not new), default=0)
+    last_new = max((new or 0 for hunk in hunks for _, new in hunk), default=0)
+    old, new = (
+        SourceListing(patch.difference.path, (side and side.content) or b"", highlighter, last)
+        for side, last in ((patch.old, last_old), (patch.new, last_new))
+    )
+    shown.hunks = [list(_blocks(hunk, old, new)) for hunk in hunks]
     return count
 
 

@@ -21,7 +21,7 @@ _CLASSES = {
     "Name.Builtin": "n", "Generic.Heading": "k", "Generic.Subheading": "k",
 }  # fmt: skip
 
-_known = LruCache[tuple[str, bytes], list[Spans]](32 << 20)
+_known = LruCache[tuple[str, bytes, int], list[Spans]](32 << 20)
 _lock = threading.Lock()
 
 
@@ -31,16 +31,17 @@ class Highlighter:
     def __init__(self) -> None:
         self._seconds_left = float(_SECONDS_A_PAGE)
 
-    def spans(self, path: str, text: str) -> list[Spans]:
-        """The spans of each line, or an empty list if the text is not highlighted."""
-        if not 0 < len(text) <= _LARGEST:
+    def spans(self, path: str, text: str, count: int) -> list[Spans]:
+        """The spans of the first `count` lines, or an empty list if the text is not highlighted."""
+        if not (count and 0 < len(text) <= _LARGEST):
             return []
-        key = (name := posixpath.basename(path), hashlib.sha256(text.encode(errors="surrogateescape")).digest())
+        name = posixpath.basename(path)
+        key = (name, hashlib.sha256(text.encode(errors="surrogateescape")).digest(), count)
         with _lock:
             found = _known.get(key)
         if found is None and self._seconds_left > 0:
             began, allowed = time.monotonic(), self._seconds_left
-            found = from_thread.run(_lex_within, allowed, name, text)
+            found = from_thread.run(_lex_within, allowed, name, text, count)
             self._seconds_left -= time.monotonic() - began
             if found is not None or allowed >= _SECONDS_OF_A_SLOW_TEXT:
                 with _lock:
@@ -48,16 +49,16 @@ class Highlighter:
         return found or []
 
 
-async def _lex_within(seconds: float, name: str, text: str) -> list[Spans] | None:
+async def _lex_within(seconds: float, name: str, text: str, count: int) -> list[Spans] | None:
     with anyio.move_on_after(seconds):
         try:
-            return await to_process.run_sync(lex, name, text, cancellable=True)
+            return await to_process.run_sync(lex, name, text, count, cancellable=True)
         except Exception:  # a lexer's bug, or a worker that was killed, costs only the colours
             return []
     return None
 
 
-def lex(name: str, text: str) -> list[Spans]:
+def lex(name: str, text: str, count: int) -> list[Spans]:
     from pygments.lexers import find_lexer_class_for_filename
 
     if not (lexer := find_lexer_class_for_filename(name)):
@@ -73,4 +74,6 @@ def lex(name: str, text: str) -> list[Spans]:
                 lines[-1][-1] = (lines[-1][-1][0] + len(part), style)
             elif part:
                 lines[-1].append((len(part), style))
-    return lines
+        if len(lines) > count:
+            break
+    return lines[:count]

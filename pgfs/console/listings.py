@@ -13,11 +13,12 @@ LONGEST_LINE = 2000
 class SourceListing:
     """The highlighter only says where to split a line. The characters shown always come from the file's content."""
 
-    def __init__(self, path: str, content: bytes, highlighter: Highlighter) -> None:
+    def __init__(self, path: str, content: bytes, highlighter: Highlighter, last_shown: int | None = None) -> None:
+        """Highlighting is slow, so it stops at the line `last_shown`."""
         decoded = content.decode(errors="surrogateescape")
         self.lines = decoded.removesuffix("\n").split("\n") if decoded else []
         self.lacks_newline = not decoded.endswith("\n") and bool(decoded)
-        self._spans = highlighter.spans(path, decoded)
+        self._spans = highlighter.spans(path, decoded, len(self.lines) if last_shown is None else last_shown)
 
     def markup(self, number: int, marked: tuple[int, int] = (0, 0)) -> Markup:
         """Lines count from 1. A long line is cut to the part where the marked span begins."""

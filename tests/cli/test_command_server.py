@@ -54,7 +54,9 @@ def test_a_worker_has_the_clients_input_directory_umask_and_priority(served):
     fork = "FORK=(-C work fork side --mount ../deep/side)"
     assert run(served, program=["bash", "-c", f"{fork}; {script}", "-", *PATIENT])[:2] == (True, 0)
     assert served.run("attachment", "kept", "notes").stdout == "notes\n"
-    (daemon,) = [each["pid"] for each in served.json("status")["mounts"] if each["branch"] == "side"]
+    (daemon,) = [
+        each["pid"] for each in served.machine.json("-C", served.machine.scratch / "deep/side", "status")["mounts"]
+    ]
     assert os.getpriority(os.PRIO_PROCESS, daemon) == min(os.nice(0) + 10, 19)
     assert (served.machine.scratch / "deep").stat().st_mode & 0o777 == 0o750
 

@@ -109,6 +109,17 @@ def test_wrong_parameters_get_a_cause_and_a_hint(mount, work, console):
                 assert answer.status == 200 or (answer.status < 500 and "Hint: " in answer.text), (route, name, value)
 
 
+def test_a_diff_highlights_each_side_down_to_its_last_line(mount, console):
+    lines = [f"name_{number} = {number}\n" for number in range(40)]
+    (mount / "code.py").write_text("".join([*lines, "def removed(): pass\n"]))
+    mount.run("savepoint", "before")
+    (mount / "code.py").write_text("".join(["class Added: pass\n", *lines]))
+    page = console.get("/diff", from_="before").body.decode()
+    assert '<span class="f">removed</span>' in page
+    assert '<span class="f">Added</span>' in page
+    assert '<span class="n">39</span>' in page
+
+
 def test_text_that_stalls_a_lexer_is_shown_plain(mount, console):
     (mount / "slow.java").write_text("a " * 100_000)
     (mount / "quick.py").write_text("import os\n")
