@@ -85,6 +85,17 @@ def test_a_question_about_one_path_reads_no_more_beside_a_hundred_times_as_many_
         assert 0 < rows <= 2 * few[question][1], question
 
 
+def test_a_merge_of_one_file_lists_only_the_directories_above_it(project, cost):
+    queries = []
+    for others in (10, 2000):
+        workspace = project(others)
+        workspace.fork("old", at="start")
+        with Workspace.open(name=f"{workspace.branch.workspace}/old") as fork:
+            queries.append(cost(lambda: fork.merge("main", f"{project.small}/file"))[0])
+            assert [change.path for change in fork.diff("start")] == [f"/{project.small}/file"]
+    assert queries[0] == queries[1]
+
+
 def test_edits_of_many_files_take_few_queries(project, cost):
     workspace = project(1000)
     assert cost(lambda: list(workspace.patches("start")))[0] < 30

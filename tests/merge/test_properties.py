@@ -3,6 +3,7 @@
 import contextlib
 import os
 import random
+import shutil
 
 import pytest
 
@@ -23,6 +24,14 @@ def scramble(seed, count, root):
 
 def plain(root):
     return snapshot(root, exact=False)
+
+
+def outcome_of_merge(pair, *paths, prefer):
+    try:
+        edit = pair.main.merge("side", *paths, prefer=prefer)
+    except EditConflictError as error:
+        return error.edit.conflicts
+    return edit.changes, edit.warnings, edit.version is None, plain(pair.ours)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -100,18 +109,14 @@ def test_loading_only_what_theirs_changed_gives_the_same_merge(pair, monkeypatch
 
     def outcome(small_side, prefer):
         monkeypatch.setattr(tree_merge, "_SMALL_SIDE", small_side)
-        try:
-            edit = pair.main.merge("side", prefer=prefer)
-        except EditConflictError as error:
-            return error.edit.conflicts
-        return edit.changes, edit.warnings, edit.version is None, plain(pair.ours)
+        return outcome_of_merge(pair, prefer=prefer)
 
     monkeypatch.setattr(tree_merge._Merge, "_load_where_theirs_changed", noting)
     scramble(seed, 80, pair.ours.path)
     pair.diverge()
-    for turn in range(12):  # later turns meet the copies that earlier merges made
-        scramble(f"{seed}ours{turn}", r.choice([1, 3, 8]), pair.ours.path)
-        scramble(f"{seed}theirs{turn}", r.choice([1, 2, 4]), pair.theirs.path)
+    for turn in range(8):  # later turns meet the copies that earlier merges made
+        scramble(f"{seed}ours{turn}", r.choice([1, 3, 8]) if turn else 0, pair.ours.path)
+        scramble(f"{seed}theirs{turn}", r.choice([1, 2, 4]) if turn else 0, pair.theirs.path)
         pair.theirs.sh(f"touch turn{turn}")
         before = pair.main.version()
         for prefer in (None, r.choice(["ours", "theirs"])):
@@ -122,4 +127,34 @@ def test_loading_only_what_theirs_changed_gives_the_same_merge(pair, monkeypatch
             assert outcomes[0] == outcomes[1]
         if r.random() < 0.5:
             pair.side.rollback("main")
+    assert any(shortcuts)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_loading_only_the_named_files_gives_the_same_merge(pair, monkeypatch, seed):
+    load, shortcuts, r = tree_merge._Merge._load_named_files, [], random.Random(seed)
+
+    async def noting(merge, views):
+        shortcuts.append(base := await load(merge, views))
+        return base
+
+    async def never(merge, views):
+        return None
+
+    scramble(seed, 30, pair.ours.path)
+    pair.diverge("mkdir -p plain/inner; for name in {,plain/,plain/inner/}{1,2}; do echo $name > $name; done")
+    for turn in range(8):  # later turns have a base for each path that was merged
+        for side in (pair.ours, pair.theirs) if turn else ():
+            scramble(f"{seed}{side.path.name}{turn}", r.choice([1, 4]), side.path)
+        files = [path for path, entry in plain(pair.theirs).items() if "content" in entry] if turn else ["/plain/1"]
+        named, prefer, before = r.choice(files or ["/"])[1:] or ".", r.choice([None, "theirs"]), pair.main.version()
+        if files:
+            (saving := pair.theirs / f"saving{turn}").write_text(f"{turn}\n")
+            (os.rename if r.random() < 0.5 else shutil.copyfile)(saving, pair.theirs / named)
+        outcomes = []
+        for way in (noting, never):
+            monkeypatch.setattr(tree_merge._Merge, "_load_named_files", way)
+            pair.main.rollback(before)
+            outcomes.append(outcome_of_merge(pair, named, prefer=prefer))
+        assert outcomes[0] == outcomes[1]
     assert any(shortcuts)

@@ -5,7 +5,8 @@
 
 1. Find the base (merge_base.py).
 2. Load the subtrees that may differ (trees/changed_subtrees.py), but not `.git` or ignored paths (gitignore.py). If
-   theirs has changed little, and ours has kept the names there, only those parts are loaded.
+   theirs has changed little, and ours has kept the names there, only those parts are loaded. So are the files to
+   which a merge is limited, if no side has moved them.
 3. Match each side's paths with the base's, which finds renames (matching.py), and build the items (items.py).
 4. Decide each item's content and attributes (file_merge.py). It uses drivers.py, text_merge.py, json_merge.py and
    git_directories.py.

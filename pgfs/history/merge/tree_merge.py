@@ -1,10 +1,10 @@
 """Runs the stages of a merge, from finding its bases to drafting its operations."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Container, Iterable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import pairwise, product
 
 from pgfs.errors import PgfsError, UsageError
 from pgfs.history import thinning
@@ -102,7 +102,11 @@ class _Merge:
     async def run(self) -> None:
         draft, options, ours = self._draft, self._options, tip_of(self._draft.view)
         views = await self._prepare([ours, self._source, *(v for b in self._bases.values() for v in versions_in(b))])
-        base = await self._load_where_theirs_changed(views) or await self._load(views, 0)
+        base = (
+            await self._load_named_files(views)
+            or await self._load_where_theirs_changed(views)
+            or await self._load_changes(views)
+        )
         theirs = self._trees[self._source]
         if options.reshape:
             base, theirs = options.reshape(self._trees[ours], theirs)
@@ -147,6 +151,20 @@ class _Merge:
                 options.drivers.read_rules((await subtrees.contents.read([rules]))[0])
         return views
 
+    async def _load_named_files(self, views: list[View]) -> Tree | None:
+        """Loads only the files to which the merge is limited, and returns the base.
+
+        None unless they are files that every tree has in the same place.
+        """
+        if not (wanted := self._options.paths):
+            return None
+        base = await self._load(views, ways={above for path in wanted for above in paths.upwards(path)})
+        if not all(path in base and not base[path].is_directory for path in wanted):
+            return None
+        olds = [self._trees[tip_of(view)] for view in views[2:]]
+        sides = [self._trees[tip_of(view)] for view in views[:2]]
+        return base if await self._are_in_place(views, product(olds, sides)) else None
+
     async def _load_where_theirs_changed(self, views: list[View]) -> Tree | None:
         """Loads the trees only where theirs differs from a base, and returns the base. Elsewhere ours stays as it is.
 
@@ -155,26 +173,35 @@ class _Merge:
         theirs, both = (sum(last - first + 1 for first, last in not_in_all(each)) for each in (views[1:], views))
         if self._options.reshape or theirs * _SMALL_SIDE >= both:
             return None
-        base = await self._load(views, 1)
-        ours = self._trees[tip_of(views[0])]
-        if any(path in base and base[path].inode != node.inode for path, node in ours.items()):
-            self._identities = InodeIdentities(await self._subtrees.trees.descents(not_in_all(views)))
-        saved = saved_in_place(base, ours, self._identities)
-        if saved is None:
+        base = await self._load_changes(views, 1)
+        if not await self._are_in_place(views, [(base, self._trees[tip_of(views[0])])]):
             return None
-        for view in views[2:] if saved else ():
-            if await self._subtrees.trees.attributes(view, [node.inode for node in saved]):
-                return None
         await self._subtrees.widen(views, [node for tree in self._trees.values() for node in tree.values()])
         return base
 
-    async def _load(self, views: list[View], first: int) -> Tree:
+    async def _are_in_place(self, views: list[View], pairs: Iterable[tuple[Tree, Tree]]) -> bool:
+        """Whether each (base, side) has the same files at the same paths, whatever the rest of their trees holds."""
+        pairs, trees = list(pairs), self._subtrees.trees
+        if any(base[path].inode != side[path].inode for base, side in pairs for path in base.keys() & side.keys()):
+            self._identities = InodeIdentities(await trees.descents(not_in_all(views)))
+        saved = [saved_in_place(base, side, self._identities) for base, side in pairs]
+        if None in saved:
+            return False
+        inodes = [node.inode for nodes in saved for node in nodes or ()]
+        return not (inodes and any([await trees.attributes(view, inodes) for view in views[2:]]))
+
+    async def _load_changes(self, views: list[View], first: int = 0) -> Tree:
         """Loads the trees where those from the `first` on differ, and returns the base."""
+        await self._subtrees.narrow(views[first:])
+        versions = _in_some(not_in_all(views), views[first:])
+        self._identities = InodeIdentities(await self._subtrees.trees.descents(versions))
+        return await self._load(views, first)
+
+    async def _load(self, views: list[View], first: int = 0, ways: Container[bytes] | None = None) -> Tree:
         subtrees, self._trees = self._subtrees, {}
-        await subtrees.narrow(views[first:])
-        self._identities = InodeIdentities(await subtrees.trees.descents(_in_some(not_in_all(views), views[first:])))
         pruner = GitPruner() if self._options.includes_ignored else IgnoredPaths(subtrees, self._texts)
-        for view, tree in zip(views, await subtrees.load(await subtrees.roots(views), pruner, first), strict=True):
+        trees = await subtrees.load(await subtrees.roots(views), pruner, first, ways)
+        for view, tree in zip(views, trees, strict=True):
             ignored = {path: node for path, node in tree.items() if _is_ignored(path, node)}
             self._ignored[tip_of(view)] = ignored
             self._trees[tip_of(view)] = {path: node for path, node in tree.items() if path not in ignored}

@@ -1,7 +1,7 @@
 """Loads several trees side by side, skipping the subtrees that are the same in all of them."""
 
 import asyncio
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Container, Sequence
 from typing import NamedTuple, Protocol
 
 from pgfs.history.trees.nodes import Contents, Node, Tree
@@ -84,8 +84,14 @@ class ChangedSubtrees:
     async def roots(self, views: Sequence[View]) -> list[Node]:
         return [self._node(view, ROOT, (await self.trees.attributes(view, [ROOT]))[ROOT]) for view in views]
 
-    async def load(self, tops: Sequence[Node | None], pruner: Pruner | None = None, first: int = 0) -> list[Tree]:
-        """A tree for each top, with paths relative to it.
+    async def load(
+        self,
+        tops: Sequence[Node | None],
+        pruner: Pruner | None = None,
+        first: int = 0,
+        ways: Container[bytes] | None = None,
+    ) -> list[Tree]:
+        """A tree for each top, with paths relative to it. With `ways`, it has only those paths.
 
         A subtree is left out if it is the same in all trees from the `first` on, whatever the others have there.
         """
@@ -102,7 +108,7 @@ class ChangedSubtrees:
                 for name in sorted(set().union(*sides)):
                     nodes = [side.get(name) for side in sides]
                     is_aligned = place.is_aligned and _is_one_inode(nodes[first:])
-                    if _is_unchanged(is_aligned, nodes[first:]):
+                    if _is_unchanged(is_aligned, nodes[first:]) or (ways and place.path + b"/" + name not in ways):
                         continue
                     child = _Position(place.path + b"/" + name, nodes, is_aligned)
                     for tree, node in zip(found, nodes, strict=True):
