@@ -4,6 +4,7 @@ import os
 import signal
 import stat
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -121,7 +122,9 @@ def test_a_restored_dump_shares_neither_mounts_nor_spools_with_the_original(new_
     machine.run("server", "stop", "--force")
     (mount / "b").write_text("precious")
     machine.run("unmount", "--force", mount.path)
-    machine.run("server", "start")
+    # `pgfs server start` would commit the spool at once.
+    start = "from pgfs.store.private_server.server import PrivateServer; PrivateServer().start()"
+    machine.execute([sys.executable, "-c", start])
     assert machine.run(*copy, "-w", "work", "ls", "now").stdout == "a\n"
     assert "has not received" in machine.run("doctor", status=1).stdout
     assert mount.run("cat", "now", "b").stdout == "precious"
