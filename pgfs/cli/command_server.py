@@ -22,6 +22,7 @@ import signal
 import socket
 import struct
 import sys
+import sysconfig
 import time
 import traceback
 from pathlib import Path
@@ -50,7 +51,9 @@ _OWN_DESCRIPTORS = (b"/dev/fd/", b"/proc/self/")
 
 def _serve(address: Path, lock: int) -> None:
     packages = [str(file.parent) for file in _PACKAGE.rglob("__init__.py")]
-    changes = syscalls.watch_for_changes([*packages, *filter(os.path.isdir, sys.path)])
+    # The top of a checkout has no module, and tools keep writing their caches there.
+    libraries = {*sys.path} - {str(_PACKAGE.parent)} | {sysconfig.get_path("purelib")}
+    changes = syscalls.watch_for_changes([*packages, *filter(os.path.isdir, libraries)])
     _import_commands()
     _rehearse()
     gc.freeze()

@@ -4,6 +4,7 @@ Importing pgfs takes several times as long as such a command, so this module imp
 typing would each add a tenth. command_server.py describes the exchange.
 """
 
+import _signal  # type: ignore[import-not-found]
 import _socket
 import gc
 import marshal
@@ -22,7 +23,6 @@ _SERVED = _PAGED | {
 _UNSERVED_OPTIONS = {"--dsn", "--driver", "--follow", "-f"}
 """They hide a password, start programs, or wait for long."""
 _ANSWER_SECONDS = 1
-_SIGINT = 2
 
 
 def main() -> None:
@@ -62,19 +62,15 @@ def _address() -> str:
 def _served(address: str, arguments: list[str]) -> int | None:
     """The exit status, or None if the server has left the command to this process."""
     link = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
+    on_interrupt = _signal.getsignal(_signal.SIGINT)
     try:
         if not (worker := _offer(link, address, arguments)):
             return None
-        while True:
-            try:
-                answer = link.recv(16)
-                break
-            except KeyboardInterrupt:
-                os.kill(worker, _SIGINT)
-            except ConnectionError:
-                answer = b""
-                break
+        if on_interrupt != _signal.SIG_IGN:
+            _signal.signal(_signal.SIGINT, lambda number, _: os.kill(worker, number))
+        answer = _hand_over(link)
     finally:
+        _signal.signal(_signal.SIGINT, on_interrupt)
         link.close()
     if not answer:
         os.write(2, ENDED)
@@ -84,7 +80,6 @@ def _served(address: str, arguments: list[str]) -> int | None:
 def _offer(link: _socket.socket, address: str, arguments: list[str]) -> int | None:
     """The pid of the worker that runs the command. It does nothing until it is told to, so giving up is safe."""
     directory, name = os.path.split(address)
-    streams = b"".join(number.to_bytes(4, sys.byteorder) for number in range(3))
     request = marshal.dumps((arguments, dict(os.environb), sys.stdout.encoding, sys.stdout.errors))
     try:
         link.settimeout(_ANSWER_SECONDS)
@@ -99,11 +94,25 @@ def _offer(link: _socket.socket, address: str, arguments: list[str]) -> int | No
         link.send(request)
         if not (worker := link.recv(16)):
             return None
-        link.settimeout(None)
-        # Only now: in the queue of a stuck server, the streams would stay open after this process has ended.
-        link.sendmsg([b"."], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, streams)])
     except (FileNotFoundError, ConnectionRefusedError):
         raise
     except OSError:
         return None
     return int(worker)
+
+
+def _hand_over(link: _socket.socket) -> bytes:
+    """Lets the worker begin, and returns its answer. That is empty if it was killed.
+
+    The streams go only now: in the queue of a stuck server, they would stay open after this process has ended.
+    """
+    streams = b"".join(number.to_bytes(4, sys.byteorder) for number in range(3))
+    link.settimeout(None)
+    try:
+        link.sendmsg([b"."], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, streams)])
+    except OSError:
+        return OWN_PROCESS
+    try:
+        return link.recv(16)
+    except ConnectionError:
+        return b""
