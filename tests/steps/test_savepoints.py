@@ -49,9 +49,11 @@ def test_automatic_savepoints_come_after_a_quiet_spell_and_on_schedule_but_not_f
     mount.run("policy", "set", "-", input='[savepoints]\nquiet = "0.2s"\nevery = "off"')
     (mount / "f").write_text("1")
     assert wait_until(messages) == ["after a quiet spell"]
+    mount.run("policy", "set", "-", input='[savepoints]\nquiet = "1h"\nevery = "off"')
     (mount / "f").write_text("2")
     workspace.savepoint(message="asked for")
     workspace.rollback(workspace.history().savepoints()[0].name)
+    mount.run("policy", "set", "-", input='[savepoints]\nquiet = "0.2s"\nevery = "off"')
     time.sleep(0.6)
     assert messages() == ["after a quiet spell", "asked for"]
 
