@@ -1,5 +1,6 @@
-"""Every state of a run comes back as it was, in Python and in SQL."""
+"""Every state of a run comes back as it was, in Python, in SQL, and by the specification."""
 
+from collections import defaultdict
 from random import Random
 
 import msgspec
@@ -7,6 +8,7 @@ import msgspec
 from pgfs.model.operations import Attributes
 from pgfs.model.versions import first_version
 from pgfs.store.log import inode_states
+from tests.release import reader
 
 BASE = first_version(1)
 _BITS = (31, 32, 32, 31, 63, 63, 63, 63, 63, 30, 63, 30, 63, 30)
@@ -42,6 +44,17 @@ def test_a_file_that_is_written_through_a_buffer_and_renamed_stores_little_but_i
     run = list(enumerate([*states, state(10**6, states[-1].mtime_ns, 999_999_999)], BASE))
     assert len(inode_states.pack(run)) < 4 * len(run) + 50
     assert inode_states.unpack(BASE, inode_states.pack(run), run[-1][1]) == run[:-1]
+
+
+def test_the_specification_finds_each_state():
+    fields = Attributes.__struct_fields__[:-2]
+    for run in map(_run, range(100)):
+        row = {"inode": 2, "version": run[0][0], "last_version": run[-1][0], "earlier": inode_states.pack(run)}
+        row |= msgspec.structs.asdict(run[-1][1])
+        tables = defaultdict(list, segment=[{"number": 1, "base": None}], inode_version=[row])
+        for version, state in run[:: 1 + len(run) // 10]:
+            found = reader.Tree(tables, version)._state(2)
+            assert tuple(found[field] for field in fields) == _numbers(state)
 
 
 def test_sql_finds_the_state_at_every_version(machine):
