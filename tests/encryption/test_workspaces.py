@@ -205,7 +205,7 @@ def test_a_dead_mounts_spool_waits_for_the_key(site):
         status = workspace.status()
         assert "key file" in status.problem
         assert "writes wait for it in" in status.hint
-    assert site.sql("select count(*) from pgfs_data.chunk where workspace = :id") == [(0,)]
+        assert site.sql("select count(*) from pgfs_data.chunk where workspace = :id") == [(0,)]
     site.mount()
     assert (site.path / "queued").read_bytes() == SECRET
     site.assert_nothing_is_stored_in_the_clear()
