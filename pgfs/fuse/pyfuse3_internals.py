@@ -87,17 +87,16 @@ class HasWaiters(Protocol):
 
 
 class _Processors:
-    """Tells whether the daemon can spin without taking a processor from the program that it waits for."""
+    """Tells whether the daemon can spin without making another program wait for a processor."""
 
     def __init__(self) -> None:
         self._load = os.open("/proc/loadavg", os.O_RDONLY)
-        self._count = (os.cpu_count() or 1) if len(os.sched_getaffinity(0)) > 1 else 1
+        self._count = (os.cpu_count() or 0) if len(os.sched_getaffinity(0)) > 1 else 0
         self.has_spare, self.expires = False, 0.0
 
     def look(self, now: float) -> None:
-        """Call when a request has arrived, so that its program is asleep."""
         running = int(os.pread(self._load, 128, 0).split()[3].partition(b"/")[0])
-        self.has_spare, self.expires = running < self._count, now + _LOAD_SECONDS
+        self.has_spare, self.expires = running <= self._count, now + _LOAD_SECONDS
 
 
 class _NoLock:
