@@ -6,7 +6,7 @@ which overlayfs opens its owner's files, and the host refuses that flag.
 """
 
 import errno
-import itertools
+import hashlib
 import os
 import stat
 
@@ -36,8 +36,6 @@ class HostFilesystem:
         self._owner = None if os.geteuid() == 0 else (os.geteuid(), os.getegid())
         top = os.stat("/")
         self._nodes = {_ROOT: _Node((b"", 0), top, is_closed=False)}
-        self._numbers: dict[tuple[bytes, int], int] = {}
-        self._unused = itertools.count(_ROOT + 1)
         self._devices = {top.st_dev: 0}
 
     def look_up(self, parent: int, name: bytes) -> tuple[int, Entry]:
@@ -45,8 +43,7 @@ class HostFilesystem:
             raise OSError(errno.ENOENT, "closed")
         found = os.lstat(path := directory.path + b"/" + name)
         key = _key(path, found)
-        if not (number := self._numbers.get(key)):
-            number = self._numbers[key] = next(self._unused)
+        if (number := _number(key)) not in self._nodes:
             self._nodes[number] = _Node(key, found, is_closed=False)
         node = self._nodes[number]
         node.status, node.lookups = found, node.lookups + 1
@@ -58,7 +55,7 @@ class HostFilesystem:
         node = self._nodes[number]
         node.lookups -= lookups
         if not node.lookups:
-            del self._nodes[number], self._numbers[node.key]
+            del self._nodes[number]
 
     def attributes(self, number: int) -> Entry:
         """A file that the host has replaced keeps its old attributes, for the programs that have it open."""
@@ -112,6 +109,11 @@ def _key(path: bytes, found: os.stat_result) -> tuple[bytes, int]:
     below it.
     """
     return path, 0 if stat.S_ISDIR(found.st_mode) else found.st_ino << 4 | stat.S_IFMT(found.st_mode) >> 12
+
+
+def _number(key: tuple[bytes, int]) -> int:
+    """The same in each sandbox: overlayfs stores it with a changed file, and later takes it for that file's origin."""
+    return int.from_bytes(hashlib.blake2b(b"%s %d" % key, digest_size=8).digest())
 
 
 def _type_of(entry: "os.DirEntry[bytes]") -> int:

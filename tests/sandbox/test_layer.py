@@ -162,3 +162,17 @@ def test_it_works_for_a_plain_user_and_over_several_filesystems(machines, is_pla
     uid, changed, clean = str(plain_user.ACCOUNT.pw_uid * is_plain), ["two", "changed", "2"], ["one", "mounted", "0"]
     expected = ["and", "overlayfs", uid, "hook", "mounts", *changed, *changed, *clean, "Stopped", "sleep", *clean]
     assert done.stdout.split() == expected
+
+
+@pytest.mark.root
+def test_over_several_filesystems_a_changed_file_is_not_taken_for_another_in_a_later_sandbox(machines):
+    (top := machines.scratch / "top").mkdir()
+    script = f"""
+        trap 'cd /; pgfs unmount --all --force >&2; pgfs server stop >&2' EXIT
+        mount -t tmpfs tmpfs {top}; cd {top}; mkdir changed others; seq 200 | while read n; do echo $n > others/$n; done
+        for n in 1 2 3; do echo old > changed/$n; done
+        pgfs mount ../work >&2; cd ../work
+        pgfs run --sandbox -- sh -ec 'for n in 1 2 3; do echo new >> {top}/changed/$n; done'
+        pgfs run --sandbox -- sh -ec 'cd {top}; cat others/* > /dev/null; cat changed/*'
+    """
+    assert machines().execute(["unshare", "--mount", "bash", "-ec", script]).stdout == "old\nnew\n" * 3
