@@ -135,6 +135,8 @@ class Commands:
         self.saved, self.rolled_back, self.errors = {}, [], []
         self.last_start = 0
         """Of a command that succeeded, and so committed all before it."""
+        self.has_power = True
+        """A command that outlives a power cut goes on without the mount, and vouches for nothing."""
 
     @property
     def failures(self):
@@ -149,7 +151,7 @@ class Commands:
                     self.saved[savepoint.message] = int(savepoint.version)
                 elif version := rollbacks.rollback(self._workspace, f"v{self._target()}").version:
                     self.rolled_back.append(int(version))
-                self.last_start = started
+                self.last_start = started if self.has_power else self.last_start
             except PgfsError as error:
                 self.errors.append(error.cause)
 
@@ -198,12 +200,18 @@ def _start_workspace(rig, network, name):
 
 def _round(faults, fault, workers, ledger, versions):
     rig, random = faults.rig, faults.random
+    is_power_cut = fault in (faults.cut_power, *faults.disk.fatal)
     with WorkspaceHandle.open(rig.path) as workspace, ThreadPoolExecutor() as threads:
         commands = Commands(workspace, versions, Random(random.random()))
         workers.go()
         commanding = threads.submit(commands.run)
         try:
             time.sleep(random.uniform(0.02, 0.3))
+            if fault in faults.disk.fatal:  # or a command would start the server on the dying disk
+                commands.stopping.set()
+                commanding.result()
+                time.sleep(random.uniform(0.02, 0.2))
+            commands.has_power = not is_power_cut
             fault()
             faults.network.heal()
             time.sleep(random.uniform(0, 0.1))
@@ -224,7 +232,6 @@ def _round(faults, fault, workers, ledger, versions):
     rig.find_daemon()
 
     synced = [call.started for call in calls if call.kind == "fsync" and not call.error]
-    is_power_cut = fault in (faults.cut_power, *faults.disk.fatal)
     durable_before = max([commands.last_start, *synced]) if is_power_cut else math.inf
     lost = ledger.settle(calls_by_pid, commands, durable_before)
     ledger.require_shown()

@@ -14,7 +14,7 @@ from pgfs.store.content.batch_content import MAX_DEPTH, MAX_SLICES
 from pgfs.store.content.slices import PACKED_BYTES
 from tests.support.calls import opened
 from tests.support.effort import LONG, SEED
-from tests.support.trees import timestamp
+from tests.support.trees import commit, timestamp
 
 PAGE = mmap.PAGESIZE
 SMALLEST_CACHES = {"PGFS_CACHE_MIB": "1", "PGFS_QUEUE_MIB": "1"}
@@ -152,7 +152,7 @@ def test_a_block_that_is_patched_over_and_over_stays_right_and_cheap_to_read(mou
                         moments[timestamp()] = hashlib.sha256(content).hexdigest()
                 if number % 7 == 0:
                     exerciser.resize(generator.randrange(BLOCK_SIZE + 1, 2 * BLOCK_SIZE))
-                exerciser.sync()
+                commit(mount)
         mount.remount()
         with opened(mount / "file") as descriptor:
             Exerciser(descriptor, generator, content, written).verify()

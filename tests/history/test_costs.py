@@ -14,6 +14,14 @@ _ROWS_READ = """
 
 
 @pytest.fixture
+def machine(own_machine):
+    """Plans, and so the rows read, would vary with other tests' data and with when autovacuum last ran."""
+    own_machine.psql("alter system set autovacuum = off")
+    own_machine.psql("select pg_reload_conf()")
+    return own_machine
+
+
+@pytest.fixture
 def cost(monkeypatch):
     """Runs some work, and gives the number of its queries, and of the rows that they read from tables and indexes."""
 
