@@ -59,7 +59,8 @@ def pgbench(lab: Lab, samples: Samples, place: str, directory: Path) -> None:
 
     directory.chmod(0o777)
     execute("initdb", "--no-sync", data)
-    with apps.started([programs / "postgres", "-D", data, "-h", "", "-k", directory], "/", **_AS_USER) as server:
+    command = [programs / "postgres", "-D", data, "-h", "", "-k", directory, "-c", "log_min_messages=panic"]
+    with apps.started(command, "/", **_AS_USER) as server:
         wait_until(lambda: not lab.machine.execute([programs / "pg_isready", "-h", directory], status=None).returncode)
         execute("pgbench", "-h", directory, "--initialize", "postgres")
         lab.settle(directory)

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import statistics
 import subprocess
 import time
@@ -25,7 +24,7 @@ def commits(file: Path, until: "Future[object]") -> list[float]:
         while not (times and until.done()):
             started = time.perf_counter()
             output.write(b"line\n")
-            os.fsync(output.fileno())
+            commit(file)
             times.append(time.perf_counter() - started)
             time.sleep(_PAUSE_SECONDS)
     return times
@@ -46,7 +45,9 @@ def collect(lab: Lab, top: Path, *arguments: str) -> tuple[float, float]:
 
 def run(lab: Lab) -> Table:
     files, source = lab.sized(20_000), lab.path("modules")
-    table = Table("gc", ["Run", "Time", "Against the work", "Memory", "Database after", "fsync beside it", "Its worst"])
+    table = Table(
+        "gc", ["Run", "Time", "Against the work", "Memory", "Database after", "A commit beside it", "Its worst"]
+    )
     node_modules(source, files)
     lab.new_database("pgfs")
     with lab.mounted("thinning") as (top, _), ThreadPoolExecutor(1) as pool:
@@ -76,5 +77,5 @@ def run(lab: Lab) -> Table:
         add("the same after the work once more", pool.submit(collect, lab, top, "--keep", "0s"))
         expect("the tree", json.loads(lab.command(top, "hash", "now", "node_modules", "--json"))["hash"], wanted)
         lab.command(top, "check")
-    table.note = "The first row's fsync is that of an idle mount."
+    table.note = "The first row's commit is that of an idle mount."
     return table
