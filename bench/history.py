@@ -8,6 +8,7 @@ import shutil
 import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 import pgfs
 from bench.lab import Lab, Samples, expect
@@ -67,11 +68,12 @@ class Project:
         for path, text in originals.items():
             (self.git / path).parent.mkdir(parents=True, exist_ok=True)
             (self.git / path).write_bytes(f"# {path}\n".encode() + text)  # so that no two files are equal
-        with lab.mounted("project", dsn) as (mount, _), pgfs.open(mount) as workspace:
+        commits = lab.path("commits")
+        with lab.mounted("project", dsn) as (mount, _), pgfs.open(mount) as workspace, commits.open("wb") as stream:
             workspace.import_(self.git)
             workspace.savepoint("start")
             workspace.fork("old")
-            lab.sh("git init -q && git config gc.auto 0 && git add -Af && git commit -qm start", self.git)
+            self._commit(stream, "start", list(originals))
             for step in range(self.steps):
                 picked = chance.sample(range(len(files)), lab.sized(_FILES_PER_STEP, 10))
                 changed = [_FILE] * (step < _FEW_STEPS) + [files[index] for index in picked]
@@ -81,12 +83,12 @@ class Project:
                     files[picked[0]] = renamed = f"{files[picked[0]]}.{step}"
                     for top in (mount, self.git):
                         (top / changed[-len(picked)]).rename(top / renamed)
-                listed = "\n".join([*changed, renamed])
-                lab.machine.execute(["git", "update-index", "--add", "--remove", "--stdin"], cwd=self.git, input=listed)
-                lab.sh(f"git update-ref HEAD $(git commit-tree -p HEAD -m {step} $(git write-tree))", self.git)
+                self._commit(stream, str(step), [*changed, renamed])
             workspace.savepoint("end")
         with lab.mounted("project/old", dsn) as (mount, _):
             (mount / _NEW_FILE).write_text("new\n")
+        lab.sh("git init -qb main && git config gc.auto 0", self.git)
+        lab.sh(f"git fast-import --quiet --depth=0 <{commits} && rm {commits} && git reset -q", self.git)
         lab.sh(f"git tag start HEAD~{self.steps} && git tag end && git repack -adq --window=0", self.git)
 
     def _edit(self, mount: Path, path: str, step: int, chance: random.Random) -> None:
@@ -94,6 +96,16 @@ class Project:
         lines.insert(chance.randrange(len(lines)), f"# step {step}\n".encode())
         for top in (mount, self.git):
             (top / path).write_bytes(b"".join(lines))
+
+    def _commit(self, stream: BinaryIO, message: str, paths: list[str]) -> None:
+        """Adds a commit of these paths, as they are now, to the input of `git fast-import`."""
+        stream.write(f"commit refs/heads/main\ncommitter bench <> 0 +0000\ndata {len(message)}\n{message}\n".encode())
+        for path in paths:
+            if (self.git / path).exists():
+                content = (self.git / path).read_bytes()
+                stream.write(f"M 644 inline {path}\ndata {len(content)}\n".encode() + content)
+            else:
+                stream.write(f"D {path}\n".encode())
 
 
 class Contest:

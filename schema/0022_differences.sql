@@ -137,3 +137,67 @@ begin
     perform pgfs_data.readable(ws, view);
     return view;
 end $$;
+
+-- As in 0007, but only one path and what lies below it.
+create function pgfs.tree(workspace text, ref text, path text) returns setof pgfs.tree_entry
+language sql stable strict set jit = off as $$
+    select pgfs_data.path_text(top || t.path), pgfs_data.kind_of(a.mode), a.mode & 4095, a.size,
+           pgfs_data.file_time(a.mtime, a.mtime_ns), a.uid, a.gid, a.nlink, t.inode, pgfs_data.path_text(a.target)
+    from pgfs_data.find_branch($1) b, pgfs_data.view_of(b.workspace, pgfs.version($1, ref)) view,
+         (select coalesce(string_agg('/'::bytea || name, '' order by n), '')
+          from unnest(pgfs_data.path_names($3)) with ordinality names(name, n)) spelled(top),
+         pgfs_data.subtree(b.workspace, pgfs_data.find(b.workspace, $3, view), view) t,
+         lateral (select (t.attributes).*) a
+    where t.inode <> 1 and not pgfs_data.is_in_layer(top || t.path)
+    order by t.path
+$$;
+
+create or replace function pgfs.tree(workspace text, ref text default 'now') returns setof pgfs.tree_entry
+language sql stable as $$ select * from pgfs.tree($1, $2, '/') $$;
+
+create function pgfs.tree(workspace text, ref timestamptz, path text) returns setof pgfs.tree_entry language sql stable
+as $$ select * from pgfs.tree($1, pgfs_data.moment_text($2), $3) $$;
+
+-- The next two indexes let `pgfs du PATH` find all rows of a file, and the other files that use its chunks.
+
+-- operation_by_inode has the other rows.
+create index operation_unchanging_by_inode on pgfs_data.operation (inode, workspace) where change is null;
+
+-- The pairs are compared as in log_changes_of.
+create function pgfs_data.runs_of(ws integer, ino bigint) returns setof pgfs_data.operation language sql stable as $$
+    select * from pgfs_data.operation r
+    where r.inode = ino and (r.inode, r.workspace) between (ino, ws) and (ino, ws) and r.change is not null
+    union all
+    select * from pgfs_data.operation r
+    where r.inode = ino and (r.inode, r.workspace) between (ino, ws) and (ino, ws) and r.change is null offset 0
+$$;
+
+-- All of an inode's operations, in no particular order.
+create function pgfs_data.log_of(ws integer, ino bigint) returns setof pgfs_data.log_row language sql stable as $$
+    select o.* from pgfs_data.runs_of(ws, ino) r, generate_series(0, coalesce(cardinality(r.earlier), 0)) back,
+                    pgfs_data.one_of_run(r, back) o
+$$;
+
+-- The first two bytes of the hash at an offset. A GIN index never drops a key, so there must be few.
+create function pgfs_data.chunk_key(bytes bytea, at integer) returns integer language sql immutable
+return get_byte(bytes, at) << 8 | get_byte(bytes, at + 1);
+
+create function pgfs_data.each_chunk_key(slices bytea) returns integer[]
+language plpgsql immutable strict set search_path = pg_catalog, pg_temp as $$
+declare
+    plain bytea := slices || ''::bytea;
+    keys integer[] := '{}';
+begin
+    for at in 16 .. octet_length(plain) - 32 by 48 loop
+        keys := keys || pgfs_data.chunk_key(plain, at);
+    end loop;
+    return keys;
+end $$;
+
+create function pgfs_data.chunk_keys(slices bytea) returns integer[] language sql immutable
+return case when octet_length(slices) = 48 then array[pgfs_data.chunk_key(slices, 16)]
+            else pgfs_data.each_chunk_key(slices) end;
+
+create index block_version_by_chunk on pgfs_data.block_version using gin (pgfs_data.chunk_keys(slices))
+    with (fastupdate = off);
+alter index pgfs_data.block_version_by_chunk alter 1 set statistics 0;

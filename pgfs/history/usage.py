@@ -8,7 +8,7 @@ $1 is the workspace, $2 the branch, $3 the path with a final slash, $4 the names
 
 from pgfs.model.branches import Branch
 from pgfs.model.disk_usage import Grouping, Usage, UsageRow
-from pgfs.store.log.usage_items import CHUNK_USES, HISTORY_ROWS, LIVE_CHUNK_USES
+from pgfs.store.log import usage_items as items
 from pgfs.store.pg.database import Database
 
 # The planner cannot know the sizes of these intermediate results, and a nested loop over them would be quadratic.
@@ -36,60 +36,55 @@ _PLACES = """
         group by inode
     ),
 """
-_LAST_SEEN = """
-    select distinct on (inode) inode, path from pgfs_data.log_all($1) o
-    where {condition} order by inode, change is null, version desc
-"""
-_GONE = _LAST_SEEN.format(condition="not exists (select from tree where tree.inode = o.inode)")
+_LAST_SEEN = "select distinct on (o.inode) o.inode, path from {log} order by o.inode, change is null, version desc"
+_GONE = _LAST_SEEN.format(log="pgfs_data.log_all($1) o where not exists (select from tree where tree.inode = o.inode)")
 _GONE_WITHIN = """
     with seen as materialized (
         select inode from (select distinct inode from pgfs_data.log_under($1, rtrim($3, '/'))) seen
         where (select nlink > 0 from head, pgfs_data.inode_at($1, inode, view)) is not true
     )
-""" + _LAST_SEEN.format(condition="exists (table seen) and inode in (table seen)")
+""" + _LAST_SEEN.format(log="seen, pgfs_data.log_of($1, seen.inode) o")
 
-_CHUNKS = """
-    select hash, base, pgfs_data.chunk_bytes(data, size) as bytes from pgfs_data.chunk where workspace = $1 offset 0
-"""
+_CHUNKS = "select hash, base, pgfs_data.chunk_bytes(data, size) as bytes from pgfs_data.chunk where {} offset 0"
+_ALL_CHUNKS = _CHUNKS.format("workspace = $1")
+_ALL_USES = f"{items.chunk_uses(items.BLOCKS)} union all {items.ATTACHMENT_USES}"
 _EVERYTHING = f"""
-    near as materialized ({_CHUNKS}),
-    far(keys, bytes) as (select null::text[], 0 where false),
-    item(inode, version, hash, bytes, is_live, actor) as ({HISTORY_ROWS} union all {CHUNK_USES} {{live}}),
+    near as materialized ({_ALL_CHUNKS}),
+    item(inode, version, hash, bytes, is_live, actor) as ({items.HISTORY_ROWS} union all {_ALL_USES} {{live}}),
 """
 # Only the chunks that are `near` need their owners: those below the path, their bases, and all patches on these.
-# The other chunks, and the rows of other inodes, are only added up.
 _WITHIN = f"""
-    chunk as materialized ({_CHUNKS}),
-    use(inode, version, hash, bytes, is_live, actor) as materialized ({CHUNK_USES}),
-    own as materialized (
-        select coalesce(base, hash) as root from chunk
-        where hash in (select hash from use where inode in (select inode from place))
+    root as materialized (
+        select distinct coalesce(c.base, c.hash) as root
+        from (select distinct hash as used from ({items.chunk_uses(items.BLOCKS_PLACED)}) use) own,
+             lateral ({_CHUNKS.format("workspace = $1 and hash = used")}) c
     ),
-    near as materialized (select * from chunk where coalesce(base, hash) in (table own)),
-    idle as materialized (
-        select * from chunk where not exists (select from (select distinct hash from use) u where u.hash = chunk.hash)
-    ),
-    unused as materialized (
-        select coalesce(sum(bytes), 0) as bytes from idle
-        where not exists (select from near where near.hash = idle.hash)
-          and not exists (select from chunk patch where patch.base = idle.hash
-                                                    and not exists (select from idle where idle.hash = patch.hash))
-    ),
-    far(keys, bytes) as (
-        select null, bytes from unused
+    near as materialized (
+        select c.* from root, lateral ({_CHUNKS.format("workspace = $1 and hash = root")}) c
         union all
-        select array['elsewhere'],
-               (select coalesce(sum(bytes), 0) from chunk) - (select coalesce(sum(bytes), 0) from near) - bytes
-        from unused
+        select c.* from root, lateral ({_CHUNKS.format("workspace + 0 = $1 and base = root")}) c
     ),
+    use as materialized ({items.chunk_uses(items.BLOCKS_NEAR)} union all {items.ATTACHMENT_USES}),
     item(inode, version, hash, bytes, is_live, actor) as (
-        select coalesce(p.inode, 0), case when p.inode is not null then version end, null::bytea, sum(bytes),
-               false, null
-        from ({HISTORY_ROWS}) r(inode, version, hash, bytes) left join place p using (inode) group by 1, 2
-        union all
-        select * from use where hash in (select hash from near) {{live}}
+        {items.HISTORY_ROWS_PLACED} union all select * from use where hash in (select hash from near) {{live}}
     ),
 """
+
+# The stored, unused and records' bytes. A chunk is also in use if a patch on it is.
+_WORKSPACE_TOTALS = f"""
+    with chunk as materialized ({_ALL_CHUNKS}),
+    idle as materialized (
+        select * from chunk
+        where not exists (select from (select distinct hash from ({_ALL_USES}) use) u where u.hash = chunk.hash)
+    )
+    select pgfs_data.stored_bytes($1), coalesce(sum(bytes), 0), pgfs_data.record_bytes($1) from idle
+    where not exists (select from chunk patch where patch.base = idle.hash
+                                                and not exists (select from idle where idle.hash = patch.hash))
+"""
+_TOTALS_OF_EVERYTHING = """
+    select null::bigint, coalesce(sum(bytes), 0), pgfs_data.record_bytes($1) from chunk_lot where keys is null
+"""
+_NO_TOTALS = "select null::bigint, null::bigint, null::bigint"
 
 _BY_PATH = """
     labelled as (
@@ -101,12 +96,10 @@ _BY_PATH = """
 # Where gc has taken a write's operation, the next one that finished a version of the file tells whose it was.
 _BY_AUTHOR = """
     finished as (
-        select inode, version >> 36 as segment, array_agg(version order by version) as versions
-        from pgfs_data.log_all($1) where change in ('created', 'modified') group by 1, 2
+        select o.inode, version >> 36 as segment, array_agg(version order by version) as versions
+        from {changes} where change in ('created', 'modified') group by 1, 2
     ),
-    author as materialized (
-        select version, {key} collate "C" as key from pgfs_data.log_all($1)
-    ),
+    author as materialized (select o.version, {key} collate "C" as key from {authors}),
     labelled as (
         select i.*, array[case when i.inode is null then {attached}
                                else coalesce(own.key, next.key, 'unknown') end] as keys
@@ -117,6 +110,13 @@ _BY_AUTHOR = """
             on next.version = case when own.key is null then f.versions[width_bucket(i.version, f.versions) + 1] end
     )
 """
+
+_ALL_AUTHORS = {"changes": "pgfs_data.log_all($1) o", "authors": "pgfs_data.log_all($1) o"}
+_AUTHORS_WITHIN = {
+    "changes": "place, pgfs_data.log_changes_of($1, place.inode) o",
+    "authors": "(select version from item union select unnest(versions) from finished) v(number),"
+    " pgfs_data.log_at($1, number) o",
+}
 
 # Many branches may need the same rows. So a key is at first a stretch of versions that the same branches need.
 _BY_BRANCH = """
@@ -180,8 +180,6 @@ _QUERY = """
                          group by hash, key) once
                    group by hash) u using (hash)
         group by 1, 2
-        union all
-        select keys, null, bytes from far
     ),
     lot(keys, lives, is_rows, bytes) as (
         select keys, lives, false, bytes from chunk_lot where keys is not null
@@ -203,46 +201,56 @@ _QUERY = """
         select (select count(*) from report where key <> 'elsewhere') as row_count,
                (select coalesce(sum(frees), 0) from report where key <> 'elsewhere') as all_frees,
                (select coalesce(sum(bytes), 0) from owned where cardinality(keys) > 1) as all_shared,
-               (select coalesce(sum(frees), 0) from report where key = 'elsewhere') as elsewhere,
-               (select coalesce(sum(bytes), 0) from chunk_lot where keys is null) as unused,
-               pgfs_data.record_bytes($1) as records,
+               workspace.*,
                $2::integer, $3::text, $4::integer  -- not every grouping uses these
+        from ({totals}) workspace(stored, unused, records)
     )
     select * from totals
     left join (select * from report where key <> 'elsewhere' order by frees + shared desc, key limit $5) listed on true
     order by frees + shared desc, key
 """
 
-_LABELS = {
-    "path": _BY_PATH,
-    "branch": _BY_BRANCH,
-    "actor": _BY_AUTHOR.format(key="coalesce('=' || actor, 'unknown')", attached="coalesce('=' || i.actor, 'unknown')"),
-    "step": _BY_AUTHOR.format(key="coalesce('=' || step, 'no-step')", attached="'attachments'"),
-}
+
+def _labelled(by: Grouping, is_scoped: bool) -> str:
+    log = _AUTHORS_WITHIN if is_scoped else _ALL_AUTHORS
+    if by == "actor":
+        actor = "coalesce('=' || {}.actor, 'unknown')"
+        return _BY_AUTHOR.format(key=actor.format("o"), attached=actor.format("i"), **log)
+    if by == "step":
+        return _BY_AUTHOR.format(key="coalesce('=' || o.step, 'no-step')", attached="'attachments'", **log)
+    return _BY_PATH if by == "path" else _BY_BRANCH
 
 
-async def within(database: Database, branch: Branch, by: Grouping, path: str, depth: int, limit: int | None) -> Usage:
-    """All branches count. The given one says where files are now, and what is live."""
+async def within(
+    database: Database, branch: Branch, by: Grouping, path: str, depth: int, limit: int | None, totals: bool = True
+) -> Usage:
+    """All branches count. The given one says where files are now, and what is live.
+
+    Below the root, only `totals` makes this read the whole workspace.
+    """
     is_scoped, top = path != "/", path.rstrip("/") + "/"
+    live = f"union all {items.live_chunk_uses(items.BLOCKS_PLACED if is_scoped else items.BLOCKS)}" * (by == "path")
     query = _QUERY.format(
         places=_PLACES.format(gone=_GONE_WITHIN if is_scoped else _GONE) if is_scoped or by == "path" else "",
-        items=(_WITHIN if is_scoped else _EVERYTHING).format(live=f"union all {LIVE_CHUNK_USES}" * (by == "path")),
-        labelled=_LABELS[by],
+        items=(_WITHIN if is_scoped else _EVERYTHING).format(live=live),
+        labelled=_labelled(by, is_scoped),
         scoped=_WITHIN_PLACES if is_scoped else "table labelled",
         owners=_BRANCH_OWNERS if by == "branch" else "table lot",
+        totals=_TOTALS_OF_EVERYTHING if not is_scoped else _WORKSPACE_TOTALS if totals else _NO_TOTALS,
     )
     async with database.transaction() as connection:
         await connection.execute(_SETTINGS)
         found = await connection.fetch(query, branch.workspace_id, branch.id, top, top.count("/") - 1 + depth, limit)
-    count, frees, shared, elsewhere, unused, records = map(int, found[0][:6])
+    count, frees, shared, stored, unused, records = (int(figure or 0) for figure in found[0][:6])
     columns = ("frees", "shared", "live", "history", "metadata")[: 5 if by == "path" else 2]
     rows = [
         UsageRow(by if key[0] == "=" else key, key[1:] if key[0] == "=" else None, *(int(row[c]) for c in columns))
         for row in found
         if (key := row["key"])
     ]
-    stored, omitted = frees + shared + elsewhere + unused + records, frees - sum(row.frees for row in rows)
-    return Usage(by, path, rows, stored, count - len(rows), omitted, shared, elsewhere, unused, records)
+    omitted, counted = frees - sum(row.frees for row in rows), frees + shared + unused + records
+    elsewhere = stored - counted if stored else 0
+    return Usage(by, path, rows, counted + elsewhere, count - len(rows), omitted, shared, elsewhere, unused, records)
 
 
 async def of_workspaces(database: Database, limit: int | None) -> Usage:

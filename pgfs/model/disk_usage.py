@@ -70,7 +70,10 @@ class UsageRow(msgspec.Struct, frozen=True):
 
 
 class Usage(msgspec.Struct, frozen=True):
-    """`stored` is the sum of the rows' `frees`, `omitted`, `shared`, `elsewhere`, `unused` and `records`."""
+    """`stored` is the sum of the rows' `frees`, `omitted`, `shared`, `elsewhere`, `unused` and `records`.
+
+    It is the whole workspace's total. With `totals=False` and a path, it is that path's, and the last three are 0.
+    """
 
     by: Grouping
     path: str | None

@@ -1,6 +1,8 @@
 """What questions and edits on history cost, in queries and in the rows that those read."""
 
+import contextlib
 import uuid
+from functools import partial
 
 import pytest
 
@@ -28,15 +30,20 @@ def cost(monkeypatch):
     def measure(work):
         rows = []
 
-        async def fetch(database, query, *arguments):
-            async with database.transaction() as connection:  # within which the server's counters are not reset
+        @contextlib.asynccontextmanager
+        async def counted(database, transaction=Database.transaction):
+            async with transaction(database) as connection:  # within which the server's counters are not reset
                 before = await connection.fetchval(_ROWS_READ)
-                found = await connection.fetch(query, *arguments)
+                yield connection
                 rows.append(await connection.fetchval(_ROWS_READ) - before)
-            return found
+
+        async def fetch(database, query, *arguments):
+            async with counted(database) as connection:
+                return await connection.fetch(query, *arguments)
 
         with monkeypatch.context() as patch:
             patch.setattr(Database, "fetch", fetch)
+            patch.setattr(Database, "transaction", counted)
             work()
         return len(rows), sum(rows)
 
@@ -67,6 +74,14 @@ def project(machine, api):
         workspace.close()
 
 
+def sql(workspace, query, *arguments):
+    return workspace.connection.call(workspace.connection.database.fetch(query, *arguments))
+
+
+def du(workspace, path, by):
+    return workspace.du(path, by=by, limit=1, totals=False).rows
+
+
 def test_a_question_about_one_path_reads_no_more_beside_a_hundred_times_as_many_changes(project, cost, machine):
     (machine.scratch / "new").mkdir()
     (machine.scratch / "new/new.txt").write_text("new\n")
@@ -83,6 +98,9 @@ def test_a_question_about_one_path_reads_no_more_beside_a_hundred_times_as_many_
             "diff of a directory": lambda: workspace.diff("start", paths=project.small),  # noqa: B023
             "log of a file": lambda: list(workspace.log(file, limit=1)),  # noqa: B023
             "log's latest entry": lambda: list(workspace.log(limit=1)),  # noqa: B023
+            "grep": lambda: list(workspace.grep("start", [project.small])),  # noqa: B023
+            "SQL tree": partial(sql, workspace, "select * from pgfs.tree($1, 'start', $2)", workspace.name, file),
+            **{by: partial(du, workspace, file, by) for by in ("path", "actor", "branch")},
             "merge": lambda: workspace.merge("old", dry_run=True).changes,  # noqa: B023
         }
         assert [len(ask()) for ask in questions.values()] == [1] * len(questions)

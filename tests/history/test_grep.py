@@ -63,7 +63,7 @@ def change(r, root, link=os.link):
 
 
 @pytest.mark.parametrize("seed", range(SEED, SEED + LONG))
-@pytest.mark.parametrize("link", [os.link, os.rename])  # without hard links, a path's search reads only its own log
+@pytest.mark.parametrize("link", [os.link, os.rename])
 def test_grep_agrees_with_a_naive_search_of_every_version(mount, workspace, seed, link):
     r, states = random.Random(seed), []
     for number in range(120):
@@ -166,12 +166,18 @@ def test_a_search_of_one_path_reads_only_its_operations(mount, workspace):
     mount.sh("mkdir d; echo one > d/f; for n in $(seq 50); do echo $n > d/other-$n; done; mv d e; echo two >> e/f")
     commit(mount)
     database, number = workspace.connection.database, workspace.branch.workspace_id
-    assert len(workspace.connection.call(path_operations.versions(database, number, ["/e/f"]))) == 3
+    assert len(workspace.connection.call(path_operations.find(database, number, ["/e/f"])).versions) == 3
     assert found(workspace, "o", mount / "e/f", every_version=True) == [
         ("/e/f", 1, "one"), ("/e/f", 2, "two"), ("/e/f", 1, "one"),
     ]  # fmt: skip
     mount.sh("mv e d; ln d/other-1 link; mv d e; echo through the link > link")
     assert found(workspace, "link", mount / "e/other-1") == [("/e/other-1", 1, "through the link")]
+    assert len(workspace.connection.call(path_operations.find(database, number, ["/e/other-1"])).versions) < 15
+
+
+def test_a_hard_link_that_arrives_inside_a_directory_is_searched(mount, workspace):
+    mount.sh("mkdir d top; echo one > d/f; ln d/f link; mv d top/d; echo through the link > link")
+    assert found(workspace, "link", mount / "top") == [("/top/d/f", 1, "through the link")]
 
 
 def test_shared_content_is_fetched_and_searched_once(mount, workspace, monkeypatch):

@@ -251,6 +251,15 @@ def test_a_ref_may_be_a_timestamptz(mount):
         assert psql(f"select path, change from pgfs.diff({workspace}, {refs})") == "/a|modified"
 
 
+def test_the_tree_at_a_path_is_that_part_of_the_whole_tree(mount):
+    mount.sh(r"mkdir -p a/b ab $'\xff'; touch a/b/c a/d ab/e $'\xff/f'")
+    whole = mount.sql("select * from pgfs.tree(:ws)")
+    for given, top in (("a", "/a"), ("/a/b/", "/a/b"), ("a/d", "/a/d"), (r"\xff", r"/\xff"), ("/", "")):
+        below = [row for row in whole if f"{row['path']}/".startswith(f"{top}/")]
+        assert mount.sql(f"select * from pgfs.tree(:ws, 'now', '{given}')") == below != []
+    assert mount.sql("select * from pgfs.tree(:ws, now(), 'absent')") == []
+
+
 def as_sql_sees(tree):
     """path -> (mode, a digest of the content or target)."""
     return {

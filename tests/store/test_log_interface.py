@@ -50,6 +50,7 @@ def test_each_function_of_the_log_is_inlined_and_reads_little_more_than_it_retur
         "log_of_step": "(1, 1)",
         "log_of_step_forwards": "(1, 1) limit 1",
         "log_of_step_backwards": "(1, 1) limit 1",
+        "log_of": f"(1, {inode})",
         "log_changes_of": f"(1, {inode})",
         "log_changes_at": "(1, '/old/file')",
         "log_under": "(1, '/old')",
@@ -67,6 +68,8 @@ def test_each_function_of_the_log_is_inlined_and_reads_little_more_than_it_retur
         nodes = [json.loads(own_machine.psql(query).removeprefix("SET"))[0]["Plan"]]
         for node in nodes:
             nodes += node.get("Plans", [])
-        assert not [node for node in nodes if node.get("Function Name", "unnest") != "unnest"], name
+        assert not [node for node in nodes if node.get("Function Name") not in (None, "unnest", "generate_series")], (
+            name
+        )
         read = max(node["Actual Rows"] + node.get("Rows Removed by Filter", 0) for node in nodes)
         assert 0 < read <= nodes[0]["Actual Rows"] + 5, name

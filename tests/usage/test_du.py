@@ -99,6 +99,7 @@ def test_a_path_has_the_figures_that_the_whole_tree_gives_it(mount, workspace):
     mount.sh("""
         seq 900 > a/leaving/file; seq 800 > c/arriving; seq 700 > a/linked; ln a/linked b/link; ln a/linked a/inner/link
         mv a/leaving b/left; rm -r b/left c/removed; mv c/arriving a/arrived; mkdir a/brief; rmdir a/brief
+        mv a away; chmod 600 away/base; mv away a
     """)
     whole = workspace.du(depth=9, limit=None)
     assert {row.name for row in whole.rows if row.shared > 6000} == {"/a/base", "/b/patch", "/c/patch", "/c/removed"}
@@ -106,6 +107,10 @@ def test_a_path_has_the_figures_that_the_whole_tree_gives_it(mount, workspace):
         part = workspace.du(top, depth=9, limit=None)
         assert part.rows == [row for row in whole.rows if f"{row.name}/".startswith(f"/{top}/")]
         assert (part.stored, part.unused) == (whole.stored, whole.unused)
+        alone = workspace.du(top, depth=9, limit=None, totals=False)
+        assert (alone.rows, alone.stored) == (part.rows, sum(row.frees for row in part.rows) + part.shared)
+        for by in ("actor", "step", "branch"):
+            assert workspace.du(top, by=by, totals=False).stored == alone.stored
 
 
 def test_a_branch_frees_only_what_no_fork_or_merge_needs(scene):
@@ -119,7 +124,13 @@ def test_the_command_prints_a_table_and_refuses_nonsense(scene):
     mount, workspace = scene
     lines = [line.split() for line in mount.machine.run("-C", mount / "ab", "du", ".").stdout.splitlines()]
     assert lines[0] == ["FREES", "SHARED", "LIVE", "HISTORY", "METADATA", "PATH"]
-    assert [line[-1] for line in (*lines[1:2], *lines[-1:])] == ["/ab/gone", "(total)"]
+    assert [line[-1] for line in (*lines[1:2], *lines[-1:])] == ["/ab/gone", "/ab)"]
+    with_totals = mount.machine.run("-C", mount / "ab", "du", ".", "--totals").stdout
+    assert "(outside /ab)" in with_totals
+    assert with_totals.endswith("(total)\n")
+    assert (
+        mount.json("du", "ab")["stored"] == workspace.quota().stored > mount.json("du", "ab", "--no-totals")["stored"]
+    )
     for options in ({"by": "size"}, {"depth": -1}, {"by": "step", "depth": 1}, {"limit": 0}):
         with pytest.raises(pgfs.UsageError):
             workspace.du(**options)

@@ -24,11 +24,13 @@ def du(
     by: Grouping = "path",
     depth: int | None = None,
     limit: int | None = DEFAULT_LIMIT,
+    totals: bool = True,
 ) -> Usage:
     """The stored bytes of all branches, in rows. Each row says how much it shares, and how much deleting it would free.
 
     By path, the rows are `depth` levels below `path`: by default one level below the current directory. With another
     grouping, `path` limits the count to the files below it. Only the `limit` largest rows are listed; None lists all.
+    Without `totals`, nothing outside the path is added up, so the time does not grow with the workspace.
     """
     check(path, by, depth, limit)
     connection = history.connection
@@ -36,7 +38,7 @@ def du(
         return of_workspaces(connection, limit)
     top = "/" if path is None and by != "path" else history.tree_path("." if path is None else path)
     levels, most = 1 if depth is None else min(depth, _DEEPEST), limit and min(limit, _MOST_ROWS)
-    report = connection.call(usage.within(connection.database, history.branch, by, top, levels, most))
+    report = connection.call(usage.within(connection.database, history.branch, by, top, levels, most, totals))
     if not report.rows:
         raise PgfsError(f"Nothing is stored for {top}, now or in history.", "pgfs du lists the paths that take space")
     return report

@@ -27,9 +27,16 @@ _PARTS = {
 @click.option("--depth", type=int, metavar="N", help="Show paths N levels below PATH. Default: 1.")
 @click.option("-n", "--limit", type=int, default=100, metavar="N", help="Show the N largest rows. Default: 100.")
 @click.option("--all", "lists_all", is_flag=True, help="Show every row.")
+@click.option(
+    "--totals/--no-totals",
+    default=None,
+    help="With PATH, also add up the rest of the workspace, which takes longer. Default: only with --json.",
+)
 @json_option
 @place_options
-def du(path: str | None, by: Grouping, depth: int | None, limit: int, lists_all: bool, as_json: bool) -> None:
+def du(
+    path: str | None, by: Grouping, depth: int | None, limit: int, lists_all: bool, totals: bool | None, as_json: bool
+) -> None:
     """Show what takes space, and how much deleting it would free.
 
     FREES is the space that only this row uses. SHARED is the space that the row uses together with something
@@ -46,11 +53,12 @@ def du(path: str | None, by: Grouping, depth: int | None, limit: int, lists_all:
     from pgfs.api.admin import usage
 
     most = None if lists_all else limit
+    totals = path is None or (as_json if totals is None else totals)
     usage.check(path, by, depth, most)
     if by == "workspace":
         report = usage.of_workspaces(open_server(), most)
     else:
-        report = usage.du(open_workspace().history(), path, by=by, depth=depth, limit=most)
+        report = usage.du(open_workspace().history(), path, by=by, depth=depth, limit=most, totals=totals)
     if path is None:
         report = usage.with_home(report)
     if as_json:
@@ -59,7 +67,7 @@ def du(path: str | None, by: Grouping, depth: int | None, limit: int, lists_all:
     header = ["FREES", "SHARED", "LIVE", "HISTORY", "METADATA"][: {"path": 5, "workspace": 1}.get(by, 2)]
     rows = [
         [*(cell.rjust(10) for cell in [*cells, *[""] * len(header)][: len(header)]), name]
-        for name, cells in [(by.upper(), header), *_rows(report)]
+        for name, cells in [(by.upper(), header), *_rows(report, totals or report.path == "/")]
     ]
     output.table(rows[1:], rows[0])
     if home := report.home:
@@ -70,7 +78,7 @@ def du(path: str | None, by: Grouping, depth: int | None, limit: int, lists_all:
     disk_warning.note(report.disk)
 
 
-def _rows(report: Usage) -> Iterator[tuple[str, list[str]]]:
+def _rows(report: Usage, is_whole: bool) -> Iterator[tuple[str, list[str]]]:
     for row in report.rows:
         figures = (row.frees, row.shared, row.live, row.history, row.metadata)
         yield _UNNAMED[row.kind] if row.name is None else row.name, [sizes.spell(n) for n in figures if n is not None]
@@ -84,4 +92,4 @@ def _rows(report: Usage) -> Iterator[tuple[str, list[str]]]:
     ):
         if size:
             yield name, [sizes.spell(size)]
-    yield "(total)", [sizes.spell(report.stored)]
+    yield "(total)" if is_whole else f"(all of {report.path})", [sizes.spell(report.stored)]

@@ -89,7 +89,7 @@ class FileVersions:
             yield page
 
     async def on_timelines(self, branches: Sequence[int]) -> AsyncIterator[VersionPage]:
-        self._wanted = await path_operations.versions(self._database, self._workspace, self._selection.within)
+        few = await path_operations.find(self._database, self._workspace, self._selection.within)
         (row,) = await self._database.fetch(
             """
             select (select range_agg(pgfs_data.timeline($1, id)) from unnest($2::integer[]) id),
@@ -98,9 +98,10 @@ class FileVersions:
                          union select base from pgfs_data.segment where workspace = $1 and base is not null
                          order by 1)
             """,
-            self._workspace, branches, self._wanted is None,
+            self._workspace, branches, few is None,
         )  # fmt: skip
-        self._linked, self._saved_versions = set(row[1]), row[2]
+        self._wanted, linked = few or (None, row[1])
+        self._linked, self._saved_versions = set(linked), row[2]
         for first, last in reversed(row[0]):
             for segment in range(segment_of(last), segment_of(first) - 1, -1):
                 async for page in self._in_segment(segment, min(last + 1, first_version(segment + 1))):
