@@ -200,9 +200,10 @@ def test_a_reader_can_follow_a_branch_and_cannot_get_in_the_way_of_its_writers(h
     reader.execute(join.format("false"))
     assert reader.refusal("update pgfs_data.member set writes = true")
     assert reader.refusal("update pgfs_data.branch set lease_holder = gen_random_uuid()")
-    assert reader.execute("update pgfs_data.member set seen_at = '2001-01-01'") == "UPDATE 1"
-    assert reader.execute("delete from pgfs_data.member") == "DELETE 1"
-    assert writer.execute("delete from pgfs_data.member") == "DELETE 1"
+    joined = "where place = 'here'"  # whether the seeded member is still there depends on the tests before
+    assert reader.execute(f"update pgfs_data.member set seen_at = '2001-01-01' {joined}") == "UPDATE 1"
+    assert reader.execute(f"delete from pgfs_data.member {joined}") == "DELETE 1"
+    assert writer.execute(f"delete from pgfs_data.member {joined}") == "DELETE 1"
 
 
 def test_a_writer_cannot_forge_the_past(house):
