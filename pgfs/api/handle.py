@@ -44,7 +44,7 @@ class WorkspaceHandle:
         self.branch = branch
         self.location = location
         self._daemon = daemon
-        self.on_draft: Callable[[Draft], None] = lambda _: None
+        self.on_draft: Callable[[Draft], object] = lambda _: None
         """Called with each edit once it is drafted. It may refuse the edit by raising."""
         self.known_logs: frozenset[int] = frozenset()
         """Inodes that edits treat as open logs even while no program has them open."""

@@ -7,8 +7,10 @@ import stat
 import struct
 from collections.abc import Iterator, Mapping
 from functools import partial
+from operator import itemgetter
 from pathlib import Path
-from typing import NamedTuple
+
+import msgspec
 
 from pgfs.errors import PgfsError
 from pgfs.model import limits
@@ -27,7 +29,7 @@ _FLAG_OMISSION = "a chattr flag: immutable, append-only or no-dump"
 _HINT = "make it readable, or move it elsewhere"
 
 
-class FileFingerprint(NamedTuple):
+class FileFingerprint(msgspec.Struct, frozen=True, gc=False):
     """The parts of a file's status that change when the file is changed or replaced."""
 
     identity: tuple[int, int]
@@ -40,17 +42,18 @@ class FileFingerprint(NamedTuple):
 
 
 Fingerprints = dict[bytes, FileFingerprint]
+Bodies = Mapping[FileFingerprint, Body]
 
 
 def fingerprints_of(top: Path) -> Fingerprints:
     """The fingerprint of everything in the directory, by path. It reads no content."""
-    return {path: _fingerprint(path, found) for path, _, _, found in _walk(top)}
+    return {path: _fingerprint(path, found) for path, _, _, found in _walk(top) if found}
 
 
 def require_readable(top: Path, tally: Tally) -> None:
     """Raises if any file is unreadable, so that a long transfer fails at its start. Root can read everything."""
-    for path, directory, name, found in _walk(top) if os.geteuid() else ():
-        if stat.S_ISREG(found.st_mode) and not os.access(name, os.R_OK, dir_fd=directory):
+    for path, directory, name, found in _walk(top, stats_files=False) if os.geteuid() else ():
+        if not found and not os.access(name, os.R_OK, dir_fd=directory):
             try:
                 os.close(os.open(name, READ_FLAGS, dir_fd=directory))
             except FileNotFoundError:
@@ -60,31 +63,24 @@ def require_readable(top: Path, tally: Tally) -> None:
         tally.add_entry()
 
 
-def read(top: Path, ingest: Ingest, known: Mapping[FileFingerprint, Body] | None = None) -> tuple[Items, Fingerprints]:
+def read(top: Path, ingest: Ingest, known: Mapping[FileFingerprint, Body] = {}) -> tuple[Items, Fingerprints]:
     """Reads the whole directory, and passes the files' content to `ingest`.
 
     `known` has the content of files that an earlier pass has read. A file with the same fingerprint is not read again.
     """
     items: Items = {}
     fingerprints: Fingerprints = {}
-    linked: dict[FileFingerprint, SourceItem] = {}
-    reader = _Reader(top, ingest, known or {})
-    for path, directory, name, found in _walk(top):
-        fingerprint = _fingerprint(path, found)
+    reader = _Reader(top, ingest, known)
+    for path, directory, name, found in _walk(top, stats_files=False):
         try:
-            if fingerprint in linked:
-                item = linked[fingerprint]
-            elif stat.S_ISREG(found.st_mode):
-                item, fingerprint = reader.file(path, directory, name)
+            if found is None or stat.S_ISREG(found.st_mode):
+                items[path], fingerprints[path] = reader.file(path, directory, name)
             else:
-                item = reader.other(path, directory, name, found)
+                items[path], fingerprints[path] = reader.other(path, directory, name, found), _fingerprint(path, found)
         except FileNotFoundError:
             continue
         except OSError as error:
             raise file_error("read", top, path, error, _HINT) from None
-        if found.st_nlink > 1 and not stat.S_ISDIR(found.st_mode):
-            linked[fingerprint] = item
-        items[path], fingerprints[path] = item, fingerprint
         ingest.tally.add_entry()
     return items, fingerprints
 
@@ -107,9 +103,10 @@ def extents(descriptor: int, size: int, end: int = 0) -> Iterator[tuple[int, int
 
 
 class _Reader:
-    def __init__(self, top: Path, ingest: Ingest, known: Mapping[FileFingerprint, Body]) -> None:
+    def __init__(self, top: Path, ingest: Ingest, known: Bodies) -> None:
         self._top, self._ingest, self._known = top, ingest, known
         self._filter = AttributeFilter(ingest.tally)
+        self._linked: dict[FileFingerprint, SourceItem] = {}
         self._without_flags: set[int] = set()
         """The devices whose filesystem has no chattr flags."""
 
@@ -119,7 +116,10 @@ class _Reader:
             descriptor = os.open(name, READ_FLAGS, dir_fd=directory)
             try:
                 found = os.fstat(descriptor)
-                fingerprint, xattrs = _fingerprint(path, found), xattrs_of(descriptor)
+                fingerprint = _fingerprint(path, found)
+                if found.st_nlink > 1 and fingerprint in self._linked:
+                    return self._linked[fingerprint], fingerprint
+                xattrs = xattrs_of(descriptor)
                 body = self._known[fingerprint] if fingerprint in self._known else self._content(descriptor, found)
                 after = os.fstat(descriptor)
                 is_flagged = self._is_flagged(descriptor, found)
@@ -128,7 +128,10 @@ class _Reader:
             if body is not None and (after.st_ctime_ns, after.st_size) == (found.st_ctime_ns, found.st_size):
                 if is_flagged:
                     self._ingest.tally.omit(_FLAG_OMISSION, path)
-                return SourceItem(fingerprint, self._attributes(path, found, None, xattrs), body), fingerprint
+                item = SourceItem(fingerprint, self._attributes(path, found, None, xattrs), body)
+                if found.st_nlink > 1:
+                    self._linked[fingerprint] = item
+                return item, fingerprint
         raise PgfsError(
             f"{self._top}{os.fsdecode(path)} keeps changing while it is read.", "stop what writes to it, and try again"
         )
@@ -174,8 +177,11 @@ class _Reader:
         return self._filter.attributes(path, found.st_mode, owner, found.st_size, times, found.st_rdev, target, xattrs)
 
 
-def _walk(top: Path) -> Iterator[tuple[bytes, int, bytes, os.stat_result]]:
-    """Yields (path, descriptor of its directory, name, status), parents first. It skips files that vanish meanwhile."""
+def _walk(top: Path, stats_files: bool = True) -> Iterator[tuple[bytes, int, bytes, os.stat_result | None]]:
+    """Yields (path, descriptor of its directory, name, status), parents first. It skips files that vanish meanwhile.
+
+    Without `stats_files`, the status of a regular file is None.
+    """
     path, waiting = b"", [b""]
     try:
         with DirectoryCursor(top) as cursor:
@@ -184,13 +190,17 @@ def _walk(top: Path) -> Iterator[tuple[bytes, int, bytes, os.stat_result]]:
                 parent = path = waiting.pop()
                 try:
                     directory = cursor.at(parent)
-                    names = sorted(map(os.fsencode, os.listdir(directory)))
+                    with os.scandir(directory) as listing:
+                        entries = sorted([(os.fsencode(entry.name), entry) for entry in listing], key=itemgetter(0))
                 except FileNotFoundError:
                     continue
-                for name in names:
+                for name, entry in entries:
                     path = parent + b"/" + name
                     if len(path) > limits.MAX_PATH_BYTES:
                         raise OSError(errno.ENAMETOOLONG, "its path is too long")
+                    if not stats_files and entry.is_file(follow_symlinks=False):
+                        yield path, directory, name, None
+                        continue
                     try:
                         found = os.lstat(name, dir_fd=directory)
                     except FileNotFoundError:
@@ -212,7 +222,7 @@ def xattrs_of(file: int | bytes) -> dict[bytes, bytes]:
     follow = isinstance(file, int)
     try:
         names = os.listxattr(file, follow_symlinks=follow)
-        return {os.fsencode(name): os.getxattr(file, name, follow_symlinks=follow) for name in names}
+        return {os.fsencode(name): os.getxattr(file, name, follow_symlinks=follow) for name in names} if names else {}
     except OSError as error:
         if error.errno == errno.EOPNOTSUPP:
             return {}

@@ -2,7 +2,8 @@
 
 import os
 import stat
-from typing import NamedTuple
+
+import msgspec
 
 from pgfs.model import acls, limits
 from pgfs.model.clock import NANOSECONDS
@@ -11,7 +12,7 @@ from pgfs.store.content.file_content import Body
 from pgfs.transfer.tally import Tally
 
 
-class SourceItem(NamedTuple):
+class SourceItem(msgspec.Struct, frozen=True, gc=False):
     """One name in a source: a file, a directory, a symlink or a special file."""
 
     identity: object

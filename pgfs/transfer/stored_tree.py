@@ -2,7 +2,7 @@
 
 import itertools
 import stat
-from collections.abc import Callable, Coroutine, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Iterator
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from pgfs.errors import DamageError
@@ -15,13 +15,15 @@ from pgfs.store.content.slices import Slice, thinned
 from pgfs.store.pg.database import Database
 from pgfs.store.trees import Trees
 from pgfs.transfer.source_items import depth_first
-from pgfs.util.prefetch import prefetched
+from pgfs.util.overlap import one_ahead, two_at_once
 
 T = TypeVar("T")
 Pieces = Iterator[tuple[int, memoryview]]
 """A file's content as (offset, bytes), in order. The gaps between the pieces are holes."""
+Fetch = Callable[[set[bytes]], dict[bytes, bytes]]
+"""Returns the verified content of chunks, by hash."""
 
-_ENTRIES_PER_LOAD, _SLICES_PER_READ, _BYTES_PER_READ = 2000, 2000, 8 << 20
+_ENTRIES_PER_LOAD, _EVENTS_PER_PAGE, _BYTES_PER_READ = 2000, 4000, 8 << 20
 
 
 class BlockingDatabase(Protocol):
@@ -70,12 +72,7 @@ class StoredTree:
 
         A file with hard links has content only under its first name. If `needs_bytes` returns False, it has no pieces.
         """
-        stream = itertools.chain.from_iterable(prefetched(self._pages(needs_bytes)))
-        for entry, body, count in stream:
-            pieces = itertools.islice(stream, count)
-            yield entry, body, pieces
-            for _ in pieces:
-                continue
+        return with_content(self._with_bodies(needs_bytes), self._chunks)
 
     async def _list(self, top: int, attributes: Attributes) -> list[StoredEntry]:
         found, directories, seen = [(b"", top, attributes)], {b""}, {top}
@@ -94,37 +91,60 @@ class StoredTree:
         found.sort(key=lambda entry: depth_first(entry[0]))
         return _linked(found)
 
-    def _pages(self, needs_bytes: Callable[[StoredEntry, Body], bool]) -> Iterator[list[Any]]:
-        """Yields a flat stream in pages: for each entry, (entry, body, number of pieces), followed by those pieces."""
-        page: list[Any] = []
-        size = 0
-        for first in range(0, len(self.entries), _ENTRIES_PER_LOAD):
-            for entry, body in self._with_bodies(self.entries[first : first + _ENTRIES_PER_LOAD]):
-                blocks = body if body and needs_bytes(entry, body) else {}
-                if has_lost(blocks):
+    def _with_bodies(
+        self, needs_bytes: Callable[[StoredEntry, Body], bool]
+    ) -> Iterator[tuple[StoredEntry, Body, bool]]:
+        for loaded in two_at_once(self._load_bodies, range(0, len(self.entries), _ENTRIES_PER_LOAD)):
+            for entry, body in loaded:
+                if (is_needed := bool(body) and needs_bytes(entry, body)) and has_lost(body):
                     raise thinned(paths.spelled(entry.path), "choose a directory without that file, or a later ref")
-                page.append((entry, body, sum(map(len, blocks.values()))))
-                for number, parts in blocks.items():
-                    for part in parts:
-                        page.append(((number << BLOCK_BITS) + part.start, part))
-                        size += max(part.length, _BYTES_PER_READ // _SLICES_PER_READ) + part.skip
-                        if size >= _BYTES_PER_READ:
-                            yield self._filled(page)
-                            page, size = [], 0
-            yield self._filled(page)
-            page, size = [], 0
+                yield entry, body, is_needed
 
-    def _with_bodies(self, entries: Sequence[StoredEntry]) -> list[tuple[StoredEntry, Body]]:
+    def _load_bodies(self, first: int) -> list[tuple[StoredEntry, Body]]:
+        entries = self.entries[first : first + _ENTRIES_PER_LOAD]
         files = [(e.inode, e.attributes) for e in entries if stat.S_ISREG(e.attributes.mode) and e.first_name is None]
         bodies = dict(
             zip((inode for inode, _ in files), self._call(self._content.load(self._view, files)), strict=True)
         )
         return [(entry, bodies.pop(entry.inode, {})) for entry in entries]
 
-    def _filled(self, page: list[Any]) -> list[Any]:
-        """Fetches the page's chunks, and replaces each (offset, slice) by (offset, bytes)."""
-        chunks = self._call(self._trees.chunks({event[1].chunk for event in page if len(event) == 2}, self._view))
-        return [(event[0], _piece(event[1], chunks)) if len(event) == 2 else event for event in page]
+    def _chunks(self, hashes: set[bytes]) -> dict[bytes, bytes]:
+        return self._call(self._trees.chunks(hashes, self._view))
+
+
+def with_content(files: Iterable[tuple[T, Body, bool]], fetch: Fetch) -> Iterator[tuple[T, Body, Pieces]]:
+    """Takes (file, body, whether its bytes are needed). Each file's pieces must be read before the next file."""
+    stream = itertools.chain.from_iterable(one_ahead(_pages(files, fetch)))
+    for file, body, count in stream:
+        pieces = itertools.islice(stream, count)
+        yield file, body, pieces
+        for _ in pieces:
+            continue
+
+
+def _pages(files: Iterable[tuple[T, Body, bool]], fetch: Fetch) -> Iterator[list[Any]]:
+    """Yields a flat stream in pages: for each file, (file, body, number of pieces), followed by those pieces."""
+    page: list[Any] = []
+    size = 0
+    for file, body, is_needed in files:
+        page.append((file, body, sum(map(len, body.values())) if is_needed else 0))
+        for number, parts in body.items() if is_needed else ():
+            for part in parts:
+                page.append(((number << BLOCK_BITS) + part.start, part))
+                size += part.length + part.skip
+                if size >= _BYTES_PER_READ or len(page) >= _EVENTS_PER_PAGE:
+                    yield _filled(page, fetch)
+                    page, size = [], 0
+        if len(page) >= _EVENTS_PER_PAGE:
+            yield _filled(page, fetch)
+            page, size = [], 0
+    yield _filled(page, fetch)
+
+
+def _filled(page: list[Any], fetch: Fetch) -> list[Any]:
+    """Fetches the page's chunks, and replaces each (offset, slice) by (offset, bytes)."""
+    chunks = fetch({event[1].chunk for event in page if len(event) == 2})
+    return [(event[0], _piece(event[1], chunks)) if len(event) == 2 else event for event in page]
 
 
 def _linked(found: list[tuple[bytes, int, Attributes]]) -> list[StoredEntry]:

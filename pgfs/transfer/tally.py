@@ -1,10 +1,17 @@
 """The progress of a transfer, and the list of what it could not copy."""
 
+from collections.abc import Callable
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
+from typing import Generic, Self, TypeVar
+
 from pgfs.model import paths
 from pgfs.model.progress import Show
 from pgfs.model.transfers import Omission, amount
 
+T = TypeVar("T")
+
 _ENTRIES_PER_LINE = 64
+_SHOWING_SECONDS = 0.1
 
 
 class Tally:
@@ -33,3 +40,35 @@ class Tally:
 
     def omissions(self) -> list[Omission]:
         return [Omission(what, count, paths.spelled(first)) for what, (count, first) in self._omitted.items()]
+
+
+class BackgroundPhase(Generic[T]):
+    """A phase of a transfer that runs in a thread, beside another. Leaving the `with` block abandons it."""
+
+    def __init__(self, verb: str, show: Show, work: Callable[[Tally], T]) -> None:
+        self._show, self._work, self._tally = show, work, Tally(verb, self._note)
+        self._line, self._is_abandoned = verb, False
+        self._worker = ThreadPoolExecutor(1)
+        self._future: Future[T] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._is_abandoned = True
+        self._worker.shutdown(wait=False)  # it may be waiting for a database that does not answer
+
+    def start(self) -> Future[T]:
+        self._future = self._future or self._worker.submit(self._work, self._tally)
+        return self._future
+
+    def result(self) -> T:
+        """Waits for the work, and shows its progress meanwhile."""
+        while not wait([self.start()], _SHOWING_SECONDS).done:
+            self._show(self._line)
+        return self.start().result()
+
+    def _note(self, line: str) -> None:
+        if self._is_abandoned:
+            raise CancelledError
+        self._line = line

@@ -3,46 +3,68 @@
 import errno
 import os
 import stat
-from collections.abc import Container
+from collections.abc import Mapping
 from pathlib import Path
 
 from pgfs.model.blocks import BLOCK_SIZE
+from pgfs.model.operations import Attributes
+from pgfs.store.content.file_content import Body
 from pgfs.transfer.directory_cursor import DirectoryCursor, file_error
-from pgfs.transfer.directory_reader import READ_FLAGS, Fingerprints, extents
+from pgfs.transfer.directory_reader import READ_FLAGS, Bodies, FileFingerprint, Fingerprints, extents
 from pgfs.transfer.source_items import Items, fixed_attributes, settable_attributes
-from pgfs.transfer.stored_tree import Pieces, StoredEntry, StoredTree
+from pgfs.transfer.stored_tree import Fetch, Pieces, StoredEntry, StoredTree, with_content
 from pgfs.transfer.tally import Tally
 
 # These errors mean that the file was removed or replaced after it was listed.
 _HAS_CHANGED = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EINVAL, errno.EISDIR, errno.ESPIPE, errno.ENXIO)
 
 
+def proven_bodies(
+    items: Items, top: Path, fingerprints: Fingerprints, known: Bodies, fetch: Fetch, tally: Tally
+) -> Bodies:
+    """Adds to `known` each item's body whose stored chunks give exactly the file that is now at the item's path.
+
+    It needs no stored tree, so it can run while the tree is being committed.
+    """
+    proven = dict(known)
+    unproven = {fingerprints[path]: (path, item) for path, item in items.items()}
+    files = (
+        ((stamp, path, item.attributes), item.body, True)
+        for stamp, (path, item) in unproven.items()
+        if item.body is not None and stamp not in known
+    )
+    with DirectoryCursor(top) as cursor:
+        for (stamp, path, a), body, pieces in with_content(files, fetch):
+            tally.add_entry()
+            if _matches(top, cursor, path, a, pieces, tally):
+                proven[stamp] = body
+    return proven
+
+
 def differences(
-    tree: StoredTree, top: Path, fingerprints: Fingerprints, tally: Tally, read: Container[bytes] = ()
+    tree: StoredTree, top: Path, fingerprints: Fingerprints, tally: Tally, proven: Mapping[FileFingerprint, Body] = {}
 ) -> set[bytes]:
     """The paths that exist on one side only, or that differ in type, content or hard links.
 
-    The content of the paths in `read` has been compared in an earlier pass, and is skipped.
+    A file is not read again if its stored body is the one in `proven`.
     """
+
+    def is_unproven(entry: StoredEntry, body: Body) -> bool:
+        stamp = fingerprints.get(entry.path)
+        return stamp is None or stamp.size != entry.attributes.size or proven.get(stamp) != body
+
     wrong = set(fingerprints.keys() ^ {entry.path for entry in tree.entries})
     first_names: dict[tuple[int, int], bytes] = {}
     with DirectoryCursor(top) as cursor:
-        for entry, _, pieces in tree.read(lambda entry, _: entry.path not in read):
+        for entry, body, pieces in tree.read(is_unproven):
             tally.add_entry()
-            if (fingerprint := fingerprints.get(entry.path)) is None:
-                continue
-            try:
-                is_same = (
-                    stat.S_IFMT(fingerprint.mode) == stat.S_IFMT(entry.attributes.mode)
-                    and first_names.setdefault(fingerprint.identity, entry.path) == (entry.first_name or entry.path)
-                    and (entry.first_name is not None or entry.path in read or _matches(cursor, entry, pieces, tally))
-                )
-            except OSError as error:
-                if error.errno not in _HAS_CHANGED:
-                    raise file_error("read", top, entry.path, error, "try again") from None
-                is_same = False
-            if not is_same:
-                wrong.add(entry.path)
+            path, _, a, first_name = entry
+            if (fingerprint := fingerprints.get(path)) is not None and not (
+                stat.S_IFMT(fingerprint.mode) == stat.S_IFMT(a.mode)
+                and first_names.setdefault(fingerprint.identity, path) == (first_name or path)
+                and (first_name or not is_unproven(entry, body) or _matches(top, cursor, path, a, pieces, tally))
+            ):
+                wrong.add(path)
     return wrong
 
 
@@ -57,14 +79,23 @@ def other_attributes(tree: StoredTree, items: Items) -> set[bytes]:
     }
 
 
-def _matches(cursor: DirectoryCursor, entry: StoredEntry, pieces: Pieces, tally: Tally) -> bool:
-    """Whether the file on disk has the entry's content, symlink target or device number."""
-    a, (directory, name) = entry.attributes, cursor.parent_and_name(entry.path)
-    if a.target is not None:
-        return os.readlink(name, dir_fd=directory) == a.target
-    if not stat.S_ISREG(a.mode):
+def _matches(top: Path, cursor: DirectoryCursor, path: bytes, a: Attributes, pieces: Pieces, tally: Tally) -> bool:
+    """Whether the file on disk has this content, symlink target or device number."""
+    try:
+        directory, name = cursor.parent_and_name(path)
+        if stat.S_ISREG(a.mode):
+            return _has_content(os.open(name, READ_FLAGS, dir_fd=directory), a.size, pieces, tally)
+        if a.target is not None:
+            return os.readlink(name, dir_fd=directory) == a.target
         return stat.S_ISDIR(a.mode) or os.lstat(name, dir_fd=directory).st_rdev == a.rdev
-    descriptor = os.open(name, READ_FLAGS, dir_fd=directory)
+    except OSError as error:
+        if error.errno not in _HAS_CHANGED:
+            raise file_error("read", top, path, error, "try again") from None
+        return False
+
+
+def _has_content(descriptor: int, size: int, pieces: Pieces, tally: Tally) -> bool:
+    """Closes the descriptor."""
     try:
         position = 0
         for offset, piece in pieces:
@@ -74,9 +105,9 @@ def _matches(cursor: DirectoryCursor, entry: StoredEntry, pieces: Pieces, tally:
                 return False
             position = offset + len(piece)
             tally.add_bytes(len(piece))
-        if position < a.size and not _is_zeros(descriptor, position, a.size):
+        if position < size and not _is_zeros(descriptor, position, size):
             return False
-        return os.lseek(descriptor, 0, os.SEEK_END) == a.size
+        return os.lseek(descriptor, 0, os.SEEK_END) == size
     finally:
         os.close(descriptor)
 

@@ -1,8 +1,11 @@
+import os
 import subprocess
 
 from pgfs.api.transfer.import_export import import_, stored_tree
 from pgfs.model.progress import unseen
+from pgfs.store.content import ciphers
 from pgfs.transfer import directory_reader, verify
+from pgfs.transfer.ingest import Ingest
 from pgfs.transfer.tally import Tally
 
 BASE = "echo text > file; cp file copy; ln file twin; ln -s file link; echo a > holes; truncate -s 3M holes; mkdir d"
@@ -30,3 +33,37 @@ def test_each_kind_of_difference_is_found(new_workspace, scratch):
         top = scratch / str(number)
         found = verify.differences(tree, top, directory_reader.fingerprints_of(top), Tally("Verifying", unseen))
         assert {path[1:].decode() for path in found} == expected, change
+
+
+def read(top):
+    chunks = {}
+    with Ingest(ciphers.CLEAR, lambda some, _: chunks.update(some), Tally("Reading", unseen)) as ingest:
+        items, stamps = directory_reader.read(top, ingest)
+    return items, stamps, lambda hashes: {digest: bytes(chunks[digest]) for digest in hashes}
+
+
+def test_a_body_is_proven_by_the_files_bytes_and_not_by_its_fingerprint(scratch):
+    (scratch / "same").write_bytes(os.urandom(3 << 20))
+    (scratch / "changed").write_bytes(bytes(3 << 20))
+    (scratch / "grown").touch()
+    items, stamps, fetch = read(scratch)
+    with (scratch / "changed").open("r+b") as file:
+        os.pwrite(file.fileno(), b"x", (3 << 20) - 1)
+    (scratch / "grown").write_text("more")
+    proven = verify.proven_bodies(items, scratch, stamps, {}, fetch, Tally("Verifying", unseen))
+    assert proven == {stamps[b"/same"]: items[b"/same"].body}
+
+
+def test_a_proven_body_vouches_only_for_a_stored_file_that_has_it(new_workspace, scratch):
+    for directory, texts in {"stored": ("one", "two", "three"), "original": ("one", "owt", "three")}.items():
+        (scratch / directory).mkdir()
+        for name, text in zip(("same", "other", "longer"), texts, strict=True):
+            (scratch / directory / name).write_text(text)
+    os.truncate(scratch / "stored/longer", 1 << 20)
+    import_(workspace := new_workspace(), "stored")
+    tree, top = stored_tree(workspace.history(), workspace.history().version("now")), scratch / "original"
+    items, stamps, fetch = read(top)
+    proven = verify.proven_bodies(items, top, stamps, {}, fetch, Tally("Verifying", unseen))
+    assert len(proven) == 3
+    assert verify.differences(tree, top, stamps, tally := Tally("Verifying", unseen), proven) == {b"/other", b"/longer"}
+    assert tally.bytes == 0

@@ -10,6 +10,7 @@ import os
 import stat
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from shlex import quote
 
@@ -24,7 +25,7 @@ from pgfs.api.identity import caller
 from pgfs.api.limits.disk_limit import DiskLimit, SizeEstimate
 from pgfs.api.mounts import encryption_keys, mounting, requirements
 from pgfs.api.transfer import import_export
-from pgfs.daemon import mount_table, registry
+from pgfs.daemon import launch, mount_table, registry
 from pgfs.daemon.control.client import Daemon
 from pgfs.daemon.registry import Record
 from pgfs.errors import PgfsError, UsageError
@@ -36,15 +37,14 @@ from pgfs.model.progress import Show, unseen
 from pgfs.model.transfers import Move
 from pgfs.store import local_files, workspaces
 from pgfs.store.content import ciphers, keyring, keys
-from pgfs.store.content.file_content import Body
 from pgfs.store.content.keys import Key
 from pgfs.store.objects.buckets import BucketLocation
+from pgfs.store.trees import Trees
 from pgfs.transfer import directory_reader, directory_users, durable_io, resume_state, stray_files, verify
 from pgfs.transfer.directory_cursor import file_error
-from pgfs.transfer.directory_reader import FileFingerprint
 from pgfs.transfer.ingest import Ingest
 from pgfs.transfer.resume_state import ResumeState
-from pgfs.transfer.tally import Tally
+from pgfs.transfer.tally import BackgroundPhase, Tally
 from pgfs.upkeep.objects import configuration
 
 SAVEPOINT = "init"
@@ -95,7 +95,7 @@ def init(
         if not force:
             _require_no_workspace(path)
             _require_no_writers(path)
-        with ServerConnection(chosen_dsn(dsn)) as connection:
+        with ServerConnection(chosen_dsn(dsn)) as connection, contextlib.ExitStack() as early:
             name, aside = _free_name(connection, path, name), durable_io.unused_sibling(path, ".pgfs-original")
             site = connection.call(configuration.tried(objects)) if objects else None
             directory_reader.require_readable(path, Tally("Listing", progress))
@@ -111,7 +111,7 @@ def init(
             plan = ResumeState("init", os.fsencode(path), os.fsencode(aside), connection.server, name)
             plan.inode = path.stat().st_ino
             try:
-                adopted = _adopt(connection, plan, key, site, limit, progress)
+                adopted = _adopt(connection, plan, key, site, limit, early, progress)
                 record = Record(paths.from_disk(path), adopted, plan.server, None, options, limits)
             except BaseException as error:
                 _give_up(plan, dsn, error)
@@ -174,9 +174,13 @@ def _adopt(
     key: Key | None,
     site: BucketLocation | None,
     limit: DiskLimit,
+    early: contextlib.ExitStack,
     progress: Show,
 ) -> Branch:
-    """Copies and verifies until the workspace matches the original, and renames the original."""
+    """Copies and verifies until the workspace matches the original, and renames the original.
+
+    It starts the mount's daemon near the end, and leaves it in `early`.
+    """
     assert plan.workspace
     plan.save()
     plan.branch = connection.call(workspaces.create(connection.database, plan.workspace, caller(), key=key))
@@ -189,22 +193,33 @@ def _adopt(
     if site:
         connection.call(configuration.save(connection.database, plan.branch.workspace_id, site, None))
     workspace, top = WorkspaceHandle(connection, plan.branch), plan.path
-    known: dict[FileFingerprint, Body] = {}
+    trees = Trees(connection.database, plan.branch.workspace_id)
+
+    def fetch(hashes: set[bytes]) -> dict[bytes, bytes]:
+        return connection.call(trees.chunks(hashes))
+
+    known: directory_reader.Bodies = {}
     for _ in range(_PASSES):
         tally = Tally("Reading", progress)
         with workspace.connection.pinning(workspace.branch.workspace_id, None):
             with import_export.ingest_for(workspace, tally, limit) as ingest:
                 items, stamps = directory_reader.read(top, ingest, known)
-            edit = import_export.commit(workspace, "init", items, b"", progress)
+            prove = partial(verify.proven_bodies, items, top, stamps, known, fetch)
+            with BackgroundPhase("Verifying", progress, prove) as proof:
+                workspace.on_draft = lambda _: proof.start()  # from then on, Python mostly waits for the server
+                edit = import_export.commit(workspace, "init", items, b"", progress)
+                proven = proof.result()
         version = edit.version or edit.before
         tree = import_export.stored_tree(workspace.history(), int(version))
-        compared = {path for path, stamp in stamps.items() if stamp in known}
-        wrong = verify.differences(tree, top, stamps, Tally("Verifying", progress), compared)
+        wrong = verify.differences(tree, top, stamps, Tally("Verifying", progress), proven)
         wrong |= verify.other_attributes(tree, items)
         if not wrong:
+            early.close()
+            early.enter_context(launch.early(plan.path))
             top = _set_aside(plan)
             # From now on no program can reach the original by its path. Any change until now needs another pass.
-            wrong = {path for path, _ in stamps.items() ^ directory_reader.fingerprints_of(top).items()}
+            if (latest := directory_reader.fingerprints_of(top)) != stamps:
+                wrong = {path for path, _ in stamps.items() ^ latest.items()}
         if not wrong:
             savepoints.savepoint(workspace, SAVEPOINT, "As it was adopted")
             plan.verified = Move(
@@ -214,9 +229,7 @@ def _adopt(
             plan.save()
             return plan.branch
         doubted = {stamps.get(path) for path in wrong}
-        known = {
-            stamps[p]: item.body for p, item in items.items() if item.body is not None and stamps[p] not in doubted
-        }
+        known = {stamp: body for stamp, body in proven.items() if stamp not in doubted}
     raise PgfsError(
         f"{plan.path}{os.fsdecode(max(wrong))} differed from its copy {_PASSES} times, so nothing was adopted.",
         "stop what writes to it, and try again",

@@ -28,7 +28,7 @@ from pgfs.transfer.backup.loader import BackupLoader, require_known
 from pgfs.transfer.backup.locations import Source as Source
 from pgfs.upkeep.gc import ages
 from pgfs.util import sizes
-from pgfs.util.prefetch import prefetched
+from pgfs.util.overlap import one_ahead
 
 _REPAIR = "keep any earlier backup that has them; pgfs purge PATH gives a file up, and the next full backup is whole"
 _ROWS_PER_OPERATION = 4
@@ -51,7 +51,7 @@ def create(
             header = connection.call(dumper.describe(snapshot, branch, earlier))
             lacking = {*end.lacking, *connection.call(dumper.missing_chunks(snapshot, branch.workspace_id, earlier))}
             writer = FrameWriter(file, locations.path_of(destination), header)
-            for page in prefetched(dumper.pages(connection, snapshot, branch.workspace_id, header, earlier, lacking)):
+            for page in one_ahead(dumper.pages(connection, snapshot, branch.workspace_id, header, earlier, lacking)):
                 writer.add(page)
                 progress(f"Writing: {sizes.spell(writer.bytes)}")
             users = connection.call(damage.users_of(snapshot, branch.workspace_id, lacking))
