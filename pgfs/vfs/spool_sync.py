@@ -14,6 +14,7 @@ log = logging.getLogger(__name__)
 
 _BRIEF_SECONDS, _BRIEF_BYTES = 0.002, MIB // 2
 """A sync within both blocks the daemon, since a thread would add half again to its time."""
+_SMALL_BYTES = 32 << 10
 
 
 class SpoolSync:
@@ -36,6 +37,8 @@ class SpoolSync:
         if unsynced <= 0:
             return True
         self._promise(queue.head)
+        if unsynced <= _SMALL_BYTES and queue.spool:
+            queue.spool.pad()
         if self._is_slow or unsynced > _BRIEF_BYTES or self._turn.locked():
             await self._gate.wait(lambda: self._sync_in_thread(wanted))
         else:

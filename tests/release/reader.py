@@ -200,7 +200,7 @@ def spooled(content):
     stream = io.BytesIO(content)
     assert stream.read(13) == b"pgfs spool 1\n"
     assert zlib.crc32(stream.read(9)).to_bytes(4) == stream.read(4)
-    while header := stream.read(12):
+    while (header := stream.read(12)).strip(b"\xff"):
         length, data_length, checksum = struct.unpack(">III", header)
         operation, data = stream.read(length), stream.read(data_length)
         assert zlib.crc32(operation + data) == checksum

@@ -99,6 +99,33 @@ def test_it_is_read_while_it_grows_and_does_not_keep_what_was_committed(tmp_path
     assert int(file.name) > BASE + 1
 
 
+def test_padding_is_overwritten_and_is_not_taken_for_damage(tmp_path):
+    writer, reader, written, sizes = SpoolWriter(tmp_path, 0), SpoolReader(tmp_path, BASE), [], set()
+    for version in range(BASE + 1, BASE + 201):
+        writer.append(operation := write(b"\xff" * 4000, version))
+        writer.pad()
+        sizes.add(max(tmp_path.iterdir()).stat().st_size)
+        assert (_read_all(reader), reader.unread_bytes()) == ([operation], 0)
+        written.append(operation)
+        if version == BASE + 150:
+            writer.close()
+    writer.close()
+    assert len(sizes) <= 4
+    assert _read_all(SpoolReader(tmp_path, BASE)) == written
+
+
+def test_a_record_that_is_torn_before_padding_ends_the_prefix(tmp_path):
+    operations, ends = _spool(tmp_path, [BASE + 1, BASE + 2])
+    (file,) = tmp_path.iterdir()
+    _spool(tmp_path, [BASE + 3])
+    content = file.read_bytes()
+    for length in range(ends[0], ends[1]):
+        file.write_bytes(content[:length].ljust(4096, b"\xff"))
+        reader = SpoolReader(tmp_path, BASE)
+        assert _read_all(reader) == operations[:1]
+        assert reader.unread_bytes() > 0
+
+
 def test_an_append_that_fails_halfway_leaves_nothing_behind(tmp_path):
     writer, kept = SpoolWriter(tmp_path, 0), [write(b"before", BASE + 1), write(b"after", BASE + 2)]
     writer.append(kept[0])

@@ -28,6 +28,7 @@ _NAME = re.compile("[0-9]{20}")
 _HEADER = struct.Struct(">III")
 # A batch ends where its file does. Ending it between two writes makes extra chunks, so a file may grow more then.
 _FILE_BYTES, _FILE_BYTES_WHILE_WRITING = 6 << 20, 8 << 20
+_PADDING, _PADDING_BYTES = b"\xff", 256 << 10  # not zeros, which damage often leaves
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(Operation).decode
@@ -38,7 +39,8 @@ class SpoolWriter:
         self._directory = directory
         self._head_at, self._resumes = head_at, True
         self._descriptor: int | None = None
-        self._length = 0
+        self._length = self._padded = 0
+        """Where the file's records end, and its padding."""
         self._files: tuple[int, ...] = ()
         """The first versions of the files that may hold uncommitted operations."""
         self._made = self._named = 0
@@ -52,7 +54,8 @@ class SpoolWriter:
         if self._descriptor is None or self._length >= (_FILE_BYTES_WHILE_WRITING if data else _FILE_BYTES):
             self.close()
             path = self._directory / f"{operation.version:020}"
-            self._descriptor, self._length = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), 0
+            self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+            self._length = self._padded = 0
             self._files, self._made = (*self._files, operation.version), self._made + 1
         if self._length == 0:
             header = _opening(self._head_at, self._resumes) + header
@@ -64,6 +67,7 @@ class SpoolWriter:
         except OSError:
             with contextlib.suppress(OSError):
                 os.ftruncate(self._descriptor, self._length)
+            self._padded = 0
             raise
         self._length += size
         self._head_at, self._resumes = operation.at, False
@@ -73,6 +77,12 @@ class SpoolWriter:
         """Spares sync() the files that end at this version or earlier."""
         while len(self._files) > 1 and self._files[1] <= version + 1:
             self._files = self._files[1:]
+
+    def pad(self) -> None:
+        """Call before a small sync. The next ones then find their blocks allocated, which halves their time on ext4."""
+        if self._descriptor is not None and self._padded <= self._length > 0:
+            with contextlib.suppress(OSError):  # the next append reports a full disk
+                self._padded = self._length + os.pwrite(self._descriptor, _PADDING * _PADDING_BYTES, self._length)
 
     def sync(self) -> None:
         """Puts the operations on the disk, with all that a replay needs to find them. One other thread may call it."""
@@ -137,7 +147,8 @@ class SpoolReader:
             if operations := self._read_on(most, through):
                 return operations
             later = [first for first in files if first > self._file]
-            if not later or not (self._resumes_at(later[0]) or (later[0] <= self._last + 1 and self._is_used_up())):
+            follows = later and later[0] <= self._last + 1 and not self._left_in_file()
+            if not (follows or (later and self._resumes_at(later[0]))):
                 return []
             self._file, self._offset = later[0], 0
 
@@ -153,14 +164,12 @@ class SpoolReader:
 
     def unread_bytes(self) -> int:
         """After the last read of a dead writer's spool, this is the size of its torn or damaged end."""
-        sizes = (os.stat(self._path(first)).st_size for first in self._files() if first >= self._file)
-        return sum(sizes) - self._offset
+        files = self._files()
+        later = sum(os.stat(self._path(first)).st_size for first in files if first > self._file)
+        return later + (self._left_in_file() if self._file in files else 0)
 
     def _read_on(self, most: int, through: int) -> list[Operation]:
-        with open(self._path(self._file), "rb", buffering=0) as file:
-            file.seek(self._offset)
-            content = file.readall()
-        position = 0
+        content, position = self._rest_of_file(), 0
         if self._offset == 0:
             _require_known(self._directory, content)
             if not _opened(content):
@@ -186,8 +195,13 @@ class SpoolReader:
             opening = _opened(file.read(OPENING_BYTES))
         return bool(opening and opening[1])
 
-    def _is_used_up(self) -> bool:
-        return os.stat(self._path(self._file)).st_size == self._offset
+    def _rest_of_file(self) -> bytes:
+        with open(self._path(self._file), "rb", buffering=0) as file:
+            file.seek(self._offset)
+            return file.readall()
+
+    def _left_in_file(self) -> int:
+        return len(self._rest_of_file().rstrip(_PADDING))
 
     def _files(self) -> list[int]:
         return _first_versions(self._directory)
