@@ -9,15 +9,14 @@
   once. So libfuse reads a made-up INIT from a socket, and the real connection then replaces that socket.
 """
 
-import contextlib
 import os
 import select
 import socket
 import struct
-import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from time import perf_counter
 from types import SimpleNamespace
-from typing import Protocol
+from typing import Protocol, cast
 
 import pyfuse3
 import trio
@@ -64,12 +63,15 @@ class ReplyFlags:
         self._divert(_IN_INIT_REPLY, _DONT_MASK | _CACHE_SYMLINKS | _HANDLE_KILLPRIV_V2)
 
     def pass_on(self) -> None:
-        os.dup2(self._connection, self._descriptor, inheritable=False)
-        reply = bytearray(os.read(self._reading, 4096))
+        reply = bytearray(os.read(self._reading, 256))
         _FLAGS.pack_into(reply, self._offset, _FLAGS.unpack_from(reply, self._offset)[0] | self.flags)
-        self.flags = 0
-        with contextlib.suppress(OSError):  # the caller was killed, or the mount is gone
+        try:
             os.write(self._connection, reply)
+        except OSError:  # the caller was killed, or the mount is gone
+            pass
+        finally:
+            self.flags = 0
+            os.dup2(self._connection, self._descriptor, inheritable=False)
 
     def close(self) -> None:
         for descriptor in (self._connection, self._reading, self._writing):
@@ -99,12 +101,21 @@ class _Processors:
         self.has_spare, self.expires = running <= self._count, now + _LOAD_SECONDS
 
 
-class _NoLock:
-    async def __aenter__(self) -> None:
-        pass
+class _Finished:
+    """Awaiting it costs no Python frame."""
 
-    async def __aexit__(self, *_: object) -> None:
-        pass
+    __await__ = ().__iter__
+
+
+_FINISHED = cast(Awaitable[None], _Finished())
+
+
+class _NoLock:
+    def __aenter__(self) -> Awaitable[None]:
+        return _FINISHED
+
+    def __aexit__(self, kind: object, error: object, traceback: object) -> Awaitable[None]:
+        return _FINISHED
 
 
 class Poller:
@@ -124,6 +135,10 @@ class Poller:
         self._spare_workers = trio.lowlevel.ParkingLot()
         self._spare_is_awake = False
         self._turn_began = 0.0
+        self._alone_until = 0.0
+        """Until then a worker may take the next request at once: no other is watching, and a spare one is on its way."""
+        self._request: list[tuple[int, int]] = []
+        """What poll() gives when there is one."""
         self._processors = _Processors()
 
     def init(self, operations: pyfuse3.Operations, path: str, options: set[str]) -> None:
@@ -168,21 +183,41 @@ class Poller:
             self._replies.close()
             self._replies = None
 
-    async def _wait_readable(self, descriptor: int) -> None:
-        """Returns only right after seeing a request, since libfuse's read that follows would block without one."""
+    def _wait_readable(self, descriptor: int) -> Awaitable[None]:
+        """Ends only right after seeing a request, since libfuse's read that follows would block without one."""
         if self._replies is None:
-            if self._inherited is not None:
-                if not self._has_offered_init:
-                    self._has_offered_init = True
-                    return
-                os.dup2(self._inherited, descriptor, inheritable=False)
-                os.close(self._inherited)
-            self.descriptor, self._replies = descriptor, ReplyFlags(descriptor)
-            self._poll.register(descriptor, select.POLLIN)
-            self.connected.set()
+            if self._inherited is not None and not self._has_offered_init:
+                self._has_offered_init = True
+                return _FINISHED
+            self._connect(descriptor)
         elif self._replies.flags:
             self._replies.pass_on()
         self._on_answered()
+        if (now := perf_counter()) > self._alone_until or self._gate.waiting:
+            return self._watch(descriptor, has_polled=False)
+        return _FINISHED if self._poll_briefly(now) == self._request else self._watch(descriptor, has_polled=True)
+
+    def _connect(self, descriptor: int) -> None:
+        if self._inherited is not None:
+            os.dup2(self._inherited, descriptor, inheritable=False)
+            os.close(self._inherited)
+        self.descriptor, self._replies = descriptor, ReplyFlags(descriptor)
+        self._poll.register(descriptor, select.POLLIN)
+        self._request = [(descriptor, select.POLLIN)]
+        self.connected.set()
+
+    def _poll_briefly(self, now: float) -> list[tuple[int, int]]:
+        poll = self._poll.poll
+        if not self._processors.has_spare:
+            return poll(_BLOCKING_MILLISECONDS)
+        ends = now + _SPIN_SECONDS
+        while not (events := poll(0)) and perf_counter() < ends:
+            pass
+        return events
+
+    async def _watch(self, descriptor: int, has_polled: bool) -> None:
+        """The way to a request that lets other tasks run."""
+        self._alone_until = 0.0
         self._idle_workers += 1
         try:
             while self._watched and not self._closing:
@@ -195,27 +230,21 @@ class Poller:
         try:
             if self._closing:
                 raise trio.ClosedResourceError
-            poll, clock = self._poll.poll, time.perf_counter
-            is_needed = self._gate.waiting
-            if (now := clock()) > self._turn_began + (_SHORT_TURN_SECONDS if is_needed else _TURN_SECONDS):
+            turn = _SHORT_TURN_SECONDS if self._gate.waiting else _TURN_SECONDS
+            if (now := perf_counter()) > self._turn_began + turn:
                 await trio.lowlevel.checkpoint()
-                self._turn_began, is_needed = (now := clock()), self._gate.waiting
-            processors = self._processors
-            if is_needed or processors.has_spare:
-                spin_ends = 0 if is_needed else now + _SPIN_SECONDS
-                while not (events := poll(0)) and clock() < spin_ends:
-                    pass
-            else:
-                events = poll(_BLOCKING_MILLISECONDS)
+                self._turn_began = now = perf_counter()
+            events = self._poll.poll(0) if has_polled or self._gate.waiting else self._poll_briefly(now)
             while not events:
                 await trio.lowlevel.wait_readable(descriptor)
-                self._turn_began, events = clock(), poll(0)
-            if now > processors.expires:
-                processors.look(now)
+                self._turn_began, events = perf_counter(), self._poll.poll(0)
+            if now > self._processors.expires:
+                self._processors.look(now)
             if events[0][1] & select.POLLERR:  # unmounted
                 self._notify_closing(descriptor)
                 raise trio.ClosedResourceError
             self._on_answered()  # a worker that ends after its answer does not come back here
+            self._alone_until = self._processors.expires
         finally:
             self._idle_workers -= 1
             self._watched = False
@@ -224,6 +253,6 @@ class Poller:
                 self._spare_workers.unpark()
 
     def _notify_closing(self, descriptor: int) -> None:
-        self._closing = True
+        self._closing, self._alone_until = True, 0.0
         self._spare_workers.unpark_all()
         trio.lowlevel.notify_closing(descriptor)
