@@ -119,7 +119,7 @@ class _NoLock:
 
 
 class Poller:
-    """Decides when pyfuse3's workers read a request. Only one of them watches the connection at a time."""
+    """Decides when pyfuse3's workers read a request. Only one of them sleeps on the connection at a time."""
 
     def __init__(self, gate: HasWaiters, on_answered: Callable[[], None], inherited: int | None) -> None:
         """`inherited` is the connection of an existing mount. `on_answered` runs once each reply is written."""
@@ -136,7 +136,7 @@ class Poller:
         self._spare_is_awake = False
         self._turn_began = 0.0
         self._alone_until = 0.0
-        """Until then a worker may take the next request at once: no other is watching, and a spare one is on its way."""
+        """Until then a worker may take the next request at once, since a spare one is awake or on its way."""
         self._request: list[tuple[int, int]] = []
         """What poll() gives when there is one."""
         self._processors = _Processors()

@@ -140,6 +140,14 @@ class InodeTable:
             directory, _ = self.place(directory)
         return directory == top
 
+    def is_known_within(self, inode: int, tops: set[int]) -> bool:
+        """As is_within(), but it loads nothing. Just after a swap, the known places may form a cycle."""
+        seen = set()
+        while inode not in tops and inode not in seen and (known := self.by_inode.get(inode)) and known.place:
+            seen.add(inode)
+            inode = known.place[0]
+        return inode in tops
+
 
 class NodeNumbers:
     """A *node* is the kernel's number for an inode. It is the inode's own number until a swap exchanges two.

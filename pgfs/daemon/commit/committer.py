@@ -43,17 +43,12 @@ class Committer:
 
     def request(self, version: int) -> None:
         self._wanted = version
-        if self._requests is not None:
-            # A full or broken pipe loses nothing: the latest request is repeated with the next progress.
-            with contextlib.suppress(BlockingIOError, BrokenPipeError):
-                os.write(self._requests, b"%d\n" % version)
-                self._sent = version
+        if self._send(b"%d\n" % version):
+            self._sent = version
 
     def promise(self, version: int) -> None:
         """Has the version committed soon even if no request follows, which would mean that the daemon is frozen."""
-        if self._requests is not None:
-            with contextlib.suppress(BlockingIOError, BrokenPipeError):
-                os.write(self._requests, b"%s%d\n" % (SOON, version))
+        self._send(b"%s%d\n" % (SOON, version))
 
     def finish(self) -> None:
         """Makes run() return, once the process has committed what it can."""
@@ -136,10 +131,15 @@ class Committer:
             )  # fmt: skip
 
     def _ask_to_finish(self) -> None:
-        if self._requests is not None:
-            with contextlib.suppress(BlockingIOError, BrokenPipeError):  # as for a request
-                os.write(self._requests, FINISH)
-                self._hang_up()
+        if self._send(FINISH):
+            self._hang_up()
+
+    def _send(self, line: bytes) -> bool:
+        """A full or broken pipe loses nothing: the latest request is repeated with the next progress."""
+        try:
+            return self._requests is not None and os.write(self._requests, line) > 0
+        except (BlockingIOError, BrokenPipeError):
+            return False
 
     def _hang_up(self) -> None:
         if self._requests is not None:

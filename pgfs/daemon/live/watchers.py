@@ -184,7 +184,8 @@ class Watchers:
     def _may_be_missed(self, event: WatcherEvent, moved: set[int]) -> bool:
         """Some watchers set up their watches anew when a directory moves. Meanwhile they lose or misplace events."""
         is_about_file = event.call in ("write", "delete") and not event.is_directory
-        return is_about_file and any(self._is_within(directory, moved) for directory, _ in event.places)
+        is_within = self._state.known.is_known_within
+        return is_about_file and any(is_within(directory, moved) for directory, _ in event.places)
 
     async def _raise_later(self, events: list[WatcherEvent]) -> None:
         await trio.sleep(_SETTLING_SECONDS)
@@ -201,14 +202,7 @@ class Watchers:
         """The watched files below these moved directories, as far as the caches know."""
         cached = self._state.tree.cached_attributes
         files = (i for i in (watched if moved else ()) if (a := cached(i)) and a.nlink and stat.S_ISREG(a.mode))
-        return [inode for inode in files if self._is_within(inode, moved)]
-
-    def _is_within(self, inode: int, directories: set[int]) -> bool:
-        known, seen = self._state.known.by_inode, set()
-        while inode not in directories and inode not in seen and (each := known.get(inode)) and each.place:
-            seen.add(inode)
-            inode = each.place[0]
-        return inode in directories
+        return [inode for inode in files if self._state.known.is_known_within(inode, moved)]
 
     async def _raise(self, event: WatcherEvent) -> None:
         async with self.turn:
