@@ -1,4 +1,5 @@
 -- Bytes that are written again replace a stored copy that is damaged, or that the server cannot vouch for.
+-- 0021 adds the patches that these functions handle.
 
 -- As in 0014, but with room for the padding of an encrypted chunk, which is up to a sixteenth.
 create or replace function pgfs_data.is_true_chunk(ws integer, hash bytea, data bytea) returns boolean language sql stable
@@ -29,30 +30,37 @@ begin
         begin
             select case when c.pack is not null then not may_unpack
                         when encrypted then pgfs_data.is_intact(c.hash, c.data, true)
-                        else c.data = given.data end
+                        else pgfs_data.data_of(c) = given.data end
             into is_sound from pgfs_data.chunk c where c.workspace = ws and c.hash = given.hash;
         exception when data_corrupted or internal_error then
             is_sound := false;
         end;
         continue when is_sound;
         if pgfs_data.is_true_chunk(ws, given.hash, given.data) and pgfs_data.is_intact(given.hash, given.data, encrypted) then
-            update pgfs_data.chunk c set (data, pack, start, size, length) = (given.data, null, null, null, null)
+            update pgfs_data.chunk c
+            set (data, pack, start, size, length, base, patch) = (given.data, null, null, null, null, null, null)
             where c.workspace = ws and c.hash = given.hash;
         end if;
     end loop;
 end $$;
 
--- They come sorted by hash, so that two branches that add the same ones cannot deadlock.
+-- They come sorted by hash, so that two branches that add the same ones cannot deadlock. Each has its `data`, also if it
+-- has a patch. A patch that does not give that data, as when gc has just removed its base, is repaired like any damage.
 create function pgfs_data.store_chunks(ws integer, chunks pgfs_data.chunk[]) returns void
 language plpgsql set search_path = pg_catalog, pg_temp as $$
 declare
     added bytea[];
 begin
     with inserted as (
-        insert into pgfs_data.chunk select (c).* from (select unnest(chunks) c) given
-        on conflict do nothing returning hash
+        insert into pgfs_data.chunk
+        select (c).workspace, (c).hash, case when (c).base is null then (c).data end, null, null,
+               case when (c).base is not null then octet_length((c).patch) end,
+               case when (c).base is not null then octet_length((c).data) end,
+               (c).base, case when (c).base is not null then (c).patch end
+        from (select unnest(chunks) c) given
+        on conflict do nothing returning hash, base
     )
-    select coalesce(array_agg(hash), '{}') into added from inserted;
+    select coalesce(array_agg(hash), '{}') into added from inserted where base is null;
     if cardinality(added) < cardinality(chunks) then
         perform pgfs_data.repair_chunks(ws, array(select c from (select unnest(chunks) c) given
                                                   where (c).hash not in (select unnest(added))));
