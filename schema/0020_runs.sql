@@ -28,6 +28,7 @@ begin
         ), 'pgfs savepoints lists trees that were kept'));
 end $$;
 
+-- Not from pgfs_data.log: PostgreSQL cannot push a join on `step` or `path` into its union.
 create or replace view pgfs.operations with (security_invoker) as
 select s.workspace_name as workspace, s.branch_name as branch, o.version, o.at, o.kind, o.path || '' as path, o.actor,
        o.step, o.process, o.old_path || '' as old_path, o.pid, o.size, o.version <@ s.view as in_effect,
@@ -35,10 +36,29 @@ select s.workspace_name as workspace, s.branch_name as branch, o.version, o.at, 
        (select e.kind from pgfs_data.edit_around(o.workspace, o.version) e) as via,
        (select e.version from pgfs_data.edit_around(o.workspace, o.version) e) as via_version,
        pgfs_data.is_thinned_at(o.workspace, o.version) as thinned
-from pgfs_data.log o
-join pgfs_data.named_segment s on s.ws = o.workspace and s.number = pgfs_data.segment_of(o.version),
-     lateral (select case when o.version = pgfs_data.first_version(s.number) then s.base else o.source end) t(source)
-where o.version <@ s.shown and o.kind <> 'descent';
+from pgfs_data.operation r
+join pgfs_data.named_segment s on s.ws = r.workspace and s.number = pgfs_data.segment_of(r.version),
+     lateral (select generate_series(coalesce(cardinality(r.earlier), 0), 0, -1)) each_one(back),
+     pgfs_data.one_of_run(r, back) o,
+     lateral (select case when r.version = pgfs_data.first_version(s.number) then s.base else r.source end) t(source)
+where o.version <@ s.shown and r.kind <> 'descent';
+
+-- In a filter that no index serves, PostgreSQL calls this for every row. So a setting keeps the latest answers, each
+-- after all that it depends on.
+create or replace function pgfs.version(workspace text, ref text) returns bigint language plpgsql stable strict as $$
+declare
+    question text := (statement_timestamp(), pg_current_snapshot(), current_user, current_setting('TimeZone'),
+                      workspace, ref)::text;
+    known text := coalesce(current_setting('pgfs.resolved', true), '');
+    answer bigint;
+begin
+    if strpos(known, question) > 0 then
+        return split_part(split_part(known, question, 2), ' ', 1)::bigint;
+    end if;
+    answer := (select pgfs_data.resolve(b.workspace, b.id, ref) from pgfs_data.find_branch($1) b);
+    perform set_config('pgfs.resolved', right(known, 500) || question || answer || ' ', true);
+    return answer;
+end $$;
 
 -- No index has the time and the version of each operation of a run, so the view cannot find a period by itself.
 -- The two select lists are the same.

@@ -5,12 +5,14 @@ import json
 import os
 import stat
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 
 import pytest
 
 from pgfs.model import paths
 from tests.support.handles import Workspace
+from tests.support.harness import wait_until
 from tests.support.random_operations import EXCHANGE, Generator, renameat2
 from tests.support.trees import snapshot
 
@@ -348,6 +350,7 @@ def test_filters_on_path_and_time_use_an_index(own_machine):
     for number in range(3000):
         (mount / str(number)).write_text("x")
     mount.sh("mv 1 moved && pgfs savepoint full && pgfs rollback save-1 && pgfs rollback full")
+    mount.sh("pgfs run -- touch in-a-step")
     own_machine.psql("analyze")
     at, version = mount.sql("select at, version from pgfs.operations order by version offset 500 limit 1")[0].values()
 
@@ -359,10 +362,39 @@ def test_filters_on_path_and_time_use_an_index(own_machine):
     for source in (
         *(f"{view} where {condition}" for view in ("file_history", "operations") for condition in conditions),
         f"file_history where changed_at = '{at}'",
+        "operations join (values ('/77'), ('/78')) wanted(path) using (path)",
+        "steps join pgfs.operations using (workspace, step)",
         f"operations_between('{mount.workspace}', '{at}', 'v{int(version) + 5}')",
     ):
         query = f"explain (analyze, format json) select * from pgfs.{source}"
         assert 0 < rows_read(json.loads(own_machine.psql(query))[0]["Plan"]) < 300, query
+
+
+def test_refs_in_a_filter_are_not_resolved_for_each_row(mount):
+    mount.sh("pgfs savepoint one; for n in $(seq 1000); do echo $n; done >f; pgfs savepoint two")
+    one, two = (f"pgfs.version('{mount.workspace}', '{name}')" for name in ("one", "two"))
+    found, calls = mount.machine.psql(
+        "set local track_functions = pl; select count(*) from pgfs.operations"
+        f" where workspace = '{mount.workspace}' and kind = 'write' and version > {one} and version <= {two};"
+        " select pg_stat_get_xact_function_calls('pgfs_data.resolve'::regproc)"
+    ).split()
+    assert int(found) == 1000
+    assert 2 <= int(calls) < 10
+
+
+def test_a_statement_that_polls_a_ref_sees_it_move(mount):
+    now = f"pgfs.version('{mount.workspace}', 'now')"
+    polling = f"""
+        do $$ declare first bigint := {now}; begin
+            perform pg_advisory_xact_lock(20, 20);
+            while {now} = first loop perform pg_sleep(0.02); end loop;
+        end $$"""
+    has_begun = "select count(*) from pg_locks where locktype = 'advisory' and (classid, objid) = (20, 20)"
+    with ThreadPoolExecutor() as pool:
+        ended = pool.submit(mount.machine.psql, polling)
+        wait_until(lambda: mount.machine.psql(has_begun) == "1")
+        mount.sh("touch f; sync .pgfs")
+        assert ended.result() == ""
 
 
 def test_operations_between_two_refs_are_those_of_the_view(mount):
