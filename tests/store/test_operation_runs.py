@@ -141,3 +141,64 @@ def test_changing_some_operations_of_a_run_keeps_the_others(with_log, monkeypatc
         assert await read(connection, "log_forwards(0, 0)") == wanted
 
     with_log(random_log(0), check)
+
+
+WORK = """
+    mkdir d; pgfs run -- sh -c 'for n in $(seq 300); do echo $n; done >d/counted'
+    ln d/counted linked; mv d e
+    pgfs run -- sh -c 'for n in $(seq 300); do echo s3cr3t-token-$n; done >secret; echo x >s3cr3t-token-name'
+    for n in $(seq 300); do echo $n; done >gone; sync .pgfs
+"""
+
+
+def moment_inside_a_run(mount, path):
+    """A write that is neither the first nor the last of its row: its version, its time and the file's size."""
+    return mount.sql(f"""
+        select o.version, o.at, o.size from pgfs_data.operation r, pgfs_data.one_of_run(r, 2) o
+        where r.workspace = (pgfs_data.find_branch(:ws)).workspace and r.path = '{path}' and cardinality(r.earlier) > 3
+        order by r.version limit 1
+    """)[0].values()
+
+
+def test_the_views_do_not_depend_on_how_operations_are_joined(own_machine):
+    mount = own_machine.mount()
+    mount.sh(WORK)
+    (early, at, _), (late, *_) = (moment_inside_a_run(mount, path) for path in ("/d/counted", "/gone"))
+    mount.sh(f"pgfs rollback v{late}; pgfs rollback {at}; echo more >>d/counted; pgfs rollback v{late}")
+    mount.sh(f"pgfs fork side --at v{early}; pgfs restore v{early} d")
+    ws = mount.workspace
+    sources = [f"pgfs.{view}" for view in ("operations", "file_history", "branches", "steps")]
+    sources += [f"pgfs.history('{ws}', '{path}')" for path in ("e/counted", "d/counted", "linked", "gone")]
+    sources += [f"(select pgfs.version('{ws}', pgfs_data.moment_text(at)) from pgfs.operations)"]
+    sources += [f"pgfs.operations_between('{ws}', 'v{early}', 'v{late}')", "pgfs_data.step_bounds(1, 1)"]
+    survey = "".join(f"select t from {source} t order by t::text;" for source in sources)
+    one_row_each = (
+        "create temp table single as select * from pgfs_data.log; delete from pgfs_data.operation;"
+        " insert into pgfs_data.operation select * from single;"
+    )
+    joined = own_machine.psql(survey)
+    assert joined.count("\n") > 1800
+    assert own_machine.psql(f"begin; {one_row_each} {survey} rollback") == joined
+
+
+def test_a_moment_inside_a_run_survives_purge_gc_and_a_backup(own_machine):
+    mount = own_machine.mount()
+    mount.sh(WORK)
+    whole, head = (mount / "linked").read_text(), mount.json("check")["head"]
+    version, at, size = moment_inside_a_run(mount, "/d/counted")
+    mount.sh(f"pgfs fork side --at {at}")
+    backup = own_machine.scratch / "backup"
+    for command in (
+        "pgfs purge gone --yes",
+        "echo s3cr3t-token | pgfs purge --matching - --yes",
+        "pgfs gc --keep 0s",
+        f"pgfs backup {backup}; pgfs backup restore {backup} --as copy",
+    ):
+        mount.sh(command)
+        assert mount.run("cat", f"v{version}", "d/counted").stdout == whole[:size], command
+        mount.run("check", "--head", head)
+    for workspace in (mount.workspace, "copy"):
+        own_machine.run("-w", workspace, "check")
+        assert own_machine.run("-w", workspace, "cat", at, "/d/counted").stdout == whole[:size]
+        assert own_machine.run("-w", workspace, "cat", "now", "/e/counted").stdout == whole
+    assert own_machine.psql("select count(*) from pgfs.operations where path ~ 'gone|s3cr3t'") == "0"
