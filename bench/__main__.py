@@ -21,7 +21,7 @@ from pgfs.store.locks import try_lock
 
 PARTS = (
     "everyday", "programs", "savepoints", "aging", "latency", "memory", "idle", "fairness", "scale", "forks",
-    "cost", "thinning", "search", "history", "agents", "sandbox", "sharing", "fleet", "console", "commands",
+    "cost", "queries", "thinning", "search", "history", "agents", "sandbox", "sharing", "fleet", "console", "commands",
 )  # fmt: skip
 _PART_SECONDS = 3600
 _MARK = "pgfs-bench"
