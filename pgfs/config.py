@@ -10,8 +10,6 @@ from pgfs.errors import PgfsError, UsageError
 from pgfs.util.home import home_path
 
 MIB = 1 << 20
-KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(16 * MIB), "MALLOC_TRIM_THRESHOLD_": str(32 * MIB)}
-"""For processes that move bulk data. By default glibc gives each large buffer back, and faults the next one in."""
 
 
 def home() -> Path:
@@ -29,14 +27,6 @@ def private_directory(name: str) -> Path:
             f"Cannot create {path}: {error.strerror}.", "set PGFS_HOME to a directory that you can write"
         ) from None
     return path
-
-
-def current_directory() -> str:
-    """Works even if the directory has been deleted."""
-    try:
-        return os.getcwd()
-    except OSError:
-        return os.readlink("/proc/self/cwd").removesuffix(" (deleted)")
 
 
 def user_name(uid: int) -> str:

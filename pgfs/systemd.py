@@ -90,7 +90,7 @@ def _unit() -> str:
     if not sys.executable.isprintable() or set(sys.executable) & set("\"'\\"):
         raise PgfsError(f"systemd cannot start a program at {sys.executable}.", "install pgfs at a plainer path")
     variables = {"PGFS_HOME": str(config.home())}
-    present = chdir.environment()
+    present = chdir.absolute_paths(dict(os.environ))
     variables |= {name: present[name] for name in _CARRIED_OVER if present.get(name)}
     for name, value in variables.items():
         if not value.isprintable():

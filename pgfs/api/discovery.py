@@ -7,7 +7,7 @@ from pathlib import Path
 from shlex import quote
 from typing import NamedTuple
 
-from pgfs import config
+from pgfs import chdir, config
 from pgfs.api import identity
 from pgfs.api.connection import chosen_dsn
 from pgfs.daemon import mount_table, registry
@@ -66,7 +66,7 @@ def absolute(path: PathLike) -> Path:
     """The absolute path, with symlinks resolved. It works in a deleted directory too, where a rollback is likely."""
     if confined := identity.confinement():  # a symlink in the tree must not lead to another workspace
         return Path(os.path.normpath(Path("/", os.fsdecode(confined.directory), path)))
-    current = config.current_directory()
+    current = chdir.current_directory()
     # Resolving a path in a mount waits for its daemon, which may be stuck. So resolve as little as possible.
     joined = Path(current, path)
     if joined == Path(current):

@@ -27,7 +27,8 @@ _ANSWER_SECONDS = 1
 
 def main() -> None:
     arguments, absent_server = sys.argv[1:], None
-    if _may_be_served(arguments):
+    words = _after_place(arguments)
+    if _may_be_served(words):
         address = _address()
         try:
             if (status := _served(address, arguments)) is not None:
@@ -35,14 +36,31 @@ def main() -> None:
         except (FileNotFoundError, ConnectionRefusedError):
             absent_server = address
     gc.disable()  # imports make many objects and no garbage
+    if _runs_on_a_branch(words):
+        from contextlib import suppress
+
+        from pgfs.daemon import early_daemon
+
+        with suppress(OSError):  # the command tries again, and reports it
+            early_daemon.start(f"{home_path()}/runs")
     from pgfs.cli import program
 
     program.main(absent_server)
 
 
-def _may_be_served(words: list[str]) -> bool:
+def _after_place(words: list[str]) -> list[str]:
     while words[:1] in (["-C"], ["-w"]):
         words = words[2:]
+    return words
+
+
+def _runs_on_a_branch(words: list[str]) -> bool:
+    """A guess, since a daemon that is not needed does no harm."""
+    options = words[: words.index("--")] if "--" in words else words[:2]
+    return words[:1] == ["run"] and any(word.partition("=")[0] == "--branch" for word in options)
+
+
+def _may_be_served(words: list[str]) -> bool:
     if not words or words[0] not in _SERVED or any(word.partition("=")[0] in _UNSERVED_OPTIONS for word in words):
         return False
     if not (sys.stdin and sys.stdout and sys.stderr) or COMPLETING in os.environ:

@@ -36,6 +36,7 @@ def start(mount: Record | None = None) -> None:
         raise UsageError(f'{_FORMAT} is "{chosen}", not json or text.', f"unset {_FORMAT}")
     if mount:
         _fields.update(workspace=mount.branch.workspace, branch=mount.branch.name, mount=mount.spelled_path)
+        os.environ[_FIELDS] = json.dumps(_fields)
     else:
         _fields.update(json.loads(os.environ.get(_FIELDS, "{}")))
     handler = logging.StreamHandler()
@@ -44,11 +45,6 @@ def start(mount: Record | None = None) -> None:
     logging.basicConfig(level=logging.INFO, handlers=[handler])
     logging.captureWarnings(True)
     sys.excepthook = _log_crash
-
-
-def inheritance() -> dict[str, str]:
-    """The variables that give a child process this one's log fields."""
-    return {_FIELDS: json.dumps(_fields)}
 
 
 def last_message(log: str) -> str:

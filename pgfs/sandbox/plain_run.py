@@ -5,8 +5,8 @@ a target for each, and the command. Before the exec it waits for a byte from the
 whose process this is. It reports a failure on the socket as `STAGE ERRNO`; a successful exec closes the socket.
 """
 
+import _signal as signal  # type: ignore[import-not-found]  # `signal` would add a quarter to the start
 import os
-import signal
 import sys
 
 from pgfs.sandbox import syscalls

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from pgfs import chdir, config, processes
+from pgfs import chdir, processes
 from pgfs.model import paths
 from pgfs.model.programs import Holder
 from pgfs.util.text import listed
@@ -97,7 +97,7 @@ def outside_of(directory: Path) -> Iterator[None]:
 
     Afterwards it returns to the same path, which then leads into the replacement.
     """
-    current = Path(config.current_directory())
+    current = Path(chdir.current_directory())
     if is_inside := current.is_relative_to(directory):
         chdir.leave_directory()
     try:

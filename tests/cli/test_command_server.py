@@ -170,3 +170,18 @@ def test_a_daemon_that_was_started_early_in_vain_does_not_stay(mount):
     side = mount.machine.scratch / "side"
     mount.refused("fork", "main", "--mount", side)
     assert not [pid for pid in processes.pids() if str(side) in processes.arguments(pid)]
+
+
+def test_a_run_on_a_branch_uses_or_ends_the_daemon_that_was_started_before_its_imports(own_machine):
+    def early():
+        return [pid for pid in processes.pids() if runs in processes.arguments(pid)]
+
+    mount = own_machine.mount()
+    mount.sh("echo forked >a; pgfs fork side; echo later >a")
+    runs, count = f"{mount.machine.home}/runs", "sum(runs in processes.arguments(pid) for pid in processes.pids())"
+    script = f"from pgfs import processes; runs = {runs!r}; print(open('a').read(), {count})"
+    assert run(mount, "run", "--branch", "side", "--", sys.executable, "-c", script)[1:3] == (0, "forked\n 1\n")
+    wait_until(lambda: not early())
+    assert run(mount, "run", "--branch=main", "--", sys.executable, "-c", script)[1:3] == (0, "later\n 0\n")
+    assert run(mount, "run", "--branch", "side", "--no-such-option", "--", "true")[1] != 0
+    wait_until(lambda: not early())

@@ -41,3 +41,14 @@ def test_the_frequent_commands_import_no_slow_library_on_a_mount(mount, argument
     assert done.returncode == 0
     assert "pgfs.api.handle" in imported
     assert imported & slow == set()
+
+
+@pytest.mark.parametrize(
+    ("module", "slow"),
+    [("pgfs.daemon.early_daemon", {"msgspec", "typing"}), ("pgfs.store.log.writers", {"pgfs.store.log.batches"})],
+)
+def test_a_module_on_the_way_to_a_mount_stays_light(module, slow):
+    script = f"import sys; before = set(sys.modules); import {module}; print(*sys.modules.keys() - before)"
+    imported = set(subprocess.check_output([sys.executable, "-P", "-c", script], cwd="/", text=True).split())
+    assert module in imported
+    assert imported & slow == set()

@@ -8,6 +8,7 @@ import time
 
 import pytest
 
+from pgfs.model import clock
 from tests.support.trees import returning, snapshot
 
 pytestmark = pytest.mark.fresh_processes
@@ -122,3 +123,17 @@ def test_savepoint_and_rollback_write_the_same_few_rows_for_any_tree(mount):
     assert added("savepoint") == {"savepoint": 1}
     mount.sh("rm *")
     assert added("rollback") == {"segment": 1, "operation": 1, "batch": 1, "inode_version": 1}  # the root's new time
+
+
+def test_the_kernel_is_probed_again_after_a_reboot(own_machine):
+    passed = own_machine.home / "kernel-probed"
+    mount = own_machine.mount()
+    if not passed.exists():
+        pytest.skip("this kernel fails the probe, so each mount repeats it")
+    mount.unmount()
+    passed.write_text("an earlier boot")
+    own_machine.mount("again")
+    assert passed.read_text() == clock.boot()
+    os.utime(passed, (0, 0))
+    own_machine.mount("once-more")
+    assert passed.stat().st_mtime == 0

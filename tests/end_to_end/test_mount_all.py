@@ -62,6 +62,8 @@ def test_status_names_the_mounts_that_are_missing_and_they_return_as_they_were(u
     user.run("unmount", "--all")
     assert sorted(work.json("status")["missing_mounts"]) == [str(follower.path), str(work.path)]
     assert f"{work.path} (not mounted; run pgfs mount --all)" in work.run("status").stdout
+    health = json.loads(user.run("health", "--json", status=1).stdout)["mounts"]
+    assert [(each["state"], "is not mounted" in each["cause"]) for each in health] == [("dead", True)] * 2
     said = sorted(user.run("mount", "--all").stdout.splitlines())
     assert said == [f"Mounted work/main at {follower.path}, read-only.", f"Mounted work/main at {work.path}."]
     follower.unmount()

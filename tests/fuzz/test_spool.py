@@ -13,8 +13,8 @@ from pgfs.model.branches import Branch
 from pgfs.model.versions import first_version
 from pgfs.store.local_files import NewerFormatError
 from pgfs.store.log import writers
-from pgfs.store.log.batches import SpoolLabel
 from pgfs.store.log.spool import OPENING_BYTES, SpoolReader, SpoolWriter, last_discarded, time_before
+from pgfs.store.log.spool_label import SpoolLabel
 from tests.support.fuzzing import MSGPACK, MUCH, altered, fuzz, mutated, outcome, values
 from tests.support.operations import write
 

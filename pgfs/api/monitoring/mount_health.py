@@ -85,6 +85,9 @@ def _examine(record: Record, seconds: float, most_lag: float) -> MountHealth:
             "dead" if isinstance(error, NotRunning) else "stuck" if isinstance(error, Unresponsive) else "failing"
         )
         verdict = state, error.cause, error.hint
+        if state == "dead" and not (mount_table.at(record.path) or record.why_ended()):
+            why = f"{record.spelled_path} is not mounted, as after a reboot or pgfs unmount --all."
+            verdict = state, why, f"pgfs mount --all; or give up on it: pgfs unmount {shlex.quote(str(record.path))}"
     state, *said = verdict
     cause, hint = (text and paths.storable(text) for text in said)
     return MountHealth(record.spelled_path, record.branch.workspace, record.branch.name, state, cause, hint, rescue)

@@ -15,14 +15,14 @@ from pgfs import config, processes
 from pgfs.api import discovery
 from pgfs.api.connection import ServerConnection, chosen_dsn
 from pgfs.api.handle import find, find_again, server_here
-from pgfs.api.history import History
 from pgfs.api.identity import caller
 from pgfs.api.mounts import encryption_keys, requirements
-from pgfs.daemon import launch, mount_table, registry, subprocesses
+from pgfs.daemon import launch, mount_table, registry
 from pgfs.daemon.commit import last_head
 from pgfs.daemon.control import protocol
 from pgfs.daemon.control.client import Daemon, Unresponsive
 from pgfs.daemon.registry import Record
+from pgfs.daemon.server_access import Server
 from pgfs.errors import PgfsError, UsageError
 from pgfs.model import names, paths
 from pgfs.model.branches import Branch
@@ -93,7 +93,7 @@ def mount(
                     raise encryption_keys.needs_encrypt()
             _require_bucket_library(connection, branch)
             key = encryption_keys.unlock(connection, branch, path, chosen)
-            settings = launch.MountSettings(record, subprocesses.Server.of(server_dsn, key), limits)
+            settings = launch.MountSettings(record, Server.of(server_dsn, key), limits)
             report = msgspec.structs.replace(report, encrypted=key is not None, read_only=looks_only)
             _make_directory(path, undo)
             set_aside = opened.enter_context(stray_files.beneath(path))
@@ -144,7 +144,7 @@ def mount_record(record: Record, connection: ServerConnection) -> StartedMount:
     branch = find_again(connection, record.branch, record.path)
     record = msgspec.structs.replace(record, branch=branch)
     _require_bucket_library(connection, branch)
-    server = subprocesses.Server.of(connection.database.dsn, encryption_keys.unlock(connection, branch, record.path))
+    server = Server.of(connection.database.dsn, encryption_keys.unlock(connection, branch, record.path))
     registry.directory_of(record.key)
     with contextlib.ExitStack() as undo:
         _make_directory(record.path, undo)
@@ -269,6 +269,8 @@ def _server_for(
 def _past(
     connection: ServerConnection, path: Path, workspace: str | None, at: str, start: PathLike
 ) -> tuple[Branch, int]:
+    from pgfs.api.history import History
+
     branch = _existing(connection, path, workspace, start, "--at")
     return branch, History(connection, branch, discovery.tree_path).version(at)
 

@@ -13,7 +13,7 @@ from pgfs import config
 from pgfs.api import discovery
 from pgfs.api.connection import ServerConnection
 from pgfs.api.handle import writing_daemon
-from pgfs.daemon import mount_table, registry
+from pgfs.daemon import early_daemon, mount_table, registry
 from pgfs.daemon.control.client import Daemon, lock_holder
 from pgfs.daemon.registry import Record
 from pgfs.errors import PgfsError
@@ -41,13 +41,14 @@ def borrowed(connection: ServerConnection, branch: Branch, options: tuple[str, .
 
 def expecting(sibling: Branch, name: str) -> contextlib.AbstractContextManager[None]:
     """Starts a daemon early, unless the workspace's branch of this name seems to be mounted."""
-    from pgfs.api.mounts import early_start
-
     is_mounted = any(
         (record.branch.workspace_key, record.branch.name) == (sibling.workspace_key, name) and lock_holder(record)
         for record in registry.records()
     )
-    return early_start.daemon_for(None if is_mounted else config.home() / "runs")
+    if is_mounted:
+        early_daemon.discard()
+        return contextlib.nullcontext()
+    return early_daemon.started(config.home() / "runs")
 
 
 def remove_idle() -> None:

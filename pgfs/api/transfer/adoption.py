@@ -25,7 +25,7 @@ from pgfs.api.identity import caller
 from pgfs.api.limits.disk_limit import DiskLimit, SizeEstimate
 from pgfs.api.mounts import encryption_keys, mounting, requirements
 from pgfs.api.transfer import import_export
-from pgfs.daemon import launch, mount_table, registry
+from pgfs.daemon import early_daemon, mount_table, registry
 from pgfs.daemon.control.client import Daemon
 from pgfs.daemon.registry import Record
 from pgfs.errors import PgfsError, UsageError
@@ -215,7 +215,7 @@ def _adopt(
         wrong |= verify.other_attributes(tree, items)
         if not wrong:
             early.close()
-            early.enter_context(launch.early(plan.path))
+            early.enter_context(early_daemon.started(plan.path))
             top = _set_aside(plan)
             # From now on no program can reach the original by its path. Any change until now needs another pass.
             if (latest := directory_reader.fingerprints_of(top)) != stamps:

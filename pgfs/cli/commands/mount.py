@@ -58,7 +58,7 @@ def mount(
         pgfs mount --all
     """
     from pgfs.api import discovery
-    from pgfs.api.mounts import all_mounts, mounting
+    from pgfs.api.mounts import early_start
 
     directory, workspace, dsn = place()
     options = tuple(name for name, on in (("allow_other", allow_other), ("suid", allow_suid), ("dev", allow_dev)) if on)
@@ -71,6 +71,8 @@ def mount(
             or read_only
         ):
             raise click.UsageError("--all brings mounts back as they were, so it takes no DIR and no mount options.")
+        from pgfs.api.mounts import all_mounts
+
         outcomes = all_mounts.mount_all(dsn=dsn, wait=wait or 0)
         status = mount_output.show(outcomes, as_json, "There is no mount to bring back.")
         with contextlib.suppress(FileNotFoundError):  # the current directory has been deleted
@@ -95,10 +97,13 @@ def mount(
             output.note(_UNDERNEATH)
         output.flush()
 
-    done = mounting.mount(
-        target, workspace, at=at, dsn=dsn, options=options, foreground=report if foreground else None, start=directory,
-        encrypt=encrypt, key_file=key_file, read_only=read_only,
-    )  # fmt: skip
+    with early_start.daemon_for(None if foreground else place().path(target, "DIR")):
+        from pgfs.api.mounts import mounting
+
+        done = mounting.mount(
+            target, workspace, at=at, dsn=dsn, options=options, foreground=report if foreground else None,
+            start=directory, encrypt=encrypt, key_file=key_file, read_only=read_only,
+        )  # fmt: skip
     if not foreground:
         report(done)
     return 0

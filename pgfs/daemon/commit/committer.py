@@ -11,7 +11,7 @@ import trio
 
 from pgfs.daemon import subprocesses
 from pgfs.daemon.commit.committer_process import FINISH, SOON, CommitterSettings
-from pgfs.daemon.subprocesses import Server
+from pgfs.daemon.server_access import Server
 from pgfs.daemon.takeover.holder import HolderClient
 from pgfs.daemon.takeover.recovery import SPOOL, MountFacts
 from pgfs.model.progress import Progress

@@ -19,11 +19,13 @@ from pathlib import Path
 
 import msgspec
 
-from pgfs.daemon import logs, subprocesses
+from pgfs.daemon import logs
+from pgfs.daemon.server_access import Server
 from pgfs.errors import DamageError, NoRoomError, PgfsError
 from pgfs.model.progress import Progress
 from pgfs.store.log import leases, writers
-from pgfs.store.log.batches import BatchWriter, SpoolLabel, StrandedError
+from pgfs.store.log.batches import BatchWriter, StrandedError
+from pgfs.store.log.spool_label import SpoolLabel
 from pgfs.store.pg.database import Database
 
 log = logging.getLogger("pgfs.committer")
@@ -38,7 +40,7 @@ _DYING_SECONDS = 0.05  # a process closes its descriptors one by one
 
 
 class CommitterSettings(msgspec.Struct, frozen=True):
-    server: subprocesses.Server
+    server: Server
     spool: bytes
     label: SpoolLabel
 

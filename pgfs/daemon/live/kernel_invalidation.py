@@ -8,8 +8,10 @@ from pathlib import Path
 
 import trio
 
+from pgfs import config
 from pgfs.errors import PgfsError
 from pgfs.fuse.notifier import Notifier
+from pgfs.model import clock
 from pgfs.vfs.inode_table import Place
 from pgfs.vfs.staleness import Notices
 from pgfs.vfs.state import MountState
@@ -30,14 +32,24 @@ class KernelInvalidation:
         state.on_displaced = self._note_displaced
 
     async def probe(self) -> None:
-        """Finds out whether this kernel drops a cached absence when told to. Call once the mount is served."""
-        stale = self._state.stale
+        """Finds out whether this kernel drops a cached absence when told to. Call once the mount is served.
+
+        The probe is a tenth of a mount's time, so a kernel that has passed it is trusted until the next boot.
+        """
+        stale, passed, boot = self._state.stale, config.home() / "kernel-probed", os.fsencode(clock.boot())
+        with contextlib.suppress(OSError):
+            stale.drops_absences = passed.read_bytes() == boot
+        if stale.drops_absences:
+            return
         stale.is_probing = True
         with contextlib.suppress(PgfsError):
             stale.drops_absences = await self.notifier.probe(self._top)
         stale.is_probing = False
         await self.notifier.rest()  # most mounts never need it again
-        if not stale.drops_absences:
+        if stale.drops_absences:
+            with contextlib.suppress(OSError):
+                passed.write_bytes(boot)
+        else:
             log.info("this kernel cannot be told to forget that a name is missing, so failed lookups are not cached")
 
     async def tell(self, *all_notices: Notices) -> None:

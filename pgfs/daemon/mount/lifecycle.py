@@ -113,6 +113,7 @@ class Mount:
 
     async def _mount(self) -> None:
         record = self._record
+        self._holder.start_ahead()
         with contextlib.ExitStack() as undo:
             await self._join(undo)
             await self._load_root()
@@ -170,7 +171,7 @@ class Mount:
         """The part of starting that needs the kernel to be served meanwhile."""
         core, holder = self.core, self._holder
         await self._session.connected.wait()
-        if not core.is_takeover:  # before the holder starts, which would slow it down
+        if not core.is_takeover:
             await core.invalidation.probe()
             core.facts.save(drops_absences=self._state.stale.drops_absences)
         holder.keep(recovery.CONNECTION, self._descriptor())

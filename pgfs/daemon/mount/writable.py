@@ -77,6 +77,8 @@ class WritableMount(BranchMount):
     async def join(cls, core: MountCore, undo: contextlib.ExitStack) -> Self:
         """Adds to `undo` what leaves the branch again, for a mount that then fails."""
         lease_database = lease_connection(core)
+        for database in (core.database, lease_database):
+            core.background.start_soon(core.bridge.run, database.connect_ahead())
         await core.despite_outages(core.unlock_content)
         writer = await core.despite_outages(lambda: core.bridge.run(_new_writer(core, lease_database)))
         undo.callback(_abandon, core, writer)

@@ -22,7 +22,7 @@ from pgfs.daemon.sandbox.instance import SandboxInstance
 from pgfs.daemon.sandbox.jobs import Job, OutputCopier
 from pgfs.daemon.sandbox.keeper_client import TETHER, KeeperClient
 from pgfs.daemon.sandbox.saved_state import SavedInstance, SavedJob, SavedSandbox
-from pgfs.daemon.subprocesses import Server
+from pgfs.daemon.server_access import Server
 from pgfs.daemon.takeover.holder import HolderClient
 from pgfs.errors import PgfsError, RefusedError
 from pgfs.model import credentials, paths

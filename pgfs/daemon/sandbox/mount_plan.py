@@ -10,7 +10,7 @@ from pgfs.agents import launcher
 from pgfs.daemon import mount_table, registry
 from pgfs.daemon.registry import Record
 from pgfs.daemon.sandbox.credentials import HiddenPaths, find_hidden_paths
-from pgfs.daemon.subprocesses import Server
+from pgfs.daemon.server_access import Server
 from pgfs.model.credentials import AGENT_SOCKET
 from pgfs.model.sandboxes import CommandSpec
 from pgfs.store.content import keys

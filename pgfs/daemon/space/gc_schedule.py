@@ -8,6 +8,7 @@ import trio
 
 from pgfs.daemon import subprocesses
 from pgfs.daemon.background_queries import BackgroundQueries
+from pgfs.daemon.server_access import Server
 from pgfs.errors import PgfsError, RefusedError
 from pgfs.model.branches import Branch
 from pgfs.upkeep import retention
@@ -21,11 +22,11 @@ _LONGEST_SLEEP = 3600  # another machine may change the schedule, and a laptop's
 
 class GcJob(msgspec.Struct, frozen=True):
     branch: Branch
-    server: subprocesses.Server
+    server: Server
 
 
 class GcSchedule:
-    def __init__(self, branch: Branch, server: subprocesses.Server, queries: BackgroundQueries) -> None:
+    def __init__(self, branch: Branch, server: Server, queries: BackgroundQueries) -> None:
         self._job, self._queries = GcJob(branch, server), queries
         self._sleep = trio.CancelScope()
 

@@ -37,6 +37,7 @@ class HolderClient:
         self.inherited = dict(self._kept)
         """The descriptors that the last daemon left, by name. Each stays open until it is dropped or replaced."""
         self._process: subprocess.Popen[bytes] | None = None
+        self._spare: tuple[socket.socket, subprocess.Popen[bytes]] | None = None
         self._watching = trio.CancelScope()
         if "lifeline" not in self._kept:
             for name, end in zip(("lifeline", "lifeline's end"), os.pipe(), strict=True):
@@ -55,6 +56,12 @@ class HolderClient:
     def drop(self, name: str) -> None:
         self._say(f"drop {name}")
         self._close(name)
+
+    def start_ahead(self) -> None:
+        """Starts the process that note_serving() will need, while the daemon mostly waits for the database."""
+        if not self._link:
+            with contextlib.suppress(OSError):
+                self._spare = self._start()
 
     def note_serving(self) -> None:
         """From here on, the mount outlives this process.
@@ -102,16 +109,19 @@ class HolderClient:
         for name in list(self._kept):
             self._close(name)
 
+    def _start(self) -> tuple[socket.socket, "subprocess.Popen[bytes]"]:
+        link, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        with theirs:
+            arguments = map(str, (self._settings.record.path, theirs.fileno(), os.getpid()))
+            return link, subprocess.Popen(
+                [sys.executable, "-I", "-S", holder_process.__file__, *arguments],
+                stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, pass_fds=[theirs.fileno()],
+                cwd="/", start_new_session=True,
+            )  # fmt: skip
+
     def _replace(self) -> None:
         try:
-            link, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-            with theirs:
-                arguments = map(str, (self._settings.record.path, theirs.fileno(), os.getpid()))
-                process = subprocess.Popen(
-                    [sys.executable, "-I", "-S", holder_process.__file__, *arguments],
-                    stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, pass_fds=[theirs.fileno()],
-                    cwd="/", start_new_session=True,
-                )  # fmt: skip
+            (link, process), self._spare = self._spare or self._start(), None
         except OSError as error:
             log.error("the mount would not outlive this daemon, since its holder did not start: %s", error.strerror)
             return

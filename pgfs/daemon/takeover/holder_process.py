@@ -61,7 +61,7 @@ class DescriptorHolder:
             signal.signal(number, self._pass_on)
         try:
             ready()
-            if reason := self._hold():
+            if (reason := self._hold()) and self._order:  # without an order, the daemon had not mounted
                 with contextlib.suppress(OSError), open(self._order["ending"], "wb") as file:
                     file.write(os.fsencode(reason))
             return reason

@@ -7,12 +7,8 @@ import sys
 from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
-from uuid import UUID
-
-import msgspec
 
 from pgfs.errors import DamageError
-from pgfs.model.branches import Branch
 from pgfs.model.clock import as_datetime, as_microseconds
 from pgfs.model.operations import ROOT, Operation
 from pgfs.model.versions import View, advanced, segment_of, spell, tip_of
@@ -23,6 +19,7 @@ from pgfs.store.content.patches import Patcher
 from pgfs.store.log import leases, rows, segments
 from pgfs.store.log.operations import exists, has_committed
 from pgfs.store.log.spool import SpoolReader, last_discarded, time_before
+from pgfs.store.log.spool_label import SpoolLabel
 from pgfs.store.objects.uploads import Uploader
 from pgfs.store.pg.database import Database
 from pgfs.store.trees import Trees
@@ -43,15 +40,6 @@ def missing_history(version: int) -> str:
 
 class StrandedError(DamageError):
     """A spool continues from a version that the database does not have."""
-
-
-class SpoolLabel(msgspec.Struct, frozen=True):
-    """Identifies a spool's branch and writer. It is stored in the spool's label.json."""
-
-    branch: Branch
-    writer: UUID
-    head: int
-    """The branch's head when the writer took the lease."""
 
 
 class _Read(NamedTuple):

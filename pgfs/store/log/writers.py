@@ -20,9 +20,9 @@ from pgfs.model.branches import Branch
 from pgfs.store import workspaces
 from pgfs.store.locks import is_locked, locked, try_lock
 from pgfs.store.log import leases
-from pgfs.store.log.batches import BatchWriter, SpoolLabel, StrandedError
 from pgfs.store.log.leases import Membership
 from pgfs.store.log.spool import LABEL, cut, require_known
+from pgfs.store.log.spool_label import SpoolLabel
 from pgfs.store.pg.database import Database
 from pgfs.store.private_server.disk_space import HomeDisk
 from pgfs.util.decoding import UNREADABLE
@@ -211,6 +211,9 @@ async def _replay(database: Database, branch: Branch, spool: Path) -> None:
     if not (label := read_label(spool)):
         unread_bytes = sum(file.stat().st_size for file in _contents(spool) if file.name.isdigit())
     elif _holds_operations(spool):
+        # Imported late, since every command looks for dead spools, and few find one.
+        from pgfs.store.log.batches import BatchWriter, StrandedError
+
         batches = BatchWriter(database, spool, label)
         try:
             while await batches.commit_next():

@@ -5,7 +5,7 @@ import math
 import socket
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar
 
 import asyncpg
@@ -183,6 +183,12 @@ class Database:
             return
         async with self.connection() as worker, self.connection() as watcher:
             await checkpoint_pacing.vacuum(worker, watcher, self.disk, statement)
+
+    async def connect_ahead(self) -> None:
+        """Opens a connection beside those in use, for a query to come. That query reports any failure."""
+        with suppress(PgfsError):
+            async with self.connection(is_for_commits=False):
+                pass
 
     async def close(self) -> None:
         if self._sweeping:

@@ -28,6 +28,7 @@ from pgfs.store.locks import locked, try_lock
 from pgfs.store.private_server import binaries, wal
 from pgfs.store.private_server.disk_space import HomeDisk
 from pgfs.store.private_server.upgrade_directory import UpgradeDirectory
+from pgfs.util.malloc import KEEP_FREED_MEMORY
 
 _NAME = "pgfs"  # of the role and of the database
 _LONGEST_SOCKET_PATH = 107
@@ -206,7 +207,7 @@ class PrivateServer:
         """Yields the cluster's path as PostgreSQL's programs see it, and the `subprocess` options for running them."""
         cluster = os.open(self._cluster, os.O_PATH)
         log = os.open(self._log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
-        environment = {"PATH": os.defpath, "LC_ALL": "C"} | config.KEEP_FREED_MEMORY
+        environment = {"PATH": os.defpath, "LC_ALL": "C"} | KEEP_FREED_MEMORY
         environment |= {name: os.environ[name] for name in ("LD_LIBRARY_PATH", "TZ") if name in os.environ}
         options = {"pass_fds": (cluster, *inherited), "stdout": log, "stderr": log, "cwd": "/", "env": environment}
         if os.geteuid() == 0:
