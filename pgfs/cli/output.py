@@ -3,6 +3,7 @@
 Control characters in stored text are escaped, so that a file's name or content cannot control the terminal.
 """
 
+import functools
 import itertools
 import os
 import shlex
@@ -10,7 +11,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import TextIO, TypeVar
 
 import msgspec
 
@@ -33,8 +34,13 @@ class NeedsOwnProcess(BaseException):
     """Raised in a worker of the command server, before the command has changed or printed anything."""
 
 
+@functools.lru_cache(1)
+def _is_terminal(stream: TextIO) -> bool:
+    return stream.isatty()
+
+
 def styled(text: str, colour: str | None = None, bold: bool = False, dim: bool = False) -> str:
-    if not sys.stdout.isatty() or os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb":
+    if not _is_terminal(sys.stdout) or os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb":
         return text
     import click
 

@@ -1,4 +1,4 @@
-"""Reads a whole tree from the database, in large queries. A thread fetches content ahead of the reader."""
+"""Reads a whole tree from the database, in large queries. Threads fetch content ahead of the reader."""
 
 import itertools
 import stat
@@ -10,6 +10,7 @@ from pgfs.model import paths
 from pgfs.model.blocks import BLOCK_BITS
 from pgfs.model.operations import Attributes
 from pgfs.model.versions import View
+from pgfs.store.content import chunks, keyring
 from pgfs.store.content.file_content import Body, FileContent, has_lost
 from pgfs.store.content.slices import Slice, thinned
 from pgfs.store.pg.database import Database
@@ -23,7 +24,7 @@ Pieces = Iterator[tuple[int, memoryview]]
 Fetch = Callable[[set[bytes]], dict[bytes, bytes]]
 """Returns the verified content of chunks, by hash."""
 
-_ENTRIES_PER_LOAD, _EVENTS_PER_PAGE, _BYTES_PER_READ = 2000, 4000, 8 << 20
+_ENTRIES_PER_LOAD, _EVENTS_PER_PAGE, _BYTES_PER_READ = 2000, 2000, 4 << 20
 
 
 class BlockingDatabase(Protocol):
@@ -54,6 +55,7 @@ class StoredTree:
     ) -> None:
         self._call, self._view = connection.call, view
         self._trees = Trees(connection.database, workspace, lists_layer=False)
+        self._database, self._workspace = connection.database, workspace
         self._content = FileContent(connection.database, workspace)
         self.entries = self._call(self._list(top, attributes))
         """In depth-first order, starting with the top."""
@@ -109,12 +111,16 @@ class StoredTree:
         return [(entry, bodies.pop(entry.inode, {})) for entry in entries]
 
     def _chunks(self, hashes: set[bytes]) -> dict[bytes, bytes]:
-        return self._call(self._trees.chunks(hashes, self._view))
+        """Verifies them in the calling thread, so the event loop can receive the next ones meanwhile."""
+        database, workspace = self._database, self._workspace
+        stored = self._call(chunks.fetch(database, workspace, sorted(hashes), self._view, at_once=True))
+        cipher = self._call(keyring.cipher(database, workspace))
+        return {digest: cipher.decode(digest, data) for digest, data in stored.items()}
 
 
 def with_content(files: Iterable[tuple[T, Body, bool]], fetch: Fetch) -> Iterator[tuple[T, Body, Pieces]]:
     """Takes (file, body, whether its bytes are needed). Each file's pieces must be read before the next file."""
-    stream = itertools.chain.from_iterable(one_ahead(_pages(files, fetch)))
+    stream = itertools.chain.from_iterable(two_at_once(lambda page: _filled(page, fetch), one_ahead(_pages(files))))
     for file, body, count in stream:
         pieces = itertools.islice(stream, count)
         yield file, body, pieces
@@ -122,7 +128,7 @@ def with_content(files: Iterable[tuple[T, Body, bool]], fetch: Fetch) -> Iterato
             continue
 
 
-def _pages(files: Iterable[tuple[T, Body, bool]], fetch: Fetch) -> Iterator[list[Any]]:
+def _pages(files: Iterable[tuple[T, Body, bool]]) -> Iterator[list[Any]]:
     """Yields a flat stream in pages: for each file, (file, body, number of pieces), followed by those pieces."""
     page: list[Any] = []
     size = 0
@@ -133,18 +139,18 @@ def _pages(files: Iterable[tuple[T, Body, bool]], fetch: Fetch) -> Iterator[list
                 page.append(((number << BLOCK_BITS) + part.start, part))
                 size += part.length + part.skip
                 if size >= _BYTES_PER_READ or len(page) >= _EVENTS_PER_PAGE:
-                    yield _filled(page, fetch)
+                    yield page
                     page, size = [], 0
         if len(page) >= _EVENTS_PER_PAGE:
-            yield _filled(page, fetch)
+            yield page
             page, size = [], 0
-    yield _filled(page, fetch)
+    yield page
 
 
 def _filled(page: list[Any], fetch: Fetch) -> list[Any]:
     """Fetches the page's chunks, and replaces each (offset, slice) by (offset, bytes)."""
-    chunks = fetch({event[1].chunk for event in page if len(event) == 2})
-    return [(event[0], _piece(event[1], chunks)) if len(event) == 2 else event for event in page]
+    found = fetch({event[1].chunk for event in page if len(event) == 2})
+    return [(event[0], _piece(event[1], found)) if len(event) == 2 else event for event in page]
 
 
 def _linked(found: list[tuple[bytes, int, Attributes]]) -> list[StoredEntry]:
@@ -158,8 +164,8 @@ def _linked(found: list[tuple[bytes, int, Attributes]]) -> list[StoredEntry]:
     return entries
 
 
-def _piece(part: Slice, chunks: dict[bytes, bytes]) -> memoryview:
-    piece = memoryview(chunks[part.chunk])[part.skip : part.skip + part.length]
+def _piece(part: Slice, found: dict[bytes, bytes]) -> memoryview:
+    piece = memoryview(found[part.chunk])[part.skip : part.skip + part.length]
     if len(piece) != part.length:
         raise DamageError(f"A slice reaches beyond chunk {part.chunk.hex()}.", "pgfs check")
     return piece

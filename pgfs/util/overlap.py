@@ -1,7 +1,8 @@
 """Overlaps the making of pages with their use."""
 
+import asyncio
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
@@ -34,3 +35,19 @@ def two_at_once(work: Callable[[T], U], parts: Iterable[T]) -> Iterator[U]:
             yield running.popleft().result()
     finally:
         workers.shutdown(wait=False, cancel_futures=True)
+
+
+async def awaited_ahead(work: Iterable[Awaitable[U]]) -> AsyncIterator[U]:
+    """Yields the results in order, while the next one is being awaited."""
+    started: deque[asyncio.Future[U]] = deque()
+    try:
+        for each in work:
+            started.append(asyncio.ensure_future(each))
+            if len(started) > 1:
+                yield await started.popleft()
+        while started:
+            yield await started.popleft()
+    finally:
+        for task in started:
+            if not task.cancel() and not task.cancelled():
+                task.exception()  # nobody wants it, and asyncio would print it

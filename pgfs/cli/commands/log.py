@@ -17,6 +17,7 @@ from pgfs.model.versions import spell
 T = TypeVar("T")
 
 _ENTRIES_BEFORE_FEED = 10
+_LINES_PER_WRITE = 100
 
 
 @click.command(cls=Command)
@@ -96,7 +97,8 @@ def _show(items: Iterator[T], as_json: bool, lines: Callable[[Iterable[T]], Iter
     if as_json:
         output.json_array(itertools.chain(first, items))
     elif first:
-        output.paged(lines(itertools.chain(first, items)))
+        rest = lines(itertools.chain(first, items))
+        output.paged(iter(lambda: "\n".join(itertools.islice(rest, _LINES_PER_WRITE)), ""))
     return first[0] if first else None
 
 

@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 MAX_TEXT_BYTES = 16 << 20
 """A larger file is never held in memory, and is compared like a binary one."""
-_GROUP_FILES, _GROUP_BYTES = 1000, 16 << 20
+_GROUP_FILES, _GROUP_BYTES = 1000, 8 << 20
 
 
 class ComparedFile(NamedTuple):
@@ -58,6 +58,7 @@ class ComparedFiles:
         self._database = database
         self._workspace = workspace
         self._bodies = FileContent(database, workspace)
+        self._is_partial: dict[View, bool] = {}
 
     async def bodies(self, files: Sequence[ComparedFile]) -> list[Body]:
         found: dict[tuple[View, int], Body] = {}
@@ -68,10 +69,9 @@ class ComparedFiles:
 
     async def thinned(self, files: Sequence[ComparedFile]) -> set[tuple[View, int]]:
         """The view and the inode of each file whose content gc has removed."""
-        views = [
-            view for view in {f.view for f in files} if await thinning.is_partial(self._database, self._workspace, view)
-        ]
-        files = [file for file in files if file.view in views]
+        for view in {file.view for file in files} - self._is_partial.keys():
+            self._is_partial[view] = await thinning.is_partial(self._database, self._workspace, view)
+        files = [file for file in files if self._is_partial[file.view]]
         return {(f.view, f.inode) for f, body in zip(files, await self.bodies(files), strict=True) if has_lost(body)}
 
     async def contents(self, files: Sequence[ComparedFile]) -> list[bytes]:

@@ -25,6 +25,7 @@ from pgfs.model.operations import Attributes
 from pgfs.model.versions import View
 from pgfs.store.pg.database import Database
 from pgfs.store.trees import Trees
+from pgfs.util.overlap import awaited_ahead
 
 MAX_LIKENESS_BYTES = 32 << 20
 """How many bytes of each side are compared for similarity. The smallest files go first."""
@@ -193,7 +194,7 @@ class Comparison(msgspec.Struct, frozen=True):
 
             return Side(attributes.mode, file.size, content, stream)
 
-        for group in groups(await self.changes() if chosen is None else chosen, Change.to_read):
+        async def page_of(group: list[Change]) -> list[Patch]:
             wanted = [file for change in group for file in change.to_read()]
             thinned = await sides.thinned(wanted)
             wanted = [file for file in wanted if (file.view, file.inode) not in thinned]
@@ -205,6 +206,10 @@ class Comparison(msgspec.Struct, frozen=True):
                 if old and new and old.is_large and difference.change == "modified":
                     keeps_content = await sides.are_equal(old, new)
                 page.append(Patch(difference, old and side(old, before), new and side(new, after), keeps_content))
+            return page
+
+        waiting = groups(await self.changes() if chosen is None else chosen, Change.to_read)
+        async for page in awaited_ahead(map(page_of, waiting)):
             yield page
 
     async def changes(self) -> list[Change]:

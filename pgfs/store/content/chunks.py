@@ -8,26 +8,34 @@ from pgfs.store.objects import packs
 from pgfs.store.objects.packs import PackedChunk
 from pgfs.store.pg.database import Connection, Database
 
+_FETCH = """
+    select wanted, c.* from unnest($2::bytea[]) wanted
+    left join lateral (select pack, start, size, length, pgfs_data.data_of(c) {} from pgfs_data.chunk c
+                       where workspace = $1 and hash = wanted offset 0) c on true
+    where $3::int8multirange is null or pgfs_data.readable($1, $3)
+"""
+_FETCH_AT_ONCE = _FETCH.format("|| ''::bytea") + "order by wanted"
+
 
 async def fetch(
-    source: Database | Connection, workspace: int, hashes: Collection[bytes], view: View | None = None
+    source: Database | Connection,
+    workspace: int,
+    hashes: Collection[bytes],
+    view: View | None = None,
+    at_once: bool = False,
 ) -> dict[bytes, bytes | None]:
     """Returns the chunks by hash, neither decoded nor verified, with None for each that is missing.
 
     Pass the `view` that refers to the chunks. If gc has thinned that tree meanwhile, the query then raises an error
     that says so, and the missing chunks are not mistaken for damage.
+
+    With `at_once`, the server decompresses all of them before it sends any, so it need not wait for a busy client.
     """
     found: dict[bytes, bytes | None] = {}
     tried: set[PackedChunk] = set()
     wanted = list(hashes)
     while wanted:
-        rows = await source.fetch(
-            "select wanted, c.* from unnest($2::bytea[]) wanted left join lateral"
-            " (select pack, start, size, length, pgfs_data.data_of(c) from pgfs_data.chunk c"
-            "  where workspace = $1 and hash = wanted offset 0) c on true"
-            " where $3::int8multirange is null or pgfs_data.readable($1, $3)",
-            workspace, wanted, view,
-        )  # fmt: skip
+        rows = await source.fetch(_FETCH_AT_ONCE if at_once else _FETCH.format(""), workspace, wanted, view)
         found |= {row[0]: row[5] for row in rows}
         places = {PackedChunk(*row[:5]) for row in rows if row[1]} - tried
         found |= await packs.read(source, workspace, list(places))
