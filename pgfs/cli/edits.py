@@ -1,5 +1,6 @@
 """The options and the output that are shared by merge, restore, revert, replay, undo and redo."""
 
+import gc
 import re
 import shlex
 from collections.abc import Callable
@@ -81,6 +82,7 @@ def perform(work: Callable[[], Edit], dry_run: bool, as_json: bool, summary: Cal
     """Runs an edit and prints its result. `summary` says what was done, and `idle` is printed if nothing changed."""
     from pgfs.cli.diff_output import print_changes, print_conflicts
 
+    gc.set_threshold(2_000_000)  # a draft has many objects and few cycles, and scans would add a tenth to the time
     try:
         edit = work()
     except EditError as error:

@@ -18,8 +18,10 @@ from pgfs.store.content import chunks, keyring, slices
 from pgfs.store.content.disk_cache import STAMP, CacheLookup, DiskCache
 from pgfs.store.content.slices import PACKED_BYTES, Slice
 from pgfs.store.pg.database import Database
+from pgfs.util.overlap import awaited_ahead
 
 _DIRECTORIES_PER_QUERY = 200
+_VERSIONS_PER_CONNECTION = 10_000
 _FEW_LAYERS, _FEW_SLICES = 2, 160
 _BLOCKS = """
     with layers as materialized (
@@ -269,18 +271,18 @@ class Trees:
 
     async def touched(self, views: Sequence[View]) -> set[int]:
         """The inodes that may differ among these trees, and the directories above them in the first."""
-        rows = await self._database.fetch(
-            """
+        query = """
             with recursive up(inode) as (
-                select * from pgfs_data.stamped_inodes($1, $2)
+                select inode from pgfs_data.stamped_inodes($1, $2) inode where inode % $4 = $5
                 union
                 select p.directory from up, pgfs_data.places_at($1, up.inode, $3) p
             )
-            select inode from up where pgfs_data.readable($1, $3)
-            """,
-            self._workspace, not_in_all(views), views[0],
-        )  # fmt: skip
-        return {row[0] for row in rows}
+            select array(select inode from up where pgfs_data.readable($1, $3))
+        """
+        versions = not_in_all(views)
+        parts = 1 if sum(last - first for first, last in versions) < _VERSIONS_PER_CONNECTION else 2
+        work = (self._database.value(query, self._workspace, versions, views[0], parts, n) for n in range(parts))
+        return {inode async for found in awaited_ahead(work) for inode in found}
 
     async def stamped(self, views: Sequence[View], among: Collection[int]) -> set[int]:
         """Those of the inodes that may differ among these trees."""

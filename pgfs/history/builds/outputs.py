@@ -21,6 +21,7 @@ from pgfs.model.versions import View, tip_of
 from pgfs.store.content.file_content import Buffer, FileContent
 from pgfs.store.pg.database import Database
 from pgfs.store.trees import Trees
+from pgfs.util.overlap import awaited_ahead
 
 Find = Callable[[Collection[bytes]], Awaitable[Tree]]
 """Looks up paths in the changed tree, and leaves out those that do not exist."""
@@ -71,6 +72,7 @@ _OUTPUT_DIRECTORIES = {b"__pycache__", b"node_modules", b"site-packages", b"CMak
 _OUTPUT_MARKS = (b"CACHEDIR.TAG", b".rustc_info.json")
 _HINT_FILES = (b".gitignore", git_directories.NAME, NINJA_LOG, *MAKEFILES, *_OUTPUT_MARKS)
 _LARGEST_RECIPES = 4 << 20
+_FILES_PER_QUERY = 10_000
 _SOURCE_NAME = re.compile(rb".*\.(c|cc|cpp|cxx|h|hh|hpp|rs|go|py|mk|cmake)", re.DOTALL)
 """Such a file may be ignored because it holds local settings, like config.h."""
 _LARGEST_SCRIPT = USUAL_THRESHOLD - 1
@@ -136,11 +138,15 @@ class BuildOutputs:
         """The kind of program that last wrote each file, looking through edits that copied it. Omits
         unknown programs.
         """
-        if not (files := [node for node in nodes if node.is_file]):
-            return {}
-        tips, inodes = [tip_of(node.view) for node in files], [node.inode for node in files]
-        rows = await self._database.fetch(_WRITERS, self._workspace, tips, inodes)
-        return {files[index]: "editor" if is_editor else "tool" for index, is_editor in rows}
+        files = [node for node in nodes if node.is_file]
+
+        async def of_page(page: list[Node]) -> dict[Node, Writer]:
+            tips, inodes = [tip_of(node.view) for node in page], [node.inode for node in page]
+            rows = await self._database.fetch(_WRITERS, self._workspace, tips, inodes)
+            return {page[index]: "editor" if is_editor else "tool" for index, is_editor in rows}
+
+        pages = (files[first : first + _FILES_PER_QUERY] for first in range(0, len(files), _FILES_PER_QUERY))
+        return {node: writer async for found in awaited_ahead(map(of_page, pages)) for node, writer in found.items()}
 
     async def _load_hint_files(self, directories: Iterable[bytes]) -> None:
         """Finds the files that help to classify others, such as .gitignore and Makefile, in and above these

@@ -27,7 +27,7 @@ from pgfs.model.edits import Detail, Side
 from pgfs.model.versions import View, not_in_all, segment_of, tip_of
 
 _SMALL_SIDE = 4
-"""Theirs is tried alone if it has made less than one in so many of the operations, so a failed try costs little."""
+"""A side is small if it has made less than one in so many of the operations. A shortcut for it then costs little."""
 
 
 @dataclass(frozen=True)
@@ -102,6 +102,8 @@ class _Merge:
     async def run(self) -> None:
         draft, options, ours = self._draft, self._options, tip_of(self._draft.view)
         views = await self._prepare([ours, self._source, *(v for b in self._bases.values() for v in versions_in(b))])
+        if not options.paths and _is_small([views[0], views[2]], views):
+            await self._subtrees.pair(views[0], views[2])
         base = (
             await self._load_named_files(views)
             or await self._load_where_theirs_changed(views)
@@ -170,8 +172,7 @@ class _Merge:
 
         None if ours has added, removed or moved anything there. Only the whole trees can tell what became of it.
         """
-        theirs, both = (sum(last - first + 1 for first, last in not_in_all(each)) for each in (views[1:], views))
-        if self._options.reshape or theirs * _SMALL_SIDE >= both:
+        if self._options.reshape or not _is_small(views[1:], views):
             return None
         base = await self._load_changes(views, 1)
         if not await self._are_in_place(views, [(base, self._trees[tip_of(views[0])])]):
@@ -250,6 +251,12 @@ class _Merge:
 
     def _base_of(self, path: bytes) -> Base:
         return next(self._bases[above] for above in paths.upwards(path) if above in self._bases)
+
+
+def _is_small(some: list[View], views: list[View]) -> bool:
+    """Whether few of the operations by which all the trees differ lie between these."""
+    few, many = (sum(last - first + 1 for first, last in not_in_all(each)) for each in (some, views))
+    return few * _SMALL_SIDE < many
 
 
 def _in_some(versions: View, views: list[View]) -> View:

@@ -1,6 +1,7 @@
 """Loads several trees side by side, skipping the subtrees that are the same in all of them."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Callable, Collection, Container, Sequence
 from typing import NamedTuple, Protocol
 
@@ -51,10 +52,19 @@ class ChangedSubtrees:
         self.trees = Trees(database, workspace, lists_layer)
         self.contents = Contents(FileContent(database, workspace))
         self._touched: set[int] | None = None
+        self._twins: dict[View, tuple[View, set[int]]] = {}
+        """For a tree, the one that it is nearly the same as, and the inodes that may differ between the two."""
 
     async def narrow(self, views: Sequence[View]) -> None:
         """Finds the inodes that may differ among these trees. Afterwards this object must not compare other trees."""
         self._touched = await self.trees.touched(views)
+
+    async def pair(self, view: View, twin: View) -> None:
+        """For two trees that differ little. Where they are the same, the twin gets nodes of `view`.
+
+        So those directories are listed once, and those files are known to be the same without reading them.
+        """
+        self._twins[twin] = view, await self.trees.touched([view, twin])
 
     async def widen(self, views: Sequence[View], nodes: Collection[Node]) -> None:
         """Makes `is_shared` of these nodes hold for more trees than narrow() was given."""
@@ -123,20 +133,29 @@ class ChangedSubtrees:
         self, places: list[_Position], tops: Sequence[Node | None]
     ) -> dict[bytes, list[Listing | None]]:
         listings: dict[bytes, list[Listing | None]] = {place.path: [None] * len(tops) for place in places}
+        read: dict[View, dict[int, Entries]] = {}
+        wanted: defaultdict[View, list[int]] = defaultdict(list)
+        directories = [
+            (place.path, side, top.view, node.inode)
+            for side, top in enumerate(tops)
+            for place in places
+            if top and (node := place.nodes[side]) and node.is_directory
+        ]
+        for _, _, view, inode in directories:
+            wanted[self._holder(view, inode)].append(inode)
 
-        async def fill(side: int, view: View) -> None:
-            wanted = {p.path: node.inode for p in places if (node := p.nodes[side]) and node.is_directory}
-            stored = await self.trees.listings(view, list(wanted.values()))
-            self._on_listed(view, {inode: entries for inode, entries in stored.items() if inode != ROOT})
-            for path, directory in wanted.items():
-                listings[path][side] = {name: self._node(view, i, a) for name, i, a in stored[directory]}
+        async def fill(view: View) -> None:
+            read[view] = await self.trees.listings(view, list(dict.fromkeys(wanted[view])))
+            self._on_listed(view, {inode: entries for inode, entries in read[view].items() if inode != ROOT})
 
-        sides = [(side, top.view) for side, top in enumerate(tops) if top]
         if len(places) == _DIRECTORIES_AT_ONCE:  # fewer are not worth more connections
-            await asyncio.gather(*(fill(*side) for side in sides))
+            await asyncio.gather(*map(fill, wanted))
         else:
-            for side in sides:
-                await fill(*side)
+            for view in wanted:
+                await fill(view)
+        for path, side, view, inode in directories:
+            entries = read[self._holder(view, inode)][inode]
+            listings[path][side] = {name: self._node(view, child, a) for name, child, a in entries}
         for place in places:
             await self._gather_databases([listing for listing in listings[place.path] if listing is not None])
         return listings
@@ -169,7 +188,13 @@ class ChangedSubtrees:
         return found
 
     def _node(self, view: View, inode: int, attributes: Attributes) -> Node:
-        return Node(inode, attributes, view, self._touched is not None and inode not in self._touched)
+        is_shared = self._touched is not None and inode not in self._touched
+        return Node(inode, attributes, self._holder(view, inode), is_shared)
+
+    def _holder(self, view: View, inode: int) -> View:
+        """The view through which to read an inode of this tree."""
+        twin = self._twins.get(view) if self._twins else None
+        return twin[0] if twin and inode not in twin[1] else view
 
 
 def _is_one_inode(nodes: Sequence[Node | None]) -> bool:

@@ -4,7 +4,7 @@ import asyncio
 import stat
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
@@ -39,14 +39,11 @@ class Node:
 
     They count as a part of the database's content, and have no entries of their own in a Tree.
     """
+    is_directory: bool = field(init=False)
+    is_file: bool = field(init=False)
 
-    @property
-    def is_directory(self) -> bool:
-        return stat.S_ISDIR(self.attributes.mode)
-
-    @property
-    def is_file(self) -> bool:
-        return stat.S_ISREG(self.attributes.mode)
+    def __post_init__(self) -> None:
+        self.is_directory, self.is_file = stat.S_ISDIR(mode := self.attributes.mode), stat.S_ISREG(mode)
 
     @property
     def parts(self) -> "list[Node]":
@@ -71,7 +68,9 @@ Tree = dict[bytes, Node]
 
 def have_same_attributes(a: Attributes, b: Attributes) -> bool:
     """Times do not count."""
-    return (a.mode, a.uid, a.gid, a.xattrs_by_name()) == (b.mode, b.uid, b.gid, b.xattrs_by_name())
+    if a.mode != b.mode or a.uid != b.uid or a.gid != b.gid:
+        return False
+    return a.xattrs == b.xattrs or a.xattrs_by_name() == b.xattrs_by_name()
 
 
 class Contents:

@@ -15,6 +15,7 @@ from pgfs.store.log.rows import chunk_row
 from pgfs.store.objects import uploads
 from pgfs.store.pg.database import Database
 from pgfs.store.trees import Trees, assemble
+from pgfs.util.overlap import awaited_ahead
 
 Body = dict[int, list[Slice]]
 """A file's content: the visible slices of each block, by block number. Bytes that no slice covers are holes."""
@@ -22,6 +23,21 @@ Body = dict[int, list[Slice]]
 _FILES_PER_QUERY = 2000
 _BLOCKS_PER_READ = 8
 _BYTES_PER_QUERY = 16 << 20
+_LAYERS = """
+    select f.inode, t.tip, n, r.version, r.slices
+    from (select tip, array_agg(inode), array_agg(generation), array_agg(blocks)
+          from unnest($3::bigint[], $4::bigint[], $5::bigint[], $6::bigint[])
+               f(inode, tip, generation, blocks)
+          group by tip) t(tip, inodes, generations, sizes),
+         pgfs_data.readable_up_to($1, $2, t.tip) view,
+         unnest(t.inodes, t.generations, t.sizes) f(inode, generation, blocks),
+         lateral (select 0::bigint where f.blocks = 1
+                  union all
+                  select w from pgfs_data.written_blocks($1, f.inode, f.generation) w
+                  where f.blocks > 1 and w < f.blocks) written(n),
+         pgfs_data.block_rows($1, f.inode, f.generation, n, view) r
+    order by r.version
+"""
 
 
 def cut(cipher: Cipher, data: Buffer, offset: int, body: Body, chunks: dict[bytes, Buffer]) -> None:
@@ -54,25 +70,9 @@ class FileContent:
         sizes = {key: a for key, (_, a) in zip(keys, files, strict=True) if a.allocated}
         wanted = [(*key, a.generation, block_count(a.size)) for key, a in sizes.items()]
         layers: defaultdict[tuple[int, int, int], list[Slice]] = defaultdict(list)
-        for first in range(0, len(wanted), _FILES_PER_QUERY):
-            rows = await self._database.fetch(
-                """
-                select f.inode, t.tip, n, r.version, r.slices
-                from (select tip, array_agg(inode), array_agg(generation), array_agg(blocks)
-                      from unnest($3::bigint[], $4::bigint[], $5::bigint[], $6::bigint[])
-                           f(inode, tip, generation, blocks)
-                      group by tip) t(tip, inodes, generations, sizes),
-                     pgfs_data.readable_up_to($1, $2, t.tip) view,
-                     unnest(t.inodes, t.generations, t.sizes) f(inode, generation, blocks),
-                     lateral (select 0::bigint where f.blocks = 1
-                              union all
-                              select w from pgfs_data.written_blocks($1, f.inode, f.generation) w
-                              where f.blocks > 1 and w < f.blocks) written(n),
-                     pgfs_data.block_rows($1, f.inode, f.generation, n, view) r
-                order by r.version
-                """,
-                self._workspace, view, *zip(*wanted[first : first + _FILES_PER_QUERY], strict=True),
-            )  # fmt: skip
+        pages = (wanted[first : first + _FILES_PER_QUERY] for first in range(0, len(wanted), _FILES_PER_QUERY))
+        queries = (self._database.fetch(_LAYERS, self._workspace, view, *zip(*page, strict=True)) for page in pages)
+        async for rows in awaited_ahead(queries):
             for inode, tip, block, version, packed in rows:
                 last = min(reach_of(view, version), tip)
                 layers[inode, tip, block] += [s for s in slices.unpack(version, packed) if s.version <= last]
