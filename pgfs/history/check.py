@@ -23,6 +23,7 @@ from pgfs.store.trees import Entries, Trees
 MAX_PROBLEMS = 1000
 """Further problems are counted, but not listed."""
 _DIRECTORIES_AT_ONCE = 200
+_MOST_TOUCHED = 0.25  # of a tree; beyond that, a whole walk is quicker
 _WITHOUT_KEY = "Without the key, chunks' checksums were verified, but they were not decrypted: a forged one would pass."
 
 
@@ -50,13 +51,16 @@ async def check(
     await audit.run()
     for savepoint, name in await attachments.missing(database, workspace, excused):
         report(Problem("chunk", f'Attachment "{name}" of savepoint {savepoint} lacks a chunk.'))
-    inodes = 0
+    inodes, sound = 0, None
     for other in await workspaces.branches(database, workspace):
         progress(f"walking the tree of {other.name}")
-        view = await Trees(database, workspace).view((await workspaces.head(database, other)).version)
+        trees, earlier = Trees(database, workspace), count
+        view = await trees.view((await workspaces.head(database, other)).version)
         with suppress(ThinnedError):  # a branch that was deleted long ago
             async with Pin(database, workspace, tip_of(view)):
-                inodes += await _check_tree(database, other, view, report)
+                size = await _size_if_sound(trees, view, *sound) if sound else None
+                size = size or await _check_tree(trees, other, view, report)
+            inodes, sound = inodes + size, (view, size) if count == earlier else sound
     if kept and not await has_chain(database, branch, *kept):
         is_thinned = await database.value("select pgfs_data.is_thinned($1, $2)", workspace, kept[0])
         fault = "was thinned by gc, and no longer shows whether it led" if is_thinned else "does not lead"
@@ -76,17 +80,61 @@ def _parse_head(text: str) -> tuple[int, bytes]:
     return int(match[1]), bytes.fromhex(match[2])
 
 
-async def _check_tree(database: Database, branch: Branch, view: View, report: Callable[[Problem], None]) -> int:
+async def _check_tree(trees: Trees, branch: Branch, view: View, report: Callable[[Problem], None]) -> int:
     """Checks names and link counts. Returns the number of inodes in the tree."""
 
     def complain(path: bytes, fault: str) -> None:
         report(Problem("tree", f"{paths.spelled(path)} on branch {branch.name} {fault}."))
 
-    trees = Trees(database, branch.workspace_id)
+    names, linked = await _walk(trees, view, complain)
+    for inode, (path, nlink) in linked.items():
+        if nlink != names[inode]:
+            complain(path, f"has a link count of {nlink}, not {names[inode]}")
+    for inode in await trees.linked_inodes(view) - names.keys() if names else ():
+        complain(b"Inode %d" % inode, "has links, but no path leads to it")
+    return len(names)
+
+
+async def _size_if_sound(trees: Trees, view: View, sound: View, sound_size: int) -> int | None:
+    """Checks a tree only where it differs from one without problems, so that a fork costs as much as its changes.
+
+    Each inode must gain or lose as many names there as its link count says. Returns the number of inodes in the tree,
+    or None if it needs a whole walk.
+    """
+    faults: list[str] = []
+    with suppress(ThinnedError):
+        touched = await trees.touched([view, sound])
+        if len(touched) > sound_size * _MOST_TOUCHED:
+            return None
+        touched |= await trees.touched([sound, view])
+        if not await trees.relisted([sound, view]) <= touched:
+            return None
+        before, _ = await _walk(trees, sound, lambda _, fault: faults.append(fault), touched)
+        after, _ = await _walk(trees, view, lambda _, fault: faults.append(fault), touched)
+        inodes = list(touched | before.keys() | after.keys())
+        old, new = await _names_due(trees, sound, inodes), await _names_due(trees, view, inodes)
+        if not faults and all(after[inode] - before[inode] == new[inode] - old[inode] for inode in inodes):
+            return sound_size + len(new) - len(old)
+    return None
+
+
+async def _names_due(trees: Trees, view: View, inodes: list[int]) -> Counter[int]:
+    """How many names each linked inode must have."""
+    found = await trees.attributes(view, inodes)
+    return Counter({inode: 1 if stat.S_ISDIR(a.mode) else a.nlink for inode, a in found.items() if a.nlink})
+
+
+async def _walk(
+    trees: Trees, view: View, complain: Callable[[bytes, str], None], only: Set[int] | None = None
+) -> tuple[Counter[int], dict[int, tuple[bytes, int]]]:
+    """Checks the root, and the directories below it that are among `only`.
+
+    Returns the number of names that each inode has in them, and a path and the link count of each hard-linked file.
+    """
     root = (await trees.attributes(view, [ROOT])).get(ROOT)
     if root is None:
         complain(b"", "is missing")
-        return 0
+        return Counter(), {}
     names = Counter({ROOT: 1})
     linked: dict[int, tuple[bytes, int]] = {}
     directories = [(b"", ROOT, root.nlink)]
@@ -109,14 +157,9 @@ async def _check_tree(database: Database, branch: Branch, view: View, report: Ca
                         linked[inode] = (path + b"/" + name, attributes.nlink)
                 elif names[inode] > 1:
                     complain(path + b"/" + name, "is a directory with more than one name")
-                else:
+                elif only is None or inode in only:
                     directories.append((path + b"/" + name, inode, attributes.nlink))
-    for inode, (path, nlink) in linked.items():
-        if nlink != names[inode]:
-            complain(path, f"has a link count of {nlink}, not {names[inode]}")
-    for inode in await trees.linked_inodes(view) - names.keys():
-        complain(b"Inode %d" % inode, "has links, but no path leads to it")
-    return len(names)
+    return names, linked
 
 
 async def _intact_listings(trees: Trees, view: View, directories: list[int]) -> dict[int, Entries]:

@@ -284,6 +284,15 @@ class Trees:
         work = (self._database.value(query, self._workspace, versions, views[0], parts, n) for n in range(parts))
         return {inode async for found in awaited_ahead(work) for inode in found}
 
+    async def relisted(self, views: Sequence[View]) -> set[int]:
+        """The directories that have entries or a checkpoint in only some of these trees. It reads all entries."""
+        rows = await self._database.fetch(
+            "select directory from pgfs_data.entry_version where workspace = $1 and version + 0 <@ $2::int8multirange"
+            " union select directory from pgfs_data.checkpoint where workspace = $1 and version + 0 <@ $2",
+            self._workspace, not_in_all(views),
+        )  # fmt: skip
+        return {row[0] for row in rows}
+
     async def stamped(self, views: Sequence[View], among: Collection[int]) -> set[int]:
         """Those of the inodes that may differ among these trees."""
         rows = await self._database.fetch(

@@ -68,10 +68,13 @@ def _pieces(cursor: DirectoryCursor, entry: StoredEntry) -> Pieces:
     offset = 0
     try:
         directory, name = cursor.parent_and_name(entry.path)
-        with open(os.open(name, READ_FLAGS, dir_fd=directory), "rb") as file:
-            while data := file.read(BLOCK_SIZE):
+        descriptor = os.open(name, READ_FLAGS, dir_fd=directory)  # open() would cost the mount more requests
+        try:
+            while data := os.read(descriptor, min(BLOCK_SIZE, max(entry.attributes.size - offset, 1))):
                 yield offset, memoryview(data)
                 offset += len(data)
+        finally:
+            os.close(descriptor)
     except OSError as error:
         raise _unreadable(entry.path, error.strerror) from None
     if offset != entry.attributes.size:

@@ -5,6 +5,11 @@ import os
 
 import pytest
 
+from pgfs.api.connection import ServerConnection, chosen_dsn
+from pgfs.api.handle import find
+from pgfs.history import check
+from pgfs.model.progress import unseen
+from pgfs.store.trees import Trees
 from tests.support.trees import commit
 
 VICTIM_CHUNK = "hash = sha256('victim')"
@@ -60,6 +65,70 @@ def test_damage_is_caught(stored, kind):
     done = stored.run("check", status=1)
     assert complaint in done.stdout
     assert "all is well" not in done.stdout
+
+
+@pytest.fixture
+def forked(machine):
+    """A fork that differs from main in a small part of the tree."""
+    mount = machine.mount("work", "-w", f"check-{os.urandom(6).hex()}")
+    mount.sh("mkdir -p same/deep a/b/moved gone && touch same/{1..200} same/deep/f a/b/moved/f a/old gone/f")
+    mount.sh("ln same/1 a/twin && pgfs fork side && touch later")
+    script = "rm -r gone a/twin; mv a/b/moved a; mkdir a/d; echo 1 >a/d/new; ln same/2 a/d/link; chmod 600 a/old"
+    mount.run("run", "--branch", "side", "--", "sh", "-ec", script)
+    mount.unmount()
+    return mount
+
+
+def test_a_fork_is_walked_only_where_it_differs(forked, api, monkeypatch):
+    listed, listings = [], Trees.listings
+    monkeypatch.setattr(Trees, "listings", lambda it, view, some: listed.extend(some) or listings(it, view, some))
+    with ServerConnection(chosen_dsn(None)) as connection:
+        found = connection.call(check.check(connection.database, find(connection, forked.workspace), None, unseen))
+    sizes = "select count(distinct inode) from pgfs.tree('{}') where path <> '/'"
+    trees = [int(forked.machine.psql(sizes.format(f"{forked.workspace}/{name}"))) + 1 for name in ("main", "side")]
+    same = int(forked.machine.psql(f"select inode from pgfs.tree('{forked.workspace}') where path = '/same/deep'"))
+    assert (found.problems, found.inodes, listed.count(same)) == ([], sum(trees), 1)
+
+
+ON_FORK = ":own and version >> 36 = 2"
+AT = "(select inode from pgfs.tree(:ws || '/side') where path = '{}')".format
+FORK_DAMAGE = {
+    "link count": (
+        f"update pgfs_data.inode_version set nlink = 3 where {ON_FORK} and inode = {AT('/same/2')}",
+        "3, not 2",
+    ),
+    "directory's link count": (f"update pgfs_data.inode_version set nlink = 9 where {ON_FORK} and inode = 1", "of 9"),
+    "inode lost": (f"delete from pgfs_data.inode_version where :own and inode = {AT('/a/d/new')}", "not stored"),
+    "entry lost": (f"delete from pgfs_data.entry_version where {ON_FORK} and name = 'new'", "no path leads to it"),
+    "removal lost": (f"delete from pgfs_data.entry_version where {ON_FORK} and name = 'twin'", "of 1, not 2"),
+    "second name": (
+        f"update pgfs_data.entry_version set inode = {AT('/same/3')} where :own and name = 'new'",
+        "1, not 2",
+    ),
+    "move half lost": (
+        f"delete from pgfs_data.entry_version where {ON_FORK} and name = 'moved' and inode is null",
+        "one name",
+    ),
+    "entry in an unchanged directory": (
+        f"insert into pgfs_data.entry_version select workspace, {AT('/same/deep')}, head, null, 'f'"
+        " from pgfs_data.branch where :own and name = 'side'",
+        "no path leads to it",
+    ),
+    "checkpoint of an unchanged directory": (
+        f"insert into pgfs_data.checkpoint select workspace, {AT('/same/deep')}, head, '{{}}', '{{}}'"
+        " from pgfs_data.branch where :own and name = 'side'",
+        "checkpoint that differs",
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", FORK_DAMAGE)
+def test_damage_to_a_fork_alone_is_caught(forked, kind):
+    statement, complaint = FORK_DAMAGE[kind]
+    damage(forked, statement)
+    said = forked.run("check", status=1).stdout.splitlines()
+    assert [line for line in said if "on branch side" in line and complaint in line]
+    assert not [line for line in said if "on branch main" in line]
 
 
 @pytest.mark.parametrize("kind", ["chunk changed", "chunk lost"])
