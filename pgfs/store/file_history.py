@@ -138,3 +138,36 @@ async def first_changes(database: Database, workspace: int, intervals: Sequence[
         for *key, offset in await database.fetch(_FIRST_CHANGES, workspace, *columns, max(columns[3]), min(columns[2])):
             found[tuple(key)] = min(offset, found.get(tuple(key), offset))
     return {each: found.get(each[:3], sys.maxsize) for each in intervals}
+
+
+# gc removes old operations from the log, and the states miss a link that lasted less than a batch. So both are read.
+_LINKED = """
+    select inode from pgfs_data.inode_version where workspace = $1 and nlink > 1 and mode >> 12 <> 4
+    union
+    select inode from pgfs_data.log_all($1) where kind = 'link'
+"""
+_LINKED_BELOW = """
+    with recursive along(inode, rest) as (
+        select 1::bigint, pgfs_data.path_names(top) from unnest($2::text[]) top
+        union
+        select e.inode, rest[2:] from along,
+               lateral (select inode from pgfs_data.entry_version
+                        where workspace = $1 and directory = along.inode and name = rest[1] offset 0) e
+    ), below(inode) as (
+        select inode from along where cardinality(rest) = 0
+        union
+        select e.inode from below,
+               lateral (select inode from pgfs_data.entry_version
+                        where workspace = $1 and directory = below.inode offset 0) e
+    )
+    select inode from below
+    where exists (select from pgfs_data.inode_version i
+                  where workspace = $1 and i.inode = below.inode and nlink > 1 and mode >> 12 <> 4 offset 0)
+       or exists (select from pgfs_data.log_changes_of($1, below.inode) o where o.kind = 'link')
+"""
+
+
+async def hard_linked(database: Database, workspace: int, tops: Sequence[str]) -> list[int]:
+    """The files that have ever had several names. With `tops`, only those that may have been at or below one."""
+    rows = await (database.fetch(_LINKED_BELOW, workspace, tops) if tops else database.fetch(_LINKED, workspace))
+    return [row[0] for row in rows]

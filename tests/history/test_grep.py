@@ -11,6 +11,7 @@ from pgfs.api.runs import run_command
 from pgfs.history.search import chunk_layouts, path_operations
 from pgfs.history.search import grep as searching
 from pgfs.history.search.grep import WINDOW_BYTES
+from pgfs.store import file_history
 from pgfs.store.trees import Trees
 from pgfs.util import grep_patterns
 from tests.support.effort import LONG, SEED
@@ -166,13 +167,15 @@ def test_a_search_of_one_path_reads_only_its_operations(mount, workspace):
     mount.sh("mkdir d; echo one > d/f; for n in $(seq 50); do echo $n > d/other-$n; done; mv d e; echo two >> e/f")
     commit(mount)
     database, number = workspace.connection.database, workspace.branch.workspace_id
-    assert len(workspace.connection.call(path_operations.find(database, number, ["/e/f"])).versions) == 3
+    assert len(workspace.connection.call(path_operations.versions(database, number, ["/e/f"], []))) == 3
     assert found(workspace, "o", mount / "e/f", every_version=True) == [
         ("/e/f", 1, "one"), ("/e/f", 2, "two"), ("/e/f", 1, "one"),
     ]  # fmt: skip
     mount.sh("mv e d; ln d/other-1 link; mv d e; echo through the link > link")
     assert found(workspace, "link", mount / "e/other-1") == [("/e/other-1", 1, "through the link")]
-    assert len(workspace.connection.call(path_operations.find(database, number, ["/e/other-1"])).versions) < 15
+    linked = workspace.connection.call(file_history.hard_linked(database, number, ["/e/other-1"]))
+    assert linked == [(mount / "link").stat().st_ino]
+    assert len(workspace.connection.call(path_operations.versions(database, number, ["/e/other-1"], linked))) < 15
 
 
 def test_a_hard_link_that_arrives_inside_a_directory_is_searched(mount, workspace):
@@ -281,3 +284,14 @@ def test_the_command(mount, workspace):
     assert found(workspace, "Key", until=middle) == [("/d/env", 1, "Key=1")]
     assert found(workspace, "key", mount / "d", word=True, ignore_case=True, at=middle) == [("/d/env", 1, "Key=1")]
     assert found(workspace, "K.y", fixed=True) == []
+
+
+def test_a_write_through_a_hard_link_is_found_after_gc_has_removed_the_link_from_the_log(mount, workspace):
+    mount.sh("mkdir top; echo one > top/f; ln top/f link; echo two > link; touch later; sync .pgfs")
+    mount.sh("sleep 1.1; pgfs gc --keep 1s")
+    mount.sh("echo through the link > link")
+    assert list(workspace.log(kinds=["link"])) == []
+    for name in ("top/f", "link"):
+        assert found(workspace, "link", mount / name) == [(f"/{name}", 1, "through the link")]
+        assert next(workspace.log(mount / name)).size == len("through the link\n")
+    assert {path for path, _, _ in found(workspace, "link")} == {"/link", "/top/f"}

@@ -14,6 +14,7 @@ from pgfs.model import paths
 from pgfs.model.limits import LAYER
 from pgfs.model.operations import ROOT
 from pgfs.model.versions import View, advanced, first_version, segment_of
+from pgfs.store import file_history
 from pgfs.store.log.operations import time_of
 from pgfs.store.pg.database import Database, Row
 from pgfs.store.trees import Trees
@@ -89,19 +90,19 @@ class FileVersions:
             yield page
 
     async def on_timelines(self, branches: Sequence[int]) -> AsyncIterator[VersionPage]:
-        few = await path_operations.find(self._database, self._workspace, self._selection.within)
+        tops = () if "/" in self._selection.within else self._selection.within
+        linked = await file_history.hard_linked(self._database, self._workspace, tops)
+        self._wanted = await path_operations.versions(self._database, self._workspace, tops, linked) if tops else None
         (row,) = await self._database.fetch(
             """
             select (select range_agg(pgfs_data.timeline($1, id)) from unnest($2::integer[]) id),
-                   array(select distinct inode from pgfs_data.log_all($1) where $3 and kind = 'link'),
                    array(select version from pgfs_data.savepoint where workspace = $1
                          union select base from pgfs_data.segment where workspace = $1 and base is not null
                          order by 1)
             """,
-            self._workspace, branches, few is None,
+            self._workspace, branches,
         )  # fmt: skip
-        self._wanted, linked = few or (None, row[1])
-        self._linked, self._saved_versions = set(linked), row[2]
+        self._linked, self._saved_versions = set(linked), row[1]
         for first, last in reversed(row[0]):
             for segment in range(segment_of(last), segment_of(first) - 1, -1):
                 async for page in self._in_segment(segment, min(last + 1, first_version(segment + 1))):

@@ -59,7 +59,10 @@ _AT_PATH = """
     ), linked as materialized (
         -- A write is logged under one of a file's hard links only.
         select o.version
-        from (select distinct inode from pgfs_data.log_changes_at($1, $8)) named,
+        from (select inode from pgfs_data.log_changes_at($1, $8)
+              union  -- gc may have removed the operation that gave it this name
+              select pgfs_data.find($1, $8, pgfs_data.view_of($1, head)) from pgfs_data.branch
+              where workspace = $1 and id = $2) named,
              pgfs_data.log_changes_of($1, named.inode) o
         where o.change = 'modified' and o.old_path is null and o.path <> $8
           and pgfs_data.find($1, $8, pgfs_data.kept_view($1, o.version)) = o.inode
