@@ -58,14 +58,22 @@ class Trees:
     """Reads the trees of one workspace. Most methods take a view, which view() makes from a version."""
 
     def __init__(
-        self, database: Database, workspace: int, lists_layer: bool = True, cache: DiskCache | None = None
+        self,
+        database: Database,
+        workspace: int,
+        lists_layer: bool = True,
+        cache: DiskCache | None = None,
+        known: View = (),
     ) -> None:
-        """Only mounts pass a cache. Code that verifies the stored bytes must read them from the database."""
+        """Only mounts pass a cache. Code that verifies the stored bytes must read them from the database.
+
+        A `known` view of this workspace spares view() a query for each version in its segments.
+        """
         self._cache = cache
         self._hidden = None if lists_layer else (ROOT, LAYER_DIRECTORY)
         self._database = database
         self._workspace = workspace
-        self._latest: View = ()
+        self._latest = known
 
     async def view(self, version: int) -> View:
         """A segment's base never changes, so most of a view can be reused from the previous call."""

@@ -31,7 +31,7 @@ def moment(at: datetime | None, precise: bool = False) -> str:
 
 
 def count(number: int, noun: str) -> str:
-    plural = re.sub("(?<=[^aeiou])y$", "ie", noun) + "s"
+    plural = (noun[:-1] + "ie" if noun.endswith("y") and noun[-2:-1] not in "aeiou" else noun) + "s"
     return f"{number:,} {noun if number == 1 else plural}"
 
 

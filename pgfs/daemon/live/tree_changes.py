@@ -328,7 +328,7 @@ class _LiveRollback(RollbackSequence):
     """The stages that a mount adds to a rollback. It belongs to LiveBranch, and uses its private members."""
 
     def __init__(self, live: LiveBranch, request: RollbackRequest, vet: Vet) -> None:
-        super().__init__(live._database, live._branch, request)
+        super().__init__(live._database, live._branch, request, live._state.loader.view)
         self._live, self._state, self._vet = live, live._state, vet
         self.swapped: tuple[Notices, Handover] | None = None
         """Set once the caches show the new tree. The kernel must then get the notices, with the gate open."""

@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 import trio
 
@@ -100,9 +101,9 @@ class WritableRequests:
             core.state.guard.policy, request.caller, request.ref, request.expect, self._steps.running.has_effects
         )
         report = await self._programs.roll_back(order, request.programs, core.background)
-        report = await rollback.add_summary(  # while the watchers' events are being raised
-            order, report, lambda: core.queries.query(lambda: summarised(core.database, core.record.branch, report))
-        )
+        summarise = partial(summarised, core.database, core.record.branch, report, core.state.loader.view)
+        # Meanwhile the watchers' events are being raised.
+        report = await rollback.add_summary(order, report, lambda: core.queries.query(summarise))
         await self._announce_change()
         return report
 

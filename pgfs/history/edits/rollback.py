@@ -145,9 +145,9 @@ async def add_summary(
     return report
 
 
-async def summarised(database: Database, branch: Branch, report: Rollback) -> Rollback:
+async def summarised(database: Database, branch: Branch, report: Rollback, known: View = ()) -> Rollback:
     """The report, with the numbers of steps and paths that the rollback took back."""
-    workspace, trees = branch.workspace_id, Trees(database, branch.workspace_id)
+    workspace, trees = branch.workspace_id, Trees(database, branch.workspace_id, known=known)
     old, new = await trees.view(int(report.before)), await trees.view(int(report.target))
     row = await database.row(
         f"""

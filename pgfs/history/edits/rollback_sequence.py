@@ -44,8 +44,9 @@ class RollbackSequence(ABC):
     caches. run() uses no event loop of its own, since a mount runs it on trio and a command on asyncio.
     """
 
-    def __init__(self, database: Database, branch: Branch, request: RollbackRequest) -> None:
+    def __init__(self, database: Database, branch: Branch, request: RollbackRequest, known: View = ()) -> None:
         self.database, self.branch, self.request = database, branch, request
+        self._trees = Trees(database, branch.workspace_id, known=known)
         self._times = NewTimes()
 
     async def run(self) -> Rollback:
@@ -74,7 +75,7 @@ class RollbackSequence(ABC):
 
     async def _target(self) -> tuple[str, View]:
         ref, version = await rollback.target(self.database, self.branch, self.request.ref)
-        return ref, await Trees(self.database, self.branch.workspace_id).view(version)
+        return ref, await self._trees.view(version)
 
     async def _check(self, plan: RollbackPlan) -> list[Effect]:
         """Refuses an outdated preview, or a caller without the right. Returns the effects that will stay in place."""
@@ -133,7 +134,7 @@ class UnmountedRollback(RollbackSequence):
 
     async def present(self) -> View:
         if self._present is None:
-            self._present = await Trees(self.database, self.branch.workspace_id).view(self._lease.head.version)
+            self._present = await self._trees.view(self._lease.head.version)
         return self._present
 
     def writer(self) -> UUID:
