@@ -99,6 +99,12 @@ class WorkspaceHandle:
         """Converts a path that the user gave to the form that history stores, which starts at the tree's root."""
         return self.location.inside(path) if self.location else discovery.tree_path(path)
 
+    def root(self) -> str | None:
+        """The directory in which the caller sees this branch's tree, if it is inside a mount of it."""
+        location = self.location
+        is_whole = location and location.root == "/" and location.record.branch.key == self.branch.key
+        return str(location.top) if location and is_whole and location.record.at is None else None
+
     def history(self) -> "History":
         """A reader that sees everything that this machine has written up to this call."""
         from pgfs.api.history import History

@@ -145,10 +145,14 @@ def _note_omissions(edit: Edit) -> None:
     for warning in edit.warnings:
         output.note(f"warning: {warning}")
     for path in edit.repositories_left if edit.steps or edit.kind == "revert" else ():
-        why = "a replay never changes it" if edit.kind == "replay" else "it is new, excluded, or changed by others too"
+        why = "a replay never changes it" if edit.kind == "replay" else "it is excluded, or others have worked in it"
         output.note(f"The history in {path.lstrip('/')} was left alone: {why}.")
     for path in () if edit.steps or edit.kind == "revert" else edit.repositories_left:
-        project = path.lstrip("/").removesuffix(".git").rstrip("/")
+        project, _, within = path.partition("/.git")
+        if within:
+            output.note(f"Both sides changed {path.lstrip('/')}, so it was left alone.")
+            continue
+        project = project.lstrip("/")
         other = f"{'../' * path.count('/', 1)}.pgfs/at/{spell(edit.source or '')}/{project}".rstrip("/")
         fetch = shlex.join(["git", *(("-C", project) if project else ()), "fetch", other, "HEAD"])
         output.note(

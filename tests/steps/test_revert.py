@@ -156,31 +156,6 @@ def test_a_file_that_another_holds_open_is_not_replaced_under_it(pair):
 COMMIT = "echo {0} > {0}; git add {0}; git commit -qm {0}"
 
 
-def test_a_repository_goes_back_whole_but_keeps_its_objects(pair):
-    pair.ours.sh("git init -q; " + COMMIT.format("first"))
-    number = step(pair, COMMIT.format("agent"))
-    commit = pair.ours.sh("git rev-parse HEAD; touch first; git status > /dev/null").strip()
-    assert pair.main.revert(number).repositories_left == []
-    assert pair.ours.sh(
-        f"git log --format=%s; git status --short; git fsck --no-dangling; git cat-file -t {commit}"
-    ) == ("first\ncommit\n")
-
-
-def test_a_repository_that_a_person_committed_to_since_is_left_alone(pair):
-    pair.ours.sh("git init -q; " + COMMIT.format("first"))
-    number = step(pair, COMMIT.format("agent"))
-    pair.ours.sh(COMMIT.format("person"))
-    assert ".git was left alone" in pair.ours.run("revert", "--step", number).stderr
-    assert pair.ours.sh("git fsck; git log --format=%s; git status --short") == "person\nagent\nfirst\n D agent\n"
-
-
-def test_a_repository_that_was_removed_comes_back_and_a_new_one_stays(pair):
-    pair.ours.sh("git init -q; " + COMMIT.format("first"))
-    number = step(pair, "git clone -q . clone; rm -rf .git")
-    assert pair.main.revert(number).repositories_left == ["/clone/.git"]
-    assert pair.ours.sh("git fsck; git log --format=%s; git -C clone log --format=%s") == "first\nfirst\n"
-
-
 def test_a_merge_that_was_reverted_can_be_made_again(pair):
     pair.diverge(theirs="echo n > n")
     number = step(pair, "pgfs merge side")
@@ -260,25 +235,6 @@ def test_no_append_is_lost_to_reverts_that_run_beside_it(pair):
                     reverts += bool(pair.main.revert(number).version)
                     break
     assert (pair.ours / "d/log").read_text().split() == ["1", "2", "3", *(f"line{n}" for n in range(1, 151))]
-
-
-def test_a_repository_that_both_worked_in_comes_back_from_its_removal(pair):
-    pair.ours.sh("mkdir p; cd p; git init -q; " + COMMIT.format("first"))
-    step(pair, "cd p; " + COMMIT.format("agent"), actor := uuid.uuid4().hex)
-    pair.ours.sh("cd p; " + COMMIT.format("person"))
-    step(pair, "rm -rf p", actor)
-    assert pair.main.revert(actor=actor).repositories_left == ["/p/.git"]
-    assert pair.ours.sh("cd p; git fsck; git log --format=%s; git status --short") == "person\nagent\nfirst\n D agent\n"
-
-
-def test_what_a_person_did_to_a_repository_before_the_work_touched_it_stays(pair):
-    pair.ours.sh("git init -q; " + COMMIT.format("first"))
-    step(pair, "touch a; git status", actor := uuid.uuid4().hex)
-    pair.ours.sh(COMMIT.format("person"))
-    step(pair, "git reset -q --hard HEAD^; git reflog expire --expire=now --all; git gc -q --prune=now", actor)
-    step(pair, "rm -rf .git; git init -q; git add .; git commit -qm anew", actor)
-    assert pair.main.revert(actor=actor).repositories_left == []
-    assert pair.ours.sh("git fsck --no-dangling; git log --format=%s; git status --short") == "person\nfirst\n"
 
 
 def sqlite(statement, end="c.close()"):

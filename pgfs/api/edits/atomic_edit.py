@@ -71,7 +71,7 @@ def apply(
     def drafted(head: int) -> tuple[Draft, protocol.FindPrograms, Edit]:
         draft = Draft(database, branch, call(Trees(database, branch.workspace_id).view(head)), kind, caller)
         open_logs.update(call(log_files.among(draft, files := blocking_programs.list_open_files(workspace))))
-        draft.open_logs = open_logs
+        draft.open_logs, draft.mount = open_logs, workspace.root()
         call(build(draft))
         if draft.returns_to_source and draft.source:
             draft.removals = call(thinned_files.removals_for(database, branch, call(draft.trees.view(draft.source))))
@@ -182,5 +182,6 @@ def _report(draft: Draft) -> Edit:
         draft.kind, str(head), None if draft.source is None else str(draft.source), None,
         previews.seen(head, draft.source),
         changes, [], draft.conflicts, draft.ignored, draft.repositories_left, draft.reversed_kind,
-        draft.reversed_step, draft.steps, [], draft.warnings + left.warnings(fate), left_out=left.spelled(),
+        draft.reversed_step, draft.steps, [], draft.warnings + draft.git_notes + left.warnings(fate),
+        left_out=left.spelled(),
     )  # fmt: skip

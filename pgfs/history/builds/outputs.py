@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from pgfs.errors import DamageError, LockedError, ThinnedError
 from pgfs.history.builds.recipes import MAKEFILES, NINJA_LOG, Recipes
-from pgfs.history.merge import git_directories
+from pgfs.history.git import git_files
 from pgfs.history.merge.gitignore import IgnoredPaths
 from pgfs.history.merge.text_merge import TextMerger
 from pgfs.history.trees.changed_subtrees import ChangedSubtrees, Listing
@@ -70,7 +70,7 @@ _OUTPUT_NAME = re.compile(
 )
 _OUTPUT_DIRECTORIES = {b"__pycache__", b"node_modules", b"site-packages", b"CMakeFiles", b".fingerprint", b".deps"}
 _OUTPUT_MARKS = (b"CACHEDIR.TAG", b".rustc_info.json")
-_HINT_FILES = (b".gitignore", git_directories.NAME, NINJA_LOG, *MAKEFILES, *_OUTPUT_MARKS)
+_HINT_FILES = (b".gitignore", git_files.NAME, NINJA_LOG, *MAKEFILES, *_OUTPUT_MARKS)
 _LARGEST_RECIPES = 4 << 20
 _FILES_PER_QUERY = 10_000
 _SOURCE_NAME = re.compile(rb".*\.(c|cc|cpp|cxx|h|hh|hpp|rs|go|py|mk|cmake)", re.DOTALL)

@@ -70,6 +70,10 @@ class Draft:
         self.conflicts: list[Conflict] = []
         self.ignored: list[str] = []
         self.repositories_left: list[str] = []
+        self.git_notes: list[str] = []
+        """Warnings about repositories. Unlike the others, they do not mean that a part of the edit is missing."""
+        self.mount: str | None = None
+        """Where the caller sees the tree, for the commands in those."""
         self.steps: list[int] = []
         """The steps that the edit takes back or replays."""
         self.warnings: list[str] = []

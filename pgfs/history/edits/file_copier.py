@@ -25,7 +25,7 @@ class Copier:
         self._copies: dict[tuple[int, int], int] = {}
         """Maps an original's inode and tree to its inode in the draft."""
 
-    async def put(self, path: bytes, node: Node, attributes: Attributes, origin: int) -> int:
+    async def put(self, path: bytes, node: Node, attributes: Attributes, origin: int | None) -> int:
         """Creates an inode with the node's content. A file keeps its time until history/builds chooses a new one."""
         if node.body is None:
             await self._subtrees.contents.load([node])

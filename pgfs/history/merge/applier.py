@@ -89,8 +89,6 @@ class Applier:
         for item in items:
             if item.is_listed_directory:
                 await self._copier.adjust(self._path(item), item.attributes)
-            elif item.content.is_pruned and _is_new(item):
-                await self._copier.mirror(self._path(item), item.ours and item.ours.node, item.content)
         edited: dict[int, int] = {}
         for group in _hard_link_groups(item for item in items if item.theirs and not item.content.is_directory):
             first = group[0]
@@ -119,7 +117,7 @@ class Applier:
         self._record_place(item, place)
         if old is not None:
             await self._draft.move(old, self._path(item))
-        elif item.is_listed_directory:
+        elif item.content.is_directory:  # history/git/ fills a .git
             await self._put(item)
 
     async def _keep(self, item: MergeItem) -> int | None:

@@ -8,7 +8,6 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from pgfs.history.edits import log_files
-from pgfs.history.merge import git_directories
 from pgfs.history.merge.drivers import Drivers
 from pgfs.history.merge.items import ItemState, MergeItem
 from pgfs.history.merge.json_merge import merge_json
@@ -50,8 +49,6 @@ class FileMerger:
         self._is_virtual_base = is_virtual_base
         self._same: set[tuple[Node, Node]] = set()
         self.conflicts: list[Conflict] = []
-        self.repositories_left: list[MergeItem] = []
-        """The .git directories that both sides changed. They stay as in ours."""
         self.logs_left: list[bytes] = []
         """The log files that stay as in ours, although theirs changed them."""
 
@@ -63,9 +60,6 @@ class FileMerger:
             if one and other and not item.stays_ours
         ]
         self._same = await self._subtrees.contents.same(pairs)
-        for one, other in pairs:
-            if one.is_pruned and not await git_directories.are_same(self._subtrees, one, other):
-                self._same.discard((one, other))
         await self._subtrees.contents.load(
             state.node
             for item in items
@@ -76,11 +70,9 @@ class FileMerger:
         )  # in a few queries, and not in one for each file that has to be merged
         for item in items:
             item.content, item.attributes = item.any_state.node, item.any_state.node.attributes
-            if not item.stays_ours:
+            if not (item.stays_ours or item.any_state.node.is_pruned):
                 item.changed_by = tuple(side for side in _SIDES if self._has_changed(item, item.state(side)))
-                if item.any_state.node.is_pruned:
-                    self._decide_repository(item)
-                elif item.is_bytecode and not self._preferred and (not item.ours or "ours" in item.changed_by):
+                if item.is_bytecode and not self._preferred and (not item.ours or "ours" in item.changed_by):
                     _decide_bytecode(item)
                 elif item.log and item.ours and item.base and not item.theirs:
                     item.stays_ours = True
@@ -115,15 +107,7 @@ class FileMerger:
             return state is not None
         if not self._is_same(item.base, state):
             return True
-        return not (state.node.is_pruned or have_same_attributes(item.base.node.attributes, state.node.attributes))
-
-    def _decide_repository(self, item: MergeItem) -> None:
-        is_changed = [side in item.changed_by or bool(item.base and not item.state(side)) for side in _SIDES]
-        if all(is_changed) and item.changed_by and not self._is_same(item.ours, item.theirs):
-            item.stays_ours = True
-            self.repositories_left.append(item)
-        elif item.theirs and not is_changed[0] and is_changed[1]:
-            item.content, item.attributes = item.theirs.node, item.theirs.node.attributes
+        return not have_same_attributes(item.base.node.attributes, state.node.attributes)
 
     async def _content(self, item: MergeItem, ours: ItemState, theirs: ItemState) -> Node:
         if self._is_same(ours, theirs) or self._is_same(item.base, theirs):

@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
-from pgfs.history.merge import git_directories
+from pgfs.history.git import git_files
 from pgfs.history.merge.text_merge import TextMerger
 from pgfs.history.trees.changed_subtrees import ChangedSubtrees, Listing
 from pgfs.history.trees.nodes import Node
@@ -23,7 +23,7 @@ class GitPruner:
         pass
 
     async def prunes(self, path: bytes, node: Node) -> bool:
-        return git_directories.is_repository(paths.split(path)[1], node)
+        return git_files.is_repository(paths.split(path)[1], node)
 
 
 class IgnoredPaths(GitPruner):
@@ -43,9 +43,7 @@ class IgnoredPaths(GitPruner):
     async def enter(self, directories: dict[bytes, list[Listing | None]]) -> None:
         for path, listings in directories.items():
             rules: list[IgnoreRule] = []
-            if found := [
-                listing[git_directories.NAME] for listing in listings[:2] if listing and git_directories.NAME in listing
-            ]:
+            if found := [listing[git_files.NAME] for listing in listings[:2] if listing and git_files.NAME in listing]:
                 self._repositories[path] = found
                 excludes = await self._subtrees.find(found[0].view, [path + b"/.git/info/exclude"])
                 rules = ignore_rules(await self._text(next(iter(excludes.values()), None)))
@@ -70,7 +68,7 @@ class IgnoredPaths(GitPruner):
 
     def _is_ignored(self, path: bytes, is_directory: bool) -> bool:
         parent, name = paths.split(path)
-        if name == git_directories.NAME:
+        if name == git_files.NAME:
             return False
         if parent in self._ignored_but_listed and parent not in self._repositories:
             return True
@@ -92,10 +90,7 @@ class IgnoredPaths(GitPruner):
         if top not in self._tracked:
             names: set[bytes] = set()
             for repository in self._repositories[top]:
-                for index in (await self._subtrees.find(repository.view, [top + b"/.git/index"])).values():
-                    names.update(
-                        entry[0] for entry in await git_directories.index_entries(self._subtrees.contents, index) or ()
-                    )
+                names.update(await git_files.tracked(self._subtrees, top, repository))
             self._tracked[top] = {above for name in names for above in paths.upwards(top + b"/" + name)}
         return path in self._tracked[top]
 

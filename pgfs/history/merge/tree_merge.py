@@ -10,7 +10,7 @@ from pgfs.errors import PgfsError, UsageError
 from pgfs.history import thinning
 from pgfs.history.edits import log_files
 from pgfs.history.edits.draft import Draft
-from pgfs.history.merge import git_directories
+from pgfs.history.git import git_files
 from pgfs.history.merge.applier import Applier
 from pgfs.history.merge.drivers import RULES_FILE, Drivers
 from pgfs.history.merge.file_merge import LARGEST_MERGED, FileMerger
@@ -19,6 +19,7 @@ from pgfs.history.merge.items import MergeItem, confine, gather
 from pgfs.history.merge.matching import InodeIdentities, Matching, saved_in_place
 from pgfs.history.merge.merge_base import Ancestry, Base, VirtualBase, graft, versions_in
 from pgfs.history.merge.placement import Placement, paths_in
+from pgfs.history.merge.repositories import Repositories
 from pgfs.history.merge.text_merge import AdjacentLineMerger, TextMerger
 from pgfs.history.trees.changed_subtrees import ChangedSubtrees
 from pgfs.history.trees.nodes import Node, Tree, have_same_attributes
@@ -120,18 +121,21 @@ class _Merge:
         await files.mark_logs(items, lambda item: item.any_state.node.inode in draft.open_logs, is_taking_back)
         await files.decide(items)
         log_files.note_left(draft, files.logs_left)
+        repositories = Repositories(draft, self._subtrees)
+        await repositories.decide(items)
         draft.is_worth_logging = any(map(_is_changed_by_theirs, items))
         placement = Placement(items, options.preferred)
         layout = placement.settle()
 
         ignored = [path for path in await self._skipped() if not covered or _overlaps(path, covered)]
-        left = {state.path for item in files.repositories_left for state in (item.base, item.theirs) if state}
+        left = repositories.left
         draft.conflicts = sorted({*placement.conflicts, *files.conflicts}, key=lambda c: (c.path, c.kind, c.reason))
         draft.ignored = [paths.spelled(path) for path in ignored]
-        draft.repositories_left = sorted(paths.spelled((i.theirs or i.any_state).path) for i in files.repositories_left)
+        draft.repositories_left = [paths.spelled(path) for path in sorted(left)]
         draft.detail = Detail(tuple(map(paths.spelled, covered)), tuple(map(paths.spelled, sorted({*left, *ignored}))))
         if not draft.conflicts:
             await Applier(draft, self._subtrees, items, layout).apply()
+            await repositories.draft(paths_in(layout))
 
     async def _prepare(self, versions: list[int]) -> list[View]:
         """Checks the paths, reads the rules, and returns the views of `versions`: ours, theirs, and then the bases."""
@@ -143,9 +147,9 @@ class _Merge:
             raise PgfsError(f"Neither side has {paths.spelled(missing[0])}.", "pgfs ls REF shows what is there")
         for path in sorted(options.paths):
             for above in list(paths.upwards(path))[1:]:
-                if paths.split(above)[1] == git_directories.NAME:
+                if paths.split(above)[1] == git_files.NAME:
                     raise UsageError(
-                        f"{paths.spelled(path)} is part of {paths.spelled(above)}, which is merged only as a whole.",
+                        f"{paths.spelled(path)} is part of {paths.spelled(above)}, whose parts depend on each other.",
                         "name that directory, or copy the part with pgfs restore REF PATH",
                     )
         for rules in (await subtrees.find(views[0], [RULES_FILE])).values():
@@ -266,7 +270,7 @@ def _in_some(versions: View, views: list[View]) -> View:
 
 
 def _is_ignored(path: bytes, node: Node) -> bool:
-    return node.is_pruned and not git_directories.is_repository(paths.split(path)[1], node)
+    return node.is_pruned and not git_files.is_repository(paths.split(path)[1], node)
 
 
 def _may_differ(a: Node, b: Node, touched: set[int]) -> bool:

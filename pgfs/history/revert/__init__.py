@@ -7,7 +7,7 @@ tree_revert.py runs the stages:
 1. Find the chosen operations (chosen_work.py).
 2. Read the log from the first of them on, and build the lineages and their runs (file_lineage.py). A database and its
    side files form one lineage (databases.py).
-3. Decide for each .git directory whether to revert all of it or none (repositories.py).
+3. Take the work back inside each .git directory, by the repository's parts (repositories.py).
 4. Take back each chosen run, latest first, as a three-way merge of that one file (outcomes.py). file_states.py loads
    the file as it was before and after the run.
 5. Check that the results form a valid tree (layout.py), and draft it with merge/applier.py.

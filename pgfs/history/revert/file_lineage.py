@@ -2,6 +2,8 @@
 
 import stat
 from dataclasses import dataclass, field
+from itertools import groupby
+from operator import itemgetter
 from typing import NamedTuple, Self
 
 from pgfs.history.clauses import CHANGES_TREE, SETS_UP_SANDBOX
@@ -54,6 +56,11 @@ class FileLineage:
     """The version at which it last got a name."""
     is_database: bool = False
     """Changes to its side files count as changes to it. The side files have no lineages of their own."""
+    former_inodes: tuple[tuple[int, int], ...] = ()
+    """For a directory that was made anew, its earlier inodes, each after the version of its successor."""
+
+    def inode_at(self, version: int) -> int:
+        return next((inode for replaced, inode in self.former_inodes if version < replaced), self.inode)
 
     @property
     def is_gone(self) -> bool:
@@ -88,6 +95,8 @@ class _Event(NamedTuple):
     replaced: int | None
     origin: int | None
     is_inverse: bool
+    is_in_git: bool | None
+    """By its path. None for git's locks and temporary files."""
 
 
 class FileLineages:
@@ -116,6 +125,7 @@ class FileLineages:
         """The inodes that others wrote to after their file was deleted or replaced."""
         self.orphaned_logs: dict[int, int] = {}
         """Maps a deleted database's inode to a WAL that DuckDB created for it after the deletion."""
+        self._events: list[_Event] = []
 
     @classmethod
     async def follow(cls, database: Database, workspace: int, work: ChosenWork) -> Self:
@@ -137,7 +147,17 @@ class FileLineages:
                 lineages._begin_database(each)
         for event in events:
             lineages._apply(event, entries.get(event.version, []))
+        lineages._events = events
         return lineages
+
+    def turns_in_git(self, files: set[FileLineage]) -> list[tuple[int, bool]]:
+        """Each version from which on the changes to a repository's files are chosen, or are not."""
+        sides = (
+            (event.version, event.is_chosen and not event.is_inverse)
+            for event in self._events
+            if event.is_in_git or (event.is_in_git is False and self._by_inode.get(event.inode) in files)
+        )
+        return [next(run) for _, run in groupby(sides, itemgetter(1))]
 
     def is_written_while_unlinked(self, inodes: set[int]) -> bool:
         """Whether someone went on writing to one of these inodes after its file was deleted or replaced."""
@@ -242,6 +262,8 @@ class FileLineages:
             lineage = self._predecessor(event, link, lineage) or lineage or self._add_lineage(inode, is_directory)
         self._by_inode[inode] = lineage
         _add_to_run(lineage, event)
+        if is_directory and lineage.inode != inode:
+            lineage.former_inodes += ((event.version, lineage.inode),)
         lineage.inode, lineage.arrived = inode, event.version
         lineage.is_database |= (link[0].inode, link[1]) in self._databases
         self._add_link(lineage, link)
@@ -293,7 +315,8 @@ def _add_to_run(lineage: FileLineage, event: _Event) -> None:
 async def _events(database: Database, workspace: int, work: ChosenWork) -> list[_Event]:
     """The operations that a lineage needs: each change of a name, and the first write of each run.
 
-    The files of a database share their runs. A chown starts a new run here, since _note_write() may ignore it.
+    The files of a database share their runs, and so do those of git.
+    A chown starts a new run here, since _note_write() may ignore it.
     """
     rows = await database.fetch(
         f"""
@@ -303,7 +326,9 @@ async def _events(database: Database, workspace: int, work: ChosenWork) -> list[
                    o.inode, o.mode, o.kind, o.replaced, o.origin, o.path,
                    coalesce(o.step = any(array(select id from pgfs_data.step
                                                where workspace = $1 and id = any($3) and tool = 'inverse')), false)
-                   as is_inverse
+                   as is_inverse,
+                   case when o.path not like '%/.git/%' then false when o.path !~ '[.]lock$|/tmp_[^/]+$' then true
+                   end as is_in_git
             from pgfs_data.log_in($1, $2) o
             where ({CHANGES_TREE} or {SETS_UP_SANDBOX} and o.kind = any($11)) and o.kind <> 'utimes' and o.span is null
         ), touches as (
@@ -319,8 +344,12 @@ async def _events(database: Database, workspace: int, work: ChosenWork) -> list[
             select version, side, lag(side) over (partition by main order by version)
             from databases cross join unnest(array['', '-wal', '-journal', '.wal']) suffix
             join sided on path = main || suffix
+            union all
+            select version, side || is_inverse::text, lag(side || is_inverse::text) over (order by version)
+            from sided where is_in_git
         )
-        select version, side = 'own', side = 'late', inode, mode, kind, replaced, origin, is_inverse from sided
+        select version, side = 'own', side = 'late', inode, mode, kind, replaced, origin, is_inverse, is_in_git
+        from sided
         where version in (select version from changes_of_side where side is distinct from former
                           union all
                           select version from sided where kind = any($11))

@@ -1,140 +1,128 @@
-"""Treats each .git directory as one unit, since a partly reverted repository may be corrupt.
+"""Takes back the chosen work in git repositories. history/git/ merges their parts, so their files need no lineages."""
 
-A repository is either reverted whole or left alone. git's objects are never removed.
-"""
-
+import re
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import replace
 from functools import cache
+from itertools import pairwise
 
-from pgfs.history.merge.git_directories import NAME, index_entries
-from pgfs.history.revert.file_lineage import ChangeRun, FileLineage, Link, path_of
-from pgfs.history.revert.file_states import FileState, FileStates
-from pgfs.history.trees.nodes import Contents
+from pgfs.history.edits.draft import Draft
+from pgfs.history.git.git_files import NAME, GitFiles, Reader
+from pgfs.history.git.repository_merge import RepositoryMerge
+from pgfs.history.revert.file_lineage import FileLineage, FileLineages, Link, path_of
+from pgfs.history.revert.file_states import FileStates
+from pgfs.history.revert.layout import Links
+from pgfs.history.trees.changed_subtrees import ChangedSubtrees
+from pgfs.history.trees.nodes import Node
+from pgfs.model.versions import View, tip_of, view_within
+
+_OBJECT = re.compile(rb".*/objects(/(?!tmp_|\.tmp)[^/]+)*(?<!\.lock)", re.DOTALL)
 
 
 class Repositories:
-    def __init__(self, lineages: list[FileLineage]) -> None:
+    """Takes the files inside each `.git` out of `lineages`. The `.git` itself stays, and may be moved or removed."""
+
+    def __init__(self, draft: Draft, lineages: FileLineages, view: View, subtrees: ChangedSubtrees) -> None:
+        self._draft, self._lineages, self._view, self._reader = draft, lineages, view, Reader(subtrees)
         self._repository_of = cache(self._find_repository)
-        self.members: defaultdict[FileLineage, list[FileLineage]] = defaultdict(list)
-        """Maps each .git directory to the lineages in it, including itself."""
-        self._linked_outside: set[FileLineage] = set()
-        """Files with hard links both inside and outside a repository, as after a local clone. confine()
-        handles them.
-        """
-        self._unreverted: set[FileLineage] = set()
+        self._members: defaultdict[FileLineage, list[FileLineage]] = defaultdict(list)
+        self._merges: dict[FileLineage, RepositoryMerge] = {}
         self.left: list[bytes] = []
-        """The paths of the repositories that keep some of the chosen work."""
-        for lineage in lineages:
-            links = {*lineage.links, *(link for run in lineage.runs for link in run.links)}
-            parents = (
-                [lineage]
-                if lineage.is_directory
-                else [parent for parent, _ in filter(None, links or [lineage.last_link])]
-            )
-            if len(homes := set(map(self._repository_of, parents))) > 1:
-                self._linked_outside.add(lineage)
-            elif home := next(iter(homes), None):
-                self.members[home].append(lineage)
-
-    async def settle(self, states: FileStates, contents: Contents, may_change: Callable[[FileLineage], bool]) -> None:
-        """Rewrites the runs of each repository's members, so that Outcomes reverts all of them or none.
-
-        A repository is left alone if someone else has changed it since the chosen work first did.
-        """
-        for repository, members in self.members.items():
-            objects = {
-                lineage for lineage in members if lineage.last_link and _is_object(lineage.last_link, repository)
-            }
-            others, changes = [lineage for lineage in members if lineage not in objects], []
-            if is_touched := any(run.is_chosen for lineage in members for run in lineage.runs):
-                changes = await _changes(others, repository, states, contents)
-            start = min((run.version for run in changes if run.is_chosen), default=None)
-            is_shared = start is not None and any(not run.is_chosen and run.latest > start for run in changes)
-            may = is_touched and may_change(repository)
-            if may and repository.is_gone and repository.runs[-1].is_chosen and is_shared:
-                _undelete(members)
-                self.left.append(repository.path)
+        """The paths of the git directories that keep all of the chosen work."""
+        staying = set[FileLineage]()
+        for lineage in lineages.all:
+            homes = {self._repository_of(parent) for parent, _ in _all_links(lineage)} or {None}
+            if self._repository_of(lineage) is lineage:
+                self._members.setdefault(lineage, [])
+            elif None not in homes:
+                for home in filter(None, homes):
+                    self._members[home].append(lineage)
                 continue
-            is_reverted = may and not is_shared and not self._is_new_with_objects(repository, objects)
-            if not is_reverted:
-                self._unreverted.add(repository)
-                self.left += [repository.path] * (start is not None)
-            occupied = {link for lineage in (*objects, *self._linked_outside) for link in lineage.links}
-            for lineage in objects:  # objects that the work removed come back, since extra objects are harmless
-                is_lost = lineage.is_gone and lineage.runs[-1].is_chosen and occupied.isdisjoint(lineage.runs[-1].links)
-                _revert_from(
-                    lineage, lineage.runs[-1].version if is_lost and may and (is_reverted or repository.links) else None
-                )
-            for lineage in others:
-                _revert_from(lineage, start if is_reverted else None)
+            waiting = [lineage]
+            for each in waiting:  # a file that was moved into a .git needs the directories above it
+                staying.add(each)
+                waiting += [parent for parent, _ in _all_links(each) if parent not in staying]
+        for lineage in (each for members in self._members.values() for each in members if each in staying):
+            lineage.runs = []
+        lineages.all = [lineage for lineage in lineages.all if lineage in staying]
 
-    def confine(self, outcomes: dict[FileLineage, FileState]) -> None:
-        """Keeps each hard link that lies in a repository which is left alone, or among a repository's objects."""
-        for lineage in self._linked_outside & outcomes.keys():
-            wanted = {link for link in outcomes[lineage].links if self._repository_of(link[0]) not in self._unreverted}
-            for link in lineage.links:
-                if (home := self._repository_of(link[0])) and (home in self._unreverted or _is_object(link, home)):
-                    wanted.add(link)
-            outcomes[lineage] = outcomes[lineage]._replace(links=frozenset(wanted))
+    async def decide(self, states: FileStates, may_change: Callable[[FileLineage], bool]) -> None:
+        for repository, members in self._members.items():
+            if not any(run.is_chosen for lineage in (repository, *members) for run in lineage.runs):
+                continue
+            merge = await self._without_work(repository, members)
+            self.left += [repository.path + directory for directory in merge.kept]
+            if may_change(repository):
+                self._merges[repository] = merge
+                await self._keep_git_files(states, [NAME + directory for directory in merge.kept if directory])
+            else:
+                self.left += [repository.path] * merge.has_changes
+            if repository not in self._merges or b"" in merge.kept:
+                repository.runs = []
 
-    def _is_new_with_objects(self, repository: FileLineage, objects: set[FileLineage]) -> bool:
-        """Whether the work created the repository, and it holds objects that a revert would lose."""
-        if not any(run.is_chosen and not run.links for run in repository.runs[:1]):
-            return False
-        links = (
-            link for lineage in (*objects, *self._linked_outside) if not lineage.is_directory for link in lineage.links
-        )
-        return any(self._repository_of(link[0]) is repository and _is_object(link, repository) for link in links)
+    async def draft(self, links: Links) -> None:
+        """Call once the rest of the tree is drafted. `links` are the final names."""
+        for repository, merge in self._merges.items():
+            names, lineage = [], repository
+            while links[lineage]:
+                ((lineage, name),) = links[lineage]
+                names.append(b"/" + name)
+            if links[repository]:
+                await merge.draft(b"".join(reversed(names)))
+
+    async def _without_work(self, repository: FileLineage, members: list[FileLineage]) -> RepositoryMerge:
+        """Takes back each stretch of the work, the latest first."""
+        now = tip_of(self._view)
+        merge = RepositoryMerge(self._draft, await self._files(repository, now), is_merge=False)
+        turns = [*self._lineages.turns_in_git({repository, *members}), (now + 1, False)]
+        losses = sorted(version for member in members for version in _losses(member))
+        later, befores = now + 1, []
+        for (first, is_chosen), (end, _) in reversed(list(pairwise(turns))):
+            if is_chosen:
+                before = await self._files(repository, first - 1)
+                await merge.apply(await self._files(repository, end - 1), before)
+                following = next(iter(losses[bisect_left(losses, first) :]), now + 1)
+                befores.append((before, following < end, following < later))
+                later = first
+        merge.finish()
+        for before, is_lost_by_work, is_lost in befores:
+            if is_lost_by_work or (is_lost and merge.has_changes):
+                merge.needs_objects_of(before)
+        return merge
+
+    async def _files(self, repository: FileLineage, version: int) -> GitFiles:
+        inode = repository.inode_at(version)
+        view, top = view_within(self._view, version), None
+        if inode and view and (a := (await self._draft.trees.attributes(view, [inode])).get(inode)) and a.nlink:
+            top = Node(inode, a, view)
+        return await GitFiles.load(self._reader, top)
+
+    async def _keep_git_files(self, states: FileStates, directories: list[bytes]) -> None:
+        """A worktree or a submodule in which others have worked keeps the file that leads to its git directory."""
+        files = [f for f in self._lineages.all if directories and f.links and f.runs and f.path.endswith(b"/" + NAME)]
+        for lineage, text in zip(files, await self._reader.read(await states.latest(files)), strict=True):
+            if text.strip().endswith(tuple(directories)):
+                lineage.runs = []
 
     def _find_repository(self, directory: FileLineage) -> FileLineage | None:
-        """The outermost .git directory at or above this one."""
-        found = None
+        """The innermost directory at or above this one that is, or was, named .git."""
         while directory.last_link:
-            links = [directory.last_link, *(directory.runs[0].links if directory.runs else ())]
-            found = directory if any(name == NAME for _, name in links) else found
+            if directory.is_directory and any(name == NAME for _, name in _all_links(directory)):
+                return directory
             directory = directory.last_link[0]
-        return found
+        return None
 
 
-def _revert_from(lineage: FileLineage, start: int | None) -> None:
-    """Makes the revert return the file to its state before the first chosen run that reaches `start`.
-
-    Without such a run, or without `start`, the file is left alone.
-    """
-    for index, run in enumerate(lineage.runs if start else ()):
-        if start and run.is_chosen and run.latest >= start:
-            lineage.runs = [*(replace(earlier, is_chosen=False) for earlier in lineage.runs[:index]), run]
-            return
-    lineage.runs = []
+def _all_links(lineage: FileLineage) -> set[Link]:
+    return {*lineage.links, *(link for run in lineage.runs for link in run.links), *filter(None, [lineage.last_link])}
 
 
-def _undelete(members: list[FileLineage]) -> None:
-    """For a deleted repository in which others had worked too: brings it back as it was when its deletion began."""
-    built = max(lineage.arrived for lineage in members)
-    for lineage in members:
-        lineage.runs = []
-        if lineage.is_gone and lineage.last_link and lineage.ended > built:
-            links = frozenset([lineage.last_link])
-            lineage.runs = [ChangeRun(lineage.ended, is_chosen, lineage.inode, links) for is_chosen in (False, True)]
-
-
-def _is_object(link: Link, repository: FileLineage) -> bool:
-    names = path_of(link)[len(repository.path) :].split(b"/")
-    return b"objects" in names and b"refs" not in names[: names.index(b"objects")]
-
-
-async def _changes(
-    members: list[FileLineage], repository: FileLineage, states: FileStates, contents: Contents
-) -> list[ChangeRun]:
-    """The runs that changed the repository. Even `git status` rewrites the index, so only its staged entries count."""
-    files = [lineage for lineage in members if lineage is repository or not lineage.is_directory]
-    found = []
-    for lineage, run, before, after in await states.changes(files, contents):
-        staged = None
-        if before.node and after.node and lineage.path.endswith(b"/index"):
-            staged = await index_entries(contents, before.node)
-        if staged is None or (after.node and staged != await index_entries(contents, after.node)):
-            found.append(run)
-    return found
+def _losses(lineage: FileLineage) -> list[int]:
+    """If it is an object or a directory of them, the versions at which it may have been removed, moved or damaged."""
+    names = [link for run in lineage.runs for link in run.links] + [
+        *filter(None, [lineage.last_link])
+    ] * lineage.is_gone
+    if not any(_OBJECT.fullmatch(path_of(link)) for link in names):
+        return []
+    return [lineage.ended, *(run.version for run in lineage.runs if run.links and not lineage.is_directory)]

@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Awaitable, Callable, Collection
 from contextlib import closing
 from functools import partial
+from typing import NamedTuple
 
 from pgfs.errors import PgfsError, ThinnedError
 from pgfs.history import thinning
@@ -36,6 +37,12 @@ Exclusion = Callable[[str, bool], bool]
 Chooser = Callable[[Draft], Awaitable[WorkChoice]]
 
 
+class _Reverted(NamedTuple):
+    arrangement: Arrangement
+    links: layout.Links
+    repositories: Repositories
+
+
 async def choose_steps(draft: Draft, numbers: Collection[int], includes_late: bool = False) -> WorkChoice:
     """Chooses these steps and all the steps nested in them."""
     family = await steps.family(draft.database, draft.branch.workspace_id, numbers)
@@ -65,8 +72,9 @@ async def revert(draft: Draft, choice: WorkChoice, preferred: Side | None, exclu
     draft.source, warnings = work.first - 1, len(draft.warnings)
     draft.may_cut_off = None if preferred == "theirs" else choice.includes
     subtrees = ChangedSubtrees(database, workspace)
-    if arrangement := await _without_work(draft, subtrees, work, preferred, excludes, in_repositories=True):
-        await Applier(draft, subtrees, arrangement.items, arrangement.layout).apply()
+    if reverted := await _without_work(draft, subtrees, work, preferred, excludes, in_repositories=True):
+        await Applier(draft, subtrees, reverted.arrangement.items, reverted.arrangement.layout).apply()
+        await reverted.repositories.draft(reverted.links)
     is_whole = preferred != "ours" and not (excludes or draft.left_out) and len(draft.warnings) == warnings
     draft.detail = Detail(taken=work.taken(is_whole and not choice.spared))
 
@@ -90,8 +98,8 @@ async def replay(draft: Draft, numbers: frozenset[int], preferred: Side | None) 
     if apart := [step for step, last in lasts if not includes(view, last)]:
         raise PgfsError(f"Step {min(apart)} is not in the history of the last step.", "replay them one at a time")
     subtrees = ChangedSubtrees(database, workspace)
-    if arrangement := await _without_work(draft, subtrees, work, preferred and "theirs", None, in_repositories=False):
-        left = draft.repositories_left
+    if reverted := await _without_work(draft, subtrees, work, preferred and "theirs", None, in_repositories=False):
+        left, arrangement = draft.repositories_left, reverted.arrangement
         draft.spare_others(preferred)
         options = tree_merge.MergeOptions(
             preferred, True, reads_rules=False, reshape=partial(_reshape, arrangement), texts=AdjacentLineMerger
@@ -107,13 +115,14 @@ async def _without_work(
     preferred: Side | None,
     excludes: Exclusion | None,
     in_repositories: bool,
-) -> Arrangement | None:
+) -> _Reverted | None:
     """The work's tree as it would be without the work. None if there are conflicts, which it records in the draft."""
     await _require_whole(draft, work)
     lineages = await FileLineages.follow(draft.database, draft.branch.workspace_id, work)
     states = FileStates(draft.database, draft.branch.workspace_id, lineages.start, work.view)
-    repositories = Repositories(lineages.all)
-    for lineage in set(lineages.all).difference(*repositories.members.values()):
+    repositories = Repositories(draft, lineages, work.view, subtrees)
+    await repositories.decide(states, lambda top: in_repositories and not _is_excluded(top, excludes))
+    for lineage in lineages.all:
         if lineage.runs and (
             _is_excluded(lineage, excludes) or await _has_excluded_side(draft, lineage, states, excludes)
         ):
@@ -124,11 +133,7 @@ async def _without_work(
             if lineage.runs and _is_excluded(lineage, lambda path, _: paths.in_tree(path) in left):
                 lineage.runs = []
                 draft.left_out = left
-    await repositories.settle(
-        states, subtrees.contents, lambda top: in_repositories and not _is_excluded(top, excludes)
-    )
     outcomes, conflicts = await _decide(draft, subtrees, lineages, states, preferred, None if excludes else work.choice)
-    repositories.confine(outcomes)
     links, faults = layout.settle(lineages, outcomes, preferred)
     shared = layout.uncover_host(links, outcomes, states)
     draft.repositories_left = [paths.spelled(path) for path in sorted(repositories.left)]
@@ -140,7 +145,7 @@ async def _without_work(
     arrangement = Arrangement()
     await arrangement.build(links, outcomes, states, subtrees.contents)
     await _require_whole(draft, work)  # gc may have begun meanwhile
-    return arrangement
+    return _Reverted(arrangement, links, repositories)
 
 
 async def _decide(

@@ -1,6 +1,7 @@
 """Loads several trees side by side, skipping the subtrees that are the same in all of them."""
 
 import asyncio
+import copy
 from collections import defaultdict
 from collections.abc import Callable, Collection, Container, Sequence
 from typing import NamedTuple, Protocol
@@ -55,6 +56,12 @@ class ChangedSubtrees:
         self._twins: dict[View, tuple[View, set[int]]] = {}
         """For a tree, the one that it is nearly the same as, and the inodes that may differ between the two."""
 
+    def unnarrowed(self) -> "ChangedSubtrees":
+        """A copy that can load any tree."""
+        other = copy.copy(self)
+        other._touched, other._twins = None, {}
+        return other
+
     async def narrow(self, views: Sequence[View]) -> None:
         """Finds the inodes that may differ among these trees. Afterwards this object must not compare other trees."""
         self._touched = await self.trees.touched(views)
@@ -79,7 +86,7 @@ class ChangedSubtrees:
 
     async def find(self, view: View, paths: Sequence[bytes]) -> Tree:
         found = await self.trees.find_all(view, paths)
-        return {path: self._node(view, *found[path]) for path in found}
+        return {path: self.node(view, *found[path]) for path in found}
 
     async def find_with_databases(
         self, views: Sequence[View], paths: Collection[bytes]
@@ -92,7 +99,7 @@ class ChangedSubtrees:
         return {main if main in databases else path for path, main in mains.items()}, trees
 
     async def roots(self, views: Sequence[View]) -> list[Node]:
-        return [self._node(view, ROOT, (await self.trees.attributes(view, [ROOT]))[ROOT]) for view in views]
+        return [self.node(view, ROOT, (await self.trees.attributes(view, [ROOT]))[ROOT]) for view in views]
 
     async def load(
         self,
@@ -155,7 +162,7 @@ class ChangedSubtrees:
                 await fill(view)
         for path, side, view, inode in directories:
             entries = read[self._holder(view, inode)][inode]
-            listings[path][side] = {name: self._node(view, child, a) for name, child, a in entries}
+            listings[path][side] = {name: self.node(view, child, a) for name, child, a in entries}
         for place in places:
             await self._gather_databases([listing for listing in listings[place.path] if listing is not None])
         return listings
@@ -187,7 +194,7 @@ class ChangedSubtrees:
                     node.side_files, node.is_shared = sides, is_shared
         return found
 
-    def _node(self, view: View, inode: int, attributes: Attributes) -> Node:
+    def node(self, view: View, inode: int, attributes: Attributes) -> Node:
         is_shared = self._touched is not None and inode not in self._touched
         return Node(inode, attributes, self._holder(view, inode), is_shared)
 

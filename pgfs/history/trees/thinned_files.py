@@ -13,6 +13,7 @@ from pgfs.errors import PgfsError
 from pgfs.history import thinning
 from pgfs.history.builds.outputs import find_stored
 from pgfs.history.edits.draft import Draft
+from pgfs.history.git import git_files
 from pgfs.history.trees.changed_subtrees import ChangedSubtrees
 from pgfs.history.trees.diff import Comparison
 from pgfs.history.trees.nodes import Node
@@ -20,7 +21,6 @@ from pgfs.history.trees.tree_reader import kind_of
 from pgfs.model import database_files, paths
 from pgfs.model.branches import Branch
 from pgfs.model.changes import Difference
-from pgfs.model.git import git_index
 from pgfs.model.left_out import LeftOut, Removals
 from pgfs.model.operations import Caller
 from pgfs.model.versions import View, first_version, segment_of
@@ -96,7 +96,7 @@ async def around(subtrees: ChangedSubtrees, views: Sequence[View], lost: Collect
             left.directories[top] = next((how for name, how in installers.items() if parent + name in locks), usual)
     repositories = await existing(above + b"/.git" for top in left.directories for above in paths.upwards(top))
     for path, repository in repositories.items():
-        for name in await _tracked_by(subtrees, repository):
+        for name in await _tracked_by(subtrees, path, repository):
             if paths.is_within(tracked := paths.split(path)[0] + b"/" + name, left.directories):
                 left.tracked.update(paths.upwards(tracked))
     return left
@@ -136,13 +136,7 @@ async def changes(database: Database, workspace: int, old: View, new: View, remo
     return sorted(found, key=lambda each: paths.in_tree(each.path))
 
 
-async def _tracked_by(subtrees: ChangedSubtrees, repository: Node) -> list[bytes]:
-    """The paths in a git repository's index."""
-    indexes = [
-        Node(inode, attributes, repository.view)
-        for name, inode, attributes in await subtrees.trees.listing(repository.view, repository.inode)
-        if name == git_index.NAME or name.startswith(git_index.SHARED_PREFIX)
-    ]
+async def _tracked_by(subtrees: ChangedSubtrees, path: bytes, repository: Node) -> list[bytes]:
     with suppress(PgfsError):  # a rollback must work without any content
-        return [name for index in await subtrees.contents.read(indexes) for name in git_index.names_in(index) or ()]
+        return await git_files.tracked(subtrees, paths.split(path)[0], repository)
     return []

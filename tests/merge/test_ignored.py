@@ -1,4 +1,4 @@
-"""Ignored paths, and .git."""
+"""Ignored paths, and what a merge leaves alone."""
 
 import os
 
@@ -64,50 +64,9 @@ def test_what_is_ignored_is_what_git_ignores(pair):
     assert files(pair.ours)["forced/logs/tracked"] == "2"
 
 
-def test_a_repository_that_one_side_changed_is_taken_whole(pair):
-    pair.diverge(REPOSITORY, "touch -d 2001-01-01 a; git status --short", f"echo b > b; {COMMIT}; git gc -q")
-    assert pair.main.merge("side").repositories_left == []
-    assert pair.ours.sh("git fsck --strict; git status --short; git rev-list --count HEAD") == "2\n"
-    pair.ours.sh("echo c > c")
-    pair.main.undo()
-    assert pair.ours.sh("git fsck --strict; git status --short; git rev-list --count HEAD") == "?? c\n1\n"
-
-
-def test_a_repository_that_both_changed_is_left_with_a_note_that_works(pair):
-    pair.diverge(REPOSITORY, f"echo o > o; {COMMIT}", f"echo t > t; {COMMIT}")
-    head = pair.ours.sh("git rev-parse HEAD")
-    note = pair.ours.run("merge", "side").stderr
-    assert files(pair.ours) == {"a": "a", "o": "o", "t": "t"}
-    assert pair.ours.sh("git fsck --strict; git rev-parse HEAD") == head
-    assert note.startswith("Both sides changed .git, so it was left alone.")
-    pair.ours.sh(note.partition("root: ")[2])
-    assert pair.ours.sh("git rev-parse FETCH_HEAD") == pair.theirs.sh("git rev-parse HEAD")
-    # It was never taken, so that it has not changed since is no reason to take it now.
-    pair.theirs.sh(f"echo u > u; {COMMIT}")
-    assert pair.main.merge("side").repositories_left == ["/.git"]
-    assert pair.side.merge("main").repositories_left == ["/.git"]
-
-
-def test_staging_counts_as_a_change_to_a_repository(pair):
-    pair.diverge(f"{REPOSITORY}; cp a b", "git add b", "git branch other")
-    assert pair.main.merge("side").repositories_left == ["/.git"]
-    assert pair.ours.sh("git status --short") == "A  b\n"
-
-
-def test_a_nested_repository_is_a_unit_of_its_own(pair):
-    pair.diverge(
-        f"mkdir both; cd both; {REPOSITORY}",
-        f"cd both; echo o > o; {COMMIT}",
-        f"(cd both; echo t > t; {COMMIT}); mkdir new; cd new; {REPOSITORY}",
-    )
-    note = pair.ours.run("merge", "side").stderr
-    pair.ours.sh(note.partition("root: ")[2])
-    assert pair.ours.sh("git -C both show FETCH_HEAD:t; git -C new fsck --strict; git -C new show HEAD:a") == "t\na\n"
-
-
 def test_what_a_merge_leaves_alone_is_explained(pair):
     pair.diverge("echo out/ > .gitignore", "mkdir out; echo 1 > out/f", "echo 2 > out; git init -q")
-    with pytest.raises(pgfs.UsageError, match="only as a whole"):
+    with pytest.raises(pgfs.UsageError, match="depend on each other"):
         pair.main.merge("side", ".git/HEAD")
     with pytest.raises(pgfs.EditConflictError) as raised:
         pair.main.merge("side", prefer="theirs")
