@@ -10,8 +10,8 @@ from pgfs.api.connection import ServerConnection
 from pgfs.daemon.control import protocol
 from pgfs.errors import LockedError, PgfsError
 from pgfs.history import check, refs, savepoints
-from pgfs.history.edits import rollback
-from pgfs.history.trees import thinned_files, tree_reader
+from pgfs.history.edits import removals, rollback
+from pgfs.history.trees import tree_reader
 from pgfs.history.trees.diff import Comparison
 from pgfs.model.branches import Branch
 from pgfs.model.changes import Difference, Rollback
@@ -116,10 +116,10 @@ class History:
     def preview_rollback(self, ref: str | None) -> Rollback:
         head = self._call(workspaces.head(self._database, self.branch)).version
         plan = self._call(rollback.plan(self._database, self.branch, head, None if ref is None else Ref.here(ref)))
-        removals = self._call(thinned_files.removals_for(self._database, self.branch, plan.new))
-        plan = msgspec.structs.replace(plan, removals=removals)
+        doomed = self._call(removals.for_tree(self._database, self.branch, plan.new, plan.old))
+        plan = msgspec.structs.replace(plan, removals=doomed)
         workspace = self.branch.workspace_id
-        changes = self._call(thinned_files.changes(self._database, workspace, plan.old, plan.new, plan.removals))
+        changes = self._call(removals.changes(self._database, workspace, plan.old, plan.new, plan.removals))
         effects = self._call(rollback.lasting_effects(self._database, self.branch, plan))
         return msgspec.structs.replace(plan.report(None, effects), changes=changes, dry_run=True)
 

@@ -150,12 +150,12 @@ def _note_omissions(edit: Edit) -> None:
     for path in () if edit.steps or edit.kind == "revert" else edit.repositories_left:
         project, _, within = path.partition("/.git")
         if within:
-            output.note(f"Both sides changed {path.lstrip('/')}, so it was left alone.")
+            output.note(f"{path.lstrip('/')} could not be merged, so it was left alone.")
             continue
-        project = project.lstrip("/")
+        project, branch = project.lstrip("/"), f"refs/heads/merged-{spell(edit.source or '')}"
         other = f"{'../' * path.count('/', 1)}.pgfs/at/{spell(edit.source or '')}/{project}".rstrip("/")
-        fetch = shlex.join(["git", *(("-C", project) if project else ()), "fetch", other, "HEAD"])
+        fetch = shlex.join(["git", *(("-C", project) if project else ()), "fetch", other, f"HEAD:{branch}"])
         output.note(
-            f"Both sides changed {path.lstrip('/')}, so it was left alone. "
-            f"To fetch the other side's commits, run at the mount's root: {fetch}"
+            f"{path.lstrip('/')} could not be merged, so it was left alone. "
+            f"To fetch the other side's commits as a branch, run at the mount's root: {fetch}"
         )

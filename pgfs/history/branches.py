@@ -4,7 +4,7 @@ import stat
 import uuid
 
 from pgfs.errors import PgfsError, UsageError
-from pgfs.history.trees.thinned_files import removals_for
+from pgfs.history.edits import removals
 from pgfs.model import names
 from pgfs.model.branches import Branch, BranchSummary, Fork
 from pgfs.model.clock import as_microseconds
@@ -19,11 +19,12 @@ from pgfs.store.trees import Trees
 _ENVIRONMENTS = (".venv", "venv")
 
 
-async def fork(database: Database, origin: Branch, name: str, base: int, caller: Caller) -> Fork:
+async def fork(database: Database, origin: Branch, name: str, base: int, caller: Caller) -> tuple[Fork, bool]:
+    """Also returns whether git may lead from the fork to the original: see git/forked_worktrees.py."""
     workspace, trees = origin.workspace_id, Trees(database, origin.workspace_id)
     view = await trees.view(base)
     root = (await trees.attributes(view, [ROOT]))[ROOT]
-    removals = await removals_for(database, origin, view)
+    doomed = await removals.for_tree(database, origin, view, None)
     async with database.transaction() as connection:
         # This lock keeps two forks from taking the same name.
         await connection.execute("select from pgfs_data.workspace where id = $1 for no key update", workspace)
@@ -47,11 +48,11 @@ async def fork(database: Database, origin: Branch, name: str, base: int, caller:
             raise UsageError(f'"{name}" would read as {meaning}.', f"use a name such as {names.derive('try-' + name)}")
         operation = Operation("fork", caller, ROOT, b"/", root)
         operation_clock.stamp(as_microseconds(base_at)).apply(operation)
-        branch = await segments.start_branch(
-            connection, workspace, name, base, removals.add_to(operation), uuid.uuid4()
-        )
-    warnings = removals.left_out.warnings() + await _warnings_about_original(trees, first_version(branch))
-    return Fork(origin.workspace, name, parent, str(base), warnings=warnings, left_out=removals.left_out.spelled())
+        branch = await segments.start_branch(connection, workspace, name, base, doomed.add_to(operation), uuid.uuid4())
+    warnings, has_ties = await _ties_to_original(trees, first_version(branch))
+    left = doomed.left_out
+    made = Fork(origin.workspace, name, parent, str(base), warnings=left.warnings() + warnings, left_out=left.spelled())
+    return made, has_ties
 
 
 async def summaries(database: Database, workspace: int) -> list[BranchSummary]:
@@ -86,8 +87,8 @@ async def merges(database: Database, workspace: int, limit: int) -> list[Merged]
     return [Merged(*row) for row in rows if row[0] != row[1]]
 
 
-async def _warnings_about_original(trees: Trees, base: int) -> list[str]:
-    """Warns of absolute paths in the tree, which lead from a fork back to the original's directory."""
+async def _ties_to_original(trees: Trees, base: int) -> tuple[list[str], bool]:
+    """Absolute paths lead from a fork back to the original. Returns warnings of venvs, and whether git has any."""
     environments = {f"/{name}/pyvenv.cfg".encode(): name for name in _ENVIRONMENTS}
     found = await trees.find_all(await trees.view(base), [b"/.git", b"/.git/worktrees", *environments])
     warnings = [
@@ -95,11 +96,4 @@ async def _warnings_about_original(trees: Trees, base: int) -> list[str]:
         for path, name in environments.items()
         if path in found
     ]
-    if b"/.git" in found and not stat.S_ISDIR(found[b"/.git"][1].mode):
-        warnings.append(
-            "This is a linked git worktree or a submodule: its repository lies outside the tree and is not forked,"
-            " so a commit in the fork moves the original's git branch."
-        )
-    if b"/.git/worktrees" in found:
-        warnings.append("The git worktrees that are linked to this repository still belong to the original.")
-    return warnings
+    return warnings, b"/.git/worktrees" in found or (b"/.git" in found and not stat.S_ISDIR(found[b"/.git"][1].mode))

@@ -52,12 +52,14 @@ class LeftOut:
 
 @dataclass
 class Removals:
-    """The removals that a rollback or a fork adds to its first operation, to drop the left-out paths from its tree."""
+    """The removals that a rollback or a fork adds to its first operation, to drop some paths from its tree."""
 
     left_out: LeftOut = field(default_factory=LeftOut)
     paths: set[bytes] = field(default_factory=set)
     states: dict[int, Attributes] = field(default_factory=dict)
     entries: tuple[tuple[int, bytes, int | None], ...] = ()
+    depend_on_present: bool = False
+    """The tree has lock files of git, which stay only if the present tree has them too."""
 
     def add_to(self, opening: Operation) -> Operation:
         opening.states, opening.entries = tuple((dict(opening.states) | self.states).items()), self.entries

@@ -52,11 +52,6 @@ def test_a_fork_that_is_refused_leaves_no_branch(mount, api):
     assert [branch["name"] for branch in mount.json("branches")] == ["main"]
 
 
-def test_forking_a_linked_worktree_warns(mount):
-    mount.sh("git init -q ../repo; git -C ../repo commit -q --allow-empty -m a; git -C ../repo worktree add -q $PWD")
-    assert "moves the original's git branch" in mount.run("fork", "try").stderr
-
-
 def test_deleting_never_breaks_a_descendant(mount, api):
     mount.sh("echo 1 > f")
     with pgfs.open(mount) as main:

@@ -110,7 +110,9 @@ def test_each_entry_of_the_stash_counts_by_itself(pair):
     number = step(pair, f"git stash clear; {FORGET}; {stash('agent')}")
     pair.ours.sh(stash("three"))
     pair.main.revert(number, prefer="ours")
-    assert pair.ours.sh("git fsck --no-dangling; git stash list --format=%s | cut -d' ' -f3 | xargs") == "three two one\n"
+    assert (
+        pair.ours.sh("git fsck --no-dangling; git stash list --format=%s | cut -d' ' -f3 | xargs") == "three two one\n"
+    )
     assert pair.ours.sh("git stash drop -q; git stash pop -q; cat first") == "two\n"
 
 

@@ -1,6 +1,7 @@
 """Forks and lists branches."""
 
 import contextlib
+from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -13,9 +14,13 @@ from pgfs.errors import PgfsError
 from pgfs.history import branches, process_images, refs
 from pgfs.model import names
 from pgfs.model.branches import BranchSummary, Fork
+from pgfs.model.operations import Caller
 from pgfs.model.paths import PathLike
 from pgfs.model.refs import Ref
 from pgfs.store import soft_delete
+
+if TYPE_CHECKING:
+    from pgfs.history.edits.draft import Draft
 
 
 def fork(workspace: WorkspaceHandle, name: str, *, at: str | None = None, mount: PathLike | None = None) -> Fork:
@@ -25,8 +30,10 @@ def fork(workspace: WorkspaceHandle, name: str, *, at: str | None = None, mount:
     workspace.flush()
     base = workspace.location.record.at if workspace.location and at is None else None
     base = base or connection.call(refs.resolve(connection.database, origin, Ref.here("now" if at is None else at)))
-    made = connection.call(branches.fork(connection.database, origin, name, base, workspace.caller()))
+    made, has_ties = connection.call(branches.fork(connection.database, origin, name, base, workspace.caller()))
     spelled = f"{origin.workspace}/{name}"
+    if has_ties:
+        made = msgspec.structs.replace(made, warnings=made.warnings + _untie_git(workspace, spelled))
     if mount is not None:
         made = msgspec.structs.replace(made, mount=_mounted(workspace, spelled, mount))
     if at is not None and connection.call(process_images.find(connection.database, origin.workspace_id, at, base)):
@@ -34,6 +41,19 @@ def fork(workspace: WorkspaceHandle, name: str, *, at: str | None = None, mount:
             made, processes=sandbox_jobs.resume(workspace, find(connection, spelled), at, base)
         )
     return made
+
+
+def _untie_git(workspace: WorkspaceHandle, spelled: str) -> list[str]:
+    """Gives the fork of a linked worktree a repository of its own. Returns the warnings."""
+    from pgfs.api.edits import atomic_edit
+    from pgfs.history.git import forked_worktrees
+
+    async def build(draft: "Draft") -> None:
+        draft.caller, draft.mount = Caller("pgfs", "pgfs"), workspace.root()  # so that no undo takes it for the user's
+        await forked_worktrees.untie(draft)
+
+    made = workspace.for_branch(find(workspace.connection, spelled))
+    return atomic_edit.apply(made, "import", build, checks_policy=False).warnings
 
 
 def _mounted(workspace: WorkspaceHandle, spelled: str, mount: PathLike) -> str:

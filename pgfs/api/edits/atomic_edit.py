@@ -15,9 +15,8 @@ from pgfs.api.limits import quotas
 from pgfs.daemon.control import protocol
 from pgfs.errors import NoRoomError, UnavailableError
 from pgfs.history.builds.edit_times import choose_times
-from pgfs.history.edits import affected_files, log_files
+from pgfs.history.edits import affected_files, log_files, removals
 from pgfs.history.edits.draft import Draft
-from pgfs.history.trees import thinned_files
 from pgfs.model import previews
 from pgfs.model.changes import Conflict, Edit
 from pgfs.model.edits import EditConflictError, Loan, Programs
@@ -74,7 +73,7 @@ def apply(
         draft.open_logs, draft.mount = open_logs, workspace.root()
         call(build(draft))
         if draft.returns_to_source and draft.source:
-            draft.removals = call(thinned_files.removals_for(database, branch, call(draft.trees.view(draft.source))))
+            draft.removals = call(removals.for_tree(database, branch, call(draft.trees.view(draft.source)), draft.view))
         call(affected_files.drop_stale_locks(draft, files))
         workspace.on_draft(draft)
         question, found = checked(draft, programs)
@@ -170,7 +169,7 @@ async def _preview(draft: Draft) -> Edit:
     if not (draft.returns_to_source and draft.source):
         return _report(draft)
     target = await draft.trees.view(draft.source)
-    changes = await thinned_files.changes(draft.database, draft.branch.workspace_id, draft.view, target, draft.removals)
+    changes = await removals.changes(draft.database, draft.branch.workspace_id, draft.view, target, draft.removals)
     return msgspec.structs.replace(_report(draft), changes=changes)
 
 

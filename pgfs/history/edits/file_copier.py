@@ -11,6 +11,7 @@ from pgfs.history.trees import thinned_files
 from pgfs.history.trees.changed_subtrees import ChangedSubtrees
 from pgfs.history.trees.nodes import Node, Tree, have_same_attributes
 from pgfs.model import database_files, paths
+from pgfs.model.git import locks
 from pgfs.model.left_out import LeftOut
 from pgfs.model.operations import Attributes
 from pgfs.model.versions import View, tip_of
@@ -50,6 +51,7 @@ class Copier:
         old, new = await self._subtrees.load([present, wanted])
         if wanted and await thinning.is_partial(self._draft.database, self._draft.branch.workspace_id, wanted.view):
             old, new = await self._without_thinned(top, wanted.view, old, new)
+        new = {p: node for p, node in new.items() if not p or p in old or not locks.is_lock(top + p)}  # it has no owner
         await log_files.spare(self._draft, self._subtrees.contents, top, old, new)
         same = await self._subtrees.contents.same((old[path], new[path]) for path in new if path in old)
         await self._subtrees.contents.load(node for path, node in new.items() if (old.get(path), node) not in same)

@@ -11,10 +11,9 @@ from uuid import UUID
 
 from pgfs.history.builds.new_times import NewTimes
 from pgfs.history.builds.rollback_times import times_for_rollback
-from pgfs.history.edits import previews, rollback
+from pgfs.history.edits import previews, removals, rollback
 from pgfs.history.edits.rollback import RollbackPlan, RollbackRequest
 from pgfs.history.journal import rights
-from pgfs.history.trees.thinned_files import removals_for
 from pgfs.model.branches import Branch
 from pgfs.model.changes import Effect, Rollback
 from pgfs.model.clock import as_microseconds
@@ -52,12 +51,14 @@ class RollbackSequence(ABC):
     async def run(self) -> Rollback:
         # As much as possible happens before any program has to wait.
         ref, target = await self.query(self._target)
-        removals = await self.query(lambda: removals_for(self.database, self.branch, target))
+        doomed = await self.query(lambda: removals.for_tree(self.database, self.branch, target, None))
         async with self.holding_writes():
             present = await self.present()
+            if doomed.depend_on_present:
+                doomed = await self.query(lambda: removals.for_tree(self.database, self.branch, target, present))
             self._times = await self.query(lambda: times_for_rollback(self.database, self.branch, present, target))
         async with self.holding_all_requests():  # nothing may be awaited between the two blocks, or a write gets in
-            plan = RollbackPlan(ref, await self.present(), target, removals)
+            plan = RollbackPlan(ref, await self.present(), target, doomed)
             effects = await self._check(plan)
             return plan.report(await self.apply(plan) if plan.distance else None, effects)
 

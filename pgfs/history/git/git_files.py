@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from pgfs.history.trees.changed_subtrees import ChangedSubtrees, Listing
 from pgfs.history.trees.nodes import Node, Tree
 from pgfs.model import paths
-from pgfs.model.git import git_index, refs
+from pgfs.model.git import git_index, locks, refs
 from pgfs.model.git.git_index import Index
 from pgfs.model.git.refs import Refs
 
@@ -20,7 +20,6 @@ STORES = (b"/objects", b"/lfs/objects", b"/annex/objects")
 """Below a git directory, the directories whose files are named after their content."""
 
 _LARGEST_PART = 256 << 20
-_TRANSIENT = re.compile(rb".*\.lock|.*/(gc\.pid|packed-refs\.new|fsmonitor--daemon\.ipc)", re.DOTALL)
 
 
 def is_repository(name: bytes, node: Node) -> bool:
@@ -73,7 +72,7 @@ class GitFiles:
     @classmethod
     async def load(cls, reader: Reader, top: Node | None) -> Self:
         (nodes,) = await reader.subtrees.load([top and Node(top.inode, top.attributes, top.view)], _StorePruner())
-        return cls(reader, {path: node for path, node in nodes.items() if not _TRANSIENT.fullmatch(path)})
+        return cls(reader, {path: node for path, node in nodes.items() if not locks.is_lock(b"/" + NAME + path)})
 
     def copy(self) -> "GitFiles":
         return GitFiles(self.reader, dict(self.nodes))

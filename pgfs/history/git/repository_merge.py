@@ -25,7 +25,7 @@ _OF_CHECKOUT = re.compile(rb"/([A-Z_]+|(rebase-merge|rebase-apply|sequencer|refs
 _OPERATIONS = (b"/rebase-", b"/sequencer")
 _MADE_ON_DEMAND = re.compile(rb"/(refs/|logs|rebase-|sequencer)")
 _SETTINGS = re.compile(rb"/(config|config\.worktree|hooks/.*(?<!\.sample)|info/(attributes|exclude|sparse-checkout))")
-_BY_PRODUCTS = re.compile(rb"/(FETCH_HEAD|ORIG_HEAD|COMMIT_EDITMSG|gc\.log|info/refs|logs/.*)", re.DOTALL)
+_BY_PRODUCTS = re.compile(rb"/(FETCH_HEAD|ORIG_HEAD|COMMIT_EDITMSG|gc\.(log|pid)|info/refs|logs/.*)", re.DOTALL)
 _INERT = re.compile(
     rb"/(HEAD|packed-refs|index|sharedindex\.\w+|shallow|description|gitdir|locked|hooks/[^/]+\.sample"
     rb"|info/(exclude|sparse-checkout)|(refs|logs|reftable)/.*)",

@@ -1,4 +1,4 @@
-"""Keeps linked worktrees within their own tree. git joins a worktree and its repository by absolute paths."""
+"""Joins the linked worktrees that a merge brings to this tree's repository. git joins the two by absolute paths."""
 
 import os
 import stat
@@ -8,33 +8,32 @@ from msgspec.structs import replace
 from pgfs.history.edits.draft import Draft
 from pgfs.history.git.git_files import common_of
 from pgfs.history.git.repository_merge import RepositoryMerge
+from pgfs.model.operations import Attributes
 from pgfs.store.content.file_content import Body, cut
 
 
 async def adopt(draft: Draft, top: bytes, merge: RepositoryMerge) -> None:
-    """Joins each worktree that a merge brings to this tree's repository. One whose files do not come is left out."""
+    """A worktree whose files do not come is left out."""
     for directory in sorted(merge.added):
-        if common_of(directory) == directory or directory not in merge.result.nodes:
-            continue
         recorded = (await merge.result.read(directory + b"/gitdir")).strip()
-        if not recorded.startswith(b"/"):
+        if common_of(directory) == directory or not recorded.startswith(b"/"):
             continue
-        for path in (recorded[at:] for at in range(len(recorded)) if recorded[at : at + 1] == b"/"):
-            if (
-                (found := await draft.find(path))
-                and stat.S_ISREG(found.attributes.mode)
-                and draft.has_made(found.inode)
-            ):
-                if draft.mount and recorded != (own := os.fsencode(draft.mount) + path):
-                    merge.result.write(directory + b"/gitdir", own + b"\n")
-                    await _rewrite(draft, path, b"gitdir: %s\n" % (os.fsencode(draft.mount) + top + directory))
-                break
-        else:
+        if not (found := await git_files_for(draft, recorded)):
             await merge.leave_out(directory)
+        elif draft.mount and recorded != (root := os.fsencode(draft.mount)) + found[0][0]:
+            merge.result.write(directory + b"/gitdir", root + found[0][0] + b"\n")
+            await write(draft, found[0][0], b"gitdir: %s\n" % (root + top + directory), found[0][1])
 
 
-async def _rewrite(draft: Draft, path: bytes, data: bytes) -> None:
-    found, body = await draft.find(path), Body()
-    assert found
-    cut(await draft.cipher(), data, 0, body, draft.chunks)
-    await draft.put(path, replace(found.attributes, size=len(data)), body)
+async def git_files_for(draft: Draft, recorded: bytes) -> list[tuple[bytes, Attributes]]:
+    """The `.git` files that an absolute path may mean, wherever the tree was mounted. The longest path is first."""
+    names = recorded.strip().split(b"/")
+    ends = (b"/" + b"/".join(names[first:]) for first in range(1, len(names) - 1))
+    return [
+        (p, found.attributes) for p in ends if (found := await draft.find(p)) and stat.S_ISREG(found.attributes.mode)
+    ]
+
+
+async def write(draft: Draft, path: bytes, data: bytes, like: Attributes) -> None:
+    cut(await draft.cipher(), data, 0, body := Body(), draft.chunks)
+    await draft.put(path, replace(like, size=len(data)), body)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from pgfs.history.edits.draft import Draft
 from pgfs.history.git import worktrees
-from pgfs.history.git.git_files import GitFiles, Reader
+from pgfs.history.git.git_files import NAME, GitFiles, Reader
 from pgfs.history.git.repository_merge import RepositoryMerge
 from pgfs.history.merge.items import MergeItem
 from pgfs.history.trees.changed_subtrees import ChangedSubtrees
@@ -21,6 +21,8 @@ class Repositories:
     async def decide(self, items: Sequence[MergeItem]) -> None:
         """Call before the items are placed."""
         draft = self._draft
+        if draft.kind == "merge":
+            self._keep_our_kind(items)
         for item in items:
             if item.stays_ours or not item.any_state.node.is_pruned or not (item.base or item.theirs):
                 continue
@@ -38,6 +40,16 @@ class Repositories:
             self.left.update((item.theirs or item.any_state).path + directory for directory in merge.kept)
             item.stays_ours = b"" in merge.kept and not (item.ours and item.theirs)
             self._merges[item] = merge
+
+    def _keep_our_kind(self, items: Sequence[MergeItem]) -> None:
+        """A `.git` file leads to a repository elsewhere, so it neither replaces our directory nor gives way to one."""
+        named = [item for item in items if item.any_state.place.name == NAME]
+        ours = {item.ours.place: item.ours.node for item in named if item.ours}
+        for theirs in (item.theirs for item in named if item.theirs):
+            if theirs.place in ours and ours[theirs.place].is_directory != theirs.node.is_directory:
+                self.left.update([theirs.path] * theirs.node.is_directory)
+                for item in named:
+                    item.stays_ours |= item.any_state.place == theirs.place
 
     async def draft(self, final: Mapping[MergeItem, bytes]) -> None:
         """Call once the rest of the tree is drafted."""

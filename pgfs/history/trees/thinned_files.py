@@ -1,28 +1,18 @@
 """Finds the files whose content gc has removed, and the files that are useless without them.
 
-An edit or an export leaves these files out. A rollback or a fork removes them in its segment's first operation.
+An edit or an export leaves these files out. A rollback or a fork removes them: see edits/removals.py.
 """
 
-import stat
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 
-from msgspec.structs import replace
-
 from pgfs.errors import PgfsError
 from pgfs.history import thinning
-from pgfs.history.builds.outputs import find_stored
-from pgfs.history.edits.draft import Draft
 from pgfs.history.git import git_files
 from pgfs.history.trees.changed_subtrees import ChangedSubtrees
-from pgfs.history.trees.diff import Comparison
 from pgfs.history.trees.nodes import Node
-from pgfs.history.trees.tree_reader import kind_of
 from pgfs.model import database_files, paths
-from pgfs.model.branches import Branch
-from pgfs.model.changes import Difference
-from pgfs.model.left_out import LeftOut, Removals
-from pgfs.model.operations import Caller
+from pgfs.model.left_out import LeftOut
 from pgfs.model.versions import View, first_version, segment_of
 from pgfs.store.log import segments
 from pgfs.store.pg.database import Database
@@ -100,40 +90,6 @@ async def around(subtrees: ChangedSubtrees, views: Sequence[View], lost: Collect
             if paths.is_within(tracked := paths.split(path)[0] + b"/" + name, left.directories):
                 left.tracked.update(paths.upwards(tracked))
     return left
-
-
-async def removals_for(database: Database, branch: Branch, view: View) -> Removals:
-    """The removals with which a rollback or a fork to this tree must start."""
-    if not (left := await of_tree(database, branch.workspace_id, view)):
-        return Removals()
-    draft, doomed = Draft(database, branch, view, "rollback", Caller()), {*left.files, *left.directories}
-    for top in left.directories.keys() & left.tracked:
-        found = await draft.find(top)
-        assert found
-        async for page in draft.trees.walk(view, found.inode, top):
-            doomed.update(path for path, _, _ in page)
-    for path in paths.topmost(path for path in doomed if path in left):
-        await draft.remove(path)
-    states = {inode: state for operation in draft.operations for inode, state in operation.states}
-    for operation in draft.operations:
-        if operation.path in left.files and stat.S_ISREG((state := states[operation.inode]).mode) and not state.nlink:
-            # A program may have the file open, and must not be left with content that is gone.
-            states[operation.inode] = replace(state, size=0, allocated=0, generation=state.generation + 1)
-    entries = tuple(entry for operation in draft.operations for entry in operation.entries)
-    return Removals(left, {operation.path for operation in draft.operations}, states, entries)
-
-
-async def changes(database: Database, workspace: int, old: View, new: View, removals: Removals) -> list[Difference]:
-    """What a rollback from `old` to `new` would change, including its removals."""
-    found = await Comparison(database, workspace, old, new).differences()
-    if not removals.paths:
-        return found
-    present = await find_stored(database, workspace, old, removals.paths)
-    parents = {paths.split(path)[0] for path in present}
-    found = [each for each in found if paths.in_tree(each.path) not in removals.paths]
-    for path in present.keys() - parents:
-        found.append(Difference(paths.spelled(path), "deleted", kind_of(present[path].attributes.mode)))
-    return sorted(found, key=lambda each: paths.in_tree(each.path))
 
 
 async def _tracked_by(subtrees: ChangedSubtrees, path: bytes, repository: Node) -> list[bytes]:
