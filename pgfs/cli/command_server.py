@@ -44,7 +44,7 @@ _REQUEST_BYTES = 1 << 18
 _PACKAGE = Path(__file__).parents[1]
 _IMPORTED = (
     "pgfs.cli.diff_output", "pgfs.api.public", "pgfs.api.disk", "pgfs.api.agents.hooks", "pgfs.store.pg.trio_bridge",
-    "pgfs.model.git.libgit2", "difflib", "pathspec", "pgfs.api.mounts.early_start",
+    "pgfs.model.git.libgit2", "difflib", "pgfs.api.mounts.early_start",
 )  # fmt: skip
 _OWN_DESCRIPTORS = (b"/dev/fd/", b"/proc/self/")
 

@@ -2,6 +2,7 @@
 
 - trees/ reads and compares trees, and search/ answers log, blame, grep and bisect.
 - edits/ has the draft of an edit, and rollback, restore and undo. merge/ and revert/ fill a draft too.
+- git/ merges and reverts git repositories by their parts.
 - builds/ chooses the modification times of the files that a rollback or an edit changes.
 - timeline/ summarises a branch as pages of events.
 - journal/ stores steps, policies, decisions and other records that are not part of a tree.

@@ -41,7 +41,7 @@ def report(workspace: WorkspaceHandle, edit: Edit, dry_run: bool, words: Sequenc
     notes = [
         *edit.warnings,
         *(program.account(dry_run) for program in edit.programs),
-        *(f"{shown(path, here)} was left alone, since others changed it too" for path in edit.repositories_left),
+        *(f"{shown(path, here)} was left alone, since others have worked in it" for path in edit.repositories_left),
         *filter(None, (holder.warning() for holder in edit.open_for_writing)),
         *(f"{shown(path, here)} was skipped, since git ignores it" for path in edit.ignored),
     ]

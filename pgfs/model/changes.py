@@ -94,7 +94,7 @@ class Edit(msgspec.Struct, frozen=True):
     ignored: list[str] = []
     """Paths that a merge skipped because git ignores them."""
     repositories_left: list[str] = []
-    """Each .git that was left alone because both sides changed it."""
+    """The git directories that were left alone, such as a new clone in which someone else has since committed."""
     reversed_kind: str | None = None
     """For an undo or a redo, the kind of what it took back or brought back."""
     reversed_step: int | None = None

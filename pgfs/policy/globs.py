@@ -1,14 +1,12 @@
 """Patterns for paths, in gitignore's syntax: those that users give to pgfs, and those in git's own files."""
 
-import os
 import re
 from collections.abc import Callable, Sequence
-from fnmatch import fnmatchcase
-from functools import lru_cache
 from itertools import groupby
 from typing import NamedTuple
 
 from pgfs.errors import UsageError
+from pgfs.model.git import wildmatch
 
 
 class Globs:
@@ -41,7 +39,7 @@ class Globs:
             for name, segment in zip(names, segments, strict=False):
                 if segment == "**":
                     return True
-                if not fnmatchcase(name, _as_fnmatch(segment)):
+                if not re.fullmatch(wildmatch.expression_of(segment) or "", name, re.DOTALL):
                     break
             else:
                 if len(segments) > len(names) or self.matches(directory, True):
@@ -53,50 +51,30 @@ class IgnoreRule(NamedTuple):
     """A line of a .gitignore. As in git, and unlike Globs, it matches a directory but not the paths below it."""
 
     ignores: bool
-    expression: re.Pattern[str]
+    expression: re.Pattern[bytes]
     needs_directory: bool
 
-    def matches(self, relative: str, is_directory: bool) -> bool:
-        match = self.expression.search(relative)
-        # pathspec has a named group for all below a directory.
-        return match is not None and match.lastgroup is None and (is_directory or not self.needs_directory)
+    def matches(self, relative: bytes, is_directory: bool) -> bool:
+        return (is_directory or not self.needs_directory) and self.expression.fullmatch(relative) is not None
 
 
 def ignore_rules(content: bytes) -> list[IgnoreRule]:
-    """Parses a .gitignore. As in git, a line that is not a valid pattern matches nothing."""
-    rules = []
-    for line in os.fsdecode(content.removeprefix(b"\xef\xbb\xbf")).replace("\r\n", "\n").split("\n"):
-        needs_directory = line.rstrip(" ").endswith("/")
-        if compiled := _compile(line.rstrip(" ")[:-1] if needs_directory else line):
-            rules.append(IgnoreRule(*compiled, needs_directory))
-    return rules
+    """Parses a .gitignore. As in git, it matches bytes, and a line that is not a valid pattern matches nothing."""
+    lines = content.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n").decode("latin-1").split("\n")
+    return [
+        IgnoreRule(
+            pattern.includes, re.compile(pattern.expression.encode("latin-1"), re.DOTALL), pattern.needs_directory
+        )
+        for pattern in filter(None, map(wildmatch.parse, lines))
+    ]
 
 
 def _is_anchored(pattern: str) -> bool:
     return "/" in pattern.rstrip().rstrip("/") and not pattern.startswith(("!", "**/"))
 
 
-@lru_cache(maxsize=1024)
-def _as_fnmatch(segment: str) -> str:
-    unescaped = re.sub(r"\\(.)", lambda escape: f"[{escape[1]}]" if escape[1] in "*?[" else escape[1], segment)
-    return unescaped.replace("[^", "[!")
-
-
-def _compile(pattern: str) -> tuple[bool, re.Pattern[str]] | None:
-    """Whether the pattern includes (it has no !), and its regular expression. None if it can match nothing."""
-    from pathspec import GitIgnoreSpec  # slow to import, and most mounts and commands have no pattern
-
-    try:
-        compiled = next(iter(GitIgnoreSpec.from_lines([pattern]).patterns), None)
-    except (ValueError, re.error):
-        return None
-    if compiled is None or compiled.regex is None:
-        return None
-    return bool(compiled.include), re.compile(compiled.regex.pattern, re.DOTALL)  # a name may hold a newline
-
-
 def _translate(pattern: str) -> tuple[bool, str]:
-    """Like _compile, but returns source text to join with others, and refuses a pattern that cannot match.
+    """Whether the pattern includes, and its regular expression. Refuses a pattern that cannot match.
 
     git skips such a pattern, but in a policy that would silently leave a path unprotected.
     """
@@ -109,10 +87,11 @@ def _translate(pattern: str) -> tuple[bool, str]:
         raise UsageError(f"The pattern {pattern!r} has a \\ between names.", "separate directories with /")
     if re.search(r"(?<!\\)\{[^{}]*,[^{}]*\}", body):
         raise UsageError(f"The pattern {pattern!r} has alternatives in braces.", "give each as a pattern of its own")
-    if not (body.strip() and (compiled := _compile(pattern))):
+    parsed = wildmatch.parse(pattern.rstrip("\t\r\n"))
+    is_backwards = any(low > high for low, high in re.findall(r"([^][!^])-([^]])(?=[^[]*\])", body))
+    if not (body.strip() and parsed) or is_backwards or wildmatch.NOTHING in parsed.expression:
         raise UsageError(
             f"The pattern {pattern!r} can match no path.",
             "write it as in .gitignore: close each [, put \\ before a leading #, and use ** for everything",
         )
-    expression = re.sub(r"\(\?P<\w+>", "(?:", compiled[1].pattern)
-    return compiled[0], expression if expression.startswith("^") else f".*?{expression}"
+    return parsed.includes, parsed.expression + ("/" if parsed.needs_directory else r"(?:/|\Z)")

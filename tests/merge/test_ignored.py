@@ -1,10 +1,16 @@
 """Ignored paths, and what a merge leaves alone."""
 
 import os
+import random
+import re
+import subprocess
 
 import pytest
 
 import pgfs
+from pgfs.model import paths
+from pgfs.policy.globs import ignore_rules
+from tests.support.effort import LONG, SEED
 from tests.support.pairs import files
 
 COMMIT = "git add -A; git commit -qm work"
@@ -78,3 +84,32 @@ def test_a_merge_that_deletes_a_repository_says_so(pair):
     assert "the other side deleted .git" in pair.ours.run("merge", "side").stderr
     assert "pgfs merge side -- a" in pair.ours.refused("merge", "side", "a", status=2)
     assert "not a value that a dry run printed" in pair.ours.refused("merge", "side", "--expect", "junk", status=2)
+
+
+_PIECES = [
+    "a", "b", "1", "é", ".", "*", "*", "**", "?", "/", "/", "\\", "\\*", " ", "!", "#", "[", "]", "-",
+    "[a-b]", "[b-a]", "[!a]", "[^a]", "[]a]", "[[:digit:]]", "[[:alpha:]1]", "[[:nothing:]]",
+]  # fmt: skip
+
+
+def test_random_patterns_match_as_in_git(tmp_path):
+    names = ["a", "b", "1", "ab", "a1", "*", "é", "a b", "]", "-", "a ", " ", "!a", "#", "[", "\\", ".a"]
+    names += [f"{a}/{b}" for a in names[:4] for b in names] + ["a/a/a", "a/b/1", "b/1/a"]
+    chance = random.Random(SEED)
+    # git leaves it undefined what ** means beside other characters, and treats it differently after a plain prefix.
+    patterns = ("".join(chance.choices(_PIECES, k=chance.randint(1, 4))) for _ in range(600 * LONG))
+    patterns = [pattern for pattern in patterns if not re.search(r"[^/*]\*\*", pattern)]
+    subprocess.run(["git", "init", "-q", tmp_path], check=True)
+    for number, pattern in enumerate(patterns):
+        (tmp_path / str(number)).mkdir()
+        (tmp_path / f"{number}/.gitignore").write_text(pattern + "\n")
+    asked = "\0".join(f"{number}/{name}" for number in range(len(patterns)) for name in names)
+    command = ["git", "-c", "core.excludesFile=", "check-ignore", "-z", "--stdin"]
+    ignored = set(subprocess.run(command, cwd=tmp_path, input=asked, capture_output=True, text=True).stdout.split("\0"))
+    assert len(ignored) > len(patterns)
+    for number, pattern in enumerate(patterns):
+        rules = [rule for rule in ignore_rules(pattern.encode()) if rule.ignores]
+        for name in names:
+            way = [above[1:] for above in paths.upwards(b"/" + name.encode()) if above]
+            found = any(rule.matches(each, each != way[0]) for rule in rules for each in way)
+            assert found == (f"{number}/{name}" in ignored), (pattern, name)

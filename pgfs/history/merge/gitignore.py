@@ -74,7 +74,7 @@ class IgnoredPaths(GitPruner):
             return True
         for above in paths.upwards(parent):
             if above in self._rules:
-                relative = os.fsdecode(path[len(above) + 1 :])
+                relative = path[len(above) + 1 :]
                 for rule in reversed(self._rules[above]):
                     if rule.matches(relative, is_directory):
                         return rule.ignores
