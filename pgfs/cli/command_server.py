@@ -39,7 +39,7 @@ from pgfs.model.changes import Rollback
 from pgfs.model.savepoints import Savepoint
 from pgfs.sandbox import syscalls
 
-_IDLE_SECONDS, _QUICK_SECONDS = 600, 0.05
+_IDLE_SECONDS = 600
 _REQUEST_BYTES = 1 << 18
 _PACKAGE = Path(__file__).parents[1]
 _IMPORTED = (
@@ -72,9 +72,7 @@ def _serve(address: Path, lock: int) -> None:
                 _work(listener, changes, theirs)
             theirs.close()
             with ours:
-                if is_wanted := _await_command(ours, changes, mounts):
-                    # Making the next worker would slow a quick command down, so wait for its end or for another.
-                    select.select([ours, listener], [], [], _QUICK_SECONDS)
+                is_wanted = _await_command(ours, changes, mounts)
 
 
 def _await_command(worker: socket.socket, changes: int, mounts: TextIO) -> bool:
@@ -112,7 +110,7 @@ def _work(listener: socket.socket, changes: int, server: socket.socket) -> NoRet
         _rehearse()
         if select.select([listener.fileno(), changes, server.fileno()], [], [])[0] != [listener.fileno()]:
             os._exit(0)
-        with listener:
+        with listener, server:
             link = listener.accept()[0]
             server.send(b".")
         os.close(changes)

@@ -1,5 +1,6 @@
 """The installed `pgfs` hands everyday commands to the command server. `python -m pgfs` shows what they must do."""
 
+import contextlib
 import os
 import shlex
 import signal
@@ -142,13 +143,17 @@ def test_a_client_and_its_worker_end_together(served, victim, number, status):
 
 def test_a_stuck_server_is_passed_over(served):
     stopped = command_servers(served.machine.home)
-    try:
+
+    def send(number):
         for pid in stopped:
-            os.kill(pid, signal.SIGSTOP)
+            with contextlib.suppress(ProcessLookupError):  # the last command's worker may be among them
+                os.kill(pid, number)
+
+    try:
+        send(signal.SIGSTOP)
         assert run(served, "savepoint", program=TRACED)[1] == 0
     finally:
-        for pid in stopped:
-            os.kill(pid, signal.SIGCONT)
+        send(signal.SIGCONT)
     assert len(served.json("savepoints")) == 1
 
 
