@@ -131,3 +131,14 @@ def test_edits_of_many_files_take_few_queries(project, cost):
     workspace.restore("start", ".")
     rollback = cost(lambda: workspace.rollback("end"))
     assert undo[1] <= 2 * rollback[1]
+
+
+def test_an_undo_after_another_write_reads_about_as_much_as_the_edit_did(project, cost, machine):
+    (machine.scratch / "later").mkdir()
+    (machine.scratch / "later/later.txt").write_text("later\n")
+    workspace, edits = project(1000), []
+    restore = cost(lambda: edits.append(workspace.restore("start", ".")))
+    workspace.import_(machine.scratch / "later")
+    undo = cost(lambda: workspace.undo(edits[0].version))
+    assert [change.path for change in workspace.diff("end")] == ["/later.txt"]
+    assert 10 * undo[1] <= 13 * restore[1], (undo, restore)

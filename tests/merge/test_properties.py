@@ -158,3 +158,32 @@ def test_loading_only_the_named_files_gives_the_same_merge(pair, monkeypatch, se
             outcomes.append(outcome_of_merge(pair, named, prefer=prefer))
         assert outcomes[0] == outcomes[1]
     assert any(shortcuts)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_files_that_only_theirs_changed_merge_the_same_without_items(pair, monkeypatch, seed):
+    find, skipped, r = tree_merge.left_to_theirs, set(), random.Random(seed)
+
+    def noting(*trees):
+        skipped.update(found := find(*trees))
+        return found
+
+    monkeypatch.setattr(tree_merge, "_SMALL_SIDE", 0)  # so that ours counts as near its base
+    scramble(seed, 80, pair.ours.path)
+    pair.ours.sh("mkdir -p plain/inner; for name in {,plain/,plain/inner/}{1..8}; do echo $name > $name; done")
+    pair.diverge()
+    for turn in range(6):  # later turns meet the copies that earlier merges made
+        files = sorted(path for path, entry in plain(pair.theirs).items() if "content" in entry)
+        for file in r.sample(files, min(len(files), 6)):
+            (saving := pair.theirs / f"saving{turn}").write_text(f"{turn}\n")
+            r.choice([os.rename, shutil.copyfile, shutil.copymode])(saving, pair.theirs / file[1:])
+        scramble(f"{seed}ours{turn}", r.choice([0, 3, 8]), pair.ours.path)
+        scramble(f"{seed}theirs{turn}", r.choice([4, 20]), pair.theirs.path)
+        before, prefer, outcomes = pair.main.version(), r.choice([None, "ours", "theirs"]), []
+        for way in (lambda *_: set(), noting):
+            monkeypatch.setattr(tree_merge, "left_to_theirs", way)
+            pair.main.rollback(before)
+            outcomes.append(outcome_of_merge(pair, prefer=prefer))
+        assert outcomes[0] == outcomes[1]
+        pair.main.merge("side", prefer="theirs")
+    assert skipped

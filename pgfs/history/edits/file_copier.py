@@ -53,6 +53,10 @@ class Copier:
             old, new = await self._without_thinned(top, wanted.view, old, new)
         new = {p: node for p, node in new.items() if not p or p in old or not locks.is_lock(top + p)}  # it has no owner
         await log_files.spare(self._draft, self._subtrees.contents, top, old, new)
+        await self.replace(top, old, new)
+
+    async def replace(self, top: bytes, old: Tree, new: Tree) -> None:
+        """Turns the nodes that the draft has below `top` into the new ones. None of those may be thinned."""
         same = await self._subtrees.contents.same((old[path], new[path]) for path in new if path in old)
         await self._subtrees.contents.load(node for path, node in new.items() if (old.get(path), node) not in same)
         kept: dict[int, int] = {}

@@ -168,8 +168,6 @@ class FileMerger:
         o, t = ours.attributes, theirs.attributes
         if stat.S_IFMT(o.mode) != stat.S_IFMT(t.mode):
             return content.attributes
-        if not (o.xattrs or t.xattrs) and have_same_attributes(o, t) and have_same_attributes(o, content.attributes):
-            return content.attributes
         # If both sides added it, this made-up base lets our owner, and a directory's mode, win without a conflict.
         b = item.base.node.attributes if item.base else replace(t, xattrs=None, mode=t.mode if ours.is_directory else 0)
         old, mine, other = (a.xattrs_by_name() for a in (b, o, t))

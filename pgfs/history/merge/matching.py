@@ -191,6 +191,26 @@ def saved_in_place(base: Tree, side: Tree, identities: InodeIdentities) -> list[
     return saved
 
 
+def left_to_theirs(base: Tree, ours: Tree, theirs: Tree, identities: InodeIdentities) -> set[bytes]:
+    """The files that ours is known not to have changed, and that no side has moved, linked or copied.
+
+    A Matching pairs each with itself, and pairs the other paths the same with or without them.
+    """
+    uses = Counter([identities.identity(node) for tree in (base, ours, theirs) for node in tree.values()])
+    found, unmoved = set(), {b""}
+    for path, mine in ours.items():
+        old, new = base.get(path), theirs.get(path)
+        if mine.is_pruned or not (old and new and old.inode == mine.inode and paths.split(path)[0] in unmoved):
+            continue
+        if mine.is_directory:
+            unmoved.update([path] * (new.inode == mine.inode))
+        elif mine.is_file and new.is_file and old.is_known_same(mine) and old.attributes == mine.attributes:
+            before, after = identities.identity(mine), identities.identity(new)
+            if _stands_alone(mine) and _stands_alone(new) and uses[before] + (after != before) * uses[after] == 3:
+                found.add(path)
+    return found
+
+
 def _stands_alone(node: Node) -> bool:
     return node.is_directory or (node.attributes.nlink == 1 and node.side_files is None)
 

@@ -10,13 +10,14 @@ from pgfs.errors import PgfsError, UsageError
 from pgfs.history import thinning
 from pgfs.history.edits import log_files
 from pgfs.history.edits.draft import Draft
+from pgfs.history.edits.file_copier import Copier
 from pgfs.history.git import git_files
 from pgfs.history.merge.applier import Applier
 from pgfs.history.merge.drivers import RULES_FILE, Drivers
 from pgfs.history.merge.file_merge import LARGEST_MERGED, FileMerger
 from pgfs.history.merge.gitignore import GitPruner, IgnoredPaths
 from pgfs.history.merge.items import MergeItem, confine, gather
-from pgfs.history.merge.matching import InodeIdentities, Matching, saved_in_place
+from pgfs.history.merge.matching import InodeIdentities, Matching, left_to_theirs, saved_in_place
 from pgfs.history.merge.merge_base import Ancestry, Base, VirtualBase, graft, versions_in
 from pgfs.history.merge.placement import Placement, paths_in
 from pgfs.history.merge.repositories import Repositories
@@ -113,7 +114,10 @@ class _Merge:
         theirs = self._trees[self._source]
         if options.reshape:
             base, theirs = options.reshape(self._trees[ours], theirs)
-        items = await self._items(base, self._trees[ours], theirs, self._ignored[ours])
+        trees = base, self._trees[ours], theirs
+        plain = await self._plain_files(*trees)
+        base, mine, other = ({path: node for path, node in tree.items() if path not in plain} for tree in trees)
+        items = await self._items(base, mine, other, self._ignored[ours])
         wanted, _ = await self._subtrees.find_with_databases(list(self._views.values()), options.paths)
         covered = confine(items, wanted) if wanted and b"" not in wanted else []
         files = FileMerger(self._subtrees, self._texts, options.drivers, options.preferred)
@@ -135,7 +139,19 @@ class _Merge:
         draft.detail = Detail(tuple(map(paths.spelled, covered)), tuple(map(paths.spelled, sorted({*left, *ignored}))))
         if not draft.conflicts:
             await Applier(draft, self._subtrees, items, layout).apply()
+            old, new = ({path: node for path, node in tree.items() if path in plain} for tree in trees[1:])
+            await Copier(draft, self._subtrees).replace(b"", old, new)
             await repositories.draft(paths_in(layout))
+
+    async def _plain_files(self, base: Tree, ours: Tree, theirs: Tree) -> set[bytes]:
+        """The files that simply become as in theirs. Items for them would slow a large undo by a third."""
+        draft, options = self._draft, self._options
+        if options.paths or options.reshape:
+            return set()
+        found = left_to_theirs(base, ours, theirs, self._identities)
+        if found and await thinning.is_partial(draft.database, draft.branch.workspace_id, self._views[self._source]):
+            return set()
+        return {path for path in found if ours[path].inode not in draft.open_logs}
 
     async def _prepare(self, versions: list[int]) -> list[View]:
         """Checks the paths, reads the rules, and returns the views of `versions`: ours, theirs, and then the bases."""

@@ -151,7 +151,7 @@ class Contents:
         pairs = [
             (a, b)
             for a, b in pairs
-            if _outline(a) == _outline(b) and a.attributes.size in database_files.LMDB_LOCK_SIZES
+            if a.attributes.size in database_files.LMDB_LOCK_SIZES and _are_alike(a, b)
             and a.data is None and b.data is None
         ]  # fmt: skip
         if not pairs:
@@ -197,7 +197,7 @@ class Contents:
 
     async def _same_bytes(self, pairs: Iterable[tuple[Node, Node]]) -> set[tuple[Node, Node]]:
         """Reads only the blocks whose slices differ, since equal slices mean equal bytes."""
-        alike = [(a, b) for a, b in pairs if _outline(a) == _outline(b)]
+        alike = [(a, b) for a, b in pairs if _are_alike(a, b)]
         doubtful = [(a, b) for a, b in alike if a.is_file and not a.is_known_same(b)]
         await self.load(node for pair in doubtful for node in pair)
         same = set(alike)
@@ -234,9 +234,12 @@ def _cut_to(node: Node, size: int) -> Node:
     return Node(node.inode, replace(node.attributes, size=min(node.attributes.size, size)), node.view)
 
 
-def _outline(node: Node) -> tuple[object, ...]:
-    a = node.attributes
-    return stat.S_IFMT(a.mode), node.is_file and a.size, a.target, a.rdev
+def _are_alike(one: Node, other: Node) -> bool:
+    """Whether they can differ only in the bytes of a file."""
+    a, b = one.attributes, other.attributes
+    if one.is_file:
+        return other.is_file and a.size == b.size
+    return (stat.S_IFMT(a.mode), a.target, a.rdev) == (stat.S_IFMT(b.mode), b.target, b.rdev)
 
 
 def _blocks_cut_differently(a: Node, b: Node) -> Iterator[int]:
