@@ -23,7 +23,7 @@ from pgfs.errors import (
 )
 from pgfs.model.backups import Backup, DamagedFile, Drill, IncompleteBackupError, RestoredBackup
 from pgfs.model.branches import BranchSummary, Deletion, Fork, WorkspaceSummary
-from pgfs.model.changes import Conflict, Difference, Edit, Effect, Rollback, RollbackSummary
+from pgfs.model.changes import Conflict, Difference, Edit, Effect, RepositoryChange, Rollback, RollbackSummary
 from pgfs.model.checks import Check, Problem, Seal
 from pgfs.model.disk_usage import Quota, Usage, UsageRow
 from pgfs.model.edits import Driver, EditConflictError, EditError, InverseError
@@ -99,6 +99,7 @@ __all__ = [
     "RefusedError",
     "Remnant",
     "Removal",
+    "RepositoryChange",
     "RestoredBackup",
     "Retention",
     "Review",

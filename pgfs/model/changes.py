@@ -34,6 +34,17 @@ class Difference(msgspec.Struct, frozen=True):
     """Of a renamed file, in percent."""
 
 
+class RepositoryChange(msgspec.Struct, frozen=True):
+    """What happened in a git repository."""
+
+    path: str
+    """Of its `.git`."""
+    events: list[str]
+    """For people, as in "main moved from a1b2c3d to c3d4e5f"."""
+    paths: int
+    """How many paths in `.git` changed."""
+
+
 class RollbackSummary(msgspec.Struct, frozen=True):
     saved_at: datetime | None
     """When the target savepoint was taken."""
@@ -109,3 +120,4 @@ class Edit(msgspec.Struct, frozen=True):
     """The running programs that used files which the edit changes."""
     left_out: list[str] = []
     """The paths that stay as they are now, because gc has thinned the content that they should get."""
+    repositories: list[RepositoryChange] = []

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable, Coroutine
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -15,14 +16,15 @@ from pgfs.api.limits import quotas
 from pgfs.daemon.control import protocol
 from pgfs.errors import NoRoomError, UnavailableError
 from pgfs.history.builds.edit_times import choose_times
-from pgfs.history.edits import affected_files, log_files, removals
+from pgfs.history.edits import affected_files, draft_patches, log_files, removals
 from pgfs.history.edits.draft import Draft
+from pgfs.history.git import events
 from pgfs.model import previews
 from pgfs.model.changes import Conflict, Edit
 from pgfs.model.edits import EditConflictError, Loan, Programs
 from pgfs.model.operations import Kind
 from pgfs.model.programs import Program, mentioning, refusal
-from pgfs.model.versions import tip_of
+from pgfs.model.versions import View, tip_of
 from pgfs.store import workspaces
 from pgfs.store.content.file_content import FileContent
 from pgfs.store.log import appender, seals
@@ -167,10 +169,16 @@ async def _commit(draft: Draft, loan: Loan, heartbeat: Callable[[], None]) -> in
 
 async def _preview(draft: Draft) -> Edit:
     if not (draft.returns_to_source and draft.source):
-        return _report(draft)
+        report = _report(draft)
+        return await _with_repositories(draft, report, partial(draft_patches.new_content, draft))
     target = await draft.trees.view(draft.source)
     changes = await removals.changes(draft.database, draft.branch.workspace_id, draft.view, target, draft.removals)
-    return msgspec.structs.replace(_report(draft), changes=changes)
+    return await _with_repositories(draft, msgspec.structs.replace(_report(draft), changes=changes), target)
+
+
+async def _with_repositories(draft: Draft, report: Edit, new: View | events.Drafted) -> Edit:
+    found = await events.between(draft.database, draft.branch.workspace_id, report.changes, draft.view, new)
+    return msgspec.structs.replace(report, repositories=found)
 
 
 def _report(draft: Draft) -> Edit:

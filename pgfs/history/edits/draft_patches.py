@@ -24,6 +24,12 @@ async def patch(draft: Draft, difference: Difference) -> Patch:
     return Patch(difference, old, new, bool(old and new and old.content is not None and old.content == new.content))
 
 
+async def new_content(draft: Draft, difference: Difference) -> bytes:
+    """Empty if the file is too large to compare, or gone."""
+    found = await draft.find(path := paths.in_tree(difference.path))
+    return (found and (await _side(draft, ComparedFile(draft.view, path, *found))).content) or b""
+
+
 async def digest(draft: Draft, seen: Reviewed) -> str:
     """A hash of the paths that the draft changes and of their new content. It skips paths that `seen` lets change."""
     changes = [c for c in draft.changes() if not (seen.may_change(c.path) or seen.may_change(c.old_path or c.path))]

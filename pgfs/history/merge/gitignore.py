@@ -12,7 +12,7 @@ from pgfs.history.trees.nodes import Node
 from pgfs.model import paths
 from pgfs.policy.globs import IgnoreRule, ignore_rules
 
-_RULES = b".gitignore"
+RULES = b".gitignore"
 _LARGEST_RULES = 4 << 20
 
 
@@ -48,7 +48,7 @@ class IgnoredPaths(GitPruner):
                 excludes = await self._subtrees.find(found[0].view, [path + b"/.git/info/exclude"])
                 rules = ignore_rules(await self._text(next(iter(excludes.values()), None)))
                 rules = self._personal_rules + rules if self._is_personal else rules
-            if any(listing and _RULES in listing for listing in listings):
+            if any(listing and RULES in listing for listing in listings):
                 rules = rules + ignore_rules(await self._merged_rules(listings))
             if rules:
                 self._rules[path] = rules
@@ -65,6 +65,10 @@ class IgnoredPaths(GitPruner):
         if is_directory:
             self._ignored_but_listed.add(path)
         return False
+
+    def ignores_all_in(self, directory: bytes) -> bool:
+        """Whether the directory's own rules end with `*`, as those of a virtual environment do."""
+        return directory not in self._repositories and self._rules.get(directory, [])[-1:] == ignore_rules(b"*")
 
     def _is_ignored(self, path: bytes, is_directory: bool) -> bool:
         parent, name = paths.split(path)
@@ -96,7 +100,7 @@ class IgnoredPaths(GitPruner):
 
     async def _merged_rules(self, listings: list[Listing | None]) -> bytes:
         """The directory's .gitignore after the merge. A side that lacks the directory does not count."""
-        ours, theirs, base = [None if each is None else await self._text(each.get(_RULES)) for each in listings[:3]]
+        ours, theirs, base = [None if each is None else await self._text(each.get(RULES)) for each in listings[:3]]
         if ours is None or theirs is None:
             return next((text for text in (ours, theirs, base) if text is not None), b"")
         if theirs in (ours, base):
