@@ -27,17 +27,13 @@ def proven_bodies(
     It needs no stored tree, so it can run while the tree is being committed.
     """
     proven = dict(known)
-    unproven = {fingerprints[path]: (path, item) for path, item in items.items()}
-    files = (
-        ((stamp, path, item.attributes), item.body, True)
-        for stamp, (path, item) in unproven.items()
-        if item.body is not None and stamp not in known
-    )
+    last_names = {stamp: path for path, stamp in fingerprints.items() if stamp not in known}
+    files = ((path, body, True) for path in last_names.values() if (body := items[path].body) is not None)
     with DirectoryCursor(top) as cursor:
-        for (stamp, path, a), body, pieces in with_content(files, fetch):
+        for path, body, pieces in with_content(files, fetch):
             tally.add_entry()
-            if _matches(top, cursor, path, a, pieces, tally):
-                proven[stamp] = body
+            if _matches(top, cursor, path, items[path].attributes, pieces, tally):
+                proven[fingerprints[path]] = body
     return proven
 
 

@@ -67,7 +67,7 @@ class DiskLimit:
 
     def check(self, sources: Sequence[Source], measure: Callable[[], object]) -> None:
         """Unless the sources surely fit or are streams, calls `measure`, which reads them and calls require()."""
-        bounds = [_upper_bound(source) for source in sources] if self._disk else [None]
+        bounds = [_upper_bound(source, self._usable // len(sources)) for source in sources] if self._disk else [None]
         if None not in bounds and sum(filter(None, bounds)) > self._usable:
             starts = [(source, source.tell()) for source in sources if not isinstance(source, str | os.PathLike)]
             measure()
@@ -105,13 +105,20 @@ def _compressed(data: Buffer) -> int:
     return len(data) if len(data) < _LEAST_COMPRESSED else min(len(zstd.compress(data, _LIKE_LZ4)), len(data))
 
 
-def _upper_bound(source: Source) -> int | None:
-    """The most space that the source can need. None for a stream that cannot be read twice."""
+def _upper_bound(source: Source, enough: int) -> int | None:
+    """The most space that the source can need. None for a stream that cannot be read twice.
+
+    A directory is not walked if it is on the database's own disk, and all that this disk holds needs only `enough`.
+    """
     try:
         found = os.stat(source) if isinstance(source, str | os.PathLike) else os.fstat(source.fileno())
     except (OSError, AttributeError):
         return None
     if stat.S_ISDIR(found.st_mode) and isinstance(source, str | os.PathLike):
+        disk = os.statvfs(source)
+        whole = on_disk((disk.f_blocks - disk.f_bfree) * disk.f_frsize, disk.f_files - disk.f_ffree)
+        if whole <= enough and found.st_dev == config.home().stat().st_dev:
+            return whole
         stamps = directory_reader.fingerprints_of(Path(source)).values()
         return on_disk(sum(stamp.size for stamp in stamps if stat.S_ISREG(stamp.mode)), len(stamps))
     return found.st_size * _MOST_EXPANSION if stat.S_ISREG(found.st_mode) else None

@@ -106,7 +106,7 @@ async def _hold(connection: Connection, workspace: int, source: int | None, bodi
         "select pgfs_data.keep_chunks($1), (select pgfs_data.hold($1, $2, false) where $2::bigint is not null)",
         workspace, source,
     )  # fmt: skip
-    needed = list({part.chunk for body in bodies.values() for parts in body.values() for part in parts})
+    needed = sorted({part.chunk for body in bodies.values() for parts in body.values() for part in parts})
     for first in range(0, len(needed), _CHUNKS_PER_QUERY):
         if await chunks.lacking(connection, workspace, needed[first : first + _CHUNKS_PER_QUERY]):
             raise ThinnedError(
