@@ -2,7 +2,7 @@
 
 import itertools
 import stat
-from collections.abc import Callable, Coroutine, Iterable, Iterator
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from pgfs.errors import DamageError
@@ -67,14 +67,14 @@ class StoredTree:
     def leave_out(self, is_left_out: Callable[[bytes], bool]) -> None:
         self.entries = _linked([entry[:3] for entry in self.entries if not is_left_out(entry.path)])
 
-    def read(
-        self, needs_bytes: Callable[[StoredEntry, Body], bool] = lambda *_: True
-    ) -> Iterator[tuple[StoredEntry, Body, Pieces]]:
-        """Yields each entry with its slices and its content. The pieces must be read before the next entry.
+    def bodies(self, entries: Sequence[StoredEntry]) -> Iterator[tuple[StoredEntry, Body]]:
+        """Yields each entry with its slices. A file with hard links has them only under its first name."""
+        parts = (entries[first : first + _ENTRIES_PER_LOAD] for first in range(0, len(entries), _ENTRIES_PER_LOAD))
+        return itertools.chain.from_iterable(two_at_once(self._load_bodies, parts))
 
-        A file with hard links has content only under its first name. If `needs_bytes` returns False, it has no pieces.
-        """
-        return with_content(self._with_bodies(needs_bytes), self._chunks)
+    def read(self, entries: Sequence[StoredEntry] | None = None) -> Iterator[tuple[StoredEntry, Body, Pieces]]:
+        """As bodies(), by default of all entries, and with the content. Read the pieces before the next entry."""
+        return with_content(map(_whole, self.bodies(self.entries if entries is None else entries)), self._chunks)
 
     async def _list(self, top: int, attributes: Attributes) -> list[StoredEntry]:
         found, directories, seen = [(b"", top, attributes)], {b""}, {top}
@@ -93,17 +93,7 @@ class StoredTree:
         found.sort(key=lambda entry: depth_first(entry[0]))
         return _linked(found)
 
-    def _with_bodies(
-        self, needs_bytes: Callable[[StoredEntry, Body], bool]
-    ) -> Iterator[tuple[StoredEntry, Body, bool]]:
-        for loaded in two_at_once(self._load_bodies, range(0, len(self.entries), _ENTRIES_PER_LOAD)):
-            for entry, body in loaded:
-                if (is_needed := bool(body) and needs_bytes(entry, body)) and has_lost(body):
-                    raise thinned(paths.spelled(entry.path), "choose a directory without that file, or a later ref")
-                yield entry, body, is_needed
-
-    def _load_bodies(self, first: int) -> list[tuple[StoredEntry, Body]]:
-        entries = self.entries[first : first + _ENTRIES_PER_LOAD]
+    def _load_bodies(self, entries: Sequence[StoredEntry]) -> list[tuple[StoredEntry, Body]]:
         files = [(e.inode, e.attributes) for e in entries if stat.S_ISREG(e.attributes.mode) and e.first_name is None]
         bodies = dict(
             zip((inode for inode, _ in files), self._call(self._content.load(self._view, files)), strict=True)
@@ -118,8 +108,14 @@ class StoredTree:
         return {digest: cipher.decode(digest, data) for digest, data in stored.items()}
 
 
-def with_content(files: Iterable[tuple[T, Body, bool]], fetch: Fetch) -> Iterator[tuple[T, Body, Pieces]]:
-    """Takes (file, body, whether its bytes are needed). Each file's pieces must be read before the next file."""
+def _whole(file: tuple[StoredEntry, Body]) -> tuple[StoredEntry, Body]:
+    if has_lost(file[1]):
+        raise thinned(paths.spelled(file[0].path), "choose a directory without that file, or a later ref")
+    return file
+
+
+def with_content(files: Iterable[tuple[T, Body]], fetch: Fetch) -> Iterator[tuple[T, Body, Pieces]]:
+    """Adds to each file and its body the pieces, which must be read before the next file."""
     stream = itertools.chain.from_iterable(two_at_once(lambda page: _filled(page, fetch), one_ahead(_pages(files))))
     for file, body, count in stream:
         pieces = itertools.islice(stream, count)
@@ -128,13 +124,13 @@ def with_content(files: Iterable[tuple[T, Body, bool]], fetch: Fetch) -> Iterato
             continue
 
 
-def _pages(files: Iterable[tuple[T, Body, bool]]) -> Iterator[list[Any]]:
+def _pages(files: Iterable[tuple[T, Body]]) -> Iterator[list[Any]]:
     """Yields a flat stream in pages: for each file, (file, body, number of pieces), followed by those pieces."""
     page: list[Any] = []
     size = 0
-    for file, body, is_needed in files:
-        page.append((file, body, sum(map(len, body.values())) if is_needed else 0))
-        for number, parts in body.items() if is_needed else ():
+    for file, body in files:
+        page.append((file, body, sum(map(len, body.values()))))
+        for number, parts in body.items():
             for part in parts:
                 page.append(((number << BLOCK_BITS) + part.start, part))
                 size += part.length + part.skip

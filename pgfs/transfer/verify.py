@@ -1,6 +1,7 @@
 """Compares what the database returns with what a directory holds, byte for byte."""
 
 import errno
+import itertools
 import os
 import stat
 from collections.abc import Mapping
@@ -12,7 +13,7 @@ from pgfs.store.content.file_content import Body
 from pgfs.transfer.directory_cursor import DirectoryCursor, file_error
 from pgfs.transfer.directory_reader import READ_FLAGS, Bodies, FileFingerprint, Fingerprints, extents
 from pgfs.transfer.source_items import Items, fixed_attributes, settable_attributes
-from pgfs.transfer.stored_tree import Fetch, Pieces, StoredEntry, StoredTree, with_content
+from pgfs.transfer.stored_tree import Fetch, Pieces, StoredTree, with_content
 from pgfs.transfer.tally import Tally
 
 # These errors mean that the file was removed or replaced after it was listed.
@@ -28,7 +29,7 @@ def proven_bodies(
     """
     proven = dict(known)
     last_names = {stamp: path for path, stamp in fingerprints.items() if stamp not in known}
-    files = ((path, body, True) for path in last_names.values() if (body := items[path].body) is not None)
+    files = ((path, body) for path in last_names.values() if (body := items[path].body) is not None)
     with DirectoryCursor(top) as cursor:
         for path, body, pieces in with_content(files, fetch):
             tally.add_entry()
@@ -44,23 +45,25 @@ def differences(
 
     A file is not read again if its stored body is the one in `proven`.
     """
-
-    def is_unproven(entry: StoredEntry, body: Body) -> bool:
-        stamp = fingerprints.get(entry.path)
-        return stamp is None or stamp.size != entry.attributes.size or proven.get(stamp) != body
-
     wrong = set(fingerprints.keys() ^ {entry.path for entry in tree.entries})
     first_names: dict[tuple[int, int], bytes] = {}
-    with DirectoryCursor(top) as cursor:
-        for entry, body, pieces in tree.read(is_unproven):
+    unread = []
+    for entry, body in tree.bodies(tree.entries) if proven else zip(tree.entries, itertools.repeat(None)):
+        path, _, a, first_name = entry
+        if (stamp := fingerprints.get(path)) is None:
+            continue
+        first_on_disk = first_names.setdefault(stamp.identity, path)
+        if stat.S_IFMT(stamp.mode) != stat.S_IFMT(a.mode) or first_on_disk != (first_name or path):
+            wrong.add(path)
+        elif first_name or (body is not None and stamp.size == a.size and proven.get(stamp) == body):
             tally.add_entry()
-            path, _, a, first_name = entry
-            if (fingerprint := fingerprints.get(path)) is not None and not (
-                stat.S_IFMT(fingerprint.mode) == stat.S_IFMT(a.mode)
-                and first_names.setdefault(fingerprint.identity, path) == (first_name or path)
-                and (first_name or not is_unproven(entry, body) or _matches(top, cursor, path, a, pieces, tally))
-            ):
-                wrong.add(path)
+        else:
+            unread.append(entry)
+    with DirectoryCursor(top) as cursor:
+        for entry, _, pieces in tree.read(unread):
+            tally.add_entry()
+            if not _matches(top, cursor, entry.path, entry.attributes, pieces, tally):
+                wrong.add(entry.path)
     return wrong
 
 
