@@ -37,6 +37,7 @@ from pgfs.model.retention import Collection, Deleted, Retention
 from pgfs.model.sandboxes import Aftermath, Process
 from pgfs.model.savepoints import Attachment, Savepoint
 from pgfs.model.steps import Bisection, CheckResult, Decision, PolicyText, Review, Step, Trespass
+from pgfs.model.tasks import Task
 from pgfs.model.tokens import Revocation, Token
 from pgfs.model.transfers import Export, Import, Move, Omission, TreeHash
 from pgfs.systemd import install as install_service
@@ -113,6 +114,7 @@ __all__ = [
     "StaleError",
     "Status",
     "Step",
+    "Task",
     "ThinnedError",
     "Token",
     "TreeHash",

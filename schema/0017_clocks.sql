@@ -340,6 +340,8 @@ begin
                                  format('use %s@%s for the savepoint, or %2$s@now for the branch', here.name, spelled));
     elsif coalesce(saved, other) is not null then
         return coalesce(saved, other);
+    elsif spelled ~ '^task:' then
+        return pgfs_data.resolve_task(ws, here.id, spelled);
     elsif spelled ~ '^(v[0-9]+|[0-9]{11,})$' then
         other := substring(spelled from '^v?([0-9]{1,18})$')::bigint;
         if not (exists (select from pgfs_data.log_at(ws, other)) or pgfs_data.is_thinned(ws, other)) then

@@ -29,6 +29,7 @@ from pgfs.model import (
     savepoints,
     server,
     steps,
+    tasks,
     tokens,
     transfers,
 )
@@ -60,6 +61,7 @@ SHAPES = {
     "branches": list[branches.BranchSummary],
     "review": steps.Review,
     "steps": list[steps.Step],
+    "tasks": list[tasks.Task],
     "bisect": steps.Bisection,
     "effect": changes.Effect,
     "effects": list[changes.Effect],

@@ -72,6 +72,8 @@ class AgentSession:
     prompt: str | None = None
     model: str | None = None
     is_at_work: bool = False
+    turn: int | None = None
+    """A random number for the latest prompt. Steps that share it are one task."""
 
 
 @dataclass(eq=False)

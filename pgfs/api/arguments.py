@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from pgfs.errors import UsageError
+from pgfs.model import paths
 
 _LAST_STEP = 2**63 - 1
 
@@ -12,6 +13,11 @@ def checked_steps(numbers: tuple[int, ...]) -> tuple[int, ...]:
         if not isinstance(number, int) or not 0 < number <= _LAST_STEP:
             raise UsageError(f"{number!r} is not the number of a step.", "pgfs steps lists them")
     return numbers
+
+
+def spelled_task(task: int | str) -> str:
+    """A task's number or "last", as the database takes it. The database also checks it."""
+    return paths.storable(str(task)).strip().removeprefix("task:")
 
 
 def checked_limit(limit: int | None) -> int | None:

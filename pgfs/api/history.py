@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 import msgspec
 
 from pgfs.api import discovery
+from pgfs.api.arguments import spelled_task
 from pgfs.api.connection import ServerConnection
 from pgfs.daemon.control import protocol
-from pgfs.errors import LockedError, PgfsError
+from pgfs.errors import LockedError, PgfsError, UsageError
 from pgfs.history import check, refs, savepoints
 from pgfs.history.edits import removals, rollback
 from pgfs.history.trees import tree_reader
@@ -72,12 +73,14 @@ class History:
         *,
         renames: bool = True,
         sandbox: bool = False,
+        task: int | str | None = None,
     ) -> list[Difference]:
         """The paths that differ between two trees. `old` defaults to the savepoint that a rollback would return to.
 
-        With `sandbox`, it compares the sandbox's layer instead of the tree.
+        With `sandbox`, it compares the sandbox's layer instead of the tree. With `task` in place of the refs, it lists
+        that task's own changes, without what others wrote meanwhile.
         """
-        return self._call(self.compare(old, new, paths, renames, sandbox).differences())
+        return self._call(self.compare(old, new, paths, renames, sandbox, task).differences())
 
     def patches(
         self,
@@ -87,9 +90,10 @@ class History:
         *,
         renames: bool = True,
         sandbox: bool = False,
+        task: int | str | None = None,
     ) -> Iterator[Patch]:
         """A patch for each path that diff() lists. Together, their `lines()` are a patch for `git apply`."""
-        comparison = self.compare(old, new, paths, renames, sandbox)
+        comparison = self.compare(old, new, paths, renames, sandbox, task)
         return self.connection.iterate_pages(comparison.patches(self.connection.iterate))
 
     def ls(self, ref: str, path: PathLike = ".") -> list[Entry]:
@@ -133,8 +137,18 @@ class History:
         return self._call(self._trees.view(self.version(ref)))
 
     def compare(
-        self, old: str | None, new: str, paths: PathLike | Sequence[PathLike], renames: bool, sandbox: bool
+        self,
+        old: str | None,
+        new: str,
+        paths: PathLike | Sequence[PathLike],
+        renames: bool,
+        sandbox: bool,
+        task: int | str | None = None,
     ) -> Comparison:
+        if task is not None:
+            if (old, new) != (None, "now"):
+                raise UsageError("A task's changes cannot be combined with refs.", "give either refs or --task")
+            return self._changes_of_task(task, paths, renames, sandbox)
         _, version = self._call(rollback.target(self._database, self.branch, None if old is None else Ref.here(old)))
         old_view, spelled = (
             self._call(self._trees.view(version)),
@@ -149,3 +163,16 @@ class History:
             renames,
             "layer" if sandbox else "tree",
         )
+
+    def _changes_of_task(
+        self, task: int | str, paths: PathLike | Sequence[PathLike], renames: bool, sandbox: bool
+    ) -> Comparison:
+        from pgfs.history.journal import tasks
+        from pgfs.history.revert.own_changes import OwnChanges
+
+        database, workspace = self._database, self.branch.workspace_id
+        number = self._call(tasks.find(database, self.branch, spelled_task(task)))
+        old, new = (self._call(self._trees.view(v)) for v in self._call(tasks.bounds(database, self.branch, number)))
+        within = [(discovery.tree_path if sandbox else self.tree_path)(path) for path in each(paths)]
+        steps = self._call(tasks.family(database, workspace, number))
+        return OwnChanges(database, workspace, old, new, within, renames, "layer" if sandbox else "tree", steps=steps)

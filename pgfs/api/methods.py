@@ -18,7 +18,7 @@ from pgfs.api.limits import quotas
 from pgfs.api.monitoring import status
 from pgfs.api.reading import blame, grep, hashes, log
 from pgfs.api.runs import bisect_runner, branch_review, restore_drills, run_command
-from pgfs.api.steps import sandbox_jobs, step_journal
+from pgfs.api.steps import sandbox_jobs, step_journal, task_journal
 from pgfs.api.transfer import backups, import_export
 from pgfs.model.paths import PathLike
 
@@ -186,6 +186,7 @@ class WorkspaceMethods(Generic[Mode]):
     read = Method(_on_history(_read))
     effects = Method(_on_history(step_journal.effects))
     steps = Method(_on_history(step_journal.steps))
+    tasks = Method(_on_history(task_journal.tasks))
     attachment = Method(_on_history(savepoint_data.attachment))
     savepoints = Method(_on_history(History.savepoints))
     diff = Method(_on_history(History.diff))

@@ -18,7 +18,7 @@ COMMANDS = {
     "Save and go back": ["savepoint", "savepoints", "attachment", "rollback", "restore", "undo", "redo"],
     "Look at the past": ["log", "diff", "cat", "ls", "blame", "grep", "hash", "sql", "console"],
     "Try things on a branch": ["fork", "branches", "review", "merge"],
-    "Work in steps": ["run", "steps", "revert", "replay", "bisect", "effect", "effects", "ps", "stop"],
+    "Work in steps": ["run", "tasks", "steps", "revert", "replay", "bisect", "effect", "effects", "ps", "stop"],
     "Connect and guard agents": ["hooks", "mcp", "policy", "approvals", "approve", "decisions"],
     "Copy and back up": ["import", "export", "backup", "drill", "drills"],
     "Free space and erase": ["du", "quota", "retention", "gc", "delete", "undelete", "purge"],

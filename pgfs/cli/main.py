@@ -18,7 +18,8 @@ from pgfs.util.home import home_path
 _PAGED = {"log", "diff", "blame", "grep"}
 _SERVED = _PAGED | {
     "status", "workspaces", "savepoint", "savepoints", "rollback", "restore", "undo", "redo", "cat", "ls", "hash",
-    "fork", "branches", "merge", "steps", "revert", "effects", "du", "check", "attachment", "drills", "decisions",
+    "fork", "branches", "merge", "tasks", "steps", "revert", "effects", "du", "check", "attachment", "drills",
+    "decisions",
 }  # fmt: skip
 _UNSERVED_OPTIONS = {"--dsn", "--driver", "--follow", "-f"}
 """They hide a password, start programs, or wait for long."""

@@ -25,7 +25,7 @@ class Completed(click.types.StringParamType):
 
 
 REF, SAVEPOINT, BRANCH, WORKSPACE = map(Completed, ("ref", "savepoint", "branch", "workspace"))
-STEP, ACTOR, TOKEN, AGENT = map(Completed, ("step", "actor", "token", "agent"))
+STEP, TASK, ACTOR, TOKEN, AGENT = map(Completed, ("step", "task", "actor", "token", "agent"))
 PATH, FILE, DIR = map(Completed, ("path", "file", "dir"))
 FORMER_PATH = Completed("former")
 """A path in the tree that may have been deleted."""

@@ -52,6 +52,7 @@ class Step(msgspec.Struct, frozen=True):
     ended_at: datetime | None
     files: int | None
     """The number of paths at which the step left a new version of a file. None once gc has thinned its history."""
+    task: int | None = None
 
     @property
     def subject(self) -> str:

@@ -5,7 +5,7 @@ from typing import Literal
 from pgfs.store.log import operations
 from pgfs.store.pg.database import Database
 
-Kind = Literal["savepoint", "branch", "step", "actor", "token"]
+Kind = Literal["savepoint", "branch", "step", "task", "actor", "token"]
 
 _MOST = 1000
 _QUERIES: dict[Kind, str] = {
@@ -20,6 +20,10 @@ _QUERIES: dict[Kind, str] = {
     "step": """
         select id::text, left(coalesce(command, tool), 60) from pgfs_data.step
         where workspace = (select workspace from pgfs_data.find_branch($1)) and id::text ^@ $2 order by id desc
+    """,
+    "task": """
+        select t.task::text, left(coalesce(t.prompt, t.command, t.tool), 60)
+        from pgfs_data.find_branch($1) b, pgfs_data.latest_tasks(b.workspace, b.id) t where t.task::text ^@ $2
     """,
     "actor": """
         select distinct actor, null from (

@@ -17,7 +17,7 @@ from pgfs.api import identity, policy_checks
 from pgfs.api.arguments import checked_steps
 from pgfs.api.edits import atomic_edit
 from pgfs.api.handle import WorkspaceHandle
-from pgfs.api.steps import command_step
+from pgfs.api.steps import command_step, task_journal
 from pgfs.api.steps.run_namespace import RunContext, run_context
 from pgfs.errors import PgfsError, UsageError
 from pgfs.history import refs
@@ -53,6 +53,7 @@ class RevertOptions(NamedTuple):
 def revert(
     workspace: WorkspaceHandle,
     *numbers: int,
+    task: int | str | None = None,
     actor: str | None = None,
     since: str | None = None,
     until: str | None = None,
@@ -67,7 +68,7 @@ def revert(
     dry_run: bool = False,
     expect: str | None = None,
 ) -> Edit:
-    """Takes back these steps, or an actor's work, and keeps everyone else's. A conflict raises EditConflictError.
+    """Takes back these steps, a task or an actor's work, and keeps the rest. A conflict raises EditConflictError.
 
     If the steps have effects with inverses, it first calls `show` with those, and runs the inverses. `exclude` holds
     globs of paths to leave alone. With `outside_steps`, only the actor's writes outside any step are taken back. Writes
@@ -75,9 +76,9 @@ def revert(
     """
     from pgfs.policy.globs import Globs
 
-    if bool(numbers) == (actor is not None):
-        raise UsageError("A revert takes either steps or an actor.", "give --step N or --actor NAME")
-    if numbers and (since is not None or until is not None or outside_steps):
+    if bool(numbers) + (task is not None) + (actor is not None) != 1:
+        raise UsageError("A revert takes either steps, a task or an actor.", "give --step N, --task N or --actor NAME")
+    if actor is None and (since is not None or until is not None or outside_steps):
         raise UsageError("--since, --until and --outside-steps go with --actor.", "name just the steps that you mean")
     programs = programs_option(stop_programs, force)
     preferred, globs = (
@@ -86,6 +87,8 @@ def revert(
     )
     excludes = globs.matches if exclude else None
     workspace.flush()
+    if task is not None:
+        numbers = _steps_of_task(workspace, task)
     build = (
         _of_steps(workspace, numbers)
         if actor is None
@@ -215,6 +218,12 @@ def _from_root(workspace: WorkspaceHandle, glob: str) -> str:
     return posixpath.normpath(
         posixpath.join(re.sub(r"([*?[\\])", r"\\\1", workspace.path(".")), glob)
     ) + "/" * glob.endswith("/")
+
+
+def _steps_of_task(workspace: WorkspaceHandle, task: int | str) -> tuple[int, ...]:
+    """Leaves out the caller's own step. An agent may take back the task that it is working on."""
+    (found,) = task_journal.listed(workspace.history(), task)
+    return tuple(step for step in found.steps if step != workspace.caller().step)
 
 
 def _of_steps(workspace: WorkspaceHandle, numbers: tuple[int, ...]) -> tree_revert.Chooser:

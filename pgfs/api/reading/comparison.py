@@ -67,6 +67,11 @@ def between(
     return changes._replace(differences=own, hidden=hidden, shared=shared, in_sandbox=in_sandbox)
 
 
+def of_task(history: History, task: int | str, within: Sequence[PathLike] = ()) -> Changes:
+    """The task's own changes, without what others wrote meanwhile."""
+    return _of(history, history.compare(None, "now", within, True, False, task))
+
+
 def of_draft(workspace: WorkspaceHandle, draft: Draft) -> Changes:
     call = workspace.connection.call
     if draft.returns_to_source and draft.source:

@@ -14,7 +14,7 @@ from pgfs.store.private_server.server import PrivateServer
 Names = dict[str, str | None]
 """Each completion, with a short description."""
 
-_STEP = "step:"
+_NUMBERED: dict[str, completions.Kind] = {"step:": "step", "task:": "task"}
 
 
 def names(kind: str, start: str, directory: str = ".", workspace: str | None = None, dsn: str | None = None) -> Names:
@@ -67,12 +67,13 @@ async def _paths(database: Database, branch: str, start: str, location: discover
 
 
 async def _points(database: Database, branch: str, start: str) -> Names:
-    """Savepoints, "now" and steps. There are many steps, so they are offered only after "st" has been typed."""
+    """Savepoints, "now", steps and tasks. Steps and tasks are many, so they are offered after two letters."""
     found = await completions.in_branch(database, branch, "savepoint", start)
     if "now".startswith(start):
         found["now"] = None
-    if len(start) > 1 and _STEP.startswith(start[: len(_STEP)]):
-        found |= _after(_STEP, await completions.in_branch(database, branch, "step", start[len(_STEP) :]))
+    for prefix, kind in _NUMBERED.items():
+        if len(start) > 1 and prefix.startswith(start[: len(prefix)]):
+            found |= _after(prefix, await completions.in_branch(database, branch, kind, start[len(prefix) :]))
     return found
 
 

@@ -13,6 +13,7 @@ from pgfs.model.git.patches import Patch
 
 @click.command(cls=PathsAfterDashes)
 @click.argument("refs", type=values.REF, nargs=-1, metavar="[REF [REF]] [-- PATH...]")
+@click.option("--task", type=values.TASK, metavar="N", help="Show this task's own changes. N may be `last`.")
 @click.option(
     "--name-status",
     is_flag=True,
@@ -30,6 +31,7 @@ from pgfs.model.git.patches import Patch
 @place_options
 def diff(
     refs: tuple[str, ...],
+    task: str | None,
     name_status: bool,
     stat: bool,
     no_renames: bool,
@@ -44,6 +46,7 @@ def diff(
 
     Examples:
         pgfs diff --stat
+        pgfs diff --task last
         pgfs diff step:42^ step:42 -- src
     """
     if len(refs) > 2:
@@ -59,13 +62,13 @@ def diff(
             raise
     compared, renames = (old, new, within), not no_renames
     if as_json:
-        output.json_array(history.diff(*compared, renames=renames, sandbox=sandbox))
+        output.json_array(history.diff(*compared, renames=renames, sandbox=sandbox, task=task))
     elif name_status:
-        output.paged(map(diff_output.name_status, history.diff(*compared, renames=renames, sandbox=sandbox)))
+        output.paged(map(diff_output.name_status, history.diff(*compared, renames=renames, sandbox=sandbox, task=task)))
     elif stat:
-        output.paged(diff_output.statistics(history.patches(*compared, renames=renames, sandbox=sandbox)))
+        output.paged(diff_output.statistics(history.patches(*compared, renames=renames, sandbox=sandbox, task=task)))
     else:
-        _print(history.patches(*compared, renames=renames, sandbox=sandbox), binary, sandbox)
+        _print(history.patches(*compared, renames=renames, sandbox=sandbox, task=task), binary, sandbox)
 
 
 def _print(patches: Iterable[Patch], binary: bool | None, is_layer: bool) -> None:

@@ -47,6 +47,7 @@ class ProposedStep:
     """Of the request, in bytes. A large one is assessed in a thread."""
     namer: str | None = None
     """The agent that asks, if it has given the step an actor other than itself."""
+    turn: int | None = None
 
 
 @dataclass
@@ -232,7 +233,7 @@ def _examine(policy: Policy, proposed: ProposedStep) -> tuple[Assessment, dict[s
         "parent": proposed.caller.step, "actor": action.actor, "command": command,
         "arguments": redact_json(action.arguments, secrets), "arguments_hash": digest(action.arguments),
         "prompt": proposed.prompt and redact(proposed.prompt, secrets),
-        "risk": assessment.risk, "rule": _rule_name(assessment),
+        "risk": assessment.risk, "rule": _rule_name(assessment), "turn": proposed.turn,
     }  # fmt: skip
     summary = command or redact(" ".join([action.tool, *action.paths]), secrets)
     return (

@@ -5,6 +5,7 @@ import logging
 import os
 import posixpath
 import re
+import secrets
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -197,7 +198,9 @@ class HookEvents:
             "model": session.model,
         }  # fmt: skip
         caller = Caller(session.actor, step=parent, is_agent=True)
-        application = ProposedStep(action, caller, received.environment, labels, session.prompt, size=received.size)
+        application = ProposedStep(
+            action, caller, received.environment, labels, session.prompt, size=received.size, turn=session.turn
+        )
         admitted = await self._admission.admit(application, client, needs_journal=False)
         call = Call(
             admitted.step, session.actor, processes.present(), None, event.command and squeezed(event.command), files,
@@ -230,6 +233,7 @@ class HookEvents:
             if call.session == event.session and not call.closed and (event.kind == "end" or not call.delegate):
                 await self._running.end(running, "interrupted")
         session.prompt = event.prompt if event.kind == "prompt" else None
+        session.turn = secrets.randbits(62) if event.kind == "prompt" else session.turn
         self._running.saved.note_host(host)
         if settings.after_task and (last_prompt is not None or event.kind == "stop"):
             why = "after a task" + (

@@ -17,7 +17,7 @@ from pgfs.store.pg.database import Database, Row
 _WITH_FILES = """
     select s.id, b.name, s.parent, s.actor, s.agent, s.session, s.delegate, s.call, s.tool, s.command, s.arguments,
            s.arguments_hash, s.prompt, s.model, s.trace_id, s.risk, s.rule, s.savepoint, s.status, s.exit_status,
-           s.result, s.started_at, s.ended_at, ({})
+           s.result, s.started_at, s.ended_at, ({}), s.task
     from pgfs_data.step s join pgfs_data.branch b on b.workspace = $1 and b.id = s.branch
     where s.workspace = $1
 """

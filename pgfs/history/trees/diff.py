@@ -246,9 +246,14 @@ class Comparison(msgspec.Struct, frozen=True):
             result.append(Change(difference, old, new))
         return result
 
+    @property
+    def _top(self) -> bytes:
+        """The directory that the listed paths start from."""
+        return LAYER_FILES.encode() if self.part == "layer" else b""
+
     async def _rows(self, columns: str = "") -> list[tuple[bytes, Difference, list[Any]]]:
         """Each path that differs, in order. Its row has the old inode, the new one, and then the `columns`."""
-        start = LAYER_FILES.encode() if self.part == "layer" else b""
+        start = self._top
         tops = paths.topmost(start + paths.in_tree(path) for path in self.within or "/")
         rows = await self.database.fetch(
             f"""

@@ -101,7 +101,8 @@ async def has_heads(database: Database, workspace: int, heads: Sequence[tuple[in
 
 
 async def rebuild_derived(database: Database, workspace: int) -> None:
-    """Makes checkpoints and tallies for a restored workspace, since a backup has none."""
+    """Makes checkpoints and tallies for a restored workspace, since a backup has none. One of format 1 has no tasks."""
+    await database.fetch("select pgfs_data.number_tasks($1)", workspace)
     await database.fetch(
         """
         select pgfs_data.checkpoint_if_wasteful($1, busy.directory, b.head)
