@@ -39,7 +39,7 @@ from pgfs.model.savepoints import Attachment, Savepoint
 from pgfs.model.steps import Bisection, CheckResult, Decision, PolicyText, Review, Step, Trespass
 from pgfs.model.tasks import Task
 from pgfs.model.tokens import Revocation, Token
-from pgfs.model.transfers import Export, Import, Move, Omission, TreeHash
+from pgfs.model.transfers import Export, GitBranch, Import, Move, Omission, TreeHash
 from pgfs.systemd import install as install_service
 from pgfs.systemd import status as service_status
 from pgfs.systemd import uninstall as uninstall_service
@@ -73,6 +73,7 @@ __all__ = [
     "Entry",
     "Export",
     "Fork",
+    "GitBranch",
     "Holder",
     "Import",
     "IncompleteBackupError",

@@ -25,13 +25,14 @@ CONDA_FORGE = {
     "seaweedfs": "seaweedfs",
 }
 # TypeScript 7 is a rewrite in Go, and watches files in another way than 5 does.
-NPM = {"vite": "8", "vitest": "5", "typescript": "7", "typescript5": "npm:typescript@5"}
+NPM = {"vite": "8", "vitest": "5", "typescript": "7", "typescript5": "npm:typescript@5", "pnpm": "10"}
 LINKS = {
     "node": "nodejs/bin/node",
     "npm": "nodejs/bin/npm",
     "npx": "nodejs/bin/npx",
     "weed": "seaweedfs/bin/weed",
     "vite": "npm/node_modules/.bin/vite",
+    "pnpm": "npm/node_modules/.bin/pnpm",
     "vitest": "npm/node_modules/.bin/vitest",
     "tsc": "npm/node_modules/typescript/bin/tsc",
     "tsc5": "npm/node_modules/typescript5/bin/tsc",

@@ -19,7 +19,7 @@ from pgfs.api.monitoring import status
 from pgfs.api.reading import blame, grep, hashes, log
 from pgfs.api.runs import bisect_runner, branch_review, restore_drills, run_command
 from pgfs.api.steps import sandbox_jobs, step_journal, task_journal
-from pgfs.api.transfer import backups, import_export
+from pgfs.api.transfer import backups, git_export, import_export
 from pgfs.model.paths import PathLike
 
 P = ParamSpec("P")
@@ -157,6 +157,7 @@ class WorkspaceMethods(Generic[Mode]):
     processes = Method(on_handle(sandbox_jobs.processes))
     stop = Method(on_handle(sandbox_jobs.stop))
     import_ = Method(on_handle(import_export.import_))
+    export_git_branch = Method(on_handle(git_export.export_git_branch))
     status = Method(on_handle(status.status))
     quota = Method(on_handle(quotas.quota))
     set_quota = Method(on_handle(quotas.set_quota))

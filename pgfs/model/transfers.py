@@ -35,6 +35,19 @@ class Export(msgspec.Struct, frozen=True):
     """The files whose content gc has thinned, and the directories that are of no use without them."""
 
 
+class GitBranch(msgspec.Struct, frozen=True):
+    """An export to a git branch."""
+
+    name: str
+    commit: str
+    has_new_commit: bool
+    """The last commit holds what the tree had not committed."""
+    repository: str
+    """The top of its work tree."""
+    version: str
+    warnings: list[str] = []
+
+
 class Move(msgspec.Struct, frozen=True):
     """An init or an eject."""
 

@@ -16,6 +16,7 @@ from pgfs.model.limits import (
     PAST_DIRECTORY,
 )
 from pgfs.model.operations import ROOT, Attributes, Caller, Change, Kind, Operation
+from pgfs.vfs import package_stores
 from pgfs.vfs.callers import Credentials
 from pgfs.vfs.gate import refusal
 from pgfs.vfs.inode_numbers import FIRST_PAST, refuse_past
@@ -58,7 +59,11 @@ class Namespace:
         states = ((inode, new), (directory, _modified(parent, (new.ctime, new.ctime_ns), is_directory)))
         # A file that is created open becomes a version when it is closed.
         change: Change | None = None if kind in ("create", "mkdir") else "created"
+        is_store = is_directory and place == package_stores.PLACE and package_stores.is_made_by(caller)
+        rules = self._state.numbers.take() if is_store else None
         self._state.record(Operation(kind, caller, inode, path, new, states, ((directory, name, inode),), change))
+        if rules:
+            package_stores.hide(self._state, caller, inode, rules)
         return self._found(inode, new, place), caller
 
     def link(self, credentials: Credentials, inode: int, place: Place) -> LookupResult:

@@ -23,17 +23,19 @@ from pgfs.store.locks import try_lock
 
 
 @contextlib.contextmanager
-def borrowed(connection: ServerConnection, branch: Branch, options: tuple[str, ...]) -> Iterator[Path]:
-    """Yields a directory that shows the branch. `options` apply only if a mount has to be made."""
-    place = config.private_directory("runs") / branch.key
+def borrowed(
+    connection: ServerConnection, branch: Branch, options: tuple[str, ...], at: int | None = None
+) -> Iterator[Path]:
+    """Yields a directory that shows the branch, or the version `at`. `options` apply only if a mount has to be made."""
+    place = config.private_directory("runs") / (branch.key if at is None else f"{branch.key}-{os.getpid()}-{at}")
     with contextlib.ExitStack() as held:
         held.callback(remove_idle)
         with registry.turn_at(place):
             users = os.open(_users_lock(place), os.O_RDWR | os.O_CREAT, 0o600)
             held.callback(os.close, users)
             fcntl.flock(users, fcntl.LOCK_SH)
-            daemon = writing_daemon(branch)
-            path = _where_visible(daemon.record if daemon else _mount(connection, branch, place, options))
+            daemon = writing_daemon(branch) if at is None else None
+            path = _where_visible(daemon.record if daemon else _mount(connection, branch, place, options, at))
             # Keeps the mount busy. The run's own processes would not, since they are in another mount namespace.
             held.callback(os.close, os.open(path, os.O_PATH))
         yield path
@@ -65,11 +67,13 @@ def remove_idle() -> None:
                         _remove(record)
 
 
-def _mount(connection: ServerConnection, branch: Branch, place: Path, options: tuple[str, ...]) -> Record:
+def _mount(
+    connection: ServerConnection, branch: Branch, place: Path, options: tuple[str, ...], at: int | None
+) -> Record:
     from pgfs.api.mounts import mounting
 
     limits = config.Limits.from_environment()
-    record = Record(paths.from_disk(place), branch, connection.server, None, options, limits, private=True)
+    record = Record(paths.from_disk(place), branch, connection.server, at, options, limits, private=True)
     mounting.mount_record(record, connection)
     return record
 
@@ -81,6 +85,8 @@ def _remove(record: Record) -> None:
     if mount_table.at(record.path) or Daemon.reach(record):
         mounting.unmount_record(record, force=True, dsn=None)
     registry.forget(record.key)
+    if record.at is not None:  # nobody else has its place
+        _users_lock(record.path).unlink(missing_ok=True)
     with contextlib.suppress(OSError):
         record.path.rmdir()
 

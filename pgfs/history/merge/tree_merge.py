@@ -12,6 +12,7 @@ from pgfs.history.edits import log_files
 from pgfs.history.edits.draft import Draft
 from pgfs.history.edits.file_copier import Copier
 from pgfs.history.git import git_files
+from pgfs.history.merge import dependencies
 from pgfs.history.merge.applier import Applier
 from pgfs.history.merge.drivers import RULES_FILE, Drivers
 from pgfs.history.merge.file_merge import LARGEST_MERGED, FileMerger
@@ -49,6 +50,7 @@ async def merge(draft: Draft, source: int, options: MergeOptions) -> None:
     ancestry = await Ancestry.load(draft.database, draft.branch.workspace_id)
     bases = ancestry.bases(tip_of(draft.view), source)
     await _draft(draft, source, {path: await _as_taken(draft, source, base) for path, base in bases.items()}, options)
+    draft.warnings += await dependencies.advice(draft)
 
 
 async def _as_taken(draft: Draft, source: int, base: Base) -> Base:

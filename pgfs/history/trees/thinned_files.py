@@ -11,7 +11,7 @@ from pgfs.history import thinning
 from pgfs.history.git import git_files
 from pgfs.history.trees.changed_subtrees import ChangedSubtrees
 from pgfs.history.trees.nodes import Node
-from pgfs.model import database_files, paths
+from pgfs.model import database_files, installers, paths
 from pgfs.model.left_out import LeftOut
 from pgfs.model.versions import View, first_version, segment_of
 from pgfs.store.log import segments
@@ -23,11 +23,6 @@ _BY_PRODUCTS = (b".pyc", b".o", b".log")
 _CACHES = (
     b"/.next", b"/target/debug", b"/target/release", b"/node_modules/.cache", b"/.mypy_cache", b"/.pytest_cache"
 )  # fmt: skip
-_NODE_INSTALLERS = {
-    b"pnpm-lock.yaml": "pnpm install", b"yarn.lock": "yarn install", b"bun.lock": "bun install",
-    b"package-lock.json": "npm ci",
-}  # fmt: skip
-_PYTHON_INSTALLERS = {b"uv.lock": "uv sync", b"poetry.lock": "poetry install"}
 
 
 async def of_tree(database: Database, workspace: int, view: View, top: bytes = b"") -> LeftOut:
@@ -80,10 +75,10 @@ async def around(subtrees: ChangedSubtrees, views: Sequence[View], lost: Collect
     for top in left.directories:
         if not top.endswith(_CACHES):
             is_node, parent = top.endswith(b"/node_modules"), paths.split(top)[0] + b"/"
-            installers = _NODE_INSTALLERS if is_node else _PYTHON_INSTALLERS
-            locks = await existing(parent + name for name in installers)
+            commands = installers.NODE if is_node else installers.PYTHON
+            locks = await existing(parent + name for name in commands)
             usual = "npm install" if is_node else "python -m venv, and then pip install"
-            left.directories[top] = next((how for name, how in installers.items() if parent + name in locks), usual)
+            left.directories[top] = next((how for name, how in commands.items() if parent + name in locks), usual)
     repositories = await existing(above + b"/.git" for top in left.directories for above in paths.upwards(top))
     for path, repository in repositories.items():
         for name in await _tracked_by(subtrees, path, repository):
