@@ -22,10 +22,10 @@ from pgfs.model.versions import spell
 def export(
     ref: str, destination: str | None, path: str | None, git_branch: str | None, message: str | None, as_json: bool
 ) -> None:
-    """Copy the tree at REF to a directory, a tar archive or a git branch.
+    """Copy a tree to a directory, a tar archive or a git branch.
 
-    DEST is a new or empty directory, a new file whose name ends in .tar, .tar.gz, .tgz, .tar.bz2, .tar.xz or
-    .tar.zst, or - for an archive on stdout. With PATH, only the contents of that directory are copied.
+    REF names the tree. DEST is a new or empty directory, a new file whose name ends in .tar, .tar.gz, .tgz, .tar.bz2,
+    .tar.xz or .tar.zst, or - for an archive on stdout. With PATH, only the contents of that directory are copied.
 
     With --git-branch there is no DEST. The branch gets the commits of REF, and one more for what REF has not committed.
     Your files and your index stay as they are.
