@@ -23,6 +23,7 @@ _QUESTIONS = {
     "`diff -- FILE`": ("diff", "start", "now", "--", _FILE),
     "`diff -- DIRECTORY`": ("diff", "start", "now", "--", _DIRECTORY),
     "`du DIRECTORY`": ("du", _DIRECTORY),
+    "`grep PATTERN FILE`": ("grep", "step", _FILE),
     "`log -n 10`": ("log", "-n", 10),
     "`log FILE`": ("log", _FILE),
 }
@@ -55,6 +56,7 @@ class Project:
         copying = f"create database {database} template {self._database} strategy file_copy"
         self.lab.sql(f"drop database if exists {database} with (force); {copying}", "template1")
         with self.lab.mounted("project", self.lab.dsn(database)) as (mount, _):
+            self.lab.start_command_server(mount)
             yield mount
         self.lab.sql(f"drop database {database} with (force)", "template1")
 
