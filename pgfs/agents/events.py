@@ -1,4 +1,4 @@
-"""Parses the hook events of Claude Code, Codex and Gemini CLI into one form, and writes each agent's denial."""
+"""Parses the hook events of Claude Code, Codex and Gemini CLI into one form, and writes each agent's answers."""
 
 import json
 import re
@@ -117,6 +117,11 @@ def denial(agent: str, reason: str) -> str:
         return json.dumps({"decision": "deny", "reason": reason})
     decision = {"hookEventName": "PreToolUse", "permissionDecision": "deny", "permissionDecisionReason": reason}
     return json.dumps({"hookSpecificOutput": decision})
+
+
+def context(event: HookEvent, text: str) -> str:
+    """The answer that adds text to what the model reads. hook.py relies on the text's being last."""
+    return json.dumps({"hookSpecificOutput": {"hookEventName": event.name, "additionalContext": text}})
 
 
 def _read_arguments(event: HookEvent) -> None:

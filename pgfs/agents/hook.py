@@ -13,6 +13,7 @@ _SILENCE_SECONDS, _ATTEMPTS = 5, 3
 _KIND = b" - fuse.pgfs "
 _UNANSWERED, _UNANSWERED_AND_CLOSED = 1, 3
 _PATH_KEYS = ("file_path", "notebook_path", "path", "source", "destination", "dir_path", "workdir")
+_CONTEXT = '"additionalContext": "'
 _BETWEEN_WORDS = b" \t\n;&|<>()`=:,"
 
 
@@ -146,8 +147,12 @@ def _main() -> int:
         request = f'{{"type":"Hook","agent":"{agent}",{where},{what}}}\n'.encode()
         notices: list[dict[str, object]] = []
         try:
-            if answer := _ask_again_after_a_takeover(f"{home}/mounts/{key}", request + event, notices):
+            reply = _ask_again_after_a_takeover(f"{home}/mounts/{key}", request + event, notices)
+            if reply and _CONTEXT not in reply:  # a denial
+                answer = reply
                 break
+            if reply:  # the other mounts must still judge the call, and may have more to tell
+                answer = answer.removesuffix('"}}') + "\\n" + reply.partition(_CONTEXT)[2] if answer else reply
             asked += f" {key}"
         except OSError:
             is_held = any(notice.get("holds") for notice in notices)

@@ -74,6 +74,8 @@ class AgentSession:
     is_at_work: bool = False
     turn: int | None = None
     """A random number for the latest prompt. Steps that share it are one task."""
+    told_until: int | None = None
+    """The version up to which the agent has been told of work that was taken back."""
 
 
 @dataclass(eq=False)

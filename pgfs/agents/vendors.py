@@ -32,6 +32,10 @@ class Vendor(NamedTuple):
     ticks_per_second: int
     consent: str
     """What the user must do before the agent runs new hooks."""
+    resuming: str
+    """The command that reopens a conversation, when given its id."""
+    rewinding: str
+    """How the user then goes back to before a prompt. No vendor documents an option for that."""
 
     def directory(self, root: Path | None) -> Path:
         """The settings directory of the project at `root`, or else of the user."""
@@ -82,16 +86,19 @@ VENDORS = (
         "PreToolUse", ("PostToolUse", "PostToolUseFailure"),
         ("SessionStart", "UserPromptSubmit", "PostToolBatch", "Stop", "SessionEnd"),
         1, "Restart Claude Code, and trust the folder if it asks. /hooks lists what it runs.",
+        "claude --resume", 'type /rewind, pick that prompt, and choose "Restore conversation"',
     ),
     Vendor(
         "codex", "Codex", "hooks.json",
         "PreToolUse", ("PostToolUse",), ("SessionStart", "UserPromptSubmit", "Stop"),
         1, "Codex skips hooks until you trust them: restart it, trust the project, and review them in /hooks.",
+        "codex resume", "press Esc until that prompt is selected, and then Enter",
     ),
     Vendor(
         "gemini", "Gemini CLI", "settings.json",
         "BeforeTool", ("AfterTool",), ("SessionStart", "BeforeAgent", "AfterAgent", "SessionEnd"),
         1000, "Restart Gemini CLI, and trust the folder if it asks. /hooks panel lists what it runs.",
+        "gemini --resume", 'type /rewind, pick that prompt, and choose "Rewind conversation"',
     ),
 )  # fmt: skip
 
@@ -101,6 +108,14 @@ def named(name: str) -> Vendor:
         if vendor.name == name.lower():
             return vendor
     raise UsageError(f'pgfs has no hooks for "{name}".', "choose claude, codex or gemini")
+
+
+def way_back(agent: str | None, session: str | None) -> tuple[str, str] | None:
+    """The command that reopens a session, and what to do there. None if the session has no id that can be typed."""
+    vendor = next((vendor for vendor in VENDORS if vendor.name == agent), None)
+    if not (vendor and session and session != "unnamed" and re.fullmatch(r"\w[\w.-]*", session, re.ASCII)):
+        return None
+    return f"{vendor.resuming} {session}", vendor.rewinding
 
 
 def repository_path(directory: Path) -> list[Path]:

@@ -16,9 +16,9 @@ from pgfs.api.handle import WorkspaceHandle
 from pgfs.api.history import History
 from pgfs.api.limits import quotas
 from pgfs.api.monitoring import status
-from pgfs.api.reading import blame, grep, hashes, log
+from pgfs.api.reading import blame, grep, hashes, log, task_summaries
 from pgfs.api.runs import bisect_runner, branch_review, restore_drills, run_command
-from pgfs.api.steps import sandbox_jobs, step_journal, task_journal
+from pgfs.api.steps import sandbox_jobs, step_journal
 from pgfs.api.transfer import backups, git_export, import_export
 from pgfs.model.paths import PathLike
 
@@ -187,7 +187,7 @@ class WorkspaceMethods(Generic[Mode]):
     read = Method(_on_history(_read))
     effects = Method(_on_history(step_journal.effects))
     steps = Method(_on_history(step_journal.steps))
-    tasks = Method(_on_history(task_journal.tasks))
+    tasks = Method(_on_history(task_summaries.tasks))
     attachment = Method(_on_history(savepoint_data.attachment))
     savepoints = Method(_on_history(History.savepoints))
     diff = Method(_on_history(History.diff))

@@ -36,7 +36,11 @@ def print_changes(changes: Sequence[Difference], most: int | None = None, rest: 
 
 
 def print_conflicts(conflicts: Iterable[Conflict]) -> None:
-    output.table((each.kind, shown_path(each.path.lstrip("/") or "."), each.reason) for each in conflicts)
+    rows = []
+    for each in conflicts:
+        rows += [(each.kind, shown_path(each.path.lstrip("/") or "."), each.reason)]
+        rows += [("", "", each.choices)] * bool(each.choices)
+    output.table(rows)
 
 
 def _names(difference: Difference) -> list[str]:

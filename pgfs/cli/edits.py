@@ -44,9 +44,11 @@ def edit_options(command: F) -> F:
 
 
 def side_options(command: F) -> F:
-    command = click.option("--theirs", is_flag=True, help="Resolve each conflict by taking the incoming change.")(
-        command
-    )
+    command = click.option(
+        "--theirs",
+        is_flag=True,
+        help="Resolve each conflict by taking the incoming change, or in a revert or an undo, what was there before.",
+    )(command)
     return click.option("--ours", is_flag=True, help="Resolve each conflict by keeping what this tree has now.")(
         command
     )
@@ -78,7 +80,7 @@ def preferred(ours: bool, theirs: bool) -> Side | None:
     return "ours" if ours else "theirs" if theirs else None
 
 
-def perform(work: Callable[[], Edit], dry_run: bool, as_json: bool, summary: Callable[[Edit], str], idle: str) -> None:
+def perform(work: Callable[[], Edit], dry_run: bool, as_json: bool, summary: Callable[[Edit], str], idle: str) -> Edit:
     """Runs an edit and prints its result. `summary` says what was done, and `idle` is printed if nothing changed."""
     from pgfs.cli.diff_output import print_changes, print_conflicts
 
@@ -113,6 +115,7 @@ def perform(work: Callable[[], Edit], dry_run: bool, as_json: bool, summary: Cal
     note_programs(edit.programs, dry_run)
     if edit.version:
         note_aftermath(edit.open_for_writing)
+    return edit
 
 
 def perform_reversal(work: Callable[[], Edit], dry_run: bool, as_json: bool, idle: str) -> None:

@@ -72,7 +72,8 @@ def pgfs() -> None:
     `pgfs run` or one tool call of an agent. An actor is the user or agent who made a change.
 
     A REF names a tree. It is a savepoint, a branch, `now`, a version (v68719476741), step:42 (just after that
-    step), step:42^ (just before it), or a time: 14:03, "2026-12-25 14:03", "10m ago", @1798207387.5.
+    step), step:42^ (just before it), task:3 and task:3^ likewise, or a time: 14:03, "2026-12-25 14:03", "10m ago",
+    @1798207387.5.
     BRANCH@REF is a REF on another branch.
 
     `pgfs COMMAND --help` explains a command, with examples.

@@ -152,10 +152,13 @@ def feed(pages: Iterable[list[T]], as_json: bool, lines: Callable[[list[T]], Ite
         sys.exit(INTERRUPTED)
 
 
-def table(rows: Iterable[Sequence[object]], header: Sequence[str] = ()) -> None:
+def table(rows: Iterable[Sequence[object]], header: Sequence[str] = (), headings: Sequence[str | None] = ()) -> None:
+    """`headings` has a line to print above each row, or None."""
     cells = [[safe("" if cell is None else cell) for cell in row] for row in ([header] if header else []) + list(rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for number, row in enumerate(cells):
+        if headings and number >= bool(header) and (heading := headings[number - bool(header)]):
+            line(styled(safe(heading), "cyan"))
         text = "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
         line(styled(text, bold=True) if header and number == 0 else text)
 

@@ -8,7 +8,7 @@ from pgfs.errors import UsageError
 from pgfs.model.steps import Step
 from pgfs.util.text import shortened
 
-HEADER = ("STEP", "STARTED", "ACTOR", "STATUS", "RISK", "FILES", "TOOL", "WHAT")
+HEADER = ("STEP", "TASK", "STARTED", "ACTOR", "STATUS", "RISK", "FILES", "TOOL", "WHAT")
 
 _MOST = 100_000
 
@@ -28,8 +28,16 @@ def named(steps: Sequence[int]) -> str:
     return f"step {steps[0]}" if len(steps) == 1 else output.count(len(steps), "step")
 
 
+def headings(steps: Sequence[Step]) -> list[str | None]:
+    """For each step, the prompt of its task if no earlier step in the list has that task."""
+    firsts = {step.task: step for step in reversed(steps) if step.prompt}
+    return [
+        f"task {step.task}: {shortened(step.prompt or '')}" if firsts.get(step.task) is step else None for step in steps
+    ]
+
+
 def row(step: Step) -> tuple[object, ...]:
     status = f"{step.status} ({step.exit_status})" if step.exit_status else step.status
     started = output.moment(step.started_at)
     files = "thinned" if step.files is None else step.files
-    return step.step, started, step.actor, status, step.risk, files, step.tool, shortened(step.subject)
+    return step.step, step.task, started, step.actor, status, step.risk, files, step.tool, shortened(step.subject)

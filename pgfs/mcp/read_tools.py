@@ -1,4 +1,4 @@
-"""The tools that only read: savepoints, steps, log, ls, branches, diff and read."""
+"""The tools that only read: savepoints, tasks, steps, log, ls, branches, diff and read."""
 
 import codecs
 import json
@@ -12,7 +12,8 @@ from msgspec import Meta
 from pgfs.api.branches import forks
 from pgfs.api.handle import WorkspaceHandle
 from pgfs.api.reading import log
-from pgfs.api.steps import step_journal
+from pgfs.api.reading.task_summaries import summarised
+from pgfs.api.steps import step_journal, task_journal
 from pgfs.errors import UsageError
 from pgfs.mcp import results
 from pgfs.mcp.results import change, clipped, given, paged, row, shown
@@ -22,6 +23,7 @@ from pgfs.model.git.patches import Patch
 from pgfs.model.history import Entry, LogEntry, Removal
 from pgfs.model.savepoints import Savepoint
 from pgfs.model.steps import Step
+from pgfs.model.tasks import Task
 from pgfs.model.versions import spell
 from pgfs.util.text import count, moment
 
@@ -39,6 +41,24 @@ class SavepointsTool(Tool, frozen=True):
     def run(self, workspace: WorkspaceHandle) -> str:
         found = workspace.history().savepoints()
         return paged(map(_savepoint, reversed(found)), self.offset, self.limit, len(found))
+
+
+class TasksTool(Tool, frozen=True):
+    """List the tasks, newest first, each with its changes in brief. A task is one prompt with all its steps. diff and
+    revert take its number.
+    """
+
+    actor: Annotated[str | None, Meta(description="Only this actor's tasks.")] = None
+    offset: Offset = 0
+    limit: Limit = 10
+
+    def run(self, workspace: WorkspaceHandle) -> str:
+        history, limit = workspace.history(), min(self.limit, _MOST_STEPS)
+        found = task_journal.listed(history, actor=self.actor, limit=self.offset + limit + 1)[::-1]
+        wanted = range(self.offset, self.offset + limit)
+        lines = (_task(summarised(history, task)) if n in wanted else "" for n, task in enumerate(found))
+        listed = paged(lines, self.offset, limit)
+        return f"You are {workspace.caller().actor or 'an unknown actor'}, on {workspace.branch}.\n{listed}"
 
 
 class StepsTool(Tool, frozen=True):
@@ -119,13 +139,21 @@ def _savepoint(saved: Savepoint) -> str:
     return row(saved.name, spell(saved.version), moment(saved.created_at), who, saved.message, metadata)
 
 
+def _task(task: Task) -> str:
+    return row(
+        f"task {task.task}", moment(task.started_at), task.actor or "?", count(len(task.steps), "step"),
+        f"({task.fate})" * (task.fate != "standing"), clipped(task.title, _SUBJECT_BYTES),
+        f"changes: {clipped(task.summary, _SUBJECT_BYTES)}",
+    )  # fmt: skip
+
+
 def _step(step: Step) -> str:
     status = f"{step.status} ({step.exit_status})" if step.exit_status else step.status
     subject = step.command or (json.dumps(step.arguments, ensure_ascii=False) if step.arguments else "")
     return row(
         f"step {step.step}", moment(step.started_at), step.actor or "?", status, f"{step.risk} risk",
         "thinned" if step.files is None else count(step.files, "file"), step.tool,
-        clipped(subject, _SUBJECT_BYTES),
+        clipped(subject, _SUBJECT_BYTES), f"(task {step.task})",
     )  # fmt: skip
 
 
@@ -179,6 +207,7 @@ class DiffTool(Tool, frozen=True):
 
     old: Annotated[str | None, Meta(description="A ref; by default the latest savepoint.")] = None
     new: Annotated[str, Meta(description="A ref.")] = "now"
+    task: Annotated[int | None, Meta(description="In place of old and new: this task's own changes.")] = None
     paths: Annotated[tuple[str, ...], Meta(description="Only these files and directories.")] = ()
     names_only: Annotated[bool, Meta(description="List the paths, without their content.")] = False
     offset: Annotated[int, Meta(ge=0, description="How many paths to skip.")] = 0
@@ -189,9 +218,11 @@ class DiffTool(Tool, frozen=True):
         refs = {"old": self.old, "new": self.new}
         pinned = {side: spell(history.version(ref)) for side, ref in refs.items() if ref is not None}
         compared = pinned.get("old"), pinned["new"], within
+        if self.task is not None:
+            compared, pinned = (self.old, self.new, within), {}
         if not self.names_only:
-            return self._patches(history.patches(*compared), here, pinned)
-        if not (found := history.diff(*compared)):
+            return self._patches(history.patches(*compared, task=self.task), here, pinned)
+        if not (found := history.diff(*compared, task=self.task)):
             return "No differences."
         return results.paged((change(each, here) for each in found), self.offset, len(found), len(found), **pinned)
 

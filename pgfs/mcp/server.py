@@ -26,6 +26,7 @@ TOOLS: dict[str, type[Tool]] = {
     for tool in (
         write_tools.SavepointTool,
         read_tools.SavepointsTool,
+        read_tools.TasksTool,
         read_tools.StepsTool,
         read_tools.LogTool,
         read_tools.DiffTool,

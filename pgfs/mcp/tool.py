@@ -11,7 +11,7 @@ from pgfs.errors import UsageError
 
 _REFS = (
     'A ref is a savepoint, a branch, "now", a version (v123), step:42 (just after it), step:42^ (just before it), '
-    'or a time ("10m ago", "14:03"). BRANCH@REF is a ref on another branch.'
+    'task:3 and task:3^ likewise, or a time ("10m ago", "14:03"). BRANCH@REF is a ref on another branch.'
 )
 
 Offset = Annotated[int, Meta(ge=0, description="How many entries to skip.")]

@@ -152,15 +152,16 @@ class MergeTool(Tool, frozen=True):
 
 
 class RevertTool(Tool, frozen=True):
-    """Take back the file changes of some steps or of one actor. Give either `steps` or `actor`. It works line by line,
-    so others' later edits stay. If there are conflicts, it lists them and changes nothing. You may revert only your own
-    work. It undoes nothing outside the files.
+    """Take back the file changes of some steps, a task or an actor. Give one of `steps`, `task` and `actor`. It works
+    line by line, so others' later edits stay. If there are conflicts, it lists them and changes nothing. You may revert
+    only your own work. It undoes nothing outside the files.
     """
 
     access = "rewrites"
     explains_refs = True
 
     steps: Annotated[tuple[int, ...], Meta(description="Numbers, as the steps tool lists them.")] = ()
+    task: Annotated[int | None, Meta(description="A number, as the tasks tool lists it.")] = None
     actor: Annotated[str | None, Meta(description="All this actor's work, unless since or until is given.")] = None
     since: Annotated[str | None, Meta(description="With actor: only changes after this ref.")] = None
     until: Annotated[str | None, Meta(description="With actor: only changes up to this ref.")] = None
@@ -171,8 +172,8 @@ class RevertTool(Tool, frozen=True):
     dry_run: DryRun = False
 
     def run(self, workspace: WorkspaceHandle) -> str:
-        if bool(self.steps) == (self.actor is not None):
-            raise UsageError("A revert takes either steps or an actor.", "give one of the two; the steps tool has both")
+        if bool(self.steps) + (self.task is not None) + (self.actor is not None) != 1:
+            raise UsageError("A revert takes either steps, a task or an actor.", "give one; the steps tool has them")
         with listing_conflicts(workspace, self._words(), "leave those paths out with exclude, and edit them"):
             if not (self.dry_run or self.skip_inverses):
                 _require_no_inverses(workspace, partial(self._revert, workspace), self._words(), "skip_inverses")
@@ -182,14 +183,15 @@ class RevertTool(Tool, frozen=True):
     def _revert(self, workspace: WorkspaceHandle, dry_run: bool) -> Edit:
         """An inverse is a shell command, and here it would run without the agent's own permission prompt."""
         return revert_replay.revert(
-            workspace, *self.steps, actor=self.actor, since=self.since, until=self.until, exclude=self.exclude,
-            inverses="skip", dry_run=dry_run,
+            workspace, *self.steps, task=self.task, actor=self.actor, since=self.since, until=self.until,
+            exclude=self.exclude, inverses="skip", dry_run=dry_run,
         )  # fmt: skip
 
     def _words(self) -> list[str]:
         options = [
             ("--step", ",".join(map(str, self.steps))), ("--actor", self.actor), ("--since", self.since),
-            ("--until", self.until), *(("--exclude", glob) for glob in self.exclude),
+            ("--task", self.task and str(self.task)), ("--until", self.until),
+            *(("--exclude", glob) for glob in self.exclude),
         ]  # fmt: skip
         return ["revert", *(word for option, value in options if value for word in (option, value))]
 

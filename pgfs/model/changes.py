@@ -87,6 +87,13 @@ class Conflict(msgspec.Struct, frozen=True):
     kind: str
     """content, attributes, deletion, rename, collision, orphan, cycle or open."""
     reason: str
+    ours: str | None = None
+    """In a revert, an undo or a redo, what preferring ours would do with the path."""
+    theirs: str | None = None
+
+    @property
+    def choices(self) -> str:
+        return f"--ours {self.ours}; --theirs {self.theirs}" if self.ours else ""
 
 
 class Edit(msgspec.Struct, frozen=True):

@@ -78,6 +78,7 @@ class BlameLine(msgspec.Struct, frozen=True):
     """Where the line was written, which may have been a temporary file."""
     older: bool = False
     """The line already existed at `version`, and gc has thinned the history that would say who wrote it."""
+    task: int | None = None
 
 
 class Entry(msgspec.Struct, frozen=True):

@@ -126,6 +126,7 @@ class Review(msgspec.Struct, frozen=True):
     into: str
     version: str
     passed: bool
+    """Nothing stands in the way of the merge. If `checks` is empty, nothing was tested."""
     reasons: list[str]
     """Why it did not pass."""
     changes: list[Difference]

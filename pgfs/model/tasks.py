@@ -4,7 +4,9 @@ from datetime import datetime
 
 import msgspec
 
-from pgfs.model.changes import Difference
+from pgfs.model.changes import Difference, RepositoryChange
+
+_NAMED_PATHS = 3
 
 
 class Task(msgspec.Struct, frozen=True):
@@ -25,10 +27,27 @@ class Task(msgspec.Struct, frozen=True):
     fate: str = "standing"
     """standing, reverted, partly reverted, rolled back, partly rolled back or brought back."""
     changes: list[Difference] | None = None
-    """What it did to sources. None once gc has thinned its history."""
+    """What it did to sources, and to ignored files such as .env. None once gc has thinned its history."""
     generated: int = 0
-    """How many generated paths it changed besides."""
+    """How many generated paths it changed besides, outside `.git`."""
+    folded: list[str] = []
+    """Those paths in a line for each directory, after a line for each git repository."""
+    repositories: list[RepositoryChange] = []
+    resume: str | None = None
+    """The agent's command that reopens the task's conversation."""
 
     @property
     def title(self) -> str:
         return self.prompt or self.command or ""
+
+    @property
+    def summary(self) -> str:
+        """Its changes in one line, as in "M app.js, A util.js, 1,030 generated"."""
+        if self.changes is None:
+            return "thinned"
+        files = [each for each in self.changes if each.kind != "directory"] or self.changes
+        named = [f"{each.change[0].upper()} {each.path[1:]}" for each in files[:_NAMED_PATHS]]
+        named += [f"{len(files) - _NAMED_PATHS:,} more"] * (len(files) > _NAMED_PATHS)
+        named += [f"{self.generated:,} generated"] * bool(self.generated)
+        named += [f"git: {each.events[0]}" for each in self.repositories[:1] if each.events]
+        return ", ".join(named) or "none"

@@ -1,5 +1,8 @@
 """Tasks: how steps are grouped, and reading and reverting one task alone."""
 
+import re
+import sys
+
 import pytest
 
 import pgfs
@@ -100,3 +103,106 @@ def test_an_unknown_task_is_an_error(public, task):
             call()
     with pytest.raises(pgfs.PgfsError, match="task"):
         public.version(f"task:{task}")
+
+
+def test_the_commands_show_tasks_with_their_sources_first(mount, agents):
+    agent = agents()
+    (mount / ".gitignore").write_text("deps/\n")
+    agent.event("UserPromptSubmit", prompt="add\nthe \x1b[31mdependency")
+    agent.shell("mkdir deps && touch deps/1 deps/2")
+    agent.write("use.js", "used\n")
+    mount.run("run", "--", "sh", "-c", "echo more >> use.js")
+
+    _, first, second = mount.run("tasks").stdout.splitlines()
+    assert re.fullmatch(rf"1 .* {agent.actor} +2 +add the .+dependency +A use.js, 2 generated", first)
+    assert second.endswith("M use.js")
+    assert "\x1b" not in first + (described := mount.run("tasks", 1).stdout)
+    assert "A\tuse.js\ndeps/: 2 added\n" in described
+    assert [line[:11] for line in mount.run("steps").stdout.splitlines()[1:]] == [
+        "task 1: add", "1     1    ", "2     1    ", "3     2    ",
+    ]  # fmt: skip
+    assert re.findall(r"step \d, task \d", mount.run("blame", "use.js").stdout) == ["step 2, task 1", "step 3, task 2"]
+    assert mount.run("diff", "--task", "last", "--name-status").stdout == "M\tuse.js\n"
+    assert "either refs or --task" in mount.refused("diff", "--task", 1, "now", status=2)
+    rows = mount.sql(
+        f"select task, steps, command from pgfs.tasks where workspace = '{mount.json('status')['workspace']}'"
+    )
+    assert sorted((row["task"], row["steps"], bool(row["command"])) for row in rows) == [
+        (1, [1, 2], False), (2, [3], True),
+    ]  # fmt: skip
+    assert "--resume" not in mount.run("revert", "--task", "last").stderr
+    assert "(reverted) M use.js" in mount.run("tasks").stdout
+
+
+def test_a_fork_has_the_tasks_that_made_its_tree(mount, public):
+    for name in "ab":
+        public.run(["touch", name])
+    public.fork("side", at="task:1")
+    with pgfs.open(name=f"{public.name}/side") as side:
+        assert [(task.task, task.fate) for task in side.tasks()] == [(1, "standing")]
+        side.revert(task="last")
+        assert side.tasks()[0].fate == "reverted"
+    public.rollback("task:2^")
+    assert [(task.fate, task.summary) for task in public.tasks()] == [("standing", "A a"), ("rolled back", "A b")]
+
+
+def test_steps_that_were_stored_without_tasks_are_grouped(mount, agents, public):
+    one, two = agents(), agents()
+    for agent, prompt, name in ((one, "again", "a"), (two, "again", "b"), (one, None, "c"), (one, "again", "d")):
+        if prompt:
+            agent.event("UserPromptSubmit", prompt=prompt)
+        agent.write(name, "text\n")
+    public.run(["pgfs", "run", "--", "touch", "e"])
+    expected = [[1, 3], [2], [4], [5, 6]]
+    assert [task.steps for task in public.tasks()] == expected
+    number = mount.machine.psql(f"select id from pgfs_data.workspace where name = '{public.name}'")
+    mount.machine.psql(
+        f"update pgfs_data.step set task = null, turn = null where workspace = {number};"
+        f"update pgfs_data.workspace set next_task = 1 where id = {number}; select pgfs_data.number_tasks({number})"
+    )
+    assert [(task.task, task.steps) for task in public.tasks()] == list(enumerate(expected, 1))
+
+
+def test_a_conflict_says_what_each_side_keeps(mount, public):
+    for name in ("changed", "deleted"):
+        (mount / name).write_text("before\n")
+    public.run(["sh", "-c", "for name in changed deleted made; do echo task > $name; done"])
+    mount.sh("echo later > changed; echo later > made; rm deleted")
+    refused = mount.run("revert", "--task", 1, status=3)
+    assert re.findall(r"--ours (.*); --theirs (.*)", refused.stdout) == [
+        ("keeps the conflicting content as it is now", "puts back the earlier content there"),
+        ("leaves it deleted", "brings it back as it was before"),
+        ("keeps it as it is now", "deletes it, with the later change"),
+    ]
+    assert "--ours to keep what is there now" in refused.stderr
+    theirs = public.revert(task=1, prefer="theirs")
+    assert mount.sh("cat changed deleted; test ! -e made").split() == ["before", "before"]
+
+    mount.sh("echo edited > deleted")
+    with pytest.raises(pgfs.EditConflictError) as raised:
+        public.undo(theirs.version)
+    ((reason, ours, theirs),) = [(each.reason, each.ours, each.theirs) for each in raised.value.edit.conflicts]
+    assert reason == "the undo deleted it, and later work changed it"
+    assert (ours, theirs) == ("keeps it as it is now", "deletes it, with the later change")
+
+
+def test_a_migration_is_outside_the_tree_only_if_its_database_is(mount, public):
+    (mount / "alembic").write_text(
+        f"#!{sys.executable}\nimport sqlite3, sys\nsqlite3.connect(sys.argv[2]).execute('create table t(a)')\n"
+    )
+    (mount / "alembic").chmod(0o755)
+    public.savepoint("start")
+    for database in ("app.data", mount.machine.scratch / f"{public.name}.data"):
+        public.run(["./alembic", "upgrade", str(database)])
+    assert [effect.step for effect in public.effects()] == [1, 2]
+    assert [effect.step for effect in public.revert(1, 2, dry_run=True).effects] == [2]
+    assert [effect.step for effect in public.revert(1, exclude=["app.data"], dry_run=True).effects] == [1]
+    assert [effect.step for effect in public.rollback("start").effects] == [2]
+
+
+def test_a_review_without_checks_does_not_say_passed(mount, public):
+    public.fork("side")
+    said = mount.run("review", "side").stdout
+    assert "no check ran" in said
+    assert "passed" not in said
+    assert mount.json("review", "side")["passed"] is True

@@ -77,7 +77,8 @@ def test_each_report_has_its_shape_and_its_values_their_forms(new_machine):
     for shape, *words in (
         ["undelete", "branch"], ["undelete NAME", "branch", "side"], ["status"], ["workspaces"], ["savepoints"],
         ["log"], ["log --deleted"], ["diff", "side"], ["ls", "now"], ["blame", "a"], ["grep", "one"], ["hash"],
-        ["sql", "select version, at, path from pgfs.operations"], ["branches"], ["steps"], ["effects"], ["decisions"],
+        ["sql", "select version, at, path from pgfs.operations"], ["branches"], ["tasks"], ["steps"],
+        ["effects"], ["decisions"],
         ["hooks status"], ["policy show"], ["export", "now", "../../copy"], ["backup create", "../../full"],
         ["backup verify", "../../full"], ["backup restore --dry-run", "../../full", "--as", "again"],
         ["backup restore", "../../full", "--as", "again"], ["drill"], ["drills"],

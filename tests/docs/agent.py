@@ -13,6 +13,7 @@ if __name__ == "__main__":
     for name in AGENT_HOMES:  # the reader's settings are in the home
         del mount.machine.environment[name]
     with contextlib.closing(Agent(mount, "claude")) as agent:
+        agent.event("UserPromptSubmit", prompt="Lower the timeout")
         for call in sys.argv[1:]:
             if call.startswith("write "):
                 assert agent.write(*call.split(" ", 2)[1:]) is None

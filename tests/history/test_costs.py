@@ -111,6 +111,25 @@ def test_a_question_about_one_path_reads_no_more_beside_a_hundred_times_as_many_
         assert 0 < rows <= 2 * few[question][1], question
 
 
+def test_a_task_costs_no_more_in_a_tree_of_a_hundred_times_as_many_files(project, cost, machine):
+    costs = []
+    for others in (20, 2000):
+        workspace = project(others)
+        mount = machine.mount(f"mount-{others}", "-w", workspace.name)
+        with pgfs.open(mount) as public:
+            for word in ("first", "second"):
+                with public.step("edit", prompt="append"):
+                    mount.sh(f"echo {word} >> {project.small}/file")
+                mount.sh(f"echo between >> {project.small}/file")
+            public.run(["touch", f"{project.small}/new"])
+            assert [len(task.changes) for task in public.tasks()] == [1, 1]
+            costs.append([cost(public.tasks), cost(lambda: list(public.patches(task=1)))])
+        mount.unmount()
+    for (few_queries, few_rows), (queries, rows) in zip(*costs, strict=True):
+        assert queries == few_queries
+        assert 0 < rows <= 2 * few_rows
+
+
 def test_a_merge_of_one_file_lists_only_the_directories_above_it(project, cost):
     queries = []
     for others in (10, 2000):

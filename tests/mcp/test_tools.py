@@ -21,7 +21,7 @@ def test_the_tools_and_their_hints(agent):
     tools = agent.portal.call(agent.client.list_tools).tools
     kinds = {tool.name: (tool.annotations.read_only_hint, tool.annotations.destructive_hint) for tool in tools}
     assert kinds == {
-        **dict.fromkeys(["savepoints", "steps", "log", "diff", "read", "ls", "branches"], (True, False)),
+        **dict.fromkeys(["savepoints", "tasks", "steps", "log", "diff", "read", "ls", "branches"], (True, False)),
         **dict.fromkeys(["savepoint", "fork"], (False, False)),
         **dict.fromkeys(["restore", "revert", "undo", "merge"], (False, True)),
     }
@@ -96,6 +96,19 @@ def test_an_agent_takes_back_only_its_own_work(agent, pair):
     assert files(pair.ours) == {"a": "1 2 3 4 5 6 7 8 nine", "y.log": "y"}
 
 
+def test_listing_showing_and_reverting_a_task(agent, pair):
+    step(pair, "echo kept > a")
+    step(pair, "echo dropped > b")
+    latest = agent("tasks", limit=1).splitlines()[1]
+    task = int(re.fullmatch(r"task (\d+) .* robot  1 step .*echo dropped.* changes: A b", latest)[1])
+    assert agent("tasks", limit=1, offset=1).splitlines()[1].endswith("A a")
+    assert "+dropped" in agent("diff", task=task)
+    assert "either refs or" in agent.refused("diff", task=task, old="now")
+    agent("revert", task=task)
+    assert files(pair.ours) == {"a": "kept"}
+    assert "(reverted)" in agent("tasks", limit=1)
+
+
 def test_reverting_an_actor_between_two_refs(agent, pair):
     first, second, _ = (step(pair, f"echo > {name}") for name in "abc")
     agent("revert", actor="robot", since=f"step:{first}", until=f"step:{second}")
@@ -155,7 +168,7 @@ def test_forking_and_merging(agent, pair):
         ("diff", {"ref": "now"}, "diff takes old, new"),
         ("savepoint", {"name": "empty"}, "already"),
         ("restore", {"ref": "now", "paths": []}, "`paths`"),
-        ("revert", {"actor": None}, "either steps or an actor"),
+        ("revert", {"actor": None}, "either steps, a task or an actor"),
         ("revert", {"steps": [1 << 70]}, "not the number of a step"),
         ("revert", {"steps": [1], "inverses": "run"}, "unknown field"),
         ("merge", {"branch": "side", "prefer": "mine"}, "`prefer`"),

@@ -53,6 +53,9 @@ def require_history(machine, workspace, notes):
     for view, noted in notes["rows"].items():
         found = [{name: row[name] for name in noted[0]} for row in rows(machine, view, workspace)]
         assert sorted(found, key=repr) == sorted(noted, key=repr), view
+    numbers = [step["task"] for step in machine.json("-w", workspace, "steps")]
+    assert numbers
+    assert [task["task"] for task in machine.json("-w", workspace, "tasks")] == sorted(set(numbers))
     for name, tree in notes["trees"].items():
         past = machine.mount("past", "-w", workspace, "--at", name)
         assert seen(past) == tree, name

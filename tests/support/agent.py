@@ -42,6 +42,8 @@ class Agent:
         self.actor = environment.get("PGFS_ACTOR", f"{name}-{self.session[-8:]}")
         self.transcript = mount.machine.scratch / f"{self.session}.jsonl"
         self.transcript.touch()
+        self.told = []
+        """The name of each event whose hook gave the model something to read, and that text."""
         self.hooks = installed_hooks(name, self.root, mount.machine.environment)
         self._numbers, self._waiting = itertools.count(1), {}
         self.process = subprocess.Popen(
@@ -84,6 +86,10 @@ class Agent:
         if printed == ("" if self.name == "claude" else "{}") or printed == "{}\n":
             return None
         answer = json.loads(printed)
+        if text := answer.get("hookSpecificOutput", {}).pop("additionalContext", None):
+            self.told.append((answer["hookSpecificOutput"].pop("hookEventName"), text))
+            assert answer == {"hookSpecificOutput": {}}
+            return None
         if self.name == "gemini":
             assert answer["decision"] == "deny"
             return answer["reason"]

@@ -19,7 +19,7 @@ from pgfs.history.builds.edit_times import choose_times
 from pgfs.history.edits import affected_files, draft_patches, log_files, removals
 from pgfs.history.edits.draft import Draft
 from pgfs.history.git import events
-from pgfs.model import previews
+from pgfs.model import conflict_choices, previews
 from pgfs.model.changes import Conflict, Edit
 from pgfs.model.edits import EditConflictError, Loan, Programs
 from pgfs.model.operations import Kind
@@ -130,11 +130,13 @@ def require_clear(edit: Edit, programs: Programs) -> None:
 def _require_applicable(draft: Draft, found: list[Program], expect: str | None, dry_run: bool) -> None:
     previews.require_current(expect, tip_of(draft.view), draft.source)
     writers = [program for program in found if program.reason == "writing" and program.outcome == "blocks"]
-    conflicts = draft.conflicts + [Conflict(p.path, "open", f"{p.name()} has it open for writing") for p in writers]
+    conflicts = [conflict_choices.explained(each, draft.kind) for each in draft.conflicts]
+    conflicts += [Conflict(p.path, "open", f"{p.name()} has it open for writing") for p in writers]
+    settling = "let one side win with --ours or --theirs, or merge those files by hand and then add --ours"
     if conflicting := {conflict.path for conflict in conflicts}:
         raise EditConflictError(
             f"The {draft.kind} conflicts at {count(len(conflicting), 'path')}, so nothing was changed.",
-            "let one side win with --ours or --theirs, or merge those files by hand and then add --ours"
+            (conflict_choices.HINT if draft.kind in conflict_choices.TAKING_BACK else settling)
             if draft.conflicts
             else "stop the programs that have them open, or add --stop-programs; --force cuts them off",
             msgspec.structs.replace(_report(draft), changes=[], conflicts=conflicts, dry_run=dry_run, programs=found),

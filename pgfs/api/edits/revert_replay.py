@@ -23,7 +23,7 @@ from pgfs.errors import PgfsError, UsageError
 from pgfs.history import refs
 from pgfs.history.edits.draft import Draft
 from pgfs.history.edits.work_choice import WorkChoice
-from pgfs.history.journal import effects, steps
+from pgfs.history.journal import effects, restored_effects, steps
 from pgfs.history.revert import tree_revert
 from pgfs.history.search import log
 from pgfs.model import paths
@@ -32,6 +32,7 @@ from pgfs.model.changes import Edit, Effect
 from pgfs.model.edits import InverseError, Inverses, Programs, Side, checked_side, programs_option
 from pgfs.model.operations import Kind
 from pgfs.model.refs import Ref
+from pgfs.store.trees import Trees
 
 ShowEffects = Callable[[list[Effect]], None]
 
@@ -146,7 +147,10 @@ def take_back(workspace: WorkspaceHandle, kind: Kind, build: atomic_edit.Build, 
         return apply(options.dry_run, options.expect)
 
     def with_effects(edit: Edit) -> Edit:
-        return replace(edit, effects=call(effects.of_steps(database, branch.workspace_id, edit.steps)))
+        number, changed = branch.workspace_id, {change.path for change in edit.changes}
+        found = call(effects.of_steps(database, number, edit.steps))
+        view = call(Trees(database, number).view(int(edit.before)))
+        return replace(edit, effects=call(restored_effects.without(database, number, found, view, view, changed)))
 
     preview = with_effects(apply(True, options.expect))
     due = due_inverses(preview, branch)

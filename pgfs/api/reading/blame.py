@@ -1,7 +1,10 @@
 """Who wrote each line of a file."""
 
+from msgspec.structs import replace
+
 from pgfs.api.history import History
 from pgfs.errors import UsageError
+from pgfs.history.journal import tasks
 from pgfs.history.search import blame as blaming
 from pgfs.model.history import BlameLine
 from pgfs.model.paths import PathLike
@@ -25,6 +28,8 @@ def blame(
             "Lines count from 1, and the last cannot come before the first.", "ask for lines such as 10,20"
         )
     connection, view, workspace = history.connection, history.view(at), history.branch.workspace_id
-    return connection.call(
+    lines = connection.call(
         blaming.blame(connection.database, workspace, view, history.tree_path(path), at, first, last)
     )
+    task_of = connection.call(tasks.of_steps(connection.database, workspace, {each.step or 0 for each in lines}))
+    return [replace(each, task=task_of.get(each.step)) if each.step else each for each in lines]

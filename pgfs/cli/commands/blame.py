@@ -17,7 +17,7 @@ from pgfs.model.versions import spell
 @json_option
 @place_options
 def blame(path: str, at: str | None, span: str | None, as_json: bool) -> None:
-    """Show who wrote each line of a file, and when.
+    """Show who wrote each line of a file, when, and in which task.
 
     A line keeps its author when the file is renamed, saved again, merged or restored. Changes that were
     rolled back are ignored.
@@ -40,16 +40,17 @@ def blame(path: str, at: str | None, span: str | None, as_json: bool) -> None:
             spell(line.version),
             output.moment(line.at),
             "or earlier" if line.older else output.safe(f"{line.actor or '?'} ({line.process or '?'})"),
+            f"step {line.step}" + f", task {line.task}" * bool(line.task) if line.step else "",
             output.safe(line.branch),
         )
         for line in {_key(line): line for line in lines}.values()
     }
     widths = [max(map(len, column)) for column in zip(*labels.values(), strict=True)]
-    shown = 4 if any(line.branch != workspace.branch.name for line in lines) else 3
+    shown = 5 if any(line.branch != workspace.branch.name for line in lines) else 4
 
     def margin(cells: tuple[str, ...]) -> str:
         version, *rest = [cell.ljust(width) for cell, width in zip(cells, widths, strict=True)][:shown]
-        return "  ".join([output.styled(version, "yellow"), *rest])
+        return "  ".join([output.styled(version, "yellow"), *filter(None, rest)])
 
     margins = {version: margin(cells) for version, cells in labels.items()}
     digits = len(str(lines[-1].line)) if lines else 0

@@ -1,6 +1,6 @@
 import click
 
-from pgfs.cli import edits, step_output, values
+from pgfs.cli import edits, output, step_output, values
 from pgfs.cli.options import open_workspace, place_options
 from pgfs.cli.parsers import Command
 from pgfs.model.edits import Inverses
@@ -66,6 +66,7 @@ def revert(
         pgfs revert --step 42
         pgfs revert --actor bot --since "1h ago" --exclude "*.md"
     """
+    from pgfs.agents import vendors
     from pgfs.api.edits import revert_replay
     from pgfs.api.steps import task_journal
 
@@ -75,7 +76,7 @@ def revert(
     chosen = None if task is None else task_journal.listed(workspace.history(), task)[0]
     if chosen:
         what = f"task {chosen.task} ({shortened(chosen.title)})"
-    edits.perform(
+    edit = edits.perform(
         lambda: revert_replay.revert(
             workspace, *numbers, task=chosen.task if chosen else None,
             actor=actor, since=since, until=until, outside_steps=outside_steps,
@@ -88,3 +89,6 @@ def revert(
         lambda _: f"Reverted {what}",
         f"There is nothing to revert: the tree holds no changes from {what}.",
     )  # fmt: skip
+    if chosen and edit.version and (way := vendors.way_back(chosen.agent, chosen.session)):
+        output.note(f"The agent is told at its next prompt or tool call. To rewind its conversation instead: {way[0]}")
+        output.note(f"There, {way[1]}. That drops the later prompts too.")

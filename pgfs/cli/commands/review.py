@@ -43,7 +43,8 @@ def review(ref: str, include_ignored: bool, as_json: bool) -> None:
         )
     if not as_json:
         merge = place().command("merge", ref, *["--include-ignored"] * include_ignored)
-        output.say(f"{ref} has passed. To merge it: {merge}")
+        verdict = "has passed" if found.checks else "has no conflicts and nothing out of scope, but no check ran"
+        output.say(f"{ref} {verdict}. To merge it: {merge}")
 
 
 def _describe(found: Review) -> None:

@@ -25,7 +25,8 @@ from pgfs.model.steps import Step
 def steps(numbers: tuple[str, ...], actor: str | None, limit: int | None, follow: bool, as_json: bool) -> None:
     """List the steps (runs and agents' tool calls), oldest first.
 
-    With STEP numbers, this shows everything that is recorded about those steps.
+    A prompt stands above the first step of its task. With STEP numbers, this shows everything
+    that is recorded about those steps.
 
     Examples:
         pgfs steps -n 20
@@ -49,7 +50,7 @@ def steps(numbers: tuple[str, ...], actor: str | None, limit: int | None, follow
         for step in found:
             _describe(step, is_last=step is found[-1])
     elif found:
-        output.table(map(step_output.row, found), step_output.HEADER)
+        output.table(map(step_output.row, found), step_output.HEADER, step_output.headings(found))
     else:
         output.note(f"{history.branch} has no such steps. A step is a pgfs run, or a tool call of an agent with hooks.")
         output.note(

@@ -7,8 +7,7 @@ from pgfs.errors import UsageError
 from pgfs.model.tasks import Task
 from pgfs.util.text import shortened
 
-_LISTED_TASKS, _NAMED_PATHS, _LISTED_PATHS = 20, 3, 40
-_MARKS = {"added": "A", "deleted": "D", "modified": "M", "renamed": "R"}
+_LISTED_TASKS, _LISTED_PATHS = 20, 40
 
 
 @click.command(cls=Command)
@@ -27,14 +26,15 @@ def tasks(numbers: tuple[str, ...], actor: str | None, limit: int | None, as_jso
         pgfs tasks
         pgfs tasks last
     """
-    from pgfs.api.steps import step_journal, task_journal
+    from pgfs.api.reading import task_summaries
+    from pgfs.api.steps import step_journal
 
     if numbers and (actor or limit is not None):
         raise UsageError(
             "Task numbers cannot be combined with --actor or --limit.", "leave out the numbers, or the options"
         )
     history, is_cut = open_workspace().history(), limit is None and not (as_json or numbers)
-    found = task_journal.tasks(history, *numbers, actor=actor, limit=_LISTED_TASKS + 1 if is_cut else limit)
+    found = task_summaries.tasks(history, *numbers, actor=actor, limit=_LISTED_TASKS + 1 if is_cut else limit)
     if as_json:
         output.json(found)
     elif numbers:
@@ -55,16 +55,7 @@ def tasks(numbers: tuple[str, ...], actor: str | None, limit: int | None, as_jso
 def _row(task: Task) -> tuple[object, ...]:
     fate = f"({task.fate}) " * (task.fate != "standing")
     title = shortened(task.title)
-    return task.task, output.moment(task.started_at), task.actor, len(task.steps), title, fate + _summary(task)
-
-
-def _summary(task: Task) -> str:
-    if task.changes is None:
-        return "thinned"
-    named = [f"{_MARKS[each.change]} {each.path[1:]}" for each in task.changes[:_NAMED_PATHS]]
-    named += [f"{len(task.changes) - _NAMED_PATHS:,} more"] * (len(task.changes) > _NAMED_PATHS)
-    named += [f"{task.generated:,} generated"] * bool(task.generated)
-    return ", ".join(named) or "none"
+    return task.task, output.moment(task.started_at), task.actor, len(task.steps), title, fate + task.summary
 
 
 def _describe(task: Task) -> None:
@@ -80,7 +71,7 @@ def _describe(task: Task) -> None:
     output.line()
     if task.changes:
         print_changes(task.changes, _LISTED_PATHS, diff + " --name-status")
-    if task.generated:
-        output.line(f"and {output.count(task.generated, 'generated path')}")
-    if task.changes or task.generated:
+    for line in task.folded:
+        output.line(output.safe(line))
+    if task.changes or task.folded:
         output.line()

@@ -26,6 +26,7 @@ from pgfs.daemon.control import protocol
 from pgfs.daemon.control.server import Client
 from pgfs.daemon.registry import Record
 from pgfs.daemon.steps.admission import Admission, ProposedStep
+from pgfs.daemon.steps.agent_notices import AgentNotices
 from pgfs.daemon.steps.automatic_savepoints import AutomaticSavepoints
 from pgfs.daemon.steps.guard_service import GuardService
 from pgfs.daemon.steps.running_steps import RunningSteps
@@ -76,6 +77,7 @@ class HookEvents:
         self._admission, self._running, self._automatic = admission, running, automatic
         self._remembered: sessions.Agent | None = None
         self._duplicates = DuplicateEvents()
+        self._notices = AgentNotices(record.branch, queries)
 
     async def answer(self, request: protocol.Hook, client: Client) -> str:
         """Returns what the hook is to print. Keep-alives make the hook wait meanwhile; each wait here has a timeout."""
@@ -127,9 +129,10 @@ class HookEvents:
         )
         session = self._session(host, request.agent, event)
         self._running.saved.note_host(host)
+        step = None
         if event.kind == "before" and not self._is_judged_already(request):
             try:
-                await self._begin(received, host, session, client)
+                step = await self._begin(received, host, session, client)
             except RefusedError as error:
                 return events.denial(request.agent, hinted(error.cause, error.hint))
         elif event.kind == "after":
@@ -140,7 +143,16 @@ class HookEvents:
                     await self._running.end(running, "refused", result="The agent did not run it.", has_run=False)
         elif event.kind in ("prompt", "stop", "end"):
             await self._end_task(received, host, session)
-        return ""
+        return await self._news(event, host, session, step)
+
+    async def _news(self, event: HookEvent, host: StepHost, session: AgentSession, step: int | None) -> str:
+        """Gemini takes text for the model only after a call. A subagent would keep the news to itself."""
+        may_tell = event.kind in ("prompt", "after" if host.agent == "gemini" else "before") and not event.delegate
+        if not (step if event.kind == "before" else may_tell):  # a call without a step means an outage
+            return ""
+        text = await self._notices.take(event.session, session, step, may_tell)
+        self._running.saved.note_host(host)
+        return events.context(event, text) if text else ""
 
     async def _refuse_unread(self, request: protocol.Hook, raw: bytes, client: Client, error: UnreadableError) -> str:
         """Denies a call whose event cannot be read, since any rule of the policy might have forbidden it."""
@@ -179,11 +191,13 @@ class HookEvents:
                 self._remembered = known
         return session
 
-    async def _begin(self, received: _ReceivedEvent, host: StepHost, session: AgentSession, client: Client) -> None:
+    async def _begin(
+        self, received: _ReceivedEvent, host: StepHost, session: AgentSession, client: Client
+    ) -> int | None:
         event, files = received.event, tuple(filter(None, received.files))
         calls = self._running.of_host(host)
         if event.call and any(call.id == event.call for _, call in calls):
-            return  # a duplicate that a slow hook of the user's own has delayed
+            return None  # a duplicate that a slow hook of the user's own has delayed
         for running, call in calls:
             if not call.closed and _is_superseded(host, call, event, files):
                 await self._running.end(running, "interrupted")
@@ -207,6 +221,7 @@ class HookEvents:
             parent, None, event.session, event.delegate, _call_id(event), event.tool,
         )  # fmt: skip
         self._running.begin(RunningStep(admitted, host.birth, paths.spelled(received.directory), host, call))
+        return admitted.step
 
     async def _end(self, host: StepHost, event: HookEvent) -> None:
         wanted, calls = (event.session, _call_id(event)), self._running.of_host(host, interrupted_too=True)

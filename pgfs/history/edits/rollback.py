@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from pgfs.errors import PgfsError
 from pgfs.history import refs, savepoints
 from pgfs.history.clauses import CHANGES_TREE
-from pgfs.history.journal import effects
+from pgfs.history.journal import effects, restored_effects
 from pgfs.model import previews
 from pgfs.model.branches import Branch
 from pgfs.model.changes import Effect, Rollback, RollbackSummary
@@ -89,7 +89,9 @@ async def plan(database: Database, branch: Branch, head: int, ref: Ref | None) -
 
 async def lasting_effects(database: Database, branch: Branch, plan: RollbackPlan) -> list[Effect]:
     """The effects outside the tree, such as a push, of the steps that the rollback takes back. It cannot undo them."""
-    return await effects.since(database, branch, tip_of(plan.new), plan.ref, missing_from(plan.old, plan.new))
+    undone = missing_from(plan.old, plan.new)
+    found = await effects.since(database, branch, tip_of(plan.new), plan.ref, undone)
+    return await restored_effects.without(database, branch.workspace_id, found, plan.old, undone)
 
 
 def with_states(changes: Sequence[InodeChange], states: Mapping[int, Attributes]) -> list[InodeChange]:

@@ -1,6 +1,6 @@
 """Reads tasks from the journal. The database gives each step its task: see schema/0024_tasks.sql."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from msgspec.structs import replace
 
@@ -46,8 +46,8 @@ async def numbered(database: Database, branch: Branch, numbers: Collection[int])
         """,
         branch.workspace_id, list(set(numbers)),
     )  # fmt: skip
-    fates = await _fates(database, branch, numbers)
-    return [replace(Task(*row), fate=fates.get(row[0], "standing")) for row in rows]
+    found = await fates(await BranchSegments.read(database, branch), {row[0]: row[-1] for row in rows})
+    return [replace(Task(*row), fate=found.get(row[0], "standing")) for row in rows]
 
 
 async def family(database: Database, workspace: int, task: int) -> frozenset[int]:
@@ -68,23 +68,25 @@ async def of_steps(database: Database, workspace: int, steps: Collection[int]) -
     return {row[0]: row[1] for row in await database.fetch(query, workspace, list(steps))}
 
 
-async def _fates(database: Database, branch: Branch, tasks: Collection[int]) -> dict[int, Fate]:
-    """For each task that has written on the branch's timeline, whether its work is still in the tree."""
-    own = f"where version <@ (select pgfs_data.timeline($1, $2)) and {CHANGES_TREE} limit 1"
-    rows = await database.fetch(
+async def fates(segments: BranchSegments, groups: Mapping[int, Collection[int]]) -> dict[int, Fate]:
+    """For each group of steps that has written on the branch's timeline, whether its work is still in the tree."""
+    group_of, branch = {step: key for key, steps in groups.items() for step in steps}, segments.branch
+    own = f"where version <@ (select pgfs_data.timeline($1, $2)) and version <= $4 and {CHANGES_TREE} limit 1"
+    rows = await segments.database.fetch(
         f"""
-        select s.task, s.id, s.started_at, s.actor, first.version, last.version
-        from pgfs_data.step s, lateral (select version from pgfs_data.log_of_step_forwards($1, s.id) o {own}) first,
+        select s.id, s.started_at, s.actor, first.version, last.version
+        from unnest($3::bigint[]) wanted,
+             lateral (select * from pgfs_data.step where workspace = $1 and id = wanted offset 0) s,
+             lateral (select version from pgfs_data.log_of_step_forwards($1, s.id) o {own}) first,
              lateral (select version from pgfs_data.log_of_step_backwards($1, s.id) o {own}) last
-        where s.task = any($3) and s.workspace = $1 and s.tool <> 'inverse'
+        where s.tool <> 'inverse'
         """,
-        branch.workspace_id, branch.id, list(tasks),
+        branch.workspace_id, branch.id, list(group_of), segments.versions[-1][1],
     )  # fmt: skip
     events: dict[int, Event] = {}
-    for task, step, at, actor, first, last in rows:
-        event = events.setdefault(task, Event("step", at, actor))
+    for step, at, actor, first, last in rows:
+        event = events.setdefault(group_of[step], Event("step", at, actor))
         event.parts[step] = first, last
         event.first, event.last = min(first, event.first or first), max(last, event.last or last)
-    if events:
-        await in_effect.set_fates(await BranchSegments.read(database, branch), list(events.values()))
-    return {task: event.fate for task, event in events.items()}
+    await in_effect.set_fates(segments, list(events.values()))
+    return {key: event.fate for key, event in events.items()}

@@ -14,6 +14,7 @@ from pgfs.history.revert.file_states import FileState, FileStates
 from pgfs.history.sandbox_layer import OPAQUE, REDIRECT
 from pgfs.history.trees.nodes import Contents, Node
 from pgfs.model.changes import Conflict
+from pgfs.model.conflict_choices import CANNOT
 from pgfs.model.edits import Side
 from pgfs.model.limits import LAYER_FILES
 from pgfs.model.operations import flat_xattrs
@@ -21,6 +22,7 @@ from pgfs.model.paths import spelled
 
 Links = dict[FileLineage, frozenset[Link]]
 _MOVED = "this work moved a directory of the host here, and someone else has written in it since"
+_STAYS = "keeps the directory, with only the others' files"
 
 
 def settle(
@@ -55,7 +57,7 @@ def uncover_host(links: Links, outcomes: dict[FileLineage, FileState], states: F
         if stays and lineage.path.startswith(LAYER_FILES.encode()) and (node := states.now(lineage).node):
             marks = node.attributes.xattrs_by_name()
             if not marks.keys().isdisjoint(REDIRECT):
-                conflicts.append(Conflict(spelled(lineage.path), "rename", _MOVED))
+                conflicts.append(Conflict(spelled(lineage.path), "rename", _MOVED, _STAYS, _STAYS))
             kept = flat_xattrs(mark for mark in marks.items() if mark[0] not in OPAQUE + REDIRECT)
             attributes = msgspec.structs.replace(node.attributes, xattrs=kept)
             outcomes[lineage] = FileState(outcome.links, dataclasses.replace(node, attributes=attributes))
@@ -125,12 +127,13 @@ def _with_parents(links: Links) -> Links:
 
 
 def _collisions(links: Links) -> dict[FileLineage, Conflict]:
+    reason = "the earlier file would return, but another is here now"
     rivals: defaultdict[Link, list[FileLineage]] = defaultdict(list)
     for lineage, own in links.items():
         for link in own:
             rivals[link].append(lineage)
     return {
-        lineage: Conflict(spelled(path_of(link)), "collision", "the earlier file would return, but another is here now")
+        lineage: Conflict(spelled(path_of(link)), "collision", reason, "keeps the file that is here now", CANNOT)
         for link, group in rivals.items()
         if len(group) > 1
         for lineage in group
@@ -144,7 +147,7 @@ def _cycles(links: Links) -> dict[FileLineage, Conflict]:
         lineage for lineage in links if lineage.is_directory and links[lineage] and links[lineage] != lineage.links
     ]
     return {
-        lineage: Conflict(spelled(lineage.path), "cycle", reason)
+        lineage: Conflict(spelled(lineage.path), "cycle", reason, "leaves it where it is now", CANNOT)
         for lineage in moved
         if lineage in _above(lineage, links)
     }

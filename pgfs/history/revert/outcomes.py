@@ -13,6 +13,7 @@ from pgfs.history.trees.changed_subtrees import ChangedSubtrees
 from pgfs.history.trees.nodes import Node
 from pgfs.model import database_files
 from pgfs.model.changes import Conflict
+from pgfs.model.conflict_choices import BRINGS_BACK, DELETES, KEEPS, LEAVES_DELETED
 from pgfs.model.edits import Side
 from pgfs.model.paths import looks_like_log, spelled
 
@@ -122,7 +123,8 @@ class Outcomes:
     def _either(self, lineage: FileLineage, ours: FileState, theirs: FileState, reason: str) -> FileState:
         """Records a conflict unless a side is preferred, and returns that side's state."""
         if self._preferred is None:
-            self._conflicts.append(Conflict(spelled(lineage.path), "deletion", reason))
+            choices = (KEEPS if ours.node else LEAVES_DELETED), (BRINGS_BACK if theirs.node else DELETES)
+            self._conflicts.append(Conflict(spelled(lineage.path), "deletion", reason, *choices))
         return theirs if self._preferred == "theirs" else ours
 
 

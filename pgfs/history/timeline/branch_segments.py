@@ -65,6 +65,12 @@ class BranchSegments(NamedTuple):
         eras = [Era(range(this[0], later[0]), range(this[1], later[1]), this[2]) for this, later in pairwise(bounds)]
         return cls(database, branch, starts, versions, view, eras)
 
+    async def until(self, head: int) -> Self:
+        """The branch as it was when this was its head."""
+        starts = [row for row in self.starts if row["version"] <= head]
+        view = await Trees(self.database, self.branch.workspace_id).view(head)
+        return self._replace(starts=starts, versions=self.between(0, head), view=view)
+
     @property
     def began_at(self) -> datetime:
         began: datetime = self.starts[0]["at"]

@@ -1,0 +1,33 @@
+"""Lists tasks, each with a summary of its changes."""
+
+from msgspec.structs import replace
+
+from pgfs.api.history import History
+from pgfs.api.reading import overview
+from pgfs.api.steps.task_journal import listed
+from pgfs.errors import ThinnedError
+from pgfs.model.tasks import Task
+from pgfs.model.versions import tip_of
+
+_MOST_FOLDS = 8
+
+
+def tasks(history: History, *numbers: int | str, actor: str | None = None, limit: int | None = None) -> list[Task]:
+    """The tasks with these numbers, from any branch, or else this branch's latest. Oldest first.
+
+    A number may also be "last".
+    """
+    return [summarised(history, task) for task in listed(history, *numbers, actor=actor, limit=limit)]
+
+
+def summarised(history: History, task: Task) -> Task:
+    try:
+        compared = history.compare(None, "now", (), True, False, task.task)
+        differences = history.connection.call(compared.differences())
+        found = overview.of(history, differences, tip_of(compared.old), tip_of(compared.new))
+    except ThinnedError:
+        return task
+    return replace(
+        task, changes=found.shown, generated=sum(sum(fold.changes.values()) for fold in found.folds),
+        folded=list(found.folded_lines(_MOST_FOLDS)), repositories=found.repositories,
+    )  # fmt: skip
