@@ -9,7 +9,7 @@ from pgfs.model.changes import Conflict
 TAKING_BACK = ("revert", "undo", "redo")
 HINT = (
     "add --ours to keep what is there now at each conflict, or --theirs to put back what was there before and drop the"
-    " later change; all else is taken back either way"
+    " later change; to keep some of both, merge those files by hand and then add --ours"
 )
 KEEPS, DELETES = "keeps it as it is now", "deletes it, with the later change"
 LEAVES_DELETED, BRINGS_BACK = "leaves it deleted", "brings it back as it was before"
