@@ -3,6 +3,8 @@
 It reads its MountSettings from stdin. The first daemon writes one reply to stdout, once it has mounted or has failed
 to. The arguments are the mount point, which is only there for `ps`, and an Inheritance if a holder starts it. With
 `--release` it only describes the installed pgfs, for an upgrade.
+
+If the settings have arrived, it imports `lifecycle` last, while the holder starts and the database connects.
 """
 
 # ruff: noqa: E402
@@ -11,9 +13,11 @@ import gc
 gc.disable()  # imports make many objects and no garbage
 
 import contextlib
+import importlib
 import logging
 import os
 import resource
+import select
 import sys
 from typing import NoReturn
 
@@ -24,8 +28,7 @@ from pgfs import chdir
 from pgfs.daemon import logs
 from pgfs.daemon.control import protocol
 from pgfs.daemon.launch import MountSettings
-from pgfs.daemon.mount import lifecycle
-from pgfs.daemon.takeover import upgrade
+from pgfs.daemon.mount.connections import Connections
 from pgfs.daemon.takeover.holder import HolderClient, Inheritance
 from pgfs.errors import PgfsError
 
@@ -33,7 +36,12 @@ log = logging.getLogger("pgfs.daemon")
 
 
 def _main() -> None:
-    if sys.argv[1:] == ["--release"]:
+    is_asked = sys.argv[1:] == ["--release"]
+    if is_asked or not select.select([sys.stdin], [], [], 0)[0]:
+        importlib.import_module("pgfs.daemon.mount.lifecycle")
+    if is_asked:
+        from pgfs.daemon.takeover import upgrade
+
         sys.stdout.buffer.write(msgspec.json.encode(upgrade.installed()))
         return
     if not (given := sys.stdin.buffer.read()):  # it was started early, by a command that has died since
@@ -67,7 +75,16 @@ def _main() -> None:
             why = f"the last daemon {inheritance.death}" if inheritance.death else "pgfs has been upgraded"
             log.warning("taking over the mount, since %s", why)
         _prepare()
-        trio.run(lifecycle.run, settings, holder, lambda: reply(protocol.encode_result(os.getpid())), give_up)
+        connections = Connections(settings.server)
+        if is_first and settings.record.writes:
+            connections.open_ahead()
+        holder.start_ahead()
+        from pgfs.daemon.mount import lifecycle
+
+        _tune_collector()
+        trio.run(
+            lifecycle.run, settings, holder, connections, lambda: reply(protocol.encode_result(os.getpid())), give_up
+        )
     except PgfsError as error:
         give_up(error)
     except BaseException as error:
@@ -83,11 +100,14 @@ def _prepare() -> None:
     with contextlib.suppress(ValueError, OSError):
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 65536), hard))
+    sys.setswitchinterval(0.001)
+
+
+def _tune_collector() -> None:
     # The caches are large and hold no cycles, so scanning them often would only add pauses.
     gc.freeze()
     gc.set_threshold(50_000, 20, 100)
     gc.enable()
-    sys.setswitchinterval(0.001)
 
 
 if __name__ == "__main__":

@@ -24,13 +24,7 @@ from pgfs.store.log.rescues import Rescued
 from pgfs.store.pg.database import Database
 from pgfs.store.workspaces import Head
 
-_LEASE_QUERY_SECONDS = 3
 _CATCH_UP_SECONDS, _SIBLING_SECONDS = 1, 2
-
-
-def lease_connection(core: MountCore) -> Database:
-    """A connection only for the lease, so that a long query or a dead connection elsewhere cannot cost the lease."""
-    return Database(core.server.dsn(), _LEASE_QUERY_SECONDS, size=1, plans_once=True)
 
 
 def place_of(core: MountCore) -> str:

@@ -15,6 +15,7 @@ from pgfs.daemon.live.kernel_invalidation import KernelInvalidation
 from pgfs.daemon.live.node_handover import HandoverPlanner
 from pgfs.daemon.live.open_files import OpenFiles
 from pgfs.daemon.live.watchers import Watchers
+from pgfs.daemon.mount.connections import Connections
 from pgfs.daemon.past_directory import PastDirectory
 from pgfs.daemon.takeover import recovery
 from pgfs.daemon.takeover.holder import HolderClient
@@ -24,8 +25,7 @@ from pgfs.fuse.notifier import Notifier
 from pgfs.store import workspaces
 from pgfs.store.content import keyring
 from pgfs.store.content.disk_cache import DiskCache
-from pgfs.store.pg.database import Database, persist
-from pgfs.store.pg.trio_bridge import Bridge
+from pgfs.store.pg.database import persist
 from pgfs.store.trees import Trees
 from pgfs.vfs import inode_numbers
 from pgfs.vfs.callers import Callers
@@ -39,8 +39,6 @@ from pgfs.vfs.state import MountState
 log = logging.getLogger(__package__)
 T = TypeVar("T")
 
-_STATEMENT_SECONDS = 120
-_PAST_CONNECTIONS = 2
 _OUTAGE_SECONDS = 0.2
 
 
@@ -52,7 +50,12 @@ class MountCore:
     """
 
     def __init__(
-        self, settings: MountSettings, holder: HolderClient, background: trio.Nursery, connection: Callable[[], int]
+        self,
+        settings: MountSettings,
+        holder: HolderClient,
+        connections: Connections,
+        background: trio.Nursery,
+        connection: Callable[[], int],
     ) -> None:
         """`connection` gives the descriptor of the kernel's connection, once the mount is served."""
         record, server, limits, branch = settings.record, settings.server, settings.limits, settings.record.branch
@@ -62,11 +65,8 @@ class MountCore:
         self.is_up = trio.Event()
         """Set when the mount has joined its workspace and lets requests through."""
 
-        bridge = self.bridge = Bridge()
-        database = self.database = Database(server.dsn(), _STATEMENT_SECONDS, plans_once=True)
-        self._past_database = Database(server.dsn(), _STATEMENT_SECONDS, _PAST_CONNECTIONS, plans_once=True)
-        database.key = self._past_database.key = server.key
-        self._past_database.ciphers = database.ciphers
+        self.connections = connections
+        bridge, database = self.bridge, self.database = connections.bridge, connections.main
         self.queries = BackgroundQueries(bridge, database, background)
         self.cache = DiskCache.of(database, branch, limits)
         self.trees = Trees(database, branch.workspace_id, cache=self.cache)
@@ -84,7 +84,7 @@ class MountCore:
 
         # The notifier is not shared with .pgfs: a notice there can wait for the database, and would delay a rollback.
         past_notifier = Notifier(connection, holder.lifeline)
-        self.past = PastDirectory(record, state, past_notifier, bridge, self._past_database, limits, self.cache)
+        self.past = PastDirectory(record, state, past_notifier, bridge, connections.past, limits, self.cache)
         self.notifier = Notifier(connection, holder.lifeline, state.nodes.node, self._note_notifier)
         self.invalidation = KernelInvalidation(record.path, state, self.notifier)
         self.event_replies = EventReplies(state)
@@ -128,7 +128,7 @@ class MountCore:
 
     def disconnect(self) -> None:
         self.bridge.call(self.database.close())
-        self.bridge.call(self._past_database.close())
+        self.bridge.call(self.connections.past.close())
 
     def _note_notifier(self, pid: int | None) -> None:
         self.event_replies.expect(pid)

@@ -9,7 +9,7 @@ import trio
 from pgfs.daemon.lease.branch_follower import BranchFollower
 from pgfs.daemon.lease.catch_up import TreeUpdater
 from pgfs.daemon.live.purge_invalidation import PurgeInvalidation
-from pgfs.daemon.mount.branch import BranchMount, StartingPoint, find_starting_point, lease_connection, place_of
+from pgfs.daemon.mount.branch import BranchMount, StartingPoint, find_starting_point, place_of
 from pgfs.daemon.mount.core import MountCore
 from pgfs.errors import PgfsError
 from pgfs.store.log import leases, writers
@@ -24,7 +24,7 @@ class FollowerMount(BranchMount):
 
     @classmethod
     async def join(cls, core: MountCore) -> Self:
-        record, state, bridge, lease_database = core.record, core.state, core.bridge, lease_connection(core)
+        record, state, bridge, lease_database = core.record, core.state, core.bridge, core.connections.lease
         place = writers.on_this_machine(place_of(core))
         membership = Membership(lease_database, record.branch, uuid.uuid4(), place, record.identity, False)
         membership.settled = core.facts.now.settled

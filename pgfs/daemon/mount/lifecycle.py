@@ -18,6 +18,7 @@ import trio
 from pgfs.daemon import apparmor, mount_table, registry
 from pgfs.daemon.control.server import ControlSocket
 from pgfs.daemon.launch import MountSettings
+from pgfs.daemon.mount.connections import Connections
 from pgfs.daemon.mount.core import MountCore
 from pgfs.daemon.mount.follower import FollowerMount
 from pgfs.daemon.mount.kind import MountKind
@@ -45,13 +46,15 @@ _STOPPING_SECONDS, _UNMOUNTING_SECONDS = 5, 1
 _PRUNING_SECONDS = 0.1
 
 
-async def run(settings: MountSettings, holder: HolderClient, ready: Callable[[], None], give_up: GiveUp) -> None:
+async def run(
+    settings: MountSettings, holder: HolderClient, connections: Connections, ready: Callable[[], None], give_up: GiveUp
+) -> None:
     """Returns when the mount is unmounted. Calls `ready` once it is usable, or `give_up` if it never will be."""
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
         async with trio.open_nursery() as answering:  # outlasts the other tasks, so that `unmount` gets its answer
             async with trio.open_nursery() as background:
                 try:
-                    mount = Mount(settings, holder, background, give_up)
+                    mount = Mount(settings, holder, connections, background, give_up)
                     await mount.connect()
                 except PgfsError as error:
                     give_up(error)
@@ -66,10 +69,15 @@ class Mount:
     """run() calls the public methods, once each and in order."""
 
     def __init__(
-        self, settings: MountSettings, holder: HolderClient, background: trio.Nursery, give_up: GiveUp
+        self,
+        settings: MountSettings,
+        holder: HolderClient,
+        connections: Connections,
+        background: trio.Nursery,
+        give_up: GiveUp,
     ) -> None:
         self._record, self._holder, self._background, self._give_up = settings.record, holder, background, give_up
-        self.core = MountCore(settings, holder, background, self._descriptor)
+        self.core = MountCore(settings, holder, connections, background, self._descriptor)
         self._state, self._kind = self.core.state, MountKind(self.core)
         self._pruner = Notifier(self._descriptor, holder.lifeline, self._state.nodes.node)
         self._upgrades, self._next_python = Upgrades(self._hand_over), ""
@@ -113,7 +121,6 @@ class Mount:
 
     async def _mount(self) -> None:
         record = self._record
-        self._holder.start_ahead()
         with contextlib.ExitStack() as undo:
             await self._join(undo)
             await self._load_root()

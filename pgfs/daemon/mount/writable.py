@@ -16,7 +16,7 @@ from pgfs.daemon.lease.rescue_rejoin import RescueRejoin
 from pgfs.daemon.live.programs import ProgramGuard
 from pgfs.daemon.live.purge_invalidation import PurgeInvalidation
 from pgfs.daemon.live.tree_changes import LiveBranch
-from pgfs.daemon.mount.branch import BranchMount, StartingPoint, find_starting_point, lease_connection, place_of
+from pgfs.daemon.mount.branch import BranchMount, StartingPoint, find_starting_point, place_of
 from pgfs.daemon.mount.core import MountCore
 from pgfs.daemon.mount.requests import await_takeover
 from pgfs.daemon.mount.writable_requests import WritableRequests
@@ -76,9 +76,7 @@ class WritableMount(BranchMount):
     @classmethod
     async def join(cls, core: MountCore, undo: contextlib.ExitStack) -> Self:
         """Adds to `undo` what leaves the branch again, for a mount that then fails."""
-        lease_database = lease_connection(core)
-        for database in (core.database, lease_database):
-            core.background.start_soon(core.bridge.run, database.connect_ahead())
+        lease_database = core.connections.lease
         await core.despite_outages(core.unlock_content)
         writer = await core.despite_outages(lambda: core.bridge.run(_new_writer(core, lease_database)))
         undo.callback(_abandon, core, writer)

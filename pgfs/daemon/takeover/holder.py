@@ -58,7 +58,7 @@ class HolderClient:
         self._close(name)
 
     def start_ahead(self) -> None:
-        """Starts the process that note_serving() will need, while the daemon mostly waits for the database."""
+        """Starts the process that note_serving() will need, while another processor is idle."""
         if not self._link:
             with contextlib.suppress(OSError):
                 self._spare = self._start()

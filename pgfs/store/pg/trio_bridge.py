@@ -25,6 +25,10 @@ class Bridge:
         finally:
             future.cancel()
 
+    def start(self, work: Coroutine[Any, Any, None]) -> None:
+        """Runs the work in the background."""
+        asyncio.run_coroutine_threadsafe(work, self._loop)
+
     async def run(self, work: Coroutine[Any, Any, T]) -> T:
         """Runs the work from trio. Cancelling the caller cancels the work."""
         import trio  # commands use only call(), and should not pay for this import
