@@ -114,18 +114,23 @@ def require(workspace: WorkspaceHandle, right: Right, action: str, access: Acces
 async def check_edit(draft: Draft) -> None:
     """Refuses an edit that the policy does not allow."""
     database, branch, caller = draft.database, draft.branch, draft.caller
-    number, rules = await policies.in_force(database, branch.workspace_id)
+    in_force = await policies.in_force(database, branch.workspace_id)
+    rules = in_force.policy
     if rules.binds(caller) and draft.kind not in _TAKING_BACK:
         await _check_agents_edit(draft, rules)
-    is_guarded = rules.review.required and any(fnmatchcase(branch.name, name) for name in rules.review.into)
-    if is_guarded and draft.kind in _TAKING_IN and draft.source:
-        source = await reviews.unreviewed(database, branch, await draft.trees.view(draft.source), number)
-        if source is not None:
-            reason = f"{source} has not passed a review as it is now"
-            await log.log(
-                database, branch, caller, Question("review", f"{draft.kind} from {source}", reason), "refused"
-            )
-            raise RefusedError(f"The policy refuses this {draft.kind}: {reason}.", f"pgfs review {source}")
+    if (source := await unreviewed_source(draft, in_force)) is not None:
+        reason = f"{source} has not passed a review as it is now"
+        await log.log(database, branch, caller, Question("review", f"{draft.kind} from {source}", reason), "refused")
+        raise RefusedError(f"The policy refuses this {draft.kind}: {reason}.", f"pgfs review {source}")
+
+
+async def unreviewed_source(draft: Draft, rules: policies.InForce) -> str | None:
+    """The branch that must pass a review before the policy allows this edit, if there is one."""
+    review = rules.policy.review
+    is_guarded = review.required and any(fnmatchcase(draft.branch.name, name) for name in review.into)
+    if not (is_guarded and draft.kind in _TAKING_IN and draft.source):
+        return None
+    return await reviews.unreviewed(draft.database, draft.branch, await draft.trees.view(draft.source), rules.number)
 
 
 async def _check_agents_edit(draft: Draft, rules: Policy) -> None:

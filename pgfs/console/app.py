@@ -3,20 +3,20 @@
 import logging
 from collections.abc import Callable
 from typing import Any, NamedTuple
-from urllib.parse import parse_qsl
+from urllib.parse import parse_qsl, urlsplit
 
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
-from starlette.responses import JSONResponse, PlainTextResponse, Response
+from starlette.responses import JSONResponse, PlainTextResponse, RedirectResponse, Response
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
 from pgfs.console import rendering
 from pgfs.console.access import NO_TOKEN, AccessCheck, Keys
-from pgfs.console.state import ConsoleState
+from pgfs.console.state import ConsoleState, Outcome
 from pgfs.console.views import Page, actions, approvals, branches, diffs, file_browser, review, storage, timeline
 from pgfs.console.visit import Visit
 from pgfs.errors import (
@@ -57,12 +57,14 @@ def _pulse(visit: Visit) -> Response:
 
 ROUTES = {
     "/": _Views(timeline.timeline),
+    "/task": _Views(diffs.task),
     "/step": _Views(diffs.step),
     "/diff": _Views(diffs.diff),
     "/files": _Views(file_browser.browse),
     "/versions": _Views(file_browser.versions),
     "/blame": _Views(file_browser.blamed),
     "/deleted": _Views(file_browser.deleted),
+    "/search": _Views(file_browser.search),
     "/raw": _Views(file_browser.raw),
     "/branches": _Views(branches.branches),
     "/review": _Views(review.review, review.run_checks),
@@ -82,7 +84,8 @@ def build(state: ConsoleState, keys: Keys) -> ASGIApp:
             if not keys.is_token(form.pop("token", None) or request.query_params.get("token")):
                 return PlainTextResponse(NO_TOKEN, 401)
         visit = Visit(state, request.scope["path"], dict(request.query_params), form)
-        return await run_in_threadpool(_show, views.post if views.post and form is not None else views.get, visit)
+        view = views.post if views.post and form is not None else views.get
+        return await run_in_threadpool(_show, view, visit, _came_from(request, visit))
 
     def astray(request: Request, error: Any) -> Response:
         cause = "There is no such page." if error.status_code == 404 else f"{error.detail}."
@@ -103,7 +106,19 @@ async def _form(request: Request) -> dict[str, str]:
     return dict(parse_qsl(body.decode(errors="replace"), keep_blank_values=True))
 
 
-def _show(view: View, visit: Visit) -> Response:
+def _came_from(request: Request, visit: Visit) -> Visit | None:
+    """The console's page from which a person followed a link or sent a form, to which an error returns."""
+    origin, referrer = f"http://{request.headers['host']}/", request.headers.get("referer", "")
+    if request.headers.get("sec-fetch-mode") != "navigate" or not referrer.startswith(origin):
+        return None
+    if (shown := visit.state.outcomes.get(visit.query.get("done", ""))) and shown.error:
+        return None  # that page fails too
+    page = urlsplit(referrer)
+    return Visit(visit.state, page.path, dict(parse_qsl(page.query)), None) if page.path in ROUTES else None
+
+
+def _show(view: View, visit: Visit, came_from: Visit | None) -> Response:
+    pulse = None
     try:
         pulse = None if view in (_pulse, actions.is_current, file_browser.raw) else rendering.pulse_of(visit)
         shown = view(visit)
@@ -111,10 +126,11 @@ def _show(view: View, visit: Visit) -> Response:
             return shown
         return rendering.render(visit, shown.template, pulse, shown.status, **shown.values)
     except PgfsError as error:
+        if came_from and not isinstance(error, UnavailableError):
+            return RedirectResponse(came_from.here(done=visit.state.remember(Outcome("", [], [], error))), 303)
         usual = 404 if type(error) is PgfsError else 500
-        return rendering.failure(
-            visit, error, next((code for kind, code in _STATUSES if isinstance(error, kind)), usual)
-        )
+        status = next((code for kind, code in _STATUSES if isinstance(error, kind)), usual)
+        return rendering.failure(visit, error, status, None if status == 503 else pulse)
     except OSError as error:
         return rendering.failure(visit, of_system(error), 500)
     except Exception as error:

@@ -11,15 +11,17 @@ from typing import NamedTuple
 
 from markupsafe import Markup
 
+from pgfs.api.reading import overview, timeline
 from pgfs.api.reading.comparison import Changes
-from pgfs.console import folding, images
+from pgfs.console import images
 from pgfs.console.highlighting import Highlighter
 from pgfs.console.listings import SourceListing
 from pgfs.console.visit import Visit
 from pgfs.history.trees.compared_files import MAX_TEXT_BYTES
 from pgfs.model import paths
-from pgfs.model.changes import Difference
+from pgfs.model.changes import Difference, RepositoryChange
 from pgfs.model.git.patches import Patch, Side
+from pgfs.model.overview import Fold
 from pgfs.model.versions import spell
 from pgfs.util import sizes
 
@@ -28,6 +30,8 @@ _LINES_A_FILE, _LINES_A_PAGE, _LINES_ALONE = 500, 4000, 20_000
 _LARGEST_INLINE_IMAGE = 1 << 20
 _MOST_FOLDS = 50
 _READING_ORDER = {"added": 1, "deleted": 2}
+_BULKY = (".lock", "-lock.json", "-lock.yaml", "/go.sum", ".min.js", ".min.css", ".js.map", ".css.map")
+"""Such files are listed, but their lines are shown only on a page of their own."""
 _WORD = re.compile(r"\w+|.", re.DOTALL)
 
 
@@ -65,33 +69,51 @@ class ShownFile:
 class Shown(NamedTuple):
     changes: Changes
     files: list[ShownFile]
-    folds: list[folding.Fold]
+    folds: list[Fold]
     more_folds: int
+    folded: int
+    """How many of the changes are in a fold or a repository."""
+    repositories: list[RepositoryChange]
     counts: dict[str, int]
     page: int
     pages: int
     is_split: bool
+    branch: str
+    """The branch that has the history of the new side."""
 
 
 def lay_out(visit: Visit, changes: Changes) -> Shown:
     """`only` in the URL narrows it to a file or a directory, which is then not folded."""
     within, tops = visit.path_in("only" if visit.text("only") else "path"), [paths.in_tree(visit.path_in("only"))]
     wanted = [each for each in changes.differences if paths.is_within(paths.in_tree(each.path), tops)]
-    listed, folds = folding.fold(wanted, within)
-    listed.sort(key=lambda each: (paths.looks_like_log(each.path), _READING_ORDER.get(each.change, 0)))
+    version = changes.new or changes.source
+    found = overview.of(visit.history, wanted, changes.old, version, [within], changes.repositories)
+    listed, folds = sorted(found.sources, key=_reading_order) + found.valuable, found.folds
+    if visit.text("only"):  # the ignored files that lie among the sources of that directory
+        listed += [each for fold in folds if fold.path == within for each in fold.differences]
+        folds = [fold for fold in folds if fold.path != within]
     pages = max(1, -(-len(listed) // FILES_A_PAGE))
     page = min(visit.number("page") or 1, pages)
     files, highlighter, budget = [], Highlighter(), _LINES_A_PAGE
     for patch in changes.patches(listed[(page - 1) * FILES_A_PAGE : page * FILES_A_PAGE]):
         path = patch.difference.path
-        most = _LINES_ALONE if path == within else 0 if folding.is_generated_file(path) else min(_LINES_A_FILE, budget)
+        most = _LINES_ALONE if path == within else 0 if path.endswith(_BULKY) else min(_LINES_A_FILE, budget)
         shown = ShownFile(patch.difference, notes=_notes(patch), is_alone=path == within)
         shown.images = _image(visit, changes.old, patch, patch.old), _image(visit, changes.new, patch, patch.new)
         budget -= _fill(shown, patch, most, highlighter)
         files.append(shown)
     counts = dict(Counter(each.change for each in wanted))
     more = max(0, len(folds) - _MOST_FOLDS)
-    return Shown(changes, files, folds[:_MOST_FOLDS], more, counts, page, pages, visit.text("layout") == "split")
+    other = version and timeline.other_branch_of(visit.history, version)
+    branch, is_split = other if other and "@" not in other else visit.branch_name, visit.text("layout") == "split"
+    folded = len(wanted) - len(listed)
+    return Shown(
+        changes, files, folds[:_MOST_FOLDS], more, folded, found.repositories, counts, page, pages, is_split, branch
+    )
+
+
+def _reading_order(each: Difference) -> tuple[bool, int]:
+    return paths.looks_like_log(each.path) or each.path.endswith(_BULKY), _READING_ORDER.get(each.change, 0)
 
 
 def _fill(shown: ShownFile, patch: Patch, most: int, highlighter: Highlighter) -> int:

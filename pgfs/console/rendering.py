@@ -1,5 +1,6 @@
 """Renders templates. Every value but pgfs's own markup is escaped, and its control characters are made visible."""
 
+import re
 import zlib
 from datetime import UTC, datetime
 
@@ -19,6 +20,7 @@ from pgfs.util import sizes, text
 
 _COLOURS = 8
 _ADVICE_SECONDS = 3
+_BEFORE_COMMAND = re.compile(r"(?:^|\. )(?:To|Until) .*?:(?= (?:git|pgfs|cd) )")
 
 
 def render(visit: Visit, template: str, pulse: Pulse | None, status: int = 200, **values: object) -> HTMLResponse:
@@ -36,8 +38,8 @@ def pulse_of(visit: Visit) -> Pulse:
     return found._replace(stamp=f"{found.stamp}-{visit.state.checks.news}")
 
 
-def failure(visit: Visit, error: PgfsError, status: int) -> HTMLResponse:
-    return render(visit, "error", None, status, error=error, code=status)
+def failure(visit: Visit, error: PgfsError, status: int, pulse: Pulse | None = None) -> HTMLResponse:
+    return render(visit, "error", pulse, status, error=error, code=status)
 
 
 def _visible(value: object) -> object:
@@ -81,6 +83,12 @@ def _colour(actor: str | None) -> str:
     return f"hue-{zlib.crc32(actor.encode()) % _COLOURS}" if actor else "hue-none"
 
 
+def _with_command(note: str) -> tuple[str, str | None]:
+    """Splits off the command with which a note ends. If a file's name makes that ambiguous, the note stays whole."""
+    ends = [found.end() for found in _BEFORE_COMMAND.finditer(note)]
+    return (note[: ends[0]], note[ends[0] + 1 :]) if len(ends) == 1 else (note, None)
+
+
 def _clipped(value: str, width: int) -> str:
     value = " ".join(value.split())
     return value if len(value) <= width else value[: width - 1] + "…"
@@ -95,8 +103,9 @@ _templates = Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
+_templates.tests["in_git"] = lambda path: "/.git/" in path
 _templates.filters |= {
     "lines": _lines, "clock": _clock, "day": _day, "short_time": _short_time, "moment": text.moment,
     "duration": _duration, "place": _place, "colour": _colour, "clipped": _clipped, "counted": text.count,
-    "size": sizes.spell, "ref": spell, "branch": _branch, "number": "{:,}".format,
+    "size": sizes.spell, "ref": spell, "branch": _branch, "number": "{:,}".format, "with_command": _with_command,
 }  # fmt: skip

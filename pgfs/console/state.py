@@ -101,11 +101,12 @@ class Link(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """What a confirmed action did."""
+    """What a confirmed action did, or why a request failed."""
 
     summary: str
     links: list[Link]
     notes: list[str]
+    error: PgfsError | None = None
 
 
 class ConsoleState:

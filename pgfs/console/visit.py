@@ -3,7 +3,7 @@
 import os
 import posixpath
 from functools import cached_property
-from urllib.parse import quote, urlencode
+from urllib.parse import quote, unquote, urlencode
 
 from pgfs.api.handle import WorkspaceHandle, find, writing_daemon
 from pgfs.api.history import History
@@ -62,6 +62,10 @@ class Visit:
     def path_in(self, name: str) -> str:
         return posixpath.normpath("/" + (self.text(name) or "").lstrip("/"))
 
+    def paths(self, name: str) -> list[str]:
+        """A list that was given to url()."""
+        return ["/" + unquote(path).lstrip("/") for path in (self.text(name) or "").split(",") if path]
+
     @property
     def os_path(self) -> str:
         """As the service layer takes it."""
@@ -70,7 +74,7 @@ class Visit:
     def url(self, route: str, **parameters: object) -> str:
         """A URL on this branch, unless another is given. It names the branch, so it means the same in any console."""
         given = {"branch": self.branch_name} | {name.rstrip("_"): value for name, value in parameters.items()}
-        kept = {name: 1 if value is True else value for name, value in given.items() if value not in (None, False, "")}
+        kept = {name: _spelled(value) for name, value in given.items() if value not in (None, False, "", [])}
         kept["key"] = self.state.read_key
         return f"{route}?{urlencode(kept, safe='/:@', quote_via=quote)}"
 
@@ -80,3 +84,7 @@ class Visit:
 
     def here(self, **changes: object) -> str:
         return self.url(self.route, **({**self.query, "done": None} | {k.rstrip("_"): v for k, v in changes.items()}))
+
+
+def _spelled(value: object) -> object:
+    return ",".join(map(quote, value)) if isinstance(value, list) else 1 if value is True else value

@@ -75,6 +75,14 @@ async def summaries(database: Database, workspace: int) -> list[BranchSummary]:
     return [BranchSummary(*row) for row in rows]
 
 
+async def other_than(database: Database, branch: Branch, version: int) -> str | None:
+    name: str | None = await database.value(
+        "select pgfs_data.branch_name_of($1, $3) where not $3::bigint <@ pgfs_data.timeline($1, $2)",
+        branch.workspace_id, branch.id, version,
+    )  # fmt: skip
+    return name
+
+
 async def merges(database: Database, workspace: int, limit: int) -> list[Merged]:
     """The latest merges from one branch into another."""
     rows = await database.fetch(

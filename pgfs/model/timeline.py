@@ -47,9 +47,7 @@ class Event(msgspec.Struct):
     is_outlived: bool = False
     """Something that the step started has written since its end."""
     name: str | None = None
-    """Of a savepoint or a branch; or, for what takes from another tree, that tree's savepoint or branch.
-
-    For an undo or a redo, the action that it is about."""
+    """Of a savepoint or a branch; or, for what takes from another tree, that tree's savepoint or branch."""
     message: str | None = None
     is_automatic: bool = False
     source: int | None = None
@@ -57,6 +55,8 @@ class Event(msgspec.Struct):
     taken_steps: tuple[int, ...] = ()
     taken_actor: str | None = None
     """What a revert took back."""
+    reverses: "Event | None" = None
+    """For an undo or a redo, the action that it is about. A step is given only by its number, in `taken_steps`."""
 
     @property
     def is_quiet(self) -> bool:

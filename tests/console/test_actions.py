@@ -10,7 +10,7 @@ from tests.support.fleets import contents
 
 def way_back(answer, text="Undo"):
     route, _, query = html.unescape(re.search(rf'href="([^"]*)">{text}</a>', answer.body.decode())[1]).partition("?")
-    return route, dict(parse_qsl(query))
+    return route, dict(parse_qsl(query.partition("#")[0]))
 
 
 def test_every_action_refuses_a_stale_preview_and_can_be_undone(mount, work, console):

@@ -10,6 +10,7 @@ from playwright.sync_api import expect
 
 from tests.support.apps import STORES, running
 from tests.support.consoles import await_growth, visit
+from tests.support.git import commit
 from tests.support.harness import PGFS, wait_until
 from tests.support.story import PRICES, Story, png
 
@@ -106,6 +107,7 @@ def test_hostile_names_contents_and_commands_stay_text(mount, work, console, pag
 
     for target in (
         "/", "/step?number=1", "/diff", "/diff?layout=split", "/deleted", "/storage", "/storage?by=actor",
+        "/task?number=1", "/search?q=img", "/storage?by=step", "/revert?task=1",
         "/revert?step=1", "/rollback", "/savepoint", "/files?path=/link", f"/files?at={ATTACK}",
     ):  # fmt: skip
         visit(page, console, target)
@@ -195,9 +197,8 @@ def test_a_fork_is_made_reviewed_and_merged_and_a_step_is_approved(mount, work, 
     mount.run("run", "--branch", "try", "--", "sh", "-c", "echo '# More.' >>prices.py")
 
     visit(page, console, "/merge?source=try")
-    press(page, "Merge")
-    expect(page.get_by_role("alert")).to_contain_text("has not passed a review")
-    visit(page, console, "/review?source=try")
+    expect(page.locator(".preview")).to_contain_text("requires a review")
+    follow(page, "Review try…")
     expect(page.locator("tr.plus .line")).to_have_text("# More.")
     press(page, "Run the checks")
     expect(page.get_by_text("It has passed a review")).to_be_visible()
@@ -388,3 +389,25 @@ def test_what_a_server_wrote_after_its_step_is_reverted_only_if_asked(mount, wor
     press(page, "Revert")
     expect(page.locator("#step-1.gone")).to_be_visible()
     assert os.listdir(mount) == ["dev.log"]
+
+
+def test_an_error_keeps_the_page_and_a_command_can_be_copied(mount, work, console, page):
+    mount.sh(f"git init -qb main; {commit('a')}")
+    work.fork("try")
+    mount.run("run", "--branch", "try", "--", "sh", "-c", commit("b"))
+    mount.sh(commit("c"))
+    visit(page, console, "/files?branch=try&path=/b")
+    page.locator("#moment input").fill("no such moment")
+    key(page, "Enter")
+    expect(page.locator("#failure")).to_contain_text("no such moment")
+    expect(page.locator(".crumbs")).to_contain_text("/ b")
+    expect(page.locator(".where b")).to_have_text("try")
+
+    visit(page, console, "/merge?source=try")
+    press(page, "Merge")
+    page.wait_for_url(re.compile("done="))
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    page.get_by_role("button", name="Copy").click()
+    wait_until(lambda: page.evaluate("navigator.clipboard.readText()").startswith("git "))
+    mount.sh(page.evaluate("navigator.clipboard.readText()"))
+    mount.sh("git rev-parse HEAD^2")

@@ -105,6 +105,7 @@ def test_nothing_but_the_growth_of_a_log_is_taken_back_unseen(mount, work, conso
 
 
 def test_a_file_that_keeps_changing_can_be_allowed_to_and_no_other_with_it(mount, work, console):
+    mount.sh("echo node_modules >.gitignore")
     work.savepoint("start")
     mount.sh("echo 0 >'a, b&c'; mkdir -p node_modules/.vite tmp")
     preview = console.get("/rollback")
@@ -118,7 +119,7 @@ def test_a_file_that_keeps_changing_can_be_allowed_to_and_no_other_with_it(mount
     preview = console.get(route, **parameters)
     mount.sh("echo 3 >'a, b&c'; touch node_modules/.vite/2")
     console.post(route, expect=preview.expect, **parameters)
-    assert not list(mount.path.iterdir())
+    assert [each.name for each in mount.path.iterdir()] == [".gitignore"]
 
 
 def test_a_fork_with_a_busy_log_is_reviewed_and_merged_as_it_passed(mount, work, console, busy):

@@ -14,6 +14,7 @@ from tests.support.story import Story
 
 
 def test_a_diff_shows_one_steps_work_and_folds_what_is_generated(mount, work, console):
+    mount.sh("echo node_modules >.gitignore")
     mount.sh("seq 2000 >long; printf 'a\\r\\nb' >ends; echo x >mode; echo moved >old; head -c 9 /dev/zero >zeros")
     with work.step("build", actor="agent"):
         mount.sh("""
@@ -85,7 +86,14 @@ def test_every_link_leads_somewhere_also_after_gc(mount, work, console):
                     alike.add(link)
                     waiting.append(link)
         reached = {target.partition("?")[0] for target in waiting}
-        assert set(ROUTES) - reached <= {"/redo", "/delete-savepoint", "/delete-branch", "/pulse", "/current"}
+        assert set(ROUTES) - reached <= {
+            "/redo",
+            "/delete-savepoint",
+            "/delete-branch",
+            "/pulse",
+            "/current",
+            "/search",
+        }
         work.gc(keep="0s")
 
 
@@ -99,9 +107,10 @@ def test_an_empty_workspace_has_every_view(mount, console):
 @pytest.mark.timeout(900)
 def test_wrong_parameters_get_a_cause_and_a_hint(mount, work, console):
     (mount / "a").write_text("one\n")
-    names = "branch at from to path only page number step actor since until source name target before by skip prefer"
-    names += " waive expect"
+    names = "branch at from to path only page number step actor since until source name target before by prefer"
+    names += " waive expect task q ours"
     plausible = {"at": "now", "from": "now", "to": "now", "path": "/a", "number": 1, "source": "main", "name": "x"}
+    plausible["q"] = "a"
     for route in ROUTES:
         for name in names.split():
             for value in ("\0", "9" * 18, "-1", "../\\xff\n"):

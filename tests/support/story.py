@@ -60,7 +60,7 @@ class Story:
         self._write({
             "README.md": "# Shop\n\nA small checkout.\n", "shop/__init__.py": "", "shop/prices.py": PRICES,
             "tests/test_prices.py": "def test_total():\n    assert total([]) == 0\n",
-            "static/logo.png": png(36, 87, 197),
+            ".gitignore": "node_modules/\n", "static/logo.png": png(36, 87, 197),
             **{f"data/orders-{n}.csv": f"order,total\n{n},19.99\n" for n in range(1, 7)},
         })  # fmt: skip
         workspace.savepoint("before-discounts", "The tests pass.")

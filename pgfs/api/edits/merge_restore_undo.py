@@ -27,6 +27,7 @@ def merge(
     ref: str,
     *paths: PathLike,
     prefer: Side | None = None,
+    choices: Mapping[str, Side] | None = None,
     include_ignored: bool = False,
     drivers: Mapping[str, str | Driver] | None = None,
     stop_programs: bool = False,
@@ -36,12 +37,14 @@ def merge(
 ) -> Edit:
     """Merges the changes of a branch or any other ref into this tree, or only its changes to these paths.
 
-    A conflict raises EditConflictError and changes nothing, unless `prefer` picks a side. `drivers` maps globs to
-    built-in drivers, commands or functions. `expect` comes from a dry run, as for rollback().
+    A conflict raises EditConflictError and changes nothing, unless a side is picked: `choices` maps the `path`
+    of a conflict to its side, and `prefer` settles all others. `drivers` maps globs to built-in drivers, commands or
+    functions. `expect` comes from a dry run, as for rollback().
     """
     programs = programs_option(stop_programs, force)
+    chosen = {"/" + path.lstrip("/"): side for path, side in (choices or {}).items() if checked_side(side)}
     options = tree_merge.MergeOptions(
-        checked_side(prefer), include_ignored, _in_tree(workspace, paths), Drivers(drivers or {})
+        checked_side(prefer), include_ignored, _in_tree(workspace, paths), Drivers(drivers or {}), choices=chosen
     )
     source = _version(workspace, ref)
     return atomic_edit.apply(

@@ -1,6 +1,7 @@
 """Compares two trees, or a tree and a draft. File content is read only for the differences that are shown."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from pgfs.api.edits.blocking_programs import list_open_files
@@ -9,10 +10,11 @@ from pgfs.api.history import History
 from pgfs.history.edits import draft_patches, log_files, previews
 from pgfs.history.edits.draft import Draft
 from pgfs.history.edits.work_choice import WorkChoice
+from pgfs.history.git import events
 from pgfs.history.journal import steps
 from pgfs.history.trees import authors
 from pgfs.history.trees.diff import Comparison
-from pgfs.model.changes import Difference
+from pgfs.model.changes import Difference, RepositoryChange
 from pgfs.model.git.patches import Patch
 from pgfs.model.limits import LAYER_FILES
 from pgfs.model.operations import Caller
@@ -38,6 +40,10 @@ class Changes(NamedTuple):
     """The listed paths that others changed too."""
     in_sandbox: bool = False
     """The chosen work also changed a sandbox's layer."""
+    source: int | None = None
+    """The tree that a draft takes from."""
+    repositories: list[RepositoryChange] | None = None
+    """For a draft, what it does in git repositories."""
 
 
 def between(
@@ -82,7 +88,9 @@ def of_draft(workspace: WorkspaceHandle, draft: Draft) -> Changes:
     def patches(chosen: Sequence[Difference]) -> Iterator[Patch]:
         return (call(draft_patches.patch(draft, difference)) for difference in chosen)
 
-    return Changes(draft.changes(), patches, tip_of(draft.view), None)
+    changes, content = draft.changes(), partial(draft_patches.new_content, draft)
+    in_git = call(events.between(draft.database, draft.branch.workspace_id, changes, draft.view, content))
+    return Changes(changes, patches, tip_of(draft.view), None, source=draft.source, repositories=in_git)
 
 
 def digest(workspace: WorkspaceHandle, draft: Draft, seen: Reviewed) -> str:

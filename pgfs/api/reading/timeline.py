@@ -60,6 +60,11 @@ def moments(history: History, versions: list[int]) -> dict[int, datetime]:
     )
 
 
+def other_branch_of(history: History, version: int) -> str | None:
+    """The name of the version's branch, unless the version lies in this branch's own past."""
+    return history.connection.call(branches.other_than(history.connection.database, history.branch, version))
+
+
 def merges(history: History) -> list[Merged]:
     return history.connection.call(branches.merges(history.connection.database, history.branch.workspace_id, _MERGES))
 

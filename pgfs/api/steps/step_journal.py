@@ -5,7 +5,7 @@ import json
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from shlex import quote
 from typing import TYPE_CHECKING
 
@@ -191,6 +191,14 @@ def effects(history: "History") -> list[Effect]:
     from pgfs.history.journal import effects
 
     return history.connection.call(effects.of_branch(history.connection.database, history.branch))
+
+
+def by_number(history: "History", numbers: Iterable[int | None]) -> dict[int, Step]:
+    """Those of the steps that are still in the journal."""
+    from pgfs.history.journal import steps as journal
+
+    connection, wanted = history.connection, list({number for number in numbers if number})
+    return connection.call(journal.by_number(connection.database, history.branch.workspace_id, wanted))
 
 
 def effects_within(history: "History", step: int) -> list[Effect]:

@@ -1,3 +1,5 @@
+import shlex
+
 import click
 
 from pgfs.cli import output, step_output, values
@@ -30,17 +32,20 @@ def review(ref: str, include_ignored: bool, as_json: bool) -> None:
     from pgfs.api.runs import branch_review
 
     exit_on_signals()
+    workspace = open_workspace()
     with output.progress() as progress:
-        found = branch_review.review(open_workspace(), ref, include_ignored=include_ignored, progress=progress)
+        found = branch_review.review(workspace, ref, include_ignored=include_ignored, progress=progress)
     if as_json:
         output.json(found)
     else:
         _describe(found)
     output.flush()
     if not found.passed:
-        raise RefusedError(
-            f"{ref} did not pass: {'; '.join(found.reasons)}.", "fix that on the branch, and review again"
-        )
+        hint = "fix that on the branch, and review again"
+        if found.conflicts:
+            merge = shlex.join(["pgfs", "-w", f"{workspace.branch.workspace}/{ref}", "merge", found.into])
+            hint = f"settle the conflicts on the branch, and review again: {merge} --ours (or --theirs)"
+        raise RefusedError(f"{ref} did not pass: {'; '.join(found.reasons)}.", hint)
     if not as_json:
         merge = place().command("merge", ref, *["--include-ignored"] * include_ignored)
         verdict = "has passed" if found.checks else "has no conflicts and nothing out of scope, but no check ran"

@@ -21,6 +21,17 @@ addEventListener("pageshow", () => {
   for (const form of document.forms) delete form.dataset.sent;
 });
 
+// An error returns to the page that was left, which then opens where it was scrolled to.
+addEventListener("pagehide", () => sessionStorage.setItem("scrolled", scrollY));
+if (document.getElementById("failure")) scrollTo(0, sessionStorage.getItem("scrolled"));
+
+document.addEventListener("click", async ({ target }) => {
+  if (!target.matches("[data-copy]")) return;
+  getSelection().selectAllChildren(target.previousElementSibling);
+  await navigator.clipboard.writeText(target.previousElementSibling.textContent);
+  target.textContent = "Copied";
+});
+
 document.getElementById("help").addEventListener("click", () => document.getElementById("keys").showModal());
 
 document.getElementById("theme").addEventListener("click", () => {

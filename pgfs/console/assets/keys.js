@@ -1,4 +1,4 @@
-// An element with data-key is clicked by that key. j and k walk through those with data-item.
+// An element with data-key is clicked, or selected for typing, by that key. j and k walk through those with data-item.
 let prefix = "";
 
 function walk(step) {
@@ -20,5 +20,8 @@ document.addEventListener("keydown", (event) => {
   const keys = prefix + event.key;
   prefix = keys === "g" ? "g " : "";
   if (keys === "j" || keys === "k") walk(keys === "j" ? 1 : -1);
-  else [...document.querySelectorAll("[data-key]")].find((element) => element.dataset.key === keys)?.click();
+  const target = [...document.querySelectorAll("[data-key]")].find((element) => element.dataset.key === keys);
+  if (!target?.matches("input")) return target?.click();
+  event.preventDefault();
+  target.select();
 });

@@ -1,16 +1,16 @@
-"""The pages that show a diff: between any two refs, or of one step."""
+"""The pages that show a diff: between any two refs, or of one task or step."""
 
 import json
 
 from pgfs.api.reading import comparison, timeline
-from pgfs.api.steps import step_journal
+from pgfs.api.steps import step_journal, task_journal
 from pgfs.console import diff_layout
 from pgfs.console.views import Page
 from pgfs.console.visit import Visit
-from pgfs.errors import PgfsError, UnavailableError
+from pgfs.errors import PgfsError, ThinnedError, UnavailableError
 from pgfs.model.versions import spell
 
-_SUGGESTED = 50
+_SUGGESTED, _LISTED_STEPS = 50, 500
 
 
 def diff(visit: Visit) -> Page:
@@ -33,6 +33,15 @@ def diff(visit: Visit) -> Page:
         except PgfsError as error:  # beside the form, where it can be corrected
             page.status, page.values["error"] = 400, error
     return page
+
+
+def task(visit: Visit) -> Page:
+    (found,) = task_journal.listed(visit.history, visit.needed("number"))
+    try:
+        shown = diff_layout.lay_out(visit, comparison.of_task(visit.history, found.task))
+    except ThinnedError:
+        shown = None
+    return Page("task", task=found, shown=shown, steps=step_journal.steps(visit.history, *found.steps[-_LISTED_STEPS:]))
 
 
 def step(visit: Visit) -> Page:

@@ -1,4 +1,4 @@
-"""The pages that show the tree at any moment: a directory, a file, its versions, its blame, and deleted files.
+"""The pages that show the tree at any moment: a directory, a file, its versions and blame, deleted files, a search.
 
 Their time slider has a stop at each recent event, and evenly spaced ones through earlier history.
 """
@@ -6,7 +6,6 @@ Their time slider has a stop at each recent event, and evenly spaced ones throug
 import heapq
 import os
 import posixpath
-from collections import Counter
 from collections.abc import Iterator
 from datetime import datetime
 from itertools import chain, groupby, islice, pairwise
@@ -16,17 +15,19 @@ from urllib.parse import quote
 from starlette.responses import Response, StreamingResponse
 
 from pgfs.api.history import History
-from pgfs.api.reading import blame, log, timeline
-from pgfs.console import folding, images
+from pgfs.api.reading import blame, find, log, timeline
+from pgfs.api.steps import step_journal
+from pgfs.console import images
 from pgfs.console.highlighting import Highlighter
 from pgfs.console.listings import SourceListing
 from pgfs.console.views import Page
 from pgfs.console.visit import Visit
+from pgfs.history.search.path_search import PathQuery
 from pgfs.history.trees.compared_files import MAX_TEXT_BYTES
 from pgfs.model import paths
 from pgfs.model.clock import as_microseconds
 from pgfs.model.git import similarity
-from pgfs.model.history import Entry, LogEntry, Removal
+from pgfs.model.history import Entry, LogEntry
 from pgfs.model.operations import Kind
 from pgfs.model.timeline import Event
 from pgfs.model.versions import spell
@@ -85,7 +86,7 @@ def _label(event: Event) -> str:
     return text.safe(" ".join(label.split())[:_LONGEST_LABEL])
 
 
-_TREE_ENTRIES, _ENTRIES, _LINES, _VERSIONS, _REMOVALS = 200, 1000, 5000, 100, 2000
+_TREE_ENTRIES, _ENTRIES, _LINES, _VERSIONS, _REMOVALS, _MATCHES = 200, 1000, 5000, 100, 100, 50
 _CLOSING_KINDS = [kind for kind in get_args(Kind) if kind != "write"]
 
 
@@ -173,7 +174,8 @@ def versions(visit: Visit) -> Page:
     place = _Place(visit)
     found = list(islice(place.versions(visit.text("until")), _VERSIONS + 1))
     older = found[_VERSIONS] if len(found) > _VERSIONS else None
-    return place.shown("versions", versions=found[:_VERSIONS], older=older, replaced=_replaced(found))
+    steps = step_journal.by_number(place.history, (entry.step for entry in found))
+    return place.shown("versions", versions=found[:_VERSIONS], older=older, replaced=_replaced(found), steps=steps)
 
 
 def _replaced(found: list[LogEntry]) -> dict[str, dict[str, str]]:
@@ -193,43 +195,24 @@ def blamed(visit: Visit) -> Page:
     numbers, pages = place.part(len(lines), _LINES)
     runs = groupby((lines[n] for n in numbers), lambda line: (line.step or line.version, line.actor, line.older))
     listing = SourceListing(place.path, place.content(), Highlighter())
-    return place.shown("blame", listing=listing, runs=[list(run) for _, run in runs], pages=pages)
+    steps = step_journal.by_number(place.history, (lines[n].step for n in numbers))
+    return place.shown("blame", listing=listing, runs=[list(run) for _, run in runs], pages=pages, steps=steps)
 
 
 def deleted(visit: Visit) -> Page:
     place = _Place(visit)
-    found = log.deleted(place.history, None if place.path == "/" else visit.os_path, until=visit.text("until"))
-    skipped = visit.number("skip") or 0
-    taken = list(islice(found, skipped, skipped + _REMOVALS + 1))
-    rest = None
-    if len(taken) > _REMOVALS:  # one rollback may remove more than a page holds
-        same = sum(removal.version == taken[-1].version for removal in taken[:-1])
-        rest = {"until": spell(taken.pop().version), "skip": same + skipped * (same == _REMOVALS)}
-    removals, folds = [], Counter[str]()
-    for removal, inside in _folded(taken, place.path):
-        if directory := folding.generated_directory(removal.path, place.path):
-            folds[directory] += 1 + inside
-        else:
-            removals.append((removal, inside))
-    return place.shown("deleted", removals=removals, folds=folds, rest=rest)
+    found = find.deleted(place.history, _query(visit, place.page * _REMOVALS))
+    return place.shown("deleted", found=found, rows=found.rows[(place.page - 1) * _REMOVALS :])
 
 
-def _folded(removals: list[Removal], within: str) -> list[tuple[Removal, int]]:
-    """Folds the contents of a deleted directory into its row. Returns each row with the number of those."""
-    rows: list[Removal] = []
-    counts: list[int] = []
-    directories: dict[tuple[str, int | None], int] = {}
-    for removal in removals:
-        row = directories.get((posixpath.dirname(removal.path), removal.pid))
-        if row is not None and int(removal.version) > int(rows[row].ref[1:]):
-            counts[row] += 1
-        else:
-            row = len(rows)
-            rows.append(removal)
-            counts.append(0)
-        if removal.file_kind == "directory" and removal.path != within:
-            directories[removal.path, removal.pid] = row
-    return list(zip(rows, counts, strict=True))
+def search(visit: Visit) -> Page:
+    visit.needed("q")
+    query = _query(visit, _MATCHES)
+    return Page("search", present=find.present(visit.history, "now", query), deleted=find.deleted(visit.history, query))
+
+
+def _query(visit: Visit, most: int) -> PathQuery:
+    return PathQuery(visit.path, visit.text("q") or "", most, visit.flag("temporary"))
 
 
 def raw(visit: Visit) -> Response:

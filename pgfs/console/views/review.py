@@ -3,7 +3,7 @@
 from starlette.responses import RedirectResponse, Response
 
 from pgfs.api.branches import forks
-from pgfs.api.reading import comparison
+from pgfs.api.reading import comparison, timeline
 from pgfs.api.runs import branch_review
 from pgfs.console import diff_layout
 from pgfs.console.views import Page
@@ -32,6 +32,7 @@ def review(visit: Visit) -> Page:
     changed = comparison.changed_since(workspace, run.seen, ours, theirs) if run and not run.is_running else []
     has_same_terms = bool(run and run.terms == (seen.rules.number, visit.flag("ignored")))
     has_passed_here = run and has_same_terms and run.passed_tree(workspace, theirs)
+    origin = timeline.other_branch_of(visit.history, theirs)
     return Page(
         "review",
         review=seen.review,
@@ -41,8 +42,14 @@ def review(visit: Visit) -> Page:
         changed=changed,
         is_current=has_same_terms and not changed,
         ignored=drafts[-1].ignored,
+        settling=origin and "@" not in origin and settling_url(visit, origin),
         shown=diff_layout.lay_out(visit, found),
     )
+
+
+def settling_url(visit: Visit, source: str) -> str:
+    """The merge of this branch into the source. It settles their conflicts where a review then sees the result."""
+    return visit.url("/merge", branch=source, source=visit.branch_name, settling=True)
 
 
 def run_checks(visit: Visit) -> Response:

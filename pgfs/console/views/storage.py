@@ -2,6 +2,7 @@
 
 from pgfs.api.admin import usage
 from pgfs.api.limits import quotas
+from pgfs.api.steps import step_journal
 from pgfs.console.views import Page
 from pgfs.console.visit import Visit
 from pgfs.errors import UsageError
@@ -16,4 +17,6 @@ def storage(visit: Visit) -> Page:
         raise UsageError("Space cannot be grouped that way.", f"choose from {', '.join(_GROUPINGS)}")
     found = usage.du(visit.history, visit.os_path, by=by)
     largest = max([1, *(row.frees + row.shared for row in found.rows)])
-    return Page("storage", usage=found, largest=largest, groupings=_GROUPINGS, quota=quotas.quota(visit.workspace))
+    steps = step_journal.by_number(visit.history, (int(row.name) for row in found.rows if by == "step" and row.name))
+    quota = quotas.quota(visit.workspace)
+    return Page("storage", usage=found, largest=largest, groupings=_GROUPINGS, quota=quota, steps=steps)

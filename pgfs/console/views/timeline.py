@@ -1,41 +1,53 @@
 """What happened on a branch, newest first."""
 
 from datetime import datetime
-from itertools import groupby
+from functools import partial
 from typing import NamedTuple
 
+from pgfs.api.reading import overview
 from pgfs.api.reading import timeline as events
-from pgfs.console import folding, graph_layout
+from pgfs.api.steps import step_journal, task_journal
+from pgfs.console import graph_layout
 from pgfs.console.views import Page, branches
 from pgfs.console.visit import Visit
 from pgfs.errors import UsageError
+from pgfs.history.generated import valuable
+from pgfs.history.generated.classifier import Generated
 from pgfs.model import database_files, paths
 from pgfs.model.clock import as_datetime, as_microseconds
 from pgfs.model.limits import LAYER
+from pgfs.model.tasks import Task
 from pgfs.model.timeline import Event
 
 _NAMED_PATHS = 4
 _RELATIVES = 8
+_MOST_TAKEN = 200
 _SYMBOLS = {
     "step": "●", "burst": "≡", "savepoint": "◆", "branch": "↳", "fork": "↳", "rescue": "↳", "init": "○", "merge": "⇥",
     "import": "⇥", "replay": "⇥", "redo": "↷",
 }  # fmt: skip
 
 
-class EventGroup(NamedTuple):
-    """One event, or quiet ones in a row."""
+class Section(NamedTuple):
+    """The steps of one task, or a run of events that belong to none."""
 
-    events: list[Event]
-    is_folded: bool
-    prompt: str | None
-    """Where it differs from that of the group above."""
+    task: Task | None
+    runs: list[list[Event]]
+    """Each is one event, or quiet ones in a row."""
 
 
 def timeline(visit: Visit) -> Page:
     page = events.timeline(visit.history, _moment(visit.number("before")), visit.text("actor"), era=visit.number("era"))
+    history, listed = visit.history, [*page.events, *page.earlier]
+    numbers = {event.step.task for event in page.events if event.step and event.step.task}
+    tasks = {task.task: task for task in task_journal.listed(history, *numbers)} if numbers else {}
+    changed = ((path.rstrip("/"), path.endswith("/")) for event in listed for path in event.work.paths)
+    taken = (step for event in listed for step in (event.reverses or event).taken_steps[:_MOST_TAKEN])
     return Page(
         "timeline",
-        groups=_grouped(page.events),
+        sections=_sections(page.events, tasks),
+        is_empty=len(page.events) <= 1 and not page.older and not visit.text("before"),
+        taken=step_journal.by_number(history, taken),
         earlier=page.earlier,
         head=page.head,
         lanes=graph_layout.lanes(page.events),
@@ -45,8 +57,9 @@ def timeline(visit: Visit) -> Page:
         summary=_summary(page.events),
         symbols=_SYMBOLS,
         anchor=_anchor,
-        touched=_touched,
+        touched=partial(_touched, overview.generated(history, page.head)(changed)),
         is_setup=_is_setup,
+        deletes=_deletes,
         just_after=lambda moment: as_microseconds(moment) + 1,
     )
 
@@ -62,20 +75,21 @@ def _anchor(event: Event) -> str:
     return f"step-{event.step.step}" if event.step else f"{event.kind}-{event.first or as_microseconds(event.at)}"
 
 
-def _grouped(listed: list[Event]) -> list[EventGroup]:
-    groups, last_prompts = list[EventGroup](), dict[str | None, str]()
-    for (is_quiet, _), run in groupby(listed, lambda event: (event.is_quiet, event.step and event.step.prompt)):
-        members = list(run)
-        for some in [members] if is_quiet else [[event] for event in members]:
-            first = some[0]
-            prompt = first.step.prompt if first.step and first.step.prompt != last_prompts.get(first.actor) else None
-            if prompt:
-                last_prompts[first.actor] = prompt
-            elif is_quiet and groups and groups[-1].is_folded:
-                groups[-1].events.extend(some)
-                continue
-            groups.append(EventGroup(some, is_quiet, prompt))
-    return groups
+def _sections(listed: list[Event], tasks: dict[int, Task]) -> list[Section]:
+    """A task stands where its latest step does, so that agents which work at once do not interleave."""
+    sections, by_task = list[Section](), dict[int, Section]()
+    for event in listed:
+        task = tasks.get(event.step.task or 0) if event.step else None
+        if task and task.task not in by_task:
+            sections.append(by_task.setdefault(task.task, Section(task, [])))
+        elif not task and (not sections or sections[-1].task):
+            sections.append(Section(None, []))
+        runs = (by_task[task.task] if task else sections[-1]).runs
+        if event.is_quiet and runs and runs[-1][-1].is_quiet:
+            runs[-1].append(event)
+        else:
+            runs.append([event])
+    return sections
 
 
 def _summary(listed: list[Event]) -> dict[str, int]:
@@ -94,21 +108,28 @@ def _is_setup(event: Event) -> bool:
     return event.kind == "burst" and event.actor == "pgfs" and all(in_layer)
 
 
-def _touched(event: Event) -> tuple[list[tuple[str, str | None]], int]:
+def _deletes(event: Event) -> bool:
+    """Whether it deleted more than the files that it had just made, or than git's own."""
+    return any(outcome == "deleted" and "/.git/" not in path for path, outcome in event.work.paths.items())
+
+
+def _touched(generated: dict[str, Generated], event: Event) -> tuple[list[tuple[str, str | None]], int]:
     """The latest few paths with their fates, and how many more there are.
 
-    A generated directory counts as one. Those, logs and databases' side files are named only if there is room.
+    A generated directory counts as one. Those, ignored files, logs and databases' side files are named only if
+    there is room.
     """
     own: dict[str, str | None] = {}
     others: dict[str, str | None] = {}
     for path, outcome in reversed(event.work.paths.items()):
         fate = None if event.work.is_sample and outcome != "deleted" else outcome  # its start may be unseen
-        if directory := folding.generated_directory(path.rstrip("/") + "/"):
-            others.setdefault(directory + "/", fate if path == directory + "/" else None)
-        else:
-            is_noise = (paths.looks_like_log(path) and outcome != "deleted") or database_files.main_of(
-                paths.in_tree(path)
-            )
+        raw, found = paths.in_tree(path.rstrip("/")), generated.get(path.rstrip("/"))
+        if valuable.has_valuable_name(raw):
+            found = None
+        if found and (found.top != raw or path.endswith("/")):
+            others.setdefault(paths.spelled(found.top) + "/", fate if found.top == raw else None)
+        elif not (found and found.reason == "temporary"):
+            is_noise = found or (paths.looks_like_log(path) and outcome != "deleted") or database_files.main_of(raw)
             (others if is_noise else own)[path] = fate
     kept = [item for item in own.items() if item[1] != "deleted"]
     deleted = [item for item in own.items() if item[1] == "deleted"]

@@ -161,10 +161,15 @@ async def among(database: Database, branch: Branch, numbers: list[int], before: 
 
 async def numbered(database: Database, workspace: int, numbers: Collection[int]) -> list[Step]:
     """These steps, of any branch, oldest first."""
-    rows = await database.fetch(f"{_LISTED} and s.id = any($2) order by s.id", workspace, list(numbers))
-    if missing := set(numbers) - {row[0] for row in rows}:
+    found = await by_number(database, workspace, numbers)
+    if missing := set(numbers) - found.keys():
         raise PgfsError(f"There is no step {min(missing)}.", "pgfs steps")
-    return [_step(row) for row in rows]
+    return list(found.values())
+
+
+async def by_number(database: Database, workspace: int, numbers: Collection[int]) -> dict[int, Step]:
+    rows = await database.fetch(f"{_LISTED} and s.id = any($2) order by s.id", workspace, list(numbers))
+    return {row[0]: _step(row) for row in rows}
 
 
 async def behind(database: Database, workspace: int, versions: View, writers: Collection[int]) -> list[Step]:

@@ -2,7 +2,7 @@
 
 import asyncio
 import stat
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from msgspec.structs import replace
@@ -41,11 +41,13 @@ class FileMerger:
         drivers: Drivers,
         preferred: Side | None,
         is_virtual_base: bool = False,
+        choices: Mapping[str, Side] | None = None,
     ) -> None:
         self._subtrees = subtrees
         self._texts = texts
         self._drivers = drivers
         self._preferred = preferred
+        self._choices = choices or {}
         self._is_virtual_base = is_virtual_base
         self._same: set[tuple[Node, Node]] = set()
         self.conflicts: list[Conflict] = []
@@ -124,7 +126,7 @@ class FileMerger:
             if self._is_virtual_base:
                 return _with_data(ours.node, b"\0conflict of %d and %d" % (ours.node.inode, theirs.node.inode))
             self._conflict(item, "content", f"{'changed' if item.base else 'added'} on both sides, {outcome}")
-            return theirs.node if self._preferred == "theirs" else ours.node
+            return theirs.node if self._winner(item) == "theirs" else ours.node
         return outcome
 
     async def _merged(self, item: MergeItem, ours: ItemState, theirs: ItemState) -> Node | str:
@@ -150,11 +152,11 @@ class FileMerger:
             merged = await asyncio.to_thread(driver, spelled(ours.path), base, mine, other)
             fault = "and its driver reports a conflict"
         elif driver == "json":
-            merged, fault = merge_json(base, mine, other, self._preferred), "at the same key, or is not valid JSON"
+            merged, fault = merge_json(base, mine, other, self._winner(item)), "at the same key, or is not valid JSON"
         elif any(map(is_binary, (base, mine, other))):
             merged, fault = None, "and is binary"
         else:
-            merged = self._texts.merge(base, mine, other, "union" if driver == "union" else self._preferred)
+            merged = self._texts.merge(base, mine, other, "union" if driver == "union" else self._winner(item))
             fault = self._texts.conflict_reason if item.base else "with different content"
             if merged is None and item.base:
                 contents, start = self._subtrees.contents, item.base.node
@@ -190,10 +192,13 @@ class FileMerger:
         if ours == base:
             return theirs
         self._conflict(item, "attributes", f"each side gave it another {name}")
-        return theirs if self._preferred == "theirs" else ours
+        return theirs if self._winner(item) == "theirs" else ours
+
+    def _winner(self, item: MergeItem) -> Side | None:
+        return self._choices.get(spelled(item.any_state.path), self._preferred)
 
     def _conflict(self, item: MergeItem, kind: str, reason: str) -> None:
-        if self._preferred is None and not item.log:
+        if self._winner(item) is None and not item.log:
             self.conflicts.append(item.conflict(kind, reason))
 
 

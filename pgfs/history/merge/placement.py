@@ -1,7 +1,7 @@
 """Decides the directory and name of each item, so that the result is a valid tree."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from pgfs.history.merge.items import ItemPlace, MergeItem
 from pgfs.model.changes import Conflict
@@ -23,12 +23,14 @@ class Placement:
     """Finds conflicts of structure: renames, deletions, name collisions, orphans and cycles.
 
     Each conflict pins its items to one side, and then the layout is tried again. That ends, since each side alone is a
-    valid tree.
+    valid tree. Where `choices` give two conflicts to sides that do not fit together, the items end up pinned to ours.
     """
 
-    def __init__(self, items: Sequence[MergeItem], preferred: Side | None) -> None:
+    def __init__(self, items: Sequence[MergeItem], preferred: Side | None, choices: Mapping[str, Side]) -> None:
         self._items = items
         self._preferred = preferred
+        self._choices = choices
+        self._revived: set[MergeItem] = set()
         self._pins = 0
         self.conflicts: list[Conflict] = []
 
@@ -131,6 +133,9 @@ class Placement:
         ):
             self._pin(parent, "theirs")  # it lies above the paths that were asked for
             parent.stays_ours = False
+        elif self._choices and item.pinned and not (parent.stays_ours or parent in self._revived):
+            self._revived.add(parent)  # only once, or a collision could pin it back and forth for ever
+            self._pin(parent, item.pinned)  # a file that was chosen to stay needs its directory
         else:
             deleter, keeper = ("theirs", "ours") if parent.ours else ("ours", "theirs")
             path = (item.ours if parent.ours else item.theirs) or item.any_state
@@ -138,15 +143,24 @@ class Placement:
             self._resolve([item, parent], Conflict(spelled(path.path), "orphan", reason))
 
     def _resolve(self, items: list[MergeItem], *conflicts: Conflict) -> None:
-        """Pins the items to the preferred side. A conflict that only follows from an earlier one is not reported."""
+        """Pins the items to the side that wins.
+
+        A conflict that only follows from an earlier one is not reported, unless sides are chosen path by path: a choice
+        for one path must not drop another.
+        """
+        chosen = next((self._choices[each.path] for each in conflicts if each.path in self._choices), None)
+        winner = chosen or self._preferred
         free = [item for item in items if not (item.pinned or item.stays_ours)]
-        if not free and self._preferred == "theirs":
+        if not free and winner == "theirs":
             why = "; theirs cannot win against a path that this merge leaves alone"
             self.conflicts += [Conflict(c.path, c.kind, c.reason + why) for c in conflicts]
-        elif not free or not (self._preferred or any(item.pinned for item in items)):
+        elif not free:
+            is_settled = self._choices and winner and any(item.pinned == "theirs" for item in items)
+            self.conflicts += () if is_settled else conflicts
+        elif not winner and (self._choices or not any(item.pinned for item in items)):
             self.conflicts += conflicts
         for item in free:
-            self._pin(item, self._preferred or "ours")
+            self._pin(item, winner or "ours")
         if not free:  # theirs cannot win against an item that the merge leaves alone
             for item in items:
                 self._pin(item, "ours")

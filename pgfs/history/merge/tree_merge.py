@@ -44,6 +44,8 @@ class MergeOptions:
     reshape: Callable[[Tree, Tree], tuple[Tree, Tree]] | None = None
     """Given ours and theirs, returns the base and the theirs to merge instead. `pgfs replay` uses it."""
     texts: type[TextMerger] = TextMerger
+    choices: Mapping[str, Side] = field(default_factory=dict)
+    """The side that wins at each of these paths, spelled as in a Conflict. `preferred` settles the other conflicts."""
 
 
 async def merge(draft: Draft, source: int, options: MergeOptions) -> None:
@@ -122,7 +124,7 @@ class _Merge:
         items = await self._items(base, mine, other, self._ignored[ours])
         wanted, _ = await self._subtrees.find_with_databases(list(self._views.values()), options.paths)
         covered = confine(items, wanted) if wanted and b"" not in wanted else []
-        files = FileMerger(self._subtrees, self._texts, options.drivers, options.preferred)
+        files = FileMerger(self._subtrees, self._texts, options.drivers, options.preferred, choices=options.choices)
         is_taking_back = draft.kind in ("undo", "redo")
         await files.mark_logs(items, lambda item: item.any_state.node.inode in draft.open_logs, is_taking_back)
         await files.decide(items)
@@ -130,7 +132,7 @@ class _Merge:
         repositories = Repositories(draft, self._subtrees)
         await repositories.decide(items)
         draft.is_worth_logging = any(map(_is_changed_by_theirs, items))
-        placement = Placement(items, options.preferred)
+        placement = Placement(items, options.preferred, options.choices)
         layout = placement.settle()
 
         ignored = [path for path in await self._skipped() if not covered or _overlaps(path, covered)]
@@ -242,7 +244,7 @@ class _Merge:
             )
             self._trees[base] = {
                 path: dataclasses.replace(item.content, attributes=item.attributes)
-                for item, path in paths_in(Placement(items, None).settle()).items()
+                for item, path in paths_in(Placement(items, None, {}).settle()).items()
             }
         return self._trees[base]
 

@@ -3,6 +3,7 @@
 import stat
 from collections.abc import AsyncIterator
 from itertools import groupby
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -29,10 +30,12 @@ _PRESENT = """
         select pgfs_data.view_of($1, head) as view from pgfs_data.branch where workspace = $1 and id = $2
     )
 """
-# rm -r empties a directory before it removes it, so find the version before that process began emptying it.
+# A directory is emptied before it is removed, so find the version before that began. It may have taken several
+# commands, as in `rm d/*; rm -r d`.
 _BEFORE_EMPTYING = """
     with inside as (
-        select version, kind in ('unlink', 'rmdir') and pid = o.pid and path <> o.path as is_emptying
+        select version, kind in ('unlink', 'rmdir') and path <> o.path
+                        and (pid = o.pid or actor = o.actor and at > o.at - interval '10 minutes') as is_emptying
         from pgfs_data.log_under($1, o.path)
         where version < o.version and kind <> 'flush' and old_path is distinct from o.path
           and pgfs_data.segment_of(version) = pgfs_data.segment_of(o.version)
@@ -88,27 +91,68 @@ _BY_ROLLBACK = f"""
     where $5::text[] is null or o.kind = any ($5)
     order by gone.path collate "C"
 """
+_CANDIDATES = """
+    select o.version, o.path, o.kind = 'rmdir'
+    from unnest($2::bigint[]) wanted, pgfs_data.log_at($1, wanted) o
+    where o.kind in ('unlink', 'rmdir') or o.kind = 'rename' and o.replaced is not null
+    order by o.version desc
+"""
+
+
+class Candidate(NamedTuple):
+    """An operation that removed or replaced a path. It costs far less to read than its Removal does."""
+
+    version: int
+    path: str
+    is_directory: bool
+    removal: Removal | None = None
+    """Set for those of a rollback."""
+
+
+class Reader:
+    def __init__(self, database: Database, branch: Branch, wanted: LogSelection, tops: list[str]) -> None:
+        self._database, self._branch, self._wanted, self._tops = database, branch, wanted, tops
+
+    @classmethod
+    async def open(cls, database: Database, branch: Branch, wanted: LogSelection) -> "Reader":
+        tops = await database.value(
+            "select array(select path || '/' from pgfs_data.trails($1, $3, pgfs_data.timeline($1, $2))"
+            " where $3 <> '/')",
+            branch.workspace_id, branch.id, wanted.path,
+        )  # fmt: skip
+        return cls(database, branch, wanted, tops or ["/"])
+
+    async def candidates(self) -> AsyncIterator[list[Candidate]]:
+        """Newest first, a page at a time. A page is either of one rollback, or of none."""
+        removing = replace(self._wanted, kinds=_REMOVING_KINDS, expand=True)
+        async for versions in log_selection.pages(self._database, self._branch, removing):
+            for is_rollback, run in groupby(versions, lambda version: version == first_version(segment_of(version))):
+                if not is_rollback:
+                    rows = await self._database.fetch(_CANDIDATES, self._branch.workspace_id, list(run))
+                    yield [Candidate(*row) for row in rows]
+                    continue
+                # A rollback's removals need a slow comparison of trees, so query them only when the caller gets there.
+                for version in run:
+                    found = map(_removal, await self._fetch(_BY_ROLLBACK, version))
+                    yield [Candidate(version, each.path, each.file_kind == "directory", each) for each in found]
+
+    async def described(self, candidates: list[Candidate]) -> list[Removal]:
+        """For some of one page. A file that a save through a temporary file replaced is listed only with `expand`."""
+        if not candidates or candidates[0].removal:
+            return [each.removal for each in candidates if each.removal]
+        rows = await self._fetch(_BY_OPERATIONS, [each.version for each in candidates])
+        return [_removal(row) for row in rows if self._wanted.expand or not _is_save(row)]
+
+    async def _fetch(self, query: str, versions: int | list[int]) -> list[Row]:
+        place = self._branch.workspace_id, self._branch.id
+        return await self._database.fetch(query, *place, versions, self._tops, self._wanted.kinds or None)
 
 
 async def removals(database: Database, branch: Branch, wanted: LogSelection) -> AsyncIterator[list[Removal]]:
-    """Newest first, a page at a time. With `expand`, it also lists files that a save through a temporary
-    file replaced.
-    """
-    place = branch.workspace_id, branch.id
-    tops: list[str] = await database.value(
-        "select array(select path || '/' from pgfs_data.trails($1, $3, pgfs_data.timeline($1, $2)) where $3 <> '/')",
-        *place, wanted.path,
-    ) or ["/"]  # fmt: skip
-    async for versions in log_selection.pages(database, branch, replace(wanted, kinds=_REMOVING_KINDS, expand=True)):
-        # A rollback's removals need a slow comparison of trees, so query them only when the caller gets there.
-        for is_rollback, run in groupby(versions, lambda version: version == first_version(segment_of(version))):
-            for argument in run if is_rollback else [list(run)]:
-                query = _BY_ROLLBACK if is_rollback else _BY_OPERATIONS
-                yield [
-                    _removal(row)
-                    for row in await database.fetch(query, *place, argument, tops, wanted.kinds or None)
-                    if is_rollback or wanted.expand or not _is_save(row)
-                ]
+    """Newest first, a page at a time."""
+    reader = await Reader.open(database, branch, wanted)
+    async for page in reader.candidates():
+        yield await reader.described(page)
 
 
 def _is_save(row: Row) -> bool:

@@ -34,8 +34,8 @@ async def page(
         number, before = number - 1, None
     await file_changes.describe(segments, [*events, *earlier])
     await in_effect.set_fates(segments, [*events, *earlier])
-    await recorded_events.name_sources(segments, events)
-    await recorded_events.name_reversed(segments, events)
+    await recorded_events.find_reversed(segments, events)
+    await recorded_events.name_sources(segments, [*events, *(event.reverses for event in events if event.reverses)])
     return Timeline(
         events, cutoff, segments.began_at, segments.versions[-1][1], earlier, number if len(segments.eras) > 1 else None
     )

@@ -4,7 +4,7 @@ from datetime import datetime
 
 from pgfs.history.journal import steps
 from pgfs.history.timeline.branch_segments import BranchSegments, Era
-from pgfs.model.edits import Detail, name_of_reversed
+from pgfs.model.edits import Detail
 from pgfs.model.steps import Step
 from pgfs.model.timeline import Event
 from pgfs.model.versions import COUNTER_BITS
@@ -47,29 +47,37 @@ async def name_sources(segments: BranchSegments, events: list[Event]) -> None:
         event.name = name
 
 
-async def name_reversed(segments: BranchSegments, events: list[Event]) -> None:
-    """Names each undo and redo after the original action, following any chain of undos and redos back to it."""
+async def find_reversed(segments: BranchSegments, events: list[Event]) -> None:
+    """Gives each undo and redo its original action, following any chain of undos and redos back to it."""
     if not (reversing := [event for event in events if event.kind in ("undo", "redo")]):
         return
     rows = await segments.database.fetch(
         """
-        with recursive chain(start, kind, step, detail) as (
-            select version, kind, null::bigint, detail
+        with recursive chain(start, version, kind, step, detail) as (
+            select version, version, kind, null::bigint, detail
             from unnest($2::bigint[]) wanted, pgfs_data.log_at($1, wanted)
             union all
-            select start, o.kind, case when o.span is null and o.version & ((1::bigint << $3) - 1) <> 0 then o.step end,
-                   o.detail
+            select start, o.version, o.kind,
+                   case when o.span is null and o.version & ((1::bigint << $3) - 1) <> 0 then o.step end, o.detail
             from chain, pgfs_data.log_at($1, (chain.detail ->> 'reverses')::bigint) o
             where chain.kind in ('undo', 'redo')
         )
-        select start, kind, coalesce(step, (detail ->> 'step')::bigint) from chain
-        where kind not in ('undo', 'redo') or detail ->> 'step' is not null
+        select start, coalesce(chain.step, (chain.detail ->> 'step')::bigint) as step, o.version, o.kind, o.at, o.actor,
+               o.detail::text, o.source
+        from chain, pgfs_data.log_at($1, chain.version) o
+        where chain.kind not in ('undo', 'redo') or chain.detail ->> 'step' is not null
         """,
         segments.branch.workspace_id, [event.first for event in reversing], COUNTER_BITS,
     )  # fmt: skip
-    names = {start: name_of_reversed(kind, step) for start, kind, step in rows}
+    bases = {row["version"]: row["base"] for row in segments.starts}
+    originals = {
+        row["start"]: Event("step", row["at"], row["actor"], taken_steps=(row["step"],))
+        if row["step"]
+        else _event_of(row, row["version"], None, row["source"] or bases.get(row["version"]))
+        for row in rows
+    }
     for event in reversing:
-        event.name = names.get(event.first)
+        event.reverses = originals.get(event.first)
 
 
 async def of_steps(segments: BranchSegments, found: list[Step]) -> list[Event]:

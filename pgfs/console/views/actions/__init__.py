@@ -1,15 +1,14 @@
 """The actions that change something. Each is previewed first, and applied only if that preview is still current."""
 
-from urllib.parse import quote
-
 from starlette.responses import JSONResponse, RedirectResponse, Response
 
-from pgfs.console import folding
+from pgfs.api.reading import overview
 from pgfs.console.views import Page
 from pgfs.console.views.actions import edits, savepoints_and_forks
 from pgfs.console.views.actions.action import ConsoleAction, OutdatedError, require_same_trees
 from pgfs.console.visit import Visit
 from pgfs.errors import ConflictError, PgfsError, StaleError, UnavailableError
+from pgfs.model.paths import spelled
 
 _MOST_WAIVED = 10
 ACTIONS: dict[str, type[ConsoleAction]] = {
@@ -33,7 +32,7 @@ def preview(visit: Visit, error: PgfsError | None = None) -> Page:
     is_stale = isinstance(error, StaleError) or is_blocked
     changed = _changed(action, error) if isinstance(error, StaleError) else []
     typed = {field.name: visit.text(field.name) for field in shown.fields}
-    waiver = ",".join(quote(path) for path in [*action.waived, *changed])
+    waiver = [*action.waived, *changed]
     if shown.expect:
         current = visit.current(shown.expect, visit.route, **shown.parameters)
     else:  # any change may give it something to confirm
@@ -76,7 +75,9 @@ def _changed(action: ConsoleAction, error: StaleError) -> list[str]:
         except StaleError as found:
             error = found
     paths = error.paths if isinstance(error, OutdatedError) else ()
-    changed = {folding.generated_directory(path) or path for path in paths}
+    history = action.visit.history
+    generated = overview.generated(history, history.version("now"))((path, False) for path in paths)
+    changed = {spelled(generated[path].top) if path in generated else path for path in paths}
     for depth in range(max((path.count("/") for path in changed), default=0), 0, -1):
         if len(changed) > _MOST_WAIVED:
             changed = {"/".join(path.split("/")[: depth + 1]) for path in changed}

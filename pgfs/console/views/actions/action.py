@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
-from urllib.parse import unquote
 
 from pgfs.api.reading import comparison
 from pgfs.console.diff_layout import Shown
@@ -24,6 +23,15 @@ class Field(NamedTuple):
     is_required: bool = False
 
 
+class Contested(NamedTuple):
+    """A path at which a merge conflicts, or would without the user's choice."""
+
+    path: str
+    reasons: list[str]
+    sides: list[tuple[Link, bool]]
+    """The link that picks each side, and whether that side is picked."""
+
+
 @dataclass
 class Preview:
     title: str
@@ -34,6 +42,10 @@ class Preview:
     shown: Shown | None = None
     fields: list[Field] = field(default_factory=list)
     conflicts: list[Conflict] = field(default_factory=list)
+    contested: list[Contested] = field(default_factory=list)
+    """For a merge, it is shown in place of `conflicts`."""
+    obstacle: str | None = None
+    """Why the policy would refuse the action."""
     inverses: list[Effect] = field(default_factory=list)
     """The action would first run the inverses of these effects, in this order."""
     standing: list[Effect] = field(default_factory=list)
@@ -76,7 +88,7 @@ class ConsoleAction(ABC):
     @property
     def waived(self) -> list[str]:
         """The paths that the user has allowed to keep changing until the confirmation."""
-        return ["/" + unquote(path).lstrip("/") for path in (self.visit.text("waive") or "").split(",") if path]
+        return self.visit.paths("waive")
 
     def reviewed(self, head: int, source: int | None = None) -> Reviewed:
         return comparison.reviewed(self.workspace, head, source, self.waived)

@@ -2,19 +2,31 @@
 
 import re
 from abc import abstractmethod
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import cast
+from urllib.parse import quote
 
+from pgfs.api import policy_checks
 from pgfs.api.branches import rollbacks
 from pgfs.api.edits import merge_restore_undo, revert_replay
 from pgfs.api.edits.blocking_programs import list_open_files
 from pgfs.api.handle import WorkspaceHandle
 from pgfs.api.reading import comparison, timeline
-from pgfs.api.steps import step_journal
+from pgfs.api.steps import step_journal, task_journal
 from pgfs.console import diff_layout
 from pgfs.console.state import Link, Outcome
 from pgfs.console.views.actions import programs
-from pgfs.console.views.actions.action import ConsoleAction, OutdatedError, Preview, parsed, require_same_trees
+from pgfs.console.views.actions.action import (
+    ConsoleAction,
+    Contested,
+    OutdatedError,
+    Preview,
+    parsed,
+    require_same_trees,
+)
+from pgfs.console.views.review import settling_url
+from pgfs.console.visit import Visit
 from pgfs.history.edits.actions import Direction
 from pgfs.history.edits.draft import Draft
 from pgfs.model import paths
@@ -23,10 +35,13 @@ from pgfs.model.edits import EditConflictError, Inverses, Side, checked_side, na
 from pgfs.model.limits import LAYER_FILES
 from pgfs.model.previews import Reviewed
 from pgfs.model.programs import written_on_exit
+from pgfs.model.timeline import Event
 from pgfs.model.versions import spell, tip_of
-from pgfs.util.text import count, moment, shortened
+from pgfs.util.text import count, listed, moment, shortened
 
 _LISTED = 10
+_MOST_CONTESTED = 100
+_SIDES: tuple[Side, Side] = ("ours", "theirs")
 
 
 class RollbackAction(ConsoleAction):
@@ -111,6 +126,22 @@ class _Editing(ConsoleAction):
     def explain(self, draft: Draft) -> str:
         return self.explanation
 
+    def sides(self) -> tuple[str, str]:
+        """What ours and theirs keep in a conflict."""
+        return "the later changes", "the files as they were before this work"
+
+    def offer_sides(self, shown: Preview) -> None:
+        """Adds the ways to settle the conflicts, and says which was chosen."""
+        for side, kept in zip(_SIDES, self.sides(), strict=True):
+            if side == self.side():
+                shown.notes.insert(0, f"In each conflict, it keeps {kept}.")
+            elif shown.conflicts:
+                shown.choices.append(Link(f"Keep {kept}", self.visit.here(prefer=side, expect=None)))
+
+    def offer_review(self, shown: Preview, source: str) -> None:
+        shown.obstacle = f"The policy requires a review, and {source} has not passed one as it is now."
+        shown.expect, shown.choices = None, [Link(f"Review {source}", self.visit.url("/review", source=source))]
+
     def known_logs(self) -> frozenset[int]:
         """The inodes to treat as open log files, besides those that are open now."""
         return frozenset()
@@ -141,8 +172,12 @@ class _Editing(ConsoleAction):
         programs.show(self.visit, shown, edit.programs)
         if self.visit.flag("late"):
             shown.notes.insert(0, "It also takes back what this work's background processes wrote later.")
-        if self.side():
-            shown.notes.insert(0, f"In each conflict, {'this tree' if self.side() == 'ours' else 'the change'} wins.")
+        rules = policy_checks.in_force(self.workspace)
+        source = self.workspace.connection.call(policy_checks.unreviewed_source(draft, rules))
+        if source and (draft.operations or draft.conflicts):
+            self.offer_review(shown, source)
+        else:
+            self.offer_sides(shown)
         return shown
 
     def require_current(self, expect: str) -> None:
@@ -191,9 +226,6 @@ class _Editing(ConsoleAction):
 
     def _choices(self, edit: Edit, draft: Draft) -> list[Link]:
         here, choices = self.visit.here, []
-        if draft.conflicts:
-            choices += [Link("Keep what this tree has", here(prefer="ours", expect=None))]
-            choices += [Link(f"Let the {edit.kind} win", here(prefer="theirs", expect=None))]
         if due := self._due(edit):
             choices += [Link("Leave the inverses out", here(inverses="skip", expect=None))]
         if any(effect.state != "standing" for effect in due) and self.inverses() != "retry":
@@ -223,6 +255,8 @@ class RevertAction(_Editing):
     verb, explanation = "Revert", "Only this work is taken back. All other work stays, also in the same files."
 
     def subject(self, edit: Edit) -> str:
+        if task := self.visit.number("task"):
+            return f"task {task}"
         if step := self.visit.number("step"):
             return f"step {step}" + f" and the {count(len(edit.steps) - 1, 'step')} within it" * (len(edit.steps) > 1)
         since, until = (self.visit.text(name) for name in ("since", "until"))
@@ -230,10 +264,20 @@ class RevertAction(_Editing):
         bounds = " outside any step" * self.visit.flag("burst") + bounds
         return f"{'the' if bounds else 'all'} work of {self.visit.text('actor')}{bounds}"
 
+    def explain(self, draft: Draft) -> str:
+        if number := self.visit.number("task"):
+            (task,) = task_journal.listed(self.visit.history, number)
+            did = "was asked" if task.prompt else "ran"
+            return f"{task.actor} {did}: “{shortened(task.title)}” {self.explanation}"
+        if number := self.visit.number("step"):
+            return _of_step(self.visit, number) + self.explanation
+        return self.explanation
+
     def edit(self, dry_run: bool) -> Edit:
         text, step = self.visit.text, self.visit.number("step")
         return revert_replay.revert(
             self.workspace, *([] if step is None else [step]), actor=text("actor"), since=text("since"),
+            task=self.visit.number("task"),
             until=text("until"), outside_steps=self.visit.flag("burst"), prefer=self.side(), inverses=self.inverses(),
             include_late=self.visit.flag("late"), show=self.require_seen, dry_run=dry_run,
             **programs.options(self.visit),
@@ -245,6 +289,47 @@ class MergeAction(_Editing):
 
     def subject(self, edit: Edit) -> str:
         return f"{self.visit.needed('source')} into {self.visit.branch_name}"
+
+    def sides(self) -> tuple[str, str]:
+        return f"{self.visit.branch_name}'s", f"{self.visit.needed('source')}'s"
+
+    def choices(self) -> dict[str, Side]:
+        return {path: side for side in _SIDES for path in self.visit.paths(side)}
+
+    def offer_sides(self, shown: Preview) -> None:
+        chosen, named, reasons = self.choices(), dict(zip(_SIDES, self.sides(), strict=True)), defaultdict(list)
+        for conflict in shown.conflicts:
+            reasons[conflict.path].append(conflict.reason)
+
+        def link(path: str, side: Side) -> Link:
+            lists = {each: [p for p, won in (chosen | {path: side}).items() if won == each] for each in _SIDES}
+            return Link(f"Keep {named[side]}", self.visit.here(expect=None, **lists) + f"#contested-{quote(path)}")
+
+        shown.contested = [
+            Contested(path, reasons.get(path, []), [(link(path, side), chosen.get(path) == side) for side in _SIDES])
+            for path in sorted({*chosen, *list(reasons)[:_MOST_CONTESTED]})
+        ]
+        which = "every other conflict" if chosen else "every conflict"
+        for side, kept in named.items():
+            if side == self.side():
+                shown.notes.insert(0, f"In {which}, it keeps {kept}.")
+            elif len(reasons) > 1:
+                shown.choices.append(Link(f"Keep {kept} in {which}", self.visit.here(prefer=side, expect=None)))
+
+    def offer_review(self, shown: Preview, source: str) -> None:
+        super().offer_review(shown, source)
+        if shown.conflicts:
+            shown.obstacle = f"{shown.obstacle} To pass, it must merge without conflicts."
+            shown.choices = [Link(f"Settle the conflicts on {source}", settling_url(self.visit, source))]
+
+    def apply(self, expect: str) -> Outcome:
+        done = super().apply(expect)
+        if self.visit.flag("settling"):
+            own, target = self.visit.branch_name, self.visit.needed("source")
+            done.links.insert(
+                0, Link(f"Review {own} for {target}", self.visit.url("/review", branch=target, source=own))
+            )
+        return done
 
     def known_logs(self) -> frozenset[int]:
         return comparison.active_logs(self.workspace)
@@ -258,6 +343,7 @@ class MergeAction(_Editing):
             self.workspace,
             source,
             prefer=self.side(),
+            choices=self.choices(),
             include_ignored=with_ignored,
             dry_run=dry_run,
             **programs.options(self.visit),
@@ -274,16 +360,34 @@ class UndoAction(_Editing):
         if self.visit.text("target"):
             return super().preview()
         own, newer = timeline.next_to_reverse(self.workspace, self.direction)
-        if not newer:
+        by_hand = self._work_by_hand(own.latest.version if own else 0) if self.direction == "undo" else None
+        if not (newer or by_hand):
             shown = super().preview()
             if own and shown.shown and shown.shown.counts:  # without changes, only a bare undo moves past it
                 shown.parameters = {"target": own.ref}
             return shown
-        latest = f"The latest change is step {newer.step} of {newer.actor} ({shortened(newer.subject)})."
-        explanation = f"{latest} Your own last action is {own.name}." if own else f"{latest} You have none of your own."
-        named = [(f"step {newer.step}", f"step:{newer.step}"), *([(own.name, own.ref)] if own else [])]
-        choices = [Link(f"Undo {name}", self.visit.here(target=ref, expect=None)) for name, ref in named]
-        return Preview("Undo which change?", self.verb, explanation, None, choices=choices)
+        said, choices, visit = [], [], self.visit
+        if by_hand and by_hand.before and by_hand.after:
+            names = listed([path[1:] for path in sorted(by_hand.work.paths, key=paths.looks_like_log)], 3)
+            said += ["Undo covers steps, and actions such as a merge."]
+            said += [f"It does not cover what you or your programs have written outside any step ({names})."]
+            bounds = {"since": spell(by_hand.before), "until": spell(by_hand.after)}
+            choices += [Link("Revert those writes", visit.url("/revert", actor=by_hand.actor, burst=True, **bounds))]
+        if newer:
+            said += [f"The latest change is step {newer.step} of {newer.actor} ({shortened(newer.subject)})."]
+            choices += [Link(f"Undo step {newer.step}", visit.here(target=f"step:{newer.step}", expect=None))]
+        if own:
+            said += [f"Your own last action is {own.name}."]
+            choices += [Link(f"Undo {own.name}", visit.here(target=own.ref, expect=None))]
+        return Preview("Undo which change?", self.verb, " ".join(said), None, choices=choices)
+
+    def _work_by_hand(self, after: int) -> Event | None:
+        """The user's latest burst that is newer than this version, and that did more than write logs."""
+        for event in timeline.timeline(self.visit.history, actor=self.workspace.caller().actor, size=_LISTED).events:
+            is_newer = event.kind == "burst" and event.fate == "standing" and event.before and event.before >= after
+            if is_newer and event.after and not all(map(paths.looks_like_log, event.work.paths)):
+                return event
+        return None
 
     def subject(self, edit: Edit) -> str:
         return name_of_reversed(edit.reversed_kind, edit.reversed_step)
@@ -291,8 +395,7 @@ class UndoAction(_Editing):
     def explain(self, draft: Draft) -> str:
         history, version = self.visit.history, draft.detail.reverses
         if draft.reversed_step:
-            (step,) = step_journal.steps(history, draft.reversed_step)
-            return f"{step.actor} ran it at {moment(step.started_at)}: {shortened(step.subject)}. {self.explanation}"
+            return _of_step(self.visit, draft.reversed_step) + self.explanation
         at = timeline.moments(history, [version]).get(version) if version else None
         return f"It was {'made' if draft.kind == 'undo' else 'undone'} at {moment(at)}. " * bool(at) + self.explanation
 
@@ -307,6 +410,9 @@ class UndoAction(_Editing):
 class RedoAction(UndoAction):
     verb, explanation, direction = "Redo", "The undone change is brought back. Later changes stay.", "redo"
 
+    def sides(self) -> tuple[str, str]:
+        return "the later changes", "the files as they were before the undo"
+
     def edit(self, dry_run: bool) -> Edit:
         return merge_restore_undo.redo(
             self.workspace,
@@ -315,6 +421,11 @@ class RedoAction(UndoAction):
             dry_run=dry_run,
             **programs.options(self.visit),
         )
+
+
+def _of_step(visit: Visit, number: int) -> str:
+    (step,) = step_journal.steps(visit.history, number)
+    return f"{step.actor} ran it at {moment(step.started_at)}: {shortened(step.subject or step.tool)}. "
 
 
 def _returning(draft: Draft) -> str:
