@@ -8,6 +8,7 @@ import msgspec
 from pgfs.api import discovery
 from pgfs.api.arguments import spelled_task
 from pgfs.api.connection import ServerConnection
+from pgfs.api.reading.path_filter import PathFilter
 from pgfs.daemon.control import protocol
 from pgfs.errors import LockedError, PgfsError, UsageError
 from pgfs.history import check, refs, savepoints
@@ -74,13 +75,20 @@ class History:
         renames: bool = True,
         sandbox: bool = False,
         task: int | str | None = None,
+        exclude: str | Sequence[str] = (),
+        ignored: bool = True,
     ) -> list[Difference]:
         """The paths that differ between two trees. `old` defaults to the savepoint that a rollback would return to.
 
         With `sandbox`, it compares the sandbox's layer instead of the tree. With `task` in place of the refs, it lists
         that task's own changes, without what others wrote meanwhile.
+
+        `exclude` leaves out what matches these globs, and `ignored=False` leaves out `.git` and what git ignores.
+        A path that has never existed is an error.
         """
-        return self._call(self.compare(old, new, paths, renames, sandbox, task).differences())
+        chosen = PathFilter(self, paths, exclude, ignored)
+        comparison = self.compare(old, new, chosen.given, renames, sandbox, task)
+        return chosen.of_comparison(comparison, self._call(comparison.differences()))
 
     def patches(
         self,
@@ -91,10 +99,15 @@ class History:
         renames: bool = True,
         sandbox: bool = False,
         task: int | str | None = None,
+        exclude: str | Sequence[str] = (),
+        ignored: bool = True,
     ) -> Iterator[Patch]:
         """A patch for each path that diff() lists. Together, their `lines()` are a patch for `git apply`."""
-        comparison = self.compare(old, new, paths, renames, sandbox, task)
-        return self.connection.iterate_pages(comparison.patches(self.connection.iterate))
+        from pgfs.api.reading import comparison
+
+        chosen = PathFilter(self, paths, exclude, ignored)
+        changes = comparison.filtered(self, self.compare(old, new, chosen.given, renames, sandbox, task), chosen)
+        return changes.patches(changes.differences)
 
     def ls(self, ref: str, path: PathLike = ".") -> list[Entry]:
         """The entries of a directory at `ref`. For any other kind of file, that file's own entry."""

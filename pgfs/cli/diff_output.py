@@ -1,11 +1,13 @@
 """Prints differences between trees, in git's formats."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 from pgfs.cli import output
 from pgfs.model import paths
 from pgfs.model.changes import Conflict, Difference
 from pgfs.model.git.patches import Patch, quoted
+from pgfs.model.overview import LISTED_FOLDS, Overview
+from pgfs.util.text import listed
 
 _BAR = 40
 _EXAMPLES = 3
@@ -27,12 +29,20 @@ def name_status(difference: Difference) -> str:
     return "\t".join([difference.change[0].upper() + score, *_names(difference)])
 
 
-def print_changes(changes: Sequence[Difference], most: int | None = None, rest: str = "--json lists them all") -> None:
-    """`rest` says how to see those that are left out."""
-    for change in changes[:most]:
-        output.line(name_status(change))
-    if most is not None and len(changes) > most:
-        output.say(f"... and {len(changes) - most:,} more: {rest}")
+def print_changes(found: Overview, most: int | None = None, rest: str = "--json lists them all") -> None:
+    """`rest` says how to see those that are left out or folded."""
+    for changes in (found.sources, found.valuable):
+        for change in changes[:most]:
+            output.line(name_status(change))
+        if most is not None and len(changes) > most:
+            output.say(f"... and {len(changes) - most:,} more: {rest}")
+    for line in folded_lines(found, rest):
+        output.line(line)
+
+
+def folded_lines(found: Overview, opener: str, most: int | None = LISTED_FOLDS) -> Iterator[str]:
+    """They begin with #, so that `git apply` passes over them."""
+    return (f"# {output.safe(line)}" for line in found.folded_lines(most, opener))
 
 
 def print_conflicts(conflicts: Iterable[Conflict]) -> None:
@@ -83,6 +93,7 @@ class Omissions:
     def __init__(self) -> None:
         self._count = 0
         self._examples: list[str] = []
+        self._binaries: list[str] = []
 
     def watch(self, patches: Iterable[Patch], exact_modes: bool) -> Iterator[Patch]:
         for patch in patches:
@@ -90,7 +101,19 @@ class Omissions:
                 self._count += 1
                 if len(self._examples) < _EXAMPLES:
                     self._examples.append(name(patch.difference))
+            elif patch.is_binary:
+                self._binaries.append(name(patch.difference))
             yield patch
+
+    def report_unasked(self, found: Overview) -> None:
+        """For a patch that was made without --binary."""
+        folded = sum(len(fold.differences) for fold in found.folds)
+        directories = [f"{fold.path[1:] or '.'}/" for fold in found.folds]
+        parts = [f"{output.count(folded, 'generated path')} (in {listed(directories, _EXAMPLES)})"] * bool(folded)
+        if binaries := self._binaries:
+            parts.append(f"the content of {output.count(len(binaries), 'binary file')} ({listed(binaries, _EXAMPLES)})")
+        if parts:
+            output.note(f"The patch leaves out {', and '.join(parts)}. For a whole patch to apply, add --binary.")
 
     def report(self) -> None:
         if self._count:

@@ -9,7 +9,7 @@ from typing import get_args
 import click
 
 from pgfs.cli import effects, output
-from pgfs.cli.options import F, json_option, place
+from pgfs.cli.options import F, json_option, open_workspace, place
 from pgfs.cli.place import note_aftermath, note_programs
 from pgfs.errors import PgfsError, UsageError
 from pgfs.model.changes import Edit, Effect
@@ -82,6 +82,7 @@ def preferred(ours: bool, theirs: bool) -> Side | None:
 
 def perform(work: Callable[[], Edit], dry_run: bool, as_json: bool, summary: Callable[[Edit], str], idle: str) -> Edit:
     """Runs an edit and prints its result. `summary` says what was done, and `idle` is printed if nothing changed."""
+    from pgfs.api.reading import overview
     from pgfs.cli.diff_output import print_changes, print_conflicts
 
     gc.set_threshold(2_000_000)  # a draft has many objects and few cycles, and scans would add a tenth to the time
@@ -98,11 +99,11 @@ def perform(work: Callable[[], Edit], dry_run: bool, as_json: bool, summary: Cal
     if as_json:
         output.json(edit)
     elif dry_run:
-        print_changes(edit.changes)
+        print_changes(overview.of_edit(open_workspace(), edit))
         output.note(f"The {edit.kind} would change {count}. To apply just this, add: --expect {edit.expect}")
     elif edit.version:
         rest = place().command("diff", "--name-status", spell(edit.before), spell(edit.version))
-        print_changes(edit.changes, _LISTED_CHANGES, rest)
+        print_changes(overview.of_edit(open_workspace(), edit), _LISTED_CHANGES, rest)
         back = place().command(*taking_back(edit))
         output.say(f"{summary(edit)}, which changed {count}. To take that back: {back}")
     else:

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from pgfs.api.handle import WorkspaceHandle
 
 T = TypeVar("T")
+_OPENED = "pgfs.opened_workspace"
+
 F = TypeVar("F", bound=Callable[..., object])
 
 
@@ -60,6 +62,14 @@ def latest(items: list[T], limit: int | None) -> list[T]:
     return items if limit is None else items[max(len(items) - limit, 0) :]
 
 
+def filter_options(command: F) -> F:
+    command = click.option(
+        "--no-ignored", "ignored", flag_value=False, default=True, help="Leave out .git and what git ignores."
+    )(command)
+    text = "Leave out the paths that match GLOB, which is written as in .gitignore. Can be repeated."
+    return click.option("--exclude", multiple=True, metavar="GLOB", help=text)(command)
+
+
 def place() -> CommandContext:
     meta = click.get_current_context().meta
     return CommandContext(
@@ -68,9 +78,14 @@ def place() -> CommandContext:
 
 
 def open_workspace() -> "WorkspaceHandle":
+    """A command's later calls get the same one."""
     from pgfs.api.handle import WorkspaceHandle
 
-    return click.get_current_context().with_resource(WorkspaceHandle.open(*place()))
+    context = click.get_current_context()
+    if _OPENED not in context.meta:
+        context.meta[_OPENED] = context.with_resource(WorkspaceHandle.open(*place()))
+    opened: WorkspaceHandle = context.meta[_OPENED]
+    return opened
 
 
 def open_server() -> "ServerConnection":

@@ -6,6 +6,8 @@ name, or the kind of a row without a name, or "elsewhere". What has one owner is
 $1 is the workspace, $2 the branch, $3 the path with a final slash, $4 the names that a row's path keeps, $5 the limit.
 """
 
+from collections.abc import Sequence
+
 from pgfs.model.branches import Branch
 from pgfs.model.disk_usage import Grouping, Usage, UsageRow
 from pgfs.store.log import usage_items as items
@@ -27,7 +29,9 @@ _PLACES = """
     gone as materialized ({gone}),
     place as materialized (
         select inode, array_agg(distinct case when path is null then 'elsewhere'
-                                else '=/' || array_to_string((string_to_array(path, '/'))[2:$4 + 1], '/') end) as keys
+                                else '=' || coalesce(
+                                    (select top from unnest($6::text[]) top where starts_with(path, top || '/')),
+                                    '/' || array_to_string((string_to_array(path, '/'))[2:$4 + 1], '/')) end) as keys
         from (select inode, path from tree
               union all
               select inode, null from tree where mode >> 12 <> 4 group by inode having count(*) < max(nlink)
@@ -202,7 +206,7 @@ _QUERY = """
                (select coalesce(sum(frees), 0) from report where key <> 'elsewhere') as all_frees,
                (select coalesce(sum(bytes), 0) from owned where cardinality(keys) > 1) as all_shared,
                workspace.*,
-               $2::integer, $3::text, $4::integer  -- not every grouping uses these
+               $2::integer, $3::text, $4::integer, $6::text[]  -- not every grouping uses these
         from ({totals}) workspace(stored, unused, records)
     )
     select * from totals
@@ -222,11 +226,19 @@ def _labelled(by: Grouping, is_scoped: bool) -> str:
 
 
 async def within(
-    database: Database, branch: Branch, by: Grouping, path: str, depth: int, limit: int | None, totals: bool = True
+    database: Database,
+    branch: Branch,
+    by: Grouping,
+    path: str,
+    depth: int,
+    limit: int | None,
+    totals: bool = True,
+    whole: Sequence[str] = (),
 ) -> Usage:
     """All branches count. The given one says where files are now, and what is live.
 
-    Below the root, only `totals` makes this read the whole workspace.
+    Below the root, only `totals` makes this read the whole workspace. Each directory in `whole` is one row, whatever
+    the depth. None of them may lie in another.
     """
     is_scoped, top = path != "/", path.rstrip("/") + "/"
     live = f"union all {items.live_chunk_uses(items.BLOCKS_PLACED if is_scoped else items.BLOCKS)}" * (by == "path")
@@ -240,7 +252,9 @@ async def within(
     )
     async with database.transaction() as connection:
         await connection.execute(_SETTINGS)
-        found = await connection.fetch(query, branch.workspace_id, branch.id, top, top.count("/") - 1 + depth, limit)
+        found = await connection.fetch(
+            query, branch.workspace_id, branch.id, top, top.count("/") - 1 + depth, limit, whole
+        )
     count, frees, shared, stored, unused, records = (int(figure or 0) for figure in found[0][:6])
     columns = ("frees", "shared", "live", "history", "metadata")[: 5 if by == "path" else 2]
     rows = [

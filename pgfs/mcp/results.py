@@ -5,11 +5,12 @@ pass them back as arguments.
 import json
 import os
 import posixpath
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from pgfs.model import paths
 from pgfs.model.changes import Difference
+from pgfs.model.overview import LISTED_FOLDS, Overview
 
 RESULT_BYTES = 20_000
 BODY_BYTES = 17_000
@@ -77,6 +78,10 @@ def shown(path: str, here: str, kind: str = "file") -> str:
 def change(difference: Difference, here: str) -> str:
     names = [shown(path, here, difference.kind) for path in (difference.old_path, difference.path) if path]
     return f"{difference.change} {' -> '.join(names)}"
+
+
+def folded_lines(found: Overview, opener: str) -> Iterator[str]:
+    return (f"# {row(line)}" for line in found.folded_lines(LISTED_FOLDS, opener))
 
 
 def row(*cells: object) -> str:

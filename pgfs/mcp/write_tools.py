@@ -12,16 +12,17 @@ from msgspec import Meta
 from pgfs.api.branches import forks, savepoints
 from pgfs.api.edits import merge_restore_undo, revert_replay
 from pgfs.api.handle import WorkspaceHandle
+from pgfs.api.reading import overview
 from pgfs.api.steps import step_journal
 from pgfs.errors import ConflictError, RefusedError, UsageError
-from pgfs.mcp.results import change, given, row, section, shown
+from pgfs.mcp.results import change, folded_lines, given, row, section, shown
 from pgfs.mcp.tool import DryRun, Tool
 from pgfs.model.changes import Edit, Effect
 from pgfs.model.edits import EditConflictError, Side
 from pgfs.model.versions import spell
 from pgfs.util.text import count
 
-_PATHS_BYTES, _EFFECTS_BYTES, _NOTES_BYTES = 12_000, 3_000, 2_500
+_PATHS_BYTES, _FOLDS_BYTES, _EFFECTS_BYTES, _NOTES_BYTES = 10_000, 1_500, 3_000, 2_500
 
 
 def report(workspace: WorkspaceHandle, edit: Edit, dry_run: bool, words: Sequence[str]) -> str:
@@ -31,13 +32,15 @@ def report(workspace: WorkspaceHandle, edit: Edit, dry_run: bool, words: Sequenc
         ends = {"old": spell(edit.before), "new": spell(edit.version)}
         title = f"The {edit.kind} changed {changed}, from {ends['old']} to {ends['new']}."
         title += f" To take that back, call undo with {json.dumps({'ref': ends['new']})}"
-        rest = f"For all, call diff with {json.dumps(ends | {'names_only': True})}"
+        rest = f"For all, call diff with {json.dumps(ends | {'names_only': True, 'expand': True})}"
     else:
         title = (
             f"The {edit.kind} would change {changed}. Nothing was changed." if dry_run else "Nothing needed changing."
         )
         rest = _in_the_shell(words)
-    changes = section(title, (change(each, here) for each in edit.changes), len(edit.changes), _PATHS_BYTES, rest)
+    found = overview.of_edit(workspace, edit)
+    folded = list(folded_lines(found, rest))
+    changes = section(title, (change(each, here) for each in found.shown), len(found.shown), _PATHS_BYTES, rest)
     notes = [
         *edit.warnings,
         *(program.account(dry_run) for program in edit.programs),
@@ -48,6 +51,7 @@ def report(workspace: WorkspaceHandle, edit: Edit, dry_run: bool, words: Sequenc
     return "\n".join(
         [
             *(changes or [title]),
+            *section("Generated:", folded, len(folded), _FOLDS_BYTES, rest),
             *effects([effect for effect in edit.effects if effect.state != "undone"]),
             *section("Notes:", notes, len(notes), _NOTES_BYTES, _in_the_shell(words)),
         ]

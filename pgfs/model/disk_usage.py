@@ -67,6 +67,8 @@ class UsageRow(msgspec.Struct, frozen=True):
     history: int | None = None
     """Chunks that only the past or other branches read."""
     metadata: int | None = None
+    generated: bool = False
+    """The path is in `.git`, is ignored by git, or is an editor's temporary file."""
 
 
 class Usage(msgspec.Struct, frozen=True):

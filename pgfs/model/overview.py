@@ -1,12 +1,16 @@
 """A list of changes as people and models should read it: the sources first, and what is generated in a few lines."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Generic, TypeVar
 
 import msgspec
 
 from pgfs.model.changes import Difference, RepositoryChange
 from pgfs.util.text import listed
 
+E = TypeVar("E")
+
+LISTED_FOLDS = 20
 _MOST_EVENTS = 6
 
 
@@ -35,6 +39,15 @@ class Fold(msgspec.Struct, frozen=True):
         return f"{directory}: {counted(self.changes)}"
 
 
+class Folded(msgspec.Struct, Generic[E], frozen=True):
+    """A line of a log: what one actor did in one generated directory, with no change to a source in between."""
+
+    entries: list[E]
+    """Newest first."""
+    path: str
+    summary: str
+
+
 class Overview(msgspec.Struct, frozen=True):
     sources: list[Difference] = []
     valuable: list[Difference] = []
@@ -47,25 +60,37 @@ class Overview(msgspec.Struct, frozen=True):
         """The changes to list one by one, in order."""
         return self.sources + self.valuable
 
-    def folded_lines(self, most: int | None = None) -> Iterator[str]:
-        """A line for each repository, and for the `most` largest folds. Paths are not escaped."""
+    def first(self, differences: Sequence[Difference]) -> list[Difference]:
+        """All of the differences, with the shown ones in front."""
+        return list(dict.fromkeys([*self.shown, *differences]))
+
+    def folded_lines(self, most: int | None = None, opener: str = "") -> Iterator[str]:
+        """A line for each repository, and for the `most` largest folds. Paths are not escaped.
+
+        `opener` ends the line of each fold, and says how to see its files.
+        """
+        ending = f"; {opener}" * bool(opener)
         for repository in self.repositories:
             yield describe_repository(repository)
         folds = self.folds
         if most is not None and len(folds) > most + 1:
             largest = {fold.path for fold in sorted(folds, key=lambda fold: -len(fold.differences))[:most]}
             folds = [fold for fold in folds if fold.path in largest]
-        yield from (fold.describe() for fold in folds)
+        yield from (fold.describe() + ending for fold in folds)
         if len(folds) < len(self.folds):
             rest = Fold("/", True, [each for f in self.folds if f.path not in largest for each in f.differences])
-            yield f"{len(self.folds) - len(folds):,} more directories: {counted(rest.changes)}"
+            yield f"{len(self.folds) - len(folds):,} more directories: {counted(rest.changes)}{ending}"
 
 
 def describe_repository(repository: RepositoryChange) -> str:
     """As in ".git/: main moved from a1b2c3d to c3d4e5f"."""
+    return f"{repository.path[1:]}/: {summary_of(repository)}"
+
+
+def summary_of(repository: RepositoryChange) -> str:
     events = repository.events
     more = [f"and {len(events) - _MOST_EVENTS:,} more"] * (len(events) > _MOST_EVENTS)
-    return f"{repository.path[1:]}/: {'; '.join(events[:_MOST_EVENTS] + more)}"
+    return "; ".join(events[:_MOST_EVENTS] + more)
 
 
 def counted(changes: Mapping[str, int]) -> str:

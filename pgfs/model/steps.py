@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from pgfs.model.changes import Conflict, Difference, Effect
+from pgfs.model.changes import Conflict, Difference, Effect, RepositoryChange
 
 EDIT_TOOLS = {"Write", "Edit", "MultiEdit", "NotebookEdit", "write_file", "replace"}
 """The tools with which agents change one file."""
@@ -136,3 +136,4 @@ class Review(msgspec.Struct, frozen=True):
     risky_steps: list[Step]
     effects: list[Effect]
     checks: list[CheckResult]
+    repositories: list[RepositoryChange] = []

@@ -1,6 +1,7 @@
 """`pgfs du`: what takes up the stored space."""
 
 import math
+from collections.abc import Sequence
 from typing import get_args
 
 from msgspec.structs import replace
@@ -8,8 +9,12 @@ from msgspec.structs import replace
 from pgfs.api import disk
 from pgfs.api.connection import ServerConnection
 from pgfs.api.history import History, catch_up
+from pgfs.api.reading import overview
 from pgfs.errors import PgfsError, UsageError
 from pgfs.history import usage
+from pgfs.history.generated import valuable
+from pgfs.history.generated.classifier import Generated
+from pgfs.model import paths
 from pgfs.model.disk_usage import Grouping, Usage
 from pgfs.model.paths import PathLike
 
@@ -25,12 +30,14 @@ def du(
     depth: int | None = None,
     limit: int | None = DEFAULT_LIMIT,
     totals: bool = True,
+    expand: bool = True,
 ) -> Usage:
     """The stored bytes of all branches, in rows. Each row says how much it shares, and how much deleting it would free.
 
     By path, the rows are `depth` levels below `path`: by default one level below the current directory. With another
     grouping, `path` limits the count to the files below it. Only the `limit` largest rows are listed; None lists all.
     Without `totals`, nothing outside the path is added up, so the time does not grow with the workspace.
+    Without `expand`, a generated directory below `path` is one row, whatever the depth.
     """
     check(path, by, depth, limit)
     connection = history.connection
@@ -38,10 +45,30 @@ def du(
         return of_workspaces(connection, limit)
     top = "/" if path is None and by != "path" else history.tree_path("." if path is None else path)
     levels, most = 1 if depth is None else min(depth, _DEEPEST), limit and min(limit, _MOST_ROWS)
-    report = connection.call(usage.within(connection.database, history.branch, by, top, levels, most, totals))
+
+    def measured(most: int | None, totals: bool, whole: Sequence[str] = ()) -> Usage:
+        return connection.call(usage.within(connection.database, history.branch, by, top, levels, most, totals, whole))
+
+    whole = set[str]()
+    if by == "path" and levels > 1 and not expand:
+        found = _generated(history, measured(None, False), top)
+        whole = {spelled for name, each in found.items() if (spelled := paths.spelled(each.top)) != name}
+    report = measured(most, totals, sorted(whole))
     if not report.rows:
         raise PgfsError(f"Nothing is stored for {top}, now or in history.", "pgfs du lists the paths that take space")
-    return report
+    found = _generated(history, report, top) if by == "path" else {}
+    return replace(report, rows=[replace(row, generated=row.name in found) for row in report.rows])
+
+
+def _generated(history: History, report: Usage, top: str) -> dict[str, Generated]:
+    """Inside a generated directory that was asked for, nothing counts. A row does not say if it is a directory."""
+    classify, names = overview.generated(history, history.version("now")), [row.name for row in report.rows if row.name]
+    found = classify((name, False) for name in names if name != "/") | classify((name, True) for name in names)
+    return {
+        name: each
+        for name, each in found.items()
+        if not (paths.contains(paths.spelled(each.top), top) or valuable.stands_out(paths.in_tree(name), each))
+    }
 
 
 def of_workspaces(connection: ServerConnection, limit: int | None = DEFAULT_LIMIT) -> Usage:

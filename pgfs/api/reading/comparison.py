@@ -7,6 +7,7 @@ from typing import NamedTuple
 from pgfs.api.edits.blocking_programs import list_open_files
 from pgfs.api.handle import WorkspaceHandle
 from pgfs.api.history import History
+from pgfs.api.reading.path_filter import PathFilter
 from pgfs.history.edits import draft_patches, log_files, previews
 from pgfs.history.edits.draft import Draft
 from pgfs.history.edits.work_choice import WorkChoice
@@ -76,6 +77,11 @@ def between(
 def of_task(history: History, task: int | str, within: Sequence[PathLike] = ()) -> Changes:
     """The task's own changes, without what others wrote meanwhile."""
     return _of(history, history.compare(None, "now", within, True, False, task))
+
+
+def filtered(history: History, comparison: Comparison, chosen: PathFilter) -> Changes:
+    changes = _of(history, comparison)
+    return changes._replace(differences=chosen.of_comparison(comparison, changes.differences))
 
 
 def of_draft(workspace: WorkspaceHandle, draft: Draft) -> Changes:

@@ -1,9 +1,10 @@
 """Searches every version of every file."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from datetime import datetime
 
 from pgfs.api.history import History
+from pgfs.api.reading.path_filter import PathFilter
 from pgfs.errors import UsageError
 from pgfs.history import refs
 from pgfs.history.search import chunk_layouts, log
@@ -11,7 +12,7 @@ from pgfs.history.search.chunk_layouts import FilePieces, Prefix
 from pgfs.history.search.file_versions import FileSelection, FileVersions, VersionPage
 from pgfs.history.search.grep import Searcher, without_repeats
 from pgfs.model.history import Match
-from pgfs.model.paths import PathLike, each
+from pgfs.model.paths import PathLike
 from pgfs.model.refs import Ref
 from pgfs.store import workspaces
 from pgfs.store.content import keyring
@@ -34,13 +35,15 @@ def grep(
     all_branches: bool = False,
     files_only: bool = False,
     every_version: bool = False,
+    exclude: str | Sequence[str] = (),
+    ignored: bool = True,
     progress: Callable[[int], None] = lambda _: None,
 ) -> Iterator[Match]:
     """The lines that match a regular expression, or any of several, newest first.
 
     A line is given once for a path, with the newest version that holds it, unless `every_version` is set.
     `files_only` gives one match for each file, and `at` searches one tree instead of history.
-    `progress` is called with how many versions have been searched.
+    `exclude` and `ignored` are as in diff(). `progress` is called with how many versions have been searched.
     """
     patterns = grep_patterns.compiled([pattern] if isinstance(pattern, str) else pattern, ignore_case, fixed, word)
     if at is not None and (since is not None or until is not None or all_branches):
@@ -50,7 +53,10 @@ def grep(
     connection, workspace = history.connection, history.branch.workspace_id
     database = connection.database
     connection.call(keyring.unlocked(database, workspace))
-    within = [history.tree_path(path) for path in each(paths)]
+    chosen = PathFilter(history, paths, exclude, ignored)
+    chosen.views = [] if at is None else [history.view(at)]
+    chosen.require_known()
+    within = [history.tree_path(path) for path in chosen.given]
     (after, first), (before, last) = (_bound(history, ref, all_branches) for ref in (since, until))
     selection = FileSelection(
         within, after, before, (first or 0, FileSelection().versions[1] if last is None else last)
@@ -64,7 +70,7 @@ def grep(
 
     def batches() -> Iterator[list[FilePieces | Prefix]]:
         searched = 0
-        for batch in connection.iterate(chunk_layouts.file_pieces(database, workspace, pages)):
+        for batch in connection.iterate(chunk_layouts.file_pieces(database, workspace, _kept(chosen, pages))):
             yield batch
             searched += sum(isinstance(part, Prefix) or part.is_last for part in batch)
             progress(searched)
@@ -83,6 +89,11 @@ def grep(
     if repeats:
         return (match for _, match in found)
     return without_repeats(found, by_line=not files_only, by_branch=all_branches)
+
+
+async def _kept(chosen: PathFilter, pages: AsyncIterator[VersionPage]) -> AsyncIterator[VersionPage]:
+    async for page in pages:
+        yield page._replace(files=await chosen.select(page.files, lambda file: (file.path, None, False)))
 
 
 def _bound(history: History, ref: str | None, all_branches: bool) -> tuple[datetime | None, int | None]:

@@ -3,12 +3,13 @@
 import itertools
 import time
 from collections.abc import Iterator, Sequence
-from typing import get_args
+from typing import TypeVar, get_args
 
 from msgspec.structs import replace
 
 from pgfs.api.arguments import checked_limit
 from pgfs.api.history import History
+from pgfs.api.reading.path_filter import PathFilter
 from pgfs.errors import UnavailableError, UsageError
 from pgfs.history.search import deleted_files
 from pgfs.history.search import log as logs
@@ -18,6 +19,8 @@ from pgfs.model.history import LogEntry, Removal
 from pgfs.model.operations import Kind
 from pgfs.model.paths import PathLike
 from pgfs.model.refs import Ref
+
+E = TypeVar("E", LogEntry, Removal)
 
 # The feed polls, since NOTIFY would make the commits of all mounts wait for each other.
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.1, 0.5
@@ -34,14 +37,20 @@ def log(
     until: str | None = None,
     kinds: Sequence[str] = (),
     expand: bool = False,
+    exclude: str | Sequence[str] = (),
+    ignored: bool = True,
 ) -> Iterator[LogEntry]:
     """The log, newest first, including operations that were rolled back.
 
     A path is followed back through renames, and covers everything below it. `since` is exclusive and `until` inclusive.
-    An edit is one entry, unless `expand` lists its operations too.
+    An edit is one entry, unless `expand` lists its operations too. `exclude` and `ignored` are as in diff().
     """
-    wanted = _selection(history, path, actor, since, until, kinds, expand)
-    if (needed := checked_limit(limit)) is None:
+    chosen = PathFilter(history, () if path is None else path, exclude, ignored)
+    wanted, needed = _selection(history, chosen, actor, since, until, kinds, expand), checked_limit(limit)
+    chosen.require_known()
+    if not chosen.keeps_all:
+        return itertools.islice(itertools.chain.from_iterable(_kept(chosen, _pages(history, wanted))), needed)
+    if needed is None:
         return history.connection.iterate_pages(logs.entries(history.connection.database, history.branch, wanted))
     return itertools.islice(itertools.chain.from_iterable(_pages(history, replace(wanted, needed=needed))), needed)
 
@@ -56,14 +65,18 @@ def deleted(
     until: str | None = None,
     kinds: Sequence[str] = (),
     expand: bool = False,
+    exclude: str | Sequence[str] = (),
+    ignored: bool = True,
 ) -> Iterator[Removal]:
     """The files that were removed or replaced by a rename, newest first, each with the ref to restore it from.
 
     A file that was replaced by a save through a temporary file is listed only with `expand`.
     """
-    wanted = _selection(history, path, actor, since, until, kinds, expand)
+    chosen = PathFilter(history, () if path is None else path, exclude, ignored)
+    wanted = _selection(history, chosen, actor, since, until, kinds, expand)
+    chosen.require_known()
     pages = history.connection.iterate(deleted_files.removals(history.connection.database, history.branch, wanted))
-    return itertools.islice(itertools.chain.from_iterable(pages), checked_limit(limit))
+    return itertools.islice(itertools.chain.from_iterable(_kept(chosen, pages)), checked_limit(limit))
 
 
 def follow(
@@ -75,6 +88,8 @@ def follow(
     limit: int | None = None,
     kinds: Sequence[str] = (),
     expand: bool = False,
+    exclude: str | Sequence[str] = (),
+    ignored: bool = True,
 ) -> Iterator[list[LogEntry]]:
     """Yields lists of new entries, oldest first, without end. While nothing happens, an empty list comes every half
     second.
@@ -82,13 +97,29 @@ def follow(
     It starts after `since`, or with the latest `limit` entries, or else at this call. It survives a database outage of
     up to a minute.
     """
-    wanted = _selection(history, path, actor, since, None, kinds, expand)
+    chosen = PathFilter(history, () if path is None else path, exclude, ignored)
+    wanted = _selection(history, chosen, actor, since, None, kinds, expand)
     head = _head(history)
     if since is not None and limit is None:
-        return _feed(history, replace(wanted, oldest_first=True))
-    earlier = itertools.chain.from_iterable(_pages(history, replace(wanted, until=head)))
+        return _kept(chosen, _feed(history, replace(wanted, oldest_first=True)))
+    earlier = itertools.chain.from_iterable(_kept(chosen, _pages(history, replace(wanted, until=head))))
     latest = list(itertools.islice(earlier, checked_limit(limit) or 0))
-    return itertools.chain([latest[::-1]], _feed(history, replace(wanted, after=head, oldest_first=True)))
+    feed = _feed(history, replace(wanted, after=head, oldest_first=True))
+    return itertools.chain([latest[::-1]], _kept(chosen, feed))
+
+
+def is_directory(entry: LogEntry | Removal) -> bool:
+    """As far as the entry tells: a renamed directory passes for a file."""
+    if isinstance(entry, Removal):
+        return entry.file_kind == "directory"
+    return entry.kind in ("mkdir", "rmdir") or entry.path == "/"
+
+
+def _kept(chosen: PathFilter, pages: Iterator[list[E]]) -> Iterator[list[E]]:
+    def ends(entry: E) -> tuple[str, str | None, bool]:
+        return entry.path, entry.old_path if isinstance(entry, LogEntry) else None, is_directory(entry)
+
+    return (chosen.kept(page, ends) for page in pages)
 
 
 def _feed(history: History, wanted: LogSelection) -> Iterator[list[LogEntry]]:
@@ -121,7 +152,7 @@ def _pages(history: History, wanted: LogSelection) -> Iterator[list[LogEntry]]:
 
 def _selection(
     history: History,
-    path: PathLike | None,
+    chosen: PathFilter,
     actor: str | None,
     since: str | None,
     until: str | None,
@@ -136,7 +167,7 @@ def _selection(
         if kind not in get_args(Kind):
             raise UsageError(f'"{kind}" is not a kind of operation.', f"choose from {', '.join(get_args(Kind))}")
     wanted = LogSelection(
-        "/" if path is None else history.tree_path(path),
+        history.tree_path(chosen.given[0]) if chosen.given else "/",
         None if actor is None else paths.storable(actor),
         kinds,
         0 if since is None else bound(since),

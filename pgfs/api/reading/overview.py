@@ -15,13 +15,17 @@ from collections.abc import Callable, Iterable, Sequence
 
 from pgfs.api.handle import WorkspaceHandle
 from pgfs.api.history import History
-from pgfs.history.generated import folding
+from pgfs.history.generated import folding, valuable
 from pgfs.history.generated.classifier import Generated, GeneratedPaths
+from pgfs.history.journal import steps
 from pgfs.model import paths
 from pgfs.model.changes import Difference, Edit, RepositoryChange
 from pgfs.model.overview import Overview
+from pgfs.model.steps import Review, Step
 from pgfs.model.versions import View
 from pgfs.store.trees import Trees
+
+_STEPS_AT_ONCE = 100
 
 Classifier = Callable[[Iterable[tuple[str, bool]]], dict[str, Generated]]
 
@@ -50,6 +54,24 @@ def of(
 
 def of_edit(owner: History | WorkspaceHandle, edit: Edit) -> Overview:
     return of(owner, edit.changes, edit.before, edit.version or edit.source, repositories=edit.repositories)
+
+
+def of_review(history: History, review: Review) -> Overview:
+    return of(history, review.changes, history.version("now"), review.version, repositories=review.repositories)
+
+
+def generated_by_step(history: History, listed: Sequence[Step]) -> dict[int, int]:
+    """How many of each step's `files` are generated, by the rules of the present tree."""
+    connection, counts = history.connection, dict[int, int]()
+    numbers = [step.step for step in listed if step.files]
+    classify = generated(history, history.version("now"))
+    for first in range(0, len(numbers), _STEPS_AT_ONCE):
+        some = numbers[first : first + _STEPS_AT_ONCE]
+        written = connection.call(steps.files(connection.database, history.branch.workspace_id, some))
+        found = classify({(path, False) for own in written.values() for path in own})
+        folded = {path for path, each in found.items() if not valuable.stands_out(paths.in_tree(path), each)}
+        counts |= {step: len(folded.intersection(own)) for step, own in written.items()}
+    return counts
 
 
 def generated(owner: History | WorkspaceHandle, *versions: int | str) -> Classifier:

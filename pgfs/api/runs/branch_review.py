@@ -15,6 +15,7 @@ from pgfs.api.handle import WorkspaceHandle
 from pgfs.api.reading import comparison
 from pgfs.api.runs.scratch import ScratchBranch, scratch_branch
 from pgfs.api.steps import command_step
+from pgfs.history.git import events
 from pgfs.history.journal import decisions, effects, policies, reviews, steps
 from pgfs.history.journal.decisions import Question
 from pgfs.model import paths
@@ -80,9 +81,11 @@ def assess(workspace: WorkspaceHandle, ref: str, include_ignored: bool = False) 
     source, policy = spell(tip_of(theirs)), in_force.policy
     try:
         merge = merge_restore_undo.merge(workspace, source, include_ignored=include_ignored, dry_run=True)
-        changes, conflicts = merge.changes, []
+        changes, conflicts, repositories = merge.changes, [], merge.repositories
     except EditConflictError as error:
-        conflicts, changes = error.edit.conflicts, history.diff(spell(last_shared(ours, theirs)), source)
+        base = last_shared(ours, theirs)
+        conflicts, changes = error.edit.conflicts, history.diff(spell(base), source)
+        repositories = call(events.between(database, number, changes, history.view(spell(base)), theirs))
     authors = call(reviews.authors(database, number, missing_from(theirs, ours)))
     ran = call(steps.behind(database, number, missing_from(theirs, ours), {step for _, _, step in authors if step}))
     risk = next((tier for tier in reversed(RISKS) if any(step.risk == tier for step in ran)), RISKS[0])
@@ -94,7 +97,7 @@ def assess(workspace: WorkspaceHandle, ref: str, include_ignored: bool = False) 
     standing = [e for e in call(effects.of_steps(database, number, [step.step for step in ran])) if e.state != "undone"]
     found = Review(
         ref, target.name, str(tip_of(theirs)), False, reasons, changes, conflicts, trespasses, risk,
-        [step for step in ran if step.risk in ("high", "critical")], standing, [],
+        [step for step in ran if step.risk in ("high", "critical")], standing, [], repositories,
     )  # fmt: skip
     return ReviewBasis(found, ours, theirs, in_force)
 

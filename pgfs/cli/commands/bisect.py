@@ -29,6 +29,7 @@ def bisect(good: str, bad: str, timeout: float | None, verbose: bool, as_json: b
     Examples:
         pgfs bisect before-agent -- make test
     """
+    from pgfs.api.reading import overview
     from pgfs.api.runs import bisect_runner
     from pgfs.cli.diff_output import print_changes
 
@@ -52,7 +53,7 @@ def bisect(good: str, bad: str, timeout: float | None, verbose: bool, as_json: b
         )
     if found.steps:
         output.table(map(step_output.row, found.steps), step_output.HEADER)
-    print_changes(found.changes, _LISTED_CHANGES)
+    print_changes(overview.of(open_workspace(), found.changes, found.good, found.bad), _LISTED_CHANGES)
     look = ("revert", "--step", found.step) if found.step else ("diff", spell(found.good), spell(found.bad))
     output.note(f"To {'take it back' if found.step else 'see it'}: {place().command(*look)}")
     return None

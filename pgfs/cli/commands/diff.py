@@ -1,14 +1,14 @@
 import os
 import sys
-from collections.abc import Iterable
+from itertools import chain
 
 import click
 
 from pgfs.cli import diff_output, output, values
-from pgfs.cli.options import json_option, open_workspace, place, place_options
+from pgfs.cli.options import filter_options, json_option, open_workspace, place, place_options
 from pgfs.cli.parsers import PathsAfterDashes, paths_after_dashes
 from pgfs.errors import PgfsError
-from pgfs.model.git.patches import Patch
+from pgfs.model.overview import Overview
 
 
 @click.command(cls=PathsAfterDashes)
@@ -23,9 +23,10 @@ from pgfs.model.git.patches import Patch
 @click.option("--no-renames", is_flag=True, help="Show a rename as a deletion and an addition.")
 @click.option(
     "--binary/--no-binary",
-    default=None,
-    help="Include the content of binary files. Default: yes, except on a terminal.",
+    help="Write a whole patch for `git apply`, with binary and generated files. Default: no.",
 )
+@click.option("--expand", is_flag=True, help="Show each generated file, after the sources.")
+@filter_options
 @click.option("--sandbox", is_flag=True, help="Compare the files that sandboxed commands wrote outside the tree.")
 @json_option
 @place_options
@@ -35,20 +36,27 @@ def diff(
     name_status: bool,
     stat: bool,
     no_renames: bool,
-    binary: bool | None,
+    binary: bool,
+    expand: bool,
+    exclude: tuple[str, ...],
+    ignored: bool,
     sandbox: bool,
     as_json: bool,
 ) -> None:
     """Show the differences between two trees.
 
-    With no REF, this compares the latest savepoint with now. With one, it compares REF with now. When written
-    to a file or a pipe, the output is a patch that `git apply` accepts.
+    With no REF, this compares the latest savepoint with now. With one, it compares REF with now. Sources come
+    first. Generated files, such as those that git ignores, get one line for each directory. When written to a file
+    or a pipe, the output is a patch that `git apply` accepts; with --binary it has every file.
 
     Examples:
         pgfs diff --stat
         pgfs diff --task last
         pgfs diff step:42^ step:42 -- src
     """
+    from pgfs.api.reading import comparison, overview
+    from pgfs.api.reading.path_filter import PathFilter
+
     if len(refs) > 2:
         raise click.UsageError("At most two refs can be compared; paths go after --.")
     old, new = refs[0] if refs else None, refs[1] if len(refs) > 1 else "now"
@@ -60,29 +68,35 @@ def diff(
             if os.path.lexists(os.path.join(place().directory, ref)):
                 error.hint = f"paths go after --, as in {output.command('diff', '--', ref)}"
             raise
-    compared, renames = (old, new, within), not no_renames
-    if as_json:
-        output.json_array(history.diff(*compared, renames=renames, sandbox=sandbox, task=task))
-    elif name_status:
-        output.paged(map(diff_output.name_status, history.diff(*compared, renames=renames, sandbox=sandbox, task=task)))
-    elif stat:
-        output.paged(diff_output.statistics(history.patches(*compared, renames=renames, sandbox=sandbox, task=task)))
-    else:
-        _print(history.patches(*compared, renames=renames, sandbox=sandbox, task=task), binary, sandbox)
-
-
-def _print(patches: Iterable[Patch], binary: bool | None, is_layer: bool) -> None:
+    chosen = PathFilter(history, within, exclude, ignored)
+    compared = history.compare(old, new, chosen.given, not no_renames, sandbox, task)
+    if as_json or name_status:
+        listed = chosen.of_comparison(compared, history.connection.call(compared.differences()))
+        return output.json_array(listed) if as_json else output.paged(map(diff_output.name_status, listed))
+    changes = comparison.filtered(history, compared, chosen)
+    shown, found = changes.differences, Overview()
+    if not (binary or sandbox):
+        found = overview.of(history, changes.differences, changes.old, changes.new, compared.within)
+        shown = found.first(shown) if expand else found.shown
+        found = Overview(repositories=found.repositories) if expand else found
+    folded = diff_output.folded_lines(found, "--expand shows them", None)
+    if stat:
+        return output.paged(chain(diff_output.statistics(changes.patches(shown)), folded))
     omissions, on_terminal = diff_output.Omissions(), sys.stdout.isatty()
-    patches = omissions.watch(patches, exact_modes=on_terminal)
+    patches = omissions.watch(changes.patches(shown), exact_modes=on_terminal)
     if on_terminal:
-        output.paged(diff_output.for_terminal(patches, bool(binary)))
+        output.paged(chain(diff_output.for_terminal(patches, binary), folded))
     else:
         for patch in patches:
-            for line in patch.lines(binary is not False):
+            for line in patch.lines(binary):
                 output.write(line)
-    if is_layer:
+        output.paged(folded)
+        if not binary:
+            omissions.report_unasked(found)
+    if sandbox:
         output.note(
             "The patch lacks the old content of the host's files, and their deletions. --name-status lists all."
         )
     else:
         omissions.report()
+    return None

@@ -32,17 +32,25 @@ _PARTS = {
     default=None,
     help="With PATH, also add up the rest of the workspace, which takes longer. Default: only with --json.",
 )
+@click.option("--expand", is_flag=True, help="With --depth, also list the paths inside generated directories.")
 @json_option
 @place_options
 def du(
-    path: str | None, by: Grouping, depth: int | None, limit: int, lists_all: bool, totals: bool | None, as_json: bool
+    path: str | None,
+    by: Grouping,
+    depth: int | None,
+    limit: int,
+    lists_all: bool,
+    totals: bool | None,
+    expand: bool,
+    as_json: bool,
 ) -> None:
     """Show what takes space, and how much deleting it would free.
 
     FREES is the space that only this row uses. SHARED is the space that the row uses together with something
     else. For paths, the sum of the two is also split into content that this branch has now (LIVE), content of
     earlier versions and other branches (HISTORY), and METADATA. Only `pgfs gc` and `pgfs purge` give space
-    back.
+    back. Generated paths, such as those that git ignores, come after the sources.
 
     Without PATH, a second table shows what takes the disk space in PGFS_HOME.
 
@@ -58,7 +66,9 @@ def du(
     if by == "workspace":
         report = usage.of_workspaces(open_server(), most)
     else:
-        report = usage.du(open_workspace().history(), path, by=by, depth=depth, limit=most, totals=totals)
+        report = usage.du(
+            open_workspace().history(), path, by=by, depth=depth, limit=most, totals=totals, expand=expand or as_json
+        )
     if path is None:
         report = usage.with_home(report)
     if as_json:
@@ -79,9 +89,10 @@ def du(
 
 
 def _rows(report: Usage, is_whole: bool) -> Iterator[tuple[str, list[str]]]:
-    for row in report.rows:
+    for row in sorted(report.rows, key=lambda row: row.generated):
         figures = (row.frees, row.shared, row.live, row.history, row.metadata)
-        yield _UNNAMED[row.kind] if row.name is None else row.name, [sizes.spell(n) for n in figures if n is not None]
+        name = _UNNAMED[row.kind] if row.name is None else row.name + " (generated)" * row.generated
+        yield name, [sizes.spell(n) for n in figures if n is not None]
     if report.omitted_rows:
         yield f"({output.count(report.omitted_rows, 'smaller row')}; --all lists them)", [sizes.spell(report.omitted)]
     for name, size in (

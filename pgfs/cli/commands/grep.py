@@ -7,7 +7,7 @@ import click
 
 from pgfs.cli import output, values
 from pgfs.cli.diff_output import shown_path
-from pgfs.cli.options import json_option, open_workspace, place_options
+from pgfs.cli.options import filter_options, json_option, open_workspace, place_options
 from pgfs.cli.parsers import PathsAfterDashes, paths_after_dashes
 from pgfs.model.history import Match
 from pgfs.model.versions import spell
@@ -35,6 +35,7 @@ from pgfs.model.versions import spell
 @click.option("--at", type=values.REF, help="Only the tree at REF.")
 @click.option("--all-branches", is_flag=True, help="Search the history of every branch.")
 @click.option("--every-version", is_flag=True, help="Print a matching line once for each version that contains it.")
+@filter_options
 @json_option
 @place_options
 def grep(words: tuple[str, ...], patterns: tuple[str, ...], as_json: bool, **options: Any) -> None:
@@ -50,9 +51,10 @@ def grep(words: tuple[str, ...], patterns: tuple[str, ...], as_json: bool, **opt
     """
     from pgfs.api.reading import grep
 
+    words = (*words, *paths_after_dashes())
     if not patterns:
         if not words:
-            raise click.UsageError("There is no pattern; give one that starts with - after -e.")
+            raise click.UsageError("There is no pattern.")
         patterns, words = words[:1], words[1:]
     history = open_workspace().history()
     here, first = history.tree_path("."), list[Match]()
@@ -62,7 +64,7 @@ def grep(words: tuple[str, ...], patterns: tuple[str, ...], as_json: bool, **opt
             show(f"Searched {output.count(searched, 'version')}")
 
     with output.progress() as show:
-        found = grep.grep(history, patterns, [*words, *paths_after_dashes()], progress=tell, **options)
+        found = grep.grep(history, patterns, words, progress=tell, **options)
         first += itertools.islice(found, 1)
     found = itertools.chain(first, found)
     if as_json:

@@ -30,6 +30,7 @@ def import_(source: str, path: str | None, stop_programs: bool, force: bool, dry
         pgfs import ~/project
         pgfs import library.tar.gz vendor/library
     """
+    from pgfs.api.reading import overview
     from pgfs.api.transfer import import_export
     from pgfs.cli.diff_output import print_changes
 
@@ -45,7 +46,7 @@ def import_(source: str, path: str | None, stop_programs: bool, force: bool, dry
         return
     read, changes = amount(done.entries, done.bytes), output.count(len(done.edit.changes), "path")
     if dry_run:
-        print_changes(done.edit.changes)
+        print_changes(overview.of_edit(open_workspace(), done.edit))
         output.note(f"Importing {read} would change {changes}.")
     elif done.edit.version:
         undo = place().command(*taking_back(done.edit))

@@ -1,23 +1,27 @@
 import itertools
 import os
 import posixpath
+import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import click
 
 from pgfs.cli import output, values
-from pgfs.cli.options import json_option, limit_option, open_workspace, place, place_options
+from pgfs.cli.options import filter_options, json_option, limit_option, open_workspace, place, place_options
 from pgfs.cli.parsers import Command
 from pgfs.errors import UsageError
 from pgfs.model import paths
 from pgfs.model.history import LogEntry, Removal
+from pgfs.model.overview import Folded
 from pgfs.model.versions import spell
 
 T = TypeVar("T")
+E = TypeVar("E", LogEntry, Removal)
 
 _ENTRIES_BEFORE_FEED = 10
-_LINES_PER_WRITE = 100
+_LINES_PER_WRITE, _SECONDS_PER_WRITE = 100, 0.1
+_OPENER = "--expand lists them"
 
 
 @click.command(cls=Command)
@@ -36,8 +40,11 @@ _LINES_PER_WRITE = 100
     help="Keep printing changes as they happen, oldest first. With --json, print one object per line.",
 )
 @click.option(
-    "--expand", is_flag=True, help="List every write, every part of an edit and every save on a line of its own."
+    "--expand",
+    is_flag=True,
+    help="List every write, part of an edit, save and change to a generated file on a line of its own.",
 )
+@filter_options
 @limit_option
 @json_option
 @place_options
@@ -50,6 +57,8 @@ def log(
     deleted: bool,
     follow: bool,
     expand: bool,
+    exclude: tuple[str, ...],
+    ignored: bool,
     limit: int | None,
     as_json: bool,
 ) -> None:
@@ -57,36 +66,46 @@ def log(
 
     With PATH, this shows only changes to that file or below that directory, including those made under its
     earlier names. A merge, restore, import, undo or redo is shown as one line. So is a series of writes to
-    one file, except in JSON.
+    one file, or of changes in one generated directory, except in JSON.
 
     Examples:
         pgfs log src --since "1h ago"
         pgfs log --deleted -n 10
     """
-    from pgfs.api.reading import log
+    from pgfs.api.reading import log, log_folding
 
     if follow and (deleted or until is not None):
         hint = "pgfs log --follow --kind unlink,rmdir" if deleted else "leave out one of them"
         raise UsageError(f"--follow does not go with {'--deleted' if deleted else '--until'}.", hint)
     history, kinds = open_workspace().history(), [name for names in kind for name in names.split(",")]
 
+    options: dict[str, Any] = {
+        "actor": actor,
+        "since": since,
+        "kinds": kinds,
+        "expand": expand,
+        "exclude": exclude,
+        "ignored": ignored,
+    }
+
+    def folded(entries: Iterable[E]) -> Iterable[E | Folded[E]]:
+        return (
+            entries
+            if expand or follow
+            else log_folding.fold(history, entries, history.tree_path(path) if path else None)
+        )
+
     def lines(entries: Iterable[LogEntry]) -> Iterator[str]:
-        return _lines(entries, history.branch.name, expand)
+        return _lines(folded(entries), history.branch.name, expand)
 
     if follow:
         limit = _ENTRIES_BEFORE_FEED if limit is None and since is None else limit
-        output.feed(
-            log.follow(history, path, actor=actor, since=since, limit=limit, kinds=kinds, expand=expand),
-            as_json,
-            lines,
-        )
+        output.feed(log.follow(history, path, limit=limit, **options), as_json, lines)
     elif deleted:
-        removals = log.deleted(
-            history, path, actor=actor, since=since, limit=limit, until=until, kinds=kinds, expand=expand
-        )
-        _show_removals(removals, as_json, history.tree_path("."), path)
+        removals = log.deleted(history, path, limit=limit, until=until, **options)
+        _show_removals(removals, as_json, history.tree_path("."), path, folded)
     else:
-        entries = log.log(history, path, actor=actor, since=since, limit=limit, until=until, kinds=kinds, expand=expand)
+        entries = log.log(history, path, limit=limit, until=until, **options)
         if not _show(entries, as_json, lines) and not as_json:
             output.note("No operation matches.")
 
@@ -97,14 +116,31 @@ def _show(items: Iterator[T], as_json: bool, lines: Callable[[Iterable[T]], Iter
     if as_json:
         output.json_array(itertools.chain(first, items))
     elif first:
-        rest = lines(itertools.chain(first, items))
-        output.paged(iter(lambda: "\n".join(itertools.islice(rest, _LINES_PER_WRITE)), ""))
+        output.paged(_in_blocks(lines(itertools.chain(first, items))))
     return first[0] if first else None
 
 
-def _show_removals(removals: Iterator[Removal], as_json: bool, here: str, path: str | None) -> None:
+def _in_blocks(lines: Iterator[str]) -> Iterator[str]:
+    """A line that stands for many operations is slow to come, so a block also ends after some time."""
+    block, due = [], time.monotonic() + _SECONDS_PER_WRITE
+    for line in lines:
+        block.append(line)
+        if len(block) == _LINES_PER_WRITE or time.monotonic() > due:
+            yield "\n".join(block)
+            block, due = [], time.monotonic() + _SECONDS_PER_WRITE
+    if block:
+        yield "\n".join(block)
+
+
+def _show_removals(
+    removals: Iterator[Removal],
+    as_json: bool,
+    here: str,
+    path: str | None,
+    folded: Callable[[Iterable[Removal]], Iterable[Removal | Folded[Removal]]],
+) -> None:
     """Paths are relative to `here`, as restore takes them."""
-    latest = _show(removals, as_json, lambda found: (_removal_line(gone, here) for gone in found))
+    latest = _show(removals, as_json, lambda found: (_removal_line(gone, here) for gone in folded(found)))
     if as_json:
         return
     if latest:
@@ -117,18 +153,33 @@ def _show_removals(removals: Iterator[Removal], as_json: bool, here: str, path: 
         output.note("No removal matches.")
 
 
-def _lines(entries: Iterable[LogEntry], branch: str, expand: bool) -> Iterator[str]:
-    def run_of(entry: LogEntry) -> object:
+def _lines(entries: Iterable[LogEntry | Folded[LogEntry]], branch: str, expand: bool) -> Iterator[str]:
+    def run_of(entry: LogEntry | Folded[LogEntry]) -> object:
+        if isinstance(entry, Folded):
+            return entry.entries[0].version
         folds = entry.kind == "write" and not entry.savepoints and not expand
         return (entry.path, entry.pid, entry.in_effect, entry.branch) if folds else entry.version
 
     for run in (run for _, run in itertools.groupby(entries, run_of)):
-        entry, more = next(run), sum(1 for _ in run)
+        first, more = next(run), sum(1 for _ in run)
+        entry = first.entries[0] if isinstance(first, Folded) else first
         remarks = [f"{more + 1} writes"] * bool(more) + [f"in the {entry.via}"] * bool(entry.via)
         remarks += [f"step {entry.step}"] * bool(entry.step) + ["thinned"] * entry.thinned
         remarks += [f"on {entry.branch}"] * (entry.branch != branch) + ["rolled back"] * (not entry.in_effect)
         names = "".join(output.styled(f" [{output.safe(name)}]", "green") for name in entry.savepoints)
-        yield _line(spell(entry.version), entry, _subject(entry), remarks) + names
+        if isinstance(first, Folded):
+            yield (
+                _line(
+                    spell(entry.version),
+                    entry,
+                    f"{first.path.rstrip('/')}/: {first.summary}",
+                    [*remarks, _OPENER],
+                    "folded",
+                )
+                + names
+            )
+        else:
+            yield _line(spell(entry.version), entry, _subject(entry), remarks) + names
 
 
 def _subject(entry: LogEntry) -> str:
@@ -158,13 +209,16 @@ def _source(entry: LogEntry) -> str:
     return f"{name} ({version})" if name else version
 
 
-def _removal_line(gone: Removal, here: str) -> str:
+def _removal_line(gone: Removal | Folded[Removal], here: str) -> str:
+    if isinstance(gone, Folded):
+        subject = f"{posixpath.relpath(gone.path, here)}/: {gone.summary}"
+        return _line(gone.entries[-1].ref, gone.entries[0], subject, [_OPENER], "folded")
     remarks = [output.count(gone.size, "byte")] if gone.size is not None and gone.file_kind == "file" else []
     remarks += ["renamed over"] if gone.kind == "rename" else ["there again"] * gone.exists
     return _line(gone.ref, gone, posixpath.relpath(gone.path, here) + "/" * (gone.file_kind == "directory"), remarks)
 
 
-def _line(ref: str, entry: LogEntry | Removal, subject: str, remarks: list[str]) -> str:
+def _line(ref: str, entry: LogEntry | Removal, subject: str, remarks: list[str], kind: str = "") -> str:
     who = output.safe(f"{entry.actor or '?'} ({entry.process or '?'})")
     what = output.safe(subject) + (output.styled(output.safe(f" ({', '.join(remarks)})"), dim=True) if remarks else "")
-    return f"{output.styled(ref, 'yellow')}  {output.moment(entry.at, precise=True)}  {who:18}  {entry.kind:8}  {what}"
+    return f"{output.styled(ref, 'yellow')}  {output.moment(entry.at, precise=True)}  {who:18}  {kind or entry.kind:8}  {what}"

@@ -53,10 +53,11 @@ def review(ref: str, include_ignored: bool, as_json: bool) -> None:
 
 
 def _describe(found: Review) -> None:
+    from pgfs.api.reading import overview
     from pgfs.cli.diff_output import print_changes, print_conflicts
 
     _heading(f"Changes: {output.count(len(found.changes), 'path')}")
-    print_changes(found.changes, _LISTED_CHANGES)
+    print_changes(overview.of_review(open_workspace().history(), found), _LISTED_CHANGES)
     if found.conflicts:
         _heading("Conflicts")
         print_conflicts(found.conflicts)

@@ -43,9 +43,10 @@ def rollback(
     if as_json:
         output.json(done)
     elif done.changes is not None:
+        from pgfs.api.reading import overview
         from pgfs.cli.diff_output import print_changes
 
-        print_changes(done.changes)
+        print_changes(overview.of(open_workspace(), done.changes, done.before, done.target))
         count = output.count(len(done.changes), "path")
         output.note(f"Rolling back to {target} would change {count}. To apply just this, add: --expect {done.expect}")
     elif done.version is None:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Sequence
 
 from pgfs.errors import LockedError
+from pgfs.history.generated.classifier import Generated
 from pgfs.history.trees.changed_subtrees import ChangedSubtrees
 from pgfs.history.trees.nodes import Node
 from pgfs.model.versions import View
@@ -20,6 +21,11 @@ _SMALLEST_PAGE = 512
 
 def has_valuable_name(path: bytes) -> bool:
     return bool(_NAME.search(path))
+
+
+def stands_out(path: bytes, generated: Generated) -> bool:
+    """Where only the name is known: whether it is valuable, and not inside a generated directory."""
+    return generated == ("ignored", path) and has_valuable_name(path)
 
 
 async def databases(database: Database, workspace: int, view: View, wanted: Collection[bytes]) -> Sequence[bytes]:

@@ -21,10 +21,11 @@ _WITH_FILES = """
     from pgfs_data.step s join pgfs_data.branch b on b.workspace = $1 and b.id = s.branch
     where s.workspace = $1
 """
-_LISTED = _WITH_FILES.format("""
+_FILES = """
     with own as (select path, old_path from pgfs_data.log_of_step($1, s.id) where change is not null)
-    select count(*) from (select path from own except select old_path from own) kept having not s.thinned
-""")
+    select path from own except select old_path from own
+"""
+_LISTED = _WITH_FILES.format(f"select count(*) from ({_FILES}) kept having not s.thinned")
 _UNCOUNTED = _WITH_FILES.format("select 0 where not s.thinned")
 _ARGUMENTS = Step.__struct_fields__.index("arguments")
 
@@ -170,6 +171,12 @@ async def numbered(database: Database, workspace: int, numbers: Collection[int])
 async def by_number(database: Database, workspace: int, numbers: Collection[int]) -> dict[int, Step]:
     rows = await database.fetch(f"{_LISTED} and s.id = any($2) order by s.id", workspace, list(numbers))
     return {row[0]: _step(row) for row in rows}
+
+
+async def files(database: Database, workspace: int, numbers: Collection[int]) -> dict[int, list[str]]:
+    """The paths that each step's `files` counts."""
+    rows = await database.fetch(f"select s.id, array({_FILES}) from unnest($2::bigint[]) s(id)", workspace, numbers)
+    return {step: written for step, written in rows}
 
 
 async def behind(database: Database, workspace: int, versions: View, writers: Collection[int]) -> list[Step]:

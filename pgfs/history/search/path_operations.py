@@ -1,8 +1,13 @@
-"""Finds the operations that can leave a file version at or below some paths, so that grep need not read the others."""
+"""Finds the operations that can leave a file version at or below some paths, so that grep need not read the others.
+
+It also tells whether a path has ever existed.
+"""
 
 from collections.abc import Sequence
 
+from pgfs.model.versions import View
 from pgfs.store.pg.database import Database
+from pgfs.store.trees import Trees
 
 _MOST_OPERATIONS = 100_000
 
@@ -40,4 +45,26 @@ async def versions(database: Database, workspace: int, tops: Sequence[str], link
     `linked` are the files there with hard links, whose writes may be logged under any other path.
     """
     found: list[int] | None = await database.value(_QUERY, workspace, tops, _MOST_OPERATIONS, linked)
+    return found
+
+
+async def has_existed(database: Database, workspace: int, path: str, views: Sequence[View] = ()) -> bool:
+    """Whether the path is in one of these trees, in any branch's or savepoint's tree, or anywhere in the log."""
+    trees = Trees(database, workspace)
+    for view in views:
+        if await trees.find(view, path) is not None:
+            return True
+    found: bool = await database.value(
+        """
+        select exists (select from pgfs_data.log_under($1, $2))
+            or exists (select from pgfs_data.operations_around($1, $2, '{(,)}') o
+                       where o.old_path is not null
+                         and pgfs_data.find($1, $2, pgfs_data.kept_view($1, o.version)) is not null)
+            or exists (select from (select head from pgfs_data.branch where workspace = $1
+                                    union all
+                                    select version from pgfs_data.savepoint where workspace = $1) kept(version)
+                       where pgfs_data.find($1, $2, pgfs_data.kept_view($1, version)) is not null)
+        """,
+        workspace, path,
+    )  # fmt: skip
     return found

@@ -138,6 +138,9 @@ class Patch(msgspec.Struct, frozen=True):
             yield b"rename to %s\n" % quoted(new_path[1:])
         if not keeps_content:
             ending = b" %06o\n" % new_mode if old_mode == new_mode else b"\n"
+            if self.is_binary and not (binary or exact_modes) and (old_path, old_mode) == (new_path, new_mode):
+                # Without a second header line, `git apply` would skip the file and report success.
+                yield b"index %s..%s%s" % (_NO_BLOB[:_SHORT_ID], _NO_BLOB[:_SHORT_ID], ending)
             yield from _contents(a if old else b"/dev/null", old, b if new else b"/dev/null", new, ending, binary)
 
 
