@@ -8,7 +8,7 @@ import msgspec
 from pgfs.api import discovery
 from pgfs.api.arguments import spelled_task
 from pgfs.api.connection import ServerConnection
-from pgfs.api.reading.path_filter import PathFilter
+from pgfs.api.path_filter import PathFilter
 from pgfs.daemon.control import protocol
 from pgfs.errors import LockedError, PgfsError, UsageError
 from pgfs.history import check, refs, savepoints
@@ -86,7 +86,7 @@ class History:
         `exclude` leaves out what matches these globs, and `ignored=False` leaves out `.git` and what git ignores.
         A path that has never existed is an error.
         """
-        chosen = PathFilter(self, paths, exclude, ignored)
+        chosen = self.path_filter(paths, exclude, ignored)
         comparison = self.compare(old, new, chosen.given, renames, sandbox, task)
         return chosen.of_comparison(comparison, self._call(comparison.differences()))
 
@@ -103,11 +103,16 @@ class History:
         ignored: bool = True,
     ) -> Iterator[Patch]:
         """A patch for each path that diff() lists. Together, their `lines()` are a patch for `git apply`."""
-        from pgfs.api.reading import comparison
+        chosen = self.path_filter(paths, exclude, ignored)
+        comparison = self.compare(old, new, chosen.given, renames, sandbox, task)
+        found = {change.difference: change for change in self._call(comparison.changes())}
+        wanted = [found[each] for each in chosen.of_comparison(comparison, list(found))]
+        return self.connection.iterate_pages(comparison.patches(self.connection.iterate, wanted))
 
-        chosen = PathFilter(self, paths, exclude, ignored)
-        changes = comparison.filtered(self, self.compare(old, new, chosen.given, renames, sandbox, task), chosen)
-        return changes.patches(changes.differences)
+    def path_filter(
+        self, paths: PathLike | Sequence[PathLike], exclude: str | Sequence[str] = (), ignored: bool = True
+    ) -> PathFilter:
+        return PathFilter(self.connection, self.branch, self.tree_path, paths, exclude, ignored)
 
     def ls(self, ref: str, path: PathLike = ".") -> list[Entry]:
         """The entries of a directory at `ref`. For any other kind of file, that file's own entry."""

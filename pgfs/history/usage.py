@@ -7,11 +7,12 @@ $1 is the workspace, $2 the branch, $3 the path with a final slash, $4 the names
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 from pgfs.model.branches import Branch
 from pgfs.model.disk_usage import Grouping, Usage, UsageRow
 from pgfs.store.log import usage_items as items
-from pgfs.store.pg.database import Database
+from pgfs.store.pg.database import Database, Row
 
 # The planner cannot know the sizes of these intermediate results, and a nested loop over them would be quadratic.
 _SETTINGS = "set local enable_nestloop = off; set local work_mem = '64MB'"
@@ -257,8 +258,12 @@ async def within(
         )
     count, frees, shared, stored, unused, records = (int(figure or 0) for figure in found[0][:6])
     columns = ("frees", "shared", "live", "history", "metadata")[: 5 if by == "path" else 2]
+
+    def figures(row: Row) -> dict[str, Any]:
+        return {column: int(row[column]) for column in columns}
+
     rows = [
-        UsageRow(by if key[0] == "=" else key, key[1:] if key[0] == "=" else None, *(int(row[c]) for c in columns))
+        UsageRow(by if key[0] == "=" else key, key[1:] if key[0] == "=" else None, **figures(row))
         for row in found
         if (key := row["key"])
     ]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from pgfs.api.edits.blocking_programs import list_open_files
 from pgfs.api.handle import WorkspaceHandle
 from pgfs.api.history import History
-from pgfs.api.reading.path_filter import PathFilter
+from pgfs.api.path_filter import PathFilter
 from pgfs.history.edits import draft_patches, log_files, previews
 from pgfs.history.edits.draft import Draft
 from pgfs.history.edits.work_choice import WorkChoice

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from datetime import datetime
 
 from pgfs.api.history import History
-from pgfs.api.reading.path_filter import PathFilter
+from pgfs.api.path_filter import PathFilter
 from pgfs.errors import UsageError
 from pgfs.history import refs
 from pgfs.history.search import chunk_layouts, log
@@ -53,7 +53,7 @@ def grep(
     connection, workspace = history.connection, history.branch.workspace_id
     database = connection.database
     connection.call(keyring.unlocked(database, workspace))
-    chosen = PathFilter(history, paths, exclude, ignored)
+    chosen = history.path_filter(paths, exclude, ignored)
     chosen.views = [] if at is None else [history.view(at)]
     chosen.require_known()
     within = [history.tree_path(path) for path in chosen.given]

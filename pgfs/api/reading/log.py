@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from pgfs.api.arguments import checked_limit
 from pgfs.api.history import History
-from pgfs.api.reading.path_filter import PathFilter
+from pgfs.api.path_filter import PathFilter
 from pgfs.errors import UnavailableError, UsageError
 from pgfs.history.search import deleted_files
 from pgfs.history.search import log as logs
@@ -45,7 +45,7 @@ def log(
     A path is followed back through renames, and covers everything below it. `since` is exclusive and `until` inclusive.
     An edit is one entry, unless `expand` lists its operations too. `exclude` and `ignored` are as in diff().
     """
-    chosen = PathFilter(history, () if path is None else path, exclude, ignored)
+    chosen = history.path_filter(() if path is None else path, exclude, ignored)
     wanted, needed = _selection(history, chosen, actor, since, until, kinds, expand), checked_limit(limit)
     chosen.require_known()
     if not chosen.keeps_all:
@@ -72,7 +72,7 @@ def deleted(
 
     A file that was replaced by a save through a temporary file is listed only with `expand`.
     """
-    chosen = PathFilter(history, () if path is None else path, exclude, ignored)
+    chosen = history.path_filter(() if path is None else path, exclude, ignored)
     wanted = _selection(history, chosen, actor, since, until, kinds, expand)
     chosen.require_known()
     pages = history.connection.iterate(deleted_files.removals(history.connection.database, history.branch, wanted))
@@ -97,7 +97,7 @@ def follow(
     It starts after `since`, or with the latest `limit` entries, or else at this call. It survives a database outage of
     up to a minute.
     """
-    chosen = PathFilter(history, () if path is None else path, exclude, ignored)
+    chosen = history.path_filter(() if path is None else path, exclude, ignored)
     wanted = _selection(history, chosen, actor, since, None, kinds, expand)
     head = _head(history)
     if since is not None and limit is None:

@@ -55,7 +55,6 @@ def diff(
         pgfs diff step:42^ step:42 -- src
     """
     from pgfs.api.reading import comparison, overview
-    from pgfs.api.reading.path_filter import PathFilter
 
     if len(refs) > 2:
         raise click.UsageError("At most two refs can be compared; paths go after --.")
@@ -68,7 +67,7 @@ def diff(
             if os.path.lexists(os.path.join(place().directory, ref)):
                 error.hint = f"paths go after --, as in {output.command('diff', '--', ref)}"
             raise
-    chosen = PathFilter(history, within, exclude, ignored)
+    chosen = history.path_filter(within, exclude, ignored)
     compared = history.compare(old, new, chosen.given, not no_renames, sandbox, task)
     if as_json or name_status:
         listed = chosen.of_comparison(compared, history.connection.call(compared.differences()))

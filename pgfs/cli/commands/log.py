@@ -221,4 +221,5 @@ def _removal_line(gone: Removal | Folded[Removal], here: str) -> str:
 def _line(ref: str, entry: LogEntry | Removal, subject: str, remarks: list[str], kind: str = "") -> str:
     who = output.safe(f"{entry.actor or '?'} ({entry.process or '?'})")
     what = output.safe(subject) + (output.styled(output.safe(f" ({', '.join(remarks)})"), dim=True) if remarks else "")
-    return f"{output.styled(ref, 'yellow')}  {output.moment(entry.at, precise=True)}  {who:18}  {kind or entry.kind:8}  {what}"
+    when = output.moment(entry.at, precise=True)
+    return f"{output.styled(ref, 'yellow')}  {when}  {who:18}  {kind or entry.kind:8}  {what}"

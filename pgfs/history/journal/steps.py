@@ -176,7 +176,7 @@ async def by_number(database: Database, workspace: int, numbers: Collection[int]
 async def files(database: Database, workspace: int, numbers: Collection[int]) -> dict[int, list[str]]:
     """The paths that each step's `files` counts."""
     rows = await database.fetch(f"select s.id, array({_FILES}) from unnest($2::bigint[]) s(id)", workspace, numbers)
-    return {step: written for step, written in rows}
+    return {row[0]: row[1] for row in rows}
 
 
 async def behind(database: Database, workspace: int, versions: View, writers: Collection[int]) -> list[Step]:

@@ -2,22 +2,21 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
+from pgfs.api.connection import ServerConnection
 from pgfs.errors import UsageError
 from pgfs.history.generated.classifier import GeneratedPaths
 from pgfs.history.search import path_operations
 from pgfs.history.trees.diff import Comparison
 from pgfs.model import paths
+from pgfs.model.branches import Branch
 from pgfs.model.changes import Difference
 from pgfs.model.paths import PathLike
 from pgfs.model.versions import View
 from pgfs.policy.globs import Globs
 from pgfs.store import workspaces
 from pgfs.store.trees import Trees
-
-if TYPE_CHECKING:
-    from pgfs.api.history import History
 
 T = TypeVar("T")
 
@@ -34,12 +33,14 @@ class PathFilter:
 
     def __init__(
         self,
-        history: "History",
+        connection: ServerConnection,
+        branch: Branch,
+        tree_path: Callable[[PathLike], str],
         given: PathLike | Iterable[PathLike],
         exclude: str | Sequence[str] = (),
         ignored: bool = True,
     ) -> None:
-        self._history, self._ignored = history, ignored
+        self._connection, self._branch, self._tree_path, self._ignored = connection, branch, tree_path, ignored
         self._generated: GeneratedPaths | None = None
         self.views: Sequence[View] = ()
         """The trees whose ignore rules count, newest first. By default the present one."""
@@ -53,12 +54,12 @@ class PathFilter:
             elif _WILDCARD.search(match[1]):
                 patterns.append(match[1])
             else:
-                self._tops.append(history.tree_path(match[1]))
+                self._tops.append(tree_path(match[1]))
         self._globs = Globs(patterns)
         self.keeps_all = ignored and not (patterns or self._tops)
 
     def kept(self, items: list[T], ends: Callable[[T], tuple[str, str | None, bool]]) -> list[T]:
-        return items if self.keeps_all else self._history.connection.call(self.select(items, ends))
+        return items if self.keeps_all else self._connection.call(self.select(items, ends))
 
     async def select(self, items: list[T], ends: Callable[[T], tuple[str, str | None, bool]]) -> list[T]:
         """`ends` gives an item's path, its former path, and whether it is a directory. Either path can keep it."""
@@ -86,13 +87,12 @@ class PathFilter:
 
     def require_known(self, matched: Sequence[str] = ()) -> None:
         """Raises for a given path that has never existed. The `matched` paths are known to have."""
-        history = self._history
         for given in self.given:
-            path = history.tree_path(given)
+            path = self._tree_path(given)
             if path == "/" or any(paths.contains(path, each) for each in matched):
                 continue
-            database, workspace = history.connection.database, history.branch.workspace_id
-            if not history.connection.call(path_operations.has_existed(database, workspace, path, self.views)):
+            database, workspace = self._connection.database, self._branch.workspace_id
+            if not self._connection.call(path_operations.has_existed(database, workspace, path, self.views)):
                 is_pattern = _WILDCARD.search(path) or str(given).startswith(":")
                 raise UnknownPathError(
                     f"Nothing has ever been at {path}, as far as history goes back.",
@@ -103,7 +103,7 @@ class PathFilter:
 
     async def _classifier(self) -> GeneratedPaths:
         if self._generated is None:
-            database, branch = self._history.connection.database, self._history.branch
+            database, branch = self._connection.database, self._branch
             trees = Trees(database, branch.workspace_id)
             views = self.views or [await trees.view((await workspaces.head(database, branch)).version)]
             self._generated = GeneratedPaths(database, branch.workspace_id, views)
