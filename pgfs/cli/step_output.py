@@ -36,8 +36,9 @@ def headings(steps: Sequence[Step]) -> list[str | None]:
     ]
 
 
-def row(step: Step) -> tuple[object, ...]:
+def row(step: Step, generated: int = 0) -> tuple[object, ...]:
     status = f"{step.status} ({step.exit_status})" if step.exit_status else step.status
     started = output.moment(step.started_at)
-    files = "thinned" if step.files is None else step.files
+    files = "thinned" if step.files is None else str(step.files - generated)
+    files += f" (+{generated:,} generated)" * bool(generated)
     return step.step, step.task, started, step.actor, status, step.risk, files, step.tool, shortened(step.subject)

@@ -4,14 +4,15 @@ import codecs
 import json
 import shlex
 from collections.abc import Iterable, Iterator
-from itertools import groupby, islice
-from typing import Annotated
+from itertools import chain, groupby, islice
+from typing import Annotated, Any
 
 from msgspec import Meta
 
 from pgfs.api.branches import forks
 from pgfs.api.handle import WorkspaceHandle
-from pgfs.api.reading import log
+from pgfs.api.reading import comparison, log, log_folding, overview
+from pgfs.api.reading.log import E
 from pgfs.api.reading.task_summaries import summarised
 from pgfs.api.steps import step_journal, task_journal
 from pgfs.errors import UsageError
@@ -21,6 +22,7 @@ from pgfs.mcp.tool import Limit, Offset, Tool
 from pgfs.model.branches import BranchSummary
 from pgfs.model.git.patches import Patch
 from pgfs.model.history import Entry, LogEntry, Removal
+from pgfs.model.overview import Folded
 from pgfs.model.savepoints import Savepoint
 from pgfs.model.steps import Step
 from pgfs.model.tasks import Task
@@ -30,6 +32,11 @@ from pgfs.util.text import count, moment
 _SUBJECT_BYTES = 300
 _MOST_STEPS = 500
 """A result never has room for more."""
+_OPENER = '"expand": true shows them'
+
+Exclude = Annotated[tuple[str, ...], Meta(description="Leave out what matches these .gitignore patterns.")]
+NoIgnored = Annotated[bool, Meta(description="Leave out .git and what git ignores.")]
+Expand = Annotated[bool, Meta(description="Show each generated file.")]
 
 
 class SavepointsTool(Tool, frozen=True):
@@ -72,8 +79,10 @@ class StepsTool(Tool, frozen=True):
 
     def run(self, workspace: WorkspaceHandle) -> str:
         limit = min(self.limit, _MOST_STEPS)
-        found = step_journal.steps(workspace.history(), actor=self.actor, limit=self.offset + limit + 1)
-        listed = paged(map(_step, reversed(found)), self.offset, limit)
+        history = workspace.history()
+        found = step_journal.steps(history, actor=self.actor, limit=self.offset + limit + 1)
+        generated = overview.generated_by_step(history, found[: max(len(found) - self.offset, 0)])
+        listed = paged((_step(step, generated.get(step.step, 0)) for step in reversed(found)), self.offset, limit)
         return f"You are {workspace.caller().actor or 'an unknown actor'}, on {workspace.branch}.\n{listed}"
 
 
@@ -89,6 +98,9 @@ class LogTool(Tool, frozen=True):
     since: Annotated[str | None, Meta(description="Only after this ref.")] = None
     until: Annotated[str | None, Meta(description="Only up to this ref.")] = None
     deleted: Annotated[bool, Meta(description="List only deleted files.")] = False
+    exclude: Exclude = ()
+    no_ignored: NoIgnored = False
+    expand: Expand = False
     offset: Offset = 0
     limit: Limit = 50
 
@@ -96,11 +108,16 @@ class LogTool(Tool, frozen=True):
         history, here, path = workspace.history(), workspace.path("."), self.path and given(self.path)
         pinned = {} if self.until else {"until": spell(history.version("now"))}
         until = self.until or pinned["until"]
+        options: dict[str, Any] = {"actor": self.actor, "since": self.since, "until": until}
+        options |= {"exclude": self.exclude, "ignored": not self.no_ignored}
+
+        def folded(entries: Iterable[E]) -> Iterable[E | Folded[E]]:
+            return entries if self.expand else log_folding.fold(history, entries, path and history.tree_path(path))
+
         if self.deleted:
-            removals = log.deleted(history, path, actor=self.actor, since=self.since, until=until)
-            lines: Iterator[str] = (_removal(gone, here) for gone in removals)
+            lines: Iterator[str] = (_removal(gone, here) for gone in folded(log.deleted(history, path, **options)))
         else:
-            lines = _operations(log.log(history, path, actor=self.actor, since=self.since, until=until), here)
+            lines = _operations(folded(log.log(history, path, **options)), here)
         return paged(lines, self.offset, self.limit, None, **pinned)
 
 
@@ -147,25 +164,34 @@ def _task(task: Task) -> str:
     )  # fmt: skip
 
 
-def _step(step: Step) -> str:
+def _step(step: Step, generated: int) -> str:
     status = f"{step.status} ({step.exit_status})" if step.exit_status else step.status
     subject = step.command or (json.dumps(step.arguments, ensure_ascii=False) if step.arguments else "")
     return row(
         f"step {step.step}", moment(step.started_at), step.actor or "?", status, f"{step.risk} risk",
-        "thinned" if step.files is None else count(step.files, "file"), step.tool,
+        "thinned" if step.files is None else count(step.files - generated, "file"),
+        generated and f"(+{generated:,} generated)", step.tool,
         clipped(subject, _SUBJECT_BYTES), f"(task {step.task})",
     )  # fmt: skip
 
 
-def _operations(entries: Iterable[LogEntry], here: str) -> Iterator[str]:
+def _operations(entries: Iterable[LogEntry | Folded[LogEntry]], here: str) -> Iterator[str]:
     """A run of writes to one file takes one line."""
 
-    def run_of(entry: LogEntry) -> object:
+    def run_of(entry: LogEntry | Folded[LogEntry]) -> object:
+        if isinstance(entry, Folded):
+            return entry.entries[0].version
         folds = entry.kind == "write" and not entry.savepoints
         return (entry.path, entry.pid, entry.step, entry.in_effect, entry.branch) if folds else entry.version
 
     for _, run in groupby(entries, run_of):
-        entry = next(run)
+        if isinstance(entry := next(run), Folded):
+            last = entry.entries[0]
+            yield row(
+                spell(last.version), moment(last.at), last.actor or "?", last.step and f"step {last.step}",
+                _folded(entry, here), "(rolled back)" * (not last.in_effect), *(f"[{n}]" for n in last.savepoints),
+            )  # fmt: skip
+            continue
         origin = entry.source or entry.target
         yield row(
             spell(entry.version), moment(entry.at), entry.actor or "?", entry.step and f"step {entry.step}", entry.kind,
@@ -176,7 +202,14 @@ def _operations(entries: Iterable[LogEntry], here: str) -> Iterator[str]:
         )  # fmt: skip
 
 
-def _removal(gone: Removal, here: str) -> str:
+def _folded(fold: Folded[E], here: str) -> str:
+    return f"{shown(fold.path, here, 'directory')}: {fold.summary}; {_OPENER}"
+
+
+def _removal(gone: Removal | Folded[Removal], here: str) -> str:
+    if isinstance(gone, Folded):
+        last = gone.entries[0]
+        return row(gone.entries[-1].ref, moment(last.at), last.actor or "?", _folded(gone, here))
     path = shown(gone.path, here, gone.file_kind)
     return row(gone.ref, moment(gone.at), gone.actor or "?", gone.kind, path, "(there again)" * gone.exists)
 
@@ -199,8 +232,8 @@ _LARGEST_COMPARED = 2 << 20
 
 
 class DiffTool(Tool, frozen=True):
-    """Show the differences between two trees as a git patch, including untracked and ignored files. If many files may
-    have changed, start with names_only.
+    """Show the differences between two trees as a git patch, including untracked files. Sources come first, and ignored
+    files get a line for each directory. If many files may have changed, start with names_only.
     """
 
     explains_refs = True
@@ -209,27 +242,38 @@ class DiffTool(Tool, frozen=True):
     new: Annotated[str, Meta(description="A ref.")] = "now"
     task: Annotated[int | None, Meta(description="In place of old and new: this task's own changes.")] = None
     paths: Annotated[tuple[str, ...], Meta(description="Only these files and directories.")] = ()
+    exclude: Exclude = ()
+    no_ignored: NoIgnored = False
+    expand: Expand = False
     names_only: Annotated[bool, Meta(description="List the paths, without their content.")] = False
     offset: Annotated[int, Meta(ge=0, description="How many paths to skip.")] = 0
     line: Annotated[int, Meta(ge=0, description="How many lines of the first path's patch to skip.")] = 0
 
     def run(self, workspace: WorkspaceHandle) -> str:
-        history, here, within = workspace.history(), workspace.path("."), [given(path) for path in self.paths]
-        refs = {"old": self.old, "new": self.new}
+        history, here = workspace.history(), workspace.path(".")
+        chosen = history.path_filter([given(path) for path in self.paths], self.exclude, not self.no_ignored)
+        refs = {"old": self.old, "new": self.new} if self.task is None else {}
         pinned = {side: spell(history.version(ref)) for side, ref in refs.items() if ref is not None}
-        compared = pinned.get("old"), pinned["new"], within
-        if self.task is not None:
-            compared, pinned = (self.old, self.new, within), {}
+        old, new = pinned.get("old", self.old), pinned.get("new", self.new)
+        compared = history.compare(old, new, chosen.given, True, False, self.task)
+        changes = comparison.filtered(history, compared, chosen)
+        found = overview.of(history, changes.differences, changes.old, changes.new, compared.within)
+        listed = found.first(changes.differences) if self.expand else found.shown
+        folded = [] if self.expand else list(results.folded_lines(found, _OPENER))
         if not self.names_only:
-            return self._patches(history.patches(*compared, task=self.task), here, pinned)
-        if not (found := history.diff(*compared, task=self.task)):
+            return self._patches(changes.patches(listed[self.offset :]), folded, len(listed), here, pinned)
+        if not (lines := [change(each, here) for each in listed] + folded):
             return "No differences."
-        return results.paged((change(each, here) for each in found), self.offset, len(found), len(found), **pinned)
+        return results.paged(lines, self.offset, len(lines), len(lines), **pinned)
 
-    def _patches(self, patches: Iterator[Patch], here: str, pinned: dict[str, str]) -> str:
+    def _patches(
+        self, patches: Iterator[Patch], folded: list[str], total: int, here: str, pinned: dict[str, str]
+    ) -> str:
+        """The folded lines count as one more path, after the `total` others."""
         page = results.ResultPage()
-        for offset, patch in islice(enumerate(patches), self.offset, None):
-            for line, text in islice(enumerate(_lines(patch, here)), self.line * (offset == self.offset), None):
+        sections = chain((_lines(patch, here) for patch in patches), [folded] * (self.offset <= total))
+        for offset, lines in enumerate(sections, self.offset):
+            for line, text in islice(enumerate(lines), self.line * (offset == self.offset), None):
                 if not page.add(text):
                     left_out = "the rest of the patch, whose paths names_only lists"
                     return "\n".join([*page.lines, results.continuation(left_out, **pinned, offset=offset, line=line)])

@@ -162,7 +162,7 @@ def test_what_git_cannot_apply_is_left_out_with_a_note(mount):
         mv .git/out out; mv in .git/in; chmod 600 private; rm pipe; mkfifo pipe; mkdir -p hollow sub/.GIT
         echo x | tee sub/.GIT/x sub/git~1 'sub/.git .' 'sub/a\.git' .gitignore; ln -s x .gitmodules
     """)
-    done = mount.run("diff", before)
+    done = mount.run("diff", before, "--binary")
     mount.machine.execute(["git", "apply"], cwd=copy, input=done.stdout)
     assert sorted(as_git_sees(copy)) == [".gitignore", "out", "private"]
     assert "leaves out 10 changes that git cannot apply (.git/in, .git/out, .gitmodules, ...)" in done.stderr
@@ -214,7 +214,7 @@ def test_a_diff_of_any_paths_lists_what_differs_between_snapshots(mount, workspa
     for (old_ref, old), (new_ref, new) in [*pairwise(trees), *(r.sample(trees, 2) for _ in range(12))]:
         everything = sorted(expected(old, new))
         known = sorted({path for path, _ in [*old, *new] if "/crowd/" not in path})
-        for tops in (["/"], ["/a"], ["/absent"], r.choices(known), r.choices(known, k=3)):
+        for tops in (["/"], ["/a"], r.choices(known), r.choices(known, k=3)):
             within = [mount / os.fsdecode(paths.as_bytes(top[1:])) for top in tops]
             found = workspace.diff(old_ref, new_ref, within, renames=False)
             wanted = [each for each in everything if any(paths.contains(top, each[0]) for top in tops)]

@@ -6,6 +6,7 @@ from collections import Counter
 
 import pytest
 
+from pgfs.api.path_filter import UnknownPathError
 from pgfs.api.reading.grep import grep
 from pgfs.api.runs import run_command
 from pgfs.history.search import chunk_layouts, path_operations
@@ -88,7 +89,10 @@ def test_grep_agrees_with_a_naive_search_of_every_version(mount, workspace, seed
     assert {text for _, _, text in once} == {text for _, _, text in expected}
     for name in (*"abcd", "a/a", "b/c", "c/d", "d/b"):
         below = {hit for hit in expected if hit[0].startswith(f"/{name}")}
-        assert set(found(workspace, PATTERN, mount / name, every_version=True)) == below
+        try:
+            assert set(found(workspace, PATTERN, mount / name, every_version=True)) == below
+        except UnknownPathError:
+            assert below == set()
     for ref, hits in r.sample(states, 3):
         assert Counter(found(workspace, PATTERN, at=ref)) == Counter(hits)
 

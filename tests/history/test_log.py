@@ -60,7 +60,9 @@ def test_a_path_is_followed_through_renames_and_filters_narrow_it(mount, workspa
     assert story(workspace, "new/sub/b", until="named") == whole[:2]
     assert story(workspace, "new/sub/b", since="named", until=moved, limit=1) == whole[3:4]
     assert story(workspace, "new/sub/b", since="1 week ago") == whole
-    assert story(workspace, until="1 week ago") == story(workspace, actor="it%") == story(workspace, "ne") == []
+    assert story(workspace, until="1 week ago") == story(workspace, actor="it%") == []
+    with pytest.raises(UsageError, match="Nothing has ever been at /ne,"):
+        story(workspace, "ne")
     assert story(workspace, "new", ["mkdir"]) == [("mkdir", None, "/old"), ("mkdir", None, "/old/sub")]
 
     unpaged = [story(workspace, path, ()) for path in (None, "new")]

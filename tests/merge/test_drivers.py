@@ -140,3 +140,9 @@ def test_a_function_may_read_the_workspace_and_must_return_bytes(pair):
         pair.main.merge("side", drivers={"f": lambda *_: "text"})
     pair.main.merge("side", drivers={"f": lambda *_: pair.main.read("now", "g")})
     assert files(pair.ours)["f"] == "4"
+
+
+def test_json_keeps_its_byte_order_mark_unless_one_side_removes_it():
+    base, ours, theirs = (text.encode("utf-8-sig") for text in ('{"a": 1}', '{"a": 2}', '{"a": 1, "b": 3}'))
+    assert merge_json(base, ours, theirs, None) == '{"a": 2, "b": 3}'.encode("utf-8-sig")
+    assert merge_json(base, ours, theirs[3:], None) == b'{"a": 2, "b": 3}'

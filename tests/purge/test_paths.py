@@ -56,7 +56,9 @@ def test_a_file_leaves_all_history_and_the_rest_goes_on_working(mount, work, sec
     assert work.check(head).ok
     assert "/(purged)" in {entry.path for entry in work.log(kinds=["purged"])}
     assert "(purged)" in mount.run("log").stdout
-    assert list(work.log(name)) == list(work.deleted()) == list(work.grep("side")) == work.diff("first") == []
+    with pytest.raises(UsageError, match="Nothing has ever been at"):
+        work.log(name)
+    assert list(work.deleted()) == list(work.grep("side")) == work.diff("first") == []
     assert [line.actor for line in work.blame("app")][1] == "agent"
     assert {row["path"] for row in mount.sql("select path, text from pgfs.file_history where workspace = :ws")} == {
         "/app"

@@ -15,6 +15,8 @@ from collections.abc import Callable, Iterable, Sequence
 
 from pgfs.api.handle import WorkspaceHandle
 from pgfs.api.history import History
+from pgfs.api.reading import comparison
+from pgfs.errors import LockedError, ThinnedError
 from pgfs.history.generated import folding, valuable
 from pgfs.history.generated.classifier import Generated, GeneratedPaths
 from pgfs.history.journal import steps
@@ -60,6 +62,17 @@ def of_review(history: History, review: Review) -> Overview:
     return of(history, review.changes, history.version("now"), review.version, repositories=review.repositories)
 
 
+def of_step(history: History, step: Step) -> Overview:
+    """Empty for a step that has changed nothing, has not ended, or whose trees gc has thinned."""
+    if not (step.files and step.ended_at):
+        return Overview()
+    try:
+        changes = comparison.between(history, f"step:{step.step}^", f"step:{step.step}", step=step.step)
+    except (ThinnedError, LockedError):
+        return Overview()
+    return of(history, changes.differences, changes.old, changes.new)
+
+
 def generated_by_step(history: History, listed: Sequence[Step]) -> dict[int, int]:
     """How many of each step's `files` are generated, by the rules of the present tree."""
     connection, counts = history.connection, dict[int, int]()
@@ -68,7 +81,9 @@ def generated_by_step(history: History, listed: Sequence[Step]) -> dict[int, int
     for first in range(0, len(numbers), _STEPS_AT_ONCE):
         some = numbers[first : first + _STEPS_AT_ONCE]
         written = connection.call(steps.files(connection.database, history.branch.workspace_id, some))
-        found = classify({(path, False) for own in written.values() for path in own})
+        every = set[str]().union(*written.values())
+        parents = {path.rpartition("/")[0] for path in every}
+        found = classify((path, path in parents) for path in every)
         folded = {path for path, each in found.items() if not valuable.stands_out(paths.in_tree(path), each)}
         counts |= {step: len(folded.intersection(own)) for step, own in written.items()}
     return counts

@@ -7,7 +7,10 @@ from pgfs.cli import output, step_output, values
 from pgfs.cli.options import json_option, limit_option, open_workspace, place, place_options
 from pgfs.cli.parsers import Command
 from pgfs.errors import UsageError
+from pgfs.model.overview import Overview
 from pgfs.model.steps import Step
+
+_LISTED_CHANGES = 40
 
 
 @click.command(cls=Command)
@@ -32,6 +35,7 @@ def steps(numbers: tuple[str, ...], actor: str | None, limit: int | None, follow
         pgfs steps -n 20
         pgfs steps 42
     """
+    from pgfs.api.reading import overview
     from pgfs.api.steps import step_journal
 
     if numbers and (follow or actor or limit is not None):
@@ -48,9 +52,11 @@ def steps(numbers: tuple[str, ...], actor: str | None, limit: int | None, follow
         output.json(found)
     elif wanted:
         for step in found:
-            _describe(step, is_last=step is found[-1])
+            _describe(step, overview.of_step(history, step), is_last=step is found[-1])
     elif found:
-        output.table(map(step_output.row, found), step_output.HEADER, step_output.headings(found))
+        generated = overview.generated_by_step(history, found)
+        rows = (step_output.row(step, generated.get(step.step, 0)) for step in found)
+        output.table(rows, step_output.HEADER, step_output.headings(found))
     else:
         output.note(f"{history.branch} has no such steps. A step is a pgfs run, or a tool call of an agent with hooks.")
         output.note(
@@ -63,7 +69,9 @@ def _line(step: Step) -> str:
     return output.safe("  ".join(str(cell) for cell in step_output.row(step)))
 
 
-def _describe(step: Step, is_last: bool) -> None:
+def _describe(step: Step, changes: Overview, is_last: bool) -> None:
+    from pgfs.cli.diff_output import print_changes
+
     def text(value: object) -> object:
         if isinstance(value, dict | list):
             return msgspec.json.encode(value).decode()
@@ -71,6 +79,8 @@ def _describe(step: Step, is_last: bool) -> None:
 
     fields = msgspec.structs.asdict(step).items()
     rows = [(name.replace("_", " "), text(value)) for name, value in fields if value is not None]
-    output.table([*rows, ("changes", place().command("diff", f"step:{step.step}^", f"step:{step.step}"))])
+    diff = place().command("diff", f"step:{step.step}^", f"step:{step.step}")
+    output.table([*rows, ("changes", diff)])
+    print_changes(changes, _LISTED_CHANGES, f"{diff} --name-status")
     if not is_last:
         output.line()

@@ -4,6 +4,7 @@ from pgfs.cli import output, step_output, values
 from pgfs.cli.options import json_option, limit_option, open_workspace, place, place_options
 from pgfs.cli.parsers import Command
 from pgfs.errors import UsageError
+from pgfs.model.overview import Overview
 from pgfs.model.tasks import Task
 from pgfs.util.text import shortened
 
@@ -70,7 +71,7 @@ def _describe(task: Task) -> None:
     output.table(row for row in rows if row[1] is not None)
     output.line()
     if task.changes:
-        print_changes(task.changes, _LISTED_PATHS, diff + " --name-status")
+        print_changes(Overview(task.changes), _LISTED_PATHS, diff + " --name-status")
     for line in task.folded:
         output.line(output.safe(line))
     if task.changes or task.folded:

@@ -15,6 +15,7 @@ from urllib.parse import quote
 from starlette.responses import Response, StreamingResponse
 
 from pgfs.api.history import History
+from pgfs.api.path_filter import UnknownPathError
 from pgfs.api.reading import blame, find, log, timeline
 from pgfs.api.steps import step_journal
 from pgfs.console import images
@@ -128,7 +129,10 @@ class _Place:
         return nodes, len(listed) - len(nodes)
 
     def versions(self, until: str | None = None) -> Iterator[LogEntry]:
-        found = log.log(self.history, self.visit.os_path, until=until, kinds=_CLOSING_KINDS)
+        try:
+            found = log.log(self.history, self.visit.os_path, until=until, kinds=_CLOSING_KINDS)
+        except UnknownPathError:
+            return iter(())
         return (entry for entry in found if entry.change)
 
     def shown(self, template: str, **values: object) -> Page:

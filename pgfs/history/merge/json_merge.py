@@ -1,6 +1,7 @@
 """The json driver: merges objects key by key, and keeps the file's formatting."""
 
 import re
+from codecs import BOM_UTF8
 
 import msgspec
 
@@ -16,11 +17,13 @@ class _Conflict(Exception):
 
 def merge_json(base: bytes, ours: bytes, theirs: bytes, preferred: Side | None) -> bytes | None:
     """None if both sides changed the same value differently, or if a file is not valid JSON."""
+    had, has, gets = (text.startswith(BOM_UTF8) for text in (base, ours, theirs))
+    base, ours, theirs = (text.removeprefix(BOM_UTF8) for text in (base, ours, theirs))
     try:
         merged = _value(base.strip() or None, ours.strip(), theirs.strip(), preferred, 0)
     except (_Conflict, *UNREADABLE):
         return None
-    return (merged or b"") + ours[len(ours.rstrip()) :]
+    return BOM_UTF8 * (gets if has == had else has) + (merged or b"") + ours[len(ours.rstrip()) :]
 
 
 def _value(
