@@ -8,6 +8,7 @@ import subprocess
 
 from pgfs.cli import diff_output, output
 from pgfs.model.changes import Difference
+from pgfs.model.overview import Overview
 from tests.support import crashes
 from tests.support.harness import PGFS, mounted_paths
 from tests.support.trees import snapshot
@@ -133,7 +134,7 @@ def test_log_names_each_operation_with_its_actor(mount):
     assert kinds("--since", "before") == kinds("--since", entries[4]["at"]) == ["rollback", "chmod", "rename"]
     assert len(kinds("--since", "1 week ago")) == len(entries)
     assert kinds("d") == ["rollback", "rename", "close", "write", "create", "mkdir"]
-    assert kinds("absent") == []
+    assert "Nothing has ever been at /absent" in mount.run("log", "absent", status=2).stderr
     mount.sh("mv d e")
     assert kinds("e/a") == ["rename", "rollback", "chmod", "rename", "close", "write", "create"]
     mount.run("rollback")
@@ -260,7 +261,7 @@ def test_a_daemon_that_does_not_answer_can_be_listed_and_unmounted(new_machine):
 
 def test_a_list_of_changes_that_is_cut_short_says_so(capfd):
     changes = [Difference(f"/{name}", "added", "file") for name in "abc"]
-    diff_output.print_changes(changes, 3)
+    diff_output.print_changes(Overview(changes), 3)
     diff_output.print_changes(changes, 1)
     output.flush()
     assert capfd.readouterr().out == "A\ta\nA\tb\nA\tc\nA\ta\n... and 2 more: --json lists them all\n"

@@ -6,6 +6,7 @@ import os
 import pytest
 
 import pgfs
+from pgfs.errors import UsageError
 from tests.support.pairs import files
 from tests.support.random_operations import EXCHANGE, renameat2
 
