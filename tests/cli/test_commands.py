@@ -262,6 +262,6 @@ def test_a_daemon_that_does_not_answer_can_be_listed_and_unmounted(new_machine):
 def test_a_list_of_changes_that_is_cut_short_says_so(capfd):
     changes = [Difference(f"/{name}", "added", "file") for name in "abc"]
     diff_output.print_changes(Overview(changes), 3)
-    diff_output.print_changes(changes, 1)
+    diff_output.print_changes(Overview(changes), 1)
     output.flush()
     assert capfd.readouterr().out == "A\ta\nA\tb\nA\tc\nA\ta\n... and 2 more: --json lists them all\n"

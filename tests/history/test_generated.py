@@ -67,6 +67,7 @@ def test_a_diff_has_the_sources_then_what_git_cannot_show_then_a_line_for_each_d
 
 
 def test_lists_of_changes_fold_and_tell_of_the_repository(mount, moved):
+    assert re.search(r" 3 \(\+\d+ generated\) ", mount.run("steps").stdout)
     back = f".git/: main moved from {moved[1]} to {moved[0]}"
     for command in (
         ["rollback", "before", "--dry-run"], ["revert", "--step", "1", "--dry-run"], ["revert", "--step", "1"]
@@ -75,7 +76,6 @@ def test_lists_of_changes_fold_and_tell_of_the_repository(mount, moved):
         assert (listed(text), folded(text)[0]) == ([*SHOWN[:3], "node_modules/left/.env"], back)
         assert "node_modules/: 5 deleted" in folded(text)
     assert listed(mount.run("steps", "1").stdout) == SHOWN
-    assert re.search(r" 4 \(\+\d+ generated\) ", mount.run("steps").stdout)
 
 
 def test_a_log_folds_each_generated_directory(mount, moved):
