@@ -30,11 +30,17 @@ class DirectoryWriter:
     def __init__(self, tree: StoredTree, top: Path, tally: Tally) -> None:
         self._tree, self._top, self._tally = tree, top, tally
         self._path = b""
+        self._inherits_acls = False
+        self._finished: set[int] = set()
         self.left_out: set[bytes] = set()
         """The paths of the special files that this user may not create."""
 
-    def write(self) -> None:
+    def write(self, finishes_files: bool = False) -> None:
+        """`finishes_files` sets a file's attributes at once, which is faster. The top must then be private, and the
+        copy may not be readable afterwards.
+        """
         with self._translating_errors(), DirectoryCursor(self._top) as cursor, DirectoryCursor(self._top) as links:
+            self._inherits_acls = _has_default_acl(cursor.at(b""))
             for entry, _, pieces in self._tree.read():
                 self._path = entry.path
                 if entry.first_name in self.left_out:
@@ -47,19 +53,24 @@ class DirectoryWriter:
                     os.link(old, name, src_dir_fd=source, dst_dir_fd=directory, follow_symlinks=False)
                 elif entry.path:
                     self._create(*cursor.parent_and_name(entry.path), entry, pieces)
+                    if finishes_files and stat.S_ISREG(entry.attributes.mode) and entry.attributes.nlink == 1:
+                        self._finish(cursor, entry)
+                        self._finished.add(entry.inode)
                 self._tally.add_entry()
 
     def finish(self) -> None:
         """Sets the attributes, children before their directory, and reports those that could not be set."""
         with self._translating_errors(), DirectoryCursor(self._top) as cursor:
-            inherited = _has_default_acl(cursor.at(b""))
             for entry in reversed(self._tree.entries):
                 self._path = entry.path
-                if entry.first_name is None and entry.path not in self.left_out:
-                    directory, name = cursor.parent_and_name(entry.path)
-                    if entry.attributes.target is None and (inherited or not name):
-                        _remove_acls(proc_path(directory, name) if name else directory, acls.NAMES)
-                    self._set_attributes(directory, name, entry.attributes)
+                if entry.first_name is None and entry.path not in self.left_out and entry.inode not in self._finished:
+                    self._finish(cursor, entry)
+
+    def _finish(self, cursor: DirectoryCursor, entry: StoredEntry) -> None:
+        directory, name = cursor.parent_and_name(entry.path)
+        if entry.attributes.target is None and (self._inherits_acls or not name):
+            _remove_acls(proc_path(directory, name) if name else directory, acls.NAMES)
+        self._set_attributes(directory, name, entry.attributes)
 
     def _create(self, directory: int, name: bytes, entry: StoredEntry, pieces: Pieces) -> None:
         a = entry.attributes

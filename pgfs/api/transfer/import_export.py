@@ -186,7 +186,7 @@ def _export_to(tree: StoredTree, place: Path, tally: Tally) -> None:
         with _appearing_whole(place) as draft:
             if suffix is None:
                 draft.mkdir(0o700)
-                _write_directory(tree, draft, tally)
+                _write_directory(tree, draft, tally, is_private=True)
             else:
                 _write_archive(tree, draft, compression.SUFFIXES[suffix], tally)
     except OSError as error:
@@ -201,9 +201,9 @@ def _fill(tree: StoredTree, place: Path, tally: Tally) -> None:
         raise type(error)(error.cause, f"{place} has only a part of the tree, so empty it; {error.hint}") from None
 
 
-def _write_directory(tree: StoredTree, place: Path, tally: Tally) -> None:
+def _write_directory(tree: StoredTree, place: Path, tally: Tally, is_private: bool = False) -> None:
     writer = DirectoryWriter(tree, place, tally)
-    writer.write()
+    writer.write(finishes_files=is_private)
     writer.finish()
 
 
