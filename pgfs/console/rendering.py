@@ -20,7 +20,7 @@ from pgfs.util import sizes, text
 
 _COLOURS = 8
 _ADVICE_SECONDS = 3
-_BEFORE_COMMAND = re.compile(r"(?:^|\. )(?:To|Until) .*?:(?= (?:git|pgfs|cd) )")
+_BEFORE_COMMAND = re.compile(r"(?:^|\. )(?:To|Until) .*?:(?= )")
 
 
 def render(visit: Visit, template: str, pulse: Pulse | None, status: int = 200, **values: object) -> HTMLResponse:

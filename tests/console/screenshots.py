@@ -38,6 +38,7 @@ def crowded(mount, workspace, pause=0.0):
     script = "rm -r tests; echo '# Old shop' >README.md; echo 'TAX = 1' >shop/prices.py"
     mount.run("run", "--branch", "cleanup", "--actor", "codex", "--", "sh", "-c", script)
     mount.run("run", "--branch", "cart", "--", "sh", "-c", f"echo 1 >basket.py; {_COMMIT} Basket")
+    mount.sh("echo 'CART = {}' >shop/cart.py")
     mount.sh("echo '# By hand.' >>README.md; rm -r tests; mkdir -p data; touch .README.md.swp; rm .README.md.swp")
     workspace.fork("fresh")
     asking = [*PGFS, "-C", mount.path, "run", "--actor", "claude", "--", "git", "push", "--force"]
@@ -56,6 +57,7 @@ def crowded(mount, workspace, pause=0.0):
                 "storage-steps": "/storage?by=step", "savepoint": "/savepoint", "fork": "/fork",
                 "rollback": "/rollback?to=discounts&programs=stop", "in-the-way": "/rollback?to=discounts",
                 "conflict": "/merge?source=cleanup&ours=/README.md", "merge": "/merge?source=cart",
+                "revert-conflict": f"/revert?step={commit.number}",
                 "error": "/step?number=999", "empty": "/?branch=fresh", "undo": "/undo",
             }  # fmt: skip
         finally:

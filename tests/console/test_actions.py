@@ -97,7 +97,8 @@ def test_conflicts_inverses_undoing_and_redoing(mount, work, console):
         step.effect("sent", f"echo first >>{witness}")
     (mount / "a").write_text("three\n")
     conflict = console.get("/revert", step=1)
-    assert "There are conflicts" in conflict.text
+    assert "Keep what was there before puts back the earlier content" in conflict.text
+    assert way_back(conflict, "Keep what was there before…")[1]["prefer"] == "theirs"
     assert b'name="expect"' not in conflict.body
 
     preview = console.get("/revert", step=1, prefer="theirs")

@@ -128,7 +128,7 @@ class _Editing(ConsoleAction):
 
     def sides(self) -> tuple[str, str]:
         """What ours and theirs keep in a conflict."""
-        return "the later changes", "the files as they were before this work"
+        return "what is there now", "what was there before"
 
     def offer_sides(self, shown: Preview) -> None:
         """Adds the ways to settle the conflicts, and says which was chosen."""
@@ -156,7 +156,7 @@ class _Editing(ConsoleAction):
         draft = drafts[-1]
         title = f"{self.verb} {self.subject(edit)}"
         shown = Preview(title, self.verb, self.explain(draft), None, notes=_left_out(edit))
-        shown.conflicts, shown.inverses = draft.conflicts, self._due(edit)
+        shown.conflicts, shown.inverses = [each for each in edit.conflicts if each.kind != "open"], self._due(edit)
         shown.standing = [each for each in edit.effects if each.state != "undone" and each not in shown.inverses]
         shown.choices = self._choices(edit, draft)
         if not draft.conflicts:
@@ -263,6 +263,13 @@ class RevertAction(_Editing):
         bounds = f" after {since}" * bool(since) + f" up to {until}" * bool(until)
         bounds = " outside any step" * self.visit.flag("burst") + bounds
         return f"{'the' if bounds else 'all'} work of {self.visit.text('actor')}{bounds}"
+
+    def apply(self, expect: str) -> Outcome:
+        done = super().apply(expect)
+        if number := self.visit.number("task"):
+            (task,) = task_journal.listed(self.visit.history, number)
+            done.notes.extend([f"To reopen the agent's conversation: {task.resume}"] * bool(task.resume))
+        return done
 
     def explain(self, draft: Draft) -> str:
         if number := self.visit.number("task"):
@@ -409,9 +416,6 @@ class UndoAction(_Editing):
 
 class RedoAction(UndoAction):
     verb, explanation, direction = "Redo", "The undone change is brought back. Later changes stay.", "redo"
-
-    def sides(self) -> tuple[str, str]:
-        return "the later changes", "the files as they were before the undo"
 
     def edit(self, dry_run: bool) -> Edit:
         return merge_restore_undo.redo(
