@@ -16,6 +16,8 @@ _LOCK = 0x7067_6673_0000_0001
 _LOCK_SECONDS = 2  # longer than deadlock_timeout, after which autovacuum gives way
 _BYTES_TO_UPGRADE = 8 << 20
 """For the catalog and its write-ahead log. No migration so far rewrites history."""
+_BYTES_TO_REWRITE_STEPS = "select 2 * pg_total_relation_size('pgfs_data.step')"
+"""Giving each step its task copies its row, in the table and in the write-ahead log."""
 
 
 def available() -> list[Path]:
@@ -30,7 +32,8 @@ async def migrate(database: Database) -> None:
     if not (missing := await pending(database)):
         return
     if database.disk and len(missing) < len(available()):
-        database.disk.require_spare(_BYTES_TO_UPGRADE, "upgrading the database")
+        needed = _BYTES_TO_UPGRADE + await database.value(_BYTES_TO_REWRITE_STEPS)
+        database.disk.require_spare(needed, "upgrading the database")
     while True:
         async with database.transaction() as connection:
             await connection.execute("select pg_advisory_xact_lock($1)", _LOCK)
