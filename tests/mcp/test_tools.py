@@ -251,3 +251,19 @@ def test_a_call_that_waits_holds_up_no_other(agent, pair):
     assert refusal.is_error
     assert not was_done
     assert not agent.portal.call(outcome, waiting).is_error
+
+
+def test_diff_and_log_give_the_sources_first_and_fold_the_rest(pair, agent):
+    pair.ours.sh("echo dist/ > .gitignore")
+    before = pair.main.savepoint().name
+    step(pair, "mkdir dist; seq 20000 > dist/bundle.js; echo 1 > dist/other.js; echo source > main.js")
+    fold = '# dist/: 2 added; "expand": true shows them'
+    assert agent("diff", old=before).splitlines()[-2:] == ["+source", fold]
+    assert agent.lines("diff", old=before, names_only=True) == ["added main.js", fold]
+    assert agent.lines("diff", old=before, names_only=True, no_ignored=True) == ["added main.js"]
+    opened = agent.lines("diff", old=before, names_only=True, expand=True, exclude=["other.js"])
+    assert opened == ["added main.js", "added dist/bundle.js"]
+    assert re.search(r"dist/: \d+ operations on 3 paths", agent("log", since=before))
+    assert "dist/other.js" in agent("log", since=before, expand=True)
+    assert "1 file  (+2 generated)" in agent("steps", limit=1)
+    assert "Nothing has ever been at /mian.js" in agent.refused("diff", old=before, paths=["mian.js"])

@@ -20,6 +20,7 @@ STORES = (b"/objects", b"/lfs/objects", b"/annex/objects")
 """Below a git directory, the directories whose files are named after their content."""
 
 _LARGEST_PART = 256 << 20
+_MOST_SEARCHES = 50
 
 
 def is_repository(name: bytes, node: Node) -> bool:
@@ -140,17 +141,45 @@ class GitFiles:
         self.put(path, Node(0, replace(attributes, size=len(data)), (), data=data))
 
 
-async def tracked(subtrees: ChangedSubtrees, top: bytes, git: Node) -> list[bytes]:
-    """The names in the index of the work tree at `top`. Its `.git` may be a file, as a submodule's is."""
-    reader, directory = Reader(subtrees), git
-    if git.is_file:
-        (text,) = await reader.read([git])
-        if not (path := _in_tree(top, text.removeprefix(b"gitdir:").strip())):
-            return []
-        directory = (await subtrees.find(git.view, [path])).get(path, git)
-    entries = await subtrees.trees.listing(git.view, directory.inode)
-    index = await GitFiles(reader, {b"/" + name: Node(i, a, git.view) for name, i, a in entries}).index(b"")
-    return [entry.name.rstrip(b"/") for entry in index.entries] if index else []
+class Tracked:
+    """What the index of one work tree lists. Parsing a large index is slow, so a few questions are put to its bytes."""
+
+    def __init__(self, files: GitFiles) -> None:
+        self._files = files
+        self._searches = 0
+        self._names: set[bytes] | None = None
+
+    @classmethod
+    async def load(cls, subtrees: ChangedSubtrees, top: bytes, git: Node) -> Self:
+        """For the work tree at `top`. Its `.git` may be a file, as a submodule's is."""
+        reader, directory = Reader(subtrees), git
+        if git.is_file:
+            (text,) = await reader.read([git])
+            if not (path := _in_tree(top, text.removeprefix(b"gitdir:").strip())):
+                return cls(GitFiles(reader, {}))
+            directory = (await subtrees.find(git.view, [path])).get(path, git)
+        entries = await subtrees.trees.listing(git.view, directory.inode)
+        return cls(GitFiles(reader, {b"/" + name: Node(i, a, git.view) for name, i, a in entries}))
+
+    async def names(self) -> list[bytes]:
+        index = await self._files.index(b"")
+        return [entry.name.rstrip(b"/") for entry in index.entries] if index else []
+
+    async def has(self, path: bytes) -> bool:
+        """Whether it lists the path, or a file below it. The path starts at the work tree's top, with a slash."""
+        if self._names is None:
+            self._searches += 1
+            if self._searches <= _MOST_SEARCHES and await self._lacks(path[1:]):
+                return False
+            self._names = {above for name in await self.names() for above in paths.upwards(b"/" + name)}
+        return path in self._names
+
+    async def _lacks(self, name: bytes) -> bool:
+        nodes = self._files.nodes
+        parts = [
+            nodes[path] for path in nodes if path[1:] == git_index.NAME or path[1:].startswith(git_index.SHARED_PREFIX)
+        ]
+        return all(git_index.surely_lacks(data, name) for data in await self._files.reader.read(parts))
 
 
 def _in_tree(top: bytes, pointer: bytes) -> bytes | None:

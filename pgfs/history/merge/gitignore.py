@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 from pgfs.history.git import git_files
+from pgfs.history.git.git_files import Tracked
 from pgfs.history.merge.text_merge import TextMerger
 from pgfs.history.trees.changed_subtrees import ChangedSubtrees, Listing
 from pgfs.history.trees.nodes import Node
@@ -36,7 +37,7 @@ class IgnoredPaths(GitPruner):
         self._texts = texts
         self._rules: dict[bytes, list[IgnoreRule]] = {}
         self._repositories: dict[bytes, list[Node]] = {}
-        self._tracked: dict[bytes, set[bytes]] = {}
+        self._tracked: dict[bytes, list[Tracked]] = {}
         self._ignored_but_listed: set[bytes] = set()
         """Ignored directories that hold a tracked file, and so must be entered."""
 
@@ -92,11 +93,11 @@ class IgnoredPaths(GitPruner):
         if top is None:
             return False
         if top not in self._tracked:
-            names: set[bytes] = set()
-            for repository in self._repositories[top]:
-                names.update(await git_files.tracked(self._subtrees, top, repository))
-            self._tracked[top] = {above for name in names for above in paths.upwards(top + b"/" + name)}
-        return path in self._tracked[top]
+            self._tracked[top] = [await Tracked.load(self._subtrees, top, git) for git in self._repositories[top]]
+        for index in self._tracked[top]:
+            if await index.has(path[len(top) :]):
+                return True
+        return False
 
     async def _merged_rules(self, listings: list[Listing | None]) -> bytes:
         """The directory's .gitignore after the merge. A side that lacks the directory does not count."""

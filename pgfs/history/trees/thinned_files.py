@@ -89,5 +89,5 @@ async def around(subtrees: ChangedSubtrees, views: Sequence[View], lost: Collect
 
 async def _tracked_by(subtrees: ChangedSubtrees, path: bytes, repository: Node) -> list[bytes]:
     with suppress(PgfsError):  # a rollback must work without any content
-        return await git_files.tracked(subtrees, paths.split(path)[0], repository)
+        return await (await git_files.Tracked.load(subtrees, paths.split(path)[0], repository)).names()
     return []

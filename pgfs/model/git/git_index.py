@@ -68,6 +68,11 @@ def parse(data: bytes) -> Index | None:
     return None
 
 
+def surely_lacks(data: bytes, name: bytes) -> bool:
+    """Whether no entry is at or below the name, judged without parsing. Only versions 2 and 3 spell names in full."""
+    return data[7:8] in (b"\2", b"\3") and name + b"\0" not in data and name + b"/" not in data
+
+
 def names_in(data: bytes) -> list[bytes] | None:
     return (index := parse(data)) and [entry.name for entry in index.entries]
 
