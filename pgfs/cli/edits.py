@@ -152,8 +152,8 @@ def _note_omissions(edit: Edit) -> None:
         why = "a replay never changes it" if edit.kind == "replay" else "it is excluded, or others have worked in it"
         output.note(f"The history in {path.lstrip('/')} was left alone: {why}.")
     for path in () if edit.steps or edit.kind == "revert" else edit.repositories_left:
-        project, _, within = path.partition("/.git")
-        if within:
+        project, has_work_tree, within = path.partition("/.git")
+        if within or not has_work_tree:
             output.note(f"{path.lstrip('/')} could not be merged, so it was left alone.")
             continue
         project, branch = project.lstrip("/"), f"refs/heads/merged-{spell(edit.source or '')}"

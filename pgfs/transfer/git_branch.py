@@ -20,7 +20,7 @@ _HARMLESS = re.compile(
     r"core\.(repositoryformatversion|filemode|symlinks|ignorecase|autocrlf|eol|excludesfile|attributesfile"
     r"|sharedrepository)|extensions\.(objectformat|refstorage)|(user|author|committer)\.(name|email)"
 )
-_SHARED = ("refs", "packed-refs", "logs", "reftable", "shallow", "lfs")
+_SHARED = ("refs", "packed-refs", "logs", "reftable", "shallow")
 _KEPT_VARIABLES = ("GIT_AUTHOR_", "GIT_COMMITTER_", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM", "GIT_CONFIG_NOSYSTEM")
 
 
@@ -77,8 +77,6 @@ class _Scratch:
         stores = (os.fsencode(each.common / "objects") + b"\n" for each in (ours, theirs))
         (directory / "objects/info/alternates").write_bytes(b"".join(stores))
         (directory / "HEAD").write_text("ref: refs/heads/.invalid\n")
-        if (theirs.common / "lfs/objects").is_dir():
-            shutil.copytree(theirs.common / "lfs/objects", ours.common / "lfs/objects", False, None, _copy, False, True)
         for name in _SHARED:
             if (ours.common / name).exists():
                 (directory / name).symlink_to(ours.common / name)
@@ -106,6 +104,9 @@ class _Scratch:
             raise PgfsError(
                 f"The git branch {name} exists already.", "give another name, or delete it with git branch -D"
             )
+        for other in self.git("for-each-ref", "--format=%(refname:lstrip=2)", "refs/heads").split("\n"):
+            if other.startswith(f"{name}/") or name.startswith(f"{other}/"):
+                raise PgfsError(f"git cannot have a branch {name} beside the branch {other}.", "give another name")
         return ref
 
     def stage_all(self) -> list[str]:
@@ -133,11 +134,21 @@ class _Scratch:
         wanted = f"{commit}\n--not\n" + self.git("for-each-ref", "--format=%(objectname)")
         (packs := self._ours.common / "objects/pack").mkdir(exist_ok=True)
         (own := self._directory / "objects/pack").mkdir(exist_ok=True)
-        self.git("pack-objects", "--quiet", "--revs", "--non-empty", "--delta-base-offset", f"{own}/pack", given=wanted)
+        options = ("--quiet", "--revs", "--non-empty", "--delta-base-offset")
+        try:
+            self.git("pack-objects", *options, f"{own}/pack", given=wanted)
+        except PgfsError:
+            if not (self._theirs.common / "shallow").exists():
+                raise
+            raise PgfsError(
+                "That tree's history is shallow, and this repository lacks the commits before it.",
+                "fetch them in either repository, as in: pgfs run --branch BRANCH -- git fetch --unshallow",
+            ) from None
+        for store in (each / "lfs/objects" for each in (self._theirs.common, self._directory)):
+            if store.is_dir():
+                shutil.copytree(store, self._ours.common / "lfs/objects", copy_function=_copy_new, dirs_exist_ok=True)
         for file in sorted(own.iterdir(), key=lambda file: file.suffix == ".idx"):  # git finds a pack by its index
-            if not (packs / file.name).exists():
-                shutil.copy(file, partial := packs / f"tmp_{file.name}")
-                partial.rename(packs / file.name)
+            _copy_new(file, packs / file.name)
         self.git("update-ref", "-m", "pgfs export", ref, commit, "")
 
 
@@ -160,6 +171,8 @@ def _joined(names: list[str]) -> str:
     return "".join(name + "\0" for name in names)
 
 
-def _copy(source: str, destination: str) -> None:
-    if not os.path.exists(destination):
-        shutil.copyfile(source, destination)
+def _copy_new(source: str | Path, destination: str | Path) -> None:
+    """An object counts as whole once it has its name."""
+    if not (target := Path(destination)).exists():
+        shutil.copy(source, partial := target.with_name(f"tmp_{target.name}"))
+        partial.rename(target)

@@ -97,3 +97,20 @@ def test_the_store_of_pnpm_is_not_shown_by_git(mount, tmp_path):
     assert mount.sh("ls .pnpm-store; git status --short") == "v10\n M package.json\n?? pnpm-lock.yaml\n"
     assert mount.sh("rm -r .pnpm-store; mkdir .pnpm-store; ls -A .pnpm-store") == ""
     mount.check()
+
+
+def test_what_a_filter_stores_for_git_lfs_is_kept(pair, tmp_path):
+    store = "mkdir -p $GIT_DIR/lfs/objects/ab && cat > $GIT_DIR/lfs/objects/ab/cd && echo pointer"
+    pair.diverge(f"{START}; echo 'big filter=lfs' > .gitattributes", theirs="echo data > big")
+    settings = f"export GIT_CONFIG_GLOBAL={tmp_path}/config; git config --global filter.lfs.clean '{store}'"
+    pair.ours.sh(f"{settings}; pgfs export side --git-branch new")
+    assert pair.ours.sh("git show new:big; cat .git/lfs/objects/ab/cd") == "pointer\ndata\n"
+
+
+def test_a_clashing_name_and_a_shallow_history_are_explained(pair, tmp_path):
+    pair.diverge(
+        f"(cd {tmp_path}; {START}; {commit('far')}; {commit('tip')}); {START}",
+        theirs=f"git fetch -q --depth 1 file://{tmp_path} main; git checkout -q FETCH_HEAD",
+    )
+    assert "beside the branch main" in pair.ours.refused("export", "side", "--git-branch", "main/fix")
+    assert "git fetch --unshallow" in pair.ours.refused("export", "side", "--git-branch", "fix")

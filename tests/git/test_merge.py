@@ -136,3 +136,51 @@ def test_a_tracked_file_in_an_ignored_directory_is_merged(pair, kind):
     pair.diverge(f"{KINDS[kind]}; {tracked}; {commit('first')}", theirs="echo 2 | tee near/out/f near/out/other")
     assert pair.main.merge("side").ignored == ["/near/out/other"]
     assert (pair.ours / "near/out/f").read_text() == "2\n"
+
+
+def test_a_branch_that_we_are_rebasing_does_not_move(pair):
+    pair.diverge(f"{START}; {commit('second')}", "git rebase -x false HEAD~ > /dev/null 2>&1 || true", commit("theirs"))
+    edit = pair.main.merge("side")
+    pair.ours.sh("git rebase --abort")
+    follow(pair.ours, edit)
+    assert pair.ours.sh("git log --branches --topo-order --format=%s").split() == ["theirs", "second", "first"]
+
+
+def test_conflicts_that_theirs_has_not_resolved_are_named(pair):
+    edits = "git checkout -qb t; echo t > first; git commit -qam t; git checkout -q main; echo m > first"
+    pair.diverge(f"{START}; {edits}; git commit -qam m", theirs="git merge t || true")
+    (warning,) = pair.main.merge("side").warnings
+    assert "had not resolved its conflicts in first" in warning
+
+
+def test_a_repository_that_theirs_has_absorbed_is_named_with_a_way_to_its_commits(pair, tmp_path):
+    pair.diverge(
+        f"(cd {tmp_path}; {START}); {START}; git clone -q {tmp_path} sub; git submodule -q add {tmp_path} sub",
+        theirs=f"git submodule -q absorbgitdirs; cd sub; {commit('inner')}",
+    )
+    pair.ours.sh(commands_in([pair.ours.run("merge", "side").stderr])[0])
+    assert pair.ours.sh("git -C sub log --branches --topo-order --format=%s").split() == ["inner", "first"]
+
+
+def test_a_bare_repository_is_merged_by_its_parts_unless_git_tracks_or_ignores_it(pair):
+    pair.diverge(
+        f"{START}; git clone -q --bare . site.git; echo skipped.git > .gitignore",
+        "git -C site.git branch ours; git -C site.git gc -q",
+        f"{commit('theirs')}; git push -q site.git main; git -C site.git gc -q; touch site.git/hooks/update"
+        "; git init -q --bare skipped.git; git init -q --bare data.git; touch data.git/hooks/update; git add data.git",
+    )
+    assert pair.main.merge("side").ignored == ["/skipped.git"]
+    listed = pair.ours.sh("ls */hooks/update; cd site.git; git fsck; git branch --format='%(refname:short) %(subject)'")
+    assert listed == "data.git/hooks/update\nmain theirs\nours first\n"
+
+
+def test_a_repository_that_ours_has_moved_to_a_reftable_is_left(pair):
+    pair.diverge(START, "mkdir .git/reftable; touch .git/reftable/tables.list", commit("theirs"))
+    assert pair.main.merge("side").repositories_left == ["/.git"]
+
+
+def test_an_ignored_worktree_with_relative_paths_does_not_come(pair):
+    relative = "echo ../../../skipped/.git > .git/worktrees/skipped/gitdir"
+    pair.diverge(f"{START}; echo skipped > .gitignore", theirs=f"git worktree add -q skipped; {relative}")
+    pair.main.merge("side")
+    assert pair.ours.sh("git branch") == "* main\n  skipped\n"

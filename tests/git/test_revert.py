@@ -207,3 +207,32 @@ def test_an_excluded_repository_is_left_alone(pair):
     pair.ours.sh(START)
     assert pair.main.revert(step(pair, commit("agent")), exclude=[".git"]).repositories_left == ["/.git"]
     assert (state(pair.ours), files(pair.ours)) == ("main agent first  D agent", {"first": "first"})
+
+
+@pytest.mark.parametrize("way", ["revert", "undo"])
+def test_a_push_to_a_bare_repository_is_taken_back_by_its_parts(pair, remote, way):
+    push = f"git -C {remote} push -q {pair.ours.path}/site.git"
+    pair.ours.sh(f"git clone -q --bare {remote} site.git; mkdir plain.git; cd {remote}; {commit('agent')}")
+    number = step(pair, f"{push} main main:agent; touch plain.git/HEAD")
+    pair.ours.sh(f"cd {remote}; {commit('person')}; {push} main:person")
+    edit = pair.main.revert(number) if way == "revert" else pair.main.undo(f"step:{number}")
+    assert (edit.warnings, pair.ours.sh("ls plain.git")) == ([], "")
+    listed = pair.ours.sh("cd site.git; git fsck 2>&1; git branch --format='%(refname:short) %(subject)'")
+    assert listed == "main first\nperson person\n"
+
+
+def test_a_lock_that_the_work_left_goes_but_not_someone_elses(pair):
+    pair.ours.sh(START)
+    number = step(pair, f"{commit('agent')}; touch .git/index.lock")
+    pair.ours.sh("touch .git/config.lock")
+    pair.main.revert(number)
+    assert (pair.ours.sh("ls .git/*.lock"), state(pair.ours)) == (".git/config.lock\n", "main first")
+
+
+def test_a_branch_that_someone_is_rebasing_does_not_move(pair):
+    pair.ours.sh(f"{START}; {commit('second')}; {commit('unpushed')}")
+    number = step(pair, "git reset -q --hard HEAD~")
+    pair.ours.sh("git rebase -x false HEAD~ > /dev/null 2>&1 || true")
+    (command,) = commands_in(pair.main.revert(number).warnings)
+    pair.ours.sh(f"git rebase --abort; {command}")
+    assert pair.ours.sh("git log --branches --topo-order --format=%s").split() == ["unpushed", "second", "first"]

@@ -33,6 +33,8 @@ class Advice:
         self._behind: dict[bytes, _Behind] = {}
         self._unstaged: dict[bytes, set[bytes]] = {}
         self.settings_left: list[bytes] = []
+        self.unmerged: dict[bytes, list[bytes]] = {}
+        """For each git directory, the paths whose conflicts have come with the other side's index."""
         self.source = ""
         """For a merge, the ref that it takes from."""
 
@@ -51,7 +53,7 @@ class Advice:
         self._unstaged.setdefault(directory, set()).update(name for name in unstaged if not name.endswith(b"/"))
         old, now, new = [await side.refs(directory) for side in (base, result, theirs)]
         former, own, commit = (refs.resolved(side, HEAD) for side in (old, now, new))
-        if not own or commit in (own, former):
+        if not own or commit in (own, former) or result.is_rebasing(directory) or await result.is_bare(directory):
             return
         branch = refs.target_of(now.get(HEAD)) or HEAD
         if not commit or await commits.contains(own, commit):
@@ -74,6 +76,12 @@ class Advice:
                 cause, purpose, command = self._of_checkout(directory, behind, work_tree, root)
                 notes.append(f"{_place(top, directory)}{cause} {purpose}{here}: {command}")
                 told.add((common_of(directory), behind.other))
+        for directory, unmerged in self.unmerged.items():
+            named = listed([paths.as_text(name) for name in unmerged], 5)
+            notes.append(
+                f"{_place(top, directory)}The other side had not resolved its conflicts in {named}."
+                " Its merge or rebase does not come, so resolve them here, or undo this and finish it there."
+            )
         for (directory, saved_as), ref in self._saved.items():
             if (directory, saved_as) not in told and directory in files.nodes:
                 git, name = _git(await _work_tree(files, directory, root)), os.fsdecode(saved_as)
@@ -122,6 +130,8 @@ async def _work_tree(files: GitFiles, directory: bytes, root: str) -> str:
     own = root + os.fsdecode(directory)
     if common_of(directory) != directory:
         relative = posixpath.dirname(os.fsdecode(await files.read(directory + b"/gitdir")).strip())
+    elif await files.is_bare(directory):
+        relative = "."
     else:
         relative = dict(config.settings(await files.read(directory + b"/config")) or ()).get("core.worktree", "..")
     return posixpath.normpath(posixpath.join(own, relative))

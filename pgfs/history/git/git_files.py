@@ -14,6 +14,8 @@ from pgfs.model import paths
 from pgfs.model.git import git_index, locks, refs
 from pgfs.model.git.git_index import Index
 from pgfs.model.git.refs import Refs
+from pgfs.model.versions import View
+from pgfs.store.trees import Trees
 
 NAME = b".git"
 STORES = (b"/objects", b"/lfs/objects", b"/annex/objects")
@@ -25,6 +27,15 @@ _MOST_SEARCHES = 50
 
 def is_repository(name: bytes, node: Node) -> bool:
     return name == NAME and node.is_directory
+
+
+def may_be_bare(name: bytes) -> bool:
+    """Bare repositories are found by their usual name, as in `site.git`."""
+    return name != NAME and name.endswith(NAME)
+
+
+async def looks_like_repository(trees: Trees, view: View, inode: int) -> bool:
+    return {refs.HEAD, b"objects", b"refs"} <= {name for name, _, _ in await trees.listing(view, inode)}
 
 
 class _StorePruner:
@@ -108,6 +119,12 @@ class GitFiles:
         if (common := common_of(directory)) == directory:
             return own
         return {name: value for name, value in (await self.own_refs(common)).items() if name != refs.HEAD} | own
+
+    async def is_bare(self, directory: bytes) -> bool:
+        return bool(re.search(rb"(?m)^\s*bare = \"?true", await self.read(directory + b"/config")))
+
+    def is_rebasing(self, directory: bytes) -> bool:
+        return any(directory + name in self.nodes for name in (b"/rebase-merge", b"/rebase-apply"))
 
     async def index(self, directory: bytes) -> Index | None:
         """Empty if there is none, and None if it is damaged."""

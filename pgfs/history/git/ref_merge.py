@@ -14,6 +14,7 @@ SAVED = b"refs/pgfs/"
 _COPIES = (refs.REMOTES, b"refs/prefetch/")
 """The next fetch brings these up to date."""
 _OF_CHECKOUT = (b"refs/bisect/", b"refs/rewritten/", b"refs/worktree/")
+_REBASED = (b"/rebase-merge/head-name", b"/rebase-apply/head-name")
 _BRANCHES_SEARCHED = 50
 
 
@@ -47,11 +48,13 @@ class RefMerge:
     async def apply(self, result: GitFiles, is_merge: bool) -> None:
         """`result` must have the refs of ours. If it is no merge, it takes work back."""
         old, mine, new = [await each.own_refs(self._common) for each in (self._base, self._ours, self._theirs)]
+        rebased = await self._being_rebased(is_merge)
         for name in (old.keys() | new.keys()) - {HEAD, STASH}:
             value = new.get(name)
             if value in (old.get(name), mine.get(name)) or (is_merge and name.startswith(_OF_CHECKOUT)):
                 continue
-            if mine.get(name) == old.get(name) and not (is_merge and await self._was_passed_over(name, mine, new)):
+            is_free = mine.get(name) == old.get(name) and name not in rebased
+            if is_free and not (is_merge and await self._was_passed_over(name, mine, new)):
                 self._wanted[name] = value
             elif value and not await self._commits.contains(mine.get(name) or old.get(name), value):
                 self._contested[name] = value
@@ -68,6 +71,15 @@ class RefMerge:
             now, theirs = await result.refs(directory), await self._theirs.refs(directory)
             if (now.get(HEAD), refs.resolved(now, HEAD)) == (theirs.get(HEAD), refs.resolved(theirs, HEAD)):
                 self.followed.add(directory)
+
+    async def _being_rebased(self, is_merge: bool) -> set[bytes]:
+        """These branches must not move: `git rebase --abort` would put them back, and `--continue` would fail."""
+        found = set()
+        for path in (directory + name for directory in self._worktrees for name in _REBASED):
+            old, mine, new = [await side.read(path) for side in (self._base, self._ours, self._theirs)]
+            if is_merge or mine != old or mine == new:  # or else the rebase is being taken back
+                found.add(mine.strip())
+        return found
 
     async def _was_passed_over(self, name: bytes, mine: Refs, new: Refs) -> bool:
         """Whether they merged our tree earlier and kept their own value, so that it lacks our commits."""

@@ -135,7 +135,9 @@ class RepositoryMerge:
                 await self._add(directory, theirs)
             elif self._is_merge and not await are_alike(base, theirs, directory):
                 self.kept.add(directory)
-        elif tables := [path for path in changed[directory] if path.startswith(directory + b"/reftable/")]:
+        elif (tables := [path for path in changed[directory] if path.startswith(directory + b"/reftable/")]) or (
+            changed[directory] and _has_reftable(ours, directory) != _has_reftable(base, directory)
+        ):
             if self._is_merge or not await are_alike(base, ours, directory):
                 self.kept.add(directory)
                 return False
@@ -176,6 +178,8 @@ class RepositoryMerge:
             return []
         index, contested = git_index.merged(old, mine, new)
         if index:
+            if self._is_merge and (unmerged := sorted(index.unmerged() - mine.unmerged())):
+                self.advice.unmerged[directory] = unmerged
             path = directory + b"/" + git_index.NAME
             if not index.entries and path not in theirs.nodes:
                 self.result.put(path, None)
@@ -306,6 +310,10 @@ async def _changed(one: GitFiles, other: GitFiles, directories: set[bytes]) -> d
         if not (is_same or all(node.is_directory for node in nodes) or _is_in_store(path, directory)):
             found[directory].append(path)
     return found
+
+
+def _has_reftable(files: GitFiles, directory: bytes) -> bool:
+    return directory + b"/reftable" in files.nodes
 
 
 def _is_in_store(path: bytes, directory: bytes) -> bool:

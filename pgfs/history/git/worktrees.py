@@ -1,6 +1,7 @@
 """Joins the linked worktrees that a merge brings to this tree's repository. git joins the two by absolute paths."""
 
 import os
+import posixpath
 import stat
 
 from msgspec.structs import replace
@@ -16,9 +17,12 @@ async def adopt(draft: Draft, top: bytes, merge: RepositoryMerge) -> None:
     """A worktree whose files do not come is left out."""
     for directory in sorted(merge.added):
         recorded = (await merge.result.read(directory + b"/gitdir")).strip()
-        if common_of(directory) == directory or not recorded.startswith(b"/"):
+        if common_of(directory) == directory:
             continue
-        if not (found := await git_files_for(draft, recorded)):
+        if not recorded.startswith(b"/"):  # made with --relative-paths
+            if not await draft.find(posixpath.normpath(top + directory + b"/" + recorded)):
+                await merge.leave_out(directory)
+        elif not (found := await git_files_for(draft, recorded)):
             await merge.leave_out(directory)
         elif draft.mount and recorded != (root := os.fsencode(draft.mount)) + found[0][0]:
             merge.result.write(directory + b"/gitdir", root + found[0][0] + b"\n")

@@ -18,13 +18,28 @@ _LARGEST_RULES = 4 << 20
 
 
 class GitPruner:
-    """A Pruner that stops at each .git directory."""
+    """A Pruner that stops at each .git directory, and at each bare repository."""
+
+    def __init__(self, subtrees: ChangedSubtrees) -> None:
+        self._subtrees = subtrees
+        self._bare_inodes: set[int] = set()
+        self.repositories: set[bytes] = set()
+        """The paths at which it has stopped for a repository."""
 
     async def enter(self, directories: dict[bytes, list[Listing | None]]) -> None:
-        pass
+        for listing in (listing for listings in directories.values() for listing in listings if listing):
+            for node in (node for name, node in listing.items() if git_files.may_be_bare(name) and node.is_directory):
+                if await git_files.looks_like_repository(self._subtrees.trees, node.view, node.inode):
+                    self._bare_inodes.add(node.inode)
 
     async def prunes(self, path: bytes, node: Node) -> bool:
-        return git_files.is_repository(paths.split(path)[1], node)
+        is_bare = node.inode in self._bare_inodes and not await self.is_tracked(path)
+        if found := is_bare or git_files.is_repository(paths.split(path)[1], node):
+            self.repositories.add(path)
+        return found
+
+    async def is_tracked(self, path: bytes) -> bool:
+        return False
 
 
 class IgnoredPaths(GitPruner):
@@ -32,8 +47,8 @@ class IgnoredPaths(GitPruner):
 
     def __init__(self, subtrees: ChangedSubtrees, texts: TextMerger, is_personal: bool = True) -> None:
         """`is_personal` adds the rules in the user's own git settings."""
+        super().__init__(subtrees)
         self._is_personal = is_personal
-        self._subtrees = subtrees
         self._texts = texts
         self._rules: dict[bytes, list[IgnoreRule]] = {}
         self._repositories: dict[bytes, list[Node]] = {}
@@ -42,6 +57,7 @@ class IgnoredPaths(GitPruner):
         """Ignored directories that hold a tracked file, and so must be entered."""
 
     async def enter(self, directories: dict[bytes, list[Listing | None]]) -> None:
+        await super().enter(directories)
         for path, listings in directories.items():
             rules: list[IgnoreRule] = []
             if found := [listing[git_files.NAME] for listing in listings[:2] if listing and git_files.NAME in listing]:

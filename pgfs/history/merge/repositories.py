@@ -45,9 +45,10 @@ class Repositories:
         """A `.git` file leads to a repository elsewhere, so it neither replaces our directory nor gives way to one."""
         named = [item for item in items if item.any_state.place.name == NAME]
         ours = {item.ours.place: item.ours.node for item in named if item.ours}
-        for theirs in (item.theirs for item in named if item.theirs):
+        for theirs, is_new in ((item.theirs, not item.base) for item in named if item.theirs):
             if theirs.place in ours and ours[theirs.place].is_directory != theirs.node.is_directory:
-                self.left.update([theirs.path] * theirs.node.is_directory)
+                if theirs.node.is_directory or is_new:  # as after `git submodule absorbgitdirs`
+                    self.left.add(theirs.path)
                 for item in named:
                     item.stays_ours |= item.any_state.place == theirs.place
 

@@ -224,10 +224,10 @@ class _Merge:
 
     async def _load(self, views: list[View], first: int = 0, ways: Container[bytes] | None = None) -> Tree:
         subtrees, self._trees = self._subtrees, {}
-        pruner = GitPruner() if self._options.includes_ignored else IgnoredPaths(subtrees, self._texts)
+        pruner = GitPruner(subtrees) if self._options.includes_ignored else IgnoredPaths(subtrees, self._texts)
         trees = await subtrees.load(await subtrees.roots(views), pruner, first, ways)
         for view, tree in zip(views, trees, strict=True):
-            ignored = {path: node for path, node in tree.items() if _is_ignored(path, node)}
+            ignored = {path: node for path, node in tree.items() if node.is_pruned and path not in pruner.repositories}
             self._ignored[tip_of(view)] = ignored
             self._trees[tip_of(view)] = {path: node for path, node in tree.items() if path not in ignored}
         return graft({path: await self._tree(base) for path, base in self._bases.items()})
@@ -287,10 +287,6 @@ def _in_some(versions: View, views: list[View]) -> View:
     """Those of the versions that any of the views has. Each of their stretches must lie within one segment."""
     reach = {segment_of(last): last for last in sorted(last for view in views for _, last in view)}
     return tuple((low, min(high, end)) for low, high in versions if (end := reach.get(segment_of(low), 0)) >= low)
-
-
-def _is_ignored(path: bytes, node: Node) -> bool:
-    return node.is_pruned and not git_files.is_repository(paths.split(path)[1], node)
 
 
 def _may_differ(a: Node, b: Node, touched: set[int]) -> bool:

@@ -327,7 +327,7 @@ async def _events(database: Database, workspace: int, work: ChosenWork) -> list[
                    coalesce(o.step = any(array(select id from pgfs_data.step
                                                where workspace = $1 and id = any($3) and tool = 'inverse')), false)
                    as is_inverse,
-                   case when o.path not like '%/.git/%' then false when o.path !~ '[.]lock$|/tmp_[^/]+$' then true
+                   case when o.path not like '%.git/%' then false when o.path !~ '[.]lock$|/tmp_[^/]+$' then true
                    end as is_in_git
             from pgfs_data.log_in($1, $2) o
             where ({CHANGES_TREE} or {SETS_UP_SANDBOX} and o.kind = any($11)) and o.kind <> 'utimes' and o.span is null

@@ -6,15 +6,17 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import cache
 from itertools import pairwise
+from typing import Self
 
 from pgfs.history.edits.draft import Draft
-from pgfs.history.git.git_files import NAME, GitFiles, Reader
+from pgfs.history.git.git_files import NAME, GitFiles, Reader, looks_like_repository, may_be_bare
 from pgfs.history.git.repository_merge import RepositoryMerge
 from pgfs.history.revert.file_lineage import FileLineage, FileLineages, Link, path_of
 from pgfs.history.revert.file_states import FileStates
 from pgfs.history.revert.layout import Links
 from pgfs.history.trees.changed_subtrees import ChangedSubtrees
 from pgfs.history.trees.nodes import Node
+from pgfs.model.git import locks
 from pgfs.model.versions import View, tip_of, view_within
 
 _OBJECT = re.compile(rb".*/objects(/(?!tmp_|\.tmp)[^/]+)*(?<!\.lock)", re.DOTALL)
@@ -23,7 +25,20 @@ _OBJECT = re.compile(rb".*/objects(/(?!tmp_|\.tmp)[^/]+)*(?<!\.lock)", re.DOTALL
 class Repositories:
     """Takes the files inside each `.git` out of `lineages`. The `.git` itself stays, and may be moved or removed."""
 
-    def __init__(self, draft: Draft, lineages: FileLineages, view: View, subtrees: ChangedSubtrees) -> None:
+    @classmethod
+    async def find(cls, draft: Draft, lineages: FileLineages, view: View, subtrees: ChangedSubtrees) -> Self:
+        bare = set()
+        for lineage in lineages.all:
+            if lineage.is_directory and any(may_be_bare(name) for _, name in _all_links(lineage)):
+                for then in filter(None, (lineages.start, view)):
+                    if await looks_like_repository(draft.trees, then, lineage.inode_at(tip_of(then))):
+                        bare.add(lineage)
+        return cls(draft, lineages, view, subtrees, bare)
+
+    def __init__(
+        self, draft: Draft, lineages: FileLineages, view: View, subtrees: ChangedSubtrees, bare: set[FileLineage]
+    ) -> None:
+        self._bare = bare
         self._draft, self._lineages, self._view, self._reader = draft, lineages, view, Reader(subtrees)
         self._repository_of = cache(self._find_repository)
         self._members: defaultdict[FileLineage, list[FileLineage]] = defaultdict(list)
@@ -35,7 +50,7 @@ class Repositories:
             homes = {self._repository_of(parent) for parent, _ in _all_links(lineage)} or {None}
             if self._repository_of(lineage) is lineage:
                 self._members.setdefault(lineage, [])
-            elif None not in homes:
+            elif None not in homes and not _is_lock_left_by_work(lineage):
                 for home in filter(None, homes):
                     self._members[home].append(lineage)
                 continue
@@ -106,8 +121,10 @@ class Repositories:
                 lineage.runs = []
 
     def _find_repository(self, directory: FileLineage) -> FileLineage | None:
-        """The innermost directory at or above this one that is, or was, named .git."""
+        """The innermost directory at or above this one that is a bare repository, or is or was named .git."""
         while directory.last_link:
+            if directory in self._bare:
+                return directory
             if directory.is_directory and any(name == NAME for _, name in _all_links(directory)):
                 return directory
             directory = directory.last_link[0]
@@ -116,6 +133,12 @@ class Repositories:
 
 def _all_links(lineage: FileLineage) -> set[Link]:
     return {*lineage.links, *(link for run in lineage.runs for link in run.links), *filter(None, [lineage.last_link])}
+
+
+def _is_lock_left_by_work(lineage: FileLineage) -> bool:
+    """It goes like any other file that the work made. A git that was killed leaves one."""
+    is_made = bool(lineage.runs) and not lineage.runs[0].links and all(run.is_chosen for run in lineage.runs)
+    return is_made and not lineage.is_gone and locks.is_lock(lineage.path)
 
 
 def _losses(lineage: FileLineage) -> list[int]:

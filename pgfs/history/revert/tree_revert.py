@@ -120,7 +120,7 @@ async def _without_work(
     await _require_whole(draft, work)
     lineages = await FileLineages.follow(draft.database, draft.branch.workspace_id, work)
     states = FileStates(draft.database, draft.branch.workspace_id, lineages.start, work.view)
-    repositories = Repositories(draft, lineages, work.view, subtrees)
+    repositories = await Repositories.find(draft, lineages, work.view, subtrees)
     await repositories.decide(states, lambda top: in_repositories and not _is_excluded(top, excludes))
     for lineage in lineages.all:
         if lineage.runs and (

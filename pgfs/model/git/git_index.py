@@ -54,6 +54,9 @@ class Index(NamedTuple):
             found.setdefault(entry.name, {})[entry.stage] = entry
         return found
 
+    def unmerged(self) -> set[bytes]:
+        return {entry.name for entry in self.entries if entry.stage}
+
     def staged(self) -> set[tuple[bytes, bytes]]:
         """What stays the same when `git status` rewrites the index."""
         return {(entry.name, entry.value) for entry in self.entries}
