@@ -35,6 +35,8 @@ KEPT = EVERYWHERE("git rev-list --branches --tags --glob=refs/pgfs HEAD; git sta
 FILES = EVERYWHERE('git ls-files | sed "s|^|$place/|"')
 ADDED = EVERYWHERE('git diff --cached --name-only --diff-filter=A | sed "s|^|$place/|"')
 FSCK = EVERYWHERE("git fsck --strict --no-dangling 2>&1; git status > /dev/null")
+WRITE_TREES = EVERYWHERE("git write-tree || :")
+"""With a sparse index, `git fsck` misses a tree after a plain `git add`."""
 
 
 class Player:
@@ -91,6 +93,7 @@ def test_a_revert_keeps_the_other_actors_work_and_brings_back_what_was_destroyed
         after, kept = lines(mount, FILES), lines(mount, KEPT)
         commits = (commits - reachable) | ((commits | (kept - seen)) & kept)
         staged = (staged - (before - after)) | ((after - before) & lines(mount, ADDED))
+    mount.sh(WRITE_TREES)
     check(mount, pair.main.revert(actor=agent, prefer="ours").warnings, commits, staged, player.script)
 
 
@@ -104,6 +107,7 @@ def test_a_merge_keeps_our_work_and_brings_theirs(pair, tmp_path, seed):
     commits = (lines(pair.ours, KEPT) | lines(pair.theirs, KEPT)) - base
     staged = {path for path in lines(pair.ours, ADDED) if "/n" in path}
     branch = pair.ours.sh("git branch --show-current")
+    pair.ours.sh(WRITE_TREES)
     check(pair.ours, pair.main.merge("side", prefer="ours").warnings, commits, staged, player.script)
     assert pair.ours.sh("git branch --show-current") == branch
 
@@ -122,6 +126,7 @@ def test_one_step_is_reverted_and_that_is_undone_after_more_work(pair, tmp_path,
     for _ in range(4):
         player.play(mount, CAREFUL)
     own = lines(mount, KEPT) - seen
+    mount.sh(WRITE_TREES)
     edit = pair.main.revert(number, prefer="ours")
     check(mount, [], commits | own, set(), player.script)
     player.play(mount, ["git gc -q --prune=now", "git pack-refs --all", "git status"])
