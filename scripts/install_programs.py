@@ -19,6 +19,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from tests.support.programs import BIN, CACHE
 
 CONDA_FORGE = {
+    "git": "git >=2.48",
     "nodejs": "nodejs 24.*",
     "postgresql": "postgresql",
     "postgresql-15": "postgresql 15.*",

@@ -58,13 +58,12 @@ class IgnoreRule(NamedTuple):
         return (is_directory or not self.needs_directory) and self.expression.fullmatch(relative) is not None
 
 
-def ignore_rules(content: bytes) -> list[IgnoreRule]:
+def ignore_rules(content: bytes, ignores_case: bool = False) -> list[IgnoreRule]:
     """Parses a .gitignore. As in git, it matches bytes, and a line that is not a valid pattern matches nothing."""
     lines = content.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n").decode("latin-1").split("\n")
+    flags = re.DOTALL | re.IGNORECASE * ignores_case
     return [
-        IgnoreRule(
-            pattern.includes, re.compile(pattern.expression.encode("latin-1"), re.DOTALL), pattern.needs_directory
-        )
+        IgnoreRule(pattern.includes, re.compile(pattern.expression.encode("latin-1"), flags), pattern.needs_directory)
         for pattern in filter(None, map(wildmatch.parse, lines))
     ]
 

@@ -174,11 +174,6 @@ def test_a_bare_repository_is_merged_by_its_parts_unless_git_tracks_or_ignores_i
     assert listed == "data.git/hooks/update\nmain theirs\nours first\n"
 
 
-def test_a_repository_that_ours_has_moved_to_a_reftable_is_left(pair):
-    pair.diverge(START, "mkdir .git/reftable; touch .git/reftable/tables.list", commit("theirs"))
-    assert pair.main.merge("side").repositories_left == ["/.git"]
-
-
 def test_an_ignored_worktree_with_relative_paths_does_not_come(pair):
     relative = "echo ../../../skipped/.git > .git/worktrees/skipped/gitdir"
     pair.diverge(f"{START}; echo skipped > .gitignore", theirs=f"git worktree add -q skipped; {relative}")

@@ -70,6 +70,13 @@ def test_what_is_ignored_is_what_git_ignores(pair):
     assert files(pair.ours)["forced/logs/tracked"] == "2"
 
 
+def test_the_repositorys_own_settings_count(pair):
+    settings = "git config core.excludesFile rules; git config core.ignoreCase true"
+    pair.diverge(f"git init -q; {settings}; echo '*.a' > rules; echo '*.b' > .gitignore", theirs="touch x.a X.B x.c")
+    assert pair.theirs.sh("git check-ignore x.a X.B x.c") == "x.a\nX.B\n"
+    assert pair.main.merge("side").ignored == ["/X.B", "/x.a"]
+
+
 def test_what_a_merge_leaves_alone_is_explained(pair):
     pair.diverge("echo out/ > .gitignore", "mkdir out; echo 1 > out/f", "echo 2 > out; git init -q")
     with pytest.raises(pgfs.UsageError, match="depend on each other"):

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from pgfs.history.trees.changed_subtrees import ChangedSubtrees, Listing
 from pgfs.history.trees.nodes import Node, Tree
 from pgfs.model import paths
-from pgfs.model.git import git_index, locks, refs
+from pgfs.model.git import git_index, locks, refs, reftable
 from pgfs.model.git.git_index import Index
 from pgfs.model.git.refs import Refs
 from pgfs.model.versions import View
@@ -23,6 +23,11 @@ STORES = (b"/objects", b"/lfs/objects", b"/annex/objects")
 
 _LARGEST_PART = 256 << 20
 _MOST_SEARCHES = 50
+_TABLES, _STUB_HEAD = b"/reftable/tables.list", b"ref: refs/heads/.invalid\n"
+_IN_REFTABLE = re.compile(
+    rb"refs(/[^/.\0][^/\0]*)+|(?!FETCH_|MERGE_)([A-Z_]+_)?HEAD|AUTO_MERGE|BISECT_EXPECTED_REV|MERGE_AUTOSTASH"
+    rb"|NOTES_MERGE_(PARTIAL|REF)"
+)
 
 
 def is_repository(name: bytes, node: Node) -> bool:
@@ -76,15 +81,65 @@ class Reader:
 
 
 class GitFiles:
-    """Paths are relative to the `.git`, whose own is empty. A store is there, but not the objects in it."""
+    """Paths are relative to the `.git`, whose own is empty. A store is there, but not the objects in it.
+
+    The refs and logs of a reftable appear as loose files, so that only this class knows of that format.
+    """
 
     def __init__(self, reader: Reader, nodes: Tree) -> None:
         self.reader, self.nodes = reader, nodes
+        self.stored = nodes
+        """The files as they were loaded."""
+        self._stacks: dict[bytes, reftable.Stack] = {}
 
     @classmethod
     async def load(cls, reader: Reader, top: Node | None) -> Self:
         (nodes,) = await reader.subtrees.load([top and Node(top.inode, top.attributes, top.view)], _StorePruner())
-        return cls(reader, {path: node for path, node in nodes.items() if not locks.is_lock(b"/" + NAME + path)})
+        files = cls(reader, {path: node for path, node in nodes.items() if not locks.is_lock(b"/" + NAME + path)})
+        files.stored = dict(files.nodes)
+        for directory in files.git_directories():
+            if directory + _TABLES in nodes and await files.read(directory + b"/HEAD") == _STUB_HEAD:
+                await files._unpack(directory)
+        return files
+
+    async def _unpack(self, directory: bytes) -> None:
+        """A damaged stack stays as it is."""
+        names = (await self.read(directory + _TABLES)).split()
+        tables = await self.reader.read(self.nodes.get(b"%s/reftable/%s" % (directory, name)) for name in names)
+        if stack := reftable.read(tables):
+            self._stacks[directory] = stack
+            self._drop_refs(directory)
+            logs = stack.logs()
+            for name in filter(_IN_REFTABLE.fullmatch, stack.refs):
+                self.write(directory + b"/" + name, stack.refs[name] + b"\n")
+            for name in filter(_IN_REFTABLE.fullmatch, logs):
+                self.write(directory + b"/logs/" + name, logs[name])
+
+    async def to_store(self, original: "GitFiles") -> Tree:
+        """The files that git needs for this changed copy of `original`."""
+        files = self.copy()
+        for directory in self.git_directories():
+            if directory + b"/reftable" not in self.nodes or directory + _TABLES in self.nodes:
+                continue
+            names = {path[len(directory) + 1 :]: path for path in self.below(directory) if self.nodes[path].is_file}
+            logs = {n.removeprefix(b"logs/"): await self.read(p) for n, p in names.items() if n.startswith(b"logs/")}
+            values = {n: (await self.read(p)).strip() for n, p in names.items() if _IN_REFTABLE.fullmatch(n)}
+            files._drop_refs(directory)
+            if stack := original._stacks.get(directory):
+                files.nodes |= {p: node for p, node in original.stored.items() if _holds_refs(directory, p)}
+            else:
+                files.write(directory + b"/HEAD", _STUB_HEAD)
+                files.write(directory + b"/refs/heads", b"this repository uses the reftable format\n")
+            is_long = re.search(rb"(?i)objectformat = \"?sha256", await self.read(common_of(directory) + b"/config"))
+            unknown = {n: v for n, v in (stack.refs if stack else {}).items() if not _IN_REFTABLE.fullmatch(n)}
+            values = unknown | await self.own_refs(directory) | values
+            if table := reftable.next_table(stack or reftable.Stack(), values, logs, 32 if is_long else 20):
+                files.write(b"%s/reftable/%s" % (directory, table[0]), table[1])
+                files.write(directory + _TABLES, await files.read(directory + _TABLES) + table[0] + b"\n")
+        return files.nodes
+
+    def _drop_refs(self, directory: bytes) -> None:
+        self.nodes = {path: node for path, node in self.nodes.items() if not _holds_refs(directory, path)}
 
     def copy(self) -> "GitFiles":
         return GitFiles(self.reader, dict(self.nodes))
@@ -197,6 +252,12 @@ class Tracked:
             nodes[path] for path in nodes if path[1:] == git_index.NAME or path[1:].startswith(git_index.SHARED_PREFIX)
         ]
         return all(git_index.surely_lacks(data, name) for data in await self._files.reader.read(parts))
+
+
+def _holds_refs(directory: bytes, path: bytes) -> bool:
+    name = path[len(directory) + 1 :]
+    is_part = name in (b"logs", b"packed-refs") or name.startswith((b"refs/", b"logs/", b"reftable/"))
+    return path.startswith(directory + b"/") and (is_part or bool(_IN_REFTABLE.fullmatch(name)))
 
 
 def _in_tree(top: bytes, pointer: bytes) -> bytes | None:

@@ -28,7 +28,7 @@ _SETTINGS = re.compile(rb"/(config|config\.worktree|hooks/.*(?<!\.sample)|info/(
 _BY_PRODUCTS = re.compile(rb"/(FETCH_HEAD|ORIG_HEAD|COMMIT_EDITMSG|gc\.(log|pid)|info/refs|logs/.*)", re.DOTALL)
 _INERT = re.compile(
     rb"/(HEAD|packed-refs|index|sharedindex\.\w+|shallow|description|gitdir|locked|hooks/[^/]+\.sample"
-    rb"|info/(exclude|sparse-checkout)|(refs|logs|reftable)/.*)",
+    rb"|info/(exclude|sparse-checkout)|(refs|logs)/.*)",
     re.DOTALL,
 )
 
@@ -62,7 +62,7 @@ class RepositoryMerge:
         merged: list[bytes] = []
         for directory in sorted(directories):
             is_open = not directory or owner(directory, directories) in merged
-            if is_open and await self._is_merged_by_parts(directory, base, ours, theirs, changed):
+            if is_open and await self._is_merged_by_parts(directory, base, ours, theirs):
                 merged.append(directory)
         for common in [directory for directory in merged if common_of(directory) == directory]:
             present = self.result.git_directories() | set(merged)
@@ -103,9 +103,10 @@ class RepositoryMerge:
         if not result.nodes:
             await draft.remove(top)
             return
-        for path in paths.topmost(self._original.nodes.keys() - result.nodes.keys()):
+        present, wanted = self._original.stored, await result.to_store(self._original)
+        for path in paths.topmost(present.keys() - wanted.keys()):
             await draft.remove(top + path)
-        new = {path: node for path, node in sorted(result.nodes.items()) if self._original.nodes.get(path) is not node}
+        new = {path: node for path, node in sorted(wanted.items()) if present.get(path) is not node}
         await self._subtrees.contents.load(new.values())
         copier = Copier(draft, self._subtrees)
         for path, node in new.items():
@@ -120,9 +121,7 @@ class RepositoryMerge:
                     await objects.add_lacking(draft, self._subtrees, top + store, ours, theirs)
         draft.git_notes += await self.advice.worded(result, top, draft.mount)
 
-    async def _is_merged_by_parts(
-        self, directory: bytes, base: GitFiles, ours: GitFiles, theirs: GitFiles, changed: dict[bytes, list[bytes]]
-    ) -> bool:
+    async def _is_merged_by_parts(self, directory: bytes, base: GitFiles, ours: GitFiles, theirs: GitFiles) -> bool:
         """Otherwise this adds, removes or keeps the git directory as a whole."""
         if directory not in theirs.nodes:
             if directory in base.nodes and directory in ours.nodes:
@@ -135,15 +134,6 @@ class RepositoryMerge:
                 await self._add(directory, theirs)
             elif self._is_merge and not await are_alike(base, theirs, directory):
                 self.kept.add(directory)
-        elif (tables := [path for path in changed[directory] if path.startswith(directory + b"/reftable/")]) or (
-            changed[directory] and _has_reftable(ours, directory) != _has_reftable(base, directory)
-        ):
-            if self._is_merge or not await are_alike(base, ours, directory):
-                self.kept.add(directory)
-                return False
-            for path in tables:
-                self.result.put(path, theirs.nodes.get(path))
-            return True
         else:
             return True
         return False
@@ -312,14 +302,10 @@ async def _changed(one: GitFiles, other: GitFiles, directories: set[bytes]) -> d
     return found
 
 
-def _has_reftable(files: GitFiles, directory: bytes) -> bool:
-    return directory + b"/reftable" in files.nodes
-
-
 def _is_in_store(path: bytes, directory: bytes) -> bool:
     return path.startswith(tuple(directory + store + b"/" for store in STORES))
 
 
 def _is_merged_elsewhere(directory: bytes, name: bytes) -> bool:
     is_ref = _REFS.fullmatch(name) and (common_of(directory) == directory or name == b"/HEAD")
-    return bool(is_ref or _INDEX.fullmatch(name) or name.startswith(b"/reftable/"))
+    return bool(is_ref or _INDEX.fullmatch(name))

@@ -1,6 +1,8 @@
 """Finds the paths that a merge must not enter: .git directories, and paths that git would ignore after the merge."""
 
 import os
+import posixpath
+import re
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -11,6 +13,8 @@ from pgfs.history.merge.text_merge import TextMerger
 from pgfs.history.trees.changed_subtrees import ChangedSubtrees, Listing
 from pgfs.history.trees.nodes import Node
 from pgfs.model import paths
+from pgfs.model.git import config
+from pgfs.model.versions import View
 from pgfs.policy.globs import IgnoreRule, ignore_rules
 
 RULES = b".gitignore"
@@ -53,22 +57,35 @@ class IgnoredPaths(GitPruner):
         self._rules: dict[bytes, list[IgnoreRule]] = {}
         self._repositories: dict[bytes, list[Node]] = {}
         self._tracked: dict[bytes, list[Tracked]] = {}
+        self._ignoring_case: set[bytes] = set()
         self._ignored_but_listed: set[bytes] = set()
         """Ignored directories that hold a tracked file, and so must be entered."""
 
     async def enter(self, directories: dict[bytes, list[Listing | None]]) -> None:
         await super().enter(directories)
         for path, listings in directories.items():
-            rules: list[IgnoreRule] = []
+            text: list[bytes] = []
             if found := [listing[git_files.NAME] for listing in listings[:2] if listing and git_files.NAME in listing]:
                 self._repositories[path] = found
-                excludes = await self._subtrees.find(found[0].view, [path + b"/.git/info/exclude"])
-                rules = ignore_rules(await self._text(next(iter(excludes.values()), None)))
-                rules = self._personal_rules + rules if self._is_personal else rules
+                text = await self._excludes(path, found[0].view)
             if any(listing and RULES in listing for listing in listings):
-                rules = rules + ignore_rules(await self._merged_rules(listings))
-            if rules:
+                text.append(await self._merged_rules(listings))
+            ignores_case = paths.is_within(path, self._ignoring_case)
+            if rules := [rule for each in text for rule in ignore_rules(each, ignores_case)]:
                 self._rules[path] = rules
+
+    async def _excludes(self, top: bytes, view: View) -> list[bytes]:
+        """The rules that a repository has besides its .gitignore files."""
+        wanted = [top + b"/.git/info/exclude", top + b"/.git/config"]
+        found = await self._subtrees.find(view, wanted)
+        excludes, text = [await self._text(found.get(path)) for path in wanted]
+        settings = dict(config.settings(text) or ()) if re.search(rb"(?i)excludesfile|ignorecase", text) else {}
+        if settings.get("core.ignorecase", "").lower() in ("true", "yes", "on", "1"):
+            self._ignoring_case.add(top)
+        if (file := settings.get("core.excludesfile")) and not file.startswith(("/", "~", "../")):
+            path = posixpath.normpath(top + b"/" + os.fsencode(file))
+            return [await self._text((await self._subtrees.find(view, [path])).get(path)), excludes]
+        return [_read(self._personal_file if file is None else file) if self._is_personal else b"", excludes]
 
     async def prunes(self, path: bytes, node: Node) -> bool:
         return await self.excludes(path, node.is_directory) or await super().prunes(path, node)
@@ -130,16 +147,22 @@ class IgnoredPaths(GitPruner):
         return (await self._subtrees.contents.read([node]))[0]
 
     @cached_property
-    def _personal_rules(self) -> list[IgnoreRule]:
+    def _personal_file(self) -> str:
         from pgfs.model.git.libgit2 import pygit2
 
         home = Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "git")
         chosen = os.environ.get("GIT_CONFIG_GLOBAL")
         file = str(home / "ignore")
-        for config in [chosen] if chosen else [str(home / "config"), os.path.expanduser("~/.gitconfig")]:
+        for each in [chosen] if chosen else [str(home / "config"), os.path.expanduser("~/.gitconfig")]:
             with suppress(KeyError, OSError, ValueError, pygit2.GitError):
-                file = pygit2.Config(config)["core.excludesFile"] or file
-        try:
-            return ignore_rules(Path(os.path.expanduser(file)).read_bytes())
-        except OSError:
-            return []
+                file = pygit2.Config(each)["core.excludesFile"] or file
+        return file
+
+
+def _read(file: str) -> bytes:
+    """Only a regular file, since the name may be an agent's choice."""
+    try:
+        path = Path(os.path.expanduser(file))
+        return path.read_bytes() if path.is_file() and path.stat().st_size <= _LARGEST_RULES else b""
+    except OSError:
+        return b""
