@@ -33,6 +33,14 @@ def test_it_is_like_any_other_repository(pair, check):
     assert pair.ours.sh("git rev-parse --show-ref-format") == "reftable\n"
 
 
+def test_what_happens_to_a_branch_is_told(pair):
+    pair.ours.sh(START)
+    number = step(pair, commit("second"))
+    old, new = pair.ours.sh("git log --reverse --format=%h").split()
+    assert f"main moved from {old} to {new}" in pair.ours.run("diff", "--stat", "--task", "last").stdout
+    assert f"main moved from {new} to {old}" in pair.ours.run("revert", "--step", number, "--dry-run").stdout
+
+
 def test_sha_256_and_an_export_work(pair, tmp_path):
     test_merge.test_commits_come_while_staged_work_and_other_branches_stay(pair, "SHA-256")
     pair.empty()

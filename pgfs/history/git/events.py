@@ -19,7 +19,7 @@ Drafted = Callable[[Difference], Awaitable[bytes]]
 """The content that a draft gives to a file."""
 
 _GIT = f"/{NAME.decode()}/"
-_HOLDS_REFS = re.compile(rb"(/(modules|worktrees)/.+?)?/(HEAD|packed-refs|refs/.+)", re.DOTALL)
+_HOLDS_REFS = re.compile(rb"(/(modules|worktrees)/.+?)?/(HEAD|packed-refs|(refs|reftable)/.+)", re.DOTALL)
 _SHORT_ID = 7
 
 
@@ -61,7 +61,7 @@ async def _of_refs(
         return []
     before = await load(old)
     if callable(new):
-        after = before.copy()
+        after = GitFiles(reader, dict(before.stored))
         root = (await reader.subtrees.roots([old]))[0]
         after.nodes.setdefault(b"", Node(0, root.attributes, ()))
         for path, each in holders.items():
@@ -69,6 +69,7 @@ async def _of_refs(
                 after.put(path, None)
             elif not path.endswith(b".lock"):
                 after.write(path, await new(each))
+        after = await GitFiles.of(reader, after.nodes)
     else:
         after = await load(new)
     said = []
@@ -82,7 +83,7 @@ async def _of_refs(
             head = _position(now if refs.HEAD in now else was)
             said.append(f"{place} was created, on {head}" if refs.HEAD in now else f"{place} was deleted (on {head})")
             continue
-        is_repacked = directory + b"/packed-refs" in holders
+        is_repacked = any(directory + name in holders for name in (b"/packed-refs", b"/reftable/tables.list"))
         names = [name for name in was.keys() | now.keys() if is_repacked or directory + b"/" + name in holders]
         names.sort(key=lambda name: (name.startswith(refs.REMOTES), name))
         moves = (_move(name, was.get(name), now.get(name)) for name in names if was.get(name) != now.get(name))

@@ -95,6 +95,11 @@ class GitFiles:
     @classmethod
     async def load(cls, reader: Reader, top: Node | None) -> Self:
         (nodes,) = await reader.subtrees.load([top and Node(top.inode, top.attributes, top.view)], _StorePruner())
+        return await cls.of(reader, nodes)
+
+    @classmethod
+    async def of(cls, reader: Reader, nodes: Tree) -> Self:
+        """From the files as they are stored."""
         files = cls(reader, {path: node for path, node in nodes.items() if not locks.is_lock(b"/" + NAME + path)})
         files.stored = dict(files.nodes)
         for directory in files.git_directories():
