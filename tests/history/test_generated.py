@@ -84,6 +84,7 @@ def test_a_log_folds_each_generated_directory(mount, moved):
     assert re.search(r"/node_modules/: \d+ operations on 9 paths \(step 1, --expand lists them\)", text)
     assert re.findall(r"unlink +(/\.env|/data/store)", text) == ["/data/store", "/.env"]
     assert "/node_modules/left" not in text
+    assert mount.run("log", "-n", "3").stdout.splitlines() == text.splitlines()[:3]
     for opening in (["--expand"], ["node_modules"], ["--json"]):
         assert "/node_modules/left/lib/5.js" in mount.run("log", "--since", "before", *opening).stdout
     mount.sh("rm -r node_modules")

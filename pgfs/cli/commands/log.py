@@ -89,25 +89,30 @@ def log(
     }
 
     def folded(entries: Iterable[E]) -> Iterable[E | Folded[E]]:
-        return (
-            entries
-            if expand or follow
-            else log_folding.fold(history, entries, history.tree_path(path) if path else None)
-        )
+        return entries if expand else log_folding.fold(history, entries, history.tree_path(path) if path else None)
 
-    def lines(entries: Iterable[LogEntry]) -> Iterator[str]:
-        return _lines(folded(entries), history.branch.name, expand)
+    def lines(entries: Iterable[LogEntry | Folded[LogEntry]]) -> Iterator[str]:
+        return _lines(entries, history.branch.name, expand)
+
+    def latest(read: Callable[..., Iterator[E]]) -> Iterator[E | Folded[E]]:
+        """A folded line counts as one. With a limit the query is cheaper, so it reads on only if there is a fold."""
+        found = read(history, path, limit=limit, until=until, **options)
+        if as_json:
+            return found
+        if limit is None:
+            return iter(folded(found))
+        first = list(folded(found))
+        if not any(isinstance(each, Folded) for each in first):
+            return iter(first)
+        return itertools.islice(folded(read(history, path, until=until, **options)), limit)
 
     if follow:
         limit = _ENTRIES_BEFORE_FEED if limit is None and since is None else limit
         output.feed(log.follow(history, path, limit=limit, **options), as_json, lines)
     elif deleted:
-        removals = log.deleted(history, path, limit=limit, until=until, **options)
-        _show_removals(removals, as_json, history.tree_path("."), path, folded)
-    else:
-        entries = log.log(history, path, limit=limit, until=until, **options)
-        if not _show(entries, as_json, lines) and not as_json:
-            output.note("No operation matches.")
+        _show_removals(latest(log.deleted), as_json, history.tree_path("."), path)
+    elif not _show(latest(log.log), as_json, lines) and not as_json:
+        output.note("No operation matches.")
 
 
 def _show(items: Iterator[T], as_json: bool, lines: Callable[[Iterable[T]], Iterator[str]]) -> T | None:
@@ -132,18 +137,13 @@ def _in_blocks(lines: Iterator[str]) -> Iterator[str]:
         yield "\n".join(block)
 
 
-def _show_removals(
-    removals: Iterator[Removal],
-    as_json: bool,
-    here: str,
-    path: str | None,
-    folded: Callable[[Iterable[Removal]], Iterable[Removal | Folded[Removal]]],
-) -> None:
+def _show_removals(removals: Iterator[Removal | Folded[Removal]], as_json: bool, here: str, path: str | None) -> None:
     """Paths are relative to `here`, as restore takes them."""
-    latest = _show(removals, as_json, lambda found: (_removal_line(gone, here) for gone in folded(found)))
+    latest = _show(removals, as_json, lambda found: (_removal_line(gone, here) for gone in found))
     if as_json:
         return
     if latest:
+        latest = latest.entries[0] if isinstance(latest, Folded) else latest
         relative = os.fsdecode(paths.as_bytes(posixpath.relpath(latest.path, here)))
         command = place().command("restore", latest.ref, "./" * relative.startswith("-") + relative)
         output.note(f"The first column is a ref that still has the file. To bring back the latest: {command}")
