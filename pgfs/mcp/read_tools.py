@@ -22,7 +22,7 @@ from pgfs.mcp.tool import Limit, Offset, Tool
 from pgfs.model.branches import BranchSummary
 from pgfs.model.git.patches import Patch
 from pgfs.model.history import Entry, LogEntry, Removal
-from pgfs.model.overview import Folded
+from pgfs.model.overview import Folded, ref_before
 from pgfs.model.savepoints import Savepoint
 from pgfs.model.steps import Step
 from pgfs.model.tasks import Task
@@ -209,7 +209,7 @@ def _folded(fold: Folded[E], here: str) -> str:
 def _removal(gone: Removal | Folded[Removal], here: str) -> str:
     if isinstance(gone, Folded):
         last = gone.entries[0]
-        return row(gone.entries[-1].ref, moment(last.at), last.actor or "?", _folded(gone, here))
+        return row(ref_before(gone), moment(last.at), last.actor or "?", _folded(gone, here))
     path = shown(gone.path, here, gone.file_kind)
     return row(gone.ref, moment(gone.at), gone.actor or "?", gone.kind, path, "(there again)" * gone.exists)
 

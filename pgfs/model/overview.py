@@ -6,6 +6,7 @@ from typing import Generic, TypeVar
 import msgspec
 
 from pgfs.model.changes import Difference, RepositoryChange
+from pgfs.model.history import Removal
 from pgfs.util.text import listed
 
 E = TypeVar("E")
@@ -95,3 +96,8 @@ def summary_of(repository: RepositoryChange) -> str:
 
 def counted(changes: Mapping[str, int]) -> str:
     return ", ".join(f"{number:,} {change}" for change, number in sorted(changes.items()))
+
+
+def ref_before(removals: Folded[Removal]) -> str:
+    """A ref from before them all. A directory's own also has a .env in it, whose removal is a line by itself."""
+    return min((each.ref for each in removals.entries), key=lambda ref: int(ref.removeprefix("v")))

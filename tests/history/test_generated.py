@@ -87,7 +87,7 @@ def test_a_log_folds_each_generated_directory(mount, moved):
     assert mount.run("log", "-n", "3").stdout.splitlines() == text.splitlines()[:3]
     for opening in (["--expand"], ["node_modules"], ["--json"]):
         assert "/node_modules/left/lib/5.js" in mount.run("log", "--since", "before", *opening).stdout
-    mount.sh("rm -r node_modules")
+    mount.sh("rm node_modules/left/.env; rm -r node_modules")
     ref, *_ = (first := mount.run("log", "--deleted").stdout.splitlines()[0]).split()
     assert "node_modules/: 8 paths deleted" in first
     mount.run("restore", ref, "node_modules")

@@ -13,7 +13,7 @@ from pgfs.cli.parsers import Command
 from pgfs.errors import UsageError
 from pgfs.model import paths
 from pgfs.model.history import LogEntry, Removal
-from pgfs.model.overview import Folded
+from pgfs.model.overview import Folded, ref_before
 from pgfs.model.versions import spell
 
 T = TypeVar("T")
@@ -212,7 +212,7 @@ def _source(entry: LogEntry) -> str:
 def _removal_line(gone: Removal | Folded[Removal], here: str) -> str:
     if isinstance(gone, Folded):
         subject = f"{posixpath.relpath(gone.path, here)}/: {gone.summary}"
-        return _line(gone.entries[-1].ref, gone.entries[0], subject, [_OPENER], "folded")
+        return _line(ref_before(gone), gone.entries[0], subject, [_OPENER], "folded")
     remarks = [output.count(gone.size, "byte")] if gone.size is not None and gone.file_kind == "file" else []
     remarks += ["renamed over"] if gone.kind == "rename" else ["there again"] * gone.exists
     return _line(gone.ref, gone, posixpath.relpath(gone.path, here) + "/" * (gone.file_kind == "directory"), remarks)
