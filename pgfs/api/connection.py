@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 from pgfs.model.dsn import Dsn
 
 if TYPE_CHECKING:
+    from concurrent.futures import Future
+
     from pgfs.store.pg.database import Database
     from pgfs.store.pg.trio_bridge import Bridge
 
@@ -91,12 +93,19 @@ class ServerConnection:
         return database
 
     def call(self, work: Coroutine[Any, Any, T]) -> T:
+        return self._started_bridge().call(work)
+
+    def start(self, work: Coroutine[Any, Any, T]) -> "Future[T]":
+        """As call(), without waiting for the result."""
+        return self._started_bridge().start(work)
+
+    def _started_bridge(self) -> "Bridge":
         if self._bridge is None:
             from pgfs.store.pg.trio_bridge import Bridge
 
             with self._lock:
                 self._bridge = self._bridge or Bridge()
-        return self._bridge.call(work)
+        return self._bridge
 
     def iterate(self, items: AsyncIterator[T]) -> Iterator[T]:
         async def step() -> list[T]:

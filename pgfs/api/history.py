@@ -1,6 +1,5 @@
 """History, which the services that only read take."""
 
-import stat
 from collections.abc import Callable, Iterator, Sequence
 
 import msgspec
@@ -9,6 +8,7 @@ from pgfs.api import discovery
 from pgfs.api.arguments import spelled_task
 from pgfs.api.connection import ServerConnection
 from pgfs.api.path_filter import PathFilter
+from pgfs.api.stored_file import StoredFile
 from pgfs.daemon.control import protocol
 from pgfs.errors import LockedError, PgfsError, UsageError
 from pgfs.history import check, refs, savepoints
@@ -24,7 +24,7 @@ from pgfs.model.paths import PathLike, each
 from pgfs.model.progress import Show, unseen
 from pgfs.model.refs import Ref
 from pgfs.model.savepoints import Savepoint
-from pgfs.model.versions import View, tip_of
+from pgfs.model.versions import View
 from pgfs.store import workspaces
 from pgfs.store.log import writers
 from pgfs.store.trees import Trees
@@ -118,22 +118,18 @@ class History:
         """The entries of a directory at `ref`. For any other kind of file, that file's own entry."""
         return self._call(tree_reader.entries(self._trees, self.view(ref), self.tree_path(path), ref))
 
-    def cat(self, ref: str, path: PathLike) -> Iterator[bytes]:
-        """The content of a file at `ref`, in pieces. For a symlink, its target."""
+    def open(self, ref: str, path: PathLike) -> StoredFile:
+        """Opens whatever is at the path, for reading. All reads of one file by its path start here."""
         view, spelled = self.view(ref), self.tree_path(path)
         inode, attributes = self._call(tree_reader.locate(self._trees, view, spelled, ref))
-        if not (stat.S_ISREG(attributes.mode) or stat.S_ISLNK(attributes.mode)):
-            raise PgfsError(
-                f"{spelled} is a {tree_reader.kind_of(attributes.mode)} in {ref}.", "pgfs ls REF PATH describes it"
-            )
-        return self.connection.iterate(tree_reader.named_content(self._trees, view, inode, attributes, spelled))
+        return StoredFile(self.connection, self._trees, view, inode, attributes, spelled)
 
-    def excerpt(self, ref: str, path: PathLike, offset: int, length: int) -> tuple[int, Entry, bytes]:
-        """The ref's version, the entry at the path, and `length` bytes of its content from `offset`."""
-        view = self.view(ref)
-        return tip_of(view), *self._call(
-            tree_reader.excerpt(self._trees, view, self.tree_path(path), ref, offset, length)
-        )
+    def cat(self, ref: str, path: PathLike) -> Iterator[bytes]:
+        """The content of a file at `ref`, in pieces. For a symlink, its target."""
+        file = self.open(ref, path)
+        if file.entry.kind not in ("file", "symlink"):
+            raise PgfsError(f"{file.entry.path} is a {file.entry.kind} in {ref}.", "pgfs ls REF PATH describes it")
+        return map(bytes, file.pieces())
 
     def preview_rollback(self, ref: str | None) -> Rollback:
         head = self._call(workspaces.head(self._database, self.branch)).version

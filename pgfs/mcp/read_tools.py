@@ -309,8 +309,8 @@ class ReadTool(Tool, frozen=True):
 
     def run(self, workspace: WorkspaceHandle) -> str:
         length = min(self.limit, results.BODY_BYTES)
-        number, entry, raw = workspace.history().excerpt(self.ref, given(self.path), self.offset, length)
-        version, size = spell(number), entry.size
+        file = workspace.history().open(self.ref, given(self.path))
+        entry, version, size = file.entry, spell(file.version), file.entry.size
         subject = results.clipped(f"{shown(entry.path, workspace.path('.'))} at {version}")
         if entry.target:
             return f"{subject} is a symlink to {entry.target}"
@@ -318,6 +318,7 @@ class ReadTool(Tool, frozen=True):
             raise UsageError(f"{subject} is a {entry.kind}.", "ls describes it")
         if self.offset > size:
             raise UsageError(f"{subject} has only {count(size, 'byte')}.", "give a smaller offset")
+        raw = file.read(self.offset, length)
         # An offset may fall inside a character.
         start = self.offset + (min(len(raw) - len(raw.lstrip(_CONTINUATIONS)), 3) if self.offset else 0)
         text = _text(raw[start - self.offset :], is_last=self.offset + len(raw) == size)

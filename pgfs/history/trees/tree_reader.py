@@ -2,12 +2,13 @@
 
 import posixpath
 import stat
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from datetime import datetime
 
 from pgfs.errors import PgfsError, ThinnedError
 from pgfs.model import paths
-from pgfs.model.blocks import BLOCK_BITS, BLOCK_SIZE, block_count, block_spans
+from pgfs.model.blocks import BLOCK_BITS, BLOCK_SIZE, Block, block_count
 from pgfs.model.clock import NANOSECONDS, as_datetime
 from pgfs.model.history import Entry
 from pgfs.model.operations import Attributes
@@ -36,9 +37,9 @@ async def entries(trees: Trees, view: View, path: str, ref: str) -> list[Entry]:
     """A directory's entries. For any other path, the one entry of that path."""
     inode, attributes = await locate(trees, view, path, ref)
     if not stat.S_ISDIR(attributes.mode):
-        return [_entry(path, attributes)]
-    listing = sorted(await trees.listing(view, inode), key=lambda entry: entry[0])
-    return [_entry(posixpath.join(path, paths.as_text(name)), found) for name, _, found in listing]
+        return [entry(path, attributes)]
+    listing = sorted(await trees.listing(view, inode), key=lambda found: found[0])
+    return [entry(posixpath.join(path, paths.as_text(name)), found) for name, _, found in listing]
 
 
 async def content(trees: Trees, view: View, inode: int, attributes: Attributes) -> AsyncIterator[bytes]:
@@ -57,30 +58,32 @@ async def named_content(
     trees: Trees, view: View, inode: int, attributes: Attributes, path: str
 ) -> AsyncIterator[bytes]:
     """Like content(), but the error names the path if gc has thinned the file."""
-    try:
+    async with _naming_if_thinned(trees, view, inode, path):
         async for piece in content(trees, view, inode, attributes):
             yield piece
+
+
+async def blocks(
+    trees: Trees, view: View, inode: int, attributes: Attributes, path: str, numbers: Sequence[int]
+) -> dict[int, Block]:
+    async with _naming_if_thinned(trees, view, inode, path):
+        return await trees.blocks(view, inode, attributes.generation, numbers)
+
+
+@asynccontextmanager
+async def _naming_if_thinned(trees: Trees, view: View, inode: int, path: str) -> AsyncIterator[None]:
+    try:
+        yield
     except ThinnedError:
         await trees.attributes(view, [inode])  # raises another error if the whole tree is thinned
         raise slices.thinned(path) from None
-
-
-async def excerpt(trees: Trees, view: View, path: str, ref: str, offset: int, length: int) -> tuple[Entry, bytes]:
-    """A range of a file's bytes, fetching only the blocks that it needs. Empty for anything but a regular file."""
-    inode, attributes = await locate(trees, view, path, ref)
-    end = min(offset + length, attributes.size)
-    if end <= offset or not stat.S_ISREG(attributes.mode):
-        return _entry(path, attributes), b""
-    spans = list(block_spans(offset, end))
-    blocks = await trees.blocks(view, inode, attributes.generation, [number for number, _, _ in spans])
-    return _entry(path, attributes), b"".join(blocks[number].read(low, high) for number, low, high in spans)
 
 
 def kind_of(mode: int) -> str:
     return _KINDS[stat.S_IFMT(mode)]
 
 
-def _entry(path: str, a: Attributes) -> Entry:
+def entry(path: str, a: Attributes) -> Entry:
     mtime_ns = a.mtime * NANOSECONDS + a.mtime_ns
     try:
         mtime: datetime | None = as_datetime(mtime_ns // 1000)
