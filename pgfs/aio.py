@@ -19,14 +19,17 @@ import anyio.lowlevel
 import anyio.to_thread
 
 import pgfs
+from pgfs.api.edits import tree_editor
 from pgfs.api.handle import WorkspaceHandle
 from pgfs.api.methods import Async, WorkspaceMethods
 from pgfs.api.steps import step_journal
+from pgfs.model.changes import Edit
 from pgfs.model.history import LogEntry
 from pgfs.model.paths import PathLike
 from pgfs.model.steps import Step
 
 __all__ = [
+    "TreeEditor",
     "Workspace",
     "create_key",
     "deleted_workspaces",
@@ -100,6 +103,38 @@ def _stream(
     return method
 
 
+def _of_editor(
+    function: Callable[Concatenate[tree_editor.TreeEditor, P], R],
+) -> Callable[Concatenate["TreeEditor", P], Coroutine[Any, Any, R]]:
+    @functools.wraps(function)
+    async def method(self: "TreeEditor", /, *args: P.args, **kwargs: P.kwargs) -> R:
+        async with self._turn:
+            return await _function(function)(self._tree, *args, **kwargs)
+
+    return method
+
+
+class TreeEditor:
+    """The async form of pgfs.TreeEditor. Several tasks may use it at once."""
+
+    def __init__(self, tree: tree_editor.TreeEditor) -> None:
+        self._tree, self._turn = tree, anyio.Lock()
+
+    @property
+    def result(self) -> Edit | None:
+        """The report, once the block has ended."""
+        return self._tree.result
+
+    write = _of_editor(tree_editor.TreeEditor.write)
+    mkdir = _of_editor(tree_editor.TreeEditor.mkdir)
+    remove = _of_editor(tree_editor.TreeEditor.remove)
+    rename = _of_editor(tree_editor.TreeEditor.rename)
+    copy = _of_editor(tree_editor.TreeEditor.copy)
+    read = _of_editor(tree_editor.TreeEditor.read)
+    exists = _of_editor(tree_editor.TreeEditor.exists)
+    ls = _of_editor(tree_editor.TreeEditor.ls)
+
+
 class Workspace(WorkspaceMethods[Async], call=_method, stream=_stream):
     """The async form of pgfs.Workspace, from pgfs.aio.open(). Its iterators are for `async for`."""
 
@@ -115,6 +150,23 @@ class Workspace(WorkspaceMethods[Async], call=_method, stream=_stream):
                 await _function(block.__exit__)(*sys.exc_info())
             raise
         block.__exit__(None, None, None)
+
+    @asynccontextmanager
+    async def edit(self, *, force: bool = False) -> AsyncIterator[TreeEditor]:
+        """As pgfs.Workspace.edit(). If the block raises or is cancelled, nothing is changed."""
+        block = await _function(pgfs.Workspace(self._handle).edit)(force=force)
+        opened: list[tree_editor.TreeEditor] = []
+        try:
+            await _in_thread(lambda: opened.append(block.__enter__()))
+            yield TreeEditor(opened[0])
+            await anyio.lowlevel.checkpoint_if_cancelled()
+        except BaseException:
+            with anyio.CancelScope(shield=True):
+                if opened:
+                    await _function(block.__exit__)(*sys.exc_info())
+            raise
+        with anyio.CancelScope(shield=True):
+            await _function(block.__exit__)(None, None, None)
 
     async def follow(
         self,

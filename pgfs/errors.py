@@ -1,5 +1,7 @@
 """The errors that users see. Each has a cause, in one sentence, and a hint that says what to do next."""
 
+import errno
+
 
 class PgfsError(Exception):
     """The base of all of them. A command prints `cause` and `hint`, and exits with `exit_status`."""
@@ -58,6 +60,34 @@ class LockedError(PgfsError):
 
 class DamageError(PgfsError):
     """Stored data is corrupt: it differs from what was written."""
+
+
+class PathError(PgfsError, OSError):
+    """A path does not fit the call. As for the functions of `os`, `errno` says why, and so may a built-in subclass."""
+
+
+class _NotFoundError(PathError, FileNotFoundError): ...
+
+
+class _ExistsError(PathError, FileExistsError): ...
+
+
+class _IsADirectoryError(PathError, IsADirectoryError): ...
+
+
+class _NotADirectoryError(PathError, NotADirectoryError): ...
+
+
+_PATH_ERRORS = {
+    errno.ENOENT: _NotFoundError, errno.EEXIST: _ExistsError,
+    errno.EISDIR: _IsADirectoryError, errno.ENOTDIR: _NotADirectoryError,
+}  # fmt: skip
+
+
+def path_error(code: int, cause: str, hint: str) -> PathError:
+    error = _PATH_ERRORS.get(code, PathError)(cause, hint)
+    error.errno = code
+    return error
 
 
 class CommandNotExecutableError(PgfsError):

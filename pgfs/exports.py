@@ -1,5 +1,6 @@
 """The public names of `import pgfs`. pgfs/__init__.py imports this module when one of them is first used."""
 
+from pgfs.api.edits.tree_editor import TreeEditor
 from pgfs.api.mounts.all_mounts import mount_all, unmount_all
 from pgfs.api.mounts.encryption_keys import create_key
 from pgfs.api.mounts.mounting import unmount
@@ -13,6 +14,7 @@ from pgfs.errors import (
     DamageError,
     LockedError,
     NoRoomError,
+    PathError,
     PgfsError,
     QuotaError,
     RefusedError,
@@ -90,6 +92,7 @@ __all__ = [
     "Omission",
     "OpenStep",
     "Patch",
+    "PathError",
     "PgfsError",
     "PolicyText",
     "Problem",
@@ -118,6 +121,7 @@ __all__ = [
     "Task",
     "ThinnedError",
     "Token",
+    "TreeEditor",
     "TreeHash",
     "Trespass",
     "UnavailableError",

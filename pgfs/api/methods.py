@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, Generic, Literal, ParamSpec,
 from pgfs.api import policy_checks
 from pgfs.api.admin import garbage_collection, objects, purges, tenants, usage
 from pgfs.api.branches import deletion, forks, rollbacks, savepoint_data, savepoints
-from pgfs.api.edits import merge_restore_undo, revert_replay
+from pgfs.api.edits import merge_restore_undo, revert_replay, tree_editor
 from pgfs.api.handle import WorkspaceHandle
 from pgfs.api.history import History
 from pgfs.api.limits import quotas
@@ -110,8 +110,8 @@ def _read(history: History, ref: str, path: PathLike) -> bytes:
 class WorkspaceMethods(Generic[Mode]):
     """The base of both public classes. Each passes two functions that turn the entries below into real methods.
 
-    The context managers (atomic, step, supervise) and the endless feeds (follow, follow_steps) are not listed here,
-    because their async forms need code of their own.
+    The context managers (atomic, edit, step, supervise) and the endless feeds (follow, follow_steps) are not listed
+    here, because their async forms need code of their own.
     """
 
     def __init__(self, handle: WorkspaceHandle) -> None:
@@ -138,6 +138,10 @@ class WorkspaceMethods(Generic[Mode]):
 
     savepoint = Method(on_handle(savepoints.savepoint))
     rollback = Method(on_handle(rollbacks.rollback))
+    write = Method(on_handle(tree_editor.write))
+    mkdir = Method(on_handle(tree_editor.mkdir))
+    remove = Method(on_handle(tree_editor.remove))
+    rename = Method(on_handle(tree_editor.rename))
     restore = Method(on_handle(merge_restore_undo.restore))
     undo = Method(on_handle(merge_restore_undo.undo))
     redo = Method(on_handle(merge_restore_undo.redo))

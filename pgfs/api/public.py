@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Concatenate, ParamSpec, Self, TypeVar
 
 from pgfs.api.branches import deletion
-from pgfs.api.edits import merge_restore_undo
+from pgfs.api.edits import merge_restore_undo, tree_editor
 from pgfs.api.handle import WorkspaceHandle, closing_on_failure, server_here
 from pgfs.api.methods import Blocking, WorkspaceMethods, on_handle
 from pgfs.api.monitoring import status
@@ -68,6 +68,7 @@ class Workspace(WorkspaceMethods[Blocking], call=_method, stream=_method):
         return (step for batch in self._step_feed(after, all_branches) for step in batch)
 
     atomic = _method(on_handle(merge_restore_undo.atomic))
+    edit = _method(on_handle(tree_editor.edit))
     step = _method(on_handle(step_journal.step))
     supervise = _method(on_handle(supervision.supervise))
 

@@ -14,7 +14,7 @@ from pgfs.model.clock import file_time
 ROOT = 1
 
 Kind = Literal[
-    "init", "fork", "rollback", "rescue", "merge", "restore", "import", "revert", "replay", "undo", "redo",
+    "init", "fork", "rollback", "rescue", "merge", "restore", "import", "revert", "replay", "undo", "redo", "edit",
     "create", "mkdir", "mknod", "symlink", "link", "unlink", "rmdir", "rename", "exchange",
     "write", "truncate", "close", "flush", "chmod", "chown", "utimes", "setxattr", "removexattr", "purged",
 ]  # fmt: skip

@@ -4,6 +4,8 @@ import os
 import re
 from collections.abc import Container, Iterable, Iterator
 
+from pgfs.errors import UsageError
+
 PathLike = str | os.PathLike[str]
 _LOOKS_ESCAPED = re.compile(rb"\\(?=x(?:5c|[89a-f][0-9a-f]))")
 _ESCAPE = re.compile(rb"\\x(5c|[89a-f][0-9a-f])")
@@ -19,7 +21,10 @@ def as_text(raw: bytes) -> str:
 
 
 def from_disk(path: PathLike) -> str:
-    return as_text(os.fsencode(path))
+    try:
+        return as_text(os.fsencode(path))
+    except UnicodeEncodeError:
+        raise UsageError("A path holds half a character.", "remove it: a file name cannot contain one") from None
 
 
 def each(given: PathLike | Iterable[PathLike]) -> list[PathLike]:

@@ -166,7 +166,7 @@ async def _commit(draft: Draft, loan: Loan, heartbeat: Callable[[], None]) -> in
         return await appender.return_to(database, branch, loan, draft.source, header)
     async with Pin(database, branch.workspace_id, None) if draft.chunks else nullcontext():
         await FileContent(database, branch.workspace_id).store(draft.chunks)
-        return await appender.append(database, branch, loan, [header, *draft.operations], draft.bodies, heartbeat)
+        return await appender.append(database, branch, loan, [header, *draft.operations], draft.generations, heartbeat)
 
 
 async def _preview(draft: Draft) -> Edit:

@@ -53,7 +53,7 @@ class DiskLimit:
     """The limit for one command. It allows everything on a server other than the private one."""
 
     def __init__(self, connection: ServerConnection, action: str) -> None:
-        self._connection, self._action = connection, action
+        self._connection, self.action = connection, action
         self._disk = HomeDisk() if connection.server is None else None
         self._usable = self._disk.usable_now() if self._disk else 0
 
@@ -63,7 +63,7 @@ class DiskLimit:
 
     def require(self, size: int) -> None:
         if self._disk:
-            self._disk.require(size, self._action)
+            self._disk.require(size, self.action)
 
     def check(self, sources: Sequence[Source], measure: Callable[[], object]) -> None:
         """Unless the sources surely fit or are streams, calls `measure`, which reads them and calls require()."""
@@ -81,7 +81,7 @@ class DiskLimit:
         self._connection.call(self._connection.database.fetch("checkpoint"))  # this may shrink the write-ahead log
         if size > self._disk.usable_now():
             raise DiskLimitError(
-                f"{self._action} needs more than the {sizes.spell(self._usable)} that can be used in {config.home()}.",
+                f"{self.action} needs more than the {sizes.spell(self._usable)} that can be used in {config.home()}.",
                 f"free room {ELSEWHERE}",
             )
 

@@ -44,9 +44,12 @@ def require_room(workspace: WorkspaceHandle, action: str) -> Quota | None:
 
 
 class QuotaWriter:
-    """Stores an import's chunks, and checks the quota again after each allowance of bytes. Threads may share it."""
+    """Stores a command's chunks, and checks the quota again after each allowance of bytes. Threads may share it."""
 
-    def __init__(self, workspace: WorkspaceHandle, store: Callable[[Mapping[bytes, Buffer], bool], None]) -> None:
+    def __init__(
+        self, workspace: WorkspaceHandle, store: Callable[[Mapping[bytes, Buffer], bool], None], action: str
+    ) -> None:
+        self._action = action
         self._workspace, self._store, self._lock = workspace, store, threading.Lock()
         catch_up(workspace.connection, workspace.branch.workspace_id)
         self._left = self._grant()
@@ -67,7 +70,7 @@ class QuotaWriter:
             self._store(part, are_large)
 
     def _grant(self) -> int | None:
-        found = require_room(self._workspace, "the import")
+        found = require_room(self._workspace, self._action)
         return allowance(found.limit, found.stored) if found and found.limit else None
 
 

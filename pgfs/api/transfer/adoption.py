@@ -23,6 +23,7 @@ from pgfs.api.connection import ServerConnection, chosen_dsn, remembered_dsn
 from pgfs.api.handle import WorkspaceHandle, find, find_again
 from pgfs.api.identity import caller
 from pgfs.api.limits.disk_limit import DiskLimit, SizeEstimate
+from pgfs.api.limits.ingestion import ingest_for
 from pgfs.api.mounts import encryption_keys, mounting, requirements
 from pgfs.api.transfer import import_export
 from pgfs.daemon import early_daemon, mount_table, registry
@@ -202,7 +203,7 @@ def _adopt(
     for _ in range(_PASSES):
         tally = Tally("Reading", progress)
         with workspace.connection.pinning(workspace.branch.workspace_id, None):
-            with import_export.ingest_for(workspace, tally, limit) as ingest:
+            with ingest_for(workspace, tally, limit) as ingest:
                 items, stamps = directory_reader.read(top, ingest, known)
             prove = partial(verify.proven_bodies, items, top, stamps, known, fetch)
             with BackgroundPhase("Verifying", progress, prove) as proof:

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import stat
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
@@ -11,8 +11,8 @@ from pgfs.api import discovery
 from pgfs.api.edits import atomic_edit
 from pgfs.api.handle import WorkspaceHandle
 from pgfs.api.history import History
-from pgfs.api.limits import quotas
 from pgfs.api.limits.disk_limit import DiskLimit, SizeEstimate
+from pgfs.api.limits.ingestion import ingest_for, ingest_into
 from pgfs.errors import PgfsError, UsageError
 from pgfs.history.edits.draft import Draft
 from pgfs.history.trees import thinned_files, tree_reader
@@ -25,14 +25,12 @@ from pgfs.model.paths import PathLike
 from pgfs.model.progress import Show, unseen
 from pgfs.model.transfers import Export, Import
 from pgfs.store.content import keyring
-from pgfs.store.content.file_content import Buffer, FileContent
-from pgfs.store.objects import buckets
 from pgfs.store.private_server.disk_space import on_disk
 from pgfs.store.trees import Trees
 from pgfs.transfer import directory_reader, durable_io, overlay
 from pgfs.transfer.directory_cursor import file_error
 from pgfs.transfer.directory_writer import DirectoryWriter
-from pgfs.transfer.ingest import Ingest, Store
+from pgfs.transfer.ingest import Ingest
 from pgfs.transfer.source_items import Items
 from pgfs.transfer.stored_tree import StoredTree
 from pgfs.transfer.tally import Tally
@@ -60,7 +58,7 @@ def import_(
     limit, estimate = DiskLimit(connection, "The import"), SizeEstimate(connection, number)
 
     def measure(tally: Tally) -> Items:
-        items = _read(source, _ingest(workspace, tally, estimate.add if limit.applies else lambda *_: None))
+        items = _read(source, ingest_into(workspace, tally, estimate.add if limit.applies else lambda *_: None))
         limit.require(estimate.size(len(items)))
         return items
 
@@ -129,22 +127,6 @@ def stored_tree(history: History, version: int, path: str = "/", ref: str = "now
     trees = Trees(connection.database, workspace)
     view = connection.call(trees.view(version))
     return StoredTree(connection, workspace, view, *connection.call(tree_reader.locate(trees, view, path, ref)))
-
-
-def ingest_for(workspace: WorkspaceHandle, tally: Tally, limit: DiskLimit) -> Ingest:
-    bodies = FileContent(workspace.connection.database, workspace.branch.workspace_id)
-
-    def store(chunks: Mapping[bytes, Buffer], are_large: bool) -> None:
-        limit.admit(0 if are_large else on_disk(sum(map(len, chunks.values()))))
-        workspace.connection.call(bodies.store(chunks, are_large))
-
-    return _ingest(workspace, tally, quotas.QuotaWriter(workspace, store).store)
-
-
-def _ingest(workspace: WorkspaceHandle, tally: Tally, store: Store) -> Ingest:
-    cipher = workspace.connection.call(keyring.unlocked(workspace.connection.database, workspace.branch.workspace_id))
-    site = workspace.connection.call(buckets.load(workspace.connection.database, workspace.branch.workspace_id))
-    return Ingest(cipher, store, tally, site.threshold if site else None)
 
 
 def commit(

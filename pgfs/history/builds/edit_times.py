@@ -24,6 +24,12 @@ async def choose_times(draft: Draft) -> None:
     """Sets `draft.new_times`. Until Draft.set_times() applies them, copied files have their original times."""
     if draft.kind == "init":
         return
+    if draft.kind == "edit":  # a program's own writes, which are all new
+        for inode in draft.bodies:
+            attributes = await draft.attributes(inode)
+            assert attributes
+            draft.new_times.set_to_now(Node(inode, attributes, draft.view))
+        return
     source = draft.view if draft.source is None else await draft.trees.view(draft.source)
     if draft.returns_to_source:
         draft.new_times = await rollback_times.times_for_rollback(draft.database, draft.branch, draft.view, source)

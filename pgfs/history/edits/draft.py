@@ -37,8 +37,8 @@ class DraftEntry(NamedTuple):
 class Draft:
     """The operations of one edit, and the facts to report about it. They are not in the log until the edit commits.
 
-    The tree is consistent after each operation. New content always gets a new inode, so programs that have the old file
-    open or mapped are not disturbed.
+    The tree is consistent after each operation. Except in rewrite(), new content gets a new inode, so programs that
+    have the old file open or mapped are not disturbed.
     """
 
     def __init__(self, database: Database, branch: Branch, view: View, kind: Kind, caller: Caller) -> None:
@@ -47,7 +47,9 @@ class Draft:
         self.now = file_time()
         self.operations: list[Operation] = []
         self.bodies: dict[int, Body] = {}
-        """The slices of each file that the draft creates."""
+        """The slices of each file that the draft creates or rewrites."""
+        self.generations: dict[tuple[int, int], Body] = {}
+        """The same by inode and generation, which includes the content that a later rewrite replaces."""
         self.chunks: dict[bytes, Buffer] = {}
         """The chunks that are not stored yet."""
         self.source: int | None = None
@@ -94,6 +96,7 @@ class Draft:
         self._stamped: set[int] = set()
         self._aside: dict[int, bytes] = {}
         self._made: set[int] = set()
+        self._rewritten: set[int] = set()
         self._merged: set[int] = set()
         self._numbers = iter(range(0))
 
@@ -133,6 +136,21 @@ class Draft:
         if missing := [inode for inode in directories if inode not in self._stored]:
             self.remember(self.view, await self.trees.listings(self.view, missing))
 
+    async def prefetch_below(self, top: int) -> None:
+        """Lists the stored directories of a subtree, a level at a time."""
+        level = [top]
+        while level := [inode for inode in level if inode not in self._made]:
+            await self.prefetch(level)
+            entries = (entry for directory in level for entry in self._stored[directory].values())
+            level = [inode for inode, attributes in entries if stat.S_ISDIR(attributes.mode)]
+
+    async def listing(self, path: bytes) -> dict[bytes, DraftEntry]:
+        """The entries of a directory, by path, without the sandbox's layer."""
+        directory = await self._directory(path)
+        assert directory, path
+        found = {path + b"/" + name: inode for name, inode in self._listings[directory].items()}
+        return {at: DraftEntry(n, self._attributes[n]) for at, n in found.items() if at != limits.LAYER.encode()}
+
     def remember(self, view: View, listings: Mapping[int, Entries]) -> None:
         """Takes complete listings that someone else has read, and keeps those of its own tree."""
         if view == self.view:
@@ -162,8 +180,8 @@ class Draft:
         if kind == "create":
             if has_lost(body):
                 raise slices.thinned(paths.spelled(path), "leave it out, or take it from a later ref")
-            self.bodies[inode] = body or {}
-            size, allocated = a.size, sum(part.length for parts in self.bodies[inode].values() for part in parts)
+            self.bodies[inode] = self.generations[inode, 0] = body or {}
+            size, allocated = a.size, _allocated(self.bodies[inode])
         elif is_directory:
             self._listings[inode] = {}
         self._made.add(inode)
@@ -174,6 +192,22 @@ class Draft:
         )  # fmt: skip
         (await self._name(kind, path, inode, new)).origin = origin
         return inode
+
+    async def rewrite(self, path: bytes, attributes: Attributes, body: Body) -> None:
+        """Gives a file new content in place, as a program's truncation and write do."""
+        node = await self.find(path)
+        assert node, path
+        emptied = replace(attributes, size=0, allocated=0, generation=node.attributes.generation + 1)
+        emptied = self._changed(self.with_current_mtime(emptied))
+        self.bodies[node.inode] = self.generations[node.inode, emptied.generation] = body
+        operation = self._record("truncate", path, ((node.inode, emptied),))
+        if attributes.size:
+            filled = replace(emptied, size=attributes.size, allocated=_allocated(body))
+            operation = self._record("write", path, ((node.inode, filled),))
+        operation.change = "modified"
+        if node.inode not in self._made and node.inode not in self._rewritten:
+            self._changes.append((path, "modified", emptied.mode, None))
+        self._rewritten.add(node.inode)
 
     async def link(self, path: bytes, inode: int) -> None:
         """Adds a hard link to an inode of this tree."""
@@ -200,7 +234,7 @@ class Draft:
             self._changes.append((self._aside.get(inode, below), "deleted", new.mode, None))
 
     async def move(self, old: bytes, new: bytes) -> None:
-        """Nothing may exist at the new path."""
+        """A file at the new path is replaced. No directory may be there."""
         inode = await self._move(old, new)
         self._changes.append((new, "renamed", self._attributes[inode].mode, self._aside.pop(inode, old)))
 
@@ -320,13 +354,16 @@ class Draft:
         node = await self.find(old)
         source, destination = await self._place(old), await self._place(new)
         assert node, old
-        assert not await self.find(new), new
         assert not paths.is_within(new, [old]), new
         is_directory = stat.S_ISDIR(node.attributes.mode)
         crosses = is_directory and source[0] != destination[0]
         states = dict(self._modified(source[0], -crosses) + self._modified(destination[0], crosses))
+        if replaced := self._listings[destination[0]].get(destination[1]):
+            states[replaced] = self._unlinked(replaced)
         changed = ((node.inode, self._changed(node.attributes)), *states.items())
-        self._record("rename", new, changed, ((*source, None), (*destination, node.inode)), "moved").old_path = old
+        entries = ((*source, None), (*destination, node.inode))
+        operation = self._record("rename", new, changed, entries, "modified" if replaced else "moved")
+        operation.old_path, operation.replaced = old, replaced
         if is_directory:
             self._directories = {b"": ROOT}
         return node.inode
@@ -416,3 +453,7 @@ class Draft:
         count = max(len(self._made), _FEWEST_NUMBERS)
         self._numbers = iter(await workspaces.reserve_inodes(self.database, self.branch.workspace_id, count))
         return next(self._numbers)
+
+
+def _allocated(body: Body) -> int:
+    return sum(part.length for parts in body.values() for part in parts)

@@ -19,6 +19,9 @@ from pgfs.store.workspaces import Head
 
 _ROWS_PER_BATCH, _CHUNKS_PER_QUERY = 5000, 50_000
 
+Bodies = Mapping[tuple[int, int], Body]
+"""The new content of files, by inode and generation."""
+
 
 async def lend(database: Database, branch: Branch, writer: UUID) -> Loan:
     """Lends the writer's lease. The new epoch invalidates all earlier loans."""
@@ -50,10 +53,10 @@ async def append(
     branch: Branch,
     loan: Loan,
     operations: list[Operation],
-    bodies: Mapping[int, Body],
+    bodies: Bodies,
     progress: Callable[[], None],
 ) -> int:
-    """`bodies` has the content of the new inodes. Returns the new head. Safe to repeat when the reply was lost."""
+    """Returns the new head. Safe to repeat when the reply was lost."""
     workspace, dated = branch.workspace_id, operation_clock.stamp(loan.head_at)
     for version, operation in enumerate(operations, loan.head + 1):
         operation.version, operation.at = version, dated.at
@@ -100,7 +103,7 @@ async def _locked(database: Database, branch: Branch, loan: Loan) -> AsyncIterat
         yield connection, row[0] != loan.head
 
 
-async def _hold(connection: Connection, workspace: int, source: int | None, bodies: Mapping[int, Body]) -> None:
+async def _hold(connection: Connection, workspace: int, source: int | None, bodies: Bodies) -> None:
     """Checks that gc has not removed what the edit needs since it was drafted, and keeps gc off until the commit."""
     await connection.execute(
         "select pgfs_data.keep_chunks($1), (select pgfs_data.hold($1, $2, false) where $2::bigint is not null)",
@@ -123,18 +126,17 @@ async def _reached(connection: Connection, loan: Loan) -> int:
     return max(loan.head, int(last or 0))
 
 
-def _batches(
-    workspace: int, operations: list[Operation], bodies: Mapping[int, Body]
-) -> Iterator[tuple[rows.Batch, int, int]]:
+def _batches(workspace: int, operations: list[Operation], bodies: Bodies) -> Iterator[tuple[rows.Batch, int, int]]:
     """Yields each batch with its first and last version."""
     part: list[Operation] = []
     blocks: rows.Rows = []
     for op in operations:
         part.append(op)
-        if op.kind == "create":
+        if op.kind in ("create", "write"):
+            file = op.inode, op.attributes.generation
             blocks += [
-                (workspace, 0, op.inode, 0, block, op.version, slices.pack_as_one(parts))
-                for block, parts in bodies[op.inode].items()
+                (workspace, 0, *file, block, op.version, slices.pack_as_one(parts))
+                for block, parts in bodies[file].items()
             ]
         if len(part) + len(blocks) >= _ROWS_PER_BATCH or op is operations[-1]:
             tables = (make(workspace, part) for make in (rows.operation_rows, rows.inode_rows, rows.entry_rows))

@@ -1,0 +1,235 @@
+"""Workspace.edit(), write(), mkdir(), remove() and rename(): a program changes a branch's files, mounted or not."""
+
+import errno
+import os
+import posixpath
+import stat
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from msgspec.structs import replace
+
+from pgfs import processes
+from pgfs.api.edits import atomic_edit
+from pgfs.api.edits.content_intake import ContentIntake, Data
+from pgfs.api.handle import WorkspaceHandle
+from pgfs.errors import ConflictError, UsageError, path_error
+from pgfs.history.edits import file_calls
+from pgfs.history.edits.draft import Draft, DraftEntry
+from pgfs.history.trees import tree_reader
+from pgfs.model import paths
+from pgfs.model.changes import Edit
+from pgfs.model.edits import programs_option
+from pgfs.model.history import Entry
+from pgfs.model.operations import Attributes
+from pgfs.model.paths import PathLike
+from pgfs.store import workspaces
+from pgfs.store.content.file_content import FileContent
+from pgfs.store.trees import Trees
+
+
+class TreeEditor:
+    """A branch's tree inside `with workspace.edit()`. It shows its own changes, which nobody else sees yet."""
+
+    def __init__(self, workspace: WorkspaceHandle, resources: ExitStack) -> None:
+        workspace.require_writable()
+        workspace.flush()
+        self._workspace, self._call = workspace, workspace.connection.call
+        database, branch = workspace.connection.database, workspace.branch
+        view = self._call(
+            Trees(database, branch.workspace_id).view(self._call(workspaces.head(database, branch)).version)
+        )
+        # The program's own name, as in a mount's log: these are its writes, and not the work of a pgfs command.
+        self._caller = replace(workspace.caller(), process=_process_name())
+        self._draft: Draft | None = Draft(database, branch, view, "edit", self._caller)
+        self._intake = ContentIntake(workspace, resources)
+        self._umask = processes.umask()
+        self._calls: list[atomic_edit.Build] = []
+        """All that has been done, to do it again if the branch changes before the commit."""
+        self.result: Edit | None = None
+        """The report, once the block has ended."""
+
+    def write(self, path: PathLike, data: Data, *, mode: int | None = None) -> None:
+        """As Workspace.write()."""
+        if mode is not None and not (isinstance(mode, int) and 0 <= mode <= 0o7777):
+            raise UsageError(f"{mode!r} is not a file's mode.", "give permission bits, such as 0o755")
+        place = self._place(path, is_file=True)
+        self._call(file_calls.writable(self._open(), place))  # before a long upload
+        content = self._intake.take(data)
+        self._do(lambda draft: file_calls.write(draft, place, content, mode, self._umask))
+
+    def mkdir(self, path: PathLike, *, exist_ok: bool = True) -> None:
+        """As Workspace.mkdir()."""
+        place = self._place(path)
+        self._do(lambda draft: file_calls.mkdir(draft, place, exist_ok, self._umask))
+
+    def remove(self, path: PathLike, *, recursive: bool = False, missing_ok: bool = False) -> None:
+        """As Workspace.remove()."""
+        place = self._place(path)
+        self._do(lambda draft: file_calls.remove(draft, place, recursive, missing_ok))
+
+    def rename(self, old: PathLike, new: PathLike) -> None:
+        """As Workspace.rename()."""
+        places = self._place(old), self._place(new)
+        self._do(lambda draft: file_calls.rename(draft, *places, self._umask))
+
+    def copy(self, source: PathLike, destination: PathLike, *, ref: str | None = None) -> None:
+        """Writes one file's content to another path, without storing it again. `ref` names the source's tree."""
+        place, own = self._place(destination, is_file=True), self._open()
+        if ref is None:
+            found = self._look(source)
+        else:
+            own = Draft(own.database, own.branch, self._workspace.history().view(ref), "edit", self._caller)
+            found = self._call(file_calls.existing(own, self._place(source)))
+        content = self._call(file_calls.content_of(own, *found))
+        umask = self._umask | ~found[1].attributes.mode & 0o777
+        mode = stat.S_IMODE(found[1].attributes.mode) & ~umask & 0o777
+
+        async def write(draft: Draft) -> None:
+            is_new = (await file_calls.writable(draft, place)).entry is None
+            await file_calls.write(draft, place, content, mode if is_new else None, self._umask)
+
+        self._do(write)
+
+    def read(self, path: PathLike) -> bytes:
+        """The whole content of a file."""
+        draft = self._open()
+        content = self._call(file_calls.content_of(draft, *self._look(path)))
+        stored = FileContent(draft.database, draft.branch.workspace_id)
+        return self._call(stored.read([content], self._intake.chunks))[0]
+
+    def exists(self, path: PathLike) -> bool:
+        """Whether anything is at the path, even a symlink that leads nowhere."""
+        place = self._place(path)
+
+        async def is_there(draft: Draft) -> bool:
+            try:
+                return (await file_calls.resolve(draft, place, follows=False)).entry is not None
+            except NotADirectoryError:
+                return False
+
+        answer = self._call(is_there(self._open()))
+
+        async def confirm(draft: Draft) -> None:
+            if await is_there(draft) != answer:
+                raise _changed_meanwhile(place)
+
+        self._calls.append(confirm)
+        return answer
+
+    def ls(self, path: PathLike = ".") -> list[Entry]:
+        """The entries of a directory. For any other kind of file, that file's own entry."""
+        draft = self._open()
+        real, entry = self._call(file_calls.existing(draft, self._place(path)))
+        found = self._call(draft.listing(real)) if stat.S_ISDIR(entry.attributes.mode) else {real: entry}
+        return [tree_reader.entry(paths.spelled(at), found[at].attributes) for at in sorted(found)]
+
+    def _look(self, path: PathLike) -> tuple[bytes, DraftEntry]:
+        """Finds a file to read, and makes the commit depend on its staying as it is."""
+        place, own = self._place(path), self._open()
+        found = self._call(file_calls.existing(own, place))
+
+        def identity(draft: Draft, entry: DraftEntry | None) -> tuple[int, Attributes] | bool | None:
+            if entry is None or entry.inode in draft.bodies:
+                return entry and True
+            return entry.inode, replace(entry.attributes, nlink=0, ctime=0, ctime_ns=0, atime=0, atime_ns=0)
+
+        seen = identity(own, found[1])
+
+        async def confirm(draft: Draft) -> None:
+            if identity(draft, (await file_calls.resolve(draft, place)).entry) != seen:
+                raise _changed_meanwhile(place)
+
+        self._calls.append(confirm)
+        return found
+
+    def _do(self, call: atomic_edit.Build) -> None:
+        self._call(call(self._open()))
+        self._calls.append(call)
+
+    def _open(self) -> Draft:
+        if self._draft is None:
+            raise UsageError("This edit has ended.", "use the tree only inside its with block")
+        return self._draft
+
+    def _place(self, path: PathLike, is_file: bool = False) -> bytes:
+        if not isinstance(path, str | os.PathLike) or not isinstance(text := os.fspath(path), str) or not text:
+            raise UsageError(f"{path!r} is not a path.", "give a str or a Path, such as src/app.py")
+        if not self._workspace.location and posixpath.normpath(text.lstrip("/")).split("/")[0] == "..":
+            raise UsageError(f"{text} is outside the tree.", "give a path from the tree's root")
+        if is_file and text.endswith("/"):
+            raise path_error(errno.EISDIR, f"{text} names a directory, and not a file.", "leave out the last slash")
+        return paths.in_tree(self._workspace.path(text))
+
+    def _commit(self, force: bool) -> None:
+        async def build(draft: Draft) -> None:
+            draft.caller = self._caller
+            draft.chunks.update(self._intake.chunks)
+            for call in self._calls:
+                await call(draft)
+
+        self.result = atomic_edit.apply(self._workspace, "edit", build, programs=programs_option(False, force))
+
+
+@contextmanager
+def edit(workspace: WorkspaceHandle, *, force: bool = False) -> Iterator[TreeEditor]:
+    """Yields the tree, to change several files. All changes are made at once when the block ends, or none if it raises.
+
+    If someone else has changed a file that the block has read, ConflictError is raised. So it is if a running program
+    has a changed file open as a database, or locked, unless `force` is set.
+    """
+    with ExitStack() as resources:
+        tree = TreeEditor(workspace, resources)
+        try:
+            yield tree
+        finally:
+            tree._draft = None
+        tree._commit(force)
+
+
+def write(workspace: WorkspaceHandle, path: PathLike, data: Data, *, mode: int | None = None) -> Edit:
+    """Creates or overwrites a file, and makes the missing directories above it.
+
+    `data` is bytes, text to store as UTF-8, a file that is open in binary mode, or an iterable of bytes. An existing
+    file keeps its hard links, its extended attributes and, without `mode`, its mode. Symlinks are followed.
+    """
+    with edit(workspace) as tree:
+        tree.write(path, data, mode=mode)
+    return _result(tree)
+
+
+def mkdir(workspace: WorkspaceHandle, path: PathLike, *, exist_ok: bool = True) -> Edit:
+    """Makes a directory, and the missing directories above it."""
+    with edit(workspace) as tree:
+        tree.mkdir(path, exist_ok=exist_ok)
+    return _result(tree)
+
+
+def remove(workspace: WorkspaceHandle, path: PathLike, *, recursive: bool = False, missing_ok: bool = False) -> Edit:
+    """Removes a file, a symlink or an empty directory. With `recursive`, a directory and all that is in it."""
+    with edit(workspace) as tree:
+        tree.remove(path, recursive=recursive, missing_ok=missing_ok)
+    return _result(tree)
+
+
+def rename(workspace: WorkspaceHandle, old: PathLike, new: PathLike) -> Edit:
+    """Moves a file or a directory, and makes the missing directories above `new`. It replaces as os.replace() does."""
+    with edit(workspace) as tree:
+        tree.rename(old, new)
+    return _result(tree)
+
+
+def _result(tree: TreeEditor) -> Edit:
+    assert tree.result
+    return tree.result
+
+
+def _process_name() -> str:
+    return paths.as_text((processes.read("self", "comm") or b"python").rstrip(b"\n"))
+
+
+def _changed_meanwhile(path: bytes) -> ConflictError:
+    return ConflictError(
+        f"Someone has changed {paths.spelled(path)} since the edit read it, so nothing was changed.",
+        "make the edit again",
+    )
