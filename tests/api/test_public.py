@@ -24,7 +24,7 @@ def public(owner):
 
 def test_all_is_documented_and_has_an_async_twin():
     functions = {name for name in pgfs.__all__ if inspect.isfunction(getattr(pgfs, name))}
-    assert set(pgfs.aio.__all__) == functions | {"Workspace"}
+    assert set(pgfs.aio.__all__) == functions | {"TreeEditor", "Workspace"}
     assert public(pgfs.aio.Workspace) == public(pgfs.Workspace) - {"close"}
     documented = set(re.findall(r"`(\w+)[(`]", (DOCS / "reference/python.md").read_text()))
     assert (functions | public(pgfs.Workspace)) - documented == set()
