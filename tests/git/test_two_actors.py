@@ -34,7 +34,7 @@ EVERYWHERE = "for place in . tree near/sub; do (cd $place; {}); done".format
 KEPT = EVERYWHERE("git rev-list --branches --tags --glob=refs/pgfs HEAD; git stash list --format=%H")
 FILES = EVERYWHERE('git ls-files | sed "s|^|$place/|"')
 ADDED = EVERYWHERE('git diff --cached --name-only --diff-filter=A | sed "s|^|$place/|"')
-FSCK = EVERYWHERE("git fsck --strict --no-dangling 2>&1; git status > /dev/null")
+FSCK = EVERYWHERE("git -c advice.sparseIndexExpanded=false fsck --strict --no-dangling 2>&1; git status > /dev/null")
 WRITE_TREES = EVERYWHERE("git write-tree || :")
 """With a sparse index, `git fsck` misses a tree after a plain `git add`."""
 

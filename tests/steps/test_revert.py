@@ -212,8 +212,8 @@ def test_a_step_that_was_rolled_back_can_be_replayed(pair):
 @pytest.mark.parametrize(
     ("arguments", "status", "cause"),
     [
-        ([], 2, "either steps or an actor"),
-        (["--step", "1", "--actor", "a"], 2, "either steps or an actor"),
+        ([], 2, "either steps, a task or an actor"),
+        (["--step", "1", "--actor", "a"], 2, "either steps, a task or an actor"),
         (["--step", "1", "--since", "now"], 2, "go with --actor"),
         (["--step", "9-4"], 2, "not a step"),
         (["--step", "999999"], 1, "no step 999999"),

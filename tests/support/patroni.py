@@ -121,7 +121,12 @@ class Node:
         os.kill(int(self.sql("select pid from pg_stat_replication")), signal.SIGSTOP)
 
     def thaw(self):
+        """Patroni starts anew. If it went on in the middle of a cycle, it could take the leader's key back."""
+        self._process.kill()
+        self._process.wait(60)
+        self._frozen.remove(self._process.pid)
         self._signal(signal.SIGCONT)
+        self.start()
 
     def kill(self):
         self.freeze()
