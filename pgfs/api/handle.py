@@ -109,7 +109,7 @@ class WorkspaceHandle:
         """A reader that sees everything that this machine has written up to this call."""
         from pgfs.api.history import History
 
-        return History(self.connection, self.branch, self.path)
+        return History(self.connection, self.branch, self.path, self.caller)
 
     def find_daemon(self) -> None:
         """Looks for the daemon again, since the branch may have been mounted or unmounted in the meantime."""

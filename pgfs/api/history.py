@@ -1,10 +1,13 @@
 """History, which the services that only read take."""
 
+import functools
+import stat
 from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 import msgspec
 
-from pgfs.api import discovery
+from pgfs.api import discovery, identity, read_checks
 from pgfs.api.arguments import spelled_task
 from pgfs.api.connection import ServerConnection
 from pgfs.api.path_filter import PathFilter
@@ -20,6 +23,7 @@ from pgfs.model.changes import Difference, Rollback
 from pgfs.model.checks import Check
 from pgfs.model.git.patches import Patch
 from pgfs.model.history import Entry
+from pgfs.model.operations import Caller
 from pgfs.model.paths import PathLike, each
 from pgfs.model.progress import Show, unseen
 from pgfs.model.refs import Ref
@@ -28,6 +32,9 @@ from pgfs.model.versions import View
 from pgfs.store import workspaces
 from pgfs.store.log import writers
 from pgfs.store.trees import Trees
+
+if TYPE_CHECKING:
+    from pgfs.history.unreadable import ReadCheck
 
 
 def catch_up(connection: ServerConnection, workspace: int | None = None, seconds: float | None = None) -> None:
@@ -50,7 +57,14 @@ def catch_up(connection: ServerConnection, workspace: int | None = None, seconds
 class History:
     """Reads a branch's history. It sees everything that this machine had written when the object was created."""
 
-    def __init__(self, connection: ServerConnection, branch: Branch, tree_path: Callable[[PathLike], str]) -> None:
+    def __init__(
+        self,
+        connection: ServerConnection,
+        branch: Branch,
+        tree_path: Callable[[PathLike], str],
+        caller: Callable[[], Caller] = identity.caller,
+    ) -> None:
+        self._caller = caller
         self.connection = connection
         self._call = connection.call
         self._database = connection.database
@@ -58,6 +72,11 @@ class History:
         self.tree_path = tree_path
         self._trees = Trees(self._database, branch.workspace_id, lists_layer=False)
         catch_up(connection, branch.workspace_id)
+
+    @functools.cached_property
+    def read_check(self) -> "ReadCheck | None":
+        """None if the caller may read every file. Whatever gives out content must ask it first."""
+        return read_checks.of(self.connection, self.branch, self._caller)
 
     def version(self, ref: str) -> int:
         return self._call(refs.resolve(self._database, self.branch, Ref.here(ref)))
@@ -122,6 +141,8 @@ class History:
         """Opens whatever is at the path, for reading. All reads of one file by its path start here."""
         view, spelled = self.view(ref), self.tree_path(path)
         inode, attributes = self._call(tree_reader.locate(self._trees, view, spelled, ref))
+        if stat.S_ISREG(attributes.mode) and self.read_check:
+            self._call(self.read_check.require("read", {inode: spelled}))
         return StoredFile(self.connection, self._trees, view, inode, attributes, spelled)
 
     def cat(self, ref: str, path: PathLike) -> Iterator[bytes]:
@@ -176,6 +197,7 @@ class History:
             spelled,
             renames,
             "layer" if sandbox else "tree",
+            self.read_check,
         )
 
     def _changes_of_task(
@@ -189,4 +211,6 @@ class History:
         old, new = (self._call(self._trees.view(v)) for v in self._call(tasks.bounds(database, self.branch, number)))
         within = [(discovery.tree_path if sandbox else self.tree_path)(path) for path in each(paths)]
         steps = self._call(tasks.family(database, workspace, number))
-        return OwnChanges(database, workspace, old, new, within, renames, "layer" if sandbox else "tree", steps=steps)
+        return OwnChanges(
+            database, workspace, old, new, within, renames, "layer" if sandbox else "tree", self.read_check, steps
+        )

@@ -157,5 +157,5 @@ async def _check_agents_edit(draft: Draft, rules: Policy) -> None:
 def reload_mounts(branch: Branch) -> None:
     """Makes the workspace's mounts on this machine read its settings again."""
     key = branch.workspace_key
-    for daemon in discovery.daemons(lambda record: record.branch.workspace_key == key and record.writes):
+    for daemon in discovery.daemons(lambda record: record.branch.workspace_key == key):
         daemon.ask_if_running(protocol.Reload(), type(None))

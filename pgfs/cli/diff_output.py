@@ -62,7 +62,8 @@ def statistics(patches: Iterable[Patch]) -> Iterator[str]:
     rows = []
     for patch in patches:
         old, new = (side.size if side else 0 for side in (patch.old, patch.new))
-        rows.append((name(patch.difference), f"Bin {old} -> {new} bytes" if patch.is_binary else None, *patch.counts()))
+        sizes = f"{'Unreadable' if patch.is_withheld else 'Bin'} {old} -> {new} bytes"
+        rows.append((name(patch.difference), sizes if patch.is_binary else None, *patch.counts()))
     if not rows:
         return
     width, most = max(len(row[0]) for row in rows), max(row[2] + row[3] for row in rows)
@@ -101,7 +102,7 @@ class Omissions:
                 self._count += 1
                 if len(self._examples) < _EXAMPLES:
                     self._examples.append(name(patch.difference))
-            elif patch.is_binary:
+            elif patch.is_binary and not patch.is_withheld:
                 self._binaries.append(name(patch.difference))
             yield patch
 

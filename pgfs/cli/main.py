@@ -21,8 +21,8 @@ _SERVED = _PAGED | {
     "fork", "branches", "merge", "tasks", "steps", "revert", "effects", "du", "check", "attachment", "drills",
     "decisions",
 }  # fmt: skip
-_UNSERVED_OPTIONS = {"--dsn", "--driver", "--follow", "-f"}
-"""They hide a password, start programs, or wait for long."""
+_UNSERVED_OPTIONS = {"--dsn", "--driver", "--attach", "--follow", "-f"}
+"""They hide a password, start programs, read files with the caller's rights, or wait for long."""
 _ANSWER_SECONDS = 1
 
 

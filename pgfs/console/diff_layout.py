@@ -205,6 +205,8 @@ def _notes(patch: Patch) -> list[str]:
         notes.append(f"A {patch.difference.kind}.")
     elif patch.keeps_content:
         notes.append("The content is the same.")
+    elif patch.is_withheld:
+        notes.append("Agents may not read it.")
     elif patch.is_binary:
         unread = [side for side in sides if side.content is None]
         what = "Too large to compare" if any(side.size > MAX_TEXT_BYTES for side in unread) else "Binary"

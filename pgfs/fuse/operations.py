@@ -282,8 +282,8 @@ class Operations(pyfuse3.Operations):
     @_answering
     def open(self, inode: int, flags: int, ctx: RequestContext) -> FileInfo:
         if inode >= FIRST_PAST:
-            self._recovery.begin((raw_requests.OPEN, inode, ctx.pid))
-            return FileInfo(self._past.open(inode, flags))
+            self._begin((raw_requests.OPEN, inode, ctx.pid))
+            return FileInfo(self._past.open(ctx, inode, flags))
         if ctx.pid == self._event_replies.pid:
             return FileInfo(HANDLE)
         self._begin((raw_requests.OPEN, inode, ctx.pid))

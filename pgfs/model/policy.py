@@ -40,6 +40,13 @@ class Scope(msgspec.Struct, frozen=True):
     """If False, changes outside the scope are allowed, and only reported by a review."""
 
 
+class Reader(msgspec.Struct, frozen=True):
+    """Programs that may read unreadable paths, even if an agent starts them. So may the processes that they start."""
+
+    command: tuple[str, ...]
+    paths: tuple[str, ...] = ("**",)
+
+
 class Agents(msgspec.Struct, frozen=True):
     may: tuple[Right, ...] = ()
     people: tuple[str, ...] = ()
@@ -76,6 +83,8 @@ class Policy(msgspec.Struct, frozen=True):
     approval_timeout: float = 120
     default_rules: bool = True
     protected: tuple[str, ...] = ()
+    unreadable: tuple[str, ...] = ()
+    readers: tuple[Reader, ...] = ()
     rules: tuple[Rule, ...] = ()
     scopes: tuple[Scope, ...] = ()
     agents: Agents = Agents()

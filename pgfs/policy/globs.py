@@ -20,6 +20,7 @@ class Globs:
             for includes, run in groupby(translated, key=lambda pair: pair[0])
         ]
         self._anchored = [pattern.rstrip().strip("/").split("/") for pattern in patterns if _is_anchored(pattern)]
+        self._segments = {segment for pattern in patterns for segment in pattern.removeprefix("!").rstrip().split("/")}
 
     def matches(self, path: str, is_directory: bool = False) -> bool:
         relative = path.strip("/")
@@ -32,6 +33,10 @@ class Globs:
                 return includes
         return False
 
+    def shape(self, path: str) -> tuple[tuple[bool, ...], ...]:
+        """Which parts of the patterns match each name. Paths of the same shape match alike, and so does all below."""
+        return tuple(tuple(_fits(segment, name) for segment in self._segments) for name in path.split("/"))
+
     def leads_to(self, directory: str) -> bool:
         """Whether a pattern that is anchored at the root could match below the directory."""
         names = [name for name in directory.split("/") if name]
@@ -39,7 +44,7 @@ class Globs:
             for name, segment in zip(names, segments, strict=False):
                 if segment == "**":
                     return True
-                if not re.fullmatch(wildmatch.expression_of(segment) or "", name, re.DOTALL):
+                if not _fits(segment, name):
                     break
             else:
                 if len(segments) > len(names) or self.matches(directory, True):
@@ -66,6 +71,10 @@ def ignore_rules(content: bytes, ignores_case: bool = False) -> list[IgnoreRule]
         IgnoreRule(pattern.includes, re.compile(pattern.expression.encode("latin-1"), flags), pattern.needs_directory)
         for pattern in filter(None, map(wildmatch.parse, lines))
     ]
+
+
+def _fits(segment: str, name: str) -> bool:
+    return re.fullmatch(wildmatch.expression_of(segment) or "", name, re.DOTALL) is not None
 
 
 def _is_anchored(pattern: str) -> bool:

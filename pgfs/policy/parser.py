@@ -15,6 +15,7 @@ from pgfs.model.policy import (
     Agents,
     Brake,
     Policy,
+    Reader,
     ReviewPolicy,
     Right,
     Rule,
@@ -204,7 +205,7 @@ def _patterns(check: Callable[[str], object]) -> _Reader:
 
 def _table(value: object, place: Place, readers: Mapping[str, _Reader]) -> dict[str, Any]:
     if not isinstance(value, dict):
-        header = f"[[{_name(place)}]]" if readers in (_RULE, _SCOPE) else f"[{_name(place)}]"
+        header = f"[[{_name(place)}]]" if readers in (_RULE, _SCOPE, _READER) else f"[{_name(place)}]"
         raise _wrong(value, place, "a table", f"{header}, with its keys on the lines below")
     fields: dict[str, Any] = {}
     for spelled, item in value.items():
@@ -249,6 +250,13 @@ def _scope(value: object, place: Place) -> Scope:
     return Scope(**fields)
 
 
+def _reader(value: object, place: Place) -> Reader:
+    fields = _table(value, place, _READER)
+    if not fields.get("command"):
+        raise _Fault(place, "a reader needs a command", 'write command = "vite"')
+    return Reader(**fields)
+
+
 def _checks(value: object, place: Place) -> dict[str, str]:
     if not isinstance(value, dict):
         raise _wrong(value, place, "a table", '[review.checks], with tests = "pytest" below')
@@ -270,7 +278,8 @@ def _section(build: Callable[..., object], readers: Mapping[str, _Reader]) -> _R
 
 def _policy(document: dict[str, Any]) -> Policy:
     fields = _table(document, (), _TOP)
-    return Policy(rules=fields.pop("rule", ()), scopes=fields.pop("scope", ()), **fields)
+    lists = {f"{key}s": fields.pop(key, ()) for key in ("rule", "scope", "reader")}
+    return Policy(**lists, **fields)
 
 
 _GLOBS = _patterns(check_glob)
@@ -288,6 +297,7 @@ _RULE: dict[str, _Reader] = {
     "refuse": _flag,
 }
 _SCOPE: dict[str, _Reader] = {"actor": _GLOBS, "paths": _PATHS, "enforce": _flag}
+_READER: dict[str, _Reader] = {"command": _patterns(CommandPattern), "paths": _PATHS}
 _AGENTS: dict[str, _Reader] = {"may": _several(_one_of(get_args(Right))), "people": _GLOBS}
 _BRAKE: dict[str, _Reader] = {"deletions": _count, "window": _period, "pause": _flag, "ignore": _PATHS}
 _SAVEPOINTS: dict[str, _Reader] = {"after_task": _flag, "every": _interval, "quiet": _interval, "transcript": _flag}
@@ -303,6 +313,8 @@ _TOP: dict[str, _Reader] = {
     "approval_timeout": _wait,
     "default_rules": _flag,
     "protected": _PATHS,
+    "unreadable": _PATHS,
+    "reader": _several(_reader),
     "rule": _several(_rule),
     "scope": _several(_scope),
     "agents": _section(Agents, _AGENTS),
@@ -314,6 +326,7 @@ _HOMES = {
     "to the top of the file, above the first [table]": _TOP,
     "below [[rule]]": _RULE,
     "below [[scope]]": _SCOPE,
+    "below [[reader]]": _READER,
     "below [agents]": _AGENTS,
     "below [brake]": _BRAKE,
     "below [savepoints]": _SAVEPOINTS,

@@ -219,6 +219,40 @@ class Trees:
         )  # fmt: skip
         return {(row[0], row[1], row[2]) for row in rows}
 
+    async def all_places_above(self, inodes: Collection[int]) -> list[tuple[int, int, bytes]]:
+        """As all_places(), and also for every directory that those lead up to."""
+        rows = await self._database.fetch(
+            """
+            with recursive up(inode, directory, name) as (
+                select null::bigint, unnest($2::bigint[]), null::bytea
+                union
+                select e.* from up, lateral (select inode, directory, name from pgfs_data.entry_version
+                                             where inode = up.directory and workspace + 0 = $1 offset 0) e
+            )
+            select * from up where inode is not null
+            """,
+            self._workspace, list(inodes),
+        )  # fmt: skip
+        return [(row[0], row[1], row[2]) for row in rows]
+
+    async def sources(self, inodes: Sequence[int]) -> list[tuple[int, int]]:
+        """Pairs each file with itself, and with every file from which a merge or a restore may have taken its bytes."""
+        rows = await self._database.fetch(
+            """
+            with recursive made(inode, source) as (
+                select inode, inode from unnest($2::bigint[]) inode
+                union
+                select made.inode, earlier
+                from made, lateral (select origin, replaced from pgfs_data.log_changes_of($1, made.source)
+                                    where origin is not null limit 1) o, unnest(array[o.origin, o.replaced]) earlier
+                where earlier is not null
+            )
+            select * from made
+            """,
+            self._workspace, inodes,
+        )  # fmt: skip
+        return [(row[0], row[1]) for row in rows]
+
     async def unknown(self, inodes: Sequence[int]) -> set[int]:
         """The inodes that are stored in no version."""
         rows = await self._database.fetch(

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import Protocol
 
 import trio
@@ -36,13 +37,14 @@ class Credentials(Protocol):
 
 
 class _Thread:
-    __slots__ = ("identity", "program", "stat")
+    __slots__ = ("commands", "identity", "program", "stat")
 
     def __init__(self, stat: int) -> None:
         self.stat = stat
         """An open /proc/TID/stat. It fails once the thread is gone, even if the number is used again."""
         self.program: object = None
         self.identity = Identity(Caller())
+        self.commands: list[list[str]] | None = None
 
 
 class Callers:
@@ -67,7 +69,33 @@ class Callers:
 
         async def inspect() -> None:
             thread.identity, thread.program = await self.inspect(tid, uid, name), program
+            thread.commands = None
             self._attribution.save_strangers()
+
+        raise NotYet(inspect)
+
+    def commands(self, credentials: Credentials, is_agent: Callable[[Caller], bool]) -> list[list[str]]:
+        """The arguments of a process that an agent started, and of its ancestors below the agent. Identify it first."""
+        tid, uid = credentials.pid, credentials.uid
+        if not (thread := self._threads.get(tid)):
+            return []
+        if thread.commands is not None:
+            return thread.commands
+
+        def read() -> list[list[str]]:
+            found, agents = [], {agent.birth for agent in sessions.agents()}
+            for process in processes.lineage(processes.pid_of(tid) or 0):
+                who = self._inspect(process.pid, uid)
+                if process.birth in agents or not (who and is_agent(who.caller)):
+                    break
+                found.append(processes.arguments(process.pid))
+            return found
+
+        async def inspect() -> None:
+            found = []
+            with trio.move_on_after(_PATIENCE_SECONDS):
+                found = await trio.to_thread.run_sync(read, abandon_on_cancel=True)
+            thread.commands = found
 
         raise NotYet(inspect)
 

@@ -35,11 +35,15 @@ class FileIo:
         self._known = state.known.by_inode
 
     def create(self, credentials: Credentials, place: Place, mode: int, flags: int) -> tuple[int, LookupResult]:
+        if self._state.guard.unreadable and flags & os.O_ACCMODE != os.O_WRONLY:
+            self._state.read_guard.admit_creation(credentials, self._state.known.path(*place))
         found, caller = self._namespace.make(credentials, "create", place, mode)
         handle = Handle(next(self._state.handle_numbers), found[0], flags, caller, credentials.pid, True, True)
         return self._register(handle), found
 
     def open(self, credentials: Credentials, inode: int, flags: int) -> int:
+        if flags & os.O_ACCMODE != os.O_WRONLY:
+            self._state.read_guard.admit(credentials, inode)
         handle = Handle(next(self._state.handle_numbers), inode, flags, _NOBODY, credentials.pid)
         stale, changes = self._state.stale, handle.can_write or flags & os.O_TRUNC
         if flags & os.O_ACCMODE != os.O_WRONLY and stale.precedes_turn(inode):

@@ -11,6 +11,7 @@ from pgfs.model.operations import Caller, Operation
 from pgfs.model.policy import Policy
 from pgfs.policy.bounds import Bounds
 from pgfs.policy.globs import Globs
+from pgfs.policy.unreadable import Unreadable
 from pgfs.vfs.gate import refusal
 
 _GRACE_SECONDS = 300
@@ -36,6 +37,7 @@ class Guard:
 
     def obey(self, policy: Policy) -> None:
         self.policy, self.bounds, self._ignored = policy, Bounds(policy), Globs(policy.brake.ignore)
+        self.unreadable = Unreadable(policy) if policy.unreadable else None
         self._deletions: dict[str | None, _Deletions] = {}
         self._note_change()
 

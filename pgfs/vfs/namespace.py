@@ -78,6 +78,7 @@ class Namespace:
         caller = self._state.callers.identify(credentials, path := self._new_path(place))
         if self._state.guard.is_alert:  # the new name would be a way to write it
             self._state.guard.admit_path(caller, "link", self._known.path(inode))
+        self._admit_new_name(credentials, "link", inode)
         now = file_time()
         new = _relinked(old, now, old.nlink + 1)
         states = ((inode, new), (directory, _modified(parent, now)))
@@ -119,6 +120,9 @@ class Namespace:
         if other == inode:
             # The kernel asks only if it takes them for two, and after a success it would bury the target.
             raise refusal(errno.ESTALE)
+        self._admit_new_name(credentials, "rename", inode, source)
+        if other is not None and exchange:
+            self._admit_new_name(credentials, "rename", other, destination)
 
         now = file_time()
         states = {d: _modified(self._tree.attributes(d), now) for d in (source[0], destination[0])}
@@ -163,6 +167,11 @@ class Namespace:
         states = ((whiteout, new), (directory, _modified(self._tree.attributes(directory), (new.ctime, new.ctime_ns))))
         operation = Operation("mknod", caller, whiteout, path, new, states, ((*source, whiteout),), "created")
         self._state.record(operation, is_owed=True)
+
+    def _admit_new_name(self, credentials: Credentials, kind: str, inode: int, old: Place | None = None) -> None:
+        if self._state.guard.unreadable:
+            path, mode = self._known.path(*old or self._known.place(inode)), self._tree.attributes(inode).mode
+            self._state.read_guard.admit_new_name(credentials, kind, path, stat.S_ISDIR(mode))
 
     def _carry(self, states: dict[int, Attributes], inode: int, out_of: int, into: int, now: Time) -> None:
         """Adds to `states` what moving an inode between two directories does."""

@@ -18,6 +18,7 @@ from pgfs.vfs.inode_table import InodeTable, NodeNumbers
 from pgfs.vfs.loader import Loader
 from pgfs.vfs.queue import Queue
 from pgfs.vfs.quota import QuotaAllowance
+from pgfs.vfs.read_guard import ReadGuard
 from pgfs.vfs.recovery_log import RecoveryLog, RecoveryTable
 from pgfs.vfs.staleness import Staleness
 from pgfs.vfs.tree_cache import TreeCache
@@ -50,6 +51,7 @@ class MountState:
         self.content = BlockCache(loader, self.known, limits.cache_mib * MIB)
         self.callers = callers
         self.guard = Guard()
+        self.read_guard = ReadGuard(self.guard, callers, self.known, self.tree, loader, queue)
         self.allowance: QuotaAllowance | None = None
         """Only under a quota."""
         self.handles: RecoveryTable[Handle] = recovery.table("files", Handle)
@@ -94,6 +96,8 @@ class MountState:
         self.content.apply(operation)
         if kind == "unlink":
             self.guard.count_deletion(operation)
+        elif operation.entries:
+            self.read_guard.note(operation)
         if kind not in _OUTDATED_BY_KERNEL:
             for inode, _ in operation.states:
                 if inode in self.known.by_inode:

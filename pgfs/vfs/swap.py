@@ -20,6 +20,7 @@ def swap(filesystem: Filesystem, difference: TreeDifference, handover: Handover,
     is_rollback = difference.is_rollback
     state.queue.continue_at(tip_of(view), head_at, is_own)
     state.loader.switch(view)
+    state.read_guard.forget()
     state.tree.count_all_as_stored()
     if among is not None:
         state.tree.keep_only(among)

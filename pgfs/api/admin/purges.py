@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
-from pgfs.api import discovery, policy_checks
+from pgfs.api import discovery, policy_checks, read_checks
 from pgfs.api.edits import lease_delegation
 from pgfs.api.handle import WorkspaceHandle
 from pgfs.daemon import registry
@@ -41,6 +41,8 @@ def purge(
     """
     target = _target(workspace, path, matching)
     policy_checks.require(workspace, "erase", "purge")
+    if matching is not None:  # its report would confirm a guess
+        read_checks.require_all(workspace.connection, workspace.branch, workspace.caller, "purge a secret")
     call, database, branch = workspace.connection.call, workspace.connection.database, workspace.branch
     call(keyring.unlocked(database, branch.workspace_id))
     request = purger.PurgeRequest(target, workspace.caller().actor, progress)

@@ -1,6 +1,6 @@
 """Starts, stops and upgrades the private PostgreSQL server."""
 
-from pgfs.api import discovery
+from pgfs.api import discovery, read_checks
 from pgfs.api.connection import ServerConnection
 from pgfs.errors import PgfsError, RefusedError
 from pgfs.model.progress import Show, unseen
@@ -48,4 +48,5 @@ def status() -> ServerStatus:
 def dsn() -> str:
     """Starts the server, so that the DSN works."""
     with ServerConnection(None) as connection:
+        read_checks.require_whole_database(connection, "connect to the database")
         return str(connection.database.dsn)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 
-from pgfs.api import policy_checks
+from pgfs.api import policy_checks, read_checks
 from pgfs.api.edits import atomic_edit, revert_replay
 from pgfs.api.edits.revert_replay import RevertOptions, ShowEffects
 from pgfs.api.handle import WorkspaceHandle
@@ -15,7 +15,7 @@ from pgfs.history.edits.actions import Actions, Direction, Target
 from pgfs.history.edits.restore import restore as draft_restore
 from pgfs.history.edits.undo import reverse, take_back
 from pgfs.history.merge import tree_merge
-from pgfs.history.merge.drivers import Drivers
+from pgfs.history.merge.drivers import BUILT_IN, Drivers
 from pgfs.model.changes import Edit
 from pgfs.model.edits import Driver, Inverses, Side, checked_side, programs_option
 from pgfs.model.paths import PathLike, in_tree, storable
@@ -46,6 +46,8 @@ def merge(
     options = tree_merge.MergeOptions(
         checked_side(prefer), include_ignored, _in_tree(workspace, paths), Drivers(drivers or {}), choices=chosen
     )
+    if not all(driver in BUILT_IN for driver in (drivers or {}).values()):
+        read_checks.require_all(workspace.connection, workspace.branch, workspace.caller, "run a merge driver")
     source = _version(workspace, ref)
     return atomic_edit.apply(
         workspace, "merge", lambda draft: tree_merge.merge(draft, source, options), dry_run, expect, programs=programs

@@ -8,6 +8,7 @@ from pgfs.history.journal import tasks
 from pgfs.history.search import blame as blaming
 from pgfs.model.history import BlameLine
 from pgfs.model.paths import PathLike
+from pgfs.model.versions import spell, tip_of
 
 
 def blame(
@@ -28,6 +29,8 @@ def blame(
             "Lines count from 1, and the last cannot come before the first.", "ask for lines such as 10,20"
         )
     connection, view, workspace = history.connection, history.view(at), history.branch.workspace_id
+    if history.read_check:
+        history.open(spell(tip_of(view)), path)
     lines = connection.call(
         blaming.blame(connection.database, workspace, view, history.tree_path(path), at, first, last)
     )

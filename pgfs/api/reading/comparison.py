@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from pgfs.api import read_checks
 from pgfs.api.edits.blocking_programs import list_open_files
 from pgfs.api.handle import WorkspaceHandle
 from pgfs.api.history import History
@@ -85,13 +86,17 @@ def filtered(history: History, comparison: Comparison, chosen: PathFilter) -> Ch
 
 
 def of_draft(workspace: WorkspaceHandle, draft: Draft) -> Changes:
-    call = workspace.connection.call
+    call, check = workspace.connection.call, read_checks.of(workspace.connection, workspace.branch, workspace.caller)
     if draft.returns_to_source and draft.source:
         target = call(draft.trees.view(draft.source))
-        comparison = Comparison(draft.database, draft.branch.workspace_id, draft.view, target, renames=True)
+        comparison = Comparison(
+            draft.database, draft.branch.workspace_id, draft.view, target, renames=True, check=check
+        )
         return _of(workspace, comparison)
 
     def patches(chosen: Sequence[Difference]) -> Iterator[Patch]:
+        if check:
+            call(check.refuse("preview an edit's content"))
         return (call(draft_patches.patch(draft, difference)) for difference in chosen)
 
     changes, content = draft.changes(), partial(draft_patches.new_content, draft)

@@ -1,6 +1,6 @@
 """Searches every version of every file."""
 
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from datetime import datetime
 
 from pgfs.api.history import History
@@ -9,7 +9,7 @@ from pgfs.errors import UsageError
 from pgfs.history import refs
 from pgfs.history.search import chunk_layouts, log
 from pgfs.history.search.chunk_layouts import FilePieces, Prefix
-from pgfs.history.search.file_versions import FileSelection, FileVersions, VersionPage
+from pgfs.history.search.file_versions import FileSelection, FileVersion, FileVersions, VersionPage
 from pgfs.history.search.grep import Searcher, without_repeats
 from pgfs.model.history import Match
 from pgfs.model.paths import PathLike
@@ -38,12 +38,14 @@ def grep(
     exclude: str | Sequence[str] = (),
     ignored: bool = True,
     progress: Callable[[int], None] = lambda _: None,
+    on_unreadable: Callable[[str], None] = lambda _: None,
 ) -> Iterator[Match]:
     """The lines that match a regular expression, or any of several, newest first.
 
     A line is given once for a path, with the newest version that holds it, unless `every_version` is set.
     `files_only` gives one match for each file, and `at` searches one tree instead of history.
-    `exclude` and `ignored` are as in diff(). `progress` is called with how many versions have been searched.
+    `exclude` and `ignored` are as in diff(). `progress` is called with how many versions have been searched, and
+    `on_unreadable` with the path of each file that the policy keeps the caller from searching.
     """
     patterns = grep_patterns.compiled([pattern] if isinstance(pattern, str) else pattern, ignore_case, fixed, word)
     if at is not None and (since is not None or until is not None or all_branches):
@@ -68,9 +70,20 @@ def grep(
         branches = connection.call(workspaces.branches(database, workspace)) if all_branches else [history.branch]
         pages = versions.on_timelines([branch.id for branch in branches])
 
+    check = history.read_check
+
+    async def readable(files: list[FileVersion]) -> list[FileVersion]:
+        if not check:
+            return files
+        await check.require("search", {file.inode: file.path for file in files if file.path in within})
+        withheld = await check.withhold("search", {file.inode: file.saved_as or file.path for file in files})
+        for path in sorted({file.saved_as or file.path for file in files if file.inode in withheld}):
+            on_unreadable(path)
+        return [file for file in files if file.inode not in withheld]
+
     def batches() -> Iterator[list[FilePieces | Prefix]]:
         searched = 0
-        for batch in connection.iterate(chunk_layouts.file_pieces(database, workspace, _kept(chosen, pages))):
+        for batch in connection.iterate(chunk_layouts.file_pieces(database, workspace, _kept(chosen, pages, readable))):
             yield batch
             searched += sum(isinstance(part, Prefix) or part.is_last for part in batch)
             progress(searched)
@@ -91,9 +104,13 @@ def grep(
     return without_repeats(found, by_line=not files_only, by_branch=all_branches)
 
 
-async def _kept(chosen: PathFilter, pages: AsyncIterator[VersionPage]) -> AsyncIterator[VersionPage]:
+async def _kept(
+    chosen: PathFilter,
+    pages: AsyncIterator[VersionPage],
+    readable: Callable[[list[FileVersion]], Awaitable[list[FileVersion]]],
+) -> AsyncIterator[VersionPage]:
     async for page in pages:
-        yield page._replace(files=await chosen.select(page.files, lambda file: (file.path, None, False)))
+        yield page._replace(files=await readable(await chosen.select(page.files, lambda f: (f.path, None, False))))
 
 
 def _bound(history: History, ref: str | None, all_branches: bool) -> tuple[datetime | None, int | None]:

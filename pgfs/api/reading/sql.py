@@ -3,6 +3,7 @@
 import os
 from typing import NamedTuple
 
+from pgfs.api import read_checks
 from pgfs.api.connection import ServerConnection
 from pgfs.api.history import catch_up
 from pgfs.model import paths
@@ -20,12 +21,14 @@ class Invocation(NamedTuple):
 
 
 def query(connection: ServerConnection, text: str, as_json: bool = False) -> QueryResult:
+    read_checks.require_whole_database(connection, "use SQL")
     catch_up(connection)
     return connection.call(user_queries.run(connection.database.dsn, paths.storable(text), as_json))
 
 
 def psql(connection: ServerConnection) -> Invocation:
     """How to start psql on the same database, with no password among its arguments."""
+    read_checks.require_whole_database(connection, "use SQL")
     program = binaries.psql()
     catch_up(connection)
     dsn: Dsn = connection.database.dsn

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from pgfs.api import identity
+from pgfs.api import identity, read_checks
 from pgfs.api.arguments import checked_limit, require_words
 from pgfs.api.connection import ServerConnection
 from pgfs.api.handle import WorkspaceHandle, find
@@ -61,6 +61,7 @@ def drill(
 
     The ref defaults to the latest savepoint, or else to now. A drill that fails is returned, not raised.
     """
+    read_checks.require_all(workspace.connection, workspace.branch, workspace.caller, "run a drill")
     options = DrillOptions(command, output, timeout, progress)
     if backups:
         return of_backups(workspace.connection, workspace.branch, ref, backups, options)

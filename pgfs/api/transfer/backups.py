@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 
-from pgfs.api import discovery
+from pgfs.api import discovery, read_checks
 from pgfs.api.connection import ServerConnection
 from pgfs.api.handle import WorkspaceHandle
 from pgfs.api.limits.disk_limit import DiskLimit, SizeEstimate
@@ -43,6 +43,7 @@ def create(
     If chunks are missing or damaged, it writes everything else, and then raises IncompleteBackupError.
     """
     connection, branch = workspace.connection, workspace.branch
+    read_checks.require_all(connection, branch, workspace.caller, "make a backup")
     _require_outside(workspace, destination)
     with locations.writing(destination) as file:
         earlier, end = (None, records.Trailer({})) if since is None else _read_whole(since, progress)

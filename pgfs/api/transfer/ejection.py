@@ -11,7 +11,7 @@ from shlex import quote
 from msgspec.structs import replace
 
 from pgfs import chdir
-from pgfs.api import discovery
+from pgfs.api import discovery, read_checks
 from pgfs.api.agents import hooks
 from pgfs.api.handle import WorkspaceHandle
 from pgfs.api.mounts import mounting
@@ -54,6 +54,7 @@ def eject(
         record = _record_at(path)
         _users(path, force)
         with WorkspaceHandle.open(path, None, dsn) as workspace:
+            read_checks.require_all(workspace.connection, workspace.branch, workspace.caller, "eject")
             workspace.flush()
             version = workspace.history().version("now")
             if dry_run:

@@ -101,6 +101,7 @@ def export(
         tree = stored_tree(history, version, top := "/" if path is None else history.tree_path(path), ref)
         if not stat.S_ISDIR(tree.entries[0].attributes.mode):
             raise UsageError(f"{path} is not a directory in {ref}.", "pgfs cat REF PATH prints a file")
+        require_readable(history, tree, top, "export")
         left = _leave_out_thinned(history, version, tree, top)
         if isinstance(destination, str | os.PathLike):
             _export_to(tree, discovery.absolute(destination), tally)
@@ -127,6 +128,12 @@ def stored_tree(history: History, version: int, path: str = "/", ref: str = "now
     trees = Trees(connection.database, workspace)
     view = connection.call(trees.view(version))
     return StoredTree(connection, workspace, view, *connection.call(tree_reader.locate(trees, view, path, ref)))
+
+
+def require_readable(history: History, tree: StoredTree, top: str, action: str) -> None:
+    if check := history.read_check:
+        files, start = (entry for entry in tree.entries if stat.S_ISREG(entry.attributes.mode)), paths.in_tree(top)
+        history.connection.call(check.require(action, {e.inode: paths.spelled(start + e.path) for e in files}))
 
 
 def commit(

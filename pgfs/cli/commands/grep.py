@@ -11,6 +11,7 @@ from pgfs.cli.options import filter_options, json_option, open_workspace, place_
 from pgfs.cli.parsers import PathsAfterDashes, paths_after_dashes
 from pgfs.model.history import Match
 from pgfs.model.versions import spell
+from pgfs.util.text import listed
 
 
 @click.command(cls=PathsAfterDashes)
@@ -58,19 +59,22 @@ def grep(words: tuple[str, ...], patterns: tuple[str, ...], as_json: bool, **opt
         patterns, words = words[:1], words[1:]
     history = open_workspace().history()
     here, first = history.tree_path("."), list[Match]()
+    unreadable = set[str]()
 
     def tell(searched: int) -> None:
         if not first:  # afterwards it would garble the matches
             show(f"Searched {output.count(searched, 'version')}")
 
     with output.progress() as show:
-        found = grep.grep(history, patterns, words, progress=tell, **options)
+        found = grep.grep(history, patterns, words, progress=tell, on_unreadable=unreadable.add, **options)
         first += itertools.islice(found, 1)
     found = itertools.chain(first, found)
     if as_json:
         output.json_array(found)
     elif first:
         output.paged(_line(match, here, options["files_only"]) for match in found)
+    if unreadable:
+        output.note(f"Not searched, since agents may not read them: {listed(sorted(unreadable), 3)}.")
     if not first:
         output.flush()
         sys.exit(1)

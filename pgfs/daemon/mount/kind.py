@@ -44,7 +44,7 @@ class MountKind:
     async def answer(self, request: protocol.Request, client: Client) -> object:
         """Answers a request that this kind has nothing to do for, and refuses one that needs a writable mount."""
         match request:
-            case protocol.Drain() | protocol.CatchUp() | protocol.Forget():
+            case protocol.Drain() | protocol.CatchUp() | protocol.Forget() | protocol.Reload():
                 return None
             case protocol.ListOpenFiles() | protocol.ListUsers() | protocol.FindPrograms():
                 return []

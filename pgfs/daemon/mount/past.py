@@ -10,6 +10,7 @@ from pgfs.daemon.control.server import Client
 from pgfs.daemon.live.purge_invalidation import PurgeInvalidation
 from pgfs.daemon.mount.core import MountCore
 from pgfs.daemon.mount.kind import MountKind
+from pgfs.daemon.mount.read_only_policy import ReadOnlyPolicy
 from pgfs.errors import PgfsError, UnavailableError
 from pgfs.store.log import seals
 from pgfs.store.pins import Pin
@@ -23,7 +24,7 @@ class PastMount(MountKind):
 
     def __init__(self, core: MountCore, pin: Pin) -> None:
         super().__init__(core)
-        self._pin, self._forgetting = pin, trio.Lock()
+        self._pin, self._forgetting, self._policy = pin, trio.Lock(), ReadOnlyPolicy(core)
         self._purges = PurgeInvalidation(core.record.branch, core.state, core.past.requests, core.bridge, core.database)
 
     @classmethod
@@ -35,14 +36,19 @@ class PastMount(MountKind):
         core.state.numbers.add(inode_numbers.UNSTORED)
         core.state.queue.start(version, 0)
         core.state.loader.switch(view)
-        return cls(core, pin)
+        mount = cls(core, pin)
+        await core.despite_outages(mount._policy.load)
+        return mount
 
     def start(self) -> None:
         self._core.background.start_soon(self._follow_purges)
+        self._core.background.start_soon(self._policy.follow)
 
     async def answer(self, request: protocol.Request, client: Client) -> object:
         if isinstance(request, protocol.Forget):
             await self._forget()
+        elif isinstance(request, protocol.Reload):
+            await self._policy.load()
         return await super().answer(request, client)
 
     async def leave(self) -> None:

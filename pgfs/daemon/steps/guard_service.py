@@ -11,6 +11,7 @@ from pgfs.daemon import registry
 from pgfs.daemon.background_queries import BackgroundQueries
 from pgfs.daemon.registry import Record
 from pgfs.daemon.steps.automatic_savepoints import AutomaticSavepoints
+from pgfs.daemon.steps.refusal_log import RefusalLog
 from pgfs.errors import PgfsError
 from pgfs.history.journal import decisions, policies
 from pgfs.history.journal.decisions import Question
@@ -21,7 +22,6 @@ from pgfs.vfs.guard import Guard
 log = logging.getLogger(__name__)
 
 _PAUSE_CHECK_SECONDS = 0.25
-_REMEMBERED_REFUSALS, _REFUSALS_AT_ONCE = 1000, 100
 
 
 class GuardService:
@@ -37,8 +37,7 @@ class GuardService:
         self._record, self._branch, self._guard = record, record.branch, guard
         self._queries, self._database, self._automatic = queries, queries.database, automatic
         self._number = -1
-        self._refused: dict[tuple[Caller, str], None] = {}
-        self._unlogged = 0
+        self.note_refusal = RefusalLog(record.branch, queries).note
         self.pauses: dict[str | None, int] = {}
         """For each paused actor, the decision that it waits for."""
         self._on_bulk_deletion = on_bulk_deletion
@@ -80,23 +79,6 @@ class GuardService:
             self._guard.obey(in_force.policy)
             self._automatic.obey(in_force.policy.savepoints)
             registry.note_failing_closed(self._record, in_force.policy.fail_closed)
-
-    def note_refusal(self, caller: Caller, action: str, reason: str, kind: str = "path") -> None:
-        """Logs a refusal, but only once for each process and action, since a program may retry for ever."""
-        if (caller, action) in self._refused or self._unlogged >= _REFUSALS_AT_ONCE:
-            return
-        self._refused[caller, action] = None
-        if len(self._refused) > _REMEMBERED_REFUSALS:
-            del self._refused[next(iter(self._refused))]
-        self._unlogged += 1
-
-        async def write() -> None:
-            try:
-                await self._log(caller, Question(kind, action, reason), "refused")
-            finally:
-                self._unlogged -= 1
-
-        self._queries.start(write)
 
     def _brake(self, caller: Caller, version: int) -> None:
         """After a bulk deletion, makes a savepoint of the version before it, and logs the decision."""

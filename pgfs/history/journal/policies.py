@@ -15,15 +15,22 @@ class InForce(NamedTuple):
     policy: Policy = Policy()
 
 
-async def in_force(database: Database, workspace: int) -> InForce:
+async def in_force(database: Database, workspace: int, after: int = 0) -> InForce:
+    """Gives the default policy if none has a number above `after`."""
     row = await database.row(
-        "select id, text from pgfs_data.policy where workspace = $1 order by id desc limit 1", workspace
+        "select id, text from pgfs_data.policy where workspace = $1 and id > $2 order by id desc limit 1",
+        workspace,
+        after,
     )
     if not row:
         return InForce()
     from pgfs.policy.parser import parse
 
     return InForce(row[0], parse(row[1].encode(), "The stored policy"))
+
+
+async def workspaces_with_one(database: Database) -> list[int]:
+    return [row[0] for row in await database.fetch("select distinct workspace from pgfs_data.policy")]
 
 
 async def overseers(database: Database, branch: Branch) -> tuple[int, list[UUID]]:

@@ -60,7 +60,7 @@ class OwnChanges(Comparison, frozen=True):
         return [d for d in found if any(who.is_own(top + path) for path in (d.path, d.old_path) if path)]
 
     def _with_merged_content(self, patch: Patch) -> Patch:
-        if patch.new is None or (content := self.merged.get(patch.difference.path)) is None:
+        if patch.new is None or patch.is_withheld or (content := self.merged.get(patch.difference.path)) is None:
             return patch
         return replace(patch, new=replace(patch.new, size=len(content), content=content), keeps_content=False)
 

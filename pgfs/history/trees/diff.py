@@ -8,7 +8,7 @@ import stat
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Hashable, Iterator, Sequence
 from posixpath import basename
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import msgspec
 
@@ -26,6 +26,9 @@ from pgfs.model.versions import View
 from pgfs.store.pg.database import Database
 from pgfs.store.trees import Trees
 from pgfs.util.overlap import awaited_ahead
+
+if TYPE_CHECKING:
+    from pgfs.history.unreadable import ReadCheck
 
 MAX_LIKENESS_BYTES = 32 << 20
 """How many bytes of each side are compared for similarity. The smallest files go first."""
@@ -160,6 +163,8 @@ class Comparison(msgspec.Struct, frozen=True):
     """Without it, a rename is a deletion and an addition."""
     part: Literal["tree", "layer", "both"] = "both"
     """The project's files, the sandbox layer, or both. "layer" shows the paths as a sandbox sees them."""
+    check: "ReadCheck | None" = None
+    """For an agent, under a policy with unreadable paths."""
 
     async def differences(self) -> list[Difference]:
         if not self.renames:
@@ -195,12 +200,17 @@ class Comparison(msgspec.Struct, frozen=True):
             return Side(attributes.mode, file.size, content, stream)
 
         async def page_of(group: list[Change]) -> list[Patch]:
-            wanted = [file for change in group for file in change.to_read()]
+            withheld = await self._withheld(group)
+            wanted = [file for change in group if change.difference not in withheld for file in change.to_read()]
             thinned = await sides.thinned(wanted)
             wanted = [file for file in wanted if (file.view, file.inode) not in thinned]
             contents = dict(zip([(f.view, f.inode) for f in wanted], await sides.contents(wanted), strict=True))
             page = []
             for difference, old, new in group:
+                if difference in withheld:
+                    ends = [file and Side(file.attributes.mode, file.size, None) for file in (old, new)]
+                    page.append(Patch(difference, ends[0], ends[1], difference.similarity == 100, is_withheld=True))
+                    continue
                 before, after = old and contents.get((old.view, old.inode)), new and contents.get((new.view, new.inode))
                 keeps_content = difference.similarity == 100 or (before is not None and before == after)
                 if old and new and old.is_large and difference.change == "modified":
@@ -223,12 +233,22 @@ class Comparison(msgspec.Struct, frozen=True):
         ]
         return await self._with_renames(changes) if self.renames else changes
 
+    async def _withheld(self, changes: list[Change]) -> set[Difference]:
+        if not self.check:
+            return set()
+        files = {f.inode: paths.spelled(f.path) for change in changes for f in change[1:] if f and f.is_regular}
+        inodes = await self.check.withhold("diff", files)
+        return {change.difference for change in changes if any(f and f.inode in inodes for f in change[1:])}
+
     async def _with_renames(self, changes: list[Change]) -> list[Change]:
         """Replaces a deletion and an addition by a rename, at the addition's position in the list."""
         gone = [old for _, old, new in changes if old and not new]
         added = [new for _, old, new in changes if new and not old]
         thinned = await ComparedFiles(self.database, self.workspace).thinned([*gone, *added])
         gone, added = ([file for file in side if (file.view, file.inode) not in thinned] for side in (gone, added))
+        if self.check and gone and added:  # how similar a guess is would give the content away
+            hidden = await self.check.among([file.inode for file in (*gone, *added)])
+            gone, added = ([file for file in side if file.inode not in hidden] for side in (gone, added))
         arrivals: dict[bytes, Rename] = {}
         # Two searches, so that files in .git neither pair with the project's files nor use up their budget.
         for fits in (True, False):

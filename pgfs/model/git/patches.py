@@ -62,6 +62,8 @@ class Patch(msgspec.Struct, frozen=True):
     new: Side | None
     keeps_content: bool = False
     """Only the name or the mode changed."""
+    is_withheld: bool = False
+    """The policy keeps the caller from reading the file, so neither side has content."""
 
     @property
     def is_binary(self) -> bool:
@@ -80,6 +82,9 @@ class Patch(msgspec.Struct, frozen=True):
         For people to read, turn off `binary`, which then only says that files differ, and turn on `exact_modes`.
         """
         (old_path, old), (new_path, new) = self._ends()
+        if self.is_withheld and not self.keeps_content:
+            yield b"# %s is unreadable to agents, so its content is left out.\n" % quoted(new_path[1:])
+            binary = False
         changes_type = old and new and stat.S_IFMT(old.mode) != stat.S_IFMT(new.mode)
         # git would refuse the files of a directory that takes the place of a renamed symlink.
         moves_symlink = old and old_path != new_path and stat.S_ISLNK(old.mode)

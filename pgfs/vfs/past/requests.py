@@ -19,6 +19,7 @@ from pgfs.vfs.inode_table import Place
 from pgfs.vfs.past.reader import PastReader
 from pgfs.vfs.past.resolver import RefResolver, Walkers, walk_of
 from pgfs.vfs.past.trees import AT, SAVEPOINTS, TOP, PastTree, PastTrees
+from pgfs.vfs.read_guard import ReadGuard
 from pgfs.vfs.recovery_log import RecoveryLog, RecoveryTable
 
 Emit = Callable[[bytes, int, Attributes, bool, int], bool]
@@ -35,7 +36,8 @@ _SAVEPOINTS_PER_REPLY = 24  # about as many as a page of reply holds
 
 
 class Past:
-    def __init__(self, source: PastReader, resolver: RefResolver, recovery: RecoveryLog) -> None:
+    def __init__(self, source: PastReader, resolver: RefResolver, recovery: RecoveryLog, guard: ReadGuard) -> None:
+        self._guard = guard
         self._source = source
         self._resolver = resolver
         self.trees = PastTrees(recovery.table("past trees", PastTree))
@@ -68,10 +70,11 @@ class Past:
             return self._own_attributes
         return await self._source.attributes(*self.trees.split(number))
 
-    def open(self, number: int, flags: int) -> int:
+    def open(self, credentials: Credentials, number: int, flags: int) -> int:
         """A file's handle is its number."""
         if flags & (os.O_ACCMODE | os.O_TRUNC):
             raise refusal(errno.EROFS)
+        self._guard.admit_stored(credentials, self.trees.split(number)[1])
         self._files.put(number, self._files.get(number, 0) + 1)
         return number
 
