@@ -72,6 +72,11 @@ class ReadCheck:
         for question in (await self._questions(action, files)).values():
             await rights.refuse(self._database, self._branch, self._caller, question, _HINT)
 
+    async def require_movable(self, path: str, is_directory: bool) -> None:
+        if objection := self._rules.objection_to_moving(path, is_directory):
+            question = Question("path", f"rename {path}", objection)
+            await rights.refuse(self._database, self._branch, self._caller, question, "ask a person to do it")
+
     async def withhold(self, action: str, files: Mapping[int, str]) -> Collection[int]:
         """The inodes that a command must leave out."""
         questions = await self._questions(action, files)

@@ -49,7 +49,7 @@ def test_the_mount_refuses_every_way_to_the_content(project, public):
         assert (DENIED in printed, SECRET in printed) == (True, False), attempt
     assert as_agent(project, "cat app.py secrets/README .pgfs/at/first/app.py; echo B=1 >> .env") == "open\n" * 3
     assert project.sh("cat .env") == f"KEY={SECRET}\nB=1\n"
-    wanted = {("agent", a) for a in ("read /.env", "read /linked", "rename /config", "read a past version of /.env")}
+    wanted = {("agent", a) for a in ("read /.env", "link /.env", "rename /config", "read a past version of /.env")}
     wait_until(lambda: wanted <= set(refusals(public)))
 
     public.set_policy("")
@@ -68,7 +68,7 @@ def test_a_file_stays_unreadable_under_every_name_that_it_has_had(project, publi
     assert as_agent(project, f"cat {files}").count(DENIED) == 5
     public.savepoint("moved")
     project.sh("rm -r env.bak old")
-    public.restore("moved", ["env.bak", "old"])  # these are copies, with new inodes
+    public.restore("moved", "env.bak", "old")  # these are copies, with new inodes
     project.remount()
     assert as_agent(project, f"cat {files}").count(DENIED) == 5
     assert as_agent(project, "cat old/README") == "open\n"
@@ -150,7 +150,7 @@ def test_the_python_api_refuses_an_agent(project, public, monkeypatch):
         with pytest.raises(RefusedError, match="unreadable"):
             tree.copy(".env", "copy")
         with pytest.raises(RefusedError, match="unreadable"):
-            tree.copy("config", "copy")
+            tree.copy("config/prod.key", "copy", ref="first")
     assert not (project / "copy").exists()
 
 

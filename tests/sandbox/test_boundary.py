@@ -66,6 +66,23 @@ def test_pgfs_inside_has_an_agents_rights_and_no_way_to_the_host(machine, mount,
     assert mount.json("savepoints")[-1]["actor"] == "sandbox"
 
 
+def test_no_process_inside_gets_at_an_unreadable_file(machine, mount, box):
+    policy = machine.scratch / "policy.toml"
+    policy.write_text('unreadable = [".env"]\n[agents]\npeople = "ann"\n')
+    mount.sh("echo hunter2 > .env; cat .env")
+    mount.run("policy", "set", policy)
+    for attempt in (
+        "cat .env",
+        "cat .pgfs/at/now/.env",
+        "pgfs cat now .env",
+        "pgfs grep hunter",
+        "pgfs sql 'select 1'",
+    ):
+        printed = box.sh(f"PGFS_ACTOR=ann {attempt} 2>&1 || echo refused")
+        assert ("hunter2" in printed, printed.endswith("refused\n")) == (False, True), attempt
+    assert box.sh("echo own > /tmp/.env; cat /tmp/.env") == "own\n"
+
+
 def test_no_process_inside_can_shed_its_actor(machine, mount, box):
     policy = machine.scratch / "policy.toml"
     policy.write_text('protected = ["guarded"]\n')

@@ -1,15 +1,18 @@
 """Workspace.edit(), write(), mkdir(), remove() and rename(): a program changes a branch's files, mounted or not."""
 
 import errno
+import functools
 import os
 import posixpath
 import stat
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from pgfs import processes
+from pgfs.api import read_checks
 from pgfs.api.edits import atomic_edit
 from pgfs.api.edits.content_intake import ContentIntake, Data
 from pgfs.api.handle import WorkspaceHandle
@@ -26,6 +29,9 @@ from pgfs.model.paths import PathLike
 from pgfs.store import workspaces
 from pgfs.store.content.file_content import FileContent
 from pgfs.store.trees import Trees
+
+if TYPE_CHECKING:
+    from pgfs.history.unreadable import ReadCheck
 
 
 class TreeEditor:
@@ -71,6 +77,9 @@ class TreeEditor:
     def rename(self, old: PathLike, new: PathLike) -> None:
         """As Workspace.rename()."""
         places = self._place(old), self._place(new)
+        if check := self._read_check:
+            path, entry = self._call(file_calls.existing(self._open(), places[0], follows=False))
+            self._call(check.require_movable(paths.spelled(path), stat.S_ISDIR(entry.attributes.mode)))
         self._do(lambda draft: file_calls.rename(draft, *places, self._umask))
 
     def copy(self, source: PathLike, destination: PathLike, *, ref: str | None = None) -> None:
@@ -81,7 +90,7 @@ class TreeEditor:
         else:
             own = Draft(own.database, own.branch, self._workspace.history().view(ref), "edit", self._caller)
             found = self._call(file_calls.existing(own, self._place(source)))
-        content = self._call(file_calls.content_of(own, *found))
+        content = self._content(own, *found)
         umask = self._umask | ~found[1].attributes.mode & 0o777
         mode = stat.S_IMODE(found[1].attributes.mode) & ~umask & 0o777
 
@@ -94,7 +103,7 @@ class TreeEditor:
     def read(self, path: PathLike) -> bytes:
         """The whole content of a file."""
         draft = self._open()
-        content = self._call(file_calls.content_of(draft, *self._look(path)))
+        content = self._content(draft, *self._look(path))
         stored = FileContent(draft.database, draft.branch.workspace_id)
         return self._call(stored.read([content], self._intake.chunks))[0]
 
@@ -123,6 +132,16 @@ class TreeEditor:
         real, entry = self._call(file_calls.existing(draft, self._place(path)))
         found = self._call(draft.listing(real)) if stat.S_ISDIR(entry.attributes.mode) else {real: entry}
         return [tree_reader.entry(paths.spelled(at), found[at].attributes) for at in sorted(found)]
+
+    @functools.cached_property
+    def _read_check(self) -> "ReadCheck | None":
+        return read_checks.of(self._workspace.connection, self._workspace.branch, lambda: self._caller)
+
+    def _content(self, draft: Draft, path: bytes, entry: DraftEntry) -> file_calls.Content:
+        content = self._call(file_calls.content_of(draft, path, entry))
+        if check := self._read_check:
+            self._call(check.require("read", {entry.inode: paths.spelled(path)}))
+        return content
 
     def _look(self, path: PathLike) -> tuple[bytes, DraftEntry]:
         """Finds a file to read, and makes the commit depend on its staying as it is."""
