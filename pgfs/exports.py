@@ -38,7 +38,7 @@ from pgfs.model.purges import Purge, Remnant
 from pgfs.model.retention import Collection, Deleted, Retention
 from pgfs.model.sandboxes import Aftermath, Process
 from pgfs.model.savepoints import Attachment, Savepoint
-from pgfs.model.steps import Bisection, CheckResult, Decision, PolicyText, Review, Step, Trespass
+from pgfs.model.steps import Bisection, CheckResult, Decision, PolicyText, Read, Review, Step, Trespass
 from pgfs.model.tasks import Task
 from pgfs.model.tokens import Revocation, Token
 from pgfs.model.transfers import Export, GitBranch, Import, Move, Omission, TreeHash
@@ -101,6 +101,7 @@ __all__ = [
     "Purge",
     "Quota",
     "QuotaError",
+    "Read",
     "RefusedError",
     "Remnant",
     "Removal",

@@ -46,11 +46,35 @@ class Identity:
         else:
             call = host.call_naming(path)
             if not call and (likely_call := self.likely_call):
-                is_lasting = likely_call.command is not None or not host.agent or likely_call.may_follow_up(path)
+                is_lasting = self._lasts(likely_call) or likely_call.may_follow_up(path)
                 call = likely_call if is_lasting or not likely_call.closed else None
         if not call and self.is_host and host.agent and not self.keeps_actor:
             return replace(self.caller, actor=host.actor)
         return _within(self.caller, call, self.keeps_actor)
+
+    def steps_of_read(self, thread: int, path: bytes) -> list[int]:
+        """Several only if parallel calls name the same file."""
+        own, host = self.caller.step, self.host
+        if host and self.is_host:
+            calls = host.calls_reading(path) or [host.call_of_thread(thread, path)]
+        elif host and (call := self.likely_call) and (self._lasts(call) or not call.closed):
+            calls = [call]
+        elif host:
+            calls = [*host.calls_reading(path)]
+        else:
+            return [own] if own else []
+        steps = [max(call.step or 0, own or 0) for call in calls if call] or [own or 0]
+        return [step for step in steps if step]
+
+    @property
+    def lasting_step(self) -> int | None:
+        """The step that the process belongs to even after that step's end."""
+        call = self.likely_call
+        return self.caller.step or (call.step if call and self._lasts(call) else None)
+
+    def _lasts(self, call: Call) -> bool:
+        """An agent's call without a command does not keep the processes that began during it, such as servers."""
+        return call.command is not None or not (self.host and self.host.agent)
 
 
 class Attribution:

@@ -112,6 +112,11 @@ def require_call(event: HookEvent) -> None:
         raise UnreadableError(f"its event has no command for {event.tool}")
 
 
+def subjects(event: HookEvent) -> list[str]:
+    """The paths in a call's arguments, whatever the tool does with them."""
+    return list(filter(None, (_text(event.arguments, key) for key in (*_PATH_KEYS, "absolute_path", "filePath"))))
+
+
 def denial(agent: str, reason: str) -> str:
     if agent == "gemini":
         return json.dumps({"decision": "deny", "reason": reason})

@@ -36,6 +36,8 @@ class Call:
     id: str | None = None
     """The agent's id for the call, or else a digest of the tool and its arguments."""
     tool: str = ""
+    subjects: tuple[bytes, ...] = ()
+    """The paths in its arguments, which it may read."""
 
     def saw_start(self, birth: Birth) -> bool:
         return self.opened < birth and (self.closed is None or birth <= self.closed)
@@ -111,6 +113,9 @@ class StepHost:
     def call_naming(self, path: bytes) -> Call | None:
         calls = self.open_calls
         return _sole([call for call in calls if call.names(path)] or [call for call in calls if call.may_name(path)])
+
+    def calls_reading(self, path: bytes) -> list[Call]:
+        return [call for call in self.open_calls if path in call.subjects or call.names(path)]
 
     def call_of_own_tool(self) -> Call | None:
         return _sole(call for call in self.open_calls if call.tool.startswith("mcp") and "pgfs" in call.tool)

@@ -208,4 +208,5 @@ class WorkspaceMethods(Generic[Mode]):
     _feed = IteratorMethod(_on_history(log.follow))
     _step_feed = IteratorMethod(_on_history(step_journal.feed))
     log = IteratorMethod(_on_history(log.log))
+    reads = IteratorMethod(_on_history(step_journal.reads))
     grep = IteratorMethod(_on_history(grep.grep))

@@ -45,7 +45,7 @@ class PastDirectory:
         source = PastReader(bridge, Trees(database, record.branch.workspace_id, cache=cache), state.gate, limits)
         queue = state.queue if record.writes else None
         resolver = RefResolver(source, database, record.branch, state.gate, queue, self._drain_other)
-        self.requests = Past(source, resolver, state.recovery, state.read_guard)
+        self.requests = Past(source, resolver, state.recovery, state.read_guard, state.reads)
 
     async def tidy(self) -> None:
         """Makes the kernel forget surplus past trees.

@@ -74,12 +74,16 @@ class StepsTool(Tool, frozen=True):
     """
 
     actor: Annotated[str | None, Meta(description="Only this actor's steps.")] = None
+    reads: Annotated[int | None, Meta(description="Instead, list the files that this step read.")] = None
     offset: Offset = 0
     limit: Limit = 20
 
     def run(self, workspace: WorkspaceHandle) -> str:
         limit = min(self.limit, _MOST_STEPS)
         history = workspace.history()
+        if self.reads is not None:
+            read, here = sorted({each.path for each in step_journal.reads(history, self.reads)}), workspace.path(".")
+            return paged((shown(path, here) for path in read), self.offset, self.limit, len(read))
         found = step_journal.steps(history, actor=self.actor, limit=self.offset + limit + 1)
         generated = overview.generated_by_step(history, found[: max(len(found) - self.offset, 0)])
         listed = paged((_step(step, generated.get(step.step, 0)) for step in reversed(found)), self.offset, limit)

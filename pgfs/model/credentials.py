@@ -1,4 +1,4 @@
-"""The well-known places where programs keep credentials, which a sandbox hides."""
+"""The well-known places where programs keep credentials, which a sandbox hides, and the usual names of such files."""
 
 import re
 from collections.abc import Collection
@@ -115,6 +115,17 @@ STORES = {
     ),
 }
 
+SECRET_FILE = (
+    r"(?:^|/)(?:[^/]*\.env|\.env(?:rc|[.-][^/]*)|\.dev\.vars|\.netrc|\.pgpass|\.pypirc|\.git-credentials|\.htpasswd"
+    r"|credentials(?:\.(?:json|toml))?|secrets?\.(?:json|toml|ya?ml)|service-?account[^/]*\.json|kubeconfig|id_\w+"
+    r"|[^/]*\.(?:pem|key|p12|pfx|jks|tfvars|tfstate))$"
+)
+"""Matches the path of a file that may hold secrets. Python and PostgreSQL read this expression alike."""
+_SECRET_FILE = re.compile(SECRET_FILE)
+_HARMLESS_FILE = re.compile(
+    r"[./-](?:example|sample|template|dist|defaults)(?:\.env)?$|/(?:cacert|cert|ca|chain|fullchain)\.pem$"
+    r"|/(?:node_modules|site-packages|\.git/(?:refs|logs))/"
+)
 _SECRET_LINE = re.compile(
     rb"""^.*(?:(?:_auth|authident|token|pass(?:word|wd|phrase)?|secret|extraheader|api_?key)["']?[ \t]*[=:]"""
     rb"""|(?:_authtoken|_password)"[ \t]|<pass(?:word|phrase)>).*\n?""",
@@ -133,6 +144,11 @@ def is_hidden_variable(name: str, allowed: Collection[str]) -> bool:
     patterns = (each for store, known in STORES.items() if store not in allowed for each in known.variables.split())
     name = name.upper()
     return any(fnmatchcase(name, pattern) if "*" in pattern else name == pattern for pattern in patterns)
+
+
+def is_secret_file(path: str) -> bool:
+    """Whether the name is well known for secrets. Examples, certificates and the files of packages do not count."""
+    return bool(_SECRET_FILE.search(path)) and not _HARMLESS_FILE.search(path)
 
 
 def without_secrets(settings: bytes) -> bytes:

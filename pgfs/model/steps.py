@@ -65,6 +65,18 @@ class Step(msgspec.Struct, frozen=True):
         return msgspec.json.encode(self.arguments).decode() if self.arguments else ""
 
 
+class Read(msgspec.Struct, frozen=True):
+    """A file that a step opened for reading."""
+
+    branch: str
+    step: int
+    actor: str | None
+    path: str
+    """The path that the file had then."""
+    secret: bool
+    """Whether it is a well-known secret file, such as .env."""
+
+
 class Decision(msgspec.Struct, frozen=True):
     id: int
     branch: str
@@ -137,3 +149,5 @@ class Review(msgspec.Struct, frozen=True):
     effects: list[Effect]
     checks: list[CheckResult]
     repositories: list[RepositoryChange] = []
+    secret_reads: list[Read] = []
+    """The well-known secret files that the branch's steps read. They do not keep it from passing."""

@@ -6,6 +6,8 @@ import math
 import re
 from collections.abc import Collection, Iterator, Mapping
 
+from pgfs.model import credentials
+
 REDACTED = "[redacted]"
 
 _LOOKAHEAD = 4096
@@ -24,7 +26,7 @@ _SECRET_NAME = re.compile(
         ) (?:_(?:value|b64|base64|prod|production|dev|test|staging|old|new))? _?\d* $""",
     re.VERBOSE,
 )
-_SECRET_FILE = re.compile(r"(?:^|/)(?:\.env(?:\.\w+)?|\.netrc|\.pgpass|credentials|id_\w+|[^/]*\.(?:pem|key))$")
+_SECRET_FILE = re.compile(credentials.SECRET_FILE)
 _PUBLIC_KEY = re.compile(r"(?:PUBLIC|PRIMARY|FOREIGN|SORT|CACHE|PARTITION)_KEY$")
 _CAMEL_HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")
 

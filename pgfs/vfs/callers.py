@@ -56,16 +56,19 @@ class Callers:
 
     def identify(self, credentials: Credentials, path: bytes) -> Caller:
         """`path` is the path that the request changes."""
+        return self.identity(credentials).caller_of_write(credentials.pid, path)
+
+    def identity(self, credentials: Credentials) -> Identity:
         tid, uid = credentials.pid, credentials.uid
         try:
             thread, stat = self._stat(tid)
         except OSError:
-            return Caller() if tid else self._outsider
+            return Identity(Caller() if tid else self._outsider)
         # exec moves the environment, and the name usually changes too.
         name = stat[stat.index(b"(") + 1 : stat.rindex(b")")]
         program = (name, uid, stat.rsplit(b" ", 5)[1:5], self._attribution.generation)
         if thread.program == program:
-            return thread.identity.caller_of_write(tid, path)
+            return thread.identity
 
         async def inspect() -> None:
             thread.identity, thread.program = await self.inspect(tid, uid, name), program

@@ -33,6 +33,7 @@ class FileIo:
         self._content = state.content
         self._read_ahead = ReadAhead(state.tree, state.content, state.known)
         self._known = state.known.by_inode
+        self._reads = state.reads
 
     def create(self, credentials: Credentials, place: Place, mode: int, flags: int) -> tuple[int, LookupResult]:
         if self._state.guard.unreadable and flags & os.O_ACCMODE != os.O_WRONLY:
@@ -45,6 +46,7 @@ class FileIo:
         if flags & os.O_ACCMODE != os.O_WRONLY:
             self._state.read_guard.admit(credentials, inode)
         handle = Handle(next(self._state.handle_numbers), inode, flags, _NOBODY, credentials.pid)
+        reads = self._reads.is_on and self._reads.unnoted(credentials, inode, flags, self._state.known.path)
         stale, changes = self._state.stale, handle.can_write or flags & os.O_TRUNC
         if flags & os.O_ACCMODE != os.O_WRONLY and stale.precedes_turn(inode):
             stale.require_told(inode)
@@ -62,6 +64,8 @@ class FileIo:
             if flags & os.O_TRUNC:
                 new = privileges.after_truncation(replace(stamped(old), size=0), credentials)
                 self.truncate(handle.caller, inode, new, handle)
+        if reads:
+            self._reads.note(reads)
         return self._register(handle)
 
     def read(self, number: int, offset: int, length: int) -> bytes | bytearray | memoryview:

@@ -6,7 +6,7 @@ import msgspec
 
 from pgfs.model.operations import Caller
 
-_FOR_EXEC = 0x20  # __FMODE_EXEC
+FOR_EXEC = 0x20  # __FMODE_EXEC
 
 
 class Handle(msgspec.Struct, gc=False, eq=False, array_like=True, omit_defaults=True):
@@ -30,7 +30,7 @@ class Handle(msgspec.Struct, gc=False, eq=False, array_like=True, omit_defaults=
 
     @property
     def is_executing(self) -> bool:
-        return bool(self.flags & _FOR_EXEC)
+        return bool(self.flags & FOR_EXEC)
 
     @property
     def can_write(self) -> bool:

@@ -19,6 +19,7 @@ from pgfs.vfs.loader import Loader
 from pgfs.vfs.queue import Queue
 from pgfs.vfs.quota import QuotaAllowance
 from pgfs.vfs.read_guard import ReadGuard
+from pgfs.vfs.reads import ReadLog
 from pgfs.vfs.recovery_log import RecoveryLog, RecoveryTable
 from pgfs.vfs.staleness import Staleness
 from pgfs.vfs.tree_cache import TreeCache
@@ -50,6 +51,7 @@ class MountState:
         self.tree = TreeCache(loader, self.known, limits.cache_inodes)
         self.content = BlockCache(loader, self.known, limits.cache_mib * MIB)
         self.callers = callers
+        self.reads = ReadLog(callers, self.known, recovery)
         self.guard = Guard()
         self.read_guard = ReadGuard(self.guard, callers, self.known, self.tree, loader, queue)
         self.allowance: QuotaAllowance | None = None

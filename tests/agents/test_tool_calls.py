@@ -55,6 +55,21 @@ def test_each_call_is_a_step_that_can_be_reverted(mount, agents, public, name):
     assert [(s.message, s.automatic) for s in public.savepoints()] == [("after a task: tidy up", True)]
 
 
+def test_parallel_calls_each_get_their_own_reads(mount, agents, public):
+    agent = agents()
+    mount.sh("touch a b c")
+    calls = [*map(agent.read_call, "aba"), agent.shell_call("cat b c")]
+    for call in calls:
+        agent.event("PreToolUse", **call)
+    for name in "ab":
+        agent.order(read=str(mount / name)).result(60)
+    agent.start(calls[-1]).result(60)
+    for call in calls:
+        agent.finish(call)
+    found = [(read.step, read.path) for read in public.reads(1, 2, 3, 4)]
+    assert found == [(1, "/a"), (2, "/b"), (3, "/a"), (4, "/b"), (4, "/c")]
+
+
 @each_agent
 def test_parallel_calls_each_get_their_own_writes(mount, agents, public, name, tmp_path):
     agent, start = agents(name), public.version()

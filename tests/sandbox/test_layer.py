@@ -176,3 +176,9 @@ def test_over_several_filesystems_a_changed_file_is_not_taken_for_another_in_a_l
         pgfs run --sandbox -- sh -ec 'cd {top}; cat others/* > /dev/null; cat changed/*'
     """
     assert machines().execute(["unshare", "--mount", "bash", "-ec", script]).stdout == "old\nnew\n" * 3
+
+
+def test_a_steps_reads_leave_out_the_layer(box, mount):
+    mount.sh("touch inside")
+    box.sh("echo x > /opt/outside; cat /opt/outside inside")
+    assert mount.run("steps", "1", "--reads").stdout == "inside\n"

@@ -99,6 +99,9 @@ class Agent:
     def shell_call(self, command):
         return self._call("run_shell_command" if self.name == "gemini" else "Bash", {"command": command})
 
+    def read_call(self, path):
+        return self._call("Read", {"file_path": str(self.root / path)})
+
     def write_call(self, path, text):
         if self.name == "codex":
             return self._call(
@@ -173,6 +176,8 @@ def _obey(number, order):
             text=True, start_new_session=True,
         )  # fmt: skip
         answer = [done.returncode, done.stdout, done.stderr]
+    elif "read" in order:
+        answer = Path(order["read"]).read_text()
     else:
         path, answer = Path(order["save"]), None
         path.parent.mkdir(parents=True, exist_ok=True)

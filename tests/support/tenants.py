@@ -27,6 +27,7 @@ SEEDS = """
     insert into pgfs_data.step (workspace, id, branch, tool, command, arguments_hash, risk, status, started_at,
                                 ended_at)
     values ({ws}, 1, 1, 'run', '{word}', '', 'low', 'done', now(), now());
+    insert into pgfs_data.step_read values ({ws}, 1, '{word}');
     update pgfs_data.workspace set next_step = 2 where id = {ws};
     insert into pgfs_data.effect values ({ws}, pgfs_data.next_entry({ws}), 1, now(), '{word}', null, '/', 'undone');
     insert into pgfs_data.review values ({ws}, pgfs_data.next_entry({ws}), pgfs_data.first_version(1), 1, 0, false);

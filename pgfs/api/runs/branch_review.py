@@ -16,7 +16,7 @@ from pgfs.api.reading import comparison
 from pgfs.api.runs.scratch import ScratchBranch, scratch_branch
 from pgfs.api.steps import command_step
 from pgfs.history.git import events
-from pgfs.history.journal import decisions, effects, policies, reviews, steps
+from pgfs.history.journal import decisions, effects, policies, reads, reviews, steps
 from pgfs.history.journal.decisions import Question
 from pgfs.model import paths
 from pgfs.model.changes import Difference
@@ -95,9 +95,10 @@ def assess(workspace: WorkspaceHandle, ref: str, include_ignored: bool = False) 
     is_too_risky = RISKS.index(risk) > RISKS.index(policy.review.max_risk)
     reasons += [f"its risk is {risk}, above {policy.review.max_risk}"] * is_too_risky
     standing = [e for e in call(effects.of_steps(database, number, [step.step for step in ran])) if e.state != "undone"]
+    secrets = list(call(reads.of_steps(database, number, [step.step for step in ran], only_secrets=True)))
     found = Review(
         ref, target.name, str(tip_of(theirs)), False, reasons, changes, conflicts, trespasses, risk,
-        [step for step in ran if step.risk in ("high", "critical")], standing, [], repositories,
+        [step for step in ran if step.risk in ("high", "critical")], standing, [], repositories, secrets,
     )  # fmt: skip
     return ReviewBasis(found, ours, theirs, in_force)
 

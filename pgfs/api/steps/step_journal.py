@@ -1,13 +1,14 @@
 """Begins, ends and lists steps, and records their effects outside the tree."""
 
 import contextlib
+import heapq
 import json
 import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from shlex import quote
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
@@ -20,7 +21,7 @@ from pgfs.errors import PgfsError, UnavailableError, UsageError
 from pgfs.model import paths
 from pgfs.model.changes import Effect
 from pgfs.model.operations import Caller
-from pgfs.model.steps import Step
+from pgfs.model.steps import Read, Step
 
 if TYPE_CHECKING:  # it imports asyncpg, which is slow
     from pgfs.api.history import History
@@ -29,7 +30,17 @@ Notify = Callable[[str], None]
 
 _LONGEST_EFFECT = 16 << 10
 _LONGEST_RESULT = 1 << 20
+_CATCHING_UP_SECONDS = 5
 _FEED_SECONDS, _OUTAGE_SECONDS = 0.1, 60
+
+
+class SomeReads(NamedTuple):
+    """The files that a step and the steps inside it read, in brief."""
+
+    total: int
+    secrets: list[str]
+    paths: list[str]
+    """The first few, with git's own files last."""
 
 
 class OpenStep:
@@ -140,6 +151,29 @@ def steps(history: "History", *numbers: int, actor: str | None = None, limit: in
         return connection.call(steps.numbered(connection.database, branch.workspace_id, checked_steps(numbers)))
     wanted = None if actor is None else paths.storable(actor)
     return connection.call(steps.latest(connection.database, branch, wanted, checked_limit(limit)))
+
+
+def reads(history: "History", *numbers: int, only_secrets: bool = False) -> Iterator[Read]:
+    """The files that these steps, and the steps inside them, opened for reading. In the order of steps and paths.
+
+    For a step that is still running, these are its reads so far.
+    """
+    from pgfs.api.history import catch_up
+    from pgfs.history.journal import reads, steps
+
+    call, database, workspace = history.connection.call, history.connection.database, history.branch.workspace_id
+    if not numbers:
+        raise UsageError("Reads are listed for steps, and none was given.", "give a number from pgfs steps")
+    catch_up(history.connection, workspace, _CATCHING_UP_SECONDS)
+    found = call(steps.numbered(database, workspace, checked_steps(numbers)))
+    family = call(steps.family(database, workspace, [step.step for step in found]))
+    return call(reads.of_steps(database, workspace, family, only_secrets))
+
+
+def some_reads(history: "History", number: int, limit: int) -> SomeReads:
+    secret = {read.path: read.secret for read in reads(history, number)}
+    secrets = sorted(path for path, is_secret in secret.items() if is_secret)
+    return SomeReads(len(secret), secrets, heapq.nsmallest(limit, secret, key=lambda path: ("/.git/" in path, path)))
 
 
 def feed(history: "History", after: int | None = None, all_branches: bool = False) -> Iterator[list[Step]]:

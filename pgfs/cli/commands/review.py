@@ -23,8 +23,8 @@ def review(ref: str, include_ignored: bool, as_json: bool) -> None:
     """Check a branch before merging it into this one.
 
     The review shows what the merge would change, which changes lie outside their actor's scope in the policy,
-    and how risky the branch's steps were. It also runs the policy's checks on the merged tree. If the branch
-    does not pass, the exit status is 3.
+    how risky the branch's steps were, and which of them read a secret file such as .env. It also runs the
+    policy's checks on the merged tree. If the branch does not pass, the exit status is 3.
 
     Examples:
         pgfs review try-1
@@ -65,6 +65,11 @@ def _describe(found: Review) -> None:
     output.table((t.path[1:], t.actor or "?", t.reason) for t in found.out_of_scope[:_LISTED_CHANGES])
     _heading(f"Risk: {found.risk}")
     output.table(map(step_output.row, found.risky_steps))
+    if found.secret_reads:
+        _heading(f"Secret files read: {output.count(len({read.path for read in found.secret_reads}), 'file')}")
+        output.table((f"step {r.step}", r.actor or "?", r.path[1:]) for r in found.secret_reads[:_LISTED_CHANGES])
+        if len(found.secret_reads) > _LISTED_CHANGES:
+            output.say(f"and {len(found.secret_reads) - _LISTED_CHANGES:,} more, which --json lists")
     if found.effects:
         _heading("Effects outside the tree")
         output.table((f"step {e.step}", e.description, e.inverse or "no inverse") for e in found.effects)

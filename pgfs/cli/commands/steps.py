@@ -1,3 +1,4 @@
+from collections.abc import Iterator
 from datetime import datetime
 
 import click
@@ -8,14 +9,15 @@ from pgfs.cli.options import json_option, limit_option, open_workspace, place, p
 from pgfs.cli.parsers import Command
 from pgfs.errors import UsageError
 from pgfs.model.overview import Overview
-from pgfs.model.steps import Step
+from pgfs.model.steps import Read, Step
 
-_LISTED_CHANGES = 40
+_LISTED_CHANGES, _LISTED_SECRETS = 40, 5
 
 
 @click.command(cls=Command)
 @click.argument("numbers", type=values.STEP, metavar="[STEP...]", nargs=-1)
 @click.option("--actor", type=values.ACTOR, metavar="NAME", help="Only this actor's steps.")
+@click.option("--reads", is_flag=True, help="List the files that the given steps opened for reading.")
 @limit_option
 @click.option(
     "-f",
@@ -25,7 +27,9 @@ _LISTED_CHANGES = 40
 )
 @json_option
 @place_options
-def steps(numbers: tuple[str, ...], actor: str | None, limit: int | None, follow: bool, as_json: bool) -> None:
+def steps(
+    numbers: tuple[str, ...], actor: str | None, reads: bool, limit: int | None, follow: bool, as_json: bool
+) -> None:
     """List the steps (runs and agents' tool calls), oldest first.
 
     A prompt stands above the first step of its task. With STEP numbers, this shows everything
@@ -34,16 +38,21 @@ def steps(numbers: tuple[str, ...], actor: str | None, limit: int | None, follow
     Examples:
         pgfs steps -n 20
         pgfs steps 42
+        pgfs steps 42 --reads
     """
     from pgfs.api.reading import overview
     from pgfs.api.steps import step_journal
 
+    if reads and not numbers:
+        raise UsageError("--reads needs the number of a step.", "pgfs steps lists them; then run pgfs steps N --reads")
     if numbers and (follow or actor or limit is not None):
         raise UsageError(
             "Step numbers cannot be combined with --actor, --limit or --follow.",
             "leave out the numbers, or the options",
         )
     wanted, history = step_output.numbers(numbers), open_workspace().history()
+    if reads:
+        return _list_reads(step_journal.reads(history, *wanted), wanted, as_json)
     if follow:
         pages = ([s for s in page if actor in (None, s.actor)] for page in step_journal.feed(history))
         return output.feed(pages, as_json, lambda page: (_line(step) for step in page))
@@ -65,6 +74,26 @@ def steps(numbers: tuple[str, ...], actor: str | None, limit: int | None, follow
     return None
 
 
+def _list_reads(found: Iterator[Read], wanted: list[int], as_json: bool) -> None:
+    """For one step it prints only the paths, so that the list can go to another program."""
+    if as_json:
+        return output.json_array(found)
+    listed, secrets = set[str](), list[str]()
+    for read in found:
+        if len(wanted) > 1:
+            output.say(f"{read.step}  {read.path[1:]}")
+        elif read.path not in listed:  # a step inside it may have read the file too
+            output.say(read.path[1:])
+        secrets += [read.path[1:]] * (read.secret and read.path not in listed)
+        listed.add(read.path)
+    if not listed:
+        output.note(f"{step_output.named(wanted).capitalize()} opened no file of the tree for reading.")
+    elif secrets:
+        more = f" and {len(secrets) - _LISTED_SECRETS:,} more" * (len(secrets) > _LISTED_SECRETS)
+        output.note(f"These may hold secrets: {', '.join(secrets[:_LISTED_SECRETS])}{more}")
+    return None
+
+
 def _line(step: Step) -> str:
     return output.safe("  ".join(str(cell) for cell in step_output.row(step)))
 
@@ -80,7 +109,7 @@ def _describe(step: Step, changes: Overview, is_last: bool) -> None:
     fields = msgspec.structs.asdict(step).items()
     rows = [(name.replace("_", " "), text(value)) for name, value in fields if value is not None]
     diff = place().command("diff", f"step:{step.step}^", f"step:{step.step}")
-    output.table([*rows, ("changes", diff)])
+    output.table([*rows, ("reads", place().command("steps", str(step.step), "--reads")), ("changes", diff)])
     print_changes(changes, _LISTED_CHANGES, f"{diff} --name-status")
     if not is_last:
         output.line()

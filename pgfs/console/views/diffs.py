@@ -12,6 +12,8 @@ from pgfs.model.versions import spell
 
 _SUGGESTED, _LISTED_STEPS = 50, 500
 
+_LISTED_READS = 500
+
 
 def diff(visit: Visit) -> Page:
     history, new = visit.history, visit.text("to") or "now"
@@ -60,6 +62,7 @@ def step(visit: Visit) -> Page:
         shown=shown,
         is_outlived=is_outlived,
         event=timeline.of_step(history, found),
+        reads=step_journal.some_reads(history, number, _LISTED_READS),
         effects=step_journal.effects_within(history, number),
         arguments=json.dumps(found.arguments, indent=2, ensure_ascii=False) if found.arguments else None,
     )

@@ -61,6 +61,7 @@ class PurgeInvalidation:
         moved = [inode for inode in renamed if inode in found and stat.S_ISDIR(found[inode].mode)]
         notices = Notices([*names, *past_names], parents, [*known, *past_files], moved)
         state.stale.begin(notices, set())
+        state.reads.forget_purged()
         self._on_forgotten()
         state.recovery.compact()  # the recovery log has the purged names too
         return notices

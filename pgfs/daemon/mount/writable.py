@@ -59,7 +59,9 @@ class WritableMount(BranchMount):
         live = self._live = LiveBranch(
             record, self._commits, self._lease_loop, filesystem, invalidation, core.planner, bridge, database
         )
-        steps = self._steps = StepService(record, state, core.attribution, live, queries)
+        steps = self._steps = StepService(
+            record, state, core.attribution, live, queries, lambda: core.facts.now.last_purge or 0
+        )
         self._gc_schedule = GcSchedule(branch, core.server, queries)
         sandbox = self._sandbox = Sandbox(
             record, core.server, core.holder, state, core.attribution, core.background, self._answer_sandboxed_hook
@@ -140,6 +142,7 @@ class WritableMount(BranchMount):
             await self._live.write_back()
 
     async def _end_membership(self) -> None:
+        await self._steps.reads.store_briefly()
         await self._commits.finish()
 
     def _reload_policy(self) -> None:

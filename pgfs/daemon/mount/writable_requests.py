@@ -85,6 +85,7 @@ class WritableRequests:
         excused = [DamageError] if request.seconds else []
         with trio.move_on_after(request.seconds or math.inf), contextlib.suppress(*excused):
             await self._live.drain(request.write_back)
+            await self._steps.reads.store_briefly()
 
     async def _lend(self, request: protocol.Borrow, client: Client) -> protocol.Returned:
         queue = self._core.state.queue

@@ -59,6 +59,8 @@ class _ReceivedEvent(NamedTuple):
     """The paths in the tree that the tool will write. None stands for a path outside the mount."""
     size: int
     checksum: bytes
+    subjects: tuple[bytes, ...]
+    """The paths in the tree that the tool's arguments name."""
 
 
 class HookEvents:
@@ -218,7 +220,7 @@ class HookEvents:
         admitted = await self._admission.admit(application, client, needs_journal=False)
         call = Call(
             admitted.step, session.actor, processes.present(), None, event.command and squeezed(event.command), files,
-            parent, None, event.session, event.delegate, _call_id(event), event.tool,
+            parent, None, event.session, event.delegate, _call_id(event), event.tool, received.subjects,
         )  # fmt: skip
         self._running.begin(RunningStep(admitted, host.birth, paths.spelled(received.directory), host, call))
         return admitted.step
@@ -305,9 +307,10 @@ def _interpret(request: protocol.Hook, raw: bytes, pid: int) -> _ReceivedEvent:
         return (root.rstrip(b"/") + path[len(top) :]) if (path + b"/").startswith(top + b"/") else None
 
     files = [in_tree(os.fsencode(file)) for file in event.files]
+    subjects = tuple(filter(None, (in_tree(os.fsencode(path)) for path in events.subjects(event))))
     checksum = hashlib.sha256(raw).digest()
     return _ReceivedEvent(
-        event, processes.environment(pid) or {}, lineage, in_tree(b".") or b"", files, len(raw), checksum
+        event, processes.environment(pid) or {}, lineage, in_tree(b".") or b"", files, len(raw), checksum, subjects
     )
 
 

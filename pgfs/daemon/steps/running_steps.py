@@ -9,6 +9,7 @@ from pgfs import processes
 from pgfs.agents.attribution import Attribution
 from pgfs.agents.step_hosts import Call, StepHost
 from pgfs.daemon.background_queries import BackgroundQueries
+from pgfs.daemon.steps.read_recorder import ReadRecorder
 from pgfs.daemon.steps.step_recovery import RunningStep, SavedSteps
 from pgfs.history.journal import effects, steps
 from pgfs.model.branches import Branch
@@ -26,16 +27,23 @@ _REMEMBERED = 1000
 
 class RunningSteps:
     def __init__(
-        self, branch: Branch, queries: BackgroundQueries, attribution: Attribution, queue: Queue, recovery: RecoveryLog
+        self,
+        branch: Branch,
+        queries: BackgroundQueries,
+        attribution: Attribution,
+        queue: Queue,
+        recovery: RecoveryLog,
+        reads: ReadRecorder,
     ) -> None:
         self._branch, self._queries, self._database = branch, queries, queries.database
-        self._attribution, self._queue = attribution, queue
+        self._attribution, self._queue, self._reads = attribution, queue, reads
         self.saved = SavedSteps(recovery, attribution)
         self._open, self._interrupted = self.saved.restore()
         """Interrupted steps are remembered, since a late event may still say how they ended."""
         self._begun = trio.Event()
         if self._open:
             self._begun.set()
+            reads.begin_step()
         self.has_effects = False
         """Whether any step has an outside effect. If none has, a rollback skips the query for them."""
 
@@ -47,6 +55,7 @@ class RunningSteps:
             running.host.open(running.call)
         running.began_after = self._queue.head
         self._open.append(running)
+        self._reads.begin_step()
         self._begun.set()
         self.saved.note(running, "open")
 
@@ -95,6 +104,7 @@ class RunningSteps:
             if self._queue.is_halted:  # history was lost, so the number may be another step's by now
                 self.saved.note(running, "ended")
                 return
+            await self._reads.store()
             await self._queries.until_answered(
                 lambda: steps.finish(self._database, self._branch, step, status, exit_status, text, at)
             )

@@ -1,5 +1,6 @@
 """Builds the parts that handle steps, the policy and the quota, and answers the control requests for them."""
 
+from collections.abc import Callable
 from typing import assert_never
 from uuid import UUID
 
@@ -20,6 +21,7 @@ from pgfs.daemon.steps.admission import Admission, ProposedStep
 from pgfs.daemon.steps.automatic_savepoints import AutomaticSavepoints
 from pgfs.daemon.steps.guard_service import GuardService
 from pgfs.daemon.steps.hook_events import HookEvents
+from pgfs.daemon.steps.read_recorder import ReadRecorder
 from pgfs.daemon.steps.running_steps import RunningSteps
 from pgfs.daemon.steps.step_recovery import RunningStep
 from pgfs.errors import PgfsError
@@ -33,13 +35,20 @@ from pgfs.vfs.state import MountState
 
 class StepService:
     def __init__(
-        self, record: Record, state: MountState, attribution: Attribution, live: LiveBranch, queries: BackgroundQueries
+        self,
+        record: Record,
+        state: MountState,
+        attribution: Attribution,
+        live: LiveBranch,
+        queries: BackgroundQueries,
+        last_purge: Callable[[], int],
     ) -> None:
         self._branch, self._state, self._attribution, self._queries = record.branch, state, attribution, queries
         self._automatic = AutomaticSavepoints(live, state.queue)
         self._guard_service = GuardService(record, state.guard, queries, self._automatic, live.rehearse_rollback)
         self._quota_meter = QuotaMeter(record.branch.workspace_id, state, queries)
-        self.running = RunningSteps(record.branch, queries, attribution, state.queue, state.recovery)
+        self.reads = ReadRecorder(record.branch, state, attribution, queries, last_purge)
+        self.running = RunningSteps(record.branch, queries, attribution, state.queue, state.recovery, self.reads)
         self._admission = Admission(record, queries, self._guard_service, self._automatic)
         self._hooks = HookEvents(
             record, queries, attribution, self._guard_service, self._admission, self.running, self._automatic
@@ -58,6 +67,8 @@ class StepService:
         for work in (self._automatic.run, self.running.await_deaths, self._guard_service.await_releases):
             self._queries.start(work)
         self._queries.start(self._quota_meter.watch)
+        self._queries.start(self.reads.run)
+        self._queries.start(lambda: self.reads.turn_off_when_idle(lambda: bool(self.running.numbers())))
 
     def reload_soon(self) -> None:
         """Loads a policy that was set on another machine."""

@@ -47,6 +47,10 @@ _OF_INODES = """
 """
 INODE_ROWS_OF_INODES = _OF_INODES.format("inode_version")
 BLOCK_ROWS_OF_INODES = _OF_INODES.format("block_version")
+NAMES_OF_INODES = """
+    select distinct k.name from unnest($2::bigint[]) gone,
+           lateral (select name from pgfs_data.entry_version where inode = gone and workspace + 0 = $1 offset 0) k
+"""
 ENTRY_ROWS_OF_INODES_NAMES = """
     select e.* from (select distinct k.directory, k.name from unnest($2::bigint[]) gone,
                           lateral (select * from pgfs_data.entry_version

@@ -2,8 +2,8 @@
 
 TABLES = (
     "seal", "thinned", "pin", "chunk", "block_version", "checkpoint", "tally", "entry_version", "inode_version",
-    "operation", "batch", "review", "effect", "decision", "supervisor", "policy", "step", "savepoint", "segment",
-    "branch", "drill", "clock_change", "misdated_hour",
+    "operation", "batch", "review", "effect", "decision", "supervisor", "policy", "step_read", "step", "savepoint",
+    "segment", "branch", "drill", "clock_change", "misdated_hour",
 )  # fmt: skip
 """The tables from which erasing a workspace deletes rows, each before the tables that it refers to.
 

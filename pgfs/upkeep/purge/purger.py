@@ -16,7 +16,7 @@ from pgfs.store.log import seals
 from pgfs.store.objects import buckets
 from pgfs.store.pg.database import Connection, Database
 from pgfs.upkeep.objects import object_gc
-from pgfs.upkeep.purge import contents, file_removal, git_objects, journal, names
+from pgfs.upkeep.purge import contents, file_removal, git_objects, journal, names, reads
 from pgfs.upkeep.purge.file_removal import InodesAtPath
 from pgfs.upkeep.purge.secret import Secret
 from pgfs.upkeep.purge.transaction import PurgeTransaction
@@ -139,6 +139,7 @@ async def _purge_secret(txn: PurgeTransaction, branch: Branch, secret: Secret, r
             remnants.append(Remnant("open", detail, "restart that program, and purge again", path))
     await names.mask(txn, secret)
     await journal.mask(txn, secret)
+    await reads.mask(txn, secret)
     remnants[:] = [
         Remnant(each.kind, secret.masked_text(each.detail), each.hint, each.path and secret.masked_text(each.path))
         for each in dict.fromkeys(remnants)
@@ -162,6 +163,7 @@ async def _purge_path(txn: PurgeTransaction, branch: Branch, path: str, request:
             )
     txn.paths |= await _present_paths(txn, branch, txn.inodes)
     txn.report.remnants += dict.fromkeys(await git_objects.holding_files(txn))
+    await reads.remove(txn, path)
     await journal.blank_steps(txn, await file_removal.remove(txn), path)
     txn.report.remnants.append(_QUOTED)
 

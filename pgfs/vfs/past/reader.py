@@ -1,8 +1,8 @@
 """Reads past trees, with caches and connections of its own, so that this does not slow the present tree."""
 
-import stat
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Hashable
+from functools import partial
 from typing import Generic, NamedTuple, TypeVar
 
 import trio
@@ -17,7 +17,8 @@ from pgfs.store.pg.database import persist
 from pgfs.store.pg.trio_bridge import Bridge
 from pgfs.store.trees import Trees
 from pgfs.vfs.block_cache import weight
-from pgfs.vfs.gate import Gate
+from pgfs.vfs.gate import Gate, Miss
+from pgfs.vfs.inode_table import Place
 from pgfs.vfs.past.trees import PastTree
 from pgfs.vfs.readahead import BLOCKS_PER_LOAD
 
@@ -42,6 +43,11 @@ class LoadingCache(Generic[K, V]):
 
     def __contains__(self, key: K) -> bool:
         return key in self._values
+
+    def cached(self, key: K) -> V | None:
+        if key in self._values:
+            self._values.move_to_end(key)
+        return self._values.get(key)
 
     async def get(self, key: K, load: Callable[[], Awaitable[V]]) -> V:
         """Misses with one key share a load."""
@@ -91,7 +97,7 @@ class PastReader:
         gate, limits = self._gate, self._limits
         inodes = limits.cache_inodes // _SHARE
         self._attributes = LoadingCache[tuple[int, int], Attributes](gate, inodes)
-        self._parents = LoadingCache[tuple[int, int], int](gate, inodes)
+        self._places = LoadingCache[tuple[int, int], Place](gate, inodes)
         self._listings = LoadingCache[tuple[int, int], Listing](gate, inodes, lambda listing: len(listing.names) + 1)
         self._blocks = LoadingCache[tuple[int, int, int], Block](gate, limits.cache_mib * MIB // _SHARE, weight)
 
@@ -115,11 +121,20 @@ class PastReader:
             (tree.version, inode), lambda: self.query(lambda: self._fetch_attributes(tree.view, inode))
         )
 
-    async def parent(self, tree: PastTree, directory: int) -> int:
-        async def load() -> int:
-            return (await self.query(lambda: self._stored.places(tree.view, directory)))[0][0]
+    async def place(self, tree: PastTree, inode: int) -> Place:
+        async def load() -> Place:
+            return (await self.query(lambda: self._stored.places(tree.view, inode)))[0]
 
-        return await self._parents.get((tree.version, directory), load)
+        return await self._places.get((tree.version, inode), load)
+
+    def path(self, tree: PastTree, inode: int) -> bytes:
+        """Within the tree. Raises NotYet for a name that is not in the cache."""
+        path = b""
+        while inode != ROOT:
+            if (place := self._places.cached((tree.version, inode))) is None:
+                raise Miss(partial(self.place, tree, inode))
+            inode, path = place[0], b"/" + place[1] + path
+        return path
 
     async def listing(self, tree: PastTree, directory: int) -> Listing:
         async def load() -> Listing:
@@ -129,11 +144,10 @@ class PastReader:
 
         return await self._listings.get((tree.version, directory), load)
 
-    def expect(self, tree: PastTree, directory: int, inode: int, attributes: Attributes) -> None:
+    def expect(self, tree: PastTree, place: Place, inode: int, attributes: Attributes) -> None:
         """Keeps what the next requests on a name that was just found will need."""
         self._attributes.put((tree.version, inode), attributes)
-        if stat.S_ISDIR(attributes.mode):
-            self._parents.put((tree.version, inode), directory)
+        self._places.put((tree.version, inode), place)
 
     async def read(self, tree: PastTree, inode: int, offset: int, length: int) -> bytes:
         attributes = await self.attributes(tree, inode)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from pgfs.model.limits import MAX_NAME_BYTES
+from pgfs.model.limits import MAX_NAME_BYTES, PAST_DIRECTORY
 from pgfs.model.operations import ROOT, Attributes
 from pgfs.model.versions import View
 from pgfs.vfs.callers import Credentials
@@ -20,6 +20,7 @@ from pgfs.vfs.past.reader import PastReader
 from pgfs.vfs.past.resolver import RefResolver, Walkers, walk_of
 from pgfs.vfs.past.trees import AT, SAVEPOINTS, TOP, PastTree, PastTrees
 from pgfs.vfs.read_guard import ReadGuard
+from pgfs.vfs.reads import ReadLog
 from pgfs.vfs.recovery_log import RecoveryLog, RecoveryTable
 
 Emit = Callable[[bytes, int, Attributes, bool, int], bool]
@@ -36,8 +37,10 @@ _SAVEPOINTS_PER_REPLY = 24  # about as many as a page of reply holds
 
 
 class Past:
-    def __init__(self, source: PastReader, resolver: RefResolver, recovery: RecoveryLog, guard: ReadGuard) -> None:
-        self._guard = guard
+    def __init__(
+        self, source: PastReader, resolver: RefResolver, recovery: RecoveryLog, guard: ReadGuard, reads: ReadLog
+    ) -> None:
+        self._guard, self._reads = guard, reads
         self._source = source
         self._resolver = resolver
         self.trees = PastTrees(recovery.table("past trees", PastTree))
@@ -62,7 +65,7 @@ class Past:
         found = (await self._source.listing(tree, parent)).entries.get(name)
         if found is None:
             return None
-        self._count(tree, parent, *found)
+        self._count(tree, (parent, name), *found)
         return tree.number(found[0]), found[1]
 
     async def attributes(self, number: int) -> Attributes:
@@ -75,6 +78,8 @@ class Past:
         if flags & (os.O_ACCMODE | os.O_TRUNC):
             raise refusal(errno.EROFS)
         self._guard.admit_stored(credentials, self.trees.split(number)[1])
+        if self._reads.is_on:
+            self._reads.note(self._reads.unnoted(credentials, number, flags, self._path))
         self._files.put(number, self._files.get(number, 0) + 1)
         return number
 
@@ -134,7 +139,7 @@ class Past:
                 inode, attributes = listing.entries[listing.names[index]]
                 if not emit(listing.names[index], tree.number(inode), attributes, False, next(positions)):
                     return
-                self._count(tree, directory, inode, attributes)
+                self._count(tree, (directory, listing.names[index]), inode, attributes)
 
     async def _look_up_ref(self, credentials: Credentials, place: Place) -> tuple[int, Attributes] | None:
         walk = walk_of(credentials.pid, place)
@@ -163,8 +168,14 @@ class Past:
         if number <= SAVEPOINTS:
             return ROOT if number == TOP else TOP
         tree, inode = self.trees.split(number)
-        return tree.place[0] if inode == ROOT else tree.number(await self._source.parent(tree, inode))
+        return tree.place[0] if inode == ROOT else tree.number((await self._source.place(tree, inode))[0])
 
-    def _count(self, tree: PastTree, directory: int, inode: int, attributes: Attributes) -> None:
+    def _path(self, number: int) -> bytes:
+        """From the mount's root. May raise NotYet."""
+        tree, inode = self.trees.split(number)
+        kind = next(name for name, directory in _IN_TOP.items() if directory == tree.place[0])
+        return b"/".join((b"", PAST_DIRECTORY, kind, tree.place[1])) + self._source.path(tree, inode)
+
+    def _count(self, tree: PastTree, place: Place, inode: int, attributes: Attributes) -> None:
         self.trees.count_lookup(tree)
-        self._source.expect(tree, directory, inode, attributes)
+        self._source.expect(tree, place, inode, attributes)
