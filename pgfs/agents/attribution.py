@@ -56,7 +56,7 @@ class Identity:
         """Several only if parallel calls name the same file."""
         own, host = self.caller.step, self.host
         if host and self.is_host:
-            calls = host.calls_reading(path) or [host.call_of_thread(thread, path)]
+            calls: list[Call | None] = [*host.calls_reading(path)] or [host.call_of_thread(thread, path)]
         elif host and (call := self.likely_call) and (self._lasts(call) or not call.closed):
             calls = [call]
         elif host:

@@ -100,7 +100,7 @@ def test_reads_are_noted_only_while_some_step_has_a_process(machine, tmp_path):
     notes, gate = tmp_path / "notes", tmp_path / "gate"
     notes.touch()
     os.mkfifo(gate)
-    machine.patching_daemons(f"""
+    spying = machine.patching_daemons(f"""
 from pgfs.daemon.steps import read_recorder
 from pgfs.vfs.reads import ReadLog
 read_recorder._STORING_SECONDS = 0.05
@@ -114,7 +114,7 @@ def spy(owner, name):
     setattr(owner, name, call)
 spy(ReadLog, "_reader"), spy(ReadLog, "turn_off"), spy(read_recorder.ReadRecorder, "_find_survivor")
 """)
-    mount = machine.mount()
+    mount = machine.mount(env=spying)
     mount.sh("touch early late; cat early")
     assert notes.read_text() == ""
 
@@ -129,8 +129,8 @@ spy(ReadLog, "_reader"), spy(ReadLog, "turn_off"), spy(read_recorder.ReadRecorde
 
 
 def test_a_killed_daemon_neither_loses_nor_repeats_a_read(machine):
-    machine.patching_daemons("from pgfs.daemon.steps import read_recorder; read_recorder._STORING_SECONDS = 600")
-    mount = machine.mount()
+    unhurried = "from pgfs.daemon.steps import read_recorder; read_recorder._STORING_SECONDS = 600"
+    mount = machine.mount(env=machine.patching_daemons(unhurried))
     mount.sh("touch stored pending after")
     with RunningReader(mount) as reader:
         reader.read("stored")
@@ -143,8 +143,8 @@ def test_a_killed_daemon_neither_loses_nor_repeats_a_read(machine):
 
 
 def test_a_step_reads_on_through_an_outage_and_memory_stays_bounded(own_machine):
-    own_machine.patching_daemons("from pgfs.vfs import reads; reads.MOST_PENDING, reads._ROOM_SECONDS = 3, 0.1")
-    mount = own_machine.mount()
+    cramped = "from pgfs.vfs import reads; reads.MOST_PENDING, reads._ROOM_SECONDS = 3, 0.1"
+    mount = own_machine.mount(env=own_machine.patching_daemons(cramped))
     mount.sh("touch 1 2 3 4 5 6; cat ?; sync .pgfs")
     with RunningReader(mount) as reader:
         reader.read("1")
@@ -204,7 +204,7 @@ def test_reads_are_compact_counted_backed_up_and_removed_with_their_step(mount, 
 
         mount.run("backup", tmp_path / "backup")
         copy = f"{mount.workspace}-copy"
-        machine.run("restore-backup", tmp_path / "backup", "--as", copy)
+        machine.run("backup", "restore", tmp_path / "backup", "--as", copy)
         with pgfs.open(name=copy) as restored:
             assert list(restored.reads(step)) == list(workspace.reads(step))
             restored.delete()
