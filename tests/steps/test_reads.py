@@ -208,7 +208,7 @@ def test_reads_are_compact_counted_backed_up_and_removed_with_their_step(mount, 
         with pgfs.open(name=copy) as restored:
             assert list(restored.reads(step)) == list(workspace.reads(step))
             restored.delete()
-        assert machine.sql(f"select from pgfs.reads where workspace ^@ '{copy}'") == []
+        assert machine.sql(f"select path from pgfs.reads where workspace ^@ '{copy}'") == []
 
         assert (workspace.gc().steps, len(stored(mount, step))) == (0, 1500)
         workspace.set_retention(journal=0)
