@@ -8,7 +8,7 @@ create table pgfs_data.step_read (
     foreign key (workspace, step) references pgfs_data.step on delete cascade
 );
 create index step_read_by_step on pgfs_data.step_read (workspace, step);
-call pgfs_data.protect('step_read', adding => 'write');
+call pgfs_data.protect('step_read');  -- a writer adds to it only through add_reads
 
 create function pgfs_data.split_reads(paths text) returns setof text language sql immutable as $$
     select '/' || path from string_to_table(paths, '//') path
@@ -17,10 +17,11 @@ $$;
 -- Adds the paths that each step does not have yet, so a repeated call changes nothing. It skips the steps of other
 -- branches. False if there was a purge after `last_purge`: the paths might bring a purged name back, so none is added.
 create function pgfs_data.add_reads(ws integer, branch_id integer, last_purge bigint, steps bigint[], paths text[])
-returns boolean language plpgsql volatile set search_path = pg_catalog, pg_temp set work_mem = '16MB' as $$
+returns boolean language plpgsql strict security definer set search_path = pg_catalog, pg_temp set work_mem = '16MB' as $$
 declare
     reader bigint;
 begin
+    perform pgfs_data.require(ws, 'write');
     perform pg_advisory_xact_lock_shared(1885824628, ws);  -- waits for a purge that is under way
     if exists (select from pgfs_data.seal s where s.workspace = ws and s.kind = 'purge' and s.id > last_purge) then
         return false;

@@ -17,7 +17,7 @@ from tests.support.tenants import COMMON, SECRET, Landlord
 
 RUN_AS_OWNER = {
     "granted", "commit_batch_checked", "open_segment_checked", "checkpoint_checked", "create_token", "revoke_token",
-    "dismiss_role", "origin", "open_segment_without", "note_misdated", "repair_chunks",
+    "dismiss_role", "origin", "open_segment_without", "note_misdated", "repair_chunks", "add_reads",
 }  # fmt: skip
 NOBODY = 987654
 TRACE = re.compile(f"{SECRET}|{SECRET.encode().hex()}")
@@ -343,6 +343,7 @@ def test_each_token_works_at_its_level_and_no_further(house):
         with writer.step("edit") as step:
             (work / "common").write_text("changed\n")
         assert writer.run(["sh", "-c", "echo ran > ran"], inverse="true").exit_status == 0
+        assert [read.path for read in writer.reads(writer.run(["cmp", "plain", "plain"]).step)] == ["/plain"]
         writer.revert(step.number)
         assert ((work / "common").read_text(), (work / "ran").read_text()) == (COMMON, "ran\n")
         with house.open(dsns["write"], "lived-in/try") as fork:
