@@ -17,7 +17,7 @@ $$;
 -- Adds the paths that each step does not have yet, so a repeated call changes nothing. It skips the steps of other
 -- branches. False if there was a purge after `last_purge`: the paths might bring a purged name back, so none is added.
 create function pgfs_data.add_reads(ws integer, branch_id integer, last_purge bigint, steps bigint[], paths text[])
-returns boolean language plpgsql strict security definer set search_path = pg_catalog, pg_temp set work_mem = '16MB' as $$
+returns boolean language plpgsql strict security definer set search_path = pg_catalog, pg_temp as $$
 declare
     reader bigint;
 begin
