@@ -136,6 +136,46 @@ begin
     end loop;
 end $$;
 
+-- The rows of pgfs.history, without their content.
+create function pgfs_data.file_versions(ws integer, branch integer, file text)
+returns setof pgfs_data.file_event language plpgsql stable set jit = off as $$
+declare
+    line int8multirange := pgfs_data.timeline(ws, branch);
+begin
+    return query
+    with named as materialized (select * from pgfs_data.file_events(ws, file, line)),
+    -- A write is logged under one of a file's hard links only.
+    linked as (
+        select file, null::text, o.version, o.at, o.change, o.actor, o.step, o.inode, o.size
+        from pgfs_data.operation o
+        where o.workspace + 0 = ws and o.inode = any (array(select n.inode from named n))
+          and o.change = 'modified' and o.old_path is null and o.path <> file and o.version <@ line
+          and pgfs_data.find(ws, file, pgfs_data.kept_view(ws, o.version)) = o.inode
+    )
+    select distinct on (e.version, e.path) * from (select * from named union all select * from linked) e
+    where not pgfs_data.is_aside(ws, e.version, e.path)
+    order by e.version, e.path, e.inode nulls last;
+end $$;
+
+create or replace function pgfs.history(workspace text, path text) returns setof pgfs.file_history
+language plpgsql stable strict set jit = off as $$
+declare
+    here pgfs_data.branch := pgfs_data.find_branch(workspace);
+    ws integer := here.workspace;
+    present int8multirange := pgfs_data.view_of(ws, here.head);
+    file text := (select pgfs_data.path_text(coalesce(string_agg('/'::bytea || name, '' order by n), ''))
+                  from unnest(pgfs_data.path_names(path)) with ordinality u(name, n));
+begin
+    return query
+    select split_part($1, '/', 1), pgfs_data.branch_name_of(ws, e.version), e.path,
+           pgfs_data.former_path(ws, e.version, e.inode, e.old_path), e.version, e.at,
+           e.change, e.actor, e.step, e.version <@ present, e.size, c.content, pgfs_data.as_text(c.content),
+           pgfs_data.via(ws, e.version)
+    from pgfs_data.file_versions(ws, here.id, file) e,
+         pgfs_data.listed_content(ws, e.inode, e.size, e.version) c(content)
+    order by e.version, e.path;
+end $$;
+
 -- Now it also takes a random password as it is, for servers that refuse a verifier.
 create or replace function pgfs_data.create_token(
     ws integer, token_name text, token_access pgfs_data.access, expires timestamptz, made_by text,

@@ -179,11 +179,13 @@ class History:
         renames: bool,
         sandbox: bool,
         task: int | str | None = None,
+        step: int | None = None,
     ) -> Comparison:
-        if task is not None:
-            if (old, new) != (None, "now"):
-                raise UsageError("A task's changes cannot be combined with refs.", "give either refs or --task")
-            return self._changes_of_task(task, paths, renames, sandbox)
+        if task is not None or step is not None:
+            if (old, new) != (None, "now") or None not in (task, step):
+                what = "step" if task is None else "task"
+                raise UsageError(f"A {what}'s changes cannot be combined with refs.", f"give either refs or --{what}")
+            return self._own_changes(task, step, paths, renames, sandbox)
         _, version = self._call(rollback.target(self._database, self.branch, None if old is None else Ref.here(old)))
         old_view, spelled = (
             self._call(self._trees.view(version)),
@@ -200,17 +202,23 @@ class History:
             self.read_check,
         )
 
-    def _changes_of_task(
-        self, task: int | str, paths: PathLike | Sequence[PathLike], renames: bool, sandbox: bool
-    ) -> Comparison:
-        from pgfs.history.journal import tasks
+    def _own_changes(
+        self, task: int | str | None, step: int | None, paths: PathLike | Sequence[PathLike], renames: bool,
+        sandbox: bool,
+    ) -> Comparison:  # fmt: skip
+        from pgfs.history.journal import steps, tasks
         from pgfs.history.revert.own_changes import OwnChanges
 
         database, workspace = self._database, self.branch.workspace_id
-        number = self._call(tasks.find(database, self.branch, spelled_task(task)))
-        old, new = (self._call(self._trees.view(v)) for v in self._call(tasks.bounds(database, self.branch, number)))
+        if task is not None:
+            number = self._call(tasks.find(database, self.branch, spelled_task(task)))
+            bounds = self._call(tasks.bounds(database, self.branch, number))
+            family = self._call(tasks.family(database, workspace, number))
+        else:
+            bounds = self.version(f"step:{step}^"), self.version(f"step:{step}")
+            family = self._call(steps.family(database, workspace, [step or 0]))
+        old, new = (self._call(self._trees.view(version)) for version in bounds)
         within = [(discovery.tree_path if sandbox else self.tree_path)(path) for path in each(paths)]
-        steps = self._call(tasks.family(database, workspace, number))
         return OwnChanges(
-            database, workspace, old, new, within, renames, "layer" if sandbox else "tree", self.read_check, steps
+            database, workspace, old, new, within, renames, "layer" if sandbox else "tree", self.read_check, family
         )

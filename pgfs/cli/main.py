@@ -135,3 +135,7 @@ def _hand_over(link: _socket.socket) -> bytes:
         return link.recv(16)
     except ConnectionError:
         return b""
+
+
+if __name__ == "__main__":
+    main()

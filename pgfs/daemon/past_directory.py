@@ -1,4 +1,4 @@
-"""Builds a mount's .pgfs directory, and gives it what the vfs lacks: the database, other mounts and a notifier."""
+"""Builds a mount's .pgfs directory, and gives it what the vfs lacks: the database, other mounts and processes."""
 
 import logging
 import os
@@ -9,7 +9,9 @@ from pgfs.config import Limits
 from pgfs.daemon import registry
 from pgfs.daemon.control import protocol
 from pgfs.daemon.control.client import Daemon
+from pgfs.daemon.past_commands import PastCommands
 from pgfs.daemon.registry import Record
+from pgfs.daemon.takeover.holder import HolderClient
 from pgfs.errors import PgfsError
 from pgfs.fuse.notifier import Notifier
 from pgfs.model.limits import PAST_DIRECTORY
@@ -17,9 +19,15 @@ from pgfs.store.content.disk_cache import DiskCache
 from pgfs.store.pg.database import Database
 from pgfs.store.pg.trio_bridge import Bridge
 from pgfs.store.trees import Trees
+from pgfs.vfs.past.access import Access
+from pgfs.vfs.past.control_files import ControlFiles
+from pgfs.vfs.past.generated import GeneratedFiles, OpenFile
+from pgfs.vfs.past.history_files import HistoryFiles
+from pgfs.vfs.past.nodes import Node, Nodes
 from pgfs.vfs.past.reader import PastReader
 from pgfs.vfs.past.requests import Past
 from pgfs.vfs.past.resolver import RefResolver
+from pgfs.vfs.past.step_files import StepFiles
 from pgfs.vfs.state import MountState
 
 log = logging.getLogger(__name__)
@@ -34,6 +42,7 @@ class PastDirectory:
         record: Record,
         state: MountState,
         notifier: Notifier,
+        holder: HolderClient,
         bridge: Bridge,
         database: Database,
         limits: Limits,
@@ -45,7 +54,15 @@ class PastDirectory:
         source = PastReader(bridge, Trees(database, record.branch.workspace_id, cache=cache), state.gate, limits)
         queue = state.queue if record.writes else None
         resolver = RefResolver(source, database, record.branch, state.gate, queue, self._drain_other)
-        self.requests = Past(source, resolver, state.recovery, state.read_guard, state.reads)
+        recovery, branch, access = state.recovery, record.branch, Access(state, source)
+        commands = self.commands = PastCommands(record, holder, recovery)
+        files = recovery.table("generated files", OpenFile)
+        nodes = Nodes(recovery.table("generated nodes", Node), max(files, default=0) + 1)
+        history = HistoryFiles(nodes, source, resolver, access, database, branch)
+        steps = StepFiles(nodes, source, resolver, access, commands, database, branch)
+        control = ControlFiles(access, commands, recovery, record.writes)
+        generated = GeneratedFiles(nodes, files, access, history, steps, control)
+        self.requests = Past(source, resolver, generated, recovery, state.read_guard, state.reads)
 
     async def tidy(self) -> None:
         """Makes the kernel forget surplus past trees.

@@ -29,7 +29,9 @@ from pgfs.vfs.handles import Handle
 from pgfs.vfs.inode_numbers import FIRST_PAST, STAND_INS
 from pgfs.vfs.metadata import AttributeChanges, get_xattr
 from pgfs.vfs.namespace import LookupResult
+from pgfs.vfs.past.nodes import GENERATED
 from pgfs.vfs.past.requests import REF_DIRECTORIES, Past
+from pgfs.vfs.past.trees import SAVEPOINTS
 from pgfs.vfs.privileges import CAPABILITIES
 from pgfs.vfs.recovery_log import Request
 
@@ -168,12 +170,21 @@ class Operations(pyfuse3.Operations):
             self._namespace.remove(ctx, (self._inode(parent), name), opcode == raw_requests.RMDIR)
 
     async def _look_up_past(self, ctx: RequestContext, directory: int, name: bytes) -> EntryAttributes:
-        can_move = directory in REF_DIRECTORIES
+        can_move = directory in REF_DIRECTORIES or directory in GENERATED
         if found := await self._past.lookup(ctx, directory, name):
-            return past_entry_of(*found, can_move)
+            return past_entry_of(*found, can_move or found[0] in GENERATED)
         if can_move:
             raise FUSEError(errno.ENOENT)  # unlike an absence, this is not cached
         return absence()
+
+    async def _take_savepoint(self, ctx: RequestContext, name: bytes, mode: int) -> EntryAttributes:
+        answering = functools.partial(self._recovery.begin, (raw_requests.MKDIR, SAVEPOINTS, ctx.pid))
+        return past_entry_of(*await self._past.take_savepoint(ctx, name, mode, answering), can_move=True)
+
+    async def _open_generated(self, ctx: RequestContext, inode: int, flags: int) -> FileInfo:
+        answering = functools.partial(self._recovery.begin, (raw_requests.OPEN, inode, ctx.pid))
+        handle, is_direct = await self._past.generated.open(ctx, inode, flags, answering)
+        return FileInfo(handle, direct_io=is_direct)
 
     async def _read_past_directory(self, handle: int, start: int, token: ReaddirToken) -> None:
         def emit(name: bytes, number: int, attributes: Attributes, can_move: bool, position: int) -> bool:
@@ -199,7 +210,7 @@ class Operations(pyfuse3.Operations):
     async def forget(self, inode_list: Sequence[tuple[int, int]]) -> None:
         for inode, lookups in inode_list:
             if inode >= FIRST_PAST:
-                self._past.trees.forget(inode, lookups)
+                self._past.forget_lookups(inode, lookups)
             else:
                 self._state.known.forget(self._inode(inode), lookups)
         self.save_changes()
@@ -237,7 +248,11 @@ class Operations(pyfuse3.Operations):
         return self._make(raw_requests.MKNOD, "mknod", ctx, parent_inode, name, mode, rdev)
 
     @_answering
-    def mkdir(self, parent_inode: int, name: bytes, mode: int, ctx: RequestContext) -> EntryAttributes:
+    def mkdir(
+        self, parent_inode: int, name: bytes, mode: int, ctx: RequestContext
+    ) -> EntryAttributes | Later[EntryAttributes]:
+        if parent_inode == SAVEPOINTS:
+            return self._take_savepoint(ctx, name, mode)
         if ctx.pid == self._event_replies.pid:
             return self._event_replies.change_names((self._inode(parent_inode), name))
         return self._make(raw_requests.MKDIR, "mkdir", ctx, parent_inode, name, mode)
@@ -280,8 +295,10 @@ class Operations(pyfuse3.Operations):
         return FileInfo(handle), entry_of(*found)
 
     @_answering
-    def open(self, inode: int, flags: int, ctx: RequestContext) -> FileInfo:
+    def open(self, inode: int, flags: int, ctx: RequestContext) -> FileInfo | Later[FileInfo]:
         if inode >= FIRST_PAST:
+            if inode in GENERATED:
+                return self._open_generated(ctx, inode, flags)
             self._begin((raw_requests.OPEN, inode, ctx.pid))
             return FileInfo(self._past.open(ctx, inode, flags))
         if ctx.pid == self._event_replies.pid:
@@ -297,7 +314,10 @@ class Operations(pyfuse3.Operations):
         return self._files.read(fh, off, size)  # type: ignore[return-value]  # any buffer will do
 
     @_answering
-    def write(self, fh: int, off: int, buf: bytes) -> int:
+    def write(self, fh: int, off: int, buf: bytes) -> int | Later[int]:
+        if fh >= FIRST_PAST:
+            answering = functools.partial(self._recovery.begin, (raw_requests.WRITE, fh, off))
+            return self._past.generated.write(fh, off, buf, answering)
         self._begin((raw_requests.WRITE, fh, off))
         return self._files.write(fh, off, buf)
 

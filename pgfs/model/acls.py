@@ -7,7 +7,7 @@ bits of a file with an ACL are not its group's rights, and whatever changes one 
 import re
 import stat
 import struct
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -48,6 +48,20 @@ def fits_a_mount(value: bytes) -> bool:
     """False if the ACL is too long for FUSE, or names a user or group that has no id on this machine."""
     entries = decode(value)
     return len(entries) <= MAX_ENTRIES and not any(e.id == NO_ID for e in entries if e.tag in (USER, GROUP))
+
+
+def allows(a: Attributes, uid: int, groups: Container[int], rights: int) -> bool:
+    """Whether a user other than root has these rights, which are a sum of os.R_OK, os.W_OK and os.X_OK."""
+    if uid == a.uid:
+        return a.mode >> 6 & rights == rights
+    access, group_bits = a.xattrs_by_name().get(ACCESS), a.mode >> 3
+    entries = decode(access) if access else [AclEntry(OWNING_GROUP, group_bits)]
+    matching = [each for each in entries if (each.tag, each.id) == (USER, uid)] or [
+        each
+        for each in entries
+        if each.tag in (OWNING_GROUP, GROUP) and (each.id if each.tag == GROUP else a.gid) in groups
+    ]
+    return any(granted & rights == rights for granted in [each.rights & group_bits for each in matching] or [a.mode])
 
 
 def with_mode(a: Attributes, mode: int) -> Attributes:

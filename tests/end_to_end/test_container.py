@@ -65,6 +65,15 @@ def containers(machine):
         host.kill()
 
 
+def use_control_files(sh):
+    """Step 1 is a person's."""
+    assert sh("cat .pgfs/steps/1/diff").stdout.endswith("+theirs\n")
+    assert "may not take back step 1" in sh("echo 1 > .pgfs/revert || cat .pgfs/revert").stdout
+    sh("mkdir .pgfs/savepoints/good; echo ruined > second; echo good > .pgfs/rollback")
+    assert sh("head -1 .pgfs/rollback").stdout == "# done: rollback good (asked by robot)\n"
+    assert sh("for each in .pgfs/history/second/*; do wc -l < $each; done").stdout == "200\n1\n200\n"
+
+
 @pytest.mark.root
 def test_an_agent_in_another_container_keeps_its_writes_through_a_crash_and_a_stop(machine, containers):
     work, name = containers.share / "work", f"contained-{uuid.uuid4().hex[:12]}"
@@ -97,11 +106,14 @@ def test_an_agent_in_another_container_keeps_its_writes_through_a_crash_and_a_st
 
     pgfs = start_pgfs()
     assert work_as_agent("wc -l < first; seq 200 > second").stdout == "100\n"
+    pgfs.run("sh", "-ec", f"cd {work}; pgfs run -- sh -c 'echo theirs > third'")
+    use_control_files(work_as_agent)
     assert pgfs.end(signal.SIGTERM) == 0
     assert "Permission denied" in work_as_agent("touch unversioned", status=1).stderr
     assert not crashes.spool_files(machine.scratch / "volume")
     assert len(machine.run("-w", name, "cat", "now", "second").stdout.split()) == 200
-    query = f"select distinct actor from pgfs.operations where workspace = '{name}' and kind = 'write'"
+    query = f"select distinct actor from pgfs.operations where workspace = '{name}' and kind in ('write', 'rollback')"
+    query += " and step is null"
     assert machine.sql(query) == [{"actor": "robot"}]
     machine.run("-w", name, "check")
 

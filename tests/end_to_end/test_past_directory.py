@@ -87,7 +87,16 @@ def test_a_savepoint_is_the_tree_as_it_was_to_every_program(machine, api):
 
     assert mount.sh("find . -name .pgfs") == "./src/.pgfs\n"
     assert ".pgfs" not in mount.sh("git init -q --template=; git status --porcelain --ignored -uall")
-    assert (sorted(os.listdir(mount / ".pgfs")), os.listdir(mount / ".pgfs/at")) == (["at", "savepoints"], [])
+    assert sorted(os.listdir(mount / ".pgfs")) == [
+        "README",
+        "at",
+        "history",
+        "revert",
+        "rollback",
+        "savepoints",
+        "steps",
+    ]
+    assert os.listdir(mount / ".pgfs/at") == []
     assert "Traceback" not in mount.log_text()
 
 
@@ -100,9 +109,14 @@ def test_nothing_in_it_can_be_changed(mount, workspace):
     calls += [(os.truncate, past / "f", 0), (os.unlink, past / "f"), (os.removexattr, past / "f", "user.x")]
     calls += [(os.link, past / "f", mount / "new"), (os.rename, mount / "f", past / "f")]
     calls += [(os.rename, past / "f", past / "g"), (os.rename, mount / "live", top)]
-    for directory in (top, top / "at", top / "savepoints", past, past / "d"):
+    for directory in (top, top / "at", top / "savepoints", top / "history/f", top / "steps", past, past / "d"):
         new = directory / "new"
-        calls += [(os.mkdir, new), (os.mkfifo, new), (os.symlink, "f", new), (os.open, new, os.O_CREAT | os.O_WRONLY)]
+        calls += [
+            (os.mkdir, new, 0o755),
+            (os.mkfifo, new),
+            (os.symlink, "f", new),
+            (os.open, new, os.O_CREAT | os.O_WRONLY),
+        ]
         calls += [(os.link, mount / "f", new), (os.rename, mount / "f", new), (os.rmdir, directory)]
     for path in (top, top / "at", past, past / "d", past / "f"):
         calls += [(os.chmod, path, 0o777), (os.chown, path, os.getuid(), -1), (os.utime, path)]

@@ -16,7 +16,7 @@ import pytest
 import pgfs
 from pgfs.agents import launcher
 from pgfs.agents.events import OversizedError
-from pgfs.daemon import registry
+from pgfs.daemon import past_commands, registry
 from pgfs.daemon.control import protocol
 from pgfs.daemon.control.client import Daemon, socket_path
 from pgfs.daemon.launch import MountSettings
@@ -30,6 +30,9 @@ from pgfs.store.pg import migrations
 from pgfs.vfs import recovery_log
 from pgfs.vfs.handles import Handle
 from pgfs.vfs.inode_table import KnownInode
+from pgfs.vfs.past import control_files
+from pgfs.vfs.past.generated import OpenFile
+from pgfs.vfs.past.nodes import Node
 from pgfs.vfs.past.trees import PastTree
 from pgfs.vfs.staleness import Notices
 from tests.support.agent import Agent
@@ -161,6 +164,11 @@ def test_what_one_daemon_leaves_to_the_next_changes_only_on_purpose():
         Handle,
         Notices,
         PastTree,
+        Node,
+        OpenFile,
+        control_files.Result,
+        control_files.Writer,
+        past_commands._Run,
         Facts,
         SavedSandbox,
         step_recovery._Host,
@@ -177,7 +185,7 @@ def test_what_one_daemon_leaves_to_the_next_changes_only_on_purpose():
         return [getattr(kind, "name", type(kind).__name__), *(form(part) for part in parts if part)]
 
     digest = hashlib.sha256(repr(form(msgspec.inspect.multi_type_info(rows))).encode()).hexdigest()[:12]
-    assert (recovery_log.FORMAT, digest) == (1, "d93425086c7b")
+    assert (recovery_log.FORMAT, digest) == (1, "2b049f762d22")
 
 
 def test_the_requests_that_every_release_needs_keep_their_form(mount):

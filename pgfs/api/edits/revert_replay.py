@@ -19,7 +19,7 @@ from pgfs.api.edits import atomic_edit
 from pgfs.api.handle import WorkspaceHandle
 from pgfs.api.steps import command_step, task_journal
 from pgfs.api.steps.run_namespace import RunContext, run_context
-from pgfs.errors import PgfsError, UsageError
+from pgfs.errors import PgfsError, RefusedError, UsageError
 from pgfs.history import refs
 from pgfs.history.edits.draft import Draft
 from pgfs.history.edits.work_choice import WorkChoice
@@ -160,7 +160,11 @@ def take_back(workspace: WorkspaceHandle, kind: Kind, build: atomic_edit.Build, 
     if not due or options.inverses == "skip":
         return with_effects(apply(False, options.expect))
     atomic_edit.require_clear(preview, options.programs)
-    identity.forbid_in_sandbox("run an inverse, which acts on the host")
+    if identity.confinement():
+        raise RefusedError(
+            "A sandbox or a file in .pgfs may not run an inverse, which acts on the host.",
+            "a person runs the pgfs command there; --inverses skip takes back only the files",
+        )
     for effect in due:
         if effect.state != "standing" and options.inverses != "retry":
             state = "has failed before" if effect.state == "failed" else "was started before, and may have run"

@@ -14,6 +14,7 @@ from pgfs.model.overview import Overview
 @click.command(cls=PathsAfterDashes)
 @click.argument("refs", type=values.REF, nargs=-1, metavar="[REF [REF]] [-- PATH...]")
 @click.option("--task", type=values.TASK, metavar="N", help="Show this task's own changes. N may be `last`.")
+@click.option("--step", type=click.IntRange(1, 10**18), metavar="N", help="Show this step's own changes.")
 @click.option(
     "--name-status",
     is_flag=True,
@@ -33,6 +34,7 @@ from pgfs.model.overview import Overview
 def diff(
     refs: tuple[str, ...],
     task: str | None,
+    step: int | None,
     name_status: bool,
     stat: bool,
     no_renames: bool,
@@ -68,7 +70,7 @@ def diff(
                 error.hint = f"paths go after --, as in {output.command('diff', '--', ref)}"
             raise
     chosen = history.path_filter(within, exclude, ignored)
-    compared = history.compare(old, new, chosen.given, not no_renames, sandbox, task)
+    compared = history.compare(old, new, chosen.given, not no_renames, sandbox, task, step)
     if as_json or name_status:
         listed = chosen.of_comparison(compared, history.connection.call(compared.differences()))
         return output.json_array(listed) if as_json else output.paged(map(diff_output.name_status, listed))

@@ -216,13 +216,13 @@ def lock_holder(record: Record) -> int:
 
 
 def _send(connection: socket.socket, record: Record, request: protocol.Request, seconds: float | None) -> None:
-    if seconds:  # settimeout() would make it give up at once on a daemon that is only busy
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", math.ceil(seconds), 0))
     with socket_path(record.directory) as path:
         try:
+            if seconds:  # settimeout() would make it give up at once on a daemon that is only busy
+                connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", math.ceil(seconds), 0))
             connection.connect(path)
         except PermissionError as error:
-            hint = "a sandbox may forbid sockets: run the command outside it, or use pgfs mcp"
+            hint = "a sandbox may forbid sockets: run the command outside it, use pgfs mcp, or read .pgfs/README"
             raise PgfsError(f"Cannot reach the daemon of {record.path}: {error.strerror}.", hint) from None
     connection.settimeout(seconds)
     with suppress(ConnectionError):  # the daemon refuses an overlong request without reading all of it

@@ -84,7 +84,7 @@ class MountCore:
 
         # The notifier is not shared with .pgfs: a notice there can wait for the database, and would delay a rollback.
         past_notifier = Notifier(connection, holder.lifeline)
-        self.past = PastDirectory(record, state, past_notifier, bridge, connections.past, limits, self.cache)
+        self.past = PastDirectory(record, state, past_notifier, holder, bridge, connections.past, limits, self.cache)
         self.notifier = Notifier(connection, holder.lifeline, state.nodes.node, self._note_notifier)
         self.invalidation = KernelInvalidation(record.path, state, self.notifier)
         self.event_replies = EventReplies(state)

@@ -43,7 +43,7 @@ log = logging.getLogger(__package__)
 GiveUp = Callable[[PgfsError], NoReturn]
 
 _STOPPING_SECONDS, _UNMOUNTING_SECONDS = 5, 1
-_PRUNING_SECONDS = 0.1
+_PRUNING_SECONDS, _POLL_SECONDS = 0.1, 0.05
 
 
 async def run(
@@ -230,7 +230,11 @@ class Mount:
         async with self._kind.between_changes():
             self._next_python = python
             self._session.stop()
-            await self._finished.wait()  # the process exits first, unless it was being unmounted already
+            while not self._finished.is_set():  # the process exits first, unless it was being unmounted already
+                # Such a command may be waiting for this very upgrade. The next daemon answers its request.
+                if core.past.commands.waiting and not self._state.gate.waiting:
+                    self._exit_for_upgrade()
+                await trio.sleep(_POLL_SECONDS)
         raise PgfsError(f"{self._record.path} has been unmounted.", "pgfs status")
 
     def _exit_for_upgrade(self) -> NoReturn:
@@ -277,6 +281,7 @@ class Mount:
         if not self._session.is_closed:
             with trio.move_on_after(self.core.limits.stall_seconds), contextlib.suppress(PgfsError):
                 await self._kind.write_back()
+        self.core.past.commands.end()
         self._session.stop()
 
     async def _finish(self) -> None:

@@ -64,8 +64,9 @@ class WritableMount(BranchMount):
         )
         self._gc_schedule = GcSchedule(branch, core.server, queries)
         sandbox = self._sandbox = Sandbox(
-            record, core.server, core.holder, state, core.attribution, core.background, self._answer_sandboxed_hook
-        )
+            record, core.server, core.holder, state, core.attribution, core.background, self._answer_sandboxed_hook,
+            core.past.commands.waiting,
+        )  # fmt: skip
         checkpoints = self._checkpoints = CheckpointRestore(record, sandbox, live, queries)
         programs = ProgramGuard(
             record, state, core.files, live, sandbox, checkpoints, database, lambda: self._lease_loop.seen.has_company

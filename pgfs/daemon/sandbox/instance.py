@@ -3,7 +3,7 @@
 import errno
 import os
 import shlex
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Container, Iterable
 from contextlib import asynccontextmanager
 from pathlib import Path
 
@@ -30,10 +30,11 @@ class SandboxInstance:
         outputs: OutputCopier,
         nursery: trio.Nursery,
         save: Callable[[], None],
+        waiting: Container[int],
     ) -> None:
         """`save` is called after each change that the next daemon must know of."""
         self._attribution, self._outputs, self._nursery, self._save = attribution, outputs, nursery, save
-        self.is_frozen = False
+        self._waiting, self.is_frozen = waiting, False
         self.keeper = keeper
         self.jobs: dict[int, Job] = {}
         self.places: list[Place] = []
@@ -138,7 +139,9 @@ class SandboxInstance:
         self.is_frozen, stopped = True, []
         self._save()
         try:
-            stopped = await trio.to_thread.run_sync(process_table.freeze, self.keeper.pid, self._leaders())
+            stopped = await trio.to_thread.run_sync(
+                process_table.freeze, self.keeper.pid, self._leaders(), self._waiting
+            )
             yield stopped
         finally:
             process_table.thaw(stopped)

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 import signal
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Container
 
 import trio
 from msgspec.structs import replace
@@ -47,11 +47,12 @@ class Sandbox:
         attribution: Attribution,
         nursery: trio.Nursery,
         answer_hook: Callable[[protocol.Hook, Client], Awaitable[object]],
+        waiting: Container[int],
     ) -> None:
-        """`answer_hook` is for the events of agents that run inside."""
+        """`answer_hook` is for the events of agents that run inside. `waiting` has the pids that wait on .pgfs."""
         self._record, self._server, self._attribution = record, server, attribution
         self._holder, self._state, self._nursery, self._answer_hook = holder, state, nursery, answer_hook
-        self._turn = trio.Lock()
+        self._turn, self._waiting = trio.Lock(), waiting
         self._control: ControlSocket | None = None
         self._spare: KeeperClient | None = None
         self._allowed: tuple[str, ...] = ()
@@ -250,7 +251,7 @@ class Sandbox:
         return await relay(request, client, Confinement(self._record.key, instance.places, request.directory, caller))
 
     def _new_instance(self, keeper: KeeperClient) -> SandboxInstance:
-        return SandboxInstance(keeper, self._attribution, self._outputs, self._nursery, self._save)
+        return SandboxInstance(keeper, self._attribution, self._outputs, self._nursery, self._save, self._waiting)
 
     def _save(self) -> None:
         instance = self.instance if self.instance and self.instance.keeper.pid else None

@@ -45,16 +45,18 @@ def of(keeper: int) -> list[SandboxProcess]:
     return found
 
 
-def freeze(keeper: int, leaders: set[int]) -> list[SandboxProcess]:
+def freeze(keeper: int, leaders: set[int], waiting: Container[int]) -> list[SandboxProcess]:
     """Stops all processes but the leaders, and returns those that were running.
 
-    Parents go first, or a shell would report that its job was stopped.
+    Parents go first, or a shell would report that its job was stopped. Those in `waiting` are blocked on a file in
+    .pgfs, perhaps for this very work. They get the signal, but can stop only once they are answered.
     """
     stopped: dict[int, SandboxProcess] = {}
     sent: dict[int, float] = {}
     began = time.monotonic()
     while time.monotonic() < began + _PATIENCE_SECONDS:
         running = {each.host_pid: each for each in of(keeper) if each.state not in b"TtZ" and each.pid not in leaders}
+        running = {pid: each for pid, each in running.items() if not (pid in waiting and pid in stopped)}
         if not running:
             break
         for member in running.values():

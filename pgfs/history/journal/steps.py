@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from datetime import datetime
+from typing import NamedTuple
 from uuid import UUID
 
 import msgspec
@@ -24,6 +25,9 @@ _WITH_FILES = """
 _FILES = """
     with own as (select path, old_path from pgfs_data.log_of_step($1, s.id) where change is not null)
     select path from own except select old_path from own
+"""
+_ON_BRANCH = """(s.branch = $2 or s.branch < $2 and exists (
+    select from pgfs_data.log_of_step($1, s.id) where version <@ (select pgfs_data.timeline($1, $2))))
 """
 _LISTED = _WITH_FILES.format(f"select count(*) from ({_FILES}) kept having not s.thinned")
 _UNCOUNTED = _WITH_FILES.format("select 0 where not s.thinned")
@@ -127,13 +131,37 @@ async def latest(database: Database, branch: Branch, actor: str | None, limit: i
     rows = await database.fetch(
         f"""
         {_LISTED} and s.actor is not distinct from coalesce($3, s.actor)
-        and (s.branch = $2 or s.branch < $2 and exists (
-            select from pgfs_data.log_of_step($1, s.id) where version <@ (select pgfs_data.timeline($1, $2))))
+        and {_ON_BRANCH}
         order by s.id desc limit $4
         """,
         branch.workspace_id, branch.id, actor, limit,
     )  # fmt: skip
     return [_step(row) for row in reversed(rows)]
+
+
+async def numbers(database: Database, branch: Branch) -> list[int]:
+    """The numbers of all the steps that latest() can list."""
+    query = f"select array(select id from pgfs_data.step s where s.workspace = $1 and {_ON_BRANCH} order by id)"
+    found: list[int] = await database.value(query, branch.workspace_id, branch.id)
+    return found
+
+
+class Progress(NamedTuple):
+    """Stays equal for as long as a step's entry and its changes do."""
+
+    is_thinned: bool
+    entry: str
+    reach: int | None
+
+
+async def progress(database: Database, workspace: int, step: int) -> Progress | None:
+    """None if there is no such step."""
+    row = await database.row(
+        "select thinned, encode(sha256(convert_to(s::text, 'UTF8')), 'hex') from pgfs_data.step s"
+        " where workspace = $1 and id = $2",
+        workspace, step,
+    )  # fmt: skip
+    return Progress(row[0], row[1], await reach(database, workspace, step)) if row else None
 
 
 async def started_before(

@@ -1,4 +1,5 @@
-"""The directory .pgfs, which shows the tree at any ref to programs that only read files.
+"""The directory .pgfs, through which programs that only use files can read the past and ask for commands.
 
-It is read-only, and has caches and inode numbers of its own, so reading the past never disturbs the present.
+It has caches and inode numbers of its own, so reading the past never disturbs the present. `requests` answers for the
+past trees, and `generated` for the rest. Nothing here changes the tree: `control_files` has the ordinary commands run.
 """

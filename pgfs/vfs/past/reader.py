@@ -1,7 +1,7 @@
 """Reads past trees, with caches and connections of its own, so that this does not slow the present tree."""
 
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Callable, Hashable, Sequence
 from functools import partial
 from typing import Generic, NamedTuple, TypeVar
 
@@ -27,6 +27,7 @@ V = TypeVar("V")
 T = TypeVar("T")
 
 _SHARE = 4  # each cache may hold a quarter of what the present tree's may
+_UNNAMED_TREES = 64
 _FEWEST = 8  # a walk needs a few directories at once, however large they are
 
 
@@ -96,6 +97,7 @@ class PastReader:
         """Loads that are still running end up in the old caches."""
         gate, limits = self._gate, self._limits
         inodes = limits.cache_inodes // _SHARE
+        self._trees = LoadingCache[int, PastTree](gate, _UNNAMED_TREES)
         self._attributes = LoadingCache[tuple[int, int], Attributes](gate, inodes)
         self._places = LoadingCache[tuple[int, int], Place](gate, inodes)
         self._listings = LoadingCache[tuple[int, int], Listing](gate, inodes, lambda listing: len(listing.names) + 1)
@@ -107,12 +109,28 @@ class PastReader:
         self._gate.note_progress()
         return result
 
+    async def fetch(self, work: Callable[[], Awaitable[T]]) -> T:
+        """As query(), with the usual bound."""
+        return await self._gate.wait(lambda: self.query(work))
+
+    async def tree(self, version: int) -> PastTree:
+        """A tree to read files from, which the kernel is not given."""
+
+        async def load() -> PastTree:
+            return PastTree(0, (0, b""), *await self.root(version))
+
+        return await self._trees.get(version, load)
+
+    async def find_all(self, version: int, wanted: Sequence[bytes]) -> dict[bytes, tuple[int, Attributes]]:
+        view = (await self.tree(version)).view
+        return await self.fetch(lambda: self._stored.find_all(view, wanted))
+
     async def root(self, version: int) -> tuple[View, Attributes]:
         async def fetch() -> tuple[View, Attributes]:
             view = await self._stored.view(version)
             return view, await self._fetch_attributes(view, ROOT)
 
-        return await self._gate.wait(lambda: self.query(fetch))
+        return await self.fetch(fetch)
 
     async def attributes(self, tree: PastTree, inode: int) -> Attributes:
         if inode == ROOT:

@@ -4,9 +4,7 @@ import errno
 import itertools
 import os
 import stat
-from collections.abc import Callable
-
-from msgspec.structs import replace
+from collections.abc import Callable, Sequence
 
 from pgfs.model.limits import MAX_NAME_BYTES, PAST_DIRECTORY
 from pgfs.model.operations import ROOT, Attributes
@@ -16,6 +14,9 @@ from pgfs.vfs.directories import DOT_ATTRIBUTES, DOTS
 from pgfs.vfs.gate import refusal
 from pgfs.vfs.inode_numbers import FIRST_PAST
 from pgfs.vfs.inode_table import Place
+from pgfs.vfs.past.control_files import Answering
+from pgfs.vfs.past.generated import GeneratedFiles, Listed
+from pgfs.vfs.past.nodes import GENERATED, own_attributes
 from pgfs.vfs.past.reader import PastReader
 from pgfs.vfs.past.resolver import RefResolver, Walkers, walk_of
 from pgfs.vfs.past.trees import AT, SAVEPOINTS, TOP, PastTree, PastTrees
@@ -33,20 +34,29 @@ _Opened = tuple[int, list[tuple[bytes, int]]]
 """A directory, and the savepoints that it was found to hold."""
 
 _IN_TOP = {b"at": AT, b"savepoints": SAVEPOINTS}
+_OWN = (TOP, AT, SAVEPOINTS)
 _SAVEPOINTS_PER_REPLY = 24  # about as many as a page of reply holds
 
 
 class Past:
     def __init__(
-        self, source: PastReader, resolver: RefResolver, recovery: RecoveryLog, guard: ReadGuard, reads: ReadLog
+        self,
+        source: PastReader,
+        resolver: RefResolver,
+        generated: GeneratedFiles,
+        recovery: RecoveryLog,
+        guard: ReadGuard,
+        reads: ReadLog,
     ) -> None:
-        self._guard, self._reads = guard, reads
+        self.generated, self._guard, self._reads = generated, guard, reads
         self._source = source
         self._resolver = resolver
         self.trees = PastTrees(recovery.table("past trees", PastTree))
         self._walkers = Walkers()
-        # With write permission, the owner is told EROFS instead of EACCES. A link count of 1 means "not counted".
-        self._own_attributes = replace(Attributes.new(stat.S_IFDIR | 0o755, os.getuid(), os.getgid()), nlink=1)
+        # With write permission, the owner is told EROFS instead of EACCES. Who may take a savepoint is checked here.
+        self._own = {n: own_attributes(stat.S_IFDIR | (0o777 if n == SAVEPOINTS else 0o755)) for n in _OWN}
+        self._listed: dict[int, Sequence[Listed]] = {}
+        """The generated entries of each open directory."""
         self._open: RecoveryTable[_Opened] = recovery.table("past directories", _Opened)
         self._files: RecoveryTable[int] = recovery.table("past files", int)
         """How often each is open."""
@@ -54,9 +64,11 @@ class Past:
 
     async def lookup(self, credentials: Credentials, directory: int, name: bytes) -> tuple[int, Attributes] | None:
         if directory == ROOT:
-            return TOP, self._own_attributes
-        if directory == TOP:
-            return (_IN_TOP[name], self._own_attributes) if name in _IN_TOP else None
+            return TOP, self._own[TOP]
+        if directory == TOP and name in _IN_TOP:
+            return _IN_TOP[name], self._own[_IN_TOP[name]]
+        if directory == TOP or directory in GENERATED:
+            return await self.generated.lookup(credentials, directory, name)
         if directory in REF_DIRECTORIES:
             return await self._look_up_ref(credentials, (directory, name))
         if len(name) > MAX_NAME_BYTES:
@@ -70,8 +82,29 @@ class Past:
 
     async def attributes(self, number: int) -> Attributes:
         if number <= SAVEPOINTS:
-            return self._own_attributes
+            return self._own[number]
+        if number in GENERATED:
+            return self.generated.nodes[number].attributes
         return await self._source.attributes(*self.trees.split(number))
+
+    def forget_lookups(self, number: int, lookups: int) -> None:
+        (self.generated.nodes if number in GENERATED else self.trees).forget(number, lookups)
+
+    async def take_savepoint(
+        self, credentials: Credentials, name: bytes, mode: int, answering: Answering
+    ) -> tuple[int, Attributes]:
+        status = await self.generated.control.take_savepoint(credentials, name, mode)
+        try:
+            tree = await self._resolve((SAVEPOINTS, name))
+        finally:
+            answering()
+            self.generated.control.finish_savepoint()
+        if not tree:
+            raise refusal({2: errno.EINVAL, 3: errno.EPERM}.get(status or 0, errno.EIO))
+        if status:
+            raise refusal(errno.EEXIST)
+        self.trees.count_lookup(tree)
+        return tree.number(), tree.root
 
     def open(self, credentials: Credentials, number: int, flags: int) -> int:
         """A file's handle is its number."""
@@ -84,21 +117,26 @@ class Past:
         return number
 
     def release(self, number: int) -> None:
-        if others := (self._files.remove(number) or 1) - 1:
+        if number in GENERATED:
+            self.generated.release(number)
+        elif others := (self._files.remove(number) or 1) - 1:
             self._files.put(number, others)
 
     def open_versions(self) -> set[int]:
         """Of the trees in which a file or a directory is open."""
         numbers = [*self._files, *(number for number, _ in self._open.values())]
-        return {self.trees.split(number)[0].version for number in numbers if number > SAVEPOINTS}
+        return {self.trees.split(n)[0].version for n in numbers if _is_stored(n)} | self.generated.open_versions()
 
     def forget(self) -> tuple[list[Place], list[int]]:
         """After a purge. Returns the names and the inodes that the kernel must drop."""
         self._source.forget()
         self._walkers = Walkers()
-        return self.trees.remove_all(), list(self._files)
+        self._listed.clear()
+        return self.trees.remove_all(), [*self._files, *self.generated.forget()]
 
     async def read(self, number: int, offset: int, length: int) -> bytes:
+        if number in GENERATED:
+            return await self.generated.read(number, offset, length)
         return await self._source.read(*self.trees.split(number), offset, length)
 
     def open_directory(self, number: int) -> int:
@@ -108,6 +146,7 @@ class Past:
 
     def release_directory(self, handle: int) -> None:
         self._open.remove(handle)
+        self._listed.pop(handle, None)
 
     async def read_directory(self, handle: int, position: int, emit: Emit) -> None:
         """Whatever can fail comes before the first name: the kernel would never forget names that it did not get."""
@@ -118,7 +157,9 @@ class Past:
             self._open.touch(handle)
         page = saved[first : first + _SAVEPOINTS_PER_REPLY]
         roots = [await self._root((SAVEPOINTS, name), version) for name, version in page]
-        listing = await self._source.listing(*self.trees.split(number)) if number > SAVEPOINTS else None
+        listing = await self._source.listing(*self.trees.split(number)) if _is_stored(number) else None
+        if (number == TOP or number in GENERATED) and (position == 0 or handle not in self._listed):
+            self._listed[handle] = await self.generated.listing(number)
         if position < len(DOTS):
             dots = (number, await self._parent(number))
             for index in range(position, len(DOTS)):
@@ -127,7 +168,11 @@ class Past:
         positions = itertools.count(first + len(DOTS) + 1)
         if number == TOP:
             for name, child in list(_IN_TOP.items())[first:]:
-                emit(name, child, self._own_attributes, False, next(positions))
+                emit(name, child, self._own[child], False, next(positions))
+            first = max(first - len(_IN_TOP), 0)
+        for entry in itertools.islice(self._listed.get(handle, ()), first, None):
+            if not self.generated.offer(entry, lambda name, child, a: emit(name, child, a, True, next(positions))):
+                return
         for (name, _), root in zip(page, roots, strict=True):
             tree = self.trees.add((SAVEPOINTS, name), *root)
             if not emit(name, tree.number(), tree.root, True, next(positions)):
@@ -167,6 +212,8 @@ class Past:
     async def _parent(self, number: int) -> int:
         if number <= SAVEPOINTS:
             return ROOT if number == TOP else TOP
+        if number in GENERATED:
+            return self.generated.nodes[number].parent
         tree, inode = self.trees.split(number)
         return tree.place[0] if inode == ROOT else tree.number((await self._source.place(tree, inode))[0])
 
@@ -179,3 +226,7 @@ class Past:
     def _count(self, tree: PastTree, place: Place, inode: int, attributes: Attributes) -> None:
         self.trees.count_lookup(tree)
         self._source.expect(tree, place, inode, attributes)
+
+
+def _is_stored(number: int) -> bool:
+    return number > SAVEPOINTS and number not in GENERATED

@@ -13,7 +13,7 @@ from pgfs.store.pg.database import REFUSALS, Database
 from pgfs.vfs.gate import Gate, refusal
 from pgfs.vfs.inode_table import Place
 from pgfs.vfs.past.reader import PastReader
-from pgfs.vfs.past.trees import SAVEPOINTS, PastTree, without_slot
+from pgfs.vfs.past.trees import AT, SAVEPOINTS, PastTree, without_slot
 from pgfs.vfs.queue import Queue
 
 DrainOther = Callable[[int], Awaitable[None]]
@@ -31,10 +31,18 @@ class RefResolver:
         self._gate = gate
         self._queue = queue
         self._drain_other = drain
+        self._present: int | None = None
 
     async def savepoints(self) -> list[tuple[bytes, int]]:
         found = await self._gate.wait(lambda: self._source.query(lambda: savepoints.of(self._database, self._branch)))
         return [(savepoint.name.encode(), int(savepoint.version)) for savepoint in found]
+
+    async def present(self) -> int:
+        """The branch's head, once all that this machine has written to it is committed."""
+        self._present = await self.version((AT, b"now"), self._present)
+        if self._present is None:
+            raise refusal(errno.ENOENT)
+        return self._present
 
     async def version(self, place: Place, last: int | None) -> int | None:
         """`last` is what the name meant before. None if it means nothing."""

@@ -110,10 +110,16 @@ class PastTrees:
                 self._untidy.set()
 
     def remove_all(self) -> list[Place]:
+        """Returns the names that the kernel must drop now.
+
+        Those of savepoints are left for later: their directory may be locked by a mkdir that waits for the caller.
+        """
         places = list(self._named)
         for place in places:
             self.remove(place)
-        return places
+        self._surplus.update(place for place in places if place[0] == SAVEPOINTS)
+        self._untidy.set()
+        return [place for place in places if place[0] != SAVEPOINTS]
 
     def forget(self, number: int, lookups: int) -> None:
         if tree := self._by_slot.get(number // FIRST_PAST):
