@@ -13,7 +13,13 @@ from pgfs.errors import PgfsError
 if TYPE_CHECKING:
     from importlib.metadata import Distribution
 
-FEATURES = {"console": "The console", "mcp": "The MCP server", "s3": "Object storage", "encryption": "Encryption"}
+FEATURES = {
+    "console": "The console",
+    "mcp": "The MCP server",
+    "s3": "Object storage",
+    "encryption": "Encryption",
+    "fsspec": "The fsspec filesystem",
+}
 _REQUIREMENT = re.compile(r"(([\w.-]+)[^;]*); extra == .(\w+).")
 
 

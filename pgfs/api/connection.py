@@ -3,9 +3,10 @@
 import os
 import threading
 from collections.abc import AsyncIterator, Coroutine, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
+from pgfs.errors import UnavailableError
 from pgfs.model.dsn import Dsn
 
 if TYPE_CHECKING:
@@ -142,7 +143,8 @@ class ServerConnection:
         try:
             yield
         finally:
-            self.call(pin.remove())
+            with suppress(UnavailableError):  # in a forked child, whose parent still needs it
+                self.call(pin.remove())
 
     def close(self) -> None:
         with self._lock:

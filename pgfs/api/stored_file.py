@@ -6,7 +6,6 @@ import threading
 from collections import OrderedDict
 from collections.abc import Iterator
 from concurrent.futures import Future
-from itertools import takewhile
 
 from pgfs.api.connection import ServerConnection
 from pgfs.history.trees import tree_reader
@@ -73,22 +72,25 @@ class StoredFile:
             step = min(4 * step, BLOCK_SIZE)
         return joined.getvalue()
 
+    def forget_blocks(self) -> None:
+        self._blocks = OrderedDict()
+
     def _block(self, number: int, limit: int) -> Block:
         """Also starts fetching the blocks that follow, below `limit`."""
         with self._lock:
+            blocks = self._blocks
             for first in range(number, min(number + _BLOCKS_AHEAD, limit)):
-                if first in self._blocks:
-                    self._blocks.move_to_end(first)
+                if first in blocks:
+                    blocks.move_to_end(first)
                     continue
                 following = range(first, min(first + _BLOCKS_PER_QUERY, limit))
-                wanted = list(takewhile(lambda n: n not in self._blocks, following))
-                self._blocks |= dict.fromkeys(wanted, self._connection.start(tree_reader.blocks(*self._file, wanted)))
-            fetch = self._blocks[number]
-            while len(self._blocks) > _BLOCKS_KEPT:
-                self._blocks.popitem(last=False)
+                wanted = [n for n in following if n not in blocks]
+                blocks |= dict.fromkeys(wanted, self._connection.start(tree_reader.blocks(*self._file, wanted)))
+            fetch = blocks[number]
+            while len(blocks) > _BLOCKS_KEPT:
+                blocks.popitem(last=False)
         try:
             return fetch.result()[number]
         except BaseException:
-            with self._lock:
-                self._blocks.clear()  # so that another attempt asks the database again
+            self.forget_blocks()  # so that another attempt asks the database again
             raise

@@ -38,6 +38,7 @@ _LARGEST_FORM = 1 << 16
 _STATUSES = (
     (UsageError, 400),
     (RefusedError, 403),
+    (FileNotFoundError, 404),
     (ConflictError, 409),
     (ThinnedError, 410),
     (LockedError, 423),

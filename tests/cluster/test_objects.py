@@ -4,6 +4,7 @@ import io
 import os
 import tarfile
 
+import fsspec
 import pytest
 
 from tests.support.buckets import MIB, cat, dead_end, folder, host, in_rows, noise, seaweed, work, write_committed
@@ -24,6 +25,18 @@ def test_a_large_file_lives_in_the_bucket_until_gc_removes_it(work, folder):
     assert (folder.total(), in_rows(work)) == (3 * MIB, 5)
     work.remount()
     assert (work / "kept").read_bytes() == kept
+
+
+def test_fsspec_writes_to_the_bucket_and_downloads_only_a_range(work, folder, api, monkeypatch):
+    for name, value in CREDENTIALS.items():
+        monkeypatch.setenv(name, value)
+    fs, path, data = fsspec.filesystem("pgfs"), f"{work.workspace}/big", noise(17 * MIB)
+    fs.pipe(path, data)
+    assert (folder.total(), in_rows(work)) == (len(data), 0)
+    before = sum(folder.relay.sizes("GET"))
+    assert fs.cat_file(path, 9 * MIB, 9 * MIB + 10) == data[9 * MIB :][:10]
+    assert 0 < sum(folder.relay.sizes("GET")) - before <= 2 * MIB
+    assert fs.cat(path) == (work / "big").read_bytes() == data
 
 
 def test_a_new_machine_needs_only_the_dsn_and_credentials(host, machines, folder, dead_end):

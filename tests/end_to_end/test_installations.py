@@ -125,6 +125,18 @@ def use_mcp(work):
     assert json.loads(work.run("mcp", input=greeting + "\n").stdout)["result"]["serverInfo"]["name"] == "pgfs"
 
 
+def use_fsspec(work):
+    (python,) = [*work.machine.place.glob("venv/bin/python"), *work.machine.place.glob("tools/pgfs/bin/python")]
+    script = """if True:
+        import fsspec
+        fs = fsspec.filesystem("pgfs")
+        with fs.transaction, fs.open("pgfs://work/copy", "w") as file:
+            file.write(fs.read_text("pgfs://work@good/lines"))
+    """
+    work.machine.execute([python, "-c", script])
+    assert (work / "copy").read_text() == work.sh("seq 9")
+
+
 def use_encryption(user):
     secret = user.mount("secret", "--encrypt", "--key-file", user.scratch / "key")
     secret.sh("seq 100000 > numbers")
@@ -154,6 +166,9 @@ def test_the_core_does_the_main_job_and_each_hint_adds_its_extra(user, sources, 
     follow_hint(user, work.refused("mcp"), "mcp")
     use_mcp(work)
     follow_hint(user, work.refused("objects", "set", "s3://bucket", "--endpoint", dead_end), "s3")
+    (finding,) = [finding for finding in user.json("doctor") if finding["name"] == "fsspec"]
+    user.execute(["sh", "-c", finding["hint"]], timeout=INSTALLING_SECONDS)
+    use_fsspec(work)
     assert extras_of(user) == FEATURES.keys()
 
 
@@ -166,5 +181,6 @@ def test_the_lowest_versions_that_are_declared_work(user, sources):
     work = do_the_main_job(user)
     use_the_console(work)
     use_mcp(work)
+    use_fsspec(work)
     user.run("key", "create", user.scratch / "key")
     use_encryption(user)

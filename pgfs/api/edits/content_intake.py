@@ -34,12 +34,13 @@ class ContentIntake:
         self._held_bytes = 0
         self._is_pinned = False
 
-    def take(self, data: Data) -> Content:
+    def take(self, data: Data, after: Content | None = None) -> Content:
+        """`after` is the file's content so far, in whole blocks. It is extended in place."""
         connection, number = self._workspace.connection, self._workspace.branch.workspace_id
         blocks, body = _blocks(data), Body()
         first = next(blocks, b"")
-        if len(first) > _LARGEST_HELD:
-            return self._stream(chain([first], blocks))
+        if after or len(first) > _LARGEST_HELD:
+            return self._stream(chain([first], blocks), *after or (body, 0))
         cut(connection.call(keyring.unlocked(connection.database, number)), first, 0, body, self.chunks)
         self._held_bytes += len(first)
         if self._held_bytes > _MOST_HELD:
@@ -48,8 +49,7 @@ class ContentIntake:
             self.chunks, self._held_bytes = {}, 0
         return Content(body, len(first))
 
-    def _stream(self, blocks: Iterator[bytes]) -> Content:
-        body, size = Body(), 0
+    def _stream(self, blocks: Iterator[bytes], body: Body, size: int) -> Content:
         with self._storing() as limit, ingest_for(self._workspace, Tally("Writing", unseen), limit) as ingest:
             # The size decides whether a file goes to the bucket, and a stream tells it only by being read.
             while ahead := list(islice(blocks, _BLOCKS_READ_AHEAD)):

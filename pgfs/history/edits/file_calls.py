@@ -7,7 +7,7 @@ would follow them, but never out of the tree.
 import errno
 import os
 import stat
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from msgspec.structs import replace
 
@@ -15,6 +15,7 @@ from pgfs.errors import PathError, path_error
 from pgfs.history.edits.draft import Draft, DraftEntry
 from pgfs.history.trees.tree_reader import kind_of
 from pgfs.model import acls, limits, paths
+from pgfs.model.blocks import BLOCK_BITS, block_spans
 from pgfs.model.operations import Attributes, flat_xattrs
 from pgfs.store.content import slices
 from pgfs.store.content.file_content import Body, FileContent, has_lost
@@ -35,7 +36,13 @@ class Resolved(NamedTuple):
     entry: DraftEntry | None
 
 
-async def resolve(draft: Draft, path: bytes, follows: bool = True) -> Resolved:
+class Tree(Protocol):
+    """A draft, or a stored tree."""
+
+    async def find(self, path: bytes) -> DraftEntry | None: ...
+
+
+async def resolve(draft: Tree, path: bytes, follows: bool = True) -> Resolved:
     """`follows` says whether a symlink at the end is followed too. The path need not exist."""
     reached, waiting, links = b"", path.split(b"/")[::-1], 0
     while waiting:
@@ -76,6 +83,20 @@ async def content_of(draft: Draft, path: bytes, entry: DraftEntry) -> Content:
     if has_lost(body):
         raise slices.thinned(_named(path))
     return Content(body, entry.attributes.size)
+
+
+def joined(first: Content, second: Content) -> Content:
+    """One content after the other. It only moves slices, and reads no chunk."""
+    if not first.size:
+        return second
+    body = {number: list(parts) for number, parts in first.body.items()}
+    for number, parts in sorted(second.body.items()):
+        for part in parts:
+            at, skip = first.size + (number << BLOCK_BITS) + part.start, part.skip
+            for block, start, end in block_spans(at, at + part.length):
+                body.setdefault(block, []).append(part._replace(start=start, length=end - start, skip=skip))
+                skip += end - start
+    return Content(body, first.size + second.size)
 
 
 async def writable(draft: Draft, path: bytes) -> Resolved:

@@ -1,12 +1,13 @@
 """Lists and reads the tree at one version."""
 
+import errno
 import posixpath
 import stat
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from datetime import datetime
 
-from pgfs.errors import PgfsError, ThinnedError
+from pgfs.errors import PathError, ThinnedError, path_error
 from pgfs.model import paths
 from pgfs.model.blocks import BLOCK_BITS, BLOCK_SIZE, Block, block_count
 from pgfs.model.clock import NANOSECONDS, as_datetime
@@ -26,11 +27,16 @@ _KINDS = {
 async def locate(trees: Trees, view: View, path: str, ref: str) -> tuple[int, Attributes]:
     inode = await trees.find(view, path)
     if inode is None:
-        raise PgfsError(
-            f"There is nothing at {path} in {ref}.",
-            "pgfs ls REF shows what is there, and pgfs log PATH shows when the path existed",
-        )
+        raise absent(path, ref)
     return inode, (await trees.attributes(view, [inode]))[inode]
+
+
+def absent(path: str, ref: str) -> PathError:
+    return path_error(
+        errno.ENOENT,
+        f"There is nothing at {path} in {ref}.",
+        "pgfs ls REF shows what is there, and pgfs log PATH shows when the path existed",
+    )
 
 
 async def entries(trees: Trees, view: View, path: str, ref: str) -> list[Entry]:

@@ -299,6 +299,11 @@ def is_about_values(error: PgfsError) -> bool:
     return (_state(error.__cause__) or "").startswith(("21", "22", "23", "54"))
 
 
+def is_unknown_name(error: PgfsError) -> bool:
+    """Whether one of pgfs's SQL functions refused a name or a ref that it was given."""
+    return _state(error.__cause__) == "PF001"
+
+
 def is_about_corruption(error: PgfsError) -> bool:
     """Whether the server found its own files damaged."""
     return _state(error.__cause__) == "XX001"

@@ -2,10 +2,13 @@
 
 import asyncio
 import contextlib
+import sys
 import threading
 from collections.abc import Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeVar
+
+from pgfs.errors import UnavailableError
 
 T = TypeVar("T")
 
@@ -20,7 +23,7 @@ class Bridge:
 
     def call(self, work: Coroutine[Any, Any, T]) -> T:
         """Runs the work from synchronous code."""
-        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        future = self.start(work)
         try:
             return future.result()
         finally:
@@ -28,6 +31,12 @@ class Bridge:
 
     def start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         """Runs the work in the background."""
+        if sys.is_finalizing() or not self._thread.is_alive():  # nothing would ever run it
+            work.close()
+            raise UnavailableError(
+                "This connection to the database belongs to a process that has forked, or is exiting.",
+                "open the workspace again in this process",
+            )
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     async def run(self, work: Coroutine[Any, Any, T]) -> T:
