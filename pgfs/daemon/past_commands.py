@@ -23,6 +23,7 @@ from pgfs.daemon.takeover.holder import HolderClient
 from pgfs.model.operations import Caller
 from pgfs.model.sandboxes import CONFINED, INSIDE, Confinement, Place
 from pgfs.processes import Birth
+from pgfs.store.content import keys
 from pgfs.util import memory_files
 from pgfs.vfs.past.commands import Outcome
 from pgfs.vfs.recovery_log import RecoveryLog, RecoveryTable
@@ -49,7 +50,8 @@ class _Run(msgspec.Struct, array_like=True):
 
 
 class PastCommands:
-    def __init__(self, record: Record, holder: HolderClient, recovery: RecoveryLog) -> None:
+    def __init__(self, record: Record, holder: HolderClient, recovery: RecoveryLog, key: keys.Key | None) -> None:
+        self._key_variables = keys.as_environment(key) if key else {}
         self._record, self._holder, self._recovery = record, holder, recovery
         self._runs: RecoveryTable[_Run] = recovery.table("control commands", _Run)
         self._readers, self._changers = trio.Semaphore(_AT_ONCE), trio.Semaphore(_AT_ONCE)
@@ -124,7 +126,7 @@ class PastCommands:
         return run.outcome
 
     async def _start(self, caller: Caller, command: list[str], stdout: int, stderr: int) -> trio.Process:
-        top, inherited = os.fsencode(self._record.path), subprocesses.environment()
+        top, inherited = os.fsencode(self._record.path), subprocesses.environment() | self._key_variables
         environment = {k: v for k, v in inherited.items() if k not in (sessions.ACTOR, sessions.STEP, INSIDE)}
         environment[CONFINED] = msgspec.json.encode(Confinement(self._record.key, [Place(top)], top, caller)).decode()
         return await trio.lowlevel.open_process(

@@ -55,7 +55,7 @@ class PastDirectory:
         queue = state.queue if record.writes else None
         resolver = RefResolver(source, database, record.branch, state.gate, queue, self._drain_other)
         recovery, branch, access = state.recovery, record.branch, Access(state, source)
-        commands = self.commands = PastCommands(record, holder, recovery)
+        commands = self.commands = PastCommands(record, holder, recovery, database.key)
         files = recovery.table("generated files", OpenFile)
         nodes = Nodes(recovery.table("generated nodes", Node), max(files, default=0) + 1)
         history = HistoryFiles(nodes, source, resolver, access, database, branch)

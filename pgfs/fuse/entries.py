@@ -6,6 +6,7 @@ from pyfuse3 import EntryAttributes
 
 from pgfs.model.clock import NANOSECONDS
 from pgfs.model.operations import Attributes
+from pgfs.vfs.past.nodes import GENERATED
 
 _FOREVER = 365 * 86400  # the kernel is told of every change that it did not make itself
 PAGE = 4096
@@ -35,6 +36,8 @@ def past_entry_of(number: int, attributes: Attributes, can_move: bool) -> EntryA
     entry = entry_of(number, attributes)
     if can_move:
         entry.entry_timeout = 0
+    if number in GENERATED:
+        entry.attr_timeout = 0
     return entry
 
 

@@ -217,7 +217,8 @@ class Operations(pyfuse3.Operations):
 
     @_answering
     def getattr(self, inode: int, ctx: RequestContext) -> EntryAttributes | Later[EntryAttributes]:
-        return self._with_attributes(inode, functools.partial(entry_of, inode))
+        shown = self._past.generated.nodes.shown_number(inode) if inode >= FIRST_PAST else inode
+        return self._with_attributes(inode, functools.partial(entry_of, shown))
 
     @_answering
     def setattr(

@@ -292,6 +292,15 @@ def test_an_agent_gets_no_unreadable_content_even_after_a_person_has_read_it(mou
         assert mount.sh(f"! cat /proc/{os.getpid()}/fd/{persons}", env={"PGFS_ACTOR": "bot"}) == ""
 
 
+def test_they_work_with_a_key_that_only_the_mount_has(machine):
+    machine.run("key", "create", file := machine.scratch / "key")
+    key = {"PGFS_KEY": file.read_text()}
+    mount = machine.mount("work", "-w", unique(), "--encrypt", env=key)
+    mount.sh("seq 9 > f; pgfs run -- sed -i s/2/two/ f; sed -i s/8/eight/ f", env=key)
+    assert "+two" in mount.sh("cat .pgfs/steps/1/diff; echo 1 > .pgfs/revert")
+    assert versions(mount, "f")[-1] == (mount / "f").read_bytes() == b"1\n2\n3\n4\n5\n6\n7\neight\n9\n"
+
+
 def test_a_purge_reaches_what_was_read_and_what_is_open(mount):
     secret = f"secret-{uuid.uuid4().hex}"
     number = step(mount, "bot", f"echo {secret[:9]}'{secret[9:]}' > f")
@@ -382,10 +391,15 @@ if "pgfs.cli.main" in sys.orig_argv and os.path.exists("{orders}/hold"):
     script = "echo bad > f; echo good > .pgfs/rollback; echo $?; cat f; sed -n 2p .pgfs/rollback | cut -c-13"
     done = "0\ngood\n# Rolled back\n"
 
-    with held_back(mount, script) as writer:  # its file is locked meanwhile
-        for call in (os.link, os.rename):
-            with fails_with(errno.EROFS):
-                call(mount / ".pgfs/rollback", mount / "new")
+    # The writer's inode is locked meanwhile. A link must not wait for it, whenever it has looked the name up.
+    with opened(mount / ".pgfs/rollback", os.O_PATH) as early, held_back(mount, script) as writer:
+        for call, path in [
+            (os.link, str(early)),
+            (os.link, mount / ".pgfs/rollback"),
+            (os.rename, mount / ".pgfs/rollback"),
+        ]:
+            with opened("/proc/self/fd", os.O_RDONLY) as descriptors, fails_with(errno.EROFS):
+                call(path, mount / "new", src_dir_fd=descriptors)
     assert writer.output == done
 
     def upgrade():

@@ -76,6 +76,11 @@ def from_environment() -> Key | None:
     return _parse(text, KEY, None) if (text := os.environ.get(KEY)) else None
 
 
+def as_environment(key: Key) -> dict[str, str]:
+    """The variables from which from_environment() gives this key."""
+    return {KEY_FILE: os.fsdecode(key.file)} if key.file else {KEY_FILE: "", KEY: _PREFIX + key.secret.hex()}
+
+
 def remember(workspace_uuid: str, key: Key) -> None:
     """Records that the workspace is encrypted, and the path of its key file if there is one, but never the key."""
     if is_known(workspace_uuid) and key.file in (None, _note(workspace_uuid).read_bytes()):

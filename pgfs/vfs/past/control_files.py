@@ -7,6 +7,7 @@ never reaches the daemon in time, and shells ignore its errors.
 import errno
 import itertools
 import os
+import secrets
 import stat
 import time
 from collections.abc import Callable
@@ -58,17 +59,21 @@ class ControlFiles:
         self._results: RecoveryTable[Result] = recovery.table("control results", Result)
         self._writers: RecoveryTable[Writer] = recovery.table("control writers", Writer)
         self._numbers = itertools.count(max(self._results, default=0) + 1)
-        self._era = time.monotonic_ns()
 
     async def asker(self, credentials: Credentials, name: bytes) -> Asker:
         return await self._access.asker(credentials, b"/%s/%s" % (PAST_DIRECTORY, name))
 
     async def file(self, credentials: Credentials, name: bytes) -> Node:
+        """Each lookup gets an inode of its own.
+
+        The kernel locks the inode during a write. A `ln` or a `mv` of the same inode would wait for that lock while it
+        holds the lock of a directory, which the rollback needs.
+        """
         asker = await self.asker(credentials, name)
         number = self.last_result(credentials, asker, name)
         attributes = own_attributes(stat.S_IFREG | 0o644, len(self.text(number)))
         owned = replace(attributes, uid=credentials.uid, gid=credentials.gid)
-        return Node("control", TOP, name, owned, f"{credentials.uid} {number} {self._era}")
+        return Node("control", TOP, name, owned, secrets.token_hex())
 
     def last_result(self, credentials: Credentials, asker: Asker, name: bytes) -> int:
         """Its number, or 0. Agents work side by side, so an agent's own come first, and among them its step's."""
@@ -90,13 +95,7 @@ class ControlFiles:
         await self._access.require_control(credentials)
 
     def open_for_writing(self, handle: int) -> None:
-        """The name then leads to a new node.
-
-        The kernel locks the inode during a write. A `mv` or a `ln` of it would wait for that lock while it holds the
-        lock of a directory, which the rollback needs.
-        """
         self._writers.put(handle, Writer())
-        self._era = time.monotonic_ns()
 
     def release(self, handle: int) -> None:
         if self._writers.remove(handle):

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from pgfs.model.operations import Attributes
 from pgfs.vfs.inode_numbers import FIRST_PAST
+from pgfs.vfs.past import control_requests
 from pgfs.vfs.past.trees import TOP
 from pgfs.vfs.recovery_log import RecoveryTable
 
@@ -21,6 +22,7 @@ GENERATED = range(FIRST_PAST + FIRST_PAST // 2, 2 * FIRST_PAST)
 """The numbers of these nodes, and of their open files. No past tree has them."""
 UNSIZED = GENERATED.start
 """Stands in a listing for a file that is made only when it is looked up, so that a walk computes nothing."""
+_SHOWN = {name: UNSIZED + index for index, name in enumerate(control_requests.NAMES, 1)}
 
 NodeKind = Literal["history", "version", "steps", "step", "step file", "control", "readme", "purged"]
 
@@ -62,11 +64,16 @@ class Nodes:
     def __init__(self, table: RecoveryTable[Node], first_free: int) -> None:
         self._table = table
         self._numbers = {node.key: number for number, node in table.items()}
-        self.free_numbers = itertools.count(max(UNSIZED + 1, first_free, max(table, default=0) + 1))
+        self.free_numbers = itertools.count(max(UNSIZED + len(_SHOWN) + 1, first_free, max(table, default=0) + 1))
         self._unsized = Node("purged", TOP, b"", own_attributes(stat.S_IFREG | 0o444))
 
     def __getitem__(self, number: int) -> Node:
         return self._table.get(number, self._unsized)
+
+    def shown_number(self, number: int) -> int:
+        """The st_ino for `stat`. A control file keeps one, or cp would skip it as replaced."""
+        node = self[number]
+        return _SHOWN[node.name] if node.kind == "control" else number
 
     def known(self, parent: int, name: bytes) -> Node | None:
         return self._table.get(self._numbers.get((parent, name, ""), 0))
