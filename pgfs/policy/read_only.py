@@ -12,7 +12,7 @@ _READING_TOOLS = _words(
     """read grep glob ls notebookread websearch webfetch todoread todowrite toolsearch bashoutput taskoutput tasklist
     taskget askuserquestion enterplanmode exitplanmode lsp read_file read_many_files list_directory list_dir
     search_file_content grep_search grep_files google_web_search web_search web_fetch write_todos view_image
-    update_plan"""
+    update_plan read_bash list_bash read_agent list_agents"""
 )
 _READING_PROGRAMS = _words(
     """: [ basename cat cd cksum cmp column comm cut df diff dirname du echo egrep exit expr false fgrep file fold free

@@ -7,12 +7,14 @@ from importlib.resources import files
 from pgfs.model.policy import RISKS, Action, Assessment, Policy, Risk, Rule
 from pgfs.policy import parser, shell
 from pgfs.policy.globs import Globs
+from pgfs.policy.interactive import is_interactive
 from pgfs.policy.patterns import CommandPattern, TextPattern, matches_name, searchable, spellings
 from pgfs.policy.read_only import PLAIN_WRAPPERS, is_reading_command, is_reading_tool, is_rehearsal
 from pgfs.policy.shell import ShellCommand
 
 WRITES_OUTSIDE = Rule("write outside the tree", "medium", outside=True)
 UNREADABLE = Rule("too large, deep or malformed to judge", "high")
+INTERACTIVE = Rule("open an interactive session", "high")
 
 _MOST_VALUES = 10_000
 _NARRATION = frozenset({"description", "explanation", "justification"})
@@ -39,6 +41,7 @@ def assess(policy: Policy, action: Action) -> Assessment:
         rules = own.matching(part) or own.matching_through_wrappers(part)
         if not rules and policy.default_rules and not part.is_harmless:
             rules = _default_rulebook().matching(part)
+            rules += [INTERACTIVE] if part.command and is_interactive(part.command) else []
         decisive += rules
         if not rules:
             risks.append("low" if part.only_reads else "medium")

@@ -38,6 +38,8 @@ class ShellCommand(NamedTuple):
     is_wrapper: bool = False
     """What it runs is listed too."""
     wrapper: ShellCommand | None = None
+    has_input: bool = False
+    """A pipe or a redirection feeds it."""
 
 
 class Script(NamedTuple):
@@ -254,7 +256,10 @@ class _Splitter:
         wrapped = unwrap(program, arguments)
         if wrapped and wrapped.runs_input and streams.content is None:
             wrapped = None
-        command = ShellCommand(program, tuple(arguments), text, streams.outputs, wrapped is not None, streams.wrapper)
+        command = ShellCommand(
+            program, tuple(arguments), text, streams.outputs, wrapped is not None, streams.wrapper,
+            bool(streams.upstream or streams.document),
+        )  # fmt: skip
         self.commands.append(command)
         if wrapped is None:
             return _Output(text, _printed(program, arguments, streams.content))
