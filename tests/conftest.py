@@ -87,14 +87,16 @@ def _scratch():
 @pytest.fixture(scope="session", autouse=True)
 def _home_without_agents():
     """`hooks install` writes into the home. This one links to all else in the real one, such as toolchains."""
-    home = _scratch()
-    with contextlib.suppress(OSError):
-        for entry in Path.home().iterdir():
-            if not entry.name.startswith((".claude", ".codex", ".gemini", ".agents")):
-                (home / entry.name).symlink_to(entry)
+    home, theirs = _scratch(), (".claude", ".codex", ".gemini", ".agents", ".cursor", ".copilot", "opencode")
+    (home / ".config").mkdir()
+    for directory in (".", ".config"):
+        with contextlib.suppress(OSError):
+            for entry in (Path.home() / directory).iterdir():
+                if not entry.name.startswith(theirs) and entry.name != ".config":
+                    (home / directory / entry.name).symlink_to(entry)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HOME", str(home))
-        for name in AGENT_HOMES:
+        for name in (*AGENT_HOMES, "XDG_CONFIG_HOME"):
             patch.delenv(name, raising=False)
         yield
     shutil.rmtree(home)

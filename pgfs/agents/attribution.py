@@ -9,12 +9,11 @@ from msgspec.structs import replace
 from pgfs import config, processes
 from pgfs.agents import sessions
 from pgfs.agents.step_hosts import Call, StepHost
+from pgfs.agents.vendors import BY_NAME
 from pgfs.model.operations import Caller
 from pgfs.processes import Birth, ProcessInfo
 
 _REMEMBERED_HOSTS = 64
-_MARKERS = {"claude": "CLAUDECODE", "codex": "CODEX_THREAD_ID", "gemini": "GEMINI_CLI"}
-"""For each agent, a variable that it sets in the environment of its tools."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -190,13 +189,13 @@ def _of_orphan(
     caller: Caller, environment: dict[str, str], lineage: list[ProcessInfo], hosts: list[StepHost]
 ) -> Caller:
     """Attributes a process that a tool left running. It has lost its ancestors, but still has its agent's variables."""
-    hosts = [host for host in hosts if host.agent and _MARKERS[host.agent] in environment]
+    hosts = [host for host in hosts if host.agent and BY_NAME[host.agent].marker in environment]
     if named := sessions.named_sessions(environment):
         hosts = [host for host in hosts if not host.sessions.keys().isdisjoint(named)]
     calls, is_orphan = list[Call](), False
     for host in hosts:
         top = next((i for i, p in enumerate(lineage) if p.parent in host.above | {1} and p.birth > host.birth), None)
-        if top is not None and _MARKERS[str(host.agent)] in (processes.environment(lineage[top].pid) or ()):
+        if top is not None and BY_NAME[str(host.agent)].marker in (processes.environment(lineage[top].pid) or ()):
             is_orphan = True
             calls += filter(None, host.call_of_descendant(lineage[: top + 1], named, is_orphan=True)[:1])
     if len(calls) == 1:

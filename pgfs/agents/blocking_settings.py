@@ -9,13 +9,6 @@ from pgfs.agents.hook_sites import HookSite
 from pgfs.agents.vendors import HOOK_NAME, Vendor, repository_path
 from pgfs.errors import PgfsError
 
-# The keys of each switch, and the value that turns hooks off.
-_SWITCHES = {
-    "claude": [("disableAllHooks", True)],
-    "codex": [("features.hooks", False), ("features.codex_hooks", False)],
-    "gemini": [("hooksConfig.enabled", False)],
-}
-
 
 class Obstacle(NamedTuple):
     cause: str
@@ -24,8 +17,8 @@ class Obstacle(NamedTuple):
 
 def find(site: HookSite, text: str, directory: Path | None) -> Obstacle | None:
     """Checks the settings of an agent that starts in `directory`. `text` is the content of the file with the hooks."""
-    layers = [(path, _read(path)) for path in _layers(site.vendor, directory)]
-    for keys, off in _SWITCHES[site.vendor.name]:
+    layers = [(path, _read(path)) for path in _layers(site.vendor, directory) if site.vendor.switches]
+    for keys, off in site.vendor.switches.items():
         chosen = [(path, value) for path, settings in layers if (value := _dig(settings, keys)) is not None]
         if chosen and chosen[-1][1] is off:
             return Obstacle(f"Hooks are turned off in {chosen[-1][0]}.", f"remove {keys} from it")
@@ -42,12 +35,12 @@ def _rejection(site: HookSite, text: str) -> Obstacle | None:
         line = jsonc.line_of(text, position)
         return Obstacle(f"{site.file}, line {line}: {site.vendor.title} rejects a file with {what}.", hint)
 
-    name = site.vendor.name
-    if name != "claude" and text.startswith(jsonc.BOM):
+    rejects = site.vendor.rejects
+    if "bom" in rejects and text.startswith(jsonc.BOM):
         return at(0, "a byte order mark", "save it as UTF-8 without one")
-    if name != "gemini" and (comment := next(jsonc.comments(text), None)) is not None:
+    if "comments" in rejects and (comment := next(jsonc.comments(text), None)) is not None:
         return at(comment, "comments", "remove the comments")
-    for member in jsonc.parse(text).children if name == "codex" else []:
+    for member in jsonc.parse(text).children if "other keys" in rejects else []:
         if member.key not in ("description", "hooks"):
             return at(member.lead, f'the key "{member.key}"', "remove that key")
     return None
@@ -55,13 +48,16 @@ def _rejection(site: HookSite, text: str) -> Obstacle | None:
 
 def _layers(vendor: Vendor, directory: Path | None) -> list[Path]:
     """The settings files that the agent reads. A later one overrides an earlier one."""
-    name = "config.toml" if vendor.name == "codex" else vendor.file_name
+    name = vendor.switches_file or vendor.file_name
     layers = [vendor.directory(None) / name]
     if directory:
         layers += [vendor.directory(project) / name for project in vendor.projects(directory)]
         if vendor.name == "claude":  # it reads this one at the repository's root too
             projects = directory, repository_path(directory)[0]
             layers += [vendor.directory(project) / "settings.local.json" for project in projects]
+        elif vendor.name == "copilot":
+            shared = vendor.directory(repository_path(directory)[0]) / "copilot"
+            layers[1:] = shared / "settings.json", shared / "settings.local.json"
     return layers
 
 

@@ -1,38 +1,36 @@
-"""Parses the hook events of Claude Code, Codex and Gemini CLI into one form, and writes each agent's answers."""
+"""Parses the hook events of all agents into one form, and writes each agent's answers."""
 
+import contextlib
 import json
 import re
 import shlex
-from typing import Any, Literal
+from string import Template
+from typing import Any
 
 import msgspec
 
+from pgfs.agents.vendors import BY_NAME, VENDORS, Kind, Vendor
 from pgfs.errors import UsageError
 from pgfs.model.steps import EDIT_TOOLS
 from pgfs.util import loose_json
 
-Kind = Literal["session", "prompt", "before", "after", "batch", "stop", "end", "other"]
-
-_KINDS: dict[str, Kind] = {
-    "SessionStart": "session",
-    "UserPromptSubmit": "prompt", "BeforeAgent": "prompt",
-    "PreToolUse": "before", "BeforeTool": "before",
-    "PostToolUse": "after", "PostToolUseFailure": "after", "AfterTool": "after",
-    "PostToolBatch": "batch",
-    "Stop": "stop", "AfterAgent": "stop", "Interrupt": "stop",
-    "SessionEnd": "end",
+_KINDS = {name: kind for vendor in VENDORS for name, kind in vendor.events.items()}
+_SHELLS = {
+    "Bash", "bash", "Shell", "PowerShell", "Monitor", "shell", "local_shell", "exec_command", "run_shell_command",
 }  # fmt: skip
-_SHELLS = {"Bash", "PowerShell", "Monitor", "shell", "local_shell", "exec_command", "run_shell_command"}
 _EDITING = re.compile(r"^mcp_.*(write|edit|create|move|delete|replace)", re.IGNORECASE)
-_PATH_KEYS = ("file_path", "notebook_path", "path", "source", "destination")
+_PATH_KEYS = ("file_path", "filePath", "notebook_path", "path", "source", "destination")
 _PATCHED = re.compile(r"^\*\*\* (?:(?:Add|Update|Delete) File|Move to): (.*\S)", re.MULTILINE)
 _EXIT = re.compile(r"\AExit code:? (\d{1,3})$|^Exit Code: (\d{1,3})\n(?:.+\n){0,3}Process Group PGID", re.MULTILINE)
-_LONGEST_SESSION, _LONGEST_NAME = 256, 64
+_COPILOT_EXIT = re.compile(r"with exit code (\d{1,3})>\Z")
+_LONGEST_SESSION, _LONGEST_TOOL, _LONGEST_NAME = 256, 256, 64
 _NO_TOOL = "unknown"
 _NOTIFICATION = "<task-notification>"
 
 
 class HookEvent(msgspec.Struct):
+    agent: str
+    """Who sent it, which may not be the agent whose settings hold the hook."""
     kind: Kind
     session: str
     directory: str | None = None
@@ -55,7 +53,7 @@ class HookEvent(msgspec.Struct):
     calls: tuple[str, ...] = ()
     """For a batch, the ids of all calls that are over, including those that were denied."""
     timestamp: str | None = None
-    """Gemini gives its calls no id, so this tells two equal calls apart."""
+    """Gemini and Copilot give their calls no id, so this tells two equal calls apart."""
     name: str | None = None
 
 
@@ -70,7 +68,8 @@ class OversizedError(UnreadableError):
         super().__init__(excess, "make it smaller, or split it into several")
 
 
-def parse(raw: bytes, whole: bool = False) -> HookEvent:
+def parse(raw: bytes, agent: str, whole: bool = False) -> HookEvent:
+    """`agent` is the one that the hook was installed for."""
     try:
         given = loose_json.parse(raw.decode("utf-8-sig", "replace"), whole)
     except loose_json.ExcessError as error:
@@ -79,18 +78,24 @@ def parse(raw: bytes, whole: bool = False) -> HookEvent:
         raise UnreadableError(f"its event is not JSON: {error}") from None
     if not isinstance(given, dict):
         raise UnreadableError("its event is not a JSON object")
-    session = _text(given, "session_id") or "unnamed"
+    vendor = _sender(given, agent)
+    session = _text(given, "session_id") or _text(given, "conversation_id") or "unnamed"
     event = HookEvent(
-        _KINDS.get(_text(given, "hook_event_name") or "", "other"), session[-_LONGEST_SESSION:],
-        _text(given, "cwd"), _text(given, "model"), _text(given, "transcript_path"), _text(given, "prompt"),
+        vendor.name, _KINDS.get(_text(given, "hook_event_name") or "", "other"), session[-_LONGEST_SESSION:],
+        _directory(given), _text(given, "model"), _text(given, "transcript_path"), _text(given, "prompt"),
         _text(given, "agent_id"), _text(given, "tool_name") or _NO_TOOL, _text(given, "tool_use_id"),
         _text(given, "parent_tool_use_id"), given.get("tool_input"),
         timestamp=_text(given, "timestamp"), name=_text(given, "hook_event_name"),
     )  # fmt: skip
+    if event.delegate == session and (parent := _text(given, "parent_agent_id")):  # Copilot's subagents have sessions
+        event.session = parent[-_LONGEST_SESSION:]
+        event.kind = event.kind if event.kind in ("before", "after") else "other"
     if event.kind == "prompt" and (event.prompt or "").startswith(_NOTIFICATION):
         event.kind = "other"  # it comes in the middle of a task
     elif event.kind == "batch" and isinstance(calls := given.get("tool_calls"), list):
         event.calls = tuple(filter(None, (_text(call, "tool_use_id") for call in calls)))
+    if vendor.mcp_tools and (match := re.fullmatch(vendor.mcp_tools, event.tool[:_LONGEST_TOOL])):
+        event.tool = f"mcp_{match[1]}"  # which is how rules know such a tool
     _read_arguments(event)
     if event.kind == "after":
         _read_outcome(event, given)
@@ -98,10 +103,7 @@ def parse(raw: bytes, whole: bool = False) -> HookEvent:
 
 
 def require_call(event: HookEvent) -> None:
-    """Raises unless the event announces a tool call.
-
-    Other agents run Claude Code's hooks too, with their own events.
-    """
+    """Raises unless the event announces a tool call."""
     if not event.name:
         raise UnreadableError("its event has no name")
     if event.kind != "before":
@@ -118,15 +120,23 @@ def subjects(event: HookEvent) -> list[str]:
 
 
 def denial(agent: str, reason: str) -> str:
-    if agent == "gemini":
-        return json.dumps({"decision": "deny", "reason": reason})
-    decision = {"hookEventName": "PreToolUse", "permissionDecision": "deny", "permissionDecisionReason": reason}
-    return json.dumps({"hookSpecificOutput": decision})
+    return Template(BY_NAME[agent].denial).substitute(text=json.dumps(reason))
 
 
 def context(event: HookEvent, text: str) -> str:
-    """The answer that adds text to what the model reads. hook.py relies on the text's being last."""
-    return json.dumps({"hookSpecificOutput": {"hookEventName": event.name, "additionalContext": text}})
+    """The answer that adds text to what the model reads."""
+    return Template(BY_NAME[event.agent].note).substitute(event=json.dumps(event.name), text=json.dumps(text))
+
+
+def _sender(given: dict[str, Any], agent: str) -> Vendor:
+    """Cursor and Copilot also run the hooks in Claude Code's settings."""
+    guests = (vendor for vendor in VENDORS if agent == "claude" and vendor.recognised_by in given)
+    return next(guests, BY_NAME[agent])
+
+
+def _directory(given: dict[str, Any]) -> str | None:
+    roots = given.get("workspace_roots")  # most of Cursor's events have only these
+    return _text(given, "cwd") or (_text({"root": roots[0]}, "root") if roots and isinstance(roots, list) else None)
 
 
 def _read_arguments(event: HookEvent) -> None:
@@ -134,9 +144,15 @@ def _read_arguments(event: HookEvent) -> None:
     script = arguments.get("command", arguments.get("cmd")) if isinstance(arguments, dict) else arguments
     if isinstance(script, list):
         script = shlex.join(map(str, script))
+    if event.tool == "Edit" and isinstance(arguments, str):  # Copilot's name for it
+        event.tool = "apply_patch"
     if event.tool == "apply_patch":
-        patch = _plain(script) if isinstance(script, str) else _text(arguments, "input")
+        patch = (
+            _plain(script) if isinstance(script, str) else _text(arguments, "input") or _text(arguments, "patchText")
+        )
         event.files = tuple(_PATCHED.findall(patch or ""))
+        if patch and not _text(arguments, "command"):
+            event.arguments = {"command": patch}
     elif event.tool in EDIT_TOOLS or _EDITING.match(event.tool):
         event.files = tuple(filter(None, (_text(arguments, key) for key in _PATH_KEYS)))
     elif isinstance(script, str) and (event.tool in _SHELLS or event.tool.startswith("mcp_")):
@@ -144,7 +160,7 @@ def _read_arguments(event: HookEvent) -> None:
 
 
 def _read_outcome(event: HookEvent, given: dict[str, Any]) -> None:
-    response, error = given.get("tool_response"), given.get("error")
+    response, error = _response(given), given.get("error") or given.get("error_message")
     fields = response if isinstance(response, dict) else {}
     event.result = error or fields.get("error") or fields.get("llmContent") or response
     if "stdout" in fields and not error:
@@ -157,8 +173,22 @@ def _read_outcome(event: HookEvent, given: dict[str, Any]) -> None:
         event.exit_status = int(match[1] or match[2])
     if given.get("is_interrupt") or fields.get("interrupted"):
         event.status = "interrupted"
-    elif error or fields.get("error") or event.exit_status or given["hook_event_name"] == "PostToolUseFailure":
+    elif given.get("failure_type") == "permission_denied":
+        event.status = "refused"
+    elif error or fields.get("error") or event.exit_status or str(event.name).endswith("Failure"):
         event.status = "failed"
+
+
+def _response(given: dict[str, Any]) -> object:
+    if isinstance(result := given.get("tool_result"), dict):  # Copilot calls any command that has run a success
+        text = _text(result, "text_result_for_llm") or ""
+        match = _COPILOT_EXIT.search(text.rstrip()[-100:]) if _text(given, "tool_name") in _SHELLS else None
+        failure = result.get("result_type", "success") != "success" and (text or result["result_type"])
+        return {"stdout": text, "exit_code": match and int(match[1]), "error": failure}
+    if isinstance(output := given.get("tool_output"), str):  # Cursor puts JSON into a string
+        with contextlib.suppress(ValueError):
+            return loose_json.parse(output)
+    return given.get("tool_response", output)
 
 
 def _text(fields: object, key: str) -> str | None:

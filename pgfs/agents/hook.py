@@ -12,8 +12,11 @@ import sys
 _SILENCE_SECONDS, _ATTEMPTS = 5, 3
 _KIND = b" - fuse.pgfs "
 _UNANSWERED, _UNANSWERED_AND_CLOSED = 1, 3
-_PATH_KEYS = ("file_path", "notebook_path", "path", "source", "destination", "dir_path", "workdir")
-_CONTEXT = '"additionalContext": "'
+_PATH_KEYS = (
+    "file_path", "filePath", "notebook_path", "path", "source", "destination", "dir_path", "workdir",
+    "working_directory", "cwd",
+)  # fmt: skip
+_CONTEXT = 'ontext": "'  # the end of additionalContext and of additional_context
 _BETWEEN_WORDS = b" \t\n;&|<>()`=:,"
 
 
@@ -35,8 +38,9 @@ def _places(fields: dict[str, object], agent: str) -> list[bytes]:
 
     The project's policy applies even to a tool that works outside the project.
     """
-    arguments = fields.get("tool_input")
+    arguments, roots = fields.get("tool_input"), fields.get("workspace_roots")
     named = [arguments.get("file_path") if isinstance(arguments, dict) else None, fields.get("cwd")]
+    named += roots if isinstance(roots, list) else []
     found = [path.encode("utf-8", "replace") for path in named if isinstance(path, str)]
     return [*found, posix.readlink(b"/proc/self/cwd"), posix.environ.get(agent.upper().encode() + b"_PROJECT_DIR", b"")]
 
@@ -45,8 +49,8 @@ def _mentions(fields: dict[str, object]) -> bytes:
     """The tool's command and paths, without their quoting. They show when an agent outside a mount reaches into it."""
     arguments = fields.get("tool_input")
     given = arguments if isinstance(arguments, dict) else {"command": arguments}
-    script = given.get("command") or given.get("cmd") or given.get("input")
-    if fields.get("tool_name") == "apply_patch" and isinstance(script, str):
+    script = given.get("command") or given.get("cmd") or given.get("input") or given.get("patchText")
+    if fields.get("tool_name") in ("apply_patch", "Edit") and isinstance(script, str):
         script = [line for line in script.split("\n") if line.startswith("*** ")]
     words = [*(script if isinstance(script, list) else [script]), *map(given.get, _PATH_KEYS)]
     return _unquoted(" ".join(word for word in words if isinstance(word, str)).encode("utf-8", "replace"))
@@ -70,7 +74,7 @@ def _spellings(top: bytes, directory: bytes) -> list[bytes]:
 def _used(fields: dict[str, object], home: str) -> list[str]:
     """The keys of the mounts that the session has made steps in."""
     try:
-        name = str(fields["session_id"]).encode()[-64:].hex()
+        name = str(fields.get("session_id") or fields["conversation_id"]).encode()[-64:].hex()
         with open(f"{home}/agents/{name}.mounts", "rb", buffering=0) as file:
             return file.readall().decode().split()
     except (OSError, KeyError, ValueError):
@@ -91,7 +95,7 @@ def _mounts(fields: dict[str, object], agent: str, keys: list[str]) -> dict[str,
                 root, top = (_unescape(field) for field in own.split(b" ")[3:5])
                 table.append((len(top), len(table), top, root, key))
     places, mentions, others = _places(fields, agent), b" " + _mentions(fields) + b" ", []
-    directory = str(fields.get("cwd") or "").encode("utf-8", "replace")
+    directory = str(fields.get("cwd") or "").encode("utf-8", "replace") or places[-1]
     around = [[mount for mount in table if (place + b"/").startswith(mount[2] + b"/")] for place in places]
     for mount in sorted(table, reverse=True):  # a path counts only for the innermost mount, and the one on top
         for spelling in _spellings(mount[2], directory):
@@ -152,7 +156,7 @@ def _main() -> int:
                 answer = reply
                 break
             if reply:  # the other mounts must still judge the call, and may have more to tell
-                answer = answer.removesuffix('"}}') + "\\n" + reply.partition(_CONTEXT)[2] if answer else reply
+                answer = answer.rpartition('"')[0] + "\\n" + reply.partition(_CONTEXT)[2] if answer else reply
             asked += f" {key}"
         except OSError:
             is_held = any(notice.get("holds") for notice in notices)
@@ -160,7 +164,8 @@ def _main() -> int:
                 return _UNANSWERED_AND_CLOSED
     if not (answer or asked):
         return _UNANSWERED
-    posix.write(1, (answer or "{}" * (agent != "claude")).encode())
+    wants_json = agent != "claude" or "conversation_id" in fields  # which is Cursor's
+    posix.write(1, (answer or "{}" * wants_json).encode())
     return 0
 
 

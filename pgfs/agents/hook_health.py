@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
-from pgfs.agents import blocking_settings, launcher, settings_file
+from pgfs.agents import blocking_settings, launcher
 from pgfs.agents.hook_sites import HookSite
+from pgfs.agents.settings_file import OriginalLayout
 from pgfs.errors import PgfsError
 from pgfs.model import paths
 from pgfs.model.hooks import Hooks, State
@@ -28,8 +29,8 @@ def judge(user: HookSite, project: HookSite | None, directory: Path | None) -> l
 def examine(site: HookSite, directory: Path | None) -> Hooks:
     receipt, install = site.receipt(), site.command("install")
     try:
-        text = settings_file.load(site.file)
-        present = settings_file.ours(text)
+        text = site.format.load(site.file)
+        present = site.format.ours(text)
         worktrees = "WorktreeCreate" in present or bool(receipt and receipt.worktrees)
         wanted = {event: [group] for event, group in site.vendor.entries(worktrees).items()}
     except PgfsError as error:
@@ -41,6 +42,8 @@ def examine(site: HookSite, directory: Path | None) -> Hooks:
     if differing := [event for event in wanted | present if wanted.get(event) != present.get(event)]:
         cause = f"The hook for {differing[0]} in {site.file} is missing, or not what this pgfs writes."
         return _report(site, "stale", worktrees, cause, install)
+    if site.format.with_hooks(text, site.vendor.entries(worktrees), OriginalLayout()) != text:  # a plugin's code
+        return _report(site, "stale", worktrees, f"{site.file} is not what this pgfs writes.", install)
     if fault := launcher.fault():
         return _report(site, "stale", worktrees, fault, install)
     if obstacle := blocking_settings.find(site, text, directory):

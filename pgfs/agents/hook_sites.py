@@ -1,12 +1,13 @@
 """A settings file in which hooks can be installed, and the receipt of an installation there."""
 
 import shlex
+from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import msgspec
 
-from pgfs.agents import settings_file, user_files
+from pgfs.agents import plugin_file, settings_file, user_files
 from pgfs.agents.settings_file import OriginalLayout
 from pgfs.agents.vendors import Vendor
 from pgfs.errors import PgfsError
@@ -24,6 +25,20 @@ class Receipt(msgspec.Struct):
     """The hash of the skill as it was written."""
 
 
+class FileFormat(Protocol):
+    """A module that keeps hooks in one kind of file."""
+
+    def load(self, path: Path, events: Iterable[str] | None = None) -> str | None: ...
+
+    def ours(self, text: str | None) -> dict[str, list[object]]: ...
+
+    def with_hooks(
+        self, text: str, entries: dict[str, object], traces: OriginalLayout, required: dict[str, object] | None = None
+    ) -> str: ...
+
+    def without_hooks(self, text: str, traces: OriginalLayout, kept: dict[str, object] | None = None) -> str: ...
+
+
 class HookSite(NamedTuple):
     vendor: Vendor
     root: Path | None
@@ -33,6 +48,10 @@ class HookSite(NamedTuple):
     @property
     def file(self) -> Path:
         return self.vendor.file(self.root)
+
+    @property
+    def format(self) -> FileFormat:
+        return plugin_file if self.vendor.layout == "plugin" else settings_file
 
     @property
     def skill(self) -> Path:
@@ -48,7 +67,7 @@ class HookSite(NamedTuple):
     def entries(self) -> dict[str, list[object]]:
         """pgfs's hooks in the file, or none if the file cannot be read."""
         try:
-            return settings_file.ours(settings_file.load(self.file))
+            return self.format.ours(self.format.load(self.file))
         except PgfsError:
             return {}
 

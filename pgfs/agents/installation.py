@@ -48,11 +48,11 @@ def install(site: HookSite, worktrees: bool | None, directory: Path | None, dry_
 
 def uninstall(site: HookSite, dry_run: bool, kept: dict[str, object] | None = None) -> HooksChange:
     """Leaves the launcher, which other projects use too. The `kept` entries stay, and with them the skill."""
-    receipt, old = site.receipt() or Receipt(), settings_file.load(site.file)
+    receipt, old = site.receipt() or Receipt(), site.format.load(site.file)
     made = {Path(os.fsdecode(path)) for path in receipt.made}
     changes, notes = [], []
-    if old is not None and (new := settings_file.without_hooks(old, receipt.traces, kept)) != old:
-        if not new and user_files.real(site.file) in made:
+    if old is not None and (new := site.format.without_hooks(old, receipt.traces, kept)) != old:
+        if not new and (site.vendor.layout == "plugin" or user_files.real(site.file) in made):
             changes.append(_remove(site.file, dry_run))
         else:
             changes.append(_written(site.file, old))
@@ -78,7 +78,7 @@ def committed(site: HookSite) -> dict[str, object]:
     command = ["git", "-C", str(site.root), "cat-file", "blob", f"HEAD:./{site.file.relative_to(site.root)}"]
     try:
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
-        entries = settings_file.ours(done.stdout.decode())
+        entries = site.format.ours(done.stdout.decode())
     except (OSError, UnicodeDecodeError, JsonError):
         return {}
     return {event: groups[0] for event, groups in entries.items() if event not in WORKTREE_EVENTS}
@@ -86,8 +86,8 @@ def committed(site: HookSite) -> dict[str, object]:
 
 def _settings(site: HookSite, receipt: Receipt, worktrees: bool | None) -> tuple[str | None, str]:
     """The settings file's text as it is, and as it should be."""
-    old = settings_file.load(site.file, site.vendor.entries(bool(worktrees)))
-    present = settings_file.ours(old)
+    old = site.format.load(site.file, site.vendor.entries(bool(worktrees)))
+    present = site.format.ours(old)
     if worktrees is None and (worktrees := "WorktreeCreate" in present or receipt.worktrees):
         return _settings(site, receipt, worktrees)
     if worktrees and (line := settings_file.foreign_line(old or "", "WorktreeCreate")):
@@ -99,7 +99,7 @@ def _settings(site: HookSite, receipt: Receipt, worktrees: bool | None) -> tuple
         receipt.traces = OriginalLayout()
         receipt.made = [path for path in receipt.made if path != bytes(user_files.real(site.file))]
     receipt.worktrees = worktrees
-    return old, settings_file.with_hooks(old or "", site.vendor.entries(worktrees), receipt.traces)
+    return old, site.format.with_hooks(old or "", site.vendor.entries(worktrees), receipt.traces, site.vendor.required)
 
 
 def _install_skill(site: HookSite, receipt: Receipt, dry_run: bool) -> list[FileChange]:

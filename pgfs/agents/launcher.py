@@ -14,11 +14,21 @@ from pathlib import Path
 from pgfs import config
 from pgfs.agents import user_files
 from pgfs.agents.events import denial
+from pgfs.agents.vendors import LAUNCHER_NAME, VENDORS
 
 SCRIPT = Path(__file__).absolute().with_name("hook.py")
 _REASON = "pgfs does not answer, and its policy fails closed for this call. Ask the user to run pgfs status."
 _HEAD = "# Written by `pgfs hooks install`. Usage: sh hook AGENT PHASE\n"
+_PROJECTS = "\n".join(f"{each.name}) project=${each.name.upper()}_PROJECT_DIR ;;" for each in VENDORS)
+_DENIALS = "\n    ".join(f"{each.name}) echo {shlex.quote(denial(each.name, _REASON))} ;;" for each in VENDORS)
 _BODY = f"""
+# Cursor also runs Claude Code's hooks. So does Copilot, which takes the same answers as Claude Code.
+sender=$1
+[ "$1" = claude ] && [ -n "$CURSOR_VERSION" ] && sender=cursor
+case $1 in
+{_PROJECTS}
+esac
+
 ask() {{
     "$python" -I -S "$script" "$1" "$2" "$home"
 }}
@@ -56,7 +66,7 @@ hex() {{
 }}
 
 dispatch() {{
-    if ! mounts=$(list_mounts) || names_a_mount "$(pwd -P)/ $CLAUDE_PROJECT_DIR/ $GEMINI_PROJECT_DIR/"; then
+    if ! mounts=$(list_mounts) || names_a_mount "$(pwd -P)/ $project/"; then
         ask "$@"
     elif [ -z "$mounts" ]; then
         cat >/dev/null
@@ -80,8 +90,7 @@ fails_closed() {{
 }}$line; done <"$marker"
         [ -n "$top" ] || continue
         # A dead mount cannot be entered, so a project's directory also counts as it is spelled.
-        for place in "$(pwd -P)" "$CLAUDE_PROJECT_DIR" "$GEMINI_PROJECT_DIR" \\
-            "$(physical "$CLAUDE_PROJECT_DIR")" "$(physical "$GEMINI_PROJECT_DIR")"; do
+        for place in "$(pwd -P)" "$project" "$(physical "$project")"; do
             case $place/ in "$top"/*) return 0 ;; esac
         done
     done
@@ -95,11 +104,10 @@ physical() {{
 if [ "$2" = before ] && {{ [ "$status" = 3 ] || fails_closed; }}; then
     # An agent that cannot finish writing its event may not read the answer.
     while read -r line; do :; done
-    case $1 in
-    gemini) echo {shlex.quote(denial("gemini", _REASON))} ;;
-    *) echo {shlex.quote(denial("claude", _REASON))} ;;
+    case $sender in
+    {_DENIALS}
     esac
-elif [ "$1" != claude ]; then
+elif [ "$sender" != claude ]; then
     echo '{{}}'
 fi
 exit 0
@@ -107,7 +115,7 @@ exit 0
 
 
 def path() -> Path:
-    return config.home() / "hook"
+    return config.home() / LAUNCHER_NAME
 
 
 def content() -> bytes:

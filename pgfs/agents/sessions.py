@@ -8,6 +8,7 @@ from contextlib import suppress
 import msgspec
 
 from pgfs import config, processes
+from pgfs.agents.vendors import VENDORS
 from pgfs.model import paths
 from pgfs.model.operations import Caller
 from pgfs.processes import Birth, ProcessInfo
@@ -17,7 +18,7 @@ from pgfs.util.decoding import UNREADABLE
 ACTOR, STEP = "PGFS_ACTOR", "PGFS_STEP"
 LONGEST_ACTOR = 256
 
-_SESSION_VARIABLES = ("CLAUDE_CODE_SESSION_ID", "CODEX_SESSION_ID", "CODEX_THREAD_ID", "GEMINI_SESSION_ID")
+_SESSION_VARIABLES = [name for vendor in VENDORS for name in vendor.session_variables]
 _KEPT_SECONDS = 24 * 3600  # a process that an agent left running is still attributed to it
 _UUID_LENGTH = 36
 

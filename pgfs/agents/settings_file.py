@@ -18,19 +18,19 @@ class OriginalLayout(msgspec.Struct):
     """The text that was appended to a file that held no value."""
     paddings: dict[str, str] = {}
     """The blanks in each container that was empty, by its path."""
+    keys: list[str] = []
+    """The required keys that the file lacked."""
 
 
 def load(path: Path, events: Iterable[str] | None = None) -> str | None:
     """The file's text, or None if there is no file. With `events`, it also checks that hooks for them can be added."""
     try:
-        if (content := user_files.read(path)) is None:
+        if (content := user_files.read_settings(path)) is None:
             return None
         text = _decoded(content)
         if not jsonc.is_blank(text):
             _check(text, events)
         return text
-    except OSError as error:
-        raise PgfsError(f"Cannot read {path}: {error.strerror}.", "make it a file that you can read") from None
     except JsonError as fault:
         hint = f"correct line {fault.line}, then run the command again"
         raise PgfsError(f"{path}, line {fault.line}: {fault.cause}.", hint) from None
@@ -41,7 +41,7 @@ def value(text: str | None) -> object:
 
 
 def ours(text: str | None) -> dict[str, list[object]]:
-    """For each event, the groups that hold a hook of pgfs's, without the user's own hooks in them."""
+    """For each event, the entries that hold a hook of pgfs's, without the user's own hooks in them."""
     found: dict[str, list[object]] = {}
     for event, group, _, handler in _handlers(text or ""):
         if is_ours(handler.value):
@@ -55,12 +55,18 @@ def foreign_line(text: str, wanted: str) -> int | None:
     return next((jsonc.line_of(text, start) for start in starts), None)
 
 
-def with_hooks(text: str, entries: dict[str, object], traces: OriginalLayout) -> str:
+def with_hooks(
+    text: str, entries: dict[str, object], traces: OriginalLayout, required: dict[str, object] | None = None
+) -> str:
     """Makes these entries pgfs's only ones in the text. It records in `traces` what an uninstall will need."""
     if jsonc.is_blank(text):
         newline = jsonc.newline_of(text)
         traces.root = newline * (text.removeprefix(jsonc.BOM)[-1:] not in "\r\n") + "{}" + newline
         text += traces.root
+    for key, wanted in required.items() if required and not any(_handlers(text)) else ():
+        if not (root := jsonc.parse(text)).get(key):
+            text = _appended(text, "/", root, key, wanted, traces)
+            traces.keys.append(key)
     present = ours(text)
     # Adding comes first, so that a container that held only an older entry stays where it is.
     for event, group in entries.items():
@@ -71,6 +77,9 @@ def with_hooks(text: str, entries: dict[str, object], traces: OriginalLayout) ->
 
 def without_hooks(text: str, traces: OriginalLayout, kept: dict[str, object] | None = None) -> str:
     stripped = _without_others(text, kept or {}, traces)
+    for key in traces.keys if stripped != text and not any(_handlers(stripped)) else ():
+        if member := (root := jsonc.parse(stripped)).get(key):
+            stripped = _pruned(jsonc.remove(stripped, root, member), [], traces)
     return stripped.removesuffix(traces.root) if stripped != text else text
 
 
@@ -106,15 +115,19 @@ def _checked_member(text: str, parent: JsonNode, key: str, kind: type) -> JsonNo
 
 
 def _handlers(text: str) -> Iterator[tuple[JsonNode, JsonNode, JsonNode, JsonNode]]:
-    """Yields each hook as (event, group, the group's list of hooks, hook)."""
+    """Yields each hook as (event, group, the group's list of hooks, hook). A hook in no group stands for all three."""
     hooks = None if jsonc.is_blank(text) else jsonc.parse(text).get("hooks")
     for event in hooks.children if hooks else []:
         for group in event.children:
             if handlers := group.get("hooks"):
                 yield from ((event, group, handlers, handler) for handler in handlers.children)
+            elif isinstance(group.value, dict):
+                yield event, group, group, group
 
 
 def _alone(group: JsonNode, handler: JsonNode) -> object:
+    if handler is group:
+        return handler.value
     return {member.key: member.value for member in group.children} | {"hooks": [handler.value]}
 
 
@@ -143,7 +156,7 @@ def _without_others(text: str, kept: dict[str, object], traces: OriginalLayout) 
             continue
         if unseen.get(name) == _alone(group, handler):
             del unseen[name]
-        elif len(handlers.children) > 1:
+        elif handler is not group and len(handlers.children) > 1:
             return _without_others(jsonc.remove(text, handlers, handler), kept, traces)
         else:
             return _without_others(_pruned(jsonc.remove(text, event, group), ["hooks", name], traces), kept, traces)

@@ -6,6 +6,7 @@ import os
 import stat
 from pathlib import Path
 
+from pgfs.errors import PgfsError
 from pgfs.util import atomic_files
 
 
@@ -22,6 +23,13 @@ def read(path: Path) -> bytes | None:
             return file.read()
     finally:
         os.close(descriptor)
+
+
+def read_settings(path: Path) -> bytes | None:
+    try:
+        return read(path)
+    except OSError as error:
+        raise PgfsError(f"Cannot read {path}: {error.strerror}.", "make it a file that you can read") from None
 
 
 def real(path: Path) -> Path:

@@ -8,9 +8,9 @@ import msgspec
 
 from pgfs.model.changes import Conflict, Difference, Effect, RepositoryChange
 
-EDIT_TOOLS = {"Write", "Edit", "MultiEdit", "NotebookEdit", "write_file", "replace"}
+EDIT_TOOLS = {"Write", "Edit", "MultiEdit", "NotebookEdit", "write_file", "replace", "write", "edit", "Delete"}
 """The tools with which agents change one file."""
-_SUBJECTS = ("file_path", "notebook_path", "path", "pattern", "url", "description")
+_SUBJECTS = ("file_path", "filePath", "notebook_path", "path", "pattern", "url", "description")
 _PATCHED_FILE = re.compile(r"^\*\*\* \w+ File: (.+)", re.MULTILINE)
 
 

@@ -12,6 +12,7 @@ from pgfs.agents import installation, launcher, settings_file, vendors
 from pgfs.api.agents import hooks
 from pgfs.errors import PgfsError, UsageError
 from pgfs.model.policy import LONGEST_WAIT
+from tests.support.harness import AGENT_HOMES
 
 MINE = '{"matcher": "Bash", "hooks": [{"type": "command", "command": "lint // }"}]}'
 
@@ -23,7 +24,7 @@ def home(tmp_path, monkeypatch):
     monkeypatch.setattr(launcher, "SCRIPT", script)
     monkeypatch.setenv("HOME", str(home))
     monkeypatch.setenv("PGFS_HOME", str(tmp_path / "pgfs"))
-    for name in ("CLAUDE_CONFIG_DIR", "CODEX_HOME", "GEMINI_CLI_HOME"):
+    for name in AGENT_HOMES:
         monkeypatch.delenv(name, raising=False)
     return home
 
@@ -43,8 +44,10 @@ def report(agent):
     ("agent", "file", "skills", "unit", "events"),
     [
         ("Claude", ".claude/settings.json", ".claude", 1,
-         "PreToolUse PostToolUse PostToolUseFailure SessionStart UserPromptSubmit PostToolBatch Stop SessionEnd"),
-        ("CODEX", ".codex/hooks.json", ".agents", 1, "PreToolUse PostToolUse SessionStart UserPromptSubmit Stop"),
+         "PreToolUse PostToolUse PostToolUseFailure SessionStart UserPromptSubmit PostToolBatch Stop StopFailure "
+         "SessionEnd"),
+        ("CODEX", ".codex/hooks.json", ".agents", 1,
+         "PreToolUse PostToolUse SessionStart UserPromptSubmit Stop Interrupt SessionEnd"),
         ("gemini", ".gemini/settings.json", ".gemini", 1000,
          "BeforeTool AfterTool SessionStart BeforeAgent AfterAgent SessionEnd"),
     ],
@@ -57,6 +60,7 @@ def test_install_writes_each_event_and_uninstall_leaves_nothing(home, agent, fil
     assert list(written) == events.split()
     for number, (event, [group]) in enumerate(written.items()):
         phase, seconds = ("other", 30) if number else ("before", LONGEST_WAIT + 60)
+        seconds = 3 if agent == "CODEX" and event in ("Interrupt", "SessionEnd") else seconds
         [handler] = group["hooks"]
         assert handler["command"] == f"sh {launcher.path()} {agent.lower()} {phase} 2>/dev/null || true"
         is_of_one_call = "Tool" in event and "Batch" not in event
@@ -67,6 +71,53 @@ def test_install_writes_each_event_and_uninstall_leaves_nothing(home, agent, fil
     assert report(agent).state == "installed"
     assert hooks.uninstall(agent, user=True).changes == planned
     assert (os.listdir(home), report(agent).state) == ([], "absent")
+
+
+@pytest.mark.parametrize(
+    ("agent", "file", "event", "hook"),
+    [
+        ("cursor", ".cursor/hooks.json", "preToolUse", ("command", "timeout")),
+        ("copilot", ".copilot/hooks/pgfs.json", "PreToolUse", ("bash", "timeoutSec")),
+    ],
+)
+def test_a_plain_list_of_hooks_gets_a_version_and_keeps_the_users_own(home, agent, file, event, hook):
+    hooks.install(agent)
+    written = json.loads((home / file).read_text())
+    [entry] = written["hooks"][event]
+    assert (written["version"], entry[hook[1]], report(agent).state) == (1, LONGEST_WAIT + 60, "installed")
+    assert entry[hook[0]] == f"sh {launcher.path()} {agent} before 2>/dev/null || true"
+    assert hooks.install(agent).changes == []
+    hooks.uninstall(agent)
+    assert (os.listdir(home), report(agent).state) == ([], "absent")
+
+    hooks.install(agent)
+    written["hooks"][event].append(own := {hook[0]: "lint"})
+    (home / file).write_text(json.dumps(written))
+    hooks.uninstall(agent)
+    assert json.loads(original := (home / file).read_text()) == {"version": 1, "hooks": {event: [own]}}
+    hooks.install(agent)
+    assert json.loads((home / file).read_text())["hooks"][event] == [own, entry]
+    hooks.uninstall(agent)
+    assert (home / file).read_text() == original
+
+
+def test_opencodes_plugin_is_kept_current_and_never_replaces_the_users(home, monkeypatch):
+    hooks.install("opencode")
+    text = (plugin := home / ".config/opencode/plugins/pgfs.js").read_text()
+    assert (report("opencode").state, hooks.install("opencode").changes) == ("installed", [])
+    for changed in (text + "// mine\n", text.replace("opencode before", "opencode other")):
+        plugin.write_text(changed)
+        assert report("opencode").state == "stale"
+        hooks.install("opencode")
+        assert plugin.read_text() == text
+    hooks.uninstall("opencode")
+    assert (os.listdir(home), report("opencode").state) == ([], "absent")
+
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(home / "settings"))
+    plugin = save(home / "settings/opencode/plugins/pgfs.js", "export const Mine = async () => ({});")
+    with pytest.raises(PgfsError, match="not what pgfs wrote"):
+        hooks.install("opencode")
+    assert (hooks.uninstall("opencode").changes, "Mine" in plugin.read_text()) == ([], True)
 
 
 @pytest.mark.parametrize(
@@ -84,7 +135,7 @@ def test_uninstall_gives_back_the_bytes_and_the_mode_through_a_symlink(home, ori
     (link := home / ".claude/settings.json").symlink_to("../dotfiles/claude.json")
     hooks.install("claude", user=True)
     text = target.read_bytes().decode()
-    assert len(settings_file.ours(text)) == 8
+    assert len(settings_file.ours(text)) == 9
     assert "\r" not in original or text.count("\n") == text.count("\r\n")
     hooks.uninstall("claude", user=True)
     assert (target.read_bytes().decode(), stat.S_IMODE(target.stat().st_mode)) == (original, 0o640)
@@ -108,10 +159,10 @@ def layouts(draw):
 
 
 @settings(max_examples=100, deadline=None)
-@given(layouts())
-def test_any_layout_comes_back(original):
-    entries, traces = vendors.named("codex").entries(False), settings_file.OriginalLayout()
-    text = settings_file.with_hooks(original, entries, traces)
+@given(layouts(), st.sampled_from(["codex", "cursor"]).map(vendors.named))
+def test_any_layout_comes_back(original, vendor):
+    entries, traces = vendor.entries(False), settings_file.OriginalLayout()
+    text = settings_file.with_hooks(original, entries, traces, vendor.required)
     assert settings_file.ours(text) == {event: [group] for event, group in entries.items()}
     assert settings_file.without_hooks(text, traces) == original
 
@@ -126,7 +177,7 @@ def test_older_entries_are_replaced_and_later_edits_stay(home, monkeypatch, tmp_
     monkeypatch.setenv("PGFS_HOME", str(home / "my data"))
     assert report("claude").state == "stale"
     hooks.install("claude", user=True)
-    assert file.read_text().count("sh ~/'my data/hook' claude") == file.read_text().count("|| true") == 8
+    assert file.read_text().count("sh ~/'my data/hook' claude") == file.read_text().count("|| true") == 9
     hooks.uninstall("claude", user=True)
     assert file.read_text() == json.dumps({"hooks": {"Stop": [{"hooks": [own]}]}, "model": "opus"}, indent=4)
 
@@ -169,6 +220,7 @@ def test_a_fifo_does_not_hang(home):
         ("claude", "CLAUDE_CONFIG_DIR", "settings.json"),
         ("codex", "CODEX_HOME", "hooks.json"),
         ("gemini", "GEMINI_CLI_HOME", ".gemini/settings.json"),
+        ("copilot", "COPILOT_HOME", "hooks/pgfs.json"),
     ],
 )
 def test_the_agents_variables_move_the_settings(tmp_path, monkeypatch, agent, variable, file):
@@ -199,6 +251,7 @@ def test_an_older_skill_is_replaced_but_never_the_users(home, tmp_path, monkeypa
         ("gemini", ".gemini/settings.json", '{"hooksConfig": {"enabled": false}}', "turned off"),
         ("gemini", ".gemini/settings.json", '{"hooksConfig": {"disabled": ["pgfs"]}}', "turned off"),
         ("gemini", ".gemini/settings.json", "\ufeff{}", "byte order mark"),
+        ("copilot", ".copilot/settings.json", '{"disableAllHooks": true}', "turned off"),
     ],
 )
 def test_install_and_status_say_why_the_agent_would_not_run_them(home, agent, file, content, cause):
@@ -220,7 +273,7 @@ def test_a_launcher_that_leads_nowhere_is_stale_until_the_next_install(monkeypat
 
 def test_wrong_usage(home):
     for agent, options, cause in [
-        ("cursor", {"user": True}, "no hooks for"),
+        ("eliza", {"user": True}, "no hooks for"),
         ("claude", {"project": True}, "not in a pgfs mount"),
         ("claude", {"worktrees": True}, "not in a pgfs mount"),
         ("claude", {"user": True, "project": True}, "exclude each other"),

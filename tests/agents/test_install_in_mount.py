@@ -35,7 +35,7 @@ def test_status_follows_the_hooks_through_what_can_happen_to_a_tree(mount, works
     assert f"pgfs -C {mount.path} hooks install claude --project" in shown
     hooks.install("claude", mount / "src", project=True)
     mount.sh("git clean -fdxq")
-    assert [each["state"] for each in mount.json("hooks", "status")] == ["gone", *["absent"] * 3]
+    assert [each["state"] for each in mount.json("hooks", "status")] == ["gone", *["absent"] * 6]
 
     hooks.install("claude", mount, project=True)
     (mount / ".claude/settings.local.json").write_text('{"disableAllHooks": true}')

@@ -21,7 +21,8 @@ def script(tmp_path, monkeypatch):
 
 
 def fire(agent, event, cwd="/", shell="/bin/sh", **environment):
-    command = vendors.named(agent).entries(False)[event]["hooks"][0]["command"]
+    entry = vendors.named(agent).entries(False)[event]
+    command = entry.get("hooks", [entry])[0][vendors.named(agent).command_key]
     # Nothing but the shell is on the path.
     (programs := config.home() / "bin").mkdir(exist_ok=True)
     (programs / "sh").unlink(missing_ok=True)
@@ -56,6 +57,10 @@ def test_exit_status_3_denies_a_tool_and_nothing_else(script):
     assert is_denial(fire("codex", "PreToolUse"))
     assert fire("gemini", "BeforeTool")["decision"] == "deny"
     assert fire("gemini", "AfterAgent") == {}
+    assert fire("cursor", "preToolUse")["permission"] == "deny"
+    assert fire("claude", "PreToolUse", CURSOR_VERSION="3.0")["permission"] == "deny"
+    assert fire("claude", "Stop", CURSOR_VERSION="3.0") == {}
+    assert fire("copilot", "PreToolUse")["permissionDecision"] == "deny"
 
 
 @pytest.mark.parametrize("shell", ["/bin/sh", "/bin/bash"])
@@ -73,6 +78,7 @@ def test_it_fails_closed_only_in_a_mount_that_asks_for_it(tmp_path, monkeypatch,
     assert is_denial(fire("codex", "PreToolUse", link / "src", shell, PWD=str(link / "src")))
     assert is_denial(fire("claude", "PreToolUse", "/", shell, CLAUDE_PROJECT_DIR=str(link)))
     assert fire("gemini", "BeforeTool", "/", shell, GEMINI_PROJECT_DIR=str(top))["decision"] == "deny"
+    assert fire("cursor", "preToolUse", "/", shell, CURSOR_PROJECT_DIR=str(top))["permission"] == "deny"
     assert fire("claude", "PreToolUse", beside, shell) is None
     assert fire("claude", "Stop", top, shell) is None
 

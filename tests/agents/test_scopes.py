@@ -33,7 +33,7 @@ def test_no_test_can_reach_the_settings_of_whoever_runs_it(machine):
     for vendor in vendors.VENDORS:
         planned = machine.json("hooks", "install", vendor.name, "--dry-run")["changes"]
         for path in [vendor.file(None), vendor.skill(None), *(Path(each["path"]) for each in planned)]:
-            assert not any(path.resolve().is_relative_to(real / name) for name in (f".{vendor.name}", ".agents"))
+            assert not any(path.resolve().is_relative_to(real / name) for name in (vendor.user_directory, ".agents"))
 
 
 @each_agent
@@ -54,7 +54,8 @@ def test_status_judges_the_directory(mount):
         assert "A rollback can remove" in mount.run("hooks", "install", name, "--project").stderr
 
     def shared(directory):
-        return [each["state"] for each in mount.machine.json("-C", directory, "hooks", "status", "--project")]
+        reports = mount.machine.json("-C", directory, "hooks", "status", "--project")
+        return [each["state"] for each in reports if each["agent"] in SETTINGS]
 
     assert shared(mount.path) == ["installed"] * 3
     assert shared(api) == ["stale", "installed", "stale"]
@@ -150,7 +151,7 @@ def test_an_event_that_is_not_understood_is_refused_only_under_fail_closed(mount
     agent = agents()
     push = {"tool_name": "Shell", "tool_input": {"command": FORCE}}
     events = {
-        json.dumps({"hook_event_name": "preToolUse"} | push): 'does not know "preToolUse"',
+        json.dumps({"hook_event_name": "toolCall"} | push): 'does not know "toolCall"',
         json.dumps(push): "has no name",
         json.dumps({"hook_event_name": "PreToolUse", "toolName": "bash"}): "names no tool",
         json.dumps({"hook_event_name": "PreToolUse", "tool_name": "Bash", "args": FORCE}): "no command for Bash",

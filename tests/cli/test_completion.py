@@ -67,7 +67,7 @@ def test_what_each_word_offers(named):
     for line, expected in {
         "pgfs save": ["savepoint", "savepoints"],
         "pgfs hooks ": ["install", "uninstall", "status"],
-        "pgfs hooks install c": ["claude", "codex"],
+        "pgfs hooks install c": ["claude", "codex", "cursor", "copilot"],
         "pgfs log --de": ["--deleted"],
         "pgfs rollback ": [saved, "now", "main", "side"],
         "pgfs log --since st": ["step:1"],

@@ -17,7 +17,7 @@ from tests.support import starter
 COMMAND_SECONDS = 120
 _FORKS, _FORKED_CHARACTERS = not os.environ.get("PGFS_TEST_EXEC"), 8000
 PGFS = [sys.executable, "-P", "-m", "pgfs"]
-AGENT_HOMES = ("CLAUDE_CONFIG_DIR", "CODEX_HOME", "GEMINI_CLI_HOME")
+AGENT_HOMES = ("CLAUDE_CONFIG_DIR", "CODEX_HOME", "GEMINI_CLI_HOME", "COPILOT_HOME")
 NO_CREDENTIALS = {
     "AWS_EC2_METADATA_DISABLED": "true",
     "AWS_CONFIG_FILE": "/dev/null",

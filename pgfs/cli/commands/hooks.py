@@ -28,8 +28,8 @@ _dry_run_option = click.option("--dry-run", is_flag=True, help="Only list the fi
 def hooks() -> None:
     """Record each tool call of a coding agent as a step.
 
-    AGENT is claude, codex or gemini. By default the hooks go into your user settings for that agent. They do
-    nothing outside pgfs mounts.
+    AGENT is claude, codex, gemini, cursor, copilot or opencode. By default the hooks go into your user settings
+    for that agent. They do nothing outside pgfs mounts.
 
     Examples:
         pgfs hooks install claude

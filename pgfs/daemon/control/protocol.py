@@ -3,7 +3,7 @@
 Each is one line of JSON. Notices, which show that the daemon is still working, may come before an answer.
 """
 
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, TypeVar
 
 import msgspec
 
@@ -155,7 +155,8 @@ class Hook(Repeatable):
     agents/hook.py writes this request's JSON by hand, so change both together.
     """
 
-    agent: Literal["claude", "codex", "gemini"]
+    agent: str
+    """The agent that the hook was installed for."""
     top: str
     """The mount point as the hook sees it, in hex."""
     root: str

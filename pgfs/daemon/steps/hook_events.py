@@ -15,7 +15,7 @@ import msgspec
 import trio
 
 from pgfs import processes
-from pgfs.agents import events, sessions
+from pgfs.agents import events, sessions, vendors
 from pgfs.agents.attribution import Attribution
 from pgfs.agents.duplicate_events import DuplicateEvents
 from pgfs.agents.events import HookEvent, OversizedError, UnreadableError
@@ -94,7 +94,7 @@ class HookEvents:
         raise failure
 
     async def _answer(self, request: protocol.Hook, client: Client) -> str:
-        raw = b""
+        raw, request = b"", msgspec.structs.replace(request, agent=vendors.named(request.agent).name)
         try:
             if request.size > protocol.MAX_EVENT_BYTES:
                 raise OversizedError(f"it has more than {protocol.MAX_EVENT_BYTES >> 20} MiB")
@@ -102,7 +102,7 @@ class HookEvents:
             received = await trio.to_thread.run_sync(_interpret, request, raw, client.pid)
         except UnreadableError as error:
             if request.is_before and (isinstance(error, OversizedError) or await self._fails_closed()):
-                return await self._refuse_unread(request, raw, client, error)
+                return await self._refuse_unread(request, request.agent, raw, client, error)
             raise
         if client.is_confined:  # the transcript's path is one in the sandbox, and on the host it could lead to a secret
             received = received._replace(event=msgspec.structs.replace(received.event, transcript=None))
@@ -112,7 +112,7 @@ class HookEvents:
                 events.require_call(event)
         except UnreadableError as error:
             if await self._fails_closed():
-                return await self._refuse_unread(request, raw, client, error)
+                return await self._refuse_unread(request, event.agent, raw, client, error)
         turn = (received.lineage[0].birth, event.session)
         subject = (*turn, _call_id(event), event.timestamp) if event.kind in ("before", "after") else turn
         if event.kind == "before":  # after a tool call, an identical prompt or stop is a new event
@@ -129,14 +129,16 @@ class HookEvents:
             received.event,
             self._attribution.host(received.lineage, sessions.named_actor(received.environment)),
         )
-        session = self._session(host, request.agent, event)
+        if event.delegate:  # the session that it names may be another subagent
+            event.session = next((c.session for c in host.calls if c.delegate == event.session), None) or event.session
+        session = self._session(host, event)
         self._running.saved.note_host(host)
         step = None
         if event.kind == "before" and not self._is_judged_already(request):
             try:
                 step = await self._begin(received, host, session, client)
             except RefusedError as error:
-                return events.denial(request.agent, hinted(error.cause, error.hint))
+                return events.denial(event.agent, hinted(error.cause, error.hint))
         elif event.kind == "after":
             await self._end(host, event)
         elif event.kind == "batch":
@@ -148,15 +150,17 @@ class HookEvents:
         return await self._news(event, host, session, step)
 
     async def _news(self, event: HookEvent, host: StepHost, session: AgentSession, step: int | None) -> str:
-        """Gemini takes text for the model only after a call. A subagent would keep the news to itself."""
-        may_tell = event.kind in ("prompt", "after" if host.agent == "gemini" else "before") and not event.delegate
+        """A subagent would keep the news to itself."""
+        may_tell = event.name in vendors.named(event.agent).takes_notes_at and not event.delegate
         if not (step if event.kind == "before" else may_tell):  # a call without a step means an outage
             return ""
         text = await self._notices.take(event.session, session, step, may_tell)
         self._running.saved.note_host(host)
         return events.context(event, text) if text else ""
 
-    async def _refuse_unread(self, request: protocol.Hook, raw: bytes, client: Client, error: UnreadableError) -> str:
+    async def _refuse_unread(
+        self, request: protocol.Hook, agent: str, raw: bytes, client: Client, error: UnreadableError
+    ) -> str:
         """Denies a call whose event cannot be read, since any rule of the policy might have forbidden it."""
         lineage = await trio.to_thread.run_sync(_agent_lineage, client.pid, request.agent)
         birth = lineage[0].birth if lineage else None
@@ -165,7 +169,7 @@ class HookEvents:
             host = self._attribution.hosts.get(birth) if birth else None
             caller = Caller(host.actor if host else None, pid=client.pid, is_agent=True)
             self._guard_service.note_refusal(caller, "call a tool", error.flaw, "step")
-            return events.denial(request.agent, hinted(error.cause, error.hint))
+            return events.denial(agent, hinted(error.cause, error.hint))
 
         return await self._duplicates.once((birth, request.size, hash(raw)), error.flaw, refuse)
 
@@ -174,14 +178,14 @@ class HookEvents:
         records = filter(None, map(registry.read, request.asked.split()))
         return any(record.branch.workspace_key == self._branch.workspace_key for record in records)
 
-    def _session(self, host: StepHost, agent: str, event: HookEvent) -> AgentSession:
-        if host.agent != agent:
-            host.agent = agent
+    def _session(self, host: StepHost, event: HookEvent) -> AgentSession:
+        if host.agent != event.agent:
+            host.agent = event.agent
             self._attribution.generation += 1
         if not (session := host.sessions.pop(event.session, None)):
             with _unless_unwritable():
                 sessions.note_mount(event.session, self._key)
-        session = session or AgentSession(host.named_actor or sessions.actor_of(agent, event.session))
+        session = session or AgentSession(host.named_actor or sessions.actor_of(event.agent, event.session))
         host.sessions = dict(list(host.sessions.items())[-_REMEMBERED_SESSIONS:]) | {event.session: session}
         session.model = event.model or session.model
         if event.kind in ("prompt", "before", "stop", "end"):
@@ -230,7 +234,7 @@ class HookEvents:
         if found := [running for running, call in calls if (call.session, call.id) == wanted]:
             # An editing tool's result is the file's old content. History has that already, and it may hold secrets.
             result = None if event.files and event.status == "done" else event.result
-            await self._running.end(found[0], event.status, event.exit_status, result)
+            await self._running.end(found[0], event.status, event.exit_status, result, event.status != "refused")
             delegated = [
                 c.step for c in host.calls if c.step and event.delegated_to and c.delegate == event.delegated_to
             ]
@@ -278,7 +282,7 @@ def _unless_unwritable() -> Iterator[None]:
 def _is_superseded(host: StepHost, call: Call, event: HookEvent, files: tuple[bytes, ...]) -> bool:
     """Whether a new call shows that an open one is over.
 
-    Codex sends no event for a patch that did not apply, and Gemini none for a call that the user declined.
+    Codex sends no event for a patch that did not apply, and Gemini and Copilot none for a declined call.
     """
     if host.agent == "codex":
         return not set(call.paths).isdisjoint(files)
@@ -291,7 +295,7 @@ def _call_id(event: HookEvent) -> str:
 
 def _interpret(request: protocol.Hook, raw: bytes, pid: int) -> _ReceivedEvent:
     """Parses the event and inspects its process. Call in a thread, since it may block."""
-    event, lineage = events.parse(raw, whole=request.is_before), _agent_lineage(pid, request.agent)
+    event, lineage = events.parse(raw, request.agent, whole=request.is_before), _agent_lineage(pid, request.agent)
     if not lineage:
         raise PgfsError("The hook's process cannot be seen from the mount.", "run the agent where the mount was made")
     if request.agent == "codex" and event.kind == "after" and event.command and event.exit_status is None:
@@ -329,8 +333,8 @@ def _normal(path: bytes) -> bytes:
 def _runs_hook(arguments: list[str], agent: str) -> bool:
     """Whether a process is the launcher, or the shell that the agent started the launcher with."""
     is_launcher = arguments[-2:-1] == [agent] and arguments[-3:-2] and arguments[-3].endswith("/hook")
-    command = arguments[-1] if len(arguments) > 2 and arguments[-2].startswith("-") else ""
-    return bool(is_launcher or re.fullmatch(rf"sh .*/hook'? {agent} \w+ 2>/dev/null \|\| true", command))
+    command = re.compile(rf"/hook'? {agent} \w+ 2>/dev/null \|\| true")  # which the agent may wrap in more script
+    return bool(is_launcher or (arguments and arguments[0].endswith("sh") and any(map(command.search, arguments))))
 
 
 def _exit_status_in_transcript(event: HookEvent) -> int | None:
