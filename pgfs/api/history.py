@@ -23,7 +23,7 @@ from pgfs.model.changes import Difference, Rollback
 from pgfs.model.checks import Check
 from pgfs.model.git.patches import Patch
 from pgfs.model.history import Entry
-from pgfs.model.operations import Caller
+from pgfs.model.operations import Attributes, Caller
 from pgfs.model.paths import PathLike, each
 from pgfs.model.progress import Show, unseen
 from pgfs.model.refs import Ref
@@ -138,9 +138,12 @@ class History:
         return self._call(tree_reader.entries(self._trees, self.view(ref), self.tree_path(path), ref))
 
     def open(self, ref: str, path: PathLike) -> StoredFile:
-        """Opens whatever is at the path, for reading. All reads of one file by its path start here."""
+        """Opens whatever is at the path, for reading."""
         view, spelled = self.view(ref), self.tree_path(path)
-        inode, attributes = self._call(tree_reader.locate(self._trees, view, spelled, ref))
+        return self.open_inode(view, *self._call(tree_reader.locate(self._trees, view, spelled, ref)), spelled)
+
+    def open_inode(self, view: View, inode: int, attributes: Attributes, spelled: str) -> StoredFile:
+        """All reads of one file pass through here, since it applies the policy."""
         if stat.S_ISREG(attributes.mode) and self.read_check:
             self._call(self.read_check.require("read", {inode: spelled}))
         return StoredFile(self.connection, self._trees, view, inode, attributes, spelled)

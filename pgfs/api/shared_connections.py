@@ -6,13 +6,17 @@ import shlex
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from pgfs import config
-from pgfs.api import handle, identity
+from pgfs.api import discovery, handle, identity
 from pgfs.api.connection import ServerConnection
 from pgfs.api.handle import WorkspaceHandle
+from pgfs.api.history import History
 from pgfs.api.reading.browsing import Browser
 from pgfs.errors import PgfsError, path_error
+from pgfs.model.branches import Branch
+from pgfs.model.operations import Caller
 from pgfs.model.paths import PathLike
 from pgfs.store import workspaces
 from pgfs.store.content import keyring, keys
@@ -45,7 +49,14 @@ def browse(server: ServerConnection, workspace: str, ref: str) -> Browser:
     """An unknown workspace or ref is reported like a missing directory."""
     with _unknown_as_missing(server):
         main = handle.find(server, workspace)
-        return Browser(WorkspaceHandle(server, main, handle.writing_daemon(main)).history(), ref)
+        return Browser(History(server, main, discovery.tree_path, partial(_caller, main)), ref)
+
+
+def _caller(branch: Branch) -> Caller:
+    """Any mount of the workspace may know that this process is in a step."""
+    daemons = discovery.daemons(lambda record: record.writes and record.branch.workspace_key == branch.workspace_key)
+    seen = [identity.caller(branch, daemon) for daemon in daemons] or [identity.caller(branch)]
+    return max(seen, key=lambda caller: caller.is_agent)
 
 
 def branch_to_change(server: ServerConnection, workspace: str, name: str) -> WorkspaceHandle:

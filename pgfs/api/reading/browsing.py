@@ -1,7 +1,6 @@
 """Looks paths up in one version of a tree, and follows symlinks as a mount would."""
 
 import errno
-import os
 import stat
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -41,8 +40,7 @@ class Browser:
 
     def find(self, path: bytes, follows: bool = True) -> Node:
         """`follows` is about the last name. Symlinks on the way to it are always followed."""
-        self._call(self._lookups.find(path))  # one query for the whole way
-        real, entry = self._call(file_calls.resolve(self._lookups, path, follows))
+        real, entry = self._call(self._lookups.resolve(path, follows))
         if entry is None:
             raise tree_reader.absent(paths.spelled(real), self._ref)
         return Node(real, *entry)
@@ -64,13 +62,17 @@ class Browser:
         if not stat.S_ISREG(node.attributes.mode):
             cause = f"{paths.spelled(node.path)} is a {tree_reader.kind_of(node.attributes.mode)} in {self._ref}."
             raise path_error(errno.EISDIR if node.is_directory else errno.EINVAL, cause, "name a regular file")
-        return self._history.open(self.version, os.fsdecode(node.path))
+        return self._history.open_inode(self._view, node.inode, node.attributes, paths.spelled(node.path))
 
 
 class _Lookups:
     def __init__(self, trees: Trees, view: View) -> None:
         self._trees, self._view = trees, view
         self._known: dict[bytes, DraftEntry | None] = {}
+
+    async def resolve(self, path: bytes, follows: bool) -> file_calls.Resolved:
+        await self.find(path)  # one query for the whole way
+        return await file_calls.resolve(self, path, follows)
 
     async def find(self, path: bytes) -> DraftEntry | None:
         if path not in self._known:
