@@ -24,6 +24,7 @@ from pgfs.store.pg.database import is_unknown_name
 
 _lock = threading.Lock()
 _open: dict[tuple[object, ...], ServerConnection] = {}
+_turns: dict[str, threading.RLock] = {}
 _inherited: list[ServerConnection] = []
 """A forked child must neither use nor close its parent's connections, so it keeps them from being collected."""
 
@@ -72,6 +73,11 @@ def branch_to_change(server: ServerConnection, workspace: str, name: str) -> Wor
     )
 
 
+def turn(branch: Branch) -> threading.RLock:
+    """Held during a commit. Without it, threads would poll for the lease, and draft their edits twice."""
+    return _turns.setdefault(branch.key, threading.RLock())
+
+
 @contextmanager
 def _unknown_as_missing(server: ServerConnection) -> Iterator[None]:
     try:
@@ -87,6 +93,7 @@ def _start_afresh() -> None:
     _lock = threading.Lock()
     _inherited.extend(_open.values())
     _open.clear()
+    _turns.clear()
 
 
 os.register_at_fork(after_in_child=_start_afresh)

@@ -81,13 +81,9 @@ class Writer(AbstractBufferedFile):
     def write(self, data: Any) -> int:
         if self._upload is None:
             raise ValueError("I/O operation on closed file.")
-        try:
-            view = memoryview(data)
-            with as_os_errors():
-                self._upload.add(view.cast("B") if view.nbytes and view.c_contiguous else memoryview(view.tobytes()))
-        except BaseException:
-            self.discard()
-            raise
+        view = memoryview(data)
+        with as_os_errors():
+            self._upload.add(view.cast("B") if view.nbytes and view.c_contiguous else memoryview(view.tobytes()))
         self.loc += view.nbytes
         return view.nbytes
 

@@ -1,5 +1,6 @@
 """Groups changes into one atomic edit."""
 
+import os
 import threading
 from typing import Any
 
@@ -17,10 +18,12 @@ class Changes:
 
     def __init__(self, is_for_one_branch: bool = False) -> None:
         self._is_for_one_branch = is_for_one_branch
-        self._lock = threading.Lock()
+        self._lock, self._pid = threading.Lock(), os.getpid()
         self._edits: dict[tuple[str, str], OpenEdit] = {}
 
     def edit(self, server: ServerConnection, workspace: str, branch: str) -> OpenEdit:
+        if self._pid != os.getpid():
+            raise UsageError("A forked process cannot join its parent's transaction.", "start it outside the block")
         with self._lock:
             if (workspace, branch) not in self._edits:
                 found = shared_connections.branch_to_change(server, workspace, branch)
@@ -38,7 +41,8 @@ class Changes:
             edits, self._edits = self._edits.values(), {}
             try:
                 for edit in edits if commit else ():
-                    edit.commit()
+                    with shared_connections.turn(edit.branch):
+                        edit.commit()
             finally:
                 for edit in edits:
                     edit.discard()

@@ -119,6 +119,7 @@ def test_errors_are_the_usual_ones_with_a_cause_and_a_hint(fs, shop, pair):
     pair.ours.sh("mkdir d; touch f")
     for path, kind, cause in [
         (f"{shop}/missing", FileNotFoundError, "There is nothing at /missing"),
+        (f"{shop}/.pgfs", FileNotFoundError, "There is nothing at /.pgfs"),
         (f"{shop}@typo/f", FileNotFoundError, '"typo" is not a savepoint'),
         ("no-such-shop/f", FileNotFoundError, "There is no workspace named"),
         (f"{shop}/d", IsADirectoryError, "/d is a directory"),
@@ -209,6 +210,14 @@ assert fs.cat(f"{top}/child") == reading.read() == data[5:]
 assert not fs.exists(f"{top}/parent")
 writing.close()
 assert fs.cat(f"{top}/parent") == data * 6
+with fs.transaction:
+    if not os.fork():
+        try:
+            fs.touch(f"{top}/lost")
+        except OSError:
+            os._exit(7)
+        os._exit(0)
+    assert os.wait()[1] >> 8 == 7
 forgotten = fs.open(f"{top}/forgotten", "wb")
 assert "pyfuse3" not in sys.modules
 """

@@ -57,6 +57,21 @@ def test_a_failed_or_discarded_write_changes_nothing(fs, shop, pair, options):
     assert (gzip.decompress(stored) if "compression" in options else stored.removeprefix(b"kept")) == b"x"
 
 
+def test_a_file_that_lost_a_piece_cannot_be_closed(fs, shop, pair):
+    file = fs.open(f"{shop}/f", "wb")
+    pair.main.set_quota("1M")
+    try:
+        with pytest.raises(OSError, match="quota") as raised:
+            file.write(noise(33 * MIB, 7))
+    finally:
+        pair.main.set_quota(None)
+    assert raised.value.errno == errno.EDQUOT
+    file.write(b"rest")
+    with pytest.raises(OSError, match="quota"):
+        file.close()
+    assert files(pair.ours) == {}
+
+
 def test_a_large_write_streams(fs, unmounted):
     piece, count = noise(MIB + 7), 100
     tracemalloc.start()

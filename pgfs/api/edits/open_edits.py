@@ -84,6 +84,7 @@ class Upload:
         self.start = edit.start_file(path, manner)
         self._taken: Content | None = None
         self._waiting = bytearray()
+        self._failure: BaseException | None = None
 
     def add(self, data: memoryview) -> None:
         while len(data) >= (room := _UPLOAD_BYTES - len(self._waiting)):
@@ -96,6 +97,13 @@ class Upload:
         self._edit.put(self._path, self._send(), self._manner)
 
     def _send(self) -> Content:
+        """After one failure all later calls fail too, so that no file is written with a gap."""
+        if self._failure:
+            raise self._failure
         waiting, self._waiting = self._waiting, bytearray()
-        self._taken = self._edit.take(waiting, self._taken)
+        try:
+            self._taken = self._edit.take(waiting, self._taken)
+        except BaseException as error:
+            self._failure = error
+            raise
         return self._taken

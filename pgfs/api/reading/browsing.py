@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from pgfs.api.history import History
 from pgfs.api.stored_file import StoredFile
-from pgfs.errors import path_error
+from pgfs.errors import PathError, path_error
 from pgfs.history.edits import file_calls
 from pgfs.history.edits.draft import DraftEntry
 from pgfs.history.trees import tree_reader
@@ -72,7 +72,12 @@ class _Lookups:
 
     async def resolve(self, path: bytes, follows: bool) -> file_calls.Resolved:
         await self.find(path)  # one query for the whole way
-        return await file_calls.resolve(self, path, follows)
+        try:
+            return await file_calls.resolve(self, path, follows)
+        except PathError as error:
+            if error.errno in (errno.EACCES, errno.ENAMETOOLONG):  # a name that no file can have, such as .pgfs
+                return file_calls.Resolved(path, None)
+            raise
 
     async def find(self, path: bytes) -> DraftEntry | None:
         if path not in self._known:
