@@ -9,7 +9,7 @@ import inspect
 import sys
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from itertools import islice
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -31,6 +31,7 @@ from pgfs.model.steps import Step
 __all__ = [
     "TreeEditor",
     "Workspace",
+    "create",
     "create_key",
     "deleted_workspaces",
     "eject",
@@ -249,19 +250,22 @@ class Workspace(WorkspaceMethods[Async], call=_method, stream=_stream):
                 await _function(block.__exit__)(None, None, None)
 
 
-@asynccontextmanager
-async def open(
-    directory: PathLike = ".", *, name: str | None = None, dsn: str | None = None, key_file: PathLike | None = None
-) -> AsyncIterator[Workspace]:
-    """As pgfs.open(), for `async with`."""
-    blocking = await _function(pgfs.open)(directory, name=name, dsn=dsn, key_file=key_file)
-    try:
-        yield Workspace(blocking._handle)
-    finally:
-        with anyio.CancelScope(shield=True):
-            await _function(blocking.close)()
+def _opener(function: Callable[P, pgfs.Workspace]) -> Callable[P, AbstractAsyncContextManager[Workspace]]:
+    @asynccontextmanager
+    @functools.wraps(function)
+    async def opened(*args: P.args, **kwargs: P.kwargs) -> AsyncIterator[Workspace]:
+        blocking = await _function(function)(*args, **kwargs)
+        try:
+            yield Workspace(blocking._handle)
+        finally:
+            with anyio.CancelScope(shield=True):
+                await _function(blocking.close)()
+
+    return opened
 
 
+open = _opener(pgfs.open)
+create = _opener(pgfs.create)
 mount = _function(pgfs.mount)
 unmount = _function(pgfs.unmount)
 mount_all = _function(pgfs.mount_all)

@@ -4,7 +4,16 @@ from pgfs.api.edits.tree_editor import TreeEditor
 from pgfs.api.mounts.all_mounts import mount_all, unmount_all
 from pgfs.api.mounts.encryption_keys import create_key
 from pgfs.api.mounts.mounting import unmount
-from pgfs.api.public import Workspace, deleted_workspaces, mount, open, restore_backup, undelete_workspace, workspaces
+from pgfs.api.public import (
+    Workspace,
+    create,
+    deleted_workspaces,
+    mount,
+    open,
+    restore_backup,
+    undelete_workspace,
+    workspaces,
+)
 from pgfs.api.steps.step_journal import OpenStep
 from pgfs.api.transfer.adoption import init
 from pgfs.api.transfer.backups import verify as verify_backup
@@ -132,6 +141,7 @@ __all__ = [
     "UsageRow",
     "Workspace",
     "WorkspaceSummary",
+    "create",
     "create_key",
     "deleted_workspaces",
     "eject",

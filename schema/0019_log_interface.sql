@@ -235,3 +235,32 @@ $$;
 create function pgfs_data.log_all(ws integer) returns setof pgfs_data.log_row language sql stable as $$
     select * from pgfs_data.log where workspace = ws
 $$;
+
+-- Appending without a mount
+
+-- Takes the branch's lease, commits one batch and releases the lease, all in one transaction. Returns false if the
+-- lease is held, or if the head or the number of purges is not the expected one. `batch_writer` is used only for this
+-- batch, so the call may be repeated when its reply was lost.
+create function pgfs_data.commit_if_free(
+    ws integer, branch_id integer, expected_head bigint, batch_writer uuid, batch_position bigint,
+    batch_digest bytea, operations pgfs_data.operation[], inodes pgfs_data.inode_version[],
+    entries pgfs_data.entry_version[], blocks pgfs_data.block_version[], chunks pgfs_data.chunk[], purges bigint
+) returns boolean language plpgsql set search_path = pg_catalog, pg_temp as $$
+declare
+    is_committed boolean;
+begin
+    perform pgfs_data.keep_chunks(ws);
+    update pgfs_data.branch b set lease_holder = batch_writer, lease_epoch = b.lease_epoch + 1
+    where b.workspace = ws and b.id = branch_id and b.head = expected_head and b.lease_holder is null
+      and b.deleted_at is null and (select w.deleted_at is null from pgfs_data.workspace w where w.id = ws);
+    if not found then
+        return exists (select from pgfs_data.batch b where b.workspace = ws and b.writer = batch_writer);
+    end if;
+    is_committed := purges = (select count(*) from pgfs_data.seal s where s.workspace = ws and s.kind = 'purge');
+    if is_committed then
+        is_committed := pgfs_data.commit_batch(ws, branch_id, expected_head, batch_writer, batch_position, batch_digest,
+                                               operations, inodes, entries, blocks, chunks);
+    end if;
+    update pgfs_data.branch b set lease_holder = null where b.workspace = ws and b.id = branch_id;
+    return is_committed;
+end $$;

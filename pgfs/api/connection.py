@@ -2,10 +2,12 @@
 
 import os
 import threading
-from collections.abc import AsyncIterator, Coroutine, Iterator
+from collections import Counter
+from collections.abc import AsyncIterator, Coroutine, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
+from pgfs import config
 from pgfs.errors import UnavailableError
 from pgfs.model.dsn import Dsn
 
@@ -16,6 +18,8 @@ if TYPE_CHECKING:
     from pgfs.store.pg.trio_bridge import Bridge
 
 T = TypeVar("T")
+
+_MOST_SPARES = 4
 
 
 def chosen_dsn(given: str | None) -> Dsn | None:
@@ -31,6 +35,28 @@ def remembered_dsn(server: str | None, given: Dsn | None) -> Dsn | None:
     return given if str(given) == server else Dsn.parse(server)
 
 
+class _Spares:
+    """The sessions of closed workspaces, kept while the program has another workspace open on the same server.
+
+    A new session takes far longer to plan its first queries than a fork and its writes take.
+    """
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.users: Counter[Hashable] = Counter()
+        self.kept: dict[Hashable, list[tuple[Bridge, Database]]] = {}
+
+
+_spares = _Spares()
+os.register_at_fork(after_in_child=_spares.__init__)  # type: ignore[misc]
+
+
+def _close(bridge: "Bridge", database: "Database | None") -> None:
+    if database:
+        bridge.call(database.close())
+    bridge.close()
+
+
 class ServerConnection:
     """Lets blocking code use a PostgreSQL server. Threads may share it.
 
@@ -43,6 +69,19 @@ class ServerConnection:
         self._lock = threading.RLock()
         self._database: Database | None = None
         self._bridge: Bridge | None = None
+        self._spares_key: Hashable = None
+
+    def reusing(self) -> Self:
+        """Call before the first use. It takes over a spare session if there is one, and close() may leave one."""
+        key = self._spares_key = (os.getpid(), config.home(), self._dsn and frozenset(self._dsn.settings.items()))
+        with _spares.lock:
+            _spares.users[key] += 1
+            spare = kept.pop() if (kept := _spares.kept.get(key)) else None
+        if spare and spare[1].is_ready():
+            self._bridge, self._database = spare
+        elif spare:
+            _close(*spare)
+        return self
 
     def __enter__(self) -> Self:
         return self
@@ -149,9 +188,18 @@ class ServerConnection:
     def close(self) -> None:
         with self._lock:
             database, self._database = self._database, None
-            if database and self._bridge:
-                self._bridge.cancel_all()  # or a page that is fetched ahead could open another connection
-                self.call(database.close())
             bridge, self._bridge = self._bridge, None
-            if bridge:
-                bridge.close()
+            key, self._spares_key = self._spares_key, None
+            if bridge and database:
+                bridge.cancel_all()  # or a page that is fetched ahead could open another connection
+                database.key, database.ciphers = None, {}
+            closing = [(bridge, database)] if bridge else []
+            with _spares.lock:
+                _spares.users -= Counter([key])
+                if not _spares.users[key]:
+                    closing += _spares.kept.pop(key, [])
+                elif bridge and database and len(kept := _spares.kept.setdefault(key, [])) < _MOST_SPARES:
+                    kept.append((bridge, database))
+                    closing.clear()
+            for each in closing:
+                _close(*each)

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Self, TypeVar
@@ -48,6 +49,8 @@ class WorkspaceHandle:
         """Called with each edit once it is drafted. It may refuse the edit by raising."""
         self.known_logs: frozenset[int] = frozenset()
         """Inodes that edits treat as open logs even while no program has them open."""
+        self.last_edit: deque[tuple[Draft, int, int]] = deque(maxlen=1)
+        """The draft that edit() committed last, with its version and the number of purges. The next edit takes it."""
 
     @classmethod
     def open(cls, directory: PathLike = ".", name: str | None = None, dsn: str | None = None) -> Self:
@@ -73,6 +76,7 @@ class WorkspaceHandle:
                         "leave out --dsn, or name the workspace there with -w",
                     )
             connection = ServerConnection(chosen_dsn(dsn))
+        connection.reusing()
         if daemon and record.writes:
             return cls(connection, record.branch, daemon, location)
         with closing_on_failure(connection):
@@ -81,7 +85,7 @@ class WorkspaceHandle:
 
     @classmethod
     def _named(cls, name: str, connection: ServerConnection) -> Self:
-        with closing_on_failure(connection):
+        with closing_on_failure(connection.reusing()):
             branch = find(connection, name)
             return cls(connection, branch, writing_daemon(branch), None)
 
@@ -144,13 +148,16 @@ class WorkspaceHandle:
 
     def require_writable(self) -> None:
         """Refuses if the handle was opened in a read-only mount or a mount of the past, or its token cannot write."""
+        self.require_writable_place()
+        self.require_access("write")
+
+    def require_writable_place(self) -> None:
         if self.location and not (record := self.location.record).writes:
             why = "is read-only" if record.read_only else "shows the past"
             raise PgfsError(
                 f"{self.location.top} {why}, and cannot be changed.",
                 f"name the branch that you mean: pgfs -w {shlex.quote(str(self.branch))} ...",
             )
-        self.require_access("write")
 
     def require_access(self, access: "Access") -> None:
         """Refuses if the connection's token lacks this access.

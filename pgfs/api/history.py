@@ -12,6 +12,7 @@ from pgfs.api.arguments import spelled_task
 from pgfs.api.connection import ServerConnection
 from pgfs.api.path_filter import PathFilter
 from pgfs.api.stored_file import StoredFile
+from pgfs.daemon import registry
 from pgfs.daemon.control import protocol
 from pgfs.errors import LockedError, PgfsError, UsageError
 from pgfs.history import check, refs, savepoints
@@ -43,7 +44,11 @@ def catch_up(connection: ServerConnection, workspace: int | None = None, seconds
     With `seconds`, it waits only that long for each mount.
     """
     database = connection.database
-    branches = {branch.key: branch for branch in connection.call(workspaces.branches(database, workspace))}
+    # A workspace may have thousands of branches, and few of them are written here.
+    if not (keys := {record.branch.key for record in registry.records() if record.writes} | writers.with_queues()):
+        return
+    ids = [int(key.rpartition("-")[2]) for key in keys]
+    branches = {b.key: b for b in connection.call(workspaces.branches(database, workspace, ids)) if b.key in keys}
     for daemon in discovery.daemons(lambda record: record.writes and record.branch.key in branches):
         daemon.ask_if_running(protocol.Drain(seconds=seconds), type(None))
     for branch in branches.values():

@@ -1,5 +1,7 @@
 """Shows and sets the policy, answers approvals, and checks commands and edits against the policy."""
 
+import asyncio
+import stat
 from fnmatch import fnmatchcase
 
 from pgfs.api import discovery
@@ -10,8 +12,8 @@ from pgfs.daemon.control import protocol
 from pgfs.errors import PgfsError, RefusedError, UsageError
 from pgfs.history.edits import restore
 from pgfs.history.edits.draft import Draft
+from pgfs.history.journal import brake, policies, reviews, rights
 from pgfs.history.journal import decisions as log
-from pgfs.history.journal import policies, reviews, rights
 from pgfs.history.journal.decisions import Question
 from pgfs.model import paths
 from pgfs.model.branches import Branch
@@ -118,6 +120,12 @@ async def check_edit(draft: Draft) -> None:
     rules = in_force.policy
     if rules.binds(caller) and draft.kind not in _TAKING_BACK:
         await _check_agents_edit(draft, rules)
+    if draft.kind == "edit" and (number := await brake.apply(draft, rules)):
+        await asyncio.to_thread(reload_mounts, branch)
+        raise RefusedError(
+            f"{caller.actor} deletes in bulk, and is paused, so nothing was changed.",
+            f"a person runs: pgfs approve {number}",
+        )
     if (source := await unreviewed_source(draft, in_force)) is not None:
         reason = f"{source} has not passed a review as it is now"
         await log.log(database, branch, caller, Question("review", f"{draft.kind} from {source}", reason), "refused")
@@ -141,9 +149,19 @@ async def _check_agents_edit(draft: Draft, rules: Policy) -> None:
         question = Question("brake", draft.kind, "it is paused")
         await rights.refuse(database, branch, caller, question, f"a person runs: pgfs approve {number}")
     changes = draft.changes()
-    for change in () if bounds.is_empty else changes:
-        for path in filter(None, (change.path, change.old_path)):
-            if objection := bounds.objection(caller.actor, path, change.kind == "directory", bool(change.old_path)):
+    touched = [(change.path, change.old_path, change.kind == "directory") for change in changes]
+    if draft.kind == "edit":  # each call counts, as it does in a mount
+        touched = [
+            (
+                paths.spelled(op.path),
+                (op.old_path and paths.spelled(op.old_path)) or None,
+                stat.S_ISDIR(op.attributes.mode),
+            )
+            for op in draft.operations
+        ]
+    for new, former, is_directory in () if bounds.is_empty else touched:
+        for path in filter(None, (new, former)):
+            if objection := bounds.objection(caller.actor, path, is_directory, bool(former)):
                 question = Question("path", f"{draft.kind} that", objection)
                 await rights.refuse(database, branch, caller, question, "leave that path out, or ask a person")
     if draft.kind == "restore" and draft.source and not rules.allows(caller, "take-back-others"):

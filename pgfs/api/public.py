@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import Concatenate, ParamSpec, Self, TypeVar
+from typing import IO, Concatenate, ParamSpec, Self, TypeVar
 
 from pgfs.api.branches import deletion
 from pgfs.api.edits import merge_restore_undo, tree_editor
@@ -12,11 +12,12 @@ from pgfs.api.methods import Blocking, WorkspaceMethods, on_handle
 from pgfs.api.monitoring import status
 from pgfs.api.mounts import encryption_keys, mounting
 from pgfs.api.steps import step_journal, supervision
-from pgfs.api.transfer import backups
+from pgfs.api.transfer import backups, creation
 from pgfs.model.backups import RestoredBackup
 from pgfs.model.branches import WorkspaceSummary
 from pgfs.model.history import LogEntry
 from pgfs.model.mounts import Mounting
+from pgfs.model.objects import Bucket
 from pgfs.model.paths import PathLike
 from pgfs.model.progress import Show, unseen
 from pgfs.model.retention import Deleted
@@ -85,6 +86,23 @@ def open(
         with closing_on_failure(handle.connection):
             encryption_keys.use_key_file(handle.connection, handle.branch, key_file)
     return Workspace(handle)
+
+
+def create(
+    name: str,
+    source: PathLike | IO[bytes] | None = None,
+    *,
+    dsn: str | None = None,
+    encrypt: bool = False,
+    key_file: PathLike | None = None,
+    objects: Bucket | None = None,
+    progress: Show = unseen,
+) -> Workspace:
+    """Creates a workspace without mounting it, and opens it. The savepoint "init" has its first tree.
+
+    That tree is empty, or a copy of `source`: a directory, a tar file or a tar stream. The source is left as it is.
+    """
+    return Workspace(creation.create(name, source, dsn, encrypt, key_file, objects, progress)[0])
 
 
 def mount(

@@ -13,6 +13,8 @@ Right = Literal["take-back-others", "erase", "approve", "set-policy"]
 
 LONGEST_WAIT = 3600
 """The longest wait for an approval, in seconds. An installed hook's own timeout is longer."""
+BRAKE_GRACE_SECONDS = 300
+"""How long the brake ignores an actor whose deletions were approved."""
 
 
 class Rule(msgspec.Struct, frozen=True):
@@ -59,6 +61,10 @@ class Brake(msgspec.Struct, frozen=True):
     window: float = 10
     pause: bool = False
     ignore: tuple[str, ...] = ()
+
+    def action(self) -> str:
+        """What triggers it, for the log of decisions."""
+        return f"delete {self.deletions:,} files within {self.window:g} s"
 
 
 class SavepointPolicy(msgspec.Struct, frozen=True):

@@ -74,9 +74,13 @@ async def find_again(database: Database, remembered: Branch) -> Branch | None:
     return Branch(*row) if row else None
 
 
-async def branches(database: Database, workspace: int | None = None) -> list[Branch]:
+async def branches(database: Database, workspace: int | None = None, ids: list[int] | None = None) -> list[Branch]:
     """Includes deleted branches, since a spool may still hold their operations."""
-    rows = await database.fetch(f"{_BRANCHES} where w.id = coalesce($1, w.id) order by w.name, b.id", workspace)
+    rows = await database.fetch(
+        f"{_BRANCHES} where w.id = coalesce($1, w.id) and ($2::integer[] is null or b.id = any($2))"
+        " order by w.name, b.id",
+        workspace, ids,
+    )  # fmt: skip
     return [Branch(*row) for row in rows]
 
 

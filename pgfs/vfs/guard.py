@@ -8,13 +8,12 @@ from collections.abc import Callable
 
 from pgfs.model import paths
 from pgfs.model.operations import Caller, Operation
-from pgfs.model.policy import Policy
+from pgfs.model.policy import BRAKE_GRACE_SECONDS, Policy
 from pgfs.policy.bounds import Bounds
 from pgfs.policy.globs import Globs
 from pgfs.policy.unreadable import Unreadable
 from pgfs.vfs.gate import refusal
 
-_GRACE_SECONDS = 300
 _REMEMBERED_ACTORS = 1000
 
 
@@ -49,7 +48,7 @@ class Guard:
         """Ends an actor's pause. Its deletions were approved, so the brake ignores it for a while."""
         self.paused.discard(actor)
         self._deletions[actor] = _Deletions(self.policy.brake.deletions)
-        self._deletions[actor].free_until = time.monotonic() + _GRACE_SECONDS
+        self._deletions[actor].free_until = time.monotonic() + BRAKE_GRACE_SECONDS
         self._note_change()
 
     def admit(self, operation: Operation) -> None:

@@ -2,10 +2,11 @@
 
 import asyncio
 import time
+import uuid
 from collections.abc import Callable, Coroutine
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
@@ -13,7 +14,7 @@ from pgfs.api import policy_checks
 from pgfs.api.edits import blocking_programs, lease_delegation
 from pgfs.api.handle import WorkspaceHandle
 from pgfs.api.limits import quotas
-from pgfs.daemon.control import protocol
+from pgfs.daemon.control import protocol, siblings
 from pgfs.errors import NoRoomError, UnavailableError
 from pgfs.history.builds.edit_times import choose_times
 from pgfs.history.edits import affected_files, draft_patches, log_files, removals
@@ -39,6 +40,15 @@ Build = Callable[[Draft], Coroutine[Any, Any, None]]
 _DOUBT_SECONDS = 20
 _REDRAFT_SECONDS = 30
 
+T = TypeVar("T")
+
+
+class Prepared(NamedTuple):
+    """An edit that its caller has drafted already. `build` is then needed only if the branch has changed since."""
+
+    draft: Draft
+    base: appender.Base
+
 
 def apply(
     workspace: WorkspaceHandle,
@@ -48,12 +58,17 @@ def apply(
     expect: str | None = None,
     checks_policy: bool = True,
     programs: Programs = "refuse",
+    prepared: Prepared | None = None,
 ) -> Edit:
     """Drafts an edit with `build`, checks it, and commits it in one transaction.
 
     Writers wait only during the commit. If they changed the tree while the edit was drafted, it is drafted again, and
     this time they wait for that too.
     """
+    if prepared and prepared.base.is_free and not workspace.daemon():
+        if (made := _apply_if_free(workspace, *prepared)) is not None:
+            return made
+        prepared = None
     expect = previews.checked(expect)
     workspace.require_writable()
     workspace.flush()
@@ -69,11 +84,12 @@ def apply(
         _require_applicable(draft, found, expect, dry_run)
         return question, found
 
-    def drafted(head: int) -> tuple[Draft, protocol.FindPrograms, Edit]:
-        draft = Draft(database, branch, call(Trees(database, branch.workspace_id).view(head)), kind, caller)
+    def drafted(head: int, ready: Draft | None = None) -> tuple[Draft, protocol.FindPrograms, Edit]:
+        draft = ready or Draft(database, branch, call(Trees(database, branch.workspace_id).view(head)), kind, caller)
         open_logs.update(call(log_files.among(draft, files := blocking_programs.list_open_files(workspace))))
         draft.open_logs, draft.mount = open_logs, workspace.root()
-        call(build(draft))
+        if not ready:
+            call(build(draft))
         if draft.returns_to_source and draft.source:
             draft.removals = call(removals.for_tree(database, branch, call(draft.trees.view(draft.source)), draft.view))
         call(affected_files.drop_stale_locks(draft, files))
@@ -81,16 +97,15 @@ def apply(
         question, found = checked(draft, programs)
         if checks_policy and not dry_run and draft.operations:
             call(policy_checks.check_edit(draft))
-        if draft.chunks and not dry_run and kind not in ("revert", "undo", "redo"):
-            quotas.require_room(workspace, f"the {kind}")
-        if database.disk and draft.operations:
-            database.disk.require_spare(on_disk(sum(map(len, draft.chunks.values())), len(draft.operations)))
+        _require_room(workspace, draft, checks_quota=not dry_run)
         if not dry_run:
             call(choose_times(draft))
         return draft, question, msgspec.structs.replace(call(_preview(draft)), programs=found)
 
     began, purges = time.monotonic(), call(seals.purges(database, branch.workspace_id))
-    draft, question, report = drafted(call(workspaces.head(database, branch)).version)
+    head = call(workspaces.head(database, branch)).version
+    is_current = prepared and (tip_of(prepared.base.view), prepared.base.purges) == (head, purges)
+    draft, question, report = drafted(head, prepared.draft if prepared and is_current else None)
     seconds = time.monotonic() - began
     if dry_run or not (draft.operations or draft.is_worth_logging):
         return msgspec.structs.replace(report, dry_run=dry_run)
@@ -113,10 +128,55 @@ def apply(
         report = msgspec.structs.replace(report, programs=ending + late)
         if draft.operations or draft.is_worth_logging:
             draft.set_times()
-            report = msgspec.structs.replace(report, version=str(call(_commit_with_certainty(draft, loan, heartbeat))))
+            version = call(_with_certainty(draft, partial(_commit, draft, loan, heartbeat)))
+            report = msgspec.structs.replace(report, version=str(version))
     draft.new_times.wait()
     holders, problems = msgspec.structs.astuple(returned[0] if returned else protocol.Returned())
     return msgspec.structs.replace(report, open_for_writing=holders, warnings=report.warnings + problems)
+
+
+def _apply_if_free(workspace: WorkspaceHandle, draft: Draft, base: appender.Base) -> Edit | None:
+    """Commits a small edit of a branch that has no writer, without waiting in line. None if that cannot be done."""
+    if not draft.operations:
+        return _report(draft)
+    if not appender.is_small(draft.operations, draft.generations, draft.chunks):
+        return None
+    workspace.on_draft(draft)
+    _require_room(workspace, draft, checks_quota=base.has_quota)
+    writer, attempts = uuid.uuid4(), 0
+
+    async def commit() -> int | None:
+        nonlocal attempts
+        attempts += 1
+        operations = [await draft.header(), *draft.operations]
+        head = await appender.append_if_free(
+            draft.database, draft.branch, base, writer, operations, draft.generations, draft.chunks
+        )
+        if head is None and attempts > 1:  # the first attempt may still reach the server, so it is not drafted again
+            raise UnavailableError("The connection to the database failed during the commit.", "")
+        return head
+
+    async def checked_and_committed() -> Edit | None:
+        await policy_checks.check_edit(draft)
+        await choose_times(draft)
+        report = await _preview(draft)
+        draft.set_times()
+        head = await _with_certainty(draft, commit)
+        return None if head is None else msgspec.structs.replace(report, version=str(head))
+
+    if made := workspace.connection.call(checked_and_committed()):
+        siblings.catch_up(draft.branch)
+    return made
+
+
+def _require_room(workspace: WorkspaceHandle, draft: Draft, checks_quota: bool) -> None:
+    """Taking back and deleting must work on a full disk, and beyond the quota."""
+    is_write = draft.kind == "edit" and any(op.kind in ("create", "mkdir", "write") for op in draft.operations)
+    if checks_quota and (is_write or (draft.chunks and draft.kind not in ("edit", "revert", "undo", "redo"))):
+        quotas.require_room(workspace, f"the {draft.kind}")
+    if (disk := draft.database.disk) and draft.operations:
+        size = on_disk(sum(map(len, draft.chunks.values())), len(draft.operations))
+        disk.require(size, "The edit") if is_write else disk.require_spare(size)
 
 
 def require_clear(edit: Edit, programs: Programs) -> None:
@@ -143,17 +203,17 @@ def _require_applicable(draft: Draft, found: list[Program], expect: str | None, 
         )
 
 
-async def _commit_with_certainty(draft: Draft, loan: Loan, heartbeat: Callable[[], None]) -> int:
+async def _with_certainty(draft: Draft, commit: Callable[[], Coroutine[Any, Any, T]]) -> T:
     """If the connection fails during the commit, waits for the database and repeats the commit, which is safe."""
     try:
-        return await _commit(draft, loan, heartbeat)
+        return await commit()
     except NoRoomError:
         raise
     except UnavailableError as error:
         try:
             async with asyncio.timeout(_DOUBT_SECONDS):
                 await persist(lambda: workspaces.head(draft.database, draft.branch))
-            return await _commit(draft, loan, heartbeat)
+            return await commit()
         except (TimeoutError, UnavailableError):
             hint = f"when it is back, pgfs log shows whether the {draft.kind} was made: it is all there, or not at all"
             raise UnavailableError(error.cause, hint) from None

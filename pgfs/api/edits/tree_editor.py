@@ -6,7 +6,7 @@ import os
 import posixpath
 import stat
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -26,9 +26,9 @@ from pgfs.model.edits import programs_option
 from pgfs.model.history import Entry
 from pgfs.model.operations import Attributes
 from pgfs.model.paths import PathLike
-from pgfs.store import workspaces
+from pgfs.model.versions import tip_of
 from pgfs.store.content.file_content import FileContent
-from pgfs.store.trees import Trees
+from pgfs.store.log import appender
 
 if TYPE_CHECKING:
     from pgfs.history.unreadable import ReadCheck
@@ -38,16 +38,22 @@ class TreeEditor:
     """A branch's tree inside `with workspace.edit()`. It shows its own changes, which nobody else sees yet."""
 
     def __init__(self, workspace: WorkspaceHandle, resources: ExitStack) -> None:
-        workspace.require_writable()
-        workspace.flush()
+        workspace.require_writable_place()
         self._workspace, self._call = workspace, workspace.connection.call
         database, branch = workspace.connection.database, workspace.branch
-        view = self._call(
-            Trees(database, branch.workspace_id).view(self._call(workspaces.head(database, branch)).version)
-        )
+        base = None if workspace.daemon() else self._call(appender.base(database, branch))
+        if not (base and base.is_free):
+            workspace.flush()
+            base = self._call(appender.base(database, branch))
+        self._base = base
         # The program's own name, as in a mount's log: these are its writes, and not the work of a pgfs command.
         self._caller = replace(workspace.caller(), process=_process_name())
-        self._draft: Draft | None = Draft(database, branch, view, "edit", self._caller)
+        self._draft = Draft(database, branch, self._base.view, "edit", self._caller)
+        self._is_open = True
+        with suppress(IndexError):
+            previous, *state = workspace.last_edit.pop()
+            if state == [tip_of(self._base.view), self._base.purges]:
+                self._draft.follow(previous)
         self._intake = ContentIntake(workspace, resources)
         self._umask = processes.umask()
         self._calls: list[atomic_edit.Build] = []
@@ -167,7 +173,7 @@ class TreeEditor:
         self._calls.append(call)
 
     def _open(self) -> Draft:
-        if self._draft is None:
+        if not self._is_open:
             raise UsageError("This edit has ended.", "use the tree only inside its with block")
         return self._draft
 
@@ -182,12 +188,20 @@ class TreeEditor:
 
     def _commit(self, force: bool) -> None:
         async def build(draft: Draft) -> None:
-            draft.caller = self._caller
+            self._draft, draft.caller = draft, self._caller
             draft.chunks.update(self._intake.chunks)
             for call in self._calls:
                 await call(draft)
 
-        self.result = atomic_edit.apply(self._workspace, "edit", build, programs=programs_option(False, force))
+        self._draft.chunks.update(self._intake.chunks)
+        self.result = atomic_edit.apply(
+            self._workspace, "edit", build, programs=programs_option(False, force),
+            prepared=atomic_edit.Prepared(self._draft, self._base),
+        )  # fmt: skip
+        self._draft.chunks.clear()
+        self._workspace.last_edit.append(
+            (self._draft, int(self.result.version or self.result.before), self._base.purges)
+        )
 
 
 @contextmanager
@@ -202,7 +216,7 @@ def edit(workspace: WorkspaceHandle, *, force: bool = False) -> Iterator[TreeEdi
         try:
             yield tree
         finally:
-            tree._draft = None
+            tree._is_open = False
         tree._commit(force)
 
 

@@ -97,7 +97,7 @@ def init(
             _require_no_workspace(path)
             _require_no_writers(path)
         with ServerConnection(chosen_dsn(dsn)) as connection, contextlib.ExitStack() as early:
-            name, aside = _free_name(connection, path, name), durable_io.unused_sibling(path, ".pgfs-original")
+            name, aside = free_name(connection, path, name), durable_io.unused_sibling(path, ".pgfs-original")
             site = connection.call(configuration.tried(objects)) if objects else None
             directory_reader.require_readable(path, Tally("Listing", progress))
             limit = DiskLimit(connection, f"Adopting {path}")
@@ -328,7 +328,7 @@ def _erase_copy(connection: ServerConnection, plan: ResumeState) -> None:
         connection.call(workspaces.discard_if_unused(connection.database, empty.workspace_id))
 
 
-def _free_name(connection: ServerConnection, path: Path, wanted: str | None) -> str:
+def free_name(connection: ServerConnection, path: Path, wanted: str | None) -> str:
     branches = [] if connection.is_uncreated else connection.call(workspaces.branches(connection.database))
     taken, stem = {branch.workspace for branch in branches}, wanted or names.derive(path.name)
     if wanted in taken:

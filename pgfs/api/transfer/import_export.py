@@ -54,6 +54,18 @@ def import_(
     programs = programs_option(stop_programs, force)
     workspace.require_writable()
     top = b"" if path is None else paths.in_tree(workspace.path(path))
+    return copy_in(workspace, "import", source, progress, top, dry_run, programs)
+
+
+def copy_in(
+    workspace: WorkspaceHandle,
+    kind: Kind,
+    source: PathLike | IO[bytes],
+    progress: Show,
+    top: bytes = b"",
+    dry_run: bool = False,
+    programs: Programs = "refuse",
+) -> Import:
     connection, number, tally = workspace.connection, workspace.branch.workspace_id, Tally("Reading", progress)
     limit, estimate = DiskLimit(connection, "The import"), SizeEstimate(connection, number)
 
@@ -64,13 +76,13 @@ def import_(
 
     if dry_run:
         items = measure(tally)
-        edit = commit(workspace, "import", items, top, progress, dry_run, programs)
+        edit = commit(workspace, kind, items, top, progress, dry_run, programs)
     else:
         limit.check([source], lambda: measure(Tally("Measuring", progress)))
         with limit.cleaning_up(number), connection.pinning(number, None):
             items = _read(source, ingest_for(workspace, tally, limit))
             limit.admit(on_disk(0, len(items)))
-            edit = commit(workspace, "import", items, top, progress, dry_run, programs)
+            edit = commit(workspace, kind, items, top, progress, dry_run, programs)
     return Import(len(items.keys() - {b""}), size_of(items), edit, tally.omissions(), dry_run)
 
 

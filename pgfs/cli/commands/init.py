@@ -1,3 +1,6 @@
+from functools import partial
+from shlex import quote
+
 import click
 
 from pgfs.cli import output, transfers, values
@@ -13,6 +16,9 @@ from pgfs.model.transfers import amount
     "--force",
     is_flag=True,
     help="Go ahead even if programs are writing in DIR, or DIR was the mount point of another workspace.",
+)
+@click.option(
+    "--no-mount", is_flag=True, help="Only copy DIR into a new workspace, and leave DIR as it is. This needs no FUSE."
 )
 @click.option("--allow-other", is_flag=True, help="Let other users into the mount, as the files' modes permit.")
 @click.option("--dry-run", is_flag=True, help="Check that DIR can be imported, and change nothing.")
@@ -33,6 +39,7 @@ from pgfs.model.transfers import amount
 def init(
     target: str,
     force: bool,
+    no_mount: bool,
     allow_other: bool,
     dry_run: bool,
     encrypt: bool,
@@ -52,11 +59,14 @@ def init(
     Examples:
         pgfs init ~/project
         pgfs init --dry-run
+        pgfs init --no-mount -w shop ~/project
     """
-    from pgfs.api.transfer import adoption
+    from pgfs.api.transfer import adoption, creation
 
     if objects is None and (endpoint, region, threshold) != (None, None, None):
         raise click.UsageError("--endpoint, --region and --threshold need --objects.")
+    if no_mount and (allow_other or dry_run or force):
+        raise click.UsageError("--no-mount cannot be combined with --allow-other, --dry-run or --force.")
     bucket = (
         None
         if objects is None
@@ -65,10 +75,10 @@ def init(
     path, (_, workspace, dsn) = place().path(target, "DIR"), place()
     key_file = None if key_file is None else place().path(key_file, "--key-file")
     with transfers.bulk_work() as show:
-        done = adoption.init(
-            path, workspace, dsn=dsn, allow_other=allow_other, force=force, dry_run=dry_run, progress=show,
-            encrypt=encrypt, key_file=key_file, objects=bucket,
-        )  # fmt: skip
+        start = partial(adoption.init, allow_other=allow_other, force=force, dry_run=dry_run)
+        done = (creation.init_unmounted if no_mount else start)(
+            path, workspace, dsn=dsn, progress=show, encrypt=encrypt, key_file=key_file, objects=bucket
+        )
     if as_json:
         output.json(done)
         return
@@ -77,6 +87,9 @@ def init(
         output.say(f"{done.path} is {done.workspace}/{done.branch} already.")
         if bucket:
             output.note("Its object storage was left as it is. To change that: pgfs objects set")
+    elif no_mount:
+        output.say(f"Copied {done.path} into workspace {done.workspace}: {size}, as savepoint {done.savepoint}.")
+        output.say(f"The directory is not versioned. To use the workspace: pgfs -w {quote(done.workspace)} ...")
     elif dry_run:
         output.say(f"Would adopt {done.path} as workspace {done.workspace}: {size}.")
         output.say(f"The original would be kept at {done.original}.")

@@ -82,8 +82,7 @@ class GuardService:
 
     def _brake(self, caller: Caller, version: int) -> None:
         """After a bulk deletion, makes a savepoint of the version before it, and logs the decision."""
-        brake, is_paused = self.policy.brake, caller.actor in self._guard.paused
-        action = f"delete {brake.deletions:,} files within {brake.window:g} s"
+        action, is_paused = self.policy.brake.action(), caller.actor in self._guard.paused
 
         async def act() -> None:
             reason = None

@@ -27,6 +27,7 @@ from pgfs.store.trees import Entries, Trees
 _MAKING: dict[int, Kind] = {stat.S_IFREG: "create", stat.S_IFDIR: "mkdir", stat.S_IFLNK: "symlink"}
 _DIRECTORY_SIZE = 4096
 _FEWEST_NUMBERS = 64
+_MOST_FOLLOWED = 100_000
 
 
 class DraftEntry(NamedTuple):
@@ -99,6 +100,13 @@ class Draft:
         self._rewritten: set[int] = set()
         self._merged: set[int] = set()
         self._numbers = iter(range(0))
+
+    def follow(self, committed: "Draft") -> None:
+        """Takes over what the previous draft knows of the tree. Its commit must be the last in this draft's view."""
+        if len(committed._attributes) <= _MOST_FOLLOWED:
+            self._attributes, self._listings = committed._attributes, committed._listings
+            self._directories = committed._directories
+        self._numbers = committed._numbers
 
     async def cipher(self) -> Cipher:
         return await keyring.cipher(self.database, self.branch.workspace_id)

@@ -1,5 +1,6 @@
 """Stores a workspace's policy. Every earlier policy is kept too."""
 
+import functools
 from typing import NamedTuple
 from uuid import UUID
 
@@ -22,11 +23,14 @@ async def in_force(database: Database, workspace: int, after: int = 0) -> InForc
         workspace,
         after,
     )
-    if not row:
-        return InForce()
+    return InForce(row[0], _parsed(row[1])) if row else InForce()
+
+
+@functools.lru_cache(maxsize=4)
+def _parsed(text: str) -> Policy:
     from pgfs.policy.parser import parse
 
-    return InForce(row[0], parse(row[1].encode(), "The stored policy"))
+    return parse(text.encode(), "The stored policy")
 
 
 async def workspaces_with_one(database: Database) -> list[int]:

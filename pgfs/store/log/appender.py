@@ -1,8 +1,9 @@
-"""Appends an edit to a branch in one transaction, under a lease that was borrowed from the branch's writer."""
+"""Appends an edit to a branch in one transaction, under a lease that is free, or borrowed from its holder."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager
+from typing import NamedTuple
 from uuid import UUID
 
 from pgfs.errors import PgfsError, ThinnedError
@@ -10,7 +11,9 @@ from pgfs.model.branches import Branch
 from pgfs.model.clock import as_microseconds
 from pgfs.model.edits import Loan
 from pgfs.model.operations import Operation
-from pgfs.store.content import chunks, slices
+from pgfs.model.versions import View, tip_of
+from pgfs.store.content import chunks, keyring, slices
+from pgfs.store.content.ciphers import Buffer
 from pgfs.store.content.file_content import Body
 from pgfs.store.log import operation_clock, rows, segments
 from pgfs.store.pg.database import Connection, Database
@@ -21,6 +24,58 @@ _ROWS_PER_BATCH, _CHUNKS_PER_QUERY = 5000, 50_000
 
 Bodies = Mapping[tuple[int, int], Body]
 """The new content of files, by inode and generation."""
+
+
+class Base(NamedTuple):
+    """What an edit that is drafted now builds on, and what it must know of the branch."""
+
+    view: View
+    head_at: int
+    purges: int
+    is_free: bool
+    """Nobody holds the lease, so no writes wait in a queue."""
+    has_quota: bool
+
+
+async def base(database: Database, branch: Branch) -> Base:
+    """Also refuses a token that may not write."""
+    row = await database.row(
+        """
+        select pgfs_data.view_of($1, b.head), b.head_at,
+               (select count(*) from pgfs_data.seal where workspace = $1 and kind = 'purge'),
+               b.lease_holder is null, w.quota is not null, coalesce(b.deleted_at, w.deleted_at),
+               case when pgfs_data.is_tenant() then pgfs_data.require($1, 'write') end
+        from pgfs_data.branch b, pgfs_data.workspace w where b.workspace = $1 and b.id = $2 and w.id = $1
+        """,
+        branch.workspace_id, branch.id,
+    )  # fmt: skip
+    if row is None or row[5]:
+        raise PgfsError(f"{branch} was deleted.", "pgfs branches")
+    return Base(row[0], as_microseconds(row[1]), *row[2:5])
+
+
+def is_small(operations: list[Operation], bodies: Bodies, new: Mapping[bytes, Buffer]) -> bool:
+    """Whether append_if_free() can take the edit: it fits one batch, and brings all its chunks."""
+    blocks = [parts for body in bodies.values() for parts in body.values()]
+    return len(operations) + len(blocks) < _ROWS_PER_BATCH - 1 and all(p.chunk in new for ps in blocks for p in ps)
+
+
+async def append_if_free(
+    database: Database,
+    branch: Branch,
+    base: Base,
+    writer: UUID,
+    operations: list[Operation],
+    bodies: Bodies,
+    new: Mapping[bytes, Buffer],
+) -> int | None:
+    """Takes one round trip. Returns the new head, or None if `base` no longer holds. Safe to repeat."""
+    workspace, head = branch.workspace_id, tip_of(base.view)
+    _number(operations, head, base.head_at)
+    ((batch, _, last),) = _batches(workspace, operations, bodies)
+    cipher = await keyring.cipher(database, workspace)
+    batch = batch._replace(chunks=[rows.chunk_row(workspace, key, cipher.encode(key, new[key])) for key in sorted(new)])
+    return last if await batch.commit_if_free(database, workspace, branch.id, head, writer, last, base.purges) else None
 
 
 async def lend(database: Database, branch: Branch, writer: UUID) -> Loan:
@@ -57,10 +112,8 @@ async def append(
     progress: Callable[[], None],
 ) -> int:
     """Returns the new head. Safe to repeat when the reply was lost."""
-    workspace, dated = branch.workspace_id, operation_clock.stamp(loan.head_at)
-    for version, operation in enumerate(operations, loan.head + 1):
-        operation.version, operation.at = version, dated.at
-    dated.apply(operations[0])
+    workspace = branch.workspace_id
+    _number(operations, loan.head, loan.head_at)
     async with _locked(database, branch, loan) as (connection, is_done):
         if not is_done:
             await _hold(connection, workspace, operations[0].source, bodies)
@@ -88,6 +141,13 @@ async def return_to(database: Database, branch: Branch, loan: Loan, version: int
         return await segments.continue_from(
             connection, branch.workspace_id, branch.id, version, loan.head, operation, loan.writer
         )
+
+
+def _number(operations: list[Operation], head: int, head_at: int) -> None:
+    dated = operation_clock.stamp(head_at)
+    for version, operation in enumerate(operations, head + 1):
+        operation.version, operation.at = version, dated.at
+    dated.apply(operations[0])
 
 
 @asynccontextmanager

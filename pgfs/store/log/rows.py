@@ -12,7 +12,7 @@ from pgfs.model.clock import as_datetime
 from pgfs.model.operations import Attributes, Operation
 from pgfs.store.log import inode_states, runs
 from pgfs.store.log.inode_states import Run
-from pgfs.store.pg.database import Connection, Row
+from pgfs.store.pg.database import Connection, Database, Row
 
 Rows = list[tuple[Any, ...]]
 
@@ -70,6 +70,17 @@ class Batch(NamedTuple):
             "select pgfs_data.commit_batch($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)",
             workspace, branch, head, writer, position, self.digest(), *tables,
         )  # fmt: skip
+        return accepted
+
+    async def commit_if_free(
+        self, database: Database, workspace: int, branch: int, head: int, writer: UUID, position: int, purges: int
+    ) -> bool:
+        """For a writer without the lease. False if another holds it, or `head` or `purges` is out of date."""
+        async with database.connection() as connection:
+            accepted: bool = await connection.fetchval(
+                "select pgfs_data.commit_if_free($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12)",
+                workspace, branch, head, writer, position, self.digest(), *self, purges,
+            )  # fmt: skip
         return accepted
 
 

@@ -163,6 +163,12 @@ def waiting() -> list[tuple[Path, Branch]]:
     return found
 
 
+def with_queues() -> set[str]:
+    """The keys of the branches, in any database, that have operations in a spool."""
+    places = (place for place in _contents(config.home() / "spool") if place.name.rpartition("-")[2].isdecimal())
+    return {place.name for place in places if any(map(_holds_operations, _spools_in(place)))}
+
+
 def read_label(spool: Path) -> SpoolLabel | None:
     """None if the label never reached the disk."""
     try:
@@ -234,7 +240,11 @@ def _directory(branch: Branch) -> Path:
 
 
 def _spools(branch: Branch) -> list[Path]:
-    return [path for path in _contents(_directory(branch)) if len(path.name) == 32]
+    return _spools_in(_directory(branch))
+
+
+def _spools_in(directory: Path) -> list[Path]:
+    return [path for path in _contents(directory) if len(path.name) == 32]
 
 
 def _holds_operations(spool: Path) -> bool:

@@ -88,7 +88,7 @@ class Database:
         self._idle: list[tuple[Connection, float]] = []
         """Each with the time of its last use, the latest last."""
         self._sweeping: asyncio.TimerHandle | None = None
-        self._doubts = self._settled = 0
+        self._doubts = self._settled = self._in_use = 0
         self._slots = asyncio.Semaphore(size)
         self.key: Key | None = None
         self.ciphers: dict[int, Cipher] = {}
@@ -99,6 +99,7 @@ class Database:
         """If a connection that may have committed is lost, later work first waits for the synchronous standby."""
         async with self._slots:
             connection = await self._take(query)
+            self._in_use += 1
             # Aborting, unlike cancelling, also ends a transaction's attempt to roll back.
             loop = asyncio.get_running_loop()
             watchdog = loop.call_later(self._timeout, connection.terminate) if self._timeout else None
@@ -132,6 +133,7 @@ class Database:
                 if connection.is_unconfirmed:
                     connection.terminate()
                 self._doubts += is_for_commits and connection.is_closed()
+                self._in_use -= 1
                 self._idle.append((connection, _now()))
                 self._sweeping = self._sweeping or loop.call_later(_IDLE_SECONDS, self._sweep)
 
@@ -183,6 +185,10 @@ class Database:
             return
         async with self.connection() as worker, self.connection() as watcher:
             await checkpoint_pacing.vacuum(worker, watcher, self.disk, statement)
+
+    def is_ready(self) -> bool:
+        """Whether it has an open connection, and none that is in use."""
+        return not self._in_use and any(not connection.is_closed() for connection, _ in list(self._idle))
 
     async def connect_ahead(self) -> None:
         """Opens a connection beside those in use, for a query to come. That query reports any failure."""
